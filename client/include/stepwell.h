@@ -1,0 +1,202 @@
+/* libstepwell: train against a Stepwell cluster from C.
+ *
+ *     stepwell_open(&options, &trainer, &status);
+ *     stepwell_add_tensor(trainer, &tensor, &status);         for each tensor
+ *     stepwell_set_option(trainer, 0, "lr", 3e-4, &status);   now, and whenever it changes
+ *     stepwell_join(trainer, &arrays, &status);               all ranks now hold the same weights
+ *     stepwell_step(trainer, &arrays, &status);               gradients out, new weights in
+ *     stepwell_close(trainer);
+ *
+ * A struct that starts with `size` must be zeroed and have `size` set to its sizeof; a zero field
+ * means its default. Strings are UTF-8 and are copied. One thread at a time may use a trainer. The
+ * library never exits and installs no signal handler. In a forked child, a parent's trainer refuses
+ * every call, and closing it does nothing. */
+#ifndef STEPWELL_H
+#define STEPWELL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A call that is refused for its arguments or its timing changes nothing, and the trainer stays
+ * usable. Any other error ends the trainer's membership: it repeats that error until it is closed.
+ * Either way the shards hold a whole step. */
+typedef enum stepwell_code {
+    STEPWELL_OK = 0,
+    STEPWELL_PENDING = 1,     /* not an error: see `poll_ms` */
+    STEPWELL_INVALID = 2,     /* fix the call, or the setting in which the ranks differ */
+    STEPWELL_UNSUPPORTED = 3, /* Stepwell cannot do this; the message says what to do instead */
+    STEPWELL_EXISTS = 4,      /* the job has stepped already: resume it, or delete it */
+    STEPWELL_TIMEOUT = 5,     /* the message names who was late */
+    STEPWELL_ABORTED = 6,     /* another trainer is gone, or this one was put out of the job */
+    STEPWELL_UNAVAILABLE = 7, /* a shard cannot be reached */
+    STEPWELL_EXHAUSTED = 8,   /* memory ran out or a limit was passed, here or on a shard */
+    STEPWELL_DATA_LOSS = 9,   /* a shard lost the job's state: delete the job and start again */
+    STEPWELL_INTERNAL = 10,   /* a fault in Stepwell or in the device */
+} stepwell_code;
+
+/* Every function that takes one fills it, unless it is NULL, and returns its code. */
+typedef struct stepwell_status {
+    stepwell_code code;
+    char message[1020]; /* the cause and the remedy */
+} stepwell_status;
+
+typedef enum stepwell_dtype {
+    STEPWELL_DTYPE_DEFAULT = 0,
+    STEPWELL_FLOAT32 = 1,
+    STEPWELL_BFLOAT16 = 2,
+    STEPWELL_FLOAT16 = 3,
+    /* For buffers only. */
+    STEPWELL_FLOAT64 = 4,
+    STEPWELL_INT64 = 5,
+    STEPWELL_INT32 = 6,
+    STEPWELL_INT16 = 7,
+    STEPWELL_INT8 = 8,
+    STEPWELL_UINT8 = 9,
+    STEPWELL_BOOL = 10,
+} stepwell_dtype;
+
+typedef enum stepwell_log_level {
+    STEPWELL_LOG_INFO = 0,
+    STEPWELL_LOG_WARNING = 1,
+    STEPWELL_LOG_ERROR = 2,
+} stepwell_log_level;
+
+typedef enum stepwell_resume {
+    STEPWELL_RESUME_DEFAULT = 0, /* as STEPWELL_RESUME says, or else no */
+    STEPWELL_RESUME_NO = 1,
+    STEPWELL_RESUME_YES = 2,
+} stepwell_resume;
+
+typedef struct stepwell_options {
+    size_t size;
+    /* "sgd", "adam" or "adamw", with the maths of torch.optim. Required. */
+    const char *rule;
+    /* The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private shard. */
+    const char *address;
+    /* Default: STEPWELL_JOB, then "default". */
+    const char *job;
+    /* "auto" (the default) takes shared memory where it can; "grpc" never does. */
+    const char *transport;
+    /* With `world_size` 0, both come from RANK and WORLD_SIZE, or else are 0 and 1. */
+    uint32_t rank;
+    uint32_t world_size;
+    /* Whether to go on from the shards' weights if the job has stepped before. */
+    stepwell_resume resume;
+    /* Parameters' types on the wire. Default: each one's own. Sums and masters are float32. */
+    stepwell_dtype gradient_dtype;
+    stepwell_dtype weight_dtype;
+    /* If not 0, a call that has waited this long returns STEPWELL_PENDING, so that the caller can
+     * look for an interrupt. It then calls stepwell_wait() or stepwell_close(). */
+    uint32_t poll_ms;
+    /* The deadline of each join, clip and step. Default: 1,800 seconds. */
+    uint64_t timeout_ms;
+    /* Gets each log line, only during a call and on the caller's thread. It must not use the
+     * trainer. Default: warnings and errors go to stderr. */
+    void (*log)(void *context, stepwell_log_level level, const char *line);
+    void *log_context;
+} stepwell_options;
+
+/* Values of a tensor's `group` besides a parameter group's index. */
+enum {
+    STEPWELL_FROZEN = -1, /* a parameter that is stored but not trained, for now */
+    STEPWELL_BUFFER = -2, /* not a parameter: takes the lowest rank's value with each step */
+};
+
+typedef struct stepwell_tensor {
+    size_t size;
+    const char *name;
+    const uint64_t *shape;
+    size_t dimensions;    /* 0 for a scalar */
+    stepwell_dtype dtype; /* of its weights and its gradient; default float32 */
+    int32_t group;
+} stepwell_tensor;
+
+/* Where the tensors are, in the order that they were added, each dense and row-major. The lists are
+ * copied. The memory that they point to is the library's until the call has succeeded or, if it
+ * fails, until stepwell_close() has returned. */
+typedef struct stepwell_arrays {
+    size_t size;
+    /* An entry may be NULL if its tensor is empty or frozen; a frozen one is then never written. */
+    void *const *weights;
+    /* NULL for a tensor with no gradient. Not read for buffers or frozen parameters, nor by
+     * stepwell_join() and stepwell_push_weights(). Never written. */
+    const void *const *gradients;
+} stepwell_arrays;
+
+typedef struct stepwell_report {
+    size_t size;
+    uint64_t step_count;   /* the job's steps, applied or skipped */
+    double norm;           /* of the mean gradient, as the last clip found it */
+    const uint32_t *ranks; /* the last step's members; valid until the next call */
+    uint32_t rank_count;
+    uint32_t rank; /* this trainer's, with the defaults worked out */
+    uint32_t world_size;
+    bool applied; /* false if the last step was skipped, or there has been none */
+} stepwell_report;
+
+typedef struct stepwell_trainer stepwell_trainer;
+
+/* Such as "0.1.0". */
+const char *stepwell_version(void);
+
+/* Checks the options and makes a trainer. It reaches no shard yet. */
+stepwell_code stepwell_open(const stepwell_options *options, stepwell_trainer **trainer,
+                            stepwell_status *status);
+
+/* Leaves the job, whose state stays on the shards, and frees the trainer. NULL is allowed. */
+void stepwell_close(stepwell_trainer *trainer);
+
+/* Declares the next tensor, before joining. Every rank declares the same ones in the same order. */
+stepwell_code stepwell_add_tensor(stepwell_trainer *trainer, const stepwell_tensor *tensor,
+                                  stepwell_status *status);
+
+/* Moves a parameter, by its index, to a group or to STEPWELL_FROZEN. */
+stepwell_code stepwell_set_group(stepwell_trainer *trainer, size_t tensor, int32_t group,
+                                 stepwell_status *status);
+
+/* Sets a hyperparameter for the coming steps. Names and defaults are those of torch.optim, with
+ * "beta1" and "beta2" for `betas`, and 0 and 1 for false and true. All ranks must agree. */
+stepwell_code stepwell_set_option(stepwell_trainer *trainer, int32_t group, const char *name,
+                                  double value, stepwell_status *status);
+
+/* Waits for the cluster and for every rank. A new job starts from the lowest rank's weights. On
+ * return `weights` holds the job's. */
+stepwell_code stepwell_join(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                            stepwell_status *status);
+
+/* Pushes the gradients, and has the coming step scale their mean down to `max_norm` if it is
+ * longer. `norm_type` is 1, 2 or INFINITY; stepwell_get_report() gives the norm. The gradients must
+ * stay as they are until the step, or until stepwell_discard(). Every rank must call it. */
+stepwell_code stepwell_clip_grad_norm(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                                      double max_norm, double norm_type, stepwell_status *status);
+
+/* Takes back the gradients and the clips of a step that will not be made. */
+stepwell_code stepwell_discard(stepwell_trainer *trainer, stepwell_status *status);
+
+/* Makes one step on the mean of all ranks' gradients, and writes the weights that changed. If any
+ * gradient is not finite, every shard skips the step; 100 skips in a row are an error. */
+stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                            stepwell_status *status);
+
+/* Replaces the job's weights with the lowest rank's and keeps the moments. Every rank must call
+ * it. Without it, the next step overwrites whatever a trainer did to its own weights. */
+stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                                    stepwell_status *status);
+
+/* Goes on with the call that returned STEPWELL_PENDING, and returns as that call would. */
+stepwell_code stepwell_wait(stepwell_trainer *trainer, stepwell_status *status);
+
+/* Fills `report`, whose `size` the caller sets. */
+stepwell_code stepwell_get_report(stepwell_trainer *trainer, stepwell_report *report,
+                                  stepwell_status *status);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,32 @@
+/* The sizes that Stepwell is built around, and the limits on what peers and users may ask for. */
+#pragma once
+
+#include <stdint.h>
+
+#define PROTOCOL_VERSION 1U
+
+/* The unit of ownership and of a norm's fixed order. Changing it changes results' last bits. */
+#define CHUNK_ELEMENTS 1024U
+/* 512 KiB of float32: gRPC moves messages of 256 KiB to 1 MiB fastest. */
+#define BUCKET_ELEMENTS (128U * CHUNK_ELEMENTS)
+#define MAX_BUCKET_ELEMENTS (1024U * CHUNK_ELEMENTS)
+
+#define MAX_SHARDS 1024U
+#define MAX_TRAINERS 1024U
+#define MAX_JOBS 256U
+#define MAX_TENSORS 65536U
+#define MAX_DIMENSIONS 16U
+#define MAX_GROUPS 65536U
+#define MAX_MODEL_ELEMENTS (UINT64_C(1) << 40)
+#define MAX_CLIPS 8U
+#define MAX_SKIPS_IN_A_ROW 100U
+
+#define MAX_JOB_NAME_BYTES 255U
+#define MAX_TENSOR_NAME_BYTES 1023U
+#define MAX_ADDRESS_BYTES 511U
+#define MAX_MESSAGE_BYTES (UINT64_C(32) << 20)
+
+#define MAX_READ_ELEMENTS (UINT64_C(1) << 24)
+#define MAX_READS 16U
+
+#define DEFAULT_ADDRESS "127.0.0.1:7470"

@@ -1,0 +1,55 @@
+/* A link is one end of an ordered, two-way stream of messages: all that a core knows of the network.
+ *
+ * It has no callbacks. Its owner looks at it when polled: a message waits in it until taken, and
+ * while one waits no more are read, so not taking is how a core holds a peer back. A carrier moves
+ * the messages: gRPC (rpc.h), or memory within one thread (link_pair). One thread at a time. */
+#pragma once
+
+#include "common/message.h"
+
+struct link {
+    const struct link_carrier *carrier;
+    struct message *waiting; /* the next message, if it has arrived */
+    uint64_t backlog_bytes;  /* sent by the owner, and not yet taken by the network */
+    bool finished;           /* the peer will send no more, but may still be listening */
+    bool ended;              /* nothing more can be sent or received; `status` says why */
+    struct status status;
+    char peer[128];
+};
+
+struct link_carrier {
+    void (*send)(struct link *link, const ProtobufCMessage *body, const struct payload *payload);
+    void (*taken)(struct link *link);
+    void (*close)(struct link *link, const struct status *status);
+};
+
+/* The waiting message's body, or NULL. It stays valid while the message does. */
+static inline const void *link_peek(const struct link *link)
+{
+    return link->waiting ? link->waiting->body : NULL;
+}
+
+/* Hands the waiting message, if any, to the caller, who frees it. */
+struct message *link_take(struct link *link);
+
+/* Takes and frees the waiting message. */
+void link_skip(struct link *link);
+
+/* True once every message that will ever arrive has been taken. */
+static inline bool link_drained(const struct link *link)
+{
+    return !link->waiting && (link->ended || link->finished);
+}
+
+/* Queues a message. `body` is packed at once; the payload, if not NULL, is lent until its loan is
+ * dropped. This cannot fail: trouble ends the link, and an ended link drops what it is given. */
+void link_send(struct link *link, const ProtobufCMessage *body, const struct payload *payload);
+
+/* Gives up the link; the pointer is dead afterwards. On the accepting side, queued messages go out
+ * and then `status` (NULL for success). On the dialling side the stream is cancelled. */
+void link_close(struct link *link, const struct status *status);
+
+/* Two ends joined in memory. The dialler sends `request`s and the acceptor `response`s. */
+bool link_pair(const ProtobufCMessageDescriptor *request,
+               const ProtobufCMessageDescriptor *response, struct link **dialler,
+               struct link **acceptor);

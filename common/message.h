@@ -1,0 +1,70 @@
+/* Protobuf messages whose bulk is never copied.
+ *
+ * protobuf-c copies every `bytes` field. So a field named "payload" is kept from it: a sender lends
+ * the memory that the elements are already in, and a receiver reads them from the pieces that the
+ * network delivered. On the wire it is an ordinary field. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+#include <protobuf-c/protobuf-c.h>
+#include <sys/uio.h>
+
+#include "common/status.h"
+
+/* Counts the users of some memory. The last one to let go calls `release`, on any thread. */
+struct loan {
+    atomic_size_t holders;
+    void (*release)(struct loan *loan);
+};
+
+void loan_hold(struct loan *loan);
+void loan_drop(struct loan *loan);
+
+/* Heap memory that frees itself. It starts with one holder. NULL if out of memory. */
+struct parcel {
+    struct loan loan;
+    _Alignas(16) unsigned char bytes[];
+};
+struct parcel *parcel_new(size_t bytes);
+
+/* Bytes in pieces of any length and alignment. */
+struct payload {
+    const struct iovec *parts;
+    size_t count;
+    uint64_t bytes;
+    struct loan *loan; /* keeps the parts' memory alive */
+};
+
+/* A received message. Everything that it points to lives until message_free(). */
+struct message {
+    ProtobufCMessage *body;
+    struct payload payload;
+    struct message *next; /* for whoever queues it */
+    struct arena_block *arena;
+    uint64_t arena_bytes;
+};
+
+/* Parses `wire` as a `type`. On success the message holds the wire's loan. */
+struct message *message_decode(const ProtobufCMessageDescriptor *type, const struct payload *wire,
+                               struct status *status);
+void message_free(struct message *message);
+
+/* Packs all but the payload's bytes, which must follow it on the wire. NULL if out of memory. */
+struct parcel *message_encode(const ProtobufCMessage *body, uint64_t payload_bytes, size_t *bytes);
+
+/* Walks a payload. Start with {.payload = payload}. */
+struct payload_reader {
+    const struct payload *payload;
+    size_t part;
+    size_t offset;
+};
+
+/* Copies the next bytes out, or skips them if `to` is NULL. They must be there. */
+void payload_copy(struct payload_reader *reader, void *to, uint64_t bytes);
+
+/* Points `*data` at the next whole elements that lie together, up to `most`, and returns how many.
+ * Returns 0 when the next element is split between parts: payload_copy() takes that one. */
+uint64_t payload_borrow(struct payload_reader *reader, size_t element_bytes, uint64_t most,
+                        void **data);

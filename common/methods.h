@@ -1,0 +1,13 @@
+/* Stepwell's own gRPC methods, for those who dial them and those who serve them. */
+#pragma once
+
+#include "common/rpc.h"
+
+extern const struct rpc_method METHOD_CONTROL;
+extern const struct rpc_method METHOD_EXCHANGE;
+extern const struct rpc_method METHOD_FOLLOW;
+
+extern const struct rpc_method METHOD_GET_STATUS;
+extern const struct rpc_method METHOD_LIST_TENSORS;
+extern const struct rpc_method METHOD_READ_TENSOR;
+extern const struct rpc_method METHOD_DELETE_JOB;

@@ -1,0 +1,17 @@
+#include "common/status.h"
+
+#include <stdarg.h>
+#include <string.h>
+
+#include "common/text.h"
+
+void status_set(struct status *status, enum code code, const char *format, ...)
+{
+    char message[STATUS_MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    text_vformat(message, sizeof message, format, arguments);
+    va_end(arguments);
+    status->code = code;
+    memcpy(status->message, message, strlen(message) + 1);
+}

@@ -1,0 +1,42 @@
+/* The one way that errors travel. A function that can fail returns false (or NULL) and fills its
+ * caller's status at the cause, with a message that says what went wrong and what to do. */
+#pragma once
+
+#include <stdbool.h>
+
+/* The values are gRPC's, so a status crosses the wire as it is. */
+enum code {
+    CODE_OK = 0,
+    CODE_CANCELLED = 1,
+    CODE_INVALID = 3,
+    CODE_DEADLINE = 4,
+    CODE_NOT_FOUND = 5,
+    CODE_EXISTS = 6,
+    CODE_EXHAUSTED = 8,
+    CODE_PRECONDITION = 9,
+    CODE_ABORTED = 10,
+    CODE_OUT_OF_RANGE = 11,
+    CODE_UNSUPPORTED = 12,
+    CODE_INTERNAL = 13,
+    CODE_UNAVAILABLE = 14,
+    CODE_DATA_LOSS = 15,
+};
+
+enum {
+    STATUS_MESSAGE_BYTES = 1020
+};
+
+struct status {
+    enum code code;
+    char message[STATUS_MESSAGE_BYTES];
+};
+
+/* The arguments may point into the status's own message, to add context to it. */
+__attribute__((format(printf, 3, 4))) void status_set(struct status *status, enum code code,
+                                                      const char *format, ...);
+
+/* For `return fail(status, code, format, ...)`. A macro, so that analysers see the false. */
+#define fail(...) (status_set(__VA_ARGS__), false)
+
+#define fail_memory(status) \
+    fail(status, CODE_EXHAUSTED, "out of memory; free some, or raise the process's limit")

@@ -1,0 +1,22 @@
+#include "common/system.h"
+
+#include <stdlib.h>
+#include <time.h>
+
+#include <sys/random.h>
+
+uint64_t system_now_ms(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000;
+}
+
+uint64_t system_random(void *context)
+{
+    (void)context;
+    uint64_t value = 0;
+    while (getrandom(&value, sizeof value, 0) != sizeof value || value == 0)
+        continue;
+    return value;
+}

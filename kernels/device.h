@@ -1,0 +1,86 @@
+/* A device holds arrays and does arithmetic on them. Every device gives the same bits.
+ *
+ * Work is queued in order and may finish later. Take a mark after queueing; once the device has
+ * reached it, sinks, flags and norms are final. Tasks, their operand lists, rule steps and sources
+ * in host memory are used up by the time a call returns. A device that breaks stays broken, and
+ * says so when asked about a mark. One thread at a time. */
+#pragma once
+
+#include <stdint.h>
+
+#include "common/dtype.h"
+#include "common/status.h"
+#include "kernels/norm.h"
+#include "kernels/rule.h"
+
+/* Elements that lie together. Those in host memory may have any alignment. */
+struct operand {
+    void *data;
+    enum dtype dtype;
+    bool on_device; /* in the device's memory, not the host's; the CPU ignores this */
+};
+
+/* Work on `count` elements of one tensor. Its *sum* is its sources added in float32, first to last,
+ * or zero if it has none. No two tasks of one call write the same memory. */
+struct task {
+    uint64_t count;
+    const struct operand *sources;
+    uint32_t source_count;
+    uint32_t sink_count;
+    const struct operand *sinks;
+
+    /* For combine, if not NULL: set, and never cleared, if the last source holds a value that is
+     * not finite once rounded to the first sink's type. Tasks may share a flag. */
+    bool *nonfinite;
+
+    /* For update. The arrays are in the device's memory. */
+    const struct rule_step *step;
+    float *weights;
+    float *moments[RULE_MAX_MOMENTS];
+};
+
+enum device_progress {
+    DEVICE_REACHED,
+    DEVICE_WORKING,
+    DEVICE_BROKEN,
+};
+
+struct device {
+    const struct device_ops *ops;
+    char description[128];   /* such as "cpu (avx2, 8 threads)" */
+    bool host_memory;        /* the host can address what it allocates */
+    uint64_t slice_elements; /* work for a few milliseconds: queue this much, then see to peers */
+};
+
+struct device_ops {
+    void (*close)(struct device *device);
+
+    /* Zeroed, and aligned to 64 bytes at least. Fails, naming the bytes needed and those free,
+     * rather than hand out memory that is not there. `bytes` is not 0. */
+    void *(*allocate)(struct device *device, uint64_t bytes, struct status *status);
+    void (*release)(struct device *device, void *memory, uint64_t bytes);
+
+    /* Writes each task's sum to its sinks, rounded to their types. A sink may be the first source.
+     * A lone source is copied bit for bit to sinks of its own type, which may then be any type. */
+    void (*combine)(struct device *device, const struct task *tasks, size_t count);
+
+    /* Adds each task's sum to `norm`. A task starts at a chunk's edge, and ends at one or at its
+     * tensor's end. */
+    void (*measure)(struct device *device, const struct task *tasks, size_t count,
+                    enum norm_kind kind, struct norm *norm);
+
+    /* In one pass: takes `scale` times each task's sum as the gradient, steps its weights and
+     * moments, and writes the new weights to its sinks too. */
+    void (*update)(struct device *device, const struct task *tasks, size_t count, float scale);
+
+    uint64_t (*mark)(struct device *device);
+    /* With `wait`, never answers DEVICE_WORKING. Mark 0 is always reached. */
+    enum device_progress (*progress)(struct device *device, uint64_t mark, bool wait,
+                                     struct status *status);
+};
+
+/* `name` is "auto" or "cpu". With 0 threads, the CPU uses as many as this process may run. */
+struct device *device_open(const char *name, uint32_t threads, struct status *status);
+
+/* How many threads this process may run at once: its CPU affinity, capped by its cgroup's quota. */
+uint32_t device_host_threads(void);

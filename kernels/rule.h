@@ -1,0 +1,50 @@
+/* The update rules: their names, options and moments. The maths is in rules/. */
+#pragma once
+
+#include <stdint.h>
+
+#include "common/status.h"
+
+enum {
+    RULE_MAX_OPTIONS = 12,
+    RULE_MAX_MOMENTS = 3,
+    RULE_MAX_CONSTANTS = 12,
+};
+
+struct rule_option {
+    const char *name; /* torch.optim's */
+    double initial;   /* torch.optim's default */
+};
+
+/* Hyperparameters are an array of doubles in the order of `options`. */
+struct rule {
+    const char *name;
+    uint32_t option_count;
+    const struct rule_option *options;
+    const char *moments[RULE_MAX_MOMENTS]; /* torch.optim's names; NULL past the last */
+};
+
+/* What a kernel needs to make one step of one tensor, worked out once on the host. */
+struct rule_step {
+    uint32_t kernel;
+    uint32_t flags;
+    float constants[RULE_MAX_CONSTANTS];
+};
+
+/* Each error lists the names that there are. */
+const struct rule *rule_find(const char *name, struct status *status);
+bool rule_find_option(const struct rule *rule, const char *name, uint32_t *index,
+                      struct status *status);
+
+/* Checks one value's range; rule_check() checks them all, and that they suit each other. */
+bool rule_check_option(const struct rule *rule, uint32_t index, double value,
+                       struct status *status);
+bool rule_check(const struct rule *rule, const double *options, struct status *status);
+
+/* How many of the rule's moments, from the first, these options use. */
+uint32_t rule_moment_count(const struct rule *rule, const double *options);
+
+/* `step` counts the tensor's updates from 1. `moments_held` is how many of its moments any earlier
+ * step has written; the rest are zero. */
+void rule_prepare(const struct rule *rule, const double *options, uint64_t step,
+                  uint32_t moments_held, struct rule_step *prepared);
