@@ -1,0 +1,80 @@
+"""Fixtures for every pytest suite. It must not import torch: `native` tests run without it."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import pytest
+
+import harness
+from harness import Cluster
+
+
+def pytest_configure() -> None:
+    harness.forget_outside_settings()
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """Spare `-m native` the import of torch that collecting the PyTorch suite would cost."""
+    if config.getoption("markexpr") == "native" and collection_path.name == "pytorch":
+        return True
+    return None
+
+
+def _clusters(folders: pytest.TempPathFactory) -> Iterator[Callable[..., Cluster]]:
+    if not harness.SERVER.exists():
+        pytest.fail(f"{harness.SERVER} is missing: build it, or set STEPWELL_TEST_BUILD")
+    with ExitStack() as cleanup:
+
+        def start(shards: int = 1, *, listen: str = "127.0.0.1:0", **options: Any) -> Cluster:
+            cluster = Cluster(folders.mktemp("cluster"), shards, **options)
+            # pytest shows what a teardown printed only if the test failed.
+            cleanup.callback(lambda: print(cluster.logs(), end="", file=sys.stderr))
+            cleanup.callback(cluster.stop)
+            cluster.start(listen)
+            return cluster
+
+        yield start
+
+
+@pytest.fixture
+def cluster(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., Cluster]]:
+    """`cluster(shards=1, env=..., flags=...)` starts a Cluster that lasts until the test ends."""
+    yield from _clusters(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def lasting_cluster(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., Cluster]]:
+    """Like `cluster`, for fixtures that share one among tests."""
+    yield from _clusters(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def stubs(tmp_path_factory: pytest.TempPathFactory) -> SimpleNamespace:
+    """Modules generated from proto/, by name: `stubs.state_pb2`, `stubs.state_pb2_grpc`, ..."""
+    source, folder = harness.ROOT / "proto", tmp_path_factory.mktemp("stubs")
+    result = harness.run(
+        *(sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={source}"),
+        *(f"--python_out={folder}", f"--grpc_python_out={folder}"),
+        *sorted(source.rglob("*.proto")),
+    )
+    assert result.returncode == 0, result.stderr
+    return _import_stubs(folder / "stepwell")
+
+
+def _import_stubs(package: Path) -> SimpleNamespace:
+    """Generated code imports from `stepwell.v1`, so borrow the binding's name while it loads."""
+    stand_in = ModuleType("stepwell")
+    stand_in.__path__ = [str(package)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "stepwell", stand_in)
+        names = [file.stem for file in sorted(package.glob("v1/*.py"))]
+        return SimpleNamespace(
+            **{name: importlib.import_module(f"stepwell.v1.{name}") for name in names}
+        )
