@@ -1,4 +1,5 @@
-/* A link is one end of an ordered, two-way stream of messages: all that a core knows of the network.
+/* A link is one end of an ordered, two-way stream of messages: all that a core knows of the
+ * network.
  *
  * It has no callbacks. Its owner looks at it when polled: a message waits in it until taken, and
  * while one waits no more are read, so not taking is how a core holds a peer back. A carrier moves

@@ -3,11 +3,16 @@
 #include "stepwell/v1/state.pb-c.h"
 #include "stepwell/v1/training.pb-c.h"
 
-#define FRAMES(path) {"/stepwell.v1." path, &wire__frame__descriptor, &wire__frame__descriptor, true}
+#define FRAMES(path)                                                                   \
+    {                                                                                  \
+        "/stepwell.v1." path, &wire__frame__descriptor, &wire__frame__descriptor, true \
+    }
 
-#define STATE(path, name)                                             \
-    {"/stepwell.v1.State/" path, &wire__##name##_request__descriptor, \
-     &wire__##name##_response__descriptor, false}
+#define STATE(path, name)                                                \
+    {                                                                    \
+        "/stepwell.v1.State/" path, &wire__##name##_request__descriptor, \
+            &wire__##name##_response__descriptor, false                  \
+    }
 
 const struct rpc_method METHOD_CONTROL = FRAMES("Training/Control");
 const struct rpc_method METHOD_EXCHANGE = FRAMES("Training/Exchange");

@@ -15,3 +15,8 @@ void status_set(struct status *status, enum code code, const char *format, ...)
     status->code = code;
     memcpy(status->message, message, strlen(message) + 1);
 }
+
+void status_set_memory(struct status *status)
+{
+    status_set(status, CODE_EXHAUSTED, "out of memory; free some, or raise the process's limit");
+}

@@ -35,8 +35,8 @@ struct status {
 __attribute__((format(printf, 3, 4))) void status_set(struct status *status, enum code code,
                                                       const char *format, ...);
 
-/* For `return fail(status, code, format, ...)`. A macro, so that analysers see the false. */
-#define fail(...) (status_set(__VA_ARGS__), false)
+void status_set_memory(struct status *status);
 
-#define fail_memory(status) \
-    fail(status, CODE_EXHAUSTED, "out of memory; free some, or raise the process's limit")
+/* For `return fail(status, code, format, ...)`. Macros, so that analysers see the false. */
+#define fail(...) (status_set(__VA_ARGS__), false)
+#define fail_memory(status) (status_set_memory(status), false)
