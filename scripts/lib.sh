@@ -1,0 +1,26 @@
+# What the scripts share. Source it; it does nothing by itself.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# Outside the clone, so that a second one need not install PyTorch again.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/stepwell
+# shellcheck disable=SC2034 # for the scripts that source this
+venv=$cache/venv tools=$cache/tools
+
+say() {
+    printf '==> %s\n' "$*" >&2
+}
+
+# build DIR [CMAKE_ARGUMENT]...: configures and builds the project in DIR, quietly unless it fails.
+build() {
+    local folder=$1
+    shift
+    say "Building in $folder"
+    mkdir -p "$folder"
+    if ! {
+        CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$folder" "$@" && cmake --build "$folder"
+    } >"$folder/build.log" 2>&1; then
+        cat "$folder/build.log" >&2
+        return 1
+    fi
+}
