@@ -30,7 +30,8 @@ struct task {
     const struct operand *sinks;
 
     /* For combine, if not NULL: set, and never cleared, if the last source holds a value that is
-     * not finite once rounded to the first sink's type. Tasks may share a flag. */
+     * not finite once rounded to the first sink's type (float32 if there is no sink). Only
+     * trainable types are looked at. Tasks may share a flag. */
     bool *nonfinite;
 
     /* For update. The arrays are in the device's memory. */

@@ -1,7 +1,7 @@
 /* A gradient's norm, built up from parts in any order with the same result.
  *
  * A device reduces each chunk in one fixed order. The chunks' results are then added exactly, as
- * one long integer, so threads and shards can take them in any order. */
+ * one long integer, so threads and shards can take them in any order. norm_chunk.h has both. */
 #pragma once
 
 #include <stdbool.h>

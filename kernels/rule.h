@@ -11,9 +11,26 @@ enum {
     RULE_MAX_CONSTANTS = 12,
 };
 
+enum rule_range {
+    RULE_FLAG,         /* 0 or 1 */
+    RULE_NOT_NEGATIVE, /* and finite in float32 */
+    RULE_UP_TO_ONE,    /* [0, 1] */
+    RULE_BELOW_ONE,    /* [0, 1) */
+};
+
 struct rule_option {
     const char *name; /* torch.optim's */
     double initial;   /* torch.optim's default */
+    enum rule_range range;
+};
+
+/* What a kernel needs to make one step of one tensor, worked out once on the host. */
+struct rule_step {
+    uint32_t kernel;       /* the rule's row in rules/all.h */
+    uint32_t moment_count; /* the kernel touches no moment past these */
+    bool maximize;         /* the rule sees the gradient negated */
+    uint32_t flags;        /* these and the constants mean what the rule says */
+    float constants[RULE_MAX_CONSTANTS];
 };
 
 /* Hyperparameters are an array of doubles in the order of `options`. */
@@ -22,13 +39,12 @@ struct rule {
     uint32_t option_count;
     const struct rule_option *options;
     const char *moments[RULE_MAX_MOMENTS]; /* torch.optim's names; NULL past the last */
-};
 
-/* What a kernel needs to make one step of one tensor, worked out once on the host. */
-struct rule_step {
-    uint32_t kernel;
-    uint32_t flags;
-    float constants[RULE_MAX_CONSTANTS];
+    /* Private: the rule's own part of the functions below. `check` may be NULL. */
+    bool (*check)(const double *options, struct status *status);
+    uint32_t (*moment_count)(const double *options);
+    void (*prepare)(const double *options, uint64_t step, uint32_t moments_held,
+                    struct rule_step *prepared);
 };
 
 /* Each error lists the names that there are. */

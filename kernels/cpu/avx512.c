@@ -1,0 +1,16 @@
+/* The passes, compiled for AVX-512. */
+#include <immintrin.h>
+
+#include "kernels/cpu/passes.h"
+
+static inline void stream_line(char *to, const char *from)
+{
+    _mm512_stream_si512((void *)to, _mm512_loadu_si512(from));
+}
+
+static void fence(void)
+{
+    _mm_sfence();
+}
+
+const struct isa isa_avx512 = {"avx512", combine_span, measure_span, update_span, fence};

@@ -1,0 +1,171 @@
+/* Reads a task's sources and writes its sinks, a block at a time.
+ *
+ * A pass takes each block through all its stages before it starts the next. What the stages hand
+ * on stays in the first cache, so memory sees one fused loop, while each stage is a loop simple
+ * enough to vectorise, whatever the operands' number and types. */
+#pragma once
+
+#include <stdalign.h>
+
+#include "kernels/convert.h"
+#include "kernels/cpu/isa.h"
+
+#ifndef BE
+#define BE 64
+#endif
+#ifndef PF
+#define PF 1024
+#endif
+enum {
+    /* Short, so that all of a pass's arrays have reads in flight at once. */
+    BLOCK_ELEMENTS = BE,
+    /* The hardware's own prefetcher starts afresh at every 4 KiB page. */
+    PREFETCH_BYTES = PF,
+};
+
+/* Spares the next loop a test, at run time, of whether its arrays overlap. */
+#ifdef __clang__
+#define INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#endif
+
+/* Elements at any address, in memory of any declared type. */
+typedef float loose_f32 __attribute__((aligned(1), may_alias));
+typedef uint32_t loose_u32 __attribute__((aligned(1), may_alias));
+typedef uint16_t loose_u16 __attribute__((aligned(1), may_alias));
+
+struct block {
+    const struct task *task;
+    uint64_t first;
+    size_t count; /* a constant for all but a span's ends, once inlined */
+    bool streaming;
+};
+
+/* Writes one aligned cache line without reading it first. Each instruction set defines its own. */
+static inline void stream_line(char *to, const char *from);
+
+KERNEL_INLINE char *block_start(struct block block, const struct operand *operand)
+{
+    return (char *)operand->data + block.first * dtype_bytes(operand->dtype);
+}
+
+/* May reach past the array: that cannot fault, and the next task often starts there. */
+KERNEL_INLINE void prefetch_after(const void *start, size_t bytes)
+{
+    if (PF)
+        for (size_t line = 0; line < bytes; line += CACHE_LINE_BYTES)
+            __builtin_prefetch((const void *)((uintptr_t)start + PREFETCH_BYTES + line));
+}
+
+KERNEL_INLINE void prefetch_source(struct block block, const struct operand *source)
+{
+    if (source->dtype == DTYPE_F32)
+        prefetch_after(block_start(block, source), block.count * sizeof(float));
+    else
+        prefetch_after(block_start(block, source), block.count * sizeof(uint16_t));
+}
+
+/* The source's values: where they lie if they are float32, and otherwise in `buffer`. */
+KERNEL_INLINE const loose_f32 *widen(struct block block, const struct operand *source,
+                                     float *restrict buffer)
+{
+    const void *start = block_start(block, source);
+    const loose_u16 *bits = start;
+    prefetch_source(block, source);
+    if (source->dtype == DTYPE_F32)
+        return start;
+    if (source->dtype == DTYPE_BF16) {
+        for (size_t i = 0; i < block.count; i++)
+            buffer[i] = bf16_widen(bits[i]);
+    } else {
+        for (size_t i = 0; i < block.count; i++)
+            buffer[i] = f16_widen(bits[i]);
+    }
+    return buffer;
+}
+
+/* The task's sum: in `buffer`, unless it is a lone float32 source. */
+KERNEL_INLINE const loose_f32 *sum_sources(struct block block, float *buffer)
+{
+    const struct task *task = block.task;
+    if (task->source_count == 0)
+        return memset(buffer, 0, block.count * sizeof *buffer);
+    const loose_f32 *sum = widen(block, &task->sources[0], buffer);
+    for (uint32_t source = 1; source < task->source_count; source++) {
+        alignas(CACHE_LINE_BYTES) float widened[BLOCK_ELEMENTS];
+        const loose_f32 *addend = widen(block, &task->sources[source], widened);
+        INDEPENDENT_ITERATIONS
+        for (size_t i = 0; i < block.count; i++)
+            buffer[i] = sum[i] + addend[i];
+        sum = buffer;
+    }
+    return sum;
+}
+
+KERNEL_INLINE bool reaches_magnitude(struct block block, const struct operand *source,
+                                     uint32_t least)
+{
+    /* The difference is negative, and so sets the top bit, for just those that reach it. */
+    const void *start = block_start(block, source);
+    if (source->dtype == DTYPE_F32) {
+        uint32_t differences = 0;
+        for (size_t i = 0; i < block.count; i++)
+            differences |= least - 1 - (((const loose_u32 *)start)[i] & F32_MAGNITUDE);
+        return differences >> 31;
+    }
+    uint16_t differences = 0;
+    for (size_t i = 0; i < block.count; i++)
+        differences |= (uint16_t)(least - 1 - (((const loose_u16 *)start)[i] & 0x7fffU));
+    return differences >> 15;
+}
+
+KERNEL_INLINE void narrow(struct block block, const loose_f32 *values, enum dtype dtype,
+                          void *restrict buffer)
+{
+    if (dtype == DTYPE_F32) {
+        for (size_t i = 0; i < block.count; i++)
+            ((loose_f32 *)buffer)[i] = canonical(values[i]);
+    } else if (dtype == DTYPE_BF16) {
+        for (size_t i = 0; i < block.count; i++)
+            ((loose_u16 *)buffer)[i] = bf16_narrow(values[i]);
+    } else {
+        for (size_t i = 0; i < block.count; i++)
+            ((loose_u16 *)buffer)[i] = f16_narrow(values[i]);
+    }
+}
+
+/* `from` holds the block in the sink's type. */
+KERNEL_INLINE void write_sink(struct block block, const struct operand *sink, const char *from)
+{
+    const struct task *task = block.task;
+    char *to = block_start(block, sink);
+    size_t bytes = block.count * dtype_bytes(sink->dtype);
+    /* A fold has just read these lines, and the next fold will want them again. */
+    bool in_place = task->source_count > 0 && sink->data == task->sources[0].data;
+    if (block.streaming && !in_place && ((uintptr_t)to | bytes) % CACHE_LINE_BYTES == 0) {
+        for (size_t line = 0; line < bytes; line += CACHE_LINE_BYTES)
+            stream_line(to + line, from + line);
+    } else if (to != from) {
+        memcpy(to, from, bytes);
+    }
+}
+
+/* Sinks of the type of `verbatim` get its bits. The others get `values`, rounded. */
+KERNEL_INLINE void write_sinks(struct block block, const loose_f32 *values,
+                               const struct operand *verbatim)
+{
+    alignas(CACHE_LINE_BYTES) char rounded[BLOCK_ELEMENTS * sizeof(float)];
+    enum dtype rounded_to = DTYPE_NONE;
+    for (uint32_t i = 0; i < block.task->sink_count; i++) {
+        const struct operand *sink = &block.task->sinks[i];
+        if (verbatim && sink->dtype == verbatim->dtype) {
+            write_sink(block, sink, block_start(block, verbatim));
+            continue;
+        }
+        if (sink->dtype != rounded_to)
+            narrow(block, values, sink->dtype, rounded);
+        rounded_to = sink->dtype;
+        write_sink(block, sink, rounded);
+    }
+}

@@ -1,0 +1,32 @@
+/* The CPU's passes over memory, built once for each instruction set, and the choice among them. */
+#pragma once
+
+#include "kernels/device.h"
+
+enum {
+    CACHE_LINE_BYTES = 64
+};
+
+/* One thread's part of one task: the elements from `begin`, a chunk's edge, up to `end`. */
+struct span {
+    const struct task *task;
+    uint64_t begin;
+    uint64_t end;
+    bool streaming; /* sinks may be written past the caches; the caller fences afterwards */
+};
+
+/* The passes expect the floating-point mode of float_mode.h. */
+struct isa {
+    const char *name;
+    void (*combine)(const struct span *span);
+    void (*measure)(const struct span *span, enum norm_kind kind, struct norm *norm);
+    void (*update)(const struct span *span, float scale);
+    void (*fence)(void);
+};
+
+extern const struct isa isa_portable;
+extern const struct isa isa_avx2;   /* on x86-64 only */
+extern const struct isa isa_avx512; /* on x86-64 only */
+
+/* The best that this processor runs and STEPWELL_CPU_ISA allows. */
+const struct isa *isa_choose(struct status *status);

@@ -1,0 +1,18 @@
+/* The CPU device's arrays: on huge pages, and backed by real memory before they are handed out. */
+#pragma once
+
+#include <stdint.h>
+
+#include "common/status.h"
+#include "kernels/cpu/thread_pool.h"
+
+struct cpu_memory {
+    const char *root;         /* for host_limits.h */
+    struct thread_pool *pool; /* borrowed, to touch pages */
+    uint64_t unchecked_bytes; /* in small arrays, since the host was last asked what is free */
+    uint32_t large_count;
+};
+
+/* As `allocate` and `release` in device.h. */
+void *cpu_memory_allocate(struct cpu_memory *memory, uint64_t bytes, struct status *status);
+void cpu_memory_release(void *array, uint64_t bytes);

@@ -1,0 +1,213 @@
+/* Combine, measure and update, over one span. Each instruction set's file includes this once. */
+#pragma once
+
+#include <assert.h>
+
+#include "common/limits.h"
+#include "kernels/cpu/block.h"
+#include "kernels/norm_chunk.h"
+#include "kernels/rules/all.h"
+
+typedef void block_function(struct block block, void *context);
+
+/* Only whole cache lines can be streamed, so a short first block brings the first sink to one. */
+static inline size_t elements_before_line(const struct span *span)
+{
+    if (!span->streaming || span->task->sink_count == 0)
+        return 0;
+    const struct operand *sink = &span->task->sinks[0];
+    return -(uintptr_t)sink->data % CACHE_LINE_BYTES / dtype_bytes(sink->dtype);
+}
+
+/* Inlines `run` twice: for whole blocks, with their length known, and for the span's ends. */
+KERNEL_INLINE void for_each_block(const struct span *span, block_function *run, void *context)
+{
+    const struct task task = *span->task;
+    const bool streaming = span->streaming;
+    const uint64_t end = span->end;
+    uint64_t first = span->begin;
+    uint64_t head = elements_before_line(span);
+    while (first < end) {
+        for (; head == 0 && end - first >= BLOCK_ELEMENTS; first += BLOCK_ELEMENTS)
+            run((struct block){&task, first, BLOCK_ELEMENTS, streaming}, context);
+        size_t count = (head > 0 && head < end - first ? head : end - first) % BLOCK_ELEMENTS;
+        if (count > 0)
+            run((struct block){&task, first, count, streaming}, context);
+        first += count;
+        head = 0;
+    }
+}
+
+/* Combine */
+
+struct combining {
+    bool copies;              /* every sink takes the lone source's bits, so no sum is needed */
+    uint32_t least_nonfinite; /* 0 if nobody asks */
+    bool nonfinite;
+};
+
+KERNEL_INLINE void combine_block(struct block block, void *context)
+{
+    struct combining *combining = context;
+    const struct operand *last = &block.task->sources[block.task->source_count - 1];
+    if (combining->least_nonfinite)
+        combining->nonfinite |= reaches_magnitude(block, last, combining->least_nonfinite);
+    if (combining->copies) {
+        prefetch_source(block, last);
+        for (uint32_t i = 0; i < block.task->sink_count; i++)
+            write_sink(block, &block.task->sinks[i], block_start(block, last));
+    } else {
+        alignas(CACHE_LINE_BYTES) float buffer[BLOCK_ELEMENTS];
+        write_sinks(block, sum_sources(block, buffer), block.task->source_count == 1 ? last : NULL);
+    }
+}
+
+static void clear_sinks(const struct span *span)
+{
+    for (uint32_t i = 0; i < span->task->sink_count; i++) {
+        const struct operand *sink = &span->task->sinks[i];
+        size_t bytes = dtype_bytes(sink->dtype);
+        memset((char *)sink->data + span->begin * bytes, 0, (span->end - span->begin) * bytes);
+    }
+}
+
+static void combine_span(const struct span *span)
+{
+    const struct task *task = span->task;
+    if (task->source_count == 0) {
+        clear_sinks(span);
+        return;
+    }
+    enum dtype from = task->sources[task->source_count - 1].dtype;
+    enum dtype to = task->sink_count > 0 ? task->sinks[0].dtype : DTYPE_F32;
+    struct combining combining = {.copies = task->source_count == 1};
+    for (uint32_t i = 0; i < task->sink_count; i++)
+        combining.copies &= task->sinks[i].dtype == from;
+    if (task->nonfinite && dtype_is_trainable(from))
+        combining.least_nonfinite = least_nonfinite_bits(from, to);
+
+    for_each_block(span, combine_block, &combining);
+    if (combining.nonfinite)
+        __atomic_store_n(task->nonfinite, true, __ATOMIC_RELAXED);
+}
+
+/* Measure */
+
+KERNEL_INLINE void gather_block(struct block block, void *chunk)
+{
+    float *place = (float *)chunk + block.first % CHUNK_ELEMENTS;
+    const loose_f32 *sum = sum_sources(block, place);
+    if (sum != place)
+        memcpy(place, sum, block.count * sizeof *place);
+}
+
+KERNEL_INLINE double join_by_halves(double *values, size_t count, enum norm_kind kind)
+{
+    for (size_t half = count / 2; half > 0; half /= 2) {
+        for (size_t i = 0; i < half; i++)
+            values[i] = norm_join(values[i], values[i + half], kind);
+    }
+    return values[0];
+}
+
+/* In the order that norm_chunk.h lays down. */
+KERNEL_INLINE double reduce_chunk(const float *chunk, enum norm_kind kind)
+{
+    enum {
+        ROW_ELEMENTS = NORM_LANES * NORM_COLUMNS
+    };
+    double columns[ROW_ELEMENTS];
+    for (size_t i = 0; i < ROW_ELEMENTS; i++) {
+        columns[i] = norm_term(chunk[i], kind);
+        for (size_t row = 1; row < NORM_ROWS; row++)
+            columns[i] =
+                norm_join(columns[i], norm_term(chunk[row * ROW_ELEMENTS + i], kind), kind);
+    }
+    double lanes[NORM_LANES];
+    for (size_t lane = 0; lane < NORM_LANES; lane++)
+        lanes[lane] = join_by_halves(&columns[lane * NORM_COLUMNS], NORM_COLUMNS, kind);
+    return join_by_halves(lanes, NORM_LANES, kind);
+}
+
+static void measure_span(const struct span *span, enum norm_kind kind, struct norm *norm)
+{
+    alignas(CACHE_LINE_BYTES) float chunk[CHUNK_ELEMENTS];
+    for (uint64_t begin = span->begin; begin < span->end; begin += CHUNK_ELEMENTS) {
+        size_t count = span->end - begin < CHUNK_ELEMENTS ? span->end - begin : CHUNK_ELEMENTS;
+        for_each_block(&(struct span){span->task, begin, begin + count, false}, gather_block,
+                       chunk);
+        memset(chunk + count, 0, (CHUNK_ELEMENTS - count) * sizeof *chunk);
+        /* Spelt out so that each kind gets loops of its own. */
+        double result = kind == NORM_1   ? reduce_chunk(chunk, NORM_1)
+                        : kind == NORM_2 ? reduce_chunk(chunk, NORM_2)
+                                         : reduce_chunk(chunk, NORM_INFINITY);
+        norm_enter(norm, norm_entry_of(result, kind));
+    }
+}
+
+/* Update */
+
+typedef void rule_kernel(const struct task *task, uint64_t first, size_t count, float scale,
+                         const loose_f32 *sum);
+
+KERNEL_INLINE void step_elements(element_function *maths, uint32_t moment_count,
+                                 const struct task *task, uint64_t first, size_t count, float scale,
+                                 const loose_f32 *sum)
+{
+    /* Copied, so that no store to the arrays can be suspected of changing them. */
+    const struct rule_step step = *task->step;
+    float *weights = task->weights + first;
+    float *moments[RULE_MAX_MOMENTS];
+    for (uint32_t moment = 0; moment < moment_count; moment++)
+        moments[moment] = task->moments[moment] + first;
+
+    INDEPENDENT_ITERATIONS
+    for (size_t i = 0; i < count; i++) {
+        struct element element = {.weight = weights[i]};
+        for (uint32_t moment = 0; moment < moment_count; moment++)
+            element.moments[moment] = moments[moment][i];
+        element_update(maths, &step, moment_count, scale, sum[i], &element);
+        weights[i] = element.weight;
+        for (uint32_t moment = 0; moment < moment_count; moment++)
+            moments[moment][i] = element.moments[moment];
+    }
+}
+
+/* Each rule gets one loop for each number of moments that it can have. */
+#define STEP_WITH(moments, name, fewest, most)                                                 \
+    if ((fewest) <= (moments) && (moments) <= (most) && task->step->moment_count == (moments)) \
+    step_elements(name##_element, moments, task, first, count, scale, sum)
+
+#define DEFINE_KERNEL(name, fewest, most)                                                         \
+    static void name##_kernel(const struct task *task, uint64_t first, size_t count, float scale, \
+                              const loose_f32 *sum)                                               \
+    {                                                                                             \
+        STEP_WITH(0, name, fewest, most);                                                         \
+        STEP_WITH(1, name, fewest, most);                                                         \
+        STEP_WITH(2, name, fewest, most);                                                         \
+        STEP_WITH(3, name, fewest, most);                                                         \
+    }
+static_assert(RULE_MAX_MOMENTS == 3, "DEFINE_KERNEL has a line for each number of moments");
+FOR_EACH_RULE(DEFINE_KERNEL)
+
+#define KERNEL_ADDRESS(name, fewest, most) name##_kernel,
+static rule_kernel *const rule_kernels[] = {FOR_EACH_RULE(KERNEL_ADDRESS)};
+
+KERNEL_INLINE void update_block(struct block block, void *scale)
+{
+    const struct task *task = block.task;
+    prefetch_after(task->weights + block.first, block.count * sizeof(float));
+    for (uint32_t moment = 0; moment < task->step->moment_count; moment++)
+        prefetch_after(task->moments[moment] + block.first, block.count * sizeof(float));
+
+    alignas(CACHE_LINE_BYTES) float buffer[BLOCK_ELEMENTS];
+    const loose_f32 *sum = sum_sources(block, buffer);
+    rule_kernels[task->step->kernel](task, block.first, block.count, *(float *)scale, sum);
+    struct operand weights = {.data = task->weights, .dtype = DTYPE_F32};
+    write_sinks(block, task->weights + block.first, &weights);
+}
+
+static void update_span(const struct span *span, float scale)
+{
+    for_each_block(span, update_block, &scale);
+}

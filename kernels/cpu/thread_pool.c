@@ -1,0 +1,124 @@
+/* Helpers sleep rather than spin: under a quota, or beside trainers, spinning takes time from the
+ * very work that it waits for. */
+#include "kernels/cpu/thread_pool.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct thread_pool {
+    pthread_mutex_t lock; /* over the fields from `work` to `closing` */
+    pthread_cond_t called;
+    pthread_cond_t finished;
+    void (*work)(void *context);
+    void *context;
+    uint32_t wanted; /* helpers that may still join the work */
+    uint32_t working;
+    bool closing;
+    uint32_t thread_count;
+    pthread_t threads[];
+};
+
+static void *help(void *argument)
+{
+    struct thread_pool *pool = argument;
+    pthread_setname_np(pthread_self(), "stepwell-cpu");
+    pthread_mutex_lock(&pool->lock);
+    while (!pool->closing) {
+        if (pool->wanted == 0) {
+            pthread_cond_wait(&pool->called, &pool->lock);
+            continue;
+        }
+        pool->wanted--;
+        pool->working++;
+        pthread_mutex_unlock(&pool->lock);
+        pool->work(pool->context);
+        pthread_mutex_lock(&pool->lock);
+        if (--pool->working == 0)
+            pthread_cond_signal(&pool->finished);
+    }
+    pthread_mutex_unlock(&pool->lock);
+    return NULL;
+}
+
+/* Returns an errno value. A thread inherits its mask, so none has a moment in which to be hit. */
+static int start_helpers(struct thread_pool *pool, uint32_t helpers)
+{
+    sigset_t all;
+    sigset_t previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    int error = 0;
+    while (pool->thread_count < helpers && error == 0) {
+        error = pthread_create(&pool->threads[pool->thread_count], NULL, help, pool);
+        pool->thread_count += error == 0;
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return error;
+}
+
+struct thread_pool *thread_pool_open(uint32_t helpers, struct status *status)
+{
+    struct thread_pool *pool = calloc(1, sizeof *pool + helpers * sizeof *pool->threads);
+    if (!pool) {
+        (void)fail_memory(status);
+        return NULL;
+    }
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->called, NULL);
+    pthread_cond_init(&pool->finished, NULL);
+    int error = start_helpers(pool, helpers);
+    if (error) {
+        status_set(status, CODE_EXHAUSTED,
+                   "could start only %u of %u threads: %s; ask for fewer, or raise the limit on "
+                   "processes",
+                   pool->thread_count + 1, helpers + 1, strerror(error));
+        thread_pool_close(pool);
+        return NULL;
+    }
+    return pool;
+}
+
+void thread_pool_close(struct thread_pool *pool)
+{
+    pthread_mutex_lock(&pool->lock);
+    pool->closing = true;
+    pthread_cond_broadcast(&pool->called);
+    pthread_mutex_unlock(&pool->lock);
+    for (uint32_t i = 0; i < pool->thread_count; i++)
+        pthread_join(pool->threads[i], NULL);
+    pthread_cond_destroy(&pool->finished);
+    pthread_cond_destroy(&pool->called);
+    pthread_mutex_destroy(&pool->lock);
+    free(pool);
+}
+
+void thread_pool_run(struct thread_pool *pool, uint64_t helpers, void (*work)(void *context),
+                     void *context)
+{
+    uint32_t wanted = helpers < pool->thread_count ? (uint32_t)helpers : pool->thread_count;
+    if (wanted == 0) {
+        work(context);
+        return;
+    }
+    pthread_mutex_lock(&pool->lock);
+    pool->work = work;
+    pool->context = context;
+    pool->wanted = wanted;
+    pthread_mutex_unlock(&pool->lock);
+    if (wanted == pool->thread_count) {
+        pthread_cond_broadcast(&pool->called);
+    } else {
+        for (uint32_t i = 0; i < wanted; i++)
+            pthread_cond_signal(&pool->called);
+    }
+
+    work(context);
+
+    pthread_mutex_lock(&pool->lock);
+    pool->wanted = 0;
+    while (pool->working > 0)
+        pthread_cond_wait(&pool->finished, &pool->lock);
+    pthread_mutex_unlock(&pool->lock);
+}

@@ -1,0 +1,97 @@
+/* Finds rules by name, checks their options and prepares their steps. */
+#include "kernels/rule.h"
+
+#include "common/text.h"
+#include "kernels/rules/all.h"
+
+#define RULE_ADDRESS(name, fewest_moments, most_moments) &name##_rule,
+static const struct rule *const rules[] = {FOR_EACH_RULE(RULE_ADDRESS)};
+
+enum {
+    RULE_COUNT = sizeof rules / sizeof rules[0],
+    SHOWN_NAME_BYTES = 128,
+    NAME_LIST_BYTES = 512,
+};
+
+const struct rule *rule_find(const char *name, struct status *status)
+{
+    for (size_t i = 0; i < RULE_COUNT; i++) {
+        if (strcmp(rules[i]->name, name) == 0)
+            return rules[i];
+    }
+    char shown[SHOWN_NAME_BYTES];
+    char names[NAME_LIST_BYTES] = "";
+    text_escape(shown, sizeof shown, name);
+    for (size_t i = 0; i < RULE_COUNT; i++)
+        text_append(names, sizeof names, "%s%s", i ? ", " : "", rules[i]->name);
+    status_set(status, CODE_UNSUPPORTED, "there is no update rule \"%s\"; use one of %s", shown,
+               names);
+    return NULL;
+}
+
+bool rule_find_option(const struct rule *rule, const char *name, uint32_t *index,
+                      struct status *status)
+{
+    for (uint32_t i = 0; i < rule->option_count; i++) {
+        if (strcmp(rule->options[i].name, name) == 0) {
+            *index = i;
+            return true;
+        }
+    }
+    char shown[SHOWN_NAME_BYTES];
+    char names[NAME_LIST_BYTES] = "";
+    text_escape(shown, sizeof shown, name);
+    for (uint32_t i = 0; i < rule->option_count; i++)
+        text_append(names, sizeof names, "%s%s", i ? ", " : "", rule->options[i].name);
+    return fail(status, CODE_INVALID, "%s has no option \"%s\"; use one of %s", rule->name, shown,
+                names);
+}
+
+/* NULL if the value is in range, which NaN never is. */
+static const char *unmet_range(enum rule_range range, double value)
+{
+    switch (range) {
+    case RULE_FLAG:
+        return value == 0 || value == 1 ? NULL : "0 or 1";
+    case RULE_UP_TO_ONE:
+        return value >= 0 && value <= 1 ? NULL : "at least 0 and at most 1";
+    case RULE_BELOW_ONE:
+        return value >= 0 && value < 1 ? NULL : "at least 0 and less than 1";
+    case RULE_NOT_NEGATIVE:
+        break;
+    }
+    return value >= 0 && value <= (double)FLT_MAX ? NULL : "at least 0 and finite in float32";
+}
+
+bool rule_check_option(const struct rule *rule, uint32_t index, double value, struct status *status)
+{
+    const struct rule_option *option = &rule->options[index];
+    const char *range = unmet_range(option->range, value);
+    if (range)
+        return fail(status, CODE_INVALID, "%s's %s is %.15g; it must be %s", rule->name,
+                    option->name, value, range);
+    return true;
+}
+
+bool rule_check(const struct rule *rule, const double *options, struct status *status)
+{
+    for (uint32_t i = 0; i < rule->option_count; i++) {
+        if (!rule_check_option(rule, i, options[i], status))
+            return false;
+    }
+    return !rule->check || rule->check(options, status);
+}
+
+uint32_t rule_moment_count(const struct rule *rule, const double *options)
+{
+    return rule->moment_count(options);
+}
+
+void rule_prepare(const struct rule *rule, const double *options, uint64_t step,
+                  uint32_t moments_held, struct rule_step *prepared)
+{
+    *prepared = (struct rule_step){.moment_count = rule->moment_count(options)};
+    while (rules[prepared->kernel] != rule)
+        prepared->kernel++;
+    rule->prepare(options, step, moments_held, prepared);
+}
