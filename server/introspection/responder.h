@@ -1,0 +1,18 @@
+/* How each method of health and reflection answers a request. */
+#pragma once
+
+#include "common/rpc.h"
+#include "server/introspection/catalog.h"
+
+struct responder {
+    struct rpc_method method;
+    /* Sends the answer to `request`, or fails with the status that should end the call. */
+    bool (*answer)(const struct catalog *catalog, const void *request, struct link *link,
+                   struct status *status);
+    bool streams_responses; /* otherwise the first answer ends the call */
+};
+
+extern const struct responder HEALTH_CHECK;
+extern const struct responder HEALTH_WATCH;
+extern const struct responder REFLECTION_V1;
+extern const struct responder REFLECTION_V1ALPHA;
