@@ -274,7 +274,7 @@ struct launch *launch_start(uint32_t shards, uint32_t threads, struct status *st
 {
     struct launch *launch = calloc(1, sizeof *launch + shards * sizeof *launch->children);
     if (!launch) {
-        (void)fail_memory(status);
+        status_set_memory(status);
         return NULL;
     }
     launch->owner = getpid();

@@ -1,0 +1,15 @@
+/* Any protobuf message as JSON, for scripts.
+ *
+ * Unlike protobuf's own mapping, keys are the .proto's names, every field is present, and 64-bit
+ * numbers are numbers. A fixed64 is a random id, too long for JavaScript, so it is a string of hex
+ * digits, as are bytes. An enum is its value's name. An absent message is null. */
+#pragma once
+
+#include <stdio.h>
+
+#include <protobuf-c/protobuf-c.h>
+
+#include "common/status.h"
+
+/* The output is ASCII, so it is safe for a terminal. */
+bool json_print_message(const ProtobufCMessage *message, FILE *stream, struct status *status);

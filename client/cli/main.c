@@ -1,0 +1,69 @@
+/* The `stepwell` program: finds the command, reads its flags, runs it, and reports its error. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/cli/command.h"
+#include "client/cli/safe.h"
+
+static const struct command *const COMMANDS[] = {
+    &COMMAND_LOCAL,
+    &COMMAND_STATUS,
+    &COMMAND_DELETE,
+    NULL,
+};
+
+static void print_commands(FILE *stream)
+{
+    fputs("Usage: stepwell COMMAND [FLAG]...\n\nCommands:\n", stream);
+    for (const struct command *const *command = COMMANDS; *command; command++)
+        fprintf(stream, "  %-10s%s\n", (*command)->name, (*command)->brief);
+    fputs("\n`stepwell COMMAND --help` lists a command's flags.\n", stream);
+}
+
+/* `argv` starts with the command's name. */
+static int run_command(const struct command *command, int argc, char **argv, struct status *status)
+{
+    struct arguments arguments = {0};
+    int first_operand = options_parse(&command->usage, argc, argv, &arguments, status);
+    if (!first_operand)
+        return EXIT_USAGE;
+    arguments.operands = argv + first_operand;
+    return command->run(&arguments, status);
+}
+
+static int dispatch(int argc, char **argv, struct status *status)
+{
+    if (argc < 2) {
+        print_commands(stderr);
+        return EXIT_USAGE;
+    }
+    const char *name = argv[1];
+    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0) {
+        print_commands(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(name, "--version") == 0) {
+        puts("stepwell " STEPWELL_VERSION);
+        return EXIT_SUCCESS;
+    }
+    for (const struct command *const *command = COMMANDS; *command; command++)
+        if (strcmp((*command)->name, name) == 0)
+            return run_command(*command, argc - 1, argv + 1, status);
+    status_set(status, CODE_INVALID, "\"%.64s\" is not a command; `stepwell --help` lists them",
+               name);
+    return EXIT_USAGE;
+}
+
+int main(int argc, char **argv)
+{
+    struct status status = {CODE_OK};
+    int exit_status = dispatch(argc, argv, &status);
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        status_set(&status, CODE_UNAVAILABLE, "cannot write the output: %s", strerror(errno));
+        exit_status = EXIT_FAILURE;
+    }
+    if (status.code != CODE_OK)
+        fprintf(stderr, "stepwell: %s\n", safe(status.message).text);
+    return exit_status;
+}

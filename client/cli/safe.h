@@ -1,0 +1,17 @@
+/* Text from a cluster was written by whoever could reach it, and must not drive the terminal. */
+#pragma once
+
+#include "common/status.h"
+#include "common/text.h"
+
+struct safe_text {
+    char text[4 * STATUS_MESSAGE_BYTES];
+};
+
+/* Returned by value, for use inside a format call. */
+static inline struct safe_text safe(const char *text)
+{
+    struct safe_text escaped;
+    text_escape(escaped.text, sizeof escaped.text, text);
+    return escaped;
+}
