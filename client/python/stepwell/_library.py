@@ -1,0 +1,144 @@
+"""stepwell.h in ctypes, and the search for the library. The header documents every name here."""
+
+import ctypes
+import functools
+import logging
+import os
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char,
+    c_char_p,
+    c_double,
+    c_int,
+    c_int32,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+    py_object,
+)
+from pathlib import Path
+from typing import Any
+
+from stepwell import _errors
+
+OK = 0
+PENDING = 1
+ERRORS = {
+    2: _errors.Invalid,
+    3: _errors.Unsupported,
+    4: _errors.Exists,
+    5: _errors.Timeout,
+    6: _errors.Aborted,
+    7: _errors.Unavailable,
+    8: _errors.Exhausted,
+    9: _errors.DataLoss,
+}
+LOG_LEVELS = {0: logging.INFO, 1: logging.WARNING, 2: logging.ERROR}
+RESUME = {None: 0, False: 1, True: 2}
+FROZEN = -1
+BUFFER = -2
+
+
+class LogLevel(c_int):
+    """A stepwell_log_level that is hashed by identity, so that each log line has its own key."""
+
+    __hash__ = object.__hash__
+
+
+LogFunction = ctypes.CFUNCTYPE(None, py_object, LogLevel, c_char_p)
+
+
+class Status(ctypes.Structure):
+    _fields_ = (("code", c_int), ("message", c_char * 1020))
+
+
+class _Sized(ctypes.Structure):
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(size=ctypes.sizeof(self), **fields)
+
+
+class Options(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("rule", c_char_p),
+        ("address", c_char_p),
+        ("job", c_char_p),
+        ("transport", c_char_p),
+        ("rank", c_uint32),
+        ("world_size", c_uint32),
+        ("resume", c_int),
+        ("gradient_dtype", c_int),
+        ("weight_dtype", c_int),
+        ("poll_ms", c_uint32),
+        ("timeout_ms", c_uint64),
+        ("log", LogFunction),
+        ("log_context", py_object),
+    )
+
+
+class Tensor(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("name", c_char_p),
+        ("shape", POINTER(c_uint64)),
+        ("dimensions", c_size_t),
+        ("dtype", c_int),
+        ("group", c_int32),
+    )
+
+
+class Arrays(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("weights", POINTER(c_void_p)),
+        ("gradients", POINTER(c_void_p)),
+    )
+
+
+class Report(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("step_count", c_uint64),
+        ("norm", c_double),
+        ("ranks", POINTER(c_uint32)),
+        ("rank_count", c_uint32),
+        ("rank", c_uint32),
+        ("world_size", c_uint32),
+        ("applied", c_bool),
+    )
+
+
+# What each function takes between its trainer and its status.
+_ARGUMENTS: dict[str, tuple[Any, ...]] = {
+    "stepwell_add_tensor": (POINTER(Tensor),),
+    "stepwell_set_group": (c_size_t, c_int32),
+    "stepwell_set_option": (c_int32, c_char_p, c_double),
+    "stepwell_join": (POINTER(Arrays),),
+    "stepwell_clip_grad_norm": (POINTER(Arrays), c_double, c_double),
+    "stepwell_discard": (),
+    "stepwell_step": (POINTER(Arrays),),
+    "stepwell_push_weights": (POINTER(Arrays),),
+    "stepwell_wait": (),
+    "stepwell_get_report": (POINTER(Report),),
+}
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """Return libstepwell. Its calls release the GIL."""
+    path = os.environ.get("STEPWELL_LIBRARY") or Path(__file__).parent / "lib" / "libstepwell.so"
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise _errors.Error(
+            f"cannot load libstepwell: {error}; install the package with pip or, in a source "
+            "tree, set STEPWELL_LIBRARY to the build's lib/libstepwell.so"
+        ) from None
+    library.stepwell_open.argtypes = (POINTER(Options), POINTER(c_void_p), POINTER(Status))
+    library.stepwell_close.argtypes = (c_void_p,)
+    library.stepwell_close.restype = None
+    for name, arguments in _ARGUMENTS.items():
+        getattr(library, name).argtypes = (c_void_p, *arguments, POINTER(Status))
+    return library

@@ -1,0 +1,181 @@
+"""The model as the job knows it: its tensors, which of them train, and where they are now."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell import _library
+from stepwell._errors import Invalid, Unsupported
+from stepwell._slot import DTYPES, Slot
+from stepwell._trainer import Loan, Trainer
+
+Groups = list[dict[str, Any]]
+
+
+class Model:
+    """Declares a module's tensors to a trainer, and lends it their memory for each call.
+
+    Whatever a change of groups makes necessary is worked out at that change, so that a steady step
+    only reads each trained tensor's addresses and version.
+    """
+
+    def __init__(self, module: torch.nn.Module, groups: Groups, trainer: Trainer) -> None:
+        self._trainer = trainer
+        parameters, buffers = list(_find_parameters(module)), list(_find_buffers(module))
+        self._slots = [Slot(index, *found) for index, found in enumerate(parameters + buffers)]
+        self._parameters = {id(slot.tensor): slot for slot in self._slots[: len(parameters)]}
+        self._buffers = self._slots[len(parameters) :]
+        self._weights = (ctypes.c_void_p * len(self._slots))()
+        self._gradients = (ctypes.c_void_p * len(self._slots))()
+        self._arrays = _library.Arrays(weights=self._weights, gradients=self._gradients)
+        self._memory = [slot.dense for slot in self._slots]
+        self._versions = [0] * len(parameters)
+
+        self._group_of: dict[Slot, int] = {}
+        self._adopt(groups, self._assign(groups))
+        _refuse_sparse_modules(module, self.trained)
+        for slot in self._slots:
+            idle = _library.FROZEN if slot.index < len(parameters) else _library.BUFFER
+            group = self._group_of.get(slot, idle)
+            trainer.add_tensor(slot.name, slot.shape, DTYPES[slot.dtype], group)
+
+    def follow(self, groups: Groups) -> None:
+        """Tell the trainer of parameters that were added, moved, removed or unfrozen."""
+        if _membership(groups) == self._membership and not any(map(_is_awake, self._dormant)):
+            return
+        group_of = self._assign(groups)
+        for slot in self._parameters.values():
+            if group_of.get(slot) != self._group_of.get(slot):
+                self._trainer.set_group(slot.index, group_of.get(slot, _library.FROZEN))
+                self._gradients[slot.index] = None
+        self._adopt(groups, group_of)
+
+    def _assign(self, groups: Groups) -> dict[Slot, int]:
+        """Give each trained parameter its group. One frozen later just has no gradient."""
+        group_of: dict[Slot, int] = {}
+        for index, group in enumerate(groups):
+            for position, parameter in enumerate(group["params"]):
+                slot = self._parameters.get(id(parameter))
+                if slot is None:
+                    raise Invalid(
+                        f"parameter {position} of group {index}, of shape {list(parameter.shape)}, "
+                        "was not in the model at set-up; pass a module that holds every parameter, "
+                        "such as a torch.nn.ModuleList of the parts"
+                    )
+                if slot in group_of:
+                    raise Invalid(f"{slot.name} is in the optimizer twice; list it once")
+                if slot in self._group_of or _is_awake(parameter):
+                    group_of[slot] = index
+        return group_of
+
+    def _adopt(self, groups: Groups, group_of: dict[Slot, int]) -> None:
+        self._group_of = group_of
+        self._membership = _membership(groups)
+        self.trained = [slot.tensor for slot in group_of]
+        self._dormant = [
+            parameter
+            for group in groups
+            for parameter in group["params"]
+            if self._parameters[id(parameter)] not in group_of
+        ]
+
+    def lend_weights(self) -> Loan:
+        """Lend every tensor as it now stands, edits included."""
+        self._bind(self._slots)
+        return Loan(self._arrays, self._memory)
+
+    def lend_gradients(self) -> Loan:
+        """Lend the gradients, and the weights and buffers for the answer to be written to."""
+        self._bind([slot for slot in self._buffers if not slot.is_bound()])
+        # Locals, because this loop is most of what Python adds to a step.
+        versions, pointers, gradients = self._versions, self._gradients, []
+        for slot in self._group_of:
+            parameter, index = slot.tensor, slot.index
+            if parameter._version != versions[index] or parameter.data_ptr() != slot.address:
+                raise Invalid(
+                    f"{slot.name} was changed outside the optimizer, and a step would undo that; "
+                    "call push_weights() on every rank after loading or editing weights"
+                )
+            gradient = parameter.grad
+            if gradient is None:
+                pointers[index] = None
+            else:
+                gradient = slot.dense_gradient(gradient)
+                pointers[index] = gradient.data_ptr()
+                gradients.append(gradient)
+        return Loan(self._arrays, (self._memory, gradients))
+
+    def _bind(self, slots: list[Slot]) -> None:
+        if not slots:
+            return
+        # A new list, because an earlier loan may still need the memory in the old one.
+        self._memory = self._memory.copy()
+        for slot in slots:
+            slot.bind()
+            self._memory[slot.index] = slot.dense
+            self._weights[slot.index] = slot.dense.data_ptr()
+
+    def accept_weights(self) -> None:
+        """Take in a call that wrote every tensor."""
+        self._accept(list(self._parameters.values()), [slot.tensor for slot in self._slots])
+
+    def accept_step(self) -> None:
+        """Take in a step. Buffers keep their versions, as they do when BatchNorm updates them."""
+        self._accept(list(self._group_of), self.trained)
+
+    def _accept(self, parameters: list[Slot], written: list[Tensor]) -> None:
+        for slot in parameters + self._buffers:
+            if slot.staged:
+                slot.unstage()
+        # Autograd must refuse a backward pass through a graph that saved the old values.
+        torch.autograd.graph.increment_version(written)
+        versions = self._versions
+        for slot in parameters:
+            versions[slot.index] = slot.tensor._version
+
+
+def _find_parameters(model: torch.nn.Module) -> Iterator[tuple[str, Callable[[], Tensor | None]]]:
+    for name, parameter in model.named_parameters():
+        yield _plain_name(name), functools.partial(_itself, parameter)
+
+
+def _find_buffers(model: torch.nn.Module) -> Iterator[tuple[str, Callable[[], Tensor | None]]]:
+    """Yield the buffers that `state_dict` would save, shared ones once."""
+    seen = set()
+    for path, module in model.named_modules():
+        for key, buffer in module._buffers.items():
+            if buffer is None or key in module._non_persistent_buffers_set or id(buffer) in seen:
+                continue
+            seen.add(id(buffer))
+            yield _plain_name(f"{path}.{key}"), functools.partial(module._buffers.get, key)
+
+
+def _itself(parameter: Tensor) -> Tensor:
+    return parameter
+
+
+def _plain_name(name: str) -> str:
+    """Drop torch.compile's prefixes, so that compiled and plain models can share a job."""
+    return ".".join(part for part in name.split(".") if part not in ("", "_orig_mod"))
+
+
+def _membership(groups: Groups) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in groups]
+
+
+def _is_awake(parameter: Tensor) -> bool:
+    return parameter.requires_grad or parameter.grad is not None
+
+
+def _refuse_sparse_modules(model: torch.nn.Module, trained: list[Tensor]) -> None:
+    for path, module in model.named_modules():
+        is_table = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
+        if is_table and module.sparse and any(module.weight is other for other in trained):
+            raise Unsupported(
+                f"{_plain_name(path) or 'the model'} makes sparse gradients, and the shards take "
+                "dense ones; make it with sparse=False"
+            )

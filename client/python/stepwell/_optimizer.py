@@ -1,0 +1,233 @@
+"""ShardedOptimizer: the torch.optim.Optimizer whose steps are made on the shards."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar, overload
+
+import torch
+
+from stepwell._clip import HeldClip
+from stepwell._errors import Invalid, Unsupported
+from stepwell._model import Model
+from stepwell._options import make_options
+from stepwell._rule import Hyperparameters, find_rule
+from stepwell._trainer import LastStep, Loan, Trainer, logger
+
+Loss = TypeVar("Loss")
+
+
+class ShardedOptimizer(torch.optim.Optimizer):
+    """Does what `optimizer` would, on the mean of all trainers' gradients, with no state here.
+
+    It is the whole change to a single-process script: the model needs no wrapper and the trainers
+    no process group. Making it waits for the cluster and for every rank, and leaves them all with
+    the same weights: the lowest rank's or, on `resume`, the job's. Ctrl-C interrupts any wait, and
+    closes the optimizer. Log lines go to the logger named "stepwell".
+
+    Args:
+        model: Holds every parameter of `optimizer`, in host memory. The shards store its other
+            parameters and its persistent buffers too.
+        optimizer: A torch.optim.SGD, Adam or AdamW that has not stepped. The two share
+            `param_groups`, so a scheduler may be bound to either.
+        address: The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private
+            shard that ends with the optimizer.
+        rank: This trainer's number. Default: from an initialised torch.distributed, then RANK.
+        world_size: The number of trainers. Give it with `rank`, or leave both out.
+        job: The name of this model's state on the cluster. Default: STEPWELL_JOB, then "default".
+        resume: Whether to go on with a job that has stepped. Default: STEPWELL_RESUME, then no.
+        timeout: The deadline of each wait, in seconds.
+        transport: "auto" takes shared memory where it can; "grpc" never does.
+        gradient_dtype: The gradients' type on the wire. Default: each parameter's own.
+        weight_dtype: The same for weights. Sums and master weights are float32 regardless.
+
+    Raises:
+        stepwell.Error: From here and from every method, with the cause and the remedy.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        address: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        job: str | None = None,
+        resume: bool | None = None,
+        timeout: float = 1800.0,
+        transport: str = "auto",
+        gradient_dtype: torch.dtype | None = None,
+        weight_dtype: torch.dtype | None = None,
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise Invalid(f"the model is a {type(model).__name__}; pass the torch.nn.Module first")
+        options = make_options(
+            rule=find_rule(optimizer),
+            address=address,
+            rank=rank,
+            world_size=world_size,
+            job=job,
+            resume=resume,
+            timeout=timeout,
+            transport=transport,
+            gradient_dtype=gradient_dtype,
+            weight_dtype=weight_dtype,
+        )
+        super().__init__(optimizer.param_groups, optimizer.defaults)
+        self._share_with(optimizer)
+        self._clip: HeldClip | None = None
+        self._trainer = Trainer(options)
+        try:
+            self._join(model)
+        except BaseException:
+            self.close()
+            raise
+
+    def _share_with(self, optimizer: torch.optim.Optimizer) -> None:
+        self._wrapped = optimizer
+        self.param_groups = optimizer.param_groups
+        self._optimizer_step_pre_hooks = optimizer._optimizer_step_pre_hooks
+        self._optimizer_step_post_hooks = optimizer._optimizer_step_post_hooks
+        self._refuse_local_state()
+
+    def _join(self, model: torch.nn.Module) -> None:
+        self._model = Model(model, self.param_groups, self._trainer)
+        self._hyperparameters = Hyperparameters(self._wrapped, self._trainer)
+        self._hyperparameters.update(self.param_groups)
+        self._trainer.join(self._model.lend_weights())
+        self._model.accept_weights()
+
+    @property
+    def step_count(self) -> int:
+        """The job's steps so far, applied or skipped, those before a resume included."""
+        return self._trainer.step_count
+
+    @property
+    def last_step(self) -> LastStep:
+        """Whether the last step was `applied`, and the `ranks` whose gradients went into it."""
+        return self._trainer.last_step
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
+
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+        """Make one step on the mean of all ranks' gradients, and bring the new weights back.
+
+        If any gradient is not finite, every rank skips the step: see `last_step`.
+
+        Args:
+            closure: Called first, to compute the gradients. What it returns is returned.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        loan = self._lend_gradients(clipping=False)
+        self._hyperparameters.update(self.param_groups)
+        self._trainer.step(loan)
+        self._forget_clip()
+        self._model.accept_step()
+        # A scheduler that is bound to the wrapped optimizer warns unless it sees this.
+        self._wrapped._opt_called = True  # type: ignore[attr-defined]
+        return loss
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        """Have the coming step scale the mean gradient down to `max_norm`, if it is longer.
+
+        Every rank must call it, after its last change to the gradients. `.grad` is left as it is.
+        To go without the step, call `zero_grad`.
+
+        Args:
+            max_norm: The longest that the mean gradient may be.
+            norm_type: 1, 2 or infinity.
+
+        Returns:
+            The norm of the mean gradient before this clip, the same on every rank.
+        """
+        max_norm, norm_type = float(max_norm), float(norm_type)
+        norm = self._trainer.clip(self._lend_gradients(clipping=True), max_norm, norm_type)
+        self._clip = self._clip or HeldClip(self._model.trained)
+        self._clip.limits |= max_norm != math.inf
+        return torch.tensor(norm, dtype=torch.float32)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, along with any clip that was asked for since the last step."""
+        self._discard_clip()
+        super().zero_grad(set_to_none)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Mark backward passes that only accumulate. Results are the same without it."""
+        return contextlib.nullcontext()
+
+    def push_weights(self) -> None:
+        """Make the lowest rank's weights the job's and every rank's, and keep the moments.
+
+        Every rank must call it after loading or editing weights. A step refuses to undo an edit
+        that it can see, but it cannot see one that was made in place through `.data`.
+        """
+        self._trainer.push_weights(self._model.lend_weights())
+        self._model.accept_weights()
+
+    def close(self) -> None:
+        """Leave the job, whose state stays on the shards. Collection and exit do this too."""
+        self._forget_clip()
+        self._trainer.close()
+
+    def state_dict(self) -> NoReturn:
+        """Not supported: the state is on the shards."""
+        _refuse_moving_state("state_dict")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
+        """Not supported: the state is on the shards."""
+        _refuse_moving_state("load_state_dict")
+
+    def __getstate__(self) -> NoReturn:
+        _refuse_moving_state("copying or pickling")
+
+    def _refuse_local_state(self) -> None:
+        if any(self._wrapped.state.values()) or self._wrapped.param_groups is not self.param_groups:
+            raise Unsupported(
+                "the wrapped optimizer has stepped or loaded state of its own, which this release "
+                "cannot move to the shards; wrap a new one, and step only the ShardedOptimizer"
+            )
+
+    def _lend_gradients(self, *, clipping: bool) -> Loan:
+        self._refuse_local_state()
+        self._model.follow(self.param_groups)
+        if self._clip is not None and not self._clip.is_intact(self._model.trained):
+            self._drop_stale_clip(self._clip, clipping=clipping)
+        return self._model.lend_gradients()
+
+    def _drop_stale_clip(self, clip: HeldClip, *, clipping: bool) -> None:
+        """Take back a clip whose gradients have changed, and say so if it was meant to hold."""
+        self._discard_clip()
+        if not clip.limits or clip.was_thrown_away():
+            return
+        if clipping and clip.was_replaced():
+            logger.warning("the gradients were replaced after a clip, so only the new clip applies")
+            return
+        raise Invalid(
+            "the gradients changed after clip_grad_norm_, so that clip has been taken back; clip "
+            "after the last backward pass or edit, or call zero_grad() to go without the step"
+        )
+
+    def _discard_clip(self) -> None:
+        if self._clip is not None:
+            self._forget_clip()
+            self._trainer.discard()
+
+    def _forget_clip(self) -> None:
+        if self._clip is not None:
+            self._clip.release()
+            self._clip = None
+
+
+def _refuse_moving_state(what: str) -> NoReturn:
+    raise Unsupported(
+        f"{what} is not supported in this release, because the optimizer's state is on the shards; "
+        "save model.state_dict() for the weights, and pass resume=True to go on with the job"
+    )

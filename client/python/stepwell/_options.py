@@ -1,0 +1,76 @@
+"""ShardedOptimizer's keywords as stepwell_options, refusing what ctypes would quietly mangle.
+
+The library checks the rest, and fills each field left at zero from the environment.
+"""
+
+import math
+from numbers import Integral, Real
+
+import torch
+
+from stepwell import _library
+from stepwell._errors import Invalid, Unsupported
+from stepwell._slot import DTYPES
+from stepwell._trainer import encode
+
+_WIRE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Any longer, and a deadline in nanoseconds would not fit 64 bits.
+_LONGEST_TIMEOUT_SECONDS = 2**32
+
+
+def make_options(
+    *,
+    rule: str,
+    address: str | None,
+    rank: int | None,
+    world_size: int | None,
+    job: str | None,
+    resume: bool | None,
+    timeout: float,
+    transport: str,
+    gradient_dtype: torch.dtype | None,
+    weight_dtype: torch.dtype | None,
+) -> _library.Options:
+    if resume not in (None, False, True):
+        raise Invalid(f"resume is {resume!r}; give True or False")
+    rank, world_size = _place(rank, world_size)
+    return _library.Options(
+        rule=encode(rule),
+        address=None if address is None else encode(address),
+        job=None if job is None else encode(job),
+        transport=encode(transport),
+        rank=rank,
+        world_size=world_size,
+        resume=_library.RESUME[resume],
+        gradient_dtype=_wire_dtype("gradient_dtype", gradient_dtype),
+        weight_dtype=_wire_dtype("weight_dtype", weight_dtype),
+        timeout_ms=_timeout_ms(timeout),
+    )
+
+
+def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is None and world_size is None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return 0, 0
+    given = f"rank is {rank!r} and world_size is {world_size!r}"
+    if rank is None or world_size is None:
+        raise Invalid(f"{given}; give both or neither")
+    whole = all(isinstance(number, Integral) for number in (rank, world_size))
+    if not (whole and 0 <= rank < world_size < 2**32):
+        raise Invalid(f"{given}; give whole numbers with 0 <= rank < world_size")
+    return int(rank), int(world_size)
+
+
+def _wire_dtype(keyword: str, dtype: torch.dtype | None) -> int:
+    if dtype is None:
+        return 0
+    if dtype not in _WIRE_DTYPES:
+        raise Unsupported(f"{keyword} is {dtype!r}; give one of {_WIRE_DTYPES}")
+    return DTYPES[dtype]
+
+
+def _timeout_ms(seconds: float) -> int:
+    if not (isinstance(seconds, Real) and 0 < seconds <= _LONGEST_TIMEOUT_SECONDS):
+        raise Invalid(f"timeout is {seconds!r}; give a positive, finite number of seconds")
+    return math.ceil(seconds * 1000)

@@ -1,0 +1,102 @@
+"""One tensor of the model, as the dense, row-major host memory that the library works on."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from stepwell._errors import Invalid, Unsupported
+
+DTYPES = {
+    torch.float32: 1,
+    torch.bfloat16: 2,
+    torch.float16: 3,
+    torch.float64: 4,
+    torch.int64: 5,
+    torch.int32: 6,
+    torch.int16: 7,
+    torch.int8: 8,
+    torch.uint8: 9,
+    torch.bool: 10,
+}
+
+
+class Slot:
+    """A parameter or a buffer. `find` gives it afresh, since a module may replace a buffer."""
+
+    def __init__(self, index: int, name: str, find: Callable[[], Tensor | None]) -> None:
+        self.index = index
+        self.name = name
+        self.find = find
+        tensor = _check_supported(name, find())
+        self.shape = tensor.shape
+        self.dtype = tensor.dtype
+        self.bind()
+
+    def bind(self) -> None:
+        """Make `dense` hold the tensor's present values: its own memory if possible, or a copy."""
+        tensor = _check_supported(self.name, self.find())
+        if tensor.shape != self.shape or tensor.dtype != self.dtype:
+            raise Invalid(
+                f"{self.name} was {self.dtype} {list(self.shape)} at set-up and is now "
+                f"{tensor.dtype} {list(tensor.shape)}; convert the model before making the "
+                "optimizer, and register a buffer that changes shape with persistent=False"
+            )
+        self.tensor = tensor
+        self.address = tensor.data_ptr()
+        self.staged = not tensor.is_contiguous()
+        # An alias keeps the memory alive even if the tensor's `.data` is replaced.
+        self.dense = tensor.detach().contiguous()
+
+    def is_bound(self) -> bool:
+        """Whether `dense` is still the tensor's own memory."""
+        tensor = self.find()
+        return tensor is self.tensor and tensor.data_ptr() == self.address and not self.staged
+
+    def unstage(self) -> None:
+        """Copy what the library wrote into a tensor that is not row-major."""
+        # Comparing first spares a constant that was made by `expand`, which cannot be written.
+        if not torch.equal(self.tensor, self.dense):
+            self.tensor.detach().copy_(self.dense)
+
+    def dense_gradient(self, gradient: Tensor) -> Tensor:
+        """Return `gradient` in the form that the library reads."""
+        if gradient.layout is not torch.strided:
+            raise Unsupported(
+                f"{self.name} has a sparse gradient, and the shards take dense ones; "
+                "use sparse=False in its module"
+            )
+        if gradient.dtype is not self.dtype or gradient.shape != self.shape:
+            raise Unsupported(
+                f"{self.name} is {self.dtype} {list(self.shape)} but its gradient is "
+                f"{gradient.dtype} {list(gradient.shape)}; give it one of its own type and shape"
+            )
+        return gradient.contiguous()
+
+
+def _check_supported(name: str, tensor: Tensor | None) -> Tensor:
+    if tensor is None:
+        raise Invalid(f"the buffer {name} is gone; keep it, or register it with persistent=False")
+    if torch.nn.parameter.is_lazy(tensor):
+        raise Invalid(f"{name} has no shape yet; run the model once before making the optimizer")
+    if not tensor.is_cpu:
+        raise Unsupported(
+            f"{name} is on {tensor.device}, and this release trains tensors in host memory only; "
+            "move the model to the CPU"
+        )
+    if tensor.layout is not torch.strided or _has_own_storage_scheme(tensor):
+        raise Unsupported(
+            f"{name} is a {type(tensor).__name__} with layout {tensor.layout}, whose elements are "
+            "not in one array; give every trainer a whole, dense copy of the model"
+        )
+    if tensor.dtype not in DTYPES:
+        raise Unsupported(
+            f"{name} is {tensor.dtype}, which the shards cannot store; use float32, bfloat16 or "
+            "float16 or, for a buffer, register it with persistent=False"
+        )
+    return tensor
+
+
+def _has_own_storage_scheme(tensor: Tensor) -> bool:
+    """True of DTensor and its like, whose data_ptr() does not lead to their elements."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -1,0 +1,157 @@
+"""A stepwell_trainer with Python's manners: exceptions, Ctrl-C, `logging` and automatic closing."""
+
+import ctypes
+import logging
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stepwell import _library
+from stepwell._errors import Error, Invalid
+
+logger = logging.getLogger("stepwell")
+
+# The longest that Ctrl-C or a log line waits for Python to get control back.
+_POLL_MS = 100
+
+# Python code in a callback would run pending signal handlers, and ctypes would swallow their
+# KeyboardInterrupt. So the callback is a built-in: `context[level] = line`, into a dict.
+_KEEP_LOG_LINE = _library.LogFunction(operator.setitem)
+
+
+class Loan(NamedTuple):
+    """Pointers for one call, with whatever keeps their memory alive."""
+
+    arrays: _library.Arrays
+    owners: object
+
+
+class LastStep(NamedTuple):
+    """How the last step ended."""
+
+    applied: bool
+    """False if it was skipped for a gradient that was not finite, or if there has been none."""
+    ranks: tuple[int, ...]
+    """The ranks whose gradients it took the mean of."""
+
+
+def encode(text: str) -> bytes:
+    """Return `text` as a C string."""
+    if not isinstance(text, str) or "\0" in text:
+        raise Invalid(f"{text!r} is not a name or an address; give a string with no NUL in it")
+    return text.encode()
+
+
+class Trainer:
+    """One trainer, closed at the latest when it is collected or the interpreter exits."""
+
+    def __init__(self, options: _library.Options) -> None:
+        self.step_count = 0
+        self.last_step = LastStep(applied=False, ranks=())
+        self._library = _library.load()
+        self._native = _Native(self._library, options)
+        self._report = _library.Report()
+        weakref.finalize(self, self._native.close)
+
+    def close(self) -> None:
+        self._native.close()
+
+    def add_tensor(self, name: str, shape: Sequence[int], dtype: int, group: int) -> None:
+        tensor = _library.Tensor(
+            name=encode(name),
+            shape=(ctypes.c_uint64 * len(shape))(*shape),
+            dimensions=len(shape),
+            dtype=dtype,
+            group=group,
+        )
+        self._native.call(self._library.stepwell_add_tensor, tensor)
+
+    def set_group(self, tensor: int, group: int) -> None:
+        self._native.call(self._library.stepwell_set_group, tensor, group)
+
+    def set_option(self, group: int, name: str, value: float) -> None:
+        self._native.call(self._library.stepwell_set_option, group, encode(name), value)
+
+    def join(self, loan: Loan) -> None:
+        self._exchange(self._library.stepwell_join, loan)
+
+    def clip(self, loan: Loan, max_norm: float, norm_type: float) -> float:
+        self._exchange(self._library.stepwell_clip_grad_norm, loan, max_norm, norm_type)
+        return float(self._report.norm)
+
+    def discard(self) -> None:
+        self._native.call(self._library.stepwell_discard)
+
+    def step(self, loan: Loan) -> None:
+        self._exchange(self._library.stepwell_step, loan)
+
+    def push_weights(self, loan: Loan) -> None:
+        self._exchange(self._library.stepwell_push_weights, loan)
+
+    def _exchange(self, function: Callable[..., int], loan: Loan, *arguments: float) -> None:
+        self._native.loans.append(loan)
+        self._native.call(function, loan.arrays, *arguments)
+        self._native.loans.clear()
+        # Copied now, so that it can still be read after an error or a close.
+        report = self._report
+        self._native.call(self._library.stepwell_get_report, report)
+        self.step_count = report.step_count
+        self.last_step = LastStep(report.applied, tuple(report.ranks[: report.rank_count]))
+
+
+class _Native:
+    """The handle and all that C points at, which must outlive a Trainer that is being collected."""
+
+    def __init__(self, library: ctypes.CDLL, options: _library.Options) -> None:
+        # The memory of a call that failed is the library's until the trainer is closed.
+        self.loans: list[Loan] = []
+        self._library = library
+        self._handle = ctypes.c_void_p()
+        self._status = _library.Status()
+        self._lines: dict[_library.LogLevel, bytes] = {}
+        # An exit handler, a signal handler or another thread may close it during a wait.
+        self._lock = threading.RLock()
+        options.poll_ms = _POLL_MS
+        options.log = _KEEP_LOG_LINE
+        options.log_context = self._lines
+        code = library.stepwell_open(options, self._handle, self._status)
+        self._log()
+        self._check(code)
+
+    def call(self, function: Callable[..., int], *arguments: object) -> None:
+        """See a call through to its end. An interrupted one cannot go on, so that closes."""
+        try:
+            code = self._poll(function, *arguments)
+            while code == _library.PENDING:
+                code = self._poll(self._library.stepwell_wait)
+        except BaseException:
+            self.close()
+            raise
+        self._check(code)
+
+    def close(self) -> None:
+        with self._lock:
+            handle, self._handle.value = self._handle.value, None
+            self._library.stepwell_close(handle)
+            self.loans.clear()
+            self._log()
+
+    def _poll(self, function: Callable[..., int], *arguments: object) -> int:
+        with self._lock:
+            if not self._handle:
+                raise Invalid("this optimizer is closed; make a new one with resume=True to go on")
+            code = function(self._handle, *arguments, self._status)
+            self._log()
+        return code
+
+    def _log(self) -> None:
+        while self._lines:
+            level = next(iter(self._lines))
+            line = self._lines.pop(level).decode(errors="replace")
+            logger.log(_library.LOG_LEVELS[level.value], "%s", line)
+
+    def _check(self, code: int) -> None:
+        if code != _library.OK:
+            raise _library.ERRORS.get(code, Error)(self._status.message.decode(errors="replace"))
