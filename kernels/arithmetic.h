@@ -1,16 +1,17 @@
 /* Float32 arithmetic that gives the same bits on x86, Arm and CUDA, and never meets the slow path
  * that processors keep for denormals. This file is both C and CUDA.
  *
- * Kernels round to nearest and run with the hardware's flush-to-zero on (nvcc's --ftz=true), so
+ * Kernels round to nearest and run with the hardware's flush-to-zero on, so
  * arithmetic reads and writes a denormal as a zero of its sign. Copies and conversions are not
  * arithmetic, and keep denormals. Under that mode +, - and sqrtf() agree everywhere. Three things
  * do not, and each has a function here:
  *
- * - A product or quotient just under FLT_MIN. Arm flushes it; x86 first rounds it, perhaps up to
- *   FLT_MIN. product() and quotient() flush FLT_MIN too, so both roads end at zero. Their test also
- *   stands between a product and a sum, where no compiler can fuse the two.
+ * - A product or quotient so little under FLT_MIN that, at full precision, it rounds up to FLT_MIN.
+ *   x86 keeps it and Arm flushes it. product() and quotient() keep it everywhere.
  * - Which of two values is larger, when one is NaN or denormal: larger().
- * - A NaN's sign and payload. Whatever is stored goes through canonical(). */
+ * - A NaN's sign and payload. Whatever is stored goes through canonical().
+ *
+ * Compile with -ffp-contract=off, or with nvcc's --fmad=false --ftz=true. */
 #pragma once
 
 #include <float.h>
@@ -44,7 +45,7 @@ KERNEL_INLINE float float_from_bits(uint32_t bits)
 
 KERNEL_INLINE float flush(float value)
 {
-    return fabsf(value) <= FLT_MIN ? 0.0F : value;
+    return fabsf(value) < FLT_MIN ? 0.0F : value;
 }
 
 KERNEL_INLINE float canonical(float value)
@@ -52,14 +53,27 @@ KERNEL_INLINE float canonical(float value)
     return value != value ? float_from_bits(F32_NAN) : value;
 }
 
+/* Twice the result is clear of the edge, and so shows how the result rounds at full precision. The
+ * portable code takes the long way on x86 too, where tests hold it against the hardware. */
+KERNEL_INLINE float round_then_flush(float result, float doubled)
+{
+#if defined(__AVX2__) && !defined(__CUDA_ARCH__)
+    (void)doubled;
+    return result;
+#else
+    float tiny = copysignf(fabsf(doubled) == 2 * FLT_MIN ? FLT_MIN : 0.0F, doubled);
+    return fabsf(doubled) <= 2 * FLT_MIN ? tiny : result;
+#endif
+}
+
 KERNEL_INLINE float product(float left, float right)
 {
-    return flush(left * right);
+    return round_then_flush(left * right, (left + left) * right);
 }
 
 KERNEL_INLINE float quotient(float dividend, float divisor)
 {
-    return flush(dividend / divisor);
+    return round_then_flush(dividend / divisor, (dividend + dividend) / divisor);
 }
 
 /* NaN if either is, like torch.maximum. */

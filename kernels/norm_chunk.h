@@ -28,7 +28,7 @@ enum {
     NORM_FIRST_DIGIT_WORD = 1,
     NORM_DIGIT_BITS = 32,
     NORM_ENTRY_DIGITS = 3,
-    /* The last place of the least result there can be: a double just above FLT_MIN squared. */
+    /* The last place of the least result there can be: FLT_MIN squared, as a double. */
     NORM_LEAST_EXPONENT = -252 - 52,
 };
 

@@ -10,17 +10,12 @@
 #include "kernels/convert.h"
 #include "kernels/cpu/isa.h"
 
-#ifndef BE
-#define BE 64
-#endif
-#ifndef PF
-#define PF 1024
-#endif
 enum {
     /* Short, so that all of a pass's arrays have reads in flight at once. */
-    BLOCK_ELEMENTS = BE,
-    /* The hardware's own prefetcher starts afresh at every 4 KiB page. */
-    PREFETCH_BYTES = PF,
+    BLOCK_ELEMENTS = 128,
+    /* For sources, which lie on 4 KiB pages, at each of which the hardware's prefetcher starts
+     * afresh. Weights and moments are on huge pages, and prefetching them only costs time. */
+    PREFETCH_BYTES = 2048,
 };
 
 /* Spares the next loop a test, at run time, of whether its arrays overlap. */
@@ -50,20 +45,20 @@ KERNEL_INLINE char *block_start(struct block block, const struct operand *operan
     return (char *)operand->data + block.first * dtype_bytes(operand->dtype);
 }
 
-/* May reach past the array: that cannot fault, and the next task often starts there. */
-KERNEL_INLINE void prefetch_after(const void *start, size_t bytes)
-{
-    if (PF)
-        for (size_t line = 0; line < bytes; line += CACHE_LINE_BYTES)
-            __builtin_prefetch((const void *)((uintptr_t)start + PREFETCH_BYTES + line));
-}
-
+/* May reach past the source: that cannot fault, and the next task's often starts there. */
 KERNEL_INLINE void prefetch_source(struct block block, const struct operand *source)
 {
-    if (source->dtype == DTYPE_F32)
-        prefetch_after(block_start(block, source), block.count * sizeof(float));
-    else
-        prefetch_after(block_start(block, source), block.count * sizeof(uint16_t));
+    uintptr_t ahead = (uintptr_t)block_start(block, source) + PREFETCH_BYTES;
+    size_t bytes = block.count * dtype_bytes(source->dtype);
+    for (size_t line = 0; line < bytes; line += CACHE_LINE_BYTES)
+        __builtin_prefetch((const void *)(ahead + line));
+}
+
+/* Given a block's length, GCC turns memcpy() into a string instruction that is slow to start. */
+KERNEL_INLINE void copy_bytes(void *to, const void *from, size_t bytes)
+{
+    __asm__("" : "+r"(bytes));
+    memcpy(to, from, bytes);
 }
 
 /* The source's values: where they lie if they are float32, and otherwise in `buffer`. */
@@ -147,7 +142,7 @@ KERNEL_INLINE void write_sink(struct block block, const struct operand *sink, co
         for (size_t line = 0; line < bytes; line += CACHE_LINE_BYTES)
             stream_line(to + line, from + line);
     } else if (to != from) {
-        memcpy(to, from, bytes);
+        copy_bytes(to, from, bytes);
     }
 }
 

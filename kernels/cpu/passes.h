@@ -98,7 +98,7 @@ KERNEL_INLINE void gather_block(struct block block, void *chunk)
     float *place = (float *)chunk + block.first % CHUNK_ELEMENTS;
     const loose_f32 *sum = sum_sources(block, place);
     if (sum != place)
-        memcpy(place, sum, block.count * sizeof *place);
+        copy_bytes(place, sum, block.count * sizeof *place);
 }
 
 KERNEL_INLINE double join_by_halves(double *values, size_t count, enum norm_kind kind)
@@ -196,10 +196,6 @@ static rule_kernel *const rule_kernels[] = {FOR_EACH_RULE(KERNEL_ADDRESS)};
 KERNEL_INLINE void update_block(struct block block, void *scale)
 {
     const struct task *task = block.task;
-    prefetch_after(task->weights + block.first, block.count * sizeof(float));
-    for (uint32_t moment = 0; moment < task->step->moment_count; moment++)
-        prefetch_after(task->moments[moment] + block.first, block.count * sizeof(float));
-
     alignas(CACHE_LINE_BYTES) float buffer[BLOCK_ELEMENTS];
     const loose_f32 *sum = sum_sources(block, buffer);
     rule_kernels[task->step->kernel](task, block.first, block.count, *(float *)scale, sum);

@@ -56,7 +56,7 @@ KERNEL_INLINE void adam_element(const struct rule_step *step, uint32_t moment_co
         moments[ADAM_LARGEST_SQUARE] = square;
     }
 
-    float spread = quotient(sqrtf(square), constants[ADAM_ROOT_CORRECTION]) + constants[ADAM_FLOOR];
+    float spread = product(sqrtf(square), constants[ADAM_ROOT_CORRECTION]) + constants[ADAM_FLOOR];
     element->weight -= quotient(product(constants[ADAM_STEP_SIZE], mean), spread);
 }
 
@@ -78,7 +78,7 @@ static inline void adam_prepare(const double *options, uint64_t step, uint32_t m
     constants[ADAM_ONE_MINUS_BETA1] = (float)(1 - beta1);
     constants[ADAM_SQUARE_SHARE] = (float)beta2;
     constants[ADAM_ONE_MINUS_BETA2] = (float)(1 - beta2);
-    constants[ADAM_ROOT_CORRECTION] = (float)sqrt(1 - whole_power(beta2, step));
+    constants[ADAM_ROOT_CORRECTION] = (float)(1 / sqrt(1 - whole_power(beta2, step)));
     constants[ADAM_FLOOR] = (float)options[ADAM_EPS];
     constants[ADAM_STEP_SIZE] = (float)(lr / (1 - whole_power(beta1, step)));
 }

@@ -1,0 +1,26 @@
+/* The cases of the device suite. Each takes a struct fixture as its state. */
+#pragma once
+
+#include "tests/kernels/fixture.h"
+
+void sums_in_order_at_any_length_type_and_place(void **state);
+void sums_long_tasks_into_sinks_at_any_alignment(void **state);
+void sums_the_most_sources_into_the_most_sinks(void **state);
+void folding_gives_the_bits_of_one_sum(void **state);
+void sums_flush_denormals(void **state);
+void copies_every_type_bit_for_bit(void **state);
+void converts_every_16_bit_value(void **state);
+void rounds_either_side_of_every_tie(void **state);
+void flags_what_is_not_finite_in_the_first_sink(void **state);
+void flags_only_the_last_source_and_never_clears(void **state);
+
+void norms_are_accurate_at_any_scale(void **state);
+void norms_follow_the_documented_order(void **state);
+void norms_do_not_depend_on_cuts_or_order(void **state);
+void norms_keep_what_a_double_would_lose(void **state);
+void norms_report_nan_before_infinity(void **state);
+
+void rules_match_the_reference(void **state);
+void momentum_starts_on_the_step_that_first_uses_it(void **state);
+void updates_give_the_baseline_bits_however_cut(void **state);
+void products_round_before_they_flush(void **state);

@@ -1,0 +1,274 @@
+/* The device suite's cases for combine: sums, copies, conversions and the non-finite flag. */
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/limits.h"
+#include "tests/kernels/cases.h"
+
+enum {
+    MAX_OPERANDS = MAX_TRAINERS + 1,
+    HALF_VALUES = 1 << 16,
+};
+
+static struct device *device_of(void **state)
+{
+    return ((struct fixture *)*state)->device;
+}
+
+static void combine(const struct array *sources, uint32_t source_count, const struct array *sinks,
+                    uint32_t sink_count, bool *nonfinite)
+{
+    const struct array *any = source_count > 0 ? sources : sinks;
+    struct operand from[MAX_OPERANDS];
+    struct operand to[MAX_OPERANDS];
+    for (uint32_t i = 0; i < source_count; i++)
+        from[i] = sources[i].operand;
+    for (uint32_t i = 0; i < sink_count; i++)
+        to[i] = sinks[i].operand;
+    struct task task = {any->count, from, source_count, sink_count, to, .nonfinite = nonfinite};
+    any->device->ops->combine(any->device, &task, 1);
+    finish(any->device);
+}
+
+/* `turn` rotates the operands through the types and places. */
+static void check_sum(struct device *device, uint64_t count, uint32_t source_count,
+                      uint32_t sink_count, uint32_t turn)
+{
+    uint64_t seed = turn;
+    struct array *sources = calloc(source_count + sink_count, sizeof *sources);
+    struct array *sinks = sources + source_count;
+    float *sum = calloc(count + 1, sizeof *sum);
+    for (uint32_t i = 0; i < source_count; i++) {
+        float *values = random_values(&seed, count);
+        sources[i] = array_of(device, (turn / 3 + i) % PLACE_COUNT,
+                              trainable_dtypes[(turn + i) % 3], count, values);
+        free(values);
+        values = array_values(&sources[i]);
+        for (uint64_t j = 0; j < count; j++)
+            sum[j] = i == 0 ? values[j] : sum[j] + values[j];
+        free(values);
+    }
+    for (uint32_t i = 0; i < sink_count; i++)
+        sinks[i] = array_new(device, (turn + i) % PLACE_COUNT,
+                             trainable_dtypes[(turn / 4 + i / 2) % 3], count, NULL);
+
+    bool nonfinite = false;
+    combine(sources, source_count, sinks, sink_count, &nonfinite);
+    assert_false(nonfinite);
+    for (uint32_t i = 0; i < sink_count; i++)
+        assert_array_holds_rounded(&sinks[i], sum);
+    for (uint32_t i = 0; i < source_count + sink_count; i++)
+        array_free(&sources[i]);
+    free(sources);
+    free(sum);
+}
+
+void sums_in_order_at_any_length_type_and_place(void **state)
+{
+    for (size_t i = 0; i < COUNT_OF(odd_lengths); i++) {
+        for (uint32_t turn = 0; turn < 12; turn++) {
+            for (uint32_t source_count = 0; source_count <= 4; source_count++)
+                check_sum(device_of(state), odd_lengths[i], source_count, 1 + turn % 5, turn);
+        }
+    }
+}
+
+void sums_long_tasks_into_sinks_at_any_alignment(void **state)
+{
+    check_sum(device_of(state), LONG_LENGTH, 1, 1, ON_HOST_SHIFTED);
+    check_sum(device_of(state), LONG_LENGTH, 2, 3, ON_DEVICE);
+    check_sum(device_of(state), LONG_LENGTH, 1, 2, 4 + ON_HOST_MISALIGNED);
+    check_sum(device_of(state), LONG_LENGTH, 1, 2, 8 + ON_HOST_SHIFTED);
+}
+
+void sums_the_most_sources_into_the_most_sinks(void **state)
+{
+    check_sum(device_of(state), CHUNK_ELEMENTS + 5, MAX_TRAINERS + 1, MAX_TRAINERS, 0);
+}
+
+static void check_fold(struct device *device, uint64_t count, uint32_t turn)
+{
+    uint64_t seed = turn;
+    struct array sources[3];
+    for (uint32_t i = 0; i < COUNT_OF(sources); i++) {
+        float *values = wild_values(&seed, count);
+        sources[i] =
+            array_of(device, ON_HOST_MISALIGNED, trainable_dtypes[(turn + i) % 3], count, values);
+        free(values);
+    }
+    struct array whole = array_new(device, ON_DEVICE, DTYPE_F32, count, NULL);
+    struct array folded = array_new(device, ON_DEVICE, DTYPE_F32, count, NULL);
+    combine(sources, COUNT_OF(sources), &whole, 1, NULL);
+    combine(sources, 1, &folded, 1, NULL);
+    for (uint32_t i = 1; i < COUNT_OF(sources); i++)
+        combine((struct array[]){folded, sources[i]}, 2, &folded, 1, NULL);
+
+    float *expected = array_values(&whole);
+    assert_array_holds_rounded(&whole, expected); /* so every NaN is the canonical one */
+    assert_array_holds(&folded, expected);
+    free(expected);
+    for (uint32_t i = 0; i < COUNT_OF(sources); i++)
+        array_free(&sources[i]);
+    array_free(&whole);
+    array_free(&folded);
+}
+
+void folding_gives_the_bits_of_one_sum(void **state)
+{
+    check_fold(device_of(state), LONG_LENGTH, 0);
+    check_fold(device_of(state), 4099, 1);
+    check_fold(device_of(state), 4099, 2);
+}
+
+void sums_flush_denormals(void **state)
+{
+    const float left[] = {FLT_MIN / 2, FLT_MIN / 2, 1.5F * FLT_MIN, FLT_MIN, FLT_MIN};
+    const float right[] = {FLT_MIN / 2, FLT_MIN, -FLT_MIN, -1.5F * FLT_MIN, FLT_MIN};
+    const float sum[] = {0, FLT_MIN, 0, -0.0F, 2 * FLT_MIN};
+    struct array arrays[] = {
+        array_of(device_of(state), ON_DEVICE, DTYPE_F32, COUNT_OF(sum), left),
+        array_of(device_of(state), ON_HOST, DTYPE_BF16, COUNT_OF(sum), right),
+    };
+    combine(arrays, 2, arrays, 1, NULL);
+    assert_array_holds(&arrays[0], sum);
+    array_free(&arrays[0]);
+    array_free(&arrays[1]);
+}
+
+static void check_copy(struct device *device, enum dtype dtype, uint64_t count)
+{
+    uint64_t seed = dtype;
+    float *bytes = wild_values(&seed, 2 * count);
+    struct array source = array_new(device, ON_HOST_MISALIGNED, dtype, count, bytes);
+    struct array sinks[] = {array_new(device, ON_HOST_SHIFTED, dtype, count, NULL),
+                            array_new(device, ON_DEVICE, dtype, count, NULL)};
+    combine(&source, 1, sinks, COUNT_OF(sinks), NULL);
+    for (size_t i = 0; i < COUNT_OF(sinks); i++) {
+        assert_array_holds(&sinks[i], bytes);
+        array_free(&sinks[i]);
+    }
+    array_free(&source);
+    free(bytes);
+}
+
+void copies_every_type_bit_for_bit(void **state)
+{
+    for (enum dtype dtype = DTYPE_F32; dtype < DTYPE_COUNT; dtype++) {
+        for (size_t i = 0; i < COUNT_OF(odd_lengths); i++)
+            check_copy(device_of(state), dtype, odd_lengths[i]);
+    }
+    check_copy(device_of(state), DTYPE_F64, LONG_LENGTH);
+}
+
+/* Frees the source. */
+static void check_conversions(struct array source)
+{
+    struct array sinks[COUNT_OF(trainable_dtypes)];
+    for (size_t i = 0; i < COUNT_OF(sinks); i++)
+        sinks[i] = array_new(source.device, ON_DEVICE, trainable_dtypes[i], source.count, NULL);
+    combine(&source, 1, sinks, COUNT_OF(sinks), NULL);
+    float *values = array_values(&source);
+    void *bytes = array_bytes(&source);
+    for (size_t i = 0; i < COUNT_OF(sinks); i++) {
+        if (trainable_dtypes[i] == source.operand.dtype)
+            assert_array_holds(&sinks[i], bytes);
+        else
+            assert_array_holds_rounded(&sinks[i], values);
+        array_free(&sinks[i]);
+    }
+    free(values);
+    free(bytes);
+    array_free(&source);
+}
+
+void converts_every_16_bit_value(void **state)
+{
+    static uint16_t bits[HALF_VALUES];
+    for (uint32_t i = 0; i < HALF_VALUES; i++)
+        bits[i] = (uint16_t)i;
+    check_conversions(array_new(device_of(state), ON_HOST, DTYPE_BF16, HALF_VALUES, bits));
+    check_conversions(array_new(device_of(state), ON_HOST, DTYPE_F16, HALF_VALUES, bits));
+}
+
+void rounds_either_side_of_every_tie(void **state)
+{
+    static float values[HALF_VALUES][3];
+    for (enum dtype dtype = DTYPE_BF16; dtype <= DTYPE_F16; dtype++) {
+        for (uint32_t bits = 0; bits < HALF_VALUES; bits++) {
+            float value = reference_widen(dtype, bits);
+            float next = reference_widen(dtype, (bits + 1) % HALF_VALUES);
+            float gap = isinf(next) ? value - reference_widen(dtype, bits - 1) : next - value;
+            float tie = value + gap / 2;
+            values[bits][0] = nextafterf(tie, -INFINITY);
+            values[bits][1] = tie;
+            values[bits][2] = nextafterf(tie, INFINITY);
+        }
+        check_conversions(array_new(device_of(state), ON_HOST, DTYPE_F32, 3 * HALF_VALUES, values));
+    }
+    uint64_t seed = 1;
+    float *wild = wild_values(&seed, HALF_VALUES);
+    check_conversions(array_of(device_of(state), ON_HOST, DTYPE_F32, HALF_VALUES, wild));
+    free(wild);
+}
+
+/* Among zeros, with no sink if `to` is DTYPE_NONE. */
+static bool is_flagged(struct device *device, float value, enum dtype from, enum dtype to,
+                       uint64_t count, uint64_t position)
+{
+    float *values = calloc(count, sizeof *values);
+    values[position] = value;
+    struct array source = array_of(device, ON_HOST_MISALIGNED, from, count, values);
+    struct array sink = array_new(device, ON_DEVICE, to ? to : DTYPE_F32, count, NULL);
+    bool nonfinite = false;
+    combine(&source, 1, &sink, to ? 1 : 0, &nonfinite);
+    array_free(&source);
+    array_free(&sink);
+    free(values);
+    return nonfinite;
+}
+
+static float rounded_to(enum dtype dtype, float value)
+{
+    return dtype ? reference_widen(dtype, reference_narrow(dtype, value)) : value;
+}
+
+void flags_what_is_not_finite_in_the_first_sink(void **state)
+{
+    static const float edges[] = {
+        1,           65280,           65504,       0x1.ffdffep15F, 65520,    65536,
+        0x1.fep127F, 0x1.fefffep127F, 0x1.ffp127F, FLT_MAX,        INFINITY, NAN,
+    };
+    uint64_t seed = 1;
+    for (enum dtype from = DTYPE_F32; from <= DTYPE_F16; from++) {
+        for (enum dtype to = DTYPE_NONE; to <= DTYPE_F16; to++) {
+            for (size_t i = 0; i < 2 * COUNT_OF(edges); i++) {
+                float value = i % 2 ? -edges[i / 2] : edges[i / 2];
+                uint64_t position = random_bits(&seed) % 199;
+                assert_int_equal(is_flagged(device_of(state), value, from, to, 199, position),
+                                 !isfinite(rounded_to(to, rounded_to(from, value))));
+            }
+        }
+    }
+    for (uint64_t position = 0; position < LONG_LENGTH; position += LONG_LENGTH / 2)
+        assert_true(is_flagged(device_of(state), NAN, DTYPE_F32, DTYPE_F32, LONG_LENGTH, position));
+}
+
+void flags_only_the_last_source_and_never_clears(void **state)
+{
+    struct device *device = device_of(state);
+    struct array bad = array_of(device, ON_HOST, DTYPE_F32, 1, &(float){INFINITY});
+    struct array good = array_of(device, ON_HOST, DTYPE_F32, 1, &(float){1});
+    struct array sink = array_new(device, ON_DEVICE, DTYPE_F32, 1, NULL);
+    bool nonfinite = false;
+    combine((struct array[]){bad, good}, 2, &sink, 1, &nonfinite);
+    assert_false(nonfinite);
+    combine((struct array[]){good, bad}, 2, &sink, 1, &nonfinite);
+    assert_true(nonfinite);
+    combine(&good, 1, &sink, 1, &nonfinite);
+    assert_true(nonfinite);
+    array_free(&bad);
+    array_free(&good);
+    array_free(&sink);
+}

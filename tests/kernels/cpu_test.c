@@ -1,0 +1,117 @@
+/* What only the CPU device has: a choice of instructions, threads, and a borrowed caller. */
+#include <dirent.h>
+#include <fenv.h>
+#include <float.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels/cpu/thread_pool.h"
+#include "tests/kernels/fixture.h"
+
+static void bad_requests_list_the_choices(void **state)
+{
+    (void)state;
+    struct status status;
+    assert_null(device_open("tpu", 1, &status));
+    assert_string_equal(status.message, "this build has no device \"tpu\"; use auto or cpu");
+    assert_null(device_open("cpu", 100000, &status));
+    assert_string_equal(status.message, "100000 threads are too many; ask for at most 4096");
+    setenv("STEPWELL_CPU_ISA", "sse", 1);
+    assert_null(device_open("auto", 1, &status));
+    assert_string_equal(status.message, "STEPWELL_CPU_ISA is \"sse\"; set it to portable, avx2 or "
+                                        "avx512, or unset it");
+}
+
+static int count_threads(void)
+{
+    DIR *folder = opendir("/proc/self/task");
+    assert_non_null(folder);
+    int count = 0;
+    for (struct dirent *entry; (entry = readdir(folder));)
+        count += entry->d_name[0] != '.';
+    closedir(folder);
+    return count;
+}
+
+static void one_thread_starts_no_other(void **state)
+{
+    (void)state;
+    int before = count_threads();
+    struct device *device = open_device("cpu", "portable", 1);
+    assert_string_equal(device->description, "cpu (portable, 1 thread)");
+    assert_int_equal(count_threads(), before);
+    device->ops->close(device);
+}
+
+static void the_callers_floating_point_mode_is_neither_used_nor_changed(void **state)
+{
+    (void)state;
+    struct device *device = open_device("cpu", NULL, 1);
+    float left[] = {1, FLT_MAX};
+    float right[] = {0x1p-30F, FLT_MAX};
+    struct operand operands[] = {{left, DTYPE_F32, false}, {right, DTYPE_F32, false}};
+    struct task task = {2, operands, .source_count = 2, .sinks = operands, .sink_count = 1};
+    fesetround(FE_UPWARD);
+    feclearexcept(FE_ALL_EXCEPT);
+    device->ops->combine(device, &task, 1);
+    int raised = fetestexcept(FE_ALL_EXCEPT);
+    volatile float one = 1;
+    volatile float rounded_up = one + right[0];
+    volatile float denormal = one * FLT_MIN / 2;
+    fesetround(FE_TONEAREST);
+
+    assert_true(left[0] == 1);
+    assert_int_equal(raised, 0);
+    assert_true(rounded_up > 1);
+    assert_true(denormal > 0);
+    device->ops->close(device);
+}
+
+struct meeting {
+    pthread_barrier_t everyone;
+    atomic_int calls;
+    atomic_int open_to_signals;
+};
+
+static void meet(void *context)
+{
+    struct meeting *meeting = context;
+    sigset_t blocked;
+    pthread_sigmask(SIG_BLOCK, NULL, &blocked);
+    meeting->calls++;
+    meeting->open_to_signals += !sigismember(&blocked, SIGINT) || !sigismember(&blocked, SIGTERM);
+    pthread_barrier_wait(&meeting->everyone);
+}
+
+static void just_the_helpers_asked_for_come_with_signals_blocked(void **state)
+{
+    (void)state;
+    struct status status;
+    struct thread_pool *pool = thread_pool_open(3, &status);
+    assert_non_null(pool);
+    for (unsigned round = 0; round < 200; round++) {
+        unsigned helpers = round % 5;
+        unsigned threads = 1 + (helpers < 3 ? helpers : 3);
+        struct meeting meeting = {0};
+        pthread_barrier_init(&meeting.everyone, NULL, threads);
+        thread_pool_run(pool, helpers, meet, &meeting);
+        pthread_barrier_destroy(&meeting.everyone);
+        assert_int_equal(meeting.calls, threads);
+        assert_int_equal(meeting.open_to_signals, 1);
+    }
+    thread_pool_close(pool);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(one_thread_starts_no_other),
+        cmocka_unit_test(bad_requests_list_the_choices),
+        cmocka_unit_test(the_callers_floating_point_mode_is_neither_used_nor_changed),
+        cmocka_unit_test(just_the_helpers_asked_for_come_with_signals_blocked),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,133 @@
+/* What the host does with rules and norms: names, defaults, ranges, and words from a stranger. */
+#include <math.h>
+#include <string.h>
+
+#include "kernels/rules/all.h"
+#include "tests/kernels/fixture.h"
+
+static void assert_refused(const char *name, const char *settings, const char *message)
+{
+    double options[RULE_MAX_OPTIONS];
+    struct status status;
+    assert_false(rule_check(configure_rule(name, settings, options), options, &status));
+    assert_int_equal(status.code, CODE_INVALID);
+    assert_string_equal(status.message, message);
+}
+
+static void unknown_names_list_the_known(void **state)
+{
+    (void)state;
+    struct status status;
+    assert_null(rule_find("lion\n", &status));
+    assert_non_null(strstr(status.message, "no update rule \"lion\\x0a\"; use one of sgd, adam,"));
+    uint32_t index;
+    assert_false(rule_find_option(rule_find("sgd", &status), "eps", &index, &status));
+    assert_string_equal(status.message, "sgd has no option \"eps\"; use one of lr, momentum, "
+                                        "dampening, weight_decay, nesterov, maximize");
+}
+
+static void defaults_are_torchs(void **state)
+{
+    (void)state;
+    double options[RULE_MAX_OPTIONS];
+    const double sgd[] = {1e-3, 0, 0, 0, 0, 0};
+    const double adam[] = {1e-3, 0.9, 0.999, 1e-8, 0, 0, 0, 0};
+    const double adamw[] = {1e-3, 0.9, 0.999, 1e-8, 1e-2, 0, 0, 1};
+    configure_rule("sgd", "", options);
+    assert_memory_equal(options, sgd, sizeof sgd);
+    configure_rule("adam", "", options);
+    assert_memory_equal(options, adam, sizeof adam);
+    configure_rule("adamw", "", options);
+    assert_memory_equal(options, adamw, sizeof adamw);
+}
+
+static void check_row(const char *name, uint32_t fewest_moments, uint32_t most_moments)
+{
+    static const double never[] = {NAN, INFINITY, -INFINITY, -1e-300, 1e39};
+    double options[RULE_MAX_OPTIONS];
+    struct status status;
+    const struct rule *rule = configure_rule(name, "", options);
+    assert_true(rule_check(rule, options, &status));
+    for (uint32_t i = 0; i < rule->option_count; i++) {
+        for (size_t j = 0; j < COUNT_OF(never); j++)
+            assert_false(rule_check_option(rule, i, never[j], &status));
+    }
+    /* A count outside the row's would find no kernel. */
+    for (uint32_t switched_on = 0; switched_on < 1U << rule->option_count; switched_on++) {
+        for (uint32_t i = 0; i < rule->option_count; i++)
+            options[i] = switched_on >> i & 1;
+        uint32_t count = rule_moment_count(rule, options);
+        assert_in_range(count, fewest_moments, most_moments);
+        assert_true(count == 0 || rule->moments[count - 1]);
+    }
+}
+
+static void every_rule_agrees_with_its_row(void **state)
+{
+    (void)state;
+#define CHECK_ROW(name, fewest, most) check_row(#name, fewest, most);
+    FOR_EACH_RULE(CHECK_ROW)
+}
+
+static void ranges_name_the_option_and_the_remedy(void **state)
+{
+    (void)state;
+    assert_refused("sgd", "lr=-1", "sgd's lr is -1; it must be at least 0 and finite in float32");
+    assert_refused("sgd", "dampening=1.5",
+                   "sgd's dampening is 1.5; it must be at least 0 and at most 1");
+    assert_refused("adam", "beta2=1", "adam's beta2 is 1; it must be at least 0 and less than 1");
+    assert_refused("adamw", "amsgrad=0.5", "adamw's amsgrad is 0.5; it must be 0 or 1");
+    assert_refused("sgd", "nesterov=1",
+                   "sgd's nesterov is set with momentum 0 and dampening 0; give it a momentum "
+                   "above 0 and a dampening of 0, or turn it off");
+    assert_refused("sgd", "nesterov=1 momentum=0.9 dampening=0.1",
+                   "sgd's nesterov is set with momentum 0.9 and dampening 0.1; give it a momentum "
+                   "above 0 and a dampening of 0, or turn it off");
+}
+
+static void whole_powers_stay_accurate(void **state)
+{
+    (void)state;
+    for (uint64_t step = 1; step < UINT64_MAX / 3; step *= 3) {
+        double expected = 1 - pow(0.999, (double)step);
+        assert_true(fabs(1 - whole_power(0.999, step) - expected) < 1e-12 * expected);
+    }
+}
+
+static void only_three_norms_exist(void **state)
+{
+    (void)state;
+    enum norm_kind kind;
+    assert_true(norm_kind_of(1, &kind) && kind == NORM_1);
+    assert_true(norm_kind_of(2, &kind) && kind == NORM_2);
+    assert_true(norm_kind_of(INFINITY, &kind) && kind == NORM_INFINITY);
+    assert_false(norm_kind_of(0, &kind) || norm_kind_of(3, &kind));
+    assert_false(norm_kind_of(-INFINITY, &kind) || norm_kind_of(NAN, &kind));
+}
+
+static void no_words_make_a_negative_norm(void **state)
+{
+    (void)state;
+    uint64_t seed = 1;
+    for (int trial = 0; trial < 300; trial++) {
+        struct norm norm;
+        for (size_t i = 0; i < NORM_WORDS; i++)
+            norm.words[i] = random_bits(&seed) * UINT64_C(0x100000001);
+        norm_merge(&norm, &norm, (enum norm_kind)(trial % 3));
+        assert_false(norm_value(&norm, (enum norm_kind)(trial % 3)) < 0);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(unknown_names_list_the_known),
+        cmocka_unit_test(defaults_are_torchs),
+        cmocka_unit_test(every_rule_agrees_with_its_row),
+        cmocka_unit_test(ranges_name_the_option_and_the_remedy),
+        cmocka_unit_test(whole_powers_stay_accurate),
+        cmocka_unit_test(only_three_norms_exist),
+        cmocka_unit_test(no_words_make_a_negative_norm),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,297 @@
+/* The device suite's cases for update. The reference is torch.optim's documented algorithm, in
+ * doubles, and shares nothing with kernels/rules. */
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/kernels/cases.h"
+
+static const struct setting {
+    const char *rule;
+    const char *options;
+} settings[] = {
+    {"sgd", "lr=0.1"},
+    {"sgd", "lr=0.1 weight_decay=0.2 maximize=1"},
+    {"sgd", "lr=0.1 momentum=0.9"},
+    {"sgd", "lr=0.1 momentum=0.8 dampening=0.3 weight_decay=0.2"},
+    {"sgd", "lr=0.1 momentum=0.9 nesterov=1"},
+    {"sgd", "lr=0.1 momentum=0.9 nesterov=1 weight_decay=0.2 maximize=1"},
+    {"adam", ""},
+    {"adam", "lr=0.1 beta1=0.3 beta2=0.5 eps=0.01 weight_decay=0.2"},
+    {"adam", "lr=0.1 beta1=0 beta2=0 eps=0.01 maximize=1"},
+    {"adam", "lr=0.1 beta2=0.5 amsgrad=1"},
+    {"adam", "lr=0.1 beta2=0.5 eps=0.01 amsgrad=1 weight_decay=0.2 maximize=1"},
+    {"adam", "lr=0.1 weight_decay=0.2 decoupled_weight_decay=1"},
+    {"adamw", "lr=0.1"},
+    {"adamw", "lr=0.1 beta2=0.5 weight_decay=0.2 amsgrad=1 maximize=1"},
+    {"adamw", "lr=0.1 eps=0.01 decoupled_weight_decay=0"},
+};
+
+enum {
+    STATE_ARRAYS = 1 + RULE_MAX_MOMENTS, /* the weights, then the moments */
+    SOURCES = 2,
+};
+
+/* One tensor on one device, with its optimizer. */
+struct tensor {
+    struct device *device;
+    uint64_t count;
+    const struct rule *rule;
+    double options[RULE_MAX_OPTIONS];
+    uint64_t steps;
+    uint32_t moments_held;
+    struct array state[STATE_ARRAYS];
+    struct array sinks[COUNT_OF(trainable_dtypes)];
+};
+
+static struct tensor tensor_new(struct device *device, struct setting setting, uint64_t count,
+                                float *const state[STATE_ARRAYS])
+{
+    struct tensor tensor = {.device = device, .count = count};
+    tensor.rule = configure_rule(setting.rule, setting.options, tensor.options);
+    float *zeros = calloc(count + 1, sizeof *zeros);
+    for (size_t i = 0; i < STATE_ARRAYS; i++)
+        tensor.state[i] =
+            array_of(device, ON_DEVICE, DTYPE_F32, count, state[i] ? state[i] : zeros);
+    for (size_t i = 0; i < COUNT_OF(tensor.sinks); i++)
+        tensor.sinks[i] =
+            array_new(device, (count + i) % PLACE_COUNT, trainable_dtypes[i], count, NULL);
+    free(zeros);
+    return tensor;
+}
+
+static void tensor_free(struct tensor *tensor)
+{
+    for (size_t i = 0; i < STATE_ARRAYS; i++)
+        array_free(&tensor->state[i]);
+    for (size_t i = 0; i < COUNT_OF(tensor->sinks); i++)
+        array_free(&tensor->sinks[i]);
+}
+
+struct operands {
+    struct operand sources[SOURCES];
+    struct operand sinks[COUNT_OF(trainable_dtypes)];
+};
+
+/* Moments that the step does not use are left NULL. */
+static struct task task_from(const struct tensor *tensor, const struct rule_step *step,
+                             const struct array *sources, uint64_t first, struct operands *operands)
+{
+    struct task task = {
+        .sources = operands->sources,
+        .source_count = SOURCES,
+        .sinks = operands->sinks,
+        .sink_count = COUNT_OF(operands->sinks),
+        .step = step,
+        .weights = array_from(&tensor->state[0], first).data,
+    };
+    for (size_t i = 0; i < SOURCES; i++)
+        operands->sources[i] = array_from(&sources[i], first);
+    for (size_t i = 0; i < COUNT_OF(operands->sinks); i++)
+        operands->sinks[i] = array_from(&tensor->sinks[i], first);
+    for (size_t i = 0; i < rule_moment_count(tensor->rule, tensor->options); i++)
+        task.moments[i] = array_from(&tensor->state[1 + i], first).data;
+    return task;
+}
+
+/* In one call, in tasks of `cut` elements. */
+static void tensor_step(struct tensor *tensor, float *const gradients[SOURCES], float scale,
+                        uint64_t cut)
+{
+    struct device *device = tensor->device;
+    struct array sources[SOURCES] = {
+        array_of(device, ON_DEVICE, DTYPE_F32, tensor->count, gradients[0]),
+        array_of(device, ON_HOST_MISALIGNED, DTYPE_F32, tensor->count, gradients[1]),
+    };
+    struct rule_step step;
+    rule_prepare(tensor->rule, tensor->options, ++tensor->steps, tensor->moments_held, &step);
+    tensor->moments_held = rule_moment_count(tensor->rule, tensor->options);
+
+    size_t count = tensor->count / cut + 1;
+    struct task *tasks = calloc(count, sizeof *tasks);
+    struct operands *operands = calloc(count, sizeof *operands);
+    for (size_t i = 0; i < count; i++) {
+        tasks[i] = task_from(tensor, &step, sources, i * cut, &operands[i]);
+        tasks[i].count = i + 1 < count ? cut : tensor->count % cut;
+    }
+    device->ops->update(device, tasks, count, scale);
+    free(tasks);
+    free(operands);
+    finish(device);
+    for (size_t i = 0; i < SOURCES; i++)
+        array_free(&sources[i]);
+}
+
+static double option(const struct tensor *tensor, const char *name)
+{
+    uint32_t index;
+    struct status status;
+    assert_true(rule_find_option(tensor->rule, name, &index, &status));
+    return tensor->options[index];
+}
+
+static void reference_sgd(const struct tensor *tensor, double gradient, double *state)
+{
+    double momentum = option(tensor, "momentum");
+    gradient += option(tensor, "weight_decay") * state[0];
+    if (momentum != 0) {
+        double damped = (1 - option(tensor, "dampening")) * gradient;
+        state[1] = tensor->steps == 1 ? gradient : momentum * state[1] + damped;
+        gradient = option(tensor, "nesterov") != 0 ? gradient + momentum * state[1] : state[1];
+    }
+    state[0] -= option(tensor, "lr") * gradient;
+}
+
+static void reference_adam(const struct tensor *tensor, double gradient, double *state)
+{
+    double lr = option(tensor, "lr");
+    double beta1 = option(tensor, "beta1");
+    double beta2 = option(tensor, "beta2");
+    double decay = option(tensor, "weight_decay") * state[0];
+    if (option(tensor, "decoupled_weight_decay") != 0)
+        state[0] -= lr * decay;
+    else
+        gradient += decay;
+    state[1] = beta1 * state[1] + (1 - beta1) * gradient;
+    state[2] = beta2 * state[2] + (1 - beta2) * gradient * gradient;
+    double square = state[2];
+    if (option(tensor, "amsgrad") != 0)
+        square = state[3] = fmax(state[3], state[2]);
+    double mean = state[1] / (1 - pow(beta1, (double)tensor->steps));
+    square /= 1 - pow(beta2, (double)tensor->steps);
+    state[0] -= lr * mean / (sqrt(square) + option(tensor, "eps"));
+}
+
+static void reference_step(const struct tensor *tensor, double gradient, double *state)
+{
+    gradient = option(tensor, "maximize") != 0 ? -gradient : gradient;
+    if (strcmp(tensor->rule->name, "sgd") == 0)
+        reference_sgd(tensor, gradient, state);
+    else
+        reference_adam(tensor, gradient, state);
+}
+
+static void assert_sinks_hold_the_weights(const struct tensor *tensor)
+{
+    float *weights = array_values(&tensor->state[0]);
+    for (size_t i = 0; i < COUNT_OF(tensor->sinks); i++)
+        assert_array_holds_rounded(&tensor->sinks[i], weights);
+    free(weights);
+}
+
+static void assert_state_is_near(const struct tensor *tensor, double (*expected)[STATE_ARRAYS])
+{
+    for (size_t array = 0; array < STATE_ARRAYS; array++) {
+        float *values = array_values(&tensor->state[array]);
+        for (uint64_t i = 0; i < tensor->count; i++) {
+            double error = fabs((double)values[i] - expected[i][array]);
+            assert_true(error <= 2e-7 + 2e-6 * fabs(expected[i][array]));
+        }
+        free(values);
+    }
+}
+
+static void check_against_reference(struct device *device, struct setting setting, uint64_t count)
+{
+    const float scale = 0.3F;
+    uint64_t seed = count;
+    float *weights = random_values(&seed, count);
+    struct tensor tensor = tensor_new(device, setting, count, (float *[STATE_ARRAYS]){weights});
+    double(*expected)[STATE_ARRAYS] = calloc(count + 1, sizeof *expected);
+    for (uint64_t i = 0; i < count; i++)
+        expected[i][0] = (double)weights[i];
+    while (tensor.steps < 4) {
+        float *gradients[SOURCES];
+        for (size_t i = 0; i < SOURCES; i++)
+            gradients[i] = random_values(&seed, count);
+        tensor_step(&tensor, gradients, scale, count + 1);
+        for (uint64_t i = 0; i < count; i++) {
+            double sum = (double)gradients[0][i] + (double)gradients[1][i];
+            reference_step(&tensor, (double)scale * sum, expected[i]);
+        }
+        assert_state_is_near(&tensor, expected);
+        for (size_t i = 0; i < SOURCES; i++)
+            free(gradients[i]);
+    }
+    assert_sinks_hold_the_weights(&tensor);
+    tensor_free(&tensor);
+    free(expected);
+    free(weights);
+}
+
+void rules_match_the_reference(void **state)
+{
+    const struct fixture *fixture = *state;
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        for (size_t j = 0; odd_lengths[j] <= 1024; j++)
+            check_against_reference(fixture->device, settings[i], odd_lengths[j]);
+    }
+}
+
+void momentum_starts_on_the_step_that_first_uses_it(void **state)
+{
+    const struct fixture *fixture = *state;
+    float *gradients[SOURCES] = {&(float){3}, &(float){1}};
+    struct tensor tensor =
+        tensor_new(fixture->device, (struct setting){"sgd", "lr=1"}, 1, (float *[STATE_ARRAYS]){0});
+    tensor_step(&tensor, gradients, 1, 1);
+    configure_rule("sgd", "lr=1 momentum=0.5 dampening=0.75", tensor.options);
+    tensor_step(&tensor, gradients, 1, 1);
+    assert_array_holds(&tensor.state[1], &(float){4});
+    tensor_step(&tensor, gradients, 1, 1);
+    assert_array_holds(&tensor.state[1], &(float){3});
+    assert_array_holds(&tensor.state[0], &(float){-11});
+    tensor_free(&tensor);
+}
+
+static void check_against_baseline(const struct fixture *fixture, struct setting setting,
+                                   uint64_t count, uint64_t cut,
+                                   float *(*draw)(uint64_t *seed, uint64_t count))
+{
+    uint64_t seed = cut;
+    float *values[STATE_ARRAYS + SOURCES];
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        values[i] = draw(&seed, count);
+    struct tensor tensor = tensor_new(fixture->device, setting, count, values);
+    struct tensor baseline = tensor_new(fixture->baseline, setting, count, values);
+    while (tensor.steps < 2) {
+        tensor_step(&tensor, values + STATE_ARRAYS, 0.5F, cut);
+        tensor_step(&baseline, values + STATE_ARRAYS, 0.5F, count);
+    }
+    for (size_t i = 0; i < STATE_ARRAYS; i++) {
+        void *expected = array_bytes(&baseline.state[i]);
+        assert_array_holds(&tensor.state[i], expected);
+        free(expected);
+    }
+    assert_sinks_hold_the_weights(&tensor);
+    tensor_free(&tensor);
+    tensor_free(&baseline);
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        free(values[i]);
+}
+
+void updates_give_the_baseline_bits_however_cut(void **state)
+{
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        check_against_baseline(*state, settings[i], 4099, 1 + i % 3, wild_values);
+        check_against_baseline(*state, settings[i], 4099, 1000 + i, wild_values);
+        check_against_baseline(*state, settings[i], 4099, 4099, random_values);
+    }
+    struct setting adamw = {"adamw", "amsgrad=1"};
+    check_against_baseline(*state, adamw, LONG_LENGTH, 131072, random_values);
+    check_against_baseline(*state, adamw, LONG_LENGTH, 77, wild_values);
+}
+
+void products_round_before_they_flush(void **state)
+{
+    const struct fixture *fixture = *state;
+    /* Times the scale, the first is FLT_MIN less a 2^-46th, and the second less about a 2^-23rd. */
+    const float scale = 0x1.000002p-1F;
+    float *gradients[SOURCES] = {(float[]){0x1.fffffcp-126F, 0x1.fffff8p-126F}, (float[]){0, 0}};
+    struct tensor tensor =
+        tensor_new(fixture->device, (struct setting){"sgd", "lr=1"}, 2, (float *[STATE_ARRAYS]){0});
+    tensor_step(&tensor, gradients, scale, 2);
+    assert_array_holds(&tensor.state[0], (float[]){-FLT_MIN, 0});
+    tensor_free(&tensor);
+}
