@@ -1,10 +1,10 @@
 /* Float32 arithmetic that gives the same bits on x86, Arm and CUDA, and never meets the slow path
  * that processors keep for denormals. This file is both C and CUDA.
  *
- * Kernels round to nearest and run with the hardware's flush-to-zero on, so
- * arithmetic reads and writes a denormal as a zero of its sign. Copies and conversions are not
- * arithmetic, and keep denormals. Under that mode +, - and sqrtf() agree everywhere. Three things
- * do not, and each has a function here:
+ * Kernels round to nearest and run with the hardware's flush-to-zero on, so arithmetic reads and
+ * writes a denormal as a zero of its sign. Copies and conversions are not arithmetic, and keep
+ * denormals. Under that mode +, - and sqrtf() agree everywhere. Three things do not, and each has a
+ * function here:
  *
  * - A product or quotient so little under FLT_MIN that, at full precision, it rounds up to FLT_MIN.
  *   x86 keeps it and Arm flushes it. product() and quotient() keep it everywhere.

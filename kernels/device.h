@@ -61,8 +61,9 @@ struct device_ops {
     void *(*allocate)(struct device *device, uint64_t bytes, struct status *status);
     void (*release)(struct device *device, void *memory, uint64_t bytes);
 
-    /* Writes each task's sum to its sinks, rounded to their types. A sink may be the first source.
-     * A lone source is copied bit for bit to sinks of its own type, which may then be any type. */
+    /* Writes each task's sum to its sinks, rounded to their types. A sink may be the first source,
+     * with the same type. A lone source is copied bit for bit to sinks of its own type, which may
+     * then be any type. */
     void (*combine)(struct device *device, const struct task *tasks, size_t count);
 
     /* Adds each task's sum to `norm`. A task starts at a chunk's edge, and ends at one or at its
