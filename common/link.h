@@ -8,6 +8,10 @@
 
 #include "common/message.h"
 
+enum {
+    LINK_ROOM_BYTES = 1 << 20
+};
+
 struct link {
     const struct link_carrier *carrier;
     struct message *waiting; /* the next message, if it has arrived */
@@ -40,6 +44,12 @@ void link_skip(struct link *link);
 static inline bool link_drained(const struct link *link)
 {
     return !link->waiting && (link->ended || link->finished);
+}
+
+/* Senders of bulk wait for this. It keeps the network busy, and bounds what a slow peer costs. */
+static inline bool link_has_room(const struct link *link)
+{
+    return link->backlog_bytes < LINK_ROOM_BYTES;
 }
 
 /* Queues a message. `body` is packed at once; the payload, if not NULL, is lent until its loan is

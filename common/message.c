@@ -76,9 +76,8 @@ struct arena_block {
     _Alignas(16) unsigned char bytes[];
 };
 
-static void *arena_allocate(void *context, size_t bytes)
+void *message_allocate(struct message *message, size_t bytes)
 {
-    struct message *message = context;
     if (bytes > MAX_ARENA_BYTES || message->arena_bytes > MAX_ARENA_BYTES)
         return NULL;
     bytes = (bytes + 7) & ~(size_t)7;
@@ -96,6 +95,11 @@ static void *arena_allocate(void *context, size_t bytes)
     }
     block->used += bytes;
     return block->bytes + block->used - bytes;
+}
+
+static void *arena_allocate(void *message, size_t bytes)
+{
+    return message_allocate(message, bytes);
 }
 
 static void arena_keep(void *context, void *memory)
@@ -217,8 +221,8 @@ static bool decode(struct message *message, const ProtobufCMessageDescriptor *ty
     struct extent extent = {0};
     if (find_payload(wire, payload_field(type), &extent)) {
         size_t header_bytes = wire->bytes - (extent.end - extent.start);
-        uint8_t *header = arena_allocate(message, header_bytes);
-        struct iovec *parts = arena_allocate(message, wire->count * sizeof *parts);
+        uint8_t *header = message_allocate(message, header_bytes);
+        struct iovec *parts = message_allocate(message, wire->count * sizeof *parts);
         if (!header || !parts)
             return fail_memory(status);
         split(wire, &extent, header, parts, &message->payload);

@@ -51,6 +51,9 @@ struct message *message_decode(const ProtobufCMessageDescriptor *type, const str
                                struct status *status);
 void message_free(struct message *message);
 
+/* Memory that is freed with the message, such as for building its answer. NULL if out of memory. */
+void *message_allocate(struct message *message, size_t bytes);
+
 /* Packs all but the payload's bytes, which must follow it on the wire. NULL if out of memory. */
 struct parcel *message_encode(const ProtobufCMessage *body, uint64_t payload_bytes, size_t *bytes);
 

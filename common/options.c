@@ -4,7 +4,6 @@
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "common/address.h"
 #include "common/text.h"
@@ -32,18 +31,6 @@ static struct variable variable_of(const struct flag *flag)
 
 /* ---- Values */
 
-static bool read_switch(const char *text, bool *value)
-{
-    static const char *const words[] = {"0", "1", "false", "true", "no", "yes", "off", "on"};
-    for (size_t i = 0; i < sizeof words / sizeof *words; i++) {
-        if (strcasecmp(text, words[i]) == 0) {
-            *value = i % 2;
-            return true;
-        }
-    }
-    return false;
-}
-
 /* strtod() alone would also take spaces, signs, hexadecimal and "nan". */
 static bool read_decimal(const struct flag *flag, const char *text, const char *characters,
                          double *value)
@@ -62,7 +49,7 @@ static bool store(const struct flag *flag, const char *text, void *field, struct
     double number;
     switch (flag->kind) {
     case FLAG_SWITCH:
-        if (!read_switch(text, field))
+        if (!text_to_switch(text, field))
             return fail(status, CODE_INVALID, "\"%s\" will not do; give true or false", shown);
         return true;
     case FLAG_NUMBER:

@@ -128,7 +128,7 @@ static void finish(struct call *call)
     start(call, BATCH_FINISH, &op);
 }
 
-/* Starts whatever can start. The call may be gone afterwards. */
+/* Starts whatever can start. */
 static void advance(struct call *call)
 {
     struct link *link = &call->link;
@@ -150,6 +150,11 @@ static void advance(struct call *call)
         else if (call->finishing)
             finish(call);
     }
+}
+
+static void advance_or_destroy(struct call *call)
+{
+    advance(call);
     if (call->closed_ms && !call->running)
         destroy(call);
 }
@@ -157,7 +162,7 @@ static void advance(struct call *call)
 static void complete(struct call *call, enum batch batch)
 {
     call->running &= ~(1U << batch);
-    advance(call);
+    advance_or_destroy(call);
 }
 
 /* A received buffer, lent to the message that is parsed from it. */
@@ -311,7 +316,7 @@ static void carrier_close(struct link *link, const struct status *status)
         call->verdict = *status;
         call->finishing = true;
     }
-    advance(call);
+    advance_or_destroy(call);
 }
 
 static struct call *create(struct call_list *list, grpc_channel *channel, grpc_call *handle,

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
 
 enum {
     MAX_LISTED = 8
@@ -96,6 +97,18 @@ void text_escape(char *escaped, size_t size, const char *text)
         }
     }
     escaped[used] = '\0';
+}
+
+bool text_to_switch(const char *text, bool *value)
+{
+    static const char *const words[] = {"0", "1", "false", "true", "no", "yes", "off", "on"};
+    for (size_t i = 0; i < sizeof words / sizeof *words; i++) {
+        if (strcasecmp(text, words[i]) == 0) {
+            *value = i % 2;
+            return true;
+        }
+    }
+    return false;
 }
 
 struct byte_size text_bytes(uint64_t bytes)

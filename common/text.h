@@ -23,6 +23,9 @@ bool text_is_utf8(const char *text);
  * UTF-8 become \xNN. */
 void text_escape(char *escaped, size_t size, const char *text);
 
+/* Reads 1, true, yes or on, or their opposites, in any case. */
+bool text_to_switch(const char *text, bool *value);
+
 /* Such as "1.5 GiB". Returned by value, for use inside a format call. */
 struct byte_size {
     char text[24];

@@ -1,9 +1,9 @@
 find_program(PROTOC protoc REQUIRED)
-pkg_get_variable(PROTOBUF_C_INCLUDE_DIR libprotobuf-c includedir)
 
 # Generates C for `file`, a path under `root`, into `target`, with C names that start with `prefix`.
 # The options that do so go into a copy, so that the published .proto files need no import for them.
 function(stepwell_add_proto target root file prefix)
+  pkg_get_variable(PROTOBUF_C_INCLUDE_DIR libprotobuf-c includedir)
   set(out ${PROJECT_BINARY_DIR}/proto)
   file(READ ${root}/${file} source)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${root}/${file})

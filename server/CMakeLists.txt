@@ -1,0 +1,10 @@
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS core/*.c)
+add_library(stepwell_server_core STATIC ${core_sources})
+target_link_libraries(stepwell_server_core PUBLIC stepwell_kernels)
+
+add_subdirectory(introspection)
+
+add_executable(stepwell-server main.c events.c server.c settings.c)
+target_link_libraries(stepwell-server PRIVATE
+  stepwell_server_core stepwell_introspection PkgConfig::EVENT)
+install(TARGETS stepwell-server)

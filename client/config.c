@@ -1,0 +1,100 @@
+#include "client/config.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/address.h"
+#include "common/frame.h"
+#include "common/text.h"
+
+#define DEFAULT_TIMEOUT_MS UINT64_C(1800000)
+
+/* The caller's value, or else the variable's. An empty one counts as not given. */
+static const char *setting(const char *given, const char *variable)
+{
+    const char *value = given && *given ? given : getenv(variable);
+    return value && *value ? value : NULL;
+}
+
+static bool read_count(const char *variable, uint32_t *count, struct status *status)
+{
+    const char *text = getenv(variable);
+    if (strlen(text) > 9 || text[strspn(text, "0123456789")])
+        return fail(status, CODE_INVALID, "%s is '%s'; make it a whole number", variable, text);
+    *count = (uint32_t)strtoul(text, NULL, 10);
+    return true;
+}
+
+static bool resolve_rank(struct config *config, const stepwell_options *options,
+                         struct status *status)
+{
+    config->rank = options->rank;
+    config->world_size = options->world_size;
+    if (options->world_size > 0)
+        return true;
+    if (options->rank > 0)
+        return fail(status, CODE_INVALID, "a rank was given with no world size; give both");
+    bool has_rank = setting(NULL, "RANK") != NULL;
+    if (has_rank != (setting(NULL, "WORLD_SIZE") != NULL))
+        return fail(status, CODE_INVALID, "%s is set but %s is not; set both, or neither",
+                    has_rank ? "RANK" : "WORLD_SIZE", has_rank ? "WORLD_SIZE" : "RANK");
+    config->world_size = 1;
+    return !has_rank || (read_count("RANK", &config->rank, status) &&
+                         read_count("WORLD_SIZE", &config->world_size, status));
+}
+
+static bool resolve_address(struct config *config, const char *given, struct status *status)
+{
+    const char *address = setting(given, "STEPWELL_ADDRESS");
+    if (!address && config->world_size > 1)
+        return fail(status, CODE_INVALID,
+                    "%u trainers need a cluster to share; give an address or set STEPWELL_ADDRESS, "
+                    "as `stepwell local -- COMMAND` does",
+                    config->world_size);
+    if (address && !address_check(address, status))
+        return false;
+    text_format(config->address, sizeof config->address, "%s", address ? address : "");
+    return true;
+}
+
+static bool resolve_job(struct config *config, const char *given, struct status *status)
+{
+    const char *job = setting(given, "STEPWELL_JOB");
+    if (job && !name_check("job", job, MAX_JOB_NAME_BYTES, status))
+        return false;
+    text_format(config->job, sizeof config->job, "%s", job ? job : "default");
+    return true;
+}
+
+static bool resolve_resume(struct config *config, stepwell_resume given, struct status *status)
+{
+    const char *text = given == STEPWELL_RESUME_DEFAULT ? setting(NULL, "STEPWELL_RESUME") : NULL;
+    config->resume = given == STEPWELL_RESUME_YES;
+    if (text && !text_to_switch(text, &config->resume))
+        return fail(status, CODE_INVALID, "STEPWELL_RESUME is '%s'; make it 1 or 0", text);
+    return true;
+}
+
+static bool resolve_transport(struct config *config, const char *name, struct status *status)
+{
+    config->grpc_only = name && strcmp(name, "grpc") == 0;
+    if (name && !config->grpc_only && strcmp(name, "auto") != 0)
+        return fail(status, CODE_INVALID, "there is no transport '%s'; use \"auto\" or \"grpc\"",
+                    name);
+    return true;
+}
+
+bool config_resolve(struct config *config, const stepwell_options *options, struct status *status)
+{
+    config->rule = rule_find(options->rule ? options->rule : "", status);
+    config->timeout_ms = options->timeout_ms ? options->timeout_ms : DEFAULT_TIMEOUT_MS;
+    config->dtypes = (struct wire_dtypes){(enum dtype)options->gradient_dtype,
+                                          (enum dtype)options->weight_dtype};
+    return config->rule && wire_dtypes_check(config->dtypes, status) &&
+           resolve_rank(config, options, status) &&
+           rank_check(config->rank, config->world_size, status) &&
+           resolve_address(config, options->address, status) &&
+           resolve_job(config, options->job, status) &&
+           resolve_resume(config, options->resume, status) &&
+           resolve_transport(config, options->transport, status);
+}

@@ -1,0 +1,21 @@
+/* A trainer's options, checked, with the defaults and the environment worked in. */
+#pragma once
+
+#include "common/limits.h"
+#include "common/model.h"
+#include "kernels/rule.h"
+#include "stepwell.h"
+
+struct config {
+    const struct rule *rule;
+    char address[MAX_ADDRESS_BYTES + 1]; /* empty for a private shard */
+    char job[MAX_JOB_NAME_BYTES + 1];
+    uint32_t rank;
+    uint32_t world_size;
+    bool resume;
+    bool grpc_only;
+    struct wire_dtypes dtypes;
+    uint64_t timeout_ms;
+};
+
+bool config_resolve(struct config *config, const stepwell_options *options, struct status *status);

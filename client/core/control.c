@@ -1,0 +1,79 @@
+#include "client/core/control.h"
+
+#include <inttypes.h>
+
+#include "common/text.h"
+
+enum {
+    BEATS_PER_LEASE = 5,
+    MIN_PERIOD_MS = 10,
+    /* A lead that has missed this many answers no longer knows best who is late. */
+    SILENT_BEATS = 3,
+};
+
+static void hear_heartbeat(struct control *control, const Wire__Heartbeat *heartbeat)
+{
+    text_escape(control->waiting_for, sizeof control->waiting_for, heartbeat->waiting_for);
+    if (control->period_ms > heartbeat->lease_ms / BEATS_PER_LEASE)
+        control->period_ms = heartbeat->lease_ms / BEATS_PER_LEASE;
+}
+
+static bool hear_open(struct control *control, const Wire__Frame *frame, struct status *status)
+{
+    const Wire__Open *open = frame->open;
+    if (open->n_members == 0 || open->n_members > MAX_TRAINERS)
+        return fail_unexpected(status, frame, "with no members, or too many");
+    control->open = frame_stamp(frame);
+    for (control->rank_count = 0; control->rank_count < open->n_members; control->rank_count++)
+        control->ranks[control->rank_count] = open->members[control->rank_count]->rank;
+    return true;
+}
+
+static bool explain_end(const struct control *control, struct status *status)
+{
+    const struct status *end = &control->link->status;
+    /* These are gRPC's own words, or those of a lead that is stopping. */
+    if (end->code == CODE_UNAVAILABLE || end->code == CODE_CANCELLED || end->code == CODE_OK)
+        return fail(status, CODE_UNAVAILABLE,
+                    "lost the lead at %s (%s); see its log, and check the network",
+                    control->address, end->message);
+    *status = *end;
+    return false;
+}
+
+bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct status *status)
+{
+    struct link *link = control->link;
+    if (link_drained(link))
+        return explain_end(control, status);
+    uint64_t period_ms = control->period_ms < MIN_PERIOD_MS ? MIN_PERIOD_MS : control->period_ms;
+    if (now_ms - control->beat_ms >= period_ms && link->backlog_bytes == 0) {
+        control->beat_ms = now_ms;
+        frame_send(link, control->open, &((Wire__Heartbeat)WIRE__HEARTBEAT__INIT).base, NULL);
+    }
+    const Wire__Frame *frame = link_peek(link);
+    if (!frame)
+        return true;
+    control->heard_ms = now_ms;
+    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT)
+        hear_heartbeat(control, frame->heartbeat);
+    else if (frame->body_case != WIRE__FRAME__BODY_OPEN)
+        return true;
+    else if (!hear_open(control, frame, status))
+        return false;
+    link_skip(link);
+    *active = true;
+    return true;
+}
+
+void control_explain(const struct control *control, uint64_t now_ms, char *text, size_t size)
+{
+    uint64_t silence_ms = now_ms - control->heard_ms;
+    if (!control->heard_ms)
+        text_format(text, size, "the lead at %s, which cannot be reached", control->address);
+    else if (silence_ms > SILENT_BEATS * control->period_ms || !*control->waiting_for)
+        text_format(text, size, "the lead at %s, last heard from %.1f s ago", control->address,
+                    (double)silence_ms / 1000);
+    else
+        text_format(text, size, "%s", control->waiting_for);
+}

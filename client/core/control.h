@@ -1,0 +1,28 @@
+/* A trainer's link to the lead. It renews the lease, and keeps the lead's latest word on which
+ * round is open, who is in it, and whom the job is waiting for. */
+#pragma once
+
+#include "common/frame.h"
+#include "common/limits.h"
+
+/* Starts zeroed but for the first three fields. */
+struct control {
+    struct link *link;
+    const char *address;
+    uint64_t period_ms; /* between heartbeats; the lease may shorten it */
+
+    uint64_t beat_ms;
+    uint64_t heard_ms; /* 0 until the lead has answered */
+    char waiting_for[256];
+
+    struct stamp open; /* its epoch is 0 until the first Open */
+    uint32_t rank_count;
+    uint32_t ranks[MAX_TRAINERS];
+};
+
+/* Deals with heartbeats and Opens, and sets `*active` if there were any. Any other frame is left
+ * waiting in the link. Fails once the link has ended. */
+bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct status *status);
+
+/* Says whom a call is waiting for, as far as the lead has told. */
+void control_explain(const struct control *control, uint64_t now_ms, char *text, size_t size);

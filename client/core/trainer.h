@@ -1,0 +1,79 @@
+/* A trainer's core: its side of joining and of each round.
+ *
+ * It does no I/O and has no thread. Its owner begins a call, then polls it with the time until it
+ * is no longer busy. While it is not being polled it must be tended, to renew its lease. */
+#pragma once
+
+#include "client/core/recipe.h"
+#include "client/core/route.h"
+#include "common/log.h"
+
+/* What these point to must outlive the trainer. */
+struct trainer_setup {
+    const char *job;
+    const char *address; /* the lead's */
+    const char *process;
+    uint32_t rank;
+    uint32_t world_size;
+    bool resume;
+    uint64_t timeout_ms;
+    struct wire_dtypes dtypes;
+    const struct recipe *recipe;
+    struct device *device;
+    struct log log;
+
+    /* Starts a Training.Control call to the lead, or else a Training.Exchange call. */
+    struct link *(*dial)(void *context, const char *address, bool control);
+    void *dial_context;
+    bool (*hand_over)(const char *socket, const struct ticket *ticket, int descriptor,
+                      struct status *status);
+};
+
+/* The caller's memory, by tensor, as in stepwell_arrays. */
+struct arrays {
+    void *const *weights;
+    const void *const *gradients;
+};
+
+/* What the calls so far have found. */
+struct outcome {
+    uint64_t step_count;
+    double norm;
+    bool applied;
+    uint32_t rank_count;
+    uint32_t ranks[MAX_TRAINERS];
+};
+
+struct trainer;
+
+/* Begins the first call: joining. */
+struct trainer *trainer_join(const struct trainer_setup *setup, const struct arrays *arrays,
+                             uint64_t now_ms, struct status *status);
+
+/* Each begins a call on a trainer that is neither busy nor failed. One that is refused changes
+ * nothing. */
+bool trainer_clip(struct trainer *trainer, const struct arrays *arrays, double max_norm,
+                  double norm_type, uint64_t now_ms, struct status *status);
+bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
+                  struct status *status);
+bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
+                    struct status *status);
+void trainer_discard(struct trainer *trainer);
+
+/* Does a bounded amount of work. While it returns true, poll again without waiting. */
+bool trainer_poll(struct trainer *trainer, uint64_t now_ms);
+
+/* Renews the lease and no more: it does not log, or touch the caller's memory or the device. */
+void trainer_tend(struct trainer *trainer, uint64_t now_ms);
+
+bool trainer_is_busy(const struct trainer *trainer);
+const struct outcome *trainer_outcome(const struct trainer *trainer);
+
+/* NULL while it is a member; otherwise why it no longer is. */
+const struct status *trainer_failure(const struct trainer *trainer);
+
+/* Says goodbye, if it has not failed. It is gone once the lead has heard, and the network has let
+ * go of the caller's memory. It may be freed before that. */
+void trainer_leave(struct trainer *trainer);
+bool trainer_is_gone(const struct trainer *trainer);
+void trainer_free(struct trainer *trainer);

@@ -1,0 +1,222 @@
+#include "client/driver.h"
+
+#include <limits.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include <sys/queue.h>
+
+#include "common/launch.h"
+#include "common/methods.h"
+#include "common/system.h"
+#include "common/text.h"
+
+enum {
+    TICK_MS = 50,
+    /* A goodbye takes a round trip. Only a frozen peer makes it take this long. */
+    FAREWELL_MS = 2000,
+};
+
+struct driver {
+    LIST_ENTRY(driver) entry;
+    const struct config *config;
+    char process[128];
+    struct launch *launch;
+    struct device *device;
+    struct rpc *rpc;
+    struct trainer *trainer;
+
+    pthread_mutex_t lock;
+    pthread_cond_t stop_signal;
+    pthread_t thread;
+    bool has_thread;
+    bool stopping;
+};
+
+/* The process's drivers. Two optimizers that forgot to name their jobs would otherwise meet as a
+ * duplicate rank, with a less helpful error for the wrong one. */
+static LIST_HEAD(, driver) drivers;
+static pthread_mutex_t drivers_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static bool enrol(struct driver *driver, struct status *status)
+{
+    const struct config *config = driver->config;
+    bool ok = true;
+    const struct driver *other;
+    pthread_mutex_lock(&drivers_lock);
+    LIST_FOREACH (other, &drivers, entry)
+        if (*config->address && strcmp(other->config->address, config->address) == 0 &&
+            strcmp(other->config->job, config->job) == 0 && other->config->rank == config->rank)
+            ok = fail(status, CODE_INVALID,
+                      "job '%s' is already open in this process; give each optimizer a job of its "
+                      "own, or close the first",
+                      config->job);
+    LIST_INSERT_HEAD(&drivers, driver, entry);
+    pthread_mutex_unlock(&drivers_lock);
+    return ok;
+}
+
+static void *keep_alive(void *context)
+{
+    struct driver *driver = context;
+    pthread_mutex_lock(&driver->lock);
+    while (!driver->stopping) {
+        trainer_tend(driver->trainer, system_now_ms());
+        rpc_wait(driver->rpc, 0);
+        struct timespec until;
+        clock_gettime(CLOCK_MONOTONIC, &until);
+        until.tv_nsec += TICK_MS * 1000000L;
+        until.tv_sec += until.tv_nsec / 1000000000;
+        until.tv_nsec %= 1000000000;
+        pthread_cond_timedwait(&driver->stop_signal, &driver->lock, &until);
+    }
+    pthread_mutex_unlock(&driver->lock);
+    return NULL;
+}
+
+static bool start_thread(struct driver *driver, struct status *status)
+{
+    /* The program's signals are for its own threads. */
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&driver->thread, NULL, keep_alive, driver);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    driver->has_thread = error == 0;
+    return error == 0 || fail(status, CODE_EXHAUSTED, "cannot start a thread: %s", strerror(error));
+}
+
+static struct link *dial(void *rpc, const char *address, bool control)
+{
+    return rpc_dial(rpc, address, control ? &METHOD_CONTROL : &METHOD_EXCHANGE, true);
+}
+
+static bool start_parts(struct driver *driver, struct status *status)
+{
+    driver->rpc = rpc_open(status);
+    if (!driver->rpc)
+        return false;
+    if (!*driver->config->address) {
+        driver->launch = launch_start(1, 0, status);
+        if (!driver->launch)
+            return false;
+    }
+    driver->device = device_open("cpu", 1, status);
+    return driver->device != NULL;
+}
+
+static bool join(struct driver *driver, const struct recipe *recipe, struct log log,
+                 const struct arrays *arrays, struct status *status)
+{
+    const struct config *config = driver->config;
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, HOST_NAME_MAX);
+    text_format(driver->process, sizeof driver->process, "%s, pid %d", host, getpid());
+    struct trainer_setup setup = {
+        .job = config->job,
+        .address = driver->launch ? launch_address(driver->launch) : config->address,
+        .process = driver->process,
+        .rank = config->rank,
+        .world_size = config->world_size,
+        .resume = config->resume,
+        .timeout_ms = config->timeout_ms,
+        .dtypes = config->dtypes,
+        .recipe = recipe,
+        .device = driver->device,
+        .log = log,
+        .dial = dial,
+        .dial_context = driver->rpc,
+        .hand_over = config->grpc_only ? NULL : handover_send,
+    };
+    driver->trainer = trainer_join(&setup, arrays, system_now_ms(), status);
+    return driver->trainer != NULL;
+}
+
+struct driver *driver_start(const struct config *config, const struct recipe *recipe,
+                            struct log log, const struct arrays *arrays, struct status *status)
+{
+    struct driver *driver = calloc(1, sizeof *driver);
+    if (!driver) {
+        status_set_memory(status);
+        return NULL;
+    }
+    driver->config = config;
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&driver->stop_signal, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+    pthread_mutex_init(&driver->lock, NULL);
+    if (enrol(driver, status) && start_parts(driver, status) &&
+        join(driver, recipe, log, arrays, status) && start_thread(driver, status))
+        return driver;
+    driver_stop(driver);
+    return NULL;
+}
+
+static void stop_thread(struct driver *driver)
+{
+    pthread_mutex_lock(&driver->lock);
+    driver->stopping = true;
+    pthread_cond_signal(&driver->stop_signal);
+    pthread_mutex_unlock(&driver->lock);
+    pthread_join(driver->thread, NULL);
+}
+
+static void say_goodbye(struct driver *driver)
+{
+    trainer_leave(driver->trainer);
+    uint64_t end_ms = system_now_ms() + FAREWELL_MS;
+    while (!trainer_is_gone(driver->trainer) && system_now_ms() < end_ms) {
+        trainer_tend(driver->trainer, system_now_ms());
+        rpc_wait(driver->rpc, 5);
+    }
+}
+
+void driver_stop(struct driver *driver)
+{
+    if (!driver)
+        return;
+    if (driver->has_thread)
+        stop_thread(driver);
+    if (driver->trainer)
+        say_goodbye(driver);
+    trainer_free(driver->trainer);
+    rpc_close(driver->rpc);
+    if (driver->device)
+        driver->device->ops->close(driver->device);
+    launch_stop(driver->launch);
+    pthread_mutex_lock(&drivers_lock);
+    LIST_REMOVE(driver, entry);
+    pthread_mutex_unlock(&drivers_lock);
+    pthread_cond_destroy(&driver->stop_signal);
+    pthread_mutex_destroy(&driver->lock);
+    free(driver);
+}
+
+struct trainer *driver_acquire(struct driver *driver)
+{
+    pthread_mutex_lock(&driver->lock);
+    return driver->trainer;
+}
+
+void driver_release(struct driver *driver)
+{
+    pthread_mutex_unlock(&driver->lock);
+}
+
+void driver_run(struct driver *driver, uint64_t limit_ms)
+{
+    uint64_t now_ms = system_now_ms();
+    uint64_t end_ms = limit_ms ? now_ms + limit_ms : UINT64_MAX;
+    for (; now_ms < end_ms; now_ms = system_now_ms()) {
+        bool active = trainer_poll(driver->trainer, now_ms);
+        if (!trainer_is_busy(driver->trainer))
+            return;
+        rpc_wait(driver->rpc, active ? 0 : end_ms - now_ms < TICK_MS ? end_ms - now_ms : TICK_MS);
+    }
+}

@@ -1,0 +1,47 @@
+/* Frames, the messages of the training streams, and the stamps that place them in time. */
+#pragma once
+
+#include "common/link.h"
+#include "stepwell/v1/training.pb-c.h"
+
+/* Names a round. */
+struct stamp {
+    uint64_t epoch;
+    uint64_t step;
+    uint64_t attempt;
+};
+
+static inline struct stamp frame_stamp(const Wire__Frame *frame)
+{
+    return (struct stamp){frame->epoch, frame->step, frame->attempt};
+}
+
+/* Negative, zero or positive as `a` is before, at or after `b`. Another epoch is always before. */
+int stamp_compare(struct stamp a, struct stamp b);
+
+/* The round that follows a decided one. */
+struct stamp stamp_after(struct stamp stamp, Wire__Goal goal);
+
+/* Sends `body`, one of a Frame's alternatives, in a frame. */
+void frame_send(struct link *link, struct stamp stamp, const ProtobufCMessage *body,
+                const struct payload *payload);
+
+static inline const Wire__Frame *message_frame(const struct message *message)
+{
+    return (const Wire__Frame *)message->body;
+}
+
+/* The frame has no business arriving `when`, such as "in place of Join". */
+void status_set_unexpected(struct status *status, const Wire__Frame *frame, const char *when);
+#define fail_unexpected(...) (status_set_unexpected(__VA_ARGS__), false)
+
+/* Checks that a trainer makes at once, and that the lead makes again. */
+bool protocol_check(uint32_t version, struct status *status);
+bool rank_check(uint32_t rank, uint32_t world_size, struct status *status);
+bool clip_check(double max_norm, double norm_type, struct status *status);
+
+/* Says whose gradient a step was skipped for. */
+void decision_explain_skip(const Wire__Decision *decision, char *text, size_t size);
+
+/* The error borrows the status's message. */
+Wire__Error error_from_status(const struct status *status);

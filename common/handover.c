@@ -1,0 +1,96 @@
+#include "common/handover.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stddef.h>
+#include <string.h>
+#include <unistd.h>
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "common/system.h"
+#include "common/text.h"
+
+union control {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(sizeof(int))];
+};
+
+static socklen_t abstract_address(struct sockaddr_un *address, const char *name)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    /* The prefix keeps a stranger's invitation from naming some other program's socket. */
+    text_format(address->sun_path + 1, sizeof address->sun_path - 1, "stepwell-%s", name);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address->sun_path + 1));
+}
+
+static int open_socket(void)
+{
+    return socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+}
+
+int handover_listen(char name[static HANDOVER_NAME_BYTES], struct status *status)
+{
+    text_format(name, HANDOVER_NAME_BYTES, "%016" PRIx64, system_random(NULL));
+    struct sockaddr_un address;
+    socklen_t length = abstract_address(&address, name);
+    int listener = open_socket();
+    if (listener >= 0 && bind(listener, (struct sockaddr *)&address, length) == 0)
+        return listener;
+    status_set(status, CODE_UNAVAILABLE, "cannot open a Unix socket: %s", strerror(errno));
+    if (listener >= 0)
+        close(listener);
+    return -1;
+}
+
+bool handover_receive(int listener, struct ticket *ticket, int *descriptor)
+{
+    union control control;
+    struct iovec part = {ticket, sizeof *ticket};
+    /* With room for exactly one descriptor, the kernel closes any more. */
+    struct msghdr message = {.msg_iov = &part,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof(int))};
+    ssize_t bytes = recvmsg(listener, &message, MSG_CMSG_CLOEXEC);
+    if (bytes < 0)
+        return false;
+    *descriptor = -1;
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof(int)))
+        memcpy(descriptor, CMSG_DATA(header), sizeof(int));
+    if (*descriptor >= 0 && bytes != sizeof *ticket) {
+        close(*descriptor);
+        *descriptor = -1;
+    }
+    return true;
+}
+
+bool handover_send(const char *name, const struct ticket *ticket, int descriptor,
+                   struct status *status)
+{
+    union control control = {.bytes = {0}};
+    control.header.cmsg_len = CMSG_LEN(sizeof(int));
+    control.header.cmsg_level = SOL_SOCKET;
+    control.header.cmsg_type = SCM_RIGHTS;
+    memcpy(control.bytes + CMSG_LEN(0), &descriptor, sizeof(int));
+    struct sockaddr_un address;
+    struct iovec part = {(void *)ticket, sizeof *ticket};
+    struct msghdr message = {.msg_name = &address,
+                             .msg_namelen = abstract_address(&address, name),
+                             .msg_iov = &part,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof control};
+    int sender = open_socket();
+    int error = sender >= 0 && sendmsg(sender, &message, MSG_NOSIGNAL) >= 0 ? 0 : errno;
+    if (sender >= 0)
+        close(sender);
+    if (error == ECONNREFUSED)
+        return fail(status, CODE_NOT_FOUND, "the shard is on another machine or in another pod");
+    if (error)
+        return fail(status, error == EAGAIN ? CODE_UNAVAILABLE : CODE_INTERNAL,
+                    "cannot pass the region to the shard: %s", strerror(error));
+    return true;
+}

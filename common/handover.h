@@ -1,0 +1,30 @@
+/* Passes a region's descriptor from a trainer to a shard, with the ticket that the shard gave it.
+ *
+ * The socket is a Unix datagram socket with a random abstract name. Only processes in the shard's
+ * network namespace (its machine, or its pod) can reach it, so reaching it is the test of being
+ * co-located. Neither end ever blocks. */
+#pragma once
+
+#include <stdint.h>
+
+#include "common/status.h"
+
+enum {
+    HANDOVER_NAME_BYTES = 32
+};
+
+struct ticket {
+    uint64_t words[2];
+};
+
+/* Returns the socket, or -1. */
+int handover_listen(char name[static HANDOVER_NAME_BYTES], struct status *status);
+
+/* Takes one datagram; false if none is waiting. `*descriptor` is then the caller's to close, or -1
+ * if the datagram was not a handover. */
+bool handover_receive(int listener, struct ticket *ticket, int *descriptor);
+
+/* Fails with CODE_NOT_FOUND if the shard is elsewhere, and CODE_UNAVAILABLE if its socket is full
+ * for the moment. */
+bool handover_send(const char *name, const struct ticket *ticket, int descriptor,
+                   struct status *status);

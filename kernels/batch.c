@@ -1,0 +1,140 @@
+#include "kernels/batch.h"
+
+enum {
+    MAX_TASK_OPERANDS = 2 * (MAX_TRAINERS + 2),
+    MAX_BUCKET_PIECES = MAX_BUCKET_ELEMENTS / CHUNK_ELEMENTS,
+};
+
+void batch_begin(struct batch *batch, struct operation operation)
+{
+    batch->operation = operation;
+    batch->elements = 0;
+    batch->task_count = 0;
+    batch->operand_count = 0;
+}
+
+static void flush(struct batch *batch)
+{
+    struct device *device = batch->device;
+    const struct operation *operation = &batch->operation;
+    if (batch->task_count == 0)
+        return;
+    switch (operation->kind) {
+    case OPERATION_COMBINE:
+        device->ops->combine(device, batch->tasks, batch->task_count);
+        break;
+    case OPERATION_MEASURE:
+        device->ops->measure(device, batch->tasks, batch->task_count, operation->norm_kind,
+                             operation->norm);
+        break;
+    case OPERATION_UPDATE:
+        device->ops->update(device, batch->tasks, batch->task_count, operation->scale);
+        break;
+    }
+    batch->task_count = 0;
+    batch->operand_count = 0;
+}
+
+struct task *batch_add(struct batch *batch, uint64_t count)
+{
+    if (batch->task_count == BATCH_TASKS ||
+        batch->operand_count + MAX_TASK_OPERANDS > BATCH_OPERANDS)
+        flush(batch);
+    struct task *task = &batch->tasks[batch->task_count++];
+    const struct operand *next = &batch->operands[batch->operand_count];
+    *task = (struct task){.count = count, .sources = next, .sinks = next};
+    batch->elements += count;
+    return task;
+}
+
+void batch_source(struct batch *batch, struct operand source)
+{
+    struct task *task = &batch->tasks[batch->task_count - 1];
+    batch->operands[batch->operand_count++] = source;
+    task->source_count++;
+    task->sinks++;
+}
+
+void batch_sink(struct batch *batch, struct operand sink)
+{
+    batch->operands[batch->operand_count++] = sink;
+    batch->tasks[batch->task_count - 1].sink_count++;
+}
+
+void batch_source_payload(struct batch *batch, struct payload_reader *reader, enum dtype dtype)
+{
+    struct task *task = &batch->tasks[batch->task_count - 1];
+    struct operand source = {.dtype = dtype};
+    uint64_t count = payload_borrow(reader, dtype_bytes(dtype), task->count, &source.data);
+    if (count == 0) {
+        count = 1;
+        source.data = &batch->split_elements[batch->task_count - 1];
+        payload_copy(reader, source.data, dtype_bytes(dtype));
+    }
+    batch->elements -= task->count - count;
+    task->count = count;
+    batch_source(batch, source);
+}
+
+uint64_t batch_end(struct batch *batch)
+{
+    flush(batch);
+    return batch->device->ops->mark(batch->device);
+}
+
+/* Fills `payload` with the pieces where they lie. False if any cannot be sent as it is. */
+static bool lend(const struct device *device, const struct cargo *cargo, const struct piece *piece,
+                 const struct piece *end, const struct origin *origin, struct iovec *parts,
+                 struct payload *payload)
+{
+    for (; piece < end; piece++) {
+        if (!cargo_has(cargo, piece))
+            continue;
+        struct operand source = origin->locate(origin->context, piece);
+        if (source.dtype != cargo_dtype(cargo, piece) || (source.on_device && !device->host_memory))
+            return false;
+        parts[payload->count++] =
+            (struct iovec){source.data, piece->count * dtype_bytes(source.dtype)};
+    }
+    return true;
+}
+
+static bool convert(struct batch *batch, const struct cargo *cargo, const struct piece *piece,
+                    const struct piece *end, const struct origin *origin, void *to,
+                    struct status *status)
+{
+    batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
+    for (; piece < end; piece++) {
+        if (!cargo_has(cargo, piece))
+            continue;
+        struct operand sink = {to, cargo_dtype(cargo, piece), false};
+        batch_add(batch, piece->count);
+        batch_source(batch, origin->locate(origin->context, piece));
+        batch_sink(batch, sink);
+        to = operand_at(sink, piece->count).data;
+    }
+    return device_wait(batch->device, batch_end(batch), status);
+}
+
+bool batch_send(struct batch *batch, struct link *link, struct stamp stamp,
+                const ProtobufCMessage *body, const struct cargo *cargo, size_t first, size_t end,
+                const struct origin *origin, struct status *status)
+{
+    const struct piece *pieces = &cargo->share->pieces[cargo->share->buckets[first]];
+    const struct piece *pieces_end = &cargo->share->pieces[cargo->share->buckets[end]];
+    struct iovec parts[MAX_BUCKET_PIECES];
+    struct payload payload = {parts, 0, cargo_bytes(cargo, first, end), origin->loan};
+    if (lend(batch->device, cargo, pieces, pieces_end, origin, parts, &payload)) {
+        frame_send(link, stamp, body, &payload);
+        return true;
+    }
+    struct parcel *parcel = parcel_new(payload.bytes);
+    if (!parcel)
+        return fail_memory(status);
+    bool ok = convert(batch, cargo, pieces, pieces_end, origin, parcel->bytes, status);
+    parts[0] = (struct iovec){parcel->bytes, payload.bytes};
+    if (ok)
+        frame_send(link, stamp, body, &(struct payload){parts, 1, payload.bytes, &parcel->loan});
+    loan_drop(&parcel->loan);
+    return ok;
+}

@@ -1,0 +1,81 @@
+/* Gathers tasks so that a device gets many in one call, with no allocation. It also moves a
+ * cargo's elements between a link and a device. */
+#pragma once
+
+#include "common/frame.h"
+#include "common/limits.h"
+#include "common/share.h"
+#include "kernels/device.h"
+
+enum {
+    BATCH_TASKS = 2048,
+    BATCH_OPERANDS = 8 * BATCH_TASKS,
+};
+
+/* Which of the device's operations to call, and with what. */
+struct operation {
+    enum {
+        OPERATION_COMBINE,
+        OPERATION_MEASURE,
+        OPERATION_UPDATE,
+    } kind;
+    enum norm_kind norm_kind;
+    struct norm *norm;
+    float scale;
+};
+
+struct batch {
+    struct device *device;
+    struct operation operation;
+    uint64_t elements; /* added since batch_begin() */
+    size_t task_count;
+    size_t operand_count;
+    struct task tasks[BATCH_TASKS];
+    struct operand operands[BATCH_OPERANDS];
+    uint64_t split_elements[BATCH_TASKS];
+};
+
+void batch_begin(struct batch *batch, struct operation operation);
+
+/* Starts a task. Give it its sources, then its sinks: at most MAX_TRAINERS + 2 of each. */
+struct task *batch_add(struct batch *batch, uint64_t count);
+void batch_source(struct batch *batch, struct operand source);
+void batch_sink(struct batch *batch, struct operand sink);
+
+/* Adds a source that lies in a received payload, and shortens the task to the elements that lie
+ * together there. The payload must outlive batch_end(). */
+void batch_source_payload(struct batch *batch, struct payload_reader *reader, enum dtype dtype);
+
+/* True once the batch holds enough work that peers should be seen to before adding more. */
+static inline bool batch_is_ample(const struct batch *batch)
+{
+    return batch->elements >= batch->device->slice_elements;
+}
+
+/* Queues what is left, and returns a mark for it all. */
+uint64_t batch_end(struct batch *batch);
+
+/* False if the device broke. */
+static inline bool device_wait(struct device *device, uint64_t mark, struct status *status)
+{
+    return device->ops->progress(device, mark, true, status) == DEVICE_REACHED;
+}
+
+static inline struct operand operand_at(struct operand operand, uint64_t element)
+{
+    operand.data = (char *)operand.data + element * dtype_bytes(operand.dtype);
+    return operand;
+}
+
+/* Where a sender keeps its tensors. */
+struct origin {
+    struct operand (*locate)(const void *context, const struct piece *piece);
+    const void *context;
+    struct loan *loan; /* held for as long as the network refers to that memory */
+};
+
+/* Sends `body` with the cargo's buckets [first, end) as payload; cargo_message_end() gives `end`.
+ * Elements that need no conversion are lent, not copied. */
+bool batch_send(struct batch *batch, struct link *link, struct stamp stamp,
+                const ProtobufCMessage *body, const struct cargo *cargo, size_t first, size_t end,
+                const struct origin *origin, struct status *status);

@@ -1,0 +1,61 @@
+/* What all of the lead's jobs share: the shards, the time, and a short memory of what went wrong.
+ */
+#pragma once
+
+#include "common/frame.h"
+#include "common/limits.h"
+#include "server/core/lead/lead.h"
+
+enum {
+    MAX_PROBLEMS = 16,
+    WAITING_TEXT_BYTES = 256,
+};
+
+struct follower {
+    struct link *link; /* NULL until it enlists, and once it is lost */
+    char address[MAX_ADDRESS_BYTES + 1];
+    char device[128];
+};
+
+struct problem {
+    char job[MAX_JOB_NAME_BYTES + 1];
+    char message[STATUS_MESSAGE_BYTES];
+    uint64_t time_ms;
+};
+
+struct cluster {
+    struct lead_setup setup;
+    uint64_t now_ms;
+    struct problem problems[MAX_PROBLEMS]; /* a ring */
+    uint64_t problem_count;
+    uint32_t enlisted;
+    struct follower *followers; /* by shard */
+};
+
+/* Takes the link if it succeeds. */
+bool cluster_enlist(struct cluster *cluster, struct link *link, const Wire__Enlist *enlist,
+                    struct status *status);
+void cluster_dismiss(struct cluster *cluster, uint32_t shard, const struct status *reason);
+
+void cluster_broadcast(const struct cluster *cluster, struct stamp stamp,
+                       const ProtobufCMessage *body);
+
+/* Logs a problem and keeps it for status. `job` is empty for the cluster's own. */
+__attribute__((format(printf, 3, 4))) void cluster_report(struct cluster *cluster, const char *job,
+                                                          const char *format, ...);
+
+/* The shards that have answered one question. Starts zeroed. */
+struct roll {
+    uint8_t answered[MAX_SHARDS / 8];
+    uint32_t count;
+};
+
+/* False if the shard had answered already. */
+bool roll_add(struct roll *roll, uint32_t shard);
+
+/* Writes, say, "shard 2 (10.0.0.7:7470)" for those that have not answered. */
+void cluster_name_absent(const struct cluster *cluster, const struct roll *roll, char *text,
+                         size_t size);
+
+/* Fills `status` from an error that a shard sent. */
+void status_from_shard(struct status *status, uint32_t shard, const Wire__Error *error);

@@ -1,0 +1,157 @@
+#include "server/core/lead/report.h"
+
+#include <string.h>
+
+#include "common/text.h"
+#include "stepwell/v1/state.pb-c.h"
+
+enum {
+    /* At the longest names, still far below a stock client's 4 MiB. */
+    TENSORS_PER_MESSAGE = 512
+};
+
+/* An array of pointers to `count` fresh messages. NULL if out of memory. */
+static void *new_list(struct message *memory, const ProtobufCMessageDescriptor *type, size_t count)
+{
+    void **list = message_allocate(memory, count * (sizeof(void *) + type->sizeof_message));
+    for (size_t i = 0; list && i < count; i++) {
+        list[i] = (char *)(list + count) + i * type->sizeof_message;
+        protobuf_c_message_init(type, list[i]);
+    }
+    return list;
+}
+
+static bool describe_trainer(struct message *memory, const struct member *member,
+                             Wire__TrainerStatus *trainer)
+{
+    trainer->rank = member->rank;
+    trainer->process = member->process;
+    if (!member->paths)
+        return true;
+    const Wire__Paths *paths = message_frame(member->paths)->paths;
+    trainer->paths =
+        new_list(memory, &wire__path_status__descriptor, wire__transport__descriptor.n_values);
+    for (size_t shard = 0; trainer->paths && shard < paths->n_paths; shard++) {
+        size_t i = 0;
+        while (i < trainer->n_paths &&
+               trainer->paths[i]->path->transport != paths->paths[shard]->transport)
+            i++;
+        if (i == trainer->n_paths)
+            trainer->paths[trainer->n_paths++]->path = paths->paths[shard];
+        trainer->paths[i]->shards++;
+    }
+    return trainer->paths != NULL;
+}
+
+static Wire__JobStatus__Phase phase_of(const struct job *job)
+{
+    if (job->phase == JOB_FAILED)
+        return WIRE__JOB_STATUS__PHASE__PHASE_FAILED;
+    if (job->member_count == 0)
+        return WIRE__JOB_STATUS__PHASE__PHASE_IDLE;
+    if (job->phase == JOB_HELD && job->member_count == job->world_size)
+        return WIRE__JOB_STATUS__PHASE__PHASE_TRAINING;
+    return WIRE__JOB_STATUS__PHASE__PHASE_GATHERING;
+}
+
+static bool describe_job(struct message *memory, const struct job *job, Wire__JobStatus *out)
+{
+    char *waiting_for = message_allocate(memory, WAITING_TEXT_BYTES);
+    out->late_ranks = message_allocate(memory, MAX_TRAINERS * sizeof *out->late_ranks);
+    out->trainers = new_list(memory, &wire__trainer_status__descriptor, job->member_count);
+    if (!waiting_for || !out->late_ranks || !out->trainers)
+        return false;
+    out->name = job->name;
+    out->phase = phase_of(job);
+    out->epoch = job->stamp.epoch;
+    out->step = job->stamp.step;
+    out->skipped_steps = job->skipped_steps;
+    out->rule = job->rule->name;
+    out->tensors = (uint32_t)job->model.count;
+    out->parameters = job->model.parameters;
+    out->world_size = job->world_size;
+    out->n_late_ranks = job_waiting_for(job, waiting_for, out->late_ranks);
+    if (job->phase == JOB_FAILED)
+        text_escape(waiting_for, WAITING_TEXT_BYTES, job->failure.message);
+    out->waiting_for = waiting_for;
+    out->shard_bytes = job->shard_bytes;
+    out->n_shard_bytes = job->cluster->setup.shards;
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] &&
+            !describe_trainer(memory, job->members[rank], out->trainers[out->n_trainers++]))
+            return false;
+    return true;
+}
+
+static void describe_shards(const struct cluster *cluster, const struct job_list *jobs,
+                            Wire__GetStatusResponse *response)
+{
+    for (uint32_t index = 0; index < cluster->setup.shards; index++) {
+        Wire__ShardStatus *shard = response->shards[response->n_shards++];
+        shard->index = index;
+        shard->connected = cluster->followers[index].link != NULL;
+        shard->address = cluster->followers[index].address;
+        shard->device = cluster->followers[index].device;
+        const struct job *job;
+        TAILQ_FOREACH (job, jobs, entry)
+            shard->bytes += job->shard_bytes[index];
+    }
+}
+
+static void describe_problems(const struct cluster *cluster, const struct job *only,
+                              Wire__GetStatusResponse *response)
+{
+    uint64_t count = cluster->problem_count;
+    for (uint64_t i = count > MAX_PROBLEMS ? count - MAX_PROBLEMS : 0; i < count; i++) {
+        const struct problem *problem = &cluster->problems[i % MAX_PROBLEMS];
+        if (only && *problem->job && strcmp(problem->job, only->name) != 0)
+            continue;
+        Wire__Problem *out = response->problems[response->n_problems++];
+        out->job = problem->job;
+        out->message = problem->message;
+        out->seconds_ago = (cluster->now_ms - problem->time_ms) / 1000;
+    }
+}
+
+bool report_status(struct link *link, const struct cluster *cluster, const struct job_list *jobs,
+                   const struct job *only, struct status *status)
+{
+    struct message *memory = link->waiting;
+    Wire__GetStatusResponse response = WIRE__GET_STATUS_RESPONSE__INIT;
+    response.version = STEPWELL_VERSION;
+    response.shards = new_list(memory, &wire__shard_status__descriptor, cluster->setup.shards);
+    response.jobs = new_list(memory, &wire__job_status__descriptor, MAX_JOBS);
+    response.problems = new_list(memory, &wire__problem__descriptor, MAX_PROBLEMS);
+    if (!response.shards || !response.jobs || !response.problems)
+        return fail_memory(status);
+    describe_shards(cluster, jobs, &response);
+    describe_problems(cluster, only, &response);
+    const struct job *job;
+    TAILQ_FOREACH (job, jobs, entry)
+        if ((!only || job == only) && !describe_job(memory, job, response.jobs[response.n_jobs++]))
+            return fail_memory(status);
+    link_send(link, &response.base, NULL);
+    return true;
+}
+
+void report_tensors(struct link *link, const struct job *job)
+{
+    Wire__TensorStatus tensors[TENSORS_PER_MESSAGE];
+    Wire__TensorStatus *list[TENSORS_PER_MESSAGE];
+    Wire__ListTensorsResponse response = WIRE__LIST_TENSORS_RESPONSE__INIT;
+    response.step = job->stamp.step;
+    response.tensors = list;
+    for (size_t i = 0; i < job->model.count; i++) {
+        Wire__TensorStatus *tensor = &tensors[response.n_tensors];
+        *tensor = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
+        tensor->tensor = job->model.tensors[i];
+        tensor->steps = job->tallies[i].steps;
+        tensor->moments = (const char **)job->rule->moments;
+        tensor->n_moments = job->tallies[i].moments;
+        list[response.n_tensors++] = tensor;
+        if (response.n_tensors == TENSORS_PER_MESSAGE || i + 1 == job->model.count) {
+            link_send(link, &response.base, NULL);
+            response.n_tensors = 0;
+        }
+    }
+}

@@ -1,0 +1,300 @@
+/* Who is in a job: joining, leases, leaving, and what members say on their control links. */
+#include "server/core/lead/job.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/bits.h"
+#include "common/text.h"
+
+static struct wire_dtypes dtypes_of(const Wire__Join *join)
+{
+    return (struct wire_dtypes){(enum dtype)join->gradient_dtype, (enum dtype)join->weight_dtype};
+}
+
+bool join_check(const Wire__Join *join, struct status *status)
+{
+    if (!protocol_check(join->protocol, status) ||
+        !name_check("job", join->job, MAX_JOB_NAME_BYTES, status) ||
+        !rank_check(join->rank, join->world_size, status) ||
+        !wire_dtypes_check(dtypes_of(join), status))
+        return false;
+    if (join->trained.len != bits_bytes(join->n_tensors))
+        return fail(status, CODE_INVALID,
+                    "the set of trained tensors has %zu bytes; send %zu for %zu tensors",
+                    join->trained.len, bits_bytes(join->n_tensors), join->n_tensors);
+    return true;
+}
+
+struct member *roster_oldest(const struct job *job)
+{
+    struct member *oldest = NULL;
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        struct member *member = job->members[rank];
+        if (member && (!oldest || member->arrival < oldest->arrival))
+            oldest = member;
+    }
+    return oldest;
+}
+
+void roster_dismiss(struct job *job, struct member *member, const struct status *status)
+{
+    job->members[member->rank] = NULL;
+    job->member_count--;
+    job->unsettled = true;
+    if (job->member_count == 0)
+        job->departure.code = CODE_OK;
+    link_close(member->link, status);
+    message_free(member->paths);
+    message_free(member->request);
+    free(member);
+}
+
+void roster_remove(struct job *job, struct member *member, const struct status *status)
+{
+    struct status departure;
+    if (status->code == CODE_OK) {
+        status_set(&departure, CODE_ABORTED, "rank %u (%s) has left", member->rank,
+                   member->process);
+        log_line(&job->cluster->setup.log, LOG_INFO, "job '%s': %s at step %" PRIu64, job->name,
+                 departure.message, job->stamp.step);
+    } else {
+        status_set(&departure, CODE_ABORTED, "rank %u (%s) is gone: %s", member->rank,
+                   member->process, status->message);
+        cluster_report(job->cluster, job->name, "%s", departure.message);
+    }
+    /* Only the first is news: it is why the others go. */
+    if (member->welcomed && job->departure.code == CODE_OK)
+        job->departure = departure;
+    roster_dismiss(job, member, status);
+}
+
+void roster_clear(struct job *job, const struct status *status)
+{
+    if (job->member_count > 0)
+        cluster_report(job->cluster, job->name, "%s", status->message);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank])
+            roster_dismiss(job, job->members[rank], status);
+}
+
+/* ---- Joining */
+
+static bool check_history(const struct job *job, const Wire__Join *join, struct status *status)
+{
+    if (job->phase == JOB_FAILED) {
+        *status = job->failure;
+        return false;
+    }
+    if (job->stamp.step > 0 && !join->resume)
+        return fail(status, CODE_EXISTS,
+                    "job '%s' is already at step %" PRIu64
+                    "; to go on from there set resume (or STEPWELL_RESUME=1), or to start afresh "
+                    "run `stepwell delete` on it or choose another job name",
+                    job->name, job->stamp.step);
+    return true;
+}
+
+static bool check_company(const struct job *job, const Wire__Join *join, struct status *status)
+{
+    const struct member *oldest = roster_oldest(job);
+    if (!oldest)
+        return true;
+    if (join->world_size != job->world_size)
+        return fail(status, CODE_INVALID,
+                    "rank %u has a world size of %u, but rank %u (%s) has %u; they must agree",
+                    join->rank, join->world_size, oldest->rank, oldest->process, job->world_size);
+    struct wire_dtypes dtypes = dtypes_of(join);
+    if (dtypes.gradient != oldest->dtypes.gradient || dtypes.weight != oldest->dtypes.weight)
+        return fail(status, CODE_INVALID,
+                    "gradient_dtype and weight_dtype are %s and %s on rank %u, but %s and %s on "
+                    "rank %u; they must agree",
+                    dtype_name(dtypes.gradient), dtype_name(dtypes.weight), join->rank,
+                    dtype_name(oldest->dtypes.gradient), dtype_name(oldest->dtypes.weight),
+                    oldest->rank);
+    return true;
+}
+
+static bool check_model(const struct job *job, const struct model *model, const struct rule *rule,
+                        uint32_t rank, struct status *status)
+{
+    char ours[32];
+    char theirs[32] = "the shards";
+    text_format(ours, sizeof ours, "rank %u", rank);
+    if (job->member_count > 0)
+        text_format(theirs, sizeof theirs, "rank %u", roster_oldest(job)->rank);
+    if (rule != job->rule)
+        return fail(status, CODE_INVALID,
+                    "the optimizer is %s on %s, but %s on %s; use the same one, or another job",
+                    rule->name, ours, job->rule->name, theirs);
+    return model_compare(model, ours, &job->model, theirs, status);
+}
+
+static bool check_newcomer(struct job *job, const Wire__Join *join, struct status *status)
+{
+    struct model model = {0};
+    const struct rule *rule = rule_find(join->rule, status);
+    bool sound = rule && model_load(&model, join->tensors, join->n_tensors, status) &&
+                 check_history(job, join, status);
+    bool fits = sound && check_company(job, join, status) &&
+                check_model(job, &model, rule, join->rank, status);
+    model_free(&model);
+    /* Before there is any state, neither side is the right one, and all would wait in vain. */
+    if (sound && !fits && job->phase == JOB_GATHERING)
+        roster_clear(job, status);
+    return fits;
+}
+
+bool roster_add(struct job *job, struct link *link, const Wire__Join *join, struct status *status)
+{
+    if (!check_newcomer(job, join, status))
+        return false;
+    struct member *member = malloc(sizeof *member);
+    if (!member)
+        return fail_memory(status);
+    const struct lead_setup *setup = &job->cluster->setup;
+    *member = (struct member){.id = setup->entropy.next(setup->entropy.context),
+                              .rank = join->rank,
+                              .arrival = job->arrivals++,
+                              .dtypes = dtypes_of(join),
+                              .link = link,
+                              .renewed_ms = job->cluster->now_ms};
+    text_escape(member->process, sizeof member->process, join->process);
+    if (job->members[member->rank]) {
+        struct status fenced;
+        status_set(
+            &fenced, CODE_ABORTED,
+            "a duplicate rank %u joined from %s and took its place; give each trainer a rank "
+            "of its own, and each run a job of its own",
+            member->rank, member->process);
+        roster_remove(job, job->members[member->rank], &fenced);
+    }
+    job->world_size = join->world_size;
+    job->members[member->rank] = member;
+    job->member_count++;
+    job->unsettled = true;
+    log_line(&setup->log, LOG_INFO, "job '%s': rank %u of %u (%s) joined at step %" PRIu64,
+             job->name, member->rank, job->world_size, member->process, job->stamp.step);
+    return true;
+}
+
+/* ---- Hearing members */
+
+static void answer_heartbeat(const struct job *job, const struct member *member)
+{
+    if (!link_has_room(member->link))
+        return;
+    char text[WAITING_TEXT_BYTES];
+    uint32_t ranks[MAX_TRAINERS];
+    job_waiting_for(job, text, ranks);
+    Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
+    heartbeat.waiting_for = text;
+    heartbeat.lease_ms = job->cluster->setup.lease_ms;
+    frame_send(member->link, job->stamp, &heartbeat.base, NULL);
+}
+
+static bool hear_paths(const struct job *job, struct member *member, struct status *status)
+{
+    const Wire__Frame *frame = link_peek(member->link);
+    bool sound = member->welcomed && frame->paths->n_paths == job->cluster->setup.shards;
+    for (size_t i = 0; sound && i < frame->paths->n_paths; i++) {
+        const Wire__Path *path = frame->paths->paths[i];
+        sound = protobuf_c_enum_descriptor_get_value(&wire__transport__descriptor,
+                                                     (int)path->transport) &&
+                (!*path->reason || name_check("reason", path->reason, MAX_REASON_BYTES, status));
+    }
+    if (!sound)
+        return fail(status, CODE_INVALID,
+                    "Paths must follow Welcome, with a known transport and a short reason for each "
+                    "shard");
+    message_free(member->paths);
+    member->paths = link_take(member->link);
+    return true;
+}
+
+/* A Ready or a Discard. */
+static bool hear_request(struct job *job, struct member *member, struct status *status)
+{
+    const Wire__Frame *frame = link_peek(member->link);
+    int order = stamp_compare(frame_stamp(frame), job->stamp);
+    if (!member->welcomed || order > 0)
+        return fail_unexpected(status, frame, "for a round that is not open yet");
+    if (order < 0) {
+        link_skip(member->link);
+        return true;
+    }
+    if (frame->body_case == WIRE__FRAME__BODY_DISCARD) {
+        job->unsettled = true;
+        link_skip(member->link);
+        return true;
+    }
+    if (member->request || job->ballot.request)
+        return fail(status, CODE_INVALID, "Ready was repeated; wait for the lead's decision");
+    if (!plan_check(frame->ready, &job->model, job->rule, status))
+        return false;
+    if (!job->has_weights && frame->ready->goal != WIRE__GOAL__GOAL_ASSIGN)
+        return fail(status, CODE_PRECONDITION, "the job has no weights yet; assign them first");
+    member->request = link_take(member->link);
+    return true;
+}
+
+/* False if the member must go, with CODE_OK if it simply finished. */
+static bool hear(struct job *job, struct member *member, struct status *status)
+{
+    const Wire__Frame *frame = link_peek(member->link);
+    member->renewed_ms = job->cluster->now_ms;
+    switch (frame->body_case) {
+    case WIRE__FRAME__BODY_HEARTBEAT:
+        answer_heartbeat(job, member);
+        link_skip(member->link);
+        return true;
+    case WIRE__FRAME__BODY_PATHS:
+        return hear_paths(job, member, status);
+    case WIRE__FRAME__BODY_READY:
+    case WIRE__FRAME__BODY_DISCARD:
+        return hear_request(job, member, status);
+    case WIRE__FRAME__BODY_LEAVE:
+        return fail(status, *frame->leave->reason ? CODE_ABORTED : CODE_OK, "%s",
+                    frame->leave->reason);
+    default:
+        return fail_unexpected(status, frame, "from a member");
+    }
+}
+
+static bool is_alive(const struct job *job, const struct member *member, struct status *status)
+{
+    const struct link *link = member->link;
+    uint64_t lease_ms = job->cluster->setup.lease_ms;
+    if (link_drained(link))
+        return fail(status, CODE_ABORTED, "%s",
+                    *link->status.message ? link->status.message : "the connection closed");
+    if (job->cluster->now_ms - member->renewed_ms > lease_ms)
+        return fail(status, CODE_ABORTED,
+                    "it was silent for longer than its lease of %g s, so it is frozen or cut off "
+                    "(--lease sets the time)",
+                    (double)lease_ms / 1000);
+    return true;
+}
+
+bool roster_poll(struct job *job)
+{
+    bool active = false;
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        struct member *member = job->members[rank];
+        if (!member)
+            continue;
+        struct status status;
+        bool speaking = member->link->waiting != NULL;
+        if (speaking ? !hear(job, member, &status) : !is_alive(job, member, &status))
+            roster_remove(job, member, &status);
+        active |= speaking;
+    }
+    return active;
+}
+
+void roster_pardon(struct job *job)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank])
+            job->members[rank]->renewed_ms = job->cluster->now_ms;
+}

@@ -1,0 +1,208 @@
+#include "server/core/shard/part.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/text.h"
+
+struct part *part_new(const char *name, uint64_t epoch, struct store *store, struct batch *batch,
+                      struct status *status)
+{
+    struct part *part = calloc(1, sizeof *part);
+    if (!part) {
+        status_set_memory(status);
+        return NULL;
+    }
+    text_format(part->name, sizeof part->name, "%s", name);
+    part->epoch = epoch;
+    part->store = store;
+    part->orders_end = &part->orders;
+    if (round_init(&part->round, store, batch, status))
+        return part;
+    part_free(part, status);
+    return NULL;
+}
+
+static void free_seats(struct seat **seats, size_t count, const struct status *reason)
+{
+    for (size_t i = 0; i < count; i++)
+        seat_free(seats[i], reason);
+    free(seats);
+}
+
+static struct message *take_order(struct part *part)
+{
+    struct message *order = part->orders;
+    part->orders = order->next;
+    if (!part->orders)
+        part->orders_end = &part->orders;
+    return order;
+}
+
+void part_free(struct part *part, const struct status *reason)
+{
+    struct status ignored;
+    device_wait(part->store->device, part->round.mark, &ignored);
+    while (part->orders)
+        message_free(take_order(part));
+    free_seats(part->seats, part->seat_count, reason);
+    round_free(&part->round);
+    free(part);
+}
+
+void part_add_order(struct part *part, struct message *order)
+{
+    order->next = NULL;
+    *part->orders_end = order;
+    part->orders_end = &order->next;
+}
+
+/* Moves the member's seat out of the part, or makes one. */
+static struct seat *claim_seat(struct part *part, const Wire__Member *member, struct status *status)
+{
+    for (size_t i = 0; i < part->seat_count; i++) {
+        struct seat *seat = part->seats[i];
+        if (seat && seat->member == member->id) {
+            part->seats[i] = NULL;
+            return seat;
+        }
+    }
+    return seat_new(member, part->store, status);
+}
+
+static bool open_round(struct part *part, const Wire__Frame *frame, struct status *status)
+{
+    size_t count = frame->open->n_members;
+    if (count > MAX_TRAINERS)
+        return fail_unexpected(status, frame, "with too many members");
+    /* The device may still be reading regions and setting flags for the round that this replaces.
+     */
+    if (!device_wait(part->store->device, part->round.mark, status))
+        return false;
+    struct seat **seats = calloc(count + 1, sizeof(struct seat *));
+    bool ok = seats || fail_memory(status);
+    for (size_t i = 0; ok && i < count; i++) {
+        seats[i] = claim_seat(part, frame->open->members[i], status);
+        ok = seats[i] != NULL;
+    }
+    struct status gone;
+    status_set(&gone, CODE_ABORTED, "this trainer is no longer a member of the job");
+    free_seats(part->seats, part->seat_count, &gone);
+    part->seats = seats;
+    part->seat_count = seats ? count : 0;
+    return ok && round_seat(&part->round, frame_stamp(frame), seats, count, status);
+}
+
+static bool obey(struct part *part, struct link *lead, struct status *status)
+{
+    struct message *order = take_order(part);
+    const Wire__Frame *frame = message_frame(order);
+    bool ok = true;
+    if (frame->body_case == WIRE__FRAME__BODY_OPEN)
+        ok = open_round(part, frame, status);
+    else if (frame->body_case == WIRE__FRAME__BODY_READ)
+        store_read(part->store, part->round.batch, frame, lead);
+    else if (stamp_compare(frame_stamp(frame), part->round.stamp) != 0)
+        ok = fail_unexpected(status, frame, "for a round that is not open");
+    else if (frame->body_case == WIRE__FRAME__BODY_DECISION)
+        ok = round_decide(&part->round, frame->decision, status);
+    else
+        ok = round_set_plan(&part->round, order, status);
+    if (order != part->round.plan)
+        message_free(order);
+    return ok;
+}
+
+/* A trainer's frame can outrun the lead's word of the round, but by one step at most. */
+static enum push_outcome hear_request(struct part *part, size_t index, struct status *status)
+{
+    struct seat *seat = part->seats[index];
+    struct round *round = &part->round;
+    const Wire__Frame *frame = link_peek(seat->link);
+    if (frame->step > round->stamp.step + 1) {
+        status_set(status, CODE_OUT_OF_RANGE,
+                   "step %" PRIu64 " is out of range: the job is at step %" PRIu64
+                   "; send the step that the lead names",
+                   frame->step, round->stamp.step);
+        return PUSH_REFUSED;
+    }
+    if (seat_is_owed(seat) || frame->step > round->stamp.step)
+        return PUSH_EARLY;
+    int order = stamp_compare(frame_stamp(frame), round->stamp);
+    if (frame->body_case == WIRE__FRAME__BODY_PUSH) {
+        if (order != 0)
+            return order < 0 ? PUSH_TAKEN : PUSH_EARLY;
+        return round_add_push(round, index, seat->link->waiting, status);
+    }
+    /* The step cannot move while it is fed, since the next needs this member's push. */
+    if (round->phase == ROUND_APPLYING)
+        return PUSH_EARLY;
+    if (frame->epoch == part->epoch && frame->step == round->stamp.step)
+        seat->feed = (struct feed){.stamp = frame_stamp(frame)};
+    return PUSH_TAKEN;
+}
+
+static enum push_outcome hear(struct part *part, size_t index, struct status *status)
+{
+    struct seat *seat = part->seats[index];
+    const Wire__Frame *frame = link_peek(seat->link);
+    bool invited = seat->phase == SEAT_INVITED;
+    if (invited && frame->body_case == WIRE__FRAME__BODY_PATH)
+        return seat_choose_path(seat, frame->path, status) ? PUSH_TAKEN : PUSH_REFUSED;
+    if (!invited &&
+        (frame->body_case == WIRE__FRAME__BODY_PUSH || frame->body_case == WIRE__FRAME__BODY_PULL))
+        return hear_request(part, index, status);
+    status_set_unexpected(status, frame, invited ? "in place of Path" : "in place of Push or Pull");
+    return PUSH_REFUSED;
+}
+
+/* Cuts a member off, and has the lead put it out of the job. */
+static void complain(struct part *part, struct seat *seat, struct link *lead, const struct log *log,
+                     const struct status *status)
+{
+    log_line(log, LOG_WARNING, "job '%s': rank %u: %s", part->name, seat->rank, status->message);
+    Wire__Error error = error_from_status(status);
+    Wire__Complaint complaint = WIRE__COMPLAINT__INIT;
+    complaint.member = seat->member;
+    complaint.error = &error;
+    frame_send(lead, (struct stamp){.epoch = part->epoch}, &complaint.base, NULL);
+    seat_hang_up(seat, status);
+}
+
+static bool serve_seat(struct part *part, size_t index, bool *active, struct status *status)
+{
+    struct seat *seat = part->seats[index];
+    struct link *link = seat->link;
+    if (link->ended && link->status.code != CODE_CANCELLED && link->status.code != CODE_OK) {
+        *status = link->status;
+        return false;
+    }
+    /* The lead learns of a trainer's death for itself, and says more about it than this could. */
+    if (link->ended || link_drained(link)) {
+        seat_hang_up(seat, NULL);
+        return true;
+    }
+    enum push_outcome outcome = link->waiting ? hear(part, index, status) : PUSH_EARLY;
+    if (outcome == PUSH_TAKEN) {
+        link_skip(link);
+        *active = true;
+    }
+    return outcome != PUSH_REFUSED &&
+           seat_feed(seat, part->round.batch, round_published(&part->round), active, status);
+}
+
+bool part_poll(struct part *part, struct link *lead, const struct log *log, bool *active,
+               struct status *status)
+{
+    while (part->orders && !round_is_busy(&part->round)) {
+        *active = true;
+        if (!obey(part, lead, status))
+            return false;
+    }
+    for (size_t i = 0; i < part->seat_count; i++) {
+        struct status fault;
+        if (part->seats[i]->link && !serve_seat(part, i, active, &fault))
+            complain(part, part->seats[i], lead, log, &fault);
+    }
+    return round_advance(&part->round, lead, active, status);
+}

@@ -1,0 +1,35 @@
+/* A part is one job as one shard sees it. It takes the lead's orders in turn, and brings each
+ * seat's messages to the round. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "common/log.h"
+#include "server/core/shard/round.h"
+
+struct part {
+    LIST_ENTRY(part) entry;
+    char name[MAX_JOB_NAME_BYTES + 1];
+    uint64_t epoch;
+    struct store *store;
+    struct round round;
+    struct seat **seats; /* in rank order, as the round's contributions are */
+    size_t seat_count;
+    /* Orders wait here while the round is busy, so that other jobs' do not wait behind them. */
+    struct message *orders;
+    struct message **orders_end;
+};
+
+/* The store stays the caller's, and must outlive the part. */
+struct part *part_new(const char *name, uint64_t epoch, struct store *store, struct batch *batch,
+                      struct status *status);
+
+/* Its trainers are told `reason`. */
+void part_free(struct part *part, const struct status *reason);
+
+/* Takes an Open, Plan, Decision or Read. */
+void part_add_order(struct part *part, struct message *order);
+
+/* Sets `*active` if there was anything to do. After a failure the part can only be freed. */
+bool part_poll(struct part *part, struct link *lead, const struct log *log, bool *active,
+               struct status *status);

@@ -1,0 +1,391 @@
+#include "server/core/shard/round.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/bits.h"
+
+static const struct share *share_of(const struct round *round)
+{
+    return &round->store->share;
+}
+
+static const Wire__Ready *plan_of(const struct round *round)
+{
+    return message_frame(round->plan)->plan->ready;
+}
+
+static size_t set_bytes(const struct round *round)
+{
+    return bits_bytes(round->store->model.count);
+}
+
+static bool is_buffer(const struct round *round, size_t tensor)
+{
+    return round->store->model.tensors[tensor]->buffer;
+}
+
+static void enter(struct round *round, enum round_phase phase)
+{
+    round->phase = phase;
+    round->queued = 0;
+    round->applied = 0;
+    if (phase == ROUND_GATHERING) {
+        message_free(round->plan);
+        round->plan = NULL;
+    }
+}
+
+static void restart(struct round *round, struct stamp stamp)
+{
+    enter(round, ROUND_GATHERING);
+    round->stamp = stamp;
+    memset(round->summed, 0, share_of(round)->piece_count * sizeof *round->summed);
+    memset(round->norms, 0, sizeof round->norms);
+    memset(round->measured, 0, sizeof round->measured);
+    for (size_t i = 0; i < round->count; i++) {
+        round->contributions[i].buckets = 0;
+        round->contributions[i].nonfinite = false;
+    }
+}
+
+bool round_init(struct round *round, struct store *store, struct batch *batch,
+                struct status *status)
+{
+    *round = (struct round){.store = store, .batch = batch};
+    round->summed = calloc(store->share.piece_count + 1, sizeof *round->summed);
+    round->steps = calloc(store->model.count, sizeof *round->steps);
+    round->changed = calloc(set_bytes(round), 1);
+    return (round->summed && round->steps && round->changed) || fail_memory(status);
+}
+
+void round_free(struct round *round)
+{
+    message_free(round->plan);
+    free(round->contributions);
+    free(round->changed);
+    free(round->steps);
+    free(round->summed);
+}
+
+bool round_seat(struct round *round, struct stamp stamp, struct seat *const *seats, size_t count,
+                struct status *status)
+{
+    struct contribution *contributions =
+        calloc(count + 1, sizeof *contributions + set_bytes(round));
+    if (!contributions)
+        return fail_memory(status);
+    uint8_t *sets = (uint8_t *)(contributions + count);
+    for (size_t i = 0; i < count; i++)
+        contributions[i] =
+            (struct contribution){.seat = seats[i], .present = sets + i * set_bytes(round)};
+    free(round->contributions);
+    round->contributions = contributions;
+    round->count = count;
+    restart(round, stamp);
+    return true;
+}
+
+/* ---- Summing */
+
+static struct cargo cargo_of(const struct round *round, const struct contribution *contribution)
+{
+    return (struct cargo){share_of(round), contribution->present,
+                          contribution->assign ? DTYPE_NONE : contribution->seat->dtypes.gradient};
+}
+
+/* Gives the batch's newest task the sources that add up to the first `count` contributions to a
+ * piece, from its element `offset` on. */
+static void add_sources(struct round *round, const struct piece *piece, uint64_t offset,
+                        size_t count)
+{
+    size_t summed = round->summed[piece - share_of(round)->pieces];
+    if (summed > 0)
+        batch_source(round->batch, operand_at(store_sum(round->store, piece), offset));
+    for (size_t i = summed; i < count; i++) {
+        const struct region *region = round->contributions[i].seat->region;
+        struct cargo cargo = cargo_of(round, &round->contributions[i]);
+        if (!region || !cargo_has(&cargo, piece))
+            continue;
+        enum dtype dtype = cargo_dtype(&cargo, piece);
+        struct operand source = {region_piece(region, REGION_PUSH, piece, dtype), dtype, false};
+        batch_source(round->batch, operand_at(source, offset));
+    }
+}
+
+static void add_payload(struct round *round, size_t index, size_t end,
+                        const struct payload *payload)
+{
+    struct contribution *contribution = &round->contributions[index];
+    const struct share *share = share_of(round);
+    struct cargo cargo = cargo_of(round, contribution);
+    struct payload_reader reader = {.payload = payload};
+    batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
+    for (size_t i = share->buckets[contribution->buckets]; i < share->buckets[end]; i++) {
+        const struct piece *piece = &share->pieces[i];
+        if (!cargo_has(&cargo, piece))
+            continue;
+        for (uint64_t offset = 0; offset < piece->count;) {
+            struct task *task = batch_add(round->batch, piece->count - offset);
+            add_sources(round, piece, offset, index);
+            batch_source_payload(round->batch, &reader, cargo_dtype(&cargo, piece));
+            batch_sink(round->batch, operand_at(store_sum(round->store, piece), offset));
+            if (!contribution->assign && !is_buffer(round, piece->tensor))
+                task->nonfinite = &contribution->nonfinite;
+            offset += task->count;
+        }
+        round->summed[i] = (uint32_t)index + 1;
+    }
+    round->mark = batch_end(round->batch);
+}
+
+static bool begin_contribution(struct round *round, size_t index, const Wire__Push *push,
+                               struct status *status)
+{
+    if (push->present.len != set_bytes(round))
+        return fail(status, CODE_INVALID,
+                    "a round's first push must list its tensors in %zu bytes, not %zu",
+                    set_bytes(round), push->present.len);
+    for (size_t i = 0; index > 0 && i < round->store->model.count; i++)
+        if (bits_has(push->present.data, i) && (push->assign || is_buffer(round, i)))
+            return fail(status, CODE_INVALID, "only the lowest rank may assign tensor '%s'",
+                        round->store->model.tensors[i]->name);
+    memcpy(round->contributions[index].present, push->present.data, push->present.len);
+    round->contributions[index].assign = push->assign;
+    return true;
+}
+
+enum push_outcome round_add_push(struct round *round, size_t index, const struct message *message,
+                                 struct status *status)
+{
+    const Wire__Push *push = message_frame(message)->push;
+    struct contribution *contribution = &round->contributions[index];
+    bool shared = contribution->seat->region != NULL;
+    if (contribution->buckets == 0 && push->first_bucket == 0 &&
+        !begin_contribution(round, index, push, status))
+        return PUSH_REFUSED;
+    size_t end = contribution->buckets + push->buckets;
+    struct cargo cargo = cargo_of(round, contribution);
+    if (!cargo_check(&cargo, contribution->buckets, push->first_bucket, push->buckets, shared,
+                     message->payload.bytes, status))
+        return PUSH_REFUSED;
+    if (shared) {
+        contribution->nonfinite |= push->nonfinite;
+    } else {
+        for (size_t i = index; i-- > 0;)
+            if (round->contributions[i].buckets < end)
+                return PUSH_EARLY;
+        add_payload(round, index, end, &message->payload);
+    }
+    contribution->buckets = end;
+    return PUSH_TAKEN;
+}
+
+/* ---- Voting */
+
+bool round_set_plan(struct round *round, struct message *message, struct status *status)
+{
+    if (round->plan || round->count == 0)
+        return fail_unexpected(status, message_frame(message), "out of turn");
+    if (!plan_check(message_frame(message)->plan->ready, &round->store->model, round->store->rule,
+                    status))
+        return false;
+    round->plan = message;
+    return true;
+}
+
+static bool is_complete(const struct round *round)
+{
+    for (size_t i = 0; i < round->count; i++)
+        if (round->contributions[i].buckets < share_of(round)->bucket_count)
+            return false;
+    return true;
+}
+
+/* The trainers told the lead one thing and this shard another, unless one is at fault. */
+static bool check_pushes(const struct round *round, struct status *status)
+{
+    const Wire__Ready *plan = plan_of(round);
+    bool agree = true;
+    for (size_t byte = 0; byte < plan->present.len; byte++) {
+        uint8_t pushed = 0;
+        for (size_t i = 0; i < round->count; i++)
+            pushed |= round->contributions[i].present[byte];
+        agree &= pushed == plan->present.data[byte];
+    }
+    for (size_t i = 0; i < round->count; i++)
+        agree &= round->contributions[i].assign == (plan->goal == WIRE__GOAL__GOAL_ASSIGN);
+    if (agree || share_of(round)->bucket_count == 0)
+        return true;
+    return fail(
+        status, CODE_INVALID,
+        "the tensors pushed are not those announced to the lead; Push and Ready must agree");
+}
+
+static void vote(struct round *round, struct link *lead, const struct status *refusal)
+{
+    uint32_t ranks[MAX_TRAINERS];
+    Wire__Norm norms[MAX_CLIPS];
+    Wire__Norm *list[MAX_CLIPS];
+    Wire__Error error;
+    Wire__Vote vote = WIRE__VOTE__INIT;
+    vote.bytes = round->store->bytes;
+    vote.nonfinite_ranks = ranks;
+    vote.norms = list;
+    if (refusal) {
+        error = error_from_status(refusal);
+        vote.error = &error;
+    }
+    for (size_t i = 0; !refusal && i < round->count; i++)
+        if (round->contributions[i].nonfinite)
+            ranks[vote.n_nonfinite_ranks++] = round->contributions[i].seat->rank;
+    for (size_t i = 0; !refusal && i < plan_of(round)->n_clips; i++) {
+        norms[i] = (Wire__Norm)WIRE__NORM__INIT;
+        norms[i].words = round->norms[plan_norm_kind(plan_of(round), i)].words;
+        norms[i].n_words = NORM_WORDS;
+        list[vote.n_norms++] = &norms[i];
+    }
+    frame_send(lead, round->stamp, &vote.base, NULL);
+    bool binding = !refusal && plan_of(round)->goal != WIRE__GOAL__GOAL_MEASURE;
+    enter(round, binding ? ROUND_VOTED : ROUND_GATHERING);
+}
+
+/* Where the next slice of device work ends. */
+static size_t slice_end(const struct round *round)
+{
+    const struct share *share = share_of(round);
+    size_t end = round->queued;
+    for (uint64_t elements = 0;
+         end < share->bucket_count && elements < round->store->device->slice_elements; end++)
+        for (size_t i = share->buckets[end]; i < share->buckets[end + 1]; i++)
+            if (bits_has(plan_of(round)->present.data, share->pieces[i].tensor))
+                elements += share->pieces[i].count;
+    return end;
+}
+
+static void measure_slice(struct round *round, enum norm_kind kind)
+{
+    const struct share *share = share_of(round);
+    size_t end = slice_end(round);
+    batch_begin(round->batch, (struct operation){OPERATION_MEASURE, kind, &round->norms[kind], 0});
+    for (size_t i = share->buckets[round->queued]; i < share->buckets[end]; i++) {
+        const struct piece *piece = &share->pieces[i];
+        if (!bits_has(plan_of(round)->present.data, piece->tensor) ||
+            is_buffer(round, piece->tensor))
+            continue;
+        batch_add(round->batch, piece->count);
+        add_sources(round, piece, 0, round->count);
+    }
+    round->mark = batch_end(round->batch);
+    round->measured[kind] = end == share->bucket_count;
+    round->queued = round->measured[kind] ? 0 : end;
+}
+
+static void measure_or_vote(struct round *round, struct link *lead)
+{
+    for (size_t i = 0; i < plan_of(round)->n_clips; i++) {
+        enum norm_kind kind = plan_norm_kind(plan_of(round), i);
+        if (!round->measured[kind]) {
+            measure_slice(round, kind);
+            return;
+        }
+    }
+    vote(round, lead, NULL);
+}
+
+/* ---- Applying */
+
+static void begin_applying(struct round *round, float scale)
+{
+    struct store *store = round->store;
+    const Wire__Ready *plan = plan_of(round);
+    for (size_t i = 0; i < store->model.count; i++) {
+        const double *options = plan_options(plan, &store->model, i);
+        if (options && store->slots[i].elements > 0)
+            rule_prepare(store->rule, options, store->tallies[i].steps + 1,
+                         store->tallies[i].moments, &round->steps[i]);
+    }
+    plan_record(plan, &store->model, store->rule, store->tallies);
+    memcpy(round->changed, plan->present.data, plan->present.len);
+    for (size_t i = 0; i < round->count; i++)
+        round->contributions[i].seat->feed =
+            (struct feed){.stamp = round->stamp, .present = round->changed, .in_region = true};
+    round->scale = scale;
+    enter(round, ROUND_APPLYING);
+}
+
+bool round_decide(struct round *round, const Wire__Decision *decision, struct status *status)
+{
+    if (round->phase != ROUND_VOTED)
+        return fail(status, CODE_INTERNAL, "the lead decided a round before this shard voted");
+    if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
+        begin_applying(round, decision->scale);
+    else
+        restart(round, stamp_after(round->stamp, plan_of(round)->goal));
+    return true;
+}
+
+/* Queues the slice's updates or, as a call of their own, its assignments. */
+static void apply_slice(struct round *round, size_t end, bool updates)
+{
+    const struct share *share = share_of(round);
+    batch_begin(round->batch, (struct operation){updates ? OPERATION_UPDATE : OPERATION_COMBINE,
+                                                 .scale = round->scale});
+    for (size_t i = share->buckets[round->queued]; i < share->buckets[end]; i++) {
+        const struct piece *piece = &share->pieces[i];
+        bool stepped = plan_options(plan_of(round), share->model, piece->tensor) != NULL;
+        if (!bits_has(round->changed, piece->tensor) || stepped != updates)
+            continue;
+        struct task *task = batch_add(round->batch, piece->count);
+        add_sources(round, piece, 0, round->count);
+        if (updates) {
+            task->step = &round->steps[piece->tensor];
+            task->weights = store_master(round->store, piece).data;
+            for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++)
+                task->moments[moment] = store_moment(round->store, piece, moment).data;
+        } else {
+            batch_sink(round->batch, store_master(round->store, piece));
+        }
+        for (size_t member = 0; member < round->count; member++)
+            if (round->contributions[member].seat->region)
+                batch_sink(round->batch, seat_weights(round->contributions[member].seat, piece));
+    }
+    round->mark = batch_end(round->batch);
+}
+
+static void apply_or_finish(struct round *round)
+{
+    /* Pausing after each slice lets its weights leave before the next is begun. */
+    if (round->applied < round->queued) {
+        round->applied = round->queued;
+    } else {
+        size_t end = slice_end(round);
+        apply_slice(round, end, true);
+        apply_slice(round, end, false);
+        round->queued = end;
+    }
+    if (round->applied == share_of(round)->bucket_count)
+        restart(round, stamp_after(round->stamp, plan_of(round)->goal));
+}
+
+bool round_advance(struct round *round, struct link *lead, bool *active, struct status *status)
+{
+    if (round->phase == ROUND_GATHERING && round->plan && is_complete(round)) {
+        struct status refusal;
+        if (check_pushes(round, &refusal) && store_reserve(round->store, plan_of(round), &refusal))
+            enter(round, ROUND_MEASURING);
+        else
+            vote(round, lead, &refusal);
+        *active = true;
+    }
+    if (!round_is_busy(round))
+        return true;
+    *active = true;
+    struct device *device = round->store->device;
+    enum device_progress progress = device->ops->progress(device, round->mark, false, status);
+    if (progress == DEVICE_REACHED && round->phase == ROUND_MEASURING)
+        measure_or_vote(round, lead);
+    else if (progress == DEVICE_REACHED)
+        apply_or_finish(round);
+    return progress != DEVICE_BROKEN;
+}

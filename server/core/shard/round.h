@@ -1,0 +1,89 @@
+/* One shard's side of a round: it sums the members' pushes, votes, and applies the decision.
+ *
+ * Contributions are added in rank order, which is what makes the bits the same on every transport.
+ * One that comes by gRPC is added to the store's sum when its turn comes. One in a region is left
+ * there, for the update to read in its one pass, unless a later rank's needs it added first.
+ *
+ * Only an applied decision changes masters or moments, and by then nothing can fail but the
+ * device. */
+#pragma once
+
+#include "server/core/shard/seat.h"
+
+enum round_phase {
+    ROUND_GATHERING, /* for the pushes and the plan */
+    ROUND_MEASURING, /* all are in: finding the norms, and letting the device catch up */
+    ROUND_VOTED,
+    ROUND_APPLYING,
+};
+
+struct contribution {
+    struct seat *seat;
+    size_t buckets; /* delivered so far */
+    uint8_t *present;
+    bool assign;
+    bool nonfinite;
+};
+
+struct round {
+    struct stamp stamp;
+    enum round_phase phase;
+    struct store *store;
+    struct batch *batch;
+    struct message *plan;
+
+    /* By piece: how many contributions the store's sum stands for. */
+    uint32_t *summed;
+    struct norm norms[NORM_INFINITY + 1];
+    bool measured[NORM_INFINITY + 1];
+
+    /* Measuring and applying go a slice at a time. */
+    size_t queued;  /* buckets handed to the device */
+    size_t applied; /* buckets that it has finished updating */
+    uint64_t mark;
+    float scale;
+    struct rule_step *steps; /* by tensor */
+    uint8_t *changed;        /* the tensors of the last applied plan, which feeds refer to */
+
+    size_t count;
+    struct contribution *contributions; /* in rank order */
+};
+
+/* The round has no members until round_seat(). On failure it still needs freeing. */
+bool round_init(struct round *round, struct store *store, struct batch *batch,
+                struct status *status);
+void round_free(struct round *round);
+
+/* Starts afresh at `stamp` with these members. The round must not be busy. */
+bool round_seat(struct round *round, struct stamp stamp, struct seat *const *seats, size_t count,
+                struct status *status);
+
+/* While true, the lead's next order must wait. */
+static inline bool round_is_busy(const struct round *round)
+{
+    return round->phase == ROUND_MEASURING || round->phase == ROUND_APPLYING;
+}
+
+/* The buckets before this one hold their final weights. */
+static inline size_t round_published(const struct round *round)
+{
+    return round->phase == ROUND_APPLYING ? round->applied : round->store->share.bucket_count;
+}
+
+enum push_outcome {
+    PUSH_TAKEN,
+    PUSH_EARLY, /* it is not this member's turn: offer it again later */
+    PUSH_REFUSED,
+};
+
+/* Offers a Push of this round from the member at `index`. */
+enum push_outcome round_add_push(struct round *round, size_t index, const struct message *message,
+                                 struct status *status);
+
+/* Takes the message if it succeeds. */
+bool round_set_plan(struct round *round, struct message *message, struct status *status);
+bool round_decide(struct round *round, const Wire__Decision *decision, struct status *status);
+
+/* Does a slice of whatever is due, and votes to `lead` when it can. Sets `*active` if there was
+ * anything to do. Fails only if the device does. */
+bool round_advance(struct round *round, struct link *lead, bool *active, struct status *status);

@@ -1,0 +1,125 @@
+#include "server/core/shard/seat.h"
+
+#include <stdlib.h>
+
+struct seat *seat_new(const Wire__Member *member, struct store *store, struct status *status)
+{
+    struct wire_dtypes dtypes = {(enum dtype)member->gradient_dtype,
+                                 (enum dtype)member->weight_dtype};
+    if (!wire_dtypes_check(dtypes, status))
+        return NULL;
+    struct seat *seat = malloc(sizeof *seat);
+    if (!seat) {
+        status_set_memory(status);
+        return NULL;
+    }
+    *seat = (struct seat){.member = member->id,
+                          .rank = member->rank,
+                          .dtypes = dtypes,
+                          .store = store,
+                          .feed.next = store->share.bucket_count};
+    return seat;
+}
+
+void seat_hang_up(struct seat *seat, const struct status *status)
+{
+    link_close(seat->link, status);
+    seat->link = NULL;
+    seat->phase = SEAT_LEFT;
+}
+
+void seat_free(struct seat *seat, const struct status *status)
+{
+    if (!seat)
+        return;
+    seat_hang_up(seat, status);
+    region_free(seat->region);
+    free(seat);
+}
+
+void seat_invite(struct seat *seat, struct link *link, const char *socket, struct ticket ticket)
+{
+    seat->link = link;
+    seat->ticket = ticket;
+    seat->phase = SEAT_INVITED;
+    Wire__Invitation invitation = WIRE__INVITATION__INIT;
+    invitation.socket = socket;
+    invitation.ticket = (ProtobufCBinaryData){sizeof ticket, (uint8_t *)&ticket};
+    frame_send(link, (struct stamp){0}, &invitation.base, NULL);
+}
+
+void seat_offer_region(struct seat *seat, uint32_t shard, int descriptor)
+{
+    struct status status = {0};
+    seat->region = region_adopt(descriptor, &seat->store->model, seat->dtypes, &status);
+    if (seat->region)
+        *region_probe(seat->region, shard) = ~*region_probe(seat->region, shard);
+    Wire__Mapped mapped = WIRE__MAPPED__INIT;
+    mapped.refusal = status.message;
+    frame_send(seat->link, (struct stamp){0}, &mapped.base, NULL);
+}
+
+bool seat_choose_path(struct seat *seat, const Wire__Path *path, struct status *status)
+{
+    if (path->transport == WIRE__TRANSPORT__TRANSPORT_GRPC) {
+        region_free(seat->region);
+        seat->region = NULL;
+    } else if (path->transport != WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY || !seat->region) {
+        return fail(status, CODE_INVALID,
+                    "transport %d has not been set up; pass a region first, or choose gRPC",
+                    (int)path->transport);
+    }
+    seat->phase = SEAT_TAKEN;
+    return true;
+}
+
+struct operand seat_weights(const struct seat *seat, const struct piece *piece)
+{
+    enum dtype dtype = tensor_dtype(seat->store->model.tensors[piece->tensor], seat->dtypes.weight);
+    return (struct operand){region_piece(seat->region, REGION_WEIGHTS, piece, dtype), dtype, false};
+}
+
+static struct operand locate_master(const void *store, const struct piece *piece)
+{
+    return store_master(store, piece);
+}
+
+/* Copies a slice of the masters to the region, and says at which bucket it ended. */
+static bool fill_region(const struct seat *seat, struct batch *batch, size_t limit, size_t *end,
+                        struct status *status)
+{
+    const struct share *share = &seat->store->share;
+    batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
+    for (*end = seat->feed.next; *end < limit && !batch_is_ample(batch); ++*end) {
+        for (size_t i = share->buckets[*end]; i < share->buckets[*end + 1]; i++) {
+            batch_add(batch, share->pieces[i].count);
+            batch_source(batch, store_master(seat->store, &share->pieces[i]));
+            batch_sink(batch, seat_weights(seat, &share->pieces[i]));
+        }
+    }
+    return device_wait(batch->device, batch_end(batch), status);
+}
+
+bool seat_feed(struct seat *seat, struct batch *batch, size_t limit, bool *fed,
+               struct status *status)
+{
+    struct feed *feed = &seat->feed;
+    if (!seat->link || feed->next >= limit || !link_has_room(seat->link))
+        return true;
+    struct cargo cargo = {&seat->store->share, feed->present, seat->dtypes.weight};
+    size_t end = seat->region ? limit : cargo_message_end(&cargo, feed->next, limit);
+    if (seat->region && !feed->in_region && !fill_region(seat, batch, limit, &end, status))
+        return false;
+    Wire__Weights weights = WIRE__WEIGHTS__INIT;
+    weights.first_bucket = feed->next;
+    weights.buckets = end - feed->next;
+    feed->next = end;
+    *fed = true;
+    if (seat->region) {
+        frame_send(seat->link, feed->stamp, &weights.base, NULL);
+        return true;
+    }
+    struct origin masters = {locate_master, seat->store, &seat->store->loan};
+    return batch_send(batch, seat->link, feed->stamp, &weights.base, &cargo, weights.first_bucket,
+                      end, &masters, status);
+}

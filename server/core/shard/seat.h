@@ -1,0 +1,60 @@
+/* A seat is one member's place at one shard: its link, its region, and the weights owed to it.
+ *
+ * The lead's Open makes and ends seats. One outlives its link, since a round that has been voted
+ * on may still read the region of a trainer that has died. */
+#pragma once
+
+#include "common/handover.h"
+#include "common/region.h"
+#include "server/core/shard/store.h"
+
+enum seat_phase {
+    SEAT_VACANT,  /* waiting for Attach */
+    SEAT_INVITED, /* waiting for Path, and perhaps a region first */
+    SEAT_TAKEN,
+    SEAT_LEFT,
+};
+
+/* Weights on their way to the trainer. */
+struct feed {
+    struct stamp stamp;
+    const uint8_t *present; /* NULL for all */
+    size_t next;            /* bucket; the share's count when nothing is owed */
+    bool in_region;         /* the update wrote them there, so only word of it is owed */
+};
+
+struct seat {
+    uint64_t member;
+    uint32_t rank;
+    struct wire_dtypes dtypes;
+    struct store *store;
+    enum seat_phase phase;
+    struct link *link; /* NULL unless invited or taken */
+    struct ticket ticket;
+    struct region *region; /* NULL if payloads go by gRPC */
+    struct feed feed;
+};
+
+struct seat *seat_new(const Wire__Member *member, struct store *store, struct status *status);
+void seat_free(struct seat *seat, const struct status *status);
+
+/* Closes the link, and keeps the region. */
+void seat_hang_up(struct seat *seat, const struct status *status);
+
+/* The handshake, in order. The region is optional, and its descriptor stays the caller's. */
+void seat_invite(struct seat *seat, struct link *link, const char *socket, struct ticket ticket);
+void seat_offer_region(struct seat *seat, uint32_t shard, int descriptor);
+bool seat_choose_path(struct seat *seat, const Wire__Path *path, struct status *status);
+
+static inline bool seat_is_owed(const struct seat *seat)
+{
+    return seat->link && seat->feed.next < seat->store->share.bucket_count;
+}
+
+/* Where a piece's new weights go in the seat's region. */
+struct operand seat_weights(const struct seat *seat, const struct piece *piece);
+
+/* Sends some of what is owed, from the buckets before `limit`, if the link has room. Sets `*fed` if
+ * it sent anything. */
+bool seat_feed(struct seat *seat, struct batch *batch, size_t limit, bool *fed,
+               struct status *status);

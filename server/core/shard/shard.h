@@ -1,0 +1,45 @@
+/* A shard's core: it holds its share of every job, and does as the lead says.
+ *
+ * It does no I/O and has no thread. Its owner hands it links, and polls it with the time. */
+#pragma once
+
+#include "common/handover.h"
+#include "common/link.h"
+#include "common/log.h"
+#include "common/system.h"
+#include "kernels/device.h"
+
+/* What these point to must outlive the shard. */
+struct shard_setup {
+    uint32_t index;
+    uint32_t shards;
+    const char *address; /* where trainers reach it */
+    const char *socket;  /* where they hand over regions; empty for nowhere */
+    struct device *device;
+    struct log log;
+    struct entropy entropy;
+};
+
+struct shard;
+
+/* NULL if out of memory. */
+struct shard *shard_new(const struct shard_setup *setup);
+
+/* Closes every link. The jobs' memory goes with shard_free(), once the network has let go. */
+void shard_stop(struct shard *shard);
+void shard_free(struct shard *shard);
+
+/* Takes a new Cluster.Follow call, and enlists with the lead through it. */
+void shard_follow(struct shard *shard, struct link *lead);
+
+/* NULL while the shard has a link to the lead; otherwise why it lost the last one. */
+const struct status *shard_lead_lost(const struct shard *shard);
+
+/* Takes a Training.Exchange call. */
+void shard_accept(struct shard *shard, struct link *link);
+
+/* A region arrived with this ticket. The descriptor stays the caller's. */
+void shard_offer_region(struct shard *shard, const struct ticket *ticket, int descriptor);
+
+/* Does a bounded amount of work. While it returns true, poll again without waiting. */
+bool shard_poll(struct shard *shard, uint64_t now_ms);

@@ -1,0 +1,225 @@
+#include "server/core/shard/store.h"
+
+#include <stdlib.h>
+
+enum {
+    ALIGNMENT_BYTES = 64
+};
+
+/* One allocation on the device, shared by many tensors. */
+struct slab {
+    struct slab *next;
+    void *memory;
+    uint64_t bytes;
+};
+
+static uint64_t aligned(uint64_t bytes)
+{
+    return (bytes + ALIGNMENT_BYTES - 1) / ALIGNMENT_BYTES * ALIGNMENT_BYTES;
+}
+
+static void *add_slab(struct store *store, uint64_t bytes, struct status *status)
+{
+    struct slab *slab = malloc(sizeof *slab);
+    if (!slab) {
+        status_set_memory(status);
+        return NULL;
+    }
+    *slab = (struct slab){store->slabs, store->device->ops->allocate(store->device, bytes, status),
+                          bytes};
+    if (!slab->memory) {
+        free(slab);
+        return NULL;
+    }
+    store->slabs = slab;
+    return slab->memory;
+}
+
+static enum dtype master_dtype(const struct store *store, size_t tensor)
+{
+    return tensor_dtype(store->model.tensors[tensor], DTYPE_F32);
+}
+
+static bool place_masters(struct store *store, struct status *status)
+{
+    const struct share *share = &store->share;
+    store->tallies = calloc(store->model.count, sizeof *store->tallies);
+    store->slots = calloc(store->model.count, sizeof *store->slots);
+    store->positions = calloc(share->piece_count + 1, sizeof *store->positions);
+    if (!store->tallies || !store->slots || !store->positions)
+        return fail_memory(status);
+    for (size_t i = 0; i < share->piece_count; i++) {
+        struct slot *slot = &store->slots[share->pieces[i].tensor];
+        store->positions[i] = slot->elements;
+        slot->elements += share->pieces[i].count;
+    }
+    for (size_t i = 0; i < store->model.count; i++) {
+        store->slots[i].offset = store->bytes;
+        store->bytes += aligned(store->slots[i].elements * dtype_bytes(master_dtype(store, i)));
+    }
+    if (store->bytes == 0)
+        return true;
+    store->masters = add_slab(store, store->bytes, status);
+    store->sums = store->masters ? add_slab(store, store->bytes, status) : NULL;
+    return store->sums != NULL;
+}
+
+struct store *store_new(const Wire__Create *create, uint32_t shard, struct device *device,
+                        struct status *status)
+{
+    struct store *store = calloc(1, sizeof *store);
+    if (!store) {
+        status_set_memory(status);
+        return NULL;
+    }
+    atomic_init(&store->loan.holders, 1);
+    store->device = device;
+    store->rule = rule_find(create->rule, status);
+    if (store->rule && model_load(&store->model, create->tensors, create->n_tensors, status) &&
+        map_check(create->map, &store->model, status) &&
+        share_make(&store->share, &store->model, create->map, shard, status) &&
+        place_masters(store, status))
+        return store;
+    store_free(store);
+    return NULL;
+}
+
+bool store_is_lent(const struct store *store)
+{
+    return atomic_load(&store->loan.holders) > 1;
+}
+
+void store_free(struct store *store)
+{
+    for (struct slab *slab = store->slabs, *next; slab; slab = next) {
+        next = slab->next;
+        store->device->ops->release(store->device, slab->memory, slab->bytes);
+        free(slab);
+    }
+    free(store->positions);
+    free(store->slots);
+    free(store->tallies);
+    share_free(&store->share);
+    model_free(&store->model);
+    free(store);
+}
+
+/* The bytes that a tensor lacks for this moment under the plan. */
+static uint64_t missing_bytes(const struct store *store, const Wire__Ready *plan, size_t tensor,
+                              uint32_t moment)
+{
+    const struct slot *slot = &store->slots[tensor];
+    const double *options =
+        slot->moments[moment] ? NULL : plan_options(plan, &store->model, tensor);
+    if (!options || moment >= rule_moment_count(store->rule, options))
+        return 0;
+    return aligned(slot->elements * sizeof(float));
+}
+
+static bool reserve_moment(struct store *store, const Wire__Ready *plan, uint32_t moment,
+                           struct status *status)
+{
+    uint64_t total = 0;
+    for (size_t i = 0; i < store->model.count; i++)
+        total += missing_bytes(store, plan, i, moment);
+    if (total == 0)
+        return true;
+    float *memory = add_slab(store, total, status);
+    if (!memory)
+        return false;
+    store->bytes += total;
+    for (size_t i = 0; i < store->model.count; i++) {
+        uint64_t bytes = missing_bytes(store, plan, i, moment);
+        if (bytes > 0)
+            store->slots[i].moments[moment] = memory;
+        memory += bytes / sizeof(float);
+    }
+    return true;
+}
+
+bool store_reserve(struct store *store, const Wire__Ready *plan, struct status *status)
+{
+    for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++)
+        if (!reserve_moment(store, plan, moment, status))
+            return false;
+    return true;
+}
+
+static struct operand locate(const struct store *store, const struct piece *piece, void *slot)
+{
+    struct operand start = {slot, master_dtype(store, piece->tensor), true};
+    return slot ? operand_at(start, store->positions[piece - store->share.pieces]) : start;
+}
+
+struct operand store_master(const struct store *store, const struct piece *piece)
+{
+    return locate(store, piece, store->masters + store->slots[piece->tensor].offset);
+}
+
+struct operand store_sum(const struct store *store, const struct piece *piece)
+{
+    return locate(store, piece, store->sums + store->slots[piece->tensor].offset);
+}
+
+struct operand store_moment(const struct store *store, const struct piece *piece, uint32_t moment)
+{
+    return locate(store, piece, store->slots[piece->tensor].moments[moment]);
+}
+
+static bool send_excerpt(struct batch *batch, struct operand source, uint64_t first, uint64_t count,
+                         const Wire__Frame *frame, struct link *lead, struct status *status)
+{
+    size_t bytes = count * dtype_bytes(source.dtype);
+    struct parcel *parcel = parcel_new(bytes);
+    if (!parcel)
+        return fail_memory(status);
+    batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
+    batch_add(batch, count);
+    batch_source(batch, source);
+    batch_sink(batch, (struct operand){parcel->bytes, source.dtype, false});
+    bool ok = device_wait(batch->device, batch_end(batch), status);
+    Wire__Excerpt excerpt = WIRE__EXCERPT__INIT;
+    excerpt.id = frame->read->id;
+    excerpt.first = first;
+    struct payload payload = {&(struct iovec){parcel->bytes, bytes}, 1, bytes, &parcel->loan};
+    if (ok)
+        frame_send(lead, frame_stamp(frame), &excerpt.base, &payload);
+    loan_drop(&parcel->loan);
+    return ok;
+}
+
+static bool send_excerpts(const struct store *store, struct batch *batch, const Wire__Frame *frame,
+                          struct link *lead, struct status *status)
+{
+    const Wire__Read *read = frame->read;
+    for (size_t i = 0; i < store->share.piece_count; i++) {
+        const struct piece *piece = &store->share.pieces[i];
+        uint64_t first = read->first > piece->first ? read->first : piece->first;
+        uint64_t end = piece->first + piece->count;
+        end = read->first + read->count < end ? read->first + read->count : end;
+        if (piece->tensor != read->tensor || first >= end)
+            continue;
+        struct operand array = {0};
+        if (read->array <= RULE_MAX_MOMENTS)
+            array = read->array ? store_moment(store, piece, read->array - 1)
+                                : store_master(store, piece);
+        if (!array.data)
+            return fail(status, CODE_NOT_FOUND, "the tensor has no array %u", read->array);
+        if (!send_excerpt(batch, operand_at(array, first - piece->first), first, end - first, frame,
+                          lead, status))
+            return false;
+    }
+    return true;
+}
+
+void store_read(const struct store *store, struct batch *batch, const Wire__Frame *frame,
+                struct link *lead)
+{
+    struct status status = {0};
+    Wire__Excerpt last = WIRE__EXCERPT__INIT;
+    last.id = frame->read->id;
+    bool ok = send_excerpts(store, batch, frame, lead, &status);
+    Wire__Error error = error_from_status(&status);
+    last.error = ok ? NULL : &error;
+    frame_send(lead, frame_stamp(frame), &last.base, NULL);
+}

@@ -1,0 +1,48 @@
+/* A store is one shard's part of one job's state: master weights, moments, and room for a sum, all
+ * in the device's memory. */
+#pragma once
+
+#include "kernels/batch.h"
+#include "server/core/plan.h"
+
+/* A tensor's pieces on this shard lie end to end. */
+struct slot {
+    uint64_t offset; /* in bytes, among the masters and among the sums */
+    uint64_t elements;
+    float *moments[RULE_MAX_MOMENTS]; /* NULL until a step needs them */
+};
+
+struct store {
+    struct loan loan; /* the masters are lent to the network; the store is its first holder */
+    struct store *next;
+    struct device *device;
+    const struct rule *rule;
+    struct model model;
+    struct share share;
+    struct tally *tallies; /* by tensor */
+    struct slot *slots;    /* by tensor */
+    uint64_t *positions;   /* by piece: its first element within its slot */
+    char *masters;
+    char *sums;
+    struct slab *slabs;
+    uint64_t bytes; /* of masters and moments */
+};
+
+struct store *store_new(const Wire__Create *create, uint32_t shard, struct device *device,
+                        struct status *status);
+
+/* While true, the network still refers to the masters and the store must not be freed. */
+bool store_is_lent(const struct store *store);
+void store_free(struct store *store);
+
+/* Allocates any moments that the plan needs, so that applying it cannot fail. */
+bool store_reserve(struct store *store, const Wire__Ready *plan, struct status *status);
+
+struct operand store_master(const struct store *store, const struct piece *piece);
+struct operand store_sum(const struct store *store, const struct piece *piece);
+/* Its data is NULL if the tensor has no such moment. */
+struct operand store_moment(const struct store *store, const struct piece *piece, uint32_t moment);
+
+/* Answers a Read with a copy of this shard's part of the range. */
+void store_read(const struct store *store, struct batch *batch, const Wire__Frame *frame,
+                struct link *lead);

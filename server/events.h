@@ -1,0 +1,19 @@
+/* What reaches a server from its own machine, by libevent: signals, regions, and its owner's end.
+ *
+ * None of it is urgent, so it needs no thread: the server's loop looks in every few milliseconds.
+ */
+#pragma once
+
+#include "server/core/shard/shard.h"
+
+struct events;
+
+/* With an `owner_pid`, the server stops once that process is no longer its parent. */
+struct events *events_open(int owner_pid, struct status *status);
+void events_close(struct events *events);
+
+/* The name of the socket that takes regions. */
+const char *events_socket(const struct events *events);
+
+/* Handles whatever has happened, without waiting. Returns why the server should stop, or NULL. */
+const char *events_poll(struct events *events, struct shard *shard);

@@ -1,0 +1,41 @@
+/* stepwell-server: exits with 0 when told to stop, 2 for a bad flag, and 1 for any other failure.
+ */
+#include <signal.h>
+#include <stdio.h>
+
+#include <sys/resource.h>
+
+#include "common/text.h"
+#include "server/server.h"
+
+/* The usual soft limit, 1,024 descriptors, would be reached at 500 trainers. */
+static void raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    struct settings settings;
+    struct status status;
+    if (!settings_parse(argc, argv, &settings, &status)) {
+        char escaped[STATUS_MESSAGE_BYTES];
+        text_escape(escaped, sizeof escaped, status.message);
+        fprintf(stderr, "stepwell-server: %s\n", escaped);
+        return 2;
+    }
+    signal(SIGPIPE, SIG_IGN);
+    raise_descriptor_limit();
+
+    char name[32];
+    text_format(name, sizeof name, "shard %u", settings.shard);
+    struct log log = {log_to_stderr, name};
+    if (server_run(&settings, &log, &status))
+        return 0;
+    log_line(&log, LOG_ERROR, "%s", status.message);
+    return 1;
+}

@@ -1,0 +1,186 @@
+#include "server/server.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "common/limits.h"
+#include "common/methods.h"
+#include "server/core/lead/lead.h"
+#include "server/core/shard/shard.h"
+#include "server/events.h"
+#include "server/introspection/introspection.h"
+
+enum {
+    IDLE_MS = 20,
+    EVENTS_MS = 5,
+    REDIAL_MS = 2000,
+};
+
+static const struct rpc_method *const LEAD_METHODS[] = {
+    [LEAD_CONTROL] = &METHOD_CONTROL,         [LEAD_FOLLOW] = &METHOD_FOLLOW,
+    [LEAD_GET_STATUS] = &METHOD_GET_STATUS,   [LEAD_LIST_TENSORS] = &METHOD_LIST_TENSORS,
+    [LEAD_READ_TENSOR] = &METHOD_READ_TENSOR, [LEAD_DELETE_JOB] = &METHOD_DELETE_JOB,
+};
+
+#define LEAD_CALLS (sizeof LEAD_METHODS / sizeof(void *))
+#define ROUTES (LEAD_CALLS + 1 + INTROSPECTION_ROUTES)
+
+struct lead_door {
+    struct server *server;
+    enum lead_call call;
+};
+
+struct server {
+    const struct settings *settings;
+    const struct log *log;
+    char address[MAX_ADDRESS_BYTES + 1];
+    struct events *events;
+    struct device *device;
+    struct rpc *rpc;
+    struct introspection *introspection;
+    struct shard *shard;
+    struct lead *lead;  /* on shard 0 only */
+    uint64_t redial_ms; /* when to call the lead again; 0 while it is being followed */
+    struct lead_door doors[LEAD_CALLS];
+    struct rpc_route routes[ROUTES];
+};
+
+static void accept_for_lead(void *context, struct link *link)
+{
+    const struct lead_door *door = context;
+    const struct settings *settings = door->server->settings;
+    if (door->server->lead) {
+        lead_accept(door->server->lead, link, door->call);
+        return;
+    }
+    struct status status;
+    status_set(&status, CODE_INVALID, "this is shard %u, not the lead; use the lead's address, %s",
+               settings->shard, settings->lead);
+    link_close(link, &status);
+}
+
+static void accept_for_shard(void *server, struct link *link)
+{
+    shard_accept(((struct server *)server)->shard, link);
+}
+
+static bool start_listening(struct server *server, struct status *status)
+{
+    struct rpc_route *route = server->routes;
+    for (size_t call = 0; call < LEAD_CALLS; call++) {
+        server->doors[call] = (struct lead_door){server, (enum lead_call)call};
+        *route++ = (struct rpc_route){LEAD_METHODS[call], accept_for_lead, &server->doors[call]};
+    }
+    *route++ = (struct rpc_route){&METHOD_EXCHANGE, accept_for_shard, server};
+    introspection_routes(server->introspection, route);
+    int port = rpc_listen(server->rpc, server->settings->listen, server->routes, ROUTES, status);
+    if (port != 0)
+        settings_address(server->settings, port, server->address, sizeof server->address);
+    return port != 0;
+}
+
+static bool follow(struct server *server, struct status *status)
+{
+    struct link *near = NULL;
+    struct link *far;
+    if (!server->lead)
+        near = rpc_dial(server->rpc, server->settings->lead, &METHOD_FOLLOW, true);
+    else if (link_pair(METHOD_FOLLOW.request, METHOD_FOLLOW.response, &near, &far))
+        lead_accept(server->lead, far, LEAD_FOLLOW);
+    if (!near)
+        return fail_memory(status);
+    shard_follow(server->shard, near);
+    server->redial_ms = 0;
+    return true;
+}
+
+static bool start_cores(struct server *server, struct status *status)
+{
+    const struct settings *settings = server->settings;
+    struct entropy entropy = {system_random, NULL};
+    server->shard = shard_new(&(struct shard_setup){settings->shard, settings->shards,
+                                                    server->address, events_socket(server->events),
+                                                    server->device, *server->log, entropy});
+    if (settings->shard == 0)
+        server->lead = lead_new(
+            &(struct lead_setup){settings->shards, settings->lease_ms, *server->log, entropy});
+    if (!server->shard || (settings->shard == 0 && !server->lead))
+        return fail_memory(status);
+    return follow(server, status);
+}
+
+static bool start(struct server *server, struct status *status)
+{
+    const struct settings *settings = server->settings;
+    server->events = events_open(settings->owner_pid, status);
+    server->device =
+        server->events ? device_open(settings->device, settings->threads, status) : NULL;
+    server->introspection = server->device ? introspection_open(status) : NULL;
+    server->rpc = server->introspection ? rpc_open(status) : NULL;
+    if (!server->rpc || !start_listening(server, status) || !start_cores(server, status))
+        return false;
+    log_line(server->log, LOG_INFO, "Stepwell %s is at %s, on %s; the lead is %s", STEPWELL_VERSION,
+             server->address, server->device->description,
+             settings->lead ? settings->lead : "here");
+    printf("listening on %s\n", server->address);
+    fflush(stdout);
+    return true;
+}
+
+static bool keep_following(struct server *server, uint64_t now_ms, struct status *status)
+{
+    const struct status *lost = shard_lead_lost(server->shard);
+    if (!lost)
+        return true;
+    const char *lead = server->lead ? server->address : server->settings->lead;
+    if (lost->code == CODE_INVALID)
+        return fail(status, lost->code, "cannot follow the lead at %s: %s", lead, lost->message);
+    if (server->redial_ms == 0) {
+        log_line(server->log, LOG_WARNING, "lost the lead at %s (%s); calling it again", lead,
+                 lost->message);
+        server->redial_ms = now_ms + REDIAL_MS;
+    }
+    return now_ms < server->redial_ms || follow(server, status);
+}
+
+static bool serve(struct server *server, struct status *status)
+{
+    for (uint64_t events_ms = 0;;) {
+        uint64_t now_ms = system_now_ms();
+        if (now_ms >= events_ms) {
+            events_ms = now_ms + EVENTS_MS;
+            const char *reason = events_poll(server->events, server->shard);
+            if (reason) {
+                log_line(server->log, LOG_INFO, "stopping on %s", reason);
+                return true;
+            }
+            if (!keep_following(server, now_ms, status))
+                return false;
+        }
+        bool active = server->lead && lead_poll(server->lead, now_ms);
+        active |= shard_poll(server->shard, now_ms);
+        active |= introspection_poll(server->introspection);
+        rpc_wait(server->rpc, active ? 0 : IDLE_MS);
+    }
+}
+
+static void stop(struct server *server)
+{
+    lead_free(server->lead);
+    if (server->shard)
+        shard_stop(server->shard);
+    introspection_close(server->introspection);
+    rpc_close(server->rpc);
+    shard_free(server->shard);
+    if (server->device)
+        server->device->ops->close(server->device);
+    events_close(server->events);
+}
+
+bool server_run(const struct settings *settings, const struct log *log, struct status *status)
+{
+    struct server server = {.settings = settings, .log = log};
+    bool ok = start(&server, status) && serve(&server, status);
+    stop(&server);
+    return ok;
+}
