@@ -64,6 +64,8 @@ bool seat_choose_path(struct seat *seat, const Wire__Path *path, struct status *
     if (path->transport == WIRE__TRANSPORT__TRANSPORT_GRPC) {
         region_free(seat->region);
         seat->region = NULL;
+        if (!store_reserve_sums(seat->store, status))
+            return false;
     } else if (path->transport != WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY || !seat->region) {
         return fail(status, CODE_INVALID,
                     "transport %d has not been set up; pass a region first, or choose gRPC",

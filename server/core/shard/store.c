@@ -57,11 +57,11 @@ static bool place_masters(struct store *store, struct status *status)
         store->slots[i].offset = store->bytes;
         store->bytes += aligned(store->slots[i].elements * dtype_bytes(master_dtype(store, i)));
     }
+    store->master_bytes = store->bytes;
     if (store->bytes == 0)
         return true;
     store->masters = add_slab(store, store->bytes, status);
-    store->sums = store->masters ? add_slab(store, store->bytes, status) : NULL;
-    return store->sums != NULL;
+    return store->masters != NULL;
 }
 
 struct store *store_new(const Wire__Create *create, uint32_t shard, struct device *device,
@@ -102,6 +102,14 @@ void store_free(struct store *store)
     share_free(&store->share);
     model_free(&store->model);
     free(store);
+}
+
+bool store_reserve_sums(struct store *store, struct status *status)
+{
+    if (store->sums || store->master_bytes == 0)
+        return true;
+    store->sums = add_slab(store, store->master_bytes, status);
+    return store->sums != NULL;
 }
 
 /* The bytes that a tensor lacks for this moment under the plan. */

@@ -23,7 +23,8 @@ struct store {
     struct slot *slots;    /* by tensor */
     uint64_t *positions;   /* by piece: its first element within its slot */
     char *masters;
-    char *sums;
+    char *sums; /* NULL until a member pushes by gRPC */
+    uint64_t master_bytes;
     struct slab *slabs;
     uint64_t bytes; /* of masters and moments */
 };
@@ -34,6 +35,8 @@ struct store *store_new(const Wire__Create *create, uint32_t shard, struct devic
 /* While true, the network still refers to the masters and the store must not be freed. */
 bool store_is_lent(const struct store *store);
 void store_free(struct store *store);
+
+bool store_reserve_sums(struct store *store, struct status *status);
 
 /* Allocates any moments that the plan needs, so that applying it cannot fail. */
 bool store_reserve(struct store *store, const Wire__Ready *plan, struct status *status);

@@ -1,0 +1,35 @@
+/* cmocka, and the assertions that tests share. Include it after the code under test. */
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "common/status.h"
+
+#undef fail /* cmocka has its own */
+#include <cmocka.h>
+
+#define assert_contains(text, part)                                    \
+    do {                                                               \
+        if (!strstr(text, part))                                       \
+            fail_msg("expected \"%s\" within \"%s\"", (part), (text)); \
+    } while (0)
+
+#define assert_status(status, expected_code, part)       \
+    do {                                                 \
+        assert_non_null(status);                         \
+        assert_contains((status)->message, part);        \
+        assert_int_equal((status)->code, expected_code); \
+    } while (0)
+
+/* A small seeded generator (splitmix64). */
+static inline uint64_t next_random(uint64_t *state)
+{
+    uint64_t value = *state += UINT64_C(0x9e3779b97f4a7c15);
+    value = (value ^ value >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+    value = (value ^ value >> 27) * UINT64_C(0x94d049bb133111eb);
+    return value ^ value >> 31;
+}

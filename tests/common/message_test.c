@@ -1,0 +1,99 @@
+/* Parsing messages from pieces, with protobuf-c's own packing as the reference. */
+#include <stdlib.h>
+
+#include "common/frame.h"
+#include "tests/check.h"
+
+enum {
+    PAYLOAD_BYTES = 300,
+    WIRE_BYTES = 400,
+};
+
+/* protobuf-c puts the payload between the stamp and the body; a sender of ours puts it last. */
+static size_t pack(uint8_t *wire, uint8_t *payload)
+{
+    for (size_t i = 0; i < PAYLOAD_BYTES; i++)
+        payload[i] = (uint8_t)(i * 7);
+    Wire__Push push = WIRE__PUSH__INIT;
+    push.first_bucket = 1234567;
+    Wire__Frame frame = WIRE__FRAME__INIT;
+    frame.epoch = UINT64_MAX;
+    frame.payload = (ProtobufCBinaryData){PAYLOAD_BYTES, payload};
+    frame.body_case = WIRE__FRAME__BODY_PUSH;
+    frame.push = &push;
+    return protobuf_c_message_pack(&frame.base, wire);
+}
+
+static struct message *decode(uint8_t *wire, size_t bytes, uint64_t *random, struct status *status)
+{
+    struct iovec parts[2 * WIRE_BYTES];
+    struct parcel *token = parcel_new(0);
+    struct payload pieces = {parts, 0, bytes, &token->loan};
+    for (size_t done = 0; done < bytes; done += parts[pieces.count++].iov_len) {
+        size_t length = next_random(random) % 9;
+        parts[pieces.count] =
+            (struct iovec){wire + done, length < bytes - done ? length : bytes - done};
+    }
+    struct message *message = message_decode(&wire__frame__descriptor, &pieces, status);
+    loan_drop(&token->loan);
+    return message;
+}
+
+static void a_payload_is_read_in_place_however_it_was_cut(void **state)
+{
+    (void)state;
+    uint8_t wire[WIRE_BYTES];
+    uint8_t payload[PAYLOAD_BYTES];
+    size_t bytes = pack(wire, payload);
+    for (uint64_t seed = 0; seed < 200; seed++) {
+        struct status status;
+        struct message *message = decode(wire, bytes, &(uint64_t){seed}, &status);
+        assert_non_null(message);
+        assert_int_equal(message_frame(message)->epoch, UINT64_MAX);
+        assert_int_equal(message_frame(message)->push->first_bucket, 1234567);
+        assert_int_equal(message->payload.bytes, PAYLOAD_BYTES);
+        assert_in_range((uintptr_t)message->payload.parts[0].iov_base, (uintptr_t)wire,
+                        (uintptr_t)(wire + bytes));
+        uint8_t copy[PAYLOAD_BYTES];
+        payload_copy(&(struct payload_reader){.payload = &message->payload}, copy, PAYLOAD_BYTES);
+        assert_memory_equal(copy, payload, PAYLOAD_BYTES);
+        message_free(message);
+    }
+}
+
+static void damage_is_refused_or_read_as_protobuf_c_reads_it(void **state)
+{
+    (void)state;
+    size_t refused = 0;
+    for (uint64_t seed = 0; seed < 20000; seed++) {
+        uint64_t random = seed;
+        uint8_t wire[WIRE_BYTES];
+        uint8_t payload[PAYLOAD_BYTES];
+        size_t bytes = pack(wire, payload);
+        wire[next_random(&random) % 14] = (uint8_t)next_random(&random);
+        wire[bytes - 1 - next_random(&random) % 8] = (uint8_t)next_random(&random);
+        bytes -= seed % 3 ? 0 : next_random(&random) % bytes;
+        struct status status;
+        struct message *message = decode(wire, bytes, &random, &status);
+        ProtobufCMessage *reference =
+            protobuf_c_message_unpack(&wire__frame__descriptor, NULL, bytes, wire);
+        if (!message) {
+            assert_status(&status, CODE_INVALID, "malformed");
+            refused++;
+        } else if (reference) {
+            assert_int_equal(message->payload.bytes, ((Wire__Frame *)reference)->payload.len);
+        }
+        message_free(message);
+        protobuf_c_message_free_unpacked(reference, NULL);
+    }
+    assert_in_range(refused, 1000, 19000);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_payload_is_read_in_place_however_it_was_cut),
+        cmocka_unit_test(damage_is_refused_or_read_as_protobuf_c_reads_it),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,227 @@
+/* Joining, leaving, leases and lost shards. */
+#include "tests/core/rig.h"
+
+/* Two shards and two trainers that have made one step, from 100 to 99. */
+static struct rig *stepped_rig(uint64_t seed)
+{
+    struct rig *rig = rig_new(2, seed);
+    rig_enrol_all(rig, 2, seed % 4);
+    for (size_t rank = 0; rank < 2; rank++) {
+        pupil_fill(&rig->pupils[rank], 1);
+        pupil_step(rig, &rig->pupils[rank]);
+    }
+    rig_settle(rig);
+    return rig;
+}
+
+static void leave_all(struct rig *rig)
+{
+    for (size_t i = 0; i < rig->pupil_count; i++)
+        trainer_leave(rig->pupils[i].trainer);
+    rig_settle(rig);
+}
+
+static void a_trainer_killed_at_any_point_leaves_a_whole_step(void **state)
+{
+    (void)state;
+    unsigned outcomes = 0;
+    for (uint64_t turns = 0; turns < 48; turns++) {
+        struct rig *rig = stepped_rig(turns);
+        struct pupil *survivor = &rig->pupils[turns / 4 % 2];
+        struct pupil *victim = &rig->pupils[1 - turns / 4 % 2];
+        pupil_step(rig, survivor);
+        pupil_step(rig, victim);
+        for (uint64_t turn = 0; turn < turns / 3; turn++) {
+            trainer_poll(survivor->trainer, rig->now_ms);
+            trainer_poll(victim->trainer, rig->now_ms);
+            lead_poll(rig->lead, rig->now_ms);
+            shard_poll(rig->shards[0], rig->now_ms);
+            shard_poll(rig->shards[1], rig->now_ms);
+        }
+        pupil_kill(victim);
+        rig_settle(rig);
+        bool applied = !trainer_failure(survivor->trainer);
+        if (applied)
+            assert_pupil_holds(survivor, 2, 98);
+        else
+            assert_status(trainer_failure(survivor->trainer), CODE_ABORTED, "(pupil) is gone");
+        assert_job_holds(rig, applied ? 2 : 1, applied ? 98 : 99);
+        outcomes |= 1U << applied;
+        rig_free(rig);
+    }
+    assert_int_equal(outcomes, 3);
+}
+
+static void a_frozen_trainer_is_named_when_its_lease_ends(void **state)
+{
+    (void)state;
+    struct rig *rig = stepped_rig(0);
+    rig_pass_time(rig, 500);
+    rig->pupils[1].frozen = true;
+    pupil_step(rig, &rig->pupils[0]);
+    rig_pass_time(rig, RIG_LEASE_MS / 2);
+    assert_true(trainer_is_busy(rig->pupils[0].trainer));
+    rig_pass_time(rig, RIG_LEASE_MS);
+    assert_status(trainer_failure(rig->pupils[0].trainer), CODE_ABORTED,
+                  "rank 1 (pupil) is gone: it was silent");
+
+    rig->pupils[1].frozen = false;
+    pupil_step(rig, &rig->pupils[1]);
+    rig_settle(rig);
+    assert_status(trainer_failure(rig->pupils[1].trainer), CODE_ABORTED, "lease");
+    assert_job_holds(rig, 1, 99);
+    rig_free(rig);
+}
+
+static void a_slow_trainer_is_waited_for_and_named_but_not_put_out(void **state)
+{
+    (void)state;
+    struct rig *rig = stepped_rig(0);
+    pupil_step(rig, &rig->pupils[0]);
+    rig_pass_time(rig, 31000);
+    assert_contains(rig->log, "step 1 has waited 30 s for rank 1 to push");
+    assert_contains(rig->log, "rank 0 has waited 30 s for rank 1 to push");
+    struct message *message = rig_status(rig);
+    const Wire__JobStatus *job = ((const Wire__GetStatusResponse *)message->body)->jobs[0];
+    assert_int_equal(job->n_late_ranks, 1);
+    assert_int_equal(job->late_ranks[0], 1);
+    message_free(message);
+
+    pupil_step(rig, &rig->pupils[1]);
+    rig_settle(rig);
+    assert_pupil_holds(&rig->pupils[0], 2, 98);
+    rig_free(rig);
+}
+
+static void a_lead_that_was_itself_stopped_puts_nobody_out(void **state)
+{
+    (void)state;
+    struct rig *rig = stepped_rig(0);
+    rig->now_ms += UINT64_C(10) * RIG_LEASE_MS;
+    lead_poll(rig->lead, rig->now_ms);
+    rig_pass_time(rig, 500);
+    assert_pupil_holds(&rig->pupils[0], 1, 99);
+    rig_free(rig);
+}
+
+static void a_timeout_names_the_missing_ranks(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_new(1, 0);
+    struct pupil *pupil = rig_enrol(rig, (struct enrolment){.rank = 1, .world_size = 3});
+    rig_pass_time(rig, RIG_TIMEOUT_MS);
+    assert_status(trainer_failure(pupil->trainer), CODE_DEADLINE, "for ranks 0, 2 to join");
+    rig_free(rig);
+}
+
+static void a_job_that_has_stepped_is_joined_only_to_resume(void **state)
+{
+    (void)state;
+    struct rig *rig = stepped_rig(0);
+    leave_all(rig);
+    struct pupil *fresh = rig_enrol(rig, (struct enrolment){.world_size = 1});
+    rig_settle(rig);
+    assert_status(trainer_failure(fresh->trainer), CODE_EXISTS, "stepwell delete");
+
+    for (uint32_t rank = 0; rank < 3; rank++)
+        rig_enrol(rig, (struct enrolment){rank, 3, .shared = rank == 1, .resume = true});
+    rig_settle(rig);
+    for (uint32_t rank = 0; rank < 3; rank++)
+        assert_pupil_holds(&rig->pupils[3 + rank], 1, 99);
+    rig_free(rig);
+}
+
+static void a_job_that_never_stepped_goes_with_its_trainers(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_new(2, 0);
+    rig_enrol_all(rig, 2, 0);
+    leave_all(rig);
+    struct message *message = rig_status(rig);
+    assert_int_equal(((const Wire__GetStatusResponse *)message->body)->n_jobs, 0);
+    message_free(message);
+    rig_free(rig);
+}
+
+static void a_new_claimant_takes_over_a_rank_in_the_middle_of_a_round(void **state)
+{
+    (void)state;
+    for (uint64_t seed = 0; seed < 4; seed++) {
+        struct rig *rig = stepped_rig(seed);
+        pupil_fill(&rig->pupils[1], 4);
+        pupil_step(rig, &rig->pupils[1]);
+        rig_settle(rig);
+        struct pupil *heir = rig_enrol(rig, (struct enrolment){0, 2, .resume = true});
+        rig_settle(rig);
+        assert_status(trainer_failure(rig->pupils[0].trainer), CODE_ABORTED, "duplicate rank 0");
+        assert_pupil_holds(heir, 1, 99);
+        pupil_step(rig, heir);
+        rig_settle(rig);
+        assert_pupil_holds(&rig->pupils[1], 2, 97);
+        rig_free(rig);
+    }
+}
+
+static void a_different_model_is_refused_and_the_job_goes_on(void **state)
+{
+    (void)state;
+    struct rig *rig = stepped_rig(0);
+    struct pupil *odd = rig_enrol(rig, (struct enrolment){1, 2, .resume = true, .longer = 9});
+    rig_settle(rig);
+    assert_status(trainer_failure(odd->trainer), CODE_INVALID,
+                  "float32 [9] 'empty' on rank 1, but float32 [0] 'empty' on rank 0");
+    pupil_step(rig, &rig->pupils[0]);
+    pupil_step(rig, &rig->pupils[1]);
+    rig_settle(rig);
+    assert_pupil_holds(&rig->pupils[1], 2, 98);
+    rig_free(rig);
+}
+
+static void different_options_show_both_values(void **state)
+{
+    (void)state;
+    struct rig *rig = stepped_rig(0);
+    struct status status;
+    assert_true(recipe_set_option(&rig->pupils[1].recipe, 0, "lr", 0.25, &status));
+    pupil_step(rig, &rig->pupils[0]);
+    pupil_step(rig, &rig->pupils[1]);
+    rig_settle(rig);
+    const char *both = "lr of group 0 is 0.25 on rank 1, but 1 on rank 0";
+    assert_status(trainer_failure(rig->pupils[1].trainer), CODE_INVALID, both);
+    assert_status(trainer_failure(rig->pupils[0].trainer), CODE_ABORTED, both);
+    assert_job_holds(rig, 1, 99);
+    rig_free(rig);
+}
+
+static void a_lost_shard_fails_its_jobs_by_name(void **state)
+{
+    (void)state;
+    struct rig *rig = stepped_rig(0);
+    pupil_step(rig, &rig->pupils[0]);
+    shard_free(rig->shards[1]);
+    rig->shards[1] = NULL;
+    struct pupil *late = rig_enrol(rig, (struct enrolment){0, 2, .resume = true});
+    rig_settle(rig);
+    assert_status(trainer_failure(rig->pupils[1].trainer), CODE_DATA_LOSS,
+                  "shard 1 (s:2) was lost");
+    assert_status(trainer_failure(late->trainer), CODE_DATA_LOSS, "stepwell delete");
+    rig_free(rig);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_trainer_killed_at_any_point_leaves_a_whole_step),
+        cmocka_unit_test(a_frozen_trainer_is_named_when_its_lease_ends),
+        cmocka_unit_test(a_slow_trainer_is_waited_for_and_named_but_not_put_out),
+        cmocka_unit_test(a_lead_that_was_itself_stopped_puts_nobody_out),
+        cmocka_unit_test(a_timeout_names_the_missing_ranks),
+        cmocka_unit_test(a_job_that_has_stepped_is_joined_only_to_resume),
+        cmocka_unit_test(a_job_that_never_stepped_goes_with_its_trainers),
+        cmocka_unit_test(a_new_claimant_takes_over_a_rank_in_the_middle_of_a_round),
+        cmocka_unit_test(a_different_model_is_refused_and_the_job_goes_on),
+        cmocka_unit_test(different_options_show_both_values),
+        cmocka_unit_test(a_lost_shard_fails_its_jobs_by_name),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,265 @@
+#include <stdlib.h>
+
+#include "common/methods.h"
+#include "common/text.h"
+#include "tests/core/rig.h"
+
+static const char *const ADDRESSES[RIG_SHARDS] = {"s:1", "s:2", "s:3", "s:4", "s:5"};
+
+/* For hand_over(), which has no context. */
+static struct rig *current;
+
+static uint64_t draw(void *rig)
+{
+    return next_random(&((struct rig *)rig)->random) | 1;
+}
+
+static void keep_line(void *context, enum log_level level, const char *line)
+{
+    (void)level;
+    struct rig *rig = context;
+    text_append(rig->log, sizeof rig->log, "%s\n", line);
+}
+
+struct link *rig_call_lead(struct rig *rig, enum lead_call call, const ProtobufCMessage *request)
+{
+    static const struct rpc_method *const methods[] = {
+        [LEAD_CONTROL] = &METHOD_CONTROL,         [LEAD_FOLLOW] = &METHOD_FOLLOW,
+        [LEAD_GET_STATUS] = &METHOD_GET_STATUS,   [LEAD_LIST_TENSORS] = &METHOD_LIST_TENSORS,
+        [LEAD_READ_TENSOR] = &METHOD_READ_TENSOR, [LEAD_DELETE_JOB] = &METHOD_DELETE_JOB,
+    };
+    struct link *near;
+    struct link *far;
+    assert_true(link_pair(methods[call]->request, methods[call]->response, &near, &far));
+    lead_accept(rig->lead, far, call);
+    if (request)
+        link_send(near, request, NULL);
+    return near;
+}
+
+struct link *rig_call_shard(struct rig *rig, uint32_t shard)
+{
+    struct link *near;
+    struct link *far;
+    assert_true(link_pair(METHOD_EXCHANGE.request, METHOD_EXCHANGE.response, &near, &far));
+    shard_accept(rig->shards[shard], far);
+    return near;
+}
+
+static uint32_t shard_at(const char *address)
+{
+    return (uint32_t)(address[2] - '1');
+}
+
+static struct link *dial(void *rig, const char *address, bool control)
+{
+    return control ? rig_call_lead(rig, LEAD_CONTROL, NULL)
+                   : rig_call_shard(rig, shard_at(address));
+}
+
+static bool hand_over(const char *socket, const struct ticket *ticket, int descriptor,
+                      struct status *status)
+{
+    (void)status;
+    shard_offer_region(current->shards[shard_at(socket)], ticket, descriptor);
+    return true;
+}
+
+struct rig *rig_new(uint32_t shards, uint64_t seed)
+{
+    struct rig *rig = current = calloc(1, sizeof *rig);
+    assert_non_null(rig);
+    struct status status;
+    struct log log = {keep_line, rig};
+    struct entropy entropy = {draw, rig};
+    rig->random = seed;
+    rig->now_ms = 1000000;
+    rig->shard_count = shards;
+    rig->device = device_open("cpu", 1, &status);
+    assert_non_null(rig->device);
+    /* Short slices, so that others get turns in the middle of an update. */
+    rig->device->slice_elements = 1000;
+    rig->lead = lead_new(&(struct lead_setup){shards, RIG_LEASE_MS, log, entropy});
+    for (uint32_t i = 0; i < shards; i++) {
+        rig->shards[i] = shard_new(&(struct shard_setup){i, shards, ADDRESSES[i], ADDRESSES[i],
+                                                         rig->device, log, entropy});
+        shard_follow(rig->shards[i], rig_call_lead(rig, LEAD_FOLLOW, NULL));
+    }
+    return rig;
+}
+
+void pupil_kill(struct pupil *pupil)
+{
+    trainer_free(pupil->trainer);
+    pupil->trainer = NULL;
+}
+
+void rig_free(struct rig *rig)
+{
+    for (struct pupil *pupil = rig->pupils; pupil < rig->pupils + rig->pupil_count; pupil++) {
+        pupil_kill(pupil);
+        recipe_free(&pupil->recipe);
+        for (size_t i = 0; i < RIG_TENSORS; i++) {
+            free(pupil->weights[i]);
+            free(pupil->storage[i]);
+        }
+    }
+    lead_free(rig->lead);
+    for (uint32_t i = 0; i < rig->shard_count; i++)
+        shard_free(rig->shards[i]);
+    rig->device->ops->close(rig->device);
+    free(rig);
+}
+
+static void declare(struct pupil *pupil, struct enrolment enrolment)
+{
+    static const char *const names[RIG_TENSORS] = {"large", "odd", "scalar", "empty"};
+    struct status status;
+    pupil->recipe.rule = rule_find("sgd", &status);
+    assert_true(recipe_set_option(&pupil->recipe, 0, "lr", 1, &status));
+    for (size_t i = 0; i < RIG_TENSORS; i++) {
+        uint64_t elements = RIG_ELEMENTS[i] ? RIG_ELEMENTS[i] : enrolment.longer;
+        Wire__Tensor tensor = WIRE__TENSOR__INIT;
+        tensor.name = names[i];
+        tensor.dtype = WIRE__DTYPE__DTYPE_FLOAT32;
+        tensor.shape = &elements;
+        tensor.n_shape = elements != 1;
+        assert_true(recipe_add_tensor(&pupil->recipe, &tensor, 0, &status));
+        pupil->weights[i] = calloc(elements + 1, sizeof(float));
+        pupil->gradients[i] = pupil->storage[i] = calloc(elements + 1, sizeof(float));
+        for (uint64_t k = 0; k < elements; k++)
+            pupil->weights[i][k] = 100.0F + (float)enrolment.rank;
+    }
+    pupil->arrays = (struct arrays){(void *const *)pupil->weights, pupil->gradients};
+}
+
+struct pupil *rig_enrol(struct rig *rig, struct enrolment enrolment)
+{
+    assert_true(rig->pupil_count < RIG_TRAINERS);
+    struct pupil *pupil = &rig->pupils[rig->pupil_count++];
+    declare(pupil, enrolment);
+    struct trainer_setup setup = {.job = "job",
+                                  .address = ADDRESSES[0],
+                                  .process = "pupil",
+                                  .rank = enrolment.rank,
+                                  .world_size = enrolment.world_size,
+                                  .resume = enrolment.resume,
+                                  .timeout_ms = RIG_TIMEOUT_MS,
+                                  .recipe = &pupil->recipe,
+                                  .device = rig->device,
+                                  .log = {keep_line, rig},
+                                  .dial = dial,
+                                  .dial_context = rig,
+                                  .hand_over = enrolment.shared ? hand_over : NULL};
+    struct status status;
+    pupil->trainer = trainer_join(&setup, &pupil->arrays, rig->now_ms, &status);
+    assert_non_null(pupil->trainer);
+    return pupil;
+}
+
+void rig_enrol_all(struct rig *rig, uint32_t count, unsigned shared)
+{
+    for (uint32_t rank = 0; rank < count; rank++)
+        rig_enrol(rig, (struct enrolment){rank, count, .shared = shared >> rank & 1});
+    rig_settle(rig);
+    for (uint32_t rank = 0; rank < count; rank++)
+        assert_pupil_holds(&rig->pupils[rank], 0, 100);
+}
+
+static bool poll_one(struct rig *rig, size_t index)
+{
+    if (index < rig->shard_count)
+        return rig->shards[index] && shard_poll(rig->shards[index], rig->now_ms);
+    if (index == rig->shard_count)
+        return lead_poll(rig->lead, rig->now_ms);
+    struct pupil *pupil = &rig->pupils[index - rig->shard_count - 1];
+    return pupil->trainer && !pupil->frozen && trainer_poll(pupil->trainer, rig->now_ms);
+}
+
+void rig_settle(struct rig *rig)
+{
+    size_t count = rig->shard_count + 1 + rig->pupil_count;
+    /* One quiet turn is not enough: a core may have sent something and had nothing more to do. */
+    for (int turn = 0, quiet = 0; quiet < 2; turn++) {
+        assert_true(turn < 100000);
+        bool active = false;
+        for (size_t i = 0; i < 2 * count; i++)
+            active |= poll_one(rig, next_random(&rig->random) % count);
+        for (size_t i = 0; !active && i < count; i++)
+            active |= poll_one(rig, i);
+        quiet = active ? 0 : quiet + 1;
+    }
+}
+
+void rig_pass_time(struct rig *rig, uint64_t ms)
+{
+    for (uint64_t end_ms = rig->now_ms + ms; rig->now_ms < end_ms; rig->now_ms += 100)
+        rig_settle(rig);
+    rig_settle(rig);
+}
+
+void pupil_fill(struct pupil *pupil, float gradient)
+{
+    for (size_t i = 0; i < RIG_TENSORS; i++)
+        for (uint64_t k = 0; k < RIG_ELEMENTS[i]; k++)
+            pupil->storage[i][k] = gradient;
+}
+
+void pupil_step(struct rig *rig, struct pupil *pupil)
+{
+    struct status status;
+    assert_true(trainer_step(pupil->trainer, &pupil->arrays, rig->now_ms, &status));
+}
+
+void pupil_clip(struct rig *rig, struct pupil *pupil, double max_norm, double norm_type)
+{
+    struct status status;
+    assert_true(
+        trainer_clip(pupil->trainer, &pupil->arrays, max_norm, norm_type, rig->now_ms, &status));
+}
+
+static void assert_all(const float *values, uint64_t count, float expected)
+{
+    for (uint64_t i = 0; i < count; i++)
+        if (values[i] != expected)
+            fail_msg("element %zu is %g, not %g", (size_t)i, values[i], expected);
+}
+
+void assert_pupil_holds(const struct pupil *pupil, uint64_t step_count, float weight)
+{
+    if (trainer_failure(pupil->trainer))
+        fail_msg("%s", trainer_failure(pupil->trainer)->message);
+    assert_false(trainer_is_busy(pupil->trainer));
+    assert_int_equal(trainer_outcome(pupil->trainer)->step_count, step_count);
+    for (size_t i = 0; i < RIG_TENSORS; i++)
+        assert_all(pupil->weights[i], RIG_ELEMENTS[i], weight);
+}
+
+struct message *rig_status(struct rig *rig)
+{
+    Wire__GetStatusRequest request = WIRE__GET_STATUS_REQUEST__INIT;
+    struct link *link = rig_call_lead(rig, LEAD_GET_STATUS, &request.base);
+    rig_settle(rig);
+    struct message *message = link_take(link);
+    assert_non_null(message);
+    link_close(link, NULL);
+    return message;
+}
+
+void assert_job_holds(struct rig *rig, uint64_t step_count, float weight)
+{
+    Wire__ReadTensorRequest request = WIRE__READ_TENSOR_REQUEST__INIT;
+    request.tensor = "large";
+    struct link *link = rig_call_lead(rig, LEAD_READ_TENSOR, &request.base);
+    rig_settle(rig);
+    uint64_t count = 0;
+    for (; link->waiting; link_skip(link)) {
+        const Wire__ReadTensorResponse *response = link_peek(link);
+        assert_int_equal(response->step, step_count);
+        assert_all(response->values, response->n_values, weight);
+        count += response->n_values;
+    }
+    assert_string_equal(link->status.message, "");
+    assert_int_equal(count, RIG_ELEMENTS[0]);
+    link_close(link, NULL);
+}
