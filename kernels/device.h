@@ -2,12 +2,13 @@
  *
  * Work is queued in order and may finish later. Take a mark after queueing; once the device has
  * reached it, sinks, flags and norms are final. Tasks, their operand lists, rule steps and sources
- * in host memory are used up by the time a call returns. A device that breaks stays broken, and
+ * in unpinned host memory are used up by the time a call returns. A device that breaks stays broken, and
  * says so when asked about a mark. One thread at a time. */
 #pragma once
 
 #include <stdint.h>
 
+#include "common/backing.h"
 #include "common/dtype.h"
 #include "common/status.h"
 #include "kernels/norm.h"
@@ -49,6 +50,7 @@ enum device_progress {
 struct device {
     const struct device_ops *ops;
     char description[128];   /* such as "cpu (avx2, 8 threads)" */
+    char gpu[48];            /* its UUID, the same in every process; empty for the CPU */
     bool host_memory;        /* the host can address what it allocates */
     uint64_t slice_elements; /* work for a few milliseconds: queue this much, then see to peers */
 };
@@ -72,17 +74,48 @@ struct device_ops {
                     enum norm_kind kind, struct norm *norm);
 
     /* In one pass: takes `scale` times each task's sum as the gradient, steps its weights and
-     * moments, and writes the new weights to its sinks too. */
+     * moments, and writes the new weights to its sinks too. A sink may be a source of its type. */
     void (*update)(struct device *device, const struct task *tasks, size_t count, float scale);
 
     uint64_t (*mark)(struct device *device);
     /* With `wait`, never answers DEVICE_WORKING. Mark 0 is always reached. */
     enum device_progress (*progress)(struct device *device, uint64_t mark, bool wait,
                                      struct status *status);
+
+    /* The rest are NULL on the CPU. */
+
+    /* Until give_back(), work is queued on the caller's cudaStream_t, where NULL is the legacy
+     * default stream, and the device is this thread's current one. */
+    void (*borrow)(struct device *device, void *stream);
+    void (*give_back)(struct device *device);
+
+    /* Whether kernels can use the `bytes` at a caller's pointer. A bad one would break the device,
+     * and the caller's own work with it. */
+    bool (*reaches)(struct device *device, const void *memory, uint64_t bytes);
+
+    /* As backing_create() and backing_adopt(), in the device's memory. One from another GPU is
+     * adopted if this one can reach it. Free them, once idle, before closing the device. */
+    struct backing *(*create_backing)(struct device *device, uint64_t bytes, struct status *status);
+    struct backing *(*adopt_backing)(struct device *device, int descriptor, uint64_t bytes,
+                                     struct status *status);
+
+    /* Says that some page-aligned host memory stays mapped until unpin(), and that sources in it
+     * stay as they are until their mark, so the device may use it in place. It locks pages a block
+     * at a time, as work first touches them, and copies as before where it cannot. */
+    void (*pin)(struct device *device, void *memory, uint64_t bytes);
+    void (*unpin)(struct device *device, void *memory);
 };
 
-/* `name` is "auto" or "cpu". With 0 threads, the CPU uses as many as this process may run. */
+/* `name` is "cpu", "cuda:K" or "auto", which means cuda:0 if the machine has a GPU. With 0 threads,
+ * the CPU uses as many as this process may run. */
 struct device *device_open(const char *name, uint32_t threads, struct status *status);
+
+/* How many GPUs "cuda:K" can name. 0 also if there is no driver, or this build has no CUDA. */
+uint32_t device_gpu_count(void);
+
+/* Runs every rule, sum, norm and conversion on the device and on the CPU, and fails, naming the
+ * first, if any bit differs. */
+bool device_check(struct device *device, struct status *status);
 
 /* How many threads this process may run at once: its CPU affinity, capped by its cgroup's quota. */
 uint32_t device_host_threads(void);

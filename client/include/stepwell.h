@@ -67,7 +67,7 @@ typedef enum stepwell_log_level {
 } stepwell_log_level;
 
 typedef enum stepwell_resume {
-    STEPWELL_RESUME_DEFAULT = 0, /* as STEPWELL_RESUME says, or else no */
+    STEPWELL_RESUME_DEFAULT = 0, /* as STEPWELL_RESUME says, or else yes only with `min_trainers` */
     STEPWELL_RESUME_NO = 1,
     STEPWELL_RESUME_YES = 2,
 } stepwell_resume;
@@ -80,7 +80,8 @@ typedef struct stepwell_options {
     const char *address;
     /* Default: STEPWELL_JOB, then "default". */
     const char *job;
-    /* "auto" (the default) takes shared memory where it can; "grpc" never does. */
+    /* "auto" (the default) takes device regions, shared memory and NCCL where it can; "grpc"
+     * never does. */
     const char *transport;
     /* With `world_size` 0, both come from RANK and WORLD_SIZE, or else are 0 and 1. */
     uint32_t rank;
@@ -99,6 +100,11 @@ typedef struct stepwell_options {
      * trainer. Default: warnings and errors go to stderr. */
     void (*log)(void *context, stepwell_log_level level, const char *line);
     void *log_context;
+    /* Where the tensors are: "cpu" (the default) or "cuda:K". */
+    const char *device;
+    /* If not 0, the job goes on without lost trainers while it has this many, and pauses below
+     * that. Default: it needs every rank, and a lost one is an error for the others. */
+    uint32_t min_trainers;
 } stepwell_options;
 
 /* Values of a tensor's `group` besides a parameter group's index. */
@@ -126,6 +132,9 @@ typedef struct stepwell_arrays {
     /* NULL for a tensor with no gradient. Not read for buffers or frozen parameters, nor by
      * stepwell_join() and stepwell_push_weights(). Never written. */
     const void *const *gradients;
+    /* On a GPU, the cudaStream_t on which to read and write them; NULL is the legacy default
+     * stream. The call waits for its own work on that stream, never for the whole device. */
+    void *stream;
 } stepwell_arrays;
 
 typedef struct stepwell_report {
