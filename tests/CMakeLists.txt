@@ -9,6 +9,7 @@ function(stepwell_add_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endfunction()
 
+add_subdirectory(standin) # first, since the others may link it
 add_subdirectory(common)
 add_subdirectory(kernels)
 add_subdirectory(core)

@@ -1,6 +1,26 @@
 /* A strict stand-in for the CUDA calls that Stepwell makes, for machines with no GPU. It is for
  * tests alone, and nothing that passes on it counts as a result on a GPU.
  *
+ * Where CUDA would return an error, so does this. Where a GPU would fault or go silently wrong,
+ * this says why and aborts; host code that touches device memory gets SIGSEGV. It cannot see races
+ * within a kernel, what nvcc does with the code, speed, or a driver that departs from its
+ * documentation.
+ *
+ * The machine is described by variables, read at the first call:
+ *
+ *   STANDIN_GPUS=N            4 unless set, and at most 8; CUDA_VISIBLE_DEVICES may list numbers
+ *   STANDIN_MEMORY_MIB=N      of each GPU, 4096 unless set; each process has all of it
+ *   STANDIN_DRIVER=N          its version, such as 12040 for an old one; 0 for no driver
+ *   STANDIN_NO_VMM=1          cuMemCreate and its kin are not supported
+ *   STANDIN_NO_PEERS=1        no GPU can be given access to another's memory
+ *   STANDIN_NO_SHARING=1      an import succeeds, but its memory is not the exporter's
+ *   STANDIN_NO_KEYS=1         do without the processor's protection keys: see space.h
+ *   STANDIN_WRONG_BIT=KERNEL  each launch of combine, measure or update gets one bit wrong
+ *   STANDIN_FAIL=CALL:N,...   the Nth use of CALL fails; with N+, so does each later one. CALL is a
+ *                             function's name, or "any". Allocations run out of memory, while
+ *                             launches, copies and waits break the context for good. CALL:N=E
+ *                             gives error number E instead.
+ *
  * Code under test sees only NVIDIA's headers. This one is for tests, and for stand-ins of libraries
  * that would launch kernels of their own. Any thread may call anything here. */
 #pragma once
@@ -11,8 +31,8 @@
 
 /* Queues work on a cudaStream_t, where NULL is the current GPU's legacy default stream. When its
  * turn comes, `poll` is called by whichever thread asks about the stream, until it returns true; a
- * query that finds it unfinished says so and returns. A poll must not block, and may call nothing of
- * CUDA's, only standin_reach() and standin_gpu_uuid(). */
+ * query that finds it unfinished says so and returns. A poll must not block, and may call nothing
+ * of CUDA's, only standin_reach() and standin_gpu_uuid(). */
 void standin_enqueue(void *stream, bool (*poll)(void *context), void *context);
 
 /* Inside a poll, and until it returns: where the host can use some device memory. Aborts unless the
@@ -32,13 +52,20 @@ struct standin_counters {
     uint64_t reservations;  /* from cuMemAddressReserve */
     uint64_t streams;
     uint64_t events;
+    uint64_t retained_contexts;
 
     /* Since the start. */
     uint64_t device_syncs; /* calls that wait for a whole GPU, cudaFree among them */
+    uint64_t contexts;     /* GPUs on which one was made, each at the cost of much memory */
     uint64_t launches;
     uint64_t bytes_to_device; /* by copies from the host */
     uint64_t bytes_to_host;
+    uint64_t pageable_copies;
     uint64_t injected_failures;
 };
 
 struct standin_counters standin_count(void);
+
+/* Between tests, once all is closed: reads the variables again, starts counting uses afresh, and
+ * forgets contexts and any sticky error. */
+void standin_restart(void);

@@ -1,0 +1,275 @@
+/* The CUDA device on machines that are lacking, and when calls fail. It must name the cause, keep
+ * working if it can, and leave nothing behind. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "kernels/batch.h"
+#include "kernels/device.h"
+#include "tests/standin/standin.h"
+
+#include "tests/check.h"
+
+enum {
+    ELEMENTS = 1024,
+    BYTES = ELEMENTS * sizeof(float),
+};
+
+static struct status status;
+
+/* The machine differs from the usual one in this variable alone, unless it is NULL. */
+static void simulate(const char *variable, const char *value)
+{
+    static const char *previous;
+    if (previous)
+        unsetenv(previous);
+    if (variable)
+        setenv(variable, value, true);
+    previous = variable;
+    standin_restart();
+}
+
+static void assert_nothing_held(void)
+{
+    struct standin_counters held = standin_count();
+    assert_int_equal(held.device_bytes, 0);
+    assert_int_equal(held.allocations + held.registrations, 0);
+    assert_int_equal(held.handles + held.reservations, 0);
+    assert_int_equal(held.streams + held.events, 0);
+}
+
+static struct device *open_gpu(const char *name)
+{
+    struct device *device = device_open(name, 0, &status);
+    if (!device)
+        fail_msg("%s", status.message);
+    return device;
+}
+
+static void close_gpu(struct device *device)
+{
+    device->ops->close(device);
+    assert_nothing_held();
+}
+
+static void copy(struct device *device, struct operand sink, struct operand source)
+{
+    struct task task = {ELEMENTS, &source, .source_count = 1, .sink_count = 1, .sinks = &sink};
+    device->ops->combine(device, &task, 1);
+}
+
+/* Sends some numbers to the device's memory and back. Only a broken device may not. */
+static bool round_trip(struct device *device, void *memory)
+{
+    static _Alignas(4096) float sent[ELEMENTS];
+    static float received[ELEMENTS];
+    for (size_t i = 0; i < ELEMENTS; i++)
+        sent[i] += (float)i;
+    device->ops->pin(device, sent, BYTES);
+    copy(device, (struct operand){memory, DTYPE_F32, true},
+         (struct operand){sent, DTYPE_F32, false});
+    copy(device, (struct operand){received, DTYPE_F32, false},
+         (struct operand){memory, DTYPE_F32, true});
+    bool arrived = device_wait(device, device->ops->mark(device), &status);
+    device->ops->unpin(device, sent);
+    if (arrived)
+        assert_memory_equal(received, sent, BYTES);
+    return arrived;
+}
+
+static bool works(struct device *device)
+{
+    void *memory = device->ops->allocate(device, BYTES, &status);
+    if (!memory)
+        return false;
+    bool worked = round_trip(device, memory);
+    device->ops->release(device, memory, BYTES);
+    return worked;
+}
+
+static void each_refusal_to_open_names_its_cause(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *variable, *value, *cause;
+        bool auto_takes_cpu;
+    } machines[] = {
+        {"STANDIN_DRIVER", "0", "no NVIDIA driver", true},
+        {"STANDIN_GPUS", "0", "shows no GPU", true},
+        {"STANDIN_DRIVER", "11080", "too old: it runs CUDA 11.8", false},
+        {"STANDIN_MEMORY_MIB", "1", "only 1.0 MiB", false},
+        {"STANDIN_FAIL", "cudaGetDeviceCount:1+", "driver combination", false},
+        {"STANDIN_FAIL", "cudaSetDevice:1+", "busy or unavailable", false},
+        {"STANDIN_FAIL", "cudaGetDriverEntryPointByVersion:3+", "upgrade the driver", false},
+        {"STANDIN_FAIL", "cudaFuncGetAttributes:1+", "no kernel image", false},
+        {"STANDIN_FAIL", "cudaHostAlloc:2+", "cannot pin", false},
+    };
+    for (size_t i = 0; i < sizeof machines / sizeof *machines; i++) {
+        simulate(machines[i].variable, machines[i].value);
+        assert_null(device_open("cuda:0", 0, &status));
+        assert_contains(status.message, machines[i].cause);
+        struct device *chosen = device_open("auto", 1, &status);
+        assert_int_equal(chosen && chosen->host_memory, machines[i].auto_takes_cpu);
+        if (chosen)
+            chosen->ops->close(chosen);
+        assert_nothing_held();
+    }
+}
+
+static void only_the_gpu_that_is_named_is_touched(void **state)
+{
+    (void)state;
+    simulate("STANDIN_GPUS", "2");
+    assert_null(device_open("cuda:2", 0, &status));
+    assert_status(&status, CODE_INVALID, "sees 2 GPUs");
+    assert_int_equal(standin_count().contexts, 0);
+    struct device *device = open_gpu("cuda:1");
+    assert_true(works(device));
+    close_gpu(device);
+    assert_int_equal(standin_count().contexts, 1);
+}
+
+static void running_out_of_memory_breaks_nothing(void **state)
+{
+    (void)state;
+    simulate("STANDIN_MEMORY_MIB", "100");
+    struct device *device = open_gpu("cuda:0");
+    assert_null(device->ops->allocate(device, 200 << 20, &status));
+    assert_status(&status, CODE_EXHAUSTED, "200.0 MiB of memory is needed");
+    assert_contains(status.message, "of its 100.0 MiB is free");
+    assert_null(device->ops->create_backing(device, 300 << 20, &status));
+    assert_status(&status, CODE_EXHAUSTED, "300.0 MiB of memory is needed");
+    assert_true(works(device));
+    close_gpu(device);
+}
+
+static void memory_that_cannot_be_pinned_is_copied(void **state)
+{
+    (void)state;
+    simulate("STANDIN_FAIL", "cudaHostRegister:1+");
+    struct standin_counters before = standin_count();
+    struct device *device = open_gpu("cuda:0");
+    assert_true(works(device));
+    close_gpu(device);
+    assert_true(standin_count().injected_failures > before.injected_failures);
+}
+
+static void a_fault_is_reported_for_good(void **state)
+{
+    (void)state;
+    simulate("STANDIN_FAIL", "cudaEventSynchronize:1");
+    struct device *device = open_gpu("cuda:0");
+    for (int attempt = 0; attempt < 2; attempt++) {
+        assert_false(works(device));
+        assert_status(&status, CODE_INTERNAL, "illegal memory access");
+    }
+    close_gpu(device);
+}
+
+static void a_region_that_cannot_be_adopted_breaks_nothing(void **state)
+{
+    (void)state;
+    simulate("STANDIN_NO_PEERS", "1");
+    struct device *owner = open_gpu("cuda:0");
+    struct device *peer = open_gpu("cuda:1");
+    struct backing *backing = owner->ops->create_backing(owner, BYTES, &status);
+    assert_non_null(backing);
+    assert_null(peer->ops->adopt_backing(peer, backing->descriptor, BYTES, &status));
+    assert_status(&status, CODE_UNSUPPORTED, "cannot reach the GPU");
+    assert_null(owner->ops->adopt_backing(owner, backing->descriptor, 1 << 30, &status));
+    assert_status(&status, CODE_UNSUPPORTED, "size");
+    assert_null(owner->ops->adopt_backing(owner, STDERR_FILENO, BYTES, &status));
+    assert_status(&status, CODE_UNSUPPORTED, "cannot open the region");
+    backing->free(backing);
+    assert_true(works(owner) && works(peer));
+    peer->ops->close(peer);
+    close_gpu(owner);
+}
+
+static void a_gpu_that_cannot_share_still_works(void **state)
+{
+    (void)state;
+    simulate("STANDIN_NO_VMM", "1");
+    struct device *device = open_gpu("cuda:0");
+    assert_null(device->ops->create_backing(device, BYTES, &status));
+    assert_status(&status, CODE_UNSUPPORTED, "cannot share its memory");
+    assert_true(works(device));
+    close_gpu(device);
+}
+
+static void the_self_check_catches_one_wrong_bit_from_any_kernel(void **state)
+{
+    (void)state;
+    static const char *const kernels[][2] = {
+        {"combine", "for a conversion"}, {"measure", "for the 1-norm"}, {"update", "for sgd"}};
+    for (size_t i = 0; i < sizeof kernels / sizeof *kernels; i++) {
+        simulate("STANDIN_WRONG_BIT", kernels[i][0]);
+        struct device *device = open_gpu("cuda:0");
+        assert_false(device_check(device, &status));
+        assert_status(&status, CODE_INTERNAL, kernels[i][1]);
+        close_gpu(device);
+    }
+    simulate(NULL, NULL);
+    struct device *device = open_gpu("cuda:0");
+    assert_true(device_check(device, &status));
+    close_gpu(device);
+}
+
+static bool shares(struct device *device)
+{
+    struct backing *made = device->ops->create_backing(device, BYTES, &status);
+    if (!made)
+        return false;
+    struct backing *adopted = device->ops->adopt_backing(device, made->descriptor, BYTES, &status);
+    made->free(made);
+    if (!adopted)
+        return false;
+    bool worked = round_trip(device, adopted->base);
+    adopted->free(adopted);
+    return worked;
+}
+
+static bool lives_a_whole_life(void)
+{
+    struct device *device = device_open("cuda:0", 0, &status);
+    if (!device)
+        return false;
+    bool lived = works(device) && shares(device);
+    device->ops->close(device);
+    return lived;
+}
+
+static void any_one_call_may_fail(void **state)
+{
+    (void)state;
+    for (unsigned use = 1;; use++) {
+        char failure[32];
+        snprintf(failure, sizeof failure, "any:%u", use);
+        simulate("STANDIN_FAIL", failure);
+        uint64_t injected = standin_count().injected_failures;
+        status = (struct status){0};
+        bool lived = lives_a_whole_life();
+        assert_nothing_held();
+        if (standin_count().injected_failures == injected) {
+            assert_true(lived && use > 1);
+            return;
+        }
+        assert_true(lived || (status.code != CODE_OK && status.message[0]));
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest cases[] = {
+        cmocka_unit_test(each_refusal_to_open_names_its_cause),
+        cmocka_unit_test(only_the_gpu_that_is_named_is_touched),
+        cmocka_unit_test(running_out_of_memory_breaks_nothing),
+        cmocka_unit_test(memory_that_cannot_be_pinned_is_copied),
+        cmocka_unit_test(a_fault_is_reported_for_good),
+        cmocka_unit_test(a_region_that_cannot_be_adopted_breaks_nothing),
+        cmocka_unit_test(a_gpu_that_cannot_share_still_works),
+        cmocka_unit_test(the_self_check_catches_one_wrong_bit_from_any_kernel),
+        cmocka_unit_test(any_one_call_may_fail),
+    };
+    return cmocka_run_group_tests(cases, NULL, NULL);
+}

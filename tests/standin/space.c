@@ -1,0 +1,151 @@
+#include "tests/standin/space.h"
+
+#include <search.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "tests/standin/call.h"
+
+static void *ranges; /* a tsearch() tree */
+static struct range *open_ranges;
+static uint64_t used_bytes[MOST_GPUS];
+
+size_t page_bytes(void)
+{
+    return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+void *zeroed(size_t bytes)
+{
+    void *memory = calloc(1, bytes);
+    if (!memory)
+        misuse("the host is out of memory");
+    return memory;
+}
+
+/* Negative if there is none. Every thread starts with no right to it. */
+static int protection_key(void)
+{
+    static int key;
+    if (!key)
+        key = settings.no_keys ? -1 : pkey_alloc(0, PKEY_DISABLE_ACCESS);
+    return key;
+}
+
+static void protect(const struct range *range, bool open)
+{
+    size_t slack = (uintptr_t)range->start % page_bytes();
+    int key = protection_key();
+    int rights = open || key > 0 ? PROT_READ | PROT_WRITE : PROT_NONE;
+    if (pkey_mprotect(range->start - slack, slack + range->bytes, rights, key) != 0)
+        misuse("the host cannot protect %zu bytes", range->bytes);
+}
+
+/* Ranges that overlap are equal. */
+static int compare(const void *left_range, const void *right_range)
+{
+    const struct range *left = left_range;
+    const struct range *right = right_range;
+    if ((uintptr_t)left->start < (uintptr_t)right->start)
+        return (uintptr_t)right->start - (uintptr_t)left->start < left->bytes ? 0 : -1;
+    return (uintptr_t)left->start - (uintptr_t)right->start < right->bytes ? 0 : 1;
+}
+
+void space_add(struct range range)
+{
+    if (space_find(range.start, range.bytes))
+        misuse("host memory at %p was unmapped while it was registered", (void *)range.start);
+    struct range *kept = zeroed(sizeof *kept);
+    *kept = range;
+    if (!tsearch(kept, &ranges, compare))
+        misuse("the host is out of memory");
+    if (range_on_device(kept))
+        protect(kept, false);
+}
+
+void space_remove(struct range *range)
+{
+    tdelete(range, &ranges, compare);
+    free(range);
+}
+
+struct range *space_find(const void *start, size_t bytes)
+{
+    struct range wanted = {.start = (char *)start, .bytes = bytes};
+    struct range **found = tfind(&wanted, &ranges, compare);
+    return found ? *found : NULL;
+}
+
+bool range_holds(const struct range *range, const void *start, size_t bytes)
+{
+    uintptr_t offset = (uintptr_t)start - (uintptr_t)range->start;
+    return offset <= range->bytes && bytes <= range->bytes - offset;
+}
+
+void space_open(struct range *range)
+{
+    if (!range_on_device(range) || range->open)
+        return;
+    if (protection_key() > 0)
+        pkey_set(protection_key(), 0);
+    else
+        protect(range, true);
+    range->open = true;
+    range->next_open = open_ranges;
+    open_ranges = range;
+}
+
+void space_shut(void)
+{
+    for (; open_ranges; open_ranges = open_ranges->next_open) {
+        open_ranges->open = false;
+        if (protection_key() > 0)
+            pkey_set(protection_key(), PKEY_DISABLE_ACCESS);
+        else
+            protect(open_ranges, false);
+    }
+}
+
+static const char *objection(const struct range *range, int gpu, const void *start, size_t bytes,
+                             bool write)
+{
+    if (!range)
+        return "pageable, freed or out of bounds";
+    if (!range_holds(range, start, bytes))
+        return "partly out of bounds";
+    if (!((write ? range->writers : range->readers) >> gpu & 1))
+        return "memory to which that GPU has no such access";
+    return NULL;
+}
+
+struct range *space_use(const char *who, int gpu, const void *start, size_t bytes, bool write)
+{
+    struct range *range = space_find(start, 1);
+    const char *fault = objection(range, gpu, start, bytes, write);
+    if (fault)
+        misuse("%s on GPU %d %s %zu bytes at %p, which is %s", who, gpu, write ? "wrote" : "read",
+               bytes, start, fault);
+    space_open(range);
+    return range;
+}
+
+uint64_t space_free_bytes(int gpu)
+{
+    return used_bytes[gpu] < settings.memory_bytes ? settings.memory_bytes - used_bytes[gpu] : 0;
+}
+
+bool space_charge(int gpu, uint64_t bytes)
+{
+    if (bytes > space_free_bytes(gpu))
+        return false;
+    used_bytes[gpu] += bytes;
+    counters.device_bytes += bytes;
+    return true;
+}
+
+void space_refund(int gpu, uint64_t bytes)
+{
+    used_bytes[gpu] -= bytes;
+    counters.device_bytes -= bytes;
+}
