@@ -16,9 +16,9 @@ _Static_assert((int)STEPWELL_LOG_ERROR == (int)LOG_ERROR, "the log levels are th
 
 /* Each struct's size in the first release that had it. Later fields are optional. */
 #define SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
-#define FIRST_OPTIONS_SIZE SIZE_THROUGH(stepwell_options, log_context)
+#define FIRST_OPTIONS_SIZE SIZE_THROUGH(stepwell_options, min_trainers)
 #define FIRST_TENSOR_SIZE SIZE_THROUGH(stepwell_tensor, group)
-#define FIRST_ARRAYS_SIZE SIZE_THROUGH(stepwell_arrays, gradients)
+#define FIRST_ARRAYS_SIZE SIZE_THROUGH(stepwell_arrays, stream)
 #define FIRST_REPORT_SIZE SIZE_THROUGH(stepwell_report, applied)
 
 struct stepwell_trainer {
@@ -142,7 +142,7 @@ static bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, str
         return false;
     if (!ours.weights)
         return fail(status, CODE_INVALID, "the list of weights is NULL; give one for each tensor");
-    *arrays = (struct arrays){ours.weights, ours.gradients};
+    *arrays = (struct arrays){ours.weights, ours.gradients, ours.stream};
     return true;
 }
 

@@ -69,7 +69,8 @@ static bool resolve_job(struct config *config, const char *given, struct status 
 static bool resolve_resume(struct config *config, stepwell_resume given, struct status *status)
 {
     const char *text = given == STEPWELL_RESUME_DEFAULT ? setting(NULL, "STEPWELL_RESUME") : NULL;
-    config->resume = given == STEPWELL_RESUME_YES;
+    config->resume =
+        given == STEPWELL_RESUME_DEFAULT ? config->min_trainers > 0 : given == STEPWELL_RESUME_YES;
     if (text && !text_to_switch(text, &config->resume))
         return fail(status, CODE_INVALID, "STEPWELL_RESUME is '%s'; make it 1 or 0", text);
     return true;
@@ -84,15 +85,27 @@ static bool resolve_transport(struct config *config, const char *name, struct st
     return true;
 }
 
+/* Not "auto": the tensors are where they are. */
+static bool resolve_device(struct config *config, const char *name, struct status *status)
+{
+    text_format(config->device, sizeof config->device, "%s", name ? name : "cpu");
+    if (strcmp(config->device, "cpu") == 0 || strncmp(config->device, "cuda:", 5) == 0)
+        return true;
+    return fail(status, CODE_UNSUPPORTED, "tensors cannot be on '%s'; use \"cpu\" or \"cuda:K\"",
+                config->device);
+}
+
 bool config_resolve(struct config *config, const stepwell_options *options, struct status *status)
 {
     config->rule = rule_find(options->rule ? options->rule : "", status);
     config->timeout_ms = options->timeout_ms ? options->timeout_ms : DEFAULT_TIMEOUT_MS;
+    config->min_trainers = options->min_trainers;
     config->dtypes = (struct wire_dtypes){(enum dtype)options->gradient_dtype,
                                           (enum dtype)options->weight_dtype};
     return config->rule && wire_dtypes_check(config->dtypes, status) &&
            resolve_rank(config, options, status) &&
-           rank_check(config->rank, config->world_size, status) &&
+           rank_check(config->rank, config->world_size, config->min_trainers, status) &&
+           resolve_device(config, options->device, status) &&
            resolve_address(config, options->address, status) &&
            resolve_job(config, options->job, status) &&
            resolve_resume(config, options->resume, status) &&

@@ -12,6 +12,8 @@ struct config {
     char job[MAX_JOB_NAME_BYTES + 1];
     uint32_t rank;
     uint32_t world_size;
+    uint32_t min_trainers;
+    char device[32];
     bool resume;
     bool grpc_only;
     struct wire_dtypes dtypes;

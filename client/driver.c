@@ -9,6 +9,7 @@
 
 #include <sys/queue.h>
 
+#include "client/nccl.h"
 #include "common/launch.h"
 #include "common/methods.h"
 #include "common/system.h"
@@ -26,6 +27,9 @@ struct driver {
     char process[128];
     struct launch *launch;
     struct device *device;
+    struct collective *collective;
+    struct status nccl_refusal;
+    char place[MAX_PLACE_BYTES + 1];
     struct rpc *rpc;
     struct trainer *trainer;
 
@@ -95,18 +99,32 @@ static struct link *dial(void *rpc, const char *address, bool control)
     return rpc_dial(rpc, address, control ? &METHOD_CONTROL : &METHOD_EXCHANGE, true);
 }
 
+/* Going without is no error: status shows the reason. */
+static void find_nccl(struct driver *driver)
+{
+    struct status *refusal = &driver->nccl_refusal;
+    if (driver->config->grpc_only)
+        status_set(refusal, CODE_UNSUPPORTED, "the trainer asked for gRPC");
+    else if (handover_place(driver->place, sizeof driver->place, refusal))
+        driver->collective = nccl_open(refusal);
+}
+
 static bool start_parts(struct driver *driver, struct status *status)
 {
     driver->rpc = rpc_open(status);
     if (!driver->rpc)
         return false;
-    if (!*driver->config->address) {
-        driver->launch = launch_start(1, 0, status);
-        if (!driver->launch)
-            return false;
-    }
-    driver->device = device_open("cpu", 1, status);
-    return driver->device != NULL;
+    driver->device = device_open(driver->config->device, 1, status);
+    if (!driver->device)
+        return false;
+    if (!driver->device->host_memory && driver->config->world_size > 1)
+        find_nccl(driver);
+    if (*driver->config->address)
+        return true;
+    /* A private shard keeps the state where plain torch.optim would: beside the tensors. */
+    driver->launch =
+        launch_start(&(struct launch_plan){.shards = 1, .device = driver->config->device}, status);
+    return driver->launch != NULL;
 }
 
 static bool join(struct driver *driver, const struct recipe *recipe, struct log log,
@@ -122,6 +140,7 @@ static bool join(struct driver *driver, const struct recipe *recipe, struct log 
         .process = driver->process,
         .rank = config->rank,
         .world_size = config->world_size,
+        .min_trainers = config->min_trainers,
         .resume = config->resume,
         .timeout_ms = config->timeout_ms,
         .dtypes = config->dtypes,
@@ -131,6 +150,9 @@ static bool join(struct driver *driver, const struct recipe *recipe, struct log 
         .dial = dial,
         .dial_context = driver->rpc,
         .hand_over = config->grpc_only ? NULL : handover_send,
+        .collective = driver->collective,
+        .place = driver->place,
+        .nccl_reason = driver->nccl_refusal.code ? driver->nccl_refusal.message : NULL,
     };
     driver->trainer = trainer_join(&setup, arrays, system_now_ms(), status);
     return driver->trainer != NULL;
@@ -187,6 +209,8 @@ void driver_stop(struct driver *driver)
         say_goodbye(driver);
     trainer_free(driver->trainer);
     rpc_close(driver->rpc);
+    if (driver->collective)
+        driver->collective->ops->close(driver->collective);
     if (driver->device)
         driver->device->ops->close(driver->device);
     launch_stop(driver->launch);

@@ -58,11 +58,14 @@ bool protocol_check(uint32_t version, struct status *status)
                 version, STEPWELL_VERSION, PROTOCOL_VERSION);
 }
 
-bool rank_check(uint32_t rank, uint32_t world_size, struct status *status)
+bool rank_check(uint32_t rank, uint32_t world_size, uint32_t min_trainers, struct status *status)
 {
     if (world_size > MAX_TRAINERS)
         return fail(status, CODE_INVALID, "a world size of %u is over the limit of %u trainers",
                     world_size, MAX_TRAINERS);
+    if (min_trainers > world_size)
+        return fail(status, CODE_INVALID, "min_trainers is %u; make it at most the world size, %u",
+                    min_trainers, world_size);
     if (rank >= world_size)
         return fail(status, CODE_INVALID,
                     "rank %u is out of range for a world size of %u; ranks count from 0", rank,

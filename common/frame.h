@@ -37,7 +37,7 @@ void status_set_unexpected(struct status *status, const Wire__Frame *frame, cons
 
 /* Checks that a trainer makes at once, and that the lead makes again. */
 bool protocol_check(uint32_t version, struct status *status);
-bool rank_check(uint32_t rank, uint32_t world_size, struct status *status);
+bool rank_check(uint32_t rank, uint32_t world_size, uint32_t min_trainers, struct status *status);
 bool clip_check(double max_norm, double norm_type, struct status *status);
 
 /* Says whose gradient a step was skipped for. */

@@ -3,14 +3,21 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stddef.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include "common/system.h"
 #include "common/text.h"
+
+struct datagram {
+    struct ticket ticket;
+    uint64_t on_device;
+};
 
 union control {
     struct cmsghdr header;
@@ -44,10 +51,11 @@ int handover_listen(char name[static HANDOVER_NAME_BYTES], struct status *status
     return -1;
 }
 
-bool handover_receive(int listener, struct ticket *ticket, int *descriptor)
+bool handover_receive(int listener, struct handover *handover)
 {
+    struct datagram datagram = {0};
     union control control;
-    struct iovec part = {ticket, sizeof *ticket};
+    struct iovec part = {&datagram, sizeof datagram};
     /* With room for exactly one descriptor, the kernel closes any more. */
     struct msghdr message = {.msg_iov = &part,
                              .msg_iovlen = 1,
@@ -56,33 +64,33 @@ bool handover_receive(int listener, struct ticket *ticket, int *descriptor)
     ssize_t bytes = recvmsg(listener, &message, MSG_CMSG_CLOEXEC);
     if (bytes < 0)
         return false;
-    *descriptor = -1;
+    *handover = (struct handover){datagram.ticket, datagram.on_device != 0, -1};
     struct cmsghdr *header = CMSG_FIRSTHDR(&message);
     if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof(int)))
-        memcpy(descriptor, CMSG_DATA(header), sizeof(int));
-    if (*descriptor >= 0 && bytes != sizeof *ticket) {
-        close(*descriptor);
-        *descriptor = -1;
+        memcpy(&handover->descriptor, CMSG_DATA(header), sizeof(int));
+    if (handover->descriptor >= 0 && bytes != sizeof datagram) {
+        close(handover->descriptor);
+        handover->descriptor = -1;
     }
     return true;
 }
 
-bool handover_send(const char *name, const struct ticket *ticket, int descriptor,
-                   struct status *status)
+bool handover_send(const char *name, const struct handover *handover, struct status *status)
 {
+    struct datagram datagram = {handover->ticket, handover->on_device};
     union control control = {.bytes = {0}};
     control.header.cmsg_len = CMSG_LEN(sizeof(int));
     control.header.cmsg_level = SOL_SOCKET;
     control.header.cmsg_type = SCM_RIGHTS;
-    memcpy(control.bytes + CMSG_LEN(0), &descriptor, sizeof(int));
+    memcpy(control.bytes + CMSG_LEN(0), &handover->descriptor, sizeof(int));
     struct sockaddr_un address;
-    struct iovec part = {(void *)ticket, sizeof *ticket};
+    struct iovec part = {&datagram, sizeof datagram};
     struct msghdr message = {.msg_name = &address,
                              .msg_namelen = abstract_address(&address, name),
                              .msg_iov = &part,
                              .msg_iovlen = 1,
                              .msg_control = &control,
-                             .msg_controllen = sizeof control};
+                             .msg_controllen = handover->descriptor < 0 ? 0 : sizeof control};
     int sender = open_socket();
     int error = sender >= 0 && sendmsg(sender, &message, MSG_NOSIGNAL) >= 0 ? 0 : errno;
     if (sender >= 0)
@@ -92,5 +100,19 @@ bool handover_send(const char *name, const struct ticket *ticket, int descriptor
     if (error)
         return fail(status, error == EAGAIN ? CODE_UNAVAILABLE : CODE_INTERNAL,
                     "cannot pass the region to the shard: %s", strerror(error));
+    return true;
+}
+
+bool handover_place(char *place, size_t size, struct status *status)
+{
+    char boot[40];
+    struct stat network;
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    bool ok = file && fscanf(file, "%39s", boot) == 1 && stat("/proc/self/ns/net", &network) == 0;
+    if (file)
+        fclose(file);
+    if (!ok)
+        return fail(status, CODE_UNSUPPORTED, "/proc does not say which machine this is");
+    text_format(place, size, "%s/%ju", boot, (uintmax_t)network.st_ino);
     return true;
 }

@@ -5,6 +5,7 @@
  * co-located. Neither end ever blocks. */
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 #include "common/status.h"
@@ -17,14 +18,22 @@ struct ticket {
     uint64_t words[2];
 };
 
+struct handover {
+    struct ticket ticket;
+    bool on_device;
+    int descriptor; /* -1 for a knock, which only finds out whether the shard is here */
+};
+
 /* Returns the socket, or -1. */
 int handover_listen(char name[static HANDOVER_NAME_BYTES], struct status *status);
 
-/* Takes one datagram; false if none is waiting. `*descriptor` is then the caller's to close, or -1
- * if the datagram was not a handover. */
-bool handover_receive(int listener, struct ticket *ticket, int *descriptor);
+/* Takes one datagram; false if none is waiting. The descriptor is the caller's to close. Whatever
+ * is not a handover reads as a knock. */
+bool handover_receive(int listener, struct handover *handover);
 
 /* Fails with CODE_NOT_FOUND if the shard is elsewhere, and CODE_UNAVAILABLE if its socket is full
  * for the moment. */
-bool handover_send(const char *name, const struct ticket *ticket, int descriptor,
-                   struct status *status);
+bool handover_send(const char *name, const struct handover *handover, struct status *status);
+
+/* A name that two processes share only if they are co-located in that sense. */
+bool handover_place(char *place, size_t size, struct status *status);

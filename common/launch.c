@@ -48,6 +48,8 @@ struct recipe {
     char server[PATH_MAX];
     char **environment;
     uint32_t threads; /* for each; 0 leaves it to the shard */
+    const char *device;
+    uint32_t gpus;
 };
 
 /* ---- The recipe */
@@ -168,10 +170,18 @@ static int spawn_shard(struct launch *launch, struct recipe *recipe, uint32_t sh
     text_format(threads, sizeof threads, "--threads=%u", recipe->threads);
     text_format(lead, sizeof lead, "--lead=%s", launch->address);
 
-    char *arguments[8] = {recipe->server, "--listen=127.0.0.1:0", index, count, owner};
+    char device[2 * FLAG_BYTES];
+    if (recipe->gpus > 0)
+        text_format(device, sizeof device, "--device=cuda:%u", shard % recipe->gpus);
+    else
+        text_format(device, sizeof device, "--device=%s", recipe->device ? recipe->device : "");
+
+    char *arguments[9] = {recipe->server, "--listen=127.0.0.1:0", index, count, owner};
     char **next = &arguments[5];
     if (recipe->threads > 0)
         *next++ = threads;
+    if (recipe->device || recipe->gpus > 0)
+        *next++ = device;
     if (shard > 0)
         *next = lead;
     return spawn(arguments, recipe->environment, output, &launch->children[shard].pid);
@@ -255,9 +265,15 @@ static bool start_shard(struct launch *launch, struct recipe *recipe, uint32_t s
 
 /* ---- The cluster */
 
-static bool start_shards(struct launch *launch, uint32_t threads, struct status *status)
+static bool start_shards(struct launch *launch, const struct launch_plan *plan,
+                         struct status *status)
 {
-    struct recipe recipe = {.threads = threads_for_each(launch->shards, threads)};
+    struct recipe recipe = {.threads = threads_for_each(plan->shards, plan->threads)};
+    const char *chosen = getenv("STEPWELL_DEVICE");
+    if (!chosen || !chosen[0] || strcmp(chosen, "auto") == 0) {
+        recipe.device = plan->device;
+        recipe.gpus = plan->device ? 0 : plan->gpus;
+    }
     if (!find_server(recipe.server, sizeof recipe.server, status))
         return false;
     recipe.environment = shard_environment();
@@ -270,16 +286,16 @@ static bool start_shards(struct launch *launch, uint32_t threads, struct status 
     return started;
 }
 
-struct launch *launch_start(uint32_t shards, uint32_t threads, struct status *status)
+struct launch *launch_start(const struct launch_plan *plan, struct status *status)
 {
-    struct launch *launch = calloc(1, sizeof *launch + shards * sizeof *launch->children);
+    struct launch *launch = calloc(1, sizeof *launch + plan->shards * sizeof *launch->children);
     if (!launch) {
         status_set_memory(status);
         return NULL;
     }
     launch->owner = getpid();
-    launch->shards = shards;
-    if (!start_shards(launch, threads, status)) {
+    launch->shards = plan->shards;
+    if (!start_shards(launch, plan, status)) {
         launch_stop(launch);
         return NULL;
     }

@@ -7,11 +7,18 @@
 
 struct launch;
 
-/* Starts `shards` servers on free ports and returns once each is listening. The server is the one
- * installed beside the program or library that holds this code. The shards end with this process,
- * however it ends, and do not get the terminal's Ctrl-C. They share `threads` among them, at least
- * one each, unless that is 0 or STEPWELL_THREADS is set. */
-struct launch *launch_start(uint32_t shards, uint32_t threads, struct status *status);
+/* STEPWELL_THREADS and STEPWELL_DEVICE, if set, overrule the last three. */
+struct launch_plan {
+    uint32_t shards;
+    uint32_t threads;   /* to share among them, at least one each; 0 leaves it to each */
+    const char *device; /* for all; or NULL */
+    uint32_t gpus;      /* with no device: how many GPUs the shards take in turn */
+};
+
+/* Starts servers on free ports and returns once each is listening. The server is the one installed
+ * beside the program or library that holds this code. The shards end with this process, however it
+ * ends, and do not get the terminal's Ctrl-C. */
+struct launch *launch_start(const struct launch_plan *plan, struct status *status);
 
 /* The lead's HOST:PORT. */
 const char *launch_address(const struct launch *launch);

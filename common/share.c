@@ -25,7 +25,8 @@ static void cut_run(struct cutter *cutter, uint32_t tensor, uint64_t first, uint
         }
         uint64_t count = end - first < cutter->room ? end - first : cutter->room;
         if (share->pieces)
-            share->pieces[share->piece_count] = (struct piece){tensor, (uint32_t)count, first};
+            share->pieces[share->piece_count] =
+                (struct piece){tensor, (uint32_t)count, first, share->bucket_count - 1};
         share->piece_count++;
         /* A short chunk takes a whole one's room, which bounds the pieces in a bucket. */
         cutter->room -= (count + CHUNK_ELEMENTS - 1) / CHUNK_ELEMENTS * CHUNK_ELEMENTS;
@@ -71,7 +72,10 @@ void share_free(struct share *share)
 
 bool cargo_has(const struct cargo *cargo, const struct piece *piece)
 {
-    return !cargo->present || bits_has(cargo->present, piece->tensor);
+    if (cargo->present && !bits_has(cargo->present, piece->tensor))
+        return false;
+    return !cargo->carried || bits_has(cargo->carried, piece->bucket) ||
+           cargo->share->model->tensors[piece->tensor]->buffer;
 }
 
 enum dtype cargo_dtype(const struct cargo *cargo, const struct piece *piece)

@@ -9,6 +9,7 @@ struct piece {
     uint32_t tensor;
     uint32_t count;
     uint64_t first;
+    size_t bucket;
 };
 
 struct share {
@@ -29,6 +30,7 @@ struct cargo {
     const struct share *share;
     const uint8_t *present; /* NULL for all */
     enum dtype dtype;       /* of parameters; DTYPE_NONE for each one's own */
+    const uint8_t *carried; /* the buckets whose parameters travel; NULL for all */
 };
 
 bool cargo_has(const struct cargo *cargo, const struct piece *piece);

@@ -82,6 +82,15 @@ uint64_t batch_end(struct batch *batch)
     return batch->device->ops->mark(batch->device);
 }
 
+bool device_copy(struct device *device, struct operand to, struct operand from, uint64_t count,
+                 struct status *status)
+{
+    struct task task = {
+        .count = count, .sources = &from, .source_count = 1, .sinks = &to, .sink_count = 1};
+    device->ops->combine(device, &task, 1);
+    return device_wait(device, device->ops->mark(device), status);
+}
+
 /* Fills `payload` with the pieces where they lie. False if any cannot be sent as it is. */
 static bool lend(const struct device *device, const struct cargo *cargo, const struct piece *piece,
                  const struct piece *end, const struct origin *origin, struct iovec *parts,

@@ -61,6 +61,10 @@ static inline bool device_wait(struct device *device, uint64_t mark, struct stat
     return device->ops->progress(device, mark, true, status) == DEVICE_REACHED;
 }
 
+/* Copies or converts one run of elements, and waits for it. */
+bool device_copy(struct device *device, struct operand to, struct operand from, uint64_t count,
+                 struct status *status);
+
 static inline struct operand operand_at(struct operand operand, uint64_t element)
 {
     operand.data = (char *)operand.data + element * dtype_bytes(operand.dtype);

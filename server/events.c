@@ -30,13 +30,11 @@ static void on_regions(evutil_socket_t listener, short what, void *context)
 {
     (void)what;
     struct events *events = context;
-    struct ticket ticket;
-    int descriptor;
-    for (int i = 0; i < MAX_REGIONS_AT_ONCE && handover_receive(listener, &ticket, &descriptor);
-         i++) {
-        if (descriptor >= 0) {
-            shard_offer_region(events->shard, &ticket, descriptor);
-            close(descriptor);
+    struct handover handover;
+    for (int i = 0; i < MAX_REGIONS_AT_ONCE && handover_receive(listener, &handover); i++) {
+        if (handover.descriptor >= 0) {
+            shard_offer_region(events->shard, &handover);
+            close(handover.descriptor);
         }
     }
 }

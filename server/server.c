@@ -109,13 +109,20 @@ static bool start_cores(struct server *server, struct status *status)
     return follow(server, status);
 }
 
+/* A GPU whose results differ from the CPU's would spoil every job quietly, so it does not serve. */
+static bool open_device(struct server *server, struct status *status)
+{
+    server->device = device_open(server->settings->device, server->settings->threads, status);
+    return server->device && (server->device->host_memory || device_check(server->device, status));
+}
+
 static bool start(struct server *server, struct status *status)
 {
     const struct settings *settings = server->settings;
     server->events = events_open(settings->owner_pid, status);
-    server->device =
-        server->events ? device_open(settings->device, settings->threads, status) : NULL;
-    server->introspection = server->device ? introspection_open(status) : NULL;
+    if (!server->events || !open_device(server, status))
+        return false;
+    server->introspection = introspection_open(status);
     server->rpc = server->introspection ? rpc_open(status) : NULL;
     if (!server->rpc || !start_listening(server, status) || !start_cores(server, status))
         return false;

@@ -76,7 +76,8 @@ static int run(const struct arguments *arguments, struct status *status)
     }
     /* If it was inherited as ignored, the command's exit status would be thrown away. */
     signal(SIGCHLD, SIG_DFL);
-    struct launch *launch = launch_start(arguments->shards, device_host_threads(), status);
+    struct launch_plan plan = {arguments->shards, device_host_threads(), NULL, device_gpu_count()};
+    struct launch *launch = launch_start(&plan, status);
     if (!launch)
         return EXIT_FAILURE;
     int exit_status = EXIT_FAILURE;
@@ -90,7 +91,7 @@ static int run(const struct arguments *arguments, struct status *status)
 
 static const struct flag FLAGS[] = {
     {"shards", FLAG_NUMBER, ARGUMENT(shards), "N", "1", .least = 1, .most = MAX_SHARDS,
-     .help = "How many shards to start. They share the cores unless STEPWELL_THREADS is set."},
+     .help = "How many shards to start. They share the cores, and take the GPUs in turn."},
     {0},
 };
 

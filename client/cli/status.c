@@ -36,6 +36,8 @@ static const char *transport_name(Wire__Transport transport)
         return "gRPC";
     case WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY:
         return "shared memory";
+    case WIRE__TRANSPORT__TRANSPORT_DEVICE_MEMORY:
+        return "device memory";
     default:
         return "an unknown transport";
     }
@@ -52,7 +54,12 @@ static void print_shard(const Wire__ShardStatus *shard)
 
 static void print_trainer(const Wire__TrainerStatus *trainer)
 {
-    printf("  rank %-4u %s\n", trainer->rank, safe(trainer->process).text);
+    printf("  rank %-4u %s, on %s\n", trainer->rank, safe(trainer->process).text,
+           safe(trainer->device).text);
+    if (trainer->nccl_ranks > 0)
+        printf("%12sNCCL among %u ranks\n", "", trainer->nccl_ranks);
+    else if (trainer->nccl_reason[0])
+        printf("%12sno NCCL (%s)\n", "", safe(trainer->nccl_reason).text);
     for (size_t i = 0; i < trainer->n_paths; i++) {
         const Wire__Path *path = trainer->paths[i]->path;
         uint32_t shards = trainer->paths[i]->shards;
@@ -81,7 +88,10 @@ static void print_job(const Wire__JobStatus *job)
         bool failed = job->phase == WIRE__JOB_STATUS__PHASE__PHASE_FAILED;
         printf("  %-9s %s\n", failed ? "cause" : "waits for", safe(job->waiting_for).text);
     }
-    printf("  trainers  %zu of %u\n", job->n_trainers, job->world_size);
+    printf("  trainers  %zu of %u", job->n_trainers, job->world_size);
+    if (job->min_trainers > 0)
+        printf(", and it needs %u", job->min_trainers);
+    putchar('\n');
     for (size_t i = 0; i < job->n_trainers; i++)
         print_trainer(job->trainers[i]);
 }

@@ -7,10 +7,11 @@
  * Everything runs on the thread that has borrowed the device, and on the stream that it lent. */
 #pragma once
 
+#include "common/limits.h"
 #include "kernels/device.h"
 
 struct rendezvous {
-    uint8_t bytes[128];
+    uint8_t bytes[RENDEZVOUS_BYTES];
 };
 
 struct collective {

@@ -24,8 +24,8 @@ static bool hear_open(struct control *control, const Wire__Frame *frame, struct 
     if (open->n_members == 0 || open->n_members > MAX_TRAINERS)
         return fail_unexpected(status, frame, "with no members, or too many");
     control->open = frame_stamp(frame);
-    for (control->rank_count = 0; control->rank_count < open->n_members; control->rank_count++)
-        control->ranks[control->rank_count] = open->members[control->rank_count]->rank;
+    message_free(control->roster);
+    control->roster = link_take(control->link);
     return true;
 }
 
@@ -55,14 +55,15 @@ bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct
     if (!frame)
         return true;
     control->heard_ms = now_ms;
-    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT)
+    if (frame->body_case == WIRE__FRAME__BODY_OPEN) {
+        *active = true;
+        return hear_open(control, frame, status);
+    }
+    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT) {
+        *active = true;
         hear_heartbeat(control, frame->heartbeat);
-    else if (frame->body_case != WIRE__FRAME__BODY_OPEN)
-        return true;
-    else if (!hear_open(control, frame, status))
-        return false;
-    link_skip(link);
-    *active = true;
+        link_skip(link);
+    }
     return true;
 }
 

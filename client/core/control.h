@@ -15,10 +15,15 @@ struct control {
     uint64_t heard_ms; /* 0 until the lead has answered */
     char waiting_for[256];
 
-    struct stamp open; /* its epoch is 0 until the first Open */
-    uint32_t rank_count;
-    uint32_t ranks[MAX_TRAINERS];
+    struct stamp open;      /* its epoch is 0 until the first Open */
+    struct message *roster; /* the last Open */
 };
+
+/* In rank order. There must have been an Open. */
+static inline const Wire__Open *control_members(const struct control *control)
+{
+    return message_frame(control->roster)->open;
+}
 
 /* Deals with heartbeats and Opens, and sets `*active` if there were any. Any other frame is left
  * waiting in the link. Fails once the link has ended. */

@@ -4,6 +4,7 @@
  * is no longer busy. While it is not being polled it must be tended, to renew its lease. */
 #pragma once
 
+#include "client/core/collective.h"
 #include "client/core/recipe.h"
 #include "client/core/route.h"
 #include "common/log.h"
@@ -15,6 +16,7 @@ struct trainer_setup {
     const char *process;
     uint32_t rank;
     uint32_t world_size;
+    uint32_t min_trainers;
     bool resume;
     uint64_t timeout_ms;
     struct wire_dtypes dtypes;
@@ -25,14 +27,19 @@ struct trainer_setup {
     /* Starts a Training.Control call to the lead, or else a Training.Exchange call. */
     struct link *(*dial)(void *context, const char *address, bool control);
     void *dial_context;
-    bool (*hand_over)(const char *socket, const struct ticket *ticket, int descriptor,
-                      struct status *status);
+    bool (*hand_over)(const char *socket, const struct handover *handover, struct status *status);
+
+    /* With a collective, trainers of the same `place` make a team. A GPU with none has a reason. */
+    struct collective *collective;
+    const char *place;
+    const char *nccl_reason;
 };
 
 /* The caller's memory, by tensor, as in stepwell_arrays. */
 struct arrays {
     void *const *weights;
     const void *const *gradients;
+    void *stream;
 };
 
 /* What the calls so far have found. */

@@ -285,9 +285,10 @@ static void a_region_needs_the_ticket_and_the_seal(void **state)
     (void)state;
     struct puppet puppet = invited_puppet();
     int unsealed = memfd_create("unsealed", MFD_CLOEXEC);
-    shard_offer_region(puppet.rig->shards[0], &(struct ticket){{puppet.ticket.words[0]}}, unsealed);
+    shard_offer_region(puppet.rig->shards[0],
+                       &(struct handover){{{puppet.ticket.words[0]}}, false, unsealed});
     assert_null(puppet.exchange->waiting);
-    shard_offer_region(puppet.rig->shards[0], &puppet.ticket, unsealed);
+    shard_offer_region(puppet.rig->shards[0], &(struct handover){puppet.ticket, false, unsealed});
     close(unsealed);
     assert_contains(((const Wire__Frame *)link_peek(puppet.exchange))->mapped->refusal, "sealed");
     choose(&puppet, WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY);

@@ -57,11 +57,11 @@ static struct link *dial(void *rig, const char *address, bool control)
                    : rig_call_shard(rig, shard_at(address));
 }
 
-static bool hand_over(const char *socket, const struct ticket *ticket, int descriptor,
-                      struct status *status)
+static bool hand_over(const char *socket, const struct handover *handover, struct status *status)
 {
     (void)status;
-    shard_offer_region(current->shards[shard_at(socket)], ticket, descriptor);
+    if (handover->descriptor >= 0)
+        shard_offer_region(current->shards[shard_at(socket)], handover);
     return true;
 }
 
@@ -130,7 +130,7 @@ static void declare(struct pupil *pupil, struct enrolment enrolment)
         for (uint64_t k = 0; k < elements; k++)
             pupil->weights[i][k] = 100.0F + (float)enrolment.rank;
     }
-    pupil->arrays = (struct arrays){(void *const *)pupil->weights, pupil->gradients};
+    pupil->arrays = (struct arrays){(void *const *)pupil->weights, pupil->gradients, NULL};
 }
 
 struct pupil *rig_enrol(struct rig *rig, struct enrolment enrolment)

@@ -35,6 +35,7 @@ bool ballot_add_vote(struct ballot *ballot, uint32_t shard, const Wire__Vote *vo
     }
     for (size_t i = 0; i < vote->n_nonfinite_ranks; i++)
         bits_add(ballot->nonfinite, vote->nonfinite_ranks[i]);
+    ballot->overflow |= vote->overflow;
     for (size_t i = 0; i < vote->n_norms; i++) {
         struct norm part;
         memcpy(part.words, vote->norms[i]->words, sizeof part.words);
@@ -49,7 +50,7 @@ Wire__Decision ballot_decide(const struct ballot *ballot, uint32_t members,
     const Wire__Ready *plan = ballot_plan(ballot);
     Wire__Decision decision = WIRE__DECISION__INIT;
     double scale = 1.0 / members;
-    bool finite = true;
+    bool finite = !ballot->overflow;
     for (size_t i = 0; i < plan->n_clips; i++) {
         decision.norm = scale * norm_value(&ballot->norms[i], plan_norm_kind(plan, i));
         finite &= isfinite(decision.norm) != 0;

@@ -11,6 +11,7 @@ struct ballot {
     struct roll votes;
     struct status refusal; /* the first shard's that could not do as planned */
     uint8_t nonfinite[MAX_TRAINERS / 8];
+    bool overflow;
     struct norm norms[MAX_CLIPS];
 };
 

@@ -35,6 +35,7 @@ bool cluster_enlist(struct cluster *cluster, struct link *link, const Wire__Enli
     follower->link = link;
     text_format(follower->address, sizeof follower->address, "%s", enlist->address);
     text_format(follower->device, sizeof follower->device, "%s", enlist->device);
+    text_escape(follower->gpu, sizeof follower->gpu, enlist->gpu);
     cluster->enlisted++;
     log_line(&cluster->setup.log, LOG_INFO, "shard %u is at %s, on %s; %u of %u are up",
              enlist->shard, follower->address, follower->device, cluster->enlisted,

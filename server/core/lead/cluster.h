@@ -15,6 +15,7 @@ struct follower {
     struct link *link; /* NULL until it enlists, and once it is lost */
     char address[MAX_ADDRESS_BYTES + 1];
     char device[128];
+    char gpu[MAX_GPU_ID_BYTES + 1];
 };
 
 struct problem {

@@ -9,10 +9,6 @@
 #include "common/map.h"
 #include "common/text.h"
 
-enum {
-    FIRST_WARNING_MS = 30000
-};
-
 static bool fill(struct job *job, const Wire__Join *join, struct status *status)
 {
     const struct lead_setup *setup = &job->cluster->setup;
@@ -126,9 +122,21 @@ bool job_hear_shard(struct job *job, uint32_t shard, const Wire__Frame *frame,
 
 /* ---- Opening rounds */
 
-static bool is_full(const struct job *job)
+static bool has_members(const struct job *job, bool welcomed)
 {
-    return job->member_count > 0 && job->member_count == job->world_size;
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->welcomed == welcomed)
+            return true;
+    return false;
+}
+
+/* Trainers that are started together arrive one by one. A job that could do with fewer gives the
+ * rest a lease's time, so that its first steps are not made short-handed. */
+bool job_can_welcome(const struct job *job)
+{
+    const struct cluster *cluster = job->cluster;
+    return job_is_quorate(job) && (job->member_count == job->world_size || has_members(job, true) ||
+                                   cluster->now_ms - job->joined_ms >= cluster->setup.lease_ms);
 }
 
 static void create(struct job *job)
@@ -145,15 +153,19 @@ static void create(struct job *job)
 
 static void welcome(const struct job *job, struct member *member)
 {
-    const char *addresses[MAX_SHARDS] = {""};
+    const char *addresses[MAX_SHARDS];
+    const char *gpus[MAX_SHARDS];
     Wire__Welcome welcome = WIRE__WELCOME__INIT;
     welcome.member = member->id;
     welcome.map = job->map;
     welcome.empty = !job->has_weights;
     welcome.addresses = addresses;
-    welcome.n_addresses = job->cluster->setup.shards;
-    for (size_t shard = 1; shard < welcome.n_addresses; shard++)
-        addresses[shard] = job->cluster->followers[shard].address;
+    welcome.gpus = gpus;
+    welcome.n_addresses = welcome.n_gpus = job->cluster->setup.shards;
+    for (size_t shard = 0; shard < welcome.n_addresses; shard++) {
+        addresses[shard] = shard == 0 ? "" : job->cluster->followers[shard].address;
+        gpus[shard] = job->cluster->followers[shard].gpu;
+    }
     frame_send(member->link, job->stamp, &welcome.base, NULL);
     member->welcomed = true;
 }
@@ -180,6 +192,8 @@ static void announce(const struct job *job)
         members[rank].id = member->id;
         members[rank].gradient_dtype = (Wire__Dtype)member->dtypes.gradient;
         members[rank].weight_dtype = (Wire__Dtype)member->dtypes.weight;
+        members[rank].team = member->team.id;
+        members[rank].gpu = member->team.id ? member->gpu : "";
         list[open.n_members++] = &members[rank];
     }
     cluster_broadcast(job->cluster, job->stamp, &open.base);
@@ -204,14 +218,16 @@ static void end_ballot(struct job *job)
 static void retry(struct job *job)
 {
     end_ballot(job);
-    job->unsettled = false;
     job->stamp.attempt++;
-    if (is_full(job)) {
+    if (job_can_welcome(job)) {
         job->departure.code = CODE_OK;
         for (uint32_t rank = 0; rank < job->world_size; rank++)
-            if (!job->members[rank]->welcomed)
+            if (job->members[rank] && !job->members[rank]->welcomed)
                 welcome(job, job->members[rank]);
     }
+    if (job->roster_changed || job->teams_changed)
+        teams_assign(job);
+    job->unsettled = job->roster_changed = job->teams_changed = false;
     announce(job);
 }
 
@@ -250,6 +266,8 @@ static void propose(struct job *job)
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         struct member *member = job->members[rank];
         struct status status;
+        if (!member)
+            continue;
         if (plan_compare(request_of(member), rank, ready, oldest->rank, &job->model, job->rule,
                          &status))
             bits_add_all(ready->present.data, request_of(member)->present.data, job->model.count);
@@ -263,6 +281,9 @@ static void propose(struct job *job)
     Wire__Plan plan = WIRE__PLAN__INIT;
     plan.ready = ready;
     cluster_broadcast(job->cluster, job->stamp, &plan.base);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->team.id)
+            frame_send(job->members[rank]->link, job->stamp, &plan.base, NULL);
 }
 
 static void note_skip(struct job *job, const Wire__Decision *decision)
@@ -297,13 +318,15 @@ static void decide(struct job *job)
 static bool advance(struct job *job)
 {
     uint32_t shards = job->cluster->setup.shards;
-    if (job->phase == JOB_GATHERING && is_full(job) && job->cluster->enlisted == shards)
+    if (job->phase == JOB_GATHERING && job_can_welcome(job) && job->cluster->enlisted == shards)
         create(job);
     else if (job->phase == JOB_HELD && job->unsettled)
         retry(job);
-    else if (!is_full(job) && count_requests(job) > 0)
+    else if (job->phase == JOB_HELD && has_members(job, false) && job_can_welcome(job))
+        job->unsettled = job->roster_changed = true;
+    else if (!job_is_quorate(job) && !job->min_trainers && count_requests(job) > 0)
         turn_away_requests(job);
-    else if (is_full(job) && count_requests(job) == job->member_count)
+    else if (job_is_quorate(job) && count_requests(job) == job->member_count)
         propose(job);
     else if (job->ballot.refusal.code != CODE_OK)
         roster_clear(job, &job->ballot.refusal);
@@ -314,75 +337,11 @@ static bool advance(struct job *job)
     return true;
 }
 
-/* ---- Waiting */
-
-static void name_shards(const struct job *job, const struct roll *roll, const char *task,
-                        char text[static WAITING_TEXT_BYTES])
-{
-    cluster_name_absent(job->cluster, roll, text, WAITING_TEXT_BYTES);
-    text_append(text, WAITING_TEXT_BYTES, " to %s", task);
-}
-
-size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTES],
-                       uint32_t ranks[static MAX_TRAINERS])
-{
-    text[0] = '\0';
-    if (job->member_count == 0)
-        return 0;
-    size_t count = 0;
-    bool asking = is_full(job) && job->phase == JOB_HELD && !job->ballot.request;
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (!job->members[rank] || (asking && !job->members[rank]->request))
-            ranks[count++] = rank;
-    if (count > 0) {
-        text_append_list(text, WAITING_TEXT_BYTES, "rank", ranks, count);
-        text_append(text, WAITING_TEXT_BYTES, " to %s", asking ? "push" : "join");
-    } else if (job->phase == JOB_GATHERING) {
-        struct roll up = {0};
-        for (uint32_t shard = 0; shard < job->cluster->setup.shards; shard++)
-            if (job->cluster->followers[shard].link)
-                roll_add(&up, shard);
-        name_shards(job, &up, "start", text);
-    } else if (job->phase == JOB_CREATING) {
-        name_shards(job, &job->created, "make room for the job", text);
-    } else {
-        name_shards(job, &job->ballot.votes, "receive the pushes and vote", text);
-    }
-    return count;
-}
-
-static bool keeps_someone_waiting(const struct job *job)
-{
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && (job->members[rank]->request || !job->members[rank]->welcomed))
-            return true;
-    return job->ballot.request != NULL;
-}
-
-static void warn_of_waiting(struct job *job)
-{
-    uint64_t now_ms = job->cluster->now_ms;
-    if (!keeps_someone_waiting(job)) {
-        job->waiting_since_ms = 0;
-    } else if (!job->waiting_since_ms) {
-        job->waiting_since_ms = now_ms;
-        job->warn_after_ms = FIRST_WARNING_MS;
-    } else if (now_ms - job->waiting_since_ms >= job->warn_after_ms) {
-        char text[WAITING_TEXT_BYTES];
-        uint32_t ranks[MAX_TRAINERS];
-        job_waiting_for(job, text, ranks);
-        log_line(&job->cluster->setup.log, LOG_WARNING,
-                 "job '%s': step %" PRIu64 " has waited %" PRIu64 " s for %s", job->name,
-                 job->stamp.step, job->warn_after_ms / 1000, text);
-        job->warn_after_ms *= 2;
-    }
-}
-
 bool job_poll(struct job *job)
 {
     bool active = roster_poll(job);
     while (advance(job))
         active = true;
-    warn_of_waiting(job);
+    job_warn_of_waiting(job);
     return active;
 }

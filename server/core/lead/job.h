@@ -1,4 +1,5 @@
-/* A job as the lead sees it. roster.c keeps its members; job.c takes it from round to round.
+/* A job as the lead sees it. roster.c keeps its members, teams.c groups those that share a machine,
+ * and job.c takes it from round to round.
  *
  * Whatever changes the members only marks the job `unsettled`. job_poll() then gives up the open
  * round and opens another, so a round is decided for one fixed set of members or not at all. */
@@ -8,6 +9,22 @@
 
 #include "server/core/lead/ballot.h"
 #include "server/core/plan.h"
+
+/* A member's part in a team. All zero if it has none. */
+struct teaming {
+    uint64_t id;
+    uint32_t size;
+    bool mustering; /* waiting for its teammates' Musters */
+    bool formed;
+    uint8_t rendezvous[RENDEZVOUS_BYTES];
+};
+
+/* Whether NCCL has failed a member. */
+enum solo {
+    SOLO_NO,
+    SOLO_FOR_NOW, /* until the members change */
+    SOLO_FOR_GOOD,
+};
 
 struct member {
     uint64_t id;
@@ -20,6 +37,13 @@ struct member {
     bool welcomed;
     struct message *paths;   /* for status; NULL until it has attached */
     struct message *request; /* its Ready for the open round, until the ballot ends */
+
+    char device[128];
+    char gpu[MAX_GPU_ID_BYTES + 1];
+    char place[MAX_PLACE_BYTES + 1];
+    char nccl_reason[MAX_REASON_BYTES + 1];
+    enum solo solo;
+    struct teaming team;
 };
 
 enum job_phase {
@@ -50,9 +74,14 @@ struct job {
     uint64_t warn_after_ms;
 
     uint32_t world_size;
+    uint32_t min_trainers; /* 0 if it needs every rank */
     uint32_t member_count;
+    uint64_t joined_ms; /* when the latest member did */
     uint64_t arrivals;
     bool unsettled;
+    bool roster_changed; /* these two say why it is unsettled, if not for a Discard */
+    bool teams_changed;
+    uint64_t last_team;
     struct status departure; /* why a rank is missing; CODE_OK unless one that took part is */
     struct member *members[MAX_TRAINERS]; /* by rank */
 };
@@ -76,12 +105,27 @@ static inline bool job_is_abandoned(const struct job *job)
     return job->member_count == 0 && job->stamp.step == 0;
 }
 
+/* Whether it has enough members to decide a round. */
+static inline bool job_is_quorate(const struct job *job)
+{
+    uint32_t quorum = job->min_trainers ? job->min_trainers : job->world_size;
+    return job->member_count > 0 && job->member_count >= quorum;
+}
+
 /* Takes a Created, Vote or Complaint. Fails if it is one that no shard should send. */
 bool job_hear_shard(struct job *job, uint32_t shard, const Wire__Frame *frame,
                     struct status *status);
 
 /* Returns whether there was anything to do. */
 bool job_poll(struct job *job);
+
+/* Whether newcomers may start training. */
+bool job_can_welcome(const struct job *job);
+
+/* ---- waiting.c */
+
+/* Logs a long wait, and again each time that it has doubled. */
+void job_warn_of_waiting(struct job *job);
 
 /* Says whom the job is waiting for, and returns how many of them are ranks, listed in `ranks`. */
 size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTES],
@@ -113,3 +157,13 @@ void roster_pardon(struct job *job);
 
 /* NULL if there are no members. */
 struct member *roster_oldest(const struct job *job);
+
+/* ---- teams.c */
+
+/* Ends every team, and groups the members anew. */
+void teams_assign(struct job *job);
+
+/* What concerns a team that has ended is dropped. */
+bool teams_hear_muster(struct job *job, struct member *member, const Wire__Frame *frame,
+                       struct status *status);
+void teams_hear_report(struct job *job, struct member *member, const Wire__TeamReport *report);

@@ -26,6 +26,9 @@ static bool describe_trainer(struct message *memory, const struct member *member
 {
     trainer->rank = member->rank;
     trainer->process = member->process;
+    trainer->device = member->device;
+    trainer->nccl_ranks = member->team.formed ? member->team.size : 0;
+    trainer->nccl_reason = member->nccl_reason;
     if (!member->paths)
         return true;
     const Wire__Paths *paths = message_frame(member->paths)->paths;
@@ -49,7 +52,7 @@ static Wire__JobStatus__Phase phase_of(const struct job *job)
         return WIRE__JOB_STATUS__PHASE__PHASE_FAILED;
     if (job->member_count == 0)
         return WIRE__JOB_STATUS__PHASE__PHASE_IDLE;
-    if (job->phase == JOB_HELD && job->member_count == job->world_size)
+    if (job->phase == JOB_HELD && job_can_welcome(job))
         return WIRE__JOB_STATUS__PHASE__PHASE_TRAINING;
     return WIRE__JOB_STATUS__PHASE__PHASE_GATHERING;
 }
@@ -70,6 +73,7 @@ static bool describe_job(struct message *memory, const struct job *job, Wire__Jo
     out->tensors = (uint32_t)job->model.count;
     out->parameters = job->model.parameters;
     out->world_size = job->world_size;
+    out->min_trainers = job->min_trainers;
     out->n_late_ranks = job_waiting_for(job, waiting_for, out->late_ranks);
     if (job->phase == JOB_FAILED)
         text_escape(waiting_for, WAITING_TEXT_BYTES, job->failure.message);

@@ -16,7 +16,7 @@ bool join_check(const Wire__Join *join, struct status *status)
 {
     if (!protocol_check(join->protocol, status) ||
         !name_check("job", join->job, MAX_JOB_NAME_BYTES, status) ||
-        !rank_check(join->rank, join->world_size, status) ||
+        !rank_check(join->rank, join->world_size, join->min_trainers, status) ||
         !wire_dtypes_check(dtypes_of(join), status))
         return false;
     if (join->trained.len != bits_bytes(join->n_tensors))
@@ -41,7 +41,7 @@ void roster_dismiss(struct job *job, struct member *member, const struct status 
 {
     job->members[member->rank] = NULL;
     job->member_count--;
-    job->unsettled = true;
+    job->unsettled = job->roster_changed = true;
     if (job->member_count == 0)
         job->departure.code = CODE_OK;
     link_close(member->link, status);
@@ -104,6 +104,11 @@ static bool check_company(const struct job *job, const Wire__Join *join, struct 
         return fail(status, CODE_INVALID,
                     "rank %u has a world size of %u, but rank %u (%s) has %u; they must agree",
                     join->rank, join->world_size, oldest->rank, oldest->process, job->world_size);
+    if (join->min_trainers != job->min_trainers)
+        return fail(
+            status, CODE_INVALID,
+            "min_trainers is %u on rank %u, but %u on rank %u (0 is unset); they must agree",
+            join->min_trainers, join->rank, job->min_trainers, oldest->rank);
     struct wire_dtypes dtypes = dtypes_of(join);
     if (dtypes.gradient != oldest->dtypes.gradient || dtypes.weight != oldest->dtypes.weight)
         return fail(status, CODE_INVALID,
@@ -160,6 +165,10 @@ bool roster_add(struct job *job, struct link *link, const Wire__Join *join, stru
                               .link = link,
                               .renewed_ms = job->cluster->now_ms};
     text_escape(member->process, sizeof member->process, join->process);
+    text_escape(member->device, sizeof member->device, join->device);
+    text_escape(member->gpu, sizeof member->gpu, join->gpu);
+    text_escape(member->place, sizeof member->place, join->place);
+    text_escape(member->nccl_reason, sizeof member->nccl_reason, join->nccl_reason);
     if (job->members[member->rank]) {
         struct status fenced;
         status_set(
@@ -171,8 +180,10 @@ bool roster_add(struct job *job, struct link *link, const Wire__Join *join, stru
     }
     job->world_size = join->world_size;
     job->members[member->rank] = member;
+    job->min_trainers = join->min_trainers;
     job->member_count++;
-    job->unsettled = true;
+    job->joined_ms = job->cluster->now_ms;
+    job->unsettled = job->roster_changed = true;
     log_line(&setup->log, LOG_INFO, "job '%s': rank %u of %u (%s) joined at step %" PRIu64,
              job->name, member->rank, job->world_size, member->process, job->stamp.step);
     return true;
@@ -253,6 +264,15 @@ static bool hear(struct job *job, struct member *member, struct status *status)
     case WIRE__FRAME__BODY_READY:
     case WIRE__FRAME__BODY_DISCARD:
         return hear_request(job, member, status);
+    case WIRE__FRAME__BODY_MUSTER:
+        if (!teams_hear_muster(job, member, frame, status))
+            return false;
+        link_skip(member->link);
+        return true;
+    case WIRE__FRAME__BODY_TEAM_REPORT:
+        teams_hear_report(job, member, frame->team_report);
+        link_skip(member->link);
+        return true;
     case WIRE__FRAME__BODY_LEAVE:
         return fail(status, *frame->leave->reason ? CODE_ABORTED : CODE_OK, "%s",
                     frame->leave->reason);

@@ -101,7 +101,7 @@ static bool obey(struct part *part, struct link *lead, struct status *status)
     if (frame->body_case == WIRE__FRAME__BODY_OPEN)
         ok = open_round(part, frame, status);
     else if (frame->body_case == WIRE__FRAME__BODY_READ)
-        store_read(part->store, part->round.batch, frame, lead);
+        store_read(part->store, frame, lead);
     else if (stamp_compare(frame_stamp(frame), part->round.stamp) != 0)
         ok = fail_unexpected(status, frame, "for a round that is not open");
     else if (frame->body_case == WIRE__FRAME__BODY_DECISION)

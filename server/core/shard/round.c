@@ -40,6 +40,7 @@ static void restart(struct round *round, struct stamp stamp)
 {
     enter(round, ROUND_GATHERING);
     round->stamp = stamp;
+    round->overflow = false;
     memset(round->summed, 0, share_of(round)->piece_count * sizeof *round->summed);
     memset(round->norms, 0, sizeof round->norms);
     memset(round->measured, 0, sizeof round->measured);
@@ -91,7 +92,8 @@ bool round_seat(struct round *round, struct stamp stamp, struct seat *const *sea
 static struct cargo cargo_of(const struct round *round, const struct contribution *contribution)
 {
     return (struct cargo){share_of(round), contribution->present,
-                          contribution->assign ? DTYPE_NONE : contribution->seat->dtypes.gradient};
+                          contribution->assign ? DTYPE_NONE : contribution->seat->dtypes.gradient,
+                          contribution->carried};
 }
 
 /* Gives the batch's newest task the sources that add up to the first `count` contributions to a
@@ -107,8 +109,8 @@ static void add_sources(struct round *round, const struct piece *piece, uint64_t
         struct cargo cargo = cargo_of(round, &round->contributions[i]);
         if (!region || !cargo_has(&cargo, piece))
             continue;
-        enum dtype dtype = cargo_dtype(&cargo, piece);
-        struct operand source = {region_piece(region, REGION_PUSH, piece, dtype), dtype, false};
+        struct operand source =
+            region_piece(region, REGION_PUSH, piece, cargo_dtype(&cargo, piece));
         batch_source(round->batch, operand_at(source, offset));
     }
 }
@@ -131,7 +133,8 @@ static void add_payload(struct round *round, size_t index, size_t end,
             batch_source_payload(round->batch, &reader, cargo_dtype(&cargo, piece));
             batch_sink(round->batch, operand_at(store_sum(round->store, piece), offset));
             if (!contribution->assign && !is_buffer(round, piece->tensor))
-                task->nonfinite = &contribution->nonfinite;
+                task->nonfinite =
+                    contribution->carried ? &round->overflow : &contribution->nonfinite;
             offset += task->count;
         }
         round->summed[i] = (uint32_t)index + 1;
@@ -150,8 +153,17 @@ static bool begin_contribution(struct round *round, size_t index, const Wire__Pu
         if (bits_has(push->present.data, i) && (push->assign || is_buffer(round, i)))
             return fail(status, CODE_INVALID, "only the lowest rank may assign tensor '%s'",
                         round->store->model.tensors[i]->name);
-    memcpy(round->contributions[index].present, push->present.data, push->present.len);
-    round->contributions[index].assign = push->assign;
+    size_t carried_bytes = bits_bytes(share_of(round)->bucket_count);
+    if (push->carried.len != 0 && (push->carried.len != carried_bytes || push->assign))
+        return fail(status, CODE_INVALID,
+                    "a team's gradient must list its buckets in %zu bytes, and weights none",
+                    carried_bytes);
+    struct contribution *contribution = &round->contributions[index];
+    memcpy(contribution->present, push->present.data, push->present.len);
+    contribution->assign = push->assign;
+    contribution->carried =
+        push->carried.len ? memcpy(contribution->seat->carried, push->carried.data, carried_bytes)
+                          : NULL;
     return true;
 }
 
@@ -169,9 +181,12 @@ enum push_outcome round_add_push(struct round *round, size_t index, const struct
     if (!cargo_check(&cargo, contribution->buckets, push->first_bucket, push->buckets, shared,
                      message->payload.bytes, status))
         return PUSH_REFUSED;
-    if (shared) {
-        contribution->nonfinite |= push->nonfinite;
-    } else {
+    /* Only ever set, since the device may be setting them too. */
+    if (push->nonfinite)
+        contribution->nonfinite = true;
+    if (push->overflow)
+        round->overflow = true;
+    if (!shared) {
         for (size_t i = index; i-- > 0;)
             if (round->contributions[i].buckets < end)
                 return PUSH_EARLY;
@@ -202,20 +217,28 @@ static bool is_complete(const struct round *round)
     return true;
 }
 
-/* The trainers told the lead one thing and this shard another, unless one is at fault. */
+static bool is_pushed(const struct round *round, const struct piece *piece)
+{
+    for (size_t i = 0; i < round->count; i++) {
+        struct cargo cargo = cargo_of(round, &round->contributions[i]);
+        if (cargo_has(&cargo, piece))
+            return true;
+    }
+    return false;
+}
+
+/* Fails if the trainers told the lead one thing and this shard another. */
 static bool check_pushes(const struct round *round, struct status *status)
 {
     const Wire__Ready *plan = plan_of(round);
+    const struct share *share = share_of(round);
     bool agree = true;
-    for (size_t byte = 0; byte < plan->present.len; byte++) {
-        uint8_t pushed = 0;
-        for (size_t i = 0; i < round->count; i++)
-            pushed |= round->contributions[i].present[byte];
-        agree &= pushed == plan->present.data[byte];
-    }
+    for (const struct piece *piece = share->pieces; piece < share->pieces + share->piece_count;
+         piece++)
+        agree &= is_pushed(round, piece) == bits_has(plan->present.data, piece->tensor);
     for (size_t i = 0; i < round->count; i++)
         agree &= round->contributions[i].assign == (plan->goal == WIRE__GOAL__GOAL_ASSIGN);
-    if (agree || share_of(round)->bucket_count == 0)
+    if (agree || share->bucket_count == 0)
         return true;
     return fail(
         status, CODE_INVALID,
@@ -232,6 +255,7 @@ static void vote(struct round *round, struct link *lead, const struct status *re
     vote.bytes = round->store->bytes;
     vote.nonfinite_ranks = ranks;
     vote.norms = list;
+    vote.overflow = !refusal && round->overflow;
     if (refusal) {
         error = error_from_status(refusal);
         vote.error = &error;
@@ -309,7 +333,10 @@ static void begin_applying(struct round *round, float scale)
     memcpy(round->changed, plan->present.data, plan->present.len);
     for (size_t i = 0; i < round->count; i++)
         round->contributions[i].seat->feed =
-            (struct feed){.stamp = round->stamp, .present = round->changed, .in_region = true};
+            (struct feed){.stamp = round->stamp,
+                          .present = round->changed,
+                          .carried = round->contributions[i].carried,
+                          .in_region = true};
     round->scale = scale;
     enter(round, ROUND_APPLYING);
 }
@@ -323,6 +350,17 @@ bool round_decide(struct round *round, const Wire__Decision *decision, struct st
     else
         restart(round, stamp_after(round->stamp, plan_of(round)->goal));
     return true;
+}
+
+/* Gives the batch's newest task each region that awaits the piece's new weights. */
+static void add_sinks(struct round *round, const struct piece *piece)
+{
+    for (size_t i = 0; i < round->count; i++) {
+        const struct seat *seat = round->contributions[i].seat;
+        struct cargo cargo = {.share = share_of(round), .carried = round->contributions[i].carried};
+        if (seat->region && cargo_has(&cargo, piece))
+            batch_sink(round->batch, seat_weights(seat, piece));
+    }
 }
 
 /* Queues the slice's updates or, as a call of their own, its assignments. */
@@ -346,9 +384,7 @@ static void apply_slice(struct round *round, size_t end, bool updates)
         } else {
             batch_sink(round->batch, store_master(round->store, piece));
         }
-        for (size_t member = 0; member < round->count; member++)
-            if (round->contributions[member].seat->region)
-                batch_sink(round->batch, seat_weights(round->contributions[member].seat, piece));
+        add_sinks(round, piece);
     }
     round->mark = batch_end(round->batch);
 }

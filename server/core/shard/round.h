@@ -21,6 +21,7 @@ struct contribution {
     struct seat *seat;
     size_t buckets; /* delivered so far */
     uint8_t *present;
+    const uint8_t *carried; /* NULL unless it is a team's sum */
     bool assign;
     bool nonfinite;
 };
@@ -34,6 +35,7 @@ struct round {
 
     /* By piece: how many contributions the store's sum stands for. */
     uint32_t *summed;
+    bool overflow; /* in a team's sum, which is no one member's fault */
     struct norm norms[NORM_INFINITY + 1];
     bool measured[NORM_INFINITY + 1];
 

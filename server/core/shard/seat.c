@@ -2,13 +2,15 @@
 
 #include <stdlib.h>
 
+#include "common/bits.h"
+
 struct seat *seat_new(const Wire__Member *member, struct store *store, struct status *status)
 {
     struct wire_dtypes dtypes = {(enum dtype)member->gradient_dtype,
                                  (enum dtype)member->weight_dtype};
     if (!wire_dtypes_check(dtypes, status))
         return NULL;
-    struct seat *seat = malloc(sizeof *seat);
+    struct seat *seat = malloc(sizeof *seat + bits_bytes(store->share.bucket_count));
     if (!seat) {
         status_set_memory(status);
         return NULL;
@@ -48,12 +50,23 @@ void seat_invite(struct seat *seat, struct link *link, const char *socket, struc
     frame_send(link, (struct stamp){0}, &invitation.base, NULL);
 }
 
-void seat_offer_region(struct seat *seat, uint32_t shard, int descriptor)
+static void drop_region(struct seat *seat)
 {
+    region_free(seat->region);
+    seat->region = NULL;
+}
+
+void seat_offer_region(struct seat *seat, uint32_t shard, const struct handover *handover)
+{
+    struct region_setup setup = {&seat->store->model, seat->dtypes, seat->store->device,
+                                 handover->on_device};
     struct status status = {0};
-    seat->region = region_adopt(descriptor, &seat->store->model, seat->dtypes, &status);
-    if (seat->region)
-        *region_probe(seat->region, shard) = ~*region_probe(seat->region, shard);
+    uint64_t word;
+    drop_region(seat);
+    seat->region = region_adopt(&setup, handover->descriptor, &status);
+    if (seat->region && !(region_read_probe(seat->region, shard, &word, &status) &&
+                          region_write_probe(seat->region, shard, ~word, &status)))
+        drop_region(seat);
     Wire__Mapped mapped = WIRE__MAPPED__INIT;
     mapped.refusal = status.message;
     frame_send(seat->link, (struct stamp){0}, &mapped.base, NULL);
@@ -62,11 +75,10 @@ void seat_offer_region(struct seat *seat, uint32_t shard, int descriptor)
 bool seat_choose_path(struct seat *seat, const Wire__Path *path, struct status *status)
 {
     if (path->transport == WIRE__TRANSPORT__TRANSPORT_GRPC) {
-        region_free(seat->region);
-        seat->region = NULL;
+        drop_region(seat);
         if (!store_reserve_sums(seat->store, status))
             return false;
-    } else if (path->transport != WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY || !seat->region) {
+    } else if (!seat->region || path->transport != region_transport(seat->region)) {
         return fail(status, CODE_INVALID,
                     "transport %d has not been set up; pass a region first, or choose gRPC",
                     (int)path->transport);
@@ -78,7 +90,7 @@ bool seat_choose_path(struct seat *seat, const Wire__Path *path, struct status *
 struct operand seat_weights(const struct seat *seat, const struct piece *piece)
 {
     enum dtype dtype = tensor_dtype(seat->store->model.tensors[piece->tensor], seat->dtypes.weight);
-    return (struct operand){region_piece(seat->region, REGION_WEIGHTS, piece, dtype), dtype, false};
+    return region_piece(seat->region, REGION_WEIGHTS, piece, dtype);
 }
 
 static struct operand locate_master(const void *store, const struct piece *piece)
@@ -108,7 +120,7 @@ bool seat_feed(struct seat *seat, struct batch *batch, size_t limit, bool *fed,
     struct feed *feed = &seat->feed;
     if (!seat->link || feed->next >= limit || !link_has_room(seat->link))
         return true;
-    struct cargo cargo = {&seat->store->share, feed->present, seat->dtypes.weight};
+    struct cargo cargo = {&seat->store->share, feed->present, seat->dtypes.weight, feed->carried};
     size_t end = seat->region ? limit : cargo_message_end(&cargo, feed->next, limit);
     if (seat->region && !feed->in_region && !fill_region(seat, batch, limit, &end, status))
         return false;

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/handover.h"
-#include "common/region.h"
+#include "kernels/region.h"
 #include "server/core/shard/store.h"
 
 enum seat_phase {
@@ -19,6 +19,7 @@ enum seat_phase {
 struct feed {
     struct stamp stamp;
     const uint8_t *present; /* NULL for all */
+    const uint8_t *carried; /* NULL for all */
     size_t next;            /* bucket; the share's count when nothing is owed */
     bool in_region;         /* the update wrote them there, so only word of it is owed */
 };
@@ -33,6 +34,7 @@ struct seat {
     struct ticket ticket;
     struct region *region; /* NULL if payloads go by gRPC */
     struct feed feed;
+    uint8_t carried[]; /* by bucket, from its latest push as a member of a team */
 };
 
 struct seat *seat_new(const Wire__Member *member, struct store *store, struct status *status);
@@ -43,7 +45,7 @@ void seat_hang_up(struct seat *seat, const struct status *status);
 
 /* The handshake, in order. The region is optional, and its descriptor stays the caller's. */
 void seat_invite(struct seat *seat, struct link *link, const char *socket, struct ticket ticket);
-void seat_offer_region(struct seat *seat, uint32_t shard, int descriptor);
+void seat_offer_region(struct seat *seat, uint32_t shard, const struct handover *handover);
 bool seat_choose_path(struct seat *seat, const Wire__Path *path, struct status *status);
 
 static inline bool seat_is_owed(const struct seat *seat)

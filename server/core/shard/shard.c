@@ -91,6 +91,7 @@ void shard_follow(struct shard *shard, struct link *lead)
     enlist.shards = shard->setup.shards;
     enlist.address = shard->setup.address;
     enlist.device = shard->setup.device->description;
+    enlist.gpu = shard->setup.device->gpu;
     frame_send(lead, (struct stamp){0}, &enlist.base, NULL);
 }
 
@@ -124,15 +125,15 @@ static bool is_member(const struct seat *seat, const void *member)
 static bool awaits_region(const struct seat *seat, const void *key)
 {
     const uint64_t *words = ((const struct ticket *)key)->words;
-    return seat->phase == SEAT_INVITED && !seat->region &&
+    return seat->phase == SEAT_INVITED &&
            ((seat->ticket.words[0] ^ words[0]) | (seat->ticket.words[1] ^ words[1])) == 0;
 }
 
-void shard_offer_region(struct shard *shard, const struct ticket *ticket, int descriptor)
+void shard_offer_region(struct shard *shard, const struct handover *handover)
 {
-    struct seat *seat = find_seat(shard, awaits_region, ticket);
+    struct seat *seat = find_seat(shard, awaits_region, &handover->ticket);
     if (seat)
-        seat_offer_region(seat, shard->setup.index, descriptor);
+        seat_offer_region(seat, shard->setup.index, handover);
 }
 
 static bool admit(void *context, struct link *link, int purpose)

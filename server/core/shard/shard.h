@@ -38,8 +38,8 @@ const struct status *shard_lead_lost(const struct shard *shard);
 /* Takes a Training.Exchange call. */
 void shard_accept(struct shard *shard, struct link *link);
 
-/* A region arrived with this ticket. The descriptor stays the caller's. */
-void shard_offer_region(struct shard *shard, const struct ticket *ticket, int descriptor);
+/* A region has arrived. Its descriptor stays the caller's. */
+void shard_offer_region(struct shard *shard, const struct handover *handover);
 
 /* Does a bounded amount of work. While it returns true, poll again without waiting. */
 bool shard_poll(struct shard *shard, uint64_t now_ms);

@@ -174,18 +174,16 @@ struct operand store_moment(const struct store *store, const struct piece *piece
     return locate(store, piece, store->slots[piece->tensor].moments[moment]);
 }
 
-static bool send_excerpt(struct batch *batch, struct operand source, uint64_t first, uint64_t count,
-                         const Wire__Frame *frame, struct link *lead, struct status *status)
+static bool send_excerpt(struct device *device, struct operand source, uint64_t first,
+                         uint64_t count, const Wire__Frame *frame, struct link *lead,
+                         struct status *status)
 {
     size_t bytes = count * dtype_bytes(source.dtype);
     struct parcel *parcel = parcel_new(bytes);
     if (!parcel)
         return fail_memory(status);
-    batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
-    batch_add(batch, count);
-    batch_source(batch, source);
-    batch_sink(batch, (struct operand){parcel->bytes, source.dtype, false});
-    bool ok = device_wait(batch->device, batch_end(batch), status);
+    bool ok = device_copy(device, (struct operand){parcel->bytes, source.dtype, false}, source,
+                          count, status);
     Wire__Excerpt excerpt = WIRE__EXCERPT__INIT;
     excerpt.id = frame->read->id;
     excerpt.first = first;
@@ -196,8 +194,8 @@ static bool send_excerpt(struct batch *batch, struct operand source, uint64_t fi
     return ok;
 }
 
-static bool send_excerpts(const struct store *store, struct batch *batch, const Wire__Frame *frame,
-                          struct link *lead, struct status *status)
+static bool send_excerpts(const struct store *store, const Wire__Frame *frame, struct link *lead,
+                          struct status *status)
 {
     const Wire__Read *read = frame->read;
     for (size_t i = 0; i < store->share.piece_count; i++) {
@@ -213,20 +211,19 @@ static bool send_excerpts(const struct store *store, struct batch *batch, const 
                                 : store_master(store, piece);
         if (!array.data)
             return fail(status, CODE_NOT_FOUND, "the tensor has no array %u", read->array);
-        if (!send_excerpt(batch, operand_at(array, first - piece->first), first, end - first, frame,
-                          lead, status))
+        if (!send_excerpt(store->device, operand_at(array, first - piece->first), first,
+                          end - first, frame, lead, status))
             return false;
     }
     return true;
 }
 
-void store_read(const struct store *store, struct batch *batch, const Wire__Frame *frame,
-                struct link *lead)
+void store_read(const struct store *store, const Wire__Frame *frame, struct link *lead)
 {
     struct status status = {0};
     Wire__Excerpt last = WIRE__EXCERPT__INIT;
     last.id = frame->read->id;
-    bool ok = send_excerpts(store, batch, frame, lead, &status);
+    bool ok = send_excerpts(store, frame, lead, &status);
     Wire__Error error = error_from_status(&status);
     last.error = ok ? NULL : &error;
     frame_send(lead, frame_stamp(frame), &last.base, NULL);

@@ -47,5 +47,4 @@ struct operand store_sum(const struct store *store, const struct piece *piece);
 struct operand store_moment(const struct store *store, const struct piece *piece, uint32_t moment);
 
 /* Answers a Read with a copy of this shard's part of the range. */
-void store_read(const struct store *store, struct batch *batch, const Wire__Frame *frame,
-                struct link *lead);
+void store_read(const struct store *store, const Wire__Frame *frame, struct link *lead);

@@ -1,0 +1,141 @@
+/* Checks a call's arguments, and begins it. A call that is refused here has changed nothing. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/core/state.h"
+#include "common/bits.h"
+
+/* A pointer that the last call gave has been checked already. */
+static bool check_pointer(const struct trainer *trainer, size_t index, const char *what,
+                          const void *pointer, const void *before, struct status *status)
+{
+    struct device *device = trainer->setup.device;
+    const Wire__Tensor *tensor = model_of(trainer)->tensors[index];
+    uint64_t bytes = tensor->elements * dtype_bytes((enum dtype)tensor->dtype);
+    if (!pointer || pointer == before || bytes == 0 || !device->ops->reaches ||
+        device->ops->reaches(device, pointer, bytes))
+        return true;
+    return fail(status, CODE_INVALID,
+                "the %s of '%s' do not lie in the memory of %s; put every tensor there", what,
+                tensor->name, device->description);
+}
+
+static bool check_weights(const struct trainer *trainer, const struct arrays *arrays,
+                          struct status *status)
+{
+    const struct model *model = model_of(trainer);
+    for (size_t i = 0; i < model->count; i++) {
+        if (!arrays->weights[i] && model->tensors[i]->elements > 0 &&
+            (is_trained(trainer, i) || model->tensors[i]->buffer))
+            return fail(status, CODE_INVALID, "the weights of '%s' are NULL; point to them",
+                        model->tensors[i]->name);
+        if (!check_pointer(trainer, i, "weights", arrays->weights[i], trainer->depot.weights[i],
+                           status))
+            return false;
+    }
+    return true;
+}
+
+/* A clip has pushed the gradients already, so the call that follows cannot bring others. */
+static bool check_gradients(const struct trainer *trainer, const struct arrays *arrays,
+                            struct status *status)
+{
+    const struct model *model = model_of(trainer);
+    if (!arrays->gradients)
+        return fail(status, CODE_INVALID,
+                    "the list of gradients is NULL; give one for each tensor");
+    for (size_t i = 0; i < model->count; i++)
+        if (is_trained(trainer, i) && !check_pointer(trainer, i, "gradients", arrays->gradients[i],
+                                                     trainer->depot.gradients[i], status))
+            return false;
+    for (size_t i = 0; trainer->clip_count > 0 && i < model->count; i++)
+        if (!model->tensors[i]->buffer &&
+            has_gradient(trainer, arrays->gradients, i) != bits_has(trainer->present, i))
+            return fail(status, CODE_INVALID,
+                        "'%s' has gained or lost its gradient since the clip; clip last, just "
+                        "before the step",
+                        model->tensors[i]->name);
+    return true;
+}
+
+static void begin(struct trainer *trainer, Wire__Goal goal, const struct arrays *arrays,
+                  uint64_t now_ms)
+{
+    size_t bytes = model_of(trainer)->count * sizeof(void *);
+    memcpy(trainer->depot.weights, arrays->weights, bytes);
+    if (goal != WIRE__GOAL__GOAL_ASSIGN)
+        memcpy(trainer->depot.gradients, arrays->gradients, bytes);
+    trainer->depot.stream = arrays->stream;
+    trainer->phase = PHASE_MUSTERING;
+    trainer->goal = goal;
+    trainer->began_ms = now_ms;
+    trainer->warn_after_ms = FIRST_WARNING_MS;
+    trainer->control.waiting_for[0] = '\0';
+}
+
+bool trainer_clip(struct trainer *trainer, const struct arrays *arrays, double max_norm,
+                  double norm_type, uint64_t now_ms, struct status *status)
+{
+    if (trainer->clip_count == MAX_CLIPS)
+        return fail(status, CODE_INVALID,
+                    "a step may be clipped at most %u times; make the step, or discard it",
+                    MAX_CLIPS);
+    if (!clip_check(max_norm, norm_type, status) || !check_weights(trainer, arrays, status) ||
+        !check_gradients(trainer, arrays, status))
+        return false;
+    Wire__Clip *clip = &trainer->clips[trainer->clip_count++];
+    *clip = (Wire__Clip)WIRE__CLIP__INIT;
+    clip->max_norm = max_norm;
+    clip->norm_type = norm_type;
+    begin(trainer, WIRE__GOAL__GOAL_MEASURE, arrays, now_ms);
+    return true;
+}
+
+bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
+                  struct status *status)
+{
+    if (!recipe_check(trainer->setup.recipe, status) || !check_weights(trainer, arrays, status) ||
+        !check_gradients(trainer, arrays, status))
+        return false;
+    begin(trainer, WIRE__GOAL__GOAL_STEP, arrays, now_ms);
+    return true;
+}
+
+void trainer_discard(struct trainer *trainer)
+{
+    trainer->clip_count = 0;
+    if (has_pushed(trainer) && !trainer->discarded) {
+        trainer->discarded = true;
+        frame_send(trainer->control.link, trainer->pushed,
+                   &((Wire__Discard)WIRE__DISCARD__INIT).base, NULL);
+    }
+}
+
+bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
+                    struct status *status)
+{
+    if (!check_weights(trainer, arrays, status))
+        return false;
+    trainer_discard(trainer);
+    begin(trainer, WIRE__GOAL__GOAL_ASSIGN, arrays, now_ms);
+    return true;
+}
+
+struct trainer *trainer_join(const struct trainer_setup *setup, const struct arrays *arrays,
+                             uint64_t now_ms, struct status *status)
+{
+    struct trainer *trainer = calloc(1, sizeof *trainer);
+    if (!trainer) {
+        status_set_memory(status);
+        return NULL;
+    }
+    trainer->setup = *setup;
+    if (!model_check(model_of(trainer), status) || !recipe_check(setup->recipe, status) ||
+        !joining_equip(trainer, status) || !check_weights(trainer, arrays, status)) {
+        trainer_free(trainer);
+        return NULL;
+    }
+    begin(trainer, WIRE__GOAL__GOAL_ASSIGN, arrays, now_ms);
+    joining_begin(trainer);
+    return trainer;
+}

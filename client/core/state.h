@@ -1,0 +1,99 @@
+/* The trainer's state, which the files of its core share. Nothing else includes this.
+ *
+ *   calls.c      checks each call, and begins it
+ *   joining.c    takes the trainer from Join to holding the job's weights
+ *   stepping.c   takes it through a round, alone or in a team
+ *   trainer.c    polls, keeps the deadline, and ends */
+#pragma once
+
+#include "client/core/control.h"
+#include "client/core/team.h"
+#include "client/core/trainer.h"
+
+enum {
+    FIRST_WARNING_MS = 30000
+};
+
+enum phase {
+    PHASE_IDLE,
+    PHASE_JOINING,    /* waiting for Welcome */
+    PHASE_ATTACHING,  /* to every shard */
+    PHASE_MUSTERING,  /* forming the team, if the open round has a new one */
+    PHASE_PLANNING,   /* in a team: waiting for the plan, which says what to sum */
+    PHASE_REDUCING,   /* in a team */
+    PHASE_PUSHING,    /* and waiting for the decision */
+    PHASE_COLLECTING, /* the weights */
+    PHASE_SPREADING,  /* in a team */
+    PHASE_OVER,
+};
+
+struct trainer {
+    struct trainer_setup setup;
+    enum phase phase;
+    struct status failure;
+    struct outcome outcome;
+    struct control control;
+    struct message *welcome;
+    struct depot depot;
+    struct route *routes;
+    uint32_t route_count;
+    uint64_t route_lost_ms;
+    struct team *team;
+    uint64_t team_id; /* that it has tried to form; `team` is NULL if that failed at once */
+
+    /* The call in hand. */
+    Wire__Goal goal; /* unspecified for a join that only pulls */
+    uint64_t began_ms;
+    uint64_t warn_after_ms;
+
+    /* The step in hand, which may span several calls. */
+    struct stamp pushed;
+    bool discarded;   /* what was pushed must not be used, so another attempt is awaited */
+    uint8_t *present; /* the tensors that this trainer has for the round */
+    uint8_t *planned; /* those that its team pushes, and then those that changed */
+    Wire__Clip clips[MAX_CLIPS];
+    size_t clip_count;
+    uint32_t skips_in_a_row;
+
+    struct batch batch;
+};
+
+static inline const struct model *model_of(const struct trainer *trainer)
+{
+    return &trainer->setup.recipe->model;
+}
+
+static inline bool is_trained(const struct trainer *trainer, size_t tensor)
+{
+    return trainer->setup.recipe->tensor_groups[tensor] != GROUP_NONE;
+}
+
+static inline bool has_gradient(const struct trainer *trainer, const void *const *gradients,
+                                size_t tensor)
+{
+    return is_trained(trainer, tensor) && gradients[tensor];
+}
+
+static inline bool has_pushed(const struct trainer *trainer)
+{
+    return stamp_compare(trainer->pushed, trainer->control.open) == 0;
+}
+
+/* ---- joining.c */
+
+/* Calls the lead. On failure the trainer still needs freeing. */
+bool joining_equip(struct trainer *trainer, struct status *status);
+void joining_begin(struct trainer *trainer);
+bool joining_hear_welcome(struct trainer *trainer, struct status *status);
+
+/* Once every route has settled on its transport, and the first Open has come. */
+void joining_finish_attaching(struct trainer *trainer);
+
+/* ---- stepping.c */
+
+/* Takes a Muster, a Plan or a Decision. */
+bool stepping_hear(struct trainer *trainer, const Wire__Frame *frame, uint64_t now_ms,
+                   struct status *status);
+
+/* Goes as far as it can from PHASE_MUSTERING on. `routes_idle` is as of this poll. */
+void stepping_advance(struct trainer *trainer, bool routes_idle, uint64_t now_ms, bool *active);

@@ -1,0 +1,282 @@
+/* The trainer's side of a round. Whenever the lead opens another attempt, it starts that again from
+ * the caller's gradients, which it has not changed. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "client/core/state.h"
+#include "common/bits.h"
+#include "common/text.h"
+
+/* ---- The team */
+
+static const Wire__Member *own_entry(const struct trainer *trainer)
+{
+    const Wire__Open *open = control_members(&trainer->control);
+    size_t i = 0;
+    while (i + 1 < open->n_members && open->members[i]->rank != trainer->setup.rank)
+        i++;
+    return open->members[i];
+}
+
+static bool is_team_current(const struct trainer *trainer)
+{
+    return trainer->team_id == own_entry(trainer)->team;
+}
+
+static bool is_team_broken(const struct trainer *trainer)
+{
+    return trainer->team_id && (!trainer->team || team_phase(trainer->team) == TEAM_BROKEN);
+}
+
+/* The lead answers by opening another attempt, in which each member pushes for itself. */
+static void give_up_team(struct trainer *trainer, const struct status *failure)
+{
+    log_line(&trainer->setup.log, LOG_WARNING, "rank %u goes on without NCCL: %s",
+             trainer->setup.rank, failure->message);
+    Wire__TeamReport report = WIRE__TEAM_REPORT__INIT;
+    report.team = trainer->team_id;
+    report.failure = failure->message;
+    frame_send(trainer->control.link, trainer->control.open, &report.base, NULL);
+    if (trainer->team)
+        team_break(trainer->team);
+}
+
+static void change_team(struct trainer *trainer)
+{
+    team_free(trainer->team);
+    trainer->team = trainer->depot.team = NULL;
+    trainer->team_id = own_entry(trainer)->team;
+    if (!trainer->team_id)
+        return;
+    const Wire__Open *open = control_members(&trainer->control);
+    const char *gpus[MAX_TRAINERS];
+    struct team_setup setup = {
+        .id = trainer->team_id,
+        .lineup = {&trainer->depot, message_frame(trainer->welcome)->welcome->gpus, gpus, 0, 0},
+        .collective = trainer->setup.collective,
+        .lead = trainer->control.link,
+    };
+    for (size_t i = 0; i < open->n_members; i++) {
+        if (open->members[i] == own_entry(trainer))
+            setup.lineup.index = setup.lineup.size;
+        if (open->members[i]->team == trainer->team_id)
+            gpus[setup.lineup.size++] = open->members[i]->gpu;
+    }
+    struct status failure;
+    status_set(&failure, CODE_INVALID, "the lead put it in a team that it had not asked for");
+    trainer->team = setup.collective ? team_new(&setup, &failure) : NULL;
+    if (!trainer->team)
+        give_up_team(trainer, &failure);
+}
+
+/* Returns whether the team, if there is one, is whole and has nothing in hand. */
+static bool poll_team(struct trainer *trainer, uint64_t now_ms, bool *active)
+{
+    struct status failure;
+    if (!trainer->team)
+        return !trainer->team_id;
+    if (!team_poll(trainer->team, now_ms, active, &failure))
+        give_up_team(trainer, &failure);
+    return team_phase(trainer->team) == TEAM_IDLE;
+}
+
+/* ---- Pushing */
+
+static void ask(struct trainer *trainer)
+{
+    const struct recipe *recipe = trainer->setup.recipe;
+    Wire__Clip *clips[MAX_CLIPS];
+    Wire__Ready ready = WIRE__READY__INIT;
+    ready.goal = trainer->goal;
+    ready.present = (ProtobufCBinaryData){bits_bytes(recipe->model.count), trainer->present};
+    for (ready.clips = clips; ready.n_clips < trainer->clip_count; ready.n_clips++)
+        clips[ready.n_clips] = &trainer->clips[ready.n_clips];
+    if (trainer->goal == WIRE__GOAL__GOAL_STEP) {
+        ready.groups = recipe->groups;
+        ready.n_groups = recipe->group_count;
+        ready.tensor_groups = recipe->tensor_groups;
+        ready.n_tensor_groups = recipe->model.count;
+    }
+    frame_send(trainer->control.link, trainer->pushed, &ready.base, NULL);
+}
+
+static void push(struct trainer *trainer, const uint8_t *present, struct team *team)
+{
+    struct depot *depot = &trainer->depot;
+    depot->stamp = trainer->pushed;
+    depot->present = present;
+    depot->assign = trainer->goal == WIRE__GOAL__GOAL_ASSIGN;
+    depot->team = team;
+    for (uint32_t i = 0; i < trainer->route_count; i++)
+        route_push(&trainer->routes[i]);
+    trainer->phase = PHASE_PUSHING;
+}
+
+static void begin_attempt(struct trainer *trainer)
+{
+    const struct model *model = model_of(trainer);
+    const struct depot *depot = &trainer->depot;
+    bool lowest = control_members(&trainer->control)->members[0] == own_entry(trainer);
+    bool assign = trainer->goal == WIRE__GOAL__GOAL_ASSIGN;
+    trainer->pushed = trainer->control.open;
+    trainer->discarded = false;
+    memset(trainer->present, 0, bits_bytes(model->count));
+    for (size_t i = 0; i < model->count; i++) {
+        bool assigned = assign || model->tensors[i]->buffer;
+        if (assigned ? lowest && depot->weights[i] : has_gradient(trainer, depot->gradients, i))
+            bits_add(trainer->present, i);
+    }
+    ask(trainer);
+    if (trainer->team && !assign && model->parameters > 0)
+        trainer->phase = PHASE_PLANNING;
+    else
+        push(trainer, trainer->present, NULL);
+}
+
+static bool hear_plan(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+{
+    const struct model *model = model_of(trainer);
+    const Wire__Ready *plan = frame->plan->ready;
+    if (trainer->phase != PHASE_PLANNING)
+        return true; /* it has pushed already */
+    if (!plan || plan->present.len != bits_bytes(model->count))
+        return fail_unexpected(status, frame, "for another model");
+    memset(trainer->planned, 0, plan->present.len);
+    for (size_t i = 0; i < model->count; i++)
+        if (bits_has(model->tensors[i]->buffer ? trainer->present : plan->present.data, i))
+            bits_add(trainer->planned, i);
+    trainer->phase = PHASE_REDUCING;
+    struct status failure;
+    if (!team_reduce(trainer->team, trainer->planned, trainer->present, &failure))
+        give_up_team(trainer, &failure);
+    return true;
+}
+
+/* ---- Collecting */
+
+/* With no `present`, pulls every tensor. */
+static void collect(struct trainer *trainer, struct stamp stamp, const uint8_t *present)
+{
+    trainer->depot.stamp = stamp;
+    trainer->depot.present = present;
+    trainer->depot.team = present ? trainer->depot.team : NULL;
+    trainer->phase = PHASE_COLLECTING;
+    for (uint32_t i = 0; i < trainer->route_count; i++)
+        route_collect(&trainer->routes[i], !present);
+}
+
+static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
+                        struct status *status)
+{
+    struct outcome *outcome = &trainer->outcome;
+    outcome->step_count++;
+    outcome->applied = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY;
+    const Wire__Open *open = control_members(&trainer->control);
+    for (outcome->rank_count = 0; outcome->rank_count < open->n_members; outcome->rank_count++)
+        outcome->ranks[outcome->rank_count] = open->members[outcome->rank_count]->rank;
+    trainer->skips_in_a_row = outcome->applied ? 0 : trainer->skips_in_a_row + 1;
+    if (outcome->applied)
+        return true;
+    char cause[256];
+    decision_explain_skip(decision, cause, sizeof cause);
+    log_line(&trainer->setup.log, LOG_WARNING, "step %" PRIu64 " is skipped: %s",
+             trainer->pushed.step, cause);
+    if (trainer->skips_in_a_row < MAX_SKIPS_IN_A_ROW)
+        return true;
+    return fail(status, CODE_INVALID,
+                "%u steps in a row were skipped, the last because %s; check the data and the loss, "
+                "or lower the learning rate",
+                MAX_SKIPS_IN_A_ROW, cause);
+}
+
+static bool hear_decision(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+{
+    const Wire__Decision *decision = frame->decision;
+    if (trainer->phase != PHASE_PUSHING ||
+        stamp_compare(frame_stamp(frame), trainer->pushed) != 0 ||
+        decision->present.len != bits_bytes(model_of(trainer)->count))
+        return fail_unexpected(status, frame, "for another round");
+    trainer->phase = PHASE_IDLE;
+    if (trainer->goal == WIRE__GOAL__GOAL_MEASURE) {
+        trainer->outcome.norm = decision->norm;
+        return true;
+    }
+    trainer->clip_count = 0;
+    trainer->control.open = stamp_after(trainer->pushed, trainer->goal);
+    if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY) {
+        memcpy(trainer->planned, decision->present.data, decision->present.len);
+        if (trainer->depot.team)
+            team_expect(trainer->team);
+        collect(trainer, trainer->pushed, trainer->planned);
+    }
+    return trainer->goal != WIRE__GOAL__GOAL_STEP || record_step(trainer, decision, status);
+}
+
+bool stepping_hear(struct trainer *trainer, const Wire__Frame *frame, uint64_t now_ms,
+                   struct status *status)
+{
+    struct status failure;
+    switch (frame->body_case) {
+    case WIRE__FRAME__BODY_MUSTER:
+        if (frame->muster->team == trainer->team_id && trainer->team && !is_team_broken(trainer) &&
+            !team_hear_muster(trainer->team, frame->muster, now_ms, &failure))
+            give_up_team(trainer, &failure);
+        return true;
+    case WIRE__FRAME__BODY_PLAN:
+        return hear_plan(trainer, frame, status);
+    case WIRE__FRAME__BODY_DECISION:
+        return hear_decision(trainer, frame, status);
+    default:
+        return fail_unexpected(status, frame, "from the lead");
+    }
+}
+
+/* ---- Advancing */
+
+static void advance_mustering(struct trainer *trainer, uint64_t now_ms, bool *active)
+{
+    if (!is_team_current(trainer))
+        change_team(trainer);
+    if (!poll_team(trainer, now_ms, active))
+        return;
+    if (trainer->goal == WIRE__GOAL__GOAL_UNSPECIFIED) {
+        collect(trainer, trainer->control.open, NULL);
+    } else if (!has_pushed(trainer)) {
+        begin_attempt(trainer);
+    } else if (!trainer->discarded) {
+        ask(trainer); /* a clip has pushed the gradients */
+        trainer->phase = PHASE_PUSHING;
+    }
+}
+
+/* The step stands whatever becomes of the team, so a member that it fails pulls for itself. */
+static void advance_spreading(struct trainer *trainer, uint64_t now_ms, bool *active)
+{
+    if (!is_team_current(trainer))
+        team_break(trainer->team);
+    if (poll_team(trainer, now_ms, active))
+        trainer->phase = PHASE_IDLE;
+    else if (is_team_broken(trainer))
+        collect(trainer, trainer->control.open, NULL);
+}
+
+void stepping_advance(struct trainer *trainer, bool routes_idle, uint64_t now_ms, bool *active)
+{
+    enum phase before = trainer->phase;
+    if (before >= PHASE_PLANNING && before <= PHASE_PUSHING && !has_pushed(trainer)) {
+        for (uint32_t i = 0; i < trainer->route_count; i++)
+            trainer->routes[i].phase = ROUTE_IDLE;
+        trainer->phase = PHASE_MUSTERING;
+    } else if (before == PHASE_MUSTERING) {
+        advance_mustering(trainer, now_ms, active);
+    } else if (before == PHASE_REDUCING && poll_team(trainer, now_ms, active)) {
+        push(trainer, trainer->planned, trainer->team);
+    } else if (before == PHASE_COLLECTING && routes_idle) {
+        trainer->phase = trainer->depot.team ? PHASE_SPREADING : PHASE_IDLE;
+        if (trainer->depot.team)
+            team_spread(trainer->team);
+    } else if (before == PHASE_SPREADING) {
+        advance_spreading(trainer, now_ms, active);
+    }
+    *active |= trainer->phase != before;
+}

@@ -1,0 +1,83 @@
+/* Whom a job is waiting for: for status, for the log, and for the trainers that it keeps. */
+#include "server/core/lead/job.h"
+
+#include <inttypes.h>
+
+#include "common/text.h"
+
+enum {
+    FIRST_WARNING_MS = 30000
+};
+
+static void name_shards(const struct job *job, const struct roll *roll, const char *task,
+                        char text[static WAITING_TEXT_BYTES])
+{
+    cluster_name_absent(job->cluster, roll, text, WAITING_TEXT_BYTES);
+    text_append(text, WAITING_TEXT_BYTES, " to %s", task);
+}
+
+static bool is_waiting(const struct member *member)
+{
+    return member->request || member->team.mustering || !member->welcomed;
+}
+
+size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTES],
+                       uint32_t ranks[static MAX_TRAINERS])
+{
+    text[0] = '\0';
+    if (job->member_count == 0)
+        return 0;
+    size_t count = 0;
+    bool gathering = !job_can_welcome(job);
+    bool asking = !gathering && job->phase == JOB_HELD && !job->ballot.request;
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        const struct member *member = job->members[rank];
+        if (member ? asking && !is_waiting(member) : gathering)
+            ranks[count++] = rank;
+    }
+    if (count > 0) {
+        text_append_list(text, WAITING_TEXT_BYTES, "rank", ranks, count);
+        text_append(text, WAITING_TEXT_BYTES, " to %s", asking ? "push" : "join");
+        if (job->min_trainers > job->member_count)
+            text_append(text, WAITING_TEXT_BYTES, " (it has %u, and min_trainers is %u)",
+                        job->member_count, job->min_trainers);
+    } else if (job->phase == JOB_GATHERING) {
+        struct roll up = {0};
+        for (uint32_t shard = 0; shard < job->cluster->setup.shards; shard++)
+            if (job->cluster->followers[shard].link)
+                roll_add(&up, shard);
+        name_shards(job, &up, "start", text);
+    } else if (job->phase == JOB_CREATING) {
+        name_shards(job, &job->created, "make room for the job", text);
+    } else {
+        name_shards(job, &job->ballot.votes, "receive the pushes and vote", text);
+    }
+    return count;
+}
+
+static bool keeps_someone_waiting(const struct job *job)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && is_waiting(job->members[rank]))
+            return true;
+    return job->ballot.request != NULL;
+}
+
+void job_warn_of_waiting(struct job *job)
+{
+    uint64_t now_ms = job->cluster->now_ms;
+    if (!keeps_someone_waiting(job)) {
+        job->waiting_since_ms = 0;
+    } else if (!job->waiting_since_ms) {
+        job->waiting_since_ms = now_ms;
+        job->warn_after_ms = FIRST_WARNING_MS;
+    } else if (now_ms - job->waiting_since_ms >= job->warn_after_ms) {
+        char text[WAITING_TEXT_BYTES];
+        uint32_t ranks[MAX_TRAINERS];
+        job_waiting_for(job, text, ranks);
+        log_line(&job->cluster->setup.log, LOG_WARNING,
+                 "job '%s': step %" PRIu64 " has waited %" PRIu64 " s for %s", job->name,
+                 job->stamp.step, job->warn_after_ms / 1000, text);
+        job->warn_after_ms *= 2;
+    }
+}
