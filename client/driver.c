@@ -2,13 +2,13 @@
 
 #include <limits.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include <sys/queue.h>
 
+#include "client/lease.h"
 #include "client/nccl.h"
 #include "common/launch.h"
 #include "common/methods.h"
@@ -32,12 +32,8 @@ struct driver {
     char place[MAX_PLACE_BYTES + 1];
     struct rpc *rpc;
     struct trainer *trainer;
-
-    pthread_mutex_t lock;
-    pthread_cond_t stop_signal;
-    pthread_t thread;
-    bool has_thread;
-    bool stopping;
+    const char *address;
+    struct lease *lease;
 };
 
 /* The process's drivers. Two optimizers that forgot to name their jobs would otherwise meet as a
@@ -61,37 +57,6 @@ static bool enrol(struct driver *driver, struct status *status)
     LIST_INSERT_HEAD(&drivers, driver, entry);
     pthread_mutex_unlock(&drivers_lock);
     return ok;
-}
-
-static void *keep_alive(void *context)
-{
-    struct driver *driver = context;
-    pthread_mutex_lock(&driver->lock);
-    while (!driver->stopping) {
-        trainer_tend(driver->trainer, system_now_ms());
-        rpc_wait(driver->rpc, 0);
-        struct timespec until;
-        clock_gettime(CLOCK_MONOTONIC, &until);
-        until.tv_nsec += TICK_MS * 1000000L;
-        until.tv_sec += until.tv_nsec / 1000000000;
-        until.tv_nsec %= 1000000000;
-        pthread_cond_timedwait(&driver->stop_signal, &driver->lock, &until);
-    }
-    pthread_mutex_unlock(&driver->lock);
-    return NULL;
-}
-
-static bool start_thread(struct driver *driver, struct status *status)
-{
-    /* The program's signals are for its own threads. */
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&driver->thread, NULL, keep_alive, driver);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    driver->has_thread = error == 0;
-    return error == 0 || fail(status, CODE_EXHAUSTED, "cannot start a thread: %s", strerror(error));
 }
 
 static struct link *dial(void *rpc, const char *address, bool control)
@@ -134,9 +99,10 @@ static bool join(struct driver *driver, const struct recipe *recipe, struct log 
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, HOST_NAME_MAX);
     text_format(driver->process, sizeof driver->process, "%s, pid %d", host, getpid());
+    driver->address = driver->launch ? launch_address(driver->launch) : config->address;
     struct trainer_setup setup = {
         .job = config->job,
-        .address = driver->launch ? launch_address(driver->launch) : config->address,
+        .address = driver->address,
         .process = driver->process,
         .rank = config->rank,
         .world_size = config->world_size,
@@ -167,34 +133,19 @@ struct driver *driver_start(const struct config *config, const struct recipe *re
         return NULL;
     }
     driver->config = config;
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&driver->stop_signal, &monotonic);
-    pthread_condattr_destroy(&monotonic);
-    pthread_mutex_init(&driver->lock, NULL);
     if (enrol(driver, status) && start_parts(driver, status) &&
-        join(driver, recipe, log, arrays, status) && start_thread(driver, status))
+        join(driver, recipe, log, arrays, status))
         return driver;
     driver_stop(driver);
     return NULL;
 }
 
-static void stop_thread(struct driver *driver)
-{
-    pthread_mutex_lock(&driver->lock);
-    driver->stopping = true;
-    pthread_cond_signal(&driver->stop_signal);
-    pthread_mutex_unlock(&driver->lock);
-    pthread_join(driver->thread, NULL);
-}
-
 static void say_goodbye(struct driver *driver)
 {
-    trainer_leave(driver->trainer);
+    trainer_leave(driver->trainer, NULL);
     uint64_t end_ms = system_now_ms() + FAREWELL_MS;
     while (!trainer_is_gone(driver->trainer) && system_now_ms() < end_ms) {
-        trainer_tend(driver->trainer, system_now_ms());
+        trainer_poll(driver->trainer, system_now_ms());
         rpc_wait(driver->rpc, 5);
     }
 }
@@ -203,10 +154,9 @@ void driver_stop(struct driver *driver)
 {
     if (!driver)
         return;
-    if (driver->has_thread)
-        stop_thread(driver);
     if (driver->trainer)
         say_goodbye(driver);
+    lease_stop(driver->lease);
     trainer_free(driver->trainer);
     rpc_close(driver->rpc);
     if (driver->collective)
@@ -217,20 +167,28 @@ void driver_stop(struct driver *driver)
     pthread_mutex_lock(&drivers_lock);
     LIST_REMOVE(driver, entry);
     pthread_mutex_unlock(&drivers_lock);
-    pthread_cond_destroy(&driver->stop_signal);
-    pthread_mutex_destroy(&driver->lock);
     free(driver);
 }
 
-struct trainer *driver_acquire(struct driver *driver)
+struct trainer *driver_trainer(const struct driver *driver)
 {
-    pthread_mutex_lock(&driver->lock);
     return driver->trainer;
 }
 
-void driver_release(struct driver *driver)
+/* Keeps a lease being renewed for just as long as the trainer is a member. */
+static void mind_lease(struct driver *driver)
 {
-    pthread_mutex_unlock(&driver->lock);
+    uint64_t member;
+    uint64_t period_ms;
+    struct status status;
+    if (trainer_failure(driver->trainer)) {
+        lease_stop(driver->lease);
+        driver->lease = NULL;
+    } else if (!driver->lease && trainer_lease(driver->trainer, &member, &period_ms)) {
+        driver->lease = lease_start(driver->address, member, period_ms, &status);
+        if (!driver->lease)
+            trainer_leave(driver->trainer, &status);
+    }
 }
 
 void driver_run(struct driver *driver, uint64_t limit_ms)
@@ -239,6 +197,7 @@ void driver_run(struct driver *driver, uint64_t limit_ms)
     uint64_t end_ms = limit_ms ? now_ms + limit_ms : UINT64_MAX;
     for (; now_ms < end_ms; now_ms = system_now_ms()) {
         bool active = trainer_poll(driver->trainer, now_ms);
+        mind_lease(driver);
         if (!trainer_is_busy(driver->trainer))
             return;
         rpc_wait(driver->rpc, active ? 0 : end_ms - now_ms < TICK_MS ? end_ms - now_ms : TICK_MS);

@@ -1,7 +1,6 @@
 /* Runs a trainer's core against the real network and clock.
  *
- * During a call the caller's own thread does all the work, so a step costs no hand-over between
- * threads. Between calls a background thread renews the lease. A lock decides which is driving. */
+ * The caller's own thread does all the work, so a step costs no hand-over between threads. */
 #pragma once
 
 #include "client/config.h"
@@ -17,9 +16,7 @@ struct driver *driver_start(const struct config *config, const struct recipe *re
 /* Leaves the job. NULL is allowed. */
 void driver_stop(struct driver *driver);
 
-/* The trainer is the caller's from here until driver_release(). */
-struct trainer *driver_acquire(struct driver *driver);
-void driver_release(struct driver *driver);
+struct trainer *driver_trainer(const struct driver *driver);
 
-/* Polls an acquired trainer until its call ends, or for `limit_ms` if that is not 0. */
+/* Polls the trainer until its call ends, or for `limit_ms` if that is not 0. */
 void driver_run(struct driver *driver, uint64_t limit_ms);

@@ -11,11 +11,17 @@ enum {
     SILENT_BEATS = 3,
 };
 
+void control_quicken(struct control *control, uint64_t period_ms)
+{
+    if (control->period_ms > period_ms)
+        control->period_ms = period_ms < MIN_PERIOD_MS ? MIN_PERIOD_MS : period_ms;
+}
+
 static void hear_heartbeat(struct control *control, const Wire__Heartbeat *heartbeat)
 {
     text_escape(control->waiting_for, sizeof control->waiting_for, heartbeat->waiting_for);
-    if (control->period_ms > heartbeat->lease_ms / BEATS_PER_LEASE)
-        control->period_ms = heartbeat->lease_ms / BEATS_PER_LEASE;
+    control->member = heartbeat->member;
+    control_quicken(control, heartbeat->lease_ms / BEATS_PER_LEASE);
 }
 
 static bool hear_open(struct control *control, const Wire__Frame *frame, struct status *status)
@@ -46,8 +52,7 @@ bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct
     struct link *link = control->link;
     if (link_drained(link))
         return explain_end(control, status);
-    uint64_t period_ms = control->period_ms < MIN_PERIOD_MS ? MIN_PERIOD_MS : control->period_ms;
-    if (now_ms - control->beat_ms >= period_ms && link->backlog_bytes == 0) {
+    if (now_ms - control->beat_ms >= control->period_ms && link->backlog_bytes == 0) {
         control->beat_ms = now_ms;
         frame_send(link, control->open, &((Wire__Heartbeat)WIRE__HEARTBEAT__INIT).base, NULL);
     }

@@ -1,4 +1,4 @@
-/* A trainer's link to the lead. It renews the lease, and keeps the lead's latest word on which
+/* A trainer's link to the lead. It sends heartbeats, and keeps the lead's latest word on which
  * round is open, who is in it, and whom the job is waiting for. */
 #pragma once
 
@@ -9,8 +9,9 @@
 struct control {
     struct link *link;
     const char *address;
-    uint64_t period_ms; /* between heartbeats; the lease may shorten it */
+    uint64_t period_ms; /* between heartbeats */
 
+    uint64_t member;   /* its id, from the lead's first answer */
     uint64_t beat_ms;
     uint64_t heard_ms; /* 0 until the lead has answered */
     char waiting_for[256];
@@ -24,6 +25,9 @@ static inline const Wire__Open *control_members(const struct control *control)
 {
     return message_frame(control->roster)->open;
 }
+
+/* Makes the period between heartbeats no longer than this. */
+void control_quicken(struct control *control, uint64_t period_ms);
 
 /* Deals with heartbeats and Opens, and sets `*active` if there were any. Any other frame is left
  * waiting in the link. Fails once the link has ended. */

@@ -55,10 +55,9 @@ bool joining_equip(struct trainer *trainer, struct status *status)
     trainer->present = calloc(bits_bytes(count), 1);
     trainer->planned = calloc(bits_bytes(count), 1);
     trainer->control.address = setup->address;
+    trainer->control.period_ms = MAX_HEARTBEAT_PERIOD_MS;
     /* Each answer names who is late, so a short timeout needs several of them. */
-    trainer->control.period_ms = setup->timeout_ms / 4 < MAX_HEARTBEAT_PERIOD_MS
-                                     ? setup->timeout_ms / 4
-                                     : MAX_HEARTBEAT_PERIOD_MS;
+    control_quicken(&trainer->control, setup->timeout_ms / 4);
     trainer->control.link = setup->dial(setup->dial_context, setup->address, true);
     return (token && trainer->depot.weights && trainer->depot.gradients && trainer->present &&
             trainer->planned && trainer->control.link) ||

@@ -115,7 +115,8 @@ bool route_negotiate(struct route *route, uint64_t now_ms, bool *active, struct 
         offer(route, now_ms);
     else if (before == ROUTE_OFFERED && now_ms >= route->offer_deadline_ms)
         give_up(route, "the shard did not receive the region");
-    link_skip(route->link);
+    if (frame)
+        link_skip(route->link);
     *active |= route->phase != before;
     return true;
 }

@@ -86,7 +86,7 @@ bool joining_equip(struct trainer *trainer, struct status *status);
 void joining_begin(struct trainer *trainer);
 bool joining_hear_welcome(struct trainer *trainer, struct status *status);
 
-/* Once every route has settled on its transport, and the first Open has come. */
+/* Once every route has settled on its transport, and the lead has sent an Open and a Heartbeat. */
 void joining_finish_attaching(struct trainer *trainer);
 
 /* ---- stepping.c */

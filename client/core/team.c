@@ -43,6 +43,7 @@ struct team {
     uint64_t start;               /* of the next segment in the lines, in bytes */
     uint64_t segment_bytes;       /* of the last call; 0 before the first */
     size_t cursors[MAX_TRAINERS]; /* by carrier: its first load that is not yet done with */
+    uint64_t spreads;
     const uint8_t *present;
     const uint8_t *own;
     bool nonfinite;
@@ -213,7 +214,7 @@ static bool gather_segment(struct team *team, uint64_t now_ms, struct status *st
 static enum device_progress follow_call(struct team *team, struct status *status)
 {
     struct device *device = team->device;
-    /* NCCL is asked last: an aborted kernel completes too, and only NCCL knows the difference. */
+    /* NCCL is asked last, so that it can own up to an error in work that has completed. */
     enum device_progress running = team->call == CALL_RUNNING
                                        ? device->ops->progress(device, team->mark, false, status)
                                        : DEVICE_WORKING;
@@ -349,7 +350,39 @@ static void move_window(struct team *team)
                 break;
         }
     }
-    team->mark = batch_end(team->depot->batch);
+    batch_end(team->depot->batch);
+}
+
+/* A member that aborts passes garbage on to its neighbours, whose calls then succeed. It launches
+ * nothing afterwards, so a fresh word from each member proves the calls before it whole. A reduce
+ * needs no such proof: the member that aborted it never pushes, so the attempt is never decided. */
+static uint64_t seal_of(const struct team *team, uint32_t member)
+{
+    return (team->id << 44 ^ team->spreads << 10 ^ member) * UINT64_C(0x9e3779b97f4a7c15);
+}
+
+static bool begin_seal(struct team *team, uint64_t now_ms, struct status *status)
+{
+    team->spreads++;
+    uint64_t seal = seal_of(team, team->index);
+    enter(team, TEAM_SEALING);
+    team->segment_bytes = sizeof seal;
+    return device_copy(team->device, at_byte(&team->line, 0, DTYPE_I64),
+                       (struct operand){&seal, DTYPE_I64, false}, 1, status) &&
+           gather_segment(team, now_ms, status);
+}
+
+static bool end_seal(struct team *team, struct status *status)
+{
+    uint64_t seals[MAX_TRAINERS];
+    if (!device_copy(team->device, (struct operand){seals, DTYPE_I64, false},
+                     at_byte(&team->window, 0, DTYPE_I64), team->lineup.size, status))
+        return false;
+    for (uint32_t member = 0; member < team->lineup.size; member++)
+        if (seals[member] != seal_of(team, member))
+            return fail(status, CODE_ABORTED, "a teammate gave up while the weights were spread");
+    team->phase = TEAM_IDLE;
+    return true;
 }
 
 static bool next_segment(struct team *team, uint64_t now_ms, struct status *status)
@@ -359,12 +392,13 @@ static bool next_segment(struct team *team, uint64_t now_ms, struct status *stat
         move_window(team);
     team->start += team->segment_bytes;
     team->segment_bytes = segment_at(team, team->start, team->lineup.longest);
+    if (spreading)
+        return team->segment_bytes > 0 ? gather_segment(team, now_ms, status)
+                                       : begin_seal(team, now_ms, status);
     if (team->segment_bytes == 0) {
         team->phase = TEAM_IDLE;
-        return device_wait(team->device, team->mark, status);
+        return true;
     }
-    if (spreading)
-        return gather_segment(team, now_ms, status);
     move_window(team);
     return reduce_segment(team, now_ms, status);
 }
@@ -386,6 +420,8 @@ bool team_poll(struct team *team, uint64_t now_ms, bool *active, struct status *
         return begin_check(team, now_ms, status);
     case TEAM_CHECKING:
         return continue_check(team, now_ms, status);
+    case TEAM_SEALING:
+        return end_seal(team, status);
     default:
         return next_segment(team, now_ms, status);
     }

@@ -16,6 +16,7 @@ enum team_phase {
     TEAM_IDLE,
     TEAM_REDUCING,
     TEAM_SPREADING,
+    TEAM_SEALING, /* making sure that what was spread is whole */
     TEAM_BROKEN,
 };
 

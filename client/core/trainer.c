@@ -10,6 +10,18 @@ enum {
     EXPLANATION_MS = 1000,
 };
 
+static void borrow(const struct trainer *trainer, void *stream)
+{
+    if (trainer->setup.device->ops->borrow)
+        trainer->setup.device->ops->borrow(trainer->setup.device, stream);
+}
+
+static void give_back(const struct trainer *trainer)
+{
+    if (trainer->setup.device->ops->give_back)
+        trainer->setup.device->ops->give_back(trainer->setup.device);
+}
+
 /* ---- Ending */
 
 /* Lets go of all but the link to the lead. The team goes first, since the device may be in its
@@ -19,7 +31,10 @@ static void free_routes(struct trainer *trainer)
     struct depot *depot = &trainer->depot;
     struct device *device = trainer->setup.device;
     struct status ignored;
+    /* NCCL needs its GPU to be current. The caller's stream may be gone by now. */
+    borrow(trainer, NULL);
     team_free(trainer->team);
+    give_back(trainer);
     trainer->team = NULL;
     device_wait(device, device->ops->mark(device), &ignored);
     for (; trainer->route_count > 0; trainer->route_count--)
@@ -41,12 +56,15 @@ static void end(struct trainer *trainer, const char *reason)
     trainer->phase = PHASE_OVER;
 }
 
-void trainer_leave(struct trainer *trainer)
+void trainer_leave(struct trainer *trainer, const struct status *failure)
 {
     if (trainer->phase == PHASE_OVER)
         return;
-    status_set(&trainer->failure, CODE_ABORTED, "the trainer has left its job");
-    end(trainer, trainer->phase == PHASE_IDLE ? "" : "it was interrupted");
+    if (failure)
+        trainer->failure = *failure;
+    else
+        status_set(&trainer->failure, CODE_ABORTED, "it was interrupted");
+    end(trainer, failure || trainer->phase != PHASE_IDLE ? trainer->failure.message : "");
 }
 
 bool trainer_is_gone(const struct trainer *trainer)
@@ -153,7 +171,7 @@ static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, stru
         return false;
     if (trainer->phase >= PHASE_MUSTERING) {
         stepping_advance(trainer, done, now_ms, active);
-    } else if (trainer->phase == PHASE_ATTACHING && done && trainer->control.roster) {
+    } else if (trainer->phase == PHASE_ATTACHING && done && trainer->control.roster && trainer->control.member) {
         joining_finish_attaching(trainer);
         *active = true;
     }
@@ -162,41 +180,34 @@ static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, stru
 
 static bool poll(struct trainer *trainer, uint64_t now_ms, bool *active, struct status *status)
 {
-    bool heard = false;
-    if (!control_poll(&trainer->control, now_ms, &heard, status))
+    if (!control_poll(&trainer->control, now_ms, active, status))
         return false;
-    if (!heard && trainer->control.link->waiting) {
-        heard = true;
-        if (!hear_lead(trainer, now_ms, status))
-            return false;
-    }
-    *active = heard;
-    return trainer->phase == PHASE_IDLE || advance(trainer, now_ms, active, status);
+    bool addressed = !*active && trainer->control.link->waiting;
+    if (!addressed && trainer->phase == PHASE_IDLE)
+        return true;
+    *active |= addressed;
+    borrow(trainer, trainer->depot.stream);
+    bool ok = (!addressed || hear_lead(trainer, now_ms, status)) &&
+              (trainer->phase == PHASE_IDLE || advance(trainer, now_ms, active, status));
+    give_back(trainer);
+    return ok;
 }
 
 bool trainer_poll(struct trainer *trainer, uint64_t now_ms)
 {
     bool active = false;
-    struct device *device = trainer->setup.device;
-    if (!trainer_is_busy(trainer) || !device->ops->borrow)
-        device = NULL;
-    if (device)
-        device->ops->borrow(device, trainer->depot.stream);
-    if (trainer->phase != PHASE_OVER && !poll(trainer, now_ms, &active, &trainer->failure))
+    if (trainer->phase == PHASE_OVER)
+        link_skip(trainer->control.link);
+    else if (!poll(trainer, now_ms, &active, &trainer->failure))
         end(trainer, trainer->failure.message);
-    if (device)
-        device->ops->give_back(device);
     return active;
 }
 
-void trainer_tend(struct trainer *trainer, uint64_t now_ms)
+bool trainer_lease(const struct trainer *trainer, uint64_t *member, uint64_t *period_ms)
 {
-    bool active;
-    struct status ignored; /* the link stays as it is, so the next poll fails the same way */
-    if (trainer->phase == PHASE_OVER)
-        link_skip(trainer->control.link);
-    else
-        control_poll(&trainer->control, now_ms, &active, &ignored);
+    *member = trainer->control.member;
+    *period_ms = trainer->control.period_ms;
+    return *member != 0;
 }
 
 bool trainer_is_busy(const struct trainer *trainer)

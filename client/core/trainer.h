@@ -1,7 +1,7 @@
 /* A trainer's core: its side of joining and of each round.
  *
  * It does no I/O and has no thread. Its owner begins a call, then polls it with the time until it
- * is no longer busy. While it is not being polled it must be tended, to renew its lease. */
+ * is no longer busy. Polling renews its lease; at other times that is up to the owner. */
 #pragma once
 
 #include "client/core/collective.h"
@@ -70,8 +70,8 @@ void trainer_discard(struct trainer *trainer);
 /* Does a bounded amount of work. While it returns true, poll again without waiting. */
 bool trainer_poll(struct trainer *trainer, uint64_t now_ms);
 
-/* Renews the lease and no more: it does not log, or touch the caller's memory or the device. */
-void trainer_tend(struct trainer *trainer, uint64_t now_ms);
+/* What renewing its lease takes. False until the lead has said. */
+bool trainer_lease(const struct trainer *trainer, uint64_t *member, uint64_t *period_ms);
 
 bool trainer_is_busy(const struct trainer *trainer);
 const struct outcome *trainer_outcome(const struct trainer *trainer);
@@ -79,8 +79,8 @@ const struct outcome *trainer_outcome(const struct trainer *trainer);
 /* NULL while it is a member; otherwise why it no longer is. */
 const struct status *trainer_failure(const struct trainer *trainer);
 
-/* Says goodbye, if it has not failed. It is gone once the lead has heard, and the network has let
- * go of the caller's memory. It may be freed before that. */
-void trainer_leave(struct trainer *trainer);
+/* Says goodbye, with a `failure` or NULL, unless it has ended already. It is gone once the lead has
+ * heard, and the network has let go of the caller's memory. It may be freed before that. */
+void trainer_leave(struct trainer *trainer, const struct status *failure);
 bool trainer_is_gone(const struct trainer *trainer);
 void trainer_free(struct trainer *trainer);

@@ -2,5 +2,5 @@ add_library(stepwell_rig STATIC rig.c)
 target_link_libraries(stepwell_rig PUBLIC stepwell_server_core stepwell_client_core PkgConfig::CMOCKA)
 
 foreach(name round membership protocol)
-  stepwell_add_test(${name} stepwell_rig)
+  stepwell_add_test(${name} stepwell_rig stepwell_no_cuda)
 endforeach()

@@ -17,7 +17,7 @@ static struct rig *stepped_rig(uint64_t seed)
 static void leave_all(struct rig *rig)
 {
     for (size_t i = 0; i < rig->pupil_count; i++)
-        trainer_leave(rig->pupils[i].trainer);
+        trainer_leave(rig->pupils[i].trainer, NULL);
     rig_settle(rig);
 }
 

@@ -37,7 +37,7 @@ static struct rig *idle_rig(void)
     pupil_fill(&rig->pupils[0], 1);
     pupil_step(rig, &rig->pupils[0]);
     rig_settle(rig);
-    trainer_leave(rig->pupils[0].trainer);
+    trainer_leave(rig->pupils[0].trainer, NULL);
     rig_settle(rig);
     return rig;
 }

@@ -95,11 +95,11 @@ static void hear_complaint(struct job *job, uint32_t shard, const Wire__Complain
 {
     struct status status;
     status_from_shard(&status, shard, complaint->error);
-    if (!complaint->member)
+    struct member *member = roster_find(job, complaint->member);
+    if (member)
+        roster_remove(job, member, &status);
+    else if (!complaint->member)
         job_fail(job, status.message);
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->id == complaint->member)
-            roster_remove(job, job->members[rank], &status);
 }
 
 bool job_hear_shard(struct job *job, uint32_t shard, const Wire__Frame *frame,

@@ -33,6 +33,7 @@ struct member {
     char process[128];
     struct wire_dtypes dtypes;
     struct link *link;
+    struct link *renewals; /* its second link, if it has one */
     uint64_t renewed_ms;
     bool welcomed;
     struct message *paths;   /* for status; NULL until it has attached */
@@ -151,6 +152,9 @@ void roster_clear(struct job *job, const struct status *status);
 
 /* Hears the members and checks their leases. Returns whether there was anything to do. */
 bool roster_poll(struct job *job);
+
+/* NULL if there is none with that id. */
+struct member *roster_find(const struct job *job, uint64_t id);
 
 /* Renews every lease. */
 void roster_pardon(struct job *job);

@@ -119,9 +119,25 @@ static struct job *add_job(struct lead *lead, const Wire__Join *join, struct sta
     return job;
 }
 
+static bool add_renewals(struct lead *lead, struct link *link, uint64_t id, struct status *status)
+{
+    const struct job *job;
+    TAILQ_FOREACH(job, &lead->jobs, entry) {
+        struct member *member = roster_find(job, id);
+        if (member) {
+            link_close(member->renewals, NULL);
+            member->renewals = link;
+            return true;
+        }
+    }
+    return fail(status, CODE_NOT_FOUND, "there is no such member, so no lease to renew; join first");
+}
+
 static bool join_job(struct lead *lead, struct link *link, struct status *status)
 {
     const Wire__Frame *frame = link_peek(link);
+    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT)
+        return add_renewals(lead, link, frame->heartbeat->member, status);
     if (frame->body_case != WIRE__FRAME__BODY_JOIN)
         return fail_unexpected(status, frame, "in place of Join");
     const Wire__Join *join = frame->join;

@@ -37,6 +37,14 @@ struct member *roster_oldest(const struct job *job)
     return oldest;
 }
 
+struct member *roster_find(const struct job *job, uint64_t id)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->id == id)
+            return job->members[rank];
+    return NULL;
+}
+
 void roster_dismiss(struct job *job, struct member *member, const struct status *status)
 {
     job->members[member->rank] = NULL;
@@ -45,6 +53,7 @@ void roster_dismiss(struct job *job, struct member *member, const struct status 
     if (job->member_count == 0)
         job->departure.code = CODE_OK;
     link_close(member->link, status);
+    link_close(member->renewals, NULL);
     message_free(member->paths);
     message_free(member->request);
     free(member);
@@ -199,6 +208,7 @@ static void answer_heartbeat(const struct job *job, const struct member *member)
     uint32_t ranks[MAX_TRAINERS];
     job_waiting_for(job, text, ranks);
     Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
+    heartbeat.member = member->id;
     heartbeat.waiting_for = text;
     heartbeat.lease_ms = job->cluster->setup.lease_ms;
     frame_send(member->link, job->stamp, &heartbeat.base, NULL);
@@ -303,6 +313,10 @@ bool roster_poll(struct job *job)
         struct member *member = job->members[rank];
         if (!member)
             continue;
+        if (member->renewals && member->renewals->waiting) {
+            member->renewed_ms = job->cluster->now_ms;
+            link_skip(member->renewals);
+        }
         struct status status;
         bool speaking = member->link->waiting != NULL;
         if (speaking ? !hear(job, member, &status) : !is_alive(job, member, &status))

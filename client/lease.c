@@ -1,0 +1,99 @@
+#include "client/lease.h"
+
+#include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "common/frame.h"
+#include "common/methods.h"
+
+enum {
+    CONNECTING_MS = 10
+};
+
+struct lease {
+    const char *address;
+    uint64_t member;
+    uint64_t period_ms;
+    struct rpc *rpc;
+    pthread_t thread;
+    sem_t stop;
+};
+
+/* Returns false, at once, if told to stop. */
+static bool rest(struct lease *lease, uint64_t ms)
+{
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    until.tv_nsec += (long)ms * 1000000;
+    until.tv_sec += until.tv_nsec / 1000000000;
+    until.tv_nsec %= 1000000000;
+    return sem_clockwait(&lease->stop, CLOCK_MONOTONIC, &until) != 0;
+}
+
+/* It never waits inside gRPC, which would make it the thread that reads everyone's sockets. */
+static void *renew(void *context)
+{
+    struct lease *lease = context;
+    struct link *link = NULL;
+    Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
+    heartbeat.member = lease->member;
+    do {
+        if (!link || link->ended) {
+            link_close(link, NULL);
+            link = rpc_dial(lease->rpc, lease->address, &METHOD_CONTROL, true);
+        }
+        if (link && link->backlog_bytes == 0)
+            frame_send(link, (struct stamp){0}, &heartbeat.base, NULL);
+        rpc_wait(lease->rpc, 0);
+    } while (rest(lease, link && link->backlog_bytes > 0 ? CONNECTING_MS : lease->period_ms));
+    link_close(link, NULL);
+    return NULL;
+}
+
+static bool start_thread(struct lease *lease, struct status *status)
+{
+    /* The program's signals are for its own threads. */
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&lease->thread, NULL, renew, lease);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error == 0 || fail(status, CODE_EXHAUSTED, "cannot start a thread: %s", strerror(error));
+}
+
+static void destroy(struct lease *lease)
+{
+    rpc_close(lease->rpc);
+    sem_destroy(&lease->stop);
+    free(lease);
+}
+
+struct lease *lease_start(const char *address, uint64_t member, uint64_t period_ms,
+                          struct status *status)
+{
+    struct lease *lease = malloc(sizeof *lease);
+    if (!lease) {
+        status_set_memory(status);
+        return NULL;
+    }
+    *lease = (struct lease){address, member, period_ms, .rpc = rpc_open(status)};
+    sem_init(&lease->stop, 0, 0);
+    if (lease->rpc && start_thread(lease, status))
+        return lease;
+    destroy(lease);
+    return NULL;
+}
+
+void lease_stop(struct lease *lease)
+{
+    if (!lease)
+        return;
+    sem_post(&lease->stop);
+    pthread_join(lease->thread, NULL);
+    destroy(lease);
+}

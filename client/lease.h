@@ -1,0 +1,16 @@
+/* Renews a member's lease from a thread and a connection of its own, so that nothing the trainer
+ * does, or waits for, can make it look dead. */
+#pragma once
+
+#include <stdint.h>
+
+#include "common/status.h"
+
+struct lease;
+
+/* `address` is the lead's, and must outlive the lease. */
+struct lease *lease_start(const char *address, uint64_t member, uint64_t period_ms,
+                          struct status *status);
+
+/* NULL is allowed. */
+void lease_stop(struct lease *lease);
