@@ -21,8 +21,9 @@ static const struct flag FLAGS[] = {
      .help = "How many shards the cluster has."},
     {"lead", FLAG_ADDRESS, FIELD(lead), "HOST:PORT",
      .help = "Where shard 0 is. Shard 0 ignores this, so all shards can be given the same."},
-    {"device", FLAG_TEXT, FIELD(device), "auto|cpu", "auto",
-     .help = "Where the weights and the optimizer state are kept and stepped."},
+    {"device", FLAG_TEXT, FIELD(device), "auto|cpu|cuda:K", "auto",
+     .help = "Where the weights and the optimizer state are kept and stepped. auto is cuda:0 if "
+             "there is a GPU."},
     {"threads", FLAG_NUMBER, FIELD(threads), "N", "0", .most = 1024,
      .help = "Threads for arithmetic. 0 means as many as the CPU affinity and quota allow."},
     {"lease", FLAG_SECONDS, FIELD(lease_ms), "SECONDS", "10", .least = 0.5, .most = 86400,
