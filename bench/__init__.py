@@ -1,0 +1,1 @@
+"""Stepwell beside its peers, on the same work in the same run. Start it with scripts/bench."""

@@ -1,0 +1,73 @@
+"""A model with GPT-2's tensors and almost no arithmetic, so that a step is exchange plus update.
+
+Backward yields real gradients, one tensor at a time and last layer first, for the price of writing
+them. They differ by rank, step, tensor and element, and depend on the weights, so that a system
+which drops, misplaces or delays anything ends at other weights.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    width: int
+    vocabulary: int
+    context: int
+
+    def shapes(self) -> list[list[Shape]]:
+        """Each block's tensors: the embeddings, the layers, and the final norm."""
+        width = self.width
+        embeddings: list[Shape] = [(self.vocabulary, width), (self.context, width)]
+        norm: list[Shape] = [(width,), (width,)]
+        attention: list[Shape] = [(width, 3 * width), (3 * width,), (width, width), (width,)]
+        perceptron: list[Shape] = [(width, 4 * width), (4 * width,), (4 * width, width), (width,)]
+        return [embeddings, *[norm + attention + norm + perceptron] * self.layers, norm]
+
+    def batch(self, rank: int, step: int) -> Tensor:
+        """Noise, long enough to give each row and each column of any tensor its own number."""
+        generator = torch.Generator().manual_seed(step * 1024 + rank)
+        length = 2 * max(self.vocabulary, self.context, 4 * self.width)
+        return torch.randn(length, generator=generator)
+
+
+class Touch(torch.autograd.Function):
+    """Stands in for a layer. The weight's gradient is a column plus a row, cut from the input."""
+
+    @staticmethod
+    def forward(context: Any, activation: Tensor, weight: Tensor) -> Tensor:
+        matrix = weight.view(-1, weight.shape[-1])
+        rows, columns = matrix.shape
+        context.column = activation[:rows].view(*weight.shape[:-1], 1)
+        context.row = activation[-columns:] + matrix[0]
+        return activation.roll(1)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        return gradients[0], context.column + context.row
+
+
+class Block(nn.Module):
+    def __init__(self, shapes: list[Shape], generator: torch.Generator) -> None:
+        super().__init__()
+        for index, shape in enumerate(shapes):
+            column = 0.02 * torch.randn(*shape[:-1], 1, generator=generator)
+            row = 0.02 * torch.randn(shape[-1], generator=generator)
+            self.register_parameter(f"weight{index}", nn.Parameter(column + row))
+
+    def forward(self, activation: Tensor) -> Tensor:
+        for weight in self.parameters(recurse=False):
+            activation = Touch.apply(activation, weight)
+        return activation
+
+
+def build_model(architecture: Architecture) -> nn.Sequential:
+    """The same initial weights in every process."""
+    generator = torch.Generator().manual_seed(0)
+    return nn.Sequential(*(Block(shapes, generator) for shapes in architecture.shapes()))

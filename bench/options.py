@@ -1,0 +1,61 @@
+"""The benchmark's command line."""
+
+import argparse
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Options:
+    works: list[str]
+    systems: list[str]
+    rounds: int
+    steps: int | None
+    shards: int
+    json: Path | None
+    programs: Path
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def build_parser(works: Collection[str], systems: Collection[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scripts/bench",
+        description="Times Stepwell beside its peers, and checks that all end at the same weights.",
+        epilog="For a quick look: scripts/bench host --systems stepwell,ddp --rounds 1",
+    )
+    add = parser.add_argument
+    add("works", nargs="*", metavar="WORK", help=f"any of {', '.join(works)} (default: all)")
+    add(
+        "--systems",
+        type=lambda names: names.split(","),
+        default=list(systems),
+        metavar="A,B",
+        help=f"any of {', '.join(systems)} (default: all)",
+    )
+    add("--rounds", type=positive, default=2, metavar="N", help="turns for each (default: 2)")
+    add("--steps", type=positive, metavar="N", help="timed steps in a turn (default: by work)")
+    add("--shards", type=positive, default=2, metavar="N", help="Stepwell's shards (default: 2)")
+    add("--json", type=Path, metavar="FILE", help="also write every measurement to FILE")
+    add("--programs", type=Path, required=True, help=argparse.SUPPRESS)  # the build's bin folder
+    return parser
+
+
+def parse_options(works: Collection[str], systems: Collection[str]) -> Options:
+    parser = build_parser(works, systems)
+    arguments = parser.parse_intermixed_args()
+    arguments.works = arguments.works or list(works)
+    for kind, asked, known in (
+        ("work", arguments.works, works),
+        ("system", arguments.systems, systems),
+    ):
+        if unknown := [name for name in asked if name not in known]:
+            parser.error(f"there is no {kind} {unknown[0]!r}; choose from {', '.join(known)}")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {arguments.json.parent}; create it first")
+    return Options(**vars(arguments))

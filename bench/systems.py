@@ -1,0 +1,113 @@
+"""The systems under test: how each one takes over a model, and the settings worth trying.
+
+Every peer runs fused AdamW over gloo. Which of its settings is best depends on the work and on the
+machine, so each run tries them all.
+"""
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fairscale.nn.data_parallel import ShardedDataParallel  # type: ignore[import-untyped]
+from fairscale.optim import OSS  # type: ignore[import-untyped]
+from torch import nn
+from torch.distributed import get_world_size
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import AdamW, Optimizer
+
+import stepwell
+from bench.works import ADAMW
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rig:
+    """What a training loop calls, and where this process keeps optimizer state."""
+
+    model: nn.Module
+    optimizer: Optimizer | None
+    state: Mapping[Any, Any]
+
+
+@dataclass(frozen=True)
+class System:
+    title: str
+    role: Literal["stepwell", "peer", "floor"]
+    rig: Callable[..., Rig]  # takes the model, and one of the candidates as keywords
+    candidates: tuple[Settings, ...] = ({},)
+
+
+def rig_stepwell(model: nn.Module, transport: str = "auto") -> Rig:
+    wrapped = AdamW(model.parameters(), **ADAMW)
+    optimizer = stepwell.ShardedOptimizer(model, wrapped, transport=transport)
+    return Rig(model, optimizer, ChainMap(optimizer.state, wrapped.state))
+
+
+def replicate(model: nn.Module, **settings: Any) -> nn.Module:
+    return DistributedDataParallel(
+        model, gradient_as_bucket_view=True, static_graph=True, **settings
+    )
+
+
+def rig_ddp(model: nn.Module, **settings: Any) -> Rig:
+    optimizer = AdamW(model.parameters(), fused=True, **ADAMW)
+    return Rig(replicate(model, **settings), optimizer, optimizer.state)
+
+
+def rig_zero(model: nn.Module, **settings: Any) -> Rig:
+    # overlap_with_ddp is left off: it needs NCCL, and drops the first steps' updates.
+    replica = replicate(model, **settings)
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), AdamW, parameters_as_bucket_view=True, fused=True, **ADAMW
+    )
+    return Rig(replica, optimizer, optimizer.optim.state)
+
+
+def rig_oss(model: nn.Module, **settings: Any) -> Rig:
+    optimizer = OSS(list(model.parameters()), AdamW, fused=True, **ADAMW)
+    sharded = ShardedDataParallel(
+        model, optimizer, broadcast_buffers=False, auto_refresh_trainable=False, **settings
+    )
+    return Rig(sharded, optimizer, optimizer.optim.state)
+
+
+def rig_fsdp2(model: nn.Module, shard_each_block: bool) -> Rig:
+    # Keeping the weights from forward to backward saves a second all-gather.
+    mesh = init_device_mesh("cpu", (get_world_size(),))
+    for module in [*model.children(), model] if shard_each_block else [model]:
+        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    optimizer = AdamW(model.parameters(), fused=True, **ADAMW)
+    return Rig(model, optimizer, optimizer.state)
+
+
+def rig_floor(model: nn.Module) -> Rig:
+    """Forward and backward alone: the part of every other row that no system can save."""
+    return Rig(model, None, {})
+
+
+SYSTEMS = {
+    "stepwell": System("Stepwell", "stepwell", rig_stepwell),
+    "stepwell-grpc": System("Stepwell, gRPC", "stepwell", rig_stepwell, ({"transport": "grpc"},)),
+    "ddp": System(
+        "DDP",
+        "peer",
+        rig_ddp,
+        ({"bucket_cap_mb": 5}, {"bucket_cap_mb": 25}, {"bucket_cap_mb": 100}),
+    ),
+    "zero": System("torch ZeRO", "peer", rig_zero, ({"bucket_cap_mb": 25},)),
+    "oss": System(
+        "fairscale OSS + ShardedDDP",
+        "peer",
+        rig_oss,
+        ({"reduce_buffer_size": 2**18}, {"reduce_buffer_size": 2**23}),
+    ),
+    "fsdp2": System(
+        "FSDP2", "peer", rig_fsdp2, ({"shard_each_block": True}, {"shard_each_block": False})
+    ),
+    "floor": System("No exchange, no update", "floor", rig_floor),
+}

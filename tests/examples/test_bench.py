@@ -1,0 +1,90 @@
+"""The benchmark's weight check passes for real systems, and fails for each way of being wrong."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from bench.model import build_model
+from bench.reference import TOLERANCE, largest_error, reference_weights
+from bench.works import ADAMW, TINY
+
+import harness
+
+WORK = dataclasses.replace(TINY, warmup_steps=3, timed_steps=2)
+
+
+def run_benchmark(tmp_path: Path, *launch: str, systems: str):
+    report = tmp_path / "report.json"
+    result = harness.run(
+        *(sys.executable, *launch, "tiny", f"--systems={systems}", "--rounds=1", "--steps=2"),
+        *(f"--programs={harness.CLI.parent}", f"--json={report}"),
+        env={
+            "PYTHONPATH": f"{harness.ROOT}:{harness.ROOT / 'client' / 'python'}",
+            "STEPWELL_LIBRARY": str(harness.LIBRARY),
+        },
+        timeout=3 * harness.DEADLINE_SECONDS,
+    )
+    assert report.exists(), result.stderr
+    return result, json.loads(report.read_text())
+
+
+def test_every_system_ends_at_the_reference_weights(tmp_path: Path):
+    systems = "stepwell,stepwell-grpc,ddp,zero,oss,fsdp2"
+    result, report = run_benchmark(tmp_path, "-m", "bench", systems=systems)
+    assert result.returncode == 0, result.stderr
+    trials = {title: entry["rounds"][0] for title, entry in report["works"]["tiny"].items()}
+    assert len(trials) == len(systems.split(","))
+    for title, trial in trials.items():
+        assert trial["error"] <= TOLERANCE
+        assert (trial["state_bytes"] == 0) == title.startswith("Stepwell")
+        assert f"| {title} " in result.stdout
+
+
+def test_a_run_fails_if_the_weights_differ(tmp_path: Path):
+    # Trainers import the settings afresh, so this changes only the reference's learning rate.
+    launch = "import bench.works, runpy; bench.works.ADAMW['lr'] *= 1.01; "
+    launch += "runpy.run_module('bench', run_name='__main__')"
+    result, report = run_benchmark(tmp_path, "-c", launch, systems="stepwell")
+    assert result.returncode == 1
+    assert "**failed**" in result.stdout
+    assert "Stepwell failed on tiny: a weight is" in report["failures"][0]
+
+
+def error_after_training(*, scale=1 / WORK.trainers, ranks=(0, 1), steps=(0, 1, 2, 3, 4), **adamw):
+    model = build_model(WORK.architecture)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **{**ADAMW, **adamw})
+    for step in steps:
+        optimizer.zero_grad()
+        sum(model(WORK.architecture.batch(rank, step)).sum() for rank in ranks).backward()
+        for weight in model.parameters():
+            weight.grad *= scale
+        optimizer.step()
+    return largest_error(model.parameters(), reference_weights(WORK))
+
+
+def test_rounding_is_within_the_tolerance():
+    assert error_after_training() < TOLERANCE / 10
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param({"scale": 1.0}, id="sum for mean"),
+        pytest.param({"ranks": (0,), "scale": 1.0}, id="no exchange"),
+        pytest.param({"steps": (0, 1, 2, 3)}, id="lost step"),
+        pytest.param({"steps": (0, 1, 2, 3, 3)}, id="stale gradient"),
+        pytest.param({"weight_decay": 0.0}, id="no decay"),
+    ],
+)
+def test_wrong_training_is_beyond_the_tolerance(fault):
+    assert error_after_training(**fault) > 10 * TOLERANCE
+
+
+@pytest.mark.parametrize("change", [1e-5, float("nan")])
+def test_one_wrong_element_is_beyond_the_tolerance(change: float):
+    weights = reference_weights(WORK)
+    weights[-1][-1] += change
+    assert largest_error(weights, reference_weights(WORK)) > TOLERANCE
