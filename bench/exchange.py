@@ -122,7 +122,8 @@ def run_exchange(work: Work, options: Options) -> Section:
         caption=(
             f"One AdamW step: {work.describe()} of one thread each. Stepwell's optimizer state is "
             f"in its shards ({options.shards}), which share the same cores. A trainer's memory "
-            f"includes what it shares with them. Median of {options.rounds} x {work.timed_steps} steps."
+            "includes what it shares with them. "
+            f"Median of {options.rounds} x {work.timed_steps} steps."
         ),
         columns=COLUMNS,
         rows=[table_row(entrant, peer_seconds) for entrant in entrants],
