@@ -17,7 +17,7 @@ static int run(const struct arguments *arguments, struct status *status)
     if (!message)
         return EXIT_FAILURE;
     const Wire__DeleteJobResponse *deleted = (const Wire__DeleteJobResponse *)message->body;
-    printf("Deleted job \"%s\" at step %" PRIu64 ".\n", safe(deleted->job).text, deleted->step);
+    printf("Deleted job '%s' at step %" PRIu64 ".\n", safe(deleted->job).text, deleted->step);
     message_free(message);
     return EXIT_SUCCESS;
 }

@@ -67,7 +67,7 @@ static void print_trainer(const Wire__TrainerStatus *trainer)
 
 static void print_job(const Wire__JobStatus *job)
 {
-    printf("\nJob \"%s\": %s, at step %" PRIu64, safe(job->name).text, phase_name(job->phase),
+    printf("\nJob '%s': %s, at step %" PRIu64, safe(job->name).text, phase_name(job->phase),
            job->step);
     if (job->skipped_steps > 0)
         printf(" (%" PRIu64 " skipped)", job->skipped_steps);
@@ -96,7 +96,7 @@ static void print_problem(const Wire__Problem *problem)
     else
         printf("  %3" PRIu64 " h ago    ", seconds / 3600);
     if (problem->job[0])
-        printf("job \"%s\": ", safe(problem->job).text);
+        printf("job '%s': ", safe(problem->job).text);
     puts(safe(problem->message).text);
 }
 

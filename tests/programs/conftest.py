@@ -1,0 +1,50 @@
+"""Fixtures for the tests of Stepwell's programs."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import pytest
+
+from harness import BUILD, SANITIZER_REPORT, Cluster, run
+
+
+@pytest.fixture(scope="session")
+def example() -> Path:
+    """The C example, which is these tests' trainer."""
+    return BUILD / "bin" / "stepwell-example-mlp"
+
+
+@pytest.fixture
+def spawn() -> Iterator[Callable[..., subprocess.Popen[str]]]:
+    """`spawn(*command, env=...)` starts a program, on pipes, that lasts until the test ends."""
+    processes: list[subprocess.Popen[str]] = []
+
+    def start(*command: str | Path, env: Mapping[str, str] | None = None) -> subprocess.Popen[str]:
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        environment = {**os.environ, **(env or {})}
+        processes.append(subprocess.Popen(command, env=environment, text=True, **pipes))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+    for process in processes:
+        with process:
+            errors = "" if process.stderr.closed else process.stderr.read()
+        assert not SANITIZER_REPORT.search(errors), errors
+
+
+@pytest.fixture(scope="session")
+def train(example: Path) -> Callable[..., None]:
+    """`train(cluster, job="default")` leaves a job there that has made three steps."""
+
+    def three_steps(cluster: Cluster, job: str = "default") -> None:
+        env = {"STEPWELL_ADDRESS": cluster.address, "STEPWELL_JOB": job}
+        result = run(example, "--steps", "3", env=env)
+        assert result.returncode == 0, result.stderr
+
+    return three_steps

@@ -1,0 +1,127 @@
+"""stepwell local, and the launcher behind it."""
+
+import json
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from harness import CLI, DEADLINE_SECONDS, run, wait_until
+
+pytestmark = pytest.mark.native
+
+WAITER = ("sh", "-c", "echo ready; exec cat")
+
+
+def shards_of(local):
+    """The /proc folders of its shards, once its command has said that it is ready."""
+    assert local.stdout.readline() == "ready\n"
+    children = Path(f"/proc/{local.pid}/task/{local.pid}/children").read_text().split()
+    folders = [Path("/proc", child) for child in children]
+    return [folder for folder in folders if (folder / "comm").read_text() == "stepwell-server\n"]
+
+
+def has_ended(folder):
+    """An orphan stays a zombie where the container's first process does not reap."""
+    try:
+        return "State:\tZ" in (folder / "status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def lead_status(*flags, env=None):
+    # Naming the variable keeps a launcher that forgot it from reaching the default port.
+    script = '"$0" status --json --address "$STEPWELL_ADDRESS"'
+    result = run(CLI, "local", *flags, "--", "sh", "-c", script, CLI, env=env)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_the_command_gets_a_cluster_whatever_stray_variables_say():
+    stray = {"LISTEN": "nonsense", "SHARD": "7", "LEAD": "nonsense", "ADVERTISE": "nonsense"}
+    status = lead_status("--shards=3", env={f"STEPWELL_{key}": stray[key] for key in stray})
+    assert len(status["shards"]) == 3
+    assert re.fullmatch(r"127\.0\.0\.1:\d+", status["shards"][0]["address"])
+
+
+def test_shards_share_the_cores_unless_told_otherwise():
+    def threads(*flags, **env):
+        device = lead_status(*flags, env={"STEPWELL_DEVICE": "cpu", **env})["shards"][0]["device"]
+        return int(re.search(r"(\d+) thread", device)[1])
+
+    assert threads("--shards=2") == max(1, threads() // 2)
+    assert threads("--shards=2", STEPWELL_THREADS="3") == 3
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [(["true"], 0), (["sh", "-c", "exit 42"], 42), (["sh", "-c", "kill -KILL $$"], 128 + 9)],
+)
+def test_it_exits_as_the_command_did(command, status):
+    result = run(CLI, "local", "--", *command)
+    assert (result.returncode, result.stdout) == (status, "")
+
+
+def test_a_command_that_cannot_run_is_named(tmp_path):
+    missing = run(CLI, "local", "--", tmp_path / "missing")
+    assert missing.returncode == 127
+    assert f'cannot run "{tmp_path}/missing"' in missing.stderr
+    assert run(CLI, "local", "--", tmp_path).returncode == 126
+    none = run(CLI, "local", "--shards", "2")
+    assert none.returncode == 2
+    assert "no command" in none.stderr
+
+
+def test_a_shard_that_cannot_start_is_explained():
+    result = run(CLI, "local", "--", "echo", "ran", env={"STEPWELL_LEASE": "never"})
+    assert (result.returncode, result.stdout) == (1, "")
+    assert 'STEPWELL_LEASE: "never"' in result.stderr
+    assert "shard 0 exited with status 2" in result.stderr
+
+
+def test_a_missing_server_is_named(tmp_path):
+    folder = tmp_path / "prefix" / "bin"
+    folder.mkdir(parents=True)
+    result = run(shutil.copy(CLI, folder), "local", "--", "true")
+    assert result.returncode == 1
+    assert f"no stepwell-server in {folder}" in result.stderr
+
+
+def test_the_server_is_found_through_a_link(tmp_path):
+    (tmp_path / "link").symlink_to(CLI)
+    assert run(tmp_path / "link", "local", "--", "true").returncode == 0
+
+
+def test_shards_keep_to_themselves_and_end_with_the_command(spawn, tmp_path):
+    secret = tmp_path / "open-file"
+    local = spawn("sh", "-c", 'exec "$@" 9>"$0"', secret, CLI, "local", "--shards=2", *WAITER)
+    shards = shards_of(local)
+    assert len(shards) == 2
+    for shard in shards:
+        assert os.getpgid(int(shard.name)) == int(shard.name)
+        assert secret not in [descriptor.resolve() for descriptor in (shard / "fd").iterdir()]
+    local.stdin.close()
+    assert local.wait(DEADLINE_SECONDS) == 0
+    assert not any(shard.exists() for shard in shards)
+
+
+def test_sigterm_reaches_the_command_while_the_shards_still_serve(spawn):
+    script = """trap '"$0" status --address "$STEPWELL_ADDRESS" && exit 7' TERM
+        echo ready; read -r line"""
+    local = spawn(CLI, "local", "--", "sh", "-c", script, CLI)
+    (shard,) = shards_of(local)
+    local.send_signal(signal.SIGTERM)
+    assert local.wait(DEADLINE_SECONDS) == 7
+    assert not shard.exists()
+
+
+def test_shards_do_not_outlive_a_killed_launcher(spawn):
+    local = spawn(CLI, "local", "--shards=2", "--", *WAITER)
+    shards = shards_of(local)
+    assert len(shards) == 2
+    local.kill()
+    local.stdin.close()
+    wait_until(lambda: all(has_ended(shard) for shard in shards))
