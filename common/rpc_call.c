@@ -8,6 +8,17 @@
 #include "common/system.h"
 #include "common/text.h"
 
+/* gRPC orders what passes between its threads and ours with locks that ThreadSanitizer cannot see.
+ */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define HAND_OVER(object) __tsan_release(object)
+#define TAKE_OVER(object) __tsan_acquire(object)
+#else
+#define HAND_OVER(object) (void)(object)
+#define TAKE_OVER(object) (void)(object)
+#endif
+
 enum {
     /* How long a closed link's last messages may wait for a peer that does not read. */
     LINGER_MS = 30000
@@ -261,6 +272,7 @@ static void on_finish(void *context, bool ok)
 
 static void return_loan(void *loan)
 {
+    TAKE_OVER(loan);
     loan_drop(loan);
 }
 
@@ -270,6 +282,7 @@ static void lend(grpc_byte_buffer *buffer, struct iovec part, struct loan *loan)
     if (part.iov_len == 0)
         return;
     loan_hold(loan);
+    HAND_OVER(loan);
     grpc_slice_buffer_add(
         &buffer->data.raw.slice_buffer,
         grpc_slice_new_with_user_data(part.iov_base, part.iov_len, return_loan, loan));
