@@ -169,6 +169,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         Every rank must call it after loading or editing weights. A step refuses to undo an edit
         that it can see, but it cannot see one that was made in place through `.data`.
         """
+        if self._clip is not None and self._clip.limits and not self._clip.was_thrown_away():
+            raise Invalid(
+                "push_weights would take back the clip that is waiting for its step; call it "
+                "before clip_grad_norm_, or after step() or zero_grad()"
+            )
+        self._discard_clip()
         self._trainer.push_weights(self._model.lend_weights())
         self._model.accept_weights()
 

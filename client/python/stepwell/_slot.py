@@ -30,6 +30,7 @@ class Slot:
         self.find = find
         tensor = _check_supported(name, find())
         self.shape = tensor.shape
+        self.elements = tensor.numel()
         self.dtype = tensor.dtype
         self.bind()
 
@@ -66,12 +67,12 @@ class Slot:
                 f"{self.name} has a sparse gradient, and the shards take dense ones; "
                 "use sparse=False in its module"
             )
-        if gradient.dtype is not self.dtype or gradient.shape != self.shape:
+        if gradient.dtype is not self.dtype or gradient.numel() != self.elements:
             raise Unsupported(
                 f"{self.name} is {self.dtype} {list(self.shape)} but its gradient is "
                 f"{gradient.dtype} {list(gradient.shape)}; give it one of its own type and shape"
             )
-        return gradient.contiguous()
+        return gradient if gradient.is_contiguous() else gradient.contiguous()
 
 
 def _check_supported(name: str, tensor: Tensor | None) -> Tensor:
