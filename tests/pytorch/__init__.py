@@ -1,0 +1,1 @@
+"""The Python package against real shards, with plain torch.optim as the reference."""

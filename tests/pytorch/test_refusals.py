@@ -1,0 +1,179 @@
+"""What cannot be done is refused, as early as possible, with its cause and its remedy."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, AdamW
+
+import stepwell
+from pytorch.recipes import network, regression, tensors, zeros
+
+
+class OwnStep(AdamW):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class OwnOption(AdamW):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.defaults["caution"] = self.param_groups[0]["caution"] = 0.5
+
+
+class OwnDefaults(SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.5)
+
+
+def stepped(parameters):
+    optimizer = AdamW(parameters)
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (torch.optim.LBFGS, r"LBFGS.*use one of.*AdamW"),
+        (OwnStep, r"OwnStep has a step of its own.*use torch.optim.AdamW"),
+        (OwnOption, r"caution.*weight_decay"),
+        (stepped, r"state of its own.*wrap a new one"),
+        (lambda parameters: SGD(parameters, differentiable=True), "differentiable=False"),
+        (lambda parameters: SGD([*parameters, torch.ones(2, 9)]), r"\[2, 9\].*not in the model"),
+        (lambda parameters: SGD([{"params": parameters, "lr": -1}]), r"lr.*-1"),
+        (lambda parameters: SGD([{"params": parameters, "lr": None}]), r"'lr' is None"),
+    ],
+)
+def test_an_optimizer_is_refused_at_set_up(make, message, wrap):
+    model = network()
+    with pytest.raises(stepwell.Error, match=message):
+        wrap(model, make(model.parameters()))
+    assert wrap(model).step_count == 0
+
+
+def test_a_subclass_that_keeps_the_step_is_accepted(wrap):
+    model = zeros(())
+    optimizer = wrap(model, OwnDefaults(model.parameters()))
+    model[0].grad = torch.ones(())
+    optimizer.step()
+    assert model[0] == -0.5
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: network().double(), r"0\.weight.*float64.*float32"),
+        (lambda: tensors((2,), dtype=torch.complex64), r"complex64.*float32"),
+        (lambda: network().to("meta"), r"0\.weight is on meta.*CPU"),
+        (lambda: nn.Sequential(nn.Embedding(4, 4, sparse=True)), r"0 makes sparse.*sparse=False"),
+        (lambda: nn.ParameterList([torch.eye(2).to_sparse()]), r"sparse_coo.*dense"),
+        (lambda: nn.LazyLinear(4), r"weight has no shape.*run the model once"),
+    ],
+)
+def test_a_model_is_refused_at_set_up(make, message, wrap):
+    with pytest.raises(stepwell.Error, match=message):
+        wrap(make())
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"rank": 0}, "both or neither"),
+        ({"world_size": 2}, "both or neither"),
+        ({"rank": 2, "world_size": 2}, "rank < world_size"),
+        ({"rank": -1, "world_size": 2}, "0 <= rank"),
+        ({"rank": 0, "world_size": 2**32 + 1}, "4294967297"),
+        ({"timeout": 0}, "timeout is 0.*seconds"),
+        ({"timeout": math.nan}, "timeout is nan"),
+        ({"resume": "no"}, "True or False"),
+        ({"transport": "pigeon"}, "pigeon.*grpc"),
+        ({"job": "cut\0short"}, "NUL"),
+        ({"address": "127.0.0.1:port"}, "127.0.0.1:port"),
+        ({"gradient_dtype": torch.int8}, "gradient_dtype is torch.int8.*bfloat16"),
+        ({"weight_dtype": torch.float64}, "weight_dtype is torch.float64"),
+        ({"address": None, "rank": 0, "world_size": 2}, "STEPWELL_ADDRESS"),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+)
+def test_a_keyword_is_refused(keywords, message, wrap):
+    with pytest.raises(stepwell.Error, match=message):
+        wrap(network(), **keywords)
+
+
+def test_half_an_answer_from_the_environment_is_refused(wrap, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(stepwell.Invalid, match="RANK"):
+        wrap(network())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda weight: setattr(weight, "grad", weight.grad.to_sparse()), "sparse=False"),
+        (lambda weight: setattr(weight.grad, "data", weight.grad.double()), "float64"),
+        (lambda weight: setattr(weight.grad, "data", torch.ones(2)), r"\[2\]"),
+    ],
+    ids=["sparse", "float64", "short"],
+)
+def test_a_gradient_is_refused_and_the_optimizer_goes_on(spoil, message, wrap):
+    model = zeros((3,))
+    optimizer = wrap(model)
+    model[0].grad = torch.ones(3)
+    spoil(model[0])
+    with pytest.raises(stepwell.Unsupported, match=message):
+        optimizer.step()
+    model[0].grad = torch.ones(3)
+    optimizer.step()
+    assert (optimizer.step_count, model[0].tolist()) == (1, [-1.0] * 3)
+
+
+def test_a_bad_rate_is_refused_each_time_and_the_optimizer_goes_on(wrap):
+    model = zeros(())
+    optimizer = wrap(model)
+    model[0].grad = torch.ones(())
+    optimizer.param_groups[0]["lr"] = math.nan
+    for _ in range(2):
+        with pytest.raises(stepwell.Invalid, match="lr"):
+            optimizer.step()
+    optimizer.param_groups[0]["lr"] = 2.0
+    optimizer.step()
+    assert model[0] == -2.0
+
+
+def test_a_model_that_was_converted_after_set_up_is_refused(wrap):
+    model = network()
+    optimizer = wrap(model)
+    model.half()
+    with pytest.raises(stepwell.Invalid, match=r"float32.*now torch.float16.*before making"):
+        optimizer.push_weights()
+
+
+def test_stepping_the_wrapped_optimizer_is_noticed(wrap):
+    model = network()
+    wrapped = AdamW(model.parameters())
+    sharded = wrap(model, wrapped)
+    regression(model, 0, 0)
+    wrapped.step()
+    with pytest.raises(stepwell.Unsupported, match="step only the ShardedOptimizer"):
+        sharded.step()
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda optimizer: optimizer.state_dict(),
+        lambda optimizer: optimizer.load_state_dict({"state": {}, "param_groups": []}),
+        pickle.dumps,
+        copy.deepcopy,
+    ],
+    ids=["state_dict", "load_state_dict", "pickle", "deepcopy"],
+)
+def test_state_is_never_silently_empty(move, wrap):
+    with pytest.raises(stepwell.Unsupported, match=r"on the shards.*resume=True"):
+        move(wrap(network()))
