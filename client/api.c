@@ -172,8 +172,10 @@ stepwell_code stepwell_open(const stepwell_options *options, stepwell_trainer **
         !config_resolve(&config, &ours, &result))
         return conclude(false, &result, status);
     stepwell_trainer *made = malloc(sizeof *made);
-    if (!made)
-        return conclude(fail_memory(&result), &result, status);
+    if (!made) {
+        status_set_memory(&result);
+        return conclude(false, &result, status);
+    }
     *made = (stepwell_trainer){.owner = getpid(),
                                .config = config,
                                .recipe.rule = config.rule,
@@ -181,7 +183,7 @@ stepwell_code stepwell_open(const stepwell_options *options, stepwell_trainer **
                                .log = ours.log,
                                .log_context = ours.log_context};
     *trainer = made;
-    return conclude(true, &result, status);
+    return answer(STEPWELL_OK, "", status);
 }
 
 void stepwell_close(stepwell_trainer *trainer)
@@ -241,9 +243,10 @@ stepwell_code stepwell_set_option(stepwell_trainer *trainer, int32_t group, cons
 static struct trainer *acquire(stepwell_trainer *trainer, struct status *status)
 {
     struct trainer *core = driver_acquire(trainer->driver);
-    if (!trainer_failure(core))
+    const struct status *failure = trainer_failure(core);
+    *status = failure ? *failure : (struct status){0};
+    if (!failure)
         return core;
-    *status = *trainer_failure(core);
     trainer->pending = false;
     driver_release(trainer->driver);
     return NULL;
@@ -352,5 +355,5 @@ stepwell_code stepwell_get_report(stepwell_trainer *trainer, stepwell_report *re
         driver_release(trainer->driver);
     }
     memcpy(report, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
-    return conclude(true, &result, status);
+    return answer(STEPWELL_OK, "", status);
 }

@@ -16,9 +16,9 @@ static const char *setting(const char *given, const char *variable)
     return value && *value ? value : NULL;
 }
 
-static bool read_count(const char *variable, uint32_t *count, struct status *status)
+static bool read_count(const char *variable, const char *text, uint32_t *count,
+                       struct status *status)
 {
-    const char *text = getenv(variable);
     if (strlen(text) > 9 || text[strspn(text, "0123456789")])
         return fail(status, CODE_INVALID, "%s is '%s'; make it a whole number", variable, text);
     *count = (uint32_t)strtoul(text, NULL, 10);
@@ -34,13 +34,16 @@ static bool resolve_rank(struct config *config, const stepwell_options *options,
         return true;
     if (options->rank > 0)
         return fail(status, CODE_INVALID, "a rank was given with no world size; give both");
-    bool has_rank = setting(NULL, "RANK") != NULL;
-    if (has_rank != (setting(NULL, "WORLD_SIZE") != NULL))
+    const char *rank = setting(NULL, "RANK");
+    const char *world_size = setting(NULL, "WORLD_SIZE");
+    if (rank && world_size)
+        return read_count("RANK", rank, &config->rank, status) &&
+               read_count("WORLD_SIZE", world_size, &config->world_size, status);
+    if (rank || world_size)
         return fail(status, CODE_INVALID, "%s is set but %s is not; set both, or neither",
-                    has_rank ? "RANK" : "WORLD_SIZE", has_rank ? "WORLD_SIZE" : "RANK");
+                    rank ? "RANK" : "WORLD_SIZE", rank ? "WORLD_SIZE" : "RANK");
     config->world_size = 1;
-    return !has_rank || (read_count("RANK", &config->rank, status) &&
-                         read_count("WORLD_SIZE", &config->world_size, status));
+    return true;
 }
 
 static bool resolve_address(struct config *config, const char *given, struct status *status)

@@ -18,6 +18,13 @@ static void raise_descriptor_limit(void)
     }
 }
 
+/* A shard that a program started for itself shares that program's terminal. */
+static void log_trouble(void *name, enum log_level level, const char *line)
+{
+    if (level != LOG_INFO)
+        log_to_stderr(name, level, line);
+}
+
 int main(int argc, char **argv)
 {
     struct settings settings;
@@ -33,7 +40,7 @@ int main(int argc, char **argv)
 
     char name[32];
     text_format(name, sizeof name, "shard %u", settings.shard);
-    struct log log = {log_to_stderr, name};
+    struct log log = {settings.owner_pid ? log_trouble : log_to_stderr, name};
     if (server_run(&settings, &log, &status))
         return 0;
     log_line(&log, LOG_ERROR, "%s", status.message);

@@ -74,9 +74,13 @@ static bool start_listening(struct server *server, struct status *status)
     *route++ = (struct rpc_route){&METHOD_EXCHANGE, accept_for_shard, server};
     introspection_routes(server->introspection, route);
     int port = rpc_listen(server->rpc, server->settings->listen, server->routes, ROUTES, status);
-    if (port != 0)
-        settings_address(server->settings, port, server->address, sizeof server->address);
-    return port != 0;
+    if (port == 0)
+        return false;
+    const char *listen = server->settings->listen;
+    settings_address(server->settings, port, server->address, sizeof server->address);
+    printf("listening on %.*s:%d\n", (int)(strrchr(listen, ':') - listen), listen, port);
+    fflush(stdout);
+    return true;
 }
 
 static bool follow(struct server *server, struct status *status)
@@ -122,8 +126,6 @@ static bool start(struct server *server, struct status *status)
     log_line(server->log, LOG_INFO, "Stepwell %s is at %s, on %s; the lead is %s", STEPWELL_VERSION,
              server->address, server->device->description,
              settings->lead ? settings->lead : "here");
-    printf("listening on %s\n", server->address);
-    fflush(stdout);
     return true;
 }
 

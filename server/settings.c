@@ -32,7 +32,7 @@ static const struct flag FLAGS[] = {
      .help = "Allow listening beyond loopback. Whoever reaches the port can then read, change and "
              "delete every job."},
     {"owner-pid", FLAG_NUMBER, FIELD(owner_pid), "PID", .least = 1, .most = INT_MAX,
-     .help = "Exit once this process is no longer the shard's parent."},
+     .help = "Exit once this process is no longer the shard's parent, and log only trouble."},
     {0},
 };
 

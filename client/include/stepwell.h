@@ -184,7 +184,8 @@ stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *ar
                             stepwell_status *status);
 
 /* Replaces the job's weights with the lowest rank's and keeps the moments. Every rank must call
- * it. Without it, the next step overwrites whatever a trainer did to its own weights. */
+ * it. Without it, the next step overwrites whatever a trainer did to its own weights. It takes back
+ * any clip, as stepwell_discard() does. */
 stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                     stepwell_status *status);
 

@@ -184,7 +184,7 @@ void rig_settle(struct rig *rig)
         assert_true(turn < 100000);
         bool active = false;
         for (size_t i = 0; i < 2 * count; i++)
-            active |= poll_one(rig, next_random(&rig->random) % count);
+            active |= poll_one(rig, (next_random(&rig->random) >> 32) * count >> 32);
         for (size_t i = 0; !active && i < count; i++)
             active |= poll_one(rig, i);
         quiet = active ? 0 : quiet + 1;

@@ -87,6 +87,14 @@ def test_a_shard_gives_the_lead_what_advertise_says(cluster, spawn):
         assert shards.status()["shards"][1]["address"] == address
 
 
+def test_the_first_line_gives_the_real_port_whatever_is_advertised(cluster):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        address = f"127.0.0.1:{proxy.getsockname()[1]}"
+        lead = cluster(flags=["--advertise", address])
+        assert lead.address != address
+        assert lead.status()["shards"][0]["address"] == address
+
+
 def test_each_shard_advertises_the_port_that_it_got(cluster):
     shards = cluster(3)
     advertised = [shard["address"] for shard in shards.status()["shards"]]
