@@ -25,17 +25,10 @@ struct region {
     uint64_t offsets[][2]; /* by tensor and area */
 };
 
-static uint64_t slot_bytes(const Wire__Tensor *tensor, enum region_area area,
-                           struct wire_dtypes dtypes)
+static uint64_t slot_bytes(const Wire__Tensor *tensor, size_t element_bytes)
 {
-    size_t each = dtype_bytes(tensor_dtype(tensor, dtypes.weight));
-    if (area == REGION_PUSH) {
-        /* Weights to assign are pushed in their own type, which may be the wider. */
-        size_t own = dtype_bytes((enum dtype)tensor->dtype);
-        size_t gradient = dtype_bytes(tensor_dtype(tensor, dtypes.gradient));
-        each = own > gradient ? own : gradient;
-    }
-    return (tensor->elements * each + CACHE_LINE_BYTES - 1) / CACHE_LINE_BYTES * CACHE_LINE_BYTES;
+    return (tensor->elements * element_bytes + CACHE_LINE_BYTES - 1) / CACHE_LINE_BYTES *
+           CACHE_LINE_BYTES;
 }
 
 static struct region *lay_out(const struct model *model, struct wire_dtypes dtypes,
@@ -47,11 +40,18 @@ static struct region *lay_out(const struct model *model, struct wire_dtypes dtyp
         return NULL;
     }
     *region = (struct region){.descriptor = -1, .bytes = MAX_SHARDS * sizeof(uint64_t)};
-    for (enum region_area area = REGION_PUSH; area <= REGION_WEIGHTS; area++) {
-        for (size_t i = 0; i < model->count; i++) {
-            region->offsets[i][area] = region->bytes;
-            region->bytes += slot_bytes(model->tensors[i], area, dtypes);
-        }
+    for (size_t i = 0; i < model->count; i++) {
+        const Wire__Tensor *tensor = model->tensors[i];
+        enum dtype own = (enum dtype)tensor->dtype; /* in which weights to assign are pushed */
+        enum dtype gradient = tensor_dtype(tensor, dtypes.gradient);
+        enum dtype weight = tensor_dtype(tensor, dtypes.weight);
+        region->offsets[i][REGION_PUSH] = region->bytes;
+        if (own != weight || gradient != weight)
+            region->bytes += slot_bytes(tensor, dtype_bytes(own) > dtype_bytes(gradient)
+                                                    ? dtype_bytes(own)
+                                                    : dtype_bytes(gradient));
+        region->offsets[i][REGION_WEIGHTS] = region->bytes;
+        region->bytes += slot_bytes(tensor, dtype_bytes(weight));
     }
     return region;
 }

@@ -1,8 +1,9 @@
 /* A region is memory that one trainer shares with the shards on its machine.
  *
  * It is a sealed memfd, so it needs no /dev/shm, vanishes with its last user, and cannot shrink
- * under a shard. It holds a probe word for each shard, then every tensor as the trainer pushes it,
- * then every tensor's new weights. Each shard touches only its own share. */
+ * under a shard. It holds a probe word for each shard, then a slot for each tensor. The trainer
+ * pushes into the slot, and the new weights come back in the same place, unless their types differ.
+ * Each shard touches only its own share. */
 #pragma once
 
 #include "common/share.h"

@@ -72,7 +72,7 @@ struct device_ops {
                     enum norm_kind kind, struct norm *norm);
 
     /* In one pass: takes `scale` times each task's sum as the gradient, steps its weights and
-     * moments, and writes the new weights to its sinks too. */
+     * moments, and writes the new weights to its sinks too. A sink may be a source of its type. */
     void (*update)(struct device *device, const struct task *tasks, size_t count, float scale);
 
     uint64_t (*mark)(struct device *device);

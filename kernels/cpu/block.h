@@ -136,8 +136,10 @@ KERNEL_INLINE void write_sink(struct block block, const struct operand *sink, co
     const struct task *task = block.task;
     char *to = block_start(block, sink);
     size_t bytes = block.count * dtype_bytes(sink->dtype);
-    /* A fold has just read these lines, and the next fold will want them again. */
-    bool in_place = task->source_count > 0 && sink->data == task->sources[0].data;
+    /* Lines that were just read are in the cache, where an ordinary store is the faster. */
+    bool in_place = false;
+    for (uint32_t i = 0; i < task->source_count && !in_place; i++)
+        in_place = sink->data == task->sources[i].data;
     if (block.streaming && !in_place && ((uintptr_t)to | bytes) % CACHE_LINE_BYTES == 0) {
         for (size_t line = 0; line < bytes; line += CACHE_LINE_BYTES)
             stream_line(to + line, from + line);
