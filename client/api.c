@@ -29,7 +29,6 @@ struct stepwell_trainer {
     void (*log)(void *context, stepwell_log_level level, const char *line);
     void *log_context;
     struct driver *driver; /* NULL until it joins */
-    bool pending;
 };
 
 static stepwell_code public_code(enum code code)
@@ -113,10 +112,15 @@ static bool check_handle(const stepwell_trainer *trainer, struct status *status)
     return true;
 }
 
+static bool is_pending(const stepwell_trainer *trainer)
+{
+    return trainer->driver && trainer_is_busy(driver_trainer(trainer->driver));
+}
+
 static bool check_idle(const stepwell_trainer *trainer, struct status *status)
 {
     return check_handle(trainer, status) &&
-           (!trainer->pending ||
+           (!is_pending(trainer) ||
             fail(status, CODE_INVALID, "a call is pending; finish it with stepwell_wait()"));
 }
 
@@ -239,33 +243,29 @@ stepwell_code stepwell_set_option(stepwell_trainer *trainer, int32_t group, cons
     return conclude(ok, &result, status);
 }
 
-/* Takes the core from the background thread, unless it has failed. */
-static struct trainer *acquire(stepwell_trainer *trainer, struct status *status)
+static struct trainer *core_of(const stepwell_trainer *trainer)
 {
-    struct trainer *core = driver_acquire(trainer->driver);
-    const struct status *failure = trainer_failure(core);
-    *status = failure ? *failure : (struct status){0};
-    if (!failure)
-        return core;
-    trainer->pending = false;
-    driver_release(trainer->driver);
-    return NULL;
+    return driver_trainer(trainer->driver);
 }
 
-/* Runs the call on an acquired core, if it `began`, and gives the core back. */
-static stepwell_code run(stepwell_trainer *trainer, struct trainer *core, bool began,
-                         struct status *result, stepwell_status *status)
+static bool check_member(const stepwell_trainer *trainer, struct status *status)
 {
-    if (!core)
-        return conclude(false, result, status);
-    if (began)
-        driver_run(trainer->driver, trainer->poll_ms);
-    if (trainer_failure(core))
-        *result = *trainer_failure(core);
-    bool ok = began && !trainer_failure(core);
-    trainer->pending = trainer_is_busy(core);
-    driver_release(trainer->driver);
-    return trainer->pending ? answer(STEPWELL_PENDING, "", status) : conclude(ok, result, status);
+    if (!check_joined(trainer, status))
+        return false;
+    const struct status *failure = trainer_failure(core_of(trainer));
+    if (failure)
+        *status = *failure;
+    return !failure;
+}
+
+/* Runs a call that has begun. */
+static stepwell_code run(stepwell_trainer *trainer, stepwell_status *status)
+{
+    driver_run(trainer->driver, trainer->poll_ms);
+    if (trainer_is_busy(core_of(trainer)))
+        return answer(STEPWELL_PENDING, "", status);
+    const struct status *failure = trainer_failure(core_of(trainer));
+    return conclude(!failure, failure, status);
 }
 
 stepwell_code stepwell_join(stepwell_trainer *trainer, const stepwell_arrays *arrays,
@@ -277,14 +277,7 @@ stepwell_code stepwell_join(stepwell_trainer *trainer, const stepwell_arrays *ar
         return conclude(false, &result, status);
     trainer->driver = driver_start(&trainer->config, &trainer->recipe,
                                    (struct log){write_log, trainer}, &ours, &result);
-    return run(trainer, trainer->driver ? acquire(trainer, &result) : NULL, true, &result, status);
-}
-
-static struct trainer *prepare(stepwell_trainer *trainer, const stepwell_arrays *given,
-                               struct arrays *arrays, struct status *status)
-{
-    bool ok = check_joined(trainer, status) && read_arrays(given, arrays, status);
-    return ok ? acquire(trainer, status) : NULL;
+    return trainer->driver ? run(trainer, status) : conclude(false, &result, status);
 }
 
 stepwell_code stepwell_clip_grad_norm(stepwell_trainer *trainer, const stepwell_arrays *arrays,
@@ -292,9 +285,10 @@ stepwell_code stepwell_clip_grad_norm(stepwell_trainer *trainer, const stepwell_
 {
     struct status result;
     struct arrays ours;
-    struct trainer *core = prepare(trainer, arrays, &ours, &result);
-    bool began = core && trainer_clip(core, &ours, max_norm, norm_type, system_now_ms(), &result);
-    return run(trainer, core, began, &result, status);
+    bool began =
+        check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
+        trainer_clip(core_of(trainer), &ours, max_norm, norm_type, system_now_ms(), &result);
+    return began ? run(trainer, status) : conclude(false, &result, status);
 }
 
 stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *arrays,
@@ -302,9 +296,9 @@ stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *ar
 {
     struct status result;
     struct arrays ours;
-    struct trainer *core = prepare(trainer, arrays, &ours, &result);
-    bool began = core && trainer_step(core, &ours, system_now_ms(), &result);
-    return run(trainer, core, began, &result, status);
+    bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
+                 trainer_step(core_of(trainer), &ours, system_now_ms(), &result);
+    return began ? run(trainer, status) : conclude(false, &result, status);
 }
 
 stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
@@ -312,27 +306,29 @@ stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_ar
 {
     struct status result;
     struct arrays ours;
-    struct trainer *core = prepare(trainer, arrays, &ours, &result);
-    bool began = core && trainer_assign(core, &ours, system_now_ms(), &result);
-    return run(trainer, core, began, &result, status);
+    bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
+                 trainer_assign(core_of(trainer), &ours, system_now_ms(), &result);
+    return began ? run(trainer, status) : conclude(false, &result, status);
 }
 
 stepwell_code stepwell_discard(stepwell_trainer *trainer, stepwell_status *status)
 {
     struct status result;
-    struct trainer *core = check_joined(trainer, &result) ? acquire(trainer, &result) : NULL;
-    if (core)
-        trainer_discard(core);
-    return run(trainer, core, true, &result, status);
+    bool ok = check_member(trainer, &result);
+    if (ok)
+        trainer_discard(core_of(trainer));
+    return conclude(ok, &result, status);
 }
 
 stepwell_code stepwell_wait(stepwell_trainer *trainer, stepwell_status *status)
 {
     struct status result;
-    bool ok = check_handle(trainer, &result) &&
-              (trainer->pending ||
-               fail(&result, CODE_INVALID, "no call is pending; wait only after STEPWELL_PENDING"));
-    return run(trainer, ok ? acquire(trainer, &result) : NULL, true, &result, status);
+    if (!check_handle(trainer, &result))
+        return conclude(false, &result, status);
+    if (!is_pending(trainer))
+        return answer(STEPWELL_INVALID, "no call is pending; wait only after STEPWELL_PENDING",
+                      status);
+    return run(trainer, status);
 }
 
 stepwell_code stepwell_get_report(stepwell_trainer *trainer, stepwell_report *report,
@@ -346,13 +342,12 @@ stepwell_code stepwell_get_report(stepwell_trainer *trainer, stepwell_report *re
                             .rank = trainer->config.rank,
                             .world_size = trainer->config.world_size};
     if (trainer->driver) {
-        const struct outcome *outcome = trainer_outcome(driver_acquire(trainer->driver));
+        const struct outcome *outcome = trainer_outcome(core_of(trainer));
         ours.step_count = outcome->step_count;
         ours.norm = outcome->norm;
         ours.ranks = outcome->ranks;
         ours.rank_count = outcome->rank_count;
         ours.applied = outcome->applied;
-        driver_release(trainer->driver);
     }
     memcpy(report, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
     return answer(STEPWELL_OK, "", status);

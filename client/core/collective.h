@@ -3,8 +3,9 @@
  * No call blocks on a peer. After form(), reduce_scatter() or all_gather(), poll progress() until
  * it answers DEVICE_REACHED before calling anything else but abort(), or queueing anything on the
  * stream. That answer means the work is queued, not that it is done: take a device mark for that,
- * and once it is reached ask progress() again, for errors. Even then the data may be garbage, if a peer has aborted.
- * Everything runs on the thread that has borrowed the device, and on the stream that it lent. */
+ * and once it is reached ask progress() again, for errors. Even then the data may be garbage, if a
+ * peer has aborted. Everything runs on the thread that has borrowed the device, and on the stream
+ * that it lent. */
 #pragma once
 
 #include "common/limits.h"

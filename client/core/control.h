@@ -11,7 +11,7 @@ struct control {
     const char *address;
     uint64_t period_ms; /* between heartbeats */
 
-    uint64_t member;   /* its id, from the lead's first answer */
+    uint64_t member; /* its id, from the lead's first answer */
     uint64_t beat_ms;
     uint64_t heard_ms; /* 0 until the lead has answered */
     char waiting_for[256];

@@ -171,7 +171,8 @@ static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, stru
         return false;
     if (trainer->phase >= PHASE_MUSTERING) {
         stepping_advance(trainer, done, now_ms, active);
-    } else if (trainer->phase == PHASE_ATTACHING && done && trainer->control.roster && trainer->control.member) {
+    } else if (trainer->phase == PHASE_ATTACHING && done && trainer->control.roster &&
+               trainer->control.member) {
         joining_finish_attaching(trainer);
         *active = true;
     }

@@ -122,7 +122,7 @@ static struct job *add_job(struct lead *lead, const Wire__Join *join, struct sta
 static bool add_renewals(struct lead *lead, struct link *link, uint64_t id, struct status *status)
 {
     const struct job *job;
-    TAILQ_FOREACH(job, &lead->jobs, entry) {
+    TAILQ_FOREACH (job, &lead->jobs, entry) {
         struct member *member = roster_find(job, id);
         if (member) {
             link_close(member->renewals, NULL);
@@ -130,7 +130,8 @@ static bool add_renewals(struct lead *lead, struct link *link, uint64_t id, stru
             return true;
         }
     }
-    return fail(status, CODE_NOT_FOUND, "there is no such member, so no lease to renew; join first");
+    return fail(status, CODE_NOT_FOUND,
+                "there is no such member, so no lease to renew; join first");
 }
 
 static bool join_job(struct lead *lead, struct link *link, struct status *status)
