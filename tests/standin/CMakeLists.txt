@@ -13,8 +13,8 @@ add_library(standin_cuda SHARED access.c call.c callback.c context.c copy.c erro
   launch.c machine.c memory.c pointer.c settings.c space.c stream.c vmm.c)
 target_include_directories(standin_cuda SYSTEM PUBLIC ${STEPWELL_CUDA_INCLUDE_DIRS})
 target_link_libraries(standin_cuda PRIVATE Threads::Threads)
-# Its calls must reach its own functions, even in a process that has loaded the real runtime.
-target_link_options(standin_cuda PRIVATE LINKER:-Bsymbolic-functions LINKER:--default-symver)
+target_link_options(standin_cuda PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-Bsymbolic-functions)
 set_source_files_properties(grid.c PROPERTIES
   COMPILE_OPTIONS "-O2;-fno-sanitize=all;-fcf-protection=none")
 set_source_files_properties(hooks.c PROPERTIES
@@ -42,6 +42,14 @@ stepwell_add_cuda_library(stepwell_cuda_standin ${STEPWELL_CUDA_HOST_SOURCES})
 target_link_libraries(stepwell_cuda_standin PUBLIC standin_kernels)
 stepwell_add_test(cuda_failure stepwell_cuda_standin)
 
+add_executable(device_standin_test)
+target_link_libraries(device_standin_test PRIVATE device_suite stepwell_cuda_standin)
+set_target_properties(device_standin_test PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+# Not GPU 0, which a call made with no context would reach by luck.
+add_test(NAME device_standin COMMAND device_standin_test cuda:1)
+set_tests_properties(device_standin PROPERTIES TIMEOUT 600)
+
 # Builds a program or library again as <target>_standin, with only its CUDA exchanged.
 function(standin_add_twin target file)
   get_target_property(folder ${target} SOURCE_DIR)
@@ -56,7 +64,7 @@ function(standin_add_twin target file)
   foreach(property COMPILE_DEFINITIONS INCLUDE_DIRECTORIES LINK_DEPENDS LINK_LIBRARIES LINK_OPTIONS
       SOVERSION VERSION)
     get_target_property(value ${target} ${property})
-    if(value)
+    if(NOT value STREQUAL value-NOTFOUND)
       list(TRANSFORM value REPLACE "^stepwell_cuda$" stepwell_cuda_standin)
       set_target_properties(${target}_standin PROPERTIES ${property} "${value}")
     endif()

@@ -49,19 +49,19 @@ static bool within(dim3 size, dim3 most)
     return size.x && size.y && size.z && size.x <= most.x && size.y <= most.y && size.z <= most.z;
 }
 
-static int add_launch(const struct grid_kernel *kernel, dim3 blocks, dim3 threads,
+static int add_launch(const struct grid_kernel *kernel, dim3 grid_size, dim3 block_size,
                       const void *parameter, size_t shared_bytes, cudaStream_t stream)
 {
     if (shared_bytes)
         misuse("dynamic shared memory is not simulated");
-    if (!within(blocks, (dim3){INT32_MAX, UINT16_MAX, UINT16_MAX}) ||
-        !within(threads, (dim3){MOST_BLOCK_THREADS, MOST_BLOCK_THREADS, 64}) ||
-        threads.x * threads.y * threads.z > kernel->most_threads)
+    if (!within(grid_size, (dim3){INT32_MAX, UINT16_MAX, UINT16_MAX}) ||
+        !within(block_size, (dim3){MOST_BLOCK_THREADS, MOST_BLOCK_THREADS, 64}) ||
+        block_size.x * block_size.y * block_size.z > kernel->most_threads)
         return cudaErrorInvalidConfiguration;
     if (stream_gpu(stream) != context_gpu())
         return cudaErrorInvalidResourceHandle;
     struct launch *launch = zeroed(sizeof *launch + kernel->parameter_bytes);
-    *launch = (struct launch){{.run = run_launch}, kernel, blocks, threads};
+    *launch = (struct launch){{.run = run_launch}, kernel, grid_size, block_size};
     memcpy(launch->parameter, parameter, kernel->parameter_bytes);
     stream_add(stream, &launch->work);
     counters.launches++;
