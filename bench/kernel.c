@@ -1,12 +1,12 @@
-/* Times the CPU's AdamW pass, from one float32 gradient and with no sink, as a shard would call it.
- * Prints one line of JSON. */
+/* Times a device's AdamW pass, from one float32 gradient and with no sink, as a shard would call
+ * it. Prints one line of JSON. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "common/limits.h"
-#include "kernels/device.h"
+#include "kernels/batch.h"
 
 enum array {
     GRADIENT,
@@ -39,6 +39,31 @@ static double now_seconds(void)
     return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
+static bool upload(const struct bench *bench, enum array array, uint64_t at, float *values,
+                   uint64_t count, struct status *status)
+{
+    return device_copy(bench->device, (struct operand){bench->arrays[array] + at, DTYPE_F32, true},
+                       (struct operand){values, DTYPE_F32, false}, count, status);
+}
+
+static bool fill(const struct bench *bench, struct status *status)
+{
+    static float gradient[BUCKET_ELEMENTS];
+    static float weights[BUCKET_ELEMENTS];
+    for (uint64_t at = 0; at < bench->elements; at += BUCKET_ELEMENTS) {
+        uint64_t left = bench->elements - at;
+        uint64_t count = left < BUCKET_ELEMENTS ? left : BUCKET_ELEMENTS;
+        for (uint64_t i = 0; i < count; i++) {
+            gradient[i] = (float)((at + i) % 2001) / 1e5F - 0.01F;
+            weights[i] = (float)((at + i) % 1009) / 1e3F - 0.5F;
+        }
+        if (!upload(bench, GRADIENT, at, gradient, count, status) ||
+            !upload(bench, WEIGHTS, at, weights, count, status))
+            return false;
+    }
+    return true;
+}
+
 static bool set_up(struct bench *bench, struct status *status)
 {
     bench->rule = rule_find("adamw", status);
@@ -52,11 +77,7 @@ static bool set_up(struct bench *bench, struct status *status)
         if (!bench->arrays[i])
             return false;
     }
-    for (uint64_t i = 0; i < bench->elements; i++) {
-        bench->arrays[GRADIENT][i] = (float)(i % 2001) / 1e5F - 0.01F;
-        bench->arrays[WEIGHTS][i] = (float)(i % 1009) / 1e3F - 0.5F;
-    }
-    return true;
+    return fill(bench, status);
 }
 
 static void tear_down(struct bench *bench)
@@ -67,10 +88,9 @@ static void tear_down(struct bench *bench)
     device->ops->close(device);
 }
 
-static double time_step(const struct bench *bench, uint64_t step_number)
+static bool run_step(const struct bench *bench, uint64_t step_number, struct status *status)
 {
     struct device *device = bench->device;
-    double start = now_seconds();
     struct rule_step step;
     rule_prepare(bench->rule, bench->options, step_number, step_number > 1 ? 2 : 0, &step);
     for (uint64_t at = 0; at < bench->elements; at += device->slice_elements) {
@@ -85,15 +105,20 @@ static double time_step(const struct bench *bench, uint64_t step_number)
         };
         device->ops->update(device, &task, 1, 1.0F);
     }
-    return now_seconds() - start;
+    return device_wait(device, device->ops->mark(device), status);
 }
 
-static void report(const struct bench *bench, uint64_t repeats)
+static bool report(const struct bench *bench, uint64_t repeats, struct status *status)
 {
     printf("{\"device\": \"%s\", \"seconds\": [", bench->device->description);
-    for (uint64_t step = 1; step <= repeats; step++)
-        printf("%s%.9f", step > 1 ? ", " : "", time_step(bench, step));
+    for (uint64_t step = 1; step <= repeats; step++) {
+        double start = now_seconds();
+        if (!run_step(bench, step, status))
+            return false;
+        printf("%s%.9f", step > 1 ? ", " : "", now_seconds() - start);
+    }
     printf("]}\n");
+    return true;
 }
 
 int main(int count, char **arguments)
@@ -101,20 +126,20 @@ int main(int count, char **arguments)
     struct bench bench = {0};
     uint64_t threads;
     uint64_t repeats;
-    if (count != 4 || !parse_count(arguments[1], MAX_MODEL_ELEMENTS, &bench.elements) ||
+    if (count < 4 || count > 5 || !parse_count(arguments[1], MAX_MODEL_ELEMENTS, &bench.elements) ||
         !parse_count(arguments[2], UINT32_MAX, &threads) ||
         !parse_count(arguments[3], UINT32_MAX, &repeats)) {
-        fprintf(stderr, "usage: stepwell-bench-kernel ELEMENTS THREADS REPEATS (each 1 or more)\n");
+        fprintf(stderr,
+                "usage: stepwell-bench-kernel ELEMENTS THREADS REPEATS [DEVICE]\n"
+                "The numbers are 1 or more. DEVICE is cpu, unless given as auto or cuda:K.\n");
         return 2;
     }
     struct status status;
-    bench.device = device_open("cpu", (uint32_t)threads, &status);
-    bool ready = bench.device && set_up(&bench, &status);
-    if (ready)
-        report(&bench, repeats);
-    else
+    bench.device = device_open(count > 4 ? arguments[4] : "cpu", (uint32_t)threads, &status);
+    bool timed = bench.device && set_up(&bench, &status) && report(&bench, repeats, &status);
+    if (!timed)
         fprintf(stderr, "stepwell-bench-kernel: %s\n", status.message);
     if (bench.device)
         tear_down(&bench);
-    return ready ? 0 : 1;
+    return timed ? 0 : 1;
 }

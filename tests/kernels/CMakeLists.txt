@@ -1,18 +1,23 @@
 add_library(kernels_fixture STATIC fixture.c)
 target_link_libraries(kernels_fixture PUBLIC stepwell_kernels PkgConfig::CMOCKA)
 
-stepwell_add_test(cpu kernels_fixture Threads::Threads)
-stepwell_add_test(host_limits kernels_fixture)
-stepwell_add_test(rule kernels_fixture)
+stepwell_add_test(check kernels_fixture stepwell_no_cuda)
+stepwell_add_test(cpu kernels_fixture stepwell_no_cuda Threads::Threads)
+stepwell_add_test(host_limits kernels_fixture stepwell_no_cuda)
+stepwell_add_test(rule kernels_fixture stepwell_no_cuda)
 
 # The suite that every device must pass. With no argument it runs on each form of the CPU device.
-stepwell_add_test(device kernels_fixture)
-target_sources(device_test PRIVATE combine_cases.c measure_cases.c update_cases.c)
+add_library(device_suite OBJECT
+  device_test.c combine_cases.c measure_cases.c queue_cases.c sharing_cases.c update_cases.c)
+target_link_libraries(device_suite PUBLIC kernels_fixture)
 
-# Where there is a CUDA compiler, the shared maths must compile as device code.
-find_program(NVCC nvcc)
-if(NVCC AND NOT STEPWELL_SANITIZE)
-  add_test(NAME maths_compiles_for_cuda
-    COMMAND ${NVCC} -I ${PROJECT_SOURCE_DIR} -arch=sm_80 --fmad=false --ftz=true -Werror all-warnings
-      --cubin -o ${CMAKE_CURRENT_BINARY_DIR}/maths.cubin ${CMAKE_CURRENT_SOURCE_DIR}/maths.cu)
+add_executable(device_test)
+target_link_libraries(device_test PRIVATE device_suite stepwell_cuda)
+set_target_properties(device_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+add_test(NAME device COMMAND device_test)
+add_test(NAME device_gpu COMMAND device_test cuda:0)
+set_tests_properties(device device_gpu PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)
+
+if(TARGET stepwell_cuda_standin)
+  stepwell_add_test(cuda kernels_fixture stepwell_cuda_standin)
 endif()

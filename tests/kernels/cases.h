@@ -3,6 +3,11 @@
 
 #include "tests/kernels/fixture.h"
 
+static inline struct device *device_of(void **state)
+{
+    return ((struct fixture *)*state)->device;
+}
+
 void sums_in_order_at_any_length_type_and_place(void **state);
 void sums_long_tasks_into_sinks_at_any_alignment(void **state);
 void sums_the_most_sources_into_the_most_sinks(void **state);
@@ -24,3 +29,17 @@ void rules_match_the_reference(void **state);
 void momentum_starts_on_the_step_that_first_uses_it(void **state);
 void updates_give_the_baseline_bits_however_cut(void **state);
 void products_round_before_they_flush(void **state);
+void a_sink_may_be_one_of_the_sources(void **state);
+void tensors_with_different_rules_share_a_call(void **state);
+
+void host_operands_may_be_of_any_size(void **state);
+void norms_take_the_most_sources_from_the_host(void **state);
+void calls_take_any_number_of_tasks(void **state);
+void each_call_sees_the_results_of_those_before(void **state);
+void results_are_final_once_polling_reaches_their_mark(void **state);
+
+void work_keeps_its_order_across_streams(void **state);
+void reaches_only_its_own_memory(void **state);
+void a_backing_is_shared_and_outlives_its_creator(void **state);
+void a_refused_backing_breaks_nothing(void **state);
+void pinned_memory_gives_the_same_results(void **state);

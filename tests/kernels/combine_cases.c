@@ -12,11 +12,6 @@ enum {
     HALF_VALUES = 1 << 16,
 };
 
-static struct device *device_of(void **state)
-{
-    return ((struct fixture *)*state)->device;
-}
-
 static void combine(const struct array *sources, uint32_t source_count, const struct array *sinks,
                     uint32_t sink_count, bool *nonfinite)
 {

@@ -16,7 +16,17 @@ static void bad_requests_list_the_choices(void **state)
     (void)state;
     struct status status;
     assert_null(device_open("tpu", 1, &status));
-    assert_string_equal(status.message, "this build has no device \"tpu\"; use auto or cpu");
+    assert_string_equal(status.message,
+                        "there is no device \"tpu\"; use auto, cpu, or cuda:K for GPU number K");
+    static const char *const misspelt[] = {"cuda", "cuda:", "cuda:-1", "cuda:0x",
+                                           "cuda:4294967296"};
+    for (size_t i = 0; i < COUNT_OF(misspelt); i++) {
+        assert_null(device_open(misspelt[i], 1, &status));
+        assert_int_equal(status.code, CODE_INVALID);
+    }
+    assert_null(device_open("cuda:0", 1, &status));
+    assert_non_null(strstr(status.message, "this build of Stepwell has no CUDA"));
+    assert_int_equal(device_gpu_count(), 0);
     assert_null(device_open("cpu", 100000, &status));
     assert_string_equal(status.message, "100000 threads are too many; ask for at most 4096");
     setenv("STEPWELL_CPU_ISA", "sse", 1);

@@ -5,6 +5,10 @@
 
 #include "tests/kernels/cases.h"
 
+enum {
+    EXIT_SKIPPED = 77
+};
+
 struct subject {
     const char *device;
     const char *isa;
@@ -59,6 +63,14 @@ static void calls_with_no_tasks_do_nothing(void **state)
     assert_memory_equal(&norm, &(struct norm){0}, sizeof norm);
 }
 
+static void passes_the_start_up_check(void **state)
+{
+    struct status status = {0};
+    bool passed = device_check(device_of(state), &status);
+    assert_string_equal(status.message, "");
+    assert_true(passed);
+}
+
 static int run_cases(struct fixture *fixture)
 {
 #define CASE(name) cmocka_unit_test_prestate(name, fixture)
@@ -85,8 +97,25 @@ static int run_cases(struct fixture *fixture)
         CASE(momentum_starts_on_the_step_that_first_uses_it),
         CASE(updates_give_the_baseline_bits_however_cut),
         CASE(products_round_before_they_flush),
+        CASE(a_sink_may_be_one_of_the_sources),
+        CASE(tensors_with_different_rules_share_a_call),
+        CASE(host_operands_may_be_of_any_size),
+        CASE(norms_take_the_most_sources_from_the_host),
+        CASE(calls_take_any_number_of_tasks),
+        CASE(each_call_sees_the_results_of_those_before),
+        CASE(results_are_final_once_polling_reaches_their_mark),
+        CASE(passes_the_start_up_check),
     };
-    return cmocka_run_group_tests_name(fixture->device->description, cases, NULL, NULL);
+    const struct CMUnitTest gpu_cases[] = {
+        CASE(work_keeps_its_order_across_streams),          CASE(reaches_only_its_own_memory),
+        CASE(a_backing_is_shared_and_outlives_its_creator), CASE(a_refused_backing_breaks_nothing),
+        CASE(pinned_memory_gives_the_same_results),
+    };
+    const struct device *device = fixture->device;
+    int failures = cmocka_run_group_tests_name(device->description, cases, NULL, NULL);
+    if (*device->gpu)
+        failures += cmocka_run_group_tests_name(device->gpu, gpu_cases, NULL, NULL);
+    return failures;
 }
 
 static int test_subject(struct subject subject)
@@ -107,10 +136,24 @@ static int test_subject(struct subject subject)
     return failures;
 }
 
+/* A GPU that is there but cannot be opened is a failure, not a reason to skip. */
+static int test_named(const char *name)
+{
+    struct status status;
+    struct device *device = device_open(name, 1, &status);
+    if (device) {
+        device->ops->close(device);
+        return test_subject((struct subject){.device = name}) != 0;
+    }
+    bool absent = status.code == CODE_NOT_FOUND;
+    printf("%s: %s\n", absent ? "Skipped, for want of a GPU" : "Failed", status.message);
+    return absent ? EXIT_SKIPPED : EXIT_FAILURE;
+}
+
 int main(int count, char **arguments)
 {
     if (count > 1)
-        return test_subject((struct subject){.device = arguments[1]}) != 0;
+        return test_named(arguments[1]);
     int failures = 0;
     for (size_t i = 0; i < COUNT_OF(cpu_subjects); i++)
         failures += test_subject(cpu_subjects[i]);

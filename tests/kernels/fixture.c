@@ -28,6 +28,14 @@ void finish(struct device *device)
     assert_int_equal(device->ops->progress(device, mark, true, &status), DEVICE_REACHED);
 }
 
+void queue_addition(struct device *device, struct operand total, struct operand addend,
+                    uint64_t count)
+{
+    struct operand sources[] = {total, addend};
+    struct task task = {count, sources, .source_count = 2, .sinks = &total, .sink_count = 1};
+    device->ops->combine(device, &task, 1);
+}
+
 static void *allocate(size_t bytes)
 {
     void *memory = aligned_alloc(64, (bytes / 64 + 1) * 64);

@@ -31,6 +31,10 @@ struct fixture {
 struct device *open_device(const char *name, const char *isa, uint32_t threads);
 void finish(struct device *device);
 
+/* Adds `addend` to `total`, and does not wait. */
+void queue_addition(struct device *device, struct operand total, struct operand addend,
+                    uint64_t count);
+
 enum place {
     ON_DEVICE,
     ON_HOST,

@@ -295,3 +295,89 @@ void products_round_before_they_flush(void **state)
     assert_array_holds(&tensor.state[0], (float[]){-FLT_MIN, 0});
     tensor_free(&tensor);
 }
+
+/* As on a shard, where each trainer's gradient makes way for its new weights. */
+static void check_in_place(const struct fixture *fixture, uint64_t count, uint32_t turn)
+{
+    struct device *device = fixture->device;
+    struct setting setting = {"adamw", "lr=0.1"};
+    uint64_t seed = turn;
+    float *weights = random_values(&seed, count);
+    float *gradients[SOURCES];
+    struct array sources[SOURCES];
+    for (size_t i = 0; i < SOURCES; i++) {
+        float *values = random_values(&seed, count);
+        sources[i] = array_of(device, (turn + i * turn) % PLACE_COUNT,
+                              trainable_dtypes[(turn + i * turn) % 3], count, values);
+        gradients[i] = array_values(&sources[i]);
+        free(values);
+    }
+    struct tensor baseline =
+        tensor_new(fixture->baseline, setting, count, (float *[STATE_ARRAYS]){weights});
+    tensor_step(&baseline, gradients, 0.5F, count);
+    float *expected = array_values(&baseline.state[0]);
+
+    struct tensor tensor = tensor_new(device, setting, count, (float *[STATE_ARRAYS]){weights});
+    struct rule_step step;
+    rule_prepare(tensor.rule, tensor.options, 1, 0, &step);
+    struct operands operands;
+    struct task task = task_from(&tensor, &step, sources, 0, &operands);
+    task.count = count;
+    task.sinks = task.sources;
+    task.sink_count = SOURCES;
+    device->ops->update(device, &task, 1, 0.5F);
+    assert_array_holds(&tensor.state[0], expected);
+    for (size_t i = 0; i < SOURCES; i++) {
+        assert_array_holds_rounded(&sources[i], expected);
+        array_free(&sources[i]);
+        free(gradients[i]);
+    }
+    tensor_free(&tensor);
+    tensor_free(&baseline);
+    free(expected);
+    free(weights);
+}
+
+void a_sink_may_be_one_of_the_sources(void **state)
+{
+    for (uint32_t turn = 0; turn < 12; turn++)
+        check_in_place(*state, 4099, turn);
+    check_in_place(*state, LONG_LENGTH, 0);
+    check_in_place(*state, LONG_LENGTH, 1);
+}
+
+void tensors_with_different_rules_share_a_call(void **state)
+{
+    enum {
+        TENSORS = COUNT_OF(settings),
+        COUNT = 129
+    };
+    const struct fixture *fixture = *state;
+    uint64_t seed = 1;
+    float *values = random_values(&seed, COUNT);
+    float *start[STATE_ARRAYS] = {values};
+    struct array gradient = array_of(fixture->device, ON_DEVICE, DTYPE_F32, COUNT, values);
+    struct tensor tensors[TENSORS];
+    struct rule_step steps[TENSORS];
+    struct operands operands[TENSORS];
+    struct task tasks[TENSORS];
+    for (size_t i = 0; i < TENSORS; i++) {
+        tensors[i] = tensor_new(fixture->device, settings[i], COUNT, start);
+        rule_prepare(tensors[i].rule, tensors[i].options, 1, 0, &steps[i]);
+        tasks[i] = task_from(&tensors[i], &steps[i], (struct array[]){gradient, gradient}, 0,
+                             &operands[i]);
+        tasks[i].count = COUNT;
+    }
+    fixture->device->ops->update(fixture->device, tasks, TENSORS, 1);
+    for (size_t i = 0; i < TENSORS; i++) {
+        struct tensor baseline = tensor_new(fixture->baseline, settings[i], COUNT, start);
+        tensor_step(&baseline, (float *[]){values, values}, 1, COUNT);
+        void *expected = array_bytes(&baseline.state[0]);
+        assert_array_holds(&tensors[i].state[0], expected);
+        free(expected);
+        tensor_free(&baseline);
+        tensor_free(&tensors[i]);
+    }
+    array_free(&gradient);
+    free(values);
+}

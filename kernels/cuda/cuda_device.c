@@ -1,0 +1,269 @@
+/* The CUDA device's table of operations. Each makes the GPU current, hands over to the file whose
+ * job it is, and puts the thread back as it was. */
+#include "kernels/cuda/cuda_device.h"
+
+#include <stdlib.h>
+
+#include "common/text.h"
+#include "kernels/cuda/memory.h"
+#include "kernels/cuda/plan.h"
+#include "kernels/cuda/shared_memory.h"
+
+enum {
+    /* AdamW moves 28 bytes for each, so this is about a millisecond at 3 TB/s. */
+    SLICE_ELEMENTS = 128 << 20,
+};
+
+struct cuda {
+    struct device device;
+    struct gpu gpu;
+    struct queue queue;
+    struct pins pins;
+    struct planner planner;
+    bool borrowed; /* borrow() has made the GPU current */
+};
+
+static struct cuda *cuda_of(struct device *device)
+{
+    return (struct cuda *)device;
+}
+
+/* For operations that a broken GPU refuses. */
+static bool enter_sound(struct cuda *cuda, struct status *status)
+{
+    return (!gpu_is_broken(&cuda->gpu) && gpu_enter(&cuda->gpu)) ||
+           gpu_fail_broken(&cuda->gpu, status);
+}
+
+/* ---- Work */
+
+static void run_call(struct cuda *cuda, struct call call)
+{
+    if (gpu_is_broken(&cuda->gpu) || !gpu_enter(&cuda->gpu))
+        return;
+    plan_call(&cuda->planner, &call);
+    gpu_leave(&cuda->gpu);
+}
+
+static void cuda_combine(struct device *device, const struct task *tasks, size_t count)
+{
+    run_call(cuda_of(device), (struct call){KERNEL_COMBINE, tasks, .task_count = count});
+}
+
+static void cuda_measure(struct device *device, const struct task *tasks, size_t count,
+                         enum norm_kind kind, struct norm *norm)
+{
+    run_call(cuda_of(device),
+             (struct call){KERNEL_MEASURE, tasks, count, .norm_kind = kind, .norm = norm});
+}
+
+static void cuda_update(struct device *device, const struct task *tasks, size_t count, float scale)
+{
+    run_call(cuda_of(device), (struct call){KERNEL_UPDATE, tasks, count, .scale = scale});
+}
+
+static uint64_t cuda_mark(struct device *device)
+{
+    struct cuda *cuda = cuda_of(device);
+    /* A borrowed stream may end in work of the caller's own, such as NCCL's. */
+    if (cuda->borrowed && gpu_enter(&cuda->gpu)) {
+        queue_fence(&cuda->queue);
+        gpu_leave(&cuda->gpu);
+    }
+    /* A GPU that broke before its first launch must not get 0, which is always reached. */
+    return cuda->queue.launched + gpu_is_broken(&cuda->gpu);
+}
+
+static enum device_progress cuda_progress(struct device *device, uint64_t mark, bool wait,
+                                          struct status *status)
+{
+    struct cuda *cuda = cuda_of(device);
+    if (mark > cuda->queue.landed && gpu_enter(&cuda->gpu)) {
+        queue_land(&cuda->queue, mark, wait);
+        gpu_leave(&cuda->gpu);
+    }
+    if (mark > 0 && gpu_is_broken(&cuda->gpu)) {
+        gpu_fail_broken(&cuda->gpu, status);
+        return DEVICE_BROKEN;
+    }
+    return mark <= cuda->queue.landed ? DEVICE_REACHED : DEVICE_WORKING;
+}
+
+static void cuda_borrow(struct device *device, void *stream)
+{
+    struct cuda *cuda = cuda_of(device);
+    cuda->borrowed = cuda->borrowed || gpu_enter(&cuda->gpu);
+    queue_switch(&cuda->queue, stream);
+}
+
+static void cuda_give_back(struct device *device)
+{
+    struct cuda *cuda = cuda_of(device);
+    queue_switch(&cuda->queue, cuda->queue.own_stream);
+    if (cuda->borrowed)
+        gpu_leave(&cuda->gpu);
+    cuda->borrowed = false;
+}
+
+/* ---- Memory */
+
+static void *cuda_allocate(struct device *device, uint64_t bytes, struct status *status)
+{
+    struct cuda *cuda = cuda_of(device);
+    if (!enter_sound(cuda, status))
+        return NULL;
+    void *memory = memory_allocate(&cuda->queue, bytes, status);
+    gpu_leave(&cuda->gpu);
+    return memory;
+}
+
+static void cuda_release(struct device *device, void *memory, uint64_t bytes)
+{
+    (void)bytes;
+    struct cuda *cuda = cuda_of(device);
+    if (!memory || !gpu_enter(&cuda->gpu))
+        return;
+    memory_release(&cuda->queue, memory);
+    gpu_leave(&cuda->gpu);
+}
+
+static bool cuda_reaches(struct device *device, const void *memory, uint64_t bytes)
+{
+    struct cuda *cuda = cuda_of(device);
+    if (!gpu_enter(&cuda->gpu))
+        return false;
+    bool reachable = memory_is_reachable(&cuda->gpu, memory, bytes);
+    gpu_leave(&cuda->gpu);
+    return reachable;
+}
+
+static struct backing *cuda_create_backing(struct device *device, uint64_t bytes,
+                                           struct status *status)
+{
+    struct cuda *cuda = cuda_of(device);
+    if (!enter_sound(cuda, status))
+        return NULL;
+    struct backing *backing = shared_memory_create(&cuda->queue, bytes, status);
+    gpu_leave(&cuda->gpu);
+    return backing;
+}
+
+static struct backing *cuda_adopt_backing(struct device *device, int descriptor, uint64_t bytes,
+                                          struct status *status)
+{
+    struct cuda *cuda = cuda_of(device);
+    if (!enter_sound(cuda, status))
+        return NULL;
+    struct backing *backing = shared_memory_adopt(&cuda->queue, descriptor, bytes, status);
+    gpu_leave(&cuda->gpu);
+    return backing;
+}
+
+static void cuda_pin(struct device *device, void *memory, uint64_t bytes)
+{
+    pins_add(&cuda_of(device)->pins, memory, bytes);
+}
+
+static void cuda_unpin(struct device *device, void *memory)
+{
+    struct cuda *cuda = cuda_of(device);
+    if (!gpu_enter(&cuda->gpu))
+        return;
+    /* Landed too, since a block that could not be locked may have a delivery still to come. */
+    if (!queue_land(&cuda->queue, cuda->queue.launched, true))
+        queue_wait_idle(&cuda->queue);
+    pins_remove(&cuda->pins, memory);
+    gpu_leave(&cuda->gpu);
+}
+
+/* ---- Opening and closing */
+
+static void cuda_close(struct device *device)
+{
+    struct cuda *cuda = cuda_of(device);
+    if (gpu_enter(&cuda->gpu)) {
+        queue_close(&cuda->queue);
+        pins_clear(&cuda->pins);
+        gpu_leave(&cuda->gpu);
+    }
+    free(cuda);
+}
+
+static const struct device_ops cuda_ops = {
+    .close = cuda_close,
+    .allocate = cuda_allocate,
+    .release = cuda_release,
+    .combine = cuda_combine,
+    .measure = cuda_measure,
+    .update = cuda_update,
+    .mark = cuda_mark,
+    .progress = cuda_progress,
+    .borrow = cuda_borrow,
+    .give_back = cuda_give_back,
+    .reaches = cuda_reaches,
+    .create_backing = cuda_create_backing,
+    .adopt_backing = cuda_adopt_backing,
+    .pin = cuda_pin,
+    .unpin = cuda_unpin,
+};
+
+static bool describe(struct cuda *cuda, struct status *status)
+{
+    struct device *device = &cuda->device;
+    struct cudaDeviceProp properties;
+    if (!gpu_expect(&cuda->gpu, cudaGetDeviceProperties(&properties, cuda->gpu.ordinal),
+                    "describing itself"))
+        return gpu_fail_broken(&cuda->gpu, status);
+    text_format(device->description, sizeof device->description, "cuda:%d (%s, sm_%d%d)",
+                cuda->gpu.ordinal, properties.name, properties.major, properties.minor);
+    /* As nvidia-smi -L writes it. */
+    text_format(device->gpu, sizeof device->gpu, "GPU-");
+    for (size_t i = 0; i < sizeof properties.uuid.bytes; i++)
+        text_append(device->gpu, sizeof device->gpu, "%s%02x",
+                    i >= 4 && i <= 10 && i % 2 == 0 ? "-" : "",
+                    (unsigned char)properties.uuid.bytes[i]);
+    return true;
+}
+
+/* CUDA would otherwise load each at its first launch, stalling the GPU in the middle of a step. */
+static bool load_kernels(struct cuda *cuda, struct status *status)
+{
+    for (enum kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
+        struct cudaFuncAttributes attributes;
+        cudaError_t error = cudaFuncGetAttributes(&attributes, cuda_kernel_address(kernel));
+        if (error == cudaErrorMemoryAllocation)
+            return gpu_fail_short(&cuda->gpu, 2 * RING_BYTES, status);
+        if (error != cudaSuccess)
+            return fail(status, CODE_UNSUPPORTED,
+                        "this build has no kernels that %s can run: %s; use a GPU of sm_80 or "
+                        "newer with a current driver, or ask for the CPU by name (--device cpu)",
+                        cuda->device.description, cudaGetErrorString(error));
+    }
+    return true;
+}
+
+static bool start(struct cuda *cuda, struct status *status)
+{
+    cuda->device = (struct device){.ops = &cuda_ops, .slice_elements = SLICE_ELEMENTS};
+    cuda->planner.queue = &cuda->queue;
+    cuda->planner.pins = &cuda->pins;
+    if (!enter_sound(cuda, status))
+        return false;
+    bool started = describe(cuda, status) && load_kernels(cuda, status) &&
+                   queue_open(&cuda->queue, &cuda->gpu, status);
+    gpu_leave(&cuda->gpu);
+    return started;
+}
+
+struct device *cuda_open(uint32_t ordinal, struct status *status)
+{
+    struct cuda *cuda = calloc(1, sizeof *cuda);
+    if (!(cuda ? gpu_open(&cuda->gpu, ordinal, status) : fail_memory(status))) {
+        free(cuda);
+        return NULL;
+    }
+    if (start(cuda, status))
+        return &cuda->device;
+    cuda_close(&cuda->device);
+    return NULL;
+}

@@ -1,0 +1,166 @@
+/* Finds GPUs, attaches to one, and puts CUDA's errors into words. */
+#include "kernels/cuda/gpu.h"
+
+#include <pthread.h>
+#include <string.h>
+
+#include "common/text.h"
+#include "kernels/cuda/cuda_device.h"
+
+enum {
+    /* The driver hands out each function as it was in this CUDA. gpu.h's rows must agree. */
+    SIGNATURES_VERSION = 12000,
+};
+
+static void explain_no_gpus(cudaError_t error, struct status *status)
+{
+    int version = 0;
+    if (cudaDriverGetVersion(&version) != cudaSuccess)
+        version = 0;
+    /* The runtime calls a missing driver insufficient too. */
+    if (error == cudaErrorStubLibrary || (error == cudaErrorInsufficientDriver && version == 0))
+        status_set(status, CODE_NOT_FOUND,
+                   "there is no NVIDIA driver here, so no GPU can be used; install one (in a "
+                   "container, ask for a GPU), or use the CPU");
+    else if (error == cudaSuccess || error == cudaErrorNoDevice)
+        status_set(status, CODE_NOT_FOUND,
+                   "the NVIDIA driver shows no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES, or "
+                   "use the CPU");
+    else if (error == cudaErrorInsufficientDriver)
+        status_set(status, CODE_PRECONDITION,
+                   "the NVIDIA driver is too old: it runs CUDA %d.%d, and this build needs CUDA "
+                   "%d; upgrade the driver, build with an older toolkit, or ask for the CPU by "
+                   "name (--device cpu)",
+                   version / 1000, version % 1000 / 10, CUDART_VERSION / 1000);
+    else
+        status_set(status, CODE_PRECONDITION,
+                   "the NVIDIA driver does not start: %s; see whether nvidia-smi works, or ask for "
+                   "the CPU by name (--device cpu)",
+                   cudaGetErrorString(error));
+}
+
+uint32_t cuda_gpu_count(struct status *status)
+{
+    int count = 0;
+    cudaError_t error = cudaGetDeviceCount(&count);
+    if (error == cudaSuccess && count > 0)
+        return (uint32_t)count;
+    explain_no_gpus(error, status);
+    return 0;
+}
+
+static bool look_up(struct gpu *gpu, const char *name, void *function)
+{
+    void *address = NULL;
+    enum cudaDriverEntryPointQueryResult found = cudaDriverEntryPointSymbolNotFound;
+    cudaError_t error = cudaGetDriverEntryPointByVersion(name, &address, SIGNATURES_VERSION,
+                                                         cudaEnableDefault, &found);
+    if (error != cudaSuccess || found != cudaDriverEntryPointSuccess)
+        return fail(&gpu->failure, CODE_PRECONDITION,
+                    "the NVIDIA driver does not have %s; upgrade the driver", name);
+    memcpy(function, &address, sizeof address);
+    return true;
+}
+
+static bool attach(struct gpu *gpu)
+{
+    cudaError_t error = cudaSetDevice(gpu->ordinal);
+    if (error != cudaSuccess)
+        return fail(&gpu->failure, CODE_PRECONDITION,
+                    "cannot use cuda:%d: %s; see in nvidia-smi whether it is full, or kept for one "
+                    "process by its compute mode",
+                    gpu->ordinal, cudaGetErrorString(error));
+#define LOOK_UP(name, version)                   \
+    if (!look_up(gpu, #name, &gpu->driver.name)) \
+        return false;
+    FOR_EACH_DRIVER_FUNCTION(LOOK_UP)
+    CUresult result = gpu->driver.cuCtxGetCurrent(&gpu->context);
+    if (result != CUDA_SUCCESS)
+        gpu_break(gpu, "starting", gpu_driver_error(gpu, result));
+    return result == CUDA_SUCCESS;
+}
+
+static void *attach_and_end(void *gpu)
+{
+    return attach(gpu) ? gpu : NULL;
+}
+
+bool gpu_open(struct gpu *gpu, uint32_t ordinal, struct status *status)
+{
+    uint32_t count = cuda_gpu_count(status);
+    if (count == 0)
+        return false;
+    if (ordinal >= count)
+        return fail(status, CODE_INVALID,
+                    "there is no cuda:%u: this process sees %u GPU%s; use a number below %u, or "
+                    "check CUDA_VISIBLE_DEVICES",
+                    ordinal, count, count == 1 ? "" : "s", count);
+    *gpu = (struct gpu){.ordinal = (int)ordinal};
+
+    /* Saving the caller's context takes a driver function, and the runtime may start GPU 0 to look
+     * one up unless another is current. A new thread has no context to lose. */
+    pthread_t thread;
+    int error = pthread_create(&thread, NULL, attach_and_end, gpu);
+    if (error)
+        return fail(status, CODE_EXHAUSTED,
+                    "cannot start a thread to open cuda:%u: %s; raise the limit on processes",
+                    ordinal, strerror(error));
+    void *attached;
+    pthread_join(thread, &attached);
+    return attached || gpu_fail_broken(gpu, status);
+}
+
+bool gpu_enter(struct gpu *gpu)
+{
+    CUresult result = gpu->driver.cuCtxPushCurrent(gpu->context);
+    if (result != CUDA_SUCCESS)
+        gpu_break(gpu, "becoming current", gpu_driver_error(gpu, result));
+    return result == CUDA_SUCCESS;
+}
+
+void gpu_leave(struct gpu *gpu)
+{
+    CUcontext left;
+    gpu->driver.cuCtxPopCurrent(&left);
+}
+
+void gpu_break(struct gpu *gpu, const char *doing, const char *cause)
+{
+    if (!gpu_is_broken(gpu))
+        status_set(&gpu->failure, CODE_INTERNAL,
+                   "cuda:%d failed while %s: %s; restart this process, and if it happens again "
+                   "look for Xid errors in the kernel's log",
+                   gpu->ordinal, doing, cause);
+}
+
+bool gpu_expect(struct gpu *gpu, cudaError_t error, const char *doing)
+{
+    if (error != cudaSuccess)
+        gpu_break(gpu, doing, cudaGetErrorString(error));
+    return error == cudaSuccess;
+}
+
+bool gpu_fail_broken(const struct gpu *gpu, struct status *status)
+{
+    *status = gpu->failure;
+    return false;
+}
+
+bool gpu_fail_short(struct gpu *gpu, uint64_t bytes, struct status *status)
+{
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    if (!gpu_expect(gpu, cudaMemGetInfo(&free_bytes, &total_bytes), "counting its memory"))
+        return gpu_fail_broken(gpu, status);
+    return fail(status, CODE_EXHAUSTED,
+                "%s of memory is needed on cuda:%d, but only %s of its %s is free; add shards on "
+                "other GPUs, delete a job, or keep the state in host memory (--device cpu)",
+                text_bytes(bytes).text, gpu->ordinal, text_bytes(free_bytes).text,
+                text_bytes(total_bytes).text);
+}
+
+const char *gpu_driver_error(const struct gpu *gpu, CUresult result)
+{
+    const char *text = NULL;
+    return gpu->driver.cuGetErrorString(result, &text) == CUDA_SUCCESS ? text : "unknown error";
+}

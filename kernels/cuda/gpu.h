@@ -1,0 +1,67 @@
+/* One GPU as the driver sees it: its context, the driver's functions, and whether it has broken.
+ *
+ * The thread may be PyTorch's, with another GPU current or none. So every CUDA call is made between
+ * gpu_enter() and gpu_leave(), which put back what they found. */
+#pragma once
+
+#include <stdint.h>
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+#include <cuda_runtime_api.h>
+
+#include "common/status.h"
+
+/* What the runtime does not offer. Each row is a name, then the version of its signature. They are
+ * looked up, not linked, so that the program starts on a machine with no driver. */
+#define FOR_EACH_DRIVER_FUNCTION(ROW)          \
+    ROW(cuCtxGetCurrent, 4000)                 \
+    ROW(cuCtxPopCurrent, 4000)                 \
+    ROW(cuCtxPushCurrent, 4000)                \
+    ROW(cuGetErrorString, 6000)                \
+    ROW(cuMemAddressFree, 10020)               \
+    ROW(cuMemAddressReserve, 10020)            \
+    ROW(cuMemCreate, 10020)                    \
+    ROW(cuMemExportToShareableHandle, 10020)   \
+    ROW(cuMemGetAllocationGranularity, 10020)  \
+    ROW(cuMemImportFromShareableHandle, 10020) \
+    ROW(cuMemMap, 10020)                       \
+    ROW(cuMemRelease, 10020)                   \
+    ROW(cuMemSetAccess, 10020)                 \
+    ROW(cuMemUnmap, 10020)                     \
+    ROW(cuPointerGetAttributes, 7000)
+
+#define DECLARE_DRIVER_FUNCTION(name, version) PFN_##name##_v##version name;
+struct driver {
+    FOR_EACH_DRIVER_FUNCTION(DECLARE_DRIVER_FUNCTION)
+};
+
+struct gpu {
+    int ordinal;
+    CUcontext context; /* the primary one, which PyTorch and NCCL use too; it outlives this */
+    struct driver driver;
+    struct status failure; /* CODE_OK until it breaks */
+};
+
+bool gpu_open(struct gpu *gpu, uint32_t ordinal, struct status *status);
+
+/* These nest. If entering fails, the GPU is broken and there is nothing to leave. */
+bool gpu_enter(struct gpu *gpu);
+void gpu_leave(struct gpu *gpu);
+
+static inline bool gpu_is_broken(const struct gpu *gpu)
+{
+    return gpu->failure.code != CODE_OK;
+}
+
+/* Only the first cause is kept. `doing` finishes "failed while". */
+void gpu_break(struct gpu *gpu, const char *doing, const char *cause);
+
+/* For a call that cannot fail on a sound GPU. False, and the GPU broken, if it did. */
+bool gpu_expect(struct gpu *gpu, cudaError_t error, const char *doing);
+
+/* Each fills `status` and returns false. Being short of memory breaks nothing. */
+bool gpu_fail_broken(const struct gpu *gpu, struct status *status);
+bool gpu_fail_short(struct gpu *gpu, uint64_t bytes, struct status *status);
+
+const char *gpu_driver_error(const struct gpu *gpu, CUresult result);

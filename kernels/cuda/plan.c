@@ -1,0 +1,256 @@
+#include "kernels/cuda/plan.h"
+
+#include <assert.h>
+
+#include "common/limits.h"
+
+enum {
+    /* Within a grid's limit, and leaves room to number the chunks in 32 bits. */
+    MAX_TILES = 1 << 29,
+    /* Cuts that keep every type's vectors aligned. */
+    CUT_ELEMENTS = 16,
+    /* The segments, the norm, and the newest segment's strands, step and flag. */
+    TABLE_ITEMS = 5,
+    TABLE_BYTES = MAX_SEGMENTS * sizeof(struct segment) + sizeof(struct norm) +
+                  sizeof(struct rule_step) + TABLE_ITEMS * ITEM_OVERHEAD_BYTES,
+    OPERAND_OVERHEAD_BYTES = sizeof(struct strand) + ITEM_OVERHEAD_BYTES,
+};
+
+static_assert(TILE_ELEMENTS % CHUNK_ELEMENTS == 0, "no chunk lies in two tiles");
+static_assert(TABLE_BYTES + (MAX_TRAINERS + 2) *
+                                (CHUNK_ELEMENTS * sizeof(float) + OPERAND_OVERHEAD_BYTES) <=
+                  WINDOW_BYTES,
+              "a norm cannot cut a chunk, so one from every source fits in a launch");
+
+/* The launch being built. */
+struct draft {
+    struct planner *planner;
+    const struct call *call;
+    struct launch launch;
+    /* Neighbouring tasks mostly share these, and so share the GPU's copies. */
+    const struct rule_step *step;
+    const struct rule_step *step_on_gpu;
+    bool *flag;
+    bool *flag_on_gpu;
+};
+
+/* What each element of a task takes of the two rings, in bytes. */
+struct load {
+    uint64_t up;
+    uint64_t down;
+};
+
+static uint64_t least(uint64_t left, uint64_t right)
+{
+    return left < right ? left : right;
+}
+
+/* ---- Operands in host memory */
+
+static enum pinning pinning_of(const struct draft *draft, const struct task *task,
+                               const struct operand *operand)
+{
+    size_t element_bytes = dtype_bytes(operand->dtype);
+    enum pinning pinning =
+        pins_lock(draft->planner->pins, operand->data, task->count * element_bytes);
+    bool misaligned = (uintptr_t)operand->data % element_bytes != 0;
+    return pinning == PINNED_THROUGHOUT && misaligned ? PINNED_IN_PART : pinning;
+}
+
+static bool is_staged(const struct draft *draft, const struct task *task,
+                      const struct operand *operand)
+{
+    return !operand->on_device && pinning_of(draft, task, operand) != PINNED_THROUGHOUT;
+}
+
+/* Streams keep kernels in order, but not the host's copies to and from the rings. So this waits in
+ * the rare case that an operand's memory has an earlier result still to come. */
+static void await_earlier_writes(const struct draft *draft, const struct task *task,
+                                 const struct operand *operand)
+{
+    struct queue *queue = draft->planner->queue;
+    if (pinning_of(draft, task, operand) == PINNED_IN_PART)
+        queue_land(queue, queue->launched, true);
+    else
+        queue_land_over(queue, operand->data, task->count * dtype_bytes(operand->dtype));
+}
+
+static struct load prepare_operands(const struct draft *draft, const struct task *task)
+{
+    struct load load = {0};
+    for (uint32_t i = 0; i < task->source_count; i++) {
+        const struct operand *source = &task->sources[i];
+        if (!source->on_device)
+            await_earlier_writes(draft, task, source);
+        if (is_staged(draft, task, source))
+            load.up += dtype_bytes(source->dtype);
+    }
+    for (uint32_t i = 0; i < task->sink_count; i++) {
+        const struct operand *sink = &task->sinks[i];
+        if (is_staged(draft, task, sink))
+            load.down += dtype_bytes(sink->dtype);
+        else if (!sink->on_device)
+            await_earlier_writes(draft, task, sink);
+    }
+    return load;
+}
+
+/* ---- Segments */
+
+static uint64_t elements_in_ring(const struct ring *ring, uint64_t overhead, uint64_t each)
+{
+    if (ring_room(ring) < overhead)
+        return 0;
+    return each > 0 ? (ring_room(ring) - overhead) / each : UINT64_MAX;
+}
+
+/* How many of the `left` elements of a task the launch can still take. */
+static uint64_t elements_that_fit(const struct draft *draft, const struct task *task,
+                                  struct load load, uint64_t left)
+{
+    if (draft->launch.segment_count == MAX_SEGMENTS)
+        return 0;
+    const struct queue *queue = draft->planner->queue;
+    uint64_t operands = (uint64_t)task->source_count + task->sink_count;
+    uint64_t overhead = TABLE_BYTES + operands * OPERAND_OVERHEAD_BYTES;
+    uint64_t most = (uint64_t)(MAX_TILES - draft->launch.tile_count) * TILE_ELEMENTS;
+    most = least(most, elements_in_ring(&queue->up, overhead, load.up));
+    most = least(most, elements_in_ring(&queue->down, overhead, load.down));
+    if (most >= left)
+        return left;
+    return most - most % (draft->call->kernel == KERNEL_MEASURE ? CHUNK_ELEMENTS : CUT_ELEMENTS);
+}
+
+static bool starts_a_quad(const void *data, size_t element_bytes)
+{
+    return ((uintptr_t)data & (QUAD_ELEMENTS * element_bytes - 1)) == 0;
+}
+
+static void add_strands(struct draft *draft, const struct task *task, uint64_t first,
+                        struct segment *segment)
+{
+    struct queue *queue = draft->planner->queue;
+    uint32_t count = task->source_count + task->sink_count;
+    void *strands;
+    segment->strands = queue_reserve(queue, count * sizeof(struct strand), &strands);
+    for (uint32_t i = 0; i < count; i++) {
+        bool is_source = i < task->source_count;
+        const struct operand *operand =
+            is_source ? &task->sources[i] : &task->sinks[i - task->source_count];
+        size_t element_bytes = dtype_bytes(operand->dtype);
+        char *data = (char *)operand->data + first * element_bytes;
+        if (is_staged(draft, task, operand))
+            data = is_source ? queue_upload(queue, data, segment->count * element_bytes)
+                             : queue_download(queue, data, segment->count * element_bytes);
+        ((struct strand *)strands)[i] =
+            (struct strand){data, operand->dtype, (uint32_t)element_bytes};
+        segment->aligned &= starts_a_quad(data, element_bytes);
+        if (!is_source)
+            segment->sink_types |= (uint16_t)(1U << operand->dtype);
+    }
+}
+
+static void add_combine_fields(struct draft *draft, const struct task *task,
+                               struct segment *segment)
+{
+    segment->opaque = task->source_count == 0 || !dtype_is_trainable(task->sources[0].dtype);
+    if (segment->opaque || !task->nonfinite)
+        return;
+    if (draft->flag != task->nonfinite) {
+        draft->flag = task->nonfinite;
+        draft->flag_on_gpu = queue_flag(draft->planner->queue, task->nonfinite);
+    }
+    segment->nonfinite = draft->flag_on_gpu;
+}
+
+static void add_update_fields(struct draft *draft, const struct task *task, uint64_t first,
+                              struct segment *segment)
+{
+    if (draft->step != task->step) {
+        draft->step = task->step;
+        draft->step_on_gpu = queue_upload(draft->planner->queue, task->step, sizeof *task->step);
+    }
+    segment->step = draft->step_on_gpu;
+    segment->weights = task->weights + first;
+    segment->aligned &= starts_a_quad(segment->weights, sizeof(float));
+    for (uint32_t i = 0; i < task->step->moment_count; i++) {
+        segment->moments[i] = task->moments[i] + first;
+        segment->aligned &= starts_a_quad(segment->moments[i], sizeof(float));
+    }
+}
+
+static void add_segment(struct draft *draft, const struct task *task, uint64_t first,
+                        uint64_t count)
+{
+    struct segment *segment = &draft->planner->segments[draft->launch.segment_count++];
+    *segment = (struct segment){
+        .first_tile = draft->launch.tile_count,
+        .source_count = task->source_count,
+        .sink_count = task->sink_count,
+        .aligned = true,
+        .count = count,
+    };
+    draft->launch.tile_count += (uint32_t)((count + TILE_ELEMENTS - 1) / TILE_ELEMENTS);
+    add_strands(draft, task, first, segment);
+    if (draft->call->kernel == KERNEL_COMBINE)
+        add_combine_fields(draft, task, segment);
+    else if (draft->call->kernel == KERNEL_UPDATE)
+        add_update_fields(draft, task, first, segment);
+}
+
+/* ---- Launches */
+
+static void launch_draft(struct draft *draft)
+{
+    struct planner *planner = draft->planner;
+    const struct call *call = draft->call;
+    struct launch launch = draft->launch;
+    launch.segments = queue_upload(planner->queue, planner->segments,
+                                   launch.segment_count * sizeof *launch.segments);
+    launch.scale = call->scale;
+    uint32_t blocks = launch.tile_count;
+    if (call->kernel == KERNEL_MEASURE) {
+        launch.norm_kind = call->norm_kind;
+        launch.norm = queue_norm(planner->queue, call->norm, call->norm_kind);
+        blocks = (uint32_t)least(blocks, MAX_MEASURE_BLOCKS);
+    }
+    queue_launch(planner->queue, call->kernel, blocks, launch);
+    *draft = (struct draft){.planner = planner, .call = call};
+}
+
+/* False if the GPU is broken. */
+static bool add_task(struct draft *draft, const struct task *task)
+{
+    struct queue *queue = draft->planner->queue;
+    struct load load = prepare_operands(draft, task);
+    for (uint64_t first = 0; first < task->count;) {
+        bool empty = draft->launch.segment_count == 0;
+        if (empty && !queue_begin(queue))
+            return false;
+        uint64_t count = elements_that_fit(draft, task, load, task->count - first);
+        if (count > 0) {
+            add_segment(draft, task, first, count);
+            first += count;
+        } else if (!empty) {
+            launch_draft(draft);
+        } else {
+            gpu_break(queue->gpu, "planning a launch", "a task has too many operands");
+            return false;
+        }
+    }
+    return true;
+}
+
+void plan_call(struct planner *planner, const struct call *call)
+{
+    struct draft draft = {.planner = planner, .call = call};
+    for (size_t i = 0; i < call->task_count; i++) {
+        struct task task = call->tasks[i];
+        if (call->kernel == KERNEL_MEASURE)
+            task.sink_count = 0;
+        if (task.count > 0 && !add_task(&draft, &task))
+            return;
+    }
+    if (draft.launch.segment_count > 0)
+        launch_draft(&draft);
+}

@@ -1,0 +1,29 @@
+/* Turns a call's tasks into launches: one, unless its host operands overflow the queue's window.
+ * The GPU must be current. */
+#pragma once
+
+#include "kernels/cuda/pins.h"
+#include "kernels/cuda/queue.h"
+#include "kernels/device.h"
+
+enum {
+    MAX_SEGMENTS = 2048,
+};
+
+/* One of a device's three operations, and what it was called with. */
+struct call {
+    enum kernel kernel;
+    const struct task *tasks;
+    size_t task_count;
+    float scale;
+    enum norm_kind norm_kind;
+    struct norm *norm;
+};
+
+struct planner {
+    struct queue *queue;
+    struct pins *pins;
+    struct segment segments[MAX_SEGMENTS]; /* of the launch being built */
+};
+
+void plan_call(struct planner *planner, const struct call *call);

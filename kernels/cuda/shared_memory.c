@@ -1,0 +1,172 @@
+#include "kernels/cuda/shared_memory.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "kernels/cuda/memory.h"
+
+struct mapping {
+    struct backing backing;
+    struct queue *queue;
+    size_t bytes;        /* the backing's, rounded up to the driver's pages */
+    CUdeviceptr address; /* 0 until it is reserved */
+    bool mapped;
+};
+
+static CUmemAllocationProp shareable_on(const struct gpu *gpu)
+{
+    return (CUmemAllocationProp){
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->ordinal},
+    };
+}
+
+/* These refusals break nothing: the caller can take another path. */
+static bool allowed(const struct gpu *gpu, CUresult result, const char *action,
+                    struct status *status)
+{
+    return result == CUDA_SUCCESS || fail(status, CODE_UNSUPPORTED, "cuda:%d cannot %s: %s",
+                                          gpu->ordinal, action, gpu_driver_error(gpu, result));
+}
+
+static void free_mapping(struct backing *backing)
+{
+    struct mapping *mapping = (struct mapping *)backing;
+    struct gpu *gpu = mapping->queue->gpu;
+    if (mapping->address && gpu_enter(gpu)) {
+        if (mapping->mapped) {
+            /* Unlike cudaFree(), unmapping does not wait for kernels. */
+            queue_wait_idle(mapping->queue);
+            gpu->driver.cuMemUnmap(mapping->address, mapping->bytes);
+        }
+        gpu->driver.cuMemAddressFree(mapping->address, mapping->bytes);
+        gpu_leave(gpu);
+    }
+    if (backing->descriptor >= 0)
+        close(backing->descriptor);
+    free(mapping);
+}
+
+static bool reserve(struct mapping *mapping, struct status *status)
+{
+    struct gpu *gpu = mapping->queue->gpu;
+    uint64_t bytes = mapping->backing.bytes;
+    if (bytes >= IMPOSSIBLE_BYTES)
+        return gpu_fail_short(gpu, bytes, status);
+    CUmemAllocationProp properties = shareable_on(gpu);
+    size_t page_bytes = 0;
+    CUresult result = gpu->driver.cuMemGetAllocationGranularity(&page_bytes, &properties,
+                                                                CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    if (!allowed(gpu, result, "share its memory", status))
+        return false;
+    mapping->bytes = (bytes + page_bytes - 1) / page_bytes * page_bytes;
+    CUdeviceptr address = 0;
+    result = gpu->driver.cuMemAddressReserve(&address, mapping->bytes, page_bytes, 0, 0);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+        return gpu_fail_short(gpu, bytes, status);
+    if (!allowed(gpu, result, "reserve addresses for a region", status))
+        return false;
+    mapping->address = address;
+    mapping->backing.base = (void *)(uintptr_t)address;
+    return true;
+}
+
+static struct mapping *new_mapping(struct queue *queue, uint64_t bytes, struct status *status)
+{
+    struct mapping *mapping = malloc(sizeof *mapping);
+    if (!mapping) {
+        status_set_memory(status);
+        return NULL;
+    }
+    *mapping = (struct mapping){
+        .backing = {.bytes = bytes, .descriptor = -1, .on_device = true, .free = free_mapping},
+        .queue = queue,
+    };
+    if (reserve(mapping, status))
+        return mapping;
+    free_mapping(&mapping->backing);
+    return NULL;
+}
+
+/* The driver refuses to map more than the handle holds, so no access can fault. */
+static bool map(struct mapping *mapping, CUmemGenericAllocationHandle handle, struct status *status)
+{
+    const struct gpu *gpu = mapping->queue->gpu;
+    CUresult result = gpu->driver.cuMemMap(mapping->address, mapping->bytes, 0, handle, 0);
+    mapping->mapped =
+        allowed(gpu, result, "map the region at the size that it should have", status);
+    if (!mapping->mapped)
+        return false;
+    CUmemAccessDesc access = {shareable_on(gpu).location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    result = gpu->driver.cuMemSetAccess(mapping->address, mapping->bytes, &access, 1);
+    return allowed(gpu, result, "reach the GPU that holds the region", status);
+}
+
+static bool export_descriptor(struct mapping *mapping, CUmemGenericAllocationHandle handle,
+                              struct status *status)
+{
+    const struct gpu *gpu = mapping->queue->gpu;
+    int descriptor = -1;
+    CUresult result = gpu->driver.cuMemExportToShareableHandle(
+        &descriptor, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (!allowed(gpu, result, "make a descriptor for a region", status))
+        return false;
+    /* A program that the trainer starts would otherwise keep the memory alive. */
+    fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    mapping->backing.descriptor = descriptor;
+    return true;
+}
+
+static bool create(struct mapping *mapping, struct status *status)
+{
+    struct gpu *gpu = mapping->queue->gpu;
+    CUmemAllocationProp properties = shareable_on(gpu);
+    CUmemGenericAllocationHandle handle;
+    CUresult result = gpu->driver.cuMemCreate(&handle, mapping->bytes, &properties, 0);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+        return gpu_fail_short(gpu, mapping->bytes, status);
+    if (!allowed(gpu, result, "share its memory", status))
+        return false;
+    bool made = map(mapping, handle, status) && export_descriptor(mapping, handle, status);
+    gpu->driver.cuMemRelease(handle); /* the mapping has a reference of its own */
+    return made && (queue_zero(mapping->queue, mapping->backing.base, mapping->bytes) ||
+                    gpu_fail_broken(gpu, status));
+}
+
+static bool adopt(struct mapping *mapping, int descriptor, struct status *status)
+{
+    const struct gpu *gpu = mapping->queue->gpu;
+    CUmemGenericAllocationHandle handle;
+    CUresult result = gpu->driver.cuMemImportFromShareableHandle(
+        &handle, (void *)(intptr_t)descriptor, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    if (!allowed(gpu, result, "open the region, whose GPU this process may not see", status))
+        return false;
+    bool mapped = map(mapping, handle, status);
+    gpu->driver.cuMemRelease(handle);
+    return mapped;
+}
+
+struct backing *shared_memory_create(struct queue *queue, uint64_t bytes, struct status *status)
+{
+    struct mapping *mapping = new_mapping(queue, bytes, status);
+    if (!mapping)
+        return NULL;
+    if (create(mapping, status))
+        return &mapping->backing;
+    free_mapping(&mapping->backing);
+    return NULL;
+}
+
+struct backing *shared_memory_adopt(struct queue *queue, int descriptor, uint64_t bytes,
+                                    struct status *status)
+{
+    struct mapping *mapping = new_mapping(queue, bytes, status);
+    if (!mapping)
+        return NULL;
+    if (adopt(mapping, descriptor, status))
+        return &mapping->backing;
+    free_mapping(&mapping->backing);
+    return NULL;
+}

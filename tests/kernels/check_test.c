@@ -1,0 +1,100 @@
+/* The start-up check must notice a device that is only a little wrong, and say where. */
+#include <string.h>
+
+#include "kernels/rules/adam.h"
+#include "tests/kernels/fixture.h"
+
+static const struct device_ops *sound;
+
+static void flip_last_bit(struct operand operand, uint64_t element)
+{
+    ((unsigned char *)operand.data)[element * dtype_bytes(operand.dtype)] ^= 1;
+}
+
+static void combine_wrongly_from_f16(struct device *device, const struct task *tasks, size_t count)
+{
+    sound->combine(device, tasks, count);
+    const struct task *last = &tasks[count - 1];
+    if (last->source_count == 1 && last->sources[0].dtype == DTYPE_F16)
+        flip_last_bit(last->sinks[0], last->count - 1);
+}
+
+static void combine_without_flags(struct device *device, const struct task *tasks, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        struct task task = tasks[i];
+        task.nonfinite = NULL;
+        sound->combine(device, &task, 1);
+    }
+}
+
+static void measure_all_but_the_last(struct device *device, const struct task *tasks, size_t count,
+                                     enum norm_kind kind, struct norm *norm)
+{
+    sound->measure(device, tasks, kind == NORM_2 ? count - 1 : count, kind, norm);
+}
+
+static void update_wrongly_for_one_variant(struct device *device, const struct task *tasks,
+                                           size_t count, float scale)
+{
+    sound->update(device, tasks, count, scale);
+    const struct rule_step *step = tasks->step;
+    if (step->moment_count == 3 && step->maximize && step->flags == ADAM_DECAYS_WEIGHT)
+        flip_last_bit((struct operand){tasks->moments[2], DTYPE_F32, true}, 0);
+}
+
+static void assert_caught(struct device_ops faults, const char *trial, const char *difference)
+{
+    struct device *device = open_device("cpu", NULL, 1);
+    sound = device->ops;
+    struct device_ops ops = *sound;
+    ops.combine = faults.combine ? faults.combine : ops.combine;
+    ops.measure = faults.measure ? faults.measure : ops.measure;
+    ops.update = faults.update ? faults.update : ops.update;
+    device->ops = &ops;
+    struct status status;
+    assert_false(device_check(device, &status));
+    assert_int_equal(status.code, CODE_INTERNAL);
+    assert_non_null(strstr(status.message, trial));
+    assert_non_null(strstr(status.message, difference));
+    sound->close(device);
+}
+
+static void catches_one_wrong_bit_in_a_conversion(void **state)
+{
+    (void)state;
+    assert_caught((struct device_ops){.combine = combine_wrongly_from_f16},
+                  "a conversion from float16", "element 7167 of a sink in float32");
+}
+
+static void catches_a_flag_that_is_not_set(void **state)
+{
+    (void)state;
+    assert_caught((struct device_ops){.combine = combine_without_flags},
+                  "a conversion from float32", "finite");
+}
+
+static void catches_a_norm_that_misses_a_task(void **state)
+{
+    (void)state;
+    assert_caught((struct device_ops){.measure = measure_all_but_the_last}, "the 2-norm", "bits");
+}
+
+static void catches_a_fault_that_needs_four_options_at_once(void **state)
+{
+    (void)state;
+    assert_caught((struct device_ops){.update = update_wrongly_for_one_variant},
+                  "adam weight_decay=0.375 amsgrad=1 maximize=1 decoupled_weight_decay=1",
+                  "element 0 of a moment");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(catches_one_wrong_bit_in_a_conversion),
+        cmocka_unit_test(catches_a_flag_that_is_not_set),
+        cmocka_unit_test(catches_a_norm_that_misses_a_task),
+        cmocka_unit_test(catches_a_fault_that_needs_four_options_at_once),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
