@@ -13,6 +13,14 @@
 
 #include "common/text.h"
 
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* since Linux 6.1 */
+#endif
+
+enum {
+    HUGE_PAGE_BYTES = 2 << 20
+};
+
 static void unmap(struct backing *backing)
 {
     munmap(backing->base, backing->bytes);
@@ -21,21 +29,54 @@ static void unmap(struct backing *backing)
     free(backing);
 }
 
-static struct backing *map(int descriptor, uint64_t bytes, struct status *status)
+/* At an address that huge pages can serve. */
+static void *map_aligned(int descriptor, uint64_t bytes)
+{
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t length = (bytes + page - 1) / page * page;
+    char *room =
+        mmap(NULL, length + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED)
+        return room;
+    size_t before = -(uintptr_t)room % HUGE_PAGE_BYTES;
+    void *base =
+        mmap(room + before, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0);
+    int error = errno;
+    munmap(room, base == MAP_FAILED ? before + length : before);
+    munmap(room + before + length, HUGE_PAGE_BYTES - before);
+    errno = error;
+    return base;
+}
+
+/* Most systems give shared memory no huge pages unless asked in this way, which needs something in
+ * each: its maker puts that there. Where it fails, the memory is only slower. */
+static void ask_for_huge_pages(const struct backing *backing)
+{
+    for (uint64_t at = 0; at + HUGE_PAGE_BYTES <= backing->bytes; at += HUGE_PAGE_BYTES) {
+        char *page = (char *)backing->base + at;
+        if (backing->descriptor >= 0)
+            *page = 0;
+        if (madvise(page, HUGE_PAGE_BYTES, MADV_COLLAPSE) != 0 && errno != EAGAIN)
+            return;
+    }
+}
+
+/* The backing keeps the descriptor if it is `own`. */
+static struct backing *map(int descriptor, bool own, uint64_t bytes, struct status *status)
 {
     struct backing *backing = malloc(sizeof *backing);
-    void *base =
-        backing ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0) : MAP_FAILED;
+    void *base = backing ? map_aligned(descriptor, bytes) : MAP_FAILED;
     if (base == MAP_FAILED) {
         status_set(status, CODE_EXHAUSTED, "cannot map a shared region of %s: %s",
                    text_bytes(bytes).text, strerror(errno));
         free(backing);
         return NULL;
     }
-    /* Both are only advice. A forked child must not keep a dead trainer's region alive. */
+    /* A forked child must not keep a dead trainer's region alive. */
     madvise(base, bytes, MADV_DONTFORK);
-    madvise(base, bytes, MADV_HUGEPAGE);
-    *backing = (struct backing){.base = base, .bytes = bytes, .descriptor = -1, .free = unmap};
+    *backing = (struct backing){
+        .base = base, .bytes = bytes, .descriptor = own ? descriptor : -1, .free = unmap};
+    ask_for_huge_pages(backing);
     return backing;
 }
 
@@ -48,10 +89,8 @@ struct backing *backing_create(uint64_t bytes, struct status *status)
         status_set(status, CODE_EXHAUSTED, "cannot make a shared region of %s: %s",
                    text_bytes(bytes).text, strerror(errno));
     else
-        backing = map(descriptor, bytes, status);
-    if (backing)
-        backing->descriptor = descriptor;
-    else if (descriptor >= 0)
+        backing = map(descriptor, true, bytes, status);
+    if (!backing && descriptor >= 0)
         close(descriptor);
     return backing;
 }
@@ -72,5 +111,5 @@ static bool check_file(int descriptor, uint64_t bytes, struct status *status)
 
 struct backing *backing_adopt(int descriptor, uint64_t bytes, struct status *status)
 {
-    return check_file(descriptor, bytes, status) ? map(descriptor, bytes, status) : NULL;
+    return check_file(descriptor, bytes, status) ? map(descriptor, false, bytes, status) : NULL;
 }

@@ -7,7 +7,7 @@
 
 enum {
     /* NCCL is near its peak at this size, and it is little beside a model. */
-    WINDOW_BYTES = 64 << 20,
+    MAX_WINDOW_BYTES = 64 << 20,
     SEGMENT_UNIT_BYTES = 4096,
     /* The lead says when all are present, so this covers only NCCL and the work ahead of it on the
      * members' streams. A death is learnt from the lead, and far sooner. */
@@ -141,8 +141,10 @@ static bool reserve(struct team *team, struct area *area, uint64_t bytes, struct
 /* The size of the segment at `start` in lines of `bytes`. */
 static uint64_t segment_at(const struct team *team, uint64_t start, uint64_t bytes)
 {
-    uint64_t most =
-        (uint64_t)WINDOW_BYTES / team->lineup.size / SEGMENT_UNIT_BYTES * SEGMENT_UNIT_BYTES;
+    uint64_t slice_bytes = team->device->slice_elements * sizeof(float);
+    uint64_t window_bytes = slice_bytes < MAX_WINDOW_BYTES ? slice_bytes : MAX_WINDOW_BYTES;
+    uint64_t units = window_bytes / SEGMENT_UNIT_BYTES / team->lineup.size;
+    uint64_t most = (units > 0 ? units : 1) * SEGMENT_UNIT_BYTES;
     return bytes - start < most ? bytes - start : most;
 }
 

@@ -166,13 +166,12 @@ static bool check_deadline(struct trainer *trainer, uint64_t now_ms, struct stat
 
 static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, struct status *status)
 {
-    bool done;
-    if (!poll_routes(trainer, now_ms, active, &done, status))
+    bool done = false;
+    if (trainer->control.member && !poll_routes(trainer, now_ms, active, &done, status))
         return false;
     if (trainer->phase >= PHASE_MUSTERING) {
         stepping_advance(trainer, done, now_ms, active);
-    } else if (trainer->phase == PHASE_ATTACHING && done && trainer->control.roster &&
-               trainer->control.member) {
+    } else if (trainer->phase == PHASE_ATTACHING && done && trainer->control.roster) {
         joining_finish_attaching(trainer);
         *active = true;
     }
@@ -183,10 +182,11 @@ static bool poll(struct trainer *trainer, uint64_t now_ms, bool *active, struct 
 {
     if (!control_poll(&trainer->control, now_ms, active, status))
         return false;
-    bool addressed = !*active && trainer->control.link->waiting;
-    if (!addressed && trainer->phase == PHASE_IDLE)
+    /* News first: it may make the work needless, or let the owner start renewing the lease. */
+    bool addressed = trainer->control.link->waiting != NULL;
+    if (*active || (!addressed && trainer->phase == PHASE_IDLE))
         return true;
-    *active |= addressed;
+    *active = addressed;
     borrow(trainer, trainer->depot.stream);
     bool ok = (!addressed || hear_lead(trainer, now_ms, status)) &&
               (trainer->phase == PHASE_IDLE || advance(trainer, now_ms, active, status));

@@ -70,7 +70,8 @@ static bool join(struct run *run, const struct plan *plan)
     for (int i = 0; i < MLP_LAYERS; i++)
         if (!add_layer(run, i))
             return false;
-    run->arrays = (stepwell_arrays){sizeof run->arrays, run->weights, run->gradients};
+    run->arrays = (stepwell_arrays){
+        .size = sizeof run->arrays, .weights = run->weights, .gradients = run->gradients};
     run->report.size = sizeof run->report;
     return stepwell_join(run->trainer, &run->arrays, &run->status) == STEPWELL_OK &&
            stepwell_get_report(run->trainer, &run->report, &run->status) == STEPWELL_OK;

@@ -31,13 +31,8 @@ static void a_trainer_killed_at_any_point_leaves_a_whole_step(void **state)
         struct pupil *victim = &rig->pupils[1 - turns / 4 % 2];
         pupil_step(rig, survivor);
         pupil_step(rig, victim);
-        for (uint64_t turn = 0; turn < turns / 3; turn++) {
-            trainer_poll(survivor->trainer, rig->now_ms);
-            trainer_poll(victim->trainer, rig->now_ms);
-            lead_poll(rig->lead, rig->now_ms);
-            shard_poll(rig->shards[0], rig->now_ms);
-            shard_poll(rig->shards[1], rig->now_ms);
-        }
+        for (uint64_t turn = 0; turn < turns / 3; turn++)
+            rig_turn(rig);
         pupil_kill(victim);
         rig_settle(rig);
         bool applied = !trainer_failure(survivor->trainer);

@@ -78,7 +78,7 @@ struct rig *rig_new(uint32_t shards, uint64_t seed)
     rig->device = device_open("cpu", 1, &status);
     assert_non_null(rig->device);
     /* Short slices, so that others get turns in the middle of an update. */
-    rig->device->slice_elements = 1000;
+    rig->device->slice_elements = 100000;
     rig->lead = lead_new(&(struct lead_setup){shards, RIG_LEASE_MS, log, entropy});
     for (uint32_t i = 0; i < shards; i++) {
         rig->shards[i] = shard_new(&(struct shard_setup){i, shards, ADDRESSES[i], ADDRESSES[i],
@@ -137,12 +137,17 @@ struct pupil *rig_enrol(struct rig *rig, struct enrolment enrolment)
 {
     assert_true(rig->pupil_count < RIG_TRAINERS);
     struct pupil *pupil = &rig->pupils[rig->pupil_count++];
+    struct relay *relay = &rig->relays[pupil - rig->pupils];
+    relay_init(relay, rig->relays);
     declare(pupil, enrolment);
     struct trainer_setup setup = {.job = "job",
                                   .address = ADDRESSES[0],
                                   .process = "pupil",
                                   .rank = enrolment.rank,
                                   .world_size = enrolment.world_size,
+                                  .min_trainers = enrolment.min_trainers,
+                                  .collective = enrolment.place ? &relay->collective : NULL,
+                                  .place = enrolment.place,
                                   .resume = enrolment.resume,
                                   .timeout_ms = RIG_TIMEOUT_MS,
                                   .recipe = &pupil->recipe,
@@ -176,6 +181,14 @@ static bool poll_one(struct rig *rig, size_t index)
     return pupil->trainer && !pupil->frozen && trainer_poll(pupil->trainer, rig->now_ms);
 }
 
+bool rig_turn(struct rig *rig)
+{
+    bool active = false;
+    for (size_t i = 0; i < rig->shard_count + 1 + rig->pupil_count; i++)
+        active |= poll_one(rig, i);
+    return active;
+}
+
 void rig_settle(struct rig *rig)
 {
     size_t count = rig->shard_count + 1 + rig->pupil_count;
@@ -185,9 +198,7 @@ void rig_settle(struct rig *rig)
         bool active = false;
         for (size_t i = 0; i < 2 * count; i++)
             active |= poll_one(rig, (next_random(&rig->random) >> 32) * count >> 32);
-        for (size_t i = 0; !active && i < count; i++)
-            active |= poll_one(rig, i);
-        quiet = active ? 0 : quiet + 1;
+        quiet = active || rig_turn(rig) ? 0 : quiet + 1;
     }
 }
 

@@ -7,10 +7,11 @@
 #include "server/core/shard/shard.h"
 #include "stepwell/v1/state.pb-c.h"
 #include "tests/check.h"
+#include "tests/core/relay.h"
 
 enum {
     RIG_SHARDS = 5,
-    RIG_TRAINERS = 8,
+    RIG_TRAINERS = RELAY_MEMBERS,
     RIG_TENSORS = 4,
     RIG_LEASE_MS = 1000,
     RIG_TIMEOUT_MS = 60000,
@@ -38,6 +39,7 @@ struct rig {
     struct shard *shards[RIG_SHARDS]; /* NULL once killed */
     size_t pupil_count;
     struct pupil pupils[RIG_TRAINERS];
+    struct relay relays[RIG_TRAINERS];
     char log[1 << 14];
 };
 
@@ -46,7 +48,9 @@ struct enrolment {
     uint32_t world_size;
     bool shared;
     bool resume;
-    uint64_t longer; /* elements added to the declared length of the empty tensor */
+    uint32_t min_trainers;
+    const char *place; /* NULL to join no team */
+    uint64_t longer;   /* elements added to the declared length of the empty tensor */
 };
 
 struct rig *rig_new(uint32_t shards, uint64_t seed);
@@ -57,6 +61,9 @@ struct pupil *rig_enrol(struct rig *rig, struct enrolment enrolment);
 
 /* Joins ranks 0 to count - 1; bit r of `shared` gives rank r a region. */
 void rig_enrol_all(struct rig *rig, uint32_t count, unsigned shared);
+
+/* Polls everything once. */
+bool rig_turn(struct rig *rig);
 
 /* Polls until nothing has anything to do. The clock stands still. */
 void rig_settle(struct rig *rig);

@@ -160,10 +160,7 @@ static void a_read_in_the_middle_of_an_update_is_of_one_step(void **state)
     pupil_step(rig, pupil);
     for (int turn = 0; trainer_outcome(pupil->trainer)->step_count == 0; turn++) {
         assert_true(turn < 1000);
-        shard_poll(rig->shards[0], rig->now_ms);
-        shard_poll(rig->shards[1], rig->now_ms);
-        lead_poll(rig->lead, rig->now_ms);
-        trainer_poll(pupil->trainer, rig->now_ms);
+        rig_turn(rig);
     }
     shard_poll(rig->shards[0], rig->now_ms);
     assert_job_holds(rig, 1, 99);
