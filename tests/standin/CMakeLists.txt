@@ -49,6 +49,10 @@ set_target_properties(device_standin_test PROPERTIES
 # Not GPU 0, which a call made with no context would reach by luck.
 add_test(NAME device_standin COMMAND device_standin_test cuda:1)
 set_tests_properties(device_standin PROPERTIES TIMEOUT 600)
+if(STEPWELL_SANITIZE MATCHES thread)
+  # It opens hundreds of devices from one thread: minutes of shadow memory, and no race to find.
+  set_tests_properties(cuda_failure PROPERTIES DISABLED ON)
+endif()
 
 # Builds a program or library again as <target>_standin, with only its CUDA exchanged.
 function(standin_add_twin target file)
