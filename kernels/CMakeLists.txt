@@ -8,7 +8,8 @@ target_link_libraries(stepwell_kernels PUBLIC stepwell_common m PRIVATE Threads:
 target_compile_options(stepwell_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:C>:-O3;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>"
   # Lifts the tests of a rule's flags out of its loop, which is longer than GCC's default limit.
-  "$<$<COMPILE_LANG_AND_ID:C,GNU>:--param=max-unswitch-insns=400>")
+  # clang-tidy reads these flags too, and would refuse that one.
+  "$<$<COMPILE_LANG_AND_ID:C,GNU>:--param=max-unswitch-insns=400;-Wno-unused-command-line-argument>")
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   target_sources(stepwell_kernels PRIVATE cpu/avx2.c cpu/avx512.c)

@@ -166,7 +166,7 @@ static void add_combine_fields(struct draft *draft, const struct task *task,
 static void add_update_fields(struct draft *draft, const struct task *task, uint64_t first,
                               struct segment *segment)
 {
-    if (draft->step != task->step) {
+    if (!draft->step || draft->step != task->step) {
         draft->step = task->step;
         draft->step_on_gpu = queue_upload(draft->planner->queue, task->step, sizeof *task->step);
     }
