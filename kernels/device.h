@@ -2,8 +2,10 @@
  *
  * Work is queued in order and may finish later. Take a mark after queueing; once the device has
  * reached it, sinks, flags and norms are final. Tasks, their operand lists, rule steps and sources
- * in unpinned host memory are used up by the time a call returns. A device that breaks stays broken, and
- * says so when asked about a mark. One thread at a time. */
+ * in unpinned host memory are used up by the time a call returns. A device that breaks stays
+ * broken, and says so when asked about a mark. Host sinks, flags and norms must stay valid until
+ * their mark. Any call may wait for earlier work when the device's queue is full. One thread at a
+ * time. */
 #pragma once
 
 #include <stdint.h>
@@ -85,7 +87,8 @@ struct device_ops {
     /* The rest are NULL on the CPU. */
 
     /* Until give_back(), work is queued on the caller's cudaStream_t, where NULL is the legacy
-     * default stream, and the device is this thread's current one. */
+     * default stream, and the device is this thread's current one. A mark then covers the caller's
+     * own work on that stream too. */
     void (*borrow)(struct device *device, void *stream);
     void (*give_back)(struct device *device);
 

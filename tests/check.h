@@ -12,11 +12,14 @@
 #undef fail /* cmocka has its own */
 #include <cmocka.h>
 
-#define assert_contains(text, part)                                    \
-    do {                                                               \
-        if (!strstr(text, part))                                       \
-            fail_msg("expected \"%s\" within \"%s\"", (part), (text)); \
-    } while (0)
+#define assert_contains(text, part) assert_contains_at(text, part, __FILE__, __LINE__)
+
+static inline void assert_contains_at(const char *text, const char *part, const char *file,
+                                      int line)
+{
+    if (!strstr(text, part))
+        _assert_string_equal(text, part, file, line);
+}
 
 #define assert_status(status, expected_code, part)       \
     do {                                                 \
