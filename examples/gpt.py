@@ -29,6 +29,9 @@ LEARNING_RATE = 6e-3
 STEPS = 1800
 
 RANK = int(os.environ.get("RANK", "0"))
+# A GPU each, if this machine has one for each of its trainers.
+HAS_GPUS = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+DEVICE = f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if HAS_GPUS else "cpu"
 
 
 class Block(nn.Module):
@@ -78,7 +81,7 @@ def train(model: GPT, tokens: Tensor, steps: int) -> None:
     generator = torch.Generator().manual_seed(RANK)  # each trainer draws passages of its own
     progress = Progress(steps)
     for _ in range(steps):
-        batch = passages[torch.randint(len(passages), (BATCH,), generator=generator)]
+        batch = passages[torch.randint(len(passages), (BATCH,), generator=generator)].to(DEVICE)
         scores = model(batch[:, :-1])
         loss = functional.cross_entropy(scores.flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
@@ -113,7 +116,7 @@ class Progress:
 def sample(model: GPT, prompt: list[int], length: int, temperature: float = 0.6) -> list[int]:
     tokens = list(prompt)
     while len(tokens) < length:
-        scores = model(torch.tensor([tokens[-CONTEXT:]]))[0, -1]
+        scores = model(torch.tensor([tokens[-CONTEXT:]], device=DEVICE))[0, -1]
         tokens.append(int(torch.multinomial(torch.softmax(scores / temperature, dim=0), 1)))
     return tokens
 
@@ -167,9 +170,9 @@ def main() -> None:
     tokens = torch.tensor([codes[character] for character in text])
 
     torch.manual_seed(0)
-    model = GPT(len(alphabet))
+    model = GPT(len(alphabet)).to(DEVICE)
     size = sum(parameter.numel() for parameter in model.parameters())
-    show(f"Training {size:,} parameters on {len(text):,} characters")
+    show(f"Training {size:,} parameters on {len(text):,} characters, on {DEVICE}")
     train(model, tokens, arguments.steps)
 
     if RANK == 0:

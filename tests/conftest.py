@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -18,11 +19,13 @@ from harness import Cluster
 
 def pytest_configure() -> None:
     harness.forget_outside_settings()
+    os.environ["STEPWELL_DEVICE"] = harness.DEVICE
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """Spare `-m native` the import of torch that collecting the PyTorch suite would cost."""
-    if config.getoption("markexpr") == "native" and collection_path.name == "pytorch":
+    needs_torch = collection_path.name == "pytorch" or collection_path.name.startswith("test_torch")
+    if config.getoption("markexpr") == "native" and needs_torch:
         return True
     return None
 

@@ -20,6 +20,8 @@ BUILD = Path(os.environ.get("STEPWELL_TEST_BUILD", ROOT / "build")).resolve()
 SERVER = BUILD / "bin" / "stepwell-server"
 CLI = BUILD / "bin" / "stepwell"
 LIBRARY = BUILD / "lib" / "libstepwell.so"
+# For every shard that is not told otherwise, so that a test means the same on a machine with a GPU.
+DEVICE = os.environ.get("STEPWELL_TEST_DEVICE", "cpu")
 
 # Only a failing test waits this long, so it can suit a sanitizer build on a busy machine.
 DEADLINE_SECONDS = 60.0

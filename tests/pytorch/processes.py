@@ -16,6 +16,8 @@ import torch
 
 from harness import DEADLINE_SECONDS
 
+# A process that has asked CUDA for its GPUs cannot use them after a fork; asking NVML is harmless.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 _context = multiprocessing.get_context("forkserver")
 # The first optimizer that a process makes imports torch._dynamo, which is as slow as torch.
 _context.set_forkserver_preload(["torch", "torch._dynamo", "torch.testing", "pytest"])

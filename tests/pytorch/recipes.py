@@ -36,7 +36,7 @@ def random_gradients(model, rank, step):
     generator = seeded(rank, step)
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter.dtype)
+            parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter)
 
 
 def regression(model, rank, step):
@@ -77,9 +77,9 @@ class Outcome(NamedTuple):
 
 
 @contextlib.contextmanager
-def joined(recipe, **keywords):
+def joined(recipe, device="cpu", **keywords):
     """Yield a recipe's model and its ShardedOptimizer."""
-    model = recipe.make_model(keywords.get("rank", 0))
+    model = recipe.make_model(keywords.get("rank", 0)).to(device)
     keywords.setdefault("timeout", DEADLINE_SECONDS / 2)
     optimizer = stepwell.ShardedOptimizer(model, recipe.optimizer(model), **keywords)
     with contextlib.closing(optimizer):
@@ -94,10 +94,14 @@ def train(recipe, **keywords):
         return _loop(recipe, model, optimizer, steps, backward, optimizer.clip_grad_norm_)
 
 
-def reference(recipe, world_size=1):
-    """What one process gets from torch.optim on the mean of the ranks' gradients."""
+def reference(recipe, world_size=1, members=None):
+    """What one process gets from torch.optim on the mean of the ranks' gradients.
+
+    `members` lists the ranks of each step, where those are not all of them.
+    """
     model = recipe.make_model()
-    backward = partial(_mean_gradients, recipe, model, world_size)
+    members = members or [range(world_size)] * recipe.steps
+    backward = partial(_mean_gradients, recipe, model, members)
     clip = partial(_clip_exactly, list(model.parameters()))
     return _loop(recipe, model, recipe.optimizer(model), range(recipe.steps), backward, clip)
 
@@ -112,17 +116,17 @@ def _loop(recipe, model, optimizer, steps, backward, clip):
         optimizer.step()
         if after_step:
             after_step(step)
-    return Outcome(model.state_dict(), norms)
+    return Outcome({name: each.cpu() for name, each in model.state_dict().items()}, norms)
 
 
-def _mean_gradients(recipe, model, world_size, step):
-    replicas = [copy.deepcopy(model) for _ in range(world_size)]
-    for rank, replica in enumerate(replicas):
+def _mean_gradients(recipe, model, members, step):
+    replicas = [copy.deepcopy(model) for _ in members[step]]
+    for rank, replica in zip(members[step], replicas, strict=True):
         recipe.backward(replica, rank, step)
     columns = zip(model.parameters(), *(replica.parameters() for replica in replicas), strict=True)
     for parameter, *copies in columns:
         gradients = [other.grad for other in copies if other.grad is not None]
-        parameter.grad = sum(gradients) / world_size if gradients else None
+        parameter.grad = sum(gradients) / len(replicas) if gradients else None
 
 
 def _clip_exactly(parameters, max_norm, norm_type):

@@ -92,6 +92,8 @@ def test_a_model_is_refused_at_set_up(make, message, wrap):
         ({"timeout": 0}, "timeout is 0.*seconds"),
         ({"timeout": math.nan}, "timeout is nan"),
         ({"resume": "no"}, "True or False"),
+        ({"min_trainers": 0}, "min_trainers is 0.*from 1"),
+        ({"min_trainers": 2}, "min_trainers"),
         ({"transport": "pigeon"}, "pigeon.*grpc"),
         ({"job": "cut\0short"}, "NUL"),
         ({"address": "127.0.0.1:port"}, "127.0.0.1:port"),

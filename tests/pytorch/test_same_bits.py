@@ -81,7 +81,7 @@ def test_a_slow_transport_on_the_lowest_rank(shared, check):
 
 @pytest.mark.parametrize("threads", [1, 3, 8])
 def test_any_thread_count(threads, cluster, check):
-    started = cluster(flags=["--threads", str(threads)])
+    started = cluster(flags=["--device", "cpu", "--threads", str(threads)])
     assert f"{threads} thread" in started.status()["shards"][0]["device"]
     check(started, MIXED)
 
@@ -89,7 +89,7 @@ def test_any_thread_count(threads, cluster, check):
 @pytest.mark.parametrize("instructions", AT_HAND)
 def test_any_instruction_set(instructions, cluster, check):
     env = {"STEPWELL_CPU_ISA": instructions}
-    started = cluster(2, env=env)
+    started = cluster(2, env=env, flags=["--device", "cpu"])
     assert all(instructions in shard["device"] for shard in started.status()["shards"])
     check(started, SHARED_MEMORY, env)
     check(started, GRPC, env)

@@ -13,11 +13,13 @@ class HeldClip:
     def __init__(self, parameters: list[Tensor]) -> None:
         # False while every max_norm so far was infinite, which only asks for the norm.
         self.limits = False
+        self.norm = 0.0
         self._parameters = parameters
         self._gradients = [parameter.grad for parameter in parameters]
         self._versions = _versions(self._gradients)
         # `model.zero_grad()` tells nobody, so one parameter reports what the next backward finds.
-        self._backward_began_afresh = False
+        # The answers stay on its device until they matter, so that backward never waits for a GPU.
+        self._backward_found_values: list[Tensor | bool] = []
         self._witness = next(
             (p for p in parameters if p.requires_grad and p.grad is not None), None
         )
@@ -26,7 +28,7 @@ class HeldClip:
     def _look(self, _incoming: Tensor) -> None:
         assert self._witness is not None
         gradient = self._witness.grad
-        self._backward_began_afresh |= gradient is None or not gradient.any()
+        self._backward_found_values.append(gradient is not None and gradient.any())
 
     def release(self) -> None:
         """Stop watching."""
@@ -44,7 +46,7 @@ class HeldClip:
         pairs = zip(self._parameters, self._gradients, self._versions, strict=True)
         if any(old is not None and p.grad is old and old._version == at for p, old, at in pairs):
             return False
-        return self._backward_began_afresh or all(p.grad is None for p in self._parameters)
+        return all(p.grad is None for p in self._parameters) or not all(self._backward_found_values)
 
     def was_replaced(self) -> bool:
         """Whether no measured tensor is a gradient any more, whatever the new ones were made of."""

@@ -75,6 +75,8 @@ class Options(_Sized):
         ("timeout_ms", c_uint64),
         ("log", LogFunction),
         ("log_context", py_object),
+        ("device", c_char_p),
+        ("min_trainers", c_uint32),
     )
 
 
@@ -94,6 +96,7 @@ class Arrays(_Sized):
         ("size", c_size_t),
         ("weights", POINTER(c_void_p)),
         ("gradients", POINTER(c_void_p)),
+        ("stream", c_void_p),
     )
 
 

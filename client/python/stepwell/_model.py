@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stepwell import _library
+from stepwell._device import current_stream, find_device
 from stepwell._errors import Invalid, Unsupported
 from stepwell._slot import DTYPES, Slot
 from stepwell._trainer import Loan, Trainer
@@ -25,8 +26,11 @@ class Model:
 
     def __init__(self, module: torch.nn.Module, groups: Groups, trainer: Trainer) -> None:
         self._trainer = trainer
+        self.device = find_device(module)
         parameters, buffers = list(_find_parameters(module)), list(_find_buffers(module))
-        self._slots = [Slot(index, *found) for index, found in enumerate(parameters + buffers)]
+        self._slots = [
+            Slot(index, *found, self.device) for index, found in enumerate(parameters + buffers)
+        ]
         self._parameters = {id(slot.tensor): slot for slot in self._slots[: len(parameters)]}
         self._buffers = self._slots[len(parameters) :]
         self._weights = (ctypes.c_void_p * len(self._slots))()
@@ -86,7 +90,7 @@ class Model:
     def lend_weights(self) -> Loan:
         """Lend every tensor as it now stands, edits included."""
         self._bind(self._slots)
-        return Loan(self._arrays, self._memory)
+        return self._lend(self._memory)
 
     def lend_gradients(self) -> Loan:
         """Lend the gradients, and the weights and buffers for the answer to be written to."""
@@ -96,6 +100,7 @@ class Model:
         for slot in self._group_of:
             parameter, index = slot.tensor, slot.index
             if parameter._version != versions[index] or parameter.data_ptr() != slot.address:
+                slot.check()
                 raise Invalid(
                     f"{slot.name} was changed outside the optimizer, and a step would undo that; "
                     "call push_weights() on every rank after loading or editing weights"
@@ -107,7 +112,15 @@ class Model:
                 gradient = slot.dense_gradient(gradient)
                 pointers[index] = gradient.data_ptr()
                 gradients.append(gradient)
-        return Loan(self._arrays, (self._memory, gradients))
+        return self._lend((self._memory, gradients))
+
+    def _lend(self, owners: object) -> Loan:
+        self._arrays.stream = current_stream(self.device)
+        return Loan(self._arrays, owners)
+
+    def gradients(self) -> list[Tensor]:
+        """Return the trained parameters' gradients, of those that have any elements."""
+        return [p.grad for p in self.trained if p.grad is not None and p.numel()]
 
     def _bind(self, slots: list[Slot]) -> None:
         if not slots:

@@ -8,10 +8,12 @@ from typing import Any, NoReturn, TypeVar, overload
 import torch
 
 from stepwell._clip import HeldClip
+from stepwell._device import find_device, refuse_capture
 from stepwell._errors import Invalid, Unsupported
 from stepwell._model import Model
 from stepwell._options import make_options
 from stepwell._rule import Hyperparameters, find_rule
+from stepwell._scaling import Scaling, mark_overflow, read_scaling, unscale
 from stepwell._trainer import LastStep, Loan, Trainer, logger
 
 Loss = TypeVar("Loss")
@@ -25,9 +27,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
     the same weights: the lowest rank's or, on `resume`, the job's. Ctrl-C interrupts any wait, and
     closes the optimizer. Log lines go to the logger named "stepwell".
 
+    On a GPU each call works on torch's current stream for the model's device. It waits for that
+    stream, never for the whole device, and cannot be captured in a CUDA graph.
+
     Args:
-        model: Holds every parameter of `optimizer`, in host memory. The shards store its other
-            parameters and its persistent buffers too.
+        model: Holds every parameter of `optimizer`, on the CPU or on one CUDA device. The shards
+            store its other parameters and its persistent buffers too.
         optimizer: A torch.optim.SGD, Adam or AdamW that has not stepped. The two share
             `param_groups`, so a scheduler may be bound to either.
         address: The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private
@@ -35,15 +40,22 @@ class ShardedOptimizer(torch.optim.Optimizer):
         rank: This trainer's number. Default: from an initialised torch.distributed, then RANK.
         world_size: The number of trainers. Give it with `rank`, or leave both out.
         job: The name of this model's state on the cluster. Default: STEPWELL_JOB, then "default".
-        resume: Whether to go on with a job that has stepped. Default: STEPWELL_RESUME, then no.
+        resume: Whether to go on with a job that has stepped. Default: STEPWELL_RESUME, then
+            only if `min_trainers` is given.
+        min_trainers: The job goes on without lost trainers while it has this many, pauses below
+            that, and takes newcomers at any step. Default: a lost rank is an error for the others.
         timeout: The deadline of each wait, in seconds.
-        transport: "auto" takes shared memory where it can; "grpc" never does.
+        transport: "auto" takes device regions, shared memory and NCCL where it can;
+            "grpc" never does.
         gradient_dtype: The gradients' type on the wire. Default: each parameter's own.
         weight_dtype: The same for weights. Sums and master weights are float32 regardless.
 
     Raises:
         stepwell.Error: From here and from every method, with the cause and the remedy.
     """
+
+    # Has a GradScaler call step() even on a rank that overflowed: see _scaling.py.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -55,6 +67,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         world_size: int | None = None,
         job: str | None = None,
         resume: bool | None = None,
+        min_trainers: int | None = None,
         timeout: float = 1800.0,
         transport: str = "auto",
         gradient_dtype: torch.dtype | None = None,
@@ -62,13 +75,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise Invalid(f"the model is a {type(model).__name__}; pass the torch.nn.Module first")
+        device = find_device(model)
+        refuse_capture(device)
         options = make_options(
             rule=find_rule(optimizer),
+            device=device,
             address=address,
             rank=rank,
             world_size=world_size,
             job=job,
             resume=resume,
+            min_trainers=min_trainers,
             timeout=timeout,
             transport=transport,
             gradient_dtype=gradient_dtype,
@@ -117,7 +134,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Make one step on the mean of all ranks' gradients, and bring the new weights back.
 
-        If any gradient is not finite, every rank skips the step: see `last_step`.
+        If any gradient is not finite, every rank skips the step: see `last_step`. So they do under
+        a torch.amp.GradScaler, if any rank's overflows.
 
         Args:
             closure: Called first, to compute the gradients. What it returns is returned.
@@ -126,9 +144,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        loan = self._lend_gradients(clipping=False)
-        self._hyperparameters.update(self.param_groups)
-        self._trainer.step(loan)
+        with read_scaling(self) as scaling:
+            self._trainer.step(self._prepare_step(scaling))
         self._forget_clip()
         self._model.accept_step()
         # A scheduler that is bound to the wrapped optimizer warns unless it sees this.
@@ -138,21 +155,23 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Have the coming step scale the mean gradient down to `max_norm`, if it is longer.
 
-        Every rank must call it, after its last change to the gradients. `.grad` is left as it is.
-        To go without the step, call `zero_grad`.
+        Every rank must call it, after its last change to the gradients, a GradScaler's `unscale_`
+        included. `.grad` is left as it is. To go without the step, call `zero_grad`.
 
         Args:
             max_norm: The longest that the mean gradient may be.
             norm_type: 1, 2 or infinity.
 
         Returns:
-            The norm of the mean gradient before this clip, the same on every rank.
+            The norm of the mean gradient before this clip, the same on every rank, on the
+            model's device.
         """
         max_norm, norm_type = float(max_norm), float(norm_type)
         norm = self._trainer.clip(self._lend_gradients(clipping=True), max_norm, norm_type)
         self._clip = self._clip or HeldClip(self._model.trained)
         self._clip.limits |= max_norm != math.inf
-        return torch.tensor(norm, dtype=torch.float32)
+        self._clip.norm = norm
+        return torch.tensor(norm, dtype=torch.float32).to(self._model.device, non_blocking=True)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, along with any clip that was asked for since the last step."""
@@ -169,7 +188,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         Every rank must call it after loading or editing weights. A step refuses to undo an edit
         that it can see, but it cannot see one that was made in place through `.data`.
         """
-        if self._clip is not None and self._clip.limits and not self._clip.was_thrown_away():
+        refuse_capture(self._model.device)
+        if self._has_clip_waiting():
             raise Invalid(
                 "push_weights would take back the clip that is waiting for its step; call it "
                 "before clip_grad_norm_, or after step() or zero_grad()"
@@ -201,7 +221,37 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 "cannot move to the shards; wrap a new one, and step only the ShardedOptimizer"
             )
 
+    def _prepare_step(self, scaling: Scaling | None) -> Loan:
+        if scaling and scaling.scale is not None and self._has_clip_waiting():
+            self._discard_clip()
+            raise Invalid(
+                "the gradients were clipped while still scaled, so that clip has been taken back; "
+                "call scaler.unscale_(optimizer) before clip_grad_norm_"
+            )
+        loan = self._lend_gradients(clipping=False)
+        self._hyperparameters.update(self.param_groups)
+        if scaling is None:
+            return loan
+        # Last, so that a step that is refused leaves the gradients as its scaler believes they are.
+        self._undo_scaling(scaling)
+        return self._model.lend_gradients()
+
+    def _undo_scaling(self, scaling: Scaling) -> None:
+        if scaling.scale is not None:
+            self._discard_clip()
+            unscale(self._model.gradients(), scaling.scale)
+        # After a clip the shards have the gradients already, and any overflow with them.
+        if self._clip is None:
+            if scaling.found_inf:
+                mark_overflow(self._model.gradients())
+        elif math.isfinite(self._clip.norm) and scaling.found_inf:
+            logger.warning("an overflow was edited away before the clip, so no rank skips the step")
+
+    def _has_clip_waiting(self) -> bool:
+        return self._clip is not None and self._clip.limits and not self._clip.was_thrown_away()
+
     def _lend_gradients(self, *, clipping: bool) -> Loan:
+        refuse_capture(self._model.device)
         self._refuse_local_state()
         self._model.follow(self.param_groups)
         if self._clip is not None and not self._clip.is_intact(self._model.trained):

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 import torch
 
 from stepwell import _library
+from stepwell._device import device_name
 from stepwell._errors import Invalid, Unsupported
 from stepwell._slot import DTYPES
 from stepwell._trainer import encode
@@ -21,11 +22,13 @@ _LONGEST_TIMEOUT_SECONDS = 2**32
 def make_options(
     *,
     rule: str,
+    device: torch.device,
     address: str | None,
     rank: int | None,
     world_size: int | None,
     job: str | None,
     resume: bool | None,
+    min_trainers: int | None,
     timeout: float,
     transport: str,
     gradient_dtype: torch.dtype | None,
@@ -45,6 +48,8 @@ def make_options(
         gradient_dtype=_wire_dtype("gradient_dtype", gradient_dtype),
         weight_dtype=_wire_dtype("weight_dtype", weight_dtype),
         timeout_ms=_timeout_ms(timeout),
+        device=encode(device_name(device)),
+        min_trainers=_min_trainers(min_trainers),
     )
 
 
@@ -60,6 +65,14 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if not (whole and 0 <= rank < world_size < 2**32):
         raise Invalid(f"{given}; give whole numbers with 0 <= rank < world_size")
     return int(rank), int(world_size)
+
+
+def _min_trainers(count: int | None) -> int:
+    if count is None:
+        return 0
+    if not (isinstance(count, Integral) and 0 < count < 2**32):
+        raise Invalid(f"min_trainers is {count!r}; give a whole number from 1 to the world size")
+    return int(count)
 
 
 def _wire_dtype(keyword: str, dtype: torch.dtype | None) -> int:

@@ -1,4 +1,4 @@
-"""One tensor of the model, as the dense, row-major host memory that the library works on."""
+"""One tensor of the model, as the dense, row-major memory that the library works on."""
 
 from collections.abc import Callable
 
@@ -24,26 +24,44 @@ DTYPES = {
 class Slot:
     """A parameter or a buffer. `find` gives it afresh, since a module may replace a buffer."""
 
-    def __init__(self, index: int, name: str, find: Callable[[], Tensor | None]) -> None:
+    def __init__(
+        self, index: int, name: str, find: Callable[[], Tensor | None], device: torch.device
+    ) -> None:
         self.index = index
         self.name = name
         self.find = find
         tensor = _check_supported(name, find())
+        if tensor.device != device:
+            raise Unsupported(
+                f"{name} is on {tensor.device} but the model's first tensor is on {device}, and a "
+                "trainer has one device; move the whole model with model.to(), or give each "
+                "device's part an optimizer and a job of its own"
+            )
+        self.device = device
         self.shape = tensor.shape
         self.elements = tensor.numel()
         self.dtype = tensor.dtype
         self.bind()
 
-    def bind(self) -> None:
-        """Make `dense` hold the tensor's present values: its own memory if possible, or a copy."""
+    def check(self) -> Tensor:
+        """Return the tensor, if it is still of the kind that the job was told of."""
         tensor = _check_supported(self.name, self.find())
+        if tensor.device != self.device:
+            raise Invalid(
+                f"{self.name} was on {self.device} at set-up and is now on {tensor.device}; move "
+                "the model before making the optimizer"
+            )
         if tensor.shape != self.shape or tensor.dtype != self.dtype:
             raise Invalid(
                 f"{self.name} was {self.dtype} {list(self.shape)} at set-up and is now "
                 f"{tensor.dtype} {list(tensor.shape)}; convert the model before making the "
                 "optimizer, and register a buffer that changes shape with persistent=False"
             )
-        self.tensor = tensor
+        return tensor
+
+    def bind(self) -> None:
+        """Make `dense` hold the tensor's present values: its own memory if possible, or a copy."""
+        self.tensor = tensor = self.check()
         self.address = tensor.data_ptr()
         self.staged = not tensor.is_contiguous()
         # An alias keeps the memory alive even if the tensor's `.data` is replaced.
@@ -56,12 +74,22 @@ class Slot:
 
     def unstage(self) -> None:
         """Copy what the library wrote into a tensor that is not row-major."""
-        # Comparing first spares a constant that was made by `expand`, which cannot be written.
-        if not torch.equal(self.tensor, self.dense):
-            self.tensor.detach().copy_(self.dense)
+        # Through `.data`, which leaves the version alone, as the library's own writes do.
+        target, source = self.tensor.data, self.dense
+        if not self.tensor.requires_grad:
+            # A constant that was made by `expand` repeats its elements, which copy_ refuses.
+            once = tuple(slice(None if stride else 1) for stride in target.stride())
+            target, source = target[once], source[once]
+        target.copy_(source)
+        if source.is_cuda:
+            # Once freed, `dense` could be reused on the stream that made it before this copy ran.
+            self.dense.record_stream(torch.cuda.current_stream(self.device))
 
     def dense_gradient(self, gradient: Tensor) -> Tensor:
-        """Return `gradient` in the form that the library reads."""
+        """Return `gradient` in the form that the library reads.
+
+        On a GPU a copy is made, read and freed on the one current stream, so it needs no fence.
+        """
         if gradient.layout is not torch.strided:
             raise Unsupported(
                 f"{self.name} has a sparse gradient, and the shards take dense ones; "
@@ -72,6 +100,11 @@ class Slot:
                 f"{self.name} is {self.dtype} {list(self.shape)} but its gradient is "
                 f"{gradient.dtype} {list(gradient.shape)}; give it one of its own type and shape"
             )
+        if gradient.device != self.device:
+            raise Invalid(
+                f"{self.name} is on {self.device} but its gradient is on {gradient.device}; keep "
+                "the two together"
+            )
         return gradient if gradient.is_contiguous() else gradient.contiguous()
 
 
@@ -80,10 +113,10 @@ def _check_supported(name: str, tensor: Tensor | None) -> Tensor:
         raise Invalid(f"the buffer {name} is gone; keep it, or register it with persistent=False")
     if torch.nn.parameter.is_lazy(tensor):
         raise Invalid(f"{name} has no shape yet; run the model once before making the optimizer")
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise Unsupported(
-            f"{name} is on {tensor.device}, and this release trains tensors in host memory only; "
-            "move the model to the CPU"
+            f"{name} is on {tensor.device}, which Stepwell cannot reach; move the model to the CPU "
+            "or to a CUDA device"
         )
     if tensor.layout is not torch.strided or _has_own_storage_scheme(tensor):
         raise Unsupported(

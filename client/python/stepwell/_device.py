@@ -1,0 +1,36 @@
+"""Where a model is: its one device and, on a GPU, the stream that a call must take its turn on."""
+
+import itertools
+
+import torch
+
+from stepwell._errors import Unsupported
+
+
+def find_device(module: torch.nn.Module) -> torch.device:
+    """Return the device of the first tensor. Each Slot holds its own tensor to that."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def device_name(device: torch.device) -> str:
+    """Return the library's name for it. Both number the GPUs as CUDA_VISIBLE_DEVICES does."""
+    return f"cuda:{device.index}" if device.type == "cuda" else "cpu"
+
+
+def current_stream(device: torch.device) -> int | None:
+    """Return the cudaStream_t on which torch would now queue work for `device`, if it is a GPU."""
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+
+
+def refuse_capture(device: torch.device) -> None:
+    """Call before queueing or waiting for anything, either of which would spoil the capture."""
+    if device.type != "cuda":
+        return
+    # torch answers for the current device, which need not be the model's.
+    with torch.cuda.device(device):
+        if torch.cuda.is_current_stream_capturing():
+            raise Unsupported(
+                "a CUDA graph is being captured, and it could not replay an exchange with the "
+                "shards; capture forward and backward alone, and call the optimizer after replay()"
+            )
