@@ -1,0 +1,89 @@
+"""The two machines that a test of the C API runs on: the stand-in's, and this one's real GPUs."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+import harness
+
+# With a host id of its own for each rank, NCCL would look for a network. Loopback is all it gets.
+NCCL_ON_LOOPBACK = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_NET_PLUGIN": "none",
+    "NCCL_TUNER_PLUGIN": "none",
+    "NCCL_RAS_ENABLE": "0",
+    "NCCL_DEBUG": "WARN",
+}
+
+_COUNT_GPUS = """
+import ctypes, sys
+count = ctypes.c_int()
+print(0 if ctypes.CDLL(sys.argv[1]).cudaGetDeviceCount(ctypes.byref(count)) else count.value)
+"""
+
+
+@dataclass(frozen=True)
+class Machine:
+    build: Path
+    runtime: str  # the CUDA runtime with which a trainer manages its own memory
+    nccl: str
+    gpus: int
+    real: bool
+
+    @property
+    def server(self) -> Path:
+        return self.build / "bin" / "stepwell-server"
+
+    @property
+    def library(self) -> Path:
+        return self.build / "lib" / "libstepwell.so"
+
+    def device(self, rank: int) -> str:
+        return f"cuda:{rank % self.gpus}"
+
+    def nccl_environment(self, rank: int, world_size: int) -> dict[str, str]:
+        """NCCL refuses two ranks on one GPU, unless it takes them for different hosts."""
+        host = {"NCCL_HOSTID": f"rank-{rank}"} if world_size > self.gpus else {}
+        return {"STEPWELL_NCCL_LIBRARY": self.nccl, **NCCL_ON_LOOPBACK, **host}
+
+
+def standin() -> Machine:
+    build = harness.BUILD / "standin"
+    runtime, nccl = build / "lib" / "libstandin_cuda.so", build / "lib" / "libstandin_nccl.so"
+    if not (runtime.exists() and nccl.exists()):
+        harness.unavailable(f"the stand-in is not in {build}: it needs CUDA's and NCCL's headers")
+    return Machine(build, str(runtime), str(nccl), gpus=4, real=False)
+
+
+def hardware() -> Machine:
+    runtime, gpus = _find_gpus()
+    if gpus == 0:
+        pytest.skip("there is no GPU here, or no CUDA runtime that can use it")
+    nccl = next(_from_wheels("libnccl.so.2"), "libnccl.so.2")
+    return Machine(harness.BUILD, runtime, nccl, gpus, real=True)
+
+
+def _from_wheels(pattern: str):
+    """NVIDIA's libraries as PyTorch's wheels bring them."""
+    package = importlib.util.find_spec("nvidia")
+    for folder in package.submodule_search_locations if package else ():
+        yield from map(str, sorted(Path(folder).glob(f"*/lib/{pattern}")))
+
+
+@functools.cache
+def _find_gpus() -> tuple[str, int]:
+    """Asks in another process, since one that has started CUDA cannot usefully fork."""
+    toolkit = ["libcudart.so", "/usr/local/cuda/lib64/libcudart.so"]
+    for runtime in [*toolkit, *_from_wheels("libcudart.so.*")]:
+        result = harness.run(sys.executable, "-c", _COUNT_GPUS, runtime)
+        if result.returncode == 0 and int(result.stdout) > 0:
+            return runtime, int(result.stdout)
+    return "", 0

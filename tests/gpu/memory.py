@@ -1,0 +1,127 @@
+"""A test trainer's tensors, in host memory or, by way of the CUDA runtime in ctypes, on a GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import signal
+from ctypes import byref, c_size_t, c_void_p
+
+import numpy as np
+
+_LIBC = ctypes.CDLL(None)
+_TO_DEVICE, _TO_HOST = 1, 2
+_NON_BLOCKING = 1
+# What the stream is busy with, as with a backward pass, when a call that must follow it begins.
+_BACKWARD_MICROSECONDS = 20_000
+
+
+class Counters(ctypes.Structure):
+    """struct standin_counters."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in (
+            *("device_bytes", "allocations", "registrations", "handles", "reservations"),
+            *("streams", "events", "retained_contexts", "device_syncs", "contexts", "launches"),
+            *("bytes_to_device", "bytes_to_host", "pageable_copies", "injected_failures"),
+        )
+    )
+
+
+class Array:
+    """Memory at `address`. The host reaches it through `view`, which on a GPU is a pinned copy."""
+
+    def __init__(self, address: int, host_address: int, elements: int, dtype: str) -> None:
+        self.address = address
+        window = ctypes.c_char * (elements * np.dtype(dtype).itemsize)
+        self.view = np.frombuffer(window.from_address(host_address), dtype)
+
+
+class Host:
+    stream = None
+
+    def __init__(self) -> None:
+        self._mappings: list[mmap.mmap] = []
+
+    def allocate(self, elements: int, dtype: str) -> Array:
+        self._mappings.append(mmap.mmap(-1, elements * np.dtype(dtype).itemsize + 1))
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self._mappings[-1]))
+        return Array(address, address, elements, dtype)
+
+    def begin_step(self, step: int) -> None:
+        pass
+
+    def write(self, array: Array, values: np.ndarray) -> None:
+        array.view[:] = values
+
+    def read(self, array: Array) -> np.ndarray:
+        return array.view.copy()
+
+    def counters(self) -> dict[str, int]:
+        return {}
+
+
+class Gpu:
+    """Gives Stepwell no help with ordering: writes are still queued when it is called, on another
+    stream each step, and reads use a stream that waits for none of those."""
+
+    def __init__(self, runtime: str, ordinal: int) -> None:
+        self._runtime = ctypes.CDLL(runtime)
+        self._call("cudaSetDevice", ordinal)
+        self._reader, *created = (
+            self._make("cudaStreamCreateWithFlags", _NON_BLOCKING) for _ in "abc"
+        )
+        self._streams = [*created, None]  # None is the legacy default stream
+        self.stream = None
+
+    def _call(self, name: str, *arguments: object) -> None:
+        error = getattr(self._runtime, name)(*arguments)
+        assert error == 0, f"{name} gave error {error}"
+
+    def _make(self, name: str, *arguments: object) -> int:
+        made = c_void_p()
+        self._call(name, byref(made), *arguments)
+        return made.value
+
+    def _copy(self, to: int, source: int, size: int, kind: int, stream: int | None) -> None:
+        pointers = c_void_p(to), c_void_p(source)
+        if size > 0:
+            self._call("cudaMemcpyAsync", *pointers, c_size_t(size), kind, c_void_p(stream))
+
+    def _queue(self, function: object, argument: int) -> None:
+        """A function of libc's, which needs no interpreter, so it can run during any call."""
+        self._call("cudaLaunchHostFunc", c_void_p(self.stream), function, c_void_p(argument))
+
+    def allocate(self, elements: int, dtype: str) -> Array:
+        size = c_size_t(max(1, elements * np.dtype(dtype).itemsize))
+        return Array(
+            self._make("cudaMalloc", size), self._make("cudaHostAlloc", size, 0), elements, dtype
+        )
+
+    def begin_step(self, step: int) -> None:
+        self.stream = self._streams[step % len(self._streams)]
+        self._queue(_LIBC.usleep, _BACKWARD_MICROSECONDS)
+
+    def die_on_stream(self) -> None:
+        """After long enough for the others to be waiting in NCCL."""
+        self._queue(_LIBC.usleep, 20 * _BACKWARD_MICROSECONDS)
+        self._queue(_LIBC["raise"], signal.SIGKILL)
+
+    def write(self, array: Array, values: np.ndarray) -> None:
+        array.view[:] = values
+        self._copy(array.address, array.view.ctypes.data, values.nbytes, _TO_DEVICE, self.stream)
+
+    def read(self, array: Array) -> np.ndarray:
+        view = array.view
+        self._copy(view.ctypes.data, array.address, view.nbytes, _TO_HOST, self._reader)
+        self._call("cudaStreamSynchronize", c_void_p(self._reader))
+        return view.copy()
+
+    def counters(self) -> dict[str, int]:
+        """The stand-in's. A real runtime has none."""
+        if not hasattr(self._runtime, "standin_count"):
+            return {}
+        self._runtime.standin_count.restype = Counters
+        counters = self._runtime.standin_count()
+        return {name: getattr(counters, name) for name, _ in Counters._fields_}

@@ -1,0 +1,135 @@
+"""Without NCCL, every mix of devices and transports gives the CPU's bits."""
+
+import pytest
+
+import harness
+from gpu import c_api
+from gpu.jobs import Job
+from gpu.machines import Machine
+from gpu.trainer import Mishap
+from gpu.work import MAX_NORM, WIDE_MODEL, Work, assert_same_bits
+
+NO_NCCL = {"STEPWELL_NCCL_LIBRARY": "none"}
+
+# All have absent gradients and buffers. Three ranks make the order of a sum matter.
+RANKS = 3
+WORKS = {
+    "plain": Work(steps=4, overflows={1: 2}),
+    "clipped": Work(max_norm=MAX_NORM, gradient_dtype="bfloat16", weight_dtype="float16"),
+    "wide": Work(2, WIDE_MODEL, gradient_dtype="float16", weight_dtype="bfloat16"),
+}
+
+
+@pytest.fixture(scope="module")
+def cpu_steps(lasting_cluster, tmp_path_factory):
+    """`cpu_steps[name]` are the steps of the real build with no GPU in use, on one shard."""
+    cluster = lasting_cluster(flags=["--device", "cpu"])
+    host = Machine(harness.BUILD, runtime="", nccl="none", gpus=1, real=True)
+    steps = {}
+    for name, work in WORKS.items():
+        job = Job(tmp_path_factory.mktemp(name), host, cluster, work, ["cpu"] * RANKS)
+        try:
+            steps[name] = job.check().steps
+        finally:
+            job.stop()
+    return steps
+
+
+def transports(trainer):
+    return [each["path"]["transport"] for each in trainer["paths"]]
+
+
+@pytest.mark.parametrize("work", WORKS)
+@pytest.mark.parametrize(
+    ("trainers", "shard", "asked", "taken"),
+    [
+        pytest.param(RANKS, "cuda:0", "auto", "DEVICE_MEMORY", id="device regions"),
+        pytest.param(RANKS, "cpu", "auto", "SHARED_MEMORY", id="offload"),
+        pytest.param(["cpu"] * RANKS, "cuda:0", "auto", "SHARED_MEMORY", id="cpu trainers"),
+        pytest.param(RANKS, "cuda:0", "grpc", "GRPC", id="grpc"),
+    ],
+)
+def test_each_path_gives_the_bits_of_the_cpu(
+    machine, shards, start_job, cpu_steps, work, trainers, shard, asked, taken
+):
+    job = start_job(shards(shard), WORKS[work], trainers, transport=asked, env=NO_NCCL)
+    assert_same_bits(job.check().steps, cpu_steps[work])
+    for trainer in job.trainers():
+        # A real GPU may have no way to another's memory.
+        if not machine.real or trainer["device"].startswith(("cpu", "cuda:0")):
+            assert transports(trainer) == [f"TRANSPORT_{taken}"]
+    assert all(each["device"].startswith(shard) for each in job.cluster.status()["shards"])
+
+
+def test_trainers_on_gpus_and_on_the_cpu_share_a_job(shards, start_job, cpu_steps):
+    job = start_job(shards("cuda:0"), WORKS["clipped"], ["cuda:0", "cpu", "cuda:0"], env=NO_NCCL)
+    assert_same_bits(job.check().steps, cpu_steps["clipped"])
+    assert [transports(trainer) for trainer in job.trainers()] == [
+        ["TRANSPORT_DEVICE_MEMORY"],
+        ["TRANSPORT_SHARED_MEMORY"],
+        ["TRANSPORT_DEVICE_MEMORY"],
+    ]
+
+
+def test_a_gradient_in_host_memory_is_refused_by_name_and_training_goes_on(shards, start_job):
+    job = start_job(shards("cuda:0"), devices=1, mishaps={0: Mishap(1, misplaces="bias")})
+    code, message = job.check().refusal
+    assert code == c_api.INVALID
+    assert "'bias'" in message
+    assert "cuda:0" in message
+
+
+def growth(outcome, counter):
+    """Over the steps that follow the first three, which show every pattern of absent gradients."""
+    return outcome.counters[-1][counter] - outcome.counters[2][counter]
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("shard", "options"),
+    [
+        pytest.param("cuda:0", {"env": NO_NCCL}, id="device regions"),
+        pytest.param("cpu", {"env": NO_NCCL}, id="offload"),
+        pytest.param("cpu", {"transport": "grpc"}, id="grpc"),
+        pytest.param("cuda:0", {}, id="nccl"),
+    ],
+)
+def test_a_steady_step_never_waits_for_the_whole_gpu(shards, start_job, shard, options):
+    job = start_job(shards(shard), Work(steps=6, max_norm=MAX_NORM), **options)
+    job.check()
+    for outcome in (rank.outcome() for rank in job.ranks):
+        assert growth(outcome, "device_syncs") == 0
+        assert growth(outcome, "pageable_copies") == 0
+        assert growth(outcome, "launches") > 0
+        assert outcome.counters[-1]["contexts"] == 1
+
+
+@pytest.mark.standin
+def test_device_regions_keep_payloads_out_of_host_memory(shards, start_job):
+    work = Work(steps=4, model=WIDE_MODEL[:1])
+    outcome = start_job(shards("cuda:0"), work, devices=1).check()
+    own_copy = 4 * WIDE_MODEL[0].elements  # the test's, of the gradient in and of the weights out
+    assert growth(outcome, "bytes_to_host") - own_copy < own_copy / 100
+    assert growth(outcome, "bytes_to_device") - own_copy < own_copy / 100
+    assert outcome.counters[-1]["registrations"] == 0
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("on_shard", "on_trainer", "reason"),
+    [
+        pytest.param({}, {"STANDIN_NO_VMM": "1"}, "cuda:1 cannot", id="trainer without VMM"),
+        pytest.param({"STANDIN_NO_VMM": "1"}, {}, "cuda:0 cannot", id="shard without VMM"),
+        pytest.param({"STANDIN_NO_PEERS": "1"}, {}, "cuda:0 cannot", id="no peer access"),
+        pytest.param({"STANDIN_NO_SHARING": "1"}, {}, "region", id="import not shared"),
+    ],
+)
+def test_a_device_region_that_fails_its_check_gives_way_to_shared_memory(
+    own_shards, start_job, on_shard, on_trainer, reason
+):
+    job = start_job(own_shards("cuda:0", env=on_shard), devices=["cuda:1"], env=on_trainer)
+    job.check()
+    (path,) = (each["path"] for each in job.trainers()[0]["paths"])
+    assert path["transport"] == "TRANSPORT_SHARED_MEMORY"
+    assert reason in path["reason"]
+    assert path["reason"] in job.ranks[0].log()

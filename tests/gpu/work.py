@@ -1,0 +1,151 @@
+"""What the trainers of the C API's tests work on, and the result by NumPy's own arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+FROZEN = -1
+BUFFER = -2
+
+# With the usual tiny eps, AdamW ignores a gradient's scale, and so would hide a wrong mean.
+ADAMW = {"lr": 0.125, "beta1": 0.5, "beta2": 0.75, "eps": 1.0, "weight_decay": 0.0625}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    elements: int
+    dtype: str = "float32"
+    group: int = 0
+
+
+MODEL = (
+    Tensor("embedding", 24_007),
+    Tensor("bias", 1031),
+    Tensor("scalar", 1),
+    Tensor("empty", 0),
+    Tensor("half", 2051, "float16"),
+    Tensor("expert", 4099),
+    Tensor("frozen", 515, group=FROZEN),
+    Tensor("running_mean", 67, group=BUFFER),
+    Tensor("batches", 1, "int64", BUFFER),
+)
+# It gives each of three shards more than one bucket, and is slow on the stand-in.
+WIDE_MODEL = (Tensor("embedding", 400_003), *MODEL[1:])
+# Well below the norm of either's gradients.
+MAX_NORM = 50.0
+
+
+@dataclass(frozen=True)
+class Work:
+    steps: int = 3
+    model: tuple[Tensor, ...] = MODEL
+    max_norm: float | None = None
+    gradient_dtype: str | None = None
+    weight_dtype: str | None = None
+    # By step, the rank whose gradient is not finite.
+    overflows: Mapping[int, int] = field(default_factory=dict)
+
+    def values(self, tensor: Tensor, rank: int, step: int) -> np.ndarray:
+        """A rank's gradient or buffer at a step. Those of step -1 are its first weights."""
+        random = np.random.default_rng([self.model.index(tensor), rank, step + 1])
+        values = random.random(tensor.elements, np.float32) * 4 - 2
+        return (values * 1000 if tensor.dtype == "int64" else values).astype(tensor.dtype)
+
+    def gradient(self, tensor: Tensor, rank: int, step: int) -> np.ndarray | None:
+        """In turn, "expert" has one on every rank but the first, on none, and on all."""
+        idle = tensor.name == "expert" and (step % 3 == 1 or (step % 3 == 0 and rank == 0))
+        if idle or tensor.group < 0:
+            return None
+        values = self.values(tensor, rank, step)
+        if tensor == self.model[0] and self.overflows.get(step) == rank:
+            values[-1] = np.inf
+        return values
+
+
+@dataclass
+class Step:
+    """How a step ended for one trainer."""
+
+    applied: bool
+    ranks: list[int]
+    norm: float
+    weights: dict[str, np.ndarray]
+
+
+class _AdamW:
+    """One tensor's state, in float64."""
+
+    def __init__(self, weights: np.ndarray) -> None:
+        self.weights = weights.astype(np.float64)
+        self.first = self.second = 0.0
+        self.steps = 0
+
+    def step(self, gradient: np.ndarray) -> None:
+        lr, beta1, beta2, eps, weight_decay = ADAMW.values()
+        self.steps += 1
+        self.first = beta1 * self.first + (1 - beta1) * gradient
+        self.second = beta2 * self.second + (1 - beta2) * gradient**2
+        root = np.sqrt(self.second / (1 - beta2**self.steps))
+        change = self.first / (1 - beta1**self.steps) / (root + eps)
+        self.weights = self.weights * (1 - lr * weight_decay) - lr * change
+
+
+def _mean_gradients(work: Work, ranks: list[int], step: int) -> dict[str, np.ndarray]:
+    means = {}
+    for tensor in work.model:
+        given = [each for rank in ranks if (each := work.gradient(tensor, rank, step)) is not None]
+        if given:
+            means[tensor.name] = np.sum(given, axis=0, dtype=np.float64) / len(ranks)
+    return means
+
+
+def reference(work: Work, members: Iterable[list[int]]) -> Iterator[Step]:
+    """The steps that `members`, a list of ranks for each, should make."""
+    parameters = [tensor for tensor in work.model if tensor.group != BUFFER]
+    buffers = [tensor for tensor in work.model if tensor.group == BUFFER]
+    states = {tensor.name: _AdamW(work.values(tensor, 0, -1)) for tensor in parameters}
+    for step, ranks in enumerate(members):
+        means = _mean_gradients(work, ranks, step)
+        norm = float(np.sqrt(sum(np.sum(mean**2) for mean in means.values())))
+        applied, weights = bool(np.isfinite(norm)), {}
+        if applied:
+            scale = min(1.0, work.max_norm / (norm + 1e-6)) if work.max_norm else 1.0
+            for name, mean in means.items():
+                states[name].step(mean * scale)
+            weights = {tensor.name: work.values(tensor, ranks[0], step) for tensor in buffers}
+        weights |= {name: state.weights for name, state in states.items()}
+        yield Step(applied, ranks, norm, weights)
+
+
+def assert_right(work: Work, steps: list[Step]) -> None:
+    """Every step was made, and is within rounding of the reference for the members it reports."""
+    assert len(steps) == work.steps
+    narrow = work.gradient_dtype or work.weight_dtype
+    expectations = reference(work, [step.ranks for step in steps])
+    for number, (step, expected) in enumerate(zip(steps, expectations, strict=True)):
+        assert step.applied == expected.applied
+        if work.max_norm and step.applied:
+            np.testing.assert_allclose(step.norm, expected.norm, rtol=1e-3 if narrow else 1e-5)
+        for name, values in expected.weights.items():
+            actual = step.weights[name]
+            tolerance = 1e-2 if narrow else 2e-3 if actual.dtype == np.float16 else 2e-6
+            np.testing.assert_allclose(
+                actual, values, rtol=0, atol=tolerance, err_msg=f"{name} after step {number}"
+            )
+
+
+def assert_same_bits(steps: list[Step], others: list[Step]) -> None:
+    for number, (step, other) in enumerate(zip(steps, others, strict=True)):
+        assert (step.applied, step.ranks) == (other.applied, other.ranks)
+        if step.applied:
+            assert step.norm == other.norm
+            different = [
+                name
+                for name, values in step.weights.items()
+                if values.tobytes() != other.weights[name].tobytes()
+            ]
+            assert not different, f"after step {number}"
