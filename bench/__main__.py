@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 
 from bench.exchange import run_exchange
+from bench.gpu import run_gpu
 from bench.kernel import run_kernel
 from bench.options import Options, parse_options
 from bench.processes import ENVIRONMENT, prepare_environment
@@ -17,6 +18,7 @@ WORKS: dict[str, Callable[[Options], Section]] = {
     "host": functools.partial(run_exchange, HOST),
     "tiny": functools.partial(run_exchange, TINY),
     "kernel": run_kernel,
+    "gpu": run_gpu,
 }
 
 

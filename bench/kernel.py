@@ -19,9 +19,12 @@ PASSES = 10
 COLUMNS = ["Threads", "Device", "Stepwell, G/s", "torch fused, G/s", "Speed against torch"]
 
 
-def time_stepwell(programs: Path, threads: int, passes: int) -> tuple[str, list[float]]:
+def time_stepwell(
+    programs: Path, elements: int, threads: int, passes: int, device: str
+) -> tuple[str, list[float]]:
     """Returns the device's name, and the seconds of each pass."""
-    command = [str(programs / "stepwell-bench-kernel"), *map(str, (ELEMENTS, threads, passes + 1))]
+    arguments = (programs / "stepwell-bench-kernel", elements, threads, passes + 1, device)
+    command = list(map(str, arguments))
     answer = json.loads(subprocess.check_output(command, timeout=TRIAL_TIMEOUT_SECONDS))
     return answer["device"], answer["seconds"][1:]  # the first pass faults the moments in
 
@@ -53,7 +56,7 @@ def add_row(section: Section, threads: int, passes: int, options: Options) -> No
     theirs: list[float] = []
     for index in range(options.rounds):
         progress(f"kernel, threads={threads}: round {index + 1} of {options.rounds}")
-        device, seconds = time_stepwell(options.programs, threads, passes)
+        device, seconds = time_stepwell(options.programs, ELEMENTS, threads, passes, "cpu")
         ours += seconds
         theirs += time_torch(threads, passes)
     our_rate, their_rate = (ELEMENTS / statistics.median(each) / 1e9 for each in (ours, theirs))

@@ -1,9 +1,12 @@
 """The benchmark's command line."""
 
 import argparse
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,7 @@ class Options:
     rounds: int
     steps: int | None
     shards: int
+    device: str
     json: Path | None
     programs: Path
 
@@ -23,6 +27,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda:(0|[1-9]\d?)", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a device; give cuda:K or cpu")
+    return text
+
+
 def build_parser(works: Collection[str], systems: Collection[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
@@ -30,7 +40,12 @@ def build_parser(works: Collection[str], systems: Collection[str]) -> argparse.A
         epilog="For a quick look: scripts/bench host --systems stepwell,ddp --rounds 1",
     )
     add = parser.add_argument
-    add("works", nargs="*", metavar="WORK", help=f"any of {', '.join(works)} (default: all)")
+    add(
+        "works",
+        nargs="*",
+        metavar="WORK",
+        help=f"any of {', '.join(works)} (default: all that can run here)",
+    )
     add(
         "--systems",
         type=lambda names: names.split(","),
@@ -41,6 +56,7 @@ def build_parser(works: Collection[str], systems: Collection[str]) -> argparse.A
     add("--rounds", type=positive, default=2, metavar="N", help="turns for each (default: 2)")
     add("--steps", type=positive, metavar="N", help="timed steps in a turn (default: by work)")
     add("--shards", type=positive, default=2, metavar="N", help="Stepwell's shards (default: 2)")
+    add("--device", type=device, default="cuda:0", help="for gpu: cuda:K, or cpu to rehearse it")
     add("--json", type=Path, metavar="FILE", help="also write every measurement to FILE")
     add("--programs", type=Path, required=True, help=argparse.SUPPRESS)  # the build's bin folder
     return parser
@@ -49,7 +65,8 @@ def build_parser(works: Collection[str], systems: Collection[str]) -> argparse.A
 def parse_options(works: Collection[str], systems: Collection[str]) -> Options:
     parser = build_parser(works, systems)
     arguments = parser.parse_intermixed_args()
-    arguments.works = arguments.works or list(works)
+    if not arguments.works:
+        arguments.works = [name for name in works if name != "gpu" or torch.cuda.device_count()]
     for kind, asked, known in (
         ("work", arguments.works, works),
         ("system", arguments.systems, systems),

@@ -57,10 +57,11 @@ def run_workers(function: Callable[..., None], count: int, *arguments: object) -
 
 
 @contextlib.contextmanager
-def local_cluster(programs: Path, shards: int) -> Iterator[str]:
+def local_cluster(programs: Path, shards: int, device: str) -> Iterator[str]:
     """Yields the address of new shards, which stop when our end of their command's input closes."""
     hold_open = ["sh", "-c", 'echo "$STEPWELL_ADDRESS" && exec cat']
-    command = [str(programs / "stepwell"), "local", "--shards", str(shards), "--", *hold_open]
+    command = ["env", f"STEPWELL_DEVICE={device}", str(programs / "stepwell"), "local"]
+    command += ["--shards", str(shards), "--", *hold_open]
     with tempfile.TemporaryFile("w+") as log:
         try:
             with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True) as local:

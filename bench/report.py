@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-TEXT_COLUMNS = {"System", "Settings", "Device"}  # the rest hold figures, and align right
+# The rest hold figures, and align right.
+TEXT_COLUMNS = {"System", "Settings", "Device", "Measure", "Beside", "Target", "Result"}
 
 
 @dataclass
@@ -29,6 +30,13 @@ def progress(line: str) -> None:
     print(line.rstrip(), file=sys.stderr, flush=True)
 
 
+def installed_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "none"
+
+
 def describe_machine(programs: Path) -> dict[str, str]:
     version = subprocess.check_output([programs / "stepwell", "--version"], text=True)
     model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
@@ -41,7 +49,7 @@ def describe_machine(programs: Path) -> dict[str, str]:
         "Linux": platform.release(),
         "Python": platform.python_version(),
         "PyTorch": torch.__version__,
-        "fairscale": importlib.metadata.version("fairscale"),
+        "fairscale": installed_version("fairscale"),
         "Stepwell": version.split()[-1],
     }
 

@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fairscale.nn.data_parallel import ShardedDataParallel  # type: ignore[import-untyped]
-from fairscale.optim import OSS  # type: ignore[import-untyped]
 from torch import nn
 from torch.distributed import get_world_size
 from torch.distributed.device_mesh import init_device_mesh
@@ -69,6 +67,10 @@ def rig_zero(model: nn.Module, **settings: Any) -> Rig:
 
 
 def rig_oss(model: nn.Module, **settings: Any) -> Rig:
+    # Imported here, so that every other system and work runs without it.
+    from fairscale.nn.data_parallel import ShardedDataParallel  # type: ignore[import-untyped]
+    from fairscale.optim import OSS  # type: ignore[import-untyped]
+
     optimizer = OSS(list(model.parameters()), AdamW, fused=True, **ADAMW)
     sharded = ShardedDataParallel(
         model, optimizer, broadcast_buffers=False, auto_refresh_trainable=False, **settings

@@ -37,7 +37,7 @@ def run_trial(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stepwell-bench-")))
         environment = {}
         if system.role == "stepwell":
-            cluster = local_cluster(options.programs, options.shards)
+            cluster = local_cluster(options.programs, options.shards, "cpu")
             environment["STEPWELL_ADDRESS"] = stack.enter_context(cluster)
         barrier = WORKERS.Barrier(work.trainers)
         assignment = Assignment(work, system, settings, environment, reference, folder, barrier)

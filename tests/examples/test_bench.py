@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from bench import gpu
 from bench.model import build_model
 from bench.reference import TOLERANCE, largest_error, reference_weights
 from bench.works import ADAMW, TINY
@@ -16,10 +17,10 @@ import harness
 WORK = dataclasses.replace(TINY, warmup_steps=3, timed_steps=2)
 
 
-def run_benchmark(tmp_path: Path, *launch: str, systems: str):
+def run_benchmark(tmp_path: Path, *launch: str, systems: str = "stepwell", work=("tiny",)):
     report = tmp_path / "report.json"
     result = harness.run(
-        *(sys.executable, *launch, "tiny", f"--systems={systems}", "--rounds=1", "--steps=2"),
+        *(sys.executable, *launch, *work, f"--systems={systems}", "--rounds=1", "--steps=2"),
         *(f"--programs={harness.CLI.parent}", f"--json={report}"),
         env={
             "PYTHONPATH": f"{harness.ROOT}:{harness.ROOT / 'client' / 'python'}",
@@ -51,6 +52,35 @@ def test_a_run_fails_if_the_weights_differ(tmp_path: Path):
     assert result.returncode == 1
     assert "**failed**" in result.stdout
     assert "Stepwell failed on tiny: a weight is" in report["failures"][0]
+
+
+def test_the_gpu_work_rehearses_on_the_cpu_without_fairscale_and_claims_nothing(tmp_path: Path):
+    launch = "import runpy, sys; sys.modules['fairscale'] = None; "
+    launch += "runpy.run_module('bench', run_name='__main__')"
+    result, report = run_benchmark(tmp_path, "-c", launch, work=("gpu", "--device=cpu"))
+    assert result.returncode == 0, result.stderr
+    figures = report["works"]["gpu"]
+    assert (figures["on_gpu"], figures["transport"]) == (False, "shared memory")
+    assert figures["error"] <= TOLERANCE
+    assert "no GPU figure" in result.stdout
+    assert result.stdout.count("| not a GPU |") == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "failure"),
+    [
+        ({}, None),
+        ({"copy_seconds": [0.84]}, "0.84x a copy"),
+        ({"torch_pass_seconds": [0.99]}, "0.99x torch's fused pass"),
+        ({"step_seconds": [3.1]}, "3.10x torch's fused step"),
+        ({"error": 1e-5}, "a weight is 1.0e-05"),
+    ],
+)
+def test_the_gpu_work_fails_for_each_target_that_it_misses(change, failure):
+    passes = {"pass_seconds": [1.0], "copy_seconds": [0.86], "torch_pass_seconds": [1.01]}
+    figures = gpu.Figures(**passes, step_seconds=[2.9], torch_step_seconds=[1.0])
+    section = gpu.tabulate(dataclasses.replace(figures, **change), gpu.FULL, on_gpu=True)
+    assert [failure in each for each in section.failures] == ([True] if failure else [])
 
 
 def error_after_training(*, scale=1 / WORK.trainers, ranks=(0, 1), steps=(0, 1, 2, 3, 4), **adamw):

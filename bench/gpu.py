@@ -1,0 +1,214 @@
+"""Times Stepwell on one GPU against its targets: the AdamW pass, and then a whole step."""
+
+import json
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+import stepwell
+from bench.kernel import time_stepwell
+from bench.model import Architecture, build_model
+from bench.options import Options
+from bench.processes import TrialError, local_cluster
+from bench.reference import TOLERANCE, largest_error
+from bench.report import Section, progress
+from bench.works import ADAMW, HOST, TINY
+
+COLUMNS = ["Measure", "Stepwell", "Beside", "Theirs", "Ratio", "Target", "Result"]
+# A pass reads a gradient, a weight and two moments, and writes all but the gradient.
+PASS_BYTES_PER_ELEMENT = 7 * 4
+SHARE_OF_COPY = 0.85
+MOST_TORCH_STEPS = 3.0
+TIMINGS = 10
+WARMUPS = 3
+# Queued back to back, so that a peer's pass is charged nothing for Python or for launching.
+CALLS_IN_A_TIMING = 5
+
+
+@dataclass(frozen=True)
+class Size:
+    elements: int  # in the pass
+    architecture: Architecture  # for the whole step
+
+
+FULL = Size(2**28, HOST.architecture)
+REHEARSAL = Size(2**20, TINY.architecture)
+
+
+@dataclass
+class Figures:
+    device: str = ""
+    transport: str = ""
+    parameters: int = 0
+    error: float = 0.0
+    pass_seconds: list[float] = field(default_factory=list)
+    copy_seconds: list[float] = field(default_factory=list)
+    torch_pass_seconds: list[float] = field(default_factory=list)
+    step_seconds: list[float] = field(default_factory=list)
+    torch_step_seconds: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    measure: str
+    unit: str
+    ours: float
+    peer: str
+    theirs: float
+    target: float  # for ours over theirs: the least for a bandwidth, and the most for a time
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.theirs
+
+    @property
+    def met(self) -> bool:
+        return self.ratio <= self.target if self.unit == "ms" else self.ratio >= self.target
+
+    def row(self, *, judged: bool) -> list[str]:
+        ours, theirs = (f"{figure:,.2f} {self.unit}" for figure in (self.ours, self.theirs))
+        target = f"at {'most' if self.unit == 'ms' else 'least'} {self.target:.2f}x"
+        result = ("met" if self.met else "**missed**") if judged else "not a GPU"
+        return [self.measure, ours, self.peer, theirs, f"{self.ratio:.2f}x", target, result]
+
+
+def time_calls(call: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    """Seconds for each call, from an idle device to an idle device."""
+    wait_for(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    wait_for(device)
+    return (time.perf_counter() - start) / calls
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def time_peer(call: Callable[[], object], device: torch.device, timings: int) -> list[float]:
+    time_calls(call, device, WARMUPS)
+    return [time_calls(call, device, CALLS_IN_A_TIMING) for _ in range(timings)]
+
+
+def time_copy(elements: int, device: torch.device, timings: int) -> list[float]:
+    """A copy that reads and writes as many bytes, in all, as a pass does."""
+    source = torch.rand(elements * PASS_BYTES_PER_ELEMENT // 8, device=device)
+    target = torch.empty_like(source)
+    return time_peer(lambda: target.copy_(source), device, timings)
+
+
+def time_torch_pass(elements: int, device: torch.device, timings: int) -> list[float]:
+    weight = torch.rand(elements, device=device, requires_grad=True)
+    weight.grad = torch.rand_like(weight)
+    return time_peer(torch.optim.AdamW([weight], fused=True).step, device, timings)
+
+
+def race_passes(figures: Figures, size: Size, device: torch.device, options: Options) -> None:
+    timings = options.steps or TIMINGS
+    for index in range(options.rounds):
+        progress(f"gpu: the pass, round {index + 1} of {options.rounds}")
+        figures.device, seconds = time_stepwell(
+            options.programs, size.elements, torch.get_num_threads(), timings, options.device
+        )
+        figures.pass_seconds += seconds
+        figures.copy_seconds += time_copy(size.elements, device, timings)
+        torch.cuda.empty_cache()
+        figures.torch_pass_seconds += time_torch_pass(size.elements, device, timings)
+        torch.cuda.empty_cache()
+
+
+def time_steps(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, batches: list[torch.Tensor]
+) -> list[float]:
+    seconds = []
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).sum().backward()
+        seconds.append(time_calls(optimizer.step, batch.device))
+    return seconds[WARMUPS:]
+
+
+def transport_taken(address: str, options: Options) -> str:
+    command = [str(options.programs / "stepwell"), "status", "--json", "--address", address]
+    (job,) = json.loads(subprocess.check_output(command))["jobs"]
+    name: str = job["trainers"][0]["paths"][0]["path"]["transport"]
+    return name.removeprefix("TRANSPORT_").replace("_", " ").lower()
+
+
+def race_steps(figures: Figures, size: Size, device: torch.device, options: Options) -> None:
+    progress("gpu: the whole step")
+    steps = WARMUPS + options.rounds * (options.steps or TIMINGS)
+    batches = [size.architecture.batch(0, step).to(device) for step in range(steps)]
+    ours, theirs = (build_model(size.architecture).to(device) for _ in range(2))
+    fused = torch.optim.AdamW(theirs.parameters(), fused=True, **ADAMW)
+    figures.torch_step_seconds = time_steps(theirs, fused, batches)
+    with local_cluster(options.programs, 1, options.device) as address:
+        wrapped = torch.optim.AdamW(ours.parameters(), **ADAMW)
+        optimizer = stepwell.ShardedOptimizer(
+            ours, wrapped, address=address, rank=0, world_size=1, timeout=60
+        )
+        try:
+            figures.step_seconds = time_steps(ours, optimizer, batches)
+            figures.transport = transport_taken(address, options)
+        finally:
+            optimizer.close()
+    figures.parameters = sum(weight.numel() for weight in ours.parameters())
+    figures.error = largest_error(ours.parameters(), theirs.parameters())
+
+
+def compare(figures: Figures, size: Size) -> list[Comparison]:
+    gigabytes = size.elements * PASS_BYTES_PER_ELEMENT / 1e9
+    ours, copy, fused = (
+        gigabytes / statistics.median(each)
+        for each in (figures.pass_seconds, figures.copy_seconds, figures.torch_pass_seconds)
+    )
+    step, alone = (
+        1e3 * statistics.median(each) for each in (figures.step_seconds, figures.torch_step_seconds)
+    )
+    return [
+        Comparison("AdamW pass", "GB/s", ours, "a copy", copy, SHARE_OF_COPY),
+        Comparison("AdamW pass", "GB/s", ours, "torch's fused pass", fused, 1.0),
+        Comparison("Whole step", "ms", step, "torch's fused step", alone, MOST_TORCH_STEPS),
+    ]
+
+
+def tabulate(figures: Figures, size: Size, *, on_gpu: bool) -> Section:
+    caption = (
+        f"{'On' if on_gpu else 'A rehearsal, and no GPU figure: on'} {figures.device}. The pass is "
+        f"over {size.elements:,} parameters, and bandwidths count bytes read and written. Only "
+        "Stepwell's pass is charged for its launch. The whole step is optimizer.step() on "
+        f"{figures.parameters:,} parameters, with one shard on the same device, reached by "
+        f"{figures.transport}; its weights end within {figures.error:.0e} of torch's. "
+        f"Medians of {len(figures.step_seconds)}."
+    )
+    comparisons = compare(figures, size)
+    rows = [each.row(judged=on_gpu) for each in comparisons]
+    failures = [
+        f"gpu missed a target: {each.measure} is {each.ratio:.2f}x {each.peer}, for {each.target}x"
+        for each in comparisons
+        if on_gpu and not each.met
+    ]
+    if figures.error > TOLERANCE:
+        failures.append(f"gpu failed: a weight is {figures.error:.1e} from torch.optim's")
+    return Section(caption, COLUMNS, rows, {"on_gpu": on_gpu, **vars(figures)}, failures)
+
+
+def run_gpu(options: Options) -> Section:
+    device, figures = torch.device(options.device), Figures()
+    on_gpu = device.type == "cuda"
+    size = FULL if on_gpu else REHEARSAL
+    try:
+        if on_gpu and device.index >= torch.cuda.device_count():
+            raise TrialError(f"PyTorch finds no {device}; choose another --device, or another work")
+        race_passes(figures, size, device, options)
+        race_steps(figures, size, device, options)
+    except (TrialError, RuntimeError, OSError, subprocess.SubprocessError) as error:
+        # The pass's figures may be whole even so.
+        return Section("Not measured.", COLUMNS, [], vars(figures), [f"gpu failed: {error}"])
+    return tabulate(figures, size, on_gpu=on_gpu)
