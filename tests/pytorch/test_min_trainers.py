@@ -61,7 +61,7 @@ def assert_follow_their_members(results):
 @pytest.mark.parametrize("transport", ["auto", "grpc"])
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_the_survivors_go_on_without_a_lost_trainer(fate, transport, cluster, start):
-    started = cluster(2, flags=["--lease", "1"])
+    started = cluster(2, flags=["--lease", "2"])
     first, lost, last = start_all(start, started, {1: 2}, transport=transport)
     wait_until(lambda: started.job()["late_ranks"] == [1])
     os.kill(lost.pid, fate)

@@ -1,0 +1,301 @@
+"""ShardedOptimizer on CUDA models gives what torch.optim gives, by every path.
+
+PyTorch cannot use a simulated GPU. So on the stand-in these same bodies run with the model on the
+CPU, and only the shards on GPUs.
+"""
+
+import contextlib
+import copy
+import itertools
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+
+import stepwell
+from gpu import machines
+from pytorch.processes import Processes, pause
+from pytorch.recipes import (
+    AWKWARD_SHAPES,
+    Recipe,
+    assert_all_match,
+    assert_matches,
+    assert_same_bits,
+    joined,
+    random_gradients,
+    reference,
+    rule,
+    tensors,
+    train,
+)
+from pytorch.scaled import MANNERS, assert_skipped_together, train_scaled
+
+NO_NCCL = {"STEPWELL_NCCL_LIBRARY": "none"}
+# Of the GPU's clock: about 50 milliseconds.
+BUSY_CYCLES = 100_000_000
+
+NESTEROV = rule(SGD, lr=0.02, momentum=0.8, nesterov=True, weight_decay=0.1, maximize=True)
+# With its usual epsilon, Adam would magnify the rounding of a sum that NCCL makes in its own order.
+AMSGRAD = rule(Adam, lr=0.02, betas=(0.9, 0.5), eps=0.01, amsgrad=True, weight_decay=0.1)
+CLIPPED = Recipe(optimizer=AMSGRAD, steps=3, clips=((1e5, 1.0), (50.0, 2.0), (0.1, math.inf)))
+RECIPES = [
+    Recipe(optimizer=rule(SGD, lr=0.02), steps=3),
+    Recipe(optimizer=NESTEROV, steps=3),
+    Recipe(optimizer=rule(Adam, lr=0.02), steps=3),
+    Recipe(optimizer=rule(AdamW, lr=0.02, weight_decay=0.1), steps=3),
+    CLIPPED,
+]
+
+_job_numbers = itertools.count()
+
+
+def require_cuda_in_torch():
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch cannot use the GPU")
+
+
+@pytest.fixture
+def job():
+    return f"torch-{next(_job_numbers)}"
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def start(machine, processes, job):
+    """`start(cluster, world_size, function, ...)` starts the ranks, each with its `device`."""
+    if machine.real:
+        require_cuda_in_torch()
+
+    def start_rank(cluster, rank, world_size, function, *arguments, env=None, **keywords):
+        variables = machine.nccl_environment(rank, world_size)
+        # The library must find PyTorch's own NCCL unaided, as it does for users.
+        del variables["STEPWELL_NCCL_LIBRARY"]
+        variables |= {"STEPWELL_LIBRARY": str(machine.library), **(env or {})}
+        keywords |= {"address": cluster and cluster.address, "job": job}
+        keywords |= {"rank": rank, "world_size": world_size}
+        device = machine.device(rank) if machine.real else "cpu"
+        return processes.start(function, *arguments, device=device, env=variables, **keywords)
+
+    def start_ranks(cluster, world_size, *arguments, **keywords):
+        ranks = range(world_size)
+        return [start_rank(cluster, rank, world_size, *arguments, **keywords) for rank in ranks]
+
+    return start_ranks
+
+
+def results(ranks):
+    return [rank.result() for rank in ranks]
+
+
+def pause_after_the_second_step(_model, _optimizer):
+    return lambda step: step == 1 and pause()
+
+
+def look_at_trainers(ranks, cluster, job):
+    """Return each one's TrainerStatus at its pause, and let them go on."""
+    for rank in ranks:
+        rank.wait_for_pause()
+    trainers = cluster.job(job)["trainers"]
+    for rank in ranks:
+        rank.proceed()
+    return trainers
+
+
+def train_each(recipes, job, **keywords):
+    """All in one process, since starting CUDA takes longer than any of them."""
+    return [train(each, job=f"{job}-{index}", **keywords) for index, each in enumerate(recipes)]
+
+
+@pytest.mark.parametrize(
+    ("shard", "asked", "taken"),
+    [
+        pytest.param("cuda:0", "auto", "DEVICE_MEMORY", id="gpu shards"),
+        pytest.param("cpu", "auto", "SHARED_MEMORY", id="cpu shards"),
+        pytest.param("cuda:0", "grpc", "GRPC", id="grpc"),
+    ],
+)
+def test_each_rule_and_clip_matches_torch(machine, shards, start, job, shard, asked, taken):
+    recipes = [RECIPES[0]._replace(schedule=pause_after_the_second_step), *RECIPES[1:]]
+    ranks = start(shards(shard), 2, train_each, recipes, transport=asked, env=NO_NCCL)
+    first, _ = look_at_trainers(ranks, shards(shard), f"{job}-0")
+    for recipe, *outcomes in zip(RECIPES, *results(ranks), strict=True):
+        assert_all_match(outcomes, recipe)
+    if not machine.real:
+        taken = taken.replace("DEVICE", "SHARED")
+    assert [each["path"]["transport"] for each in first["paths"]] == [f"TRANSPORT_{taken}"]
+
+
+@pytest.mark.parametrize(("world_size", "shard"), [(2, "cuda:0"), (3, "cuda:0"), (2, "cpu")])
+def test_ranks_that_sum_by_nccl_match_torch(machine, shards, start, job, world_size, shard):
+    recipe = CLIPPED._replace(schedule=pause_after_the_second_step)
+    ranks = start(shards(shard), world_size, train, recipe)
+    trainers = look_at_trainers(ranks, shards(shard), job)
+    assert_all_match(results(ranks), CLIPPED)
+    for trainer in trainers:
+        assert trainer["nccl_ranks"] == (world_size if machine.real else 0), trainer["nccl_reason"]
+
+
+def test_a_private_shard_keeps_the_state_on_the_gpu(machine, start):
+    # A private shard follows the model, so the stand-in's must be told.
+    env = {"STEPWELL_DEVICE": "" if machine.real else "cuda:0"}
+    (rank,) = start(None, 1, train, CLIPPED, env=env)
+    assert_matches(rank.result(), reference(CLIPPED))
+    assert f"reached by {'device' if machine.real else 'shared'} memory" in rank.log()
+
+
+def in_bfloat16_and_back():
+    return tensors(*AWKWARD_SHAPES, dtype=torch.bfloat16).float()
+
+
+def gradients_in_bfloat16(model, rank, step):
+    random_gradients(model, rank, step)
+    for parameter in model:
+        parameter.grad = parameter.grad.bfloat16().to(parameter.dtype)
+
+
+def train_then_read_masters(recipe, wire, **keywords):
+    rounded = train(recipe, **wire, **keywords).weights
+    masters = train(recipe, resume=True, **keywords).weights
+    return rounded, masters
+
+
+def test_bfloat16_on_the_wire_rounds_as_torch_rounds(shards, start):
+    wire = {"gradient_dtype": torch.bfloat16, "weight_dtype": torch.bfloat16}
+    (rank,) = start(shards("cuda:0"), 1, train_then_read_masters, Recipe(), wire)
+    rounded, masters = rank.result()
+    assert_matches(masters, reference(Recipe(backward=gradients_in_bfloat16)).weights)
+    assert_same_bits(rounded, {name: each.bfloat16().float() for name, each in masters.items()})
+
+
+def test_a_bfloat16_model_follows_float32_masters(shards, start):
+    recipe = Recipe(partial(tensors, *AWKWARD_SHAPES, dtype=torch.bfloat16), NESTEROV)
+    first, second = results(start(shards("cuda:0"), 2, train, recipe, env=NO_NCCL))
+    masters = reference(Recipe(in_bfloat16_and_back, NESTEROV, gradients_in_bfloat16), 2).weights
+    assert_same_bits(first, second)
+    # Half a unit in the last place, and a little for a master that is next to a tie.
+    torch.testing.assert_close(first.weights, masters, rtol=0.004, atol=1e-6, check_dtype=False)
+
+
+@contextlib.contextmanager
+def side_stream(device):
+    """Work on a stream that is ordered with no other, from here on."""
+    if device == "cpu":
+        yield
+        return
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        yield
+
+
+def keep_the_stream_busy(device, cycles=BUSY_CYCLES):
+    if device != "cpu":
+        torch.cuda._sleep(cycles)
+
+
+def convolutions():
+    """Some of its weights and gradients are not row-major, and it has buffers."""
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 4, 3))
+    return model.to(memory_format=torch.channels_last)
+
+
+def train_beside_a_twin_on_a_side_stream(device, **keywords):
+    """The twin is stepped by torch.optim. The model's gradients are late, as after a long backward
+    pass, so a call that ignored the stream would read zeros."""
+    recipe = Recipe(convolutions, NESTEROV)
+    with joined(recipe, device, **keywords) as (model, optimizer), side_stream(device):
+        twin = copy.deepcopy(model)
+        plain = recipe.optimizer(twin)
+        for _ in range(recipe.steps):
+            plain.zero_grad()
+            twin(torch.randn(4, 3, 9, 9, device=device)).square().mean().backward()
+            for ours in model.parameters():
+                ours.grad = torch.zeros_like(ours)
+            keep_the_stream_busy(device)
+            for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+                ours.grad.copy_(theirs.grad)
+            for ours, theirs in zip(model.buffers(), twin.buffers(), strict=True):
+                ours.copy_(theirs)
+            optimizer.step()
+            plain.step()
+        assert not model[0].weight.is_contiguous()
+        return model.cpu().state_dict(), twin.cpu().state_dict()
+
+
+@pytest.mark.parametrize(("shard", "transport"), [("cuda:0", "auto"), ("cpu", "grpc")])
+def test_channels_last_on_a_busy_side_stream_matches_torch(shards, start, shard, transport):
+    (rank,) = start(shards(shard), 1, train_beside_a_twin_on_a_side_stream, transport=transport)
+    assert_matches(*rank.result())
+
+
+def train_scaled_in_each_manner(job, **keywords):
+    return [train_scaled(each, job=f"{job}-{n}", **keywords) for n, each in enumerate(MANNERS)]
+
+
+def test_every_rank_skips_the_step_that_overflowed_on_one(shards, start):
+    ranks = start(shards("cuda:0"), 2, train_scaled_in_each_manner, env=NO_NCCL)
+    for manner, *outcomes in zip(MANNERS, *results(ranks), strict=True):
+        assert_skipped_together(outcomes, manner)
+
+
+# ---- What only a real CUDA tensor can show
+
+
+@pytest.fixture
+def on_hardware(processes):
+    """`on_hardware(function)` returns what it does, as a lone trainer with a private shard."""
+    env = {"STEPWELL_LIBRARY": str(machines.hardware().library), "STEPWELL_DEVICE": ""}
+    require_cuda_in_torch()
+    return lambda function: processes.start(function, env=env).result()
+
+
+def step_while_another_stream_is_busy():
+    with joined(Recipe(convolutions), "cuda:0") as (model, optimizer):
+        random_gradients(model, 0, 0)
+        # The first steps allocate memory and load kernels, which may wait for the whole device.
+        for _ in range(3):
+            optimizer.clip_grad_norm_(1.0)
+            optimizer.step()
+        other = torch.cuda.Stream()
+        with torch.cuda.stream(other):
+            keep_the_stream_busy("cuda:0", 60 * BUSY_CYCLES)
+        torch.cuda.set_sync_debug_mode("error")
+        norm = optimizer.clip_grad_norm_(1.0)
+        optimizer.step()
+        torch.cuda.set_sync_debug_mode("default")
+        return other.query(), str(norm.device)
+
+
+@pytest.mark.gpu
+def test_a_step_waits_for_no_other_stream_and_its_norm_is_on_the_gpu(on_hardware):
+    assert on_hardware(step_while_another_stream_is_busy) == (False, "cuda:0")
+
+
+def make_each_mistake_then_step():
+    split = nn.Sequential(nn.Linear(2, 2).cuda(), nn.Linear(2, 2))
+    with pytest.raises(stepwell.Unsupported, match=r"1\.weight is on cpu.*cuda:0"):
+        stepwell.ShardedOptimizer(split, SGD(split.parameters()))
+    with joined(Recipe(), "cuda:0") as (model, optimizer):
+        random_gradients(model, 0, 0)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            model[0].grad.zero_()  # torch warns of an empty graph
+            with pytest.raises(stepwell.Unsupported, match="CUDA graph"):
+                optimizer.step()
+        optimizer.step()
+        model.cpu()
+        with pytest.raises(stepwell.Invalid, match="was on cuda:0 at set-up and is now on cpu"):
+            optimizer.step()
+        return optimizer.step_count
+
+
+@pytest.mark.gpu
+def test_a_split_model_a_graph_capture_and_a_moved_model_are_refused(on_hardware):
+    assert on_hardware(make_each_mistake_then_step) == 1
