@@ -320,6 +320,25 @@ stepwell_code stepwell_discard(stepwell_trainer *trainer, stepwell_status *statu
     return conclude(ok, &result, status);
 }
 
+stepwell_code stepwell_share_weights(stepwell_trainer *trainer, void **weights,
+                                     stepwell_memory **memory, stepwell_status *status)
+{
+    struct status result;
+    if (!weights || !memory)
+        return answer(STEPWELL_INVALID, "there is nowhere to put the addresses or the memory",
+                      status);
+    bool ok = check_member(trainer, &result);
+    if (ok)
+        *memory = (stepwell_memory *)trainer_share_weights(core_of(trainer), weights);
+    return conclude(ok, &result, status);
+}
+
+void stepwell_release(stepwell_memory *memory)
+{
+    if (memory)
+        backing_drop((struct backing *)memory);
+}
+
 stepwell_code stepwell_wait(stepwell_trainer *trainer, stepwell_status *status)
 {
     struct status result;

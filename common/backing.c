@@ -113,3 +113,15 @@ struct backing *backing_adopt(int descriptor, uint64_t bytes, struct status *sta
 {
     return check_file(descriptor, bytes, status) ? map(descriptor, false, bytes, status) : NULL;
 }
+
+void backing_hold(struct backing *backing)
+{
+    atomic_fetch_add(&backing->guests, 1);
+    madvise(backing->base, backing->bytes, MADV_DOFORK);
+}
+
+void backing_drop(struct backing *backing)
+{
+    if (atomic_fetch_sub(&backing->guests, 1) == 0)
+        backing->free(backing);
+}

@@ -1,6 +1,7 @@
 /* Memory that another process can map, given its descriptor. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdint.h>
 
 #include "common/status.h"
@@ -11,8 +12,15 @@ struct backing {
     uint64_t bytes;
     int descriptor; /* -1 if this process adopted it */
     bool on_device;
+    atomic_size_t guests; /* holders besides the first */
     void (*free)(struct backing *backing);
 };
+
+/* Adds a holder of one in host memory, who may keep anything there: so forked children get it. */
+void backing_hold(struct backing *backing);
+
+/* Frees it, unless it has other holders. Any thread may let go of one in host memory. */
+void backing_drop(struct backing *backing);
 
 /* In host memory: a sealed memfd, so it needs no /dev/shm and cannot shrink under a reader. */
 struct backing *backing_create(uint64_t bytes, struct status *status);

@@ -30,7 +30,7 @@ static uint64_t lay_out(struct region *region, const struct region_setup *setup)
         enum dtype gradient = tensor_dtype(tensor, setup->dtypes.gradient);
         enum dtype weight = tensor_dtype(tensor, setup->dtypes.weight);
         region->offsets[i][REGION_PUSH] = bytes;
-        if (own != weight || gradient != weight)
+        if (!setup->on_device || own != weight || gradient != weight)
             bytes += slot_bytes(tensor, dtype_bytes(own) > dtype_bytes(gradient)
                                             ? dtype_bytes(own)
                                             : dtype_bytes(gradient));
@@ -85,7 +85,7 @@ void region_free(struct region *region)
         return;
     if (!region->backing->on_device && region->device->ops->unpin)
         region->device->ops->unpin(region->device, region->backing->base);
-    region->backing->free(region->backing);
+    backing_drop(region->backing);
     free(region);
 }
 
@@ -95,9 +95,9 @@ Wire__Transport region_transport(const struct region *region)
                                       : WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY;
 }
 
-int region_descriptor(const struct region *region)
+struct backing *region_backing(const struct region *region)
 {
-    return region->backing->descriptor;
+    return region->backing;
 }
 
 static struct operand at_byte(const struct region *region, uint64_t offset, enum dtype dtype)

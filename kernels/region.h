@@ -1,8 +1,10 @@
 /* A region is memory that one trainer shares with the shards on its machine, in host memory or on
  * its GPU. Each shard touches only its own share.
  *
- * It holds a probe word for each shard, then a slot for each tensor. The trainer pushes into the
- * slot, and the new weights come back in the same place, unless their types differ. */
+ * It holds a probe word for each shard, then for each tensor a slot to push into and a slot for its
+ * new weights. In host memory the trainer may keep its weights in the second, and so copy nothing
+ * back. On a GPU, where memory is scarce and copies are quick, one slot serves as both if it can.
+ */
 #pragma once
 
 #include "common/share.h"
@@ -33,8 +35,7 @@ void region_free(struct region *region);
 
 Wire__Transport region_transport(const struct region *region);
 
-/* Of a region that this process created. */
-int region_descriptor(const struct region *region);
+struct backing *region_backing(const struct region *region);
 
 /* A piece, if its tensor is held as `dtype`. */
 struct operand region_piece(const struct region *region, enum region_area area,

@@ -139,3 +139,22 @@ struct trainer *trainer_join(const struct trainer_setup *setup, const struct arr
     joining_begin(trainer);
     return trainer;
 }
+
+struct backing *trainer_share_weights(struct trainer *trainer, void **weights)
+{
+    const struct model *model = model_of(trainer);
+    const struct region *region =
+        trainer->setup.device->host_memory ? trainer->depot.regions[false] : NULL;
+    for (uint32_t i = 0; i < model->count; i++) {
+        enum dtype dtype = (enum dtype)model->tensors[i]->dtype;
+        bool fits =
+            region && tensor_dtype(model->tensors[i], trainer->depot.dtypes.weight) == dtype;
+        weights[i] =
+            fits ? region_piece(region, REGION_WEIGHTS, &(struct piece){.tensor = i}, dtype).data
+                 : NULL;
+    }
+    if (!region)
+        return NULL;
+    backing_hold(region_backing(region));
+    return region_backing(region);
+}

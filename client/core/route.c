@@ -147,18 +147,23 @@ static void collect_piece(struct route *route, const struct cargo *cargo, const 
 {
     struct batch *batch = route->depot->batch;
     struct operand weights = locate(route, piece, route->depot->weights[piece->tensor]);
+    if (!reader) {
+        struct operand source =
+            region_piece(route->region, REGION_WEIGHTS, piece, cargo_dtype(cargo, piece));
+        if (weights.data && weights.data != source.data) {
+            batch_add(batch, piece->count);
+            batch_source(batch, source);
+            batch_sink(batch, weights);
+        }
+        return;
+    }
     if (!weights.data) {
-        if (reader)
-            payload_copy(reader, NULL, piece->count * dtype_bytes(cargo_dtype(cargo, piece)));
+        payload_copy(reader, NULL, piece->count * dtype_bytes(cargo_dtype(cargo, piece)));
         return;
     }
     for (uint64_t offset = 0; offset < piece->count;) {
         struct task *task = batch_add(batch, piece->count - offset);
-        if (reader)
-            batch_source_payload(batch, reader, cargo_dtype(cargo, piece));
-        else
-            batch_source(batch, region_piece(route->region, REGION_WEIGHTS, piece,
-                                             cargo_dtype(cargo, piece)));
+        batch_source_payload(batch, reader, cargo_dtype(cargo, piece));
         batch_sink(batch, operand_at(weights, offset));
         offset += task->count;
     }

@@ -73,7 +73,7 @@ static bool pass_region(struct route *route, struct status *status)
                                 status);
     if (!*region || !region_write_probe(*region, route->shard, route->ticket.words[0], status))
         return false;
-    handover.descriptor = region_descriptor(*region);
+    handover.descriptor = region_backing(*region)->descriptor;
     return depot->hand_over(route->socket, &handover, status);
 }
 

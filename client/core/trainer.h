@@ -67,6 +67,9 @@ bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64
                     struct status *status);
 void trainer_discard(struct trainer *trainer);
 
+/* As stepwell_share_weights(). The caller drops the backing, if there is one. */
+struct backing *trainer_share_weights(struct trainer *trainer, void **weights);
+
 /* Does a bounded amount of work. While it returns true, poll again without waiting. */
 bool trainer_poll(struct trainer *trainer, uint64_t now_ms);
 

@@ -149,6 +149,7 @@ typedef struct stepwell_report {
 } stepwell_report;
 
 typedef struct stepwell_trainer stepwell_trainer;
+typedef struct stepwell_memory stepwell_memory;
 
 /* Such as "0.1.0". */
 const char *stepwell_version(void);
@@ -197,6 +198,16 @@ stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *ar
  * any clip, as stepwell_discard() does. */
 stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                     stepwell_status *status);
+
+/* For speed on a CPU, after joining. Fills `weights` with the place where co-located shards write
+ * each tensor's new weights, or with NULL where there is none. Copy a tensor there and pass that
+ * address from then on, and steps have nothing to copy back. The places last until `*memory` is
+ * released, even past stepwell_close(), and a forked child shares them rather than copies them. */
+stepwell_code stepwell_share_weights(stepwell_trainer *trainer, void **weights,
+                                     stepwell_memory **memory, stepwell_status *status);
+
+/* From any thread. NULL is allowed. */
+void stepwell_release(stepwell_memory *memory);
 
 /* Goes on with the call that returned STEPWELL_PENDING, and returns as that call would. */
 stepwell_code stepwell_wait(stepwell_trainer *trainer, stepwell_status *status);

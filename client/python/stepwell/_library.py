@@ -123,6 +123,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_discard": (),
     "stepwell_step": (POINTER(Arrays),),
     "stepwell_push_weights": (POINTER(Arrays),),
+    "stepwell_share_weights": (POINTER(c_void_p), POINTER(c_void_p)),
     "stepwell_wait": (),
     "stepwell_get_report": (POINTER(Report),),
 }
@@ -142,6 +143,8 @@ def load() -> ctypes.CDLL:
     library.stepwell_open.argtypes = (POINTER(Options), POINTER(c_void_p), POINTER(Status))
     library.stepwell_close.argtypes = (c_void_p,)
     library.stepwell_close.restype = None
+    library.stepwell_release.argtypes = (c_void_p,)
+    library.stepwell_release.restype = None
     for name, arguments in _ARGUMENTS.items():
         getattr(library, name).argtypes = (c_void_p, *arguments, POINTER(Status))
     return library

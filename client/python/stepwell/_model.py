@@ -132,6 +132,15 @@ class Model:
             self._memory[slot.index] = slot.dense
             self._weights[slot.index] = slot.dense.data_ptr()
 
+    def share_weights(self) -> None:
+        """Move trained parameters to where the shards write, which saves a copy in every step."""
+        shared = self._trainer.share_weights(len(self._slots))
+        for slot in self._group_of:
+            buffer = shared.buffer(slot.index, slot.tensor.nbytes)
+            if buffer is not None and slot.can_move():
+                slot.move(buffer)
+        self._bind(list(self._group_of))
+
     def accept_weights(self) -> None:
         """Take in a call that wrote every tensor."""
         self._accept(list(self._parameters.values()), [slot.tensor for slot in self._slots])

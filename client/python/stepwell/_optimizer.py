@@ -114,6 +114,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._hyperparameters.update(self.param_groups)
         self._trainer.join(self._model.lend_weights())
         self._model.accept_weights()
+        self._model.share_weights()
 
     @property
     def step_count(self) -> int:

@@ -67,6 +67,20 @@ class Slot:
         # An alias keeps the memory alive even if the tensor's `.data` is replaced.
         self.dense = tensor.detach().contiguous()
 
+    def can_move(self) -> bool:
+        """Whether the tensor is all of its memory, and no alias would be left behind there."""
+        storage = self.tensor.untyped_storage()
+        whole = not self.staged and 0 < self.tensor.nbytes == storage.nbytes()
+        # The three are the tensor, `dense` and `storage`.
+        return (
+            whole and not storage.is_shared() and torch._C._storage_Use_Count(storage._cdata) == 3
+        )
+
+    def move(self, buffer: object) -> None:
+        """Keep the tensor's values in `buffer` from now on. It then needs binding."""
+        place = torch.frombuffer(buffer, dtype=self.dtype).view(self.shape)
+        self.tensor.data = place.copy_(self.dense)
+
     def is_bound(self) -> bool:
         """Whether `dense` is still the tensor's own memory."""
         tensor = self.find()

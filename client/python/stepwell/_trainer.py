@@ -44,6 +44,24 @@ def encode(text: str) -> bytes:
     return text.encode()
 
 
+class SharedWeights:
+    """Where co-located shards write new weights. It lasts as long as any buffer made from it."""
+
+    def __init__(self, library: ctypes.CDLL, count: int) -> None:
+        self.addresses = (ctypes.c_void_p * count)()
+        self.handle = ctypes.c_void_p()
+        # Not at exit, when other handlers may yet save the model.
+        weakref.finalize(self, library.stepwell_release, self.handle).atexit = False
+
+    def buffer(self, tensor: int, size: int) -> object | None:
+        """Return the tensor's place, of `size` bytes, if it has one."""
+        if not self.addresses[tensor]:
+            return None
+        buffer = (ctypes.c_char * size).from_address(self.addresses[tensor])
+        buffer.owner = self  # type: ignore[attr-defined]
+        return buffer
+
+
 class Trainer:
     """One trainer, closed at the latest when it is collected or the interpreter exits."""
 
@@ -89,6 +107,11 @@ class Trainer:
 
     def push_weights(self, loan: Loan) -> None:
         self._exchange(self._library.stepwell_push_weights, loan)
+
+    def share_weights(self, count: int) -> "SharedWeights":
+        shared = SharedWeights(self._library, count)
+        self._native.call(self._library.stepwell_share_weights, shared.addresses, shared.handle)
+        return shared
 
     def _exchange(self, function: Callable[..., int], loan: Loan, *arguments: float) -> None:
         self._native.loans.append(loan)
