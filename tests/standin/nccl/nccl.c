@@ -10,8 +10,8 @@
  * Faults are injected by variables, read at each call. CALL is init, reduce_scatter or all_gather,
  * and N counts the uses of it that this process makes while the variable is set.
  *
- *   STANDIN_NCCL_FAIL=CALL:N    an asynchronous error, once the other ranks are in the call
- *   STANDIN_NCCL_DIE=CALL:N     SIGKILL, at the same moment
+ *   STANDIN_NCCL_FAIL=CALL:N    an asynchronous error, and garbage for the other ranks
+ *   STANDIN_NCCL_DIE=CALL:N     SIGKILL, once the other ranks are in the call
  *   STANDIN_NCCL_WRONG=CALL:N   the last value received is wrong
  *   STANDIN_NCCL_VERSION=CODE   what ncclGetVersion gives, such as 21304 */
 #include <signal.h>
@@ -222,18 +222,20 @@ static size_t receive_bytes(const struct call *call)
 struct peers {
     bool done_with_last;
     bool posted;
+    bool finished;
     bool abandoned;
 };
 
 static struct peers look_at_peers(const struct call *call)
 {
-    struct peers peers = {.done_with_last = true, .posted = true};
+    struct peers peers = {.done_with_last = true, .posted = true, .finished = true};
     for (int rank = 0; rank < call->communicator->size; rank++) {
         const struct seat *seat = seat_of(call->communicator, rank);
         if (rank == call->communicator->rank)
             continue;
         peers.done_with_last &= seat->finished + 1 >= call->number;
         peers.posted &= seat->posted >= call->number;
+        peers.finished &= seat->finished >= call->number;
         peers.abandoned |= seat->abandoned == call->number;
     }
     return peers;
@@ -292,7 +294,10 @@ static bool advance(const struct call *call)
         return true;
     }
     if (is_fatal(call->fault)) {
-        if (peers.posted)
+        /* The worst order: the others have their garbage before anyone can have warned them. */
+        if (peers.posted && call->fault == FAULT_FAIL)
+            own->abandoned = call->number;
+        if (call->fault == FAULT_FAIL ? peers.finished : peers.posted)
             communicator->state = strike(call->fault);
         return false;
     }
