@@ -67,6 +67,20 @@ static const char *goal_call(Wire__Goal goal)
                                             : "push_weights";
 }
 
+static bool same_clip(const Wire__Clip *a, const Wire__Clip *b)
+{
+    return a->max_norm == b->max_norm && a->norm_type == b->norm_type;
+}
+
+bool plan_is_past(const Wire__Ready *plan, const Wire__Ready *other)
+{
+    size_t calls = plan->n_clips + (plan->goal == WIRE__GOAL__GOAL_STEP);
+    bool past = other->goal == WIRE__GOAL__GOAL_MEASURE && calls > other->n_clips;
+    for (size_t i = 0; past && i < other->n_clips; i++)
+        past = same_clip(plan->clips[i], other->clips[i]);
+    return past;
+}
+
 static bool compare_clips(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
                           uint32_t other_rank, struct status *status)
 {
@@ -76,7 +90,7 @@ static bool compare_clips(const Wire__Ready *plan, uint32_t rank, const Wire__Re
     for (size_t i = 0; i < plan->n_clips; i++) {
         const Wire__Clip *a = plan->clips[i];
         const Wire__Clip *b = other->clips[i];
-        if (a->max_norm != b->max_norm || a->norm_type != b->norm_type)
+        if (!same_clip(a, b))
             return fail(
                 status, CODE_INVALID,
                 "rank %u clips the %g-norm to %.15g, but rank %u the %g-norm to %.15g" AGREE, rank,

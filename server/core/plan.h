@@ -16,6 +16,10 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
                   uint32_t other_rank, const struct model *model, const struct rule *rule,
                   struct status *status);
 
+/* Whether the sender of `plan` has already made the clip that `other` asks for, and gone on. So it
+ * is when a trainer joins between the others' clip and their step. */
+bool plan_is_past(const Wire__Ready *plan, const Wire__Ready *other);
+
 /* The hyperparameters that a step applies to a tensor; NULL if it is absent or is assigned. */
 const double *plan_options(const Wire__Ready *plan, const struct model *model, size_t tensor);
 

@@ -184,6 +184,33 @@ static void below_the_minimum_a_job_pauses_until_a_newcomer_arrives(void **state
     rig_free(rig);
 }
 
+static void a_newcomer_can_clip_after_the_others_have(void **state)
+{
+    (void)state;
+    for (uint32_t rank = 0; rank < 2; rank++) {
+        struct rig *rig = rig_new(2, rank);
+        struct enrolment enrolment = {1 - rank, 2, .resume = true, .min_trainers = 1, .place = "a"};
+        struct pupil *first = rig_enrol(rig, enrolment);
+        rig_pass_time(rig, RIG_LEASE_MS + 100);
+        pupil_fill(first, 6);
+        pupil_clip(rig, first, INFINITY, INFINITY);
+        rig_settle(rig);
+        enrolment.rank = rank;
+        struct pupil *newcomer = rig_enrol(rig, enrolment);
+        pupil_step(rig, first);
+        lead_poll(rig->lead, rig->now_ms);
+        rig_settle(rig);
+        pupil_fill(newcomer, 2);
+        pupil_clip(rig, newcomer, INFINITY, INFINITY);
+        rig_settle(rig);
+        assert_true(trainer_outcome(newcomer->trainer)->norm == 4);
+        pupil_step(rig, newcomer);
+        rig_settle(rig);
+        assert_all_hold(rig, 1, 97 - (float)rank);
+        rig_free(rig);
+    }
+}
+
 static void a_job_starts_short_handed_only_after_a_lease(void **state)
 {
     (void)state;
@@ -249,6 +276,7 @@ int main(void)
         cmocka_unit_test(a_failure_at_any_call_costs_no_step),
         cmocka_unit_test(survivors_go_on_whenever_a_teammate_dies),
         cmocka_unit_test(below_the_minimum_a_job_pauses_until_a_newcomer_arrives),
+        cmocka_unit_test(a_newcomer_can_clip_after_the_others_have),
         cmocka_unit_test(a_job_starts_short_handed_only_after_a_lease),
         cmocka_unit_test(carrying_is_even_and_prefers_the_shards_own_gpu),
     };

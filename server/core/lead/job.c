@@ -170,13 +170,6 @@ static void welcome(const struct job *job, struct member *member)
     member->welcomed = true;
 }
 
-static void tell_members(const struct job *job, const ProtobufCMessage *body)
-{
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->welcomed)
-            frame_send(job->members[rank]->link, job->stamp, body, NULL);
-}
-
 static void announce(const struct job *job)
 {
     Wire__Member members[MAX_TRAINERS];
@@ -199,25 +192,29 @@ static void announce(const struct job *job)
     cluster_broadcast(job->cluster, job->stamp, &open.base);
     for (size_t i = 0; i < open.n_members; i++)
         list[i]->id = 0;
-    tell_members(job, &open.base);
+    for (size_t i = 0; i < open.n_members; i++)
+        frame_send(job->members[list[i]->rank]->link, job->stamp, &open.base, NULL);
+}
+
+static void drop_request(struct member *member)
+{
+    message_free(member->request);
+    member->request = NULL;
 }
 
 static void end_ballot(struct job *job)
 {
     ballot_clear(&job->ballot);
     job->waiting_since_ms = 0;
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        if (job->members[rank]) {
-            message_free(job->members[rank]->request);
-            job->members[rank]->request = NULL;
-        }
-    }
 }
 
 /* Gives up the open round, and opens its next attempt for the members that there are now. */
 static void retry(struct job *job)
 {
     end_ballot(job);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank])
+            drop_request(job->members[rank]);
     job->stamp.attempt++;
     if (job_can_welcome(job)) {
         job->departure.code = CODE_OK;
@@ -258,17 +255,29 @@ static void turn_away_requests(struct job *job)
             roster_dismiss(job, job->members[rank], &status);
 }
 
-/* The oldest member's request becomes the plan, if all the others agree with it. */
+/* The oldest member, unless another has a clip to catch up on. */
+static struct member *find_proposer(const struct job *job)
+{
+    struct member *proposer = roster_oldest(job);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] &&
+            plan_is_past(request_of(proposer), request_of(job->members[rank])))
+            proposer = job->members[rank];
+    return proposer;
+}
+
+/* One member's request becomes the plan, if all the others agree with it. */
 static void propose(struct job *job)
 {
-    struct member *oldest = roster_oldest(job);
-    Wire__Ready *ready = message_frame(oldest->request)->ready;
+    struct member *proposer = find_proposer(job);
+    Wire__Ready *ready = message_frame(proposer->request)->ready;
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         struct member *member = job->members[rank];
         struct status status;
         if (!member)
             continue;
-        if (plan_compare(request_of(member), rank, ready, oldest->rank, &job->model, job->rule,
+        if (plan_is_past(request_of(member), ready) ||
+            plan_compare(request_of(member), rank, ready, proposer->rank, &job->model, job->rule,
                          &status))
             bits_add_all(ready->present.data, request_of(member)->present.data, job->model.count);
         else
@@ -276,8 +285,8 @@ static void propose(struct job *job)
     }
     if (job->unsettled)
         return;
-    job->ballot.request = oldest->request;
-    oldest->request = NULL;
+    job->ballot.request = proposer->request;
+    proposer->request = NULL;
     Wire__Plan plan = WIRE__PLAN__INIT;
     plan.ready = ready;
     cluster_broadcast(job->cluster, job->stamp, &plan.base);
@@ -295,6 +304,18 @@ static void note_skip(struct job *job, const Wire__Decision *decision)
     job->skipped_steps++;
 }
 
+static void answer_requests(struct job *job, const Wire__Decision *decision)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        struct member *member = job->members[rank];
+        if (!member ||
+            (member->request && plan_is_past(request_of(member), ballot_plan(&job->ballot))))
+            continue;
+        frame_send(member->link, job->stamp, &decision->base, NULL);
+        drop_request(member);
+    }
+}
+
 static void decide(struct job *job)
 {
     uint32_t ranks[MAX_TRAINERS];
@@ -303,7 +324,7 @@ static void decide(struct job *job)
     bool final = decision.verdict != WIRE__DECISION__VERDICT__VERDICT_MEASURED;
     if (final)
         cluster_broadcast(job->cluster, job->stamp, &decision.base);
-    tell_members(job, &decision.base);
+    answer_requests(job, &decision);
     if (decision.verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP) {
         note_skip(job, &decision);
     } else if (final) {

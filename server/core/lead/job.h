@@ -37,7 +37,7 @@ struct member {
     uint64_t renewed_ms;
     bool welcomed;
     struct message *paths;   /* for status; NULL until it has attached */
-    struct message *request; /* its Ready for the open round, until the ballot ends */
+    struct message *request; /* its Ready for the open round, until that is answered */
 
     char device[128];
     char gpu[MAX_GPU_ID_BYTES + 1];
