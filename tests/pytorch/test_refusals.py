@@ -41,6 +41,7 @@ def stepped(parameters):
     ("make", "message"),
     [
         (torch.optim.LBFGS, r"LBFGS.*use one of.*AdamW"),
+        (lambda _: AdamW, r"the class AdamW; pass an instance"),
         (OwnStep, r"OwnStep has a step of its own.*use torch.optim.AdamW"),
         (OwnOption, r"caution.*weight_decay"),
         (stepped, r"state of its own.*wrap a new one"),
@@ -72,6 +73,7 @@ def test_a_subclass_that_keeps_the_step_is_accepted(wrap):
         (lambda: tensors((2,), dtype=torch.complex64), r"complex64.*float32"),
         (lambda: network().to("meta"), r"0\.weight is on meta.*CPU"),
         (lambda: nn.Sequential(nn.Embedding(4, 4, sparse=True)), r"0 makes sparse.*sparse=False"),
+        (lambda: nn.Embedding(4, 4, max_norm=1.0), r"the model has a max_norm.*max_norm=None"),
         (lambda: nn.ParameterList([torch.eye(2).to_sparse()]), r"sparse_coo.*dense"),
         (lambda: nn.LazyLinear(4), r"weight has no shape.*run the model once"),
     ],
@@ -179,3 +181,20 @@ def test_stepping_the_wrapped_optimizer_is_noticed(wrap):
 def test_state_is_never_silently_empty(move, wrap):
     with pytest.raises(stepwell.Unsupported, match=r"on the shards.*resume=True"):
         move(wrap(network()))
+
+
+def test_a_clip_that_is_given_parameters_is_shown_the_right_call(wrap):
+    model = network()
+    optimizer = wrap(model)
+    for parameters in (model.parameters(), list(model.parameters()), model[0].weight.detach()):
+        with pytest.raises(stepwell.Invalid, match=r"no parameters.*clip_grad_norm_\(1\.0\)"):
+            optimizer.clip_grad_norm_(parameters, 1.0)
+
+
+def test_nobody_is_told_to_resume_a_private_shard(wrap):
+    optimizer = wrap(network(), address=None)
+    optimizer.close()
+    for call in (optimizer.state_dict, optimizer.step):
+        with pytest.raises(stepwell.Error, match=r"private shard.*stepwell-server") as refusal:
+            call()
+        assert "resume" not in str(refusal.value)

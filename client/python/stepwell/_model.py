@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +17,10 @@ from stepwell._slot import DTYPES, Slot
 from stepwell._trainer import Loan, Trainer
 
 Groups = list[dict[str, Any]]
+
+# Every model in the process, so that optimizers over one module leave each other's parts alone.
+_models: "weakref.WeakSet[Model]" = weakref.WeakSet()
+_models_lock = threading.Lock()
 
 
 class Model:
@@ -38,14 +44,18 @@ class Model:
         self._arrays = _library.Arrays(weights=self._weights, gradients=self._gradients)
         self._memory = [slot.dense for slot in self._slots]
         self._versions = [0] * len(parameters)
+        # Another optimizer's parameters, which the last join or push neither read nor wrote.
+        self._withheld: set[Slot] = set()
 
         self._group_of: dict[Slot, int] = {}
         self._adopt(groups, self._assign(groups))
-        _refuse_sparse_modules(module, self.trained)
+        _refuse_unfit_tables(module, self.trained)
         for slot in self._slots:
             idle = _library.FROZEN if slot.index < len(parameters) else _library.BUFFER
             group = self._group_of.get(slot, idle)
             trainer.add_tensor(slot.name, slot.shape, DTYPES[slot.dtype], group)
+        with _models_lock:
+            _models.add(self)
 
     def follow(self, groups: Groups) -> None:
         """Tell the trainer of parameters that were added, moved, removed or unfrozen."""
@@ -72,8 +82,15 @@ class Model:
                     )
                 if slot in group_of:
                     raise Invalid(f"{slot.name} is in the optimizer twice; list it once")
-                if slot in self._group_of or _is_awake(parameter):
-                    group_of[slot] = index
+                if slot not in self._group_of and not _is_awake(parameter):
+                    continue
+                if slot in self._withheld:
+                    raise Invalid(
+                        f"this job does not have the value of {slot.name}, because another "
+                        "optimizer was training it; close that one, then call push_weights() on "
+                        "every rank"
+                    )
+                group_of[slot] = index
         return group_of
 
     def _adopt(self, groups: Groups, group_of: dict[Slot, int]) -> None:
@@ -88,9 +105,22 @@ class Model:
         ]
 
     def lend_weights(self) -> Loan:
-        """Lend every tensor as it now stands, edits included."""
+        """Lend the tensors as they now stand, edits included, but for another optimizer's."""
         self._bind(self._slots)
+        with _models_lock:
+            live = [model for model in _models if model._trainer.is_open]
+        taken = {id(parameter) for model in live for parameter in model.trained}
+        self._withheld = {slot for slot in self._frozen() if id(slot.tensor) in taken}
+        for slot in self._withheld:
+            self._weights[slot.index] = None
         return self._lend(self._memory)
+
+    def frozen_checksums(self) -> dict[str, int]:
+        """Return a checksum for each parameter that was lent and is not trained."""
+        return {slot.name: slot.checksum() for slot in self._frozen() if slot not in self._withheld}
+
+    def _frozen(self) -> list[Slot]:
+        return [slot for slot in self._parameters.values() if slot not in self._group_of]
 
     def lend_gradients(self) -> Loan:
         """Lend the gradients, and the weights and buffers for the answer to be written to."""
@@ -142,8 +172,9 @@ class Model:
         self._bind(list(self._group_of))
 
     def accept_weights(self) -> None:
-        """Take in a call that wrote every tensor."""
-        self._accept(list(self._parameters.values()), [slot.tensor for slot in self._slots])
+        """Take in a call that wrote every tensor that it was lent."""
+        parameters = [slot for slot in self._parameters.values() if slot not in self._withheld]
+        self._accept(parameters, [slot.tensor for slot in parameters + self._buffers])
 
     def accept_step(self) -> None:
         """Take in a step. Buffers keep their versions, as they do when BatchNorm updates them."""
@@ -193,11 +224,20 @@ def _is_awake(parameter: Tensor) -> bool:
     return parameter.requires_grad or parameter.grad is not None
 
 
-def _refuse_sparse_modules(model: torch.nn.Module, trained: list[Tensor]) -> None:
+def _refuse_unfit_tables(model: torch.nn.Module, trained: list[Tensor]) -> None:
     for path, module in model.named_modules():
-        is_table = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
-        if is_table and module.sparse and any(module.weight is other for other in trained):
+        if not isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+            continue
+        if not any(module.weight is other for other in trained):
+            continue
+        name = _plain_name(path) or "the model"
+        if module.sparse:
             raise Unsupported(
-                f"{_plain_name(path) or 'the model'} makes sparse gradients, and the shards take "
-                "dense ones; make it with sparse=False"
+                f"{name} makes sparse gradients, and the shards take dense ones; make it with "
+                "sparse=False"
+            )
+        if module.max_norm is not None:
+            raise Unsupported(
+                f"{name} has a max_norm, so its forward pass edits weights that the shards hold; "
+                "make it with max_norm=None, and limit the norm of its output instead"
             )

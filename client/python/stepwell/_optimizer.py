@@ -11,7 +11,7 @@ from stepwell._clip import HeldClip
 from stepwell._device import find_device, refuse_capture
 from stepwell._errors import Invalid, Unsupported
 from stepwell._model import Model
-from stepwell._options import make_options
+from stepwell._options import make_options, may_resume
 from stepwell._rule import Hyperparameters, find_rule
 from stepwell._scaling import Scaling, mark_overflow, read_scaling, unscale
 from stepwell._trainer import LastStep, Loan, Trainer, logger
@@ -96,7 +96,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._clip: HeldClip | None = None
         self._trainer = Trainer(options)
         try:
-            self._join(model)
+            self._join(model, may_resume=may_resume(options))
         except BaseException:
             self.close()
             raise
@@ -108,12 +108,16 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._optimizer_step_post_hooks = optimizer._optimizer_step_post_hooks
         self._refuse_local_state()
 
-    def _join(self, model: torch.nn.Module) -> None:
+    def _join(self, model: torch.nn.Module, *, may_resume: bool) -> None:
         self._model = Model(model, self.param_groups, self._trainer)
         self._hyperparameters = Hyperparameters(self._wrapped, self._trainer)
         self._hyperparameters.update(self.param_groups)
-        self._trainer.join(self._model.lend_weights())
+        loan = self._model.lend_weights()
+        before = self._model.frozen_checksums() if may_resume else {}
+        self._trainer.join(loan)
         self._model.accept_weights()
+        if before and self.step_count:
+            _warn_of_replaced(before, self._model.frozen_checksums())
         self._model.share_weights()
 
     @property
@@ -167,7 +171,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
             The norm of the mean gradient before this clip, the same on every rank, on the
             model's device.
         """
-        max_norm, norm_type = float(max_norm), float(norm_type)
+        try:
+            max_norm, norm_type = float(max_norm), float(norm_type)
+        except (TypeError, ValueError, RuntimeError):
+            raise Invalid(
+                f"max_norm is a {type(max_norm).__name__} and norm_type a "
+                f"{type(norm_type).__name__}; give numbers and no parameters, as in "
+                "optimizer.clip_grad_norm_(1.0)"
+            ) from None
         norm = self._trainer.clip(self._lend_gradients(clipping=True), max_norm, norm_type)
         self._clip = self._clip or HeldClip(self._model.trained)
         self._clip.limits |= max_norm != math.inf
@@ -206,14 +217,20 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> NoReturn:
         """Not supported: the state is on the shards."""
-        _refuse_moving_state("state_dict")
+        self._refuse_moving_state("state_dict")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
         """Not supported: the state is on the shards."""
-        _refuse_moving_state("load_state_dict")
+        self._refuse_moving_state("load_state_dict")
 
     def __getstate__(self) -> NoReturn:
-        _refuse_moving_state("copying or pickling")
+        self._refuse_moving_state("copying or pickling")
+
+    def _refuse_moving_state(self, what: str) -> NoReturn:
+        raise Unsupported(
+            f"{what} is not supported in this release, because the optimizer's state is on the "
+            f"shards; save model.state_dict() for the weights; {self._trainer.way_to_go_on}"
+        )
 
     def _refuse_local_state(self) -> None:
         if any(self._wrapped.state.values()) or self._wrapped.param_groups is not self.param_groups:
@@ -283,8 +300,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self._clip = None
 
 
-def _refuse_moving_state(what: str) -> NoReturn:
-    raise Unsupported(
-        f"{what} is not supported in this release, because the optimizer's state is on the shards; "
-        "save model.state_dict() for the weights, and pass resume=True to go on with the job"
-    )
+def _warn_of_replaced(before: dict[str, int], after: dict[str, int]) -> None:
+    names = [name for name, checksum in before.items() if after[name] != checksum]
+    if names:
+        logger.warning(
+            "resuming replaced %s%s, which this optimizer does not train, with the job's values as "
+            "of its set-up or its last push_weights(); to keep other values, load them now and "
+            "call push_weights() on every rank",
+            names[0],
+            f" and {len(names) - 1} more" if names[1:] else "",
+        )

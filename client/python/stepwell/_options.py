@@ -4,6 +4,7 @@ The library checks the rest, and fills each field left at zero from the environm
 """
 
 import math
+import os
 from numbers import Integral, Real
 
 import torch
@@ -51,6 +52,13 @@ def make_options(
         device=encode(device_name(device)),
         min_trainers=_min_trainers(min_trainers),
     )
+
+
+def may_resume(options: _library.Options) -> bool:
+    """Whether anything could have the library go on with a job that has stepped."""
+    if options.resume == _library.RESUME[None]:
+        return bool(options.min_trainers or os.environ.get("STEPWELL_RESUME"))
+    return bool(options.resume == _library.RESUME[True])
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -21,6 +21,11 @@ _IMPLEMENTATION_KEYS = {"capturable", "differentiable", "foreach", "fused"}
 
 def find_rule(optimizer: torch.optim.Optimizer) -> str:
     """Return the name of the rule that does what `optimizer.step` would."""
+    if isinstance(optimizer, type):
+        raise Invalid(
+            f"the optimizer is the class {optimizer.__name__}; pass an instance, such as "
+            f"{optimizer.__name__}(model.parameters(), lr=1e-3)"
+        )
     kind = type(optimizer)
     base: Any = next((base for base in kind.__mro__ if base in _RULES), None)
     if base is None:

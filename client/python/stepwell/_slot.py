@@ -1,5 +1,7 @@
 """One tensor of the model, as the dense, row-major memory that the library works on."""
 
+import ctypes
+import zlib
 from collections.abc import Callable
 
 import torch
@@ -19,6 +21,7 @@ DTYPES = {
     torch.uint8: 9,
     torch.bool: 10,
 }
+_CHECKSUM_CHUNK_ELEMENTS = 2**20
 
 
 class Slot:
@@ -66,6 +69,14 @@ class Slot:
         self.staged = not tensor.is_contiguous()
         # An alias keeps the memory alive even if the tensor's `.data` is replaced.
         self.dense = tensor.detach().contiguous()
+
+    def checksum(self) -> int:
+        """Return a checksum of `dense`, which takes no second copy of it."""
+        checksum = 0
+        for chunk in self.dense.view(-1).split(_CHECKSUM_CHUNK_ELEMENTS):
+            host = chunk.cpu()
+            checksum = zlib.crc32(ctypes.string_at(host.data_ptr(), host.nbytes), checksum)
+        return checksum
 
     def can_move(self) -> bool:
         """Whether the tensor is all of its memory, and no alias would be left behind there."""

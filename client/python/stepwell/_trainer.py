@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import operator
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,6 +16,12 @@ logger = logging.getLogger("stepwell")
 
 # The longest that Ctrl-C or a log line waits for Python to get control back.
 _POLL_MS = 100
+
+_GO_ON_IN_A_CLUSTER = "to go on with the job, make a new optimizer with resume=True"
+_GO_ON_IN_PRIVATE = (
+    "a private shard's state ends with its optimizer, so a new one starts at step 0 from the "
+    "model's weights; for state that lasts, start stepwell-server and give its address"
+)
 
 # Python code in a callback would run pending signal handlers, and ctypes would swallow their
 # KeyboardInterrupt. So the callback is a built-in: `context[level] = line`, into a dict.
@@ -55,9 +62,10 @@ class SharedWeights:
 
     def buffer(self, tensor: int, size: int) -> object | None:
         """Return the tensor's place, of `size` bytes, if it has one."""
-        if not self.addresses[tensor]:
+        address = self.addresses[tensor]
+        if not address:
             return None
-        buffer = (ctypes.c_char * size).from_address(self.addresses[tensor])
+        buffer = (ctypes.c_char * size).from_address(address)
         buffer.owner = self  # type: ignore[attr-defined]
         return buffer
 
@@ -72,6 +80,15 @@ class Trainer:
         self._native = _Native(self._library, options)
         self._report = _library.Report()
         weakref.finalize(self, self._native.close)
+
+    @property
+    def is_open(self) -> bool:
+        return self._native.is_open
+
+    @property
+    def way_to_go_on(self) -> str:
+        """Advice on carrying the job over to another optimizer."""
+        return self._native.way_to_go_on
 
     def close(self) -> None:
         self._native.close()
@@ -130,6 +147,8 @@ class _Native:
     def __init__(self, library: ctypes.CDLL, options: _library.Options) -> None:
         # The memory of a call that failed is the library's until the trainer is closed.
         self.loans: list[Loan] = []
+        has_cluster = options.address or os.environ.get("STEPWELL_ADDRESS")
+        self.way_to_go_on = _GO_ON_IN_A_CLUSTER if has_cluster else _GO_ON_IN_PRIVATE
         self._library = library
         self._handle = ctypes.c_void_p()
         self._status = _library.Status()
@@ -142,6 +161,10 @@ class _Native:
         code = library.stepwell_open(options, self._handle, self._status)
         self._log()
         self._check(code)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._handle)
 
     def call(self, function: Callable[..., int], *arguments: object) -> None:
         """See a call through to its end. An interrupted one cannot go on, so that closes."""
@@ -164,7 +187,7 @@ class _Native:
     def _poll(self, function: Callable[..., int], *arguments: object) -> int:
         with self._lock:
             if not self._handle:
-                raise Invalid("this optimizer is closed; make a new one with resume=True to go on")
+                raise Invalid(f"this optimizer is closed; {self.way_to_go_on}")
             code = function(self._handle, *arguments, self._status)
             self._log()
         return code
