@@ -11,16 +11,19 @@ from pytorch.processes import pause
 from pytorch.recipes import Recipe, assert_matches, assert_same_bits, joined, reference, train
 
 RECIPE = Recipe()
+CLIPPED = Recipe(clips=((1.0, 2.0),))
 
 
-def take_part(pause_before=None, *, rank, **keywords):
+def take_part(pause_before=None, *, rank, recipe=RECIPE, **keywords):
     """Return the last weights, and the members of each step that this trainer made."""
     members = []
-    with joined(RECIPE, rank=rank, **keywords) as (model, optimizer):
-        while optimizer.step_count < RECIPE.steps:
+    with joined(recipe, rank=rank, **keywords) as (model, optimizer):
+        while optimizer.step_count < recipe.steps:
             if optimizer.step_count == pause_before:
                 pause()
-            RECIPE.backward(model, rank, optimizer.step_count)
+            recipe.backward(model, rank, optimizer.step_count)
+            for clip in recipe.clips:
+                optimizer.clip_grad_norm_(*clip)
             optimizer.step()
             members.append(optimizer.last_step.ranks)
     return model.state_dict(), members
@@ -49,10 +52,10 @@ def start_all(start, cluster, pauses, **keywords):
     return ranks
 
 
-def assert_follow_their_members(results):
+def assert_follow_their_members(results, recipe=RECIPE):
     """The first of `results` has made every step."""
     weights, members = results[0]
-    assert_matches(weights, reference(RECIPE, members=members).weights)
+    assert_matches(weights, reference(recipe, members=members).weights)
     for other_weights, other_members in results[1:]:
         assert other_members == members[-len(other_members) :]
         assert_same_bits(other_weights, weights)
@@ -70,18 +73,19 @@ def test_the_survivors_go_on_without_a_lost_trainer(fate, transport, cluster, st
     assert_follow_their_members(results)
 
 
-def test_too_few_pause_in_plain_sight_until_a_newcomer_joins(cluster, start):
+@pytest.mark.parametrize("recipe", [RECIPE, CLIPPED], ids=["plain", "clipped"])
+def test_too_few_pause_in_plain_sight_until_a_newcomer_joins(recipe, cluster, start):
     started = cluster(2)
-    survivor, *lost = start_all(start, started, {1: 2, 2: 2})
+    survivor, *lost = start_all(start, started, {1: 2, 2: 2}, recipe=recipe)
     for rank in lost:
         rank.kill()
     wait_until(lambda: ranks_in(started) == [0])
     job = wait_until(lambda: "min_trainers is 2" in (job := started.job())["waiting_for"] and job)
     assert (int(job["step"]), job["min_trainers"], job["late_ranks"]) == (2, 2, [1, 2])
-    newcomer = start(started, 2)
+    newcomer = start(started, 2, recipe=recipe)
     results = [survivor.result(), newcomer.result()]
     assert results[0][1] == [(0, 1, 2)] * 2 + [(0, 2)] * 4
-    assert_follow_their_members(results)
+    assert_follow_their_members(results, recipe)
 
 
 def test_a_newcomer_joins_a_job_that_is_running(cluster, start):
