@@ -11,7 +11,7 @@ import harness
 from gpu import machines
 
 BUNDLE = harness.ROOT / "scripts" / "bundle"
-GPU_STAGES = ("device", "memcheck", "racecheck", "c-api", "torch", "benchmark")
+GPU_STAGES = ("device", "memcheck", "racecheck", "c-api", "torch", "nccl", "benchmark")
 SYSTEM_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
 
 
@@ -79,6 +79,7 @@ def test_a_stage_that_fails_hangs_or_runs_nothing_hides_no_other(bundle, tmp_pat
         tmp_path / "python",
         """case "$*" in
         *--ignore-glob*) echo "=== 9 skipped ===" ;;
+        *--maxfail=3*) echo "=== 3 failed ==="; exit 1 ;;
         "-m pytest"*) echo "=== 3 passed ===" ;;
         *) exit 3 ;;
         esac""",
@@ -89,6 +90,8 @@ def test_a_stage_that_fails_hangs_or_runs_nothing_hides_no_other(bundle, tmp_pat
     assert stages == {**dict.fromkeys(GPU_STAGES, "FAILED"), "bundle": "passed", "torch": "passed"}
     for note in ("device .* limit of 1 s", "c-api .* nothing ran", "benchmark .* status 3"):
         assert re.search(note, result.stdout)
+    logs = {log.stem for log in (tmp_path / "results").iterdir()}
+    assert logs == {"bundle", "device", "sanitizers", "c-api", "torch", "nccl", "benchmark"}
 
 
 def test_a_folder_that_is_not_a_bundle_is_left_alone(tmp_path):
