@@ -76,6 +76,10 @@ static bool resolve_resume(struct config *config, stepwell_resume given, struct 
         given == STEPWELL_RESUME_DEFAULT ? config->min_trainers > 0 : given == STEPWELL_RESUME_YES;
     if (text && !text_to_switch(text, &config->resume))
         return fail(status, CODE_INVALID, "STEPWELL_RESUME is '%s'; make it 1 or 0", text);
+    if (config->resume && !*config->address && (text || given == STEPWELL_RESUME_YES))
+        return fail(status, CODE_INVALID,
+                    "there is nothing to resume on a private shard, which ends with its trainer; "
+                    "run stepwell-server and give its address, or do without resume");
     return true;
 }
 

@@ -17,7 +17,7 @@
 
 enum {
     TICK_MS = 50,
-    /* A goodbye takes a round trip. Only a frozen peer makes it take this long. */
+    /* For a goodbye, and for the weights of a step that was interrupted after its decision. */
     FAREWELL_MS = 2000,
 };
 
@@ -145,8 +145,8 @@ static void say_goodbye(struct driver *driver)
     trainer_leave(driver->trainer, NULL);
     uint64_t end_ms = system_now_ms() + FAREWELL_MS;
     while (!trainer_is_gone(driver->trainer) && system_now_ms() < end_ms) {
-        trainer_poll(driver->trainer, system_now_ms());
-        rpc_wait(driver->rpc, 5);
+        bool active = trainer_poll(driver->trainer, system_now_ms());
+        rpc_wait(driver->rpc, active ? 0 : 5);
     }
 }
 

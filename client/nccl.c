@@ -132,9 +132,9 @@ static enum device_progress progress(struct collective *collective, struct statu
     return state == ncclInProgress ? DEVICE_WORKING : DEVICE_REACHED;
 }
 
-/* This waits for no peer, but it does wait: for NCCL's threads and, since it frees memory, for the
- * whole GPU. It also calls cudaSetDevice, which is harmless only while the device is borrowed. The
- * communicator is gone whatever it returns. */
+/* This waits for NCCL's threads, which on a few topologies wait for a frozen peer, and, since it
+ * frees memory, for the whole GPU. It also calls cudaSetDevice, which is harmless only while the
+ * device is borrowed. The communicator is gone whatever it returns. */
 static void abort_team(struct collective *collective)
 {
     struct nccl *nccl = nccl_of(collective);

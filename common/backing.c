@@ -120,6 +120,15 @@ void backing_hold(struct backing *backing)
     madvise(backing->base, backing->bytes, MADV_DOFORK);
 }
 
+void backing_trim(struct backing *backing, uint64_t offset, uint64_t bytes)
+{
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t first = (offset + page - 1) / page * page;
+    uint64_t end = (offset + bytes) / page * page;
+    if (first < end)
+        madvise((char *)backing->base + first, end - first, MADV_REMOVE);
+}
+
 void backing_drop(struct backing *backing)
 {
     if (atomic_fetch_sub(&backing->guests, 1) == 0)

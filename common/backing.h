@@ -19,6 +19,10 @@ struct backing {
 /* Adds a holder of one in host memory, who may keep anything there: so forked children get it. */
 void backing_hold(struct backing *backing);
 
+/* Gives the whole pages in a range of host memory back to the system; they then read as zero. No
+ * GPU may have pinned them, in any process. */
+void backing_trim(struct backing *backing, uint64_t offset, uint64_t bytes);
+
 /* Frees it, unless it has other holders. Any thread may let go of one in host memory. */
 void backing_drop(struct backing *backing);
 

@@ -1,6 +1,7 @@
 /* gRPC's channels, server and completion queue, and the settings that they need. */
 #include "common/rpc.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -34,6 +35,7 @@ struct rpc {
 
     grpc_server *server;
     bool serving;
+    bool trusts_silence;
     grpc_resource_quota *quota;
     size_t quota_calls;
     const struct rpc_route *routes;
@@ -61,7 +63,6 @@ static const struct {
     {"grpc.so_reuseport", 0},
     {"grpc.enable_http_proxy", 0},
     /* Only keepalive frees a send to a frozen peer. */
-    {"grpc.keepalive_time_ms", KEEPALIVE_MS},
     {"grpc.keepalive_timeout_ms", KEEPALIVE_TIMEOUT_MS},
     {"grpc.http2.ping_timeout_ms", KEEPALIVE_TIMEOUT_MS},
     {"grpc.http2.max_pings_without_data", 0},
@@ -74,13 +75,15 @@ static const struct {
     {"grpc.service_config_disable_resolution", 1},
 };
 
-#define SETTING_COUNT (sizeof SETTINGS / sizeof SETTINGS[0])
+#define SETTING_COUNT (sizeof SETTINGS / sizeof SETTINGS[0] + 1)
 
-static grpc_channel_args settings(grpc_arg arguments[static SETTING_COUNT])
+static grpc_channel_args settings(const struct rpc *rpc, grpc_arg arguments[static SETTING_COUNT])
 {
-    for (size_t i = 0; i < SETTING_COUNT; i++)
-        arguments[i] = (grpc_arg){GRPC_ARG_INTEGER, (char *)SETTINGS[i].key,
-                                  .value.integer = SETTINGS[i].value};
+    arguments[0] = (grpc_arg){GRPC_ARG_INTEGER, "grpc.keepalive_time_ms",
+                              .value.integer = rpc->trusts_silence ? INT_MAX : KEEPALIVE_MS};
+    for (size_t i = 0; i + 1 < SETTING_COUNT; i++)
+        arguments[i + 1] = (grpc_arg){GRPC_ARG_INTEGER, (char *)SETTINGS[i].key,
+                                      .value.integer = SETTINGS[i].value};
     return (grpc_channel_args){SETTING_COUNT, arguments};
 }
 
@@ -154,13 +157,18 @@ static void on_request(void *context, bool ok)
         request_call(rpc);
 }
 
+void rpc_trust_silence(struct rpc *rpc)
+{
+    rpc->trusts_silence = true;
+}
+
 int rpc_listen(struct rpc *rpc, const char *address, const struct rpc_route *routes, size_t count,
                struct status *status)
 {
     rpc->quota = grpc_resource_quota_create("stepwell");
     fit_quota(rpc, 0);
     grpc_arg list[SETTING_COUNT + 1];
-    grpc_channel_args arguments = settings(list);
+    grpc_channel_args arguments = settings(rpc, list);
     list[arguments.num_args++] =
         (grpc_arg){GRPC_ARG_POINTER, "grpc.resource_quota",
                    .value.pointer = {rpc->quota, grpc_resource_quota_arg_vtable()}};
@@ -193,7 +201,7 @@ struct link *rpc_dial(struct rpc *rpc, const char *address, const struct rpc_met
     char target[sizeof "dns:///" + MAX_ADDRESS_BYTES];
     text_format(target, sizeof target, "dns:///%s", address);
     grpc_arg list[SETTING_COUNT];
-    grpc_channel_args arguments = settings(list);
+    grpc_channel_args arguments = settings(rpc, list);
     grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
     grpc_channel *channel = grpc_channel_create(target, credentials, &arguments);
     grpc_channel_credentials_release(credentials);

@@ -28,6 +28,10 @@ struct rpc *rpc_open(struct status *status);
 /* Every link must have been closed. Gives their last messages a moment to leave. */
 void rpc_close(struct rpc *rpc);
 
+/* Before rpc_listen(): keep a connection however long its peer is stopped. For peers on this
+ * machine, whose death the kernel reports. */
+void rpc_trust_silence(struct rpc *rpc);
+
 /* Serves `routes`, which must outlive `rpc`, at HOST:PORT. Returns the port, chosen by the system
  * if 0 was asked for, or 0 on failure. */
 int rpc_listen(struct rpc *rpc, const char *address, const struct rpc_route *routes, size_t count,

@@ -91,59 +91,86 @@ bool device_copy(struct device *device, struct operand to, struct operand from, 
     return device_wait(device, device->ops->mark(device), status);
 }
 
-/* Fills `payload` with the pieces where they lie. False if any cannot be sent as it is. */
-static bool lend(const struct device *device, const struct cargo *cargo, const struct piece *piece,
-                 const struct piece *end, const struct origin *origin, struct iovec *parts,
-                 struct payload *payload)
+static const struct piece *first_piece(const struct cargo *cargo, size_t bucket)
 {
-    for (; piece < end; piece++) {
+    return &cargo->share->pieces[cargo->share->buckets[bucket]];
+}
+
+/* Sends the pieces from where they lie. False if any cannot go as it is. */
+static bool lend(const struct device *device, const struct sending *sending,
+                 const ProtobufCMessage *body, size_t first, size_t end)
+{
+    const struct cargo *cargo = sending->cargo;
+    const struct origin *origin = &sending->origin;
+    struct iovec parts[MAX_BUCKET_PIECES];
+    struct payload payload = {parts, 0, cargo_bytes(cargo, first, end), origin->loan};
+    for (const struct piece *piece = first_piece(cargo, first); piece < first_piece(cargo, end);
+         piece++) {
         if (!cargo_has(cargo, piece))
             continue;
         struct operand source = origin->locate(origin->context, piece);
         if (source.dtype != cargo_dtype(cargo, piece) || (source.on_device && !device->host_memory))
             return false;
-        parts[payload->count++] =
+        parts[payload.count++] =
             (struct iovec){source.data, piece->count * dtype_bytes(source.dtype)};
     }
+    frame_send(sending->link, sending->stamp, body, &payload);
     return true;
 }
 
-static bool convert(struct batch *batch, const struct cargo *cargo, const struct piece *piece,
-                    const struct piece *end, const struct origin *origin, void *to,
-                    struct status *status)
+/* Has the device pack the buckets. The parcel is NULL if there is no memory. */
+static struct shipment pack(struct batch *batch, const struct sending *sending, size_t first,
+                            size_t end)
 {
+    const struct cargo *cargo = sending->cargo;
+    struct parcel *parcel = parcel_new(cargo_bytes(cargo, first, end));
+    if (!parcel)
+        return (struct shipment){0};
+    void *to = parcel->bytes;
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
-    for (; piece < end; piece++) {
+    for (const struct piece *piece = first_piece(cargo, first); piece < first_piece(cargo, end);
+         piece++) {
         if (!cargo_has(cargo, piece))
             continue;
         struct operand sink = {to, cargo_dtype(cargo, piece), false};
         batch_add(batch, piece->count);
-        batch_source(batch, origin->locate(origin->context, piece));
+        batch_source(batch, sending->origin.locate(sending->origin.context, piece));
         batch_sink(batch, sink);
         to = operand_at(sink, piece->count).data;
     }
-    return device_wait(batch->device, batch_end(batch), status);
+    return (struct shipment){parcel, batch_end(batch)};
 }
 
-bool batch_send(struct batch *batch, struct link *link, struct stamp stamp,
-                const ProtobufCMessage *body, const struct cargo *cargo, size_t first, size_t end,
-                const struct origin *origin, struct status *status)
+void shipment_cancel(struct shipment *shipment, struct device *device)
 {
-    const struct piece *pieces = &cargo->share->pieces[cargo->share->buckets[first]];
-    const struct piece *pieces_end = &cargo->share->pieces[cargo->share->buckets[end]];
-    struct iovec parts[MAX_BUCKET_PIECES];
-    struct payload payload = {parts, 0, cargo_bytes(cargo, first, end), origin->loan};
-    if (lend(batch->device, cargo, pieces, pieces_end, origin, parts, &payload)) {
-        frame_send(link, stamp, body, &payload);
+    struct status ignored;
+    if (!shipment->parcel)
+        return;
+    device_wait(device, shipment->mark, &ignored);
+    loan_drop(&shipment->parcel->loan);
+    *shipment = (struct shipment){0};
+}
+
+bool batch_send(struct batch *batch, const struct sending *sending, const ProtobufCMessage *body,
+                size_t first, size_t end, struct status *status)
+{
+    struct shipment shipment = *sending->ahead;
+    if (!shipment.parcel && lend(batch->device, sending, body, first, end))
         return true;
-    }
-    struct parcel *parcel = parcel_new(payload.bytes);
-    if (!parcel)
+    if (!shipment.parcel)
+        shipment = pack(batch, sending, first, end);
+    if (!shipment.parcel)
         return fail_memory(status);
-    bool ok = convert(batch, cargo, pieces, pieces_end, origin, parcel->bytes, status);
-    parts[0] = (struct iovec){parcel->bytes, payload.bytes};
+    *sending->ahead = (struct shipment){0};
+    if (!batch->device->host_memory && end < sending->limit)
+        *sending->ahead =
+            pack(batch, sending, end, cargo_message_end(sending->cargo, end, sending->limit));
+
+    bool ok = device_wait(batch->device, shipment.mark, status);
+    struct iovec part = {shipment.parcel->bytes, cargo_bytes(sending->cargo, first, end)};
     if (ok)
-        frame_send(link, stamp, body, &(struct payload){parts, 1, payload.bytes, &parcel->loan});
-    loan_drop(&parcel->loan);
+        frame_send(sending->link, sending->stamp, body,
+                   &(struct payload){&part, 1, part.iov_len, &shipment.parcel->loan});
+    loan_drop(&shipment.parcel->loan);
     return ok;
 }

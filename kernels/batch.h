@@ -78,8 +78,26 @@ struct origin {
     struct loan *loan; /* held for as long as the network refers to that memory */
 };
 
-/* Sends `body` with the cargo's buckets [first, end) as payload; cargo_message_end() gives `end`.
- * Elements that need no conversion are lent, not copied. */
-bool batch_send(struct batch *batch, struct link *link, struct stamp stamp,
-                const ProtobufCMessage *body, const struct cargo *cargo, size_t first, size_t end,
-                const struct origin *origin, struct status *status);
+/* A message's payload that a GPU is making while the one before it travels. Starts zeroed. */
+struct shipment {
+    struct parcel *parcel;
+    uint64_t mark;
+};
+
+/* Must come between an unfinished cargo and the next, and before the shipment is freed. */
+void shipment_cancel(struct shipment *shipment, struct device *device);
+
+/* A cargo on its way into a link, a message at a time. */
+struct sending {
+    struct link *link;
+    struct stamp stamp;
+    const struct cargo *cargo;
+    struct origin origin;
+    struct shipment *ahead;
+    size_t limit; /* the buckets from here on are not ready to be read */
+};
+
+/* Sends `body` with the buckets [first, end) as payload; cargo_message_end() gives `end`. Elements
+ * that need no conversion are lent, not copied. */
+bool batch_send(struct batch *batch, const struct sending *sending, const ProtobufCMessage *body,
+                size_t first, size_t end, struct status *status);

@@ -61,7 +61,8 @@ struct device_ops {
     void (*close)(struct device *device);
 
     /* Zeroed, and aligned to 64 bytes at least. Fails, naming the bytes needed and those free,
-     * rather than hand out memory that is not there. `bytes` is not 0. */
+     * rather than hand out memory that is not there; the caller adds the remedy. `bytes` is not 0.
+     */
     void *(*allocate)(struct device *device, uint64_t bytes, struct status *status);
     void (*release)(struct device *device, void *memory, uint64_t bytes);
 

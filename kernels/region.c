@@ -11,7 +11,7 @@ enum {
 struct region {
     struct device *device;
     struct backing *backing;
-    uint64_t offsets[][2]; /* by tensor and area */
+    uint64_t offsets[][2]; /* by tensor and area; one more row marks the end */
 };
 
 static uint64_t slot_bytes(const Wire__Tensor *tensor, size_t element_bytes)
@@ -37,6 +37,7 @@ static uint64_t lay_out(struct region *region, const struct region_setup *setup)
         region->offsets[i][REGION_WEIGHTS] = bytes;
         bytes += slot_bytes(tensor, dtype_bytes(weight));
     }
+    region->offsets[setup->model->count][REGION_PUSH] = bytes;
     return bytes;
 }
 
@@ -58,7 +59,8 @@ static struct backing *get_backing(const struct region_setup *setup, int descrip
 
 struct region *region_adopt(const struct region_setup *setup, int descriptor, struct status *status)
 {
-    struct region *region = malloc(sizeof *region + setup->model->count * sizeof *region->offsets);
+    struct region *region =
+        malloc(sizeof *region + (setup->model->count + 1) * sizeof *region->offsets);
     if (!region) {
         status_set_memory(status);
         return NULL;
@@ -110,6 +112,14 @@ struct operand region_piece(const struct region *region, enum region_area area,
                             const struct piece *piece, enum dtype dtype)
 {
     return operand_at(at_byte(region, region->offsets[piece->tensor][area], dtype), piece->first);
+}
+
+void region_trim(const struct region *region, size_t tensor, const void *weights)
+{
+    const uint64_t *offsets = region->offsets[tensor];
+    bool kept = weights == (char *)region->backing->base + offsets[REGION_WEIGHTS];
+    uint64_t end = kept ? offsets[REGION_WEIGHTS] : region->offsets[tensor + 1][REGION_PUSH];
+    backing_trim(region->backing, offsets[REGION_PUSH], end - offsets[REGION_PUSH]);
 }
 
 bool region_write_probe(const struct region *region, uint32_t shard, uint64_t word,

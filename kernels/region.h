@@ -41,6 +41,10 @@ struct backing *region_backing(const struct region *region);
 struct operand region_piece(const struct region *region, enum region_area area,
                             const struct piece *piece, enum dtype dtype);
 
+/* As backing_trim(), for a tensor's slots in host memory. The one that `weights` points to stays.
+ */
+void region_trim(const struct region *region, size_t tensor, const void *weights);
+
 /* For the round trip at join: the trainer writes a word, and the shard inverts it. The device
  * moves it, as it will the payloads. */
 bool region_write_probe(const struct region *region, uint32_t shard, uint64_t word,

@@ -73,6 +73,9 @@ static bool start_listening(struct server *server, struct status *status)
     }
     *route++ = (struct rpc_route){&METHOD_EXCHANGE, accept_for_shard, server};
     introspection_routes(server->introspection, route);
+    /* A shard that belongs to a program must sit out that program's Ctrl-Z, or its debugger. */
+    if (server->settings->owner_pid)
+        rpc_trust_silence(server->rpc);
     int port = rpc_listen(server->rpc, server->settings->listen, server->routes, ROUTES, status);
     if (port == 0)
         return false;

@@ -12,8 +12,13 @@ static bool check_pointer(const struct trainer *trainer, size_t index, const cha
     struct device *device = trainer->setup.device;
     const Wire__Tensor *tensor = model_of(trainer)->tensors[index];
     uint64_t bytes = tensor->elements * dtype_bytes((enum dtype)tensor->dtype);
-    if (!pointer || pointer == before || bytes == 0 || !device->ops->reaches ||
-        device->ops->reaches(device, pointer, bytes))
+    if (!pointer || pointer == before || bytes == 0 || !device->ops->reaches)
+        return true;
+    if ((uintptr_t)pointer % dtype_bytes((enum dtype)tensor->dtype) != 0)
+        return fail(status, CODE_INVALID,
+                    "the %s of '%s' are not aligned to their elements, as a GPU needs; align them",
+                    what, tensor->name);
+    if (device->ops->reaches(device, pointer, bytes))
         return true;
     return fail(status, CODE_INVALID,
                 "the %s of '%s' do not lie in the memory of %s; put every tensor there", what,

@@ -138,6 +138,11 @@ void joining_finish_attaching(struct trainer *trainer)
 
     log_line(&setup->log, LOG_INFO, "joined job '%s' at step %" PRIu64 " as rank %u of %u",
              setup->job, trainer->outcome.step_count, setup->rank, setup->world_size);
+    if (setup->resume && trainer->goal == WIRE__GOAL__GOAL_ASSIGN)
+        /* With min_trainers, resume is the default, and so says nothing of what was expected. */
+        log_line(&setup->log, setup->min_trainers ? LOG_INFO : LOG_WARNING,
+                 "job '%s' is new at %s, so there is nothing to resume", setup->job,
+                 setup->address);
     struct region **regions = trainer->depot.regions;
     if (regions[true])
         review_region(trainer, &regions[true], "device memory");

@@ -28,7 +28,9 @@ static bool allocate(struct lineup *lineup)
     const struct depot *depot = lineup->depot;
     size_t pieces = 0;
     lineup->lanes = calloc(depot->shard_count, sizeof *lineup->lanes);
-    for (uint32_t shard = 0; lineup->lanes && shard < depot->shard_count; shard++) {
+    if (!lineup->lanes)
+        return false;
+    for (uint32_t shard = 0; shard < depot->shard_count; shard++) {
         const struct share *share = &depot->shares[shard];
         struct lane *lane = &lineup->lanes[shard];
         lane->carriers = calloc(share->bucket_count + 1, sizeof *lane->carriers);
@@ -40,7 +42,7 @@ static bool allocate(struct lineup *lineup)
     }
     lineup->loads = calloc(pieces + 1, sizeof *lineup->loads);
     lineup->starts = calloc(lineup->size + 1, sizeof *lineup->starts);
-    return lineup->lanes && lineup->loads && lineup->starts;
+    return lineup->loads && lineup->starts;
 }
 
 /* The member with the fewest buckets and fewer than `limit`, among those on `gpu` if it is given.

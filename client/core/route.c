@@ -47,6 +47,12 @@ static bool settle(struct route *route, struct status *status)
 
 /* ---- Pushing */
 
+void route_stop(struct route *route)
+{
+    shipment_cancel(&route->ahead, route->depot->batch->device);
+    route->phase = ROUTE_IDLE;
+}
+
 void route_push(struct route *route)
 {
     route->next = 0;
@@ -81,8 +87,10 @@ static bool push_by_stream(struct route *route, const struct cargo *cargo, struc
     if (route->next == route->share->bucket_count)
         route->phase = ROUTE_IDLE;
     Wire__Push push = new_push(route, first, route->next);
-    return batch_send(depot->batch, route->link, depot->stamp, &push.base, cargo, first,
-                      route->next, &(struct origin){locate_pushed, route, depot->loan}, status);
+    struct sending sending = {route->link,   depot->stamp,
+                              cargo,         {locate_pushed, route, depot->loan},
+                              &route->ahead, route->share->bucket_count};
+    return batch_send(depot->batch, &sending, &push.base, first, route->next, status);
 }
 
 static void fill_region(struct route *route, const struct cargo *cargo)

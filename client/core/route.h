@@ -32,6 +32,7 @@ struct route {
     size_t next;      /* the bucket to push or collect */
     size_t announced; /* the buckets before this have their weights in the region */
     uint64_t mark;
+    struct shipment ahead;
     bool nonfinite; /* something written to the region was not finite */
 };
 
@@ -45,7 +46,10 @@ bool route_negotiate(struct route *route, uint64_t now_ms, bool *active, struct 
 
 /* ---- route.c */
 
-/* Each begins on what the depot has in hand, in place of anything unfinished. With `pull`, the
+/* Gives up an unfinished push. */
+void route_stop(struct route *route);
+
+/* Each begins on what the depot has in hand. With `pull`, the
  * shard is asked for weights that no decision has sent. The route is idle again when it is done. */
 void route_push(struct route *route);
 void route_collect(struct route *route, bool pull);

@@ -79,7 +79,7 @@ static bool pass_region(struct route *route, struct status *status)
 
 static void offer(struct route *route, uint64_t now_ms)
 {
-    struct status refusal;
+    struct status refusal = {0};
     if (pass_region(route, &refusal))
         route->phase = ROUTE_OFFERED;
     else if (refusal.code != CODE_UNAVAILABLE || now_ms >= route->offer_deadline_ms)

@@ -43,6 +43,7 @@ struct trainer {
 
     /* The call in hand. */
     Wire__Goal goal; /* unspecified for a join that only pulls */
+    bool leaving;    /* once the step in hand is settled */
     uint64_t began_ms;
     uint64_t warn_after_ms;
 

@@ -165,6 +165,28 @@ static void collect(struct trainer *trainer, struct stamp stamp, const uint8_t *
         route_collect(&trainer->routes[i], !present);
 }
 
+/* Frozen tensors pass through the region only when all weights do, so their slots can go back. */
+static void trim_region(const struct trainer *trainer)
+{
+    const struct depot *depot = &trainer->depot;
+    const Wire__Welcome *welcome = message_frame(trainer->welcome)->welcome;
+    bool unpinned = depot->regions[false] && trainer->setup.device->host_memory;
+    for (size_t shard = 0; shard < welcome->n_gpus; shard++)
+        unpinned &= !*welcome->gpus[shard];
+    for (size_t i = 0; unpinned && i < depot->model->count; i++)
+        if (!is_trained(trainer, i) && !depot->model->tensors[i]->buffer)
+            region_trim(depot->regions[false], i, depot->weights[i]);
+}
+
+static void finish_collecting(struct trainer *trainer)
+{
+    if (trainer->goal != WIRE__GOAL__GOAL_STEP)
+        trim_region(trainer);
+    trainer->phase = trainer->depot.team ? PHASE_SPREADING : PHASE_IDLE;
+    if (trainer->depot.team)
+        team_spread(trainer->team);
+}
+
 static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
                         struct status *status)
 {
@@ -265,16 +287,14 @@ void stepping_advance(struct trainer *trainer, bool routes_idle, uint64_t now_ms
     enum phase before = trainer->phase;
     if (before >= PHASE_PLANNING && before <= PHASE_PUSHING && !has_pushed(trainer)) {
         for (uint32_t i = 0; i < trainer->route_count; i++)
-            trainer->routes[i].phase = ROUTE_IDLE;
+            route_stop(&trainer->routes[i]);
         trainer->phase = PHASE_MUSTERING;
     } else if (before == PHASE_MUSTERING) {
         advance_mustering(trainer, now_ms, active);
     } else if (before == PHASE_REDUCING && poll_team(trainer, now_ms, active)) {
         push(trainer, trainer->planned, trainer->team);
     } else if (before == PHASE_COLLECTING && routes_idle) {
-        trainer->phase = trainer->depot.team ? PHASE_SPREADING : PHASE_IDLE;
-        if (trainer->depot.team)
-            team_spread(trainer->team);
+        finish_collecting(trainer);
     } else if (before == PHASE_SPREADING) {
         advance_spreading(trainer, now_ms, active);
     }

@@ -37,8 +37,11 @@ static void free_routes(struct trainer *trainer)
     give_back(trainer);
     trainer->team = NULL;
     device_wait(device, device->ops->mark(device), &ignored);
-    for (; trainer->route_count > 0; trainer->route_count--)
-        link_close(trainer->routes[trainer->route_count - 1].link, NULL);
+    while (trainer->route_count > 0) {
+        struct route *route = &trainer->routes[--trainer->route_count];
+        route_stop(route);
+        link_close(route->link, NULL);
+    }
     for (; depot->shard_count > 0; depot->shard_count--)
         share_free(&depot->shares[depot->shard_count - 1]);
     for (size_t i = 0; i < 2; i++) {
@@ -56,10 +59,22 @@ static void end(struct trainer *trainer, const char *reason)
     trainer->phase = PHASE_OVER;
 }
 
+/* Whether the caller's weights are changing, or may be about to. */
+static bool is_committed(const struct trainer *trainer)
+{
+    return trainer->phase >= PHASE_PUSHING && trainer->goal != WIRE__GOAL__GOAL_MEASURE;
+}
+
 void trainer_leave(struct trainer *trainer, const struct status *failure)
 {
     if (trainer->phase == PHASE_OVER)
         return;
+    if (!failure && is_committed(trainer)) {
+        /* The answer is the decision, if there is one already, or else another attempt. */
+        trainer_discard(trainer);
+        trainer->leaving = true;
+        return;
+    }
     if (failure)
         trainer->failure = *failure;
     else
@@ -70,7 +85,7 @@ void trainer_leave(struct trainer *trainer, const struct status *failure)
 bool trainer_is_gone(const struct trainer *trainer)
 {
     bool heard = link_drained(trainer->control.link) || !trainer->control.heard_ms;
-    return heard && atomic_load(&trainer->depot.loan->holders) == 1;
+    return trainer->phase == PHASE_OVER && heard && atomic_load(&trainer->depot.loan->holders) == 1;
 }
 
 void trainer_free(struct trainer *trainer)
@@ -201,6 +216,8 @@ bool trainer_poll(struct trainer *trainer, uint64_t now_ms)
         link_skip(trainer->control.link);
     else if (!poll(trainer, now_ms, &active, &trainer->failure))
         end(trainer, trainer->failure.message);
+    else if (trainer->leaving && !is_committed(trainer))
+        trainer_leave(trainer, NULL);
     return active;
 }
 

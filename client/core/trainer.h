@@ -82,7 +82,8 @@ const struct outcome *trainer_outcome(const struct trainer *trainer);
 /* NULL while it is a member; otherwise why it no longer is. */
 const struct status *trainer_failure(const struct trainer *trainer);
 
-/* Says goodbye, with a `failure` or NULL, unless it has ended already. It is gone once the lead has
+/* Says goodbye, with a `failure` or NULL, unless it has ended already. With NULL, a step that has
+ * been decided is collected first, so that the weights are whole. It is gone once the lead has
  * heard, and the network has let go of the caller's memory. It may be freed before that. */
 void trainer_leave(struct trainer *trainer, const struct status *failure);
 bool trainer_is_gone(const struct trainer *trainer);

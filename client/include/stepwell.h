@@ -123,8 +123,8 @@ typedef struct stepwell_tensor {
 } stepwell_tensor;
 
 /* Where the tensors are, in the order that they were added, each dense and row-major. The lists are
- * copied. The memory that they point to is the library's until the call has succeeded or, if it
- * fails, until stepwell_close() has returned. */
+ * copied. The memory that they point to, and the stream, are the library's until the call has
+ * succeeded or, if it fails, until stepwell_close() has returned. */
 typedef struct stepwell_arrays {
     size_t size;
     /* An entry may be NULL if its tensor is empty or frozen; a frozen one is then never written. */
@@ -158,7 +158,8 @@ const char *stepwell_version(void);
 stepwell_code stepwell_open(const stepwell_options *options, stepwell_trainer **trainer,
                             stepwell_status *status);
 
-/* Leaves the job, whose state stays on the shards, and frees the trainer. NULL is allowed. */
+/* Leaves the job, whose state stays on the shards, and frees the trainer. NULL is allowed. A
+ * pending step that has been decided gets up to 2 seconds to write its weights. */
 void stepwell_close(stepwell_trainer *trainer);
 
 /* Declares the next tensor, before joining. Every rank declares the same ones in the same order. */

@@ -37,9 +37,7 @@ static bool check_room(const struct cpu_memory *memory, uint64_t bytes, uint64_t
     uint64_t free_bytes = host_free_bytes(memory->root);
     if (bytes - touched <= free_bytes)
         return true;
-    return fail(status, CODE_EXHAUSTED,
-                "%s of host memory is needed, but only %s is free; add shards on other hosts, "
-                "delete a job, or raise the memory limit",
+    return fail(status, CODE_EXHAUSTED, "%s of host memory is needed, but only %s is free",
                 text_bytes(bytes).text, text_bytes(free_bytes + touched).text);
 }
 

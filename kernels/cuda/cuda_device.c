@@ -236,7 +236,8 @@ static bool load_kernels(struct cuda *cuda, struct status *status)
         if (error != cudaSuccess)
             return fail(status, CODE_UNSUPPORTED,
                         "this build has no kernels that %s can run: %s; use a GPU of sm_80 or "
-                        "newer with a current driver, or ask for the CPU by name (--device cpu)",
+                        "newer with a current driver, or ask for the CPU by name (for a shard, "
+                        "--device cpu)",
                         cuda->device.description, cudaGetErrorString(error));
     }
     return true;

@@ -30,12 +30,12 @@ static void explain_no_gpus(cudaError_t error, struct status *status)
         status_set(status, CODE_PRECONDITION,
                    "the NVIDIA driver is too old: it runs CUDA %d.%d, and this build needs CUDA "
                    "%d; upgrade the driver, build with an older toolkit, or ask for the CPU by "
-                   "name (--device cpu)",
+                   "name (for a shard, --device cpu)",
                    version / 1000, version % 1000 / 10, CUDART_VERSION / 1000);
     else
         status_set(status, CODE_PRECONDITION,
                    "the NVIDIA driver does not start: %s; see whether nvidia-smi works, or ask for "
-                   "the CPU by name (--device cpu)",
+                   "the CPU by name (for a shard, --device cpu)",
                    cudaGetErrorString(error));
 }
 
@@ -153,8 +153,7 @@ bool gpu_fail_short(struct gpu *gpu, uint64_t bytes, struct status *status)
     if (!gpu_expect(gpu, cudaMemGetInfo(&free_bytes, &total_bytes), "counting its memory"))
         return gpu_fail_broken(gpu, status);
     return fail(status, CODE_EXHAUSTED,
-                "%s of memory is needed on cuda:%d, but only %s of its %s is free; add shards on "
-                "other GPUs, delete a job, or keep the state in host memory (--device cpu)",
+                "%s of memory is needed on cuda:%d, but only %s of its %s is free",
                 text_bytes(bytes).text, gpu->ordinal, text_bytes(free_bytes).text,
                 text_bytes(total_bytes).text);
 }

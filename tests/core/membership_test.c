@@ -58,7 +58,7 @@ static void a_frozen_trainer_is_named_when_its_lease_ends(void **state)
     assert_true(trainer_is_busy(rig->pupils[0].trainer));
     rig_pass_time(rig, RIG_LEASE_MS);
     assert_status(trainer_failure(rig->pupils[0].trainer), CODE_ABORTED,
-                  "rank 1 (pupil) is gone: it was silent");
+                  "rank 1 (pupil) is gone: rank 1 was silent");
 
     rig->pupils[1].frozen = false;
     pupil_step(rig, &rig->pupils[1]);
@@ -96,6 +96,57 @@ static void a_lead_that_was_itself_stopped_puts_nobody_out(void **state)
     lead_poll(rig->lead, rig->now_ms);
     rig_pass_time(rig, 500);
     assert_pupil_holds(&rig->pupils[0], 1, 99);
+    rig_free(rig);
+}
+
+static void trainers_that_are_all_stopped_together_keep_their_places(void **state)
+{
+    (void)state;
+    struct rig *rig = stepped_rig(0);
+    pupil_step(rig, &rig->pupils[0]);
+    rig_settle(rig);
+    rig->pupils[0].frozen = rig->pupils[1].frozen = true;
+    rig_pass_time(rig, UINT64_C(10) * RIG_LEASE_MS);
+    rig->pupils[0].frozen = false;
+    rig_pass_time(rig, RIG_LEASE_MS / 2);
+    rig->pupils[1].frozen = false;
+    pupil_step(rig, &rig->pupils[1]);
+    rig_settle(rig);
+    assert_pupil_holds(&rig->pupils[0], 2, 98);
+    rig_free(rig);
+}
+
+static void a_trainer_interrupted_at_any_point_is_left_with_the_jobs_step(void **state)
+{
+    (void)state;
+    unsigned outcomes = 0;
+    for (uint64_t turns = 0; turns < 48; turns++) {
+        struct rig *rig = stepped_rig(turns);
+        struct pupil *pupil = &rig->pupils[0];
+        pupil_step(rig, pupil);
+        pupil_step(rig, &rig->pupils[1]);
+        for (uint64_t turn = 0; turn < turns / 3; turn++)
+            rig_turn(rig);
+        trainer_leave(pupil->trainer, NULL);
+        rig_settle(rig);
+        assert_true(trainer_is_gone(pupil->trainer));
+        uint64_t steps = trainer_outcome(pupil->trainer)->step_count;
+        assert_job_holds(rig, steps, 100 - (float)steps);
+        for (uint64_t i = 0; i < RIG_ELEMENTS[0]; i++)
+            assert_true(pupil->weights[0][i] == 100 - (float)steps);
+        outcomes |= 1U << steps;
+        rig_free(rig);
+    }
+    assert_int_equal(outcomes, 6);
+}
+
+static void resuming_a_job_that_is_not_there_says_so(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_new(1, 0);
+    rig_enrol(rig, (struct enrolment){.world_size = 1, .resume = true});
+    rig_settle(rig);
+    assert_contains(rig->log, "nothing to resume");
     rig_free(rig);
 }
 
@@ -210,6 +261,9 @@ int main(void)
         cmocka_unit_test(a_frozen_trainer_is_named_when_its_lease_ends),
         cmocka_unit_test(a_slow_trainer_is_waited_for_and_named_but_not_put_out),
         cmocka_unit_test(a_lead_that_was_itself_stopped_puts_nobody_out),
+        cmocka_unit_test(trainers_that_are_all_stopped_together_keep_their_places),
+        cmocka_unit_test(a_trainer_interrupted_at_any_point_is_left_with_the_jobs_step),
+        cmocka_unit_test(resuming_a_job_that_is_not_there_says_so),
         cmocka_unit_test(a_timeout_names_the_missing_ranks),
         cmocka_unit_test(a_job_that_has_stepped_is_joined_only_to_resume),
         cmocka_unit_test(a_job_that_never_stepped_goes_with_its_trainers),

@@ -75,3 +75,13 @@ def test_a_job_too_large_for_the_card_is_refused_and_another_goes_on(own_shards,
     other.release()
     other.check()
     start_job(cluster, devices=1).check()
+
+
+@pytest.mark.standin
+def test_a_job_whose_moments_do_not_fit_is_told_all_that_it_needs(own_shards, start_job):
+    # Staging takes 40 MiB, which leaves room for the masters and for one of Adam's two moments.
+    cluster = own_shards("cuda:0", env={"STANDIN_MEMORY_MIB": "50"})
+    job = start_job(cluster, Work(model=(Tensor("w", 2**20),)), ["cpu"])
+    code, message = job.ranks[0].outcome().error
+    assert code == c_api.EXHAUSTED
+    assert "the job needs 12.0 MiB here, with its moments, and has 8.0 MiB of that" in message

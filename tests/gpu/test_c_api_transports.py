@@ -79,6 +79,12 @@ def test_a_gradient_in_host_memory_is_refused_by_name_and_training_goes_on(shard
     assert "cuda:0" in message
 
 
+def test_a_misaligned_gradient_is_refused_by_name(shards, start_job):
+    mishap = Mishap(0, misplaces="bias", misaligns=True)
+    _, message = start_job(shards("cuda:0"), devices=1, mishaps={0: mishap}).check().refusal
+    assert "the gradients of 'bias' are not aligned" in message
+
+
 def growth(outcome, counter):
     """Over the steps that follow the first three, which show every pattern of absent gradients."""
     return outcome.counters[-1][counter] - outcome.counters[2][counter]

@@ -31,6 +31,8 @@ class Mishap:
     environment: Mapping[str, str] = field(default_factory=dict)
     # It first tries the step with this tensor's gradient in host memory.
     misplaces: str | None = None
+    # Or, with this, at an odd address on the GPU.
+    misaligns: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,10 +113,9 @@ class Training:
             self.memory.die_on_stream()
         if mishap.misplaces:
             pageable = np.zeros(max(tensor.elements for tensor in self.work.model))
+            wrong = gradients[mishap.misplaces] + 1 if mishap.misaligns else pageable.ctypes.data
             try:
-                self.trainer.step(
-                    self.arrays({**gradients, mishap.misplaces: pageable.ctypes.data})
-                )
+                self.trainer.step(self.arrays({**gradients, mishap.misplaces: wrong}))
             except c_api.Error as error:
                 self.outcome.refusal = error.args
 

@@ -60,9 +60,9 @@ void job_fail(struct job *job, const char *cause)
     if (job->phase == JOB_GATHERING || job->phase == JOB_FAILED)
         return;
     status_set(&job->failure, CODE_DATA_LOSS,
-               "job '%s' lost its state at step %" PRIu64
+               "the job lost its state at step %" PRIu64
                ": %s; run `stepwell delete` on it, and start again",
-               job->name, job->stamp.step, cause);
+               job->stamp.step, cause);
     if (job->member_count == 0)
         cluster_report(job->cluster, job->name, "%s", job->failure.message);
     disband(job, &job->failure);

@@ -78,6 +78,7 @@ struct job {
     uint32_t min_trainers; /* 0 if it needs every rank */
     uint32_t member_count;
     uint64_t joined_ms; /* when the latest member did */
+    uint64_t heard_ms;  /* when any member last spoke */
     uint64_t arrivals;
     bool unsettled;
     bool roster_changed; /* these two say why it is unsettled, if not for a Discard */
@@ -155,9 +156,6 @@ bool roster_poll(struct job *job);
 
 /* NULL if there is none with that id. */
 struct member *roster_find(const struct job *job, uint64_t id);
-
-/* Renews every lease. */
-void roster_pardon(struct job *job);
 
 /* NULL if there are no members. */
 struct member *roster_oldest(const struct job *job);

@@ -214,8 +214,8 @@ static bool delete_job(struct lead *lead, struct link *link, struct status *stat
         return false;
     if (job->member_count > 0 && !request->force)
         return fail(status, CODE_PRECONDITION,
-                    "job '%s' has %u trainer%s attached; stop them first, or use force", job->name,
-                    job->member_count, job->member_count == 1 ? "" : "s");
+                    "job '%s' has %u trainer%s attached; stop them first, or give --force",
+                    job->name, job->member_count, job->member_count == 1 ? "" : "s");
     Wire__DeleteJobResponse response = WIRE__DELETE_JOB_RESPONSE__INIT;
     response.job = job->name;
     response.step = job->stamp.step;
@@ -304,11 +304,8 @@ static bool poll_shard(struct lead *lead, uint32_t shard)
 
 /* ---- Polling */
 
-static bool poll_job(struct lead *lead, struct job *job, bool stalled)
+static bool poll_job(struct lead *lead, struct job *job)
 {
-    /* Heartbeats that came while this process was not running have not been read yet. */
-    if (stalled)
-        roster_pardon(job);
     bool active = job_poll(job);
     if (job->phase == JOB_FAILED)
         cancel_readings(lead, job, &job->failure);
@@ -322,14 +319,13 @@ static bool poll_job(struct lead *lead, struct job *job, bool stalled)
 
 bool lead_poll(struct lead *lead, uint64_t now_ms)
 {
-    bool stalled = now_ms - lead->cluster.now_ms > lead->cluster.setup.lease_ms / 2;
     lead->cluster.now_ms = now_ms;
     bool active = false;
     for (uint32_t shard = 0; shard < lead->cluster.setup.shards; shard++)
         active |= poll_shard(lead, shard);
     for (struct job *job = TAILQ_FIRST(&lead->jobs), *next; job; job = next) {
         next = TAILQ_NEXT(job, entry);
-        active |= poll_job(lead, job, stalled);
+        active |= poll_job(lead, job);
     }
     for (struct reading *reading = LIST_FIRST(&lead->readings), *next; reading; reading = next) {
         next = LIST_NEXT(reading, entry);

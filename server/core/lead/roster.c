@@ -87,6 +87,18 @@ void roster_clear(struct job *job, const struct status *status)
             roster_dismiss(job, job->members[rank], status);
 }
 
+/* A lease runs only while some member is heard. When all are silent, as under Ctrl-Z or when this
+ * process was the one that stopped, nobody is being held up and nobody is singled out. */
+static void renew(struct job *job, struct member *member)
+{
+    uint64_t now_ms = job->cluster->now_ms;
+    if (now_ms - job->heard_ms > job->cluster->setup.lease_ms / 2)
+        for (uint32_t rank = 0; rank < job->world_size; rank++)
+            if (job->members[rank])
+                job->members[rank]->renewed_ms = now_ms;
+    job->heard_ms = member->renewed_ms = now_ms;
+}
+
 /* ---- Joining */
 
 static bool check_history(const struct job *job, const Wire__Join *join, struct status *status)
@@ -171,8 +183,8 @@ bool roster_add(struct job *job, struct link *link, const Wire__Join *join, stru
                               .rank = join->rank,
                               .arrival = job->arrivals++,
                               .dtypes = dtypes_of(join),
-                              .link = link,
-                              .renewed_ms = job->cluster->now_ms};
+                              .link = link};
+    renew(job, member);
     text_escape(member->process, sizeof member->process, join->process);
     text_escape(member->device, sizeof member->device, join->device);
     text_escape(member->gpu, sizeof member->gpu, join->gpu);
@@ -263,7 +275,7 @@ static bool hear_request(struct job *job, struct member *member, struct status *
 static bool hear(struct job *job, struct member *member, struct status *status)
 {
     const Wire__Frame *frame = link_peek(member->link);
-    member->renewed_ms = job->cluster->now_ms;
+    renew(job, member);
     switch (frame->body_case) {
     case WIRE__FRAME__BODY_HEARTBEAT:
         answer_heartbeat(job, member);
@@ -298,11 +310,11 @@ static bool is_alive(const struct job *job, const struct member *member, struct 
     if (link_drained(link))
         return fail(status, CODE_ABORTED, "%s",
                     *link->status.message ? link->status.message : "the connection closed");
-    if (job->cluster->now_ms - member->renewed_ms > lease_ms)
+    if (job->heard_ms - member->renewed_ms > lease_ms)
         return fail(status, CODE_ABORTED,
-                    "it was silent for longer than its lease of %g s, so it is frozen or cut off "
-                    "(--lease sets the time)",
-                    (double)lease_ms / 1000);
+                    "rank %u was silent for longer than its lease of %g s, so it was put out as "
+                    "frozen or cut off (STEPWELL_LEASE, on the lead, sets the time)",
+                    member->rank, (double)lease_ms / 1000);
     return true;
 }
 
@@ -314,7 +326,7 @@ bool roster_poll(struct job *job)
         if (!member)
             continue;
         if (member->renewals && member->renewals->waiting) {
-            member->renewed_ms = job->cluster->now_ms;
+            renew(job, member);
             link_skip(member->renewals);
         }
         struct status status;
@@ -324,11 +336,4 @@ bool roster_poll(struct job *job)
         active |= speaking;
     }
     return active;
-}
-
-void roster_pardon(struct job *job)
-{
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank])
-            job->members[rank]->renewed_ms = job->cluster->now_ms;
 }

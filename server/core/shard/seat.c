@@ -28,6 +28,7 @@ void seat_hang_up(struct seat *seat, const struct status *status)
     link_close(seat->link, status);
     seat->link = NULL;
     seat->phase = SEAT_LEFT;
+    shipment_cancel(&seat->ahead, seat->store->device);
 }
 
 void seat_free(struct seat *seat, const struct status *status)
@@ -133,7 +134,8 @@ bool seat_feed(struct seat *seat, struct batch *batch, size_t limit, bool *fed,
         frame_send(seat->link, feed->stamp, &weights.base, NULL);
         return true;
     }
-    struct origin masters = {locate_master, seat->store, &seat->store->loan};
-    return batch_send(batch, seat->link, feed->stamp, &weights.base, &cargo, weights.first_bucket,
-                      end, &masters, status);
+    struct sending sending = {seat->link,   feed->stamp,
+                              &cargo,       {locate_master, seat->store, &seat->store->loan},
+                              &seat->ahead, limit};
+    return batch_send(batch, &sending, &weights.base, weights.first_bucket, end, status);
 }

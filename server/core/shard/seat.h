@@ -34,6 +34,7 @@ struct seat {
     struct ticket ticket;
     struct region *region; /* NULL if payloads go by gRPC */
     struct feed feed;
+    struct shipment ahead;
     uint8_t carried[]; /* by bucket, from its latest push as a member of a team */
 };
 

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "common/text.h"
+
 enum {
     ALIGNMENT_BYTES = 64
 };
@@ -35,6 +37,20 @@ static void *add_slab(struct store *store, uint64_t bytes, struct status *status
     return slab->memory;
 }
 
+/* The device knows only of the one allocation that failed. */
+static bool fail_short(const struct store *store, const char *what, uint64_t more_bytes,
+                       struct status *status)
+{
+    uint64_t held = 0;
+    for (const struct slab *slab = store->slabs; slab; slab = slab->next)
+        held += slab->bytes;
+    return fail(
+        status, status->code,
+        "the job needs %s here, %s, and has %s of that: %s; add shards, delete a job, or use "
+        "a device with more memory",
+        text_bytes(held + more_bytes).text, what, text_bytes(held).text, status->message);
+}
+
 static enum dtype master_dtype(const struct store *store, size_t tensor)
 {
     return tensor_dtype(store->model.tensors[tensor], DTYPE_F32);
@@ -61,7 +77,8 @@ static bool place_masters(struct store *store, struct status *status)
     if (store->bytes == 0)
         return true;
     store->masters = add_slab(store, store->bytes, status);
-    return store->masters != NULL;
+    return store->masters ||
+           fail_short(store, "and as much again for each moment", store->bytes, status);
 }
 
 struct store *store_new(const Wire__Create *create, uint32_t shard, struct device *device,
@@ -109,7 +126,8 @@ bool store_reserve_sums(struct store *store, struct status *status)
     if (store->sums || store->master_bytes == 0)
         return true;
     store->sums = add_slab(store, store->master_bytes, status);
-    return store->sums != NULL;
+    return store->sums ||
+           fail_short(store, "with room to sum pushes by gRPC", store->master_bytes, status);
 }
 
 /* The bytes that a tensor lacks for this moment under the plan. */
@@ -125,13 +143,8 @@ static uint64_t missing_bytes(const struct store *store, const Wire__Ready *plan
 }
 
 static bool reserve_moment(struct store *store, const Wire__Ready *plan, uint32_t moment,
-                           struct status *status)
+                           uint64_t total, struct status *status)
 {
-    uint64_t total = 0;
-    for (size_t i = 0; i < store->model.count; i++)
-        total += missing_bytes(store, plan, i, moment);
-    if (total == 0)
-        return true;
     float *memory = add_slab(store, total, status);
     if (!memory)
         return false;
@@ -147,9 +160,16 @@ static bool reserve_moment(struct store *store, const Wire__Ready *plan, uint32_
 
 bool store_reserve(struct store *store, const Wire__Ready *plan, struct status *status)
 {
-    for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++)
-        if (!reserve_moment(store, plan, moment, status))
-            return false;
+    uint64_t totals[RULE_MAX_MOMENTS] = {0};
+    uint64_t left = 0;
+    for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++) {
+        for (size_t i = 0; i < store->model.count; i++)
+            totals[moment] += missing_bytes(store, plan, i, moment);
+        left += totals[moment];
+    }
+    for (uint32_t moment = 0; left > 0; left -= totals[moment++])
+        if (totals[moment] > 0 && !reserve_moment(store, plan, moment, totals[moment], status))
+            return fail_short(store, "with its moments", left, status);
     return true;
 }
 
