@@ -94,8 +94,9 @@ bool joining_hear_welcome(struct trainer *trainer, struct status *status)
     if (!map_check(welcome->map, model_of(trainer), status))
         return false;
     uint32_t shards = welcome->map->shards;
-    if (welcome->n_addresses != shards || welcome->n_gpus != shards)
-        return fail_unexpected(status, frame, "without a word on each shard");
+    if (welcome->n_addresses != shards || welcome->n_gpus != shards ||
+        welcome->assigned.len != bits_bytes(model_of(trainer)->count))
+        return fail_unexpected(status, frame, "without a word on each shard and tensor");
     trainer->routes = calloc(shards, sizeof *trainer->routes);
     trainer->depot.shares = calloc(shards, sizeof *trainer->depot.shares);
     if (!trainer->routes || !trainer->depot.shares)
@@ -103,6 +104,9 @@ bool joining_hear_welcome(struct trainer *trainer, struct status *status)
     for (uint32_t shard = 0; shard < shards; shard++)
         if (!open_route(trainer, welcome, shard, status))
             return false;
+    for (size_t i = 0; !welcome->empty && i < model_of(trainer)->count; i++)
+        if (!bits_has(welcome->assigned.data, i))
+            trainer->depot.weights[i] = NULL;
     trainer->outcome.step_count = frame->step;
     trainer->goal = welcome->empty ? WIRE__GOAL__GOAL_ASSIGN : WIRE__GOAL__GOAL_UNSPECIFIED;
     trainer->phase = PHASE_ATTACHING;

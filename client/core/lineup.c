@@ -13,7 +13,7 @@ enum {
 
 void lineup_free(struct lineup *lineup)
 {
-    for (uint32_t shard = 0; lineup->lanes && shard < lineup->depot->shard_count; shard++) {
+    for (uint32_t shard = 0; shard < lineup->lane_count; shard++) {
         free(lineup->lanes[shard].carriers);
         free(lineup->lanes[shard].carried);
         free(lineup->lanes[shard].loads);
@@ -30,9 +30,9 @@ static bool allocate(struct lineup *lineup)
     lineup->lanes = calloc(depot->shard_count, sizeof *lineup->lanes);
     if (!lineup->lanes)
         return false;
-    for (uint32_t shard = 0; shard < depot->shard_count; shard++) {
-        const struct share *share = &depot->shares[shard];
-        struct lane *lane = &lineup->lanes[shard];
+    for (lineup->lane_count = 0; lineup->lane_count < depot->shard_count;) {
+        const struct share *share = &depot->shares[lineup->lane_count];
+        struct lane *lane = &lineup->lanes[lineup->lane_count++];
         lane->carriers = calloc(share->bucket_count + 1, sizeof *lane->carriers);
         lane->carried = calloc(bits_bytes(share->bucket_count) + 1, 1);
         lane->loads = calloc(share->piece_count + 1, sizeof *lane->loads);
@@ -66,10 +66,10 @@ static void choose_carriers(struct lineup *lineup, const struct lineup_setup *se
     const struct depot *depot = lineup->depot;
     size_t counts[MAX_TRAINERS] = {0};
     size_t total = 0;
-    for (uint32_t shard = 0; shard < depot->shard_count; shard++)
+    for (uint32_t shard = 0; shard < lineup->lane_count; shard++)
         total += depot->shares[shard].bucket_count;
     for (int near = 1; near >= 0; near--) {
-        for (uint32_t shard = 0; shard < depot->shard_count; shard++) {
+        for (uint32_t shard = 0; shard < lineup->lane_count; shard++) {
             struct lane *lane = &lineup->lanes[shard];
             for (size_t bucket = 0; bucket < depot->shares[shard].bucket_count; bucket++) {
                 uint32_t *carrier = &lane->carriers[bucket];
@@ -92,7 +92,7 @@ static void list_loads(struct lineup *lineup)
     const struct depot *depot = lineup->depot;
     size_t count = 0;
     for (uint32_t member = 0; member < lineup->size; member++) {
-        for (uint32_t shard = 0; shard < depot->shard_count; shard++) {
+        for (uint32_t shard = 0; shard < lineup->lane_count; shard++) {
             const struct share *share = &depot->shares[shard];
             struct lane *lane = &lineup->lanes[shard];
             for (size_t i = 0; i < share->piece_count; i++) {

@@ -31,6 +31,7 @@ struct lane {
 struct lineup {
     const struct depot *depot;
     uint32_t size;
+    uint32_t lane_count;
     struct lane *lanes;
     struct load *loads; /* carrier by carrier, each one's in the order of its line */
     size_t *starts;     /* by carrier, then the count */

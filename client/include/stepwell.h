@@ -127,7 +127,8 @@ typedef struct stepwell_tensor {
  * succeeded or, if it fails, until stepwell_close() has returned. */
 typedef struct stepwell_arrays {
     size_t size;
-    /* An entry may be NULL if its tensor is empty or frozen; a frozen one is then never written. */
+    /* An entry may be NULL if its tensor is empty or frozen; a frozen one is then neither sent nor
+     * written, and the job cannot train it until stepwell_push_weights() has sent it. */
     void *const *weights;
     /* NULL for a tensor with no gradient. Not read for buffers or frozen parameters, nor by
      * stepwell_join() and stepwell_push_weights(). Never written. */

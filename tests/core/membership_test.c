@@ -150,6 +150,24 @@ static void resuming_a_job_that_is_not_there_says_so(void **state)
     rig_free(rig);
 }
 
+static void a_tensor_that_the_job_never_received_is_neither_pulled_nor_stepped(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_new(2, 0);
+    struct pupil *first = rig_enrol(rig, (struct enrolment){.world_size = 1, .withholds = true});
+    rig_settle(rig);
+    pupil_step(rig, first);
+    rig_settle(rig);
+    leave_all(rig);
+    struct pupil *second = rig_enrol(rig, (struct enrolment){.world_size = 1, .resume = true});
+    rig_settle(rig);
+    assert_pupil_holds(second, 1, 100);
+    pupil_step(rig, second);
+    rig_settle(rig);
+    assert_status(trainer_failure(second->trainer), CODE_PRECONDITION, "no weights for 'odd'");
+    rig_free(rig);
+}
+
 static void a_timeout_names_the_missing_ranks(void **state)
 {
     (void)state;
@@ -264,6 +282,7 @@ int main(void)
         cmocka_unit_test(trainers_that_are_all_stopped_together_keep_their_places),
         cmocka_unit_test(a_trainer_interrupted_at_any_point_is_left_with_the_jobs_step),
         cmocka_unit_test(resuming_a_job_that_is_not_there_says_so),
+        cmocka_unit_test(a_tensor_that_the_job_never_received_is_neither_pulled_nor_stepped),
         cmocka_unit_test(a_timeout_names_the_missing_ranks),
         cmocka_unit_test(a_job_that_has_stepped_is_joined_only_to_resume),
         cmocka_unit_test(a_job_that_never_stepped_goes_with_its_trainers),

@@ -130,6 +130,11 @@ static void declare(struct pupil *pupil, struct enrolment enrolment)
         for (uint64_t k = 0; k < elements; k++)
             pupil->weights[i][k] = 100.0F + (float)enrolment.rank;
     }
+    if (enrolment.withholds) {
+        assert_true(recipe_set_group(&pupil->recipe, 1, GROUP_NONE, &status));
+        free(pupil->weights[1]);
+        pupil->weights[1] = NULL;
+    }
     pupil->arrays = (struct arrays){(void *const *)pupil->weights, pupil->gradients, NULL};
 }
 

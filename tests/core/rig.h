@@ -50,6 +50,7 @@ struct enrolment {
     bool resume;
     uint32_t min_trainers;
     const char *place; /* NULL to join no team */
+    bool withholds;    /* the odd tensor is frozen, and has no weights */
     uint64_t longer;   /* elements added to the declared length of the empty tensor */
 };
 

@@ -159,6 +159,8 @@ static void welcome(const struct job *job, struct member *member)
     welcome.member = member->id;
     welcome.map = job->map;
     welcome.empty = !job->has_weights;
+    welcome.assigned =
+        (ProtobufCBinaryData){bits_bytes(job->model.count), (uint8_t *)job->assigned};
     welcome.addresses = addresses;
     welcome.gpus = gpus;
     welcome.n_addresses = welcome.n_gpus = job->cluster->setup.shards;
@@ -330,6 +332,7 @@ static void decide(struct job *job)
     } else if (final) {
         plan_record(plan, &job->model, job->rule, job->tallies);
         job->has_weights = true;
+        bits_add_all(job->assigned, plan->present.data, job->model.count);
     }
     if (final)
         job->stamp = stamp_after(job->stamp, plan->goal);

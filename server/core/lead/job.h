@@ -68,6 +68,7 @@ struct job {
 
     struct stamp stamp; /* of the open round; its step is the job's step count */
     bool has_weights;
+    uint8_t assigned[MAX_TENSORS / 8]; /* a frozen tensor may have been left out */
     uint64_t skipped_steps;
     struct tally *tallies;
     struct ballot ballot;

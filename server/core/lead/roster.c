@@ -245,6 +245,21 @@ static bool hear_paths(const struct job *job, struct member *member, struct stat
     return true;
 }
 
+static bool check_assigned(const struct job *job, const Wire__Ready *ready, struct status *status)
+{
+    if (ready->goal == WIRE__GOAL__GOAL_ASSIGN)
+        return true;
+    if (!job->has_weights)
+        return fail(status, CODE_PRECONDITION, "the job has no weights yet; assign them first");
+    for (size_t i = 0; i < job->model.count; i++)
+        if (bits_has(ready->present.data, i) && !bits_has(job->assigned, i) &&
+            job->model.tensors[i]->elements > 0)
+            return fail(status, CODE_PRECONDITION,
+                        "the job has no weights for '%s'; call push_weights before training it",
+                        job->model.tensors[i]->name);
+    return true;
+}
+
 /* A Ready or a Discard. */
 static bool hear_request(struct job *job, struct member *member, struct status *status)
 {
@@ -263,10 +278,9 @@ static bool hear_request(struct job *job, struct member *member, struct status *
     }
     if (member->request || job->ballot.request)
         return fail(status, CODE_INVALID, "Ready was repeated; wait for the lead's decision");
-    if (!plan_check(frame->ready, &job->model, job->rule, status))
+    if (!plan_check(frame->ready, &job->model, job->rule, status) ||
+        !check_assigned(job, frame->ready, status))
         return false;
-    if (!job->has_weights && frame->ready->goal != WIRE__GOAL__GOAL_ASSIGN)
-        return fail(status, CODE_PRECONDITION, "the job has no weights yet; assign them first");
     member->request = link_take(member->link);
     return true;
 }
