@@ -6,7 +6,7 @@
 FROM debian:12-slim AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends \
         gcc libc6-dev cmake ninja-build pkg-config \
-        grpc-proto libgrpc-dev libevent-dev libjansson-dev \
+        grpc-proto libgrpc-dev libevent-dev libjansson-dev libxxhash-dev libyaml-dev \
         libprotobuf-c-dev libprotobuf-dev protobuf-c-compiler protobuf-compiler
 WORKDIR /source
 COPY CMakeLists.txt ./
@@ -21,7 +21,7 @@ RUN cmake -S . -B /build -G Ninja -DCMAKE_BUILD_TYPE=Release \
 
 FROM debian:12-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends \
-        libgrpc29 libevent-core-2.1-7 libjansson4 libprotobuf-c1 \
+        libgrpc29 libevent-core-2.1-7 libjansson4 libprotobuf-c1 libxxhash0 libyaml-0-2 \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /stepwell/bin/ /usr/local/bin/
 # A number, so that Kubernetes can tell that it is not root.

@@ -30,6 +30,13 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
     return None
 
 
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Deselect `long` tests unless -m names them. Any other -m would override one in addopts."""
+    if "long" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[it for it in items if it.get_closest_marker("long")])
+        items[:] = [it for it in items if not it.get_closest_marker("long")]
+
+
 def _clusters(folders: pytest.TempPathFactory) -> Iterator[Callable[..., Cluster]]:
     if not harness.SERVER.exists():
         pytest.fail(f"{harness.SERVER} is missing: build it, or set STEPWELL_TEST_BUILD")
