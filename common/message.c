@@ -279,3 +279,16 @@ struct parcel *message_encode(const ProtobufCMessage *body, uint64_t payload_byt
     *bytes = used;
     return parcel;
 }
+
+struct message *message_clone(const ProtobufCMessage *body)
+{
+    size_t bytes;
+    struct status ignored;
+    struct parcel *packed = message_encode(body, 0, &bytes);
+    if (!packed)
+        return NULL;
+    struct payload wire = {&(struct iovec){packed->bytes, bytes}, 1, bytes, NULL};
+    struct message *message = message_decode(body->descriptor, &wire, &ignored);
+    free(packed);
+    return message;
+}

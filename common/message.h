@@ -51,6 +51,9 @@ struct message *message_decode(const ProtobufCMessageDescriptor *type, const str
                                struct status *status);
 void message_free(struct message *message);
 
+/* A deep copy, with no payload. NULL if out of memory. */
+struct message *message_clone(const ProtobufCMessage *body);
+
 /* Memory that is freed with the message, such as for building its answer. NULL if out of memory. */
 void *message_allocate(struct message *message, size_t bytes);
 

@@ -65,11 +65,26 @@ static bool count_elements(const struct model *model, const Wire__Tensor *tensor
     return true;
 }
 
-/* One allocation holds the tensor, its shape and its name. */
+static bool check_names(const Wire__Tensor *tensor, struct status *status)
+{
+    if (!name_check("tensor", tensor->name, MAX_TENSOR_NAME_BYTES, status))
+        return false;
+    if (tensor->n_aliases > MAX_ALIASES)
+        return fail(status, CODE_INVALID, "tensor '%s' has %zu other names and the limit is %u",
+                    tensor->name, tensor->n_aliases, MAX_ALIASES);
+    for (size_t i = 0; i < tensor->n_aliases; i++)
+        if (!name_check("tied tensor", tensor->aliases[i], MAX_TENSOR_NAME_BYTES, status))
+            return false;
+    return true;
+}
+
+/* One allocation holds the tensor, its shape and its names. */
 static Wire__Tensor *copy_tensor(const Wire__Tensor *tensor, uint64_t elements)
 {
-    size_t name_bytes = strlen(tensor->name) + 1;
-    Wire__Tensor *copy = malloc(sizeof *copy + tensor->n_shape * sizeof(uint64_t) + name_bytes);
+    size_t bytes = sizeof *tensor + tensor->n_shape * sizeof(uint64_t) + strlen(tensor->name) + 1;
+    for (size_t i = 0; i < tensor->n_aliases; i++)
+        bytes += sizeof(char *) + strlen(tensor->aliases[i]) + 1;
+    Wire__Tensor *copy = malloc(bytes);
     if (!copy)
         return NULL;
     *copy = (Wire__Tensor)WIRE__TENSOR__INIT;
@@ -79,7 +94,13 @@ static Wire__Tensor *copy_tensor(const Wire__Tensor *tensor, uint64_t elements)
     copy->shape = (uint64_t *)(copy + 1);
     for (; copy->n_shape < tensor->n_shape; copy->n_shape++)
         copy->shape[copy->n_shape] = tensor->shape[copy->n_shape];
-    copy->name = memcpy(copy->shape + copy->n_shape, tensor->name, name_bytes);
+    copy->aliases = (const char **)(copy->shape + copy->n_shape);
+    char *text = (char *)(copy->aliases + tensor->n_aliases);
+    copy->name = text;
+    for (text = stpcpy(text, tensor->name) + 1; copy->n_aliases < tensor->n_aliases;) {
+        copy->aliases[copy->n_aliases] = text;
+        text = stpcpy(text, tensor->aliases[copy->n_aliases++]) + 1;
+    }
     return copy;
 }
 
@@ -89,8 +110,8 @@ bool model_add(struct model *model, const Wire__Tensor *tensor, struct status *s
         return fail(status, CODE_INVALID,
                     "a job may have at most %u tensors; split the model among jobs", MAX_TENSORS);
     uint64_t elements;
-    if (!name_check("tensor", tensor->name, MAX_TENSOR_NAME_BYTES, status) ||
-        !check_dtype(tensor, status) || !count_elements(model, tensor, &elements, status))
+    if (!check_names(tensor, status) || !check_dtype(tensor, status) ||
+        !count_elements(model, tensor, &elements, status))
         return false;
     if ((model->count & (model->count - 1)) == 0) {
         Wire__Tensor **grown = reallocarray(model->tensors, 2 * model->count + 1, sizeof(void *));
@@ -109,24 +130,44 @@ bool model_add(struct model *model, const Wire__Tensor *tensor, struct status *s
 
 static int compare_names(const void *a, const void *b)
 {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
+    return strcmp(((const struct name *)a)->text, ((const struct name *)b)->text);
+}
+
+bool names_make(struct names *names, const struct model *model, struct status *status)
+{
+    size_t count = model->count;
+    for (size_t i = 0; i < model->count; i++)
+        count += model->tensors[i]->n_aliases;
+    *names = (struct names){calloc(count + 1, sizeof(struct name)), 0};
+    if (!names->sorted)
+        return fail_memory(status);
+    for (uint32_t i = 0; i < model->count; i++) {
+        const Wire__Tensor *tensor = model->tensors[i];
+        names->sorted[names->count++] = (struct name){tensor->name, i};
+        for (size_t k = 0; k < tensor->n_aliases; k++)
+            names->sorted[names->count++] = (struct name){tensor->aliases[k], i};
+    }
+    qsort(names->sorted, count, sizeof(struct name), compare_names);
+    return true;
+}
+
+const struct name *names_find(const struct names *names, const char *text)
+{
+    return bsearch(&(struct name){.text = text}, names->sorted, names->count, sizeof(struct name),
+                   compare_names);
 }
 
 bool model_check(const struct model *model, struct status *status)
 {
     if (model->count == 0)
-        return fail(status, CODE_INVALID, "the model has no tensors; add them before joining");
-    const char **names = calloc(model->count, sizeof *names);
-    if (!names)
-        return fail_memory(status);
-    for (size_t i = 0; i < model->count; i++)
-        names[i] = model->tensors[i]->name;
-    qsort(names, model->count, sizeof *names, compare_names);
-    bool ok = true;
-    for (size_t i = 1; ok && i < model->count; i++)
-        if (strcmp(names[i - 1], names[i]) == 0)
-            ok = fail(status, CODE_INVALID, "two tensors are named '%s'; rename one", names[i]);
-    free(names);
+        return fail(status, CODE_INVALID, "the model has no tensors; add them first");
+    struct names names;
+    bool ok = names_make(&names, model, status);
+    for (size_t i = 1; ok && i < names.count; i++)
+        if (compare_names(&names.sorted[i - 1], &names.sorted[i]) == 0)
+            ok = fail(status, CODE_INVALID, "two tensors are named '%s'; rename one",
+                      names.sorted[i].text);
+    free(names.sorted);
     return ok;
 }
 

@@ -28,6 +28,18 @@ void model_free(struct model *model);
 bool model_compare(const struct model *model, const char *name, const struct model *other,
                    const char *other_name, struct status *status);
 
+/* Every name and alias in a model, for looking up. Its owner frees `sorted`. */
+struct names {
+    struct name {
+        const char *text;
+        uint32_t tensor;
+    } * sorted;
+    size_t count;
+};
+
+bool names_make(struct names *names, const struct model *model, struct status *status);
+const struct name *names_find(const struct names *names, const char *text);
+
 /* Checks a job's or a tensor's name, as `what` says. */
 bool name_check(const char *what, const char *name, size_t max_bytes, struct status *status);
 

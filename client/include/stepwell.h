@@ -37,6 +37,9 @@ typedef enum stepwell_code {
     STEPWELL_EXHAUSTED = 8,   /* memory ran out or a limit was passed, here or on a shard */
     STEPWELL_DATA_LOSS = 9,   /* a shard lost the job's state: delete the job and start again */
     STEPWELL_INTERNAL = 10,   /* a fault in Stepwell or in the device */
+    /* The job moved without this trainer, so the call was not made. The trainer is a member again,
+     * and the weights, the step count and the progress are the job's: go on from those. */
+    STEPWELL_REJOINED = 11,
 } stepwell_code;
 
 /* Every function that takes one fills it, unless it is NULL, and returns its code. */
@@ -74,7 +77,8 @@ typedef enum stepwell_resume {
 
 typedef struct stepwell_options {
     size_t size;
-    /* "sgd", "adam" or "adamw", with the maths of torch.optim. Required. */
+    /* "sgd", "adam" or "adamw", with the maths of torch.optim. NULL makes a *reader*, which
+     * never joins, and can call stepwell_pull_weights() and stepwell_consolidate(). */
     const char *rule;
     /* The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private shard. */
     const char *address;
@@ -120,6 +124,8 @@ typedef struct stepwell_tensor {
     size_t dimensions;    /* 0 for a scalar */
     stepwell_dtype dtype; /* of its weights and its gradient; default float32 */
     int32_t group;
+    const char *const *aliases; /* its other names, if it is tied; an export has them all */
+    size_t alias_count;
 } stepwell_tensor;
 
 /* Where the tensors are, in the order that they were added, each dense and row-major. The lists are
@@ -146,8 +152,42 @@ typedef struct stepwell_report {
     uint32_t rank_count;
     uint32_t rank; /* this trainer's, with the defaults worked out */
     uint32_t world_size;
-    bool applied; /* false if the last step was skipped, or there has been none */
+    bool applied;        /* false if the last step was skipped, or there has been none */
+    bool declined;       /* the last stepwell_push_weights() or stepwell_restore() was not made */
+    uint64_t checkpoint; /* the id of the last that this trainer saved */
 } stepwell_report;
+
+/* One of the rule's moments, for every tensor. */
+typedef struct stepwell_moment {
+    const char *name; /* torch.optim's, such as "exp_avg" */
+    float **arrays;   /* by tensor */
+} stepwell_moment;
+
+/* A job's state in host memory, dense and row-major. Any list, or entry of one, may be NULL. The
+ * struct, its lists and their memory are the library's for as long as the call is pending. */
+typedef struct stepwell_state {
+    size_t size;
+    uint64_t step_count;
+    uint64_t *steps; /* by tensor: how many steps have updated it */
+    void **weights;  /* by tensor: float32 masters, and buffers in their own types */
+    const stepwell_moment *moments;
+    size_t moment_count;
+} stepwell_state;
+
+/* How far training is. The job keeps the latest, for its checkpoints and for trainers that join. */
+typedef struct stepwell_progress {
+    size_t size;
+    const char *experiment; /* whose checkpoints retention compares; default "default" */
+    const char *trial;      /* default: the job's name */
+    uint64_t step_count;    /* when it was set; filled in by the library */
+    uint64_t batches;
+    const char *const *metric_names; /* the first ranks checkpoints; at most 64 */
+    const double *metric_values;
+    size_t metric_count;
+    bool larger_is_better;
+    const void *extra; /* the caller's own bytes, such as a data position; at most 1 MiB */
+    size_t extra_bytes;
+} stepwell_progress;
 
 typedef struct stepwell_trainer stepwell_trainer;
 typedef struct stepwell_memory stepwell_memory;
@@ -197,14 +237,47 @@ stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *ar
 
 /* Replaces the job's weights with the lowest rank's and keeps the moments. Every rank must call
  * it. Without it, the next step overwrites whatever a trainer did to its own weights. It takes back
- * any clip, as stepwell_discard() does. */
+ * any clip, as stepwell_discard() does. If the caller has just joined trainers that are stepping,
+ * it is declined with a warning, and `weights` gets the job's. */
 stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                     stepwell_status *status);
 
-/* For speed on a CPU, after joining. Fills `weights` with the place where co-located shards write
- * each tensor's new weights, or with NULL where there is none. Copy a tensor there and pass that
- * address from then on, and steps have nothing to copy back. The places last until `*memory` is
- * released, even past stepwell_close(), and a forked child shares them rather than copies them. */
+/* The next five leave the trainer usable if they fail, unless it lost its membership meanwhile. */
+
+/* Copies one step's state into the arrays that are given, and sets to NULL the entries of those
+ * that the job does not have. No other trainer takes part. */
+stepwell_code stepwell_consolidate(stepwell_trainer *trainer, stepwell_state *state,
+                                   stepwell_status *status);
+
+/* Replaces the job's state with the lowest rank's `state`, or fails and changes nothing. A tensor
+ * keeps its weights if none are given, and has only the moments that are. Every rank must call it,
+ * and it is declined as stepwell_push_weights() is. On return `weights` holds the job's. */
+stepwell_code stepwell_restore(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                               const stepwell_state *state, stepwell_status *status);
+
+/* Call it after a step. If several ranks do, the lowest counts. */
+stepwell_code stepwell_set_progress(stepwell_trainer *trainer, const stepwell_progress *progress,
+                                    stepwell_status *status);
+
+/* Fills `progress`, whose `size` the caller sets, with what this trainer last set or was given on
+ * joining. Its pointers are valid until the next call. */
+stepwell_code stepwell_get_progress(stepwell_trainer *trainer, stepwell_progress *progress,
+                                    stepwell_status *status);
+
+/* Returns once a checkpoint of the current step is durable. One rank is enough. */
+stepwell_code stepwell_save_checkpoint(stepwell_trainer *trainer, stepwell_status *status);
+
+/* For a reader. Waits until the job exists and has made `min_step` steps, then writes one step's
+ * weights; stepwell_get_report() says which. Tensors are matched by name, so the reader may have
+ * only some of the job's, and in another floating-point type. A failure may leave them mixed. */
+stepwell_code stepwell_pull_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                                    uint64_t min_step, stepwell_status *status);
+
+/* For speed on a CPU, after joining or STEPWELL_REJOINED. Fills `weights` with the place where
+ * co-located shards write each tensor's new weights, or with NULL where there is none. Copy a
+ * tensor there and pass that address from then on, and steps have nothing to copy back. The places
+ * last until `*memory` is released, even past stepwell_close(), and a forked child shares them
+ * rather than copies them. */
 stepwell_code stepwell_share_weights(stepwell_trainer *trainer, void **weights,
                                      stepwell_memory **memory, stepwell_status *status);
 

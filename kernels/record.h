@@ -1,0 +1,30 @@
+/* A record describes one state of a job: all of it but the elements. */
+#pragma once
+
+#include "common/message.h"
+#include "common/model.h"
+#include "kernels/rule.h"
+#include "stepwell/v1/training.pb-c.h"
+
+static inline const Wire__Record *message_record(const struct message *message)
+{
+    return (const Wire__Record *)message->body;
+}
+
+/* Checks all of a record from a peer or a file; either it or its map may be NULL, but only the
+ * second passes. Works out each tensor's `elements`. */
+bool record_check(Wire__Record *record, struct status *status);
+
+/* Checks only `steps` and `arrays`, against a model and a rule that are known to be sound. */
+bool record_check_tallies(const Wire__Record *record, const struct model *model,
+                          const struct rule *rule, struct status *status);
+
+/* A view of a checked record's tensors. It is not to be freed. */
+struct model record_model(const Wire__Record *record);
+
+/* NULL passes. */
+bool progress_check(const Wire__Progress *progress, struct status *status);
+
+/* A moment's array, from 1, by torch.optim's name for it. */
+bool rule_find_array(const struct rule *rule, const char *moment, uint32_t *array,
+                     struct status *status);
