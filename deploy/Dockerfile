@@ -13,6 +13,7 @@ COPY CMakeLists.txt ./
 COPY proto proto
 COPY common common
 COPY kernels kernels
+COPY storage storage
 COPY server server
 COPY client client
 RUN cmake -S . -B /build -G Ninja -DCMAKE_BUILD_TYPE=Release \

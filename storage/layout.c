@@ -1,0 +1,124 @@
+#include "storage/layout.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/limits.h"
+#include "common/text.h"
+#include "storage/checksum.h"
+
+#define ID_FORMAT "%08" PRIu64
+#define MARKER_PREFIX "retired-"
+#define SHARD_PREFIX "shard-"
+
+enum {
+    HASH_DIGITS = 32,
+    ESCAPE_BYTES = 3,
+};
+
+/* Dots at either end would hide a folder, leave the storage, or be dropped by Azure. */
+static bool is_plain(const char *job, size_t index)
+{
+    char letter = job[index];
+    if (letter == '.')
+        return index > 0 && job[index + 1];
+    return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
+           (letter >= '0' && letter <= '9') || letter == '_' || letter == '-';
+}
+
+struct label layout_job_folder(const char *job)
+{
+    struct label folder;
+    char whole[ESCAPE_BYTES * MAX_JOB_NAME_BYTES + 1] = "";
+    size_t cut = 0; /* the last edge of a character that leaves room for the hash */
+    for (size_t i = 0; job[i]; i++) {
+        if ((job[i] & 0xc0) != 0x80 && strlen(whole) + 1 + HASH_DIGITS < sizeof folder.text)
+            cut = strlen(whole);
+        text_append(whole, sizeof whole, is_plain(job, i) ? "%c" : "%%%02X", (unsigned char)job[i]);
+    }
+    if (strlen(whole) >= sizeof folder.text) {
+        XXH128_hash_t hash = XXH3_128bits(job, strlen(job));
+        text_format(whole + cut, sizeof whole - cut, "~%016" PRIx64 "%016" PRIx64, hash.high64,
+                    hash.low64);
+    }
+    text_format(folder.text, sizeof folder.text, "%s", whole);
+    return folder;
+}
+
+bool layout_parse_job(const char *folder, struct label *job)
+{
+    *job = (struct label){""};
+    if (strlen(folder) >= sizeof job->text)
+        return false;
+    const char *next = folder;
+    for (char *to = job->text; *next && *next != '~'; to++) {
+        bool escaped = *next == '%' && strspn(next + 1, "0123456789ABCDEF") >= 2;
+        *to = *next;
+        if (escaped)
+            *to = (char)strtol((char[]){next[1], next[2], '\0'}, NULL, 16);
+        next += escaped ? ESCAPE_BYTES : 1;
+    }
+    if (!job->text[0] || !text_is_utf8(job->text))
+        return false;
+    if (*next == '~')
+        return strspn(next + 1, "0123456789abcdef") == HASH_DIGITS && !next[1 + HASH_DIGITS];
+    return strcmp(layout_job_folder(job->text).text, folder) == 0;
+}
+
+struct path layout_checkpoint(const char *job_folder, uint64_t id)
+{
+    struct path path;
+    text_format(path.text, sizeof path.text, "%s/" ID_FORMAT, job_folder, id);
+    return path;
+}
+
+struct path layout_join(const char *folder, const char *name)
+{
+    struct path path;
+    text_format(path.text, sizeof path.text, "%s%s%s", folder, *folder ? "/" : "", name);
+    return path;
+}
+
+struct label layout_shard_file(uint32_t shard)
+{
+    struct label name;
+    text_format(name.text, sizeof name.text, SHARD_PREFIX "%u.safetensors", shard);
+    return name;
+}
+
+struct label layout_marker(uint64_t retired_id)
+{
+    struct label name;
+    text_format(name.text, sizeof name.text, MARKER_PREFIX ID_FORMAT, retired_id);
+    return name;
+}
+
+uint64_t layout_parse_id(const char *name)
+{
+    char spelt[24];
+    uint64_t id = strtoull(name, NULL, 10);
+    text_format(spelt, sizeof spelt, ID_FORMAT, id);
+    return id <= MAX_CHECKPOINT_ID && strcmp(spelt, name) == 0 ? id : 0;
+}
+
+uint64_t layout_parse_marker(const char *name)
+{
+    size_t length = strlen(MARKER_PREFIX);
+    return strncmp(name, MARKER_PREFIX, length) == 0 ? layout_parse_id(name + length) : 0;
+}
+
+static bool is_whole_or_partial(const char *name, const char *file)
+{
+    size_t length = strlen(file);
+    return strncmp(name, file, length) == 0 &&
+           (!name[length] || strcmp(name + length, PARTIAL_SUFFIX) == 0);
+}
+
+bool layout_is_ours(const char *name)
+{
+    if (strncmp(name, SHARD_PREFIX, strlen(SHARD_PREFIX)) != 0)
+        return is_whole_or_partial(name, MANIFEST_FILE) || is_whole_or_partial(name, EXTRA_FILE);
+    unsigned long shard = strtoul(name + strlen(SHARD_PREFIX), NULL, 10);
+    return shard < MAX_SHARDS && is_whole_or_partial(name, layout_shard_file((uint32_t)shard).text);
+}

@@ -1,0 +1,135 @@
+/* Writes one shard's file of a checkpoint, from spans as they come. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/limits.h"
+#include "common/text.h"
+#include "storage/checksum.h"
+#include "storage/entries.h"
+#include "storage/errand.h"
+#include "storage/safetensors.h"
+
+enum {
+    /* Training gets nine tenths of a core that the two share, and the save still gets on. */
+    NICENESS = 10,
+    /* Summed and then copied while it is still in the cache. */
+    PIECE_BYTES = 128 << 10,
+};
+
+struct writer {
+    struct errand *errand;
+    struct stream *stream;
+    struct walk spans;
+    struct walk entries;
+    size_t entry_written; /* bytes of the entry in hand */
+    XXH3_state_t *hash;
+    Wire__Receipt receipt;
+};
+
+/* An entry's name cannot clash with another's, or with "__metadata__", whatever the tensor's is. */
+static bool make_header(const struct writer *writer, struct safetensors_header *header,
+                        size_t *entries, struct status *status)
+{
+    const Wire__Record *record = writer->errand->order->record;
+    const struct rule *rule = rule_find(record->rule, status);
+    if (!rule)
+        return false;
+    safetensors_begin(header, (const char *[]){"format", "pt", NULL});
+    *entries = 0;
+    for (struct walk walk = writer->entries; !walk_is_over(&walk); entry_skip(&walk), ++*entries) {
+        const struct span *next = &walk.next;
+        char name[MAX_TENSOR_NAME_BYTES + 64];
+        text_format(name, sizeof name, "%s/%s/%" PRIu64,
+                    next->array ? rule->moments[next->array - 1] : "weights",
+                    record->tensors[next->tensor]->name, next->first);
+        safetensors_add(header, name, walk_dtype(&walk, DTYPE_F32),
+                        (uint64_t[]){entry_elements(&walk)}, 1);
+    }
+    return safetensors_end(header, status);
+}
+
+static bool start_file(struct writer *writer, const struct safetensors_header *header,
+                       size_t entries, struct status *status)
+{
+    const Wire__Errand *order = writer->errand->order;
+    const struct store *store = &writer->errand->store;
+    Wire__Receipt *receipt = &writer->receipt;
+    receipt->bytes = header->size + header->data_bytes;
+    receipt->checksums = calloc(1 + entries, sizeof *receipt->checksums);
+    writer->hash = XXH3_createState();
+    if (!receipt->checksums || !writer->hash)
+        return fail_memory(status);
+    XXH3_64bits_reset(writer->hash);
+    receipt->checksums[receipt->n_checksums++] = XXH3_64bits(header->bytes, header->size);
+    struct path folder = layout_checkpoint(writer->errand->catalog.folder.text, order->checkpoint);
+    struct path path = layout_join(folder.text, layout_shard_file(order->shard).text);
+    writer->stream = store->kind->create(store, path.text, receipt->bytes, status);
+    return writer->stream &&
+           store->kind->write(writer->stream, header->bytes, header->size, status);
+}
+
+static bool write_payload(struct writer *writer, const struct payload *payload,
+                          struct status *status)
+{
+    struct payload_reader reader = {.payload = payload};
+    for (uint64_t left = payload->bytes; left > 0;) {
+        size_t room = entry_bytes(&writer->entries) - writer->entry_written;
+        void *data;
+        size_t bytes = payload_borrow(&reader, 1, room < PIECE_BYTES ? room : PIECE_BYTES, &data);
+        XXH3_64bits_update(writer->hash, data, bytes);
+        if (!writer->errand->store.kind->write(writer->stream, data, bytes, status))
+            return false;
+        left -= bytes;
+        writer->entry_written += bytes;
+        if (bytes < room)
+            continue;
+        writer->receipt.checksums[writer->receipt.n_checksums++] = XXH3_64bits_digest(writer->hash);
+        XXH3_64bits_reset(writer->hash);
+        writer->entry_written = 0;
+        entry_skip(&writer->entries);
+    }
+    return true;
+}
+
+static bool write_spans(struct writer *writer, struct status *status)
+{
+    while (!walk_is_over(&writer->spans)) {
+        struct message *message = errand_receive(writer->errand, status);
+        uint64_t count = message ? walk_check(&writer->spans, message, DTYPE_F32, status) : 0;
+        bool ok = count > 0 && write_payload(writer, &message->payload, status);
+        message_free(message);
+        if (!ok)
+            return false;
+        walk_advance(&writer->spans, count);
+    }
+    return true;
+}
+
+bool errand_write(struct errand *errand, struct status *status)
+{
+    const Wire__Errand *order = errand->order;
+    if (!record_check(order->record, status))
+        return false;
+    if (!order->record->map || order->shard >= order->record->map->shards)
+        return fail(status, CODE_INVALID, "the state's map has no shard %u", order->shard);
+    /* On Linux this is for the thread alone, and for any rclone that it starts. */
+    if (nice(NICENESS) == -1)
+        log_line(&errand->log, LOG_INFO, "a checkpoint is being written at training's priority");
+
+    struct writer writer = {.errand = errand, .receipt = WIRE__RECEIPT__INIT};
+    writer.spans = writer.entries = entries_of_shard(order->record, order->shard);
+    struct safetensors_header header;
+    size_t entries;
+    if (!make_header(&writer, &header, &entries, status))
+        return false;
+    bool ok = start_file(&writer, &header, entries, status);
+    free(header.bytes);
+    ok = ok && write_spans(&writer, status) && errand->store.kind->finish(writer.stream, status) &&
+         errand_answer(errand, &writer.receipt.base, NULL, status);
+    if (writer.stream)
+        errand->store.kind->close(writer.stream);
+    XXH3_freeState(writer.hash);
+    free(writer.receipt.checksums);
+    return ok;
+}
