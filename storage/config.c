@@ -1,23 +1,287 @@
 #include "storage/config.h"
 
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "common/text.h"
-#include "storage/store.h"
+#include "storage/keys.h"
+#include "storage/providers.h"
 
-const struct store_kind bucket_store;
+#define BUCKET_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
+
+enum {
+    MAX_TYPE_KEYS = 5
+};
+
+struct type {
+    const char *name;
+    const char *keys[MAX_TYPE_KEYS + 1]; /* the first is required */
+    const char *scheme;                  /* NULL for a folder */
+    const char *backend;                 /* rclone's name for it */
+    /* For a URL there are no keys. */
+    bool (*apply)(struct storage_config *config, const json_t *keys, struct status *status);
+};
+
+/* NULL if the key is absent, null or empty. */
+static const char *text_of(const json_t *keys, const char *key)
+{
+    const char *text = json_string_value(json_object_get(keys, key));
+    return text && *text ? text : NULL;
+}
+
+/* ---- Locations */
+
+static bool has_parent_step(const char *path)
+{
+    for (const char *dots = path; (dots = strstr(dots, "..")); dots++)
+        if ((dots == path || dots[-1] == '/') && (dots[2] == '/' || !dots[2]))
+            return true;
+    return false;
+}
+
+/* Leaves out empty components and ".". */
+static bool append_path(char location[MAX_LOCATION_BYTES + 1], const char *path,
+                        struct status *status)
+{
+    if (!text_is_utf8(path))
+        return fail(status, CODE_INVALID, "the path is not UTF-8; rename it");
+    if (strlen(location) + 1 + strlen(path) > MAX_LOCATION_BYTES)
+        return fail(status, CODE_INVALID, "the path is over the limit of %d bytes; shorten it",
+                    MAX_LOCATION_BYTES);
+    for (size_t length; *path; path += length + (path[length] == '/')) {
+        length = strcspn(path, "/");
+        if (length > 1 || (length == 1 && *path != '.'))
+            text_append(location, MAX_LOCATION_BYTES + 1, "/%.*s", (int)length, path);
+    }
+    return true;
+}
+
+static bool set_folder(struct storage_config *config, const char *path, struct status *status)
+{
+    if (path[0] == '~')
+        return fail(status, CODE_INVALID,
+                    "the shell has not expanded its '~'; give the whole path");
+    char current[MAX_LOCATION_BYTES] = "";
+    if (path[0] != '/' && !getcwd(current, sizeof current))
+        return fail(status, CODE_INVALID,
+                    "the current folder cannot be found: %s; give the whole path", strerror(errno));
+    return append_path(config->location, current, status) &&
+           append_path(config->location, path, status);
+}
+
+/* `what` names the bucket to the user. */
+static bool set_bucket(struct storage_config *config, const struct type *type, const char *what,
+                       const char *bucket, size_t bucket_bytes, const char *prefix,
+                       struct status *status)
+{
+    if (bucket_bytes == 0 || strspn(bucket, BUCKET_LETTERS) < bucket_bytes || bucket[0] == '.')
+        return fail(status, CODE_INVALID,
+                    "the %s must be just a name, of letters, digits, '.', '_' and '-'", what);
+    if (has_parent_step(prefix))
+        return fail(status, CODE_INVALID, "the 'prefix' has a '..' in it; take that out");
+    text_format(config->location, sizeof config->location, "%s://%.*s", type->scheme,
+                (int)bucket_bytes, bucket);
+    if (!append_path(config->location, prefix, status))
+        return false;
+    text_format(config->remote, sizeof config->remote, ":%s:%s", type->backend,
+                strstr(config->location, "://") + 3);
+    return true;
+}
+
+/* ---- The types of storage */
+
+static bool set_absolute(struct storage_config *config, const json_t *keys, const char *key,
+                         struct status *status)
+{
+    if (text_of(keys, key)[0] != '/')
+        return fail(status, CODE_INVALID, "'%s' is not an absolute path; start it with '/'", key);
+    return append_path(config->location, text_of(keys, key), status);
+}
+
+static bool apply_shared_fs(struct storage_config *config, const json_t *keys,
+                            struct status *status)
+{
+    const char *key = text_of(keys, "storage_path")       ? "storage_path"
+                      : text_of(keys, "tensorboard_path") ? "tensorboard_path"
+                                                          : "checkpoint_path";
+    const char *path = text_of(keys, key);
+    if (!set_absolute(config, keys, "host_path", status))
+        return false;
+    if (!path)
+        return true;
+    char host[MAX_LOCATION_BYTES + 1];
+    size_t length = (size_t)(stpcpy(host, config->location) - host);
+    if (path[0] == '/')
+        config->location[0] = '\0';
+    if (!append_path(config->location, path, status))
+        return false;
+    const char *rest = config->location + length;
+    if (strncmp(config->location, host, length) != 0 || (*rest && *rest != '/') ||
+        has_parent_step(rest))
+        return fail(status, CODE_INVALID,
+                    "'%s' must stay inside 'host_path'; make it relative, with no '..'", key);
+    return true;
+}
+
+static bool apply_directory(struct storage_config *config, const json_t *keys,
+                            struct status *status)
+{
+    return set_absolute(config, keys, "container_path", status);
+}
+
+static bool apply_s3(struct storage_config *config, const json_t *keys, struct status *status)
+{
+    return provider_s3(config, text_of(keys, "endpoint_url"), text_of(keys, "access_key"),
+                       text_of(keys, "secret_key"), status);
+}
+
+static bool apply_gcs(struct storage_config *config, const json_t *keys, struct status *status)
+{
+    (void)keys;
+    return provider_gcs(config, status);
+}
+
+static bool apply_azure(struct storage_config *config, const json_t *keys, struct status *status)
+{
+    const char *connection_string = text_of(keys, "connection_string");
+    const char *account_url = text_of(keys, "account_url");
+    const char *credential = text_of(keys, "credential");
+    if (keys && !connection_string == !account_url)
+        return fail(status, CODE_INVALID, "give one of 'connection_string' and 'account_url'%s",
+                    account_url ? ", not both" : "");
+    if (credential && !account_url)
+        return fail(status, CODE_INVALID, "'credential' goes only with 'account_url'; take it out");
+    return provider_azure(config, connection_string, account_url, credential, status);
+}
+
+static const struct type types[] = {
+    {.name = "shared_fs",
+     .keys = {"host_path", "storage_path", "tensorboard_path", "checkpoint_path", "propagation"},
+     .apply = apply_shared_fs},
+    {.name = "directory", .keys = {"container_path"}, .apply = apply_directory},
+    {"s3", {"bucket", "prefix", "endpoint_url", "access_key", "secret_key"}, "s3", "s3", apply_s3},
+    {"gcs", {"bucket", "prefix"}, "gs", "gcs", apply_gcs},
+    {"azure",
+     {"container", "connection_string", "account_url", "credential"},
+     "azure",
+     "azureblob",
+     apply_azure},
+    {0},
+};
+
+/* ---- Files of keys */
+
+static uint64_t *find_count(struct retention *counts, const char *key)
+{
+    return strcmp(key, "save_experiment_best") == 0 ? &counts->experiment_best
+           : strcmp(key, "save_trial_best") == 0    ? &counts->trial_best
+           : strcmp(key, "save_trial_latest") == 0  ? &counts->trial_latest
+                                                    : NULL;
+}
+
+static bool take_key(struct storage_config *config, const struct type *type, const char *key,
+                     const json_t *value, struct status *status)
+{
+    uint64_t *count = find_count(&config->retention, key);
+    if (count && json_is_integer(value) && json_integer_value(value) >= 0)
+        *count = (uint64_t)json_integer_value(value);
+    else if (count && !json_is_null(value))
+        return fail(status, CODE_INVALID, "'%s' must be a whole number from 0, with no quotes",
+                    key);
+    if (count || strcmp(key, "type") == 0)
+        return true;
+    char known[160] = "";
+    for (const char *const *name = type->keys; *name; name++) {
+        if (strcmp(key, *name) == 0)
+            return json_is_null(value) ||
+                   (json_is_string(value) &&
+                    strlen(json_string_value(value)) == json_string_length(value)) ||
+                   fail(status, CODE_INVALID, "'%s' must be text; put it in quotes", key);
+        text_append(known, sizeof known, "%s, ", *name);
+    }
+    /* With no space after its colon, a key takes in its value, which may be a secret. */
+    return fail(status, CODE_INVALID,
+                "the key '%.*s' is unknown; the type %s has %ssave_experiment_best, "
+                "save_trial_best and save_trial_latest",
+                (int)strcspn(key, ":="), key, type->name, known);
+}
+
+static bool apply_keys(struct storage_config *config, json_t *keys, struct status *status)
+{
+    const char *name = text_of(keys, "type");
+    const struct type *type = types;
+    while (type->name && (!name || strcmp(name, type->name) != 0))
+        type++;
+    if (!type->name)
+        return fail(status, CODE_INVALID,
+                    "the key 'type' is %s; make it shared_fs, directory, s3, gcs or azure",
+                    json_object_get(keys, "type") ? "not one that Stepwell has" : "missing");
+    for (void *item = json_object_iter(keys); item; item = json_object_iter_next(keys, item))
+        if (!take_key(config, type, json_object_iter_key(item), json_object_iter_value(item),
+                      status))
+            return false;
+    const char *place = text_of(keys, type->keys[0]);
+    if (!place)
+        return fail(status, CODE_INVALID, "the key '%s' is missing; the type %s needs it",
+                    type->keys[0], type->name);
+    const char *prefix = text_of(keys, "prefix");
+    return (!type->scheme || set_bucket(config, type, type->keys[0], place, strlen(place),
+                                        prefix ? prefix : "", status)) &&
+           type->apply(config, keys, status);
+}
+
+static bool load_file(struct storage_config *config, const char *path, struct status *status)
+{
+    json_t *keys = keys_read(path, status);
+    bool ok = keys && apply_keys(config, keys, status);
+    json_decref(keys);
+    return ok;
+}
+
+/* ---- Values */
+
+static bool load_url(struct storage_config *config, const char *url, struct status *status)
+{
+    const char *bucket = strstr(url, "://") + 3;
+    size_t scheme_bytes = (size_t)(bucket - 3 - url);
+    size_t bucket_bytes = strcspn(bucket, "/");
+    if (strchr(bucket, '?') || memchr(bucket, '@', bucket_bytes) ||
+        memchr(bucket, ':', bucket_bytes))
+        return fail(status, CODE_INVALID,
+                    "it may hold only a bucket and a prefix; put credentials and endpoints in the "
+                    "environment, or in a file of keys");
+    for (const struct type *type = types; type->name; type++)
+        if (type->scheme && strlen(type->scheme) == scheme_bytes &&
+            strncasecmp(url, type->scheme, scheme_bytes) == 0)
+            return set_bucket(config, type, type->keys[0], bucket, bucket_bytes,
+                              bucket + bucket_bytes, status) &&
+                   type->apply(config, NULL, status);
+    return fail(status, CODE_INVALID,
+                "%.*s:// is unknown; use s3://, gs://, azure://, or the path of a folder",
+                (int)scheme_bytes, url);
+}
 
 bool storage_config_load(struct storage_config *config, const char *value, struct status *status)
 {
-    *config = (struct storage_config){.retention = {0, 1, 1}};
-    if (value[0] != '/' && !getcwd(config->location, sizeof config->location))
-        return fail(status, CODE_INVALID, "the current folder is gone");
-    text_append(config->location, sizeof config->location, "%s%s", value[0] == '/' ? "" : "/",
-                value);
+    *config = (struct storage_config){.retention = {.trial_best = 1, .trial_latest = 1}};
+    if (!*value)
+        return fail(status, CODE_INVALID,
+                    "the checkpoint storage is empty; give a folder, a URL or a file of keys");
+    if (strstr(value, "://"))
+        return load_url(config, value, status) ||
+               fail(status, status->code, "the checkpoint storage's URL: %s", status->message);
+    if (!(keys_is_file(value) ? load_file : set_folder)(config, value, status))
+        return fail(status, status->code, "the checkpoint storage %.400s: %s", value,
+                    status->message);
+    if (!config->location[0])
+        config->location[0] = '/';
     return true;
 }
 
 void storage_config_free(struct storage_config *config)
 {
-    (void)config;
+    while (config->setting_count > 0)
+        free(config->settings[--config->setting_count].variable);
 }

@@ -13,3 +13,4 @@ add_subdirectory(standin) # first, since the others may link it
 add_subdirectory(common)
 add_subdirectory(kernels)
 add_subdirectory(core)
+add_subdirectory(storage)

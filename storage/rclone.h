@@ -1,0 +1,36 @@
+/* One run of rclone, as a child process. Every wait is bounded, and ends if the store is
+ * cancelled. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "storage/store.h"
+
+struct rclone {
+    const struct store *store;
+    const char *step; /* such as "write", for errors */
+    struct path path;
+    /* Its input is an upload, and must not seem to end unless rclone_end_input() says so. */
+    bool uploads;
+
+    pid_t pid;   /* 0 unless it has yet to be reaped */
+    int channel; /* its input and its output */
+    int log;
+};
+
+/* Set the first group of fields. `arguments` are a command and its flags, then NULL; the path is
+ * added to them. If this succeeds, rclone_stop() must follow. */
+bool rclone_start(struct rclone *rclone, const char *const *arguments, struct status *status);
+
+bool rclone_send(struct rclone *rclone, const void *data, size_t bytes, struct status *status);
+void rclone_end_input(struct rclone *rclone);
+
+/* `*count` is 0 once the output is over. */
+bool rclone_receive(struct rclone *rclone, void *data, size_t size, size_t *count,
+                    struct status *status);
+
+/* Waits for it to exit, and fails unless it succeeded. */
+bool rclone_wait(struct rclone *rclone, struct status *status);
+
+/* Ends it if it still runs, and reaps it. */
+void rclone_stop(struct rclone *rclone);

@@ -1,0 +1,367 @@
+#include "tests/storage/rig.h"
+
+#include <ftw.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/limits.h"
+#include "common/map.h"
+#include "common/text.h"
+
+/* ---- The sample */
+
+static void add_tensor(struct sample *sample, Wire__Tensor tensor, uint8_t arrays)
+{
+    struct status status;
+    sample->steps[sample->model.count] = arrays > 1 ? 3 + sample->model.count : 0;
+    sample->arrays[sample->model.count] = arrays;
+    assert_true(model_add(&sample->model, &tensor, &status));
+}
+
+#define TENSOR(text, type, ...)                                         \
+    (Wire__Tensor)                                                      \
+    {                                                                   \
+        .name = (text), .dtype = WIRE__DTYPE__DTYPE_##type, __VA_ARGS__ \
+    }
+
+void sample_make(struct sample *sample, uint64_t elements, uint32_t shards)
+{
+    model_free(&sample->model);
+    add_tensor(sample, TENSOR("odd", BOOL, .buffer = true, .n_shape = 1, .shape = (uint64_t[]){3}),
+               1);
+    add_tensor(sample,
+               TENSOR("large", BFLOAT16, .n_shape = 1, .shape = &elements, .n_aliases = 1,
+                      .aliases = (const char *[]){"tied"}),
+               7);
+    add_tensor(sample, TENSOR("empty", FLOAT32, .n_shape = 2, .shape = (uint64_t[]){0, 8}), 7);
+    add_tensor(sample, TENSOR("__metadata__", FLOAT32, .n_shape = 0), 7);
+    add_tensor(sample, TENSOR("unassigned", FLOAT32, .n_shape = 1, .shape = (uint64_t[]){2000}), 0);
+    add_tensor(sample, TENSOR("\"é\"\n/\\", FLOAT16, .n_shape = 2, .shape = (uint64_t[]){50, 61}),
+               1);
+    add_tensor(sample,
+               TENSOR("counts", INT64, .buffer = true, .n_shape = 1, .shape = (uint64_t[]){1500}),
+               1);
+    free(sample->record.map);
+    Wire__Record *record = &sample->record;
+    wire__record__init(record);
+    record->job = "job";
+    record->rule = "adamw";
+    record->step = 10;
+    record->tensors = sample->model.tensors;
+    record->steps = sample->steps;
+    record->n_tensors = record->n_steps = SAMPLE_TENSORS;
+    record->arrays = (ProtobufCBinaryData){SAMPLE_TENSORS, sample->arrays};
+    sample_deal(sample, shards);
+}
+
+void sample_deal(struct sample *sample, uint32_t shards)
+{
+    free(sample->record.map);
+    sample->record.map = shards ? map_make(&sample->model, (uint8_t[]){0x0e}, shards) : NULL;
+}
+
+static struct parcel *sample_elements(const struct sample *sample, const struct walk *walk,
+                                      uint64_t count)
+{
+    size_t each = dtype_bytes(walk_dtype(walk, DTYPE_F32));
+    struct parcel *parcel = parcel_new(count * each + sizeof(uint64_t));
+    assert_non_null(parcel);
+    uint64_t seed = (sample->record.step * 64 + walk->next.tensor * 8 + walk->next.array) << 40;
+    for (uint64_t i = 0; i < count; i++) {
+        uint64_t bits = (seed + walk->next.first + i) * UINT64_C(0x9e3779b97f4a7c15);
+        bits ^= bits >> 37;
+        memcpy(parcel->bytes + i * each, &bits, sizeof bits);
+    }
+    return parcel;
+}
+
+/* ---- The rig */
+
+static void keep_line(void *context, enum log_level level, const char *line)
+{
+    struct rig *rig = context;
+    text_append(rig->log, sizeof rig->log, "%s%s\n", level == LOG_INFO ? "" : "warning: ", line);
+}
+
+void rig_open(struct rig *rig, const char *storage)
+{
+    archive_close(rig->archive);
+    rig->archive = archive_open(storage, (struct log){keep_line, rig}, &rig->status);
+    if (!rig->archive)
+        fail_msg("%s", rig->status.message);
+}
+
+void rig_keep(struct rig *rig, int experiment_best, int trial_best, int trial_latest)
+{
+    char text[256];
+    text_format(text, sizeof text,
+                "{type: shared_fs, host_path: %s, storage_path: storage, save_experiment_best: %d, "
+                "save_trial_best: %d, save_trial_latest: %d}",
+                rig->folder, experiment_best, trial_best, trial_latest);
+    file_write("keys.yaml", text);
+    rig_open(rig, "keys.yaml");
+}
+
+int rig_set_up(void **state)
+{
+    struct rig *rig = *state = calloc(1, sizeof *rig);
+    assert_non_null(rig);
+    text_format(rig->folder, sizeof rig->folder, "/tmp/stepwell-test-XXXXXX");
+    assert_non_null(mkdtemp(rig->folder));
+    assert_int_equal(chdir(rig->folder), 0);
+    sample_make(&rig->sample, 5000, 2);
+    rig_open(rig, "storage");
+    return 0;
+}
+
+static void drop_answers(struct rig *rig)
+{
+    while (rig->answer_count > 0)
+        message_free(rig->answers[--rig->answer_count]);
+}
+
+static int remove_one(const char *path, const struct stat *about, int type, struct FTW *place)
+{
+    (void)about;
+    (void)type;
+    (void)place;
+    return remove(path);
+}
+
+int rig_tear_down(void **state)
+{
+    struct rig *rig = *state;
+    archive_close(rig->archive);
+    drop_answers(rig);
+    model_free(&rig->sample.model);
+    free(rig->sample.record.map);
+    int result = chdir("/") || nftw(rig->folder, remove_one, 8, FTW_DEPTH | FTW_PHYS);
+    free(rig);
+    return result;
+}
+
+/* ---- Errands */
+
+Wire__Errand order_of(Wire__Errand__Kind kind, const char *job, uint64_t id)
+{
+    Wire__Errand order = WIRE__ERRAND__INIT;
+    order.kind = kind;
+    order.job = job;
+    order.checkpoint = id;
+    return order;
+}
+
+struct link *rig_start(struct rig *rig, const Wire__Errand *order)
+{
+    struct link *link = archive_call(rig->archive);
+    assert_non_null(link);
+    frame_send(link, (struct stamp){0}, &order->base, NULL);
+    return link;
+}
+
+/* A caller that sleeps once the archive is idle must never be left waiting. */
+void rig_poll(struct rig *rig)
+{
+    assert_true(archive_is_busy(rig->archive));
+    if (!archive_poll(rig->archive))
+        poll(NULL, 0, 1);
+}
+
+void rig_settle(struct rig *rig)
+{
+    while (archive_is_busy(rig->archive))
+        rig_poll(rig);
+}
+
+enum code rig_finish(struct rig *rig, struct link *link)
+{
+    drop_answers(rig);
+    for (; !link->ended; rig_poll(rig)) {
+        while (link->waiting) {
+            assert_in_range(rig->answer_count, 0, RIG_MAX_ANSWERS - 1);
+            rig->answers[rig->answer_count++] = link_take(link);
+        }
+    }
+    assert_null(link->waiting);
+    rig->status = link->status;
+    link_close(link, NULL);
+    return rig->status.code;
+}
+
+enum code rig_run(struct rig *rig, Wire__Errand__Kind kind, const char *job, uint64_t id)
+{
+    Wire__Errand order = order_of(kind, job, id);
+    return rig_finish(rig, rig_start(rig, &order));
+}
+
+const Wire__Checkpoint *rig_checkpoint(const struct rig *rig, size_t index)
+{
+    assert_true(index < rig->answer_count);
+    const Wire__Frame *frame = message_frame(rig->answers[index]);
+    assert_int_equal(frame->body_case, WIRE__FRAME__BODY_CHECKPOINT);
+    return frame->checkpoint;
+}
+
+/* In two pieces, which may split an element, as the network's do. */
+void rig_send_span(struct rig *rig, struct link *link, struct walk *walk, uint64_t most)
+{
+    uint64_t count = walk->next.count < most ? walk->next.count : most;
+    size_t bytes = count * dtype_bytes(walk_dtype(walk, DTYPE_F32));
+    struct parcel *parcel = sample_elements(&rig->sample, walk, count);
+    struct iovec parts[] = {{parcel->bytes, bytes / 3},
+                            {parcel->bytes + bytes / 3, bytes - bytes / 3}};
+    walk_send(walk, link, &(struct payload){parts, 2, bytes, &parcel->loan});
+    loan_drop(&parcel->loan);
+    walk_advance(walk, count);
+}
+
+static struct link *start_walk(struct rig *rig, Wire__Errand order, uint32_t shard,
+                               struct walk *walk)
+{
+    order.record = &rig->sample.record;
+    order.shard = shard;
+    *walk = walk_of(order.record);
+    walk->one_shard = true;
+    walk->shard = shard;
+    walk_start(walk);
+    return rig_start(rig, &order);
+}
+
+struct link *rig_start_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard,
+                             struct walk *walk)
+{
+    return start_walk(rig, order_of(KIND(WRITE), job, id), shard, walk);
+}
+
+enum code rig_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard)
+{
+    struct walk walk;
+    struct link *link = rig_start_write(rig, job, id, shard, &walk);
+    for (uint64_t turn = 0; !walk_is_over(&walk) && !link->ended;) {
+        if (link_has_room(link))
+            rig_send_span(rig, link, &walk, 1 + turn++ * 99991 % 300007);
+        else
+            rig_poll(rig);
+    }
+    return rig_finish(rig, link);
+}
+
+enum code rig_write_and_commit(struct rig *rig, const char *job, uint64_t id)
+{
+    struct message *written[RIG_MAX_ANSWERS];
+    Wire__Receipt *receipts[RIG_MAX_ANSWERS];
+    Wire__Errand order = order_of(KIND(COMMIT), job, id);
+    order.record = &rig->sample.record;
+    order.receipts = receipts;
+    for (uint32_t shard = 0; shard < order.record->map->shards; shard++) {
+        if (rig_write(rig, job, id, shard) != CODE_OK)
+            break;
+        written[shard] = rig->answers[--rig->answer_count];
+        receipts[order.n_receipts++] = message_frame(written[shard])->receipt;
+    }
+    if (rig->status.code == CODE_OK)
+        rig_finish(rig, rig_start(rig, &order));
+    for (size_t shard = 0; shard < order.n_receipts; shard++)
+        message_free(written[shard]);
+    return rig->status.code;
+}
+
+uint64_t rig_save(struct rig *rig, const char *job)
+{
+    if (rig_run(rig, KIND(BEGIN), job, 0) ||
+        rig_write_and_commit(rig, job, rig_checkpoint(rig, 0)->id))
+        fail_msg("%s", rig->status.message);
+    return rig_checkpoint(rig, 0)->id;
+}
+
+static void check_span(struct rig *rig, struct walk *walk, const struct message *message)
+{
+    uint64_t count = walk_check(walk, message, DTYPE_F32, &rig->status);
+    assert_in_range(count, 1, walk_portion(walk));
+    struct parcel *expected = sample_elements(&rig->sample, walk, count);
+    size_t offset = 0;
+    for (const struct iovec *part = message->payload.parts; offset < message->payload.bytes;
+         offset += part++->iov_len)
+        assert_true(memcmp(part->iov_base, expected->bytes + offset, part->iov_len) == 0);
+    loan_drop(&expected->loan);
+    walk_advance(walk, count);
+}
+
+enum code rig_read(struct rig *rig, const char *job, uint64_t id, uint32_t shard)
+{
+    struct walk walk;
+    struct link *link = start_walk(rig, order_of(KIND(READ), job, id), shard, &walk);
+    for (; !link->ended; rig_poll(rig))
+        for (; link->waiting; link_skip(link))
+            check_span(rig, &walk, link->waiting);
+    assert_true(link->status.code != CODE_OK || walk_is_over(&walk));
+    return rig_finish(rig, link);
+}
+
+const char *rig_list(struct rig *rig, const char *job)
+{
+    static char text[4096];
+    if (rig_run(rig, KIND(LIST), job, 0))
+        fail_msg("%s", rig->status.message);
+    text[0] = '\0';
+    for (size_t i = 0; i < rig->answer_count; i++) {
+        const Wire__Checkpoint *checkpoint = rig_checkpoint(rig, i);
+        text_append(text, sizeof text, "%s%s:%" PRIu64 "%s%s", i ? " " : "", checkpoint->job,
+                    checkpoint->id, checkpoint->retired ? "r" : "",
+                    checkpoint->damage[0] ? "!" : "");
+    }
+    return text;
+}
+
+/* ---- Files */
+
+void file_write(const char *path, const char *text)
+{
+    FILE *file = fopen(path, "we");
+    assert_non_null(file);
+    fputs(text, file);
+    assert_int_equal(fclose(file), 0);
+}
+
+char *file_read(const char *path)
+{
+    char *text = NULL;
+    FILE *file = fopen(path, "re");
+    assert_non_null(file);
+    assert_true(getdelim(&text, &(size_t){0}, '\0', file) > 0);
+    fclose(file);
+    return text;
+}
+
+void file_replace(const char *path, const char *old, const char *new)
+{
+    char *text = file_read(path);
+    assert_contains(text, old);
+    const char *place = strstr(text, old);
+    char *changed;
+    assert_true(
+        asprintf(&changed, "%.*s%s%s", (int)(place - text), text, new, place + strlen(old)) >= 0);
+    file_write(path, changed);
+    free(changed);
+    free(text);
+}
+
+void file_flip(const char *path, long offset)
+{
+    FILE *file = fopen(path, "r+e");
+    assert_non_null(file);
+    assert_int_equal(fseek(file, offset, offset < 0 ? SEEK_END : SEEK_SET), 0);
+    int byte = fgetc(file);
+    fseek(file, -1, SEEK_CUR);
+    fputc(byte ^ 1, file);
+    assert_int_equal(fclose(file), 0);
+}
+
+bool file_exists(const char *path)
+{
+    return access(path, F_OK) == 0;
+}

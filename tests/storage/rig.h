@@ -1,0 +1,94 @@
+/* An archive in a temporary folder, a sample state, and errands run to their end. */
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+/* cmocka's fail() and ours share a name. */
+#undef fail
+#undef fail_msg
+#define fail_msg(...) (print_error(__VA_ARGS__), print_error("\n"), _fail(__FILE__, __LINE__))
+
+#include "common/walk.h"
+#include "kernels/record.h"
+#include "storage/archive.h"
+
+#define KIND(name) WIRE__ERRAND__KIND__KIND_##name
+#define RIG_TEST(test) cmocka_unit_test_setup_teardown(test, rig_set_up, rig_tear_down)
+
+enum {
+    RIG_MAX_ANSWERS = 32,
+    SAMPLE_TENSORS = 7,
+};
+
+/* Every element is a function of its place and of `record.step`. */
+struct sample {
+    struct model model;
+    Wire__Record record;
+    uint64_t steps[SAMPLE_TENSORS];
+    uint8_t arrays[SAMPLE_TENSORS];
+};
+
+struct rig {
+    char folder[64]; /* also the current one; the storage is "storage" in it */
+    struct archive *archive;
+    struct sample sample;
+    char log[8192];
+    /* Of the last errand. */
+    struct status status;
+    struct message *answers[RIG_MAX_ANSWERS];
+    size_t answer_count;
+};
+
+int rig_set_up(void **state);
+int rig_tear_down(void **state);
+
+/* Opens the archive anew. */
+void rig_open(struct rig *rig, const char *storage);
+void rig_keep(struct rig *rig, int experiment_best, int trial_best, int trial_latest);
+
+/* `elements` is the size of its largest tensor. */
+void sample_make(struct sample *sample, uint64_t elements, uint32_t shards);
+void sample_deal(struct sample *sample, uint32_t shards);
+
+Wire__Errand order_of(Wire__Errand__Kind kind, const char *job, uint64_t id);
+struct link *rig_start(struct rig *rig, const Wire__Errand *order);
+void rig_poll(struct rig *rig);
+void rig_settle(struct rig *rig);
+
+/* Collects the answers and closes the link. */
+enum code rig_finish(struct rig *rig, struct link *link);
+enum code rig_run(struct rig *rig, Wire__Errand__Kind kind, const char *job, uint64_t id);
+const Wire__Checkpoint *rig_checkpoint(const struct rig *rig, size_t index);
+
+/* Sends up to `most` of the sample's elements, as the next Span of the walk. */
+void rig_send_span(struct rig *rig, struct link *link, struct walk *walk, uint64_t most);
+struct link *rig_start_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard,
+                             struct walk *walk);
+enum code rig_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard);
+enum code rig_write_and_commit(struct rig *rig, const char *job, uint64_t id);
+
+/* Saves the sample, which must succeed, and returns the id. */
+uint64_t rig_save(struct rig *rig, const char *job);
+
+/* Reads a shard's part by the sample's map, and compares each span that comes. */
+enum code rig_read(struct rig *rig, const char *job, uint64_t id, uint32_t shard);
+
+/* What LIST gives, such as "a:1 a:2r b:1!", where r is retired and ! is damaged. */
+const char *rig_list(struct rig *rig, const char *job);
+
+void file_write(const char *path, const char *text);
+char *file_read(const char *path);
+void file_replace(const char *path, const char *old, const char *new);
+void file_flip(const char *path, long offset); /* from the end, if negative */
+bool file_exists(const char *path);
+
+#define assert_contains(text, part)                     \
+    do {                                                \
+        if (!strstr(text, part))                        \
+            fail_msg("'%s' is not in: %s", part, text); \
+    } while (0)
