@@ -13,7 +13,11 @@ enum {
 /* Every command's flags. Each reads only those that it declares. */
 struct arguments {
     const char *address;
-    const char *job; /* NULL if none was named */
+    const char *job;     /* NULL if none was named */
+    const char *storage; /* if not NULL, it is read in place of a cluster */
+    const char *checkpoint;
+    const char *output;
+    const char *dtype;
     uint64_t timeout_ms;
     uint32_t shards;
     bool json;
@@ -29,7 +33,16 @@ struct arguments {
     {"address", FLAG_ADDRESS, ARGUMENT(address), "HOST:PORT", DEFAULT_ADDRESS,           \
      .help = "Where the lead, shard 0, is."},                                            \
     {"timeout", FLAG_SECONDS, ARGUMENT(timeout_ms), "SECONDS", "10", .least = 0.1,       \
-     .most = 86400, .no_variable = true, .help = "How long to wait for the answer."}
+     .most = 86400, .no_variable = true, .help = "How long a silence to bear. Work may take longer."}
+
+/* With no variable: shards and their trainers share one, and it must not hide the live job. */
+#define STORAGE_FLAG                                                                     \
+    {"checkpoint-storage", FLAG_TEXT, ARGUMENT(storage), "DIR|URL|FILE",                 \
+     .no_variable = true, .help = "Read this storage, as a shard would, and call no cluster."}
+
+#define CHECKPOINT_FLAG(text)                                                            \
+    {"checkpoint", FLAG_TEXT, ARGUMENT(checkpoint), "ID|latest", .no_variable = true,    \
+     .help = (text)}
 /* clang-format on */
 
 struct command {
@@ -38,8 +51,15 @@ struct command {
     struct usage usage;
     /* Returns the program's exit status. If it fills `status`, the user is shown the message. */
     int (*run)(const struct arguments *arguments, struct status *status);
+    /* A group has these, up to a NULL, in place of flags and `run`. */
+    const struct command *const *commands;
 };
 
 extern const struct command COMMAND_LOCAL;
 extern const struct command COMMAND_STATUS;
 extern const struct command COMMAND_DELETE;
+extern const struct command COMMAND_SAVE;
+extern const struct command COMMAND_LIST;
+extern const struct command COMMAND_VERIFY;
+extern const struct command COMMAND_RESTORE;
+extern const struct command COMMAND_EXPORT;

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "client/cli/ask.h"
+#include "client/cli/call.h"
 #include "client/cli/safe.h"
 #include "common/methods.h"
 #include "stepwell/v1/state.pb-c.h"
@@ -13,11 +13,12 @@ static int run(const struct arguments *arguments, struct status *status)
     if (arguments->job)
         request.job = arguments->job;
     request.force = arguments->force;
-    struct message *message = ask(arguments, &METHOD_DELETE_JOB, &request.base, status);
+    struct message *message = ask(arguments, "deleting", &METHOD_DELETE_JOB, &request.base, status);
     if (!message)
         return EXIT_FAILURE;
     const Wire__DeleteJobResponse *deleted = (const Wire__DeleteJobResponse *)message->body;
     printf("Deleted job '%s' at step %" PRIu64 ".\n", safe(deleted->job).text, deleted->step);
+    puts("Any checkpoints of it are kept, but retired: `resume` will not take them.");
     message_free(message);
     return EXIT_SUCCESS;
 }
@@ -35,7 +36,9 @@ const struct command COMMAND_DELETE = {
     .name = "delete",
     .brief = "Free a job's weights and optimizer state",
     .usage.program = "stepwell delete",
-    .usage.summary = "Frees a job's weights and optimizer state for good.",
+    .usage.summary = "Frees a job's weights and optimizer state. Its checkpoints are kept, but "
+                     "retired: no trainer resumes from them, though `stepwell checkpoint restore "
+                     "--checkpoint ID` can bring one back.",
     .usage.flags = FLAGS,
     .run = run,
 };

@@ -120,9 +120,8 @@ static json_t *from_message(const ProtobufCMessage *message)
     return object;
 }
 
-bool json_print_message(const ProtobufCMessage *message, FILE *stream, struct status *status)
+static bool print(json_t *value, FILE *stream, struct status *status)
 {
-    json_t *value = from_message(message);
     char *text = json_dumps(value, JSON_INDENT(2) | JSON_ENSURE_ASCII);
     json_decref(value);
     if (!text)
@@ -130,4 +129,16 @@ bool json_print_message(const ProtobufCMessage *message, FILE *stream, struct st
     fprintf(stream, "%s\n", text);
     free(text);
     return true;
+}
+
+bool json_print_message(const ProtobufCMessage *message, FILE *stream, struct status *status)
+{
+    return print(from_message(message), stream, status);
+}
+
+bool json_print_list(const ProtobufCMessage *const *messages, size_t count, FILE *stream,
+                     struct status *status)
+{
+    static const ProtobufCFieldDescriptor field = {.type = PROTOBUF_C_TYPE_MESSAGE};
+    return print(from_array(&field, messages, count), stream, status);
 }

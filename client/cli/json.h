@@ -13,3 +13,5 @@
 
 /* The output is ASCII, so it is safe for a terminal. */
 bool json_print_message(const ProtobufCMessage *message, FILE *stream, struct status *status);
+bool json_print_list(const ProtobufCMessage *const *messages, size_t count, FILE *stream,
+                     struct status *status);

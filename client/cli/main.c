@@ -6,19 +6,26 @@
 #include "client/cli/command.h"
 #include "client/cli/safe.h"
 
-static const struct command *const COMMANDS[] = {
-    &COMMAND_LOCAL,
-    &COMMAND_STATUS,
-    &COMMAND_DELETE,
-    NULL,
+static const struct command CHECKPOINT = {
+    .name = "checkpoint",
+    .brief = "Save, list, verify or restore checkpoints",
+    .usage.program = "stepwell checkpoint",
+    .commands = (const struct command *const[]){&COMMAND_SAVE, &COMMAND_LIST, &COMMAND_VERIFY,
+                                                &COMMAND_RESTORE, NULL},
 };
 
-static void print_commands(FILE *stream)
+static const struct command STEPWELL = {
+    .usage.program = "stepwell",
+    .commands = (const struct command *const[]){&COMMAND_LOCAL, &COMMAND_STATUS, &CHECKPOINT,
+                                                &COMMAND_EXPORT, &COMMAND_DELETE, NULL},
+};
+
+static void print_commands(const struct command *group, FILE *stream)
 {
-    fputs("Usage: stepwell COMMAND [FLAG]...\n\nCommands:\n", stream);
-    for (const struct command *const *command = COMMANDS; *command; command++)
-        fprintf(stream, "  %-10s%s\n", (*command)->name, (*command)->brief);
-    fputs("\n`stepwell COMMAND --help` lists a command's flags.\n", stream);
+    fprintf(stream, "Usage: %s COMMAND [FLAG]...\n\nCommands:\n", group->usage.program);
+    for (const struct command *const *command = group->commands; *command; command++)
+        fprintf(stream, "  %-12s%s\n", (*command)->name, (*command)->brief);
+    fprintf(stream, "\n`%s COMMAND --help` lists a command's flags.\n", group->usage.program);
 }
 
 /* `argv` starts with the command's name. */
@@ -32,33 +39,35 @@ static int run_command(const struct command *command, int argc, char **argv, str
     return command->run(&arguments, status);
 }
 
-static int dispatch(int argc, char **argv, struct status *status)
+static int dispatch(const struct command *group, int argc, char **argv, struct status *status)
 {
+    if (group->run)
+        return run_command(group, argc, argv, status);
     if (argc < 2) {
-        print_commands(stderr);
+        print_commands(group, stderr);
         return EXIT_USAGE;
     }
     const char *name = argv[1];
     if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0) {
-        print_commands(stdout);
+        print_commands(group, stdout);
         return EXIT_SUCCESS;
     }
     if (strcmp(name, "--version") == 0) {
         puts("stepwell " STEPWELL_VERSION);
         return EXIT_SUCCESS;
     }
-    for (const struct command *const *command = COMMANDS; *command; command++)
+    for (const struct command *const *command = group->commands; *command; command++)
         if (strcmp((*command)->name, name) == 0)
-            return run_command(*command, argc - 1, argv + 1, status);
-    status_set(status, CODE_INVALID, "\"%.64s\" is not a command; `stepwell --help` lists them",
-               name);
+            return dispatch(*command, argc - 1, argv + 1, status);
+    status_set(status, CODE_INVALID, "\"%.64s\" is not a command; `%s --help` lists them", name,
+               group->usage.program);
     return EXIT_USAGE;
 }
 
 int main(int argc, char **argv)
 {
     struct status status = {CODE_OK};
-    int exit_status = dispatch(argc, argv, &status);
+    int exit_status = dispatch(&STEPWELL, argc, argv, &status);
     if (fflush(stdout) != 0 || ferror(stdout)) {
         status_set(&status, CODE_UNAVAILABLE, "cannot write the output: %s", strerror(errno));
         exit_status = EXIT_FAILURE;

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "client/cli/ask.h"
+#include "client/cli/call.h"
 #include "client/cli/json.h"
 #include "client/cli/safe.h"
 #include "common/methods.h"
@@ -24,6 +24,8 @@ static const char *phase_name(Wire__JobStatus__Phase phase)
         return "idle";
     case WIRE__JOB_STATUS__PHASE__PHASE_FAILED:
         return "failed";
+    case WIRE__JOB_STATUS__PHASE__PHASE_STORED:
+        return "stored";
     default:
         return "in a phase that only a newer release knows";
     }
@@ -72,6 +74,16 @@ static void print_trainer(const Wire__TrainerStatus *trainer)
     }
 }
 
+static void print_saving(const Wire__JobStatus *job)
+{
+    const Wire__Checkpoint *checkpoint = job->checkpoint;
+    if (checkpoint)
+        printf("  saved     step %" PRIu64 " as checkpoint %" PRIu64 ", at %s\n", checkpoint->step,
+               checkpoint->id, safe(checkpoint->time).text);
+    if (job->activity[0])
+        printf("  busy      %s\n", safe(job->activity).text);
+}
+
 static void print_job(const Wire__JobStatus *job)
 {
     printf("\nJob '%s': %s, at step %" PRIu64, safe(job->name).text, phase_name(job->phase),
@@ -88,6 +100,7 @@ static void print_job(const Wire__JobStatus *job)
         bool failed = job->phase == WIRE__JOB_STATUS__PHASE__PHASE_FAILED;
         printf("  %-9s %s\n", failed ? "cause" : "waits for", safe(job->waiting_for).text);
     }
+    print_saving(job);
     printf("  trainers  %zu of %u", job->n_trainers, job->world_size);
     if (job->min_trainers > 0)
         printf(", and it needs %u", job->min_trainers);
@@ -130,7 +143,8 @@ static int run(const struct arguments *arguments, struct status *status)
     Wire__GetStatusRequest request = WIRE__GET_STATUS_REQUEST__INIT;
     if (arguments->job)
         request.job = arguments->job;
-    struct message *message = ask(arguments, &METHOD_GET_STATUS, &request.base, status);
+    struct message *message =
+        ask(arguments, "waiting for the lead", &METHOD_GET_STATUS, &request.base, status);
     if (!message)
         return EXIT_FAILURE;
     bool printed = true;
@@ -155,7 +169,8 @@ const struct command COMMAND_STATUS = {
     .brief = "Show the shards, the jobs, and whom they wait for",
     .usage.program = "stepwell status",
     .usage.summary = "Shows each shard's device and memory; each job's step, its trainers, their "
-                     "transports and whom it waits for; and the cluster's recent problems.",
+                     "transports, its last checkpoint and whom it waits for; and the cluster's "
+                     "recent problems.",
     .usage.flags = FLAGS,
     .run = run,
 };

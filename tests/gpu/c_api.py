@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import (
     POINTER,
     byref,
@@ -19,7 +19,9 @@ from ctypes import (
     c_void_p,
 )
 
-INVALID, ABORTED, EXHAUSTED = 2, 6, 8
+INVALID, UNSUPPORTED, EXISTS, TIMEOUT, ABORTED = 2, 3, 4, 5, 6
+EXHAUSTED, DATA_LOSS, REJOINED = 8, 9, 11
+RESUME_YES = 2
 DTYPES = {None: 0, "float32": 1, "bfloat16": 2, "float16": 3, "int64": 5}
 
 _Log = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
@@ -27,6 +29,10 @@ _Log = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 
 class Error(Exception):
     """Its arguments are a stepwell_code and the message."""
+
+
+def _list(kind: type, values: Sequence[object]) -> ctypes.Array:
+    return (kind * len(values))(*values)
 
 
 class _Status(ctypes.Structure):
@@ -64,6 +70,8 @@ class _Tensor(_Sized):
         ("dimensions", c_size_t),
         ("dtype", c_int),
         ("group", c_int32),
+        ("aliases", POINTER(c_char_p)),
+        ("alias_count", c_size_t),
     )
 
 
@@ -86,7 +94,73 @@ class Report(_Sized):
         ("ranks", POINTER(c_uint32)),
         *((name, c_uint32) for name in ("rank_count", "rank", "world_size")),
         ("applied", c_bool),
+        ("declined", c_bool),
+        ("checkpoint", c_uint64),
     )
+
+
+class Moment(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("arrays", POINTER(c_void_p)))
+
+
+class State(_Sized):
+    _fields_ = (
+        ("step_count", c_uint64),
+        ("steps", POINTER(c_uint64)),
+        ("weights", POINTER(c_void_p)),
+        ("moments", POINTER(Moment)),
+        ("moment_count", c_size_t),
+    )
+
+    def __init__(
+        self,
+        step_count: int,
+        steps: Sequence[int],
+        weights: Sequence[int | None],
+        moments: Mapping[str, Sequence[int | None]],
+    ) -> None:
+        entries = [Moment(name.encode(), _list(c_void_p, each)) for name, each in moments.items()]
+        super().__init__(
+            step_count=step_count,
+            steps=_list(c_uint64, steps),
+            weights=_list(c_void_p, weights),
+            moments=_list(Moment, entries),
+            moment_count=len(entries),
+        )
+
+
+class Progress(_Sized):
+    _fields_ = (
+        *((name, c_char_p) for name in ("experiment", "trial")),
+        *((name, c_uint64) for name in ("step_count", "batches")),
+        ("metric_names", POINTER(c_char_p)),
+        ("metric_values", POINTER(c_double)),
+        ("metric_count", c_size_t),
+        ("larger_is_better", c_bool),
+        ("extra", POINTER(c_char)),
+        ("extra_bytes", c_size_t),
+    )
+
+    def __init__(self, metrics: Mapping[str, float] = {}, extra: bytes = b"", **fields: object):
+        super().__init__(
+            metric_names=_list(c_char_p, [name.encode() for name in metrics]),
+            metric_values=_list(c_double, list(metrics.values())),
+            metric_count=len(metrics),
+            extra=ctypes.create_string_buffer(extra),
+            extra_bytes=len(extra),
+            **fields,
+        )
+
+    def as_dict(self) -> dict[str, object]:
+        names, values = (
+            each[: self.metric_count] for each in (self.metric_names, self.metric_values)
+        )
+        return {
+            **{key: (getattr(self, key) or b"").decode() for key in ("experiment", "trial")},
+            **{key: getattr(self, key) for key in ("step_count", "batches", "larger_is_better")},
+            "metrics": dict(zip(map(bytes.decode, names), values, strict=True)),
+            "extra": self.extra[: self.extra_bytes],
+        }
 
 
 class Trainer:
@@ -103,26 +177,59 @@ class Trainer:
         if getattr(self._library, f"stepwell_{name}")(*arguments, byref(status)):
             raise Error(status.code, status.message.decode())
 
-    def add_tensor(self, name: str, elements: int, dtype: str, group: int) -> None:
-        shape = (c_uint64 * 1)(elements)
-        tensor = _Tensor(name=name, shape=shape, dimensions=1, dtype=DTYPES[dtype], group=group)
-        self._call("add_tensor", self._handle, byref(tensor))
+    def call(self, name: str, *arguments: object) -> None:
+        """stepwell_NAME(trainer, ARGUMENTS, &status), with nothing checked or converted."""
+        self._call(name, self._handle, *arguments)
+
+    def add_tensor(
+        self, name: str, shape: Sequence[int], dtype: str, group: int, aliases: Sequence[str] = ()
+    ) -> None:
+        tensor = _Tensor(
+            name=name,
+            shape=_list(c_uint64, shape),
+            dimensions=len(shape),
+            dtype=DTYPES[dtype],
+            group=group,
+            aliases=_list(c_char_p, [alias.encode() for alias in aliases]),
+            alias_count=len(aliases),
+        )
+        self.call("add_tensor", byref(tensor))
 
     def set_option(self, name: str, value: float) -> None:
-        self._call("set_option", self._handle, 0, name.encode(), c_double(value))
+        self.call("set_option", 0, name.encode(), c_double(value))
 
     def join(self, arrays: Arrays) -> None:
-        self._call("join", self._handle, byref(arrays))
+        self.call("join", byref(arrays))
 
     def clip(self, arrays: Arrays, max_norm: float) -> None:
-        self._call("clip_grad_norm", self._handle, byref(arrays), c_double(max_norm), c_double(2))
+        self.call("clip_grad_norm", byref(arrays), c_double(max_norm), c_double(2))
 
     def step(self, arrays: Arrays) -> None:
-        self._call("step", self._handle, byref(arrays))
+        self.call("step", byref(arrays))
+
+    def consolidate(self, state: State) -> None:
+        self.call("consolidate", byref(state))
+
+    def restore(self, arrays: Arrays, state: State) -> None:
+        self.call("restore", byref(arrays), byref(state))
+
+    def set_progress(self, progress: Progress) -> None:
+        self.call("set_progress", byref(progress))
+
+    def get_progress(self) -> Progress:
+        progress = Progress()
+        self.call("get_progress", byref(progress))
+        return progress
+
+    def save_checkpoint(self) -> None:
+        self.call("save_checkpoint")
+
+    def pull_weights(self, arrays: Arrays, min_step: int) -> None:
+        self.call("pull_weights", byref(arrays), c_uint64(min_step))
 
     def report(self) -> Report:
         report = Report()
-        self._call("get_report", self._handle, byref(report))
+        self.call("get_report", byref(report))
         return report
 
     def close(self) -> None:

@@ -143,7 +143,7 @@ def declare(part: Part) -> c_api.Trainer:
         **part.options,
     )
     for tensor in part.work.model:
-        trainer.add_tensor(tensor.name, tensor.elements, tensor.dtype, tensor.group)
+        trainer.add_tensor(tensor.name, [tensor.elements], tensor.dtype, tensor.group)
     for name, value in ADAMW.items():
         trainer.set_option(name, value)
     return trainer

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from harness import BUILD, SANITIZER_REPORT, Cluster, run
+from gpu import crews
+from harness import BUILD, LIBRARY, SANITIZER_REPORT, Cluster, run
+from programs.state import StateClient
 
 
 @pytest.fixture(scope="session")
@@ -48,3 +51,40 @@ def train(example: Path) -> Callable[..., None]:
         assert result.returncode == 0, result.stderr
 
     return three_steps
+
+
+@pytest.fixture(scope="session")
+def crew_host() -> Iterator[Callable[..., crews.Crew]]:
+    with crews.host(LIBRARY) as make:
+        yield make
+
+
+@pytest.fixture
+def crew(crew_host, cluster) -> Iterator[Callable[..., crews.Crew]]:
+    """`crew(cluster, model, trainers=1, ...)` joins a Crew, which leaves before clusters stop."""
+    with crews.hiring(crew_host) as hire:
+        yield hire
+
+
+@pytest.fixture
+def storage(tmp_path: Path) -> Path:
+    return tmp_path / "check points"
+
+
+@pytest.fixture
+def saving_cluster(cluster, storage: Path) -> Callable[..., Cluster]:
+    """`saving_cluster(shards=1, *flags)` starts a cluster on this test's `storage`."""
+
+    def start(shards: int = 1, *flags: str, **options: object) -> Cluster:
+        return cluster(shards, flags=["--checkpoint-storage", str(storage), *flags], **options)
+
+    return start
+
+
+@pytest.fixture
+def client(stubs) -> Iterator[Callable[..., StateClient]]:
+    """`client(cluster)` is the stock gRPC client of its State service."""
+    with ExitStack() as cleanup:
+        yield lambda cluster, **options: cleanup.enter_context(
+            StateClient(stubs, cluster.address, **options)
+        )

@@ -1,4 +1,4 @@
-"""stepwell status and stepwell delete."""
+"""The CLI's usage, stepwell status and stepwell delete."""
 
 import re
 import socket
@@ -25,9 +25,11 @@ def start_rank(spawn, example):
 
 def test_help_lists_commands_that_have_help():
     commands = re.findall(r"^  (\w+)  ", run(CLI, "--help").stdout, re.MULTILINE)
-    assert {"local", "status", "delete"} <= set(commands)
-    for command in commands:
-        result = run(CLI, command, "--help")
+    assert {"local", "status", "checkpoint", "export", "delete"} <= set(commands)
+    inner = re.findall(r"^  (\w+)  ", run(CLI, "checkpoint", "--help").stdout, re.MULTILINE)
+    assert inner == ["save", "list", "verify", "restore"]
+    for command in [*commands, *(f"checkpoint {each}" for each in inner)]:
+        result = run(CLI, *command.split(), "--help")
         assert result.returncode == 0
         assert result.stdout.startswith(f"Usage: stepwell {command} ")
     assert re.fullmatch(r"stepwell \d+\.\d+\.\d+\n", run(CLI, "--version").stdout)
@@ -40,6 +42,14 @@ def test_help_lists_commands_that_have_help():
         ("stats", '"stats" is not a command'),
         ("status --force", '"--force" is not a flag'),
         ("delete my-job", '"my-job" is not a flag'),
+        ("checkpoint", "Usage: stepwell checkpoint COMMAND"),
+        ("checkpoint load", '"load" is not a command; `stepwell checkpoint --help`'),
+        ("checkpoint save --checkpoint-storage here", '"--checkpoint-storage" is not a flag'),
+        ("checkpoint restore --address 127.0.0.1:1 --checkpoint 0", '"0" will not do'),
+        ("checkpoint verify --address 127.0.0.1:1 --checkpoint -1", '"-1" will not do'),
+        (f"checkpoint verify --address 127.0.0.1:1 --checkpoint {2**64}", "will not do"),
+        ("export --address 127.0.0.1:1", "--output"),
+        ("export --address 127.0.0.1:1 --output x --dtype int8", '"int8" will not do'),
         ("status", 'STEPWELL_ADDRESS: "nowhere" is not an address'),
     ],
 )
@@ -129,7 +139,7 @@ def test_job_picks_one_of_several(cluster, train):
     assert shard.address in unknown.stderr
 
     env = {"STEPWELL_ADDRESS": shard.address, "STEPWELL_JOB": "second"}
-    assert run(CLI, "delete", env=env).stdout == "Deleted job 'second' at step 3.\n"
+    assert run(CLI, "delete", env=env).stdout.startswith("Deleted job 'second' at step 3.\n")
     assert [job["name"] for job in shard.status()["jobs"]] == ["first"]
 
 

@@ -1,0 +1,30 @@
+/* Lists of checkpoints, the same from the lead as from the storage, and picking one by
+ * --checkpoint. */
+#pragma once
+
+#include "client/cli/call.h"
+
+/* Starts zeroed. By job, oldest first. */
+struct inventory {
+    const Wire__Checkpoint **checkpoints;
+    size_t count;
+    struct message *messages; /* that hold them */
+};
+
+/* What a --checkpoint says: an id, or 0 for "latest" or for none. */
+bool checkpoint_parse(const char *text, uint64_t *id, struct status *status);
+
+/* A NULL job or an id of 0 means all. Free the inventory even if this fails. */
+bool inventory_fetch(struct inventory *inventory, struct source *source, const char *job,
+                     uint64_t id, struct status *status);
+
+/* As above, for one checkpoint of which every byte is read. */
+bool inventory_verify(struct inventory *inventory, struct source *source,
+                      const Wire__Checkpoint *checkpoint, struct status *status);
+
+/* Leaves in the inventory only the checkpoint that --job and `id` name. An id of 0 is the newest
+ * that is not retired. */
+bool inventory_pick(struct inventory *inventory, struct source *source, uint64_t id,
+                    struct status *status);
+
+void inventory_free(struct inventory *inventory);

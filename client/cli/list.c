@@ -1,0 +1,80 @@
+/* stepwell checkpoint list: what a storage holds, for a person or as JSON. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/cli/inventory.h"
+#include "client/cli/json.h"
+#include "client/cli/safe.h"
+
+static void print_notes(const Wire__Checkpoint *checkpoint)
+{
+    const Wire__Progress *progress = checkpoint->progress;
+    if (checkpoint->retired)
+        printf("  retired");
+    if (progress && progress->batches > 0)
+        printf("  batches=%" PRIu64, progress->batches);
+    for (size_t i = 0; progress && i < progress->n_metrics; i++)
+        printf("  %s=%g", safe(progress->metrics[i]->name).text, progress->metrics[i]->value);
+}
+
+static void print_row(const Wire__Checkpoint *checkpoint)
+{
+    printf("%6" PRIu64, checkpoint->id);
+    if (checkpoint->damage[0]) {
+        printf("  damaged: %s\n", safe(checkpoint->damage).text);
+        return;
+    }
+    printf("  %10" PRIu64 "  %10s  %s", checkpoint->step, text_bytes(checkpoint->bytes).text,
+           safe(checkpoint->time).text);
+    print_notes(checkpoint);
+    putchar('\n');
+}
+
+static void print_table(const struct inventory *inventory)
+{
+    if (inventory->count == 0)
+        puts("No checkpoints.");
+    for (size_t i = 0; i < inventory->count; i++) {
+        const char *job = inventory->checkpoints[i]->job;
+        if (i == 0 || strcmp(job, inventory->checkpoints[i - 1]->job) != 0)
+            printf("%sJob '%s'\n%6s  %10s  %10s  %s\n", i ? "\n" : "", safe(job).text, "id", "step",
+                   "size", "saved");
+        print_row(inventory->checkpoints[i]);
+    }
+}
+
+static int run(const struct arguments *arguments, struct status *status)
+{
+    struct source source;
+    struct inventory inventory = {0};
+    bool ok = source_open(&source, arguments, status) &&
+              inventory_fetch(&inventory, &source, arguments->job, 0, status);
+    meter_clear(&source.meter);
+    if (ok && arguments->json)
+        ok = json_print_list((const ProtobufCMessage *const *)inventory.checkpoints,
+                             inventory.count, stdout, status);
+    else if (ok)
+        print_table(&inventory);
+    inventory_free(&inventory);
+    source_close(&source);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+static const struct flag FLAGS[] = {
+    {"job", FLAG_TEXT, ARGUMENT(job), "NAME", .help = "List this job's alone."},
+    {"json", FLAG_SWITCH, ARGUMENT(json), .no_variable = true,
+     .help = "Print an array of stepwell.v1.Checkpoint as JSON, with every field present."},
+    STORAGE_FLAG,
+    CLUSTER_FLAGS,
+    {0},
+};
+
+const struct command COMMAND_LIST = {
+    .name = "list",
+    .brief = "Show the checkpoints that there are",
+    .usage.program = "stepwell checkpoint list",
+    .usage.summary = "Lists checkpoints by job, oldest first. It reads only their manifests.",
+    .usage.flags = FLAGS,
+    .run = run,
+};

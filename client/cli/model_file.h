@@ -1,0 +1,26 @@
+/* Lays a model out as a safetensors file, and writes its elements as they come. */
+#pragma once
+
+#include "client/cli/draft.h"
+#include "common/walk.h"
+
+/* Starts zeroed. */
+struct model_file {
+    struct draft *draft;
+    const struct model *model;
+    enum dtype dtype;  /* of parameters; DTYPE_NONE means each one's own */
+    uint64_t *offsets; /* by tensor; the copies for its aliases follow it */
+    uint64_t bytes;
+    uint64_t written_bytes;
+    const Wire__Tensor *overflowed; /* the first in which rounding made a value infinite */
+};
+
+/* Writes the header. `draft` and `model` must outlive the file. Free it even if this fails. */
+bool model_file_begin(struct model_file *file, struct draft *draft, const struct model *model,
+                      enum dtype dtype, uint64_t step, struct status *status);
+
+/* The payload is float32, or a buffer's own type. */
+bool model_file_write(struct model_file *file, struct span span, const struct payload *payload,
+                      struct status *status);
+
+void model_file_free(struct model_file *file);

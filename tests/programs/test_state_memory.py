@@ -1,0 +1,137 @@
+"""Moving state takes memory that grows neither with the model nor with the number of saves."""
+
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+
+from gpu.course import WEIGHTS, State, Tensor, wide
+from harness import CLI
+from programs.state import PART_ELEMENTS, crash, memory, offline, succeed
+
+# Not `native`: a sanitizer's own memory would swamp these figures.
+
+MIB = 2**20
+# The smaller is enough to fill every window and queue.
+SIZES = (16 * MIB, 160 * MIB)
+# A sixth of what holding one shard's part of the larger would add.
+SLACK = 12 * MIB
+
+
+def parts(stock, model, job):
+    """A state with no moments, in which each element's bits are its index."""
+    yield from stock.split(State(1, {}, {}), model, job)
+    for tensor in model:
+        for first in range(0, tensor.elements, PART_ELEMENTS):
+            values = np.arange(first, min(first + PART_ELEMENTS, tensor.elements), dtype="uint32")
+            elements = {"tensor": tensor.name, "moment": WEIGHTS, "first": first}
+            yield stock.messages.StatePart(elements=elements, payload=values.tobytes())
+
+
+def peak_of_cli(*arguments):
+    """A child's peak starts at its parent's, so a small shell stands between."""
+    script = '"$@" >&2 & echo $!; wait $!'
+    with subprocess.Popen(
+        ["sh", "-c", script, "sh", CLI, *arguments], stdout=subprocess.PIPE
+    ) as sh:
+        pid, peak = int(sh.stdout.readline()), 0
+        while sh.poll() is None:
+            try:
+                peak = memory(pid)
+            except (OSError, TypeError):  # it has ended
+                break
+            os.sched_yield()
+    assert (sh.returncode, peak > 0) == (0, True)
+    return peak
+
+
+def passing_memory(server, work):
+    """How far the server's peak during `work` is above what it holds both before and after."""
+    before = memory(server.pid, "VmRSS")
+    Path(f"/proc/{server.pid}/clear_refs").write_text("5")
+    work()
+    return memory(server.pid) - before
+
+
+def measure(saving_cluster, client, storage, size):
+    shards, job, model = saving_cluster(2), str(size), [Tensor("w", (size // 4,))]
+    stock, lead, share = client(shards), shards.processes[0], size // 2
+    export = ["export", "--job", job, "--output", str(storage.with_name("model"))]
+    figures = {
+        "lead, Restore": passing_memory(lead, lambda: stock.restore(parts(stock, model, job)))
+    }
+    figures["lead, Restore"] -= share
+    succeed(shards.cli("checkpoint", "save"))
+    for name, flags in [("live", []), ("checkpoint", ["--checkpoint", "latest"])]:
+        command = [*export, *flags, "--address", shards.address]
+
+        def work(name=name, command=command):
+            figures[f"CLI, export of {name}"] = peak_of_cli(*command)
+
+        figures[f"lead, export of {name}"] = passing_memory(lead, work)
+    crash(shards)
+    figures["CLI, export of storage"] = peak_of_cli(*export, "--checkpoint-storage", storage)
+
+    shards = saving_cluster(2)
+    command = ["checkpoint", "restore", "--job", job]
+    taken = passing_memory(shards.processes[0], lambda: succeed(shards.cli(*command)))
+    figures["lead, restore of checkpoint"] = taken - share
+    crash(shards)
+    return figures
+
+
+def test_restore_and_export_take_no_more_at_ten_times_the_size(saving_cluster, client, storage):
+    small, large = (measure(saving_cluster, client, storage, size) for size in SIZES)
+    print({key: (small[key] // MIB, large[key] // MIB) for key in small})
+    assert [key for key in small if large[key] > small[key] + SLACK] == []
+
+
+def test_ten_saves_take_no_more_than_two(saving_cluster, crew, client):
+    shard = saving_cluster()
+    trainer, stock, peaks = crew(shard, wide(MIB)), client(shard), []
+    for _ in range(10):
+        trainer.train(1)
+        saving = stock.start_save()
+        trainer.train(1)
+        saving.result()
+        peaks.append(memory(shard.processes[0].pid))
+    # One snapshot, which the first two may not have needed, is 8 MiB.
+    assert peaks[-1] < peaks[1] + SLACK
+
+
+@pytest.mark.long
+def test_a_tensor_over_two_gibibytes_keeps_every_bit(saving_cluster, client, storage):
+    model = [Tensor("huge", (2**29 + 1027,)), Tensor("after", (5,))]
+    first = saving_cluster()
+    stock = client(first)
+    stock.restore(parts(stock, model, "default"), timeout=600)
+    succeed(first.cli("checkpoint", "save"))
+    crash(first)
+    succeed(offline(storage, "checkpoint", "verify", timeout=600))
+
+    def digest(stream):
+        hashed = hashlib.sha1()
+        for part in stream:
+            hashed.update(part.payload)
+        return hashed.hexdigest()
+
+    shards, output = saving_cluster(3), storage.with_name("model")
+    succeed(shards.cli("checkpoint", "restore", "--job", "default"))
+    assert digest(client(shards).parts()) == digest(parts(stock, model, "default"))
+    succeed(shards.cli("export", "--output", str(output)))
+    crash(shards)
+    for path in storage.rglob("*.safetensors"):
+        with safetensors.safe_open(path, "numpy") as file:
+            assert file.keys()
+        path.unlink()
+    with safetensors.safe_open(output, "numpy") as file:
+        for tensor in model:
+            for start in range(0, tensor.elements, 16 * MIB):
+                end = min(start + 16 * MIB, tensor.elements)
+                values = file.get_slice(tensor.name)[start:end].view("uint32")
+                assert np.array_equal(values, np.arange(start, end, dtype="uint32"))
+    output.unlink()
