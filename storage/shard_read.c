@@ -178,17 +178,31 @@ static void reader_free(struct reader *reader)
     free(reader->sources);
 }
 
+static bool verify_shard(struct reader *reader, uint32_t shard, struct status *status)
+{
+    bool ok = check_header(reader, shard, status);
+    reader->entries = entries_of_shard(reader->manifest->record, shard);
+    for (; ok && !walk_is_over(&reader->entries); next_entry(reader))
+        ok = load_entry(reader, status);
+    close_source(reader, &reader->sources[shard]);
+    return ok;
+}
+
 bool shards_verify(const struct stored *stored, const struct store *store,
                    const struct manifest *manifest, struct status *status)
 {
     struct reader reader = {.store = store, .stored = stored, .manifest = manifest};
+    const uint32_t shards = manifest->record->map->shards;
+    uint32_t shard = 0;
     bool ok = reader_start(&reader, status);
-    for (uint32_t shard = 0; ok && shard < manifest->record->map->shards; shard++) {
-        ok = check_header(&reader, shard, status);
-        reader.entries = entries_of_shard(manifest->record, shard);
-        for (; ok && !walk_is_over(&reader.entries); next_entry(&reader))
-            ok = load_entry(&reader, status);
-        close_source(&reader, &reader.sources[shard]);
+    while (ok && shard < shards)
+        ok = verify_shard(&reader, shard++, status);
+    /* Whoever mends the first file needs to know of the rest. */
+    for (struct status other; shard < shards && status->code == CODE_DATA_LOSS; shard++) {
+        struct label name = layout_shard_file(shard);
+        if (!strstr(status->message, name.text) && !verify_shard(&reader, shard, &other) &&
+            other.code == CODE_DATA_LOSS)
+            text_append(status->message, sizeof status->message, "; %s is damaged too", name.text);
     }
     reader_free(&reader);
     return ok;

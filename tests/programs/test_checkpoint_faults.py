@@ -205,7 +205,7 @@ def test_with_no_whole_checkpoint_a_resume_fails_and_starts_nothing(
     for path in paths:
         alter(path)
     verdicts = offline(storage, "checkpoint", "verify").stdout
-    assert [path for path in paths if str(path) not in verdicts] == []
+    assert re.findall(r"shard-\d\.safetensors", verdicts) == [path.name for path in paths]
     with pytest.raises(c_api.Error, match=r"shard-\d\.safetensors") as caught:
         crew(saving_cluster(), resume=True)
     assert caught.value.args[0] == c_api.DATA_LOSS
