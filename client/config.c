@@ -76,10 +76,12 @@ static bool resolve_resume(struct config *config, stepwell_resume given, struct 
         given == STEPWELL_RESUME_DEFAULT ? config->min_trainers > 0 : given == STEPWELL_RESUME_YES;
     if (text && !text_to_switch(text, &config->resume))
         return fail(status, CODE_INVALID, "STEPWELL_RESUME is '%s'; make it 1 or 0", text);
-    if (config->resume && !*config->address && (text || given == STEPWELL_RESUME_YES))
+    if (config->resume && !*config->address && (text || given == STEPWELL_RESUME_YES) &&
+        !setting(NULL, "STEPWELL_CHECKPOINT_STORAGE"))
         return fail(status, CODE_INVALID,
                     "there is nothing to resume on a private shard, which ends with its trainer; "
-                    "run stepwell-server and give its address, or do without resume");
+                    "set STEPWELL_CHECKPOINT_STORAGE, run stepwell-server and give its address, or "
+                    "do without resume");
     return true;
 }
 
@@ -102,13 +104,29 @@ static bool resolve_device(struct config *config, const char *name, struct statu
                 config->device);
 }
 
+/* It has no rank, whatever the variables of the trainer that started it say. */
+static bool resolve_reader(struct config *config, const stepwell_options *options,
+                           struct status *status)
+{
+    *config = (struct config){.timeout_ms = config->timeout_ms};
+    if (!setting(options->address, "STEPWELL_ADDRESS"))
+        return fail(status, CODE_INVALID,
+                    "a reader needs a cluster to read; give an address or set STEPWELL_ADDRESS "
+                    "(or, to train, give a rule)");
+    return resolve_device(config, options->device, status) &&
+           resolve_address(config, options->address, status) &&
+           resolve_job(config, options->job, status);
+}
+
 bool config_resolve(struct config *config, const stepwell_options *options, struct status *status)
 {
-    config->rule = rule_find(options->rule ? options->rule : "", status);
     config->timeout_ms = options->timeout_ms ? options->timeout_ms : DEFAULT_TIMEOUT_MS;
     config->min_trainers = options->min_trainers;
     config->dtypes = (struct wire_dtypes){(enum dtype)options->gradient_dtype,
                                           (enum dtype)options->weight_dtype};
+    if (!options->rule)
+        return resolve_reader(config, options, status);
+    config->rule = rule_find(options->rule, status);
     return config->rule && wire_dtypes_check(config->dtypes, status) &&
            resolve_rank(config, options, status) &&
            rank_check(config->rank, config->world_size, config->min_trainers, status) &&

@@ -7,7 +7,7 @@
 #include "stepwell.h"
 
 struct config {
-    const struct rule *rule;
+    const struct rule *rule;             /* NULL for a reader */
     char address[MAX_ADDRESS_BYTES + 1]; /* empty for a private shard */
     char job[MAX_JOB_NAME_BYTES + 1];
     uint32_t rank;

@@ -24,6 +24,7 @@ enum {
 struct driver {
     LIST_ENTRY(driver) entry;
     const struct config *config;
+    struct log log;
     char process[128];
     struct launch *launch;
     struct device *device;
@@ -48,7 +49,8 @@ static bool enrol(struct driver *driver, struct status *status)
     const struct driver *other;
     pthread_mutex_lock(&drivers_lock);
     LIST_FOREACH (other, &drivers, entry)
-        if (*config->address && strcmp(other->config->address, config->address) == 0 &&
+        if (config->rule && other->config->rule && *config->address &&
+            strcmp(other->config->address, config->address) == 0 &&
             strcmp(other->config->job, config->job) == 0 && other->config->rank == config->rank)
             ok = fail(status, CODE_INVALID,
                       "job '%s' is already open in this process; give each optimizer a job of its "
@@ -59,9 +61,9 @@ static bool enrol(struct driver *driver, struct status *status)
     return ok;
 }
 
-static struct link *dial(void *rpc, const char *address, bool control)
+static struct link *dial(void *rpc, const char *address, const struct rpc_method *method)
 {
-    return rpc_dial(rpc, address, control ? &METHOD_CONTROL : &METHOD_EXCHANGE, true);
+    return rpc_dial(rpc, address, method, true);
 }
 
 /* Going without is no error: status shows the reason. */
@@ -84,22 +86,24 @@ static bool start_parts(struct driver *driver, struct status *status)
         return false;
     if (!driver->device->host_memory && driver->config->world_size > 1)
         find_nccl(driver);
-    if (*driver->config->address)
+    driver->address = driver->config->address;
+    if (*driver->address)
         return true;
     /* A private shard keeps the state where plain torch.optim would: beside the tensors. */
     driver->launch =
         launch_start(&(struct launch_plan){.shards = 1, .device = driver->config->device}, status);
+    if (driver->launch)
+        driver->address = launch_address(driver->launch);
     return driver->launch != NULL;
 }
 
-static bool join(struct driver *driver, const struct recipe *recipe, struct log log,
-                 const struct arrays *arrays, struct status *status)
+static bool join(struct driver *driver, const struct recipe *recipe, const struct arrays *arrays,
+                 struct status *status)
 {
     const struct config *config = driver->config;
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, HOST_NAME_MAX);
     text_format(driver->process, sizeof driver->process, "%s, pid %d", host, getpid());
-    driver->address = driver->launch ? launch_address(driver->launch) : config->address;
     struct trainer_setup setup = {
         .job = config->job,
         .address = driver->address,
@@ -112,9 +116,8 @@ static bool join(struct driver *driver, const struct recipe *recipe, struct log 
         .dtypes = config->dtypes,
         .recipe = recipe,
         .device = driver->device,
-        .log = log,
-        .dial = dial,
-        .dial_context = driver->rpc,
+        .log = driver->log,
+        .dialler = {dial, driver->rpc},
         .hand_over = config->grpc_only ? NULL : handover_send,
         .collective = driver->collective,
         .place = driver->place,
@@ -133,8 +136,9 @@ struct driver *driver_start(const struct config *config, const struct recipe *re
         return NULL;
     }
     driver->config = config;
+    driver->log = log;
     if (enrol(driver, status) && start_parts(driver, status) &&
-        join(driver, recipe, log, arrays, status))
+        (!config->rule || join(driver, recipe, arrays, status)))
         return driver;
     driver_stop(driver);
     return NULL;
@@ -175,6 +179,22 @@ struct trainer *driver_trainer(const struct driver *driver)
     return driver->trainer;
 }
 
+struct device *driver_device(const struct driver *driver)
+{
+    return driver->device;
+}
+
+struct query_setup driver_query_setup(const struct driver *driver)
+{
+    return (struct query_setup){.job = driver->config->job,
+                                .address = driver->address,
+                                .timeout_ms = driver->config->timeout_ms,
+                                .dialler = {dial, driver->rpc},
+                                .log = driver->log,
+                                .activity =
+                                    driver->trainer ? trainer_activity(driver->trainer) : NULL};
+}
+
 /* Keeps a lease being renewed for just as long as the trainer is a member. */
 static void mind_lease(struct driver *driver)
 {
@@ -191,15 +211,23 @@ static void mind_lease(struct driver *driver)
     }
 }
 
-void driver_run(struct driver *driver, uint64_t limit_ms)
+void driver_run(struct driver *driver, struct query *query, uint64_t limit_ms)
 {
     uint64_t now_ms = system_now_ms();
     uint64_t end_ms = limit_ms ? now_ms + limit_ms : UINT64_MAX;
     for (; now_ms < end_ms; now_ms = system_now_ms()) {
-        bool active = trainer_poll(driver->trainer, now_ms);
-        mind_lease(driver);
-        if (!trainer_is_busy(driver->trainer))
+        bool active = query && query_poll(query, now_ms);
+        if (driver->trainer) {
+            active |= trainer_poll(driver->trainer, now_ms);
+            mind_lease(driver);
+        }
+        if (query ? query->over : !trainer_is_busy(driver->trainer))
             return;
         rpc_wait(driver->rpc, active ? 0 : end_ms - now_ms < TICK_MS ? end_ms - now_ms : TICK_MS);
     }
+}
+
+void driver_flush(struct driver *driver)
+{
+    rpc_wait(driver->rpc, 0);
 }

@@ -1,22 +1,30 @@
-/* Runs a trainer's core against the real network and clock.
+/* Runs a trainer's core, and its queries, against the real network and clock.
  *
  * The caller's own thread does all the work, so a step costs no hand-over between threads. */
 #pragma once
 
 #include "client/config.h"
+#include "client/core/query.h"
 #include "client/core/trainer.h"
 
 struct driver;
 
-/* Starts a private shard if the config has no address, and begins joining. The config and the
- * recipe must outlive the driver. */
+/* Starts a private shard if the config has no address, and begins joining unless it is a reader's.
+ * The config and the recipe must outlive the driver. */
 struct driver *driver_start(const struct config *config, const struct recipe *recipe,
                             struct log log, const struct arrays *arrays, struct status *status);
 
 /* Leaves the job. NULL is allowed. */
 void driver_stop(struct driver *driver);
 
+/* NULL for a reader. */
 struct trainer *driver_trainer(const struct driver *driver);
+struct device *driver_device(const struct driver *driver);
+struct query_setup driver_query_setup(const struct driver *driver);
 
-/* Polls the trainer until its call ends, or for `limit_ms` if that is not 0. */
-void driver_run(struct driver *driver, uint64_t limit_ms);
+/* Lets what has been sent leave, without waiting. */
+void driver_flush(struct driver *driver);
+
+/* Polls the query, if there is one, or else the trainer's call, until it ends or for `limit_ms` if
+ * that is not 0. */
+void driver_run(struct driver *driver, struct query *query, uint64_t limit_ms);

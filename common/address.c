@@ -95,3 +95,14 @@ bool address_is_wildcard(const struct address *address)
         return IN6_IS_ADDR_UNSPECIFIED(&ipv6);
     return strcmp(address->host, "0.0.0.0") == 0;
 }
+
+bool addresses_resolve(const char **addresses, const char *const *given, size_t count,
+                       const char *lead, struct status *status)
+{
+    for (size_t shard = 0; shard < count; shard++) {
+        addresses[shard] = shard == 0 ? lead : given[shard];
+        if (!address_check(addresses[shard], status))
+            return false;
+    }
+    return true;
+}

@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 #include "common/limits.h"
@@ -17,6 +18,11 @@ bool address_parse(const char *text, struct address *address, struct status *sta
 
 /* Whether `address` can be dialled: it parses, and its port is not 0. */
 bool address_check(const char *address, struct status *status);
+
+/* Checks and copies the shards' addresses as the lead gives them, with `lead` in place of its own.
+ */
+bool addresses_resolve(const char **addresses, const char *const *given, size_t count,
+                       const char *lead, struct status *status);
 
 /* Of all names only "localhost" counts, since any other may come to mean something else. */
 bool address_is_loopback(const struct address *address);

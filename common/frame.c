@@ -101,3 +101,9 @@ Wire__Error error_from_status(const struct status *status)
     error.message = status->message;
     return error;
 }
+
+void status_from_error(struct status *status, const Wire__Error *error)
+{
+    bool known = error->code > CODE_OK && error->code <= CODE_DATA_LOSS;
+    status_set(status, known ? (enum code)error->code : CODE_INTERNAL, "%s", error->message);
+}

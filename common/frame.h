@@ -19,6 +19,28 @@ static inline struct stamp frame_stamp(const Wire__Frame *frame)
 /* Negative, zero or positive as `a` is before, at or after `b`. Another epoch is always before. */
 int stamp_compare(struct stamp a, struct stamp b);
 
+static inline bool stamp_equal(struct stamp a, struct stamp b)
+{
+    return stamp_compare(a, b) == 0;
+}
+
+/* All zero for NULL. */
+static inline struct stamp outcome_stamp(const Wire__Outcome *outcome)
+{
+    return outcome ? (struct stamp){outcome->epoch, outcome->step, outcome->attempt}
+                   : (struct stamp){0};
+}
+
+/* Makes it the outcome of that round, as yet with no members. */
+static inline void outcome_set(Wire__Outcome *outcome, struct stamp stamp)
+{
+    outcome->epoch = stamp.epoch;
+    outcome->step = stamp.step;
+    outcome->attempt = stamp.attempt;
+    outcome->skipped = false;
+    outcome->n_ranks = 0;
+}
+
 /* The round that follows a decided one. */
 struct stamp stamp_after(struct stamp stamp, Wire__Goal goal);
 
@@ -45,3 +67,4 @@ void decision_explain_skip(const Wire__Decision *decision, char *text, size_t si
 
 /* The error borrows the status's message. */
 Wire__Error error_from_status(const struct status *status);
+void status_from_error(struct status *status, const Wire__Error *error);

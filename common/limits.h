@@ -31,9 +31,12 @@
 #define MAX_ADDRESS_BYTES 511U
 #define MAX_MESSAGE_BYTES (UINT64_C(32) << 20)
 
-#define MAX_READS 256U
+#define MAX_STATE_CALLS 1024U
 #define MAX_ALIASES 1024U
 #define MAX_METRICS 64U
 #define MAX_EXTRA_BYTES (1U << 20)
+
+/* A long wait is logged after this, and again each time that it has doubled. */
+#define FIRST_WARNING_MS 30000U
 
 #define DEFAULT_ADDRESS "127.0.0.1:7470"

@@ -31,3 +31,9 @@ void link_close(struct link *link, const struct status *status)
     link->waiting = NULL;
     link->carrier->close(link, status ? status : &success);
 }
+
+bool link_fail(const struct link *link, struct status *status)
+{
+    return fail(status, link->status.code ? link->status.code : CODE_ABORTED, "%s",
+                *link->status.message ? link->status.message : "the stream ended early");
+}

@@ -46,6 +46,9 @@ static inline bool link_drained(const struct link *link)
     return !link->waiting && (link->ended || link->finished);
 }
 
+/* For a link that has ended before its time: why, and never CODE_OK. Returns false. */
+bool link_fail(const struct link *link, struct status *status);
+
 /* Senders of bulk wait for this. It keeps the network busy, and bounds what a slow peer costs. */
 static inline bool link_has_room(const struct link *link)
 {

@@ -49,6 +49,37 @@ static Wire__Run deal(struct dealer *dealer, uint64_t left, uint64_t element_byt
     return run;
 }
 
+/* One allocation holds a map and room for its runs, each of which is in the list already. */
+static Wire__Map *new_map(size_t most_runs)
+{
+    Wire__Map *map = malloc(sizeof *map + most_runs * (sizeof(Wire__Run) + sizeof(Wire__Run *)));
+    if (!map)
+        return NULL;
+    Wire__Run *runs = (Wire__Run *)(map + 1);
+    *map = (Wire__Map)WIRE__MAP__INIT;
+    map->runs = (Wire__Run **)(runs + most_runs);
+    for (size_t i = 0; i < most_runs; i++) {
+        runs[i] = (Wire__Run)WIRE__RUN__INIT;
+        map->runs[i] = &runs[i];
+    }
+    return map;
+}
+
+Wire__Map *map_copy(const Wire__Map *map)
+{
+    Wire__Map *copy = new_map(map->n_runs);
+    if (!copy)
+        return NULL;
+    copy->version = map->version;
+    copy->shards = map->shards;
+    copy->bucket_elements = map->bucket_elements;
+    for (; copy->n_runs < map->n_runs; copy->n_runs++) {
+        copy->runs[copy->n_runs]->shard = map->runs[copy->n_runs]->shard;
+        copy->runs[copy->n_runs]->elements = map->runs[copy->n_runs]->elements;
+    }
+    return copy;
+}
+
 Wire__Map *map_make(const struct model *model, const uint8_t *trained, uint32_t shards)
 {
     struct dealer dealers[2] = {{0}};
@@ -59,22 +90,18 @@ Wire__Map *map_make(const struct model *model, const uint8_t *trained, uint32_t 
     plan_stripes(&dealers[1], shards);
 
     /* A run ends with its stripe or its tensor, whose short last chunk may need one more. */
-    size_t most = 2 * model->count + dealers[0].stripes + dealers[1].stripes;
-    Wire__Map *map = malloc(sizeof *map + most * (sizeof(Wire__Run) + sizeof(Wire__Run *)));
+    Wire__Map *map = new_map(2 * model->count + dealers[0].stripes + dealers[1].stripes);
     if (!map)
         return NULL;
-    Wire__Run *runs = (Wire__Run *)(map + 1);
-    *map = (Wire__Map)WIRE__MAP__INIT;
     map->version = 1;
     map->shards = shards;
     map->bucket_elements = BUCKET_ELEMENTS;
-    map->runs = (Wire__Run **)(runs + most);
     for (size_t i = 0; i < model->count; i++) {
         const Wire__Tensor *tensor = model->tensors[i];
-        for (uint64_t left = tensor->elements; left > 0; runs++) {
-            *runs = deal(&dealers[bits_has(trained, i)], left, master_bytes(tensor), shards);
-            map->runs[map->n_runs++] = runs;
-            left -= runs->elements;
+        for (uint64_t left = tensor->elements; left > 0;) {
+            Wire__Run *run = map->runs[map->n_runs++];
+            *run = deal(&dealers[bits_has(trained, i)], left, master_bytes(tensor), shards);
+            left -= run->elements;
         }
     }
     return map;

@@ -188,25 +188,33 @@ void model_free(struct model *model)
     *model = (struct model){0};
 }
 
+bool tensor_same_shape(const Wire__Tensor *a, const Wire__Tensor *b)
+{
+    return a->n_shape == b->n_shape &&
+           (a->n_shape == 0 || memcmp(a->shape, b->shape, a->n_shape * sizeof(uint64_t)) == 0);
+}
+
 static bool same_tensor(const Wire__Tensor *a, const Wire__Tensor *b)
 {
     return strcmp(a->name, b->name) == 0 && a->dtype == b->dtype && a->buffer == b->buffer &&
-           a->n_shape == b->n_shape &&
-           memcmp(a->shape, b->shape, a->n_shape * sizeof(uint64_t)) == 0;
+           tensor_same_shape(a, b);
 }
 
-static void describe(const struct model *model, size_t index, char *text, size_t size)
+struct description tensor_describe(const Wire__Tensor *tensor)
 {
-    if (index >= model->count) {
-        text_format(text, size, "missing");
-        return;
-    }
-    const Wire__Tensor *tensor = model->tensors[index];
-    text_format(text, size, "%s %s", dtype_name((enum dtype)tensor->dtype),
+    struct description out;
+    text_format(out.text, sizeof out.text, "%s %s", dtype_name((enum dtype)tensor->dtype),
                 tensor->buffer ? "buffer [" : "[");
     for (size_t i = 0; i < tensor->n_shape; i++)
-        text_append(text, size, "%s%" PRIu64, i ? ", " : "", tensor->shape[i]);
-    text_append(text, size, "] '%s'", tensor->name);
+        text_append(out.text, sizeof out.text, "%s%" PRIu64, i ? ", " : "", tensor->shape[i]);
+    text_append(out.text, sizeof out.text, "] '%s'", tensor->name);
+    return out;
+}
+
+static struct description describe(const struct model *model, size_t index)
+{
+    return index < model->count ? tensor_describe(model->tensors[index])
+                                : (struct description){"missing"};
 }
 
 bool model_compare(const struct model *model, const char *name, const struct model *other,
@@ -218,12 +226,8 @@ bool model_compare(const struct model *model, const char *name, const struct mod
         index++;
     if (index == model->count && index == other->count)
         return true;
-    char ours[320];
-    char theirs[320];
-    describe(model, index, ours, sizeof ours);
-    describe(other, index, theirs, sizeof theirs);
     return fail(status, CODE_INVALID,
                 "the models differ: tensor %zu is %s on %s, but %s on %s; every trainer of a job "
                 "must build the same model",
-                index, ours, name, theirs, other_name);
+                index, describe(model, index).text, name, describe(other, index).text, other_name);
 }

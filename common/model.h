@@ -28,6 +28,14 @@ void model_free(struct model *model);
 bool model_compare(const struct model *model, const char *name, const struct model *other,
                    const char *other_name, struct status *status);
 
+bool tensor_same_shape(const Wire__Tensor *a, const Wire__Tensor *b);
+
+/* Such as "float32 [3, 4] 'weight'". Returned by value, for use inside a format call. */
+struct description {
+    char text[320];
+};
+struct description tensor_describe(const Wire__Tensor *tensor);
+
 /* Every name and alias in a model, for looking up. Its owner frees `sorted`. */
 struct names {
     struct name {

@@ -15,6 +15,18 @@ struct rpc_method {
     bool streams_requests; /* otherwise the dialler's side finishes with its first message */
 };
 
+/* How a core makes a call. NULL if out of memory. */
+struct dialler {
+    struct link *(*dial)(void *context, const char *address, const struct rpc_method *method);
+    void *context;
+};
+
+static inline struct link *dialler_call(const struct dialler *dialler, const char *address,
+                                        const struct rpc_method *method)
+{
+    return dialler->dial(dialler->context, address, method);
+}
+
 /* Where a server sends new calls of one method. `accept` owns the link; it runs in rpc_wait(). */
 struct rpc_route {
     const struct rpc_method *method;

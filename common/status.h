@@ -20,6 +20,7 @@ enum code {
     CODE_INTERNAL = 13,
     CODE_UNAVAILABLE = 14,
     CODE_DATA_LOSS = 15,
+    CODE_REJOINED = 100, /* ours, and never on the wire */
 };
 
 enum {

@@ -94,6 +94,14 @@ void walk_send(const struct walk *walk, struct link *link, const struct payload 
     frame_send(link, (struct stamp){0}, &span.base, payload);
 }
 
+void walk_send_parcel(const struct walk *walk, struct link *link, struct parcel *parcel,
+                      size_t bytes)
+{
+    walk_send(walk, link,
+              &(struct payload){&(struct iovec){parcel->bytes, bytes}, 1, bytes, &parcel->loan});
+    loan_drop(&parcel->loan);
+}
+
 uint64_t walk_check(const struct walk *walk, const struct message *message,
                     enum dtype parameter_dtype, struct status *status)
 {

@@ -67,6 +67,10 @@ uint64_t walk_portion(const struct walk *walk);
 /* Sends the payload as the start of `next`. The caller advances. */
 void walk_send(const struct walk *walk, struct link *link, const struct payload *payload);
 
+/* The same for a parcel's first `bytes`. It lets go of the parcel. */
+void walk_send_parcel(const struct walk *walk, struct link *link, struct parcel *parcel,
+                      size_t bytes);
+
 /* Checks that a peer's message is a Span with the start of `next` and no more than `next`. Returns
  * how many elements it has, or 0 on failure. The caller advances. */
 uint64_t walk_check(const struct walk *walk, const struct message *message,

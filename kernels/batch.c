@@ -76,6 +76,17 @@ void batch_source_payload(struct batch *batch, struct payload_reader *reader, en
     batch_source(batch, source);
 }
 
+void batch_unpack(struct batch *batch, struct payload_reader *reader, enum dtype dtype,
+                  struct operand sink, uint64_t count)
+{
+    for (uint64_t offset = 0; offset < count;) {
+        struct task *task = batch_add(batch, count - offset);
+        batch_source_payload(batch, reader, dtype);
+        batch_sink(batch, operand_at(sink, offset));
+        offset += task->count;
+    }
+}
+
 uint64_t batch_end(struct batch *batch)
 {
     flush(batch);

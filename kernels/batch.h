@@ -46,6 +46,10 @@ void batch_sink(struct batch *batch, struct operand sink);
  * together there. The payload must outlive batch_end(). */
 void batch_source_payload(struct batch *batch, struct payload_reader *reader, enum dtype dtype);
 
+/* Adds the tasks that move a payload's next `count` elements, of type `dtype`, to `sink`. */
+void batch_unpack(struct batch *batch, struct payload_reader *reader, enum dtype dtype,
+                  struct operand sink, uint64_t count);
+
 /* True once the batch holds enough work that peers should be seen to before adding more. */
 static inline bool batch_is_ample(const struct batch *batch)
 {

@@ -64,6 +64,7 @@ struct device_ops {
      * rather than hand out memory that is not there; the caller adds the remedy. `bytes` is not 0.
      */
     void *(*allocate)(struct device *device, uint64_t bytes, struct status *status);
+    /* The CPU's may run on any thread, and after close(). */
     void (*release)(struct device *device, void *memory, uint64_t bytes);
 
     /* Writes each task's sum to its sinks, rounded to their types. A sink may be the first source,
@@ -109,6 +110,19 @@ struct device_ops {
     void (*pin)(struct device *device, void *memory, uint64_t bytes);
     void (*unpin)(struct device *device, void *memory);
 };
+
+/* As the operations, on any device. */
+static inline void device_borrow(struct device *device, void *stream)
+{
+    if (device->ops->borrow)
+        device->ops->borrow(device, stream);
+}
+
+static inline void device_give_back(struct device *device)
+{
+    if (device->ops->give_back)
+        device->ops->give_back(device);
+}
 
 /* `name` is "cpu", "cuda:K" or "auto", which means cuda:0 if the machine has a GPU. With 0 threads,
  * the CPU uses as many as this process may run. */

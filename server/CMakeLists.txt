@@ -6,5 +6,5 @@ add_subdirectory(introspection)
 
 add_executable(stepwell-server main.c events.c server.c settings.c)
 target_link_libraries(stepwell-server PRIVATE
-  stepwell_server_core stepwell_cuda stepwell_introspection PkgConfig::EVENT)
+  stepwell_server_core stepwell_storage stepwell_cuda stepwell_introspection PkgConfig::EVENT)
 install(TARGETS stepwell-server)

@@ -9,25 +9,20 @@
 #include "server/core/shard/shard.h"
 #include "server/events.h"
 #include "server/introspection/introspection.h"
+#include "storage/archive.h"
 
 enum {
     IDLE_MS = 20,
+    STORING_MS = 1,
     EVENTS_MS = 5,
     REDIAL_MS = 2000,
 };
 
-static const struct rpc_method *const LEAD_METHODS[] = {
-    [LEAD_CONTROL] = &METHOD_CONTROL,         [LEAD_FOLLOW] = &METHOD_FOLLOW,
-    [LEAD_GET_STATUS] = &METHOD_GET_STATUS,   [LEAD_LIST_TENSORS] = &METHOD_LIST_TENSORS,
-    [LEAD_READ_TENSOR] = &METHOD_READ_TENSOR, [LEAD_DELETE_JOB] = &METHOD_DELETE_JOB,
-};
-
-#define LEAD_CALLS (sizeof LEAD_METHODS / sizeof(void *))
-#define ROUTES (LEAD_CALLS + 1 + INTROSPECTION_ROUTES)
+#define ROUTES (LEAD_METHODS + 1 + INTROSPECTION_ROUTES)
 
 struct lead_door {
     struct server *server;
-    enum lead_call call;
+    const struct rpc_method *method;
 };
 
 struct server {
@@ -36,12 +31,14 @@ struct server {
     char address[MAX_ADDRESS_BYTES + 1];
     struct events *events;
     struct device *device;
+    struct device *host; /* `device`, if that is the CPU */
+    struct archive *archive;
     struct rpc *rpc;
     struct introspection *introspection;
     struct shard *shard;
     struct lead *lead;  /* on shard 0 only */
     uint64_t redial_ms; /* when to call the lead again; 0 while it is being followed */
-    struct lead_door doors[LEAD_CALLS];
+    struct lead_door doors[LEAD_METHODS];
     struct rpc_route routes[ROUTES];
 };
 
@@ -50,7 +47,7 @@ static void accept_for_lead(void *context, struct link *link)
     const struct lead_door *door = context;
     const struct settings *settings = door->server->settings;
     if (door->server->lead) {
-        lead_accept(door->server->lead, link, door->call);
+        lead_accept(door->server->lead, link, door->method);
         return;
     }
     struct status status;
@@ -67,9 +64,9 @@ static void accept_for_shard(void *server, struct link *link)
 static bool start_listening(struct server *server, struct status *status)
 {
     struct rpc_route *route = server->routes;
-    for (size_t call = 0; call < LEAD_CALLS; call++) {
-        server->doors[call] = (struct lead_door){server, (enum lead_call)call};
-        *route++ = (struct rpc_route){LEAD_METHODS[call], accept_for_lead, &server->doors[call]};
+    for (size_t i = 0; i < LEAD_METHODS; i++) {
+        server->doors[i] = (struct lead_door){server, lead_method(i)};
+        *route++ = (struct rpc_route){lead_method(i), accept_for_lead, &server->doors[i]};
     }
     *route++ = (struct rpc_route){&METHOD_EXCHANGE, accept_for_shard, server};
     introspection_routes(server->introspection, route);
@@ -93,7 +90,7 @@ static bool follow(struct server *server, struct status *status)
     if (!server->lead)
         near = rpc_dial(server->rpc, server->settings->lead, &METHOD_FOLLOW, true);
     else if (link_pair(METHOD_FOLLOW.request, METHOD_FOLLOW.response, &near, &far))
-        lead_accept(server->lead, far, LEAD_FOLLOW);
+        lead_accept(server->lead, far, &METHOD_FOLLOW);
     if (!near)
         return fail_memory(status);
     shard_follow(server->shard, near);
@@ -101,16 +98,51 @@ static bool follow(struct server *server, struct status *status)
     return true;
 }
 
+static struct link *dial_shard(void *context, const char *address, const struct rpc_method *method)
+{
+    struct server *server = context;
+    struct link *near;
+    struct link *far;
+    if (*address)
+        return rpc_dial(server->rpc, address, method, false);
+    if (!link_pair(method->request, method->response, &near, &far))
+        return NULL;
+    shard_accept(server->shard, far);
+    return near;
+}
+
+static struct link *call_archive(void *archive)
+{
+    return archive_call(archive);
+}
+
 static bool start_cores(struct server *server, struct status *status)
 {
     const struct settings *settings = server->settings;
     struct entropy entropy = {system_random, NULL};
-    server->shard = shard_new(&(struct shard_setup){settings->shard, settings->shards,
-                                                    server->address, events_socket(server->events),
-                                                    server->device, *server->log, entropy});
+    struct storage storage = {server->archive ? call_archive : NULL, server->archive};
+    server->shard = shard_new(&(struct shard_setup){
+        .index = settings->shard,
+        .shards = settings->shards,
+        .address = server->address,
+        .socket = events_socket(server->events),
+        .device = server->device,
+        .host = server->host,
+        .storage = storage,
+        .log = *server->log,
+        .entropy = entropy,
+    });
     if (settings->shard == 0)
-        server->lead = lead_new(
-            &(struct lead_setup){settings->shards, settings->lease_ms, *server->log, entropy});
+        server->lead = lead_new(&(struct lead_setup){
+            .shards = settings->shards,
+            .lease_ms = settings->lease_ms,
+            .log = *server->log,
+            .entropy = entropy,
+            .dialler = {dial_shard, server},
+            .storage = storage,
+            .save_every_steps = settings->checkpoint_every_steps,
+            .save_every_ms = settings->checkpoint_every_ms,
+        });
     if (!server->shard || (settings->shard == 0 && !server->lead))
         return fail_memory(status);
     return follow(server, status);
@@ -120,14 +152,32 @@ static bool start_cores(struct server *server, struct status *status)
 static bool open_device(struct server *server, struct status *status)
 {
     server->device = device_open(server->settings->device, server->settings->threads, status);
-    return server->device && (server->device->host_memory || device_check(server->device, status));
+    if (!server->device)
+        return false;
+    server->host = server->device->host_memory
+                       ? server->device
+                       : device_open("cpu", server->settings->threads, status);
+    return server->host && (server->host == server->device || device_check(server->device, status));
+}
+
+/* Better to learn now than at the first save that nothing can be written. */
+static bool open_archive(struct server *server, struct status *status)
+{
+    if (!server->settings->checkpoint_storage)
+        return true;
+    server->archive = archive_open(server->settings->checkpoint_storage, *server->log, status);
+    if (!server->archive || !archive_probe(server->archive, status))
+        return false;
+    log_line(server->log, LOG_INFO, "checkpoints are kept in %s",
+             archive_location(server->archive));
+    return true;
 }
 
 static bool start(struct server *server, struct status *status)
 {
     const struct settings *settings = server->settings;
     server->events = events_open(settings->owner_pid, status);
-    if (!server->events || !open_device(server, status))
+    if (!server->events || !open_archive(server, status) || !open_device(server, status))
         return false;
     server->introspection = introspection_open(status);
     server->rpc = server->introspection ? rpc_open(status) : NULL;
@@ -172,7 +222,9 @@ static bool serve(struct server *server, struct status *status)
         bool active = server->lead && lead_poll(server->lead, now_ms);
         active |= shard_poll(server->shard, now_ms);
         active |= introspection_poll(server->introspection);
-        rpc_wait(server->rpc, active ? 0 : IDLE_MS);
+        active |= server->archive && archive_poll(server->archive);
+        bool storing = server->archive && archive_is_busy(server->archive);
+        rpc_wait(server->rpc, active ? 0 : storing ? STORING_MS : IDLE_MS);
     }
 }
 
@@ -183,7 +235,10 @@ static void stop(struct server *server)
         shard_stop(server->shard);
     introspection_close(server->introspection);
     rpc_close(server->rpc);
+    archive_close(server->archive);
     shard_free(server->shard);
+    if (server->host && server->host != server->device)
+        server->host->ops->close(server->host);
     if (server->device)
         server->device->ops->close(server->device);
     events_close(server->events);

@@ -29,6 +29,16 @@ static const struct flag FLAGS[] = {
     {"lease", FLAG_SECONDS, FIELD(lease_ms), "SECONDS", "10", .least = 0.5, .most = 86400,
      .help = "How long a trainer may go unheard before it counts as dead. Trainers renew their "
              "leases in the background, so a slow step does not count."},
+    {"checkpoint-storage", FLAG_TEXT, FIELD(checkpoint_storage), "DIR|URL|FILE",
+     .help = "Where checkpoints are kept: a folder that all shards share, an s3://, gs:// or "
+             "azure:// URL, or a YAML or JSON file that describes one."},
+    {"checkpoint-every-steps", FLAG_NUMBER, FIELD(checkpoint_every_steps), "N", .least = 1,
+     .most = INT_MAX,
+     .help = "Save each job in the background whenever its step count passes a multiple of this."},
+    {"checkpoint-every-seconds", FLAG_SECONDS, FIELD(checkpoint_every_ms), "SECONDS", .least = 0.1,
+     .most = 1e8,
+     .help =
+         "Save each job that has stepped in the background, this long after its last checkpoint."},
     {"insecure", FLAG_SWITCH, FIELD(insecure),
      .help = "Allow listening beyond loopback. Whoever reaches the port can then read, change and "
              "delete every job."},
@@ -78,11 +88,21 @@ static bool check_addresses(const struct settings *settings, struct status *stat
     return true;
 }
 
+static bool check_checkpoints(const struct settings *settings, struct status *status)
+{
+    if (settings->checkpoint_storage ||
+        !(settings->checkpoint_every_steps || settings->checkpoint_every_ms))
+        return true;
+    return fail(status, CODE_INVALID,
+                "--checkpoint-every-%s has nowhere to save; give --checkpoint-storage",
+                settings->checkpoint_every_steps ? "steps" : "seconds");
+}
+
 bool settings_parse(int argc, char **argv, struct settings *settings, struct status *status)
 {
     struct settings parsed = {0};
     if (!options_parse(&USAGE, argc, argv, &parsed, status) || !check_place(&parsed, status) ||
-        !check_addresses(&parsed, status))
+        !check_addresses(&parsed, status) || !check_checkpoints(&parsed, status))
         return false;
     if (parsed.shard == 0)
         parsed.lead = NULL;

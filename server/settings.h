@@ -16,6 +16,9 @@ struct settings {
     uint32_t shards;
     uint32_t threads; /* 0 for as many as the process may run */
     uint64_t lease_ms;
+    const char *checkpoint_storage;  /* NULL for none */
+    uint32_t checkpoint_every_steps; /* 0 for never, here and below */
+    uint64_t checkpoint_every_ms;
     bool insecure;
     int owner_pid; /* 0 for none */
 };

@@ -4,15 +4,13 @@
 
 #include "client/core/state.h"
 #include "common/bits.h"
+#include "kernels/record.h"
 
-/* A pointer that the last call gave has been checked already. */
-static bool check_pointer(const struct trainer *trainer, size_t index, const char *what,
-                          const void *pointer, const void *before, struct status *status)
+bool tensor_check_pointer(const Wire__Tensor *tensor, struct device *device, const char *what,
+                          const void *pointer, struct status *status)
 {
-    struct device *device = trainer->setup.device;
-    const Wire__Tensor *tensor = model_of(trainer)->tensors[index];
     uint64_t bytes = tensor->elements * dtype_bytes((enum dtype)tensor->dtype);
-    if (!pointer || pointer == before || bytes == 0 || !device->ops->reaches)
+    if (!pointer || bytes == 0 || !device->ops->reaches)
         return true;
     if ((uintptr_t)pointer % dtype_bytes((enum dtype)tensor->dtype) != 0)
         return fail(status, CODE_INVALID,
@@ -23,6 +21,14 @@ static bool check_pointer(const struct trainer *trainer, size_t index, const cha
     return fail(status, CODE_INVALID,
                 "the %s of '%s' do not lie in the memory of %s; put every tensor there", what,
                 tensor->name, device->description);
+}
+
+/* A pointer that the last call gave has been checked already. */
+static bool check_pointer(const struct trainer *trainer, size_t index, const char *what,
+                          const void *pointer, const void *before, struct status *status)
+{
+    return pointer == before || tensor_check_pointer(model_of(trainer)->tensors[index],
+                                                     trainer->setup.device, what, pointer, status);
 }
 
 static bool check_weights(const struct trainer *trainer, const struct arrays *arrays,
@@ -68,13 +74,15 @@ static void begin(struct trainer *trainer, Wire__Goal goal, const struct arrays 
 {
     size_t bytes = model_of(trainer)->count * sizeof(void *);
     memcpy(trainer->depot.weights, arrays->weights, bytes);
-    if (goal != WIRE__GOAL__GOAL_ASSIGN)
+    if (goal == WIRE__GOAL__GOAL_MEASURE || goal == WIRE__GOAL__GOAL_STEP)
         memcpy(trainer->depot.gradients, arrays->gradients, bytes);
     trainer->depot.stream = arrays->stream;
     trainer->phase = PHASE_MUSTERING;
     trainer->goal = goal;
-    trainer->began_ms = now_ms;
-    trainer->warn_after_ms = FIRST_WARNING_MS;
+    trainer->joining = false;
+    trainer->deadline = deadline_begin(now_ms, trainer->setup.timeout_ms);
+    trainer->outcome.declined = false;
+    trainer->outcome.refusal.code = CODE_OK;
     trainer->control.waiting_for[0] = '\0';
 }
 
@@ -124,6 +132,47 @@ bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64
     trainer_discard(trainer);
     begin(trainer, WIRE__GOAL__GOAL_ASSIGN, arrays, now_ms);
     return true;
+}
+
+bool trainer_load(struct trainer *trainer, const struct arrays *arrays,
+                  const struct holdings *holdings, uint64_t now_ms, struct status *status)
+{
+    if (!check_weights(trainer, arrays, status) ||
+        !offering_make(&trainer->offering, holdings, model_of(trainer), trainer->setup.recipe->rule,
+                       status))
+        return false;
+    trainer_discard(trainer);
+    begin(trainer, WIRE__GOAL__GOAL_LOAD, arrays, now_ms);
+    return true;
+}
+
+bool trainer_set_progress(struct trainer *trainer, const Wire__Progress *progress,
+                          struct status *status)
+{
+    if (!progress_check(progress, status))
+        return false;
+    Wire__Progress dated = *progress;
+    dated.step = trainer->outcome.step_count;
+    struct message *copy = message_clone(&dated.base);
+    if (!copy)
+        return fail_memory(status);
+    message_free(trainer->progress);
+    trainer->progress = copy;
+    frame_send(trainer->control.link, trainer->control.open, copy->body, NULL);
+    return true;
+}
+
+const Wire__Progress *trainer_progress(const struct trainer *trainer)
+{
+    if (trainer->progress)
+        return (const Wire__Progress *)trainer->progress->body;
+    return trainer->welcome ? message_frame(trainer->welcome)->welcome->progress : NULL;
+}
+
+const Wire__Progress *trainer_fresh_progress(const struct trainer *trainer)
+{
+    const Wire__Progress *progress = trainer->progress ? trainer_progress(trainer) : NULL;
+    return progress && progress->step == trainer->outcome.step_count ? progress : NULL;
 }
 
 struct trainer *trainer_join(const struct trainer_setup *setup, const struct arrays *arrays,

@@ -20,6 +20,7 @@ void control_quicken(struct control *control, uint64_t period_ms)
 static void hear_heartbeat(struct control *control, const Wire__Heartbeat *heartbeat)
 {
     text_escape(control->waiting_for, sizeof control->waiting_for, heartbeat->waiting_for);
+    text_escape(control->activity, sizeof control->activity, heartbeat->activity);
     control->member = heartbeat->member;
     control_quicken(control, heartbeat->lease_ms / BEATS_PER_LEASE);
 }

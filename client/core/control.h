@@ -15,6 +15,7 @@ struct control {
     uint64_t beat_ms;
     uint64_t heard_ms; /* 0 until the lead has answered */
     char waiting_for[256];
+    char activity[256];
 
     struct stamp open;      /* its epoch is 0 until the first Open */
     struct message *roster; /* the last Open */

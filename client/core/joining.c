@@ -1,10 +1,12 @@
-/* From Join to a route to every shard. */
+/* From a Welcome to a route to every shard. The first answers Join. Others come whenever the seats
+ * at the shards are gone, and each says how the job's state stands to what the trainer knows. */
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "client/core/state.h"
 #include "common/address.h"
 #include "common/bits.h"
+#include "common/methods.h"
 
 enum {
     MAX_HEARTBEAT_PERIOD_MS = 1000
@@ -37,6 +39,7 @@ void joining_begin(struct trainer *trainer)
     join.nccl_reason = setup->nccl_reason ? setup->nccl_reason : "";
     frame_send(trainer->control.link, (struct stamp){0}, &join.base, NULL);
     trainer->phase = PHASE_JOINING;
+    trainer->joining = true;
 }
 
 bool joining_equip(struct trainer *trainer, struct status *status)
@@ -58,7 +61,7 @@ bool joining_equip(struct trainer *trainer, struct status *status)
     trainer->control.period_ms = MAX_HEARTBEAT_PERIOD_MS;
     /* Each answer names who is late, so a short timeout needs several of them. */
     control_quicken(&trainer->control, setup->timeout_ms / 4);
-    trainer->control.link = setup->dial(setup->dial_context, setup->address, true);
+    trainer->control.link = dialler_call(&setup->dialler, setup->address, &METHOD_CONTROL);
     return (token && trainer->depot.weights && trainer->depot.gradients && trainer->present &&
             trainer->planned && trainer->control.link) ||
            fail_memory(status);
@@ -69,11 +72,11 @@ static bool open_route(struct trainer *trainer, const Wire__Welcome *welcome, ui
 {
     const struct trainer_setup *setup = &trainer->setup;
     struct depot *depot = &trainer->depot;
-    const char *address = shard == 0 ? setup->address : welcome->addresses[shard];
-    if (!address_check(address, status) || !share_make(&depot->shares[depot->shard_count++],
-                                                       depot->model, welcome->map, shard, status))
+    const char *address = trainer->addresses[shard];
+    if (!share_make(&depot->shares[depot->shard_count++], depot->model, welcome->map, shard,
+                    status))
         return false;
-    struct link *link = setup->dial(setup->dial_context, address, false);
+    struct link *link = dialler_call(&setup->dialler, address, &METHOD_EXCHANGE);
     if (!link)
         return fail_memory(status);
     struct route *route = &trainer->routes[trainer->route_count++];
@@ -82,21 +85,111 @@ static bool open_route(struct trainer *trainer, const Wire__Welcome *welcome, ui
                             .depot = depot,
                             .link = link,
                             .share = &depot->shares[shard]};
-    route_attach(route, welcome->member, welcome->gpus[shard]);
+    route_attach(route, welcome->seat, welcome->gpus[shard]);
     return true;
+}
+
+/* The team goes first, since the device may be in its hands. */
+void joining_detach(struct trainer *trainer, bool keep_regions)
+{
+    struct depot *depot = &trainer->depot;
+    struct device *device = trainer->setup.device;
+    struct status ignored;
+    team_free(trainer->team);
+    trainer->team = depot->team = NULL;
+    trainer->team_id = 0;
+    device_wait(device, device->ops->mark(device), &ignored);
+    courier_close(&trainer->offering.courier);
+    while (trainer->route_count > 0) {
+        struct route *route = &trainer->routes[--trainer->route_count];
+        route_stop(route);
+        link_close(route->link, NULL);
+    }
+    for (; depot->shard_count > 0; depot->shard_count--)
+        share_free(&depot->shares[depot->shard_count - 1]);
+    free(trainer->routes);
+    free(depot->shares);
+    trainer->routes = NULL;
+    depot->shares = NULL;
+    trainer->route_lost_ms = 0;
+    for (size_t i = 0; !keep_regions && i < 2; i++) {
+        region_free(depot->regions[i]);
+        depot->regions[i] = NULL;
+    }
+}
+
+static bool check_welcome(const struct trainer *trainer, const Wire__Frame *frame,
+                          struct status *status)
+{
+    const Wire__Welcome *welcome = frame->welcome;
+    if (!map_check(welcome->map, model_of(trainer), status))
+        return false;
+    if (welcome->n_addresses != welcome->map->shards || welcome->n_gpus != welcome->map->shards ||
+        welcome->arrays.len != model_of(trainer)->count || !welcome->last ||
+        welcome->last->n_ranks > MAX_TRAINERS)
+        return fail_unexpected(status, frame, "without a word on each shard and tensor");
+    return true;
+}
+
+static void fall_behind(struct trainer *trainer, uint64_t step)
+{
+    status_set(
+        &trainer->outcome.refusal, CODE_REJOINED,
+        "job '%s' moved without rank %u, from step %" PRIu64 " to step %" PRIu64
+        ": it was put out, or the job was restored or rolled back; go on from the job's step",
+        trainer->setup.job, trainer->setup.rank, trainer->outcome.step_count, step);
+    trainer->outcome.applied = false;
+    trainer->outcome.rank_count = 0;
+    message_free(trainer->progress);
+    trainer->progress = NULL;
+}
+
+/* Works out what is left of the call in hand: all of it, or only to pull the weights. */
+static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+{
+    const Wire__Outcome *last = frame->welcome->last;
+    struct outcome *outcome = &trainer->outcome;
+    bool ok = true;
+    if (trainer->joining && frame->welcome->empty) {
+        trainer->goal = WIRE__GOAL__GOAL_ASSIGN;
+        return true;
+    }
+    bool known = trainer->joining || stamp_equal(outcome_stamp(last), trainer->settled);
+    if (known && !trainer->joining && trainer->phase < PHASE_COLLECTING)
+        return true;
+    if (!known && !stamp_equal(outcome_stamp(last), trainer->pushed)) {
+        fall_behind(trainer, frame->step);
+    } else if (!known && trainer->goal == WIRE__GOAL__GOAL_STEP) {
+        for (outcome->rank_count = 0; outcome->rank_count < last->n_ranks; outcome->rank_count++)
+            outcome->ranks[outcome->rank_count] = last->ranks[outcome->rank_count];
+        ok = stepping_record(trainer, last->skipped ? "a gradient was not finite" : NULL, status);
+    }
+    trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
+    trainer->clip_count = 0;
+    trainer->settled = outcome_stamp(last);
+    outcome->step_count = frame->step;
+    return ok;
 }
 
 bool joining_hear_welcome(struct trainer *trainer, struct status *status)
 {
-    trainer->welcome = link_take(trainer->control.link);
-    const Wire__Frame *frame = message_frame(trainer->welcome);
+    const Wire__Frame *frame = link_peek(trainer->control.link);
     const Wire__Welcome *welcome = frame->welcome;
-    if (!map_check(welcome->map, model_of(trainer), status))
+    if (!check_welcome(trainer, frame, status) || !catch_up(trainer, frame, status))
         return false;
+    /* A shard that the job has left behind may yet write to the regions. */
+    joining_detach(trainer, trainer->outcome.refusal.code != CODE_REJOINED);
+    message_free(trainer->welcome);
+    trainer->welcome = link_take(trainer->control.link);
+    message_free(trainer->control.roster);
+    trainer->control.roster = NULL;
+    trainer->pushed = (struct stamp){0};
+    trainer->phase = PHASE_ATTACHING;
+
     uint32_t shards = welcome->map->shards;
-    if (welcome->n_addresses != shards || welcome->n_gpus != shards ||
-        welcome->assigned.len != bits_bytes(model_of(trainer)->count))
-        return fail_unexpected(status, frame, "without a word on each shard and tensor");
+    if (!addresses_resolve(trainer->addresses, welcome->addresses, shards, trainer->setup.address,
+                           status))
+        return false;
     trainer->routes = calloc(shards, sizeof *trainer->routes);
     trainer->depot.shares = calloc(shards, sizeof *trainer->depot.shares);
     if (!trainer->routes || !trainer->depot.shares)
@@ -104,12 +197,6 @@ bool joining_hear_welcome(struct trainer *trainer, struct status *status)
     for (uint32_t shard = 0; shard < shards; shard++)
         if (!open_route(trainer, welcome, shard, status))
             return false;
-    for (size_t i = 0; !welcome->empty && i < model_of(trainer)->count; i++)
-        if (!bits_has(welcome->assigned.data, i))
-            trainer->depot.weights[i] = NULL;
-    trainer->outcome.step_count = frame->step;
-    trainer->goal = welcome->empty ? WIRE__GOAL__GOAL_ASSIGN : WIRE__GOAL__GOAL_UNSPECIFIED;
-    trainer->phase = PHASE_ATTACHING;
     return true;
 }
 
@@ -142,7 +229,7 @@ void joining_finish_attaching(struct trainer *trainer)
 
     log_line(&setup->log, LOG_INFO, "joined job '%s' at step %" PRIu64 " as rank %u of %u",
              setup->job, trainer->outcome.step_count, setup->rank, setup->world_size);
-    if (setup->resume && trainer->goal == WIRE__GOAL__GOAL_ASSIGN)
+    if (trainer->joining && setup->resume && trainer->goal == WIRE__GOAL__GOAL_ASSIGN)
         /* With min_trainers, resume is the default, and so says nothing of what was expected. */
         log_line(&setup->log, setup->min_trainers ? LOG_INFO : LOG_WARNING,
                  "job '%s' is new at %s, so there is nothing to resume", setup->job,

@@ -165,16 +165,10 @@ static void collect_piece(struct route *route, const struct cargo *cargo, const 
         }
         return;
     }
-    if (!weights.data) {
+    if (weights.data)
+        batch_unpack(batch, reader, cargo_dtype(cargo, piece), weights, piece->count);
+    else
         payload_copy(reader, NULL, piece->count * dtype_bytes(cargo_dtype(cargo, piece)));
-        return;
-    }
-    for (uint64_t offset = 0; offset < piece->count;) {
-        struct task *task = batch_add(batch, piece->count - offset);
-        batch_source_payload(batch, reader, cargo_dtype(cargo, piece));
-        batch_sink(batch, operand_at(weights, offset));
-        offset += task->count;
-    }
 }
 
 static void collect_announced(struct route *route, const struct cargo *cargo,

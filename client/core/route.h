@@ -39,7 +39,7 @@ struct route {
 /* ---- route_attach.c */
 
 /* `route` comes with its first five fields. `gpu` is the shard's. */
-void route_attach(struct route *route, uint64_t member, const char *gpu);
+void route_attach(struct route *route, uint64_t seat, const char *gpu);
 
 /* route_poll() for the phases before ROUTE_IDLE. */
 bool route_negotiate(struct route *route, uint64_t now_ms, bool *active, struct status *status);

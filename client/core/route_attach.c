@@ -10,11 +10,11 @@ enum {
     OFFER_PATIENCE_MS = 60000
 };
 
-void route_attach(struct route *route, uint64_t member, const char *gpu)
+void route_attach(struct route *route, uint64_t seat, const char *gpu)
 {
     route->offers_device = *gpu && !route->depot->batch->device->host_memory;
     Wire__Attach attach = WIRE__ATTACH__INIT;
-    attach.member = member;
+    attach.seat = seat;
     frame_send(route->link, (struct stamp){0}, &attach.base, NULL);
 }
 

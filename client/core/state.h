@@ -1,18 +1,16 @@
 /* The trainer's state, which the files of its core share. Nothing else includes this.
  *
  *   calls.c      checks each call, and begins it
- *   joining.c    takes the trainer from Join to holding the job's weights
- *   stepping.c   takes it through a round, alone or in a team
- *   trainer.c    polls, keeps the deadline, and ends */
+ *   joining.c    takes the trainer from Join, or from any later Welcome, to holding the job's
+ * weights stepping.c   takes it through a round, alone or in a team trainer.c    polls, keeps the
+ * deadline, and ends */
 #pragma once
 
 #include "client/core/control.h"
+#include "client/core/deadline.h"
+#include "client/core/offering.h"
 #include "client/core/team.h"
 #include "client/core/trainer.h"
-
-enum {
-    FIRST_WARNING_MS = 30000
-};
 
 enum phase {
     PHASE_IDLE,
@@ -34,6 +32,10 @@ struct trainer {
     struct outcome outcome;
     struct control control;
     struct message *welcome;
+    const char *addresses[MAX_SHARDS];
+    struct stamp
+        settled; /* the round whose outcome it last learnt; its epoch is 0 until it has joined */
+    struct message *progress; /* NULL unless it has set one since the job last moved without it */
     struct depot depot;
     struct route *routes;
     uint32_t route_count;
@@ -42,10 +44,11 @@ struct trainer {
     uint64_t team_id; /* that it has tried to form; `team` is NULL if that failed at once */
 
     /* The call in hand. */
-    Wire__Goal goal; /* unspecified for a join that only pulls */
-    bool leaving;    /* once the step in hand is settled */
-    uint64_t began_ms;
-    uint64_t warn_after_ms;
+    Wire__Goal goal; /* unspecified once there is nothing left to do but pull */
+    bool joining;
+    bool leaving; /* once the step in hand is settled */
+    struct deadline deadline;
+    struct offering offering;
 
     /* The step in hand, which may span several calls. */
     struct stamp pushed;
@@ -87,12 +90,18 @@ bool joining_equip(struct trainer *trainer, struct status *status);
 void joining_begin(struct trainer *trainer);
 bool joining_hear_welcome(struct trainer *trainer, struct status *status);
 
+/* Lets go of the team and the routes and, unless they are to be used again, the regions. */
+void joining_detach(struct trainer *trainer, bool keep_regions);
+
 /* Once every route has settled on its transport, and the lead has sent an Open and a Heartbeat. */
 void joining_finish_attaching(struct trainer *trainer);
 
 /* ---- stepping.c */
 
-/* Takes a Muster, a Plan or a Decision. */
+/* Counts the step in hand, whose `skip` is NULL or says why it was skipped. */
+bool stepping_record(struct trainer *trainer, const char *skip, struct status *status);
+
+/* Hears a Muster, a Plan, an Access or a Decision. */
 bool stepping_hear(struct trainer *trainer, const Wire__Frame *frame, uint64_t now_ms,
                    struct status *status);
 

@@ -97,6 +97,8 @@ static void ask(struct trainer *trainer)
         ready.tensor_groups = recipe->tensor_groups;
         ready.n_tensor_groups = recipe->model.count;
     }
+    if (trainer->goal == WIRE__GOAL__GOAL_LOAD)
+        ready.record = &trainer->offering.record;
     frame_send(trainer->control.link, trainer->pushed, &ready.base, NULL);
 }
 
@@ -121,13 +123,16 @@ static void begin_attempt(struct trainer *trainer)
     trainer->pushed = trainer->control.open;
     trainer->discarded = false;
     memset(trainer->present, 0, bits_bytes(model->count));
-    for (size_t i = 0; i < model->count; i++) {
+    bool load = trainer->goal == WIRE__GOAL__GOAL_LOAD;
+    for (size_t i = 0; !load && i < model->count; i++) {
         bool assigned = assign || model->tensors[i]->buffer;
         if (assigned ? lowest && depot->weights[i] : has_gradient(trainer, depot->gradients, i))
             bits_add(trainer->present, i);
     }
     ask(trainer);
-    if (trainer->team && !assign && model->parameters > 0)
+    if (load)
+        trainer->phase = PHASE_PUSHING;
+    else if (trainer->team && !assign && model->parameters > 0)
         trainer->phase = PHASE_PLANNING;
     else
         push(trainer, trainer->present, NULL);
@@ -152,7 +157,30 @@ static bool hear_plan(struct trainer *trainer, const Wire__Frame *frame, struct 
     return true;
 }
 
+static bool hear_access(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+{
+    if (trainer->phase != PHASE_PUSHING || trainer->goal != WIRE__GOAL__GOAL_LOAD)
+        return fail_unexpected(status, frame, "unasked");
+    return offering_begin(&trainer->offering, model_of(trainer),
+                          message_frame(trainer->welcome)->welcome->map, &trainer->setup.dialler,
+                          trainer->addresses, frame->access->ticket, status);
+}
+
+static void stop_pushing(struct trainer *trainer)
+{
+    courier_close(&trainer->offering.courier);
+    for (uint32_t i = 0; i < trainer->route_count; i++)
+        route_stop(&trainer->routes[i]);
+    trainer->phase = PHASE_MUSTERING;
+}
+
 /* ---- Collecting */
+
+/* The job's, as of the Welcome and of each assignment since. */
+static uint8_t *assigned_arrays(const struct trainer *trainer)
+{
+    return message_frame(trainer->welcome)->welcome->arrays.data;
+}
 
 /* With no `present`, pulls every tensor. */
 static void collect(struct trainer *trainer, struct stamp stamp, const uint8_t *present)
@@ -163,6 +191,15 @@ static void collect(struct trainer *trainer, struct stamp stamp, const uint8_t *
     trainer->phase = PHASE_COLLECTING;
     for (uint32_t i = 0; i < trainer->route_count; i++)
         route_collect(&trainer->routes[i], !present);
+}
+
+/* A tensor that the job was never given keeps the caller's weights. */
+static void pull(struct trainer *trainer)
+{
+    for (size_t i = 0; i < model_of(trainer)->count; i++)
+        if (!(assigned_arrays(trainer)[i] & ARRAYS_WEIGHTS))
+            trainer->depot.weights[i] = NULL;
+    collect(trainer, trainer->control.open, NULL);
 }
 
 /* Frozen tensors pass through the region only when all weights do, so their slots can go back. */
@@ -187,43 +224,77 @@ static void finish_collecting(struct trainer *trainer)
         team_spread(trainer->team);
 }
 
-static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
-                        struct status *status)
+bool stepping_record(struct trainer *trainer, const char *skip, struct status *status)
 {
-    struct outcome *outcome = &trainer->outcome;
-    outcome->step_count++;
-    outcome->applied = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY;
-    const Wire__Open *open = control_members(&trainer->control);
-    for (outcome->rank_count = 0; outcome->rank_count < open->n_members; outcome->rank_count++)
-        outcome->ranks[outcome->rank_count] = open->members[outcome->rank_count]->rank;
-    trainer->skips_in_a_row = outcome->applied ? 0 : trainer->skips_in_a_row + 1;
-    if (outcome->applied)
-        return true;
-    char cause[256];
-    decision_explain_skip(decision, cause, sizeof cause);
-    log_line(&trainer->setup.log, LOG_WARNING, "step %" PRIu64 " is skipped: %s",
-             trainer->pushed.step, cause);
+    trainer->outcome.step_count++;
+    trainer->outcome.applied = !skip;
+    trainer->skips_in_a_row = skip ? trainer->skips_in_a_row + 1 : 0;
+    if (skip)
+        log_line(&trainer->setup.log, LOG_WARNING, "step %" PRIu64 " is skipped: %s",
+                 trainer->pushed.step, skip);
     if (trainer->skips_in_a_row < MAX_SKIPS_IN_A_ROW)
         return true;
     return fail(status, CODE_INVALID,
                 "%u steps in a row were skipped, the last because %s; check the data and the loss, "
                 "or lower the learning rate",
-                MAX_SKIPS_IN_A_ROW, cause);
+                MAX_SKIPS_IN_A_ROW, skip);
+}
+
+static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
+                        struct status *status)
+{
+    struct outcome *outcome = &trainer->outcome;
+    const Wire__Open *open = control_members(&trainer->control);
+    for (outcome->rank_count = 0; outcome->rank_count < open->n_members; outcome->rank_count++)
+        outcome->ranks[outcome->rank_count] = open->members[outcome->rank_count]->rank;
+    if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
+        return stepping_record(trainer, NULL, status);
+    char cause[256];
+    decision_explain_skip(decision, cause, sizeof cause);
+    return stepping_record(trainer, cause, status);
+}
+
+/* The lead follows it with another attempt. */
+static void hear_declined(struct trainer *trainer, const Wire__Error *error)
+{
+    stop_pushing(trainer);
+    trainer->discarded = true;
+    if (error) {
+        status_from_error(&trainer->outcome.refusal, error);
+        trainer->phase = PHASE_IDLE;
+        return;
+    }
+    log_line(&trainer->setup.log, LOG_WARNING,
+             "rank %u has joined job '%s' while others train it, so its own %s not loaded; it goes "
+             "on from the job's step %" PRIu64,
+             trainer->setup.rank, trainer->setup.job,
+             trainer->goal == WIRE__GOAL__GOAL_LOAD ? "state is" : "weights are",
+             trainer->outcome.step_count);
+    trainer->outcome.declined = true;
+    trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
 }
 
 static bool hear_decision(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
     const Wire__Decision *decision = frame->decision;
-    if (trainer->phase != PHASE_PUSHING ||
-        stamp_compare(frame_stamp(frame), trainer->pushed) != 0 ||
-        decision->present.len != bits_bytes(model_of(trainer)->count))
+    bool declined = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_DECLINED;
+    if (trainer->phase != PHASE_PUSHING || !stamp_equal(frame_stamp(frame), trainer->pushed) ||
+        (!declined && decision->present.len != bits_bytes(model_of(trainer)->count)))
         return fail_unexpected(status, frame, "for another round");
+    if (declined) {
+        hear_declined(trainer, decision->error);
+        return true;
+    }
     trainer->phase = PHASE_IDLE;
     if (trainer->goal == WIRE__GOAL__GOAL_MEASURE) {
         trainer->outcome.norm = decision->norm;
         return true;
     }
     trainer->clip_count = 0;
+    trainer->settled = trainer->pushed;
+    for (size_t i = 0; trainer->goal == WIRE__GOAL__GOAL_ASSIGN && i < model_of(trainer)->count;
+         i++)
+        assigned_arrays(trainer)[i] |= bits_has(decision->present.data, i);
     trainer->control.open = stamp_after(trainer->pushed, trainer->goal);
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY) {
         memcpy(trainer->planned, decision->present.data, decision->present.len);
@@ -246,6 +317,8 @@ bool stepping_hear(struct trainer *trainer, const Wire__Frame *frame, uint64_t n
         return true;
     case WIRE__FRAME__BODY_PLAN:
         return hear_plan(trainer, frame, status);
+    case WIRE__FRAME__BODY_ACCESS:
+        return hear_access(trainer, frame, status);
     case WIRE__FRAME__BODY_DECISION:
         return hear_decision(trainer, frame, status);
     default:
@@ -262,7 +335,7 @@ static void advance_mustering(struct trainer *trainer, uint64_t now_ms, bool *ac
     if (!poll_team(trainer, now_ms, active))
         return;
     if (trainer->goal == WIRE__GOAL__GOAL_UNSPECIFIED) {
-        collect(trainer, trainer->control.open, NULL);
+        pull(trainer);
     } else if (!has_pushed(trainer)) {
         begin_attempt(trainer);
     } else if (!trainer->discarded) {
@@ -279,16 +352,14 @@ static void advance_spreading(struct trainer *trainer, uint64_t now_ms, bool *ac
     if (poll_team(trainer, now_ms, active))
         trainer->phase = PHASE_IDLE;
     else if (is_team_broken(trainer))
-        collect(trainer, trainer->control.open, NULL);
+        pull(trainer);
 }
 
 void stepping_advance(struct trainer *trainer, bool routes_idle, uint64_t now_ms, bool *active)
 {
     enum phase before = trainer->phase;
     if (before >= PHASE_PLANNING && before <= PHASE_PUSHING && !has_pushed(trainer)) {
-        for (uint32_t i = 0; i < trainer->route_count; i++)
-            route_stop(&trainer->routes[i]);
-        trainer->phase = PHASE_MUSTERING;
+        stop_pushing(trainer);
     } else if (before == PHASE_MUSTERING) {
         advance_mustering(trainer, now_ms, active);
     } else if (before == PHASE_REDUCING && poll_team(trainer, now_ms, active)) {

@@ -1,5 +1,4 @@
 /* Polls a trainer's parts, keeps each call's deadline, and ends its membership. */
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "client/core/state.h"
@@ -10,44 +9,15 @@ enum {
     EXPLANATION_MS = 1000,
 };
 
-static void borrow(const struct trainer *trainer, void *stream)
-{
-    if (trainer->setup.device->ops->borrow)
-        trainer->setup.device->ops->borrow(trainer->setup.device, stream);
-}
-
-static void give_back(const struct trainer *trainer)
-{
-    if (trainer->setup.device->ops->give_back)
-        trainer->setup.device->ops->give_back(trainer->setup.device);
-}
-
 /* ---- Ending */
 
-/* Lets go of all but the link to the lead. The team goes first, since the device may be in its
- * hands. */
-static void free_routes(struct trainer *trainer)
+/* NCCL needs its GPU to be current. The caller's stream may be gone by now. */
+static void detach(struct trainer *trainer)
 {
-    struct depot *depot = &trainer->depot;
     struct device *device = trainer->setup.device;
-    struct status ignored;
-    /* NCCL needs its GPU to be current. The caller's stream may be gone by now. */
-    borrow(trainer, NULL);
-    team_free(trainer->team);
-    give_back(trainer);
-    trainer->team = NULL;
-    device_wait(device, device->ops->mark(device), &ignored);
-    while (trainer->route_count > 0) {
-        struct route *route = &trainer->routes[--trainer->route_count];
-        route_stop(route);
-        link_close(route->link, NULL);
-    }
-    for (; depot->shard_count > 0; depot->shard_count--)
-        share_free(&depot->shares[depot->shard_count - 1]);
-    for (size_t i = 0; i < 2; i++) {
-        region_free(depot->regions[i]);
-        depot->regions[i] = NULL;
-    }
+    device_borrow(device, NULL);
+    joining_detach(trainer, false);
+    device_give_back(device);
 }
 
 static void end(struct trainer *trainer, const char *reason)
@@ -55,7 +25,7 @@ static void end(struct trainer *trainer, const char *reason)
     Wire__Leave leave = WIRE__LEAVE__INIT;
     leave.reason = reason;
     frame_send(trainer->control.link, trainer->control.open, &leave.base, NULL);
-    free_routes(trainer);
+    detach(trainer);
     trainer->phase = PHASE_OVER;
 }
 
@@ -92,7 +62,7 @@ void trainer_free(struct trainer *trainer)
 {
     if (!trainer)
         return;
-    free_routes(trainer);
+    detach(trainer);
     link_close(trainer->control.link, NULL);
     message_free(trainer->welcome);
     message_free(trainer->control.roster);
@@ -102,8 +72,8 @@ void trainer_free(struct trainer *trainer)
     free(trainer->depot.gradients);
     free(trainer->present);
     free(trainer->planned);
-    free(trainer->depot.shares);
-    free(trainer->routes);
+    message_free(trainer->progress);
+    offering_clear(&trainer->offering);
     free(trainer);
 }
 
@@ -112,7 +82,7 @@ void trainer_free(struct trainer *trainer)
 static bool hear_lead(struct trainer *trainer, uint64_t now_ms, struct status *status)
 {
     const Wire__Frame *frame = link_peek(trainer->control.link);
-    if (frame->body_case == WIRE__FRAME__BODY_WELCOME && trainer->phase == PHASE_JOINING)
+    if (frame->body_case == WIRE__FRAME__BODY_WELCOME)
         return joining_hear_welcome(trainer, status);
     bool ok = stepping_hear(trainer, frame, now_ms, status);
     link_skip(trainer->control.link);
@@ -163,26 +133,21 @@ static void explain_wait(const struct trainer *trainer, uint64_t now_ms, char *t
 static bool check_deadline(struct trainer *trainer, uint64_t now_ms, struct status *status)
 {
     const struct trainer_setup *setup = &trainer->setup;
-    uint64_t waited_ms = now_ms - trainer->began_ms;
-    if (waited_ms < trainer->warn_after_ms && waited_ms < setup->timeout_ms)
+    if (!deadline_is_due(&trainer->deadline, now_ms))
         return true;
+    char who[MAX_JOB_NAME_BYTES + 32];
     char late[768];
+    text_format(who, sizeof who, "job '%s': rank %u", setup->job, setup->rank);
     explain_wait(trainer, now_ms, late, sizeof late);
-    if (waited_ms >= setup->timeout_ms)
-        return fail(status, CODE_DEADLINE,
-                    "timed out after %g s waiting for %s; check that it is running, or raise the "
-                    "timeout",
-                    (double)setup->timeout_ms / 1000, late);
-    log_line(&setup->log, LOG_WARNING, "job '%s': rank %u has waited %" PRIu64 " s for %s",
-             setup->job, setup->rank, waited_ms / 1000, late);
-    trainer->warn_after_ms *= 2;
-    return true;
+    return deadline_report(&trainer->deadline, now_ms, &setup->log, who, late, status);
 }
 
 static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, struct status *status)
 {
     bool done = false;
     if (trainer->control.member && !poll_routes(trainer, now_ms, active, &done, status))
+        return false;
+    if (!offering_poll(&trainer->offering, active, status))
         return false;
     if (trainer->phase >= PHASE_MUSTERING) {
         stepping_advance(trainer, done, now_ms, active);
@@ -197,15 +162,16 @@ static bool poll(struct trainer *trainer, uint64_t now_ms, bool *active, struct 
 {
     if (!control_poll(&trainer->control, now_ms, active, status))
         return false;
-    /* News first: it may make the work needless, or let the owner start renewing the lease. */
+    /* News first: it may make the work needless, or let the owner start renewing the lease.
+     * Anything else waits for a call, which brings the caller's memory. */
     bool addressed = trainer->control.link->waiting != NULL;
-    if (*active || (!addressed && trainer->phase == PHASE_IDLE))
+    if (*active || trainer->phase == PHASE_IDLE)
         return true;
     *active = addressed;
-    borrow(trainer, trainer->depot.stream);
+    device_borrow(trainer->setup.device, trainer->depot.stream);
     bool ok = (!addressed || hear_lead(trainer, now_ms, status)) &&
               (trainer->phase == PHASE_IDLE || advance(trainer, now_ms, active, status));
-    give_back(trainer);
+    device_give_back(trainer->setup.device);
     return ok;
 }
 
@@ -231,6 +197,11 @@ bool trainer_lease(const struct trainer *trainer, uint64_t *member, uint64_t *pe
 bool trainer_is_busy(const struct trainer *trainer)
 {
     return trainer->phase != PHASE_IDLE && trainer->phase != PHASE_OVER;
+}
+
+const char *trainer_activity(const struct trainer *trainer)
+{
+    return trainer->control.activity;
 }
 
 const struct outcome *trainer_outcome(const struct trainer *trainer)

@@ -5,9 +5,11 @@
 #pragma once
 
 #include "client/core/collective.h"
+#include "client/core/holdings.h"
 #include "client/core/recipe.h"
 #include "client/core/route.h"
 #include "common/log.h"
+#include "common/rpc.h"
 
 /* What these point to must outlive the trainer. */
 struct trainer_setup {
@@ -24,9 +26,7 @@ struct trainer_setup {
     struct device *device;
     struct log log;
 
-    /* Starts a Training.Control call to the lead, or else a Training.Exchange call. */
-    struct link *(*dial)(void *context, const char *address, bool control);
-    void *dial_context;
+    struct dialler dialler;
     bool (*hand_over)(const char *socket, const struct handover *handover, struct status *status);
 
     /* With a collective, trainers of the same `place` make a team. A GPU with none has a reason. */
@@ -47,6 +47,9 @@ struct outcome {
     uint64_t step_count;
     double norm;
     bool applied;
+    bool declined;
+    struct status
+        refusal; /* of the last call, if it failed and yet the trainer is still a member */
     uint32_t rank_count;
     uint32_t ranks[MAX_TRAINERS];
 };
@@ -65,7 +68,24 @@ bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t
                   struct status *status);
 bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
                     struct status *status);
+bool trainer_load(struct trainer *trainer, const struct arrays *arrays,
+                  const struct holdings *holdings, uint64_t now_ms, struct status *status);
 void trainer_discard(struct trainer *trainer);
+bool trainer_set_progress(struct trainer *trainer, const Wire__Progress *progress,
+                          struct status *status);
+
+/* What it last set or was welcomed with; NULL if nothing. */
+const Wire__Progress *trainer_progress(const struct trainer *trainer);
+
+/* The same, only if this trainer set it after the last step. */
+const Wire__Progress *trainer_fresh_progress(const struct trainer *trainer);
+
+/* What the lead last said that it was saving or loading. The text stays where it is. */
+const char *trainer_activity(const struct trainer *trainer);
+
+/* Checks that a device can reach a caller's tensor. NULL passes. */
+bool tensor_check_pointer(const Wire__Tensor *tensor, struct device *device, const char *what,
+                          const void *pointer, struct status *status);
 
 /* As stepwell_share_weights(). The caller drops the backing, if there is one. */
 struct backing *trainer_share_weights(struct trainer *trainer, void **weights);

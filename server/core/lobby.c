@@ -38,7 +38,7 @@ static bool turn_away(struct visitor *visitor, uint64_t now_ms)
         return false;
     else if (visitor->link->waiting)
         status_set(&status, CODE_NOT_FOUND,
-                   "the lead has announced no such member in %d s; join the job first",
+                   "the lead has announced no such member or ticket in %d s; ask the lead first",
                    LOBBY_PATIENCE_MS / 1000);
     else
         status_set(&status, CODE_DEADLINE, "the call sent nothing for %d s; send its request",

@@ -1,13 +1,16 @@
 #include "server/core/plan.h"
 
+#include <stdlib.h>
+
 #include "common/bits.h"
 #include "common/frame.h"
 #include "common/limits.h"
+#include "kernels/record.h"
 
 static bool check_clips(const Wire__Ready *plan, struct status *status)
 {
     size_t least = plan->goal == WIRE__GOAL__GOAL_MEASURE;
-    size_t most = plan->goal == WIRE__GOAL__GOAL_ASSIGN ? 0 : MAX_CLIPS;
+    size_t most = plan_replaces(plan) ? 0 : MAX_CLIPS;
     if (plan->n_clips < least || plan->n_clips > most)
         return fail(status, CODE_OUT_OF_RANGE, "%zu clips are out of range: ask for %zu to %zu",
                     plan->n_clips, least, most);
@@ -47,7 +50,7 @@ static bool check_groups(const Wire__Ready *plan, const struct model *model,
 bool plan_check(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
                 struct status *status)
 {
-    if (!plan || plan->goal < WIRE__GOAL__GOAL_MEASURE || plan->goal > WIRE__GOAL__GOAL_ASSIGN)
+    if (!plan || plan->goal < WIRE__GOAL__GOAL_MEASURE || plan->goal > WIRE__GOAL__GOAL_LOAD)
         return fail(status, CODE_INVALID, "a round was asked for with no known goal; name one");
     if (plan->present.len != bits_bytes(model->count))
         return fail(
@@ -55,6 +58,8 @@ bool plan_check(const Wire__Ready *plan, const struct model *model, const struct
             "the set of present tensors has %zu bytes; send %zu for the model's %zu tensors",
             plan->present.len, bits_bytes(model->count), model->count);
     return check_clips(plan, status) &&
+           (plan->goal != WIRE__GOAL__GOAL_LOAD ||
+            record_check_tallies(plan->record, model, rule, status)) &&
            (plan->goal != WIRE__GOAL__GOAL_STEP || check_groups(plan, model, rule, status));
 }
 
@@ -62,9 +67,10 @@ bool plan_check(const Wire__Ready *plan, const struct model *model, const struct
 
 static const char *goal_call(Wire__Goal goal)
 {
-    return goal == WIRE__GOAL__GOAL_MEASURE ? "clip_grad_norm"
-           : goal == WIRE__GOAL__GOAL_STEP  ? "step"
-                                            : "push_weights";
+    return goal == WIRE__GOAL__GOAL_MEASURE  ? "clip_grad_norm"
+           : goal == WIRE__GOAL__GOAL_STEP   ? "step"
+           : goal == WIRE__GOAL__GOAL_ASSIGN ? "push_weights"
+                                             : "load_state_dict";
 }
 
 static bool same_clip(const Wire__Clip *a, const Wire__Clip *b)
@@ -150,16 +156,52 @@ enum norm_kind plan_norm_kind(const Wire__Ready *plan, size_t clip)
     return kind;
 }
 
+uint8_t plan_arrays(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
+                    size_t tensor)
+{
+    const double *options = plan_options(plan, model, tensor);
+    if (options)
+        return (uint8_t)((2U << rule_moment_count(rule, options)) - 1);
+    return bits_has(plan->present.data, tensor) ? ARRAYS_WEIGHTS : 0;
+}
+
 void plan_record(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
-                 struct tally *tallies)
+                 struct tallies *tallies)
 {
     for (size_t i = 0; i < model->count; i++) {
-        const double *options = plan_options(plan, model, i);
-        if (!options)
-            continue;
-        uint32_t moments = rule_moment_count(rule, options);
-        tallies[i].steps++;
-        if (tallies[i].moments < moments)
-            tallies[i].moments = moments;
+        tallies->steps[i] += plan_options(plan, model, i) != NULL;
+        tallies->arrays[i] |= plan_arrays(plan, model, rule, i);
+    }
+}
+
+bool tallies_init(struct tallies *tallies, const struct model *model, struct status *status)
+{
+    tallies->steps = calloc(model->count, sizeof *tallies->steps);
+    tallies->arrays = calloc(model->count, 1);
+    if (!tallies->steps || !tallies->arrays)
+        return fail_memory(status);
+    tallies_clear(tallies, model);
+    return true;
+}
+
+void tallies_clear(struct tallies *tallies, const struct model *model)
+{
+    for (size_t i = 0; i < model->count; i++) {
+        tallies->steps[i] = 0;
+        tallies->arrays[i] = model->tensors[i]->elements == 0 ? ARRAYS_WEIGHTS : 0;
+    }
+}
+
+void tallies_free(struct tallies *tallies)
+{
+    free(tallies->steps);
+    free(tallies->arrays);
+}
+
+void tallies_adopt(struct tallies *tallies, const Wire__Record *record)
+{
+    for (size_t i = 0; i < record->n_steps; i++) {
+        tallies->steps[i] = record->steps[i];
+        tallies->arrays[i] = record->arrays.data[i] | (tallies->arrays[i] & ARRAYS_WEIGHTS);
     }
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/model.h"
+#include "common/walk.h"
 #include "kernels/norm.h"
 #include "kernels/rule.h"
 #include "stepwell/v1/training.pb-c.h"
@@ -20,16 +21,41 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
  * is when a trainer joins between the others' clip and their step. */
 bool plan_is_past(const Wire__Ready *plan, const Wire__Ready *other);
 
+/* Whether it puts a member's weights or state in place of the job's. */
+static inline bool plan_replaces(const Wire__Ready *plan)
+{
+    return plan->goal == WIRE__GOAL__GOAL_ASSIGN || plan->goal == WIRE__GOAL__GOAL_LOAD;
+}
+
 /* The hyperparameters that a step applies to a tensor; NULL if it is absent or is assigned. */
 const double *plan_options(const Wire__Ready *plan, const struct model *model, size_t tensor);
 
 enum norm_kind plan_norm_kind(const Wire__Ready *plan, size_t clip);
 
-struct tally {
-    uint64_t steps;
-    uint32_t moments; /* how many of the rule's have been written */
+/* As in a Record. */
+struct tallies {
+    uint64_t *steps;
+    uint8_t *arrays;
 };
+
+/* On failure they still need freeing. */
+bool tallies_init(struct tallies *tallies, const struct model *model, struct status *status);
+void tallies_clear(struct tallies *tallies, const struct model *model);
+void tallies_free(struct tallies *tallies);
+
+/* How many of the rule's moments the tensor has. */
+static inline uint32_t tallies_moments(const struct tallies *tallies, size_t tensor)
+{
+    return (uint32_t)__builtin_popcount(tallies->arrays[tensor] & ARRAYS_MOMENTS);
+}
+
+/* Counts a load. A tensor that it brings no weights for keeps those that it has. */
+void tallies_adopt(struct tallies *tallies, const Wire__Record *record);
+
+/* The arrays that applying the plan writes of a tensor. */
+uint8_t plan_arrays(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
+                    size_t tensor);
 
 /* Counts an applied plan. */
 void plan_record(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
-                 struct tally *tallies);
+                 struct tallies *tallies);

@@ -33,7 +33,7 @@ static bool add_file(struct catalog *catalog, ProtobufCBinaryData descriptor, st
     return true;
 }
 
-bool catalog_load(struct catalog *catalog, struct status *status)
+bool catalog_open(struct catalog *catalog, struct status *status)
 {
     catalog->set = (Outline__Set *)protobuf_c_message_unpack(&outline__set__descriptor, NULL,
                                                              DESCRIPTOR_SET_BYTES, DESCRIPTOR_SET);

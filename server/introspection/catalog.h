@@ -24,7 +24,7 @@ struct catalog {
 };
 
 /* `catalog` must be zeroed. Unload it even if this fails. */
-bool catalog_load(struct catalog *catalog, struct status *status);
+bool catalog_open(struct catalog *catalog, struct status *status);
 void catalog_unload(struct catalog *catalog);
 
 bool catalog_has_service(const struct catalog *catalog, const char *name);

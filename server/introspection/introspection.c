@@ -46,7 +46,7 @@ struct introspection *introspection_open(struct status *status)
         status_set_memory(status);
         return NULL;
     }
-    if (!catalog_load(&introspection->catalog, status)) {
+    if (!catalog_open(&introspection->catalog, status)) {
         introspection_close(introspection);
         return NULL;
     }

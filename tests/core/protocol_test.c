@@ -46,12 +46,12 @@ static struct puppet invited_puppet(void)
 {
     struct puppet puppet = {.rig = idle_rig()};
     Wire__Join join = sound_join(puppet.rig);
-    puppet.control = rig_call_lead(puppet.rig, LEAD_CONTROL, NULL);
+    puppet.control = rig_call_lead(puppet.rig, &METHOD_CONTROL, NULL);
     frame_send(puppet.control, puppet.stamp, &join.base, NULL);
     rig_settle(puppet.rig);
     const Wire__Frame *frame = link_peek(puppet.control);
     Wire__Attach attach = WIRE__ATTACH__INIT;
-    attach.member = frame->welcome->member;
+    attach.seat = frame->welcome->seat;
     puppet.stamp = frame_stamp(frame);
     puppet.exchange = rig_call_shard(puppet.rig, 0);
     frame_send(puppet.exchange, puppet.stamp, &attach.base, NULL);
@@ -205,7 +205,7 @@ static void bad_requests_are_refused(void **state)
 
 static void assert_join_refused(struct rig *rig, Wire__Join *join, const char *cause)
 {
-    struct link *link = rig_call_lead(rig, LEAD_CONTROL, NULL);
+    struct link *link = rig_call_lead(rig, &METHOD_CONTROL, NULL);
     frame_send(link, (struct stamp){0}, &join->base, NULL);
     assert_ends(rig, link, CODE_INVALID, cause);
     *join = sound_join(rig);
@@ -255,7 +255,7 @@ static void a_job_too_large_for_a_shard_costs_other_jobs_nothing(void **state)
     join.job = "huge";
     join.tensors = &(Wire__Tensor *){&tensor};
     join.n_tensors = 1;
-    struct link *link = rig_call_lead(rig, LEAD_CONTROL, NULL);
+    struct link *link = rig_call_lead(rig, &METHOD_CONTROL, NULL);
     frame_send(link, (struct stamp){0}, &join.base, NULL);
     assert_ends(rig, link, CODE_EXHAUSTED, "4.0 TiB");
     rig_free(rig);
@@ -265,13 +265,13 @@ static void calls_that_open_wrongly_or_not_at_all_are_ended(void **state)
 {
     (void)state;
     struct rig *rig = idle_rig();
-    struct link *links[] = {rig_call_lead(rig, LEAD_CONTROL, NULL),
-                            rig_call_lead(rig, LEAD_FOLLOW, NULL), rig_call_shard(rig, 0)};
+    struct link *links[] = {rig_call_lead(rig, &METHOD_CONTROL, NULL),
+                            rig_call_lead(rig, &METHOD_FOLLOW, NULL), rig_call_shard(rig, 0)};
     for (size_t i = 0; i < 3; i++) {
         frame_send(links[i], (struct stamp){0}, &((Wire__Pull)WIRE__PULL__INIT).base, NULL);
         assert_ends(rig, links[i], CODE_INVALID, "unexpected 'pull' frame");
     }
-    struct link *silent = rig_call_lead(rig, LEAD_CONTROL, NULL);
+    struct link *silent = rig_call_lead(rig, &METHOD_CONTROL, NULL);
     struct link *stranger = rig_call_shard(rig, 0);
     frame_send(stranger, (struct stamp){0}, &((Wire__Attach)WIRE__ATTACH__INIT).base, NULL);
     rig_pass_time(rig, 30000);

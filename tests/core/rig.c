@@ -1,6 +1,5 @@
 #include <stdlib.h>
 
-#include "common/methods.h"
 #include "common/text.h"
 #include "tests/core/rig.h"
 
@@ -21,17 +20,13 @@ static void keep_line(void *context, enum log_level level, const char *line)
     text_append(rig->log, sizeof rig->log, "%s\n", line);
 }
 
-struct link *rig_call_lead(struct rig *rig, enum lead_call call, const ProtobufCMessage *request)
+struct link *rig_call_lead(struct rig *rig, const struct rpc_method *method,
+                           const ProtobufCMessage *request)
 {
-    static const struct rpc_method *const methods[] = {
-        [LEAD_CONTROL] = &METHOD_CONTROL,         [LEAD_FOLLOW] = &METHOD_FOLLOW,
-        [LEAD_GET_STATUS] = &METHOD_GET_STATUS,   [LEAD_LIST_TENSORS] = &METHOD_LIST_TENSORS,
-        [LEAD_READ_TENSOR] = &METHOD_READ_TENSOR, [LEAD_DELETE_JOB] = &METHOD_DELETE_JOB,
-    };
     struct link *near;
     struct link *far;
-    assert_true(link_pair(methods[call]->request, methods[call]->response, &near, &far));
-    lead_accept(rig->lead, far, call);
+    assert_true(link_pair(method->request, method->response, &near, &far));
+    lead_accept(rig->lead, far, method);
     if (request)
         link_send(near, request, NULL);
     return near;
@@ -48,13 +43,13 @@ struct link *rig_call_shard(struct rig *rig, uint32_t shard)
 
 static uint32_t shard_at(const char *address)
 {
-    return (uint32_t)(address[2] - '1');
+    return *address ? (uint32_t)(address[2] - '1') : 0;
 }
 
-static struct link *dial(void *rig, const char *address, bool control)
+static struct link *dial(void *rig, const char *address, const struct rpc_method *method)
 {
-    return control ? rig_call_lead(rig, LEAD_CONTROL, NULL)
-                   : rig_call_shard(rig, shard_at(address));
+    return method == &METHOD_EXCHANGE ? rig_call_shard(rig, shard_at(address))
+                                      : rig_call_lead(rig, method, NULL);
 }
 
 static bool hand_over(const char *socket, const struct handover *handover, struct status *status)
@@ -79,11 +74,13 @@ struct rig *rig_new(uint32_t shards, uint64_t seed)
     assert_non_null(rig->device);
     /* Short slices, so that others get turns in the middle of an update. */
     rig->device->slice_elements = 100000;
-    rig->lead = lead_new(&(struct lead_setup){shards, RIG_LEASE_MS, log, entropy});
+    rig->lead =
+        lead_new(&(struct lead_setup){shards, RIG_LEASE_MS, log, entropy, .dialler = {dial, rig}});
     for (uint32_t i = 0; i < shards; i++) {
-        rig->shards[i] = shard_new(&(struct shard_setup){i, shards, ADDRESSES[i], ADDRESSES[i],
-                                                         rig->device, log, entropy});
-        shard_follow(rig->shards[i], rig_call_lead(rig, LEAD_FOLLOW, NULL));
+        rig->shards[i] =
+            shard_new(&(struct shard_setup){i, shards, ADDRESSES[i], ADDRESSES[i], rig->device,
+                                            rig->device, .log = log, .entropy = entropy});
+        shard_follow(rig->shards[i], rig_call_lead(rig, &METHOD_FOLLOW, NULL));
     }
     return rig;
 }
@@ -158,8 +155,7 @@ struct pupil *rig_enrol(struct rig *rig, struct enrolment enrolment)
                                   .recipe = &pupil->recipe,
                                   .device = rig->device,
                                   .log = {keep_line, rig},
-                                  .dial = dial,
-                                  .dial_context = rig,
+                                  .dialler = {dial, rig},
                                   .hand_over = enrolment.shared ? hand_over : NULL};
     struct status status;
     pupil->trainer = trainer_join(&setup, &pupil->arrays, rig->now_ms, &status);
@@ -254,7 +250,7 @@ void assert_pupil_holds(const struct pupil *pupil, uint64_t step_count, float we
 struct message *rig_status(struct rig *rig)
 {
     Wire__GetStatusRequest request = WIRE__GET_STATUS_REQUEST__INIT;
-    struct link *link = rig_call_lead(rig, LEAD_GET_STATUS, &request.base);
+    struct link *link = rig_call_lead(rig, &METHOD_GET_STATUS, &request.base);
     rig_settle(rig);
     struct message *message = link_take(link);
     assert_non_null(message);
@@ -266,7 +262,7 @@ void assert_job_holds(struct rig *rig, uint64_t step_count, float weight)
 {
     Wire__ReadTensorRequest request = WIRE__READ_TENSOR_REQUEST__INIT;
     request.tensor = "large";
-    struct link *link = rig_call_lead(rig, LEAD_READ_TENSOR, &request.base);
+    struct link *link = rig_call_lead(rig, &METHOD_READ_TENSOR, &request.base);
     rig_settle(rig);
     uint64_t count = 0;
     for (; link->waiting; link_skip(link)) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "client/core/trainer.h"
+#include "common/methods.h"
 #include "server/core/lead/lead.h"
 #include "server/core/shard/shard.h"
 #include "stepwell/v1/state.pb-c.h"
@@ -78,7 +79,8 @@ void pupil_kill(struct pupil *pupil);
 void assert_pupil_holds(const struct pupil *pupil, uint64_t step_count, float weight);
 
 /* Calls that a test speaks for itself. The caller closes the link. */
-struct link *rig_call_lead(struct rig *rig, enum lead_call call, const ProtobufCMessage *request);
+struct link *rig_call_lead(struct rig *rig, const struct rpc_method *method,
+                           const ProtobufCMessage *request);
 struct link *rig_call_shard(struct rig *rig, uint32_t shard);
 
 /* The caller frees the message. */

@@ -103,7 +103,6 @@ void cluster_name_absent(const struct cluster *cluster, const struct roll *roll,
 
 void status_from_shard(struct status *status, uint32_t shard, const Wire__Error *error)
 {
-    bool known = error->code > CODE_OK && error->code <= CODE_DATA_LOSS;
-    status_set(status, known ? (enum code)error->code : CODE_INTERNAL, "shard %u: %s", shard,
-               error->message);
+    status_from_error(status, error);
+    status_set(status, status->code, "shard %u: %s", shard, status->message);
 }

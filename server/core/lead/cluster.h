@@ -1,6 +1,9 @@
-/* What all of the lead's jobs share: the shards, the time, and a short memory of what went wrong.
+/* What all of the lead's jobs share: the shards, the time, the storage, and a short memory of what
+ * went wrong.
  */
 #pragma once
+
+#include <sys/queue.h>
 
 #include "common/frame.h"
 #include "common/limits.h"
@@ -31,7 +34,18 @@ struct cluster {
     uint64_t problem_count;
     uint32_t enlisted;
     struct follower *followers; /* by shard */
+    const char **addresses;     /* as in Welcome */
+    TAILQ_HEAD(job_list, job) jobs;
+    size_t job_count;
+    LIST_HEAD(, duty) duties;
+    size_t duty_count;
 };
+
+/* Unpredictable and never 0. */
+static inline uint64_t cluster_draw(const struct cluster *cluster)
+{
+    return cluster->setup.entropy.next(cluster->setup.entropy.context);
+}
 
 /* Takes the link if it succeeds. */
 bool cluster_enlist(struct cluster *cluster, struct link *link, const Wire__Enlist *enlist,

@@ -1,73 +1,191 @@
-/* A job's life on the lead: making it on the shards, then opening and deciding its rounds. */
+/* Keeps a job's state on the shards: makes room for it, replaces it, and deals with its loss. */
 #include "server/core/lead/job.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "common/bits.h"
-#include "common/map.h"
-#include "common/text.h"
+#include "kernels/record.h"
 
-static bool fill(struct job *job, const Wire__Join *join, struct status *status)
+/* ---- The state */
+
+Wire__Record job_record(const struct job *job)
 {
-    const struct lead_setup *setup = &job->cluster->setup;
-    text_format(job->name, sizeof job->name, "%s", join->job);
-    job->stamp.epoch = setup->entropy.next(setup->entropy.context);
-    job->rule = rule_find(join->rule, status);
-    if (!job->rule || !model_load(&job->model, join->tensors, join->n_tensors, status))
+    Wire__Record record = WIRE__RECORD__INIT;
+    record.job = job->name;
+    record.rule = job->rule->name;
+    record.tensors = job->model.tensors;
+    record.n_tensors = record.n_steps = job->model.count;
+    record.map = job->map;
+    record.step = job->stamp.step;
+    record.skipped_steps = job->skipped_steps;
+    record.steps = job->tallies.steps;
+    record.arrays = (ProtobufCBinaryData){job->model.count, job->tallies.arrays};
+    record.progress = (Wire__Progress *)job_progress(job);
+    record.last = (Wire__Outcome *)&job->last;
+    return record;
+}
+
+bool job_check_record(const struct job *job, const Wire__Record *record, const char *name,
+                      struct status *status)
+{
+    if (strcmp(record->rule, job->rule->name) != 0)
+        return fail(status, CODE_INVALID,
+                    "%s is of %s, but the job uses %s; delete the job, or use another", name,
+                    record->rule, job->rule->name);
+    struct model model = record_model(record);
+    return model_compare(&model, name, &job->model, "the shards", status);
+}
+
+bool job_check_readable(const struct job *job, struct status *status)
+{
+    if (job->phase == JOB_FAILED) {
+        *status = job->failure;
         return false;
-    job->map = map_make(&job->model, join->trained.data, setup->shards);
-    job->tallies = calloc(job->model.count, sizeof *job->tallies);
-    job->shard_bytes = calloc(setup->shards, sizeof *job->shard_bytes);
-    return (job->map && job->tallies && job->shard_bytes) || fail_memory(status);
-}
-
-struct job *job_new(struct cluster *cluster, const Wire__Join *join, struct status *status)
-{
-    struct job *job = calloc(1, sizeof *job);
-    if (!job) {
-        status_set_memory(status);
-        return NULL;
     }
-    job->cluster = cluster;
-    if (fill(job, join, status))
-        return job;
-    job_free(job, status);
-    return NULL;
+    if (!job->has_weights && !job->stored && !job->loading)
+        return fail(status, CODE_PRECONDITION,
+                    "job '%s' has no weights until all its ranks have joined; GetStatus says who "
+                    "is missing",
+                    job->name);
+    return true;
 }
 
-static void disband(struct job *job, const struct status *reason)
+bool job_set_progress(struct job *job, const Wire__Progress *progress, struct status *status)
+{
+    struct message *copy = progress ? message_clone(&progress->base) : NULL;
+    if (progress && !copy)
+        return fail_memory(status);
+    message_free(job->progress);
+    job->progress = copy;
+    job->progress_rank = MAX_TRAINERS;
+    return true;
+}
+
+/* A checkpoint of a job whose trainers said nothing has a progress that says only its step. */
+static bool says_anything(const Wire__Progress *progress)
+{
+    return progress && (progress->batches != progress->step || progress->n_metrics > 0 ||
+                        progress->extra.len > 0 || *progress->experiment || *progress->trial);
+}
+
+static void take_counts(struct job *job, const Wire__Record *record)
+{
+    job->stamp.step = record->step;
+    job->skipped_steps = record->skipped_steps;
+    tallies_adopt(&job->tallies, record);
+    saves_reset(job);
+}
+
+void job_set_stored(struct job *job, const Wire__Record *record)
+{
+    take_counts(job, record);
+    job->stored = job->lasting = true;
+}
+
+static void unseat_members(struct job *job)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank])
+            job->members[rank]->welcomed = false;
+    job->unsettled = job->roster_changed = true;
+}
+
+void job_adopt(struct job *job, const Wire__Record *record, bool planned)
+{
+    struct status status;
+    if (!planned &&
+        !job_set_progress(job, says_anything(record->progress) ? record->progress : NULL, &status))
+        cluster_report(job->cluster, job->name, "its progress was not restored: %s",
+                       status.message);
+    holds_make_way(job);
+    Wire__Adopt adopt = WIRE__ADOPT__INIT;
+    adopt.epoch = cluster_draw(job->cluster);
+    cluster_broadcast(job->cluster, job->stamp, &adopt.base);
+    struct stamp start = {adopt.epoch, record->step, 0};
+    outcome_set(&job->last, planned ? job->stamp : start);
+    job->stamp = start;
+    if (!job->has_weights)
+        tallies_clear(&job->tallies, &job->model);
+    take_counts(job, record);
+    job->has_weights = true;
+    job->lasting |= !planned || record->step > 0;
+    job->stored = false;
+    job->failure.code = CODE_OK;
+    unseat_members(job);
+}
+
+/* ---- The shards' parts */
+
+static void create(struct job *job)
+{
+    Wire__Create create = WIRE__CREATE__INIT;
+    create.job = job->name;
+    create.rule = job->rule->name;
+    create.tensors = job->model.tensors;
+    create.n_tensors = job->model.count;
+    create.map = job->map;
+    cluster_broadcast(job->cluster, job->stamp, &create.base);
+    job->created = (struct roll){0};
+    job->phase = JOB_CREATING;
+}
+
+void job_vacate(struct job *job)
+{
+    if (job->phase == JOB_CREATING || job->phase == JOB_HELD) {
+        cluster_broadcast(job->cluster, job->stamp, &((Wire__Drop)WIRE__DROP__INIT).base);
+        job->stamp.epoch = cluster_draw(job->cluster);
+        memset(job->shard_bytes, 0, job->cluster->setup.shards * sizeof *job->shard_bytes);
+    }
+    ballot_clear(&job->ballot);
+    unseat_members(job);
+    job->has_weights = false;
+    job->phase = job->failure.code == CODE_OK ? JOB_GATHERING : JOB_FAILED;
+}
+
+static void turn_everyone_away(struct job *job, const struct status *reason)
 {
     roster_clear(job, reason);
-    ballot_clear(&job->ballot);
-    if (job->phase == JOB_CREATING || job->phase == JOB_HELD)
-        cluster_broadcast(job->cluster, job->stamp, &((Wire__Drop)WIRE__DROP__INIT).base);
+    saves_end(job, reason);
+    holds_fail(job, true, reason);
 }
 
-void job_free(struct job *job, const struct status *reason)
+void job_disband(struct job *job, const struct status *reason)
 {
-    disband(job, reason);
-    free(job->shard_bytes);
-    free(job->tallies);
-    free(job->map);
-    model_free(&job->model);
-    free(job);
+    turn_everyone_away(job, reason);
+    loading_cancel(job, false, reason);
+    job_vacate(job);
 }
 
-void job_fail(struct job *job, const char *cause)
+static void lose(struct job *job, const char *cause)
 {
-    if (job->phase == JOB_GATHERING || job->phase == JOB_FAILED)
-        return;
     status_set(&job->failure, CODE_DATA_LOSS,
                "the job lost its state at step %" PRIu64
                ": %s; run `stepwell delete` on it, and start again",
                job->stamp.step, cause);
     if (job->member_count == 0)
         cluster_report(job->cluster, job->name, "%s", job->failure.message);
-    disband(job, &job->failure);
-    job->phase = JOB_FAILED;
-    memset(job->shard_bytes, 0, job->cluster->setup.shards * sizeof *job->shard_bytes);
+    job->stored = false;
+    job_disband(job, &job->failure);
+}
+
+void job_fail(struct job *job, const char *cause)
+{
+    if (job->phase == JOB_CREATING || job->phase == JOB_HELD)
+        lose(job, cause);
+}
+
+void job_give_up_stored(struct job *job, const struct status *cause)
+{
+    if (cause->code == CODE_DATA_LOSS || cause->code == CODE_NOT_FOUND) {
+        lose(job, cause->message);
+        return;
+    }
+    struct status failure;
+    status_set(&failure, cause->code, "the job's checkpoint could not be loaded: %s",
+               cause->message);
+    if (job->member_count == 0)
+        cluster_report(job->cluster, job->name, "%s", failure.message);
+    turn_everyone_away(job, &failure);
 }
 
 /* ---- Hearing shards */
@@ -81,9 +199,10 @@ static bool hear_created(struct job *job, uint32_t shard, const Wire__Frame *fra
     if (frame->created->error) {
         struct status refusal;
         status_from_shard(&refusal, shard, frame->created->error);
-        disband(job, &refusal);
-        job->phase = JOB_FAILED;
-        job->failure = refusal;
+        if (job->loading)
+            loading_fail(job, &refusal);
+        else
+            job_disband(job, &refusal);
     } else if (job->created.count == job->cluster->setup.shards) {
         job->phase = JOB_HELD;
         job->unsettled = true;
@@ -95,269 +214,56 @@ static void hear_complaint(struct job *job, uint32_t shard, const Wire__Complain
 {
     struct status status;
     status_from_shard(&status, shard, complaint->error);
-    struct member *member = roster_find(job, complaint->member);
-    if (member)
-        roster_remove(job, member, &status);
-    else if (!complaint->member)
+    if (!complaint->seat)
         job_fail(job, status.message);
+    for (uint32_t rank = 0; complaint->seat && rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->seat == complaint->seat)
+            roster_remove(job, job->members[rank], &status);
 }
 
-bool job_hear_shard(struct job *job, uint32_t shard, const Wire__Frame *frame,
+bool job_hear_shard(struct job *job, uint32_t shard, const struct message *message,
                     struct status *status)
 {
-    if (job->phase == JOB_FAILED)
-        return true;
-    if (frame->body_case == WIRE__FRAME__BODY_CREATED)
+    const Wire__Frame *frame = message_frame(message);
+    switch (frame->body_case) {
+    case WIRE__FRAME__BODY_CREATED:
         return hear_created(job, shard, frame, status);
-    if (frame->body_case == WIRE__FRAME__BODY_COMPLAINT) {
+    case WIRE__FRAME__BODY_COMPLAINT:
         if (!frame->complaint->error)
             return fail_unexpected(status, frame, "with no error");
         hear_complaint(job, shard, frame->complaint);
         return true;
-    }
-    job->shard_bytes[shard] = frame->vote->bytes;
-    return stamp_compare(frame_stamp(frame), job->stamp) < 0 ||
-           ballot_add_vote(&job->ballot, shard, frame->vote, status);
-}
-
-/* ---- Opening rounds */
-
-static bool has_members(const struct job *job, bool welcomed)
-{
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->welcomed == welcomed)
-            return true;
-    return false;
-}
-
-/* Trainers that are started together arrive one by one. A job that could do with fewer gives the
- * rest a lease's time, so that its first steps are not made short-handed. */
-bool job_can_welcome(const struct job *job)
-{
-    const struct cluster *cluster = job->cluster;
-    return job_is_quorate(job) && (job->member_count == job->world_size || has_members(job, true) ||
-                                   cluster->now_ms - job->joined_ms >= cluster->setup.lease_ms);
-}
-
-static void create(struct job *job)
-{
-    Wire__Create create = WIRE__CREATE__INIT;
-    create.job = job->name;
-    create.rule = job->rule->name;
-    create.tensors = job->model.tensors;
-    create.n_tensors = job->model.count;
-    create.map = job->map;
-    cluster_broadcast(job->cluster, job->stamp, &create.base);
-    job->phase = JOB_CREATING;
-}
-
-static void welcome(const struct job *job, struct member *member)
-{
-    const char *addresses[MAX_SHARDS];
-    const char *gpus[MAX_SHARDS];
-    Wire__Welcome welcome = WIRE__WELCOME__INIT;
-    welcome.member = member->id;
-    welcome.map = job->map;
-    welcome.empty = !job->has_weights;
-    welcome.assigned =
-        (ProtobufCBinaryData){bits_bytes(job->model.count), (uint8_t *)job->assigned};
-    welcome.addresses = addresses;
-    welcome.gpus = gpus;
-    welcome.n_addresses = welcome.n_gpus = job->cluster->setup.shards;
-    for (size_t shard = 0; shard < welcome.n_addresses; shard++) {
-        addresses[shard] = shard == 0 ? "" : job->cluster->followers[shard].address;
-        gpus[shard] = job->cluster->followers[shard].gpu;
-    }
-    frame_send(member->link, job->stamp, &welcome.base, NULL);
-    member->welcomed = true;
-}
-
-static void announce(const struct job *job)
-{
-    Wire__Member members[MAX_TRAINERS];
-    Wire__Member *list[MAX_TRAINERS];
-    Wire__Open open = WIRE__OPEN__INIT;
-    open.members = list;
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        const struct member *member = job->members[rank];
-        if (!member || !member->welcomed)
-            continue;
-        members[rank] = (Wire__Member)WIRE__MEMBER__INIT;
-        members[rank].rank = rank;
-        members[rank].id = member->id;
-        members[rank].gradient_dtype = (Wire__Dtype)member->dtypes.gradient;
-        members[rank].weight_dtype = (Wire__Dtype)member->dtypes.weight;
-        members[rank].team = member->team.id;
-        members[rank].gpu = member->team.id ? member->gpu : "";
-        list[open.n_members++] = &members[rank];
-    }
-    cluster_broadcast(job->cluster, job->stamp, &open.base);
-    for (size_t i = 0; i < open.n_members; i++)
-        list[i]->id = 0;
-    for (size_t i = 0; i < open.n_members; i++)
-        frame_send(job->members[list[i]->rank]->link, job->stamp, &open.base, NULL);
-}
-
-static void drop_request(struct member *member)
-{
-    message_free(member->request);
-    member->request = NULL;
-}
-
-static void end_ballot(struct job *job)
-{
-    ballot_clear(&job->ballot);
-    job->waiting_since_ms = 0;
-}
-
-/* Gives up the open round, and opens its next attempt for the members that there are now. */
-static void retry(struct job *job)
-{
-    end_ballot(job);
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank])
-            drop_request(job->members[rank]);
-    job->stamp.attempt++;
-    if (job_can_welcome(job)) {
-        job->departure.code = CODE_OK;
-        for (uint32_t rank = 0; rank < job->world_size; rank++)
-            if (job->members[rank] && !job->members[rank]->welcomed)
-                welcome(job, job->members[rank]);
-    }
-    if (job->roster_changed || job->teams_changed)
-        teams_assign(job);
-    job->unsettled = job->roster_changed = job->teams_changed = false;
-    announce(job);
-}
-
-/* ---- Deciding rounds */
-
-static const Wire__Ready *request_of(const struct member *member)
-{
-    return message_frame(member->request)->ready;
-}
-
-static uint32_t count_requests(const struct job *job)
-{
-    uint32_t count = 0;
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        count += job->members[rank] && job->members[rank]->request;
-    return count;
-}
-
-/* Nobody can take a missing rank's part, so those who would wait for it are told instead. */
-static void turn_away_requests(struct job *job)
-{
-    struct status status;
-    status_set(&status, CODE_ABORTED,
-               "%s. The job keeps step %" PRIu64 "; start its trainers again with resume",
-               job->departure.message, job->stamp.step);
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->request)
-            roster_dismiss(job, job->members[rank], &status);
-}
-
-/* The oldest member, unless another has a clip to catch up on. */
-static struct member *find_proposer(const struct job *job)
-{
-    struct member *proposer = roster_oldest(job);
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] &&
-            plan_is_past(request_of(proposer), request_of(job->members[rank])))
-            proposer = job->members[rank];
-    return proposer;
-}
-
-/* One member's request becomes the plan, if all the others agree with it. */
-static void propose(struct job *job)
-{
-    struct member *proposer = find_proposer(job);
-    Wire__Ready *ready = message_frame(proposer->request)->ready;
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        struct member *member = job->members[rank];
-        struct status status;
-        if (!member)
-            continue;
-        if (plan_is_past(request_of(member), ready) ||
-            plan_compare(request_of(member), rank, ready, proposer->rank, &job->model, job->rule,
-                         &status))
-            bits_add_all(ready->present.data, request_of(member)->present.data, job->model.count);
-        else
-            roster_remove(job, member, &status);
-    }
-    if (job->unsettled)
-        return;
-    job->ballot.request = proposer->request;
-    proposer->request = NULL;
-    Wire__Plan plan = WIRE__PLAN__INIT;
-    plan.ready = ready;
-    cluster_broadcast(job->cluster, job->stamp, &plan.base);
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->team.id)
-            frame_send(job->members[rank]->link, job->stamp, &plan.base, NULL);
-}
-
-static void note_skip(struct job *job, const Wire__Decision *decision)
-{
-    char text[WAITING_TEXT_BYTES];
-    decision_explain_skip(decision, text, sizeof text);
-    log_line(&job->cluster->setup.log, LOG_WARNING, "job '%s': step %" PRIu64 " is skipped: %s",
-             job->name, job->stamp.step, text);
-    job->skipped_steps++;
-}
-
-static void answer_requests(struct job *job, const Wire__Decision *decision)
-{
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        struct member *member = job->members[rank];
-        if (!member ||
-            (member->request && plan_is_past(request_of(member), ballot_plan(&job->ballot))))
-            continue;
-        frame_send(member->link, job->stamp, &decision->base, NULL);
-        drop_request(member);
+    case WIRE__FRAME__BODY_HEADWAY:
+        saves_hear(job, shard, message);
+        loading_hear(job, shard, frame->headway);
+        return true;
+    default:
+        job->shard_bytes[shard] = frame->vote->bytes;
+        return stamp_compare(frame_stamp(frame), job->stamp) < 0 ||
+               ballot_add_vote(&job->ballot, shard, frame->vote, status);
     }
 }
 
-static void decide(struct job *job)
+/* ---- Polling */
+
+static bool is_wanted(const struct job *job)
 {
-    uint32_t ranks[MAX_TRAINERS];
-    const Wire__Ready *plan = ballot_plan(&job->ballot);
-    Wire__Decision decision = ballot_decide(&job->ballot, job->member_count, ranks);
-    bool final = decision.verdict != WIRE__DECISION__VERDICT__VERDICT_MEASURED;
-    if (final)
-        cluster_broadcast(job->cluster, job->stamp, &decision.base);
-    answer_requests(job, &decision);
-    if (decision.verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP) {
-        note_skip(job, &decision);
-    } else if (final) {
-        plan_record(plan, &job->model, job->rule, job->tallies);
-        job->has_weights = true;
-        bits_add_all(job->assigned, plan->present.data, job->model.count);
-    }
-    if (final)
-        job->stamp = stamp_after(job->stamp, plan->goal);
-    end_ballot(job);
+    return job->member_count > 0 || !LIST_EMPTY(&job->holds.list);
 }
 
 static bool advance(struct job *job)
 {
-    uint32_t shards = job->cluster->setup.shards;
-    if (job->phase == JOB_GATHERING && job_can_welcome(job) && job->cluster->enlisted == shards)
+    const struct cluster *cluster = job->cluster;
+    struct status status;
+    if (job->stored && !job->loading && is_wanted(job)) {
+        if (!loading_from_checkpoint(job, 0, NULL, &status))
+            job_give_up_stored(job, &status);
+    } else if (job->phase == JOB_GATHERING && cluster->enlisted == cluster->setup.shards &&
+               (job->loading || job_has_gathered(job))) {
         create(job);
-    else if (job->phase == JOB_HELD && job->unsettled)
-        retry(job);
-    else if (job->phase == JOB_HELD && has_members(job, false) && job_can_welcome(job))
-        job->unsettled = job->roster_changed = true;
-    else if (!job_is_quorate(job) && !job->min_trainers && count_requests(job) > 0)
-        turn_away_requests(job);
-    else if (job_is_quorate(job) && count_requests(job) == job->member_count)
-        propose(job);
-    else if (job->ballot.refusal.code != CODE_OK)
-        roster_clear(job, &job->ballot.refusal);
-    else if (job->ballot.votes.count == shards)
-        decide(job);
-    else
-        return false;
+    } else {
+        return rounds_advance(job);
+    }
     return true;
 }
 
@@ -366,6 +272,12 @@ bool job_poll(struct job *job)
     bool active = roster_poll(job);
     while (advance(job))
         active = true;
+    active |= loading_poll(job);
+    /* The members must hear of an adopted state before any more of theirs is heard. */
+    while (advance(job))
+        continue;
+    active |= saves_poll(job);
+    active |= holds_poll(job);
     job_warn_of_waiting(job);
     return active;
 }

@@ -1,13 +1,14 @@
 /* A job as the lead sees it. roster.c keeps its members, teams.c groups those that share a machine,
- * and job.c takes it from round to round.
+ * rounds.c takes it from round to round, and job.c keeps it on the shards.
  *
  * Whatever changes the members only marks the job `unsettled`. job_poll() then gives up the open
  * round and opens another, so a round is decided for one fixed set of members or not at all. */
 #pragma once
 
-#include <sys/queue.h>
-
 #include "server/core/lead/ballot.h"
+#include "server/core/lead/holds.h"
+#include "server/core/lead/loading.h"
+#include "server/core/lead/saving.h"
 #include "server/core/plan.h"
 
 /* A member's part in a team. All zero if it has none. */
@@ -35,7 +36,9 @@ struct member {
     struct link *link;
     struct link *renewals; /* its second link, if it has one */
     uint64_t renewed_ms;
-    bool welcomed;
+    uint64_t seat;           /* from its latest Welcome; 0 before the first */
+    bool welcomed;           /* that Welcome still stands */
+    bool veteran;            /* it has taken part in a step */
     struct message *paths;   /* for status; NULL until it has attached */
     struct message *request; /* its Ready for the open round, until that is answered */
 
@@ -67,10 +70,19 @@ struct job {
     uint64_t *shard_bytes;
 
     struct stamp stamp; /* of the open round; its step is the job's step count */
-    bool has_weights;
-    uint8_t assigned[MAX_TENSORS / 8]; /* a frozen tensor may have been left out */
+    bool has_weights;   /* on the shards */
+    bool stored;        /* its state is in the checkpoint storage alone */
+    bool lasting;       /* it has stepped, or been saved or restored, so it outlives its trainers */
     uint64_t skipped_steps;
-    struct tally *tallies;
+    struct tallies tallies;
+    Wire__Outcome last;
+    uint32_t last_ranks[MAX_TRAINERS];
+    struct message *progress; /* NULL until a trainer or a checkpoint has said any */
+    uint32_t progress_rank;
+    struct message *checkpoint; /* a Frame with the last that was saved or loaded */
+    struct holds holds;
+    struct saves saves;
+    struct loading *loading;
     struct ballot ballot;
     uint64_t waiting_since_ms; /* 0 while nobody is kept waiting */
     uint64_t warn_after_ms;
@@ -89,24 +101,53 @@ struct job {
     struct member *members[MAX_TRAINERS]; /* by rank */
 };
 
-TAILQ_HEAD(job_list, job);
-
 /* ---- job.c */
 
-/* A job with no members yet, for a Join that has passed join_check(). */
-struct job *job_new(struct cluster *cluster, const Wire__Join *join, struct status *status);
+/* Tells `reason` to everyone who is waiting on the job, and has the shards free their parts. */
+void job_disband(struct job *job, const struct status *reason);
 
-/* Its members are told `reason`, and the shards free their parts. */
-void job_free(struct job *job, const struct status *reason);
+/* Has the shards free their parts. They make new ones, under a new epoch, when those are needed. */
+void job_vacate(struct job *job);
 
 /* The job's state is lost. It stays, to say so to whoever comes to resume it. */
 void job_fail(struct job *job, const char *cause);
 
-/* A job that nobody attends and that has never stepped holds nothing worth keeping. */
+/* Marks a job that the shards do not have as being in the checkpoint with this record. */
+void job_set_stored(struct job *job, const Wire__Record *record);
+
+/* It could not be loaded. Those who wanted it are told why. */
+void job_give_up_stored(struct job *job, const struct status *cause);
+
+/* Its state as it stands. The record points into the job. */
+Wire__Record job_record(const struct job *job);
+
+/* Checks that a checked record, called `name`, is of the job's rule and model. */
+bool job_check_record(const struct job *job, const Wire__Record *record, const char *name,
+                      struct status *status);
+
+/* Makes what every shard has loaded the job's state. `planned` says that it ends the open round. */
+void job_adopt(struct job *job, const Wire__Record *record, bool planned);
+
+/* Keeps a copy. NULL means none. */
+bool job_set_progress(struct job *job, const Wire__Progress *progress, struct status *status);
+
+static inline const Wire__Progress *job_progress(const struct job *job)
+{
+    return job->progress ? (const Wire__Progress *)job->progress->body : NULL;
+}
+
 static inline bool job_is_abandoned(const struct job *job)
 {
-    return job->member_count == 0 && job->stamp.step == 0;
+    return job->member_count == 0 && !job->lasting && !job->loading;
 }
+
+static inline bool job_is_readable(const struct job *job)
+{
+    return job->phase == JOB_HELD && job->has_weights;
+}
+
+/* Passes if it is readable, or will be without any trainer's help. */
+bool job_check_readable(const struct job *job, struct status *status);
 
 /* Whether it has enough members to decide a round. */
 static inline bool job_is_quorate(const struct job *job)
@@ -115,15 +156,23 @@ static inline bool job_is_quorate(const struct job *job)
     return job->member_count > 0 && job->member_count >= quorum;
 }
 
-/* Takes a Created, Vote or Complaint. Fails if it is one that no shard should send. */
-bool job_hear_shard(struct job *job, uint32_t shard, const Wire__Frame *frame,
+/* Hears a Created, Vote, Headway or Complaint. Fails if it is one that no shard should send. */
+bool job_hear_shard(struct job *job, uint32_t shard, const struct message *message,
                     struct status *status);
 
 /* Returns whether there was anything to do. */
 bool job_poll(struct job *job);
 
-/* Whether newcomers may start training. */
-bool job_can_welcome(const struct job *job);
+/* ---- rounds.c */
+
+/* Whether enough members have come to start. */
+bool job_has_gathered(const struct job *job);
+
+/* Tells the members that what they planned could not be done, and opens another attempt. */
+void job_decline_plan(struct job *job, const struct status *reason);
+
+/* Does the next thing that the open round needs, if there is one. */
+bool rounds_advance(struct job *job);
 
 /* ---- waiting.c */
 
@@ -133,6 +182,9 @@ void job_warn_of_waiting(struct job *job);
 /* Says whom the job is waiting for, and returns how many of them are ranks, listed in `ranks`. */
 size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTES],
                        uint32_t ranks[static MAX_TRAINERS]);
+
+/* Says what it is saving or loading; empty if nothing. */
+void job_activity(const struct job *job, char text[static WAITING_TEXT_BYTES]);
 
 /* ---- roster.c */
 
@@ -158,8 +210,12 @@ bool roster_poll(struct job *job);
 /* NULL if there is none with that id. */
 struct member *roster_find(const struct job *job, uint64_t id);
 
-/* NULL if there are no members. */
+/* Each is NULL if there are no members. */
 struct member *roster_oldest(const struct job *job);
+struct member *roster_lowest(const struct job *job);
+
+/* Whether any member is, or is not, welcomed. */
+bool roster_has(const struct job *job, bool welcomed);
 
 /* ---- teams.c */
 

@@ -5,25 +5,28 @@
  * every tenth of a second. */
 #pragma once
 
-#include "common/link.h"
 #include "common/log.h"
+#include "common/rpc.h"
 #include "common/system.h"
+#include "server/core/storage.h"
 
 struct lead_setup {
     uint32_t shards;
     uint64_t lease_ms; /* a trainer that is silent for this long is put out of its job */
     struct log log;
     struct entropy entropy;
+    struct dialler dialler; /* calls a shard; an empty address is this process's own */
+    struct storage storage;
+    uint64_t save_every_steps; /* 0 for never, here and below */
+    uint64_t save_every_ms;
 };
 
-enum lead_call {
-    LEAD_CONTROL,
-    LEAD_FOLLOW,
-    LEAD_GET_STATUS,
-    LEAD_LIST_TENSORS,
-    LEAD_READ_TENSOR,
-    LEAD_DELETE_JOB,
+enum {
+    LEAD_METHODS = 12
 };
+
+/* Each of those that the lead serves. */
+const struct rpc_method *lead_method(size_t index);
 
 struct lead;
 
@@ -31,8 +34,8 @@ struct lead;
 struct lead *lead_new(const struct lead_setup *setup);
 void lead_free(struct lead *lead);
 
-/* Takes a new call. */
-void lead_accept(struct lead *lead, struct link *link, enum lead_call call);
+/* Takes a new call of one of its methods. */
+void lead_accept(struct lead *lead, struct link *link, const struct rpc_method *method);
 
 /* Does a bounded amount of work. While it returns true, poll again without waiting. */
 bool lead_poll(struct lead *lead, uint64_t now_ms);

@@ -1,37 +1,43 @@
-/* One ReadTensor call. The lead asks every shard for its part of the range, puts the parts
- * together, and gives them out at the reader's own pace, so a slow reader holds nothing up. */
+/* The calls that read a job's state. Each takes the link, whose request is waiting, if it succeeds.
+ */
 #pragma once
 
+#include "common/courier.h"
+#include "server/core/lead/duty.h"
 #include "server/core/lead/job.h"
-#include "stepwell/v1/state.pb-c.h"
+#include "server/core/lead/opening.h"
 
+/* lending.c: libstepwell fetches from the shards itself, so the lead only holds the state for it.
+ */
+bool lending_accept(struct job *job, struct link *link, struct status *status);
+
+/* read_tensor.c and consolidate.c: anyone else gets it through the lead, as a reading. */
+bool read_tensor_accept(struct job *job, struct link *link, struct status *status);
+bool consolidate_accept(struct cluster *cluster, struct link *link, struct status *status);
+
+/* A reading passes spans on, from the shards or from a checkpoint, as fast as its caller takes them
+ * and no faster. Its request stays in the link. */
 struct reading {
-    LIST_ENTRY(reading) entry;
-    struct link *link;
-    struct stamp stamp;
-    uint64_t id;
+    struct duty duty;
+    const struct reading_style *style;
+    struct hold hold; /* its first fields say what to read, from a checkpoint too */
+    uint32_t tensor;  /* for the hold's `only` */
     uint64_t first;
     uint64_t count;
-    enum dtype dtype;
-    bool raw;
-    struct roll answers;
-    struct status failure;
-    uint64_t sent; /* elements */
+    struct opening opening;
+    const Wire__Record *record; /* NULL until it has begun */
+    const struct rule *rule;
+    uint8_t *arrays;
+    struct courier courier;
     uint64_t deadline_ms;
-    _Alignas(8) unsigned char elements[];
 };
 
-/* Takes the link if it succeeds. `id` tells its excerpts from those of other readings. */
-struct reading *reading_start(struct link *link, const struct job *job,
-                              const Wire__ReadTensorRequest *request, uint64_t id,
-                              struct status *status);
+struct reading_style {
+    void (*begin)(const struct reading *reading);
+    /* Sends the payload, which is the start of the walk's `next`. */
+    void (*pass)(const struct reading *reading, const struct payload *payload);
+};
 
-/* Fails if the excerpt is one that no shard should send. */
-bool reading_add_excerpt(struct reading *reading, uint32_t shard, const struct message *message,
-                         struct status *status);
-
-/* False once the reading is over. Sets `*active` if there was anything to do. */
-bool reading_poll(struct reading *reading, const struct cluster *cluster, bool *active);
-
-/* Ends the call with the reading's `failure`, if it has one. */
-void reading_free(struct reading *reading);
+/* The caller goes on to begin the hold or the opening. */
+struct reading *reading_new(struct cluster *cluster, const struct reading_style *style,
+                            struct link *link, struct status *status);

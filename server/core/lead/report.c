@@ -6,8 +6,9 @@
 #include "stepwell/v1/state.pb-c.h"
 
 enum {
-    /* At the longest names, still far below a stock client's 4 MiB. */
-    TENSORS_PER_MESSAGE = 512
+    TENSORS_PER_MESSAGE = 512,
+    /* With the tensor that passes it, still below a stock client's 4 MiB. */
+    BYTES_PER_MESSAGE = 1 << 20,
 };
 
 /* An array of pointers to `count` fresh messages. NULL if out of memory. */
@@ -50,9 +51,11 @@ static Wire__JobStatus__Phase phase_of(const struct job *job)
 {
     if (job->phase == JOB_FAILED)
         return WIRE__JOB_STATUS__PHASE__PHASE_FAILED;
+    if (job->stored)
+        return WIRE__JOB_STATUS__PHASE__PHASE_STORED;
     if (job->member_count == 0)
         return WIRE__JOB_STATUS__PHASE__PHASE_IDLE;
-    if (job->phase == JOB_HELD && job_can_welcome(job))
+    if (job->phase == JOB_HELD && job_has_gathered(job))
         return WIRE__JOB_STATUS__PHASE__PHASE_TRAINING;
     return WIRE__JOB_STATUS__PHASE__PHASE_GATHERING;
 }
@@ -60,9 +63,10 @@ static Wire__JobStatus__Phase phase_of(const struct job *job)
 static bool describe_job(struct message *memory, const struct job *job, Wire__JobStatus *out)
 {
     char *waiting_for = message_allocate(memory, WAITING_TEXT_BYTES);
+    char *activity = message_allocate(memory, WAITING_TEXT_BYTES);
     out->late_ranks = message_allocate(memory, MAX_TRAINERS * sizeof *out->late_ranks);
     out->trainers = new_list(memory, &wire__trainer_status__descriptor, job->member_count);
-    if (!waiting_for || !out->late_ranks || !out->trainers)
+    if (!waiting_for || !activity || !out->late_ranks || !out->trainers)
         return false;
     out->name = job->name;
     out->phase = phase_of(job);
@@ -78,6 +82,9 @@ static bool describe_job(struct message *memory, const struct job *job, Wire__Jo
     if (job->phase == JOB_FAILED)
         text_escape(waiting_for, WAITING_TEXT_BYTES, job->failure.message);
     out->waiting_for = waiting_for;
+    job_activity(job, activity);
+    out->activity = activity;
+    out->checkpoint = job->checkpoint ? message_frame(job->checkpoint)->checkpoint : NULL;
     out->shard_bytes = job->shard_bytes;
     out->n_shard_bytes = job->cluster->setup.shards;
     for (uint32_t rank = 0; rank < job->world_size; rank++)
@@ -87,8 +94,7 @@ static bool describe_job(struct message *memory, const struct job *job, Wire__Jo
     return true;
 }
 
-static void describe_shards(const struct cluster *cluster, const struct job_list *jobs,
-                            Wire__GetStatusResponse *response)
+static void describe_shards(const struct cluster *cluster, Wire__GetStatusResponse *response)
 {
     for (uint32_t index = 0; index < cluster->setup.shards; index++) {
         Wire__ShardStatus *shard = response->shards[response->n_shards++];
@@ -97,7 +103,7 @@ static void describe_shards(const struct cluster *cluster, const struct job_list
         shard->address = cluster->followers[index].address;
         shard->device = cluster->followers[index].device;
         const struct job *job;
-        TAILQ_FOREACH (job, jobs, entry)
+        TAILQ_FOREACH (job, &cluster->jobs, entry)
             shard->bytes += job->shard_bytes[index];
     }
 }
@@ -117,8 +123,8 @@ static void describe_problems(const struct cluster *cluster, const struct job *o
     }
 }
 
-bool report_status(struct link *link, const struct cluster *cluster, const struct job_list *jobs,
-                   const struct job *only, struct status *status)
+bool report_status(struct link *link, const struct cluster *cluster, const struct job *only,
+                   struct status *status)
 {
     struct message *memory = link->waiting;
     Wire__GetStatusResponse response = WIRE__GET_STATUS_RESPONSE__INIT;
@@ -128,34 +134,57 @@ bool report_status(struct link *link, const struct cluster *cluster, const struc
     response.problems = new_list(memory, &wire__problem__descriptor, MAX_PROBLEMS);
     if (!response.shards || !response.jobs || !response.problems)
         return fail_memory(status);
-    describe_shards(cluster, jobs, &response);
+    describe_shards(cluster, &response);
     describe_problems(cluster, only, &response);
     const struct job *job;
-    TAILQ_FOREACH (job, jobs, entry)
+    TAILQ_FOREACH (job, &cluster->jobs, entry)
         if ((!only || job == only) && !describe_job(memory, job, response.jobs[response.n_jobs++]))
             return fail_memory(status);
     link_send(link, &response.base, NULL);
     return true;
 }
 
-void report_tensors(struct link *link, const struct job *job)
+struct listing {
+    Wire__TensorStatus status;
+    const char *moments[RULE_MAX_MOMENTS];
+};
+
+static void list_tensor(struct listing *listing, const Wire__Record *record, size_t index,
+                        const struct rule *rule, uint8_t mask)
 {
-    Wire__TensorStatus tensors[TENSORS_PER_MESSAGE];
+    unsigned arrays = record->arrays.data[index] & mask;
+    Wire__TensorStatus *status = &listing->status;
+    *status = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
+    status->tensor = record->tensors[index];
+    status->steps = record->steps[index];
+    status->no_weights = !(arrays & ARRAYS_WEIGHTS);
+    status->moments = listing->moments;
+    for (uint32_t i = 0; i < RULE_MAX_MOMENTS; i++)
+        if (arrays >> (i + 1) & 1)
+            listing->moments[status->n_moments++] = rule->moments[i];
+}
+
+void report_tensors(struct link *link, const Wire__Record *record, const struct rule *rule,
+                    uint8_t mask, bool parts)
+{
+    struct listing listings[TENSORS_PER_MESSAGE];
     Wire__TensorStatus *list[TENSORS_PER_MESSAGE];
     Wire__ListTensorsResponse response = WIRE__LIST_TENSORS_RESPONSE__INIT;
-    response.step = job->stamp.step;
+    response.step = record->step;
     response.tensors = list;
-    for (size_t i = 0; i < job->model.count; i++) {
-        Wire__TensorStatus *tensor = &tensors[response.n_tensors];
-        *tensor = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
-        tensor->tensor = job->model.tensors[i];
-        tensor->steps = job->tallies[i].steps;
-        tensor->moments = (const char **)job->rule->moments;
-        tensor->n_moments = job->tallies[i].moments;
-        list[response.n_tensors++] = tensor;
-        if (response.n_tensors == TENSORS_PER_MESSAGE || i + 1 == job->model.count) {
-            link_send(link, &response.base, NULL);
-            response.n_tensors = 0;
+    Wire__StatePart part = WIRE__STATE_PART__INIT;
+    part.part_case = WIRE__STATE_PART__PART_TENSORS;
+    part.tensors = &response;
+    size_t bytes = 0;
+    for (size_t i = 0; i < record->n_tensors; i++) {
+        struct listing *listing = &listings[response.n_tensors];
+        list_tensor(listing, record, i, rule, mask);
+        list[response.n_tensors++] = &listing->status;
+        bytes += protobuf_c_message_get_packed_size(&listing->status.base);
+        if (response.n_tensors == TENSORS_PER_MESSAGE || bytes >= BYTES_PER_MESSAGE ||
+            i + 1 == record->n_tensors) {
+            link_send(link, parts ? &part.base : &response.base, NULL);
+            response.n_tensors = bytes = 0;
         }
     }
 }

@@ -6,6 +6,7 @@
 
 #include "common/bits.h"
 #include "common/text.h"
+#include "kernels/record.h"
 
 static struct wire_dtypes dtypes_of(const Wire__Join *join)
 {
@@ -35,6 +36,22 @@ struct member *roster_oldest(const struct job *job)
             oldest = member;
     }
     return oldest;
+}
+
+struct member *roster_lowest(const struct job *job)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank])
+            return job->members[rank];
+    return NULL;
+}
+
+bool roster_has(const struct job *job, bool welcomed)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->welcomed == welcomed)
+            return true;
+    return false;
 }
 
 struct member *roster_find(const struct job *job, uint64_t id)
@@ -73,7 +90,7 @@ void roster_remove(struct job *job, struct member *member, const struct status *
         cluster_report(job->cluster, job->name, "%s", departure.message);
     }
     /* Only the first is news: it is why the others go. */
-    if (member->welcomed && job->departure.code == CODE_OK)
+    if (member->seat && job->departure.code == CODE_OK)
         job->departure = departure;
     roster_dismiss(job, member, status);
 }
@@ -107,7 +124,7 @@ static bool check_history(const struct job *job, const Wire__Join *join, struct 
         *status = job->failure;
         return false;
     }
-    if (job->stamp.step > 0 && !join->resume)
+    if (job->lasting && !join->resume)
         return fail(status, CODE_EXISTS,
                     "job '%s' is already at step %" PRIu64
                     "; to go on from there set resume (or STEPWELL_RESUME=1), or to start afresh "
@@ -166,7 +183,7 @@ static bool check_newcomer(struct job *job, const Wire__Join *join, struct statu
                 check_model(job, &model, rule, join->rank, status);
     model_free(&model);
     /* Before there is any state, neither side is the right one, and all would wait in vain. */
-    if (sound && !fits && job->phase == JOB_GATHERING)
+    if (sound && !fits && job->phase == JOB_GATHERING && !job->lasting)
         roster_clear(job, status);
     return fits;
 }
@@ -179,7 +196,7 @@ bool roster_add(struct job *job, struct link *link, const Wire__Join *join, stru
     if (!member)
         return fail_memory(status);
     const struct lead_setup *setup = &job->cluster->setup;
-    *member = (struct member){.id = setup->entropy.next(setup->entropy.context),
+    *member = (struct member){.id = cluster_draw(job->cluster),
                               .rank = join->rank,
                               .arrival = job->arrivals++,
                               .dtypes = dtypes_of(join),
@@ -219,9 +236,12 @@ static void answer_heartbeat(const struct job *job, const struct member *member)
     char text[WAITING_TEXT_BYTES];
     uint32_t ranks[MAX_TRAINERS];
     job_waiting_for(job, text, ranks);
+    char activity[WAITING_TEXT_BYTES];
+    job_activity(job, activity);
     Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
     heartbeat.member = member->id;
     heartbeat.waiting_for = text;
+    heartbeat.activity = activity;
     heartbeat.lease_ms = job->cluster->setup.lease_ms;
     frame_send(member->link, job->stamp, &heartbeat.base, NULL);
 }
@@ -229,7 +249,7 @@ static void answer_heartbeat(const struct job *job, const struct member *member)
 static bool hear_paths(const struct job *job, struct member *member, struct status *status)
 {
     const Wire__Frame *frame = link_peek(member->link);
-    bool sound = member->welcomed && frame->paths->n_paths == job->cluster->setup.shards;
+    bool sound = member->seat && frame->paths->n_paths == job->cluster->setup.shards;
     for (size_t i = 0; sound && i < frame->paths->n_paths; i++) {
         const Wire__Path *path = frame->paths->paths[i];
         sound = protobuf_c_enum_descriptor_get_value(&wire__transport__descriptor,
@@ -247,13 +267,12 @@ static bool hear_paths(const struct job *job, struct member *member, struct stat
 
 static bool check_assigned(const struct job *job, const Wire__Ready *ready, struct status *status)
 {
-    if (ready->goal == WIRE__GOAL__GOAL_ASSIGN)
+    if (plan_replaces(ready))
         return true;
     if (!job->has_weights)
         return fail(status, CODE_PRECONDITION, "the job has no weights yet; assign them first");
     for (size_t i = 0; i < job->model.count; i++)
-        if (bits_has(ready->present.data, i) && !bits_has(job->assigned, i) &&
-            job->model.tensors[i]->elements > 0)
+        if (bits_has(ready->present.data, i) && !(job->tallies.arrays[i] & ARRAYS_WEIGHTS))
             return fail(status, CODE_PRECONDITION,
                         "the job has no weights for '%s'; call push_weights before training it",
                         job->model.tensors[i]->name);
@@ -265,9 +284,9 @@ static bool hear_request(struct job *job, struct member *member, struct status *
 {
     const Wire__Frame *frame = link_peek(member->link);
     int order = stamp_compare(frame_stamp(frame), job->stamp);
-    if (!member->welcomed || order > 0)
+    if (!member->seat || order > 0)
         return fail_unexpected(status, frame, "for a round that is not open yet");
-    if (order < 0) {
+    if (order < 0 || !member->welcomed) {
         link_skip(member->link);
         return true;
     }
@@ -285,6 +304,24 @@ static bool hear_request(struct job *job, struct member *member, struct status *
     return true;
 }
 
+/* What is said of a state that the job has left is dropped. */
+static bool hear_progress(struct job *job, const struct member *member, struct status *status)
+{
+    const Wire__Frame *frame = link_peek(member->link);
+    const Wire__Progress *held = job_progress(job);
+    if (!progress_check(frame->progress, status))
+        return false;
+    frame->progress->step = frame->step;
+    if (frame->epoch == job->stamp.epoch && frame->step == job->stamp.step &&
+        !(held && held->step == frame->step && job->progress_rank < member->rank)) {
+        if (!job_set_progress(job, frame->progress, status))
+            return false;
+        job->progress_rank = member->rank;
+    }
+    link_skip(member->link);
+    return true;
+}
+
 /* False if the member must go, with CODE_OK if it simply finished. */
 static bool hear(struct job *job, struct member *member, struct status *status)
 {
@@ -297,6 +334,8 @@ static bool hear(struct job *job, struct member *member, struct status *status)
         return true;
     case WIRE__FRAME__BODY_PATHS:
         return hear_paths(job, member, status);
+    case WIRE__FRAME__BODY_PROGRESS:
+        return hear_progress(job, member, status);
     case WIRE__FRAME__BODY_READY:
     case WIRE__FRAME__BODY_DISCARD:
         return hear_request(job, member, status);

@@ -5,10 +5,6 @@
 
 #include "common/text.h"
 
-enum {
-    FIRST_WARNING_MS = 30000
-};
-
 static void name_shards(const struct job *job, const struct roll *roll, const char *task,
                         char text[static WAITING_TEXT_BYTES])
 {
@@ -25,10 +21,10 @@ size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTE
                        uint32_t ranks[static MAX_TRAINERS])
 {
     text[0] = '\0';
-    if (job->member_count == 0)
+    if (job->member_count == 0 && !job->loading)
         return 0;
     size_t count = 0;
-    bool gathering = !job_can_welcome(job);
+    bool gathering = job->member_count > 0 && !job_has_gathered(job);
     bool asking = !gathering && job->phase == JOB_HELD && !job->ballot.request;
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         const struct member *member = job->members[rank];
@@ -49,10 +45,19 @@ size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTE
         name_shards(job, &up, "start", text);
     } else if (job->phase == JOB_CREATING) {
         name_shards(job, &job->created, "make room for the job", text);
+    } else if (job->loading) {
+        text_format(text, WAITING_TEXT_BYTES, "the job's state to be loaded");
     } else {
         name_shards(job, &job->ballot.votes, "receive the pushes and vote", text);
     }
     return count;
+}
+
+void job_activity(const struct job *job, char text[static WAITING_TEXT_BYTES])
+{
+    text[0] = '\0';
+    loading_describe(job, text, WAITING_TEXT_BYTES);
+    saves_describe(job, text, WAITING_TEXT_BYTES);
 }
 
 static bool keeps_someone_waiting(const struct job *job)

@@ -5,7 +5,7 @@
 
 #include "common/text.h"
 
-struct part *part_new(const char *name, uint64_t epoch, struct store *store, struct batch *batch,
+struct part *part_new(const char *name, uint64_t epoch, struct store *store, struct site *site,
                       struct status *status)
 {
     struct part *part = calloc(1, sizeof *part);
@@ -15,9 +15,12 @@ struct part *part_new(const char *name, uint64_t epoch, struct store *store, str
     }
     text_format(part->name, sizeof part->name, "%s", name);
     part->epoch = epoch;
+    part->site = site;
     part->store = store;
+    part->outlet = (struct outlet){.site = site, .store = store};
+    part->inlet = (struct inlet){.site = site, .store = store};
     part->orders_end = &part->orders;
-    if (round_init(&part->round, store, batch, status))
+    if (round_init(&part->round, store, &site->batch, status))
         return part;
     part_free(part, status);
     return NULL;
@@ -46,12 +49,16 @@ void part_free(struct part *part, const struct status *reason)
     while (part->orders)
         message_free(take_order(part));
     free_seats(part->seats, part->seat_count, reason);
+    outlet_clear(&part->outlet, reason);
+    inlet_clear(&part->inlet, reason);
     round_free(&part->round);
     free(part);
 }
 
 void part_add_order(struct part *part, struct message *order)
 {
+    if (message_frame(order)->body_case == WIRE__FRAME__BODY_ADOPT)
+        part->epoch = message_frame(order)->adopt->epoch;
     order->next = NULL;
     *part->orders_end = order;
     part->orders_end = &order->next;
@@ -62,7 +69,7 @@ static struct seat *claim_seat(struct part *part, const Wire__Member *member, st
 {
     for (size_t i = 0; i < part->seat_count; i++) {
         struct seat *seat = part->seats[i];
-        if (seat && seat->member == member->id) {
+        if (seat && seat->id == member->seat) {
             part->seats[i] = NULL;
             return seat;
         }
@@ -70,11 +77,12 @@ static struct seat *claim_seat(struct part *part, const Wire__Member *member, st
     return seat_new(member, part->store, status);
 }
 
-static bool open_round(struct part *part, const Wire__Frame *frame, struct status *status)
+static bool open_round(struct part *part, struct stamp stamp, const Wire__Open *open,
+                       struct status *status)
 {
-    size_t count = frame->open->n_members;
+    size_t count = open->n_members;
     if (count > MAX_TRAINERS)
-        return fail_unexpected(status, frame, "with too many members");
+        return fail(status, CODE_INVALID, "the lead opened a round with too many members");
     /* The device may still be reading regions and setting flags for the round that this replaces.
      */
     if (!device_wait(part->store->device, part->round.mark, status))
@@ -82,7 +90,7 @@ static bool open_round(struct part *part, const Wire__Frame *frame, struct statu
     struct seat **seats = calloc(count + 1, sizeof(struct seat *));
     bool ok = seats || fail_memory(status);
     for (size_t i = 0; ok && i < count; i++) {
-        seats[i] = claim_seat(part, frame->open->members[i], status);
+        seats[i] = claim_seat(part, open->members[i], status);
         ok = seats[i] != NULL;
     }
     struct status gone;
@@ -90,24 +98,45 @@ static bool open_round(struct part *part, const Wire__Frame *frame, struct statu
     free_seats(part->seats, part->seat_count, &gone);
     part->seats = seats;
     part->seat_count = seats ? count : 0;
-    return ok && round_seat(&part->round, frame_stamp(frame), seats, count, status);
+    return ok && round_seat(&part->round, stamp, seats, count, status);
 }
 
-static bool obey(struct part *part, struct link *lead, struct status *status)
+/* A Plan or a Decision. */
+static bool obey_in_round(struct round *round, struct message *order, struct status *status)
 {
-    struct message *order = take_order(part);
     const Wire__Frame *frame = message_frame(order);
-    bool ok = true;
-    if (frame->body_case == WIRE__FRAME__BODY_OPEN)
-        ok = open_round(part, frame, status);
-    else if (frame->body_case == WIRE__FRAME__BODY_READ)
-        store_read(part->store, frame, lead);
-    else if (stamp_compare(frame_stamp(frame), part->round.stamp) != 0)
-        ok = fail_unexpected(status, frame, "for a round that is not open");
-    else if (frame->body_case == WIRE__FRAME__BODY_DECISION)
-        ok = round_decide(&part->round, frame->decision, status);
-    else
-        ok = round_set_plan(&part->round, order, status);
+    if (!stamp_equal(frame_stamp(frame), round->stamp))
+        return fail_unexpected(status, frame, "for a round that is not open");
+    if (frame->body_case == WIRE__FRAME__BODY_DECISION)
+        return round_decide(round, frame->decision, status);
+    return round_set_plan(round, order, status);
+}
+
+static bool obey(struct part *part, struct message *order, struct status *status)
+{
+    const Wire__Frame *frame = message_frame(order);
+    bool ok;
+    switch (frame->body_case) {
+    case WIRE__FRAME__BODY_SNAPSHOTS:
+        outlet_set_snapshots(&part->outlet, order);
+        return true;
+    case WIRE__FRAME__BODY_SAVE:
+        outlet_save(&part->outlet, order);
+        return true;
+    case WIRE__FRAME__BODY_LOAD:
+        inlet_load(&part->inlet, part->name, order);
+        return true;
+    case WIRE__FRAME__BODY_ADOPT:
+        ok = open_round(part, (struct stamp){.epoch = frame->adopt->epoch},
+                        &(Wire__Open)WIRE__OPEN__INIT, status) &&
+             inlet_adopt(&part->inlet, status);
+        break;
+    case WIRE__FRAME__BODY_OPEN:
+        ok = open_round(part, frame_stamp(frame), frame->open, status);
+        break;
+    default:
+        ok = obey_in_round(&part->round, order, status);
+    }
     if (order != part->round.plan)
         message_free(order);
     return ok;
@@ -137,7 +166,7 @@ static enum push_outcome hear_request(struct part *part, size_t index, struct st
     /* The step cannot move while it is fed, since the next needs this member's push. */
     if (round->phase == ROUND_APPLYING)
         return PUSH_EARLY;
-    if (frame->epoch == part->epoch && frame->step == round->stamp.step)
+    if (frame->epoch == round->stamp.epoch && frame->step == round->stamp.step)
         seat->feed = (struct feed){.stamp = frame_stamp(frame)};
     return PUSH_TAKEN;
 }
@@ -157,15 +186,15 @@ static enum push_outcome hear(struct part *part, size_t index, struct status *st
 }
 
 /* Cuts a member off, and has the lead put it out of the job. */
-static void complain(struct part *part, struct seat *seat, struct link *lead, const struct log *log,
-                     const struct status *status)
+static void complain(struct part *part, struct seat *seat, const struct status *status)
 {
-    log_line(log, LOG_WARNING, "job '%s': rank %u: %s", part->name, seat->rank, status->message);
+    log_line(&part->site->setup.log, LOG_WARNING, "job '%s': rank %u: %s", part->name, seat->rank,
+             status->message);
     Wire__Error error = error_from_status(status);
     Wire__Complaint complaint = WIRE__COMPLAINT__INIT;
-    complaint.member = seat->member;
+    complaint.seat = seat->id;
     complaint.error = &error;
-    frame_send(lead, (struct stamp){.epoch = part->epoch}, &complaint.base, NULL);
+    frame_send(part->site->lead, (struct stamp){.epoch = part->epoch}, &complaint.base, NULL);
     seat_hang_up(seat, status);
 }
 
@@ -191,18 +220,24 @@ static bool serve_seat(struct part *part, size_t index, bool *active, struct sta
            seat_feed(seat, part->round.batch, round_published(&part->round), active, status);
 }
 
-bool part_poll(struct part *part, struct link *lead, const struct log *log, bool *active,
-               struct status *status)
+static bool is_busy(const struct part *part)
 {
-    while (part->orders && !round_is_busy(&part->round)) {
+    return round_is_busy(&part->round) || outlet_is_busy(&part->outlet) ||
+           part->inlet.phase == INLET_ADOPTING;
+}
+
+bool part_poll(struct part *part, bool *active, struct status *status)
+{
+    while (part->orders && !is_busy(part)) {
         *active = true;
-        if (!obey(part, lead, status))
+        if (!obey(part, take_order(part), status))
             return false;
     }
     for (size_t i = 0; i < part->seat_count; i++) {
         struct status fault;
         if (part->seats[i]->link && !serve_seat(part, i, active, &fault))
-            complain(part, part->seats[i], lead, log, &fault);
+            complain(part, part->seats[i], &fault);
     }
-    return round_advance(&part->round, lead, active, status);
+    return round_advance(&part->round, part->site->lead, active, status) &&
+           outlet_poll(&part->outlet, active, status) && inlet_poll(&part->inlet, active, status);
 }

@@ -4,32 +4,35 @@
 
 #include <sys/queue.h>
 
-#include "common/log.h"
+#include "server/core/shard/inlet.h"
+#include "server/core/shard/outlet.h"
 #include "server/core/shard/round.h"
 
 struct part {
     LIST_ENTRY(part) entry;
     char name[MAX_JOB_NAME_BYTES + 1];
-    uint64_t epoch;
+    uint64_t epoch; /* as of the last order to have arrived */
+    struct site *site;
     struct store *store;
     struct round round;
+    struct outlet outlet;
+    struct inlet inlet;
     struct seat **seats; /* in rank order, as the round's contributions are */
     size_t seat_count;
-    /* Orders wait here while the round is busy, so that other jobs' do not wait behind them. */
+    /* Orders wait here while the store is busy, so that other jobs' do not wait behind them. */
     struct message *orders;
     struct message **orders_end;
 };
 
 /* The store stays the caller's, and must outlive the part. */
-struct part *part_new(const char *name, uint64_t epoch, struct store *store, struct batch *batch,
+struct part *part_new(const char *name, uint64_t epoch, struct store *store, struct site *site,
                       struct status *status);
 
 /* Its trainers are told `reason`. */
 void part_free(struct part *part, const struct status *reason);
 
-/* Takes an Open, Plan, Decision or Read. */
+/* Takes anything that the lead says of the job between its Create and its Drop. */
 void part_add_order(struct part *part, struct message *order);
 
 /* Sets `*active` if there was anything to do. After a failure the part can only be freed. */
-bool part_poll(struct part *part, struct link *lead, const struct log *log, bool *active,
-               struct status *status);
+bool part_poll(struct part *part, bool *active, struct status *status);

@@ -245,6 +245,15 @@ static bool check_pushes(const struct round *round, struct status *status)
         "the tensors pushed are not those announced to the lead; Push and Ready must agree");
 }
 
+static bool reserve(const struct round *round, struct status *status)
+{
+    struct store *store = round->store;
+    uint8_t arrays[MAX_TENSORS];
+    for (size_t i = 0; i < store->model.count; i++)
+        arrays[i] = plan_arrays(plan_of(round), &store->model, store->rule, i);
+    return store_reserve(store, arrays, status);
+}
+
 static void vote(struct round *round, struct link *lead, const struct status *refusal)
 {
     uint32_t ranks[MAX_TRAINERS];
@@ -326,10 +335,10 @@ static void begin_applying(struct round *round, float scale)
     for (size_t i = 0; i < store->model.count; i++) {
         const double *options = plan_options(plan, &store->model, i);
         if (options && store->slots[i].elements > 0)
-            rule_prepare(store->rule, options, store->tallies[i].steps + 1,
-                         store->tallies[i].moments, &round->steps[i]);
+            rule_prepare(store->rule, options, store->tallies.steps[i] + 1,
+                         tallies_moments(&store->tallies, i), &round->steps[i]);
     }
-    plan_record(plan, &store->model, store->rule, store->tallies);
+    plan_record(plan, &store->model, store->rule, &store->tallies);
     memcpy(round->changed, plan->present.data, plan->present.len);
     for (size_t i = 0; i < round->count; i++)
         round->contributions[i].seat->feed =
@@ -408,7 +417,7 @@ bool round_advance(struct round *round, struct link *lead, bool *active, struct 
 {
     if (round->phase == ROUND_GATHERING && round->plan && is_complete(round)) {
         struct status refusal;
-        if (check_pushes(round, &refusal) && store_reserve(round->store, plan_of(round), &refusal))
+        if (check_pushes(round, &refusal) && reserve(round, &refusal))
             enter(round, ROUND_MEASURING);
         else
             vote(round, lead, &refusal);

@@ -15,7 +15,7 @@ struct seat *seat_new(const Wire__Member *member, struct store *store, struct st
         status_set_memory(status);
         return NULL;
     }
-    *seat = (struct seat){.member = member->id,
+    *seat = (struct seat){.id = member->seat,
                           .rank = member->rank,
                           .dtypes = dtypes,
                           .store = store,

@@ -25,7 +25,7 @@ struct feed {
 };
 
 struct seat {
-    uint64_t member;
+    uint64_t id;
     uint32_t rank;
     struct wire_dtypes dtypes;
     struct store *store;

@@ -7,21 +7,19 @@
 #include "server/core/shard/part.h"
 
 struct shard {
-    struct shard_setup setup;
-    struct link *lead;
+    struct site site;
     struct status lost;
     struct lobby lobby;
     LIST_HEAD(, part) parts;
     struct store *retired; /* of jobs that are gone, until the network lets go of them */
-    struct batch batch;
 };
 
 struct shard *shard_new(const struct shard_setup *setup)
 {
     struct shard *shard = calloc(1, sizeof *shard);
     if (shard) {
-        shard->setup = *setup;
-        shard->batch.device = setup->device;
+        shard->site.setup = *setup;
+        shard->site.batch.device = setup->device;
     }
     return shard;
 }
@@ -57,8 +55,8 @@ static void drop_part(struct shard *shard, struct part *part, const struct statu
 static void lose_lead(struct shard *shard, const struct status *reason)
 {
     shard->lost = *reason;
-    link_close(shard->lead, &shard->lost);
-    shard->lead = NULL;
+    link_close(shard->site.lead, &shard->lost);
+    shard->site.lead = NULL;
     for (struct part *part = LIST_FIRST(&shard->parts), *next; part; part = next) {
         next = LIST_NEXT(part, entry);
         drop_part(shard, part, &shard->lost);
@@ -84,20 +82,20 @@ void shard_free(struct shard *shard)
 
 void shard_follow(struct shard *shard, struct link *lead)
 {
-    shard->lead = lead;
+    shard->site.lead = lead;
     Wire__Enlist enlist = WIRE__ENLIST__INIT;
     enlist.protocol = PROTOCOL_VERSION;
-    enlist.shard = shard->setup.index;
-    enlist.shards = shard->setup.shards;
-    enlist.address = shard->setup.address;
-    enlist.device = shard->setup.device->description;
-    enlist.gpu = shard->setup.device->gpu;
+    enlist.shard = shard->site.setup.index;
+    enlist.shards = shard->site.setup.shards;
+    enlist.address = shard->site.setup.address;
+    enlist.device = shard->site.setup.device->description;
+    enlist.gpu = shard->site.setup.device->gpu;
     frame_send(lead, (struct stamp){0}, &enlist.base, NULL);
 }
 
 const struct status *shard_lead_lost(const struct shard *shard)
 {
-    return shard->lead ? NULL : &shard->lost;
+    return shard->site.lead ? NULL : &shard->lost;
 }
 
 void shard_accept(struct shard *shard, struct link *link)
@@ -117,9 +115,9 @@ static struct seat *find_seat(const struct shard *shard,
     return NULL;
 }
 
-static bool is_member(const struct seat *seat, const void *member)
+static bool has_id(const struct seat *seat, const void *id)
 {
-    return seat->member == *(const uint64_t *)member;
+    return seat->id == *(const uint64_t *)id;
 }
 
 static bool awaits_region(const struct seat *seat, const void *key)
@@ -133,37 +131,61 @@ void shard_offer_region(struct shard *shard, const struct handover *handover)
 {
     struct seat *seat = find_seat(shard, awaits_region, &handover->ticket);
     if (seat)
-        seat_offer_region(seat, shard->setup.index, handover);
+        seat_offer_region(seat, shard->site.setup.index, handover);
 }
 
-static bool admit(void *context, struct link *link, int purpose)
+static bool admit_trainer(struct shard *shard, struct link *link, const Wire__Attach *attach)
 {
-    (void)purpose;
-    struct shard *shard = context;
-    const Wire__Frame *frame = link_peek(link);
     struct status status;
-    if (frame->body_case != WIRE__FRAME__BODY_ATTACH) {
-        status_set_unexpected(&status, frame, "in place of Attach");
-        link_close(link, &status);
-        return true;
-    }
-    struct seat *seat = find_seat(shard, is_member, &frame->attach->member);
+    struct seat *seat = find_seat(shard, has_id, &attach->seat);
     if (!seat)
-        return false; /* the trainer may have heard from the lead before this shard did */
+        return false;
     if (seat->phase != SEAT_VACANT) {
         status_set(&status, CODE_EXISTS,
                    "rank %u is attached to shard %u already; each shard must advertise an address "
                    "of its own",
-                   seat->rank, shard->setup.index);
+                   seat->rank, shard->site.setup.index);
         link_close(link, &status);
         return true;
     }
-    const struct entropy *entropy = &shard->setup.entropy;
+    const struct entropy *entropy = &shard->site.setup.entropy;
     struct ticket ticket;
     ticket.words[0] = entropy->next(entropy->context);
     ticket.words[1] = entropy->next(entropy->context);
     link_skip(link);
-    seat_invite(seat, link, shard->setup.socket, ticket);
+    seat_invite(seat, link, shard->site.setup.socket, ticket);
+    return true;
+}
+
+static bool admit_courier(struct shard *shard, struct link *link, const Wire__Frame *frame)
+{
+    bool fetches = frame->body_case == WIRE__FRAME__BODY_FETCH;
+    struct part *part;
+    LIST_FOREACH (part, &shard->parts, entry) {
+        if (fetches && outlet_has_ticket(&part->outlet, frame->fetch->ticket))
+            outlet_fetch(&part->outlet, link);
+        else if (!fetches && inlet_awaits(&part->inlet, frame->fill->ticket))
+            inlet_fill(&part->inlet, link);
+        else
+            continue;
+        return true;
+    }
+    return false;
+}
+
+/* A caller that is unknown is left waiting: it may have heard from the lead before this shard did.
+ */
+static bool admit(void *shard, struct link *link, int purpose)
+{
+    (void)purpose;
+    const Wire__Frame *frame = link_peek(link);
+    if (frame->body_case == WIRE__FRAME__BODY_ATTACH)
+        return admit_trainer(shard, link, frame->attach);
+    if (frame->body_case == WIRE__FRAME__BODY_FETCH || frame->body_case == WIRE__FRAME__BODY_FILL)
+        return admit_courier(shard, link, frame);
+    struct status status;
+    status_set_unexpected(&status, frame, "in place of Attach");
+    link_close(link, &status);
     return true;
 }
 
@@ -171,21 +193,22 @@ static void create_part(struct shard *shard, const Wire__Frame *frame)
 {
     const Wire__Create *create = frame->create;
     struct status status = {0};
-    struct store *store = store_new(create, shard->setup.index, shard->setup.device, &status);
+    struct store *store =
+        store_new(create, shard->site.setup.index, shard->site.setup.device, &status);
     struct part *part =
-        store ? part_new(create->job, frame->epoch, store, &shard->batch, &status) : NULL;
+        store ? part_new(create->job, frame->epoch, store, &shard->site, &status) : NULL;
     Wire__Error error = error_from_status(&status);
     Wire__Created created = WIRE__CREATED__INIT;
     if (part) {
         LIST_INSERT_HEAD(&shard->parts, part, entry);
         created.bytes = store->bytes;
     } else {
-        log_line(&shard->setup.log, LOG_WARNING, "job '%s': %s", create->job, status.message);
+        log_line(&shard->site.setup.log, LOG_WARNING, "job '%s': %s", create->job, status.message);
         created.error = &error;
         if (store)
             retire(shard, store);
     }
-    frame_send(shard->lead, frame_stamp(frame), &created.base, NULL);
+    frame_send(shard->site.lead, frame_stamp(frame), &created.base, NULL);
 }
 
 static struct part *find_part(const struct shard *shard, uint64_t epoch)
@@ -206,7 +229,10 @@ static void hear_lead(struct shard *shard, struct message *message)
     case WIRE__FRAME__BODY_OPEN:
     case WIRE__FRAME__BODY_PLAN:
     case WIRE__FRAME__BODY_DECISION:
-    case WIRE__FRAME__BODY_READ:
+    case WIRE__FRAME__BODY_SNAPSHOTS:
+    case WIRE__FRAME__BODY_SAVE:
+    case WIRE__FRAME__BODY_LOAD:
+    case WIRE__FRAME__BODY_ADOPT:
         if (!part)
             break;
         part_add_order(part, message);
@@ -229,25 +255,26 @@ static void hear_lead(struct shard *shard, struct message *message)
 
 static void abandon_part(struct shard *shard, struct part *part, const struct status *status)
 {
-    log_line(&shard->setup.log, LOG_ERROR, "job '%s' is lost: %s", part->name, status->message);
+    log_line(&shard->site.setup.log, LOG_ERROR, "job '%s' is lost: %s", part->name,
+             status->message);
     Wire__Error error = error_from_status(status);
     Wire__Complaint complaint = WIRE__COMPLAINT__INIT;
     complaint.error = &error;
-    frame_send(shard->lead, (struct stamp){.epoch = part->epoch}, &complaint.base, NULL);
+    frame_send(shard->site.lead, (struct stamp){.epoch = part->epoch}, &complaint.base, NULL);
     drop_part(shard, part, status);
 }
 
 bool shard_poll(struct shard *shard, uint64_t now_ms)
 {
     bool active = false;
-    for (; shard->lead && shard->lead->waiting; active = true)
-        hear_lead(shard, link_take(shard->lead));
-    if (shard->lead && link_drained(shard->lead))
-        lose_lead(shard, &shard->lead->status);
+    for (; shard->site.lead && shard->site.lead->waiting; active = true)
+        hear_lead(shard, link_take(shard->site.lead));
+    if (shard->site.lead && link_drained(shard->site.lead))
+        lose_lead(shard, &shard->site.lead->status);
     for (struct part *part = LIST_FIRST(&shard->parts), *next; part; part = next) {
         next = LIST_NEXT(part, entry);
         struct status status;
-        if (!part_poll(part, shard->lead, &shard->setup.log, &active, &status))
+        if (!part_poll(part, &active, &status))
             abandon_part(shard, part, &status);
     }
     reap(shard);

@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "common/system.h"
 #include "kernels/device.h"
+#include "server/core/storage.h"
 
 /* What these point to must outlive the shard. */
 struct shard_setup {
@@ -16,6 +17,8 @@ struct shard_setup {
     const char *address; /* where trainers reach it */
     const char *socket;  /* where they hand over regions; empty for nowhere */
     struct device *device;
+    struct device *host; /* a CPU, for snapshots; it may be `device` */
+    struct storage storage;
     struct log log;
     struct entropy entropy;
 };

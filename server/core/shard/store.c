@@ -56,13 +56,13 @@ static enum dtype master_dtype(const struct store *store, size_t tensor)
     return tensor_dtype(store->model.tensors[tensor], DTYPE_F32);
 }
 
-static bool place_masters(struct store *store, struct status *status)
+static bool place_masters(struct store *store, const Wire__Map *map, struct status *status)
 {
     const struct share *share = &store->share;
-    store->tallies = calloc(store->model.count, sizeof *store->tallies);
+    store->map = map_copy(map);
     store->slots = calloc(store->model.count, sizeof *store->slots);
     store->positions = calloc(share->piece_count + 1, sizeof *store->positions);
-    if (!store->tallies || !store->slots || !store->positions)
+    if (!store->map || !store->slots || !store->positions)
         return fail_memory(status);
     for (size_t i = 0; i < share->piece_count; i++) {
         struct slot *slot = &store->slots[share->pieces[i].tensor];
@@ -91,11 +91,13 @@ struct store *store_new(const Wire__Create *create, uint32_t shard, struct devic
     }
     atomic_init(&store->loan.holders, 1);
     store->device = device;
+    store->shard = shard;
     store->rule = rule_find(create->rule, status);
     if (store->rule && model_load(&store->model, create->tensors, create->n_tensors, status) &&
         map_check(create->map, &store->model, status) &&
         share_make(&store->share, &store->model, create->map, shard, status) &&
-        place_masters(store, status))
+        tallies_init(&store->tallies, &store->model, status) &&
+        place_masters(store, create->map, status))
         return store;
     store_free(store);
     return NULL;
@@ -115,7 +117,8 @@ void store_free(struct store *store)
     }
     free(store->positions);
     free(store->slots);
-    free(store->tallies);
+    free(store->map);
+    tallies_free(&store->tallies);
     share_free(&store->share);
     model_free(&store->model);
     free(store);
@@ -130,19 +133,17 @@ bool store_reserve_sums(struct store *store, struct status *status)
            fail_short(store, "with room to sum pushes by gRPC", store->master_bytes, status);
 }
 
-/* The bytes that a tensor lacks for this moment under the plan. */
-static uint64_t missing_bytes(const struct store *store, const Wire__Ready *plan, size_t tensor,
+/* The bytes that a tensor lacks for this moment. */
+static uint64_t missing_bytes(const struct store *store, const uint8_t *arrays, size_t tensor,
                               uint32_t moment)
 {
     const struct slot *slot = &store->slots[tensor];
-    const double *options =
-        slot->moments[moment] ? NULL : plan_options(plan, &store->model, tensor);
-    if (!options || moment >= rule_moment_count(store->rule, options))
+    if (slot->moments[moment] || !(arrays[tensor] >> (moment + 1) & 1))
         return 0;
     return aligned(slot->elements * sizeof(float));
 }
 
-static bool reserve_moment(struct store *store, const Wire__Ready *plan, uint32_t moment,
+static bool reserve_moment(struct store *store, const uint8_t *arrays, uint32_t moment,
                            uint64_t total, struct status *status)
 {
     float *memory = add_slab(store, total, status);
@@ -150,7 +151,7 @@ static bool reserve_moment(struct store *store, const Wire__Ready *plan, uint32_
         return false;
     store->bytes += total;
     for (size_t i = 0; i < store->model.count; i++) {
-        uint64_t bytes = missing_bytes(store, plan, i, moment);
+        uint64_t bytes = missing_bytes(store, arrays, i, moment);
         if (bytes > 0)
             store->slots[i].moments[moment] = memory;
         memory += bytes / sizeof(float);
@@ -158,24 +159,38 @@ static bool reserve_moment(struct store *store, const Wire__Ready *plan, uint32_
     return true;
 }
 
-bool store_reserve(struct store *store, const Wire__Ready *plan, struct status *status)
+bool store_reserve(struct store *store, const uint8_t *arrays, struct status *status)
 {
     uint64_t totals[RULE_MAX_MOMENTS] = {0};
     uint64_t left = 0;
     for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++) {
         for (size_t i = 0; i < store->model.count; i++)
-            totals[moment] += missing_bytes(store, plan, i, moment);
+            totals[moment] += missing_bytes(store, arrays, i, moment);
         left += totals[moment];
     }
     for (uint32_t moment = 0; left > 0; left -= totals[moment++])
-        if (totals[moment] > 0 && !reserve_moment(store, plan, moment, totals[moment], status))
+        if (totals[moment] > 0 && !reserve_moment(store, arrays, moment, totals[moment], status))
             return fail_short(store, "with its moments", left, status);
     return true;
 }
 
+static struct operand slot_start(const struct store *store, uint32_t tensor, void *slot)
+{
+    return (struct operand){slot, master_dtype(store, tensor), true};
+}
+
+struct operand store_array(const struct store *store, uint32_t tensor, uint32_t array)
+{
+    const struct slot *slot = &store->slots[tensor];
+    if (array == 0 && slot->elements > 0)
+        return slot_start(store, tensor, store->masters + slot->offset);
+    return slot_start(store, tensor,
+                      array > 0 && array <= RULE_MAX_MOMENTS ? slot->moments[array - 1] : NULL);
+}
+
 static struct operand locate(const struct store *store, const struct piece *piece, void *slot)
 {
-    struct operand start = {slot, master_dtype(store, piece->tensor), true};
+    struct operand start = slot_start(store, piece->tensor, slot);
     return slot ? operand_at(start, store->positions[piece - store->share.pieces]) : start;
 }
 
@@ -194,57 +209,12 @@ struct operand store_moment(const struct store *store, const struct piece *piece
     return locate(store, piece, store->slots[piece->tensor].moments[moment]);
 }
 
-static bool send_excerpt(struct device *device, struct operand source, uint64_t first,
-                         uint64_t count, const Wire__Frame *frame, struct link *lead,
-                         struct status *status)
+struct walk store_walk(const struct store *store, const uint8_t *arrays)
 {
-    size_t bytes = count * dtype_bytes(source.dtype);
-    struct parcel *parcel = parcel_new(bytes);
-    if (!parcel)
-        return fail_memory(status);
-    bool ok = device_copy(device, (struct operand){parcel->bytes, source.dtype, false}, source,
-                          count, status);
-    Wire__Excerpt excerpt = WIRE__EXCERPT__INIT;
-    excerpt.id = frame->read->id;
-    excerpt.first = first;
-    struct payload payload = {&(struct iovec){parcel->bytes, bytes}, 1, bytes, &parcel->loan};
-    if (ok)
-        frame_send(lead, frame_stamp(frame), &excerpt.base, &payload);
-    loan_drop(&parcel->loan);
-    return ok;
-}
-
-static bool send_excerpts(const struct store *store, const Wire__Frame *frame, struct link *lead,
-                          struct status *status)
-{
-    const Wire__Read *read = frame->read;
-    for (size_t i = 0; i < store->share.piece_count; i++) {
-        const struct piece *piece = &store->share.pieces[i];
-        uint64_t first = read->first > piece->first ? read->first : piece->first;
-        uint64_t end = piece->first + piece->count;
-        end = read->first + read->count < end ? read->first + read->count : end;
-        if (piece->tensor != read->tensor || first >= end)
-            continue;
-        struct operand array = {0};
-        if (read->array <= RULE_MAX_MOMENTS)
-            array = read->array ? store_moment(store, piece, read->array - 1)
-                                : store_master(store, piece);
-        if (!array.data)
-            return fail(status, CODE_NOT_FOUND, "the tensor has no array %u", read->array);
-        if (!send_excerpt(store->device, operand_at(array, first - piece->first), first,
-                          end - first, frame, lead, status))
-            return false;
-    }
-    return true;
-}
-
-void store_read(const struct store *store, const Wire__Frame *frame, struct link *lead)
-{
-    struct status status = {0};
-    Wire__Excerpt last = WIRE__EXCERPT__INIT;
-    last.id = frame->read->id;
-    bool ok = send_excerpts(store, frame, lead, &status);
-    Wire__Error error = error_from_status(&status);
-    last.error = ok ? NULL : &error;
-    frame_send(lead, frame_stamp(frame), &last.base, NULL);
+    return (struct walk){.tensors = store->model.tensors,
+                         .tensor_count = store->model.count,
+                         .arrays = arrays,
+                         .map = store->map,
+                         .one_shard = true,
+                         .shard = store->shard};
 }

@@ -18,10 +18,12 @@ struct store {
     struct device *device;
     const struct rule *rule;
     struct model model;
+    Wire__Map *map;
+    uint32_t shard;
     struct share share;
-    struct tally *tallies; /* by tensor */
-    struct slot *slots;    /* by tensor */
-    uint64_t *positions;   /* by piece: its first element within its slot */
+    struct tallies tallies;
+    struct slot *slots;  /* by tensor */
+    uint64_t *positions; /* by piece: its first element within its slot */
     char *masters;
     char *sums; /* NULL until a member pushes by gRPC */
     uint64_t master_bytes;
@@ -38,13 +40,16 @@ void store_free(struct store *store);
 
 bool store_reserve_sums(struct store *store, struct status *status);
 
-/* Allocates any moments that the plan needs, so that applying it cannot fail. */
-bool store_reserve(struct store *store, const Wire__Ready *plan, struct status *status);
+/* Allocates any moments in the set that it lacks, as zeros, so that writing them cannot fail. */
+bool store_reserve(struct store *store, const uint8_t *arrays, struct status *status);
 
 struct operand store_master(const struct store *store, const struct piece *piece);
 struct operand store_sum(const struct store *store, const struct piece *piece);
 /* Its data is NULL if the tensor has no such moment. */
 struct operand store_moment(const struct store *store, const struct piece *piece, uint32_t moment);
 
-/* Answers a Read with a copy of this shard's part of the range. */
-void store_read(const struct store *store, const Wire__Frame *frame, struct link *lead);
+/* The start of the shard's elements of an array. Its data is NULL if there is no such array. */
+struct operand store_array(const struct store *store, uint32_t tensor, uint32_t array);
+
+/* A walk, not yet started, over the shard's share of a set of arrays. */
+struct walk store_walk(const struct store *store, const uint8_t *arrays);

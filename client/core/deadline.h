@@ -1,0 +1,22 @@
+/* A call's deadline, and the warnings on the way to it. */
+#pragma once
+
+#include <stdint.h>
+
+#include "common/log.h"
+#include "common/status.h"
+
+struct deadline {
+    uint64_t began_ms;
+    uint64_t timeout_ms;
+    uint64_t warn_after_ms;
+};
+
+struct deadline deadline_begin(uint64_t now_ms, uint64_t timeout_ms);
+
+/* Whether it is time to warn, or to give up. */
+bool deadline_is_due(const struct deadline *deadline, uint64_t now_ms);
+
+/* Once due: warns that `who` is waiting for `late`, or fails. */
+bool deadline_report(struct deadline *deadline, uint64_t now_ms, const struct log *log,
+                     const char *who, const char *late, struct status *status);

@@ -1,0 +1,21 @@
+/* A job's state in a caller's host memory: where to consolidate it to, or to restore it from. */
+#pragma once
+
+#include "common/walk.h"
+#include "kernels/rule.h"
+
+/* All of it is the caller's. Any list, or entry of one, may be NULL. */
+struct holdings {
+    uint64_t *step_count;
+    uint64_t *steps;
+    void **weights;
+    size_t moment_count;
+    struct {
+        const char *name;
+        void **arrays;
+    } moments[RULE_MAX_MOMENTS];
+};
+
+/* The caller's lists, by array. Fails if it names a moment twice, or one that the rule lacks. */
+bool holdings_arrange(const struct holdings *holdings, const struct rule *rule,
+                      void **lists[static 1 + RULE_MAX_MOMENTS], struct status *status);

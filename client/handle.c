@@ -1,0 +1,170 @@
+#include "client/handle.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#include "common/text.h"
+
+static stepwell_code public_code(enum code code)
+{
+    switch (code) {
+    case CODE_OK:
+        return STEPWELL_OK;
+    case CODE_INVALID:
+    case CODE_OUT_OF_RANGE:
+    case CODE_PRECONDITION:
+    case CODE_NOT_FOUND:
+        return STEPWELL_INVALID;
+    case CODE_UNSUPPORTED:
+        return STEPWELL_UNSUPPORTED;
+    case CODE_EXISTS:
+        return STEPWELL_EXISTS;
+    case CODE_DEADLINE:
+        return STEPWELL_TIMEOUT;
+    case CODE_ABORTED:
+        return STEPWELL_ABORTED;
+    case CODE_UNAVAILABLE:
+    case CODE_CANCELLED:
+        return STEPWELL_UNAVAILABLE;
+    case CODE_EXHAUSTED:
+        return STEPWELL_EXHAUSTED;
+    case CODE_DATA_LOSS:
+        return STEPWELL_DATA_LOSS;
+    case CODE_REJOINED:
+        return STEPWELL_REJOINED;
+    default:
+        return STEPWELL_INTERNAL;
+    }
+}
+
+stepwell_code answer(stepwell_code code, const char *message, stepwell_status *out)
+{
+    if (out) {
+        out->code = code;
+        text_escape(out->message, sizeof out->message, message);
+    }
+    return code;
+}
+
+stepwell_code conclude(bool ok, const struct status *status, stepwell_status *out)
+{
+    return ok ? answer(STEPWELL_OK, "", out)
+              : answer(public_code(status->code), status->message, out);
+}
+
+bool check_size(const void *given, size_t least, const char *type, struct status *status)
+{
+    if (given && *(const size_t *)given >= least)
+        return true;
+    return fail(status, CODE_INVALID, "a %s is NULL or has no size; set `size` to its sizeof",
+                type);
+}
+
+bool read_sized(void *ours, size_t size, const void *given, size_t least, const char *type,
+                struct status *status)
+{
+    if (!check_size(given, least, type, status))
+        return false;
+    size_t given_size = *(const size_t *)given;
+    for (size_t i = size; i < given_size; i++)
+        if (((const char *)given)[i])
+            return fail(status, CODE_UNSUPPORTED,
+                        "the %s sets a field that libstepwell %s lacks; upgrade the library", type,
+                        STEPWELL_VERSION);
+    memset(ours, 0, size);
+    memcpy(ours, given, given_size < size ? given_size : size);
+    return true;
+}
+
+bool check_handle(const stepwell_trainer *trainer, struct status *status)
+{
+    if (!trainer)
+        return fail(status, CODE_INVALID, "the trainer is NULL; make one with stepwell_open()");
+    if (trainer->owner != getpid())
+        return fail(status, CODE_INVALID,
+                    "this trainer belongs to process %d; a forked child cannot use it",
+                    trainer->owner);
+    return true;
+}
+
+bool is_pending(const stepwell_trainer *trainer)
+{
+    return trainer->query || (core_of(trainer) && trainer_is_busy(core_of(trainer)));
+}
+
+bool check_idle(const stepwell_trainer *trainer, struct status *status)
+{
+    return check_handle(trainer, status) &&
+           (!is_pending(trainer) ||
+            fail(status, CODE_INVALID, "a call is pending; finish it with stepwell_wait()"));
+}
+
+bool check_member(const stepwell_trainer *trainer, struct status *status)
+{
+    if (!check_idle(trainer, status))
+        return false;
+    if (!trainer->config.rule)
+        return fail(status, CODE_INVALID,
+                    "this is a reader; to train, give stepwell_open() a rule");
+    if (!trainer->driver)
+        return fail(status, CODE_INVALID, "the trainer has not joined; call stepwell_join() first");
+    const struct status *failure = trainer_failure(core_of(trainer));
+    if (failure)
+        *status = *failure;
+    return !failure;
+}
+
+bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, struct status *status)
+{
+    stepwell_arrays ours;
+    if (!read_sized(&ours, sizeof ours, given, FIRST_ARRAYS_SIZE, "stepwell_arrays", status))
+        return false;
+    if (!ours.weights)
+        return fail(status, CODE_INVALID, "the list of weights is NULL; give one for each tensor");
+    *arrays = (struct arrays){ours.weights, ours.gradients, ours.stream};
+    return true;
+}
+
+static void write_log(void *context, enum log_level level, const char *line)
+{
+    const stepwell_trainer *trainer = context;
+    if (trainer->log)
+        trainer->log(trainer->log_context, (stepwell_log_level)level, line);
+    else if (level != LOG_INFO)
+        log_to_stderr("stepwell", level, line);
+}
+
+bool start_driver(stepwell_trainer *trainer, const struct arrays *arrays, struct status *status)
+{
+    trainer->driver = driver_start(&trainer->config, &trainer->recipe,
+                                   (struct log){write_log, trainer}, arrays, status);
+    return trainer->driver != NULL;
+}
+
+static stepwell_code end_query(stepwell_trainer *trainer, stepwell_status *out)
+{
+    struct query *query = trainer->query;
+    bool ok = query->failure.code == CODE_OK;
+    stepwell_code code = conclude(ok, &query->failure, out);
+    if (ok)
+        *trainer->answer = query->answer;
+    trainer->query = NULL;
+    query_free(query);
+    driver_flush(trainer->driver);
+    return code;
+}
+
+stepwell_code run(stepwell_trainer *trainer, bool began, const struct status *refusal,
+                  stepwell_status *out)
+{
+    if (!began)
+        return conclude(false, refusal, out);
+    driver_run(trainer->driver, trainer->query, trainer->poll_ms);
+    if (trainer->query && trainer->query->over)
+        return end_query(trainer, out);
+    if (is_pending(trainer))
+        return answer(STEPWELL_PENDING, "", out);
+    const struct status *failure = trainer_failure(core_of(trainer));
+    failure = failure ? failure : &trainer_outcome(core_of(trainer))->refusal;
+    return conclude(failure->code == CODE_OK, failure, out);
+}

@@ -1,0 +1,122 @@
+#include "server/core/lead/directory.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/bits.h"
+#include "common/map.h"
+#include "common/text.h"
+
+struct job *directory_lookup(const struct cluster *cluster, const char *name)
+{
+    struct job *job;
+    TAILQ_FOREACH (job, &cluster->jobs, entry)
+        if (*name ? strcmp(job->name, name) == 0 : cluster->job_count == 1)
+            return job;
+    return NULL;
+}
+
+struct job *directory_find(const struct cluster *cluster, const char *name, struct status *status)
+{
+    struct job *job = directory_lookup(cluster, name);
+    if (job)
+        return job;
+    char names[512] = "";
+    TAILQ_FOREACH (job, &cluster->jobs, entry)
+        text_append(names, sizeof names, "%s'%s'", *names ? ", " : "", job->name);
+    if (*name)
+        status_set(status, CODE_NOT_FOUND, "there is no job '%s'; the cluster has %s", name,
+                   *names ? names : "none");
+    else if (*names)
+        status_set(status, CODE_INVALID, "there are several jobs; name one of %s", names);
+    else
+        status_set(status, CODE_NOT_FOUND, "the cluster has no job; start a trainer first%s",
+                   cluster->setup.storage.call
+                       ? ", or name one that `stepwell checkpoint list` shows"
+                       : "");
+    return NULL;
+}
+
+void directory_remove(struct job *job, const struct status *reason)
+{
+    TAILQ_REMOVE(&job->cluster->jobs, job, entry);
+    job->cluster->job_count--;
+    job_disband(job, reason);
+    message_free(job->checkpoint);
+    message_free(job->progress);
+    free(job->shard_bytes);
+    tallies_free(&job->tallies);
+    free(job->map);
+    model_free(&job->model);
+    free(job);
+}
+
+/* Takes the map, which is NULL if there was no memory for it. */
+static struct job *equip(struct job *job, Wire__Map *map, struct status *status)
+{
+    job->map = map;
+    job->shard_bytes = calloc(job->cluster->setup.shards, sizeof *job->shard_bytes);
+    if (map && job->shard_bytes ? tallies_init(&job->tallies, &job->model, status)
+                                : fail_memory(status))
+        return job;
+    directory_remove(job, status);
+    return NULL;
+}
+
+static struct job *add(struct cluster *cluster, const char *name, const char *rule,
+                       Wire__Tensor *const *tensors, size_t count, struct status *status)
+{
+    if (cluster->job_count == MAX_JOBS) {
+        status_set(status, CODE_EXHAUSTED,
+                   "the cluster has its limit of %u jobs; run `stepwell delete` on one", MAX_JOBS);
+        return NULL;
+    }
+    struct job *job = calloc(1, sizeof *job);
+    if (!job) {
+        status_set_memory(status);
+        return NULL;
+    }
+    TAILQ_INSERT_TAIL(&cluster->jobs, job, entry);
+    cluster->job_count++;
+    job->cluster = cluster;
+    text_format(job->name, sizeof job->name, "%s", name);
+    job->stamp.epoch = cluster_draw(cluster);
+    job->last = (Wire__Outcome)WIRE__OUTCOME__INIT;
+    job->last.ranks = job->last_ranks;
+    saves_reset(job);
+    job->rule = rule_find(rule, status);
+    if (job->rule && model_load(&job->model, tensors, count, status))
+        return job;
+    directory_remove(job, status);
+    return NULL;
+}
+
+struct job *directory_add_joined(struct cluster *cluster, const Wire__Join *join,
+                                 struct status *status)
+{
+    struct job *job = add(cluster, join->job, join->rule, join->tensors, join->n_tensors, status);
+    return job ? equip(job, map_make(&job->model, join->trained.data, cluster->setup.shards),
+                       status)
+               : NULL;
+}
+
+/* With the map that a checkpoint was written under, each shard reads just one file. */
+static Wire__Map *map_for(const struct job *job, const Wire__Record *record)
+{
+    uint32_t shards = job->cluster->setup.shards;
+    if (record->map && record->map->shards == shards)
+        return map_copy(record->map);
+    uint8_t trained[MAX_TENSORS / 8] = {0};
+    for (size_t i = 0; i < record->n_tensors; i++)
+        if (record->steps[i] > 0 || record->arrays.data[i] & ARRAYS_MOMENTS)
+            bits_add(trained, i);
+    return map_make(&job->model, trained, shards);
+}
+
+struct job *directory_add_recorded(struct cluster *cluster, const Wire__Record *record,
+                                   struct status *status)
+{
+    struct job *job =
+        add(cluster, record->job, record->rule, record->tensors, record->n_tensors, status);
+    return job ? equip(job, map_for(job, record), status) : NULL;
+}

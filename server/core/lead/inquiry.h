@@ -1,0 +1,14 @@
+/* The calls that the storage answers. Each takes the link, whose request is waiting, if it
+ * succeeds.
+ */
+#pragma once
+
+#include "server/core/lead/cluster.h"
+
+/* ListCheckpoints or VerifyCheckpoints, as `kind` says. */
+bool inquiry_list(struct cluster *cluster, struct link *link, Wire__Errand__Kind kind,
+                  struct status *status);
+
+/* Answers a DeleteJob once the job's checkpoints are retired, so that nothing resumes from them. */
+bool inquiry_retire(struct cluster *cluster, struct link *link, const char *job, uint64_t step,
+                    struct status *status);

@@ -1,0 +1,308 @@
+/* Opens a job's rounds, and decides them. */
+#include "server/core/lead/job.h"
+
+#include <inttypes.h>
+
+#include "common/bits.h"
+
+/* ---- Opening rounds */
+
+static bool has_started(const struct job *job)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->seat)
+            return true;
+    return false;
+}
+
+/* Trainers that are started together arrive one by one. A job that could do with fewer gives the
+ * rest a lease's time, so that its first steps are not made short-handed. */
+bool job_has_gathered(const struct job *job)
+{
+    const struct cluster *cluster = job->cluster;
+    return job_is_quorate(job) && (job->member_count == job->world_size || has_started(job) ||
+                                   cluster->now_ms - job->joined_ms >= cluster->setup.lease_ms);
+}
+
+static bool can_welcome(const struct job *job)
+{
+    return job_has_gathered(job) && !job->stored && !loading_is_in_place(job);
+}
+
+static void welcome(struct job *job, struct member *member)
+{
+    const struct cluster *cluster = job->cluster;
+    const char *gpus[MAX_SHARDS];
+    for (size_t shard = 0; shard < cluster->setup.shards; shard++)
+        gpus[shard] = cluster->followers[shard].gpu;
+    Wire__Welcome welcome = WIRE__WELCOME__INIT;
+    welcome.seat = member->seat = cluster_draw(cluster);
+    welcome.map = job->map;
+    welcome.empty = !job->has_weights;
+    welcome.arrays = (ProtobufCBinaryData){job->model.count, job->tallies.arrays};
+    welcome.addresses = cluster->addresses;
+    welcome.gpus = gpus;
+    welcome.n_addresses = welcome.n_gpus = cluster->setup.shards;
+    welcome.last = &job->last;
+    welcome.progress = (Wire__Progress *)job_progress(job);
+    frame_send(member->link, job->stamp, &welcome.base, NULL);
+    member->welcomed = true;
+}
+
+static void announce(const struct job *job)
+{
+    Wire__Member members[MAX_TRAINERS];
+    Wire__Member *list[MAX_TRAINERS];
+    Wire__Open open = WIRE__OPEN__INIT;
+    open.members = list;
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        const struct member *member = job->members[rank];
+        if (!member || !member->welcomed)
+            continue;
+        members[rank] = (Wire__Member)WIRE__MEMBER__INIT;
+        members[rank].rank = rank;
+        members[rank].seat = member->seat;
+        members[rank].gradient_dtype = (Wire__Dtype)member->dtypes.gradient;
+        members[rank].weight_dtype = (Wire__Dtype)member->dtypes.weight;
+        members[rank].team = member->team.id;
+        members[rank].gpu = member->team.id ? member->gpu : "";
+        list[open.n_members++] = &members[rank];
+    }
+    cluster_broadcast(job->cluster, job->stamp, &open.base);
+    for (size_t i = 0; i < open.n_members; i++)
+        list[i]->seat = 0;
+    for (size_t i = 0; i < open.n_members; i++)
+        frame_send(job->members[list[i]->rank]->link, job->stamp, &open.base, NULL);
+}
+
+static void drop_request(struct member *member)
+{
+    message_free(member->request);
+    member->request = NULL;
+}
+
+static void end_ballot(struct job *job)
+{
+    ballot_clear(&job->ballot);
+    job->waiting_since_ms = 0;
+}
+
+/* Gives up the open round, and opens its next attempt for the members that there are now. */
+static void retry(struct job *job)
+{
+    loading_cancel(job, true, NULL);
+    end_ballot(job);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank])
+            drop_request(job->members[rank]);
+    job->stamp.attempt++;
+    if (can_welcome(job)) {
+        job->departure.code = CODE_OK;
+        for (uint32_t rank = 0; rank < job->world_size; rank++)
+            if (job->members[rank] && !job->members[rank]->welcomed)
+                welcome(job, job->members[rank]);
+    }
+    if (job->roster_changed || job->teams_changed)
+        teams_assign(job);
+    job->unsettled = job->roster_changed = job->teams_changed = false;
+    announce(job);
+}
+
+/* ---- Deciding rounds */
+
+static const Wire__Ready *request_of(const struct member *member)
+{
+    return message_frame(member->request)->ready;
+}
+
+static uint32_t count_requests(const struct job *job)
+{
+    uint32_t count = 0;
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        count += job->members[rank] && job->members[rank]->request;
+    return count;
+}
+
+/* Nobody can take a missing rank's part, so those who would wait for it are told instead. */
+static void turn_away_requests(struct job *job)
+{
+    struct status status;
+    status_set(&status, CODE_ABORTED,
+               "%s. The job keeps step %" PRIu64 "; start its trainers again with resume",
+               job->departure.message, job->stamp.step);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->request)
+            roster_dismiss(job, job->members[rank], &status);
+}
+
+static void decline(const struct job *job, const struct member *member, Wire__Error *error)
+{
+    Wire__Decision decision = WIRE__DECISION__INIT;
+    decision.verdict = WIRE__DECISION__VERDICT__VERDICT_DECLINED;
+    decision.error = error;
+    frame_send(member->link, job->stamp, &decision.base, NULL);
+}
+
+void job_decline_plan(struct job *job, const struct status *reason)
+{
+    Wire__Error error = error_from_status(reason);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->welcomed)
+            decline(job, job->members[rank], &error);
+    job->unsettled = true;
+}
+
+/* A trainer that is restarted runs its set-up again, which must not reset a job that has gone on.
+ */
+static void decline_newcomers(struct job *job)
+{
+    const struct member *oldest = roster_oldest(job);
+    for (uint32_t rank = 0; oldest->veteran && rank < job->world_size; rank++) {
+        const struct member *member = job->members[rank];
+        if (!member || member->veteran || !plan_replaces(request_of(member)) ||
+            request_of(member)->goal == request_of(oldest)->goal)
+            continue;
+        log_line(
+            &job->cluster->setup.log, LOG_WARNING,
+            "job '%s': rank %u has just joined, so it may not replace what the others are training",
+            job->name, rank);
+        decline(job, member, NULL);
+        job->unsettled = true;
+    }
+}
+
+/* The oldest member, unless another has a clip to catch up on. A load is the lowest rank's. */
+static struct member *find_proposer(const struct job *job)
+{
+    struct member *proposer = roster_oldest(job);
+    if (request_of(proposer)->goal == WIRE__GOAL__GOAL_LOAD &&
+        request_of(roster_lowest(job))->goal == WIRE__GOAL__GOAL_LOAD)
+        return roster_lowest(job);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] &&
+            plan_is_past(request_of(proposer), request_of(job->members[rank])))
+            proposer = job->members[rank];
+    return proposer;
+}
+
+/* One member's request becomes the plan, if all the others agree with it. */
+static void propose(struct job *job)
+{
+    decline_newcomers(job);
+    if (job->unsettled)
+        return;
+    struct member *proposer = find_proposer(job);
+    Wire__Ready *ready = message_frame(proposer->request)->ready;
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        struct member *member = job->members[rank];
+        struct status status;
+        if (!member)
+            continue;
+        if (plan_is_past(request_of(member), ready) ||
+            plan_compare(request_of(member), rank, ready, proposer->rank, &job->model, job->rule,
+                         &status))
+            bits_add_all(ready->present.data, request_of(member)->present.data, job->model.count);
+        else
+            roster_remove(job, member, &status);
+    }
+    if (job->unsettled)
+        return;
+    job->ballot.request = proposer->request;
+    proposer->request = NULL;
+    if (ready->goal == WIRE__GOAL__GOAL_LOAD)
+        return;
+    Wire__Plan plan = WIRE__PLAN__INIT;
+    plan.ready = ready;
+    cluster_broadcast(job->cluster, job->stamp, &plan.base);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->team.id)
+            frame_send(job->members[rank]->link, job->stamp, &plan.base, NULL);
+}
+
+static void note_skip(struct job *job, const Wire__Decision *decision)
+{
+    char text[WAITING_TEXT_BYTES];
+    decision_explain_skip(decision, text, sizeof text);
+    log_line(&job->cluster->setup.log, LOG_WARNING, "job '%s': step %" PRIu64 " is skipped: %s",
+             job->name, job->stamp.step, text);
+    job->skipped_steps++;
+}
+
+static void answer_requests(struct job *job, const Wire__Decision *decision)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        struct member *member = job->members[rank];
+        if (!member ||
+            (member->request && plan_is_past(request_of(member), ballot_plan(&job->ballot))))
+            continue;
+        frame_send(member->link, job->stamp, &decision->base, NULL);
+        drop_request(member);
+    }
+}
+
+static void record_outcome(struct job *job, const Wire__Ready *plan, const Wire__Decision *decision)
+{
+    Wire__Outcome *last = &job->last;
+    outcome_set(last, job->stamp);
+    last->skipped = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
+    for (uint32_t rank = 0; plan->goal == WIRE__GOAL__GOAL_STEP && rank < job->world_size; rank++) {
+        if (job->members[rank]) {
+            last->ranks[last->n_ranks++] = rank;
+            job->lasting = job->members[rank]->veteran = true;
+        }
+    }
+    if (last->skipped) {
+        note_skip(job, decision);
+    } else {
+        plan_record(plan, &job->model, job->rule, &job->tallies);
+        job->has_weights = true;
+    }
+    job->stamp = stamp_after(job->stamp, plan->goal);
+}
+
+static void decide(struct job *job)
+{
+    uint32_t ranks[MAX_TRAINERS];
+    Wire__Decision decision = ballot_decide(&job->ballot, job->member_count, ranks);
+    bool final = decision.verdict != WIRE__DECISION__VERDICT__VERDICT_MEASURED;
+    if (final) {
+        holds_make_way(job);
+        cluster_broadcast(job->cluster, job->stamp, &decision.base);
+    }
+    answer_requests(job, &decision);
+    if (final)
+        record_outcome(job, ballot_plan(&job->ballot), &decision);
+    end_ballot(job);
+}
+
+/* A member's load is no vote: the loading carries it out, and ends the round. */
+static void begin_planned_load(struct job *job)
+{
+    struct status status;
+    if (!loading_from_member(job, &status))
+        job_decline_plan(job, &status);
+}
+
+bool rounds_advance(struct job *job)
+{
+    const Wire__Ready *plan = ballot_plan(&job->ballot);
+    if (job->phase != JOB_HELD)
+        return false;
+    if (job->unsettled)
+        retry(job);
+    else if (roster_has(job, false) && can_welcome(job))
+        job->unsettled = job->roster_changed = true;
+    else if (!job_is_quorate(job) && !job->min_trainers && count_requests(job) > 0)
+        turn_away_requests(job);
+    else if (job_is_quorate(job) && count_requests(job) == job->member_count)
+        propose(job);
+    else if (plan && plan->goal == WIRE__GOAL__GOAL_LOAD && !job->loading)
+        begin_planned_load(job);
+    else if (job->ballot.refusal.code != CODE_OK)
+        roster_clear(job, &job->ballot.refusal);
+    else if (job->ballot.votes.count == job->cluster->setup.shards)
+        decide(job);
+    else
+        return false;
+    return true;
+}

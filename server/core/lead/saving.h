@@ -1,0 +1,36 @@
+/* Saves a job's checkpoints, one at a time: those that are asked for, and those that fall due.
+ *
+ * It holds a snapshot, has every shard write its part, and then has the storage commit the
+ * manifest, which is what makes the checkpoint count. */
+#pragma once
+
+#include "server/core/lead/cluster.h"
+
+/* Starts zeroed. */
+struct saves {
+    struct saving *current;
+    LIST_HEAD(, saver) callers;
+    size_t caller_count;
+    /* The next checkpoint falls due counting from here. */
+    uint64_t step;
+    uint64_t time_ms;
+    uint64_t due_ms; /* 0 until it has */
+    uint64_t last_id;
+};
+
+/* Takes a SaveCheckpoint call if it succeeds. */
+bool saves_add_caller(struct job *job, struct link *link, struct status *status);
+
+/* Notes that the job's state, as it stands, needs no checkpoint. */
+void saves_reset(struct job *job);
+
+void saves_hear(struct job *job, uint32_t shard, const struct message *headway);
+
+/* Returns whether there was anything to do. */
+bool saves_poll(struct job *job);
+
+/* Ends the save in hand, and every call, with `reason`. */
+void saves_end(struct job *job, const struct status *reason);
+
+/* Appends what the save in hand, if any, is doing. */
+void saves_describe(const struct job *job, char *text, size_t size);
