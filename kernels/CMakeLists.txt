@@ -10,6 +10,10 @@ target_compile_options(stepwell_kernels PRIVATE
   # Lifts the tests of a rule's flags out of its loop, which is longer than GCC's default limit.
   # clang-tidy reads these flags too, and would refuse that one.
   "$<$<COMPILE_LANG_AND_ID:C,GNU>:--param=max-unswitch-insns=400;-Wno-unused-command-line-argument>")
+# A sanitizer's checks keep a loop from being vectorised, so its many copies would buy nothing.
+if(STEPWELL_SANITIZE)
+  target_compile_options(stepwell_kernels PRIVATE "$<$<COMPILE_LANGUAGE:C>:-O2>")
+endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   target_sources(stepwell_kernels PRIVATE cpu/avx2.c cpu/avx512.c)

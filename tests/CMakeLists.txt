@@ -12,4 +12,7 @@ endfunction()
 add_subdirectory(standin) # first, since the others may link it
 add_subdirectory(common)
 add_subdirectory(kernels)
-add_subdirectory(core)
+# The rig runs a whole cluster in one thread: minutes for ThreadSanitizer, and no race to find.
+if(NOT STEPWELL_SANITIZE MATCHES thread)
+  add_subdirectory(core)
+endif()

@@ -24,6 +24,10 @@ set(gpu_code sm_80,sm_90,compute_80)
 if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
   string(APPEND gpu_code ,sm_100,sm_120)
 endif()
+set(STEPWELL_GPU_CODE "" CACHE STRING "nvcc's --gpu-code, if not every family: compute_80 is quickest")
+if(STEPWELL_GPU_CODE)
+  set(gpu_code ${STEPWELL_GPU_CODE})
+endif()
 
 # Enabling CUDA as a language would take longer than compiling this one file does, and would link
 # every program as C++. The arithmetic flags are those that arithmetic.h asks for, and -O2 drops the

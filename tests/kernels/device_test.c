@@ -16,10 +16,15 @@ struct subject {
 };
 
 static const struct subject cpu_subjects[] = {
+#ifdef __SANITIZE_THREAD__
+    /* Every instruction set divides its work among threads by the same code. */
+    {"cpu", "portable", 5},
+#else
     {"cpu", "portable", 2},
     {"cpu", "avx2", 1},
     {"cpu", "avx2", 5},
     {"cpu", "avx512", 3},
+#endif
 };
 
 static void allocations_are_zero_and_aligned(void **state)

@@ -25,7 +25,7 @@ function(standin_add_kernels name source)
   add_library(${name} SHARED ${source} hooks.c)
   target_link_libraries(${name} PUBLIC standin_cuda)
   target_compile_features(${name} PRIVATE cxx_std_17)
-  set(options -O2 -Wall -Werror -Wno-unknown-pragmas -fno-exceptions
+  set(options -O2 -g1 -Wall -Werror -Wno-unknown-pragmas -fno-exceptions
     -ffp-contract=off -fno-math-errno -fno-strict-aliasing
     -fsanitize=kernel-address,alignment,bounds,shift-exponent
     --param=asan-instrumentation-with-call-threshold=0 --param=asan-globals=0 --param=asan-stack=0)
