@@ -6,6 +6,9 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/stepwell
 # shellcheck disable=SC2034 # for the scripts that source this
 venv=$cache/venv tools=$cache/tools
+# pkgconf 1.8 takes a second to walk every path through Abseil, which gRPC needs, and CMake asks it
+# many times. All that Stepwell links is near the top.
+export PKG_CONFIG_MAXIMUM_TRAVERSE_DEPTH=4
 
 say() {
     printf '==> %s\n' "$*" >&2

@@ -20,11 +20,14 @@ from harness import Cluster
 def pytest_configure() -> None:
     harness.forget_outside_settings()
     os.environ["STEPWELL_DEVICE"] = harness.DEVICE
+    # Tests run side by side, and the idle threads of OpenMP and OpenBLAS spin.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
-    """Spare `-m native` the import of torch that collecting the PyTorch suite would cost."""
-    needs_torch = collection_path.name == "pytorch" or collection_path.name.startswith("test_torch")
+    """Spare `-m native` the import of torch that collecting some suites would cost."""
+    name = collection_path.name
+    needs_torch = name in ("examples", "pytorch") or name.startswith("test_torch")
     if config.getoption("markexpr") == "native" and needs_torch:
         return True
     return None

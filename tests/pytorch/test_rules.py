@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch.optim import SGD, Adam, AdamW
 
+import harness
 from pytorch.recipes import (
+    AWKWARD_SHAPES,
     Recipe,
     assert_all_match,
     assert_matches,
@@ -15,8 +17,12 @@ from pytorch.recipes import (
     reference,
     regression,
     rule,
+    tensors,
     train,
 )
+
+# A simulated GPU is slow, and test_same_bits.py gives it a tensor that spans buckets and shards.
+SHAPES = AWKWARD_SHAPES if harness.DEVICE == "cpu" else ((), (7,), (33, 31), (1025,), (3, 7001))
 
 SGD_OPTIONS = [
     {},
@@ -52,7 +58,7 @@ def describe(value):
 
 @pytest.mark.parametrize(("kind", "options"), CASES, ids=describe)
 def test_rule_matches_torch(kind, options, shared, job, processes):
-    recipe = Recipe(optimizer=rule(kind, **{"lr": 0.02, **options}), steps=20)
+    recipe = Recipe(partial(tensors, *SHAPES), rule(kind, **{"lr": 0.02, **options}), steps=20)
     outcomes = processes.run_ranks(2, train, recipe, address=shared(2).address, job=job)
     assert_all_match(outcomes, recipe)
 
