@@ -229,8 +229,11 @@ static bool add_found(struct search *search, struct status *status)
 {
     const Wire__Record *record = message_frame(search->opening.record)->record;
     struct job *job = directory_add_recorded(search->duty.cluster, record, status);
-    if (job && !opening_checkpoint(&search->opening)->retired)
+    if (job && !opening_checkpoint(&search->opening)->retired) {
         job_set_stored(job, record);
+        job->checkpoint = search->opening.checkpoint;
+        search->opening.checkpoint = NULL;
+    }
     return job != NULL;
 }
 
