@@ -50,7 +50,7 @@ def test_every_shard_lists_its_services(shards):
 
 def test_describe_shows_the_comments(shards):
     service = grpcurl(shards.address, "describe", "stepwell.v1.State").stdout
-    assert "// Frees a job's weights and optimizer state for good." in service
+    assert "// Frees a job's weights and optimizer state." in service
     assert "rpc ReadTensor" in service
 
 
