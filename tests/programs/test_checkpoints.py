@@ -78,15 +78,15 @@ def test_checkpoints_come_every_so_many_steps_with_progress(cluster, crew, clien
     trainers = crew(shards, trainers=2)
     said = {"experiment": "sweep", "trial": "seven", "extra": b"\0\x80 position"}
     for step in (3, 6):
-        trainers.train(2)
-        trainers.set_progress(batches=10 * step, metrics={"loss": 1 / step}, **said)
-        trainers.train(1)
+        for batches in range(10 * step - 20, 10 * step + 1, 10):
+            trainers.train(1)
+            trainers.set_progress(batches=batches, metrics={"loss": 1 / step}, **said)
         wait_until(lambda step=step: (shards.job()["checkpoint"] or {}).get("step") == step)
     trainers.train(2)
     listed = checkpoints(shards)
     assert [(each["id"], each["step"]) for each in listed] == [(1, 3), (2, 6)]
     assert listed[0]["progress"] == {
-        **{"experiment": "sweep", "trial": "seven", "step": 2, "batches": 30, "extra": ""},
+        **{"experiment": "sweep", "trial": "seven", "step": 3, "batches": 30, "extra": ""},
         **{"metrics": [{"name": "loss", "value": 1 / 3}], "larger_is_better": False},
     }
     assert_same(client(shards).consolidate(checkpoint=1), state_at(3))
@@ -94,7 +94,7 @@ def test_checkpoints_come_every_so_many_steps_with_progress(cluster, crew, clien
 
     resumed = crew(cluster(flags=flags), trainers=2, resume=True)
     assert resumed.step_count() == 6
-    expected = {"step_count": 5, "batches": 60, "metrics": {"loss": 1 / 6}, **said}
+    expected = {"step_count": 6, "batches": 60, "metrics": {"loss": 1 / 6}, **said}
     assert resumed.progress(rank=1) == {**expected, "larger_is_better": False}
 
 
@@ -157,6 +157,7 @@ def test_a_deleted_jobs_checkpoint_is_retired_but_can_be_restored(saving_cluster
     assert "kept, but retired" in succeed(shards.cli("delete", "--force"))
     assert "retired" in succeed(shards.cli("checkpoint", "list"))
     assert shards.cli("checkpoint", "restore", "--job", "default").returncode == 1
+    trainers.close()
     afresh = crew(shards, resume=True)
     assert afresh.step_count() == 0
     succeed(shards.cli("delete", "--force"))

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -62,7 +63,8 @@ def test_readers_at_once_each_get_one_step(shards, crew, client, job):
     trainers, reader = crew(shards, model, trainers=2, job=job), client(shards)
     trainers.start()
     streams = [reader.parts(job=job, min_step=step, weights_only=step == 4) for step in (2, 4, 8)]
-    first, second, third = map(assemble, streams)
+    with ThreadPoolExecutor(len(streams)) as threads:
+        first, second, third = threads.map(assemble, streams)
     trainers.stop()
     assert (first.step >= 2, second.step >= 4, third.step >= 8) == (True, True, True)
     assert_same(first, state_at(first.step, model))
@@ -95,7 +97,7 @@ def test_stalled_and_killed_readers_hold_up_neither_training_nor_a_save(
     trainers.train(1)
     assert [each["step"] for each in checkpoints(shards)] == [3]
     assert_same(client(shards).consolidate(checkpoint=saved), state_at(3, LARGE))
-    assert_same(client(shards).consolidate(), state_at(4, LARGE))
+    assert_same(trainers.consolidate(), state_at(4, LARGE))
     stalled.cancel()
 
 
@@ -187,7 +189,7 @@ BAD_INPUTS = {
     a_part_too_many: "after|more",
     cut_off: "norm.batches",
     no_header: "header",
-    nothing: "header",
+    nothing: "no request",
 }
 
 
