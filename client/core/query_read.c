@@ -103,7 +103,7 @@ static bool match_tensor(struct read *read, size_t index, const struct names *na
                     "the job has no weights for '%s'; have its trainers push them", ours->name);
     for (size_t array = 0; array <= RULE_MAX_MOMENTS; array++)
         if (is_wanted(attempt, index, array))
-            attempt->arrays[name->tensor] |= held & (uint8_t)(1U << array);
+            attempt->arrays[name->tensor] |= (uint8_t)(held & 1U << array);
     attempt->others[index] = attempt->firsts[name->tensor];
     attempt->firsts[name->tensor] = (int32_t)index;
     /* Parameters travel in 16 bits only if all of them are to be rounded alike. */
