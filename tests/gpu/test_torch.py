@@ -32,6 +32,7 @@ from pytorch.recipes import (
     train,
 )
 from pytorch.scaled import MANNERS, assert_skipped_together, train_scaled
+from pytorch.states import adamw, assert_state_matches, make_model, run, saved
 
 NO_NCCL = {"STEPWELL_NCCL_LIBRARY": "none"}
 # Of the GPU's clock: about 50 milliseconds.
@@ -299,3 +300,29 @@ def make_each_mistake_then_step():
 @pytest.mark.gpu
 def test_a_split_model_a_graph_capture_and_a_moved_model_are_refused(on_hardware):
     assert on_hardware(make_each_mistake_then_step) == 1
+
+
+def move_state_by_way_of_the_gpu(device, **keywords):
+    """Return the weights after a step from torch's fused state: ours, a reader's and torch's."""
+    model_there = make_model().to(device)
+    there = adamw(model_there, fused=True)
+    run(model_there, there, range(2))
+    weights, state = saved((model_there.state_dict(), there.state_dict()), map_location=device)
+    run(model_there, there, [2])
+
+    with joined(Recipe(partial(make_model, 1)), device, **keywords) as (model, optimizer):
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        run(model, optimizer, [2])
+        # This compares the devices too.
+        assert_state_matches(optimizer.state_dict(), saved(there.state_dict(), map_location="cpu"))
+        assert_state_matches(copy.deepcopy(optimizer).state_dict(), there.state_dict())
+        reader = make_model(2).to(device)
+        stepwell.pull_weights(reader, keywords["address"], keywords["job"])
+        return [each.cpu().state_dict() for each in (model, reader, model_there)]
+
+
+def test_state_that_is_mapped_to_the_gpu_lands_on_the_shards(shards, start):
+    [(ours, read, theirs)] = results(start(shards("cuda:0"), 1, move_state_by_way_of_the_gpu))
+    assert_matches(ours, theirs)
+    assert_same_bits(read, ours)

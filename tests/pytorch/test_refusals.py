@@ -1,8 +1,6 @@
 """What cannot be done is refused, as early as possible, with its cause and its remedy."""
 
-import copy
 import math
-import pickle
 
 import pytest
 import torch
@@ -29,14 +27,6 @@ class OwnDefaults(SGD):
         super().__init__(parameters, lr=0.5)
 
 
-def stepped(parameters):
-    optimizer = AdamW(parameters)
-    for parameter in optimizer.param_groups[0]["params"]:
-        parameter.grad = torch.ones_like(parameter)
-    optimizer.step()
-    return optimizer
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -44,7 +34,6 @@ def stepped(parameters):
         (lambda _: AdamW, r"the class AdamW; pass an instance"),
         (OwnStep, r"OwnStep has a step of its own.*use torch.optim.AdamW"),
         (OwnOption, r"caution.*weight_decay"),
-        (stepped, r"state of its own.*wrap a new one"),
         (lambda parameters: SGD(parameters, differentiable=True), "differentiable=False"),
         (lambda parameters: SGD([*parameters, torch.ones(2, 9)]), r"\[2, 9\].*not in the model"),
         (lambda parameters: SGD([{"params": parameters, "lr": -1}]), r"lr.*-1"),
@@ -168,19 +157,14 @@ def test_stepping_the_wrapped_optimizer_is_noticed(wrap):
         sharded.step()
 
 
-@pytest.mark.parametrize(
-    "move",
-    [
-        lambda optimizer: optimizer.state_dict(),
-        lambda optimizer: optimizer.load_state_dict({"state": {}, "param_groups": []}),
-        pickle.dumps,
-        copy.deepcopy,
-    ],
-    ids=["state_dict", "load_state_dict", "pickle", "deepcopy"],
-)
-def test_state_is_never_silently_empty(move, wrap):
-    with pytest.raises(stepwell.Unsupported, match=r"on the shards.*resume=True"):
-        move(wrap(network()))
+def test_the_wrapped_optimizers_state_is_never_silently_empty(wrap):
+    model = network()
+    wrapped = AdamW(model.parameters())
+    sharded = wrap(model, wrapped)
+    with pytest.raises(stepwell.Invalid, match=r"on the shards.*call the ShardedOptimizer's"):
+        wrapped.state_dict()
+    sharded.close()
+    assert wrapped.state_dict()["state"] == {}
 
 
 def test_a_clip_that_is_given_parameters_is_shown_the_right_call(wrap):

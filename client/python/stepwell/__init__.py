@@ -9,6 +9,7 @@ from stepwell._errors import (
     Exhausted,
     Exists,
     Invalid,
+    Rejoined,
     Timeout,
     Unavailable,
     Unsupported,
@@ -16,6 +17,7 @@ from stepwell._errors import (
 
 if TYPE_CHECKING:
     from stepwell._optimizer import ShardedOptimizer
+    from stepwell._reader import pull_weights
 else:
 
     def __getattr__(name):
@@ -24,6 +26,10 @@ else:
             from stepwell._optimizer import ShardedOptimizer
 
             return ShardedOptimizer
+        if name == "pull_weights":
+            from stepwell._reader import pull_weights
+
+            return pull_weights
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -34,8 +40,10 @@ __all__ = [
     "Exhausted",
     "Exists",
     "Invalid",
+    "Rejoined",
     "ShardedOptimizer",
     "Timeout",
     "Unavailable",
     "Unsupported",
+    "pull_weights",
 ]

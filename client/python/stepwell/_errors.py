@@ -4,8 +4,9 @@
 class Error(RuntimeError):
     """The base of Stepwell's errors. The message gives the cause and the remedy.
 
-    A call that is refused for its arguments or its timing leaves the optimizer usable. Any other
-    error ends its membership of the job. Either way the shards hold a whole step.
+    A call that is refused for its arguments or its timing leaves the optimizer usable, and so do
+    Rejoined and a save or a load that fails. Any other error ends its membership of the job. Either
+    way the shards hold a whole step.
     """
 
 
@@ -39,3 +40,11 @@ class Exhausted(Error):
 
 class DataLoss(Error):
     """A shard lost the job's state: delete the job and start again."""
+
+
+class Rejoined(Error):
+    """The job moved without this trainer, so the call was not made. The optimizer stays usable.
+
+    The model's weights, `step_count` and `progress` are the job's already: go on from those, with
+    new gradients.
+    """

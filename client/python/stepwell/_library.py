@@ -18,6 +18,7 @@ from ctypes import (
     c_void_p,
     py_object,
 )
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +35,15 @@ ERRORS = {
     7: _errors.Unavailable,
     8: _errors.Exhausted,
     9: _errors.DataLoss,
+    11: _errors.Rejoined,
 }
 LOG_LEVELS = {0: logging.INFO, 1: logging.WARNING, 2: logging.ERROR}
 RESUME = {None: 0, False: 1, True: 2}
 FROZEN = -1
 BUFFER = -2
+# An address for an empty tensor. torch gives it NULL, which would mean that it is absent.
+_NOTHING = c_double()
+EMPTY = ctypes.addressof(_NOTHING)
 
 
 class LogLevel(c_int):
@@ -88,6 +93,8 @@ class Tensor(_Sized):
         ("dimensions", c_size_t),
         ("dtype", c_int),
         ("group", c_int32),
+        ("aliases", POINTER(c_char_p)),
+        ("alias_count", c_size_t),
     )
 
 
@@ -110,7 +117,56 @@ class Report(_Sized):
         ("rank", c_uint32),
         ("world_size", c_uint32),
         ("applied", c_bool),
+        ("declined", c_bool),
+        ("checkpoint", c_uint64),
     )
+
+
+class Moment(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("arrays", POINTER(c_void_p)))
+
+
+class State(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("step_count", c_uint64),
+        ("steps", POINTER(c_uint64)),
+        ("weights", POINTER(c_void_p)),
+        ("moments", POINTER(Moment)),
+        ("moment_count", c_size_t),
+    )
+
+
+class Progress(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("experiment", c_char_p),
+        ("trial", c_char_p),
+        ("step_count", c_uint64),
+        ("batches", c_uint64),
+        ("metric_names", POINTER(c_char_p)),
+        ("metric_values", POINTER(c_double)),
+        ("metric_count", c_size_t),
+        ("larger_is_better", c_bool),
+        ("extra", POINTER(c_char)),
+        ("extra_bytes", c_size_t),
+    )
+
+
+def encode(text: str) -> bytes:
+    """Return `text` as a C string."""
+    if not isinstance(text, str) or "\0" in text:
+        raise _errors.Invalid(
+            f"{text!r} is not a name or an address; give a string with no NUL in it"
+        )
+    return text.encode()
+
+
+def whole_number(keyword: str, number: int) -> int:
+    """Return `number` for a uint64_t, to which ctypes would fit any integer."""
+    if not (isinstance(number, Integral) and 0 <= number < 2**64):
+        raise _errors.Invalid(f"{keyword} is {number!r}; give a whole number that is not negative")
+    return int(number)
 
 
 # What each function takes between its trainer and its status.
@@ -123,6 +179,12 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_discard": (),
     "stepwell_step": (POINTER(Arrays),),
     "stepwell_push_weights": (POINTER(Arrays),),
+    "stepwell_consolidate": (POINTER(State),),
+    "stepwell_restore": (POINTER(Arrays), POINTER(State)),
+    "stepwell_set_progress": (POINTER(Progress),),
+    "stepwell_get_progress": (POINTER(Progress),),
+    "stepwell_save_checkpoint": (),
+    "stepwell_pull_weights": (POINTER(Arrays), c_uint64),
     "stepwell_share_weights": (POINTER(c_void_p), POINTER(c_void_p)),
     "stepwell_wait": (),
     "stepwell_get_report": (POINTER(Report),),

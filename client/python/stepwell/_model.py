@@ -1,10 +1,8 @@
 """The model as the job knows it: its tensors, which of them train, and where they are now."""
 
 import ctypes
-import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 from stepwell import _library
 from stepwell._device import current_stream, find_device
 from stepwell._errors import Invalid, Unsupported
+from stepwell._names import find_buffers, find_parameters, plain_name
 from stepwell._slot import DTYPES, Slot
 from stepwell._trainer import Loan, Trainer
 
@@ -33,9 +32,10 @@ class Model:
     def __init__(self, module: torch.nn.Module, groups: Groups, trainer: Trainer) -> None:
         self._trainer = trainer
         self.device = find_device(module)
-        parameters, buffers = list(_find_parameters(module)), list(_find_buffers(module))
+        parameters, buffers = find_parameters(module), find_buffers(module)
         self._slots = [
-            Slot(index, *found, self.device) for index, found in enumerate(parameters + buffers)
+            Slot(index, named, self.device, is_buffer=index >= len(parameters))
+            for index, named in enumerate(parameters + buffers)
         ]
         self._parameters = {id(slot.tensor): slot for slot in self._slots[: len(parameters)]}
         self._buffers = self._slots[len(parameters) :]
@@ -44,16 +44,16 @@ class Model:
         self._arrays = _library.Arrays(weights=self._weights, gradients=self._gradients)
         self._memory = [slot.dense for slot in self._slots]
         self._versions = [0] * len(parameters)
-        # Another optimizer's parameters, which the last join or push neither read nor wrote.
+        # Another optimizer's parameters, which calls neither read nor write.
         self._withheld: set[Slot] = set()
 
         self._group_of: dict[Slot, int] = {}
         self._adopt(groups, self._assign(groups))
         _refuse_unfit_tables(module, self.trained)
         for slot in self._slots:
-            idle = _library.FROZEN if slot.index < len(parameters) else _library.BUFFER
+            idle = _library.BUFFER if slot.is_buffer else _library.FROZEN
             group = self._group_of.get(slot, idle)
-            trainer.add_tensor(slot.name, slot.shape, DTYPES[slot.dtype], group)
+            trainer.add_tensor(slot.name, slot.aliases, slot.shape, DTYPES[slot.dtype], group)
         with _models_lock:
             _models.add(self)
 
@@ -73,13 +73,7 @@ class Model:
         group_of: dict[Slot, int] = {}
         for index, group in enumerate(groups):
             for position, parameter in enumerate(group["params"]):
-                slot = self._parameters.get(id(parameter))
-                if slot is None:
-                    raise Invalid(
-                        f"parameter {position} of group {index}, of shape {list(parameter.shape)}, "
-                        "was not in the model at set-up; pass a module that holds every parameter, "
-                        "such as a torch.nn.ModuleList of the parts"
-                    )
+                slot = self._slot_of(parameter, index, position)
                 if slot in group_of:
                     raise Invalid(f"{slot.name} is in the optimizer twice; list it once")
                 if slot not in self._group_of and not _is_awake(parameter):
@@ -92,6 +86,27 @@ class Model:
                     )
                 group_of[slot] = index
         return group_of
+
+    def _slot_of(self, parameter: Tensor, group: int, position: int) -> Slot:
+        slot = self._parameters.get(id(parameter))
+        if slot is None:
+            raise Invalid(
+                f"parameter {position} of group {group}, of shape {list(parameter.shape)}, was not "
+                "in the model at set-up; pass a module that holds every parameter, such as a "
+                "torch.nn.ModuleList of the parts"
+            )
+        return slot
+
+    def slots_of(self, groups: Groups) -> list[Slot]:
+        """Return the groups' parameters, in the order in which torch numbers them."""
+        return [
+            self._slot_of(parameter, index, position)
+            for index, group in enumerate(groups)
+            for position, parameter in enumerate(group["params"])
+        ]
+
+    def trains(self, slot: Slot) -> bool:
+        return slot in self._group_of
 
     def _adopt(self, groups: Groups, group_of: dict[Slot, int]) -> None:
         self._group_of = group_of
@@ -106,14 +121,40 @@ class Model:
 
     def lend_weights(self) -> Loan:
         """Lend the tensors as they now stand, edits included, but for another optimizer's."""
+        self._withheld.clear()
+        # Binding hides a replaced `.data`, and the edit must still show if the call fails.
+        for slot in self.edited():
+            self._versions[slot.index] = -1
         self._bind(self._slots)
+        self._withhold()
+        return self._lend(self._memory)
+
+    def _withhold(self) -> None:
         with _models_lock:
-            live = [model for model in _models if model._trainer.is_open]
+            live = [model for model in _models if model is not self and model._trainer.is_open]
+        if not live:
+            return
         taken = {id(parameter) for model in live for parameter in model.trained}
-        self._withheld = {slot for slot in self._frozen() if id(slot.tensor) in taken}
+        self._withheld.update(slot for slot in self._frozen() if id(slot.tensor) in taken)
         for slot in self._withheld:
             self._weights[slot.index] = None
-        return self._lend(self._memory)
+
+    def edited(self) -> list[Slot]:
+        """Return the parameters that show a change since the library last wrote them."""
+        self._withhold()
+        return [
+            slot
+            for slot in self._parameters.values()
+            if slot not in self._withheld
+            and (
+                slot.tensor._version != self._versions[slot.index]
+                or slot.tensor.data_ptr() != slot.address
+            )
+        ]
+
+    def changeable(self) -> list[Slot]:
+        """Return all but the frozen parameters that show no edit, which may be most of a model."""
+        return list({*self._group_of, *self.edited(), *self._buffers})
 
     def frozen_checksums(self) -> dict[str, int]:
         """Return a checksum for each parameter that was lent and is not trained."""
@@ -125,6 +166,9 @@ class Model:
     def lend_gradients(self) -> Loan:
         """Lend the gradients, and the weights and buffers for the answer to be written to."""
         self._bind([slot for slot in self._buffers if not slot.is_bound()])
+        # A call that ends in Rejoined writes the frozen parameters too.
+        if len(_models) > 1:
+            self._withhold()
         # Locals, because this loop is most of what Python adds to a step.
         versions, pointers, gradients = self._versions, self._gradients, []
         for slot in self._group_of:
@@ -140,7 +184,7 @@ class Model:
                 pointers[index] = None
             else:
                 gradient = slot.dense_gradient(gradient)
-                pointers[index] = gradient.data_ptr()
+                pointers[index] = gradient.data_ptr() or _library.EMPTY
                 gradients.append(gradient)
         return self._lend((self._memory, gradients))
 
@@ -162,9 +206,11 @@ class Model:
             self._memory[slot.index] = slot.dense
             self._weights[slot.index] = slot.dense.data_ptr()
 
-    def share_weights(self) -> None:
-        """Move trained parameters to where the shards write, which saves a copy in every step."""
-        shared = self._trainer.share_weights(len(self._slots))
+    def accept_place(self) -> None:
+        """Take in a call that gave the trainer a new place in the job, and its weights."""
+        self.accept_weights()
+        # Trained parameters move to where the shards write, which saves a copy in every step.
+        shared = self._trainer.share_weights()
         for slot in self._group_of:
             buffer = shared.buffer(slot.index, slot.tensor.nbytes)
             if buffer is not None and slot.can_move():
@@ -191,31 +237,6 @@ class Model:
             versions[slot.index] = slot.tensor._version
 
 
-def _find_parameters(model: torch.nn.Module) -> Iterator[tuple[str, Callable[[], Tensor | None]]]:
-    for name, parameter in model.named_parameters():
-        yield _plain_name(name), functools.partial(_itself, parameter)
-
-
-def _find_buffers(model: torch.nn.Module) -> Iterator[tuple[str, Callable[[], Tensor | None]]]:
-    """Yield the buffers that `state_dict` would save, shared ones once."""
-    seen = set()
-    for path, module in model.named_modules():
-        for key, buffer in module._buffers.items():
-            if buffer is None or key in module._non_persistent_buffers_set or id(buffer) in seen:
-                continue
-            seen.add(id(buffer))
-            yield _plain_name(f"{path}.{key}"), functools.partial(module._buffers.get, key)
-
-
-def _itself(parameter: Tensor) -> Tensor:
-    return parameter
-
-
-def _plain_name(name: str) -> str:
-    """Drop torch.compile's prefixes, so that compiled and plain models can share a job."""
-    return ".".join(part for part in name.split(".") if part not in ("", "_orig_mod"))
-
-
 def _membership(groups: Groups) -> list[list[int]]:
     return [list(map(id, group["params"])) for group in groups]
 
@@ -230,7 +251,7 @@ def _refuse_unfit_tables(model: torch.nn.Module, trained: list[Tensor]) -> None:
             continue
         if not any(module.weight is other for other in trained):
             continue
-        name = _plain_name(path) or "the model"
+        name = plain_name(path) or "the model"
         if module.sparse:
             raise Unsupported(
                 f"{name} makes sparse gradients, and the shards take dense ones; make it with "

@@ -2,21 +2,30 @@
 
 import contextlib
 import math
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar, overload
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, SupportsFloat, SupportsIndex, TypeVar, overload
 
 import torch
 
 from stepwell._clip import HeldClip
 from stepwell._device import find_device, refuse_capture
-from stepwell._errors import Invalid, Unsupported
+from stepwell._errors import Invalid, Rejoined, Unsupported
 from stepwell._model import Model
 from stepwell._options import make_options, may_resume
+from stepwell._progress import Progress, pack_progress
 from stepwell._rule import Hyperparameters, find_rule
 from stepwell._scaling import Scaling, mark_overflow, read_scaling, unscale
 from stepwell._trainer import LastStep, Loan, Trainer, logger
+from stepwell._transfer import Transfer
 
 Loss = TypeVar("Loss")
+
+_HOOKS = [
+    f"_optimizer_{call}_{when}_hooks"
+    for call in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+]
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
@@ -33,8 +42,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     Args:
         model: Holds every parameter of `optimizer`, on the CPU or on one CUDA device. The shards
             store its other parameters and its persistent buffers too.
-        optimizer: A torch.optim.SGD, Adam or AdamW that has not stepped. The two share
-            `param_groups`, so a scheduler may be bound to either.
+        optimizer: A torch.optim.SGD, Adam or AdamW. The two share `param_groups`, so a scheduler
+            may be bound to either. Any state that it has moves to the shards of a new job.
         address: The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private
             shard that ends with the optimizer.
         rank: This trainer's number. Default: from an initialised torch.distributed, then RANK.
@@ -92,11 +101,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
             weight_dtype=weight_dtype,
         )
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        self._share_with(optimizer)
         self._clip: HeldClip | None = None
         self._trainer = Trainer(options)
+        self._share_with(optimizer)
         try:
-            self._join(model, may_resume=may_resume(options))
+            self._join(model, weight_dtype, may_resume=may_resume(options))
         except BaseException:
             self.close()
             raise
@@ -104,21 +113,27 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _share_with(self, optimizer: torch.optim.Optimizer) -> None:
         self._wrapped = optimizer
         self.param_groups = optimizer.param_groups
-        self._optimizer_step_pre_hooks = optimizer._optimizer_step_pre_hooks
-        self._optimizer_step_post_hooks = optimizer._optimizer_step_post_hooks
-        self._refuse_local_state()
+        for name in _HOOKS:
+            setattr(self, name, getattr(optimizer, name))
+        guard = optimizer.register_state_dict_pre_hook(_refuse_empty_state)
+        self._remove_guard = weakref.finalize(self, guard.remove)
 
-    def _join(self, model: torch.nn.Module, *, may_resume: bool) -> None:
+    def _join(
+        self, model: torch.nn.Module, weight_dtype: torch.dtype | None, *, may_resume: bool
+    ) -> None:
         self._model = Model(model, self.param_groups, self._trainer)
         self._hyperparameters = Hyperparameters(self._wrapped, self._trainer)
         self._hyperparameters.update(self.param_groups)
+        self._transfer = Transfer(self._wrapped, self._model, self._trainer, weight_dtype)
+        state = self._transfer.read_wrapped()
         loan = self._model.lend_weights()
         before = self._model.frozen_checksums() if may_resume else {}
         self._trainer.join(loan)
-        self._model.accept_weights()
+        self._model.accept_place()
         if before and self.step_count:
             _warn_of_replaced(before, self._model.frozen_checksums())
-        self._model.share_weights()
+        if state is not None:
+            self._transfer.move_wrapped(state)
 
     @property
     def step_count(self) -> int:
@@ -129,6 +144,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def last_step(self) -> LastStep:
         """Whether the last step was `applied`, and the `ranks` whose gradients went into it."""
         return self._trainer.last_step
+
+    @property
+    def progress(self) -> Progress | None:
+        """What was last set here, or what the job had when this trainer joined or rejoined."""
+        return self._trainer.progress
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -149,7 +169,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with read_scaling(self) as scaling:
+        with self._rejoining(), read_scaling(self) as scaling:
             self._trainer.step(self._prepare_step(scaling))
         self._forget_clip()
         self._model.accept_step()
@@ -179,7 +199,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 f"{type(norm_type).__name__}; give numbers and no parameters, as in "
                 "optimizer.clip_grad_norm_(1.0)"
             ) from None
-        norm = self._trainer.clip(self._lend_gradients(clipping=True), max_norm, norm_type)
+        with self._rejoining():
+            norm = self._trainer.clip(self._lend_gradients(clipping=True), max_norm, norm_type)
         self._clip = self._clip or HeldClip(self._model.trained)
         self._clip.limits |= max_norm != math.inf
         self._clip.norm = norm
@@ -200,43 +221,123 @@ class ShardedOptimizer(torch.optim.Optimizer):
         Every rank must call it after loading or editing weights. A step refuses to undo an edit
         that it can see, but it cannot see one that was made in place through `.data`.
         """
-        refuse_capture(self._model.device)
-        if self._has_clip_waiting():
-            raise Invalid(
-                "push_weights would take back the clip that is waiting for its step; call it "
-                "before clip_grad_norm_, or after step() or zero_grad()"
-            )
-        self._discard_clip()
-        self._trainer.push_weights(self._model.lend_weights())
-        self._model.accept_weights()
+        self._prepare_to_replace("push_weights")
+        with self._rejoining():
+            self._transfer.push_weights()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the whole state in torch.optim's format, on the CPU. No other rank takes part."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        state_dict = self._transfer.save()
+        for after in self._optimizer_state_dict_post_hooks.values():
+            result = after(self, state_dict)
+            state_dict = state_dict if result is None else result
+        return state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the lowest rank's `state_dict` the job's, along with its model's weights.
+
+        Every rank must call it, before or after it loads the model. In a trainer that has just
+        joined others that are stepping, it warns and changes nothing.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise Invalid(f"the state is a {type(state_dict).__name__}; pass a state_dict()")
+        state_dict = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            result = before(self, state_dict)
+            state_dict = state_dict if result is None else result
+        state, options = self._transfer.read(state_dict)
+        self._prepare_to_replace("load_state_dict")
+        with self._rejoining():
+            if not self._transfer.load(state):
+                return
+        self._transfer.adopt_options(options)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def consolidate_state_dict(self, to: int = 0, *, recipient_rank: int = 0) -> None:
+        """Do nothing. Scripts for ZeroRedundancyOptimizer and OSS call it before `state_dict`."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Pickle and copy as the wrapped optimizer would, had it made the steps itself."""
+        state = {**self._wrapped.__getstate__(), "state": self._transfer.plain_state()}
+        return object.__new__, (type(self._wrapped),), state
+
+    def set_progress(
+        self,
+        *,
+        batches: int | None = None,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        smaller_is_better: bool = True,
+        extra: bytes | None = None,
+        experiment: str | None = None,
+        trial: str | None = None,
+    ) -> None:
+        """Say how far training is, after a step, for checkpoints and for trainers that join.
+
+        One rank is enough. If several call it, the lowest counts.
+
+        Args:
+            batches: How many have been processed. Default: `step_count`.
+            metrics: Up to 64 numbers. The first ranks checkpoints.
+            smaller_is_better: Of the first metric.
+            extra: Up to 1 MiB of your own, such as a scheduler's state. Stepwell never reads it.
+            experiment: Retention compares the checkpoints of one. Default: as before, or "default".
+            trial: One run within the experiment. Default: as before, or the job's name.
+        """
+        last = self.progress
+        progress = pack_progress(
+            batches=self.step_count if batches is None else batches,
+            metrics=metrics,
+            smaller_is_better=smaller_is_better,
+            extra=extra,
+            experiment=last.experiment if last and experiment is None else experiment,
+            trial=last.trial if last and trial is None else trial,
+        )
+        self._trainer.set_progress(progress)
+
+    def save_checkpoint(self, **progress: Any) -> int:
+        """Have the shards save this step, and return the checkpoint's id once it is durable.
+
+        One rank is enough. The keywords are those of `set_progress`. With none, whatever was set
+        since the last step stands.
+        """
+        if progress or self.progress is None or self.progress.step_count != self.step_count:
+            self.set_progress(**progress)
+        return self._trainer.save_checkpoint()
 
     def close(self) -> None:
         """Leave the job, whose state stays on the shards. Collection and exit do this too."""
         self._forget_clip()
+        self._remove_guard()
         self._trainer.close()
 
-    def state_dict(self) -> NoReturn:
-        """Not supported: the state is on the shards."""
-        self._refuse_moving_state("state_dict")
+    @contextlib.contextmanager
+    def _rejoining(self) -> Iterator[None]:
+        """Bring the model up to date with the job before the caller hears that it has moved."""
+        try:
+            yield
+        except Rejoined:
+            self._forget_clip()
+            self._transfer.forget_load()
+            self._model.accept_place()
+            raise
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
-        """Not supported: the state is on the shards."""
-        self._refuse_moving_state("load_state_dict")
-
-    def __getstate__(self) -> NoReturn:
-        self._refuse_moving_state("copying or pickling")
-
-    def _refuse_moving_state(self, what: str) -> NoReturn:
-        raise Unsupported(
-            f"{what} is not supported in this release, because the optimizer's state is on the "
-            f"shards; save model.state_dict() for the weights; {self._trainer.way_to_go_on}"
-        )
+    def _prepare_to_replace(self, call: str) -> None:
+        refuse_capture(self._model.device)
+        if self._has_clip_waiting():
+            raise Invalid(
+                f"{call} would take back the clip that is waiting for its step; call it before "
+                "clip_grad_norm_, or after step() or zero_grad()"
+            )
+        self._discard_clip()
 
     def _refuse_local_state(self) -> None:
         if any(self._wrapped.state.values()) or self._wrapped.param_groups is not self.param_groups:
             raise Unsupported(
-                "the wrapped optimizer has stepped or loaded state of its own, which this release "
-                "cannot move to the shards; wrap a new one, and step only the ShardedOptimizer"
+                "the wrapped optimizer has stepped or loaded state since it was wrapped, and the "
+                "shards know nothing of that; load and step only the ShardedOptimizer"
             )
 
     def _prepare_step(self, scaling: Scaling | None) -> Loan:
@@ -271,6 +372,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _lend_gradients(self, *, clipping: bool) -> Loan:
         refuse_capture(self._model.device)
         self._refuse_local_state()
+        self._transfer.finish_load()
         self._model.follow(self.param_groups)
         if self._clip is not None and not self._clip.is_intact(self._model.trained):
             self._drop_stale_clip(self._clip, clipping=clipping)
@@ -298,6 +400,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if self._clip is not None:
             self._clip.release()
             self._clip = None
+
+
+def _refuse_empty_state(optimizer: torch.optim.Optimizer) -> None:
+    if not isinstance(optimizer, ShardedOptimizer):
+        raise Invalid(
+            "the wrapped optimizer's state is on the shards, so its own state_dict() would be "
+            "empty; call the ShardedOptimizer's"
+        )
 
 
 def _warn_of_replaced(before: dict[str, int], after: dict[str, int]) -> None:

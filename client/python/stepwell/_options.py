@@ -1,4 +1,4 @@
-"""ShardedOptimizer's keywords as stepwell_options, refusing what ctypes would quietly mangle.
+"""Keywords as stepwell_options, refusing what ctypes would quietly mangle.
 
 The library checks the rest, and fills each field left at zero from the environment.
 """
@@ -12,10 +12,9 @@ import torch
 from stepwell import _library
 from stepwell._device import device_name
 from stepwell._errors import Invalid, Unsupported
-from stepwell._slot import DTYPES
-from stepwell._trainer import encode
+from stepwell._library import encode
+from stepwell._slot import DTYPES, WIRE_DTYPES
 
-_WIRE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Any longer, and a deadline in nanoseconds would not fit 64 bits.
 _LONGEST_TIMEOUT_SECONDS = 2**32
 
@@ -54,6 +53,18 @@ def make_options(
     )
 
 
+def make_reader_options(
+    *, address: str | None, job: str | None, timeout: float
+) -> _library.Options:
+    return _library.Options(
+        address=None if address is None else encode(address),
+        job=None if job is None else encode(job),
+        # A reader has no rank, whatever its environment says.
+        world_size=1,
+        timeout_ms=_timeout_ms(timeout),
+    )
+
+
 def may_resume(options: _library.Options) -> bool:
     """Whether anything could have the library go on with a job that has stepped."""
     if options.resume == _library.RESUME[None]:
@@ -86,8 +97,8 @@ def _min_trainers(count: int | None) -> int:
 def _wire_dtype(keyword: str, dtype: torch.dtype | None) -> int:
     if dtype is None:
         return 0
-    if dtype not in _WIRE_DTYPES:
-        raise Unsupported(f"{keyword} is {dtype!r}; give one of {_WIRE_DTYPES}")
+    if dtype not in WIRE_DTYPES:
+        raise Unsupported(f"{keyword} is {dtype!r}; give one of {WIRE_DTYPES}")
     return DTYPES[dtype]
 
 

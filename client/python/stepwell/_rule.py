@@ -15,6 +15,8 @@ _RULES: dict[type, str] = {
     torch.optim.Adam: "adam",
     torch.optim.AdamW: "adamw",
 }
+_ADAM_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+MOMENTS = {"sgd": ("momentum_buffer",), "adam": _ADAM_MOMENTS, "adamw": _ADAM_MOMENTS}
 # These choose among torch's implementations of a rule, and leave its maths alone.
 _IMPLEMENTATION_KEYS = {"capturable", "differentiable", "foreach", "fused"}
 

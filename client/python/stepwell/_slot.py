@@ -2,12 +2,12 @@
 
 import ctypes
 import zlib
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from stepwell._errors import Invalid, Unsupported
+from stepwell._names import Named
 
 DTYPES = {
     torch.float32: 1,
@@ -21,29 +21,29 @@ DTYPES = {
     torch.uint8: 9,
     torch.bool: 10,
 }
+WIRE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CHECKSUM_CHUNK_ELEMENTS = 2**20
 
 
 class Slot:
-    """A parameter or a buffer. `find` gives it afresh, since a module may replace a buffer."""
+    """A parameter or a buffer."""
 
-    def __init__(
-        self, index: int, name: str, find: Callable[[], Tensor | None], device: torch.device
-    ) -> None:
+    def __init__(self, index: int, named: Named, device: torch.device, *, is_buffer: bool) -> None:
         self.index = index
-        self.name = name
-        self.find = find
-        tensor = _check_supported(name, find())
+        self.name, self.aliases, self.find = named
+        self.is_buffer = is_buffer
+        tensor = _check_supported(self.name, self.find())
         if tensor.device != device:
             raise Unsupported(
-                f"{name} is on {tensor.device} but the model's first tensor is on {device}, and a "
-                "trainer has one device; move the whole model with model.to(), or give each "
+                f"{self.name} is on {tensor.device} but the model's first tensor is on {device}, "
+                "and a trainer has one device; move the whole model with model.to(), or give each "
                 "device's part an optimizer and a job of its own"
             )
         self.device = device
         self.shape = tensor.shape
         self.elements = tensor.numel()
         self.dtype = tensor.dtype
+        self.stored_dtype = tensor.dtype if is_buffer else torch.float32
         self.bind()
 
     def check(self) -> Tensor:
@@ -99,14 +99,8 @@ class Slot:
 
     def unstage(self) -> None:
         """Copy what the library wrote into a tensor that is not row-major."""
-        # Through `.data`, which leaves the version alone, as the library's own writes do.
-        target, source = self.tensor.data, self.dense
-        if not self.tensor.requires_grad:
-            # A constant that was made by `expand` repeats its elements, which copy_ refuses.
-            once = tuple(slice(None if stride else 1) for stride in target.stride())
-            target, source = target[once], source[once]
-        target.copy_(source)
-        if source.is_cuda:
+        copy_into(self.tensor, self.dense)
+        if self.dense.is_cuda:
             # Once freed, `dense` could be reused on the stream that made it before this copy ran.
             self.dense.record_stream(torch.cuda.current_stream(self.device))
 
@@ -133,20 +127,41 @@ class Slot:
         return gradient if gradient.is_contiguous() else gradient.contiguous()
 
 
-def _check_supported(name: str, tensor: Tensor | None) -> Tensor:
+def copy_into(tensor: Tensor, source: Tensor) -> None:
+    """Write through `.data`, which leaves the version alone, as the library's own writes do."""
+    target = tensor.data
+    if not tensor.requires_grad:
+        # A constant that was made by `expand` repeats its elements, which copy_ refuses.
+        once = tuple(slice(None if stride else 1) for stride in target.stride())
+        target, source = target[once], source[once]
+    target.copy_(source)
+
+
+def check_dense(name: str, tensor: Tensor | None) -> Tensor:
+    """Return the tensor, if its elements exist and are in one array."""
     if tensor is None:
         raise Invalid(f"the buffer {name} is gone; keep it, or register it with persistent=False")
     if torch.nn.parameter.is_lazy(tensor):
-        raise Invalid(f"{name} has no shape yet; run the model once before making the optimizer")
+        raise Invalid(f"{name} has no shape yet; run the model once before Stepwell sees it")
+    if tensor.is_meta:
+        raise Unsupported(
+            f"{name} is on {tensor.device}, so it has no memory; give it some, as with "
+            "model.to_empty(), on the CPU or on a CUDA device"
+        )
+    if tensor.layout is not torch.strided or has_own_storage_scheme(tensor):
+        raise Unsupported(
+            f"{name} is a {type(tensor).__name__} with layout {tensor.layout}, whose elements are "
+            "not in one array; give every trainer a whole, dense copy of the model"
+        )
+    return tensor
+
+
+def _check_supported(name: str, tensor: Tensor | None) -> Tensor:
+    tensor = check_dense(name, tensor)
     if not (tensor.is_cpu or tensor.is_cuda):
         raise Unsupported(
             f"{name} is on {tensor.device}, which Stepwell cannot reach; move the model to the CPU "
             "or to a CUDA device"
-        )
-    if tensor.layout is not torch.strided or _has_own_storage_scheme(tensor):
-        raise Unsupported(
-            f"{name} is a {type(tensor).__name__} with layout {tensor.layout}, whose elements are "
-            "not in one array; give every trainer a whole, dense copy of the model"
         )
     if tensor.dtype not in DTYPES:
         raise Unsupported(
@@ -156,6 +171,6 @@ def _check_supported(name: str, tensor: Tensor | None) -> Tensor:
     return tensor
 
 
-def _has_own_storage_scheme(tensor: Tensor) -> bool:
+def has_own_storage_scheme(tensor: Tensor) -> bool:
     """True of DTensor and its like, whose data_ptr() does not lead to their elements."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stepwell import _library
-from stepwell._errors import Error, Invalid
+from stepwell._errors import Error, Invalid, Rejoined
+from stepwell._library import encode
+from stepwell._progress import Progress, unpack_progress
 
 logger = logging.getLogger("stepwell")
 
@@ -19,8 +21,8 @@ _POLL_MS = 100
 
 _GO_ON_IN_A_CLUSTER = "to go on with the job, make a new optimizer with resume=True"
 _GO_ON_IN_PRIVATE = (
-    "a private shard's state ends with its optimizer, so a new one starts at step 0 from the "
-    "model's weights; for state that lasts, start stepwell-server and give its address"
+    "a private shard's state ends with its optimizer, so call state_dict() before close(); for "
+    "state that lasts, start stepwell-server and give its address"
 )
 
 # Python code in a callback would run pending signal handlers, and ctypes would swallow their
@@ -42,13 +44,6 @@ class LastStep(NamedTuple):
     """False if it was skipped for a gradient that was not finite, or if there has been none."""
     ranks: tuple[int, ...]
     """The ranks whose gradients it took the mean of."""
-
-
-def encode(text: str) -> bytes:
-    """Return `text` as a C string."""
-    if not isinstance(text, str) or "\0" in text:
-        raise Invalid(f"{text!r} is not a name or an address; give a string with no NUL in it")
-    return text.encode()
 
 
 class SharedWeights:
@@ -74,7 +69,9 @@ class Trainer:
     """One trainer, closed at the latest when it is collected or the interpreter exits."""
 
     def __init__(self, options: _library.Options) -> None:
+        self.tensor_count = 0
         self.step_count = 0
+        self.progress: Progress | None = None
         self.last_step = LastStep(applied=False, ranks=())
         self._library = _library.load()
         self._native = _Native(self._library, options)
@@ -86,22 +83,27 @@ class Trainer:
         return self._native.is_open
 
     @property
-    def way_to_go_on(self) -> str:
-        """Advice on carrying the job over to another optimizer."""
-        return self._native.way_to_go_on
+    def declined(self) -> bool:
+        """Whether the last push or restore was not made, because the job was training."""
+        return bool(self._report.declined)
 
     def close(self) -> None:
         self._native.close()
 
-    def add_tensor(self, name: str, shape: Sequence[int], dtype: int, group: int) -> None:
+    def add_tensor(
+        self, name: str, aliases: Sequence[str], shape: Sequence[int], dtype: int, group: int
+    ) -> None:
         tensor = _library.Tensor(
             name=encode(name),
             shape=(ctypes.c_uint64 * len(shape))(*shape),
             dimensions=len(shape),
             dtype=dtype,
             group=group,
+            aliases=(ctypes.c_char_p * len(aliases))(*map(encode, aliases)),
+            alias_count=len(aliases),
         )
         self._native.call(self._library.stepwell_add_tensor, tensor)
+        self.tensor_count += 1
 
     def set_group(self, tensor: int, group: int) -> None:
         self._native.call(self._library.stepwell_set_group, tensor, group)
@@ -111,6 +113,7 @@ class Trainer:
 
     def join(self, loan: Loan) -> None:
         self._exchange(self._library.stepwell_join, loan)
+        self._read_progress()
 
     def clip(self, loan: Loan, max_norm: float, norm_type: float) -> float:
         self._exchange(self._library.stepwell_clip_grad_norm, loan, max_norm, norm_type)
@@ -125,20 +128,52 @@ class Trainer:
     def push_weights(self, loan: Loan) -> None:
         self._exchange(self._library.stepwell_push_weights, loan)
 
-    def share_weights(self, count: int) -> "SharedWeights":
-        shared = SharedWeights(self._library, count)
+    def consolidate(self, state: _library.State) -> None:
+        self._native.call(self._library.stepwell_consolidate, state)
+
+    def restore(self, loan: Loan, state: _library.State) -> None:
+        self._exchange(self._library.stepwell_restore, loan, state)
+        self._read_progress()
+
+    def set_progress(self, progress: _library.Progress) -> None:
+        self._native.call(self._library.stepwell_set_progress, progress)
+        self._read_progress()
+
+    def save_checkpoint(self) -> int:
+        self._native.call(self._library.stepwell_save_checkpoint)
+        self._read_report()
+        return int(self._report.checkpoint)
+
+    def pull_weights(self, loan: Loan, min_step: int) -> None:
+        self._exchange(self._library.stepwell_pull_weights, loan, min_step)
+
+    def share_weights(self) -> SharedWeights:
+        shared = SharedWeights(self._library, self.tensor_count)
         self._native.call(self._library.stepwell_share_weights, shared.addresses, shared.handle)
         return shared
 
-    def _exchange(self, function: Callable[..., int], loan: Loan, *arguments: float) -> None:
+    def _exchange(self, function: Callable[..., int], loan: Loan, *arguments: object) -> None:
         self._native.loans.append(loan)
-        self._native.call(function, loan.arrays, *arguments)
+        try:
+            self._native.call(function, loan.arrays, *arguments)
+        except Rejoined:
+            self._read_report()
+            self._read_progress()
+            raise
         self._native.loans.clear()
-        # Copied now, so that it can still be read after an error or a close.
+        self._read_report()
+
+    def _read_report(self) -> None:
+        """Copy it now, so that it can still be read after an error or a close."""
         report = self._report
         self._native.call(self._library.stepwell_get_report, report)
         self.step_count = report.step_count
         self.last_step = LastStep(report.applied, tuple(report.ranks[: report.rank_count]))
+
+    def _read_progress(self) -> None:
+        progress = _library.Progress()
+        self._native.call(self._library.stepwell_get_progress, progress)
+        self.progress = unpack_progress(progress)
 
 
 class _Native:
@@ -148,7 +183,7 @@ class _Native:
         # The memory of a call that failed is the library's until the trainer is closed.
         self.loans: list[Loan] = []
         has_cluster = options.address or os.environ.get("STEPWELL_ADDRESS")
-        self.way_to_go_on = _GO_ON_IN_A_CLUSTER if has_cluster else _GO_ON_IN_PRIVATE
+        self._way_to_go_on = _GO_ON_IN_A_CLUSTER if has_cluster else _GO_ON_IN_PRIVATE
         self._library = library
         self._handle = ctypes.c_void_p()
         self._status = _library.Status()
@@ -187,7 +222,7 @@ class _Native:
     def _poll(self, function: Callable[..., int], *arguments: object) -> int:
         with self._lock:
             if not self._handle:
-                raise Invalid(f"this optimizer is closed; {self.way_to_go_on}")
+                raise Invalid(f"this optimizer is closed; {self._way_to_go_on}")
             code = function(self._handle, *arguments, self._status)
             self._log()
         return code

@@ -1,0 +1,117 @@
+"""A job's state as tensors in host memory, to and from a stepwell_state."""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepwell import _library
+from stepwell._errors import Exhausted
+from stepwell._slot import Slot
+from stepwell._trainer import Loan, Trainer
+
+_ALIGNMENT_BYTES = 64
+
+
+class State(NamedTuple):
+    step_count: int
+    steps: dict[Slot, int]
+    moments: dict[str, dict[Slot, Tensor]]
+    """By torch.optim's names."""
+    weights: dict[Slot, Tensor]
+
+
+def consolidate(
+    trainer: Trainer, slots: Sequence[Slot], moments: Sequence[str], masters: Sequence[Slot]
+) -> State:
+    """Return the steps of `slots` and whichever `moments` they have, and the `masters`' weights."""
+    room = State(0, {}, {name: _allocate(slots) for name in moments}, _allocate(masters))
+    packed = _pack(room, trainer.tensor_count)
+    trainer.consolidate(packed)
+    return State(
+        packed.step_count,
+        {slot: packed.steps[slot.index] for slot in slots},
+        {
+            name: _filled(room.moments[name], packed.moments[position].arrays)
+            for position, name in enumerate(moments)
+        },
+        _filled(room.weights, packed.weights),
+    )
+
+
+def restore(trainer: Trainer, loan: Loan, state: State) -> None:
+    """Make `state` the job's. Its tensors may be of any device, type and layout."""
+    dense = state._replace(
+        moments={name: _on_host(tensors) for name, tensors in state.moments.items()},
+        weights=_on_host(state.weights),
+    )
+    trainer.restore(loan, _pack(dense, trainer.tensor_count))
+
+
+def _allocate(slots: Sequence[Slot]) -> dict[Slot, Tensor]:
+    """Return float32 tensors that cost nothing until they are written, and little then.
+
+    Faulting in small pages would take longer than the transfer, so they share one mapping of huge
+    pages. Each has a storage of its own, so that saving one does not save the rest.
+    """
+    sizes = [-(-4 * slot.elements // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for slot in slots]
+    try:
+        memory = mmap.mmap(-1, max(1, sum(sizes)), flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise Exhausted(
+            f"cannot take {sum(sizes):,} bytes of host memory for the optimizer's state: "
+            f"{error.strerror}; use save_checkpoint(), which needs none here"
+        ) from None
+    # A kernel may be built without them.
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    offsets = itertools.accumulate(sizes, initial=0)
+    return {slot: _place(memory, at, slot) for slot, at in zip(slots, offsets, strict=False)}
+
+
+def _place(memory: mmap.mmap, offset: int, slot: Slot) -> Tensor:
+    if not slot.elements:
+        return torch.empty(slot.shape, dtype=torch.float32, device="cpu")
+    flat = torch.frombuffer(memory, dtype=torch.float32, count=slot.elements, offset=offset)
+    return flat.view(slot.shape)
+
+
+def _on_host(tensors: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
+    return {
+        slot: tensor.detach().to("cpu", slot.stored_dtype).to_dense().contiguous()
+        for slot, tensor in tensors.items()
+    }
+
+
+def _pack(state: State, count: int) -> _library.State:
+    """The result keeps its lists alive, but not the tensors."""
+    steps = (ctypes.c_uint64 * count)()
+    for slot, number in state.steps.items():
+        steps[slot.index] = number
+    moments = [
+        _library.Moment(name.encode(), _addresses(tensors, count))
+        for name, tensors in state.moments.items()
+    ]
+    return _library.State(
+        step_count=state.step_count,
+        steps=steps,
+        weights=_addresses(state.weights, count),
+        moments=(_library.Moment * len(moments))(*moments),
+        moment_count=len(moments),
+    )
+
+
+def _addresses(tensors: Mapping[Slot, Tensor], count: int) -> "ctypes.Array[ctypes.c_void_p]":
+    addresses = (ctypes.c_void_p * count)()
+    for slot, tensor in tensors.items():
+        addresses[slot.index] = tensor.data_ptr() or _library.EMPTY
+    return addresses
+
+
+def _filled(tensors: Mapping[Slot, Tensor], addresses: Sequence[int | None]) -> dict[Slot, Tensor]:
+    return {slot: tensor for slot, tensor in tensors.items() if addresses[slot.index]}

@@ -1,0 +1,177 @@
+"""torch.optim's format for an optimizer's state: writing it, and checking and reading it.
+
+What that format has no place for goes under one more top-level key, which torch ignores:
+
+    "stepwell": {"step_count": 12, "masters": {0: tensor, ...}}
+
+Each part is there only if it is needed. Masters are keyed as "state" is.
+"""
+
+import copy
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell._errors import Invalid
+from stepwell._model import Groups
+from stepwell._rule import MOMENTS
+from stepwell._slot import Slot, has_own_storage_scheme
+from stepwell._state import State
+
+_OUR_KEY = "stepwell"
+
+
+def write_state_dict(
+    state: State, rule: str, groups: Groups, slots: Sequence[Slot]
+) -> dict[str, Any]:
+    """`slots` are the parameters of `groups`, in order."""
+    keys = itertools.count()
+    entries = {key: write_entry(state, rule, slot) for key, slot in enumerate(slots)}
+    result: dict[str, Any] = {
+        "state": {key: entry for key, entry in entries.items() if entry},
+        "param_groups": [
+            {**_options(group), "params": [next(keys) for _ in group["params"]]} for group in groups
+        ],
+    }
+    ours: dict[str, Any] = {}
+    if state.step_count != max((int(each.get("step", 0)) for each in entries.values()), default=0):
+        ours["step_count"] = state.step_count
+    if state.weights:
+        ours["masters"] = {
+            key: state.weights[slot] for key, slot in enumerate(slots) if slot in state.weights
+        }
+    return {**result, _OUR_KEY: ours} if ours else result
+
+
+def write_entry(state: State, rule: str, slot: Slot) -> dict[str, Tensor]:
+    """Return what torch keeps in `optimizer.state` for one parameter."""
+    entry = {name: tensors[slot] for name, tensors in state.moments.items() if slot in tensors}
+    if entry and _counts_steps(rule):
+        return {"step": torch.tensor(state.steps[slot], dtype=torch.float32, device="cpu"), **entry}
+    return entry
+
+
+def read_state_dict(
+    saved: Mapping[str, Any], rule: str, groups: Groups, slots: Sequence[Slot]
+) -> tuple[State, Groups]:
+    """Return the state, which borrows the tensors of `saved`, and each group's options."""
+    saved_groups = _check_groups(saved, groups)
+    keyed = [(key, group) for group in saved_groups for key in group["params"]]
+    slot_of = {key: slot for (key, _), slot in zip(keyed, slots, strict=True)}
+    entries = _by_slot("state", saved["state"], slot_of)
+    state = State(0, {}, {name: {} for name in MOMENTS[rule]}, {})
+    for (_, group), slot in zip(keyed, slots, strict=True):
+        entry = _mapping(f"the state of {slot.name}", entries.get(slot, {}))
+        _read_entry(state, rule, slot, entry, amsgrad=group.get("amsgrad", False))
+
+    ours = _mapping(repr(_OUR_KEY), saved.get(_OUR_KEY, {}))
+    for slot, master in _by_slot("masters", ours.get("masters", {}), slot_of).items():
+        state.weights[slot] = _check_tensor("master", slot, master)
+    largest = max(state.steps.values(), default=0) if _counts_steps(rule) else 0
+    step_count = _count("step_count", ours.get("step_count", largest))
+    return state._replace(step_count=step_count), copy.deepcopy(list(map(_options, saved_groups)))
+
+
+def _counts_steps(rule: str) -> bool:
+    return rule != "sgd"
+
+
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _check_groups(saved: Mapping[str, Any], groups: Groups) -> Groups:
+    for key in ("state", "param_groups"):
+        if key not in saved:
+            raise Invalid(f"the dict has no {key!r}; pass what an optimizer's state_dict() gave")
+    saved_groups = saved["param_groups"]
+    try:
+        sizes = [len(group["params"]) for group in saved_groups]
+    except (KeyError, TypeError):
+        raise Invalid(
+            "'param_groups' is not a list of dicts with 'params'; pass what an optimizer's "
+            "state_dict() gave"
+        ) from None
+    remedy = "make the optimizer with the groups that it was saved with"
+    if len(sizes) != len(groups):
+        raise Invalid(
+            f"the dict has {len(sizes)} parameter groups and the optimizer {len(groups)}; {remedy}"
+        )
+    for index, (size, group) in enumerate(zip(sizes, groups, strict=True)):
+        if size != len(group["params"]):
+            raise Invalid(
+                f"group {index} has {size} parameters in the dict and {len(group['params'])} in "
+                f"the optimizer; {remedy}"
+            )
+    return list(saved_groups)
+
+
+def _mapping(what: str, value: object) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise Invalid(
+            f"{what} is a {type(value).__name__}, not a dict; pass what an optimizer's "
+            "state_dict() gave"
+        )
+    return value
+
+
+def _by_slot(what: str, values: object, slot_of: Mapping[Any, Slot]) -> dict[Slot, Any]:
+    keyed = _mapping(repr(what), values)
+    for key in keyed:
+        if key not in slot_of:
+            raise Invalid(
+                f"{what!r} has the key {key!r}, which no group lists in its 'params'; pass what "
+                "an optimizer's state_dict() gave"
+            )
+    return {slot_of[key]: value for key, value in keyed.items()}
+
+
+def _read_entry(
+    state: State, rule: str, slot: Slot, entry: Mapping[str, Any], *, amsgrad: bool
+) -> None:
+    # Older releases of torch's SGD save a momentum_buffer of None.
+    entry = {name: value for name, value in entry.items() if value is not None}
+    if not entry:
+        return
+    known = ("step", *MOMENTS[rule]) if _counts_steps(rule) else MOMENTS[rule]
+    remedy = f"load the state of an optimizer of the same kind, {rule}"
+    for name in entry:
+        if name not in known:
+            raise Invalid(f"the state of {slot.name} has the unknown key {name!r}; {remedy}")
+    for name in known:
+        if name not in entry and (amsgrad or name != "max_exp_avg_sq"):
+            raise Invalid(f"the state of {slot.name} has no {name!r}; {remedy}")
+    state.steps[slot] = _count(f"the step of {slot.name}", entry.pop("step", 1))
+    for name, value in entry.items():
+        state.moments[name][slot] = _check_tensor(name, slot, value)
+
+
+def _count(what: str, value: Any) -> int:
+    try:
+        if int(value) == value and 0 <= int(value) < 2**63:
+            return int(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise Invalid(f"{what} is {value!r}; it must be a whole number that is not negative")
+
+
+def _check_tensor(what: str, slot: Slot, value: object) -> Tensor:
+    if not isinstance(value, Tensor) or has_own_storage_scheme(value):
+        raise Invalid(
+            f"the {what} of {slot.name} is a {type(value).__name__}; give a whole, plain tensor"
+        )
+    if value.is_meta or not value.is_floating_point():
+        raise Invalid(
+            f"the {what} of {slot.name} is {value.dtype} on {value.device}; give one that holds "
+            "floating-point values"
+        )
+    if value.shape != slot.shape:
+        raise Invalid(
+            f"the {what} of {slot.name} has shape {list(value.shape)} but the parameter has "
+            f"{list(slot.shape)}; load the state of this model, with its parameters in the order "
+            "in which they were saved"
+        )
+    return value
