@@ -5,6 +5,8 @@ import json
 import sys
 from collections.abc import Callable
 
+from bench.checkpoint import run_checkpoint
+from bench.consolidate import run_consolidate
 from bench.exchange import run_exchange
 from bench.gpu import run_gpu
 from bench.kernel import run_kernel
@@ -17,6 +19,8 @@ from bench.works import HOST, TINY
 WORKS: dict[str, Callable[[Options], Section]] = {
     "host": functools.partial(run_exchange, HOST),
     "tiny": functools.partial(run_exchange, TINY),
+    "consolidate": run_consolidate,
+    "checkpoint": run_checkpoint,
     "kernel": run_kernel,
     "gpu": run_gpu,
 }

@@ -6,7 +6,7 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from subprocess import PIPE
 
@@ -57,10 +57,13 @@ def run_workers(function: Callable[..., None], count: int, *arguments: object) -
 
 
 @contextlib.contextmanager
-def local_cluster(programs: Path, shards: int, device: str) -> Iterator[str]:
+def local_cluster(
+    programs: Path, shards: int, device: str, settings: Mapping[str, str] | None = None
+) -> Iterator[str]:
     """Yields the address of new shards, which stop when our end of their command's input closes."""
     hold_open = ["sh", "-c", 'echo "$STEPWELL_ADDRESS" && exec cat']
-    command = ["env", f"STEPWELL_DEVICE={device}", str(programs / "stepwell"), "local"]
+    variables = {"STEPWELL_DEVICE": device, **(settings or {})}
+    command = ["env", *map("=".join, variables.items()), str(programs / "stepwell"), "local"]
     command += ["--shards", str(shards), "--", *hold_open]
     with tempfile.TemporaryFile("w+") as log:
         try:

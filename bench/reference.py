@@ -12,7 +12,7 @@ from bench.works import ADAMW, Work
 TOLERANCE = 1e-6
 
 
-def reference_weights(work: Work) -> list[Tensor]:
+def reference_optimizer(work: Work) -> torch.optim.Optimizer:
     model = build_model(work.architecture)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
     for step in range(work.steps):
@@ -23,7 +23,11 @@ def reference_weights(work: Work) -> list[Tensor]:
             assert weight.grad is not None
             weight.grad /= work.trainers
         optimizer.step()
-    return [weight.detach() for weight in model.parameters()]
+    return optimizer
+
+
+def reference_weights(work: Work) -> list[Tensor]:
+    return [weight.detach() for weight in reference_optimizer(work).param_groups[0]["params"]]
 
 
 @torch.no_grad()

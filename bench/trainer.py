@@ -1,9 +1,11 @@
 """One trainer process of a trial: runs the steps, then reports its times, memory and error."""
 
+import contextlib
 import os
 import pickle
 import resource
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
@@ -74,27 +76,33 @@ def join_process_group(rank: int, assignment: Assignment) -> None:
     )
 
 
-def train(rank: int, assignment: Assignment) -> None:
+@contextlib.contextmanager
+def taking_part(rank: int, assignment: Assignment) -> Iterator[Rig]:
     work = assignment.work
     os.environ.update(assignment.environment, RANK=str(rank), WORLD_SIZE=str(work.trainers))
     torch.set_num_threads(1)
     if assignment.system.role == "peer":
         join_process_group(rank, assignment)
     rig = assignment.system.rig(build_model(work.architecture), **assignment.settings)
-    batches = [work.architecture.batch(rank, step) for step in range(work.steps)]
-
-    # The barriers keep one rank's set-up and checking out of another's timed steps.
-    assignment.barrier.wait()
-    step_ends = run_steps(rig, batches)
-    assignment.barrier.wait()
-
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    error = weight_error(rig, assignment.reference)
-    outcome = Outcome(step_ends, state_bytes(rig), peak_bytes, error)
-    assignment.outcome_file(rank).write_bytes(pickle.dumps(outcome))
-
+    yield rig
     assignment.barrier.wait()
     if isinstance(rig.optimizer, stepwell.ShardedOptimizer):
         rig.optimizer.close()
     if distributed.is_initialized():
         distributed.destroy_process_group()
+
+
+def train(rank: int, assignment: Assignment) -> None:
+    work = assignment.work
+    with taking_part(rank, assignment) as rig:
+        batches = [work.architecture.batch(rank, step) for step in range(work.steps)]
+
+        # The barriers keep one rank's set-up and checking out of another's timed steps.
+        assignment.barrier.wait()
+        step_ends = run_steps(rig, batches)
+        assignment.barrier.wait()
+
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        error = weight_error(rig, assignment.reference)
+        outcome = Outcome(step_ends, state_bytes(rig), peak_bytes, error)
+        assignment.outcome_file(rank).write_bytes(pickle.dumps(outcome))

@@ -5,6 +5,7 @@ import itertools
 import pickle
 import statistics
 import tempfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,17 +31,30 @@ class Trial:
         return statistics.median(self.step_seconds)
 
 
-def run_trial(
-    work: Work, system: System, settings: Settings, reference: Path, options: Options
-) -> Trial:
+@contextlib.contextmanager
+def assign(
+    work: Work,
+    system: System,
+    settings: Settings,
+    reference: Path,
+    options: Options,
+    shard_settings: Mapping[str, str] | None = None,
+) -> Iterator[Assignment]:
+    """Makes ready what a trial's trainers need: a folder and, for Stepwell, new shards."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stepwell-bench-")))
         environment = {}
         if system.role == "stepwell":
-            cluster = local_cluster(options.programs, options.shards, "cpu")
+            cluster = local_cluster(options.programs, options.shards, "cpu", shard_settings)
             environment["STEPWELL_ADDRESS"] = stack.enter_context(cluster)
         barrier = WORKERS.Barrier(work.trainers)
-        assignment = Assignment(work, system, settings, environment, reference, folder, barrier)
+        yield Assignment(work, system, settings, environment, reference, folder, barrier)
+
+
+def run_trial(
+    work: Work, system: System, settings: Settings, reference: Path, options: Options
+) -> Trial:
+    with assign(work, system, settings, reference, options) as assignment:
         run_workers(train, work.trainers, assignment)
         files = [assignment.outcome_file(rank) for rank in range(work.trainers)]
         return combine(work, settings, [pickle.loads(file.read_bytes()) for file in files])

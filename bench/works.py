@@ -42,3 +42,4 @@ TINY = Work(
     timed_steps=100,
     warmup_steps=10,
 )
+SIZES = {work.name: work for work in (HOST, TINY)}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from bench import gpu
+from bench import consolidate, gpu
 from bench.model import build_model
 from bench.reference import TOLERANCE, largest_error, reference_weights
 from bench.works import ADAMW, TINY
@@ -42,6 +42,16 @@ def test_every_system_ends_at_the_reference_weights(tmp_path: Path):
         assert trial["error"] <= TOLERANCE
         assert (trial["state_bytes"] == 0) == title.startswith("Stepwell")
         assert f"| {title} " in result.stdout
+
+
+def test_consolidating_is_checked_and_a_checkpoint_is_followed_to_its_end(tmp_path: Path):
+    work = ("consolidate", "checkpoint", "--size=tiny")
+    result, report = run_benchmark(tmp_path, "-m", "bench", systems="stepwell,zero,oss", work=work)
+    assert result.returncode == 0, result.stderr
+    gathered = report["works"]["consolidate"].values()
+    assert [len(each["seconds"]) for each in gathered] == [3, 1, 3]
+    assert all(each["error"] <= consolidate.TOLERANCE for each in gathered)
+    assert len(report["works"]["checkpoint"]["1"]["step_seconds"]) >= 2
 
 
 def test_a_run_fails_if_the_weights_differ(tmp_path: Path):
