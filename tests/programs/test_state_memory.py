@@ -1,8 +1,7 @@
 """Moving state takes memory that grows neither with the model nor with the number of saves."""
 
 import hashlib
-import os
-import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 import safetensors
 
 from gpu.course import WEIGHTS, State, Tensor, wide
-from harness import CLI
+from harness import CLI, run
 from programs.state import PART_ELEMENTS, crash, memory, offline, succeed
 
 # Not `native`: a sanitizer's own memory would swamp these figures.
@@ -18,7 +17,7 @@ from programs.state import PART_ELEMENTS, crash, memory, offline, succeed
 MIB = 2**20
 # The smaller is enough to fill every window and queue.
 SIZES = (16 * MIB, 160 * MIB)
-# A sixth of what holding one shard's part of the larger would add.
+# About what the windows vary by. Holding one shard's part would add 72 MiB.
 SLACK = 12 * MIB
 
 
@@ -33,24 +32,16 @@ def parts(stock, model, job):
 
 
 def peak_of_cli(*arguments):
-    """A child's peak starts at its parent's, so a small shell stands between."""
-    script = '"$@" >&2 & echo $!; wait $!'
-    with subprocess.Popen(
-        ["sh", "-c", script, "sh", CLI, *arguments], stdout=subprocess.PIPE
-    ) as sh:
-        pid, peak = int(sh.stdout.readline()), 0
-        while sh.poll() is None:
-            try:
-                peak = memory(pid)
-            except (OSError, TypeError):  # it has ended
-                break
-            os.sched_yield()
-    assert (sh.returncode, peak > 0) == (0, True)
-    return peak
+    """A child's peak starts at its parent's, so a bare Python stands between."""
+    script = """import os, sys
+_, ending, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(usage.ru_maxrss)
+sys.exit(ending != 0)"""
+    return 1024 * int(succeed(run(sys.executable, "-S", "-c", script, CLI, *arguments)).split()[-1])
 
 
 def passing_memory(server, work):
-    """How far the server's peak during `work` is above what it holds both before and after."""
+    """How far the server's peak during `work` is above what it held before."""
     before = memory(server.pid, "VmRSS")
     Path(f"/proc/{server.pid}/clear_refs").write_text("5")
     work()
