@@ -185,6 +185,7 @@ def host(library: Path) -> Iterator[Callable[..., Crew]]:
         manager.start()
     with manager:
         yield lambda *arguments, **keywords: manager.Crew(str(library), *arguments, **keywords)
+        manager.connect()  # fails if a sanitizer has ended the process
 
 
 @contextlib.contextmanager
