@@ -1,9 +1,6 @@
 """A job's state as tensors in host memory, to and from a stepwell_state."""
 
-import contextlib
 import ctypes
-import itertools
-import mmap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,11 +8,8 @@ import torch
 from torch import Tensor
 
 from stepwell import _library
-from stepwell._errors import Exhausted
 from stepwell._slot import Slot
 from stepwell._trainer import Loan, Trainer
-
-_ALIGNMENT_BYTES = 64
 
 
 class State(NamedTuple):
@@ -54,31 +48,8 @@ def restore(trainer: Trainer, loan: Loan, state: State) -> None:
 
 
 def _allocate(slots: Sequence[Slot]) -> dict[Slot, Tensor]:
-    """Return float32 tensors that cost nothing until they are written, and little then.
-
-    Faulting in small pages would take longer than the transfer, so they share one mapping of huge
-    pages. Each has a storage of its own, so that saving one does not save the rest.
-    """
-    sizes = [-(-4 * slot.elements // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for slot in slots]
-    try:
-        memory = mmap.mmap(-1, max(1, sum(sizes)), flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise Exhausted(
-            f"cannot take {sum(sizes):,} bytes of host memory for the optimizer's state: "
-            f"{error.strerror}; use save_checkpoint(), which needs none here"
-        ) from None
-    # A kernel may be built without them.
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    offsets = itertools.accumulate(sizes, initial=0)
-    return {slot: _place(memory, at, slot) for slot, at in zip(slots, offsets, strict=False)}
-
-
-def _place(memory: mmap.mmap, offset: int, slot: Slot) -> Tensor:
-    if not slot.elements:
-        return torch.empty(slot.shape, dtype=torch.float32, device="cpu")
-    flat = torch.frombuffer(memory, dtype=torch.float32, count=slot.elements, offset=offset)
-    return flat.view(slot.shape)
+    """Room for what the job turns out not to have is never touched, so it costs no memory."""
+    return {slot: torch.empty(slot.shape, dtype=torch.float32, device="cpu") for slot in slots}
 
 
 def _on_host(tensors: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
