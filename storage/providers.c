@@ -66,6 +66,7 @@ bool provider_s3(struct storage_config *config, const char *endpoint_url, const 
            set(config, "S3_PROVIDER", endpoint ? "Other" : "AWS", status) &&
            set(config, "S3_ENDPOINT", endpoint, status) &&
            set(config, "S3_REGION", region, status) &&
+           set(config, "CA_CERT", environment("AWS_CA_BUNDLE", NULL), status) &&
            set(config, "S3_ENV_AUTH", access_key ? "false" : "true", status) &&
            set_secret(config, "S3_ACCESS_KEY_ID", access_key, status) &&
            set_secret(config, "S3_SECRET_ACCESS_KEY", secret_key, status);

@@ -41,7 +41,7 @@ static const char *const fixed_settings[] = {
     "RCLONE_GCS_NO_CHECK_BUCKET=true",
     "RCLONE_AZUREBLOB_NO_CHECK_CONTAINER=true",
     "RCLONE_GCS_BUCKET_POLICY_ONLY=true",
-    "RCLONE_S3_UPLOAD_CUTOFF=0", /* a part can be sent again, but a whole stream cannot */
+    "RCLONE_S3_UPLOAD_CUTOFF=1B", /* a part can be sent again, but a whole stream cannot */
     "RCLONE_AZUREBLOB_UPLOAD_CONCURRENCY=4",
 };
 #define FIXED_SETTINGS (sizeof fixed_settings / sizeof *fixed_settings)
@@ -111,7 +111,13 @@ static bool explain_exit(const struct rclone *rclone, int ending, struct status 
 
 /* ---- Starting */
 
-/* The user's own RCLONE_ variables are left out: one could make every write a dry run. */
+/* One of the user's RCLONE_ variables could make every write a dry run. AWS_CA_BUNDLE, which stops
+ * Debian 12's rclone from starting, is passed on as a setting. */
+static bool is_inherited(const char *variable)
+{
+    return strstr(variable, "RCLONE_") != variable && strstr(variable, "AWS_CA_BUNDLE=") != variable;
+}
+
 static const char **make_environment(const struct storage_config *config)
 {
     size_t count = 0;
@@ -124,7 +130,7 @@ static const char **make_environment(const struct storage_config *config)
     for (size_t i = 0; i < config->setting_count; i++)
         *next++ = config->settings[i].variable;
     for (size_t i = 0; i < count; i++)
-        if (strncmp(environ[i], "RCLONE_", strlen("RCLONE_")) != 0)
+        if (is_inherited(environ[i]))
             *next++ = environ[i];
     return variables;
 }
@@ -230,8 +236,9 @@ bool rclone_send(struct rclone *rclone, const void *data, size_t bytes, struct s
         if (count >= 0)
             done += (size_t)count;
         else if (errno != EAGAIN)
-            return (errno != EPIPE && errno != ECONNRESET ? true : rclone_wait(rclone, status)) &&
-                   explain(rclone, "rclone stopped taking its input", status);
+            return errno == EPIPE || errno == ECONNRESET
+                       ? rclone_wait(rclone, status) && explain(rclone, "rclone left early", status)
+                       : explain(rclone, strerror(errno), status);
     }
     return true;
 }

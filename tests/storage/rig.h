@@ -1,21 +1,10 @@
 /* An archive in a temporary folder, a sample state, and errands run to their end. */
 #pragma once
 
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#include <cmocka.h>
-
-/* cmocka's fail() and ours share a name. */
-#undef fail
-#undef fail_msg
-#define fail_msg(...) (print_error(__VA_ARGS__), print_error("\n"), _fail(__FILE__, __LINE__))
-
 #include "common/walk.h"
 #include "kernels/record.h"
 #include "storage/archive.h"
+#include "tests/check.h"
 
 #define KIND(name) WIRE__ERRAND__KIND__KIND_##name
 #define RIG_TEST(test) cmocka_unit_test_setup_teardown(test, rig_set_up, rig_tear_down)
@@ -86,9 +75,3 @@ char *file_read(const char *path);
 void file_replace(const char *path, const char *old, const char *new);
 void file_flip(const char *path, long offset); /* from the end, if negative */
 bool file_exists(const char *path);
-
-#define assert_contains(text, part)                     \
-    do {                                                \
-        if (!strstr(text, part))                        \
-            fail_msg("'%s' is not in: %s", part, text); \
-    } while (0)

@@ -1,0 +1,113 @@
+/* Errands against an object store. test_object_stores.py starts one, and passes an empty storage in
+ * it, with the default retention. */
+#include "tests/storage/rig.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+static const char *storage;
+
+static struct rig *open_bucket(void **state)
+{
+    rig_open(*state, storage);
+    return *state;
+}
+
+static void assert_no_children(void)
+{
+    assert_int_equal(waitpid(-1, NULL, WNOHANG), -1);
+    assert_int_equal(errno, ECHILD);
+}
+
+static void checkpoints_are_saved_read_and_pruned(void **state)
+{
+    struct rig *rig = open_bucket(state);
+    const char *job = "../a b/é%";
+    if (!archive_probe(rig->archive, &rig->status))
+        fail_msg("%s", rig->status.message);
+    assert_int_equal(rig_run(rig, KIND(OPEN), job, 0), CODE_NOT_FOUND);
+    sample_deal(&rig->sample, 1);
+    assert_int_equal(rig_save(rig, job), 1);
+    sample_make(&rig->sample, 1500000, 2);
+    assert_int_equal(rig_save(rig, job), 2);
+    sample_deal(&rig->sample, 3);
+    if (rig_read(rig, job, 2, 1) != CODE_OK)
+        fail_msg("%s", rig->status.message);
+    assert_int_equal(rig_run(rig, KIND(VERIFY), job, 0), CODE_OK);
+    assert_int_equal(rig->answer_count, 1);
+    assert_string_equal(rig_checkpoint(rig, 0)->damage, "");
+    assert_int_equal(rig_run(rig, KIND(RETIRE), job, 0), CODE_OK);
+    assert_string_equal(rig_list(rig, ""), "../a b/é%:2r");
+    assert_null(strstr(rig->log, "warning"));
+    assert_no_children();
+}
+
+/* Returns once rclone has taken most of `bytes`, which is less than the whole. */
+static struct link *write_some(struct rig *rig, const char *job, uint64_t elements, uint64_t bytes)
+{
+    struct walk walk;
+    sample_make(&rig->sample, elements, 1);
+    struct link *link = rig_start_write(rig, job, 1, 0, &walk);
+    for (uint64_t total = walk_bytes(walk); total - walk_bytes(walk) < bytes;)
+        rig_send_span(rig, link, &walk, walk_portion(&walk));
+    /* An upload that has begun is as far as one can see from here. */
+    do
+        rig_poll(rig);
+    while (!link->ended && (!link_has_room(link) || waitpid(-1, NULL, WNOHANG) != 0));
+    assert_false(link->ended);
+    return link;
+}
+
+/* An id is taken by any object in its folder. */
+static void assert_nothing_stored(struct rig *rig, const char *job)
+{
+    assert_int_equal(rig_run(rig, KIND(BEGIN), job, 0), CODE_OK);
+    assert_int_equal(rig_checkpoint(rig, 0)->id, 1);
+}
+
+static void a_cancelled_upload_leaves_nothing(void **state)
+{
+    struct rig *rig = open_bucket(state);
+    link_close(write_some(rig, "cancelled", 3000000, 24 << 20), NULL);
+    rig_settle(rig);
+    assert_no_children();
+    assert_nothing_stored(rig, "cancelled");
+}
+
+static void the_upload_of_a_killed_process_leaves_nothing(void **state)
+{
+    struct rig *rig = open_bucket(state);
+    assert_int_equal(prctl(PR_SET_CHILD_SUBREAPER, 1), 0); /* to wait for the orphaned rclone */
+    const uint64_t sizes[][2] = {{100, 100}, {100000, 500000}, {3000000, 24 << 20}};
+    for (size_t i = 0; i < 3; i++) {
+        if (fork() == 0) {
+            setenv("CMOCKA_TEST_ABORT", "1", 1);
+            write_some(rig, "killed", sizes[i][0], sizes[i][1]);
+            raise(SIGKILL);
+        }
+        int ended = 0;
+        while (wait(NULL) > 0)
+            ended++;
+        assert_int_equal(ended, 2);
+    }
+    assert_nothing_stored(rig, "killed");
+}
+
+int main(int count, char **arguments)
+{
+    if (count != 2)
+        return 2;
+    storage = arguments[1];
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(checkpoints_are_saved_read_and_pruned),
+        RIG_TEST(a_cancelled_upload_leaves_nothing),
+        RIG_TEST(the_upload_of_a_killed_process_leaves_nothing),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
