@@ -125,7 +125,7 @@ bool stored_read_manifest(const struct stored *stored, const struct store *store
     return ok;
 }
 
-static bool check_size(const struct stored *stored, const struct store *store, const char *name,
+bool stored_check_size(const struct stored *stored, const struct store *store, const char *name,
                        uint64_t bytes, struct status *status)
 {
     const struct item *file = stored_file(stored, name);
@@ -148,7 +148,7 @@ bool stored_read_extra(const struct stored *stored, const struct store *store,
     void *extra = message_allocate(manifest->memory, bytes);
     if (!extra)
         return fail_memory(status);
-    void *data = check_size(stored, store, EXTRA_FILE, bytes, status)
+    void *data = stored_check_size(stored, store, EXTRA_FILE, bytes, status)
                      ? store_get(store, path.text, bytes, status)
                      : NULL;
     if (!data)
@@ -163,8 +163,8 @@ bool stored_check_shards(const struct stored *stored, const struct store *store,
                          const struct manifest *manifest, struct status *status)
 {
     for (uint32_t shard = 0; shard < manifest->record->map->shards; shard++)
-        if (!check_size(stored, store, layout_shard_file(shard).text,
-                        manifest->receipts[shard]->bytes, status))
+        if (!stored_check_size(stored, store, layout_shard_file(shard).text,
+                               manifest->receipts[shard]->bytes, status))
             return false;
     return true;
 }

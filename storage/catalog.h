@@ -51,7 +51,9 @@ bool stored_read_manifest(const struct stored *stored, const struct store *store
 bool stored_read_extra(const struct stored *stored, const struct store *store,
                        struct manifest *manifest, struct status *status);
 
-/* Whether the listing has each shard's file, at the size that the manifest gives. */
+/* Whether the listing has a file, or each shard's, at the size that the manifest gives. */
+bool stored_check_size(const struct stored *stored, const struct store *store, const char *name,
+                       uint64_t bytes, struct status *status);
 bool stored_check_shards(const struct stored *stored, const struct store *store,
                          const struct manifest *manifest, struct status *status);
 

@@ -11,6 +11,8 @@
 #define ID_FORMAT "%08" PRIu64
 #define MARKER_PREFIX "retired-"
 #define SHARD_PREFIX "shard-"
+/* Bytes are escaped with '=', since things in front of object stores decode '%' once too often. */
+#define HASH_MARK "=="
 
 enum {
     HASH_DIGITS = 32,
@@ -33,14 +35,15 @@ struct label layout_job_folder(const char *job)
     char whole[ESCAPE_BYTES * MAX_JOB_NAME_BYTES + 1] = "";
     size_t cut = 0; /* the last edge of a character that leaves room for the hash */
     for (size_t i = 0; job[i]; i++) {
-        if ((job[i] & 0xc0) != 0x80 && strlen(whole) + 1 + HASH_DIGITS < sizeof folder.text)
+        if ((job[i] & 0xc0) != 0x80 &&
+            strlen(whole) + strlen(HASH_MARK) + HASH_DIGITS < sizeof folder.text)
             cut = strlen(whole);
-        text_append(whole, sizeof whole, is_plain(job, i) ? "%c" : "%%%02X", (unsigned char)job[i]);
+        text_append(whole, sizeof whole, is_plain(job, i) ? "%c" : "=%02X", (unsigned char)job[i]);
     }
     if (strlen(whole) >= sizeof folder.text) {
         XXH128_hash_t hash = XXH3_128bits(job, strlen(job));
-        text_format(whole + cut, sizeof whole - cut, "~%016" PRIx64 "%016" PRIx64, hash.high64,
-                    hash.low64);
+        text_format(whole + cut, sizeof whole - cut, HASH_MARK "%016" PRIx64 "%016" PRIx64,
+                    hash.high64, hash.low64);
     }
     text_format(folder.text, sizeof folder.text, "%s", whole);
     return folder;
@@ -51,9 +54,10 @@ bool layout_parse_job(const char *folder, struct label *job)
     *job = (struct label){""};
     if (strlen(folder) >= sizeof job->text)
         return false;
+    const char *mark = strstr(folder, HASH_MARK);
     const char *next = folder;
-    for (char *to = job->text; *next && *next != '~'; to++) {
-        bool escaped = *next == '%' && strspn(next + 1, "0123456789ABCDEF") >= 2;
+    for (char *to = job->text; *next && next != mark; to++) {
+        bool escaped = *next == '=' && strspn(next + 1, "0123456789ABCDEF") >= 2;
         *to = *next;
         if (escaped)
             *to = (char)strtol((char[]){next[1], next[2], '\0'}, NULL, 16);
@@ -61,9 +65,10 @@ bool layout_parse_job(const char *folder, struct label *job)
     }
     if (!job->text[0] || !text_is_utf8(job->text))
         return false;
-    if (*next == '~')
-        return strspn(next + 1, "0123456789abcdef") == HASH_DIGITS && !next[1 + HASH_DIGITS];
-    return strcmp(layout_job_folder(job->text).text, folder) == 0;
+    if (!mark)
+        return strcmp(layout_job_folder(job->text).text, folder) == 0;
+    const char *hash = mark + strlen(HASH_MARK);
+    return strspn(hash, "0123456789abcdef") == HASH_DIGITS && !hash[HASH_DIGITS];
 }
 
 struct path layout_checkpoint(const char *job_folder, uint64_t id)

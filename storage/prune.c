@@ -57,11 +57,12 @@ static void admit(struct survey *survey, const struct catalog *catalog, const st
                   const struct manifest *manifest)
 {
     struct status ignored;
-    const struct item *extra = stored_file(stored, EXTRA_FILE);
+    const struct store *store = &survey->errand->store;
     if (manifest->id != stored->id ||
         strcmp(layout_job_folder(manifest->record->job).text, catalog->folder.text) != 0 ||
-        (manifest->extra_bytes > 0 && (!extra || extra->bytes != manifest->extra_bytes)) ||
-        !stored_check_shards(stored, &survey->errand->store, manifest, &ignored))
+        (manifest->extra_bytes > 0 &&
+         !stored_check_size(stored, store, EXTRA_FILE, manifest->extra_bytes, &ignored)) ||
+        !stored_check_shards(stored, store, manifest, &ignored))
         return;
     struct summary *summary = &survey->summaries[survey->count++];
     *summary = summarise(manifest);

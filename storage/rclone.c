@@ -115,7 +115,8 @@ static bool explain_exit(const struct rclone *rclone, int ending, struct status 
  * Debian 12's rclone from starting, is passed on as a setting. */
 static bool is_inherited(const char *variable)
 {
-    return strstr(variable, "RCLONE_") != variable && strstr(variable, "AWS_CA_BUNDLE=") != variable;
+    return strstr(variable, "RCLONE_") != variable &&
+           strstr(variable, "AWS_CA_BUNDLE=") != variable;
 }
 
 static const char **make_environment(const struct storage_config *config)

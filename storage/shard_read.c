@@ -165,7 +165,7 @@ static bool reader_start(struct reader *reader, struct status *status)
         reader->sources[shard].header_bytes = reader->manifest->receipts[shard]->bytes;
     for (struct walk walk = reader->entries; !walk_is_over(&walk); entry_skip(&walk))
         reader->sources[walk.next.shard].header_bytes -= entry_bytes(&walk);
-    return stored_check_shards(reader->stored, reader->store, reader->manifest, status);
+    return true;
 }
 
 static void reader_free(struct reader *reader)
@@ -180,7 +180,10 @@ static void reader_free(struct reader *reader)
 
 static bool verify_shard(struct reader *reader, uint32_t shard, struct status *status)
 {
-    bool ok = check_header(reader, shard, status);
+    bool ok = stored_check_size(reader->stored, reader->store, layout_shard_file(shard).text,
+                                reader->manifest->receipts[shard]->bytes, status) &&
+              check_header(reader, shard, status);
+    drop_entry(reader);
     reader->entries = entries_of_shard(reader->manifest->record, shard);
     for (; ok && !walk_is_over(&reader->entries); next_entry(reader))
         ok = load_entry(reader, status);
@@ -188,22 +191,26 @@ static bool verify_shard(struct reader *reader, uint32_t shard, struct status *s
     return ok;
 }
 
+static bool verify_shards(struct reader *reader, struct status *status)
+{
+    const uint32_t shards = reader->manifest->record->map->shards;
+    uint32_t shard = 0;
+    bool ok = true;
+    while (ok && shard < shards)
+        ok = verify_shard(reader, shard++, status);
+    /* Whoever mends the first file needs to know of the rest. */
+    for (struct status other; shard < shards && status->code == CODE_DATA_LOSS; shard++)
+        if (!verify_shard(reader, shard, &other) && other.code == CODE_DATA_LOSS)
+            text_append(status->message, sizeof status->message, "; %s is damaged too",
+                        layout_shard_file(shard).text);
+    return ok;
+}
+
 bool shards_verify(const struct stored *stored, const struct store *store,
                    const struct manifest *manifest, struct status *status)
 {
     struct reader reader = {.store = store, .stored = stored, .manifest = manifest};
-    const uint32_t shards = manifest->record->map->shards;
-    uint32_t shard = 0;
-    bool ok = reader_start(&reader, status);
-    while (ok && shard < shards)
-        ok = verify_shard(&reader, shard++, status);
-    /* Whoever mends the first file needs to know of the rest. */
-    for (struct status other; shard < shards && status->code == CODE_DATA_LOSS; shard++) {
-        struct label name = layout_shard_file(shard);
-        if (!strstr(status->message, name.text) && !verify_shard(&reader, shard, &other) &&
-            other.code == CODE_DATA_LOSS)
-            text_append(status->message, sizeof status->message, "; %s is damaged too", name.text);
-    }
+    bool ok = reader_start(&reader, status) && verify_shards(&reader, status);
     reader_free(&reader);
     return ok;
 }
@@ -285,7 +292,8 @@ static bool send_spans(struct errand *errand, const struct stored *stored,
                     store_locate(&errand->store, stored->folder.text).text, status->message);
     struct walk wanted = entries_of_shard(errand->order->record, errand->order->shard);
     struct reader reader = {.store = &errand->store, .stored = stored, .manifest = manifest};
-    bool ok = reader_start(&reader, status);
+    bool ok = stored_check_shards(stored, &errand->store, manifest, status) &&
+              reader_start(&reader, status);
     while (ok && !walk_is_over(&wanted))
         ok = send_next(errand, &reader, &wanted, status);
     reader_free(&reader);

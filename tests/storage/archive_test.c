@@ -121,8 +121,8 @@ static void every_job_name_stays_inside_the_storage(void **state)
     for (int i = 0; i < 2 * 127; i++)
         text_append(longest[i % 2], sizeof longest[0], "é");
     text_append(longest[1], sizeof longest[1], "z");
-    const char *jobs[] = {"%2E",  "-x",  ".",   "..",  "../out",   "/tmp/out",
-                          "a\nb", "a b", "a/b", "a~b", longest[0], longest[1]};
+    const char *jobs[] = {"+=2E", "-x",  ".",   "..",   "../out",   "/tmp/out",
+                          "a\nb", "a b", "a/b", "a==b", longest[0], longest[1]};
     const size_t count = sizeof jobs / sizeof *jobs;
     sample_deal(&rig->sample, 1);
     for (size_t i = 0; i < count; i++) {

@@ -1,0 +1,257 @@
+/* Checkpoints that have been cut, altered or forged. Each test starts with two, and spoils the
+ * second. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include <jansson.h>
+#include <sys/stat.h>
+
+#include "common/text.h"
+#include "storage/manifest.h"
+#include "tests/storage/rig.h"
+
+#define NEWEST "storage/job/00000002/"
+#define MANIFEST NEWEST "manifest.json"
+#define SHARD NEWEST "shard-1.safetensors"
+#define DAMAGE_TEST(test) cmocka_unit_test_setup_teardown(test, save_two, rig_tear_down)
+
+static int save_two(void **state)
+{
+    static Wire__Progress progress = WIRE__PROGRESS__INIT;
+    static Wire__Metric metric = WIRE__METRIC__INIT;
+    static Wire__Metric *metrics[] = {&metric};
+    metric.name = "loss";
+    metric.value = 0.5;
+    progress.metrics = metrics;
+    progress.n_metrics = 1;
+    progress.extra = (ProtobufCBinaryData){5, (uint8_t *)"extra"};
+    rig_set_up(state);
+    struct rig *rig = *state;
+    rig->sample.record.progress = &progress;
+    rig_keep(rig, 0, 0, 2);
+    rig_save(rig, "job");
+    rig_save(rig, "job");
+    return 0;
+}
+
+static void assert_verify_names(struct rig *rig, const char *words)
+{
+    assert_int_equal(rig_run(rig, KIND(VERIFY), "job", 0), CODE_OK);
+    assert_string_equal(rig_checkpoint(rig, 0)->damage, "");
+    assert_contains(rig_checkpoint(rig, 1)->damage, words);
+}
+
+static void assert_shard_refused(struct rig *rig, const char *words)
+{
+    rig_read(rig, "job", 2, 1);
+    assert_status(&rig->status, CODE_DATA_LOSS, words);
+    assert_verify_names(rig, words);
+    assert_string_equal(rig_list(rig, "job"), "job:1 job:2");
+}
+
+static void assert_passed_over(struct rig *rig, const char *words)
+{
+    assert_int_equal(rig_run(rig, KIND(OPEN), "job", 0), CODE_OK);
+    assert_int_equal(rig->answer_count, 3);
+    assert_int_equal(rig_checkpoint(rig, 0)->id, 2);
+    assert_contains(rig_checkpoint(rig, 0)->damage, words);
+    assert_int_equal(rig_checkpoint(rig, 1)->id, 1);
+    rig_run(rig, KIND(OPEN), "job", 2);
+    assert_status(&rig->status, CODE_DATA_LOSS, words);
+    assert_verify_names(rig, words);
+}
+
+static void an_altered_element_is_never_handed_on(void **state)
+{
+    file_flip(SHARD, -1);
+    assert_shard_refused(*state, SHARD " is damaged: a part of 'counts'");
+    assert_int_equal(rig_read(*state, "job", 2, 0), CODE_OK);
+}
+
+static void an_altered_header_is_named(void **state)
+{
+    file_flip(SHARD, 60);
+    assert_shard_refused(*state, SHARD " is damaged: its header");
+}
+
+static void a_file_of_the_wrong_size_or_kind_is_named(void **state)
+{
+    assert_int_equal(truncate(SHARD, 1 << 20), 0);
+    assert_shard_refused(*state, SHARD " is damaged: it has 1048576 bytes");
+    assert_int_equal(truncate(SHARD, 100), 0);
+    assert_shard_refused(*state, SHARD " is truncated");
+    assert_int_equal(unlink(SHARD), 0);
+    assert_shard_refused(*state, SHARD " is missing");
+    assert_int_equal(mkfifo(SHARD, 0600), 0);
+    assert_shard_refused(*state, SHARD " is missing");
+}
+
+static void verifying_names_every_damaged_file(void **state)
+{
+    file_flip(NEWEST "shard-0.safetensors", -1);
+    assert_int_equal(unlink(SHARD), 0);
+    assert_verify_names(*state, "shard-0.safetensors is damaged");
+    assert_verify_names(*state, "shard-1.safetensors is damaged too");
+}
+
+static void steps_are_never_mixed(void **state)
+{
+    struct rig *rig = *state;
+    rig->sample.record.step++;
+    assert_int_equal(rig_write(rig, "job", 2, 1), CODE_OK);
+    assert_shard_refused(rig, SHARD " is damaged");
+}
+
+static void a_reader_touches_only_the_entries_that_it_needs(void **state)
+{
+    struct rig *rig = *state;
+    sample_make(&rig->sample, 1 << 20, 1);
+    rig_save(rig, "wide");
+    file_flip("storage/wide/00000001/shard-0.safetensors", 1 << 19);
+    sample_deal(&rig->sample, 4);
+    assert_int_equal(rig_read(rig, "wide", 1, 0), CODE_DATA_LOSS);
+    assert_int_equal(rig_read(rig, "wide", 1, 2), CODE_OK);
+}
+
+static void damaged_extra_bytes_are_passed_over(void **state)
+{
+    file_flip(NEWEST "extra.bin", 0);
+    assert_passed_over(*state, NEWEST "extra.bin is damaged");
+    assert_int_equal(unlink(NEWEST "extra.bin"), 0);
+    assert_passed_over(*state, NEWEST "extra.bin is missing");
+}
+
+static void a_damaged_manifest_is_passed_over(void **state)
+{
+    file_replace(MANIFEST, "\"step\": 10", "\"step\": 11");
+    assert_passed_over(*state, MANIFEST " is damaged: it does not match its own checksum");
+    assert_string_equal(rig_list(*state, ""), "job:1 job:2!");
+    assert_int_equal(truncate(MANIFEST, 500), 0);
+    assert_passed_over(*state, "is not JSON");
+    assert_int_equal(truncate(MANIFEST, 0), 0);
+    assert_passed_over(*state, "is not JSON");
+    assert_int_equal(truncate(MANIFEST, 1L << 40), 0);
+    assert_passed_over(*state, "is too large");
+    file_write(MANIFEST, "[]");
+    assert_passed_over(*state, "'format' is missing");
+}
+
+static void a_file_name_that_leads_out_is_refused(void **state)
+{
+    file_replace(MANIFEST, "shard-1.safetensors", "../00000001/shard-1.safetensors");
+    assert_passed_over(*state, "names the file '../00000001/shard-1.safetensors'");
+}
+
+static void a_newer_version_is_refused_and_not_passed_over(void **state)
+{
+    struct rig *rig = *state;
+    file_replace(MANIFEST, "\"version\": 1", "\"version\": 2");
+    rig_run(rig, KIND(OPEN), "job", 0);
+    assert_status(&rig->status, CODE_UNSUPPORTED, MANIFEST " has format version 2");
+    assert_int_equal(rig->answer_count, 0);
+    assert_int_equal(rig_read(rig, "job", 2, 0), CODE_UNSUPPORTED);
+    assert_string_equal(rig_list(rig, "job"), "job:1 job:2!");
+}
+
+static enum code parse(const char *text, size_t bytes)
+{
+    struct manifest manifest;
+    struct status status;
+    bool ok = manifest_parse(&manifest, text, bytes, &status);
+    manifest_free(&manifest);
+    return ok ? CODE_OK : status.code;
+}
+
+static void no_flipped_bit_in_a_manifest_goes_unseen(void **state)
+{
+    (void)state;
+    char *text = file_read(MANIFEST);
+    size_t bytes = strlen(text);
+    for (size_t i = 0; i < bytes; i++) {
+        if (text[i] == ' ')
+            continue;
+        char bit = (char)(1 << i % 5);
+        text[i] ^= bit;
+        assert_int_not_equal(parse(text, bytes), CODE_OK);
+        text[i] ^= bit;
+    }
+    free(text);
+}
+
+static void a_manifest_may_be_saved_again_by_an_editor(void **state)
+{
+    json_t *json = json_load_file(MANIFEST, 0, NULL);
+    assert_int_equal(json_dump_file(json, MANIFEST, JSON_SORT_KEYS | JSON_ENSURE_ASCII), 0);
+    json_decref(json);
+    file_replace(MANIFEST, "{", "\xef\xbb\xbf{\r\n");
+    assert_int_equal(rig_read(*state, "job", 2, 0), CODE_OK);
+}
+
+/* As a faulty writer might leave it: wrong, but with a checksum that agrees. */
+static enum code parse_sealed(json_t *root)
+{
+    uint64_t checksum;
+    struct status status;
+    assert_true(manifest_checksum(root, &checksum, &status));
+    json_object_set_new(root, "checksum", json_sprintf("%016llx", (unsigned long long)checksum));
+    char *text = json_dumps(root, 0);
+    json_object_del(root, "checksum");
+    enum code code = parse(text, strlen(text));
+    free(text);
+    return code;
+}
+
+static void spoil_each_value(json_t *root, json_t *node, const json_t *spoilers, size_t *refused)
+{
+    if (json_array_size(node) > 0)
+        spoil_each_value(root, json_array_get(node, json_array_size(node) - 1), spoilers, refused);
+    for (void *item = json_object_iter(node); item; item = json_object_iter_next(node, item)) {
+        json_t *value = json_incref(json_object_iter_value(item));
+        for (size_t i = 0; i < json_array_size(spoilers); i++) {
+            json_object_iter_set(node, item, json_array_get(spoilers, i));
+            enum code code = parse_sealed(root);
+            assert_true(code == CODE_OK || code == CODE_DATA_LOSS || code == CODE_UNSUPPORTED);
+            *refused += code != CODE_OK;
+        }
+        json_object_iter_set_new(node, item, value);
+        spoil_each_value(root, value, spoilers, refused);
+    }
+}
+
+static void a_sealed_manifest_is_still_checked(void **state)
+{
+    (void)state;
+    json_t *root = json_load_file(MANIFEST, 0, NULL);
+    json_t *spoilers =
+        json_loads("[null, -1, 0, \"18446744073709551615\", \"../x\", [], [{}]]", 0, NULL);
+    json_object_del(root, "checksum");
+    assert_int_equal(parse_sealed(root), CODE_OK);
+    size_t refused = 0;
+    spoil_each_value(root, root, spoilers, &refused);
+    assert_in_range(refused, 200, 400);
+    json_array_remove(
+        json_object_get(json_array_get(json_object_get(root, "shards"), 0), "entry_checksums"), 0);
+    assert_int_equal(parse_sealed(root), CODE_DATA_LOSS);
+    json_decref(spoilers);
+    json_decref(root);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        DAMAGE_TEST(an_altered_element_is_never_handed_on),
+        DAMAGE_TEST(an_altered_header_is_named),
+        DAMAGE_TEST(a_file_of_the_wrong_size_or_kind_is_named),
+        DAMAGE_TEST(verifying_names_every_damaged_file),
+        DAMAGE_TEST(steps_are_never_mixed),
+        DAMAGE_TEST(a_reader_touches_only_the_entries_that_it_needs),
+        DAMAGE_TEST(damaged_extra_bytes_are_passed_over),
+        DAMAGE_TEST(a_damaged_manifest_is_passed_over),
+        DAMAGE_TEST(a_file_name_that_leads_out_is_refused),
+        DAMAGE_TEST(a_newer_version_is_refused_and_not_passed_over),
+        DAMAGE_TEST(no_flipped_bit_in_a_manifest_goes_unseen),
+        DAMAGE_TEST(a_manifest_may_be_saved_again_by_an_editor),
+        DAMAGE_TEST(a_sealed_manifest_is_still_checked),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
