@@ -153,6 +153,16 @@ stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_ar
     return run(trainer, began, &result, status);
 }
 
+stepwell_code stepwell_sit_out(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                               stepwell_status *status)
+{
+    struct status result;
+    struct arrays ours;
+    bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
+                 trainer_sit_out(core_of(trainer), &ours, system_now_ms(), &result);
+    return run(trainer, began, &result, status);
+}
+
 stepwell_code stepwell_discard(stepwell_trainer *trainer, stepwell_status *status)
 {
     struct status result;
@@ -212,6 +222,7 @@ stepwell_code stepwell_get_report(stepwell_trainer *trainer, stepwell_report *re
         ours.rank_count = outcome->rank_count;
         ours.applied = outcome->applied;
         ours.declined = outcome->declined;
+        ours.all_out = outcome->all_out;
     }
     memcpy(report, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
     return answer(STEPWELL_OK, "", status);

@@ -205,7 +205,8 @@ static void mind_lease(struct driver *driver)
         lease_stop(driver->lease);
         driver->lease = NULL;
     } else if (!driver->lease && trainer_lease(driver->trainer, &member, &period_ms)) {
-        driver->lease = lease_start(driver->address, member, period_ms, &status);
+        driver->lease =
+            lease_start(driver->address, driver->config->job, member, period_ms, &status);
         if (!driver->lease)
             trainer_leave(driver->trainer, &status);
     }

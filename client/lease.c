@@ -9,13 +9,17 @@
 
 #include "common/frame.h"
 #include "common/methods.h"
+#include "common/system.h"
 
 enum {
-    CONNECTING_MS = 10
+    CONNECTING_MS = 10,
+    /* A lead takes a trainer for dead soon after its connections close, unless it calls again. */
+    WATCH_MS = 50,
 };
 
 struct lease {
     const char *address;
+    const char *job;
     uint64_t member;
     uint64_t period_ms;
     struct rpc *rpc;
@@ -41,15 +45,21 @@ static void *renew(void *context)
     struct link *link = NULL;
     Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
     heartbeat.member = lease->member;
+    heartbeat.job = lease->job;
+    uint64_t beat_ms = 0;
     do {
+        rpc_wait(lease->rpc, 0);
         if (!link || link->ended) {
             link_close(link, NULL);
             link = rpc_dial(lease->rpc, lease->address, &METHOD_CONTROL, true);
+            beat_ms = 0;
         }
-        if (link && link->backlog_bytes == 0)
+        if (link && link->backlog_bytes == 0 && system_now_ms() >= beat_ms) {
+            beat_ms = system_now_ms() + lease->period_ms;
             frame_send(link, (struct stamp){0}, &heartbeat.base, NULL);
-        rpc_wait(lease->rpc, 0);
-    } while (rest(lease, link && link->backlog_bytes > 0 ? CONNECTING_MS : lease->period_ms));
+            rpc_wait(lease->rpc, 0);
+        }
+    } while (rest(lease, link && link->backlog_bytes > 0 ? CONNECTING_MS : WATCH_MS));
     link_close(link, NULL);
     return NULL;
 }
@@ -73,7 +83,7 @@ static void destroy(struct lease *lease)
     free(lease);
 }
 
-struct lease *lease_start(const char *address, uint64_t member, uint64_t period_ms,
+struct lease *lease_start(const char *address, const char *job, uint64_t member, uint64_t period_ms,
                           struct status *status)
 {
     struct lease *lease = malloc(sizeof *lease);
@@ -81,7 +91,7 @@ struct lease *lease_start(const char *address, uint64_t member, uint64_t period_
         status_set_memory(status);
         return NULL;
     }
-    *lease = (struct lease){address, member, period_ms, .rpc = rpc_open(status)};
+    *lease = (struct lease){address, job, member, period_ms, .rpc = rpc_open(status)};
     sem_init(&lease->stop, 0, 0);
     if (lease->rpc && start_thread(lease, status))
         return lease;

@@ -8,8 +8,8 @@
 
 struct lease;
 
-/* `address` is the lead's, and must outlive the lease. */
-struct lease *lease_start(const char *address, uint64_t member, uint64_t period_ms,
+/* `address` is the lead's. It and `job` must outlive the lease. */
+struct lease *lease_start(const char *address, const char *job, uint64_t member, uint64_t period_ms,
                           struct status *status);
 
 /* NULL is allowed. */

@@ -26,6 +26,8 @@
 enum {
     START_TIMEOUT_MS = 60000,
     STOP_TIMEOUT_MS = 10000,
+    /* Shards that have checkpoint storage save their jobs first. */
+    SAVING_TIMEOUT_MS = 1800000,
     /* A library may not catch SIGCHLD, so it looks for a child's exit this often. */
     REAP_INTERVAL_MS = 2,
     FLAG_BYTES = 32,
@@ -313,7 +315,9 @@ static bool end_children(struct launch *launch, int signal_number)
     for (uint32_t shard = launch->shards; shard-- > 0;)
         if (!reap(&launch->children[shard], 0))
             kill(launch->children[shard].pid, signal_number);
-    uint64_t deadline_ms = system_now_ms() + STOP_TIMEOUT_MS;
+    const char *storage = getenv("STEPWELL_CHECKPOINT_STORAGE");
+    bool saving = signal_number == SIGTERM && storage && *storage;
+    uint64_t deadline_ms = system_now_ms() + (saving ? SAVING_TIMEOUT_MS : STOP_TIMEOUT_MS);
     bool ended = true;
     for (uint32_t shard = 0; shard < launch->shards; shard++)
         ended &= reap(&launch->children[shard], deadline_ms);

@@ -18,12 +18,15 @@ struct events {
     int owner_pid;
     struct shard *shard;
     const char *stop;
+    bool insists;
 };
 
 static void on_signal(evutil_socket_t number, short what, void *context)
 {
     (void)what;
-    ((struct events *)context)->stop = number == SIGINT ? "SIGINT" : "SIGTERM";
+    struct events *events = context;
+    events->insists = events->stop && number == SIGINT;
+    events->stop = number == SIGINT ? "SIGINT" : "SIGTERM";
 }
 
 static void on_regions(evutil_socket_t listener, short what, void *context)
@@ -95,4 +98,9 @@ const char *events_poll(struct events *events, struct shard *shard)
     if (events->owner_pid && getppid() != events->owner_pid)
         return "the end of its owner";
     return events->stop;
+}
+
+bool events_insist(const struct events *events)
+{
+    return events->insists;
 }

@@ -15,5 +15,8 @@ void events_close(struct events *events);
 /* The name of the socket that takes regions. */
 const char *events_socket(const struct events *events);
 
+/* Whether a SIGINT has come after it was told to stop. */
+bool events_insist(const struct events *events);
+
 /* Handles whatever has happened, without waiting. Returns why the server should stop, or NULL. */
 const char *events_poll(struct events *events, struct shard *shard);

@@ -15,7 +15,9 @@ enum {
     IDLE_MS = 20,
     STORING_MS = 1,
     EVENTS_MS = 5,
-    REDIAL_MS = 2000,
+    /* It calls the lead again at once, but no more often than this. */
+    REDIAL_MS = 100,
+    REFUSED_REDIAL_MS = 2000,
 };
 
 #define ROUTES (LEAD_METHODS + 1 + INTROSPECTION_ROUTES)
@@ -36,8 +38,9 @@ struct server {
     struct rpc *rpc;
     struct introspection *introspection;
     struct shard *shard;
-    struct lead *lead;  /* on shard 0 only */
-    uint64_t redial_ms; /* when to call the lead again; 0 while it is being followed */
+    struct lead *lead;   /* on shard 0 only */
+    uint64_t dialled_ms; /* when it last called the lead */
+    bool stopping;
     struct lead_door doors[LEAD_METHODS];
     struct rpc_route routes[ROUTES];
 };
@@ -94,7 +97,7 @@ static bool follow(struct server *server, struct status *status)
     if (!near)
         return fail_memory(status);
     shard_follow(server->shard, near);
-    server->redial_ms = 0;
+    server->dialled_ms = system_now_ms();
     return true;
 }
 
@@ -136,6 +139,7 @@ static bool start_cores(struct server *server, struct status *status)
         server->lead = lead_new(&(struct lead_setup){
             .shards = settings->shards,
             .lease_ms = settings->lease_ms,
+            .final = settings->owner_pid != 0,
             .log = *server->log,
             .entropy = entropy,
             .dialler = {dial_shard, server},
@@ -163,8 +167,12 @@ static bool open_device(struct server *server, struct status *status)
 /* Better to learn now than at the first save that nothing can be written. */
 static bool open_archive(struct server *server, struct status *status)
 {
-    if (!server->settings->checkpoint_storage)
+    if (!server->settings->checkpoint_storage) {
+        log_line(
+            server->log, server->settings->owner_pid ? LOG_INFO : LOG_WARNING,
+            "there is no --checkpoint-storage, so a restart of any shard loses every job's state");
         return true;
+    }
     server->archive = archive_open(server->settings->checkpoint_storage, *server->log, status);
     if (!server->archive || !archive_probe(server->archive, status))
         return false;
@@ -197,12 +205,30 @@ static bool keep_following(struct server *server, uint64_t now_ms, struct status
     const char *lead = server->lead ? server->address : server->settings->lead;
     if (lost->code == CODE_INVALID)
         return fail(status, lost->code, "cannot follow the lead at %s: %s", lead, lost->message);
-    if (server->redial_ms == 0) {
-        log_line(server->log, LOG_WARNING, "lost the lead at %s (%s); calling it again", lead,
-                 lost->message);
-        server->redial_ms = now_ms + REDIAL_MS;
+    if (now_ms < server->dialled_ms + (lost->code == CODE_EXISTS ? REFUSED_REDIAL_MS : REDIAL_MS))
+        return true;
+    log_line(server->log, server->stopping ? LOG_INFO : LOG_WARNING,
+             "lost the lead at %s (%s); calling it again", lead, lost->message);
+    return follow(server, status);
+}
+
+/* False once it is time to stop, with CODE_OK if all is well. */
+static bool mind_events(struct server *server, uint64_t now_ms, struct status *status)
+{
+    const char *reason = events_poll(server->events, server->shard);
+    if (reason && !server->stopping) {
+        log_line(server->log, LOG_INFO, "stopping on %s%s", reason,
+                 server->archive ? ", once the jobs are saved" : "");
+        server->stopping = true;
+        shard_retire(server->shard, now_ms);
     }
-    return now_ms < server->redial_ms || follow(server, status);
+    if (events_insist(server->events))
+        return fail(status, CODE_CANCELLED,
+                    "interrupted again, so it stops before the jobs are saved");
+    if (!shard_retired(server->shard))
+        return keep_following(server, now_ms, status);
+    *status = *shard_retired(server->shard);
+    return false;
 }
 
 static bool serve(struct server *server, struct status *status)
@@ -211,20 +237,15 @@ static bool serve(struct server *server, struct status *status)
         uint64_t now_ms = system_now_ms();
         if (now_ms >= events_ms) {
             events_ms = now_ms + EVENTS_MS;
-            const char *reason = events_poll(server->events, server->shard);
-            if (reason) {
-                log_line(server->log, LOG_INFO, "stopping on %s", reason);
-                return true;
-            }
-            if (!keep_following(server, now_ms, status))
-                return false;
+            if (!mind_events(server, now_ms, status))
+                return status->code == CODE_OK;
         }
         bool active = server->lead && lead_poll(server->lead, now_ms);
         active |= shard_poll(server->shard, now_ms);
         active |= introspection_poll(server->introspection);
         active |= server->archive && archive_poll(server->archive);
         bool storing = server->archive && archive_is_busy(server->archive);
-        rpc_wait(server->rpc, active ? 0 : storing ? STORING_MS : IDLE_MS);
+        rpc_wait(server->rpc, active ? 0 : storing || server->stopping ? STORING_MS : IDLE_MS);
     }
 }
 

@@ -77,11 +77,11 @@ static void begin(struct trainer *trainer, Wire__Goal goal, const struct arrays 
     if (goal == WIRE__GOAL__GOAL_MEASURE || goal == WIRE__GOAL__GOAL_STEP)
         memcpy(trainer->depot.gradients, arrays->gradients, bytes);
     trainer->depot.stream = arrays->stream;
-    trainer->phase = PHASE_MUSTERING;
+    trainer->phase = trainer->control.roster ? PHASE_MUSTERING : PHASE_JOINING;
     trainer->goal = goal;
     trainer->joining = false;
     trainer->deadline = deadline_begin(now_ms, trainer->setup.timeout_ms);
-    trainer->outcome.declined = false;
+    trainer->outcome.declined = trainer->outcome.all_out = false;
     trainer->outcome.refusal.code = CODE_OK;
     trainer->control.waiting_for[0] = '\0';
 }
@@ -117,7 +117,7 @@ bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t
 void trainer_discard(struct trainer *trainer)
 {
     trainer->clip_count = 0;
-    if (has_pushed(trainer) && !trainer->discarded) {
+    if (trainer->control.roster && has_pushed(trainer) && !trainer->discarded) {
         trainer->discarded = true;
         frame_send(trainer->control.link, trainer->pushed,
                    &((Wire__Discard)WIRE__DISCARD__INIT).base, NULL);
@@ -131,6 +131,16 @@ bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64
         return false;
     trainer_discard(trainer);
     begin(trainer, WIRE__GOAL__GOAL_ASSIGN, arrays, now_ms);
+    return true;
+}
+
+bool trainer_sit_out(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
+                     struct status *status)
+{
+    if (!check_weights(trainer, arrays, status))
+        return false;
+    trainer_discard(trainer);
+    begin(trainer, WIRE__GOAL__GOAL_SIT_OUT, arrays, now_ms);
     return true;
 }
 
@@ -190,6 +200,7 @@ struct trainer *trainer_join(const struct trainer_setup *setup, const struct arr
         return NULL;
     }
     begin(trainer, WIRE__GOAL__GOAL_ASSIGN, arrays, now_ms);
+    trainer->joining = true;
     joining_begin(trainer);
     return trainer;
 }

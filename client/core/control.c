@@ -22,6 +22,7 @@ static void hear_heartbeat(struct control *control, const Wire__Heartbeat *heart
     text_escape(control->waiting_for, sizeof control->waiting_for, heartbeat->waiting_for);
     text_escape(control->activity, sizeof control->activity, heartbeat->activity);
     control->member = heartbeat->member;
+    control->final = heartbeat->final;
     control_quicken(control, heartbeat->lease_ms / BEATS_PER_LEASE);
 }
 
@@ -61,6 +62,7 @@ bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct
     if (!frame)
         return true;
     control->heard_ms = now_ms;
+    control->lost[0] = '\0';
     if (frame->body_case == WIRE__FRAME__BODY_OPEN) {
         *active = true;
         return hear_open(control, frame, status);
@@ -76,7 +78,10 @@ bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct
 void control_explain(const struct control *control, uint64_t now_ms, char *text, size_t size)
 {
     uint64_t silence_ms = now_ms - control->heard_ms;
-    if (!control->heard_ms)
+    if (*control->lost)
+        text_format(text, size, "the lead at %s, which was lost (%s)", control->address,
+                    control->lost);
+    else if (!control->heard_ms)
         text_format(text, size, "the lead at %s, which cannot be reached", control->address);
     else if (silence_ms > SILENT_BEATS * control->period_ms || !*control->waiting_for)
         text_format(text, size, "the lead at %s, last heard from %.1f s ago", control->address,

@@ -12,6 +12,9 @@ struct control {
     uint64_t period_ms; /* between heartbeats */
 
     uint64_t member; /* its id, from the lead's first answer */
+    bool final;      /* as in Heartbeat */
+    uint64_t dialled_ms;
+    char lost[256]; /* why its last call ended, until the lead answers this one */
     uint64_t beat_ms;
     uint64_t heard_ms; /* 0 until the lead has answered */
     char waiting_for[256];
@@ -31,7 +34,8 @@ static inline const Wire__Open *control_members(const struct control *control)
 void control_quicken(struct control *control, uint64_t period_ms);
 
 /* Deals with heartbeats and Opens, and sets `*active` if there were any. Any other frame is left
- * waiting in the link. Fails once the link has ended. */
+ * waiting in the link. Fails once the link has ended, with CODE_UNAVAILABLE if calling again may
+ * help. */
 bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct status *status);
 
 /* Says whom a call is waiting for, as far as the lead has told. */

@@ -7,29 +7,35 @@
 #include "common/address.h"
 #include "common/bits.h"
 #include "common/methods.h"
+#include "common/text.h"
 
 enum {
-    MAX_HEARTBEAT_PERIOD_MS = 1000
+    MAX_HEARTBEAT_PERIOD_MS = 1000,
+    /* It calls the lead again at once, but no more often than this. */
+    REDIAL_MS = 100,
 };
 
 void joining_begin(struct trainer *trainer)
 {
     const struct trainer_setup *setup = &trainer->setup;
     const struct model *model = model_of(trainer);
+    uint8_t trained[MAX_TENSORS / 8] = {0};
     for (size_t i = 0; i < model->count; i++)
         if (is_trained(trainer, i))
-            bits_add(trainer->present, i);
+            bits_add(trained, i);
     Wire__Join join = WIRE__JOIN__INIT;
     join.protocol = PROTOCOL_VERSION;
     join.job = setup->job;
     join.rank = setup->rank;
     join.world_size = setup->world_size;
     join.resume = setup->resume;
+    join.member = trainer->control.member;
+    join.returning = !trainer->joining;
     join.process = setup->process;
     join.rule = setup->recipe->rule->name;
     join.tensors = model->tensors;
     join.n_tensors = model->count;
-    join.trained = (ProtobufCBinaryData){bits_bytes(model->count), trainer->present};
+    join.trained = (ProtobufCBinaryData){bits_bytes(model->count), trained};
     join.gradient_dtype = (Wire__Dtype)setup->dtypes.gradient;
     join.weight_dtype = (Wire__Dtype)setup->dtypes.weight;
     join.min_trainers = setup->min_trainers;
@@ -38,8 +44,34 @@ void joining_begin(struct trainer *trainer)
     join.place = setup->collective ? setup->place : "";
     join.nccl_reason = setup->nccl_reason ? setup->nccl_reason : "";
     frame_send(trainer->control.link, (struct stamp){0}, &join.base, NULL);
-    trainer->phase = PHASE_JOINING;
-    trainer->joining = true;
+}
+
+bool joining_call_again(struct trainer *trainer, uint64_t now_ms, struct status *status)
+{
+    const struct trainer_setup *setup = &trainer->setup;
+    struct control *control = &trainer->control;
+    if (control->roster)
+        log_line(&setup->log, LOG_WARNING, "rank %u lost the lead at %s (%s), and waits to go on",
+                 setup->rank, setup->address, control->link->status.message);
+    text_escape(control->lost, sizeof control->lost, control->link->status.message);
+    message_free(control->roster);
+    control->roster = NULL;
+    joining_detach(trainer, true);
+    if (trainer->phase >= PHASE_COLLECTING)
+        trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
+    if (trainer->phase != PHASE_IDLE)
+        trainer->phase = PHASE_JOINING;
+    if (now_ms - control->dialled_ms < REDIAL_MS)
+        return true;
+    struct link *link = dialler_call(&setup->dialler, setup->address, &METHOD_CONTROL);
+    if (!link)
+        return fail_memory(status);
+    link_close(control->link, NULL);
+    control->link = link;
+    control->dialled_ms = now_ms;
+    control->beat_ms = 0;
+    joining_begin(trainer);
+    return true;
 }
 
 bool joining_equip(struct trainer *trainer, struct status *status)
@@ -112,6 +144,7 @@ void joining_detach(struct trainer *trainer, bool keep_regions)
     trainer->routes = NULL;
     depot->shares = NULL;
     trainer->route_lost_ms = 0;
+    trainer->reseating = false;
     for (size_t i = 0; !keep_regions && i < 2; i++) {
         region_free(depot->regions[i]);
         depot->regions[i] = NULL;
@@ -159,7 +192,9 @@ static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct s
         return true;
     if (!known && !stamp_equal(outcome_stamp(last), trainer->pushed)) {
         fall_behind(trainer, frame->step);
-    } else if (!known && trainer->goal == WIRE__GOAL__GOAL_STEP) {
+    } else if (!known && is_sitting_out(trainer) && frame->step != outcome->step_count + 1) {
+        outcome->all_out = last->n_ranks == 0;
+    } else if (!known && (trainer->goal == WIRE__GOAL__GOAL_STEP || is_sitting_out(trainer))) {
         for (outcome->rank_count = 0; outcome->rank_count < last->n_ranks; outcome->rank_count++)
             outcome->ranks[outcome->rank_count] = last->ranks[outcome->rank_count];
         ok = stepping_record(trainer, last->skipped ? "a gradient was not finite" : NULL, status);
@@ -185,6 +220,8 @@ bool joining_hear_welcome(struct trainer *trainer, struct status *status)
     trainer->control.roster = NULL;
     trainer->pushed = (struct stamp){0};
     trainer->phase = PHASE_ATTACHING;
+    if (trainer_fresh_progress(trainer))
+        frame_send(trainer->control.link, frame_stamp(frame), trainer->progress->body, NULL);
 
     uint32_t shards = welcome->map->shards;
     if (!addresses_resolve(trainer->addresses, welcome->addresses, shards, trainer->setup.address,

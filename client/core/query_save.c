@@ -4,34 +4,68 @@
 #include "common/text.h"
 #include "stepwell/v1/state.pb-c.h"
 
-struct save {
-    struct query query;
-    struct link *link;
+enum {
+    PAUSE_MS = 1000
 };
 
+struct save {
+    struct query query;
+    struct message *request;
+    struct link *link; /* NULL between tries */
+    uint64_t resume_ms;
+    char lost[256];
+};
+
+static bool ask(struct save *save)
+{
+    const struct query_setup *setup = &save->query.setup;
+    save->link = dialler_call(&setup->dialler, setup->address, &METHOD_SAVE_CHECKPOINT);
+    if (!save->link)
+        return fail_memory(&save->query.failure);
+    link_send(save->link, save->request->body, NULL);
+    return true;
+}
+
+/* A lead or a shard that is lost may come back, so the call is made again. */
 static bool poll_save(struct query *query, uint64_t now_ms, bool *active)
 {
-    (void)now_ms;
-    struct link *link = ((struct save *)query)->link;
-    const Wire__Checkpoint *checkpoint = link_peek(link);
-    if (!checkpoint)
-        return !link_drained(link) || link_fail(link, &query->failure);
-    query->answer = checkpoint->id;
-    log_line(&query->setup.log, LOG_INFO, "saved a checkpoint in %s", checkpoint->location);
-    *active = true;
-    return false;
+    struct save *save = (struct save *)query;
+    if (!save->link)
+        return now_ms < save->resume_ms || ask(save);
+    const Wire__Checkpoint *checkpoint = link_peek(save->link);
+    if (checkpoint) {
+        query->answer = checkpoint->id;
+        log_line(&query->setup.log, LOG_INFO, "saved a checkpoint in %s", checkpoint->location);
+        *active = true;
+        return false;
+    }
+    if (!link_drained(save->link))
+        return true;
+    if (save->link->status.code != CODE_UNAVAILABLE)
+        return link_fail(save->link, &query->failure);
+    text_escape(save->lost, sizeof save->lost, save->link->status.message);
+    log_line(&query->setup.log, LOG_WARNING, "job '%s' will be saved again: %s", query->setup.job,
+             save->lost);
+    link_close(save->link, NULL);
+    save->link = NULL;
+    save->resume_ms = now_ms + PAUSE_MS;
+    return true;
 }
 
 static void explain_save(const struct query *query, char *text, size_t size)
 {
+    const struct save *save = (const struct save *)query;
     text_format(text, size, "the lead at %s", query->setup.address);
     if (*query->setup.activity)
         text_append(text, size, ", which is %s", query->setup.activity);
+    if (*save->lost)
+        text_append(text, size, " (the last try failed: %s)", save->lost);
 }
 
 static void clear_save(struct query *query)
 {
     link_close(((struct save *)query)->link, NULL);
+    message_free(((struct save *)query)->request);
 }
 
 struct query *query_save(const struct query_setup *setup, const Wire__Progress *progress,
@@ -41,15 +75,13 @@ struct query *query_save(const struct query_setup *setup, const Wire__Progress *
     struct save *save = query_new(&kind, sizeof *save, setup, now_ms, status);
     if (!save)
         return NULL;
-    save->link = dialler_call(&setup->dialler, setup->address, &METHOD_SAVE_CHECKPOINT);
-    if (!save->link) {
-        status_set_memory(status);
-        query_free(&save->query);
-        return NULL;
-    }
     Wire__SaveCheckpointRequest request = WIRE__SAVE_CHECKPOINT_REQUEST__INIT;
     request.job = setup->job;
     request.progress = (Wire__Progress *)progress;
-    link_send(save->link, &request.base, NULL);
-    return &save->query;
+    save->request = message_clone(&request.base);
+    if (save->request)
+        return &save->query;
+    status_set_memory(status);
+    query_free(&save->query);
+    return NULL;
 }

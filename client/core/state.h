@@ -40,6 +40,7 @@ struct trainer {
     struct route *routes;
     uint32_t route_count;
     uint64_t route_lost_ms;
+    bool reseating; /* it has asked for another Welcome */
     struct team *team;
     uint64_t team_id; /* that it has tried to form; `team` is NULL if that failed at once */
 
@@ -83,11 +84,19 @@ static inline bool has_pushed(const struct trainer *trainer)
     return stamp_compare(trainer->pushed, trainer->control.open) == 0;
 }
 
+static inline bool is_sitting_out(const struct trainer *trainer)
+{
+    return trainer->goal == WIRE__GOAL__GOAL_SIT_OUT;
+}
+
 /* ---- joining.c */
 
 /* Calls the lead. On failure the trainer still needs freeing. */
 bool joining_equip(struct trainer *trainer, struct status *status);
 void joining_begin(struct trainer *trainer);
+
+/* After its call to the lead has ended, as a network or a restart may make it. */
+bool joining_call_again(struct trainer *trainer, uint64_t now_ms, struct status *status);
 bool joining_hear_welcome(struct trainer *trainer, struct status *status);
 
 /* Lets go of the team and the routes and, unless they are to be used again, the regions. */

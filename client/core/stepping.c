@@ -18,6 +18,15 @@ static const Wire__Member *own_entry(const struct trainer *trainer)
     return open->members[i];
 }
 
+static const Wire__Member *lowest_entry(const struct trainer *trainer)
+{
+    const Wire__Open *open = control_members(&trainer->control);
+    size_t i = 0;
+    while (i + 1 < open->n_members && open->members[i]->sitting_out)
+        i++;
+    return open->members[i];
+}
+
 static bool is_team_current(const struct trainer *trainer)
 {
     return trainer->team_id == own_entry(trainer)->team;
@@ -118,13 +127,13 @@ static void begin_attempt(struct trainer *trainer)
 {
     const struct model *model = model_of(trainer);
     const struct depot *depot = &trainer->depot;
-    bool lowest = control_members(&trainer->control)->members[0] == own_entry(trainer);
+    bool lowest = lowest_entry(trainer) == own_entry(trainer);
     bool assign = trainer->goal == WIRE__GOAL__GOAL_ASSIGN;
     trainer->pushed = trainer->control.open;
     trainer->discarded = false;
     memset(trainer->present, 0, bits_bytes(model->count));
     bool load = trainer->goal == WIRE__GOAL__GOAL_LOAD;
-    for (size_t i = 0; !load && i < model->count; i++) {
+    for (size_t i = 0; !load && !is_sitting_out(trainer) && i < model->count; i++) {
         bool assigned = assign || model->tensors[i]->buffer;
         if (assigned ? lowest && depot->weights[i] : has_gradient(trainer, depot->gradients, i))
             bits_add(trainer->present, i);
@@ -132,7 +141,7 @@ static void begin_attempt(struct trainer *trainer)
     ask(trainer);
     if (load)
         trainer->phase = PHASE_PUSHING;
-    else if (trainer->team && !assign && model->parameters > 0)
+    else if (trainer->team && !assign && !is_sitting_out(trainer) && model->parameters > 0)
         trainer->phase = PHASE_PLANNING;
     else
         push(trainer, trainer->present, NULL);
@@ -217,7 +226,7 @@ static void trim_region(const struct trainer *trainer)
 
 static void finish_collecting(struct trainer *trainer)
 {
-    if (trainer->goal != WIRE__GOAL__GOAL_STEP)
+    if (trainer->goal != WIRE__GOAL__GOAL_STEP && !is_sitting_out(trainer))
         trim_region(trainer);
     trainer->phase = trainer->depot.team ? PHASE_SPREADING : PHASE_IDLE;
     if (trainer->depot.team)
@@ -245,8 +254,10 @@ static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
 {
     struct outcome *outcome = &trainer->outcome;
     const Wire__Open *open = control_members(&trainer->control);
-    for (outcome->rank_count = 0; outcome->rank_count < open->n_members; outcome->rank_count++)
-        outcome->ranks[outcome->rank_count] = open->members[outcome->rank_count]->rank;
+    outcome->rank_count = 0;
+    for (size_t i = 0; i < open->n_members; i++)
+        if (!open->members[i]->sitting_out)
+            outcome->ranks[outcome->rank_count++] = open->members[i]->rank;
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
         return stepping_record(trainer, NULL, status);
     char cause[256];
@@ -274,35 +285,49 @@ static void hear_declined(struct trainer *trainer, const Wire__Error *error)
     trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
 }
 
-static bool hear_decision(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+static bool hear_outcome(struct trainer *trainer, const Wire__Decision *decision,
+                         struct status *status)
 {
-    const Wire__Decision *decision = frame->decision;
-    bool declined = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_DECLINED;
-    if (trainer->phase != PHASE_PUSHING || !stamp_equal(frame_stamp(frame), trainer->pushed) ||
-        (!declined && decision->present.len != bits_bytes(model_of(trainer)->count)))
-        return fail_unexpected(status, frame, "for another round");
-    if (declined) {
-        hear_declined(trainer, decision->error);
-        return true;
-    }
+    bool step = decision->goal == WIRE__GOAL__GOAL_STEP;
     trainer->phase = PHASE_IDLE;
-    if (trainer->goal == WIRE__GOAL__GOAL_MEASURE) {
-        trainer->outcome.norm = decision->norm;
-        return true;
-    }
     trainer->clip_count = 0;
     trainer->settled = trainer->pushed;
-    for (size_t i = 0; trainer->goal == WIRE__GOAL__GOAL_ASSIGN && i < model_of(trainer)->count;
-         i++)
+    trainer->control.open = stamp_after(trainer->pushed, decision->goal);
+    for (size_t i = 0; !step && i < model_of(trainer)->count; i++)
         assigned_arrays(trainer)[i] |= bits_has(decision->present.data, i);
-    trainer->control.open = stamp_after(trainer->pushed, trainer->goal);
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY) {
         memcpy(trainer->planned, decision->present.data, decision->present.len);
         if (trainer->depot.team)
             team_expect(trainer->team);
         collect(trainer, trainer->pushed, trainer->planned);
     }
-    return trainer->goal != WIRE__GOAL__GOAL_STEP || record_step(trainer, decision, status);
+    return !step || record_step(trainer, decision, status);
+}
+
+static bool hear_decision(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+{
+    const Wire__Decision *decision = frame->decision;
+    bool stands = decision->verdict <= WIRE__DECISION__VERDICT__VERDICT_SKIP;
+    if (trainer->phase != PHASE_PUSHING || !stamp_equal(frame_stamp(frame), trainer->pushed) ||
+        (stands && decision->present.len != bits_bytes(model_of(trainer)->count)))
+        return fail_unexpected(status, frame, "for another round");
+    switch (decision->verdict) {
+    case WIRE__DECISION__VERDICT__VERDICT_MEASURED:
+        trainer->outcome.norm = decision->norm;
+        trainer->phase = PHASE_IDLE;
+        return true;
+    case WIRE__DECISION__VERDICT__VERDICT_DECLINED:
+        hear_declined(trainer, decision->error);
+        return true;
+    case WIRE__DECISION__VERDICT__VERDICT_ALL_OUT:
+        stop_pushing(trainer);
+        trainer->settled = trainer->pushed;
+        trainer->outcome.all_out = trainer->discarded = true;
+        trainer->phase = PHASE_IDLE;
+        return true;
+    default:
+        return hear_outcome(trainer, decision, status);
+    }
 }
 
 bool stepping_hear(struct trainer *trainer, const Wire__Frame *frame, uint64_t now_ms,

@@ -5,7 +5,8 @@
 #include "common/text.h"
 
 enum {
-    /* When a shard hangs up, the lead usually knows why. This is its time to say. */
+    /* When a shard hangs up, the lead usually knows why. These are its time to say. */
+    RESEAT_MS = 20,
     EXPLANATION_MS = 1000,
 };
 
@@ -54,7 +55,8 @@ void trainer_leave(struct trainer *trainer, const struct status *failure)
 
 bool trainer_is_gone(const struct trainer *trainer)
 {
-    bool heard = link_drained(trainer->control.link) || !trainer->control.heard_ms;
+    bool heard =
+        link_drained(trainer->control.link) || !trainer->control.heard_ms || *trainer->control.lost;
     return trainer->phase == PHASE_OVER && heard && atomic_load(&trainer->depot.loan->holders) == 1;
 }
 
@@ -97,7 +99,16 @@ static bool check_route(struct trainer *trainer, const struct route *route, uint
         return true;
     if (!trainer->route_lost_ms)
         trainer->route_lost_ms = now_ms;
-    if (now_ms - trainer->route_lost_ms < EXPLANATION_MS)
+    enum code code = route->link->status.code;
+    bool may_pass = code == CODE_OK || code == CODE_CANCELLED || code == CODE_UNAVAILABLE ||
+                    code == CODE_ABORTED || code == CODE_NOT_FOUND;
+    if (may_pass && !trainer->reseating && now_ms - trainer->route_lost_ms >= RESEAT_MS) {
+        Wire__Reseat reseat = WIRE__RESEAT__INIT;
+        reseat.seat = message_frame(trainer->welcome)->welcome->seat;
+        frame_send(trainer->control.link, trainer->control.open, &reseat.base, NULL);
+        trainer->reseating = true;
+    }
+    if (may_pass || now_ms - trainer->route_lost_ms < EXPLANATION_MS)
         return true;
     return fail(status, CODE_UNAVAILABLE,
                 "lost shard %u at %s (%s); see its log, and check the network", route->shard,
@@ -124,7 +135,7 @@ static void explain_wait(const struct trainer *trainer, uint64_t now_ms, char *t
 {
     bool attaching = trainer->phase == PHASE_ATTACHING;
     control_explain(&trainer->control, now_ms, text, size);
-    for (uint32_t i = trainer->route_count; i-- > 0;)
+    for (uint32_t i = trainer->reseating ? 0 : trainer->route_count; i-- > 0;)
         if (trainer->routes[i].phase != ROUTE_IDLE && trainer->phase != PHASE_PUSHING)
             text_format(text, size, "shard %u at %s to %s", i, trainer->routes[i].address,
                         attaching ? "answer (is that the right --advertise?)" : "send weights");
@@ -158,10 +169,20 @@ static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, stru
     return trainer->phase == PHASE_IDLE || check_deadline(trainer, now_ms, status);
 }
 
+static bool call_again(struct trainer *trainer, uint64_t now_ms, struct status *status)
+{
+    device_borrow(trainer->setup.device,
+                  trainer->phase == PHASE_IDLE ? NULL : trainer->depot.stream);
+    bool ok = joining_call_again(trainer, now_ms, status);
+    device_give_back(trainer->setup.device);
+    return ok && (trainer->phase == PHASE_IDLE || check_deadline(trainer, now_ms, status));
+}
+
 static bool poll(struct trainer *trainer, uint64_t now_ms, bool *active, struct status *status)
 {
     if (!control_poll(&trainer->control, now_ms, active, status))
-        return false;
+        return status->code == CODE_UNAVAILABLE && !trainer->control.final && !trainer->leaving &&
+               call_again(trainer, now_ms, status);
     /* News first: it may make the work needless, or let the owner start renewing the lease.
      * Anything else waits for a call, which brings the caller's memory. */
     bool addressed = trainer->control.link->waiting != NULL;

@@ -48,6 +48,7 @@ struct outcome {
     double norm;
     bool applied;
     bool declined;
+    bool all_out;
     struct status
         refusal; /* of the last call, if it failed and yet the trainer is still a member */
     uint32_t rank_count;
@@ -68,6 +69,8 @@ bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t
                   struct status *status);
 bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
                     struct status *status);
+bool trainer_sit_out(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
+                     struct status *status);
 bool trainer_load(struct trainer *trainer, const struct arrays *arrays,
                   const struct holdings *holdings, uint64_t now_ms, struct status *status);
 void trainer_discard(struct trainer *trainer);

@@ -23,8 +23,8 @@ extern "C" {
 #endif
 
 /* A call that is refused for its arguments or its timing changes nothing, and the trainer stays
- * usable. Any other error ends the trainer's membership: it repeats that error until it is closed.
- * Either way the shards hold a whole step. */
+ * usable, as it does after STEPWELL_REJOINED. Any other error ends the trainer's membership: it
+ * repeats that error until it is closed. Either way the shards hold a whole step. */
 typedef enum stepwell_code {
     STEPWELL_OK = 0,
     STEPWELL_PENDING = 1,     /* not an error: see `poll_ms` */
@@ -35,7 +35,7 @@ typedef enum stepwell_code {
     STEPWELL_ABORTED = 6,     /* another trainer is gone, or this one was put out of the job */
     STEPWELL_UNAVAILABLE = 7, /* a shard cannot be reached */
     STEPWELL_EXHAUSTED = 8,   /* memory ran out or a limit was passed, here or on a shard */
-    STEPWELL_DATA_LOSS = 9,   /* a shard lost the job's state: delete the job and start again */
+    STEPWELL_DATA_LOSS = 9,   /* a shard lost the job's state, and there is no checkpoint */
     STEPWELL_INTERNAL = 10,   /* a fault in Stepwell or in the device */
     /* The job moved without this trainer, so the call was not made. The trainer is a member again,
      * and the weights, the step count and the progress are the job's: go on from those. */
@@ -154,6 +154,7 @@ typedef struct stepwell_report {
     uint32_t world_size;
     bool applied;        /* false if the last step was skipped, or there has been none */
     bool declined;       /* the last stepwell_push_weights() or stepwell_restore() was not made */
+    bool all_out;        /* the last stepwell_sit_out() found that every trainer was sitting out */
     uint64_t checkpoint; /* the id of the last that this trainer saved */
 } stepwell_report;
 
@@ -234,6 +235,12 @@ stepwell_code stepwell_discard(stepwell_trainer *trainer, stepwell_status *statu
  * gradient is not finite, every shard skips the step; 100 skips in a row are an error. */
 stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                             stepwell_status *status);
+
+/* For a trainer that has run out of batches. It waits for the others' next step, or their
+ * stepwell_push_weights(), and writes the new weights. That step's mean is over the others alone.
+ * Every rank calls it again and again after its last batch, until the report says `all_out`. */
+stepwell_code stepwell_sit_out(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                               stepwell_status *status);
 
 /* Replaces the job's weights with the lowest rank's and keeps the moments. Every rank must call
  * it. Without it, the next step overwrites whatever a trainer did to its own weights. It takes back

@@ -10,7 +10,7 @@
 static bool check_clips(const Wire__Ready *plan, struct status *status)
 {
     size_t least = plan->goal == WIRE__GOAL__GOAL_MEASURE;
-    size_t most = plan_replaces(plan) ? 0 : MAX_CLIPS;
+    size_t most = plan->goal <= WIRE__GOAL__GOAL_STEP ? MAX_CLIPS : 0;
     if (plan->n_clips < least || plan->n_clips > most)
         return fail(status, CODE_OUT_OF_RANGE, "%zu clips are out of range: ask for %zu to %zu",
                     plan->n_clips, least, most);
@@ -50,7 +50,7 @@ static bool check_groups(const Wire__Ready *plan, const struct model *model,
 bool plan_check(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
                 struct status *status)
 {
-    if (!plan || plan->goal < WIRE__GOAL__GOAL_MEASURE || plan->goal > WIRE__GOAL__GOAL_LOAD)
+    if (!plan || plan->goal < WIRE__GOAL__GOAL_MEASURE || plan->goal > WIRE__GOAL__GOAL_SIT_OUT)
         return fail(status, CODE_INVALID, "a round was asked for with no known goal; name one");
     if (plan->present.len != bits_bytes(model->count))
         return fail(
@@ -80,6 +80,8 @@ static bool same_clip(const Wire__Clip *a, const Wire__Clip *b)
 
 bool plan_is_past(const Wire__Ready *plan, const Wire__Ready *other)
 {
+    if (plan->goal == WIRE__GOAL__GOAL_SIT_OUT)
+        return other->goal == WIRE__GOAL__GOAL_MEASURE;
     size_t calls = plan->n_clips + (plan->goal == WIRE__GOAL__GOAL_STEP);
     bool past = other->goal == WIRE__GOAL__GOAL_MEASURE && calls > other->n_clips;
     for (size_t i = 0; past && i < other->n_clips; i++)

@@ -18,7 +18,8 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
                   struct status *status);
 
 /* Whether the sender of `plan` has already made the clip that `other` asks for, and gone on. So it
- * is when a trainer joins between the others' clip and their step. */
+ * is when a trainer joins between the others' clip and their step. One that sits out is past every
+ * clip. */
 bool plan_is_past(const Wire__Ready *plan, const Wire__Ready *other);
 
 /* Whether it puts a member's weights or state in place of the job's. */

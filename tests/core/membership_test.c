@@ -34,7 +34,7 @@ static void a_trainer_killed_at_any_point_leaves_a_whole_step(void **state)
         for (uint64_t turn = 0; turn < turns / 3; turn++)
             rig_turn(rig);
         pupil_kill(victim);
-        rig_settle(rig);
+        rig_pass_time(rig, RIG_LEASE_MS);
         bool applied = !trainer_failure(survivor->trainer);
         if (applied)
             assert_pupil_holds(survivor, 2, 98);
@@ -264,10 +264,11 @@ static void a_lost_shard_fails_its_jobs_by_name(void **state)
     pupil_step(rig, &rig->pupils[0]);
     shard_free(rig->shards[1]);
     rig->shards[1] = NULL;
-    struct pupil *late = rig_enrol(rig, (struct enrolment){0, 2, .resume = true});
-    rig_settle(rig);
+    rig_pass_time(rig, UINT64_C(3) * RIG_LEASE_MS);
     assert_status(trainer_failure(rig->pupils[1].trainer), CODE_DATA_LOSS,
                   "shard 1 (s:2) was lost");
+    struct pupil *late = rig_enrol(rig, (struct enrolment){0, 2, .resume = true});
+    rig_settle(rig);
     assert_status(trainer_failure(late->trainer), CODE_DATA_LOSS, "stepwell delete");
     rig_free(rig);
 }

@@ -74,8 +74,8 @@ struct rig *rig_new(uint32_t shards, uint64_t seed)
     assert_non_null(rig->device);
     /* Short slices, so that others get turns in the middle of an update. */
     rig->device->slice_elements = 100000;
-    rig->lead =
-        lead_new(&(struct lead_setup){shards, RIG_LEASE_MS, log, entropy, .dialler = {dial, rig}});
+    rig->lead = lead_new(&(struct lead_setup){shards, RIG_LEASE_MS, .log = log, .entropy = entropy,
+                                              .dialler = {dial, rig}});
     for (uint32_t i = 0; i < shards; i++) {
         rig->shards[i] =
             shard_new(&(struct shard_setup){i, shards, ADDRESSES[i], ADDRESSES[i], rig->device,

@@ -148,7 +148,7 @@ static void survivors_go_on_whenever_a_teammate_dies(void **state)
             rig_turn(rig);
         size_t victim = turns % 3;
         pupil_kill(&rig->pupils[victim]);
-        rig_settle(rig);
+        rig_pass_time(rig, RIG_LEASE_MS);
         bool counted = trainer_outcome(rig->pupils[(victim + 1) % 3].trainer)->rank_count == 3;
         float without = 30 - 6 * (float)victim;
         float weight = 100 - (counted ? 24 : without);

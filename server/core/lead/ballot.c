@@ -57,6 +57,7 @@ Wire__Decision ballot_decide(const struct ballot *ballot, uint32_t members,
         /* torch's clip_grad_norm_ adds the same small term. */
         scale *= fmin(1, plan->clips[i]->max_norm / (decision.norm + 1e-6));
     }
+    decision.goal = plan->goal;
     decision.scale = (float)scale;
     decision.present = plan->present;
     decision.nonfinite_ranks = ranks;

@@ -7,6 +7,7 @@
 #include "common/methods.h"
 #include "common/text.h"
 #include "server/core/lead/directory.h"
+#include "server/core/lead/following.h"
 #include "server/core/lead/inquiry.h"
 #include "server/core/lead/reading.h"
 #include "server/core/lead/report.h"
@@ -14,28 +15,12 @@
 
 /* ---- Handlers. Each closes the link or keeps it, unless it fails. */
 
-static bool add_renewals(struct cluster *cluster, struct link *link, uint64_t id,
-                         struct status *status)
-{
-    const struct job *job;
-    TAILQ_FOREACH (job, &cluster->jobs, entry) {
-        struct member *member = roster_find(job, id);
-        if (member) {
-            link_close(member->renewals, NULL);
-            member->renewals = link;
-            return true;
-        }
-    }
-    return fail(status, CODE_NOT_FOUND,
-                "there is no such member, so no lease to renew; join first");
-}
-
 static bool join_job(struct cluster *cluster, struct link *link, const Wire__Join *join,
                      struct status *status)
 {
     bool sound = join_check(join, status);
     struct job *job = sound ? directory_lookup(cluster, join->job) : NULL;
-    if (sound && !job)
+    if (sound && !job && join_check_new(cluster, join, status))
         job = directory_add_joined(cluster, join, status);
     if (job && roster_add(job, link, join, status)) {
         link_skip(link);
@@ -50,26 +35,13 @@ static bool control(struct cluster *cluster, struct link *link, struct status *s
 {
     const Wire__Frame *frame = link_peek(link);
     if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT)
-        return add_renewals(cluster, link, frame->heartbeat->member, status);
+        return leases_accept(cluster, link, status);
     if (frame->body_case == WIRE__FRAME__BODY_JOIN)
         return join_job(cluster, link, frame->join, status);
     if (frame->body_case != WIRE__FRAME__BODY_HOLD)
         return fail_unexpected(status, frame, "in place of Join");
     struct job *job = directory_find(cluster, frame->hold->job, status);
     return job && lending_accept(job, link, status);
-}
-
-static bool enlist(struct cluster *cluster, struct link *link, struct status *status)
-{
-    const Wire__Frame *frame = link_peek(link);
-    if (frame->body_case != WIRE__FRAME__BODY_ENLIST)
-        return fail_unexpected(status, frame, "in place of Enlist");
-    if (!cluster_enlist(cluster, link, frame->enlist, status)) {
-        cluster_report(cluster, "", "a shard was refused: %s", status->message);
-        return false;
-    }
-    link_skip(link);
-    return true;
 }
 
 static bool get_status(struct cluster *cluster, struct link *link, struct status *status)
@@ -107,6 +79,7 @@ static bool delete_job(struct cluster *cluster, struct link *link, struct status
     struct job *job = directory_find(cluster, request->job, status);
     if (!job)
         return false;
+    leases_expel_cut(job);
     if (job->member_count > 0 && !request->force)
         return fail(status, CODE_PRECONDITION,
                     "job '%s' has %u trainer%s attached; stop them first, or give --force",
@@ -153,7 +126,7 @@ static const struct {
     bool (*handle)(struct cluster *cluster, struct link *link, struct status *status);
 } METHODS[LEAD_METHODS] = {
     {&METHOD_CONTROL, control},
-    {&METHOD_FOLLOW, enlist},
+    {&METHOD_FOLLOW, following_accept},
     {&METHOD_GET_STATUS, get_status},
     {&METHOD_LIST_TENSORS, list_tensors},
     {&METHOD_READ_TENSOR, read_tensor},

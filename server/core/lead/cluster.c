@@ -6,8 +6,8 @@
 #include "common/bits.h"
 #include "common/text.h"
 
-static bool check_enlist(const struct cluster *cluster, const Wire__Enlist *enlist,
-                         struct status *status)
+bool cluster_check_enlist(const struct cluster *cluster, const Wire__Enlist *enlist,
+                          struct status *status)
 {
     if (!protocol_check(enlist->protocol, status) || !address_check(enlist->address, status))
         return false;
@@ -19,20 +19,18 @@ static bool check_enlist(const struct cluster *cluster, const Wire__Enlist *enli
             "%s is shard %u of %u, but the lead has --shards %u; give all the same --shards",
             enlist->address, enlist->shard, enlist->shards, cluster->setup.shards);
     const struct follower *follower = &cluster->followers[enlist->shard];
-    if (follower->link)
+    if (follower->link && follower->process != enlist->process)
         return fail(status, CODE_EXISTS,
                     "%s claims to be shard %u, which is at %s; give each its own --shard",
                     enlist->address, enlist->shard, follower->address);
     return true;
 }
 
-bool cluster_enlist(struct cluster *cluster, struct link *link, const Wire__Enlist *enlist,
-                    struct status *status)
+void cluster_enlist(struct cluster *cluster, struct link *link, const Wire__Enlist *enlist)
 {
-    if (!check_enlist(cluster, enlist, status))
-        return false;
     struct follower *follower = &cluster->followers[enlist->shard];
     follower->link = link;
+    follower->process = enlist->process;
     text_format(follower->address, sizeof follower->address, "%s", enlist->address);
     text_format(follower->device, sizeof follower->device, "%s", enlist->device);
     text_escape(follower->gpu, sizeof follower->gpu, enlist->gpu);
@@ -40,13 +38,16 @@ bool cluster_enlist(struct cluster *cluster, struct link *link, const Wire__Enli
     log_line(&cluster->setup.log, LOG_INFO, "shard %u is at %s, on %s; %u of %u are up",
              enlist->shard, follower->address, follower->device, cluster->enlisted,
              cluster->setup.shards);
-    return true;
 }
 
 void cluster_dismiss(struct cluster *cluster, uint32_t shard, const struct status *reason)
 {
     struct follower *follower = &cluster->followers[shard];
+    if (cluster->enlisted == cluster->setup.shards)
+        cluster->lost_ms = cluster->now_ms;
     cluster->enlisted -= follower->link != NULL;
+    cluster->retiring -= follower->retiring;
+    follower->retiring = false;
     link_close(follower->link, reason);
     follower->link = NULL;
 }
@@ -99,6 +100,15 @@ void cluster_name_absent(const struct cluster *cluster, const struct roll *roll,
     text_append_list(text, size, "shard", absent, count);
     if (count == 1 && cluster->followers[absent[0]].address[0])
         text_append(text, size, " (%s)", cluster->followers[absent[0]].address);
+}
+
+void cluster_name_away(const struct cluster *cluster, char *text, size_t size)
+{
+    struct roll here = {0};
+    for (uint32_t shard = 0; shard < cluster->setup.shards; shard++)
+        if (cluster->followers[shard].link && !cluster->followers[shard].retiring)
+            roll_add(&here, shard);
+    cluster_name_absent(cluster, &here, text, size);
 }
 
 void status_from_shard(struct status *status, uint32_t shard, const Wire__Error *error)

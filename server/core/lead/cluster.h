@@ -15,7 +15,9 @@ enum {
 };
 
 struct follower {
-    struct link *link; /* NULL until it enlists, and once it is lost */
+    struct link *link; /* NULL until it enlists, and while it is lost */
+    uint64_t process;
+    bool retiring;
     char address[MAX_ADDRESS_BYTES + 1];
     char device[128];
     char gpu[MAX_GPU_ID_BYTES + 1];
@@ -33,6 +35,10 @@ struct cluster {
     struct problem problems[MAX_PROBLEMS]; /* a ring */
     uint64_t problem_count;
     uint32_t enlisted;
+    uint32_t retiring;
+    uint64_t lost_ms;           /* when the last whole cluster lost a shard */
+    uint64_t beat_ms;           /* when retiring shards last had a Heartbeat */
+    struct status unsaved;      /* why a job was not saved for them */
     struct follower *followers; /* by shard */
     const char **addresses;     /* as in Welcome */
     TAILQ_HEAD(job_list, job) jobs;
@@ -41,15 +47,23 @@ struct cluster {
     size_t duty_count;
 };
 
+/* Only then does any job's state change. */
+static inline bool cluster_is_whole(const struct cluster *cluster)
+{
+    return cluster->enlisted == cluster->setup.shards && cluster->retiring == 0;
+}
+
 /* Unpredictable and never 0. */
 static inline uint64_t cluster_draw(const struct cluster *cluster)
 {
     return cluster->setup.entropy.next(cluster->setup.entropy.context);
 }
 
-/* Takes the link if it succeeds. */
-bool cluster_enlist(struct cluster *cluster, struct link *link, const Wire__Enlist *enlist,
-                    struct status *status);
+bool cluster_check_enlist(const struct cluster *cluster, const Wire__Enlist *enlist,
+                          struct status *status);
+
+/* Takes the link, into a place that is free. */
+void cluster_enlist(struct cluster *cluster, struct link *link, const Wire__Enlist *enlist);
 void cluster_dismiss(struct cluster *cluster, uint32_t shard, const struct status *reason);
 
 void cluster_broadcast(const struct cluster *cluster, struct stamp stamp,
@@ -71,6 +85,9 @@ bool roll_add(struct roll *roll, uint32_t shard);
 /* Writes, say, "shard 2 (10.0.0.7:7470)" for those that have not answered. */
 void cluster_name_absent(const struct cluster *cluster, const struct roll *roll, char *text,
                          size_t size);
+
+/* The same for those that are lost or retiring. */
+void cluster_name_away(const struct cluster *cluster, char *text, size_t size);
 
 /* Fills `status` from an error that a shard sent. */
 void status_from_shard(struct status *status, uint32_t shard, const Wire__Error *error);

@@ -211,6 +211,8 @@ void hold_explain(const struct hold *hold, char text[static WAITING_TEXT_BYTES])
     uint32_t ranks[MAX_TRAINERS];
     char late[WAITING_TEXT_BYTES];
     job_waiting_for(job, late, ranks);
+    if (!*late && !cluster_is_whole(job->cluster))
+        cluster_name_away(job->cluster, late, sizeof late);
     if (!job_is_readable(job))
         text_format(text, WAITING_TEXT_BYTES, "the job's weights, which wait for %s",
                     *late ? late : "a trainer");

@@ -4,7 +4,12 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/text.h"
 #include "kernels/record.h"
+
+enum {
+    RELOAD_PAUSE_MS = 1000
+};
 
 /* ---- The state */
 
@@ -76,9 +81,31 @@ static void take_counts(struct job *job, const Wire__Record *record)
     saves_reset(job);
 }
 
+void job_set_outcome(struct job *job)
+{
+    outcome_set(&job->last, job->stamp);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && !job->members[rank]->sitting_out)
+            job->last.ranks[job->last.n_ranks++] = rank;
+}
+
+/* A job that was halted for a planned restart goes on as if nothing had happened. */
+static bool take_outcome(struct job *job, const Wire__Record *record)
+{
+    const Wire__Outcome *last = record->parked ? record->last : NULL;
+    if (!last)
+        return false;
+    outcome_set(&job->last, outcome_stamp(last));
+    job->last.skipped = last->skipped;
+    for (; job->last.n_ranks < last->n_ranks; job->last.n_ranks++)
+        job->last.ranks[job->last.n_ranks] = last->ranks[job->last.n_ranks];
+    return true;
+}
+
 void job_set_stored(struct job *job, const Wire__Record *record)
 {
     take_counts(job, record);
+    take_outcome(job, record);
     job->stored = job->lasting = true;
 }
 
@@ -90,8 +117,9 @@ static void unseat_members(struct job *job)
     job->unsettled = job->roster_changed = true;
 }
 
-void job_adopt(struct job *job, const Wire__Record *record, bool planned)
+void job_adopt(struct job *job, const Wire__Record *record, enum adoption adoption)
 {
+    bool planned = adoption == ADOPTION_PLANNED;
     struct status status;
     if (!planned &&
         !job_set_progress(job, says_anything(record->progress) ? record->progress : NULL, &status))
@@ -102,7 +130,20 @@ void job_adopt(struct job *job, const Wire__Record *record, bool planned)
     adopt.epoch = cluster_draw(job->cluster);
     cluster_broadcast(job->cluster, job->stamp, &adopt.base);
     struct stamp start = {adopt.epoch, record->step, 0};
-    outcome_set(&job->last, planned ? job->stamp : start);
+    struct stamp before = outcome_stamp(&job->last);
+    if (planned)
+        job_set_outcome(job);
+    else if (adoption != ADOPTION_NEEDED || !take_outcome(job, record))
+        outcome_set(&job->last, start);
+    if (*job->loss && !stamp_equal(before, outcome_stamp(&job->last)))
+        cluster_report(job->cluster, job->name,
+                       "it went back from step %" PRIu64 " to step %" PRIu64 ", as %s",
+                       job->stamp.step, record->step, job->loss);
+    if (adoption == ADOPTION_NEEDED) {
+        job->saves.saved = outcome_stamp(&job->last);
+        job->saves.parked = record->parked;
+    }
+    job->former_epoch = job->stamp.epoch;
     job->stamp = start;
     if (!job->has_weights)
         tallies_clear(&job->tallies, &job->model);
@@ -111,6 +152,7 @@ void job_adopt(struct job *job, const Wire__Record *record, bool planned)
     job->lasting |= !planned || record->step > 0;
     job->stored = false;
     job->failure.code = CODE_OK;
+    job->loss[0] = '\0';
     unseat_members(job);
 }
 
@@ -139,10 +181,11 @@ void job_vacate(struct job *job)
     ballot_clear(&job->ballot);
     unseat_members(job);
     job->has_weights = false;
+    job->former_epoch = 0;
     job->phase = job->failure.code == CODE_OK ? JOB_GATHERING : JOB_FAILED;
 }
 
-static void turn_everyone_away(struct job *job, const struct status *reason)
+void job_turn_away(struct job *job, const struct status *reason)
 {
     roster_clear(job, reason);
     saves_end(job, reason);
@@ -151,7 +194,7 @@ static void turn_everyone_away(struct job *job, const struct status *reason)
 
 void job_disband(struct job *job, const struct status *reason)
 {
-    turn_everyone_away(job, reason);
+    job_turn_away(job, reason);
     loading_cancel(job, false, reason);
     job_vacate(job);
 }
@@ -165,6 +208,7 @@ static void lose(struct job *job, const char *cause)
     if (job->member_count == 0)
         cluster_report(job->cluster, job->name, "%s", job->failure.message);
     job->stored = false;
+    job->loss[0] = '\0';
     job_disband(job, &job->failure);
 }
 
@@ -174,18 +218,71 @@ void job_fail(struct job *job, const char *cause)
         lose(job, cause);
 }
 
-void job_give_up_stored(struct job *job, const struct status *cause)
+void job_interrupt(struct job *job, const struct status *reason)
 {
-    if (cause->code == CODE_DATA_LOSS || cause->code == CODE_NOT_FOUND) {
-        lose(job, cause->message);
+    holds_fail(job, false, reason);
+    loading_cancel(job, false, reason);
+    if (job->phase == JOB_CREATING)
+        job_vacate(job);
+    job->unsettled = true;
+}
+
+/* Each of these orders is dropped by a shard that has had it. */
+void job_remind(struct job *job, struct link *shard)
+{
+    struct stamp former = {.epoch = job->former_epoch};
+    const ProtobufCMessage *no_snapshots = &((Wire__Snapshots)WIRE__SNAPSHOTS__INIT).base;
+    frame_send(shard, former, no_snapshots, NULL);
+    frame_send(shard, job->stamp, no_snapshots, NULL);
+    if (job->decision)
+        frame_send(shard, job->decided, job->decision->body, NULL);
+    Wire__Adopt adopt = WIRE__ADOPT__INIT;
+    adopt.epoch = job->stamp.epoch;
+    frame_send(shard, former, &adopt.base, NULL);
+    frame_send(shard, job->stamp, &((Wire__Load)WIRE__LOAD__INIT).base, NULL);
+    job->unsettled = true;
+}
+
+void job_recover(struct job *job, const char *cause)
+{
+    struct status reason;
+    status_set(&reason, CODE_UNAVAILABLE, "%s", cause);
+    if (job->phase != JOB_CREATING && job->phase != JOB_HELD)
+        return;
+    job_interrupt(job, &reason);
+    if (job->has_weights && !job->cluster->setup.storage.call) {
+        status_set(&reason, CODE_DATA_LOSS,
+                   "%s, and there is no checkpoint, as the cluster has no --checkpoint-storage",
+                   cause);
+        lose(job, reason.message);
         return;
     }
+    if (job->has_weights) {
+        text_format(job->loss, sizeof job->loss, "%s", cause);
+        job->stored = true;
+    }
+    job_vacate(job);
+}
+
+void job_give_up_stored(struct job *job, const struct status *cause)
+{
     struct status failure;
+    if (cause->code == CODE_DATA_LOSS || cause->code == CODE_NOT_FOUND) {
+        status_set(&failure, CODE_DATA_LOSS, "%s%s%s", job->loss, *job->loss ? ", and " : "",
+                   cause->code == CODE_NOT_FOUND ? "there is no checkpoint" : cause->message);
+        lose(job, failure.message);
+        return;
+    }
     status_set(&failure, cause->code, "the job's checkpoint could not be loaded: %s",
                cause->message);
-    if (job->member_count == 0)
+    job->reload_ms = job->cluster->now_ms + RELOAD_PAUSE_MS;
+    bool may_pass = cause->code == CODE_UNAVAILABLE || cause->code == CODE_DEADLINE;
+    if (may_pass || job->member_count == 0)
         cluster_report(job->cluster, job->name, "%s", failure.message);
-    turn_everyone_away(job, &failure);
+    if (may_pass)
+        return;
+    job->loss[0] = '\0';
+    job_turn_away(job, &failure);
 }
 
 /* ---- Hearing shards */
@@ -215,7 +312,7 @@ static void hear_complaint(struct job *job, uint32_t shard, const Wire__Complain
     struct status status;
     status_from_shard(&status, shard, complaint->error);
     if (!complaint->seat)
-        job_fail(job, status.message);
+        job_recover(job, status.message);
     for (uint32_t rank = 0; complaint->seat && rank < job->world_size; rank++)
         if (job->members[rank] && job->members[rank]->seat == complaint->seat)
             roster_remove(job, job->members[rank], &status);
@@ -248,18 +345,19 @@ bool job_hear_shard(struct job *job, uint32_t shard, const struct message *messa
 
 static bool is_wanted(const struct job *job)
 {
-    return job->member_count > 0 || !LIST_EMPTY(&job->holds.list);
+    return job->member_count > 0 || !LIST_EMPTY(&job->holds.list) || *job->loss;
 }
 
 static bool advance(struct job *job)
 {
     const struct cluster *cluster = job->cluster;
     struct status status;
-    if (job->stored && !job->loading && is_wanted(job)) {
+    if (job->stored && !job->loading && is_wanted(job) && cluster_is_whole(cluster) &&
+        cluster->now_ms >= job->reload_ms && !saves_is_committing(job)) {
         if (!loading_from_checkpoint(job, 0, NULL, &status))
             job_give_up_stored(job, &status);
-    } else if (job->phase == JOB_GATHERING && cluster->enlisted == cluster->setup.shards &&
-               (job->loading || job_has_gathered(job))) {
+    } else if (job->phase == JOB_GATHERING && cluster_is_whole(cluster) &&
+               (job->loading || (!job->stored && job_has_gathered(job)))) {
         create(job);
     } else {
         return rounds_advance(job);

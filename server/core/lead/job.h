@@ -1,5 +1,6 @@
-/* A job as the lead sees it. roster.c keeps its members, teams.c groups those that share a machine,
- * rounds.c takes it from round to round, and job.c keeps it on the shards.
+/* A job as the lead sees it. roster.c keeps its members, leases.c tells the living from the dead,
+ * teams.c groups those that share a machine, rounds.c takes it from round to round, and job.c keeps
+ * it on the shards.
  *
  * Whatever changes the members only marks the job `unsettled`. job_poll() then gives up the open
  * round and opens another, so a round is decided for one fixed set of members or not at all. */
@@ -33,9 +34,12 @@ struct member {
     uint64_t arrival; /* the least is the oldest member's */
     char process[128];
     struct wire_dtypes dtypes;
-    struct link *link;
+    struct link *link;     /* it may have ended, while the member lives and has yet to call again */
     struct link *renewals; /* its second link, if it has one */
     uint64_t renewed_ms;
+    uint64_t cut_ms; /* since when both have been down; 0 if they are not */
+    bool returned;   /* it was a member before this lead knew it as one */
+    bool sitting_out;
     uint64_t seat;           /* from its latest Welcome; 0 before the first */
     bool welcomed;           /* that Welcome still stands */
     bool veteran;            /* it has taken part in a step */
@@ -77,7 +81,13 @@ struct job {
     struct tallies tallies;
     Wire__Outcome last;
     uint32_t last_ranks[MAX_TRAINERS];
-    struct message *progress; /* NULL until a trainer or a checkpoint has said any */
+    /* The last orders that changed the state, for a shard that may have missed them. */
+    struct message *decision;
+    struct stamp decided;
+    uint64_t former_epoch;           /* that an Adopt has ended since that decision; or 0 */
+    char loss[STATUS_MESSAGE_BYTES]; /* why the shards must load it again; or empty */
+    uint64_t reload_ms;              /* not before then */
+    struct message *progress;        /* NULL until a trainer or a checkpoint has said any */
     uint32_t progress_rank;
     struct message *checkpoint; /* a Frame with the last that was saved or loaded */
     struct holds holds;
@@ -109,6 +119,18 @@ void job_disband(struct job *job, const struct status *reason);
 /* Has the shards free their parts. They make new ones, under a new epoch, when those are needed. */
 void job_vacate(struct job *job);
 
+/* The same, but the state stays. */
+void job_turn_away(struct job *job, const struct status *reason);
+
+/* A shard is lost, perhaps for a moment: gives up all that was under way, and keeps the state. */
+void job_interrupt(struct job *job, const struct status *reason);
+
+/* Brings up to date a shard that is back with its part. */
+void job_remind(struct job *job, struct link *shard);
+
+/* A part is gone. The job goes back to its newest checkpoint, or else fails. */
+void job_recover(struct job *job, const char *cause);
+
 /* The job's state is lost. It stays, to say so to whoever comes to resume it. */
 void job_fail(struct job *job, const char *cause);
 
@@ -125,8 +147,18 @@ Wire__Record job_record(const struct job *job);
 bool job_check_record(const struct job *job, const Wire__Record *record, const char *name,
                       struct status *status);
 
-/* Makes what every shard has loaded the job's state. `planned` says that it ends the open round. */
-void job_adopt(struct job *job, const Wire__Record *record, bool planned);
+/* Why a state is adopted, which decides what the members are told. */
+enum adoption {
+    ADOPTION_PLANNED, /* by them, in the open round */
+    ADOPTION_ASKED,   /* by someone else */
+    ADOPTION_NEEDED,  /* as the shards had none */
+};
+
+/* Makes what every shard has loaded the job's state. */
+void job_adopt(struct job *job, const Wire__Record *record, enum adoption adoption);
+
+/* Makes the open round, with its members, the last to have had an outcome. */
+void job_set_outcome(struct job *job);
 
 /* Keeps a copy. NULL means none. */
 bool job_set_progress(struct job *job, const Wire__Progress *progress, struct status *status);
@@ -143,7 +175,7 @@ static inline bool job_is_abandoned(const struct job *job)
 
 static inline bool job_is_readable(const struct job *job)
 {
-    return job->phase == JOB_HELD && job->has_weights;
+    return job->has_weights && job->cluster->enlisted == job->cluster->setup.shards;
 }
 
 /* Passes if it is readable, or will be without any trainer's help. */
@@ -191,7 +223,10 @@ void job_activity(const struct job *job, char text[static WAITING_TEXT_BYTES]);
 /* Checks what can be checked of a Join without its job. */
 bool join_check(const Wire__Join *join, struct status *status);
 
-/* Takes the link if it succeeds. A member that had the rank is put out. */
+/* Checks that a Join may make its job. */
+bool join_check_new(const struct cluster *cluster, const Wire__Join *join, struct status *status);
+
+/* Takes the link if it succeeds. A member that had the rank is put out, unless this is it again. */
 bool roster_add(struct job *job, struct link *link, const Wire__Join *join, struct status *status);
 
 /* Ends a membership, telling the member `status` and nobody else. */
@@ -210,12 +245,28 @@ bool roster_poll(struct job *job);
 /* NULL if there is none with that id. */
 struct member *roster_find(const struct job *job, uint64_t id);
 
-/* Each is NULL if there are no members. */
+/* Each is NULL if there are no members. It is one that sits out only if all do. */
 struct member *roster_oldest(const struct job *job);
 struct member *roster_lowest(const struct job *job);
 
 /* Whether any member is, or is not, welcomed. */
 bool roster_has(const struct job *job, bool welcomed);
+
+/* ---- leases.c */
+
+/* Takes a call that only renews a lease, whose first Heartbeat is waiting, if it succeeds. */
+bool leases_accept(struct cluster *cluster, struct link *link, struct status *status);
+
+void lease_renew(struct job *job, struct member *member);
+
+/* Hears its renewals, and fails, with what to tell it, if the member is to be put out. */
+bool lease_check(struct job *job, struct member *member, struct status *status);
+
+/* Puts out, with no more waiting, those whose connections have all closed. */
+void leases_expel_cut(struct job *job);
+
+/* Whether a trainer that this lead does not know as a member is renewing a lease in the job. */
+bool leases_expect_more(const struct job *job);
 
 /* ---- teams.c */
 

@@ -5,6 +5,7 @@
 #include "server/core/lead/calls.h"
 #include "server/core/lead/directory.h"
 #include "server/core/lead/duty.h"
+#include "server/core/lead/following.h"
 #include "server/core/lobby.h"
 
 struct lead {
@@ -58,52 +59,6 @@ static bool admit(void *cluster, struct link *link, int method)
     return true;
 }
 
-/* What concerns a job that is gone is dropped. A Headway has an id, and outlasts an epoch. */
-static bool hear_shard(struct cluster *cluster, uint32_t shard, const struct message *message,
-                       struct status *status)
-{
-    const Wire__Frame *frame = message_frame(message);
-    bool headway = frame->body_case == WIRE__FRAME__BODY_HEADWAY;
-    if (!headway && frame->body_case != WIRE__FRAME__BODY_CREATED &&
-        frame->body_case != WIRE__FRAME__BODY_VOTE &&
-        frame->body_case != WIRE__FRAME__BODY_COMPLAINT)
-        return fail_unexpected(status, frame, "from a shard");
-    struct job *job;
-    TAILQ_FOREACH (job, &cluster->jobs, entry)
-        if ((headway || job->stamp.epoch == frame->epoch) &&
-            !job_hear_shard(job, shard, message, status))
-            return false;
-    return true;
-}
-
-static void lose_shard(struct cluster *cluster, uint32_t shard, const struct status *reason)
-{
-    struct status loss;
-    status_set(&loss, reason->code, "shard %u (%s) was lost: %s", shard,
-               cluster->followers[shard].address,
-               *reason->message ? reason->message : "the connection closed");
-    cluster_report(cluster, "", "%s", loss.message);
-    cluster_dismiss(cluster, shard, &loss);
-    struct job *job;
-    TAILQ_FOREACH (job, &cluster->jobs, entry)
-        job_fail(job, loss.message);
-}
-
-static bool poll_shard(struct cluster *cluster, uint32_t shard)
-{
-    struct link *link = cluster->followers[shard].link;
-    struct status status;
-    if (!link || !(link->waiting || link_drained(link)))
-        return false;
-    if (!link->waiting)
-        lose_shard(cluster, shard, &link->status);
-    else if (hear_shard(cluster, shard, link->waiting, &status))
-        link_skip(link);
-    else
-        lose_shard(cluster, shard, &status);
-    return true;
-}
-
 static bool poll_job(struct job *job)
 {
     bool active = job_poll(job);
@@ -119,9 +74,7 @@ bool lead_poll(struct lead *lead, uint64_t now_ms)
 {
     struct cluster *cluster = &lead->cluster;
     cluster->now_ms = now_ms;
-    bool active = false;
-    for (uint32_t shard = 0; shard < cluster->setup.shards; shard++)
-        active |= poll_shard(cluster, shard);
+    bool active = following_poll(cluster);
     for (struct job *job = TAILQ_FIRST(&cluster->jobs), *next; job; job = next) {
         next = TAILQ_NEXT(job, entry);
         active |= poll_job(job);

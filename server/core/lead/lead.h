@@ -13,6 +13,7 @@
 struct lead_setup {
     uint32_t shards;
     uint64_t lease_ms; /* a trainer that is silent for this long is put out of its job */
+    bool final; /* nobody restarts its processes, and no connection breaks while both ends live */
     struct log log;
     struct entropy entropy;
     struct dialler dialler; /* calls a shard; an empty address is this process's own */

@@ -127,9 +127,7 @@ void loading_fail(struct job *job, const struct status *cause)
     bool asked = job->loading->caller != NULL;
     enum source source = job->loading->source;
     struct status failure;
-    status_set(&failure, cause->code, "%s: %s",
-               asked || source == FROM_MEMBER ? "the restore failed, and the job is as it was"
-                                              : "the job could not be loaded",
+    status_set(&failure, cause->code, "the restore failed, and the job is as it was: %s",
                cause->message);
     loading_cancel(job, false, &failure);
     if (!asked && source == FROM_CHECKPOINT) {
@@ -192,7 +190,10 @@ static void adopt(struct job *job)
         text_format(source, sizeof source, "checkpoint %" PRIu64 ", in %s", checkpoint->id,
                     checkpoint->location);
     }
-    job_adopt(job, record_of(job), loading->source == FROM_MEMBER);
+    job_adopt(job, record_of(job),
+              loading->source == FROM_MEMBER ? ADOPTION_PLANNED
+              : loading->caller              ? ADOPTION_ASKED
+                                             : ADOPTION_NEEDED);
     log_line(&job->cluster->setup.log, LOG_INFO, "job '%s' is now at step %" PRIu64 ", from %s",
              job->name, job->stamp.step, source);
     response.job = job->name;
@@ -227,7 +228,7 @@ static bool fill(struct job *job, bool *active, struct status *status)
         !upload_poll(&loading->upload, loading->caller, active, status))
         return false;
     /* A caller must have ended its stream too: it may yet send too much, or be cut off. */
-    if (chore->finished.count == job->cluster->setup.shards &&
+    if (chore->finished.count == job->cluster->setup.shards && cluster_is_whole(job->cluster) &&
         (loading->source != FROM_CALLER || link_drained(loading->caller))) {
         adopt(job);
         *active = true;
@@ -245,7 +246,7 @@ static bool advance(struct job *job, bool *active, struct status *status)
     if (!record_of(job))
         return opening_poll(&loading->opening, job->cluster, active, status) &&
                (!record_of(job) || job_check_record(job, record_of(job), "the checkpoint", status));
-    if (job->phase != JOB_HELD)
+    if (job->phase != JOB_HELD || !cluster_is_whole(job->cluster))
         return true;
     *active = true;
     return order_loading(job, status);

@@ -28,6 +28,7 @@ static bool describe_trainer(struct message *memory, const struct member *member
     trainer->rank = member->rank;
     trainer->process = member->process;
     trainer->device = member->device;
+    trainer->sitting_out = member->sitting_out;
     trainer->nccl_ranks = member->team.formed ? member->team.size : 0;
     trainer->nccl_reason = member->nccl_reason;
     if (!member->paths)
@@ -55,7 +56,7 @@ static Wire__JobStatus__Phase phase_of(const struct job *job)
         return WIRE__JOB_STATUS__PHASE__PHASE_STORED;
     if (job->member_count == 0)
         return WIRE__JOB_STATUS__PHASE__PHASE_IDLE;
-    if (job->phase == JOB_HELD && job_has_gathered(job))
+    if (job->phase == JOB_HELD && job_has_gathered(job) && cluster_is_whole(job->cluster))
         return WIRE__JOB_STATUS__PHASE__PHASE_TRAINING;
     return WIRE__JOB_STATUS__PHASE__PHASE_GATHERING;
 }
@@ -84,6 +85,8 @@ static bool describe_job(struct message *memory, const struct job *job, Wire__Jo
     out->waiting_for = waiting_for;
     job_activity(job, activity);
     out->activity = activity;
+    out->waiting_seconds =
+        job->waiting_since_ms ? (job->cluster->now_ms - job->waiting_since_ms) / 1000 : 0;
     out->checkpoint = job->checkpoint ? message_frame(job->checkpoint)->checkpoint : NULL;
     out->shard_bytes = job->shard_bytes;
     out->n_shard_bytes = job->cluster->setup.shards;

@@ -1,4 +1,4 @@
-/* Who is in a job: joining, leases, leaving, and what members say on their control links. */
+/* Who is in a job: joining, leaving, and what members say on their control links. */
 #include "server/core/lead/job.h"
 
 #include <inttypes.h>
@@ -27,23 +27,28 @@ bool join_check(const Wire__Join *join, struct status *status)
     return true;
 }
 
-struct member *roster_oldest(const struct job *job)
+static struct member *find_first(const struct job *job, bool by_arrival)
 {
-    struct member *oldest = NULL;
+    struct member *first = NULL;
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         struct member *member = job->members[rank];
-        if (member && (!oldest || member->arrival < oldest->arrival))
-            oldest = member;
+        if (!member || (first && member->sitting_out && !first->sitting_out))
+            continue;
+        if (!first || first->sitting_out != member->sitting_out ||
+            (by_arrival && member->arrival < first->arrival))
+            first = member;
     }
-    return oldest;
+    return first;
+}
+
+struct member *roster_oldest(const struct job *job)
+{
+    return find_first(job, true);
 }
 
 struct member *roster_lowest(const struct job *job)
 {
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank])
-            return job->members[rank];
-    return NULL;
+    return find_first(job, false);
 }
 
 bool roster_has(const struct job *job, bool welcomed)
@@ -104,19 +109,18 @@ void roster_clear(struct job *job, const struct status *status)
             roster_dismiss(job, job->members[rank], status);
 }
 
-/* A lease runs only while some member is heard. When all are silent, as under Ctrl-Z or when this
- * process was the one that stopped, nobody is being held up and nobody is singled out. */
-static void renew(struct job *job, struct member *member)
-{
-    uint64_t now_ms = job->cluster->now_ms;
-    if (now_ms - job->heard_ms > job->cluster->setup.lease_ms / 2)
-        for (uint32_t rank = 0; rank < job->world_size; rank++)
-            if (job->members[rank])
-                job->members[rank]->renewed_ms = now_ms;
-    job->heard_ms = member->renewed_ms = now_ms;
-}
-
 /* ---- Joining */
+
+bool join_check_new(const struct cluster *cluster, const Wire__Join *join, struct status *status)
+{
+    if (!join->returning)
+        return true;
+    return fail(
+        status, CODE_DATA_LOSS,
+        "the cluster no longer has job '%s', as it was deleted or the lead was restarted, and "
+        "there is no checkpoint%s; start the trainers afresh",
+        join->job, cluster->setup.storage.call ? "" : " (the cluster has no --checkpoint-storage)");
+}
 
 static bool check_history(const struct job *job, const Wire__Join *join, struct status *status)
 {
@@ -124,7 +128,13 @@ static bool check_history(const struct job *job, const Wire__Join *join, struct 
         *status = job->failure;
         return false;
     }
-    if (job->lasting && !join->resume)
+    if (!job->has_weights && !job->stored && !join_check_new(job->cluster, join, status))
+        return false;
+    if (join->member && join->rank < job->world_size && job->members[join->rank])
+        return fail(status, CODE_ABORTED,
+                    "while it was away, another rank %u joined from %s and took its place",
+                    join->rank, job->members[join->rank]->process);
+    if (job->lasting && !join->resume && !join->member)
         return fail(status, CODE_EXISTS,
                     "job '%s' is already at step %" PRIu64
                     "; to go on from there set resume (or STEPWELL_RESUME=1), or to start afresh "
@@ -188,20 +198,39 @@ static bool check_newcomer(struct job *job, const Wire__Join *join, struct statu
     return fits;
 }
 
+static void unseat(struct job *job, struct member *member)
+{
+    member->welcomed = false;
+    job->unsettled = job->roster_changed = true;
+}
+
 bool roster_add(struct job *job, struct link *link, const Wire__Join *join, struct status *status)
 {
+    struct member *known = roster_find(job, join->member);
+    if (known) {
+        status_set(status, CODE_UNAVAILABLE, "it has called again");
+        link_close(known->link, status);
+        known->link = link;
+        lease_renew(job, known);
+        unseat(job, known);
+        return true;
+    }
+    if (!join->member)
+        leases_expel_cut(job);
     if (!check_newcomer(job, join, status))
         return false;
     struct member *member = malloc(sizeof *member);
     if (!member)
         return fail_memory(status);
     const struct lead_setup *setup = &job->cluster->setup;
-    *member = (struct member){.id = cluster_draw(job->cluster),
+    *member = (struct member){.id = join->member ? join->member : cluster_draw(job->cluster),
+                              .returned = join->returning,
+                              .veteran = join->returning,
                               .rank = join->rank,
                               .arrival = job->arrivals++,
                               .dtypes = dtypes_of(join),
                               .link = link};
-    renew(job, member);
+    lease_renew(job, member);
     text_escape(member->process, sizeof member->process, join->process);
     text_escape(member->device, sizeof member->device, join->device);
     text_escape(member->gpu, sizeof member->gpu, join->gpu);
@@ -242,6 +271,7 @@ static void answer_heartbeat(const struct job *job, const struct member *member)
     heartbeat.member = member->id;
     heartbeat.waiting_for = text;
     heartbeat.activity = activity;
+    heartbeat.final = job->cluster->setup.final;
     heartbeat.lease_ms = job->cluster->setup.lease_ms;
     frame_send(member->link, job->stamp, &heartbeat.base, NULL);
 }
@@ -267,7 +297,7 @@ static bool hear_paths(const struct job *job, struct member *member, struct stat
 
 static bool check_assigned(const struct job *job, const Wire__Ready *ready, struct status *status)
 {
-    if (plan_replaces(ready))
+    if (plan_replaces(ready) || ready->goal == WIRE__GOAL__GOAL_SIT_OUT)
         return true;
     if (!job->has_weights)
         return fail(status, CODE_PRECONDITION, "the job has no weights yet; assign them first");
@@ -300,6 +330,12 @@ static bool hear_request(struct job *job, struct member *member, struct status *
     if (!plan_check(frame->ready, &job->model, job->rule, status) ||
         !check_assigned(job, frame->ready, status))
         return false;
+    /* Who sits out decides who is the lowest rank and who is in a team, so it takes a new attempt.
+     */
+    if (member->sitting_out != (frame->ready->goal == WIRE__GOAL__GOAL_SIT_OUT)) {
+        member->sitting_out = !member->sitting_out;
+        job->unsettled = job->teams_changed = true;
+    }
     member->request = link_take(member->link);
     return true;
 }
@@ -317,6 +353,7 @@ static bool hear_progress(struct job *job, const struct member *member, struct s
         if (!job_set_progress(job, frame->progress, status))
             return false;
         job->progress_rank = member->rank;
+        job->saves.saved = (struct stamp){0};
     }
     link_skip(member->link);
     return true;
@@ -326,7 +363,7 @@ static bool hear_progress(struct job *job, const struct member *member, struct s
 static bool hear(struct job *job, struct member *member, struct status *status)
 {
     const Wire__Frame *frame = link_peek(member->link);
-    renew(job, member);
+    lease_renew(job, member);
     switch (frame->body_case) {
     case WIRE__FRAME__BODY_HEARTBEAT:
         answer_heartbeat(job, member);
@@ -334,6 +371,11 @@ static bool hear(struct job *job, struct member *member, struct status *status)
         return true;
     case WIRE__FRAME__BODY_PATHS:
         return hear_paths(job, member, status);
+    case WIRE__FRAME__BODY_RESEAT:
+        if (frame->reseat->seat == member->seat && member->welcomed)
+            unseat(job, member);
+        link_skip(member->link);
+        return true;
     case WIRE__FRAME__BODY_PROGRESS:
         return hear_progress(job, member, status);
     case WIRE__FRAME__BODY_READY:
@@ -356,21 +398,6 @@ static bool hear(struct job *job, struct member *member, struct status *status)
     }
 }
 
-static bool is_alive(const struct job *job, const struct member *member, struct status *status)
-{
-    const struct link *link = member->link;
-    uint64_t lease_ms = job->cluster->setup.lease_ms;
-    if (link_drained(link))
-        return fail(status, CODE_ABORTED, "%s",
-                    *link->status.message ? link->status.message : "the connection closed");
-    if (job->heard_ms - member->renewed_ms > lease_ms)
-        return fail(status, CODE_ABORTED,
-                    "rank %u was silent for longer than its lease of %g s, so it was put out as "
-                    "frozen or cut off (STEPWELL_LEASE, on the lead, sets the time)",
-                    member->rank, (double)lease_ms / 1000);
-    return true;
-}
-
 bool roster_poll(struct job *job)
 {
     bool active = false;
@@ -378,13 +405,9 @@ bool roster_poll(struct job *job)
         struct member *member = job->members[rank];
         if (!member)
             continue;
-        if (member->renewals && member->renewals->waiting) {
-            renew(job, member);
-            link_skip(member->renewals);
-        }
         struct status status;
         bool speaking = member->link->waiting != NULL;
-        if (speaking ? !hear(job, member, &status) : !is_alive(job, member, &status))
+        if ((speaking && !hear(job, member, &status)) || !lease_check(job, member, &status))
             roster_remove(job, member, &status);
         active |= speaking;
     }

@@ -15,18 +15,41 @@ static bool has_started(const struct job *job)
     return false;
 }
 
-/* Trainers that are started together arrive one by one. A job that could do with fewer gives the
- * rest a lease's time, so that its first steps are not made short-handed. */
+static bool has_returned(const struct job *job)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->returned)
+            return true;
+    return false;
+}
+
+static bool has_last_members(const struct job *job)
+{
+    for (size_t i = 0; i < job->last.n_ranks; i++)
+        if (job->last.ranks[i] >= job->world_size || !job->members[job->last.ranks[i]])
+            return false;
+    return job->last.n_ranks > 0;
+}
+
+/* Trainers that are started together, or that come back together, arrive one by one. A job that
+ * could do with fewer gives the rest a lease's time, so that its first steps are not made
+ * short-handed, and waits for as long as it takes for those that it knows to be alive. */
 bool job_has_gathered(const struct job *job)
 {
     const struct cluster *cluster = job->cluster;
-    return job_is_quorate(job) && (job->member_count == job->world_size || has_started(job) ||
-                                   cluster->now_ms - job->joined_ms >= cluster->setup.lease_ms);
+    if (!job_is_quorate(job))
+        return false;
+    if (job->member_count == job->world_size || has_started(job))
+        return true;
+    if (has_returned(job) && (leases_expect_more(job) || has_last_members(job)))
+        return !leases_expect_more(job);
+    return cluster->now_ms - job->joined_ms >= cluster->setup.lease_ms;
 }
 
 static bool can_welcome(const struct job *job)
 {
-    return job_has_gathered(job) && !job->stored && !loading_is_in_place(job);
+    return cluster_is_whole(job->cluster) && job_has_gathered(job) && !job->stored &&
+           !loading_is_in_place(job);
 }
 
 static void welcome(struct job *job, struct member *member)
@@ -64,6 +87,7 @@ static void announce(const struct job *job)
         members[rank].seat = member->seat;
         members[rank].gradient_dtype = (Wire__Dtype)member->dtypes.gradient;
         members[rank].weight_dtype = (Wire__Dtype)member->dtypes.weight;
+        members[rank].sitting_out = member->sitting_out;
         members[rank].team = member->team.id;
         members[rank].gpu = member->team.id ? member->gpu : "";
         list[open.n_members++] = &members[rank];
@@ -147,7 +171,7 @@ void job_decline_plan(struct job *job, const struct status *reason)
 {
     Wire__Error error = error_from_status(reason);
     for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->welcomed)
+        if (job->members[rank] && job->members[rank]->welcomed && !job->members[rank]->sitting_out)
             decline(job, job->members[rank], &error);
     job->unsettled = true;
 }
@@ -185,10 +209,28 @@ static struct member *find_proposer(const struct job *job)
     return proposer;
 }
 
+/* It changes nothing, but it is an outcome, so that a member who misses it can learn of it. */
+static void end_sitting_out(struct job *job)
+{
+    Wire__Decision decision = WIRE__DECISION__INIT;
+    decision.verdict = WIRE__DECISION__VERDICT__VERDICT_ALL_OUT;
+    job_set_outcome(job);
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        if (job->members[rank]) {
+            frame_send(job->members[rank]->link, job->stamp, &decision.base, NULL);
+            job->members[rank]->sitting_out = false;
+        }
+    }
+    job->unsettled = job->teams_changed = true;
+}
+
 /* One member's request becomes the plan, if all the others agree with it. */
 static void propose(struct job *job)
 {
-    decline_newcomers(job);
+    if (roster_lowest(job)->sitting_out)
+        end_sitting_out(job);
+    else
+        decline_newcomers(job);
     if (job->unsettled)
         return;
     struct member *proposer = find_proposer(job);
@@ -196,7 +238,7 @@ static void propose(struct job *job)
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         struct member *member = job->members[rank];
         struct status status;
-        if (!member)
+        if (!member || member->sitting_out)
             continue;
         if (plan_is_past(request_of(member), ready) ||
             plan_compare(request_of(member), rank, ready, proposer->rank, &job->model, job->rule,
@@ -240,18 +282,22 @@ static void answer_requests(struct job *job, const Wire__Decision *decision)
     }
 }
 
+static uint32_t count_working(const struct job *job)
+{
+    uint32_t count = 0;
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        count += job->members[rank] && !job->members[rank]->sitting_out;
+    return count;
+}
+
 static void record_outcome(struct job *job, const Wire__Ready *plan, const Wire__Decision *decision)
 {
-    Wire__Outcome *last = &job->last;
-    outcome_set(last, job->stamp);
-    last->skipped = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
-    for (uint32_t rank = 0; plan->goal == WIRE__GOAL__GOAL_STEP && rank < job->world_size; rank++) {
-        if (job->members[rank]) {
-            last->ranks[last->n_ranks++] = rank;
+    job_set_outcome(job);
+    job->last.skipped = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
+    for (uint32_t rank = 0; plan->goal == WIRE__GOAL__GOAL_STEP && rank < job->world_size; rank++)
+        if (job->members[rank])
             job->lasting = job->members[rank]->veteran = true;
-        }
-    }
-    if (last->skipped) {
+    if (job->last.skipped) {
         note_skip(job, decision);
     } else {
         plan_record(plan, &job->model, job->rule, &job->tallies);
@@ -260,14 +306,29 @@ static void record_outcome(struct job *job, const Wire__Ready *plan, const Wire_
     job->stamp = stamp_after(job->stamp, plan->goal);
 }
 
+/* Keeps the decision until the next, whose votes show that every shard has had this one. */
+static bool order(struct job *job, const Wire__Decision *decision)
+{
+    struct message *copy = message_clone(&decision->base);
+    if (!copy)
+        return false;
+    message_free(job->decision);
+    job->decision = copy;
+    job->decided = job->stamp;
+    job->former_epoch = 0;
+    holds_make_way(job);
+    cluster_broadcast(job->cluster, job->stamp, &decision->base);
+    return true;
+}
+
 static void decide(struct job *job)
 {
     uint32_t ranks[MAX_TRAINERS];
-    Wire__Decision decision = ballot_decide(&job->ballot, job->member_count, ranks);
+    Wire__Decision decision = ballot_decide(&job->ballot, count_working(job), ranks);
     bool final = decision.verdict != WIRE__DECISION__VERDICT__VERDICT_MEASURED;
-    if (final) {
-        holds_make_way(job);
-        cluster_broadcast(job->cluster, job->stamp, &decision.base);
+    if (final && !order(job, &decision)) {
+        job->unsettled = true;
+        return;
     }
     answer_requests(job, &decision);
     if (final)
@@ -294,6 +355,8 @@ bool rounds_advance(struct job *job)
         job->unsettled = job->roster_changed = true;
     else if (!job_is_quorate(job) && !job->min_trainers && count_requests(job) > 0)
         turn_away_requests(job);
+    else if (!cluster_is_whole(job->cluster))
+        return false;
     else if (job_is_quorate(job) && count_requests(job) == job->member_count)
         propose(job);
     else if (plan && plan->goal == WIRE__GOAL__GOAL_LOAD && !job->loading)

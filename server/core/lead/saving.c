@@ -10,9 +10,11 @@
 #include "stepwell/v1/state.pb-c.h"
 
 enum {
-    /* A checkpoint that is due gives trainers this long to say their progress for the first time.
+    /* A checkpoint that is due gives trainers this long to say their progress, which may follow a
+     * validation.
      */
-    PROGRESS_PATIENCE_MS = 1000
+    FIRST_PROGRESS_PATIENCE_MS = 1000,
+    PROGRESS_PATIENCE_MS = 600000,
 };
 
 /* A call, whose request waits in its link. */
@@ -33,6 +35,7 @@ enum saving_phase {
 struct saving {
     enum saving_phase phase;
     uint64_t id;
+    bool parked;
     struct hold hold;
     struct link *errand;
     struct chore chore;
@@ -117,6 +120,11 @@ static void give_up(struct job *job, const struct status *cause)
     status_set(&failure, cause->code, "the checkpoint was not saved: %s", cause->message);
     cluster_report(job->cluster, job->name, "%s", failure.message);
     answer(job, !saving, NULL, &failure);
+    if (job->saves.parking && (!saving || saving->parked) && job_is_readable(job)) {
+        status_set(&job->cluster->unsaved, failure.code, "job '%s': %s", job->name,
+                   failure.message);
+        job->saves.unsavable = true;
+    }
     /* A commit that failed may yet have left a manifest, which must keep its files. */
     if (saving && saving->phase == SAVING_WRITING) {
         hold_release(&saving->hold);
@@ -134,6 +142,22 @@ void saves_reset(struct job *job)
     job->saves.step = job->stamp.step;
     job->saves.time_ms = job->cluster->now_ms;
     job->saves.due_ms = 0;
+}
+
+bool saves_park(struct job *job)
+{
+    struct saves *saves = &job->saves;
+    bool saved = stamp_equal(saves->saved, outcome_stamp(&job->last)) &&
+                 (saves->parked || job->member_count == 0);
+    bool done = (saved || saves->unsavable) && !saves->current;
+    saves->parking = !saved && !saves->unsavable;
+    saves->unsavable &= !done;
+    return done;
+}
+
+bool saves_is_committing(const struct job *job)
+{
+    return job->saves.current && job->saves.current->phase == SAVING_COMMITTING;
 }
 
 static bool has_fallen_due(const struct job *job)
@@ -158,9 +182,10 @@ static bool is_time(struct job *job)
         job->saves.due_ms = now_ms;
     if (job->ballot.request || job->member_count == 0)
         return true;
-    if (!job->progress)
-        return now_ms - job->saves.due_ms >= PROGRESS_PATIENCE_MS;
-    return job_progress(job)->step == job->stamp.step &&
+    if (now_ms - job->saves.due_ms >=
+        (job->progress ? PROGRESS_PATIENCE_MS : FIRST_PROGRESS_PATIENCE_MS))
+        return true;
+    return job->progress && job_progress(job)->step == job->stamp.step &&
            job->progress_rank == roster_lowest(job)->rank;
 }
 
@@ -172,6 +197,7 @@ static bool begin(struct job *job, enum claim claim, struct status *status)
     if (!saving)
         return fail_memory(status);
     job->saves.current = saving;
+    saving->parked = job->saves.parking;
     saving->hold = (struct hold){.claim = claim, .arrays = ARRAYS_WEIGHTS | ARRAYS_MOMENTS};
     hold_begin(&saving->hold, job);
     Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_BEGIN, job->name, job->saves.last_id);
@@ -187,6 +213,8 @@ static void serve_callers(struct job *job)
         (record &&
          !stamp_equal(outcome_stamp(message_record(record)->last), outcome_stamp(&job->last))))
         return;
+    if (job->saves.parking)
+        saving->hold.claim = CLAIM_SAVE;
     struct saver *saver;
     LIST_FOREACH (saver, &job->saves.callers, entry) {
         saver->served |= saving->phase < SAVING_COMMITTING || !progress_of(saver);
@@ -231,7 +259,8 @@ static Wire__Progress choose_progress(const struct job *job, const Wire__Record 
         progress.n_metrics = 0;
     const struct saver *saver;
     LIST_FOREACH (saver, &job->saves.callers, entry) {
-        if (saver->served && progress_of(saver)) {
+        if (saver->served && progress_of(saver) &&
+            (!progress_of(saver)->step || progress_of(saver)->step == record->step)) {
             progress = *progress_of(saver);
             progress.step = record->step;
         }
@@ -245,6 +274,7 @@ static bool commit(struct job *job, struct status *status)
     Wire__Record record = *message_record(saving->hold.record);
     Wire__Progress progress = choose_progress(job, &record);
     record.progress = &progress;
+    record.parked = saving->parked;
     Wire__Receipt *receipts[MAX_SHARDS];
     Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_COMMIT, job->name, saving->id);
     errand.record = &record;
@@ -260,6 +290,9 @@ static void finish(struct job *job)
     message_free(job->checkpoint);
     job->checkpoint = link_take(job->saves.current->errand);
     job->lasting = true;
+    job->saves.saved = outcome_stamp(message_record(job->saves.current->hold.record)->last);
+    job->saves.parked = job->saves.current->parked;
+    job->saves.parking &= !job->saves.parked;
     const Wire__Checkpoint *checkpoint = message_frame(job->checkpoint)->checkpoint;
     log_line(&job->cluster->setup.log, LOG_INFO,
              "job '%s': step %" PRIu64 " is saved as checkpoint %" PRIu64 ", in %s", job->name,
@@ -315,7 +348,8 @@ static bool advance(struct job *job, bool *active, struct status *status)
 bool saves_poll(struct job *job)
 {
     struct saves *saves = &job->saves;
-    bool asked = saves->caller_count > 0;
+    saves->parking &= job->cluster->retiring > 0 && job_is_readable(job);
+    bool asked = saves->caller_count > 0 || saves->parking;
     if (!saves->current && !asked && !is_time(job))
         return false;
     struct status status;

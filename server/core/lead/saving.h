@@ -16,6 +16,11 @@ struct saves {
     uint64_t time_ms;
     uint64_t due_ms; /* 0 until it has */
     uint64_t last_id;
+    /* The state that the newest checkpoint has, with its progress; or zero. */
+    struct stamp saved;
+    bool parked;
+    bool parking;   /* a save for a planned restart is wanted, or under way */
+    bool unsavable; /* it has failed */
 };
 
 /* Takes a SaveCheckpoint call if it succeeds. */
@@ -23,6 +28,13 @@ bool saves_add_caller(struct job *job, struct link *link, struct status *status)
 
 /* Notes that the job's state, as it stands, needs no checkpoint. */
 void saves_reset(struct job *job);
+
+/* For a job that is halted: asks for a checkpoint from which its members can go on unawares.
+ * Returns true once it has one, or has failed to and said so in the cluster's `unsaved`. */
+bool saves_park(struct job *job);
+
+/* Whether a checkpoint may be about to count. */
+bool saves_is_committing(const struct job *job);
 
 void saves_hear(struct job *job, uint32_t shard, const struct message *headway);
 

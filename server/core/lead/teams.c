@@ -10,7 +10,8 @@
 
 static bool is_willing(const struct member *member)
 {
-    return member && member->welcomed && *member->place && member->solo == SOLO_NO;
+    return member && member->welcomed && !member->sitting_out && *member->place &&
+           member->solo == SOLO_NO;
 }
 
 static void form_around(struct job *job, struct member *first)

@@ -14,7 +14,8 @@ static void name_shards(const struct job *job, const struct roll *roll, const ch
 
 static bool is_waiting(const struct member *member)
 {
-    return member->request || member->team.mustering || !member->welcomed;
+    return (member->request || member->team.mustering || !member->welcomed) &&
+           !link_drained(member->link);
 }
 
 size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTES],
@@ -23,6 +24,12 @@ size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTE
     text[0] = '\0';
     if (job->member_count == 0 && !job->loading)
         return 0;
+    if (!cluster_is_whole(job->cluster) && (job->phase == JOB_HELD || job->stored)) {
+        cluster_name_away(job->cluster, text, WAITING_TEXT_BYTES);
+        text_append(text, WAITING_TEXT_BYTES, " to %s",
+                    job->has_weights || *job->loss ? "come back" : "start");
+        return 0;
+    }
     size_t count = 0;
     bool gathering = job->member_count > 0 && !job_has_gathered(job);
     bool asking = !gathering && job->phase == JOB_HELD && !job->ballot.request;
@@ -37,15 +44,12 @@ size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTE
         if (job->min_trainers > job->member_count)
             text_append(text, WAITING_TEXT_BYTES, " (it has %u, and min_trainers is %u)",
                         job->member_count, job->min_trainers);
-    } else if (job->phase == JOB_GATHERING) {
-        struct roll up = {0};
-        for (uint32_t shard = 0; shard < job->cluster->setup.shards; shard++)
-            if (job->cluster->followers[shard].link)
-                roll_add(&up, shard);
-        name_shards(job, &up, "start", text);
+    } else if (!cluster_is_whole(job->cluster)) {
+        cluster_name_away(job->cluster, text, WAITING_TEXT_BYTES);
+        text_append(text, WAITING_TEXT_BYTES, " to start");
     } else if (job->phase == JOB_CREATING) {
         name_shards(job, &job->created, "make room for the job", text);
-    } else if (job->loading) {
+    } else if (job->loading || job->stored) {
         text_format(text, WAITING_TEXT_BYTES, "the job's state to be loaded");
     } else {
         name_shards(job, &job->ballot.votes, "receive the pushes and vote", text);

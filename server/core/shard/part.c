@@ -92,6 +92,8 @@ static bool open_round(struct part *part, struct stamp stamp, const Wire__Open *
     for (size_t i = 0; ok && i < count; i++) {
         seats[i] = claim_seat(part, open->members[i], status);
         ok = seats[i] != NULL;
+        if (ok)
+            seats[i]->sitting_out = open->members[i]->sitting_out;
     }
     struct status gone;
     status_set(&gone, CODE_ABORTED, "this trainer is no longer a member of the job");
@@ -105,6 +107,9 @@ static bool open_round(struct part *part, struct stamp stamp, const Wire__Open *
 static bool obey_in_round(struct round *round, struct message *order, struct status *status)
 {
     const Wire__Frame *frame = message_frame(order);
+    if (frame->body_case == WIRE__FRAME__BODY_DECISION &&
+        stamp_compare(frame_stamp(frame), round->stamp) < 0)
+        return true; /* a reminder */
     if (!stamp_equal(frame_stamp(frame), round->stamp))
         return fail_unexpected(status, frame, "for a round that is not open");
     if (frame->body_case == WIRE__FRAME__BODY_DECISION)

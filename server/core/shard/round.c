@@ -142,6 +142,13 @@ static void add_payload(struct round *round, size_t index, size_t end,
     round->mark = batch_end(round->batch);
 }
 
+static bool is_lowest(const struct round *round, size_t index)
+{
+    while (index > 0 && round->contributions[index - 1].seat->sitting_out)
+        index--;
+    return index == 0;
+}
+
 static bool begin_contribution(struct round *round, size_t index, const Wire__Push *push,
                                struct status *status)
 {
@@ -149,7 +156,7 @@ static bool begin_contribution(struct round *round, size_t index, const Wire__Pu
         return fail(status, CODE_INVALID,
                     "a round's first push must list its tensors in %zu bytes, not %zu",
                     set_bytes(round), push->present.len);
-    for (size_t i = 0; index > 0 && i < round->store->model.count; i++)
+    for (size_t i = 0; !is_lowest(round, index) && i < round->store->model.count; i++)
         if (bits_has(push->present.data, i) && (push->assign || is_buffer(round, i)))
             return fail(status, CODE_INVALID, "only the lowest rank may assign tensor '%s'",
                         round->store->model.tensors[i]->name);
@@ -237,7 +244,8 @@ static bool check_pushes(const struct round *round, struct status *status)
          piece++)
         agree &= is_pushed(round, piece) == bits_has(plan->present.data, piece->tensor);
     for (size_t i = 0; i < round->count; i++)
-        agree &= round->contributions[i].assign == (plan->goal == WIRE__GOAL__GOAL_ASSIGN);
+        agree &= round->contributions[i].seat->sitting_out ||
+                 round->contributions[i].assign == (plan->goal == WIRE__GOAL__GOAL_ASSIGN);
     if (agree || share->bucket_count == 0)
         return true;
     return fail(

@@ -27,6 +27,7 @@ struct feed {
 struct seat {
     uint64_t id;
     uint32_t rank;
+    bool sitting_out;
     struct wire_dtypes dtypes;
     struct store *store;
     enum seat_phase phase;

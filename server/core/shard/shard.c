@@ -6,12 +6,28 @@
 #include "server/core/lobby.h"
 #include "server/core/shard/part.h"
 
+enum {
+    /* How long one that is retiring waits to reach the lead, and for any word from it. */
+    UNREACHED_PATIENCE_MS = 2000,
+    SILENCE_PATIENCE_MS = 15000,
+};
+
 struct shard {
     struct site site;
+    uint64_t process;
+    bool following;
+    bool answered; /* the lead has spoken on this link */
     struct status lost;
+    enum {
+        SERVING,
+        RETIRING,
+        RETIRED
+    } phase;
+    uint64_t heard_ms;
+    struct status unsaved;
     struct lobby lobby;
     LIST_HEAD(, part) parts;
-    struct store *retired; /* of jobs that are gone, until the network lets go of them */
+    struct store *shelved; /* of jobs that are gone, until the network lets go of them */
 };
 
 struct shard *shard_new(const struct shard_setup *setup)
@@ -20,19 +36,20 @@ struct shard *shard_new(const struct shard_setup *setup)
     if (shard) {
         shard->site.setup = *setup;
         shard->site.batch.device = setup->device;
+        shard->process = setup->entropy.next(setup->entropy.context);
     }
     return shard;
 }
 
-static void retire(struct shard *shard, struct store *store)
+static void shelve(struct shard *shard, struct store *store)
 {
-    store->next = shard->retired;
-    shard->retired = store;
+    store->next = shard->shelved;
+    shard->shelved = store;
 }
 
 static void reap(struct shard *shard)
 {
-    for (struct store **place = &shard->retired; *place;) {
+    for (struct store **place = &shard->shelved; *place;) {
         struct store *store = *place;
         if (store_is_lent(store)) {
             place = &store->next;
@@ -46,29 +63,60 @@ static void reap(struct shard *shard)
 static void drop_part(struct shard *shard, struct part *part, const struct status *reason)
 {
     LIST_REMOVE(part, entry);
-    retire(shard, part->store);
+    shelve(shard, part->store);
     part_free(part, reason);
     reap(shard);
 }
 
-/* The lead keeps what makes the parts a job, so they go with it. */
-static void lose_lead(struct shard *shard, const struct status *reason)
+void shard_stop(struct shard *shard)
 {
-    shard->lost = *reason;
-    link_close(shard->site.lead, &shard->lost);
-    shard->site.lead = NULL;
+    status_set(&shard->lost, CODE_UNAVAILABLE, "the shard was stopped");
+    lobby_clear(&shard->lobby, &shard->lost);
     for (struct part *part = LIST_FIRST(&shard->parts), *next; part; part = next) {
         next = LIST_NEXT(part, entry);
         drop_part(shard, part, &shard->lost);
     }
+    link_close(shard->site.lead, &shard->lost);
+    shard->site.lead = NULL;
+    shard->following = false;
 }
 
-void shard_stop(struct shard *shard)
+static void ask_to_retire(const struct shard *shard)
 {
-    struct status stopping;
-    status_set(&stopping, CODE_UNAVAILABLE, "the shard was stopped");
-    lobby_clear(&shard->lobby, &stopping);
-    lose_lead(shard, &stopping);
+    if (shard->site.lead && shard->phase == RETIRING)
+        frame_send(shard->site.lead, (struct stamp){0}, &((Wire__Retire)WIRE__RETIRE__INIT).base,
+                   NULL);
+}
+
+void shard_retire(struct shard *shard, uint64_t now_ms)
+{
+    if (shard->phase != SERVING)
+        return;
+    shard->phase = RETIRING;
+    shard->heard_ms = now_ms;
+    ask_to_retire(shard);
+}
+
+const struct status *shard_retired(const struct shard *shard)
+{
+    return shard->phase == RETIRED ? &shard->unsaved : NULL;
+}
+
+/* Only the lead knows what its parts are worth, so without it there is nothing to be saved. */
+static void mind_retiring(struct shard *shard, uint64_t now_ms)
+{
+    bool reached = shard->following && shard->answered;
+    bool hopeful = reached && shard->site.setup.storage.call;
+    uint64_t patience_ms = hopeful                                 ? SILENCE_PATIENCE_MS
+                           : reached || !LIST_EMPTY(&shard->parts) ? UNREACHED_PATIENCE_MS
+                                                                   : 0;
+    if (shard->phase != RETIRING || now_ms - shard->heard_ms < patience_ms)
+        return;
+    if (!LIST_EMPTY(&shard->parts))
+        log_line(&shard->site.setup.log, LOG_WARNING,
+                 "the lead does not answer, so nothing is saved; jobs will go back to their "
+                 "checkpoints");
+    shard->phase = RETIRED;
 }
 
 void shard_free(struct shard *shard)
@@ -82,8 +130,18 @@ void shard_free(struct shard *shard)
 
 void shard_follow(struct shard *shard, struct link *lead)
 {
+    link_close(shard->site.lead, NULL);
     shard->site.lead = lead;
+    shard->following = true;
+    shard->answered = false;
+    uint64_t epochs[2 * MAX_JOBS];
     Wire__Enlist enlist = WIRE__ENLIST__INIT;
+    enlist.epochs = epochs;
+    const struct part *part;
+    LIST_FOREACH (part, &shard->parts, entry)
+        if (enlist.n_epochs < sizeof epochs / sizeof *epochs)
+            epochs[enlist.n_epochs++] = part->epoch;
+    enlist.process = shard->process;
     enlist.protocol = PROTOCOL_VERSION;
     enlist.shard = shard->site.setup.index;
     enlist.shards = shard->site.setup.shards;
@@ -91,11 +149,12 @@ void shard_follow(struct shard *shard, struct link *lead)
     enlist.device = shard->site.setup.device->description;
     enlist.gpu = shard->site.setup.device->gpu;
     frame_send(lead, (struct stamp){0}, &enlist.base, NULL);
+    ask_to_retire(shard);
 }
 
 const struct status *shard_lead_lost(const struct shard *shard)
 {
-    return shard->site.lead ? NULL : &shard->lost;
+    return shard->following ? NULL : &shard->lost;
 }
 
 void shard_accept(struct shard *shard, struct link *link)
@@ -206,7 +265,7 @@ static void create_part(struct shard *shard, const Wire__Frame *frame)
         log_line(&shard->site.setup.log, LOG_WARNING, "job '%s': %s", create->job, status.message);
         created.error = &error;
         if (store)
-            retire(shard, store);
+            shelve(shard, store);
     }
     frame_send(shard->site.lead, frame_stamp(frame), &created.base, NULL);
 }
@@ -246,9 +305,16 @@ static void hear_lead(struct shard *shard, struct message *message)
         if (part)
             drop_part(shard, part, &status);
         break;
+    case WIRE__FRAME__BODY_HEARTBEAT:
+        break;
+    case WIRE__FRAME__BODY_RELEASE:
+        shard->phase = RETIRED;
+        if (frame->release->error)
+            status_from_error(&shard->unsaved, frame->release->error);
+        break;
     default:
-        status_set_unexpected(&status, frame, "from the lead");
-        lose_lead(shard, &status);
+        status_set_unexpected(&shard->lost, frame, "from the lead");
+        shard->following = false;
     }
     message_free(message);
 }
@@ -267,10 +333,17 @@ static void abandon_part(struct shard *shard, struct part *part, const struct st
 bool shard_poll(struct shard *shard, uint64_t now_ms)
 {
     bool active = false;
-    for (; shard->site.lead && shard->site.lead->waiting; active = true)
-        hear_lead(shard, link_take(shard->site.lead));
-    if (shard->site.lead && link_drained(shard->site.lead))
-        lose_lead(shard, &shard->site.lead->status);
+    struct link *lead = shard->site.lead;
+    for (; shard->following && lead->waiting; active = true) {
+        shard->answered = true;
+        shard->heard_ms = now_ms;
+        hear_lead(shard, link_take(lead));
+    }
+    if (shard->following && link_drained(lead)) {
+        shard->lost = lead->status;
+        shard->following = false;
+    }
+    mind_retiring(shard, now_ms);
     for (struct part *part = LIST_FIRST(&shard->parts), *next; part; part = next) {
         next = LIST_NEXT(part, entry);
         struct status status;

@@ -28,6 +28,12 @@ struct shard;
 /* NULL if out of memory. */
 struct shard *shard_new(const struct shard_setup *setup);
 
+/* Asks the lead to let it go, which the lead does once the jobs are in the checkpoint storage. */
+void shard_retire(struct shard *shard, uint64_t now_ms);
+
+/* NULL until it may stop. Then CODE_OK, or else why some job's state was not saved. */
+const struct status *shard_retired(const struct shard *shard);
+
 /* Closes every link. The jobs' memory goes with shard_free(), once the network has let go. */
 void shard_stop(struct shard *shard);
 void shard_free(struct shard *shard);
@@ -35,7 +41,8 @@ void shard_free(struct shard *shard);
 /* Takes a new Cluster.Follow call, and enlists with the lead through it. */
 void shard_follow(struct shard *shard, struct link *lead);
 
-/* NULL while the shard has a link to the lead; otherwise why it lost the last one. */
+/* NULL while the shard has a link to the lead; otherwise why it lost the last one. It keeps its
+ * parts meanwhile. */
 const struct status *shard_lead_lost(const struct shard *shard);
 
 /* Takes a Training.Exchange call. */

@@ -6,7 +6,7 @@
 
 struct site {
     struct shard_setup setup;
-    struct link *lead; /* NULL while it has none */
+    struct link *lead; /* it may have ended; NULL before the first, and after the last */
     struct batch batch;
 };
 

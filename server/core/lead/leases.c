@@ -1,0 +1,158 @@
+/* Tells living members from dead ones.
+ *
+ * A member lives while it is heard on either of its links. When both have closed it has most likely
+ * been killed, so it gets only the moment that a living one needs to call again. */
+#include <string.h>
+
+#include "common/text.h"
+#include "server/core/lead/duty.h"
+#include "server/core/lead/job.h"
+
+enum {
+    ELASTIC_GRACE_MS = 300,
+    /* Without min_trainers nobody can go on anyway, and a mistake would cost everyone an error. */
+    RIGID_GRACE_MS = 3000,
+};
+
+/* A lease runs only while some member is heard. When all are silent, as under Ctrl-Z or when this
+ * process was the one that stopped, nobody is being held up and nobody is singled out. */
+static bool is_silent(const struct job *job)
+{
+    return job->cluster->now_ms - job->heard_ms > job->cluster->setup.lease_ms / 2;
+}
+
+void lease_renew(struct job *job, struct member *member)
+{
+    uint64_t now_ms = job->cluster->now_ms;
+    for (uint32_t rank = 0; is_silent(job) && rank < job->world_size; rank++)
+        if (job->members[rank])
+            job->members[rank]->renewed_ms = now_ms;
+    job->heard_ms = member->renewed_ms = now_ms;
+}
+
+static bool is_cut(const struct member *member)
+{
+    return link_drained(member->link) && (!member->renewals || link_drained(member->renewals));
+}
+
+static uint64_t grace_ms(const struct job *job)
+{
+    const struct lead_setup *setup = &job->cluster->setup;
+    uint64_t grace_ms = setup->final ? 0 : job->min_trainers ? ELASTIC_GRACE_MS : RIGID_GRACE_MS;
+    return grace_ms < setup->lease_ms ? grace_ms : setup->lease_ms;
+}
+
+static bool fail_cut(const struct member *member, struct status *status)
+{
+    const char *cause = member->link->status.message;
+    return fail(status, CODE_ABORTED, "%s", *cause ? cause : "the connection closed");
+}
+
+bool lease_check(struct job *job, struct member *member, struct status *status)
+{
+    const struct cluster *cluster = job->cluster;
+    if (member->renewals && member->renewals->waiting) {
+        lease_renew(job, member);
+        link_skip(member->renewals);
+    }
+    /* This side ends a link for a message that it cannot take, which calling again would not mend.
+     */
+    enum code end = link_drained(member->link) ? member->link->status.code : CODE_OK;
+    if (end != CODE_OK && end != CODE_CANCELLED && end != CODE_UNAVAILABLE)
+        return fail_cut(member, status);
+    member->cut_ms = !is_cut(member) ? 0 : member->cut_ms ? member->cut_ms : cluster->now_ms;
+    if (member->cut_ms)
+        return cluster->now_ms - member->cut_ms < grace_ms(job) || fail_cut(member, status);
+    if (is_silent(job) || cluster->now_ms - member->renewed_ms <= cluster->setup.lease_ms)
+        return true;
+    /* If it wakes, UNAVAILABLE has it call again, which is of use if the job has gone on. */
+    return fail(status, job->min_trainers ? CODE_UNAVAILABLE : CODE_ABORTED,
+                "rank %u was silent for longer than its lease of %g s, so it was put out as "
+                "frozen or cut off (STEPWELL_LEASE, on the lead, sets the time)",
+                member->rank, (double)cluster->setup.lease_ms / 1000);
+}
+
+void leases_expel_cut(struct job *job)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        struct status status;
+        struct member *member = job->members[rank];
+        if (member && is_cut(member) && !fail_cut(member, &status))
+            roster_remove(job, member, &status);
+    }
+}
+
+/* ---- Renewals for no member. After the lead's restart, they are how it learns of a trainer that
+ * is busy, and will come back with its next call. */
+
+struct stray {
+    struct duty duty;
+    uint64_t member;
+    char job[MAX_JOB_NAME_BYTES + 1];
+    uint64_t heard_ms;
+};
+
+static bool give_to_member(const struct cluster *cluster, struct link *link, uint64_t id)
+{
+    const struct job *job;
+    TAILQ_FOREACH (job, &cluster->jobs, entry) {
+        struct member *member = roster_find(job, id);
+        if (member) {
+            link_close(member->renewals, NULL);
+            member->renewals = link;
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool poll_stray(struct duty *duty, bool *active)
+{
+    struct stray *stray = (struct stray *)duty;
+    const struct cluster *cluster = duty->cluster;
+    if (give_to_member(cluster, duty->link, stray->member)) {
+        duty->link = NULL;
+        return false;
+    }
+    if (duty->link->waiting) {
+        stray->heard_ms = cluster->now_ms;
+        link_skip(duty->link);
+        *active = true;
+    }
+    if (!link_drained(duty->link) && cluster->now_ms - stray->heard_ms <= cluster->setup.lease_ms)
+        return true;
+    return fail(&duty->failure, CODE_NOT_FOUND,
+                "there is no such member, so no lease to renew; join first");
+}
+
+static void clear_stray(struct duty *duty)
+{
+    (void)duty;
+}
+
+static const struct duty_kind STRAY = {sizeof(struct stray), poll_stray, clear_stray};
+
+bool leases_accept(struct cluster *cluster, struct link *link, struct status *status)
+{
+    const Wire__Heartbeat *heartbeat = message_frame(link->waiting)->heartbeat;
+    if (give_to_member(cluster, link, heartbeat->member))
+        return true;
+    struct stray *stray = duty_new(cluster, &STRAY, link, status);
+    if (stray) {
+        stray->member = heartbeat->member;
+        text_format(stray->job, sizeof stray->job, "%s", heartbeat->job);
+    }
+    return stray != NULL;
+}
+
+bool leases_expect_more(const struct job *job)
+{
+    const struct duty *duty;
+    LIST_FOREACH (duty, &job->cluster->duties, entry) {
+        const struct stray *stray = (const struct stray *)duty;
+        if (duty->kind == &STRAY && strcmp(stray->job, job->name) == 0 &&
+            !roster_find(job, stray->member))
+            return true;
+    }
+    return false;
+}
