@@ -148,7 +148,12 @@ static void survivors_go_on_whenever_a_teammate_dies(void **state)
             rig_turn(rig);
         size_t victim = turns % 3;
         pupil_kill(&rig->pupils[victim]);
-        rig_pass_time(rig, RIG_LEASE_MS);
+        /* A team is busy for as long as it waits, so nothing settles until the lead has given up.
+         */
+        for (uint64_t end_ms = rig->now_ms + RIG_LEASE_MS / 2; rig->now_ms < end_ms;
+             rig->now_ms += 10)
+            rig_turn(rig);
+        rig_settle(rig);
         bool counted = trainer_outcome(rig->pupils[(victim + 1) % 3].trainer)->rank_count == 3;
         float without = 30 - 6 * (float)victim;
         float weight = 100 - (counted ? 24 : without);

@@ -95,6 +95,7 @@ class Report(_Sized):
         *((name, c_uint32) for name in ("rank_count", "rank", "world_size")),
         ("applied", c_bool),
         ("declined", c_bool),
+        ("all_out", c_bool),
         ("checkpoint", c_uint64),
     )
 

@@ -118,6 +118,7 @@ class Report(_Sized):
         ("world_size", c_uint32),
         ("applied", c_bool),
         ("declined", c_bool),
+        ("all_out", c_bool),
         ("checkpoint", c_uint64),
     )
 
