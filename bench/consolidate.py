@@ -21,7 +21,7 @@ from bench.trial import assign
 from bench.works import SIZES, Work
 
 # How many samples each takes. One of torch's lasts about a minute.
-SAMPLES = {"stepwell": 3, "zero": 1, "oss": 3}
+SAMPLES = {"stepwell": 5, "zero": 1, "oss": 5}
 # The moments are of order 1, so rounding moves them by about 1e-7.
 TOLERANCE = 1e-5
 COLUMNS = ["System", "Consolidate, ms", "Samples, ms", "Speed against fastest peer", "Error"]

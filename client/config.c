@@ -115,7 +115,8 @@ static bool resolve_reader(struct config *config, const stepwell_options *option
                     "(or, to train, give a rule)");
     return resolve_device(config, options->device, status) &&
            resolve_address(config, options->address, status) &&
-           resolve_job(config, options->job, status);
+           resolve_job(config, options->job, status) &&
+           resolve_transport(config, options->transport, status);
 }
 
 bool config_resolve(struct config *config, const stepwell_options *options, struct status *status)

@@ -190,6 +190,7 @@ struct query_setup driver_query_setup(const struct driver *driver)
                                 .address = driver->address,
                                 .timeout_ms = driver->config->timeout_ms,
                                 .dialler = {dial, driver->rpc},
+                                .hand_over = driver->config->grpc_only ? NULL : handover_send,
                                 .log = driver->log,
                                 .activity =
                                     driver->trainer ? trainer_activity(driver->trainer) : NULL};

@@ -2,8 +2,10 @@
  * own. So bulk never stands in the way of a round's messages. */
 #pragma once
 
+#include "common/handover.h"
 #include "common/rpc.h"
 #include "common/walk.h"
+#include "common/window.h"
 
 /* Starts zeroed but for `walk`, which is ready to be started. */
 struct courier {
@@ -11,6 +13,7 @@ struct courier {
     const char *const *addresses;
     struct link **links; /* by shard; NULL for one that has no part in the walk */
     uint32_t link_count;
+    struct window *windows; /* by shard */
 };
 
 /* Calls the shards, and sends each `opening`: a Fetch or a Fill. The addresses, one for each shard
@@ -28,6 +31,14 @@ static inline struct link *courier_link(const struct courier *courier)
 
 /* Fails, naming the shard, if the call whose turn it is has nothing more to give or to take. */
 bool courier_check(const struct courier *courier, struct status *status);
+
+/* For a Fetch that asks for a window. Answers an Invitation that is waiting, or else points the
+ * waiting Span's payload into the window, if that is where its elements are. */
+bool courier_mind_window(struct courier *courier, handover_function *hand_over,
+                         struct status *status);
+
+/* Passes over the waiting Span, of `count` elements, which the caller has finished with. */
+void courier_advance(struct courier *courier, uint64_t count);
 
 /* Writes, say, "shard 2 (10.0.0.7:7470)". */
 void courier_name_next(const struct courier *courier, char *text, size_t size);

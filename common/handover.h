@@ -9,6 +9,7 @@
 #include <stdint.h>
 
 #include "common/status.h"
+#include "common/system.h"
 
 enum {
     HANDOVER_NAME_BYTES = 32
@@ -24,6 +25,18 @@ struct handover {
     int descriptor; /* -1 for a knock, which only finds out whether the shard is here */
 };
 
+static inline struct ticket ticket_draw(const struct entropy *entropy)
+{
+    uint64_t first = entropy->next(entropy->context);
+    return (struct ticket){{first, entropy->next(entropy->context)}};
+}
+
+/* In constant time. */
+static inline bool ticket_equal(const struct ticket *a, const struct ticket *b)
+{
+    return ((a->words[0] ^ b->words[0]) | (a->words[1] ^ b->words[1])) == 0;
+}
+
 /* Returns the socket, or -1. */
 int handover_listen(char name[static HANDOVER_NAME_BYTES], struct status *status);
 
@@ -33,7 +46,9 @@ bool handover_receive(int listener, struct handover *handover);
 
 /* Fails with CODE_NOT_FOUND if the shard is elsewhere, and CODE_UNAVAILABLE if its socket is full
  * for the moment. */
-bool handover_send(const char *name, const struct handover *handover, struct status *status);
+typedef bool handover_function(const char *name, const struct handover *handover,
+                               struct status *status);
+handover_function handover_send;
 
 /* A name that two processes share only if they are co-located in that sense. */
 bool handover_place(char *place, size_t size, struct status *status);

@@ -3,6 +3,9 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include <unistd.h>
+
+#include <sys/mman.h>
 #include <sys/random.h>
 
 uint64_t system_now_ms(void)
@@ -19,4 +22,12 @@ uint64_t system_random(void *context)
     while (getrandom(&value, sizeof value, 0) != sizeof value || value == 0)
         continue;
     return value;
+}
+
+void system_offer_memory(void *memory, uint64_t bytes)
+{
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t before = -(uintptr_t)memory % page;
+    if (bytes >= before + page)
+        madvise((char *)memory + before, (bytes - before) / page * page, MADV_FREE);
 }

@@ -85,12 +85,18 @@ uint64_t walk_portion(const struct walk *walk)
     return walk->next.count < most ? walk->next.count : most;
 }
 
-void walk_send(const struct walk *walk, struct link *link, const struct payload *payload)
+Wire__Span walk_span(const struct walk *walk)
 {
     Wire__Span span = WIRE__SPAN__INIT;
     span.tensor = walk->next.tensor;
     span.array = walk->next.array;
     span.first = walk->next.first;
+    return span;
+}
+
+void walk_send(const struct walk *walk, struct link *link, const struct payload *payload)
+{
+    Wire__Span span = walk_span(walk);
     frame_send(link, (struct stamp){0}, &span.base, payload);
 }
 

@@ -64,6 +64,9 @@ uint64_t walk_bytes(struct walk walk);
 /* How many elements of `next` to put in one message. */
 uint64_t walk_portion(const struct walk *walk);
 
+/* Says where the start of `next` belongs. */
+Wire__Span walk_span(const struct walk *walk);
+
 /* Sends the payload as the start of `next`. The caller advances. */
 void walk_send(const struct walk *walk, struct link *link, const struct payload *payload);
 

@@ -14,7 +14,7 @@ struct depot {
     uint32_t shard_count;
 
     /* NULL to use gRPC only. Otherwise as handover_send(). */
-    bool (*hand_over)(const char *socket, const struct handover *handover, struct status *status);
+    handover_function *hand_over;
     struct region *regions[2]; /* in host memory and on the device; made when first needed */
 
     /* The caller's memory, by tensor. The network holds `loan` while it refers to any. */

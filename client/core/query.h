@@ -4,6 +4,7 @@
 
 #include "client/core/deadline.h"
 #include "client/core/holdings.h"
+#include "common/handover.h"
 #include "common/log.h"
 #include "common/rpc.h"
 #include "kernels/device.h"
@@ -17,6 +18,7 @@ struct query_setup {
     struct log log;
     const char
         *activity; /* what the lead last told a member that it was doing; NULL for a reader */
+    handover_function *hand_over; /* NULL to use gRPC only */
 };
 
 /* Each kind is a struct that starts with one. */

@@ -173,6 +173,7 @@ static bool hear_access(struct read *read, struct status *status)
     attempt->courier.walk.arrays = attempt->arrays;
     Wire__Fetch fetch = WIRE__FETCH__INIT;
     fetch.ticket = access->ticket;
+    fetch.window = setup->hand_over != NULL;
     fetch.arrays = (ProtobufCBinaryData){access->record->n_tensors, attempt->arrays};
     fetch.dtype = (Wire__Dtype)attempt->dtype;
     return courier_open(&attempt->courier, &setup->dialler, attempt->addresses, &fetch.base,
@@ -219,6 +220,12 @@ static bool take_span(struct read *read, uint64_t now_ms, struct status *status)
     struct attempt *attempt = &read->attempt;
     struct walk *walk = &attempt->courier.walk;
     struct link *link = courier_link(&attempt->courier);
+    handover_function *hand_over = read->query.setup.hand_over;
+    bool invited = message_frame(link->waiting)->body_case == WIRE__FRAME__BODY_INVITATION;
+    if (hand_over && !courier_mind_window(&attempt->courier, hand_over, status))
+        return false;
+    if (hand_over && invited)
+        return true;
     uint64_t count = walk_check(walk, link->waiting, attempt->dtype, status);
     if (count == 0)
         return false;
@@ -226,8 +233,7 @@ static bool take_span(struct read *read, uint64_t now_ms, struct status *status)
         if (is_wanted(attempt, (size_t)i, walk->next.array) &&
             !deliver(read, (size_t)i, &link->waiting->payload, count, status))
             return false;
-    walk_advance(walk, count);
-    link_skip(link);
+    courier_advance(&attempt->courier, count);
     if (now_ms - attempt->renewed_ms >= RENEW_EVERY_MS) {
         attempt->renewed_ms = now_ms;
         frame_send(attempt->lead, (struct stamp){0}, &((Wire__Heartbeat)WIRE__HEARTBEAT__INIT).base,

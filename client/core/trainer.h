@@ -27,7 +27,7 @@ struct trainer_setup {
     struct log log;
 
     struct dialler dialler;
-    bool (*hand_over)(const char *socket, const struct handover *handover, struct status *status);
+    handover_function *hand_over;
 
     /* With a collective, trainers of the same `place` make a team. A GPU with none has a reason. */
     struct collective *collective;

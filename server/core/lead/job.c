@@ -166,6 +166,7 @@ static void create(struct job *job)
     create.tensors = job->model.tensors;
     create.n_tensors = job->model.count;
     create.map = job->map;
+    create.periodic = job->cluster->setup.save_every_steps || job->cluster->setup.save_every_ms;
     cluster_broadcast(job->cluster, job->stamp, &create.base);
     job->created = (struct roll){0};
     job->phase = JOB_CREATING;

@@ -117,7 +117,12 @@ static void give_up(struct job *job, const struct status *cause)
 {
     struct saving *saving = job->saves.current;
     struct status failure;
-    status_set(&failure, cause->code, "the checkpoint was not saved: %s", cause->message);
+    /* Callers take UNAVAILABLE as a reason to ask again, which mends a lost shard but not a disk.
+     */
+    bool interrupted = saving && saving->hold.failure.code != CODE_OK;
+    status_set(&failure,
+               cause->code == CODE_UNAVAILABLE && !interrupted ? CODE_PRECONDITION : cause->code,
+               "the checkpoint was not saved: %s", cause->message);
     cluster_report(job->cluster, job->name, "%s", failure.message);
     answer(job, !saving, NULL, &failure);
     if (job->saves.parking && (!saving || saving->parked) && job_is_readable(job)) {

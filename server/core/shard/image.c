@@ -14,20 +14,27 @@ static void destroy(struct loan *loan)
     free(image);
 }
 
-/* Runs twice: to count the bytes, then to place the arrays in the memory. */
-static void lay_out(struct image *image, const struct store *store, const uint8_t *arrays)
+/* Places the arrays in `memory`, if that is not NULL, and returns how much they take. */
+static uint64_t lay_out(struct image *image, char *memory, const struct store *store,
+                        const uint8_t *arrays)
 {
-    image->bytes = 0;
+    uint64_t used = 0;
     for (uint32_t tensor = 0; tensor < store->model.count; tensor++) {
         for (uint32_t array = 0; array <= RULE_MAX_MOMENTS; array++) {
             struct operand original = store_array(store, tensor, array);
-            if (!original.data || !(arrays[tensor] >> array & 1))
-                continue;
-            uint64_t bytes = store->slots[tensor].elements * dtype_bytes(original.dtype);
-            image->arrays[tensor][array] = image->memory ? image->memory + image->bytes : NULL;
-            image->bytes += (bytes + ALIGNMENT_BYTES - 1) / ALIGNMENT_BYTES * ALIGNMENT_BYTES;
+            bool has = original.data && arrays[tensor] >> array & 1;
+            uint64_t bytes = has ? store->slots[tensor].elements * dtype_bytes(original.dtype) : 0;
+            image->arrays[tensor][array] = has && memory ? memory + used : NULL;
+            used += (bytes + ALIGNMENT_BYTES - 1) / ALIGNMENT_BYTES * ALIGNMENT_BYTES;
         }
     }
+    return used;
+}
+
+bool image_reuse(struct image *image, const struct store *store, const uint8_t *arrays)
+{
+    return lay_out(image, NULL, store, arrays) <= image->bytes &&
+           lay_out(image, image->memory, store, arrays) > 0;
 }
 
 struct image *image_new(const struct store *store, const uint8_t *arrays, struct device *host,
@@ -41,7 +48,7 @@ struct image *image_new(const struct store *store, const uint8_t *arrays, struct
     atomic_init(&image->loan.holders, 1);
     image->loan.release = destroy;
     image->release = host->ops->release;
-    lay_out(image, store, arrays);
+    image->bytes = lay_out(image, NULL, store, arrays);
     if (image->bytes == 0)
         return image;
     image->memory = host->ops->allocate(host, image->bytes, status);
@@ -53,7 +60,7 @@ struct image *image_new(const struct store *store, const uint8_t *arrays, struct
         free(image);
         return NULL;
     }
-    lay_out(image, store, arrays);
+    lay_out(image, image->memory, store, arrays);
     return image;
 }
 

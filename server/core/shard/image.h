@@ -17,6 +17,15 @@ struct image {
 struct image *image_new(const struct store *store, const uint8_t *arrays, struct device *host,
                         struct status *status);
 
+/* While true, the network or the storage still refers to it. */
+static inline bool image_is_lent(const struct image *image)
+{
+    return atomic_load(&image->loan.holders) > 1;
+}
+
+/* Gives one that is not lent over to other arrays. False if they do not fit. */
+bool image_reuse(struct image *image, const struct store *store, const uint8_t *arrays);
+
 /* NULL is allowed. */
 void image_drop(struct image *image);
 

@@ -1,9 +1,14 @@
 #include "server/core/shard/outlet.h"
 
 #include <stdlib.h>
+#include <string.h>
+
+#include "common/window.h"
 
 enum {
-    SPANS_AT_ONCE = 16
+    SPANS_AT_ONCE = 16,
+    /* For less than this, a window is not worth its page faults. */
+    WINDOW_WORTH_BYTES = 2 * WINDOW_BYTES,
 };
 
 /* One reader's call, or one checkpoint's file. */
@@ -15,6 +20,10 @@ struct outflow {
     enum dtype dtype;
     struct walk walk;
     struct headway headway; /* with an id only for a Save */
+    bool invited;
+    struct ticket invitation;
+    struct window window;
+    uint64_t freed_slots;
 };
 
 static void free_flow(struct outflow *flow, const struct status *failure)
@@ -22,6 +31,7 @@ static void free_flow(struct outflow *flow, const struct status *failure)
     LIST_REMOVE(flow, entry);
     link_close(flow->link, failure);
     message_free(flow->request);
+    window_close(&flow->window);
     free(flow);
 }
 
@@ -40,7 +50,12 @@ static void end_flow(struct outlet *outlet, struct outflow *flow, const struct s
 static void drop_image(struct outlet *outlet)
 {
     copying_stop(&outlet->copying);
-    image_drop(outlet->image);
+    if (outlet->keeps_spare && !outlet->spare) {
+        outlet->spare = outlet->image;
+        outlet->spare_offered = false;
+    } else {
+        image_drop(outlet->image);
+    }
     message_free(outlet->order);
     outlet->image = NULL;
     outlet->order = NULL;
@@ -53,7 +68,38 @@ void outlet_clear(struct outlet *outlet, const struct status *reason)
         free_flow(flow, reason);
     }
     drop_image(outlet);
+    image_drop(outlet->spare);
+    outlet->spare = NULL;
     outlet->live = outlet->kept = 0;
+}
+
+static struct image *take_image(struct outlet *outlet, const uint8_t *arrays, struct status *status)
+{
+    struct image *spare = outlet->spare;
+    outlet->spare = NULL;
+    if (spare && !image_is_lent(spare) && image_reuse(spare, outlet->store, arrays))
+        return spare;
+    image_drop(spare);
+    return image_new(outlet->store, arrays, outlet->site->setup.host, status);
+}
+
+static void mind_spare(struct outlet *outlet)
+{
+    if (outlet->keeps_spare && !outlet->image && outlet->spare_for_bytes != outlet->store->bytes) {
+        struct status shortage;
+        uint8_t all[MAX_TENSORS];
+        memset(all, ARRAYS_WEIGHTS | ARRAYS_MOMENTS, outlet->store->model.count);
+        outlet->spare_for_bytes = outlet->store->bytes;
+        outlet->spare = take_image(outlet, all, &shortage);
+        outlet->spare_offered = false;
+        if (!outlet->spare)
+            log_line(&outlet->site->setup.log, LOG_WARNING,
+                     "checkpoints will fail while a job trains: %s", shortage.message);
+    }
+    if (outlet->spare && !outlet->spare_offered && !image_is_lent(outlet->spare)) {
+        system_offer_memory(outlet->spare->memory, outlet->spare->bytes);
+        outlet->spare_offered = true;
+    }
 }
 
 static void begin_copy(struct outlet *outlet, struct message *order)
@@ -62,8 +108,7 @@ static void begin_copy(struct outlet *outlet, struct message *order)
     const struct store *store = outlet->store;
     outlet->order = order;
     if (snapshots->kept == outlet->live && snapshots->arrays.len == store->model.count)
-        outlet->image =
-            image_new(store, snapshots->arrays.data, outlet->site->setup.host, &outlet->no_image);
+        outlet->image = take_image(outlet, snapshots->arrays.data, &outlet->no_image);
     else
         status_set(&outlet->no_image, CODE_ABORTED, "the snapshot was not kept; try again");
     if (!outlet->image)
@@ -126,6 +171,20 @@ void outlet_fetch(struct outlet *outlet, struct link *link)
     flow->walk.first = fetch->first;
     flow->walk.count = fetch->count;
     walk_start(&flow->walk);
+    flow->invited = fetch->window && walk_bytes(flow->walk) >= WINDOW_WORTH_BYTES;
+    if (flow->invited)
+        flow->invitation = site_invite(outlet->site, link);
+}
+
+/* If it is of no use, the spans go on in the stream. */
+void outlet_offer_window(struct outlet *outlet, const struct handover *handover)
+{
+    struct status ignored;
+    struct outflow *flow;
+    LIST_FOREACH (flow, &outlet->flows, entry)
+        if (flow->invited && !flow->window.backing &&
+            ticket_equal(&flow->invitation, &handover->ticket))
+            flow->window.backing = backing_adopt(handover->descriptor, WINDOW_BYTES, &ignored);
 }
 
 void outlet_save(struct outlet *outlet, struct message *order)
@@ -169,6 +228,35 @@ static bool find_snapshot(const struct outlet *outlet, const struct outflow *flo
     return *image != NULL;
 }
 
+static bool send_in_window(struct outflow *flow, struct device *device, struct operand source,
+                           uint64_t count, struct status *status)
+{
+    struct operand slot = {window_take_slot(&flow->window), walk_dtype(&flow->walk, flow->dtype),
+                           false};
+    if (!device_copy(device, slot, source, count, status))
+        return false;
+    Wire__Span span = walk_span(&flow->walk);
+    span.window_bytes = count * dtype_bytes(slot.dtype);
+    frame_send(flow->link, (struct stamp){0}, &span.base, NULL);
+    return true;
+}
+
+static bool send_copy(struct outflow *flow, struct device *device, struct operand source,
+                      uint64_t count, struct status *status)
+{
+    enum dtype dtype = walk_dtype(&flow->walk, flow->dtype);
+    struct parcel *parcel = parcel_new(count * dtype_bytes(dtype));
+    if (!parcel)
+        return fail_memory(status);
+    bool ok =
+        device_copy(device, (struct operand){parcel->bytes, dtype, false}, source, count, status);
+    if (ok)
+        walk_send_parcel(&flow->walk, flow->link, parcel, count * dtype_bytes(dtype));
+    else
+        loan_drop(&parcel->loan);
+    return ok;
+}
+
 /* An image is lent. The store is not, since a step might change it before the network has read it.
  */
 static bool send_span(struct outlet *outlet, struct outflow *flow, struct image *image,
@@ -179,27 +267,29 @@ static bool send_span(struct outlet *outlet, struct outflow *flow, struct image 
     if (!source.data)
         return fail(status, CODE_NOT_FOUND, "the snapshot has no array %u of '%s'",
                     walk->next.array, walk->tensors[walk->next.tensor]->name);
-    enum dtype dtype = walk_dtype(walk, flow->dtype);
+    struct device *device = image ? outlet->site->setup.host : outlet->store->device;
+    size_t each = dtype_bytes(walk_dtype(walk, flow->dtype));
     uint64_t count = walk_portion(walk);
-    struct iovec part = {source.data, count * dtype_bytes(dtype)};
     bool ok = true;
-    if (image && dtype == source.dtype) {
+    if (flow->window.backing) {
+        count = walk->next.count < WINDOW_SLOT_BYTES / each ? walk->next.count
+                                                            : WINDOW_SLOT_BYTES / each;
+        ok = send_in_window(flow, device, source, count, status);
+    } else if (image && walk_dtype(walk, flow->dtype) == source.dtype) {
+        struct iovec part = {source.data, count * each};
         walk_send(walk, flow->link, &(struct payload){&part, 1, part.iov_len, &image->loan});
     } else {
-        struct parcel *parcel = parcel_new(part.iov_len);
-        if (!parcel)
-            return fail_memory(status);
-        part.iov_base = parcel->bytes;
-        ok = device_copy(image ? outlet->site->setup.host : outlet->store->device,
-                         (struct operand){parcel->bytes, dtype, false}, source, count, status);
-        if (ok)
-            walk_send(walk, flow->link, &(struct payload){&part, 1, part.iov_len, &parcel->loan});
-        loan_drop(&parcel->loan);
+        ok = send_copy(flow, device, source, count, status);
     }
     walk_advance(walk, count);
     if (flow->headway.id)
-        headway_add(&flow->headway, outlet->site, part.iov_len);
+        headway_add(&flow->headway, outlet->site, count * each);
     return ok;
+}
+
+static bool has_room(const struct outflow *flow)
+{
+    return link_has_room(flow->link) && flow->window.used - flow->freed_slots < WINDOW_SLOTS;
 }
 
 /* A reader's call stays open until its last spans have left, however slowly it reads. */
@@ -208,8 +298,9 @@ static bool is_finished(const struct outflow *flow)
     if (!walk_is_over(&flow->walk))
         return false;
     const Wire__Frame *answer = link_peek(flow->link);
-    return flow->headway.id ? answer && answer->body_case == WIRE__FRAME__BODY_RECEIPT
-                            : flow->link->backlog_bytes == 0;
+    return flow->headway.id
+               ? answer && answer->body_case == WIRE__FRAME__BODY_RECEIPT
+               : flow->link->backlog_bytes == 0 && flow->freed_slots == flow->window.used;
 }
 
 static bool pump(struct outlet *outlet, struct outflow *flow, bool *active, struct status *status)
@@ -219,8 +310,11 @@ static bool pump(struct outlet *outlet, struct outflow *flow, bool *active, stru
         return link_fail(flow->link, status);
     if (!find_snapshot(outlet, flow, &image, status))
         return false;
-    for (int i = 0; i < SPANS_AT_ONCE && !walk_is_over(&flow->walk) && link_has_room(flow->link);
-         i++) {
+    for (; flow->link->waiting && flow->freed_slots < flow->window.used; *active = true) {
+        flow->freed_slots++;
+        link_skip(flow->link);
+    }
+    for (int i = 0; i < SPANS_AT_ONCE && !walk_is_over(&flow->walk) && has_room(flow); i++) {
         *active = true;
         if (!send_span(outlet, flow, image, status))
             return false;
@@ -234,6 +328,7 @@ bool outlet_poll(struct outlet *outlet, bool *active, struct status *status)
         *active = true;
         return copying_advance(&outlet->copying, &outlet->site->batch, status);
     }
+    mind_spare(outlet);
     for (struct outflow *flow = LIST_FIRST(&outlet->flows), *next; flow; flow = next) {
         next = LIST_NEXT(flow, entry);
         struct status failure;

@@ -9,11 +9,17 @@
 #include "server/core/shard/image.h"
 #include "server/core/shard/site.h"
 
-/* Starts zeroed but for the first two fields. */
+/* Starts zeroed but for the first three fields. */
 struct outlet {
     struct site *site;
     const struct store *store;
-    uint64_t live; /* the tickets, as in Snapshots */
+    /* Page faults are most of what a copy costs. So for a job that is saved again and again, an
+     * image stays mapped between snapshots, for the kernel to take back if it has need. */
+    bool keeps_spare;
+    struct image *spare;
+    bool spare_offered;
+    uint64_t spare_for_bytes; /* the store's when it was last sized */
+    uint64_t live;            /* the tickets, as in Snapshots */
     uint64_t kept;
     struct image *image;
     struct status no_image; /* why `kept` has none */
@@ -42,6 +48,10 @@ void outlet_save(struct outlet *outlet, struct message *order);
 
 /* Takes a link whose Fetch is waiting. */
 void outlet_fetch(struct outlet *outlet, struct link *link);
+
+/* A reader's window has arrived, perhaps for one of these flows. The descriptor stays the caller's.
+ */
+void outlet_offer_window(struct outlet *outlet, const struct handover *handover);
 
 /* Sets `*active` if there was anything to do. Fails only if the device does. */
 bool outlet_poll(struct outlet *outlet, bool *active, struct status *status);

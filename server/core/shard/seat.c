@@ -40,15 +40,11 @@ void seat_free(struct seat *seat, const struct status *status)
     free(seat);
 }
 
-void seat_invite(struct seat *seat, struct link *link, const char *socket, struct ticket ticket)
+void seat_invite(struct seat *seat, struct link *link, struct ticket ticket)
 {
     seat->link = link;
     seat->ticket = ticket;
     seat->phase = SEAT_INVITED;
-    Wire__Invitation invitation = WIRE__INVITATION__INIT;
-    invitation.socket = socket;
-    invitation.ticket = (ProtobufCBinaryData){sizeof ticket, (uint8_t *)&ticket};
-    frame_send(link, (struct stamp){0}, &invitation.base, NULL);
 }
 
 static void drop_region(struct seat *seat)

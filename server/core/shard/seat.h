@@ -46,7 +46,7 @@ void seat_free(struct seat *seat, const struct status *status);
 void seat_hang_up(struct seat *seat, const struct status *status);
 
 /* The handshake, in order. The region is optional, and its descriptor stays the caller's. */
-void seat_invite(struct seat *seat, struct link *link, const char *socket, struct ticket ticket);
+void seat_invite(struct seat *seat, struct link *link, struct ticket ticket);
 void seat_offer_region(struct seat *seat, uint32_t shard, const struct handover *handover);
 bool seat_choose_path(struct seat *seat, const Wire__Path *path, struct status *status);
 

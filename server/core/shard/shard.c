@@ -181,9 +181,7 @@ static bool has_id(const struct seat *seat, const void *id)
 
 static bool awaits_region(const struct seat *seat, const void *key)
 {
-    const uint64_t *words = ((const struct ticket *)key)->words;
-    return seat->phase == SEAT_INVITED &&
-           ((seat->ticket.words[0] ^ words[0]) | (seat->ticket.words[1] ^ words[1])) == 0;
+    return seat->phase == SEAT_INVITED && ticket_equal(&seat->ticket, key);
 }
 
 void shard_offer_region(struct shard *shard, const struct handover *handover)
@@ -191,6 +189,9 @@ void shard_offer_region(struct shard *shard, const struct handover *handover)
     struct seat *seat = find_seat(shard, awaits_region, &handover->ticket);
     if (seat)
         seat_offer_region(seat, shard->site.setup.index, handover);
+    struct part *part;
+    LIST_FOREACH (part, &shard->parts, entry)
+        outlet_offer_window(&part->outlet, handover);
 }
 
 static bool admit_trainer(struct shard *shard, struct link *link, const Wire__Attach *attach)
@@ -207,12 +208,8 @@ static bool admit_trainer(struct shard *shard, struct link *link, const Wire__At
         link_close(link, &status);
         return true;
     }
-    const struct entropy *entropy = &shard->site.setup.entropy;
-    struct ticket ticket;
-    ticket.words[0] = entropy->next(entropy->context);
-    ticket.words[1] = entropy->next(entropy->context);
     link_skip(link);
-    seat_invite(seat, link, shard->site.setup.socket, ticket);
+    seat_invite(seat, link, site_invite(&shard->site, link));
     return true;
 }
 
@@ -260,6 +257,7 @@ static void create_part(struct shard *shard, const Wire__Frame *frame)
     Wire__Created created = WIRE__CREATED__INIT;
     if (part) {
         LIST_INSERT_HEAD(&shard->parts, part, entry);
+        part->outlet.keeps_spare = create->periodic;
         created.bytes = store->bytes;
     } else {
         log_line(&shard->site.setup.log, LOG_WARNING, "job '%s': %s", create->job, status.message);

@@ -4,6 +4,16 @@ enum {
     REPORT_EVERY_BYTES = 16 << 20
 };
 
+struct ticket site_invite(const struct site *site, struct link *link)
+{
+    struct ticket ticket = ticket_draw(&site->setup.entropy);
+    Wire__Invitation invitation = WIRE__INVITATION__INIT;
+    invitation.socket = site->setup.socket;
+    invitation.ticket = (ProtobufCBinaryData){sizeof ticket, (uint8_t *)&ticket};
+    frame_send(link, (struct stamp){0}, &invitation.base, NULL);
+    return ticket;
+}
+
 static void report(const struct headway *headway, const struct site *site, Wire__Headway *body)
 {
     body->id = headway->id;

@@ -10,6 +10,9 @@ struct site {
     struct batch batch;
 };
 
+/* Sends an Invitation, and returns the ticket in it. */
+struct ticket site_invite(const struct site *site, struct link *link);
+
 /* Tells the lead how far a Save or a Load is. Starts zeroed but for the id. */
 struct headway {
     uint64_t id;
