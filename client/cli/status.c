@@ -56,8 +56,8 @@ static void print_shard(const Wire__ShardStatus *shard)
 
 static void print_trainer(const Wire__TrainerStatus *trainer)
 {
-    printf("  rank %-4u %s, on %s\n", trainer->rank, safe(trainer->process).text,
-           safe(trainer->device).text);
+    printf("  rank %-4u %s, on %s%s\n", trainer->rank, safe(trainer->process).text,
+           safe(trainer->device).text, trainer->sitting_out ? ", sitting out" : "");
     if (trainer->nccl_ranks > 0)
         printf("%12sNCCL among %u ranks\n", "", trainer->nccl_ranks);
     else if (trainer->nccl_reason[0])
@@ -98,7 +98,10 @@ static void print_job(const Wire__JobStatus *job)
            text_bytes(bytes).text, safe(job->rule).text);
     if (job->waiting_for[0]) {
         bool failed = job->phase == WIRE__JOB_STATUS__PHASE__PHASE_FAILED;
-        printf("  %-9s %s\n", failed ? "cause" : "waits for", safe(job->waiting_for).text);
+        printf("  %-9s %s", failed ? "cause" : "waits for", safe(job->waiting_for).text);
+        if (!failed && job->waiting_seconds > 0)
+            printf(", since %" PRIu64 " s ago", job->waiting_seconds);
+        putchar('\n');
     }
     print_saving(job);
     printf("  trainers  %zu of %u", job->n_trainers, job->world_size);

@@ -208,6 +208,9 @@ class Trainer:
     def step(self, arrays: Arrays) -> None:
         self.call("step", byref(arrays))
 
+    def sit_out(self, arrays: Arrays) -> None:
+        self.call("sit_out", byref(arrays))
+
     def consolidate(self, state: State) -> None:
         self.call("consolidate", byref(state))
 

@@ -145,13 +145,13 @@ def test_differing_hyperparameters_show_both_and_change_nothing(shared, job, pro
     assert_all_match(processes.run_ranks(2, train, Recipe(), resume=True, **keywords), Recipe())
 
 
-def test_a_lost_shard_is_named(cluster):
-    started = cluster(2)
+def test_a_shard_that_stays_lost_is_named(cluster):
+    started = cluster(2, flags=["--lease", "0.5"])
     with joined(Recipe(), address=started.address, timeout=30) as (model, optimizer):
         Recipe().backward(model, 0, 0)
         optimizer.step()
         started.processes[1].kill()
-        with pytest.raises(stepwell.Error, match="shard 1"):
+        with pytest.raises(stepwell.DataLoss, match=r"shard 1\b.*no checkpoint"):
             optimizer.step()
         assert optimizer.step_count == 1
 

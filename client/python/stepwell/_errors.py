@@ -39,7 +39,7 @@ class Exhausted(Error):
 
 
 class DataLoss(Error):
-    """A shard lost the job's state: delete the job and start again."""
+    """A shard lost the job's state, and there is no checkpoint: delete the job and start again."""
 
 
 class Rejoined(Error):

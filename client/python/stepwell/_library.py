@@ -179,6 +179,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_clip_grad_norm": (POINTER(Arrays), c_double, c_double),
     "stepwell_discard": (),
     "stepwell_step": (POINTER(Arrays),),
+    "stepwell_sit_out": (POINTER(Arrays),),
     "stepwell_push_weights": (POINTER(Arrays),),
     "stepwell_consolidate": (POINTER(State),),
     "stepwell_restore": (POINTER(Arrays), POINTER(State)),

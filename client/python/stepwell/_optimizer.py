@@ -215,13 +215,49 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Mark backward passes that only accumulate. Results are the same without it."""
         return contextlib.nullcontext()
 
+    def sit_out(self, each_step: Callable[[], object] | None = None) -> None:
+        """Keep up with the others' steps, and return once every trainer has called this.
+
+        For uneven inputs: every rank calls it after its last batch. Each step meanwhile takes the
+        mean over the trainers that are still working. It never raises Rejoined.
+
+        Args:
+            each_step: Called once for each step that `step_count` gains, as a scheduler's `step`
+                needs. Steps that are made again after a rollback do not count twice.
+        """
+        if not (each_step is None or callable(each_step)):
+            raise Invalid(
+                f"each_step is a {type(each_step).__name__}; give a function, as in "
+                "optimizer.sit_out(scheduler.step)"
+            )
+        self._discard_clip_before("sit_out")
+        # A scheduler warns unless it sees this, and this rank may have had no batch at all.
+        self._opt_called = self._wrapped._opt_called = True  # type: ignore[attr-defined]
+        counted, following = self.step_count, True
+        while following:
+            with contextlib.suppress(Rejoined), self._rejoining():
+                following = self._follow_round()
+            while each_step and counted < self.step_count:
+                counted += 1
+                each_step()
+
+    def _follow_round(self) -> bool:
+        loan, before = self._lend_gradients(clipping=False), self.step_count
+        if not self._trainer.sit_out(loan):
+            return False
+        if self.step_count > before:
+            self._model.accept_step()
+        else:
+            self._model.accept_weights()
+        return True
+
     def push_weights(self) -> None:
         """Make the lowest rank's weights the job's and every rank's, and keep the moments.
 
         Every rank must call it after loading or editing weights. A step refuses to undo an edit
         that it can see, but it cannot see one that was made in place through `.data`.
         """
-        self._prepare_to_replace("push_weights")
+        self._discard_clip_before("push_weights")
         with self._rejoining():
             self._transfer.push_weights()
 
@@ -248,7 +284,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             result = before(self, state_dict)
             state_dict = state_dict if result is None else result
         state, options = self._transfer.read(state_dict)
-        self._prepare_to_replace("load_state_dict")
+        self._discard_clip_before("load_state_dict")
         with self._rejoining():
             if not self._transfer.load(state):
                 return
@@ -324,7 +360,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self._model.accept_place()
             raise
 
-    def _prepare_to_replace(self, call: str) -> None:
+    def _discard_clip_before(self, call: str) -> None:
         refuse_capture(self._model.device)
         if self._has_clip_waiting():
             raise Invalid(

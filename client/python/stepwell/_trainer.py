@@ -125,6 +125,11 @@ class Trainer:
     def step(self, loan: Loan) -> None:
         self._exchange(self._library.stepwell_step, loan)
 
+    def sit_out(self, loan: Loan) -> bool:
+        """Follow one round of the others. False if there was none, as all are sitting out."""
+        self._exchange(self._library.stepwell_sit_out, loan)
+        return not self._report.all_out
+
     def push_weights(self, loan: Loan) -> None:
         self._exchange(self._library.stepwell_push_weights, loan)
 
