@@ -8,13 +8,15 @@
 #include <string.h>
 
 #include "common/map.h"
+#include "common/system.h"
 #include "common/text.h"
 #include "storage/checksum.h"
 #include "storage/entries.h"
 #include "storage/errand.h"
 
 enum {
-    MAX_OPEN_FILES = 8, /* in a bucket, each is a process */
+    MAX_OPEN_FILES = 8,  /* in a bucket, each is a process */
+    MAX_IDLE_MS = 20000, /* a download that is left for longer may have timed out */
     SCRATCH_BYTES = 256 << 10,
 };
 
@@ -25,7 +27,7 @@ struct source {
     bool header_checked;
     uint64_t entry_offset; /* of the next entry that the walk will meet, from the header's end */
     size_t entry_index;
-    uint64_t last_use;
+    uint64_t used_ms;
 };
 
 struct reader {
@@ -34,7 +36,6 @@ struct reader {
     const struct manifest *manifest;
     struct source *sources; /* by shard */
     size_t open_count;
-    uint64_t uses;
     struct walk entries;
     struct parcel *entry; /* the one that the walk is at, once it has been read */
     char *scratch;
@@ -60,7 +61,7 @@ static void close_stalest(struct reader *reader)
     struct source *stalest = NULL;
     for (uint32_t shard = 0; shard < reader->manifest->record->map->shards; shard++) {
         struct source *source = &reader->sources[shard];
-        if (source->stream && (!stalest || source->last_use < stalest->last_use))
+        if (source->stream && (!stalest || source->used_ms < stalest->used_ms))
             stalest = source;
     }
     if (stalest)
@@ -87,8 +88,10 @@ static bool seek(struct reader *reader, uint32_t shard, uint64_t offset, struct 
 {
     const struct store *store = reader->store;
     struct source *source = &reader->sources[shard];
-    source->last_use = ++reader->uses;
-    if (source->stream && offset - source->position <= store->kind->gap_bytes)
+    uint64_t idle_ms = system_now_ms() - source->used_ms;
+    source->used_ms += idle_ms;
+    if (source->stream && idle_ms <= MAX_IDLE_MS &&
+        offset - source->position <= store->kind->gap_bytes)
         return pass_over(reader, source, offset, status);
     close_source(reader, source);
     if (reader->open_count == MAX_OPEN_FILES)
