@@ -76,8 +76,6 @@ static bool check_parts(struct errand *errand, const struct manifest *manifest,
                         struct status *status)
 {
     const Wire__Errand *order = errand->order;
-    if (!record_check(order->record, status))
-        return false;
     if (!order->record->map || order->n_receipts != order->record->map->shards)
         return fail(status, CODE_INVALID, "a checkpoint needs a map, and each shard's receipt");
     const struct stored none = {
@@ -131,8 +129,9 @@ static bool commit(struct errand *errand, struct status *status)
                                 .time = time.text,
                                 .record = order->record,
                                 .receipts = order->receipts};
-    if (order->record)
-        order->record->job = order->job;
+    if (!record_check(order->record, status))
+        return false;
+    order->record->job = order->job;
     if (!check_parts(errand, &manifest, status) || !write_manifest(errand, &manifest, status))
         return false;
     errand_prune(errand, &manifest);
