@@ -21,10 +21,10 @@ from bench.trial import assign
 from bench.works import SIZES, Work
 
 # How many samples each takes. One of torch's lasts about a minute.
-SAMPLES = {"stepwell": 5, "zero": 1, "oss": 5}
+SAMPLES = {"stepwell": 11, "zero": 1, "oss": 11}
 # The moments are of order 1, so rounding moves them by about 1e-7.
 TOLERANCE = 1e-5
-COLUMNS = ["System", "Consolidate, ms", "Samples, ms", "Speed against fastest peer", "Error"]
+COLUMNS = ["System", "Consolidate, ms", "First call, ms", "Speed against fastest peer", "Error"]
 
 
 def moments(state_dict: dict[str, Any]) -> list[Tensor]:
@@ -72,7 +72,7 @@ def table_row(title: str, figures: dict[str, Any] | None, peer_seconds: float | 
     return [
         title,
         f"{figures['median_seconds'] * 1e3:,.1f}",
-        " / ".join(f"{each * 1e3:,.1f}" for each in figures["seconds"]),
+        f"{figures['seconds'][0] * 1e3:,.1f}",
         f"{peer_seconds / figures['median_seconds']:.2f}x" if peer_seconds else "",
         f"{figures['error']:.0e}",
     ]

@@ -202,11 +202,14 @@ static bool deliver(struct read *read, size_t tensor, const struct payload *payl
     struct operand sink = {attempt->lists[walk->next.array][tensor], dtype, true};
     struct payload_reader reader = {.payload = payload};
     struct device *device = read->setup.device;
-    if (!read->setup.weights) {
+    /* A GPU has no part in a copy from host to host. A CPU's own is quicker than the C library's.
+     */
+    if (!read->setup.weights && !device->host_memory) {
         payload_copy(&reader, operand_at(sink, walk->next.first).data, payload->bytes);
         return true;
     }
-    sink.dtype = (enum dtype)read->setup.model->tensors[tensor]->dtype;
+    if (read->setup.weights)
+        sink.dtype = (enum dtype)read->setup.model->tensors[tensor]->dtype;
     device_borrow(device, read->setup.stream);
     batch_begin(&read->batch, (struct operation){.kind = OPERATION_COMBINE});
     batch_unpack(&read->batch, &reader, dtype, operand_at(sink, walk->next.first), count);

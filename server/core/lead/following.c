@@ -122,7 +122,9 @@ static bool put_away(struct job *job, const char *cause)
         if (possible ? !saves_park(job) : cluster->now_ms - cluster->lost_ms < RETIRING_PATIENCE_MS)
             return false;
     }
-    job_recover(job, cause);
+    /* A cluster that ends with its program has nobody left to tell. */
+    if (!cluster->setup.final || job->member_count > 0 || cluster->setup.storage.call)
+        job_recover(job, cause);
     return true;
 }
 
