@@ -26,6 +26,8 @@ static void unmap(struct backing *backing)
     munmap(backing->base, backing->bytes);
     if (backing->descriptor >= 0)
         close(backing->descriptor);
+    if (backing->watch > 0)
+        close(backing->watch);
     free(backing);
 }
 
@@ -92,6 +94,9 @@ struct backing *backing_create(uint64_t bytes, struct status *status)
         backing = map(descriptor, true, bytes, status);
     if (!backing && descriptor >= 0)
         close(descriptor);
+    /* A lock of this kind is not inherited, and ends with the process. */
+    if (backing)
+        fcntl(descriptor, F_SETLK, &(struct flock){.l_type = F_WRLCK});
     return backing;
 }
 
@@ -109,9 +114,24 @@ static bool check_file(int descriptor, uint64_t bytes, struct status *status)
     return true;
 }
 
+static bool is_locked_by_another(int descriptor)
+{
+    struct flock lock = {.l_type = F_WRLCK};
+    return fcntl(descriptor, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
 struct backing *backing_adopt(int descriptor, uint64_t bytes, struct status *status)
 {
-    return check_file(descriptor, bytes, status) ? map(descriptor, false, bytes, status) : NULL;
+    struct backing *backing =
+        check_file(descriptor, bytes, status) ? map(descriptor, false, bytes, status) : NULL;
+    if (backing && is_locked_by_another(descriptor))
+        backing->watch = fcntl(descriptor, F_DUPFD_CLOEXEC, 1);
+    return backing;
+}
+
+bool backing_is_orphaned(const struct backing *backing)
+{
+    return backing->watch > 0 && !is_locked_by_another(backing->watch);
 }
 
 void backing_hold(struct backing *backing)

@@ -11,6 +11,7 @@ struct backing {
     void *base;
     uint64_t bytes;
     int descriptor; /* -1 if this process adopted it */
+    int watch;      /* the same file, if positive, through which its maker is watched */
     bool on_device;
     atomic_size_t guests; /* holders besides the first */
     void (*free)(struct backing *backing);
@@ -22,6 +23,10 @@ void backing_hold(struct backing *backing);
 /* Gives the whole pages in a range of host memory back to the system; they then read as zero. No
  * GPU may have pinned them, in any process. */
 void backing_trim(struct backing *backing, uint64_t offset, uint64_t bytes);
+
+/* Whether another process made it, and has since died or freed it. Its connections say nothing so
+ * soon, if it had forked: the children keep them open. */
+bool backing_is_orphaned(const struct backing *backing);
 
 /* Frees it, unless it has other holders. Any thread may let go of one in host memory. */
 void backing_drop(struct backing *backing);

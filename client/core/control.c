@@ -56,7 +56,9 @@ bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct
         return explain_end(control, status);
     if (now_ms - control->beat_ms >= control->period_ms && link->backlog_bytes == 0) {
         control->beat_ms = now_ms;
-        frame_send(link, control->open, &((Wire__Heartbeat)WIRE__HEARTBEAT__INIT).base, NULL);
+        Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
+        heartbeat.attaching = control->attaching;
+        frame_send(link, control->open, &heartbeat.base, NULL);
     }
     const Wire__Frame *frame = link_peek(link);
     if (!frame)

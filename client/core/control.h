@@ -13,6 +13,7 @@ struct control {
 
     uint64_t member; /* its id, from the lead's first answer */
     bool final;      /* as in Heartbeat */
+    bool attaching;  /* likewise */
     uint64_t dialled_ms;
     char lost[256]; /* why its last call ended, until the lead answers this one */
     uint64_t beat_ms;

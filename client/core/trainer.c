@@ -180,6 +180,7 @@ static bool call_again(struct trainer *trainer, uint64_t now_ms, struct status *
 
 static bool poll(struct trainer *trainer, uint64_t now_ms, bool *active, struct status *status)
 {
+    trainer->control.attaching = trainer->phase == PHASE_ATTACHING;
     if (!control_poll(&trainer->control, now_ms, active, status))
         return status->code == CODE_UNAVAILABLE && !trainer->control.final && !trainer->leaving &&
                call_again(trainer, now_ms, status);

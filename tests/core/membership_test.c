@@ -273,6 +273,25 @@ static void a_lost_shard_fails_its_jobs_by_name(void **state)
     rig_free(rig);
 }
 
+static void a_trainer_that_reaches_only_the_lead_does_not_hold_an_elastic_job_for_good(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_new(2, 0);
+    struct pupil *first = rig_enrol(rig, (struct enrolment){0, 2, .min_trainers = 1});
+    rig_pass_time(rig, RIG_LEASE_MS);
+    rig->unreachable = true;
+    struct pupil *stranded = rig_enrol(rig, (struct enrolment){1, 2, .min_trainers = 1});
+    rig_settle(rig);
+    pupil_fill(first, 1);
+    pupil_step(rig, first);
+    rig_pass_time(rig, UINT64_C(5) * RIG_LEASE_MS);
+    assert_true(trainer_is_busy(first->trainer));
+    rig_pass_time(rig, UINT64_C(2) * RIG_LEASE_MS);
+    assert_status(trainer_failure(stranded->trainer), CODE_ABORTED, "could not reach a shard");
+    assert_pupil_holds(first, 1, 99);
+    rig_free(rig);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -290,6 +309,8 @@ int main(void)
         cmocka_unit_test(a_new_claimant_takes_over_a_rank_in_the_middle_of_a_round),
         cmocka_unit_test(a_different_model_is_refused_and_the_job_goes_on),
         cmocka_unit_test(different_options_show_both_values),
+        cmocka_unit_test(
+            a_trainer_that_reaches_only_the_lead_does_not_hold_an_elastic_job_for_good),
         cmocka_unit_test(a_lost_shard_fails_its_jobs_by_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -37,7 +37,12 @@ struct link *rig_call_shard(struct rig *rig, uint32_t shard)
     struct link *near;
     struct link *far;
     assert_true(link_pair(METHOD_EXCHANGE.request, METHOD_EXCHANGE.response, &near, &far));
-    shard_accept(rig->shards[shard], far);
+    if (rig->unreachable) {
+        link_close(rig->unanswered[shard], NULL);
+        rig->unanswered[shard] = far;
+    } else {
+        shard_accept(rig->shards[shard], far);
+    }
     return near;
 }
 
@@ -102,8 +107,10 @@ void rig_free(struct rig *rig)
         }
     }
     lead_free(rig->lead);
-    for (uint32_t i = 0; i < rig->shard_count; i++)
+    for (uint32_t i = 0; i < rig->shard_count; i++) {
+        link_close(rig->unanswered[i], NULL);
         shard_free(rig->shards[i]);
+    }
     rig->device->ops->close(rig->device);
     free(rig);
 }

@@ -38,6 +38,8 @@ struct rig {
     struct lead *lead;
     uint32_t shard_count;
     struct shard *shards[RIG_SHARDS]; /* NULL once killed */
+    bool unreachable;                 /* a new call to a shard is never answered */
+    struct link *unanswered[RIG_SHARDS];
     size_t pupil_count;
     struct pupil pupils[RIG_TRAINERS];
     struct relay relays[RIG_TRAINERS];

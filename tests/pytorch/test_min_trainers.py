@@ -109,3 +109,28 @@ def test_it_resumes_unless_told_not_to(shared, job):
     with pytest.raises(stepwell.Exists):
         train(RECIPE, resume=False, **keywords)
     assert_matches(train(RECIPE, **keywords), reference(RECIPE))
+
+
+def fork_and_die(gate, **keywords):
+    """As a DataLoader's worker does, the child keeps its parent's connections open."""
+    with joined(RECIPE, **keywords):
+        if os.fork() == 0:
+            gate.read_text()
+            os._exit(0)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_death_is_seen_though_a_forked_child_lives_on(cluster, start, processes, tmp_path):
+    started = cluster(2, flags=["--lease", "3600"])
+    gate = tmp_path / "gate"
+    os.mkfifo(gate)
+    keywords = {"address": started.address, "world_size": 3, "min_trainers": 2}
+    processes.start(fork_and_die, gate, rank=1, **keywords)
+    survivors = [start(started, rank) for rank in (0, 2)]
+    try:
+        wait_until(lambda: "rank 1" in started.logs() and "its process has ended" in started.logs())
+    finally:
+        gate.write_text("")
+    results = [survivor.result() for survivor in survivors]
+    assert set(results[0][1]) == {(0, 2)}
+    assert_follow_their_members(results)

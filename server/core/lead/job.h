@@ -37,8 +37,9 @@ struct member {
     struct link *link;     /* it may have ended, while the member lives and has yet to call again */
     struct link *renewals; /* its second link, if it has one */
     uint64_t renewed_ms;
-    uint64_t cut_ms; /* since when both have been down; 0 if they are not */
-    bool returned;   /* it was a member before this lead knew it as one */
+    uint64_t cut_ms;      /* since when both have been down; 0 if they are not */
+    uint64_t blocking_ms; /* since when it has held the others up by not reaching a shard; or 0 */
+    bool returned;        /* it was a member before this lead knew it as one */
     bool sitting_out;
     uint64_t seat;           /* from its latest Welcome; 0 before the first */
     bool welcomed;           /* that Welcome still stands */
@@ -249,6 +250,8 @@ struct member *roster_find(const struct job *job, uint64_t id);
 struct member *roster_oldest(const struct job *job);
 struct member *roster_lowest(const struct job *job);
 
+uint32_t roster_count_requests(const struct job *job);
+
 /* Whether any member is, or is not, welcomed. */
 bool roster_has(const struct job *job, bool welcomed);
 
@@ -261,6 +264,10 @@ void lease_renew(struct job *job, struct member *member);
 
 /* Hears its renewals, and fails, with what to tell it, if the member is to be put out. */
 bool lease_check(struct job *job, struct member *member, struct status *status);
+
+/* Hears a Heartbeat on its control call, and fails as lease_check() does. */
+bool lease_check_reach(const struct job *job, struct member *member, bool attaching,
+                       struct status *status);
 
 /* Puts out, with no more waiting, those whose connections have all closed. */
 void leases_expel_cut(struct job *job);

@@ -12,6 +12,8 @@ enum {
     ELASTIC_GRACE_MS = 300,
     /* Without min_trainers nobody can go on anyway, and a mistake would cost everyone an error. */
     RIGID_GRACE_MS = 3000,
+    /* Long enough for a restarted shard's new address to get through the caches of DNS. */
+    REACH_LEASES = 6,
 };
 
 /* A lease runs only while some member is heard. When all are silent, as under Ctrl-Z or when this
@@ -70,6 +72,25 @@ bool lease_check(struct job *job, struct member *member, struct status *status)
                 "rank %u was silent for longer than its lease of %g s, so it was put out as "
                 "frozen or cut off (STEPWELL_LEASE, on the lead, sets the time)",
                 member->rank, (double)cluster->setup.lease_ms / 1000);
+}
+
+/* It is put out for good, since to let it call again would be to hold the others up again. */
+bool lease_check_reach(const struct job *job, struct member *member, bool attaching,
+                       struct status *status)
+{
+    const struct cluster *cluster = job->cluster;
+    uint64_t patience_ms = REACH_LEASES * cluster->setup.lease_ms;
+    bool blocking = attaching && job->min_trainers && cluster_is_whole(cluster) &&
+                    roster_count_requests(job) >= job->min_trainers;
+    member->blocking_ms = !blocking             ? 0
+                          : member->blocking_ms ? member->blocking_ms
+                                                : cluster->now_ms;
+    if (!blocking || cluster->now_ms - member->blocking_ms < patience_ms)
+        return true;
+    return fail(status, CODE_ABORTED,
+                "for %g s rank %u could not reach a shard that the others do, so it was put out; "
+                "check its network",
+                (double)patience_ms / 1000, member->rank);
 }
 
 void leases_expel_cut(struct job *job)

@@ -51,6 +51,14 @@ struct member *roster_lowest(const struct job *job)
     return find_first(job, false);
 }
 
+uint32_t roster_count_requests(const struct job *job)
+{
+    uint32_t count = 0;
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        count += job->members[rank] && job->members[rank]->request;
+    return count;
+}
+
 bool roster_has(const struct job *job, bool welcomed)
 {
     for (uint32_t rank = 0; rank < job->world_size; rank++)
@@ -366,6 +374,8 @@ static bool hear(struct job *job, struct member *member, struct status *status)
     lease_renew(job, member);
     switch (frame->body_case) {
     case WIRE__FRAME__BODY_HEARTBEAT:
+        if (!lease_check_reach(job, member, frame->heartbeat->attaching, status))
+            return false;
         answer_heartbeat(job, member);
         link_skip(member->link);
         return true;

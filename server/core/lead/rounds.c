@@ -139,14 +139,6 @@ static const Wire__Ready *request_of(const struct member *member)
     return message_frame(member->request)->ready;
 }
 
-static uint32_t count_requests(const struct job *job)
-{
-    uint32_t count = 0;
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        count += job->members[rank] && job->members[rank]->request;
-    return count;
-}
-
 /* Nobody can take a missing rank's part, so those who would wait for it are told instead. */
 static void turn_away_requests(struct job *job)
 {
@@ -353,11 +345,11 @@ bool rounds_advance(struct job *job)
         retry(job);
     else if (roster_has(job, false) && can_welcome(job))
         job->unsettled = job->roster_changed = true;
-    else if (!job_is_quorate(job) && !job->min_trainers && count_requests(job) > 0)
+    else if (!job_is_quorate(job) && !job->min_trainers && roster_count_requests(job) > 0)
         turn_away_requests(job);
     else if (!cluster_is_whole(job->cluster))
         return false;
-    else if (job_is_quorate(job) && count_requests(job) == job->member_count)
+    else if (job_is_quorate(job) && roster_count_requests(job) == job->member_count)
         propose(job);
     else if (plan && plan->goal == WIRE__GOAL__GOAL_LOAD && !job->loading)
         begin_planned_load(job);

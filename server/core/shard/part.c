@@ -203,6 +203,22 @@ static void complain(struct part *part, struct seat *seat, const struct status *
     seat_hang_up(seat, status);
 }
 
+/* It takes two looks, so that one that is simply leaving has said so to the lead first. */
+void part_watch_trainers(struct part *part)
+{
+    for (size_t i = 0; i < part->seat_count; i++) {
+        struct seat *seat = part->seats[i];
+        bool orphaned =
+            seat->link && seat->region && backing_is_orphaned(region_backing(seat->region));
+        struct status death;
+        if (orphaned && seat->orphaned) {
+            status_set(&death, CODE_UNAVAILABLE, "its process has ended");
+            complain(part, seat, &death);
+        }
+        seat->orphaned = orphaned;
+    }
+}
+
 static bool serve_seat(struct part *part, size_t index, bool *active, struct status *status)
 {
     struct seat *seat = part->seats[index];

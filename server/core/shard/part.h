@@ -34,5 +34,8 @@ void part_free(struct part *part, const struct status *reason);
 /* Takes anything that the lead says of the job between its Create and its Drop. */
 void part_add_order(struct part *part, struct message *order);
 
+/* Complains of each trainer that has died beside this shard. To be called a few times a second. */
+void part_watch_trainers(struct part *part);
+
 /* Sets `*active` if there was anything to do. After a failure the part can only be freed. */
 bool part_poll(struct part *part, bool *active, struct status *status);

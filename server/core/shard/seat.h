@@ -34,6 +34,7 @@ struct seat {
     struct link *link; /* NULL unless invited or taken */
     struct ticket ticket;
     struct region *region; /* NULL if payloads go by gRPC */
+    bool orphaned;         /* when last looked at */
     struct feed feed;
     struct shipment ahead;
     uint8_t carried[]; /* by bucket, from its latest push as a member of a team */

@@ -10,6 +10,7 @@ enum {
     /* How long one that is retiring waits to reach the lead, and for any word from it. */
     UNREACHED_PATIENCE_MS = 2000,
     SILENCE_PATIENCE_MS = 15000,
+    WATCH_MS = 100,
 };
 
 struct shard {
@@ -24,6 +25,7 @@ struct shard {
         RETIRED
     } phase;
     uint64_t heard_ms;
+    uint64_t watched_ms;
     struct status unsaved;
     struct lobby lobby;
     LIST_HEAD(, part) parts;
@@ -328,6 +330,16 @@ static void abandon_part(struct shard *shard, struct part *part, const struct st
     drop_part(shard, part, status);
 }
 
+static void watch_trainers(struct shard *shard, uint64_t now_ms)
+{
+    if (now_ms - shard->watched_ms < WATCH_MS)
+        return;
+    shard->watched_ms = now_ms;
+    struct part *part;
+    LIST_FOREACH (part, &shard->parts, entry)
+        part_watch_trainers(part);
+}
+
 bool shard_poll(struct shard *shard, uint64_t now_ms)
 {
     bool active = false;
@@ -342,6 +354,7 @@ bool shard_poll(struct shard *shard, uint64_t now_ms)
         shard->following = false;
     }
     mind_retiring(shard, now_ms);
+    watch_trainers(shard, now_ms);
     for (struct part *part = LIST_FIRST(&shard->parts), *next; part; part = next) {
         next = LIST_NEXT(part, entry);
         struct status status;
