@@ -106,3 +106,14 @@ bool courier_check(const struct courier *courier, struct status *status)
     link_fail(courier_link(courier), status);
     return fail(status, status->code, "%s: %s", shard, status->message);
 }
+
+bool courier_check_connections(const struct courier *courier, struct status *status)
+{
+    for (uint32_t shard = 0; shard < courier->link_count; shard++) {
+        const struct link *link = courier->links[shard];
+        if (link && link->ended && link->status.code == CODE_UNAVAILABLE)
+            return fail(status, CODE_UNAVAILABLE, "shard %u (%s): %s", shard,
+                        courier->addresses[shard], link->status.message);
+    }
+    return true;
+}

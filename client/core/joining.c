@@ -30,7 +30,7 @@ void joining_begin(struct trainer *trainer)
     join.world_size = setup->world_size;
     join.resume = setup->resume;
     join.member = trainer->control.member;
-    join.returning = !trainer->joining;
+    join.returning = trainer->settled.epoch != 0;
     join.process = setup->process;
     join.rule = setup->recipe->rule->name;
     join.tensors = model->tensors;

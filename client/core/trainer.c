@@ -160,6 +160,9 @@ static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, stru
         return false;
     if (!offering_poll(&trainer->offering, active, status))
         return false;
+    struct status cut;
+    if (!courier_check_connections(&trainer->offering.courier, &cut))
+        trainer_discard(trainer);
     if (trainer->phase >= PHASE_MUSTERING) {
         stepping_advance(trainer, done, now_ms, active);
     } else if (trainer->phase == PHASE_ATTACHING && done && trainer->control.roster) {

@@ -153,7 +153,8 @@ static void handle(struct cluster *cluster, struct link *link, size_t method)
 
 /* ---- Looking in the storage */
 
-/* What a request needs to be in the cluster: a job, and perhaps from a given checkpoint. */
+/* What a request needs to be in the cluster: a job, from its newest checkpoint or, if it has none
+ * that is whole, from a given one. */
 struct need {
     const char *job; /* empty for nothing */
     uint64_t checkpoint;
@@ -164,6 +165,9 @@ static struct need need_of(const struct rpc_method *method, const void *request)
     const Wire__Frame *frame = request;
     const Wire__ConsolidateRequest *consolidate = request;
     const Wire__RestoreCheckpointRequest *restore = request;
+    const Wire__StatePart *part = request;
+    if (method == &METHOD_RESTORE && part->part_case == WIRE__STATE_PART__PART_HEADER)
+        return (struct need){part->header->job, 0};
     if (method == &METHOD_CONTROL && frame->body_case == WIRE__FRAME__BODY_JOIN)
         return (struct need){frame->join->job, 0};
     if (method == &METHOD_CONTROL && frame->body_case == WIRE__FRAME__BODY_HOLD)
@@ -183,6 +187,7 @@ struct search {
     struct duty duty;
     size_t method;
     struct need need;
+    uint64_t sought; /* as an Errand's `checkpoint` */
     struct opening opening;
 };
 
@@ -210,20 +215,22 @@ static bool add_found(struct search *search, struct status *status)
     return job != NULL;
 }
 
-/* Damage stops any call but a DeleteJob, which is the way out of it. */
+/* Damage stops any call but a DeleteJob or a Restore, which are the ways out of it. */
 static bool conclude_search(struct search *search, const struct status *failure)
 {
     struct duty *duty = &search->duty;
-    if (failure && failure->code == CODE_DATA_LOSS &&
-        lead_method(search->method) == &METHOD_DELETE_JOB) {
+    const struct rpc_method *method = lead_method(search->method);
+    bool damaged = failure && failure->code == CODE_DATA_LOSS;
+    if (damaged && method == &METHOD_DELETE_JOB) {
         if (inquiry_retire(duty->cluster, duty->link, search->need.job, 0, &duty->failure))
             duty->link = NULL;
-    } else if (!failure || (failure->code == CODE_NOT_FOUND && !search->need.checkpoint)) {
+    } else if (!failure || (failure->code == CODE_NOT_FOUND && !search->sought) ||
+               (damaged && method == &METHOD_RESTORE)) {
         handle(duty->cluster, duty->link, search->method);
         duty->link = NULL;
     } else {
         status_set(&duty->failure, failure->code, "%s%s", failure->message,
-                   failure->code == CODE_DATA_LOSS && !search->need.checkpoint
+                   damaged && !search->sought
                        ? "; to start afresh, run `stepwell delete` on the job"
                        : "");
     }
@@ -242,7 +249,14 @@ static bool poll_search(struct duty *duty, bool *active)
         return true;
     bool ok = opening->errand ? opening_poll(opening, duty->cluster, active, &status)
                               : opening_begin(opening, duty->cluster, search->need.job,
-                                              search->need.checkpoint, 0, &status);
+                                              search->sought, 0, &status);
+    if (!ok && search->sought != search->need.checkpoint &&
+        (status.code == CODE_NOT_FOUND || status.code == CODE_DATA_LOSS)) {
+        search->sought = search->need.checkpoint;
+        opening_clear(opening);
+        opening->damage.code = CODE_OK;
+        ok = true;
+    }
     if (ok && !opening->record)
         return true;
     return conclude_search(search, ok && add_found(search, &status) ? NULL : &status);

@@ -84,9 +84,13 @@ static void take_counts(struct job *job, const Wire__Record *record)
 void job_set_outcome(struct job *job)
 {
     outcome_set(&job->last, job->stamp);
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && !job->members[rank]->sitting_out)
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        struct member *member = job->members[rank];
+        if (member)
+            member->veteran = true;
+        if (member && !member->sitting_out)
             job->last.ranks[job->last.n_ranks++] = rank;
+    }
 }
 
 /* A job that was halted for a planned restart goes on as if nothing had happened. */

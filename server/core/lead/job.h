@@ -43,7 +43,7 @@ struct member {
     bool sitting_out;
     uint64_t seat;           /* from its latest Welcome; 0 before the first */
     bool welcomed;           /* that Welcome still stands */
-    bool veteran;            /* it has taken part in a step */
+    bool veteran;            /* it has taken part in a round that had an outcome */
     struct message *paths;   /* for status; NULL until it has attached */
     struct message *request; /* its Ready for the open round, until that is answered */
 

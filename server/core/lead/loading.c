@@ -134,6 +134,11 @@ void loading_fail(struct job *job, const struct status *cause)
         job_give_up_stored(job, cause);
         return;
     }
+    /* After a broken connection the member fills the shards again, in another attempt. */
+    if (source == FROM_MEMBER && cause->code == CODE_CANCELLED) {
+        job->unsettled = true;
+        return;
+    }
     cluster_report(job->cluster, job->name, "%s", failure.message);
     if (source == FROM_MEMBER)
         job_decline_plan(job, &failure);

@@ -286,9 +286,7 @@ static void record_outcome(struct job *job, const Wire__Ready *plan, const Wire_
 {
     job_set_outcome(job);
     job->last.skipped = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
-    for (uint32_t rank = 0; plan->goal == WIRE__GOAL__GOAL_STEP && rank < job->world_size; rank++)
-        if (job->members[rank])
-            job->lasting = job->members[rank]->veteran = true;
+    job->lasting |= plan->goal == WIRE__GOAL__GOAL_STEP;
     if (job->last.skipped) {
         note_skip(job, decision);
     } else {

@@ -125,7 +125,7 @@ static void give_up(struct job *job, const struct status *cause)
                "the checkpoint was not saved: %s", cause->message);
     cluster_report(job->cluster, job->name, "%s", failure.message);
     answer(job, !saving, NULL, &failure);
-    if (job->saves.parking && (!saving || saving->parked) && job_is_readable(job)) {
+    if (job->saves.parking && (!saving || saving->parked) && !interrupted && job_is_readable(job)) {
         status_set(&job->cluster->unsaved, failure.code, "job '%s': %s", job->name,
                    failure.message);
         job->saves.unsavable = true;

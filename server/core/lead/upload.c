@@ -216,6 +216,8 @@ bool upload_poll(struct upload *upload, struct link *caller, bool *active, struc
 {
     struct courier *courier = &upload->courier;
     uint64_t now_ms = upload->job->cluster->now_ms;
+    if (!courier_check_connections(courier, status))
+        return false;
     if (link_drained(caller))
         return walk_is_over(&courier->walk) ||
                fail_expecting(upload, CODE_INVALID, "the state ends", status);
