@@ -16,4 +16,5 @@ add_subdirectory(storage)
 # The rig runs a whole cluster in one thread: minutes for ThreadSanitizer, and no race to find.
 if(NOT STEPWELL_SANITIZE MATCHES thread)
   add_subdirectory(core)
+  add_subdirectory(simulator)
 endif()

@@ -1,0 +1,230 @@
+/* Those who are not members: the library's readers, and stock clients of the State service. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/methods.h"
+#include "stepwell/v1/state.pb-c.h"
+#include "tests/simulator/inquirer.h"
+#include "tests/simulator/network.h"
+
+enum {
+    CALLERS = 3,
+    OPERATOR = CALLERS - 1, /* only deletes */
+};
+
+struct caller {
+    struct process process;
+    struct link *link; /* of a stock call */
+    const struct rpc_method *method;
+    size_t listed;
+    struct inquirer inquirer;
+};
+
+static struct caller callers[CALLERS];
+static struct recipe recipe;
+
+static void call(struct caller *caller, const struct rpc_method *method,
+                 const ProtobufCMessage *request)
+{
+    caller->method = method;
+    caller->listed = 0;
+    caller->link = network_dial(&caller->process, LEAD_ADDRESS, method, true);
+    if (caller->link && request)
+        link_send(caller->link, request, NULL);
+}
+
+/* ---- Restore */
+
+static void send_outline(struct link *link, const struct state *state)
+{
+    Wire__StateHeader header = WIRE__STATE_HEADER__INIT;
+    header.job = JOB;
+    header.rule = "sgd";
+    header.step = state->step;
+    header.tensors = TENSORS;
+    Wire__StatePart part = WIRE__STATE_PART__INIT;
+    part.part_case = WIRE__STATE_PART__PART_HEADER;
+    part.header = &header;
+    link_send(link, &part.base, NULL);
+
+    Wire__TensorStatus tensors[TENSORS];
+    Wire__TensorStatus *list[TENSORS];
+    const char *moments[] = {MOMENT};
+    for (size_t i = 0; i < TENSORS; i++) {
+        tensors[i] = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
+        tensors[i].tensor = recipe.model.tensors[i];
+        tensors[i].steps = state->steps[i];
+        tensors[i].moments = moments;
+        tensors[i].n_moments = state->arrays[i] >> 1;
+        list[i] = &tensors[i];
+    }
+    Wire__ListTensorsResponse listing = WIRE__LIST_TENSORS_RESPONSE__INIT;
+    listing.tensors = list;
+    listing.n_tensors = TENSORS;
+    part.part_case = WIRE__STATE_PART__PART_TENSORS;
+    part.tensors = &listing;
+    link_send(link, &part.base, NULL);
+}
+
+static void send_array(struct link *link, const struct state *state, size_t tensor, size_t array)
+{
+    size_t bytes = tensor_elements(tensor) * sizeof(float);
+    struct parcel *parcel = parcel_new(bytes);
+    struct iovec piece = {memcpy(parcel->bytes, state_array(state, tensor, array), bytes), bytes};
+    Wire__Elements elements = WIRE__ELEMENTS__INIT;
+    elements.tensor = TENSOR_NAMES[tensor];
+    elements.moment = array ? MOMENT : "";
+    Wire__StatePart part = WIRE__STATE_PART__INIT;
+    part.part_case = WIRE__STATE_PART__PART_ELEMENTS;
+    part.elements = &elements;
+    link_send(link, &part.base, &(struct payload){&piece, 1, bytes, &parcel->loan});
+    loan_drop(&parcel->loan);
+}
+
+static void restore(struct caller *caller)
+{
+    struct state *state = &caller->inquirer.answer;
+    nonce_state(nonce_draw(draw(8)), state);
+    call(caller, &METHOD_RESTORE, NULL);
+    if (!caller->link)
+        return;
+    send_outline(caller->link, state);
+    for (size_t i = 0; i < TENSORS; i++)
+        for (size_t array = 0; array < ARRAYS; array++)
+            if (state->arrays[i] >> array & 1)
+                send_array(caller->link, state, i, array);
+    network_finish(caller->link);
+}
+
+/* ---- Consolidate */
+
+static void take_part(struct caller *caller, const struct message *message)
+{
+    struct state *state = &caller->inquirer.answer;
+    const Wire__StatePart *part = (const Wire__StatePart *)message->body;
+    if (part->part_case == WIRE__STATE_PART__PART_HEADER) {
+        state_clear(state);
+        state->step = part->header->step;
+    } else if (part->part_case == WIRE__STATE_PART__PART_TENSORS) {
+        for (size_t i = 0; i < part->tensors->n_tensors; i++)
+            state->steps[caller->listed++] = part->tensors->tensors[i]->steps;
+    } else {
+        size_t tensor = 0;
+        while (tensor < BUFFER && strcmp(TENSOR_NAMES[tensor], part->elements->tensor) != 0)
+            tensor++;
+        size_t array = *part->elements->moment != '\0';
+        state->arrays[tensor] |= (uint8_t)(1U << array);
+        payload_copy(&(struct payload_reader){.payload = &message->payload},
+                     state_array(state, tensor, array) + part->elements->first,
+                     message->payload.bytes);
+    }
+}
+
+/* ---- Polling */
+
+/* A stock client does not try again, so it may fail for any fault at all. */
+static bool poll_call(struct caller *caller)
+{
+    struct link *link = caller->link;
+    bool reads = caller->method == &METHOD_CONSOLIDATE;
+    if (link->waiting) {
+        if (reads)
+            take_part(caller, link->waiting);
+        link_skip(link);
+        return true;
+    }
+    if (!link->ended)
+        return false;
+    require(link->status.code != CODE_INVALID && (!link->status.code || *link->status.message),
+            "%s is refused: %s", caller->method->path, link->status.message);
+    if (reads && link->status.code == CODE_OK)
+        check_read(&caller->process, &caller->inquirer.answer, 0);
+    link_close(link, NULL);
+    caller->link = NULL;
+    return false;
+}
+
+static uint64_t poll_caller(struct process *process)
+{
+    struct caller *caller = (struct caller *)process;
+    if (caller->link ? poll_call(caller) : inquirer_poll(&caller->inquirer))
+        return world.now_ms + one_in(4);
+    return caller->inquirer.query ? world.now_ms + TICK_MS / 2 : NEVER;
+}
+
+static bool is_idle(const struct caller *caller)
+{
+    return !caller->link && !caller->inquirer.query;
+}
+
+static void make_stock_call(struct caller *caller, enum event kind)
+{
+    Wire__ConsolidateRequest consolidation = WIRE__CONSOLIDATE_REQUEST__INIT;
+    Wire__RestoreCheckpointRequest restoration = WIRE__RESTORE_CHECKPOINT_REQUEST__INIT;
+    consolidation.job = restoration.job = JOB;
+    consolidation.checkpoint = restoration.id = one_in(3) ? draw((uint32_t)vault_newest() + 1) : 0;
+    world.staging = true;
+    if (kind == FAULT_CONSOLIDATE)
+        call(caller, &METHOD_CONSOLIDATE, &consolidation.base);
+    else if (kind == FAULT_RESTORE_CHECKPOINT)
+        call(caller, &METHOD_RESTORE_CHECKPOINT, &restoration.base);
+    else if (kind == FAULT_RESTORE)
+        restore(caller);
+    else
+        call(caller, &METHOD_GET_STATUS,
+             &((Wire__GetStatusRequest)WIRE__GET_STATUS_REQUEST__INIT).base);
+    world.staging = false;
+}
+
+bool callers_start(enum event kind)
+{
+    struct caller *caller = is_idle(&callers[0]) ? &callers[0] : &callers[1];
+    if (!is_idle(caller))
+        return false;
+    if (kind == FAULT_READ)
+        inquirer_begin(&caller->inquirer, &recipe.model, NULL);
+    else if (kind == FAULT_SAVE)
+        inquirer_begin(&caller->inquirer, NULL, "");
+    else
+        make_stock_call(caller, kind);
+    process_wake(&caller->process);
+    return true;
+}
+
+void callers_delete_job(void)
+{
+    Wire__DeleteJobRequest request = WIRE__DELETE_JOB_REQUEST__INIT;
+    request.job = JOB;
+    request.force = true;
+    if (is_idle(&callers[OPERATOR]))
+        call(&callers[OPERATOR], &METHOD_DELETE_JOB, &request.base);
+}
+
+bool callers_are_idle(void)
+{
+    return is_idle(&callers[0]) && is_idle(&callers[1]) && is_idle(&callers[OPERATOR]);
+}
+
+void callers_begin(void)
+{
+    struct status status;
+    world.staging = true;
+    if (!model_declare(&recipe, &status))
+        abort();
+    world.staging = false;
+    for (size_t i = 0; i < CALLERS; i++) {
+        callers[i].process = (struct process){.poll = poll_caller};
+        callers[i].inquirer.process = &callers[i].process;
+        world_add(&callers[i].process, "caller", i);
+    }
+}
+
+void callers_end(void)
+{
+    for (size_t i = 0; i < CALLERS; i++) {
+        link_close(callers[i].link, NULL);
+        callers[i].link = NULL;
+        inquirer_end(&callers[i].inquirer);
+    }
+    recipe_free(&recipe);
+}

@@ -1,0 +1,121 @@
+#include "tests/simulator/packet.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/text.h"
+
+/* The copy of a payload starts with the list of its two parts. */
+#define LIST_BYTES (2 * sizeof(struct iovec))
+
+static unsigned char *elements_of(const struct packet *packet)
+{
+    return packet->copy->bytes + LIST_BYTES;
+}
+
+/* protobuf-c walks all of a Frame's alternatives three times over, which would be a quarter of a
+ * run. So only the body is packed and parsed. */
+static struct message *clone_frame(const Wire__Frame *frame)
+{
+    struct message *message = message_clone(&frame->join->base);
+    Wire__Frame *copy = message ? message_allocate(message, sizeof *copy) : NULL;
+    if (!copy) {
+        message_free(message);
+        return NULL;
+    }
+    *copy = *frame;
+    copy->join = (Wire__Join *)message->body;
+    message->body = &copy->base;
+    return message;
+}
+
+struct packet *packet_new(const ProtobufCMessage *body, const struct payload *payload)
+{
+    struct packet *packet = malloc(sizeof *packet + payload->count * sizeof(struct iovec));
+    if (!packet)
+        return NULL;
+    *packet = (struct packet){.payload = {packet->parts, payload->count, payload->bytes, NULL}};
+    const Wire__Frame *frame = body->descriptor == &wire__frame__descriptor ? (void *)body : NULL;
+    if (frame)
+        packet->stamp = frame_stamp(frame);
+    packet->message = frame ? clone_frame(frame) : message_clone(body);
+    packet->copy = payload->bytes > 0 ? parcel_new(LIST_BYTES + payload->bytes) : NULL;
+    if (!packet->message || (payload->bytes > 0 && !packet->copy)) {
+        packet_free(packet);
+        return NULL;
+    }
+    for (size_t i = 0; i < payload->count; i++)
+        packet->parts[i] = payload->parts[i];
+    if (payload->bytes > 0) {
+        packet->payload.loan = payload->loan;
+        loan_hold(payload->loan);
+    }
+    return packet;
+}
+
+void packet_settle(struct packet *packet)
+{
+    if (!packet->payload.loan)
+        return;
+    payload_copy(&(struct payload_reader){.payload = &packet->payload}, elements_of(packet),
+                 packet->payload.bytes);
+    loan_drop(packet->payload.loan);
+    packet->payload.loan = NULL;
+}
+
+struct message *packet_open(struct packet *packet)
+{
+    packet_settle(packet);
+    struct message *message = packet->message;
+    if (packet->copy) {
+        size_t bytes = packet->payload.bytes;
+        size_t edge = draw((uint32_t)bytes);
+        struct iovec *parts = (struct iovec *)packet->copy->bytes;
+        parts[0] = (struct iovec){elements_of(packet), edge};
+        parts[1] = (struct iovec){elements_of(packet) + edge, bytes - edge};
+        message->payload = (struct payload){parts, 2, bytes, &packet->copy->loan};
+    }
+    free(packet);
+    return message;
+}
+
+void packet_free(struct packet *packet)
+{
+    if (!packet)
+        return;
+    if (packet->payload.loan)
+        loan_drop(packet->payload.loan);
+    if (packet->copy)
+        loan_drop(&packet->copy->loan);
+    message_free(packet->message);
+    free(packet);
+}
+
+static void describe(const Wire__Frame *frame, char *text, size_t size)
+{
+    text_format(
+        text, size, "%s",
+        protobuf_c_message_descriptor_get_field(&wire__frame__descriptor, frame->body_case)->name);
+    if (frame->epoch)
+        text_append(text, size, " %04x/%" PRIu64 "/%" PRIu64, (unsigned)(frame->epoch >> 48),
+                    frame->step, frame->attempt);
+    if (frame->body_case == WIRE__FRAME__BODY_READY)
+        text_append(text, size, " goal %d", frame->ready->goal);
+    if (frame->body_case == WIRE__FRAME__BODY_DECISION)
+        text_append(text, size, " verdict %d", frame->decision->verdict);
+    if (frame->body_case == WIRE__FRAME__BODY_ERRAND)
+        text_append(text, size, " kind %d, checkpoint %" PRIu64, frame->errand->kind,
+                    frame->errand->checkpoint);
+    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT)
+        text_append(text, size, " %s", frame->heartbeat->waiting_for);
+}
+
+void packet_trace(const struct process *from, const char *to, const ProtobufCMessage *body,
+                  bool lost)
+{
+    char text[400];
+    text_format(text, sizeof text, "%s", body->descriptor->short_name);
+    if (body->descriptor == &wire__frame__descriptor)
+        describe((const Wire__Frame *)body, text, sizeof text);
+    trace_line(from->name, "-> %s: %s%s", to, text, lost ? " (lost)" : "");
+}

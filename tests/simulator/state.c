@@ -1,0 +1,119 @@
+#include "tests/simulator/state.h"
+
+#include <string.h>
+
+enum {
+    STEP_BITS = 12
+};
+
+const char *const TENSOR_NAMES[TENSORS] = {"first", "second", "third", "rare", "buffer"};
+
+/* Where each tensor starts, in a small model and in a large one. */
+static const size_t STARTS[2][TENSORS + 1] = {{0, 5, 12, 18, 19, 22},
+                                              {0, 1100, 1800, 2400, 2401, MAX_ELEMENTS}};
+
+static size_t start_of(size_t tensor)
+{
+    return STARTS[world.setting.large][tensor];
+}
+
+size_t tensor_elements(size_t tensor)
+{
+    return start_of(tensor + 1) - start_of(tensor);
+}
+
+bool model_declare(struct recipe *recipe, struct status *status)
+{
+    *recipe = (struct recipe){.rule = rule_find("sgd", status)};
+    for (size_t i = 0; i < TENSORS; i++) {
+        uint64_t elements = tensor_elements(i);
+        Wire__Tensor tensor = WIRE__TENSOR__INIT;
+        tensor.name = TENSOR_NAMES[i];
+        tensor.dtype = WIRE__DTYPE__DTYPE_FLOAT32;
+        tensor.shape = &elements;
+        tensor.n_shape = 1;
+        tensor.buffer = i == BUFFER;
+        if (!recipe_add_tensor(recipe, &tensor, tensor.buffer ? GROUP_NONE : 0, status))
+            return false;
+    }
+    return recipe_set_option(recipe, 0, "momentum", world.setting.momentum ? 0.5 : 0, status);
+}
+
+float *state_array(const struct state *state, size_t tensor, size_t array)
+{
+    return (float *)state->values + array * start_of(TENSORS) + start_of(tensor);
+}
+
+static size_t state_bytes(void)
+{
+    return offsetof(struct state, values) + ARRAYS * start_of(TENSORS) * sizeof(float);
+}
+
+void state_clear(struct state *state)
+{
+    memset(state, 0, state_bytes());
+}
+
+void state_copy(struct state *to, const struct state *from)
+{
+    memcpy(to, from, state_bytes());
+}
+
+void state_view(struct state *state, bool all, struct view *view)
+{
+    for (size_t array = 0; array < ARRAYS; array++)
+        for (size_t i = 0; i < TENSORS; i++)
+            view->lists[array][i] =
+                all || state->arrays[i] >> array & 1 ? state_array(state, i, array) : NULL;
+    view->holdings = (struct holdings){
+        &state->step, state->steps, view->lists[0], 1, {{MOMENT, view->lists[1]}}};
+}
+
+static bool same_bits(const void *a, const void *b, size_t elements)
+{
+    return memcmp(a, b, elements * sizeof(float)) == 0;
+}
+
+bool state_same_weights(const struct state *a, const struct state *b, bool buffer)
+{
+    return a->step == b->step &&
+           same_bits(a->values, b->values, start_of(buffer ? TENSORS : BUFFER));
+}
+
+bool state_same(const struct state *a, const struct state *b)
+{
+    bool same = state_same_weights(a, b, true);
+    for (size_t i = 0; same && i < TENSORS; i++)
+        same = a->steps[i] == b->steps[i] && a->arrays[i] == b->arrays[i] &&
+               (!(a->arrays[i] & ARRAYS_MOMENTS) ||
+                same_bits(state_array(a, i, 1), state_array(b, i, 1), tensor_elements(i)));
+    return same;
+}
+
+uint64_t nonce_draw(uint64_t step)
+{
+    return (draw_word() >> 24 | 1) << STEP_BITS | step;
+}
+
+void nonce_fill(uint64_t nonce, size_t tensor, size_t array, float *values)
+{
+    uint64_t bits = 0;
+    for (size_t i = 0, count = tensor_elements(tensor); i < count; i++, bits >>= 4) {
+        if (i % 16 == 0)
+            bits = mix(nonce + (((i * TENSORS + tensor) * ARRAYS + array) << 48));
+        values[i] = (float)(2 * (int)(bits & 15) - 15);
+    }
+}
+
+void nonce_state(uint64_t nonce, struct state *state)
+{
+    state_clear(state);
+    state->step = nonce & ((1U << STEP_BITS) - 1);
+    state->steps[0] = nonce;
+    for (size_t i = 0; i < TENSORS; i++) {
+        state->arrays[i] = i != BUFFER && mix(nonce) >> i & 1 ? 3 : 1;
+        for (size_t array = 0; array < ARRAYS; array++)
+            if (state->arrays[i] >> array & 1)
+                nonce_fill(nonce, i, array, state_array(state, i, array));
+    }
+}

@@ -1,0 +1,56 @@
+/* The simulated model, and one state of it. Every value that enters a job is a function of a
+ * nonce, which is drawn afresh for each gradient and for each state that is offered. */
+#pragma once
+
+#include "client/core/holdings.h"
+#include "client/core/recipe.h"
+#include "tests/simulator/world.h"
+
+#define MOMENT "momentum_buffer"
+
+enum {
+    TENSORS = 5,
+    RARE = 3,   /* the tensor that often has no gradient */
+    BUFFER = 4, /* the last */
+    ARRAYS = 2,
+    MAX_ELEMENTS = 2404,
+};
+
+struct state {
+    uint64_t step;
+    uint64_t steps[TENSORS];
+    uint8_t arrays[TENSORS];
+    float values[ARRAYS * MAX_ELEMENTS];
+};
+
+/* Lists that point into a state. */
+struct view {
+    void *lists[ARRAYS][TENSORS];
+    struct holdings holdings;
+};
+
+extern const char *const TENSOR_NAMES[TENSORS];
+
+/* Of the world's setting. */
+size_t tensor_elements(size_t tensor);
+bool model_declare(struct recipe *recipe, struct status *status);
+
+float *state_array(const struct state *state, size_t tensor, size_t array);
+void state_clear(struct state *state);
+void state_copy(struct state *to, const struct state *from);
+
+/* With `all`, of every array; otherwise of those that it has. */
+void state_view(struct state *state, bool all, struct view *view);
+
+/* Both compare the step too. */
+bool state_same_weights(const struct state *a, const struct state *b, bool buffer);
+bool state_same(const struct state *a, const struct state *b);
+
+/* A nonce that has not been used, and that says which step a state made from it has. */
+uint64_t nonce_draw(uint64_t step);
+
+/* Small integers. */
+void nonce_fill(uint64_t nonce, size_t tensor, size_t array, float *values);
+
+/* A whole state to load. Its first tensor's count of steps is the nonce. */
+void nonce_state(uint64_t nonce, struct state *state);

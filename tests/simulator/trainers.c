@@ -1,0 +1,290 @@
+/* A trainer's process, as in client/driver.c: its core is polled only during a call, while a lease
+ * is renewed beside it as client/lease.c does. A supervisor starts another when it ends. */
+#include <string.h>
+
+#include "common/methods.h"
+#include "tests/simulator/network.h"
+#include "tests/simulator/script.h"
+
+enum {
+    WATCH_MS = 50,
+    FAREWELL_MS = 2000,
+    /* After this many quiet rounds trainers slow down, so that a long fault costs few steps. */
+    BRISK_ROUNDS = 3,
+};
+
+enum activity {
+    ABSENT,
+    COMPUTING,
+    CALLING,
+    QUERYING,
+    LEAVING,
+};
+
+struct pupil {
+    struct process process;
+    enum activity activity;
+    uint64_t until_ms; /* when it starts, has computed, or leaves regardless */
+    struct link *lease;
+    uint64_t beat_ms;
+    uint64_t redial_ms;
+    uint64_t pledged_nonce;
+    struct stamp pledged;
+    struct script script;
+};
+
+/* The last has no rank of its own, and stands by to be the duplicate of another. */
+static struct pupil pupils[RANKS + 1];
+static struct pupil *holders[RANKS];
+static struct pupil *spare;
+
+/* ---- Watching */
+
+static void watch_frame(struct process *process, const Wire__Frame *frame)
+{
+    struct pupil *pupil = (struct pupil *)process;
+    const struct pledge *pledge = &pupil->script.pledge;
+    if (frame->body_case != WIRE__FRAME__BODY_READY)
+        return;
+    if (pledge->nonce == pupil->pledged_nonce && pledge->goal == WIRE__GOAL__GOAL_STEP &&
+        !stamp_equal(pupil->pledged, frame_stamp(frame)))
+        note(SEEN_PUSH_AGAIN);
+    pupil->pledged_nonce = pledge->nonce;
+    pupil->pledged = frame_stamp(frame);
+    reference_hear_pledge(pupil->script.rank, pupil->pledged, pledge);
+}
+
+void trainers_hear_hang_up(struct process *process, const struct status *status)
+{
+    if (process->sent != watch_frame || status->code == CODE_OK)
+        return;
+    require(status->code != CODE_DATA_LOSS || !vault_newest(),
+            "there is a whole checkpoint, yet %s is told: %s", process->name, status->message);
+    if (strstr(status->message, "its lease") || strstr(status->message, "connection closed") ||
+        world.short_of_memory || strstr(status->message, "was lost over")) {
+        ((struct pupil *)process)->script.put_out = true;
+        note(SEEN_PUT_OUT);
+    }
+}
+
+/* ---- The lease. Returns when it is next due. */
+
+static uint64_t renew_lease(struct pupil *pupil)
+{
+    Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
+    uint64_t period_ms;
+    if (!trainer_lease(pupil->script.trainer, &heartbeat.member, &period_ms))
+        return NEVER;
+    if (pupil->lease && pupil->lease->ended) {
+        link_close(pupil->lease, NULL);
+        pupil->lease = NULL;
+        pupil->redial_ms = world.now_ms + 1 + draw(WATCH_MS);
+    }
+    if (!pupil->lease && world.now_ms >= pupil->redial_ms) {
+        pupil->lease = dial_patiently(pupil, LEAD_ADDRESS, &METHOD_CONTROL);
+        pupil->beat_ms = 0;
+        if (pupil->lease)
+            network_spare(pupil->lease);
+    }
+    if (!pupil->lease)
+        return later(pupil->redial_ms, world.now_ms + 1);
+    if (pupil->lease->backlog_bytes == 0 && world.now_ms >= pupil->beat_ms) {
+        pupil->beat_ms = world.now_ms + period_ms;
+        heartbeat.job = JOB;
+        frame_send(pupil->lease, (struct stamp){0}, &heartbeat.base, NULL);
+    }
+    return pupil->beat_ms > world.now_ms ? pupil->beat_ms : world.now_ms + TICK_MS;
+}
+
+/* ---- Starting and ending */
+
+static void end(struct pupil *pupil)
+{
+    struct script *script = &pupil->script;
+    link_close(pupil->lease, NULL);
+    pupil->lease = NULL;
+    inquirer_end(&script->inquirer);
+    trainer_free(script->trainer);
+    recipe_free(&script->recipe);
+    script->trainer = NULL;
+    pupil->activity = ABSENT;
+    pupil->until_ms = world.now_ms + draw(one_in(4) ? 2 * LEASE_MS : 100);
+    pupil->process.frozen_until_ms = 0;
+    process_wake(&pupil->process);
+}
+
+static bool kill_pupil(struct pupil *pupil)
+{
+    if (pupil->activity == ABSENT)
+        return false;
+    trace(pupil->process.name, "is killed");
+    network_sever(&pupil->process);
+    end(pupil);
+    return true;
+}
+
+static void start(struct pupil *pupil, uint32_t rank)
+{
+    struct script *script = &pupil->script;
+    trace(pupil->process.name, "starts as rank %u", rank);
+    memset(script, 0, offsetof(struct script, inquirer));
+    script->process = &pupil->process;
+    script->rank = rank;
+    pupil->activity = CALLING;
+    if (!script_join(script))
+        end(pupil);
+}
+
+static uint64_t await_start(struct pupil *pupil)
+{
+    for (uint32_t rank = 0; rank < world.setting.world_size; rank++) {
+        if (holders[rank] != pupil)
+            continue;
+        if (world.now_ms >= pupil->until_ms)
+            start(pupil, rank);
+        return pupil->until_ms;
+    }
+    return NEVER;
+}
+
+static void leave(struct pupil *pupil)
+{
+    inquirer_end(&pupil->script.inquirer);
+    trainer_leave(pupil->script.trainer, NULL);
+    pupil->activity = LEAVING;
+    pupil->until_ms = world.now_ms + FAREWELL_MS;
+    process_wake(&pupil->process);
+}
+
+/* ---- Polling */
+
+static void compute(struct pupil *pupil)
+{
+    bool brisk = faults_lull() < BRISK_ROUNDS;
+    pupil->activity = COMPUTING;
+    pupil->until_ms = world.now_ms + draw(one_in(200) ? 3 * LEASE_MS / 2 : brisk ? 4 : 600);
+}
+
+/* What an operator does about an error that would only come again. */
+static void remedy(const struct pupil *victim, const struct status *failure)
+{
+    if (failure->code == CODE_DATA_LOSS)
+        callers_delete_job();
+    for (struct pupil *pupil = pupils; failure->code == CODE_INVALID && pupil <= pupils + RANKS;
+         pupil++)
+        if (pupil != victim && pupil->script.intruding)
+            kill_pupil(pupil);
+}
+
+static bool poll_core(struct pupil *pupil)
+{
+    struct script *script = &pupil->script;
+    bool active = inquirer_poll(&script->inquirer);
+    active |= trainer_poll(script->trainer, world.now_ms);
+    const struct status *failure = trainer_failure(script->trainer);
+    if (pupil->activity == LEAVING) {
+        if (trainer_is_gone(script->trainer) || world.now_ms >= pupil->until_ms)
+            end(pupil);
+    } else if (failure) {
+        check_error(&pupil->process, failure);
+        remedy(pupil, failure);
+        leave(pupil);
+    } else if (pupil->activity == QUERYING) {
+        if (!script->inquirer.query)
+            compute(pupil);
+    } else if (trainer_is_busy(script->trainer)) {
+        check_wait(&pupil->process, script->began_ms);
+    } else {
+        script_check(script);
+        compute(pupil);
+    }
+    return active;
+}
+
+static uint64_t poll_pupil(struct process *process)
+{
+    struct pupil *pupil = (struct pupil *)process;
+    if (pupil->activity == ABSENT)
+        return await_start(pupil);
+    if (pupil->activity == COMPUTING && world.now_ms >= pupil->until_ms) {
+        script_call(&pupil->script);
+        pupil->activity = trainer_is_busy(pupil->script.trainer) ? CALLING : QUERYING;
+    }
+    bool active = pupil->activity != COMPUTING && poll_core(pupil);
+    uint64_t due_ms = pupil->activity == COMPUTING ? pupil->until_ms
+                                                   : world.now_ms + (active ? one_in(16) : TICK_MS);
+    bool member = pupil->script.trainer && !trainer_failure(pupil->script.trainer);
+    return member ? earlier(due_ms, renew_lease(pupil)) : due_ms;
+}
+
+/* ---- What is done to them */
+
+bool trainers_kill(uint32_t rank)
+{
+    return kill_pupil(holders[rank]);
+}
+
+bool trainers_interrupt(uint32_t rank)
+{
+    struct pupil *pupil = holders[rank];
+    if (pupil->activity == ABSENT || pupil->activity == LEAVING)
+        return false;
+    trace(pupil->process.name, "is interrupted");
+    leave(pupil);
+    return true;
+}
+
+bool trainers_usurp(uint32_t rank)
+{
+    struct pupil *usurper = spare;
+    if (usurper->activity != ABSENT || holders[rank]->activity == ABSENT)
+        return false;
+    spare = holders[rank];
+    holders[rank] = usurper;
+    process_wake(&usurper->process);
+    return true;
+}
+
+void trainers_resize(void)
+{
+    struct setting *setting = &world.setting;
+    trainers_end();
+    setting->world_size = 1 + draw(RANKS);
+    setting->min_trainers = one_in(3) ? 0 : 1 + draw(setting->world_size);
+    for (uint32_t rank = 0; rank < RANKS; rank++)
+        process_wake(&holders[rank]->process);
+}
+
+struct process *trainer_process(uint32_t rank)
+{
+    return &holders[rank]->process;
+}
+
+bool trainers_have_reached(size_t state)
+{
+    for (uint32_t rank = 0; rank < world.setting.world_size; rank++) {
+        const struct script *script = &holders[rank]->script;
+        if (!script->trainer || script->held == NO_STATE || script->held < state)
+            return false;
+    }
+    return true;
+}
+
+void trainers_begin(void)
+{
+    for (size_t i = 0; i <= RANKS; i++) {
+        struct pupil *pupil = &pupils[i];
+        memset(pupil, 0, offsetof(struct pupil, script));
+        pupil->process = (struct process){.poll = poll_pupil, .sent = watch_frame};
+        pupil->until_ms = world.now_ms + draw(10);
+        world_add(&pupil->process, "trainer", i);
+        process_wake(&pupil->process);
+        *(i < RANKS ? &holders[i] : &spare) = pupil;
+    }
+}
+
+void trainers_end(void)
+{
+    for (size_t i = 0; i <= RANKS; i++)
+        kill_pupil(&pupils[i]);
+}

@@ -1,0 +1,311 @@
+/* A checkpoint storage in memory, which answers Errands as training.proto says, in its own time.
+ * It checks each checkpoint against the reference when it is committed. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "common/methods.h"
+#include "common/walk.h"
+#include "tests/simulator/cast.h"
+#include "tests/simulator/network.h"
+
+#define KIND(name) WIRE__ERRAND__KIND__KIND_##name
+
+enum {
+    MAX_CHECKPOINTS = 512,
+    MAX_ERRANDS = 64,
+};
+
+struct checkpoint {
+    struct message *record; /* NULL unless it is committed */
+    size_t state;           /* the reference's */
+    uint32_t files;         /* a bit for each shard */
+    bool damaged;
+    struct state contents;
+};
+
+struct errand {
+    struct link *link;
+    struct message *opening; /* NULL until it has come */
+    uint64_t due_ms;
+    bool doomed;
+    struct walk walk;
+};
+
+static struct {
+    struct process process;
+    uint64_t last_id;
+    uint64_t retired_id;
+    uint32_t until_failure; /* in errands; 0 for never */
+    size_t errand_count;
+    struct errand errands[MAX_ERRANDS]; /* oldest first */
+} vault;
+
+static struct checkpoint checkpoints[MAX_CHECKPOINTS + 1]; /* by id */
+
+size_t vault_state(uint64_t checkpoint)
+{
+    bool committed =
+        checkpoint > 0 && checkpoint <= vault.last_id && checkpoints[checkpoint].record;
+    return committed ? checkpoints[checkpoint].state : NO_STATE;
+}
+
+static uint64_t newest_before(uint64_t before, bool whole)
+{
+    for (uint64_t id = before - 1; id > vault.retired_id; id--)
+        if (checkpoints[id].record && !(whole && checkpoints[id].damaged))
+            return id;
+    return 0;
+}
+
+uint64_t vault_newest(void)
+{
+    return newest_before(vault.last_id + 1, true);
+}
+
+/* ---- The errands */
+
+static const Wire__Errand *order_of(const struct errand *errand)
+{
+    return message_frame(errand->opening)->errand;
+}
+
+static void announce(const struct errand *errand, uint64_t id)
+{
+    Wire__Checkpoint checkpoint = WIRE__CHECKPOINT__INIT;
+    checkpoint.job = JOB;
+    checkpoint.id = id;
+    checkpoint.location = "the vault";
+    checkpoint.retired = id <= vault.retired_id;
+    checkpoint.step = checkpoints[id].contents.step;
+    frame_send(errand->link, (struct stamp){0}, &checkpoint.base, NULL);
+}
+
+static void begin(const struct errand *errand)
+{
+    require(vault.last_id < MAX_CHECKPOINTS, "no progress in %d saves", MAX_CHECKPOINTS);
+    vault.last_id += vault.last_id < MAX_CHECKPOINTS;
+    struct checkpoint *checkpoint = &checkpoints[vault.last_id];
+    memset(checkpoint, 0, offsetof(struct checkpoint, contents));
+    state_clear(&checkpoint->contents);
+    announce(errand, vault.last_id);
+}
+
+static float *span_in(struct checkpoint *checkpoint, const struct span *span)
+{
+    return state_array(&checkpoint->contents, span->tensor, span->array) + span->first;
+}
+
+static bool write_file(struct errand *errand, struct checkpoint *checkpoint)
+{
+    struct walk *walk = &errand->walk;
+    const struct message *message = errand->link->waiting;
+    struct status status;
+    if (message) {
+        uint64_t count = walk_check(walk, message, DTYPE_F32, &status);
+        require(count > 0, "a shard wrote the wrong span: %s", status.message);
+        payload_copy(&(struct payload_reader){.payload = &message->payload},
+                     span_in(checkpoint, &walk->next), count * sizeof(float));
+        walk_advance(walk, count);
+        link_skip(errand->link);
+    }
+    if (!walk_is_over(walk))
+        return false;
+    checkpoint->files |= 1U << order_of(errand)->shard;
+    frame_send(errand->link, (struct stamp){0}, &((Wire__Receipt)WIRE__RECEIPT__INIT).base, NULL);
+    return true;
+}
+
+static void commit(const struct errand *errand, struct checkpoint *checkpoint)
+{
+    const Wire__Record *record = order_of(errand)->record;
+    struct state *contents = &checkpoint->contents;
+    contents->step = record->step;
+    memcpy(contents->steps, record->steps, sizeof contents->steps);
+    memcpy(contents->arrays, record->arrays.data, sizeof contents->arrays);
+    checkpoint->state = reference_find(contents, 0);
+    require(checkpoint->files + 1 == 1U << world.setting.shards && checkpoint->state != NO_STATE,
+            "a checkpoint of step %" PRIu64 " is of no one state", record->step);
+    if (checkpoint->state != NO_STATE)
+        checkpoint->record = message_clone(&record->base);
+    note(SEEN_CHECKPOINT);
+    if (record->parked)
+        note(SEEN_PARKED);
+}
+
+static void open_checkpoint(const struct errand *errand, struct status *status)
+{
+    const Wire__Errand *order = order_of(errand);
+    uint64_t id = order->checkpoint
+                      ? order->checkpoint
+                      : newest_before(order->before ? order->before : vault.last_id + 1, false);
+    if (vault_state(id) == NO_STATE) {
+        status_set(status, CODE_NOT_FOUND, "the vault has no such checkpoint");
+        return;
+    }
+    announce(errand, id);
+    frame_send(errand->link, (struct stamp){0}, checkpoints[id].record->body, NULL);
+}
+
+/* As with a checksum, damage shows only after the spans have been sent. */
+static void read_file(struct errand *errand, struct checkpoint *checkpoint, struct status *status)
+{
+    for (struct walk *walk = &errand->walk; !walk_is_over(walk);) {
+        size_t bytes = walk->next.count * sizeof(float);
+        struct parcel *parcel = parcel_new(bytes);
+        memcpy(parcel->bytes, span_in(checkpoint, &walk->next), bytes);
+        if (checkpoint->damaged && order_of(errand)->shard == 0)
+            parcel->bytes[2] ^= 1;
+        walk_send_parcel(walk, errand->link, parcel, bytes);
+        walk_advance(walk, walk->next.count);
+    }
+    if (checkpoint->damaged && order_of(errand)->shard == 0)
+        status_set(status, CODE_DATA_LOSS, "a file in the vault is damaged");
+}
+
+/* Returns false if there is more to do. */
+static bool carry_out(struct errand *errand, struct status *status)
+{
+    const Wire__Errand *order = order_of(errand);
+    struct checkpoint *checkpoint = &checkpoints[order->checkpoint];
+    switch (order->kind) {
+    case KIND(BEGIN):
+        begin(errand);
+        break;
+    case KIND(WRITE):
+        return write_file(errand, checkpoint);
+    case KIND(COMMIT):
+        commit(errand, checkpoint);
+        if (!errand->doomed)
+            announce(errand, order->checkpoint);
+        break;
+    case KIND(OPEN):
+        open_checkpoint(errand, status);
+        break;
+    case KIND(READ):
+        read_file(errand, checkpoint, status);
+        break;
+    case KIND(RETIRE):
+        vault.retired_id = vault.last_id;
+        break;
+    default:
+        checkpoint->files = 0;
+    }
+    return true;
+}
+
+/* ---- Polling */
+
+static void take_order(struct errand *errand)
+{
+    errand->opening = link_take(errand->link);
+    errand->due_ms = world.now_ms + draw(one_in(8) ? 200 : 6);
+    errand->doomed = vault.until_failure > 0 && --vault.until_failure == 0;
+    const Wire__Errand *order = order_of(errand);
+    if (order->kind == KIND(WRITE) || order->kind == KIND(READ)) {
+        errand->walk = walk_of(order->record);
+        errand->walk.one_shard = true;
+        errand->walk.shard = order->shard;
+        walk_start(&errand->walk);
+    }
+}
+
+/* Returns whether it is over. A commit that is cancelled, or that fails, may get through. */
+static bool poll_errand(struct errand *errand, bool its_turn, struct status *status)
+{
+    if (!errand->opening && errand->link->waiting)
+        take_order(errand);
+    bool cancelled = errand->link->ended;
+    if (!errand->opening || (!cancelled && (!its_turn || world.now_ms < errand->due_ms)))
+        return cancelled;
+    if (!cancelled && !errand->doomed)
+        return carry_out(errand, status);
+    if (its_turn && order_of(errand)->kind == KIND(COMMIT) && one_in(2))
+        carry_out(errand, status);
+    status_set(status, one_in(2) ? CODE_UNAVAILABLE : CODE_EXHAUSTED, "the vault failed");
+    return true;
+}
+
+/* As in storage/archive.c, an errand waits for the changes to the catalogue before it. */
+static bool changes_catalogue(const struct errand *errand)
+{
+    Wire__Errand__Kind kind = errand->opening ? order_of(errand)->kind : KIND(UNSPECIFIED);
+    return kind != KIND(WRITE) && kind != KIND(OPEN) && kind != KIND(READ);
+}
+
+static uint64_t poll_vault(struct process *process)
+{
+    (void)process;
+    uint64_t due_ms = NEVER;
+    bool their_turn = true;
+    size_t kept = 0;
+    world.staging = true;
+    for (size_t i = 0; i < vault.errand_count; i++) {
+        struct errand *errand = &vault.errands[i];
+        struct status status;
+        status.code = CODE_OK;
+        if (poll_errand(errand, their_turn, &status)) {
+            link_close(errand->link, status.code ? &status : NULL);
+            message_free(errand->opening);
+            continue;
+        }
+        if (errand->opening && errand->due_ms > world.now_ms)
+            due_ms = earlier(due_ms, errand->due_ms);
+        their_turn &= !changes_catalogue(errand);
+        vault.errands[kept++] = *errand;
+    }
+    vault.errand_count = kept;
+    world.staging = false;
+    return due_ms;
+}
+
+static void accept_errand(struct process *process, struct link *link,
+                          const struct rpc_method *method)
+{
+    (void)process;
+    (void)method;
+    require(vault.errand_count < MAX_ERRANDS, "%d errands are open at once", MAX_ERRANDS);
+    if (vault.errand_count < MAX_ERRANDS)
+        vault.errands[vault.errand_count++] = (struct errand){.link = link};
+    else
+        link_close(link, NULL);
+}
+
+static struct link *call_vault(void *user)
+{
+    return network_join(user, &vault.process, &METHOD_EXCHANGE);
+}
+
+struct storage vault_storage(struct process *user)
+{
+    return (struct storage){world.setting.storage ? call_vault : NULL, user};
+}
+
+void vault_begin(void)
+{
+    vault.process = (struct process){.poll = poll_vault, .accept = accept_errand};
+    vault.last_id = vault.retired_id = vault.until_failure = 0;
+    world_add(&vault.process, "vault", 0);
+}
+
+void vault_end(void)
+{
+    while (vault.errand_count > 0) {
+        struct errand *errand = &vault.errands[--vault.errand_count];
+        link_close(errand->link, NULL);
+        message_free(errand->opening);
+    }
+    for (uint64_t id = 1; id <= vault.last_id; id++)
+        message_free(checkpoints[id].record);
+}
+
+void vault_fail_soon(void)
+{
+    vault.until_failure = 1 + draw(5);
+}
+
+bool vault_damage_newest(void)
+{
+    uint64_t id = vault_newest();
+    checkpoints[id].damaged = id > 0;
+    return id > 0;
+}
