@@ -45,15 +45,18 @@ def _clusters(folders: pytest.TempPathFactory) -> Iterator[Callable[..., Cluster
         pytest.fail(f"{harness.SERVER} is missing: build it, or set STEPWELL_TEST_BUILD")
     with ExitStack() as cleanup:
 
-        def start(shards: int = 1, *, listen: str = "127.0.0.1:0", **options: Any) -> Cluster:
+        def make(
+            shards: int = 1, *, listen: str = "127.0.0.1:0", start: bool = True, **options: Any
+        ) -> Cluster:
             cluster = Cluster(folders.mktemp("cluster"), shards, **options)
             # pytest shows what a teardown printed only if the test failed.
             cleanup.callback(lambda: print(cluster.logs(), end="", file=sys.stderr))
             cleanup.callback(cluster.stop)
-            cluster.start(listen)
+            if start:
+                cluster.start(listen)
             return cluster
 
-        yield start
+        yield make
 
 
 @pytest.fixture

@@ -40,13 +40,18 @@ def forget_outside_settings() -> None:
             del os.environ[name]
 
 
-def wait_until(condition: Callable[[], Result | None], timeout: float = DEADLINE_SECONDS) -> Result:
+def wait_until(
+    condition: Callable[[], Result | None],
+    timeout: float = DEADLINE_SECONDS,
+    *,
+    every: float = POLL_SECONDS,
+) -> Result:
     """Return the first true value that `condition` gives, or fail the test."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
             pytest.fail(f"{condition} was still {result!r} after {timeout:g} seconds")
-        time.sleep(POLL_SECONDS)
+        time.sleep(every)
     return result
 
 
@@ -166,9 +171,16 @@ class Cluster:
         if self.shards > 1:
             wait_until(self._is_whole)
 
-    def start_shard(self, index: int, listen: str = "127.0.0.1:0") -> Server:
+    def start_shard(
+        self,
+        index: int,
+        listen: str = "127.0.0.1:0",
+        *,
+        flags: Sequence[str] = (),
+        wrapper: Sequence[str] = (),
+    ) -> Server:
         """Start one shard, such as a replacement for one that the test killed."""
-        command = [*self._wrapper, SERVER, "--listen", listen, *self._flags]
+        command = [*(wrapper or self._wrapper), SERVER, "--listen", listen, *self._flags, *flags]
         if self.shards > 1:
             command += ["--shard", str(index), "--shards", str(self.shards)]
         if index > 0:

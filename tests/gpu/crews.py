@@ -7,6 +7,7 @@ first library that its process loads.
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -172,16 +173,24 @@ class _Host(BaseManager):
 _Host.register("Crew", Crew)
 
 
+@functools.cache
+def sanitizer_environment(library: Path) -> dict[str, str]:
+    """What a Python needs to load the library, if that was built with a sanitizer."""
+    runtimes = re.findall(r"=> (\S+/lib[at]san\.so\S*)", harness.run("ldd", library).stdout)
+    if not runtimes:
+        return {}
+    # Python frees little.
+    return {"LD_PRELOAD": f"{runtimes[0]} libstdc++.so.6", "LSAN_OPTIONS": "detect_leaks=0"}
+
+
 @contextlib.contextmanager
 def host(library: Path) -> Iterator[Callable[..., Crew]]:
     """Starts the process. What it yields makes a Crew there, and returns a proxy for that."""
-    runtimes = re.findall(r"=> (\S+/lib[at]san\.so\S*)", harness.run("ldd", library).stdout)
     manager = _Host(ctx=get_context("spawn"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENBLAS_NUM_THREADS", "1")
-        if runtimes:
-            patch.setenv("LD_PRELOAD", f"{runtimes[0]} libstdc++.so.6")
-            patch.setenv("LSAN_OPTIONS", "detect_leaks=0")  # Python frees little
+        for name, value in sanitizer_environment(library).items():
+            patch.setenv(name, value)
         manager.start()
     with manager:
         yield lambda *arguments, **keywords: manager.Crew(str(library), *arguments, **keywords)

@@ -82,6 +82,9 @@ class Process:
         assert self._process.exitcode == 0, self.log()
         return self._unpack(message)
 
+    def is_running(self):
+        return self._process.is_alive()
+
     def kill(self):
         self._process.kill()
         self._process.join()

@@ -1,0 +1,1 @@
+"""Kills, freezes, restarts and broken networks, against real processes and with no torch."""

@@ -1,0 +1,119 @@
+"""A trainer in a process of its own, which a test steers by lines on its input.
+
+A line is a step count to train up to, or the name of one of Worker's methods. What happens goes to
+the output as lines of JSON, each with a checksum of the weights. The rule is SGD with momentum, on
+numbers chosen so that NumPy knows every step to the bit, for any members.
+"""
+
+import json
+import select
+import sys
+import zlib
+
+import numpy as np
+
+from gpu import c_api
+
+MOMENTUM = 0.5
+# It leaves the cores some time for whatever is being tested.
+_REST_SECONDS = 0.002
+# A prime, so that a misplaced chunk shows.
+_PERIOD = 1021
+
+
+def rate(step):
+    return 2.0 ** -(7 + step // 2 % 5)
+
+
+def first_weights(rank):
+    return np.random.default_rng(rank).uniform(-9, 9, _PERIOD).astype(np.float32)
+
+
+def gradient(rank, step):
+    """Multiples of 12, so that the mean of up to four is exact."""
+    return 12 * np.random.default_rng([rank, step]).integers(-8, 9, _PERIOD).astype(np.float32)
+
+
+def spread(period, elements):
+    return np.tile(period, elements // _PERIOD + 1)[:elements]
+
+
+class Worker:
+    def __init__(self, library, elements, **options):
+        self._library, self._options = library, options
+        self._weights = spread(first_weights(options["rank"]), elements)
+        self._gradient = np.zeros_like(self._weights)
+        self._arrays = c_api.Arrays([self._weights.ctypes.data], [self._gradient.ctypes.data], None)
+        self.trainer = None
+
+    @property
+    def step_count(self):
+        return self.trainer.report().step_count
+
+    def _tell(self, event):
+        report = self.trainer.report()
+        facts = {"step": report.step_count, "ranks": report.ranks[: report.rank_count]}
+        print(json.dumps({"event": event, "checksum": zlib.crc32(self._weights), **facts}))
+
+    def join(self):
+        self.trainer = c_api.Trainer(self._library, _log, rule="sgd", **self._options)
+        self.trainer.add_tensor("weight", self._weights.shape, "float32", 0)
+        self.trainer.set_option("momentum", MOMENTUM)
+        self.trainer.join(self._arrays)
+        self._tell("joined")
+
+    def reconnect(self):
+        self.trainer.close()
+        self.join()
+
+    def step(self):
+        step = self.step_count
+        self._gradient[:] = spread(gradient(self._options["rank"], step), len(self._gradient))
+        self.trainer.set_option("lr", rate(step))
+        try:
+            self.trainer.step(self._arrays)
+            self._tell("step")
+        except c_api.Error as error:
+            if error.args[0] != c_api.REJOINED:
+                raise
+            self._tell("rejoined")
+
+    def sit_out(self):
+        self.trainer.sit_out(self._arrays)
+        while not self.trainer.report().all_out:
+            self._tell("step")
+            self.trainer.sit_out(self._arrays)
+        self._tell("all out")
+
+    def save(self):
+        self.trainer.save_checkpoint()
+        self._tell("saved")
+
+
+def _log(line):
+    print(line, file=sys.stderr)
+
+
+def _obey(worker):
+    target = 0
+    with open(0, "rb", buffering=0) as orders:
+        while True:
+            if worker.step_count < target and not select.select([orders], [], [], _REST_SECONDS)[0]:
+                worker.step()
+            elif not (order := orders.readline().decode().strip()):
+                return
+            elif order.isdecimal():
+                target = int(order)
+            else:
+                getattr(worker, order)()
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)
+    _worker = Worker(**json.loads(sys.argv[1]))
+    try:
+        _worker.join()
+        _obey(_worker)
+    except c_api.Error as failure:
+        print(json.dumps({"event": "error", "failure": failure.args}))
+    _worker.trainer.close()
