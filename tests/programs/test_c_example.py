@@ -21,6 +21,7 @@ def run_local(example):
     def output(shards, *flags):
         result = run(CLI, "local", "--shards", str(shards), "--", example, *flags)
         assert result.returncode == 0, result.stderr
+        assert "lost its state" not in result.stderr
         return result.stdout
 
     return output
