@@ -31,6 +31,7 @@ struct driver {
     struct collective *collective;
     struct status nccl_refusal;
     char place[MAX_PLACE_BYTES + 1];
+    struct credentials credentials; /* none for a private shard */
     struct rpc *rpc;
     struct trainer *trainer;
     const char *address;
@@ -78,7 +79,10 @@ static void find_nccl(struct driver *driver)
 
 static bool start_parts(struct driver *driver, struct status *status)
 {
-    driver->rpc = rpc_open(status);
+    struct credential_files files = credential_files_from_environment();
+    if (*driver->config->address && !credentials_load_caller(&driver->credentials, &files, status))
+        return false;
+    driver->rpc = rpc_open(&driver->credentials, status);
     if (!driver->rpc)
         return false;
     driver->device = device_open(driver->config->device, 1, status);
@@ -163,6 +167,7 @@ void driver_stop(struct driver *driver)
     lease_stop(driver->lease);
     trainer_free(driver->trainer);
     rpc_close(driver->rpc);
+    credentials_free(&driver->credentials);
     if (driver->collective)
         driver->collective->ops->close(driver->collective);
     if (driver->device)
@@ -206,8 +211,8 @@ static void mind_lease(struct driver *driver)
         lease_stop(driver->lease);
         driver->lease = NULL;
     } else if (!driver->lease && trainer_lease(driver->trainer, &member, &period_ms)) {
-        driver->lease =
-            lease_start(driver->address, driver->config->job, member, period_ms, &status);
+        driver->lease = lease_start(driver->address, &driver->credentials, driver->config->job,
+                                    member, period_ms, &status);
         if (!driver->lease)
             trainer_leave(driver->trainer, &status);
     }

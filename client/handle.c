@@ -14,6 +14,8 @@ static stepwell_code public_code(enum code code)
     case CODE_OUT_OF_RANGE:
     case CODE_PRECONDITION:
     case CODE_NOT_FOUND:
+    case CODE_DENIED:
+    case CODE_UNAUTHENTICATED:
         return STEPWELL_INVALID;
     case CODE_UNSUPPORTED:
         return STEPWELL_UNSUPPORTED;

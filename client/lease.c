@@ -83,7 +83,8 @@ static void destroy(struct lease *lease)
     free(lease);
 }
 
-struct lease *lease_start(const char *address, const char *job, uint64_t member, uint64_t period_ms,
+struct lease *lease_start(const char *address, const struct credentials *credentials,
+                          const char *job, uint64_t member, uint64_t period_ms,
                           struct status *status)
 {
     struct lease *lease = malloc(sizeof *lease);
@@ -91,7 +92,7 @@ struct lease *lease_start(const char *address, const char *job, uint64_t member,
         status_set_memory(status);
         return NULL;
     }
-    *lease = (struct lease){address, job, member, period_ms, .rpc = rpc_open(status)};
+    *lease = (struct lease){address, job, member, period_ms, .rpc = rpc_open(credentials, status)};
     sem_init(&lease->stop, 0, 0);
     if (lease->rpc && start_thread(lease, status))
         return lease;

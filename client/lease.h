@@ -4,12 +4,13 @@
 
 #include <stdint.h>
 
-#include "common/status.h"
+#include "common/credentials.h"
 
 struct lease;
 
-/* `address` is the lead's. It and `job` must outlive the lease. */
-struct lease *lease_start(const char *address, const char *job, uint64_t member, uint64_t period_ms,
+/* `address` is the lead's. What these point to must outlive the lease. */
+struct lease *lease_start(const char *address, const struct credentials *credentials,
+                          const char *job, uint64_t member, uint64_t period_ms,
                           struct status *status);
 
 /* NULL is allowed. */

@@ -16,6 +16,7 @@
 
 #include <sys/wait.h>
 
+#include "common/credentials.h"
 #include "common/limits.h"
 #include "common/system.h"
 #include "common/text.h"
@@ -100,8 +101,9 @@ static bool find_server(char *server, size_t size, struct status *status)
 static bool is_placement(const char *entry)
 {
     static const char *const prefixes[] = {
-        "STEPWELL_LISTEN=", "STEPWELL_ADVERTISE=", "STEPWELL_SHARD=",     "STEPWELL_SHARDS=",
-        "STEPWELL_LEAD=",   "STEPWELL_INSECURE=",  "STEPWELL_OWNER_PID=",
+        "STEPWELL_LISTEN=",    "STEPWELL_ADVERTISE=",    "STEPWELL_SHARD=",
+        "STEPWELL_SHARDS=",    "STEPWELL_LEAD=",         "STEPWELL_INSECURE=",
+        "STEPWELL_OWNER_PID=", "STEPWELL_PROBE_LISTEN=", "STEPWELL_METRICS_LISTEN=",
     };
     for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
         if (strncmp(entry, prefixes[i], strlen(prefixes[i])) == 0)
@@ -117,7 +119,7 @@ static char **shard_environment(void)
         count++;
     char **kept = calloc(count + 1, sizeof *kept);
     for (size_t from = 0, to = 0; kept && from < count; from++)
-        if (!is_placement(environ[from]))
+        if (!is_placement(environ[from]) && !is_credential_variable(environ[from]))
             kept[to++] = environ[from];
     return kept;
 }

@@ -1,4 +1,5 @@
-/* The sizes that Stepwell is built around, and the limits on what peers and users may ask for. */
+/* The sizes that Stepwell is built around, and the limits on what peers and users may ask for. A
+ * server's flags can set some of them lower, and do by default. */
 #pragma once
 
 #include <stdint.h>
@@ -15,7 +16,7 @@
 
 #define MAX_SHARDS 1024U
 #define MAX_TRAINERS 1024U
-#define MAX_JOBS 256U
+#define MAX_JOBS 4096U
 #define MAX_TENSORS 65536U
 #define MAX_DIMENSIONS 16U
 #define MAX_GROUPS 65536U
@@ -29,7 +30,7 @@
 #define MAX_GPU_ID_BYTES 47U
 #define MAX_PLACE_BYTES 95U
 #define MAX_ADDRESS_BYTES 511U
-#define MAX_MESSAGE_BYTES (UINT64_C(32) << 20)
+#define MAX_MESSAGE_MIB 128U
 
 #define MAX_STATE_CALLS 1024U
 #define MAX_ALIASES 1024U

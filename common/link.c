@@ -37,3 +37,10 @@ bool link_fail(const struct link *link, struct status *status)
     return fail(status, link->status.code ? link->status.code : CODE_ABORTED, "%s",
                 *link->status.message ? link->status.message : "the stream ended early");
 }
+
+bool link_check_writer(const struct link *link, struct status *status)
+{
+    return !link->read_only ||
+           fail(status, CODE_DENIED,
+                "this token is read-only; use one from the shards' --token-file");
+}

@@ -18,6 +18,7 @@ struct link {
     uint64_t backlog_bytes;  /* sent by the owner, and not yet taken by the network */
     bool finished;           /* the peer will send no more, but may still be listening */
     bool ended;              /* nothing more can be sent or received; `status` says why */
+    bool read_only;          /* the peer's token lets it change nothing */
     struct status status;
     char peer[128];
 };
@@ -45,6 +46,9 @@ static inline bool link_drained(const struct link *link)
 {
     return !link->waiting && (link->ended || link->finished);
 }
+
+/* Fails if the peer may only read. */
+bool link_check_writer(const struct link *link, struct status *status);
 
 /* For a link that has ended before its time: why, and never CODE_OK. Returns false. */
 bool link_fail(const struct link *link, struct status *status);

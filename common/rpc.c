@@ -3,12 +3,15 @@
 
 #include <limits.h>
 #include <stdlib.h>
+#include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #if __has_include(<grpc/credentials.h>)
 #include <grpc/credentials.h>
 #endif
 #include <grpc/grpc_security.h>
+#include <grpc/support/alloc.h>
 
 #include "common/limits.h"
 #include "common/rpc_call.h"
@@ -19,27 +22,28 @@ enum {
     /* What a stream that nobody reads can take in. It covers 100 Gbit/s at 300 µs round trip. */
     WINDOW_BYTES = 4 << 20,
     /* gRPC buffers an oversized message whole before it refuses it, unless a quota stops it. */
-    QUOTA_BASE_BYTES = 192 << 20,
+    QUOTA_MESSAGES = 6,
     QUOTA_CALL_BYTES = 2 * WINDOW_BYTES,
     KEEPALIVE_MS = 10000,
     KEEPALIVE_TIMEOUT_MS = 20000,
+    /* A connection with no call is counted by no limit, so it does not get to stay. */
+    IDLE_CONNECTION_MS = 60000,
     SWEEP_MS = 1000,
     FAREWELL_MS = 500,
     MAX_EVENTS_AT_ONCE = 256,
 };
 
 struct rpc {
+    const struct credentials *credentials;
     grpc_completion_queue *queue;
     struct call_list calls;
     uint64_t swept_ms;
 
     grpc_server *server;
     bool serving;
-    bool trusts_silence;
+    struct rpc_listener listener;
     grpc_resource_quota *quota;
     size_t quota_calls;
-    const struct rpc_route *routes;
-    size_t route_count;
     struct completion on_request;
     grpc_call *request;
     grpc_call_details request_details;
@@ -50,7 +54,6 @@ static const struct {
     const char *key;
     int value;
 } SETTINGS[] = {
-    {"grpc.max_receive_message_length", MAX_MESSAGE_BYTES},
     /* A fixed window is what holds back the trainers whose turn it is not. */
     {"grpc.http2.bdp_probe", 0},
     {"grpc.http2.lookahead_bytes", WINDOW_BYTES},
@@ -75,20 +78,33 @@ static const struct {
     {"grpc.service_config_disable_resolution", 1},
 };
 
-#define SETTING_COUNT (sizeof SETTINGS / sizeof SETTINGS[0] + 1)
+#define SETTING_COUNT (sizeof SETTINGS / sizeof SETTINGS[0])
 
-static grpc_channel_args settings(const struct rpc *rpc, grpc_arg arguments[static SETTING_COUNT])
+struct arguments {
+    size_t count;
+    grpc_arg list[SETTING_COUNT + 5];
+};
+
+static void add_integer(struct arguments *arguments, const char *key, int value)
 {
-    arguments[0] = (grpc_arg){GRPC_ARG_INTEGER, "grpc.keepalive_time_ms",
-                              .value.integer = rpc->trusts_silence ? INT_MAX : KEEPALIVE_MS};
-    for (size_t i = 0; i + 1 < SETTING_COUNT; i++)
-        arguments[i + 1] = (grpc_arg){GRPC_ARG_INTEGER, (char *)SETTINGS[i].key,
-                                      .value.integer = SETTINGS[i].value};
-    return (grpc_channel_args){SETTING_COUNT, arguments};
+    arguments->list[arguments->count++] =
+        (grpc_arg){GRPC_ARG_INTEGER, (char *)key, .value.integer = value};
 }
 
-struct rpc *rpc_open(struct status *status)
+static struct arguments settings(const struct rpc *rpc, uint32_t message_mib)
 {
+    struct arguments arguments = {0};
+    for (size_t i = 0; i < SETTING_COUNT; i++)
+        add_integer(&arguments, SETTINGS[i].key, SETTINGS[i].value);
+    add_integer(&arguments, "grpc.keepalive_time_ms",
+                rpc->listener.trusts_silence ? INT_MAX : KEEPALIVE_MS);
+    add_integer(&arguments, "grpc.max_receive_message_length", (int)message_mib << 20);
+    return arguments;
+}
+
+struct rpc *rpc_open(const struct credentials *credentials, struct status *status)
+{
+    static const struct credentials none;
     static _Atomic pid_t first_user;
     pid_t user = 0;
     if (!atomic_compare_exchange_strong(&first_user, &user, getpid()) && user != getpid()) {
@@ -104,6 +120,7 @@ struct rpc *rpc_open(struct status *status)
     }
     /* Never undone: shutting gRPC down races with its own threads at exit, and gains nothing. */
     grpc_init();
+    rpc->credentials = credentials ? credentials : &none;
     rpc->queue = grpc_completion_queue_create_for_next(NULL);
     return rpc;
 }
@@ -116,30 +133,82 @@ static void request_call(struct rpc *rpc)
                              &rpc->request_headers, rpc->queue, rpc->queue, &rpc->on_request);
 }
 
-static void route_call(struct rpc *rpc)
+/* Empty if the call has none that could be one. */
+static struct token token_of(const grpc_metadata_array *headers)
+{
+    struct token token = {""};
+    for (size_t i = 0; i < headers->count; i++) {
+        const char *value = (const char *)GRPC_SLICE_START_PTR(headers->metadata[i].value);
+        size_t bytes = GRPC_SLICE_LENGTH(headers->metadata[i].value) - strlen(BEARER);
+        if (grpc_slice_str_cmp(headers->metadata[i].key, "authorization") == 0 &&
+            bytes <= MAX_TOKEN_BYTES && strncasecmp(value, BEARER, strlen(BEARER)) == 0) {
+            memcpy(token.text, value + strlen(BEARER), bytes);
+            break;
+        }
+    }
+    return token;
+}
+
+static const struct rpc_route *find_route(const struct rpc *rpc, struct status *status)
 {
     grpc_slice path = rpc->request_details.method;
-    for (size_t i = 0; i < rpc->route_count; i++) {
-        const struct rpc_route *route = &rpc->routes[i];
-        if (grpc_slice_str_cmp(path, route->method->path) != 0)
-            continue;
-        struct link *link = call_accept(&rpc->calls, rpc->request, route->method);
-        if (link)
-            route->accept(route->context, link);
+    for (size_t i = 0; i < rpc->listener.route_count; i++)
+        if (grpc_slice_str_cmp(path, rpc->listener.routes[i].method->path) == 0)
+            return &rpc->listener.routes[i];
+    status_set(status, CODE_UNSUPPORTED,
+               "there is no method %.*s; reflection lists those that exist",
+               (int)GRPC_SLICE_LENGTH(path), (const char *)GRPC_SLICE_START_PTR(path));
+    return NULL;
+}
+
+static bool check_room(const struct rpc *rpc, struct status *status)
+{
+    const struct rpc_listener *listener = &rpc->listener;
+    char *peer = grpc_call_get_peer(rpc->request);
+    struct call_census census = call_count(&rpc->calls, peer);
+    gpr_free(peer);
+    if (census.from_peer >= listener->max_streams)
+        return fail(
+            status, CODE_EXHAUSTED,
+            "this connection has its limit of %u calls at once; end some, or raise --max-streams",
+            listener->max_streams);
+    if (census.from_peer == 0 && census.connections >= listener->max_connections)
+        return fail(
+            status, CODE_EXHAUSTED,
+            "the shard has its limit of %u connections; try again, or raise --max-connections",
+            listener->max_connections);
+    return true;
+}
+
+static void route_call(struct rpc *rpc)
+{
+    const struct rpc_listener *listener = &rpc->listener;
+    struct status status;
+    struct token token = token_of(&rpc->request_headers);
+    bool read_only = false;
+    const struct rpc_route *route = find_route(rpc, &status);
+    if (!route ||
+        (listener->admit &&
+         !listener->admit(listener->context, route->method, &token, &read_only, &status)) ||
+        !check_room(rpc, &status)) {
+        grpc_call_cancel_with_status(rpc->request, (grpc_status_code)status.code, status.message,
+                                     NULL);
+        grpc_call_unref(rpc->request);
         return;
     }
-    char message[256];
-    text_format(message, sizeof message,
-                "there is no method %.*s; reflection lists those that exist",
-                (int)GRPC_SLICE_LENGTH(path), (const char *)GRPC_SLICE_START_PTR(path));
-    grpc_call_cancel_with_status(rpc->request, GRPC_STATUS_UNIMPLEMENTED, message, NULL);
-    grpc_call_unref(rpc->request);
+    struct link *link = call_accept(&rpc->calls, rpc->request, route->method);
+    if (link) {
+        link->read_only = read_only;
+        route->accept(route->context, link);
+    }
 }
 
 static void fit_quota(struct rpc *rpc, size_t calls)
 {
     rpc->quota_calls = calls;
-    grpc_resource_quota_resize(rpc->quota, QUOTA_BASE_BYTES + calls * QUOTA_CALL_BYTES);
+    size_t message_bytes = (size_t)rpc->listener.max_message_mib << 20;
+    grpc_resource_quota_resize(rpc->quota,
+                               QUOTA_MESSAGES * message_bytes + calls * QUOTA_CALL_BYTES);
 }
 
 static void on_request(void *context, bool ok)
@@ -157,41 +226,56 @@ static void on_request(void *context, bool ok)
         request_call(rpc);
 }
 
-void rpc_trust_silence(struct rpc *rpc)
+static grpc_server_credentials *server_credentials(const struct rpc *rpc)
 {
-    rpc->trusts_silence = true;
+    const struct credentials *own = rpc->credentials;
+    if (!own->certificate)
+        return grpc_insecure_server_credentials_create();
+    bool mutual = rpc->listener.mutual;
+    return grpc_ssl_server_credentials_create_ex(
+        mutual ? own->ca : NULL, &(grpc_ssl_pem_key_cert_pair){own->key, own->certificate}, 1,
+        mutual ? GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY
+               : GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE,
+        NULL);
 }
 
-int rpc_listen(struct rpc *rpc, const char *address, const struct rpc_route *routes, size_t count,
-               struct status *status)
+int rpc_listen(struct rpc *rpc, const struct rpc_listener *listener, struct status *status)
 {
+    rpc->listener = *listener;
     rpc->quota = grpc_resource_quota_create("stepwell");
     fit_quota(rpc, 0);
-    grpc_arg list[SETTING_COUNT + 1];
-    grpc_channel_args arguments = settings(rpc, list);
-    list[arguments.num_args++] =
+    struct arguments arguments = settings(rpc, listener->max_message_mib);
+    add_integer(&arguments, "grpc.max_connection_idle_ms", IDLE_CONNECTION_MS);
+    arguments.list[arguments.count++] =
         (grpc_arg){GRPC_ARG_POINTER, "grpc.resource_quota",
                    .value.pointer = {rpc->quota, grpc_resource_quota_arg_vtable()}};
-    rpc->server = grpc_server_create(&arguments, NULL);
+    rpc->server = grpc_server_create(&(grpc_channel_args){arguments.count, arguments.list}, NULL);
     grpc_server_register_completion_queue(rpc->server, rpc->queue, NULL);
-
-    grpc_server_credentials *credentials = grpc_insecure_server_credentials_create();
-    int port = grpc_server_add_http2_port(rpc->server, address, credentials);
+    grpc_server_credentials *credentials = server_credentials(rpc);
+    int port = grpc_server_add_http2_port(rpc->server, listener->address, credentials);
     grpc_server_credentials_release(credentials);
     if (port == 0) {
         status_set(status, CODE_UNAVAILABLE,
                    "cannot listen on %s: the port is in use, or the host is not this machine; stop "
-                   "what is using it, or choose another address with --listen",
-                   address);
+                   "what is using it, or choose another address with --listen%s",
+                   listener->address,
+                   rpc->credentials->certificate
+                       ? " (or else --tls-key is not the key of --tls-cert)"
+                       : "");
         return 0;
     }
-    rpc->routes = routes;
-    rpc->route_count = count;
     rpc->on_request = (struct completion){on_request, rpc};
     rpc->serving = true;
     grpc_server_start(rpc->server);
     request_call(rpc);
     return port;
+}
+
+static grpc_channel_credentials *channel_credentials(const struct credentials *own)
+{
+    grpc_ssl_pem_key_cert_pair pair = {own->key, own->certificate};
+    return own->ca ? grpc_ssl_credentials_create(own->ca, own->key ? &pair : NULL, NULL, NULL)
+                   : grpc_insecure_credentials_create();
 }
 
 struct link *rpc_dial(struct rpc *rpc, const char *address, const struct rpc_method *method,
@@ -200,15 +284,20 @@ struct link *rpc_dial(struct rpc *rpc, const char *address, const struct rpc_met
     /* With no scheme, a host named "unix" or "xds" would be taken for one. */
     char target[sizeof "dns:///" + MAX_ADDRESS_BYTES];
     text_format(target, sizeof target, "dns:///%s", address);
-    grpc_arg list[SETTING_COUNT];
-    grpc_channel_args arguments = settings(rpc, list);
-    grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
-    grpc_channel *channel = grpc_channel_create(target, credentials, &arguments);
+    struct arguments arguments = settings(rpc, MAX_MESSAGE_MIB);
+    if (rpc->credentials->server_name)
+        arguments.list[arguments.count++] =
+            (grpc_arg){GRPC_ARG_STRING, GRPC_SSL_TARGET_NAME_OVERRIDE_ARG,
+                       .value.string = rpc->credentials->server_name};
+    grpc_channel_credentials *credentials = channel_credentials(rpc->credentials);
+    grpc_channel *channel = grpc_channel_create(
+        target, credentials, &(grpc_channel_args){arguments.count, arguments.list});
     grpc_channel_credentials_release(credentials);
     grpc_call *handle = grpc_channel_create_call(channel, NULL, GRPC_PROPAGATE_DEFAULTS, rpc->queue,
                                                  grpc_slice_from_static_string(method->path), NULL,
                                                  gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
-    return call_dial(&rpc->calls, channel, handle, method, address, patient);
+    return call_dial(&rpc->calls, channel, handle, method, address, &rpc->credentials->token,
+                     patient);
 }
 
 static grpc_completion_type run_event(struct rpc *rpc, gpr_timespec deadline)

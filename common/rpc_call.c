@@ -1,6 +1,7 @@
 #include "common/rpc_call.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include <grpc/byte_buffer.h>
 #include <grpc/support/alloc.h>
@@ -58,6 +59,7 @@ struct call {
     uint64_t closed_ms;
     struct status verdict; /* the accepting side's last word */
 
+    grpc_metadata authorization; /* on the dialling side */
     grpc_metadata_array headers;
     grpc_metadata_array trailers;
     grpc_status_code code;
@@ -119,6 +121,7 @@ static void destroy(struct call *call)
     grpc_metadata_array_destroy(&call->headers);
     grpc_metadata_array_destroy(&call->trailers);
     grpc_slice_unref(call->details);
+    grpc_slice_unref(call->authorization.value);
     grpc_call_unref(call->handle);
     if (call->channel)
         grpc_channel_destroy(call->channel);
@@ -350,7 +353,7 @@ static struct call *create(struct call_list *list, grpc_channel *channel, grpc_c
     call->method = method;
     call->handle = handle;
     call->channel = channel;
-    call->details = grpc_empty_slice();
+    call->details = call->authorization.value = grpc_empty_slice();
     for (int batch = 0; batch < BATCH_KINDS; batch++)
         call->completions[batch] = (struct completion){handlers[batch], call};
     STAILQ_INIT(&call->outbox);
@@ -366,6 +369,13 @@ struct link *call_accept(struct call_list *list, grpc_call *handle, const struct
     char *peer = grpc_call_get_peer(handle);
     text_format(call->link.peer, sizeof call->link.peer, "%s", peer);
     gpr_free(peer);
+    struct call *sibling = LIST_NEXT(call, entry);
+    while (sibling && (sibling->channel || strcmp(sibling->link.peer, call->link.peer) != 0))
+        sibling = LIST_NEXT(sibling, entry);
+    if (sibling) {
+        LIST_REMOVE(call, entry);
+        LIST_INSERT_AFTER(sibling, call, entry);
+    }
     start(call, BATCH_GREET, &(grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA});
     start(call, BATCH_END,
           &(grpc_op){.op = GRPC_OP_RECV_CLOSE_ON_SERVER,
@@ -375,14 +385,21 @@ struct link *call_accept(struct call_list *list, grpc_call *handle, const struct
 }
 
 struct link *call_dial(struct call_list *list, grpc_channel *channel, grpc_call *handle,
-                       const struct rpc_method *method, const char *address, bool patient)
+                       const struct rpc_method *method, const char *address,
+                       const struct token *token, bool patient)
 {
     struct call *call = create(list, channel, handle, method);
     if (!call)
         return NULL;
     text_format(call->link.peer, sizeof call->link.peer, "%s", address);
+    char bearer[sizeof BEARER + sizeof *token];
+    text_format(bearer, sizeof bearer, BEARER "%s", token->text);
+    call->authorization.key = grpc_slice_from_static_string("authorization");
+    call->authorization.value = grpc_slice_from_copied_string(bearer);
     start(call, BATCH_GREET,
           &(grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA,
+                     .data.send_initial_metadata = {.count = *token->text != '\0',
+                                                    .metadata = &call->authorization},
                      .flags = patient ? GRPC_INITIAL_METADATA_WAIT_FOR_READY : 0});
     start(call, BATCH_HEAR,
           &(grpc_op){.op = GRPC_OP_RECV_INITIAL_METADATA,
@@ -394,6 +411,27 @@ struct link *call_dial(struct call_list *list, grpc_channel *channel, grpc_call 
                                                     .status_details = &call->details}});
     advance(call);
     return &call->link;
+}
+
+static bool is_accepted_and_open(const struct call *call)
+{
+    return !call->channel && !call->over;
+}
+
+/* A connection's calls lie together in the list. */
+struct call_census call_count(const struct call_list *list, const char *peer)
+{
+    struct call_census census = {0};
+    const char *last = "";
+    const struct call *call;
+    LIST_FOREACH (call, list, entry) {
+        if (!is_accepted_and_open(call))
+            continue;
+        census.connections += strcmp(call->link.peer, last) != 0;
+        census.from_peer += strcmp(call->link.peer, peer) == 0;
+        last = call->link.peer;
+    }
+    return census;
 }
 
 size_t call_sweep(struct call_list *list, uint64_t now_ms)

@@ -6,6 +6,8 @@
 
 #include "common/rpc.h"
 
+#define BEARER "Bearer "
+
 /* A completion queue's tag. */
 struct completion {
     void (*run)(void *context, bool ok);
@@ -19,7 +21,15 @@ LIST_HEAD(call_list, call);
 struct link *call_accept(struct call_list *list, grpc_call *handle,
                          const struct rpc_method *method);
 struct link *call_dial(struct call_list *list, grpc_channel *channel, grpc_call *handle,
-                       const struct rpc_method *method, const char *address, bool patient);
+                       const struct rpc_method *method, const char *address,
+                       const struct token *token, bool patient);
+
+/* Of the calls that were accepted and are still open. */
+struct call_census {
+    size_t connections;
+    size_t from_peer;
+};
+struct call_census call_count(const struct call_list *list, const char *peer);
 
 /* To run about once a second. Returns how many calls there are. */
 size_t call_sweep(struct call_list *list, uint64_t now_ms);

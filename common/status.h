@@ -12,6 +12,7 @@ enum code {
     CODE_DEADLINE = 4,
     CODE_NOT_FOUND = 5,
     CODE_EXISTS = 6,
+    CODE_DENIED = 7,
     CODE_EXHAUSTED = 8,
     CODE_PRECONDITION = 9,
     CODE_ABORTED = 10,
@@ -20,6 +21,7 @@ enum code {
     CODE_INTERNAL = 13,
     CODE_UNAVAILABLE = 14,
     CODE_DATA_LOSS = 15,
+    CODE_UNAUTHENTICATED = 16,
     CODE_REJOINED = 100, /* ours, and never on the wire */
 };
 

@@ -1,14 +1,9 @@
 #include "server/server.h"
 
-#include <stdio.h>
-#include <string.h>
-
 #include "common/limits.h"
 #include "common/methods.h"
-#include "server/core/lead/lead.h"
-#include "server/core/shard/shard.h"
+#include "server/doors.h"
 #include "server/events.h"
-#include "server/introspection/introspection.h"
 #include "storage/archive.h"
 
 enum {
@@ -20,13 +15,6 @@ enum {
     REFUSED_REDIAL_MS = 2000,
 };
 
-#define ROUTES (LEAD_METHODS + 1 + INTROSPECTION_ROUTES)
-
-struct lead_door {
-    struct server *server;
-    const struct rpc_method *method;
-};
-
 struct server {
     const struct settings *settings;
     const struct log *log;
@@ -35,63 +23,19 @@ struct server {
     struct device *device;
     struct device *host; /* `device`, if that is the CPU */
     struct archive *archive;
-    struct rpc *rpc;
-    struct introspection *introspection;
+    struct doors doors;
     struct shard *shard;
     struct lead *lead;   /* on shard 0 only */
     uint64_t dialled_ms; /* when it last called the lead */
     bool stopping;
-    struct lead_door doors[LEAD_METHODS];
-    struct rpc_route routes[ROUTES];
 };
-
-static void accept_for_lead(void *context, struct link *link)
-{
-    const struct lead_door *door = context;
-    const struct settings *settings = door->server->settings;
-    if (door->server->lead) {
-        lead_accept(door->server->lead, link, door->method);
-        return;
-    }
-    struct status status;
-    status_set(&status, CODE_INVALID, "this is shard %u, not the lead; use the lead's address, %s",
-               settings->shard, settings->lead);
-    link_close(link, &status);
-}
-
-static void accept_for_shard(void *server, struct link *link)
-{
-    shard_accept(((struct server *)server)->shard, link);
-}
-
-static bool start_listening(struct server *server, struct status *status)
-{
-    struct rpc_route *route = server->routes;
-    for (size_t i = 0; i < LEAD_METHODS; i++) {
-        server->doors[i] = (struct lead_door){server, lead_method(i)};
-        *route++ = (struct rpc_route){lead_method(i), accept_for_lead, &server->doors[i]};
-    }
-    *route++ = (struct rpc_route){&METHOD_EXCHANGE, accept_for_shard, server};
-    introspection_routes(server->introspection, route);
-    /* A shard that belongs to a program must sit out that program's Ctrl-Z, or its debugger. */
-    if (server->settings->owner_pid)
-        rpc_trust_silence(server->rpc);
-    int port = rpc_listen(server->rpc, server->settings->listen, server->routes, ROUTES, status);
-    if (port == 0)
-        return false;
-    const char *listen = server->settings->listen;
-    settings_address(server->settings, port, server->address, sizeof server->address);
-    printf("listening on %.*s:%d\n", (int)(strrchr(listen, ':') - listen), listen, port);
-    fflush(stdout);
-    return true;
-}
 
 static bool follow(struct server *server, struct status *status)
 {
     struct link *near = NULL;
     struct link *far;
     if (!server->lead)
-        near = rpc_dial(server->rpc, server->settings->lead, &METHOD_FOLLOW, true);
+        near = rpc_dial(server->doors.rpc, server->settings->lead, &METHOD_FOLLOW, true);
     else if (link_pair(METHOD_FOLLOW.request, METHOD_FOLLOW.response, &near, &far))
         lead_accept(server->lead, far, &METHOD_FOLLOW);
     if (!near)
@@ -107,7 +51,7 @@ static struct link *dial_shard(void *context, const char *address, const struct 
     struct link *near;
     struct link *far;
     if (*address)
-        return rpc_dial(server->rpc, address, method, false);
+        return rpc_dial(server->doors.rpc, address, method, false);
     if (!link_pair(method->request, method->response, &near, &far))
         return NULL;
     shard_accept(server->shard, far);
@@ -122,6 +66,9 @@ static struct link *call_archive(void *archive)
 static bool start_cores(struct server *server, struct status *status)
 {
     const struct settings *settings = server->settings;
+    /* gRPC's threads may refund it after the server has gone. */
+    static struct budget budget;
+    budget.limit_bytes = (uint64_t)settings->max_memory_mib << 20;
     struct entropy entropy = {system_random, NULL};
     struct storage storage = {server->archive ? call_archive : NULL, server->archive};
     server->shard = shard_new(&(struct shard_setup){
@@ -131,6 +78,7 @@ static bool start_cores(struct server *server, struct status *status)
         .socket = events_socket(server->events),
         .device = server->device,
         .host = server->host,
+        .budget = budget.limit_bytes ? &budget : NULL,
         .storage = storage,
         .log = *server->log,
         .entropy = entropy,
@@ -146,9 +94,14 @@ static bool start_cores(struct server *server, struct status *status)
             .storage = storage,
             .save_every_steps = settings->checkpoint_every_steps,
             .save_every_ms = settings->checkpoint_every_ms,
+            .max_jobs = settings->max_jobs,
+            .max_tensors = settings->max_tensors,
+            .max_name_bytes = settings->max_name_bytes,
         });
     if (!server->shard || (settings->shard == 0 && !server->lead))
         return fail_memory(status);
+    server->doors.shard = server->shard;
+    server->doors.lead = server->lead;
     return follow(server, status);
 }
 
@@ -185,11 +138,12 @@ static bool start(struct server *server, struct status *status)
 {
     const struct settings *settings = server->settings;
     server->events = events_open(settings->owner_pid, status);
-    if (!server->events || !open_archive(server, status) || !open_device(server, status))
+    if (!server->events || !doors_prepare(&server->doors, settings, status) ||
+        !open_archive(server, status) || !open_device(server, status) ||
+        !doors_open(&server->doors, status))
         return false;
-    server->introspection = introspection_open(status);
-    server->rpc = server->introspection ? rpc_open(status) : NULL;
-    if (!server->rpc || !start_listening(server, status) || !start_cores(server, status))
+    settings_address(settings, server->doors.port, server->address, sizeof server->address);
+    if (!start_cores(server, status))
         return false;
     log_line(server->log, LOG_INFO, "Stepwell %s is at %s, on %s; the lead is %s", STEPWELL_VERSION,
              server->address, server->device->description,
@@ -203,9 +157,12 @@ static bool keep_following(struct server *server, uint64_t now_ms, struct status
     if (!lost)
         return true;
     const char *lead = server->lead ? server->address : server->settings->lead;
-    if (lost->code == CODE_INVALID)
+    if (lost->code == CODE_INVALID || lost->code == CODE_DENIED ||
+        lost->code == CODE_UNAUTHENTICATED)
         return fail(status, lost->code, "cannot follow the lead at %s: %s", lead, lost->message);
-    if (now_ms < server->dialled_ms + (lost->code == CODE_EXISTS ? REFUSED_REDIAL_MS : REDIAL_MS))
+    if (now_ms < server->dialled_ms + (lost->code == CODE_EXISTS || lost->code == CODE_EXHAUSTED
+                                           ? REFUSED_REDIAL_MS
+                                           : REDIAL_MS))
         return true;
     log_line(server->log, server->stopping ? LOG_INFO : LOG_WARNING,
              "lost the lead at %s (%s); calling it again", lead, lost->message);
@@ -215,6 +172,7 @@ static bool keep_following(struct server *server, uint64_t now_ms, struct status
 /* False once it is time to stop, with CODE_OK if all is well. */
 static bool mind_events(struct server *server, uint64_t now_ms, struct status *status)
 {
+    doors_see_to_probes(&server->doors);
     const char *reason = events_poll(server->events, server->shard);
     if (reason && !server->stopping) {
         log_line(server->log, LOG_INFO, "stopping on %s%s", reason,
@@ -242,10 +200,12 @@ static bool serve(struct server *server, struct status *status)
         }
         bool active = server->lead && lead_poll(server->lead, now_ms);
         active |= shard_poll(server->shard, now_ms);
-        active |= introspection_poll(server->introspection);
+        active |= introspection_poll(server->doors.introspection);
         active |= server->archive && archive_poll(server->archive);
         bool storing = server->archive && archive_is_busy(server->archive);
-        rpc_wait(server->rpc, active ? 0 : storing || server->stopping ? STORING_MS : IDLE_MS);
+        rpc_wait(server->doors.rpc, active                        ? 0
+                                    : storing || server->stopping ? STORING_MS
+                                                                  : IDLE_MS);
     }
 }
 
@@ -254,8 +214,7 @@ static void stop(struct server *server)
     lead_free(server->lead);
     if (server->shard)
         shard_stop(server->shard);
-    introspection_close(server->introspection);
-    rpc_close(server->rpc);
+    doors_close(&server->doors);
     archive_close(server->archive);
     shard_free(server->shard);
     if (server->host && server->host != server->device)

@@ -39,9 +39,45 @@ static const struct flag FLAGS[] = {
      .most = 1e8,
      .help =
          "Save each job that has stepped in the background, this long after its last checkpoint."},
+    {"tls-cert", FLAG_TEXT, FIELD(credentials.certificate), "FILE",
+     .help = "Serve over TLS with this certificate, in PEM. It is shown to other shards too."},
+    {"tls-key", FLAG_TEXT, FIELD(credentials.key), "FILE", .help = "Its key."},
+    {"tls-ca", FLAG_TEXT, FIELD(credentials.ca), "FILE",
+     .help = "The authority by which to trust other shards and, with --tls-mutual, callers."},
+    {"tls-server-name", FLAG_TEXT, FIELD(credentials.server_name), "NAME",
+     .help = "The name in other shards' certificates, if that is not their hosts'."},
+    {"tls-mutual", FLAG_SWITCH, FIELD(mutual),
+     .help = "Admit only callers with a certificate from that authority."},
+    {"token-file", FLAG_TEXT, FIELD(token_file), "FILE",
+     .help = "Admit only callers with a token. Those in this file, one a line, may train and "
+             "manage jobs."},
+    {"read-token-file", FLAG_TEXT, FIELD(read_token_file), "FILE",
+     .help = "Tokens that may only read."},
+    {"shard-token-file", FLAG_TEXT, FIELD(credentials.token), "FILE",
+     .help = "The token by which shards know each other."},
     {"insecure", FLAG_SWITCH, FIELD(insecure),
-     .help = "Allow listening beyond loopback. Whoever reaches the port can then read, change and "
-             "delete every job."},
+     .help =
+         "Allow listening beyond loopback without TLS, or with neither tokens nor --tls-mutual."},
+    {"probe-listen", FLAG_LISTEN_ADDRESS, FIELD(probe_listen), "HOST:PORT",
+     .help = "Also serve gRPC health alone here, with no TLS and no token, for Kubernetes."},
+    {"max-message-mib", FLAG_NUMBER, FIELD(max_message_mib), "N", "32", .least = 4,
+     .most = MAX_MESSAGE_MIB, .help = "The largest message that a caller may send."},
+    {"max-tensors", FLAG_NUMBER, FIELD(max_tensors), "N", "65536", .least = 1, .most = MAX_TENSORS,
+     .help = "The most tensors in a job."},
+    {"max-name-bytes", FLAG_NUMBER, FIELD(max_name_bytes), "N", "1023", .least = 16,
+     .most = MAX_TENSOR_NAME_BYTES,
+     .help = "The longest name of a tensor or a job. A job's is never over 255."},
+    {"max-jobs", FLAG_NUMBER, FIELD(max_jobs), "N", "256", .least = 1, .most = MAX_JOBS,
+     .help = "The most jobs in the cluster."},
+    {"max-connections", FLAG_NUMBER, FIELD(max_connections), "N", "8192", .least = 4,
+     .most = 1 << 20,
+     .help = "The most connections with calls on them. A trainer has one to each shard, and two "
+             "more to the lead."},
+    {"max-streams", FLAG_NUMBER, FIELD(max_streams), "N", "512", .least = 2, .most = 1 << 20,
+     .help = "The most calls at once on one connection."},
+    {"max-memory-mib", FLAG_NUMBER, FIELD(max_memory_mib), "N", "0", .most = INT_MAX,
+     .help = "The most that this shard takes for all jobs' weights, moments, sums and snapshots. 0 "
+             "means what is free."},
     {"owner-pid", FLAG_NUMBER, FIELD(owner_pid), "PID", .least = 1, .most = INT_MAX,
      .help = "Exit once this process is no longer the shard's parent, and log only trouble."},
     {0},
@@ -74,10 +110,12 @@ static bool check_addresses(const struct settings *settings, struct status *stat
     struct address address;
     if (!address_parse(settings->listen, &address, status))
         return false;
-    if (!address_is_loopback(&address) && !settings->insecure)
+    bool guarded = settings->credentials.certificate && settings_admit_few(settings);
+    if (!address_is_loopback(&address) && !guarded && !settings->insecure)
         return fail(status, CODE_INVALID,
                     "--listen %s is beyond loopback, where whoever reaches it could read, change "
-                    "and delete every job; on a network that you trust, add --insecure",
+                    "and delete every job; give --tls-cert with --token-file or --tls-mutual or, "
+                    "on a network that you trust, add --insecure",
                     settings->listen);
     if (settings->advertise && address_parse(settings->advertise, &address, status) &&
         address_is_wildcard(&address))
@@ -85,6 +123,26 @@ static bool check_addresses(const struct settings *settings, struct status *stat
                     "--advertise %s names no machine; give a name or an address that trainers can "
                     "reach",
                     settings->advertise);
+    return true;
+}
+
+static bool check_credentials(const struct settings *settings, struct status *status)
+{
+    const struct credential_files *files = &settings->credentials;
+    if ((files->ca || settings->mutual) && !files->certificate)
+        return fail(status, CODE_INVALID, "TLS needs a certificate; give --tls-cert and --tls-key");
+    if (files->certificate && !files->ca && (settings->mutual || settings->shards > 1))
+        return fail(status, CODE_INVALID,
+                    "there is no authority by which to trust %s; give --tls-ca",
+                    settings->mutual ? "callers" : "the other shards");
+    if (settings->read_token_file && !settings->token_file)
+        return fail(status, CODE_INVALID,
+                    "--read-token-file means nothing while a caller with no token may write; give "
+                    "--token-file too");
+    if (settings_admit_few(settings) && settings->shards > 1 && !files->token)
+        return fail(
+            status, CODE_INVALID,
+            "shards could not tell each other from trainers; give all the same --shard-token-file");
     return true;
 }
 
@@ -102,7 +160,8 @@ bool settings_parse(int argc, char **argv, struct settings *settings, struct sta
 {
     struct settings parsed = {0};
     if (!options_parse(&USAGE, argc, argv, &parsed, status) || !check_place(&parsed, status) ||
-        !check_addresses(&parsed, status) || !check_checkpoints(&parsed, status))
+        !check_credentials(&parsed, status) || !check_addresses(&parsed, status) ||
+        !check_checkpoints(&parsed, status))
         return false;
     if (parsed.shard == 0)
         parsed.lead = NULL;

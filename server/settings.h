@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "common/status.h"
+#include "common/credentials.h"
 
 /* The strings live as long as the process. */
 struct settings {
@@ -19,12 +19,30 @@ struct settings {
     const char *checkpoint_storage;  /* NULL for none */
     uint32_t checkpoint_every_steps; /* 0 for never, here and below */
     uint64_t checkpoint_every_ms;
+    const char *probe_listen;            /* NULL for none */
+    struct credential_files credentials; /* with the shards' token */
+    const char *token_file;
+    const char *read_token_file;
+    bool mutual;
+    uint32_t max_message_mib;
+    uint32_t max_tensors;
+    uint32_t max_name_bytes;
+    uint32_t max_jobs;
+    uint32_t max_connections;
+    uint32_t max_streams;
+    uint32_t max_memory_mib; /* 0 for what the machine has */
     bool insecure;
     int owner_pid; /* 0 for none */
 };
 
 /* For --help and --version it prints the answer and exits. */
 bool settings_parse(int argc, char **argv, struct settings *settings, struct status *status);
+
+/* Whether a caller must prove who it is. */
+static inline bool settings_admit_few(const struct settings *settings)
+{
+    return settings->token_file || settings->mutual;
+}
 
 /* The HOST:PORT at which others reach this shard, given the port that it really listens on. */
 void settings_address(const struct settings *settings, int port, char *address, size_t size);

@@ -106,11 +106,15 @@ class Server(subprocess.Popen[bytes]):
     @property
     def address(self) -> str:
         """Its HOST:PORT, once it is listening."""
-        return wait_until(self._announced_address)
+        return self.announced("listening")
 
-    def _announced_address(self) -> str | None:
+    def announced(self, what: str) -> str:
+        """The HOST:PORT in its line "WHAT on ...", once it has printed that."""
+        return wait_until(lambda: self._announced_address(what))
+
+    def _announced_address(self, what: str) -> str | None:
         ended = self.poll() is not None
-        line = re.search(r"^listening on (\S+)\n", self._output.read_text(), re.MULTILINE)
+        line = re.search(rf"^{what} on (\S+)\n", self._output.read_text(), re.MULTILINE)
         assert line or not ended, f"the server exited with {self.returncode}:\n{self.log()}"
         return line[1] if line else None
 
@@ -143,7 +147,7 @@ class Cluster:
     """Shards on free loopback ports. `processes` is in order of starting, so the lead is first.
 
     `env` and `flags` go to every shard. `wrapper` is a command, such as nsenter, that goes before
-    every program that the cluster runs.
+    every program that the cluster runs. `caller_env` has the credentials for `cli`.
     """
 
     def __init__(
@@ -154,8 +158,10 @@ class Cluster:
         env: Mapping[str, str] | None = None,
         flags: Sequence[str] = (),
         wrapper: Sequence[str] = (),
+        caller_env: Mapping[str, str] | None = None,
     ) -> None:
         self.shards = shards
+        self.caller_env = {**(caller_env or {})}
         self.processes: list[Server] = []
         self.address = ""
         self._folder = folder
@@ -195,7 +201,7 @@ class Cluster:
 
     def cli(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         """Run `stepwell ARGUMENTS` against this cluster."""
-        return run(*self._wrapper, CLI, *arguments, "--address", self.address)
+        return run(*self._wrapper, CLI, *arguments, "--address", self.address, env=self.caller_env)
 
     def status(self) -> dict[str, Any]:
         """GetStatusResponse, with every field present and enums by name."""

@@ -30,8 +30,10 @@ bool source_open(struct source *source, const struct arguments *arguments, struc
     if (arguments->storage)
         source->archive =
             archive_open(arguments->storage, (struct log){print_log_line, &source->meter}, status);
-    else
-        source->rpc = rpc_open(status);
+    else if (credentials_load_caller(&source->credentials, &arguments->credentials, status))
+        source->rpc = rpc_open(&source->credentials, status);
+    if (!source->rpc)
+        credentials_free(&source->credentials);
     return source->archive || source->rpc;
 }
 
@@ -47,6 +49,7 @@ void source_close(struct source *source)
     meter_clear(&source->meter);
     end_call(source);
     rpc_close(source->rpc);
+    credentials_free(&source->credentials);
     archive_close(source->archive);
 }
 

@@ -12,6 +12,7 @@
 /* Whom a command calls. It has one call at a time. */
 struct source {
     const struct arguments *arguments;
+    struct credentials credentials;
     struct rpc *rpc;
     struct archive *archive; /* if there is no `rpc` */
     struct meter meter;

@@ -3,6 +3,7 @@
 
 #include <stdint.h>
 
+#include "common/credentials.h"
 #include "common/limits.h"
 #include "common/options.h"
 
@@ -13,6 +14,7 @@ enum {
 /* Every command's flags. Each reads only those that it declares. */
 struct arguments {
     const char *address;
+    struct credential_files credentials;
     const char *job;     /* NULL if none was named */
     const char *storage; /* if not NULL, it is read in place of a cluster */
     const char *checkpoint;
@@ -32,6 +34,15 @@ struct arguments {
 #define CLUSTER_FLAGS                                                                    \
     {"address", FLAG_ADDRESS, ARGUMENT(address), "HOST:PORT", DEFAULT_ADDRESS,           \
      .help = "Where the lead, shard 0, is."},                                            \
+    {"token-file", FLAG_TEXT, ARGUMENT(credentials.token), "FILE",                       \
+     .help = "Holds the token to present."},                                             \
+    {"tls-ca", FLAG_TEXT, ARGUMENT(credentials.ca), "FILE",                              \
+     .help = "Call over TLS, and trust this authority."},                                \
+    {"tls-server-name", FLAG_TEXT, ARGUMENT(credentials.server_name), "NAME",            \
+     .help = "The name in the lead's certificate, if that is not its host's."},          \
+    {"tls-cert", FLAG_TEXT, ARGUMENT(credentials.certificate), "FILE",                   \
+     .help = "The certificate to present, for mutual TLS."},                             \
+    {"tls-key", FLAG_TEXT, ARGUMENT(credentials.key), "FILE", .help = "Its key."},       \
     {"timeout", FLAG_SECONDS, ARGUMENT(timeout_ms), "SECONDS", "10", .least = 0.1,       \
      .most = 86400, .no_variable = true, .help = "How long a silence to bear. Work may take longer."}
 

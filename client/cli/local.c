@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 
 #include "client/cli/command.h"
+#include "common/credentials.h"
 #include "common/launch.h"
 #include "kernels/device.h"
 
@@ -67,6 +68,16 @@ static int run_command(char **command, struct status *status)
     return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
 }
 
+/* They are for some other cluster. */
+static void forget_credentials(void)
+{
+    char **kept = environ;
+    for (char **entry = environ; *entry; entry++)
+        if (!is_credential_variable(*entry))
+            *kept++ = *entry;
+    *kept = NULL;
+}
+
 static int run(const struct arguments *arguments, struct status *status)
 {
     if (!arguments->operands[0]) {
@@ -80,6 +91,7 @@ static int run(const struct arguments *arguments, struct status *status)
     struct launch *launch = launch_start(&plan, status);
     if (!launch)
         return EXIT_FAILURE;
+    forget_credentials();
     int exit_status = EXIT_FAILURE;
     if (setenv("STEPWELL_ADDRESS", launch_address(launch), true) == 0)
         exit_status = run_command(arguments->operands, status);

@@ -84,7 +84,10 @@ void control_explain(const struct control *control, uint64_t now_ms, char *text,
         text_format(text, size, "the lead at %s, which was lost (%s)", control->address,
                     control->lost);
     else if (!control->heard_ms)
-        text_format(text, size, "the lead at %s, which cannot be reached", control->address);
+        text_format(
+            text, size,
+            "the lead at %s, which cannot be reached (if it serves TLS, is STEPWELL_TLS_CA right?)",
+            control->address);
     else if (silence_ms > SILENT_BEATS * control->period_ms || !*control->waiting_for)
         text_format(text, size, "the lead at %s, last heard from %.1f s ago", control->address,
                     (double)silence_ms / 1000);

@@ -27,8 +27,8 @@ extern "C" {
  * repeats that error until it is closed. Either way the shards hold a whole step. */
 typedef enum stepwell_code {
     STEPWELL_OK = 0,
-    STEPWELL_PENDING = 1,     /* not an error: see `poll_ms` */
-    STEPWELL_INVALID = 2,     /* fix the call, or the setting in which the ranks differ */
+    STEPWELL_PENDING = 1, /* not an error: see `poll_ms` */
+    STEPWELL_INVALID = 2, /* fix the call, the credentials, or a setting in which ranks differ */
     STEPWELL_UNSUPPORTED = 3, /* Stepwell cannot do this; the message says what to do instead */
     STEPWELL_EXISTS = 4,      /* the job has stepped already: resume it, or delete it */
     STEPWELL_TIMEOUT = 5,     /* the message names who was late */
@@ -80,7 +80,8 @@ typedef struct stepwell_options {
     /* "sgd", "adam" or "adamw", with the maths of torch.optim. NULL makes a *reader*, which
      * never joins, and can call stepwell_pull_weights() and stepwell_consolidate(). */
     const char *rule;
-    /* The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private shard. */
+    /* The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private shard.
+     * Credentials for it come from STEPWELL_TOKEN_FILE and the STEPWELL_TLS_* variables. */
     const char *address;
     /* Default: STEPWELL_JOB, then "default". */
     const char *job;

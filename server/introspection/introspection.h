@@ -15,7 +15,7 @@ struct introspection *introspection_open(struct status *status);
 /* Ends the calls that are open, so it goes before rpc_close(). NULL is allowed. */
 void introspection_close(struct introspection *introspection);
 
-/* Fills INTROSPECTION_ROUTES entries. */
+/* Fills INTROSPECTION_ROUTES entries, of which the first is health's Check. */
 void introspection_routes(struct introspection *introspection, struct rpc_route *routes);
 
 /* Answers what has arrived. Returns whether it did anything. */

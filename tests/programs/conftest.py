@@ -46,7 +46,7 @@ def train(example: Path) -> Callable[..., None]:
     """`train(cluster, job="default")` leaves a job there that has made three steps."""
 
     def three_steps(cluster: Cluster, job: str = "default") -> None:
-        env = {"STEPWELL_ADDRESS": cluster.address, "STEPWELL_JOB": job}
+        env = {**cluster.caller_env, "STEPWELL_ADDRESS": cluster.address, "STEPWELL_JOB": job}
         result = run(example, "--steps", "3", env=env)
         assert result.returncode == 0, result.stderr
 

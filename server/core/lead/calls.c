@@ -272,6 +272,11 @@ void calls_admit(struct cluster *cluster, struct link *link, size_t method)
     static const struct duty_kind kind = {sizeof(struct search), poll_search, clear_search};
     struct need need = need_of(lead_method(method), link_peek(link));
     struct status status;
+    const Wire__Frame *frame = lead_method(method) == &METHOD_CONTROL ? link_peek(link) : NULL;
+    if (frame && frame->body_case != WIRE__FRAME__BODY_HOLD && !link_check_writer(link, &status)) {
+        link_close(link, &status);
+        return;
+    }
     if (!cluster->setup.storage.call || !name_check("job", need.job, MAX_JOB_NAME_BYTES, &status) ||
         directory_lookup(cluster, need.job)) {
         handle(cluster, link, method);

@@ -64,14 +64,44 @@ static struct job *equip(struct job *job, Wire__Map *map, struct status *status)
     return NULL;
 }
 
+static bool check_name(const struct lead_setup *setup, const char *name, struct status *status)
+{
+    if (!setup->max_name_bytes || strlen(name) <= setup->max_name_bytes)
+        return true;
+    return fail(
+        status, CODE_EXHAUSTED,
+        "the name '%.40s...' is over the limit of %u bytes; shorten it, or raise --max-name-bytes",
+        name, setup->max_name_bytes);
+}
+
+static bool check_limits(const struct cluster *cluster, const char *name,
+                         Wire__Tensor *const *tensors, size_t count, struct status *status)
+{
+    const struct lead_setup *setup = &cluster->setup;
+    if (cluster->job_count == (setup->max_jobs ? setup->max_jobs : MAX_JOBS))
+        return fail(status, CODE_EXHAUSTED,
+                    "the cluster has its limit of %zu jobs; run `stepwell delete` on one, or raise "
+                    "--max-jobs",
+                    cluster->job_count);
+    if (setup->max_tensors && count > setup->max_tensors)
+        return fail(status, CODE_EXHAUSTED,
+                    "%zu tensors are over the limit of %u; split the model among jobs, or raise "
+                    "--max-tensors",
+                    count, setup->max_tensors);
+    bool ok = check_name(setup, name, status);
+    for (size_t i = 0; ok && i < count; i++) {
+        ok = check_name(setup, tensors[i]->name, status);
+        for (size_t k = 0; ok && k < tensors[i]->n_aliases; k++)
+            ok = check_name(setup, tensors[i]->aliases[k], status);
+    }
+    return ok;
+}
+
 static struct job *add(struct cluster *cluster, const char *name, const char *rule,
                        Wire__Tensor *const *tensors, size_t count, struct status *status)
 {
-    if (cluster->job_count == MAX_JOBS) {
-        status_set(status, CODE_EXHAUSTED,
-                   "the cluster has its limit of %u jobs; run `stepwell delete` on one", MAX_JOBS);
+    if (!check_limits(cluster, name, tensors, count, status))
         return NULL;
-    }
     struct job *job = calloc(1, sizeof *job);
     if (!job) {
         status_set_memory(status);

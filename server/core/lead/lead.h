@@ -20,6 +20,9 @@ struct lead_setup {
     struct storage storage;
     uint64_t save_every_steps; /* 0 for never, here and below */
     uint64_t save_every_ms;
+    uint32_t max_jobs; /* 0 for the most that there can be, here and below */
+    uint32_t max_tensors;
+    uint32_t max_name_bytes;
 };
 
 enum {

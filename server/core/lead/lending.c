@@ -72,7 +72,7 @@ bool lending_accept(struct job *job, struct link *link, struct status *status)
     struct lending *lending = duty_new(job->cluster, &kind, link, status);
     if (!lending)
         return false;
-    lending->hold.claim = request->member ? CLAIM_MEMBER : CLAIM_READER;
+    lending->hold.claim = request->member && !link->read_only ? CLAIM_MEMBER : CLAIM_READER;
     lending->hold.min_step = request->min_step;
     lending->hold.arrays = request->moments ? ARRAYS_WEIGHTS | ARRAYS_MOMENTS : ARRAYS_WEIGHTS;
     hold_begin(&lending->hold, job);

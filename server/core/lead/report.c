@@ -133,7 +133,7 @@ bool report_status(struct link *link, const struct cluster *cluster, const struc
     Wire__GetStatusResponse response = WIRE__GET_STATUS_RESPONSE__INIT;
     response.version = STEPWELL_VERSION;
     response.shards = new_list(memory, &wire__shard_status__descriptor, cluster->setup.shards);
-    response.jobs = new_list(memory, &wire__job_status__descriptor, MAX_JOBS);
+    response.jobs = new_list(memory, &wire__job_status__descriptor, cluster->job_count);
     response.problems = new_list(memory, &wire__problem__descriptor, MAX_PROBLEMS);
     if (!response.shards || !response.jobs || !response.problems)
         return fail_memory(status);

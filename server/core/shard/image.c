@@ -11,6 +11,7 @@ static void destroy(struct loan *loan)
     struct image *image = (struct image *)loan;
     if (image->memory)
         image->release(NULL, image->memory, image->bytes);
+    budget_refund(image->budget, image->bytes);
     free(image);
 }
 
@@ -48,10 +49,11 @@ struct image *image_new(const struct store *store, const uint8_t *arrays, struct
     atomic_init(&image->loan.holders, 1);
     image->loan.release = destroy;
     image->release = host->ops->release;
+    image->budget = store->budget;
     image->bytes = lay_out(image, NULL, store, arrays);
     if (image->bytes == 0)
         return image;
-    image->memory = host->ops->allocate(host, image->bytes, status);
+    image->memory = store_allocate(store, host, image->bytes, status);
     if (!image->memory) {
         status_set(status, status->code,
                    "there is no room for a second copy of the job's state: %s; add shards, or give "

@@ -8,6 +8,7 @@
 struct image {
     struct loan loan;
     void (*release)(struct device *device, void *memory, uint64_t bytes);
+    struct budget *budget;
     char *memory;
     uint64_t bytes;
     char *arrays[][1 + RULE_MAX_MOMENTS]; /* by tensor; NULL for those that it does not have */

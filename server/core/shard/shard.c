@@ -237,12 +237,16 @@ static bool admit(void *shard, struct link *link, int purpose)
 {
     (void)purpose;
     const Wire__Frame *frame = link_peek(link);
-    if (frame->body_case == WIRE__FRAME__BODY_ATTACH)
-        return admit_trainer(shard, link, frame->attach);
-    if (frame->body_case == WIRE__FRAME__BODY_FETCH || frame->body_case == WIRE__FRAME__BODY_FILL)
-        return admit_courier(shard, link, frame);
     struct status status;
-    status_set_unexpected(&status, frame, "in place of Attach");
+    if (frame->body_case == WIRE__FRAME__BODY_FETCH)
+        return admit_courier(shard, link, frame);
+    if (link_check_writer(link, &status)) {
+        if (frame->body_case == WIRE__FRAME__BODY_ATTACH)
+            return admit_trainer(shard, link, frame->attach);
+        if (frame->body_case == WIRE__FRAME__BODY_FILL)
+            return admit_courier(shard, link, frame);
+        status_set_unexpected(&status, frame, "in place of Attach");
+    }
     link_close(link, &status);
     return true;
 }
@@ -251,8 +255,8 @@ static void create_part(struct shard *shard, const Wire__Frame *frame)
 {
     const Wire__Create *create = frame->create;
     struct status status = {0};
-    struct store *store =
-        store_new(create, shard->site.setup.index, shard->site.setup.device, &status);
+    struct store *store = store_new(create, shard->site.setup.index, shard->site.setup.device,
+                                    shard->site.setup.budget, &status);
     struct part *part =
         store ? part_new(create->job, frame->epoch, store, &shard->site, &status) : NULL;
     Wire__Error error = error_from_status(&status);

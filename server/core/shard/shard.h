@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "common/system.h"
 #include "kernels/device.h"
+#include "server/core/shard/budget.h"
 #include "server/core/storage.h"
 
 /* What these point to must outlive the shard. */
@@ -21,6 +22,7 @@ struct shard_setup {
     struct storage storage;
     struct log log;
     struct entropy entropy;
+    struct budget *budget;
 };
 
 struct shard;

@@ -20,6 +20,17 @@ static uint64_t aligned(uint64_t bytes)
     return (bytes + ALIGNMENT_BYTES - 1) / ALIGNMENT_BYTES * ALIGNMENT_BYTES;
 }
 
+void *store_allocate(const struct store *store, struct device *device, uint64_t bytes,
+                     struct status *status)
+{
+    if (!budget_spend(store->budget, bytes, status))
+        return NULL;
+    void *memory = device->ops->allocate(device, bytes, status);
+    if (!memory)
+        budget_refund(store->budget, bytes);
+    return memory;
+}
+
 static void *add_slab(struct store *store, uint64_t bytes, struct status *status)
 {
     struct slab *slab = malloc(sizeof *slab);
@@ -27,8 +38,7 @@ static void *add_slab(struct store *store, uint64_t bytes, struct status *status
         status_set_memory(status);
         return NULL;
     }
-    *slab = (struct slab){store->slabs, store->device->ops->allocate(store->device, bytes, status),
-                          bytes};
+    *slab = (struct slab){store->slabs, store_allocate(store, store->device, bytes, status), bytes};
     if (!slab->memory) {
         free(slab);
         return NULL;
@@ -82,7 +92,7 @@ static bool place_masters(struct store *store, const Wire__Map *map, struct stat
 }
 
 struct store *store_new(const Wire__Create *create, uint32_t shard, struct device *device,
-                        struct status *status)
+                        struct budget *budget, struct status *status)
 {
     struct store *store = calloc(1, sizeof *store);
     if (!store) {
@@ -91,6 +101,7 @@ struct store *store_new(const Wire__Create *create, uint32_t shard, struct devic
     }
     atomic_init(&store->loan.holders, 1);
     store->device = device;
+    store->budget = budget;
     store->shard = shard;
     store->rule = rule_find(create->rule, status);
     if (store->rule && model_load(&store->model, create->tensors, create->n_tensors, status) &&
@@ -113,6 +124,7 @@ void store_free(struct store *store)
     for (struct slab *slab = store->slabs, *next; slab; slab = next) {
         next = slab->next;
         store->device->ops->release(store->device, slab->memory, slab->bytes);
+        budget_refund(store->budget, slab->bytes);
         free(slab);
     }
     free(store->positions);

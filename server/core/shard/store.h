@@ -4,6 +4,7 @@
 
 #include "kernels/batch.h"
 #include "server/core/plan.h"
+#include "server/core/shard/budget.h"
 
 /* A tensor's pieces on this shard lie end to end. */
 struct slot {
@@ -16,6 +17,7 @@ struct store {
     struct loan loan; /* the masters are lent to the network; the store is its first holder */
     struct store *next;
     struct device *device;
+    struct budget *budget;
     const struct rule *rule;
     struct model model;
     Wire__Map *map;
@@ -32,7 +34,11 @@ struct store {
 };
 
 struct store *store_new(const Wire__Create *create, uint32_t shard, struct device *device,
-                        struct status *status);
+                        struct budget *budget, struct status *status);
+
+/* On `device`, within the store's budget. */
+void *store_allocate(const struct store *store, struct device *device, uint64_t bytes,
+                     struct status *status);
 
 /* While true, the network still refers to the masters and the store must not be freed. */
 bool store_is_lent(const struct store *store);

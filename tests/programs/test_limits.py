@@ -1,0 +1,113 @@
+"""Going past each limit is refused by name, under a cap on memory, while a healthy job trains."""
+
+from contextlib import ExitStack
+
+import grpc
+import pytest
+
+from gpu import c_api
+from gpu.course import Tensor, assert_same, state_at
+from harness import DEADLINE_SECONDS, require, wait_until
+from programs.state import memory
+
+# Not `native`: a sanitizer's own memory is far beyond the cap.
+
+MIB = 2**20
+LIMITS = {
+    "message-mib": 4,
+    "tensors": 16,
+    "name-bytes": 40,
+    "jobs": 2,
+    "connections": 12,
+    "streams": 3,
+    "memory-mib": 32,
+}
+
+
+@pytest.fixture
+def shard(cluster, crew):
+    flags = [f"--max-{name}={value}" for name, value in LIMITS.items()]
+    capped = [require("prlimit"), f"--data={512 * MIB}"]
+    started = cluster(flags=[*flags, "--threads=1"], wrapper=capped)
+    healthy = crew(started, job="healthy")
+    healthy.start()
+    yield started
+    step = healthy.stop()
+    healthy.train(1)
+    assert_same(healthy.consolidate(), state_at(step + 1))
+    assert memory(started.processes[0].pid) < 128 * MIB
+
+
+@pytest.fixture
+def watch(shard):
+    """`watch(channel)` keeps a call open, on a connection of its own if no channel is given."""
+    with ExitStack() as cleanup:
+
+        def begin(channel=None):
+            options = [("grpc.use_local_subchannel_pool", 1)]
+            channel = channel or cleanup.enter_context(
+                grpc.insecure_channel(shard.address, options)
+            )
+            call = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
+            cleanup.callback(call.cancel)
+            next(call)
+            return channel
+
+        yield begin
+
+
+def assert_exhausted(caught, words):
+    assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert words in caught.value.details()
+
+
+def test_a_message_that_is_too_large(shard):
+    with grpc.insecure_channel(shard.address) as channel, pytest.raises(grpc.RpcError) as caught:
+        channel.unary_unary("/stepwell.v1.State/GetStatus")(bytes(5 * MIB), DEADLINE_SECONDS)
+    assert_exhausted(caught, str(4 * MIB))
+
+
+@pytest.mark.parametrize(
+    ("model", "flag"),
+    [
+        ([Tensor(f"w{index}", (1,)) for index in range(17)], "--max-tensors"),
+        ([Tensor("w" * 41, (1,))], "--max-name-bytes"),
+        ([Tensor("w", (10 * MIB,))], "--max-memory-mib"),
+    ],
+    ids=["tensors", "name", "memory"],
+)
+def test_a_model_that_is_too_large(shard, crew, model, flag):
+    with pytest.raises(c_api.Error, match=flag):
+        crew(shard, model, job="large")
+
+
+def test_memory_is_there_again_once_a_job_is_deleted(shard, crew):
+    for job in ("first", "second", "third"):
+        trainers = crew(shard, [Tensor("w", (3 * MIB,))], job=job)
+        trainers.train(1)
+        trainers.close()
+        assert shard.cli("delete", "--job", job, "--force").returncode == 0
+
+
+def test_a_job_too_many(shard, crew):
+    crew(shard, job="second")
+    with pytest.raises(c_api.Error, match="--max-jobs"):
+        crew(shard, job="third")
+
+
+def test_a_call_too_many_on_one_connection(watch):
+    channel = watch()
+    watch(watch(channel))
+    with pytest.raises(grpc.RpcError) as caught:
+        watch(channel)
+    assert_exhausted(caught, "--max-streams")
+
+
+def test_a_connection_too_many_until_one_closes(shard, watch):
+    channels = []
+    with pytest.raises(grpc.RpcError) as caught:
+        channels.extend(watch() for _ in range(LIMITS["connections"]))
+    assert_exhausted(caught, "--max-connections")
+    for channel in channels:
+        channel.close()
+    wait_until(lambda: shard.cli("status").returncode == 0)
