@@ -106,6 +106,9 @@ static bool collect(yaml_document_t *document, json_t **keys, struct status *sta
         const yaml_node_t *key = yaml_document_get_node(document, pair->key);
         if (json_object_get(*keys, scalar_text(key)))
             return fail_repeated(key, status);
+        if (strcmp(scalar_text(key), "<<") == 0)
+            return fail(status, CODE_INVALID, "line %zu: '<<' is not merged; write its keys out",
+                        key->start_mark.line + 1);
         if (json_object_set_new(*keys, scalar_text(key),
                                 convert(yaml_document_get_node(document, pair->value))) != 0)
             return fail_memory(status);

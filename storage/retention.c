@@ -27,8 +27,11 @@ void retention_apply_rule(struct retention counts, struct candidate *candidates,
         for (const struct candidate *rival = candidates; rival < candidates + count; rival++) {
             bool same_trial = strcmp(rival->trial, candidate->trial) == 0;
             bool better = ranked && beats(rival, candidate);
+            /* A job that starts afresh has the name, and so the trial, of the one that was deleted.
+             */
+            bool bygone = rival->retired && !candidate->retired;
             ahead.experiment_best += better;
-            ahead.trial_best += same_trial && better;
+            ahead.trial_best += same_trial && better && !bygone;
             ahead.trial_latest += same_trial && rival > candidate;
         }
         candidate->keep = ahead.trial_latest < counts.trial_latest ||

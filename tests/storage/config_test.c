@@ -180,6 +180,8 @@ static void wrong_keys_are_refused_by_name_and_secrets_are_not_quoted(void **sta
         {"{type: azure, container: c, connection_string: AccountKey=SECRET}", "needs AccountName"},
         {"{type: azure, container: c, account_url: me}", "'account_url' must start"},
         {"type: s3\n\tsecret_key: SECRET", "line 2"},
+        {"a: &a {type: gcs}\ncheckpoint_storage: {<<: *a, bucket: b}",
+         "line 2: '<<' is not merged"},
         {"type: s3\n---\ntype: gcs", "more than one YAML document"},
         {"type: \xe9t\xe9", "UTF-8"},
     };

@@ -124,6 +124,16 @@ static void an_experiments_last_checkpoint_is_never_deleted(void **state)
     assert_string_equal(rig_list(rig, ""), "b:1r c:1r");
 }
 
+static void a_deleted_jobs_best_does_not_cost_its_successor_its_own(void **state)
+{
+    struct rig *rig = *state;
+    save(rig, "a", "", "", 0.1);
+    retire(rig, "a");
+    save(rig, "a", "", "", 0.5);
+    save(rig, "a", "", "", 0.6);
+    assert_string_equal(rig_list(rig, ""), "a:1r a:2 a:3");
+}
+
 static void jobs_may_share_a_trial(void **state)
 {
     struct rig *rig = *state;
@@ -217,6 +227,7 @@ int main(void)
         RIG_TEST(by_default_each_job_keeps_its_best_and_its_latest),
         RIG_TEST(a_job_keeps_its_newest_until_it_is_retired),
         RIG_TEST(an_experiments_last_checkpoint_is_never_deleted),
+        RIG_TEST(a_deleted_jobs_best_does_not_cost_its_successor_its_own),
         RIG_TEST(jobs_may_share_a_trial),
         RIG_TEST(other_jobs_are_not_read_unless_the_counts_need_them),
         RIG_TEST(only_stepwells_own_files_are_deleted),
