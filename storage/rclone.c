@@ -26,6 +26,7 @@ enum {
     MAX_ARGUMENTS = 12,
     LOG_TAIL_BYTES = 16384,
     CHANNEL_BYTES = 1 << 20,
+    LIFELINE_FILENO = STDERR_FILENO + 1,
 };
 
 static const char *const fixed_settings[] = {
@@ -138,7 +139,7 @@ static const char **make_environment(const struct storage_config *config)
 
 /* In a process group of its own, so that Ctrl-C does not cut short a last checkpoint. */
 static int spawn(struct rclone *rclone, const char **arguments, const char **environment,
-                 int channel)
+                 int channel, int lifeline)
 {
     sigset_t none;
     sigset_t all;
@@ -156,11 +157,37 @@ static int spawn(struct rclone *rclone, const char **arguments, const char **env
     if (environment && posix_spawn_file_actions_adddup2(&actions, channel, STDIN_FILENO) == 0 &&
         posix_spawn_file_actions_adddup2(&actions, channel, STDOUT_FILENO) == 0 &&
         posix_spawn_file_actions_adddup2(&actions, rclone->log, STDERR_FILENO) == 0 &&
-        posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1) == 0)
+        posix_spawn_file_actions_adddup2(&actions, lifeline, LIFELINE_FILENO) == 0 &&
+        posix_spawn_file_actions_addclosefrom_np(&actions, LIFELINE_FILENO + 1) == 0)
         error = posix_spawnp(&rclone->pid, "rclone", &actions, &attributes, (char **)arguments,
                              (char **)environment);
     posix_spawn_file_actions_destroy(&actions);
     posix_spawnattr_destroy(&attributes);
+    return error;
+}
+
+/* Has the kernel kill rclone when the pipe loses its writer, so it ends with this process however
+ * that ends. An upload is spared, to take back its parts. Failing this, rclone's timeouts end it.
+ */
+static void tether(const struct rclone *rclone, int lifeline)
+{
+    if (!rclone->uploads && fcntl(lifeline, F_SETOWN, rclone->pid) == 0 &&
+        fcntl(lifeline, F_SETSIG, SIGKILL) == 0)
+        fcntl(lifeline, F_SETFL, O_ASYNC);
+}
+
+static int spawn_tethered(struct rclone *rclone, const char **arguments, int channel)
+{
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return errno;
+    rclone->lifeline = ends[1];
+    const char **environment = make_environment(rclone->store->config);
+    int error = spawn(rclone, arguments, environment, channel, ends[0]);
+    if (!error)
+        tether(rclone, ends[0]);
+    free(environment);
+    close(ends[0]);
     return error;
 }
 
@@ -175,11 +202,9 @@ static int launch(struct rclone *rclone, const char **arguments)
     rclone->channel = ends[0];
     for (int i = 0; i < 2; i++)
         setsockopt(ends[i], SOL_SOCKET, SO_SNDBUF, &(int){CHANNEL_BYTES}, sizeof(int));
-    const char **environment = make_environment(rclone->store->config);
     int error = rclone->uploads && write(ends[1], "", 1) != 1
                     ? errno
-                    : spawn(rclone, arguments, environment, ends[1]);
-    free(environment);
+                    : spawn_tethered(rclone, arguments, ends[1]);
     close(ends[1]);
     return error;
 }
@@ -196,7 +221,7 @@ bool rclone_start(struct rclone *rclone, const char *const *arguments, struct st
     while (*arguments)
         line[count++] = *arguments++;
     line[count] = remote.text;
-    rclone->channel = -1;
+    rclone->channel = rclone->lifeline = -1;
     int error = launch(rclone, line);
     if (!error)
         return true;
@@ -301,6 +326,8 @@ void rclone_stop(struct rclone *rclone)
     }
     if (rclone->channel >= 0)
         close(rclone->channel);
+    if (rclone->lifeline >= 0)
+        close(rclone->lifeline);
     if (rclone->log >= 0)
         close(rclone->log);
 }

@@ -13,8 +13,9 @@ struct rclone {
     /* Its input is an upload, and must not seem to end unless rclone_end_input() says so. */
     bool uploads;
 
-    pid_t pid;   /* 0 unless it has yet to be reaped */
-    int channel; /* its input and its output */
+    pid_t pid;    /* 0 unless it has yet to be reaped */
+    int channel;  /* its input and its output */
+    int lifeline; /* a pipe that is never written, and closes when this process ends */
     int log;
 };
 

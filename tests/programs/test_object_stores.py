@@ -9,6 +9,7 @@ import hmac
 import http.server
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from urllib.parse import parse_qsl
 import pytest
 
 from gpu.course import assert_same, state_at
-from harness import BUILD, SERVER, require, run, wait_until
+from harness import BUILD, CLI, DEADLINE_SECONDS, SERVER, require, run, wait_until
 from programs.state import checkpoints, crash, offline, succeed
 
 ACCESS_KEY, SECRET_KEY = "STEPWELLTESTACCESSKEY", "stepwell/test+secret/key"
@@ -188,6 +189,21 @@ def test_a_missing_bucket_is_not_taken_for_an_empty_one(s3):
     result = offline("s3://absent", "checkpoint", "list", env=s3.env)
     assert result.returncode != 0
     assert "cannot list s3://absent" in result.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_rclone_ends_with_a_command_that_waits_for_a_silent_store(spawn, number):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(DEADLINE_SECONDS)
+        env = S3(f"http://127.0.0.1:{listener.getsockname()[1]}").env
+        command = [CLI, "checkpoint", "list", "--checkpoint-storage", "s3://bucket"]
+        process = spawn("env", "--default-signal", *command, "--timeout", "600", env=env)
+        connection, _ = listener.accept()
+        with connection, connection.makefile("rb") as request:
+            connection.settimeout(DEADLINE_SECONDS / 2)  # less than rclone's own patience
+            assert request.readline().startswith(b"GET /bucket")
+            process.send_signal(number)
+            assert request.read().endswith(b"\r\n\r\n")
 
 
 def check_bucket(scheme, env):
