@@ -9,6 +9,7 @@
 #include "common/methods.h"
 #include "common/text.h"
 #include "stepwell/v1/state.pb-c.h"
+#include "storage/archive.h"
 
 enum {
     /* The storage says nothing while it reads a checkpoint, so it is allowed 1 MB a second. */
@@ -93,8 +94,15 @@ bool inventory_verify(struct inventory *inventory, struct source *source,
     return collect(inventory, source, status);
 }
 
-static bool fail_to_find(const char *job, uint64_t id, struct status *status)
+static bool fail_to_find(const struct inventory *inventory, const struct source *source,
+                         uint64_t id, struct status *status)
 {
+    const char *job = source->arguments->job;
+    if (inventory->count == 0 && source->archive && !job)
+        return fail(status, CODE_NOT_FOUND,
+                    "there is no checkpoint in %s; give the folder that holds the jobs' folders, "
+                    "and choose with --job and --checkpoint",
+                    archive_location(source->archive));
     char which[sizeof status->message] = "";
     if (id)
         text_append(which, sizeof which, " %" PRIu64, id);
@@ -102,14 +110,13 @@ static bool fail_to_find(const char *job, uint64_t id, struct status *status)
         text_append(which, sizeof which, " of job '%s'", job);
     return fail(status, CODE_NOT_FOUND,
                 "there is no checkpoint%s%s; `stepwell checkpoint list` shows those that there are",
-                which, id ? "" : " that is not retired");
+                which, id || inventory->count == 0 ? "" : " that is not retired");
 }
 
 bool inventory_pick(struct inventory *inventory, struct source *source, uint64_t id,
                     struct status *status)
 {
-    const char *job = source->arguments->job;
-    if (!inventory_fetch(inventory, source, job, 0, status))
+    if (!inventory_fetch(inventory, source, source->arguments->job, 0, status))
         return false;
     const Wire__Checkpoint *picked = NULL;
     for (size_t i = 0; i < inventory->count; i++) {
@@ -123,7 +130,7 @@ bool inventory_pick(struct inventory *inventory, struct source *source, uint64_t
         picked = checkpoint;
     }
     if (!picked)
-        return fail_to_find(job, id, status);
+        return fail_to_find(inventory, source, id, status);
     inventory->checkpoints[0] = picked;
     inventory->count = 1;
     return true;

@@ -220,12 +220,17 @@ def unshare():
     return command
 
 
+def entering(server):
+    flags = ["--user", "--mount", "--preserve-credentials"]
+    return [require("nsenter"), f"--target={server.pid}", *flags]
+
+
 def test_one_shards_full_or_read_only_disk_is_named_and_costs_only_that_save(
     saving_cluster, crew, storage, unshare
 ):
     shards = saving_cluster(2, wrapper=unshare)
     pid, folder = shards.processes[1].pid, storage / "default"
-    enter = [require("nsenter"), f"--target={pid}", "--user", "--mount", "--preserve-credentials"]
+    enter = entering(shards.processes[1])
 
     @contextlib.contextmanager
     def mounted(*arguments):
@@ -266,6 +271,23 @@ def test_one_shards_full_or_read_only_disk_is_named_and_costs_only_that_save(
     assert_same(trainer.consolidate(), state_at(4))
 
 
+def test_a_trainer_whose_storage_turns_read_only_is_told_and_trains_on(
+    saving_cluster, crew, storage, unshare
+):
+    shard = saving_cluster(1, "--checkpoint-every-steps", "2", wrapper=unshare)
+    enter = entering(shard.processes[0])
+    trainer = crew(shard)
+    succeed(run(*enter, "mount", "--bind", "-o", "ro", storage, storage))
+    trainer.train(3)
+    wait_until(lambda: "Read-only file system" in shard.cli("status").stdout)
+    with pytest.raises(c_api.Error, match=rf"{re.escape(str(storage))}.*Read-only file system"):
+        trainer.save()
+    succeed(run(*enter, "umount", "--lazy", storage))
+    saved = trainer.save()
+    assert [(each["id"], each["step"]) for each in checkpoints(storage)] == [(saved, 3)]
+    assert_same(trainer.consolidate(), state_at(3))
+
+
 def test_read_only_storage_can_be_listed_verified_and_exported(two_checkpoints, storage, unshare):
     crash(two_checkpoints[0])
     output = storage.with_name("model")
@@ -284,3 +306,11 @@ def test_a_storage_that_is_not_there_is_neither_made_nor_called_sound(storage):
         result = offline(storage, *command)
         assert (result.returncode, "there is no checkpoint" in result.stderr) == (1, True)
     assert list(storage.parent.iterdir()) == []
+
+
+def test_the_folder_of_a_checkpoint_is_not_taken_for_an_empty_storage(two_checkpoints, storage):
+    folder = storage / "default" / "00000002"
+    result = offline(folder, "export", "--output", storage.with_name("model"))
+    assert (
+        f"no checkpoint in {folder}; give the folder that holds the jobs' folders" in result.stderr
+    )

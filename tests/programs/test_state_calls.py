@@ -61,7 +61,7 @@ def test_a_reader_is_told_what_does_not_fit_and_what_it_waited_for(shards, crew,
         with pytest.raises(c_api.Error, match=tensor.name) as caught:
             crew(shards, [tensor], rule=None, job=job).pull()
         assert caught.value.args[0] == c_api.INVALID
-    with pytest.raises(c_api.Error, match="step") as caught:
+    with pytest.raises(c_api.Error, match="at step 1, with 1 trainer;") as caught:
         crew(shards, rule=None, job=job, timeout_ms=500).pull(2)
     assert caught.value.args[0] == c_api.TIMEOUT
 

@@ -218,8 +218,9 @@ void hold_explain(const struct hold *hold, char text[static WAITING_TEXT_BYTES])
                     *late ? late : "a trainer");
     else if (job->stamp.step < hold->min_step || !keeper)
         text_format(text, WAITING_TEXT_BYTES,
-                    "step %" PRIu64 ": the job is at step %" PRIu64 ", with %u trainers",
-                    hold->min_step, job->stamp.step, job->member_count);
+                    "step %" PRIu64 ": the job is at step %" PRIu64 ", with %u trainer%s",
+                    hold->min_step, job->stamp.step, job->member_count,
+                    job->member_count == 1 ? "" : "s");
     else
         text_format(text, WAITING_TEXT_BYTES, "%s to finish with step %" PRIu64,
                     is_save(keeper) ? "a checkpoint" : "another reader",
