@@ -19,7 +19,7 @@ from ctypes import (
     c_void_p,
 )
 
-INVALID, UNSUPPORTED, EXISTS, TIMEOUT, ABORTED = 2, 3, 4, 5, 6
+PENDING, INVALID, UNSUPPORTED, EXISTS, TIMEOUT, ABORTED = 1, 2, 3, 4, 5, 6
 EXHAUSTED, DATA_LOSS, REJOINED = 8, 9, 11
 RESUME_YES = 2
 DTYPES = {None: 0, "float32": 1, "bfloat16": 2, "float16": 3, "int64": 5}

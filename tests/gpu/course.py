@@ -19,7 +19,7 @@ from gpu.work import BUFFER, FROZEN
 OPTIONS = {"sgd": {"lr": 2**-7, "momentum": 0.5}, "adamw": {"lr": 0.01}}
 MOMENTS = {"sgd": ("momentum_buffer",), "adamw": ("exp_avg", "exp_avg_sq")}
 WEIGHTS = ""
-_PERIOD = 1021
+PERIOD = 1021
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,19 @@ class Tensor:
         return self.dtype if self.group == BUFFER else "float32"
 
     def spread(self, period: np.ndarray) -> np.ndarray:
-        return np.tile(period, self.elements // _PERIOD + 1)[: self.elements]
+        return np.tile(period, self.elements // PERIOD + 1)[: self.elements]
 
     def _random(self, purpose: int) -> np.random.Generator:
         return np.random.default_rng([zlib.crc32(self.name.encode()), purpose])
 
     def own_weights(self, step: int) -> np.ndarray:
         """One period of what a trainer starts with or, for a buffer, brings to `step`."""
-        values = self._random(0).uniform(-9, 9, _PERIOD)
+        values = self._random(0).uniform(-9, 9, PERIOD)
         return (values + step * (self.group == BUFFER)).astype(self.dtype)
 
     def gradients(self) -> np.ndarray:
         """One period for each of seven steps in turn."""
-        return self._random(1).choice(np.float32([-2, -1, -0.5, 0.5, 1, 2]), (7, _PERIOD))
+        return self._random(1).choice(np.float32([-2, -1, -0.5, 0.5, 1, 2]), (7, PERIOD))
 
     def trains_at(self, step: int) -> bool:
         return self.group >= 0 and (self.name != "expert" or step % 2 == 1)

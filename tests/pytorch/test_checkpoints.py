@@ -166,6 +166,21 @@ def test_a_trainer_goes_on_from_a_restore(before, call, transport, storing, wrap
     assert_matches(model.state_dict(), reference(Recipe(make_model, steps=5)).weights)
 
 
+@pytest.mark.parametrize("say", ["set_progress", "save_checkpoint"])
+def test_a_trainer_that_has_missed_a_restore_does_not_replace_its_progress(say, storing, wrap, job):
+    model = make_model()
+    optimizer = wrap(model, address=storing.address)
+    run(model, optimizer, range(2))
+    optimizer.save_checkpoint(extra=b"then")
+    run(model, optimizer, range(2, 4))
+    succeed(storing, "checkpoint", "restore", "--job", job)
+    getattr(optimizer, say)(extra=b"now", batches=99)
+    with pytest.raises(stepwell.Rejoined):
+        optimizer.step()
+    assert optimizer.progress.extra == b"then"
+    assert int(storing.job(job)["checkpoint"]["progress"]["batches"]) == 2
+
+
 def test_a_rejoin_restores_frozen_parameters_but_not_another_optimizers(storing, wrap, job):
     model = zeros((3,), (3,), (3,))
     first = wrap(model, SGD([model[0]], lr=1), address=storing.address)

@@ -1,0 +1,90 @@
+"""Reads that are large enough for a shared-memory window, and snapshots that reuse their memory."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpu import c_api
+from gpu.course import MODEL, PERIOD, assert_same, state_at, weights_at, wide
+from harness import wait_until
+from programs.state import checkpoints, keep_all
+
+WINDOW_BYTES = 8 << 20
+# Each of two shards has over two windows of weights, and more than one in 16 bits.
+LARGE = wide(12_000_001)
+
+
+def count_windows():
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    ranges = [line.split()[0].split("-") for line in lines if "memfd:stepwell" in line]
+    return sum(int(end, 16) - int(start, 16) == WINDOW_BYTES for start, end in ranges)
+
+
+def is_pending(call, *arguments):
+    try:
+        call(*arguments)
+    except c_api.Error as error:
+        if error.args[0] != c_api.PENDING:
+            raise
+        return True
+    return False
+
+
+def begin_pull(rank):
+    """Stops at the first weights. The library reads no more until it is called again."""
+    weights = rank.weights["wide"]
+    weights[:] = 0
+    rank.lent = rank.arrays()
+    assert is_pending(rank.trainer.pull_weights, rank.lent, 0)
+    while not weights[0]:
+        assert is_pending(rank.trainer.call, "wait")
+
+
+def finish_pull(rank, step):
+    """Returns whether a window was seen. Comparing here spares sending the weights."""
+    windows = count_windows()
+    while is_pending(rank.trainer.call, "wait"):
+        windows = windows or count_windows()
+    assert rank.trainer.report().step_count == step
+    periods = weights_at(step, wide(PERIOD))
+    for tensor in rank.model:
+        expected = tensor.spread(periods[tensor.name][:PERIOD].astype(tensor.dtype))
+        assert np.array_equal(rank.weights[tensor.name].view("uint8"), expected.view("uint8"))
+    assert count_windows() == 0
+    return windows > 0
+
+
+def test_a_window_gives_what_grpc_does_whether_or_not_training_moves_on(saving_cluster, crew):
+    # Periodic checkpoints, though none falls due, have each snapshot reuse the last one's memory.
+    shards = saving_cluster(2, "--checkpoint-every-steps", "1000")
+    trainer = crew(shards, LARGE)
+    for transport, dtype in [("auto", "float32"), ("auto", "float16"), ("grpc", "float16")]:
+        model = [replace(tensor, dtype=dtype) for tensor in LARGE]
+        reader = crew(shards, model, rule=None, transport=transport, poll_ms=1)
+        for steps_meanwhile in (1, 0):
+            step = trainer.step_count()
+            reader.apply(begin_pull)
+            trainer.train(steps_meanwhile)
+            assert reader.apply(finish_pull, step) == (transport == "auto")
+        reader.close()
+    assert shards.cli("delete", "--force").returncode == 0
+
+
+@pytest.mark.native
+def test_each_periodic_checkpoint_is_of_its_own_step_as_moments_come_and_go(
+    cluster, crew, client, storage
+):
+    model = (*MODEL, *wide(50_000))
+    shards = cluster(2, flags=[*keep_all(storage), "--checkpoint-every-steps", "1"])
+    trainer = crew(shards, model)
+    for _ in range(2):
+        wanted = len(checkpoints(shards)) + 3
+        trainer.start()
+        wait_until(lambda wanted=wanted: len(checkpoints(shards)) >= wanted)
+        trainer.stop()
+        trainer.restore(state_at(0, model))
+    stored = client(shards)
+    for each in checkpoints(shards):
+        assert_same(stored.consolidate(checkpoint=each["id"]), state_at(each["step"], model))
