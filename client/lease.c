@@ -13,6 +13,7 @@
 
 enum {
     CONNECTING_MS = 10,
+    HANDSHAKE_MS = 200,
     /* A lead takes a trainer for dead soon after its connections close, unless it calls again. */
     WATCH_MS = 50,
 };
@@ -38,6 +39,14 @@ static bool rest(struct lease *lease, uint64_t ms)
     return sem_clockwait(&lease->stop, CLOCK_MONOTONIC, &until) != 0;
 }
 
+/* gRPC 1.51 can leak the socket of a channel that is destroyed in mid-handshake. */
+static void finish_connecting(struct lease *lease, const struct link *link)
+{
+    uint64_t end_ms = system_now_ms() + HANDSHAKE_MS;
+    while (link && !link->ended && link->backlog_bytes > 0 && system_now_ms() < end_ms)
+        rpc_wait(lease->rpc, 1);
+}
+
 /* It never waits inside gRPC, which would make it the thread that reads everyone's sockets. */
 static void *renew(void *context)
 {
@@ -60,6 +69,7 @@ static void *renew(void *context)
             rpc_wait(lease->rpc, 0);
         }
     } while (rest(lease, link && link->backlog_bytes > 0 ? CONNECTING_MS : WATCH_MS));
+    finish_connecting(lease, link);
     link_close(link, NULL);
     return NULL;
 }
