@@ -12,6 +12,7 @@ from bench.gpu import run_gpu
 from bench.kernel import run_kernel
 from bench.options import Options, parse_options
 from bench.processes import ENVIRONMENT, prepare_environment
+from bench.recovery import run_recovery
 from bench.report import Section, describe_machine, format_machine, format_section, progress
 from bench.systems import SYSTEMS
 from bench.works import HOST, TINY
@@ -21,6 +22,7 @@ WORKS: dict[str, Callable[[Options], Section]] = {
     "tiny": functools.partial(run_exchange, TINY),
     "consolidate": run_consolidate,
     "checkpoint": run_checkpoint,
+    "recovery": run_recovery,
     "kernel": run_kernel,
     "gpu": run_gpu,
 }

@@ -59,7 +59,7 @@ def build_parser(works: Collection[str], systems: Collection[str]) -> argparse.A
     add("--rounds", type=positive, default=2, metavar="N", help="turns for each (default: 2)")
     add("--steps", type=positive, metavar="N", help="timed steps in a turn (default: by work)")
     add("--shards", type=positive, default=2, metavar="N", help="Stepwell's shards (default: 2)")
-    add("--size", choices=SIZES, default="host", help="for consolidate and checkpoint")
+    add("--size", choices=SIZES, default="host", help="for consolidate, checkpoint, recovery")
     add("--device", type=device, default="cuda:0", help="for gpu: cuda:K, or cpu to rehearse it")
     add("--json", type=Path, metavar="FILE", help="also write every measurement to FILE")
     add("--programs", type=Path, required=True, help=argparse.SUPPRESS)  # the build's bin folder

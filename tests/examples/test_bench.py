@@ -54,6 +54,14 @@ def test_consolidating_is_checked_and_a_checkpoint_is_followed_to_its_end(tmp_pa
     assert len(report["works"]["checkpoint"]["1"]["step_seconds"]) >= 2
 
 
+@pytest.mark.long
+def test_each_recovery_is_followed_to_its_next_step(tmp_path: Path):
+    work = ("recovery", "--size=tiny")
+    result, report = run_benchmark(tmp_path, "-m", "bench", systems="stepwell,ddp", work=work)
+    assert result.returncode == 0, result.stderr
+    assert [len(rounds) for rounds in report["works"]["recovery"].values()] == [1, 1, 1]
+
+
 def test_a_run_fails_if_the_weights_differ(tmp_path: Path):
     # Trainers import the settings afresh, so this changes only the reference's learning rate.
     launch = "import bench.works, runpy; bench.works.ADAMW['lr'] *= 1.01; "
