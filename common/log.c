@@ -23,12 +23,23 @@ void log_line(const struct log *log, enum log_level level, const char *format, .
     log->write(log->context, level, escaped);
 }
 
-void log_to_stderr(void *context, enum log_level level, const char *line)
+const char *log_level_name(enum log_level level)
 {
-    static const char *const levels[] = {"info", "warning", "error"};
+    static const char *const names[] = {"info", "warning", "error"};
+    return names[level];
+}
+
+struct log_time log_time(void)
+{
     time_t now = time(NULL);
     struct tm utc;
-    char stamp[32];
-    strftime(stamp, sizeof stamp, "%FT%TZ", gmtime_r(&now, &utc));
-    fprintf(stderr, "%s %s %s: %s\n", stamp, levels[level], (const char *)context, line);
+    struct log_time stamp;
+    strftime(stamp.text, sizeof stamp.text, "%FT%TZ", gmtime_r(&now, &utc));
+    return stamp;
+}
+
+void log_to_stderr(void *context, enum log_level level, const char *line)
+{
+    fprintf(stderr, "%s %s %s: %s\n", log_time().text, log_level_name(level), (const char *)context,
+            line);
 }

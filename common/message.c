@@ -292,3 +292,13 @@ struct message *message_clone(const ProtobufCMessage *body)
     free(packed);
     return message;
 }
+
+void *message_new_list(struct message *memory, const ProtobufCMessageDescriptor *type, size_t count)
+{
+    void **list = message_allocate(memory, count * (sizeof(void *) + type->sizeof_message));
+    for (size_t i = 0; list && i < count; i++) {
+        list[i] = (char *)(list + count) + i * type->sizeof_message;
+        protobuf_c_message_init(type, list[i]);
+    }
+    return list;
+}

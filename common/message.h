@@ -57,6 +57,10 @@ struct message *message_clone(const ProtobufCMessage *body);
 /* Memory that is freed with the message, such as for building its answer. NULL if out of memory. */
 void *message_allocate(struct message *message, size_t bytes);
 
+/* The same, for an array of pointers to `count` fresh messages. */
+void *message_new_list(struct message *memory, const ProtobufCMessageDescriptor *type,
+                       size_t count);
+
 /* Packs all but the payload's bytes, which must follow it on the wire. NULL if out of memory. */
 struct parcel *message_encode(const ProtobufCMessage *body, uint64_t payload_bytes, size_t *bytes);
 

@@ -19,6 +19,8 @@ const struct rpc_method METHOD_GET_STATUS = STATE("GetStatus", get_status, get_s
 const struct rpc_method METHOD_LIST_TENSORS =
     STATE("ListTensors", list_tensors, list_tensors_response);
 const struct rpc_method METHOD_READ_TENSOR = STATE("ReadTensor", read_tensor, read_tensor_response);
+const struct rpc_method METHOD_GET_GRADIENT_NORMS =
+    STATE("GetGradientNorms", get_gradient_norms, get_gradient_norms_response);
 const struct rpc_method METHOD_CONSOLIDATE = STATE("Consolidate", consolidate, state_part);
 const struct rpc_method METHOD_RESTORE =
     METHOD("State/Restore", state_part, restore_response, true);

@@ -10,6 +10,7 @@ extern const struct rpc_method METHOD_FOLLOW;
 extern const struct rpc_method METHOD_GET_STATUS;
 extern const struct rpc_method METHOD_LIST_TENSORS;
 extern const struct rpc_method METHOD_READ_TENSOR;
+extern const struct rpc_method METHOD_GET_GRADIENT_NORMS;
 extern const struct rpc_method METHOD_CONSOLIDATE;
 extern const struct rpc_method METHOD_RESTORE;
 extern const struct rpc_method METHOD_DELETE_JOB;

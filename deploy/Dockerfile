@@ -22,7 +22,7 @@ RUN cmake -S . -B /build -G Ninja -DCMAKE_BUILD_TYPE=Release \
 
 FROM debian:12-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends \
-        libgrpc29 libevent-core-2.1-7 libjansson4 libprotobuf-c1 libxxhash0 libyaml-0-2 \
+        libgrpc29 libevent-core-2.1-7 libevent-extra-2.1-7 libjansson4 libprotobuf-c1 libxxhash0 libyaml-0-2 \
         ca-certificates rclone \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /stepwell/bin/ /usr/local/bin/

@@ -49,9 +49,10 @@ bool doors_prepare(struct doors *doors, const struct settings *settings, struct 
     return true;
 }
 
-static void announce(const char *what, const char *address, int port)
+void doors_announce(const char *what, const char *address, int port)
 {
     printf("%s on %.*s:%d\n", what, (int)(strrchr(address, ':') - address), address, port);
+    fflush(stdout);
 }
 
 /* The kubelet's probes have neither TLS nor a token. Check is the first of the routes. */
@@ -88,10 +89,9 @@ bool doors_open(struct doors *doors, struct status *status)
     int probe_port = doors->port && settings->probe_listen ? listen_for_probes(doors, status) : 0;
     if (!doors->port || (settings->probe_listen && !probe_port))
         return false;
-    announce("listening", settings->listen, doors->port);
+    doors_announce("listening", settings->listen, doors->port);
     if (probe_port)
-        announce("probes", settings->probe_listen, probe_port);
-    fflush(stdout);
+        doors_announce("probes", settings->probe_listen, probe_port);
     return true;
 }
 

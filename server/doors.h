@@ -31,6 +31,9 @@ bool doors_prepare(struct doors *doors, const struct settings *settings, struct 
 /* Listens, and says where on standard output. */
 bool doors_open(struct doors *doors, struct status *status);
 
+/* Prints "WHAT on HOST:PORT", with the port that `address` really has. */
+void doors_announce(const char *what, const char *address, int port);
+
 /* Every link that the cores had must have been closed. */
 void doors_close(struct doors *doors);
 

@@ -1,13 +1,22 @@
 #include "server/events.h"
 
+#include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include <event2/event.h>
+#include <event2/http.h>
+#include <netinet/in.h>
+
+#include "common/address.h"
+#include "server/metrics.h"
 
 enum {
-    MAX_REGIONS_AT_ONCE = 64
+    MAX_REGIONS_AT_ONCE = 64,
+    MAX_HEADER_BYTES = 8192,
+    SCRAPE_PATIENCE_SECONDS = 10,
 };
 
 struct events {
@@ -16,7 +25,9 @@ struct events {
     int listener;
     char socket[HANDOVER_NAME_BYTES];
     int owner_pid;
+    struct evhttp *http;
     struct shard *shard;
+    struct lead *lead;
     const char *stop;
     bool insists;
 };
@@ -79,6 +90,8 @@ void events_close(struct events *events)
     for (size_t i = 0; i < sizeof events->sources / sizeof(struct event *); i++)
         if (events->sources[i])
             event_free(events->sources[i]);
+    if (events->http)
+        evhttp_free(events->http);
     if (events->base)
         event_base_free(events->base);
     if (events->listener >= 0)
@@ -86,14 +99,52 @@ void events_close(struct events *events)
     free(events);
 }
 
+static void on_scrape(struct evhttp_request *request, void *context)
+{
+    const struct events *events = context;
+    if (!metrics_write(evhttp_request_get_output_buffer(request), events->shard, events->lead)) {
+        evhttp_send_error(request, HTTP_INTERNAL, "Out of memory");
+        return;
+    }
+    evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type",
+                      "text/plain; version=0.0.4; charset=utf-8");
+    evhttp_send_reply(request, HTTP_OK, "OK", NULL);
+}
+
+int events_serve_metrics(struct events *events, const char *address, struct status *status)
+{
+    struct address place;
+    if (!address_parse(address, &place, status))
+        return 0;
+    events->http = evhttp_new(events->base);
+    if (!events->http || evhttp_set_cb(events->http, "/metrics", on_scrape, events) != 0)
+        return fail_memory(status);
+    evhttp_set_allowed_methods(events->http, EVHTTP_REQ_GET);
+    evhttp_set_max_headers_size(events->http, MAX_HEADER_BYTES);
+    evhttp_set_max_body_size(events->http, 0);
+    evhttp_set_timeout(events->http, SCRAPE_PATIENCE_SECONDS);
+    place.host[strcspn(place.host, "]")] = '\0';
+    struct evhttp_bound_socket *bound =
+        evhttp_bind_socket_with_handle(events->http, place.host + (*place.host == '['), place.port);
+    struct sockaddr_in6 own = {0}; /* its port lies where an IPv4 address's does */
+    socklen_t length = sizeof own;
+    if (!bound ||
+        getsockname(evhttp_bound_socket_get_fd(bound), (struct sockaddr *)&own, &length) != 0)
+        return fail(status, CODE_UNAVAILABLE,
+                    "cannot serve metrics on %s: %s; choose another address with --metrics-listen",
+                    address, strerror(errno));
+    return ntohs(own.sin6_port);
+}
+
 const char *events_socket(const struct events *events)
 {
     return events->socket;
 }
 
-const char *events_poll(struct events *events, struct shard *shard)
+const char *events_poll(struct events *events, struct shard *shard, struct lead *lead)
 {
     events->shard = shard;
+    events->lead = lead;
     event_base_loop(events->base, EVLOOP_ONCE | EVLOOP_NONBLOCK);
     if (events->owner_pid && getppid() != events->owner_pid)
         return "the end of its owner";

@@ -1,9 +1,10 @@
-/* What reaches a server from its own machine, by libevent: signals, regions, and its owner's end.
+/* What reaches a server by libevent: signals, regions, scrapes of its metrics, and its owner's end.
  *
  * None of it is urgent, so it needs no thread: the server's loop looks in every few milliseconds.
  */
 #pragma once
 
+#include "server/core/lead/lead.h"
 #include "server/core/shard/shard.h"
 
 struct events;
@@ -12,6 +13,9 @@ struct events;
 struct events *events_open(int owner_pid, struct status *status);
 void events_close(struct events *events);
 
+/* Serves /metrics over HTTP at HOST:PORT. Returns the port, or 0 on failure. */
+int events_serve_metrics(struct events *events, const char *address, struct status *status);
+
 /* The name of the socket that takes regions. */
 const char *events_socket(const struct events *events);
 
@@ -19,4 +23,4 @@ const char *events_socket(const struct events *events);
 bool events_insist(const struct events *events);
 
 /* Handles whatever has happened, without waiting. Returns why the server should stop, or NULL. */
-const char *events_poll(struct events *events, struct shard *shard);
+const char *events_poll(struct events *events, struct shard *shard, struct lead *lead);

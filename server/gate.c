@@ -26,9 +26,9 @@ bool gate_open(struct gate *gate, const struct settings *settings, struct status
 static enum role role_for(const struct rpc_method *method)
 {
     static const struct rpc_method *const reading[] = {
-        &METHOD_CONTROL,          &METHOD_EXCHANGE,           &METHOD_GET_STATUS,
-        &METHOD_LIST_TENSORS,     &METHOD_READ_TENSOR,        &METHOD_CONSOLIDATE,
-        &METHOD_LIST_CHECKPOINTS, &METHOD_VERIFY_CHECKPOINTS,
+        &METHOD_CONTROL,      &METHOD_EXCHANGE,         &METHOD_GET_STATUS,
+        &METHOD_LIST_TENSORS, &METHOD_READ_TENSOR,      &METHOD_GET_GRADIENT_NORMS,
+        &METHOD_CONSOLIDATE,  &METHOD_LIST_CHECKPOINTS, &METHOD_VERIFY_CHECKPOINTS,
     };
     for (size_t i = 0; i < sizeof reading / sizeof(void *); i++)
         if (method == reading[i])

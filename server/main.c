@@ -2,7 +2,9 @@
  */
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 
+#include <jansson.h>
 #include <sys/resource.h>
 
 #include "common/text.h"
@@ -18,10 +20,28 @@ static void raise_descriptor_limit(void)
     }
 }
 
-/* A shard that a program started for itself shares that program's terminal. */
-static void log_trouble(void *name, enum log_level level, const char *line)
+static void log_json(uint32_t shard, enum log_level level, const char *line)
 {
-    if (level != LOG_INFO)
+    json_t *entry = json_pack("{s:s, s:s, s:i, s:s}", "time", log_time().text, "level",
+                              log_level_name(level), "shard", (int)shard, "message", line);
+    char *text = json_dumps(entry, JSON_COMPACT);
+    if (text)
+        fprintf(stderr, "%s\n", text);
+    free(text);
+    json_decref(entry);
+}
+
+static void write_log(void *context, enum log_level level, const char *line)
+{
+    const struct settings *settings = context;
+    /* A shard that a program started for itself shares that program's terminal. */
+    if (settings->owner_pid && level == LOG_INFO)
+        return;
+    char name[32];
+    text_format(name, sizeof name, "shard %u", settings->shard);
+    if (settings->log_json)
+        log_json(settings->shard, level, line);
+    else
         log_to_stderr(name, level, line);
 }
 
@@ -38,9 +58,7 @@ int main(int argc, char **argv)
     signal(SIGPIPE, SIG_IGN);
     raise_descriptor_limit();
 
-    char name[32];
-    text_format(name, sizeof name, "shard %u", settings.shard);
-    struct log log = {settings.owner_pid ? log_trouble : log_to_stderr, name};
+    struct log log = {write_log, &settings};
     if (server_run(&settings, &log, &status))
         return 0;
     log_line(&log, LOG_ERROR, "%s", status.message);

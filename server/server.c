@@ -134,6 +134,15 @@ static bool open_archive(struct server *server, struct status *status)
     return true;
 }
 
+static bool serve_metrics(struct server *server, struct status *status)
+{
+    const char *address = server->settings->metrics_listen;
+    int port = address ? events_serve_metrics(server->events, address, status) : 0;
+    if (port)
+        doors_announce("metrics", address, port);
+    return port || !address;
+}
+
 static bool start(struct server *server, struct status *status)
 {
     const struct settings *settings = server->settings;
@@ -141,6 +150,8 @@ static bool start(struct server *server, struct status *status)
     if (!server->events || !doors_prepare(&server->doors, settings, status) ||
         !open_archive(server, status) || !open_device(server, status) ||
         !doors_open(&server->doors, status))
+        return false;
+    if (!serve_metrics(server, status))
         return false;
     settings_address(settings, server->doors.port, server->address, sizeof server->address);
     if (!start_cores(server, status))
@@ -173,7 +184,7 @@ static bool keep_following(struct server *server, uint64_t now_ms, struct status
 static bool mind_events(struct server *server, uint64_t now_ms, struct status *status)
 {
     doors_see_to_probes(&server->doors);
-    const char *reason = events_poll(server->events, server->shard);
+    const char *reason = events_poll(server->events, server->shard, server->lead);
     if (reason && !server->stopping) {
         log_line(server->log, LOG_INFO, "stopping on %s%s", reason,
                  server->archive ? ", once the jobs are saved" : "");

@@ -19,7 +19,9 @@ struct settings {
     const char *checkpoint_storage;  /* NULL for none */
     uint32_t checkpoint_every_steps; /* 0 for never, here and below */
     uint64_t checkpoint_every_ms;
-    const char *probe_listen;            /* NULL for none */
+    const char *probe_listen; /* NULL for none, here and below */
+    const char *metrics_listen;
+    bool log_json;
     struct credential_files credentials; /* with the shards' token */
     const char *token_file;
     const char *read_token_file;

@@ -21,6 +21,8 @@ struct arguments {
     const char *output;
     const char *dtype;
     uint64_t timeout_ms;
+    uint64_t interval_ms;
+    uint32_t count;
     uint32_t shards;
     bool json;
     bool force;
@@ -68,6 +70,7 @@ struct command {
 
 extern const struct command COMMAND_LOCAL;
 extern const struct command COMMAND_STATUS;
+extern const struct command COMMAND_TOP;
 extern const struct command COMMAND_DELETE;
 extern const struct command COMMAND_SAVE;
 extern const struct command COMMAND_LIST;

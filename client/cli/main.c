@@ -16,8 +16,9 @@ static const struct command CHECKPOINT = {
 
 static const struct command STEPWELL = {
     .usage.program = "stepwell",
-    .commands = (const struct command *const[]){&COMMAND_LOCAL, &COMMAND_STATUS, &CHECKPOINT,
-                                                &COMMAND_EXPORT, &COMMAND_DELETE, NULL},
+    .commands =
+        (const struct command *const[]){&COMMAND_LOCAL, &COMMAND_STATUS, &COMMAND_TOP, &CHECKPOINT,
+                                        &COMMAND_EXPORT, &COMMAND_DELETE, NULL},
 };
 
 static void print_commands(const struct command *group, FILE *stream)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.native
 
 Code = grpc.StatusCode
 REFUSALS = {Code.UNAUTHENTICATED, Code.PERMISSION_DENIED}
-READING = re.compile(r"grpc\..*|.*/(GetStatus|List\w+|ReadTensor|Consolidate|VerifyCheckpoints)")
+READING = re.compile(r"grpc\..*|.*/(Get\w+|List\w+|ReadTensor|Consolidate|VerifyCheckpoints)")
 
 
 @pytest.fixture(scope="module")

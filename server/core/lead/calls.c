@@ -48,8 +48,12 @@ static bool get_status(struct cluster *cluster, struct link *link, struct status
 {
     const Wire__GetStatusRequest *request = link_peek(link);
     const struct job *only = *request->job ? directory_find(cluster, request->job, status) : NULL;
-    if ((*request->job && !only) || !report_status(link, cluster, only, status))
+    if (*request->job && !only)
         return false;
+    const Wire__GetStatusResponse *response = report_status(link->waiting, cluster, only);
+    if (!response)
+        return fail_memory(status);
+    link_send(link, &response->base, NULL);
     link_close(link, NULL);
     return true;
 }
@@ -71,6 +75,13 @@ static bool read_tensor(struct cluster *cluster, struct link *link, struct statu
     const Wire__ReadTensorRequest *request = link_peek(link);
     struct job *job = directory_find(cluster, request->job, status);
     return job && read_tensor_accept(job, link, status);
+}
+
+static bool get_gradient_norms(struct cluster *cluster, struct link *link, struct status *status)
+{
+    const Wire__GetGradientNormsRequest *request = link_peek(link);
+    struct job *job = directory_find(cluster, request->job, status);
+    return job && survey_accept(job, link, status);
 }
 
 static bool delete_job(struct cluster *cluster, struct link *link, struct status *status)
@@ -130,6 +141,7 @@ static const struct {
     {&METHOD_GET_STATUS, get_status},
     {&METHOD_LIST_TENSORS, list_tensors},
     {&METHOD_READ_TENSOR, read_tensor},
+    {&METHOD_GET_GRADIENT_NORMS, get_gradient_norms},
     {&METHOD_CONSOLIDATE, consolidate_accept},
     {&METHOD_RESTORE, upload_accept},
     {&METHOD_DELETE_JOB, delete_job},

@@ -44,6 +44,7 @@ void directory_remove(struct job *job, const struct status *reason)
     job_disband(job, reason);
     message_free(job->checkpoint);
     message_free(job->progress);
+    survey_free(&job->survey);
     message_free(job->decision);
     free(job->shard_bytes);
     tallies_free(&job->tallies);

@@ -28,7 +28,8 @@ static void end(struct duty *duty)
 {
     LIST_REMOVE(duty, entry);
     duty->cluster->duty_count--;
-    duty->kind->clear(duty);
+    if (duty->kind->clear)
+        duty->kind->clear(duty);
     link_close(duty->link, &duty->failure);
     free(duty);
 }

@@ -16,7 +16,7 @@ struct duty_kind {
     size_t bytes;
     /* False once the duty is over. Sets `*active` if there was anything to do. */
     bool (*poll)(struct duty *duty, bool *active);
-    /* Frees what the duty holds, however far it has got. */
+    /* Frees what the duty holds, however far it has got. NULL if there is nothing. */
     void (*clear)(struct duty *duty);
 };
 

@@ -342,8 +342,10 @@ bool job_hear_shard(struct job *job, uint32_t shard, const struct message *messa
         return true;
     default:
         job->shard_bytes[shard] = frame->vote->bytes;
-        return stamp_compare(frame_stamp(frame), job->stamp) < 0 ||
-               ballot_add_vote(&job->ballot, shard, frame->vote, status);
+        if (stamp_compare(frame_stamp(frame), job->stamp) < 0)
+            return true;
+        survey_hear(job, frame->vote);
+        return ballot_add_vote(&job->ballot, shard, frame->vote, status);
     }
 }
 
@@ -373,6 +375,7 @@ static bool advance(struct job *job)
 
 bool job_poll(struct job *job)
 {
+    job_count_time(job);
     bool active = roster_poll(job);
     while (advance(job))
         active = true;

@@ -10,6 +10,7 @@
 #include "server/core/lead/holds.h"
 #include "server/core/lead/loading.h"
 #include "server/core/lead/saving.h"
+#include "server/core/lead/survey.h"
 #include "server/core/plan.h"
 
 /* A member's part in a team. All zero if it has none. */
@@ -41,6 +42,7 @@ struct member {
     uint64_t blocking_ms; /* since when it has held the others up by not reaching a shard; or 0 */
     bool returned;        /* it was a member before this lead knew it as one */
     bool sitting_out;
+    uint64_t late_ms;        /* as in TrainerStatus */
     uint64_t seat;           /* from its latest Welcome; 0 before the first */
     bool welcomed;           /* that Welcome still stands */
     bool veteran;            /* it has taken part in a round that had an outcome */
@@ -53,6 +55,15 @@ struct member {
     char nccl_reason[MAX_REASON_BYTES + 1];
     enum solo solo;
     struct teaming team;
+};
+
+/* As in StepTimes. */
+struct times {
+    uint64_t counted_ms; /* up to when */
+    uint64_t computing_ms;
+    uint64_t straggling_ms;
+    uint64_t pushing_ms;
+    uint64_t paused_ms;
 };
 
 enum job_phase {
@@ -97,6 +108,10 @@ struct job {
     struct ballot ballot;
     uint64_t waiting_since_ms; /* 0 while nobody is kept waiting */
     uint64_t warn_after_ms;
+    struct times times;
+    uint64_t retries;
+    double gradient_norm;
+    struct survey survey;
 
     uint32_t world_size;
     uint32_t min_trainers; /* 0 if it needs every rank */
@@ -208,6 +223,9 @@ void job_decline_plan(struct job *job, const struct status *reason);
 bool rounds_advance(struct job *job);
 
 /* ---- waiting.c */
+
+/* Books the time since the last call to what the job is doing now. */
+void job_count_time(struct job *job);
 
 /* Logs a long wait, and again each time that it has doubled. */
 void job_warn_of_waiting(struct job *job);

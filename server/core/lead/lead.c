@@ -6,6 +6,7 @@
 #include "server/core/lead/directory.h"
 #include "server/core/lead/duty.h"
 #include "server/core/lead/following.h"
+#include "server/core/lead/report.h"
 #include "server/core/lobby.h"
 
 struct lead {
@@ -51,6 +52,20 @@ void lead_accept(struct lead *lead, struct link *link, const struct rpc_method *
     while (lead_method((size_t)index) != method)
         index++;
     lobby_add(&lead->lobby, link, index);
+}
+
+struct message *lead_observe(struct lead *lead)
+{
+    struct job *job;
+    TAILQ_FOREACH (job, &lead->cluster.jobs, entry)
+        job->survey.wanted = true;
+    struct message *message = calloc(1, sizeof *message);
+    if (message)
+        message->body = (ProtobufCMessage *)report_status(message, &lead->cluster, NULL);
+    if (message && message->body)
+        return message;
+    message_free(message);
+    return NULL;
 }
 
 static bool admit(void *cluster, struct link *link, int method)

@@ -26,7 +26,7 @@ struct lead_setup {
 };
 
 enum {
-    LEAD_METHODS = 12
+    LEAD_METHODS = 13
 };
 
 /* Each of those that the lead serves. */
@@ -40,6 +40,10 @@ void lead_free(struct lead *lead);
 
 /* Takes a new call of one of its methods. */
 void lead_accept(struct lead *lead, struct link *link, const struct rpc_method *method);
+
+/* A GetStatusResponse, good until the next poll; NULL if out of memory. It also has each job
+ * measure its next gradient, for whoever asks again. */
+struct message *lead_observe(struct lead *lead);
 
 /* Does a bounded amount of work. While it returns true, poll again without waiting. */
 bool lead_poll(struct lead *lead, uint64_t now_ms);

@@ -146,12 +146,7 @@ static bool poll_stray(struct duty *duty, bool *active)
                 "there is no such member, so no lease to renew; join first");
 }
 
-static void clear_stray(struct duty *duty)
-{
-    (void)duty;
-}
-
-static const struct duty_kind STRAY = {sizeof(struct stray), poll_stray, clear_stray};
+static const struct duty_kind STRAY = {sizeof(struct stray), poll_stray, NULL};
 
 bool leases_accept(struct cluster *cluster, struct link *link, struct status *status)
 {

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "common/text.h"
-#include "stepwell/v1/state.pb-c.h"
 
 enum {
     TENSORS_PER_MESSAGE = 512,
@@ -11,31 +10,21 @@ enum {
     BYTES_PER_MESSAGE = 1 << 20,
 };
 
-/* An array of pointers to `count` fresh messages. NULL if out of memory. */
-static void *new_list(struct message *memory, const ProtobufCMessageDescriptor *type, size_t count)
-{
-    void **list = message_allocate(memory, count * (sizeof(void *) + type->sizeof_message));
-    for (size_t i = 0; list && i < count; i++) {
-        list[i] = (char *)(list + count) + i * type->sizeof_message;
-        protobuf_c_message_init(type, list[i]);
-    }
-    return list;
-}
-
 static bool describe_trainer(struct message *memory, const struct member *member,
                              Wire__TrainerStatus *trainer)
 {
     trainer->rank = member->rank;
     trainer->process = member->process;
     trainer->device = member->device;
+    trainer->late_seconds = (double)member->late_ms / 1000;
     trainer->sitting_out = member->sitting_out;
     trainer->nccl_ranks = member->team.formed ? member->team.size : 0;
     trainer->nccl_reason = member->nccl_reason;
     if (!member->paths)
         return true;
     const Wire__Paths *paths = message_frame(member->paths)->paths;
-    trainer->paths =
-        new_list(memory, &wire__path_status__descriptor, wire__transport__descriptor.n_values);
+    trainer->paths = message_new_list(memory, &wire__path_status__descriptor,
+                                      wire__transport__descriptor.n_values);
     for (size_t shard = 0; trainer->paths && shard < paths->n_paths; shard++) {
         size_t i = 0;
         while (i < trainer->n_paths &&
@@ -61,19 +50,35 @@ static Wire__JobStatus__Phase phase_of(const struct job *job)
     return WIRE__JOB_STATUS__PHASE__PHASE_GATHERING;
 }
 
+static Wire__StepTimes *describe_times(struct message *memory, const struct job *job)
+{
+    Wire__StepTimes *times = message_allocate(memory, sizeof *times);
+    if (!times)
+        return NULL;
+    *times = (Wire__StepTimes)WIRE__STEP_TIMES__INIT;
+    times->computing = (double)job->times.computing_ms / 1000;
+    times->straggling = (double)job->times.straggling_ms / 1000;
+    times->pushing = (double)job->times.pushing_ms / 1000;
+    times->paused = (double)job->times.paused_ms / 1000;
+    return times;
+}
+
 static bool describe_job(struct message *memory, const struct job *job, Wire__JobStatus *out)
 {
     char *waiting_for = message_allocate(memory, WAITING_TEXT_BYTES);
     char *activity = message_allocate(memory, WAITING_TEXT_BYTES);
     out->late_ranks = message_allocate(memory, MAX_TRAINERS * sizeof *out->late_ranks);
-    out->trainers = new_list(memory, &wire__trainer_status__descriptor, job->member_count);
-    if (!waiting_for || !activity || !out->late_ranks || !out->trainers)
+    out->trainers = message_new_list(memory, &wire__trainer_status__descriptor, job->member_count);
+    out->times = describe_times(memory, job);
+    if (!waiting_for || !activity || !out->times || !out->late_ranks || !out->trainers)
         return false;
     out->name = job->name;
     out->phase = phase_of(job);
     out->epoch = job->stamp.epoch;
     out->step = job->stamp.step;
     out->skipped_steps = job->skipped_steps;
+    out->retries = job->retries;
+    out->gradient_norm = job->gradient_norm;
     out->rule = job->rule->name;
     out->tensors = (uint32_t)job->model.count;
     out->parameters = job->model.parameters;
@@ -126,25 +131,28 @@ static void describe_problems(const struct cluster *cluster, const struct job *o
     }
 }
 
-bool report_status(struct link *link, const struct cluster *cluster, const struct job *only,
-                   struct status *status)
+Wire__GetStatusResponse *report_status(struct message *memory, const struct cluster *cluster,
+                                       const struct job *only)
 {
-    struct message *memory = link->waiting;
-    Wire__GetStatusResponse response = WIRE__GET_STATUS_RESPONSE__INIT;
-    response.version = STEPWELL_VERSION;
-    response.shards = new_list(memory, &wire__shard_status__descriptor, cluster->setup.shards);
-    response.jobs = new_list(memory, &wire__job_status__descriptor, cluster->job_count);
-    response.problems = new_list(memory, &wire__problem__descriptor, MAX_PROBLEMS);
-    if (!response.shards || !response.jobs || !response.problems)
-        return fail_memory(status);
-    describe_shards(cluster, &response);
-    describe_problems(cluster, only, &response);
+    Wire__GetStatusResponse *response = message_allocate(memory, sizeof *response);
+    if (!response)
+        return NULL;
+    *response = (Wire__GetStatusResponse)WIRE__GET_STATUS_RESPONSE__INIT;
+    response->version = STEPWELL_VERSION;
+    response->shards =
+        message_new_list(memory, &wire__shard_status__descriptor, cluster->setup.shards);
+    response->jobs = message_new_list(memory, &wire__job_status__descriptor, cluster->job_count);
+    response->problems = message_new_list(memory, &wire__problem__descriptor, MAX_PROBLEMS);
+    if (!response->shards || !response->jobs || !response->problems)
+        return NULL;
+    describe_shards(cluster, response);
+    describe_problems(cluster, only, response);
     const struct job *job;
     TAILQ_FOREACH (job, &cluster->jobs, entry)
-        if ((!only || job == only) && !describe_job(memory, job, response.jobs[response.n_jobs++]))
-            return fail_memory(status);
-    link_send(link, &response.base, NULL);
-    return true;
+        if ((!only || job == only) &&
+            !describe_job(memory, job, response->jobs[response->n_jobs++]))
+            return NULL;
+    return response;
 }
 
 struct listing {

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "server/core/lead/job.h"
+#include "stepwell/v1/state.pb-c.h"
 
-/* Sends the status of the cluster and of its jobs, or of `only` if that is not NULL. The answer is
- * built in memory of the link's waiting request. */
-bool report_status(struct link *link, const struct cluster *cluster, const struct job *only,
-                   struct status *status);
+/* The status of the cluster and of its jobs, or of `only` if that is not NULL. It lies in `memory`
+ * and points into the cluster. NULL if out of memory. */
+Wire__GetStatusResponse *report_status(struct message *memory, const struct cluster *cluster,
+                                       const struct job *only);
 
 /* Lists a record's tensors, as having only those of their arrays that are in `mask`. With `parts`,
  * each message is a StatePart. */

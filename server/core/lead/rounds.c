@@ -108,12 +108,14 @@ static void drop_request(struct member *member)
 static void end_ballot(struct job *job)
 {
     ballot_clear(&job->ballot);
+    survey_end(job, 0);
     job->waiting_since_ms = 0;
 }
 
 /* Gives up the open round, and opens its next attempt for the members that there are now. */
 static void retry(struct job *job)
 {
+    job->retries += job->has_weights && (job->ballot.request || roster_count_requests(job) > 0);
     loading_cancel(job, true, NULL);
     end_ballot(job);
     for (uint32_t rank = 0; rank < job->world_size; rank++)
@@ -247,6 +249,7 @@ static void propose(struct job *job)
         return;
     Wire__Plan plan = WIRE__PLAN__INIT;
     plan.ready = ready;
+    plan.survey = survey_begin(job, ready);
     cluster_broadcast(job->cluster, job->stamp, &plan.base);
     for (uint32_t rank = 0; rank < job->world_size; rank++)
         if (job->members[rank] && job->members[rank]->team.id)
@@ -323,6 +326,9 @@ static void decide(struct job *job)
     answer_requests(job, &decision);
     if (final)
         record_outcome(job, ballot_plan(&job->ballot), &decision);
+    if (ballot_plan(&job->ballot)->n_clips == 1)
+        job->gradient_norm = decision.norm;
+    survey_end(job, count_working(job));
     end_ballot(job);
 }
 

@@ -57,6 +57,28 @@ size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTE
     return count;
 }
 
+void job_count_time(struct job *job)
+{
+    struct times *times = &job->times;
+    uint64_t ms =
+        times->counted_ms && job->member_count > 0 ? job->cluster->now_ms - times->counted_ms : 0;
+    times->counted_ms = job->cluster->now_ms;
+    if (ms == 0)
+        return;
+    if (!job->has_weights || !job_is_quorate(job) || !cluster_is_whole(job->cluster)) {
+        times->paused_ms += ms;
+    } else if (job->ballot.request) {
+        times->pushing_ms += ms;
+    } else if (roster_count_requests(job) == 0) {
+        times->computing_ms += ms;
+    } else {
+        times->straggling_ms += ms;
+        for (uint32_t rank = 0; rank < job->world_size; rank++)
+            if (job->members[rank] && !job->members[rank]->request)
+                job->members[rank]->late_ms += ms;
+    }
+}
+
 void job_activity(const struct job *job, char text[static WAITING_TEXT_BYTES])
 {
     text[0] = '\0';

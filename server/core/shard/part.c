@@ -147,6 +147,27 @@ static bool obey(struct part *part, struct message *order, struct status *status
     return ok;
 }
 
+static enum push_outcome add_push(struct part *part, size_t index, struct status *status)
+{
+    const struct seat *seat = part->seats[index];
+    size_t first = part->round.contributions[index].buckets;
+    enum push_outcome outcome = round_add_push(&part->round, index, seat->link->waiting, status);
+    struct cargo cargo = round_cargo(&part->round, index);
+    part->site->counts.received_bytes[seat_transport(seat)] +=
+        cargo_bytes(&cargo, first, part->round.contributions[index].buckets);
+    return outcome;
+}
+
+static bool feed(struct part *part, struct seat *seat, bool *active, struct status *status)
+{
+    size_t first = seat->feed.next;
+    bool ok = seat_feed(seat, part->round.batch, round_published(&part->round), active, status);
+    struct cargo cargo = seat_cargo(seat);
+    part->site->counts.sent_bytes[seat_transport(seat)] +=
+        cargo_bytes(&cargo, first, seat->feed.next);
+    return ok;
+}
+
 /* A trainer's frame can outrun the lead's word of the round, but by one step at most. */
 static enum push_outcome hear_request(struct part *part, size_t index, struct status *status)
 {
@@ -166,7 +187,7 @@ static enum push_outcome hear_request(struct part *part, size_t index, struct st
     if (frame->body_case == WIRE__FRAME__BODY_PUSH) {
         if (order != 0)
             return order < 0 ? PUSH_TAKEN : PUSH_EARLY;
-        return round_add_push(round, index, seat->link->waiting, status);
+        return add_push(part, index, status);
     }
     /* The step cannot move while it is fed, since the next needs this member's push. */
     if (round->phase == ROUND_APPLYING)
@@ -237,8 +258,7 @@ static bool serve_seat(struct part *part, size_t index, bool *active, struct sta
         link_skip(link);
         *active = true;
     }
-    return outcome != PUSH_REFUSED &&
-           seat_feed(seat, part->round.batch, round_published(&part->round), active, status);
+    return outcome != PUSH_REFUSED && feed(part, seat, active, status);
 }
 
 static bool is_busy(const struct part *part)

@@ -33,6 +33,8 @@ static void enter(struct round *round, enum round_phase phase)
     if (phase == ROUND_GATHERING) {
         message_free(round->plan);
         round->plan = NULL;
+        free(round->survey);
+        round->survey = NULL;
     }
 }
 
@@ -63,6 +65,7 @@ bool round_init(struct round *round, struct store *store, struct batch *batch,
 void round_free(struct round *round)
 {
     message_free(round->plan);
+    free(round->survey);
     free(round->contributions);
     free(round->changed);
     free(round->steps);
@@ -89,8 +92,9 @@ bool round_seat(struct round *round, struct stamp stamp, struct seat *const *sea
 
 /* ---- Summing */
 
-static struct cargo cargo_of(const struct round *round, const struct contribution *contribution)
+struct cargo round_cargo(const struct round *round, size_t index)
 {
+    const struct contribution *contribution = &round->contributions[index];
     return (struct cargo){share_of(round), contribution->present,
                           contribution->assign ? DTYPE_NONE : contribution->seat->dtypes.gradient,
                           contribution->carried};
@@ -106,7 +110,7 @@ static void add_sources(struct round *round, const struct piece *piece, uint64_t
         batch_source(round->batch, operand_at(store_sum(round->store, piece), offset));
     for (size_t i = summed; i < count; i++) {
         const struct region *region = round->contributions[i].seat->region;
-        struct cargo cargo = cargo_of(round, &round->contributions[i]);
+        struct cargo cargo = round_cargo(round, i);
         if (!region || !cargo_has(&cargo, piece))
             continue;
         struct operand source =
@@ -120,7 +124,7 @@ static void add_payload(struct round *round, size_t index, size_t end,
 {
     struct contribution *contribution = &round->contributions[index];
     const struct share *share = share_of(round);
-    struct cargo cargo = cargo_of(round, contribution);
+    struct cargo cargo = round_cargo(round, index);
     struct payload_reader reader = {.payload = payload};
     batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
     for (size_t i = share->buckets[contribution->buckets]; i < share->buckets[end]; i++) {
@@ -184,7 +188,7 @@ enum push_outcome round_add_push(struct round *round, size_t index, const struct
         !begin_contribution(round, index, push, status))
         return PUSH_REFUSED;
     size_t end = contribution->buckets + push->buckets;
-    struct cargo cargo = cargo_of(round, contribution);
+    struct cargo cargo = round_cargo(round, index);
     if (!cargo_check(&cargo, contribution->buckets, push->first_bucket, push->buckets, shared,
                      message->payload.bytes, status))
         return PUSH_REFUSED;
@@ -213,6 +217,10 @@ bool round_set_plan(struct round *round, struct message *message, struct status 
                     status))
         return false;
     round->plan = message;
+    /* With no memory for one, the vote simply has none. */
+    if (message_frame(message)->plan->survey)
+        round->survey = calloc(round->store->model.count, sizeof *round->survey);
+    round->surveyed = !round->survey;
     return true;
 }
 
@@ -227,7 +235,7 @@ static bool is_complete(const struct round *round)
 static bool is_pushed(const struct round *round, const struct piece *piece)
 {
     for (size_t i = 0; i < round->count; i++) {
-        struct cargo cargo = cargo_of(round, &round->contributions[i]);
+        struct cargo cargo = round_cargo(round, i);
         if (cargo_has(&cargo, piece))
             return true;
     }
@@ -262,6 +270,16 @@ static bool reserve(const struct round *round, struct status *status)
     return store_reserve(store, arrays, status);
 }
 
+static void add_squares(const struct round *round, Wire__Vote *vote)
+{
+    size_t count = round->store->model.count;
+    vote->squares = message_allocate(round->plan, count * sizeof *vote->squares);
+    for (; vote->squares && vote->n_squares < count; vote->n_squares++) {
+        double norm = norm_value(&round->survey[vote->n_squares], NORM_2);
+        vote->squares[vote->n_squares] = norm * norm;
+    }
+}
+
 static void vote(struct round *round, struct link *lead, const struct status *refusal)
 {
     uint32_t ranks[MAX_TRAINERS];
@@ -286,6 +304,8 @@ static void vote(struct round *round, struct link *lead, const struct status *re
         norms[i].n_words = NORM_WORDS;
         list[vote.n_norms++] = &norms[i];
     }
+    if (!refusal && round->survey)
+        add_squares(round, &vote);
     frame_send(lead, round->stamp, &vote.base, NULL);
     bool binding = !refusal && plan_of(round)->goal != WIRE__GOAL__GOAL_MEASURE;
     enter(round, binding ? ROUND_VOTED : ROUND_GATHERING);
@@ -304,7 +324,9 @@ static size_t slice_end(const struct round *round)
     return end;
 }
 
-static void measure_slice(struct round *round, enum norm_kind kind)
+/* Into one of the round's norms or, `by_tensor`, into its survey. Returns whether it was the last.
+ */
+static bool measure_slice(struct round *round, enum norm_kind kind, bool by_tensor)
 {
     const struct share *share = share_of(round);
     size_t end = slice_end(round);
@@ -314,12 +336,17 @@ static void measure_slice(struct round *round, enum norm_kind kind)
         if (!bits_has(plan_of(round)->present.data, piece->tensor) ||
             is_buffer(round, piece->tensor))
             continue;
+        if (by_tensor && round->batch->operation.norm != &round->survey[piece->tensor]) {
+            batch_end(round->batch);
+            batch_begin(round->batch, (struct operation){OPERATION_MEASURE, kind,
+                                                         &round->survey[piece->tensor], 0});
+        }
         batch_add(round->batch, piece->count);
         add_sources(round, piece, 0, round->count);
     }
     round->mark = batch_end(round->batch);
-    round->measured[kind] = end == share->bucket_count;
-    round->queued = round->measured[kind] ? 0 : end;
+    round->queued = end == share->bucket_count ? 0 : end;
+    return end == share->bucket_count;
 }
 
 static void measure_or_vote(struct round *round, struct link *lead)
@@ -327,11 +354,14 @@ static void measure_or_vote(struct round *round, struct link *lead)
     for (size_t i = 0; i < plan_of(round)->n_clips; i++) {
         enum norm_kind kind = plan_norm_kind(plan_of(round), i);
         if (!round->measured[kind]) {
-            measure_slice(round, kind);
+            round->measured[kind] = measure_slice(round, kind, false);
             return;
         }
     }
-    vote(round, lead, NULL);
+    if (round->surveyed)
+        vote(round, lead, NULL);
+    else
+        round->surveyed = measure_slice(round, NORM_2, true);
 }
 
 /* ---- Applying */

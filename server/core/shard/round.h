@@ -38,6 +38,8 @@ struct round {
     bool overflow; /* in a team's sum, which is no one member's fault */
     struct norm norms[NORM_INFINITY + 1];
     bool measured[NORM_INFINITY + 1];
+    struct norm *survey; /* by tensor; NULL unless the plan has one */
+    bool surveyed;
 
     /* Measuring and applying go a slice at a time. */
     size_t queued;  /* buckets handed to the device */
@@ -71,6 +73,9 @@ static inline size_t round_published(const struct round *round)
 {
     return round->phase == ROUND_APPLYING ? round->applied : round->store->share.bucket_count;
 }
+
+/* What the member at `index` is pushing. */
+struct cargo round_cargo(const struct round *round, size_t index);
 
 enum push_outcome {
     PUSH_TAKEN,

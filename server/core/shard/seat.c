@@ -117,7 +117,7 @@ bool seat_feed(struct seat *seat, struct batch *batch, size_t limit, bool *fed,
     struct feed *feed = &seat->feed;
     if (!seat->link || feed->next >= limit || !link_has_room(seat->link))
         return true;
-    struct cargo cargo = {&seat->store->share, feed->present, seat->dtypes.weight, feed->carried};
+    struct cargo cargo = seat_cargo(seat);
     size_t end = seat->region ? limit : cargo_message_end(&cargo, feed->next, limit);
     if (seat->region && !feed->in_region && !fill_region(seat, batch, limit, &end, status))
         return false;

@@ -56,6 +56,18 @@ static inline bool seat_is_owed(const struct seat *seat)
     return seat->link && seat->feed.next < seat->store->share.bucket_count;
 }
 
+static inline Wire__Transport seat_transport(const struct seat *seat)
+{
+    return seat->region ? region_transport(seat->region) : WIRE__TRANSPORT__TRANSPORT_GRPC;
+}
+
+/* What it is being fed. */
+static inline struct cargo seat_cargo(const struct seat *seat)
+{
+    return (struct cargo){&seat->store->share, seat->feed.present, seat->dtypes.weight,
+                          seat->feed.carried};
+}
+
 /* Where a piece's new weights go in the seat's region. */
 struct operand seat_weights(const struct seat *seat, const struct piece *piece);
 

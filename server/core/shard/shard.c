@@ -26,6 +26,7 @@ struct shard {
     } phase;
     uint64_t heard_ms;
     uint64_t watched_ms;
+    uint64_t polled_ms;
     struct status unsaved;
     struct lobby lobby;
     LIST_HEAD(, part) parts;
@@ -157,6 +158,25 @@ void shard_follow(struct shard *shard, struct link *lead)
 const struct status *shard_lead_lost(const struct shard *shard)
 {
     return shard->following ? NULL : &shard->lost;
+}
+
+struct shard_counts shard_count(const struct shard *shard)
+{
+    struct shard_counts counts = shard->site.counts;
+    const struct part *part;
+    LIST_FOREACH (part, &shard->parts, entry)
+        counts.held_bytes += part->store->bytes;
+    return counts;
+}
+
+static void count_time(struct shard *shard, uint64_t now_ms)
+{
+    bool applying = false;
+    const struct part *part;
+    LIST_FOREACH (part, &shard->parts, entry)
+        applying |= part->round.phase == ROUND_APPLYING;
+    shard->site.counts.applying_ms += applying ? now_ms - shard->polled_ms : 0;
+    shard->polled_ms = now_ms;
 }
 
 void shard_accept(struct shard *shard, struct link *link)
@@ -357,6 +377,7 @@ bool shard_poll(struct shard *shard, uint64_t now_ms)
         shard->lost = lead->status;
         shard->following = false;
     }
+    count_time(shard, now_ms);
     mind_retiring(shard, now_ms);
     watch_trainers(shard, now_ms);
     for (struct part *part = LIST_FIRST(&shard->parts), *next; part; part = next) {

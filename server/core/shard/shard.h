@@ -25,6 +25,14 @@ struct shard_setup {
     struct budget *budget;
 };
 
+/* What a shard has done since it started. The arrays are by Transport. */
+struct shard_counts {
+    uint64_t received_bytes[4];
+    uint64_t sent_bytes[4];
+    uint64_t applying_ms;
+    uint64_t held_bytes; /* now: masters and moments */
+};
+
 struct shard;
 
 /* NULL if out of memory. */
@@ -46,6 +54,8 @@ void shard_follow(struct shard *shard, struct link *lead);
 /* NULL while the shard has a link to the lead; otherwise why it lost the last one. It keeps its
  * parts meanwhile. */
 const struct status *shard_lead_lost(const struct shard *shard);
+
+struct shard_counts shard_count(const struct shard *shard);
 
 /* Takes a Training.Exchange call. */
 void shard_accept(struct shard *shard, struct link *link);

@@ -7,6 +7,7 @@
 struct site {
     struct shard_setup setup;
     struct link *lead; /* it may have ended; NULL before the first, and after the last */
+    struct shard_counts counts;
     struct batch batch;
 };
 
