@@ -1,11 +1,23 @@
-# stepwell-server and the stepwell program, for CPU shards. From the repository's root:
+# stepwell-server and the stepwell program. From the repository's root:
 #
-#   docker build --file deploy/Dockerfile --tag stepwell .
-#   docker run --publish 127.0.0.1:7470:7470 stepwell --insecure
+#   docker build --file deploy/Dockerfile --tag stepwell:0.1.0 .
+#   docker build --file deploy/Dockerfile --build-arg VARIANT=cuda --tag stepwell:0.1.0-cuda .
+#
+# CUDA's runtime is linked statically, so the two differ only in how they are built.
+ARG VARIANT=cpu
 
-FROM debian:12-slim AS build
+FROM nvidia/cuda:13.0.0-devel-ubuntu24.04 AS toolkit
+
+FROM debian:12-slim AS cpu
+ENV CUDA=OFF
+
+FROM debian:12-slim AS cuda
+COPY --from=toolkit /usr/local/cuda-13.0 /usr/local/cuda
+ENV CUDA=ON PATH=/usr/local/cuda/bin:$PATH
+
+FROM $VARIANT AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends \
-        gcc libc6-dev cmake ninja-build pkg-config \
+        gcc g++ libc6-dev cmake ninja-build pkg-config \
         grpc-proto libgrpc-dev libevent-dev libjansson-dev libxxhash-dev libyaml-dev \
         libprotobuf-c-dev libprotobuf-dev protobuf-c-compiler protobuf-compiler
 WORKDIR /source
@@ -16,19 +28,20 @@ COPY kernels kernels
 COPY storage storage
 COPY server server
 COPY client client
-RUN cmake -S . -B /build -G Ninja -DCMAKE_BUILD_TYPE=Release \
+RUN cmake -S . -B /build -G Ninja -DCMAKE_BUILD_TYPE=Release -DSTEPWELL_CUDA=$CUDA \
     && cmake --build /build \
     && cmake --install /build --prefix /stepwell --strip
 
 FROM debian:12-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends \
-        libgrpc29 libevent-core-2.1-7 libevent-extra-2.1-7 libjansson4 libprotobuf-c1 libxxhash0 libyaml-0-2 \
-        ca-certificates rclone \
-    && rm -rf /var/lib/apt/lists/*
+        libgrpc29 libevent-core-2.1-7 libevent-extra-2.1-7 libjansson4 libprotobuf-c1 \
+        libxxhash0 libyaml-0-2 ca-certificates rclone \
+    && rm -rf /var/lib/apt/lists/* \
+    && install --directory --owner=65532 --group=65532 /var/lib/stepwell
 COPY --from=build /stepwell/bin/ /usr/local/bin/
 # A number, so that Kubernetes can tell that it is not root.
 USER 65532:65532
-# The server refuses this address until whoever runs it agrees, with --insecure.
-ENV STEPWELL_LISTEN=0.0.0.0:7470
+# The server refuses this address until it is given credentials, or --insecure.
+ENV STEPWELL_LISTEN=0.0.0.0:7470 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 7470
 ENTRYPOINT ["stepwell-server"]

@@ -80,6 +80,8 @@ static void a_slow_trainer_is_waited_for_and_named_but_not_put_out(void **state)
     const Wire__JobStatus *job = ((const Wire__GetStatusResponse *)message->body)->jobs[0];
     assert_int_equal(job->n_late_ranks, 1);
     assert_int_equal(job->late_ranks[0], 1);
+    assert_true(job->trainers[0]->late_seconds == 0 && job->trainers[1]->late_seconds == 31);
+    assert_true(job->times->straggling == 31 && job->times->computing == 0);
     message_free(message);
 
     pupil_step(rig, &rig->pupils[1]);

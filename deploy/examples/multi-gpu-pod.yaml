@@ -1,0 +1,40 @@
+# Four GPU trainers of examples/gpt.py, for a release named stepwell in the same namespace. Being in
+# one pod, they sum by NCCL, so only one model's worth of gradients leaves it with each step.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: multi-gpu
+  labels: { stepwell/client: "true" }
+spec:
+  restartPolicy: OnFailure
+  automountServiceAccountToken: false
+  enableServiceLinks: false
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    fsGroup: 65532
+    seccompProfile: { type: RuntimeDefault }
+  containers:
+    - name: trainers
+      image: trainer # yours: PyTorch, the stepwell package and the script
+      command: [torchrun, --standalone, --nproc-per-node=4, examples/gpt.py]
+      env:
+        - { name: STEPWELL_ADDRESS, value: "stepwell:7470" }
+        - { name: STEPWELL_JOB, value: gpt }
+        - { name: STEPWELL_RESUME, value: "1" }
+        - { name: STEPWELL_TLS_CA, value: /etc/stepwell/ca.crt }
+        - { name: STEPWELL_TOKEN_FILE, value: /etc/stepwell/token }
+      resources:
+        limits: { nvidia.com/gpu: 4 }
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: { drop: [ALL] }
+      volumeMounts:
+        - { name: credentials, mountPath: /etc/stepwell, readOnly: true }
+        - { name: shared-memory, mountPath: /dev/shm }
+  volumes:
+    - name: credentials
+      secret: { secretName: stepwell-trainer, defaultMode: 0440 }
+    # For NCCL. Stepwell does not use it.
+    - name: shared-memory
+      emptyDir: { medium: Memory }

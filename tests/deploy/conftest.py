@@ -1,0 +1,10 @@
+import pytest
+
+from pytorch import namespace
+
+
+@pytest.fixture
+def machine():
+    """The command that runs another where loopback's ports and /var/lib are this test's alone."""
+    with namespace.private_machine("mount -t tmpfs none /var/lib") as holder:
+        yield namespace.wrapper(holder)
