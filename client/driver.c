@@ -108,6 +108,7 @@ static bool join(struct driver *driver, const struct recipe *recipe, const struc
         .job = config->job,
         .address = driver->address,
         .process = driver->process,
+        .token = system_random(NULL),
         .rank = config->rank,
         .world_size = config->world_size,
         .min_trainers = config->min_trainers,

@@ -111,9 +111,10 @@ bool courier_check_connections(const struct courier *courier, struct status *sta
 {
     for (uint32_t shard = 0; shard < courier->link_count; shard++) {
         const struct link *link = courier->links[shard];
-        if (link && link->ended && link->status.code == CODE_UNAVAILABLE)
-            return fail(status, CODE_UNAVAILABLE, "shard %u (%s): %s", shard,
-                        courier->addresses[shard], link->status.message);
+        enum code code = link && link->ended ? link->status.code : CODE_OK;
+        if (code == CODE_UNAVAILABLE || code == CODE_CANCELLED || code == CODE_EXHAUSTED)
+            return fail(status, code, "shard %u (%s): %s", shard, courier->addresses[shard],
+                        link->status.message);
     }
     return true;
 }

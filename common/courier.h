@@ -40,7 +40,7 @@ bool courier_mind_window(struct courier *courier, handover_function *hand_over,
 /* Passes over the waiting Span, of `count` elements, which the caller has finished with. */
 void courier_advance(struct courier *courier, uint64_t count);
 
-/* Fails, naming the shard, if any call's connection has broken. A shard that never got its Fill
+/* Fails, naming the shard, if gRPC has given up any call. A shard that never got its Fill
  * cannot say so. */
 bool courier_check_connections(const struct courier *courier, struct status *status);
 

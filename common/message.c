@@ -9,7 +9,8 @@ enum {
     WIRE_BYTES = 2,
     WIRE_FIXED32 = 5,
     MAX_VARINT_BYTES = 10,
-    ARENA_BLOCK_BYTES = 2048,
+    /* Room for most frames, in a block small enough for the quickest path of malloc(). */
+    ARENA_BLOCK_BYTES = 640,
     /* Two bytes on the wire can unpack to a hundred. The largest real Join needs a third of this.
      */
     MAX_ARENA_BYTES = 256 << 20,
@@ -76,9 +77,14 @@ struct arena_block {
     _Alignas(16) unsigned char bytes[];
 };
 
+static bool is_within_limit(const struct message *message, size_t bytes)
+{
+    return bytes <= MAX_ARENA_BYTES && message->arena_bytes <= MAX_ARENA_BYTES;
+}
+
 void *message_allocate(struct message *message, size_t bytes)
 {
-    if (bytes > MAX_ARENA_BYTES || message->arena_bytes > MAX_ARENA_BYTES)
+    if (!is_within_limit(message, bytes))
         return NULL;
     bytes = (bytes + 7) & ~(size_t)7;
     struct arena_block *block = message->arena;
@@ -97,9 +103,18 @@ void *message_allocate(struct message *message, size_t bytes)
     return block->bytes + block->used - bytes;
 }
 
-static void *arena_allocate(void *message, size_t bytes)
+/* protobuf-c does not say why it failed. */
+struct unpacking {
+    struct message *message;
+    bool starved; /* by the system, not by the arena's limit */
+};
+
+static void *arena_allocate(void *context, size_t bytes)
 {
-    return message_allocate(message, bytes);
+    struct unpacking *unpacking = context;
+    void *memory = message_allocate(unpacking->message, bytes);
+    unpacking->starved |= !memory && is_within_limit(unpacking->message, bytes);
+    return memory;
 }
 
 static void arena_keep(void *context, void *memory)
@@ -226,8 +241,11 @@ static bool decode(struct message *message, const ProtobufCMessageDescriptor *ty
         if (!header || !parts)
             return fail_memory(status);
         split(wire, &extent, header, parts, &message->payload);
-        ProtobufCAllocator allocator = {arena_allocate, arena_keep, message};
+        struct unpacking unpacking = {message, false};
+        ProtobufCAllocator allocator = {arena_allocate, arena_keep, &unpacking};
         message->body = protobuf_c_message_unpack(type, &allocator, header_bytes, header);
+        if (unpacking.starved)
+            return fail_memory(status);
     }
     if (!message->body)
         return fail(status, CODE_INVALID,
@@ -240,11 +258,12 @@ static bool decode(struct message *message, const ProtobufCMessageDescriptor *ty
 struct message *message_decode(const ProtobufCMessageDescriptor *type, const struct payload *wire,
                                struct status *status)
 {
-    struct message *message = calloc(1, sizeof *message);
+    struct message *message = malloc(sizeof *message);
     if (!message) {
         status_set_memory(status);
         return NULL;
     }
+    *message = (struct message){0};
     if (!decode(message, type, wire, status)) {
         message_free(message);
         return NULL;

@@ -1,9 +1,19 @@
 #include "kernels/batch.h"
 
+#include <stdlib.h>
+
 enum {
     MAX_TASK_OPERANDS = 2 * (MAX_TRAINERS + 2),
     MAX_BUCKET_PIECES = MAX_BUCKET_ELEMENTS / CHUNK_ELEMENTS,
 };
+
+struct batch *batch_new(struct device *device)
+{
+    struct batch *batch = malloc(sizeof *batch);
+    if (batch)
+        batch->device = device;
+    return batch;
+}
 
 void batch_begin(struct batch *batch, struct operation operation)
 {

@@ -35,6 +35,10 @@ struct batch {
     uint64_t split_elements[BATCH_TASKS];
 };
 
+/* It is large and mostly unused, so it is not zeroed. Free it with free(); NULL if out of memory.
+ */
+struct batch *batch_new(struct device *device);
+
 void batch_begin(struct batch *batch, struct operation operation);
 
 /* Starts a task. Give it its sources, then its sinks: at most MAX_TRAINERS + 2 of each. */

@@ -31,6 +31,7 @@ void joining_begin(struct trainer *trainer)
     join.resume = setup->resume;
     join.member = trainer->control.member;
     join.returning = trainer->settled.epoch != 0;
+    join.token = setup->token;
     join.process = setup->process;
     join.rule = setup->recipe->rule->name;
     join.tensors = model->tensors;
@@ -79,11 +80,10 @@ bool joining_equip(struct trainer *trainer, struct status *status)
     const struct trainer_setup *setup = &trainer->setup;
     size_t count = model_of(trainer)->count;
     struct parcel *token = parcel_new(0);
-    trainer->batch.device = setup->device;
     trainer->depot = (struct depot){.model = model_of(trainer),
                                     .dtypes = setup->dtypes,
                                     .hand_over = setup->hand_over,
-                                    .batch = &trainer->batch,
+                                    .batch = batch_new(setup->device),
                                     .weights = calloc(count, sizeof(void *)),
                                     .gradients = calloc(count, sizeof(void *)),
                                     .loan = token ? &token->loan : NULL};
@@ -94,8 +94,8 @@ bool joining_equip(struct trainer *trainer, struct status *status)
     /* Each answer names who is late, so a short timeout needs several of them. */
     control_quicken(&trainer->control, setup->timeout_ms / 4);
     trainer->control.link = dialler_call(&setup->dialler, setup->address, &METHOD_CONTROL);
-    return (token && trainer->depot.weights && trainer->depot.gradients && trainer->present &&
-            trainer->planned && trainer->control.link) ||
+    return (token && trainer->depot.batch && trainer->depot.weights && trainer->depot.gradients &&
+            trainer->present && trainer->planned && trainer->control.link) ||
            fail_memory(status);
 }
 

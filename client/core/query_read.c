@@ -29,6 +29,7 @@ struct attempt {
     int32_t *
         others; /* by the caller's tensor: the next such, where the job's is tied and its are not */
     enum dtype dtype;
+    struct batch *batch;
     struct courier courier;
     uint64_t renewed_ms;
 };
@@ -40,7 +41,6 @@ struct read {
     uint64_t pause_ms;
     uint64_t resume_ms;
     char waiting_for[600];
-    struct batch batch;
     void *weights[]; /* a copy of the caller's list */
 };
 
@@ -55,6 +55,7 @@ static void clear_read(struct query *query)
     courier_close(&attempt->courier);
     link_close(attempt->lead, NULL);
     message_free(attempt->access);
+    free(attempt->batch);
     free(attempt->arrays);
     free(attempt->firsts);
     free(attempt->others);
@@ -121,7 +122,8 @@ static bool match(struct read *read, struct status *status)
     attempt->arrays = calloc(theirs.count, 1);
     attempt->firsts = calloc(theirs.count, sizeof *attempt->firsts);
     attempt->others = calloc(read->setup.model->count, sizeof *attempt->others);
-    if (!attempt->arrays || !attempt->firsts || !attempt->others)
+    attempt->batch = batch_new(read->setup.device);
+    if (!attempt->batch || !attempt->arrays || !attempt->firsts || !attempt->others)
         return fail_memory(status);
     for (size_t i = 0; i < theirs.count; i++)
         attempt->firsts[i] = NOBODY;
@@ -211,9 +213,9 @@ static bool deliver(struct read *read, size_t tensor, const struct payload *payl
     if (read->setup.weights)
         sink.dtype = (enum dtype)read->setup.model->tensors[tensor]->dtype;
     device_borrow(device, read->setup.stream);
-    batch_begin(&read->batch, (struct operation){.kind = OPERATION_COMBINE});
-    batch_unpack(&read->batch, &reader, dtype, operand_at(sink, walk->next.first), count);
-    bool ok = device_wait(device, batch_end(&read->batch), status);
+    batch_begin(attempt->batch, (struct operation){.kind = OPERATION_COMBINE});
+    batch_unpack(attempt->batch, &reader, dtype, operand_at(sink, walk->next.first), count);
+    bool ok = device_wait(device, batch_end(attempt->batch), status);
     device_give_back(device);
     return ok;
 }
@@ -336,7 +338,6 @@ struct query *query_read(const struct query_setup *setup, const struct reading_s
     if (!read)
         return NULL;
     read->setup = *reading;
-    read->batch.device = reading->device;
     read->pause_ms = FIRST_PAUSE_MS;
     if (reading->weights)
         read->setup.holdings.weights = memcpy(read->weights, reading->weights, list_bytes);

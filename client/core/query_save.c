@@ -41,7 +41,7 @@ static bool poll_save(struct query *query, uint64_t now_ms, bool *active)
     }
     if (!link_drained(save->link))
         return true;
-    if (save->link->status.code != CODE_UNAVAILABLE)
+    if (save->link->status.code != CODE_UNAVAILABLE && save->link->status.code != CODE_CANCELLED)
         return link_fail(save->link, &query->failure);
     text_escape(save->lost, sizeof save->lost, save->link->status.message);
     log_line(&query->setup.log, LOG_WARNING, "job '%s' will be saved again: %s", query->setup.job,

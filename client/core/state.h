@@ -59,8 +59,6 @@ struct trainer {
     Wire__Clip clips[MAX_CLIPS];
     size_t clip_count;
     uint32_t skips_in_a_row;
-
-    struct batch batch;
 };
 
 static inline const struct model *model_of(const struct trainer *trainer)

@@ -70,6 +70,7 @@ void trainer_free(struct trainer *trainer)
     message_free(trainer->control.roster);
     if (trainer->depot.loan)
         loan_drop(trainer->depot.loan);
+    free(trainer->depot.batch);
     free(trainer->depot.weights);
     free(trainer->depot.gradients);
     free(trainer->present);

@@ -16,6 +16,7 @@ struct trainer_setup {
     const char *job;
     const char *address; /* the lead's */
     const char *process;
+    uint64_t token; /* as in Join */
     uint32_t rank;
     uint32_t world_size;
     uint32_t min_trainers;

@@ -30,6 +30,7 @@ enum solo {
 
 struct member {
     uint64_t id;
+    uint64_t token; /* as in Join */
     uint32_t rank;
     uint64_t arrival; /* the least is the oldest member's */
     char process[128];

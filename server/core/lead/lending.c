@@ -66,8 +66,9 @@ bool lending_accept(struct job *job, struct link *link, struct status *status)
 {
     static const struct duty_kind kind = {sizeof(struct lending), poll_lending, clear_lending};
     const Wire__Hold *request = message_frame(link->waiting)->hold;
+    /* A member must not wait for weights that cannot come until it has joined again. */
     if (!protocol_check(request->protocol, status) ||
-        (job->phase == JOB_FAILED && !job_check_readable(job, status)))
+        ((job->phase == JOB_FAILED || request->member) && !job_check_readable(job, status)))
         return false;
     struct lending *lending = duty_new(job->cluster, &kind, link, status);
     if (!lending)

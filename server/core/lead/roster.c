@@ -212,9 +212,16 @@ static void unseat(struct job *job, struct member *member)
     job->unsettled = job->roster_changed = true;
 }
 
+static struct member *find_sender(const struct job *job, const Wire__Join *join)
+{
+    struct member *holder = join->rank < job->world_size ? job->members[join->rank] : NULL;
+    return holder && join->token && holder->token == join->token ? holder
+                                                                 : roster_find(job, join->member);
+}
+
 bool roster_add(struct job *job, struct link *link, const Wire__Join *join, struct status *status)
 {
-    struct member *known = roster_find(job, join->member);
+    struct member *known = find_sender(job, join);
     if (known) {
         status_set(status, CODE_UNAVAILABLE, "it has called again");
         link_close(known->link, status);
@@ -232,6 +239,7 @@ bool roster_add(struct job *job, struct link *link, const Wire__Join *join, stru
         return fail_memory(status);
     const struct lead_setup *setup = &job->cluster->setup;
     *member = (struct member){.id = join->member ? join->member : cluster_draw(job->cluster),
+                              .token = join->token,
                               .returned = join->returning,
                               .veteran = join->returning,
                               .rank = join->rank,

@@ -5,6 +5,12 @@
 
 #include "common/bits.h"
 
+enum {
+    /* A restarted lead has heard by then from every living trainer, as gRPC tries once a second. It
+     * has no other way to know of one that sat the last round out, or joined since. */
+    RECALL_MS = 1500
+};
+
 /* ---- Opening rounds */
 
 static bool has_started(const struct job *job)
@@ -41,9 +47,10 @@ bool job_has_gathered(const struct job *job)
         return false;
     if (job->member_count == job->world_size || has_started(job))
         return true;
-    if (has_returned(job) && (leases_expect_more(job) || has_last_members(job)))
-        return !leases_expect_more(job);
-    return cluster->now_ms - job->joined_ms >= cluster->setup.lease_ms;
+    uint64_t waited_ms = cluster->now_ms - job->joined_ms;
+    return !leases_expect_more(job) &&
+           (waited_ms >= cluster->setup.lease_ms ||
+            (waited_ms >= RECALL_MS && has_returned(job) && has_last_members(job)));
 }
 
 static bool can_welcome(const struct job *job)

@@ -89,7 +89,7 @@ static bool take_span(struct inlet *inlet, const struct message *message, struct
         return false;
     struct operand sink = image_span(inlet->image, inlet->store, &inlet->walk.next);
     struct payload_reader reader = {.payload = &message->payload};
-    struct batch *batch = &inlet->site->batch;
+    struct batch *batch = inlet->site->batch;
     walk_advance(&inlet->walk, count);
     headway_add(&inlet->headway, inlet->site, message->payload.bytes);
     if (inlet->image) {
@@ -153,7 +153,7 @@ bool inlet_poll(struct inlet *inlet, bool *active, struct status *status)
     if (inlet->phase != INLET_ADOPTING)
         return true;
     *active = true;
-    if (!copying_advance(&inlet->copying, &inlet->site->batch, status))
+    if (!copying_advance(&inlet->copying, inlet->site->batch, status))
         return false;
     if (!copying_is_busy(&inlet->copying))
         inlet_clear(inlet, NULL);

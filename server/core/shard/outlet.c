@@ -330,7 +330,7 @@ bool outlet_poll(struct outlet *outlet, bool *active, struct status *status)
 {
     if (outlet_is_busy(outlet)) {
         *active = true;
-        return copying_advance(&outlet->copying, &outlet->site->batch, status);
+        return copying_advance(&outlet->copying, outlet->site->batch, status);
     }
     mind_spare(outlet);
     for (struct outflow *flow = LIST_FIRST(&outlet->flows), *next; flow; flow = next) {

@@ -20,7 +20,7 @@ struct part *part_new(const char *name, uint64_t epoch, struct store *store, str
     part->outlet = (struct outlet){.site = site, .store = store};
     part->inlet = (struct inlet){.site = site, .store = store};
     part->orders_end = &part->orders;
-    if (round_init(&part->round, store, &site->batch, status))
+    if (round_init(&part->round, store, site->batch, status))
         return part;
     part_free(part, status);
     return NULL;

@@ -35,11 +35,15 @@ struct shard {
 struct shard *shard_new(const struct shard_setup *setup)
 {
     struct shard *shard = calloc(1, sizeof *shard);
-    if (shard) {
-        shard->site.setup = *setup;
-        shard->site.batch.device = setup->device;
-        shard->process = setup->entropy.next(setup->entropy.context);
+    struct batch *batch = batch_new(setup->device);
+    if (!shard || !batch) {
+        free(shard);
+        free(batch);
+        return NULL;
     }
+    shard->site.setup = *setup;
+    shard->site.batch = batch;
+    shard->process = setup->entropy.next(setup->entropy.context);
     return shard;
 }
 
@@ -127,6 +131,7 @@ void shard_free(struct shard *shard)
         return;
     shard_stop(shard);
     reap(shard);
+    free(shard->site.batch);
     free(shard);
 }
 

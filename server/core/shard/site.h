@@ -7,7 +7,7 @@
 struct site {
     struct shard_setup setup;
     struct link *lead; /* it may have ended; NULL before the first, and after the last */
-    struct batch batch;
+    struct batch *batch;
 };
 
 /* Sends an Invitation, and returns the ticket in it. */
