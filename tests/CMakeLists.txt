@@ -9,6 +9,12 @@ function(stepwell_add_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endfunction()
 
+# Sends the program's calls of these functions, from one file to another, to its own __wrap_<name>.
+function(stepwell_wrap target)
+  list(TRANSFORM ARGN PREPEND LINKER:--wrap=)
+  target_link_options(${target} PRIVATE ${ARGN})
+endfunction()
+
 add_subdirectory(standin) # first, since the others may link it
 add_subdirectory(common)
 add_subdirectory(kernels)

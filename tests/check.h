@@ -36,3 +36,6 @@ static inline uint64_t next_random(uint64_t *state)
     value = (value ^ value >> 27) * UINT64_C(0x94d049bb133111eb);
     return value ^ value >> 31;
 }
+
+/* Declares the two names that the linker's --wrap gives a function. */
+#define WRAP(function) __typeof__(function) __real_##function, __wrap_##function

@@ -1,8 +1,8 @@
-add_library(stepwell_simulator STATIC callers.c events.c faults.c inquirer.c network.c packet.c
-  reference.c script.c servers.c state.c trainers.c vault.c world.c)
+add_library(stepwell_simulator STATIC callers.c clone.c events.c faults.c inquirer.c network.c
+  packet.c reference.c script.c servers.c state.c trainers.c vault.c world.c)
 target_link_libraries(stepwell_simulator PUBLIC
   stepwell_server_core stepwell_client_core stepwell_no_cuda m)
-target_compile_options(stepwell_simulator PRIVATE -ffp-contract=off)
+target_compile_options(stepwell_simulator PRIVATE -ffp-contract=off -fno-strict-aliasing)
 target_link_options(stepwell_simulator INTERFACE LINKER:--wrap=map_make)
 
 add_executable(simulate simulate.c)
@@ -14,3 +14,10 @@ if(STEPWELL_SANITIZE)
 endif()
 add_test(NAME simulator COMMAND simulate --seeds 1 ${seeds})
 set_tests_properties(simulator PROPERTIES TIMEOUT 300)
+
+stepwell_add_test(planted stepwell_simulator)
+stepwell_wrap(planted_test
+  frame_send batch_end round_add_push job_remind holds_make_way saves_park deadline_is_due)
+
+stepwell_add_test(allocation stepwell_simulator)
+stepwell_wrap(allocation_test malloc calloc realloc reallocarray aligned_alloc free)

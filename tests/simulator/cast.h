@@ -79,5 +79,8 @@ void faults_turn(void);
 /* NEVER until the last fault has been made; then when the last freeze or partition ends. */
 uint64_t faults_calm_ms(void);
 
+/* Whether anything has happened that may send the job back to an earlier state. */
+bool faults_may_lose_steps(void);
+
 /* How many states the job has been through since the last fault, or since the calm. */
 size_t faults_lull(void);

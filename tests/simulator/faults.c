@@ -7,15 +7,17 @@
 
 static struct {
     uint32_t left;
+    size_t first_state; /* the reference's, before which there is none */
     uint32_t turns;     /* until the next */
     uint64_t healed_ms; /* when the last freeze or partition ends */
     size_t state;       /* the reference's, at the last fault or at the calm */
+    size_t seen;        /* the reference's, at the last turn */
     bool calm;
 } faults;
 
 static uint32_t draw_gap(void)
 {
-    static const uint32_t gaps[] = {10, 50, 150, 400};
+    static const uint32_t gaps[] = {10, 30, 100, 250};
     return 1 + draw(gaps[draw(4)]);
 }
 
@@ -117,8 +119,10 @@ static bool is_rough(enum event fault)
 void faults_begin(void)
 {
     faults.left = world.setting.fault_count;
-    faults.turns = draw_gap() + draw(300);
-    faults.healed_ms = faults.state = 0;
+    faults.turns = draw_gap();
+    faults.first_state = draw(4);
+    faults.healed_ms = world.now_ms;
+    faults.state = faults.seen = 0;
     faults.calm = false;
 }
 
@@ -132,7 +136,13 @@ void faults_turn(void)
         }
         return;
     }
-    if (setting->course ? faults_lull() < 2 || !callers_are_idle() : --faults.turns > 0)
+    if (reference_now() < faults.first_state)
+        return;
+    /* The moment after a decision is short, and the hardest to get right. */
+    if (faults.seen != reference_now() && one_in(4))
+        faults.turns = 1 + draw(3);
+    faults.seen = reference_now();
+    if (setting->course ? faults_lull() < 1 || !callers_are_idle() : --faults.turns > 0)
         return;
     enum event fault =
         setting->course ? setting->course[setting->fault_count - faults.left] : draw_fault();
@@ -155,4 +165,16 @@ uint64_t faults_calm_ms(void)
 size_t faults_lull(void)
 {
     return reference_now() - faults.state;
+}
+
+/* A shard that is told to stop waits only so long for the lead, and for the other shards. */
+bool faults_may_lose_steps(void)
+{
+    const uint64_t *events = world.events;
+    bool outage = events[FAULT_PARTITION] || events[FAULT_FREEZE_SERVER] ||
+                  (events[FAULT_BREAK] && world.rough);
+    bool unsaved = outage || events[FAULT_STORAGE] || events[FAULT_DAMAGE];
+    return events[FAULT_KILL_SHARD] || events[FAULT_KILL_LEAD] ||
+           events[FAULT_RESTORE_CHECKPOINT] || world.short_of_memory ||
+           ((events[FAULT_STOP] || events[FAULT_STOP_ALL]) && unsaved);
 }

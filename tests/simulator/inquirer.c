@@ -15,6 +15,14 @@ static bool names_someone(const char *message)
     return false;
 }
 
+/* What may end a member of a job with min_trainers, which the loss of another must not. */
+static bool is_personal(const char *message)
+{
+    return world.short_of_memory || strstr(message, "took its place") ||
+           strstr(message, "was deleted") || strstr(message, "being restored") ||
+           strstr(message, "training moved on");
+}
+
 static bool has_cause(const struct status *error)
 {
     switch (error->code) {
@@ -23,7 +31,7 @@ static bool has_cause(const struct status *error)
         return world.setting.hasty && names_someone(error->message);
     case CODE_ABORTED:
         note(SEEN_ABORTED);
-        return world.rough;
+        return world.rough && (!world.setting.min_trainers || is_personal(error->message));
     case CODE_DATA_LOSS:
         note(SEEN_DATA_LOSS);
         return world.rough;
@@ -34,6 +42,7 @@ static bool has_cause(const struct status *error)
     case CODE_INVALID:
         return (world.events[FAULT_RESIZE] > 0 && strstr(error->message, "they must agree")) ||
                (world.rough && strstr(error->message, "called push_weights"));
+    case CODE_EXISTS:
     case CODE_NOT_FOUND:
     case CODE_PRECONDITION:
         return world.rough;

@@ -429,9 +429,11 @@ bool network_break(bool all)
 {
     const struct connection *chosen = NULL;
     uint32_t seen = 0;
-    for (size_t i = 0; i < network.count; i++)
-        if (is_breakable(network.list[i]) && one_in(++seen))
+    for (size_t i = 0; i < network.count; i++) {
+        uint32_t stake = network.list[i]->method == &METHOD_FOLLOW ? 3 : 1;
+        if (is_breakable(network.list[i]) && draw(seen += stake) < stake)
             chosen = network.list[i];
+    }
     for (size_t i = 0; chosen && i < network.count; i++) {
         struct connection *connection = network.list[i];
         if (!is_breakable(connection) ||

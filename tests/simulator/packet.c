@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/text.h"
+#include "tests/simulator/clone.h"
 
 /* The copy of a payload starts with the list of its two parts. */
 #define LIST_BYTES (2 * sizeof(struct iovec))
@@ -11,22 +12,6 @@
 static unsigned char *elements_of(const struct packet *packet)
 {
     return packet->copy->bytes + LIST_BYTES;
-}
-
-/* protobuf-c walks all of a Frame's alternatives three times over, which would be a quarter of a
- * run. So only the body is packed and parsed. */
-static struct message *clone_frame(const Wire__Frame *frame)
-{
-    struct message *message = message_clone(&frame->join->base);
-    Wire__Frame *copy = message ? message_allocate(message, sizeof *copy) : NULL;
-    if (!copy) {
-        message_free(message);
-        return NULL;
-    }
-    *copy = *frame;
-    copy->join = (Wire__Join *)message->body;
-    message->body = &copy->base;
-    return message;
 }
 
 struct packet *packet_new(const ProtobufCMessage *body, const struct payload *payload)
@@ -38,7 +23,7 @@ struct packet *packet_new(const ProtobufCMessage *body, const struct payload *pa
     const Wire__Frame *frame = body->descriptor == &wire__frame__descriptor ? (void *)body : NULL;
     if (frame)
         packet->stamp = frame_stamp(frame);
-    packet->message = frame ? clone_frame(frame) : message_clone(body);
+    packet->message = clone_message(body);
     packet->copy = payload->bytes > 0 ? parcel_new(LIST_BYTES + payload->bytes) : NULL;
     if (!packet->message || (payload->bytes > 0 && !packet->copy)) {
         packet_free(packet);

@@ -259,8 +259,11 @@ static void adopt_checkpoint(struct stamp start)
         return;
     }
     bool same = state_same(&states[saved], &states[ledger.now]);
-    require(same || world.rough, "a planned restart lost steps: from %" PRIu64 " back to %" PRIu64,
+    require(same || faults_may_lose_steps(),
+            "a planned restart lost steps: from %" PRIu64 " back to %" PRIu64,
             states[ledger.now].step, states[saved].step);
+    require(ledger.load_checkpoint >= vault_newest() || world.events[FAULT_RESTORE_CHECKPOINT],
+            "the job went back to a checkpoint that is not the newest");
     note(same ? SEEN_RELOAD : SEEN_ROLLBACK);
     add_state(saved, start);
     passages[ledger.now].replaced = passages[saved].replaced;

@@ -29,6 +29,7 @@ static struct arrays begin(struct script *script, Wire__Goal goal)
     trace(script->process->name, "calls for goal %d", goal);
     script->pledge.goal = goal;
     script->pledge.base = script->held;
+    script->prior = script->since;
     script->since = reference_now();
     script->began_ms = world.now_ms;
     return (struct arrays){script->weights, script->gradients, NULL};
@@ -65,10 +66,11 @@ bool script_join(struct script *script)
     struct trainer_setup setup = {.job = JOB,
                                   .address = LEAD_ADDRESS,
                                   .process = process->name,
+                                  .token = draw_word() | 1,
                                   .rank = script->rank,
                                   .world_size = setting->world_size,
                                   .min_trainers = setting->min_trainers,
-                                  .resume = true,
+                                  .resume = script->resumes,
                                   .timeout_ms = setting->timeout_ms,
                                   .recipe = &script->recipe,
                                   .device = world.device,
@@ -136,7 +138,7 @@ static bool sit_out(struct script *script, struct status *status)
 static bool intrudes(const struct script *script, uint64_t step_count)
 {
     return script->newcomer && step_count > 0 && world.rough && world.setting.min_trainers &&
-           faults_calm_ms() == NEVER && one_in(3);
+           faults_calm_ms() == NEVER && one_in(2);
 }
 
 static bool begin_round(struct script *script, struct status *status)
@@ -210,7 +212,7 @@ static void check_rejoined(const struct script *script, const struct status *ref
 {
     note(SEEN_REJOINED);
     bool upheaved =
-        script->pledge.base == NO_STATE || reference_passage(script->pledge.base)->stamp.epoch !=
+        script->pledge.base == NO_STATE || reference_passage(script->prior)->stamp.epoch !=
                                                reference_passage(reference_now())->stamp.epoch;
     require(world.rough && (script->put_out || upheaved || script->leads != servers_leads()),
             "%s was not put out, yet got: %s", script->process->name, refusal->message);

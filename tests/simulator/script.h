@@ -6,7 +6,7 @@
 #include "client/core/trainer.h"
 #include "tests/simulator/inquirer.h"
 
-/* Zeroed up to `inquirer`, but for the first two fields. */
+/* Zeroed up to `inquirer`, but for the first two fields and `resumes`. */
 struct script {
     struct process *process;
     uint32_t rank;
@@ -14,6 +14,7 @@ struct script {
     struct trainer *trainer;
     size_t held;     /* the reference's state whose weights it has; NO_STATE until it has joined */
     bool own_buffer; /* it has changed its buffer since */
+    bool resumes;
     bool newcomer;
     bool intruding; /* its call is one that the others do not make */
     bool all_out;
@@ -23,6 +24,7 @@ struct script {
     /* The call in hand, or the last. */
     struct pledge pledge;
     size_t since;
+    size_t prior; /* `since` of the call before */
     uint64_t began_ms;
     void *weights[TENSORS];
     const void *gradients[TENSORS];

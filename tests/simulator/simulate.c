@@ -1,6 +1,7 @@
 /* Runs seeds of the simulator, or replays one with a trace. */
 #include <errno.h>
 #include <inttypes.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,7 +20,7 @@ enum {
     MAX_FAILURES = 20,
     /* With this many seeds, an event that never happened shows that the simulator has gone blind.
      */
-    COVERING_SEEDS = 500,
+    COVERING_SEEDS = 2000,
 };
 
 static char last_words[64];
@@ -97,6 +98,9 @@ int main(int count, char **arguments)
     uint64_t first;
     uint64_t seeds;
     setvbuf(stdout, NULL, _IOLBF, 0);
+    /* Each seed frees all that it took, which the next would otherwise fault in again. */
+    mallopt(M_MMAP_THRESHOLD, 16 << 20);
+    mallopt(M_TRIM_THRESHOLD, 256 << 20);
     name_seed_on_death();
     bool numbered = count >= 3 && read_number(arguments[2], &first);
     bool tracing = count == 4 && strcmp(arguments[3], "--trace") == 0;

@@ -10,7 +10,7 @@ enum {
     WATCH_MS = 50,
     FAREWELL_MS = 2000,
     /* After this many quiet rounds trainers slow down, so that a long fault costs few steps. */
-    BRISK_ROUNDS = 3,
+    BRISK_ROUNDS = 2,
 };
 
 enum activity {
@@ -130,6 +130,7 @@ static void start(struct pupil *pupil, uint32_t rank)
     memset(script, 0, offsetof(struct script, inquirer));
     script->process = &pupil->process;
     script->rank = rank;
+    script->resumes = world.rough || world.setting.min_trainers;
     pupil->activity = CALLING;
     if (!script_join(script))
         end(pupil);
@@ -165,13 +166,10 @@ static void compute(struct pupil *pupil)
     pupil->until_ms = world.now_ms + draw(one_in(200) ? 3 * LEASE_MS / 2 : brisk ? 4 : 600);
 }
 
-/* What an operator does about an error that would only come again. */
-static void remedy(const struct pupil *victim, const struct status *failure)
+/* The others cannot get past a trainer that insists on a call of its own. */
+static void kill_intruders(const struct pupil *victim)
 {
-    if (failure->code == CODE_DATA_LOSS)
-        callers_delete_job();
-    for (struct pupil *pupil = pupils; failure->code == CODE_INVALID && pupil <= pupils + RANKS;
-         pupil++)
+    for (struct pupil *pupil = pupils; pupil <= pupils + RANKS; pupil++)
         if (pupil != victim && pupil->script.intruding)
             kill_pupil(pupil);
 }
@@ -187,7 +185,10 @@ static bool poll_core(struct pupil *pupil)
             end(pupil);
     } else if (failure) {
         check_error(&pupil->process, failure);
-        remedy(pupil, failure);
+        if (failure->code == CODE_DATA_LOSS)
+            callers_delete_job();
+        if (failure->code == CODE_INVALID)
+            kill_intruders(pupil);
         leave(pupil);
     } else if (pupil->activity == QUERYING) {
         if (!script->inquirer.query)
@@ -196,6 +197,8 @@ static bool poll_core(struct pupil *pupil)
         check_wait(&pupil->process, script->began_ms);
     } else {
         script_check(script);
+        if (trainer_outcome(script->trainer)->declined && !script->intruding)
+            kill_intruders(pupil);
         compute(pupil);
     }
     return active;

@@ -77,18 +77,18 @@ static void draw_setting(struct setting *setting)
     setting->world_size = 1 + draw(RANKS);
     setting->min_trainers = one_in(3) ? 0 : 1 + draw(setting->world_size);
     setting->storage = !one_in(8);
-    setting->save_every_steps = setting->storage ? draw(5) : 0;
+    setting->save_every_steps = setting->storage ? draw(4) : 0;
     setting->hasty = !gentle && one_in(6);
     setting->timeout_ms = setting->hasty ? HASTY_TIMEOUT_MS : TIMEOUT_MS;
-    setting->regions = one_in(12);
-    setting->large = one_in(12);
+    setting->regions = one_in(16);
+    setting->large = one_in(16);
     setting->narrow = one_in(3);
     setting->repeats = one_in(4);
     setting->momentum = !one_in(5);
     setting->latency_ms = 1U << draw(4);
     setting->variety = 4U << draw(3);
     setting->fault_kinds = draw_fault_kinds(gentle);
-    setting->fault_count = 1 + draw(7);
+    setting->fault_count = 1 + draw(one_in(50) ? 40 : 6);
     if (gentle && !setting->storage)
         setting->fault_kinds &= ~(1U << FAULT_STOP | 1U << FAULT_STOP_ALL);
 }
@@ -172,6 +172,7 @@ bool world_run(void)
     if (!world.rough)
         note(SEEN_GENTLE_RUN);
     world.tracing = false;
+    world.staging = true;
     callers_end();
     trainers_end();
     servers_end();

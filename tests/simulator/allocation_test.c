@@ -1,0 +1,148 @@
+/* Fails each allocation of a simulated run in turn. The simulator then requires what it always
+ * does: whole steps, errors that have a cause, and progress afterwards. Nothing may be left over.
+ *
+ * With a number, it traces the runs in which that allocation fails. */
+#include <stdlib.h>
+
+#include "tests/check.h"
+#include "tests/simulator/world.h"
+
+static uint64_t until_failure; /* 0 for never */
+static int64_t outstanding;
+static uint64_t traced;
+
+WRAP(malloc);
+WRAP(calloc);
+WRAP(realloc);
+WRAP(reallocarray);
+WRAP(aligned_alloc); /* which is where the device's memory comes from */
+WRAP(free);
+
+static bool is_refused(void)
+{
+    if (world.staging || until_failure == 0 || --until_failure > 0)
+        return false;
+    trace("fault", "an allocation fails");
+    world.short_of_memory = world.rough = true;
+    return true;
+}
+
+static void *count(void *memory, bool fresh)
+{
+    outstanding += memory && fresh;
+    return memory;
+}
+
+void *__wrap_malloc(size_t bytes)
+{
+    return is_refused() ? NULL : count(__real_malloc(bytes), true);
+}
+
+void *__wrap_calloc(size_t items, size_t bytes)
+{
+    return is_refused() ? NULL : count(__real_calloc(items, bytes), true);
+}
+
+void *__wrap_realloc(void *memory, size_t bytes)
+{
+    return is_refused() ? NULL : count(__real_realloc(memory, bytes), !memory);
+}
+
+void *__wrap_reallocarray(void *memory, size_t items, size_t bytes)
+{
+    return is_refused() ? NULL : count(__real_reallocarray(memory, items, bytes), !memory);
+}
+
+void *__wrap_aligned_alloc(size_t alignment, size_t bytes)
+{
+    return is_refused() ? NULL : count(__real_aligned_alloc(alignment, bytes), true);
+}
+
+void __wrap_free(void *memory)
+{
+    outstanding -= memory != NULL;
+    __real_free(memory);
+}
+
+/* Returns whether the run had that many allocations. */
+static bool run_failing(uint64_t seed, const struct setting *setting, uint64_t allocation)
+{
+    world_begin(seed, allocation > 0 && allocation == traced);
+    world.setting = *setting;
+    int64_t before = outstanding;
+    until_failure = allocation;
+    bool held = world_run();
+    until_failure = 0;
+    if (!held || outstanding != before)
+        fail_msg("with allocation %zu failed, %zd are left over: %s", (size_t)allocation,
+                 (ssize_t)(outstanding - before), world.violation);
+    return world.short_of_memory;
+}
+
+static bool has_seen(const enum event *events)
+{
+    while (*events != EVENTS && world.events[*events] > 0)
+        events++;
+    return *events == EVENTS;
+}
+
+/* Takes the first seed whose undisturbed run has all of `events`, which end with EVENTS. */
+static void sweep(struct setting setting, const enum event *events)
+{
+    setting.storage = setting.momentum = true;
+    setting.timeout_ms = 25000;
+    setting.latency_ms = 1;
+    uint64_t seed = 0;
+    do {
+        assert_in_range(++seed, 1, 1000);
+        run_failing(seed, &setting, 0);
+    } while (!has_seen(events));
+    uint64_t allocation = 1;
+    while (run_failing(seed, &setting, allocation))
+        allocation++;
+    print_message("%zu allocations were failed in turn\n", (size_t)allocation - 1);
+    assert_true(allocation > 100);
+}
+
+static void two_trainers_join_step_and_are_read(void **state)
+{
+    (void)state;
+    sweep((struct setting){.shards = 2, .world_size = 2, .regions = true, .variety = 1000},
+          (enum event[]){SEEN_STEP, SEEN_REGION, SEEN_READ, EVENTS});
+}
+
+static void a_job_is_saved_restarted_and_restored(void **state)
+{
+    (void)state;
+    static const enum event course[] = {FAULT_SAVE, FAULT_STOP, FAULT_RESTORE_CHECKPOINT,
+                                        FAULT_RESTORE, FAULT_CONSOLIDATE};
+    sweep(
+        (struct setting){
+            .shards = 2, .world_size = 1, .variety = 1000, .course = course, .fault_count = 5},
+        (enum event[]){SEEN_PARKED, SEEN_RELOAD, SEEN_ROLLBACK, SEEN_RESTORE, SEEN_REJOINED,
+                       EVENTS});
+}
+
+static void a_member_clips_and_loads_while_saves_fall_due(void **state)
+{
+    (void)state;
+    static const enum event course[] = {FAULT_STATUS, FAULT_READ};
+    sweep((struct setting){.shards = 2,
+                           .world_size = 1,
+                           .save_every_steps = 1,
+                           .variety = 3,
+                           .course = course,
+                           .fault_count = 2},
+          (enum event[]){SEEN_CLIP, SEEN_LOAD, SEEN_CHECKPOINT, SEEN_KEPT, EVENTS});
+}
+
+int main(int count, char **arguments)
+{
+    traced = count > 1 ? strtoull(arguments[1], NULL, 10) : 0;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(two_trainers_join_step_and_are_read),
+        cmocka_unit_test(a_job_is_saved_restarted_and_restored),
+        cmocka_unit_test(a_member_clips_and_loads_while_saves_fall_due),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

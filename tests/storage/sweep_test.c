@@ -1,0 +1,198 @@
+/* Fails each write, sync, rename, read and allocation of the errands of a save and of a restore, in
+ * turn. The linker sends those calls here. */
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "tests/storage/rig.h"
+
+enum call {
+    WRITE,
+    SYNC,
+    RENAME,
+    READ,
+    ALLOCATE,
+};
+
+static _Atomic enum call doomed;
+static atomic_int until_failure; /* it has fired once this is 0 or less */
+static _Thread_local bool is_tester;
+
+WRAP(write);
+WRAP(fsync);
+WRAP(rename);
+WRAP(read);
+WRAP(malloc);
+WRAP(calloc);
+WRAP(reallocarray);
+
+static bool is_refused(enum call call)
+{
+    if (is_tester || call != doomed || --until_failure != 0)
+        return false;
+    errno = call == ALLOCATE ? ENOMEM : EIO;
+    return true;
+}
+
+ssize_t __wrap_write(int descriptor, const void *data, size_t bytes)
+{
+    return is_refused(WRITE) ? -1 : __real_write(descriptor, data, bytes);
+}
+
+/* No machine crashes here, so a real one would only take time. */
+int __wrap_fsync(int descriptor)
+{
+    (void)descriptor;
+    return is_refused(SYNC) ? -1 : 0;
+}
+
+int __wrap_rename(const char *from, const char *to)
+{
+    return is_refused(RENAME) ? -1 : __real_rename(from, to);
+}
+
+ssize_t __wrap_read(int descriptor, void *data, size_t bytes)
+{
+    return is_refused(READ) ? -1 : __real_read(descriptor, data, bytes);
+}
+
+void *__wrap_malloc(size_t bytes)
+{
+    return is_refused(ALLOCATE) ? NULL : __real_malloc(bytes);
+}
+
+void *__wrap_calloc(size_t items, size_t bytes)
+{
+    return is_refused(ALLOCATE) ? NULL : __real_calloc(items, bytes);
+}
+
+void *__wrap_reallocarray(void *memory, size_t items, size_t bytes)
+{
+    return is_refused(ALLOCATE) ? NULL : __real_reallocarray(memory, items, bytes);
+}
+
+static void arm(enum call call, int turn)
+{
+    doomed = call;
+    until_failure = turn;
+}
+
+static bool disarm(void)
+{
+    return atomic_exchange(&until_failure, 0) <= 0;
+}
+
+static void assert_names_cause(const char *text, enum call call)
+{
+    assert_contains(text, call == ALLOCATE ? "out of memory" : strerror(EIO));
+    if (call != ALLOCATE)
+        assert_contains(text, "/storage");
+}
+
+/* Opens the newest checkpoint, and compares every element with the sample at that step. */
+static enum code restore(struct rig *rig, uint64_t *step)
+{
+    if (rig_run(rig, KIND(OPEN), "job", 0) != CODE_OK)
+        return rig->status.code;
+    assert_string_equal(rig_checkpoint(rig, 0)->damage, "");
+    uint64_t id = rig_checkpoint(rig, 0)->id;
+    rig->sample.record.step = *step = rig_checkpoint(rig, 0)->step;
+    for (uint32_t shard = 0; shard < rig->sample.record.map->shards; shard++)
+        if (rig_read(rig, "job", id, shard) != CODE_OK)
+            break;
+    return rig->status.code;
+}
+
+/* As the lead does it. */
+static struct status save(struct rig *rig, uint64_t step)
+{
+    rig->sample.record.step = step;
+    if (rig_run(rig, KIND(BEGIN), "job", 0) != CODE_OK)
+        return rig->status;
+    uint64_t id = rig_checkpoint(rig, 0)->id;
+    if (rig_write_and_commit(rig, "job", id) == CODE_OK)
+        return rig->status;
+    struct status failure = rig->status;
+    assert_int_equal(rig_run(rig, KIND(ABANDON), "job", id), CODE_OK);
+    return failure;
+}
+
+/* Only the newest checkpoint is kept, so each save goes on to delete the one before it. Trouble
+ * with that is for the log. A save that fails at its very end may count all the same. */
+static void sweep_saves(struct rig *rig, enum call call)
+{
+    uint64_t step = 1;
+    rig_keep(rig, 0, 0, 1);
+    assert_int_equal(save(rig, step).code, CODE_OK);
+    for (int turn = 1;; turn++) {
+        uint64_t next = step + 1;
+        rig->log[0] = '\0';
+        arm(call, turn);
+        struct status outcome = save(rig, next);
+        if (!disarm()) {
+            assert_int_equal(outcome.code, CODE_OK);
+            assert_true(turn > 2);
+            return;
+        }
+        if (outcome.code || call != ALLOCATE) /* which may have been for a line of the log */
+            assert_names_cause(outcome.code ? outcome.message : rig->log, call);
+        assert_int_equal(restore(rig, &step), CODE_OK);
+        assert_in_range(step, outcome.code ? next - 1 : next, next);
+        assert_int_equal(save(rig, ++step).code, CODE_OK);
+    }
+}
+
+/* A file that cannot be read just now is not damaged, and no reason to take an older one. */
+static void sweep_restores(struct rig *rig, enum call call)
+{
+    assert_int_equal(save(rig, 1).code, CODE_OK);
+    assert_int_equal(save(rig, 2).code, CODE_OK);
+    for (int turn = 1;; turn++) {
+        uint64_t step = 2;
+        arm(call, turn);
+        enum code code = restore(rig, &step);
+        assert_int_equal(step, 2);
+        if (!disarm()) {
+            assert_int_equal(code, CODE_OK);
+            assert_true(turn > 2);
+            return;
+        }
+        assert_int_equal(code, call == ALLOCATE ? CODE_EXHAUSTED : CODE_UNAVAILABLE);
+        assert_names_cause(rig->status.message, call);
+    }
+}
+
+static void a_save_that_the_disk_fails_names_the_file_and_spares_the_last(void **state)
+{
+    for (enum call call = WRITE; call <= RENAME; call++)
+        sweep_saves(*state, call);
+}
+
+static void a_save_without_memory_says_so_and_spares_the_last(void **state)
+{
+    sweep_saves(*state, ALLOCATE);
+}
+
+static void a_restore_that_the_disk_fails_names_the_file(void **state)
+{
+    sweep_restores(*state, READ);
+}
+
+static void a_restore_without_memory_says_so(void **state)
+{
+    sweep_restores(*state, ALLOCATE);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(a_save_that_the_disk_fails_names_the_file_and_spares_the_last),
+        RIG_TEST(a_save_without_memory_says_so_and_spares_the_last),
+        RIG_TEST(a_restore_that_the_disk_fails_names_the_file),
+        RIG_TEST(a_restore_without_memory_says_so),
+    };
+    is_tester = true;
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
