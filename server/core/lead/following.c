@@ -15,6 +15,12 @@ enum {
 
 /* ---- Going */
 
+/* For the shards that cluster_name_away() names. */
+static const char *was_or_were(const struct cluster *cluster)
+{
+    return cluster->setup.shards - cluster->enlisted + cluster->retiring > 1 ? "were" : "was";
+}
+
 static void lose(struct cluster *cluster, uint32_t shard, const struct status *reason)
 {
     struct status loss;
@@ -47,10 +53,10 @@ static void give_up_hope(struct cluster *cluster)
         struct status status;
         cluster_name_away(cluster, away, sizeof away);
         status_set(&status, CODE_DATA_LOSS,
-                   "%s was lost over %g s ago, and there is no checkpoint, as the cluster has no "
+                   "%s %s lost over %g s ago, and there is no checkpoint, as the cluster has no "
                    "--checkpoint-storage; unless it comes back with its state, run `stepwell "
                    "delete` on the job",
-                   away, (double)patience_ms / 1000);
+                   away, was_or_were(cluster), (double)patience_ms / 1000);
         job_turn_away(job, &status);
     }
 }
@@ -143,7 +149,7 @@ static bool see_off(struct cluster *cluster)
 {
     char cause[WAITING_TEXT_BYTES];
     cluster_name_away(cluster, cause, sizeof cause);
-    text_append(cause, sizeof cause, " was stopped");
+    text_append(cause, sizeof cause, " %s stopped", was_or_were(cluster));
     bool ready = true;
     struct job *job;
     TAILQ_FOREACH (job, &cluster->jobs, entry)

@@ -279,6 +279,10 @@ static bool commit(struct job *job, struct status *status)
     Wire__Record record = *message_record(saving->hold.record);
     Wire__Progress progress = choose_progress(job, &record);
     record.progress = &progress;
+    /* A later checkpoint of a parked state must not hide that from members who are yet to return.
+     */
+    saving->parked |=
+        job->saves.parked && stamp_equal(job->saves.saved, outcome_stamp(record.last));
     record.parked = saving->parked;
     Wire__Receipt *receipts[MAX_SHARDS];
     Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_COMMIT, job->name, saving->id);
