@@ -210,8 +210,7 @@ static void lose(struct job *job, const char *cause)
                "the job lost its state at step %" PRIu64
                ": %s; run `stepwell delete` on it, and start again",
                job->stamp.step, cause);
-    /* Shards that belong to a program are meant to end with it. */
-    if (job->member_count == 0 && !(job->cluster->setup.final && job->cluster->retiring))
+    if (job->member_count == 0)
         cluster_report(job->cluster, job->name, "%s", job->failure.message);
     job->stored = false;
     job->loss[0] = '\0';
