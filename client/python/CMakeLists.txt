@@ -1,7 +1,12 @@
-# The wheel's native part. The package gets an installation's shape, so that the library finds
-# ../bin/stepwell-server. ctypes needs no soname link, and a wheel cannot hold one.
-install(PROGRAMS $<TARGET_FILE:stepwell> DESTINATION stepwell/lib RENAME libstepwell.so
-        COMPONENT python)
-install(PROGRAMS ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/stepwell-server
-                 ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/stepwell
+# The wheel's native part. `pip install` comes here from the top, after compiling. scripts/wheel
+# starts here, and names a build that is done.
+cmake_minimum_required(VERSION 3.22)
+project(stepwell_package LANGUAGES NONE)
+set(STEPWELL_BUILD ${CMAKE_BINARY_DIR} CACHE PATH "The build whose library and programs to take")
+
+# The package gets an installation's shape, so that the library finds ../bin/stepwell-server.
+# ctypes needs no soname link, and a wheel cannot hold one.
+install(PROGRAMS ${STEPWELL_BUILD}/lib/libstepwell.so.${SKBUILD_PROJECT_VERSION}
+        DESTINATION stepwell/lib RENAME libstepwell.so COMPONENT python)
+install(PROGRAMS ${STEPWELL_BUILD}/bin/stepwell-server ${STEPWELL_BUILD}/bin/stepwell
         DESTINATION stepwell/bin COMPONENT python)

@@ -1,58 +1,216 @@
-"""`pip install .` gives a package that works with nothing from the source tree or its build."""
+"""The wheel works in a new virtual environment, on a machine with none of the build's libraries."""
 
+import importlib
 import os
+import re
+import shutil
 import sys
+import sysconfig
+import zipfile
+from pathlib import Path
 
 import pytest
+import torch
 
 import harness
+from pytorch import namespace
 
-TRAIN_ONE_STEP = """
+WHEEL = harness.ROOT / "scripts" / "wheel"
+MANYLINUX_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|z|gcc_s|stdc\+\+)\.so")
+PYTHONS_LIBRARY = re.compile(r"lib(ssl|crypto)\.so")
+
+TYPED_SCRIPT = """
 import torch, stepwell
 
-model = torch.nn.ParameterList([torch.zeros(())])
-optimizer = stepwell.ShardedOptimizer(model, torch.optim.SGD(model.parameters(), lr=0.5))
-model[0].backward()
-optimizer.step()
-print(stepwell.__file__, model[0].item())
+def train(model: torch.nn.Module, adam: torch.optim.Adam) -> str:
+    optimizer = stepwell.ShardedOptimizer(model, adam, address=7470)
+    step: str = stepwell.pull_weights(model)
+    return optimizer.last_step.ranks
+"""
+# Reading torch's types takes half a minute. scripts/lint checks the package against them.
+MYPY_SETTINGS = """
+[mypy]
+[mypy-torch.*]
+follow_imports = skip
+follow_imports_for_stubs = True
 """
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """The variables that make an installation the only Stepwell in sight."""
-    target = tmp_path_factory.mktemp("installed")
-    offline = ("--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check")
-    pip = (sys.executable, "-m", "pip", "install", *offline, "--target", target, harness.ROOT)
-    # The build under test has compiled the kernels for each family of GPU already.
-    result = harness.run(
-        *pip, "--config-settings=cmake.define.STEPWELL_GPU_CODE=compute_80", timeout=600
-    )
+def output_of(*command, **options):
+    result = harness.run(*command, **options)
     assert result.returncode == 0, result.stdout + result.stderr
-    path = f"{target / 'bin'}{os.pathsep}{os.defpath}"
-    return {"PYTHONPATH": str(target), "PATH": path, "STEPWELL_LIBRARY": ""}
+    return result.stdout
+
+
+def libraries_of(*files):
+    """The path that the loader finds for each library that they need."""
+    return dict(re.findall(r"(\S+) => (.+?)(?: \(0x\w+\))?$", output_of("ldd", *files), re.M))
+
+
+class Environment:
+    """A new virtual environment that borrows PyTorch. `variables` make it the only one in sight."""
+
+    def __init__(self, folder, requirement):
+        output_of(sys.executable, "-m", "venv", "--without-pip", folder)
+        self.python = folder / "bin" / "python"
+        self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+        lenders = {sysconfig.get_path("purelib"), str(Path(torch.__file__).parents[1])}
+        (self.packages / "borrowed.pth").write_text("\n".join(lenders))
+        install = (self.python, "-m", "pip", "install", "--no-index", "--no-build-isolation")
+        env = {"PYTHONPATH": "", "CMAKE_ARGS": "-DSTEPWELL_GPU_CODE=compute_80"}
+        output_of(*install, requirement, env=env, timeout=1800)
+        path = f"{folder / 'bin'}{os.pathsep}{os.defpath}"
+        self.variables = {"PATH": path, "PYTHONPATH": "", "STEPWELL_LIBRARY": ""}
+
+    def check_training(self, folder, wrapper=()):
+        example = shutil.copy(harness.ROOT / "examples" / "gpt.py", folder)
+        output = output_of(*wrapper, "python", example, "--steps", "8", env=self.variables)
+        losses = [float(loss) for loss in re.findall(r"^step .* loss (\S+)", output, re.M)]
+        assert len(losses) == 8
+        assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    harness.require("patchelf")
+    command = WHEEL, "--from", harness.BUILD, tmp_path_factory.mktemp("a folder")
+    return Path(output_of(*command, timeout=3 * harness.DEADLINE_SECONDS).rstrip("\n"))
+
+
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    return Environment(tmp_path_factory.mktemp("new venv"), wheel)
+
+
+@pytest.fixture(scope="module")
+def bare_machine():
+    """The command that runs another where the libraries that the build linked are empty files."""
+    hide = [
+        f"mount --bind /dev/null {path}"
+        for name, path in libraries_of(harness.SERVER, harness.CLI, harness.LIBRARY).items()
+        if not (MANYLINUX_LIBRARY.match(name) or PYTHONS_LIBRARY.match(name))
+    ]
+    with namespace.private_machine(*hide) as holder:
+        wrapper = namespace.wrapper(holder)
+        assert "while loading shared libraries" in harness.run(*wrapper, harness.SERVER).stderr
+        yield wrapper
+
+
+def test_it_takes_from_the_system_only_what_its_tag_promises(wheel, installed):
+    glibc = re.fullmatch(r"stepwell-[\d.]+-py3-none-manylinux_2_(\d+)_\w+\.whl", wheel.name)[1]
+    ours = [*installed.packages.glob("stepwell/bin/*"), *installed.packages.glob("stepwell/lib/*")]
+    assert {file.name for file in ours} == {"stepwell", "stepwell-server", "libstepwell.so"}
+    for name, path in libraries_of(*ours).items():
+        assert MANYLINUX_LIBRARY.match(name) or Path(path).is_relative_to(installed.packages)
+    headers = output_of("objdump", "-p", *ours, *installed.packages.glob("stepwell.libs/*"))
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", headers))) <= int(glibc)
+
+
+def test_each_library_that_it_carries_has_its_notice(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        notices = {
+            name.partition("/licenses/")[2]: archive.read(name)
+            for name in archive.namelist()
+            if ".dist-info/licenses/" in name
+        }
+    carried = [
+        Path(path).resolve()
+        for name, path in libraries_of(harness.SERVER).items()
+        if not MANYLINUX_LIBRARY.match(name)
+    ]
+    for package in re.findall(r"^[^:]+", output_of("dpkg", "--search", *carried), re.M):
+        notice = Path("/usr/share/doc", package, "copyright").read_bytes()
+        assert notices[f"{package}/copyright"] == notice
+    assert b"Apache License" in notices["common-licenses/Apache-2.0"]
+
+
+def test_it_has_the_cuda_device_and_its_notice_if_the_build_has(installed):
+    has_cuda = (harness.BUILD / "kernels" / "cuda" / "kernels.o").exists()
+    for file in ("bin/stepwell-server", "lib/libstepwell.so"):
+        sections = output_of("objdump", "--section-headers", installed.packages / "stepwell" / file)
+        assert (".nv_fatbin" in sections) == has_cuda
+    assert any(installed.packages.glob("*.dist-info/licenses/cuda-runtime/*")) == has_cuda
+
+
+def test_a_folder_that_is_not_a_build_is_refused(tmp_path):
+    result = harness.run(WHEEL, "--from", tmp_path, tmp_path)
+    assert result.returncode == 2
+    assert f"no bin/stepwell-server in {tmp_path}" in result.stderr
 
 
 @pytest.mark.parametrize("program", ["stepwell", "stepwell-server"])
-def test_each_program_is_on_the_path_and_does_not_import_torch(program, installed):
-    result = harness.run(program, "--help", env={**installed, "PYTHONPROFILEIMPORTTIME": "1"})
+def test_each_program_is_on_the_path_and_does_not_import_torch(program, installed, bare_machine):
+    env = {**installed.variables, "PYTHONPROFILEIMPORTTIME": "1"}
+    result = harness.run(*bare_machine, program, "--help", env=env)
     assert result.returncode == 0, result.stderr
     assert program in result.stdout
     assert "stepwell._programs" in result.stderr
     assert "torch" not in result.stderr
 
 
-def test_the_installed_command_finds_the_installed_server(installed):
-    result = harness.run(
-        "stepwell", "local", "--shards", "2", "--", "stepwell", "status", env=installed
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("cpu (") == 2
+def test_the_installed_command_finds_the_installed_server(installed, bare_machine):
+    command = ("stepwell", "local", "--shards", "2", "--", "stepwell", "status")
+    assert output_of(*bare_machine, *command, env=installed.variables).count("cpu (") == 2
 
 
-def test_the_installed_package_trains_on_a_private_shard(installed):
-    result = harness.run(sys.executable, "-c", TRAIN_ONE_STEP, env=installed)
-    assert result.stdout == f"{installed['PYTHONPATH']}/stepwell/__init__.py -0.5\n", result.stderr
+def test_the_wheel_trains_the_example(installed, bare_machine, tmp_path):
+    installed.check_training(tmp_path, bare_machine)
+
+
+@pytest.mark.long
+def test_an_install_from_git_trains_the_example(tmp_path):
+    Environment(tmp_path / "venv", f"git+{harness.ROOT.as_uri()}").check_training(tmp_path)
+
+
+def use_in_turn(order, packages, address, job):
+    """Start one gRPC after the other, call the shard by both, and go on with the one left open."""
+    assert not {"grpc", "stepwell"} & set(sys.modules)
+    sys.path.insert(0, str(packages))
+    model = torch.nn.ParameterList([torch.zeros(())])
+
+    def open_stepwell(stepwell):
+        sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        optimizer = stepwell.ShardedOptimizer(
+            model, sgd, address=address, job=job, transport="grpc"
+        )
+        model[0].backward()
+        return optimizer.step, optimizer.close
+
+    def open_grpc(grpc):
+        channel = grpc.insecure_channel(address)
+        get_status = channel.unary_unary("/stepwell.v1.State/GetStatus")
+        return lambda: replies.append(get_status(b"", timeout=30)), channel.close
+
+    replies, openers = [], {"stepwell": open_stepwell, "grpc": open_grpc}
+    use_first, close_first = openers[order[0]](importlib.import_module(order[0]))
+    use_first()
+    use_second, _ = openers[order[1]](importlib.import_module(order[1]))
+    use_second()
+    use_first()
+    close_first()
+    use_second()
+    return model[0].item(), replies, Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("order", [("grpc", "stepwell"), ("stepwell", "grpc")], ids="-then-".join)
+def test_it_lives_beside_grpcio(order, installed, shared, job, processes):
+    arguments = order, installed.packages, shared(2).address, job
+    weight, replies, maps = processes.start(
+        use_in_turn, *arguments, env=installed.variables
+    ).result()
+    assert weight == -1.0
+    assert job.encode() in replies[-1]
+    assert f"{installed.packages}/stepwell.libs/libgrpc-" in maps
+    assert "/cygrpc." in maps
+
+
+def test_a_type_checker_sees_the_installed_types(installed, tmp_path):
+    (tmp_path / "script.py").write_text(TYPED_SCRIPT)
+    (tmp_path / "mypy.ini").write_text(MYPY_SETTINGS)
+    mypy = (installed.python, "-m", "mypy", "--strict", "--cache-dir", os.devnull, "script.py")
+    result = harness.run("env", "--chdir", tmp_path, *mypy, env=installed.variables)
+    errors = re.findall(r"^script.py:(\d+): error: .*\[(.*)\]$", result.stdout, re.M)
+    assert errors == [("5", "arg-type"), ("6", "assignment"), ("7", "return-value")], result
 
 
 def test_a_missing_library_is_explained(tmp_path):
