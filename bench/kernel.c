@@ -92,7 +92,8 @@ static bool run_step(const struct bench *bench, uint64_t step_number, struct sta
 {
     struct device *device = bench->device;
     struct rule_step step;
-    rule_prepare(bench->rule, bench->options, step_number, step_number > 1 ? 2 : 0, &step);
+    rule_prepare(bench->rule, bench->options, (struct rule_history){.steps = step_number - 1},
+                 &step);
     for (uint64_t at = 0; at < bench->elements; at += device->slice_elements) {
         uint64_t left = bench->elements - at;
         struct task task = {

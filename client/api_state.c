@@ -1,4 +1,5 @@
 /* stepwell.h: reading, restoring and saving a job's state. */
+#include <assert.h>
 #include <string.h>
 
 #include "client/handle.h"
@@ -10,7 +11,8 @@ static bool read_state(stepwell_state *given, struct holdings *holdings, struct 
     if (!read_sized(&ours, sizeof ours, given, FIRST_STATE_SIZE, "stepwell_state", status))
         return false;
     *holdings = (struct holdings){&given->step_count, ours.steps, ours.weights,
-                                  .moment_count = ours.moments ? ours.moment_count : 0};
+                                  .moment_count = ours.moments ? ours.moment_count : 0,
+                                  .scalars = ours.scalars};
     if (holdings->moment_count > RULE_MAX_MOMENTS)
         return fail(status, CODE_INVALID, "the state has %zu moments, and no rule has over %d",
                     ours.moment_count, RULE_MAX_MOMENTS);
@@ -19,6 +21,23 @@ static bool read_state(stepwell_state *given, struct holdings *holdings, struct 
         holdings->moments[i].arrays = (void **)ours.moments[i].arrays;
     }
     return true;
+}
+
+stepwell_code stepwell_describe_rule(const char *name, stepwell_rule *rule, stepwell_status *status)
+{
+    struct status result;
+    const struct rule *found = rule_find(name ? name : "", &result);
+    if (!found || !check_size(rule, FIRST_RULE_SIZE, "stepwell_rule", &result))
+        return conclude(false, &result, status);
+    stepwell_rule ours = {.size = rule->size, .scalar = found->scalar};
+    static_assert(RULE_MAX_MOMENTS <= sizeof ours.moments / sizeof ours.moments[0], "they fit");
+    for (size_t i = 0; i < RULE_MAX_MOMENTS && found->moments[i]; i++, ours.moment_count++) {
+        ours.moments[i].name = found->moments[i];
+        ours.moments[i].option =
+            found->switches[i] ? found->options[found->switches[i]].name : NULL;
+    }
+    memcpy(rule, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
+    return answer(STEPWELL_OK, "", status);
 }
 
 /* A trainer reads as a member. A reader reaches the cluster now, if it has not before. */

@@ -12,6 +12,7 @@
 #define FIRST_TENSOR_SIZE SIZE_THROUGH(stepwell_tensor, alias_count)
 #define FIRST_ARRAYS_SIZE SIZE_THROUGH(stepwell_arrays, stream)
 #define FIRST_REPORT_SIZE SIZE_THROUGH(stepwell_report, checkpoint)
+#define FIRST_RULE_SIZE SIZE_THROUGH(stepwell_rule, scalar)
 #define FIRST_STATE_SIZE SIZE_THROUGH(stepwell_state, moment_count)
 #define FIRST_PROGRESS_SIZE SIZE_THROUGH(stepwell_progress, extra_bytes)
 

@@ -6,10 +6,7 @@ target_link_libraries(stepwell_kernels PUBLIC stepwell_common m PRIVATE Threads:
 # The loops are plain C, left to the vectoriser whatever the build type. No flag here lets the
 # compiler change a result: they only free it from keeping errno and the exception flags.
 target_compile_options(stepwell_kernels PRIVATE
-  "$<$<COMPILE_LANGUAGE:C>:-O3;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>"
-  # Lifts the tests of a rule's flags out of its loop, which is longer than GCC's default limit.
-  # clang-tidy reads these flags too, and would refuse that one.
-  "$<$<COMPILE_LANG_AND_ID:C,GNU>:--param=max-unswitch-insns=400;-Wno-unused-command-line-argument>")
+  "$<$<COMPILE_LANGUAGE:C>:-O3;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
 # A sanitizer's checks keep a loop from being vectorised, so its many copies would buy nothing.
 if(STEPWELL_SANITIZE)
   target_compile_options(stepwell_kernels PRIVATE "$<$<COMPILE_LANGUAGE:C>:-O2>")

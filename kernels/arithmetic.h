@@ -16,6 +16,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -82,9 +83,17 @@ KERNEL_INLINE float larger(float left, float right)
     return flush(left != left ? left : left > right ? left : right);
 }
 
+/* For a condition that holds through a whole loop. Given `?:`, a compiler makes a copy of the loop
+ * for each outcome, or else does not vectorise it. */
+KERNEL_INLINE float choose(bool condition, float chosen, float otherwise)
+{
+    uint32_t mask = 0U - condition;
+    return float_from_bits((float_bits(chosen) & mask) | (float_bits(otherwise) & ~mask));
+}
+
 /* Starts from the nearer end, like torch.lerp, so that a share of 1 gives `to` exactly. */
 KERNEL_INLINE float between(float from, float to, float share)
 {
-    float start = share < 0.5F ? from : to;
-    return start + product(share < 0.5F ? share : share - 1.0F, to - from);
+    bool near = share < 0.5F;
+    return choose(near, from, to) + product(choose(near, share, share - 1.0F), to - from);
 }

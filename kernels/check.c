@@ -99,8 +99,9 @@ static uint32_t starting_bits(uint32_t array, uint32_t element, uint64_t *seed)
     uint32_t draw = next_random(seed) % (3 * EDGES);
     if (element < CHUNK_ELEMENTS || element >= ELEMENTS - CHUNK_ELEMENTS / 2)
         return draw < EDGES ? edges[draw] : draw < 2 * EDGES ? bits & 0x83ffffff : bits;
-    /* Rules take the roots of later moments. */
-    uint32_t sign = array > MOMENTS ? 0 : bits & ~F32_MAGNITUDE;
+    /* Rules take the roots of moments, so only every other chunk has a first one with signs. */
+    bool positive = array > MOMENTS || (array == MOMENTS && element / CHUNK_ELEMENTS % 2);
+    uint32_t sign = positive ? 0 : bits & ~F32_MAGNITUDE;
     return sign | (127 - draw / 2) << 23 | (bits & 0x7fffff);
 }
 
@@ -281,7 +282,10 @@ static bool prepare_rule(const struct rule *rule, uint32_t changed, struct trial
     struct status forbidden;
     if (!rule_check(rule, options, &forbidden))
         return false;
-    rule_prepare(rule, options, 3, rule_moment_count(rule, options), &trial->step);
+    /* Late enough that RAdam adapts by default, and does not with the other beta2. */
+    struct rule_history past = {
+        .steps = 7, .moments = rule_moments(rule, options), .scalar = 0.25F};
+    rule_prepare(rule, options, past, &trial->step);
     return true;
 }
 
@@ -295,8 +299,7 @@ static bool is_new_variant(struct variants *variants, const struct rule_step *st
 {
     for (uint32_t i = 0; i < variants->count; i++) {
         const struct rule_step *seen = &variants->seen[i];
-        if (seen->moment_count == step->moment_count && seen->maximize == step->maximize &&
-            seen->flags == step->flags)
+        if (seen->moments == step->moments && seen->flags == step->flags)
             return false;
     }
     if (variants->count < MAX_VARIANTS)
@@ -324,7 +327,7 @@ static bool check_rule(struct checker *checker, const struct rule *rule, struct 
 
 static bool check_rules(struct checker *checker, struct status *status)
 {
-#define RULE_NAME(name, fewest, most) #name,
+#define RULE_NAME(name, fixed, all) #name,
     static const char *const names[] = {FOR_EACH_RULE(RULE_NAME)};
     for (size_t i = 0; i < sizeof names / sizeof names[0]; i++) {
         const struct rule *rule = rule_find(names[i], status);

@@ -31,28 +31,42 @@ static bool check_moments(const Wire__Tensor *tensor, unsigned moments, const st
     if (moments && tensor->buffer)
         return fail(status, CODE_INVALID, "'%s' is a buffer, which has no moments; give it none",
                     tensor->name);
-    for (uint32_t i = 0; moments >> i; i++) {
-        if (i == RULE_MAX_MOMENTS || !rule->moments[i])
-            return fail(status, CODE_INVALID, "'%s' has more moments than %s does", tensor->name,
-                        rule->name);
-        if (!(moments >> i & 1))
+    uint32_t count = 0;
+    for (; count < RULE_MAX_MOMENTS && rule->moments[count]; count++)
+        if (moments && rule->switches[count] == RULE_ALWAYS && !(moments >> count & 1))
             return fail(status, CODE_INVALID, "the state of '%s' lacks '%s'; give all of it",
-                        tensor->name, rule->moments[i]);
-    }
-    return true;
+                        tensor->name, rule->moments[count]);
+    return moments >> count == 0 || fail(status, CODE_INVALID, "'%s' has more moments than %s does",
+                                         tensor->name, rule->name);
+}
+
+static bool check_scalar(const Wire__Record *record, size_t index, const char *tensor,
+                         const struct rule *rule, struct status *status)
+{
+    if (!rule->scalar)
+        return true;
+    if (record->n_scalars == 0 && record->arrays.data[index] & ARRAYS_MOMENTS)
+        return fail(status, CODE_INVALID, "the state of '%s' lacks '%s'; give all of it", tensor,
+                    rule->scalar);
+    float scalar = record_scalar(record, index);
+    return (scalar >= 0 && scalar <= 1) ||
+           fail(status, CODE_INVALID, "the %s of '%s' is %g; it must be from 0 to 1", rule->scalar,
+                tensor, (double)scalar);
 }
 
 bool record_check_tallies(const Wire__Record *record, const struct model *model,
                           const struct rule *rule, struct status *status)
 {
-    if (!record || record->n_steps != model->count || record->arrays.len != model->count)
+    if (!record || record->n_steps != model->count || record->arrays.len != model->count ||
+        (record->n_scalars != 0 && record->n_scalars != model->count))
         return fail(status, CODE_INVALID,
                     "the state must give the steps and the arrays of each of %zu tensors",
                     model->count);
     bool counted = record->step <= MAX_STEPS && record->skipped_steps <= MAX_STEPS;
     for (size_t i = 0; i < model->count; i++) {
         counted &= record->steps[i] <= MAX_STEPS;
-        if (!check_moments(model->tensors[i], record->arrays.data[i] >> 1U, rule, status))
+        if (!check_moments(model->tensors[i], record->arrays.data[i] >> 1U, rule, status) ||
+            !check_scalar(record, i, model->tensors[i]->name, rule, status))
             return false;
     }
     return counted || fail(status, CODE_OUT_OF_RANGE, "a step count is over the limit of 2^53");

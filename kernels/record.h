@@ -11,11 +11,16 @@ static inline const Wire__Record *message_record(const struct message *message)
     return (const Wire__Record *)message->body;
 }
 
+static inline float record_scalar(const Wire__Record *record, size_t tensor)
+{
+    return record->n_scalars ? record->scalars[tensor] : 0;
+}
+
 /* Checks all of a record from a peer or a file; either it or its map may be NULL, but only the
  * second passes. Works out each tensor's `elements`. */
 bool record_check(Wire__Record *record, struct status *status);
 
-/* Checks only `steps` and `arrays`, against a model and a rule that are known to be sound. */
+/* Checks only `steps`, `arrays` and `scalars`, against a model and a rule known to be sound. */
 bool record_check_tallies(const Wire__Record *record, const struct model *model,
                           const struct rule *rule, struct status *status);
 

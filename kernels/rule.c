@@ -4,7 +4,7 @@
 #include "common/text.h"
 #include "kernels/rules/all.h"
 
-#define RULE_ADDRESS(name, fewest_moments, most_moments) &name##_rule,
+#define RULE_ADDRESS(name, fixed_moments, all_moments) &name##_rule,
 static const struct rule *const rules[] = {FOR_EACH_RULE(RULE_ADDRESS)};
 
 enum {
@@ -82,16 +82,31 @@ bool rule_check(const struct rule *rule, const double *options, struct status *s
     return !rule->check || rule->check(options, status);
 }
 
-uint32_t rule_moment_count(const struct rule *rule, const double *options)
+uint32_t rule_moments(const struct rule *rule, const double *options)
 {
-    return rule->moment_count(options);
+    uint32_t set = 0;
+    for (uint32_t i = 0; i < RULE_MAX_MOMENTS && rule->moments[i]; i++) {
+        if (rule->switches[i] == RULE_ALWAYS || options[rule->switches[i]] != 0)
+            set |= 1U << i;
+    }
+    return set;
 }
 
-void rule_prepare(const struct rule *rule, const double *options, uint64_t step,
-                  uint32_t moments_held, struct rule_step *prepared)
+void rule_prepare(const struct rule *rule, const double *options, struct rule_history past,
+                  struct rule_step *prepared)
 {
-    *prepared = (struct rule_step){.moment_count = rule->moment_count(options)};
+    *prepared = (struct rule_step){.moments = rule_moments(rule, options)};
     while (rules[prepared->kernel] != rule)
         prepared->kernel++;
-    rule->prepare(options, step, moments_held, prepared);
+    rule->prepare(options, past, prepared);
+}
+
+struct rule_history rule_advance(const struct rule *rule, const double *options,
+                                 struct rule_history past)
+{
+    return (struct rule_history){
+        .steps = past.steps + 1,
+        .moments = past.moments | rule_moments(rule, options),
+        .scalar = rule->next_scalar ? rule->next_scalar(options, past) : 0,
+    };
 }

@@ -9,6 +9,7 @@ enum {
     RULE_MAX_OPTIONS = 12,
     RULE_MAX_MOMENTS = 3,
     RULE_MAX_CONSTANTS = 12,
+    RULE_ALWAYS = 0, /* as a switch; no moment hangs on the first option */
 };
 
 enum rule_range {
@@ -24,27 +25,45 @@ struct rule_option {
     enum rule_range range;
 };
 
+/* What a tensor's earlier steps have left, besides the elements. A *set* of moments has a bit for
+ * each, by its place in the rule's list. */
+struct rule_history {
+    uint64_t steps;
+    uint32_t moments; /* the set that has been written; the rest are zero */
+    float scalar;     /* means nothing while that set is empty */
+};
+
+enum rule_flag {
+    RULE_MAXIMIZES = 1,
+    RULE_DECAYS_GRADIENT = 2,
+    RULE_DECAYS_WEIGHT = 4,
+    RULE_OWN_FLAG = 8, /* from here on they mean what the rule says, as the constants do */
+};
+
 /* What a kernel needs to make one step of one tensor, worked out once on the host. */
 struct rule_step {
-    uint32_t kernel;       /* the rule's row in rules/all.h */
-    uint32_t moment_count; /* the kernel touches no moment past these */
-    bool maximize;         /* the rule sees the gradient negated */
-    uint32_t flags;        /* these and the constants mean what the rule says */
+    uint32_t kernel;  /* the rule's row in rules/all.h */
+    uint32_t moments; /* the set that the kernel touches */
+    uint32_t flags;
+    float decay; /* times the weight, it is added to the gradient or is the decayed weight */
     float constants[RULE_MAX_CONSTANTS];
 };
 
-/* Hyperparameters are an array of doubles in the order of `options`. */
+/* Hyperparameters are an array of doubles in the order of `options`, whose first is "lr". */
 struct rule {
-    const char *name;
+    const char *name; /* torch.optim's class, in small letters */
     uint32_t option_count;
     const struct rule_option *options;
     const char *moments[RULE_MAX_MOMENTS]; /* torch.optim's names; NULL past the last */
+    /* By moment: the option that turns it on by not being 0, or RULE_ALWAYS. */
+    uint32_t switches[RULE_MAX_MOMENTS];
+    /* The name of a number from 0 to 1 that each tensor carries from step to step, or NULL. */
+    const char *scalar;
 
-    /* Private: the rule's own part of the functions below. `check` may be NULL. */
+    /* Private: the rule's own part of the functions below. Only `prepare` is required. */
     bool (*check)(const double *options, struct status *status);
-    uint32_t (*moment_count)(const double *options);
-    void (*prepare)(const double *options, uint64_t step, uint32_t moments_held,
-                    struct rule_step *prepared);
+    void (*prepare)(const double *options, struct rule_history past, struct rule_step *prepared);
+    float (*next_scalar)(const double *options, struct rule_history past);
 };
 
 /* Each error lists the names that there are. */
@@ -57,10 +76,11 @@ bool rule_check_option(const struct rule *rule, uint32_t index, double value,
                        struct status *status);
 bool rule_check(const struct rule *rule, const double *options, struct status *status);
 
-/* How many of the rule's moments, from the first, these options use. */
-uint32_t rule_moment_count(const struct rule *rule, const double *options);
+/* The set of moments that these options use. */
+uint32_t rule_moments(const struct rule *rule, const double *options);
 
-/* `step` counts the tensor's updates from 1. `moments_held` is how many of its moments any earlier
- * step has written; the rest are zero. */
-void rule_prepare(const struct rule *rule, const double *options, uint64_t step,
-                  uint32_t moments_held, struct rule_step *prepared);
+/* Works out the step that follows `past`, and the history that it leaves. */
+void rule_prepare(const struct rule *rule, const double *options, struct rule_history past,
+                  struct rule_step *prepared);
+struct rule_history rule_advance(const struct rule *rule, const double *options,
+                                 struct rule_history past);

@@ -190,10 +190,14 @@ static void parse_tensors(struct parser *parser, struct node node, const struct 
     record->tensors = new_array(parser, node, sizeof(void *), &record->n_tensors);
     record->steps = new_array(parser, node, sizeof(uint64_t), &record->n_steps);
     record->arrays.data = new_array(parser, node, 1, &record->arrays.len);
+    if (rule->scalar)
+        record->scalars = new_array(parser, node, sizeof(float), &record->n_scalars);
     for (size_t i = 0; !parser->status.code && i < record->n_tensors; i++) {
         record->tensors[i] = parse_tensor(parser, element(node, i));
         record->steps[i] = parse_count(parser, member(element(node, i), "steps"));
         record->arrays.data[i] = parse_arrays(parser, member(element(node, i), "arrays"), rule);
+        if (rule->scalar)
+            record->scalars[i] = (float)parse_real(parser, member(element(node, i), rule->scalar));
     }
 }
 

@@ -65,10 +65,16 @@ static json_t *print_tensor(const Wire__Record *record, const struct rule *rule,
     for (uint64_t left = tensor->elements; left > 0; left -= (*(*run)++)->elements)
         append(&runs, json_pack("{s:o, s:o}", "shard", print_count((**run)->shard), "elements",
                                 print_count((**run)->elements)));
-    return json_pack("{s:s, s:o, s:s, s:o, s:b, s:o, s:o, s:o}", "name", tensor->name, "aliases",
-                     aliases, "dtype", dtype_name((enum dtype)tensor->dtype), "shape", shape,
-                     "buffer", tensor->buffer, "steps", print_count(record->steps[index]), "arrays",
-                     print_arrays(record->arrays.data[index], rule), "runs", runs);
+    json_t *json =
+        json_pack("{s:s, s:o, s:s, s:o, s:b, s:o, s:o, s:o}", "name", tensor->name, "aliases",
+                  aliases, "dtype", dtype_name((enum dtype)tensor->dtype), "shape", shape, "buffer",
+                  tensor->buffer, "steps", print_count(record->steps[index]), "arrays",
+                  print_arrays(record->arrays.data[index], rule), "runs", runs);
+    if (!rule->scalar || json_object_set_new(json, rule->scalar,
+                                             print_real((double)record_scalar(record, index))) == 0)
+        return json;
+    json_decref(json);
+    return NULL;
 }
 
 static json_t *print_tensors(const Wire__Record *record, const struct rule *rule)

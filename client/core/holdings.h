@@ -14,6 +14,7 @@ struct holdings {
         const char *name;
         void **arrays;
     } moments[RULE_MAX_MOMENTS];
+    float *scalars;
 };
 
 /* The caller's lists, by array. Fails if it names a moment twice, or one that the rule lacks. */

@@ -9,6 +9,7 @@ void offering_clear(struct offering *offering)
 {
     courier_close(&offering->courier);
     free(offering->record.steps);
+    free(offering->record.scalars);
     free(offering->record.arrays.data);
     *offering = (struct offering){0};
 }
@@ -20,10 +21,13 @@ static bool describe(struct offering *offering, const struct holdings *holdings,
     record->step = *holdings->step_count;
     record->steps = calloc(model->count, sizeof *record->steps);
     record->arrays = (ProtobufCBinaryData){model->count, calloc(model->count, 1)};
-    if (!record->steps || !record->arrays.data)
+    record->scalars = calloc(model->count, sizeof *record->scalars);
+    if (!record->steps || !record->arrays.data || !record->scalars)
         return fail_memory(status);
     for (size_t i = 0; i < model->count; i++) {
         record->steps[record->n_steps++] = holdings->steps ? holdings->steps[i] : 0;
+        if (holdings->scalars)
+            record->scalars[record->n_scalars++] = holdings->scalars[i];
         for (size_t array = 0; array <= RULE_MAX_MOMENTS; array++)
             if (offering->lists[array] && offering->lists[array][i])
                 record->arrays.data[i] |= (uint8_t)(1U << array);

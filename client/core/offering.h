@@ -7,7 +7,7 @@
 
 /* Starts zeroed. */
 struct offering {
-    Wire__Record record; /* as in Ready; it owns the steps and the arrays */
+    Wire__Record record; /* as in Ready; it owns the steps, arrays and scalars */
     void **lists[1 + RULE_MAX_MOMENTS];
     struct courier courier;
 };

@@ -284,6 +284,8 @@ static void conclude(struct read *read)
         for (int32_t i = attempt->firsts[tensor]; i != NOBODY; i = attempt->others[i]) {
             if (holdings->steps)
                 holdings->steps[i] = record->steps[tensor];
+            if (holdings->scalars)
+                holdings->scalars[i] = record_scalar(record, tensor);
             for (size_t array = 0; array <= RULE_MAX_MOMENTS; array++)
                 if (attempt->lists[array] && !(record->arrays.data[tensor] >> array & 1))
                     attempt->lists[array][i] = NULL;

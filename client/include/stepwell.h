@@ -77,8 +77,9 @@ typedef enum stepwell_resume {
 
 typedef struct stepwell_options {
     size_t size;
-    /* "sgd", "adam" or "adamw", with the maths of torch.optim. NULL makes a *reader*, which
-     * never joins, and can call stepwell_pull_weights() and stepwell_consolidate(). */
+    /* "sgd", "adam", "adamw", "adamax", "nadam", "radam", "rmsprop", "adagrad" or "adadelta", with
+     * the maths of torch.optim. NULL makes a *reader*, which never joins, and can call
+     * stepwell_pull_weights() and stepwell_consolidate(). */
     const char *rule;
     /* The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private shard. */
     const char *address;
@@ -158,6 +159,17 @@ typedef struct stepwell_report {
     uint64_t checkpoint; /* the id of the last that this trainer saved */
 } stepwell_report;
 
+/* What a rule keeps for each tensor, under torch.optim's names. The strings are never freed. */
+typedef struct stepwell_rule {
+    size_t size;
+    struct {
+        const char *name;
+        const char *option; /* the one that turns it on by not being 0; NULL if it is always on */
+    } moments[8];
+    size_t moment_count;
+    const char *scalar; /* one number beside the moments, as nadam's "mu_product" is; or NULL */
+} stepwell_rule;
+
 /* One of the rule's moments, for every tensor. */
 typedef struct stepwell_moment {
     const char *name; /* torch.optim's, such as "exp_avg" */
@@ -173,6 +185,7 @@ typedef struct stepwell_state {
     void **weights;  /* by tensor: float32 masters, and buffers in their own types */
     const stepwell_moment *moments;
     size_t moment_count;
+    float *scalars; /* by tensor: the rule's scalar, for those that have moments */
 } stepwell_state;
 
 /* How far training is. The job keeps the latest, for its checkpoints and for trainers that join. */
@@ -248,6 +261,10 @@ stepwell_code stepwell_sit_out(stepwell_trainer *trainer, const stepwell_arrays 
  * it is declined with a warning, and `weights` gets the job's. */
 stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                     stepwell_status *status);
+
+/* Fills `rule`, whose `size` the caller sets. */
+stepwell_code stepwell_describe_rule(const char *name, stepwell_rule *rule,
+                                     stepwell_status *status);
 
 /* The next five leave the trainer usable if they fail, unless it lost its membership meanwhile. */
 

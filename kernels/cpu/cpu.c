@@ -144,7 +144,8 @@ static void run_call(struct device *device, struct call *call)
         call->chunk_count += chunks_in(task);
         read_bytes += task->count * bytes_per_element(task->sources, task->source_count);
         if (call->pass == PASS_UPDATE)
-            read_bytes += task->count * (1 + task->step->moment_count) * sizeof(float);
+            read_bytes += task->count * (1 + (uint64_t)__builtin_popcount(task->step->moments)) *
+                          sizeof(float);
         if (call->pass != PASS_MEASURE)
             sink_bytes += task->count * bytes_per_element(task->sinks, task->sink_count);
     }

@@ -150,47 +150,54 @@ static void measure_span(const struct span *span, enum norm_kind kind, struct no
 typedef void rule_kernel(const struct task *task, uint64_t first, size_t count, float scale,
                          const loose_f32 *sum);
 
-KERNEL_INLINE void step_elements(element_function *maths, uint32_t moment_count,
-                                 const struct task *task, uint64_t first, size_t count, float scale,
-                                 const loose_f32 *sum)
+KERNEL_INLINE void step_elements(element_function *maths, uint32_t set, const struct task *task,
+                                 uint64_t first, size_t count, float scale, const loose_f32 *sum)
 {
     /* Copied, so that no store to the arrays can be suspected of changing them. */
     const struct rule_step step = *task->step;
     float *weights = task->weights + first;
     float *moments[RULE_MAX_MOMENTS];
-    for (uint32_t moment = 0; moment < moment_count; moment++)
-        moments[moment] = task->moments[moment] + first;
+    for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++)
+        moments[moment] = has_moment(set, moment) ? task->moments[moment] + first : NULL;
 
     INDEPENDENT_ITERATIONS
     for (size_t i = 0; i < count; i++) {
         struct element element = {.weight = weights[i]};
-        for (uint32_t moment = 0; moment < moment_count; moment++)
-            element.moments[moment] = moments[moment][i];
-        element_update(maths, &step, moment_count, scale, sum[i], &element);
+        for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++) {
+            if (has_moment(set, moment))
+                element.moments[moment] = moments[moment][i];
+        }
+        element_update(maths, &step, set, scale, sum[i], &element);
         weights[i] = element.weight;
-        for (uint32_t moment = 0; moment < moment_count; moment++)
-            moments[moment][i] = element.moments[moment];
+        for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++) {
+            if (has_moment(set, moment))
+                moments[moment][i] = element.moments[moment];
+        }
     }
 }
 
-/* Each rule gets one loop for each number of moments that it can have. */
-#define STEP_WITH(moments, name, fewest, most)                                                 \
-    if ((fewest) <= (moments) && (moments) <= (most) && task->step->moment_count == (moments)) \
-    step_elements(name##_element, moments, task, first, count, scale, sum)
+/* Each rule gets one loop for each set of moments that it can have. */
+#define STEP_WITH(set, name, fixed, all)                             \
+    if (ROW_ALLOWS(set, fixed, all) && task->step->moments == (set)) \
+    step_elements(name##_element, set, task, first, count, scale, sum)
 
-#define DEFINE_KERNEL(name, fewest, most)                                                         \
+#define DEFINE_KERNEL(name, fixed, all)                                                           \
     static void name##_kernel(const struct task *task, uint64_t first, size_t count, float scale, \
                               const loose_f32 *sum)                                               \
     {                                                                                             \
-        STEP_WITH(0, name, fewest, most);                                                         \
-        STEP_WITH(1, name, fewest, most);                                                         \
-        STEP_WITH(2, name, fewest, most);                                                         \
-        STEP_WITH(3, name, fewest, most);                                                         \
+        STEP_WITH(0, name, fixed, all);                                                           \
+        STEP_WITH(1, name, fixed, all);                                                           \
+        STEP_WITH(2, name, fixed, all);                                                           \
+        STEP_WITH(3, name, fixed, all);                                                           \
+        STEP_WITH(4, name, fixed, all);                                                           \
+        STEP_WITH(5, name, fixed, all);                                                           \
+        STEP_WITH(6, name, fixed, all);                                                           \
+        STEP_WITH(7, name, fixed, all);                                                           \
     }
-static_assert(RULE_MAX_MOMENTS == 3, "DEFINE_KERNEL has a line for each number of moments");
+static_assert(RULE_MAX_MOMENTS == 3, "DEFINE_KERNEL has a line for each set of moments");
 FOR_EACH_RULE(DEFINE_KERNEL)
 
-#define KERNEL_ADDRESS(name, fewest, most) name##_kernel,
+#define KERNEL_ADDRESS(name, fixed, all) name##_kernel,
 static rule_kernel *const rule_kernels[] = {FOR_EACH_RULE(KERNEL_ADDRESS)};
 
 KERNEL_INLINE void update_block(struct block block, void *scale)

@@ -373,43 +373,51 @@ DEVICE_INLINE strand floats(float *array)
     return {(char *)array, DTYPE_F32, sizeof(float)};
 }
 
-template <element_function *MATHS, uint32_t MOMENTS, typename At>
+template <element_function *MATHS, int COUNT>
+DEVICE_INLINE void step_elements(const rule_step &step, float scale, const pack<COUNT> &sum,
+                                 pack<COUNT> &weights, pack<COUNT> (&moments)[RULE_MAX_MOMENTS])
+{
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        element element = {float_from_bits(weights.bits[i]), {}};
+        for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++)
+            element.moments[moment] = float_from_bits(moments[moment].bits[i]);
+        element_update(MATHS, &step, step.moments, scale, float_from_bits(sum.bits[i]), &element);
+        weights.bits[i] = float_bits(element.weight);
+        for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++)
+            moments[moment].bits[i] = float_bits(element.moments[moment]);
+    }
+}
+
+/* The rules share their loads and stores, which are most of the code. A whole block takes each
+ * branch on the step the same way. */
+template <typename At>
 DEVICE_INLINE void update_elements(At at, const segment &segment, const rule_step &step,
                                    float scale)
 {
     auto weights = load(at, floats(segment.weights));
     decltype(weights) moments[RULE_MAX_MOMENTS];
-    for (uint32_t moment = 0; moment != MOMENTS; moment++)
-        moments[moment] = load(at, floats(segment.moments[moment]));
+#pragma unroll
+    for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++) {
+        moments[moment] = {{}, DTYPE_F32};
+        if (has_moment(step.moments, moment))
+            moments[moment] = load(at, floats(segment.moments[moment]));
+    }
     const auto sum = sum_sources(at, segment, segment.source_count);
 
-#pragma unroll
-    for (int i = 0; i < At::COUNT; i++) {
-        element element = {float_from_bits(weights.bits[i]), {}};
-        for (uint32_t moment = 0; moment != MOMENTS; moment++)
-            element.moments[moment] = float_from_bits(moments[moment].bits[i]);
-        element_update(MATHS, &step, MOMENTS, scale, float_from_bits(sum.bits[i]), &element);
-        weights.bits[i] = float_bits(element.weight);
-        for (uint32_t moment = 0; moment != MOMENTS; moment++)
-            moments[moment].bits[i] = float_bits(element.moments[moment]);
-    }
+    uint32_t row = 0;
+#define STEP_IF_CHOSEN(name, fixed, all) \
+    if (step.kernel == row++)            \
+        step_elements<name##_element>(step, scale, sum, weights, moments);
+    FOR_EACH_RULE(STEP_IF_CHOSEN)
 
     store(at, floats(segment.weights), weights);
-    for (uint32_t moment = 0; moment != MOMENTS; moment++)
-        store(at, floats(segment.moments[moment]), moments[moment]);
-    write_sinks(at, segment, weights);
-}
-
-/* Each rule gets one loop for each number of moments that it can have. */
-template <element_function *MATHS, uint32_t FEWEST, uint32_t MOST>
-DEVICE_INLINE void update_tile(const tile &tile, const rule_step &step, float scale)
-{
-    if constexpr (FEWEST < MOST) {
-        if (step.moment_count > FEWEST)
-            return update_tile<MATHS, FEWEST + 1, MOST>(tile, step, scale);
+#pragma unroll
+    for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++) {
+        if (has_moment(step.moments, moment))
+            store(at, floats(segment.moments[moment]), moments[moment]);
     }
-    for_my_elements(tile,
-                    [&](auto at) { update_elements<MATHS, FEWEST>(at, tile.in, step, scale); });
+    write_sinks(at, segment, weights);
 }
 
 /* One kernel has all the rules, so that tensors with different options share a launch. */
@@ -417,11 +425,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) update(const l
 {
     const tile tile = find_tile(launch, blockIdx.x);
     const rule_step step = *tile.in.step;
-    uint32_t row = 0;
-#define UPDATE_IF_CHOSEN(name, fewest, most) \
-    if (step.kernel == row++)                \
-        return update_tile<name##_element, fewest, most>(tile, step, launch.scale);
-    FOR_EACH_RULE(UPDATE_IF_CHOSEN)
+    for_my_elements(tile, [&](auto at) { update_elements(at, tile.in, step, launch.scale); });
 }
 
 } // namespace

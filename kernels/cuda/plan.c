@@ -173,7 +173,9 @@ static void add_update_fields(struct draft *draft, const struct task *task, uint
     segment->step = draft->step_on_gpu;
     segment->weights = task->weights + first;
     segment->aligned &= starts_a_quad(segment->weights, sizeof(float));
-    for (uint32_t i = 0; i < task->step->moment_count; i++) {
+    for (uint32_t i = 0; i < RULE_MAX_MOMENTS; i++) {
+        if (!(task->step->moments >> i & 1))
+            continue;
         segment->moments[i] = task->moments[i] + first;
         segment->aligned &= starts_a_quad(segment->moments[i], sizeof(float));
     }

@@ -21,6 +21,6 @@ static const struct rule adamw_rule = {
     .option_count = ADAM_OPTIONS,
     .options = adamw_options,
     .moments = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"},
-    .moment_count = adam_moment_count,
+    .switches = {RULE_ALWAYS, RULE_ALWAYS, ADAM_AMSGRAD},
     .prepare = adam_prepare,
 };

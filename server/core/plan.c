@@ -163,7 +163,7 @@ uint8_t plan_arrays(const Wire__Ready *plan, const struct model *model, const st
 {
     const double *options = plan_options(plan, model, tensor);
     if (options)
-        return (uint8_t)((2U << rule_moment_count(rule, options)) - 1);
+        return (uint8_t)(ARRAYS_WEIGHTS | rule_moments(rule, options) << 1);
     return bits_has(plan->present.data, tensor) ? ARRAYS_WEIGHTS : 0;
 }
 
@@ -171,7 +171,12 @@ void plan_record(const Wire__Ready *plan, const struct model *model, const struc
                  struct tallies *tallies)
 {
     for (size_t i = 0; i < model->count; i++) {
-        tallies->steps[i] += plan_options(plan, model, i) != NULL;
+        const double *options = plan_options(plan, model, i);
+        if (options) {
+            struct rule_history next = rule_advance(rule, options, tallies_history(tallies, i));
+            tallies->steps[i] = next.steps;
+            tallies->scalars[i] = next.scalar;
+        }
         tallies->arrays[i] |= plan_arrays(plan, model, rule, i);
     }
 }
@@ -180,7 +185,8 @@ bool tallies_init(struct tallies *tallies, const struct model *model, struct sta
 {
     tallies->steps = calloc(model->count, sizeof *tallies->steps);
     tallies->arrays = calloc(model->count, 1);
-    if (!tallies->steps || !tallies->arrays)
+    tallies->scalars = calloc(model->count, sizeof *tallies->scalars);
+    if (!tallies->steps || !tallies->arrays || !tallies->scalars)
         return fail_memory(status);
     tallies_clear(tallies, model);
     return true;
@@ -190,6 +196,7 @@ void tallies_clear(struct tallies *tallies, const struct model *model)
 {
     for (size_t i = 0; i < model->count; i++) {
         tallies->steps[i] = 0;
+        tallies->scalars[i] = 0;
         tallies->arrays[i] = model->tensors[i]->elements == 0 ? ARRAYS_WEIGHTS : 0;
     }
 }
@@ -198,12 +205,14 @@ void tallies_free(struct tallies *tallies)
 {
     free(tallies->steps);
     free(tallies->arrays);
+    free(tallies->scalars);
 }
 
 void tallies_adopt(struct tallies *tallies, const Wire__Record *record)
 {
     for (size_t i = 0; i < record->n_steps; i++) {
         tallies->steps[i] = record->steps[i];
+        tallies->scalars[i] = record_scalar(record, i);
         tallies->arrays[i] = record->arrays.data[i] | (tallies->arrays[i] & ARRAYS_WEIGHTS);
     }
 }

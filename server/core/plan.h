@@ -37,6 +37,7 @@ enum norm_kind plan_norm_kind(const Wire__Ready *plan, size_t clip);
 struct tallies {
     uint64_t *steps;
     uint8_t *arrays;
+    float *scalars;
 };
 
 /* On failure they still need freeing. */
@@ -44,10 +45,10 @@ bool tallies_init(struct tallies *tallies, const struct model *model, struct sta
 void tallies_clear(struct tallies *tallies, const struct model *model);
 void tallies_free(struct tallies *tallies);
 
-/* How many of the rule's moments the tensor has. */
-static inline uint32_t tallies_moments(const struct tallies *tallies, size_t tensor)
+static inline struct rule_history tallies_history(const struct tallies *tallies, size_t tensor)
 {
-    return (uint32_t)__builtin_popcount(tallies->arrays[tensor] & ARRAYS_MOMENTS);
+    return (struct rule_history){tallies->steps[tensor], tallies->arrays[tensor] >> 1U,
+                                 tallies->scalars[tensor]};
 }
 
 /* Counts a load. A tensor that it brings no weights for keeps those that it has. */

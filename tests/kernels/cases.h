@@ -26,6 +26,7 @@ void norms_keep_what_a_double_would_lose(void **state);
 void norms_report_nan_before_infinity(void **state);
 
 void rules_match_the_reference(void **state);
+void a_tiny_steady_gradient_leaves_centered_rmsprop_finite(void **state);
 void momentum_starts_on_the_step_that_first_uses_it(void **state);
 void updates_give_the_baseline_bits_however_cut(void **state);
 void products_round_before_they_flush(void **state);

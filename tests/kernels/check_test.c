@@ -1,7 +1,6 @@
 /* The start-up check must notice a device that is only a little wrong, and say where. */
 #include <string.h>
 
-#include "kernels/rules/adam.h"
 #include "tests/kernels/fixture.h"
 
 static const struct device_ops *sound;
@@ -39,8 +38,26 @@ static void update_wrongly_for_one_variant(struct device *device, const struct t
 {
     sound->update(device, tasks, count, scale);
     const struct rule_step *step = tasks->step;
-    if (step->moment_count == 3 && step->maximize && step->flags == ADAM_DECAYS_WEIGHT)
+    if (step->moments == 7 && step->flags == (RULE_MAXIMIZES | RULE_DECAYS_WEIGHT))
         flip_last_bit((struct operand){tasks->moments[2], DTYPE_F32, true}, 0);
+}
+
+static const char *faulty_rule;
+static uint32_t faulty_moments;
+static uint32_t faulty_flags;
+
+static void update_wrongly_as_told(struct device *device, const struct task *tasks, size_t count,
+                                   float scale)
+{
+    sound->update(device, tasks, count, scale);
+    double options[RULE_MAX_OPTIONS];
+    struct rule_step wanted;
+    rule_prepare(configure_rule(faulty_rule, "", options), options, (struct rule_history){0},
+                 &wanted);
+    const struct rule_step *step = tasks->step;
+    if (step->kernel == wanted.kernel && step->moments == faulty_moments &&
+        step->flags == faulty_flags)
+        flip_last_bit((struct operand){tasks->weights, DTYPE_F32, true}, 0);
 }
 
 static void assert_caught(struct device_ops faults, const char *trial, const char *difference)
@@ -88,6 +105,23 @@ static void catches_a_fault_that_needs_four_options_at_once(void **state)
                   "element 0 of a moment");
 }
 
+static void assert_variant_is_tried(const char *rule, uint32_t moments, uint32_t flags,
+                                    const char *trial)
+{
+    faulty_rule = rule;
+    faulty_moments = moments;
+    faulty_flags = flags;
+    assert_caught((struct device_ops){.update = update_wrongly_as_told}, trial, "the weights");
+}
+
+static void tries_a_set_of_moments_with_a_gap_and_both_phases_of_radam(void **state)
+{
+    (void)state;
+    assert_variant_is_tried("rmsprop", 5, 0, "rmsprop centered=1:");
+    assert_variant_is_tried("radam", 3, RULE_OWN_FLAG, "radam:");
+    assert_variant_is_tried("radam", 3, 0, "radam beta2=0.375:");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -95,6 +129,7 @@ int main(void)
         cmocka_unit_test(catches_a_flag_that_is_not_set),
         cmocka_unit_test(catches_a_norm_that_misses_a_task),
         cmocka_unit_test(catches_a_fault_that_needs_four_options_at_once),
+        cmocka_unit_test(tries_a_set_of_moments_with_a_gap_and_both_phases_of_radam),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

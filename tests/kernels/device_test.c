@@ -99,6 +99,7 @@ static int run_cases(struct fixture *fixture)
         CASE(norms_keep_what_a_double_would_lose),
         CASE(norms_report_nan_before_infinity),
         CASE(rules_match_the_reference),
+        CASE(a_tiny_steady_gradient_leaves_centered_rmsprop_finite),
         CASE(momentum_starts_on_the_step_that_first_uses_it),
         CASE(updates_give_the_baseline_bits_however_cut),
         CASE(products_round_before_they_flush),

@@ -41,31 +41,31 @@ static void defaults_are_torchs(void **state)
     assert_memory_equal(options, adamw, sizeof adamw);
 }
 
-static void check_row(const char *name, uint32_t fewest_moments, uint32_t most_moments)
+static void check_row(const char *name, uint32_t fixed_moments, uint32_t all_moments)
 {
     static const double never[] = {NAN, INFINITY, -INFINITY, -1e-300, 1e39};
     double options[RULE_MAX_OPTIONS];
     struct status status;
     const struct rule *rule = configure_rule(name, "", options);
     assert_true(rule_check(rule, options, &status));
+    assert_string_equal(rule->options[0].name, "lr");
+    assert_int_equal(!rule->scalar, !rule->next_scalar);
     for (uint32_t i = 0; i < rule->option_count; i++) {
         for (size_t j = 0; j < COUNT_OF(never); j++)
             assert_false(rule_check_option(rule, i, never[j], &status));
     }
-    /* A count outside the row's would find no kernel. */
+    /* A set outside the row's would find no kernel. */
     for (uint32_t switched_on = 0; switched_on < 1U << rule->option_count; switched_on++) {
         for (uint32_t i = 0; i < rule->option_count; i++)
             options[i] = switched_on >> i & 1;
-        uint32_t count = rule_moment_count(rule, options);
-        assert_in_range(count, fewest_moments, most_moments);
-        assert_true(count == 0 || rule->moments[count - 1]);
+        assert_true(ROW_ALLOWS(rule_moments(rule, options), fixed_moments, all_moments));
     }
 }
 
 static void every_rule_agrees_with_its_row(void **state)
 {
     (void)state;
-#define CHECK_ROW(name, fewest, most) check_row(#name, fewest, most);
+#define CHECK_ROW(name, fixed, all) check_row(#name, fixed, all);
     FOR_EACH_RULE(CHECK_ROW)
 }
 
@@ -92,6 +92,29 @@ static void whole_powers_stay_accurate(void **state)
         double expected = 1 - pow(0.999, (double)step);
         assert_true(fabs(1 - whole_power(0.999, step) - expected) < 1e-12 * expected);
     }
+}
+
+static void nadams_powers_stay_accurate(void **state)
+{
+    (void)state;
+    for (int i = 0; i < 2000; i++) {
+        double exponent = 1e-9 * pow(1.02, i);
+        assert_true(fabs(nadam_fade(exponent) - pow(0.96, exponent)) < 1e-15);
+    }
+    assert_true(nadam_fade(0) == 1 && nadam_fade(1e54) == 0);
+}
+
+static void nadams_product_is_never_a_denormal(void **state)
+{
+    (void)state;
+    double options[RULE_MAX_OPTIONS];
+    const struct rule *rule = configure_rule("nadam", "", options);
+    struct rule_history past = {0};
+    while (past.steps < 200) {
+        past = rule_advance(rule, options, past);
+        assert_int_not_equal(fpclassify(past.scalar), FP_SUBNORMAL);
+    }
+    assert_true(past.scalar == 0);
 }
 
 static void only_three_norms_exist(void **state)
@@ -126,6 +149,8 @@ int main(void)
         cmocka_unit_test(every_rule_agrees_with_its_row),
         cmocka_unit_test(ranges_name_the_option_and_the_remedy),
         cmocka_unit_test(whole_powers_stay_accurate),
+        cmocka_unit_test(nadams_powers_stay_accurate),
+        cmocka_unit_test(nadams_product_is_never_a_denormal),
         cmocka_unit_test(only_three_norms_exist),
         cmocka_unit_test(no_words_make_a_negative_norm),
     };

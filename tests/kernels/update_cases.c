@@ -1,11 +1,11 @@
-/* The device suite's cases for update. The reference is torch.optim's documented algorithm, in
- * doubles, and shares nothing with kernels/rules. */
+/* The device suite's cases for update. */
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "tests/kernels/cases.h"
+#include "tests/kernels/reference.h"
 
 static const struct setting {
     const char *rule;
@@ -26,6 +26,22 @@ static const struct setting {
     {"adamw", "lr=0.1"},
     {"adamw", "lr=0.1 beta2=0.5 weight_decay=0.2 amsgrad=1 maximize=1"},
     {"adamw", "lr=0.1 eps=0.01 decoupled_weight_decay=0"},
+    {"adamax", ""},
+    {"adamax", "lr=0.1 beta1=0.3 beta2=0.5 eps=0.01 weight_decay=0.2 maximize=1"},
+    {"nadam", ""},
+    {"nadam", "lr=0.1 beta1=0.3 beta2=0.5 eps=0.01 weight_decay=0.2 momentum_decay=1.7"},
+    {"nadam", "lr=0.1 weight_decay=0.2 decoupled_weight_decay=1 maximize=1"},
+    {"radam", "lr=0.1"},
+    {"radam", "lr=0.1 beta1=0.3 beta2=0.9 eps=0.01 weight_decay=0.2 maximize=1"},
+    {"radam", "lr=0.1 beta2=0.5 weight_decay=0.2 decoupled_weight_decay=1"},
+    {"rmsprop", ""},
+    {"rmsprop", "alpha=0.3 eps=0.1 momentum=0.5 weight_decay=0.2"},
+    {"rmsprop", "alpha=0.9 eps=0.01 centered=1 maximize=1"},
+    {"rmsprop", "alpha=0.8 eps=1 centered=1 momentum=0.5"},
+    {"adagrad", ""},
+    {"adagrad", "lr=0.1 lr_decay=0.3 initial_accumulator_value=0.5 weight_decay=0.2 maximize=1"},
+    {"adadelta", ""},
+    {"adadelta", "lr=0.5 rho=0.3 eps=0.01 weight_decay=0.2 maximize=1"},
 };
 
 enum {
@@ -39,8 +55,7 @@ struct tensor {
     uint64_t count;
     const struct rule *rule;
     double options[RULE_MAX_OPTIONS];
-    uint64_t steps;
-    uint32_t moments_held;
+    struct rule_history past;
     struct array state[STATE_ARRAYS];
     struct array sinks[COUNT_OF(trainable_dtypes)];
 };
@@ -90,8 +105,10 @@ static struct task task_from(const struct tensor *tensor, const struct rule_step
         operands->sources[i] = array_from(&sources[i], first);
     for (size_t i = 0; i < COUNT_OF(operands->sinks); i++)
         operands->sinks[i] = array_from(&tensor->sinks[i], first);
-    for (size_t i = 0; i < rule_moment_count(tensor->rule, tensor->options); i++)
-        task.moments[i] = array_from(&tensor->state[1 + i], first).data;
+    for (size_t i = 0; i < RULE_MAX_MOMENTS; i++) {
+        if (step->moments >> i & 1)
+            task.moments[i] = array_from(&tensor->state[1 + i], first).data;
+    }
     return task;
 }
 
@@ -105,8 +122,8 @@ static void tensor_step(struct tensor *tensor, float *const gradients[SOURCES], 
         array_of(device, ON_HOST_MISALIGNED, DTYPE_F32, tensor->count, gradients[1]),
     };
     struct rule_step step;
-    rule_prepare(tensor->rule, tensor->options, ++tensor->steps, tensor->moments_held, &step);
-    tensor->moments_held = rule_moment_count(tensor->rule, tensor->options);
+    rule_prepare(tensor->rule, tensor->options, tensor->past, &step);
+    tensor->past = rule_advance(tensor->rule, tensor->options, tensor->past);
 
     size_t count = tensor->count / cut + 1;
     struct task *tasks = calloc(count, sizeof *tasks);
@@ -121,55 +138,6 @@ static void tensor_step(struct tensor *tensor, float *const gradients[SOURCES], 
     finish(device);
     for (size_t i = 0; i < SOURCES; i++)
         array_free(&sources[i]);
-}
-
-static double option(const struct tensor *tensor, const char *name)
-{
-    uint32_t index;
-    struct status status;
-    assert_true(rule_find_option(tensor->rule, name, &index, &status));
-    return tensor->options[index];
-}
-
-static void reference_sgd(const struct tensor *tensor, double gradient, double *state)
-{
-    double momentum = option(tensor, "momentum");
-    gradient += option(tensor, "weight_decay") * state[0];
-    if (momentum != 0) {
-        double damped = (1 - option(tensor, "dampening")) * gradient;
-        state[1] = tensor->steps == 1 ? gradient : momentum * state[1] + damped;
-        gradient = option(tensor, "nesterov") != 0 ? gradient + momentum * state[1] : state[1];
-    }
-    state[0] -= option(tensor, "lr") * gradient;
-}
-
-static void reference_adam(const struct tensor *tensor, double gradient, double *state)
-{
-    double lr = option(tensor, "lr");
-    double beta1 = option(tensor, "beta1");
-    double beta2 = option(tensor, "beta2");
-    double decay = option(tensor, "weight_decay") * state[0];
-    if (option(tensor, "decoupled_weight_decay") != 0)
-        state[0] -= lr * decay;
-    else
-        gradient += decay;
-    state[1] = beta1 * state[1] + (1 - beta1) * gradient;
-    state[2] = beta2 * state[2] + (1 - beta2) * gradient * gradient;
-    double square = state[2];
-    if (option(tensor, "amsgrad") != 0)
-        square = state[3] = fmax(state[3], state[2]);
-    double mean = state[1] / (1 - pow(beta1, (double)tensor->steps));
-    square /= 1 - pow(beta2, (double)tensor->steps);
-    state[0] -= lr * mean / (sqrt(square) + option(tensor, "eps"));
-}
-
-static void reference_step(const struct tensor *tensor, double gradient, double *state)
-{
-    gradient = option(tensor, "maximize") != 0 ? -gradient : gradient;
-    if (strcmp(tensor->rule->name, "sgd") == 0)
-        reference_sgd(tensor, gradient, state);
-    else
-        reference_adam(tensor, gradient, state);
 }
 
 static void assert_sinks_hold_the_weights(const struct tensor *tensor)
@@ -201,14 +169,16 @@ static void check_against_reference(struct device *device, struct setting settin
     double(*expected)[STATE_ARRAYS] = calloc(count + 1, sizeof *expected);
     for (uint64_t i = 0; i < count; i++)
         expected[i][0] = (double)weights[i];
-    while (tensor.steps < 4) {
+    /* RAdam first adapts on its sixth step. */
+    while (tensor.past.steps < (strcmp(setting.rule, "radam") == 0 ? 7 : 4)) {
         float *gradients[SOURCES];
         for (size_t i = 0; i < SOURCES; i++)
             gradients[i] = random_values(&seed, count);
         tensor_step(&tensor, gradients, scale, count + 1);
         for (uint64_t i = 0; i < count; i++) {
             double sum = (double)gradients[0][i] + (double)gradients[1][i];
-            reference_step(&tensor, (double)scale * sum, expected[i]);
+            reference_step(&(struct reference){tensor.rule, tensor.options, tensor.past.steps},
+                           (double)scale * sum, expected[i]);
         }
         assert_state_is_near(&tensor, expected);
         for (size_t i = 0; i < SOURCES; i++)
@@ -245,6 +215,20 @@ void momentum_starts_on_the_step_that_first_uses_it(void **state)
     tensor_free(&tensor);
 }
 
+/* Its square is flushed as it is averaged in, but that of its mean is not. */
+void a_tiny_steady_gradient_leaves_centered_rmsprop_finite(void **state)
+{
+    const struct fixture *fixture = *state;
+    float *gradients[SOURCES] = {&(float){2e-19F}, &(float){0}};
+    struct tensor tensor =
+        tensor_new(fixture->device, (struct setting){"rmsprop", "alpha=0.8 centered=1"}, 1,
+                   (float *[STATE_ARRAYS]){&(float){1}});
+    while (tensor.past.steps < 6)
+        tensor_step(&tensor, gradients, 1, 1);
+    assert_array_holds(&tensor.state[0], &(float){1});
+    tensor_free(&tensor);
+}
+
 static void check_against_baseline(const struct fixture *fixture, struct setting setting,
                                    uint64_t count, uint64_t cut,
                                    float *(*draw)(uint64_t *seed, uint64_t count))
@@ -255,7 +239,7 @@ static void check_against_baseline(const struct fixture *fixture, struct setting
         values[i] = draw(&seed, count);
     struct tensor tensor = tensor_new(fixture->device, setting, count, values);
     struct tensor baseline = tensor_new(fixture->baseline, setting, count, values);
-    while (tensor.steps < 2) {
+    while (tensor.past.steps < 2) {
         tensor_step(&tensor, values + STATE_ARRAYS, 0.5F, cut);
         tensor_step(&baseline, values + STATE_ARRAYS, 0.5F, count);
     }
@@ -319,7 +303,7 @@ static void check_in_place(const struct fixture *fixture, uint64_t count, uint32
 
     struct tensor tensor = tensor_new(device, setting, count, (float *[STATE_ARRAYS]){weights});
     struct rule_step step;
-    rule_prepare(tensor.rule, tensor.options, 1, 0, &step);
+    rule_prepare(tensor.rule, tensor.options, tensor.past, &step);
     struct operands operands;
     struct task task = task_from(&tensor, &step, sources, 0, &operands);
     task.count = count;
@@ -363,7 +347,7 @@ void tensors_with_different_rules_share_a_call(void **state)
     struct task tasks[TENSORS];
     for (size_t i = 0; i < TENSORS; i++) {
         tensors[i] = tensor_new(fixture->device, settings[i], COUNT, start);
-        rule_prepare(tensors[i].rule, tensors[i].options, 1, 0, &steps[i]);
+        rule_prepare(tensors[i].rule, tensors[i].options, tensors[i].past, &steps[i]);
         tasks[i] = task_from(&tensors[i], &steps[i], (struct array[]){gradient, gradient}, 0,
                              &operands[i]);
         tasks[i].count = COUNT;

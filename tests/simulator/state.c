@@ -66,7 +66,7 @@ void state_view(struct state *state, bool all, struct view *view)
             view->lists[array][i] =
                 all || state->arrays[i] >> array & 1 ? state_array(state, i, array) : NULL;
     view->holdings = (struct holdings){
-        &state->step, state->steps, view->lists[0], 1, {{MOMENT, view->lists[1]}}};
+        &state->step, state->steps, view->lists[0], 1, {{MOMENT, view->lists[1]}}, NULL};
 }
 
 static bool same_bits(const void *a, const void *b, size_t elements)

@@ -10,6 +10,7 @@ from ctypes import (
     c_char,
     c_char_p,
     c_double,
+    c_float,
     c_int,
     c_int32,
     c_size_t,
@@ -123,6 +124,19 @@ class Report(_Sized):
     )
 
 
+class RuleMoment(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("option", c_char_p))
+
+
+class Rule(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("moments", RuleMoment * 8),
+        ("moment_count", c_size_t),
+        ("scalar", c_char_p),
+    )
+
+
 class Moment(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("arrays", POINTER(c_void_p)))
 
@@ -135,6 +149,7 @@ class State(_Sized):
         ("weights", POINTER(c_void_p)),
         ("moments", POINTER(Moment)),
         ("moment_count", c_size_t),
+        ("scalars", POINTER(c_float)),
     )
 
 
@@ -205,6 +220,7 @@ def load() -> ctypes.CDLL:
             "tree, set STEPWELL_LIBRARY to the build's lib/libstepwell.so"
         ) from None
     library.stepwell_open.argtypes = (POINTER(Options), POINTER(c_void_p), POINTER(Status))
+    library.stepwell_describe_rule.argtypes = (c_char_p, POINTER(Rule), POINTER(Status))
     library.stepwell_close.argtypes = (c_void_p,)
     library.stepwell_close.restype = None
     library.stepwell_release.argtypes = (c_void_p,)

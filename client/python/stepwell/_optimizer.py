@@ -87,7 +87,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         device = find_device(model)
         refuse_capture(device)
         options = make_options(
-            rule=find_rule(optimizer),
+            rule=find_rule(optimizer).name,
             device=device,
             address=address,
             rank=rank,

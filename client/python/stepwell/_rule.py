@@ -3,36 +3,56 @@
 import inspect
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from stepwell import _library
 from stepwell._errors import Invalid, Unsupported
 from stepwell._trainer import Trainer
 
-_RULES: dict[type, str] = {
-    torch.optim.SGD: "sgd",
-    torch.optim.Adam: "adam",
-    torch.optim.AdamW: "adamw",
-}
-_ADAM_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-MOMENTS = {"sgd": ("momentum_buffer",), "adam": _ADAM_MOMENTS, "adamw": _ADAM_MOMENTS}
 # These choose among torch's implementations of a rule, and leave its maths alone.
 _IMPLEMENTATION_KEYS = {"capturable", "differentiable", "foreach", "fused"}
+# Adagrad reads this from `defaults`, whatever a group says, and fills its "sum" when it is made.
+_INITIAL_SUM = "initial_accumulator_value"
+_REFUSALS = {
+    "LBFGS": "it evaluates the loss many times in a step, and works on the whole model at once; "
+    "use Adam, or finish with LBFGS in one process",
+    "Muon": "it orthogonalizes whole matrices, and a shard holds only parts of them; use AdamW, "
+    "or keep Muon under DistributedDataParallel",
+    "Adafactor": "it averages over whole rows and columns, and a shard holds only parts of them; "
+    "use AdamW, whose moments take the shards' memory and none of the trainers'",
+    "SparseAdam": "they take only dense gradients; make the embeddings with sparse=False, and use "
+    "Adam",
+    "ASGD": "they keep no average of the weights; use SGD, and average with "
+    "torch.optim.swa_utils.AveragedModel",
+    "Rprop": "they have no such rule; use RMSprop, which is its counterpart for mini-batches",
+}
 
 
-def find_rule(optimizer: torch.optim.Optimizer) -> str:
-    """Return the name of the rule that does what `optimizer.step` would."""
+class Rule(NamedTuple):
+    """What torch keeps in `optimizer.state` for each parameter, by its keys."""
+
+    name: str
+    moments: dict[str, str | None]
+    """Each with the option that turns it on, unless it is always on."""
+    scalar: str | None
+    counts_steps: bool
+    initial: dict[str, float]
+    """What fills the moments that torch makes before any step."""
+
+
+def find_rule(optimizer: torch.optim.Optimizer) -> Rule:
+    """Return the rule that does what `optimizer.step` would."""
     if isinstance(optimizer, type):
         raise Invalid(
             f"the optimizer is the class {optimizer.__name__}; pass an instance, such as "
             f"{optimizer.__name__}(model.parameters(), lr=1e-3)"
         )
     kind = type(optimizer)
-    base: Any = next((base for base in kind.__mro__ if base in _RULES), None)
+    base: Any = next(filter(_describe, kind.__mro__), None)
     if base is None:
-        known = ", ".join(f"torch.optim.{known.__name__}" for known in _RULES)
-        raise Unsupported(f"the shards cannot run {kind.__name__}; use one of {known}")
+        raise Unsupported(_refusal(kind))
     # torch wraps `step` on each class that it makes an instance of.
     if inspect.unwrap(kind.step) is not inspect.unwrap(base.step):
         raise Unsupported(
@@ -41,7 +61,38 @@ def find_rule(optimizer: torch.optim.Optimizer) -> str:
         )
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise Unsupported("autograd cannot follow a step on the shards; use differentiable=False")
-    return _RULES[base]
+    described: Any = _describe(base)
+    return Rule(
+        name=base.__name__.lower(),
+        moments={
+            moment.name.decode(): moment.option and moment.option.decode()
+            for moment in described.moments[: described.moment_count]
+        },
+        scalar=described.scalar and described.scalar.decode(),
+        counts_steps=base is not torch.optim.SGD,
+        initial={"sum": optimizer.defaults[_INITIAL_SUM]} if base is torch.optim.Adagrad else {},
+    )
+
+
+def _is_torchs(kind: type) -> bool:
+    return getattr(torch.optim, kind.__name__, None) is kind
+
+
+def _describe(kind: type) -> _library.Rule | None:
+    """The library names each rule after torch's class."""
+    name, rule = kind.__name__.lower().encode(), _library.Rule()
+    if _is_torchs(kind) and _library.load().stepwell_describe_rule(name, rule, None) == _library.OK:
+        return rule
+    return None
+
+
+def _refusal(kind: type) -> str:
+    for base in filter(_is_torchs, kind.__mro__):
+        if base.__name__ in _REFUSALS:
+            return f"the shards cannot run {kind.__name__}: {_REFUSALS[base.__name__]}"
+    classes = inspect.getmembers(torch.optim, inspect.isclass)
+    known = ", ".join(name for name, each in classes if _describe(each))
+    return f"the shards cannot run {kind.__name__}; use one of torch.optim's {known}"
 
 
 class Hyperparameters:
@@ -51,6 +102,7 @@ class Hyperparameters:
         self._trainer = trainer
         self._keys = [key for key in optimizer.defaults if key not in _IMPLEMENTATION_KEYS]
         self._read = operator.itemgetter(*self._keys)
+        self._defaults = optimizer.defaults
         self._passed: dict[tuple[int, str], float] = {}
         self._unchanged: dict[int, tuple[object, ...]] = {}
 
@@ -66,7 +118,9 @@ class Hyperparameters:
     def _update_group(self, group: int, values: tuple[object, ...]) -> None:
         self._unchanged.pop(group, None)
         for key, value in zip(self._keys, values, strict=True):
-            for name, number in _numbers(key, value):
+            for name, number in _numbers(
+                key, self._defaults[key] if key == _INITIAL_SUM else value
+            ):
                 if number != self._passed.get((group, name)):
                     self._trainer.set_option(group, name, number)
                     self._passed[group, name] = number

@@ -1,7 +1,7 @@
 """A job's state as tensors in host memory, to and from a stepwell_state."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,13 +18,14 @@ class State(NamedTuple):
     moments: dict[str, dict[Slot, Tensor]]
     """By torch.optim's names."""
     weights: dict[Slot, Tensor]
+    scalars: dict[Slot, float]
 
 
 def consolidate(
-    trainer: Trainer, slots: Sequence[Slot], moments: Sequence[str], masters: Sequence[Slot]
+    trainer: Trainer, slots: Sequence[Slot], moments: Collection[str], masters: Sequence[Slot]
 ) -> State:
     """Return the steps of `slots` and whichever `moments` they have, and the `masters`' weights."""
-    room = State(0, {}, {name: _allocate(slots) for name in moments}, _allocate(masters))
+    room = State(0, {}, {name: _allocate(slots) for name in moments}, _allocate(masters), {})
     packed = _pack(room, trainer.tensor_count)
     trainer.consolidate(packed)
     return State(
@@ -35,6 +36,7 @@ def consolidate(
             for position, name in enumerate(moments)
         },
         _filled(room.weights, packed.weights),
+        {slot: packed.scalars[slot.index] for slot in slots},
     )
 
 
@@ -64,6 +66,9 @@ def _pack(state: State, count: int) -> _library.State:
     steps = (ctypes.c_uint64 * count)()
     for slot, number in state.steps.items():
         steps[slot.index] = number
+    scalars = (ctypes.c_float * count)()
+    for slot, scalar in state.scalars.items():
+        scalars[slot.index] = scalar
     moments = [
         _library.Moment(name.encode(), _addresses(tensors, count))
         for name, tensors in state.moments.items()
@@ -74,6 +79,7 @@ def _pack(state: State, count: int) -> _library.State:
         weights=_addresses(state.weights, count),
         moments=(_library.Moment * len(moments))(*moments),
         moment_count=len(moments),
+        scalars=scalars,
     )
 
 

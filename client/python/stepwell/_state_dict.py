@@ -17,7 +17,7 @@ from torch import Tensor
 
 from stepwell._errors import Invalid
 from stepwell._model import Groups
-from stepwell._rule import MOMENTS
+from stepwell._rule import Rule
 from stepwell._slot import Slot, has_own_storage_scheme
 from stepwell._state import State
 
@@ -25,7 +25,7 @@ _OUR_KEY = "stepwell"
 
 
 def write_state_dict(
-    state: State, rule: str, groups: Groups, slots: Sequence[Slot]
+    state: State, rule: Rule, groups: Groups, slots: Sequence[Slot]
 ) -> dict[str, Any]:
     """`slots` are the parameters of `groups`, in order."""
     keys = itertools.count()
@@ -46,37 +46,43 @@ def write_state_dict(
     return {**result, _OUR_KEY: ours} if ours else result
 
 
-def write_entry(state: State, rule: str, slot: Slot) -> dict[str, Tensor]:
+def write_entry(state: State, rule: Rule, slot: Slot) -> dict[str, Tensor]:
     """Return what torch keeps in `optimizer.state` for one parameter."""
     entry = {name: tensors[slot] for name, tensors in state.moments.items() if slot in tensors}
-    if entry and _counts_steps(rule):
-        return {"step": torch.tensor(state.steps[slot], dtype=torch.float32, device="cpu"), **entry}
-    return entry
+    entry = entry or {
+        name: torch.full(slot.shape, value, dtype=torch.float32, device="cpu")
+        for name, value in rule.initial.items()
+    }
+    numbers: dict[str, float] = {}
+    if entry and rule.counts_steps:
+        numbers["step"] = state.steps[slot]
+    if entry and rule.scalar:
+        numbers[rule.scalar] = state.scalars[slot]
+    return {
+        name: torch.tensor(number, dtype=torch.float32, device="cpu")
+        for name, number in numbers.items()
+    } | entry
 
 
 def read_state_dict(
-    saved: Mapping[str, Any], rule: str, groups: Groups, slots: Sequence[Slot]
+    saved: Mapping[str, Any], rule: Rule, groups: Groups, slots: Sequence[Slot]
 ) -> tuple[State, Groups]:
     """Return the state, which borrows the tensors of `saved`, and each group's options."""
     saved_groups = _check_groups(saved, groups)
     keyed = [(key, group) for group in saved_groups for key in group["params"]]
     slot_of = {key: slot for (key, _), slot in zip(keyed, slots, strict=True)}
     entries = _by_slot("state", saved["state"], slot_of)
-    state = State(0, {}, {name: {} for name in MOMENTS[rule]}, {})
+    state = State(0, {}, {name: {} for name in rule.moments}, {}, {})
     for (_, group), slot in zip(keyed, slots, strict=True):
         entry = _mapping(f"the state of {slot.name}", entries.get(slot, {}))
-        _read_entry(state, rule, slot, entry, amsgrad=group.get("amsgrad", False))
+        _read_entry(state, rule, slot, entry, group)
 
     ours = _mapping(repr(_OUR_KEY), saved.get(_OUR_KEY, {}))
     for slot, master in _by_slot("masters", ours.get("masters", {}), slot_of).items():
         state.weights[slot] = _check_tensor("master", slot, master)
-    largest = max(state.steps.values(), default=0) if _counts_steps(rule) else 0
+    largest = max(state.steps.values(), default=0) if rule.counts_steps else 0
     step_count = _count("step_count", ours.get("step_count", largest))
     return state._replace(step_count=step_count), copy.deepcopy(list(map(_options, saved_groups)))
-
-
-def _counts_steps(rule: str) -> bool:
-    return rule != "sgd"
 
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,23 +136,53 @@ def _by_slot(what: str, values: object, slot_of: Mapping[Any, Slot]) -> dict[Slo
 
 
 def _read_entry(
-    state: State, rule: str, slot: Slot, entry: Mapping[str, Any], *, amsgrad: bool
+    state: State, rule: Rule, slot: Slot, entry: Mapping[str, Any], group: Mapping[str, Any]
 ) -> None:
     # Older releases of torch's SGD save a momentum_buffer of None.
     entry = {name: value for name, value in entry.items() if value is not None}
     if not entry:
         return
-    known = ("step", *MOMENTS[rule]) if _counts_steps(rule) else MOMENTS[rule]
-    remedy = f"load the state of an optimizer of the same kind, {rule}"
+    _check_keys(rule, slot, entry, group)
+    steps = _count(f"the step of {slot.name}", entry.get("step", 1))
+    moments = {
+        name: _check_tensor(name, slot, entry[name]) for name in rule.moments if name in entry
+    }
+    if steps == 0 and _is_initial(rule, moments):
+        return
+    state.steps[slot] = steps
+    if rule.scalar:
+        state.scalars[slot] = _fraction(f"the {rule.scalar} of {slot.name}", entry[rule.scalar])
+    for name, tensor in moments.items():
+        state.moments[name][slot] = tensor
+
+
+def _check_keys(rule: Rule, slot: Slot, entry: Mapping[str, Any], group: Mapping[str, Any]) -> None:
+    numbers = filter(None, ("step" if rule.counts_steps else None, rule.scalar))
+    known = dict.fromkeys(numbers) | rule.moments
+    remedy = f"load the state of an optimizer of the same kind, {rule.name}"
     for name in entry:
         if name not in known:
             raise Invalid(f"the state of {slot.name} has the unknown key {name!r}; {remedy}")
-    for name in known:
-        if name not in entry and (amsgrad or name != "max_exp_avg_sq"):
+    for name, option in known.items():
+        if name not in entry and (option is None or group.get(option)):
             raise Invalid(f"the state of {slot.name} has no {name!r}; {remedy}")
-    state.steps[slot] = _count(f"the step of {slot.name}", entry.pop("step", 1))
-    for name, value in entry.items():
-        state.moments[name][slot] = _check_tensor(name, slot, value)
+
+
+def _is_initial(rule: Rule, moments: Mapping[str, Tensor]) -> bool:
+    """The shards need no memory for such moments until the parameter is stepped, if it ever is."""
+    return moments.keys() == rule.initial.keys() and all(
+        bool((tensor == tensor.new_tensor(rule.initial[name])).all())
+        for name, tensor in moments.items()
+    )
+
+
+def _fraction(what: str, value: Any) -> float:
+    try:
+        if 0 <= float(value) <= 1:
+            return float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise Invalid(f"{what} is {value!r}; it must be a number from 0 to 1")
 
 
 def _count(what: str, value: Any) -> int:

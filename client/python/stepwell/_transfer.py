@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stepwell._model import Groups, Model
-from stepwell._rule import MOMENTS, find_rule
+from stepwell._rule import find_rule
 from stepwell._slot import WIRE_DTYPES, Slot
 from stepwell._state import State, consolidate, restore
 from stepwell._state_dict import read_state_dict, write_entry, write_state_dict
@@ -40,7 +40,7 @@ class Transfer:
     def save(self) -> dict[str, Any]:
         slots = self._model.slots_of(self._groups)
         rounded = [slot for slot in slots if self._model.trains(slot) and self._is_rounded(slot)]
-        state = consolidate(self._trainer, slots, MOMENTS[self._rule], rounded)
+        state = consolidate(self._trainer, slots, self._rule.moments, rounded)
         return write_state_dict(state, self._rule, self._groups, slots)
 
     def plain_state(self) -> dict[Tensor, dict[str, Tensor]]:
@@ -51,7 +51,7 @@ class Transfer:
             counts_on_device = group.get("fused") or group.get("capturable")
             for slot in self._model.slots_of([group]):
                 for name, value in write_entry(state, self._rule, slot).items():
-                    if name != "step":
+                    if name in self._rule.moments:
                         value = torch.empty_like(slot.tensor).copy_(value)
                     elif counts_on_device:
                         value = value.to(slot.device)
@@ -70,9 +70,10 @@ class Transfer:
         return self.read({"state": self._optimizer.state, "param_groups": self._groups})[0]
 
     def move_wrapped(self, state: State) -> None:
-        if self._trainer.step_count == 0:
+        """A new Adagrad has state, but none that the shards would not start from anyway."""
+        if state.steps and self._trainer.step_count == 0:
             self.load(state)
-        else:
+        elif state.steps:
             logger.warning(
                 "the job goes on from its own state at step %d, not from the wrapped optimizer's; "
                 "to replace it, call load_state_dict() on every rank",
@@ -115,7 +116,7 @@ class Transfer:
 
     def _consolidate_moments(self) -> State:
         slots = self._model.slots_of(self._groups)
-        return consolidate(self._trainer, slots, MOMENTS[self._rule], [])
+        return consolidate(self._trainer, slots, self._rule.moments, [])
 
     def _is_rounded(self, slot: Slot) -> bool:
         return not {slot.dtype, self._weight_dtype} <= {torch.float32, None}

@@ -24,6 +24,8 @@ Wire__Record job_record(const struct job *job)
     record.step = job->stamp.step;
     record.skipped_steps = job->skipped_steps;
     record.steps = job->tallies.steps;
+    record.scalars = job->tallies.scalars;
+    record.n_scalars = job->rule->scalar ? job->model.count : 0;
     record.arrays = (ProtobufCBinaryData){job->model.count, job->tallies.arrays};
     record.progress = (Wire__Progress *)job_progress(job);
     record.last = (Wire__Outcome *)&job->last;

@@ -153,6 +153,8 @@ static bool order_loading(struct job *job, struct status *status)
     Wire__Record tallies = WIRE__RECORD__INIT;
     tallies.steps = source->steps;
     tallies.n_steps = source->n_steps;
+    tallies.scalars = source->scalars;
+    tallies.n_scalars = source->n_scalars;
     tallies.arrays = source->arrays;
     Wire__Record whole = job_record(job);
     whole.arrays = source->arrays;

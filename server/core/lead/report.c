@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/text.h"
+#include "kernels/record.h"
 #include "stepwell/v1/state.pb-c.h"
 
 enum {
@@ -160,6 +161,7 @@ static void list_tensor(struct listing *listing, const Wire__Record *record, siz
     *status = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
     status->tensor = record->tensors[index];
     status->steps = record->steps[index];
+    status->scalar = arrays & ARRAYS_MOMENTS ? record_scalar(record, index) : 0;
     status->no_weights = !(arrays & ARRAYS_WEIGHTS);
     status->moments = listing->moments;
     for (uint32_t i = 0; i < RULE_MAX_MOMENTS; i++)

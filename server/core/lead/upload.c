@@ -24,6 +24,7 @@ struct preface {
     struct model model;
     uint64_t deadline_ms;
     uint64_t steps[MAX_TENSORS];
+    float scalars[MAX_TENSORS];
     uint8_t arrays[MAX_TENSORS];
 };
 
@@ -43,6 +44,7 @@ static bool add_tensor(struct preface *preface, const Wire__TensorStatus *entry,
     if (!model_add(&preface->model, entry->tensor, status))
         return false;
     preface->steps[index] = entry->steps;
+    preface->scalars[index] = entry->scalar;
     preface->arrays[index] = entry->no_weights ? 0 : ARRAYS_WEIGHTS;
     for (size_t i = 0; i < entry->n_moments; i++) {
         uint32_t array;
@@ -88,6 +90,8 @@ static bool hand_over(struct preface *preface, struct status *status)
     record.step = header->step;
     record.skipped_steps = header->skipped_steps;
     record.steps = preface->steps;
+    record.scalars = preface->scalars;
+    record.n_scalars = preface->rule->scalar ? preface->model.count : 0;
     record.arrays = (ProtobufCBinaryData){preface->model.count, preface->arrays};
     record.progress = header->progress;
     if (!record_check(&record, status))

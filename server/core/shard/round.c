@@ -343,8 +343,8 @@ static void begin_applying(struct round *round, float scale)
     for (size_t i = 0; i < store->model.count; i++) {
         const double *options = plan_options(plan, &store->model, i);
         if (options && store->slots[i].elements > 0)
-            rule_prepare(store->rule, options, store->tallies.steps[i] + 1,
-                         tallies_moments(&store->tallies, i), &round->steps[i]);
+            rule_prepare(store->rule, options, tallies_history(&store->tallies, i),
+                         &round->steps[i]);
     }
     plan_record(plan, &store->model, store->rule, &store->tallies);
     memcpy(round->changed, plan->present.data, plan->present.len);
