@@ -4,6 +4,7 @@ target_link_libraries(kernels_fixture PUBLIC stepwell_kernels PkgConfig::CMOCKA)
 stepwell_add_test(check kernels_fixture stepwell_no_cuda)
 stepwell_add_test(cpu kernels_fixture stepwell_no_cuda Threads::Threads)
 stepwell_add_test(host_limits kernels_fixture stepwell_no_cuda)
+stepwell_add_test(record kernels_fixture stepwell_no_cuda)
 stepwell_add_test(rule kernels_fixture stepwell_no_cuda)
 
 # The suite that every device must pass. With no argument it runs on each form of the CPU device.

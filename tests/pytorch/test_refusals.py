@@ -22,6 +22,14 @@ class OwnOption(AdamW):
         self.defaults["caution"] = self.param_groups[0]["caution"] = 0.5
 
 
+class Namesake(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+
+Namesake.__name__ = "RAdam"
+
+
 class OwnDefaults(SGD):
     def __init__(self, parameters):
         super().__init__(parameters, lr=0.5)
@@ -30,7 +38,13 @@ class OwnDefaults(SGD):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (torch.optim.LBFGS, r"LBFGS.*use one of.*AdamW"),
+        (torch.optim.LBFGS, r"LBFGS.*use Adam"),
+        (lambda parameters: torch.optim.Muon([next(parameters)]), r"Muon.*use AdamW"),
+        (torch.optim.SparseAdam, r"SparseAdam.*sparse=False"),
+        (torch.optim.ASGD, r"ASGD.*use SGD.*AveragedModel"),
+        (torch.optim.Rprop, r"Rprop.*use RMSprop"),
+        (torch.optim.Adafactor, r"Adafactor.*use AdamW"),
+        (Namesake, r"run RAdam; use one of torch.optim's Adadelta, .*, RMSprop, SGD$"),
         (lambda _: AdamW, r"the class AdamW; pass an instance"),
         (OwnStep, r"OwnStep has a step of its own.*use torch.optim.AdamW"),
         (OwnOption, r"caution.*weight_decay"),

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop
 
 import harness
 from pytorch.recipes import (
@@ -49,6 +49,10 @@ CASES = [
     *((SGD, options) for options in SGD_OPTIONS),
     *((kind, options) for kind in (Adam, AdamW) for options in ADAM_OPTIONS),
     (Adam, {"weight_decay": 0.1, "decoupled_weight_decay": True}),
+    # test_drawn_trainings.py tries the options of these.
+    *((kind, {}) for kind in (Adadelta, Adamax, NAdam, RAdam)),
+    (Adagrad, {"fused": True}),
+    (RMSprop, {"lr": 0.002, "centered": True}),
 ]
 
 

@@ -42,8 +42,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
     Args:
         model: Holds every parameter of `optimizer`, on the CPU or on one CUDA device. The shards
             store its other parameters and its persistent buffers too.
-        optimizer: A torch.optim.SGD, Adam or AdamW. The two share `param_groups`, so a scheduler
-            may be bound to either. Any state that it has moves to the shards of a new job.
+        optimizer: A torch.optim.SGD, Adam, AdamW, Adamax, NAdam, RAdam, RMSprop, Adagrad or
+            Adadelta. The two share `param_groups`, so a scheduler may be bound to either. Any state
+            that it has moves to the shards of a new job.
         address: The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private
             shard that ends with the optimizer.
         rank: This trainer's number. Default: from an initialised torch.distributed, then RANK.
