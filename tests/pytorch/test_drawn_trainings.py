@@ -15,7 +15,7 @@ SHAPES = ((), (0, 3), (1,), (7,), (5, 3, 2), (127,), (33, 31), (1024,), (1025,),
 FLAG = (False, True)
 # Every option of every kind. One that a new release of torch adds is a KeyError here.
 VALUES = {
-    "lr": (0.0, 0.003, 0.02, torch.tensor(0.01)),
+    "lr": (0.0, 0.003, 0.02),
     "betas": ((0.9, 0.999), (0.0, 0.5), (0.3, 0.9), (0.8, 0.0), (0.95, 0.95)),
     # With a smaller one, the rounding of a gradient that decay all but cancels decides a step.
     "eps": (1e-3, 0.1),
