@@ -1,5 +1,6 @@
 """The docs' code blocks, and the preludes that give them what their pages take for granted."""
 
+import contextlib
 import io
 import os
 import re
@@ -54,11 +55,14 @@ class Model(nn.Module):
 def python_prelude(block):
     model = Model()
     adamw = torch.optim.AdamW(model.parameters())
-    names = {"io": io, "safetensors": safetensors, "stepwell": stepwell, "torch": torch}
-    names |= {"model": model, "adamw": adamw, "batches": torch.randn(3, 2, 32)}
-    names |= {"rank": 0, "steps": 3, "loss": 0.5}
+    batches = torch.randn(12, 2, 32)
+    names = {module.__name__: module for module in (contextlib, io, safetensors, stepwell, torch)}
+    names |= {"model": model, "adamw": adamw, "batches": batches, "loss": 0.5}
+    names |= {"rank": 0, "steps": 3, "epochs": 2}
+    names |= {"rate_at": lambda step: 0.1 / (step + 1), "batch_at": lambda step, _: batches[step]}
     if not re.search(r"^ *optimizer = ", block.code, re.M):
         names["optimizer"] = stepwell.ShardedOptimizer(model, adamw)
+        names["scheduler"] = torch.optim.lr_scheduler.StepLR(names["optimizer"], 1)
     safetensors.torch.save_file(model.state_dict(), "model.safetensors")
     return names
 
@@ -79,8 +83,8 @@ def run_python(blocks, folder):
 
 def run_block(block):
     names = python_prelude(block)
-    # For more devices Lightning starts the main script again. test_lightning.py runs that whole.
-    code = "\n" * (block.line - 1) + re.sub(r"\bdevices=\d+", "devices=1", block.code)
+    # There is one trainer here. test_lightning.py runs its page's sample with both.
+    code = "\n" * (block.line - 1) + re.sub(r"\b(devices|min_trainers)=\d+", r"\1=1", block.code)
     try:
         exec(compile(code, block.page, "exec"), names)
     finally:
@@ -107,7 +111,7 @@ static int compute_gradients(void)
     return left--;
 }
 
-int main(void)
+static bool sample(void)
 {
     static float weight[4 * 32], gradient[4 * 32];
     void *weights[] = {weight};
@@ -127,13 +131,19 @@ int main(void)
 %s
     }
     stepwell_close(trainer);
+    return true;
+}
+
+int main(void)
+{
+    return !sample();
 }
 """
 
 
 def c_program(code):
     """The samples leave out the checks of their results, so put those in."""
-    return C_PROGRAM % re.sub(r"(stepwell_\w+\([^;]*&status\));", r"MUST(\1);", code)
+    return C_PROGRAM % re.sub(r"(?m)^ *(stepwell_\w+\([^;]*&status\));", r"MUST(\1);", code)
 
 
 CMAKE_PRELUDE = """

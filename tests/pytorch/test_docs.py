@@ -23,8 +23,10 @@ NOT_RUN = {
     ("README.md", "pip install"): "minutes long; test_package.py and test_gpt.py do each part",
     ("c.md", "cmake --build"): "a whole build; test_c_example.py and test_install.py do the rest",
     ("checkpoint-format.md", "shard-1.safetensors"): "a listing, not code",
+    ("failures.md", "scripts/chaos"): "minutes long; test_elastic.py makes a shorter run",
     ("gpu.md", "scripts/test-gpu"): "it needs a GPU; test_bundle.py runs it without one",
     ("performance.md", "scripts/bench"): "minutes long; test_bench.py runs it on a tiny model",
+    ("testing.md", "tests/simulate"): "the C tests run the simulator",
     ("storage.md", "type: s3"): "it needs a bucket at Amazon; config_test.c reads such files",
 }
 HOSTS = f"127.0.0.1 localhost lead host-a {socket.gethostname()}\n127.0.0.2 host-b\n"
@@ -104,8 +106,9 @@ def prefix(tmp_path_factory):
     """An installation, in which the C example stands in for the reader's own `train.py`."""
     folder = tmp_path_factory.mktemp("prefix")
     succeed("cmake", "--install", harness.BUILD, "--prefix", folder)
+    example = harness.BUILD / "bin" / "stepwell-example-mlp"
     for launcher in (folder / "bin" / "python", folder / "bin" / "torchrun"):
-        launcher.write_text(f"#!/bin/sh\n'{harness.BUILD}/bin/stepwell-example-mlp' --steps 100\n")
+        launcher.write_text(f"#!/bin/sh\nSTEPWELL_JOB=own exec '{example}' --steps 100\n")
         launcher.chmod(0o755)
     return folder
 
@@ -118,12 +121,15 @@ def shell(machine, storage, prefix, tmp_path):
     env = {"HOME": str(tmp_path), "PATH": f"{prefix}/bin:{os.environ['PATH']}"}
     env |= {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig", "LD_LIBRARY_PATH": f"{prefix}/lib"}
 
+    wrapper = namespace.wrapper(machine)
+
     def run(code):
         with ExitStack() as cleanup:
             if "stepwell-server" not in code:
                 start_clusters(cleanup, machine, storage, tmp_path)
-            bash = ("env", "--chdir", tmp_path, "bash", "-c", samples.shell_script(code))
-            succeed(*namespace.wrapper(machine), *bash, env=env)
+            # `timeout` also ends whatever the sample has put in the background.
+            bash = ("env", "--chdir", tmp_path, "timeout", "120", "bash", "-c")
+            succeed(*wrapper, *bash, samples.shell_script(code), env=env, timeout=180)
 
     return run
 

@@ -64,7 +64,8 @@ class Environment:
 
     def check_training(self, folder, wrapper=()):
         example = shutil.copy(harness.ROOT / "examples" / "gpt.py", folder)
-        output = output_of(*wrapper, "python", example, "--steps", "8", env=self.variables)
+        command = *wrapper, "python", example, "--steps", "8"
+        output = output_of(*command, env=self.variables, timeout=5 * harness.DEADLINE_SECONDS)
         losses = [float(loss) for loss in re.findall(r"^step .* loss (\S+)", output, re.M)]
         assert len(losses) == 8
         assert losses[-1] < 0.8 * losses[0]
@@ -74,7 +75,7 @@ class Environment:
 def wheel(tmp_path_factory):
     harness.require("patchelf")
     command = WHEEL, "--from", harness.BUILD, tmp_path_factory.mktemp("a folder")
-    return Path(output_of(*command, timeout=3 * harness.DEADLINE_SECONDS).rstrip("\n"))
+    return Path(output_of(*command, timeout=10 * harness.DEADLINE_SECONDS).rstrip("\n"))
 
 
 @pytest.fixture(scope="module")
