@@ -175,7 +175,7 @@ class Run:
 
 
 def _checksums(history, elements):
-    weights, momentum = worker.first_weights(0), np.float32(0)
+    weights, momentum = worker.first_weights(), np.float32(0)
     yield zlib.crc32(worker.spread(weights, elements))
     for step, ranks in enumerate(history):
         mean = sum(worker.gradient(rank, step) for rank in ranks) / np.float32(len(ranks))

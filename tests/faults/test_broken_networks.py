@@ -63,6 +63,7 @@ def test_a_trainer_that_is_cut_off_is_dropped_and_rejoins(transport, cable, clus
     run = new_run(started, world_size=2, min_trainers=1, transport=transport)
     run.start(0, wrapper=cable.near)
     cut_off = run.start(1, wrapper=cable.far)
+    run.wait_for(0)
     run.order(FOR_EVER)
     run.wait_for(3)
     cable.cut()

@@ -81,10 +81,11 @@ def test_200_reconnects_leave_a_shard_and_a_trainer_flat(transport, cluster, new
     trainer = run.trainers[0]
 
     def reconnect(times):
-        total = len(trainer.events("joined")) + times
+        joins = len(trainer.events("joined"))
         for _ in range(times):
             trainer.order("reconnect")
-        trainer.wait_for("joined", total)
+        for count in range(10, times + 1, 10):
+            trainer.wait_for("joined", joins + count)
 
     reconnect(10)
     before = {pid: holdings(pid) for pid in (started.processes[0].pid, trainer.pid)}

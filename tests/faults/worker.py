@@ -25,8 +25,9 @@ def rate(step):
     return 2.0 ** -(7 + step // 2 % 5)
 
 
-def first_weights(rank):
-    return np.random.default_rng(rank).uniform(-9, 9, _PERIOD).astype(np.float32)
+def first_weights():
+    """Every rank's, since an elastic job may start without rank 0 if that is slow to arrive."""
+    return np.random.default_rng(0).uniform(-9, 9, _PERIOD).astype(np.float32)
 
 
 def gradient(rank, step):
@@ -41,7 +42,7 @@ def spread(period, elements):
 class Worker:
     def __init__(self, library, elements, **options):
         self._library, self._options = library, options
-        self._weights = spread(first_weights(options["rank"]), elements)
+        self._weights = spread(first_weights(), elements)
         self._gradient = np.zeros_like(self._weights)
         self._arrays = c_api.Arrays([self._weights.ctypes.data], [self._gradient.ctypes.data], None)
         self.trainer = None
