@@ -16,6 +16,7 @@ from stepwell._errors import (
 )
 
 if TYPE_CHECKING:
+    from stepwell._local_sgd import LocalSGD
     from stepwell._optimizer import ShardedOptimizer
     from stepwell._reader import pull_weights
 else:
@@ -26,6 +27,10 @@ else:
             from stepwell._optimizer import ShardedOptimizer
 
             return ShardedOptimizer
+        if name == "LocalSGD":
+            from stepwell._local_sgd import LocalSGD
+
+            return LocalSGD
         if name == "pull_weights":
             from stepwell._reader import pull_weights
 
@@ -40,6 +45,7 @@ __all__ = [
     "Exhausted",
     "Exists",
     "Invalid",
+    "LocalSGD",
     "Rejoined",
     "ShardedOptimizer",
     "Timeout",

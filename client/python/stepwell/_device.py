@@ -1,10 +1,14 @@
-"""Where a model is: its one device and, on a GPU, the stream that a call must take its turn on."""
+"""Where a call runs: on the model's one device, on a GPU's current stream, and in no graph."""
 
 import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 
 from stepwell._errors import Unsupported
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def find_device(module: torch.nn.Module) -> torch.device:
@@ -21,6 +25,11 @@ def device_name(device: torch.device) -> str:
 def current_stream(device: torch.device) -> int | None:
     """Return the cudaStream_t on which torch would now queue work for `device`, if it is a GPU."""
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+
+
+def uncompiled(function: Function) -> Function:
+    """Keep torch.compile out of a function that works on addresses and versions."""
+    return cast(Function, torch.compiler.disable(function))
 
 
 def refuse_capture(device: torch.device) -> None:

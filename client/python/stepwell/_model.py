@@ -12,6 +12,7 @@ from stepwell import _library
 from stepwell._device import current_stream, find_device
 from stepwell._errors import Invalid, Unsupported
 from stepwell._names import find_buffers, find_parameters, plain_name
+from stepwell._sample import Sample
 from stepwell._slot import DTYPES, Slot
 from stepwell._trainer import Loan, Trainer
 
@@ -26,7 +27,7 @@ class Model:
     """Declares a module's tensors to a trainer, and lends it their memory for each call.
 
     Whatever a change of groups makes necessary is worked out at that change, so that a steady step
-    only reads each trained tensor's addresses and version.
+    only reads each trained tensor's addresses, its version and a sample of its elements.
     """
 
     def __init__(self, module: torch.nn.Module, groups: Groups, trainer: Trainer) -> None:
@@ -49,7 +50,9 @@ class Model:
 
         self._group_of: dict[Slot, int] = {}
         self._adopt(groups, self._assign(groups))
-        _refuse_unfit_tables(module, self.trained)
+        self._trained_sample = self._frozen_sample = Sample([])
+        # Whether a step would have to wait for a GPU to learn of an edit before undoing it.
+        self._sees_edits_late = self.device.type == "cuda"
         for slot in self._slots:
             idle = _library.BUFFER if slot.is_buffer else _library.FROZEN
             group = self._group_of.get(slot, idle)
@@ -59,14 +62,16 @@ class Model:
 
     def follow(self, groups: Groups) -> None:
         """Tell the trainer of parameters that were added, moved, removed or unfrozen."""
-        if _membership(groups) == self._membership and not any(map(_is_awake, self._dormant)):
+        if _membership(groups) == self._membership and not any(map(is_awake, self._dormant)):
             return
         group_of = self._assign(groups)
         for slot in self._parameters.values():
             if group_of.get(slot) != self._group_of.get(slot):
                 self._trainer.set_group(slot.index, group_of.get(slot, _library.FROZEN))
                 self._gradients[slot.index] = None
+        self._remember_edits()
         self._adopt(groups, group_of)
+        self._sample()
 
     def _assign(self, groups: Groups) -> dict[Slot, int]:
         """Give each trained parameter its group. One frozen later just has no gradient."""
@@ -76,7 +81,7 @@ class Model:
                 slot = self._slot_of(parameter, index, position)
                 if slot in group_of:
                     raise Invalid(f"{slot.name} is in the optimizer twice; list it once")
-                if slot not in self._group_of and not _is_awake(parameter):
+                if slot not in self._group_of and not is_awake(parameter):
                     continue
                 if slot in self._withheld:
                     raise Invalid(
@@ -123,11 +128,23 @@ class Model:
         """Lend the tensors as they now stand, edits included, but for another optimizer's."""
         self._withheld.clear()
         # Binding hides a replaced `.data`, and the edit must still show if the call fails.
-        for slot in self.edited():
-            self._versions[slot.index] = -1
+        self._remember_edits()
         self._bind(self._slots)
         self._withhold()
         return self._lend(self._memory)
+
+    def _remember_edits(self) -> None:
+        for slot in self.edited():
+            self._versions[slot.index] = -1
+
+    def forgive_edits(self) -> None:
+        """Let the next step overwrite whatever was done to the trained parameters."""
+        self._bind(list(self._group_of))
+        self._trained_sample = Sample(self._group_of)
+        self._note_versions(list(self._group_of))
+
+    def _sample(self) -> None:
+        self._trained_sample, self._frozen_sample = Sample(self._group_of), Sample(self._frozen())
 
     def _withhold(self) -> None:
         with _models_lock:
@@ -142,12 +159,14 @@ class Model:
     def edited(self) -> list[Slot]:
         """Return the parameters that show a change since the library last wrote them."""
         self._withhold()
+        changed = {*self._trained_sample.changed(), *self._frozen_sample.changed()}
         return [
             slot
             for slot in self._parameters.values()
             if slot not in self._withheld
             and (
-                slot.tensor._version != self._versions[slot.index]
+                slot in changed
+                or slot.tensor._version != self._versions[slot.index]
                 or slot.tensor.data_ptr() != slot.address
             )
         ]
@@ -175,10 +194,7 @@ class Model:
             parameter, index = slot.tensor, slot.index
             if parameter._version != versions[index] or parameter.data_ptr() != slot.address:
                 slot.check()
-                raise Invalid(
-                    f"{slot.name} was changed outside the optimizer, and a step would undo that; "
-                    "call push_weights() on every rank after loading or editing weights"
-                )
+                raise _edit_error(slot, "a step would undo that")
             gradient = parameter.grad
             if gradient is None:
                 pointers[index] = None
@@ -186,6 +202,10 @@ class Model:
                 gradient = slot.dense_gradient(gradient)
                 pointers[index] = gradient.data_ptr() or _library.EMPTY
                 gradients.append(gradient)
+        if self._sees_edits_late:
+            self._trained_sample.look()
+        elif changed := self._trained_sample.changed():
+            raise _edit_error(changed[0], "a step would undo that")
         return self._lend((self._memory, gradients))
 
     def _lend(self, owners: object) -> Loan:
@@ -208,7 +228,9 @@ class Model:
 
     def accept_place(self) -> None:
         """Take in a call that gave the trainer a new place in the job, and its weights."""
-        self.accept_weights()
+        self._accept_all()
+        # A sample's views would count as aliases.
+        self._trained_sample = self._frozen_sample = Sample([])
         # Trained parameters move to where the shards write, which saves a copy in every step.
         shared = self._trainer.share_weights()
         for slot in self._group_of:
@@ -216,15 +238,25 @@ class Model:
             if buffer is not None and slot.can_move():
                 slot.move(buffer)
         self._bind(list(self._group_of))
+        self._sample()
 
     def accept_weights(self) -> None:
         """Take in a call that wrote every tensor that it was lent."""
+        self._accept_all()
+        self._sample()
+
+    def _accept_all(self) -> None:
         parameters = [slot for slot in self._parameters.values() if slot not in self._withheld]
         self._accept(parameters, [slot.tensor for slot in parameters + self._buffers])
 
     def accept_step(self) -> None:
         """Take in a step. Buffers keep their versions, as they do when BatchNorm updates them."""
         self._accept(list(self._group_of), self.trained)
+        undone = self._trained_sample.seen()
+        self._trained_sample.take()
+        if undone:
+            self._versions[undone[0].index] = -1
+            raise _edit_error(undone[0], "the step that has just been made may have undone that")
 
     def _accept(self, parameters: list[Slot], written: list[Tensor]) -> None:
         for slot in parameters + self._buffers:
@@ -232,20 +264,30 @@ class Model:
                 slot.unstage()
         # Autograd must refuse a backward pass through a graph that saved the old values.
         torch.autograd.graph.increment_version(written)
+        self._note_versions(parameters)
+
+    def _note_versions(self, parameters: list[Slot]) -> None:
         versions = self._versions
         for slot in parameters:
             versions[slot.index] = slot.tensor._version
+
+
+def _edit_error(slot: Slot, consequence: str) -> Invalid:
+    return Invalid(
+        f"{slot.name} was changed outside the optimizer, and {consequence}; call push_weights() on "
+        "every rank after loading or editing weights"
+    )
 
 
 def _membership(groups: Groups) -> list[list[int]]:
     return [list(map(id, group["params"])) for group in groups]
 
 
-def _is_awake(parameter: Tensor) -> bool:
+def is_awake(parameter: Tensor) -> bool:
     return parameter.requires_grad or parameter.grad is not None
 
 
-def _refuse_unfit_tables(model: torch.nn.Module, trained: list[Tensor]) -> None:
+def refuse_unfit_tables(model: torch.nn.Module, trained: list[Tensor]) -> None:
     for path, module in model.named_modules():
         if not isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
             continue

@@ -9,13 +9,14 @@ from typing import Any, SupportsFloat, SupportsIndex, TypeVar, overload
 import torch
 
 from stepwell._clip import HeldClip
-from stepwell._device import find_device, refuse_capture
+from stepwell._device import find_device, refuse_capture, uncompiled
 from stepwell._errors import Invalid, Rejoined, Unsupported
-from stepwell._model import Model
+from stepwell._model import Model, refuse_unfit_tables
 from stepwell._options import make_options, may_resume
 from stepwell._progress import Progress, pack_progress
 from stepwell._rule import Hyperparameters, find_rule
 from stepwell._scaling import Scaling, mark_overflow, read_scaling, unscale
+from stepwell._stock_clip import StockClipWatch
 from stepwell._trainer import LastStep, Loan, Trainer, logger
 from stepwell._transfer import Transfer
 
@@ -66,6 +67,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     # Has a GradScaler call step() even on a rank that overflowed: see _scaling.py.
     _step_supports_amp_scaling = True
+    # False where the gradients that it is given are not those of a backward pass.
+    _follows_backward = True
 
     def __init__(
         self,
@@ -103,6 +106,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         )
         super().__init__(optimizer.param_groups, optimizer.defaults)
         self._clip: HeldClip | None = None
+        self._stock_clip = StockClipWatch()
+        weakref.finalize(self, self._stock_clip.release)
         self._trainer = Trainer(options)
         self._share_with(optimizer)
         try:
@@ -123,6 +128,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self, model: torch.nn.Module, weight_dtype: torch.dtype | None, *, may_resume: bool
     ) -> None:
         self._model = Model(model, self.param_groups, self._trainer)
+        if self._follows_backward:
+            refuse_unfit_tables(model, self._model.trained)
         self._hyperparameters = Hyperparameters(self._wrapped, self._trainer)
         self._hyperparameters.update(self.param_groups)
         self._transfer = Transfer(self._wrapped, self._model, self._trainer, weight_dtype)
@@ -135,6 +142,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             _warn_of_replaced(before, self._model.frozen_checksums())
         if state is not None:
             self._transfer.move_wrapped(state)
+        if self._follows_backward and self._trainer.world_size > 1:
+            self._stock_clip.watch(self._model.trained)
 
     @property
     def step_count(self) -> int:
@@ -170,14 +179,19 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with self._rejoining(), read_scaling(self) as scaling:
-            self._trainer.step(self._prepare_step(scaling))
-        self._forget_clip()
-        self._model.accept_step()
-        # A scheduler that is bound to the wrapped optimizer warns unless it sees this.
-        self._wrapped._opt_called = True  # type: ignore[attr-defined]
+        self._step()
         return loss
 
+    @uncompiled
+    def _step(self) -> None:
+        with self._rejoining(), read_scaling(self) as scaling:
+            self._trainer.step(self._prepare_step(scaling))
+            self._forget_clip()
+            # A scheduler that is bound to the wrapped optimizer warns unless it sees this.
+            self._wrapped._opt_called = True  # type: ignore[attr-defined]
+            self._model.accept_step()
+
+    @uncompiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Have the coming step scale the mean gradient down to `max_norm`, if it is longer.
 
@@ -207,6 +221,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._clip.norm = norm
         return torch.tensor(norm, dtype=torch.float32).to(self._model.device, non_blocking=True)
 
+    @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, along with any clip that was asked for since the last step."""
         self._discard_clip()
@@ -252,11 +267,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self._model.accept_weights()
         return True
 
+    @uncompiled
     def push_weights(self) -> None:
         """Make the lowest rank's weights the job's and every rank's, and keep the moments.
 
-        Every rank must call it after loading or editing weights. A step refuses to undo an edit
-        that it can see, but it cannot see one that was made in place through `.data`.
+        Every rank must call it after loading or editing weights. A step refuses to undo an edit.
+        It sees one made in place through `.data` by a sample, so it can miss a few elements.
         """
         self._discard_clip_before("push_weights")
         with self._rejoining():
@@ -348,6 +364,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Leave the job, whose state stays on the shards. Collection and exit do this too."""
         self._forget_clip()
         self._remove_guard()
+        self._stock_clip.release()
         self._trainer.close()
 
     @contextlib.contextmanager
@@ -411,6 +428,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._refuse_local_state()
         self._transfer.finish_load()
         self._model.follow(self.param_groups)
+        self._stock_clip.check(self._model.trained)
         if self._clip is not None and not self._clip.is_intact(self._model.trained):
             self._drop_stale_clip(self._clip, clipping=clipping)
         return self._model.lend_gradients()

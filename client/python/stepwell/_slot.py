@@ -148,6 +148,13 @@ def check_dense(name: str, tensor: Tensor | None) -> Tensor:
             f"{name} is on {tensor.device}, so it has no memory; give it some, as with "
             "model.to_empty(), on the CPU or on a CUDA device"
         )
+    # By its attribute, because importing the class is slow and needs torch.distributed.
+    if hasattr(tensor, "device_mesh"):
+        raise Unsupported(
+            f"{name} is a DTensor, and a trainer needs the whole of each tensor; leave out "
+            "fully_shard and parallelize_module, as the shards already divide the optimizer's "
+            "state, or keep FSDP if the model does not fit on one device"
+        )
     if tensor.layout is not torch.strided or has_own_storage_scheme(tensor):
         raise Unsupported(
             f"{name} is a {type(tensor).__name__} with layout {tensor.layout}, whose elements are "

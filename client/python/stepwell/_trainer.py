@@ -83,6 +83,11 @@ class Trainer:
         return self._native.is_open
 
     @property
+    def world_size(self) -> int:
+        """With the defaults worked out, once it has joined."""
+        return int(self._report.world_size)
+
+    @property
     def declined(self) -> bool:
         """Whether the last push or restore was not made, because the job was training."""
         return bool(self._report.declined)

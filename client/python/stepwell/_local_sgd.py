@@ -1,0 +1,410 @@
+"""LocalSGD: trainers step by themselves, and meet on the shards only now and then.
+
+Where a trainer stands follows from the job's count of rounds alone, so one that joins, resumes or
+is rolled back knows what the others will do next. A step of the warm-up is two rounds: one for the
+mean gradient, and one that brings the job's weights up to date.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, SupportsIndex, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from stepwell._clip import HeldClip
+from stepwell._device import uncompiled
+from stepwell._errors import Invalid, Rejoined, Unsupported
+from stepwell._library import whole_number
+from stepwell._model import Groups, is_awake
+from stepwell._optimizer import ShardedOptimizer
+from stepwell._progress import Progress
+from stepwell._rounds import AVERAGING, Rounds
+from stepwell._scaling import Scaling, mark_overflow, read_scaling, unscale
+from stepwell._trainer import LastStep
+
+Loss = TypeVar("Loss")
+
+_OUR_KEY = "local_sgd"
+
+
+class _Schedule(NamedTuple):
+    warmup_steps: int
+    first_period: int
+    every: int
+
+    def steps_after(self, rounds: int) -> int:
+        later = rounds - 2 * self.warmup_steps
+        if later <= 0:
+            return rounds // 2
+        return self.warmup_steps + self.first_period + (later - 1) * self.every
+
+
+class LocalSGD(torch.optim.Optimizer):
+    """Steps with `optimizer` on this trainer's own gradient, and now and then joins the others.
+
+    Each round is a step of an ordinary job, whose gradient is how far a trainer's weights have
+    moved since the last. It leaves every trainer with the same weights.
+
+    Args:
+        model: As for ShardedOptimizer.
+        optimizer: Any torch optimizer. The two share `param_groups` and `state`.
+        every: The steps from one round to the next.
+        warmup_steps: For this many steps `optimizer` gets the mean of all trainers' gradients.
+        outer: What the shards do with the mean delta, such as SGD with Nesterov's momentum, for
+            DiLoCo. Default: they average the weights, for the first time one step after the
+            warm-up, as torch's PostLocalSGDOptimizer does.
+        **keywords: ShardedOptimizer's. `timeout` must cover `every` steps of the slowest trainer.
+
+    Raises:
+        stepwell.Error: From here and from every method, with the cause and the remedy.
+    """
+
+    # A rank that overflowed must still count the step, or it would miss its round.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        every: int,
+        warmup_steps: int = 0,
+        outer: torch.optim.Optimizer | None = None,
+        **keywords: Any,
+    ) -> None:
+        every = whole_number("every", every)
+        warmup_steps = whole_number("warmup_steps", warmup_steps)
+        _check_arguments(optimizer, every, warmup_steps, outer)
+        self._inner = optimizer
+        # Makes the hooks, without the groups and the state that __init__ would add.
+        super().__setstate__({})
+        self._averages = outer is None
+        self._schedule = _Schedule(warmup_steps, 1 if outer is None else every, every)
+        self._steps_since_round = 0
+        # In the warm-up, from when `.grad` holds the mean until the step ends.
+        self._mean: HeldClip | None = None
+        self._mean_is_finite = True
+        if outer is None:
+            outer = torch.optim.SGD(self._parameters(), **AVERAGING)
+        else:
+            _check_covers(outer, self._parameters())
+        self._rounds = Rounds(model, outer, warmup_steps > 0, **keywords)
+        self._follow_groups()
+
+    # Properties, because loading a state dict replaces the inner optimizer's.
+    @property
+    def param_groups(self) -> Groups:  # type: ignore[override]
+        return self._inner.param_groups
+
+    @property
+    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
+        return self._inner.state
+
+    @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._inner.defaults
+
+    @property
+    def step_count(self) -> int:
+        """The trainers' steps up to the job's last round, and this trainer's since."""
+        return self._schedule.steps_after(self._rounds.step_count) + self._steps_since_round
+
+    @property
+    def last_step(self) -> LastStep:
+        """Whether the last round was `applied`, and the `ranks` whose deltas went into it."""
+        return self._rounds.last_step
+
+    @property
+    def progress(self) -> Progress | None:
+        """As for ShardedOptimizer. Its `step_count` is in rounds."""
+        return self._rounds.progress
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
+
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+        """Make one step of the inner optimizer, and then a round if one is due.
+
+        Args:
+            closure: Computes the gradients. What it returns is returned.
+        """
+        loss: Any = None
+        with read_scaling(self) as scaling, self._rejoining():
+            self._prepare()
+            overflowed = self._undo_scaling(scaling)
+            if self._is_warming_up():
+                with torch.enable_grad():
+                    loss = closure() if closure else None
+                if self._take_mean():
+                    self._inner.step()
+            elif not overflowed:
+                loss = self._inner.step(closure) if closure else self._inner.step()  # type: ignore[arg-type]
+            self._end_step()
+        return loss
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip the gradient that the step will use, in place, and return its norm.
+
+        In the warm-up that is the mean, so every rank must call it. Later it is this trainer's own.
+        """
+        with self._rejoining():
+            self._prepare()
+            if self._is_warming_up():
+                self._take_mean()
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters(), max_norm, norm_type)
+        if self._mean is not None:
+            self._hold_mean()
+        return norm
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._inner.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._inner.add_param_group(param_group)
+        if self._averages:
+            self._follow_groups()
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Mark backward passes that only accumulate. Results are the same without it."""
+        return contextlib.nullcontext()
+
+    def synchronize(self) -> None:
+        """Make the next round now, if there have been steps since the last. Every rank calls it.
+
+        `step_count` moves on to where that round was due.
+        """
+        if self._mean is not None:
+            self._end_step()
+        elif self._steps_since_round:
+            self._make_round()
+
+    def sit_out(self, each_step: Callable[[], object] | None = None) -> None:
+        """Synchronize, then follow the others' rounds until every trainer has called this.
+
+        Args:
+            each_step: Called at the end, once for each step that `step_count` has gained.
+        """
+        before = self.step_count
+        with contextlib.suppress(Rejoined):
+            self.synchronize()
+        self._rounds.follow_others()
+        self._opt_called = self._inner._opt_called = True  # type: ignore[attr-defined]
+        if each_step is not None:
+            for _ in range(before, self.step_count):
+                each_step()
+
+    def push_weights(self) -> None:
+        """Make the lowest rank's weights the job's and every rank's. Every rank must call it.
+
+        Without it an edit is part of this trainer's next delta.
+        """
+        with self._rejoining():
+            self._rounds.push_weights()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's own state, with the job's under one more key. No other takes part."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        anchors = [self._rounds.anchors.get(parameter) for parameter in self._parameters()]
+        state_dict = self._inner.state_dict()
+        state_dict[_OUR_KEY] = {
+            "schedule": list(self._schedule),
+            "steps_since_round": self._steps_since_round,
+            "outer": self._rounds.state_dict(),
+            "weights": [None if each is None else each.to("cpu", copy=True) for each in anchors],
+        }
+        for after in self._optimizer_state_dict_post_hooks.values():
+            state_dict = after(self, state_dict) or state_dict
+        return state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take this rank's own state, and give the job the lowest rank's. Every rank calls it.
+
+        In a trainer that has just joined others that are stepping, the job stays as it is.
+        """
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, dict(state_dict)) or state_dict
+        ours = _check_saved(state_dict, self._schedule, self._parameters())
+        pairs = zip(self._parameters(), ours["weights"], strict=True)
+        self._follow_groups()
+        self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != _OUR_KEY})
+        with self._rejoining():
+            loaded = self._rounds.load(ours["outer"], {p: w for p, w in pairs if w is not None})
+        self._forget_mean()
+        self._steps_since_round = ours["steps_since_round"] if loaded else 0
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Pickle and copy as the inner optimizer, with no connection."""
+        return object.__new__, (type(self._inner),), self._inner.__getstate__()
+
+    def set_progress(self, **progress: Any) -> None:
+        """As for ShardedOptimizer. `batches` defaults to the steps up to the last round."""
+        steps = self._schedule.steps_after(self._rounds.step_count)
+        self._rounds.set_progress(**{"batches": steps, **progress})
+
+    def save_checkpoint(self, **progress: Any) -> int:
+        """Have the shards save the last round, which has no trainer's inner state."""
+        if progress or self.progress is None or self.progress.step_count != self._rounds.step_count:
+            self.set_progress(**progress)
+        return self._rounds.save_checkpoint()
+
+    def close(self) -> None:
+        """Leave the job. It never gets the steps since the last round: see `synchronize`."""
+        self._forget_mean()
+        self._rounds.close()
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _is_warming_up(self) -> bool:
+        return self._rounds.step_count < 2 * self._schedule.warmup_steps
+
+    @uncompiled
+    def _prepare(self) -> None:
+        if not self._rounds.is_open:
+            raise Invalid("this optimizer is closed; make a new one, with resume=True to go on")
+        if self._mean is not None and self._mean.was_thrown_away():
+            # Clipped and then not stepped: the job still expects the second round of that step.
+            self._end_step()
+        if not self._is_warming_up():
+            self._rounds.end_warm_up()
+        self._follow_groups()
+
+    def _follow_groups(self) -> None:
+        parameters = self._parameters()
+        if self._averages:
+            self._rounds.param_groups[0]["params"] = parameters
+        else:
+            _check_covers(self._rounds, [p for p in parameters if p not in self._rounds.anchors])
+        self._rounds.anchor(parameters, drop_others=self._steps_since_round == 0)
+
+    def _gradients(self) -> list[Tensor]:
+        return [p.grad for p in self._parameters() if p.grad is not None and p.numel()]
+
+    def _undo_scaling(self, scaling: Scaling | None) -> bool:
+        """Return whether this trainer's gradient overflowed."""
+        if scaling is None:
+            return False
+        if scaling.scale is not None:
+            if self._mean is not None:
+                raise Invalid(
+                    "the gradients were clipped while still scaled; call zero_grad(), and from "
+                    "now on scaler.unscale_(optimizer) before clip_grad_norm_"
+                )
+            unscale(self._gradients(), scaling.scale)
+        if scaling.found_inf and self._is_warming_up() and self._mean is None:
+            mark_overflow(self._gradients())
+        return bool(scaling.found_inf)
+
+    @uncompiled
+    def _take_mean(self) -> bool:
+        """See that `.grad` holds the mean gradient, and return whether that is finite."""
+        if self._mean is None:
+            # A trainer that joined between the two rounds of a step finds the mean ready.
+            is_measured = self._rounds.step_count % 2 == 1
+            self._mean_is_finite = is_measured or self._rounds.measure_gradients()
+            if self._mean_is_finite:
+                self._rounds.fetch_gradients()
+            else:
+                mark_overflow(self._gradients())
+            self._hold_mean()
+        return self._mean_is_finite
+
+    def _hold_mean(self) -> None:
+        self._forget_mean()
+        self._mean = HeldClip(self._parameters())
+
+    def _forget_mean(self) -> None:
+        if self._mean is not None:
+            self._mean.release()
+            self._mean = None
+
+    @uncompiled
+    def _end_step(self) -> None:
+        # A scheduler that is bound to the inner optimizer warns unless it sees this.
+        self._inner._opt_called = True  # type: ignore[attr-defined]
+        self._forget_mean()
+        self._steps_since_round += 1
+        if self.step_count >= self._schedule.steps_after(self._rounds.step_count + 1):
+            self._make_round()
+
+    def _make_round(self) -> None:
+        with self._rejoining():
+            self._rounds.step_on_deltas()
+        self._steps_since_round = 0
+
+    @contextlib.contextmanager
+    def _rejoining(self) -> Iterator[None]:
+        try:
+            yield
+        except Rejoined:
+            self._forget_mean()
+            self._steps_since_round = 0
+            raise
+
+
+def _check_arguments(inner: object, every: int, warmup_steps: int, outer: object) -> None:
+    if not isinstance(inner, torch.optim.Optimizer) or isinstance(
+        inner, ShardedOptimizer | LocalSGD
+    ):
+        raise Invalid(
+            f"the optimizer is a {type(inner).__name__}; pass one that steps by itself, such as "
+            "torch.optim.AdamW(model.parameters(), lr=1e-3)"
+        )
+    if every == 0:
+        raise Invalid("every is 0; give the number of steps from one round to the next")
+    if outer is not None and (outer is inner or not isinstance(outer, torch.optim.Optimizer)):
+        raise Invalid(
+            "outer must be an optimizer of its own, such as torch.optim.SGD(model.parameters(), "
+            "lr=0.7, momentum=0.9, nesterov=True)"
+        )
+    if warmup_steps and outer is not None:
+        raise Unsupported(
+            "warmup_steps goes only with plain averaging; to warm up before an outer optimizer, "
+            "train with a ShardedOptimizer under another job name, and close it first"
+        )
+    if warmup_steps and isinstance(inner, torch.optim.LBFGS):
+        raise Unsupported(
+            "LBFGS needs several gradients in a step, and the warm-up averages one; use "
+            "warmup_steps=0"
+        )
+
+
+def _check_covers(outer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
+    awake = list(filter(is_awake, parameters))
+    covered = {id(p) for group in outer.param_groups for p in group["params"]} if awake else ()
+    for parameter in awake:
+        if id(parameter) not in covered:
+            raise Invalid(
+                f"a parameter of shape {list(parameter.shape)} is trained but is not in outer, so "
+                "the trainers' copies would drift apart; give outer every trained parameter"
+            )
+
+
+def _check_saved(saved: object, schedule: _Schedule, parameters: list[Tensor]) -> Mapping[str, Any]:
+    if not (isinstance(saved, Mapping) and isinstance(saved.get(_OUR_KEY), Mapping)):
+        raise Invalid(
+            "this is not the state_dict() of a LocalSGD; load a plain optimizer's into the inner "
+            "optimizer"
+        )
+    ours: Mapping[str, Any] = saved[_OUR_KEY]
+    if (theirs := _Schedule(*ours["schedule"])) != schedule:
+        raise Invalid(
+            f"the state was saved with every={theirs.every} and warmup_steps="
+            f"{theirs.warmup_steps}, or with another choice of outer; make the LocalSGD as it was"
+        )
+    if len(ours["weights"]) != len(parameters) or any(
+        weights is not None and weights.shape != parameter.shape
+        for weights, parameter in zip(ours["weights"], parameters, strict=True)
+    ):
+        raise Invalid(
+            "the state is of parameters with other shapes, or of more or fewer; make the "
+            "optimizer with the groups that it was saved with"
+        )
+    return ours
