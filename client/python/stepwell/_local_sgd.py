@@ -95,14 +95,17 @@ class LocalSGD(torch.optim.Optimizer):
     # Properties, because loading a state dict replaces the inner optimizer's.
     @property
     def param_groups(self) -> Groups:  # type: ignore[override]
+        """The inner optimizer's."""
         return self._inner.param_groups
 
     @property
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
+        """The inner optimizer's."""
         return self._inner.state
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        """The inner optimizer's."""
         return self._inner.defaults
 
     @property
@@ -132,7 +135,7 @@ class LocalSGD(torch.optim.Optimizer):
         Args:
             closure: Computes the gradients. What it returns is returned.
         """
-        loss: Any = None
+        loss: Loss | None = None
         with read_scaling(self) as scaling, self._rejoining():
             self._prepare()
             overflowed = self._undo_scaling(scaling)
@@ -142,7 +145,8 @@ class LocalSGD(torch.optim.Optimizer):
                 if self._take_mean():
                     self._inner.step()
             elif not overflowed:
-                loss = self._inner.step(closure) if closure else self._inner.step()  # type: ignore[arg-type]
+                step: Callable[..., Any] = self._inner.step
+                loss = step(closure) if closure else step()
             self._end_step()
         return loss
 
