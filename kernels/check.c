@@ -307,16 +307,18 @@ static bool is_new_variant(struct variants *variants, const struct rule_step *st
     return true;
 }
 
-/* Tries each option alone, and each variant that any set of them leads to. */
+/* Tries each variant that any set of options leads to, and once with every number moved. */
 static bool check_rule(struct checker *checker, const struct rule *rule, struct status *status)
 {
     struct variants variants = {0};
     struct trial trial = {.operation.kind = OPERATION_UPDATE};
+    uint32_t numbers = 0;
+    for (uint32_t i = 0; i < rule->option_count; i++)
+        numbers |= (uint32_t)(rule->options[i].range != RULE_FLAG) << i;
     for (uint32_t changed = 0; changed < 1U << rule->option_count; changed++) {
         if (!prepare_rule(rule, changed, &trial))
             continue;
-        bool alone = (changed & (changed - 1)) == 0;
-        if (!is_new_variant(&variants, &trial.step) && !alone)
+        if (!is_new_variant(&variants, &trial.step) && changed != numbers)
             continue;
         trial.source_count = trial.source_count % TYPES + 1;
         if (!passes(checker, &trial, status))

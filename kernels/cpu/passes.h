@@ -150,11 +150,13 @@ static void measure_span(const struct span *span, enum norm_kind kind, struct no
 typedef void rule_kernel(const struct task *task, uint64_t first, size_t count, float scale,
                          const loose_f32 *sum);
 
-KERNEL_INLINE void step_elements(element_function *maths, uint32_t set, const struct task *task,
-                                 uint64_t first, size_t count, float scale, const loose_f32 *sum)
+KERNEL_INLINE void step_elements(element_function *maths, uint32_t set, uint32_t flags,
+                                 const struct task *task, uint64_t first, size_t count, float scale,
+                                 const loose_f32 *sum)
 {
     /* Copied, so that no store to the arrays can be suspected of changing them. */
-    const struct rule_step step = *task->step;
+    struct rule_step step = *task->step;
+    step.flags = flags;
     float *weights = task->weights + first;
     float *moments[RULE_MAX_MOMENTS];
     for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++)
@@ -179,7 +181,7 @@ KERNEL_INLINE void step_elements(element_function *maths, uint32_t set, const st
 /* Each rule gets one loop for each set of moments that it can have. */
 #define STEP_WITH(set, name, fixed, all)                             \
     if (ROW_ALLOWS(set, fixed, all) && task->step->moments == (set)) \
-    step_elements(name##_element, set, task, first, count, scale, sum)
+    step_elements(name##_element, set, task->step->flags, task, first, count, scale, sum)
 
 #define DEFINE_KERNEL(name, fixed, all)                                                           \
     static void name##_kernel(const struct task *task, uint64_t first, size_t count, float scale, \
@@ -200,12 +202,37 @@ FOR_EACH_RULE(DEFINE_KERNEL)
 #define KERNEL_ADDRESS(name, fixed, all) name##_kernel,
 static rule_kernel *const rule_kernels[] = {FOR_EACH_RULE(KERNEL_ADDRESS)};
 
+/* Choosing by flags shows when the arrays are in a cache, so the commonest step gets a loop in
+ * which they are constants. */
+enum {
+    USUAL_MOMENTS = 1 << ADAM_MEAN | 1 << ADAM_SQUARE,
+    USUAL_FLAGS = RULE_DECAYS_WEIGHT,
+};
+
+static void usual_adamw_kernel(const struct task *task, uint64_t first, size_t count, float scale,
+                               const loose_f32 *sum)
+{
+    /* Tested here, it settles which end between() starts from. */
+    if (task->step->constants[ADAM_ONE_MINUS_BETA1] < 0.5F)
+        step_elements(adam_element, USUAL_MOMENTS, USUAL_FLAGS, task, first, count, scale, sum);
+    else
+        adamw_kernel(task, first, count, scale, sum);
+}
+
+KERNEL_INLINE rule_kernel *kernel_for(const struct rule_step *step)
+{
+    rule_kernel *kernel = rule_kernels[step->kernel];
+    bool usual =
+        kernel == adamw_kernel && step->moments == USUAL_MOMENTS && step->flags == USUAL_FLAGS;
+    return usual ? usual_adamw_kernel : kernel;
+}
+
 KERNEL_INLINE void update_block(struct block block, void *scale)
 {
     const struct task *task = block.task;
     alignas(CACHE_LINE_BYTES) float buffer[BLOCK_ELEMENTS];
     const loose_f32 *sum = sum_sources(block, buffer);
-    rule_kernels[task->step->kernel](task, block.first, block.count, *(float *)scale, sum);
+    kernel_for(task->step)(task, block.first, block.count, *(float *)scale, sum);
     struct operand weights = {.data = task->weights, .dtype = DTYPE_F32};
     write_sinks(block, task->weights + block.first, &weights);
 }

@@ -116,10 +116,14 @@ def assert_matches_torch(seed, weights, state, world_size):
             assert_matches({name: state[key][name] / size}, {name: moment / size})
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 3])
-@pytest.mark.parametrize("draws", [18, pytest.param(270, marks=pytest.mark.long)])
-def test_drawn_trainings_match_torch(draws, world_size, shared, job, processes):
-    seeds = range(1000 * world_size, 1000 * world_size + draws)
+BATCHES = [*range(6), *(pytest.param(batch, marks=pytest.mark.long) for batch in range(6, 60))]
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_drawn_trainings_match_torch(batch, shared, job, processes):
+    """A batch has one draw of each kind."""
+    world_size = 1 + batch % 3
+    seeds = range(batch * len(KINDS), (batch + 1) * len(KINDS))
     shard_counts = {seed: random.Random(f"shards {seed}").choice((1, 2, 4, 5)) for seed in seeds}
     addresses = {seed: shared(count).address for seed, count in shard_counts.items()}
     first, *others = processes.run_ranks(world_size, train_each, addresses, job)
