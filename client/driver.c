@@ -193,6 +193,7 @@ struct query_setup driver_query_setup(const struct driver *driver)
                                 .dialler = {dial, driver->rpc},
                                 .hand_over = driver->config->grpc_only ? NULL : handover_send,
                                 .log = driver->log,
+                                .epoch = driver->trainer ? trainer_epoch(driver->trainer) : 0,
                                 .activity =
                                     driver->trainer ? trainer_activity(driver->trainer) : NULL};
 }

@@ -16,6 +16,7 @@ struct query_setup {
     uint64_t timeout_ms;
     struct dialler dialler;
     struct log log;
+    uint64_t epoch; /* a member's, as far as it knows */
     const char
         *activity; /* what the lead last told a member that it was doing; NULL for a reader */
     handover_function *hand_over; /* NULL to use gRPC only */

@@ -77,6 +77,7 @@ struct query *query_save(const struct query_setup *setup, const Wire__Progress *
         return NULL;
     Wire__SaveCheckpointRequest request = WIRE__SAVE_CHECKPOINT_REQUEST__INIT;
     request.job = setup->job;
+    request.epoch = setup->epoch;
     request.progress = (Wire__Progress *)progress;
     save->request = message_clone(&request.base);
     if (save->request)

@@ -225,6 +225,11 @@ bool trainer_is_busy(const struct trainer *trainer)
     return trainer->phase != PHASE_IDLE && trainer->phase != PHASE_OVER;
 }
 
+uint64_t trainer_epoch(const struct trainer *trainer)
+{
+    return trainer->control.open.epoch;
+}
+
 const char *trainer_activity(const struct trainer *trainer)
 {
     return trainer->control.activity;

@@ -84,6 +84,8 @@ const Wire__Progress *trainer_progress(const struct trainer *trainer);
 /* The same, only if this trainer set it after the last step. */
 const Wire__Progress *trainer_fresh_progress(const struct trainer *trainer);
 
+uint64_t trainer_epoch(const struct trainer *trainer);
+
 /* What the lead last said that it was saving or loading. The text stays where it is. */
 const char *trainer_activity(const struct trainer *trainer);
 

@@ -98,6 +98,20 @@ def test_checkpoints_come_every_so_many_steps_with_progress(cluster, crew, clien
     assert resumed.progress(rank=1) == {**expected, "larger_is_better": False}
 
 
+def test_with_periodic_checkpoints_a_crash_does_not_undo_a_restore(cluster, crew, storage):
+    flags = [*keep_all(storage), "--checkpoint-every-steps", "1000"]
+    shards = cluster(flags=flags)
+    trainers = crew(shards)
+    for _ in range(2):
+        trainers.train(1)
+        trainers.save()
+    trainers.close()
+    succeed(shards.cli("checkpoint", "restore", "--checkpoint", "1"))
+    wait_until(lambda: len(checkpoints(shards)) == 3)
+    crash(shards)
+    assert crew(cluster(flags=flags), resume=True).step_count() == 1
+
+
 def test_checkpoints_come_every_so_many_seconds_each_of_one_step(cluster, crew, client, storage):
     shards = cluster(2, flags=[*keep_all(storage), "--checkpoint-every-seconds", "1"])
     trainers = crew(shards)

@@ -181,6 +181,16 @@ def test_a_trainer_that_has_missed_a_restore_does_not_replace_its_progress(say, 
     assert int(storing.job(job)["checkpoint"]["progress"]["batches"]) == 2
 
 
+def test_nor_does_it_after_a_restore_to_its_own_step(storing, wrap, job):
+    model = make_model()
+    optimizer = wrap(model, address=storing.address)
+    run(model, optimizer, range(2))
+    optimizer.save_checkpoint(extra=b"then")
+    succeed(storing, "checkpoint", "restore", "--job", job)
+    optimizer.save_checkpoint(extra=b"now", batches=99)
+    assert int(storing.job(job)["checkpoint"]["progress"]["batches"]) == 2
+
+
 def test_a_rejoin_restores_frozen_parameters_but_not_another_optimizers(storing, wrap, job):
     model = zeros((3,), (3,), (3,))
     first = wrap(model, SGD([model[0]], lr=1), address=storing.address)

@@ -127,6 +127,9 @@ static bool put_away(struct job *job, const char *cause)
         bool possible = cluster->enlisted == cluster->setup.shards;
         if (possible ? !saves_park(job) : cluster->now_ms - cluster->lost_ms < RETIRING_PATIENCE_MS)
             return false;
+        if (!possible)
+            cluster_report(cluster, job->name, "it is not saved, as %s while another was away",
+                           cause);
     }
     /* A cluster that ends with its program has nobody left to tell. */
     if (!cluster->setup.final || job->member_count > 0 || cluster->setup.storage.call)

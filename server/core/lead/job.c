@@ -154,6 +154,7 @@ void job_adopt(struct job *job, const Wire__Record *record, enum adoption adopti
     if (!job->has_weights)
         tallies_clear(&job->tallies, &job->model);
     take_counts(job, record);
+    job->saves.superseded = adoption != ADOPTION_NEEDED && job->checkpoint;
     job->has_weights = true;
     job->lasting |= !planned || record->step > 0;
     job->stored = false;

@@ -49,6 +49,9 @@ static const Wire__Progress *progress_of(const struct saver *saver)
 
 bool saves_add_caller(struct job *job, struct link *link, struct status *status)
 {
+    Wire__SaveCheckpointRequest *request = (Wire__SaveCheckpointRequest *)link->waiting->body;
+    if (request->epoch && request->epoch != job->stamp.epoch)
+        request->progress = NULL;
     struct saver asking = {.link = link};
     if (!storage_check(&job->cluster->setup.storage, status) ||
         !progress_check(progress_of(&asking), status) || !job_check_readable(job, status))
@@ -147,6 +150,7 @@ void saves_reset(struct job *job)
     job->saves.step = job->stamp.step;
     job->saves.time_ms = job->cluster->now_ms;
     job->saves.due_ms = 0;
+    job->saves.superseded = false;
 }
 
 bool saves_park(struct job *job)
@@ -171,7 +175,7 @@ static bool has_fallen_due(const struct job *job)
     const struct saves *saves = &job->saves;
     uint64_t steps = setup->save_every_steps;
     if (!job_is_readable(job) || job->stamp.step == saves->step)
-        return false;
+        return job_is_readable(job) && saves->superseded && (steps || setup->save_every_ms);
     return (steps && job->stamp.step / steps != saves->step / steps) ||
            (setup->save_every_ms && job->cluster->now_ms - saves->time_ms >= setup->save_every_ms);
 }

@@ -15,6 +15,7 @@ struct saves {
     uint64_t step;
     uint64_t time_ms;
     uint64_t due_ms; /* 0 until it has */
+    bool superseded; /* by a restore, which a crash must not undo: so one is due now */
     uint64_t last_id;
     /* The state that the newest checkpoint has, with its progress; or zero. */
     struct stamp saved;
