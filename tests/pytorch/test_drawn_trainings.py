@@ -16,7 +16,8 @@ FLAG = (False, True)
 # Every option of every kind. One that a new release of torch adds is a KeyError here.
 VALUES = {
     "lr": (0.0, 0.003, 0.02),
-    "betas": ((0.9, 0.999), (0.0, 0.5), (0.3, 0.9), (0.8, 0.0), (0.95, 0.95)),
+    # A beta2 of 0 would divide by one gradient alone, and magnify its rounding where it is small.
+    "betas": ((0.9, 0.999), (0.0, 0.5), (0.3, 0.9), (0.8, 0.7), (0.95, 0.95)),
     # With a smaller one, the rounding of a gradient that decay all but cancels decides a step.
     "eps": (1e-3, 0.1),
     "weight_decay": (0, 0.01, 0.3),
