@@ -61,7 +61,7 @@ def python_prelude(block):
     names |= {"rank": 0, "steps": 3, "epochs": 2}
     names |= {"rate_at": lambda step: 0.1 / (step + 1), "batch_at": lambda step, _: batches[step]}
     if not re.search(r"^ *optimizer = ", block.code, re.M):
-        names["optimizer"] = stepwell.ShardedOptimizer(model, adamw)
+        names["optimizer"] = stepwell.ShardedOptimizer(model, adamw, job=f"prelude of {block}")
         names["scheduler"] = torch.optim.lr_scheduler.StepLR(names["optimizer"], 1)
     safetensors.torch.save_file(model.state_dict(), "model.safetensors")
     return names
