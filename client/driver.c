@@ -112,6 +112,7 @@ static bool join(struct driver *driver, const struct recipe *recipe, const struc
         .job = config->job,
         .address = driver->address,
         .process = driver->process,
+        .token = system_random(NULL),
         .rank = config->rank,
         .world_size = config->world_size,
         .min_trainers = config->min_trainers,
@@ -197,6 +198,7 @@ struct query_setup driver_query_setup(const struct driver *driver)
                                 .dialler = {dial, driver->rpc},
                                 .hand_over = driver->config->grpc_only ? NULL : handover_send,
                                 .log = driver->log,
+                                .epoch = driver->trainer ? trainer_epoch(driver->trainer) : 0,
                                 .activity =
                                     driver->trainer ? trainer_activity(driver->trainer) : NULL};
 }

@@ -70,6 +70,7 @@ void trainer_free(struct trainer *trainer)
     message_free(trainer->control.roster);
     if (trainer->depot.loan)
         loan_drop(trainer->depot.loan);
+    free(trainer->depot.batch);
     free(trainer->depot.weights);
     free(trainer->depot.gradients);
     free(trainer->present);
@@ -222,6 +223,11 @@ bool trainer_lease(const struct trainer *trainer, uint64_t *member, uint64_t *pe
 bool trainer_is_busy(const struct trainer *trainer)
 {
     return trainer->phase != PHASE_IDLE && trainer->phase != PHASE_OVER;
+}
+
+uint64_t trainer_epoch(const struct trainer *trainer)
+{
+    return trainer->control.open.epoch;
 }
 
 const char *trainer_activity(const struct trainer *trainer)

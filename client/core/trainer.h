@@ -16,6 +16,7 @@ struct trainer_setup {
     const char *job;
     const char *address; /* the lead's */
     const char *process;
+    uint64_t token; /* as in Join */
     uint32_t rank;
     uint32_t world_size;
     uint32_t min_trainers;
@@ -82,6 +83,8 @@ const Wire__Progress *trainer_progress(const struct trainer *trainer);
 
 /* The same, only if this trainer set it after the last step. */
 const Wire__Progress *trainer_fresh_progress(const struct trainer *trainer);
+
+uint64_t trainer_epoch(const struct trainer *trainer);
 
 /* What the lead last said that it was saving or loading. The text stays where it is. */
 const char *trainer_activity(const struct trainer *trainer);

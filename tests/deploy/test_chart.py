@@ -10,6 +10,8 @@ import pytest
 from deploy.manifests import CHART, NAMESPACE, example, helm, render, template
 from harness import require, run, wait_until
 
+pytestmark = pytest.mark.long
+
 VARIANTS = {
     "cpu": (),
     "gpu": (

@@ -17,6 +17,7 @@ BUILD_PACKAGES, RUNTIME_PACKAGES = map(
 )
 
 
+@pytest.mark.long
 def test_the_runtime_packages_have_every_library_that_the_programs_need():
     flags = ["--recurse", "--important", "--installed"]
     closure = set(run(require("apt-cache"), "depends", *flags, *RUNTIME_PACKAGES).stdout.split())

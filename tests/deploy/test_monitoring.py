@@ -69,6 +69,7 @@ def query(shards, tmp_path_factory):
             server.kill()
 
 
+@pytest.mark.long
 def test_promtool_accepts_the_metrics_and_the_alerts(shards):
     assert run(require("promtool"), "check", "rules", ALERTS).returncode == 0
     pages = [get(server.announced("metrics"), "/metrics") for server in shards.processes]
@@ -80,6 +81,7 @@ def test_promtool_accepts_the_metrics_and_the_alerts(shards):
     assert set(re.findall(r"stepwell_\w+", ALERTS.read_text())) <= served
 
 
+@pytest.mark.long
 def test_every_query_of_the_dashboard_returns_data(query):
     panels = json.loads((CHART / "files" / "dashboard.json").read_text())["panels"]
     for target in (target for panel in panels for target in panel["targets"]):

@@ -2,9 +2,13 @@
 
 import json
 
+import pytest
+
 from deploy.kubelet import Node
 from deploy.manifests import example, render
 from harness import CLI, DEADLINE_SECONDS, wait_until
+
+pytestmark = pytest.mark.long
 
 SHARDS = 3
 

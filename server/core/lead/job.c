@@ -24,6 +24,8 @@ Wire__Record job_record(const struct job *job)
     record.step = job->stamp.step;
     record.skipped_steps = job->skipped_steps;
     record.steps = job->tallies.steps;
+    record.scalars = job->tallies.scalars;
+    record.n_scalars = job->rule->scalar ? job->model.count : 0;
     record.arrays = (ProtobufCBinaryData){job->model.count, job->tallies.arrays};
     record.progress = (Wire__Progress *)job_progress(job);
     record.last = (Wire__Outcome *)&job->last;
@@ -152,6 +154,7 @@ void job_adopt(struct job *job, const Wire__Record *record, enum adoption adopti
     if (!job->has_weights)
         tallies_clear(&job->tallies, &job->model);
     take_counts(job, record);
+    job->saves.superseded = adoption != ADOPTION_NEEDED && job->checkpoint;
     job->has_weights = true;
     job->lasting |= !planned || record->step > 0;
     job->stored = false;
@@ -210,8 +213,7 @@ static void lose(struct job *job, const char *cause)
                "the job lost its state at step %" PRIu64
                ": %s; run `stepwell delete` on it, and start again",
                job->stamp.step, cause);
-    /* Shards that belong to a program are meant to end with it. */
-    if (job->member_count == 0 && !(job->cluster->setup.final && job->cluster->retiring))
+    if (job->member_count == 0)
         cluster_report(job->cluster, job->name, "%s", job->failure.message);
     job->stored = false;
     job->loss[0] = '\0';
