@@ -132,7 +132,7 @@ static void start(struct server *server)
     struct entropy entropy = {draw_entropy, NULL};
     server->shard = shard_new(&(struct shard_setup){
         server->index, setting->shards, process->address, process->address, world.device,
-        world.device, vault_storage(process), process_log(process), entropy});
+        world.device, vault_storage(process), process_log(process), entropy, NULL});
     if (server->index == 0)
         server->lead =
             lead_new(&(struct lead_setup){.shards = setting->shards,

@@ -65,11 +65,14 @@ bool lease_check(struct job *job, struct member *member, struct status *status)
     member->cut_ms = !is_cut(member) ? 0 : member->cut_ms ? member->cut_ms : cluster->now_ms;
     if (member->cut_ms)
         return cluster->now_ms - member->cut_ms < grace_ms(job) || fail_cut(member, status);
-    if (is_silent(job) || cluster->now_ms - member->renewed_ms <= cluster->setup.lease_ms)
+    /* A little early, so that the others go on within the lease though the lead looks only now and
+     * then. */
+    uint64_t limit_ms = cluster->setup.lease_ms - cluster->setup.lease_ms / 100;
+    if (is_silent(job) || cluster->now_ms - member->renewed_ms <= limit_ms)
         return true;
     /* If it wakes, UNAVAILABLE has it call again, which is of use if the job has gone on. */
     return fail(status, job->min_trainers ? CODE_UNAVAILABLE : CODE_ABORTED,
-                "rank %u was silent for longer than its lease of %g s, so it was put out as "
+                "rank %u was silent for its lease of %g s, so it was put out as "
                 "frozen or cut off (STEPWELL_LEASE, on the lead, sets the time)",
                 member->rank, (double)cluster->setup.lease_ms / 1000);
 }
