@@ -85,6 +85,7 @@ class Node(ExitStack):
         self._wire(pod.pid, number, address)
         self._addresses |= dict.fromkeys(names, address)
         self._hosts.write_text("".join(f"{a} {name}\n" for name, a in self._addresses.items()))
+        pod.stdin.write(b"\n")
         pod.stdin.close()
         pod.log, pod.env = log.read_text, env
         for port in {probe["grpc"]["port"] for key, probe in container.items() if "Probe" in key}:

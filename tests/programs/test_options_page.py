@@ -35,7 +35,9 @@ def write_page():
     shared = [row for row in commands["stepwell status"] if row in commands["stepwell delete"]]
     sections = {"`stepwell-server`": commands.pop("stepwell-server")}
     sections["Every `stepwell` command but `local`"] = shared
-    sections |= {f"`{name}`": [r for r in rows if r not in shared] for name, rows in commands.items()}
+    sections |= {
+        f"`{name}`": [r for r in rows if r not in shared] for name, rows in commands.items()
+    }
     return PREFACE + "".join(
         f"\n## {title}\n\n| Flag | Default | Meaning |\n|---|---|---|\n"
         + "".join(f"| {row} |\n" for row in rows)
