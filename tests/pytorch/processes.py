@@ -53,11 +53,11 @@ class RemoteTraceback(Exception):
 
 
 class Process:
-    def __init__(self, log, environment, function, arguments, keywords):
+    def __init__(self, context, log, environment, function, arguments, keywords):
         self._log = log
         log.touch()
-        self._connection, theirs = _context.Pipe()
-        self._process = _context.Process(
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(
             target=_main, args=(theirs, environment, log, function, arguments, keywords)
         )
         self._process.start()
@@ -104,7 +104,8 @@ class Process:
 class Processes:
     """Starts processes, and kills those that are left when the test ends."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, context=_context):
+        self._context = context
         self._folder = folder
         self._started = []
 
@@ -118,8 +119,9 @@ class Processes:
     def start(self, function, *arguments, env=None, **keywords):
         log = self._folder / f"trainer-{len(self._started)}.log"
         environment = {**os.environ, **(env or {})}
-        self._started.append(Process(log, environment, function, arguments, keywords))
-        return self._started[-1]
+        process = Process(self._context, log, environment, function, arguments, keywords)
+        self._started.append(process)
+        return process
 
     def start_ranks(self, world_size, function, *arguments, **keywords):
         """Start `function` once for each rank, with `rank` and `world_size` as keywords."""

@@ -16,6 +16,7 @@ from stepwell._errors import (
 )
 
 if TYPE_CHECKING:
+    from stepwell import lightning as lightning
     from stepwell._local_sgd import LocalSGD
     from stepwell._optimizer import ShardedOptimizer
     from stepwell._reader import pull_weights
@@ -35,6 +36,10 @@ else:
             from stepwell._reader import pull_weights
 
             return pull_weights
+        if name == "lightning":
+            import stepwell.lightning
+
+            return stepwell.lightning
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -208,12 +208,15 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
 }
 
 
+def find() -> Path:
+    return Path(os.environ.get("STEPWELL_LIBRARY") or Path(__file__).parent / "lib/libstepwell.so")
+
+
 @functools.cache
 def load() -> ctypes.CDLL:
     """Return libstepwell. Its calls release the GIL."""
-    path = os.environ.get("STEPWELL_LIBRARY") or Path(__file__).parent / "lib" / "libstepwell.so"
     try:
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(find()))
     except OSError as error:
         raise _errors.Error(
             f"cannot load libstepwell: {error}; install the package with pip or, in a source "

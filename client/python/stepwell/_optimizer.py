@@ -182,13 +182,16 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._step()
         return loss
 
+    # So a scheduler need not wrap it to see a step, and may be moved here from the wrapped one.
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
     @uncompiled
     def _step(self) -> None:
         with self._rejoining(), read_scaling(self) as scaling:
             self._trainer.step(self._prepare_step(scaling))
             self._forget_clip()
-            # A scheduler that is bound to the wrapped optimizer warns unless it sees this.
-            self._wrapped._opt_called = True  # type: ignore[attr-defined]
+            # A scheduler that is bound to either optimizer warns unless it sees this.
+            self._opt_called = self._wrapped._opt_called = True  # type: ignore[attr-defined]
             self._model.accept_step()
 
     @uncompiled

@@ -47,7 +47,7 @@ def make_options(
         resume=_library.RESUME[resume],
         gradient_dtype=_wire_dtype("gradient_dtype", gradient_dtype),
         weight_dtype=_wire_dtype("weight_dtype", weight_dtype),
-        timeout_ms=_timeout_ms(timeout),
+        timeout_ms=timeout_ms(timeout),
         device=encode(device_name(device)),
         min_trainers=_min_trainers(min_trainers),
     )
@@ -61,7 +61,7 @@ def make_reader_options(
         job=None if job is None else encode(job),
         # A reader has no rank, whatever its environment says.
         world_size=1,
-        timeout_ms=_timeout_ms(timeout),
+        timeout_ms=timeout_ms(timeout),
     )
 
 
@@ -102,7 +102,7 @@ def _wire_dtype(keyword: str, dtype: torch.dtype | None) -> int:
     return DTYPES[dtype]
 
 
-def _timeout_ms(seconds: float) -> int:
+def timeout_ms(seconds: float) -> int:
     if not (isinstance(seconds, Real) and 0 < seconds <= _LONGEST_TIMEOUT_SECONDS):
         raise Invalid(f"timeout is {seconds!r}; give a positive, finite number of seconds")
     return math.ceil(seconds * 1000)

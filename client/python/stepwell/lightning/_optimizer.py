@@ -1,0 +1,35 @@
+"""A ShardedOptimizer that can take the place of a module's own, wherever Lightning looks."""
+
+import functools
+from typing import Any
+
+import torch
+
+from stepwell._optimizer import ShardedOptimizer
+
+
+class StandIn(ShardedOptimizer):
+    """Lightning gives user code a proxy for this, of a subclass that forwards only reads."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = vars(self)
+        proxied = own.get("_optimizer")
+        if proxied is not None and name in vars(proxied):
+            setattr(proxied, name, value)
+        elif name == "param_groups" and "_model" in own:
+            # A fine-tuning callback that resumes assigns a new list, which the job would not see.
+            self.param_groups[:] = value
+        else:
+            super().__setattr__(name, value)
+
+
+def make_stand_in(
+    module: torch.nn.Module, optimizer: torch.optim.Optimizer, **keywords: Any
+) -> StandIn:
+    return _named(type(optimizer).__name__)(module, optimizer, **keywords)
+
+
+@functools.cache
+def _named(name: str) -> type[StandIn]:
+    """LearningRateMonitor names its metrics after the class."""
+    return type(name, (StandIn,), {"__module__": __name__})
