@@ -61,7 +61,8 @@ void trainers_hear_hang_up(struct process *process, const struct status *status)
     require(status->code != CODE_DATA_LOSS || !vault_newest(),
             "there is a whole checkpoint, yet %s is told: %s", process->name, status->message);
     if (strstr(status->message, "its lease") || strstr(status->message, "connection closed") ||
-        world.short_of_memory || strstr(status->message, " lost over")) {
+        world.short_of_memory || strstr(status->message, " lost over") ||
+        strstr(status->message, "a duplicate rank")) {
         ((struct pupil *)process)->script.put_out = true;
         note(SEEN_PUT_OUT);
     }
