@@ -265,6 +265,19 @@ static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
     return stepping_record(trainer, cause, status);
 }
 
+/* It sits out the round in which the others replace the weights, and so gets theirs. */
+static void give_way(struct trainer *trainer)
+{
+    status_set(&trainer->outcome.refusal, CODE_REJOINED,
+               "rank %u joined job '%s' just as the others replaced its weights or state, so this "
+               "call was not made; go on from the job's step",
+               trainer->setup.rank, trainer->setup.job);
+    trainer->outcome.applied = false;
+    trainer->outcome.rank_count = 0;
+    trainer->clip_count = 0;
+    trainer->goal = WIRE__GOAL__GOAL_SIT_OUT;
+}
+
 /* The lead follows it with another attempt. */
 static void hear_declined(struct trainer *trainer, const Wire__Error *error)
 {
@@ -273,6 +286,10 @@ static void hear_declined(struct trainer *trainer, const Wire__Error *error)
     if (error) {
         status_from_error(&trainer->outcome.refusal, error);
         trainer->phase = PHASE_IDLE;
+        return;
+    }
+    if (trainer->goal == WIRE__GOAL__GOAL_STEP || trainer->goal == WIRE__GOAL__GOAL_MEASURE) {
+        give_way(trainer);
         return;
     }
     log_line(&trainer->setup.log, LOG_WARNING,

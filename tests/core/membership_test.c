@@ -294,6 +294,92 @@ static void a_trainer_that_reaches_only_the_lead_does_not_hold_an_elastic_job_fo
     rig_free(rig);
 }
 
+static void push_weights(struct rig *rig, struct pupil *pupil, float weight)
+{
+    for (size_t tensor = 0; tensor < RIG_TENSORS; tensor++)
+        for (uint64_t i = 0; i < RIG_ELEMENTS[tensor]; i++)
+            pupil->weights[tensor][i] = weight;
+    struct status status;
+    assert_true(trainer_assign(pupil->trainer, &pupil->arrays, rig->now_ms, &status));
+}
+
+static struct pupil *enrol_elastic(struct rig *rig, uint32_t rank, bool shared)
+{
+    struct pupil *pupil =
+        rig_enrol(rig, (struct enrolment){rank, 2, shared, .resume = true, .min_trainers = 1});
+    rig_pass_time(rig, RIG_LEASE_MS);
+    pupil_fill(pupil, 1);
+    return pupil;
+}
+
+/* Rank 1 has made a step alone, from 101 to 100, and rank 0 has just joined it. */
+static struct rig *joined_rig(uint64_t seed)
+{
+    struct rig *rig = rig_new(2, seed);
+    pupil_step(rig, enrol_elastic(rig, 1, seed & 1));
+    rig_settle(rig);
+    enrol_elastic(rig, 0, seed & 2);
+    return rig;
+}
+
+static void a_newcomers_weights_are_declined_though_it_is_the_oldest_member(void **state)
+{
+    (void)state;
+    struct rig *rig = joined_rig(0);
+    struct pupil *veteran = &rig->pupils[0];
+    struct pupil *newcomer = &rig->pupils[1];
+    veteran->frozen = true;
+    rig_pass_time(rig, UINT64_C(2) * RIG_LEASE_MS);
+    veteran->frozen = false;
+    pupil_step(rig, veteran);
+    rig_pass_time(rig, RIG_LEASE_MS);
+    push_weights(rig, newcomer, 7);
+    rig_settle(rig);
+    assert_true(trainer_outcome(newcomer->trainer)->declined);
+    pupil_step(rig, newcomer);
+    rig_settle(rig);
+    assert_pupil_holds(veteran, 2, 99);
+    rig_free(rig);
+}
+
+static void a_newcomers_weights_are_declined_while_the_others_sit_out(void **state)
+{
+    (void)state;
+    struct rig *rig = joined_rig(0);
+    struct status status;
+    assert_true(
+        trainer_sit_out(rig->pupils[0].trainer, &rig->pupils[0].arrays, rig->now_ms, &status));
+    push_weights(rig, &rig->pupils[1], 7);
+    rig_settle(rig);
+    assert_pupil_holds(&rig->pupils[1], 1, 100);
+    assert_job_holds(rig, 1, 100);
+    rig_free(rig);
+}
+
+static void a_newcomer_whose_step_meets_the_others_push_gets_their_weights(void **state)
+{
+    (void)state;
+    for (uint64_t seed = 0; seed < 4; seed++) {
+        struct rig *rig = joined_rig(seed);
+        struct pupil *veteran = &rig->pupils[0];
+        struct pupil *newcomer = &rig->pupils[1];
+        pupil_step(rig, newcomer);
+        push_weights(rig, veteran, 7);
+        rig_settle(rig);
+        assert_status(&trainer_outcome(newcomer->trainer)->refusal, CODE_REJOINED, "replaced");
+        assert_pupil_holds(newcomer, 1, 7);
+
+        /* Its loop may go on to the push that follows a step. */
+        push_weights(rig, newcomer, 8);
+        pupil_step(rig, veteran);
+        rig_settle(rig);
+        pupil_step(rig, newcomer);
+        rig_settle(rig);
+        assert_pupil_holds(newcomer, 2, 6);
+        rig_free(rig);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -313,6 +399,9 @@ int main(void)
         cmocka_unit_test(different_options_show_both_values),
         cmocka_unit_test(
             a_trainer_that_reaches_only_the_lead_does_not_hold_an_elastic_job_for_good),
+        cmocka_unit_test(a_newcomers_weights_are_declined_though_it_is_the_oldest_member),
+        cmocka_unit_test(a_newcomers_weights_are_declined_while_the_others_sit_out),
+        cmocka_unit_test(a_newcomer_whose_step_meets_the_others_push_gets_their_weights),
         cmocka_unit_test(a_lost_shard_fails_its_jobs_by_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

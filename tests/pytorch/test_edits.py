@@ -126,7 +126,7 @@ def test_as_on_a_gpu_the_step_that_undoes_an_edit_says_so(wrap):
 
 
 def clamp_then_step(last_step, **keywords):
-    """The loop that the docs give for an elastic job that edits its weights in every step."""
+    """An elastic job that edits its weights in every step."""
     recipe = Recipe(partial(tensors, (500,)), PLAIN_SGD)
     with joined(recipe, min_trainers=1, **keywords) as (model, optimizer):
         together = 0

@@ -27,6 +27,7 @@ static bool is_chosen(uint64_t step, enum choice choice)
 static struct arrays begin(struct script *script, Wire__Goal goal)
 {
     trace(script->process->name, "calls for goal %d", goal);
+    script->gave_way = false;
     script->pledge.goal = goal;
     script->pledge.base = script->held;
     script->prior = script->since;
@@ -144,7 +145,7 @@ static bool intrudes(const struct script *script, uint64_t step_count)
 static bool begin_round(struct script *script, struct status *status)
 {
     uint64_t step_count = reference_state(script->held)->step;
-    bool replaced = reference_passage(script->held)->replaced;
+    bool replaced = reference_passage(script->held)->replaced || script->overruled;
     if (script->pledge.goal == WIRE__GOAL__GOAL_MEASURE) {
         if (!one_in(8))
             return step(script, status);
@@ -214,7 +215,8 @@ static void check_rejoined(const struct script *script, const struct status *ref
     bool upheaved =
         script->pledge.base == NO_STATE || reference_passage(script->prior)->stamp.epoch !=
                                                reference_passage(reference_now())->stamp.epoch;
-    require(world.rough && (script->put_out || upheaved || script->leads != servers_leads()),
+    require(world.rough && (script->put_out || script->gave_way || upheaved ||
+                            script->leads != servers_leads()),
             "%s was not put out, yet got: %s", script->process->name, refusal->message);
 }
 
@@ -223,7 +225,7 @@ static bool has_refreshed(const struct script *script, const struct outcome *out
 {
     Wire__Goal goal = script->pledge.goal;
     if (outcome->refusal.code != CODE_OK)
-        return outcome->refusal.code == CODE_REJOINED;
+        return outcome->refusal.code == CODE_REJOINED && !script->gave_way;
     return goal == WIRE__GOAL__GOAL_ASSIGN || goal == WIRE__GOAL__GOAL_LOAD ||
            (goal == WIRE__GOAL__GOAL_STEP && outcome->applied);
 }
@@ -256,4 +258,5 @@ void script_check(struct script *script)
     if (refusal->code != CODE_OK)
         script->pledge.goal = WIRE__GOAL__GOAL_UNSPECIFIED;
     script->all_out = outcome->all_out;
+    script->overruled = outcome->declined && !script->intruding;
 }

@@ -17,6 +17,8 @@ struct script {
     bool resumes;
     bool newcomer;
     bool intruding; /* its call is one that the others do not make */
+    bool gave_way;  /* its call has become one to sit out */
+    bool overruled; /* its last call was declined, though it was no intrusion */
     bool all_out;
     bool put_out;   /* at some time */
     uint32_t leads; /* how many there had been when it started */

@@ -43,9 +43,13 @@ static struct pupil *spare;
 static void watch_frame(struct process *process, const Wire__Frame *frame)
 {
     struct pupil *pupil = (struct pupil *)process;
-    const struct pledge *pledge = &pupil->script.pledge;
+    struct pledge *pledge = &pupil->script.pledge;
     if (frame->body_case != WIRE__FRAME__BODY_READY)
         return;
+    if (frame->ready->goal == WIRE__GOAL__GOAL_SIT_OUT && pledge->goal != frame->ready->goal) {
+        pledge->goal = WIRE__GOAL__GOAL_SIT_OUT;
+        pupil->script.gave_way = true;
+    }
     if (pledge->nonce == pupil->pledged_nonce && pledge->goal == WIRE__GOAL__GOAL_STEP &&
         !stamp_equal(pupil->pledged, frame_stamp(frame)))
         note(SEEN_PUSH_AGAIN);

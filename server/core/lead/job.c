@@ -88,10 +88,10 @@ void job_set_outcome(struct job *job)
     outcome_set(&job->last, job->stamp);
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         struct member *member = job->members[rank];
-        if (member)
+        if (member && !member->sitting_out) {
             member->veteran = true;
-        if (member && !member->sitting_out)
             job->last.ranks[job->last.n_ranks++] = rank;
+        }
     }
 }
 

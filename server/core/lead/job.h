@@ -46,7 +46,7 @@ struct member {
     uint64_t late_ms;        /* as in TrainerStatus */
     uint64_t seat;           /* from its latest Welcome; 0 before the first */
     bool welcomed;           /* that Welcome still stands */
-    bool veteran;            /* it has taken part in a round that had an outcome */
+    bool veteran;            /* it has worked in a round that had an outcome */
     struct message *paths;   /* for status; NULL until it has attached */
     struct message *request; /* its Ready for the open round, until that is answered */
 
@@ -265,7 +265,8 @@ bool roster_poll(struct job *job);
 /* NULL if there is none with that id. */
 struct member *roster_find(const struct job *job, uint64_t id);
 
-/* Each is NULL if there are no members. It is one that sits out only if all do. */
+/* Each is NULL if there are no members. It is one that sits out only if all do. Any veteran
+ * counts as older than a newcomer, even if it has had to join again. */
 struct member *roster_oldest(const struct job *job);
 struct member *roster_lowest(const struct job *job);
 

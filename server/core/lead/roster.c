@@ -27,7 +27,12 @@ bool join_check(const Wire__Join *join, struct status *status)
     return true;
 }
 
-static struct member *find_first(const struct job *job, bool by_arrival)
+static bool is_senior(const struct member *member, const struct member *other)
+{
+    return member->veteran != other->veteran ? member->veteran : member->arrival < other->arrival;
+}
+
+static struct member *find_first(const struct job *job, bool by_seniority)
 {
     struct member *first = NULL;
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
@@ -35,7 +40,7 @@ static struct member *find_first(const struct job *job, bool by_arrival)
         if (!member || (first && member->sitting_out && !first->sitting_out))
             continue;
         if (!first || first->sitting_out != member->sitting_out ||
-            (by_arrival && member->arrival < first->arrival))
+            (by_seniority && is_senior(member, first)))
             first = member;
     }
     return first;

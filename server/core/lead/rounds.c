@@ -177,20 +177,34 @@ void job_decline_plan(struct job *job, const struct status *reason)
     job->unsettled = true;
 }
 
+/* One that sits out only if all do; NULL if there is none. */
+static const struct member *find_veteran(const struct job *job)
+{
+    if (roster_oldest(job)->veteran)
+        return roster_oldest(job);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->veteran)
+            return job->members[rank];
+    return NULL;
+}
+
 /* A trainer that is restarted runs its set-up again, which must not reset a job that has gone on.
- */
+ * Nor can it know that the others are about to replace the weights that its gradients are of. */
 static void decline_newcomers(struct job *job)
 {
-    const struct member *oldest = roster_oldest(job);
-    for (uint32_t rank = 0; oldest->veteran && rank < job->world_size; rank++) {
+    const struct member *veteran = find_veteran(job);
+    for (uint32_t rank = 0; veteran && rank < job->world_size; rank++) {
         const struct member *member = job->members[rank];
-        if (!member || member->veteran || !plan_replaces(request_of(member)) ||
-            request_of(member)->goal == request_of(oldest)->goal)
+        if (!member || member->veteran || member->sitting_out ||
+            request_of(member)->goal == request_of(veteran)->goal)
             continue;
-        log_line(
-            &job->cluster->setup.log, LOG_WARNING,
-            "job '%s': rank %u has just joined, so it may not replace what the others are training",
-            job->name, rank);
+        if (plan_replaces(request_of(member)))
+            log_line(&job->cluster->setup.log, LOG_WARNING,
+                     "job '%s': rank %u has just joined, so it may not replace what the others are "
+                     "training",
+                     job->name, rank);
+        else if (!plan_replaces(request_of(veteran)))
+            continue;
         decline(job, member, NULL);
         job->unsettled = true;
     }
