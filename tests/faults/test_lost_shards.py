@@ -151,6 +151,29 @@ def test_a_kill_with_no_checkpoint_is_data_loss_and_says_why(
         assert ("shard 1" if index else "the lead") in message
 
 
+def test_a_replacement_with_the_wrong_storage_is_named_and_loses_nothing(
+    cluster, storage, new_run, tmp_path
+):
+    started = cluster(2, flags=storage)
+
+    def restart(*flags):
+        started.processes[-1].terminate()
+        assert started.processes[-1].wait(DEADLINE_SECONDS) == 0
+        started.start_shard(1, flags=flags)
+
+    run = new_run(started)
+    run.start_all(1)
+    run.train_to(3)
+    restart("--checkpoint-storage", str(tmp_path / "elsewhere"))
+    run.order(FOR_EVER)
+    message = run.trainers[0].failure()[1]
+    assert "elsewhere" in message
+    assert "the same --checkpoint-storage" in message
+    restart()
+    run.start_all(1, resume=c_api.RESUME_YES)
+    assert run.trainers[0].wait_for("joined") == [3]
+
+
 def test_only_a_shard_with_no_storage_warns_that_a_restart_loses_state(cluster, storage):
     for flags, warns in (([], True), (storage, False)):
         started = cluster(flags=flags)

@@ -215,6 +215,11 @@ static bool try_older(struct job *job, struct status *status)
     struct loading *loading = job->loading;
     struct opening *opening = &loading->opening;
     *status = loading->chore.failure;
+    /* The lead has just opened it, so it is not lost. */
+    if (loading->source == FROM_CHECKPOINT && status->code == CODE_NOT_FOUND)
+        return fail(status, CODE_PRECONDITION,
+                    "%s. The lead has it, so give every shard the same --checkpoint-storage",
+                    loading->chore.failure.message);
     if (!loading->newest || status->code != CODE_DATA_LOSS)
         return false;
     opening_note_damage(opening, job->cluster, opening_checkpoint(opening), status->message);
