@@ -127,7 +127,7 @@ class Server(subprocess.Popen[bytes]):
         super().kill()
         self.wait()
 
-    def stop(self) -> str | None:
+    def stop(self, may_be_unsaved: bool = False) -> str | None:
         """End it politely, even if a test froze it, and return what was wrong with its end."""
         self.terminate()
         self.send_signal(signal.SIGCONT)
@@ -138,7 +138,8 @@ class Server(subprocess.Popen[bytes]):
             return "ignored SIGTERM"
         if SANITIZER_REPORT.search(self.log()):
             return "has a sanitizer report"
-        if self.returncode != 0 and not self.killed:
+        unsaved = self.returncode == 1 and re.search("is not saved|nothing is saved", self.log())
+        if self.returncode != 0 and not self.killed and not (unsaved and may_be_unsaved):
             return f"exited with {self.returncode}"
         return None
 
@@ -218,9 +219,10 @@ class Cluster:
 
     def stop(self) -> None:
         """End every shard, the lead last, and fail the test unless each ended cleanly."""
+        bereft = any(server.killed for server in self.processes)
         faults = [
             f"process {index} {fault}"
             for index, server in reversed(list(enumerate(self.processes)))
-            if (fault := server.stop())
+            if (fault := server.stop(may_be_unsaved=bereft))
         ]
         assert not faults, f"{', '.join(faults)}:\n{self.logs()}"

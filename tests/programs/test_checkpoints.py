@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from gpu import c_api
 from gpu.course import assert_same, assert_same_arrays, state_at, weights_at, wide
-from harness import CLI, run, wait_until
+from harness import DEADLINE_SECONDS, CLI, run, wait_until
 from programs.state import checkpoints, crash, keep_all, offline, succeed
 
 pytestmark = pytest.mark.native
@@ -110,6 +110,19 @@ def test_with_periodic_checkpoints_a_crash_does_not_undo_a_restore(cluster, crew
     wait_until(lambda: len(checkpoints(shards)) == 3)
     crash(shards)
     assert crew(cluster(flags=flags), resume=True).step_count() == 1
+
+
+@pytest.mark.parametrize("killed", [0, 1])
+def test_a_shard_that_cannot_save_as_it_stops_exits_with_1(saving_cluster, crew, killed):
+    shards = saving_cluster(2)
+    trainers = crew(shards)
+    trainers.train(1)
+    trainers.close()
+    shards.processes[killed].kill()
+    stopped = shards.processes[1 - killed]
+    stopped.terminate()
+    assert stopped.wait(DEADLINE_SECONDS) == 1
+    assert "go back to" in stopped.log()
 
 
 def test_checkpoints_come_every_so_many_seconds_each_of_one_step(cluster, crew, client, storage):

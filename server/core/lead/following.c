@@ -127,9 +127,13 @@ static bool put_away(struct job *job, const char *cause)
         bool possible = cluster->enlisted == cluster->setup.shards;
         if (possible ? !saves_park(job) : cluster->now_ms - cluster->lost_ms < RETIRING_PATIENCE_MS)
             return false;
-        if (!possible)
-            cluster_report(cluster, job->name, "it is not saved, as %s while another was away",
-                           cause);
+        if (!possible && !stamp_equal(job->saves.saved, outcome_stamp(&job->last))) {
+            status_set(
+                &cluster->unsaved, CODE_UNAVAILABLE,
+                "job '%s' is not saved, as a shard was away; it will go back to its checkpoint",
+                job->name);
+            cluster_report(cluster, "", "%s", cluster->unsaved.message);
+        }
     }
     /* A cluster that ends with its program has nobody left to tell. */
     if (!cluster->setup.final || job->member_count > 0 || cluster->setup.storage.call)
@@ -152,7 +156,8 @@ static bool see_off(struct cluster *cluster)
 {
     char cause[WAITING_TEXT_BYTES];
     cluster_name_away(cluster, cause, sizeof cause);
-    text_append(cause, sizeof cause, " %s stopped", was_or_were(cluster));
+    text_append(cause, sizeof cause, " %s stopped%s", was_or_were(cluster),
+                cluster->enlisted < cluster->setup.shards ? " or lost" : "");
     bool ready = true;
     struct job *job;
     TAILQ_FOREACH (job, &cluster->jobs, entry)

@@ -130,13 +130,13 @@ struct job {
 
 /* ---- job.c */
 
-/* Tells `reason` to everyone who is waiting on the job, and has the shards free their parts. */
+/* As job_turn_away() and then job_vacate(), giving up any load. */
 void job_disband(struct job *job, const struct status *reason);
 
 /* Has the shards free their parts. They make new ones, under a new epoch, when those are needed. */
 void job_vacate(struct job *job);
 
-/* The same, but the state stays. */
+/* Tells `reason` to everyone who is waiting on the job, and keeps its state. */
 void job_turn_away(struct job *job, const struct status *reason);
 
 /* A shard is lost, perhaps for a moment: gives up all that was under way, and keeps the state. */

@@ -131,7 +131,8 @@ bool join_check_new(const struct cluster *cluster, const Wire__Join *join, struc
     return fail(
         status, CODE_DATA_LOSS,
         "the cluster no longer has job '%s', as it was deleted or the lead was restarted, and "
-        "there is no checkpoint%s; start the trainers afresh",
+        "there is no checkpoint%s; restart the lead with the storage that has one, or start the "
+        "trainers afresh",
         join->job, cluster->setup.storage.call ? "" : " (the cluster has no --checkpoint-storage)");
 }
 

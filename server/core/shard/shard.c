@@ -119,10 +119,10 @@ static void mind_retiring(struct shard *shard, uint64_t now_ms)
                                                                    : 0;
     if (shard->phase != RETIRING || now_ms - shard->heard_ms < patience_ms)
         return;
-    if (!LIST_EMPTY(&shard->parts))
-        log_line(&shard->site.setup.log, LOG_WARNING,
-                 "the lead does not answer, so nothing is saved; jobs will go back to their "
-                 "checkpoints");
+    if (!LIST_EMPTY(&shard->parts) && shard->site.setup.storage.call)
+        status_set(&shard->unsaved, CODE_UNAVAILABLE,
+                   "the lead does not answer, so nothing is saved; jobs will go back to their "
+                   "checkpoints");
     shard->phase = RETIRED;
 }
 
