@@ -240,6 +240,16 @@ def test_fine_tuning_adds_a_group_and_resumes_with_it(kit):
 
 
 @on_ranks(2)
+def test_stochastic_weight_averaging_matches_through_its_epoch_for_batchnorm(kit):
+    class Unscheduled(kit.Net):
+        def configure_optimizers(self):
+            return self.make_optimizer(self.parameters())
+
+    averaging = kit.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)
+    kit.fit_both(lambda: Unscheduled(norm=True), callbacks=averaging)
+
+
+@on_ranks(2)
 def test_evaluation_needs_no_optimizer_and_no_shard(kit):
     class Untrainable(kit.Net):
         def configure_optimizers(self):
@@ -410,6 +420,14 @@ def test_what_cannot_be_done_is_refused_on_every_rank(kit):
 
 
 @on_ranks(1)
+def test_local_shards_ignore_the_credentials_of_a_cluster(kit):
+    credentials = {"STEPWELL_TLS_CA": "absent.pem", "STEPWELL_TOKEN_FILE": "absent"}
+    os.environ.update(credentials)
+    assert kit.fit(kit.ours(), max_epochs=1).global_step == 3
+    assert credentials.items() <= os.environ.items()
+
+
+@on_ranks(1)
 def test_a_lone_rank_can_clip_by_value(kit):
     kit.fit_both(gradient_clip_val=0.02, gradient_clip_algorithm="value")
 
@@ -459,6 +477,15 @@ def test_a_shard_for_each_gpu_makes_one_cluster(kit):
     kit.assert_same_weights(actual, kit.fit("ddp"))
 
 
+@on_ranks(2)
+def test_a_trainer_that_was_pickled_as_for_spawn_fits(kit):
+    made = kit.make_trainer(kit.ours(), gradient_clip_val=0.1), kit.Net()
+    trainer, module = pickle.loads(pickle.dumps(made))
+    trainer.fit(module, kit.batches(2))
+    kit.assert_same_weights(trainer, kit.fit("ddp", gradient_clip_val=0.1))
+
+
+@pytest.mark.long
 @on_ranks(0)
 def test_spawn_brings_back_the_weights_and_the_metrics(kit):
     actual = kit.fit(kit.ours(start_method="spawn"), devices=2, gradient_clip_val=0.1)

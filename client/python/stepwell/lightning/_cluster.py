@@ -1,9 +1,10 @@
 """What a fit needs of Stepwell's programs: shards on this machine, and the deletion of a job."""
 
+import contextlib
 import os
 import selectors
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from stepwell import _library
 from stepwell._errors import Error, Timeout, Unavailable
@@ -14,6 +15,7 @@ _STOP_SECONDS = 10
 
 # The rest would give a shard a place in another cluster, or a state that outlasts the fit.
 _SHARD_SETTINGS = ("STEPWELL_THREADS", "STEPWELL_LEASE")
+_CREDENTIALS = ("STEPWELL_TLS_", "STEPWELL_TOKEN_FILE")
 
 
 class LocalShards:
@@ -77,6 +79,17 @@ class LocalShards:
                     process.wait(_STOP_SECONDS)
                 except subprocess.TimeoutExpired:
                     process.kill()
+
+
+@contextlib.contextmanager
+def without_credentials() -> Iterator[None]:
+    """Hide those of a cluster from a trainer that is being made. Local shards serve no TLS."""
+    names = [name for name in os.environ if name.startswith(_CREDENTIALS)]
+    hidden = {name: os.environ.pop(name) for name in names}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def delete_job(address: str, job: str, *, force: bool) -> None:

@@ -4,6 +4,7 @@ Lightning gives each fit new optimizers, and keeps what must last in its own che
 is made from the module's weights, and is deleted once its fit has ended well.
 """
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 
 from stepwell._errors import Error, Exists, Invalid
 from stepwell._trainer import logger
-from stepwell.lightning._cluster import LocalShards, delete_job
+from stepwell.lightning._cluster import LocalShards, delete_job, without_credentials
 from stepwell.lightning._optimizer import StandIn, make_stand_in
 
 Result = TypeVar("Result")
@@ -55,7 +56,8 @@ class Jobs:
         # A resume would put the job's weights in place of those that Lightning has loaded.
         keywords.update(address=self._address, job=job, resume=False)
         try:
-            self.optimizers[job] = make_stand_in(module, optimizer, **keywords)
+            with without_credentials() if self._is_local else contextlib.nullcontext():
+                self.optimizers[job] = make_stand_in(module, optimizer, **keywords)
         except Exists:
             if not module.trainer.ckpt_path:
                 raise Exists(

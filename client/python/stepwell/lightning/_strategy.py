@@ -126,6 +126,9 @@ class StepwellStrategy(DDPStrategy):
         if not isinstance(optimizer, StandIn):
             return step(optimizer, closure, model, **kwargs)
         assert self.lightning_module is not None
+        # StochasticWeightAveraging puts in its average, then runs an epoch for BatchNorm's sake.
+        if self.lightning_module.trainer.fit_loop._skip_backward:
+            optimizer.push_weights()
         return _precision.step(
             self.precision_plugin,
             self.lightning_module,
