@@ -20,6 +20,7 @@ from pytorch.recipes import (
     train,
     zeros,
 )
+from pytorch.traffic import bytes_during
 
 both_transports = pytest.mark.parametrize("transport", ["auto", "grpc"])
 both_halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -61,6 +62,17 @@ def test_weights_are_the_rounded_masters(dtype, transport, shared, job):
     masters = train(Recipe(), resume=True, **keywords).weights
     assert_matches(masters, reference(Recipe()).weights)
     assert_same_bits(rounded, {name: master.to(dtype).float() for name, master in masters.items()})
+
+
+@pytest.mark.parametrize(
+    ("keyword", "widths"), [("gradient_dtype", (2, 4)), ("weight_dtype", (4, 2))], ids=["out", "in"]
+)
+def test_a_16_bit_type_on_the_wire_halves_the_bytes_one_way(keyword, widths, wrap):
+    model = tensors((1_000_000,))
+    optimizer = wrap(model, transport="grpc", **{keyword: torch.bfloat16})
+    random_gradients(model, 0, 0)
+    expected = [width * 1_000_000 for width in widths]
+    assert bytes_during(optimizer.step) == pytest.approx(expected, rel=0.05)
 
 
 @both_halves
