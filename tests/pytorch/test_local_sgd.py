@@ -408,6 +408,38 @@ def test_a_warm_up_step_may_be_abandoned_after_its_clip(start):
     assert (optimizer.step_count, model[0].item()) == (2, -2.0)
 
 
+def test_a_backward_pass_into_the_warm_ups_mean_is_refused(start):
+    model, optimizer = start(Recipe(partial(zeros, ()), rule(SGD, lr=1.0)), warmup_steps=3)
+    model[0].backward()
+    optimizer.clip_grad_norm_(5.0)
+    model[0].backward()
+    with pytest.raises(stepwell.Invalid, match="clip after the last backward pass"):
+        optimizer.step()
+    optimizer.zero_grad()
+    model[0].backward()
+    optimizer.step()
+    assert model[0] == -1
+
+
+def test_wrong_calls_are_refused_with_the_right_one(shared, job):
+    model = zeros(())
+    inner, outer = (SGD(model.parameters(), lr=1.0) for _ in range(2))
+    keywords = {"every": 1, "outer": outer, "address": shared(2).address, "job": job}
+    with contextlib.closing(stepwell.LocalSGD(model, inner, **keywords)) as optimizer:
+        model[0].backward()
+        for call, remedy in (
+            (inner.step, "step only the LocalSGD"),
+            (outer.step, "step only .* the LocalSGD"),
+            (partial(optimizer.clip_grad_norm_, model.parameters(), 1.0), "no parameters"),
+            (partial(optimizer.sit_out, 3), "give a function"),
+        ):
+            with pytest.raises(stepwell.Invalid, match=remedy):
+                call()
+        optimizer.step()
+    inner.step()
+    assert model[0] == -2
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

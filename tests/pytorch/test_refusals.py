@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import SGD, AdamW
 
 import stepwell
-from pytorch.recipes import network, regression, tensors, zeros
+from pytorch.recipes import network, tensors, zeros
 
 
 class OwnStep(AdamW):
@@ -161,14 +161,37 @@ def test_a_model_that_was_converted_after_set_up_is_refused(wrap):
         optimizer.push_weights()
 
 
-def test_stepping_the_wrapped_optimizer_is_noticed(wrap):
-    model = network()
-    wrapped = AdamW(model.parameters())
+def test_the_wrapped_optimizer_cannot_step_until_it_is_let_go(wrap):
+    model = zeros(())
+    wrapped = SGD(model.parameters(), lr=1.0)
     sharded = wrap(model, wrapped)
-    regression(model, 0, 0)
+    model[0].grad = torch.ones(())
+    with pytest.raises(stepwell.Invalid, match="step only the ShardedOptimizer"):
+        wrapped.step()
+    sharded.step()
+    sharded.close()
     wrapped.step()
-    with pytest.raises(stepwell.Unsupported, match="step only the ShardedOptimizer"):
+    assert model[0] == -2
+
+
+def test_state_that_the_shards_would_never_see_is_refused(wrap):
+    model = zeros(())
+    wrapped = SGD(model.parameters(), momentum=0.9)
+    sharded = wrap(model, wrapped)
+    sharded.state[model[0]]["momentum_buffer"] = torch.ones(())
+    with pytest.raises(stepwell.Unsupported, match=r"state was written to.*load_state_dict"):
         sharded.step()
+    sharded.state.clear()
+    sharded.step()
+    wrapped.load_state_dict(sharded.state_dict())
+    with pytest.raises(stepwell.Unsupported, match="load only the ShardedOptimizer"):
+        sharded.step()
+
+
+def test_an_optimizer_that_is_sharded_already_is_refused(wrap, job):
+    model = network()
+    with pytest.raises(stepwell.Unsupported, match="wraps an optimizer already; give the plain"):
+        wrap(model, wrap(model), job=f"{job}-again")
 
 
 def test_the_wrapped_optimizers_state_is_never_silently_empty(wrap):

@@ -6,6 +6,19 @@ step. The two agree while the gradients stay as they were, or once they have bee
 
 from torch import Tensor
 
+from stepwell._errors import Invalid
+
+
+def read_limit(max_norm: float, norm_type: float) -> tuple[float, float]:
+    try:
+        return float(max_norm), float(norm_type)
+    except (TypeError, ValueError, RuntimeError):
+        raise Invalid(
+            f"max_norm is a {type(max_norm).__name__} and norm_type a "
+            f"{type(norm_type).__name__}; give numbers and no parameters, as in "
+            "optimizer.clip_grad_norm_(1.0)"
+        ) from None
+
 
 class HeldClip:
     """The gradients that the shards measured, watched until their step."""
@@ -40,6 +53,9 @@ class HeldClip:
         gradients = [parameter.grad for parameter in parameters]
         same = list(map(id, gradients)) == list(map(id, self._gradients))
         return same and _versions(gradients) == self._versions
+
+    def has_seen_backward(self) -> bool:
+        return bool(self._backward_found_values)
 
     def was_thrown_away(self) -> bool:
         """Whether the measured gradients were all cleared, so that nothing now stems from them."""

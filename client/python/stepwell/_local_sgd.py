@@ -6,18 +6,21 @@ mean gradient, and one that brings the job's weights up to date.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, SupportsIndex, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from stepwell._clip import HeldClip
+from stepwell._bypass import InnerGuard
+from stepwell._clip import HeldClip, read_limit
 from stepwell._device import uncompiled
 from stepwell._errors import Invalid, Rejoined, Unsupported
 from stepwell._library import whole_number
 from stepwell._model import Groups, is_awake
 from stepwell._optimizer import ShardedOptimizer
+from stepwell._options import check_each_step
 from stepwell._progress import Progress
 from stepwell._rounds import AVERAGING, Rounds
 from stepwell._scaling import Scaling, mark_overflow, read_scaling, unscale
@@ -90,6 +93,8 @@ class LocalSGD(torch.optim.Optimizer):
         else:
             _check_covers(outer, self._parameters())
         self._rounds = Rounds(model, outer, warmup_steps > 0, **keywords)
+        self._guard = InnerGuard(optimizer)
+        weakref.finalize(self, self._guard.release)
         self._follow_groups()
 
     # Properties, because loading a state dict replaces the inner optimizer's.
@@ -136,7 +141,7 @@ class LocalSGD(torch.optim.Optimizer):
             closure: Computes the gradients. What it returns is returned.
         """
         loss: Loss | None = None
-        with read_scaling(self) as scaling, self._rejoining():
+        with read_scaling(self) as scaling, self._rejoining(), self._guard.allowing():
             self._prepare()
             overflowed = self._undo_scaling(scaling)
             if self._is_warming_up():
@@ -155,6 +160,7 @@ class LocalSGD(torch.optim.Optimizer):
 
         In the warm-up that is the mean, so every rank must call it. Later it is this trainer's own.
         """
+        max_norm, norm_type = read_limit(max_norm, norm_type)
         with self._rejoining():
             self._prepare()
             if self._is_warming_up():
@@ -192,6 +198,7 @@ class LocalSGD(torch.optim.Optimizer):
         Args:
             each_step: Called at the end, once for each step that `step_count` has gained.
         """
+        check_each_step(each_step)
         before = self.step_count
         with contextlib.suppress(Rejoined):
             self.synchronize()
@@ -261,6 +268,7 @@ class LocalSGD(torch.optim.Optimizer):
     def close(self) -> None:
         """Leave the job. It never gets the steps since the last round: see `synchronize`."""
         self._forget_mean()
+        self._guard.release()
         self._rounds.close()
 
     def _parameters(self) -> list[Tensor]:
@@ -276,6 +284,11 @@ class LocalSGD(torch.optim.Optimizer):
         if self._mean is not None and self._mean.was_thrown_away():
             # Clipped and then not stepped: the job still expects the second round of that step.
             self._end_step()
+        if self._mean is not None and self._mean.has_seen_backward():
+            raise Invalid(
+                "a backward pass added this rank's own gradient to the mean that clip_grad_norm_ "
+                "left; call zero_grad(), and from now on clip after the last backward pass"
+            )
         if not self._is_warming_up():
             self._rounds.end_warm_up()
         self._follow_groups()

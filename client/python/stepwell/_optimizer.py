@@ -8,11 +8,12 @@ from typing import Any, SupportsFloat, SupportsIndex, TypeVar, overload
 
 import torch
 
-from stepwell._clip import HeldClip
+from stepwell._bypass import WrappedGuard, refuse_local_state
+from stepwell._clip import HeldClip, read_limit
 from stepwell._device import find_device, refuse_capture, uncompiled
-from stepwell._errors import Invalid, Rejoined, Unsupported
+from stepwell._errors import Invalid, Rejoined
 from stepwell._model import Model, refuse_unfit_tables
-from stepwell._options import make_options, may_resume
+from stepwell._options import check_each_step, make_options, may_resume
 from stepwell._progress import Progress, pack_progress
 from stepwell._rule import Hyperparameters, find_rule
 from stepwell._scaling import Scaling, mark_overflow, read_scaling, unscale
@@ -121,8 +122,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.param_groups = optimizer.param_groups
         for name in _HOOKS:
             setattr(self, name, getattr(optimizer, name))
-        guard = optimizer.register_state_dict_pre_hook(_refuse_empty_state)
-        self._remove_guard = weakref.finalize(self, guard.remove)
+        self._guard = WrappedGuard(optimizer)
+        weakref.finalize(self, self._guard.release)
 
     def _join(
         self, model: torch.nn.Module, weight_dtype: torch.dtype | None, *, may_resume: bool
@@ -209,14 +210,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             The norm of the mean gradient before this clip, the same on every rank, on the
             model's device.
         """
-        try:
-            max_norm, norm_type = float(max_norm), float(norm_type)
-        except (TypeError, ValueError, RuntimeError):
-            raise Invalid(
-                f"max_norm is a {type(max_norm).__name__} and norm_type a "
-                f"{type(norm_type).__name__}; give numbers and no parameters, as in "
-                "optimizer.clip_grad_norm_(1.0)"
-            ) from None
+        max_norm, norm_type = read_limit(max_norm, norm_type)
         with self._rejoining():
             norm = self._trainer.clip(self._lend_gradients(clipping=True), max_norm, norm_type)
         self._clip = self._clip or HeldClip(self._model.trained)
@@ -244,11 +238,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             each_step: Called once for each step that `step_count` gains, as a scheduler's `step`
                 needs. Steps that are made again after a rollback do not count twice.
         """
-        if not (each_step is None or callable(each_step)):
-            raise Invalid(
-                f"each_step is a {type(each_step).__name__}; give a function, as in "
-                "optimizer.sit_out(scheduler.step)"
-            )
+        check_each_step(each_step)
         self._discard_clip_before("sit_out")
         # A scheduler warns unless it sees this, and this rank may have had no batch at all.
         self._opt_called = self._wrapped._opt_called = True  # type: ignore[attr-defined]
@@ -366,7 +356,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Leave the job, whose state stays on the shards. Collection and exit do this too."""
         self._forget_clip()
-        self._remove_guard()
+        self._guard.release()
         self._stock_clip.release()
         self._trainer.close()
 
@@ -389,13 +379,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 "clip_grad_norm_, or after step() or zero_grad()"
             )
         self._discard_clip()
-
-    def _refuse_local_state(self) -> None:
-        if any(self._wrapped.state.values()) or self._wrapped.param_groups is not self.param_groups:
-            raise Unsupported(
-                "the wrapped optimizer has stepped or loaded state since it was wrapped, and the "
-                "shards know nothing of that; load and step only the ShardedOptimizer"
-            )
 
     def _prepare_step(self, scaling: Scaling | None) -> Loan:
         if scaling and scaling.scale is not None and self._has_clip_waiting():
@@ -428,7 +411,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _lend_gradients(self, *, clipping: bool) -> Loan:
         refuse_capture(self._model.device)
-        self._refuse_local_state()
+        refuse_local_state(self, self._wrapped)
         self._transfer.finish_load()
         self._model.follow(self.param_groups)
         self._stock_clip.check(self._model.trained)
@@ -458,14 +441,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if self._clip is not None:
             self._clip.release()
             self._clip = None
-
-
-def _refuse_empty_state(optimizer: torch.optim.Optimizer) -> None:
-    if not isinstance(optimizer, ShardedOptimizer):
-        raise Invalid(
-            "the wrapped optimizer's state is on the shards, so its own state_dict() would be "
-            "empty; call the ShardedOptimizer's"
-        )
 
 
 def _warn_of_replaced(before: dict[str, int], after: dict[str, int]) -> None:

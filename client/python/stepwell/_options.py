@@ -72,6 +72,14 @@ def may_resume(options: _library.Options) -> bool:
     return bool(options.resume == _library.RESUME[True])
 
 
+def check_each_step(each_step: object) -> None:
+    if not (each_step is None or callable(each_step)):
+        raise Invalid(
+            f"each_step is a {type(each_step).__name__}; give a function, as in "
+            "optimizer.sit_out(scheduler.step)"
+        )
+
+
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():

@@ -15,6 +15,7 @@ from stepwell._trainer import Trainer
 _IMPLEMENTATION_KEYS = {"capturable", "differentiable", "foreach", "fused"}
 # Adagrad reads this from `defaults`, whatever a group says, and fills its "sum" when it is made.
 _INITIAL_SUM = "initial_accumulator_value"
+_WRAPPERS = {"LocalSGD", "OSS", "ShardedOptimizer", "ZeroRedundancyOptimizer"}
 _REFUSALS = {
     "LBFGS": "it evaluates the loss many times in a step, and works on the whole model at once; "
     "use Adam, or finish with LBFGS in one process",
@@ -87,6 +88,11 @@ def _describe(kind: type) -> _library.Rule | None:
 
 
 def _refusal(kind: type) -> str:
+    if any(base.__name__ in _WRAPPERS for base in kind.__mro__):
+        return (
+            f"{kind.__name__} wraps an optimizer already; give the plain one in its place, such as "
+            "torch.optim.AdamW(model.parameters(), lr=1e-3)"
+        )
     for base in filter(_is_torchs, kind.__mro__):
         if base.__name__ in _REFUSALS:
             return f"the shards cannot run {kind.__name__}: {_REFUSALS[base.__name__]}"
