@@ -49,7 +49,7 @@ def test_consolidating_is_checked_and_a_checkpoint_is_followed_to_its_end(tmp_pa
     result, report = run_benchmark(tmp_path, "-m", "bench", systems="stepwell,zero,oss", work=work)
     assert result.returncode == 0, result.stderr
     gathered = report["works"]["consolidate"].values()
-    assert [len(each["seconds"]) for each in gathered] == [3, 1, 3]
+    assert [len(each["seconds"]) for each in gathered] == [11, 1, 11]
     assert all(each["error"] <= consolidate.TOLERANCE for each in gathered)
     assert len(report["works"]["checkpoint"]["1"]["step_seconds"]) >= 2
 

@@ -158,7 +158,10 @@ static bool keep_following(struct server *server)
     const struct status *lost = shard_lead_lost(server->shard);
     if (retired) {
         trace(name, "exits: %d %s", retired->code, retired->message);
-        require(retired->code == CODE_OK || world.rough, "%s exits: %s", name, retired->message);
+        /* One that has missed its Release cannot tell. The model shows whether a step was lost. */
+        bool unsure = strstr(retired->message, "does not answer") != NULL;
+        require(retired->code == CODE_OK || unsure || world.rough, "%s exits: %s", name,
+                retired->message);
         return false;
     }
     if (!lost)

@@ -121,8 +121,8 @@ static void mind_retiring(struct shard *shard, uint64_t now_ms)
         return;
     if (!LIST_EMPTY(&shard->parts) && shard->site.setup.storage.call)
         status_set(&shard->unsaved, CODE_UNAVAILABLE,
-                   "the lead does not answer, so nothing is saved; jobs will go back to their "
-                   "checkpoints");
+                   "the lead does not answer; unless it has saved the jobs, they will go back to "
+                   "their checkpoints");
     shard->phase = RETIRED;
 }
 
