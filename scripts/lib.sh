@@ -21,8 +21,9 @@ build() {
     say "Building in $folder"
     mkdir -p "$folder"
     if ! {
+        flock 3 # scripts/test lints and tests at the same time, and both build
         CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$folder" "$@" && cmake --build "$folder"
-    } >"$folder/build.log" 2>&1; then
+    } >"$folder/build.log" 2>&1 3<"$folder"; then
         cat "$folder/build.log" >&2
         return 1
     fi

@@ -138,7 +138,7 @@ class Server(subprocess.Popen[bytes]):
             return "ignored SIGTERM"
         if SANITIZER_REPORT.search(self.log()):
             return "has a sanitizer report"
-        unsaved = self.returncode == 1 and re.search(r"go back to \\w+ checkpoint", self.log())
+        unsaved = self.returncode == 1 and re.search(r"go back to \w+ checkpoint", self.log())
         if self.returncode != 0 and not self.killed and not (unsaved and may_be_unsaved):
             return f"exited with {self.returncode}"
         return None

@@ -32,6 +32,7 @@ def run_benchmark(tmp_path: Path, *launch: str, systems: str = "stepwell", work=
     return result, json.loads(report.read_text())
 
 
+@pytest.mark.long
 def test_every_system_ends_at_the_reference_weights(tmp_path: Path):
     systems = "stepwell,stepwell-grpc,ddp,zero,oss,fsdp2"
     result, report = run_benchmark(tmp_path, "-m", "bench", systems=systems)
@@ -44,6 +45,7 @@ def test_every_system_ends_at_the_reference_weights(tmp_path: Path):
         assert f"| {title} " in result.stdout
 
 
+@pytest.mark.long
 def test_consolidating_is_checked_and_a_checkpoint_is_followed_to_its_end(tmp_path: Path):
     work = ("consolidate", "checkpoint", "--size=tiny")
     result, report = run_benchmark(tmp_path, "-m", "bench", systems="stepwell,zero,oss", work=work)
@@ -72,6 +74,7 @@ def test_a_run_fails_if_the_weights_differ(tmp_path: Path):
     assert "Stepwell failed on tiny: a weight is" in report["failures"][0]
 
 
+@pytest.mark.long
 def test_the_gpu_work_rehearses_on_the_cpu_without_fairscale_and_claims_nothing(tmp_path: Path):
     launch = "import runpy, sys; sys.modules['fairscale'] = None; "
     launch += "runpy.run_module('bench', run_name='__main__')"

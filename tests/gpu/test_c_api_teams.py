@@ -57,6 +57,7 @@ def test_ranks_share_one_gpu_if_nccl_takes_them_for_different_hosts(machine, sha
     assert team_sizes(job) == [2, 2]
 
 
+@pytest.mark.long
 def test_a_model_larger_than_the_window_goes_through_in_segments(shards, start_job):
     model = (Tensor("first", 9_000_001), Tensor("half", 2051, "float16"), Tensor("last", 8_500_003))
     job = start_job(shards("cpu"), Work(steps=1, model=model))

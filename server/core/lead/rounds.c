@@ -361,20 +361,23 @@ static void begin_planned_load(struct job *job)
         job_decline_plan(job, &status);
 }
 
-bool rounds_advance(struct job *job)
+static bool advance_members(struct job *job)
 {
-    const Wire__Ready *plan = ballot_plan(&job->ballot);
-    if (job->phase != JOB_HELD)
-        return false;
     if (job->unsettled)
         retry(job);
     else if (roster_has(job, false) && can_welcome(job))
         job->unsettled = job->roster_changed = true;
     else if (!job_is_quorate(job) && !job->min_trainers && roster_count_requests(job) > 0)
         turn_away_requests(job);
-    else if (!cluster_is_whole(job->cluster))
+    else
         return false;
-    else if (job_is_quorate(job) && roster_count_requests(job) == job->member_count)
+    return true;
+}
+
+static bool advance_ballot(struct job *job)
+{
+    const Wire__Ready *plan = ballot_plan(&job->ballot);
+    if (job_is_quorate(job) && roster_count_requests(job) == job->member_count)
         propose(job);
     else if (plan && plan->goal == WIRE__GOAL__GOAL_LOAD && !job->loading)
         begin_planned_load(job);
@@ -385,4 +388,10 @@ bool rounds_advance(struct job *job)
     else
         return false;
     return true;
+}
+
+bool rounds_advance(struct job *job)
+{
+    return job->phase == JOB_HELD &&
+           (advance_members(job) || (cluster_is_whole(job->cluster) && advance_ballot(job)));
 }

@@ -370,7 +370,7 @@ bool saves_poll(struct job *job)
     bool ok = saves->current || begin(job, asked ? CLAIM_SAVE : CLAIM_DUE_SAVE, &status);
     if (saves->current)
         serve_callers(job);
-    if (!ok || !advance(job, &active, &status))
+    if (!ok || (saves->current && !advance(job, &active, &status)))
         give_up(job, &status);
     return active;
 }

@@ -37,7 +37,7 @@ bool saves_park(struct job *job);
 /* Whether a checkpoint may be about to count. */
 bool saves_is_committing(const struct job *job);
 
-void saves_hear(struct job *job, uint32_t shard, const struct message *headway);
+void saves_hear(struct job *job, uint32_t shard, const struct message *message);
 
 /* Returns whether there was anything to do. */
 bool saves_poll(struct job *job);
