@@ -356,6 +356,29 @@ static void a_newcomers_weights_are_declined_while_the_others_sit_out(void **sta
     rig_free(rig);
 }
 
+static void a_newcomer_that_was_overruled_overrules_the_next(void **state)
+{
+    (void)state;
+    struct rig *rig = joined_rig(0);
+    pupil_step(rig, &rig->pupils[0]);
+    rig_settle(rig);
+    rig->pupils[0].frozen = true;
+    push_weights(rig, &rig->pupils[1], 7);
+    rig_settle(rig);
+    assert_true(trainer_outcome(rig->pupils[1].trainer)->declined);
+    pupil_kill(&rig->pupils[0]);
+    struct pupil *next = enrol_elastic(rig, 1, false);
+    rig_settle(rig);
+    push_weights(rig, next, 8);
+    pupil_step(rig, &rig->pupils[1]);
+    rig_settle(rig);
+    assert_true(trainer_outcome(next->trainer)->declined);
+    pupil_step(rig, next);
+    rig_settle(rig);
+    assert_pupil_holds(next, 2, 99);
+    rig_free(rig);
+}
+
 static void a_newcomer_whose_step_meets_the_others_push_gets_their_weights(void **state)
 {
     (void)state;
@@ -401,6 +424,7 @@ int main(void)
             a_trainer_that_reaches_only_the_lead_does_not_hold_an_elastic_job_for_good),
         cmocka_unit_test(a_newcomers_weights_are_declined_though_it_is_the_oldest_member),
         cmocka_unit_test(a_newcomers_weights_are_declined_while_the_others_sit_out),
+        cmocka_unit_test(a_newcomer_that_was_overruled_overrules_the_next),
         cmocka_unit_test(a_newcomer_whose_step_meets_the_others_push_gets_their_weights),
         cmocka_unit_test(a_lost_shard_fails_its_jobs_by_name),
     };

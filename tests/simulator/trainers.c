@@ -66,7 +66,7 @@ void trainers_hear_hang_up(struct process *process, const struct status *status)
             "there is a whole checkpoint, yet %s is told: %s", process->name, status->message);
     if (strstr(status->message, "its lease") || strstr(status->message, "connection closed") ||
         world.short_of_memory || strstr(status->message, " lost over") ||
-        strstr(status->message, "a duplicate rank")) {
+        strstr(status->message, "a duplicate rank") || strstr(status->message, "the same calls")) {
         ((struct pupil *)process)->script.put_out = true;
         note(SEEN_PUT_OUT);
     }

@@ -47,6 +47,7 @@ struct member {
     uint64_t seat;           /* from its latest Welcome; 0 before the first */
     bool welcomed;           /* that Welcome still stands */
     bool veteran;            /* it has worked in a round that had an outcome */
+    bool overruled;          /* a call of its own was declined, since others were training */
     struct message *paths;   /* for status; NULL until it has attached */
     struct message *request; /* its Ready for the open round, until that is answered */
 

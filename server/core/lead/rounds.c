@@ -177,13 +177,18 @@ void job_decline_plan(struct job *job, const struct status *reason)
     job->unsettled = true;
 }
 
-/* One that sits out only if all do; NULL if there is none. */
+/* One that sits out only if all do. If the veterans are gone, a newcomer that they overruled stands
+ * in for them once it is past its set-up. NULL if there is none. */
 static const struct member *find_veteran(const struct job *job)
 {
     if (roster_oldest(job)->veteran)
         return roster_oldest(job);
     for (uint32_t rank = 0; rank < job->world_size; rank++)
         if (job->members[rank] && job->members[rank]->veteran)
+            return job->members[rank];
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->overruled &&
+            !plan_replaces(request_of(job->members[rank])))
             return job->members[rank];
     return NULL;
 }
@@ -194,7 +199,7 @@ static void decline_newcomers(struct job *job)
 {
     const struct member *veteran = find_veteran(job);
     for (uint32_t rank = 0; veteran && rank < job->world_size; rank++) {
-        const struct member *member = job->members[rank];
+        struct member *member = job->members[rank];
         if (!member || member->veteran || member->sitting_out ||
             request_of(member)->goal == request_of(veteran)->goal)
             continue;
@@ -206,7 +211,7 @@ static void decline_newcomers(struct job *job)
         else if (!plan_replaces(request_of(veteran)))
             continue;
         decline(job, member, NULL);
-        job->unsettled = true;
+        member->overruled = job->unsettled = true;
     }
 }
 
