@@ -36,6 +36,7 @@ struct driver {
     struct trainer *trainer;
     const char *address;
     struct lease *lease;
+    struct timeline *timeline; /* NULL unless one is wanted */
 };
 
 /* The process's drivers. Two optimizers that forgot to name their jobs would otherwise meet as a
@@ -75,6 +76,24 @@ static void find_nccl(struct driver *driver)
         status_set(refusal, CODE_UNSUPPORTED, "the trainer asked for gRPC");
     else if (handover_place(driver->place, sizeof driver->place, refusal))
         driver->collective = nccl_open(refusal);
+}
+
+static bool open_timeline(struct driver *driver, struct status *status)
+{
+    const char *path = getenv("STEPWELL_TIMELINE");
+    if (!path || !*path || !driver->config->rule)
+        return true;
+    driver->timeline =
+        timeline_open(path, TIMELINE_TRAINER, driver->config->rank, driver->log, status);
+    return driver->timeline != NULL;
+}
+
+static void mind_timeline(const struct driver *driver)
+{
+    if (!driver->timeline)
+        return;
+    struct doing doing = trainer_doing(driver->trainer);
+    timeline_note(driver->timeline, &doing, 1);
 }
 
 static bool start_parts(struct driver *driver, struct status *status)
@@ -142,7 +161,7 @@ struct driver *driver_start(const struct config *config, const struct recipe *re
     }
     driver->config = config;
     driver->log = log;
-    if (enrol(driver, status) && start_parts(driver, status) &&
+    if (enrol(driver, status) && open_timeline(driver, status) && start_parts(driver, status) &&
         (!config->rule || join(driver, recipe, arrays, status)))
         return driver;
     driver_stop(driver);
@@ -163,6 +182,7 @@ void driver_stop(struct driver *driver)
 {
     if (!driver)
         return;
+    timeline_close(driver->timeline);
     if (driver->trainer)
         say_goodbye(driver);
     lease_stop(driver->lease);
@@ -227,7 +247,9 @@ void driver_run(struct driver *driver, struct query *query, uint64_t limit_ms)
     for (; now_ms < end_ms; now_ms = system_now_ms()) {
         bool active = query && query_poll(query, now_ms);
         if (driver->trainer) {
+            mind_timeline(driver);
             active |= trainer_poll(driver->trainer, now_ms);
+            mind_timeline(driver);
             mind_lease(driver);
         }
         if (query ? query->over : !trainer_is_busy(driver->trainer))

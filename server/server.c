@@ -23,6 +23,7 @@ struct server {
     struct device *device;
     struct device *host; /* `device`, if that is the CPU */
     struct archive *archive;
+    struct timeline *timeline; /* NULL unless one is wanted */
     struct doors doors;
     struct shard *shard;
     struct lead *lead;   /* on shard 0 only */
@@ -134,6 +135,22 @@ static bool open_archive(struct server *server, struct status *status)
     return true;
 }
 
+static bool open_timeline(struct server *server, struct status *status)
+{
+    const struct settings *settings = server->settings;
+    if (settings->timeline)
+        server->timeline = timeline_open(settings->timeline, TIMELINE_SHARD, settings->shard,
+                                         *server->log, status);
+    return server->timeline || !settings->timeline;
+}
+
+static void mind_timeline(const struct server *server)
+{
+    static struct doing doings[MAX_JOBS];
+    if (server->timeline)
+        timeline_note(server->timeline, doings, shard_doings(server->shard, doings, MAX_JOBS));
+}
+
 static bool serve_metrics(struct server *server, struct status *status)
 {
     const char *address = server->settings->metrics_listen;
@@ -148,8 +165,8 @@ static bool start(struct server *server, struct status *status)
     const struct settings *settings = server->settings;
     server->events = events_open(settings->owner_pid, status);
     if (!server->events || !doors_prepare(&server->doors, settings, status) ||
-        !open_archive(server, status) || !open_device(server, status) ||
-        !doors_open(&server->doors, status))
+        !open_timeline(server, status) || !open_archive(server, status) ||
+        !open_device(server, status) || !doors_open(&server->doors, status))
         return false;
     if (!serve_metrics(server, status))
         return false;
@@ -210,7 +227,9 @@ static bool serve(struct server *server, struct status *status)
                 return status->code == CODE_OK;
         }
         bool active = server->lead && lead_poll(server->lead, now_ms);
+        mind_timeline(server);
         active |= shard_poll(server->shard, now_ms);
+        mind_timeline(server);
         active |= introspection_poll(server->doors.introspection);
         active |= server->archive && archive_poll(server->archive);
         bool storing = server->archive && archive_is_busy(server->archive);
@@ -222,6 +241,7 @@ static bool serve(struct server *server, struct status *status)
 
 static void stop(struct server *server)
 {
+    timeline_close(server->timeline);
     lead_free(server->lead);
     if (server->shard)
         shard_stop(server->shard);

@@ -62,6 +62,9 @@ static const struct flag FLAGS[] = {
      .help = "Also serve gRPC health alone here, with no TLS and no token, for Kubernetes."},
     {"metrics-listen", FLAG_LISTEN_ADDRESS, FIELD(metrics_listen), "HOST:PORT",
      .help = "Serve Prometheus metrics at /metrics here, with no TLS and no token."},
+    {"timeline", FLAG_TEXT, FIELD(timeline), "FILE",
+     .help = "Append the phases of each step to this file, for Perfetto or chrome://tracing. "
+             "Trainers read the variable too."},
     {"log-json", FLAG_SWITCH, FIELD(log_json), .help = "Write each log line as a JSON object."},
     {"max-message-mib", FLAG_NUMBER, FIELD(max_message_mib), "N", "32", .least = 4,
      .most = MAX_MESSAGE_MIB, .help = "The largest message that a caller may send."},

@@ -21,6 +21,7 @@ struct settings {
     uint64_t checkpoint_every_ms;
     const char *probe_listen; /* NULL for none, here and below */
     const char *metrics_listen;
+    const char *timeline;
     bool log_json;
     struct credential_files credentials; /* with the shards' token */
     const char *token_file;

@@ -10,6 +10,7 @@
 #include "client/core/route.h"
 #include "common/log.h"
 #include "common/rpc.h"
+#include "common/timeline.h"
 
 /* What these point to must outlive the trainer. */
 struct trainer_setup {
@@ -103,6 +104,7 @@ bool trainer_poll(struct trainer *trainer, uint64_t now_ms);
 bool trainer_lease(const struct trainer *trainer, uint64_t *member, uint64_t *period_ms);
 
 bool trainer_is_busy(const struct trainer *trainer);
+struct doing trainer_doing(const struct trainer *trainer);
 const struct outcome *trainer_outcome(const struct trainer *trainer);
 
 /* NULL while it is a member; otherwise why it no longer is. */

@@ -174,6 +174,23 @@ struct shard_counts shard_count(const struct shard *shard)
     return counts;
 }
 
+size_t shard_doings(const struct shard *shard, struct doing *doings, size_t most)
+{
+    static const enum doing_phase phases[] = {
+        [ROUND_GATHERING] = DOING_GATHERING,
+        [ROUND_MEASURING] = DOING_MEASURING,
+        [ROUND_VOTED] = DOING_VOTED,
+        [ROUND_APPLYING] = DOING_APPLYING,
+    };
+    size_t count = 0;
+    const struct part *part;
+    LIST_FOREACH (part, &shard->parts, entry)
+        if (count < most)
+            doings[count++] =
+                (struct doing){part->name, part->round.stamp, phases[part->round.phase]};
+    return count;
+}
+
 static void count_time(struct shard *shard, uint64_t now_ms)
 {
     bool applying = false;

@@ -7,6 +7,7 @@
 #include "common/link.h"
 #include "common/log.h"
 #include "common/system.h"
+#include "common/timeline.h"
 #include "kernels/device.h"
 #include "server/core/shard/budget.h"
 #include "server/core/storage.h"
@@ -56,6 +57,9 @@ void shard_follow(struct shard *shard, struct link *lead);
 const struct status *shard_lead_lost(const struct shard *shard);
 
 struct shard_counts shard_count(const struct shard *shard);
+
+/* Lists what it is doing for each job, up to `most`, and returns how many. */
+size_t shard_doings(const struct shard *shard, struct doing *doings, size_t most);
 
 /* Takes a Training.Exchange call. */
 void shard_accept(struct shard *shard, struct link *link);
