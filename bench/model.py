@@ -1,11 +1,13 @@
-"""A model with GPT-2's tensors and almost no arithmetic, so that a step is exchange plus update.
+"""Models with almost no arithmetic, so that a step is exchange plus update.
 
 Backward yields real gradients, one tensor at a time and last layer first, for the price of writing
 them. They differ by rank, step, tensor and element, and depend on the weights, so that a system
 which drops, misplaces or delays anything ends at other weights.
 """
 
-from dataclasses import dataclass
+import abc
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,15 +16,44 @@ from torch import Tensor, nn
 Shape = tuple[int, ...]
 
 
+class Model(abc.ABC):
+    """Describes a module and its data. The sum of the module's output is the loss."""
+
+    @abc.abstractmethod
+    def blocks(self) -> list[list[Shape]]: ...
+
+    @abc.abstractmethod
+    def shrink(self) -> "Model":
+        """One of the same kind that steps in milliseconds."""
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [shape for block in self.blocks() for shape in block]
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def build(self) -> nn.Module:
+        """The same initial weights in every process."""
+        generator = torch.Generator().manual_seed(0)
+        return nn.Sequential(*(Block(shapes, generator) for shapes in self.blocks()))
+
+    def batch(self, rank: int, step: int) -> Tensor:
+        """Noise, long enough to give each row and each column of any tensor its own number."""
+        return torch.randn(2 * max(map(max, self.shapes)), generator=seeded(rank, step))
+
+
 @dataclass(frozen=True)
-class Architecture:
+class GptShapes(Model):
+    """GPT-2's tensors."""
+
     layers: int
     width: int
     vocabulary: int
     context: int
 
-    def shapes(self) -> list[list[Shape]]:
-        """Each block's tensors: the embeddings, the layers, and the final norm."""
+    def blocks(self) -> list[list[Shape]]:
         width = self.width
         embeddings: list[Shape] = [(self.vocabulary, width), (self.context, width)]
         norm: list[Shape] = [(width,), (width,)]
@@ -30,11 +61,27 @@ class Architecture:
         perceptron: list[Shape] = [(width, 4 * width), (4 * width,), (4 * width, width), (width,)]
         return [embeddings, *[norm + attention + norm + perceptron] * self.layers, norm]
 
-    def batch(self, rank: int, step: int) -> Tensor:
-        """Noise, long enough to give each row and each column of any tensor its own number."""
-        generator = torch.Generator().manual_seed(step * 1024 + rank)
-        length = 2 * max(self.vocabulary, self.context, 4 * self.width)
-        return torch.randn(length, generator=generator)
+    def shrink(self) -> Model:
+        return replace(self, layers=2, width=64, vocabulary=256, context=256)
+
+
+@dataclass(frozen=True)
+class EqualTensors(Model):
+    """One matrix, cut by rows into `count` tensors."""
+
+    count: int
+    rows: int
+    columns: int
+
+    def blocks(self) -> list[list[Shape]]:
+        return [[(self.rows // self.count, self.columns)] * self.count]
+
+    def shrink(self) -> Model:
+        return replace(self, columns=2)
+
+
+def seeded(rank: int, step: int) -> torch.Generator:
+    return torch.Generator().manual_seed(step * 1024 + rank)
 
 
 class Touch(torch.autograd.Function):
@@ -65,9 +112,3 @@ class Block(nn.Module):
         for weight in self.parameters(recurse=False):
             activation = Touch.apply(activation, weight)
         return activation
-
-
-def build_model(architecture: Architecture) -> nn.Sequential:
-    """The same initial weights in every process."""
-    generator = torch.Generator().manual_seed(0)
-    return nn.Sequential(*(Block(shapes, generator) for shapes in architecture.shapes()))

@@ -3,25 +3,34 @@
 import argparse
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from bench.works import SIZES
+from bench.workload import Workload
 
 
 @dataclass(frozen=True)
 class Options:
     works: list[str]
     systems: list[str]
-    rounds: int
+    rounds: int | None
     steps: int | None
-    shards: int
-    size: str
+    shards: int | None
+    rehearse: bool
     device: str
     json: Path | None
     programs: Path
+
+    def adjust(self, workload: Workload) -> Workload:
+        return replace(
+            workload,
+            model=workload.model.shrink() if self.rehearse else workload.model,
+            rounds=self.rounds or workload.rounds,
+            timed_steps=self.steps or workload.timed_steps,
+            shards=self.shards or workload.shards,
+        )
 
 
 def positive(text: str) -> int:
@@ -56,10 +65,10 @@ def build_parser(works: Collection[str], systems: Collection[str]) -> argparse.A
         metavar="A,B",
         help=f"any of {', '.join(systems)} (default: all)",
     )
-    add("--rounds", type=positive, default=2, metavar="N", help="turns for each (default: 2)")
+    add("--rounds", type=positive, metavar="N", help="turns for each (default: by work)")
     add("--steps", type=positive, metavar="N", help="timed steps in a turn (default: by work)")
-    add("--shards", type=positive, default=2, metavar="N", help="Stepwell's shards (default: 2)")
-    add("--size", choices=SIZES, default="host", help="for consolidate, checkpoint, recovery")
+    add("--shards", type=positive, metavar="N", help="Stepwell's shards (default: by work)")
+    add("--rehearse", action="store_true", help="use tiny models, only to see that works run")
     add("--device", type=device, default="cuda:0", help="for gpu: cuda:K, or cpu to rehearse it")
     add("--json", type=Path, metavar="FILE", help="also write every measurement to FILE")
     add("--programs", type=Path, required=True, help=argparse.SUPPRESS)  # the build's bin folder

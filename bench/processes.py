@@ -1,78 +1,137 @@
-"""Starts and stops what is measured: Python workers, all in one environment, and shards."""
+"""Starts the processes of a trial, workers and shards, and sees that none outlives it.
+
+Workers are forks of the benchmark's process, which saves each the seconds of importing PyTorch. So
+that process must leave all arithmetic to them: PyTorch's threads do not survive a fork.
+"""
 
 import contextlib
-import multiprocessing
+import multiprocessing.connection
 import os
+import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
-from subprocess import PIPE
+from typing import Any, TypeVar
 
-from torch.multiprocessing.spawn import ProcessException, start_processes
+import torch._dynamo  # noqa: F401 (each worker's first optimizer would import it)
+
+from bench.network import LOOPBACK, Host
 
 TRIAL_TIMEOUT_SECONDS = 600
+FORK = multiprocessing.get_context("fork")
 
-# For every system alike.
-ENVIRONMENT = {
-    # Freed gradients stay mapped. Otherwise faulting them in again takes most of each step.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    # Stepwell's shards ask for huge pages, so PyTorch gets them too.
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
-
-# Workers are forked from a clean process that has imported PyTorch, which saves seconds on each.
-WORKERS = multiprocessing.get_context("forkserver")
+Result = TypeVar("Result")
 
 
 class TrialError(Exception):
-    """A system crashed, hung or could not start."""
+    """A system crashed, hung, could not start or gave a wrong answer."""
 
 
-def prepare_environment() -> None:
-    """Call before any process starts: malloc reads its variables only once."""
-    os.environ.update(ENVIRONMENT)
-    WORKERS.set_forkserver_preload(["bench.trainer", "torch._dynamo"])
-
-
-def run_workers(function: Callable[..., None], count: int, *arguments: object) -> None:
-    """Runs function(rank, *arguments) in `count` new processes. None outlives the call."""
-    workers = start_processes(
-        function, arguments, nprocs=count, join=False, start_method="forkserver"
-    )
-    deadline = time.monotonic() + TRIAL_TIMEOUT_SECONDS
-    try:
-        while not workers.join(timeout=1, grace_period=0):
-            if time.monotonic() > deadline:
-                raise TrialError(f"still running after {TRIAL_TIMEOUT_SECONDS} seconds")
-    except ProcessException as error:
-        raise TrialError(str(error).strip()) from error
-    finally:
-        for process in workers.processes:
-            process.kill()
-            process.join()
+@dataclass(frozen=True)
+class Shards:
+    address: str  # the lead's
+    pids: list[int]
 
 
 @contextlib.contextmanager
-def local_cluster(
-    programs: Path, shards: int, device: str, settings: Mapping[str, str] | None = None
-) -> Iterator[str]:
-    """Yields the address of new shards, which stop when our end of their command's input closes."""
-    hold_open = ["sh", "-c", 'echo "$STEPWELL_ADDRESS" && exec cat']
-    variables = {"STEPWELL_DEVICE": device, **(settings or {})}
-    command = ["env", *map("=".join, variables.items()), str(programs / "stepwell"), "local"]
-    command += ["--shards", str(shards), "--", *hold_open]
-    with tempfile.TemporaryFile("w+") as log:
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="stepwell-bench-") as folder:
+        yield Path(folder)
+
+
+def proportional_bytes(pid: int) -> int:
+    """The process's PSS, in which a page is divided among all that map it."""
+    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    return 1024 * int(re.findall(r"^Pss: +(\d+) kB", rollup, re.MULTILINE)[0])
+
+
+def answer(function: Callable[[int], object], rank: int, pipe: Connection) -> None:
+    os.dup2(2, 1)  # standard output is for the report alone
+    try:
+        pipe.send(function(rank))
+    except Exception:
+        pipe.send(TrialError(f"worker {rank} failed:\n{traceback.format_exc()}"))
+
+
+def collect(pipes: list[Connection]) -> list[Any]:
+    """Gives up at the first failure, since the other workers may be waiting for that one."""
+    deadline = time.monotonic() + TRIAL_TIMEOUT_SECONDS
+    results: dict[object, Any] = {}
+    while waiting := [pipe for pipe in pipes if pipe not in results]:
+        ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+        if not ready:
+            raise TrialError(f"still running after {TRIAL_TIMEOUT_SECONDS} seconds")
+        pipe = next(pipe for pipe in waiting if pipe in ready)
         try:
-            with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True) as local:
-                assert local.stdout is not None
-                address = local.stdout.readline().strip()
-                if not address:
-                    raise TrialError(f"`stepwell local` ended with status {local.wait()}")
-                yield address
+            results[pipe] = pipe.recv()
+        except EOFError:
+            raise TrialError(f"worker {pipes.index(pipe)} died") from None
+        if isinstance(results[pipe], TrialError):
+            raise results[pipe]
+    return [results[pipe] for pipe in pipes]
+
+
+def run_workers(function: Callable[[int], Result], count: int) -> list[Result]:
+    """Returns function(rank) from each of `count` new processes."""
+    with contextlib.ExitStack() as stack:
+        pipes = []
+        for rank in range(count):
+            ours, theirs = FORK.Pipe(duplex=False)
+            pipes.append(stack.enter_context(ours))
+            with theirs:
+                worker = FORK.Process(target=answer, args=(function, rank, theirs))
+                worker.start()
+            stack.callback(worker.join)
+            stack.callback(worker.kill)
+        return collect(pipes)
+
+
+def run_apart(function: Callable[[], Result]) -> Result:
+    return run_workers(lambda _: function(), 1)[0]
+
+
+@contextlib.contextmanager
+def running(command: list[str], **keywords: Any) -> Iterator["subprocess.Popen[str]"]:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **keywords) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def first_line(process: "subprocess.Popen[str]", name: str) -> str:
+    assert process.stdout is not None
+    if not multiprocessing.connection.wait([process.stdout.fileno()], TRIAL_TIMEOUT_SECONDS):
+        raise TrialError(f"{name} was silent for {TRIAL_TIMEOUT_SECONDS} seconds")
+    if not (line := process.stdout.readline()):
+        raise TrialError(f"{name} ended with status {process.wait()}")
+    return line.strip()
+
+
+@contextlib.contextmanager
+def start_shards(
+    programs: Path, hosts: list[Host], *flags: str, device: str = "cpu"
+) -> Iterator[Shards]:
+    """One on each host. They divide this machine's cores among them."""
+    threads = max(1, len(os.sched_getaffinity(0)) // len(hosts))
+    server = [str(programs / "stepwell-server"), f"--shards={len(hosts)}", f"--device={device}"]
+    server += [f"--threads={threads}", *flags, *([] if LOOPBACK in hosts else ["--insecure"])]
+    with tempfile.TemporaryFile("a+") as log, contextlib.ExitStack() as stack:
+        addresses: list[str] = []
+        pids = []
+        try:
+            for index, host in enumerate(hosts):
+                own = [f"--shard={index}", f"--listen={host.address}:0"]
+                own += [f"--lead={addresses[0]}"] if addresses else []
+                shard = stack.enter_context(running(host.command(*server, *own), stderr=log))
+                addresses.append(first_line(shard, f"shard {index}").removeprefix("listening on "))
+                pids.append(shard.pid)
+            yield Shards(addresses[0], pids)
         except TrialError as error:
             log.seek(0)
             raise TrialError(f"{error}\nThe shards' log:\n{log.read()}") from error

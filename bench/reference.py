@@ -5,29 +5,34 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from bench.model import build_model
-from bench.works import ADAMW, Work
+from bench.processes import TrialError
+from bench.workload import ADAMW, Workload
 
-# A step moves a weight by about 1e-4, and rounding by about 1e-8.
+# A step moves a weight by about 1e-4. Rounding moves it by about 1e-8, or by 2e-6 if the gradients
+# travel as bfloat16.
 TOLERANCE = 1e-6
+BF16_TOLERANCE = 3e-5
 
 
-def reference_optimizer(work: Work) -> torch.optim.Optimizer:
-    model = build_model(work.architecture)
+def reference_optimizer(workload: Workload) -> torch.optim.Optimizer:
+    model = workload.model.build()
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
-    for step in range(work.steps):
+    for step in range(workload.steps):
         optimizer.zero_grad()
-        for rank in range(work.trainers):
-            model(work.architecture.batch(rank, step)).sum().backward()
+        for rank in range(workload.trainers):
+            model(workload.model.batch(rank, step)).sum().backward()
         for weight in model.parameters():
             assert weight.grad is not None
-            weight.grad /= work.trainers
+            weight.grad /= workload.trainers
+        if workload.clipped:
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), workload.max_norm)
+            assert norm > workload.max_norm, "the clip must be active on every step"
         optimizer.step()
     return optimizer
 
 
-def reference_weights(work: Work) -> list[Tensor]:
-    return [weight.detach() for weight in reference_optimizer(work).param_groups[0]["params"]]
+def reference_weights(workload: Workload) -> list[Tensor]:
+    return [weight.detach() for weight in reference_optimizer(workload).param_groups[0]["params"]]
 
 
 @torch.no_grad()
@@ -35,3 +40,8 @@ def largest_error(weights: Iterable[Tensor], reference: Iterable[Tensor]) -> flo
     """The largest difference in any one element. A NaN counts as infinitely wrong."""
     errors = [(ours - right).abs_().max() for ours, right in zip(weights, reference, strict=True)]
     return torch.stack(errors).max().nan_to_num(nan=torch.inf, posinf=torch.inf).item()
+
+
+def check_error(error: float, tolerance: float = TOLERANCE, noun: str = "weight") -> None:
+    if error > tolerance:
+        raise TrialError(f"a {noun} is {error:.1e} from torch.optim's; {tolerance} is allowed")

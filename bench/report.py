@@ -1,6 +1,8 @@
 """What a run prints: Markdown on standard output, progress on standard error."""
 
 import importlib.metadata
+import itertools
+import operator
 import os
 import platform
 import re
@@ -8,11 +10,28 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import torch
 
 # The rest hold figures, and align right.
-TEXT_COLUMNS = {"System", "Settings", "Device", "Measure", "Beside", "Target", "Result"}
+TEXT_COLUMNS = {"Work", "System", "Settings", "Device", "Measure", "Beside", "Target", "Result"}
+VERDICT_COLUMNS = ["Measure", "Figure", "Target", "Result"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A ratio beside its target."""
+
+    measure: str
+    ratio: float
+    bound: Literal["at least", "over", "at most"]
+    target: float
+
+    def row(self) -> list[str]:
+        compare = {"at least": operator.ge, "over": operator.gt, "at most": operator.le}
+        result = "met" if compare[self.bound](self.ratio, self.target) else "**missed**"
+        return [self.measure, f"{self.ratio:.2f}x", f"{self.bound} {self.target:.2f}x", result]
 
 
 @dataclass
@@ -20,10 +39,20 @@ class Section:
     """The result of one work."""
 
     caption: str
-    columns: list[str]
-    rows: list[list[str]] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)  # one may stop short of the last column
     measurements: dict[str, object] = field(default_factory=dict)  # for --json
     failures: list[str] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+    seconds: float = 0
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.1f}"
+
+
+def mebibytes(count: float) -> str:
+    return f"{count / 2**20:,.0f}"
 
 
 def progress(line: str) -> None:
@@ -47,6 +76,7 @@ def describe_machine(programs: Path) -> dict[str, str]:
         "Cores": str(len(os.sched_getaffinity(0))),
         "Memory": f"{memory_bytes / 2**30:.0f} GiB",
         "Linux": platform.release(),
+        "TCP": Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip(),
         "Python": platform.python_version(),
         "PyTorch": torch.__version__,
         "fairscale": installed_version("fairscale"),
@@ -57,7 +87,7 @@ def describe_machine(programs: Path) -> dict[str, str]:
 def format_table(columns: list[str], rows: list[list[str]], *, text: bool = False) -> str:
     """Padded, so that it reads as well in a terminal as on a page."""
     padded = []
-    for heading, *cells in zip(columns, *rows, strict=True):
+    for heading, *cells in itertools.zip_longest(columns, *rows, fillvalue=""):
         width = max(3, *(len(cell) for cell in (heading, *cells)))
         left = text or heading in TEXT_COLUMNS
         rule = "-" * width if left else "-" * (width - 1) + ":"
@@ -71,4 +101,18 @@ def format_machine(machine: dict[str, str]) -> str:
 
 
 def format_section(name: str, section: Section) -> str:
-    return f"\n## {name}\n\n{section.caption}\n\n{format_table(section.columns, section.rows)}"
+    parts = [f"\n## {name} ({section.seconds:.0f} s)", section.caption]
+    if section.rows:
+        parts.append(format_table(section.columns, section.rows))
+    if section.verdicts:
+        parts.append(format_table(VERDICT_COLUMNS, [each.row() for each in section.verdicts]))
+    return "\n\n".join(parts)
+
+
+def format_summary(sections: dict[str, Section]) -> str:
+    rows = []
+    for name, section in sections.items():
+        rows += [[name, *verdict.row()] for verdict in section.verdicts]
+        rows += [[name, "", "", "", "**failed**"]] if section.failures else []
+    seconds = sum(section.seconds for section in sections.values())
+    return f"\n## Targets ({seconds:.0f} s)\n\n{format_table(['Work', *VERDICT_COLUMNS], rows)}"

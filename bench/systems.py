@@ -9,8 +9,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import nn
 from torch.distributed import get_world_size
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -18,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
 import stepwell
-from bench.works import ADAMW
+from bench.workload import ADAMW
 
 Settings = dict[str, Any]
 
@@ -30,6 +32,13 @@ class Rig:
     model: nn.Module
     optimizer: Optimizer | None
     state: Mapping[Any, Any]
+    own_clip: Callable[[float], object] | None = None
+
+    def clip(self, max_norm: float) -> None:
+        if self.own_clip:
+            self.own_clip(max_norm)
+        elif self.optimizer:
+            nn.utils.clip_grad_norm_(self.model.parameters(), max_norm, foreach=True)
 
 
 @dataclass(frozen=True)
@@ -38,18 +47,25 @@ class System:
     role: Literal["stepwell", "peer", "floor"]
     rig: Callable[..., Rig]  # takes the model, and one of the candidates as keywords
     candidates: tuple[Settings, ...] = ({},)
+    colocated: bool = False  # on links, whether the shards share the trainers' hosts
 
 
-def rig_stepwell(model: nn.Module, transport: str = "auto") -> Rig:
+def rig_stepwell(model: nn.Module, bf16: bool = False, **settings: Any) -> Rig:
+    if bf16:
+        settings |= {"gradient_dtype": torch.bfloat16, "weight_dtype": torch.bfloat16}
     wrapped = AdamW(model.parameters(), **ADAMW)
-    optimizer = stepwell.ShardedOptimizer(model, wrapped, transport=transport)
-    return Rig(model, optimizer, ChainMap(optimizer.state, wrapped.state))
+    optimizer = stepwell.ShardedOptimizer(model, wrapped, **settings)
+    state = ChainMap(optimizer.state, wrapped.state)
+    return Rig(model, optimizer, state, optimizer.clip_grad_norm_)
 
 
-def replicate(model: nn.Module, **settings: Any) -> nn.Module:
-    return DistributedDataParallel(
+def replicate(model: nn.Module, bf16: bool = False, **settings: Any) -> nn.Module:
+    replica = DistributedDataParallel(
         model, gradient_as_bucket_view=True, static_graph=True, **settings
     )
+    if bf16:
+        replica.register_comm_hook(None, bf16_compress_hook)
+    return replica
 
 
 def rig_ddp(model: nn.Module, **settings: Any) -> Rig:
@@ -75,7 +91,7 @@ def rig_oss(model: nn.Module, **settings: Any) -> Rig:
     sharded = ShardedDataParallel(
         model, optimizer, broadcast_buffers=False, auto_refresh_trainable=False, **settings
     )
-    return Rig(sharded, optimizer, optimizer.optim.state)
+    return Rig(sharded, optimizer, optimizer.optim.state, optimizer.clip_grad_norm)
 
 
 def rig_fsdp2(model: nn.Module, shard_each_block: bool) -> Rig:
@@ -95,6 +111,7 @@ def rig_floor(model: nn.Module) -> Rig:
 SYSTEMS = {
     "stepwell": System("Stepwell", "stepwell", rig_stepwell),
     "stepwell-grpc": System("Stepwell, gRPC", "stepwell", rig_stepwell, ({"transport": "grpc"},)),
+    "stepwell-colocated": System("Stepwell, co-located", "stepwell", rig_stepwell, colocated=True),
     "ddp": System(
         "DDP",
         "peer",

@@ -1,73 +1,115 @@
-"""One trial: one system, at one setting, trains one work from the start in new processes."""
+"""One trial: one system, at one setting, trains from the start in new processes, and is checked."""
 
 import contextlib
 import itertools
-import pickle
+import math
+import os
 import statistics
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from bench.options import Options
-from bench.processes import WORKERS, local_cluster, run_workers
-from bench.systems import Settings, System
-from bench.trainer import Assignment, Outcome, train
-from bench.works import Work
+import torch
+from torch.distributed.tensor import DTensor
+
+import stepwell
+from bench.processes import proportional_bytes, run_apart, scratch_folder
+from bench.reference import BF16_TOLERANCE, TOLERANCE, check_error, largest_error, reference_weights
+from bench.report import milliseconds, progress
+from bench.stage import Step, Trainer, set_stage
+from bench.systems import Rig, Settings, System
+from bench.workload import Workload
+
+
+class Outcome(NamedTuple):
+    """One trainer's."""
+
+    steps: list[Step]
+    state_bytes: int
+    memory_bytes: int
+    error: float
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Each figure is that of the worst trainer."""
-
     settings: Settings
     step_seconds: list[float]
-    state_bytes: int
-    peak_bytes: int
-    error: float | None
+    state_bytes: int  # in the trainer that has most
+    memory_bytes: int  # of all trainers and shards
+    error: float
 
     @property
-    def median_seconds(self) -> float:
+    def seconds(self) -> float:
         return statistics.median(self.step_seconds)
 
 
-@contextlib.contextmanager
-def assign(
-    work: Work,
-    system: System,
-    settings: Settings,
-    reference: Path,
-    options: Options,
-    shard_settings: Mapping[str, str] | None = None,
-) -> Iterator[Assignment]:
-    """Makes ready what a trial's trainers need: a folder and, for Stepwell, new shards."""
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stepwell-bench-")))
-        environment = {}
-        if system.role == "stepwell":
-            cluster = local_cluster(options.programs, options.shards, "cpu", shard_settings)
-            environment["STEPWELL_ADDRESS"] = stack.enter_context(cluster)
-        barrier = WORKERS.Barrier(work.trainers)
-        yield Assignment(work, system, settings, environment, reference, folder, barrier)
-
-
-def run_trial(
-    work: Work, system: System, settings: Settings, reference: Path, options: Options
-) -> Trial:
-    with assign(work, system, settings, reference, options) as assignment:
-        run_workers(train, work.trainers, assignment)
-        files = [assignment.outcome_file(rank) for rank in range(work.trainers)]
-        return combine(work, settings, [pickle.loads(file.read_bytes()) for file in files])
-
-
-def combine(work: Work, settings: Settings, outcomes: list[Outcome]) -> Trial:
+def step_seconds(ends_by_rank: Iterable[list[float]]) -> list[float]:
     """A step ends when its last trainer is done, and lasts from the end of the one before."""
-    ends = [max(ranks) for ranks in zip(*(each.step_ends for each in outcomes), strict=True)]
-    durations = [end - start for start, end in itertools.pairwise(ends)]
-    return Trial(
-        settings,
-        step_seconds=durations[-work.timed_steps :],
-        state_bytes=max(each.state_bytes for each in outcomes),
-        peak_bytes=max(each.peak_bytes for each in outcomes),
-        error=max((each.error for each in outcomes if each.error is not None), default=None),
-    )
+    ends = [max(ranks) for ranks in zip(*ends_by_rank, strict=True)]
+    return [end - start for start, end in itertools.pairwise(ends)]
+
+
+def spell(settings: Settings) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def state_bytes(rig: Rig) -> int:
+    tensors = (tensor for entry in rig.state.values() for tensor in entry.values())
+    return sum((each.to_local() if isinstance(each, DTensor) else each).nbytes for each in tensors)
+
+
+def weight_error(trainer: Trainer, reference: Path) -> float:
+    optimizer, parameters = trainer.rig.optimizer, trainer.rig.model.parameters()
+    if optimizer is None:
+        return 0
+    weights = (each.full_tensor() if isinstance(each, DTensor) else each for each in parameters)
+    right = torch.load(reference, mmap=True)
+    if trainer.workload.bf16 and isinstance(optimizer, stepwell.ShardedOptimizer):
+        # Rounding to bfloat16 would hide a whole step, so it is the masters that are judged.
+        masters = [
+            each for _, each in sorted(optimizer.state_dict()["stepwell"]["masters"].items())
+        ]
+        rounded = (master.bfloat16() for master in masters)
+        return math.inf if largest_error(weights, rounded) else largest_error(masters, right)
+    return largest_error(weights, right)
+
+
+@dataclass(frozen=True)
+class Course:
+    """A workload whose right answer is known."""
+
+    workload: Workload
+    reference: Path  # the weights to end at, as torch.save wrote them
+    programs: Path
+
+    def run(self, system: System, settings: Settings) -> Trial:
+        with set_stage(self.workload, system, self.programs) as stage:
+            outcomes = stage.run(lambda trainer: self.train(trainer, stage.shards.pids), settings)
+        timed = slice(-self.workload.timed_steps, None)
+        trial = Trial(
+            settings,
+            step_seconds([step.end for step in each.steps] for each in outcomes)[timed],
+            max(each.state_bytes for each in outcomes),
+            sum(each.memory_bytes for each in outcomes),
+            max(each.error for each in outcomes),
+        )
+        progress(f"  {milliseconds(trial.seconds):>9} ms  {system.title}  {spell(settings)}")
+        check_error(trial.error, BF16_TOLERANCE if self.workload.bf16 else TOLERANCE)
+        return trial
+
+    def train(self, trainer: Trainer, shard_pids: list[int]) -> Outcome:
+        steps = trainer.train()
+        pids = [os.getpid(), *(shard_pids if trainer.rank == 0 else [])]
+        memory_bytes = sum(map(proportional_bytes, pids))
+        trainer.barrier.wait()  # the check takes memory, in the shards too
+        error = weight_error(trainer, self.reference)
+        return Outcome(steps, state_bytes(trainer.rig), memory_bytes, error)
+
+
+@contextlib.contextmanager
+def lay_course(workload: Workload, programs: Path) -> Iterator[Course]:
+    progress(workload.describe())
+    with scratch_folder() as folder:
+        run_apart(lambda: torch.save(reference_weights(workload), folder / "reference.pt"))
+        yield Course(workload, folder / "reference.pt", programs)

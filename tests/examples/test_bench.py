@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from bench import consolidate, gpu
-from bench.model import build_model
+from bench.__main__ import ENVIRONMENT
 from bench.reference import TOLERANCE, largest_error, reference_weights
-from bench.works import ADAMW, TINY
+from bench.workload import ADAMW, TINY
+from bench.works import consolidate, gpu
 
 import harness
 
@@ -23,6 +23,7 @@ def run_benchmark(tmp_path: Path, *launch: str, systems: str = "stepwell", work=
         *(sys.executable, *launch, *work, f"--systems={systems}", "--rounds=1", "--steps=2"),
         *(f"--programs={harness.CLI.parent}", f"--json={report}"),
         env={
+            **ENVIRONMENT,
             "PYTHONPATH": f"{harness.ROOT}:{harness.ROOT / 'client' / 'python'}",
             "STEPWELL_LIBRARY": str(harness.LIBRARY),
         },
@@ -32,12 +33,16 @@ def run_benchmark(tmp_path: Path, *launch: str, systems: str = "stepwell", work=
     return result, json.loads(report.read_text())
 
 
+def measured(report, work: str):
+    return report["works"][work]["measurements"]
+
+
 @pytest.mark.long
 def test_every_system_ends_at_the_reference_weights(tmp_path: Path):
     systems = "stepwell,stepwell-grpc,ddp,zero,oss,fsdp2"
     result, report = run_benchmark(tmp_path, "-m", "bench", systems=systems)
     assert result.returncode == 0, result.stderr
-    trials = {title: entry["rounds"][0] for title, entry in report["works"]["tiny"].items()}
+    trials = {title: entry["rounds"][0] for title, entry in measured(report, "tiny").items()}
     assert len(trials) == len(systems.split(","))
     for title, trial in trials.items():
         assert trial["error"] <= TOLERANCE
@@ -47,31 +52,31 @@ def test_every_system_ends_at_the_reference_weights(tmp_path: Path):
 
 @pytest.mark.long
 def test_consolidating_is_checked_and_a_checkpoint_is_followed_to_its_end(tmp_path: Path):
-    work = ("consolidate", "checkpoint", "--size=tiny")
+    work = ("consolidate", "checkpoint", "--rehearse")
     result, report = run_benchmark(tmp_path, "-m", "bench", systems="stepwell,zero,oss", work=work)
     assert result.returncode == 0, result.stderr
-    gathered = report["works"]["consolidate"].values()
-    assert [len(each["seconds"]) for each in gathered] == [11, 1, 11]
+    gathered = measured(report, "consolidate").values()
+    assert [len(each["seconds"]) for each in gathered] == [11, 1, 3]
     assert all(each["error"] <= consolidate.TOLERANCE for each in gathered)
-    assert len(report["works"]["checkpoint"]["1"]["step_seconds"]) >= 2
+    assert len(measured(report, "checkpoint")["1"]["step_seconds"]) >= 2
 
 
 @pytest.mark.long
 def test_each_recovery_is_followed_to_its_next_step(tmp_path: Path):
-    work = ("recovery", "--size=tiny")
+    work = ("recovery", "--rehearse")
     result, report = run_benchmark(tmp_path, "-m", "bench", systems="stepwell,ddp", work=work)
     assert result.returncode == 0, result.stderr
-    assert [len(rounds) for rounds in report["works"]["recovery"].values()] == [1, 1, 1]
+    assert [len(rounds) for rounds in measured(report, "recovery").values()] == [1, 1, 1]
 
 
 def test_a_run_fails_if_the_weights_differ(tmp_path: Path):
-    # Trainers import the settings afresh, so this changes only the reference's learning rate.
-    launch = "import bench.works, runpy; bench.works.ADAMW['lr'] *= 1.01; "
+    launch = "from bench import reference; import runpy; "
+    launch += "reference.ADAMW = reference.ADAMW | {'lr': 1.01 * reference.ADAMW['lr']}; "
     launch += "runpy.run_module('bench', run_name='__main__')"
     result, report = run_benchmark(tmp_path, "-c", launch, systems="stepwell")
     assert result.returncode == 1
     assert "**failed**" in result.stdout
-    assert "Stepwell failed on tiny: a weight is" in report["failures"][0]
+    assert "Stepwell failed: a weight is" in report["works"]["tiny"]["failures"][0]
 
 
 @pytest.mark.long
@@ -80,7 +85,7 @@ def test_the_gpu_work_rehearses_on_the_cpu_without_fairscale_and_claims_nothing(
     launch += "runpy.run_module('bench', run_name='__main__')"
     result, report = run_benchmark(tmp_path, "-c", launch, work=("gpu", "--device=cpu"))
     assert result.returncode == 0, result.stderr
-    figures = report["works"]["gpu"]
+    figures = measured(report, "gpu")
     assert (figures["on_gpu"], figures["transport"]) == (False, "shared memory")
     assert figures["error"] <= TOLERANCE
     assert "no GPU figure" in result.stdout
@@ -105,11 +110,11 @@ def test_the_gpu_work_fails_for_each_target_that_it_misses(change, failure):
 
 
 def error_after_training(*, scale=1 / WORK.trainers, ranks=(0, 1), steps=(0, 1, 2, 3, 4), **adamw):
-    model = build_model(WORK.architecture)
+    model = WORK.model.build()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **{**ADAMW, **adamw})
     for step in steps:
         optimizer.zero_grad()
-        sum(model(WORK.architecture.batch(rank, step)).sum() for rank in ranks).backward()
+        sum(model(WORK.model.batch(rank, step)).sum() for rank in ranks).backward()
         for weight in model.parameters():
             weight.grad *= scale
         optimizer.step()

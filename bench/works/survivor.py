@@ -6,6 +6,7 @@ As a program it is the DDP trainer that torchrun starts, and starts again from i
 import itertools
 import json
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable
@@ -17,8 +18,7 @@ from torch import distributed, nn
 from torch.optim import AdamW, Optimizer
 
 import stepwell
-from bench.model import build_model
-from bench.works import ADAMW, SIZES, Work
+from bench.workload import ADAMW, Workload
 
 
 class Step(NamedTuple):
@@ -30,12 +30,13 @@ class Step(NamedTuple):
 
 
 def read_steps(folder: Path) -> list[Step]:
-    lines = (folder / "steps").read_text().split("\n")[:-1]
+    record = folder / "steps"
+    lines = record.read_text().split("\n")[:-1] if record.exists() else []
     return [Step(*json.loads(line)) for line in lines]
 
 
 def keep_stepping(
-    work: Work,
+    workload: Workload,
     rank: int,
     model: nn.Module,
     optimizer: Optimizer,
@@ -44,7 +45,7 @@ def keep_stepping(
     after_step: Callable[[int], int],
 ) -> None:
     """`after_step` takes the step count, and returns how many trainers made that step."""
-    batch = work.architecture.batch(rank, 0)
+    batch = workload.model.batch(rank, 0)
     with (folder / "steps").open("ab", buffering=0) as record:
         for number in itertools.count(first + 1):
             optimizer.zero_grad()
@@ -54,25 +55,28 @@ def keep_stepping(
             record.write(f"{json.dumps(step)}\n".encode())
 
 
-def train_with_stepwell(work: Work, rank: int, address: str, folder: Path) -> None:
+def train_with_stepwell(workload: Workload, rank: int, address: str, folder: Path) -> None:
     torch.set_num_threads(1)
-    model = build_model(work.architecture)
+    model = workload.model.build()
     optimizer = stepwell.ShardedOptimizer(
         model,
         AdamW(model.parameters(), **ADAMW),
         address=address,
         rank=rank,
-        world_size=work.trainers,
+        world_size=workload.trainers,
         min_trainers=1,
     )
-    keep_stepping(work, rank, model, optimizer, folder, 0, lambda _: len(optimizer.last_step.ranks))
+    keep_stepping(
+        workload, rank, model, optimizer, folder, 0, lambda _: len(optimizer.last_step.ranks)
+    )
 
 
-def train_with_ddp(work: Work, folder: Path) -> None:
+def train_with_ddp(folder: Path) -> None:
+    workload = pickle.loads((folder / "workload").read_bytes())
     torch.set_num_threads(1)
     distributed.init_process_group("gloo")
     rank, checkpoint = distributed.get_rank(), folder / "checkpoint.pt"
-    model = build_model(work.architecture)
+    model = workload.model.build()
     optimizer = AdamW(model.parameters(), fused=True, **ADAMW)
     first = 0
     if checkpoint.exists():
@@ -83,11 +87,11 @@ def train_with_ddp(work: Work, folder: Path) -> None:
     def save_once(number: int) -> int:
         if rank == 0 and number == 1:
             torch.save((number, model.state_dict(), optimizer.state_dict()), checkpoint)
-        return work.trainers
+        return workload.trainers
 
     replica = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    keep_stepping(work, rank, replica, optimizer, folder, first, save_once)
+    keep_stepping(workload, rank, replica, optimizer, folder, first, save_once)
 
 
 if __name__ == "__main__":
-    train_with_ddp(SIZES[sys.argv[1]], Path(sys.argv[2]))
+    train_with_ddp(Path(sys.argv[1]))

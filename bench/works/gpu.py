@@ -10,19 +10,21 @@ from dataclasses import dataclass, field
 import torch
 
 import stepwell
-from bench.kernel import time_stepwell
-from bench.model import Architecture, build_model
+from bench.model import Model
+from bench.network import LOOPBACK
 from bench.options import Options
-from bench.processes import TrialError, local_cluster
+from bench.processes import TrialError, start_shards
 from bench.reference import TOLERANCE, largest_error
 from bench.report import Section, progress
-from bench.works import ADAMW, HOST, TINY
+from bench.workload import ADAMW, HOST, TINY
+from bench.works.kernel import time_stepwell
 
 COLUMNS = ["Measure", "Stepwell", "Beside", "Theirs", "Ratio", "Target", "Result"]
 # A pass reads a gradient, a weight and two moments, and writes all but the gradient.
 PASS_BYTES_PER_ELEMENT = 7 * 4
 SHARE_OF_COPY = 0.85
 MOST_TORCH_STEPS = 3.0
+ROUNDS = 2
 TIMINGS = 10
 WARMUPS = 3
 # Queued back to back, so that a peer's pass is charged nothing for Python or for launching.
@@ -32,11 +34,11 @@ CALLS_IN_A_TIMING = 5
 @dataclass(frozen=True)
 class Size:
     elements: int  # in the pass
-    architecture: Architecture  # for the whole step
+    model: Model  # for the whole step
 
 
-FULL = Size(2**28, HOST.architecture)
-REHEARSAL = Size(2**20, TINY.architecture)
+FULL = Size(2**28, HOST.model)
+REHEARSAL = Size(2**20, TINY.model)
 
 
 @dataclass
@@ -110,9 +112,9 @@ def time_torch_pass(elements: int, device: torch.device, timings: int) -> list[f
 
 
 def race_passes(figures: Figures, size: Size, device: torch.device, options: Options) -> None:
-    timings = options.steps or TIMINGS
-    for index in range(options.rounds):
-        progress(f"gpu: the pass, round {index + 1} of {options.rounds}")
+    rounds, timings = options.rounds or ROUNDS, options.steps or TIMINGS
+    for index in range(rounds):
+        progress(f"gpu: the pass, round {index + 1} of {rounds}")
         figures.device, seconds = time_stepwell(
             options.programs, size.elements, torch.get_num_threads(), timings, options.device
         )
@@ -143,19 +145,19 @@ def transport_taken(address: str, options: Options) -> str:
 
 def race_steps(figures: Figures, size: Size, device: torch.device, options: Options) -> None:
     progress("gpu: the whole step")
-    steps = WARMUPS + options.rounds * (options.steps or TIMINGS)
-    batches = [size.architecture.batch(0, step).to(device) for step in range(steps)]
-    ours, theirs = (build_model(size.architecture).to(device) for _ in range(2))
+    steps = WARMUPS + (options.rounds or ROUNDS) * (options.steps or TIMINGS)
+    batches = [size.model.batch(0, step).to(device) for step in range(steps)]
+    ours, theirs = (size.model.build().to(device) for _ in range(2))
     fused = torch.optim.AdamW(theirs.parameters(), fused=True, **ADAMW)
     figures.torch_step_seconds = time_steps(theirs, fused, batches)
-    with local_cluster(options.programs, 1, options.device) as address:
+    with start_shards(options.programs, [LOOPBACK], device=options.device) as shards:
         wrapped = torch.optim.AdamW(ours.parameters(), **ADAMW)
         optimizer = stepwell.ShardedOptimizer(
-            ours, wrapped, address=address, rank=0, world_size=1, timeout=60
+            ours, wrapped, address=shards.address, rank=0, world_size=1, timeout=60
         )
         try:
             figures.step_seconds = time_steps(ours, optimizer, batches)
-            figures.transport = transport_taken(address, options)
+            figures.transport = transport_taken(shards.address, options)
         finally:
             optimizer.close()
     figures.parameters = sum(weight.numel() for weight in ours.parameters())
@@ -199,7 +201,7 @@ def tabulate(figures: Figures, size: Size, *, on_gpu: bool) -> Section:
     return Section(caption, COLUMNS, rows, {"on_gpu": on_gpu, **vars(figures)}, failures)
 
 
-def run_gpu(options: Options) -> Section:
+def run(options: Options) -> Section:
     device, figures = torch.device(options.device), Figures()
     on_gpu = device.type == "cuda"
     size = FULL if on_gpu else REHEARSAL

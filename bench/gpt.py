@@ -1,0 +1,50 @@
+"""A real GPT-2, with its output tied to its embedding, that learns random tokens."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bench.model import GptShapes, seeded
+
+HEAD_WIDTH = 64
+TOKENS = 256  # in each trainer's batch
+
+
+class Gpt(GptShapes):
+    def build(self) -> nn.Module:
+        torch.manual_seed(0)
+        return Transformer(self)
+
+    def batch(self, rank: int, step: int) -> Tensor:
+        return torch.randint(self.vocabulary, (1, TOKENS + 1), generator=seeded(rank, step))
+
+
+class Layer(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.attention_out = nn.Linear(width, width)
+        self.perceptron = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        heads = self.attention_in(hidden).unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
+        query, key, value = heads.chunk(3, dim=1)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
+        output: Tensor = hidden + self.perceptron(hidden)
+        return output
+
+
+class Transformer(nn.Sequential):
+    def __init__(self, size: GptShapes) -> None:
+        super().__init__(*(Layer(size.width) for _ in range(size.layers)), nn.LayerNorm(size.width))
+        self.tokens = nn.Parameter(0.02 * torch.randn(size.vocabulary, size.width))
+        self.positions = nn.Parameter(0.02 * torch.randn(size.context, size.width))
+
+    def forward(self, batch: Tensor) -> Tensor:
+        """Each token's loss. Their sum has gradients large enough for the weight check to bite."""
+        hidden = functional.embedding(batch[:, :-1], self.tokens) + self.positions[:TOKENS]
+        scores = functional.linear(super().forward(hidden), self.tokens).flatten(0, 1)
+        return functional.cross_entropy(scores, batch[:, 1:].flatten(), reduction="none")

@@ -1,0 +1,96 @@
+"""Hosts on one switch: a network namespace each, on a bridge, with tbf at both ends of each veth.
+
+All of it is inside a user namespace, so it needs no privilege and has no route to anywhere else.
+"""
+
+import contextlib
+import ctypes
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from subprocess import PIPE
+
+# tbf counts whole Ethernet frames, and this much of each is TCP's payload.
+PAYLOAD_SHARE = 1448 / 1514
+# The burst holds a few of TCP's 64 KiB super-packets, which tbf would otherwise have to cut up.
+QUEUE = "burst 256kb latency 50ms"
+
+
+@dataclass(frozen=True)
+class Host:
+    address: str
+    interface: str
+    holder: int | None = None  # the process that keeps its namespaces alive
+
+    def command(self, *words: str) -> list[str]:
+        """The command that runs `words` on this host."""
+        enter = ["nsenter", f"--target={self.holder}", "--user", "--net", "--preserve-credentials"]
+        return [*enter, *words] if self.holder else list(words)
+
+    def enter(self) -> None:
+        """Moves this process there. It must have one thread."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        for kind in ("user", "net") if self.holder else ():
+            with open(f"/proc/{self.holder}/ns/{kind}") as namespace:
+                if libc.setns(namespace.fileno(), 0) != 0:
+                    raise OSError(ctypes.get_errno(), f"cannot enter a host's {kind} namespace")
+
+    def configure(self, *lines: str) -> None:
+        script = " && ".join(["PATH=$PATH:/usr/sbin:/sbin", *lines])
+        result = subprocess.run(self.command("sh", "-c", script), capture_output=True, text=True)
+        if result.returncode != 0:
+            reason = result.stderr.strip()
+            raise OSError(f"links need iproute2, and Linux with veth, bridge and tbf: {reason}")
+
+
+LOOPBACK = Host("127.0.0.1", "lo")
+
+
+def crossing_seconds(count: float, link_rate: float) -> float:
+    """How long `count` bytes take over one link, one way."""
+    return 8 * count / (link_rate * PAYLOAD_SHARE)
+
+
+@contextlib.contextmanager
+def hold(unshare: list[str]) -> Iterator[int]:
+    """`cat` keeps the namespaces until its input closes, as the end of this process also does."""
+    command = [*unshare, "sh", "-c", "echo && exec cat"]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True) as holder:
+        assert holder.stdout is not None
+        if not holder.stdout.readline():
+            reason = holder.communicate()[1].strip()
+            raise OSError(f"links need user and network namespaces; allow them here: {reason}")
+        yield holder.pid
+
+
+def plug_in(host: Host, switch: Host, port: str, link_rate: float) -> None:
+    shape = f"root tbf rate {link_rate:.0f}bit {QUEUE}"
+    switch.configure(
+        f"ip link add {port} type veth peer name {host.interface} netns {host.holder}",
+        f"ip link set {port} master {switch.interface} up",
+        f"tc qdisc add dev {port} {shape}",
+    )
+    host.configure(
+        "ip link set lo up",
+        f"ip address add {host.address}/24 dev {host.interface}",
+        f"ip link set {host.interface} up",
+        f"tc qdisc add dev {host.interface} {shape}",
+    )
+
+
+@contextlib.contextmanager
+def make_hosts(count: int, link_rate: float | None) -> Iterator[list[Host]]:
+    """With no rate, every host is this machine."""
+    if link_rate is None:
+        yield [LOOPBACK] * count
+        return
+    with contextlib.ExitStack() as stack:
+        holder = stack.enter_context(hold(["unshare", "--map-root-user", "--net"]))
+        switch = Host("", "switch", holder)
+        switch.configure("ip link add switch type bridge", "ip link set switch up")
+        hosts = []
+        for number in range(1, count + 1):
+            holder = stack.enter_context(hold(switch.command("unshare", "--net")))
+            hosts.append(Host(f"192.0.2.{number}", "cable", holder))
+            plug_in(hosts[-1], switch, f"port{number}", link_rate)
+        yield hosts

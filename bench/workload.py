@@ -1,0 +1,56 @@
+"""The training jobs that the systems are timed on."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from bench.model import GptShapes, Model
+
+# With its usual epsilon Adam ignores the gradient's scale, and a sum would pass for a mean. One as
+# large as the gradients costs the same. Powers of two make the decay factor exact in every system.
+ADAMW: dict[str, Any] = {"lr": 2**-10, "weight_decay": 2**-3, "eps": 1.0}
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Model
+    timed_steps: int
+    # Enough for every system to allocate its state, and for DDP to rebuild its buckets.
+    warmup_steps: int = 3
+    rounds: int = 2
+    trainers: int = 2
+    shards: int = 2
+    link_rate: float | None = None  # bits a second, each way; None for one machine
+    bf16: bool = False  # on the wire
+    clipped: bool = False
+
+    @property
+    def steps(self) -> int:
+        return self.warmup_steps + self.timed_steps
+
+    @property
+    def max_norm(self) -> float:
+        """About a third of the mean gradient's."""
+        return math.sqrt(self.model.parameters) / 4
+
+    @property
+    def wire_bytes(self) -> int:
+        return self.model.parameters * (2 if self.bf16 else 4)
+
+    def describe(self) -> str:
+        size = f"{self.model.parameters:,} parameters in {len(self.model.shapes):,} tensors"
+        place = f"{self.link_rate / 1e6:,.0f} Mbit/s links" if self.link_rate else "one machine"
+        return f"{size}, {self.trainers} trainers on {place}"
+
+
+HOST = Workload(GptShapes(layers=12, width=768, vocabulary=50257, context=1024), timed_steps=4)
+TINY = Workload(HOST.model.shrink(), timed_steps=100, warmup_steps=10)
+# The links set the pace, so steps hardly differ and few are enough.
+LINKS = Workload(
+    GptShapes(layers=6, width=256, vocabulary=8192, context=1024),
+    timed_steps=3,
+    rounds=1,
+    trainers=4,
+    shards=4,
+    link_rate=500e6,
+)
