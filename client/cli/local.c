@@ -114,7 +114,7 @@ const struct command COMMAND_LOCAL = {
     .usage.operands = "COMMAND...",
     .usage.summary = "Starts shards on free loopback ports, runs COMMAND with STEPWELL_ADDRESS "
                      "set, stops the shards, and exits as COMMAND did. The shards follow "
-                     "STEPWELL_DEVICE, STEPWELL_THREADS, STEPWELL_LEASE, "
+                     "STEPWELL_DEVICE, STEPWELL_THREADS, STEPWELL_LEASE, STEPWELL_TIMELINE, "
                      "STEPWELL_CHECKPOINT_STORAGE and the STEPWELL_CHECKPOINT_EVERY_* variables.",
     .usage.flags = FLAGS,
     .run = run,
