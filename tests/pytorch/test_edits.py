@@ -23,6 +23,7 @@ from pytorch.recipes import (
     train,
     zeros,
 )
+from stepwell import _model
 
 PLAIN_SGD = rule(SGD, lr=0.1)
 REFUSAL = r"0 was changed outside the optimizer.*push_weights"
@@ -110,10 +111,20 @@ def test_a_model_loaded_through_data_after_the_state_is_taken(wrap):
     assert model[0].tolist() == [4.0] * 3
 
 
-def test_as_on_a_gpu_the_step_that_undoes_an_edit_says_so(wrap):
+def test_weights_whose_memory_is_freed_under_them_are_not_read_there(wrap):
+    model = zeros((2**23,))  # so large that malloc gives it back to the system
+    optimizer = wrap(model, transport="grpc")
+    model.share_memory()
+    optimizer.push_weights()
+    model[0].data[:4093] = 1.0
+    with pytest.raises(stepwell.Invalid, match=REFUSAL):
+        optimizer.step()
+
+
+def test_as_on_a_gpu_the_step_that_undoes_an_edit_says_so(wrap, monkeypatch):
+    monkeypatch.setattr(_model, "HostSample", _model.DeviceSample)
     model = zeros((3,))
     optimizer = stepped(wrap, model)
-    optimizer._model._sees_edits_late = True
     optimizer.step()
     model[0].data.fill_(5.0)
     with pytest.raises(stepwell.Invalid, match=r"0 was changed.*just been made.*push_weights"):

@@ -6,6 +6,10 @@ from functools import partial
 import pytest
 import torch
 from torch.optim import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import harness
 from pytorch.recipes import (
@@ -145,3 +149,23 @@ def test_step_hooks_of_either_optimizer_run_once(wrap):
     sharded.register_step_post_hook(lambda *_: calls.append("after"))
     sharded.step()
     assert calls == ["before", "after"]
+
+
+def test_a_lone_step_hook_of_any_kind_runs(wrap):
+    optimizer, calls = wrap(network()), []
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda stepped, *_: calls.append(stepped)):
+            optimizer.step()
+    assert calls == [optimizer] * 4
+
+
+def test_the_profiler_sees_a_step(wrap):
+    optimizer = wrap(network())
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#ShardedOptimizer.step" in [each.name for each in profile.function_events]

@@ -5,7 +5,7 @@ Each would work without a word, and leave the trainers with different weights or
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 
 from torch.optim import Optimizer
 
@@ -26,6 +26,10 @@ class WrappedGuard:
     def release(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+    def has_company(self, step_pre_hooks: Sized) -> bool:
+        """Whether there are any but its own, which does nothing in the wrapper's step."""
+        return len(step_pre_hooks) > bool(self._hooks)
 
     def _refuse_step(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer is self._wrapped():

@@ -12,7 +12,7 @@ from stepwell import _library
 from stepwell._device import current_stream, find_device
 from stepwell._errors import Invalid, Unsupported
 from stepwell._names import find_buffers, find_parameters, plain_name
-from stepwell._sample import Sample
+from stepwell._sample import DeviceSample, HostSample
 from stepwell._slot import DTYPES, Slot
 from stepwell._trainer import Loan, Trainer
 
@@ -50,9 +50,10 @@ class Model:
 
         self._group_of: dict[Slot, int] = {}
         self._adopt(groups, self._assign(groups))
-        self._trained_sample = self._frozen_sample = Sample([])
-        # Whether a step would have to wait for a GPU to learn of an edit before undoing it.
-        self._sees_edits_late = self.device.type == "cuda"
+        self._new_sample: type[HostSample | DeviceSample] = (
+            DeviceSample if self.device.type == "cuda" else HostSample
+        )
+        self._trained_sample = self._frozen_sample = self._new_sample([])
         for slot in self._slots:
             idle = _library.BUFFER if slot.is_buffer else _library.FROZEN
             group = self._group_of.get(slot, idle)
@@ -140,11 +141,12 @@ class Model:
     def forgive_edits(self) -> None:
         """Let the next step overwrite whatever was done to the trained parameters."""
         self._bind(list(self._group_of))
-        self._trained_sample = Sample(self._group_of)
+        self._trained_sample = self._new_sample(self._group_of)
         self._note_versions(list(self._group_of))
 
     def _sample(self) -> None:
-        self._trained_sample, self._frozen_sample = Sample(self._group_of), Sample(self._frozen())
+        self._trained_sample = self._new_sample(self._group_of)
+        self._frozen_sample = self._new_sample(self._frozen())
 
     def _withhold(self) -> None:
         with _models_lock:
@@ -202,9 +204,7 @@ class Model:
                 gradient = slot.dense_gradient(gradient)
                 pointers[index] = gradient.data_ptr() or _library.EMPTY
                 gradients.append(gradient)
-        if self._sees_edits_late:
-            self._trained_sample.look()
-        elif changed := self._trained_sample.changed():
+        if changed := self._trained_sample.before_step():
             raise _edit_error(changed[0], "a step would undo that")
         return self._lend((self._memory, gradients))
 
@@ -230,7 +230,7 @@ class Model:
         """Take in a call that gave the trainer a new place in the job, and its weights."""
         self._accept_all()
         # A sample's views would count as aliases.
-        self._trained_sample = self._frozen_sample = Sample([])
+        self._trained_sample = self._frozen_sample = self._new_sample([])
         # Trained parameters move to where the shards write, which saves a copy in every step.
         shared = self._trainer.share_weights()
         for slot in self._group_of:
@@ -252,9 +252,7 @@ class Model:
     def accept_step(self) -> None:
         """Take in a step. Buffers keep their versions, as they do when BatchNorm updates them."""
         self._accept(list(self._group_of), self.trained)
-        undone = self._trained_sample.seen()
-        self._trained_sample.take()
-        if undone:
+        if undone := self._trained_sample.after_step():
             self._versions[undone[0].index] = -1
             raise _edit_error(undone[0], "the step that has just been made may have undone that")
 

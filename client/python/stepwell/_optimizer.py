@@ -12,6 +12,7 @@ from stepwell._bypass import WrappedGuard, refuse_local_state
 from stepwell._clip import HeldClip, read_limit
 from stepwell._device import find_device, refuse_capture, uncompiled
 from stepwell._errors import Invalid, Rejoined
+from stepwell._hooks import wrap_step
 from stepwell._model import Model, refuse_unfit_tables
 from stepwell._options import check_each_step, make_options, may_resume
 from stepwell._progress import Progress, pack_progress
@@ -70,6 +71,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     # False where the gradients that it is given are not those of a backward pass.
     _follows_backward = True
+    profile_hook_step = staticmethod(wrap_step)
 
     def __init__(
         self,

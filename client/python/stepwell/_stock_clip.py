@@ -20,11 +20,10 @@ class StockClipWatch:
     def watch(self, parameters: list[Tensor]) -> None:
         """Choose the two, from those that have gradients if any do."""
         self.release()
-        awake = [parameter for parameter in parameters if parameter.requires_grad]
-        used = [parameter for parameter in awake if parameter.grad is not None] or awake
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(self._note)
-            for parameter in used[:1] + used[-1:]
+            for parameter in (_first_used(parameters), _first_used(parameters[::-1]))
+            if parameter is not None
         ]
 
     def check(self, parameters: list[Tensor]) -> None:
@@ -54,3 +53,8 @@ class StockClipWatch:
     def _note(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
             self._left[id(parameter)] = weakref.ref(parameter.grad), parameter.grad._version
+
+
+def _first_used(parameters: list[Tensor]) -> Tensor | None:
+    awake = next((p for p in parameters if p.requires_grad), None)
+    return next((p for p in parameters if p.requires_grad and p.grad is not None), awake)

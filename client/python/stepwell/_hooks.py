@@ -1,0 +1,32 @@
+"""torch's wrapper of `step`, which runs hooks and marks the call for the profiler.
+
+With nobody listening it still takes a quarter of the Python time of a small model's step.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from torch.autograd import profiler
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+
+def wrap_step(step: Step) -> Step:
+    """Return a `step` that goes through torch's wrapper only when that has something to do."""
+    wrapped = Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def choose(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_heard = (
+            profiler._is_profiler_enabled
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or optimizer._optimizer_step_post_hooks
+            or optimizer._guard.has_company(optimizer._optimizer_step_pre_hooks)
+        )
+        return (wrapped if is_heard else step)(optimizer, *arguments, **keywords)
+
+    return cast(Step, choose)
