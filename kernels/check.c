@@ -258,7 +258,8 @@ static bool check_measure(struct checker *checker, struct status *status)
     static const char *const names[] = {
         [NORM_1] = "the 1-norm", [NORM_2] = "the 2-norm", [NORM_INFINITY] = "the infinity norm"};
     for (enum norm_kind kind = NORM_1; kind <= NORM_INFINITY; kind++) {
-        struct trial trial = {.operation = {OPERATION_MEASURE, kind}, .source_count = TYPES};
+        struct trial trial = {.operation = {OPERATION_MEASURE, .norm_kind = kind},
+                              .source_count = TYPES};
         text_format(trial.name, sizeof trial.name, "%s", names[kind]);
         if (!passes(checker, &trial, status))
             return false;

@@ -32,13 +32,13 @@ static bool check(const struct catalog *catalog, const void *request, struct lin
 
 const struct responder HEALTH_CHECK = {
     .method = {"/grpc.health.v1.Health/Check", &health__health_check_request__descriptor,
-               &health__health_check_response__descriptor},
+               &health__health_check_response__descriptor, .streams_requests = false},
     .answer = check,
 };
 
 const struct responder HEALTH_WATCH = {
     .method = {"/grpc.health.v1.Health/Watch", &health__health_check_request__descriptor,
-               &health__health_check_response__descriptor},
+               &health__health_check_response__descriptor, .streams_requests = false},
     .answer = report,
     .streams_responses = true,
 };

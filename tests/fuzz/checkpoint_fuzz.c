@@ -1,0 +1,280 @@
+/* A checkpoint's files. An input is a manifest, which manifest_mutate.c keeps in good syntax.
+ *
+ * Stepwell parses no safetensors header: it writes them from a model, and knows them again by their
+ * checksums. So the model of each small manifest is saved, read back, exported and then damaged,
+ * and every header is held to the format's rules. */
+#include <stdlib.h>
+#include <string.h>
+
+#include <jansson.h>
+
+#include "client/cli/model_file.h"
+#include "common/map.h"
+#include "storage/entries.h"
+#include "storage/layout.h"
+#include "storage/manifest.h"
+#include "tests/fuzz/shelf.h"
+
+#define FOLDER "job/00000001"
+#define MANIFEST FOLDER "/" MANIFEST_FILE
+#define KIND(name) WIRE__ERRAND__KIND__KIND_##name
+
+enum {
+    SMALL_BYTES = 64 << 10,
+    SMALL_SHARDS = 16,
+};
+
+static uint8_t elements[SMALL_BYTES];
+static struct model_file exported;
+
+/* ---- Headers */
+
+static uint64_t entry_end(const json_t *entry, uint64_t start)
+{
+    const char *dtype;
+    json_t *shape;
+    json_int_t begin;
+    json_int_t end;
+    ensure(json_unpack((json_t *)entry, "{s:s, s:o, s:[II!] !}", "dtype", &dtype, "shape", &shape,
+                       "data_offsets", &begin, &end) == 0);
+    uint64_t bits = strtoul(dtype + strcspn(dtype, "1368"), NULL, 10);
+    uint64_t bytes = bits ? bits / 8 : 1;
+    for (size_t i = 0; i < json_array_size(shape); i++)
+        bytes *= (uint64_t)json_integer_value(json_array_get(shape, i));
+    ensure((uint64_t)begin == start && (uint64_t)end == start + bytes);
+    return start + bytes;
+}
+
+static void check_header(const uint8_t *start, uint64_t file_bytes)
+{
+    uint64_t length = input_number(&(struct input){start, 8}, 8);
+    ensure(length % 8 == 0 && 8 + length <= file_bytes);
+    json_t *header = json_loadb((const char *)start + 8, length, JSON_REJECT_DUPLICATES, NULL);
+    ensure(json_object_del(header, "__metadata__") == 0);
+    uint64_t end = 0;
+    for (void *item = json_object_iter(header); item; item = json_object_iter_next(header, item))
+        end = entry_end(json_object_iter_value(item), end);
+    ensure(8 + length + end == file_bytes);
+    json_decref(header);
+}
+
+/* In place of client/cli/draft.c. */
+bool draft_write(struct draft *draft, uint64_t offset, const void *data, size_t bytes,
+                 struct status *status)
+{
+    (void)draft, (void)status;
+    ensure(offset + bytes <= exported.bytes);
+    if (offset == 0)
+        check_header(data, exported.bytes);
+    return true;
+}
+
+/* ---- Errands */
+
+/* The answers wait on the link that is returned. */
+static struct link *run(Wire__Errand__Kind kind, Wire__Errand errand)
+{
+    struct link *near;
+    struct link *far;
+    ensure(link_pair(&wire__frame__descriptor, &wire__frame__descriptor, &near, &far));
+    errand.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__errand__descriptor);
+    errand.kind = kind;
+    errand.job = "job";
+    errand.checkpoint = 1;
+    frame_send(near, (struct stamp){0}, &errand.base, NULL);
+    struct walk walk = {0};
+    if (kind == KIND(WRITE))
+        walk = entries_of_shard(errand.record, errand.shard);
+    for (; !walk_is_over(&walk); entry_skip(&walk)) {
+        struct iovec part = {elements + walk.next.first, entry_bytes(&walk)};
+        walk_send(&walk, near, &(struct payload){&part, 1, part.iov_len, NULL});
+    }
+    shelf_serve(far, NULL);
+    return near;
+}
+
+static enum code conclude(struct link *link)
+{
+    while (link->waiting)
+        link_skip(link);
+    enum code code = link->status.code;
+    link_close(link, NULL);
+    return code;
+}
+
+static struct iovec shard_file(uint32_t shard)
+{
+    return shelf_get(layout_join(FOLDER, layout_shard_file(shard).text).text);
+}
+
+static void save(Wire__Record *record)
+{
+    struct link *links[SMALL_SHARDS];
+    Wire__Receipt *receipts[SMALL_SHARDS];
+    uint32_t shards = record->map->shards;
+    for (uint32_t shard = 0; shard < shards; shard++) {
+        links[shard] = run(KIND(WRITE), (Wire__Errand){.record = record, .shard = shard});
+        ensure(links[shard]->waiting);
+        receipts[shard] = message_frame(links[shard]->waiting)->receipt;
+        check_header(shard_file(shard).iov_base, shard_file(shard).iov_len);
+    }
+    Wire__Errand commit = {.record = record, .n_receipts = shards, .receipts = receipts};
+    ensure(conclude(run(KIND(COMMIT), commit)) == CODE_OK);
+    for (uint32_t shard = 0; shard < shards; shard++)
+        conclude(links[shard]);
+}
+
+static bool verify(void)
+{
+    struct link *link = run(KIND(VERIFY), (Wire__Errand){0});
+    ensure(link->waiting);
+    bool whole = !message_frame(link->waiting)->checkpoint->damage[0];
+    ensure(conclude(link) == CODE_OK);
+    return whole;
+}
+
+/* Reads it as one shard would, and exports the weights as they come. */
+static enum code read_back(Wire__Record record, enum dtype dtype)
+{
+    record.map = NULL;
+    struct status status;
+    struct model model = record_model(&record);
+    bool exporting = model_file_begin(&exported, NULL, &model, dtype, 1, &status);
+    ensure(exporting || status.code == CODE_INVALID);
+    struct link *link = run(KIND(READ), (Wire__Errand){.record = &record});
+    struct walk walk = entries_of_shard(&record, 0);
+    for (; link->waiting; link_skip(link)) {
+        struct span span = walk.next;
+        span.count = walk_check(&walk, link->waiting, DTYPE_F32, &status);
+        const struct payload *payload = &link->waiting->payload;
+        ensure(span.count > 0 &&
+               memcmp(payload->parts->iov_base, elements + span.first, payload->bytes) == 0);
+        if (exporting && span.array == 0)
+            ensure(model_file_write(&exported, span, payload, &status));
+        walk_advance(&walk, span.count);
+    }
+    model_file_free(&exported);
+    enum code code = conclude(link);
+    ensure(code == CODE_OK ? walk_is_over(&walk) : code == CODE_DATA_LOSS);
+    return code;
+}
+
+/* ---- Manifests */
+
+static void check_printing(const struct manifest *manifest)
+{
+    struct status status;
+    struct manifest again;
+    char *text = manifest_print(manifest, &status);
+    ensure(text && manifest_parse(&again, text, strlen(text), &status));
+    char *same = manifest_print(&again, &status);
+    ensure(same && strcmp(text, same) == 0);
+    free(same);
+    free(text);
+    manifest_free(&again);
+}
+
+/* The manifest's id, which nothing else heeds, chooses the type of the export and the damage. */
+static void check_files(const struct manifest *manifest, struct input text)
+{
+    Wire__Record *record = manifest->record;
+    enum dtype dtype = (enum dtype)(manifest->id % (DTYPE_F16 + 1));
+    save(record);
+    ensure(verify() && read_back(*record, dtype) == CODE_OK);
+
+    struct iovec file = shard_file((uint32_t)(manifest->id % record->map->shards));
+    uint8_t *victim = (uint8_t *)file.iov_base + manifest->id / 4 % file.iov_len;
+    *victim ^= 1;
+    ensure(!verify());
+    read_back(*record, dtype);
+    *victim ^= 1;
+
+    /* The input's own sizes and checksums need not be those of the files. */
+    shelf_put(MANIFEST, text);
+    verify();
+    read_back(*record, dtype);
+}
+
+static bool is_small(const Wire__Record *record)
+{
+    uint64_t count = 0;
+    for (size_t i = 0; i < record->n_tensors; i++)
+        count += record->tensors[i]->elements;
+    return count <= SMALL_BYTES / 16 && record->map->shards <= SMALL_SHARDS;
+}
+
+void target_run(struct input input)
+{
+    struct manifest manifest;
+    struct status status;
+    if (manifest_parse(&manifest, (const char *)input.data, input.size, &status)) {
+        check_printing(&manifest);
+        if (is_small(manifest.record))
+            check_files(&manifest, input);
+        shelf_put(MANIFEST, input);
+        conclude(run(KIND(OPEN), (Wire__Errand){0}));
+    } else {
+        ensure(status.code == CODE_DATA_LOSS || status.code == CODE_UNSUPPORTED);
+    }
+    manifest_free(&manifest);
+    shelf_clear();
+}
+
+static void add_seed(const char *rule, uint8_t arrays, uint32_t shards)
+{
+    struct status status;
+    struct model model = {0};
+    Wire__Tensor tensor = WIRE__TENSOR__INIT;
+    tensor.name = "count";
+    tensor.dtype = WIRE__DTYPE__DTYPE_INT64;
+    tensor.buffer = true;
+    ensure(model_add(&model, &tensor, &status));
+    tensor = (Wire__Tensor){tensor.base,
+                            "wide",
+                            WIRE__DTYPE__DTYPE_BFLOAT16,
+                            2,
+                            (uint64_t[]){shards > 1 ? 343 : 5, 3},
+                            0,
+                            false,
+                            1,
+                            (const char *[]){"tied"}};
+    ensure(model_add(&model, &tensor, &status));
+
+    Wire__Metric metric = WIRE__METRIC__INIT;
+    metric.name = "loss";
+    Wire__Progress progress = WIRE__PROGRESS__INIT;
+    progress.n_metrics = 1;
+    progress.metrics = (Wire__Metric *[]){&metric};
+    progress.extra = (ProtobufCBinaryData){shards - 1, elements};
+    Wire__Outcome last = WIRE__OUTCOME__INIT;
+    last.n_ranks = 1;
+    last.ranks = &shards;
+    Wire__Record record = WIRE__RECORD__INIT;
+    record.job = "job";
+    record.rule = rule;
+    record.n_tensors = record.n_steps = record.n_scalars = model.count;
+    record.tensors = model.tensors;
+    record.steps = (uint64_t[]){0, 7};
+    record.scalars = (float[]){1, 0.5F};
+    record.arrays = (ProtobufCBinaryData){model.count, (uint8_t[]){ARRAYS_WEIGHTS, arrays}};
+    record.map = map_make(&model, (uint8_t[]){false, true}, shards);
+    record.progress = &progress;
+    record.last = &last;
+    ensure(record.map);
+    save(&record);
+    seed_add("", 0, shelf_get(MANIFEST).iov_base, shelf_get(MANIFEST).iov_len);
+    shelf_clear();
+    free(record.map);
+    model_free(&model);
+}
+
+void target_prepare(void)
+{
+    json_object_seed(1);
+    unsigned seed = 1;
+    for (size_t i = 0; i < sizeof elements; i++)
+        elements[i] = (uint8_t)rand_r(&seed);
+    add_seed("sgd", 1, 1);
+    add_seed("nadam", 7, 2);
+    add_seed("rmsprop", 15, 10);
+}

@@ -1,0 +1,140 @@
+/* Reflection and health, from the wire to the answer.
+ *
+ * An input is a series of acts. Each has a byte for what is done and on which method's call; a
+ * request then has a byte for its length, and its bytes. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "server/introspection/introspection.h"
+#include "tests/fuzz/edit.h"
+
+enum act {
+    ACT_ASK,
+    ACT_ASK_AT_LENGTH, /* the request is repeated, which protobuf reads as one */
+    ACT_FINISH,
+    ACT_HANG_UP,
+    ACT_STALL, /* or read on */
+    ACT_CROWD,
+    ACTS,
+};
+
+enum {
+    REPEATS = 40,
+    CROWD = 130,
+};
+
+/* The shard's end of a call. */
+struct call {
+    struct link link;
+    struct call **owner; /* which is cleared when the shard closes it */
+    size_t answers;
+};
+
+static struct introspection *introspection;
+static struct rpc_route routes[INTROSPECTION_ROUTES];
+static size_t open_calls;
+
+static void check_answer(struct link *link, const ProtobufCMessage *body,
+                         const struct payload *payload)
+{
+    ensure(payload->bytes == 0 && link->waiting && protobuf_c_message_check(body));
+    /* An answer repeats its question, and can be no better than that. */
+    ensure(strings_are_utf8(body) || !strings_are_utf8(link->waiting->body));
+    struct message *copy = message_clone(body);
+    ensure(copy);
+    message_free(copy);
+    ((struct call *)link)->answers++;
+}
+
+static void check_taken(struct link *link)
+{
+    ensure(((struct call *)link)->answers-- == 1);
+}
+
+static void close_call(struct link *link, const struct status *status)
+{
+    struct call *call = (struct call *)link;
+    ensure(status->code == CODE_OK || status->message[0]);
+    *call->owner = NULL;
+    open_calls--;
+    free(call);
+}
+
+static struct link *link_of(struct call **owner, size_t route)
+{
+    static const struct link_carrier carrier = {check_answer, check_taken, close_call};
+    if (!*owner) {
+        *owner = calloc(1, sizeof **owner);
+        ensure(*owner);
+        **owner = (struct call){.link.carrier = &carrier, .owner = owner};
+        open_calls++;
+        routes[route].accept(routes[route].context, &(*owner)->link);
+    }
+    return &(*owner)->link;
+}
+
+static void ask(struct link *link, size_t route, struct input request, size_t repeats)
+{
+    struct iovec parts[REPEATS];
+    for (size_t i = 0; i < repeats; i++)
+        parts[i] = (struct iovec){(void *)request.data, request.size};
+    struct payload wire = {parts, repeats, repeats * request.size, NULL};
+    if (link->waiting || link->finished)
+        return;
+    link->waiting = message_decode(routes[route].method->request, &wire, &link->status);
+    link->ended = !link->waiting;
+}
+
+static void settle(void)
+{
+    for (int polls = 0; introspection_poll(introspection); polls++)
+        ensure(polls < 2);
+}
+
+void target_run(struct input input)
+{
+    struct call *calls[INTROSPECTION_ROUTES + 2 * CROWD] = {0};
+    size_t crowded = INTROSPECTION_ROUTES;
+    while (input.size > 0) {
+        uint8_t byte = input_byte(&input);
+        size_t route = byte % INTROSPECTION_ROUTES;
+        enum act act = (enum act)(byte / INTROSPECTION_ROUTES % ACTS);
+        struct link *link = link_of(&calls[route], route);
+        if (act == ACT_ASK || act == ACT_ASK_AT_LENGTH)
+            ask(link, route, input_take(&input, input_byte(&input)), act == ACT_ASK ? 1 : REPEATS);
+        link->finished |= act == ACT_FINISH;
+        link->ended |= act == ACT_HANG_UP;
+        if (act == ACT_STALL)
+            link->backlog_bytes ^= LINK_ROOM_BYTES;
+        for (size_t i = 0; act == ACT_CROWD && i < CROWD && crowded < COUNT(calls); i++)
+            link_of(&calls[crowded++], route);
+        settle();
+    }
+    for (size_t i = 0; i < crowded; i++)
+        if (calls[i])
+            calls[i]->link.ended = true;
+    settle();
+    ensure(open_calls == 0);
+}
+
+void target_prepare(void)
+{
+    static const char *const names[] = {
+        "stepwell.v1.State",       "stepwell.v1.State.GetStatus",
+        "stepwell.v1.Frame.body",  "stepwell.v1.Decision.VERDICT_APPLY",
+        "stepwell/v1/state.proto", "grpc.health.v1.HealthCheckResponse.ServingStatus",
+    };
+    struct status status;
+    introspection = introspection_open(&status);
+    ensure(introspection);
+    introspection_routes(introspection, routes);
+    for (uint8_t route = 0; route < INTROSPECTION_ROUTES; route++) {
+        const ProtobufCMessageDescriptor *type = routes[route].method->request;
+        for (size_t i = 0; i < type->n_fields * COUNT(names); i++) {
+            const char *name = names[i % COUNT(names)];
+            uint8_t length = (uint8_t)strlen(name);
+            uint8_t tag = (uint8_t)(type->fields[i / COUNT(names)].id << 3 | 2);
+            seed_add((uint8_t[]){route, (uint8_t)(length + 2), tag, length}, 4, name, length);
+        }
+    }
+}
