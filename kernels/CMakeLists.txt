@@ -19,10 +19,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
     "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mprefer-vector-width=512")
 endif()
 
-# These loops take longest to compile, and parse nothing. A fuzzer needs only their bounds checked.
-if(STEPWELL_SANITIZE MATCHES fuzzer)
-  set_property(SOURCE cpu/portable.c cpu/avx2.c cpu/avx512.c APPEND PROPERTY COMPILE_OPTIONS
-    -O0 -fno-sanitize=fuzzer-no-link,undefined)
-endif()
-
 add_subdirectory(cuda)

@@ -17,14 +17,13 @@ say() {
 # build DIR [CMAKE_ARGUMENT]...: configures and builds the project in DIR, quietly unless it fails.
 # If $target is set, it builds only that.
 build() {
-    local folder=$1
+    local folder=$1 goal=${target:-all}
     shift
     say "Building in $folder"
     mkdir -p "$folder"
     if ! {
         flock 3 # scripts/test lints and tests at the same time, and both build
-        CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$folder" "$@" &&
-            cmake --build "$folder" --target "${target:-all}"
+        CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$folder" "$@" && cmake --build "$folder" -t "$goal"
     } >"$folder/build.log" 2>&1 3<"$folder"; then
         cat "$folder/build.log" >&2
         return 1

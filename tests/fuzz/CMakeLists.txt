@@ -6,6 +6,24 @@ if(NOT STEPWELL_SANITIZE MATCHES fuzzer)
   return()
 endif()
 
+# Gives some of a library's sources, named from the top of the tree, a property.
+function(stepwell_set_for library property value)
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/)
+  set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${library} PROPERTY ${property} ${value})
+endfunction()
+
+# No target reaches these, so they are not compiled.
+stepwell_set_for(stepwell_common HEADER_FILE_ONLY ON
+  common/credentials.c common/launch.c common/options.c common/rpc.c common/rpc_call.c)
+stepwell_set_for(stepwell_kernels HEADER_FILE_ONLY ON
+  kernels/check.c kernels/cpu/avx2.c kernels/cpu/avx512.c)
+stepwell_set_for(stepwell_storage HEADER_FILE_ONLY ON storage/archive.c)
+target_link_options(stepwell_kernels INTERFACE
+  LINKER:--defsym=isa_avx2=isa_portable,--defsym=isa_avx512=isa_portable)
+# The arithmetic is slow to compile, and parses nothing. Only its bounds need checking.
+stepwell_set_for(stepwell_kernels COMPILE_OPTIONS "-O0;-fno-sanitize=fuzzer-no-link,undefined"
+  kernels/cpu/portable.c)
+
 add_library(stepwell_fuzz OBJECT edit.c fuzz.c)
 target_link_libraries(stepwell_fuzz PUBLIC stepwell_common)
 add_library(stepwell_shelf OBJECT shelf.c)

@@ -235,7 +235,7 @@ void target_prepare(void)
     };
     for (size_t i = 0; i < COUNT(scenes); i++)
         add_seed(scenes[i]);
-    for (uint8_t method = 0; method <= LEAD_METHODS; method++)
+    for (size_t method = 0; method <= LEAD_METHODS; method++)
         add_seed((const uint8_t[SCENE_ACTS][ACT_BYTES]){
-            BOTH(SAVE, 0), {ACT_CALL, 0, method, 1, 0, 1}, BOTH(STEP, 0)});
+            BOTH(SAVE, 0), {ACT_CALL, 0, (uint8_t)method, 1, 0, 1}, BOTH(STEP, 0)});
 }

@@ -22,7 +22,7 @@ static inline uint8_t input_byte(struct input *input)
     return (uint8_t)input_number(input, 1);
 }
 
-#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define COUNT(array) (sizeof(array) / sizeof(__typeof__(*(array))))
 #define input_choice(input, array) ((array)[input_byte(input) % COUNT(array)])
 
 /* Unlike assert(), it holds in every build. libFuzzer keeps the input that broke it. */

@@ -128,13 +128,14 @@ void target_prepare(void)
     introspection = introspection_open(&status);
     ensure(introspection);
     introspection_routes(introspection, routes);
-    for (uint8_t route = 0; route < INTROSPECTION_ROUTES; route++) {
+    for (size_t route = 0; route < INTROSPECTION_ROUTES; route++) {
         const ProtobufCMessageDescriptor *type = routes[route].method->request;
         for (size_t i = 0; i < type->n_fields * COUNT(names); i++) {
             const char *name = names[i % COUNT(names)];
             uint8_t length = (uint8_t)strlen(name);
             uint8_t tag = (uint8_t)(type->fields[i / COUNT(names)].id << 3 | 2);
-            seed_add((uint8_t[]){route, (uint8_t)(length + 2), tag, length}, 4, name, length);
+            seed_add((uint8_t[]){(uint8_t)route, (uint8_t)(length + 2), tag, length}, 4, name,
+                     length);
         }
     }
 }

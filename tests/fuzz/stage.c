@@ -62,7 +62,7 @@ static void check_line(void *context, enum log_level level, const char *line)
 
 static struct shard *shard_at(const char *address)
 {
-    for (uint32_t i = 0; i < servers.count; i++)
+    for (uint32_t i = 0; i < STAGE_SHARDS; i++)
         if (!*address || strcmp(address, ADDRESSES[i]) == 0)
             return servers.shards[i];
     return NULL;
