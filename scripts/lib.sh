@@ -21,6 +21,7 @@ build() {
     shift
     say "Building in $folder"
     mkdir -p "$folder"
+    # shellcheck disable=SC2094 # the folder is opened only to be locked
     if ! {
         flock 3 # scripts/test lints and tests at the same time, and both build
         CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$folder" "$@" && cmake --build "$folder" -t "$goal"
