@@ -60,6 +60,7 @@ void stepwell_close(stepwell_trainer *trainer)
 {
     if (!trainer || trainer->owner != getpid())
         return;
+    driver_claim(trainer->driver);
     query_free(trainer->query);
     driver_stop(trainer->driver);
     recipe_free(&trainer->recipe);
@@ -143,6 +144,44 @@ stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *ar
     return run(trainer, began, &result, status);
 }
 
+stepwell_code stepwell_begin_step(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                                  stepwell_status *status)
+{
+    struct status result;
+    struct arrays ours;
+    bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
+                 trainer_step(core_of(trainer), &ours, system_now_ms(), &result);
+    return conclude(began, &result, status);
+}
+
+stepwell_code stepwell_wait_for(stepwell_trainer *trainer, size_t tensors, stepwell_status *status)
+{
+    struct status result;
+    if (!check_handle(trainer, &result))
+        return conclude(false, &result, status);
+    if (!is_pending(trainer))
+        return conclude(check_member(trainer, &result), &result, status);
+    return run_until(
+        trainer, tensors < trainer->recipe.model.count && !trainer->query ? tensors : ALL_TENSORS,
+        status);
+}
+
+stepwell_code stepwell_push_early(stepwell_trainer *trainer, size_t tensor, const void *elements,
+                                  stepwell_status *status)
+{
+    struct status result;
+    if (!check_owner(trainer, &result))
+        return conclude(false, &result, status);
+    if (!core_of(trainer) || tensor >= trainer->recipe.model.count || !elements)
+        return answer(STEPWELL_INVALID,
+                      "an early push needs a trainer that has joined, the index of one of its "
+                      "tensors, and that tensor's gradient",
+                      status);
+    if (!trainer->query && driver_porter(trainer->driver))
+        porter_offer(driver_porter(trainer->driver), tensor, elements);
+    return answer(STEPWELL_OK, "", status);
+}
+
 stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                     stepwell_status *status)
 {
@@ -206,9 +245,10 @@ stepwell_code stepwell_get_report(stepwell_trainer *trainer, stepwell_report *re
                                   stepwell_status *status)
 {
     struct status result;
-    if (!check_handle(trainer, &result) ||
+    if (!check_owner(trainer, &result) ||
         !check_size(report, FIRST_REPORT_SIZE, "stepwell_report", &result))
         return conclude(false, &result, status);
+    bool borrowed = driver_claim(trainer->driver);
     stepwell_report ours = {.size = report->size,
                             .step_count = trainer->step_read,
                             .checkpoint = trainer->checkpoint,
@@ -223,7 +263,10 @@ stepwell_code stepwell_get_report(stepwell_trainer *trainer, stepwell_report *re
         ours.applied = outcome->applied;
         ours.declined = outcome->declined;
         ours.all_out = outcome->all_out;
+        ours.wants_early = trainer_takes_offers(core_of(trainer));
     }
+    if (borrowed)
+        porter_resume(driver_porter(trainer->driver));
     memcpy(report, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
     return answer(STEPWELL_OK, "", status);
 }

@@ -35,7 +35,9 @@ struct driver {
     struct rpc *rpc;
     struct trainer *trainer;
     const char *address;
+    size_t tensors;
     struct lease *lease;
+    struct porter *porter;
     struct timeline *timeline; /* NULL unless one is wanted */
 };
 
@@ -161,6 +163,7 @@ struct driver *driver_start(const struct config *config, const struct recipe *re
     }
     driver->config = config;
     driver->log = log;
+    driver->tensors = recipe->model.count;
     if (enrol(driver, status) && open_timeline(driver, status) && start_parts(driver, status) &&
         (!config->rule || join(driver, recipe, arrays, status)))
         return driver;
@@ -183,6 +186,7 @@ void driver_stop(struct driver *driver)
     if (!driver)
         return;
     timeline_close(driver->timeline);
+    porter_stop(driver->porter);
     if (driver->trainer)
         say_goodbye(driver);
     lease_stop(driver->lease);
@@ -240,7 +244,7 @@ static void mind_lease(struct driver *driver)
     }
 }
 
-void driver_run(struct driver *driver, struct query *query, uint64_t limit_ms)
+void driver_run(struct driver *driver, struct query *query, size_t tensors, uint64_t limit_ms)
 {
     uint64_t now_ms = system_now_ms();
     uint64_t end_ms = limit_ms ? now_ms + limit_ms : UINT64_MAX;
@@ -254,6 +258,8 @@ void driver_run(struct driver *driver, struct query *query, uint64_t limit_ms)
         }
         if (query ? query->over : !trainer_is_busy(driver->trainer))
             return;
+        if (!query && tensors != ALL_TENSORS && trainer_has_weights(driver->trainer, tensors))
+            return;
         rpc_wait(driver->rpc, active ? 0 : end_ms - now_ms < TICK_MS ? end_ms - now_ms : TICK_MS);
     }
 }
@@ -261,4 +267,17 @@ void driver_run(struct driver *driver, struct query *query, uint64_t limit_ms)
 void driver_flush(struct driver *driver)
 {
     rpc_wait(driver->rpc, 0);
+}
+
+struct porter *driver_porter(struct driver *driver)
+{
+    struct status ignored; /* going without only costs time */
+    if (!driver->porter && driver->device->host_memory)
+        driver->porter = porter_start(driver->trainer, driver->tensors, driver->rpc, &ignored);
+    return driver->porter;
+}
+
+bool driver_claim(struct driver *driver)
+{
+    return driver && porter_pause(driver->porter);
 }

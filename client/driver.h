@@ -1,11 +1,12 @@
 /* Runs a trainer's core, and its queries, against the real network and clock.
  *
- * The caller's own thread does all the work, so a step costs no hand-over between threads. */
+ * The caller's own thread does a call's work, so a step costs no hand-over between threads. Only
+ * between calls may a porter go on with it. */
 #pragma once
 
 #include "client/config.h"
 #include "client/core/query.h"
-#include "client/core/trainer.h"
+#include "client/porter.h"
 
 struct driver;
 
@@ -25,6 +26,17 @@ struct query_setup driver_query_setup(const struct driver *driver);
 /* Lets what has been sent leave, without waiting. */
 void driver_flush(struct driver *driver);
 
-/* Polls the query, if there is one, or else the trainer's call, until it ends or for `limit_ms` if
- * that is not 0. */
-void driver_run(struct driver *driver, struct query *query, uint64_t limit_ms);
+/* For driver_run(): a step's weights are all needed. */
+#define ALL_TENSORS SIZE_MAX
+
+/* Polls the query, if there is one, or else the trainer's call: until it ends, until a step has
+ * written the first `tensors`, or for `limit_ms` if that is not 0. */
+void driver_run(struct driver *driver, struct query *query, size_t tensors, uint64_t limit_ms);
+
+/* Made when first asked for. NULL if it cannot be, or the tensors are on a GPU, where it would have
+ * to use the caller's stream behind its back. */
+struct porter *driver_porter(struct driver *driver);
+
+/* Takes the trainer back from any porter, as every use of the driver must first. Returns whether a
+ * porter had it. */
+bool driver_claim(struct driver *driver);

@@ -78,7 +78,7 @@ bool read_sized(void *ours, size_t size, const void *given, size_t least, const 
     return true;
 }
 
-bool check_handle(const stepwell_trainer *trainer, struct status *status)
+bool check_owner(const stepwell_trainer *trainer, struct status *status)
 {
     if (!trainer)
         return fail(status, CODE_INVALID, "the trainer is NULL; make one with stepwell_open()");
@@ -86,6 +86,14 @@ bool check_handle(const stepwell_trainer *trainer, struct status *status)
         return fail(status, CODE_INVALID,
                     "this trainer belongs to process %d; a forked child cannot use it",
                     trainer->owner);
+    return true;
+}
+
+bool check_handle(const stepwell_trainer *trainer, struct status *status)
+{
+    if (!check_owner(trainer, status))
+        return false;
+    driver_claim(trainer->driver);
     return true;
 }
 
@@ -159,11 +167,19 @@ static stepwell_code end_query(stepwell_trainer *trainer, stepwell_status *out)
 stepwell_code run(stepwell_trainer *trainer, bool began, const struct status *refusal,
                   stepwell_status *out)
 {
-    if (!began)
-        return conclude(false, refusal, out);
-    driver_run(trainer->driver, trainer->query, trainer->poll_ms);
+    return began ? run_until(trainer, ALL_TENSORS, out) : conclude(false, refusal, out);
+}
+
+stepwell_code run_until(stepwell_trainer *trainer, size_t tensors, stepwell_status *out)
+{
+    driver_run(trainer->driver, trainer->query, tensors, trainer->poll_ms);
     if (trainer->query && trainer->query->over)
         return end_query(trainer, out);
+    if (tensors != ALL_TENSORS && trainer_has_weights(core_of(trainer), tensors)) {
+        if (driver_porter(trainer->driver))
+            porter_resume(driver_porter(trainer->driver));
+        return answer(STEPWELL_OK, "", out);
+    }
     if (is_pending(trainer))
         return answer(STEPWELL_PENDING, "", out);
     const struct status *failure = trainer_failure(core_of(trainer));

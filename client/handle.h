@@ -11,7 +11,7 @@
 #define FIRST_OPTIONS_SIZE SIZE_THROUGH(stepwell_options, min_trainers)
 #define FIRST_TENSOR_SIZE SIZE_THROUGH(stepwell_tensor, alias_count)
 #define FIRST_ARRAYS_SIZE SIZE_THROUGH(stepwell_arrays, stream)
-#define FIRST_REPORT_SIZE SIZE_THROUGH(stepwell_report, checkpoint)
+#define FIRST_REPORT_SIZE SIZE_THROUGH(stepwell_report, wants_early)
 #define FIRST_RULE_SIZE SIZE_THROUGH(stepwell_rule, scalar)
 #define FIRST_STATE_SIZE SIZE_THROUGH(stepwell_state, moment_count)
 #define FIRST_PROGRESS_SIZE SIZE_THROUGH(stepwell_progress, extra_bytes)
@@ -43,7 +43,9 @@ bool read_sized(void *ours, size_t size, const void *given, size_t least, const 
                 struct status *status);
 bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, struct status *status);
 
-/* Each of these checks what the one before it does, and more. */
+/* Each of these checks what the one before it does, and more. From check_handle() on, they
+ * also claim the driver. */
+bool check_owner(const stepwell_trainer *trainer, struct status *status);
 bool check_handle(const stepwell_trainer *trainer, struct status *status);
 bool check_idle(const stepwell_trainer *trainer, struct status *status);
 bool check_member(const stepwell_trainer *trainer, struct status *status);
@@ -61,3 +63,7 @@ bool start_driver(stepwell_trainer *trainer, const struct arrays *arrays, struct
 /* Runs a call if it `began`, and otherwise answers with why not. */
 stepwell_code run(stepwell_trainer *trainer, bool began, const struct status *refusal,
                   stepwell_status *out);
+
+/* Runs a call that has begun. A step is left to a porter once it has written the first `tensors`.
+ */
+stepwell_code run_until(stepwell_trainer *trainer, size_t tensors, stepwell_status *out);

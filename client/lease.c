@@ -1,10 +1,7 @@
 #include "client/lease.h"
 
-#include <pthread.h>
 #include <semaphore.h>
-#include <signal.h>
 #include <stdlib.h>
-#include <string.h>
 #include <time.h>
 
 #include "common/frame.h"
@@ -74,18 +71,6 @@ static void *renew(void *context)
     return NULL;
 }
 
-static bool start_thread(struct lease *lease, struct status *status)
-{
-    /* The program's signals are for its own threads. */
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&lease->thread, NULL, renew, lease);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error == 0 || fail(status, CODE_EXHAUSTED, "cannot start a thread: %s", strerror(error));
-}
-
 static void destroy(struct lease *lease)
 {
     rpc_close(lease->rpc);
@@ -104,7 +89,7 @@ struct lease *lease_start(const char *address, const struct credentials *credent
     }
     *lease = (struct lease){address, job, member, period_ms, .rpc = rpc_open(credentials, status)};
     sem_init(&lease->stop, 0, 0);
-    if (lease->rpc && start_thread(lease, status))
+    if (lease->rpc && system_start_thread(&lease->thread, renew, lease, status))
         return lease;
     destroy(lease);
     return NULL;

@@ -62,6 +62,12 @@ bool protocol_check(uint32_t version, struct status *status);
 bool rank_check(uint32_t rank, uint32_t world_size, uint32_t min_trainers, struct status *status);
 bool clip_check(double max_norm, double norm_type, struct status *status);
 
+/* A decision's scale, if no clip shortens the gradient. */
+static inline float decision_mean(uint32_t members)
+{
+    return (float)(1.0 / members);
+}
+
 /* Says whose gradient a step was skipped for. */
 void decision_explain_skip(const Wire__Decision *decision, char *text, size_t size);
 

@@ -8,9 +8,12 @@
 
 /* The unit of ownership and of a norm's fixed order. Changing it changes results' last bits. */
 #define CHUNK_ELEMENTS 1024U
-/* 512 KiB of float32: gRPC moves messages of 256 KiB to 1 MiB fastest. */
-#define BUCKET_ELEMENTS (128U * CHUNK_ELEMENTS)
+/* The least that a message carries. Several buckets may be fused into one. */
+#define BUCKET_ELEMENTS (32U * CHUNK_ELEMENTS)
 #define MAX_BUCKET_ELEMENTS (1024U * CHUNK_ELEMENTS)
+/* gRPC moves messages of 256 KiB to 1 MiB fastest. The most is within any --max-message-mib. */
+#define FUSION_BYTES (512U << 10)
+#define MAX_FUSION_KIB 2048U
 
 #define RENDEZVOUS_BYTES 128U /* of an ncclUniqueId */
 

@@ -19,6 +19,7 @@ struct link {
     bool finished;           /* the peer will send no more, but may still be listening */
     bool ended;              /* nothing more can be sent or received; `status` says why */
     bool read_only;          /* the peer's token lets it change nothing */
+    bool loopback;           /* it was accepted from this machine's own network */
     struct status status;
     char peer[128];
 };

@@ -38,6 +38,8 @@ struct rpc {
     grpc_completion_queue *queue;
     struct call_list calls;
     uint64_t swept_ms;
+    grpc_channel *nowhere; /* with `bell`, a call on it; NULL until the first rpc_wake() */
+    grpc_call *bell;
 
     grpc_server *server;
     bool serving;
@@ -329,6 +331,24 @@ void rpc_wait(struct rpc *rpc, uint64_t timeout_ms)
     }
 }
 
+static void on_bell(void *context, bool ok)
+{
+    (void)context, (void)ok;
+}
+
+/* The C core has no alarm, but an empty batch completes at once, on any call. */
+void rpc_wake(struct rpc *rpc)
+{
+    static const struct completion rung = {on_bell, NULL};
+    if (!rpc->bell) {
+        rpc->nowhere = grpc_lame_client_channel_create("", GRPC_STATUS_UNAVAILABLE, "");
+        rpc->bell = grpc_channel_create_call(rpc->nowhere, NULL, GRPC_PROPAGATE_DEFAULTS,
+                                             rpc->queue, grpc_slice_from_static_string("/"), NULL,
+                                             gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+    }
+    grpc_call_start_batch(rpc->bell, NULL, 0, (void *)&rung, NULL);
+}
+
 static void on_stopped(void *context, bool ok)
 {
     (void)ok;
@@ -340,6 +360,10 @@ void rpc_close(struct rpc *rpc)
     if (!rpc)
         return;
     rpc->serving = false;
+    if (rpc->bell) {
+        grpc_call_unref(rpc->bell);
+        grpc_channel_destroy(rpc->nowhere);
+    }
     uint64_t end_ms = system_now_ms() + FAREWELL_MS;
     while (!LIST_EMPTY(&rpc->calls) && system_now_ms() < end_ms)
         rpc_wait(rpc, 10);

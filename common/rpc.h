@@ -72,3 +72,6 @@ struct link *rpc_dial(struct rpc *rpc, const char *address, const struct rpc_met
 
 /* Moves messages. Returns when some link has changed, or after `timeout_ms`. */
 void rpc_wait(struct rpc *rpc, uint64_t timeout_ms);
+
+/* Ends the wait that another thread is in, or else the next. One thread at a time may call this. */
+void rpc_wake(struct rpc *rpc);

@@ -368,6 +368,8 @@ struct link *call_accept(struct call_list *list, grpc_call *handle, const struct
         return NULL;
     char *peer = grpc_call_get_peer(handle);
     text_format(call->link.peer, sizeof call->link.peer, "%s", peer);
+    call->link.loopback =
+        strstr(peer, "ipv4:127.") == peer || strstr(peer, "ipv6:%5B::1%5D") == peer;
     gpr_free(peer);
     struct call *sibling = LIST_NEXT(call, entry);
     while (sibling && (sibling->channel || strcmp(sibling->link.peer, call->link.peer) != 0))

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "common/bits.h"
-#include "common/limits.h"
 
 /* Runs twice: to count the pieces and buckets, then to fill their arrays. */
 struct cutter {
@@ -29,7 +28,7 @@ static void cut_run(struct cutter *cutter, uint32_t tensor, uint64_t first, uint
                 (struct piece){tensor, (uint32_t)count, first, share->bucket_count - 1};
         share->piece_count++;
         /* A short chunk takes a whole one's room, which bounds the pieces in a bucket. */
-        cutter->room -= (count + CHUNK_ELEMENTS - 1) / CHUNK_ELEMENTS * CHUNK_ELEMENTS;
+        cutter->room -= chunk_round_up(count);
         first += count;
     }
 }
@@ -83,25 +82,37 @@ enum dtype cargo_dtype(const struct cargo *cargo, const struct piece *piece)
     return tensor_dtype(cargo->share->model->tensors[piece->tensor], cargo->dtype);
 }
 
-uint64_t cargo_bytes(const struct cargo *cargo, size_t first, size_t end)
+struct pieces cargo_pieces(const struct cargo *cargo, size_t first, size_t end)
 {
     const struct share *share = cargo->share;
+    size_t low = cargo->backward ? share->bucket_count - end : first;
+    return (struct pieces){&share->pieces[share->buckets[low]],
+                           &share->pieces[share->buckets[low + end - first]]};
+}
+
+uint64_t cargo_bytes(const struct cargo *cargo, size_t first, size_t end)
+{
+    struct pieces pieces = cargo_pieces(cargo, first, end);
     uint64_t bytes = 0;
-    for (size_t i = share->buckets[first]; i < share->buckets[end]; i++)
-        if (cargo_has(cargo, &share->pieces[i]))
-            bytes += share->pieces[i].count * dtype_bytes(cargo_dtype(cargo, &share->pieces[i]));
+    for (const struct piece *piece = pieces.begin; piece < pieces.end; piece++)
+        if (cargo_has(cargo, piece))
+            bytes += piece->count * dtype_bytes(cargo_dtype(cargo, piece));
     return bytes;
 }
 
 size_t cargo_message_end(const struct cargo *cargo, size_t first, size_t limit)
 {
-    bool loaded = false;
+    uint64_t most = cargo->fusion_bytes ? cargo->fusion_bytes : FUSION_BYTES;
+    most = most < MAX_FUSION_KIB << 10 ? most : MAX_FUSION_KIB << 10;
+    uint64_t bytes = 0;
+    ptrdiff_t count = 0;
     for (; first < limit; first++) {
-        if (cargo_bytes(cargo, first, first + 1) == 0)
-            continue;
-        if (loaded)
+        uint64_t more = cargo_bytes(cargo, first, first + 1);
+        struct pieces pieces = cargo_pieces(cargo, first, first + 1);
+        count += more ? pieces.end - pieces.begin : 0;
+        if (bytes && more && (bytes + more > most || count > MAX_MESSAGE_PIECES))
             break;
-        loaded = true;
+        bytes += more;
     }
     return first;
 }

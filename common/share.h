@@ -2,7 +2,13 @@
  * map, so a message need only number its buckets. */
 #pragma once
 
+#include "common/limits.h"
 #include "common/map.h"
+
+static inline uint64_t chunk_round_up(uint64_t elements)
+{
+    return (elements + CHUNK_ELEMENTS - 1) / CHUNK_ELEMENTS * CHUNK_ELEMENTS;
+}
 
 /* Whole chunks of one tensor, within one bucket. */
 struct piece {
@@ -25,13 +31,27 @@ bool share_make(struct share *share, const struct model *model, const Wire__Map 
                 uint32_t shard, struct status *status);
 void share_free(struct share *share);
 
-/* Which of a share's tensors travel, and as what. */
+enum {
+    MAX_MESSAGE_PIECES = MAX_BUCKET_ELEMENTS / CHUNK_ELEMENTS
+};
+
+/* Which of a share's tensors travel, and how. */
 struct cargo {
     const struct share *share;
     const uint8_t *present; /* NULL for all */
     enum dtype dtype;       /* of parameters; DTYPE_NONE for each one's own */
     const uint8_t *carried; /* the buckets whose parameters travel; NULL for all */
+    bool backward;          /* the functions below count its buckets from the share's last */
+    uint32_t fusion_bytes;  /* as in Tuning; 0 for FUSION_BYTES */
 };
+
+struct pieces {
+    const struct piece *begin;
+    const struct piece *end;
+};
+
+/* Those of the buckets in [first, end), whether they travel or not, in the model's order. */
+struct pieces cargo_pieces(const struct cargo *cargo, size_t first, size_t end);
 
 bool cargo_has(const struct cargo *cargo, const struct piece *piece);
 enum dtype cargo_dtype(const struct cargo *cargo, const struct piece *piece);
@@ -39,8 +59,8 @@ enum dtype cargo_dtype(const struct cargo *cargo, const struct piece *piece);
 /* The payload's size for the buckets in [first, end). */
 uint64_t cargo_bytes(const struct cargo *cargo, size_t first, size_t end);
 
-/* Where the message that starts at bucket `first` ends, no later than `limit`. It has one bucket's
- * elements at most, and takes in the buckets around it that have nothing to carry. */
+/* Where the message that starts at bucket `first` ends, no later than `limit`. It has one bucket
+ * with something to carry, if there is one, and as many more as fit. */
 size_t cargo_message_end(const struct cargo *cargo, size_t first, size_t limit);
 
 /* Checks a peer's message: that it holds the buckets from `next` on, and that its payload fits

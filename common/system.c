@@ -1,6 +1,8 @@
 #include "common/system.h"
 
+#include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include <unistd.h>
@@ -22,6 +24,18 @@ uint64_t system_random(void *context)
     while (getrandom(&value, sizeof value, 0) != sizeof value || value == 0)
         continue;
     return value;
+}
+
+bool system_start_thread(pthread_t *thread, void *(*run)(void *), void *context,
+                         struct status *status)
+{
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, NULL, run, context);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error == 0 || fail(status, CODE_EXHAUSTED, "cannot start a thread: %s", strerror(error));
 }
 
 void system_offer_memory(void *memory, uint64_t bytes)

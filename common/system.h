@@ -1,14 +1,21 @@
 /* The clock and chance, which cores are handed rather than fetch, so that tests can fake them; and
- * advice on memory. */
+ * threads, and advice on memory. */
 #pragma once
 
+#include <pthread.h>
 #include <stdint.h>
+
+#include "common/status.h"
 
 /* Monotonic. */
 uint64_t system_now_ms(void);
 
 /* Unpredictable and never 0. The context is unused: this fits `struct entropy`. */
 uint64_t system_random(void *context);
+
+/* The thread blocks every signal, since a program's signals are for its own threads. */
+bool system_start_thread(pthread_t *thread, void *(*run)(void *), void *context,
+                         struct status *status);
 
 /* Says that the contents of some private memory no longer matter. The kernel takes its pages back
  * if it has need of them; until then they can be written again without a fault. */

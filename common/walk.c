@@ -81,7 +81,7 @@ uint64_t walk_bytes(struct walk walk)
 
 uint64_t walk_portion(const struct walk *walk)
 {
-    const uint64_t most = (uint64_t)BUCKET_ELEMENTS;
+    const uint64_t most = FUSION_BYTES / sizeof(float);
     return walk->next.count < most ? walk->next.count : most;
 }
 

@@ -3,8 +3,7 @@
 #include <stdlib.h>
 
 enum {
-    MAX_TASK_OPERANDS = 2 * (MAX_TRAINERS + 2),
-    MAX_BUCKET_PIECES = MAX_BUCKET_ELEMENTS / CHUNK_ELEMENTS,
+    MAX_TASK_OPERANDS = 2 * (MAX_TRAINERS + 2)
 };
 
 struct batch *batch_new(struct device *device)
@@ -112,21 +111,16 @@ bool device_copy(struct device *device, struct operand to, struct operand from, 
     return device_wait(device, device->ops->mark(device), status);
 }
 
-static const struct piece *first_piece(const struct cargo *cargo, size_t bucket)
-{
-    return &cargo->share->pieces[cargo->share->buckets[bucket]];
-}
-
 /* Sends the pieces from where they lie. False if any cannot go as it is. */
 static bool lend(const struct device *device, const struct sending *sending,
                  const ProtobufCMessage *body, size_t first, size_t end)
 {
     const struct cargo *cargo = sending->cargo;
     const struct origin *origin = &sending->origin;
-    struct iovec parts[MAX_BUCKET_PIECES];
+    struct iovec parts[MAX_MESSAGE_PIECES];
     struct payload payload = {parts, 0, cargo_bytes(cargo, first, end), origin->loan};
-    for (const struct piece *piece = first_piece(cargo, first); piece < first_piece(cargo, end);
-         piece++) {
+    struct pieces pieces = cargo_pieces(cargo, first, end);
+    for (const struct piece *piece = pieces.begin; piece < pieces.end; piece++) {
         if (!cargo_has(cargo, piece))
             continue;
         struct operand source = origin->locate(origin->context, piece);
@@ -139,18 +133,18 @@ static bool lend(const struct device *device, const struct sending *sending,
     return true;
 }
 
-/* Has the device pack the buckets. The parcel is NULL if there is no memory. */
-static struct shipment pack(struct batch *batch, const struct sending *sending, size_t first,
-                            size_t end)
+struct shipment batch_pack(struct batch *batch, const struct sending *sending, size_t first,
+                           size_t end)
 {
     const struct cargo *cargo = sending->cargo;
-    struct parcel *parcel = parcel_new(cargo_bytes(cargo, first, end));
+    uint64_t bytes = cargo_bytes(cargo, first, end);
+    struct parcel *parcel = parcel_new(bytes);
     if (!parcel)
         return (struct shipment){0};
     void *to = parcel->bytes;
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
-    for (const struct piece *piece = first_piece(cargo, first); piece < first_piece(cargo, end);
-         piece++) {
+    struct pieces pieces = cargo_pieces(cargo, first, end);
+    for (const struct piece *piece = pieces.begin; piece < pieces.end; piece++) {
         if (!cargo_has(cargo, piece))
             continue;
         struct operand sink = {to, cargo_dtype(cargo, piece), false};
@@ -159,7 +153,7 @@ static struct shipment pack(struct batch *batch, const struct sending *sending, 
         batch_sink(batch, sink);
         to = operand_at(sink, piece->count).data;
     }
-    return (struct shipment){parcel, batch_end(batch)};
+    return (struct shipment){parcel, bytes, batch_end(batch)};
 }
 
 void shipment_cancel(struct shipment *shipment, struct device *device)
@@ -172,6 +166,20 @@ void shipment_cancel(struct shipment *shipment, struct device *device)
     *shipment = (struct shipment){0};
 }
 
+bool shipment_send(struct shipment shipment, struct device *device, const struct sending *sending,
+                   const ProtobufCMessage *body, struct status *status)
+{
+    if (!shipment.parcel)
+        return fail_memory(status);
+    bool ok = device_wait(device, shipment.mark, status);
+    struct iovec part = {shipment.parcel->bytes, shipment.bytes};
+    if (ok)
+        frame_send(sending->link, sending->stamp, body,
+                   &(struct payload){&part, 1, part.iov_len, &shipment.parcel->loan});
+    loan_drop(&shipment.parcel->loan);
+    return ok;
+}
+
 bool batch_send(struct batch *batch, const struct sending *sending, const ProtobufCMessage *body,
                 size_t first, size_t end, struct status *status)
 {
@@ -179,19 +187,10 @@ bool batch_send(struct batch *batch, const struct sending *sending, const Protob
     if (!shipment.parcel && lend(batch->device, sending, body, first, end))
         return true;
     if (!shipment.parcel)
-        shipment = pack(batch, sending, first, end);
-    if (!shipment.parcel)
-        return fail_memory(status);
+        shipment = batch_pack(batch, sending, first, end);
     *sending->ahead = (struct shipment){0};
-    if (!batch->device->host_memory && end < sending->limit)
+    if (shipment.parcel && !batch->device->host_memory && end < sending->limit)
         *sending->ahead =
-            pack(batch, sending, end, cargo_message_end(sending->cargo, end, sending->limit));
-
-    bool ok = device_wait(batch->device, shipment.mark, status);
-    struct iovec part = {shipment.parcel->bytes, cargo_bytes(sending->cargo, first, end)};
-    if (ok)
-        frame_send(sending->link, sending->stamp, body,
-                   &(struct payload){&part, 1, part.iov_len, &shipment.parcel->loan});
-    loan_drop(&shipment.parcel->loan);
-    return ok;
+            batch_pack(batch, sending, end, cargo_message_end(sending->cargo, end, sending->limit));
+    return shipment_send(shipment, batch->device, sending, body, status);
 }

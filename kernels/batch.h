@@ -86,9 +86,10 @@ struct origin {
     struct loan *loan; /* held for as long as the network refers to that memory */
 };
 
-/* A message's payload that a GPU is making while the one before it travels. Starts zeroed. */
+/* A message's payload that the device is making. Starts zeroed. */
 struct shipment {
-    struct parcel *parcel;
+    struct parcel *parcel; /* NULL if there is none, or was no memory for it */
+    uint64_t bytes;
     uint64_t mark;
 };
 
@@ -101,9 +102,17 @@ struct sending {
     struct stamp stamp;
     const struct cargo *cargo;
     struct origin origin;
-    struct shipment *ahead;
-    size_t limit; /* the buckets from here on are not ready to be read */
+    struct shipment *ahead; /* a GPU makes it while the message before it travels */
+    size_t limit;           /* the buckets from here on are not ready to be read */
 };
+
+/* Has the device copy the buckets [first, end), in their types for the wire. */
+struct shipment batch_pack(struct batch *batch, const struct sending *sending, size_t first,
+                           size_t end);
+
+/* Waits for the shipment, sends `body` with it, and lets go of it. */
+bool shipment_send(struct shipment shipment, struct device *device, const struct sending *sending,
+                   const ProtobufCMessage *body, struct status *status);
 
 /* Sends `body` with the buckets [first, end) as payload; cargo_message_end() gives `end`. Elements
  * that need no conversion are lent, not copied. */

@@ -4,6 +4,7 @@
 #include "common/methods.h"
 #include "server/doors.h"
 #include "server/events.h"
+#include "server/tuning_log.h"
 #include "storage/archive.h"
 
 enum {
@@ -24,6 +25,7 @@ struct server {
     struct device *host; /* `device`, if that is the CPU */
     struct archive *archive;
     struct timeline *timeline; /* NULL unless one is wanted */
+    FILE *tuning_log;
     struct doors doors;
     struct shard *shard;
     struct lead *lead;   /* on shard 0 only */
@@ -98,6 +100,9 @@ static bool start_cores(struct server *server, struct status *status)
             .max_jobs = settings->max_jobs,
             .max_tensors = settings->max_tensors,
             .max_name_bytes = settings->max_name_bytes,
+            .tuner = {settings->fusion_kib << 10, (uint32_t)settings->fusion_wait_ms,
+                      settings->early, server->tuning_log ? tuning_log_write : NULL,
+                      server->tuning_log},
         });
     if (!server->shard || (settings->shard == 0 && !server->lead))
         return fail_memory(status);
@@ -151,6 +156,14 @@ static void mind_timeline(const struct server *server)
         timeline_note(server->timeline, doings, shard_doings(server->shard, doings, MAX_JOBS));
 }
 
+static bool open_tuning_log(struct server *server, struct status *status)
+{
+    if (!server->settings->tuning_log || server->settings->shard > 0)
+        return true;
+    server->tuning_log = tuning_log_open(server->settings->tuning_log, status);
+    return server->tuning_log != NULL;
+}
+
 static bool serve_metrics(struct server *server, struct status *status)
 {
     const char *address = server->settings->metrics_listen;
@@ -165,8 +178,9 @@ static bool start(struct server *server, struct status *status)
     const struct settings *settings = server->settings;
     server->events = events_open(settings->owner_pid, status);
     if (!server->events || !doors_prepare(&server->doors, settings, status) ||
-        !open_timeline(server, status) || !open_archive(server, status) ||
-        !open_device(server, status) || !doors_open(&server->doors, status))
+        !open_timeline(server, status) || !open_tuning_log(server, status) ||
+        !open_archive(server, status) || !open_device(server, status) ||
+        !doors_open(&server->doors, status))
         return false;
     if (!serve_metrics(server, status))
         return false;
@@ -252,6 +266,8 @@ static void stop(struct server *server)
         server->host->ops->close(server->host);
     if (server->device)
         server->device->ops->close(server->device);
+    if (server->tuning_log)
+        fclose(server->tuning_log);
     events_close(server->events);
 }
 

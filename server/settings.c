@@ -1,6 +1,7 @@
 #include "server/settings.h"
 
 #include <limits.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "common/address.h"
@@ -29,6 +30,15 @@ static const struct flag FLAGS[] = {
     {"lease", FLAG_SECONDS, FIELD(lease_ms), "SECONDS", "10", .least = 0.5, .most = 86400,
      .help = "How long a trainer may go unheard before it counts as dead. Trainers renew their "
              "leases in the background, so a slow step does not count."},
+    {"early", FLAG_TEXT, FIELD(early_name), "auto|none|weights|push|both", "auto",
+     .help = "What goes over gRPC on a bet: weights before the decision, or gradients during "
+             "backward. Unless this and the next two are given, the lead tries each out."},
+    {"fusion-kib", FLAG_NUMBER, FIELD(fusion_kib), "N", .least = 64, .most = MAX_FUSION_KIB,
+     .help = "The size of a message of gradients or weights."},
+    {"fusion-wait", FLAG_SECONDS, FIELD(fusion_wait_ms), "SECONDS", .least = 0.001, .most = 1,
+     .help = "The longest that an early gradient waits for others to fill its message."},
+    {"tuning-log", FLAG_TEXT, FIELD(tuning_log), "FILE",
+     .help = "Append each trial of those three to this CSV file."},
     {"checkpoint-storage", FLAG_TEXT, FIELD(checkpoint_storage), "DIR|URL|FILE",
      .help = "Where checkpoints are kept: a folder that all shards share, an s3://, gs:// or "
              "azure:// URL, or a YAML or JSON file that describes one."},
@@ -162,12 +172,26 @@ static bool check_checkpoints(const struct settings *settings, struct status *st
                 settings->checkpoint_every_steps ? "steps" : "seconds");
 }
 
+static bool read_early(struct settings *settings, struct status *status)
+{
+    static const char *const names[] = {[EARLY_AUTO] = "auto",
+                                        [EARLY_NONE] = "none",
+                                        [EARLY_WEIGHTS] = "weights",
+                                        [EARLY_PUSH] = "push",
+                                        [EARLY_BOTH] = "both"};
+    for (settings->early = EARLY_AUTO; settings->early <= EARLY_BOTH; settings->early++)
+        if (strcmp(settings->early_name, names[settings->early]) == 0)
+            return true;
+    return fail(status, CODE_INVALID, "--early is '%s'; choose auto, none, weights, push or both",
+                settings->early_name);
+}
+
 bool settings_parse(int argc, char **argv, struct settings *settings, struct status *status)
 {
     struct settings parsed = {0};
     if (!options_parse(&USAGE, argc, argv, &parsed, status) || !check_place(&parsed, status) ||
         !check_credentials(&parsed, status) || !check_addresses(&parsed, status) ||
-        !check_checkpoints(&parsed, status))
+        !check_checkpoints(&parsed, status) || !read_early(&parsed, status))
         return false;
     if (parsed.shard == 0)
         parsed.lead = NULL;

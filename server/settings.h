@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "common/credentials.h"
+#include "server/core/lead/tuner.h"
 
 /* The strings live as long as the process. */
 struct settings {
@@ -16,6 +17,11 @@ struct settings {
     uint32_t shards;
     uint32_t threads; /* 0 for as many as the process may run */
     uint64_t lease_ms;
+    const char *early_name;
+    enum early early;
+    uint32_t fusion_kib; /* 0 unless given, here and below */
+    uint64_t fusion_wait_ms;
+    const char *tuning_log;
     const char *checkpoint_storage;  /* NULL for none */
     uint32_t checkpoint_every_steps; /* 0 for never, here and below */
     uint64_t checkpoint_every_ms;

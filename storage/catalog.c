@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/checksum.h"
 #include "common/text.h"
-#include "storage/checksum.h"
 
 struct catalog catalog_of(const char *job)
 {

@@ -6,9 +6,9 @@
 #include <string.h>
 #include <time.h>
 
+#include "common/checksum.h"
 #include "common/limits.h"
 #include "common/text.h"
-#include "storage/checksum.h"
 
 /* Takes the manifest, if it could be read, and what is wrong, if anything is. The folder decides
  * the job and the id, so that a checkpoint can be copied to start another job. */

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/checksum.h"
 #include "common/limits.h"
 #include "common/text.h"
-#include "storage/checksum.h"
 
 #define ID_FORMAT "%08" PRIu64
 #define MARKER_PREFIX "retired-"

@@ -7,8 +7,8 @@
 
 #include <jansson.h>
 
+#include "common/checksum.h"
 #include "common/text.h"
-#include "storage/checksum.h"
 #include "storage/layout.h"
 #include "storage/manifest.h"
 

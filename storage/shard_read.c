@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/checksum.h"
 #include "common/map.h"
 #include "common/system.h"
 #include "common/text.h"
-#include "storage/checksum.h"
 #include "storage/entries.h"
 #include "storage/errand.h"
 

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/checksum.h"
 #include "common/limits.h"
 #include "common/text.h"
-#include "storage/checksum.h"
 #include "storage/entries.h"
 #include "storage/errand.h"
 #include "storage/safetensors.h"

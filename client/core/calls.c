@@ -117,11 +117,7 @@ bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t
 void trainer_discard(struct trainer *trainer)
 {
     trainer->clip_count = 0;
-    if (trainer->control.roster && has_pushed(trainer) && !trainer->discarded) {
-        trainer->discarded = true;
-        frame_send(trainer->control.link, trainer->pushed,
-                   &((Wire__Discard)WIRE__DISCARD__INIT).base, NULL);
-    }
+    stepping_take_back(trainer);
 }
 
 bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,

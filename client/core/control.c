@@ -69,11 +69,14 @@ bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct
         *active = true;
         return hear_open(control, frame, status);
     }
-    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT) {
-        *active = true;
+    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT)
         hear_heartbeat(control, frame->heartbeat);
-        link_skip(link);
-    }
+    else if (frame->body_case == WIRE__FRAME__BODY_TUNING)
+        control->tuning = *frame->tuning;
+    else
+        return true;
+    *active = true;
+    link_skip(link);
     return true;
 }
 

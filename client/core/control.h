@@ -23,6 +23,7 @@ struct control {
 
     struct stamp open;      /* its epoch is 0 until the first Open */
     struct message *roster; /* the last Open */
+    Wire__Tuning tuning;
 };
 
 /* In rank order. There must have been an Open. */
@@ -34,9 +35,9 @@ static inline const Wire__Open *control_members(const struct control *control)
 /* Makes the period between heartbeats no longer than this. */
 void control_quicken(struct control *control, uint64_t period_ms);
 
-/* Deals with heartbeats and Opens, and sets `*active` if there were any. Any other frame is left
- * waiting in the link. Fails once the link has ended, with CODE_UNAVAILABLE if calling again may
- * help. */
+/* Deals with heartbeats, Opens and Tunings, and sets `*active` if there were any. Any other frame
+ * is left waiting in the link. Fails once the link has ended, with CODE_UNAVAILABLE if calling
+ * again may help. */
 bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct status *status);
 
 /* Says whom a call is waiting for, as far as the lead has told. */

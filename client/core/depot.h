@@ -2,6 +2,7 @@
  * push or the collection in hand. */
 #pragma once
 
+#include "client/core/recipe.h"
 #include "common/handover.h"
 #include "kernels/batch.h"
 #include "kernels/region.h"
@@ -26,7 +27,9 @@ struct depot {
     struct stamp stamp;
     const uint8_t *present; /* NULL for all */
     bool assign;
-    struct team *team; /* if the parameters go through it */
+    struct team *team;             /* if the parameters go through it */
+    const struct recipe *forecast; /* if the push asks for early weights */
+    uint32_t fusion_bytes;
 };
 
 static inline bool depot_is_buffer(const struct depot *depot, const struct piece *piece)

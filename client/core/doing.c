@@ -24,6 +24,7 @@ static enum doing_phase phase_of(const struct trainer *trainer)
         return DOING_PLANNING;
     case PHASE_REDUCING:
         return DOING_REDUCING;
+    case PHASE_CHECKING:
     case PHASE_PUSHING:
         return is_sending(trainer) ? DOING_PUSHING : DOING_WAITING;
     case PHASE_COLLECTING:

@@ -89,13 +89,15 @@ bool joining_equip(struct trainer *trainer, struct status *status)
                                     .loan = token ? &token->loan : NULL};
     trainer->present = calloc(bits_bytes(count), 1);
     trainer->planned = calloc(bits_bytes(count), 1);
+    trainer->guess.offered = calloc(bits_bytes(count), 1);
     trainer->control.address = setup->address;
     trainer->control.period_ms = MAX_HEARTBEAT_PERIOD_MS;
     /* Each answer names who is late, so a short timeout needs several of them. */
     control_quicken(&trainer->control, setup->timeout_ms / 4);
     trainer->control.link = dialler_call(&setup->dialler, setup->address, &METHOD_CONTROL);
     return (token && trainer->depot.batch && trainer->depot.weights && trainer->depot.gradients &&
-            trainer->present && trainer->planned && trainer->control.link) ||
+            trainer->present && trainer->planned && trainer->guess.offered &&
+            trainer->control.link) ||
            fail_memory(status);
 }
 
@@ -144,7 +146,7 @@ void joining_detach(struct trainer *trainer, bool keep_regions)
     trainer->routes = NULL;
     depot->shares = NULL;
     trainer->route_lost_ms = 0;
-    trainer->reseating = false;
+    trainer->reseating = trainer->guess.begun = false;
     for (size_t i = 0; !keep_regions && i < 2; i++) {
         region_free(depot->regions[i]);
         depot->regions[i] = NULL;

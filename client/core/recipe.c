@@ -89,3 +89,11 @@ bool recipe_check(const struct recipe *recipe, struct status *status)
             return fail(status, status->code, "group %zu: %s", i, status->message);
     return true;
 }
+
+void recipe_fill(const struct recipe *recipe, Wire__Ready *ready)
+{
+    ready->groups = recipe->groups;
+    ready->n_groups = recipe->group_count;
+    ready->tensor_groups = recipe->tensor_groups;
+    ready->n_tensor_groups = recipe->model.count;
+}

@@ -27,5 +27,8 @@ bool recipe_set_group(struct recipe *recipe, size_t tensor, int32_t group, struc
 bool recipe_set_option(struct recipe *recipe, int32_t group, const char *name, double value,
                        struct status *status);
 
+/* Gives a step's Ready its hyperparameters, which it borrows. */
+void recipe_fill(const struct recipe *recipe, Wire__Ready *ready);
+
 /* Checks that each group's options suit each other. */
 bool recipe_check(const struct recipe *recipe, struct status *status);

@@ -1,9 +1,10 @@
 /* The trainer's state, which the files of its core share. Nothing else includes this.
  *
- *   calls.c      checks each call, and begins it
- *   joining.c    takes the trainer from Join, or from any later Welcome, to holding the job's
- * weights stepping.c   takes it through a round, alone or in a team trainer.c    polls, keeps the
- * deadline, and ends */
+ * - calls.c checks each call, and begins it.
+ * - joining.c takes the trainer from Join, or from any later Welcome, to holding the job's weights.
+ * - guessing.c pushes gradients before the call that they are for.
+ * - stepping.c takes it through a round, alone or in a team.
+ * - trainer.c polls, keeps the deadline, and ends. */
 #pragma once
 
 #include "client/core/control.h"
@@ -19,10 +20,21 @@ enum phase {
     PHASE_MUSTERING,  /* forming the team, if the open round has a new one */
     PHASE_PLANNING,   /* in a team: waiting for the plan, which says what to sum */
     PHASE_REDUCING,   /* in a team */
+    PHASE_CHECKING,   /* that what it pushed early is what the call has brought */
     PHASE_PUSHING,    /* and waiting for the decision */
     PHASE_COLLECTING, /* the weights */
     PHASE_SPREADING,  /* in a team */
     PHASE_OVER,
+};
+
+/* An early push. */
+struct guess {
+    bool possible; /* `present` is that of a step, so the next step's is likely the same */
+    bool begun;    /* and neither checked nor given up */
+    uint8_t *offered;
+    size_t first;         /* every tensor from here on that `present` has is offered */
+    uint64_t release_ms;  /* when the routes next hear of that */
+    uint64_t resume_step; /* it makes no guess before then */
 };
 
 struct trainer {
@@ -58,6 +70,8 @@ struct trainer {
     uint8_t *planned; /* those that its team pushes, and then those that changed */
     Wire__Clip clips[MAX_CLIPS];
     size_t clip_count;
+    bool clipped; /* the last step was shortened, so this one's weights are not worth a bet */
+    struct guess guess;
     uint32_t skips_in_a_row;
 };
 
@@ -82,6 +96,25 @@ static inline bool has_pushed(const struct trainer *trainer)
     return stamp_compare(trainer->pushed, trainer->control.open) == 0;
 }
 
+static inline const Wire__Member *own_entry(const struct trainer *trainer)
+{
+    const Wire__Open *open = control_members(&trainer->control);
+    size_t i = 0;
+    while (i + 1 < open->n_members && open->members[i]->rank != trainer->setup.rank)
+        i++;
+    return open->members[i];
+}
+
+/* Among those who are not sitting out. */
+static inline bool is_lowest(const struct trainer *trainer)
+{
+    const Wire__Open *open = control_members(&trainer->control);
+    size_t i = 0;
+    while (i + 1 < open->n_members && open->members[i]->sitting_out)
+        i++;
+    return open->members[i] == own_entry(trainer);
+}
+
 static inline bool is_sitting_out(const struct trainer *trainer)
 {
     return trainer->goal == WIRE__GOAL__GOAL_SIT_OUT;
@@ -103,7 +136,31 @@ void joining_detach(struct trainer *trainer, bool keep_regions);
 /* Once every route has settled on its transport, and the lead has sent an Open and a Heartbeat. */
 void joining_finish_attaching(struct trainer *trainer);
 
+/* ---- guessing.c */
+
+/* Lets the routes push what has been offered, if that is due. */
+void guessing_release(struct trainer *trainer, uint64_t now_ms);
+
+/* Goes on to PHASE_CHECKING, now that a call has brought the real gradients. */
+void guessing_begin_check(struct trainer *trainer);
+
+/* Checks a slice. Once all is checked it leaves PHASE_CHECKING, and has discarded a wrong guess. */
+bool guessing_check(struct trainer *trainer, struct status *status);
+
 /* ---- stepping.c */
+
+/* Fills `set` with the tensors that the call in hand pushes. */
+void stepping_find_present(const struct trainer *trainer, uint8_t *set);
+
+/* Readies the depot to push `present` to the round that `pushed` names. */
+void stepping_load_depot(struct trainer *trainer, Wire__Goal goal, const uint8_t *present,
+                         struct team *team);
+
+/* Gives up the push in hand, whether or not a call has begun. */
+void stepping_stop_routes(struct trainer *trainer);
+
+/* Has the lead open another attempt, if this trainer has pushed to the one that is open. */
+void stepping_take_back(struct trainer *trainer);
 
 /* Counts the step in hand, whose `skip` is NULL or says why it was skipped. */
 bool stepping_record(struct trainer *trainer, const char *skip, struct status *status);

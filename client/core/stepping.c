@@ -9,24 +9,6 @@
 
 /* ---- The team */
 
-static const Wire__Member *own_entry(const struct trainer *trainer)
-{
-    const Wire__Open *open = control_members(&trainer->control);
-    size_t i = 0;
-    while (i + 1 < open->n_members && open->members[i]->rank != trainer->setup.rank)
-        i++;
-    return open->members[i];
-}
-
-static const Wire__Member *lowest_entry(const struct trainer *trainer)
-{
-    const Wire__Open *open = control_members(&trainer->control);
-    size_t i = 0;
-    while (i + 1 < open->n_members && open->members[i]->sitting_out)
-        i++;
-    return open->members[i];
-}
-
 static bool is_team_current(const struct trainer *trainer)
 {
     return trainer->team_id == own_entry(trainer)->team;
@@ -100,48 +82,66 @@ static void ask(struct trainer *trainer)
     ready.present = (ProtobufCBinaryData){bits_bytes(recipe->model.count), trainer->present};
     for (ready.clips = clips; ready.n_clips < trainer->clip_count; ready.n_clips++)
         clips[ready.n_clips] = &trainer->clips[ready.n_clips];
-    if (trainer->goal == WIRE__GOAL__GOAL_STEP) {
-        ready.groups = recipe->groups;
-        ready.n_groups = recipe->group_count;
-        ready.tensor_groups = recipe->tensor_groups;
-        ready.n_tensor_groups = recipe->model.count;
-    }
+    if (trainer->goal == WIRE__GOAL__GOAL_STEP)
+        recipe_fill(recipe, &ready);
     if (trainer->goal == WIRE__GOAL__GOAL_LOAD)
         ready.record = &trainer->offering.record;
     frame_send(trainer->control.link, trainer->pushed, &ready.base, NULL);
 }
 
-static void push(struct trainer *trainer, const uint8_t *present, struct team *team)
+static bool takes_gradients(Wire__Goal goal)
+{
+    return goal == WIRE__GOAL__GOAL_STEP || goal == WIRE__GOAL__GOAL_MEASURE;
+}
+
+void stepping_load_depot(struct trainer *trainer, Wire__Goal goal, const uint8_t *present,
+                         struct team *team)
 {
     struct depot *depot = &trainer->depot;
+    const Wire__Tuning *tuning = &trainer->control.tuning;
+    bool bets =
+        tuning->early_weights && takes_gradients(goal) && !trainer->clipped && is_lowest(trainer);
     depot->stamp = trainer->pushed;
     depot->present = present;
-    depot->assign = trainer->goal == WIRE__GOAL__GOAL_ASSIGN;
+    depot->assign = goal == WIRE__GOAL__GOAL_ASSIGN;
     depot->team = team;
+    depot->forecast = bets ? trainer->setup.recipe : NULL;
+    depot->fusion_bytes = tuning->fusion_bytes;
+}
+
+static void push(struct trainer *trainer, const uint8_t *present, struct team *team)
+{
+    stepping_load_depot(trainer, trainer->goal, present, team);
     for (uint32_t i = 0; i < trainer->route_count; i++)
         route_push(&trainer->routes[i]);
     trainer->phase = PHASE_PUSHING;
 }
 
-static void begin_attempt(struct trainer *trainer)
+void stepping_find_present(const struct trainer *trainer, uint8_t *set)
 {
     const struct model *model = model_of(trainer);
     const struct depot *depot = &trainer->depot;
-    bool lowest = lowest_entry(trainer) == own_entry(trainer);
+    bool lowest = is_lowest(trainer);
     bool assign = trainer->goal == WIRE__GOAL__GOAL_ASSIGN;
-    trainer->pushed = trainer->control.open;
-    trainer->discarded = false;
-    memset(trainer->present, 0, bits_bytes(model->count));
-    bool load = trainer->goal == WIRE__GOAL__GOAL_LOAD;
-    for (size_t i = 0; !load && !is_sitting_out(trainer) && i < model->count; i++) {
+    memset(set, 0, bits_bytes(model->count));
+    for (size_t i = 0; (assign || takes_gradients(trainer->goal)) && i < model->count; i++) {
         bool assigned = assign || model->tensors[i]->buffer;
         if (assigned ? lowest && depot->weights[i] : has_gradient(trainer, depot->gradients, i))
-            bits_add(trainer->present, i);
+            bits_add(set, i);
     }
+}
+
+static void begin_attempt(struct trainer *trainer)
+{
+    stepping_stop_routes(trainer);
+    trainer->pushed = trainer->control.open;
+    trainer->discarded = false;
+    trainer->guess.possible = takes_gradients(trainer->goal);
+    stepping_find_present(trainer, trainer->present);
     ask(trainer);
-    if (load)
+    if (trainer->goal == WIRE__GOAL__GOAL_LOAD)
         trainer->phase = PHASE_PUSHING;
-    else if (trainer->team && !assign && !is_sitting_out(trainer) && model->parameters > 0)
+    else if (trainer->team && takes_gradients(trainer->goal) && model_of(trainer)->parameters > 0)
         trainer->phase = PHASE_PLANNING;
     else
         push(trainer, trainer->present, NULL);
@@ -175,11 +175,28 @@ static bool hear_access(struct trainer *trainer, const Wire__Frame *frame, struc
                           trainer->addresses, frame->access->ticket, status);
 }
 
+void stepping_stop_routes(struct trainer *trainer)
+{
+    for (uint32_t i = 0; i < trainer->route_count; i++)
+        route_stop(&trainer->routes[i]);
+    trainer->guess.begun = false;
+}
+
+void stepping_take_back(struct trainer *trainer)
+{
+    if (trainer->guess.begun)
+        stepping_stop_routes(trainer);
+    if (trainer->control.roster && has_pushed(trainer) && !trainer->discarded) {
+        trainer->discarded = true;
+        frame_send(trainer->control.link, trainer->pushed,
+                   &((Wire__Discard)WIRE__DISCARD__INIT).base, NULL);
+    }
+}
+
 static void stop_pushing(struct trainer *trainer)
 {
     courier_close(&trainer->offering.courier);
-    for (uint32_t i = 0; i < trainer->route_count; i++)
-        route_stop(&trainer->routes[i]);
+    stepping_stop_routes(trainer);
     trainer->phase = PHASE_MUSTERING;
 }
 
@@ -258,6 +275,7 @@ static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
     for (size_t i = 0; i < open->n_members; i++)
         if (!open->members[i]->sitting_out)
             outcome->ranks[outcome->rank_count++] = open->members[i]->rank;
+    trainer->clipped = decision->scale != decision_mean(outcome->rank_count);
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
         return stepping_record(trainer, NULL, status);
     char cause[256];
@@ -288,7 +306,7 @@ static void hear_declined(struct trainer *trainer, const Wire__Error *error)
         trainer->phase = PHASE_IDLE;
         return;
     }
-    if (trainer->goal == WIRE__GOAL__GOAL_STEP || trainer->goal == WIRE__GOAL__GOAL_MEASURE) {
+    if (takes_gradients(trainer->goal)) {
         give_way(trainer);
         return;
     }
@@ -317,6 +335,8 @@ static bool hear_outcome(struct trainer *trainer, const Wire__Decision *decision
         if (trainer->depot.team)
             team_expect(trainer->team);
         collect(trainer, trainer->pushed, trainer->planned);
+    } else {
+        stepping_stop_routes(trainer);
     }
     return !step || record_step(trainer, decision, status);
 }
@@ -381,7 +401,7 @@ static void advance_mustering(struct trainer *trainer, uint64_t now_ms, bool *ac
     } else if (!has_pushed(trainer)) {
         begin_attempt(trainer);
     } else if (!trainer->discarded) {
-        ask(trainer); /* a clip has pushed the gradients */
+        ask(trainer); /* a clip or a guess has pushed the gradients */
         trainer->phase = PHASE_PUSHING;
     }
 }

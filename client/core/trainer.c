@@ -75,6 +75,7 @@ void trainer_free(struct trainer *trainer)
     free(trainer->depot.gradients);
     free(trainer->present);
     free(trainer->planned);
+    free(trainer->guess.offered);
     message_free(trainer->progress);
     offering_clear(&trainer->offering);
     free(trainer);
@@ -116,16 +117,21 @@ static bool check_route(struct trainer *trainer, const struct route *route, uint
                 route->address, route->link->status.message);
 }
 
+static bool poll_route(struct route *route, uint64_t now_ms, bool *active, struct status *status)
+{
+    return route_poll(route, now_ms, active, status) ||
+           fail(status, status->code, "shard %u at %s: %s", route->shard, route->address,
+                status->message);
+}
+
 static bool poll_routes(struct trainer *trainer, uint64_t now_ms, bool *active, bool *done,
                         struct status *status)
 {
     *done = true;
     for (uint32_t i = 0; i < trainer->route_count; i++) {
         struct route *route = &trainer->routes[i];
-        if (!route_poll(route, now_ms, active, status))
-            return fail(status, status->code, "shard %u at %s: %s", i, route->address,
-                        status->message);
-        if (!check_route(trainer, route, now_ms, status))
+        if (!poll_route(route, now_ms, active, status) ||
+            !check_route(trainer, route, now_ms, status))
             return false;
         *done &= route->phase == ROUTE_IDLE;
     }
@@ -157,6 +163,9 @@ static bool check_deadline(struct trainer *trainer, uint64_t now_ms, struct stat
 static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, struct status *status)
 {
     bool done = false;
+    /* First, as the routes must not read the call's arrays for a tensor that those lack. */
+    if (trainer->phase == PHASE_MUSTERING && trainer->guess.begun)
+        guessing_begin_check(trainer);
     if (trainer->control.member && !poll_routes(trainer, now_ms, active, &done, status))
         return false;
     if (!offering_poll(&trainer->offering, active, status))
@@ -164,7 +173,10 @@ static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, stru
     struct status cut;
     if (!courier_check_connections(&trainer->offering.courier, &cut))
         trainer_discard(trainer);
+    if (trainer->phase == PHASE_CHECKING && !guessing_check(trainer, status))
+        return false;
     if (trainer->phase >= PHASE_MUSTERING) {
+        *active |= trainer->phase == PHASE_CHECKING;
         stepping_advance(trainer, done, now_ms, active);
     } else if (trainer->phase == PHASE_ATTACHING && done && trainer->control.roster) {
         joining_finish_attaching(trainer);
@@ -211,6 +223,43 @@ bool trainer_poll(struct trainer *trainer, uint64_t now_ms)
     else if (trainer->leaving && !is_committed(trainer))
         trainer_leave(trainer, NULL);
     return active;
+}
+
+bool trainer_has_quiet_work(const struct trainer *trainer)
+{
+    if (trainer->phase == PHASE_IDLE)
+        return trainer->guess.begun;
+    bool collecting = false;
+    for (uint32_t i = 0; i < trainer->route_count; i++)
+        collecting |= trainer->routes[i].phase == ROUTE_COLLECTING;
+    return collecting;
+}
+
+bool trainer_poll_quietly(struct trainer *trainer, uint64_t now_ms)
+{
+    bool active = false;
+    if (!trainer_has_quiet_work(trainer))
+        return false;
+    if (trainer->guess.begun)
+        guessing_release(trainer, now_ms);
+    for (uint32_t i = 0; i < trainer->route_count; i++)
+        if (!poll_route(&trainer->routes[i], now_ms, &active, &trainer->failure))
+            end(trainer, trainer->failure.message);
+    return active;
+}
+
+uint64_t trainer_fusion_wait_ms(const struct trainer *trainer)
+{
+    return trainer->control.tuning.fusion_wait_ms;
+}
+
+bool trainer_has_weights(const struct trainer *trainer, size_t count)
+{
+    bool has = trainer->phase == PHASE_COLLECTING && trainer->goal == WIRE__GOAL__GOAL_STEP &&
+               !trainer->depot.team;
+    for (uint32_t i = 0; has && count > 0 && i < trainer->route_count; i++)
+        has = route_has_collected(&trainer->routes[i], count);
+    return has;
 }
 
 bool trainer_lease(const struct trainer *trainer, uint64_t *member, uint64_t *period_ms)

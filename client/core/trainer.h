@@ -100,6 +100,23 @@ struct backing *trainer_share_weights(struct trainer *trainer, void **weights);
 /* Does a bounded amount of work. While it returns true, poll again without waiting. */
 bool trainer_poll(struct trainer *trainer, uint64_t now_ms);
 
+/* Between calls: a tensor's gradient, or a buffer's value, as the next step will probably find it.
+ * The memory must last until that call begins, or until trainer_discard(). */
+void trainer_offer(struct trainer *trainer, size_t tensor, const void *elements, uint64_t now_ms);
+
+/* Whether offers before the next step would be of use. */
+bool trainer_takes_offers(const struct trainer *trainer);
+
+/* Whether a step in hand has been decided, and has written the weights of the tensors before
+ * `count`. */
+bool trainer_has_weights(const struct trainer *trainer, size_t count);
+
+/* As trainer_poll(), while the caller is at its own work: it only moves offered gradients and
+ * decided weights, and never logs. It should be polled at least as often as the wait says. */
+bool trainer_poll_quietly(struct trainer *trainer, uint64_t now_ms);
+bool trainer_has_quiet_work(const struct trainer *trainer);
+uint64_t trainer_fusion_wait_ms(const struct trainer *trainer);
+
 /* What renewing its lease takes. False until the lead has said. */
 bool trainer_lease(const struct trainer *trainer, uint64_t *member, uint64_t *period_ms);
 

@@ -158,6 +158,7 @@ typedef struct stepwell_report {
     bool declined;       /* the last stepwell_push_weights() or stepwell_restore() was not made */
     bool all_out;        /* the last stepwell_sit_out() found that every trainer was sitting out */
     uint64_t checkpoint; /* the id of the last that this trainer saved */
+    bool wants_early;    /* stepwell_push_early() would be of use before the next step */
 } stepwell_report;
 
 /* What a rule keeps for each tensor, under torch.optim's names. The strings are never freed. */
@@ -249,6 +250,23 @@ stepwell_code stepwell_discard(stepwell_trainer *trainer, stepwell_status *statu
  * gradient is not finite, every shard skips the step; 100 skips in a row are an error. */
 stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                             stepwell_status *status);
+
+/* For speed over gRPC, on a CPU: call it from backward, as each gradient is finished, and once for
+ * each buffer with its value. It never waits; a thread sends them, from the last tensor to the
+ * first. Set the step's options beforehand. The memory must last until the next clip, step or
+ * stepwell_discard(), but may change: that call checks what was sent, and pushes again if need be.
+ */
+stepwell_code stepwell_push_early(stepwell_trainer *trainer, size_t tensor, const void *elements,
+                                  stepwell_status *status);
+
+/* stepwell_step() in parts, so that forward can start before the last weights are in. The first
+ * returns at once, with the step pending. The second returns when the step is decided and the first
+ * `tensors` have their weights; repeat it after STEPWELL_PENDING. On a CPU a thread fetches the
+ * rest meanwhile. Waiting for every tensor ends the step, as must happen before any other call but
+ * stepwell_get_report(). */
+stepwell_code stepwell_begin_step(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                                  stepwell_status *status);
+stepwell_code stepwell_wait_for(stepwell_trainer *trainer, size_t tensors, stepwell_status *status);
 
 /* For a trainer that has run out of batches. It waits for the others' next step, or their
  * stepwell_push_weights(), and writes the new weights. That step's mean is over the others alone.

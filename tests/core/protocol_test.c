@@ -132,14 +132,14 @@ static void bad_pushes_are_refused(void **state)
         {1, 0, 1, bucket, CODE_INVALID, "bucket 0 is repeated"},
         {1, 2, 1, bucket, CODE_INVALID, "bucket 2 is out of order"},
         {1, 1, 0, 0, CODE_OUT_OF_RANGE, "out of range"},
-        {1, 1, UINT64_MAX, bucket, CODE_OUT_OF_RANGE, "out of range: the shard has 3"},
-        {1, 1, 1, bucket - 1, CODE_INVALID, "has 524287 bytes, but should have 524288"},
-        {1, 1, 1, bucket + 4, CODE_INVALID, "has 524292 bytes"},
+        {1, 1, UINT64_MAX, bucket, CODE_OUT_OF_RANGE, "out of range: the shard has 10"},
+        {1, 1, 1, bucket - 1, CODE_INVALID, "has 131071 bytes, but should have 131072"},
+        {1, 1, 1, bucket + 4, CODE_INVALID, "has 131076 bytes"},
         {UINT64_MAX, 1, 1, bucket, CODE_OUT_OF_RANGE, "the job is at step 1"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         struct puppet puppet = attached_puppet();
-        send_push(&puppet, puppet.stamp, 0, 1, bucket);
+        send_push(&puppet, puppet.stamp, 0, 1, 301032 % BUCKET_ELEMENTS * sizeof(float));
         puppet.stamp.step = cases[i].step;
         send_push(&puppet, puppet.stamp, cases[i].first, cases[i].buckets, cases[i].bytes);
         assert_put_out(puppet, cases[i].code, cases[i].cause);
@@ -154,12 +154,12 @@ static void frames_from_the_past_are_dropped(void **state)
     struct stamp past[] = {{now.epoch + 1, 1, now.attempt}, {now.epoch, 0, 9}, {now.epoch, 1, 0}};
     Wire__Ready ready = sound_ready(&puppet);
     for (size_t i = 0; i < 3; i++) {
-        send_push(&puppet, past[i], 0, 3, 301032 * sizeof(float));
+        send_push(&puppet, past[i], 0, 10, 301032 * sizeof(float));
         frame_send(puppet.control, past[i], &ready.base, NULL);
     }
     assert_job_holds(puppet.rig, 1, 99);
     for (int twice = 0; twice < 2; twice++) {
-        send_push(&puppet, now, 0, 3, 301032 * sizeof(float));
+        send_push(&puppet, now, 0, 10, 301032 * sizeof(float));
         frame_send(puppet.control, now, &ready.base, NULL);
         rig_settle(puppet.rig);
         assert_job_holds(puppet.rig, 2, 99);
@@ -196,7 +196,7 @@ static void bad_requests_are_refused(void **state)
         if (i == 6)
             frame_send(puppet.control, puppet.stamp, &ready.base, NULL);
         if (i == 8)
-            send_push(&puppet, puppet.stamp, 0, 3, 301032 * sizeof(float));
+            send_push(&puppet, puppet.stamp, 0, 10, 301032 * sizeof(float));
         puppet.stamp.attempt += i == 7;
         frame_send(puppet.control, puppet.stamp, &ready.base, NULL);
         assert_put_out(puppet, i == 2 || i == 4 ? CODE_OUT_OF_RANGE : CODE_INVALID, causes[i]);

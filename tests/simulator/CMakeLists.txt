@@ -17,7 +17,8 @@ set_tests_properties(simulator PROPERTIES TIMEOUT 300)
 
 stepwell_add_test(planted stepwell_simulator)
 stepwell_wrap(planted_test
-  frame_send batch_end round_add_push job_remind holds_make_way saves_park deadline_is_due)
+  frame_send batch_end round_add_push job_remind holds_make_way saves_park deadline_is_due
+  bet_is_won route_check_guesses route_has_collected)
 
 stepwell_add_test(allocation stepwell_simulator)
 stepwell_wrap(allocation_test malloc calloc realloc reallocarray aligned_alloc free)

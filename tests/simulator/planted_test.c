@@ -1,6 +1,7 @@
 /* Plants faults in the cores, and requires that the simulator finds each. The linker puts these
  * functions between the product's files, which have no hooks for it. */
 #include "client/core/deadline.h"
+#include "client/core/route.h"
 #include "common/text.h"
 #include "server/core/lead/job.h"
 #include "server/core/shard/round.h"
@@ -20,6 +21,9 @@ static enum plant {
     TORN_SNAPSHOT,
     NOTHING_PARKED,
     NO_DEADLINE,
+    LOST_BET_CONFIRMED,
+    GUESS_UNCHECKED,
+    HASTY_FORWARD,
 } planted;
 
 static bool reminding;
@@ -32,6 +36,9 @@ WRAP(job_remind);
 WRAP(holds_make_way);
 WRAP(saves_park);
 WRAP(deadline_is_due);
+WRAP(bet_is_won);
+WRAP(route_check_guesses);
+WRAP(route_has_collected);
 
 void __wrap_frame_send(struct link *link, struct stamp stamp, const ProtobufCMessage *body,
                        const struct payload *payload)
@@ -101,6 +108,24 @@ bool __wrap_deadline_is_due(const struct deadline *deadline, uint64_t now_ms)
     return planted != NO_DEADLINE && __real_deadline_is_due(deadline, now_ms);
 }
 
+bool __wrap_bet_is_won(const struct round *round, const Wire__Ready *plan, float scale)
+{
+    return (planted == LOST_BET_CONFIRMED && round->bet.open) ||
+           __real_bet_is_won(round, plan, scale);
+}
+
+bool __wrap_route_check_guesses(struct route *route, struct status *status)
+{
+    if (planted == GUESS_UNCHECKED)
+        route->checksum = route->unchecked = 0;
+    return __real_route_check_guesses(route, status);
+}
+
+bool __wrap_route_has_collected(const struct route *route, size_t count)
+{
+    return __real_route_has_collected(route, count - (planted == HASTY_FORWARD));
+}
+
 static bool holds(uint64_t seed, enum plant plant)
 {
     planted = plant;
@@ -168,6 +193,24 @@ static void a_wait_with_no_deadline_is_found(void **state)
     assert_found(NO_DEADLINE, "waits past its deadline");
 }
 
+static void early_weights_that_are_wrongly_confirmed_are_found(void **state)
+{
+    (void)state;
+    assert_found(LOST_BET_CONFIRMED, "holds weights that are not the job's");
+}
+
+static void an_early_push_that_is_not_checked_is_found(void **state)
+{
+    (void)state;
+    assert_found(GUESS_UNCHECKED, "holds weights that are not the job's");
+}
+
+static void a_forward_pass_that_outruns_its_weights_is_found(void **state)
+{
+    (void)state;
+    assert_found(HASTY_FORWARD, "before it had come");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -178,6 +221,9 @@ int main(void)
         cmocka_unit_test(a_torn_snapshot_is_found_in_a_read_and_in_a_checkpoint),
         cmocka_unit_test(a_planned_restart_that_loses_steps_is_found),
         cmocka_unit_test(a_wait_with_no_deadline_is_found),
+        cmocka_unit_test(early_weights_that_are_wrongly_confirmed_are_found),
+        cmocka_unit_test(an_early_push_that_is_not_checked_is_found),
+        cmocka_unit_test(a_forward_pass_that_outruns_its_weights_is_found),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 enum choice {
     CHOICE_CLIP,
@@ -27,7 +28,8 @@ static bool is_chosen(uint64_t step, enum choice choice)
 static struct arrays begin(struct script *script, Wire__Goal goal)
 {
     trace(script->process->name, "calls for goal %d", goal);
-    script->gave_way = false;
+    script->gave_way = script->has_gradients = false;
+    script->used = 0;
     script->pledge.goal = goal;
     script->pledge.base = script->held;
     script->prior = script->since;
@@ -104,7 +106,11 @@ static bool step(struct script *script, struct status *status)
 
 static bool train(struct script *script, uint64_t step_count, struct status *status)
 {
-    make_gradients(script, step_count);
+    bool edits = script->has_gradients && one_in(12);
+    if (edits)
+        note(SEEN_EDITED_GUESS);
+    if (edits || !script->has_gradients)
+        make_gradients(script, step_count);
     if (!script->pledge.max_norm)
         return step(script, status);
     struct arrays arrays = begin(script, WIRE__GOAL__GOAL_MEASURE);
@@ -166,6 +172,49 @@ static bool begin_round(struct script *script, struct status *status)
     return train(script, step_count, status);
 }
 
+/* ---- Between calls */
+
+void script_compute(struct script *script)
+{
+    script->unoffered = 0;
+    if (script->pledge.goal == WIRE__GOAL__GOAL_MEASURE || !trainer_takes_offers(script->trainer) ||
+        one_in(4))
+        return;
+    /* Most steps have the tensors of the one before. */
+    bool had_rare = script->gradients[RARE] != NULL;
+    do
+        make_gradients(script, reference_state(script->held)->step);
+    while (had_rare != (script->gradients[RARE] != NULL) && !one_in(12));
+    struct status ignored; /* the step sets it again */
+    if (!one_in(4))
+        recipe_set_option(&script->recipe, 0, "lr", script->pledge.rate, &ignored);
+    script->has_gradients = true;
+    script->unoffered = TENSORS;
+}
+
+bool script_backward(struct script *script)
+{
+    bool offers = script->unoffered > 0;
+    if (offers) {
+        size_t tensor = --script->unoffered;
+        const void *elements =
+            tensor == BUFFER ? script->weights[BUFFER] : script->gradients[tensor];
+        if (elements)
+            trainer_offer(script->trainer, tensor, elements, world.now_ms);
+    }
+    return trainer_poll_quietly(script->trainer, world.now_ms) || offers;
+}
+
+void script_forward(struct script *script)
+{
+    for (; script->used < TENSORS && trainer_has_weights(script->trainer, script->used + 1);
+         script->used++) {
+        note(SEEN_EARLY_FORWARD);
+        memcpy(state_array(&script->seen, script->used, 0), script->weights[script->used],
+               tensor_elements(script->used) * sizeof(float));
+    }
+}
+
 void script_call(struct script *script)
 {
     struct status status;
@@ -192,6 +241,10 @@ void script_call(struct script *script)
 static void check_step(const struct script *script, const struct outcome *outcome)
 {
     const char *name = script->process->name;
+    for (size_t i = 0; i < script->used; i++)
+        require(i == BUFFER || !memcmp(state_array(&script->seen, i, 0), script->weights[i],
+                                       tensor_elements(i) * sizeof(float)),
+                "%s's forward read '%s' before it had come", name, TENSOR_NAMES[i]);
     size_t index = reference_now();
     while (index > script->since &&
            reference_passage(index)->nonces[script->rank] != script->pledge.nonce)

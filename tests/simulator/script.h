@@ -23,6 +23,10 @@ struct script {
     bool put_out;   /* at some time */
     uint32_t leads; /* how many there had been when it started */
 
+    bool has_gradients; /* from a backward pass since the last call */
+    size_t unoffered;   /* the tensors that it has yet to come to */
+    size_t used;        /* those that forward has read during the call in hand */
+
     /* The call in hand, or the last. */
     struct pledge pledge;
     size_t since;
@@ -35,10 +39,19 @@ struct script {
     struct inquirer inquirer;
     struct state memory; /* its weights, and its gradients in place of moments */
     struct state offer;
+    struct state seen; /* by forward */
 };
 
 /* Returns false, with no trainer, if there is no memory for one. */
 bool script_join(struct script *script);
+
+/* May begin a backward pass that offers its gradients, for script_backward() to go on with. That
+ * returns whether there was anything to do. */
+void script_compute(struct script *script);
+bool script_backward(struct script *script);
+
+/* Reads the weights that a call in hand says that it has written. */
+void script_forward(struct script *script);
 
 /* Begins the next call, which may be a query. */
 void script_call(struct script *script);

@@ -58,6 +58,10 @@ static void watch_frame(struct process *process, const Wire__Frame *frame)
     if (kind == WIRE__FRAME__BODY_ADOPT && server->said == WIRE__FRAME__BODY_DECISION &&
         frame->attempt == 0)
         note(SEEN_REMINDER);
+    if (kind == WIRE__FRAME__BODY_WEIGHTS &&
+        frame->weights->kind != WIRE__WEIGHTS__KIND__KIND_FINAL)
+        note(frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_EARLY ? SEEN_EARLY_WEIGHTS
+                                                                     : SEEN_BET_WON);
     server->said = kind;
     if (server->lead)
         reference_hear_lead(frame);
@@ -134,14 +138,16 @@ static void start(struct server *server)
         server->index, setting->shards, process->address, process->address, world.device,
         world.device, vault_storage(process), process_log(process), entropy, NULL});
     if (server->index == 0)
-        server->lead =
-            lead_new(&(struct lead_setup){.shards = setting->shards,
-                                          .lease_ms = LEASE_MS,
-                                          .log = process_log(process),
-                                          .entropy = entropy,
-                                          .dialler = {dial_shard, server},
-                                          .storage = vault_storage(process),
-                                          .save_every_steps = setting->save_every_steps});
+        server->lead = lead_new(&(struct lead_setup){
+            .shards = setting->shards,
+            .lease_ms = LEASE_MS,
+            .log = process_log(process),
+            .entropy = entropy,
+            .dialler = {dial_shard, server},
+            .storage = vault_storage(process),
+            .save_every_steps = setting->save_every_steps,
+            .tuner = {(uint32_t)draw(4) * CHUNK_ELEMENTS * 4, (uint32_t)draw(3),
+                      one_in(2) ? EARLY_AUTO : (enum early)draw(EARLY_BOTH + 1)}});
     if (!server->shard || (server->index == 0 && !server->lead)) {
         end(server);
         return;

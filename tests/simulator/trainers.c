@@ -1,5 +1,6 @@
-/* A trainer's process, as in client/driver.c: its core is polled only during a call, while a lease
- * is renewed beside it as client/lease.c does. A supervisor starts another when it ends. */
+/* A trainer's process, as in client/driver.c: its core is polled during a call, and quietly between
+ * calls, while a lease is renewed beside it as client/lease.c does. A supervisor starts another
+ * when it ends. */
 #include <string.h>
 
 #include "common/methods.h"
@@ -44,6 +45,8 @@ static void watch_frame(struct process *process, const Wire__Frame *frame)
 {
     struct pupil *pupil = (struct pupil *)process;
     struct pledge *pledge = &pupil->script.pledge;
+    if (frame->body_case == WIRE__FRAME__BODY_PUSH && pupil->activity == COMPUTING)
+        note(SEEN_EARLY_PUSH);
     if (frame->body_case != WIRE__FRAME__BODY_READY)
         return;
     if (frame->ready->goal == WIRE__GOAL__GOAL_SIT_OUT && pledge->goal != frame->ready->goal) {
@@ -169,6 +172,7 @@ static void compute(struct pupil *pupil)
     bool brisk = faults_lull() < BRISK_ROUNDS;
     pupil->activity = COMPUTING;
     pupil->until_ms = world.now_ms + draw(one_in(200) ? 3 * LEASE_MS / 2 : brisk ? 4 : 600);
+    script_compute(&pupil->script);
 }
 
 /* The others cannot get past a trainer that insists on a call of its own. */
@@ -200,6 +204,7 @@ static bool poll_core(struct pupil *pupil)
             compute(pupil);
     } else if (trainer_is_busy(script->trainer)) {
         check_wait(&pupil->process, script->began_ms);
+        script_forward(script);
     } else {
         script_check(script);
         if (trainer_outcome(script->trainer)->declined && !script->intruding)
@@ -214,13 +219,17 @@ static uint64_t poll_pupil(struct process *process)
     struct pupil *pupil = (struct pupil *)process;
     if (pupil->activity == ABSENT)
         return await_start(pupil);
-    if (pupil->activity == COMPUTING && world.now_ms >= pupil->until_ms) {
+    bool active = pupil->activity == COMPUTING && script_backward(&pupil->script);
+    if (pupil->activity == COMPUTING && trainer_failure(pupil->script.trainer)) {
+        pupil->activity = CALLING;
+    } else if (pupil->activity == COMPUTING && world.now_ms >= pupil->until_ms) {
         script_call(&pupil->script);
         pupil->activity = trainer_is_busy(pupil->script.trainer) ? CALLING : QUERYING;
     }
-    bool active = pupil->activity != COMPUTING && poll_core(pupil);
-    uint64_t due_ms = pupil->activity == COMPUTING ? pupil->until_ms
-                                                   : world.now_ms + (active ? one_in(16) : TICK_MS);
+    active |= pupil->activity != COMPUTING && poll_core(pupil);
+    uint64_t due_ms = active                         ? world.now_ms + one_in(16)
+                      : pupil->activity == COMPUTING ? pupil->until_ms
+                                                     : world.now_ms + TICK_MS;
     bool member = pupil->script.trainer && !trainer_failure(pupil->script.trainer);
     return member ? earlier(due_ms, renew_lease(pupil)) : due_ms;
 }

@@ -121,6 +121,7 @@ class Report(_Sized):
         ("declined", c_bool),
         ("all_out", c_bool),
         ("checkpoint", c_uint64),
+        ("wants_early", c_bool),
     )
 
 

@@ -114,6 +114,7 @@ struct job {
     uint64_t retries;
     double gradient_norm;
     struct survey survey;
+    struct tuner tuner;
 
     uint32_t world_size;
     uint32_t min_trainers; /* 0 if it needs every rank */
@@ -295,6 +296,14 @@ void leases_expel_cut(struct job *job);
 
 /* Whether a trainer that this lead does not know as a member is renewing a lease in the job. */
 bool leases_expect_more(const struct job *job);
+
+/* ---- tuning.c */
+
+/* Tells a member that has just said its paths how to use them. */
+void tuning_meet(struct job *job, const struct member *member);
+
+/* Counts a step that is about to be applied, and tells the members of any change for the next. */
+void tuning_count_step(struct job *job);
 
 /* ---- teams.c */
 

@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "common/rpc.h"
 #include "common/system.h"
+#include "server/core/lead/tuner.h"
 #include "server/core/storage.h"
 
 struct lead_setup {
@@ -23,6 +24,7 @@ struct lead_setup {
     uint32_t max_jobs; /* 0 for the most that there can be, here and below */
     uint32_t max_tensors;
     uint32_t max_name_bytes;
+    struct tuner_setup tuner;
 };
 
 enum {

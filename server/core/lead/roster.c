@@ -298,7 +298,7 @@ static void answer_heartbeat(const struct job *job, const struct member *member)
     frame_send(member->link, job->stamp, &heartbeat.base, NULL);
 }
 
-static bool hear_paths(const struct job *job, struct member *member, struct status *status)
+static bool hear_paths(struct job *job, struct member *member, struct status *status)
 {
     const Wire__Frame *frame = link_peek(member->link);
     bool sound = member->seat && frame->paths->n_paths == job->cluster->setup.shards;
@@ -314,6 +314,7 @@ static bool hear_paths(const struct job *job, struct member *member, struct stat
                     "shard");
     message_free(member->paths);
     member->paths = link_take(member->link);
+    tuning_meet(job, member);
     return true;
 }
 

@@ -349,6 +349,9 @@ static void decide(struct job *job)
         job->unsettled = true;
         return;
     }
+    if (decision.goal == WIRE__GOAL__GOAL_STEP &&
+        decision.verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
+        tuning_count_step(job);
     answer_requests(job, &decision);
     if (final)
         record_outcome(job, ballot_plan(&job->ballot), &decision);

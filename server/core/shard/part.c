@@ -158,14 +158,15 @@ static enum push_outcome add_push(struct part *part, size_t index, struct status
     return outcome;
 }
 
-static bool feed(struct part *part, struct seat *seat, bool *active, struct status *status)
+static bool feed(struct part *part, size_t index, bool *active, struct status *status)
 {
+    struct seat *seat = part->seats[index];
+    uint64_t *sent = &part->site->counts.sent_bytes[seat_transport(seat)];
     size_t first = seat->feed.next;
     bool ok = seat_feed(seat, part->round.batch, round_published(&part->round), active, status);
     struct cargo cargo = seat_cargo(seat);
-    part->site->counts.sent_bytes[seat_transport(seat)] +=
-        cargo_bytes(&cargo, first, seat->feed.next);
-    return ok;
+    *sent += cargo_bytes(&cargo, first, seat->feed.next);
+    return ok && bet_feed(&part->round, index, active, sent, status);
 }
 
 /* A trainer's frame can outrun the lead's word of the round, but by one step at most. */
@@ -193,7 +194,7 @@ static enum push_outcome hear_request(struct part *part, size_t index, struct st
     if (round->phase == ROUND_APPLYING)
         return PUSH_EARLY;
     if (frame->epoch == round->stamp.epoch && frame->step == round->stamp.step)
-        seat->feed = (struct feed){.stamp = frame_stamp(frame)};
+        seat_owe(seat, (struct feed){.stamp = frame_stamp(frame)}, 0);
     return PUSH_TAKEN;
 }
 
@@ -258,7 +259,7 @@ static bool serve_seat(struct part *part, size_t index, bool *active, struct sta
         link_skip(link);
         *active = true;
     }
-    return outcome != PUSH_REFUSED && feed(part, seat, active, status);
+    return outcome != PUSH_REFUSED && feed(part, index, active, status);
 }
 
 static bool is_busy(const struct part *part)

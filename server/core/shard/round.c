@@ -3,26 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/bits.h"
-
-static const struct share *share_of(const struct round *round)
-{
-    return &round->store->share;
-}
-
 static const Wire__Ready *plan_of(const struct round *round)
 {
     return message_frame(round->plan)->plan->ready;
-}
-
-static size_t set_bytes(const struct round *round)
-{
-    return bits_bytes(round->store->model.count);
-}
-
-static bool is_buffer(const struct round *round, size_t tensor)
-{
-    return round->store->model.tensors[tensor]->buffer;
 }
 
 static void enter(struct round *round, enum round_phase phase)
@@ -43,11 +26,13 @@ static void restart(struct round *round, struct stamp stamp)
     enter(round, ROUND_GATHERING);
     round->stamp = stamp;
     round->overflow = false;
-    memset(round->summed, 0, share_of(round)->piece_count * sizeof *round->summed);
+    bet_end(round);
+    memset(round->summed, 0, round_share(round)->piece_count * sizeof *round->summed);
     memset(round->norms, 0, sizeof round->norms);
     memset(round->measured, 0, sizeof round->measured);
     for (size_t i = 0; i < round->count; i++) {
         round->contributions[i].buckets = 0;
+        round->contributions[i].early = 0;
         round->contributions[i].nonfinite = false;
     }
 }
@@ -58,12 +43,13 @@ bool round_init(struct round *round, struct store *store, struct batch *batch,
     *round = (struct round){.store = store, .batch = batch};
     round->summed = calloc(store->share.piece_count + 1, sizeof *round->summed);
     round->steps = calloc(store->model.count, sizeof *round->steps);
-    round->changed = calloc(set_bytes(round), 1);
+    round->changed = calloc(round_set_bytes(round), 1);
     return (round->summed && round->steps && round->changed) || fail_memory(status);
 }
 
 void round_free(struct round *round)
 {
+    bet_end(round);
     message_free(round->plan);
     free(round->survey);
     free(round->contributions);
@@ -76,135 +62,18 @@ bool round_seat(struct round *round, struct stamp stamp, struct seat *const *sea
                 struct status *status)
 {
     struct contribution *contributions =
-        calloc(count + 1, sizeof *contributions + set_bytes(round));
+        calloc(count + 1, sizeof *contributions + round_set_bytes(round));
     if (!contributions)
         return fail_memory(status);
     uint8_t *sets = (uint8_t *)(contributions + count);
     for (size_t i = 0; i < count; i++)
         contributions[i] =
-            (struct contribution){.seat = seats[i], .present = sets + i * set_bytes(round)};
+            (struct contribution){.seat = seats[i], .present = sets + i * round_set_bytes(round)};
     free(round->contributions);
     round->contributions = contributions;
     round->count = count;
     restart(round, stamp);
     return true;
-}
-
-/* ---- Summing */
-
-struct cargo round_cargo(const struct round *round, size_t index)
-{
-    const struct contribution *contribution = &round->contributions[index];
-    return (struct cargo){share_of(round), contribution->present,
-                          contribution->assign ? DTYPE_NONE : contribution->seat->dtypes.gradient,
-                          contribution->carried};
-}
-
-/* Gives the batch's newest task the sources that add up to the first `count` contributions to a
- * piece, from its element `offset` on. */
-static void add_sources(struct round *round, const struct piece *piece, uint64_t offset,
-                        size_t count)
-{
-    size_t summed = round->summed[piece - share_of(round)->pieces];
-    if (summed > 0)
-        batch_source(round->batch, operand_at(store_sum(round->store, piece), offset));
-    for (size_t i = summed; i < count; i++) {
-        const struct region *region = round->contributions[i].seat->region;
-        struct cargo cargo = round_cargo(round, i);
-        if (!region || !cargo_has(&cargo, piece))
-            continue;
-        struct operand source =
-            region_piece(region, REGION_PUSH, piece, cargo_dtype(&cargo, piece));
-        batch_source(round->batch, operand_at(source, offset));
-    }
-}
-
-static void add_payload(struct round *round, size_t index, size_t end,
-                        const struct payload *payload)
-{
-    struct contribution *contribution = &round->contributions[index];
-    const struct share *share = share_of(round);
-    struct cargo cargo = round_cargo(round, index);
-    struct payload_reader reader = {.payload = payload};
-    batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
-    for (size_t i = share->buckets[contribution->buckets]; i < share->buckets[end]; i++) {
-        const struct piece *piece = &share->pieces[i];
-        if (!cargo_has(&cargo, piece))
-            continue;
-        for (uint64_t offset = 0; offset < piece->count;) {
-            struct task *task = batch_add(round->batch, piece->count - offset);
-            add_sources(round, piece, offset, index);
-            batch_source_payload(round->batch, &reader, cargo_dtype(&cargo, piece));
-            batch_sink(round->batch, operand_at(store_sum(round->store, piece), offset));
-            if (!contribution->assign && !is_buffer(round, piece->tensor))
-                task->nonfinite =
-                    contribution->carried ? &round->overflow : &contribution->nonfinite;
-            offset += task->count;
-        }
-        round->summed[i] = (uint32_t)index + 1;
-    }
-    round->mark = batch_end(round->batch);
-}
-
-static bool is_lowest(const struct round *round, size_t index)
-{
-    while (index > 0 && round->contributions[index - 1].seat->sitting_out)
-        index--;
-    return index == 0;
-}
-
-static bool begin_contribution(struct round *round, size_t index, const Wire__Push *push,
-                               struct status *status)
-{
-    if (push->present.len != set_bytes(round))
-        return fail(status, CODE_INVALID,
-                    "a round's first push must list its tensors in %zu bytes, not %zu",
-                    set_bytes(round), push->present.len);
-    for (size_t i = 0; !is_lowest(round, index) && i < round->store->model.count; i++)
-        if (bits_has(push->present.data, i) && (push->assign || is_buffer(round, i)))
-            return fail(status, CODE_INVALID, "only the lowest rank may assign tensor '%s'",
-                        round->store->model.tensors[i]->name);
-    size_t carried_bytes = bits_bytes(share_of(round)->bucket_count);
-    if (push->carried.len != 0 && (push->carried.len != carried_bytes || push->assign))
-        return fail(status, CODE_INVALID,
-                    "a team's gradient must list its buckets in %zu bytes, and weights none",
-                    carried_bytes);
-    struct contribution *contribution = &round->contributions[index];
-    memcpy(contribution->present, push->present.data, push->present.len);
-    contribution->assign = push->assign;
-    contribution->carried =
-        push->carried.len ? memcpy(contribution->seat->carried, push->carried.data, carried_bytes)
-                          : NULL;
-    return true;
-}
-
-enum push_outcome round_add_push(struct round *round, size_t index, const struct message *message,
-                                 struct status *status)
-{
-    const Wire__Push *push = message_frame(message)->push;
-    struct contribution *contribution = &round->contributions[index];
-    bool shared = contribution->seat->region != NULL;
-    if (contribution->buckets == 0 && push->first_bucket == 0 &&
-        !begin_contribution(round, index, push, status))
-        return PUSH_REFUSED;
-    size_t end = contribution->buckets + push->buckets;
-    struct cargo cargo = round_cargo(round, index);
-    if (!cargo_check(&cargo, contribution->buckets, push->first_bucket, push->buckets, shared,
-                     message->payload.bytes, status))
-        return PUSH_REFUSED;
-    /* Only ever set, since the device may be setting them too. */
-    if (push->nonfinite)
-        contribution->nonfinite = true;
-    if (push->overflow)
-        round->overflow = true;
-    if (!shared) {
-        for (size_t i = index; i-- > 0;)
-            if (round->contributions[i].buckets < end)
-                return PUSH_EARLY;
-        add_payload(round, index, end, &message->payload);
-    }
-    contribution->buckets = end;
-    return PUSH_TAKEN;
 }
 
 /* ---- Voting */
@@ -224,14 +93,6 @@ bool round_set_plan(struct round *round, struct message *message, struct status 
     return true;
 }
 
-static bool is_complete(const struct round *round)
-{
-    for (size_t i = 0; i < round->count; i++)
-        if (round->contributions[i].buckets < share_of(round)->bucket_count)
-            return false;
-    return true;
-}
-
 static bool is_pushed(const struct round *round, const struct piece *piece)
 {
     for (size_t i = 0; i < round->count; i++) {
@@ -246,7 +107,7 @@ static bool is_pushed(const struct round *round, const struct piece *piece)
 static bool check_pushes(const struct round *round, struct status *status)
 {
     const Wire__Ready *plan = plan_of(round);
-    const struct share *share = share_of(round);
+    const struct share *share = round_share(round);
     bool agree = true;
     for (const struct piece *piece = share->pieces; piece < share->pieces + share->piece_count;
          piece++)
@@ -314,7 +175,7 @@ static void vote(struct round *round, struct link *lead, const struct status *re
 /* Where the next slice of device work ends. */
 static size_t slice_end(const struct round *round)
 {
-    const struct share *share = share_of(round);
+    const struct share *share = round_share(round);
     size_t end = round->queued;
     for (uint64_t elements = 0;
          end < share->bucket_count && elements < round->store->device->slice_elements; end++)
@@ -328,13 +189,13 @@ static size_t slice_end(const struct round *round)
  */
 static bool measure_slice(struct round *round, enum norm_kind kind, bool by_tensor)
 {
-    const struct share *share = share_of(round);
+    const struct share *share = round_share(round);
     size_t end = slice_end(round);
     batch_begin(round->batch, (struct operation){OPERATION_MEASURE, kind, &round->norms[kind], 0});
     for (size_t i = share->buckets[round->queued]; i < share->buckets[end]; i++) {
         const struct piece *piece = &share->pieces[i];
         if (!bits_has(plan_of(round)->present.data, piece->tensor) ||
-            is_buffer(round, piece->tensor))
+            round_is_buffer(round, piece->tensor))
             continue;
         if (by_tensor && round->batch->operation.norm != &round->survey[piece->tensor]) {
             batch_end(round->batch);
@@ -342,7 +203,7 @@ static bool measure_slice(struct round *round, enum norm_kind kind, bool by_tens
                                                          &round->survey[piece->tensor], 0});
         }
         batch_add(round->batch, piece->count);
-        add_sources(round, piece, 0, round->count);
+        round_add_sources(round, piece, 0, round->count);
     }
     round->mark = batch_end(round->batch);
     round->queued = end == share->bucket_count ? 0 : end;
@@ -366,24 +227,35 @@ static void measure_or_vote(struct round *round, struct link *lead)
 
 /* ---- Applying */
 
-static void begin_applying(struct round *round, float scale)
+void round_prepare_steps(struct round *round, const Wire__Ready *plan)
 {
-    struct store *store = round->store;
-    const Wire__Ready *plan = plan_of(round);
+    const struct store *store = round->store;
     for (size_t i = 0; i < store->model.count; i++) {
         const double *options = plan_options(plan, &store->model, i);
         if (options && store->slots[i].elements > 0)
             rule_prepare(store->rule, options, tallies_history(&store->tallies, i),
                          &round->steps[i]);
     }
+}
+
+static void begin_applying(struct round *round, float scale)
+{
+    struct store *store = round->store;
+    const Wire__Ready *plan = plan_of(round);
+    bool won = bet_is_won(round, plan, scale);
+    bet_end(round);
+    round_prepare_steps(round, plan);
     plan_record(plan, &store->model, store->rule, &store->tallies);
     memcpy(round->changed, plan->present.data, plan->present.len);
-    for (size_t i = 0; i < round->count; i++)
-        round->contributions[i].seat->feed =
-            (struct feed){.stamp = round->stamp,
-                          .present = round->changed,
-                          .carried = round->contributions[i].carried,
-                          .in_region = true};
+    for (size_t i = 0; i < round->count; i++) {
+        const struct contribution *contribution = &round->contributions[i];
+        seat_owe(contribution->seat,
+                 (struct feed){.stamp = round->stamp,
+                               .present = round->changed,
+                               .carried = contribution->carried,
+                               .in_region = true},
+                 won ? contribution->early : 0);
+    }
     round->scale = scale;
     enter(round, ROUND_APPLYING);
 }
@@ -404,7 +276,8 @@ static void add_sinks(struct round *round, const struct piece *piece)
 {
     for (size_t i = 0; i < round->count; i++) {
         const struct seat *seat = round->contributions[i].seat;
-        struct cargo cargo = {.share = share_of(round), .carried = round->contributions[i].carried};
+        struct cargo cargo = {.share = round_share(round),
+                              .carried = round->contributions[i].carried};
         if (seat->region && cargo_has(&cargo, piece))
             batch_sink(round->batch, seat_weights(seat, piece));
     }
@@ -413,7 +286,7 @@ static void add_sinks(struct round *round, const struct piece *piece)
 /* Queues the slice's updates or, as a call of their own, its assignments. */
 static void apply_slice(struct round *round, size_t end, bool updates)
 {
-    const struct share *share = share_of(round);
+    const struct share *share = round_share(round);
     batch_begin(round->batch, (struct operation){updates ? OPERATION_UPDATE : OPERATION_COMBINE,
                                                  .scale = round->scale});
     for (size_t i = share->buckets[round->queued]; i < share->buckets[end]; i++) {
@@ -422,7 +295,7 @@ static void apply_slice(struct round *round, size_t end, bool updates)
         if (!bits_has(round->changed, piece->tensor) || stepped != updates)
             continue;
         struct task *task = batch_add(round->batch, piece->count);
-        add_sources(round, piece, 0, round->count);
+        round_add_sources(round, piece, 0, round->count);
         if (updates) {
             task->step = &round->steps[piece->tensor];
             task->weights = store_master(round->store, piece).data;
@@ -447,13 +320,14 @@ static void apply_or_finish(struct round *round)
         apply_slice(round, end, false);
         round->queued = end;
     }
-    if (round->applied == share_of(round)->bucket_count)
+    if (round->applied == round_share(round)->bucket_count)
         restart(round, stamp_after(round->stamp, plan_of(round)->goal));
 }
 
 bool round_advance(struct round *round, struct link *lead, bool *active, struct status *status)
 {
-    if (round->phase == ROUND_GATHERING && round->plan && is_complete(round)) {
+    if (round->phase == ROUND_GATHERING && round->plan &&
+        round_summed(round) == round_share(round)->bucket_count) {
         struct status refusal;
         if (check_pushes(round, &refusal) && reserve(round, &refusal))
             enter(round, ROUND_MEASURING);

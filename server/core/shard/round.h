@@ -4,10 +4,13 @@
  * One that comes by gRPC is added to the store's sum when its turn comes. One in a region is left
  * there, for the update to read in its one pass, unless a later rank's needs it added first.
  *
+ * Meanwhile it may bet on the decision, and send the weights that would follow as each sum is done.
+ *
  * Only an applied decision changes masters or moments, and by then nothing can fail but the
  * device. */
 #pragma once
 
+#include "common/bits.h"
 #include "server/core/shard/seat.h"
 
 enum round_phase {
@@ -20,10 +23,18 @@ enum round_phase {
 struct contribution {
     struct seat *seat;
     size_t buckets; /* delivered so far */
+    size_t early;   /* those for which it has been sent early weights */
     uint8_t *present;
     const uint8_t *carried; /* NULL unless it is a team's sum */
     bool assign;
     bool nonfinite;
+};
+
+/* Starts zeroed. */
+struct bet {
+    struct message *forecast; /* a Ready; NULL if there is no bet */
+    bool open;                /* the forecast has its `present`, and the round its `steps` */
+    float scale;
 };
 
 struct round {
@@ -32,6 +43,7 @@ struct round {
     struct store *store;
     struct batch *batch;
     struct message *plan;
+    struct bet bet;
 
     /* By piece: how many contributions the store's sum stands for. */
     uint32_t *summed;
@@ -52,6 +64,23 @@ struct round {
     size_t count;
     struct contribution *contributions; /* in rank order */
 };
+
+static inline const struct share *round_share(const struct round *round)
+{
+    return &round->store->share;
+}
+
+static inline size_t round_set_bytes(const struct round *round)
+{
+    return bits_bytes(round->store->model.count);
+}
+
+static inline bool round_is_buffer(const struct round *round, size_t tensor)
+{
+    return round->store->model.tensors[tensor]->buffer;
+}
+
+/* ---- round.c */
 
 /* The round has no members until round_seat(). On failure it still needs freeing. */
 bool round_init(struct round *round, struct store *store, struct batch *batch,
@@ -74,6 +103,19 @@ static inline size_t round_published(const struct round *round)
     return round->phase == ROUND_APPLYING ? round->applied : round->store->share.bucket_count;
 }
 
+/* Takes the message if it succeeds. */
+bool round_set_plan(struct round *round, struct message *message, struct status *status);
+bool round_decide(struct round *round, const Wire__Decision *decision, struct status *status);
+
+/* Does a slice of whatever is due, and votes to `lead` when it can. Sets `*active` if there was
+ * anything to do. Fails only if the device does. */
+bool round_advance(struct round *round, struct link *lead, bool *active, struct status *status);
+
+/* Works out `steps` for a checked plan. */
+void round_prepare_steps(struct round *round, const Wire__Ready *plan);
+
+/* ---- sum.c */
+
 /* What the member at `index` is pushing. */
 struct cargo round_cargo(const struct round *round, size_t index);
 
@@ -87,10 +129,23 @@ enum push_outcome {
 enum push_outcome round_add_push(struct round *round, size_t index, const struct message *message,
                                  struct status *status);
 
-/* Takes the message if it succeeds. */
-bool round_set_plan(struct round *round, struct message *message, struct status *status);
-bool round_decide(struct round *round, const Wire__Decision *decision, struct status *status);
+/* How many buckets every member has pushed. */
+size_t round_summed(const struct round *round);
 
-/* Does a slice of whatever is due, and votes to `lead` when it can. Sets `*active` if there was
- * anything to do. Fails only if the device does. */
-bool round_advance(struct round *round, struct link *lead, bool *active, struct status *status);
+/* Gives the batch's newest task the sources that add up to the first `count` contributions to a
+ * piece, from its element `offset` on. */
+void round_add_sources(struct round *round, const struct piece *piece, uint64_t offset,
+                       size_t count);
+
+/* ---- bet.c */
+
+/* The round's first counts. One that is unsound, or that there is no memory for, makes no bet. */
+void bet_hear_forecast(struct round *round, const Wire__Ready *forecast);
+
+/* Sends the member at `index` its next early weights, if there are any and its link has room, and
+ * adds their size to `*bytes`. Sets `*fed` if it sent anything. */
+bool bet_feed(struct round *round, size_t index, bool *fed, uint64_t *bytes, struct status *status);
+
+/* Whether applying the plan at this scale gives the weights that were sent early. */
+bool bet_is_won(const struct round *round, const Wire__Ready *plan, float scale);
+void bet_end(struct round *round);

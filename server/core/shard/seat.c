@@ -15,11 +15,8 @@ struct seat *seat_new(const Wire__Member *member, struct store *store, struct st
         status_set_memory(status);
         return NULL;
     }
-    *seat = (struct seat){.id = member->seat,
-                          .rank = member->rank,
-                          .dtypes = dtypes,
-                          .store = store,
-                          .feed.next = store->share.bucket_count};
+    *seat =
+        (struct seat){.id = member->seat, .rank = member->rank, .dtypes = dtypes, .store = store};
     return seat;
 }
 
@@ -84,6 +81,17 @@ bool seat_choose_path(struct seat *seat, const Wire__Path *path, struct status *
     return true;
 }
 
+void seat_owe(struct seat *seat, struct feed feed, size_t early)
+{
+    seat->feed = feed;
+    seat->feed.end = seat->store->share.bucket_count - early;
+    Wire__Weights weights = WIRE__WEIGHTS__INIT;
+    weights.kind = WIRE__WEIGHTS__KIND__KIND_CONFIRMATION;
+    weights.buckets = early;
+    if (early > 0 && seat->link)
+        frame_send(seat->link, feed.stamp, &weights.base, NULL);
+}
+
 struct operand seat_weights(const struct seat *seat, const struct piece *piece)
 {
     enum dtype dtype = tensor_dtype(seat->store->model.tensors[piece->tensor], seat->dtypes.weight);
@@ -115,6 +123,7 @@ bool seat_feed(struct seat *seat, struct batch *batch, size_t limit, bool *fed,
                struct status *status)
 {
     struct feed *feed = &seat->feed;
+    limit = limit < feed->end ? limit : feed->end;
     if (!seat->link || feed->next >= limit || !link_has_room(seat->link))
         return true;
     struct cargo cargo = seat_cargo(seat);

@@ -20,7 +20,8 @@ struct feed {
     struct stamp stamp;
     const uint8_t *present; /* NULL for all */
     const uint8_t *carried; /* NULL for all */
-    size_t next;            /* bucket; the share's count when nothing is owed */
+    size_t next;            /* bucket */
+    size_t end;             /* the buckets from here on went early */
     bool in_region;         /* the update wrote them there, so only word of it is owed */
 };
 
@@ -29,6 +30,7 @@ struct seat {
     uint32_t rank;
     bool sitting_out;
     struct wire_dtypes dtypes;
+    uint32_t fusion_bytes; /* from its latest push */
     struct store *store;
     enum seat_phase phase;
     struct link *link; /* NULL unless invited or taken */
@@ -51,9 +53,12 @@ void seat_invite(struct seat *seat, struct link *link, struct ticket ticket);
 void seat_offer_region(struct seat *seat, uint32_t shard, const struct handover *handover);
 bool seat_choose_path(struct seat *seat, const Wire__Path *path, struct status *status);
 
+/* Begins a feed of all but the last `early` buckets, which the trainer has and is told to use. */
+void seat_owe(struct seat *seat, struct feed feed, size_t early);
+
 static inline bool seat_is_owed(const struct seat *seat)
 {
-    return seat->link && seat->feed.next < seat->store->share.bucket_count;
+    return seat->link && seat->feed.next < seat->feed.end;
 }
 
 static inline Wire__Transport seat_transport(const struct seat *seat)
@@ -65,7 +70,7 @@ static inline Wire__Transport seat_transport(const struct seat *seat)
 static inline struct cargo seat_cargo(const struct seat *seat)
 {
     return (struct cargo){&seat->store->share, seat->feed.present, seat->dtypes.weight,
-                          seat->feed.carried};
+                          seat->feed.carried, .fusion_bytes = seat->fusion_bytes};
 }
 
 /* Where a piece's new weights go in the seat's region. */

@@ -145,6 +145,25 @@ bool store_reserve_sums(struct store *store, struct status *status)
            fail_short(store, "with room to sum pushes by gRPC", store->master_bytes, status);
 }
 
+static uint64_t scratch_elements(const struct store *store)
+{
+    return (uint64_t)SCRATCH_BUCKETS * store->map->bucket_elements;
+}
+
+bool store_reserve_scratch(struct store *store, struct status *status)
+{
+    if (!store->scratch)
+        store->scratch = add_slab(
+            store, (1 + RULE_MAX_MOMENTS) * scratch_elements(store) * sizeof(float), status);
+    return store->scratch != NULL;
+}
+
+struct operand store_scratch(const struct store *store, uint32_t array, uint64_t element)
+{
+    return (struct operand){store->scratch + array * scratch_elements(store) + element, DTYPE_F32,
+                            true};
+}
+
 /* The bytes that a tensor lacks for this moment. */
 static uint64_t missing_bytes(const struct store *store, const uint8_t *arrays, size_t tensor,
                               uint32_t moment)

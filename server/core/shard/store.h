@@ -6,6 +6,10 @@
 #include "server/core/plan.h"
 #include "server/core/shard/budget.h"
 
+enum {
+    SCRATCH_BUCKETS = 4
+};
+
 /* A tensor's pieces on this shard lie end to end. */
 struct slot {
     uint64_t offset; /* in bytes, among the masters and among the sums */
@@ -27,7 +31,8 @@ struct store {
     struct slot *slots;  /* by tensor */
     uint64_t *positions; /* by piece: its first element within its slot */
     char *masters;
-    char *sums; /* NULL until a member pushes by gRPC */
+    char *sums;     /* NULL until a member pushes by gRPC */
+    float *scratch; /* NULL until a round bets */
     uint64_t master_bytes;
     struct slab *slabs;
     uint64_t bytes; /* of masters and moments */
@@ -45,6 +50,10 @@ bool store_is_lent(const struct store *store);
 void store_free(struct store *store);
 
 bool store_reserve_sums(struct store *store, struct status *status);
+
+/* Room to step a copy of SCRATCH_BUCKETS buckets: so many elements for each array. */
+bool store_reserve_scratch(struct store *store, struct status *status);
+struct operand store_scratch(const struct store *store, uint32_t array, uint64_t element);
 
 /* Allocates any moments in the set that it lacks, as zeros, so that writing them cannot fail. */
 bool store_reserve(struct store *store, const uint8_t *arrays, struct status *status);

@@ -1,0 +1,31 @@
+#include "server/tuning_log.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+
+FILE *tuning_log_open(const char *path, struct status *status)
+{
+    FILE *file = fopen(path, "ae");
+    if (!file)
+        status_set(
+            status, CODE_INVALID,
+            "cannot write --tuning-log %s: %s; name a file in a folder that you may write to", path,
+            strerror(errno));
+    else if (ftell(file) <= 0)
+        fputs("job,step,early_weights,early_push,fusion_kib,fusion_wait_ms,step_ms,outcome\n",
+              file);
+    return file;
+}
+
+void tuning_log_write(void *file, const struct trial *trial)
+{
+    fputc('"', file);
+    for (const char *letter = trial->job; *letter; letter++)
+        fprintf(file, *letter == '"' ? "\"%c" : "%c", *letter);
+    const struct tuning *tuning = &trial->tuning;
+    fprintf(file, "\",%" PRIu64 ",%d,%d,%u,%u,%.2f,%s\n", trial->step, tuning->early_weights,
+            tuning->early_push, tuning->fusion_bytes >> 10, tuning->fusion_wait_ms, trial->step_ms,
+            trial->kept ? "kept" : "tried");
+    fflush(file);
+}
