@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class Model:
             for index, named in enumerate(parameters + buffers)
         ]
         self._parameters = {id(slot.tensor): slot for slot in self._slots[: len(parameters)]}
-        self._buffers = self._slots[len(parameters) :]
+        self.buffers = self._slots[len(parameters) :]
         self._weights = (ctypes.c_void_p * len(self._slots))()
         self._gradients = (ctypes.c_void_p * len(self._slots))()
         self._arrays = _library.Arrays(weights=self._weights, gradients=self._gradients)
@@ -111,6 +112,29 @@ class Model:
             for position, parameter in enumerate(group["params"])
         ]
 
+    @property
+    def tensor_count(self) -> int:
+        return len(self._slots)
+
+    def count_through(self, tensors: Iterable[Tensor]) -> int:
+        """Return how many of the job's tensors there are up to the last of these."""
+        wanted = set(map(id, tensors))
+        return max((slot.index + 1 for slot in self._slots if id(slot.find()) in wanted), default=0)
+
+    def trained_slots(self) -> list[Slot]:
+        return list(self._group_of)
+
+    def is_written_in_place(self) -> bool:
+        """Whether a step leaves nothing to copy into the tensors."""
+        return not any(slot.staged for slot in (*self._group_of, *self.buffers))
+
+    def view_densely(self, index: int, tensor: Tensor) -> Tensor | None:
+        """Return a gradient or a buffer as the library would read it, if that needs no copy."""
+        slot = self._slots[index]
+        fits = tensor.layout is torch.strided and tensor.is_cpu and tensor.dtype is slot.dtype
+        fits = fits and tensor.numel() == slot.elements > 0 and tensor.is_contiguous()
+        return tensor.detach() if fits else None
+
     def trains(self, slot: Slot) -> bool:
         return slot in self._group_of
 
@@ -175,7 +199,7 @@ class Model:
 
     def changeable(self) -> list[Slot]:
         """Return all but the frozen parameters that show no edit, which may be most of a model."""
-        return list({*self._group_of, *self.edited(), *self._buffers})
+        return list({*self._group_of, *self.edited(), *self.buffers})
 
     def frozen_checksums(self) -> dict[str, int]:
         """Return a checksum for each parameter that was lent and is not trained."""
@@ -186,7 +210,7 @@ class Model:
 
     def lend_gradients(self) -> Loan:
         """Lend the gradients, and the weights and buffers for the answer to be written to."""
-        self._bind([slot for slot in self._buffers if not slot.is_bound()])
+        self._bind([slot for slot in self.buffers if not slot.is_bound()])
         # A call that ends in Rejoined writes the frozen parameters too.
         if len(_models) > 1:
             self._withhold()
@@ -247,17 +271,25 @@ class Model:
 
     def _accept_all(self) -> None:
         parameters = [slot for slot in self._parameters.values() if slot not in self._withheld]
-        self._accept(parameters, [slot.tensor for slot in parameters + self._buffers])
+        self._accept(parameters, [slot.tensor for slot in parameters + self.buffers])
 
     def accept_step(self) -> None:
         """Take in a step. Buffers keep their versions, as they do when BatchNorm updates them."""
+        self.accept_decision()
+        self.sample_step()
+
+    def accept_decision(self) -> None:
+        """The part of accept_step that must come before the next forward pass."""
         self._accept(list(self._group_of), self.trained)
+
+    def sample_step(self) -> None:
+        """The part that must wait for every weight."""
         if undone := self._trained_sample.after_step():
             self._versions[undone[0].index] = -1
             raise _edit_error(undone[0], "the step that has just been made may have undone that")
 
     def _accept(self, parameters: list[Slot], written: list[Tensor]) -> None:
-        for slot in parameters + self._buffers:
+        for slot in parameters + self.buffers:
             if slot.staged:
                 slot.unstage()
         # Autograd must refuse a backward pass through a graph that saved the old values.

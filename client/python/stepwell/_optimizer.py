@@ -11,10 +11,12 @@ import torch
 from stepwell._bypass import WrappedGuard, refuse_local_state
 from stepwell._clip import HeldClip, read_limit
 from stepwell._device import find_device, refuse_capture, uncompiled
-from stepwell._errors import Invalid, Rejoined
+from stepwell._early_push import EarlyPush
+from stepwell._errors import Error, Invalid, Rejoined
 from stepwell._hooks import wrap_step
 from stepwell._model import Model, refuse_unfit_tables
 from stepwell._options import check_each_step, make_options, may_resume
+from stepwell._overlap import ForwardGate
 from stepwell._progress import Progress, pack_progress
 from stepwell._rule import Hyperparameters, find_rule
 from stepwell._scaling import Scaling, mark_overflow, read_scaling, unscale
@@ -62,6 +64,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             "grpc" never does.
         gradient_dtype: The gradients' type on the wire. Default: each parameter's own.
         weight_dtype: The same for weights. Sums and master weights are float32 regardless.
+        overlap_forward: `step` returns once it is decided, and each module's forward waits for its
+            own weights. Until then, nothing else may read a parameter but `state_dict`.
 
     Raises:
         stepwell.Error: From here and from every method, with the cause and the remedy.
@@ -88,6 +92,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         transport: str = "auto",
         gradient_dtype: torch.dtype | None = None,
         weight_dtype: torch.dtype | None = None,
+        overlap_forward: bool = False,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise Invalid(f"the model is a {type(model).__name__}; pass the torch.nn.Module first")
@@ -109,8 +114,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
         )
         super().__init__(optimizer.param_groups, optimizer.defaults)
         self._clip: HeldClip | None = None
+        self._overlaps_forward = False
+        self._parts = contextlib.ExitStack()
+        weakref.finalize(self, self._parts.close)
         self._stock_clip = StockClipWatch()
-        weakref.finalize(self, self._stock_clip.release)
+        self._parts.callback(self._stock_clip.release)
         self._trainer = Trainer(options)
         self._share_with(optimizer)
         try:
@@ -118,6 +126,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         except BaseException:
             self.close()
             raise
+        self._overlaps_forward = overlap_forward
 
     def _share_with(self, optimizer: torch.optim.Optimizer) -> None:
         self._wrapped = optimizer
@@ -125,12 +134,16 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for name in _HOOKS:
             setattr(self, name, getattr(optimizer, name))
         self._guard = WrappedGuard(optimizer)
-        weakref.finalize(self, self._guard.release)
+        self._parts.callback(self._guard.release)
 
     def _join(
         self, model: torch.nn.Module, weight_dtype: torch.dtype | None, *, may_resume: bool
     ) -> None:
         self._model = Model(model, self.param_groups, self._trainer)
+        self._early = EarlyPush(self._model, self._trainer, self._prepare_offers)
+        self._parts.callback(self._early.release)
+        self._gate = ForwardGate(model, self._model, self._wait_for)
+        self._parts.callback(self._gate.open)
         if self._follows_backward:
             refuse_unfit_tables(model, self._model.trained)
         self._hyperparameters = Hyperparameters(self._wrapped, self._trainer)
@@ -191,11 +204,39 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @uncompiled
     def _step(self) -> None:
         with self._rejoining(), read_scaling(self) as scaling:
-            self._trainer.step(self._prepare_step(scaling))
-            self._forget_clip()
+            loan = self._prepare_step(scaling)
+            overlaps = self._overlaps_forward and self._model.is_written_in_place()
+            (self._trainer.begin_step if overlaps else self._trainer.step)(loan)
+            self._forget_push()
             # A scheduler that is bound to either optimizer warns unless it sees this.
             self._opt_called = self._wrapped._opt_called = True  # type: ignore[attr-defined]
-            self._model.accept_step()
+            # A scaler's gradients are edited after backward, so they would always be pushed twice.
+            if self._follows_backward and scaling is None:
+                self._early.end_step()
+            if overlaps:
+                self._model.accept_decision()
+                self._gate.shut()
+            else:
+                self._model.accept_step()
+
+    @uncompiled
+    def _wait_for(self, tensors: int) -> None:
+        """Wait for the first so many tensors of a step that has returned."""
+        with self._rejoining():
+            self._trainer.wait_for(tensors)
+        if tensors == self._model.tensor_count:
+            self._gate.open()
+            self._model.sample_step()
+
+    def _finish_step(self) -> None:
+        if self._overlaps_forward and self._gate.is_shut:
+            self._wait_for(self._model.tensor_count)
+
+    def _prepare_offers(self) -> None:
+        self._finish_step()
+        # Whatever is wrong with them is for the step to say.
+        with contextlib.suppress(Error):
+            self._hyperparameters.update(self.param_groups)
 
     @uncompiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
@@ -223,12 +264,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, along with any clip that was asked for since the last step."""
-        self._discard_clip()
+        self._discard_push()
         super().zero_grad(set_to_none)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Mark backward passes that only accumulate. Results are the same without it."""
-        return contextlib.nullcontext()
+        return self._early.accumulating()
 
     def sit_out(self, each_step: Callable[[], object] | None = None) -> None:
         """Keep up with the others' steps, and return once every trainer has called this.
@@ -275,6 +316,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole state in torch.optim's format, on the CPU. No other rank takes part."""
+        self._finish_step()
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         state_dict = self._transfer.save()
@@ -295,6 +337,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             result = before(self, state_dict)
             state_dict = state_dict if result is None else result
+        self._finish_step()
         state, options = self._transfer.read(state_dict)
         self._discard_clip_before("load_state_dict")
         with self._rejoining():
@@ -309,6 +352,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """Pickle and copy as the wrapped optimizer would, had it made the steps itself."""
+        self._finish_step()
         state = {**self._wrapped.__getstate__(), "state": self._transfer.plain_state()}
         return object.__new__, (type(self._wrapped),), state
 
@@ -334,6 +378,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             experiment: Retention compares the checkpoints of one. Default: as before, or "default".
             trial: One run within the experiment. Default: as before, or the job's name.
         """
+        self._finish_step()
         last = self.progress
         progress = pack_progress(
             batches=self.step_count if batches is None else batches,
@@ -351,16 +396,18 @@ class ShardedOptimizer(torch.optim.Optimizer):
         One rank is enough. The keywords are those of `set_progress`. With none, whatever was set
         since the last step stands.
         """
+        self._finish_step()
         if progress or self.progress is None or self.progress.step_count != self.step_count:
             self.set_progress(**progress)
         return self._trainer.save_checkpoint()
 
     def close(self) -> None:
         """Leave the job, whose state stays on the shards. Collection and exit do this too."""
+        with contextlib.suppress(Error):
+            self._finish_step()
         self._forget_clip()
-        self._guard.release()
-        self._stock_clip.release()
         self._trainer.close()
+        self._parts.close()
 
     @contextlib.contextmanager
     def _rejoining(self) -> Iterator[None]:
@@ -368,23 +415,25 @@ class ShardedOptimizer(torch.optim.Optimizer):
         try:
             yield
         except Rejoined:
-            self._forget_clip()
+            self._gate.open()
+            self._forget_push()
             self._transfer.forget_load()
             self._model.accept_place()
             raise
 
     def _discard_clip_before(self, call: str) -> None:
         refuse_capture(self._model.device)
+        self._finish_step()
         if self._has_clip_waiting():
             raise Invalid(
                 f"{call} would take back the clip that is waiting for its step; call it before "
                 "clip_grad_norm_, or after step() or zero_grad()"
             )
-        self._discard_clip()
+        self._discard_push()
 
     def _prepare_step(self, scaling: Scaling | None) -> Loan:
         if scaling and scaling.scale is not None and self._has_clip_waiting():
-            self._discard_clip()
+            self._discard_push()
             raise Invalid(
                 "the gradients were clipped while still scaled, so that clip has been taken back; "
                 "call scaler.unscale_(optimizer) before clip_grad_norm_"
@@ -399,7 +448,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _undo_scaling(self, scaling: Scaling) -> None:
         if scaling.scale is not None:
-            self._discard_clip()
+            self._discard_push()
             unscale(self._model.gradients(), scaling.scale)
         # After a clip the shards have the gradients already, and any overflow with them.
         if self._clip is None:
@@ -413,6 +462,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _lend_gradients(self, *, clipping: bool) -> Loan:
         refuse_capture(self._model.device)
+        self._finish_step()
         refuse_local_state(self, self._wrapped)
         self._transfer.finish_load()
         self._model.follow(self.param_groups)
@@ -423,7 +473,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _drop_stale_clip(self, clip: HeldClip, *, clipping: bool) -> None:
         """Take back a clip whose gradients have changed, and say so if it was meant to hold."""
-        self._discard_clip()
+        self._discard_push()
         if not clip.limits or clip.was_thrown_away():
             return
         if clipping and clip.was_replaced():
@@ -434,10 +484,15 @@ class ShardedOptimizer(torch.optim.Optimizer):
             "after the last backward pass or edit, or call zero_grad() to go without the step"
         )
 
-    def _discard_clip(self) -> None:
-        if self._clip is not None:
-            self._forget_clip()
+    def _discard_push(self) -> None:
+        """Take back whatever has gone to the shards for the coming step, early or by a clip."""
+        if self._clip is not None or self._early.has_offered:
             self._trainer.discard()
+            self._forget_push()
+
+    def _forget_push(self) -> None:
+        self._early.has_offered = False
+        self._forget_clip()
 
     def _forget_clip(self) -> None:
         if self._clip is not None:

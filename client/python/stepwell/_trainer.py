@@ -1,13 +1,16 @@
 """A stepwell_trainer with Python's manners: exceptions, Ctrl-C, `logging` and automatic closing."""
 
+import contextlib
 import ctypes
 import logging
 import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
+
+from torch import Tensor
 
 from stepwell import _library
 from stepwell._errors import Error, Invalid, Rejoined
@@ -92,6 +95,11 @@ class Trainer:
         """Whether the last push or restore was not made, because the job was training."""
         return bool(self._report.declined)
 
+    @property
+    def wants_early(self) -> bool:
+        """Whether push_early would be of use before the next step."""
+        return bool(self._report.wants_early)
+
     def close(self) -> None:
         self._native.close()
 
@@ -126,9 +134,28 @@ class Trainer:
 
     def discard(self) -> None:
         self._native.call(self._library.stepwell_discard)
+        self._native.loans.clear()
 
     def step(self, loan: Loan) -> None:
         self._exchange(self._library.stepwell_step, loan)
+
+    def push_early(self, tensor: int, dense: Tensor) -> None:
+        if self.is_open:
+            self._native.loans.append(dense)
+            self._native.call(self._library.stepwell_push_early, tensor, dense.data_ptr())
+
+    def begin_step(self, loan: Loan) -> None:
+        """Return once the step is decided. It is pending until a wait_for every tensor."""
+        self._native.loans.append(loan)
+        self._native.call(self._library.stepwell_begin_step, loan.arrays)
+        self.wait_for(0)
+        self._read_report()
+
+    def wait_for(self, tensors: int) -> None:
+        with self._noting_moves():
+            self._native.call(self._library.stepwell_wait_for, tensors, repeats=True)
+        if tensors == self.tensor_count:
+            self._native.loans.clear()
 
     def sit_out(self, loan: Loan) -> bool:
         """Follow one round of the others. False if there was none, as all are sitting out."""
@@ -164,14 +191,19 @@ class Trainer:
 
     def _exchange(self, function: Callable[..., int], loan: Loan, *arguments: object) -> None:
         self._native.loans.append(loan)
-        try:
+        with self._noting_moves():
             self._native.call(function, loan.arrays, *arguments)
+        self._native.loans.clear()
+        self._read_report()
+
+    @contextlib.contextmanager
+    def _noting_moves(self) -> Iterator[None]:
+        try:
+            yield
         except Rejoined:
             self._read_report()
             self._read_progress()
             raise
-        self._native.loans.clear()
-        self._read_report()
 
     def _read_report(self) -> None:
         """Copy it now, so that it can still be read after an error or a close."""
@@ -191,7 +223,7 @@ class _Native:
 
     def __init__(self, library: ctypes.CDLL, options: _library.Options) -> None:
         # The memory of a call that failed is the library's until the trainer is closed.
-        self.loans: list[Loan] = []
+        self.loans: list[object] = []
         has_cluster = options.address or os.environ.get("STEPWELL_ADDRESS")
         self._way_to_go_on = _GO_ON_IN_A_CLUSTER if has_cluster else _GO_ON_IN_PRIVATE
         self._library = library
@@ -211,12 +243,13 @@ class _Native:
     def is_open(self) -> bool:
         return bool(self._handle)
 
-    def call(self, function: Callable[..., int], *arguments: object) -> None:
+    def call(self, function: Callable[..., int], *arguments: object, repeats: bool = False) -> None:
         """See a call through to its end. An interrupted one cannot go on, so that closes."""
         try:
             code = self._poll(function, *arguments)
+            again = (function, *arguments) if repeats else (self._library.stepwell_wait,)
             while code == _library.PENDING:
-                code = self._poll(self._library.stepwell_wait)
+                code = self._poll(*again)
         except BaseException:
             self.close()
             raise
