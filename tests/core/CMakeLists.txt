@@ -4,3 +4,4 @@ target_link_libraries(stepwell_rig PUBLIC stepwell_server_core stepwell_client_c
 foreach(name round membership protocol team)
   stepwell_add_test(${name} stepwell_rig stepwell_no_cuda)
 endforeach()
+stepwell_add_test(tuner stepwell_server_core m)

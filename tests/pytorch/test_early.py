@@ -1,0 +1,215 @@
+"""Early weights, early push, fusion and overlapped forward change the speed, and never the bits."""
+
+import contextlib
+import csv
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from harness import wait_until
+from pytorch.recipes import Recipe, assert_same_bits, joined, regression, rule, seeded, train
+from pytorch.traffic import tcp_bytes
+
+ADAMW = rule(torch.optim.AdamW, lr=0.01, weight_decay=0.1)
+WIDTH = 300
+LAYER_BYTES = 4 * WIDTH * WIDTH
+
+
+def deep(middle=nn.Identity):
+    """Each of two shards has several buckets."""
+    hidden = [nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.Tanh()]
+    return nn.Sequential(nn.Linear(16, WIDTH), middle(WIDTH), *hidden, nn.Linear(WIDTH, 4))
+
+
+class Attentive(nn.Module):
+    """It reads tensors that belong to modules which it never calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.scales = nn.ParameterList([torch.ones(16)])
+        self.layers = deep()[:-1]
+        self.attention = nn.MultiheadAttention(WIDTH, 2)
+
+    def forward(self, inputs):
+        hidden = self.layers(inputs * self.scales[0])
+        return self.attention(hidden, hidden, hidden)[0][:, :4]
+
+
+def accumulated(model, rank, step):
+    regression(model, rank, step)
+    regression(model, rank + 10, step)
+
+
+def edited(model, rank, step):
+    """Through `.data`, which no version shows, and only once the trainer has begun to guess."""
+    regression(model, rank, step)
+    if step == 4 and rank == 1:
+        model[-1].bias.grad.data[0] += 1
+
+
+def sometimes_unused(model, rank, step):
+    if step != 4:
+        return regression(model, rank, step)
+    return model[:3](torch.randn(8, 16, generator=seeded(rank, step))).square().mean().backward()
+
+
+def overflowing(model, rank, step):
+    inputs = torch.randn(8, 16, generator=seeded(rank, step))
+    (model(inputs).square().mean() * (torch.inf if (step, rank) == (3, 0) else 1)).backward()
+
+
+def slowing_after_backward(model, optimizer):
+    def slow_down(*_):
+        optimizer.param_groups[0]["lr"] *= 0.9
+
+    optimizer.register_step_pre_hook(slow_down)
+
+
+PLAIN = Recipe(deep, ADAMW, regression)
+TRAININGS = {
+    "plain": (PLAIN, {}),
+    "three moments": (PLAIN._replace(optimizer=rule(torch.optim.Adam, amsgrad=True)), {}),
+    "a scalar": (PLAIN._replace(optimizer=rule(torch.optim.NAdam)), {}),
+    "buffers": (PLAIN._replace(model=functools.partial(deep, nn.BatchNorm1d)), {}),
+    "bfloat16 wire": (PLAIN, {"gradient_dtype": torch.bfloat16, "weight_dtype": torch.bfloat16}),
+    "a clip that bites": (PLAIN._replace(clips=((0.01, 2.0),)), {}),
+    "a clip that does not": (PLAIN._replace(clips=((1e6, 2.0),)), {}),
+    "accumulation": (PLAIN._replace(backward=accumulated), {}),
+    "an edit": (PLAIN._replace(backward=edited), {}),
+    "unused tensors": (PLAIN._replace(backward=sometimes_unused), {}),
+    "a skip": (PLAIN._replace(backward=overflowing), {}),
+    "a late learning rate": (PLAIN._replace(schedule=slowing_after_backward), {}),
+    "attention": (PLAIN._replace(model=Attentive), {}),
+}
+
+
+def train_each(job, **keywords):
+    return {
+        name: train(recipe, job=f"{job}-{name}", **wire, **keywords)
+        for name, (recipe, wire) in TRAININGS.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def betting(lasting_cluster):
+    return lasting_cluster(2, flags=["--early=both", "--fusion-kib=256", "--fusion-wait=0.001"])
+
+
+def test_bets_won_or_lost_give_the_bits_of_shared_memory(betting, job, processes):
+    def run(name, *keywords):
+        common = {"job": f"{job}-{name}", "address": betting.address, "world_size": 2}
+        ranks = [
+            processes.start(train_each, rank=rank, **common, **keywords[rank]) for rank in (0, 1)
+        ]
+        return [rank.result() for rank in ranks]
+
+    expected, _ = run("shared", {}, {})
+    overlapping = {"transport": "grpc", "overlap_forward": True}
+    assert_same_bits(run("grpc", overlapping, {"transport": "grpc"}), [expected] * 2)
+    assert_same_bits(run("mixed", {}, overlapping), [expected] * 2)
+    for name in ("plain", "accumulation", "buffers", "a clip that bites"):
+        assert int(betting.job(f"{job}-grpc-{name}").get("retries", 0)) == 0
+
+
+@contextlib.contextmanager
+def guessing(betting, job, **keywords):
+    """Yields a lone trainer that has made enough steps to push early."""
+    keywords = {"address": betting.address, "job": job, "transport": "grpc", **keywords}
+    with joined(PLAIN, **keywords) as (model, optimizer):
+        for step in range(2):
+            regression(model, 0, step)
+            optimizer.step()
+            optimizer.zero_grad()
+        yield model, optimizer
+
+
+def await_traffic(before):
+    """Until a hidden layer has gone out and come back."""
+    wait_until(
+        lambda: all(
+            now - then > LAYER_BYTES for now, then in zip(tcp_bytes(), before, strict=True)
+        ),
+    )
+
+
+def test_gradients_leave_and_weights_return_while_backward_runs(betting, job):
+    with guessing(betting, job) as (model, optimizer):
+        weights, before = model[4].weight.detach().clone(), tcp_bytes()
+        model[0].weight.register_hook(lambda _: await_traffic(before))
+        regression(model, 0, 2)
+        assert torch.equal(model[4].weight, weights)
+        optimizer.step()
+        assert not torch.equal(model[4].weight, weights)
+        # Neither went twice.
+        model_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        assert (
+            max(now - then for now, then in zip(tcp_bytes(), before, strict=True))
+            < 1.1 * model_bytes
+        )
+
+
+@pytest.mark.parametrize("spoil", ["edit", "zero_grad"])
+def test_a_gradient_that_has_left_counts_only_as_it_stands_at_the_step(spoil, betting, job):
+    def finish(model, optimizer, has_left):
+        before = tcp_bytes()
+        regression(model, 0, 2)
+        has_left(before)
+        if spoil == "edit":
+            model[4].weight.grad.data[7, 7] = 100
+        else:
+            optimizer.zero_grad()
+            regression(model, 0, 3)
+        optimizer.step()
+        return model.state_dict()
+
+    with guessing(betting, f"{job}-shared", transport="auto") as trainer:
+        expected = finish(*trainer, lambda _: None)
+    with guessing(betting, job) as trainer:
+        assert_same_bits(finish(*trainer, await_traffic), expected)
+        assert int(betting.job(job)["retries"]) == 1
+
+
+def test_after_a_wrong_guess_a_trainer_stops_guessing(betting, job):
+    with guessing(betting, job) as (model, optimizer):
+        before = tcp_bytes()
+        for step in range(2, 6):
+            regression(model, 0, step)
+            await_traffic(before)
+            model[4].weight.grad.data.mul_(0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert int(betting.job(job)["retries"]) == 1
+
+
+def test_a_step_that_overlaps_forward_is_whole_for_whoever_reads_the_model(betting, job):
+    with guessing(betting, f"{job}-plain") as (model, _):
+        expected = model.state_dict()
+    with guessing(betting, f"{job}-read", overlap_forward=True) as (model, optimizer):
+        assert optimizer.step_count == 2
+        assert_same_bits(model.state_dict(), expected)
+    with guessing(betting, f"{job}-closed", overlap_forward=True) as (model, _):
+        pass
+    assert_same_bits(dict(model.named_parameters()), dict(expected))
+    assert not nn.modules.module._global_forward_pre_hooks
+
+
+def test_the_tuner_logs_its_trials_and_changes_no_bit(cluster, tmp_path):
+    log, job = tmp_path / "trials.csv", 'a "job", with marks'
+    started = cluster(2, flags=[f"--tuning-log={log}"])
+
+    def rows():
+        return list(csv.DictReader(log.open()))
+
+    with joined(PLAIN, address=started.address, job=job, transport="grpc") as (model, optimizer):
+        while not any(row["outcome"] == "kept" for row in rows()):
+            assert optimizer.step_count < 5000
+            optimizer.zero_grad()
+            regression(model, 0, optimizer.step_count)
+            optimizer.step()
+    expected = train(PLAIN._replace(steps=optimizer.step_count), address=started.address, job="b")
+    assert_same_bits(dict(model.state_dict()), expected.weights)
+    assert {row["job"] for row in rows()} == {job}
+    for setting in ("early_weights", "early_push", "fusion_kib"):
+        assert len({row[setting] for row in rows()}) > 1
