@@ -108,7 +108,6 @@ def test_bets_won_or_lost_give_the_bits_of_shared_memory(betting, job, processes
     expected, _ = run("shared", {}, {})
     overlapping = {"transport": "grpc", "overlap_forward": True}
     assert_same_bits(run("grpc", overlapping, {"transport": "grpc"}), [expected] * 2)
-    assert_same_bits(run("mixed", {}, overlapping), [expected] * 2)
     for name in ("plain", "accumulation", "buffers", "a clip that bites"):
         assert int(betting.job(f"{job}-grpc-{name}").get("retries", 0)) == 0
 

@@ -123,8 +123,9 @@ struct job {
     uint64_t heard_ms;  /* when any member last spoke */
     uint64_t arrivals;
     bool unsettled;
-    bool roster_changed; /* these two say why it is unsettled, if not for a Discard */
+    bool roster_changed; /* these three say why it is unsettled */
     bool teams_changed;
+    bool discarded;
     uint64_t last_team;
     struct status departure; /* why a rank is missing; CODE_OK unless one that took part is */
     struct member *members[MAX_TRAINERS]; /* by rank */

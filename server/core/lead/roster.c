@@ -344,7 +344,7 @@ static bool hear_request(struct job *job, struct member *member, struct status *
         return true;
     }
     if (frame->body_case == WIRE__FRAME__BODY_DISCARD) {
-        job->unsettled = true;
+        job->unsettled = job->discarded = true;
         link_skip(member->link);
         return true;
     }

@@ -122,7 +122,8 @@ static void end_ballot(struct job *job)
 /* Gives up the open round, and opens its next attempt for the members that there are now. */
 static void retry(struct job *job)
 {
-    job->retries += job->has_weights && (job->ballot.request || roster_count_requests(job) > 0);
+    job->retries += job->has_weights &&
+                    (job->discarded || job->ballot.request || roster_count_requests(job) > 0);
     loading_cancel(job, true, NULL);
     end_ballot(job);
     for (uint32_t rank = 0; rank < job->world_size; rank++)
@@ -137,7 +138,7 @@ static void retry(struct job *job)
     }
     if (job->roster_changed || job->teams_changed)
         teams_assign(job);
-    job->unsettled = job->roster_changed = job->teams_changed = false;
+    job->unsettled = job->roster_changed = job->teams_changed = job->discarded = false;
     announce(job);
 }
 
