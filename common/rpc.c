@@ -28,6 +28,7 @@ enum {
     KEEPALIVE_TIMEOUT_MS = 20000,
     /* A connection with no call is counted by no limit, so it does not get to stay. */
     IDLE_CONNECTION_MS = 60000,
+    MAX_PENDING_CALLS = 8 * (MAX_TRAINERS + MAX_SHARDS),
     SWEEP_MS = 1000,
     FAREWELL_MS = 500,
     MAX_EVENTS_AT_ONCE = 256,
@@ -69,9 +70,12 @@ static const struct {
     {"grpc.enable_http_proxy", 0},
     /* Only keepalive frees a send to a frozen peer. */
     {"grpc.keepalive_timeout_ms", KEEPALIVE_TIMEOUT_MS},
-    {"grpc.http2.ping_timeout_ms", KEEPALIVE_TIMEOUT_MS},
     {"grpc.http2.max_pings_without_data", 0},
     {"grpc.http2.max_ping_strikes", 0},
+    /* A newer gRPC cancels calls at random once 1,000 wait to be accepted, as they may when a lead
+     * comes back. This is above what the largest cluster makes at once. */
+    {"grpc.server.max_pending_requests", MAX_PENDING_CALLS},
+    {"grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS},
     /* Processes start in any order, and should find each other soon after. */
     {"grpc.initial_reconnect_backoff_ms", 100},
     {"grpc.max_reconnect_backoff_ms", 1000},
@@ -84,7 +88,7 @@ static const struct {
 
 struct arguments {
     size_t count;
-    grpc_arg list[SETTING_COUNT + 5];
+    grpc_arg list[SETTING_COUNT + 6];
 };
 
 static void add_integer(struct arguments *arguments, const char *key, int value)
@@ -98,8 +102,11 @@ static struct arguments settings(const struct rpc *rpc, uint32_t message_mib)
     struct arguments arguments = {0};
     for (size_t i = 0; i < SETTING_COUNT; i++)
         add_integer(&arguments, SETTINGS[i].key, SETTINGS[i].value);
-    add_integer(&arguments, "grpc.keepalive_time_ms",
-                rpc->listener.trusts_silence ? INT_MAX : KEEPALIVE_MS);
+    bool trusting = rpc->listener.trusts_silence;
+    add_integer(&arguments, "grpc.keepalive_time_ms", trusting ? INT_MAX : KEEPALIVE_MS);
+    /* A newer gRPC has this timeout in place of keepalive's, and pings for other reasons too. */
+    add_integer(&arguments, "grpc.http2.ping_timeout_ms",
+                trusting ? INT_MAX : KEEPALIVE_TIMEOUT_MS);
     add_integer(&arguments, "grpc.max_receive_message_length", (int)message_mib << 20);
     return arguments;
 }
@@ -262,7 +269,7 @@ int rpc_listen(struct rpc *rpc, const struct rpc_listener *listener, struct stat
                    "what is using it, or choose another address with --listen%s",
                    listener->address,
                    rpc->credentials->certificate
-                       ? " (or else --tls-key is not the key of --tls-cert)"
+                       ? " (or else --tls-cert is damaged, or --tls-key is not the key of it)"
                        : "");
         return 0;
     }

@@ -1,5 +1,6 @@
 #include "common/system.h"
 
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,4 +45,9 @@ void system_offer_memory(void *memory, uint64_t bytes)
     uint64_t before = -(uintptr_t)memory % page;
     if (bytes >= before + page)
         madvise((char *)memory + before, (bytes - before) / page * page, MADV_FREE);
+}
+
+void system_use_one_heap(void)
+{
+    mallopt(M_ARENA_MAX, 1);
 }

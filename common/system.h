@@ -21,6 +21,10 @@ bool system_start_thread(pthread_t *thread, void *(*run)(void *), void *context,
  * if it has need of them; until then they can be written again without a fault. */
 void system_offer_memory(void *memory, uint64_t bytes);
 
+/* For a program's main(). A newer gRPC reads sockets on a pool of threads, and glibc would give
+ * each a heap that keeps a window's worth of freed memory. */
+void system_use_one_heap(void);
+
 struct entropy {
     uint64_t (*next)(void *context);
     void *context;

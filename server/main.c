@@ -7,6 +7,7 @@
 #include <jansson.h>
 #include <sys/resource.h>
 
+#include "common/system.h"
 #include "common/text.h"
 #include "server/server.h"
 
@@ -57,6 +58,7 @@ int main(int argc, char **argv)
     }
     signal(SIGPIPE, SIG_IGN);
     raise_descriptor_limit();
+    system_use_one_heap();
 
     struct log log = {write_log, &settings};
     if (server_run(&settings, &log, &status))

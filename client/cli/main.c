@@ -5,6 +5,7 @@
 
 #include "client/cli/command.h"
 #include "client/cli/safe.h"
+#include "common/system.h"
 
 static const struct command CHECKPOINT = {
     .name = "checkpoint",
@@ -67,6 +68,7 @@ static int dispatch(const struct command *group, int argc, char **argv, struct s
 
 int main(int argc, char **argv)
 {
+    system_use_one_heap();
     struct status status = {CODE_OK};
     int exit_status = dispatch(&STEPWELL, argc, argv, &status);
     if (fflush(stdout) != 0 || ferror(stdout)) {

@@ -1,6 +1,7 @@
 #include "client/core/control.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "common/text.h"
 
@@ -45,6 +46,8 @@ static bool explain_end(const struct control *control, struct status *status)
         return fail(status, CODE_UNAVAILABLE,
                     "lost the lead at %s (%s); see its log, and check the network",
                     control->address, end->message);
+    if (end->code == CODE_EXHAUSTED && strstr(end->message, "larger than max"))
+        return fail(status, end->code, "%s; raise the shards' --max-message-mib", end->message);
     *status = *end;
     return false;
 }

@@ -1,5 +1,6 @@
 """Going past each limit is refused by name, under a cap on memory, while a healthy job trains."""
 
+import signal
 from contextlib import ExitStack
 
 import grpc
@@ -81,6 +82,17 @@ def test_a_model_that_is_too_large(shard, crew, model, flag):
         crew(shard, model, job="large")
 
 
+def test_a_job_name_that_is_too_long(shard, crew):
+    with pytest.raises(c_api.Error, match="--max-name-bytes"):
+        crew(shard, job="j" * 41)
+
+
+def test_a_model_whose_description_is_too_large_a_message(shard, crew):
+    model = [Tensor(f"{index:01000}", (1,)) for index in range(4300)]
+    with pytest.raises(c_api.Error, match="--max-message-mib"):
+        crew(shard, model, job="large")
+
+
 def test_memory_is_there_again_once_a_job_is_deleted(shard, crew):
     for job in ("first", "second", "third"):
         trainers = crew(shard, [Tensor("w", (3 * MIB,))], job=job)
@@ -111,3 +123,16 @@ def test_a_connection_too_many_until_one_closes(shard, watch):
     for channel in channels:
         channel.close()
     wait_until(lambda: shard.cli("status").returncode == 0)
+
+
+@pytest.mark.long
+def test_a_burst_of_calls_within_the_limits_is_served(cluster):
+    """As when a lead comes back to a thousand trainers. A newer gRPC would shed some itself."""
+    started = cluster(flags=["--max-streams=4000"])
+    with grpc.insecure_channel(started.address) as channel:
+        ask = channel.unary_unary("/stepwell.v1.State/GetStatus")
+        ask(b"", DEADLINE_SECONDS)
+        started.processes[0].send_signal(signal.SIGSTOP)
+        calls = [ask.future(b"", DEADLINE_SECONDS) for _ in range(3500)]
+        started.processes[0].send_signal(signal.SIGCONT)
+        assert {call.details() for call in calls if call.exception()} == set()
