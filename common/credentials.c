@@ -42,9 +42,9 @@ static char *read_text(const char *what, const char *path, struct status *status
     size_t bytes = file ? fread(text, 1, MAX_FILE_BYTES + 1, file) : 0;
     bool ok = file && !ferror(file);
     if (!ok)
-        status_set(status, CODE_INVALID,
-                   "cannot read the %s: %s; give the path of a file, not what it holds", what,
-                   strerror(errno));
+        status_set(status, CODE_INVALID, "cannot read the %s: %s; %s", what, strerror(errno),
+                   errno == EACCES ? "let this process's user read it"
+                                   : "give the path of a file, not what it holds");
     if (file)
         fclose(file);
     if (text)
@@ -82,12 +82,12 @@ static bool add_token(struct tokens *tokens, const char *line, const char *path,
     return true;
 }
 
-bool tokens_load(struct tokens *tokens, const char *path, struct status *status)
+bool tokens_load(struct tokens *tokens, const char *what, const char *path, struct status *status)
 {
     memset(tokens, 0, sizeof *tokens);
     if (!path)
         return true;
-    char *text = read_text("token file", path, status);
+    char *text = read_text(what, path, status);
     if (!text)
         return false;
     size_t bytes = strlen(text);
@@ -168,7 +168,7 @@ bool credentials_load(struct credentials *credentials, const struct credential_f
               load_pem(&credentials->certificate, "TLS certificate", files->certificate,
                        "CERTIFICATE-----", status) &&
               load_pem(&credentials->key, "TLS key", files->key, "PRIVATE KEY-----", status) &&
-              tokens_load(&tokens, files->token, status);
+              tokens_load(&tokens, "token file", files->token, status);
     if (ok)
         credentials->token = tokens.all[0];
     explicit_bzero(&tokens, sizeof tokens);

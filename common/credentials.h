@@ -23,8 +23,8 @@ struct tokens {
     struct token all[MAX_TOKENS];
 };
 
-/* A NULL path gives none. */
-bool tokens_load(struct tokens *tokens, const char *path, struct status *status);
+/* A NULL path gives none. `what` names the file in errors. */
+bool tokens_load(struct tokens *tokens, const char *what, const char *path, struct status *status);
 
 /* In constant time. */
 bool tokens_have(const struct tokens *tokens, const struct token *token);

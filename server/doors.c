@@ -33,8 +33,8 @@ static void accept_for_shard(void *doors, struct link *link)
 bool doors_prepare(struct doors *doors, const struct settings *settings, struct status *status)
 {
     doors->settings = settings;
-    if (!credentials_load(&doors->credentials, &settings->credentials, status) ||
-        !gate_open(&doors->gate, settings, status))
+    if (!gate_open(&doors->gate, settings, status) ||
+        !credentials_load(&doors->credentials, &settings->credentials, status))
         return false;
     doors->introspection = introspection_open(status);
     if (!doors->introspection)

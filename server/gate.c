@@ -6,10 +6,12 @@
 
 bool gate_open(struct gate *gate, const struct settings *settings, struct status *status)
 {
+    static const char *const flags[ROLES] = {"--read-token-file", "--token-file",
+                                             "--shard-token-file"};
     const char *const paths[ROLES] = {settings->read_token_file, settings->token_file,
                                       settings->credentials.token};
     for (size_t role = 0; role < ROLES; role++) {
-        if (!tokens_load(&gate->tokens[role], paths[role], status))
+        if (!tokens_load(&gate->tokens[role], flags[role], paths[role], status))
             return false;
         for (size_t lower = 0; lower < role; lower++)
             for (size_t i = 0; i < gate->tokens[lower].count; i++)

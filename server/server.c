@@ -4,6 +4,7 @@
 #include "common/methods.h"
 #include "server/doors.h"
 #include "server/events.h"
+#include "server/scout.h"
 #include "server/tuning_log.h"
 #include "storage/archive.h"
 
@@ -30,6 +31,7 @@ struct server {
     struct shard *shard;
     struct lead *lead;   /* on shard 0 only */
     uint64_t dialled_ms; /* when it last called the lead */
+    struct scout scout;
     bool stopping;
 };
 
@@ -195,6 +197,10 @@ static bool start(struct server *server, struct status *status)
 
 static bool keep_following(struct server *server, uint64_t now_ms, struct status *status)
 {
+    if (!server->lead && shard_is_calling(server->shard))
+        scout_poll(&server->scout, server->doors.rpc, server->settings->lead, server->log, now_ms);
+    else
+        scout_recall(&server->scout);
     const struct status *lost = shard_lead_lost(server->shard);
     if (!lost)
         return true;
@@ -256,6 +262,7 @@ static bool serve(struct server *server, struct status *status)
 static void stop(struct server *server)
 {
     timeline_close(server->timeline);
+    scout_recall(&server->scout);
     lead_free(server->lead);
     if (server->shard)
         shard_stop(server->shard);

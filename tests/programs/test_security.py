@@ -7,7 +7,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from harness import CLI, DEADLINE_SECONDS, SERVER, require, run, wait_until
+from harness import CLI, DEADLINE_SECONDS, SERVER, Server, require, run, wait_until
 from programs.credentials import SERVER_NAME, Secrets
 
 pytestmark = pytest.mark.native
@@ -153,6 +153,18 @@ def test_a_shard_with_the_wrong_token_stops_and_says_why(shards, secrets):
     assert "not one of this cluster's" in result.stderr
 
 
+def test_a_shard_that_expects_another_name_of_the_lead_says_why_it_waits(shards, secrets, tmp_path):
+    place = ("--shard", "1", "--shards", "2", "--lead", shards.address, "--listen", "127.0.0.1:0")
+    command = [SERVER, *place, *secrets.flags(), "--tls-server-name", "another.test"]
+    shard = Server(command, {}, tmp_path / "shard")
+    try:
+        wait_until(
+            lambda: re.search(r"cannot reach the lead .*another\.test is not in", shard.log())
+        )
+    finally:
+        assert shard.stop() is None
+
+
 def test_files_as_windows_saves_them_work_and_any_listed_token_does(cluster, tmp_path, train):
     saved = Secrets(tmp_path)
     for path in tmp_path.iterdir():
@@ -179,6 +191,7 @@ def test_bad_credentials_are_refused_by_name_and_never_shown(secrets, tmp_path):
     cert, key = ("--tls-cert", secrets["shard.crt"]), ("--tls-key", secrets["shard.key"])
     cases = [
         (("--token-file", short), "16 to 1023"),
+        (("--shard-token-file", tmp_path / "absent"), "cannot read the --shard-token-file"),
         (("--token-file", wide), "UTF-16"),
         (("--token-file", secrets.tokens["trainer"]), "not what it holds"),
         (("--token-file", secrets["trainer"], "--read-token-file", secrets["trainer"]), "common"),

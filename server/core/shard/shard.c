@@ -165,6 +165,11 @@ const struct status *shard_lead_lost(const struct shard *shard)
     return shard->following ? NULL : &shard->lost;
 }
 
+bool shard_is_calling(const struct shard *shard)
+{
+    return shard->following && !shard->answered && shard->site.lead->backlog_bytes > 0;
+}
+
 struct shard_counts shard_count(const struct shard *shard)
 {
     struct shard_counts counts = shard->site.counts;

@@ -56,6 +56,9 @@ void shard_follow(struct shard *shard, struct link *lead);
  * parts meanwhile. */
 const struct status *shard_lead_lost(const struct shard *shard);
 
+/* Whether its call to the lead has yet to get through. */
+bool shard_is_calling(const struct shard *shard);
+
 struct shard_counts shard_count(const struct shard *shard);
 
 /* Lists what it is doing for each job, up to `most`, and returns how many. */
