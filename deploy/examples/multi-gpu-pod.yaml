@@ -24,6 +24,11 @@ spec:
         - { name: STEPWELL_RESUME, value: "1" }
         - { name: STEPWELL_TLS_CA, value: /etc/stepwell/ca.crt }
         - { name: STEPWELL_TOKEN_FILE, value: /etc/stepwell/token }
+        # Needed only with security.mutual.
+        - { name: STEPWELL_TLS_CERT, value: /etc/stepwell/tls.crt }
+        - { name: STEPWELL_TLS_KEY, value: /etc/stepwell/tls.key }
+        # PyTorch asks for the user's name, and the image may have none for 65532.
+        - { name: USER, value: trainer }
       resources:
         limits: { nvidia.com/gpu: 4 }
       securityContext:

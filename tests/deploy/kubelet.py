@@ -26,7 +26,6 @@ IMAGE_ENV = {
     "PYTHONPATH": str(ROOT / "client" / "python"),
     "STEPWELL_LIBRARY": str(LIBRARY),
     "OMP_NUM_THREADS": "1",
-    "USER": "nobody",
 }
 
 

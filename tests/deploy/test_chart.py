@@ -1,6 +1,8 @@
 """Helm's own checks of the chart, and a real API server's."""
 
+import base64
 import json
+import re
 import socket
 import subprocess
 from contextlib import ExitStack
@@ -117,7 +119,29 @@ def test_an_upgrade_keeps_the_secrets(kubeconfig):
     shard, trainer, reader = secrets_after("install")
     assert (trainer["token"], reader["token"]) == (shard["token"], shard["read-token"])
     assert not {shard["shard-token"], shard["tls.key"]} & {*trainer.values(), *reader.values()}
-    assert secrets_after("upgrade", "--set=shards=3") == [shard, trainer, reader]
+    assert secrets_after("upgrade", "--set=logJson=false") == [shard, trainer, reader]
+
+
+def test_the_number_of_shards_changes_only_once_they_are_gone(kubeconfig):
+    flags = ("resized", CHART, f"--kubeconfig={kubeconfig}", f"--namespace={NAMESPACE}")
+    assert helm("install", *flags).returncode == 0
+    refusal = helm("upgrade", *flags, "--set=shards=3").stderr
+    remedy = re.search(r"first run: kubectl (.*) --cascade=foreground", refusal)[1]
+    # No controller runs here to finish a deletion in the foreground.
+    assert kubectl(kubeconfig, *remedy.split()).returncode == 0
+    result = helm("upgrade", *flags, "--set=shards=3")
+    assert result.returncode == 0, result.stderr
+    found = kubectl(kubeconfig, "get", "statefulset", "resized", "--output=json").stdout
+    assert json.loads(found)["spec"]["replicas"] == 3
+
+
+def test_the_certificate_has_each_name_of_the_leads_service(tmp_path):
+    data = render()["Secret", "stepwell-shard"]["data"]
+    for name in ("ca.crt", "tls.crt"):
+        (tmp_path / name).write_bytes(base64.b64decode(data[name]))
+    verify = (require("openssl"), "verify", "-CAfile", tmp_path / "ca.crt", "-verify_hostname")
+    for domain in ("", f".{NAMESPACE}", f".{NAMESPACE}.svc", f".{NAMESPACE}.svc.cluster.local"):
+        assert run(*verify, f"stepwell{domain}", tmp_path / "tls.crt").returncode == 0, domain
 
 
 @pytest.mark.parametrize("setting", ["shard=3", "shards=0", "device=tpu", "checkpoints.url=/data"])

@@ -82,6 +82,51 @@ def test_promtool_accepts_the_metrics_and_the_alerts(shards):
 
 
 @pytest.mark.long
+def test_each_alert_fires_on_its_trouble_alone(tmp_path):
+    """Three hours, with a sample each minute, of a healthy cluster but for the series given."""
+    healthy = {
+        "stepwell_step": "0+60x180",
+        "stepwell_skipped_steps_total": "0+1x180",
+        "stepwell_trainer_late_seconds_total": "0+6x180",
+        "stepwell_checkpoint_age_seconds": "300x180",
+        **dict.fromkeys(["stepwell_failed", "stepwell_shards_away"], "0x180"),
+        "stepwell_waiting_seconds": "1x180",
+    }
+    troubles = {
+        None: {},
+        "StepwellJobLostItsState": {"stepwell_failed": "1x180"},
+        "StepwellShardAway": {"stepwell_shards_away": "1x180"},
+        "StepwellLeadAway": dict.fromkeys(healthy, "0x60"),
+        "StepwellJobWaiting": {"stepwell_waiting_seconds": "0+60x180"},
+        "StepwellStraggler": {"stepwell_trainer_late_seconds_total": "0+40x180"},
+        "StepwellSkippingSteps": {"stepwell_skipped_steps_total": "0+10x180"},
+        "StepwellCheckpointOld": {"stepwell_checkpoint_age_seconds": "0+60x180"},
+        "StepwellNeverSaved": {"stepwell_checkpoint_age_seconds": "_"},
+    }
+    assert {*re.findall(r"alert: (\w+)", ALERTS.read_text()), None} == troubles.keys()
+    cases = [
+        {
+            "interval": "1m",
+            "input_series": [
+                {"series": name, "values": values} for name, values in (healthy | changes).items()
+            ],
+            "promql_expr_test": [
+                {
+                    "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+                    "eval_time": "3h",
+                    "exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1}]
+                    * bool(alert),
+                }
+            ],
+        }
+        for alert, changes in troubles.items()
+    ]
+    (tmp_path / "cases").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": cases}))
+    result = run(require("promtool"), "test", "rules", tmp_path / "cases")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.long
 def test_every_query_of_the_dashboard_returns_data(query):
     panels = json.loads((CHART / "files" / "dashboard.json").read_text())["panels"]
     for target in (target for panel in panels for target in panel["targets"]):
@@ -89,7 +134,7 @@ def test_every_query_of_the_dashboard_returns_data(query):
         assert wait_until(lambda expression=expression: query(expression))
     assert query("stepwell_step")[0]["metric"]["job_name"] == JOB
     assert wait_until(lambda: query("stepwell_gradient_norm > 0"))
-    assert not query("ALERTS")
+    assert not query('ALERTS{alertstate="firing"}')
 
 
 def test_the_norms_are_those_of_the_steps_gradients(shards):

@@ -12,6 +12,13 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $value }} shards are away, so no job can step."
+      # All the other alerts rest on what the lead reports.
+      - alert: StepwellLeadAway
+        expr: count by (job) (last_over_time(stepwell_shards_away[1d])) unless count by (job) (stepwell_shards_away)
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: "The lead of {{ $labels.job }} does not answer, so no job can step."
       - alert: StepwellJobWaiting
         expr: stepwell_waiting_seconds > 600
         labels: { severity: warning }
@@ -34,3 +41,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Job {{ $labels.job_name }} is training, and has not been saved for two hours."
+      - alert: StepwellNeverSaved
+        expr: delta(stepwell_step[30m]) > 0 unless stepwell_checkpoint_age_seconds
+        for: 2h
+        labels: { severity: warning }
+        annotations:
+          summary: "Job {{ $labels.job_name }} has trained for two hours, and has no checkpoint."

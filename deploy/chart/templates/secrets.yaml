@@ -4,7 +4,8 @@
 {{- $data := (lookup "v1" "Secret" .Release.Namespace (print $name "-shard")).data }}
 {{- if not $data }}
 {{- $authority := genCA (print $name "-ca") 3650 }}
-{{- $hosts := list (include "stepwell.leadHost" .) $name (print "*." (include "stepwell.shardsDomain" .)) "localhost" }}
+{{- $lead := include "stepwell.leadHost" . }}
+{{- $hosts := list $name (trimSuffix ".svc" $lead) $lead (print $lead ".cluster.local") (print "*." (include "stepwell.shardsDomain" .)) "localhost" }}
 {{- $shard := genSignedCert $name (list "127.0.0.1") $hosts 3650 $authority }}
 {{- $caller := genSignedCert "caller" nil nil 3650 $authority }}
 {{- $data = dict }}

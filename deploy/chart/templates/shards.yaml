@@ -1,4 +1,10 @@
 {{- $name := include "stepwell.name" . }}
+{{- /* Shards that disagree on their number cannot form a cluster, so the rollout would never end. */}}
+{{- with (lookup "apps/v1" "StatefulSet" .Release.Namespace $name).spec }}
+{{- if and .replicas (ne (int .replicas) (int $.Values.shards)) }}
+{{- fail (printf "%d shards are running, and their number cannot change by a rolling restart; keep shards=%d, or first run: kubectl delete statefulset %s --namespace %s --cascade=foreground" (int .replicas) (int .replicas) $name $.Release.Namespace) }}
+{{- end }}
+{{- end }}
 {{- $resources := deepCopy .Values.resources }}
 {{- if eq .Values.device "gpu" }}
 {{- $resources = merge $resources (dict "limits" (dict .Values.gpuResource 1)) }}
