@@ -230,6 +230,25 @@ static void split(const struct payload *wire, const struct extent *extent, uint8
     payload_copy(&reader, header + extent->start, wire->bytes - extent->end);
 }
 
+/* protobuf-c keeps unknown fields and packs them again, even those that no parser then takes. They
+ * would pass every check, and go on to whoever is next sent that part of the message. */
+static void drop_unknown_fields(ProtobufCMessage *body)
+{
+    body->n_unknown_fields = 0;
+    const ProtobufCFieldDescriptor *field = body->descriptor->fields;
+    for (unsigned left = body->descriptor->n_fields; left > 0; left--, field++) {
+        void *value = (char *)body + field->offset;
+        void *quantifier = (char *)body + field->quantifier_offset;
+        if (field->type != PROTOBUF_C_TYPE_MESSAGE ||
+            (field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF && *(uint32_t *)quantifier != field->id))
+            continue;
+        bool repeated = field->label == PROTOBUF_C_LABEL_REPEATED;
+        ProtobufCMessage **parts = repeated ? *(ProtobufCMessage ***)value : value;
+        for (size_t i = repeated ? *(size_t *)quantifier : *parts != NULL; i > 0; i--)
+            drop_unknown_fields(parts[i - 1]);
+    }
+}
+
 static bool decode(struct message *message, const ProtobufCMessageDescriptor *type,
                    const struct payload *wire, struct status *status)
 {
@@ -252,6 +271,8 @@ static bool decode(struct message *message, const ProtobufCMessageDescriptor *ty
                     "a malformed message: its %zu bytes do not unpack as a %s within %d MiB; send "
                     "what the .proto files describe",
                     (size_t)wire->bytes, type->name, MAX_ARENA_BYTES >> 20);
+    drop_unknown_fields(message->body);
+    message->wire_bytes = wire->bytes;
     return true;
 }
 

@@ -41,12 +41,13 @@ struct payload {
 struct message {
     ProtobufCMessage *body;
     struct payload payload;
+    uint64_t wire_bytes;  /* that it was decoded from */
     struct message *next; /* for whoever queues it */
     struct arena_block *arena;
     uint64_t arena_bytes;
 };
 
-/* Parses `wire` as a `type`. On success the message holds the wire's loan. */
+/* Parses `wire` as a `type`, less unknown fields. On success the message holds the wire's loan. */
 struct message *message_decode(const ProtobufCMessageDescriptor *type, const struct payload *wire,
                                struct status *status);
 void message_free(struct message *message);

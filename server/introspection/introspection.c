@@ -107,7 +107,7 @@ static bool check_request(const struct open_call *call, struct status *status)
 {
     if (call->answered && !call->responder->method.streams_requests)
         return fail(status, CODE_INVALID, "this method takes one request; make a call for each");
-    size_t bytes = protobuf_c_message_get_packed_size(link_peek(call->link));
+    size_t bytes = call->link->waiting->wire_bytes;
     if (bytes > MAX_REQUEST_BYTES)
         return fail(status, CODE_EXHAUSTED,
                     "the request has %zu bytes; keep health and reflection requests within %d",

@@ -89,11 +89,28 @@ static void damage_is_refused_or_read_as_protobuf_c_reads_it(void **state)
     assert_in_range(refused, 1000, 19000);
 }
 
+/* Field 0 with a padded tag gets into protobuf-c, but not back in once that has packed it. */
+static void unknown_fields_are_not_passed_on(void **state)
+{
+    (void)state;
+#define UNKNOWN 0x82, 0x00, 1, 'x'
+    uint8_t wire[] = {UNKNOWN, 12 << 3 | 2, 16,         UNKNOWN, 4 << 3 | 2,
+                      4,       UNKNOWN,     6 << 3 | 2, 4,       UNKNOWN};
+    uint8_t known[] = {12 << 3 | 2, 4, 4 << 3 | 2, 0, 6 << 3 | 2, 0};
+    struct status status;
+    struct message *message = decode(wire, sizeof wire, &(uint64_t){1}, &status);
+    assert_non_null(message);
+    assert_int_equal(protobuf_c_message_pack(message->body, wire), sizeof known);
+    assert_memory_equal(wire, known, sizeof known);
+    message_free(message);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_payload_is_read_in_place_however_it_was_cut),
         cmocka_unit_test(damage_is_refused_or_read_as_protobuf_c_reads_it),
+        cmocka_unit_test(unknown_fields_are_not_passed_on),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

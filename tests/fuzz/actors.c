@@ -217,7 +217,9 @@ bool actors_poll(void)
     for (struct actor *actor = actors; actor < actors + STAGE_ACTORS; actor++) {
         if (!actor->trainer || actor->frozen)
             continue;
-        active |= trainer_poll(actor->trainer, stage.now_ms);
+        /* A trainer spins while it waits for a collective. */
+        active |= trainer_poll(actor->trainer, stage.now_ms) &&
+                  !huddle_is_waiting((size_t)(actor - actors));
         active |= actor->query && query_poll(actor->query, stage.now_ms);
         if (actor->query && actor->query->over) {
             query_free(actor->query);

@@ -204,12 +204,15 @@ void edit_message(struct message *message, struct input *input)
     edit_body(message, message->body, input);
 }
 
-bool strings_are_utf8(const ProtobufCMessage *body)
+/* ---- Inspecting */
+
+/* Whether `test` holds for each of the body's values of a type that is kept by pointer. */
+static bool each_passes(const ProtobufCMessage *body, ProtobufCType type,
+                        bool (*test)(const void *))
 {
-    for (unsigned i = 0; body && i < body->descriptor->n_fields; i++) {
+    for (unsigned i = 0; i < body->descriptor->n_fields; i++) {
         const ProtobufCFieldDescriptor *field = &body->descriptor->fields[i];
-        bool text = field->type == PROTOBUF_C_TYPE_STRING;
-        if ((!text && field->type != PROTOBUF_C_TYPE_MESSAGE) || is_left_out(body, field))
+        if (field->type != type || is_left_out(body, field))
             continue;
         void *const *values = (void *const *)((const char *)body + field->offset);
         size_t count = 1;
@@ -218,8 +221,35 @@ bool strings_are_utf8(const ProtobufCMessage *body)
             values = *values;
         }
         for (size_t k = 0; k < count; k++)
-            if (!(text ? text_is_utf8(values[k]) : strings_are_utf8(values[k])))
+            if (values[k] && !test(values[k]))
                 return false;
     }
     return true;
+}
+
+static bool is_known(const void *body)
+{
+    return ((const ProtobufCMessage *)body)->n_unknown_fields == 0 &&
+           each_passes(body, PROTOBUF_C_TYPE_MESSAGE, is_known);
+}
+
+bool has_unknown_fields(const ProtobufCMessage *body)
+{
+    return !is_known(body);
+}
+
+static bool is_utf8(const void *text)
+{
+    return text_is_utf8(text);
+}
+
+static bool holds_utf8(const void *body)
+{
+    return each_passes(body, PROTOBUF_C_TYPE_STRING, is_utf8) &&
+           each_passes(body, PROTOBUF_C_TYPE_MESSAGE, holds_utf8);
+}
+
+bool strings_are_utf8(const ProtobufCMessage *body)
+{
+    return holds_utf8(body);
 }

@@ -98,3 +98,8 @@ struct collective *huddle_collective(size_t place)
     members[place] = (struct member){.collective.ops = &ops};
     return &members[place].collective;
 }
+
+bool huddle_is_waiting(size_t place)
+{
+    return members[place].call.send != NULL;
+}

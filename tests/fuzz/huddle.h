@@ -9,3 +9,4 @@ enum {
 };
 
 struct collective *huddle_collective(size_t place);
+bool huddle_is_waiting(size_t place);

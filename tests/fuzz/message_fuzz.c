@@ -96,7 +96,9 @@ static void compare_with_protobuf_c(const struct message *message, struct input 
     ProtobufCBinaryData *bulk = field ? (void *)((char *)reference + field->offset) : &none;
     struct iovec part = {bulk->data, bulk->len};
     bulk->len = 0;
-    ensure_same(message, reference, &(struct payload){&part, 1, part.iov_len, NULL});
+    if (!has_unknown_fields(reference))
+        ensure_same(message, reference, &(struct payload){&part, 1, part.iov_len, NULL});
+    ensure(part.iov_len == message->payload.bytes && !has_unknown_fields(message->body));
     protobuf_c_message_free_unpacked(reference, NULL);
 }
 
@@ -130,6 +132,10 @@ void target_run(struct input input)
         return;
     ensure_same(sliced, whole->body, &whole->payload);
     compare_with_protobuf_c(sliced, input);
+    struct message *copy = message_clone(sliced->body);
+    ensure(copy);
+    ensure_same(sliced, copy->body, &sliced->payload);
+    message_free(copy);
     if (type == &wire__frame__descriptor)
         use_frame(message_frame(sliced));
     message_free(whole);
