@@ -45,6 +45,7 @@ struct route {
     struct message *held;
     struct message *last_held;
     size_t held_buckets;
+    bool paced; /* the push waits for them */
     bool confirmed;
 };
 

@@ -74,7 +74,8 @@ static void collect_announced(struct route *route, const struct cargo *cargo)
 static bool is_early(const Wire__Frame *frame)
 {
     return frame && frame->body_case == WIRE__FRAME__BODY_WEIGHTS &&
-           frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_EARLY;
+           (frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_EARLY ||
+            frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_CALLED_OFF);
 }
 
 bool route_hold(struct route *route, bool *active, struct status *status)
@@ -84,8 +85,10 @@ bool route_hold(struct route *route, bool *active, struct status *status)
         return true;
     *active = true;
     const Wire__Weights *weights = frame->weights;
-    if (!stamp_equal(frame_stamp(frame), route->depot->stamp) ||
-        weights->first_bucket != route->held_buckets) {
+    bool current = stamp_equal(frame_stamp(frame), route->depot->stamp);
+    bool called_off = weights->kind == WIRE__WEIGHTS__KIND__KIND_CALLED_OFF;
+    route->paced &= !(current && called_off);
+    if (!current || called_off || weights->first_bucket != route->held_buckets) {
         link_skip(route->link); /* the rest of a bet that has been given up */
         return true;
     }

@@ -7,7 +7,9 @@
 
 enum {
     /* At a time: few enough that their copy stays in a cache. */
-    CHECKED_BUCKETS = 2
+    CHECKED_BUCKETS = 2,
+    /* One on its way out, one being summed, and one on its way back. */
+    PACED_MESSAGES = 3,
 };
 
 static struct cargo cargo_of(const struct route *route)
@@ -44,6 +46,7 @@ void route_push(struct route *route)
     route->end = route->share->bucket_count;
     route->checksum = 0;
     route->nonfinite = route->guessing = false;
+    route->paced = route->depot->forecast && !route->region;
     route->phase = route->end > 0 ? ROUTE_PUSHING : ROUTE_IDLE;
 }
 
@@ -184,12 +187,22 @@ static bool push_by_region(struct route *route, const struct cargo *cargo, struc
     return true;
 }
 
+/* Early weights move at the pace of the slowest push to their shard. A push that ran ahead would
+ * take its share of the links from that one, and leave the weights to follow at the end. */
+static bool is_ahead(const struct route *route, const struct cargo *cargo)
+{
+    return route->paced && route->next > route->held_buckets &&
+           cargo_bytes(cargo, route->held_buckets, route->next) >=
+               (uint64_t)PACED_MESSAGES * cargo->fusion_bytes;
+}
+
 bool route_advance_push(struct route *route, bool *active, struct status *status)
 {
-    if (!link_has_room(route->link) || (route->guessing && route->next == route->end))
+    struct cargo cargo = cargo_of(route);
+    if (!link_has_room(route->link) || (route->guessing && route->next == route->end) ||
+        is_ahead(route, &cargo))
         return true;
     *active = true;
-    struct cargo cargo = cargo_of(route);
     return route->region ? push_by_region(route, &cargo, status)
                          : push_by_stream(route, &cargo, status);
 }

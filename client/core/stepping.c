@@ -99,8 +99,7 @@ void stepping_load_depot(struct trainer *trainer, Wire__Goal goal, const uint8_t
 {
     struct depot *depot = &trainer->depot;
     const Wire__Tuning *tuning = &trainer->control.tuning;
-    bool bets =
-        tuning->early_weights && takes_gradients(goal) && !trainer->clipped && is_lowest(trainer);
+    bool bets = tuning->early_weights && !trainer->clipped && goal != WIRE__GOAL__GOAL_ASSIGN;
     depot->stamp = trainer->pushed;
     depot->present = present;
     depot->assign = goal == WIRE__GOAL__GOAL_ASSIGN;

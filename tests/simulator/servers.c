@@ -58,7 +58,7 @@ static void watch_frame(struct process *process, const Wire__Frame *frame)
     if (kind == WIRE__FRAME__BODY_ADOPT && server->said == WIRE__FRAME__BODY_DECISION &&
         frame->attempt == 0)
         note(SEEN_REMINDER);
-    if (kind == WIRE__FRAME__BODY_WEIGHTS &&
+    if (kind == WIRE__FRAME__BODY_WEIGHTS && frame->weights->buckets > 0 &&
         frame->weights->kind != WIRE__WEIGHTS__KIND__KIND_FINAL)
         note(frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_EARLY ? SEEN_EARLY_WEIGHTS
                                                                      : SEEN_BET_WON);

@@ -12,16 +12,37 @@ static Wire__Ready *forecast_of(const struct round *round)
     return (Wire__Ready *)round->bet.forecast->body;
 }
 
-void bet_hear_forecast(struct round *round, const Wire__Ready *forecast)
-{
-    if (!round->bet.forecast)
-        round->bet.forecast = message_clone(&forecast->base);
-}
-
 void bet_end(struct round *round)
 {
     message_free(round->bet.forecast);
     round->bet = (struct bet){0};
+}
+
+/* For a forecast that is unsound, or for want of memory. */
+static void call_off(struct round *round)
+{
+    bet_end(round);
+    round->bet.called_off = true;
+    Wire__Weights weights = WIRE__WEIGHTS__INIT;
+    weights.kind = WIRE__WEIGHTS__KIND__KIND_CALLED_OFF;
+    for (size_t i = 0; i < round->count; i++) {
+        struct contribution *contribution = &round->contributions[i];
+        if (contribution->bets && contribution->seat->link)
+            frame_send(contribution->seat->link, round->stamp, &weights.base, NULL);
+        contribution->bets = false;
+    }
+}
+
+void bet_hear_forecast(struct round *round, size_t index, const Wire__Ready *forecast)
+{
+    struct bet *bet = &round->bet;
+    const struct seat *seat = round->contributions[index].seat;
+    round->contributions[index].bets = !seat->region;
+    if (seat->region || seat->sitting_out || bet->forecast)
+        return;
+    bet->forecast = bet->called_off ? NULL : message_clone(&forecast->base);
+    if (!bet->forecast)
+        call_off(round);
 }
 
 /* Once every member has said which tensors it pushes. */
@@ -127,14 +148,14 @@ bool bet_feed(struct round *round, size_t index, bool *fed, uint64_t *bytes, str
 {
     struct contribution *contribution = &round->contributions[index];
     const struct seat *seat = contribution->seat;
-    if (!round->bet.forecast || seat->region || !link_has_room(seat->link))
+    if (!round->bet.forecast || !contribution->bets || !link_has_room(seat->link))
         return true;
     size_t first = contribution->early;
-    size_t summed = round_summed(round);
+    size_t summed = round_summed(round, round->count);
     if (first == summed)
         return true;
     if (!round->bet.open && !open_bet(round)) {
-        bet_end(round);
+        call_off(round);
         return true;
     }
     struct cargo cargo = {round_share(round),  forecast_of(round)->present.data,
@@ -142,8 +163,10 @@ bool bet_feed(struct round *round, size_t index, bool *fed, uint64_t *bytes, str
                           .backward = true,    seat->fusion_bytes};
     size_t end = cargo_message_end(&cargo, first, summed);
     struct shipment shipment = make_weights(round, &cargo, first, end);
-    if (!shipment.parcel)
+    if (!shipment.parcel) {
+        call_off(round);
         return true;
+    }
     Wire__Weights weights = WIRE__WEIGHTS__INIT;
     weights.kind = WIRE__WEIGHTS__KIND__KIND_EARLY;
     weights.first_bucket = first;

@@ -255,10 +255,9 @@ static bool serve_seat(struct part *part, size_t index, bool *active, struct sta
         return true;
     }
     enum push_outcome outcome = link->waiting ? hear(part, index, status) : PUSH_EARLY;
-    if (outcome == PUSH_TAKEN) {
+    if (outcome == PUSH_TAKEN)
         link_skip(link);
-        *active = true;
-    }
+    *active |= outcome == PUSH_TAKEN || outcome == PUSH_BEGUN;
     return outcome != PUSH_REFUSED && feed(part, index, active, status);
 }
 

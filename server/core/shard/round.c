@@ -33,6 +33,7 @@ static void restart(struct round *round, struct stamp stamp)
     for (size_t i = 0; i < round->count; i++) {
         round->contributions[i].buckets = 0;
         round->contributions[i].early = 0;
+        round->contributions[i].bets = round->contributions[i].begun = false;
         round->contributions[i].nonfinite = false;
     }
 }
@@ -327,7 +328,7 @@ static void apply_or_finish(struct round *round)
 bool round_advance(struct round *round, struct link *lead, bool *active, struct status *status)
 {
     if (round->phase == ROUND_GATHERING && round->plan &&
-        round_summed(round) == round_share(round)->bucket_count) {
+        round_summed(round, round->count) == round_share(round)->bucket_count) {
         struct status refusal;
         if (check_pushes(round, &refusal) && reserve(round, &refusal))
             enter(round, ROUND_MEASURING);

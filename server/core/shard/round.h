@@ -26,6 +26,8 @@ struct contribution {
     size_t early;   /* those for which it has been sent early weights */
     uint8_t *present;
     const uint8_t *carried; /* NULL unless it is a team's sum */
+    bool bets;              /* it has asked for those, and has not been told that the bet is off */
+    bool begun; /* the message that it is offering has been checked, and perhaps partly added */
     bool assign;
     bool nonfinite;
 };
@@ -34,6 +36,7 @@ struct contribution {
 struct bet {
     struct message *forecast; /* a Ready; NULL if there is no bet */
     bool open;                /* the forecast has its `present`, and the round its `steps` */
+    bool called_off;
     float scale;
 };
 
@@ -122,6 +125,7 @@ struct cargo round_cargo(const struct round *round, size_t index);
 enum push_outcome {
     PUSH_TAKEN,
     PUSH_EARLY, /* it is not this member's turn: offer it again later */
+    PUSH_BEGUN, /* its turn has come for only some of the buckets: the same */
     PUSH_REFUSED,
 };
 
@@ -129,8 +133,8 @@ enum push_outcome {
 enum push_outcome round_add_push(struct round *round, size_t index, const struct message *message,
                                  struct status *status);
 
-/* How many buckets every member has pushed. */
-size_t round_summed(const struct round *round);
+/* How many buckets the first `count` members have all pushed. */
+size_t round_summed(const struct round *round, size_t count);
 
 /* Gives the batch's newest task the sources that add up to the first `count` contributions to a
  * piece, from its element `offset` on. */
@@ -139,8 +143,8 @@ void round_add_sources(struct round *round, const struct piece *piece, uint64_t 
 
 /* ---- bet.c */
 
-/* The round's first counts. One that is unsound, or that there is no memory for, makes no bet. */
-void bet_hear_forecast(struct round *round, const Wire__Ready *forecast);
+/* Takes a member into the bet, which is on the first forecast from one that is not sitting out. */
+void bet_hear_forecast(struct round *round, size_t index, const Wire__Ready *forecast);
 
 /* Sends the member at `index` its next early weights, if there are any and its link has room, and
  * adds their size to `*bytes`. Sets `*fed` if it sent anything. */

@@ -15,10 +15,10 @@ struct cargo round_cargo(const struct round *round, size_t index)
     };
 }
 
-size_t round_summed(const struct round *round)
+size_t round_summed(const struct round *round, size_t count)
 {
     size_t buckets = round_share(round)->bucket_count;
-    for (size_t i = 0; i < round->count; i++)
+    for (size_t i = 0; i < count; i++)
         if (buckets > round->contributions[i].buckets)
             buckets = round->contributions[i].buckets;
     return buckets;
@@ -41,13 +41,16 @@ void round_add_sources(struct round *round, const struct piece *piece, uint64_t 
     }
 }
 
+/* Adds the member's buckets up to `end`, of those in a message. */
 static void add_payload(struct round *round, size_t index, size_t end,
-                        const struct payload *payload)
+                        const struct message *message)
 {
+    const Wire__Push *push = message_frame(message)->push;
     struct contribution *contribution = &round->contributions[index];
     struct cargo cargo = round_cargo(round, index);
     struct pieces pieces = cargo_pieces(&cargo, contribution->buckets, end);
-    struct payload_reader reader = {.payload = payload};
+    struct payload_reader reader = {.payload = &message->payload};
+    payload_copy(&reader, NULL, cargo_bytes(&cargo, end, push->first_bucket + push->buckets));
     batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
     for (const struct piece *piece = pieces.begin; piece < pieces.end; piece++) {
         if (!cargo_has(&cargo, piece))
@@ -95,10 +98,31 @@ static bool begin_contribution(struct round *round, size_t index, const Wire__Pu
     contribution->assign = push->assign;
     contribution->seat->fusion_bytes = push->fusion_bytes;
     if (push->forecast)
-        bet_hear_forecast(round, push->forecast);
+        bet_hear_forecast(round, index, push->forecast);
     contribution->carried =
         push->carried.len ? memcpy(contribution->seat->carried, push->carried.data, carried_bytes)
                           : NULL;
+    return true;
+}
+
+static bool begin_push(struct round *round, size_t index, const struct message *message,
+                       struct status *status)
+{
+    const Wire__Push *push = message_frame(message)->push;
+    struct contribution *contribution = &round->contributions[index];
+    if (contribution->buckets == 0 && push->first_bucket == 0 &&
+        !begin_contribution(round, index, push, status))
+        return false;
+    struct cargo cargo = round_cargo(round, index);
+    if (!cargo_check(&cargo, contribution->buckets, push->first_bucket, push->buckets,
+                     contribution->seat->region != NULL, message->payload.bytes, status))
+        return false;
+    /* Only ever set, since the device may be setting them too. */
+    if (push->nonfinite)
+        contribution->nonfinite = true;
+    if (push->overflow)
+        round->overflow = true;
+    contribution->begun = true;
     return true;
 }
 
@@ -107,26 +131,17 @@ enum push_outcome round_add_push(struct round *round, size_t index, const struct
 {
     const Wire__Push *push = message_frame(message)->push;
     struct contribution *contribution = &round->contributions[index];
-    bool shared = contribution->seat->region != NULL;
-    if (contribution->buckets == 0 && push->first_bucket == 0 &&
-        !begin_contribution(round, index, push, status))
+    if (!contribution->begun && !begin_push(round, index, message, status))
         return PUSH_REFUSED;
-    size_t end = contribution->buckets + push->buckets;
-    struct cargo cargo = round_cargo(round, index);
-    if (!cargo_check(&cargo, contribution->buckets, push->first_bucket, push->buckets, shared,
-                     message->payload.bytes, status))
-        return PUSH_REFUSED;
-    /* Only ever set, since the device may be setting them too. */
-    if (push->nonfinite)
-        contribution->nonfinite = true;
-    if (push->overflow)
-        round->overflow = true;
-    if (!shared) {
-        for (size_t i = index; i-- > 0;)
-            if (round->contributions[i].buckets < end)
-                return PUSH_EARLY;
-        add_payload(round, index, end, &message->payload);
+    size_t end = push->first_bucket + push->buckets;
+    if (!contribution->seat->region) {
+        size_t turn = round_summed(round, index);
+        if (turn <= contribution->buckets)
+            return PUSH_EARLY;
+        end = end < turn ? end : turn;
+        add_payload(round, index, end, message);
     }
     contribution->buckets = end;
-    return PUSH_TAKEN;
+    contribution->begun = end < push->first_bucket + push->buckets;
+    return contribution->begun ? PUSH_BEGUN : PUSH_TAKEN;
 }
