@@ -5,16 +5,17 @@ With nobody listening it still takes a quarter of the Python time of a small mod
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from torch.autograd import profiler
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-Step = TypeVar("Step", bound=Callable[..., Any])
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-def wrap_step(step: Step) -> Step:
+def wrap_step(step: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Return a `step` that goes through torch's wrapper only when that has something to do."""
     wrapped = Optimizer.profile_hook_step(step)
 
@@ -27,6 +28,7 @@ def wrap_step(step: Step) -> Step:
             or optimizer._optimizer_step_post_hooks
             or optimizer._guard.has_company(optimizer._optimizer_step_pre_hooks)
         )
-        return (wrapped if is_heard else step)(optimizer, *arguments, **keywords)
+        chosen: Callable[..., Result] = wrapped if is_heard else step
+        return chosen(optimizer, *arguments, **keywords)
 
-    return cast(Step, choose)
+    return cast(Callable[Arguments, Result], choose)
