@@ -13,17 +13,19 @@
 #include <grpc/grpc_security.h>
 #include <grpc/support/alloc.h>
 
+#include "common/address.h"
 #include "common/limits.h"
 #include "common/rpc_call.h"
 #include "common/system.h"
 #include "common/text.h"
 
 enum {
-    /* What a stream that nobody reads can take in. It covers 100 Gbit/s at 300 µs round trip. */
+    /* What a stream that nobody reads can take in, at first and once gRPC has grown its window. */
     WINDOW_BYTES = 4 << 20,
+    GROWN_WINDOW_BYTES = 32 << 20,
     /* gRPC buffers an oversized message whole before it refuses it, unless a quota stops it. */
     QUOTA_MESSAGES = 6,
-    QUOTA_CALL_BYTES = 2 * WINDOW_BYTES,
+    QUOTA_CALL_WINDOWS = 2,
     KEEPALIVE_MS = 10000,
     KEEPALIVE_TIMEOUT_MS = 20000,
     /* A connection with no call is counted by no limit, so it does not get to stay. */
@@ -45,6 +47,7 @@ struct rpc {
     grpc_server *server;
     bool serving;
     struct rpc_listener listener;
+    bool window_grows;
     grpc_resource_quota *quota;
     size_t quota_calls;
     struct completion on_request;
@@ -57,8 +60,7 @@ static const struct {
     const char *key;
     int value;
 } SETTINGS[] = {
-    /* A fixed window is what holds back the trainers whose turn it is not. */
-    {"grpc.http2.bdp_probe", 0},
+    /* The window is what holds back the trainers whose turn it is not. */
     {"grpc.http2.lookahead_bytes", WINDOW_BYTES},
     {"grpc.http2.max_frame_size", WINDOW_BYTES},
     /* Retries would hold on to lent memory. */
@@ -97,11 +99,22 @@ static void add_integer(struct arguments *arguments, const char *key, int value)
         (grpc_arg){GRPC_ARG_INTEGER, (char *)key, .value.integer = value};
 }
 
-static struct arguments settings(const struct rpc *rpc, uint32_t message_mib)
+/* Unless gRPC may grow the windows, it keeps the connection's at 64 KiB beyond the message that is
+ * being read, whatever the stream's. Each message then takes a round trip, which only loopback can
+ * afford. There the probes would take the scheduler's delays for distance, and waste memory. */
+static bool needs_growing_window(const char *address)
+{
+    struct address place;
+    struct status ignored;
+    return address_parse(address, &place, &ignored) && !address_is_loopback(&place);
+}
+
+static struct arguments settings(const struct rpc *rpc, uint32_t message_mib, bool window_grows)
 {
     struct arguments arguments = {0};
     for (size_t i = 0; i < SETTING_COUNT; i++)
         add_integer(&arguments, SETTINGS[i].key, SETTINGS[i].value);
+    add_integer(&arguments, "grpc.http2.bdp_probe", window_grows);
     bool trusting = rpc->listener.trusts_silence;
     add_integer(&arguments, "grpc.keepalive_time_ms", trusting ? INT_MAX : KEEPALIVE_MS);
     /* A newer gRPC has this timeout in place of keepalive's, and pings for other reasons too. */
@@ -216,8 +229,9 @@ static void fit_quota(struct rpc *rpc, size_t calls)
 {
     rpc->quota_calls = calls;
     size_t message_bytes = (size_t)rpc->listener.max_message_mib << 20;
-    grpc_resource_quota_resize(rpc->quota,
-                               QUOTA_MESSAGES * message_bytes + calls * QUOTA_CALL_BYTES);
+    size_t window_bytes = rpc->window_grows ? GROWN_WINDOW_BYTES : WINDOW_BYTES;
+    grpc_resource_quota_resize(rpc->quota, QUOTA_MESSAGES * message_bytes +
+                                               calls * QUOTA_CALL_WINDOWS * window_bytes);
 }
 
 static void on_request(void *context, bool ok)
@@ -251,9 +265,10 @@ static grpc_server_credentials *server_credentials(const struct rpc *rpc)
 int rpc_listen(struct rpc *rpc, const struct rpc_listener *listener, struct status *status)
 {
     rpc->listener = *listener;
+    rpc->window_grows = needs_growing_window(listener->address);
     rpc->quota = grpc_resource_quota_create("stepwell");
     fit_quota(rpc, 0);
-    struct arguments arguments = settings(rpc, listener->max_message_mib);
+    struct arguments arguments = settings(rpc, listener->max_message_mib, rpc->window_grows);
     add_integer(&arguments, "grpc.max_connection_idle_ms", IDLE_CONNECTION_MS);
     arguments.list[arguments.count++] =
         (grpc_arg){GRPC_ARG_POINTER, "grpc.resource_quota",
@@ -293,7 +308,9 @@ struct link *rpc_dial(struct rpc *rpc, const char *address, const struct rpc_met
     /* With no scheme, a host named "unix" or "xds" would be taken for one. */
     char target[sizeof "dns:///" + MAX_ADDRESS_BYTES];
     text_format(target, sizeof target, "dns:///%s", address);
-    struct arguments arguments = settings(rpc, MAX_MESSAGE_MIB);
+    /* A lead that passes state on leaves every shard's stream but one unread. */
+    bool window_grows = !rpc->server && needs_growing_window(address);
+    struct arguments arguments = settings(rpc, MAX_MESSAGE_MIB, window_grows);
     if (rpc->credentials->server_name)
         arguments.list[arguments.count++] =
             (grpc_arg){GRPC_ARG_STRING, GRPC_SSL_TARGET_NAME_OVERRIDE_ARG,
