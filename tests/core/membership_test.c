@@ -356,6 +356,20 @@ static void a_newcomers_weights_are_declined_while_the_others_sit_out(void **sta
     rig_free(rig);
 }
 
+static void a_newcomers_weights_are_declined_though_the_others_push_theirs_too(void **state)
+{
+    (void)state;
+    struct rig *rig = joined_rig(0);
+    push_weights(rig, &rig->pupils[0], 7);
+    push_weights(rig, &rig->pupils[1], 8);
+    rig_settle(rig);
+    assert_true(trainer_outcome(rig->pupils[1].trainer)->declined);
+    pupil_step(rig, &rig->pupils[1]);
+    rig_settle(rig);
+    assert_pupil_holds(&rig->pupils[1], 1, 7);
+    rig_free(rig);
+}
+
 static void a_newcomer_that_was_overruled_overrules_the_next(void **state)
 {
     (void)state;
@@ -424,6 +438,7 @@ int main(void)
             a_trainer_that_reaches_only_the_lead_does_not_hold_an_elastic_job_for_good),
         cmocka_unit_test(a_newcomers_weights_are_declined_though_it_is_the_oldest_member),
         cmocka_unit_test(a_newcomers_weights_are_declined_while_the_others_sit_out),
+        cmocka_unit_test(a_newcomers_weights_are_declined_though_the_others_push_theirs_too),
         cmocka_unit_test(a_newcomer_that_was_overruled_overrules_the_next),
         cmocka_unit_test(a_newcomer_whose_step_meets_the_others_push_gets_their_weights),
         cmocka_unit_test(a_lost_shard_fails_its_jobs_by_name),

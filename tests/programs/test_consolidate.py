@@ -232,3 +232,14 @@ def test_a_failed_restore_makes_no_job(shards, client, job):
     with pytest.raises(grpc.RpcError):
         stock.restore(list(stock.split(state_at(1), MODEL, job))[:-1])
     assert shards.job(job) is None
+
+
+def test_weights_restored_without_adams_moments_start_its_bias_correction_again(
+    shards, client, job
+):
+    stock = client(shards)
+    parts = list(stock.split(weights_of(state_at(7)), job=job))
+    parts[0].header.rule = "adam"
+    stock.restore(parts)
+    restored = stock.consolidate(job=job)
+    assert (restored.step, set(restored.steps.values())) == (7, {0})

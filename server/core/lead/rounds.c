@@ -201,8 +201,12 @@ static void decline_newcomers(struct job *job)
     const struct member *veteran = find_veteran(job);
     for (uint32_t rank = 0; veteran && rank < job->world_size; rank++) {
         struct member *member = job->members[rank];
-        if (!member || member->veteran || member->sitting_out ||
-            request_of(member)->goal == request_of(veteran)->goal)
+        if (!member || member->veteran || member->sitting_out)
+            continue;
+        /* It may join in a call that replaces the state, unless its own would be the one taken. */
+        bool prevails =
+            job->lasting && member == roster_lowest(job) && plan_replaces(request_of(member));
+        if (request_of(member)->goal == request_of(veteran)->goal && !prevails)
             continue;
         if (plan_replaces(request_of(member)))
             log_line(&job->cluster->setup.log, LOG_WARNING,

@@ -53,6 +53,11 @@ static bool add_tensor(struct preface *preface, const Wire__TensorStatus *entry,
                         status->message);
         preface->arrays[index] |= (uint8_t)(1U << array);
     }
+    /* Moments that start again from zero need the bias correction of a first step. */
+    if (entry->n_moments == 0 && preface->rule->switches[0] == RULE_ALWAYS) {
+        preface->steps[index] = 0;
+        preface->scalars[index] = 0;
+    }
     return true;
 }
 
