@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable
 
 from bench import report
+from bench.chart import draw_chart
 from bench.options import Options, parse_options
 from bench.processes import TrialError
 from bench.report import Section, progress
 from bench.systems import SYSTEMS
-from bench.works import checkpoint, consolidate, gpu, kernel, recovery, steps
+from bench.works import checkpoint, consolidate, gpu, kernel, recovery, scaling, steps, transport
 
 WORKS: dict[str, Callable[[Options], Section]] = {
     "host": steps.run_host,
@@ -22,7 +23,11 @@ WORKS: dict[str, Callable[[Options], Section]] = {
     "tiny": steps.run_tiny,
     "gpt": steps.run_gpt,
     "gpt-links": steps.run_gpt_links,
+    "transport": transport.run,
     "kernel": kernel.run,
+    "tensors": scaling.run_tensors,
+    "growth": scaling.run_growth,
+    "shards": scaling.run_shards,
     "checkpoint": checkpoint.run,
     "recovery": recovery.run,
     "consolidate": consolidate.run,
@@ -44,10 +49,12 @@ def save(machine: dict[str, str], sections: dict[str, Section], options: Options
     if options.json:
         works = {name: dataclasses.asdict(section) for name, section in sections.items()}
         options.json.write_text(json.dumps({"machine": machine, "works": works}, indent=2) + "\n")
+    if options.chart:
+        options.chart.write_text(draw_chart(sections), encoding="utf-8")
 
 
 def main() -> int:
-    options = parse_options(WORKS, SYSTEMS)
+    options = parse_options(WORKS, [*SYSTEMS, "deepspeed"])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that shards are stopped
     machine = report.describe_machine(options.programs)
     print(report.format_machine(machine), flush=True)

@@ -17,10 +17,12 @@ class Options:
     systems: list[str]
     rounds: int | None
     steps: int | None
+    warmup: int | None
     shards: int | None
     rehearse: bool
     device: str
     json: Path | None
+    chart: Path | None
     programs: Path
 
     def adjust(self, workload: Workload) -> Workload:
@@ -29,6 +31,7 @@ class Options:
             model=workload.model.shrink() if self.rehearse else workload.model,
             rounds=self.rounds or workload.rounds,
             timed_steps=self.steps or workload.timed_steps,
+            warmup_steps=self.warmup or workload.warmup_steps,
             shards=self.shards or workload.shards,
         )
 
@@ -43,6 +46,12 @@ def device(text: str) -> str:
     if not re.fullmatch(r"cpu|cuda:(0|[1-9]\d?)", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a device; give cuda:K or cpu")
     return text
+
+
+def output(text: str) -> Path:
+    if not (folder := Path(text).parent).is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {folder}; create it first")
+    return Path(text)
 
 
 def build_parser(works: Collection[str], systems: Collection[str]) -> argparse.ArgumentParser:
@@ -67,10 +76,12 @@ def build_parser(works: Collection[str], systems: Collection[str]) -> argparse.A
     )
     add("--rounds", type=positive, metavar="N", help="turns for each (default: by work)")
     add("--steps", type=positive, metavar="N", help="timed steps in a turn (default: by work)")
+    add("--warmup", type=positive, metavar="N", help="steps before those (default: by work)")
     add("--shards", type=positive, metavar="N", help="Stepwell's shards (default: by work)")
     add("--rehearse", action="store_true", help="use tiny models, only to see that works run")
     add("--device", type=device, default="cuda:0", help="for gpu: cuda:K, or cpu to rehearse it")
-    add("--json", type=Path, metavar="FILE", help="also write every measurement to FILE")
+    add("--json", type=output, metavar="FILE", help="also write every measurement to FILE")
+    add("--chart", type=output, metavar="FILE", help="also draw the speeds in FILE, as SVG")
     add("--programs", type=Path, required=True, help=argparse.SUPPRESS)  # the build's bin folder
     return parser
 
@@ -86,6 +97,4 @@ def parse_options(works: Collection[str], systems: Collection[str]) -> Options:
     ):
         if unknown := [name for name in asked if name not in known]:
             parser.error(f"there is no {kind} {unknown[0]!r}; choose from {', '.join(known)}")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {arguments.json.parent}; create it first")
     return Options(**vars(arguments))

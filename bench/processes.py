@@ -12,10 +12,11 @@ import subprocess
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any, TypeVar
 
 import torch._dynamo  # noqa: F401 (each worker's first optimizer would import it)
@@ -96,8 +97,9 @@ def run_apart(function: Callable[[], Result]) -> Result:
 
 
 @contextlib.contextmanager
-def running(command: list[str], **keywords: Any) -> Iterator["subprocess.Popen[str]"]:
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **keywords) as process:
+def running(words: Iterable[object], **keywords: Any) -> Iterator["subprocess.Popen[str]"]:
+    command = list(map(str, words))
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, **keywords) as process:
         try:
             yield process
         finally:
@@ -115,9 +117,14 @@ def first_line(process: "subprocess.Popen[str]", name: str) -> str:
 
 @contextlib.contextmanager
 def start_shards(
-    programs: Path, hosts: list[Host], *flags: str, device: str = "cpu"
+    programs: Path,
+    hosts: list[Host],
+    *flags: str,
+    device: str = "cpu",
+    pinned: Mapping[str, str] | None = None,
 ) -> Iterator[Shards]:
-    """One on each host. They divide this machine's cores among them."""
+    """One on each host. They divide the cores. The user's variables overrule those `pinned`."""
+    variables = {**(pinned or {}), **os.environ}
     threads = max(1, len(os.sched_getaffinity(0)) // len(hosts))
     server = [str(programs / "stepwell-server"), f"--shards={len(hosts)}", f"--device={device}"]
     server += [f"--threads={threads}", *flags, *([] if LOOPBACK in hosts else ["--insecure"])]
@@ -128,7 +135,8 @@ def start_shards(
             for index, host in enumerate(hosts):
                 own = [f"--shard={index}", f"--listen={host.address}:0"]
                 own += [f"--lead={addresses[0]}"] if addresses else []
-                shard = stack.enter_context(running(host.command(*server, *own), stderr=log))
+                command = host.command(*server, *own)
+                shard = stack.enter_context(running(command, stderr=log, env=variables))
                 addresses.append(first_line(shard, f"shard {index}").removeprefix("listening on "))
                 pids.append(shard.pid)
             yield Shards(addresses[0], pids)

@@ -6,7 +6,7 @@ ratio is the figure, then take turns, so that a slow spell on the machine falls 
 
 import statistics
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 
 from bench.options import Options
 from bench.processes import TrialError
@@ -28,7 +28,7 @@ COLUMNS = [
 ]
 
 # What has won a first round in this run. A clip changes no peer's exchange, so it needs no trials.
-BEST_SETTINGS: dict[tuple[str, Workload], Settings] = {}
+BEST_SETTINGS: dict[tuple[object, ...], Settings] = {}
 
 
 @dataclass
@@ -43,7 +43,8 @@ class Entrant:
         return statistics.median(each for trial in self.rounds for each in trial.step_seconds)
 
     def take_turn(self, course: Course) -> None:
-        key = (self.system.title, replace(course.workload, clipped=False))
+        workload = course.workload
+        key = (self.system.title, workload.model, workload.link_rate, workload.bf16)
         candidates = (BEST_SETTINGS[key],) if key in BEST_SETTINGS else self.system.candidates
         try:
             trials = [course.run(self.system, settings) for settings in candidates]
@@ -108,8 +109,10 @@ class Race:
         )
 
 
-def run_race(workload: Workload, names: Iterable[str], options: Options) -> Race:
-    entrants = {name: Entrant(SYSTEMS[name]) for name in names if name in options.systems}
+def run_race(
+    workload: Workload, names: Iterable[str], options: Options, systems: dict[str, System] = SYSTEMS
+) -> Race:
+    entrants = {name: Entrant(systems[name]) for name in names if name in options.systems}
     race = Race(workload, entrants)
     with lay_course(workload, options.programs) as course:
         for entrant in entrants.values():

@@ -28,9 +28,13 @@ class Verdict:
     bound: Literal["at least", "over", "at most"]
     target: float
 
-    def row(self) -> list[str]:
+    @property
+    def met(self) -> bool:
         compare = {"at least": operator.ge, "over": operator.gt, "at most": operator.le}
-        result = "met" if compare[self.bound](self.ratio, self.target) else "**missed**"
+        return bool(compare[self.bound](self.ratio, self.target))
+
+    def row(self) -> list[str]:
+        result = "met" if self.met else "**missed**"
         return [self.measure, f"{self.ratio:.2f}x", f"{self.bound} {self.target:.2f}x", result]
 
 
@@ -80,6 +84,7 @@ def describe_machine(programs: Path) -> dict[str, str]:
         "Python": platform.python_version(),
         "PyTorch": torch.__version__,
         "fairscale": installed_version("fairscale"),
+        "DeepSpeed": installed_version("deepspeed"),
         "Stepwell": version.split()[-1],
     }
 

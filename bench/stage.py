@@ -20,8 +20,11 @@ from bench.workload import Workload
 
 
 class Step(NamedTuple):
-    backward_seconds: float
-    end: float  # on the monotonic clock, which all processes of a machine share
+    """On the monotonic clock, which all processes of a machine share."""
+
+    backward_start: float
+    backward_end: float
+    end: float
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,14 @@ class Trainer:
     def step(self, batch: torch.Tensor) -> Step:
         self.rig.model.zero_grad(set_to_none=True)
         loss = self.rig.model(batch).sum()
-        start = time.monotonic()
+        backward_start = time.monotonic()
         loss.backward()
-        backward_seconds = time.monotonic() - start
+        backward_end = time.monotonic()
         if self.workload.clipped:
             self.rig.clip(self.workload.max_norm)
         if self.rig.optimizer is not None:
             self.rig.optimizer.step()
-        return Step(backward_seconds, time.monotonic())
+        return Step(backward_start, backward_end, time.monotonic())
 
     def train(self) -> list[Step]:
         """The barriers keep one rank's set-up and checking out of another's steps."""
@@ -100,5 +103,6 @@ def set_stage(
         shards = Shards("", [])
         if count:
             homes = hosts[:count] if system.colocated else hosts[trainers:]
-            shards = stack.enter_context(start_shards(programs, homes, *shard_flags))
+            pinned = workload.tuning if workload.link_rate or system.grpc else None
+            shards = stack.enter_context(start_shards(programs, homes, *shard_flags, pinned=pinned))
         yield Stage(workload, system, hosts[:trainers], shards, folder)

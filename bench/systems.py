@@ -47,6 +47,7 @@ class System:
     role: Literal["stepwell", "peer", "floor"]
     rig: Callable[..., Rig]  # takes the model, and one of the candidates as keywords
     candidates: tuple[Settings, ...] = ({},)
+    grpc: bool = False  # even on one machine
     colocated: bool = False  # on links, whether the shards share the trainers' hosts
 
 
@@ -110,7 +111,9 @@ def rig_floor(model: nn.Module) -> Rig:
 
 SYSTEMS = {
     "stepwell": System("Stepwell", "stepwell", rig_stepwell),
-    "stepwell-grpc": System("Stepwell, gRPC", "stepwell", rig_stepwell, ({"transport": "grpc"},)),
+    "stepwell-grpc": System(
+        "Stepwell, gRPC", "stepwell", rig_stepwell, ({"transport": "grpc"},), grpc=True
+    ),
     "stepwell-colocated": System("Stepwell, co-located", "stepwell", rig_stepwell, colocated=True),
     "ddp": System(
         "DDP",

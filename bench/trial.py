@@ -35,6 +35,7 @@ class Outcome(NamedTuple):
 class Trial:
     settings: Settings
     step_seconds: list[float]
+    after_backward_seconds: list[float]
     state_bytes: int  # in the trainer that has most
     memory_bytes: int  # of all trainers and shards
     error: float
@@ -50,6 +51,10 @@ def step_seconds(ends_by_rank: Iterable[list[float]]) -> list[float]:
     return [end - start for start, end in itertools.pairwise(ends)]
 
 
+def after_backward(*ranks: Step) -> float:
+    return max(step.end for step in ranks) - max(step.backward_end for step in ranks)
+
+
 def spell(settings: Settings) -> str:
     return ", ".join(f"{name}={value}" for name, value in settings.items())
 
@@ -63,6 +68,8 @@ def weight_error(trainer: Trainer, reference: Path) -> float:
     optimizer, parameters = trainer.rig.optimizer, trainer.rig.model.parameters()
     if optimizer is None:
         return 0
+    if isinstance(optimizer, stepwell.ShardedOptimizer):
+        trainer.rig.model.state_dict()  # waits for weights that `overlap_forward` left on their way
     weights = (each.full_tensor() if isinstance(each, DTensor) else each for each in parameters)
     right = torch.load(reference, mmap=True)
     if trainer.workload.bf16 and isinstance(optimizer, stepwell.ShardedOptimizer):
@@ -90,6 +97,7 @@ class Course:
         trial = Trial(
             settings,
             step_seconds([step.end for step in each.steps] for each in outcomes)[timed],
+            list(map(after_backward, *(each.steps for each in outcomes)))[timed],
             max(each.state_bytes for each in outcomes),
             sum(each.memory_bytes for each in outcomes),
             max(each.error for each in outcomes),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bench.model import GptShapes, Model
+from bench.network import crossing_seconds
 
 # With its usual epsilon Adam ignores the gradient's scale, and a sum would pass for a mean. One as
 # large as the gradients costs the same. Powers of two make the decay factor exact in every system.
@@ -23,6 +24,7 @@ class Workload:
     link_rate: float | None = None  # bits a second, each way; None for one machine
     bf16: bool = False  # on the wire
     clipped: bool = False
+    early: str = "none"  # what Stepwell sends early over gRPC
 
     @property
     def steps(self) -> int:
@@ -37,8 +39,27 @@ class Workload:
     def wire_bytes(self) -> int:
         return self.model.parameters * (2 if self.bf16 else 4)
 
+    @property
+    def tuning(self) -> dict[str, str]:
+        """Settings for gRPC. Left to find its own, Stepwell takes more steps than a trial has."""
+        return {
+            "STEPWELL_EARLY": self.early,
+            "STEPWELL_FUSION_KIB": "128" if self.link_rate else "512",
+            "STEPWELL_FUSION_WAIT": "0.005",
+        }
+
+    def floor_seconds(self, *, colocated: bool = False) -> float:
+        """The time that the busiest link needs for the bytes of one of Stepwell's steps."""
+        assert self.link_rate
+        trainers, shards = self.trainers, self.shards
+        models = (shards + trainers - 2) / shards if colocated else max(1, trainers / shards)
+        # No weight is known before the norm is, so under a clip the two directions take turns.
+        turns = 2 if self.clipped else 1
+        return turns * crossing_seconds(models * self.wire_bytes, self.link_rate)
+
     def describe(self) -> str:
-        size = f"{self.model.parameters:,} parameters in {len(self.model.shapes):,} tensors"
+        count = len(self.model.shapes)
+        size = f"{self.model.parameters:,} parameters in {count:,} tensor{'s' * (count > 1)}"
         place = f"{self.link_rate / 1e6:,.0f} Mbit/s links" if self.link_rate else "one machine"
         return f"{size}, {self.trainers} trainers on {place}"
 
@@ -53,4 +74,5 @@ LINKS = Workload(
     trainers=4,
     shards=4,
     link_rate=500e6,
+    early="both",
 )

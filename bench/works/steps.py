@@ -15,24 +15,17 @@ from bench.workload import HOST, LINKS, TINY, Workload
 EVERYONE = ["stepwell", *PEERS, "floor"]
 SHARDING_PEERS = ["zero", "oss", "fsdp2"]
 GPT = Workload(Gpt(**vars(LINKS.model)), timed_steps=8)
-
-
-def floor_seconds(workload: Workload, *, colocated: bool = False) -> float:
-    """The time that the busiest link needs for one step's bytes."""
-    assert workload.link_rate
-    trainers, shards = workload.trainers, workload.shards
-    models = (shards + trainers - 2) / shards if colocated else max(1, trainers / shards)
-    # No weight is known before the norm is, so under a clip the two directions take turns.
-    turns = 2 if workload.clipped else 1
-    return turns * crossing_seconds(models * workload.wire_bytes, workload.link_rate)
+# Only a real forward has anything to overlap.
+OVERLAPS = ({"overlap_forward": False}, {"overlap_forward": True})
+GPT_SYSTEMS = SYSTEMS | {"stepwell": replace(SYSTEMS["stepwell"], candidates=OVERLAPS)}
 
 
 def tabulate_links(race: Race, note: str, verdicts: list[Verdict]) -> Section:
     section = race.tabulate(note, verdicts)
     for entrant in race.entrants.values():
         if entrant.system.role == "stepwell" and not entrant.failure:
-            floor = floor_seconds(race.workload, colocated=entrant.system.colocated)
-            title = f"The link's floor for {entrant.system.title} ({floor / entrant.seconds:.0%})"
+            floor = race.workload.floor_seconds(colocated=entrant.system.colocated)
+            title = f"Link's floor, {floor / entrant.seconds:.0%} reached: {entrant.system.title}"
             section.rows.append([title, milliseconds(floor)])
     return section
 
@@ -60,12 +53,14 @@ def run_links_bf16(options: Options) -> Section:
 
 
 def run_links_clip(options: Options) -> Section:
-    race = run_race(options.adjust(replace(LINKS, clipped=True)), ["stepwell", *PEERS], options)
+    race = run_race(
+        options.adjust(replace(LINKS, clipped=True, early="push")), ["stepwell", *PEERS], options
+    )
     return tabulate_links(race, "Every step is clipped.", race.judge(1, peers=SHARDING_PEERS))
 
 
 def run_gpt(options: Options) -> Section:
-    race = run_race(options.adjust(GPT), EVERYONE, options)
+    race = run_race(options.adjust(GPT), EVERYONE, options, GPT_SYSTEMS)
     return race.tabulate(f"It is a real GPT, with {TOKENS} tokens a trainer.", race.judge(1))
 
 
@@ -74,14 +69,14 @@ def time_backward(workload: Workload, options: Options) -> float:
     with set_stage(workload, SYSTEMS["floor"], options.programs) as stage:
         ranks = stage.run(Trainer.train, {})
     timed = (step for steps in ranks for step in steps[workload.warmup_steps :])
-    return statistics.median(step.backward_seconds for step in timed)
+    return statistics.median(step.backward_end - step.backward_start for step in timed)
 
 
 def run_gpt_links(options: Options) -> Section:
     workload = options.adjust(replace(LINKS, model=GPT.model, timed_steps=4))
     backward = time_backward(workload, options)
     rate = crossing_seconds(workload.wire_bytes, link_rate=1) / backward
-    race = run_race(replace(workload, link_rate=rate), EVERYONE, options)
+    race = run_race(replace(workload, link_rate=rate), EVERYONE, options, GPT_SYSTEMS)
     note = (
         f"It is a real GPT, with {TOKENS} tokens a trainer, and crosses a link in the "
         f"{milliseconds(backward)} ms that backward takes."

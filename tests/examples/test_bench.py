@@ -4,13 +4,16 @@ import dataclasses
 import json
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
 from bench.__main__ import ENVIRONMENT
-from bench.reference import TOLERANCE, largest_error, reference_weights
-from bench.workload import ADAMW, TINY
+from bench.reference import BF16_TOLERANCE, TOLERANCE, largest_error, reference_weights
+from bench.report import Verdict
+from bench.workload import ADAMW, LINKS, TINY
 from bench.works import consolidate, gpu
+from bench.works.steps import GPT
 
 import harness
 
@@ -27,7 +30,7 @@ def run_benchmark(tmp_path: Path, *launch: str, systems: str = "stepwell", work=
             "PYTHONPATH": f"{harness.ROOT}:{harness.ROOT / 'client' / 'python'}",
             "STEPWELL_LIBRARY": str(harness.LIBRARY),
         },
-        timeout=3 * harness.DEADLINE_SECONDS,
+        timeout=10 * harness.DEADLINE_SECONDS,
     )
     assert report.exists(), result.stderr
     return result, json.loads(report.read_text())
@@ -48,6 +51,65 @@ def test_every_system_ends_at_the_reference_weights(tmp_path: Path):
         assert trial["error"] <= TOLERANCE
         assert (trial["state_bytes"] == 0) == title.startswith("Stepwell")
         assert f"| {title} " in result.stdout
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("work", "systems", "targets"),
+    [
+        ("links", 6, 2),
+        ("links-bf16", 2, 1),
+        ("links-clip", 5, 1),
+        ("gpt", 6, 1),
+        ("gpt-links", 6, 1),
+    ],
+)
+def test_each_race_is_checked_and_judged(tmp_path: Path, work, systems, targets):
+    everyone = "stepwell,stepwell-colocated,ddp,zero,oss,fsdp2,floor"
+    chart = tmp_path / "chart.svg"
+    arguments = (work, "--rehearse", f"--chart={chart}")
+    result, report = run_benchmark(tmp_path, "-m", "bench", systems=everyone, work=arguments)
+    assert result.returncode == 0, result.stderr
+    assert [len(each["rounds"]) for each in measured(report, work).values()] == [1] * systems
+    assert len(report["works"][work]["verdicts"]) == targets
+    bars = [each for each in ElementTree.parse(chart).iter() if "class" in each.attrib]
+    assert len(bars) == targets
+
+
+@pytest.mark.long
+def test_the_works_without_a_race_are_checked_and_judged(tmp_path: Path):
+    targets = {"transport": 1, "kernel": 2, "tensors": 2, "growth": 4, "shards": 3}
+    result, report = run_benchmark(tmp_path, "-m", "bench", work=(*targets, "--rehearse"))
+    assert result.returncode == 0, result.stderr
+    assert {name: len(work["verdicts"]) for name, work in report["works"].items()} == targets
+
+
+@pytest.mark.parametrize(
+    ("change", "colocated", "crossings"),
+    [
+        ({}, False, 1),
+        ({"shards": 1}, False, 4),
+        ({"shards": 8}, False, 1),
+        ({"bf16": True}, False, 0.5),
+        ({"clipped": True}, False, 2),
+        ({}, True, 1.5),
+    ],
+)
+def test_the_floor_is_that_of_the_busiest_link(change, colocated, crossings):
+    floor = dataclasses.replace(LINKS, **change).floor_seconds(colocated=colocated)
+    assert floor == pytest.approx(0.475 * crossings, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("bound", "met"),
+    [
+        ("at least", [False, True, True]),
+        ("over", [False, False, True]),
+        ("at most", [True, True, False]),
+    ],
+)
+def test_a_target_is_met_on_its_own_side(bound, met):
+    assert [Verdict("", ratio, bound, 1).met for ratio in (0.99, 1, 1.01)] == met
 
 
 @pytest.mark.long
@@ -109,16 +171,18 @@ def test_the_gpu_work_fails_for_each_target_that_it_misses(change, failure):
     assert [failure in each for each in section.failures] == ([True] if failure else [])
 
 
-def error_after_training(*, scale=1 / WORK.trainers, ranks=(0, 1), steps=(0, 1, 2, 3, 4), **adamw):
-    model = WORK.model.build()
+def error_after_training(
+    work=WORK, *, scale=1 / WORK.trainers, ranks=(0, 1), steps=(0, 1, 2, 3, 4), **adamw
+):
+    model = work.model.build()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **{**ADAMW, **adamw})
     for step in steps:
         optimizer.zero_grad()
-        sum(model(WORK.model.batch(rank, step)).sum() for rank in ranks).backward()
+        sum(model(work.model.batch(rank, step)).sum() for rank in ranks).backward()
         for weight in model.parameters():
             weight.grad *= scale
         optimizer.step()
-    return largest_error(model.parameters(), reference_weights(WORK))
+    return largest_error(model.parameters(), reference_weights(work))
 
 
 def test_rounding_is_within_the_tolerance():
@@ -136,7 +200,17 @@ def test_rounding_is_within_the_tolerance():
     ],
 )
 def test_wrong_training_is_beyond_the_tolerance(fault):
-    assert error_after_training(**fault) > 10 * TOLERANCE
+    assert error_after_training(**fault) > max(10 * TOLERANCE, BF16_TOLERANCE)
+
+
+def test_a_missing_clip_is_beyond_the_tolerance():
+    assert error_after_training(dataclasses.replace(WORK, clipped=True)) > 10 * TOLERANCE
+
+
+def test_a_stale_gradient_of_the_real_gpt_is_beyond_the_tolerance():
+    work = dataclasses.replace(WORK, model=GPT.model.shrink(), warmup_steps=0)
+    assert error_after_training(work, steps=(0, 1)) < TOLERANCE
+    assert error_after_training(work, steps=(0, 0)) > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize("change", [1e-5, float("nan")])

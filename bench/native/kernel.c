@@ -1,10 +1,9 @@
 /* Times a device's AdamW pass, from one float32 gradient and with no sink, as a shard would call
  * it. Prints one line of JSON. */
-#include <errno.h>
+#include <err.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <time.h>
 
+#include "bench/native/rig.h"
 #include "common/limits.h"
 #include "kernels/batch.h"
 
@@ -23,21 +22,6 @@ struct bench {
     const struct rule *rule;
     double options[RULE_MAX_OPTIONS];
 };
-
-static bool parse_count(const char *text, uint64_t most, uint64_t *count)
-{
-    char *end;
-    errno = 0;
-    *count = strtoull(text, &end, 10);
-    return errno == 0 && *end == '\0' && *count >= 1 && *count <= most;
-}
-
-static double now_seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-}
 
 static bool upload(const struct bench *bench, enum array array, uint64_t at, float *values,
                    uint64_t count, struct status *status)
@@ -124,17 +108,11 @@ static bool report(const struct bench *bench, uint64_t repeats, struct status *s
 
 int main(int count, char **arguments)
 {
-    struct bench bench = {0};
-    uint64_t threads;
-    uint64_t repeats;
-    if (count < 4 || count > 5 || !parse_count(arguments[1], MAX_MODEL_ELEMENTS, &bench.elements) ||
-        !parse_count(arguments[2], UINT32_MAX, &threads) ||
-        !parse_count(arguments[3], UINT32_MAX, &repeats)) {
-        fprintf(stderr,
-                "usage: stepwell-bench-kernel ELEMENTS THREADS REPEATS [DEVICE]\n"
-                "The numbers are 1 or more. DEVICE is cpu, unless given as auto or cuda:K.\n");
-        return 2;
-    }
+    if (count < 4 || count > 5)
+        errx(2, "usage: stepwell-bench-kernel ELEMENTS THREADS REPEATS [cpu|auto|cuda:K]");
+    struct bench bench = {.elements = parse_number(arguments[1], 1, MAX_MODEL_ELEMENTS)};
+    uint64_t threads = parse_number(arguments[2], 1, UINT32_MAX);
+    uint64_t repeats = parse_number(arguments[3], 1, MAX_STEPS);
     struct status status;
     bench.device = device_open(count > 4 ? arguments[4] : "cpu", (uint32_t)threads, &status);
     bool timed = bench.device && set_up(&bench, &status) && report(&bench, repeats, &status);

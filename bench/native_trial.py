@@ -1,0 +1,114 @@
+"""Trials whose trainers are the C programs of bench/native, on this machine's loopback."""
+
+import contextlib
+import json
+import os
+import socket
+import statistics
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from bench.network import LOOPBACK
+from bench.processes import (
+    TrialError,
+    first_line,
+    proportional_bytes,
+    run_apart,
+    running,
+    start_shards,
+)
+from bench.reference import check_error, largest_error
+from bench.trial import step_seconds
+from bench.workload import ADAMW, Workload
+
+PERIOD = 1009  # as in bench/native/rig.h
+
+
+@dataclass(frozen=True)
+class NativeTrial:
+    step_seconds: list[float]
+    memory_bytes: int  # of all trainers and shards
+    error: float
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.step_seconds)
+
+
+def wave(phase: int) -> torch.Tensor:
+    return (torch.arange(PERIOD) + phase) % PERIOD / 512 - 1
+
+
+def weight_error(periods: list[list[str]], workload: Workload, rule: str) -> float:
+    right = wave(0)
+    right.grad = torch.stack([wave(7 * (rank + 1)) for rank in range(workload.trainers)]).mean(0)
+    sgd, adamw = torch.optim.SGD([right], ADAMW["lr"]), torch.optim.AdamW([right], **ADAMW)
+    for _ in range(workload.steps):
+        (sgd if rule == "sgd" else adamw).step()
+    return largest_error([torch.tensor([list(map(float, each)) for each in periods])], [right])
+
+
+def follow(
+    trainers: "list[subprocess.Popen[str]]", shard_pids: list[int], workload: Workload, rule: str
+) -> NativeTrial:
+    reports = [json.loads(first_line(trainer, "a trainer")) for trainer in trainers]
+    memory_bytes = sum(map(proportional_bytes, [each.pid for each in trainers] + shard_pids))
+    if not all(report["repeats"] for report in reports):
+        raise TrialError("weights that had the same start and the same gradients now differ")
+    error = run_apart(lambda: weight_error([each["weights"] for each in reports], workload, rule))
+    check_error(error)
+    seconds = step_seconds(report["ends"] for report in reports)
+    return NativeTrial(seconds[-workload.timed_steps :], memory_bytes, error)
+
+
+def run_native(
+    workload: Workload, programs: Path, rule: str = "adamw", transport: str = "auto"
+) -> NativeTrial:
+    sizes = (workload.model.parameters, workload.steps, len(workload.model.shapes))
+    with contextlib.ExitStack() as stack:
+        hosts, pinned = (
+            [LOOPBACK] * workload.shards,
+            workload.tuning if transport == "grpc" else None,
+        )
+        shards = stack.enter_context(start_shards(programs, hosts, pinned=pinned))
+        job = os.environ | {
+            "STEPWELL_ADDRESS": shards.address,
+            "WORLD_SIZE": str(workload.trainers),
+        }
+        trainers = []
+        for rank in range(workload.trainers):
+            words = (programs / "stepwell-bench-trainer", rank, *sizes, rule, transport)
+            trainer = running(words, env=job | {"RANK": str(rank)})
+            trainers.append(stack.enter_context(trainer))
+        return follow(trainers, shards.pids, workload, rule)
+
+
+def connect(stack: contextlib.ExitStack) -> dict[str, int]:
+    """Both ends of a new TCP connection."""
+    with socket.create_server((LOOPBACK.address, 0)) as listener:
+        trainer = stack.enter_context(socket.create_connection(listener.getsockname()))
+        shard = stack.enter_context(listener.accept()[0])
+    for end in (trainer, shard):
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return {"trainer": trainer.fileno(), "shard": shard.fileno()}
+
+
+def run_sockets(workload: Workload, programs: Path) -> NativeTrial:
+    sizes = (workload.model.parameters, workload.steps, workload.shards)
+    with contextlib.ExitStack() as stack:
+
+        def start(role: str, index: int, wires: list[dict[str, int]]) -> "subprocess.Popen[str]":
+            ends = [wire[role] for wire in wires]
+            words = (programs / "stepwell-bench-sockets", role, index, *sizes, *ends)
+            return stack.enter_context(running(words, pass_fds=ends))
+
+        with contextlib.ExitStack() as ours:  # closed here, so that one's death ends the others
+            ranks, shards = range(workload.trainers), range(workload.shards)
+            wires = [[connect(ours) for _ in shards] for _ in ranks]
+            for shard in shards:
+                start("shard", shard, [row[shard] for row in wires])
+            trainers = [start("trainer", rank, wires[rank]) for rank in ranks]
+        return follow(trainers, [], workload, "sgd")
