@@ -31,6 +31,7 @@ NOT_RUN = {
     ("security.md", "expand-headers"): "likewise",
     ("performance.md", "scripts/bench"): "minutes long; test_bench.py runs it on a tiny model",
     ("testing.md", "tests/simulate"): "the C tests run the simulator",
+    ("testing.md", "scripts/fuzz"): "most of an hour; scripts/test makes a shorter run",
     ("storage.md", "type: s3"): "it needs a bucket at Amazon; config_test.c reads such files",
 }
 HOSTS = f"127.0.0.1 localhost lead host-a {socket.gethostname()}\n127.0.0.2 host-b\n"
