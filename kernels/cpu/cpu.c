@@ -21,7 +21,7 @@ enum {
     SLICE_ELEMENTS_PER_THREAD = 2 << 20,
     /* Less traffic than this is over before a sleeping thread has woken. */
     LEAST_BYTES_PER_THREAD = 2 << 20,
-    /* Sinks smaller than this may still be in a cache when their reader comes. */
+    /* Less than this may still be in a cache when its reader comes. */
     LEAST_STREAMED_BYTES = 2 << 20,
     /* Enough that the threads finish together, however late one starts. */
     RUNS_PER_THREAD = 16,
@@ -138,21 +138,21 @@ static uint64_t bytes_per_element(const struct operand *operands, uint32_t count
 static void run_call(struct device *device, struct call *call)
 {
     uint64_t read_bytes = 0;
-    uint64_t sink_bytes = 0;
+    uint64_t written_bytes = 0;
     for (size_t i = 0; i < call->task_count; i++) {
         const struct task *task = &call->tasks[i];
         call->chunk_count += chunks_in(task);
         read_bytes += task->count * bytes_per_element(task->sources, task->source_count);
         if (call->pass == PASS_UPDATE)
-            read_bytes += task->count * (1 + (uint64_t)__builtin_popcount(task->step->moments)) *
-                          sizeof(float);
+            written_bytes += task->count * (1 + (uint64_t)__builtin_popcount(task->step->moments)) *
+                             sizeof(float);
         if (call->pass != PASS_MEASURE)
-            sink_bytes += task->count * bytes_per_element(task->sinks, task->sink_count);
+            written_bytes += task->count * bytes_per_element(task->sinks, task->sink_count);
     }
     call->cpu = (struct cpu *)device;
-    call->streaming = sink_bytes >= LEAST_STREAMED_BYTES;
+    call->streaming = written_bytes >= LEAST_STREAMED_BYTES;
     uint64_t threads =
-        least(call->cpu->threads, (read_bytes + sink_bytes) / LEAST_BYTES_PER_THREAD);
+        least(call->cpu->threads, (read_bytes + written_bytes) / LEAST_BYTES_PER_THREAD);
     uint64_t runs = threads > 1 ? threads * RUNS_PER_THREAD : 1;
     call->run_chunks = call->chunk_count / runs + 1;
     thread_pool_run(call->cpu->pool, threads > 1 ? threads - 1 : 0, take_runs, call);

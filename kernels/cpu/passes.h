@@ -5,6 +5,7 @@
 
 #include "common/limits.h"
 #include "kernels/cpu/block.h"
+#include "kernels/cpu/lines.h"
 #include "kernels/norm_chunk.h"
 #include "kernels/rules/all.h"
 
@@ -86,8 +87,11 @@ static void combine_span(const struct span *span)
     if (task->nonfinite && dtype_is_trainable(from))
         combining.least_nonfinite = least_nonfinite_bits(from, to);
 
-    for_each_block(span, combine_block, &combining);
-    if (combining.nonfinite)
+    struct span rest = *span;
+    if (combining.copies && task->sink_count == 1 && can_go_by_lines(span))
+        rest.begin = copy_lines(span, &combining.nonfinite);
+    for_each_block(&rest, combine_block, &combining);
+    if (combining.nonfinite && task->nonfinite)
         __atomic_store_n(task->nonfinite, true, __ATOMIC_RELAXED);
 }
 
@@ -237,7 +241,32 @@ KERNEL_INLINE void update_block(struct block block, void *scale)
     write_sinks(block, task->weights + block.first, &weights);
 }
 
+/* For the usual kernel. Returns where it stopped, as copy_lines() does. */
+static uint64_t update_lines(const struct span *span, float scale)
+{
+    const struct rule_step step = *span->task->step;
+    struct task task = *span->task;
+    task.step = &step;
+    uint64_t first = span->begin;
+    if (!(step.constants[ADAM_ONE_MINUS_BETA1] < 0.5F))
+        return first;
+    for (const uint64_t end = span->end; end - first >= LINE_ELEMENTS; first += LINE_ELEMENTS) {
+        alignas(CACHE_LINE_BYTES) vector_f32 sum[LINE_VECTORS];
+        sum_line(&task, first, sum);
+        fetch_ahead(task.weights + first);
+        fetch_ahead(task.moments[ADAM_MEAN] + first);
+        fetch_ahead(task.moments[ADAM_SQUARE] + first);
+        step_elements(adam_element, USUAL_MOMENTS, USUAL_FLAGS, &task, first, LINE_ELEMENTS, scale,
+                      (const loose_f32 *)sum);
+        publish_line(&task, first);
+    }
+    return first;
+}
+
 static void update_span(const struct span *span, float scale)
 {
-    for_each_block(span, update_block, &scale);
+    struct span rest = *span;
+    if (kernel_for(span->task->step) == usual_adamw_kernel && can_go_by_lines(span))
+        rest.begin = update_lines(span, scale);
+    for_each_block(&rest, update_block, &scale);
 }

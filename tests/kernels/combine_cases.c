@@ -157,6 +157,20 @@ void copies_every_type_bit_for_bit(void **state)
     check_copy(device_of(state), DTYPE_F64, LONG_LENGTH);
 }
 
+void copies_a_long_gradient_to_one_sink(void **state)
+{
+    uint64_t seed = 1;
+    float *values = wild_values(&seed, LONG_LENGTH);
+    struct device *device = device_of(state);
+    struct array source = array_new(device, ON_HOST_MISALIGNED, DTYPE_F32, LONG_LENGTH, values);
+    struct array sink = array_new(device, ON_DEVICE, DTYPE_F32, LONG_LENGTH, NULL);
+    combine(&source, 1, &sink, 1, NULL);
+    assert_array_holds(&sink, values);
+    array_free(&source);
+    array_free(&sink);
+    free(values);
+}
+
 /* Frees the source. */
 static void check_conversions(struct array source)
 {
@@ -246,8 +260,10 @@ void flags_what_is_not_finite_in_the_first_sink(void **state)
             }
         }
     }
-    for (uint64_t position = 0; position < LONG_LENGTH; position += LONG_LENGTH / 2)
-        assert_true(is_flagged(device_of(state), NAN, DTYPE_F32, DTYPE_F32, LONG_LENGTH, position));
+    for (uint64_t position = 0; position < LONG_LENGTH; position += LONG_LENGTH / 10)
+        assert_true(is_flagged(device_of(state), position % 2 ? NAN : -INFINITY, DTYPE_F32,
+                               DTYPE_F32, LONG_LENGTH, position));
+    assert_false(is_flagged(device_of(state), -FLT_MAX, DTYPE_F32, DTYPE_F32, LONG_LENGTH, 9));
 }
 
 void flags_only_the_last_source_and_never_clears(void **state)

@@ -232,6 +232,16 @@ void a_tiny_steady_gradient_leaves_centered_rmsprop_finite(void **state)
     tensor_free(&tensor);
 }
 
+static void assert_same_state(const struct tensor *tensor, const struct tensor *baseline)
+{
+    for (size_t i = 0; i < STATE_ARRAYS; i++) {
+        void *expected = array_bytes(&baseline->state[i]);
+        assert_array_holds(&tensor->state[i], expected);
+        free(expected);
+    }
+    assert_sinks_hold_the_weights(tensor);
+}
+
 static void check_against_baseline(const struct fixture *fixture, struct setting setting,
                                    uint64_t count, uint64_t cut,
                                    float *(*draw)(uint64_t *seed, uint64_t count))
@@ -246,12 +256,7 @@ static void check_against_baseline(const struct fixture *fixture, struct setting
         tensor_step(&tensor, values + STATE_ARRAYS, 0.5F, cut);
         tensor_step(&baseline, values + STATE_ARRAYS, 0.5F, count);
     }
-    for (size_t i = 0; i < STATE_ARRAYS; i++) {
-        void *expected = array_bytes(&baseline.state[i]);
-        assert_array_holds(&tensor.state[i], expected);
-        free(expected);
-    }
-    assert_sinks_hold_the_weights(&tensor);
+    assert_same_state(&tensor, &baseline);
     tensor_free(&tensor);
     tensor_free(&baseline);
     for (size_t i = 0; i < COUNT_OF(values); i++)
@@ -323,6 +328,32 @@ static void check_in_place(const struct fixture *fixture, uint64_t count, uint32
     tensor_free(&baseline);
     free(expected);
     free(weights);
+}
+
+/* The baseline's sinks have several types, which keeps it from any loop made for this case. */
+void a_long_step_all_in_float32_gives_the_baseline_bits(void **state)
+{
+    const struct fixture *fixture = *state;
+    struct setting setting = {"adamw", "lr=0.1"};
+    uint64_t seed = 1;
+    float *values[STATE_ARRAYS + SOURCES];
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        values[i] = (i % 2 ? random_values : wild_values)(&seed, LONG_LENGTH);
+    struct tensor baseline = tensor_new(fixture->baseline, setting, LONG_LENGTH, values);
+    tensor_step(&baseline, values + STATE_ARRAYS, 0.5F, LONG_LENGTH);
+
+    struct device *device = fixture->device;
+    struct tensor tensor = tensor_new(device, setting, LONG_LENGTH, values);
+    for (size_t i = 0; i < COUNT_OF(tensor.sinks); i++) {
+        array_free(&tensor.sinks[i]);
+        tensor.sinks[i] = array_new(device, ON_DEVICE, DTYPE_F32, LONG_LENGTH, NULL);
+    }
+    tensor_step(&tensor, values + STATE_ARRAYS, 0.5F, 32 * 1024 + 8);
+    assert_same_state(&tensor, &baseline);
+    tensor_free(&tensor);
+    tensor_free(&baseline);
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        free(values[i]);
 }
 
 void a_sink_may_be_one_of_the_sources(void **state)

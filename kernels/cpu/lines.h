@@ -1,0 +1,88 @@
+/* The two passes of a large model's usual step: a copy of float32, and AdamW on float32.
+ *
+ * Memory bounds both. They keep it busier than the stages of block.h can, by taking one cache line
+ * from its loads to its stores, so that requests never come in bursts. */
+#pragma once
+
+#include "kernels/cpu/block.h"
+
+/* The widest vector, where GCC is the compiler. Left to itself, it takes a loop as short as a line
+ * apart into scalars. */
+typedef float vector_f32 __attribute__((vector_size(__BIGGEST_ALIGNMENT__), aligned(1), may_alias));
+typedef uint32_t vector_u32
+    __attribute__((vector_size(__BIGGEST_ALIGNMENT__), aligned(1), may_alias));
+
+enum {
+    LINE_VECTORS = CACHE_LINE_BYTES / sizeof(vector_f32),
+    LINE_ELEMENTS = CACHE_LINE_BYTES / sizeof(float),
+    AHEAD_BYTES = 384,
+    /* One run of reads cannot fill a core's queue of misses, so a copy makes several in turn. */
+    STRANDS = 4,
+    TURN_ELEMENTS = 2 * LINE_ELEMENTS,
+};
+
+KERNEL_INLINE void fetch_ahead(const void *line)
+{
+    __builtin_prefetch((const void *)((uintptr_t)line + AHEAD_BYTES));
+}
+
+static bool can_go_by_lines(const struct span *span)
+{
+    const struct task *task = span->task;
+    bool plain = span->streaming && task->source_count > 0;
+    for (uint32_t i = 0; i < task->source_count; i++)
+        plain &= task->sources[i].dtype == DTYPE_F32;
+    for (uint32_t i = 0; i < task->sink_count; i++)
+        plain &= task->sinks[i].dtype == DTYPE_F32 &&
+                 (uintptr_t)task->sinks[i].data % CACHE_LINE_BYTES == 0;
+    return plain;
+}
+
+/* From one source to one sink. Returns where it stopped, a little short of the span's end. */
+static uint64_t copy_lines(const struct span *span, bool *nonfinite)
+{
+    const loose_u32 *from = (const loose_u32 *)span->task->sources[0].data + span->begin;
+    loose_u32 *to = (loose_u32 *)span->task->sinks[0].data + span->begin;
+    uint64_t strand = (span->end - span->begin) / STRANDS / TURN_ELEMENTS * TURN_ELEMENTS;
+    vector_u32 differences = {0}; /* as in reaches_magnitude() */
+    for (uint64_t along = 0; along < strand; along += TURN_ELEMENTS) {
+        for (uint64_t turn = along; turn < STRANDS * strand; turn += strand) {
+            for (uint64_t line = turn; line < turn + TURN_ELEMENTS; line += LINE_ELEMENTS) {
+                fetch_ahead(from + line);
+                const vector_u32 *bits = (const vector_u32 *)(from + line);
+                for (size_t i = 0; i < LINE_VECTORS; i++)
+                    differences |= F32_INFINITY - 1 - (bits[i] & F32_MAGNITUDE);
+                stream_line((char *)(to + line), (const char *)(from + line));
+            }
+        }
+    }
+    for (size_t i = 0; i < LINE_ELEMENTS / LINE_VECTORS; i++)
+        *nonfinite |= differences[i] >> 31;
+    return span->begin + STRANDS * strand;
+}
+
+KERNEL_INLINE const vector_f32 *source_line(const struct operand *source, uint64_t first)
+{
+    const loose_f32 *line = (const loose_f32 *)source->data + first;
+    fetch_ahead(line);
+    return (const vector_f32 *)line;
+}
+
+KERNEL_INLINE void sum_line(const struct task *task, uint64_t first, vector_f32 *sum)
+{
+    const vector_f32 *line = source_line(&task->sources[0], first);
+    for (size_t i = 0; i < LINE_VECTORS; i++)
+        sum[i] = line[i];
+    for (uint32_t source = 1; source < task->source_count; source++) {
+        line = source_line(&task->sources[source], first);
+        for (size_t i = 0; i < LINE_VECTORS; i++)
+            sum[i] += line[i];
+    }
+}
+
+KERNEL_INLINE void publish_line(const struct task *task, uint64_t first)
+{
+    for (uint32_t i = 0; i < task->sink_count; i++)
+        stream_line((char *)task->sinks[i].data + first * sizeof(float),
+                    (const char *)(task->weights + first));
+}
