@@ -46,5 +46,7 @@ class Transformer(nn.Sequential):
     def forward(self, batch: Tensor) -> Tensor:
         """Each token's loss. Their sum has gradients large enough for the weight check to bite."""
         hidden = functional.embedding(batch[:, :-1], self.tokens) + self.positions[:TOKENS]
-        scores = functional.linear(super().forward(hidden), self.tokens).flatten(0, 1)
+        for layer in self:
+            hidden = layer(hidden)
+        scores = functional.linear(hidden, self.tokens).flatten(0, 1)
         return functional.cross_entropy(scores, batch[:, 1:].flatten(), reduction="none")

@@ -19,7 +19,7 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any, TypeVar
 
-import torch._dynamo  # noqa: F401 (each worker's first optimizer would import it)
+import torch._dynamo  # or else each worker's first optimizer would import it
 
 from bench.network import LOOPBACK, Host
 
@@ -53,6 +53,7 @@ def proportional_bytes(pid: int) -> int:
 
 def answer(function: Callable[[int], object], rank: int, pipe: Connection) -> None:
     os.dup2(2, 1)  # standard output is for the report alone
+    torch.set_num_threads(1)
     try:
         pipe.send(function(rank))
     except Exception:

@@ -92,8 +92,8 @@ class Race:
         if not ours or not peer:
             return []
         measure = f"{ours.system.title}: speed against {peer.system.title}"
-        bound = "over" if target == 1 else "at least"
-        return [Verdict(measure, peer.seconds / ours.seconds, bound, target)]
+        ratio = peer.seconds / ours.seconds
+        return [Verdict(measure, ratio, "over" if target == 1 else "at least", target)]
 
     def tabulate(self, note: str, verdicts: list[Verdict]) -> Section:
         workload, entrants = self.workload, self.entrants.values()

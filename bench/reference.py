@@ -8,10 +8,14 @@ from torch import Tensor
 from bench.processes import TrialError
 from bench.workload import ADAMW, Workload
 
-# A step moves a weight by about 1e-4. Rounding moves it by about 1e-8, or by 2e-6 if the gradients
-# travel as bfloat16.
+# A step moves a weight by about 1e-4. Rounding moves it by about 1e-8.
 TOLERANCE = 1e-6
-BF16_TOLERANCE = 3e-5
+# bfloat16 is off by up to 2^-7 in a gradient of 2 to 4, and the learning rate is 2^-10.
+BF16_TOLERANCE_A_STEP = 1e-5
+
+
+def tolerance_for(workload: Workload) -> float:
+    return BF16_TOLERANCE_A_STEP * workload.steps if workload.bf16 else TOLERANCE
 
 
 def reference_optimizer(workload: Workload) -> torch.optim.Optimizer:
@@ -44,4 +48,4 @@ def largest_error(weights: Iterable[Tensor], reference: Iterable[Tensor]) -> flo
 
 def check_error(error: float, tolerance: float = TOLERANCE, noun: str = "weight") -> None:
     if error > tolerance:
-        raise TrialError(f"a {noun} is {error:.1e} from torch.optim's; {tolerance} is allowed")
+        raise TrialError(f"a {noun} is {error:.1e} from torch.optim's; {tolerance:.0e} is allowed")

@@ -81,12 +81,11 @@ class Stage:
     def join(self, rank: int, settings: Settings) -> Rig:
         host, trainers = self.hosts[rank], self.workload.trainers
         host.enter()
-        torch.set_num_threads(1)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(trainers))
         os.environ.update(STEPWELL_ADDRESS=self.shards.address, GLOO_SOCKET_IFNAME=host.interface)
         if self.system.role == "peer":
-            store = distributed.FileStore(str(self.folder / "store"), trainers)
-            distributed.init_process_group("gloo", store=store, rank=rank, world_size=trainers)
+            store = f"file://{self.folder}/store"
+            distributed.init_process_group("gloo", store, rank=rank, world_size=trainers)
         wire = {"bf16": True} if self.workload.bf16 else {}
         return self.system.rig(self.workload.model.build(), **wire, **settings)
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 import stepwell
 from bench.processes import proportional_bytes, run_apart, scratch_folder
-from bench.reference import BF16_TOLERANCE, TOLERANCE, check_error, largest_error, reference_weights
+from bench.reference import check_error, largest_error, reference_weights, tolerance_for
 from bench.report import milliseconds, progress
 from bench.stage import Step, Trainer, set_stage
 from bench.systems import Rig, Settings, System
@@ -103,7 +103,7 @@ class Course:
             max(each.error for each in outcomes),
         )
         progress(f"  {milliseconds(trial.seconds):>9} ms  {system.title}  {spell(settings)}")
-        check_error(trial.error, BF16_TOLERANCE if self.workload.bf16 else TOLERANCE)
+        check_error(trial.error, tolerance_for(self.workload))
         return trial
 
     def train(self, trainer: Trainer, shard_pids: list[int]) -> Outcome:

@@ -72,7 +72,7 @@ def train_with_stepwell(workload: Workload, rank: int, address: str, folder: Pat
 
 
 def train_with_ddp(folder: Path) -> None:
-    workload = pickle.loads((folder / "workload").read_bytes())
+    workload: Workload = pickle.loads((folder / "workload").read_bytes())
     torch.set_num_threads(1)
     distributed.init_process_group("gloo")
     rank, checkpoint = distributed.get_rank(), folder / "checkpoint.pt"

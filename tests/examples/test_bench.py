@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from bench.__main__ import ENVIRONMENT
-from bench.reference import BF16_TOLERANCE, TOLERANCE, largest_error, reference_weights
+from bench.reference import TOLERANCE, largest_error, reference_weights, tolerance_for
 from bench.report import Verdict
 from bench.workload import ADAMW, LINKS, TINY
 from bench.works import consolidate, gpu
@@ -200,7 +200,9 @@ def test_rounding_is_within_the_tolerance():
     ],
 )
 def test_wrong_training_is_beyond_the_tolerance(fault):
-    assert error_after_training(**fault) > max(10 * TOLERANCE, BF16_TOLERANCE)
+    assert error_after_training(**fault) > max(
+        10 * TOLERANCE, tolerance_for(dataclasses.replace(WORK, bf16=True))
+    )
 
 
 def test_a_missing_clip_is_beyond_the_tolerance():
