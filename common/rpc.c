@@ -26,6 +26,7 @@ enum {
     /* gRPC buffers an oversized message whole before it refuses it, unless a quota stops it. */
     QUOTA_MESSAGES = 6,
     QUOTA_CALL_WINDOWS = 2,
+    KEPT_HEAP_BYTES = 32 << 20,
     KEEPALIVE_MS = 10000,
     KEEPALIVE_TIMEOUT_MS = 20000,
     /* A connection with no call is counted by no limit, so it does not get to stay. */
@@ -124,6 +125,16 @@ static struct arguments settings(const struct rpc *rpc, uint32_t message_mib, bo
     return arguments;
 }
 
+/* gRPC takes its read buffers from malloc(), and glibc's gives the heap's end back to the system
+ * whenever 128 KiB of it is free, so every few messages would fault their pages in again. Freeing
+ * one large block makes it keep twice as much from then on. Unlike mallopt(), that overrules no
+ * choice of the program's. */
+static void have_malloc_keep_buffers(void)
+{
+    void *volatile block = malloc(KEPT_HEAP_BYTES / 2);
+    free(block);
+}
+
 struct rpc *rpc_open(const struct credentials *credentials, struct status *status)
 {
     static const struct credentials none;
@@ -142,6 +153,7 @@ struct rpc *rpc_open(const struct credentials *credentials, struct status *statu
     }
     /* Never undone: shutting gRPC down races with its own threads at exit, and gains nothing. */
     grpc_init();
+    have_malloc_keep_buffers();
     rpc->credentials = credentials ? credentials : &none;
     rpc->queue = grpc_completion_queue_create_for_next(NULL);
     return rpc;

@@ -33,8 +33,9 @@ static bool can_go_by_lines(const struct span *span)
     for (uint32_t i = 0; i < task->source_count; i++)
         plain &= task->sources[i].dtype == DTYPE_F32;
     for (uint32_t i = 0; i < task->sink_count; i++)
-        plain &= task->sinks[i].dtype == DTYPE_F32 &&
-                 (uintptr_t)task->sinks[i].data % CACHE_LINE_BYTES == 0;
+        plain &=
+            task->sinks[i].dtype == DTYPE_F32 &&
+            ((uintptr_t)task->sinks[i].data + span->begin * sizeof(float)) % CACHE_LINE_BYTES == 0;
     return plain;
 }
 

@@ -17,7 +17,8 @@ static inline size_t elements_before_line(const struct span *span)
     if (!span->streaming || span->task->sink_count == 0)
         return 0;
     const struct operand *sink = &span->task->sinks[0];
-    return -(uintptr_t)sink->data % CACHE_LINE_BYTES / dtype_bytes(sink->dtype);
+    size_t bytes = dtype_bytes(sink->dtype);
+    return -((uintptr_t)sink->data + span->begin * bytes) % CACHE_LINE_BYTES / bytes;
 }
 
 /* Inlines `run` twice: for whole blocks, with their length known, and for the span's ends. */
@@ -63,6 +64,13 @@ KERNEL_INLINE void combine_block(struct block block, void *context)
     }
 }
 
+static void combine_blocks(const struct span *span, struct combining *combining)
+{
+    struct combining own = *combining; /* which no sink can be suspected of changing */
+    for_each_block(span, combine_block, &own);
+    *combining = own;
+}
+
 static void clear_sinks(const struct span *span)
 {
     for (uint32_t i = 0; i < span->task->sink_count; i++) {
@@ -87,10 +95,17 @@ static void combine_span(const struct span *span)
     if (task->nonfinite && dtype_is_trainable(from))
         combining.least_nonfinite = least_nonfinite_bits(from, to);
 
+    /* A payload's slices end anywhere, so a copy may have some way to go to a line's start. */
+    struct span head = *span;
     struct span rest = *span;
-    if (combining.copies && task->sink_count == 1 && can_go_by_lines(span))
-        rest.begin = copy_lines(span, &combining.nonfinite);
-    for_each_block(&rest, combine_block, &combining);
+    rest.begin += elements_before_line(span);
+    if (combining.copies && task->sink_count == 1 && rest.begin < rest.end &&
+        can_go_by_lines(&rest)) {
+        head.end = rest.begin;
+        rest.begin = copy_lines(&rest, &combining.nonfinite);
+        combine_blocks(&rest, &combining);
+    }
+    combine_blocks(&head, &combining);
     if (combining.nonfinite && task->nonfinite)
         __atomic_store_n(task->nonfinite, true, __ATOMIC_RELAXED);
 }

@@ -163,11 +163,13 @@ void copies_a_long_gradient_to_one_sink(void **state)
     float *values = wild_values(&seed, LONG_LENGTH);
     struct device *device = device_of(state);
     struct array source = array_new(device, ON_HOST_MISALIGNED, DTYPE_F32, LONG_LENGTH, values);
-    struct array sink = array_new(device, ON_DEVICE, DTYPE_F32, LONG_LENGTH, NULL);
-    combine(&source, 1, &sink, 1, NULL);
-    assert_array_holds(&sink, values);
+    for (enum place place = 0; place < PLACE_COUNT; place++) {
+        struct array sink = array_new(device, place, DTYPE_F32, LONG_LENGTH, NULL);
+        combine(&source, 1, &sink, 1, NULL);
+        assert_array_holds(&sink, values);
+        array_free(&sink);
+    }
     array_free(&source);
-    array_free(&sink);
     free(values);
 }
 

@@ -126,3 +126,16 @@ def test_a_tensor_over_two_gibibytes_keeps_every_bit(saving_cluster, client, sto
                 values = file.get_slice(tensor.name)[start:end].view("uint32")
                 assert np.array_equal(values, np.arange(start, end, dtype="uint32"))
     output.unlink()
+
+
+def test_steady_steps_over_grpc_fault_no_buffer_in_again(cluster, crew):
+    shard = cluster(flags=["--early=none", "--fusion-kib=2048", "--fusion-wait=1"])
+    trainer = crew(shard, wide(MIB), transport="grpc")
+
+    def faults_after(steps):
+        trainer.train(steps)
+        return int(Path(f"/proc/{shard.processes[0].pid}/stat").read_text().split()[9])
+
+    # The heap may still reach a new peak in some.
+    counts = np.diff([faults_after(1) for _ in range(10)])
+    assert np.median(counts) < 16
