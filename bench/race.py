@@ -43,8 +43,8 @@ class Entrant:
         return statistics.median(each for trial in self.rounds for each in trial.step_seconds)
 
     def take_turn(self, course: Course) -> None:
-        workload = course.workload
-        key = (self.system.title, workload.model, workload.link_rate, workload.bf16)
+        workload, title = course.workload, self.system.tuned_as or self.system.title
+        key = (title, workload.model, workload.link_rate, workload.bf16)
         candidates = (BEST_SETTINGS[key],) if key in BEST_SETTINGS else self.system.candidates
         try:
             trials = [course.run(self.system, settings) for settings in candidates]

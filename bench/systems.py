@@ -47,6 +47,7 @@ class System:
     role: Literal["stepwell", "peer", "floor"]
     rig: Callable[..., Rig]  # takes the model, and one of the candidates as keywords
     candidates: tuple[Settings, ...] = ({},)
+    tuned_as: str | None = None  # the title of one whose best settings it takes, if that has run
     grpc: bool = False  # even on one machine
     colocated: bool = False  # on links, whether the shards share the trainers' hosts
 
@@ -121,7 +122,7 @@ SYSTEMS = {
         rig_ddp,
         ({"bucket_cap_mb": 5}, {"bucket_cap_mb": 25}, {"bucket_cap_mb": 100}),
     ),
-    "zero": System("torch ZeRO", "peer", rig_zero, ({"bucket_cap_mb": 25},)),
+    "zero": System("torch ZeRO", "peer", rig_zero, ({"bucket_cap_mb": 25},), tuned_as="DDP"),
     "oss": System(
         "fairscale OSS + ShardedDDP",
         "peer",
