@@ -15,11 +15,11 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def wrap_step(step: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def wrap_step(func: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Return a `step` that goes through torch's wrapper only when that has something to do."""
-    wrapped = Optimizer.profile_hook_step(step)
+    wrapped = Optimizer.profile_hook_step(func)
 
-    @functools.wraps(step)
+    @functools.wraps(func)
     def choose(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
         is_heard = (
             profiler._is_profiler_enabled
@@ -28,7 +28,7 @@ def wrap_step(step: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             or optimizer._optimizer_step_post_hooks
             or optimizer._guard.has_company(optimizer._optimizer_step_pre_hooks)
         )
-        chosen: Callable[..., Result] = wrapped if is_heard else step
+        chosen: Callable[..., Result] = wrapped if is_heard else func
         return chosen(optimizer, *arguments, **keywords)
 
     return cast(Callable[Arguments, Result], choose)

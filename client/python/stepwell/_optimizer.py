@@ -8,10 +8,10 @@ from typing import Any, SupportsFloat, SupportsIndex, TypeVar, overload
 
 import torch
 
+from stepwell._advance import Advance
 from stepwell._bypass import WrappedGuard, refuse_local_state
-from stepwell._clip import HeldClip, read_limit
+from stepwell._clip import read_limit
 from stepwell._device import find_device, refuse_capture, uncompiled
-from stepwell._early_push import EarlyPush
 from stepwell._errors import Error, Invalid, Rejoined
 from stepwell._hooks import wrap_step
 from stepwell._model import Model, refuse_unfit_tables
@@ -113,7 +113,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
             weight_dtype=weight_dtype,
         )
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        self._clip: HeldClip | None = None
         self._overlaps_forward = False
         self._parts = contextlib.ExitStack()
         weakref.finalize(self, self._parts.close)
@@ -140,8 +139,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self, model: torch.nn.Module, weight_dtype: torch.dtype | None, *, may_resume: bool
     ) -> None:
         self._model = Model(model, self.param_groups, self._trainer)
-        self._early = EarlyPush(self._model, self._trainer, self._prepare_offers)
-        self._parts.callback(self._early.release)
+        self._advance = Advance(self._model, self._trainer, self._prepare_offers)
+        self._parts.callback(self._advance.release)
         self._gate = ForwardGate(model, self._model, self._wait_for)
         self._parts.callback(self._gate.open)
         if self._follows_backward:
@@ -207,12 +206,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
             loan = self._prepare_step(scaling)
             overlaps = self._overlaps_forward and self._model.is_written_in_place()
             (self._trainer.begin_step if overlaps else self._trainer.step)(loan)
-            self._forget_push()
+            self._advance.forget()
             # A scheduler that is bound to either optimizer warns unless it sees this.
             self._opt_called = self._wrapped._opt_called = True  # type: ignore[attr-defined]
             # A scaler's gradients are edited after backward, so they would always be pushed twice.
             if self._follows_backward and scaling is None:
-                self._early.end_step()
+                self._advance.early.end_step()
             if overlaps:
                 self._model.accept_decision()
                 self._gate.shut()
@@ -256,20 +255,18 @@ class ShardedOptimizer(torch.optim.Optimizer):
         max_norm, norm_type = read_limit(max_norm, norm_type)
         with self._rejoining():
             norm = self._trainer.clip(self._lend_gradients(clipping=True), max_norm, norm_type)
-        self._clip = self._clip or HeldClip(self._model.trained)
-        self._clip.limits |= max_norm != math.inf
-        self._clip.norm = norm
+        self._advance.hold_clip(max_norm, norm)
         return torch.tensor(norm, dtype=torch.float32).to(self._model.device, non_blocking=True)
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, along with any clip that was asked for since the last step."""
-        self._discard_push()
+        self._advance.discard()
         super().zero_grad(set_to_none)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Mark backward passes that only accumulate. Results are the same without it."""
-        return self._early.accumulating()
+        return self._advance.early.accumulating()
 
     def sit_out(self, each_step: Callable[[], object] | None = None) -> None:
         """Keep up with the others' steps, and return once every trainer has called this.
@@ -405,7 +402,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Leave the job, whose state stays on the shards. Collection and exit do this too."""
         with contextlib.suppress(Error):
             self._finish_step()
-        self._forget_clip()
         self._trainer.close()
         self._parts.close()
 
@@ -416,7 +412,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             yield
         except Rejoined:
             self._gate.open()
-            self._forget_push()
+            self._advance.forget()
             self._transfer.forget_load()
             self._model.accept_place()
             raise
@@ -424,16 +420,16 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _discard_clip_before(self, call: str) -> None:
         refuse_capture(self._model.device)
         self._finish_step()
-        if self._has_clip_waiting():
+        if self._advance.has_clip_waiting():
             raise Invalid(
                 f"{call} would take back the clip that is waiting for its step; call it before "
                 "clip_grad_norm_, or after step() or zero_grad()"
             )
-        self._discard_push()
+        self._advance.discard()
 
     def _prepare_step(self, scaling: Scaling | None) -> Loan:
-        if scaling and scaling.scale is not None and self._has_clip_waiting():
-            self._discard_push()
+        if scaling and scaling.scale is not None and self._advance.has_clip_waiting():
+            self._advance.discard()
             raise Invalid(
                 "the gradients were clipped while still scaled, so that clip has been taken back; "
                 "call scaler.unscale_(optimizer) before clip_grad_norm_"
@@ -448,17 +444,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _undo_scaling(self, scaling: Scaling) -> None:
         if scaling.scale is not None:
-            self._discard_push()
+            self._advance.discard()
             unscale(self._model.gradients(), scaling.scale)
         # After a clip the shards have the gradients already, and any overflow with them.
-        if self._clip is None:
+        if self._advance.clip is None:
             if scaling.found_inf:
                 mark_overflow(self._model.gradients())
-        elif math.isfinite(self._clip.norm) and scaling.found_inf:
+        elif math.isfinite(self._advance.clip.norm) and scaling.found_inf:
             logger.warning("an overflow was edited away before the clip, so no rank skips the step")
-
-    def _has_clip_waiting(self) -> bool:
-        return self._clip is not None and self._clip.limits and not self._clip.was_thrown_away()
 
     def _lend_gradients(self, *, clipping: bool) -> Loan:
         refuse_capture(self._model.device)
@@ -467,37 +460,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._transfer.finish_load()
         self._model.follow(self.param_groups)
         self._stock_clip.check(self._model.trained)
-        if self._clip is not None and not self._clip.is_intact(self._model.trained):
-            self._drop_stale_clip(self._clip, clipping=clipping)
+        self._advance.check(clipping=clipping)
         return self._model.lend_gradients()
-
-    def _drop_stale_clip(self, clip: HeldClip, *, clipping: bool) -> None:
-        """Take back a clip whose gradients have changed, and say so if it was meant to hold."""
-        self._discard_push()
-        if not clip.limits or clip.was_thrown_away():
-            return
-        if clipping and clip.was_replaced():
-            logger.warning("the gradients were replaced after a clip, so only the new clip applies")
-            return
-        raise Invalid(
-            "the gradients changed after clip_grad_norm_, so that clip has been taken back; clip "
-            "after the last backward pass or edit, or call zero_grad() to go without the step"
-        )
-
-    def _discard_push(self) -> None:
-        """Take back whatever has gone to the shards for the coming step, early or by a clip."""
-        if self._clip is not None or self._early.has_offered:
-            self._trainer.discard()
-            self._forget_push()
-
-    def _forget_push(self) -> None:
-        self._early.has_offered = False
-        self._forget_clip()
-
-    def _forget_clip(self) -> None:
-        if self._clip is not None:
-            self._clip.release()
-            self._clip = None
 
 
 def _warn_of_replaced(before: dict[str, int], after: dict[str, int]) -> None:

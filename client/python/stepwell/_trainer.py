@@ -247,9 +247,10 @@ class _Native:
         """See a call through to its end. An interrupted one cannot go on, so that closes."""
         try:
             code = self._poll(function, *arguments)
-            again = (function, *arguments) if repeats else (self._library.stepwell_wait,)
+            if not repeats:
+                function, arguments = self._library.stepwell_wait, ()
             while code == _library.PENDING:
-                code = self._poll(*again)
+                code = self._poll(function, *arguments)
         except BaseException:
             self.close()
             raise
