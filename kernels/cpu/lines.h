@@ -1,7 +1,8 @@
 /* The two passes of a large model's usual step: a copy of float32, and AdamW on float32.
  *
- * Memory bounds both. They keep it busier than the stages of block.h can, by taking one cache line
- * from its loads to its stores, so that requests never come in bursts. */
+ * Memory bounds both. They keep it busier than the stages of block.h can, by asking for one cache
+ * line of each array in turn. Beware that a streaming store can stall whatever soon follows it at
+ * the same offset in another page, for five times the time: measure a change at every offset. */
 #pragma once
 
 #include "kernels/cpu/block.h"
@@ -19,6 +20,10 @@ enum {
     /* One run of reads cannot fill a core's queue of misses, so a copy makes several in turn. */
     STRANDS = 4,
     TURN_ELEMENTS = 2 * LINE_ELEMENTS,
+    /* A strand is an odd number of these long, so each starts in another quarter of a page. */
+    QUARTER_ELEMENTS = 1024 / sizeof(float),
+    /* An update streams its weights out after this many, and so seldom meets that stall. */
+    BURST_ELEMENTS = 16 * LINE_ELEMENTS,
 };
 
 KERNEL_INLINE void fetch_ahead(const void *line)
@@ -44,7 +49,8 @@ static uint64_t copy_lines(const struct span *span, bool *nonfinite)
 {
     const loose_u32 *from = (const loose_u32 *)span->task->sources[0].data + span->begin;
     loose_u32 *to = (loose_u32 *)span->task->sinks[0].data + span->begin;
-    uint64_t strand = (span->end - span->begin) / STRANDS / TURN_ELEMENTS * TURN_ELEMENTS;
+    uint64_t quarters = (span->end - span->begin) / STRANDS / QUARTER_ELEMENTS;
+    uint64_t strand = quarters > 0 ? ((quarters - 1) | 1) * QUARTER_ELEMENTS : 0;
     vector_u32 differences = {0}; /* as in reaches_magnitude() */
     for (uint64_t along = 0; along < strand; along += TURN_ELEMENTS) {
         for (uint64_t turn = along; turn < STRANDS * strand; turn += strand) {
@@ -81,9 +87,11 @@ KERNEL_INLINE void sum_line(const struct task *task, uint64_t first, vector_f32 
     }
 }
 
-KERNEL_INLINE void publish_line(const struct task *task, uint64_t first)
+KERNEL_INLINE void publish_burst(const struct task *task, uint64_t first)
 {
-    for (uint32_t i = 0; i < task->sink_count; i++)
-        stream_line((char *)task->sinks[i].data + first * sizeof(float),
-                    (const char *)(task->weights + first));
+    for (uint32_t i = 0; i < task->sink_count; i++) {
+        loose_f32 *sink = task->sinks[i].data;
+        for (uint64_t line = first; line < first + BURST_ELEMENTS; line += LINE_ELEMENTS)
+            stream_line((char *)(sink + line), (const char *)(task->weights + line));
+    }
 }

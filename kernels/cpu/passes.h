@@ -256,6 +256,17 @@ KERNEL_INLINE void update_block(struct block block, void *scale)
     write_sinks(block, task->weights + block.first, &weights);
 }
 
+KERNEL_INLINE void step_line(const struct task *task, uint64_t first, float scale)
+{
+    alignas(CACHE_LINE_BYTES) vector_f32 sum[LINE_VECTORS];
+    sum_line(task, first, sum);
+    fetch_ahead(task->weights + first);
+    fetch_ahead(task->moments[ADAM_MEAN] + first);
+    fetch_ahead(task->moments[ADAM_SQUARE] + first);
+    step_elements(adam_element, USUAL_MOMENTS, USUAL_FLAGS, task, first, LINE_ELEMENTS, scale,
+                  (const loose_f32 *)sum);
+}
+
 /* For the usual kernel. Returns where it stopped, as copy_lines() does. */
 static uint64_t update_lines(const struct span *span, float scale)
 {
@@ -265,15 +276,10 @@ static uint64_t update_lines(const struct span *span, float scale)
     uint64_t first = span->begin;
     if (!(step.constants[ADAM_ONE_MINUS_BETA1] < 0.5F))
         return first;
-    for (const uint64_t end = span->end; end - first >= LINE_ELEMENTS; first += LINE_ELEMENTS) {
-        alignas(CACHE_LINE_BYTES) vector_f32 sum[LINE_VECTORS];
-        sum_line(&task, first, sum);
-        fetch_ahead(task.weights + first);
-        fetch_ahead(task.moments[ADAM_MEAN] + first);
-        fetch_ahead(task.moments[ADAM_SQUARE] + first);
-        step_elements(adam_element, USUAL_MOMENTS, USUAL_FLAGS, &task, first, LINE_ELEMENTS, scale,
-                      (const loose_f32 *)sum);
-        publish_line(&task, first);
+    for (const uint64_t end = span->end; end - first >= BURST_ELEMENTS; first += BURST_ELEMENTS) {
+        for (uint64_t line = first; line < first + BURST_ELEMENTS; line += LINE_ELEMENTS)
+            step_line(&task, line, scale);
+        publish_burst(&task, first);
     }
     return first;
 }
