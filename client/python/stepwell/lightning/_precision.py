@@ -102,7 +102,7 @@ def _find_scaler(plugin: Precision) -> GradScaler | None:
 def _unscale(plugin: Precision, optimizer: ShardedOptimizer) -> None:
     scaler = _find_scaler(plugin)
     # After a clip the shards hold the gradients. If those were scaled, the step must find them so.
-    if scaler is None or optimizer._clip is not None:
+    if scaler is None or optimizer._advance.clip is not None:
         return
     if scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
         scaler.unscale_(optimizer)
