@@ -123,6 +123,19 @@ static void perform(enum act act, uint8_t whom, struct input *input)
         stage_kill(whom);
 }
 
+/* The tap checks the answers. */
+static void look_round(void)
+{
+    static const struct rpc_method *const methods[] = {&METHOD_GET_STATUS, &METHOD_LIST_TENSORS,
+                                                       &METHOD_LIST_CHECKPOINTS};
+    for (size_t i = 0; i < COUNT(methods); i++) {
+        dial(&calls[i], methods[i], 0);
+        tap_forge(calls[i].link, methods[i]->request, &(struct input){(const uint8_t *)"", 0});
+    }
+    stage_settle();
+    ensure(calls[0].link->waiting);
+}
+
 static void check_bystander(void)
 {
     for (size_t i = 0; i < CALLS; i++)
@@ -157,8 +170,10 @@ void target_run(struct input input)
             stage_turn();
     }
     stage_settle();
+    bool trusted = tap_stop();
+    look_round();
     /* Shards trust one another, and one that is retiring rightly holds everyone up. */
-    if (tap_stop() && !retiring && setting & WATCHED)
+    if (trusted && !retiring && setting & WATCHED)
         check_bystander();
     for (size_t i = 0; i < CALLS; i++)
         hang_up(&calls[i]);

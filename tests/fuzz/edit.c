@@ -73,7 +73,9 @@ static const char *draw_text(struct message *memory, struct input *input)
         "sgd",   "adam", "nadam", "exp_avg", "exp_avg_sq", "s:1",          "s:2",
         "../..", "%s%n", "\xff",  "\"\n\33", "\xc3\xa9\t", "__metadata__", "momentum_buffer"};
     uint8_t how = input_byte(input);
-    if (how < 192)
+    if (how >= 128 && how < 192)
+        return "\xff\"\n\33%s";
+    if (how < 128)
         return words[how % COUNT(words)];
     if (how < 224) {
         struct input text = input_take(input, how % 32);
@@ -162,15 +164,22 @@ static bool is_left_out(const ProtobufCMessage *body, const ProtobufCFieldDescri
            *(const uint32_t *)((const char *)body + field->quantifier_offset) != field->id;
 }
 
-/* Most of a Frame's fields are alternatives, and the one in use deserves more than its share. */
+/* Most of a Frame's fields are alternatives. The one in use deserves more than its share, and so do
+ * its neighbours, which travel the same way. */
 static const ProtobufCFieldDescriptor *choose_field(const ProtobufCMessage *body, uint8_t choice)
 {
     const ProtobufCMessageDescriptor *type = body->descriptor;
-    for (unsigned i = 0; choice < 128 && i < type->n_fields; i++)
-        if (type->fields[i].flags & PROTOBUF_C_FIELD_FLAG_ONEOF &&
-            !is_left_out(body, &type->fields[i]))
-            return &type->fields[i];
-    return &type->fields[choice % 128 % type->n_fields];
+    for (unsigned i = 0; choice < 192 && i < type->n_fields; i++) {
+        if (!(type->fields[i].flags & PROTOBUF_C_FIELD_FLAG_ONEOF) ||
+            is_left_out(body, &type->fields[i]))
+            continue;
+        if (choice >= 176)
+            return &type->fields[choice % 3]; /* the stamp */
+        return &type->fields[choice < 128
+                                 ? i
+                                 : (i + type->n_fields * 4 + choice % 9 - 4) % type->n_fields];
+    }
+    return &type->fields[choice % 64 % type->n_fields];
 }
 
 static void edit_body(struct message *memory, ProtobufCMessage *body, struct input *input)
@@ -190,7 +199,8 @@ static void edit_body(struct message *memory, ProtobufCMessage *body, struct inp
     } else if (is_left_out(body, field)) {
         *(uint32_t *)quantifier = field->id;
         clear_value(memory, field, place);
-    } else if (nested && *(void **)place && choice >= 192) {
+        edit_value(memory, field, place, input);
+    } else if (nested && *(void **)place && choice >= 224) {
         *(void **)place = NULL;
     } else {
         if (nested && !*(void **)place)

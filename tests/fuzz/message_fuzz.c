@@ -148,7 +148,7 @@ void target_prepare(void)
     unsigned seed = 1;
     for (uint8_t type = 0; type < (uint8_t)(2 * COUNT(METHODS)); type++) {
         for (unsigned field = 0; field < type_of(type)->n_fields; field++) {
-            uint8_t edits[64] = {(uint8_t)(128 + field)};
+            uint8_t edits[64] = {(uint8_t)(192 + field)};
             for (size_t i = 1; i < sizeof edits; i++)
                 edits[i] = (uint8_t)(rand_r(&seed) % 128);
             struct message *message = blank_message(type_of(type));
