@@ -24,7 +24,8 @@ target_link_options(stepwell_kernels INTERFACE
 stepwell_set_for(stepwell_kernels COMPILE_OPTIONS "-O0;-fno-sanitize=fuzzer-no-link,undefined"
   kernels/cpu/portable.c)
 
-add_library(stepwell_fuzz OBJECT edit.c fuzz.c)
+add_library(stepwell_fuzz OBJECT edit.c fence.c fuzz.c)
+target_link_options(stepwell_fuzz INTERFACE LINKER:--wrap=protobuf_c_message_unpack)
 target_link_libraries(stepwell_fuzz PUBLIC stepwell_common)
 add_library(stepwell_shelf OBJECT shelf.c)
 target_link_libraries(stepwell_shelf PUBLIC stepwell_storage)

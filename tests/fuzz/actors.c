@@ -138,6 +138,8 @@ static void inquire(struct actor *actor, enum deed deed, uint8_t manner)
                                 .timeout_ms = TIMEOUT_MS,
                                 .dialler = {stage_dial, NULL},
                                 .hand_over = manner & 1 ? stage_hand_over : NULL};
+    if (deed == DEED_SAVE || manner & 8)
+        setup.activity = trainer_activity(actor->trainer);
     struct reading_setup reading = {&actor->recipe.model, manner >> 4, .device = stage.device};
     if (manner & 4) {
         reading.weights = actor->arrays[WEIGHTS];
@@ -167,6 +169,17 @@ static void set_progress(struct actor *actor, uint8_t manner)
     ensure(trainer_set_progress(actor->trainer, &progress, &status));
 }
 
+static void offer(struct actor *actor, size_t first)
+{
+    for (size_t i = TENSORS; i-- > first;) {
+        const void *gradient = actor->arrays[GRADIENTS][i];
+        trainer_offer(actor->trainer, i, gradient ? gradient : actor->arrays[WEIGHTS][i],
+                      stage.now_ms);
+    }
+    while (trainer_poll_quietly(actor->trainer, stage.now_ms))
+        continue;
+}
+
 static void train(struct actor *actor, enum deed deed, uint8_t manner)
 {
     static const double norm_types[] = {2, 1, INFINITY};
@@ -185,6 +198,8 @@ static void train(struct actor *actor, enum deed deed, uint8_t manner)
         trainer_load(trainer, &arrays, &holdings, stage.now_ms, &status);
     else if (deed == DEED_SIT_OUT)
         trainer_sit_out(trainer, &arrays, stage.now_ms, &status);
+    else if (deed == DEED_OFFER)
+        offer(actor, manner % TENSORS);
     else if (deed == DEED_DISCARD)
         trainer_discard(trainer);
     else

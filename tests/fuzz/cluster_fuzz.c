@@ -226,20 +226,22 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsi
 /* Each seed joins two trainers, makes a step, and plays one scene. */
 static void add_seed(const uint8_t (*scene)[ACT_BYTES])
 {
-    static const uint8_t joins[] = {1, 1 | 4 | 8 | 16, 1 | 4 | 32 | 64};
+    static const uint8_t joins[] = {1 | 4 | 8 | 16, 1, 1 | 4 | 8, 1 | 4 | 32 | 64};
     static size_t count;
     uint8_t play[2 + SCENE_ACTS][ACT_BYTES] = {{ACT_JOIN, 3, joins[count % COUNT(joins)]},
                                                BOTH(STEP, 0)};
     size_t acts = 2;
     for (; acts < COUNT(play) && scene[acts - 2][0] != ACT_JOIN; acts++)
         memcpy(play[acts], scene[acts - 2], ACT_BYTES);
-    seed_add(&(uint8_t){count++ % 4 ? 0 : WATCHED}, 1, play, acts * ACT_BYTES);
+    seed_add(&(uint8_t){count++ % 5 ? 0 : WATCHED}, 1, play, acts * ACT_BYTES);
 }
 
 void target_prepare(void)
 {
     static const uint8_t scenes[][SCENE_ACTS][ACT_BYTES] = {
         {BOTH(CLIP, 0), BOTH(STEP, 0), BOTH(STEP, 255)},
+        {BOTH(STEP, 0), BOTH(OFFER, 0), BOTH(STEP, 0), BOTH(STEP, 255)},
+        {BOTH(OFFER, 0), BOTH(DISCARD, 0), BOTH(OFFER, 1), BOTH(CLIP, 0)},
         {BOTH(ASSIGN, 0), BOTH(LOAD, 0)},
         {{ACT_DO, 1, DEED_SIT_OUT}, BOTH(STEP, 0), BOTH(LEAVE, 0)},
         {{ACT_DO | HURRY, 1, DEED_READ, 1}, BOTH(STEP, 0), {ACT_DO, 1, DEED_READ, 4}},

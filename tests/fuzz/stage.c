@@ -24,6 +24,7 @@ static struct {
     uint32_t count;
     struct storage storage;
     uint64_t save_every_steps;
+    struct tuner_setup tuner;
     uint64_t draws;
     struct budget budget;
     struct lead *lead;
@@ -121,7 +122,8 @@ static void start(uint32_t index)
                                                      .entropy = entropy,
                                                      .dialler = {stage_dial, NULL},
                                                      .storage = servers.storage,
-                                                     .save_every_steps = servers.save_every_steps});
+                                                     .save_every_steps = servers.save_every_steps,
+                                                     .tuner = servers.tuner});
     servers.shards[index] = shard_new(&(struct shard_setup){
         index, servers.count, ADDRESSES[index], ADDRESSES[index], stage.device, stage.device,
         servers.storage, log, entropy, &servers.budget});
@@ -159,6 +161,8 @@ void stage_begin(uint8_t setting)
     servers.count = setting & 1 ? 1 : STAGE_SHARDS;
     servers.storage.call = setting & 2 ? NULL : call_shelf;
     servers.save_every_steps = (setting & 6) == 4 ? 2 : 0;
+    servers.tuner.early = (enum early)(EARLY_BOTH - (setting >> 4 & 7) % (EARLY_BOTH + 1));
+    servers.tuner.fusion_bytes = setting & 64 ? 0 : CHUNK_ELEMENTS * sizeof(float);
     servers.budget.limit_bytes = MEMORY_BYTES;
     for (uint32_t i = 0; i < servers.count; i++)
         start(i);

@@ -18,7 +18,7 @@ extern struct stage {
     struct device *device;
 } stage;
 
-/* The bits of `setting` choose the shards, the storage, and how long a poll works. */
+/* The bits of `setting` choose the shards, the storage, the tuning and the length of a poll. */
 void stage_begin(uint8_t setting);
 void stage_end(void);
 
@@ -42,6 +42,7 @@ enum deed {
     DEED_ASSIGN,
     DEED_LOAD,
     DEED_SIT_OUT,
+    DEED_OFFER, /* gradients, ahead of their step */
     DEED_DISCARD,
     DEED_PROGRESS,
     DEED_READ,
