@@ -169,5 +169,9 @@ bool stepping_record(struct trainer *trainer, const char *skip, struct status *s
 bool stepping_hear(struct trainer *trainer, const Wire__Frame *frame, uint64_t now_ms,
                    struct status *status);
 
+/* A call that was declined, and has sat its round out, goes on to pull every weight, since the
+ * caller's own may be in any tensor. */
+void stepping_finish_declined(struct trainer *trainer);
+
 /* Goes as far as it can from PHASE_MUSTERING on. `routes_idle` is as of this poll. */
 void stepping_advance(struct trainer *trainer, bool routes_idle, uint64_t now_ms, bool *active);

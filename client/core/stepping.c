@@ -296,12 +296,12 @@ static void give_way(struct trainer *trainer)
 }
 
 /* The lead follows it with another attempt. */
-static void hear_declined(struct trainer *trainer, const Wire__Error *error)
+static void hear_declined(struct trainer *trainer, const Wire__Decision *decision)
 {
     stop_pushing(trainer);
     trainer->discarded = true;
-    if (error) {
-        status_from_error(&trainer->outcome.refusal, error);
+    if (decision->error) {
+        status_from_error(&trainer->outcome.refusal, decision->error);
         trainer->phase = PHASE_IDLE;
         return;
     }
@@ -316,7 +316,9 @@ static void hear_declined(struct trainer *trainer, const Wire__Error *error)
              trainer->goal == WIRE__GOAL__GOAL_LOAD ? "state is" : "weights are",
              trainer->outcome.step_count);
     trainer->outcome.declined = true;
-    trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
+    /* If the others are making the same call, it ends with theirs, and so keeps in step. */
+    trainer->goal =
+        decision->goal == trainer->goal ? WIRE__GOAL__GOAL_SIT_OUT : WIRE__GOAL__GOAL_UNSPECIFIED;
 }
 
 static bool hear_outcome(struct trainer *trainer, const Wire__Decision *decision,
@@ -353,7 +355,7 @@ static bool hear_decision(struct trainer *trainer, const Wire__Frame *frame, str
         trainer->phase = PHASE_IDLE;
         return true;
     case WIRE__DECISION__VERDICT__VERDICT_DECLINED:
-        hear_declined(trainer, decision->error);
+        hear_declined(trainer, decision);
         return true;
     case WIRE__DECISION__VERDICT__VERDICT_ALL_OUT:
         stop_pushing(trainer);
@@ -388,6 +390,15 @@ bool stepping_hear(struct trainer *trainer, const Wire__Frame *frame, uint64_t n
 }
 
 /* ---- Advancing */
+
+void stepping_finish_declined(struct trainer *trainer)
+{
+    if (trainer->phase != PHASE_IDLE || !trainer->outcome.declined || !is_sitting_out(trainer))
+        return;
+    trainer->outcome.all_out = false;
+    trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
+    trainer->phase = PHASE_MUSTERING;
+}
 
 static void advance_mustering(struct trainer *trainer, uint64_t now_ms, bool *active)
 {

@@ -209,6 +209,7 @@ static bool poll(struct trainer *trainer, uint64_t now_ms, bool *active, struct 
     device_borrow(trainer->setup.device, trainer->depot.stream);
     bool ok = (!addressed || hear_lead(trainer, now_ms, status)) &&
               (trainer->phase == PHASE_IDLE || advance(trainer, now_ms, active, status));
+    stepping_finish_declined(trainer);
     device_give_back(trainer->setup.device);
     return ok;
 }

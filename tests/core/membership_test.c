@@ -364,8 +364,6 @@ static void a_newcomers_weights_are_declined_though_the_others_push_theirs_too(v
     push_weights(rig, &rig->pupils[1], 8);
     rig_settle(rig);
     assert_true(trainer_outcome(rig->pupils[1].trainer)->declined);
-    pupil_step(rig, &rig->pupils[1]);
-    rig_settle(rig);
     assert_pupil_holds(&rig->pupils[1], 1, 7);
     rig_free(rig);
 }

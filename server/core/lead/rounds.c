@@ -161,10 +161,12 @@ static void turn_away_requests(struct job *job)
             roster_dismiss(job, job->members[rank], &status);
 }
 
-static void decline(const struct job *job, const struct member *member, Wire__Error *error)
+static void decline(const struct job *job, const struct member *member, Wire__Goal others,
+                    Wire__Error *error)
 {
     Wire__Decision decision = WIRE__DECISION__INIT;
     decision.verdict = WIRE__DECISION__VERDICT__VERDICT_DECLINED;
+    decision.goal = others;
     decision.error = error;
     frame_send(member->link, job->stamp, &decision.base, NULL);
 }
@@ -174,7 +176,7 @@ void job_decline_plan(struct job *job, const struct status *reason)
     Wire__Error error = error_from_status(reason);
     for (uint32_t rank = 0; rank < job->world_size; rank++)
         if (job->members[rank] && job->members[rank]->welcomed && !job->members[rank]->sitting_out)
-            decline(job, job->members[rank], &error);
+            decline(job, job->members[rank], WIRE__GOAL__GOAL_UNSPECIFIED, &error);
     job->unsettled = true;
 }
 
@@ -215,7 +217,7 @@ static void decline_newcomers(struct job *job)
                      job->name, rank);
         else if (!plan_replaces(request_of(veteran)))
             continue;
-        decline(job, member, NULL);
+        decline(job, member, request_of(veteran)->goal, NULL);
         member->overruled = job->unsettled = true;
     }
 }
