@@ -117,11 +117,13 @@ def enter(host):
     return ["nsenter", f"--target={host}", "--user", "--net", "--preserve-credentials"]
 
 
+@pytest.mark.parametrize("early", ["none", "weights"])
 def test_a_host_sends_and_receives_one_model_however_many_gpus_it_has(
-    two_hosts, own_shards, start_job
+    two_hosts, own_shards, start_job, early
 ):
     far, near = two_hosts
-    cluster = own_shards("cpu", listen="10.0.0.1:0", flags=["--insecure"], wrapper=enter(far))
+    flags = ["--insecure", f"--early={early}"]
+    cluster = own_shards("cpu", listen="10.0.0.1:0", flags=flags, wrapper=enter(far))
     work = Work(steps=4, model=WIDE_MODEL[:1])
     job = start_job(cluster, work, 3, wrapper=enter(near))
     job.check()

@@ -61,6 +61,13 @@ def test_each_path_gives_the_bits_of_the_cpu(
     assert all(each["device"].startswith(shard) for each in job.cluster.status()["shards"])
 
 
+@pytest.mark.parametrize("work", ["wide", "clipped"], ids=["won", "lost"])
+def test_early_weights_from_a_gpu_give_the_bits_of_the_cpu(own_shards, start_job, cpu_steps, work):
+    cluster = own_shards("cuda:0", flags=["--early=weights", "--fusion-kib=128"])
+    job = start_job(cluster, WORKS[work], RANKS, transport="grpc")
+    assert_same_bits(job.check().steps, cpu_steps[work])
+
+
 def test_trainers_on_gpus_and_on_the_cpu_share_a_job(shards, start_job, cpu_steps):
     job = start_job(shards("cuda:0"), WORKS["clipped"], ["cuda:0", "cpu", "cuda:0"], env=NO_NCCL)
     assert_same_bits(job.check().steps, cpu_steps["clipped"])

@@ -1,0 +1,89 @@
+"""The C calls that overlap a step with backward and forward."""
+
+from ctypes import byref, c_size_t, c_void_p
+
+import numpy as np
+import pytest
+
+from gpu import c_api
+from gpu.course import MODEL, Tensor, assert_same_arrays, weights_at
+from harness import wait_until
+from pytorch.traffic import tcp_bytes
+
+pytestmark = pytest.mark.native
+
+LAYERS = tuple(Tensor(f"layer{index}", (90_001,)) for index in range(4))
+LAYER_BYTES = 4 * LAYERS[0].elements
+# Every step has the same tensors, as a guess needs.
+STEADY = (*LAYERS, *(tensor for tensor in MODEL if tensor.name != "expert"))
+
+
+@pytest.fixture
+def betting(cluster):
+    return cluster(2, flags=["--early=both", "--fusion-kib=128", "--fusion-wait=0.001"])
+
+
+def offer_all(rank):
+    """Returns once some gradients have left, and the weights that answer them have come."""
+    assert rank.trainer.report.wants_early
+    before = tcp_bytes()
+    rank.backward()
+    for index, tensor in reversed(list(enumerate(rank.model))):
+        offered = rank.gradients.get(tensor.name, rank.weights[tensor.name])
+        rank.trainer.call("push_early", c_size_t(index), c_void_p(offered.ctypes.data))
+    wait_until(lambda: min(np.subtract(tcp_bytes(), before)) > LAYER_BYTES)
+
+
+def step_in_parts(rank, steps):
+    """Each tensor must be right as soon as it has been waited for."""
+    for _ in range(steps):
+        offer_all(rank)
+        expected = weights_at(rank.trainer.report.step_count + 1, rank.model)
+        rank.trainer.call("begin_step", byref(rank.arrays()))
+        for count, tensor in enumerate(rank.model, start=1):
+            rank.trainer.call("wait_for", c_size_t(count))
+            assert np.array_equal(rank.weights[tensor.name], expected[tensor.name]), tensor.name
+
+
+def test_a_step_in_parts_after_an_early_push_gives_the_weights_of_a_plain_one(betting, crew):
+    trainer = crew(betting, STEADY, transport="grpc")
+    trainer.train(2)
+    trainer.apply(step_in_parts, 5)
+    assert_same_arrays(trainer.weights(), weights_at(7, STEADY))
+    assert int(betting.job().get("retries", 0)) == 0
+
+
+def step_on_other_gradients(rank):
+    offer_all(rank)
+    # The library may still be reading those that were offered.
+    rank.offered = rank.gradients
+    rank.gradients = {name: np.full_like(each, np.nan) for name, each in rank.offered.items()}
+    rank.trainer.step(rank.arrays())
+    return rank.trainer.report.applied, rank.trainer.report.wants_early
+
+
+def test_a_step_takes_the_gradients_that_it_is_given_and_not_those_that_left(betting, crew):
+    trainer = crew(betting, LAYERS, transport="grpc")
+    trainer.train(2)
+    assert trainer.apply(step_on_other_gradients) == (False, False)
+    assert_same_arrays(trainer.weights(), weights_at(2, LAYERS))
+
+
+def test_a_trainer_may_close_in_the_midst_of_an_early_push(betting, crew):
+    trainer = crew(betting, STEADY, transport="grpc")
+    trainer.train(2)
+    trainer.apply(offer_all)
+    trainer.close()
+    assert_same_arrays(crew(betting, STEADY, resume=True).weights(), weights_at(2, STEADY))
+
+
+def offer_unknown(rank):
+    rank.trainer.call("push_early", c_size_t(len(rank.model)), byref(c_size_t()))
+
+
+def test_an_offer_of_no_known_tensor_is_refused_and_training_goes_on(betting, crew):
+    trainer = crew(betting, STEADY, transport="grpc")
+    with pytest.raises(c_api.Error, match="the index of one of its tensors"):
+        trainer.apply(offer_unknown)
+    trainer.train(1)
+    assert_same_arrays(trainer.weights(), weights_at(1, STEADY))
