@@ -2,7 +2,6 @@
 #include "stepwell.h"
 
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "client/handle.h"
@@ -39,6 +38,7 @@ stepwell_code stepwell_open(const stepwell_options *options, stepwell_trainer **
     if (!trainer)
         return answer(STEPWELL_INVALID, "there is nowhere to put the trainer", status);
     if (!read_sized(&ours, sizeof ours, options, FIRST_OPTIONS_SIZE, "stepwell_options", &result) ||
+        (ours.report && !check_size(ours.report, FIRST_REPORT_SIZE, "stepwell_report", &result)) ||
         !config_resolve(&config, &ours, &result))
         return conclude(false, &result, status);
     stepwell_trainer *made = malloc(sizeof *made);
@@ -51,7 +51,9 @@ stepwell_code stepwell_open(const stepwell_options *options, stepwell_trainer **
                                .recipe.rule = config.rule,
                                .poll_ms = ours.poll_ms,
                                .log = ours.log,
-                               .log_context = ours.log_context};
+                               .log_context = ours.log_context,
+                               .report = ours.report};
+    fill_report(made);
     *trainer = made;
     return answer(STEPWELL_OK, "", status);
 }
@@ -239,34 +241,4 @@ stepwell_code stepwell_wait(stepwell_trainer *trainer, stepwell_status *status)
         return answer(STEPWELL_INVALID, "no call is pending; wait only after STEPWELL_PENDING",
                       status);
     return run(trainer, true, NULL, status);
-}
-
-stepwell_code stepwell_get_report(stepwell_trainer *trainer, stepwell_report *report,
-                                  stepwell_status *status)
-{
-    struct status result;
-    if (!check_owner(trainer, &result) ||
-        !check_size(report, FIRST_REPORT_SIZE, "stepwell_report", &result))
-        return conclude(false, &result, status);
-    bool borrowed = driver_claim(trainer->driver);
-    stepwell_report ours = {.size = report->size,
-                            .step_count = trainer->step_read,
-                            .checkpoint = trainer->checkpoint,
-                            .rank = trainer->config.rank,
-                            .world_size = trainer->config.world_size};
-    if (core_of(trainer)) {
-        const struct outcome *outcome = trainer_outcome(core_of(trainer));
-        ours.step_count = outcome->step_count;
-        ours.norm = outcome->norm;
-        ours.ranks = outcome->ranks;
-        ours.rank_count = outcome->rank_count;
-        ours.applied = outcome->applied;
-        ours.declined = outcome->declined;
-        ours.all_out = outcome->all_out;
-        ours.wants_early = trainer_takes_offers(core_of(trainer));
-    }
-    if (borrowed)
-        porter_resume(driver_porter(trainer->driver));
-    memcpy(report, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
-    return answer(STEPWELL_OK, "", status);
 }

@@ -135,6 +135,29 @@ bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, struct sta
     return true;
 }
 
+void fill_report(const stepwell_trainer *trainer)
+{
+    if (!trainer->report)
+        return;
+    stepwell_report ours = {.size = trainer->report->size,
+                            .step_count = trainer->step_read,
+                            .checkpoint = trainer->checkpoint,
+                            .rank = trainer->config.rank,
+                            .world_size = trainer->config.world_size};
+    if (core_of(trainer)) {
+        const struct outcome *outcome = trainer_outcome(core_of(trainer));
+        ours.step_count = outcome->step_count;
+        ours.norm = outcome->norm;
+        ours.ranks = outcome->ranks;
+        ours.rank_count = outcome->rank_count;
+        ours.applied = outcome->applied;
+        ours.declined = outcome->declined;
+        ours.all_out = outcome->all_out;
+        ours.wants_early = trainer_takes_offers(core_of(trainer));
+    }
+    memcpy(trainer->report, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
+}
+
 static void write_log(void *context, enum log_level level, const char *line)
 {
     const stepwell_trainer *trainer = context;
@@ -160,6 +183,7 @@ static stepwell_code end_query(stepwell_trainer *trainer, stepwell_status *out)
         *trainer->answer = query->answer;
     trainer->query = NULL;
     query_free(query);
+    fill_report(trainer);
     driver_flush(trainer->driver);
     return code;
 }
@@ -175,6 +199,7 @@ stepwell_code run_until(stepwell_trainer *trainer, size_t tensors, stepwell_stat
     driver_run(trainer->driver, trainer->query, tensors, trainer->poll_ms);
     if (trainer->query && trainer->query->over)
         return end_query(trainer, out);
+    fill_report(trainer);
     if (tensors != ALL_TENSORS && trainer_has_weights(core_of(trainer), tensors)) {
         if (driver_porter(trainer->driver))
             porter_resume(driver_porter(trainer->driver));

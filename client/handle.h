@@ -8,7 +8,7 @@
 
 /* Each struct's size in the first release that had it. Later fields are optional. */
 #define SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
-#define FIRST_OPTIONS_SIZE SIZE_THROUGH(stepwell_options, min_trainers)
+#define FIRST_OPTIONS_SIZE SIZE_THROUGH(stepwell_options, report)
 #define FIRST_TENSOR_SIZE SIZE_THROUGH(stepwell_tensor, alias_count)
 #define FIRST_ARRAYS_SIZE SIZE_THROUGH(stepwell_arrays, stream)
 #define FIRST_REPORT_SIZE SIZE_THROUGH(stepwell_report, wants_early)
@@ -23,9 +23,10 @@ struct stepwell_trainer {
     uint32_t poll_ms;
     void (*log)(void *context, stepwell_log_level level, const char *line);
     void *log_context;
-    struct driver *driver; /* NULL until it joins, or a reader first reads */
-    struct query *query;   /* the pending call, if that is one */
-    uint64_t *answer;      /* where its answer goes: one of the next two */
+    stepwell_report *report; /* the caller's, or NULL */
+    struct driver *driver;   /* NULL until it joins, or a reader first reads */
+    struct query *query;     /* the pending call, if that is one */
+    uint64_t *answer;        /* where its answer goes: one of the next two */
     uint64_t step_read;
     uint64_t checkpoint;
     /* For stepwell_get_progress(). */
@@ -57,6 +58,8 @@ static inline struct trainer *core_of(const stepwell_trainer *trainer)
 {
     return trainer->driver ? driver_trainer(trainer->driver) : NULL;
 }
+
+void fill_report(const stepwell_trainer *trainer);
 
 bool start_driver(stepwell_trainer *trainer, const struct arrays *arrays, struct status *status);
 

@@ -75,6 +75,22 @@ typedef enum stepwell_resume {
     STEPWELL_RESUME_YES = 2,
 } stepwell_resume;
 
+/* Where a trainer stands. */
+typedef struct stepwell_report {
+    size_t size;
+    uint64_t step_count;   /* the job's steps, applied or skipped */
+    double norm;           /* of the mean gradient, as the last clip found it */
+    const uint32_t *ranks; /* the last step's members; valid until the next call */
+    uint32_t rank_count;
+    uint32_t rank; /* this trainer's, with the defaults worked out */
+    uint32_t world_size;
+    bool applied;        /* false if the last step was skipped, or there has been none */
+    bool declined;       /* the last stepwell_push_weights() or stepwell_restore() was not made */
+    bool all_out;        /* the last stepwell_sit_out() found that every trainer was sitting out */
+    uint64_t checkpoint; /* the id of the last that this trainer saved */
+    bool wants_early;    /* stepwell_push_early() would be of use before the next step */
+} stepwell_report;
+
 typedef struct stepwell_options {
     size_t size;
     /* "sgd", "adam", "adamw", "adamax", "nadam", "radam", "rmsprop", "adagrad" or "adadelta", with
@@ -111,6 +127,9 @@ typedef struct stepwell_options {
     /* If not 0, the job goes on without lost trainers while it has this many, and pauses below
      * that. Default: it needs every rank, and a lost one is an error for the others. */
     uint32_t min_trainers;
+    /* If not NULL, opening and every call that waits fill it, on the caller's thread. The caller
+     * sets its `size`, and keeps it until stepwell_close(). */
+    stepwell_report *report;
 } stepwell_options;
 
 /* Values of a tensor's `group` besides a parameter group's index. */
@@ -145,21 +164,6 @@ typedef struct stepwell_arrays {
      * stream. The call waits for its own work on that stream, never for the whole device. */
     void *stream;
 } stepwell_arrays;
-
-typedef struct stepwell_report {
-    size_t size;
-    uint64_t step_count;   /* the job's steps, applied or skipped */
-    double norm;           /* of the mean gradient, as the last clip found it */
-    const uint32_t *ranks; /* the last step's members; valid until the next call */
-    uint32_t rank_count;
-    uint32_t rank; /* this trainer's, with the defaults worked out */
-    uint32_t world_size;
-    bool applied;        /* false if the last step was skipped, or there has been none */
-    bool declined;       /* the last stepwell_push_weights() or stepwell_restore() was not made */
-    bool all_out;        /* the last stepwell_sit_out() found that every trainer was sitting out */
-    uint64_t checkpoint; /* the id of the last that this trainer saved */
-    bool wants_early;    /* stepwell_push_early() would be of use before the next step */
-} stepwell_report;
 
 /* What a rule keeps for each tensor, under torch.optim's names. The strings are never freed. */
 typedef struct stepwell_rule {
@@ -238,7 +242,7 @@ stepwell_code stepwell_join(stepwell_trainer *trainer, const stepwell_arrays *ar
                             stepwell_status *status);
 
 /* Pushes the gradients, and has the coming step scale their mean down to `max_norm` if it is
- * longer. `norm_type` is 1, 2 or INFINITY; stepwell_get_report() gives the norm. The gradients must
+ * longer. `norm_type` is 1, 2 or INFINITY; the report gives the norm. The gradients must
  * stay as they are until the step, or until stepwell_discard(). Every rank must call it. */
 stepwell_code stepwell_clip_grad_norm(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                       double max_norm, double norm_type, stepwell_status *status);
@@ -262,8 +266,7 @@ stepwell_code stepwell_push_early(stepwell_trainer *trainer, size_t tensor, cons
 /* stepwell_step() in parts, so that forward can start before the last weights are in. The first
  * returns at once, with the step pending. The second returns when the step is decided and the first
  * `tensors` have their weights; repeat it after STEPWELL_PENDING. On a CPU a thread fetches the
- * rest meanwhile. Waiting for every tensor ends the step, as must happen before any other call but
- * stepwell_get_report(). */
+ * rest meanwhile. Waiting for every tensor ends the step, as must happen before any other call. */
 stepwell_code stepwell_begin_step(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                   stepwell_status *status);
 stepwell_code stepwell_wait_for(stepwell_trainer *trainer, size_t tensors, stepwell_status *status);
@@ -311,7 +314,7 @@ stepwell_code stepwell_get_progress(stepwell_trainer *trainer, stepwell_progress
 stepwell_code stepwell_save_checkpoint(stepwell_trainer *trainer, stepwell_status *status);
 
 /* For a reader. Waits until the job exists and has made `min_step` steps, then writes one step's
- * weights; stepwell_get_report() says which. Tensors are matched by name, so the reader may have
+ * weights; the report says which. Tensors are matched by name, so the reader may have
  * only some of the job's, and in another floating-point type. A failure may leave them mixed. */
 stepwell_code stepwell_pull_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                     uint64_t min_step, stepwell_status *status);
@@ -329,10 +332,6 @@ void stepwell_release(stepwell_memory *memory);
 
 /* Goes on with the call that returned STEPWELL_PENDING, and returns as that call would. */
 stepwell_code stepwell_wait(stepwell_trainer *trainer, stepwell_status *status);
-
-/* Fills `report`, whose `size` the caller sets. */
-stepwell_code stepwell_get_report(stepwell_trainer *trainer, stepwell_report *report,
-                                  stepwell_status *status);
 
 #ifdef __cplusplus
 }

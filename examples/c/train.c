@@ -58,12 +58,14 @@ static bool add_layer(struct run *run, int index)
 /* Afterwards every rank holds the same weights: rank 0's or, if it is resumed, the job's. */
 static bool join(struct run *run, const struct plan *plan)
 {
+    run->report.size = sizeof run->report;
     stepwell_options options = {
         .size = sizeof options,
         .rule = "adamw",
         .transport = plan->transport,
         .rank = plan->rank,
         .world_size = plan->world_size,
+        .report = &run->report,
     };
     if (stepwell_open(&options, &run->trainer, &run->status) != STEPWELL_OK)
         return false;
@@ -72,9 +74,7 @@ static bool join(struct run *run, const struct plan *plan)
             return false;
     run->arrays = (stepwell_arrays){
         .size = sizeof run->arrays, .weights = run->weights, .gradients = run->gradients};
-    run->report.size = sizeof run->report;
-    return stepwell_join(run->trainer, &run->arrays, &run->status) == STEPWELL_OK &&
-           stepwell_get_report(run->trainer, &run->report, &run->status) == STEPWELL_OK;
+    return stepwell_join(run->trainer, &run->arrays, &run->status) == STEPWELL_OK;
 }
 
 /* Gradients out, new weights in. The clip is of the mean gradient over all ranks. */
@@ -85,8 +85,7 @@ static bool step(struct run *run, double learning_rate)
     return stepwell_set_option(trainer, 0, "lr", learning_rate, status) == STEPWELL_OK &&
            stepwell_clip_grad_norm(trainer, &run->arrays, MAX_GRADIENT_NORM, 2, status) ==
                STEPWELL_OK &&
-           stepwell_step(trainer, &run->arrays, status) == STEPWELL_OK &&
-           stepwell_get_report(trainer, &run->report, status) == STEPWELL_OK;
+           stepwell_step(trainer, &run->arrays, status) == STEPWELL_OK;
 }
 
 /* The loop follows the job's step count, so that a resumed job goes on where it was. */

@@ -49,10 +49,10 @@ class Worker:
 
     @property
     def step_count(self):
-        return self.trainer.report().step_count
+        return self.trainer.report.step_count
 
     def _tell(self, event):
-        report = self.trainer.report()
+        report = self.trainer.report
         facts = {"step": report.step_count, "ranks": report.ranks[: report.rank_count]}
         print(json.dumps({"event": event, "checksum": zlib.crc32(self._weights), **facts}))
 
@@ -81,7 +81,7 @@ class Worker:
 
     def sit_out(self):
         self.trainer.sit_out(self._arrays)
-        while not self.trainer.report().all_out:
+        while not self.trainer.report.all_out:
             self._tell("step")
             self.trainer.sit_out(self._arrays)
         self._tell("all out")

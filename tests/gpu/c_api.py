@@ -49,6 +49,20 @@ class _Sized(ctypes.Structure):
         super().__init__(size=ctypes.sizeof(self), **encoded)
 
 
+class Report(_Sized):
+    _fields_ = (
+        ("step_count", c_uint64),
+        ("norm", c_double),
+        ("ranks", POINTER(c_uint32)),
+        *((name, c_uint32) for name in ("rank_count", "rank", "world_size")),
+        ("applied", c_bool),
+        ("declined", c_bool),
+        ("all_out", c_bool),
+        ("checkpoint", c_uint64),
+        ("wants_early", c_bool),
+    )
+
+
 class _Options(_Sized):
     _fields_ = (
         *((name, c_char_p) for name in ("rule", "address", "job", "transport")),
@@ -60,6 +74,7 @@ class _Options(_Sized):
         ("log_context", c_void_p),
         ("device", c_char_p),
         ("min_trainers", c_uint32),
+        ("report", POINTER(Report)),
     )
 
 
@@ -85,20 +100,6 @@ class Arrays(_Sized):
     def __init__(self, weights: Sequence[int], gradients: Sequence[int | None], stream: int | None):
         pointers = c_void_p * len(weights)
         super().__init__(weights=pointers(*weights), gradients=pointers(*gradients), stream=stream)
-
-
-class Report(_Sized):
-    _fields_ = (
-        ("step_count", c_uint64),
-        ("norm", c_double),
-        ("ranks", POINTER(c_uint32)),
-        *((name, c_uint32) for name in ("rank_count", "rank", "world_size")),
-        ("applied", c_bool),
-        ("declined", c_bool),
-        ("all_out", c_bool),
-        ("checkpoint", c_uint64),
-        ("wants_early", c_bool),
-    )
 
 
 class Moment(ctypes.Structure):
@@ -172,7 +173,9 @@ class Trainer:
         self._library = ctypes.CDLL(library)
         self._log = _Log(lambda _context, _level, line: log(line.decode()))
         self._handle = c_void_p()
-        self._call("open", byref(_Options(log=self._log, **options)), byref(self._handle))
+        self.report = Report()
+        chosen = _Options(log=self._log, report=ctypes.pointer(self.report), **options)
+        self._call("open", byref(chosen), byref(self._handle))
 
     def _call(self, name: str, *arguments: object) -> None:
         status = _Status()
@@ -231,11 +234,6 @@ class Trainer:
 
     def pull_weights(self, arrays: Arrays, min_step: int) -> None:
         self.call("pull_weights", byref(arrays), c_uint64(min_step))
-
-    def report(self) -> Report:
-        report = Report()
-        self.call("get_report", byref(report))
-        return report
 
     def close(self) -> None:
         self._library.stepwell_close(self._handle)

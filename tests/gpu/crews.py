@@ -36,23 +36,26 @@ class Rank:
         for name, value in OPTIONS.get(options["rule"], {}).items():
             self.trainer.set_option(name, value)
         self.weights = {tensor.name: tensor.spread(tensor.own_weights(0)) for tensor in model}
-        self._gradients: dict[str, np.ndarray] = {}
+        self.gradients: dict[str, np.ndarray] = {}
 
     def arrays(self) -> c_api.Arrays:
         sent = {name: each for name, each in self.weights.items() if name not in self._unsent}
-        return c_api.Arrays(self.addresses(sent), self.addresses(self._gradients), None)
+        return c_api.Arrays(self.addresses(sent), self.addresses(self.gradients), None)
 
     def addresses(self, arrays: dict[str, np.ndarray]) -> list[int | None]:
         return [arrays[it.name].ctypes.data if it.name in arrays else None for it in self.model]
 
-    def step(self) -> None:
-        step, self._gradients = self.trainer.report().step_count, {}
+    def backward(self) -> None:
+        step, self.gradients = self.trainer.report.step_count, {}
         for tensor in self.model:
             if tensor.group == BUFFER:
                 self.weights[tensor.name][:] = tensor.spread(tensor.own_weights(step + 1))
             elif tensor.trains_at(step):
                 period = tensor.gradients()[step % 7].astype(tensor.dtype)
-                self._gradients[tensor.name] = tensor.spread(period)
+                self.gradients[tensor.name] = tensor.spread(period)
+
+    def step(self) -> None:
+        self.backward()
         self.trainer.step(self.arrays())
 
     def describe(self, state: State) -> c_api.State:
@@ -111,7 +114,7 @@ class Crew:
         return self.step_count()
 
     def step_count(self) -> int:
-        return self.ranks[0].trainer.report().step_count
+        return self.ranks[0].trainer.report.step_count
 
     def weights(self, rank: int = 0) -> dict[str, np.ndarray]:
         return self.ranks[rank].weights
@@ -149,7 +152,7 @@ class Crew:
 
     def save(self, rank: int = 0) -> int:
         self.ranks[rank].trainer.save_checkpoint()
-        return self.ranks[rank].trainer.report().checkpoint
+        return self.ranks[rank].trainer.report.checkpoint
 
     def pull(self, min_step: int = 0) -> int:
         self.ranks[0].trainer.pull_weights(self.ranks[0].arrays(), min_step)

@@ -120,7 +120,7 @@ class Training:
                 self.outcome.refusal = error.args
 
     def record(self) -> None:
-        report = self.trainer.report()
+        report = self.trainer.report
         weights = {tensor.name: self.memory.read(array) for tensor, array in self.weights.items()}
         ranks = report.ranks[: report.rank_count]
         self.outcome.steps.append(Step(report.applied, ranks, report.norm, weights))

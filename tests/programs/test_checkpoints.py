@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from gpu import c_api
 from gpu.course import assert_same, assert_same_arrays, state_at, weights_at, wide
-from harness import DEADLINE_SECONDS, CLI, run, wait_until
+from harness import CLI, DEADLINE_SECONDS, run, wait_until
 from programs.state import checkpoints, crash, keep_all, offline, succeed
 
 pytestmark = pytest.mark.native

@@ -47,7 +47,7 @@ def finish_pull(rank, step):
     windows = count_windows()
     while is_pending(rank.trainer.call, "wait"):
         windows = windows or count_windows()
-    assert rank.trainer.report().step_count == step
+    assert rank.trainer.report.step_count == step
     periods = weights_at(step, wide(PERIOD))
     for tensor in rank.model:
         expected = tensor.spread(periods[tensor.name][:PERIOD].astype(tensor.dtype))

@@ -117,7 +117,9 @@ static bool sample(void)
     void *weights[] = {weight};
     const void *gradients[] = {gradient};
     uint64_t shape[] = {4, 32}, position = 0;
-    stepwell_options options = {.size = sizeof options, .rule = "sgd", .job = "prelude"};
+    stepwell_report report = {.size = sizeof report};
+    stepwell_options options = {
+        .size = sizeof options, .rule = "sgd", .job = "prelude", .report = &report};
     stepwell_tensor tensor = {
         .size = sizeof tensor, .name = "head.1.weight", .shape = shape, .dimensions = 2};
     stepwell_arrays arrays = {.size = sizeof arrays, .weights = weights, .gradients = gradients};

@@ -65,6 +65,23 @@ class _Sized(ctypes.Structure):
         super().__init__(size=ctypes.sizeof(self), **fields)
 
 
+class Report(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("step_count", c_uint64),
+        ("norm", c_double),
+        ("ranks", POINTER(c_uint32)),
+        ("rank_count", c_uint32),
+        ("rank", c_uint32),
+        ("world_size", c_uint32),
+        ("applied", c_bool),
+        ("declined", c_bool),
+        ("all_out", c_bool),
+        ("checkpoint", c_uint64),
+        ("wants_early", c_bool),
+    )
+
+
 class Options(_Sized):
     _fields_ = (
         ("size", c_size_t),
@@ -83,6 +100,7 @@ class Options(_Sized):
         ("log_context", py_object),
         ("device", c_char_p),
         ("min_trainers", c_uint32),
+        ("report", POINTER(Report)),
     )
 
 
@@ -105,23 +123,6 @@ class Arrays(_Sized):
         ("weights", POINTER(c_void_p)),
         ("gradients", POINTER(c_void_p)),
         ("stream", c_void_p),
-    )
-
-
-class Report(_Sized):
-    _fields_ = (
-        ("size", c_size_t),
-        ("step_count", c_uint64),
-        ("norm", c_double),
-        ("ranks", POINTER(c_uint32)),
-        ("rank_count", c_uint32),
-        ("rank", c_uint32),
-        ("world_size", c_uint32),
-        ("applied", c_bool),
-        ("declined", c_bool),
-        ("all_out", c_bool),
-        ("checkpoint", c_uint64),
-        ("wants_early", c_bool),
     )
 
 
@@ -208,7 +209,6 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_pull_weights": (POINTER(Arrays), c_uint64),
     "stepwell_share_weights": (POINTER(c_void_p), POINTER(c_void_p)),
     "stepwell_wait": (),
-    "stepwell_get_report": (POINTER(Report),),
 }
 
 

@@ -78,7 +78,7 @@ class Trainer:
         self.last_step = LastStep(applied=False, ranks=())
         self._library = _library.load()
         self._native = _Native(self._library, options)
-        self._report = _library.Report()
+        self._report = self._native.report
         weakref.finalize(self, self._native.close)
 
     @property
@@ -206,11 +206,10 @@ class Trainer:
             raise
 
     def _read_report(self) -> None:
-        """Copy it now, so that it can still be read after an error or a close."""
+        """Copy it now, because its ranks last only until the next call."""
         report = self._report
-        self._native.call(self._library.stepwell_get_report, report)
         self.step_count = report.step_count
-        self.last_step = LastStep(report.applied, tuple(report.ranks[: report.rank_count]))
+        self.last_step = LastStep(report.applied, self._native.copy_ranks())
 
     def _read_progress(self) -> None:
         progress = _library.Progress()
@@ -224,6 +223,7 @@ class _Native:
     def __init__(self, library: ctypes.CDLL, options: _library.Options) -> None:
         # The memory of a call that failed is the library's until the trainer is closed.
         self.loans: list[object] = []
+        self.report = _library.Report()
         has_cluster = options.address or os.environ.get("STEPWELL_ADDRESS")
         self._way_to_go_on = _GO_ON_IN_A_CLUSTER if has_cluster else _GO_ON_IN_PRIVATE
         self._library = library
@@ -235,6 +235,7 @@ class _Native:
         options.poll_ms = _POLL_MS
         options.log = _KEEP_LOG_LINE
         options.log_context = self._lines
+        options.report = ctypes.pointer(self.report)
         code = library.stepwell_open(options, self._handle, self._status)
         self._log()
         self._check(code)
@@ -255,6 +256,10 @@ class _Native:
             self.close()
             raise
         self._check(code)
+
+    def copy_ranks(self) -> tuple[int, ...]:
+        with self._lock:
+            return tuple(self.report.ranks[: self.report.rank_count]) if self._handle else ()
 
     def close(self) -> None:
         with self._lock:
