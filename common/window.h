@@ -1,5 +1,6 @@
 /* A window is a small ring of shared memory, through which a shard sends state to a reader on its
- * machine. It spares both the kernel's two copies, and stays in their caches. */
+ * machine. It spares both the kernel's two copies. A slot is large enough to be written past the
+ * caches, which is quicker than taking its lines back from the reader's core. */
 #pragma once
 
 #include "common/backing.h"

@@ -233,12 +233,8 @@ static bool send_in_window(struct outflow *flow, struct device *device, struct o
 {
     struct operand slot = {window_take_slot(&flow->window), walk_dtype(&flow->walk, flow->dtype),
                            false};
-    /* In parts, since a CPU writes a large one past the caches. */
-    uint64_t part = device->host_memory ? walk_portion(&flow->walk) : count;
-    for (uint64_t done = 0; done < count; done += part)
-        if (!device_copy(device, operand_at(slot, done), operand_at(source, done),
-                         count - done < part ? count - done : part, status))
-            return false;
+    if (!device_copy(device, slot, source, count, status))
+        return false;
     Wire__Span span = walk_span(&flow->walk);
     span.window_bytes = count * dtype_bytes(slot.dtype);
     frame_send(flow->link, (struct stamp){0}, &span.base, NULL);
