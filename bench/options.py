@@ -74,7 +74,12 @@ def build_parser(works: Collection[str], systems: Collection[str]) -> argparse.A
         metavar="A,B",
         help=f"any of {', '.join(systems)} (default: all)",
     )
-    add("--rounds", type=positive, metavar="N", help="turns for each (default: by work)")
+    add(
+        "--rounds",
+        type=positive,
+        metavar="N",
+        help="turns for each (default: by work)",
+    )
     add("--steps", type=positive, metavar="N", help="timed steps in a turn (default: by work)")
     add("--warmup", type=positive, metavar="N", help="steps before those (default: by work)")
     add("--shards", type=positive, metavar="N", help="Stepwell's shards (default: by work)")

@@ -1,12 +1,12 @@
 """Races the systems on one workload, and tabulates the result.
 
-In the first round each tries all of its candidate settings. Stepwell and the fastest peer, whose
-ratio is the figure, then take turns, so that a slow spell on the machine falls on both.
+In its heats each tries all of its candidate settings. Stepwell and the fastest peers, whose ratio
+is the figure, then take short turns in a final, so that a slow spell on the machine falls on all.
 """
 
-import statistics
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 from bench.options import Options
 from bench.processes import TrialError
@@ -19,7 +19,7 @@ PEERS = [name for name, system in SYSTEMS.items() if system.role == "peer"]
 COLUMNS = [
     "System",
     "Step, ms",
-    "Rounds, ms",
+    "Best heat, ms",
     "Speed against fastest peer",
     "Optimizer state in a trainer, MiB",
     "All processes' memory, MiB",
@@ -27,22 +27,26 @@ COLUMNS = [
     "Settings",
 ]
 
-# What has won a first round in this run. A clip changes no peer's exchange, so it needs no trials.
+# What has won the heats in this run. A clip changes no peer's exchange, so it needs no trials.
 BEST_SETTINGS: dict[tuple[object, ...], Settings] = {}
 
 
 @dataclass
 class Entrant:
     system: System
-    rounds: list[Trial] = field(default_factory=list)
-    outrun: list[Trial] = field(default_factory=list)  # the settings that lost the first round
+    heats: list[Trial] = field(default_factory=list)  # the fastest first
+    final: Trial | None = None
     failure: str | None = None
 
     @property
-    def seconds(self) -> float:
-        return statistics.median(each for trial in self.rounds for each in trial.step_seconds)
+    def trial(self) -> Trial:
+        return self.final or self.heats[0]
 
-    def take_turn(self, course: Course) -> None:
+    @property
+    def seconds(self) -> float:
+        return self.trial.seconds
+
+    def run_heats(self, course: Course) -> None:
         workload, title = course.workload, self.system.tuned_as or self.system.title
         key = (title, workload.model, workload.link_rate, workload.bf16)
         candidates = (BEST_SETTINGS[key],) if key in BEST_SETTINGS else self.system.candidates
@@ -52,27 +56,26 @@ class Entrant:
             self.failure = f"{self.system.title} failed: {error}"
             progress(f"  {'failed':>12}  {self.system.title}")
             return
-        best, *slower = sorted(trials, key=lambda trial: trial.seconds)
-        BEST_SETTINGS[key] = best.settings
-        self.rounds.append(best)
-        self.outrun += slower
+        self.heats = sorted(trials, key=lambda trial: trial.seconds)
+        BEST_SETTINGS[key] = self.trial.settings
 
     def row(self, peer: "Entrant | None") -> list[str]:
         if self.failure:
             return [self.system.title, "**failed**"]
+        heat = self.heats[0]  # it had the machine's memory to itself
         return [
             self.system.title,
             milliseconds(self.seconds),
-            " / ".join(milliseconds(trial.seconds) for trial in self.rounds),
+            milliseconds(heat.seconds) if self.final else "",
             f"{peer.seconds / self.seconds:.2f}x" if peer else "",
-            f"{max(trial.state_bytes for trial in self.rounds) / 2**20:,.1f}",
-            mebibytes(max(trial.memory_bytes for trial in self.rounds)),
-            "" if self.system.role == "floor" else f"{max(it.error for it in self.rounds):.0e}",
-            spell(self.rounds[0].settings),
+            f"{heat.state_bytes / 2**20:,.1f}",
+            mebibytes(heat.memory_bytes),
+            "" if self.system.role == "floor" else f"{self.trial.error:.0e}",
+            spell(heat.settings),
         ]
 
     def measurements(self) -> dict[str, object]:
-        return {"rounds": list(map(asdict, self.rounds)), "outrun": list(map(asdict, self.outrun))}
+        return {"heats": list(map(asdict, self.heats)), "final": self.final and asdict(self.final)}
 
 
 @dataclass(frozen=True)
@@ -80,9 +83,21 @@ class Race:
     workload: Workload
     entrants: dict[str, Entrant]
 
-    def fastest(self, names: Collection[str]) -> Entrant | None:
+    def rank(self, names: Collection[str]) -> list[Entrant]:
+        """The fastest first, and finalists before the rest."""
         whole = [each for name, each in self.entrants.items() if name in names and not each.failure]
-        return min(whole, key=lambda entrant: entrant.seconds, default=None)
+        return sorted(whole, key=lambda entrant: (entrant.final is None, entrant.seconds))
+
+    def fastest(self, names: Collection[str]) -> Entrant | None:
+        return next(iter(self.rank(names)), None)
+
+    def run_final(self, programs: Path) -> None:
+        workload = replace(self.workload, turns=self.workload.rounds)
+        finalists = [*self.rank(["stepwell", "floor"]), *self.rank(PEERS)[: workload.finalists]]
+        with lay_course(workload, programs) as course:
+            trials = course.run_in_turns([(each.system, each.trial.settings) for each in finalists])
+        for finalist, trial in zip(finalists, trials, strict=True):
+            finalist.final = trial
 
     def judge(
         self, target: float, name: str = "stepwell", peers: Collection[str] = PEERS
@@ -100,7 +115,7 @@ class Race:
         place = "hosts of their own" if workload.link_rate else "the same machine"
         return Section(
             f"One AdamW step: {workload.describe()}. Stepwell's {workload.shards} shards are on "
-            f"{place}. {note} Median of {workload.timed_steps} steps a round.",
+            f"{place}. {note} The median step.",
             COLUMNS,
             [entrant.row(self.fastest(PEERS)) for entrant in entrants],
             {entrant.system.title: entrant.measurements() for entrant in entrants},
@@ -116,8 +131,7 @@ def run_race(
     race = Race(workload, entrants)
     with lay_course(workload, options.programs) as course:
         for entrant in entrants.values():
-            entrant.take_turn(course)
-        for _ in range(1, workload.rounds):
-            for finalist in filter(None, (race.fastest(["stepwell"]), race.fastest(PEERS))):
-                finalist.take_turn(course)
+            entrant.run_heats(course)
+    if workload.rounds > 1:
+        race.run_final(options.programs)
     return race

@@ -66,6 +66,12 @@ class Stage:
     folder: Path
 
     def run(self, script: Callable[[Trainer], Result], settings: Settings) -> list[Result]:
+        return run_workers(self.cast(script, settings), self.workload.trainers)
+
+    def cast(
+        self, script: Callable[[Trainer], Result], settings: Settings
+    ) -> Callable[[int], Result]:
+        """Returns what each rank's process must run."""
         barrier = FORK.Barrier(self.workload.trainers)
 
         def take_part(rank: int) -> Result:
@@ -76,7 +82,7 @@ class Stage:
                 rig.optimizer.close()
             return result
 
-        return run_workers(take_part, self.workload.trainers)
+        return take_part
 
     def join(self, rank: int, settings: Settings) -> Rig:
         host, trainers = self.hosts[rank], self.workload.trainers

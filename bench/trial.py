@@ -1,4 +1,4 @@
-"""One trial: one system, at one setting, trains from the start in new processes, and is checked."""
+"""A trial: one system, at one setting, trains from the start in new processes, and is checked."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ import os
 import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,18 +15,19 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import stepwell
-from bench.processes import proportional_bytes, run_apart, scratch_folder
+from bench.processes import proportional_bytes, run_apart, run_workers, scratch_folder
 from bench.reference import check_error, largest_error, reference_weights, tolerance_for
 from bench.report import milliseconds, progress
 from bench.stage import Step, Trainer, set_stage
 from bench.systems import Rig, Settings, System
+from bench.turns import Turn, make_ring
 from bench.workload import Workload
 
 
 class Outcome(NamedTuple):
     """One trainer's."""
 
-    steps: list[Step]
+    turns: list[list[Step]]
     state_bytes: int
     memory_bytes: int
     error: float
@@ -91,13 +93,44 @@ class Course:
     programs: Path
 
     def run(self, system: System, settings: Settings) -> Trial:
-        with set_stage(self.workload, system, self.programs) as stage:
-            outcomes = stage.run(lambda trainer: self.train(trainer, stage.shards.pids), settings)
-        timed = slice(-self.workload.timed_steps, None)
+        return self.run_in_turns([(system, settings)])[0]
+
+    def run_in_turns(self, entries: list[tuple[System, Settings]]) -> list[Trial]:
+        ranks = self.workload.trainers
+        with contextlib.ExitStack() as stack:
+            parts = []
+            for (system, settings), turn in zip(entries, make_ring(len(entries)), strict=True):
+                stage = stack.enter_context(set_stage(self.workload, system, self.programs))
+                parts.append(stage.cast(partial(self.train, turn, stage.shards.pids), settings))
+            outcomes = run_workers(lambda at: parts[at // ranks](at % ranks), len(parts) * ranks)
+        return [
+            self.judge(*entry, outcomes[index * ranks :][:ranks])
+            for index, entry in enumerate(entries)
+        ]
+
+    def train(self, turn: Turn, shard_pids: list[int], trainer: Trainer) -> Outcome:
+        turns = []
+        for steps in self.workload.schedule:
+            with turn.taken(trainer.rank, trainer.barrier):
+                batches = [self.workload.model.batch(trainer.rank, step) for step in steps]
+                turns.append(list(map(trainer.step, batches)))
+        with turn.taken(trainer.rank, trainer.barrier):
+            pids = [os.getpid(), *(shard_pids if trainer.rank == 0 else [])]
+            memory_bytes = sum(map(proportional_bytes, pids))
+            trainer.barrier.wait()  # the check takes memory, in the shards too
+            error = weight_error(trainer, self.reference)
+        return Outcome(turns[1:], state_bytes(trainer.rig), memory_bytes, error)
+
+    def judge(self, system: System, settings: Settings, outcomes: list[Outcome]) -> Trial:
+        seconds: list[float] = []
+        after_backward_seconds: list[float] = []
+        for ranks in zip(*(each.turns for each in outcomes), strict=True):
+            seconds += step_seconds([step.end for step in steps] for steps in ranks)
+            after_backward_seconds += map(after_backward, *(steps[1:] for steps in ranks))
         trial = Trial(
             settings,
-            step_seconds([step.end for step in each.steps] for each in outcomes)[timed],
-            list(map(after_backward, *(each.steps for each in outcomes)))[timed],
+            seconds,
+            after_backward_seconds,
             max(each.state_bytes for each in outcomes),
             sum(each.memory_bytes for each in outcomes),
             max(each.error for each in outcomes),
@@ -105,14 +138,6 @@ class Course:
         progress(f"  {milliseconds(trial.seconds):>9} ms  {system.title}  {spell(settings)}")
         check_error(trial.error, tolerance_for(self.workload))
         return trial
-
-    def train(self, trainer: Trainer, shard_pids: list[int]) -> Outcome:
-        steps = trainer.train()
-        pids = [os.getpid(), *(shard_pids if trainer.rank == 0 else [])]
-        memory_bytes = sum(map(proportional_bytes, pids))
-        trainer.barrier.wait()  # the check takes memory, in the shards too
-        error = weight_error(trainer, self.reference)
-        return Outcome(steps, state_bytes(trainer.rig), memory_bytes, error)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The training jobs that the systems are timed on."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,9 @@ class Workload:
     timed_steps: int
     # Enough for every system to allocate its state, and for DDP to rebuild its buckets.
     warmup_steps: int = 3
-    rounds: int = 2
+    rounds: int = 1
+    finalists: int = 3  # the most peers in a race's final, where all are in memory at once
+    turns: int = 1  # in one trial, each of `timed_steps`
     trainers: int = 2
     shards: int = 2
     link_rate: float | None = None  # bits a second, each way; None for one machine
@@ -28,7 +31,14 @@ class Workload:
 
     @property
     def steps(self) -> int:
-        return self.warmup_steps + self.timed_steps
+        return self.schedule[-1].stop
+
+    @property
+    def schedule(self) -> list[range]:
+        """The steps of the warm-up, and of each turn, whose first only starts the clock."""
+        start, length = self.warmup_steps - 1, 1 + self.timed_steps
+        edges = [0, *(start + turn * length for turn in range(self.turns + 1))]
+        return [range(first, end) for first, end in itertools.pairwise(edges)]
 
     @property
     def max_norm(self) -> float:
@@ -64,13 +74,17 @@ class Workload:
         return f"{size}, {self.trainers} trainers on {place}"
 
 
-HOST = Workload(GptShapes(layers=12, width=768, vocabulary=50257, context=1024), timed_steps=4)
-TINY = Workload(HOST.model.shrink(), timed_steps=100, warmup_steps=10)
-# The links set the pace, so steps hardly differ and few are enough.
+HOST = Workload(
+    GptShapes(layers=12, width=768, vocabulary=50257, context=1024),
+    timed_steps=4,
+    rounds=3,
+    finalists=1,
+)
+TINY = Workload(HOST.model.shrink(), timed_steps=50, warmup_steps=10, rounds=20)
+# The links set the pace, so few steps are enough, and a race needs no final.
 LINKS = Workload(
     GptShapes(layers=6, width=256, vocabulary=8192, context=1024),
-    timed_steps=3,
-    rounds=1,
+    timed_steps=5,
     trainers=4,
     shards=4,
     link_rate=500e6,

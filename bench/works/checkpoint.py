@@ -1,26 +1,31 @@
 """Measures the time that training loses to one periodic checkpoint, in steps' time.
 
 The steps before the checkpoint give the pace. Training goes on until the checkpoint is durable, and
-the loss is how far it has fallen behind that pace by then.
+the loss is how far it has fallen behind that pace by then. A disk may take cores or memory from
+training whoever writes to it, so the same is measured of `dd` writing as many bytes.
 """
 
 import statistics
 import subprocess
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from bench.options import Options
 from bench.processes import FORK, TrialError, scratch_folder
-from bench.report import Section, milliseconds, progress
-from bench.stage import Trainer, set_stage
+from bench.report import Section, Verdict, milliseconds, progress
+from bench.stage import Stage, Trainer, set_stage
 from bench.systems import SYSTEMS
 from bench.trial import step_seconds
 from bench.workload import HOST, Workload
 
 PACE_STEPS = 20
-COLUMNS = ["Round", "Step, ms", "Steps until durable", "Longest, ms", "Lost, ms", "Lost, steps"]
+MOST_STEPS = 2
+BLOCK_BYTES = 8 << 20
+STATE_BYTES = 12  # for each parameter
+COLUMNS = ["Measure", "Step, ms", "Steps until durable", "Longest, ms", "Lost, ms", "Lost, steps"]
 
 
 class Loss(NamedTuple):
@@ -37,26 +42,52 @@ class Loss(NamedTuple):
         return self.seconds / self.pace_seconds
 
 
-def measure(workload: Workload, storage: Path, programs: Path) -> Loss:
-    saved = workload.steps + 1
+def measure_loss(stage: Stage, disturb: Callable[[], Callable[[], bool]]) -> Loss:
+    """Rank 0 calls `disturb` once the pace is known. What that returns says when it is over."""
+    workload = stage.workload
     last = FORK.Value("q", 0)
 
-    def train_until_saved(trainer: Trainer) -> list[float]:
+    def train(trainer: Trainer) -> list[float]:
         batch = workload.model.batch(trainer.rank, 0)
-        ends: list[float] = []
+        ends = [trainer.step(batch).end for _ in range(workload.steps + 1)]
+        is_over = disturb() if trainer.rank == 0 else lambda: False
         while not 0 < last.value <= len(ends):
-            # One more step, in which the other ranks hear of it and the manifest is synced.
-            if trainer.rank == 0 and len(ends) >= saved and any(storage.rglob("manifest.json")):
+            # One more step, in which the other ranks hear of it and a manifest is synced.
+            if is_over():
                 last.value = len(ends) + 1
             ends.append(trainer.step(batch).end)
         return ends
 
-    flags = (f"--checkpoint-storage={storage}", f"--checkpoint-every-steps={saved}")
+    seconds = step_seconds(stage.run(train, {}))  # from the second step on
+    pace = statistics.mean(seconds[workload.warmup_steps - 1 : workload.steps - 1])
+    return Loss(pace, seconds[workload.steps - 1 :])
+
+
+def measure_checkpoint(workload: Workload, storage: Path, programs: Path) -> Loss:
+    flags = (f"--checkpoint-storage={storage}", f"--checkpoint-every-steps={workload.steps + 1}")
     with set_stage(workload, SYSTEMS["stepwell"], programs, *flags) as stage:
-        seconds = step_seconds(stage.run(train_until_saved, {}))  # from the second step on
+        loss = measure_loss(stage, lambda: lambda: any(storage.rglob("manifest.json")))
         verify(programs, stage.shards.address)
-    pace = statistics.mean(seconds[workload.warmup_steps - 1 : saved - 2])
-    return Loss(pace, seconds[saved - 2 :])
+    return loss
+
+
+def measure_plain_write(workload: Workload, storage: Path, programs: Path) -> Loss:
+    """Past the page cache, as the shards write."""
+    blocks = STATE_BYTES * workload.model.parameters // BLOCK_BYTES + 1
+    command = ["dd", "if=/dev/zero", f"of={storage}/plain", f"bs={BLOCK_BYTES}", f"count={blocks}"]
+
+    def start() -> Callable[[], bool]:
+        writer = subprocess.Popen([*command, "oflag=direct", "conv=fsync", "status=none"])
+
+        def has_ended() -> bool:
+            if writer.poll():
+                raise TrialError(f"dd cannot write to {storage}; set TMPDIR to a folder on a disk")
+            return writer.returncode is not None
+
+        return has_ended
+
+    with set_stage(workload, SYSTEMS["stepwell"], programs) as stage:
+        return measure_loss(stage, start)
 
 
 def verify(programs: Path, address: str) -> None:
@@ -73,16 +104,23 @@ def table_row(name: str, loss: Loss) -> list[str]:
 
 
 def run(options: Options) -> Section:
-    workload = options.adjust(replace(HOST, timed_steps=PACE_STEPS, rounds=1))
+    workload = options.adjust(replace(HOST, timed_steps=PACE_STEPS, rounds=3))
     section = Section(
         f"What training loses to one periodic checkpoint: {workload.describe()}, with Stepwell's "
-        f"{workload.shards} shards, which write to {tempfile.gettempdir()}.",
+        f"{workload.shards} shards, which write to {tempfile.gettempdir()}. The median round.",
         COLUMNS,
     )
-    for number in map(str, range(1, workload.rounds + 1)):
+    measures = {"A checkpoint": measure_checkpoint, "dd": measure_plain_write}
+    losses: dict[str, list[Loss]] = {name: [] for name in measures}
+    for number in range(1, workload.rounds + 1):
         progress(f"checkpoint: round {number} of {workload.rounds}")
-        with scratch_folder() as storage:
-            loss = measure(workload, storage, options.programs)
-        section.rows.append(table_row(number, loss))
-        section.measurements[number] = {**loss._asdict(), "lost_steps": loss.steps}
+        for name, measure in measures.items():
+            with scratch_folder() as storage:
+                losses[name].append(measure(workload, storage, options.programs))
+    for name, rounds in losses.items():
+        rounds.sort(key=lambda loss: loss.steps)
+        section.rows.append(table_row(name, rounds[len(rounds) // 2]))
+        section.measurements[name] = [loss._asdict() for loss in rounds]
+    cost = statistics.median_high(loss.steps for loss in losses["A checkpoint"])
+    section.verdicts.append(Verdict("Steps lost to a checkpoint", cost, "at most", MOST_STEPS))
     return section

@@ -12,7 +12,7 @@ from torch import Tensor
 from bench.options import Options
 from bench.processes import TrialError, run_apart, scratch_folder
 from bench.reference import check_error, largest_error, reference_optimizer
-from bench.report import Section, milliseconds, progress
+from bench.report import Section, Verdict, milliseconds, progress
 from bench.stage import Trainer, set_stage
 from bench.systems import SYSTEMS
 from bench.workload import HOST, Workload
@@ -21,6 +21,7 @@ from bench.workload import HOST, Workload
 SAMPLES = {"stepwell": 11, "zero": 1, "oss": 3}
 # The moments are of order 1, so rounding moves them by about 1e-7.
 TOLERANCE = 1e-5
+TARGET = 4
 COLUMNS = ["System", "Consolidate, ms", "First call, ms", "Speed against fastest peer", "Error"]
 
 
@@ -88,4 +89,9 @@ def run(options: Options) -> Section:
         speed = f"{peer / samples.median:.2f}x" if peer else ""
         section.rows.append([SYSTEMS[name].title, *times, speed, f"{samples.error:.0e}"])
         section.measurements[SYSTEMS[name].title] = samples._asdict()
+    if peer and "stepwell" in results:
+        ratio = peer / results["stepwell"].median
+        section.verdicts.append(
+            Verdict("Speed against the fastest peer", ratio, "at least", TARGET)
+        )
     return section

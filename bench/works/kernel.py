@@ -21,7 +21,7 @@ from bench.workload import ADAMW
 
 ELEMENTS = 2**26  # 1 GiB of weights, gradients and moments, which no cache holds
 THREADS = (1, 2)
-ROUNDS = 2
+ROUNDS = 5
 PASSES = 8
 TARGET = 1.2
 COLUMNS = ["Threads", "Device", "Stepwell, G/s", "torch fused, G/s", "DeepSpeed CPUAdam, G/s"]

@@ -80,7 +80,7 @@ def run_growth(options: Options) -> Section:
 
 def run_shards(options: Options) -> Section:
     """Checks the model of docs/performance.md, which is the floor of the busiest link."""
-    workload = options.adjust(replace(LINKS, warmup_steps=2))
+    workload = options.adjust(replace(LINKS, warmup_steps=2, timed_steps=3))
     section = Section(
         f"One AdamW step: {workload.describe()}, with each shard on a host of its own.",
         ["Shards", "Step, ms", "Predicted, ms"],

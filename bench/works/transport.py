@@ -9,7 +9,9 @@ from bench.options import Options
 from bench.report import Section, Verdict, milliseconds, progress
 from bench.workload import Workload
 
-WORKLOAD = Workload(EqualTensors(count=1, rows=2**16, columns=512), timed_steps=6, warmup_steps=2)
+WORKLOAD = Workload(
+    EqualTensors(count=1, rows=2**16, columns=512), timed_steps=6, warmup_steps=2, rounds=5
+)
 TARGET = 0.75
 
 

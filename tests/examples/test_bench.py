@@ -23,7 +23,7 @@ WORK = dataclasses.replace(TINY, warmup_steps=3, timed_steps=2)
 def run_benchmark(tmp_path: Path, *launch: str, systems: str = "stepwell", work=("tiny",)):
     report = tmp_path / "report.json"
     result = harness.run(
-        *(sys.executable, *launch, *work, f"--systems={systems}", "--rounds=1", "--steps=2"),
+        *(sys.executable, *launch, "--rounds=1", "--steps=2", f"--systems={systems}", *work),
         *(f"--programs={harness.CLI.parent}", f"--json={report}"),
         env={
             **ENVIRONMENT,
@@ -43,14 +43,17 @@ def measured(report, work: str):
 @pytest.mark.long
 def test_every_system_ends_at_the_reference_weights(tmp_path: Path):
     systems = "stepwell,stepwell-grpc,ddp,zero,oss,fsdp2"
-    result, report = run_benchmark(tmp_path, "-m", "bench", systems=systems)
+    work = ("tiny", "--rounds=3")
+    result, report = run_benchmark(tmp_path, "-m", "bench", systems=systems, work=work)
     assert result.returncode == 0, result.stderr
-    trials = {title: entry["rounds"][0] for title, entry in measured(report, "tiny").items()}
+    trials = {title: entry["heats"][0] for title, entry in measured(report, "tiny").items()}
     assert len(trials) == len(systems.split(","))
     for title, trial in trials.items():
         assert trial["error"] <= TOLERANCE
         assert (trial["state_bytes"] == 0) == title.startswith("Stepwell")
         assert f"| {title} " in result.stdout
+    finals = [entry["final"] for entry in measured(report, "tiny").values() if entry["final"]]
+    assert [len(final["step_seconds"]) for final in finals] == [3 * 2] * (1 + TINY.finalists)
 
 
 @pytest.mark.long
@@ -70,7 +73,7 @@ def test_each_race_is_checked_and_judged(tmp_path: Path, work, systems, targets)
     arguments = (work, "--rehearse", f"--chart={chart}")
     result, report = run_benchmark(tmp_path, "-m", "bench", systems=everyone, work=arguments)
     assert result.returncode == 0, result.stderr
-    assert [len(each["rounds"]) for each in measured(report, work).values()] == [1] * systems
+    assert [bool(each["heats"]) for each in measured(report, work).values()] == [True] * systems
     assert len(report["works"][work]["verdicts"]) == targets
     bars = [each for each in ElementTree.parse(chart).iter() if "class" in each.attrib]
     assert len(bars) == targets
@@ -120,7 +123,8 @@ def test_consolidating_is_checked_and_a_checkpoint_is_followed_to_its_end(tmp_pa
     gathered = measured(report, "consolidate").values()
     assert [len(each["seconds"]) for each in gathered] == [11, 1, 3]
     assert all(each["error"] <= consolidate.TOLERANCE for each in gathered)
-    assert len(measured(report, "checkpoint")["1"]["step_seconds"]) >= 2
+    losses = measured(report, "checkpoint").values()
+    assert [len(loss["step_seconds"]) >= 2 for (loss,) in losses] == [True, True]
 
 
 @pytest.mark.long
@@ -210,7 +214,7 @@ def test_a_missing_clip_is_beyond_the_tolerance():
 
 
 def test_a_stale_gradient_of_the_real_gpt_is_beyond_the_tolerance():
-    work = dataclasses.replace(WORK, model=GPT.model.shrink(), warmup_steps=0)
+    work = dataclasses.replace(WORK, model=GPT.model.shrink(), warmup_steps=1, timed_steps=1)
     assert error_after_training(work, steps=(0, 1)) < TOLERANCE
     assert error_after_training(work, steps=(0, 0)) > 10 * TOLERANCE
 
