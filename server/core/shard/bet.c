@@ -14,6 +14,7 @@ static Wire__Ready *forecast_of(const struct round *round)
 
 void bet_end(struct round *round)
 {
+    shipment_cancel(&round->bet.latest.shipment, round->store->device);
     message_free(round->bet.forecast);
     round->bet = (struct bet){0};
 }
@@ -144,6 +145,21 @@ static struct shipment make_weights(struct round *round, const struct cargo *car
     return shipment;
 }
 
+/* Those from bucket `first` on. NULL for want of memory. */
+static const struct early_weights *find_weights(struct round *round, const struct cargo *cargo,
+                                                size_t first, size_t summed)
+{
+    struct early_weights *latest = &round->bet.latest;
+    size_t end = cargo_message_end(cargo, first, summed);
+    if (!latest->shipment.parcel || latest->first != first || latest->end > end ||
+        latest->dtype != cargo->dtype || latest->carried != cargo->carried) {
+        shipment_cancel(&latest->shipment, round->store->device);
+        *latest = (struct early_weights){make_weights(round, cargo, first, end), first, end,
+                                         cargo->dtype, cargo->carried};
+    }
+    return latest->shipment.parcel ? latest : NULL;
+}
+
 bool bet_feed(struct round *round, size_t index, bool *fed, uint64_t *bytes, struct status *status)
 {
     struct contribution *contribution = &round->contributions[index];
@@ -161,20 +177,20 @@ bool bet_feed(struct round *round, size_t index, bool *fed, uint64_t *bytes, str
     struct cargo cargo = {round_share(round),  forecast_of(round)->present.data,
                           seat->dtypes.weight, contribution->carried,
                           .backward = true,    seat->fusion_bytes};
-    size_t end = cargo_message_end(&cargo, first, summed);
-    struct shipment shipment = make_weights(round, &cargo, first, end);
-    if (!shipment.parcel) {
+    const struct early_weights *early = find_weights(round, &cargo, first, summed);
+    if (!early) {
         call_off(round);
         return true;
     }
     Wire__Weights weights = WIRE__WEIGHTS__INIT;
     weights.kind = WIRE__WEIGHTS__KIND__KIND_EARLY;
     weights.first_bucket = first;
-    weights.buckets = end - first;
-    contribution->early = end;
+    weights.buckets = early->end - first;
+    contribution->early = early->end;
     *fed = true;
-    *bytes += shipment.bytes;
-    return shipment_send(shipment, round->store->device,
+    *bytes += early->shipment.bytes;
+    loan_hold(&early->shipment.parcel->loan);
+    return shipment_send(early->shipment, round->store->device,
                          &(struct sending){.link = seat->link, .stamp = round->stamp},
                          &weights.base, status);
 }

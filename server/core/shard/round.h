@@ -32,12 +32,22 @@ struct contribution {
     bool nonfinite;
 };
 
+/* One message of early weights. */
+struct early_weights {
+    struct shipment shipment;
+    size_t first;
+    size_t end;
+    enum dtype dtype;
+    const uint8_t *carried;
+};
+
 /* Starts zeroed. */
 struct bet {
     struct message *forecast; /* a Ready; NULL if there is no bet */
     bool open;                /* the forecast has its `present`, and the round its `steps` */
     bool called_off;
     float scale;
+    struct early_weights latest; /* which the other members most likely want too */
 };
 
 struct round {
