@@ -28,6 +28,7 @@ class Workload:
     bf16: bool = False  # on the wire
     clipped: bool = False
     early: str = "none"  # what Stepwell sends early over gRPC
+    fusion_kib: int = 512
 
     @property
     def steps(self) -> int:
@@ -54,7 +55,7 @@ class Workload:
         """Settings for gRPC. Left to find its own, Stepwell takes more steps than a trial has."""
         return {
             "STEPWELL_EARLY": self.early,
-            "STEPWELL_FUSION_KIB": "128" if self.link_rate else "512",
+            "STEPWELL_FUSION_KIB": str(self.fusion_kib),
             "STEPWELL_FUSION_WAIT": "0.005",
         }
 
@@ -89,4 +90,5 @@ LINKS = Workload(
     shards=4,
     link_rate=500e6,
     early="both",
+    fusion_kib=128,
 )

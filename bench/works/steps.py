@@ -15,6 +15,7 @@ from bench.workload import HOST, LINKS, TINY, Workload
 EVERYONE = ["stepwell", *PEERS, "floor"]
 SHARDING_PEERS = ["zero", "oss", "fsdp2"]
 GPT = Workload(Gpt(**vars(LINKS.model)), timed_steps=3, rounds=12)
+GPT_LINKS = replace(LINKS, model=GPT.model, timed_steps=3, rounds=6, finalists=1, fusion_kib=256)
 # Only a real forward has anything to overlap.
 OVERLAPS = ({"overlap_forward": False}, {"overlap_forward": True})
 GPT_SYSTEMS = SYSTEMS | {"stepwell": replace(SYSTEMS["stepwell"], candidates=OVERLAPS)}
@@ -73,7 +74,7 @@ def time_backward(workload: Workload, options: Options) -> float:
 
 
 def run_gpt_links(options: Options) -> Section:
-    workload = options.adjust(replace(LINKS, model=GPT.model, timed_steps=3, rounds=6, finalists=1))
+    workload = options.adjust(GPT_LINKS)
     backward = time_backward(workload, options)
     rate = crossing_seconds(workload.wire_bytes, link_rate=1) / backward
     race = run_race(replace(workload, link_rate=rate), EVERYONE, options, GPT_SYSTEMS)
