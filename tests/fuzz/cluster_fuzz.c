@@ -9,6 +9,7 @@
 #include "common/methods.h"
 #include "server/core/lead/lead.h"
 #include "stepwell/v1/state.pb-c.h"
+#include "tests/fuzz/shelf.h"
 #include "tests/fuzz/stage.h"
 #include "tests/fuzz/tap.h"
 
@@ -25,6 +26,7 @@ enum act {
     ACT_WAIT,
     ACT_RETIRE,
     ACT_KILL,
+    ACT_DAMAGE, /* a stored file */
     ACTS,
     /* With this bit, the next act comes after a few turns, rather than when all is quiet. */
     HURRY = 128,
@@ -121,6 +123,8 @@ static void perform(enum act act, uint8_t whom, struct input *input)
         stage_retire(whom);
     else if (act == ACT_KILL)
         stage_kill(whom);
+    else if (act == ACT_DAMAGE)
+        shelf_damage(whom);
 }
 
 /* The tap checks the answers. */
@@ -249,10 +253,14 @@ void target_prepare(void)
         {{ACT_RETIRE, 0}, {ACT_WAIT, 0}, BOTH(STEP, 0)},
         {BOTH(DIE, 0), {ACT_WAIT, 5}, {ACT_COPY}, {ACT_FINISH}},
         {BOTH(CLIP, 1), BOTH(DISCARD, 0), {ACT_DO, 1, DEED_FREEZE}, {ACT_WAIT, 4}},
+        {BOTH(SAVE, 0), {ACT_KILL, 0}, {ACT_WAIT, 0}, BOTH(STEP, 0)},
+        {BOTH(SAVE, 0), {ACT_DAMAGE, 2}, {ACT_KILL, 1}, BOTH(STEP, 0)},
+        {BOTH(SAVE, 0), {ACT_DAMAGE, 0}, {ACT_KILL, 1}, BOTH(STEP, 0)},
     };
     for (size_t i = 0; i < COUNT(scenes); i++)
         add_seed(scenes[i]);
+    /* These edits set a request's first field to "job", and its second to "wide" or to 1. */
     for (size_t method = 0; method <= LEAD_METHODS; method++)
         add_seed((const uint8_t[SCENE_ACTS][ACT_BYTES]){
-            BOTH(SAVE, 0), {ACT_CALL, 0, (uint8_t)method, 1, 0, 1}, BOTH(STEP, 0)});
+            BOTH(SAVE, 0), {ACT_CALL, 0, (uint8_t)method, 2, 0, 1, 1, 3, 1}, BOTH(STEP, 0)});
 }

@@ -71,6 +71,13 @@ void shelf_clear(void)
         discard(files);
 }
 
+void shelf_damage(size_t choice)
+{
+    struct iovec contents = files[file_count ? choice % file_count : 0].contents;
+    if (file_count > 0 && contents.iov_len > 0)
+        ((uint8_t *)contents.iov_base)[contents.iov_len / 2]++;
+}
+
 /* ---- As a store */
 
 static bool has_folder(const struct listing *listing, const char *folder)

@@ -12,3 +12,6 @@ void shelf_serve(struct link *link, void (*wait)(void));
 struct iovec shelf_get(const char *path);
 void shelf_put(const char *path, struct input contents);
 void shelf_clear(void);
+
+/* Changes a byte in the middle of one of the files. */
+void shelf_damage(size_t choice);
