@@ -8,7 +8,7 @@
 
 /* Each struct's size in the first release that had it. Later fields are optional. */
 #define SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
-#define FIRST_OPTIONS_SIZE SIZE_THROUGH(stepwell_options, report)
+#define FIRST_OPTIONS_SIZE (offsetof(stepwell_options, report) + sizeof(stepwell_report *))
 #define FIRST_TENSOR_SIZE SIZE_THROUGH(stepwell_tensor, alias_count)
 #define FIRST_ARRAYS_SIZE SIZE_THROUGH(stepwell_arrays, stream)
 #define FIRST_REPORT_SIZE SIZE_THROUGH(stepwell_report, wants_early)

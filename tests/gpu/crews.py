@@ -166,7 +166,8 @@ class Crew:
         self._stopping.set()
         self._threads.shutdown()
         while self.ranks:
-            self.ranks.pop().trainer.close()
+            self.ranks[-1].trainer.close()  # until then its arrays may be the library's
+            self.ranks.pop()
 
 
 class _Host(BaseManager):

@@ -177,8 +177,8 @@ static bool begin_round(struct script *script, struct status *status)
 void script_compute(struct script *script)
 {
     script->unoffered = 0;
-    if (script->pledge.goal == WIRE__GOAL__GOAL_MEASURE || !trainer_takes_offers(script->trainer) ||
-        one_in(4))
+    if (script->held == NO_STATE || script->pledge.goal == WIRE__GOAL__GOAL_MEASURE ||
+        !trainer_takes_offers(script->trainer) || one_in(4))
         return;
     /* Most steps have the tensors of the one before. */
     bool had_rare = script->gradients[RARE] != NULL;
@@ -311,5 +311,5 @@ void script_check(struct script *script)
     if (refusal->code != CODE_OK)
         script->pledge.goal = WIRE__GOAL__GOAL_UNSPECIFIED;
     script->all_out = outcome->all_out;
-    script->overruled = outcome->declined && !script->intruding;
+    script->overruled = outcome->declined && !script->intruding && refusal->code == CODE_OK;
 }
