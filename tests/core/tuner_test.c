@@ -58,6 +58,13 @@ static void a_bet_that_pays_is_switched_on(void **state)
     assert_true(kept.early_weights && !kept.early_push);
 }
 
+static void bets_are_tried_with_messages_fixed_below_any_that_it_would_try(void **state)
+{
+    (void)state;
+    struct tuner_setup setup = {.fusion_bytes = 64 << 10};
+    assert_true(settle(DISTANCE_LOOPBACK, setup, slow_link).early_weights);
+}
+
 static uint64_t slow_start_and_a_pause(struct tuning tuning, uint64_t step)
 {
     return step < 6 ? 500 : step == 12 ? 60000 : 100U + 10U * !tuning.early_weights;
@@ -76,6 +83,7 @@ int main(void)
         cmocka_unit_test(a_bet_that_costs_time_is_switched_off_and_messages_grow),
         cmocka_unit_test(what_the_user_has_fixed_stays),
         cmocka_unit_test(a_bet_that_pays_is_switched_on),
+        cmocka_unit_test(bets_are_tried_with_messages_fixed_below_any_that_it_would_try),
         cmocka_unit_test(neither_a_slow_start_nor_a_pause_passes_for_a_gain),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

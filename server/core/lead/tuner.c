@@ -68,7 +68,9 @@ static struct tuning changed(const struct tuner *tuner, enum change change)
         tuning.fusion_wait_ms = 1;
     bool fits = tuning.fusion_bytes <= MAX_FUSION_KIB << 10 &&
                 tuning.fusion_bytes >= BUCKET_ELEMENTS * sizeof(float);
-    return fits ? pin(tuning, tuner->setup) : tuner->best;
+    if (!fits)
+        tuning.fusion_bytes = tuner->best.fusion_bytes;
+    return pin(tuning, tuner->setup);
 }
 
 static void begin_trial(struct tuner *tuner, struct tuning tuning, uint32_t warming)
