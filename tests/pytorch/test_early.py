@@ -1,16 +1,21 @@
 """Early weights, early push, fusion and overlapped forward change the speed, and never the bits."""
 
 import contextlib
+import copy
 import csv
 import functools
+import gc
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
+import stepwell
 from harness import wait_until
 from pytorch.recipes import Recipe, assert_same_bits, joined, regression, rule, seeded, train
 from pytorch.traffic import tcp_bytes
+from stepwell._trainer import Trainer
 
 ADAMW = rule(torch.optim.AdamW, lr=0.01, weight_decay=0.1)
 WIDTH = 300
@@ -192,6 +197,113 @@ def test_a_step_that_overlaps_forward_is_whole_for_whoever_reads_the_model(betti
         pass
     assert_same_bits(dict(model.named_parameters()), dict(expected))
     assert not nn.modules.module._global_forward_pre_hooks
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """How many tensors each wait was for. A stale read shows only if it wins a race."""
+    counts, wait_for = [], Trainer.wait_for
+
+    def record(trainer, tensors):
+        counts.append(tensors)
+        wait_for(trainer, tensors)
+
+    monkeypatch.setattr(Trainer, "wait_for", record)
+    return counts
+
+
+def ones_step(model, *optimizers):
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    for optimizer in optimizers:
+        optimizer.step()
+
+
+READS = {
+    "state_dict": lambda model: model.state_dict().values(),
+    "deepcopy": lambda model: copy.deepcopy(model).parameters(),
+    "pickle": lambda model: pickle.loads(pickle.dumps(model)).parameters(),
+    "both": lambda model: copy.deepcopy((model.state_dict(), model)[1]).parameters(),
+    "conversion": lambda model: model.double().parameters(),
+}
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_a_whole_model_is_read_only_once_each_optimizer_has_its_weights(read, wrap, job, waits):
+    model = deep()
+    expected = [parameter.detach() - 1 for parameter in model.parameters()]
+    attributes = set(vars(model))
+    halves = [
+        wrap(model, torch.optim.SGD(half.parameters(), 1), job=f"{job}-{i}", overlap_forward=True)
+        for i, half in enumerate((model[:3], model[3:]))
+    ]
+    ones_step(model, *halves)
+    assert_same_bits([tensor.detach().float() for tensor in read(model)], expected)
+    assert waits.count(len(expected)) == 2
+    for half in halves:
+        half.close()
+    assert set(vars(model)) == attributes
+    assert not model._state_dict_pre_hooks
+
+
+def test_a_call_on_other_parameters_does_not_keep_later_calls_from_waiting(wrap, waits):
+    model, inputs = deep(), torch.ones(16)
+    others = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    ones_step(model, wrap(model, overlap_forward=True))
+    torch.func.functional_call(model, others, inputs)
+    model(inputs)
+    assert waits[-1] == len(others)
+
+
+def test_a_subclass_of_attention_waits_for_the_child_that_it_reads(wrap, waits):
+    class Own(nn.MultiheadAttention):
+        pass
+
+    model = Own(4, 2)
+    ones_step(model, wrap(model, overlap_forward=True))
+    model(*[torch.ones(3, 4)] * 3)
+    assert waits[-1] == len(list(model.parameters()))
+
+
+def test_an_optimizer_that_is_dropped_first_brings_in_the_last_weights(shared, job, waits):
+    model = deep()
+    keywords = {"address": shared(2).address, "job": job, "overlap_forward": True}
+    ones_step(model, stepwell.ShardedOptimizer(model, ADAMW(model), **keywords))
+    wait_until(lambda: not nn.modules.module._global_forward_pre_hooks or gc.collect() < 0)
+    assert waits[-1] == len(list(model.parameters()))
+
+
+def test_a_model_can_be_saved_after_its_forward_was_interrupted(wrap, monkeypatch):
+    model = deep()
+    optimizer = wrap(model, overlap_forward=True)
+    ones_step(model, optimizer)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(optimizer._trainer._native, "_poll", interrupt)
+        model(torch.ones(16))
+    assert len(model.state_dict()) == len(list(model.parameters()))
+
+
+def test_local_sgd_refuses_to_overlap_forward(betting, job):
+    model, keywords = deep(), {"address": betting.address, "job": job, "overlap_forward": True}
+    with pytest.raises(stepwell.Unsupported, match="leave out overlap_forward"):
+        stepwell.LocalSGD(model, ADAMW(model), every=2, **keywords)
+
+
+def test_local_sgd_pushes_no_gradient_early_once_its_rounds_take_deltas(betting, job, monkeypatch):
+    model, keywords = deep(), {"address": betting.address, "job": job, "transport": "grpc"}
+    optimizer = stepwell.LocalSGD(model, ADAMW(model), every=1, warmup_steps=2, **keywords)
+    offered_at = set()
+    monkeypatch.setattr(Trainer, "push_early", lambda *_: offered_at.add(optimizer.step_count))
+    with contextlib.closing(optimizer):
+        for step in range(5):
+            optimizer.zero_grad()
+            regression(model, 0, step)
+            optimizer.step()
+    assert offered_at <= {2}
 
 
 def test_the_tuner_logs_its_trials_and_changes_no_bit(cluster, tmp_path):

@@ -57,7 +57,8 @@ class LocalSGD(torch.optim.Optimizer):
         outer: What the shards do with the mean delta, such as SGD with Nesterov's momentum, for
             DiLoCo. Default: they average the weights, for the first time one step after the
             warm-up, as torch's PostLocalSGDOptimizer does.
-        **keywords: ShardedOptimizer's. `timeout` must cover `every` steps of the slowest trainer.
+        **keywords: ShardedOptimizer's, but for `overlap_forward`. `timeout` must cover `every`
+            steps of the slowest trainer.
 
     Raises:
         stepwell.Error: From here and from every method, with the cause and the remedy.

@@ -16,7 +16,7 @@ from stepwell._errors import Error, Invalid, Rejoined
 from stepwell._hooks import wrap_step
 from stepwell._model import Model, refuse_unfit_tables
 from stepwell._options import check_each_step, make_options, may_resume
-from stepwell._overlap import ForwardGate
+from stepwell._overlap import ForwardGate, warning_of_stale_weights
 from stepwell._progress import Progress, pack_progress
 from stepwell._rule import Hyperparameters, find_rule
 from stepwell._scaling import Scaling, mark_overflow, read_scaling, unscale
@@ -65,7 +65,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         gradient_dtype: The gradients' type on the wire. Default: each parameter's own.
         weight_dtype: The same for weights. Sums and master weights are float32 regardless.
         overlap_forward: `step` returns once it is decided, and each module's forward waits for its
-            own weights. Until then, nothing else may read a parameter but `state_dict`.
+            own weights. So do `state_dict`, `to` and a copy of the model; other reads may be stale.
 
     Raises:
         stepwell.Error: From here and from every method, with the cause and the remedy.
@@ -142,7 +142,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._advance = Advance(self._model, self._trainer, self._prepare_offers)
         self._parts.callback(self._advance.release)
         self._gate = ForwardGate(model, self._model, self._wait_for)
-        self._parts.callback(self._gate.open)
+        self._parts.callback(self._gate.release, self._trainer)
         if self._follows_backward:
             refuse_unfit_tables(model, self._model.trained)
         self._hyperparameters = Hyperparameters(self._wrapped, self._trainer)
@@ -221,8 +221,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @uncompiled
     def _wait_for(self, tensors: int) -> None:
         """Wait for the first so many tensors of a step that has returned."""
-        with self._rejoining():
-            self._trainer.wait_for(tensors)
+        try:
+            with self._rejoining():
+                self._trainer.wait_for(tensors)
+        except BaseException:
+            # The step is over, and the model must still be there to save.
+            self._gate.open()
+            raise
         if tensors == self._model.tensor_count:
             self._gate.open()
             self._model.sample_step()
@@ -400,7 +405,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Leave the job, whose state stays on the shards. Collection and exit do this too."""
-        with contextlib.suppress(Error):
+        with warning_of_stale_weights():
             self._finish_step()
         self._trainer.close()
         self._parts.close()
@@ -411,7 +416,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
         try:
             yield
         except Rejoined:
-            self._gate.open()
             self._advance.forget()
             self._transfer.forget_load()
             self._model.accept_place()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell._errors import Rejoined
+from stepwell._errors import Rejoined, Unsupported
 from stepwell._model import is_awake
 from stepwell._optimizer import ShardedOptimizer
 from stepwell._state import consolidate
@@ -25,6 +25,11 @@ class Rounds(ShardedOptimizer):
     def __init__(
         self, model: torch.nn.Module, outer: torch.optim.Optimizer, warms_up: bool, **keywords: Any
     ) -> None:
+        if keywords.get("overlap_forward"):
+            raise Unsupported(
+                "a LocalSGD needs all of a round's weights before it goes on; leave out "
+                "overlap_forward"
+            )
         self.anchors: dict[Tensor, Tensor] = {}
         self._follows_backward = warms_up
         super().__init__(model, outer, **keywords)
@@ -35,6 +40,8 @@ class Rounds(ShardedOptimizer):
 
     def end_warm_up(self) -> None:
         self._stock_clip.release()
+        self._follows_backward = False
+        self._advance.early.release()
 
     def anchor(self, parameters: Iterable[Tensor], *, drop_others: bool) -> None:
         """Call before any of `parameters` is first changed. A frozen one needs no anchor."""
