@@ -153,6 +153,8 @@ stepwell_code stepwell_begin_step(stepwell_trainer *trainer, const stepwell_arra
     struct arrays ours;
     bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
                  trainer_step(core_of(trainer), &ours, system_now_ms(), &result);
+    if (began)
+        trainer->resting = true;
     return conclude(began, &result, status);
 }
 

@@ -196,11 +196,15 @@ stepwell_code run(stepwell_trainer *trainer, bool began, const struct status *re
 
 stepwell_code run_until(stepwell_trainer *trainer, size_t tensors, stepwell_status *out)
 {
+    if (trainer->resting)
+        trainer_renew_deadline(core_of(trainer), system_now_ms());
+    trainer->resting = false;
     driver_run(trainer->driver, trainer->query, tensors, trainer->poll_ms);
     if (trainer->query && trainer->query->over)
         return end_query(trainer, out);
     fill_report(trainer);
     if (tensors != ALL_TENSORS && trainer_has_weights(core_of(trainer), tensors)) {
+        trainer->resting = true;
         if (driver_porter(trainer->driver))
             porter_resume(driver_porter(trainer->driver));
         return answer(STEPWELL_OK, "", out);

@@ -29,6 +29,7 @@ struct stepwell_trainer {
     uint64_t *answer;        /* where its answer goes: one of the next two */
     uint64_t step_read;
     uint64_t checkpoint;
+    bool resting; /* a step in parts has left the caller to its own work */
     /* For stepwell_get_progress(). */
     const char *metric_names[MAX_METRICS];
     double metric_values[MAX_METRICS];

@@ -263,6 +263,11 @@ bool trainer_has_weights(const struct trainer *trainer, size_t count)
     return has;
 }
 
+void trainer_renew_deadline(struct trainer *trainer, uint64_t now_ms)
+{
+    trainer->deadline = deadline_begin(now_ms, trainer->setup.timeout_ms);
+}
+
 bool trainer_lease(const struct trainer *trainer, uint64_t *member, uint64_t *period_ms)
 {
     *member = trainer->control.member;

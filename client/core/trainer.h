@@ -111,6 +111,9 @@ bool trainer_takes_offers(const struct trainer *trainer);
  * `count`. */
 bool trainer_has_weights(const struct trainer *trainer, size_t count);
 
+/* For a caller that comes back to a step, as its time away was no wait. */
+void trainer_renew_deadline(struct trainer *trainer, uint64_t now_ms);
+
 /* As trainer_poll(), while the caller is at its own work: it only moves offered gradients and
  * decided weights, and never logs. It should be polled at least as often as the wait says. */
 bool trainer_poll_quietly(struct trainer *trainer, uint64_t now_ms);

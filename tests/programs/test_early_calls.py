@@ -1,5 +1,6 @@
 """The C calls that overlap a step with backward and forward."""
 
+import time
 from ctypes import byref, c_size_t, c_void_p
 
 import numpy as np
@@ -51,6 +52,24 @@ def test_a_step_in_parts_after_an_early_push_gives_the_weights_of_a_plain_one(be
     trainer.apply(step_in_parts, 5)
     assert_same_arrays(trainer.weights(), weights_at(7, STEADY))
     assert int(betting.job().get("retries", 0)) == 0
+
+
+def step_with_rests(rank, seconds):
+    rank.backward()
+    rank.trainer.call("begin_step", byref(rank.arrays()))
+    for count in (0, len(rank.model)):
+        # Any other call, though refused, stops the thread. So weights are left, as on a GPU.
+        with pytest.raises(c_api.Error, match="a call is pending"):
+            rank.trainer.call("discard")
+        time.sleep(seconds)
+        rank.trainer.call("wait_for", c_size_t(count))
+
+
+@pytest.mark.long
+def test_the_time_between_a_steps_parts_does_not_count_towards_the_timeout(cluster, crew):
+    trainer = crew(cluster(2, flags=["--early=none"]), LAYERS, transport="grpc", timeout_ms=3000)
+    trainer.apply(step_with_rests, 3.1)
+    assert_same_arrays(trainer.weights(), weights_at(1, LAYERS))
 
 
 def step_on_other_gradients(rank):
