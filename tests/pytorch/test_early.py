@@ -187,6 +187,18 @@ def test_after_a_wrong_guess_a_trainer_stops_guessing(betting, job):
         assert int(betting.job(job)["retries"]) == 1
 
 
+def test_an_epochs_short_last_step_leads_to_no_wrong_guess(betting, job, monkeypatch):
+    offered_in = set()
+    with joined(PLAIN, address=betting.address, job=job, transport="grpc") as (model, optimizer):
+        monkeypatch.setattr(Trainer, "push_early", lambda *_: offered_in.add((step, backward)))
+        for step, passes in enumerate([2, 2, 2, 1, 2, 2]):
+            for backward in range(passes):
+                regression(model, backward, step)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert offered_in == {(2, 1), (4, 1), (5, 1)}
+
+
 def test_a_step_that_overlaps_forward_is_whole_for_whoever_reads_the_model(betting, job):
     with guessing(betting, f"{job}-plain") as (model, _):
         expected = model.state_dict()
@@ -281,9 +293,10 @@ def test_a_model_can_be_saved_after_its_forward_was_interrupted(wrap, monkeypatc
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(optimizer._trainer._native, "_poll", interrupt)
-        model(torch.ones(16))
+        with pytest.raises(KeyboardInterrupt):
+            model(torch.ones(16))
     assert len(model.state_dict()) == len(list(model.parameters()))
 
 

@@ -27,13 +27,16 @@ class EarlyPush:
         self._hooked: list[Tensor] | None = None
         self._expected: Counter[int] = Counter()
         self._counted: Counter[int] = Counter()
+        self._counted_before: Counter[int] = Counter()
         self._is_accumulating = False
         self.has_offered = False
 
     def end_step(self) -> None:
         if not (self._hooks or self._trainer.wants_early):
             return
-        self._expected, self._counted = self._counted, Counter()
+        # The most of two steps: an epoch's last may be short, and an offer too soon is costly.
+        self._expected = self._counted | self._counted_before
+        self._counted_before, self._counted = self._counted, Counter()
         if not self._trainer.wants_early:
             self.release()
         elif self._hooked is not self._model.trained:
