@@ -111,6 +111,11 @@ static int compute_gradients(void)
     return left--;
 }
 
+enum { layers = 1 };
+#define next_batch compute_gradients
+#define forward(layer) (void)(layer)
+#define backward(layer) (void)(layer)
+
 static bool sample(void)
 {
     static float weight[4 * 32], gradient[4 * 32];
