@@ -415,6 +415,28 @@ static void a_newcomer_whose_step_meets_the_others_push_gets_their_weights(void 
     }
 }
 
+/* As after the lead's restart, when all that it knows of a busy trainer is its renewals. */
+static void a_busy_trainer_whose_connection_drops_gets_a_moment_to_call_again(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_new(1, 0);
+    Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
+    heartbeat.member = 7;
+    heartbeat.job = "job";
+    struct link *renewals = rig_call_lead(rig, &METHOD_CONTROL, NULL);
+    struct pupil *early = rig_enrol(rig, (struct enrolment){.world_size = 2, .min_trainers = 1});
+    for (int beat = 0; beat < 4; beat++) {
+        frame_send(renewals, (struct stamp){0}, &heartbeat.base, NULL);
+        rig_pass_time(rig, RIG_LEASE_MS / 2);
+    }
+    link_close(renewals, NULL);
+    rig_pass_time(rig, 100);
+    assert_true(trainer_is_busy(early->trainer));
+    rig_pass_time(rig, 300);
+    assert_pupil_holds(early, 0, 100);
+    rig_free(rig);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -439,6 +461,7 @@ int main(void)
         cmocka_unit_test(a_newcomers_weights_are_declined_though_the_others_push_theirs_too),
         cmocka_unit_test(a_newcomer_that_was_overruled_overrules_the_next),
         cmocka_unit_test(a_newcomer_whose_step_meets_the_others_push_gets_their_weights),
+        cmocka_unit_test(a_busy_trainer_whose_connection_drops_gets_a_moment_to_call_again),
         cmocka_unit_test(a_lost_shard_fails_its_jobs_by_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -227,6 +227,30 @@ def test_a_restore_whose_sender_goes_away_changes_nothing(shards, crew, client, 
     assert_same(stock.consolidate(job=job), state_at(3))
 
 
+def test_a_trainer_that_waits_for_a_lost_jobs_restore_hears_when_that_fails(cluster, crew, client):
+    started = cluster(2)
+    trainer, stock = crew(started), client(started)
+    trainer.train(1)
+    trainer.close()
+    started.processes[1].kill()
+    started.start_shard(1)
+    wait_until(lambda: "lost its state" in started.logs())
+    gone = threading.Event()
+
+    def all_but_the_last_part():
+        yield from list(stock.split(state_at(50)))[:-1]
+        gone.wait(DEADLINE_SECONDS)
+
+    call = stock.stub.Restore.future(all_but_the_last_part())
+    wait_until(lambda: started.job()["activity"])
+    with ThreadPoolExecutor() as threads:
+        joining = threads.submit(crew(started, resume=True, join=False).join)
+        wait_until(lambda: started.job()["trainers"])
+        call.cancel()
+        gone.set()
+        assert joining.exception().args[0] == c_api.DATA_LOSS
+
+
 def test_a_failed_restore_makes_no_job(shards, client, job):
     stock = client(shards)
     with pytest.raises(grpc.RpcError):

@@ -38,6 +38,7 @@ struct cluster {
     uint32_t retiring;
     uint64_t lost_ms;           /* when the last whole cluster lost a shard */
     uint64_t beat_ms;           /* when retiring shards last had a Heartbeat */
+    uint64_t stray_due_ms;      /* until when a busy trainer whose renewals broke may call again */
     struct status unsaved;      /* why a job was not saved for them */
     struct follower *followers; /* by shard */
     const char **addresses;     /* as in Welcome */

@@ -382,6 +382,9 @@ bool job_poll(struct job *job)
     while (advance(job))
         active = true;
     active |= loading_poll(job);
+    /* Those who came during a restore of a lost job have nothing to wait for if that failed. */
+    if (job->phase == JOB_FAILED && is_wanted(job))
+        job_turn_away(job, &job->failure);
     /* The members must hear of an adopted state before any more of theirs is heard. */
     while (advance(job))
         continue;

@@ -149,7 +149,13 @@ static bool poll_stray(struct duty *duty, bool *active)
                 "there is no such member, so no lease to renew; join first");
 }
 
-static const struct duty_kind STRAY = {sizeof(struct stray), poll_stray, NULL};
+static void end_stray(struct duty *duty)
+{
+    if (duty->link && (duty->link->ended || duty->link->finished))
+        duty->cluster->stray_due_ms = duty->cluster->now_ms + ELASTIC_GRACE_MS;
+}
+
+static const struct duty_kind STRAY = {sizeof(struct stray), poll_stray, end_stray};
 
 bool leases_accept(struct cluster *cluster, struct link *link, struct status *status)
 {
@@ -173,5 +179,5 @@ bool leases_expect_more(const struct job *job)
             !roster_find(job, stray->member))
             return true;
     }
-    return false;
+    return job->cluster->now_ms < job->cluster->stray_due_ms;
 }
