@@ -1,5 +1,8 @@
 #include "server/server.h"
 
+#include <errno.h>
+#include <string.h>
+
 #include "common/limits.h"
 #include "common/methods.h"
 #include "server/doors.h"
@@ -68,6 +71,14 @@ static struct link *call_archive(void *archive)
     return archive_call(archive);
 }
 
+static void log_trial(void *context, const struct trial *trial)
+{
+    const struct server *server = context;
+    if (server->tuning_log && !tuning_log_write(server->tuning_log, trial))
+        log_line(server->log, LOG_WARNING, "--tuning-log %s lacks a trial: %s",
+                 server->settings->tuning_log, strerror(errno));
+}
+
 static bool start_cores(struct server *server, struct status *status)
 {
     const struct settings *settings = server->settings;
@@ -103,8 +114,7 @@ static bool start_cores(struct server *server, struct status *status)
             .max_tensors = settings->max_tensors,
             .max_name_bytes = settings->max_name_bytes,
             .tuner = {settings->fusion_kib << 10, (uint32_t)settings->fusion_wait_ms,
-                      settings->early, server->tuning_log ? tuning_log_write : NULL,
-                      server->tuning_log},
+                      settings->early, log_trial, server},
         });
     if (!server->shard || (settings->shard == 0 && !server->lead))
         return fail_memory(status);

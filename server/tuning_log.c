@@ -7,18 +7,20 @@
 FILE *tuning_log_open(const char *path, struct status *status)
 {
     FILE *file = fopen(path, "ae");
-    if (!file)
-        status_set(
-            status, CODE_INVALID,
-            "cannot write --tuning-log %s: %s; name a file in a folder that you may write to", path,
-            strerror(errno));
-    else if (ftell(file) <= 0)
+    if (file && ftell(file) <= 0)
         fputs("job,step,early_weights,early_push,fusion_kib,fusion_wait_ms,step_ms,outcome\n",
               file);
-    return file;
+    if (file && fflush(file) == 0)
+        return file;
+    status_set(status, CODE_INVALID,
+               "cannot write --tuning-log %s: %s; name a file in a folder that you may write to",
+               path, strerror(errno));
+    if (file)
+        fclose(file);
+    return NULL;
 }
 
-void tuning_log_write(void *file, const struct trial *trial)
+bool tuning_log_write(FILE *file, const struct trial *trial)
 {
     fputc('"', file);
     for (const char *letter = trial->job; *letter; letter++)
@@ -27,5 +29,5 @@ void tuning_log_write(void *file, const struct trial *trial)
     fprintf(file, "\",%" PRIu64 ",%d,%d,%u,%u,%.2f,%s\n", trial->step, tuning->early_weights,
             tuning->early_push, tuning->fusion_bytes >> 10, tuning->fusion_wait_ms, trial->step_ms,
             trial->kept ? "kept" : "tried");
-    fflush(file);
+    return fflush(file) == 0;
 }

@@ -9,5 +9,5 @@
 /* Opens it for appending, and gives an empty one its header. */
 FILE *tuning_log_open(const char *path, struct status *status);
 
-/* Fits `struct tuner_setup`. */
-void tuning_log_write(void *file, const struct trial *trial);
+/* If it fails, errno says why. */
+bool tuning_log_write(FILE *file, const struct trial *trial);

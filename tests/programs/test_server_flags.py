@@ -114,3 +114,9 @@ def test_it_exits_if_its_owner_is_not_its_parent(spawn, tmp_path):
         wait_until(lambda: server.poll() is not None)
     finally:
         assert server.stop() is None
+
+
+def test_a_tuning_log_on_a_full_disk_is_refused():
+    result = run(SERVER, "--listen", "127.0.0.1:0", "--tuning-log", "/dev/full")
+    assert result.returncode == 1
+    assert "cannot write --tuning-log /dev/full: No space left on device" in result.stderr
