@@ -25,6 +25,7 @@ def test_two_trainers_lower_the_loss(cluster):
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
         *(gpt.__file__, "--steps=120"),
         env={**ENVIRONMENT, "STEPWELL_ADDRESS": shards.address},
+        timeout=3 * harness.DEADLINE_SECONDS,
     )
     assert result.returncode == 0, result.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
