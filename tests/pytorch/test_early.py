@@ -47,6 +47,12 @@ def accumulated(model, rank, step):
     regression(model, rank + 10, step)
 
 
+def autocast(model, rank, step):
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = model(torch.randn(8, 16, generator=seeded(rank, step)))
+    outputs.float().square().mean().backward()
+
+
 def edited(model, rank, step):
     """Through `.data`, which no version shows, and only once the trainer has begun to guess."""
     regression(model, rank, step)
@@ -82,6 +88,7 @@ TRAININGS = {
     "a clip that bites": (PLAIN._replace(clips=((0.01, 2.0),)), {}),
     "a clip that does not": (PLAIN._replace(clips=((1e6, 2.0),)), {}),
     "accumulation": (PLAIN._replace(backward=accumulated), {}),
+    "autocast": (PLAIN._replace(backward=autocast), {}),
     "an edit": (PLAIN._replace(backward=edited), {}),
     "unused tensors": (PLAIN._replace(backward=sometimes_unused), {}),
     "a skip": (PLAIN._replace(backward=overflowing), {}),
