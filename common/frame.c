@@ -83,6 +83,14 @@ bool clip_check(double max_norm, double norm_type, struct status *status)
     return true;
 }
 
+bool decision_ends_round(const Wire__Decision *decision)
+{
+    bool step = decision->goal == WIRE__GOAL__GOAL_STEP;
+    if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
+        return step || decision->goal == WIRE__GOAL__GOAL_ASSIGN;
+    return step && decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
+}
+
 void decision_explain_skip(const Wire__Decision *decision, char *text, size_t size)
 {
     text[0] = '\0';

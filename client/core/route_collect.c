@@ -78,11 +78,20 @@ static bool is_early(const Wire__Frame *frame)
             frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_CALLED_OFF);
 }
 
+static bool check_kind(const Wire__Frame *frame, struct status *status)
+{
+    if (frame->body_case != WIRE__FRAME__BODY_WEIGHTS ||
+        protobuf_c_enum_descriptor_get_value(&wire__weights__kind__descriptor,
+                                             (int)frame->weights->kind))
+        return true;
+    return fail_unexpected(status, frame, "of an unknown kind");
+}
+
 bool route_hold(struct route *route, bool *active, struct status *status)
 {
     const Wire__Frame *frame = link_peek(route->link);
     if (!is_early(frame))
-        return true;
+        return !frame || check_kind(frame, status);
     *active = true;
     const Wire__Weights *weights = frame->weights;
     bool current = stamp_equal(frame_stamp(frame), route->depot->stamp);

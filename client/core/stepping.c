@@ -321,10 +321,14 @@ static void hear_declined(struct trainer *trainer, const Wire__Decision *decisio
         decision->goal == trainer->goal ? WIRE__GOAL__GOAL_SIT_OUT : WIRE__GOAL__GOAL_UNSPECIFIED;
 }
 
-static bool hear_outcome(struct trainer *trainer, const Wire__Decision *decision,
-                         struct status *status)
+static bool hear_outcome(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
+    const Wire__Decision *decision = frame->decision;
     bool step = decision->goal == WIRE__GOAL__GOAL_STEP;
+    if (!decision_ends_round(decision))
+        return fail_unexpected(status, frame, "with an unknown verdict or goal");
+    if (decision->present.len != bits_bytes(model_of(trainer)->count))
+        return fail_unexpected(status, frame, "for another model");
     trainer->phase = PHASE_IDLE;
     trainer->clip_count = 0;
     trainer->settled = trainer->pushed;
@@ -345,9 +349,7 @@ static bool hear_outcome(struct trainer *trainer, const Wire__Decision *decision
 static bool hear_decision(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
     const Wire__Decision *decision = frame->decision;
-    bool stands = decision->verdict <= WIRE__DECISION__VERDICT__VERDICT_SKIP;
-    if (trainer->phase != PHASE_PUSHING || !stamp_equal(frame_stamp(frame), trainer->pushed) ||
-        (stands && decision->present.len != bits_bytes(model_of(trainer)->count)))
+    if (trainer->phase != PHASE_PUSHING || !stamp_equal(frame_stamp(frame), trainer->pushed))
         return fail_unexpected(status, frame, "for another round");
     switch (decision->verdict) {
     case WIRE__DECISION__VERDICT__VERDICT_MEASURED:
@@ -364,7 +366,7 @@ static bool hear_decision(struct trainer *trainer, const Wire__Frame *frame, str
         trainer->phase = PHASE_IDLE;
         return true;
     default:
-        return hear_outcome(trainer, decision, status);
+        return hear_outcome(trainer, frame, status);
     }
 }
 

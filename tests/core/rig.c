@@ -5,8 +5,39 @@
 
 static const char *const ADDRESSES[RIG_SHARDS] = {"s:1", "s:2", "s:3", "s:4", "s:5"};
 
-/* For hand_over(), which has no context. */
+/* For hand_over() and the carriers, which have no context. */
 static struct rig *current;
+
+/* A pair's carrier, with a detour for what is sent. There is one for each method. */
+struct detour {
+    struct link_carrier carrier;
+    const struct link_carrier *direct;
+    const struct rpc_method *method;
+};
+
+static void send_by_detour(struct link *link, const ProtobufCMessage *body,
+                           const struct payload *payload)
+{
+    const struct detour *detour = (const struct detour *)link->carrier;
+    struct message *copy = detour->method == current->tampered ? message_clone(body) : NULL;
+    if (copy)
+        current->tamper((Wire__Frame *)copy->body);
+    detour->direct->send(link, copy ? copy->body : body, payload);
+    message_free(copy);
+}
+
+static void divert(struct link *link, const struct rpc_method *method)
+{
+    static struct detour detours[] = {
+        {.method = &METHOD_CONTROL}, {.method = &METHOD_FOLLOW}, {.method = &METHOD_EXCHANGE}};
+    for (size_t i = 0; i < sizeof detours / sizeof *detours; i++) {
+        if (detours[i].method != method)
+            continue;
+        detours[i] = (struct detour){*link->carrier, link->carrier, method};
+        detours[i].carrier.send = send_by_detour;
+        link->carrier = &detours[i].carrier;
+    }
+}
 
 static uint64_t draw(void *rig)
 {
@@ -26,6 +57,7 @@ struct link *rig_call_lead(struct rig *rig, const struct rpc_method *method,
     struct link *near;
     struct link *far;
     assert_true(link_pair(method->request, method->response, &near, &far));
+    divert(far, method);
     lead_accept(rig->lead, far, method);
     if (request)
         link_send(near, request, NULL);
@@ -37,6 +69,7 @@ struct link *rig_call_shard(struct rig *rig, uint32_t shard)
     struct link *near;
     struct link *far;
     assert_true(link_pair(METHOD_EXCHANGE.request, METHOD_EXCHANGE.response, &near, &far));
+    divert(far, &METHOD_EXCHANGE);
     if (rig->unreachable) {
         link_close(rig->unanswered[shard], NULL);
         rig->unanswered[shard] = far;

@@ -40,6 +40,9 @@ struct rig {
     struct shard *shards[RIG_SHARDS]; /* NULL once killed */
     bool unreachable;                 /* a new call to a shard is never answered */
     struct link *unanswered[RIG_SHARDS];
+    /* If set, each frame that the lead or a shard sends on a call of this method is edited. */
+    const struct rpc_method *tampered;
+    void (*tamper)(Wire__Frame *frame);
     size_t pupil_count;
     struct pupil pupils[RIG_TRAINERS];
     struct relay relays[RIG_TRAINERS];
