@@ -83,12 +83,15 @@ bool clip_check(double max_norm, double norm_type, struct status *status)
     return true;
 }
 
-bool decision_ends_round(const Wire__Decision *decision)
+bool decision_check_final(const Wire__Frame *frame, struct status *status)
 {
-    bool step = decision->goal == WIRE__GOAL__GOAL_STEP;
-    if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
-        return step || decision->goal == WIRE__GOAL__GOAL_ASSIGN;
-    return step && decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
+    const Wire__Decision *decision = frame->decision;
+    bool applies = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY;
+    bool skips = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
+    if ((decision->goal == WIRE__GOAL__GOAL_STEP && (applies || skips)) ||
+        (decision->goal == WIRE__GOAL__GOAL_ASSIGN && applies))
+        return true;
+    return fail_unexpected(status, frame, "with an unknown verdict or goal");
 }
 
 void decision_explain_skip(const Wire__Decision *decision, char *text, size_t size)

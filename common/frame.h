@@ -68,8 +68,8 @@ static inline float decision_mean(uint32_t members)
     return (float)(1.0 / members);
 }
 
-/* Whether it applies or skips a step, or applies an assignment. */
-bool decision_ends_round(const Wire__Decision *decision);
+/* Fails unless the frame's decision applies or skips a step, or applies an assignment. */
+bool decision_check_final(const Wire__Frame *frame, struct status *status);
 
 /* Says whose gradient a step was skipped for. */
 void decision_explain_skip(const Wire__Decision *decision, char *text, size_t size);

@@ -102,7 +102,8 @@ void route_collect(struct route *route, bool pull);
 /* Whether a collection is past every tensor before `count`. */
 bool route_has_collected(const struct route *route, size_t count);
 
-/* Takes early weights if those are what is waiting, whatever the phase. */
+/* Takes early weights if those are what is waiting, whatever the phase. Weights of an unknown kind
+ * fail. */
 bool route_hold(struct route *route, bool *active, struct status *status);
 void route_drop_held(struct route *route);
 

@@ -325,8 +325,8 @@ static bool hear_outcome(struct trainer *trainer, const Wire__Frame *frame, stru
 {
     const Wire__Decision *decision = frame->decision;
     bool step = decision->goal == WIRE__GOAL__GOAL_STEP;
-    if (!decision_ends_round(decision))
-        return fail_unexpected(status, frame, "with an unknown verdict or goal");
+    if (!decision_check_final(frame, status))
+        return false;
     if (decision->present.len != bits_bytes(model_of(trainer)->count))
         return fail_unexpected(status, frame, "for another model");
     trainer->phase = PHASE_IDLE;

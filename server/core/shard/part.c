@@ -112,11 +112,9 @@ static bool obey_in_round(struct round *round, struct message *order, struct sta
         return true; /* a reminder */
     if (!stamp_equal(frame_stamp(frame), round->stamp))
         return fail_unexpected(status, frame, "for a round that is not open");
-    if (frame->body_case == WIRE__FRAME__BODY_PLAN)
-        return round_set_plan(round, order, status);
-    if (!decision_ends_round(frame->decision))
-        return fail_unexpected(status, frame, "with an unknown verdict or goal");
-    return round_decide(round, frame->decision, status);
+    if (frame->body_case == WIRE__FRAME__BODY_DECISION)
+        return decision_check_final(frame, status) && round_decide(round, frame->decision, status);
+    return round_set_plan(round, order, status);
 }
 
 static bool obey(struct part *part, struct message *order, struct status *status)
