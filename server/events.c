@@ -9,6 +9,7 @@
 #include <event2/event.h>
 #include <event2/http.h>
 #include <netinet/in.h>
+#include <sys/signalfd.h>
 
 #include "common/address.h"
 #include "server/metrics.h"
@@ -21,7 +22,8 @@ enum {
 
 struct events {
     struct event_base *base;
-    struct event *sources[3];
+    struct event *sources[2];
+    int signals;
     int listener;
     char socket[HANDOVER_NAME_BYTES];
     int owner_pid;
@@ -32,12 +34,31 @@ struct events {
     bool insists;
 };
 
-static void on_signal(evutil_socket_t number, short what, void *context)
+/* Signals are read, not handled. A handler would run on any thread of gRPC's or CUDA's, and
+ * ThreadSanitizer holds one back for as long as that thread sleeps. */
+static int open_signals(struct status *status)
+{
+    sigset_t stops;
+    sigemptyset(&stops);
+    sigaddset(&stops, SIGINT);
+    sigaddset(&stops, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &stops, NULL);
+    int signals = signalfd(-1, &stops, SFD_NONBLOCK | SFD_CLOEXEC);
+    if (signals < 0)
+        status_set(status, CODE_EXHAUSTED,
+                   "cannot listen for signals: %s; raise the limit on open files", strerror(errno));
+    return signals;
+}
+
+static void on_signal(evutil_socket_t signals, short what, void *context)
 {
     (void)what;
     struct events *events = context;
-    events->insists = events->stop && number == SIGINT;
-    events->stop = number == SIGINT ? "SIGINT" : "SIGTERM";
+    struct signalfd_siginfo info;
+    if (read(signals, &info, sizeof info) != sizeof info)
+        return;
+    events->insists = events->stop && info.ssi_signo == SIGINT;
+    events->stop = info.ssi_signo == SIGINT ? "SIGINT" : "SIGTERM";
 }
 
 static void on_regions(evutil_socket_t listener, short what, void *context)
@@ -58,9 +79,9 @@ static bool watch(struct events *events, struct status *status)
     events->base = event_base_new();
     if (!events->base)
         return fail_memory(status);
-    events->sources[0] = evsignal_new(events->base, SIGINT, on_signal, events);
-    events->sources[1] = evsignal_new(events->base, SIGTERM, on_signal, events);
-    events->sources[2] =
+    events->sources[0] =
+        event_new(events->base, events->signals, EV_READ | EV_PERSIST, on_signal, events);
+    events->sources[1] =
         event_new(events->base, events->listener, EV_READ | EV_PERSIST, on_regions, events);
     for (size_t i = 0; i < sizeof events->sources / sizeof(struct event *); i++)
         if (!events->sources[i] || event_add(events->sources[i], NULL) != 0)
@@ -76,7 +97,8 @@ struct events *events_open(int owner_pid, struct status *status)
         return NULL;
     }
     events->owner_pid = owner_pid;
-    events->listener = handover_listen(events->socket, status);
+    events->signals = open_signals(status);
+    events->listener = events->signals < 0 ? -1 : handover_listen(events->socket, status);
     if (events->listener >= 0 && watch(events, status))
         return events;
     events_close(events);
@@ -94,6 +116,8 @@ void events_close(struct events *events)
         evhttp_free(events->http);
     if (events->base)
         event_base_free(events->base);
+    if (events->signals >= 0)
+        close(events->signals);
     if (events->listener >= 0)
         close(events->listener);
     free(events);

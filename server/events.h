@@ -9,7 +9,8 @@
 
 struct events;
 
-/* With an `owner_pid`, the server stops once that process is no longer its parent. */
+/* Blocks SIGINT and SIGTERM for good. Call it before any thread starts, so that all inherit that.
+ * With an `owner_pid`, the server stops once that process is no longer its parent. */
 struct events *events_open(int owner_pid, struct status *status);
 void events_close(struct events *events);
 
