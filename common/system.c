@@ -36,7 +36,9 @@ bool system_start_thread(pthread_t *thread, void *(*run)(void *), void *context,
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = pthread_create(thread, NULL, run, context);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error == 0 || fail(status, CODE_EXHAUSTED, "cannot start a thread: %s", strerror(error));
+    return error == 0 ||
+           fail(status, CODE_EXHAUSTED, "cannot start a thread: %s; raise the limit on processes",
+                strerror(error));
 }
 
 void system_offer_memory(void *memory, uint64_t bytes)

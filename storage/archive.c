@@ -2,11 +2,11 @@
 #include "storage/archive.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/system.h"
 #include "common/text.h"
 #include "storage/errand.h"
 
@@ -301,19 +301,8 @@ static bool must_wait(const struct call *call)
 /* The thread takes no signals, so a file over the size limit is an error like any other. */
 static void start(struct call *call)
 {
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&call->thread, NULL, run, call);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    call->running = !error;
-    call->over = error;
-    if (error)
-        status_set(&call->outcome, CODE_EXHAUSTED,
-                   "cannot start a thread for the checkpoint storage: %s; raise the limit on "
-                   "processes",
-                   strerror(error));
+    call->running = system_start_thread(&call->thread, run, call, &call->outcome);
+    call->over = !call->running;
 }
 
 static void join(struct call *call)

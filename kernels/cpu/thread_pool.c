@@ -3,9 +3,9 @@
 #include "kernels/cpu/thread_pool.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
-#include <string.h>
+
+#include "common/system.h"
 
 struct thread_pool {
     pthread_mutex_t lock; /* over the fields from `work` to `closing` */
@@ -42,22 +42,6 @@ static void *help(void *argument)
     return NULL;
 }
 
-/* Returns an errno value. A thread inherits its mask, so none has a moment in which to be hit. */
-static int start_helpers(struct thread_pool *pool, uint32_t helpers)
-{
-    sigset_t all;
-    sigset_t previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int error = 0;
-    while (pool->thread_count < helpers && error == 0) {
-        error = pthread_create(&pool->threads[pool->thread_count], NULL, help, pool);
-        pool->thread_count += error == 0;
-    }
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    return error;
-}
-
 struct thread_pool *thread_pool_open(uint32_t helpers, struct status *status)
 {
     struct thread_pool *pool = calloc(1, sizeof *pool + helpers * sizeof *pool->threads);
@@ -68,14 +52,14 @@ struct thread_pool *thread_pool_open(uint32_t helpers, struct status *status)
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->called, NULL);
     pthread_cond_init(&pool->finished, NULL);
-    int error = start_helpers(pool, helpers);
-    if (error) {
-        status_set(status, CODE_EXHAUSTED,
-                   "could start only %u of %u threads: %s; ask for fewer, or raise the limit on "
-                   "processes",
-                   pool->thread_count + 1, helpers + 1, strerror(error));
-        thread_pool_close(pool);
-        return NULL;
+    for (; pool->thread_count < helpers; pool->thread_count++) {
+        struct status cause;
+        if (!system_start_thread(&pool->threads[pool->thread_count], help, pool, &cause)) {
+            status_set(status, cause.code, "only %u of %u threads run: %s, or ask for fewer",
+                       pool->thread_count + 1, helpers + 1, cause.message);
+            thread_pool_close(pool);
+            return NULL;
+        }
     }
     return pool;
 }
