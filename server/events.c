@@ -34,6 +34,19 @@ struct events {
     bool insists;
 };
 
+static void exit_at_once(int number)
+{
+    (void)number;
+    _exit(EXIT_SUCCESS);
+}
+
+/* The default action would not do: a container's first process has none. */
+void events_exit_on_signals(void)
+{
+    signal(SIGINT, exit_at_once);
+    signal(SIGTERM, exit_at_once);
+}
+
 /* Signals are read, not handled. A handler would run on any thread of gRPC's or CUDA's, and
  * ThreadSanitizer holds one back for as long as that thread sleeps. */
 static int open_signals(struct status *status)

@@ -9,6 +9,9 @@
 
 struct events;
 
+/* Until events_open(), SIGINT and SIGTERM end the process with 0, whatever it is waiting for. */
+void events_exit_on_signals(void);
+
 /* Blocks SIGINT and SIGTERM for good. Call it before any thread starts, so that all inherit that.
  * With an `owner_pid`, the server stops once that process is no longer its parent. */
 struct events *events_open(int owner_pid, struct status *status);

@@ -145,11 +145,11 @@ static bool open_archive(struct server *server, struct status *status)
         return true;
     }
     server->archive = archive_open(server->settings->checkpoint_storage, *server->log, status);
-    if (!server->archive || !archive_probe(server->archive, status))
+    if (!server->archive)
         return false;
-    log_line(server->log, LOG_INFO, "checkpoints are kept in %s",
+    log_line(server->log, LOG_INFO, "checking that checkpoints can be kept in %s",
              archive_location(server->archive));
-    return true;
+    return archive_probe(server->archive, status);
 }
 
 static bool open_timeline(struct server *server, struct status *status)
@@ -185,16 +185,23 @@ static bool serve_metrics(struct server *server, struct status *status)
     return port || !address;
 }
 
+/* Any of them may hang, and there is nothing to save yet. No thread may start here. */
+static bool open_files(struct server *server, struct status *status)
+{
+    events_exit_on_signals();
+    return doors_prepare(&server->doors, server->settings, status) &&
+           open_timeline(server, status) && open_tuning_log(server, status) &&
+           open_archive(server, status);
+}
+
 static bool start(struct server *server, struct status *status)
 {
     const struct settings *settings = server->settings;
-    server->events = events_open(settings->owner_pid, status);
-    if (!server->events || !doors_prepare(&server->doors, settings, status) ||
-        !open_timeline(server, status) || !open_tuning_log(server, status) ||
-        !open_archive(server, status) || !open_device(server, status) ||
-        !doors_open(&server->doors, status))
+    if (!open_files(server, status))
         return false;
-    if (!serve_metrics(server, status))
+    server->events = events_open(settings->owner_pid, status);
+    if (!server->events || !open_device(server, status) || !doors_open(&server->doors, status) ||
+        !serve_metrics(server, status))
         return false;
     settings_address(settings, server->doors.port, server->address, sizeof server->address);
     if (!start_cores(server, status))
