@@ -197,7 +197,7 @@ void driver_stop(struct driver *driver)
         driver->collective->ops->close(driver->collective);
     if (driver->device)
         driver->device->ops->close(driver->device);
-    launch_stop(driver->launch);
+    launch_stop(driver->launch, NULL);
     pthread_mutex_lock(&drivers_lock);
     LIST_REMOVE(driver, entry);
     pthread_mutex_unlock(&drivers_lock);

@@ -300,7 +300,7 @@ struct launch *launch_start(const struct launch_plan *plan, struct status *statu
     launch->owner = getpid();
     launch->shards = plan->shards;
     if (!start_shards(launch, plan, status)) {
-        launch_stop(launch);
+        launch_stop(launch, NULL);
         return NULL;
     }
     return launch;
@@ -311,24 +311,45 @@ const char *launch_address(const struct launch *launch)
     return launch->address;
 }
 
-/* Returns whether all have ended. An id is signalled only once it is known to be still ours. */
-static bool end_children(struct launch *launch, int signal_number)
+/* An id is signalled only once it is known to be still ours. */
+static void signal_children(struct launch *launch, int signal_number)
 {
     for (uint32_t shard = launch->shards; shard-- > 0;)
         if (!reap(&launch->children[shard], 0))
             kill(launch->children[shard].pid, signal_number);
-    const char *storage = getenv("STEPWELL_CHECKPOINT_STORAGE");
-    bool saving = signal_number == SIGTERM && storage && *storage;
-    uint64_t deadline_ms = system_now_ms() + (saving ? SAVING_TIMEOUT_MS : STOP_TIMEOUT_MS);
-    bool ended = true;
-    for (uint32_t shard = 0; shard < launch->shards; shard++)
-        ended &= reap(&launch->children[shard], deadline_ms);
-    return ended;
 }
 
-void launch_stop(struct launch *launch)
+/* Returns whether all have ended. */
+static bool await_children(struct launch *launch, uint64_t limit_ms,
+                           const struct patience *patience)
 {
-    if (launch && launch->owner == getpid() && !end_children(launch, SIGTERM))
-        end_children(launch, SIGKILL);
+    uint64_t start_ms = system_now_ms();
+    for (uint32_t shard = 0; shard < launch->shards; shard++) {
+        while (!reap(&launch->children[shard], system_now_ms() + REAP_INTERVAL_MS)) {
+            uint64_t waited_ms = system_now_ms() - start_ms;
+            if (waited_ms >= limit_ms ||
+                (patience && !patience->lasts(patience->context, waited_ms)))
+                return false;
+        }
+    }
+    return true;
+}
+
+static bool end_children(struct launch *launch, const struct patience *patience)
+{
+    const char *storage = getenv("STEPWELL_CHECKPOINT_STORAGE");
+    signal_children(launch, SIGTERM);
+    if (storage && *storage ? await_children(launch, SAVING_TIMEOUT_MS, patience)
+                            : await_children(launch, STOP_TIMEOUT_MS, NULL))
+        return true;
+    signal_children(launch, SIGKILL);
+    await_children(launch, STOP_TIMEOUT_MS, NULL);
+    return false;
+}
+
+bool launch_stop(struct launch *launch, const struct patience *patience)
+{
+    bool clean = !launch || launch->owner != getpid() || end_children(launch, patience);
     free(launch);
+    return clean;
 }

@@ -23,5 +23,12 @@ struct launch *launch_start(const struct launch_plan *plan, struct status *statu
 /* The lead's HOST:PORT. */
 const char *launch_address(const struct launch *launch);
 
-/* Ends the shards and waits for them. NULL is allowed. A forked child leaves them running. */
-void launch_stop(struct launch *launch);
+/* Asked every few milliseconds while shards save their jobs. False gives up on that. */
+struct patience {
+    bool (*lasts)(void *context, uint64_t waited_ms);
+    void *context;
+};
+
+/* Ends the shards and waits for them. Returns false if one had to be killed. Either argument may be
+ * NULL. A forked child leaves them running. */
+bool launch_stop(struct launch *launch, const struct patience *patience);

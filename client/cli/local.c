@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -18,6 +19,10 @@ enum {
     EXIT_CANNOT_RUN = 126,
     EXIT_NOT_FOUND = 127,
     EXIT_SIGNALLED = 128,
+};
+
+enum {
+    QUIET_SAVE_MS = 3000
 };
 
 /* Blocks the signals that supervise() takes, so that none can come between a look and a wait. */
@@ -68,6 +73,39 @@ static int run_command(char **command, struct status *status)
     return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
 }
 
+struct last_save {
+    bool announced;
+    bool interrupted;
+};
+
+/* A Ctrl-C from before the announcement was meant for the command, and must not cost the save. */
+static bool awaits_save(void *context, uint64_t waited_ms)
+{
+    struct last_save *save = context;
+    sigset_t interrupt;
+    sigemptyset(&interrupt);
+    sigaddset(&interrupt, SIGINT);
+    bool pending = sigtimedwait(&interrupt, NULL, &(struct timespec){0}) == SIGINT;
+    save->interrupted = pending && save->announced;
+    if (!save->announced && waited_ms >= QUIET_SAVE_MS) {
+        save->announced = true;
+        fputs("stepwell: waiting for the shards to save their jobs; Ctrl-C gives that up\n",
+              stderr);
+    }
+    return !save->interrupted;
+}
+
+/* Returns `exit_status`, unless the last save was interrupted. */
+static int stop_shards(struct launch *launch, int exit_status, struct status *status)
+{
+    struct last_save save = {0};
+    if (!launch_stop(launch, &(struct patience){awaits_save, &save}) && save.announced)
+        status_set(status, CODE_CANCELLED,
+                   "the shards were killed while saving, so a job's newest checkpoint may lack the "
+                   "last steps; see `stepwell checkpoint list`");
+    return save.interrupted ? EXIT_SIGNALLED + SIGINT : exit_status;
+}
+
 /* They are for some other cluster. */
 static void forget_credentials(void)
 {
@@ -97,8 +135,7 @@ static int run(const struct arguments *arguments, struct status *status)
         exit_status = run_command(arguments->operands, status);
     else
         status_set_memory(status);
-    launch_stop(launch);
-    return exit_status;
+    return stop_shards(launch, exit_status, status);
 }
 
 static const struct flag FLAGS[] = {

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import shutil
 import signal
 from pathlib import Path
@@ -116,6 +117,25 @@ def test_sigterm_reaches_the_command_while_the_shards_still_serve(spawn):
     local.send_signal(signal.SIGTERM)
     assert local.wait(DEADLINE_SECONDS) == 7
     assert not shard.exists()
+
+
+def test_a_long_last_save_is_announced_and_can_be_given_up(spawn, storage):
+    env = {"STEPWELL_CHECKPOINT_STORAGE": str(storage)}
+    local = spawn(CLI, "local", "--shards=2", "--", *WAITER, env=env)
+    shards = shards_of(local)
+    frozen = int(shards[1].name)
+    os.kill(frozen, signal.SIGSTOP)
+    try:
+        local.stdin.close()
+        assert select.select([local.stderr], [], [], DEADLINE_SECONDS)[0]
+        assert "Ctrl-C" in local.stderr.readline()
+        local.send_signal(signal.SIGINT)
+        assert local.wait(DEADLINE_SECONDS) == 128 + signal.SIGINT
+        assert "may lack the last steps" in local.stderr.read()
+        assert not any(shard.exists() for shard in shards)
+    finally:
+        if local.poll() is None:
+            os.kill(frozen, signal.SIGKILL)
 
 
 def test_shards_do_not_outlive_a_killed_launcher(spawn):
