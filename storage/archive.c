@@ -301,8 +301,11 @@ static bool must_wait(const struct call *call)
 /* The thread takes no signals, so a file over the size limit is an error like any other. */
 static void start(struct call *call)
 {
-    call->running = system_start_thread(&call->thread, run, call, &call->outcome);
+    struct status cause;
+    call->running = system_start_thread(&call->thread, run, call, &cause);
     call->over = !call->running;
+    if (call->over)
+        status_set(&call->outcome, cause.code, "the checkpoint storage %s", cause.message);
 }
 
 static void join(struct call *call)

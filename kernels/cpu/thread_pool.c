@@ -55,7 +55,8 @@ struct thread_pool *thread_pool_open(uint32_t helpers, struct status *status)
     for (; pool->thread_count < helpers; pool->thread_count++) {
         struct status cause;
         if (!system_start_thread(&pool->threads[pool->thread_count], help, pool, &cause)) {
-            status_set(status, cause.code, "only %u of %u threads run: %s, or ask for fewer",
+            status_set(status, cause.code,
+                       "could start only %u of %u threads: %s, or ask for fewer",
                        pool->thread_count + 1, helpers + 1, cause.message);
             thread_pool_close(pool);
             return NULL;
