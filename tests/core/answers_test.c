@@ -23,6 +23,12 @@ static void plant_goal(Wire__Frame *frame)
         frame->decision->goal = (Wire__Goal)planted;
 }
 
+static void cut_present(Wire__Frame *frame)
+{
+    if (frame->body_case == WIRE__FRAME__BODY_DECISION)
+        frame->decision->present.len = 0;
+}
+
 static void plant_kind(Wire__Frame *frame)
 {
     if (frame->body_case == WIRE__FRAME__BODY_WEIGHTS)
@@ -63,6 +69,12 @@ static void a_trainer_refuses_an_unknown_goal(void **state)
     assert_step_fails(&METHOD_CONTROL, plant_goal, "unknown verdict or goal");
 }
 
+static void a_trainer_refuses_a_decision_for_another_model(void **state)
+{
+    (void)state;
+    assert_step_fails(&METHOD_CONTROL, cut_present, "for another model");
+}
+
 static void a_trainer_refuses_an_unknown_kind_of_weights(void **state)
 {
     (void)state;
@@ -80,6 +92,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_trainer_refuses_an_unknown_verdict),
         cmocka_unit_test(a_trainer_refuses_an_unknown_goal),
+        cmocka_unit_test(a_trainer_refuses_a_decision_for_another_model),
         cmocka_unit_test(a_trainer_refuses_an_unknown_kind_of_weights),
         cmocka_unit_test(a_shard_does_not_take_an_unknown_verdict_for_a_skip),
     };
