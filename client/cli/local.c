@@ -95,15 +95,18 @@ static bool awaits_save(void *context, uint64_t waited_ms)
     return !save->interrupted;
 }
 
-/* Returns `exit_status`, unless the last save was interrupted. */
+/* Returns `exit_status`, unless the last save was cut short. */
 static int stop_shards(struct launch *launch, int exit_status, struct status *status)
 {
+    /* The Ctrl-C that ended the command may have ended a `tee` too. */
+    signal(SIGPIPE, SIG_IGN);
     struct last_save save = {0};
-    if (!launch_stop(launch, &(struct patience){awaits_save, &save}) && save.announced)
-        status_set(status, CODE_CANCELLED,
-                   "the shards were killed while saving, so a job's newest checkpoint may lack the "
-                   "last steps; see `stepwell checkpoint list`");
-    return save.interrupted ? EXIT_SIGNALLED + SIGINT : exit_status;
+    if (launch_stop(launch, &(struct patience){awaits_save, &save}) || !save.announced)
+        return exit_status;
+    status_set(status, CODE_CANCELLED,
+               "the shards were killed while saving, so a job's newest checkpoint may lack the "
+               "last steps; see `stepwell checkpoint list`");
+    return save.interrupted ? EXIT_SIGNALLED + SIGINT : EXIT_FAILURE;
 }
 
 /* They are for some other cluster. */
@@ -150,7 +153,8 @@ const struct command COMMAND_LOCAL = {
     .usage.program = "stepwell local",
     .usage.operands = "COMMAND...",
     .usage.summary = "Starts shards on free loopback ports, runs COMMAND with STEPWELL_ADDRESS "
-                     "set, stops the shards, and exits as COMMAND did. The shards follow "
+                     "set, stops the shards, and exits as COMMAND did, unless their last save is "
+                     "cut short. The shards follow "
                      "STEPWELL_DEVICE, STEPWELL_THREADS, STEPWELL_LEASE, STEPWELL_TIMELINE, "
                      "STEPWELL_CHECKPOINT_STORAGE and the STEPWELL_CHECKPOINT_EVERY_* variables.",
     .usage.flags = FLAGS,

@@ -138,6 +138,26 @@ def test_a_long_last_save_is_announced_and_can_be_given_up(spawn, storage):
             os.kill(frozen, signal.SIGKILL)
 
 
+def test_it_sees_the_last_save_through_when_nobody_reads_its_stderr(spawn, storage):
+    env = {"STEPWELL_CHECKPOINT_STORAGE": str(storage)}
+    local = spawn(CLI, "local", "--shards=2", "--", *WAITER, env=env)
+    frozen = int(shards_of(local)[1].name)
+    counters = Path(f"/proc/{local.pid}/task/{local.pid}/io")  # without its children's
+
+    def writes():
+        return re.search(r"syscw: (\d+)", counters.read_text())[1]
+
+    before = writes()
+    os.kill(frozen, signal.SIGSTOP)
+    try:
+        local.stderr.close()
+        local.stdin.close()
+        wait_until(lambda: writes() != before)
+    finally:
+        os.kill(frozen, signal.SIGCONT)
+    assert local.wait(DEADLINE_SECONDS) == 0
+
+
 def test_shards_do_not_outlive_a_killed_launcher(spawn):
     local = spawn(CLI, "local", "--shards=2", "--", *WAITER)
     shards = shards_of(local)
