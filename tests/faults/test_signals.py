@@ -1,7 +1,9 @@
 """A shard hears every signal to stop."""
 
+import json
 import os
 import signal
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,13 +49,22 @@ def test_sigint_stops_it_though_it_was_started_with_that_ignored(cluster):
     assert "stopping on SIGINT" in server.log()
 
 
+@pytest.fixture
+def silent_bucket(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as endpoint:
+        keys = {"type": "s3", "bucket": "silent", "access_key": "made", "secret_key": "made-up"}
+        keys["endpoint_url"] = f"http://127.0.0.1:{endpoint.getsockname()[1]}"
+        (tmp_path / "storage.json").write_text(json.dumps(keys))
+        yield tmp_path / "storage.json"
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_it_stops_while_its_storage_keeps_it_from_starting(tmp_path, stop):
+def test_it_stops_while_its_storage_keeps_it_from_starting(silent_bucket, tmp_path, stop):
     # This rclone never answers, and ends with its caller.
     rclone = tmp_path / "rclone"
     rclone.write_text('#!/bin/sh\ntouch "$0.called"\nexec cat <&3\n')
     rclone.chmod(0o755)
-    command = [SERVER, "--listen", "127.0.0.1:0", "--checkpoint-storage", "s3://silent"]
+    command = [SERVER, "--listen", "127.0.0.1:0", "--checkpoint-storage", silent_bucket]
     server = Server(command, {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, tmp_path / "shard")
     try:
         wait_until(rclone.with_suffix(".called").exists)
