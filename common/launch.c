@@ -191,11 +191,12 @@ static int spawn_shard(struct launch *launch, struct recipe *recipe, uint32_t sh
     return spawn(arguments, recipe->environment, output, &launch->children[shard].pid);
 }
 
-/* False if it is still running at the deadline. If the host program has reaped it, it is gone. */
-static bool reap(struct child *child, uint64_t deadline_ms)
+/* False if it is still running at the deadline, or once any `patience` is over. If the host program
+ * has reaped it, it is gone. */
+static bool reap(struct child *child, uint64_t deadline_ms, const struct patience *patience)
 {
     while (child->pid && waitpid(child->pid, &child->ending, WNOHANG) == 0) {
-        if (system_now_ms() >= deadline_ms)
+        if (system_now_ms() >= deadline_ms || (patience && !patience->lasts(patience->context)))
             return false;
         poll(NULL, 0, REAP_INTERVAL_MS);
     }
@@ -225,7 +226,7 @@ static bool read_line(int input, uint64_t deadline_ms, char *line, size_t size)
 static bool explain_silence(struct child *child, uint32_t shard, uint64_t deadline_ms,
                             struct status *status)
 {
-    if (!reap(child, deadline_ms))
+    if (!reap(child, deadline_ms, NULL))
         return fail(status, CODE_DEADLINE,
                     "local shard %u was not listening after %d seconds; see its log on stderr",
                     shard, START_TIMEOUT_MS / 1000);
@@ -311,45 +312,26 @@ const char *launch_address(const struct launch *launch)
     return launch->address;
 }
 
-/* An id is signalled only once it is known to be still ours. */
-static void signal_children(struct launch *launch, int signal_number)
+/* Returns whether all have ended. An id is signalled only once it is known to be still ours. */
+static bool end_children(struct launch *launch, int signal_number, const struct patience *patience)
 {
     for (uint32_t shard = launch->shards; shard-- > 0;)
-        if (!reap(&launch->children[shard], 0))
+        if (!reap(&launch->children[shard], 0, NULL))
             kill(launch->children[shard].pid, signal_number);
-}
-
-/* Returns whether all have ended. */
-static bool await_children(struct launch *launch, uint64_t limit_ms,
-                           const struct patience *patience)
-{
-    uint64_t start_ms = system_now_ms();
-    for (uint32_t shard = 0; shard < launch->shards; shard++) {
-        while (!reap(&launch->children[shard], system_now_ms() + REAP_INTERVAL_MS)) {
-            uint64_t waited_ms = system_now_ms() - start_ms;
-            if (waited_ms >= limit_ms ||
-                (patience && !patience->lasts(patience->context, waited_ms)))
-                return false;
-        }
-    }
-    return true;
-}
-
-static bool end_children(struct launch *launch, const struct patience *patience)
-{
     const char *storage = getenv("STEPWELL_CHECKPOINT_STORAGE");
-    signal_children(launch, SIGTERM);
-    if (storage && *storage ? await_children(launch, SAVING_TIMEOUT_MS, patience)
-                            : await_children(launch, STOP_TIMEOUT_MS, NULL))
-        return true;
-    signal_children(launch, SIGKILL);
-    await_children(launch, STOP_TIMEOUT_MS, NULL);
-    return false;
+    bool saving = signal_number == SIGTERM && storage && *storage;
+    uint64_t deadline_ms = system_now_ms() + (saving ? SAVING_TIMEOUT_MS : STOP_TIMEOUT_MS);
+    for (uint32_t shard = 0; shard < launch->shards; shard++)
+        if (!reap(&launch->children[shard], deadline_ms, saving ? patience : NULL))
+            return false;
+    return true;
 }
 
 bool launch_stop(struct launch *launch, const struct patience *patience)
 {
-    bool clean = !launch || launch->owner != getpid() || end_children(launch, patience);
+    bool clean = !launch || launch->owner != getpid() || end_children(launch, SIGTERM, patience);
+    if (!clean)
+        end_children(launch, SIGKILL, NULL);
     free(launch);
     return clean;
 }

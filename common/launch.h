@@ -25,7 +25,7 @@ const char *launch_address(const struct launch *launch);
 
 /* Asked every few milliseconds while shards save their jobs. False gives up on that. */
 struct patience {
-    bool (*lasts)(void *context, uint64_t waited_ms);
+    bool (*lasts)(void *context);
     void *context;
 };
 

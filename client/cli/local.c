@@ -12,6 +12,7 @@
 #include "client/cli/command.h"
 #include "common/credentials.h"
 #include "common/launch.h"
+#include "common/system.h"
 #include "kernels/device.h"
 
 /* As a shell has them. */
@@ -22,7 +23,7 @@ enum {
 };
 
 enum {
-    QUIET_SAVE_MS = 3000
+    QUIET_SAVE_MS = 3000,
 };
 
 /* Blocks the signals that supervise() takes, so that none can come between a look and a wait. */
@@ -74,12 +75,13 @@ static int run_command(char **command, struct status *status)
 }
 
 struct last_save {
+    uint64_t quiet_until_ms;
     bool announced;
     bool interrupted;
 };
 
 /* A Ctrl-C from before the announcement was meant for the command, and must not cost the save. */
-static bool awaits_save(void *context, uint64_t waited_ms)
+static bool awaits_save(void *context)
 {
     struct last_save *save = context;
     sigset_t interrupt;
@@ -87,7 +89,7 @@ static bool awaits_save(void *context, uint64_t waited_ms)
     sigaddset(&interrupt, SIGINT);
     bool pending = sigtimedwait(&interrupt, NULL, &(struct timespec){0}) == SIGINT;
     save->interrupted = pending && save->announced;
-    if (!save->announced && waited_ms >= QUIET_SAVE_MS) {
+    if (!save->announced && system_now_ms() >= save->quiet_until_ms) {
         save->announced = true;
         fputs("stepwell: waiting for the shards to save their jobs; Ctrl-C gives that up\n",
               stderr);
@@ -100,7 +102,7 @@ static int stop_shards(struct launch *launch, int exit_status, struct status *st
 {
     /* The Ctrl-C that ended the command may have ended a `tee` too. */
     signal(SIGPIPE, SIG_IGN);
-    struct last_save save = {0};
+    struct last_save save = {.quiet_until_ms = system_now_ms() + QUIET_SAVE_MS};
     if (launch_stop(launch, &(struct patience){awaits_save, &save}) || !save.announced)
         return exit_status;
     status_set(status, CODE_CANCELLED,
