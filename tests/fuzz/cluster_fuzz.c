@@ -148,6 +148,7 @@ static void check_bystander(void)
         stage.now_ms += 100;
         stage_settle();
     }
+    stage_outrun_guesses();
     actor_join(BYSTANDER, "bystander", 0, 0);
     stage_settle();
     actor_do(BYSTANDER, DEED_STEP, 0);

@@ -52,6 +52,11 @@ static uint64_t count_up(void *context)
     return ++servers.draws;
 }
 
+void stage_outrun_guesses(void)
+{
+    servers.draws += UINT64_C(0x9e3779b97f4a7c15);
+}
+
 static void check_line(void *context, enum log_level level, const char *line)
 {
     (void)context, (void)level;

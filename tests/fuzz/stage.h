@@ -22,6 +22,9 @@ extern struct stage {
 void stage_begin(uint8_t setting);
 void stage_end(void);
 
+/* Puts new seats and tickets beyond any guess that still waits, as real, random ones are. */
+void stage_outrun_guesses(void);
+
 /* A dialler's function. */
 struct link *stage_dial(void *context, const char *address, const struct rpc_method *method);
 handover_function stage_hand_over;
