@@ -111,6 +111,13 @@ bool device_copy(struct device *device, struct operand to, struct operand from, 
     return device_wait(device, device->ops->mark(device), status);
 }
 
+bool device_checksums(struct device *device, const struct byte_range *ranges, size_t count,
+                      uint64_t *checksums, struct status *status)
+{
+    device->ops->checksum(device, ranges, count, checksums);
+    return device_wait(device, device->ops->mark(device), status);
+}
+
 /* Sends the pieces from where they lie. False if any cannot go as it is. */
 static bool lend(const struct device *device, const struct sending *sending,
                  const ProtobufCMessage *body, size_t first, size_t end)

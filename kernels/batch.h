@@ -73,6 +73,10 @@ static inline bool device_wait(struct device *device, uint64_t mark, struct stat
 bool device_copy(struct device *device, struct operand to, struct operand from, uint64_t count,
                  struct status *status);
 
+/* Writes a checksum of each range of the device's memory, and waits for them. */
+bool device_checksums(struct device *device, const struct byte_range *ranges, size_t count,
+                      uint64_t *checksums, struct status *status);
+
 static inline struct operand operand_at(struct operand operand, uint64_t element)
 {
     operand.data = (char *)operand.data + element * dtype_bytes(operand.dtype);

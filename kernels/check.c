@@ -1,5 +1,6 @@
 /* Holds a device against the CPU. Each trial starts both from one image of some arrays, makes the
  * same call on each, and compares every bit. */
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "common/limits.h"
@@ -66,6 +67,7 @@ struct trial {
     char name[256];
     struct operation operation;
     struct rule_step step;
+    float combine_scale;
     uint32_t first_source; /* sources and sinks go round the types from these */
     uint32_t first_sink;
     uint32_t source_count;
@@ -154,6 +156,7 @@ static struct task make_task(struct side *side, const struct trial *trial, uint3
         .sinks = &operands[SINKS],
         .sink_count = TYPES,
         .nonfinite = &side->flags[number],
+        .scale = trial->combine_scale,
         .step = &trial->step,
         .weights = operand_of(side, WEIGHTS, first).data,
     };
@@ -210,6 +213,15 @@ static void describe_elements(const struct image *seen, const struct image *righ
     text_format(text, size, "it wrote past an array's end");
 }
 
+static bool fail_trial(const struct checker *checker, const char *name, const char *difference,
+                       struct status *status)
+{
+    return fail(status, CODE_INTERNAL,
+                "%s does not give the CPU's results for %s: %s; use another device, such as "
+                "--device cpu, and report this message",
+                checker->subject.device->description, name, difference);
+}
+
 static bool passes(struct checker *checker, const struct trial *trial, struct status *status)
 {
     struct side *subject = &checker->subject;
@@ -226,10 +238,7 @@ static bool passes(struct checker *checker, const struct trial *trial, struct st
         text_format(difference, sizeof difference, "the norm has other bits");
     else
         return true;
-    return fail(status, CODE_INTERNAL,
-                "%s does not give the CPU's results for %s: %s; use another device, such as "
-                "--device cpu, and report this message",
-                subject->device->description, trial->name, difference);
+    return fail_trial(checker, trial->name, difference, status);
 }
 
 /* ---- The trials */
@@ -249,6 +258,48 @@ static bool check_combine(struct checker *checker, struct status *status)
         text_format(trial.name, sizeof trial.name, "a sum of %u sources", trial.source_count);
         if (trial.source_count != 1 && !passes(checker, &trial, status))
             return false;
+    }
+    trial.combine_scale = SCALE;
+    for (trial.source_count = 1; trial.source_count <= TYPES; trial.source_count++) {
+        trial.first_source = trial.source_count - 1;
+        text_format(trial.name, sizeof trial.name, "a scaled sum of %u source%s",
+                    trial.source_count, trial.source_count == 1 ? "" : "s");
+        if (!passes(checker, &trial, status))
+            return false;
+    }
+    return true;
+}
+
+/* The ranges are aligned or not, and end within a word, a block or a GPU's tile, or at its edge. */
+static bool check_checksums(struct checker *checker, struct status *status)
+{
+    static const struct {
+        uint32_t offset;
+        uint32_t bytes;
+    } parts[] = {
+        {0, sizeof(struct image)}, {0, 0}, {0, 1}, {16, 4099}, {8, 65536}, {4, 6144}, {3, 70001}};
+    enum {
+        PARTS = sizeof parts / sizeof parts[0]
+    };
+    struct side *sides[] = {&checker->subject, &checker->cpu};
+    uint64_t checksums[2][PARTS];
+    for (size_t side = 0; side < 2; side++) {
+        struct byte_range ranges[PARTS];
+        for (size_t i = 0; i < PARTS; i++)
+            ranges[i] =
+                (struct byte_range){(char *)sides[side]->memory + parts[i].offset, parts[i].bytes};
+        copy_image(sides[side]->device, sides[side]->memory, &checker->start, true);
+        if (!device_checksums(sides[side]->device, ranges, PARTS, checksums[side], status))
+            return false;
+    }
+    for (size_t i = 0; i < PARTS; i++) {
+        if (checksums[0][i] == checksums[1][i])
+            continue;
+        char difference[128];
+        text_format(difference, sizeof difference,
+                    "that of %u bytes at offset %u is 0x%" PRIx64 ", not 0x%" PRIx64,
+                    parts[i].bytes, parts[i].offset, checksums[0][i], checksums[1][i]);
+        return fail_trial(checker, "a checksum", difference, status);
     }
     return true;
 }
@@ -362,7 +413,8 @@ bool device_check(struct device *device, struct status *status)
     struct device *cpu = cpu_open(1, status);
     bool same = cpu && open_side(&checker->cpu, cpu, status) &&
                 open_side(&checker->subject, device, status) && check_combine(checker, status) &&
-                check_measure(checker, status) && check_rules(checker, status);
+                check_measure(checker, status) && check_rules(checker, status) &&
+                check_checksums(checker, status);
     close_side(&checker->subject);
     close_side(&checker->cpu);
     if (cpu)

@@ -1,14 +1,15 @@
 /* A device holds arrays and does arithmetic on them. Every device gives the same bits.
  *
  * Work is queued in order and may finish later. Take a mark after queueing; once the device has
- * reached it, sinks, flags and norms are final. Tasks, their operand lists, rule steps and sources
- * in unpinned host memory are used up by the time a call returns. A device that breaks stays
- * broken, and says so when asked about a mark. Host sinks, flags and norms must stay valid until
- * their mark. Any call may wait for earlier work when the device's queue is full. One thread at a
- * time. */
+ * reached it, sinks, flags, norms and checksums are final. Tasks, their operand lists, rule steps,
+ * lists of ranges and sources in unpinned host memory are used up by the time a call returns. A
+ * device that breaks stays broken, and says so when asked about a mark. Host sinks, flags, norms
+ * and checksums must stay valid until their mark. Any call may wait for earlier work when the
+ * device's queue is full. One thread at a time. */
 #pragma once
 
 #include <stdint.h>
+#include <string.h>
 
 #include "common/backing.h"
 #include "common/dtype.h"
@@ -37,10 +38,21 @@ struct task {
      * trainable types are looked at. Tasks may share a flag. */
     bool *nonfinite;
 
+    /* For combine, if not 0: the sinks get `scale` times the sum, multiplied as update does it. The
+     * flag still looks at the unscaled source. A task is not scaled unless all its operands are of
+     * trainable types. */
+    float scale;
+
     /* For update. The arrays are in the device's memory. */
     const struct rule_step *step;
     float *weights;
     float *moments[RULE_MAX_MOMENTS];
+};
+
+/* Bytes in the device's memory, at any alignment. `data` may be NULL if `bytes` is 0. */
+struct byte_range {
+    const void *data;
+    uint64_t bytes;
 };
 
 enum device_progress {
@@ -68,8 +80,8 @@ struct device_ops {
     void (*release)(struct device *device, void *memory, uint64_t bytes);
 
     /* Writes each task's sum to its sinks, rounded to their types. A sink may be the first source,
-     * with the same type. A lone source is copied bit for bit to sinks of its own type, which may
-     * then be any type. */
+     * with the same type. Unless the task has a scale, a lone source is copied bit for bit to sinks
+     * of its own type, which may then be any type. */
     void (*combine)(struct device *device, const struct task *tasks, size_t count);
 
     /* Adds each task's sum to `norm`. A task starts at a chunk's edge, and ends at one or at its
@@ -80,6 +92,11 @@ struct device_ops {
     /* In one pass: takes `scale` times each task's sum as the gradient, steps its weights and
      * moments, and writes the new weights to its sinks too. A sink may be a source of its type. */
     void (*update)(struct device *device, const struct task *tasks, size_t count, float scale);
+
+    /* Writes a checksum of each range to `checksums`, which is host memory. A checksum depends only
+     * on the range's bytes and length, as checksum_block.h defines it. Ranges may overlap. */
+    void (*checksum)(struct device *device, const struct byte_range *ranges, size_t count,
+                     uint64_t *checksums);
 
     uint64_t (*mark)(struct device *device);
     /* With `wait`, never answers DEVICE_WORKING. Mark 0 is always reached. */
@@ -111,6 +128,20 @@ struct device_ops {
     void (*unpin)(struct device *device, void *memory);
 };
 
+/* Whether combine multiplies the task's sum. This tests the scale's bits, because a comparison
+ * would take a denormal scale for 0 on just those threads that flush denormals. */
+static inline bool task_is_scaled(const struct task *task)
+{
+    uint32_t bits;
+    memcpy(&bits, &task->scale, sizeof bits);
+    bool scaled = bits << 1 != 0;
+    for (uint32_t i = 0; scaled && i < task->source_count; i++)
+        scaled = dtype_is_trainable(task->sources[i].dtype);
+    for (uint32_t i = 0; scaled && i < task->sink_count; i++)
+        scaled = dtype_is_trainable(task->sinks[i].dtype);
+    return scaled;
+}
+
 /* As the operations, on any device. */
 static inline void device_borrow(struct device *device, void *stream)
 {
@@ -131,8 +162,8 @@ struct device *device_open(const char *name, uint32_t threads, struct status *st
 /* How many GPUs "cuda:K" can name. 0 also if there is no driver, or this build has no CUDA. */
 uint32_t device_gpu_count(void);
 
-/* Runs every rule, sum, norm and conversion on the device and on the CPU, and fails, naming the
- * first, if any bit differs. */
+/* Runs every rule, sum, norm, conversion and checksum on the device and on the CPU, and fails,
+ * naming the first, if any bit differs. */
 bool device_check(struct device *device, struct status *status);
 
 /* How many threads this process may run at once: its CPU affinity, capped by its cgroup's quota. */

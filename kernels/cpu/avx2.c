@@ -14,4 +14,5 @@ static void fence(void)
     _mm_sfence();
 }
 
-const struct isa isa_avx2 = {"avx2", combine_span, measure_span, update_span, fence};
+const struct isa isa_avx2 = {"avx2",      combine_span,    measure_span,
+                             update_span, checksum_blocks, fence};

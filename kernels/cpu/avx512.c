@@ -13,4 +13,5 @@ static void fence(void)
     _mm_sfence();
 }
 
-const struct isa isa_avx512 = {"avx512", combine_span, measure_span, update_span, fence};
+const struct isa isa_avx512 = {"avx512",    combine_span,    measure_span,
+                               update_span, checksum_blocks, fence};

@@ -27,6 +27,7 @@ enum {
 
 /* Elements at any address, in memory of any declared type. */
 typedef float loose_f32 __attribute__((aligned(1), may_alias));
+typedef uint64_t loose_u64 __attribute__((aligned(1), may_alias));
 typedef uint32_t loose_u32 __attribute__((aligned(1), may_alias));
 typedef uint16_t loose_u16 __attribute__((aligned(1), may_alias));
 

@@ -1,15 +1,18 @@
 /* Shares each call's tasks among threads.
  *
  * The tasks' chunks are numbered as if laid end to end, and threads take runs of them from a
- * counter. So a long task is split and short ones are grouped, with no list to build. */
+ * counter. So a long task is split and short ones are grouped, with no list to build. The
+ * blocks of a checksum's ranges are shared in the same way. */
 #include "kernels/cpu/cpu.h"
 
 #include <pthread.h>
+#include <stdalign.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "common/limits.h"
 #include "common/text.h"
+#include "kernels/checksum_block.h"
 #include "kernels/cpu/float_mode.h"
 #include "kernels/cpu/host_limits.h"
 #include "kernels/cpu/isa.h"
@@ -135,6 +138,19 @@ static uint64_t bytes_per_element(const struct operand *operands, uint32_t count
     return bytes;
 }
 
+/* How many threads should share a call that reads and writes this many bytes. */
+static uint64_t threads_for(const struct cpu *cpu, uint64_t bytes)
+{
+    uint64_t threads = least(cpu->threads, bytes / LEAST_BYTES_PER_THREAD);
+    return threads > 1 ? threads : 1;
+}
+
+/* How many of a call's chunks or blocks a thread takes at a time. */
+static uint64_t run_length(uint64_t count, uint64_t threads)
+{
+    return count / (threads > 1 ? threads * RUNS_PER_THREAD : 1) + 1;
+}
+
 static void run_call(struct device *device, struct call *call)
 {
     uint64_t read_bytes = 0;
@@ -151,11 +167,9 @@ static void run_call(struct device *device, struct call *call)
     }
     call->cpu = (struct cpu *)device;
     call->streaming = written_bytes >= LEAST_STREAMED_BYTES;
-    uint64_t threads =
-        least(call->cpu->threads, (read_bytes + written_bytes) / LEAST_BYTES_PER_THREAD);
-    uint64_t runs = threads > 1 ? threads * RUNS_PER_THREAD : 1;
-    call->run_chunks = call->chunk_count / runs + 1;
-    thread_pool_run(call->cpu->pool, threads > 1 ? threads - 1 : 0, take_runs, call);
+    uint64_t threads = threads_for(call->cpu, read_bytes + written_bytes);
+    call->run_chunks = run_length(call->chunk_count, threads);
+    thread_pool_run(call->cpu->pool, threads - 1, take_runs, call);
 }
 
 static void cpu_combine(struct device *device, const struct task *tasks, size_t count)
@@ -176,6 +190,63 @@ static void cpu_update(struct device *device, const struct task *tasks, size_t c
 {
     struct call call = {.pass = PASS_UPDATE, .tasks = tasks, .task_count = count, .scale = scale};
     run_call(device, &call);
+}
+
+/* This lies on the caller's stack. Threads change only the counter and the checksums, atomically.
+ */
+struct checksum_call {
+    alignas(CACHE_LINE_BYTES) uint64_t keys[CHECKSUM_BLOCK_WORDS];
+    const struct isa *isa;
+    const struct byte_range *ranges;
+    uint64_t *checksums;
+    uint64_t block_count;
+    uint64_t run_blocks;
+    _Atomic uint64_t next_block;
+};
+
+static uint64_t blocks_in(struct byte_range range)
+{
+    return (range.bytes + CHECKSUM_BLOCK_BYTES - 1) / CHECKSUM_BLOCK_BYTES;
+}
+
+/* Runs on the caller's thread and on each helper. */
+static void take_checksum_runs(void *context)
+{
+    struct checksum_call *call = context;
+    size_t index = 0;
+    uint64_t range_first = 0; /* the number of the first block of the range at `index` */
+    uint64_t block;
+    while ((block = atomic_fetch_add(&call->next_block, call->run_blocks)) < call->block_count) {
+        uint64_t run_end = least(block + call->run_blocks, call->block_count);
+        while (block < run_end) {
+            while (block >= range_first + blocks_in(call->ranges[index]))
+                range_first += blocks_in(call->ranges[index++]);
+            struct byte_range range = call->ranges[index];
+            uint64_t end = least(run_end, range_first + blocks_in(range));
+            uint64_t part =
+                call->isa->checksum(range, block - range_first, end - range_first, call->keys);
+            __atomic_fetch_add(&call->checksums[index], part, __ATOMIC_RELAXED);
+            block = end;
+        }
+    }
+}
+
+static void cpu_checksum(struct device *device, const struct byte_range *ranges, size_t count,
+                         uint64_t *checksums)
+{
+    struct cpu *cpu = (struct cpu *)device;
+    struct checksum_call call = {.isa = cpu->isa, .ranges = ranges, .checksums = checksums};
+    for (size_t i = 0; i < CHECKSUM_BLOCK_WORDS; i++)
+        call.keys[i] = checksum_key(i);
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        checksums[i] = 0;
+        bytes += ranges[i].bytes;
+        call.block_count += blocks_in(ranges[i]);
+    }
+    uint64_t threads = threads_for(cpu, bytes);
+    call.run_blocks = run_length(call.block_count, threads);
+    thread_pool_run(cpu->pool, threads - 1, take_checksum_runs, &call);
 }
 
 static uint64_t cpu_mark(struct device *device)
@@ -217,6 +288,7 @@ static const struct device_ops cpu_ops = {
     .combine = cpu_combine,
     .measure = cpu_measure,
     .update = cpu_update,
+    .checksum = cpu_checksum,
     .mark = cpu_mark,
     .progress = cpu_progress,
 };

@@ -15,12 +15,16 @@ struct span {
     bool streaming; /* sinks may be written past the caches; the caller fences afterwards */
 };
 
-/* The passes expect the floating-point mode of float_mode.h. */
+/* The passes over spans expect the floating-point mode of float_mode.h. */
 struct isa {
     const char *name;
     void (*combine)(const struct span *span);
     void (*measure)(const struct span *span, enum norm_kind kind, struct norm *norm);
     void (*update)(const struct span *span, float scale);
+    /* Returns the sum of the terms of the range's blocks from `first` up to `end`. `keys` holds the
+     * keys of a block's words. */
+    uint64_t (*checksum)(struct byte_range range, uint64_t first, uint64_t end,
+                         const uint64_t *keys);
     void (*fence)(void);
 };
 

@@ -1,9 +1,11 @@
-/* Combine, measure and update, over one span. Each instruction set's file includes this once. */
+/* Combine, measure and update over one span, and the checksum of some blocks of one range. Each
+ * instruction set's file includes this once. */
 #pragma once
 
 #include <assert.h>
 
 #include "common/limits.h"
+#include "kernels/checksum_block.h"
 #include "kernels/cpu/block.h"
 #include "kernels/cpu/lines.h"
 #include "kernels/norm_chunk.h"
@@ -71,6 +73,36 @@ static void combine_blocks(const struct span *span, struct combining *combining)
     *combining = own;
 }
 
+KERNEL_INLINE void scale_block(struct block block, void *context)
+{
+    struct combining *combining = context;
+    const struct task *task = block.task;
+    if (combining->least_nonfinite)
+        combining->nonfinite |= reaches_magnitude(block, &task->sources[task->source_count - 1],
+                                                  combining->least_nonfinite);
+    alignas(CACHE_LINE_BYTES) float buffer[BLOCK_ELEMENTS];
+    const loose_f32 *sum = sum_sources(block, buffer);
+    const float scale = task->scale;
+    INDEPENDENT_ITERATIONS
+    for (size_t i = 0; i < block.count; i++)
+        buffer[i] = product(scale, sum[i]);
+    write_sinks(block, buffer, NULL);
+}
+
+/* Scaling has loops of its own, so that a task with no scale pays nothing for it. */
+static void scale_span(const struct span *span)
+{
+    const struct task *task = span->task;
+    struct combining combining = {0};
+    if (task->nonfinite && task->source_count > 0)
+        combining.least_nonfinite =
+            least_nonfinite_bits(task->sources[task->source_count - 1].dtype,
+                                 task->sink_count > 0 ? task->sinks[0].dtype : DTYPE_F32);
+    for_each_block(span, scale_block, &combining);
+    if (combining.nonfinite && task->nonfinite)
+        __atomic_store_n(task->nonfinite, true, __ATOMIC_RELAXED);
+}
+
 static void clear_sinks(const struct span *span)
 {
     for (uint32_t i = 0; i < span->task->sink_count; i++) {
@@ -83,6 +115,10 @@ static void clear_sinks(const struct span *span)
 static void combine_span(const struct span *span)
 {
     const struct task *task = span->task;
+    if (task_is_scaled(task)) {
+        scale_span(span);
+        return;
+    }
     if (task->source_count == 0) {
         clear_sinks(span);
         return;
@@ -290,4 +326,53 @@ static void update_span(const struct span *span, float scale)
     if (kernel_for(span->task->step) == usual_adamw_kernel && can_go_by_lines(span))
         rest.begin = update_lines(span, scale);
     for_each_block(&rest, update_block, &scale);
+}
+
+/* Checksum */
+
+enum {
+    /* The hardware's prefetcher stops at the end of each page, so the loop asks for the next page.
+     */
+    CHECKSUM_AHEAD_BYTES = 4096,
+    /* Asking for a whole block at once would stall the arithmetic behind the requests. */
+    CHECKSUM_STEP_WORDS = 64,
+};
+
+/* The prefetches may reach past the range: that cannot fault, and the next range often lies there.
+ */
+KERNEL_INLINE uint64_t sum_word_terms(const unsigned char *data, size_t words, const uint64_t *keys)
+{
+    for (size_t line = 0; line < words * CHECKSUM_WORD_BYTES; line += CACHE_LINE_BYTES)
+        __builtin_prefetch((const void *)((uintptr_t)data + CHECKSUM_AHEAD_BYTES + line));
+    uint64_t sum = 0;
+    for (size_t i = 0; i < words; i++)
+        sum += checksum_word_term(((const loose_u64 *)data)[i], keys[i]);
+    return sum;
+}
+
+static uint64_t checksum_blocks(struct byte_range range, uint64_t first, uint64_t end,
+                                const uint64_t *keys)
+{
+    uint64_t checksum = 0;
+    for (uint64_t at = first * CHECKSUM_BLOCK_BYTES; at < end * CHECKSUM_BLOCK_BYTES;
+         at += CHECKSUM_BLOCK_BYTES) {
+        const unsigned char *block = (const unsigned char *)range.data + at;
+        uint64_t left = range.bytes - at;
+        if (left >= CHECKSUM_BLOCK_BYTES) {
+            uint64_t sum = 0;
+            for (size_t word = 0; word < CHECKSUM_BLOCK_WORDS; word += CHECKSUM_STEP_WORDS)
+                sum += sum_word_terms(block + word * CHECKSUM_WORD_BYTES, CHECKSUM_STEP_WORDS,
+                                      keys + word);
+            checksum += checksum_block_term(sum, at + CHECKSUM_BLOCK_BYTES);
+            continue;
+        }
+        size_t words = left / CHECKSUM_WORD_BYTES;
+        size_t odd_bytes = left % CHECKSUM_WORD_BYTES;
+        uint64_t sum = sum_word_terms(block, words, keys);
+        if (odd_bytes > 0)
+            sum += checksum_word_term(checksum_padded_word(block + left - odd_bytes, odd_bytes),
+                                      keys[words]);
+        checksum += checksum_block_term(sum, range.bytes);
+    }
+    return checksum;
 }

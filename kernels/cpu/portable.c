@@ -11,4 +11,5 @@ static void fence(void)
     /* Plain stores are ordered by whatever the caller publishes them with. */
 }
 
-const struct isa isa_portable = {"portable", combine_span, measure_span, update_span, fence};
+const struct isa isa_portable = {"portable",  combine_span,    measure_span,
+                                 update_span, checksum_blocks, fence};

@@ -62,6 +62,16 @@ static void cuda_update(struct device *device, const struct task *tasks, size_t 
     run_call(cuda_of(device), (struct call){KERNEL_UPDATE, tasks, count, .scale = scale});
 }
 
+static void cuda_checksum(struct device *device, const struct byte_range *ranges, size_t count,
+                          uint64_t *checksums)
+{
+    struct cuda *cuda = cuda_of(device);
+    if (gpu_is_broken(&cuda->gpu) || !gpu_enter(&cuda->gpu))
+        return;
+    plan_checksums(&cuda->queue, ranges, count, checksums);
+    gpu_leave(&cuda->gpu);
+}
+
 static uint64_t cuda_mark(struct device *device)
 {
     struct cuda *cuda = cuda_of(device);
@@ -196,6 +206,7 @@ static const struct device_ops cuda_ops = {
     .combine = cuda_combine,
     .measure = cuda_measure,
     .update = cuda_update,
+    .checksum = cuda_checksum,
     .mark = cuda_mark,
     .progress = cuda_progress,
     .borrow = cuda_borrow,

@@ -1,10 +1,11 @@
-/* Combine, measure and update on a GPU. The maths is the CPU's own; this file adds who takes which
- * elements, and the loads and stores.
+/* Combine, measure, update and checksum on a GPU. The maths is the CPU's own; this file adds who
+ * takes which elements, and the loads and stores.
  *
  * A thread reads all that it needs of its elements before it writes any, and no other thread
  * touches them, so a sink may be a source. Every array is passed over once, so accesses stream. */
 #include "kernels/cuda/launch.h"
 
+#include "kernels/checksum_block.h"
 #include "kernels/convert.h"
 #include "kernels/norm_chunk.h"
 #include "kernels/rules/all.h"
@@ -244,6 +245,20 @@ template <typename At> DEVICE_INLINE void combine_elements(At at, const segment 
     write_sinks(at, segment, values);
 }
 
+template <typename At> DEVICE_INLINE void scale_elements(At at, const segment &segment)
+{
+    pack<At::COUNT> sum = {{}, DTYPE_F32};
+    if (segment.source_count > 0)
+        sum = widen(load_last_and_flag(at, segment));
+    if (segment.source_count > 1)
+        sum = add(sum_sources(at, segment, segment.source_count - 1), sum);
+    const float scale = segment.scale;
+    const auto scaled = convert_each(sum, DTYPE_F32, [scale](uint32_t bits) {
+        return float_bits(canonical(product(scale, float_from_bits(bits))));
+    });
+    write_sinks(at, segment, scaled);
+}
+
 /* Zeros if `from` is null. */
 template <typename Word>
 DEVICE_INLINE void copy_words(char *to, const char *from, uint32_t first, uint32_t end)
@@ -276,6 +291,8 @@ __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) combine(const 
     const segment &segment = tile.in;
     if (segment.opaque) {
         copy_tile(tile);
+    } else if (segment.scaled) {
+        for_my_elements(tile, [&](auto at) { scale_elements(at, segment); });
     } else if (segment.source_count == 1 && segment.aligned && tile.count == TILE_ELEMENTS) {
         /* With one array to read, only taking all the rows at once keeps enough in flight. */
         const quads<TILE_ROWS, ROW_ELEMENTS> at = {tile.first + threadIdx.x * QUAD_ELEMENTS};
@@ -289,7 +306,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) combine(const 
 
 constexpr uint32_t CHUNK_ROW_ELEMENTS = NORM_LANES * NORM_COLUMNS;
 constexpr uint32_t TILE_CHUNKS = TILE_ELEMENTS / (NORM_ROWS * CHUNK_ROW_ELEMENTS);
-constexpr uint32_t BLOCK_WARPS = BLOCK_THREADS / NORM_LANES;
+static_assert(BLOCK_WARPS * NORM_LANES == BLOCK_THREADS, "a warp has a norm's lanes");
 
 DEVICE_INLINE pack<NORM_COLUMNS> sum_columns(const tile &tile, uint32_t at)
 {
@@ -428,10 +445,121 @@ __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) update(const l
     for_my_elements(tile, [&](auto at) { update_elements(at, tile.in, step, launch.scale); });
 }
 
+/* ---- Checksum */
+
+/* A warp takes a checksum's blocks one at a time. Each lane holds one pair of neighbouring words
+ * from each row of the block, since a pair is one 16-byte load. */
+constexpr uint32_t WARP_THREADS = BLOCK_THREADS / BLOCK_WARPS;
+constexpr uint32_t LANE_WORDS = CHECKSUM_BLOCK_WORDS / WARP_THREADS;
+static_assert(RANGE_TILE_BYTES % CHECKSUM_BLOCK_BYTES == 0, "no block lies in two tiles");
+
+/* Returns the index in the block of this lane's word number `word`. */
+DEVICE_INLINE uint32_t word_index(uint32_t word)
+{
+    return (word / 2 * WARP_THREADS + threadIdx.x % WARP_THREADS) * 2 + word % 2;
+}
+
+DEVICE_INLINE uint64_t sum_aligned_words(const unsigned char *block,
+                                         const uint64_t (&keys)[LANE_WORDS])
+{
+    uint64_t sum = 0;
+#pragma unroll
+    for (uint32_t word = 0; word < LANE_WORDS; word += 2) {
+        const uint4 pair = __ldcs((const uint4 *)block + word_index(word) / 2);
+        sum += checksum_word_term(uint64_t{pair.y} << 32 | pair.x, keys[word]);
+        sum += checksum_word_term(uint64_t{pair.w} << 32 | pair.z, keys[word + 1]);
+    }
+    return sum;
+}
+
+/* A GPU faults on a misaligned load, so this joins each word from two aligned ones. It reads up to
+ * a word beyond each end of the block. */
+DEVICE_INLINE uint64_t sum_shifted_words(const unsigned char *block,
+                                         const uint64_t (&keys)[LANE_WORDS])
+{
+    const uint32_t offset = (uintptr_t)block % CHECKSUM_WORD_BYTES;
+    const uint64_t *aligned = (const uint64_t *)(block - offset);
+    uint64_t sum = 0;
+#pragma unroll
+    for (uint32_t word = 0; word < LANE_WORDS; word++) {
+        const uint64_t low = __ldg(aligned + word_index(word));
+        const uint64_t high = __ldg(aligned + word_index(word) + 1);
+        /* The upper part takes two shifts because one of 64 bits would be undefined. */
+        sum += checksum_word_term(low >> 8 * offset | high << 1 << (63 - 8 * offset), keys[word]);
+    }
+    return sum;
+}
+
+/* This reads nothing but the block's own `bytes`, and so serves at the ends of a range. */
+DEVICE_INLINE uint64_t sum_words_by_bytes(const unsigned char *block, uint32_t bytes)
+{
+    uint64_t sum = 0;
+#pragma unroll 1
+    for (uint32_t at = threadIdx.x % WARP_THREADS * CHECKSUM_WORD_BYTES; at < bytes;
+         at += WARP_THREADS * CHECKSUM_WORD_BYTES)
+        sum += checksum_word_term(checksum_padded_word(block + at, bytes - at),
+                                  checksum_key(at / CHECKSUM_WORD_BYTES));
+    return sum;
+}
+
+/* A whole warp calls this, and lane 0 gets the sum of the terms of the tile's blocks. */
+DEVICE_INLINE uint64_t checksum_tile(const tiled_range range, uint64_t tile,
+                                     const uint64_t (&keys)[LANE_WORDS])
+{
+    const uint64_t first = (tile - range.first_tile) * RANGE_TILE_BYTES;
+    const bool aligned = (uintptr_t)range.data % sizeof(uint4) == 0;
+    uint64_t terms = 0;
+#pragma unroll 1
+    for (uint64_t at = first; at < first + RANGE_TILE_BYTES && at < range.bytes;
+         at += CHECKSUM_BLOCK_BYTES) {
+        const uint64_t left = range.bytes - at;
+        const uint32_t bytes =
+            left < CHECKSUM_BLOCK_BYTES ? (uint32_t)left : uint32_t{CHECKSUM_BLOCK_BYTES};
+        uint64_t sum;
+        if (aligned && bytes == CHECKSUM_BLOCK_BYTES)
+            sum = sum_aligned_words(range.data + at, keys);
+        else if (at > 0 && left >= CHECKSUM_BLOCK_BYTES + CHECKSUM_WORD_BYTES)
+            sum = sum_shifted_words(range.data + at, keys);
+        else
+            sum = sum_words_by_bytes(range.data + at, bytes);
+        for (uint32_t half = WARP_THREADS / 2; half > 0; half /= 2)
+            sum += __shfl_down_sync(0xffffffffU, sum, half);
+        terms += checksum_block_term(sum, at + bytes);
+    }
+    return terms;
+}
+
+/* Returns the last range that starts at or before the tile, which passes over the empty ones. */
+DEVICE_INLINE uint32_t find_range(const range_list &list, uint64_t tile)
+{
+    uint32_t index = 0;
+    for (uint32_t left = list.count; left > 1; left -= left / 2) {
+        if (__ldg(&list.ranges[index + left / 2].first_tile) <= tile)
+            index += left / 2;
+    }
+    return index;
+}
+
+__global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) checksum(const launch launch)
+{
+    const range_list list = launch.list;
+    uint64_t keys[LANE_WORDS];
+#pragma unroll
+    for (uint32_t word = 0; word < LANE_WORDS; word++)
+        keys[word] = checksum_key(word_index(word));
+    for (uint64_t tile = uint64_t{blockIdx.x} * BLOCK_WARPS + threadIdx.x / WARP_THREADS;
+         tile < list.tile_count; tile += uint64_t{gridDim.x} * BLOCK_WARPS) {
+        const uint32_t index = find_range(list, tile);
+        const uint64_t terms = checksum_tile(list.ranges[index], tile, keys);
+        if (threadIdx.x % WARP_THREADS == 0)
+            atomicAdd((unsigned long long *)&list.checksums[index], (unsigned long long)terms);
+    }
+}
+
 } // namespace
 
 const void *cuda_kernel_address(enum kernel kernel)
 {
-    void (*const kernels[KERNEL_COUNT])(launch) = {combine, measure, update};
+    void (*const kernels[KERNEL_COUNT])(launch) = {combine, measure, update, checksum};
     return (const void *)kernels[kernel];
 }

@@ -1,7 +1,8 @@
 /* What the host tells a kernel. This file is both C and CUDA, and its pointers are the GPU's.
  *
  * A launch is a list of segments, each a task or a part of one. Segments are cut into tiles, which
- * are numbered as if laid end to end, so one grid covers tasks of any number and length. */
+ * are numbered as if laid end to end, so one grid covers tasks of any number and length. The
+ * checksum kernel gets a list of ranges instead, which are cut and numbered likewise. */
 #pragma once
 
 #include "common/dtype.h"
@@ -15,12 +16,16 @@ enum {
     QUAD_ELEMENTS = 4,
     /* Enough to fill any GPU. Each block ends with atomics on one norm, so more only queue. */
     MAX_MEASURE_BLOCKS = 1024,
+    /* A warp takes this much of a range, so that one search and one atomic serve many loads. */
+    RANGE_TILE_BYTES = 32 << 10,
+    BLOCK_WARPS = BLOCK_THREADS / 32,
 };
 
 enum kernel {
-    KERNEL_COMBINE, /* a block for each tile */
-    KERNEL_MEASURE, /* any number of blocks */
-    KERNEL_UPDATE,  /* a block for each tile */
+    KERNEL_COMBINE,  /* a block for each tile */
+    KERNEL_MEASURE,  /* any number of blocks */
+    KERNEL_UPDATE,   /* a block for each tile */
+    KERNEL_CHECKSUM, /* any number of blocks */
     KERNEL_COUNT,
 };
 
@@ -42,9 +47,25 @@ struct segment {
     const struct strand *strands; /* the sources, then the sinks */
 
     bool *nonfinite;
+    bool scaled; /* combine multiplies the sum by `scale` */
+    float scale;
     const struct rule_step *step;
     float *weights;
     float *moments[RULE_MAX_MOMENTS];
+};
+
+/* An empty range has no tile, and so has the same `first_tile` as the next. */
+struct tiled_range {
+    const unsigned char *data;
+    uint64_t bytes;
+    uint64_t first_tile;
+};
+
+struct range_list {
+    const struct tiled_range *ranges;
+    uint32_t count;
+    uint64_t tile_count;
+    uint64_t *checksums; /* zeroed, since the kernel adds to them */
 };
 
 /* Every kernel's one parameter. */
@@ -55,6 +76,7 @@ struct launch {
     float scale;
     enum norm_kind norm_kind;
     struct norm *norm;
+    struct range_list list; /* all that the checksum kernel reads */
 };
 
 #ifdef __cplusplus

@@ -22,6 +22,10 @@ static_assert(TABLE_BYTES + (MAX_TRAINERS + 2) *
                   WINDOW_BYTES,
               "a norm cannot cut a chunk, so one from every source fits in a launch");
 
+static_assert(MAX_LAUNCH_RANGES * sizeof(struct tiled_range) + 2 * ITEM_OVERHEAD_BYTES <=
+                  WINDOW_BYTES,
+              "a launch's ranges fit in a window, and so do their checksums, which are smaller");
+
 /* The launch being built. */
 struct draft {
     struct planner *planner;
@@ -153,8 +157,11 @@ static void add_strands(struct draft *draft, const struct task *task, uint64_t f
 static void add_combine_fields(struct draft *draft, const struct task *task,
                                struct segment *segment)
 {
-    segment->opaque = task->source_count == 0 || !dtype_is_trainable(task->sources[0].dtype);
-    if (segment->opaque || !task->nonfinite)
+    bool has_values = task->source_count > 0 && dtype_is_trainable(task->sources[0].dtype);
+    segment->scaled = task_is_scaled(task);
+    segment->scale = task->scale;
+    segment->opaque = !has_values && !segment->scaled;
+    if (!has_values || !task->nonfinite)
         return;
     if (draft->flag != task->nonfinite) {
         draft->flag = task->nonfinite;
@@ -255,4 +262,26 @@ void plan_call(struct planner *planner, const struct call *call)
     }
     if (draft.launch.segment_count > 0)
         launch_draft(&draft);
+}
+
+void plan_checksums(struct queue *queue, const struct byte_range *ranges, size_t count,
+                    uint64_t *checksums)
+{
+    for (size_t first = 0; first < count; first += MAX_LAUNCH_RANGES) {
+        if (!queue_begin(queue))
+            return;
+        struct range_list list = {.count = (uint32_t)least(count - first, MAX_LAUNCH_RANGES)};
+        void *table;
+        list.ranges = queue_reserve(queue, list.count * sizeof *list.ranges, &table);
+        for (uint32_t i = 0; i < list.count; i++) {
+            struct byte_range range = ranges[first + i];
+            ((struct tiled_range *)table)[i] =
+                (struct tiled_range){range.data, range.bytes, list.tile_count};
+            list.tile_count += (range.bytes + RANGE_TILE_BYTES - 1) / RANGE_TILE_BYTES;
+        }
+        list.checksums = queue_sums(queue, checksums + first, list.count);
+        /* A grid needs one block even if every range is empty. */
+        uint32_t blocks = (uint32_t)least(list.tile_count / BLOCK_WARPS + 1, MAX_TILES);
+        queue_launch(queue, KERNEL_CHECKSUM, blocks, (struct launch){.list = list});
+    }
 }

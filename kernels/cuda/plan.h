@@ -8,9 +8,10 @@
 
 enum {
     MAX_SEGMENTS = 2048,
+    MAX_LAUNCH_RANGES = 1 << 16,
 };
 
-/* One of a device's three operations, and what it was called with. */
+/* One of a device's three operations on tasks, and what it was called with. */
 struct call {
     enum kernel kernel;
     const struct task *tasks;
@@ -27,3 +28,7 @@ struct planner {
 };
 
 void plan_call(struct planner *planner, const struct call *call);
+
+/* Makes one launch for each MAX_LAUNCH_RANGES ranges, whatever their lengths. */
+void plan_checksums(struct queue *queue, const struct byte_range *ranges, size_t count,
+                    uint64_t *checksums);

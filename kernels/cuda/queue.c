@@ -197,12 +197,22 @@ void *queue_download(struct queue *queue, void *to, uint64_t bytes)
 }
 
 /* For results that a kernel only adds to. */
-static void *add_zeroed_delivery(struct queue *queue, struct delivery delivery)
+static void *clear_result(struct queue *queue, void *device, uint64_t bytes)
 {
-    void *device = add_delivery(queue, delivery);
-    gpu_expect(queue->gpu, cudaMemsetAsync(device, 0, delivery.bytes, queue->up_stream),
+    gpu_expect(queue->gpu, cudaMemsetAsync(device, 0, bytes, queue->up_stream),
                "clearing a result");
     return device;
+}
+
+static void *add_zeroed_delivery(struct queue *queue, struct delivery delivery)
+{
+    return clear_result(queue, add_delivery(queue, delivery), delivery.bytes);
+}
+
+uint64_t *queue_sums(struct queue *queue, uint64_t *to, size_t count)
+{
+    uint64_t bytes = count * sizeof *to;
+    return clear_result(queue, queue_download(queue, to, bytes), bytes);
 }
 
 bool *queue_flag(struct queue *queue, bool *to)

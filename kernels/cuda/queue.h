@@ -83,6 +83,9 @@ void *queue_download(struct queue *queue, void *to, uint64_t bytes);
 bool *queue_flag(struct queue *queue, bool *to);
 struct norm *queue_norm(struct queue *queue, struct norm *to, enum norm_kind kind);
 
+/* As queue_download(), for sums that start at zero and that the kernel adds to. */
+uint64_t *queue_sums(struct queue *queue, uint64_t *to, size_t count);
+
 void queue_launch(struct queue *queue, enum kernel kernel, uint32_t blocks, struct launch launch);
 
 /* A flight with no kernel, which is done when all that the stream holds now is. */

@@ -19,6 +19,19 @@ void converts_every_16_bit_value(void **state);
 void rounds_either_side_of_every_tie(void **state);
 void flags_what_is_not_finite_in_the_first_sink(void **state);
 void flags_only_the_last_source_and_never_clears(void **state);
+void scales_sums_at_any_length_type_and_place(void **state);
+void each_task_has_its_own_scale(void **state);
+void flags_look_at_the_source_before_it_is_scaled(void **state);
+
+void checksums_match_the_reference_at_any_length_and_alignment(void **state);
+void checksums_read_nothing_past_a_range(void **state);
+void checksums_do_not_depend_on_how_threads_share_them(void **state);
+void checksums_take_any_number_of_ranges(void **state);
+void checksums_reach_past_4_gib(void **state);
+void checksums_notice_any_flipped_bit(void **state);
+void checksums_notice_swapped_elements_and_rows(void **state);
+void checksums_notice_negation_and_zeroing(void **state);
+void checksums_tell_lengths_and_constants_apart(void **state);
 
 void norms_are_accurate_at_any_scale(void **state);
 void norms_follow_the_documented_order(void **state);

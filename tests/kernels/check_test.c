@@ -27,6 +27,24 @@ static void combine_without_flags(struct device *device, const struct task *task
     }
 }
 
+static void combine_without_scales(struct device *device, const struct task *tasks, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        struct task task = tasks[i];
+        task.scale = 0;
+        sound->combine(device, &task, 1);
+    }
+}
+
+static void checksum_wrongly_at_odd_addresses(struct device *device,
+                                              const struct byte_range *ranges, size_t count,
+                                              uint64_t *checksums)
+{
+    sound->checksum(device, ranges, count, checksums);
+    for (size_t i = 0; i < count; i++)
+        checksums[i] ^= (uintptr_t)ranges[i].data % 2;
+}
+
 static void measure_all_but_the_last(struct device *device, const struct task *tasks, size_t count,
                                      enum norm_kind kind, struct norm *norm)
 {
@@ -68,6 +86,7 @@ static void assert_caught(struct device_ops faults, const char *trial, const cha
     ops.combine = faults.combine ? faults.combine : ops.combine;
     ops.measure = faults.measure ? faults.measure : ops.measure;
     ops.update = faults.update ? faults.update : ops.update;
+    ops.checksum = faults.checksum ? faults.checksum : ops.checksum;
     device->ops = &ops;
     struct status status;
     assert_false(device_check(device, &status));
@@ -89,6 +108,20 @@ static void catches_a_flag_that_is_not_set(void **state)
     (void)state;
     assert_caught((struct device_ops){.combine = combine_without_flags},
                   "a conversion from float32", "finite");
+}
+
+static void catches_a_scale_that_is_ignored(void **state)
+{
+    (void)state;
+    assert_caught((struct device_ops){.combine = combine_without_scales},
+                  "a scaled sum of 1 source:", "a sink");
+}
+
+static void catches_a_checksum_that_depends_on_alignment(void **state)
+{
+    (void)state;
+    assert_caught((struct device_ops){.checksum = checksum_wrongly_at_odd_addresses}, "a checksum",
+                  "at offset 3");
 }
 
 static void catches_a_norm_that_misses_a_task(void **state)
@@ -127,6 +160,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(catches_one_wrong_bit_in_a_conversion),
         cmocka_unit_test(catches_a_flag_that_is_not_set),
+        cmocka_unit_test(catches_a_scale_that_is_ignored),
+        cmocka_unit_test(catches_a_checksum_that_depends_on_alignment),
         cmocka_unit_test(catches_a_norm_that_misses_a_task),
         cmocka_unit_test(catches_a_fault_that_needs_four_options_at_once),
         cmocka_unit_test(tries_a_set_of_moments_with_a_gap_and_both_phases_of_radam),

@@ -1,4 +1,5 @@
-/* The device suite's cases for combine: sums, copies, conversions and the non-finite flag. */
+/* The device suite's cases for combine: sums, copies, conversions, scales and the non-finite flag.
+ */
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -284,4 +285,139 @@ void flags_only_the_last_source_and_never_clears(void **state)
     array_free(&bad);
     array_free(&good);
     array_free(&sink);
+}
+
+/* ---- Scales */
+
+static float flushed(float value)
+{
+    return fabsf(value) < FLT_MIN ? copysignf(0, value) : value;
+}
+
+/* A double holds the product exactly. It is rounded to 24 bits well clear of the denormals, and
+ * only then flushed. */
+static float reference_product(float scale, float sum)
+{
+    double exact = (double)flushed(scale) * (double)flushed(sum);
+    if (fabs(exact) < FLT_MIN && fabsf((float)(exact * 0x1p64)) < FLT_MIN * 0x1p64F)
+        return signbit(exact) ? -0.0F : 0.0F;
+    return (float)exact;
+}
+
+/* The sinks are one of each type, and then the first source. `turn` rotates the operands through
+ * the types and places. */
+static void check_scaled(struct device *device, uint64_t count, uint32_t source_count, float scale,
+                         uint32_t turn)
+{
+    enum {
+        TYPES = COUNT_OF(trainable_dtypes),
+        MAX_SOURCES = 3,
+    };
+    uint64_t seed = turn;
+    struct array arrays[TYPES + MAX_SOURCES];
+    struct operand operands[TYPES + MAX_SOURCES];
+    float *expected = calloc(count + 1, sizeof *expected);
+    for (uint32_t i = 0; i < TYPES + source_count; i++) {
+        float *values = turn % 2 ? wild_values(&seed, count) : random_values(&seed, count);
+        arrays[i] = array_of(device, (turn / 3 + i * (turn / 6)) % PLACE_COUNT,
+                             trainable_dtypes[(turn + i) % TYPES], count, values);
+        operands[i] = arrays[i].operand;
+        free(values);
+    }
+    for (uint32_t i = 0; i < source_count; i++) {
+        float *values = array_values(&arrays[TYPES + i]);
+        for (uint64_t j = 0; j < count; j++)
+            expected[j] = i == 0 ? values[j] : flushed(expected[j]) + flushed(values[j]);
+        free(values);
+    }
+    for (uint64_t j = 0; j < count; j++)
+        expected[j] = reference_product(scale, expected[j]);
+
+    struct task task = {
+        .count = count,
+        .sources = &operands[TYPES],
+        .source_count = source_count,
+        .sinks = operands,
+        .sink_count = TYPES + (source_count > 0),
+        .scale = scale,
+    };
+    device->ops->combine(device, &task, 1);
+    finish(device);
+    for (uint32_t i = 0; i < task.sink_count; i++)
+        assert_array_holds_rounded(&arrays[i], expected);
+    for (uint32_t i = 0; i < TYPES + source_count; i++)
+        array_free(&arrays[i]);
+    free(expected);
+}
+
+void scales_sums_at_any_length_type_and_place(void **state)
+{
+    /* A denormal is a scale, though it multiplies as a zero. */
+    static const float scales[] = {1.0F / 3, 1, -0.2F, 0x1p-100F, 3e30F, FLT_MIN / 2, 0.125F};
+    uint32_t draw = 0;
+    for (size_t i = 0; i < COUNT_OF(odd_lengths); i++) {
+        for (uint32_t turn = 0; turn < 12; turn++) {
+            for (uint32_t source_count = 0; source_count <= 3; source_count++)
+                check_scaled(device_of(state), odd_lengths[i], source_count,
+                             scales[draw++ % COUNT_OF(scales)], turn);
+        }
+    }
+    check_scaled(device_of(state), LONG_LENGTH, 1, 1.0F / 3, 0);
+    check_scaled(device_of(state), LONG_LENGTH, 2, 1.0F / 7, 9);
+}
+
+void each_task_has_its_own_scale(void **state)
+{
+    /* Times the first scale, these round up to FLT_MIN, flush, and flush beforehand. */
+    static const float values[] = {0x1.fffffcp-126F, 0x1.fffff8p-126F, -FLT_MIN / 2, 2};
+    static const float scaled[] = {FLT_MIN, 0, -0.0F, 0x1.000002p0F};
+    static const struct {
+        float scale;
+        enum dtype dtype;
+        const float *expected;
+    } rows[] = {
+        {0x1.000002p-1F, DTYPE_F32, scaled},
+        {0, DTYPE_F32, values},
+        {-0.0F, DTYPE_F32, values},
+        {0.5F, DTYPE_I32, values},
+    };
+    struct device *device = device_of(state);
+    struct array sources[COUNT_OF(rows)];
+    struct array sinks[COUNT_OF(rows)];
+    struct task tasks[COUNT_OF(rows)];
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        sources[i] = array_new(device, ON_DEVICE, rows[i].dtype, COUNT_OF(values), values);
+        sinks[i] = array_new(device, ON_DEVICE, rows[i].dtype, COUNT_OF(values), NULL);
+        tasks[i] = (struct task){COUNT_OF(values),  &sources[i].operand,   1, 1,
+                                 &sinks[i].operand, .scale = rows[i].scale};
+    }
+    device->ops->combine(device, tasks, COUNT_OF(tasks));
+    finish(device);
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        assert_array_holds(&sinks[i], rows[i].expected);
+        array_free(&sources[i]);
+        array_free(&sinks[i]);
+    }
+}
+
+void flags_look_at_the_source_before_it_is_scaled(void **state)
+{
+    static const struct {
+        float value;
+        float scale;
+        bool nonfinite;
+    } rows[] = {{65536, 0.25F, true}, {60000, 4, false}, {NAN, 1, true}};
+    struct device *device = device_of(state);
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        struct array source = array_of(device, ON_HOST, DTYPE_F32, 1, &rows[i].value);
+        struct array sink = array_new(device, ON_DEVICE, DTYPE_F16, 1, NULL);
+        bool nonfinite = false;
+        struct task task = {1,          &source.operand,       1, 1, &sink.operand,
+                            &nonfinite, .scale = rows[i].scale};
+        device->ops->combine(device, &task, 1);
+        finish(device);
+        assert_int_equal(nonfinite, rows[i].nonfinite);
+        array_free(&source);
+        array_free(&sink);
+    }
 }

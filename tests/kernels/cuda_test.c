@@ -112,6 +112,42 @@ static void a_call_is_one_launch_behind_the_callers_work(void **state)
     close_and_assert_nothing_is_held(device);
 }
 
+static bool set_last_byte(void *memory)
+{
+    ((char *)standin_reach(memory, BYTES))[BYTES - 1] = 1;
+    return true;
+}
+
+static void checksums_are_one_launch_behind_the_callers_work(void **state)
+{
+    (void)state;
+    enum {
+        RANGES = 65536
+    };
+    static struct byte_range ranges[RANGES];
+    static uint64_t checksums[RANGES];
+    struct device *device = open_device("cuda:0", NULL, 1);
+    struct status status;
+    char *memory = device->ops->allocate(device, BYTES, &status);
+    ranges[0] = (struct byte_range){memory, 1};
+    ranges[1] = (struct byte_range){memory + 1, 1};
+    ranges[RANGES - 1] = (struct byte_range){memory + BYTES - 1, 1};
+    struct standin_counters before = standin_count();
+    device->ops->borrow(device, NULL);
+    standin_enqueue(NULL, set_last_byte, memory);
+    assert_true(device_checksums(device, ranges, RANGES, checksums, &status));
+    device->ops->give_back(device);
+    assert_int_equal(checksums[0], checksums[1]);
+    assert_int_not_equal(checksums[0], checksums[RANGES - 1]);
+    struct standin_counters after = standin_count();
+    assert_int_equal(after.launches - before.launches, 1);
+    assert_int_equal(after.device_syncs, before.device_syncs);
+    assert_int_equal(after.allocations, before.allocations);
+    assert_int_equal(after.pageable_copies, before.pageable_copies);
+    device->ops->release(device, memory, BYTES);
+    close_and_assert_nothing_is_held(device);
+}
+
 /* Returns the bytes that came back through the ring. */
 static uint64_t double_in_pinned_memory(uint64_t locked_blocks)
 {
@@ -195,6 +231,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(leaves_other_gpus_and_the_callers_choice_alone),
         TEST(a_call_is_one_launch_behind_the_callers_work),
+        TEST(checksums_are_one_launch_behind_the_callers_work),
         TEST(pins_only_what_it_touches_and_copies_if_it_cannot),
         TEST(a_first_launch_that_fails_is_reported),
         TEST(a_mark_covers_the_callers_own_work_on_a_borrowed_stream),

@@ -200,8 +200,10 @@ static void a_gpu_that_cannot_share_still_works(void **state)
 static void the_self_check_catches_one_wrong_bit_from_any_kernel(void **state)
 {
     (void)state;
-    static const char *const kernels[][2] = {
-        {"combine", "for a conversion"}, {"measure", "for the 1-norm"}, {"update", "for sgd"}};
+    static const char *const kernels[][2] = {{"combine", "for a conversion"},
+                                             {"measure", "for the 1-norm"},
+                                             {"update", "for sgd"},
+                                             {"checksum", "for a checksum"}};
     for (size_t i = 0; i < sizeof kernels / sizeof *kernels; i++) {
         simulate("STANDIN_WRONG_BIT", kernels[i][0]);
         struct device *device = open_gpu("cuda:0");
@@ -213,6 +215,19 @@ static void the_self_check_catches_one_wrong_bit_from_any_kernel(void **state)
     struct device *device = open_gpu("cuda:0");
     assert_true(device_check(device, &status));
     close_gpu(device);
+}
+
+static bool takes_a_checksum(struct device *device)
+{
+    void *memory = device->ops->allocate(device, BYTES, &status);
+    if (!memory)
+        return false;
+    uint64_t checksum = 0;
+    bool taken =
+        device_checksums(device, &(struct byte_range){memory, BYTES}, 1, &checksum, &status);
+    assert_true(!taken || checksum != 0);
+    device->ops->release(device, memory, BYTES);
+    return taken;
 }
 
 static bool shares(struct device *device)
@@ -234,7 +249,7 @@ static bool lives_a_whole_life(void)
     struct device *device = device_open("cuda:0", 0, &status);
     if (!device)
         return false;
-    bool lived = works(device) && shares(device);
+    bool lived = works(device) && shares(device) && takes_a_checksum(device);
     device->ops->close(device);
     return lived;
 }

@@ -6,4 +6,5 @@
 STANDIN_KERNEL(combine)
 STANDIN_KERNEL(measure)
 STANDIN_KERNEL(update)
-static_assert(KERNEL_COUNT == 3, "name the new kernel here");
+STANDIN_KERNEL(checksum)
+static_assert(KERNEL_COUNT == 4, "name the new kernel here");

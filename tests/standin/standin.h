@@ -15,7 +15,7 @@
  *   STANDIN_NO_PEERS=1        no GPU can be given access to another's memory
  *   STANDIN_NO_SHARING=1      an import succeeds, but its memory is not the exporter's
  *   STANDIN_NO_KEYS=1         do without the processor's protection keys: see space.h
- *   STANDIN_WRONG_BIT=KERNEL  each launch of combine, measure or update gets one bit wrong
+ *   STANDIN_WRONG_BIT=KERNEL  each launch of that kernel, such as combine, gets one bit wrong
  *   STANDIN_FAIL=CALL:N,...   the Nth use of CALL fails; with N+, so does each later one. CALL is a
  *                             function's name, or "any". Allocations run out of memory, while
  *                             launches, copies and waits break the context for good. CALL:N=E
