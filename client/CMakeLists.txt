@@ -2,7 +2,8 @@ file(GLOB core_sources CONFIGURE_DEPENDS core/*.c)
 add_library(stepwell_client_core STATIC ${core_sources})
 target_link_libraries(stepwell_client_core PUBLIC stepwell_kernels PRIVATE PkgConfig::XXHASH)
 
-add_library(stepwell SHARED api.c api_state.c config.c driver.c handle.c lease.c nccl.c porter.c)
+add_library(stepwell SHARED
+  api.c api_state.c binding.c config.c driver.c handle.c lease.c nccl.c porter.c)
 add_library(stepwell::stepwell ALIAS stepwell)
 target_include_directories(stepwell PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(stepwell PRIVATE stepwell_client_core stepwell_cuda Threads::Threads)

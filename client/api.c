@@ -136,6 +136,16 @@ stepwell_code stepwell_clip_grad_norm(stepwell_trainer *trainer, const stepwell_
     return run(trainer, began, &result, status);
 }
 
+stepwell_code stepwell_reduce_gradients(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                                        void **means, stepwell_status *status)
+{
+    struct status result;
+    struct arrays ours;
+    bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
+                 trainer_reduce(core_of(trainer), &ours, means, system_now_ms(), &result);
+    return run(trainer, began, &result, status);
+}
+
 stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                             stepwell_status *status)
 {

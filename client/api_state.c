@@ -88,8 +88,10 @@ stepwell_code stepwell_pull_weights(stepwell_trainer *trainer, const stepwell_ar
         return answer(STEPWELL_INVALID,
                       "a trainer gets its weights from its steps; open a reader, with no rule",
                       status);
-    struct reading_setup reading = {
-        .min_step = min_step, .weights = ours.weights, .stream = ours.stream};
+    struct reading_setup reading = {.min_step = min_step,
+                                    .weights = ours.weights,
+                                    .stream = ours.stream,
+                                    .missing = ours.missing};
     bool began = prepare_reading(trainer, &result) && begin_reading(trainer, &reading, &result);
     return run(trainer, began, &result, status);
 }

@@ -25,35 +25,93 @@ static bool read_count(const char *variable, const char *text, uint32_t *count,
     return true;
 }
 
+/* Whether srun started this process. A batch script and salloc's shell have SLURM_PROCID and
+ * SLURM_NTASKS too, though they run once: as task 0, with no step id or one of Slurm's special ids,
+ * which are above 0xfffffff0. */
+static bool is_slurm_task(void)
+{
+    const char *step = setting(getenv("SLURM_STEP_ID"), "SLURM_STEPID");
+    if (step)
+        return strtoull(step, NULL, 10) <= UINT32_C(0xfffffff0);
+    const char *task = setting(NULL, "SLURM_PROCID");
+    return setting(NULL, "SLURM_STEP_NUM_TASKS") || (task && strcmp(task, "0") != 0);
+}
+
+/* Innermost first, since srun may start mpirun's daemons, and either may start torchrun. */
+static const struct launcher {
+    const char *rank;
+    const char *world_size;
+    bool (*has_started_this)(void); /* NULL if the variables alone show that */
+} LAUNCHERS[] = {
+    {"RANK", "WORLD_SIZE", NULL},
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", NULL},
+    {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", NULL},
+    {"PMI_RANK", "PMI_SIZE", NULL},
+    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", is_slurm_task},
+    {"SLURM_PROCID", "SLURM_NTASKS", is_slurm_task},
+};
+
+/* A launcher that names a rank and no world size must not leave that rank training alone. */
+static bool check_no_stray_rank(struct status *status)
+{
+    static const char *const variables[] = {
+        "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK",
+        "PALS_RANKID",          "SLURM_PROCID"};
+    for (size_t i = 0; i < sizeof variables / sizeof *variables; i++) {
+        const char *rank = setting(NULL, variables[i]);
+        if (rank && strcmp(rank, "0") != 0)
+            return fail(status, CODE_INVALID,
+                        "%s is set, but nothing says how many ranks there are; set RANK and "
+                        "WORLD_SIZE",
+                        variables[i]);
+    }
+    return true;
+}
+
 static bool resolve_rank(struct config *config, const stepwell_options *options,
                          struct status *status)
 {
     config->rank = options->rank;
     config->world_size = options->world_size;
+    config->world_size_variable = NULL;
     if (options->world_size > 0)
         return true;
     if (options->rank > 0)
         return fail(status, CODE_INVALID, "a rank was given with no world size; give both");
-    const char *rank = setting(NULL, "RANK");
-    const char *world_size = setting(NULL, "WORLD_SIZE");
-    if (rank && world_size)
-        return read_count("RANK", rank, &config->rank, status) &&
-               read_count("WORLD_SIZE", world_size, &config->world_size, status);
-    if (rank || world_size)
+    if (!setting(NULL, "RANK") != !setting(NULL, "WORLD_SIZE")) {
+        bool has_rank = setting(NULL, "RANK") != NULL;
         return fail(status, CODE_INVALID, "%s is set but %s is not; set both, or neither",
-                    rank ? "RANK" : "WORLD_SIZE", rank ? "WORLD_SIZE" : "RANK");
+                    has_rank ? "RANK" : "WORLD_SIZE", has_rank ? "WORLD_SIZE" : "RANK");
+    }
+    for (size_t i = 0; i < sizeof LAUNCHERS / sizeof *LAUNCHERS; i++) {
+        const struct launcher *launcher = &LAUNCHERS[i];
+        const char *rank = setting(NULL, launcher->rank);
+        const char *world_size = setting(NULL, launcher->world_size);
+        if (!rank || !world_size || (launcher->has_started_this && !launcher->has_started_this()))
+            continue;
+        config->world_size_variable = launcher->world_size;
+        return read_count(launcher->rank, rank, &config->rank, status) &&
+               read_count(launcher->world_size, world_size, &config->world_size, status);
+    }
     config->world_size = 1;
-    return true;
+    return check_no_stray_rank(status);
 }
 
 static bool resolve_address(struct config *config, const char *given, struct status *status)
 {
     const char *address = setting(given, "STEPWELL_ADDRESS");
-    if (!address && config->world_size > 1)
-        return fail(status, CODE_INVALID,
-                    "%u trainers need a cluster to share; give an address or set STEPWELL_ADDRESS, "
-                    "as `stepwell local -- COMMAND` does",
-                    config->world_size);
+    if (!address && config->world_size > 1) {
+        status_set(status, CODE_INVALID,
+                   "%u trainers need a cluster to share; give an address or set STEPWELL_ADDRESS, "
+                   "as `stepwell local -- COMMAND` does",
+                   config->world_size);
+        if (config->world_size_variable)
+            text_append(status->message, sizeof status->message,
+                        ". That number is from %s: for a process that trains by itself, give rank "
+                        "0 and a world size of 1",
+                        config->world_size_variable);
+        return false;
+    }
     if (address && !address_check(address, status))
         return false;
     text_format(config->address, sizeof config->address, "%s", address ? address : "");

@@ -12,6 +12,7 @@ struct config {
     char job[MAX_JOB_NAME_BYTES + 1];
     uint32_t rank;
     uint32_t world_size;
+    const char *world_size_variable; /* that gave it; NULL if none did */
     uint32_t min_trainers;
     char device[32];
     bool resume;

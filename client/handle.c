@@ -131,7 +131,8 @@ bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, struct sta
         return false;
     if (!ours.weights)
         return fail(status, CODE_INVALID, "the list of weights is NULL; give one for each tensor");
-    *arrays = (struct arrays){ours.weights, ours.gradients, ours.stream};
+    *arrays = (struct arrays){ours.weights,  ours.gradients,  ours.stream,
+                              ours.selected, ours.overflowed, ours.missing};
     return true;
 }
 
@@ -153,6 +154,9 @@ void fill_report(const stepwell_trainer *trainer)
         ours.applied = outcome->applied;
         ours.declined = outcome->declined;
         ours.all_out = outcome->all_out;
+        ours.epoch = trainer_epoch(core_of(trainer));
+        ours.lowest_rank = outcome->lowest_rank;
+        ours.finite = outcome->finite;
         ours.wants_early = trainer_takes_offers(core_of(trainer));
     }
     memcpy(trainer->report, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);

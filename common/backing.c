@@ -24,6 +24,8 @@ enum {
 static void unmap(struct backing *backing)
 {
     munmap(backing->base, backing->bytes);
+    if (backing->private_view)
+        munmap(backing->private_view, backing->bytes);
     if (backing->descriptor >= 0)
         close(backing->descriptor);
     if (backing->watch > 0)
@@ -32,7 +34,7 @@ static void unmap(struct backing *backing)
 }
 
 /* At an address that huge pages can serve. */
-static void *map_aligned(int descriptor, uint64_t bytes)
+static void *map_aligned(int descriptor, uint64_t bytes, int sharing)
 {
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     uint64_t length = (bytes + page - 1) / page * page;
@@ -42,7 +44,7 @@ static void *map_aligned(int descriptor, uint64_t bytes)
         return room;
     size_t before = -(uintptr_t)room % HUGE_PAGE_BYTES;
     void *base =
-        mmap(room + before, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0);
+        mmap(room + before, length, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, descriptor, 0);
     int error = errno;
     munmap(room, base == MAP_FAILED ? before + length : before);
     munmap(room + before + length, HUGE_PAGE_BYTES - before);
@@ -67,7 +69,7 @@ static void ask_for_huge_pages(const struct backing *backing)
 static struct backing *map(int descriptor, bool own, uint64_t bytes, struct status *status)
 {
     struct backing *backing = malloc(sizeof *backing);
-    void *base = backing ? map_aligned(descriptor, bytes) : MAP_FAILED;
+    void *base = backing ? map_aligned(descriptor, bytes, MAP_SHARED) : MAP_FAILED;
     if (base == MAP_FAILED) {
         status_set(status, CODE_EXHAUSTED, "cannot map a shared region of %s: %s",
                    text_bytes(bytes).text, strerror(errno));
@@ -138,6 +140,13 @@ void backing_hold(struct backing *backing)
 {
     atomic_fetch_add(&backing->guests, 1);
     madvise(backing->base, backing->bytes, MADV_DOFORK);
+}
+
+bool backing_map_privately(struct backing *backing)
+{
+    void *view = map_aligned(backing->descriptor, backing->bytes, MAP_PRIVATE | MAP_NORESERVE);
+    backing->private_view = view == MAP_FAILED ? NULL : view;
+    return backing->private_view != NULL;
 }
 
 void backing_trim(struct backing *backing, uint64_t offset, uint64_t bytes)

@@ -9,6 +9,7 @@
 /* It lasts until every process that has it has freed it, or died. */
 struct backing {
     void *base;
+    void *private_view; /* NULL unless backing_map_privately() has made one */
     uint64_t bytes;
     int descriptor; /* -1 if this process adopted it */
     int watch;      /* the same file, if positive, through which its maker is watched */
@@ -19,6 +20,9 @@ struct backing {
 
 /* Adds a holder of one in host memory, who may keep anything there: so forked children get it. */
 void backing_hold(struct backing *backing);
+
+/* Maps one that this process made in host memory again, copy-on-write: see private_view.h. */
+bool backing_map_privately(struct backing *backing);
 
 /* Gives the whole pages in a range of host memory back to the system; they then read as zero. No
  * GPU may have pinned them, in any process. */

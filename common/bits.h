@@ -20,6 +20,11 @@ static inline void bits_add(uint8_t *bits, size_t index)
     bits[index / 8] |= (uint8_t)(1U << index % 8);
 }
 
+static inline void bits_remove(uint8_t *bits, size_t index)
+{
+    bits[index / 8] &= (uint8_t) ~(1U << index % 8);
+}
+
 static inline void bits_add_all(uint8_t *bits, const uint8_t *more, size_t count)
 {
     for (size_t i = 0; i < bits_bytes(count); i++)

@@ -73,14 +73,14 @@ bool rank_check(uint32_t rank, uint32_t world_size, uint32_t min_trainers, struc
     return true;
 }
 
-bool clip_check(double max_norm, double norm_type, struct status *status)
+bool norm_type_check(double norm_type, struct status *status)
 {
-    if (norm_type != 1 && norm_type != 2 && norm_type != INFINITY)
-        return fail(status, CODE_UNSUPPORTED, "norm_type %g is not supported; use 1, 2 or infinity",
-                    norm_type);
-    if (!(max_norm >= 0))
-        return fail(status, CODE_INVALID, "max_norm is %g; make it 0 or more", max_norm);
-    return true;
+    if (norm_type == 1 || norm_type == 2 || norm_type == INFINITY)
+        return true;
+    return fail(status, CODE_UNSUPPORTED,
+                "norm_type %g is not supported; use 1, 2 or infinity, or reduce the gradients and "
+                "clip their mean yourself",
+                norm_type);
 }
 
 bool decision_check_final(const Wire__Frame *frame, struct status *status)
@@ -88,8 +88,9 @@ bool decision_check_final(const Wire__Frame *frame, struct status *status)
     const Wire__Decision *decision = frame->decision;
     bool applies = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY;
     bool skips = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
-    if ((decision->goal == WIRE__GOAL__GOAL_STEP && (applies || skips)) ||
-        (decision->goal == WIRE__GOAL__GOAL_ASSIGN && applies))
+    bool is_voted_on = decision->goal == WIRE__GOAL__GOAL_STEP ||
+                       decision->goal == WIRE__GOAL__GOAL_REDUCE || goal_assigns(decision->goal);
+    if (applies ? is_voted_on : skips && decision->goal == WIRE__GOAL__GOAL_STEP)
         return true;
     return fail_unexpected(status, frame, "with an unknown verdict or goal");
 }

@@ -60,15 +60,22 @@ void status_set_unexpected(struct status *status, const Wire__Frame *frame, cons
 /* Checks that a trainer makes at once, and that the lead makes again. */
 bool protocol_check(uint32_t version, struct status *status);
 bool rank_check(uint32_t rank, uint32_t world_size, uint32_t min_trainers, struct status *status);
-bool clip_check(double max_norm, double norm_type, struct status *status);
+bool norm_type_check(double norm_type, struct status *status);
 
-/* A decision's scale, if no clip shortens the gradient. */
-static inline float decision_mean(uint32_t members)
+/* Whether the members push gradients to a round with this goal. */
+static inline bool goal_takes_gradients(Wire__Goal goal)
 {
-    return (float)(1.0 / members);
+    return goal == WIRE__GOAL__GOAL_STEP || goal == WIRE__GOAL__GOAL_MEASURE ||
+           goal == WIRE__GOAL__GOAL_REDUCE;
 }
 
-/* Fails unless the frame's decision applies or skips a step, or applies an assignment. */
+/* Whether one member pushes weights to a round with this goal. */
+static inline bool goal_assigns(Wire__Goal goal)
+{
+    return goal == WIRE__GOAL__GOAL_ASSIGN || goal == WIRE__GOAL__GOAL_STORE;
+}
+
+/* Fails unless the frame's decision skips a step, or applies a plan that the shards vote on. */
 bool decision_check_final(const Wire__Frame *frame, struct status *status);
 
 /* Says whose gradient a step was skipped for. */

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define PROTOCOL_VERSION 1U
+#define PROTOCOL_VERSION 2U
 
 /* The unit of ownership and of a norm's fixed order. Changing it changes results' last bits. */
 #define CHUNK_ELEMENTS 1024U
@@ -24,8 +24,12 @@
 #define MAX_DIMENSIONS 16U
 #define MAX_GROUPS 65536U
 #define MAX_MODEL_ELEMENTS (UINT64_C(1) << 40)
-#define MAX_CLIPS 8U
+#define MAX_CLIPS 16384U
 #define MAX_SKIPS_IN_A_ROW 100U
+
+/* A comparison's answer, with a new value beside it, fits within any --max-message-mib. */
+#define MAX_COMPARED_BYTES (512U << 10)
+#define MAX_DISTINCT_VALUES 4U
 
 #define MAX_JOB_NAME_BYTES 255U
 #define MAX_TENSOR_NAME_BYTES 1023U

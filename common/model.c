@@ -128,9 +128,38 @@ bool model_add(struct model *model, const Wire__Tensor *tensor, struct status *s
     return true;
 }
 
+/* Skips the parts "module." at the start of a name. */
+static const char *skip_wrappers(const char *name)
+{
+    static const char wrapper[] = "module.";
+    while (strncmp(name, wrapper, sizeof wrapper - 1) == 0)
+        name += sizeof wrapper - 1;
+    return name;
+}
+
+/* As strcmp(), but for the parts "module." that DistributedDataParallel puts in a name. Stored jobs
+ * may have them, as may the names of a reader that has no such wrapper. */
+static int compare_unwrapped(const char *a, const char *b)
+{
+    for (bool at_part = true;; at_part = *a == '.', a++, b++) {
+        if (at_part) {
+            a = skip_wrappers(a);
+            b = skip_wrappers(b);
+        }
+        if (*a != *b || !*a)
+            return (unsigned char)*a - (unsigned char)*b;
+    }
+}
+
+static int compare_names_unwrapped(const void *a, const void *b)
+{
+    return compare_unwrapped(((const struct name *)a)->text, ((const struct name *)b)->text);
+}
+
 static int compare_names(const void *a, const void *b)
 {
-    return strcmp(((const struct name *)a)->text, ((const struct name *)b)->text);
+    int order = compare_names_unwrapped(a, b);
+    return order ? order : strcmp(((const struct name *)a)->text, ((const struct name *)b)->text);
 }
 
 bool names_make(struct names *names, const struct model *model, struct status *status)
@@ -153,8 +182,20 @@ bool names_make(struct names *names, const struct model *model, struct status *s
 
 const struct name *names_find(const struct names *names, const char *text)
 {
-    return bsearch(&(struct name){.text = text}, names->sorted, names->count, sizeof(struct name),
-                   compare_names);
+    const struct name key = {.text = text};
+    const struct name *found =
+        bsearch(&key, names->sorted, names->count, sizeof key, compare_names);
+    if (found)
+        return found;
+    found = bsearch(&key, names->sorted, names->count, sizeof key, compare_names_unwrapped);
+    if (!found)
+        return NULL;
+    /* With two candidates, such as a model's tensor and its AveragedModel's, neither is right. */
+    for (const struct name *other = found == names->sorted ? found : found - 1;
+         other <= found + 1 && other < names->sorted + names->count; other++)
+        if (other->tensor != found->tensor && compare_names_unwrapped(other, &key) == 0)
+            return NULL;
+    return found;
 }
 
 bool model_check(const struct model *model, struct status *status)
@@ -196,8 +237,8 @@ bool tensor_same_shape(const Wire__Tensor *a, const Wire__Tensor *b)
 
 static bool same_tensor(const Wire__Tensor *a, const Wire__Tensor *b)
 {
-    return strcmp(a->name, b->name) == 0 && a->dtype == b->dtype && a->buffer == b->buffer &&
-           tensor_same_shape(a, b);
+    return compare_unwrapped(a->name, b->name) == 0 && a->dtype == b->dtype &&
+           a->buffer == b->buffer && tensor_same_shape(a, b);
 }
 
 struct description tensor_describe(const Wire__Tensor *tensor)

@@ -46,6 +46,8 @@ struct names {
 };
 
 bool names_make(struct names *names, const struct model *model, struct status *status);
+
+/* Failing the name itself, finds the one name that differs from it only in parts "module.". */
 const struct name *names_find(const struct names *names, const char *text);
 
 /* Checks a job's or a tensor's name, as `what` says. */

@@ -12,6 +12,7 @@
 #include <string.h>
 
 #include "common/backing.h"
+#include "common/byte_range.h"
 #include "common/dtype.h"
 #include "common/status.h"
 #include "kernels/norm.h"
@@ -47,12 +48,6 @@ struct task {
     const struct rule_step *step;
     float *weights;
     float *moments[RULE_MAX_MOMENTS];
-};
-
-/* Bytes in the device's memory, at any alignment. `data` may be NULL if `bytes` is 0. */
-struct byte_range {
-    const void *data;
-    uint64_t bytes;
 };
 
 enum device_progress {

@@ -16,7 +16,8 @@
 static stepwell_status status;
 static void *weights[MOST_TENSORS];
 static const void *gradients[MOST_TENSORS];
-static const stepwell_arrays ARRAYS = {sizeof ARRAYS, weights, gradients, NULL};
+static const stepwell_arrays ARRAYS = {
+    .size = sizeof ARRAYS, .weights = weights, .gradients = gradients};
 
 static void check(stepwell_code code)
 {

@@ -75,6 +75,13 @@ static void report(const struct task *task, const char *output)
                 "stepwell: warning: values of '%s', and perhaps of later tensors, were too large "
                 "for their type and became infinite; --dtype float32 keeps them\n",
                 safe(overflowed->name).text);
+    const struct weights *weights = &task->weights;
+    for (size_t i = 0; i < weights->model.count; i++)
+        if (weights->model.tensors[i]->buffer && !weights->arrays[i])
+            fprintf(stderr,
+                    "stepwell: warning: the buffer '%s' is left out: the job has no value for it, "
+                    "as is so once a buffer has changed its shape\n",
+                    safe(weights->model.tensors[i]->name).text);
     printf("Exported step %" PRIu64 " of job '%s': %s in %s\n", task->weights.step,
            safe(task->weights.job).text, text_bytes(task->file.bytes).text, safe(output).text);
 }
@@ -82,8 +89,8 @@ static void report(const struct task *task, const char *output)
 static bool write_draft(struct task *task, const struct arguments *arguments, struct status *status)
 {
     bool ok = source_open(&task->source, arguments, status) && open_weights(task, status) &&
-              model_file_begin(&task->file, &task->draft, &task->weights.model, task->dtype,
-                               task->weights.step, status) &&
+              model_file_begin(&task->file, &task->draft, &task->weights.model,
+                               task->weights.arrays, task->dtype, task->weights.step, status) &&
               copy_weights(task, status);
     inventory_free(&task->inventory);
     source_close(&task->source);

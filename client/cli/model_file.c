@@ -13,13 +13,14 @@ enum {
 };
 
 /* Widest elements first, so that every tensor is aligned for a reader that maps the file. */
-static void lay_out(struct model_file *file, struct safetensors_header *header)
+static void lay_out(struct model_file *file, const uint8_t *arrays,
+                    struct safetensors_header *header)
 {
     for (size_t width = WIDEST_BYTES; width > 0; width /= 2) {
         for (size_t i = 0; i < file->model->count; i++) {
             const Wire__Tensor *tensor = file->model->tensors[i];
             enum dtype dtype = tensor_dtype(tensor, file->dtype);
-            if (dtype_bytes(dtype) != width)
+            if (dtype_bytes(dtype) != width || (tensor->buffer && !(arrays[i] & ARRAYS_WEIGHTS)))
                 continue;
             file->offsets[i] = header->data_bytes;
             safetensors_add(header, tensor->name, dtype, tensor->shape, tensor->n_shape);
@@ -30,7 +31,7 @@ static void lay_out(struct model_file *file, struct safetensors_header *header)
 }
 
 bool model_file_begin(struct model_file *file, struct draft *draft, const struct model *model,
-                      enum dtype dtype, uint64_t step, struct status *status)
+                      const uint8_t *arrays, enum dtype dtype, uint64_t step, struct status *status)
 {
     *file =
         (struct model_file){draft, model, dtype, .offsets = calloc(model->count, sizeof(uint64_t))};
@@ -40,7 +41,7 @@ bool model_file_begin(struct model_file *file, struct draft *draft, const struct
     text_format(step_text, sizeof step_text, "%" PRIu64, step);
     struct safetensors_header header;
     safetensors_begin(&header, (const char *[]){"format", "pt", "step", step_text, NULL});
-    lay_out(file, &header);
+    lay_out(file, arrays, &header);
     if (!safetensors_end(&header, status))
         return false;
     for (size_t i = 0; i < model->count; i++)

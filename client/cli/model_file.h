@@ -15,9 +15,11 @@ struct model_file {
     const Wire__Tensor *overflowed; /* the first in which rounding made a value infinite */
 };
 
-/* Writes the header. `draft` and `model` must outlive the file. Free it even if this fails. */
+/* Writes the header, which leaves out the buffers that `arrays` does not have. `draft` and `model`
+ * must outlive the file. Free it even if this fails. */
 bool model_file_begin(struct model_file *file, struct draft *draft, const struct model *model,
-                      enum dtype dtype, uint64_t step, struct status *status);
+                      const uint8_t *arrays, enum dtype dtype, uint64_t step,
+                      struct status *status);
 
 /* The payload is float32, or a buffer's own type. */
 bool model_file_write(struct model_file *file, struct span span, const struct payload *payload,

@@ -19,7 +19,13 @@ static bool add_tensor(struct weights *weights, const Wire__Tensor *tensor, bool
 {
     if (!model_add(&weights->model, tensor, status))
         return false;
-    if (!has_weights && weights->model.tensors[weights->model.count - 1]->elements > 0)
+    uint8_t *arrays = realloc(weights->arrays, weights->model.count);
+    if (!arrays)
+        return fail_memory(status);
+    weights->arrays = arrays;
+    arrays[weights->model.count - 1] = has_weights ? ARRAYS_WEIGHTS : 0;
+    if (!has_weights && !tensor->buffer &&
+        weights->model.tensors[weights->model.count - 1]->elements > 0)
         return fail(status, CODE_PRECONDITION,
                     "job '%s' has no weights for '%s', since no trainer sent any; have its "
                     "trainers push them",
@@ -31,10 +37,6 @@ static bool start_walk(struct weights *weights, struct status *status)
 {
     if (!model_check(&weights->model, status))
         return false;
-    weights->arrays = malloc(weights->model.count);
-    if (!weights->arrays)
-        return fail_memory(status);
-    memset(weights->arrays, ARRAYS_WEIGHTS, weights->model.count);
     weights->walk = (struct walk){.tensors = weights->model.tensors,
                                   .tensor_count = weights->model.count,
                                   .arrays = weights->arrays};

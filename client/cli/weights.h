@@ -9,7 +9,7 @@ struct weights {
     char job[MAX_JOB_NAME_BYTES + 1];
     uint64_t step;
     struct model model;
-    uint8_t *arrays;
+    uint8_t *arrays;  /* the job may lack a buffer */
     struct walk walk; /* `next` is what weights_read() will give the start of */
 };
 

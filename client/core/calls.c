@@ -36,8 +36,7 @@ static bool check_weights(const struct trainer *trainer, const struct arrays *ar
 {
     const struct model *model = model_of(trainer);
     for (size_t i = 0; i < model->count; i++) {
-        if (!arrays->weights[i] && model->tensors[i]->elements > 0 &&
-            (is_trained(trainer, i) || model->tensors[i]->buffer))
+        if (!arrays->weights[i] && model->tensors[i]->elements > 0 && is_trained(trainer, i))
             return fail(status, CODE_INVALID, "the weights of '%s' are NULL; point to them",
                         model->tensors[i]->name);
         if (!check_pointer(trainer, i, "weights", arrays->weights[i], trainer->depot.weights[i],
@@ -47,21 +46,25 @@ static bool check_weights(const struct trainer *trainer, const struct arrays *ar
     return true;
 }
 
+static bool check_gradient_list(const struct arrays *arrays, struct status *status)
+{
+    return arrays->gradients ||
+           fail(status, CODE_INVALID, "the list of gradients is NULL; give one for each tensor");
+}
+
 /* A clip has pushed the gradients already, so the call that follows cannot bring others. */
 static bool check_gradients(const struct trainer *trainer, const struct arrays *arrays,
                             struct status *status)
 {
     const struct model *model = model_of(trainer);
-    if (!arrays->gradients)
-        return fail(status, CODE_INVALID,
-                    "the list of gradients is NULL; give one for each tensor");
+    if (!check_gradient_list(arrays, status))
+        return false;
     for (size_t i = 0; i < model->count; i++)
         if (is_trained(trainer, i) && !check_pointer(trainer, i, "gradients", arrays->gradients[i],
                                                      trainer->depot.gradients[i], status))
             return false;
-    for (size_t i = 0; trainer->clip_count > 0 && i < model->count; i++)
-        if (!model->tensors[i]->buffer &&
-            has_gradient(trainer, arrays->gradients, i) != bits_has(trainer->present, i))
+    for (size_t i = 0; trainer->measured && i < model->count; i++)
+        if (has_gradient(trainer, arrays->gradients, i) != bits_has(trainer->with_gradients, i))
             return fail(status, CODE_INVALID,
                         "'%s' has gained or lost its gradient since the clip; clip last, just "
                         "before the step",
@@ -69,14 +72,27 @@ static bool check_gradients(const struct trainer *trainer, const struct arrays *
     return true;
 }
 
+static void fill_set(uint8_t *set, const bool *flags, size_t count)
+{
+    memset(set, 0, bits_bytes(count));
+    for (size_t i = 0; flags && i < count; i++)
+        if (flags[i])
+            bits_add(set, i);
+}
+
 static void begin(struct trainer *trainer, Wire__Goal goal, const struct arrays *arrays,
                   uint64_t now_ms)
 {
-    size_t bytes = model_of(trainer)->count * sizeof(void *);
-    memcpy(trainer->depot.weights, arrays->weights, bytes);
-    if (goal == WIRE__GOAL__GOAL_MEASURE || goal == WIRE__GOAL__GOAL_STEP)
-        memcpy(trainer->depot.gradients, arrays->gradients, bytes);
+    size_t count = model_of(trainer)->count;
+    memcpy(trainer->depot.weights, arrays->weights, count * sizeof(void *));
+    if (goal_takes_gradients(goal))
+        memcpy(trainer->depot.gradients, arrays->gradients, count * sizeof(void *));
     trainer->depot.stream = arrays->stream;
+    trainer->overflowed = goal_takes_gradients(goal) && arrays->overflowed;
+    trainer->selects = goal_assigns(goal) && arrays->selected;
+    if (trainer->selects)
+        fill_set(trainer->selected, arrays->selected, count);
+    trainer->means = NULL;
     trainer->phase = trainer->control.roster ? PHASE_MUSTERING : PHASE_JOINING;
     trainer->goal = goal;
     trainer->joining = false;
@@ -86,22 +102,44 @@ static void begin(struct trainer *trainer, Wire__Goal goal, const struct arrays 
     trainer->control.waiting_for[0] = '\0';
 }
 
+static bool add_clip(struct trainer *trainer, const struct arrays *arrays, double max_norm,
+                     double norm_type, struct status *status)
+{
+    if (!check_gradients(trainer, arrays, status))
+        return false;
+    struct clip *clip = clips_add(&trainer->clips, max_norm, norm_type, status);
+    if (!clip)
+        return false;
+    size_t count = model_of(trainer)->count;
+    memset(trainer->with_gradients, 0, bits_bytes(count));
+    for (size_t i = 0; i < count; i++) {
+        if (is_trained(trainer, i) && (!arrays->selected || arrays->selected[i]))
+            bits_add(clip->tensors, i);
+        if (has_gradient(trainer, arrays->gradients, i))
+            bits_add(trainer->with_gradients, i);
+    }
+    trainer->measured = true;
+    return true;
+}
+
 bool trainer_clip(struct trainer *trainer, const struct arrays *arrays, double max_norm,
                   double norm_type, uint64_t now_ms, struct status *status)
 {
-    if (trainer->clip_count == MAX_CLIPS)
-        return fail(status, CODE_INVALID,
-                    "a step may be clipped at most %u times; make the step, or discard it",
-                    MAX_CLIPS);
-    if (!clip_check(max_norm, norm_type, status) || !check_weights(trainer, arrays, status) ||
-        !check_gradients(trainer, arrays, status))
+    if (!(max_norm >= 0))
+        return fail(status, CODE_INVALID, "max_norm is %g; make it 0 or more", max_norm);
+    if (!norm_type_check(norm_type, status) || !check_weights(trainer, arrays, status) ||
+        !add_clip(trainer, arrays, max_norm, norm_type, status))
         return false;
-    Wire__Clip *clip = &trainer->clips[trainer->clip_count++];
-    *clip = (Wire__Clip)WIRE__CLIP__INIT;
-    clip->max_norm = max_norm;
-    clip->norm_type = norm_type;
     begin(trainer, WIRE__GOAL__GOAL_MEASURE, arrays, now_ms);
     return true;
+}
+
+bool trainer_scale(struct trainer *trainer, const struct arrays *arrays, double factor,
+                   struct status *status)
+{
+    if (factor < 0 || factor > 1)
+        return fail(status, CODE_INVALID, "a clip's factor is %g; make it from 0 to 1", factor);
+    return add_clip(trainer, arrays, factor, 0, status);
 }
 
 bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
@@ -116,8 +154,90 @@ bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t
 
 void trainer_discard(struct trainer *trainer)
 {
-    trainer->clip_count = 0;
+    forget_clips(trainer);
     stepping_take_back(trainer);
+}
+
+static bool check_means(const struct trainer *trainer, const struct arrays *arrays,
+                        void *const *means, struct status *status)
+{
+    const struct model *model = model_of(trainer);
+    if (!means)
+        return fail(status, CODE_INVALID, "the list of means is NULL; give one for each tensor");
+    for (size_t i = 0; i < model->count; i++) {
+        if (!means[i])
+            continue;
+        if (model->tensors[i]->buffer)
+            return fail(status, CODE_INVALID, "'%s' cannot have a gradient; leave its mean NULL",
+                        model->tensors[i]->name);
+        if (means[i] == arrays->gradients[i] && model->tensors[i]->elements > 0)
+            return fail(status, CODE_INVALID,
+                        "the mean of '%s' would overwrite its gradient, which may have to be "
+                        "pushed again; give it memory of its own",
+                        model->tensors[i]->name);
+        if (!check_pointer(trainer, i, "gradients", arrays->gradients[i], NULL, status) ||
+            !check_pointer(trainer, i, "means", means[i], NULL, status))
+            return false;
+    }
+    return true;
+}
+
+bool trainer_reduce(struct trainer *trainer, const struct arrays *arrays, void **means,
+                    uint64_t now_ms, struct status *status)
+{
+    if (!check_weights(trainer, arrays, status) || !check_gradient_list(arrays, status) ||
+        !check_means(trainer, arrays, means, status))
+        return false;
+    trainer_discard(trainer);
+    begin(trainer, WIRE__GOAL__GOAL_REDUCE, arrays, now_ms);
+    trainer->means = means;
+    trainer->selects = true;
+    size_t count = model_of(trainer)->count;
+    memset(trainer->selected, 0, bits_bytes(count));
+    for (size_t i = 0; i < count; i++)
+        if (means[i])
+            bits_add(trainer->selected, i);
+    /* The next step most likely begins with a reduce too, which would take an early push back. */
+    if (trainer->guess.resume_step < trainer->outcome.step_count + 2)
+        trainer->guess.resume_step = trainer->outcome.step_count + 2;
+    return true;
+}
+
+bool trainer_compare(struct trainer *trainer, const struct arrays *arrays, const Wire__Claim *claim,
+                     uint64_t now_ms, struct status *status)
+{
+    if (claim->topic == TOPIC_MEAN_RECEIVED || claim->value.len > MAX_COMPARED_BYTES)
+        return fail(status, CODE_INVALID,
+                    "a comparison needs a topic that is not 0, and a value of at most %u bytes",
+                    MAX_COMPARED_BYTES);
+    if (!check_weights(trainer, arrays, status))
+        return false;
+    struct message *copy = message_clone(&claim->base);
+    if (!copy)
+        return fail_memory(status);
+    message_free(trainer->claim);
+    trainer->claim = copy;
+    /* An early push goes on meanwhile, unless the call takes away a buffer that it has yet to read.
+     */
+    for (size_t i = 0; trainer->guess.begun && i < model_of(trainer)->count; i++)
+        if (bits_has(trainer->present, i) && !arrays->weights[i])
+            stepping_take_back(trainer);
+    begin(trainer, WIRE__GOAL__GOAL_COMPARE, arrays, now_ms);
+    return true;
+}
+
+bool trainer_store(struct trainer *trainer, const struct arrays *arrays,
+                   const struct store_request *request, uint64_t now_ms, struct status *status)
+{
+    if (!check_weights(trainer, arrays, status))
+        return false;
+    if (trainer->guess.begun)
+        stepping_take_back(trainer);
+    trainer->store.digest = request->digest;
+    trainer->store.unanimous = request->unanimous;
+    fill_set(trainer->store.dropped.data, request->dropped, model_of(trainer)->count);
+    begin(trainer, WIRE__GOAL__GOAL_STORE, arrays, now_ms);
+    return true;
 }
 
 bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
@@ -125,7 +245,9 @@ bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64
 {
     if (!check_weights(trainer, arrays, status))
         return false;
-    trainer_discard(trainer);
+    if (!arrays->selected)
+        forget_clips(trainer);
+    stepping_take_back(trainer);
     begin(trainer, WIRE__GOAL__GOAL_ASSIGN, arrays, now_ms);
     return true;
 }
@@ -196,6 +318,7 @@ struct trainer *trainer_join(const struct trainer_setup *setup, const struct arr
         return NULL;
     }
     begin(trainer, WIRE__GOAL__GOAL_ASSIGN, arrays, now_ms);
+    trainer->selects = false;
     trainer->joining = true;
     joining_begin(trainer);
     return trainer;

@@ -21,6 +21,7 @@ struct depot {
     /* The caller's memory, by tensor. The network holds `loan` while it refers to any. */
     void **weights;
     const void **gradients;
+    void **means; /* where a reduce's answer goes; NULL while weights are collected */
     void *stream;
     struct loan *loan;
 

@@ -20,6 +20,8 @@ static enum doing_phase phase_of(const struct trainer *trainer)
         if (trainer->team && team_phase(trainer->team) != TEAM_IDLE)
             return DOING_MUSTERING;
         return has_pushed(trainer) ? DOING_WAITING : trainer->team ? DOING_PLANNING : DOING_PUSHING;
+    case PHASE_ASKING:
+        return DOING_WAITING;
     case PHASE_PLANNING:
         return DOING_PLANNING;
     case PHASE_REDUCING:

@@ -32,6 +32,7 @@ static void begin(struct trainer *trainer, uint64_t now_ms)
             return;
     trainer->pushed = trainer->control.open;
     trainer->discarded = false;
+    clips_rewind(&trainer->clips);
     guess->begun = true;
     guess->first = model->count;
     guess->release_ms = now_ms + trainer->control.tuning.fusion_wait_ms;
@@ -45,7 +46,8 @@ void trainer_offer(struct trainer *trainer, size_t tensor, const void *elements,
 {
     if (trainer->phase != PHASE_IDLE || !trainer->control.roster)
         return;
-    if (!has_pushed(trainer) && trainer_takes_offers(trainer) && !own_entry(trainer)->sitting_out)
+    if (!has_pushed(trainer) && trainer_takes_offers(trainer) && !own_entry(trainer)->sitting_out &&
+        !is_store_open(trainer))
         begin(trainer, now_ms);
     if (!trainer->guess.begun)
         return;

@@ -58,7 +58,7 @@ bool joining_call_again(struct trainer *trainer, uint64_t now_ms, struct status 
     message_free(control->roster);
     control->roster = NULL;
     joining_detach(trainer, true);
-    if (trainer->phase >= PHASE_COLLECTING)
+    if (is_collecting_weights(trainer))
         trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
     if (trainer->phase != PHASE_IDLE)
         trainer->phase = PHASE_JOINING;
@@ -89,16 +89,21 @@ bool joining_equip(struct trainer *trainer, struct status *status)
                                     .loan = token ? &token->loan : NULL};
     trainer->present = calloc(bits_bytes(count), 1);
     trainer->planned = calloc(bits_bytes(count), 1);
+    trainer->selected = calloc(bits_bytes(count), 1);
+    trainer->with_gradients = calloc(bits_bytes(count), 1);
+    trainer->store = (Wire__Store)WIRE__STORE__INIT;
+    trainer->store.dropped = (ProtobufCBinaryData){bits_bytes(count), calloc(bits_bytes(count), 1)};
     trainer->guess.offered = calloc(bits_bytes(count), 1);
     trainer->control.address = setup->address;
     trainer->control.period_ms = MAX_HEARTBEAT_PERIOD_MS;
     /* Each answer names who is late, so a short timeout needs several of them. */
     control_quicken(&trainer->control, setup->timeout_ms / 4);
     trainer->control.link = dialler_call(&setup->dialler, setup->address, &METHOD_CONTROL);
-    return (token && trainer->depot.batch && trainer->depot.weights && trainer->depot.gradients &&
-            trainer->present && trainer->planned && trainer->guess.offered &&
-            trainer->control.link) ||
-           fail_memory(status);
+    if (!token || !trainer->depot.batch || !trainer->depot.weights || !trainer->depot.gradients ||
+        !trainer->present || !trainer->planned || !trainer->selected || !trainer->with_gradients ||
+        !trainer->store.dropped.data || !trainer->guess.offered || !trainer->control.link)
+        return fail_memory(status);
+    return clips_init(&trainer->clips, count, status);
 }
 
 static bool open_route(struct trainer *trainer, const Wire__Welcome *welcome, uint32_t shard,
@@ -190,7 +195,7 @@ static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct s
         return true;
     }
     bool known = trainer->joining || stamp_equal(outcome_stamp(last), trainer->settled);
-    if (known && !trainer->joining && trainer->phase < PHASE_COLLECTING)
+    if (known && !trainer->joining && !is_collecting_weights(trainer))
         return true;
     if (!known && !stamp_equal(outcome_stamp(last), trainer->pushed)) {
         fall_behind(trainer, frame->step);
@@ -201,8 +206,11 @@ static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct s
             outcome->ranks[outcome->rank_count] = last->ranks[outcome->rank_count];
         ok = stepping_record(trainer, last->skipped ? "a gradient was not finite" : NULL, status);
     }
+    /* Clips outlast an assignment of edits, and nothing else. */
+    if (trainer->goal == WIRE__GOAL__GOAL_STEP || outcome->refusal.code == CODE_REJOINED)
+        forget_clips(trainer);
+    requests_forget_comparison(trainer);
     trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
-    trainer->clip_count = 0;
     trainer->settled = outcome_stamp(last);
     outcome->step_count = frame->step;
     return ok;
@@ -273,6 +281,8 @@ void joining_finish_attaching(struct trainer *trainer)
         log_line(&setup->log, setup->min_trainers ? LOG_INFO : LOG_WARNING,
                  "job '%s' is new at %s, so there is nothing to resume", setup->job,
                  setup->address);
+    if (trainer->joining || trainer->goal == WIRE__GOAL__GOAL_UNSPECIFIED)
+        stepping_note_lowest(trainer);
     struct region **regions = trainer->depot.regions;
     if (regions[true])
         review_region(trainer, &regions[true], "device memory");

@@ -52,6 +52,7 @@ struct reading_setup {
     void *const *weights; /* NULL to consolidate */
     struct device *device;
     void *stream;
+    bool *missing; /* as in stepwell_arrays */
 };
 
 struct query *query_read(const struct query_setup *setup, const struct reading_setup *reading,

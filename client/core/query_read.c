@@ -69,10 +69,13 @@ static bool is_wanted(const struct attempt *attempt, size_t tensor, size_t array
     return attempt->lists[array] && attempt->lists[array][tensor];
 }
 
-static bool check_match(const Wire__Tensor *ours, const Wire__Tensor *theirs, bool converts,
-                        struct status *status)
+static bool check_match(const struct read *read, const Wire__Tensor *ours,
+                        const Wire__Tensor *theirs, struct status *status)
 {
-    bool floats = dtype_is_trainable((enum dtype)ours->dtype) &&
+    bool converts = read->setup.weights != NULL;
+    bool widens =
+        (enum dtype)ours->dtype == DTYPE_F64 && read->setup.device->host_memory && !theirs->buffer;
+    bool floats = (widens || dtype_is_trainable((enum dtype)ours->dtype)) &&
                   dtype_is_trainable((enum dtype)theirs->dtype);
     bool typed = converts ? floats || ours->dtype == theirs->dtype
                           : tensor_dtype(ours, DTYPE_F32) == tensor_dtype(theirs, DTYPE_F32);
@@ -92,11 +95,17 @@ static bool match_tensor(struct read *read, size_t index, const struct names *na
     if (read->setup.weights && !read->weights[index])
         return true;
     const struct name *name = names_find(names, ours->name);
+    if (read->setup.missing) {
+        read->setup.missing[index] = !name || !(record->arrays.data[name->tensor] & ARRAYS_WEIGHTS);
+        if (read->setup.missing[index])
+            return true;
+    }
     if (!name)
         return fail(status, CODE_INVALID,
-                    "job '%s' has no tensor '%s'; build the same model, or name another job",
+                    "job '%s' has no tensor '%s'; build the same model, name another job, or read "
+                    "only what the job has (in Python, with strict=False)",
                     record->job, ours->name);
-    if (!check_match(ours, record->tensors[name->tensor], read->setup.weights != NULL, status))
+    if (!check_match(read, ours, record->tensors[name->tensor], status))
         return false;
     uint8_t held = record->arrays.data[name->tensor];
     if (read->setup.weights && !(held & ARRAYS_WEIGHTS))
@@ -132,7 +141,7 @@ static bool match(struct read *read, struct status *status)
     for (size_t i = 0; ok && i < read->setup.model->count; i++)
         ok = match_tensor(read, i, &names, status);
     free(names.sorted);
-    attempt->dtype = attempt->dtype ? attempt->dtype : DTYPE_F32;
+    attempt->dtype = dtype_is_trainable(attempt->dtype) ? attempt->dtype : DTYPE_F32;
     return ok;
 }
 
@@ -212,6 +221,16 @@ static bool deliver(struct read *read, size_t tensor, const struct payload *payl
     }
     if (read->setup.weights)
         sink.dtype = (enum dtype)read->setup.model->tensors[tensor]->dtype;
+    /* No kernel works in float64. */
+    if (sink.dtype == DTYPE_F64 && dtype == DTYPE_F32) {
+        double *wide = operand_at(sink, walk->next.first).data;
+        for (uint64_t i = 0; i < count; i++) {
+            float value;
+            payload_copy(&reader, &value, sizeof value);
+            wide[i] = value;
+        }
+        return true;
+    }
     device_borrow(device, read->setup.stream);
     batch_begin(attempt->batch, (struct operation){.kind = OPERATION_COMBINE});
     batch_unpack(attempt->batch, &reader, dtype, operand_at(sink, walk->next.first), count);

@@ -10,6 +10,7 @@ void recipe_free(struct recipe *recipe)
         free(recipe->groups[i]);
     free(recipe->groups);
     free(recipe->tensor_groups);
+    free(recipe->tensor_is_buffer);
     model_free(&recipe->model);
 }
 
@@ -55,14 +56,22 @@ bool recipe_add_tensor(struct recipe *recipe, const Wire__Tensor *tensor, int32_
         return fail_memory(status);
     recipe->tensor_groups = groups;
     groups[index] = group;
-    return model_add(&recipe->model, tensor, status);
+    bool *is_buffer = reallocarray(recipe->tensor_is_buffer, index + 1, sizeof *is_buffer);
+    if (!is_buffer)
+        return fail_memory(status);
+    recipe->tensor_is_buffer = is_buffer;
+    is_buffer[index] = tensor->buffer;
+    Wire__Tensor stored = *tensor;
+    stored.buffer |= group == GROUP_NONE && !dtype_is_trainable((enum dtype)tensor->dtype);
+    return model_add(&recipe->model, &stored, status);
 }
 
 bool recipe_set_group(struct recipe *recipe, size_t tensor, int32_t group, struct status *status)
 {
     if (tensor >= recipe->model.count || recipe->model.tensors[tensor]->buffer)
         return fail(status, CODE_INVALID,
-                    "tensor %zu is not one of the parameters; give the index that it was added at",
+                    "tensor %zu is not one of the parameters that can be trained; give the index "
+                    "that it was added at",
                     tensor);
     if (group != GROUP_NONE && !reach_group(recipe, group, status))
         return false;

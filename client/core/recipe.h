@@ -14,6 +14,9 @@ struct recipe {
     const struct rule *rule;
     struct model model;
     int32_t *tensor_groups;
+    /* Whether steps carry its value. The model also marks as a buffer a frozen parameter of a type
+     * that cannot be trained, since that is stored in its own type too. */
+    bool *tensor_is_buffer;
     Wire__Group **groups;
     size_t group_count;
 };

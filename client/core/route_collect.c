@@ -1,5 +1,5 @@
 /* Collects a shard's share of the weights: those that came early, once the shard has confirmed
- * them, and then the rest from the first bucket on. */
+ * them, and then the rest from the first bucket on. A reduce's mean comes in the same way. */
 #include "client/core/route.h"
 
 #include <inttypes.h>
@@ -26,10 +26,12 @@ static void collect_piece(struct route *route, const struct cargo *cargo, const 
                           struct payload_reader *reader)
 {
     struct batch *batch = route->depot->batch;
-    struct operand weights = route_locate(route, piece, route->depot->weights[piece->tensor]);
+    void **means = route->depot->means;
+    struct operand weights =
+        route_locate(route, piece, (means ? means : route->depot->weights)[piece->tensor]);
     if (!reader) {
-        struct operand source =
-            region_piece(route->region, REGION_WEIGHTS, piece, cargo_dtype(cargo, piece));
+        struct operand source = region_piece(route->region, means ? REGION_PUSH : REGION_WEIGHTS,
+                                             piece, cargo_dtype(cargo, piece));
         if (weights.data && weights.data != source.data) {
             batch_add(batch, piece->count);
             batch_source(batch, source);
@@ -185,7 +187,9 @@ bool route_advance_collection(struct route *route, bool *active, struct status *
         *active = true;
         return collect_held(route, status);
     }
-    struct cargo cargo = route_cargo(route, route->depot->dtypes.weight, false);
+    struct wire_dtypes dtypes = route->depot->dtypes;
+    struct cargo cargo =
+        route_cargo(route, route->depot->means ? dtypes.gradient : dtypes.weight, false);
     if (route->announced < route->end && route->link->waiting &&
         !is_early(link_peek(route->link))) {
         if (!hear_weights(route, &cargo, status))

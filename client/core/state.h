@@ -4,9 +4,11 @@
  * - joining.c takes the trainer from Join, or from any later Welcome, to holding the job's weights.
  * - guessing.c pushes gradients before the call that they are for.
  * - stepping.c takes it through a round, alone or in a team.
+ * - requests.c tells the lead what the call wants, and hears the answers that need no push.
  * - trainer.c polls, keeps the deadline, and ends. */
 #pragma once
 
+#include "client/core/clips.h"
 #include "client/core/control.h"
 #include "client/core/deadline.h"
 #include "client/core/offering.h"
@@ -18,13 +20,18 @@ enum phase {
     PHASE_JOINING,    /* waiting for Welcome */
     PHASE_ATTACHING,  /* to every shard */
     PHASE_MUSTERING,  /* forming the team, if the open round has a new one */
+    PHASE_ASKING,     /* waiting for the answer to a comparison, or for leave to store */
     PHASE_PLANNING,   /* in a team: waiting for the plan, which says what to sum */
     PHASE_REDUCING,   /* in a team */
     PHASE_CHECKING,   /* that what it pushed early is what the call has brought */
     PHASE_PUSHING,    /* and waiting for the decision */
-    PHASE_COLLECTING, /* the weights */
+    PHASE_COLLECTING, /* the weights, or the mean gradient */
     PHASE_SPREADING,  /* in a team */
     PHASE_OVER,
+};
+
+enum {
+    TOPIC_MEAN_RECEIVED = 0 /* as in Claim */
 };
 
 /* An early push. */
@@ -62,14 +69,27 @@ struct trainer {
     bool leaving; /* once the step in hand is settled */
     struct deadline deadline;
     struct offering offering;
+    uint8_t *selected; /* the tensors to assign, to store or to reduce */
+    bool selects;      /* an assignment is of those alone */
+    bool overflowed;   /* as in stepwell_arrays */
+    void **means;      /* the caller's list, in a reduce; otherwise NULL */
+    Wire__Store store;
+    struct message *claim; /* in a comparison */
+    struct stamp asked;    /* the round in which it last sent a request */
+
+    /* The last answer to a comparison, kept until every member is known to have it. */
+    struct message *comparison;
+    struct stamp compared; /* the round in which it came */
+    uint64_t comparisons;  /* its number */
 
     /* The step in hand, which may span several calls. */
     struct stamp pushed;
     bool discarded;   /* what was pushed must not be used, so another attempt is awaited */
     uint8_t *present; /* the tensors that this trainer has for the round */
     uint8_t *planned; /* those that its team pushes, and then those that changed */
-    Wire__Clip clips[MAX_CLIPS];
-    size_t clip_count;
+    struct clips clips;
+    bool measured;           /* a clip has pushed the gradients, or will at the step */
+    uint8_t *with_gradients; /* the tensors that had one then */
     bool clipped; /* the last step was shortened, so this one's weights are not worth a bet */
     struct guess guess;
     uint32_t skips_in_a_row;
@@ -106,18 +126,41 @@ static inline const Wire__Member *own_entry(const struct trainer *trainer)
 }
 
 /* Among those who are not sitting out. */
-static inline bool is_lowest(const struct trainer *trainer)
+static inline const Wire__Member *lowest_entry(const struct trainer *trainer)
 {
     const Wire__Open *open = control_members(&trainer->control);
     size_t i = 0;
     while (i + 1 < open->n_members && open->members[i]->sitting_out)
         i++;
-    return open->members[i] == own_entry(trainer);
+    return open->members[i];
+}
+
+static inline bool is_lowest(const struct trainer *trainer)
+{
+    return lowest_entry(trainer) == own_entry(trainer);
 }
 
 static inline bool is_sitting_out(const struct trainer *trainer)
 {
     return trainer->goal == WIRE__GOAL__GOAL_SIT_OUT;
+}
+
+/* Whether the call has been decided, and is writing the caller's weights. */
+static inline bool is_collecting_weights(const struct trainer *trainer)
+{
+    return trainer->phase >= PHASE_COLLECTING && trainer->goal != WIRE__GOAL__GOAL_REDUCE;
+}
+
+/* Whether the open round is a store, in which only the storing member may ask for anything. */
+static inline bool is_store_open(const struct trainer *trainer)
+{
+    return control_members(&trainer->control)->store;
+}
+
+static inline void forget_clips(struct trainer *trainer)
+{
+    clips_clear(&trainer->clips);
+    trainer->measured = false;
 }
 
 /* ---- joining.c */
@@ -147,6 +190,21 @@ void guessing_begin_check(struct trainer *trainer);
 /* Checks a slice. Once all is checked it leaves PHASE_CHECKING, and has discarded a wrong guess. */
 bool guessing_check(struct trainer *trainer, struct status *status);
 
+/* ---- requests.c */
+
+/* Sends the lead the call's request for the open round. A clip that is not yet measured in this
+ * attempt goes first. */
+void requests_send(struct trainer *trainer);
+
+/* Goes on from a reduce whose mean has all arrived, to learn whether every member's has. */
+void requests_confirm_mean(struct trainer *trainer);
+
+/* Hears a Decision in PHASE_ASKING. A comparison's is taken from the lead's link. */
+bool requests_hear_answer(struct trainer *trainer, struct status *status);
+
+/* Notes that every member has gone past the last comparison. */
+void requests_forget_comparison(struct trainer *trainer);
+
 /* ---- stepping.c */
 
 /* Fills `set` with the tensors that the call in hand pushes. */
@@ -161,6 +219,12 @@ void stepping_stop_routes(struct trainer *trainer);
 
 /* Has the lead open another attempt, if this trainer has pushed to the one that is open. */
 void stepping_take_back(struct trainer *trainer);
+
+/* Ends the call with the error of a Decision that declines it. The trainer stays a member. */
+void stepping_refuse(struct trainer *trainer, const Wire__Error *error);
+
+/* Notes who is the lowest rank of the open round. */
+void stepping_note_lowest(struct trainer *trainer);
 
 /* Counts the step in hand, whose `skip` is NULL or says why it was skipped. */
 bool stepping_record(struct trainer *trainer, const char *skip, struct status *status);

@@ -1,6 +1,7 @@
 /* The trainer's side of a round. Whenever the lead opens another attempt, it starts that again from
  * the caller's gradients, which it has not changed. */
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 #include "client/core/state.h"
@@ -73,36 +74,16 @@ static bool poll_team(struct trainer *trainer, uint64_t now_ms, bool *active)
 
 /* ---- Pushing */
 
-static void ask(struct trainer *trainer)
-{
-    const struct recipe *recipe = trainer->setup.recipe;
-    Wire__Clip *clips[MAX_CLIPS];
-    Wire__Ready ready = WIRE__READY__INIT;
-    ready.goal = trainer->goal;
-    ready.present = (ProtobufCBinaryData){bits_bytes(recipe->model.count), trainer->present};
-    for (ready.clips = clips; ready.n_clips < trainer->clip_count; ready.n_clips++)
-        clips[ready.n_clips] = &trainer->clips[ready.n_clips];
-    if (trainer->goal == WIRE__GOAL__GOAL_STEP)
-        recipe_fill(recipe, &ready);
-    if (trainer->goal == WIRE__GOAL__GOAL_LOAD)
-        ready.record = &trainer->offering.record;
-    frame_send(trainer->control.link, trainer->pushed, &ready.base, NULL);
-}
-
-static bool takes_gradients(Wire__Goal goal)
-{
-    return goal == WIRE__GOAL__GOAL_STEP || goal == WIRE__GOAL__GOAL_MEASURE;
-}
-
 void stepping_load_depot(struct trainer *trainer, Wire__Goal goal, const uint8_t *present,
                          struct team *team)
 {
     struct depot *depot = &trainer->depot;
     const Wire__Tuning *tuning = &trainer->control.tuning;
-    bool bets = tuning->early_weights && !trainer->clipped && goal != WIRE__GOAL__GOAL_ASSIGN;
+    bool bets = tuning->early_weights && !trainer->clipped && !goal_assigns(goal) &&
+                goal != WIRE__GOAL__GOAL_REDUCE;
     depot->stamp = trainer->pushed;
     depot->present = present;
-    depot->assign = goal == WIRE__GOAL__GOAL_ASSIGN;
+    depot->assign = goal_assigns(goal);
     depot->team = team;
     depot->forecast = bets ? trainer->setup.recipe : NULL;
     depot->fusion_bytes = tuning->fusion_bytes;
@@ -116,31 +97,52 @@ static void push(struct trainer *trainer, const uint8_t *present, struct team *t
     trainer->phase = PHASE_PUSHING;
 }
 
-void stepping_find_present(const struct trainer *trainer, uint8_t *set)
+static bool pushes(const struct trainer *trainer, size_t tensor, bool lowest)
 {
-    const struct model *model = model_of(trainer);
     const struct depot *depot = &trainer->depot;
-    bool lowest = is_lowest(trainer);
-    bool assign = trainer->goal == WIRE__GOAL__GOAL_ASSIGN;
-    memset(set, 0, bits_bytes(model->count));
-    for (size_t i = 0; (assign || takes_gradients(trainer->goal)) && i < model->count; i++) {
-        bool assigned = assign || model->tensors[i]->buffer;
-        if (assigned ? lowest && depot->weights[i] : has_gradient(trainer, depot->gradients, i))
-            bits_add(set, i);
+    bool selected = !trainer->selects || bits_has(trainer->selected, tensor);
+    switch (trainer->goal) {
+    case WIRE__GOAL__GOAL_MEASURE:
+    case WIRE__GOAL__GOAL_STEP:
+        if (trainer->setup.recipe->tensor_is_buffer[tensor])
+            return lowest && depot->weights[tensor];
+        return has_gradient(trainer, depot->gradients, tensor);
+    case WIRE__GOAL__GOAL_REDUCE:
+        return selected && depot->gradients[tensor];
+    case WIRE__GOAL__GOAL_ASSIGN:
+        return selected && lowest && depot->weights[tensor];
+    case WIRE__GOAL__GOAL_STORE:
+        return selected && depot->weights[tensor];
+    default:
+        return false;
     }
 }
 
+void stepping_find_present(const struct trainer *trainer, uint8_t *set)
+{
+    size_t count = model_of(trainer)->count;
+    bool lowest = is_lowest(trainer);
+    memset(set, 0, bits_bytes(count));
+    for (size_t i = 0; i < count; i++)
+        if (pushes(trainer, i, lowest))
+            bits_add(set, i);
+}
+
+/* A team has no part in a reduce, whose members each get the whole mean from the shards. */
 static void begin_attempt(struct trainer *trainer)
 {
+    bool steps =
+        trainer->goal == WIRE__GOAL__GOAL_STEP || trainer->goal == WIRE__GOAL__GOAL_MEASURE;
     stepping_stop_routes(trainer);
     trainer->pushed = trainer->control.open;
     trainer->discarded = false;
-    trainer->guess.possible = takes_gradients(trainer->goal);
+    trainer->guess.possible = steps;
+    clips_rewind(&trainer->clips);
     stepping_find_present(trainer, trainer->present);
-    ask(trainer);
+    requests_send(trainer);
     if (trainer->goal == WIRE__GOAL__GOAL_LOAD)
         trainer->phase = PHASE_PUSHING;
-    else if (trainer->team && takes_gradients(trainer->goal) && model_of(trainer)->parameters > 0)
+    else if (trainer->team && steps && model_of(trainer)->parameters > 0)
         trainer->phase = PHASE_PLANNING;
     else
         push(trainer, trainer->present, NULL);
@@ -207,12 +209,19 @@ static uint8_t *assigned_arrays(const struct trainer *trainer)
     return message_frame(trainer->welcome)->welcome->arrays.data;
 }
 
+static void note_assigned(struct trainer *trainer, const uint8_t *tensors)
+{
+    for (size_t i = 0; i < model_of(trainer)->count; i++)
+        assigned_arrays(trainer)[i] |= bits_has(tensors, i);
+}
+
 /* With no `present`, pulls every tensor. */
 static void collect(struct trainer *trainer, struct stamp stamp, const uint8_t *present)
 {
     trainer->depot.stamp = stamp;
     trainer->depot.present = present;
     trainer->depot.team = present ? trainer->depot.team : NULL;
+    trainer->depot.means = trainer->goal == WIRE__GOAL__GOAL_REDUCE ? trainer->means : NULL;
     trainer->phase = PHASE_COLLECTING;
     for (uint32_t i = 0; i < trainer->route_count; i++)
         route_collect(&trainer->routes[i], !present);
@@ -221,9 +230,18 @@ static void collect(struct trainer *trainer, struct stamp stamp, const uint8_t *
 /* A tensor that the job was never given keeps the caller's weights. */
 static void pull(struct trainer *trainer)
 {
-    for (size_t i = 0; i < model_of(trainer)->count; i++)
-        if (!(assigned_arrays(trainer)[i] & ARRAYS_WEIGHTS))
-            trainer->depot.weights[i] = NULL;
+    const struct model *model = model_of(trainer);
+    for (size_t i = 0; i < model->count; i++) {
+        if (assigned_arrays(trainer)[i] & ARRAYS_WEIGHTS)
+            continue;
+        if (trainer->joining && trainer->depot.weights[i] && model->tensors[i]->buffer)
+            log_line(
+                &trainer->setup.log, LOG_WARNING,
+                "job '%s' has no value for '%s', as is so once a buffer has changed its shape; "
+                "it keeps the model's, so load it if that is not right",
+                trainer->setup.job, model->tensors[i]->name);
+        trainer->depot.weights[i] = NULL;
+    }
     collect(trainer, trainer->control.open, NULL);
 }
 
@@ -236,13 +254,18 @@ static void trim_region(const struct trainer *trainer)
     for (size_t shard = 0; shard < welcome->n_gpus; shard++)
         unpinned &= !*welcome->gpus[shard];
     for (size_t i = 0; unpinned && i < depot->model->count; i++)
-        if (!is_trained(trainer, i) && !depot->model->tensors[i]->buffer)
+        if (!is_trained(trainer, i) && !trainer->setup.recipe->tensor_is_buffer[i])
             region_trim(depot->regions[false], i, depot->weights[i]);
 }
 
 static void finish_collecting(struct trainer *trainer)
 {
-    if (trainer->goal != WIRE__GOAL__GOAL_STEP && !is_sitting_out(trainer))
+    if (trainer->goal == WIRE__GOAL__GOAL_REDUCE) {
+        requests_confirm_mean(trainer);
+        return;
+    }
+    bool is_of_edits = trainer->goal == WIRE__GOAL__GOAL_ASSIGN && trainer->selects;
+    if (trainer->goal != WIRE__GOAL__GOAL_STEP && !is_sitting_out(trainer) && !is_of_edits)
         trim_region(trainer);
     trainer->phase = trainer->depot.team ? PHASE_SPREADING : PHASE_IDLE;
     if (trainer->depot.team)
@@ -274,7 +297,6 @@ static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
     for (size_t i = 0; i < open->n_members; i++)
         if (!open->members[i]->sitting_out)
             outcome->ranks[outcome->rank_count++] = open->members[i]->rank;
-    trainer->clipped = decision->scale != decision_mean(outcome->rank_count);
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
         return stepping_record(trainer, NULL, status);
     char cause[256];
@@ -282,30 +304,44 @@ static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
     return stepping_record(trainer, cause, status);
 }
 
-/* It sits out the round in which the others replace the weights, and so gets theirs. */
+/* It sits out the others' next round, and so gets their weights. */
 static void give_way(struct trainer *trainer)
 {
     status_set(&trainer->outcome.refusal, CODE_REJOINED,
-               "rank %u joined job '%s' just as the others replaced its weights or state, so this "
-               "call was not made; go on from the job's step",
+               "rank %u joined job '%s' just as the others replaced its weights or state, or "
+               "reduced their gradients, so this call was not made; go on from the job's step",
                trainer->setup.rank, trainer->setup.job);
     trainer->outcome.applied = false;
     trainer->outcome.rank_count = 0;
-    trainer->clip_count = 0;
+    forget_clips(trainer);
     trainer->goal = WIRE__GOAL__GOAL_SIT_OUT;
+}
+
+void stepping_refuse(struct trainer *trainer, const Wire__Error *error)
+{
+    stop_pushing(trainer);
+    trainer->discarded = true;
+    status_from_error(&trainer->outcome.refusal, error);
+    if (trainer->goal == WIRE__GOAL__GOAL_MEASURE)
+        clips_remove_last(&trainer->clips);
+    trainer->phase = PHASE_IDLE;
+}
+
+void stepping_note_lowest(struct trainer *trainer)
+{
+    trainer->outcome.lowest_rank = lowest_entry(trainer)->rank;
 }
 
 /* The lead follows it with another attempt. */
 static void hear_declined(struct trainer *trainer, const Wire__Decision *decision)
 {
-    stop_pushing(trainer);
-    trainer->discarded = true;
     if (decision->error) {
-        status_from_error(&trainer->outcome.refusal, decision->error);
-        trainer->phase = PHASE_IDLE;
+        stepping_refuse(trainer, decision->error);
         return;
     }
-    if (takes_gradients(trainer->goal)) {
+    stop_pushing(trainer);
+    trainer->discarded = true;
+    if (goal_takes_gradients(trainer->goal)) {
         give_way(trainer);
         return;
     }
@@ -321,20 +357,52 @@ static void hear_declined(struct trainer *trainer, const Wire__Decision *decisio
         decision->goal == trainer->goal ? WIRE__GOAL__GOAL_SIT_OUT : WIRE__GOAL__GOAL_UNSPECIFIED;
 }
 
-static bool hear_outcome(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+static bool check_tensors(const struct trainer *trainer, const Wire__Frame *frame,
+                          struct status *status)
+{
+    return frame->decision->present.len == bits_bytes(model_of(trainer)->count) ||
+           fail_unexpected(status, frame, "for another model");
+}
+
+/* The lead follows a reduce and a store with an Open, so the trainer's round stays until then. */
+static void hear_without_outcome(struct trainer *trainer, const Wire__Decision *decision)
+{
+    trainer->discarded = true;
+    if (decision->goal == WIRE__GOAL__GOAL_STORE) {
+        stepping_stop_routes(trainer);
+        note_assigned(trainer, decision->present.data);
+        trainer->phase = PHASE_IDLE;
+        return;
+    }
+    trainer->outcome.finite = decision->n_nonfinite_ranks == 0;
+    memcpy(trainer->planned, decision->present.data, decision->present.len);
+    collect(trainer, trainer->pushed, trainer->planned);
+}
+
+static bool hear_final(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
     const Wire__Decision *decision = frame->decision;
     bool step = decision->goal == WIRE__GOAL__GOAL_STEP;
-    if (!decision_check_final(frame, status))
+    if (!decision_check_final(frame, status) || !check_tensors(trainer, frame, status))
         return false;
-    if (decision->present.len != bits_bytes(model_of(trainer)->count))
-        return fail_unexpected(status, frame, "for another model");
+    bool has_outcome = step || decision->goal == WIRE__GOAL__GOAL_ASSIGN;
+    if (decision->goal != trainer->goal && !(has_outcome && is_sitting_out(trainer)))
+        return fail_unexpected(status, frame, "for another call");
+    if (!has_outcome) {
+        hear_without_outcome(trainer, decision);
+        return true;
+    }
     trainer->phase = PHASE_IDLE;
-    trainer->clip_count = 0;
+    if (step) {
+        trainer->clipped = trainer->clips.shortens;
+        forget_clips(trainer);
+    }
+    requests_forget_comparison(trainer);
+    stepping_note_lowest(trainer);
     trainer->settled = trainer->pushed;
     trainer->control.open = stamp_after(trainer->pushed, decision->goal);
-    for (size_t i = 0; !step && i < model_of(trainer)->count; i++)
-        assigned_arrays(trainer)[i] |= bits_has(decision->present.data, i);
+    if (!step)
+        note_assigned(trainer, decision->present.data);
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY) {
         memcpy(trainer->planned, decision->present.data, decision->present.len);
         if (trainer->depot.team)
@@ -346,16 +414,35 @@ static bool hear_outcome(struct trainer *trainer, const Wire__Frame *frame, stru
     return !step || record_step(trainer, decision, status);
 }
 
+/* A clip that only measures is forgotten at once, since other members may not have made it. */
+static bool hear_norm(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+{
+    struct clips *clips = &trainer->clips;
+    if (!clips->measuring)
+        return fail_unexpected(status, frame, "with a norm that was not asked for");
+    if (!check_tensors(trainer, frame, status))
+        return false;
+    clips_hear_norm(clips, frame->decision->norm, frame->decision->present.data);
+    trainer->phase = PHASE_MUSTERING;
+    if (trainer->goal != WIRE__GOAL__GOAL_MEASURE || clips->applied < clips->count)
+        return true;
+    trainer->outcome.norm = clips->norm;
+    if (isinf(clips->list[clips->count - 1]->max_norm))
+        clips_remove_last(clips);
+    trainer->phase = PHASE_IDLE;
+    return true;
+}
+
 static bool hear_decision(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
     const Wire__Decision *decision = frame->decision;
-    if (trainer->phase != PHASE_PUSHING || !stamp_equal(frame_stamp(frame), trainer->pushed))
+    bool declined = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_DECLINED;
+    bool is_due = trainer->phase == PHASE_PUSHING || (declined && trainer->phase == PHASE_PLANNING);
+    if (!is_due || !stamp_equal(frame_stamp(frame), trainer->pushed))
         return fail_unexpected(status, frame, "for another round");
     switch (decision->verdict) {
     case WIRE__DECISION__VERDICT__VERDICT_MEASURED:
-        trainer->outcome.norm = decision->norm;
-        trainer->phase = PHASE_IDLE;
-        return true;
+        return hear_norm(trainer, frame, status);
     case WIRE__DECISION__VERDICT__VERDICT_DECLINED:
         hear_declined(trainer, decision);
         return true;
@@ -363,10 +450,12 @@ static bool hear_decision(struct trainer *trainer, const Wire__Frame *frame, str
         stop_pushing(trainer);
         trainer->settled = trainer->pushed;
         trainer->outcome.all_out = trainer->discarded = true;
+        trainer->outcome.lowest_rank = control_members(&trainer->control)->members[0]->rank;
+        requests_forget_comparison(trainer);
         trainer->phase = PHASE_IDLE;
         return true;
     default:
-        return hear_outcome(trainer, frame, status);
+        return hear_final(trainer, frame, status);
     }
 }
 
@@ -402,18 +491,40 @@ void stepping_finish_declined(struct trainer *trainer)
     trainer->phase = PHASE_MUSTERING;
 }
 
+static void ask_without_pushing(struct trainer *trainer)
+{
+    trainer->phase = PHASE_ASKING;
+    requests_send(trainer);
+}
+
+/* A store waits for no team, since the other members may not be in any call. */
+static void advance_store(struct trainer *trainer)
+{
+    if (!is_store_open(trainer))
+        ask_without_pushing(trainer);
+    else if (control_members(&trainer->control)->storing_rank == trainer->setup.rank &&
+             !has_pushed(trainer))
+        begin_attempt(trainer);
+}
+
 static void advance_mustering(struct trainer *trainer, uint64_t now_ms, bool *active)
 {
+    if (trainer->goal == WIRE__GOAL__GOAL_STORE) {
+        advance_store(trainer);
+        return;
+    }
     if (!is_team_current(trainer))
         change_team(trainer);
-    if (!poll_team(trainer, now_ms, active))
+    if (!poll_team(trainer, now_ms, active) || is_store_open(trainer))
         return;
     if (trainer->goal == WIRE__GOAL__GOAL_UNSPECIFIED) {
         pull(trainer);
+    } else if (trainer->goal == WIRE__GOAL__GOAL_COMPARE) {
+        ask_without_pushing(trainer);
     } else if (!has_pushed(trainer)) {
         begin_attempt(trainer);
     } else if (!trainer->discarded) {
-        ask(trainer); /* a clip or a guess has pushed the gradients */
+        requests_send(trainer); /* a clip or a guess has pushed the gradients */
         trainer->phase = PHASE_PUSHING;
     }
 }
@@ -434,6 +545,8 @@ void stepping_advance(struct trainer *trainer, bool routes_idle, uint64_t now_ms
     enum phase before = trainer->phase;
     if (before >= PHASE_PLANNING && before <= PHASE_PUSHING && !has_pushed(trainer)) {
         stop_pushing(trainer);
+    } else if (before == PHASE_ASKING && !stamp_equal(trainer->asked, trainer->control.open)) {
+        trainer->phase = PHASE_MUSTERING;
     } else if (before == PHASE_MUSTERING) {
         advance_mustering(trainer, now_ms, active);
     } else if (before == PHASE_REDUCING && poll_team(trainer, now_ms, active)) {

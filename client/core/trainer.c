@@ -33,7 +33,8 @@ static void end(struct trainer *trainer, const char *reason)
 /* Whether the caller's weights are changing, or may be about to. */
 static bool is_committed(const struct trainer *trainer)
 {
-    return trainer->phase >= PHASE_PUSHING && trainer->goal != WIRE__GOAL__GOAL_MEASURE;
+    return trainer->phase >= PHASE_PUSHING && trainer->goal != WIRE__GOAL__GOAL_MEASURE &&
+           trainer->goal != WIRE__GOAL__GOAL_REDUCE && trainer->goal != WIRE__GOAL__GOAL_STORE;
 }
 
 void trainer_leave(struct trainer *trainer, const struct status *failure)
@@ -75,7 +76,13 @@ void trainer_free(struct trainer *trainer)
     free(trainer->depot.gradients);
     free(trainer->present);
     free(trainer->planned);
+    free(trainer->selected);
+    free(trainer->with_gradients);
+    free(trainer->store.dropped.data);
     free(trainer->guess.offered);
+    clips_free(&trainer->clips);
+    message_free(trainer->claim);
+    message_free(trainer->comparison);
     message_free(trainer->progress);
     offering_clear(&trainer->offering);
     free(trainer);
@@ -88,6 +95,8 @@ static bool hear_lead(struct trainer *trainer, uint64_t now_ms, struct status *s
     const Wire__Frame *frame = link_peek(trainer->control.link);
     if (frame->body_case == WIRE__FRAME__BODY_WELCOME)
         return joining_hear_welcome(trainer, status);
+    if (frame->body_case == WIRE__FRAME__BODY_DECISION && trainer->phase == PHASE_ASKING)
+        return requests_hear_answer(trainer, status);
     bool ok = stepping_hear(trainer, frame, now_ms, status);
     link_skip(trainer->control.link);
     return ok;
@@ -143,7 +152,8 @@ static void explain_wait(const struct trainer *trainer, uint64_t now_ms, char *t
     bool attaching = trainer->phase == PHASE_ATTACHING;
     control_explain(&trainer->control, now_ms, text, size);
     for (uint32_t i = trainer->reseating ? 0 : trainer->route_count; i-- > 0;)
-        if (trainer->routes[i].phase != ROUTE_IDLE && trainer->phase != PHASE_PUSHING)
+        if (trainer->routes[i].phase != ROUTE_IDLE && trainer->phase != PHASE_PUSHING &&
+            trainer->phase != PHASE_ASKING)
             text_format(text, size, "shard %u at %s to %s", i, trainer->routes[i].address,
                         attaching ? "answer (is that the right --advertise?)" : "send weights");
 }
@@ -164,7 +174,8 @@ static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, stru
 {
     bool done = false;
     /* First, as the routes must not read the call's arrays for a tensor that those lack. */
-    if (trainer->phase == PHASE_MUSTERING && trainer->guess.begun)
+    if (trainer->phase == PHASE_MUSTERING && trainer->guess.begun &&
+        goal_takes_gradients(trainer->goal))
         guessing_begin_check(trainer);
     if (trainer->control.member && !poll_routes(trainer, now_ms, active, &done, status))
         return false;

@@ -42,6 +42,16 @@ struct arrays {
     void *const *weights;
     const void *const *gradients;
     void *stream;
+    const bool *selected; /* NULL for all */
+    bool overflowed;
+    bool *missing;
+};
+
+/* A store, as in Store. `dropped` is by tensor, and may be NULL. */
+struct store_request {
+    uint64_t digest;
+    bool unanimous;
+    const bool *dropped;
 };
 
 /* What the calls so far have found. */
@@ -51,6 +61,8 @@ struct outcome {
     bool applied;
     bool declined;
     bool all_out;
+    bool finite;          /* every member's gradient was, in the last reduce */
+    uint32_t lowest_rank; /* of the members that worked in the last round with an outcome */
     struct status
         refusal; /* of the last call, if it failed and yet the trainer is still a member */
     uint32_t rank_count;
@@ -75,9 +87,27 @@ bool trainer_sit_out(struct trainer *trainer, const struct arrays *arrays, uint6
                      struct status *status);
 bool trainer_load(struct trainer *trainer, const struct arrays *arrays,
                   const struct holdings *holdings, uint64_t now_ms, struct status *status);
+/* `means` is as for stepwell_reduce_gradients(), and must last until the call is over. */
+bool trainer_reduce(struct trainer *trainer, const struct arrays *arrays, void **means,
+                    uint64_t now_ms, struct status *status);
+/* The claim is copied, and its topic must not be 0. trainer_comparison() then has the answer. */
+bool trainer_compare(struct trainer *trainer, const struct arrays *arrays, const Wire__Claim *claim,
+                     uint64_t now_ms, struct status *status);
+/* Writes the selected weights into the job, with no other member. It may be declined. */
+bool trainer_store(struct trainer *trainer, const struct arrays *arrays,
+                   const struct store_request *request, uint64_t now_ms, struct status *status);
+
+/* These three need no round. */
+
+/* Has the coming step multiply the selected gradients by `factor`: from 0 to 1, or NaN to skip. */
+bool trainer_scale(struct trainer *trainer, const struct arrays *arrays, double factor,
+                   struct status *status);
 void trainer_discard(struct trainer *trainer);
 bool trainer_set_progress(struct trainer *trainer, const Wire__Progress *progress,
                           struct status *status);
+
+/* The answer to its last comparison; NULL if there has been none since the last step. */
+const Wire__Comparison *trainer_comparison(const struct trainer *trainer);
 
 /* What it last set or was welcomed with; NULL if nothing. */
 const Wire__Progress *trainer_progress(const struct trainer *trainer);

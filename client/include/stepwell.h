@@ -53,7 +53,7 @@ typedef enum stepwell_dtype {
     STEPWELL_FLOAT32 = 1,
     STEPWELL_BFLOAT16 = 2,
     STEPWELL_FLOAT16 = 3,
-    /* For buffers only. */
+    /* For buffers and frozen parameters only. */
     STEPWELL_FLOAT64 = 4,
     STEPWELL_INT64 = 5,
     STEPWELL_INT32 = 6,
@@ -84,11 +84,14 @@ typedef struct stepwell_report {
     uint32_t rank_count;
     uint32_t rank; /* this trainer's, with the defaults worked out */
     uint32_t world_size;
-    bool applied;        /* false if the last step was skipped, or there has been none */
-    bool declined;       /* the last stepwell_push_weights() or stepwell_restore() was not made */
-    bool all_out;        /* the last stepwell_sit_out() found that every trainer was sitting out */
-    uint64_t checkpoint; /* the id of the last that this trainer saved */
-    bool wants_early;    /* stepwell_push_early() would be of use before the next step */
+    bool applied;         /* false if the last step was skipped, or there has been none */
+    bool declined;        /* the last stepwell_push_weights() or stepwell_restore() was not made */
+    bool all_out;         /* the last stepwell_sit_out() found that every trainer was sitting out */
+    uint64_t checkpoint;  /* the id of the last that this trainer saved */
+    bool wants_early;     /* stepwell_push_early() would be of use before the next step */
+    uint64_t epoch;       /* changes whenever the shards load the job's state */
+    uint32_t lowest_rank; /* of the trainers that worked in the last step, or are about to */
+    bool finite;          /* every rank's gradient was, in the last stepwell_reduce_gradients() */
 } stepwell_report;
 
 typedef struct stepwell_options {
@@ -105,7 +108,8 @@ typedef struct stepwell_options {
     /* "auto" (the default) takes device regions, shared memory and NCCL where it can; "grpc"
      * never does. */
     const char *transport;
-    /* With `world_size` 0, both come from RANK and WORLD_SIZE, or else are 0 and 1. */
+    /* With `world_size` 0, both come from the launcher's variables: torchrun's RANK and WORLD_SIZE,
+     * then MPI's, then those of Slurm's srun. With no launcher they are 0 and 1. */
     uint32_t rank;
     uint32_t world_size;
     /* Whether to go on from the shards' weights if the job has stepped before. */
@@ -154,7 +158,7 @@ typedef struct stepwell_tensor {
  * succeeded or, if it fails, until stepwell_close() has returned. */
 typedef struct stepwell_arrays {
     size_t size;
-    /* An entry may be NULL if its tensor is empty or frozen; a frozen one is then neither sent nor
+    /* An entry may be NULL unless its tensor is trained. The tensor is then neither sent nor
      * written, and the job cannot train it until stepwell_push_weights() has sent it. */
     void *const *weights;
     /* NULL for a tensor with no gradient. Not read for buffers or frozen parameters, nor by
@@ -163,6 +167,14 @@ typedef struct stepwell_arrays {
     /* On a GPU, the cudaStream_t on which to read and write them; NULL is the legacy default
      * stream. The call waits for its own work on that stream, never for the whole device. */
     void *stream;
+    /* By tensor: which ones a clip or stepwell_push_weights() is of. NULL means all. */
+    const bool *selected;
+    /* If not NULL, stepwell_pull_weights() leaves alone the tensors that the job does not have, and
+     * says here, by tensor, which they were. It is the library's while the call is pending. */
+    bool *missing;
+    /* This rank's gradient overflowed, whatever its values now are, so every rank skips the step.
+     */
+    bool overflowed;
 } stepwell_arrays;
 
 /* What a rule keeps for each tensor, under torch.optim's names. The strings are never freed. */
@@ -243,9 +255,18 @@ stepwell_code stepwell_join(stepwell_trainer *trainer, const stepwell_arrays *ar
 
 /* Pushes the gradients, and has the coming step scale their mean down to `max_norm` if it is
  * longer. `norm_type` is 1, 2 or INFINITY; the report gives the norm. The gradients must
- * stay as they are until the step, or until stepwell_discard(). Every rank must call it. */
+ * stay as they are until the step, or until stepwell_discard(). Every rank must call it, unless
+ * `max_norm` is INFINITY. Clips compound, and only the first of a step moves any gradient. */
 stepwell_code stepwell_clip_grad_norm(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                       double max_norm, double norm_type, stepwell_status *status);
+
+/* Writes the mean of all ranks' gradients, and changes nothing in the job. `means` says, by tensor,
+ * where each goes, in the tensor's type and apart from its gradient. NULL leaves a tensor out, and
+ * a frozen one may be put in. The call sets to NULL the entries for which no rank has a gradient,
+ * so the list is the library's while it is pending. Every rank must call it, for the same tensors.
+ * It takes back any clip, as stepwell_discard() does. */
+stepwell_code stepwell_reduce_gradients(stepwell_trainer *trainer, const stepwell_arrays *arrays,
+                                        void **means, stepwell_status *status);
 
 /* Takes back the gradients and the clips of a step that will not be made. */
 stepwell_code stepwell_discard(stepwell_trainer *trainer, stepwell_status *status);
@@ -278,9 +299,9 @@ stepwell_code stepwell_sit_out(stepwell_trainer *trainer, const stepwell_arrays 
                                stepwell_status *status);
 
 /* Replaces the job's weights with the lowest rank's and keeps the moments. Every rank must call
- * it. Without it, the next step overwrites whatever a trainer did to its own weights. It takes back
- * any clip, as stepwell_discard() does. If the caller has just joined trainers that are stepping,
- * it is declined with a warning, and `weights` gets the job's. */
+ * it. Without it, the next step overwrites whatever a trainer did to its own weights. Without
+ * `selected` it takes back any clip, as stepwell_discard() does. If the caller has just joined
+ * trainers that are stepping, it is declined with a warning, and `weights` gets the job's. */
 stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                     stepwell_status *status);
 

@@ -7,16 +7,48 @@
 #include "common/limits.h"
 #include "kernels/record.h"
 
-static bool check_clips(const Wire__Ready *plan, struct status *status)
+static bool check_set(ProtobufCBinaryData set, const char *name, const struct model *model,
+                      struct status *status)
 {
-    size_t least = plan->goal == WIRE__GOAL__GOAL_MEASURE;
-    size_t most = plan->goal <= WIRE__GOAL__GOAL_STEP ? MAX_CLIPS : 0;
-    if (plan->n_clips < least || plan->n_clips > most)
-        return fail(status, CODE_OUT_OF_RANGE, "%zu clips are out of range: ask for %zu to %zu",
-                    plan->n_clips, least, most);
-    for (size_t i = 0; i < plan->n_clips; i++)
-        if (!clip_check(plan->clips[i]->max_norm, plan->clips[i]->norm_type, status))
-            return false;
+    if (set.len == bits_bytes(model->count))
+        return true;
+    return fail(status, CODE_INVALID,
+                "the set of %s tensors has %zu bytes; send %zu for the model's %zu tensors", name,
+                set.len, bits_bytes(model->count), model->count);
+}
+
+static bool check_scales(const Wire__Ready *plan, const struct model *model, struct status *status)
+{
+    size_t count = plan->goal == WIRE__GOAL__GOAL_STEP ? model->count : 0;
+    bool sound = plan->n_scales == 0 || plan->n_scales == count;
+    for (size_t i = 0; sound && i < plan->n_scales; i++)
+        sound = plan->scales[i] >= 0 && plan->scales[i] <= 1;
+    return sound || fail(status, CODE_INVALID,
+                         "the scales are unsound; send none or, for a step, one from 0 to 1 for "
+                         "each tensor");
+}
+
+static bool check_claim(const Wire__Claim *claim, struct status *status)
+{
+    if (claim && claim->value.len <= MAX_COMPARED_BYTES)
+        return true;
+    return fail(status, CODE_INVALID, "a comparison needs a claim, of at most %u bytes",
+                MAX_COMPARED_BYTES);
+}
+
+static bool check_store(const Wire__Store *store, const struct model *model, struct status *status)
+{
+    if (!store)
+        return fail(status, CODE_INVALID, "a store was asked for with no digest; send one");
+    return check_set(store->dropped, "dropped", model, status);
+}
+
+static bool check_reduced(const Wire__Ready *plan, const struct model *model, struct status *status)
+{
+    for (size_t i = 0; i < model->count; i++)
+        if (bits_has(plan->present.data, i) && model->tensors[i]->buffer)
+            return fail(status, CODE_INVALID, "'%s' is a buffer; reduce only parameters' gradients",
+                        model->tensors[i]->name);
     return true;
 }
 
@@ -50,59 +82,75 @@ static bool check_groups(const Wire__Ready *plan, const struct model *model,
 bool plan_check(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
                 struct status *status)
 {
-    if (!plan || plan->goal < WIRE__GOAL__GOAL_MEASURE || plan->goal > WIRE__GOAL__GOAL_SIT_OUT)
+    if (!plan || plan->goal < WIRE__GOAL__GOAL_MEASURE || plan->goal > WIRE__GOAL__GOAL_STORE)
         return fail(status, CODE_INVALID, "a round was asked for with no known goal; name one");
-    if (plan->present.len != bits_bytes(model->count))
-        return fail(
-            status, CODE_INVALID,
-            "the set of present tensors has %zu bytes; send %zu for the model's %zu tensors",
-            plan->present.len, bits_bytes(model->count), model->count);
-    return check_clips(plan, status) &&
-           (plan->goal != WIRE__GOAL__GOAL_LOAD ||
-            record_check_tallies(plan->record, model, rule, status)) &&
-           (plan->goal != WIRE__GOAL__GOAL_STEP || check_groups(plan, model, rule, status));
+    if (!check_set(plan->present, "present", model, status) || !check_scales(plan, model, status))
+        return false;
+    bool selects = plan->goal == WIRE__GOAL__GOAL_MEASURE ||
+                   plan->goal == WIRE__GOAL__GOAL_REDUCE || plan->selected.len > 0;
+    if (selects && !check_set(plan->selected, "selected", model, status))
+        return false;
+    switch (plan->goal) {
+    case WIRE__GOAL__GOAL_MEASURE:
+        return norm_type_check(plan->norm_type, status);
+    case WIRE__GOAL__GOAL_STEP:
+        return check_groups(plan, model, rule, status);
+    case WIRE__GOAL__GOAL_LOAD:
+        return record_check_tallies(plan->record, model, rule, status);
+    case WIRE__GOAL__GOAL_REDUCE:
+        return check_reduced(plan, model, status);
+    case WIRE__GOAL__GOAL_COMPARE:
+        return check_claim(plan->claim, status);
+    case WIRE__GOAL__GOAL_STORE:
+        return check_store(plan->store, model, status);
+    default:
+        return true;
+    }
 }
 
 #define AGREE "; all ranks must make the same calls with the same settings"
 
 static const char *goal_call(Wire__Goal goal)
 {
-    return goal == WIRE__GOAL__GOAL_MEASURE  ? "clip_grad_norm"
-           : goal == WIRE__GOAL__GOAL_STEP   ? "step"
-           : goal == WIRE__GOAL__GOAL_ASSIGN ? "push_weights"
-                                             : "load_state_dict";
+    switch (goal) {
+    case WIRE__GOAL__GOAL_MEASURE:
+        return "clip_grad_norm";
+    case WIRE__GOAL__GOAL_STEP:
+        return "step";
+    case WIRE__GOAL__GOAL_ASSIGN:
+        return "push_weights";
+    case WIRE__GOAL__GOAL_REDUCE:
+        return "reduce_gradients";
+    default:
+        return "load_state_dict";
+    }
 }
 
-static bool same_clip(const Wire__Clip *a, const Wire__Clip *b)
+/* A member knows nothing of a tensor for which it has no gradient, so only the others count. */
+static bool compare_scales(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
+                           uint32_t other_rank, const struct model *model, struct status *status)
 {
-    return a->max_norm == b->max_norm && a->norm_type == b->norm_type;
+    for (size_t i = 0; (plan->n_scales > 0 || other->n_scales > 0) && i < model->count; i++)
+        if (bits_has(plan->present.data, i) && bits_has(other->present.data, i) &&
+            plan_scale(plan, i) != plan_scale(other, i))
+            return fail(status, CODE_INVALID,
+                        "rank %u clips the gradient of '%s' by a factor of %.9g, but rank %u by "
+                        "%.9g; all ranks must clip the same tensors to the same max_norm, by the "
+                        "norm of the mean gradient",
+                        rank, model->tensors[i]->name, plan_scale(plan, i), other_rank,
+                        plan_scale(other, i));
+    return true;
 }
 
-bool plan_is_past(const Wire__Ready *plan, const Wire__Ready *other)
+static bool compare_reduced(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
+                            uint32_t other_rank, const struct model *model, struct status *status)
 {
-    if (plan->goal == WIRE__GOAL__GOAL_SIT_OUT)
-        return other->goal == WIRE__GOAL__GOAL_MEASURE;
-    size_t calls = plan->n_clips + (plan->goal == WIRE__GOAL__GOAL_STEP);
-    bool past = other->goal == WIRE__GOAL__GOAL_MEASURE && calls > other->n_clips;
-    for (size_t i = 0; past && i < other->n_clips; i++)
-        past = same_clip(plan->clips[i], other->clips[i]);
-    return past;
-}
-
-static bool compare_clips(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
-                          uint32_t other_rank, struct status *status)
-{
-    if (plan->n_clips != other->n_clips)
-        return fail(status, CODE_INVALID, "rank %u clipped %zu times, but rank %u %zu times" AGREE,
-                    rank, plan->n_clips, other_rank, other->n_clips);
-    for (size_t i = 0; i < plan->n_clips; i++) {
-        const Wire__Clip *a = plan->clips[i];
-        const Wire__Clip *b = other->clips[i];
-        if (!same_clip(a, b))
-            return fail(
-                status, CODE_INVALID,
-                "rank %u clips the %g-norm to %.15g, but rank %u the %g-norm to %.15g" AGREE, rank,
-                a->norm_type, a->max_norm, other_rank, b->norm_type, b->max_norm);
+    for (size_t i = 0; i < model->count; i++) {
+        bool pushed = bits_has(plan->present.data, i) || bits_has(other->present.data, i);
+        if (pushed && bits_has(plan->selected.data, i) != bits_has(other->selected.data, i))
+            return fail(status, CODE_INVALID,
+                        "only one of ranks %u and %u reduces the gradient of '%s'" AGREE, rank,
+                        other_rank, model->tensors[i]->name);
     }
     return true;
 }
@@ -138,9 +186,12 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
     if (plan->goal != other->goal)
         return fail(status, CODE_INVALID, "rank %u called %s, but rank %u called %s" AGREE, rank,
                     goal_call(plan->goal), other_rank, goal_call(other->goal));
-    return compare_clips(plan, rank, other, other_rank, status) &&
-           (plan->goal != WIRE__GOAL__GOAL_STEP ||
-            compare_groups(plan, rank, other, other_rank, model, rule, status));
+    if (plan->goal == WIRE__GOAL__GOAL_REDUCE)
+        return compare_reduced(plan, rank, other, other_rank, model, status);
+    if (plan->goal != WIRE__GOAL__GOAL_STEP)
+        return true;
+    return compare_groups(plan, rank, other, other_rank, model, rule, status) &&
+           compare_scales(plan, rank, other, other_rank, model, status);
 }
 
 const double *plan_options(const Wire__Ready *plan, const struct model *model, size_t tensor)
@@ -151,10 +202,10 @@ const double *plan_options(const Wire__Ready *plan, const struct model *model, s
     return plan->groups[plan->tensor_groups[tensor]]->options;
 }
 
-enum norm_kind plan_norm_kind(const Wire__Ready *plan, size_t clip)
+enum norm_kind plan_norm_kind(const Wire__Ready *plan)
 {
     enum norm_kind kind = NORM_2;
-    norm_kind_of(plan->clips[clip]->norm_type, &kind);
+    norm_kind_of(plan->norm_type, &kind);
     return kind;
 }
 
@@ -164,7 +215,8 @@ uint8_t plan_arrays(const Wire__Ready *plan, const struct model *model, const st
     const double *options = plan_options(plan, model, tensor);
     if (options)
         return (uint8_t)(ARRAYS_WEIGHTS | rule_moments(rule, options) << 1);
-    return bits_has(plan->present.data, tensor) ? ARRAYS_WEIGHTS : 0;
+    bool writes = plan->goal == WIRE__GOAL__GOAL_STEP || goal_assigns(plan->goal);
+    return writes && bits_has(plan->present.data, tensor) ? ARRAYS_WEIGHTS : 0;
 }
 
 void plan_record(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
@@ -178,6 +230,8 @@ void plan_record(const Wire__Ready *plan, const struct model *model, const struc
             tallies->scalars[i] = next.scalar;
         }
         tallies->arrays[i] |= plan_arrays(plan, model, rule, i);
+        if (plan->goal == WIRE__GOAL__GOAL_STORE && bits_has(plan->store->dropped.data, i))
+            tallies->arrays[i] = 0;
     }
 }
 

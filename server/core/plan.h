@@ -12,15 +12,17 @@
 bool plan_check(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
                 struct status *status);
 
-/* If they differ, `present` apart, says how, calling their senders by their ranks. */
+/* If they differ in anything that members must agree on, says how, calling their senders by their
+ * ranks. */
 bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
                   uint32_t other_rank, const struct model *model, const struct rule *rule,
                   struct status *status);
 
-/* Whether the sender of `plan` has already made the clip that `other` asks for, and gone on. So it
- * is when a trainer joins between the others' clip and their step. One that sits out is past every
- * clip. */
-bool plan_is_past(const Wire__Ready *plan, const Wire__Ready *other);
+/* What the clips multiply a tensor's mean gradient by. */
+static inline double plan_scale(const Wire__Ready *plan, size_t tensor)
+{
+    return plan->n_scales > 0 ? plan->scales[tensor] : 1;
+}
 
 /* Whether it puts a member's weights or state in place of the job's. */
 static inline bool plan_replaces(const Wire__Ready *plan)
@@ -31,7 +33,7 @@ static inline bool plan_replaces(const Wire__Ready *plan)
 /* The hyperparameters that a step applies to a tensor; NULL if it is absent or is assigned. */
 const double *plan_options(const Wire__Ready *plan, const struct model *model, size_t tensor);
 
-enum norm_kind plan_norm_kind(const Wire__Ready *plan, size_t clip);
+enum norm_kind plan_norm_kind(const Wire__Ready *plan);
 
 /* As in a Record. */
 struct tallies {

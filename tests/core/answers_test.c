@@ -38,7 +38,7 @@ static void plant_kind(Wire__Frame *frame)
 static void assert_step_fails(const struct rpc_method *method, void (*tamper)(Wire__Frame *),
                               const char *cause)
 {
-    static const int32_t unknown[] = {6, INT32_MAX, -1};
+    static const int32_t unknown[] = {9, INT32_MAX, -1};
     for (size_t i = 0; i < sizeof unknown / sizeof *unknown; i++) {
         struct rig *rig = rig_new(1, i);
         struct pupil *pupil = &rig->pupils[0];

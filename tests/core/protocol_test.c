@@ -175,7 +175,7 @@ static void bad_requests_are_refused(void **state)
     static const char *const causes[] = {
         "no known goal",
         "present tensors has 0 bytes",
-        "0 clips are out of range",
+        "selected tensors has 0 bytes",
         "names 1 groups",
         "group 1 of tensor 'odd'",
         "group 0 has 2 options",
@@ -199,7 +199,7 @@ static void bad_requests_are_refused(void **state)
             send_push(&puppet, puppet.stamp, 0, 10, 301032 * sizeof(float));
         puppet.stamp.attempt += i == 7;
         frame_send(puppet.control, puppet.stamp, &ready.base, NULL);
-        assert_put_out(puppet, i == 2 || i == 4 ? CODE_OUT_OF_RANGE : CODE_INVALID, causes[i]);
+        assert_put_out(puppet, i == 4 ? CODE_OUT_OF_RANGE : CODE_INVALID, causes[i]);
     }
 }
 

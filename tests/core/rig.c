@@ -172,7 +172,8 @@ static void declare(struct pupil *pupil, struct enrolment enrolment)
         free(pupil->weights[1]);
         pupil->weights[1] = NULL;
     }
-    pupil->arrays = (struct arrays){(void *const *)pupil->weights, pupil->gradients, NULL};
+    pupil->arrays =
+        (struct arrays){.weights = (void *const *)pupil->weights, .gradients = pupil->gradients};
 }
 
 struct pupil *rig_enrol(struct rig *rig, struct enrolment enrolment)

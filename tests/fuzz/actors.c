@@ -68,8 +68,8 @@ static void declare(struct actor *actor, const char *rule)
 
 static struct arrays arrays_of(const struct actor *actor)
 {
-    return (struct arrays){actor->arrays[WEIGHTS], (const void *const *)actor->arrays[GRADIENTS],
-                           NULL};
+    return (struct arrays){.weights = actor->arrays[WEIGHTS],
+                           .gradients = (const void *const *)actor->arrays[GRADIENTS]};
 }
 
 void actor_join(size_t index, const char *job, uint32_t rank, uint8_t setting)

@@ -139,7 +139,8 @@ static enum code read_back(Wire__Record record, enum dtype dtype)
     record.map = NULL;
     struct status status;
     struct model model = record_model(&record);
-    bool exporting = model_file_begin(&exported, NULL, &model, dtype, 1, &status);
+    bool exporting =
+        model_file_begin(&exported, NULL, &model, record.arrays.data, dtype, 1, &status);
     ensure(exporting || status.code == CODE_INVALID);
     struct link *link = run(KIND(READ), (Wire__Errand){.record = &record});
     struct walk walk = entries_of_shard(&record, 0);

@@ -43,21 +43,17 @@ WRAP(route_has_collected);
 void __wrap_frame_send(struct link *link, struct stamp stamp, const ProtobufCMessage *body,
                        const struct payload *payload)
 {
-    if (body->descriptor != &wire__decision__descriptor) {
+    bool is_decision = body->descriptor == &wire__decision__descriptor;
+    if (!(planted == DROPPED_REMINDER && reminding && is_decision))
         __real_frame_send(link, stamp, body, payload);
-        return;
-    }
-    /* It shows only in a step that is made short-handed. */
-    Wire__Decision decision = *(const Wire__Decision *)body;
-    if (planted == WRONG_DIVISOR && decision.norm == 0)
-        decision.scale = (float)(1.0 / world.setting.world_size);
-    if (!(planted == DROPPED_REMINDER && reminding))
-        __real_frame_send(link, stamp, &decision.base, payload);
 }
 
 uint64_t __wrap_batch_end(struct batch *batch)
 {
     struct device *device = batch->device;
+    /* It shows only in a step that is made short-handed. */
+    if (planted == WRONG_DIVISOR && batch->operation.scale == 1)
+        batch->operation.scale = (float)(1.0 / world.setting.world_size);
     if (planted == APPLIED_TWICE && batch->operation.kind == OPERATION_UPDATE && one_in(100))
         device->ops->update(device, batch->tasks, batch->task_count, batch->operation.scale);
     return __real_batch_end(batch);
@@ -108,10 +104,9 @@ bool __wrap_deadline_is_due(const struct deadline *deadline, uint64_t now_ms)
     return planted != NO_DEADLINE && __real_deadline_is_due(deadline, now_ms);
 }
 
-bool __wrap_bet_is_won(const struct round *round, const Wire__Ready *plan, float scale)
+bool __wrap_bet_is_won(const struct round *round, const Wire__Ready *plan)
 {
-    return (planted == LOST_BET_CONFIRMED && round->bet.open) ||
-           __real_bet_is_won(round, plan, scale);
+    return (planted == LOST_BET_CONFIRMED && round->bet.open) || __real_bet_is_won(round, plan);
 }
 
 bool __wrap_route_check_guesses(struct route *route, struct status *status)

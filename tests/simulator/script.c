@@ -35,7 +35,7 @@ static struct arrays begin(struct script *script, Wire__Goal goal)
     script->prior = script->since;
     script->since = reference_now();
     script->began_ms = world.now_ms;
-    return (struct arrays){script->weights, script->gradients, NULL};
+    return (struct arrays){.weights = script->weights, .gradients = script->gradients};
 }
 
 static void make_weights(struct script *script)

@@ -1,6 +1,5 @@
 #include "server/core/lead/ballot.h"
 
-#include <math.h>
 #include <string.h>
 
 #include "common/bits.h"
@@ -14,9 +13,9 @@ void ballot_clear(struct ballot *ballot)
 
 static bool is_well_formed(const Wire__Vote *vote, const Wire__Ready *plan)
 {
-    bool ok = vote->n_norms == plan->n_clips;
-    for (size_t i = 0; i < vote->n_norms; i++)
-        ok &= vote->norms[i]->n_words == NORM_WORDS;
+    bool ok = plan->goal == WIRE__GOAL__GOAL_MEASURE
+                  ? vote->norm && vote->norm->n_words == NORM_WORDS
+                  : !vote->norm;
     for (size_t i = 0; i < vote->n_nonfinite_ranks; i++)
         ok &= vote->nonfinite_ranks[i] < MAX_TRAINERS;
     return ok;
@@ -36,10 +35,10 @@ bool ballot_add_vote(struct ballot *ballot, uint32_t shard, const Wire__Vote *vo
     for (size_t i = 0; i < vote->n_nonfinite_ranks; i++)
         bits_add(ballot->nonfinite, vote->nonfinite_ranks[i]);
     ballot->overflow |= vote->overflow;
-    for (size_t i = 0; i < vote->n_norms; i++) {
+    if (vote->norm) {
         struct norm part;
-        memcpy(part.words, vote->norms[i]->words, sizeof part.words);
-        norm_merge(&ballot->norms[i], &part, plan_norm_kind(plan, i));
+        memcpy(part.words, vote->norm->words, sizeof part.words);
+        norm_merge(&ballot->norm, &part, plan_norm_kind(plan));
     }
     return true;
 }
@@ -49,27 +48,22 @@ Wire__Decision ballot_decide(const struct ballot *ballot, uint32_t members,
 {
     const Wire__Ready *plan = ballot_plan(ballot);
     Wire__Decision decision = WIRE__DECISION__INIT;
-    double scale = 1.0 / members;
-    bool finite = !ballot->overflow;
-    for (size_t i = 0; i < plan->n_clips; i++) {
-        decision.norm = scale * norm_value(&ballot->norms[i], plan_norm_kind(plan, i));
-        finite &= isfinite(decision.norm) != 0;
-        /* torch's clip_grad_norm_ adds the same small term. */
-        scale *= fmin(1, plan->clips[i]->max_norm / (decision.norm + 1e-6));
-    }
     decision.goal = plan->goal;
-    decision.scale = (float)scale;
     decision.present = plan->present;
     decision.nonfinite_ranks = ranks;
     for (uint32_t rank = 0; rank < MAX_TRAINERS; rank++)
         if (bits_has(ballot->nonfinite, rank))
             ranks[decision.n_nonfinite_ranks++] = rank;
 
-    if (plan->goal == WIRE__GOAL__GOAL_MEASURE)
+    bool finite = !ballot->overflow && decision.n_nonfinite_ranks == 0;
+    if (plan->goal == WIRE__GOAL__GOAL_MEASURE) {
         decision.verdict = WIRE__DECISION__VERDICT__VERDICT_MEASURED;
-    else if (plan->goal == WIRE__GOAL__GOAL_STEP && (!finite || decision.n_nonfinite_ranks > 0))
+        decision.norm = 1.0 / members * norm_value(&ballot->norm, plan_norm_kind(plan));
+        decision.present = plan->selected;
+    } else if (plan->goal == WIRE__GOAL__GOAL_STEP && !finite) {
         decision.verdict = WIRE__DECISION__VERDICT__VERDICT_SKIP;
-    else
+    } else {
         decision.verdict = WIRE__DECISION__VERDICT__VERDICT_APPLY;
+    }
     return decision;
 }

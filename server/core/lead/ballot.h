@@ -12,7 +12,7 @@ struct ballot {
     struct status refusal; /* the first shard's that could not do as planned */
     uint8_t nonfinite[MAX_TRAINERS / 8];
     bool overflow;
-    struct norm norms[MAX_CLIPS];
+    struct norm norm;
 };
 
 static inline const Wire__Ready *ballot_plan(const struct ballot *ballot)

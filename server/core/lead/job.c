@@ -86,6 +86,7 @@ static void take_counts(struct job *job, const Wire__Record *record)
 void job_set_outcome(struct job *job)
 {
     outcome_set(&job->last, job->stamp);
+    stores_forget(job);
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         struct member *member = job->members[rank];
         if (member && !member->sitting_out) {
@@ -149,6 +150,7 @@ void job_adopt(struct job *job, const Wire__Record *record, enum adoption adopti
         job->saves.saved = outcome_stamp(&job->last);
         job->saves.parked = record->parked;
     }
+    stores_forget(job);
     job->former_epoch = job->stamp.epoch;
     job->stamp = start;
     if (!job->has_weights)

@@ -1,6 +1,6 @@
 /* A job as the lead sees it. roster.c keeps its members, leases.c tells the living from the dead,
- * teams.c groups those that share a machine, rounds.c takes it from round to round, and job.c keeps
- * it on the shards.
+ * teams.c groups those that share a machine, rounds.c takes it from round to round, agreement.c
+ * turns the members' requests into one plan, and job.c keeps the job on the shards.
  *
  * Whatever changes the members only marks the job `unsettled`. job_poll() then gives up the open
  * round and opens another, so a round is decided for one fixed set of members or not at all. */
@@ -10,6 +10,7 @@
 #include "server/core/lead/holds.h"
 #include "server/core/lead/loading.h"
 #include "server/core/lead/saving.h"
+#include "server/core/lead/stores.h"
 #include "server/core/lead/survey.h"
 #include "server/core/plan.h"
 
@@ -50,6 +51,7 @@ struct member {
     bool overruled;          /* a call of its own was declined, since others were training */
     struct message *paths;   /* for status; NULL until it has attached */
     struct message *request; /* its Ready for the open round, until that is answered */
+    bool planned;            /* that request is part of the round's plan */
 
     char device[128];
     char gpu[MAX_GPU_ID_BYTES + 1];
@@ -58,6 +60,17 @@ struct member {
     enum solo solo;
     struct teaming team;
 };
+
+static inline const Wire__Ready *member_request(const struct member *member)
+{
+    return message_frame(member->request)->ready;
+}
+
+static inline void member_drop_request(struct member *member)
+{
+    message_free(member->request);
+    member->request = NULL;
+}
 
 /* As in StepTimes. */
 struct times {
@@ -106,6 +119,7 @@ struct job {
     struct message *checkpoint; /* a Frame with the last that was saved or loaded */
     struct holds holds;
     struct saves saves;
+    struct stores stores;
     struct loading *loading;
     struct ballot ballot;
     uint64_t waiting_since_ms; /* 0 while nobody is kept waiting */
@@ -223,8 +237,23 @@ bool job_has_gathered(const struct job *job);
 /* Tells the members that what they planned could not be done, and opens another attempt. */
 void job_decline_plan(struct job *job, const struct status *reason);
 
+/* Tells one member that its call is not made. `others` is the goal of the members that go on. */
+void job_decline(const struct job *job, const struct member *member, Wire__Goal others,
+                 Wire__Error *error);
+
 /* Does the next thing that the open round needs, if there is one. */
 bool rounds_advance(struct job *job);
+
+/* ---- agreement.c, once every member has made a request */
+
+/* Makes the ballot's plan from the requests. If they disagree, it instead declines or puts out some
+ * members, and leaves the job unsettled. */
+void agreement_make_plan(struct job *job);
+
+/* ---- comparison.c, likewise */
+
+/* Answers the comparison with the lowest topic. False if no member has asked for one. */
+bool comparison_answer(struct job *job);
 
 /* ---- waiting.c */
 
@@ -274,6 +303,10 @@ struct member *roster_oldest(const struct job *job);
 struct member *roster_lowest(const struct job *job);
 
 uint32_t roster_count_requests(const struct job *job);
+
+/* Whether the member has worked in a round with an outcome, or no working member has. Only then may
+ * its values fail the others' calls or be stored. */
+bool roster_counts(const struct job *job, const struct member *member);
 
 /* Whether any member is, or is not, welcomed. */
 bool roster_has(const struct job *job, bool welcomed);

@@ -64,6 +64,11 @@ uint32_t roster_count_requests(const struct job *job)
     return count;
 }
 
+bool roster_counts(const struct job *job, const struct member *member)
+{
+    return !member->sitting_out && (member->veteran || !roster_oldest(job)->veteran);
+}
+
 bool roster_has(const struct job *job, bool welcomed)
 {
     for (uint32_t rank = 0; rank < job->world_size; rank++)
@@ -324,8 +329,9 @@ static bool check_assigned(const struct job *job, const Wire__Ready *ready, stru
         return true;
     if (!job->has_weights)
         return fail(status, CODE_PRECONDITION, "the job has no weights yet; assign them first");
-    for (size_t i = 0; i < job->model.count; i++)
-        if (bits_has(ready->present.data, i) && !(job->tallies.arrays[i] & ARRAYS_WEIGHTS))
+    for (size_t i = 0; ready->goal == WIRE__GOAL__GOAL_STEP && i < job->model.count; i++)
+        if (bits_has(ready->present.data, i) && !job->model.tensors[i]->buffer &&
+            !(job->tallies.arrays[i] & ARRAYS_WEIGHTS))
             return fail(status, CODE_PRECONDITION,
                         "the job has no weights for '%s'; call push_weights before training it",
                         job->model.tensors[i]->name);
@@ -348,7 +354,7 @@ static bool hear_request(struct job *job, struct member *member, struct status *
         link_skip(member->link);
         return true;
     }
-    if (member->request || job->ballot.request)
+    if (member->request || job->ballot.request || !stores_allow_request(job, member, frame->ready))
         return fail(status, CODE_INVALID, "Ready was repeated; wait for the lead's decision");
     if (!plan_check(frame->ready, &job->model, job->rule, status) ||
         !check_assigned(job, frame->ready, status))
@@ -360,6 +366,7 @@ static bool hear_request(struct job *job, struct member *member, struct status *
         job->unsettled = job->teams_changed = true;
     }
     member->request = link_take(member->link);
+    member->planned = false;
     return true;
 }
 

@@ -85,6 +85,10 @@ static void announce(const struct job *job)
     Wire__Member *list[MAX_TRAINERS];
     Wire__Open open = WIRE__OPEN__INIT;
     open.members = list;
+    if (stores_storer(job)) {
+        open.store = true;
+        open.storing_rank = stores_storer(job)->rank;
+    }
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         const struct member *member = job->members[rank];
         if (!member || !member->welcomed)
@@ -106,12 +110,6 @@ static void announce(const struct job *job)
         frame_send(job->members[list[i]->rank]->link, job->stamp, &open.base, NULL);
 }
 
-static void drop_request(struct member *member)
-{
-    message_free(member->request);
-    member->request = NULL;
-}
-
 static void end_ballot(struct job *job)
 {
     ballot_clear(&job->ballot);
@@ -122,13 +120,17 @@ static void end_ballot(struct job *job)
 /* Gives up the open round, and opens its next attempt for the members that there are now. */
 static void retry(struct job *job)
 {
-    job->retries += job->has_weights &&
+    if (!stores_storer(job))
+        job->stores.storer = 0;
+    job->retries += job->has_weights && !job->stores.storer &&
                     (job->discarded || job->ballot.request || roster_count_requests(job) > 0);
     loading_cancel(job, true, NULL);
     end_ballot(job);
     for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank])
-            drop_request(job->members[rank]);
+        if (job->members[rank]) {
+            member_drop_request(job->members[rank]);
+            job->members[rank]->planned = false;
+        }
     job->stamp.attempt++;
     if (can_welcome(job)) {
         job->departure.code = CODE_OK;
@@ -144,25 +146,27 @@ static void retry(struct job *job)
 
 /* ---- Deciding rounds */
 
-static const Wire__Ready *request_of(const struct member *member)
-{
-    return message_frame(member->request)->ready;
-}
-
-/* Nobody can take a missing rank's part, so those who would wait for it are told instead. */
-static void turn_away_requests(struct job *job)
+/* Nobody can take a missing rank's part, so those who would wait for it are told instead. Returns
+ * whether there were any. */
+static bool turn_away_requests(struct job *job)
 {
     struct status status;
     status_set(&status, CODE_ABORTED,
                "%s. The job keeps step %" PRIu64 "; start its trainers again with resume",
                job->departure.message, job->stamp.step);
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->request)
-            roster_dismiss(job, job->members[rank], &status);
+    bool any = false;
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        struct member *member = job->members[rank];
+        if (member && member->request && member_request(member)->goal != WIRE__GOAL__GOAL_STORE) {
+            roster_dismiss(job, member, &status);
+            any = true;
+        }
+    }
+    return any;
 }
 
-static void decline(const struct job *job, const struct member *member, Wire__Goal others,
-                    Wire__Error *error)
+void job_decline(const struct job *job, const struct member *member, Wire__Goal others,
+                 Wire__Error *error)
 {
     Wire__Decision decision = WIRE__DECISION__INIT;
     decision.verdict = WIRE__DECISION__VERDICT__VERDICT_DECLINED;
@@ -176,64 +180,8 @@ void job_decline_plan(struct job *job, const struct status *reason)
     Wire__Error error = error_from_status(reason);
     for (uint32_t rank = 0; rank < job->world_size; rank++)
         if (job->members[rank] && job->members[rank]->welcomed && !job->members[rank]->sitting_out)
-            decline(job, job->members[rank], WIRE__GOAL__GOAL_UNSPECIFIED, &error);
+            job_decline(job, job->members[rank], WIRE__GOAL__GOAL_UNSPECIFIED, &error);
     job->unsettled = true;
-}
-
-/* One that sits out only if all do. If the veterans are gone, a newcomer that they overruled stands
- * in for them once it is past its set-up. NULL if there is none. */
-static const struct member *find_veteran(const struct job *job)
-{
-    if (roster_oldest(job)->veteran)
-        return roster_oldest(job);
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->veteran)
-            return job->members[rank];
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->overruled &&
-            !plan_replaces(request_of(job->members[rank])))
-            return job->members[rank];
-    return NULL;
-}
-
-/* A trainer that is restarted runs its set-up again, which must not reset a job that has gone on.
- * Nor can it know that the others are about to replace the weights that its gradients are of. */
-static void decline_newcomers(struct job *job)
-{
-    const struct member *veteran = find_veteran(job);
-    for (uint32_t rank = 0; veteran && rank < job->world_size; rank++) {
-        struct member *member = job->members[rank];
-        if (!member || member->veteran || member->sitting_out)
-            continue;
-        /* It may join in a call that replaces the state, unless its own would be the one taken. */
-        bool prevails =
-            job->lasting && member == roster_lowest(job) && plan_replaces(request_of(member));
-        if (request_of(member)->goal == request_of(veteran)->goal && !prevails)
-            continue;
-        if (plan_replaces(request_of(member)))
-            log_line(&job->cluster->setup.log, LOG_WARNING,
-                     "job '%s': rank %u has just joined, so it may not replace what the others are "
-                     "training",
-                     job->name, rank);
-        else if (!plan_replaces(request_of(veteran)))
-            continue;
-        decline(job, member, request_of(veteran)->goal, NULL);
-        member->overruled = job->unsettled = true;
-    }
-}
-
-/* The oldest member, unless another has a clip to catch up on. A load is the lowest rank's. */
-static struct member *find_proposer(const struct job *job)
-{
-    struct member *proposer = roster_oldest(job);
-    if (request_of(proposer)->goal == WIRE__GOAL__GOAL_LOAD &&
-        request_of(roster_lowest(job))->goal == WIRE__GOAL__GOAL_LOAD)
-        return roster_lowest(job);
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] &&
-            plan_is_past(request_of(proposer), request_of(job->members[rank])))
-            proposer = job->members[rank];
-    return proposer;
 }
 
 /* It changes nothing, but it is an outcome, so that a member who misses it can learn of it. */
@@ -251,42 +199,32 @@ static void end_sitting_out(struct job *job)
     job->unsettled = job->teams_changed = true;
 }
 
-/* One member's request becomes the plan, if all the others agree with it. */
-static void propose(struct job *job)
+/* Asks the shards to vote on the ballot's plan, if there now is one. A load needs no vote. */
+static void send_plan(struct job *job)
 {
-    if (roster_lowest(job)->sitting_out)
-        end_sitting_out(job);
-    else
-        decline_newcomers(job);
-    if (job->unsettled)
+    const Wire__Ready *ready = ballot_plan(&job->ballot);
+    if (!ready || ready->goal == WIRE__GOAL__GOAL_LOAD)
         return;
-    struct member *proposer = find_proposer(job);
-    Wire__Ready *ready = message_frame(proposer->request)->ready;
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        struct member *member = job->members[rank];
-        struct status status;
-        if (!member || member->sitting_out)
-            continue;
-        if (plan_is_past(request_of(member), ready) ||
-            plan_compare(request_of(member), rank, ready, proposer->rank, &job->model, job->rule,
-                         &status))
-            bits_add_all(ready->present.data, request_of(member)->present.data, job->model.count);
-        else
-            roster_remove(job, member, &status);
-    }
-    if (job->unsettled)
-        return;
-    job->ballot.request = proposer->request;
-    proposer->request = NULL;
-    if (ready->goal == WIRE__GOAL__GOAL_LOAD)
-        return;
+    Wire__Ready bare = *ready;
+    bare.last_comparison = NULL;
     Wire__Plan plan = WIRE__PLAN__INIT;
-    plan.ready = ready;
+    plan.ready = &bare;
     plan.survey = survey_begin(job, ready);
     cluster_broadcast(job->cluster, job->stamp, &plan.base);
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
+    for (uint32_t rank = 0; goal_takes_gradients(ready->goal) && rank < job->world_size; rank++)
         if (job->members[rank] && job->members[rank]->team.id)
             frame_send(job->members[rank]->link, job->stamp, &plan.base, NULL);
+}
+
+/* Once every member has made a request. */
+static void propose(struct job *job)
+{
+    if (roster_lowest(job)->sitting_out) {
+        end_sitting_out(job);
+    } else if (!comparison_answer(job)) {
+        agreement_make_plan(job);
+        send_plan(job);
+    }
 }
 
 static void note_skip(struct job *job, const Wire__Decision *decision)
@@ -302,11 +240,11 @@ static void answer_requests(struct job *job, const Wire__Decision *decision)
 {
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         struct member *member = job->members[rank];
-        if (!member ||
-            (member->request && plan_is_past(request_of(member), ballot_plan(&job->ballot))))
+        if (!member || !member->planned)
             continue;
         frame_send(member->link, job->stamp, &decision->base, NULL);
-        drop_request(member);
+        member_drop_request(member);
+        member->planned = false;
     }
 }
 
@@ -329,7 +267,35 @@ static void record_outcome(struct job *job, const Wire__Ready *plan, const Wire_
         plan_record(plan, &job->model, job->rule, &job->tallies);
         job->has_weights = true;
     }
+    if (plan->goal == WIRE__GOAL__GOAL_ASSIGN && plan->selected.len > 0)
+        saves_note_edit(job);
     job->stamp = stamp_after(job->stamp, plan->goal);
+}
+
+/* A reduce and a store are not outcomes, and leave out some members. So the next round is opened by
+ * an Open, which all of them get. */
+static void end_without_outcome(struct job *job, const Wire__Ready *plan)
+{
+    if (plan->goal == WIRE__GOAL__GOAL_STORE) {
+        plan_record(plan, &job->model, job->rule, &job->tallies);
+        stores_finish(job);
+        saves_note_edit(job);
+    }
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank])
+            member_drop_request(job->members[rank]);
+    job->stamp = stamp_after(job->stamp, plan->goal);
+    job->unsettled = true;
+}
+
+/* Status shows the norm of the whole gradient, not that of a part. */
+static void note_norm(struct job *job, const Wire__Ready *plan, double norm)
+{
+    for (size_t i = 0; i < job->model.count; i++)
+        if (bits_has(plan->present.data, i) && !bits_has(plan->selected.data, i) &&
+            !job->model.tensors[i]->buffer)
+            return;
+    job->gradient_norm = norm;
 }
 
 /* Keeps the decision until the next, whose votes show that every shard has had this one. */
@@ -342,7 +308,8 @@ static bool order(struct job *job, const Wire__Decision *decision)
     job->decision = copy;
     job->decided = job->stamp;
     job->former_epoch = 0;
-    holds_make_way(job);
+    if (decision->goal != WIRE__GOAL__GOAL_REDUCE)
+        holds_make_way(job);
     cluster_broadcast(job->cluster, job->stamp, &decision->base);
     return true;
 }
@@ -360,10 +327,13 @@ static void decide(struct job *job)
         decision.verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
         tuning_count_step(job);
     answer_requests(job, &decision);
-    if (final)
-        record_outcome(job, ballot_plan(&job->ballot), &decision);
-    if (ballot_plan(&job->ballot)->n_clips == 1)
-        job->gradient_norm = decision.norm;
+    const Wire__Ready *plan = ballot_plan(&job->ballot);
+    if (plan->goal == WIRE__GOAL__GOAL_MEASURE)
+        note_norm(job, plan, decision.norm);
+    else if (plan->goal == WIRE__GOAL__GOAL_REDUCE || plan->goal == WIRE__GOAL__GOAL_STORE)
+        end_without_outcome(job, plan);
+    else
+        record_outcome(job, plan, &decision);
     survey_end(job, count_working(job));
     end_ballot(job);
 }
@@ -382,17 +352,17 @@ static bool advance_members(struct job *job)
         retry(job);
     else if (roster_has(job, false) && can_welcome(job))
         job->unsettled = job->roster_changed = true;
-    else if (!job_is_quorate(job) && !job->min_trainers && roster_count_requests(job) > 0)
-        turn_away_requests(job);
     else
-        return false;
+        return !job_is_quorate(job) && !job->min_trainers && turn_away_requests(job);
     return true;
 }
 
 static bool advance_ballot(struct job *job)
 {
     const Wire__Ready *plan = ballot_plan(&job->ballot);
-    if (job_is_quorate(job) && roster_count_requests(job) == job->member_count)
+    if (!plan && stores_advance(job))
+        send_plan(job);
+    else if (job_is_quorate(job) && roster_count_requests(job) == job->member_count)
         propose(job);
     else if (plan && plan->goal == WIRE__GOAL__GOAL_LOAD && !job->loading)
         begin_planned_load(job);

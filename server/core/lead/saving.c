@@ -36,6 +36,7 @@ struct saving {
     enum saving_phase phase;
     uint64_t id;
     bool parked;
+    bool outdated; /* the job has taken an edit since the snapshot */
     struct hold hold;
     struct link *errand;
     struct chore chore;
@@ -153,6 +154,15 @@ void saves_reset(struct job *job)
     job->saves.superseded = false;
 }
 
+void saves_note_edit(struct job *job)
+{
+    struct saves *saves = &job->saves;
+    saves->saved = (struct stamp){0};
+    saves->edits_until = job->stamp.step + 2;
+    if (saves->current && saves->current->hold.record)
+        saves->current->outdated = true;
+}
+
 bool saves_park(struct job *job)
 {
     struct saves *saves = &job->saves;
@@ -180,8 +190,8 @@ static bool has_fallen_due(const struct job *job)
            (setup->save_every_ms && job->cluster->now_ms - saves->time_ms >= setup->save_every_ms);
 }
 
-/* Trainers say their progress after a step, so its checkpoint waits for that, at the longest until
- * they are ready for the next. */
+/* Trainers say their progress after a step, and may edit weights then, as a clamp or a moving
+ * average does. So its checkpoint waits for that, at the longest until the next step is planned. */
 static bool is_time(struct job *job)
 {
     uint64_t now_ms = job->cluster->now_ms;
@@ -189,12 +199,15 @@ static bool is_time(struct job *job)
         return false;
     if (!job->saves.due_ms)
         job->saves.due_ms = now_ms;
-    if (job->ballot.request || job->member_count == 0)
+    const Wire__Ready *plan = ballot_plan(&job->ballot);
+    if ((plan && plan->goal == WIRE__GOAL__GOAL_STEP) || job->member_count == 0)
         return true;
-    if (now_ms - job->saves.due_ms >=
-        (job->progress ? PROGRESS_PATIENCE_MS : FIRST_PROGRESS_PATIENCE_MS))
+    bool expects_edits = job->stamp.step < job->saves.edits_until;
+    uint64_t patience_ms =
+        job->progress || expects_edits ? PROGRESS_PATIENCE_MS : FIRST_PROGRESS_PATIENCE_MS;
+    if (now_ms - job->saves.due_ms >= patience_ms)
         return true;
-    return job->progress && job_progress(job)->step == job->stamp.step &&
+    return !expects_edits && job->progress && job_progress(job)->step == job->stamp.step &&
            job->progress_rank == roster_lowest(job)->rank;
 }
 
@@ -218,7 +231,7 @@ static void serve_callers(struct job *job)
 {
     struct saving *saving = job->saves.current;
     const struct message *record = saving->hold.record;
-    if (saving->phase > SAVING_COMMITTING ||
+    if (saving->phase > SAVING_COMMITTING || saving->outdated ||
         (record &&
          !stamp_equal(outcome_stamp(message_record(record)->last), outcome_stamp(&job->last))))
         return;
@@ -305,7 +318,10 @@ static void finish(struct job *job)
     job->lasting = true;
     job->saves.saved = outcome_stamp(message_record(job->saves.current->hold.record)->last);
     job->saves.parked = job->saves.current->parked;
-    job->saves.parking &= !job->saves.parked;
+    if (job->saves.current->outdated)
+        job->saves.saved = (struct stamp){0};
+    else
+        job->saves.parking &= !job->saves.parked;
     const Wire__Checkpoint *checkpoint = message_frame(job->checkpoint)->checkpoint;
     log_line(&job->cluster->setup.log, LOG_INFO,
              "job '%s': step %" PRIu64 " is saved as checkpoint %" PRIu64 ", in %s", job->name,

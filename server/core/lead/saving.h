@@ -14,8 +14,9 @@ struct saves {
     /* The next checkpoint falls due counting from here. */
     uint64_t step;
     uint64_t time_ms;
-    uint64_t due_ms; /* 0 until it has */
-    bool superseded; /* by a restore, which a crash must not undo: so one is due now */
+    uint64_t due_ms;      /* 0 until it has */
+    bool superseded;      /* by a restore, which a crash must not undo: so one is due now */
+    uint64_t edits_until; /* trainers are expected to edit weights after each step before this */
     uint64_t last_id;
     /* The state that the newest checkpoint has, with its progress; or zero. */
     struct stamp saved;
@@ -29,6 +30,9 @@ bool saves_add_caller(struct job *job, struct link *link, struct status *status)
 
 /* Notes that the job's state, as it stands, needs no checkpoint. */
 void saves_reset(struct job *job);
+
+/* Notes that the job has taken an edit of its weights, which no snapshot so far has. */
+void saves_note_edit(struct job *job);
 
 /* For a job that is halted: asks for a checkpoint from which its members can go on unawares.
  * Returns true once it has one, or has failed to and said so in the cluster's `unsaved`. */

@@ -32,7 +32,8 @@ size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTE
     }
     size_t count = 0;
     bool gathering = job->member_count > 0 && !job_has_gathered(job);
-    bool asking = !gathering && job->phase == JOB_HELD && !job->ballot.request;
+    bool asking =
+        !gathering && job->phase == JOB_HELD && !job->ballot.request && !job->stores.storer;
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         const struct member *member = job->members[rank];
         if (member ? asking && !is_waiting(member) : gathering)

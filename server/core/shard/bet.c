@@ -69,7 +69,6 @@ static bool open_bet(struct round *round)
         !store_reserve_scratch(store, &ignored))
         return false;
     round_prepare_steps(round, forecast);
-    round->bet.scale = decision_mean(working);
     round->bet.open = true;
     return true;
 }
@@ -104,7 +103,7 @@ static uint64_t step_copy(struct round *round, const struct cargo *cargo, struct
                           void *to, bool updates)
 {
     batch_begin(round->batch, (struct operation){updates ? OPERATION_UPDATE : OPERATION_COMBINE,
-                                                 .scale = round->bet.scale});
+                                                 .scale = round_factor(round, 1)});
     uint64_t place = 0;
     for (const struct piece *piece = pieces.begin; piece < pieces.end; piece++) {
         if (!cargo_has(cargo, piece))
@@ -195,9 +194,9 @@ bool bet_feed(struct round *round, size_t index, bool *fed, uint64_t *bytes, str
                          &weights.base, status);
 }
 
-bool bet_is_won(const struct round *round, const Wire__Ready *plan, float scale)
+bool bet_is_won(const struct round *round, const Wire__Ready *plan)
 {
-    if (!round->bet.open || scale != round->bet.scale || plan->goal != WIRE__GOAL__GOAL_STEP)
+    if (!round->bet.open || plan->n_scales > 0 || plan->goal != WIRE__GOAL__GOAL_STEP)
         return false;
     const struct store *store = round->store;
     const Wire__Ready *forecast = forecast_of(round);

@@ -92,8 +92,10 @@ static bool open_round(struct part *part, struct stamp stamp, const Wire__Open *
     for (size_t i = 0; ok && i < count; i++) {
         seats[i] = claim_seat(part, open->members[i], status);
         ok = seats[i] != NULL;
-        if (ok)
+        if (ok) {
             seats[i]->sitting_out = open->members[i]->sitting_out;
+            seats[i]->absent = open->store && open->members[i]->rank != open->storing_rank;
+        }
     }
     struct status gone;
     status_set(&gone, CODE_ABORTED, "this trainer is no longer a member of the job");
@@ -188,6 +190,8 @@ static enum push_outcome hear_request(struct part *part, size_t index, struct st
     if (frame->body_case == WIRE__FRAME__BODY_PUSH) {
         if (order != 0)
             return order < 0 ? PUSH_TAKEN : PUSH_EARLY;
+        if (!seat->region && round_is_sending_mean(round))
+            return PUSH_EARLY;
         return add_push(part, index, status);
     }
     /* The step cannot move while it is fed, since the next needs this member's push. */

@@ -28,10 +28,9 @@ static void restart(struct round *round, struct stamp stamp)
     round->overflow = false;
     bet_end(round);
     memset(round->summed, 0, round_share(round)->piece_count * sizeof *round->summed);
-    memset(round->norms, 0, sizeof round->norms);
-    memset(round->measured, 0, sizeof round->measured);
     for (size_t i = 0; i < round->count; i++) {
-        round->contributions[i].buckets = 0;
+        bool absent = round->contributions[i].seat->absent;
+        round->contributions[i].buckets = absent ? round_share(round)->bucket_count : 0;
         round->contributions[i].early = 0;
         round->contributions[i].bets = round->contributions[i].begun = false;
         round->contributions[i].nonfinite = false;
@@ -77,6 +76,28 @@ bool round_seat(struct round *round, struct stamp stamp, struct seat *const *sea
     return true;
 }
 
+/* Whether any member has yet to get what an earlier round sent it. */
+static bool is_sending(const struct round *round)
+{
+    for (size_t i = 0; i < round->count; i++)
+        if (seat_is_owed(round->contributions[i].seat))
+            return true;
+    return store_is_lent(round->store);
+}
+
+bool round_is_sending_mean(const struct round *round)
+{
+    return round->sent_mean && is_sending(round);
+}
+
+float round_factor(const struct round *round, double scale)
+{
+    size_t working = 0;
+    for (size_t i = 0; i < round->count; i++)
+        working += !round->contributions[i].seat->sitting_out;
+    return (float)(1.0 / (double)working * scale);
+}
+
 /* ---- Voting */
 
 bool round_set_plan(struct round *round, struct message *message, struct status *status)
@@ -91,6 +112,8 @@ bool round_set_plan(struct round *round, struct message *message, struct status 
     if (message_frame(message)->plan->survey)
         round->survey = calloc(round->store->model.count, sizeof *round->survey);
     round->surveyed = !round->survey;
+    round->measured = plan_of(round)->goal != WIRE__GOAL__GOAL_MEASURE;
+    round->norm = (struct norm){0};
     return true;
 }
 
@@ -115,7 +138,8 @@ static bool check_pushes(const struct round *round, struct status *status)
         agree &= is_pushed(round, piece) == bits_has(plan->present.data, piece->tensor);
     for (size_t i = 0; i < round->count; i++)
         agree &= round->contributions[i].seat->sitting_out ||
-                 round->contributions[i].assign == (plan->goal == WIRE__GOAL__GOAL_ASSIGN);
+                 round->contributions[i].seat->absent ||
+                 round->contributions[i].assign == goal_assigns(plan->goal);
     if (agree || share->bucket_count == 0)
         return true;
     return fail(
@@ -126,6 +150,8 @@ static bool check_pushes(const struct round *round, struct status *status)
 static bool reserve(const struct round *round, struct status *status)
 {
     struct store *store = round->store;
+    if (plan_of(round)->goal == WIRE__GOAL__GOAL_REDUCE)
+        return store_reserve_sums(store, status);
     uint8_t arrays[MAX_TENSORS];
     for (size_t i = 0; i < store->model.count; i++)
         arrays[i] = plan_arrays(plan_of(round), &store->model, store->rule, i);
@@ -145,13 +171,11 @@ static void add_squares(const struct round *round, Wire__Vote *vote)
 static void vote(struct round *round, struct link *lead, const struct status *refusal)
 {
     uint32_t ranks[MAX_TRAINERS];
-    Wire__Norm norms[MAX_CLIPS];
-    Wire__Norm *list[MAX_CLIPS];
+    Wire__Norm norm = WIRE__NORM__INIT;
     Wire__Error error;
     Wire__Vote vote = WIRE__VOTE__INIT;
     vote.bytes = round->store->bytes;
     vote.nonfinite_ranks = ranks;
-    vote.norms = list;
     vote.overflow = !refusal && round->overflow;
     if (refusal) {
         error = error_from_status(refusal);
@@ -160,11 +184,10 @@ static void vote(struct round *round, struct link *lead, const struct status *re
     for (size_t i = 0; !refusal && i < round->count; i++)
         if (round->contributions[i].nonfinite)
             ranks[vote.n_nonfinite_ranks++] = round->contributions[i].seat->rank;
-    for (size_t i = 0; !refusal && i < plan_of(round)->n_clips; i++) {
-        norms[i] = (Wire__Norm)WIRE__NORM__INIT;
-        norms[i].words = round->norms[plan_norm_kind(plan_of(round), i)].words;
-        norms[i].n_words = NORM_WORDS;
-        list[vote.n_norms++] = &norms[i];
+    if (!refusal && plan_of(round)->goal == WIRE__GOAL__GOAL_MEASURE) {
+        norm.words = round->norm.words;
+        norm.n_words = NORM_WORDS;
+        vote.norm = &norm;
     }
     if (!refusal && round->survey)
         add_squares(round, &vote);
@@ -173,30 +196,30 @@ static void vote(struct round *round, struct link *lead, const struct status *re
     enter(round, binding ? ROUND_VOTED : ROUND_GATHERING);
 }
 
-/* Where the next slice of device work ends. */
-static size_t slice_end(const struct round *round)
+/* Where the next slice of device work on these tensors ends. */
+static size_t slice_end(const struct round *round, const uint8_t *tensors)
 {
     const struct share *share = round_share(round);
     size_t end = round->queued;
     for (uint64_t elements = 0;
          end < share->bucket_count && elements < round->store->device->slice_elements; end++)
         for (size_t i = share->buckets[end]; i < share->buckets[end + 1]; i++)
-            if (bits_has(plan_of(round)->present.data, share->pieces[i].tensor))
+            if (bits_has(tensors, share->pieces[i].tensor))
                 elements += share->pieces[i].count;
     return end;
 }
 
-/* Into one of the round's norms or, `by_tensor`, into its survey. Returns whether it was the last.
- */
-static bool measure_slice(struct round *round, enum norm_kind kind, bool by_tensor)
+/* Into the round's norm or, `by_tensor`, into its survey. Returns whether it was the last. */
+static bool measure_slice(struct round *round, const uint8_t *tensors, enum norm_kind kind,
+                          bool by_tensor)
 {
     const struct share *share = round_share(round);
-    size_t end = slice_end(round);
-    batch_begin(round->batch, (struct operation){OPERATION_MEASURE, kind, &round->norms[kind], 0});
+    size_t end = slice_end(round, tensors);
+    batch_begin(round->batch, (struct operation){OPERATION_MEASURE, kind, &round->norm, 0});
     for (size_t i = share->buckets[round->queued]; i < share->buckets[end]; i++) {
         const struct piece *piece = &share->pieces[i];
         if (!bits_has(plan_of(round)->present.data, piece->tensor) ||
-            round_is_buffer(round, piece->tensor))
+            !bits_has(tensors, piece->tensor) || round_is_buffer(round, piece->tensor))
             continue;
         if (by_tensor && round->batch->operation.norm != &round->survey[piece->tensor]) {
             batch_end(round->batch);
@@ -213,17 +236,13 @@ static bool measure_slice(struct round *round, enum norm_kind kind, bool by_tens
 
 static void measure_or_vote(struct round *round, struct link *lead)
 {
-    for (size_t i = 0; i < plan_of(round)->n_clips; i++) {
-        enum norm_kind kind = plan_norm_kind(plan_of(round), i);
-        if (!round->measured[kind]) {
-            round->measured[kind] = measure_slice(round, kind, false);
-            return;
-        }
-    }
-    if (round->surveyed)
-        vote(round, lead, NULL);
+    const Wire__Ready *plan = plan_of(round);
+    if (!round->measured)
+        round->measured = measure_slice(round, plan->selected.data, plan_norm_kind(plan), false);
+    else if (!round->surveyed)
+        round->surveyed = measure_slice(round, plan->present.data, NORM_2, true);
     else
-        round->surveyed = measure_slice(round, NORM_2, true);
+        vote(round, lead, NULL);
 }
 
 /* ---- Applying */
@@ -239,25 +258,35 @@ void round_prepare_steps(struct round *round, const Wire__Ready *plan)
     }
 }
 
-static void begin_applying(struct round *round, float scale)
+/* A store sends nothing back, and a reduce sends its mean only to those that pushed. */
+static bool is_answered(const struct round *round, const struct seat *seat)
+{
+    Wire__Goal goal = plan_of(round)->goal;
+    return goal == WIRE__GOAL__GOAL_REDUCE ? !seat->sitting_out : goal != WIRE__GOAL__GOAL_STORE;
+}
+
+static void begin_applying(struct round *round)
 {
     struct store *store = round->store;
     const Wire__Ready *plan = plan_of(round);
-    bool won = bet_is_won(round, plan, scale);
+    bool won = bet_is_won(round, plan);
+    round->sent_mean = plan->goal == WIRE__GOAL__GOAL_REDUCE;
     bet_end(round);
     round_prepare_steps(round, plan);
     plan_record(plan, &store->model, store->rule, &store->tallies);
     memcpy(round->changed, plan->present.data, plan->present.len);
     for (size_t i = 0; i < round->count; i++) {
         const struct contribution *contribution = &round->contributions[i];
+        if (!is_answered(round, contribution->seat))
+            continue;
         seat_owe(contribution->seat,
                  (struct feed){.stamp = round->stamp,
                                .present = round->changed,
                                .carried = contribution->carried,
-                               .in_region = true},
+                               .in_region = !round->sent_mean,
+                               .mean = round->sent_mean},
                  won ? contribution->early : 0);
     }
-    round->scale = scale;
     enter(round, ROUND_APPLYING);
 }
 
@@ -266,7 +295,7 @@ bool round_decide(struct round *round, const Wire__Decision *decision, struct st
     if (round->phase != ROUND_VOTED)
         return fail(status, CODE_INTERNAL, "the lead decided a round before this shard voted");
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
-        begin_applying(round, decision->scale);
+        begin_applying(round);
     else
         restart(round, stamp_after(round->stamp, plan_of(round)->goal));
     return true;
@@ -279,33 +308,60 @@ static void add_sinks(struct round *round, const struct piece *piece)
         const struct seat *seat = round->contributions[i].seat;
         struct cargo cargo = {.share = round_share(round),
                               .carried = round->contributions[i].carried};
-        if (seat->region && cargo_has(&cargo, piece))
+        if (seat->region && is_answered(round, seat) && cargo_has(&cargo, piece))
             batch_sink(round->batch, seat_weights(seat, piece));
     }
 }
 
-/* Queues the slice's updates or, as a call of their own, its assignments. */
-static void apply_slice(struct round *round, size_t end, bool updates)
+/* Queues the slice's updates. A call to the device has one scale, so a new scale starts another. */
+static void update_slice(struct round *round, size_t end)
 {
     const struct share *share = round_share(round);
-    batch_begin(round->batch, (struct operation){updates ? OPERATION_UPDATE : OPERATION_COMBINE,
-                                                 .scale = round->scale});
+    const Wire__Ready *plan = plan_of(round);
+    double scale = 1;
+    batch_begin(round->batch,
+                (struct operation){OPERATION_UPDATE, .scale = round_factor(round, scale)});
     for (size_t i = share->buckets[round->queued]; i < share->buckets[end]; i++) {
         const struct piece *piece = &share->pieces[i];
-        bool stepped = plan_options(plan_of(round), share->model, piece->tensor) != NULL;
-        if (!bits_has(round->changed, piece->tensor) || stepped != updates)
+        if (!plan_options(plan, share->model, piece->tensor))
+            continue;
+        if (plan_scale(plan, piece->tensor) != scale) {
+            scale = plan_scale(plan, piece->tensor);
+            batch_end(round->batch);
+            batch_begin(round->batch,
+                        (struct operation){OPERATION_UPDATE, .scale = round_factor(round, scale)});
+        }
+        struct task *task = batch_add(round->batch, piece->count);
+        round_add_sources(round, piece, 0, round->count);
+        task->step = &round->steps[piece->tensor];
+        task->weights = store_master(round->store, piece).data;
+        for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++)
+            task->moments[moment] = store_moment(round->store, piece, moment).data;
+        add_sinks(round, piece);
+    }
+    round->mark = batch_end(round->batch);
+}
+
+/* Queues the slice's assignments or, for a reduce, its means. */
+static void combine_slice(struct round *round, size_t end)
+{
+    const struct share *share = round_share(round);
+    float mean = round_factor(round, 1);
+    batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
+    for (size_t i = share->buckets[round->queued]; i < share->buckets[end]; i++) {
+        const struct piece *piece = &share->pieces[i];
+        if (!bits_has(round->changed, piece->tensor) ||
+            plan_options(plan_of(round), share->model, piece->tensor))
             continue;
         struct task *task = batch_add(round->batch, piece->count);
         round_add_sources(round, piece, 0, round->count);
-        if (updates) {
-            task->step = &round->steps[piece->tensor];
-            task->weights = store_master(round->store, piece).data;
-            for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++)
-                task->moments[moment] = store_moment(round->store, piece, moment).data;
+        if (round->sent_mean) {
+            task->scale = mean;
+            batch_sink(round->batch, store_sum(round->store, piece));
         } else {
             batch_sink(round->batch, store_master(round->store, piece));
+            add_sinks(round, piece);
         }
-        add_sinks(round, piece);
     }
     round->mark = batch_end(round->batch);
 }
@@ -316,19 +372,26 @@ static void apply_or_finish(struct round *round)
     if (round->applied < round->queued) {
         round->applied = round->queued;
     } else {
-        size_t end = slice_end(round);
-        apply_slice(round, end, true);
-        apply_slice(round, end, false);
+        size_t end = slice_end(round, round->changed);
+        update_slice(round, end);
+        combine_slice(round, end);
         round->queued = end;
     }
     if (round->applied == round_share(round)->bucket_count)
         restart(round, stamp_after(round->stamp, plan_of(round)->goal));
 }
 
+static bool has_gathered(const struct round *round)
+{
+    if (!round->plan || round_summed(round, round->count) < round_share(round)->bucket_count)
+        return false;
+    /* In any other round, each member's push shows that it has all of the last round's weights. */
+    return plan_of(round)->goal != WIRE__GOAL__GOAL_STORE || !is_sending(round);
+}
+
 bool round_advance(struct round *round, struct link *lead, bool *active, struct status *status)
 {
-    if (round->phase == ROUND_GATHERING && round->plan &&
-        round_summed(round, round->count) == round_share(round)->bucket_count) {
+    if (round->phase == ROUND_GATHERING && has_gathered(round)) {
         struct status refusal;
         if (check_pushes(round, &refusal) && reserve(round, &refusal))
             enter(round, ROUND_MEASURING);

@@ -46,7 +46,6 @@ struct bet {
     struct message *forecast; /* a Ready; NULL if there is no bet */
     bool open;                /* the forecast has its `present`, and the round its `steps` */
     bool called_off;
-    float scale;
     struct early_weights latest; /* which the other members most likely want too */
 };
 
@@ -57,12 +56,13 @@ struct round {
     struct batch *batch;
     struct message *plan;
     struct bet bet;
+    bool sent_mean; /* the last round to be applied was a reduce */
 
     /* By piece: how many contributions the store's sum stands for. */
     uint32_t *summed;
-    bool overflow; /* in a team's sum, which is no one member's fault */
-    struct norm norms[NORM_INFINITY + 1];
-    bool measured[NORM_INFINITY + 1];
+    bool overflow;    /* in a team's sum, which is no one member's fault */
+    struct norm norm; /* of the plan's selected tensors, if it measures */
+    bool measured;
     struct norm *survey; /* by tensor; NULL unless the plan has one */
     bool surveyed;
 
@@ -70,7 +70,6 @@ struct round {
     size_t queued;  /* buckets handed to the device */
     size_t applied; /* buckets that it has finished updating */
     uint64_t mark;
-    float scale;
     struct rule_step *steps; /* by tensor */
     uint8_t *changed;        /* the tensors of the last applied plan, which feeds refer to */
 
@@ -116,6 +115,13 @@ static inline size_t round_published(const struct round *round)
     return round->phase == ROUND_APPLYING ? round->applied : round->store->share.bucket_count;
 }
 
+/* While true, the store's sums hold a mean that some member has yet to get, so no push may be added
+ * to them. */
+bool round_is_sending_mean(const struct round *round);
+
+/* What the sum of the members' gradients is multiplied by, with a clip's `scale`. */
+float round_factor(const struct round *round, double scale);
+
 /* Takes the message if it succeeds. */
 bool round_set_plan(struct round *round, struct message *message, struct status *status);
 bool round_decide(struct round *round, const Wire__Decision *decision, struct status *status);
@@ -160,6 +166,6 @@ void bet_hear_forecast(struct round *round, size_t index, const Wire__Ready *for
  * adds their size to `*bytes`. Sets `*fed` if it sent anything. */
 bool bet_feed(struct round *round, size_t index, bool *fed, uint64_t *bytes, struct status *status);
 
-/* Whether applying the plan at this scale gives the weights that were sent early. */
-bool bet_is_won(const struct round *round, const Wire__Ready *plan, float scale);
+/* Whether applying the plan gives the weights that were sent early. */
+bool bet_is_won(const struct round *round, const Wire__Ready *plan);
 void bet_end(struct round *round);

@@ -98,22 +98,29 @@ struct operand seat_weights(const struct seat *seat, const struct piece *piece)
     return region_piece(seat->region, REGION_WEIGHTS, piece, dtype);
 }
 
-static struct operand locate_master(const void *store, const struct piece *piece)
+static struct operand locate_fed(const void *context, const struct piece *piece)
 {
-    return store_master(store, piece);
+    const struct seat *seat = context;
+    return seat->feed.mean ? store_sum(seat->store, piece) : store_master(seat->store, piece);
 }
 
-/* Copies a slice of the masters to the region, and says at which bucket it ended. */
+/* Copies a slice of the feed to the region, and says at which bucket it ended. A mean goes where
+ * the gradient was, since the trainer's weights may live in the other slot. */
 static bool fill_region(const struct seat *seat, struct batch *batch, size_t limit, size_t *end,
                         struct status *status)
 {
     const struct share *share = &seat->store->share;
+    struct cargo cargo = seat_cargo(seat);
+    enum region_area area = seat->feed.mean ? REGION_PUSH : REGION_WEIGHTS;
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
     for (*end = seat->feed.next; *end < limit && !batch_is_ample(batch); ++*end) {
         for (size_t i = share->buckets[*end]; i < share->buckets[*end + 1]; i++) {
-            batch_add(batch, share->pieces[i].count);
-            batch_source(batch, store_master(seat->store, &share->pieces[i]));
-            batch_sink(batch, seat_weights(seat, &share->pieces[i]));
+            const struct piece *piece = &share->pieces[i];
+            if (!cargo_has(&cargo, piece))
+                continue;
+            batch_add(batch, piece->count);
+            batch_source(batch, locate_fed(seat, piece));
+            batch_sink(batch, region_piece(seat->region, area, piece, cargo_dtype(&cargo, piece)));
         }
     }
     return device_wait(batch->device, batch_end(batch), status);
@@ -140,7 +147,7 @@ bool seat_feed(struct seat *seat, struct batch *batch, size_t limit, bool *fed,
         return true;
     }
     struct sending sending = {seat->link,   feed->stamp,
-                              &cargo,       {locate_master, seat->store, &seat->store->loan},
+                              &cargo,       {locate_fed, seat, &seat->store->loan},
                               &seat->ahead, limit};
     return batch_send(batch, &sending, &weights.base, weights.first_bucket, end, status);
 }

@@ -15,7 +15,7 @@ enum seat_phase {
     SEAT_LEFT,
 };
 
-/* Weights on their way to the trainer. */
+/* Weights, or a mean gradient, on their way to the trainer. */
 struct feed {
     struct stamp stamp;
     const uint8_t *present; /* NULL for all */
@@ -23,12 +23,14 @@ struct feed {
     size_t next;            /* bucket */
     size_t end;             /* the buckets from here on went early */
     bool in_region;         /* the update wrote them there, so only word of it is owed */
+    bool mean;              /* it is a reduce's, and lies in the store's sums */
 };
 
 struct seat {
     uint64_t id;
     uint32_t rank;
     bool sitting_out;
+    bool absent; /* the round is another member's store, so it pushes nothing and is sent nothing */
     struct wire_dtypes dtypes;
     uint32_t fusion_bytes; /* from its latest push */
     struct store *store;
@@ -69,8 +71,9 @@ static inline Wire__Transport seat_transport(const struct seat *seat)
 /* What it is being fed. */
 static inline struct cargo seat_cargo(const struct seat *seat)
 {
-    return (struct cargo){&seat->store->share, seat->feed.present, seat->dtypes.weight,
-                          seat->feed.carried, .fusion_bytes = seat->fusion_bytes};
+    enum dtype dtype = seat->feed.mean ? seat->dtypes.gradient : seat->dtypes.weight;
+    return (struct cargo){&seat->store->share, seat->feed.present, dtype, seat->feed.carried,
+                          .fusion_bytes = seat->fusion_bytes};
 }
 
 /* Where a piece's new weights go in the seat's region. */

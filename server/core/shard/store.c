@@ -142,7 +142,7 @@ bool store_reserve_sums(struct store *store, struct status *status)
         return true;
     store->sums = add_slab(store, store->master_bytes, status);
     return store->sums ||
-           fail_short(store, "with room to sum pushes by gRPC", store->master_bytes, status);
+           fail_short(store, "with room for the gradients' sum", store->master_bytes, status);
 }
 
 static uint64_t scratch_elements(const struct store *store)

@@ -31,7 +31,7 @@ struct store {
     struct slot *slots;  /* by tensor */
     uint64_t *positions; /* by piece: its first element within its slot */
     char *masters;
-    char *sums;     /* NULL until a member pushes by gRPC */
+    char *sums;     /* NULL until a member pushes by gRPC, or a round reduces */
     float *scratch; /* NULL until a round bets */
     uint64_t master_bytes;
     struct slab *slabs;

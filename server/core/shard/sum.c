@@ -72,9 +72,10 @@ static void add_payload(struct round *round, size_t index, size_t end,
 
 static bool is_lowest(const struct round *round, size_t index)
 {
-    while (index > 0 && round->contributions[index - 1].seat->sitting_out)
-        index--;
-    return index == 0;
+    for (size_t i = 0; i < index; i++)
+        if (!round->contributions[i].seat->sitting_out && !round->contributions[i].seat->absent)
+            return false;
+    return true;
 }
 
 static bool begin_contribution(struct round *round, size_t index, const Wire__Push *push,
