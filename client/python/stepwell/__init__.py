@@ -1,5 +1,7 @@
 """Train PyTorch models against a Stepwell cluster, which holds the weights and optimizer state."""
 
+import contextlib
+import sys
 from typing import TYPE_CHECKING
 
 from stepwell._errors import (
@@ -41,6 +43,11 @@ else:
 
             return stepwell.lightning
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    # This registers strategy="stepwell". A Lightning that is too old says so when it is asked for.
+    if "lightning.pytorch" in sys.modules:
+        with contextlib.suppress(ImportError):
+            __getattr__("lightning")
 
 
 __all__ = [

@@ -1,20 +1,20 @@
 """Where a call runs: on the model's one device, on a GPU's current stream, and in no graph."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 
 from stepwell._errors import Unsupported
+from stepwell._names import Names
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def find_device(module: torch.nn.Module) -> torch.device:
+def find_device(names: Names) -> torch.device:
     """Return the device of the first tensor. Each Slot holds its own tensor to that."""
-    tensors = itertools.chain(module.parameters(), module.buffers())
-    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+    tensors = (named.find() for named in names.parameters + names.buffers)
+    return next((tensor.device for tensor in tensors if tensor is not None), torch.device("cpu"))
 
 
 def device_name(device: torch.device) -> str:

@@ -7,28 +7,33 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from stepwell._model import Model
+from stepwell._slot import Slot, is_plain
 from stepwell._trainer import Trainer
 
 
 class EarlyPush:
     """Learns from each step how often a gradient is added to, and offers it at that last time."""
 
-    def __init__(self, model: Model, trainer: Trainer, before_offers: Callable[[], None]) -> None:
+    def __init__(
+        self, model: Model, trainer: Trainer, before_offers: Callable[[], Mapping[Slot, Tensor]]
+    ) -> None:
+        """`before_offers` returns the buffers that go with the gradients."""
         self._model = model
         self._trainer = trainer
-        self._before_offers = weakref.WeakMethod(before_offers)
+        self._before_offers = before_offers
         self._hooks: list[RemovableHandle] = []
-        self._hooked: list[Tensor] | None = None
-        self._expected: Counter[int] = Counter()
-        self._counted: Counter[int] = Counter()
-        self._counted_before: Counter[int] = Counter()
-        self._is_accumulating = False
+        self._hooked: object = None
+        self._expected: Counter[Slot] = Counter()
+        self._counted: Counter[Slot] = Counter()
+        self._counted_before: Counter[Slot] = Counter()
+        self.is_accumulating = False
         self.has_offered = False
 
     def end_step(self) -> None:
@@ -44,11 +49,11 @@ class EarlyPush:
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
-        before, self._is_accumulating = self._is_accumulating, True
+        before, self.is_accumulating = self.is_accumulating, True
         try:
             yield
         finally:
-            self._is_accumulating = before
+            self.is_accumulating = before
 
     def release(self) -> None:
         self._hooked = None
@@ -62,28 +67,30 @@ class EarlyPush:
         hear = weakref.WeakMethod(self._hear)
         self._hooks = [
             slot.tensor.register_post_accumulate_grad_hook(
-                functools.partial(_call_if_alive, hear, slot.index)
+                functools.partial(_call_if_alive, hear, slot)
             )
-            for slot in self._model.trained_slots()
+            for slot in self._model.trained
             if slot.tensor.requires_grad
         ]
 
-    def _hear(self, index: int, parameter: Tensor) -> None:
-        if self._is_accumulating:
+    def _hear(self, slot: Slot, parameter: Tensor) -> None:
+        if self.is_accumulating:
             return
-        self._counted[index] += 1
-        if self._counted[index] != self._expected[index] or parameter.grad is None:
+        self._counted[slot] += 1
+        gradient = parameter.grad
+        if self._counted[slot] != self._expected[slot] or gradient is None:
             return
         if not self.has_offered:
             self.has_offered = True
-            _call_if_alive(self._before_offers)
-            for slot in self._model.buffers:
-                self._offer(slot.index, slot.find())
-        self._offer(index, parameter.grad)
+            for buffer, values in self._before_offers().items():
+                self._offer(buffer, values)
+        fits = gradient.layout is torch.strided and gradient.is_cpu and gradient.dtype is slot.dtype
+        if fits and gradient.numel() == slot.elements and is_plain(gradient):
+            self._offer(slot, gradient.detach())
 
-    def _offer(self, index: int, tensor: Tensor | None) -> None:
-        if tensor is not None and (dense := self._model.view_densely(index, tensor)) is not None:
-            self._trainer.push_early(index, dense)
+    def _offer(self, slot: Slot, tensor: Tensor) -> None:
+        if slot.elements:
+            self._trainer.push_early(slot.index, tensor)
 
 
 def _call_if_alive(method: "weakref.WeakMethod[Callable[..., None]]", *arguments: object) -> None:

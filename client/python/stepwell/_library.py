@@ -1,9 +1,12 @@
-"""stepwell.h in ctypes, and the search for the library. The header documents every name here."""
+"""stepwell.h and binding.h in ctypes, and the search for the library. They document each name."""
 
+import array
 import ctypes
 import functools
+import itertools
 import logging
 import os
+from collections.abc import Collection, Iterable
 from ctypes import (
     POINTER,
     c_bool,
@@ -14,6 +17,7 @@ from ctypes import (
     c_int,
     c_int32,
     c_size_t,
+    c_ssize_t,
     c_uint32,
     c_uint64,
     c_void_p,
@@ -21,7 +25,7 @@ from ctypes import (
 )
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from stepwell import _errors
 
@@ -42,9 +46,14 @@ LOG_LEVELS = {0: logging.INFO, 1: logging.WARNING, 2: logging.ERROR}
 RESUME = {None: 0, False: 1, True: 2}
 FROZEN = -1
 BUFFER = -2
+MAX_COMPARED_BYTES = 512 << 10
+MAX_DISTINCT_VALUES = 4
 # An address for an empty tensor. torch gives it NULL, which would mean that it is absent.
 _NOTHING = c_double()
 EMPTY = ctypes.addressof(_NOTHING)
+
+# An address, and a number of bytes.
+Range = tuple[int, int]
 
 
 class LogLevel(c_int):
@@ -79,6 +88,9 @@ class Report(_Sized):
         ("all_out", c_bool),
         ("checkpoint", c_uint64),
         ("wants_early", c_bool),
+        ("epoch", c_uint64),
+        ("lowest_rank", c_uint32),
+        ("finite", c_bool),
     )
 
 
@@ -123,6 +135,22 @@ class Arrays(_Sized):
         ("weights", POINTER(c_void_p)),
         ("gradients", POINTER(c_void_p)),
         ("stream", c_void_p),
+        ("selected", POINTER(c_bool)),
+        ("missing", POINTER(c_bool)),
+        ("overflowed", c_bool),
+    )
+
+
+class ComparedValue(ctypes.Structure):
+    _fields_ = (("rank", c_uint32), ("data", c_void_p), ("bytes", c_uint64))
+
+
+class Comparison(ctypes.Structure):
+    _fields_ = (
+        ("values", ComparedValue * MAX_DISTINCT_VALUES),
+        ("value_count", c_uint32),
+        ("silent_rank", c_int32),
+        ("counts", c_bool),
     )
 
 
@@ -187,6 +215,35 @@ def whole_number(keyword: str, number: int) -> int:
     return int(number)
 
 
+class Memory(Protocol):
+    def data_ptr(self) -> int: ...
+
+
+def addresses(count: int, tensors: Iterable[tuple[int, Memory]]) -> "ctypes.Array[c_void_p]":
+    """Return a list that points to each tensor at its index. It does not keep them alive."""
+    pointers = (c_void_p * count)()
+    for index, tensor in tensors:
+        pointers[index] = tensor.data_ptr() or EMPTY
+    return pointers
+
+
+def pack_ranges(ranges: Collection[Range]) -> "ctypes.Array[c_uint64]":
+    """Return them as an array of struct byte_range."""
+    words = array.array("Q", itertools.chain.from_iterable(ranges))
+    return (c_uint64 * len(words)).from_buffer(words)
+
+
+def find_written(ranges: Collection[Range]) -> list[bool]:
+    written = (c_bool * len(ranges))()
+    if ranges:
+        load().stepwellpy_find_written(pack_ranges(ranges), len(ranges), written)
+    return list(written)
+
+
+def revert(address: int, size: int) -> None:
+    load().stepwellpy_revert(address, size)
+
+
 # What each function takes between its trainer and its status.
 _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_add_tensor": (POINTER(Tensor),),
@@ -194,6 +251,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_set_option": (c_int32, c_char_p, c_double),
     "stepwell_join": (POINTER(Arrays),),
     "stepwell_clip_grad_norm": (POINTER(Arrays), c_double, c_double),
+    "stepwell_reduce_gradients": (POINTER(Arrays), POINTER(c_void_p)),
     "stepwell_discard": (),
     "stepwell_step": (POINTER(Arrays),),
     "stepwell_push_early": (c_size_t, c_void_p),
@@ -209,6 +267,11 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_pull_weights": (POINTER(Arrays), c_uint64),
     "stepwell_share_weights": (POINTER(c_void_p), POINTER(c_void_p)),
     "stepwell_wait": (),
+    "stepwellpy_compare": (POINTER(Arrays), c_uint32, c_char_p, c_size_t, c_char_p),
+    "stepwellpy_get_comparison": (POINTER(Comparison),),
+    "stepwellpy_store": (POINTER(Arrays), POINTER(c_bool), c_uint64, c_bool),
+    "stepwellpy_scale_gradients": (POINTER(Arrays), c_double),
+    "stepwellpy_checksums": (POINTER(c_uint64), c_size_t, c_void_p, POINTER(c_uint64)),
 }
 
 
@@ -232,6 +295,14 @@ def load() -> ctypes.CDLL:
     library.stepwell_close.restype = None
     library.stepwell_release.argtypes = (c_void_p,)
     library.stepwell_release.restype = None
+    library.stepwellpy_is_member.argtypes = (c_void_p,)
+    library.stepwellpy_is_member.restype = c_bool
+    library.stepwellpy_map_private_view.argtypes = (c_void_p,)
+    library.stepwellpy_map_private_view.restype = c_ssize_t
+    library.stepwellpy_find_written.argtypes = (POINTER(c_uint64), c_size_t, POINTER(c_bool))
+    library.stepwellpy_find_written.restype = None
+    library.stepwellpy_revert.argtypes = (c_void_p, c_uint64)
+    library.stepwellpy_revert.restype = None
     for name, arguments in _ARGUMENTS.items():
         getattr(library, name).argtypes = (c_void_p, *arguments, POINTER(Status))
     return library

@@ -1,8 +1,8 @@
 """LocalSGD: trainers step by themselves, and meet on the shards only now and then.
 
 Where a trainer stands follows from the job's count of rounds alone, so one that joins, resumes or
-is rolled back knows what the others will do next. A step of the warm-up is two rounds: one for the
-mean gradient, and one that brings the job's weights up to date.
+is rolled back knows what the others will do next. A step of the warm-up reduces the
+gradients, and then makes a round that brings the job's weights up to date.
 """
 
 import contextlib
@@ -13,17 +13,19 @@ from typing import Any, NamedTuple, SupportsIndex, TypeVar, overload
 import torch
 from torch import Tensor
 
-from stepwell._bypass import InnerGuard
-from stepwell._clip import HeldClip, read_limit
+from stepwell import _torch
 from stepwell._device import uncompiled
 from stepwell._errors import Invalid, Rejoined, Unsupported
 from stepwell._library import whole_number
 from stepwell._model import Groups, is_awake
+from stepwell._names import Names
 from stepwell._optimizer import ShardedOptimizer
-from stepwell._options import check_each_step
+from stepwell._options import check_each_step, read_limit
 from stepwell._progress import Progress
+from stepwell._refusals import refuse_unfit_tables
 from stepwell._rounds import AVERAGING, Rounds
-from stepwell._scaling import Scaling, mark_overflow, read_scaling, unscale
+from stepwell._scaling import Scaling, read_scaling, unscale
+from stepwell._step_guard import StepGuard
 from stepwell._trainer import LastStep
 
 Loss = TypeVar("Loss")
@@ -37,13 +39,21 @@ class _Schedule(NamedTuple):
     every: int
 
     def steps_after(self, rounds: int) -> int:
-        later = rounds - 2 * self.warmup_steps
+        later = rounds - self.warmup_steps
         if later <= 0:
-            return rounds // 2
+            return rounds
         return self.warmup_steps + self.first_period + (later - 1) * self.every
 
+    def recount(self, rounds: int) -> int:
+        """Return the count for a state that Stepwell 0.1 saved after a warm-up had begun.
 
-class LocalSGD(torch.optim.Optimizer):
+        It made two rounds for each step of that, the first of which left a momentum in the job.
+        Averaging leaves none, so a momentum marks such a state.
+        """
+        return max(rounds // 2, rounds - self.warmup_steps)
+
+
+class LocalSGD(_torch.AlwaysStepped):
     """Steps with `optimizer` on this trainer's own gradient, and now and then joins the others.
 
     Each round is a step of an ordinary job, whose gradient is how far a trainer's weights have
@@ -64,9 +74,6 @@ class LocalSGD(torch.optim.Optimizer):
         stepwell.Error: From here and from every method, with the cause and the remedy.
     """
 
-    # A rank that overflowed must still count the step, or it would miss its round.
-    _step_supports_amp_scaling = True
-
     def __init__(
         self,
         model: torch.nn.Module,
@@ -86,17 +93,20 @@ class LocalSGD(torch.optim.Optimizer):
         self._averages = outer is None
         self._schedule = _Schedule(warmup_steps, 1 if outer is None else every, every)
         self._steps_since_round = 0
-        # In the warm-up, from when `.grad` holds the mean until the step ends.
-        self._mean: HeldClip | None = None
-        self._mean_is_finite = True
+        self._has_clipped_mean = False
+        self._checked_epoch: int | None = None
+        if warmup_steps:
+            refuse_unfit_tables(Names(model), filter(is_awake, self._parameters()))
         if outer is None:
             outer = torch.optim.SGD(self._parameters(), **AVERAGING)
         else:
             _check_covers(outer, self._parameters())
-        self._rounds = Rounds(model, outer, warmup_steps > 0, **keywords)
-        self._guard = InnerGuard(optimizer)
+        self._rounds = Rounds(model, outer, **keywords)
+        self._guard = StepGuard(optimizer)
         weakref.finalize(self, self._guard.release)
         self._follow_groups()
+        with contextlib.suppress(Rejoined):
+            self._follow_job()
 
     # Properties, because loading a state dict replaces the inner optimizer's.
     @property
@@ -113,6 +123,16 @@ class LocalSGD(torch.optim.Optimizer):
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         """The inner optimizer's."""
         return self._inner.defaults
+
+    @property
+    def rank(self) -> int:
+        """As for ShardedOptimizer."""
+        return self._rounds.rank
+
+    @property
+    def world_size(self) -> int:
+        """As for ShardedOptimizer."""
+        return self._rounds.world_size
 
     @property
     def step_count(self) -> int:
@@ -144,13 +164,12 @@ class LocalSGD(torch.optim.Optimizer):
         loss: Loss | None = None
         with read_scaling(self) as scaling, self._rejoining(), self._guard.allowing():
             self._prepare()
-            overflowed = self._undo_scaling(scaling)
             if self._is_warming_up():
                 with torch.enable_grad():
                     loss = closure() if closure else None
-                if self._take_mean():
+                if self._take_mean(scaling):
                     self._inner.step()
-            elif not overflowed:
+            elif self._undo_scaling(scaling):
                 step: Callable[..., Any] = self._inner.step
                 loss = step(closure) if closure else step()
             self._end_step()
@@ -165,13 +184,23 @@ class LocalSGD(torch.optim.Optimizer):
         with self._rejoining():
             self._prepare()
             if self._is_warming_up():
-                self._take_mean()
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters(), max_norm, norm_type)
-        if self._mean is not None:
-            self._hold_mean()
-        return norm
+                self._take_mean(None)
+                self._has_clipped_mean = True
+        return torch.nn.utils.clip_grad_norm_(self._parameters(), max_norm, norm_type)
+
+    def reduce_gradients(self) -> None:
+        """In the warm-up, put the mean gradient in `.grad`. Every rank must call it.
+
+        Later it does nothing, since each trainer then steps on its own gradient.
+        """
+        with self._rejoining():
+            self._prepare()
+            if self._is_warming_up():
+                self._rounds.reduce_gradients()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._has_clipped_mean = False
+        self._rounds.member.discard_gradients()
         self._inner.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -188,9 +217,7 @@ class LocalSGD(torch.optim.Optimizer):
 
         `step_count` moves on to where that round was due.
         """
-        if self._mean is not None:
-            self._end_step()
-        elif self._steps_since_round:
+        if self._steps_since_round:
             self._make_round()
 
     def sit_out(self, each_step: Callable[[], object] | None = None) -> None:
@@ -204,7 +231,8 @@ class LocalSGD(torch.optim.Optimizer):
         with contextlib.suppress(Rejoined):
             self.synchronize()
         self._rounds.follow_others()
-        self._opt_called = self._inner._opt_called = True  # type: ignore[attr-defined]
+        self._follow_job()
+        _torch.note_stepped(self, self._inner)
         if each_step is not None:
             for _ in range(before, self.step_count):
                 each_step()
@@ -219,7 +247,7 @@ class LocalSGD(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's own state, with the job's under one more key. No other takes part."""
-        for before in self._optimizer_state_dict_pre_hooks.values():
+        for before in _torch.optimizer_hooks(self, "state_dict", "pre"):
             before(self)
         anchors = [self._rounds.anchors.get(parameter) for parameter in self._parameters()]
         state_dict = self._inner.state_dict()
@@ -229,7 +257,7 @@ class LocalSGD(torch.optim.Optimizer):
             "outer": self._rounds.state_dict(),
             "weights": [None if each is None else each.to("cpu", copy=True) for each in anchors],
         }
-        for after in self._optimizer_state_dict_post_hooks.values():
+        for after in _torch.optimizer_hooks(self, "state_dict", "post"):
             state_dict = after(self, state_dict) or state_dict
         return state_dict
 
@@ -238,17 +266,22 @@ class LocalSGD(torch.optim.Optimizer):
 
         In a trainer that has just joined others that are stepping, the job stays as it is.
         """
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        for before in _torch.optimizer_hooks(self, "load_state_dict", "pre"):
             state_dict = before(self, dict(state_dict)) or state_dict
         ours = _check_saved(state_dict, self._schedule, self._parameters())
         pairs = zip(self._parameters(), ours["weights"], strict=True)
+        outer = ours["outer"]
+        if self._schedule.warmup_steps and outer["state"]:
+            counts = outer.get("stepwell", {})
+            rounds = self._schedule.recount(counts.get("step_count", 0))
+            outer = {**outer, "state": {}, "stepwell": {**counts, "step_count": rounds}}
         self._follow_groups()
         self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != _OUR_KEY})
         with self._rejoining():
-            loaded = self._rounds.load(ours["outer"], {p: w for p, w in pairs if w is not None})
-        self._forget_mean()
+            loaded = self._rounds.load(outer, {p: w for p, w in pairs if w is not None})
+            self._follow_job()
         self._steps_since_round = ours["steps_since_round"] if loaded else 0
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in _torch.optimizer_hooks(self, "load_state_dict", "post"):
             after(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
@@ -268,7 +301,6 @@ class LocalSGD(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Leave the job. It never gets the steps since the last round: see `synchronize`."""
-        self._forget_mean()
         self._guard.release()
         self._rounds.close()
 
@@ -276,23 +308,22 @@ class LocalSGD(torch.optim.Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _is_warming_up(self) -> bool:
-        return self._rounds.step_count < 2 * self._schedule.warmup_steps
+        return self._rounds.step_count < self._schedule.warmup_steps
 
     @uncompiled
     def _prepare(self) -> None:
         if not self._rounds.is_open:
             raise Invalid("this optimizer is closed; make a new one, with resume=True to go on")
-        if self._mean is not None and self._mean.was_thrown_away():
-            # Clipped and then not stepped: the job still expects the second round of that step.
-            self._end_step()
-        if self._mean is not None and self._mean.has_seen_backward():
-            raise Invalid(
-                "a backward pass added this rank's own gradient to the mean that clip_grad_norm_ "
-                "left; call zero_grad(), and from now on clip after the last backward pass"
-            )
-        if not self._is_warming_up():
-            self._rounds.end_warm_up()
         self._follow_groups()
+
+    def _follow_job(self) -> None:
+        """Call when the job's count of rounds has changed."""
+        rounds = self._rounds
+        if self._schedule.warmup_steps and self._checked_epoch != rounds.member.trainer.epoch:
+            self._checked_epoch = rounds.member.trainer.epoch
+            if rounds.state:
+                rounds.recount(self._schedule.recount(rounds.step_count))
+        rounds.member.set_averaged(self._is_warming_up())
 
     def _follow_groups(self) -> None:
         parameters = self._parameters()
@@ -306,48 +337,29 @@ class LocalSGD(torch.optim.Optimizer):
         return [p.grad for p in self._parameters() if p.grad is not None and p.numel()]
 
     def _undo_scaling(self, scaling: Scaling | None) -> bool:
-        """Return whether this trainer's gradient overflowed."""
-        if scaling is None:
-            return False
-        if scaling.scale is not None:
-            if self._mean is not None:
-                raise Invalid(
-                    "the gradients were clipped while still scaled; call zero_grad(), and from "
-                    "now on scaler.unscale_(optimizer) before clip_grad_norm_"
-                )
+        """Return whether this trainer's gradient is finite, as far as a scaler has said."""
+        if scaling is not None and scaling.scale is not None:
             unscale(self._gradients(), scaling.scale)
-        if scaling.found_inf and self._is_warming_up() and self._mean is None:
-            mark_overflow(self._gradients())
-        return bool(scaling.found_inf)
+        return scaling is None or not scaling.found_inf
 
     @uncompiled
-    def _take_mean(self) -> bool:
+    def _take_mean(self, scaling: Scaling | None) -> bool:
         """See that `.grad` holds the mean gradient, and return whether that is finite."""
-        if self._mean is None:
-            # A trainer that joined between the two rounds of a step finds the mean ready.
-            is_measured = self._rounds.step_count % 2 == 1
-            self._mean_is_finite = is_measured or self._rounds.measure_gradients()
-            if self._mean_is_finite:
-                self._rounds.fetch_gradients()
-            else:
-                mark_overflow(self._gradients())
-            self._hold_mean()
-        return self._mean_is_finite
-
-    def _hold_mean(self) -> None:
-        self._forget_mean()
-        self._mean = HeldClip(self._parameters())
-
-    def _forget_mean(self) -> None:
-        if self._mean is not None:
-            self._mean.release()
-            self._mean = None
+        if scaling is None:
+            return self._rounds.take_mean()
+        if scaling.scale is not None and self._has_clipped_mean:
+            raise Invalid(
+                "the gradients were clipped while still scaled; call zero_grad(), and from now on "
+                "scaler.unscale_(optimizer) before clip_grad_norm_"
+            )
+        is_finite = self._rounds.take_mean(scaling.scale, overflowed=bool(scaling.found_inf))
+        self._rounds.member.share_overflow(not is_finite)
+        return is_finite
 
     @uncompiled
     def _end_step(self) -> None:
-        # A scheduler that is bound to the inner optimizer warns unless it sees this.
-        self._inner._opt_called = True  # type: ignore[attr-defined]
-        self._forget_mean()
+        _torch.note_stepped(self._inner)
+        self._has_clipped_mean = False
         self._steps_since_round += 1
         if self.step_count >= self._schedule.steps_after(self._rounds.step_count + 1):
             self._make_round()
@@ -355,15 +367,17 @@ class LocalSGD(torch.optim.Optimizer):
     def _make_round(self) -> None:
         with self._rejoining():
             self._rounds.step_on_deltas()
-        self._steps_since_round = 0
+            self._steps_since_round = 0
+            self._follow_job()
 
     @contextlib.contextmanager
     def _rejoining(self) -> Iterator[None]:
         try:
             yield
         except Rejoined:
-            self._forget_mean()
+            self._has_clipped_mean = False
             self._steps_since_round = 0
+            self._follow_job()
             raise
 
 

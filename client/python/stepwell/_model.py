@@ -3,17 +3,18 @@
 import ctypes
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepwell import _library
-from stepwell._device import current_stream, find_device
+from stepwell._device import current_stream
 from stepwell._errors import Invalid, Unsupported
-from stepwell._names import find_buffers, find_parameters, plain_name
-from stepwell._sample import DeviceSample, HostSample
+from stepwell._names import Names
+from stepwell._refusals import find_aliases
+from stepwell._shared_weights import SharedWeights
 from stepwell._slot import DTYPES, Slot
 from stepwell._trainer import Loan, Trainer
 
@@ -25,288 +26,212 @@ _models_lock = threading.Lock()
 
 
 class Model:
-    """Declares a module's tensors to a trainer, and lends it their memory for each call.
+    """Declares a module's tensors to a trainer, and lends it their memory for each call."""
 
-    Whatever a change of groups makes necessary is worked out at that change, so that a steady step
-    only reads each trained tensor's addresses, its version and a sample of its elements.
-    """
-
-    def __init__(self, module: torch.nn.Module, groups: Groups, trainer: Trainer) -> None:
+    def __init__(
+        self, names: Names, device: torch.device, groups: Groups, trainer: Trainer, *, shares: bool
+    ) -> None:
         self._trainer = trainer
-        self.device = find_device(module)
-        parameters, buffers = find_parameters(module), find_buffers(module)
+        self.device = device
+        self._ignored = {id(named.find()): named.name for named in names.ignored}
         self._slots = [
-            Slot(index, named, self.device, is_buffer=index >= len(parameters))
-            for index, named in enumerate(parameters + buffers)
+            Slot(index, named, device, is_buffer=index >= len(names.parameters))
+            for index, named in enumerate(names.parameters + names.buffers)
         ]
-        self._parameters = {id(slot.tensor): slot for slot in self._slots[: len(parameters)]}
-        self.buffers = self._slots[len(parameters) :]
-        self._weights = (ctypes.c_void_p * len(self._slots))()
-        self._gradients = (ctypes.c_void_p * len(self._slots))()
-        self._arrays = _library.Arrays(weights=self._weights, gradients=self._gradients)
-        self._memory = [slot.dense for slot in self._slots]
-        self._versions = [0] * len(parameters)
-        # Another optimizer's parameters, which calls neither read nor write.
-        self._withheld: set[Slot] = set()
+        self.parameters = self._slots[: len(names.parameters)]
+        self.buffers = self._slots[len(names.parameters) :]
+        self.shared = SharedWeights(trainer if shares else None)
+        # The parameters are kept, so that their ids stay theirs if the module replaces them.
+        self._by_id = {id(slot.tensor): (slot, slot.tensor) for slot in self.parameters}
 
-        self._group_of: dict[Slot, int] = {}
+        self.trained: dict[Slot, int] = {}
+        """Each trained parameter's group."""
+        self.trained_elsewhere: set[Slot] = set()
+        """Parameters that have had gradients while the job did not train them."""
         self._adopt(groups, self._assign(groups))
-        self._new_sample: type[HostSample | DeviceSample] = (
-            DeviceSample if self.device.type == "cuda" else HostSample
-        )
-        self._trained_sample = self._frozen_sample = self._new_sample([])
         for slot in self._slots:
             idle = _library.BUFFER if slot.is_buffer else _library.FROZEN
-            group = self._group_of.get(slot, idle)
-            trainer.add_tensor(slot.name, slot.aliases, slot.shape, DTYPES[slot.dtype], group)
+            shape, dtype = slot.dense.shape, DTYPES[slot.dense.dtype]
+            trainer.add_tensor(slot.name, slot.aliases, shape, dtype, self.trained.get(slot, idle))
         with _models_lock:
             _models.add(self)
+
+    # ---- Groups
 
     def follow(self, groups: Groups) -> None:
         """Tell the trainer of parameters that were added, moved, removed or unfrozen."""
         if _membership(groups) == self._membership and not any(map(is_awake, self._dormant)):
             return
-        group_of = self._assign(groups)
-        for slot in self._parameters.values():
-            if group_of.get(slot) != self._group_of.get(slot):
-                self._trainer.set_group(slot.index, group_of.get(slot, _library.FROZEN))
-                self._gradients[slot.index] = None
-        self._remember_edits()
-        self._adopt(groups, group_of)
-        self._sample()
+        before = self.trained
+        self._adopt(groups, self._assign(groups))
+        for slot in self.parameters:
+            if self.trained.get(slot) != before.get(slot):
+                self._trainer.set_group(slot.index, self.trained.get(slot, _library.FROZEN))
 
     def _assign(self, groups: Groups) -> dict[Slot, int]:
         """Give each trained parameter its group. One frozen later just has no gradient."""
-        group_of: dict[Slot, int] = {}
+        trained: dict[Slot, int] = {}
         for index, group in enumerate(groups):
             for position, parameter in enumerate(group["params"]):
-                slot = self._slot_of(parameter, index, position)
-                if slot in group_of:
+                slot = self.slot_of(parameter)
+                if slot is None:
+                    self._check_outsider(parameter, index, position)
+                elif slot in trained:
                     raise Invalid(f"{slot.name} is in the optimizer twice; list it once")
-                if slot not in self._group_of and not is_awake(parameter):
-                    continue
-                if slot in self._withheld:
-                    raise Invalid(
-                        f"this job does not have the value of {slot.name}, because another "
-                        "optimizer was training it; close that one, then call push_weights() on "
-                        "every rank"
-                    )
-                group_of[slot] = index
-        return group_of
+                elif slot in self.trained or is_awake(parameter):
+                    if not slot.can_train:
+                        raise Unsupported(
+                            f"parameter '{slot.name}' is {str(slot.dtype).removeprefix('torch.')}, "
+                            "which Stepwell cannot train; freeze it, or convert it to float32, "
+                            "bfloat16, float16 or complex64"
+                        )
+                    trained[slot] = index
+        return trained
 
-    def _slot_of(self, parameter: Tensor, group: int, position: int) -> Slot:
-        slot = self._parameters.get(id(parameter))
-        if slot is None:
+    def _check_outsider(self, parameter: Tensor, group: int, position: int) -> None:
+        name = self._ignored.get(id(parameter))
+        if name is None:
             raise Invalid(
                 f"parameter {position} of group {group}, of shape {list(parameter.shape)}, was not "
                 "in the model at set-up; pass a module that holds every parameter, such as a "
                 "torch.nn.ModuleList of the parts"
             )
-        return slot
+        if is_awake(parameter):
+            raise Unsupported(
+                f"{name} is ignored, by ignore= or by the model's list for DDP, and yet it is in "
+                "the optimizer; to train it on each rank by itself, give it a plain optimizer"
+            )
 
-    def slots_of(self, groups: Groups) -> list[Slot]:
-        """Return the groups' parameters, in the order in which torch numbers them."""
-        return [
-            self._slot_of(parameter, index, position)
-            for index, group in enumerate(groups)
-            for position, parameter in enumerate(group["params"])
+    def _adopt(self, groups: Groups, trained: dict[Slot, int]) -> None:
+        for slot, parameter in self._by_id.values():
+            if slot in trained:
+                slot.tensor = parameter
+        self.aliases = find_aliases(self._slots, trained)
+        self.trained = trained
+        self.untrained = [slot for slot in self.parameters if slot not in trained]
+        self._membership = _membership(groups)
+        self._dormant = [
+            parameter
+            for group in groups
+            for parameter in group["params"]
+            if self.slot_of(parameter) not in trained
         ]
+
+    def slot_of(self, parameter: Tensor) -> Slot | None:
+        found = self._by_id.get(id(parameter))
+        return found[0] if found else None
+
+    def slots_of(self, groups: Groups) -> list[Slot | None]:
+        """Return the groups' parameters in torch's order, with None for one that is ignored."""
+        self._assign(groups)  # for its refusals
+        return [self.slot_of(parameter) for group in groups for parameter in group["params"]]
 
     @property
     def tensor_count(self) -> int:
         return len(self._slots)
 
     def count_through(self, tensors: Iterable[Tensor]) -> int:
-        """Return how many of the job's tensors there are up to the last of these."""
+        """Return how many of the job's tensors must have arrived before these may be read."""
         wanted = set(map(id, tensors))
-        return max((slot.index + 1 for slot in self._slots if id(slot.find()) in wanted), default=0)
+        if any(id(slot.find()) in wanted for slot in self.buffers):
+            return self.tensor_count
+        return max((s.index + 1 for s in self.parameters if id(s.tensor) in wanted), default=0)
 
-    def trained_slots(self) -> list[Slot]:
-        return list(self._group_of)
+    # ---- Tensors that the job does not train
 
-    def is_written_in_place(self) -> bool:
-        """Whether a step leaves nothing to copy into the tensors."""
-        return not any(slot.staged for slot in (*self._group_of, *self.buffers))
+    def find_foreign(self) -> set[Slot]:
+        """Return the tensors that another open optimizer trains, or that alias a trained one.
 
-    def view_densely(self, index: int, tensor: Tensor) -> Tensor | None:
-        """Return a gradient or a buffer as the library would read it, if that needs no copy."""
-        slot = self._slots[index]
-        fits = tensor.layout is torch.strided and tensor.is_cpu and tensor.dtype is slot.dtype
-        fits = fits and tensor.numel() == slot.elements > 0 and tensor.is_contiguous()
-        return tensor.detach() if fits else None
-
-    def trains(self, slot: Slot) -> bool:
-        return slot in self._group_of
-
-    def _adopt(self, groups: Groups, group_of: dict[Slot, int]) -> None:
-        self._group_of = group_of
-        self._membership = _membership(groups)
-        self.trained = [slot.tensor for slot in group_of]
-        self._dormant = [
-            parameter
-            for group in groups
-            for parameter in group["params"]
-            if self._parameters[id(parameter)] not in group_of
-        ]
-
-    def lend_weights(self) -> Loan:
-        """Lend the tensors as they now stand, edits included, but for another optimizer's."""
-        self._withheld.clear()
-        # Binding hides a replaced `.data`, and the edit must still show if the call fails.
-        self._remember_edits()
-        self._bind(self._slots)
-        self._withhold()
-        return self._lend(self._memory)
-
-    def _remember_edits(self) -> None:
-        for slot in self.edited():
-            self._versions[slot.index] = -1
-
-    def forgive_edits(self) -> None:
-        """Let the next step overwrite whatever was done to the trained parameters."""
-        self._bind(list(self._group_of))
-        self._trained_sample = self._new_sample(self._group_of)
-        self._note_versions(list(self._group_of))
-
-    def _sample(self) -> None:
-        self._trained_sample = self._new_sample(self._group_of)
-        self._frozen_sample = self._new_sample(self._frozen())
-
-    def _withhold(self) -> None:
+        The job stores them, but no call may write to them.
+        """
         with _models_lock:
-            live = [model for model in _models if model is not self and model._trainer.is_open]
-        if not live:
-            return
-        taken = {id(parameter) for model in live for parameter in model.trained}
-        self._withheld.update(slot for slot in self._frozen() if id(slot.tensor) in taken)
-        for slot in self._withheld:
-            self._weights[slot.index] = None
+            others = [model for model in _models if model is not self and model._trainer.is_open]
+        taken = {id(slot.tensor) for model in others for slot in model.trained}
+        return self.aliases | {slot for slot in self.untrained if id(slot.tensor) in taken}
 
-    def edited(self) -> list[Slot]:
-        """Return the parameters that show a change since the library last wrote them."""
-        self._withhold()
-        changed = {*self._trained_sample.changed(), *self._frozen_sample.changed()}
-        return [
-            slot
-            for slot in self._parameters.values()
-            if slot not in self._withheld
-            and (
-                slot in changed
-                or slot.tensor._version != self._versions[slot.index]
-                or slot.tensor.data_ptr() != slot.address
-            )
-        ]
-
-    def changeable(self) -> list[Slot]:
-        """Return all but the frozen parameters that show no edit, which may be most of a model."""
-        return list({*self._group_of, *self.edited(), *self.buffers})
-
-    def frozen_checksums(self) -> dict[str, int]:
-        """Return a checksum for each parameter that was lent and is not trained."""
-        return {slot.name: slot.checksum() for slot in self._frozen() if slot not in self._withheld}
-
-    def _frozen(self) -> list[Slot]:
-        return [slot for slot in self._parameters.values() if slot not in self._group_of]
-
-    def lend_gradients(self) -> Loan:
-        """Lend the gradients, and the weights and buffers for the answer to be written to."""
-        self._bind([slot for slot in self.buffers if not slot.is_bound()])
-        # A call that ends in Rejoined writes the frozen parameters too.
-        if len(_models) > 1:
-            self._withhold()
-        # Locals, because this loop is most of what Python adds to a step.
-        versions, pointers, gradients = self._versions, self._gradients, []
-        for slot in self._group_of:
-            parameter, index = slot.tensor, slot.index
-            if parameter._version != versions[index] or parameter.data_ptr() != slot.address:
-                slot.check()
-                raise _edit_error(slot, "a step would undo that")
-            gradient = parameter.grad
-            if gradient is None:
-                pointers[index] = None
-            else:
-                gradient = slot.dense_gradient(gradient)
-                pointers[index] = gradient.data_ptr() or _library.EMPTY
-                gradients.append(gradient)
-        if changed := self._trained_sample.before_step():
-            raise _edit_error(changed[0], "a step would undo that")
-        return self._lend((self._memory, gradients))
-
-    def _lend(self, owners: object) -> Loan:
-        self._arrays.stream = current_stream(self.device)
-        return Loan(self._arrays, owners)
-
-    def gradients(self) -> list[Tensor]:
-        """Return the trained parameters' gradients, of those that have any elements."""
-        return [p.grad for p in self.trained if p.grad is not None and p.numel()]
-
-    def _bind(self, slots: list[Slot]) -> None:
-        if not slots:
-            return
-        # A new list, because an earlier loan may still need the memory in the old one.
-        self._memory = self._memory.copy()
+    def bind_untrained(self, slots: Iterable[Slot]) -> list[Slot]:
+        """Bind each to what its module now holds, and return those that the job can still store."""
+        bound = []
         for slot in slots:
-            slot.bind()
-            self._memory[slot.index] = slot.dense
-            self._weights[slot.index] = slot.dense.data_ptr()
+            tensor = find_untrained(slot)
+            if tensor is None or not slot.fits(tensor) or tensor.device != self.device:
+                continue
+            if tensor is not slot.tensor or not slot.is_bound():
+                slot.tensor = tensor
+                slot.bind()
+            bound.append(slot)
+        return bound
 
-    def accept_place(self) -> None:
-        """Take in a call that gave the trainer a new place in the job, and its weights."""
-        self._accept_all()
-        # A sample's views would count as aliases.
-        self._trained_sample = self._frozen_sample = self._new_sample([])
-        # Trained parameters move to where the shards write, which saves a copy in every step.
-        shared = self._trainer.share_weights()
-        for slot in self._group_of:
-            buffer = shared.buffer(slot.index, slot.tensor.nbytes)
-            if buffer is not None and slot.can_move():
-                slot.move(buffer)
-        self._bind(list(self._group_of))
-        self._sample()
+    def bind_writable(self) -> list[Slot]:
+        """Bind, and return, the untrained tensors that may be given the job's values."""
+        foreign = self.find_foreign()
+        return self.bind_untrained(s for s in self.untrained + self.buffers if s not in foreign)
 
-    def accept_weights(self) -> None:
-        """Take in a call that wrote every tensor that it was lent."""
-        self._accept_all()
-        self._sample()
+    # ---- Lending
 
-    def _accept_all(self) -> None:
-        parameters = [slot for slot in self._parameters.values() if slot not in self._withheld]
-        self._accept(parameters, [slot.tensor for slot in parameters + self.buffers])
+    def bind_trained(self) -> None:
+        for slot in self.trained:
+            if slot not in self.shared.places and not slot.is_bound():
+                slot.check_unchanged()
+                slot.bind()
 
-    def accept_step(self) -> None:
-        """Take in a step. Buffers keep their versions, as they do when BatchNorm updates them."""
-        self.accept_decision()
-        self.sample_step()
+    def lend(
+        self,
+        others: Mapping[Slot, Tensor] | Collection[Slot] = (),
+        *,
+        gradients: Mapping[Slot, Tensor] | None = None,
+        selected: Iterable[Slot] | None = None,
+        overflowed: bool = False,
+    ) -> Loan:
+        """Lend the trained parameters, as they were last bound, for one call.
 
-    def accept_decision(self) -> None:
-        """The part of accept_step that must come before the next forward pass."""
-        self._accept(list(self._group_of), self.trained)
+        Args:
+            others: Untrained tensors to lend too, each in its own memory or in the one given.
+            gradients: In the form that the library reads.
+            selected: What a clip, an assignment or a store is of.
+            overflowed: Whether every rank must skip the step.
+        """
+        memory = {slot: slot.dense for slot in self.trained}
+        memory |= others if isinstance(others, Mapping) else {s: s.dense for s in others}
+        weights = self.addresses(memory)
+        for slot, address in self.shared.places.items():
+            weights[slot.index] = address
+        arrays = _library.Arrays(
+            weights=weights,
+            gradients=self.addresses(gradients or {}),
+            stream=current_stream(self.device),
+            selected=None if selected is None else self.flags(selected),
+            overflowed=overflowed,
+        )
+        return Loan(arrays, (memory, gradients))
 
-    def sample_step(self) -> None:
-        """The part that must wait for every weight."""
-        if undone := self._trained_sample.after_step():
-            self._versions[undone[0].index] = -1
-            raise _edit_error(undone[0], "the step that has just been made may have undone that")
+    def addresses(self, tensors: Mapping[Slot, Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
+        return _library.addresses(len(self._slots), ((s.index, t) for s, t in tensors.items()))
 
-    def _accept(self, parameters: list[Slot], written: list[Tensor]) -> None:
-        for slot in parameters + self.buffers:
+    def flags(self, slots: Iterable[Slot]) -> "ctypes.Array[ctypes.c_bool]":
+        flags = (ctypes.c_bool * len(self._slots))()
+        for slot in slots:
+            flags[slot.index] = True
+        return flags
+
+    def checksums(self, slots: Collection[Slot]) -> dict[Slot, int]:
+        """Return one for each slot's `dense`."""
+        found = self._trainer.checksums([slot.range for slot in slots], self.device)
+        return dict(zip(slots, found, strict=True))
+
+    def accept(self, slots: Collection[Slot]) -> None:
+        """Take in a call that wrote these tensors in their `dense`."""
+        for slot in slots:
             if slot.staged:
-                slot.unstage()
+                slot.write(slot.dense)
         # Autograd must refuse a backward pass through a graph that saved the old values.
-        torch.autograd.graph.increment_version(written)
-        self._note_versions(parameters)
-
-    def _note_versions(self, parameters: list[Slot]) -> None:
-        versions = self._versions
-        for slot in parameters:
-            versions[slot.index] = slot.tensor._version
+        torch.autograd.graph.increment_version([slot.tensor for slot in slots])
 
 
-def _edit_error(slot: Slot, consequence: str) -> Invalid:
-    return Invalid(
-        f"{slot.name} was changed outside the optimizer, and {consequence}; call push_weights() on "
-        "every rank after loading or editing weights"
-    )
+def find_untrained(slot: Slot) -> Tensor | None:
+    tensor = slot.find()
+    # Pruning and parametrizations move a parameter to another name.
+    return slot.tensor if tensor is None and not slot.is_buffer else tensor
 
 
 def _membership(groups: Groups) -> list[list[int]]:
@@ -315,22 +240,3 @@ def _membership(groups: Groups) -> list[list[int]]:
 
 def is_awake(parameter: Tensor) -> bool:
     return parameter.requires_grad or parameter.grad is not None
-
-
-def refuse_unfit_tables(model: torch.nn.Module, trained: list[Tensor]) -> None:
-    for path, module in model.named_modules():
-        if not isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
-            continue
-        if not any(module.weight is other for other in trained):
-            continue
-        name = plain_name(path) or "the model"
-        if module.sparse:
-            raise Unsupported(
-                f"{name} makes sparse gradients, and the shards take dense ones; make it with "
-                "sparse=False"
-            )
-        if module.max_norm is not None:
-            raise Unsupported(
-                f"{name} has a max_norm, so its forward pass edits weights that the shards hold; "
-                "make it with max_norm=None, and limit the norm of its output instead"
-            )

@@ -1,11 +1,14 @@
-"""The tensors that a module's `state_dict` would save, each once, under the job's names."""
+"""The tensors of a module, each once, under the job's names."""
 
+import fnmatch
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from stepwell import _torch
+from stepwell._errors import Invalid
 
 
 class Named(NamedTuple):
@@ -13,39 +16,99 @@ class Named(NamedTuple):
     aliases: list[str]
     """Its other names, if it is tied."""
     find: Callable[[], Tensor | None]
-    """Gives it afresh, since a module may replace a buffer."""
+    """Gives it afresh, since a module may replace a tensor."""
 
 
-def find_parameters(model: torch.nn.Module) -> list[Named]:
-    return _merge_tied(
-        (name, functools.partial(_itself, parameter))
-        for name, parameter in model.named_parameters(remove_duplicate=False)
-    )
+class Names:
+    """A module's tensors, less those that `ignore` names or that the module tells DDP to ignore."""
+
+    def __init__(self, model: nn.Module, ignore: str | Iterable[str] | None = None) -> None:
+        self.modules = list(_walk(model))
+        self._patterns = read_patterns(ignore)
+        self._ignored_by_ddp = {
+            prefix + name
+            for prefix, module in self.modules
+            for name in _torch.ignored_by_ddp(module)
+        }
+        parameters = _merge_tied(self._find(_torch.parameter_table))
+        buffers = _merge_tied(self._find(_torch.buffer_table))
+        self._check_patterns(parameters + buffers)
+        self.ignored = [named for named in parameters + buffers if self._is_ignored(named)]
+        self.parameters = [named for named in parameters if not self._is_ignored(named)]
+        self.all_buffers = [named for named in buffers if not self._is_ignored(named)]
+        persistent = _merge_tied(self._find(_torch.buffer_table, _torch.is_persistent))
+        self.buffers = [named for named in persistent if not self._is_ignored(named)]
+        """Only the persistent ones, which a `state_dict` has."""
+
+    def make_filter(self) -> Callable[[str], bool]:
+        """Return a function that says whether a name is ignored, and that holds no module."""
+        by_ddp, patterns = self._ignored_by_ddp, self._patterns
+        return lambda name: name in by_ddp or any(_matches(name, each) for each in patterns)
+
+    def _is_ignored(self, named: Named) -> bool:
+        return any(map(self.make_filter(), (named.name, *named.aliases)))
+
+    def _find(
+        self,
+        table_of: Callable[[nn.Module], Mapping[str, Tensor | None]],
+        is_wanted: Callable[[nn.Module, str], bool] = lambda _module, _key: True,
+    ) -> Iterator[tuple[str, Callable[[], Tensor | None]]]:
+        for prefix, module in self.modules:
+            table = table_of(module)
+            for key, tensor in table.items():
+                if tensor is not None and is_wanted(module, key):
+                    yield prefix + key, functools.partial(table.get, key)
+
+    def _check_patterns(self, tensors: list[Named]) -> None:
+        names = [name for named in tensors for name in (named.name, *named.aliases)]
+        for pattern in self._patterns:
+            if not any(_matches(name, pattern) for name in names):
+                raise Invalid(
+                    f"ignore has {pattern!r}, which matches no tensor of the model; give a name "
+                    f"such as {names[0] if names else 'weight'!r}, a module's, or a pattern with *"
+                )
 
 
-def find_buffers(model: torch.nn.Module) -> list[Named]:
-    return _merge_tied(
-        (f"{path}.{key}", functools.partial(module._buffers.get, key))
-        for path, module in model.named_modules(remove_duplicate=False)
-        for key, buffer in module._buffers.items()
-        if buffer is not None and key not in module._non_persistent_buffers_set
-    )
+def _walk(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each module with the start of its tensors' names.
+
+    A wrapper adds nothing to those, so wrapped and bare models can share a job.
+    """
+    found: dict[str, tuple[str, nn.Module]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = ""
+        if path:
+            parent_path, _, key = path.rpartition(".")
+            prefix, parent = found[parent_path]
+            if key != _torch.wrapped_child(parent):
+                prefix += f"{key}."
+        found[path] = prefix, module
+        yield prefix, module
 
 
-def plain_name(name: str) -> str:
-    """Drop torch.compile's prefixes, so that compiled and plain models can share a job."""
-    return ".".join(part for part in name.split(".") if part not in ("", "_orig_mod"))
+def read_patterns(ignore: str | Iterable[str] | None) -> list[str]:
+    is_list = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+    patterns = list(ignore or ()) if is_list or ignore is None else [ignore]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise Invalid(
+                f"ignore has a {type(pattern).__name__}; give names or patterns, as in "
+                "ignore=['teacher', '*.cache']"
+            )
+    return patterns  # type: ignore[return-value]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern that matches a module's name covers all that the module holds."""
+    if name == pattern or name.startswith(f"{pattern}."):
+        return True
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
 
 
 def _merge_tied(found: Iterable[tuple[str, Callable[[], Tensor | None]]]) -> list[Named]:
     merged: dict[int, Named] = {}
-    for path, find in found:
-        name = plain_name(path)
+    for name, find in found:
         named = merged.setdefault(id(find()), Named(name, [], find))
-        if name != named.name:
+        if name != named.name and name not in named.aliases:
             named.aliases.append(name)
     return list(merged.values())
-
-
-def _itself(parameter: Tensor) -> Tensor:
-    return parameter

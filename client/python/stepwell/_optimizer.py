@@ -1,39 +1,33 @@
 """ShardedOptimizer: the torch.optim.Optimizer whose steps are made on the shards."""
 
 import contextlib
-import math
+import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, SupportsFloat, SupportsIndex, TypeVar, overload
 
 import torch
+from torch import Tensor
 
-from stepwell._advance import Advance
-from stepwell._bypass import WrappedGuard, refuse_local_state
-from stepwell._clip import read_limit
+from stepwell import _interception, _torch
 from stepwell._device import find_device, refuse_capture, uncompiled
-from stepwell._errors import Error, Invalid, Rejoined
-from stepwell._hooks import wrap_step
-from stepwell._model import Model, refuse_unfit_tables
-from stepwell._options import check_each_step, make_options, may_resume
-from stepwell._overlap import ForwardGate, warning_of_stale_weights
+from stepwell._errors import Invalid, Rejoined
+from stepwell._member import Member
+from stepwell._model import Groups
+from stepwell._names import Names
+from stepwell._options import check_each_step, make_options, read_limit
 from stepwell._progress import Progress, pack_progress
-from stepwell._rule import Hyperparameters, find_rule
-from stepwell._scaling import Scaling, mark_overflow, read_scaling, unscale
-from stepwell._stock_clip import StockClipWatch
-from stepwell._trainer import LastStep, Loan, Trainer, logger
-from stepwell._transfer import Transfer
+from stepwell._refusals import refuse_unfit_tables
+from stepwell._rule import find_rule
+from stepwell._scaling import read_scaling
+from stepwell._step_guard import StepGuard
+from stepwell._trainer import LastStep, logger
 
 Loss = TypeVar("Loss")
 
-_HOOKS = [
-    f"_optimizer_{call}_{when}_hooks"
-    for call in ("step", "state_dict", "load_state_dict")
-    for when in ("pre", "post")
-]
 
-
-class ShardedOptimizer(torch.optim.Optimizer):
+class ShardedOptimizer(_torch.AlwaysStepped):
     """Does what `optimizer` would, on the mean of all trainers' gradients, with no state here.
 
     It is the whole change to a single-process script: the model needs no wrapper and the trainers
@@ -48,11 +42,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         model: Holds every parameter of `optimizer`, on the CPU or on one CUDA device. The shards
             store its other parameters and its persistent buffers too.
         optimizer: A torch.optim.SGD, Adam, AdamW, Adamax, NAdam, RAdam, RMSprop, Adagrad or
-            Adadelta. The two share `param_groups`, so a scheduler may be bound to either. Any state
-            that it has moves to the shards of a new job.
+            Adadelta. The two share `param_groups` and `state`, so a scheduler may be bound to
+            either. Any state that it has moves to the shards of a new job.
         address: The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private
             shard that ends with the optimizer.
-        rank: This trainer's number. Default: from an initialised torch.distributed, then RANK.
+        rank: This trainer's number. Default: from an initialised torch.distributed, then from the
+            variables of torchrun, MPI or Slurm.
         world_size: The number of trainers. Give it with `rank`, or leave both out.
         job: The name of this model's state on the cluster. Default: STEPWELL_JOB, then "default".
         resume: Whether to go on with a job that has stepped. Default: STEPWELL_RESUME, then
@@ -66,16 +61,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
         weight_dtype: The same for weights. Sums and master weights are float32 regardless.
         overlap_forward: `step` returns once it is decided, and each module's forward waits for its
             own weights. So do `state_dict`, `to` and a copy of the model; other reads may be stale.
+        ignore: Tensors that the job neither stores nor touches: their names, their modules' names,
+            or patterns such as "*.cache".
 
     Raises:
         stepwell.Error: From here and from every method, with the cause and the remedy.
     """
 
-    # Has a GradScaler call step() even on a rank that overflowed: see _scaling.py.
-    _step_supports_amp_scaling = True
-    # False where the gradients that it is given are not those of a backward pass.
-    _follows_backward = True
-    profile_hook_step = staticmethod(wrap_step)
+    # False where the trainers step the weights by themselves, between the job's steps.
+    _owns_weights = True
+    # False where the caller says when a forward pass begins.
+    _watches_forward = True
 
     def __init__(
         self,
@@ -93,10 +89,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         gradient_dtype: torch.dtype | None = None,
         weight_dtype: torch.dtype | None = None,
         overlap_forward: bool = False,
+        ignore: str | Iterable[str] | None = None,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise Invalid(f"the model is a {type(model).__name__}; pass the torch.nn.Module first")
-        device = find_device(model)
+        names = Names(model, ignore)
+        device = find_device(names)
         refuse_capture(device)
         options = make_options(
             rule=find_rule(optimizer).name,
@@ -113,52 +111,98 @@ class ShardedOptimizer(torch.optim.Optimizer):
             weight_dtype=weight_dtype,
         )
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        self._overlaps_forward = False
+        self._wrapped = optimizer
+        _torch.share_hooks(self, optimizer)
+        self._member = Member(
+            model,
+            names,
+            optimizer,
+            options,
+            device=device,
+            weight_dtype=weight_dtype,
+            overlaps_forward=overlap_forward,
+            owns_weights=self._owns_weights,
+        )
+        self._trainer = self._member.trainer
         self._parts = contextlib.ExitStack()
+        self._parts.callback(self._member.close)
         weakref.finalize(self, self._parts.close)
-        self._stock_clip = StockClipWatch()
-        self._parts.callback(self._stock_clip.release)
-        self._trainer = Trainer(options)
-        self._share_with(optimizer)
         try:
-            self._join(model, weight_dtype, may_resume=may_resume(options))
+            self._join(names)
+            # A newcomer must not wait for the others, and gets these with its first forward pass.
+            if self.world_size > 1 and min_trainers is None:
+                self._member.buffers.send_uncarried()
         except BaseException:
             self.close()
             raise
-        self._overlaps_forward = overlap_forward
+        if self._watches_forward and not overlap_forward:
+            self._member.watch_forward(model)
 
-    def _share_with(self, optimizer: torch.optim.Optimizer) -> None:
-        self._wrapped = optimizer
-        self.param_groups = optimizer.param_groups
-        for name in _HOOKS:
-            setattr(self, name, getattr(optimizer, name))
-        self._guard = WrappedGuard(optimizer)
-        self._parts.callback(self._guard.release)
+    def _join(self, names: Names) -> None:
+        member, wrapped = self._member, self._wrapped
+        if self._owns_weights:
+            refuse_unfit_tables(names, (slot.tensor for slot in member.model.trained))
+        if self.world_size > 1:
+            _interception.install()
+        # A new Adagrad has state, but none that the shards would not start from anyway.
+        state = member.transfer.read_entries(wrapped.state)
+        member.join()
+        member.set_averaged(self._owns_weights)
+        if state.steps and self.step_count == 0:
+            member.load(state)
+        elif state.steps:
+            logger.warning(
+                "the job goes on from its own state at step %d, not from the wrapped optimizer's; "
+                "to replace it, call load_state_dict() on every rank",
+                self.step_count,
+            )
+        member.state.adopt_own_values(wrapped.state)
+        wrapped.state.clear()
+        wrapped.state = member.state  # type: ignore[assignment]
+        self._parts.callback(_unshare_state, weakref.ref(wrapped), member)
+        self._parts.callback(StepGuard(wrapped).release)
+        hook = wrapped.register_load_state_dict_post_hook(_Adopter(wrapped, member))
+        self._parts.callback(hook.remove)
 
-    def _join(
-        self, model: torch.nn.Module, weight_dtype: torch.dtype | None, *, may_resume: bool
-    ) -> None:
-        self._model = Model(model, self.param_groups, self._trainer)
-        self._advance = Advance(self._model, self._trainer, self._prepare_offers)
-        self._parts.callback(self._advance.release)
-        self._gate = ForwardGate(model, self._model, self._wait_for)
-        self._parts.callback(self._gate.release, self._trainer)
-        if self._follows_backward:
-            refuse_unfit_tables(model, self._model.trained)
-        self._hyperparameters = Hyperparameters(self._wrapped, self._trainer)
-        self._hyperparameters.update(self.param_groups)
-        self._transfer = Transfer(self._wrapped, self._model, self._trainer, weight_dtype)
-        state = self._transfer.read_wrapped()
-        loan = self._model.lend_weights()
-        before = self._model.frozen_checksums() if may_resume else {}
-        self._trainer.join(loan)
-        self._model.accept_place()
-        if before and self.step_count:
-            _warn_of_replaced(before, self._model.frozen_checksums())
-        if state is not None:
-            self._transfer.move_wrapped(state)
-        if self._follows_backward and self._trainer.world_size > 1:
-            self._stock_clip.watch(self._model.trained)
+    # Properties, because scripts assign to both, and the job must go on seeing them. Until there
+    # is a member, they are the plain attributes that Optimizer.__init__ fills.
+
+    @property
+    def param_groups(self) -> Groups:  # type: ignore[override]
+        """The wrapped optimizer's."""
+        return self._member.groups if hasattr(self, "_member") else vars(self)["param_groups"]
+
+    @param_groups.setter
+    def param_groups(self, groups: Groups) -> None:
+        if hasattr(self, "_member"):
+            self._member.groups[:] = groups
+        else:
+            vars(self)["param_groups"] = groups
+
+    @property
+    def state(self) -> Any:
+        """The job's, fetched when it is read. The next step writes back any change."""
+        if not hasattr(self, "_member"):
+            return vars(self)["state"]
+        _adopt_assignments(self._wrapped, self._member)
+        return self._member.state
+
+    @state.setter
+    def state(self, entries: Mapping[Any, Any]) -> None:
+        if hasattr(self, "_member"):
+            self.state.replace(entries)
+        else:
+            vars(self)["state"] = entries
+
+    @property
+    def rank(self) -> int:
+        """This trainer's number, wherever that came from."""
+        return self._trainer.rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of trainers, wherever that came from."""
+        return self._trainer.world_size
 
     @property
     def step_count(self) -> int:
@@ -185,7 +229,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Make one step on the mean of all ranks' gradients, and bring the new weights back.
 
         If any gradient is not finite, every rank skips the step: see `last_step`. So they do under
-        a torch.amp.GradScaler, if any rank's overflows.
+        a torch.amp.GradScaler, if any rank's overflows. Edits of the weights or of `state` since the
+        last step are compared among the ranks, and the job takes them first.
 
         Args:
             closure: Called first, to compute the gradients. What it returns is returned.
@@ -198,80 +243,59 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return loss
 
     # So a scheduler need not wrap it to see a step, and may be moved here from the wrapped one.
-    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    _torch.notes_its_steps(step)
 
     @uncompiled
     def _step(self) -> None:
-        with self._rejoining(), read_scaling(self) as scaling:
-            loan = self._prepare_step(scaling)
-            overlaps = self._overlaps_forward and self._model.is_written_in_place()
-            (self._trainer.begin_step if overlaps else self._trainer.step)(loan)
-            self._advance.forget()
-            # A scheduler that is bound to either optimizer warns unless it sees this.
-            self._opt_called = self._wrapped._opt_called = True  # type: ignore[attr-defined]
-            # A scaler's gradients are edited after backward, so they would always be pushed twice.
-            if self._follows_backward and scaling is None:
-                self._advance.early.end_step()
-            if overlaps:
-                self._model.accept_decision()
-                self._gate.shut()
-            else:
-                self._model.accept_step()
+        with read_scaling(self) as scaling:
+            _adopt_assignments(self._wrapped, self._member)
+            self._member.step(scaling)
+        _torch.note_stepped(self, self._wrapped)
 
     @uncompiled
-    def _wait_for(self, tensors: int) -> None:
-        """Wait for the first so many tensors of a step that has returned."""
-        try:
-            with self._rejoining():
-                self._trainer.wait_for(tensors)
-        except BaseException:
-            # The step is over, and the model must still be there to save.
-            self._gate.open()
-            raise
-        if tensors == self._model.tensor_count:
-            self._gate.open()
-            self._model.sample_step()
-
-    def _finish_step(self) -> None:
-        if self._overlaps_forward and self._gate.is_shut:
-            self._wait_for(self._model.tensor_count)
-
-    def _prepare_offers(self) -> None:
-        self._finish_step()
-        # Whatever is wrong with them is for the step to say.
-        with contextlib.suppress(Error):
-            self._hyperparameters.update(self.param_groups)
-
-    @uncompiled
-    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Have the coming step scale the mean gradient down to `max_norm`, if it is longer.
 
-        Every rank must call it, after its last change to the gradients, a GradScaler's `unscale_`
+        Every rank must call it, after its last edit of the gradients, a GradScaler's `unscale_`
         included. `.grad` is left as it is. To go without the step, call `zero_grad`.
 
         Args:
             max_norm: The longest that the mean gradient may be.
-            norm_type: 1, 2 or infinity.
+            norm_type: 1, 2 or infinity. Any other takes a `reduce_gradients`, and scales `.grad`.
 
         Returns:
             The norm of the mean gradient before this clip, the same on every rank, on the
             model's device.
         """
         max_norm, norm_type = read_limit(max_norm, norm_type)
-        with self._rejoining():
-            norm = self._trainer.clip(self._lend_gradients(clipping=True), max_norm, norm_type)
-        self._advance.hold_clip(max_norm, norm)
-        return torch.tensor(norm, dtype=torch.float32).to(self._model.device, non_blocking=True)
+        member = self._member
+        member.follow_groups()
+        if _interception.can_measure(member.model.trained, norm_type):
+            norm = torch.tensor(member.clip(None, max_norm, norm_type), device="cpu")
+            return norm.float().to(member.model.device, non_blocking=True)
+        member.reduce(member.model.trained, checks_edits=True)
+        parameters = [slot.tensor for slot in member.model.trained]
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    @uncompiled
+    def reduce_gradients(self) -> None:
+        """Put the mean of all ranks' gradients in `.grad`, as DDP's backward pass does.
+
+        Every rank must call it. It is for code that reads or edits the gradients by hand, and it
+        covers every parameter of the model that requires a gradient.
+        """
+        if self.world_size > 1:
+            self._member.reduce(None, checks_edits=False)
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, along with any clip that was asked for since the last step."""
-        self._advance.discard()
+        self._member.discard_gradients()
         super().zero_grad(set_to_none)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Mark backward passes that only accumulate. Results are the same without it."""
-        return self._advance.early.accumulating()
+        """Mark passes that only accumulate. As under DDP, buffers stay a rank's own between them."""
+        return self._member.early.accumulating()
 
     def sit_out(self, each_step: Callable[[], object] | None = None) -> None:
         """Keep up with the others' steps, and return once every trainer has called this.
@@ -284,45 +308,31 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 needs. Steps that are made again after a rollback do not count twice.
         """
         check_each_step(each_step)
-        self._discard_clip_before("sit_out")
-        # A scheduler warns unless it sees this, and this rank may have had no batch at all.
-        self._opt_called = self._wrapped._opt_called = True  # type: ignore[attr-defined]
+        # This rank may have had no batch at all.
+        _torch.note_stepped(self, self._wrapped)
         counted, following = self.step_count, True
         while following:
-            with contextlib.suppress(Rejoined), self._rejoining():
-                following = self._follow_round()
+            with contextlib.suppress(Rejoined):
+                following = self._member.follow_round()
             while each_step and counted < self.step_count:
                 counted += 1
                 each_step()
-
-    def _follow_round(self) -> bool:
-        loan, before = self._lend_gradients(clipping=False), self.step_count
-        if not self._trainer.sit_out(loan):
-            return False
-        if self.step_count > before:
-            self._model.accept_step()
-        else:
-            self._model.accept_weights()
-        return True
 
     @uncompiled
     def push_weights(self) -> None:
         """Make the lowest rank's weights the job's and every rank's, and keep the moments.
 
-        Every rank must call it after loading or editing weights. A step refuses to undo an edit.
-        It sees one made in place through `.data` by a sample, so it can miss a few elements.
+        Every rank must call it. An edit that all ranks make alike needs no call.
         """
-        self._discard_clip_before("push_weights")
-        with self._rejoining():
-            self._transfer.push_weights()
+        self._member.push_weights()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole state in torch.optim's format, on the CPU. No other rank takes part."""
-        self._finish_step()
-        for before in self._optimizer_state_dict_pre_hooks.values():
+        self._member.finish_step()
+        for before in _torch.optimizer_hooks(self, "state_dict", "pre"):
             before(self)
-        state_dict = self._transfer.save()
-        for after in self._optimizer_state_dict_post_hooks.values():
+        state_dict = self._member.transfer.save(self.state.overrides())
+        for after in _torch.optimizer_hooks(self, "state_dict", "post"):
             result = after(self, state_dict)
             state_dict = state_dict if result is None else result
         return state_dict
@@ -336,17 +346,22 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if not isinstance(state_dict, Mapping):
             raise Invalid(f"the state is a {type(state_dict).__name__}; pass a state_dict()")
         state_dict = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        for before in _torch.optimizer_hooks(self, "load_state_dict", "pre"):
             result = before(self, state_dict)
             state_dict = state_dict if result is None else result
-        self._finish_step()
-        state, options = self._transfer.read(state_dict)
-        self._discard_clip_before("load_state_dict")
-        with self._rejoining():
-            if not self._transfer.load(state):
-                return
-        self._transfer.adopt_options(options)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        _adopt_assignments(self._wrapped, self._member)
+        self._member.finish_step()
+        state, options = self._member.transfer.read(state_dict)
+        if not self._member.load(state):
+            return
+        self.state.adopt_own_values(_key_by_parameter(state_dict, self.param_groups))
+        # In place, since schedulers and the wrapped optimizer hold these very dicts.
+        for group, saved in zip(self.param_groups, options, strict=True):
+            group.update(saved)
+        # This is where torch mends a loaded group, as by keeping AdamW's decay decoupled.
+        self._wrapped.__setstate__({"state": {}})
+        self._wrapped.state = self._member.state  # type: ignore[assignment]
+        for after in _torch.optimizer_hooks(self, "load_state_dict", "post"):
             after(self)
 
     def consolidate_state_dict(self, to: int = 0, *, recipient_rank: int = 0) -> None:
@@ -354,8 +369,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """Pickle and copy as the wrapped optimizer would, had it made the steps itself."""
-        self._finish_step()
-        state = {**self._wrapped.__getstate__(), "state": self._transfer.plain_state()}
+        entries: dict[Any, Any] = defaultdict(dict)
+        for key, entry in self.state.items():
+            entries[key] = copy.copy(entry)
+            # torch steps only with moments of the parameter's own type.
+            for name in self._member.transfer.rule.moments if isinstance(key, Tensor) else ():
+                if name in entry:
+                    entries[key][name] = torch.empty_like(key).copy_(entry[name])
+        state = {**self._wrapped.__getstate__(), "state": entries}
         return object.__new__, (type(self._wrapped),), state
 
     def set_progress(
@@ -380,7 +401,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             experiment: Retention compares the checkpoints of one. Default: as before, or "default".
             trial: One run within the experiment. Default: as before, or the job's name.
         """
-        self._finish_step()
+        self._member.finish_step()
         last = self.progress
         progress = pack_progress(
             batches=self.step_count if batches is None else batches,
@@ -395,86 +416,54 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def save_checkpoint(self, **progress: Any) -> int:
         """Have the shards save this step, and return the checkpoint's id once it is durable.
 
-        One rank is enough. The keywords are those of `set_progress`. With none, whatever was set
-        since the last step stands.
+        One rank is enough, and the checkpoint has that rank's edits. The keywords are those of
+        `set_progress`. With none, whatever was set since the last step stands.
         """
-        self._finish_step()
+        _adopt_assignments(self._wrapped, self._member)
+        with self._member.deferring():
+            self._member.store_edits()
         if progress or self.progress is None or self.progress.step_count != self.step_count:
             self.set_progress(**progress)
         return self._trainer.save_checkpoint()
 
     def close(self) -> None:
         """Leave the job, whose state stays on the shards. Collection and exit do this too."""
-        with warning_of_stale_weights():
-            self._finish_step()
-        self._trainer.close()
         self._parts.close()
 
-    @contextlib.contextmanager
-    def _rejoining(self) -> Iterator[None]:
-        """Bring the model up to date with the job before the caller hears that it has moved."""
-        try:
-            yield
-        except Rejoined:
-            self._advance.forget()
-            self._transfer.forget_load()
-            self._model.accept_place()
-            raise
 
-    def _discard_clip_before(self, call: str) -> None:
-        refuse_capture(self._model.device)
-        self._finish_step()
-        if self._advance.has_clip_waiting():
-            raise Invalid(
-                f"{call} would take back the clip that is waiting for its step; call it before "
-                "clip_grad_norm_, or after step() or zero_grad()"
-            )
-        self._advance.discard()
-
-    def _prepare_step(self, scaling: Scaling | None) -> Loan:
-        if scaling and scaling.scale is not None and self._advance.has_clip_waiting():
-            self._advance.discard()
-            raise Invalid(
-                "the gradients were clipped while still scaled, so that clip has been taken back; "
-                "call scaler.unscale_(optimizer) before clip_grad_norm_"
-            )
-        loan = self._lend_gradients(clipping=False)
-        self._hyperparameters.update(self.param_groups)
-        if scaling is None:
-            return loan
-        # Last, so that a step that is refused leaves the gradients as its scaler believes they are.
-        self._undo_scaling(scaling)
-        return self._model.lend_gradients()
-
-    def _undo_scaling(self, scaling: Scaling) -> None:
-        if scaling.scale is not None:
-            self._advance.discard()
-            unscale(self._model.gradients(), scaling.scale)
-        # After a clip the shards have the gradients already, and any overflow with them.
-        if self._advance.clip is None:
-            if scaling.found_inf:
-                mark_overflow(self._model.gradients())
-        elif math.isfinite(self._advance.clip.norm) and scaling.found_inf:
-            logger.warning("an overflow was edited away before the clip, so no rank skips the step")
-
-    def _lend_gradients(self, *, clipping: bool) -> Loan:
-        refuse_capture(self._model.device)
-        self._finish_step()
-        refuse_local_state(self, self._wrapped)
-        self._transfer.finish_load()
-        self._model.follow(self.param_groups)
-        self._stock_clip.check(self._model.trained)
-        self._advance.check(clipping=clipping)
-        return self._model.lend_gradients()
+def _adopt_assignments(wrapped: torch.optim.Optimizer, member: Member) -> None:
+    """Follow a script that has assigned to the wrapped optimizer's attributes, or has loaded it."""
+    if not member.trainer.is_open:
+        return
+    if wrapped.param_groups is not member.groups:
+        member.groups[:] = wrapped.param_groups
+        wrapped.param_groups = member.groups
+    entries: Any = wrapped.state
+    if entries is not member.state:
+        member.state.replace(entries)
+        wrapped.state = member.state  # type: ignore[assignment]
 
 
-def _warn_of_replaced(before: dict[str, int], after: dict[str, int]) -> None:
-    names = [name for name, checksum in before.items() if after[name] != checksum]
-    if names:
-        logger.warning(
-            "resuming replaced %s%s, which this optimizer does not train, with the job's values as "
-            "of its set-up or its last push_weights(); to keep other values, load them now and "
-            "call push_weights() on every rank",
-            names[0],
-            f" and {len(names) - 1} more" if names[1:] else "",
-        )
+class _Adopter:
+    """The hook that follows a load of the wrapped optimizer at once, for the schedulers' sake."""
+
+    def __init__(self, wrapped: torch.optim.Optimizer, member: Member) -> None:
+        self._wrapped = weakref.ref(wrapped)
+        self._member = member
+
+    def __call__(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer is self._wrapped():
+            _adopt_assignments(optimizer, self._member)
+
+
+def _unshare_state(find_wrapped: "weakref.ref[torch.optim.Optimizer]", member: Member) -> None:
+    wrapped: Any = find_wrapped()
+    if wrapped is not None and wrapped.state is member.state:
+        wrapped.state = defaultdict(dict)
+
+
+def _key_by_parameter(state_dict: Mapping[str, Any], groups: Groups) -> dict[Any, Any]:
+    """Return the entries of a checked state dict, keyed as an optimizer's `state` is."""
+    keys = (key for group in state_dict["param_groups"] for key in group["params"])
+    parameter_of = dict(zip(keys, (p for group in groups for p in group["params"]), strict=True))
+    return {parameter_of.get(key, key): entry for key, entry in state_dict["state"].items()}

@@ -4,7 +4,6 @@ The library checks the rest, and fills each field left at zero from the environm
 """
 
 import math
-import os
 from numbers import Integral, Real
 
 import torch
@@ -65,11 +64,15 @@ def make_reader_options(
     )
 
 
-def may_resume(options: _library.Options) -> bool:
-    """Whether anything could have the library go on with a job that has stepped."""
-    if options.resume == _library.RESUME[None]:
-        return bool(options.min_trainers or os.environ.get("STEPWELL_RESUME"))
-    return bool(options.resume == _library.RESUME[True])
+def read_limit(max_norm: float, norm_type: float) -> tuple[float, float]:
+    try:
+        return float(max_norm), float(norm_type)
+    except (TypeError, ValueError, RuntimeError):
+        raise Invalid(
+            f"max_norm is a {type(max_norm).__name__} and norm_type a "
+            f"{type(norm_type).__name__}; give numbers and no parameters, as in "
+            "optimizer.clip_grad_norm_(1.0)"
+        ) from None
 
 
 def check_each_step(each_step: object) -> None:

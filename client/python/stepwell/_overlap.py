@@ -1,18 +1,16 @@
 """Lets forward start while a step's weights are still arriving: each module waits for its own."""
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from stepwell._errors import Error, Rejoined
+from stepwell import _torch
 from stepwell._model import Model
-from stepwell._trainer import Trainer, logger
 
 # They read or move every tensor and have no hook: copying, pickling, and `to` and its like.
-_UNHOOKED_READERS = ("__deepcopy__", "__reduce_ex__", "_apply")
+_UNHOOKED_READERS = ("__deepcopy__", "__reduce_ex__", _torch.CONVERTING_METHOD)
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -22,8 +20,7 @@ class ForwardGate:
     def __init__(self, module: nn.Module, model: Model, wait_for: Callable[[int], None]) -> None:
         self._module = weakref.ref(module)
         self._model = model
-        # Weak, or the hooks would keep the optimizer open.
-        self._wait_for = weakref.WeakMethod(wait_for)
+        self._wait_for = wait_for
         self._needs: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._forward_hook: RemovableHandle | None = None
         self._guards: list[RemovableHandle | _Detour] = []
@@ -63,14 +60,6 @@ class ForwardGate:
         while self._guards and not self._is_in_guard:
             self._guards.pop().remove()
 
-    def release(self, trainer: Trainer) -> None:
-        """For an optimizer that is being collected, as closing gives the weights little time."""
-        is_due = self.is_shut and trainer.is_open
-        self.open()
-        if is_due:
-            with warning_of_stale_weights():
-                trainer.wait_for(trainer.tensor_count)
-
     def _find_need(self, module: nn.Module) -> int:
         if module not in self._needs:
             self._needs[module] = self._model.count_through(_tensors_read_by(module))
@@ -91,8 +80,8 @@ class ForwardGate:
         self.open()
 
     def _pass(self, tensors: int) -> None:
-        if self.is_shut and tensors > self._passed and (wait_for := self._wait_for()) is not None:
-            wait_for(tensors)
+        if self.is_shut and tensors > self._passed:
+            self._wait_for(tensors)
             self._passed = tensors
 
 
@@ -123,17 +112,6 @@ class _Detour:
             if upper._hidden is self:
                 upper._hidden = self._hidden
             upper = upper._hidden
-
-
-@contextlib.contextmanager
-def warning_of_stale_weights() -> Iterator[None]:
-    """Around the last wait of an optimizer that is closing, which must not raise."""
-    try:
-        yield
-    except Rejoined:
-        pass
-    except Error as error:
-        logger.warning("the model may lack some of the last step's weights: %s", error)
 
 
 def _tensors_read_by(module: nn.Module) -> Iterator[Tensor]:

@@ -2,16 +2,17 @@
 
 import contextlib
 import ctypes
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from stepwell import _library
 from stepwell._errors import Invalid
-from stepwell._names import find_buffers, find_parameters
+from stepwell._names import Names
 from stepwell._options import make_reader_options
-from stepwell._slot import DTYPES, WIRE_DTYPES, check_dense, copy_into
-from stepwell._trainer import Loan, Trainer
+from stepwell._slot import DTYPES, as_stored, check_dense, copy_into, from_stored
+from stepwell._trainer import Loan, Trainer, logger
 
 
 def pull_weights(
@@ -20,6 +21,8 @@ def pull_weights(
     job: str | None = None,
     min_step: int = 0,
     timeout: float = 1800.0,
+    *,
+    strict: bool = True,
 ) -> int:
     """Copy one step's weights and persistent buffers into `model`, and return that step.
 
@@ -33,6 +36,8 @@ def pull_weights(
         job: Default: STEPWELL_JOB, then "default".
         min_step: Wait until the job exists and has made this many steps.
         timeout: The deadline, in seconds.
+        strict: If false, tensors that the job does not have are left as they are, and a warning
+            names them.
 
     Raises:
         stepwell.Error: With the cause and the remedy.
@@ -42,31 +47,35 @@ def pull_weights(
     min_step = _library.whole_number("min_step", min_step)
     options = make_reader_options(address=address, job=job, timeout=timeout)
     with contextlib.closing(Trainer(options)) as reader:
-        pairs = _declare(model, reader)
-        addresses = (ctypes.c_void_p * len(pairs))(
-            *(host.data_ptr() or _library.EMPTY for _, host in pairs)
-        )
+        targets = _declare(model, reader)
+        addresses = _library.addresses(len(targets), enumerate(each.host for each in targets))
+        missing = (ctypes.c_bool * len(targets))()
+        arrays = _library.Arrays(weights=addresses, missing=None if strict else missing)
         try:
-            reader.pull_weights(Loan(_library.Arrays(weights=addresses), pairs), min_step)
+            reader.pull_weights(Loan(arrays, targets), min_step)
         finally:
-            torch.autograd.graph.increment_version([tensor for tensor, _ in pairs])
-    # An evaluator's model may have been made in this mode, and can then be written only in it.
-    with torch.inference_mode():
-        for tensor, host in pairs:
-            if not (tensor.is_cpu and host.data_ptr() == tensor.data_ptr()):
-                copy_into(tensor, host)
+            torch.autograd.graph.increment_version([each.tensor for each in targets])
+    for (_, tensor, host), is_missing in zip(targets, missing, strict=True):
+        if not (is_missing or (tensor.is_cpu and host.data_ptr() == tensor.data_ptr())):
+            copy_into(tensor, from_stored(host, tensor.dtype))
+    if left := [each.name for each, is_missing in zip(targets, missing, strict=True) if is_missing]:
+        logger.warning("the job has no values for these, which are unchanged: %s", ", ".join(left))
     return reader.step_count
 
 
-def _declare(model: torch.nn.Module, reader: Trainer) -> list[tuple[Tensor, Tensor]]:
-    """Pair each tensor with where the library writes it: itself if possible, or else a copy."""
-    pairs = []
-    kinds = {_library.FROZEN: find_parameters(model), _library.BUFFER: find_buffers(model)}
-    for group, found in kinds.items():
+class _Target(NamedTuple):
+    name: str
+    tensor: Tensor
+    host: Tensor
+    """Where the library writes it: its own memory if possible, or else a copy."""
+
+
+def _declare(model: torch.nn.Module, reader: Trainer) -> list[_Target]:
+    names, targets = Names(model), []
+    for group, found in {_library.FROZEN: names.parameters, _library.BUFFER: names.buffers}.items():
         for named in found:
             tensor = check_dense(named.name, named.find())
-            travels = tensor.dtype in (DTYPES if group == _library.BUFFER else WIRE_DTYPES)
-            host = tensor.detach().to("cpu", tensor.dtype if travels else torch.float32)
+            host = as_stored(tensor.detach().cpu())
             reader.add_tensor(named.name, named.aliases, host.shape, DTYPES[host.dtype], group)
-            pairs.append((tensor, host.contiguous()))
-    return pairs
+            targets.append(_Target(named.name, tensor, host))
+    return targets

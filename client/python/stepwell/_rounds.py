@@ -10,20 +10,20 @@ from torch import Tensor
 from stepwell._errors import Rejoined, Unsupported
 from stepwell._model import is_awake
 from stepwell._optimizer import ShardedOptimizer
-from stepwell._state import consolidate
+from stepwell._state import State
 
 # SGD's options for a step to the mean of the trainers' weights.
 AVERAGING: dict[str, Any] = {"lr": 1.0, "momentum": 0.0}
-# This momentum is not 0, so SGD keeps a buffer, but it is 0 in float32, so the buffer forgets its
-# past. After a step that moves no weight, the buffer is the mean gradient to the bit.
-_MEASURING = {"lr": 0.0, "momentum": 1e-300}
 
 
 class Rounds(ShardedOptimizer):
     """Lets the parameters wander between steps, and keeps the job's weights as their `anchors`."""
 
+    _owns_weights = False
+    _watches_forward = False
+
     def __init__(
-        self, model: torch.nn.Module, outer: torch.optim.Optimizer, warms_up: bool, **keywords: Any
+        self, model: torch.nn.Module, outer: torch.optim.Optimizer, **keywords: Any
     ) -> None:
         if keywords.get("overlap_forward"):
             raise Unsupported(
@@ -31,17 +31,12 @@ class Rounds(ShardedOptimizer):
                 "overlap_forward"
             )
         self.anchors: dict[Tensor, Tensor] = {}
-        self._follows_backward = warms_up
         super().__init__(model, outer, **keywords)
+        self.member = self._member
 
     @property
     def is_open(self) -> bool:
         return self._trainer.is_open
-
-    def end_warm_up(self) -> None:
-        self._stock_clip.release()
-        self._follows_backward = False
-        self._advance.early.release()
 
     def anchor(self, parameters: Iterable[Tensor], *, drop_others: bool) -> None:
         """Call before any of `parameters` is first changed. A frozen one needs no anchor."""
@@ -59,71 +54,68 @@ class Rounds(ShardedOptimizer):
         else:
             _assign(self.anchors)
 
-    def measure_gradients(self) -> bool:
-        """Make a step that only works out the mean gradient. False if that is not finite."""
-        own = _copies(self.anchors)
-        # Zeros for a missing one, or the buffer would keep an older mean.
-        gradients = {p: torch.zeros_like(p) if p.grad is None else p.grad for p in self.anchors}
-        self.param_groups[0].update(_MEASURING)
-        try:
-            self._step_on(gradients)
-        finally:
-            self.param_groups[0].update(AVERAGING)
-        _assign(own)
-        return self.last_step.applied
+    def take_mean(self, scale: Tensor | None = None, *, overflowed: bool = False) -> bool:
+        """See that `.grad` holds the mean gradient, unscaled, and return whether that is finite."""
+        member = self.member
+        with self._keeping_anchors():
+            with member.calling():
+                member.gradients.check_edits()
+                if scale is not None:
+                    member.unscale(scale)
+            if not all(map(member.gradients.is_mean, member.model.trained)):
+                member.reduce(member.model.trained, checks_edits=False, overflowed=overflowed)
+        return member.gradients.means_are_finite and not overflowed
 
-    @torch.no_grad()
-    def fetch_gradients(self) -> None:
-        """Put the mean that the job last measured in `.grad`."""
-        slots = self._model.slots_of([{"params": list(self.anchors)}])
-        with self._rejoining():
-            (means,) = consolidate(self._trainer, slots, ["momentum_buffer"], []).moments.values()
-        for slot, mean in means.items():
-            if slot.tensor.grad is not None:
-                slot.tensor.grad.copy_(mean)
-            elif mean.any():
-                slot.tensor.grad = torch.empty_like(slot.tensor).copy_(mean)
+    def reduce_gradients(self) -> None:
+        with self._keeping_anchors():
+            super().reduce_gradients()
 
     def follow_others(self) -> None:
-        self._forgive_edits()
         self.sit_out()
         self._renew_anchors()
 
     def push_weights(self) -> None:
-        super().push_weights()
+        with self._keeping_anchors():
+            super().push_weights()
         self._renew_anchors()
+
+    def recount(self, rounds: int) -> None:
+        """Give the job another count of rounds, and no moments. The model has the job's weights."""
+        progress = self.progress
+        with self._keeping_anchors():
+            self.member.load(State(rounds, {}, {}, {}, {}))
+        if progress is not None:
+            self.set_progress(**{k: v for k, v in progress._asdict().items() if k != "step_count"})
 
     def load(self, state_dict: dict[str, Any], weights: Mapping[Tensor, Tensor]) -> bool:
         """Give the job this state and these weights, and keep the model's. False if declined."""
         own = _copies(weights)
         try:
             _assign(weights)
-            self.load_state_dict(state_dict)
+            with self._keeping_anchors():
+                self.load_state_dict(state_dict)
         except Rejoined:
             raise
         except BaseException:
             _assign(own)
             raise
-        self._transfer.forget_load()
+        self.member.transfer.forget_load()
         self.anchors = _copies({*self.anchors, *weights})
         if not self._trainer.declined:
             _assign(own)
         return not self._trainer.declined
 
     def _step_on(self, gradients: Mapping[Tensor, Tensor]) -> None:
+        self.member.discard_gradients()
         own = {p: p.grad for group in self.param_groups for p in group["params"]}
         try:
             for parameter in own:
                 parameter.grad = gradients.get(parameter)
-            self._forgive_edits()
-            self._step()
+            with self._keeping_anchors():
+                self._step()
         finally:
             for parameter, gradient in own.items():
                 parameter.grad = gradient
-
-    def _forgive_edits(self) -> None:
-        self._model.follow(self.param_groups)
-        self._model.forgive_edits()
 
     @torch.no_grad()
     def _renew_anchors(self) -> None:
@@ -131,10 +123,10 @@ class Rounds(ShardedOptimizer):
             anchor.copy_(parameter)
 
     @contextlib.contextmanager
-    def _rejoining(self) -> Iterator[None]:
+    def _keeping_anchors(self) -> Iterator[None]:
+        """After Rejoined the model has the job's weights."""
         try:
-            with super()._rejoining():
-                yield
+            yield
         except Rejoined:
             self._renew_anchors()
             raise

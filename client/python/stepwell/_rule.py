@@ -1,5 +1,6 @@
 """A torch optimizer as the shards see it: a rule's name, and numbers for each parameter group."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Iterator
@@ -73,6 +74,17 @@ def find_rule(optimizer: torch.optim.Optimizer) -> Rule:
         counts_steps=base is not torch.optim.SGD,
         initial={"sum": optimizer.defaults[_INITIAL_SUM]} if base is torch.optim.Adagrad else {},
     )
+
+
+@functools.cache
+def all_state_keys() -> frozenset[str]:
+    """Return the keys that any rule keeps for a parameter. Any other key is a script's own."""
+    keys = {"step"}
+    for _, kind in inspect.getmembers(torch.optim, inspect.isclass):
+        if rule := _describe(kind):
+            names = (*(moment.name for moment in rule.moments[: rule.moment_count]), rule.scalar)
+            keys.update(name.decode() for name in names if name)
+    return frozenset(keys)
 
 
 def _is_torchs(kind: type) -> bool:

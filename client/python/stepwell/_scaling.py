@@ -2,18 +2,18 @@
 
 Left to itself a scaler skips the step on the rank that overflowed, and the others go on without it.
 For an optimizer that asks, it always steps, and sets `grad_scale` and `found_inf` on it meanwhile.
-Each rank has a scale of its own, so gradients are unscaled before they are summed. An overflow
-travels as a gradient that is not finite, for which the shards skip the step on every rank.
+Each rank has a scaler of its own, so gradients are unscaled before they are summed. A rank that
+overflowed says so with its step, and the shards skip that step on every rank.
 """
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepwell import _torch
 from stepwell._errors import Unsupported
 
 
@@ -48,11 +48,4 @@ def unscale(gradients: list[Tensor], scale: Tensor) -> None:
             "float32 and use torch.autocast"
         )
     if gradients:
-        torch._foreach_mul_(gradients, scale.double().reciprocal().float().to(gradients[0].device))
-
-
-@torch.no_grad()
-def mark_overflow(gradients: list[Tensor]) -> None:
-    """See that the shards find it too, even if clip_grad_value_ or its like has hidden it since."""
-    if gradients:
-        gradients[0].fill_(math.nan)
+        _torch.multiply_all(gradients, scale.double().reciprocal().float().to(gradients[0].device))

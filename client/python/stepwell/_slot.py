@@ -1,11 +1,9 @@
 """One tensor of the model, as the dense, row-major memory that the library works on."""
 
-import ctypes
-import zlib
-
 import torch
 from torch import Tensor
 
+from stepwell import _torch
 from stepwell._errors import Invalid, Unsupported
 from stepwell._names import Named
 
@@ -22,87 +20,84 @@ DTYPES = {
     torch.bool: 10,
 }
 WIRE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_CHECKSUM_CHUNK_ELEMENTS = 2**20
+_OR_IGNORE = "or, if it is not trained, leave it out of the job with ignore="
 
 
 class Slot:
-    """A parameter or a buffer."""
+    """A parameter or a persistent buffer."""
 
     def __init__(self, index: int, named: Named, device: torch.device, *, is_buffer: bool) -> None:
         self.index = index
         self.name, self.aliases, self.find = named
         self.is_buffer = is_buffer
-        tensor = _check_supported(self.name, self.find())
+        tensor = check_dense(self.name, self.find())
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise Unsupported(
+                f"{self.name} is on {tensor.device}, which Stepwell cannot reach; move the model "
+                "to the CPU or to a CUDA device"
+            )
         if tensor.device != device:
             raise Unsupported(
                 f"{self.name} is on {tensor.device} but the model's first tensor is on {device}, "
-                "and a trainer has one device; move the whole model with model.to(), or give each "
-                "device's part an optimizer and a job of its own"
+                "and a trainer has one device; move the whole model with model.to(), give each "
+                f"device's part an optimizer and a job of its own, {_OR_IGNORE}"
             )
+        self.tensor = tensor
         self.device = device
         self.shape = tensor.shape
         self.elements = tensor.numel()
         self.dtype = tensor.dtype
-        self.stored_dtype = tensor.dtype if is_buffer else torch.float32
         self.bind()
+        self.can_train = not is_buffer and self.dense.dtype in WIRE_DTYPES
+        self.stored_dtype = torch.float32 if self.can_train else self.dense.dtype
 
-    def check(self) -> Tensor:
-        """Return the tensor, if it is still of the kind that the job was told of."""
-        tensor = _check_supported(self.name, self.find())
+    def fits(self, tensor: Tensor | None) -> bool:
+        """Whether the job's tensor can hold this one's values, if need be after a conversion."""
+        if tensor is None or tensor.shape != self.shape or tensor.layout is not torch.strided:
+            return False
+        are_floats = tensor.dtype in WIRE_DTYPES and self.dtype in WIRE_DTYPES
+        return tensor.dtype is self.dtype or are_floats
+
+    def is_unchanged(self) -> bool:
+        """Whether the tensor has been neither moved nor converted, as a trained one must not be."""
+        tensor = self.tensor
+        return self.fits(tensor) and tensor.dtype is self.dtype and tensor.device == self.device
+
+    def check_unchanged(self) -> None:
+        tensor = self.tensor
         if tensor.device != self.device:
             raise Invalid(
                 f"{self.name} was on {self.device} at set-up and is now on {tensor.device}; move "
                 "the model before making the optimizer"
             )
-        if tensor.shape != self.shape or tensor.dtype != self.dtype:
+        if not self.is_unchanged():
             raise Invalid(
                 f"{self.name} was {self.dtype} {list(self.shape)} at set-up and is now "
                 f"{tensor.dtype} {list(tensor.shape)}; convert the model before making the "
-                "optimizer, and register a buffer that changes shape with persistent=False"
+                "optimizer"
             )
-        return tensor
 
     def bind(self) -> None:
         """Make `dense` hold the tensor's present values: its own memory if possible, or a copy."""
-        self.tensor = tensor = self.check()
+        tensor = self.tensor
         self.address = tensor.data_ptr()
-        self.staged = not tensor.is_contiguous()
+        self.staged = not is_plain(tensor) or tensor.dtype is not self.dtype
         # An alias keeps the memory alive even if the tensor's `.data` is replaced.
-        self.dense = tensor.detach().contiguous()
-
-    def checksum(self) -> int:
-        """Return a checksum of `dense`, which takes no second copy of it."""
-        checksum = 0
-        for chunk in self.dense.view(-1).split(_CHECKSUM_CHUNK_ELEMENTS):
-            host = chunk.cpu()
-            checksum = zlib.crc32(ctypes.string_at(host.data_ptr(), host.nbytes), checksum)
-        return checksum
-
-    def can_move(self) -> bool:
-        """Whether the tensor is all of its memory, and no alias would be left behind there."""
-        storage = self.tensor.untyped_storage()
-        whole = not self.staged and 0 < self.tensor.nbytes == storage.nbytes()
-        # The three are the tensor, `dense` and `storage`.
-        return (
-            whole and not storage.is_shared() and torch._C._storage_Use_Count(storage._cdata) == 3
-        )
-
-    def move(self, buffer: object) -> None:
-        """Keep the tensor's values in `buffer` from now on. It then needs binding."""
-        place = torch.frombuffer(buffer, dtype=self.dtype).view(self.shape)
-        self.tensor.data = place.copy_(self.dense)
+        self.dense = as_stored(tensor.detach().to(self.dtype))
+        self.range = self.dense.data_ptr(), self.dense.nbytes
 
     def is_bound(self) -> bool:
         """Whether `dense` is still the tensor's own memory."""
-        tensor = self.find()
-        return tensor is self.tensor and tensor.data_ptr() == self.address and not self.staged
+        tensor = self.tensor
+        is_in_place = tensor.data_ptr() == self.address and tensor.shape == self.shape
+        return is_in_place and not self.staged and tensor.is_contiguous()
 
-    def unstage(self) -> None:
-        """Copy what the library wrote into a tensor that is not row-major."""
-        copy_into(self.tensor, self.dense)
-        if self.dense.is_cuda:
-            # Once freed, `dense` could be reused on the stream that made it before this copy ran.
-            self.dense.record_stream(torch.cuda.current_stream(self.device))
+    def write(self, stored: Tensor) -> None:
+        """Give the tensor these values, which are in the form that the job stores."""
+        copy_into(self.tensor, from_stored(stored.to(self.dense.dtype), self.dtype))
+        if stored.is_cuda:
+            # Once freed, it could be reused on the stream that made it before this copy ran.
+            stored.record_stream(torch.cuda.current_stream(self.device))
 
     def dense_gradient(self, gradient: Tensor) -> Tensor:
         """Return `gradient` in the form that the library reads.
@@ -124,29 +119,54 @@ class Slot:
                 f"{self.name} is on {self.device} but its gradient is on {gradient.device}; keep "
                 "the two together"
             )
-        return gradient if gradient.is_contiguous() else gradient.contiguous()
+        return gradient if is_plain(gradient) else as_stored(gradient)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, in row-major order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def as_stored(tensor: Tensor) -> Tensor:
+    """Return the values in row-major order and in a type that the shards know.
+
+    A complex tensor gains a last dimension, for its two parts. So does one of any other type that
+    they do not know, for its bytes. The result shares the tensor's memory if it can.
+    """
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    return tensor if tensor.dtype in DTYPES else tensor.unsqueeze(-1).view(torch.uint8)
+
+
+def from_stored(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undo as_stored, for a tensor of `dtype`."""
+    if dtype.is_complex:
+        return torch.view_as_complex(stored)
+    return stored if dtype in DTYPES else stored.view(dtype).squeeze(-1)
 
 
 def copy_into(tensor: Tensor, source: Tensor) -> None:
     """Write through `.data`, which leaves the version alone, as the library's own writes do."""
     target = tensor.data
-    if not tensor.requires_grad:
+    if not tensor.requires_grad and 0 in target.stride():
         # A constant that was made by `expand` repeats its elements, which copy_ refuses.
         once = tuple(slice(None if stride else 1) for stride in target.stride())
         target, source = target[once], source[once]
-    target.copy_(source)
+    with torch.inference_mode(tensor.is_inference()):
+        target.copy_(source)
 
 
 def check_dense(name: str, tensor: Tensor | None) -> Tensor:
     """Return the tensor, if its elements exist and are in one array."""
     if tensor is None:
-        raise Invalid(f"the buffer {name} is gone; keep it, or register it with persistent=False")
+        raise Invalid(f"{name} is gone from its module; keep it, {_OR_IGNORE}")
     if torch.nn.parameter.is_lazy(tensor):
         raise Invalid(f"{name} has no shape yet; run the model once before Stepwell sees it")
     if tensor.is_meta:
         raise Unsupported(
             f"{name} is on {tensor.device}, so it has no memory; give it some, as with "
-            "model.to_empty(), on the CPU or on a CUDA device"
+            f"model.to_empty(), on the CPU or on a CUDA device, {_OR_IGNORE}"
         )
     # By its attribute, because importing the class is slow and needs torch.distributed.
     if hasattr(tensor, "device_mesh"):
@@ -155,27 +175,34 @@ def check_dense(name: str, tensor: Tensor | None) -> Tensor:
             "fully_shard and parallelize_module, as the shards already divide the optimizer's "
             "state, or keep FSDP if the model does not fit on one device"
         )
-    if tensor.layout is not torch.strided or has_own_storage_scheme(tensor):
+    if _is_one_ranks_slice(tensor):
         raise Unsupported(
-            f"{name} is a {type(tensor).__name__} with layout {tensor.layout}, whose elements are "
-            "not in one array; give every trainer a whole, dense copy of the model"
+            f"{name} is this rank's slice of a larger tensor, and a trainer needs the whole of "
+            "each; leave out FSDP and tensor or expert parallelism, as the shards already divide "
+            "the optimizer's state, or keep them if the model does not fit on one device"
+        )
+    if not is_one_array(tensor):
+        raise Unsupported(
+            f"{name} is a {type(tensor).__name__} of {tensor.dtype} with layout {tensor.layout}, "
+            f"whose values are not in one array; make it dense, {_OR_IGNORE}"
         )
     return tensor
 
 
-def _check_supported(name: str, tensor: Tensor | None) -> Tensor:
-    tensor = check_dense(name, tensor)
-    if not (tensor.is_cpu or tensor.is_cuda):
-        raise Unsupported(
-            f"{name} is on {tensor.device}, which Stepwell cannot reach; move the model to the CPU "
-            "or to a CUDA device"
-        )
-    if tensor.dtype not in DTYPES:
-        raise Unsupported(
-            f"{name} is {tensor.dtype}, which the shards cannot store; use float32, bfloat16 or "
-            "float16 or, for a buffer, register it with persistent=False"
-        )
-    return tensor
+def _is_one_ranks_slice(tensor: Tensor) -> bool:
+    """By the marks of FSDP1, Megatron, fairscale, and DeepSpeed's stage 3 and experts."""
+    marks = ("tensor_model_parallel", "is_model_parallel", "expert")
+    return (
+        _torch.is_flattened_by_fsdp(tensor)
+        or any(getattr(tensor, mark, False) is True for mark in marks)
+        or hasattr(tensor, "ds_id")
+        or getattr(tensor, "allreduce", True) is False
+    )
+
+
+def is_one_array(tensor: Tensor) -> bool:
+    is_strided = tensor.layout is torch.strided and not tensor.is_nested
+    return is_strided and not tensor.is_quantized and not has_own_storage_scheme(tensor)
 
 
 def has_own_storage_scheme(tensor: Tensor) -> bool:

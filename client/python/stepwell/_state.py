@@ -1,18 +1,23 @@
 """A job's state as tensors in host memory, to and from a stepwell_state."""
 
 import ctypes
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from stepwell import _library
-from stepwell._slot import Slot
+from stepwell._slot import Slot, as_stored
 from stepwell._trainer import Loan, Trainer
+
+# Weights are fetched about this many bytes at a time, as a frozen model may be most of the memory.
+_FETCH_BYTES = 256 << 20
 
 
 class State(NamedTuple):
+    """Tensors that come from the job are in the form that it stores."""
+
     step_count: int
     steps: dict[Slot, int]
     moments: dict[str, dict[Slot, Tensor]]
@@ -40,6 +45,20 @@ def consolidate(
     )
 
 
+def fetch_weights(trainer: Trainer, slots: Iterable[Slot]) -> Iterator[tuple[Slot, Tensor]]:
+    """Yield the job's master of each of these tensors, if it has one."""
+    batch: list[Slot] = []
+    size = 0
+    for slot in slots:
+        batch.append(slot)
+        size += slot.dense.numel() * slot.stored_dtype.itemsize
+        if size >= _FETCH_BYTES:
+            yield from consolidate(trainer, [], [], batch).weights.items()
+            batch, size = [], 0
+    if batch:
+        yield from consolidate(trainer, [], [], batch).weights.items()
+
+
 def restore(trainer: Trainer, loan: Loan, state: State) -> None:
     """Make `state` the job's. Its tensors may be of any device, type and layout."""
     dense = state._replace(
@@ -51,12 +70,14 @@ def restore(trainer: Trainer, loan: Loan, state: State) -> None:
 
 def _allocate(slots: Sequence[Slot]) -> dict[Slot, Tensor]:
     """Room for what the job turns out not to have is never touched, so it costs no memory."""
-    return {slot: torch.empty(slot.shape, dtype=torch.float32, device="cpu") for slot in slots}
+    return {
+        slot: torch.empty(slot.dense.shape, dtype=slot.stored_dtype, device="cpu") for slot in slots
+    }
 
 
 def _on_host(tensors: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
     return {
-        slot: tensor.detach().to("cpu", slot.stored_dtype).to_dense().contiguous()
+        slot: as_stored(tensor.detach().cpu().to_dense()).to(slot.stored_dtype)
         for slot, tensor in tensors.items()
     }
 
@@ -84,10 +105,7 @@ def _pack(state: State, count: int) -> _library.State:
 
 
 def _addresses(tensors: Mapping[Slot, Tensor], count: int) -> "ctypes.Array[ctypes.c_void_p]":
-    addresses = (ctypes.c_void_p * count)()
-    for slot, tensor in tensors.items():
-        addresses[slot.index] = tensor.data_ptr() or _library.EMPTY
-    return addresses
+    return _library.addresses(count, ((slot.index, tensor) for slot, tensor in tensors.items()))
 
 
 def _filled(tensors: Mapping[Slot, Tensor], addresses: Sequence[int | None]) -> dict[Slot, Tensor]:

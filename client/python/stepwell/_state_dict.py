@@ -17,42 +17,57 @@ from torch import Tensor
 
 from stepwell._errors import Invalid
 from stepwell._model import Groups
-from stepwell._rule import Rule
-from stepwell._slot import Slot, has_own_storage_scheme
+from stepwell._rule import Rule, all_state_keys
+from stepwell._slot import Slot, as_stored, has_own_storage_scheme
 from stepwell._state import State
+
+Entry = dict[str, Any]
 
 _OUR_KEY = "stepwell"
 
 
 def write_state_dict(
-    state: State, rule: Rule, groups: Groups, slots: Sequence[Slot]
+    entries: Mapping[Any, Entry | None],
+    masters: Mapping[Tensor, Tensor],
+    steps: int,
+    groups: Groups,
 ) -> dict[str, Any]:
-    """`slots` are the parameters of `groups`, in order."""
+    """`entries` and `masters` are keyed by parameter, and `steps` is the job's count."""
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    key_of = {id(parameter): key for key, parameter in enumerate(parameters)}
     keys = itertools.count()
-    entries = {key: write_entry(state, rule, slot) for key, slot in enumerate(slots)}
+    state = {
+        key_of[id(owner)] if isinstance(owner, Tensor) else owner: entry
+        for owner, entry in entries.items()
+        if entry and (id(owner) in key_of or not isinstance(owner, Tensor))
+    }
     result: dict[str, Any] = {
-        "state": {key: entry for key, entry in entries.items() if entry},
+        "state": state,
         "param_groups": [
             {**_options(group), "params": [next(keys) for _ in group["params"]]} for group in groups
         ],
     }
     ours: dict[str, Any] = {}
-    if state.step_count != max((int(each.get("step", 0)) for each in entries.values()), default=0):
-        ours["step_count"] = state.step_count
-    if state.weights:
-        ours["masters"] = {
-            key: state.weights[slot] for key, slot in enumerate(slots) if slot in state.weights
-        }
+    counts = (int(state.get(key, {}).get("step", 0)) for key in range(len(parameters)))
+    if steps != max(counts, default=0):
+        ours["step_count"] = steps
+    if masters:
+        ours["masters"] = {key_of[id(p)]: _unstored(master, p) for p, master in masters.items()}
     return {**result, _OUR_KEY: ours} if ours else result
 
 
-def write_entry(state: State, rule: Rule, slot: Slot) -> dict[str, Tensor]:
+def _unstored(values: Tensor, parameter: Tensor) -> Tensor:
+    return torch.view_as_complex(values) if parameter.is_complex() else values
+
+
+def write_entry(state: State, rule: Rule, slot: Slot) -> Entry:
     """Return what torch keeps in `optimizer.state` for one parameter."""
-    entry = {name: tensors[slot] for name, tensors in state.moments.items() if slot in tensors}
-    entry = entry or {
-        name: torch.full(slot.shape, value, dtype=torch.float32, device="cpu")
+    stored = {name: tensors[slot] for name, tensors in state.moments.items() if slot in tensors}
+    stored = stored or {
+        name: torch.full(slot.dense.shape, value, dtype=torch.float32, device="cpu")
         for name, value in rule.initial.items()
     }
+    entry = {name: _unstored(values, slot.tensor) for name, values in stored.items()}
     numbers: dict[str, float] = {}
     if entry and rule.counts_steps:
         numbers["step"] = state.steps[slot]
@@ -65,17 +80,21 @@ def write_entry(state: State, rule: Rule, slot: Slot) -> dict[str, Tensor]:
 
 
 def read_state_dict(
-    saved: Mapping[str, Any], rule: Rule, groups: Groups, slots: Sequence[Slot]
+    saved: Mapping[str, Any], rule: Rule, groups: Groups, slots: Sequence[Slot | None]
 ) -> tuple[State, Groups]:
     """Return the state, which borrows the tensors of `saved`, and each group's options."""
     saved_groups = _check_groups(saved, groups)
     keyed = [(key, group) for group in saved_groups for key in group["params"]]
     slot_of = {key: slot for (key, _), slot in zip(keyed, slots, strict=True)}
-    entries = _by_slot("state", saved["state"], slot_of)
+    # A script may keep values of its own in an optimizer's state, under any string.
+    keyed_entries = _mapping("'state'", saved["state"]).items()
+    by_key = {k: entry for k, entry in keyed_entries if k in slot_of or not isinstance(k, str)}
+    entries = _by_slot("state", by_key, slot_of)
     state = State(0, {}, {name: {} for name in rule.moments}, {}, {})
     for (_, group), slot in zip(keyed, slots, strict=True):
-        entry = _mapping(f"the state of {slot.name}", entries.get(slot, {}))
-        _read_entry(state, rule, slot, entry, group)
+        if slot is not None and slot.can_train:
+            entry = _mapping(f"the state of {slot.name}", entries.get(slot, {}))
+            _read_entry(state, rule, slot, entry, group)
 
     ours = _mapping(repr(_OUR_KEY), saved.get(_OUR_KEY, {}))
     for slot, master in _by_slot("masters", ours.get("masters", {}), slot_of).items():
@@ -124,7 +143,7 @@ def _mapping(what: str, value: object) -> Mapping[Any, Any]:
     return value
 
 
-def _by_slot(what: str, values: object, slot_of: Mapping[Any, Slot]) -> dict[Slot, Any]:
+def _by_slot(what: str, values: object, slot_of: Mapping[Any, Slot | None]) -> dict[Slot, Any]:
     keyed = _mapping(repr(what), values)
     for key in keyed:
         if key not in slot_of:
@@ -132,7 +151,7 @@ def _by_slot(what: str, values: object, slot_of: Mapping[Any, Slot]) -> dict[Slo
                 f"{what!r} has the key {key!r}, which no group lists in its 'params'; pass what "
                 "an optimizer's state_dict() gave"
             )
-    return {slot_of[key]: value for key, value in keyed.items()}
+    return {slot: value for key, value in keyed.items() if (slot := slot_of[key])}
 
 
 def _read_entry(
@@ -140,6 +159,7 @@ def _read_entry(
 ) -> None:
     # Older releases of torch's SGD save a momentum_buffer of None.
     entry = {name: value for name, value in entry.items() if value is not None}
+    entry = {name: value for name, value in entry.items() if name in all_state_keys()}
     if not entry:
         return
     _check_keys(rule, slot, entry, group)
@@ -171,7 +191,7 @@ def _check_keys(rule: Rule, slot: Slot, entry: Mapping[str, Any], group: Mapping
 def _is_initial(rule: Rule, moments: Mapping[str, Tensor]) -> bool:
     """The shards need no memory for such moments until the parameter is stepped, if it ever is."""
     return moments.keys() == rule.initial.keys() and all(
-        bool((tensor == tensor.new_tensor(rule.initial[name])).all())
+        bool((as_stored(tensor.to_dense()) == rule.initial[name]).all())
         for name, tensor in moments.items()
     )
 
@@ -199,10 +219,11 @@ def _check_tensor(what: str, slot: Slot, value: object) -> Tensor:
         raise Invalid(
             f"the {what} of {slot.name} is a {type(value).__name__}; give a whole, plain tensor"
         )
-    if value.is_meta or not value.is_floating_point():
+    is_complex = slot.dtype.is_complex
+    if value.is_meta or not (value.is_complex() if is_complex else value.is_floating_point()):
         raise Invalid(
             f"the {what} of {slot.name} is {value.dtype} on {value.device}; give one that holds "
-            "floating-point values"
+            f"{'complex' if is_complex else 'floating-point'} values"
         )
     if value.shape != slot.shape:
         raise Invalid(

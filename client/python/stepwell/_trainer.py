@@ -7,12 +7,14 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from stepwell import _library
+from stepwell._device import current_stream
 from stepwell._errors import Error, Invalid, Rejoined
 from stepwell._library import encode
 from stepwell._progress import Progress, unpack_progress
@@ -49,20 +51,33 @@ class LastStep(NamedTuple):
     """The ranks whose gradients it took the mean of."""
 
 
-class SharedWeights:
+class Comparison(NamedTuple):
+    """What the trainers said. One that has just joined does not count, unless none has stepped."""
+
+    values: dict[int, bytes]
+    """The first few distinct values of those that count, by the lowest rank that gave each."""
+    silent_rank: int | None
+    """The lowest that counts and made another call."""
+    counts: bool
+    """Whether this trainer does."""
+
+    @property
+    def is_unanimous(self) -> bool:
+        return len(self.values) == 1 and self.silent_rank is None
+
+
+class Region:
     """Where co-located shards write new weights. It lasts as long as any buffer made from it."""
 
-    def __init__(self, library: ctypes.CDLL, count: int) -> None:
-        self.addresses = (ctypes.c_void_p * count)()
-        self.handle = ctypes.c_void_p()
+    def __init__(self, library: ctypes.CDLL, handle: int, addresses: list[int | None]) -> None:
+        self.handle = handle
+        self.addresses = addresses
+        self.view_offset: int = library.stepwellpy_map_private_view(handle)
+        """How far the copy-on-write view lies from `addresses`. 0 if there is none."""
         # Not at exit, when other handlers may yet save the model.
-        weakref.finalize(self, library.stepwell_release, self.handle).atexit = False
+        weakref.finalize(self, library.stepwell_release, handle).atexit = False
 
-    def buffer(self, tensor: int, size: int) -> object | None:
-        """Return the tensor's place, of `size` bytes, if it has one."""
-        address = self.addresses[tensor]
-        if not address:
-            return None
+    def buffer(self, address: int, size: int) -> object:
         buffer = (ctypes.c_char * size).from_address(address)
         buffer.owner = self  # type: ignore[attr-defined]
         return buffer
@@ -86,13 +101,30 @@ class Trainer:
         return self._native.is_open
 
     @property
+    def is_member(self) -> bool:
+        """Whether it has joined, and has neither been closed nor lost its membership since."""
+        return self._native.probe(self._library.stepwellpy_is_member)
+
+    @property
+    def rank(self) -> int:
+        return int(self._report.rank)
+
+    @property
     def world_size(self) -> int:
-        """With the defaults worked out, once it has joined."""
         return int(self._report.world_size)
 
     @property
+    def is_lowest(self) -> bool:
+        """Whether this was the lowest rank to work in the last step."""
+        return bool(self._report.lowest_rank == self._report.rank)
+
+    @property
+    def epoch(self) -> int:
+        return int(self._report.epoch)
+
+    @property
     def declined(self) -> bool:
-        """Whether the last push or restore was not made, because the job was training."""
+        """Whether the last push, restore or store was not made."""
         return bool(self._report.declined)
 
     @property
@@ -131,6 +163,43 @@ class Trainer:
     def clip(self, loan: Loan, max_norm: float, norm_type: float) -> float:
         self._exchange(self._library.stepwell_clip_grad_norm, loan, max_norm, norm_type)
         return float(self._report.norm)
+
+    def scale_gradients(self, loan: Loan, factor: float) -> None:
+        self._native.call(self._library.stepwellpy_scale_gradients, loan.arrays, factor)
+
+    def reduce(self, loan: Loan, means: "ctypes.Array[ctypes.c_void_p]") -> bool:
+        """Return whether every rank's gradient was finite."""
+        self._exchange(self._library.stepwell_reduce_gradients, loan, means)
+        return bool(self._report.finite)
+
+    def compare(self, loan: Loan, topic: int, value: bytes, objection: str = "") -> Comparison:
+        # An early push may go on through a comparison, so what it has borrowed stays lent.
+        lent = self._native.loans.copy()
+        text = objection.encode(errors="replace")
+        self._exchange(self._library.stepwellpy_compare, loan, topic, value, len(value), text)
+        self._native.loans += [*lent, loan] if lent else []
+        found = _library.Comparison()
+        self._native.call(self._library.stepwellpy_get_comparison, found)
+        values = found.values[: found.value_count]
+        return Comparison(
+            {each.rank: ctypes.string_at(each.data, each.bytes) for each in values},
+            None if found.silent_rank < 0 else found.silent_rank,
+            found.counts,
+        )
+
+    def store(
+        self, loan: Loan, dropped: "ctypes.Array[ctypes.c_bool]", digest: int, *, unanimous: bool
+    ) -> None:
+        self._exchange(self._library.stepwellpy_store, loan, dropped, digest, unanimous)
+
+    def checksums(self, ranges: Collection[_library.Range], device: torch.device) -> list[int]:
+        found = (ctypes.c_uint64 * len(ranges))()
+        if ranges:
+            packed, stream = _library.pack_ranges(ranges), current_stream(device)
+            self._native.call(
+                self._library.stepwellpy_checksums, packed, len(ranges), stream, found
+            )
+        return list(found)
 
     def discard(self) -> None:
         self._native.call(self._library.stepwell_discard)
@@ -184,10 +253,12 @@ class Trainer:
     def pull_weights(self, loan: Loan, min_step: int) -> None:
         self._exchange(self._library.stepwell_pull_weights, loan, min_step)
 
-    def share_weights(self) -> SharedWeights:
-        shared = SharedWeights(self._library, self.tensor_count)
-        self._native.call(self._library.stepwell_share_weights, shared.addresses, shared.handle)
-        return shared
+    def share_weights(self) -> Region | None:
+        """Return None if there is no region, or the system can give no view of it."""
+        addresses, handle = (ctypes.c_void_p * self.tensor_count)(), ctypes.c_void_p()
+        self._native.call(self._library.stepwell_share_weights, addresses, handle)
+        region = Region(self._library, handle.value, list(addresses)) if handle.value else None
+        return region if region and region.view_offset else None
 
     def _exchange(self, function: Callable[..., int], loan: Loan, *arguments: object) -> None:
         self._native.loans.append(loan)
@@ -256,6 +327,10 @@ class _Native:
             self.close()
             raise
         self._check(code)
+
+    def probe(self, function: Callable[..., bool]) -> bool:
+        with self._lock:
+            return bool(self._handle) and function(self._handle)
 
     def copy_ranks(self) -> tuple[int, ...]:
         with self._lock:

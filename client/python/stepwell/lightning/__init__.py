@@ -1,4 +1,7 @@
-"""Train a LightningModule on Stepwell: `lightning.Trainer(strategy=StepwellStrategy())`."""
+"""Train a LightningModule on Stepwell: `lightning.Trainer(strategy=StepwellStrategy())`.
+
+Importing this registers the name "stepwell", for a strategy with the default settings.
+"""
 
 import importlib.util
 

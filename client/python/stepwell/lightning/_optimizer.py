@@ -11,14 +11,13 @@ from stepwell._optimizer import ShardedOptimizer
 class StandIn(ShardedOptimizer):
     """Lightning gives user code a proxy for this, of a subclass that forwards only reads."""
 
+    # The strategy says when a pass begins, since a LightningModule's steps need not call forward.
+    _watches_forward = False
+
     def __setattr__(self, name: str, value: Any) -> None:
-        own = vars(self)
-        proxied = own.get("_optimizer")
+        proxied = vars(self).get("_optimizer")
         if proxied is not None and name in vars(proxied):
             setattr(proxied, name, value)
-        elif name == "param_groups" and "_model" in own:
-            # A fine-tuning callback that resumes assigns a new list, which the job would not see.
-            self.param_groups[:] = value
         else:
             super().__setattr__(name, value)
 

@@ -1,8 +1,8 @@
-"""Clipping and loss scaling, for gradients whose mean only the shards ever see.
+"""Loss scaling, for an optimizer that Lightning takes to unscale its own gradients.
 
-Under DDP every rank holds the mean after backward, so each clips alike, and each finds the same
-overflows. Lightning leaves both jobs to the precision plugin. That is amended rather than replaced,
-because a checkpoint keys the scaler's state by the name of the plugin's class.
+Lightning refuses to clip for such an optimizer, and leaves its gradients scaled until the step. So
+the precision plugin is amended. It is not replaced, because a checkpoint keys the scaler's state by
+the name of the plugin's class.
 """
 
 import functools
@@ -14,9 +14,9 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.utilities import GradClipAlgorithmType
-from torch.amp.grad_scaler import GradScaler, OptState
+from torch.amp.grad_scaler import GradScaler
 
-from stepwell._errors import Unsupported
+from stepwell import _torch
 from stepwell._optimizer import ShardedOptimizer
 
 _WEIGHT_DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
@@ -34,15 +34,6 @@ def hand_back_clipping(plugin: Precision) -> None:
     vars(plugin).pop("clip_gradients", None)
 
 
-def check_clip_algorithm(algorithm: GradClipAlgorithmType | None) -> None:
-    if algorithm == GradClipAlgorithmType.VALUE and torch.distributed.get_world_size() > 1:
-        raise Unsupported(
-            "the shards cannot clip the mean gradient by value; use "
-            "gradient_clip_algorithm='norm' or, to clip each rank's own gradient, call "
-            "torch.nn.utils.clip_grad_value_ in on_before_optimizer_step"
-        )
-
-
 def _clip(
     plugin: Precision,
     module: LightningModule,
@@ -55,13 +46,9 @@ def _clip(
     if not isinstance(optimizer, ShardedOptimizer):
         type(plugin).clip_gradients(plugin, optimizer, clip_val, gradient_clip_algorithm)
     elif clip_val > 0:
-        check_clip_algorithm(gradient_clip_algorithm)
         if not module.automatic_optimization:
             _unscale(plugin, optimizer)
-        if gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
-            plugin.clip_grad_by_value(optimizer, clip_val)
-        else:
-            optimizer.clip_grad_norm_(clip_val)
+        Precision.clip_gradients(plugin, optimizer, clip_val, gradient_clip_algorithm)
 
 
 def step(
@@ -71,9 +58,8 @@ def step(
     closure: Callable[[], Any],
     make_step: Callable[[Callable[[], Any]], Any],
 ) -> Any:
-    """Call `make_step` with `closure`, and see that a scaler ends up as it would under DDP."""
-    scaler = _find_scaler(plugin)
-    if scaler is None:
+    """Call `make_step` with `closure`, after which the gradients are unscaled, as under DDP."""
+    if _find_scaler(plugin) is None:
         return make_step(closure)
 
     def run_and_unscale() -> Any:
@@ -84,14 +70,7 @@ def step(
             _unscale(plugin, optimizer)
         return result
 
-    def share_overflow(*_: object) -> None:
-        # Scales must stay equal: SyncBatchNorm sums scaled gradients, and only rank 0's is saved.
-        if not optimizer.last_step.applied:
-            for found in scaler._found_inf_per_device(optimizer).values():
-                found.fill_(1.0)
-
-    with optimizer.register_step_post_hook(share_overflow):
-        return make_step(run_and_unscale)
+    return make_step(run_and_unscale)
 
 
 def _find_scaler(plugin: Precision) -> GradScaler | None:
@@ -101,8 +80,8 @@ def _find_scaler(plugin: Precision) -> GradScaler | None:
 
 def _unscale(plugin: Precision, optimizer: ShardedOptimizer) -> None:
     scaler = _find_scaler(plugin)
-    # After a clip the shards hold the gradients. If those were scaled, the step must find them so.
-    if scaler is None or optimizer._advance.clip is not None:
+    # If the optimizer's own method has clipped scaled gradients, its step must find them so.
+    if scaler is None or optimizer._member.gradients.hidden_factor != 1:
         return
-    if scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
+    if _torch.is_still_scaled(scaler, optimizer):
         scaler.unscale_(optimizer)

@@ -1,20 +1,22 @@
 """StepwellStrategy: Lightning's `ddp` strategy, with the shards in place of the all-reduce."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer, _MockOptimizer
-from lightning.pytorch.overrides.distributed import _sync_module_states
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from torch.optim import Optimizer
 
-from stepwell._errors import Invalid, Unsupported
+from stepwell._errors import Invalid
+from stepwell._names import Names, read_patterns
 from stepwell._options import timeout_ms
 from stepwell._rule import find_rule
+from stepwell._slot import as_stored, copy_into, from_stored, is_one_array
 from stepwell.lightning import _precision
 from stepwell.lightning._jobs import Jobs
 from stepwell.lightning._optimizer import StandIn
@@ -37,6 +39,7 @@ class StepwellStrategy(DDPStrategy):
         gradient_dtype: The gradients' type on the wire. Default: each parameter's own.
         weight_dtype: The same for weights, except that on several nodes mixed precision makes its
             16-bit type the default. Master weights are float32 regardless.
+        ignore: Tensors that the jobs neither store nor touch, as for ShardedOptimizer.
         start_method: How Lightning starts the other ranks.
         process_group_backend: Default: NCCL on GPUs, and gloo on the CPU.
     """
@@ -50,6 +53,7 @@ class StepwellStrategy(DDPStrategy):
         transport: str = "auto",
         gradient_dtype: torch.dtype | None = None,
         weight_dtype: torch.dtype | None = None,
+        ignore: str | Iterable[str] | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         process_group_backend: str | None = None,
     ) -> None:
@@ -61,10 +65,12 @@ class StepwellStrategy(DDPStrategy):
         self._address = address
         self._job = job
         self._weight_dtype = weight_dtype
+        self._ignore = read_patterns(ignore)
         self._keywords = {
             "timeout": timeout,
             "transport": transport,
             "gradient_dtype": gradient_dtype,
+            "ignore": self._ignore,
         }
         self._jobs: Jobs | None = None
         self._has_failed = False
@@ -72,9 +78,14 @@ class StepwellStrategy(DDPStrategy):
         self._last_states: dict[Optimizer, dict[str, Any] | None] = {}
 
     def configure_ddp(self) -> None:
-        """Start from rank 0's module, as DDP does, even in the buffers that no job stores."""
+        """Start from rank 0's module, as DDP does, before any callback or optimizer reads it."""
         assert self.model is not None
-        _sync_module_states(self.model)
+        names = Names(self.model, self._ignore)
+        for named in names.parameters + names.all_buffers:
+            if (tensor := named.find()) is not None and is_one_array(tensor):
+                values = as_stored(tensor.detach())
+                torch.distributed.broadcast(values.view(-1).view(torch.uint8), 0)
+                copy_into(tensor, from_stored(values, tensor.dtype))
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         """Make the module's optimizers, and put a ShardedOptimizer in the place of each."""
@@ -84,9 +95,9 @@ class StepwellStrategy(DDPStrategy):
         super().setup_optimizers(trainer)
         if all(isinstance(optimizer, _MockOptimizer) for optimizer in self.optimizers):
             return
-        _check_optimizers(self.optimizers)
-        if trainer.gradient_clip_val:
-            _precision.check_clip_algorithm(trainer.gradient_clip_algorithm)
+        # What cannot be run is refused before any shard is started.
+        for optimizer in self.optimizers:
+            find_rule(optimizer)
         self._jobs = jobs = Jobs(self)
         jobs.find_cluster(self._address)
         keywords = {**self._keywords, "weight_dtype": self._choose_weight_dtype()}
@@ -114,6 +125,29 @@ class StepwellStrategy(DDPStrategy):
             scheduler = config.scheduler
             scheduler.optimizer = successors.get(scheduler.optimizer, scheduler.optimizer)
 
+    def _stand_ins(self) -> list[StandIn]:
+        return list(self._jobs.optimizers.values()) if self._jobs else []
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Take rank 0's buffers first, as DDP does."""
+        for optimizer in self._stand_ins():
+            optimizer._member.begin_forward(trains=True)
+        return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Take rank 0's buffers first, as of the last step."""
+        for optimizer in self._stand_ins():
+            optimizer._member.begin_forward(trains=False)
+        return super().validation_step(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Mark a pass that only accumulates."""
+        with contextlib.ExitStack() as stack:
+            for optimizer in self._stand_ins():
+                stack.enter_context(optimizer.no_sync())
+            yield
+
     def optimizer_step(
         self,
         optimizer: Optimizer,
@@ -121,14 +155,11 @@ class StepwellStrategy(DDPStrategy):
         model: LightningModule | torch.nn.Module | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Step through the precision plugin, with every rank's loss scale kept the same."""
+        """Step through the precision plugin, which would leave the gradients scaled."""
         step = super().optimizer_step
         if not isinstance(optimizer, StandIn):
             return step(optimizer, closure, model, **kwargs)
         assert self.lightning_module is not None
-        # StochasticWeightAveraging puts in its average, then runs an epoch for BatchNorm's sake.
-        if self.lightning_module.trainer.fit_loop._skip_backward:
-            optimizer.push_weights()
         return _precision.step(
             self.precision_plugin,
             self.lightning_module,
@@ -188,18 +219,9 @@ class StepwellStrategy(DDPStrategy):
         return {**super().__getstate__(), "_jobs": None}
 
 
-def _check_optimizers(optimizers: list[Optimizer]) -> None:
-    """Refuse what cannot be run before any shard is started."""
-    owners: dict[int, int] = {}
-    for index, optimizer in enumerate(optimizers):
-        find_rule(optimizer)
-        for parameter in _parameters(optimizer):
-            if (owner := owners.setdefault(id(parameter), index)) != index:
-                raise Unsupported(
-                    f"optimizers {owner} and {index} share a parameter of shape "
-                    f"{list(parameter.shape)}, whose weights only one job can hold; give it to one "
-                    "of them, or to an optimizer of its own"
-                )
+StrategyRegistry.register(
+    "stepwell", StepwellStrategy, "DDP's result, with the optimizer on Stepwell", override=True
+)
 
 
 def _leave_shared_memory(optimizer: Optimizer) -> None:

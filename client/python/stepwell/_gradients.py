@@ -1,0 +1,373 @@
+"""Follows each `.grad` from backward to the step, at no cost unless the script touches it.
+
+A gradient is *watched* by giving it a subclass of Tensor, which hears of the first operation on it,
+`.data` included, and then turns back into a plain tensor. That is used for two things.
+
+- A clip is applied on the shards, to gradients that have gone there already. `.grad` is multiplied
+  only if the script looks at it, or adds to it. If the script changes it, the clip is withdrawn from
+  the shards, and the step pushes `.grad` as it then is.
+- A gradient is copied before the script's first edit, so that the ranks can compare their edits.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from stepwell import _torch
+from stepwell._comparison import Ranks, Topic
+from stepwell._device import uncompiled
+from stepwell._errors import Invalid
+from stepwell._gradient_edits import (
+    Probe,
+    find_changes,
+    is_shared_edit,
+    pack_changes,
+    read_probes,
+    unpack_changes,
+)
+from stepwell._model import Model
+from stepwell._slot import Slot, as_stored, from_stored
+
+# These read no element, and give no way to write one.
+_METADATA = {
+    *(
+        getattr(Tensor, name).__get__
+        for name in "shape dtype device layout ndim requires_grad grad_fn is_sparse is_cuda".split()
+    ),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous),
+}
+# These read the elements, as logging does, and return nothing that could become a gradient.
+_REDUCTIONS = {
+    *(getattr(owner, name) for owner in (Tensor, torch) for name in ("norm", "isfinite", "isnan")),
+    *(torch.linalg.vector_norm, torch.linalg.norm, _torch.foreach_norm),
+}
+_WATCHER = "stepwell_watcher"
+
+
+class WatchedGradient(Tensor):
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return _run_watched(func, args, kwargs or {})
+
+
+@uncompiled
+def _run_watched(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with _torch.ignoring_subclasses():
+        if func not in _METADATA:
+            for gradient in _find_watched([*args, *kwargs.values()]):
+                find_owner, slot = vars(gradient)[_WATCHER]
+                if (owner := find_owner()) is None:
+                    _stop_watching(gradient)
+                else:
+                    owner.hear_operation(slot, gradient, only_reads=func in _REDUCTIONS)
+        return func(*args, **kwargs)
+
+
+def _find_watched(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if type(value) is WatchedGradient:
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _find_watched(value)
+
+
+def _stop_watching(gradient: Tensor | None) -> None:
+    if gradient is not None and type(gradient) is WatchedGradient:
+        gradient.__class__ = Tensor
+        del vars(gradient)[_WATCHER]
+
+
+class _Copy(NamedTuple):
+    """A gradient as it was at the script's first operation on it."""
+
+    values: Tensor
+    factors: list[float]
+    """By which a clip or a GradScaler has multiplied the gradient since."""
+
+    def unedited(self) -> Tensor:
+        return functools.reduce(torch.mul, self.factors, self.values)
+
+
+class Gradients:
+    def __init__(self, model: Model, ranks: Ranks, discard: Callable[[], None]) -> None:
+        """`discard` takes back from the shards whatever has gone ahead of the step."""
+        self._model = model
+        self._ranks = ranks
+        self._discard = discard
+        self._find_self = weakref.ref(self)
+        self.is_averaged = False
+        """Whether the gradients of backward passes are to be averaged with other ranks'."""
+        self._is_unscaling = False
+        self._hooks: list[RemovableHandle] = []
+        self._hooked: object = None
+        self._backward = -1
+        # Whether `.grad` holds what backward made on this rank, so that edits must be compared.
+        self._is_from_backward = False
+        self._copies: dict[Slot, _Copy] = {}
+        # From a step's first clip on: each gradient that the shards have, with its version.
+        self._sent: dict[Slot, tuple[Tensor | None, int]] | None = None
+        # The factors of torch's clips that `.grad` has yet to be multiplied by.
+        self._owed: dict[Slot, tuple[weakref.ref[Tensor], float]] = {}
+        # The factor of the optimizer's own clips, which leave `.grad` as it is.
+        self.hidden_factor = 1.0
+        self._means: dict[Slot, weakref.ref[Tensor] | None] = {}
+        self.means_are_finite = True
+        """Whether every rank's gradient was, in the reduces since the last backward pass."""
+
+    @property
+    def are_sent(self) -> bool:
+        return self._sent is not None
+
+    # ---- Backward passes
+
+    def hook(self) -> None:
+        """See that backward passes are heard of, if that matters. Call after a change of groups."""
+        if self._hooked is self._model.trained or not (self.is_averaged or self.are_sent):
+            return
+        self.unhook()
+        self._hooked = self._model.trained
+        # Weak, or the model would keep all of this alive.
+        hear = functools.partial(_hear_backward, self._find_self)
+        tensors = (slot.tensor for slot in self._model.trained)
+        self._hooks = [tensor.register_hook(hear) for tensor in tensors if tensor.requires_grad]
+
+    def unhook(self) -> None:
+        self._hooked = None
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def hear_backward(self) -> None:
+        """Called before backward adds to any gradient."""
+        if self._backward == (backward := _torch.current_backward()):
+            return
+        self._backward = backward
+        self._is_from_backward = False
+        self.withdraw()
+        self._copies.clear()
+        self._means.clear()
+        if self.is_averaged:
+            _torch.call_after_backward(self._end_backward)
+
+    def _end_backward(self) -> None:
+        self._is_from_backward = True
+        self._watch(self._model.trained)
+        learning = (slot for slot in self._model.untrained if slot.tensor.grad is not None)
+        self._model.trained_elsewhere.update(learning)
+
+    # ---- The script's operations
+
+    def _watch(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            gradient = slot.tensor.grad
+            if type(gradient) is Tensor:
+                vars(gradient)[_WATCHER] = self._find_self, slot
+                gradient.__class__ = WatchedGradient
+
+    def hear_operation(self, slot: Slot, gradient: Tensor, *, only_reads: bool = False) -> None:
+        if self._is_unscaling or (only_reads and slot not in self._owed):
+            return
+        _stop_watching(gradient)
+        is_kept = gradient is slot.tensor.grad and (self._is_from_backward or self.are_sent)
+        if is_kept and slot not in self._copies and gradient.layout is torch.strided:
+            self._copies[slot] = _Copy(gradient.detach().clone(), [])
+        self._pay(slot)
+
+    def _pay(self, slot: Slot) -> None:
+        find_gradient, factor = self._owed.pop(slot, (None, 1.0))
+        if find_gradient is not None and (gradient := find_gradient()) is not None:
+            self._multiply(slot, gradient, factor)
+
+    def _multiply(self, slot: Slot, gradient: Tensor, factor: float) -> None:
+        with _torch.ignoring_subclasses(), torch.no_grad():
+            gradient.mul_(factor)
+        if slot in self._copies:
+            self._copies[slot].factors.append(factor)
+
+    @contextlib.contextmanager
+    def unscaling(self, slots: Iterable[Slot], factor: Tensor) -> Iterator[None]:
+        """Around a GradScaler's work. With a factor of 1 it only looks for an overflow."""
+        if not self.are_sent or float(factor) != 1:
+            self.withdraw()
+        self._is_unscaling = True
+        try:
+            yield
+        finally:
+            self._is_unscaling = False
+        for slot in self._copies.keys() & slots:
+            self._copies[slot].factors.append(float(factor))
+
+    def _before_and_after(self, slot: Slot) -> tuple[Tensor, Tensor] | None:
+        """Return the gradient, flat, without and with the script's edits. None if it had none."""
+        copy, gradient = self._copies.get(slot), slot.tensor.grad
+        with _torch.ignoring_subclasses():
+            after = None if gradient is None else slot.dense_gradient(gradient).detach()
+        if copy is None:
+            if after is not None and slot in self._owed:
+                after = after * self._owed[slot][1]
+            return None if after is None else (as_stored(after).view(-1),) * 2
+        before = as_stored(copy.unedited()).view(-1)
+        return before, torch.zeros_like(before) if after is None else as_stored(after).view(-1)
+
+    def _find_changes(self, slots: Iterable[Slot]) -> dict[Slot, list[Probe]]:
+        pairs = ((slot, self._before_and_after(slot)) for slot in slots)
+        return {slot: found for slot, pair in pairs if pair and (found := find_changes(*pair))}
+
+    def check_edits(self) -> None:
+        """Before the gradients leave: compare any edits, and withdraw the clips that they follow."""
+        is_edited = False
+        if self._copies and (self._is_from_backward or self.are_sent):
+            changes = self._find_changes(self._copies)
+            is_edited = self._compare(changes) if self._is_from_backward else bool(changes)
+        if not self.are_sent or is_edited or self._were_replaced():
+            self.withdraw()
+
+    def _were_replaced(self) -> bool:
+        """Whether any has changed by a way that was not heard of."""
+        assert self._sent is not None
+        if self._sent.keys() != self._model.trained.keys():
+            return True
+        with _torch.ignoring_subclasses():
+            for slot, (gradient, version) in self._sent.items():
+                if slot.tensor.grad is not gradient:
+                    return True
+                is_unheard = gradient is not None and slot not in self._copies
+                if is_unheard and _torch.version(gradient) != version:
+                    return True
+        return False
+
+    def _compare(self, changes: Mapping[Slot, list[Probe]]) -> bool:
+        """Return whether any rank has changed a gradient."""
+        own = pack_changes({slot.index: probes for slot, probes in changes.items()})
+        answer = self._ranks.compare(Topic.GRADIENTS, own)
+        if not answer.counts:
+            return bool(changes)
+        if changes and answer.silent_rank is not None:
+            self._fail(next(iter(changes)), answer.silent_rank)
+        is_edited = bool(changes)
+        for rank, value in answer.values.items():
+            for index, theirs in ({} if value == own else unpack_changes(value)).items():
+                is_edited = True
+                slot = self._model.parameters[index]
+                if (pair := self._before_and_after(slot)) is None:
+                    continue
+                ours = read_probes(*pair, [probe.position for probe in theirs])
+                if not is_shared_edit(theirs, ours, slot.dense.dtype):
+                    self._fail(slot, rank)
+        return is_edited
+
+    def _fail(self, slot: Slot, rank: int) -> None:
+        self._ranks.fail(
+            f"the gradient of {slot.name} was edited after backward, and not in the same way on "
+            f"rank {rank} as on rank {self._ranks.own}. Here .grad is each rank's own gradient, not "
+            "the mean as under DDP, so a hand-written clip gives other weights; call "
+            "optimizer.reduce_gradients() on every rank before the edit, or use torch's own clips"
+        )
+
+    # ---- What the shards have
+
+    def dense(self, slots: Iterable[Slot]) -> dict[Slot, Tensor]:
+        """Return the gradients for the library: as they were sent, if they have been."""
+        kept = self._copies if self.are_sent else {}
+        with _torch.ignoring_subclasses():
+            return {
+                slot: slot.dense_gradient(kept[slot].values if slot in kept else gradient)
+                for slot in slots
+                if (gradient := slot.tensor.grad) is not None
+            }
+
+    def note_clip(self, slots: Collection[Slot] | None, factor: float) -> None:
+        """Note that the shards will apply a factor. With no `slots`, it is the optimizer's own."""
+        if self._sent is None:
+            self._copies.clear()
+            self._watch(self._model.trained)
+            gradients = ((slot, slot.tensor.grad) for slot in self._model.trained)
+            with _torch.ignoring_subclasses():
+                self._sent = {s: (g, 0 if g is None else _torch.version(g)) for s, g in gradients}
+            self.hook()
+        if slots is None:
+            self.hidden_factor *= factor
+        elif factor != 1:
+            for slot in slots:
+                self._owe(slot, factor)
+
+    def _owe(self, slot: Slot, factor: float) -> None:
+        if (gradient := slot.tensor.grad) is None:
+            return
+        self._owed[slot] = weakref.ref(gradient), self._owed.get(slot, (None, 1.0))[1] * factor
+        with _torch.ignoring_subclasses():
+            # An operation on the tensor that this one is a view of would not be heard.
+            if type(gradient) is not WatchedGradient or _torch.is_view(gradient):
+                self.hear_operation(slot, gradient)
+
+    def withdraw(self) -> None:
+        """Take any clips back from the shards, and apply them to `.grad`."""
+        sent, self._sent = self._sent, None
+        hidden_factor, self.hidden_factor = self.hidden_factor, 1.0
+        if sent is not None:
+            self._discard()
+        for slot in list(self._owed):
+            self._pay(slot)
+        if sent is None or hidden_factor == 1:
+            return
+        edited = self._find_changes(self._copies)
+        if any(probe.after for probes in edited.values() for probe in probes):
+            self._copies.clear()
+            raise Invalid(
+                "the gradients were edited after the optimizer's clip_grad_norm_, which leaves "
+                ".grad as it is, so that clip has been taken back; clip after the last edit, or "
+                "use torch.nn.utils.clip_grad_norm_"
+            )
+        for slot, (gradient, _) in sent.items():
+            if gradient is not None:
+                self._multiply(slot, gradient, hidden_factor)
+
+    def forget(self) -> None:
+        """For when the shards have used the gradients, or dropped them."""
+        self._sent, self.hidden_factor, self._is_from_backward = None, 1.0, False
+        self._copies.clear()
+        self._means.clear()
+        if self._hooks:
+            for slot in self._model.trained.keys() - self._owed.keys():
+                _stop_watching(slot.tensor.grad)
+
+    def forget_clips(self) -> None:
+        """For gradients that are about to be cleared."""
+        self._owed.clear()
+        self.forget()
+
+    # ---- Means
+
+    def accept_means(
+        self, asked: Iterable[Slot], means: Mapping[Slot, Tensor], *, is_finite: bool
+    ) -> None:
+        self.means_are_finite = is_finite and (self.means_are_finite or not self._means)
+        for slot, mean in means.items():
+            self._copies.pop(slot, None)
+            parameter, values = slot.tensor, from_stored(mean, slot.dtype)
+            _stop_watching(parameter.grad)
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
+            parameter.grad.detach().copy_(values)
+        for slot in (*asked, *means):
+            gradient = slot.tensor.grad
+            self._means[slot] = None if gradient is None else weakref.ref(gradient)
+
+    def is_mean(self, slot: Slot) -> bool:
+        """Whether `.grad` is what a reduce left there, and so the same on every rank."""
+        if slot not in self._means:
+            return False
+        find_mean = self._means[slot]
+        return slot.tensor.grad is (None if find_mean is None else find_mean())
+
+
+def _hear_backward(find_gradients: "weakref.ref[Gradients]", _: Tensor) -> None:
+    if (gradients := find_gradients()) is not None:
+        gradients.hear_backward()

@@ -1,0 +1,42 @@
+"""Refuses the steps of an optimizer that one of Stepwell's has wrapped."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+from torch.optim import Optimizer
+
+from stepwell import _torch
+from stepwell._errors import Invalid
+
+
+class StepGuard:
+    """Such a step would use one rank's own gradient, and the job would never count it."""
+
+    def __init__(self, wrapped: Optimizer) -> None:
+        # Weak, or a user's hook that names the wrapper would keep it from being collected.
+        self._wrapped = weakref.ref(wrapped)
+        self._is_allowed = False
+        has_hooks = _torch.has_hooks(wrapped)
+        self._hook = wrapped.register_step_pre_hook(self._refuse) if has_hooks else None
+
+    def release(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    @contextlib.contextmanager
+    def allowing(self) -> Iterator[None]:
+        self._is_allowed = True
+        try:
+            yield
+        finally:
+            self._is_allowed = False
+
+    def _refuse(self, optimizer: Optimizer, *_: object) -> None:
+        # A ShardedOptimizer shares the hooks of the optimizer that it wraps.
+        if optimizer is self._wrapped() and not self._is_allowed:
+            raise Invalid(
+                f"this {type(optimizer).__name__} is wrapped, and its own steps would not reach the "
+                "job; step only the ShardedOptimizer or the LocalSGD, or in Lightning "
+                "self.optimizers()"
+            )

@@ -1,0 +1,211 @@
+"""Every use of torch's private names. tests/pytorch/test_torch_internals.py has a test for each.
+
+No other module of the package may use one, so this is the one file to check against a new torch.
+"""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stepwell._errors import Unsupported
+
+# ---- Tensors
+
+# Rises with each edit in place that autograd knows of.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+# A context in which a subclass of Tensor is treated as a plain one.
+ignoring_subclasses = torch._C.DisableTorchFunctionSubclass
+
+foreach_norm = torch._foreach_norm
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def count_storage_users(tensor: Tensor) -> int | None:
+    """Return how many tensors share this one's memory, itself included.
+
+    The CPU builds of torch 2.6 and 2.7 cannot tell, and give None.
+    """
+    count = getattr(torch._C, "_storage_Use_Count", None)
+    storage = tensor.untyped_storage()
+    return None if count is None else int(count(storage._cdata)) - 1
+
+
+def is_transformed() -> bool:
+    """Whether this runs under vmap, grad or another of torch.func's transforms."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+# ---- Backward passes
+
+# A number that is new for each backward pass, and -1 outside any.
+current_backward: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def call_after_backward(function: Callable[[], None]) -> None:
+    """From a hook: call `function` once the current backward pass has made every gradient."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+# ---- Modules
+
+# The method through which `to`, `half` and their like reach every tensor of a module.
+CONVERTING_METHOD = "_apply"
+
+
+def parameter_table(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """Return the module's own parameters, as a live view."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """Return the module's own buffers, as a live view."""
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """Return the name of the child, if the module only wraps one as torch.compile and DDP do."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def without_compilation(module: nn.Module) -> nn.Module:
+    """Return what torch.compile made this module from, or else the module itself."""
+    return module._modules.get("_orig_mod") or module
+
+
+def ignored_by_ddp(module: nn.Module) -> list[str]:
+    """Return the names, within the module, of the tensors that it tells DDP to leave alone."""
+    return list(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def is_flattened_by_fsdp(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
+
+
+def is_in_ddp_forward() -> bool:
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def global_forward_pre_hooks() -> MutableMapping[int, Callable[..., Any]]:
+    """Return the table behind register_module_forward_pre_hook.
+
+    That function gives each hook a new key, and torch.compile compiles again when a key changes.
+    """
+    return nn.modules.module._global_forward_pre_hooks
+
+
+# ---- Optimizers
+
+_HOOK_TABLES = [
+    f"_optimizer_{call}_{when}_hooks"
+    for call in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+]
+
+
+class AlwaysStepped(Optimizer):
+    """A GradScaler steps such an optimizer even after an overflow, and tells it of that."""
+
+    _step_supports_amp_scaling = True
+
+
+def has_hooks(optimizer: Optimizer) -> bool:
+    """False of a wrapper that never called Optimizer.__init__."""
+    return hasattr(optimizer, _HOOK_TABLES[0])
+
+
+def share_hooks(optimizer: Optimizer, source: Optimizer) -> None:
+    for name in _HOOK_TABLES:
+        setattr(optimizer, name, getattr(source, name))
+
+
+def optimizer_hooks(optimizer: Optimizer, call: str, when: str) -> Iterable[Callable[..., Any]]:
+    """Return those that run "pre" or "post" a "state_dict" or a "load_state_dict"."""
+    return list(getattr(optimizer, f"_optimizer_{call}_{when}_hooks").values())
+
+
+def note_stepped(*optimizers: Optimizer) -> None:
+    """Keep a scheduler from warning that it was stepped before its optimizer."""
+    for optimizer in optimizers:
+        optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def notes_its_steps(step: Callable[..., Any]) -> None:
+    """Tell schedulers that this `step` calls note_stepped, so that they need not wrap it."""
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
+
+# ---- GradScaler
+
+
+def is_still_scaled(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> bool:
+    stage = scaler._per_optimizer_states[id(optimizer)]["stage"]
+    return stage is torch.amp.grad_scaler.OptState.READY
+
+
+Unscale = Callable[[], Mapping[torch.device, Tensor]]
+
+
+def intercept_unscaling(
+    replacement: Callable[[Unscale, Optimizer, Tensor], Mapping[torch.device, Tensor]],
+) -> None:
+    """Have every GradScaler call `replacement` to unscale gradients or to look for an overflow.
+
+    It gets a function that does the work, the optimizer, and the factor. That function returns the
+    scaler's own flags of an overflow, by device.
+    """
+    original = torch.amp.GradScaler._unscale_grads_
+
+    @functools.wraps(original)
+    def unscale(scaler: Any, optimizer: Optimizer, factor: Tensor, *rest: Any, **more: Any) -> Any:
+        work = functools.partial(original, scaler, optimizer, factor, *rest, **more)
+        return replacement(work, optimizer, factor)
+
+    torch.amp.GradScaler._unscale_grads_ = unscale  # type: ignore[assignment, method-assign]
+
+
+# ---- Clips
+
+
+def intercept_clip(name: str, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a function of torch.nn.utils run `replacement`, and return what it ran before.
+
+    Each such function is a wrapper that turns autograd off and calls its body. The body is replaced
+    inside the wrapper, so a script that imported the function earlier gets the replacement too.
+    """
+    module = sys.modules["torch.nn.utils.clip_grad"]
+    # Two of them are public only under another name, and a library may have wrapped that one.
+    wrapper = getattr(module, name, None) or getattr(module, f"_{name}", None)
+    body = getattr(wrapper, "__wrapped__", None)
+    for cell in getattr(wrapper, "__closure__", None) or ():
+        if cell.cell_contents is body:
+            cell.cell_contents = replacement
+            return body  # type: ignore[return-value]
+    raise unreachable_clip(name)
+
+
+def unreachable_clip(name: str) -> Unsupported:
+    return Unsupported(
+        f"torch.nn.utils.{name} cannot be made to act on the mean gradient in torch "
+        f"{torch.__version__}, so it would clip each rank's own; upgrade Stepwell, use an earlier "
+        "torch, or undo whatever has replaced that function"
+    )
