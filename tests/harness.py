@@ -28,7 +28,9 @@ DEADLINE_SECONDS = 60.0
 POLL_SECONDS = 0.01
 
 SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|: runtime error: ")
-OUTSIDE_SETTING = re.compile(r"STEPWELL_(?!TEST_).*|(LOCAL_)?(RANK|WORLD_SIZE)|(?i:.*_proxy)")
+OUTSIDE_SETTING = re.compile(
+    r"STEPWELL_(?!TEST_).*|(LOCAL_)?(RANK|WORLD_SIZE)|(SLURM|OMPI|MV2|PMIX?|PALS)_.*|(?i:.*_proxy)"
+)
 
 Result = TypeVar("Result")
 

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 import torch
 
 import harness
 import stepwell
+from pytorch.ddp import Ranks
 from pytorch.processes import Processes
 
 _job_numbers = itertools.count()
@@ -38,6 +39,15 @@ def job(request):
 @pytest.fixture
 def processes(tmp_path):
     with Processes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(scope="package")
+def ranks(lasting_cluster, tmp_path_factory):
+    """Two ranks that run a script under DDP and on two shards."""
+    storage = str(tmp_path_factory.mktemp("saved"))
+    cluster = lasting_cluster(2, flags=["--max-jobs", "4096", "--checkpoint-storage", storage])
+    with closing(Ranks(tmp_path_factory, cluster.address)) as started:
         yield started
 
 

@@ -112,6 +112,21 @@ def test_any_form_of_the_model_gets_the_weights(pull, wrap, monkeypatch):
     assert_same_bits(inner.state_dict(), model.state_dict())
 
 
+def test_a_read_that_is_not_strict_says_what_it_left(pull, wrap, caplog):
+    trained = nn.ModuleDict({"trunk": nn.Linear(2, 3)})
+    wrap(trained)
+    reader = nn.ModuleDict({"head": nn.BatchNorm1d(3), "trunk": nn.Linear(2, 3)})
+    with pytest.raises(stepwell.Error, match=r"head\.weight.*strict"):
+        pull(reader)
+    pull(reader, strict=False)
+    assert_same_bits(reader.trunk.state_dict(), trained.trunk.state_dict())
+    assert_same_bits(reader.head.state_dict(), nn.BatchNorm1d(3).state_dict())
+    assert "unchanged: head.weight, head.bias, head.running_mean" in caplog.text
+    reader.trunk = nn.Linear(2, 4)
+    with pytest.raises(stepwell.Error, match=r"trunk\.weight"):
+        pull(reader, strict=False)
+
+
 def test_a_graph_that_saved_the_old_weights_is_refused(pull, wrap):
     wrap(zeros((3,)))
     model = zeros((3,))

@@ -50,7 +50,9 @@ class Buffers:
 
     @property
     def exist(self) -> bool:
-        return any(self._find_all())
+        """A buffer that is None counts, since a forward pass may fill it."""
+        names = (prefix + key for prefix, table in self._tables for key in table)
+        return not all(map(self._ignores, names))
 
     # ---- With a step
 
@@ -225,7 +227,7 @@ def _find_roots(module: nn.Module) -> Iterator[nn.Module]:
     if child := _torch.wrapped_child(module):
         yield from _find_roots(getattr(module, child))
     elif type(module).forward is not nn.Module.forward:
-        if next(module.buffers(), None) is not None:
+        if any(map(_torch.buffer_table, module.modules())):
             yield module
     else:
         for part in module.children():

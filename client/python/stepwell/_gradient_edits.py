@@ -6,6 +6,7 @@ rank publishes a few of the elements that it changed, and every rank checks thos
 """
 
 import math
+import statistics
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -30,7 +31,10 @@ class Probe(NamedTuple):
 
 
 def find_changes(before: Tensor, after: Tensor) -> list[Probe]:
-    """Return the largest change in each of a few stretches of two flat tensors."""
+    """Return the largest change in each of a few stretches of two flat tensors.
+
+    A mask or a factor may hide a smaller edit, so the change that they explain worst comes first.
+    """
     if torch.equal(before, after):
         return []
     positions, first = [], 0
@@ -38,7 +42,17 @@ def find_changes(before: Tensor, after: Tensor) -> list[Probe]:
         positions.append(first + (new - old).abs_().nan_to_num_(math.inf).argmax())
         first += len(old)
     probes = read_probes(before, after, torch.stack(positions).tolist())
+    factors = [each.after / each.before for each in probes if each.before and each.after]
+    unexplained = (
+        after.sub(before, alpha=_median_or_one(factors)).abs_().masked_fill_(after == 0, 0)
+    )
+    probes[:0] = read_probes(before, after, [int(unexplained.nan_to_num_(math.inf).argmax())])
     return [each for each in probes if repr(each.before + 0.0) != repr(each.after + 0.0)]
+
+
+def _median_or_one(factors: list[float]) -> float:
+    # torch refuses a factor that the smallest floating-point type cannot hold.
+    return statistics.median_low([each for each in factors if abs(each) < 6e4] or [1.0])
 
 
 def read_probes(before: Tensor, after: Tensor, positions: list[int]) -> list[Probe]:

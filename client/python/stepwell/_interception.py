@@ -119,25 +119,28 @@ def can_measure(slots: Iterable[Slot], norm_type: float) -> bool:
     return norm_type in (1, math.inf) and not any(slot.dtype.is_complex for slot in slots)
 
 
-def _reduce(member: Member, slots: list[Slot]) -> None:
+def _reduce(member: Member, slots: set[Slot]) -> list[Tensor]:
+    """Return the parameters that only other ranks listed, as they have no gradient on this one."""
     with member.deferring():
-        member.reduce(slots, checks_edits=True)
+        reduced = member.reduce(slots, checks_edits=True)
+        return [slot.tensor for slot in reduced if slot not in slots]
+    return []
 
 
 def _split(parameters: list[Tensor], norm_type: float = 2.0) -> _Split:
     """Reduce the gradients whose norm no shard can measure, and say which are left to the shards."""
-    on_shards = {}
+    on_shards, unlisted = {}, []
     for member, slots in _find_slots(parameters).items():
         trained = [slot for slot in slots if slot in member.model.trained]
         # torch counts and scales a parameter twice if it is listed twice.
         is_each_once = len(set(trained)) == len(trained)
         kept = trained if is_each_once and can_measure(trained, norm_type) else []
         if len(kept) < len(slots):
-            _reduce(member, [*set(slots) - set(kept)])
+            unlisted += _reduce(member, set(slots) - set(kept))
         if kept:
             on_shards[member] = kept
     left = {id(slot.tensor) for slots in on_shards.values() for slot in slots}
-    return _Split(on_shards, [parameter for parameter in parameters if id(parameter) not in left])
+    return _Split(on_shards, [each for each in parameters + unlisted if id(each) not in left])
 
 
 def _gradients(parameters: list[Tensor]) -> list[Tensor]:
@@ -169,8 +172,8 @@ def _clip_grad_norm(
     max_norm, norm_type = float(max_norm), float(norm_type)
     on_shards, local = _split(listed, norm_type)
     if not on_shards:
-        total = _stock["get_total_norm"](_gradients(listed), norm_type, error_if_nonfinite, foreach)
-        _stock["clip_grads_with_norm_"](listed, max_norm, total, foreach)
+        total = _stock["get_total_norm"](_gradients(local), norm_type, error_if_nonfinite, foreach)
+        _stock["clip_grads_with_norm_"](local, max_norm, total, foreach)
         return total
     # One job's clip is made by the library, which makes it again if the job's members change.
     is_one_part = len(on_shards) == 1 and not _gradients(local)
@@ -184,6 +187,7 @@ def _clip_grad_norm(
 
 def _get_total_norm(tensors: Tensors, norm_type: float = 2.0, *rest: Any, **more: Any) -> Any:
     """Its arguments are the gradients, so their parameters are found by the memory."""
+    listed = _listed(tensors)
     with _torch.ignoring_subclasses():
         owners = {
             _place(gradient): slot.tensor
@@ -191,16 +195,20 @@ def _get_total_norm(tensors: Tensors, norm_type: float = 2.0, *rest: Any, **more
             for slot in member.model.parameters
             if (gradient := slot.tensor.grad) is not None
         }
-        pairs = [(tensor, owners.get(_place(tensor))) for tensor in _listed(tensors)]
-    on_shards, _ = _split([owner for _, owner in pairs if owner is not None], float(norm_type))
-    measured = {id(slot.tensor) for slots in on_shards.values() for slot in slots}
+        pairs = [(tensor, owners.get(_place(tensor))) for tensor in listed]
+    parameters = [owner for _, owner in pairs if owner is not None]
+    if not _find_slots(parameters):
+        return _stock["get_total_norm"](listed, norm_type, *rest, **more)
+    on_shards, local = _split(parameters, float(norm_type))
     norms = [_norm_on_shards(*part, math.inf, float(norm_type)) for part in on_shards.items()]
-    others = [tensor for tensor, owner in pairs if id(owner) not in measured]
+    others = _gradients(local) + [tensor for tensor, owner in pairs if owner is None]
     return _stock["get_total_norm"](norms + others, norm_type, *rest, **more)
 
 
 def _place(tensor: Tensor) -> object:
-    return (tensor.data_ptr(), tensor.numel()) if is_one_array(tensor) else id(tensor)
+    if not is_one_array(tensor) or not tensor.numel():
+        return id(tensor)
+    return tensor.data_ptr(), tensor.numel(), tensor.dtype
 
 
 def _clip_grads_with_norm(
@@ -219,7 +227,7 @@ def _scale(split: _Split, max_norm: float, total_norm: Tensor, foreach: bool | N
 def _clip_grad_value(parameters: Tensors, *rest: Any, **more: Any) -> None:
     listed = _listed(parameters)
     for member, slots in _find_slots(listed).items():
-        _reduce(member, [*set(slots)])
+        listed += _reduce(member, set(slots))
     _stock["clip_grad_value_"](listed, *rest, **more)
 
 

@@ -49,7 +49,7 @@ class LiveState(MutableMapping[Any, Any]):
         self._before_fetch = before_fetch
         # The entries that were read or written since the last step.
         self._entries: dict[Slot, Entry] = {}
-        # Of each as the job has it. One that was written and never read has none.
+        # Of each as the job has it.
         self._fingerprints: dict[Slot, _Fingerprint] = {}
         # What scripts keep in the state besides the rule's values. It stays on this rank.
         self._own_values: dict[Slot, Entry] = {}
@@ -160,8 +160,12 @@ class LiveState(MutableMapping[Any, Any]):
         return fingerprint
 
     def _find_changes(self) -> dict[Slot, _Fingerprint]:
+        # What counts as a change must not depend on whether this rank read before it wrote.
+        if unread := [slot for slot in self._entries if slot not in self._fingerprints]:
+            for slot, entry in self._transfer.fetch(unread).items():
+                self._fingerprints[slot] = self._fingerprint(entry)
         found = {slot: self._fingerprint(entry) for slot, entry in self._entries.items()}
-        return {slot: each for slot, each in found.items() if each != self._fingerprints.get(slot)}
+        return {slot: each for slot, each in found.items() if each != self._fingerprints[slot]}
 
     def overrides(self) -> dict[Any, Any]:
         """Return the entries, by key, that a state dict must have in place of the job's."""
@@ -169,6 +173,10 @@ class LiveState(MutableMapping[Any, Any]):
         changed = self._find_changes()
         slots = (s for s, entry in self._entries.items() if s in changed or _own_part(entry))
         return {**{slot.tensor: dict(self._entries[slot]) for slot in slots}, **self._own_entries}
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self._find_changes())
 
     def agree_on_changes(self) -> State | None:
         """Return the whole state to load, if the script has changed any of it on every rank."""

@@ -123,6 +123,7 @@ class Member:
             # The model may have been moved or converted once its training was over.
             if self._owns_weights and all(slot.is_unchanged() for slot in self.model.trained):
                 self._edits.store_trained(if_unanimous=True)
+            self._store_state()
 
     # ---- When the job has moved
 
@@ -229,8 +230,8 @@ class Member:
 
     def reduce(
         self, slots: Collection[Slot] | None, *, checks_edits: bool, overflowed: bool = False
-    ) -> None:
-        """Put the mean in `.grad`.
+    ) -> Collection[Slot]:
+        """Put the mean in `.grad`, and return the parameters that got one.
 
         With no `slots`, that is of every parameter that may have a gradient on any rank.
         """
@@ -251,6 +252,7 @@ class Member:
             is_finite = self.trainer.reduce(loan._replace(owners=(loan.owners, room)), means)
         received = {slot: mean for slot, mean in room.items() if means[slot.index]}
         self.gradients.accept_means(slots, received, is_finite=is_finite)
+        return received
 
     # ---- Steps
 
@@ -376,10 +378,19 @@ class Member:
         self._edits.accept(self.model.trained)
         self.state.refresh()
 
+    def _store_state(self) -> None:
+        """A rank cannot do this by itself: another that has yet to read the state would get it."""
+        if self.trainer.world_size > 1 and self.state.is_changed:
+            raise Invalid(
+                "optimizer.state was changed since the last step, and the job takes that only from "
+                "all ranks together; call push_weights() on every rank after the change"
+            )
+        self._write_back_state()
+
     def store_edits(self) -> None:
         """Before a save: give the job what this rank has changed since the last step."""
         with self.calling():
-            self._write_back_state()
+            self._store_state()
             self._edits.store_untrained()
             if self._owns_weights:
                 self._edits.store_trained(if_unanimous=False)
@@ -401,6 +412,7 @@ class Member:
 
     def push_weights(self) -> None:
         with self.calling():
+            self._write_back_state()
             self._push_all()
 
     def _push_all(self) -> None:

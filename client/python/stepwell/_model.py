@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell import _library
+from stepwell import _library, _torch
 from stepwell._device import current_stream
 from stepwell._errors import Invalid, Unsupported
 from stepwell._names import Names
@@ -206,7 +206,9 @@ class Model:
         return Loan(arrays, (memory, gradients))
 
     def addresses(self, tensors: Mapping[Slot, Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
-        return _library.addresses(len(self._slots), ((s.index, t) for s, t in tensors.items()))
+        # Taking the address of a watched gradient must not count as the script's use of it.
+        with _torch.ignoring_subclasses():
+            return _library.addresses(len(self._slots), ((s.index, t) for s, t in tensors.items()))
 
     def flags(self, slots: Iterable[Slot]) -> "ctypes.Array[ctypes.c_bool]":
         flags = (ctypes.c_bool * len(self._slots))()

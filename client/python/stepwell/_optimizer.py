@@ -322,8 +322,10 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     def push_weights(self) -> None:
         """Make the lowest rank's weights the job's and every rank's, and keep the moments.
 
-        Every rank must call it. An edit that all ranks make alike needs no call.
+        Every rank must call it. An edit that all ranks make alike needs no call. It also writes
+        back any change of `state`, which would otherwise wait for the next step.
         """
+        _adopt_assignments(self._wrapped, self._member)
         self._member.push_weights()
 
     def state_dict(self) -> dict[str, Any]:

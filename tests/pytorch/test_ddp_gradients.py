@@ -1,0 +1,656 @@
+"""Scripts that clip, read or edit gradients give DDP's weights, or an error on every rank."""
+
+import copy
+import math
+import pickle
+import warnings
+from contextlib import closing
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import utils
+from torch.nn.parallel import DistributedDataParallel
+
+# Imported before any job exists, as in a script.
+from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils.clip_grad import clip_grad_value_ as clamp_gradients
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import stepwell
+from pytorch.ddp import STEPS, Ranks, adamw, assert_close, network, sgd, train, values
+from pytorch.traffic import bytes_during
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+
+
+def deprecated_clip(model):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        return utils.clip_grad_norm(model.parameters(), 0.3)
+
+
+def in_two_calls(model):
+    norm = utils.get_total_norm(gradients(model))
+    utils.clip_grads_with_norm_(model.parameters(), 0.3, norm)
+    return norm
+
+
+CLIPS = {
+    "by its full name": lambda m: torch.nn.utils.clip_grad_norm_(m.parameters(), 0.3),
+    "imported early": lambda m: clip_grad_norm_(m.parameters(), 0.3),
+    "by keywords": lambda m: clip_grad_norm_(max_norm=0.3, parameters=m.parameters(), foreach=True),
+    "deprecated": deprecated_clip,
+    "not reached": lambda m: clip_grad_norm_(m.parameters(), 1e6),
+    "1-norm": lambda m: clip_grad_norm_(m.parameters(), 3.0, 1),
+    "infinity-norm": lambda m: clip_grad_norm_(m.parameters(), 0.02, "inf"),
+    "3-norm": lambda m: clip_grad_norm_(m.parameters(), 0.1, 3),
+    "one layer": lambda m: clip_grad_norm_(m[0].parameters(), 0.1),
+    "one tensor": lambda m: clip_grad_norm_(m[-1].weight, 0.1),
+    "each tensor": lambda m: [clip_grad_norm_(p, 0.1) for p in m.parameters()],
+    "a layer, then all": lambda m: [
+        clip_grad_norm_(m[0].parameters(), 0.1),
+        clip_grad_norm_(m.parameters(), 0.2),
+        clip_grad_norm_(m.parameters(), math.inf, 1),
+    ],
+    "a tensor listed twice": lambda m: clip_grad_norm_([*m.parameters(), m[0].bias], 0.3),
+    "by value": lambda m: clamp_gradients(m.parameters(), 0.02),
+    "one layer by value": lambda m: utils.clip_grad_value_(m[0].parameters(), clip_value=0.01),
+    "by value, then norm": lambda m: (
+        clamp_gradients(m[-1].parameters(), 0.05) or clip_grad_norm_(m.parameters(), 0.2)
+    ),
+    "by norm, then value": lambda m: [
+        clip_grad_norm_(m.parameters(), 0.5),
+        clamp_gradients(m.parameters(), 0.01),
+    ][0],
+    "in two calls": in_two_calls,
+    "the norm of aliases": lambda m: utils.get_total_norm([g.detach() for g in gradients(m)]),
+    "the 3-norm alone": lambda m: utils.get_total_norm(gradients(m), 3.0),
+}
+
+
+def clipping(run, name):
+    return train(run, lambda _, model, *__: CLIPS[name](model))
+
+
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+@pytest.mark.parametrize("name", CLIPS)
+def test_torchs_clips_act_on_the_mean(name, transport, ranks):
+    ranks.assert_matches(clipping, name, transport=transport)
+
+
+def clip_by_our_method(run, norm_type):
+    def clip(run, model, optimizer, _):
+        if run.is_ddp:
+            return clip_grad_norm_(model.parameters(), 0.1, norm_type)
+        return optimizer.clip_grad_norm_(0.1, norm_type)
+
+    return train(run, clip)
+
+
+@pytest.mark.parametrize("norm_type", [2, 0.5, 3])
+def test_our_method_takes_any_type_of_norm(norm_type, ranks):
+    ranks.assert_matches(clip_by_our_method, norm_type)
+
+
+def traffic_of_each_clip(run):
+    model = nn.Sequential(nn.Linear(16, 2000), nn.Linear(2000, 100), nn.Linear(100, 4))
+    _, optimizer = run.wrap(model, sgd(model.parameters()))
+
+    def step(clip):
+        optimizer.zero_grad()
+        run.loss(model, 0).backward()
+        clip()
+        if run.rank == 0:
+            model[1].weight.grad.data.abs().max()
+        optimizer.step()
+
+    clips = [partial(optimizer.clip_grad_norm_, 0.01)]
+    for name in ("imported early", "each tensor", "a layer, then all", "in two calls"):
+        clips.append(partial(CLIPS[name], model))
+    return [bytes_during(partial(step, clip)) for clip in clips]
+
+
+def test_torchs_norm_clips_move_no_more_than_ours_even_if_one_rank_reads_the_result(ranks):
+    for ours, *others in ranks.under_stepwell(traffic_of_each_clip, transport="grpc"):
+        assert 900_000 < ours[0] < 1_000_000
+        for each in others:
+            assert each == pytest.approx(ours, rel=0.01)
+
+
+class CountElements(TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not operator.is_view:
+            self.total += result.numel()
+        return result
+
+
+def count_elements_written(run, clip):
+    model = network()
+    _, optimizer = run.wrap(model, sgd(model.parameters()))
+    counter = CountElements()
+    for step in range(STEPS):
+        run.loss(model, step).backward()
+        with counter:
+            clip and CLIPS[clip](model)
+            optimizer.step()
+            optimizer.zero_grad()
+    return counter.total
+
+
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+@pytest.mark.parametrize("clip", [None, "imported early", "in two calls"])
+def test_a_step_with_no_edit_neither_copies_nor_scales_a_tensor(clip, transport, ranks):
+    assert max(ranks.under_stepwell(count_elements_written, clip, transport=transport)) < 50
+
+
+def two_jobs_under_one_clip(run):
+    model = network()
+    optimizers = sgd(model[0].parameters()), adamw(model[-1].parameters())
+    forward, *optimizers = run.wrap(model, *optimizers)
+    norms = []
+    for step in range(STEPS):
+        model.zero_grad()
+        run.loss(forward, step).backward()
+        norms.append(clip_grad_norm_(model.parameters(), 0.3))
+        for optimizer in optimizers:
+            optimizer.step()
+    return values(model), norms
+
+
+def clip_with_a_layer_that_is_never_stepped(run):
+    model = network()
+    forward, optimizer = run.wrap(model, sgd(model[-1].parameters()))
+    norms = []
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        run.loss(forward, step).backward()
+        norms.append(clip_grad_norm_(model.parameters(), 0.3))
+        optimizer.step()
+    return values(model), norms
+
+
+class Branching(nn.Module):
+    def __init__(self, rank):
+        super().__init__()
+        self.trunk, self.branch, self.rank = network(), nn.Linear(4, 4), rank
+
+    def forward(self, inputs):
+        return self.branch(self.trunk(inputs)) if self.rank == 0 else self.trunk(inputs)
+
+
+def clip_those_with_gradients(run, clip, **keywords):
+    def before(_, model, *__):
+        return clip([p for p in model.parameters() if p.grad is not None], 0.05, **keywords)
+
+    return train(run, before, model=Branching(run.rank), find_unused_parameters=True)
+
+
+def clip_every_part_of_an_accumulation(run, uses_our_method):
+    model = network()
+    forward, optimizer = run.wrap(model, sgd(model.parameters()))
+    norms = []
+    for step in range(STEPS):
+        model.zero_grad(set_to_none=step % 2 == 0)
+        for part in range(3):
+            run.loss(forward, step, part).backward()
+            if uses_our_method and not run.is_ddp:
+                norms.append(optimizer.clip_grad_norm_(0.5))
+            else:
+                norms.append(clip_grad_norm_(model.parameters(), 0.5))
+        optimizer.step()
+    return values(model), norms
+
+
+def never_clear_the_gradients(run):
+    model = network()
+    forward, optimizer = run.wrap(model, sgd(model.parameters()))
+    for step in range(STEPS):
+        run.loss(forward, step).backward()
+        clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+    optimizer.step()
+    return values(model)
+
+
+def skip_a_step_by_its_norm(run):
+    model = network()
+    forward, optimizer = run.wrap(model, sgd(model.parameters()))
+    for step in range(2 * STEPS):
+        model.zero_grad()
+        (run.loss(forward, step) * (100 if (step % 3, run.rank) == (1, 1) else 1)).backward()
+        if clip_grad_norm_(model.parameters(), 0.5) < 20:
+            optimizer.step()
+    return values(model)
+
+
+def log_the_norm_on_one_rank(run):
+    def before(run, model, *_):
+        norm = utils.get_total_norm(gradients(model)) if run.rank == 1 else None
+        clip_grad_norm_(model.parameters(), 0.3)
+        return norm
+
+    return train(run, before)
+
+
+def recompute_each_layer(run, is_reentrant):
+    class Recomputed(nn.Sequential):
+        def forward(self, hidden):
+            hidden = hidden.requires_grad_()
+            for layer in self:
+                hidden = checkpoint(layer, hidden, use_reentrant=is_reentrant)
+            return hidden
+
+    def before(_, model, *__):
+        model[0].weight.grad.mul_(0.5)
+        return clip_grad_norm_(model.parameters(), 0.3)
+
+    return train(run, before, model=Recomputed(*network()))
+
+
+def compile_the_clip(run):
+    model = network()
+    forward, optimizer = run.wrap(model, sgd(model.parameters()))
+    forward = torch.compile(forward, backend="eager", fullgraph=not run.is_ddp)
+
+    @torch.compile(backend="eager")
+    def finish():
+        model[0].bias.grad.mul_(2)
+        norm = clip_grad_norm_(model.parameters(), 0.3)
+        optimizer.step()
+        return norm
+
+    norms = []
+    for step in range(STEPS):
+        model.zero_grad()
+        for part in range(2):
+            run.loss(forward, step, part).backward()
+        norms.append(finish())
+    return values(model), norms
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        two_jobs_under_one_clip,
+        clip_with_a_layer_that_is_never_stepped,
+        pytest.param(partial(clip_those_with_gradients, clip=clip_grad_norm_), id="unused, norm"),
+        pytest.param(partial(clip_those_with_gradients, clip=clamp_gradients), id="unused, value"),
+        pytest.param(partial(clip_those_with_gradients, clip=clip_grad_norm_, norm_type=3), id="3"),
+        pytest.param(partial(clip_every_part_of_an_accumulation, uses_our_method=False), id="each"),
+        pytest.param(partial(clip_every_part_of_an_accumulation, uses_our_method=True), id="ours"),
+        never_clear_the_gradients,
+        skip_a_step_by_its_norm,
+        log_the_norm_on_one_rank,
+        pytest.param(partial(recompute_each_layer, is_reentrant=False), id="recomputed"),
+        pytest.param(partial(recompute_each_layer, is_reentrant=True), id="reentrant"),
+        compile_the_clip,
+    ],
+)
+def test_a_loop_around_a_clip_matches(script, ranks):
+    ranks.assert_matches(script)
+
+
+def clip_outside_the_job(run):
+    model, other = network(), network()
+    run.wrap(model, sgd(model.parameters()))
+    run.loss(other, 0).backward()
+    own = copy.deepcopy(gradients(other))
+    norm = clip_grad_norm_(other.parameters(), 0.1)
+    assert norm == torch.stack([each.norm() for each in own]).norm()
+    assert_close(gradients(other), [each * 0.1 / norm for each in own])
+    clamp_gradients(other.parameters(), 1e-3)
+    assert max(each.max() for each in gradients(other)) == torch.tensor(1e-3)
+    with pytest.warns(UserWarning, match="empty generator"):
+        assert clip_grad_norm_((each for each in ()), 1.0) == 0
+    return norm
+
+
+def test_tensors_that_no_job_trains_are_clipped_as_before(ranks):
+    first, second = ranks.under_stepwell(clip_outside_the_job)
+    assert first != second
+
+
+def ask_for_an_error_on_overflow(run):
+    model = network()
+    run.wrap(model, sgd(model.parameters()))
+    (run.loss(model, 0) * (math.inf if run.rank else 1)).backward()
+    with pytest.raises(RuntimeError, match="non-finite, so it cannot be clipped"):
+        clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
+
+
+def test_an_overflow_on_one_rank_is_torchs_error_on_every_rank_if_that_is_asked_for(ranks):
+    ranks.under_stepwell(ask_for_an_error_on_overflow)
+
+
+def wrap_under_a_foreign_clip(run):
+    model = network()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(utils, "clip_grad_norm_", lambda parameters, max_norm: None)
+        run.wrap(model, sgd(model.parameters()))
+
+
+def test_a_clip_that_cannot_be_reached_is_an_error_at_set_up(ranks):
+    ranks.assert_refused(
+        "clip_grad_norm_ cannot be made to act on the mean", wrap_under_a_foreign_clip
+    )
+
+
+def norm_of(tensors):
+    return torch.cat([each.flatten() for each in tensors]).norm()
+
+
+def scale_in_place(model):
+    factor = min(1.0, 0.3 / norm_of(gradients(model)).item())
+    for gradient in gradients(model):
+        gradient.mul_(factor)
+
+
+def scale_through_data(model):
+    factor = 0.3 / norm_of(each.data for each in gradients(model))
+    for parameter in model.parameters():
+        parameter.grad.data *= factor
+
+
+def scale_by_replacing(model):
+    for parameter in model.parameters():
+        parameter.grad = parameter.grad / parameter.grad.norm()
+
+
+def scale_through_numpy(model):
+    array = model[0].weight.grad.numpy()
+    array /= abs(array).max()
+
+
+def clip_each_unit(model):
+    weight = model[0].weight
+    limit = 0.01 * weight.detach().norm(dim=1, keepdim=True)
+    weight.grad.mul_((limit / weight.grad.norm(dim=1, keepdim=True)).clamp(max=1))
+
+
+def clip_one_outlier(model):
+    gradient = model[0].weight.grad.data
+    limit = gradient.abs().flatten().topk(2).values[1]
+    gradient.clamp_(-limit, limit)
+
+
+def hide_a_clip_among_shared_edits(model):
+    gradient = model[0].weight.grad
+    gradient[3, 1] /= 1 + 9 * gradient[3, 1].abs()
+    gradient[::2] = 0
+    gradient /= 3
+
+
+def clip_by_own_norm_in_two_calls(model):
+    utils.clip_grads_with_norm_(model.parameters(), 0.3, norm_of(gradients(model)))
+
+
+HAND_CLIPS = [
+    scale_in_place,
+    scale_through_data,
+    scale_by_replacing,
+    scale_through_numpy,
+    clip_each_unit,
+    clip_one_outlier,
+    hide_a_clip_among_shared_edits,
+]
+
+
+def clip_by_hand(run, clip, reduces, then=None):
+    def before(run, model, *_):
+        if reduces:
+            run.reduce_gradients()
+        clip(model)
+        if then:
+            CLIPS[then](model)
+
+    return train(run, before)
+
+
+@pytest.mark.parametrize("clip", HAND_CLIPS)
+def test_a_hand_written_clip_is_an_error_that_names_its_remedy(clip, ranks):
+    ranks.assert_refused("reduce_gradients", clip_by_hand, clip, False)
+    ranks.assert_matches(clip_by_hand, clip, True)
+
+
+@pytest.mark.parametrize("then", ["imported early", "by value"])
+def test_a_hand_written_clip_is_found_before_one_of_torchs(then, ranks):
+    ranks.assert_refused("reduce_gradients", clip_by_hand, scale_in_place, False, then)
+
+
+def test_a_clip_by_a_norm_that_differs_between_ranks_is_an_error(ranks):
+    clip = clip_by_own_norm_in_two_calls
+    ranks.assert_refused("norm of the mean gradient", clip_by_hand, clip, False)
+    ranks.assert_matches(clip_by_hand, clip, True)
+
+
+def clip_by_hand_on_one_rank(run):
+    """The ranks' gradients are parallel, and only the second's is long enough to be touched."""
+    model = nn.ParameterList([torch.zeros(50)])
+    _, optimizer = run.wrap(model, sgd(model.parameters()))
+    (model[0] @ torch.linspace(1, 2, 50) * (1 + 2 * run.rank)).backward()
+    if (norm := model[0].grad.norm()) > 20:
+        model[0].grad *= 20 / norm
+    with pytest.raises(stepwell.Invalid, match="reduce_gradients"):
+        optimizer.step()
+    assert not model[0].any()
+    optimizer.reduce_gradients()
+    optimizer.step()
+    return optimizer.step_count
+
+
+def test_a_clip_that_acts_on_one_rank_fails_both_and_leaves_them_members(ranks):
+    assert ranks.under_stepwell(clip_by_hand_on_one_rank) == [1, 1]
+
+
+def average_by_hand(model):
+    for gradient in gradients(model):
+        torch.distributed.all_reduce(gradient)
+        gradient /= 2
+
+
+def scale_and_decay(model):
+    for parameter in model.parameters():
+        parameter.grad.div_(3).add_(parameter.detach(), alpha=0.1)
+
+
+def drop_a_layer(model):
+    model[0].weight.grad = None
+
+
+MASK = torch.rand(96, 16, generator=torch.Generator().manual_seed(0)) > 0.5
+SHARED_EDITS = {
+    "a factor": lambda m: [gradient.div_(3) for gradient in gradients(m)],
+    "a factor for all at once": lambda m: torch._foreach_mul_(gradients(m), 0.3),
+    "a mask": lambda m: m[0].weight.grad.data.mul_(MASK),
+    "a row of zeros": lambda m: m[0].weight.grad[3].zero_(),
+    "a new tensor": lambda m: setattr(m[0].weight, "grad", m[0].weight.grad * MASK),
+    "a penalty": lambda m: m[0].bias.grad.data.add_(0.01 * m[0].bias.data.sign()),
+    "a factor and a decay": scale_and_decay,
+    "no gradient": drop_a_layer,
+    "a mean by hand": average_by_hand,
+    "a copy": lambda m: pickle.loads(pickle.dumps(copy.deepcopy(gradients(m)))),
+}
+
+
+def edit_alike(run, name, order):
+    def before(_, model, *__):
+        for call in order:
+            (SHARED_EDITS[name] if call == "edit" else CLIPS["imported early"])(model)
+
+    return train(run, before)
+
+
+@pytest.mark.parametrize("order", [["edit"], ["edit", "clip"], ["clip", "edit"]], ids=" then ".join)
+@pytest.mark.parametrize("name", SHARED_EDITS)
+def test_an_edit_that_all_ranks_share_matches(name, order, ranks):
+    ranks.assert_matches(edit_alike, name, order)
+
+
+def mask_rows_that_one_rank_never_uses(run):
+    torch.manual_seed(0)
+    model = nn.Embedding(10, 4)
+    forward, optimizer = run.wrap(model, sgd(model.parameters()))
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        forward(torch.tensor([run.rank, 5])).square().sum().backward()
+        clip_grad_norm_(model.parameters(), 0.5)
+        model.weight.grad.data[1] = 0
+        optimizer.step()
+    return values(model)
+
+
+def clip_each_ranks_own_in_a_hook(run):
+    def keep_the_sign(parameter):
+        parameter.grad.sign_()
+
+    model = network()
+    model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    model[-1].weight.register_post_accumulate_grad_hook(keep_the_sign)
+    return train(run, model=model)
+
+
+def leave_ddp_in(run, passes_the_wrapper):
+    model = network(nn.BatchNorm1d(96))
+    forward, optimizer = DistributedDataParallel(model), sgd(model.parameters())
+    if not run.is_ddp:
+        optimizer = run.shard(forward if passes_the_wrapper else model, optimizer)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        run.loss(forward, step).backward()
+        scale_through_data(model)
+        clip_grad_norm_(model.parameters(), 0.2)
+        optimizer.step()
+    return values(model)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        mask_rows_that_one_rank_never_uses,
+        clip_each_ranks_own_in_a_hook,
+        pytest.param(partial(leave_ddp_in, passes_the_wrapper=False), id="DDP left in"),
+        pytest.param(partial(leave_ddp_in, passes_the_wrapper=True), id="DDP as the model"),
+    ],
+)
+def test_what_is_right_under_ddp_gets_no_error_and_no_warning(script, ranks):
+    ranks.assert_matches(script)
+
+
+def read_the_mean(run, dtype):
+    model = Branching(run.rank).to(dtype)
+    model.never_used = nn.Parameter(torch.ones(3, dtype=dtype))
+    forward, _ = run.wrap(model, sgd(model.trunk.parameters()), find_unused_parameters=True)
+    run.loss(lambda inputs: forward(inputs.to(dtype)), 0).backward()
+    first = model.trunk[0].weight.grad
+    run.reduce_gradients()
+    assert model.trunk[0].weight.grad is first
+    assert model.never_used.grad is None
+    return [each.clone() for each in gradients(model)]
+
+
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_reduce_gradients_gives_every_rank_the_mean(dtype, transport, ranks):
+    ranks.assert_matches(read_the_mean, dtype, transport=transport)
+
+
+def reduce_on_one_rank(run):
+    return train(run, lambda run, *_: run.rank and run.reduce_gradients())
+
+
+def test_a_reduce_on_one_rank_alone_is_an_error(ranks):
+    ranks.assert_refused("called reduce_gradients", reduce_on_one_rank)
+
+
+def train_scaled(run, before_step):
+    """Rank 1 overflows in the second step. Returns the weights, and the scale after each step."""
+    model = network()
+    forward, optimizer = run.wrap(model, sgd(model.parameters()))
+    scaler, scales = torch.amp.GradScaler("cpu", init_scale=256.0, growth_interval=2), []
+    for step in range(2 * STEPS):
+        optimizer.zero_grad()
+        overflows = (step, run.rank) == (1, 1)
+        scaler.scale(run.loss(forward, step) * (1e38 if overflows else 1)).backward()
+        if "divide" in before_step:
+            SHARED_EDITS["a factor"](model)
+        if "unscale" in before_step:
+            scaler.unscale_(optimizer)
+        for name in CLIPS.keys() & before_step:
+            CLIPS[name](model)
+        scaler.step(optimizer)
+        scaler.update()
+        scales.append(scaler.get_scale())
+        if not (run.is_ddp or overflows or CLIPS.keys() & before_step):
+            assert all(each.isfinite().all() for each in gradients(model))
+    return values(model), scales
+
+
+@pytest.mark.parametrize(
+    "before_step",
+    [
+        [],
+        ["unscale"],
+        ["divide"],
+        ["divide", "unscale"],
+        ["unscale", "imported early"],
+        ["unscale", "by value"],
+        ["imported early"],
+    ],
+    ids=lambda names: ", ".join(names) or "nothing",
+)
+def test_every_scaler_backs_off_for_one_ranks_overflow_and_grad_is_left_alone(before_step, ranks):
+    ranks.assert_matches(train_scaled, before_step, warns="is skipped")
+
+
+def clip_by_hand_under_a_scaler(run):
+    model = network()
+    _, optimizer = run.wrap(model, sgd(model.parameters()))
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(run.loss(model, 0)).backward()
+    scaler.unscale_(optimizer)
+    scale_in_place(model)
+    scaler.step(optimizer)
+
+
+def test_a_scaler_does_not_hide_a_hand_written_clip(ranks):
+    ranks.assert_refused("reduce_gradients", clip_by_hand_under_a_scaler)
+
+
+def warm_up(run, name):
+    """A LocalSGD is DDP for as long as it warms up."""
+    model = network()
+    forward, optimizer = model, adamw(model.parameters())
+    if run.is_ddp:
+        forward, optimizer = run.wrap(model, optimizer)
+    else:
+        optimizer = run.shard(model, optimizer, stepwell.LocalSGD, every=2, warmup_steps=STEPS)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        run.loss(forward, step).backward()
+        if name in CLIPS:
+            CLIPS[name](model)
+        else:
+            (run if run.is_ddp else optimizer).reduce_gradients()
+            scale_in_place(model)
+        optimizer.step()
+    return values(model)
+
+
+@pytest.mark.parametrize("name", ["imported early", "one layer", "by value", "by hand"])
+def test_clips_in_local_sgds_warm_up_act_on_the_mean(name, ranks):
+    ranks.assert_matches(warm_up, name)
+
+
+def test_more_ranks_than_an_answer_lists_still_match_or_fail(shared, tmp_path_factory):
+    with closing(Ranks(tmp_path_factory, shared(2).address, world_size=5)) as five:
+        five.assert_matches(edit_alike, "a factor and a decay", ["clip", "edit"])
+        five.assert_refused("reduce_gradients", clip_by_hand, scale_in_place, False)
+        five.assert_matches(clipping, "by value")
