@@ -3,7 +3,8 @@
     python examples/gpt.py                                                     # one trainer
     stepwell local --shards 2 -- torchrun --nproc-per-node 2 examples/gpt.py   # two, on two shards
 
-It is an ordinary single-process script but for one line, marked in train().
+It is an ordinary single-process script but for one line, marked in train(). The rate and the data
+follow from the step's number, so on a cluster STEPWELL_RESUME=1 goes on where a run was stopped.
 """
 
 import argparse
@@ -28,7 +29,6 @@ BATCH = 16  # passages in each trainer's step
 LEARNING_RATE = 6e-3
 STEPS = 1800
 
-RANK = int(os.environ.get("RANK", "0"))
 # A GPU each, if this machine has one for each of its trainers.
 HAS_GPUS = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 DEVICE = f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if HAS_GPUS else "cpu"
@@ -68,29 +68,34 @@ class GPT(nn.Module):
         return scores
 
 
-def train(model: GPT, tokens: Tensor, steps: int) -> None:
+def train(model: GPT, tokens: Tensor, steps: int) -> int:
+    """Returns this trainer's rank."""
     adamw = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.99))
 
     # ---- The Stepwell line. Each step now averages all trainers' gradients, on the shards. ----
     optimizer = stepwell.ShardedOptimizer(model, adamw)
 
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / (0.05 * steps), 1 - step / steps)
-    )
+    if optimizer.rank == 0:
+        size = sum(parameter.numel() for parameter in model.parameters())
+        show(f"Training {size:,} parameters on {len(tokens):,} characters, on {DEVICE}")
     passages = tokens.unfold(0, CONTEXT + 1, 1)
-    generator = torch.Generator().manual_seed(RANK)  # each trainer draws passages of its own
     progress = Progress(steps)
-    for _ in range(steps):
+    for step in range(optimizer.step_count, steps):
+        for group in optimizer.param_groups:
+            group["lr"] = LEARNING_RATE * min((step + 1) / (0.05 * steps), 1 - step / steps)
+        # Each trainer draws passages of its own.
+        generator = torch.Generator().manual_seed(step * optimizer.world_size + optimizer.rank)
         batch = passages[torch.randint(len(passages), (BATCH,), generator=generator)].to(DEVICE)
         scores = model(batch[:, :-1])
         loss = functional.cross_entropy(scores.flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
         loss.backward()
-        optimizer.clip_grad_norm_(1.0)  # by the norm of the mean gradient, which only shards see
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        schedule.step()
-        progress.record(loss.item())
+        if optimizer.rank == 0:
+            progress.record(step + 1, loss.item())
     optimizer.close()
+    return optimizer.rank
 
 
 class Progress:
@@ -98,17 +103,15 @@ class Progress:
 
     def __init__(self, steps: int) -> None:
         self.steps = steps
-        self.step = 0
         self.losses: list[float] = []
         self.start = time.monotonic()
 
-    def record(self, loss: float) -> None:
-        self.step += 1
+    def record(self, step: int, loss: float) -> None:
         self.losses.append(loss)
-        if self.step in (1, self.steps) or self.step % max(1, self.steps // 15) == 0:
+        if step in (1, self.steps) or step % max(1, self.steps // 15) == 0:
             mean = sum(self.losses) / len(self.losses)
             seconds = time.monotonic() - self.start
-            show(f"step {self.step:5}/{self.steps}   loss {mean:.3f}   {seconds:3.0f} s")
+            show(f"step {step:5}/{self.steps}   loss {mean:.3f}   {seconds:3.0f} s")
             self.losses.clear()
 
 
@@ -122,10 +125,9 @@ def sample(model: GPT, prompt: list[int], length: int, temperature: float = 0.6)
 
 
 def show(line: str) -> None:
-    if RANK == 0:
-        # The text may have characters that the terminal lacks.
-        encoding = sys.stdout.encoding
-        print(line.encode(encoding, "replace").decode(encoding), flush=True)
+    # The text may have characters that the terminal lacks.
+    encoding = sys.stdout.encoding
+    print(line.encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def python_manual() -> str:
@@ -171,11 +173,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     model = GPT(len(alphabet)).to(DEVICE)
-    size = sum(parameter.numel() for parameter in model.parameters())
-    show(f"Training {size:,} parameters on {len(text):,} characters, on {DEVICE}")
-    train(model, tokens, arguments.steps)
-
-    if RANK == 0:
+    if train(model, tokens, arguments.steps) == 0:
         written = "".join(alphabet[code] for code in sample(model, tokens[:4].tolist(), 500))
         show("\nThe model writes:\n")
         for line in written.splitlines():

@@ -1,11 +1,14 @@
 """examples/gpt.py learns with two trainers, and reads a user's text however it was saved."""
 
 import argparse
+import contextlib
+import gc
 import re
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import harness
 from examples import gpt
@@ -34,6 +37,29 @@ def test_two_trainers_lower_the_loss(cluster):
     assert losses[-1] < 2.6
     assert result.stdout.count("The model writes:") == 1
     assert int(shards.job()["step"]) == 120
+
+
+def test_a_run_that_was_stopped_goes_on_as_if_it_had_not_been(cluster, monkeypatch):
+    def train(job, stop_at=None):
+        def record(_, step, _loss):
+            if step == stop_at:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(gpt.Progress, "record", record)
+        monkeypatch.setenv("STEPWELL_JOB", job)
+        torch.manual_seed(0)
+        model = gpt.GPT(10).to(gpt.DEVICE)
+        with contextlib.suppress(KeyboardInterrupt):
+            gpt.train(model, torch.randint(10, (500,)), 40)
+        return model.state_dict()
+
+    monkeypatch.setenv("STEPWELL_LIBRARY", str(harness.LIBRARY))
+    monkeypatch.setenv("STEPWELL_ADDRESS", cluster().address)
+    unbroken = train("unbroken")
+    train("stopped", stop_at=7)
+    gc.collect()
+    monkeypatch.setenv("STEPWELL_RESUME", "1")
+    torch.testing.assert_close(train("stopped"), unbroken)
 
 
 def test_it_runs_alone_on_a_users_text(tmp_path: Path):

@@ -13,6 +13,7 @@ import stepwell
 from pytorch.ddp import Ranks
 from pytorch.processes import Processes
 
+MANY_JOBS = ["--max-jobs", "4096"]
 _job_numbers = itertools.count()
 
 
@@ -27,7 +28,7 @@ def _built_library():
 @pytest.fixture(scope="session")
 def shared(lasting_cluster):
     """`shared(shards)` is a cluster that other tests use too, each under its own job names."""
-    return functools.cache(lasting_cluster)
+    return functools.cache(functools.partial(lasting_cluster, flags=MANY_JOBS))
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def processes(tmp_path):
 def ranks(lasting_cluster, tmp_path_factory):
     """Two ranks that run a script under DDP and on two shards."""
     storage = str(tmp_path_factory.mktemp("saved"))
-    cluster = lasting_cluster(2, flags=["--max-jobs", "4096", "--checkpoint-storage", storage])
+    cluster = lasting_cluster(2, flags=[*MANY_JOBS, "--checkpoint-storage", storage])
     with closing(Ranks(tmp_path_factory, cluster.address)) as started:
         yield started
 

@@ -50,4 +50,4 @@ def assert_skipped_together(results, manner):
     for weights, applied, _ in results:
         assert applied == [step != OVERFLOW for step in range(STEPS)]
         assert_matches(weights, expected.weights)
-    assert [scale for *_, scale in results] == [16.0, 64.0]
+    assert [scale for *_, scale in results] == [8.0, 64.0]

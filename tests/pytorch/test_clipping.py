@@ -77,17 +77,19 @@ def test_clearing_the_gradients_takes_the_clip_back(cleared_by, set_to_none, cli
     assert (optimizer.step_count, caplog.text) == (1, "")
 
 
-def test_new_gradients_may_be_clipped_instead_with_a_warning(clipped, caplog):
+def test_new_gradients_may_be_clipped_instead(clipped):
     model, optimizer = clipped
     model[0].grad, model[1].grad = torch.tensor(6.0), torch.tensor(-8.0)
     assert optimizer.clip_grad_norm_(5.0) == 10.0
     optimizer.step()
     assert_moved_by(model, 3.0, -4.0)
-    assert "only the new clip applies" in caplog.text
 
 
-def accumulate(model):
+def test_another_backward_pass_adds_to_the_clipped_gradient(clipped):
+    model, optimizer = clipped
     backward(model, 3.0, 4.0)
+    optimizer.step()
+    assert_moved_by(model, 3.6, 4.8)
 
 
 def scale_in_place(model):
@@ -100,11 +102,11 @@ def scale_by_replacing(model):
         parameter.grad = parameter.grad * 2
 
 
-@pytest.mark.parametrize("double", [accumulate, scale_in_place, scale_by_replacing])
-def test_building_on_clipped_gradients_is_refused(double, clipped):
+@pytest.mark.parametrize("double", [scale_in_place, scale_by_replacing])
+def test_editing_gradients_that_our_method_left_unscaled_is_refused(double, clipped):
     model, optimizer = clipped
     double(model)
-    with pytest.raises(stepwell.Invalid, match="changed after clip_grad_norm_"):
+    with pytest.raises(stepwell.Invalid, match="edited after the optimizer's clip_grad_norm_"):
         optimizer.step()
     assert_moved_by(model, 0.0, 0.0)
     assert optimizer.clip_grad_norm_(5.0) == 10.0
@@ -124,15 +126,14 @@ def test_only_measuring_the_norm_leaves_the_gradients_free(wrap):
 
 def test_an_unknown_norm_is_refused_and_the_earlier_clip_holds(clipped):
     model, optimizer = clipped
-    with pytest.raises(stepwell.Error, match=r"norm.*3"):
-        optimizer.clip_grad_norm_(0.1, norm_type=3)
+    with pytest.raises(stepwell.Error, match="norm_type a str"):
+        optimizer.clip_grad_norm_(0.1, norm_type="Frobenius")
     optimizer.step()
     assert_moved_by(model, 0.6, 0.8)
 
 
 def test_pushing_weights_does_not_cost_a_clip(clipped):
     model, optimizer = clipped
-    with pytest.raises(stepwell.Invalid, match="before clip_grad_norm_"):
-        optimizer.push_weights()
+    optimizer.push_weights()
     optimizer.step()
     assert_moved_by(model, 0.6, 0.8)

@@ -165,6 +165,18 @@ def two_jobs_under_one_clip(run):
     return values(model), norms
 
 
+def two_jobs_that_share_a_layer(run):
+    model = network()
+    forward, *optimizers = run.wrap(model, sgd(model.parameters()), adamw(model[-1].parameters()))
+    for step in range(STEPS):
+        model.zero_grad()
+        run.loss(forward, step).backward()
+        clip_grad_norm_(model.parameters(), 0.3)
+        for optimizer in optimizers[step % 2 :]:
+            optimizer.step()
+    return values(model)
+
+
 def clip_with_a_layer_that_is_never_stepped(run):
     model = network()
     forward, optimizer = run.wrap(model, sgd(model[-1].parameters()))
@@ -280,6 +292,7 @@ def compile_the_clip(run):
     "script",
     [
         two_jobs_under_one_clip,
+        two_jobs_that_share_a_layer,
         clip_with_a_layer_that_is_never_stepped,
         pytest.param(partial(clip_those_with_gradients, clip=clip_grad_norm_), id="unused, norm"),
         pytest.param(partial(clip_those_with_gradients, clip=clamp_gradients), id="unused, value"),

@@ -56,7 +56,7 @@ def autocast(model, rank, step):
 def edited(model, rank, step):
     """Through `.data`, which no version shows, and only once the trainer has begun to guess."""
     regression(model, rank, step)
-    if step == 4 and rank == 1:
+    if step == 4:
         model[-1].bias.grad.data[0] += 1
 
 

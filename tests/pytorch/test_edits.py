@@ -1,10 +1,12 @@
-"""Edits of weights and gradients that go round autograd, and torch's own clip."""
+"""Edits of weights in any layout and type, in saved jobs, and in jobs that trainers join."""
 
+import contextlib
 import math
 from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.optim import SGD
 
@@ -12,21 +14,16 @@ import stepwell
 from harness import wait_until
 from pytorch.recipes import (
     Recipe,
-    assert_all_match,
     assert_matches,
+    assert_same_bits,
     joined,
-    network,
     random_gradients,
-    regression,
     rule,
     tensors,
-    train,
     zeros,
 )
-from stepwell import _model
 
 PLAIN_SGD = rule(SGD, lr=0.1)
-REFUSAL = r"0 was changed outside the optimizer.*push_weights"
 
 LAYOUTS = {
     "scalar": lambda: torch.tensor(2.0),
@@ -40,42 +37,44 @@ LAYOUTS = {
 def stepped(wrap, model, **keywords):
     optimizer = wrap(model, **keywords)
     for parameter in model:
-        parameter.grad = torch.ones_like(parameter)
+        parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
     optimizer.step()
     return optimizer
 
 
 @pytest.mark.parametrize("transport", ["auto", "grpc"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_clamp_through_data_is_refused_until_it_is_pushed(layout, transport, wrap):
+def test_a_clamp_through_data_is_taken(layout, transport, wrap):
     torch.manual_seed(0)
     model = nn.ParameterList([LAYOUTS[layout](), torch.randn(9)])
     optimizer = stepped(wrap, model, transport=transport)
     clamped = model[0].data.clamp_(-0.5, 0.5).clone()
-    for call in (optimizer.step, partial(optimizer.clip_grad_norm_, 1.0), optimizer.step):
-        with pytest.raises(stepwell.Invalid, match=REFUSAL):
-            call()
-    optimizer.push_weights()
     optimizer.step()
     assert_matches(model[0].data, clamped - 1)
 
 
-@pytest.mark.parametrize(
-    ("shape", "part"),
-    [
-        ((95,), 94),
-        ((1024, 1024), slice(501, 505)),
-        ((4096, 256), (..., 77)),
-        ((64, 64), slice(33, 35)),
-    ],
-    ids=["any element of a small tensor", "4,096 in a row", "a column", "a 32nd"],
-)
-def test_the_smallest_edits_that_are_promised_are_seen(shape, part, wrap):
-    model = zeros(shape)
-    optimizer = stepped(wrap, model)
-    model[0].data[part] = 7.0
-    with pytest.raises(stepwell.Invalid, match=REFUSAL):
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_one_bit_of_any_element_is_seen(transport, wrap):
+    model = zeros((70_001,))
+    optimizer = wrap(model, SGD(model.parameters(), lr=0.0), transport=transport)
+    model[0].grad = torch.ones(70_001)
+    for position in (0, 1023, 1024, 33_333, 70_000):
+        # So many steps with no edit let the tensor move back to shared memory.
+        for _ in range(2**7 if position == 70_000 else 1):
+            optimizer.step()
+        model[0].data.view(torch.int32)[position] = 1 << 23
         optimizer.step()
+    assert model[0].nonzero().flatten().tolist() == [0, 1023, 1024, 33_333, 70_000]
+
+
+def test_an_edit_keeps_the_bits_that_the_wire_drops_from_the_other_elements(wrap):
+    model = nn.ParameterList([torch.ones(2)])
+    optimizer = wrap(model, SGD(model.parameters(), lr=2**-12), weight_dtype=torch.bfloat16)
+    model[0].grad = torch.ones_like(model[0])
+    for _ in range(64):
+        optimizer.step()
+        model[0].data[1] = 7.0 if model[0][1] < 6 else 5.0
+    assert model[0][0] == 1 - 2**-6
 
 
 def test_weights_that_are_put_back_or_are_nan_are_no_edit(wrap):
@@ -86,20 +85,6 @@ def test_weights_that_are_put_back_or_are_nan_are_no_edit(wrap):
     model[0].data.copy_(kept)
     optimizer.step()
     assert model[0][0] == -1.0
-
-
-def test_an_edit_while_frozen_is_refused_on_thawing(wrap):
-    model = zeros((3,), (3,))
-    model[0].requires_grad_(False)
-    optimizer = wrap(model)
-    model[0].data.add_(5.0)
-    optimizer.step()
-    model[0].requires_grad_(True).grad = torch.ones(3)
-    with pytest.raises(stepwell.Invalid, match=REFUSAL):
-        optimizer.step()
-    optimizer.push_weights()
-    optimizer.step()
-    assert model[0].tolist() == [4.0] * 3
 
 
 def test_a_model_loaded_through_data_after_the_state_is_taken(wrap):
@@ -117,94 +102,119 @@ def test_weights_whose_memory_is_freed_under_them_are_not_read_there(wrap):
     model.share_memory()
     optimizer.push_weights()
     model[0].data[:4093] = 1.0
-    with pytest.raises(stepwell.Invalid, match=REFUSAL):
+    model[0].grad = torch.zeros(2**23)
+    optimizer.step()
+    assert model[0].sum() == 4093
+
+
+# ---- What is saved
+
+
+def average_and_clamp(model):
+    model[1].data.lerp_(model[0].data, 0.5)
+    model[0].data.clamp_(min=-2.5)
+
+
+@pytest.mark.parametrize("saver", ["the script", "the period"])
+def test_a_checkpoint_has_the_edits_that_follow_its_step(saver, cluster, wrap, tmp_path):
+    period = ["--checkpoint-every-steps", "4"] * (saver == "the period")
+    storage = ["--checkpoint-storage", str(tmp_path)]
+    started = cluster(2, flags=[*storage, *period])
+    model = zeros((3000,), (3000,))
+    model[1].requires_grad_(False)
+    optimizer = wrap(model, address=started.address, job="run")
+    model[0].grad = torch.ones(3000)
+    for _ in range(4):
         optimizer.step()
+        average_and_clamp(model)
+    expected = {name: each.clone() for name, each in model.state_dict().items()}
+    if period:
+        optimizer.step()
+        wait_until(lambda: int((started.job("run")["checkpoint"] or {}).get("id", 0)))
+    else:
+        optimizer.save_checkpoint()
+    for shard in started.processes:
+        shard.kill()
+    optimizer.close()
+
+    model, restarted = zeros((3000,), (3000,)), cluster(1, flags=storage)
+    assert wrap(model, address=restarted.address, job="run", resume=True).step_count == 4
+    assert_same_bits(model.state_dict(), expected)
 
 
-def test_as_on_a_gpu_the_step_that_undoes_an_edit_says_so(wrap, monkeypatch):
-    monkeypatch.setattr(_model, "HostSample", _model.DeviceSample)
-    model = zeros((3,))
+def test_an_export_has_the_last_edits_of_a_script_that_has_ended(shared, wrap, job, tmp_path):
+    model = zeros((3,), (3,))
+    model[1].requires_grad_(False)
     optimizer = stepped(wrap, model)
-    optimizer.step()
-    model[0].data.fill_(5.0)
-    with pytest.raises(stepwell.Invalid, match=r"0 was changed.*just been made.*push_weights"):
-        optimizer.step()
-    assert (optimizer.step_count, model[0].tolist()) == (3, [-3.0] * 3)
-    model[0].data.fill_(5.0)
-    optimizer.push_weights()
-    optimizer.step()
-    assert model[0].tolist() == [4.0] * 3
+    average_and_clamp(model)
+    model[0].data[0] = 9
+    optimizer.close()
+    exported = shared(2).cli(
+        "export", "--job", job, "--output", str(tmp_path / "weights.safetensors")
+    )
+    assert exported.returncode == 0, exported.stderr
+    assert_same_bits(load_file(tmp_path / "weights.safetensors"), dict(model.state_dict()))
 
 
-def clamp_then_step(last_step, **keywords):
+def test_weights_that_were_swapped_in_for_a_save_do_not_stay_in_the_job(wrap, ranks):
+    model = zeros((3,))
+    optimizer = stepped(wrap, model, address=ranks.address)
+    model[0].data.fill_(5.0)
+    optimizer.save_checkpoint()
+    model[0].data.fill_(-1.0)
+    optimizer.step()
+    assert model[0].tolist() == [-2.0] * 3
+
+
+# ---- Newcomers
+
+
+def clamp_then_step(pushes, **keywords):
     """An elastic job that edits its weights in every step."""
     recipe = Recipe(partial(tensors, (500,)), PLAIN_SGD)
     with joined(recipe, min_trainers=1, **keywords) as (model, optimizer):
         together = 0
-        while together < last_step:
+        while together < 3:
             model[0].data.clamp_(-0.5, 0.5)
-            optimizer.push_weights()
+            if pushes:
+                optimizer.push_weights()
             assert model[0].abs().max() <= 0.5
             random_gradients(model, keywords["rank"], optimizer.step_count)
-            optimizer.step()
-            together += len(optimizer.last_step.ranks) == 2
+            with contextlib.suppress(stepwell.Rejoined):
+                optimizer.step()
+                together += len(optimizer.last_step.ranks) == 2
         return model.state_dict()
 
 
-def test_a_newcomer_joins_trainers_that_push_before_each_step(cluster, processes):
+@pytest.mark.parametrize("pushes", [False, True])
+def test_a_newcomer_joins_trainers_that_edit_before_each_step(pushes, cluster, processes):
     started = cluster(flags=["--lease", "1"])
-    start = partial(processes.start, clamp_then_step, 3, address=started.address, world_size=2)
+    start = partial(processes.start, clamp_then_step, pushes, address=started.address, world_size=2)
     veteran = start(rank=1)
     wait_until(lambda: int((started.job() or {"step": 0})["step"]) > 2)
     assert_matches(start(rank=0).result(), veteran.result())
 
 
-def edited_gradients(model, rank, step):
-    regression(model, rank, step)
-    model[0].weight.grad.data.mul_(rank + 2)
-    model[0].bias.grad.data = torch.ones(96) * rank
-    model[2].weight.grad.clamp_(-0.01, 0.01)
-    model[2].bias.grad = model[2].bias.grad.sign()
+def count_down(resets, **keywords):
+    """Return the weight plus the count of steps, which is 0 unless the job has been reset."""
+    recipe = Recipe(partial(zeros, (3000,)), rule(SGD, lr=1.0))
+    with joined(recipe, min_trainers=1, **keywords) as (model, optimizer):
+        if resets:
+            model[0].data.fill_(7.0)
+        together = 0
+        while together < 3:
+            model[0].grad = torch.ones(3000)
+            with contextlib.suppress(stepwell.Rejoined):
+                optimizer.step()
+                together += len(optimizer.last_step.ranks) == 2
+        return (model[0] + optimizer.step_count).unique().tolist()
 
 
-def test_what_grad_holds_at_the_step_is_used(shared, job, processes):
-    recipe = Recipe(network, PLAIN_SGD, edited_gradients)
-    outcomes = processes.run_ranks(2, train, recipe, address=shared(2).address, job=job)
-    assert_all_match(outcomes, recipe)
-
-
-def clip_with_torch(model, rank, step):
-    regression(model, rank, step)
-    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-
-
-@pytest.mark.parametrize(("world_size", "warnings"), [(1, 0), (2, 1)])
-def test_torchs_clip_warns_once_among_several(world_size, warnings, shared, job, processes):
-    recipe = Recipe(network, PLAIN_SGD, clip_with_torch)
-    ranks = processes.start_ranks(world_size, train, recipe, address=shared(2).address, job=job)
-    assert_all_match([rank.result() for rank in ranks], recipe)
-    for rank in ranks:
-        assert rank.log().count("clips each trainer's own gradient") == warnings
-
-
-def train_in_ordinary_ways(**keywords):
-    with joined(Recipe(network, PLAIN_SGD), **keywords) as (model, optimizer):
-        scaler = torch.amp.GradScaler("cpu")
-        for step in range(8):
-            optimizer.zero_grad(set_to_none=step % 4 < 2)
-            for _ in range(2):
-                scaler.scale(model(torch.randn(4, 16)).square().mean()).backward()
-            model[0].weight.grad[0] = 0
-            if step % 2:
-                scaler.unscale_(optimizer)
-                optimizer.clip_grad_norm_(0.1)
-            scaler.step(optimizer)
-            scaler.update()
-        return optimizer.step_count
-
-
-def test_accumulating_scaling_masking_and_our_clip_do_not_warn(shared, job, processes):
-    ranks = processes.start_ranks(2, train_in_ordinary_ways, address=shared(2).address, job=job)
-    for rank in ranks:
-        assert rank.result() == 8
-        assert "WARNING" not in rank.log()
+def test_a_newcomers_own_edit_does_not_reset_the_job(cluster, processes):
+    started = cluster(flags=["--lease", "1"])
+    start = partial(processes.start, count_down, address=started.address, world_size=2)
+    veteran = start(False, rank=1)
+    wait_until(lambda: int((started.job() or {"step": 0})["step"]) > 2)
+    newcomer = start(True, rank=0)
+    assert newcomer.result() == veteran.result() == [0]
+    assert "its own weights are not loaded" in newcomer.log()

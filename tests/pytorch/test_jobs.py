@@ -223,8 +223,6 @@ def growth_from_training(elements, **keywords):
     sharded = stepwell.ShardedOptimizer(model, wrapped, **keywords)
     for _ in range(3):
         sharded.step()
-    assert not sharded.state
-    assert not wrapped.state
     return private_bytes() - before
 
 

@@ -395,22 +395,15 @@ def test_what_cannot_be_done_is_refused_on_every_rank(kit):
         def configure_optimizers(self):
             return torch.optim.LBFGS(self.parameters())
 
-    class Sharing(kit.TwoOptimizers):
-        def configure_optimizers(self):
-            return [self.make_optimizer(part.parameters()) for part in (self, self.head)]
+    class Swapping(kit.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.optimizers = [torch.optim.SGD(module.parameters(), lr=0.1)]
+            trainer.strategy.lr_scheduler_configs = []
 
-    class ByValue(kit.TwoOptimizers):
-        def clip(self, optimizer):
-            self.clip_gradients(optimizer, 0.1, "value")
-
-    for module, flags, cause in (
-        (kit.Net(), {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}, "by value"),
-        (ByValue(), {}, "by value"),
-        (Quasi(), {}, "LBFGS"),
-        (Sharing(), {}, "optimizers 0 and 1 share a parameter"),
-    ):
-        with pytest.raises(stepwell.Unsupported, match=cause):
-            kit.fit(kit.ours(), module, **flags)
+    with pytest.raises(stepwell.Unsupported, match="LBFGS"):
+        kit.fit(kit.ours(), Quasi())
+    with pytest.raises(stepwell.Invalid, match="drifted apart"):
+        kit.fit(kit.ours(), callbacks=Swapping())
     with pytest.raises(stepwell.Invalid, match="number of seconds"):
         kit.ours(timeout="1h")
     os.environ["STEPWELL_DEVICE"] = "abacus"
@@ -427,9 +420,54 @@ def test_local_shards_ignore_the_credentials_of_a_cluster(kit):
     assert credentials.items() <= os.environ.items()
 
 
-@on_ranks(1)
-def test_a_lone_rank_can_clip_by_value(kit):
-    kit.fit_both(gradient_clip_val=0.02, gradient_clip_algorithm="value")
+@on_ranks(2)
+def test_clips_by_value_and_torchs_own_match(kit):
+    class ByTorch(kit.Net):
+        def on_before_optimizer_step(self, optimizer):
+            self.notes.append(torch.nn.utils.clip_grad_norm_(self.body.parameters(), 0.05))
+
+    class ByValue(kit.TwoOptimizers):
+        def clip(self, optimizer):
+            self.clip_gradients(optimizer, 0.02, "value")
+
+    kit.fit_both(gradient_clip_val=0.02, gradient_clip_algorithm="value", strategy="stepwell")
+    kit.fit_both(ByValue)
+    actual, expected = kit.fit_both(ByTorch)
+    assert_close(actual.lightning_module.notes, expected.lightning_module.notes)
+
+
+@on_ranks(2)
+def test_optimizers_may_share_a_parameter(kit):
+    class Sharing(kit.TwoOptimizers):
+        def configure_optimizers(self):
+            first, second = (self.make_optimizer(part.parameters()) for part in (self, self.head))
+            return [first, second], [torch.optim.lr_scheduler.ExponentialLR(first, 0.9)]
+
+    kit.fit_both(Sharing)
+
+
+@on_ranks(2)
+def test_edits_of_weights_buffers_and_state_match(kit):
+    class Editing(kit.Net):
+        def on_train_batch_end(self, *_):
+            self.head.weight.data.clamp_(-0.1, 0.1)
+            self.offset += 0.1 * (self.global_rank + 1)
+            self.notes.append(self.body[1].running_mean.clone())
+
+        def on_train_epoch_end(self):
+            self.trainer.optimizers[0].state.clear()
+
+    actual, expected = kit.fit_both(lambda: Editing(norm=True))
+    assert_close(actual.lightning_module.notes, expected.lightning_module.notes)
+    pruning = kit.callbacks.ModelPruning("l1_unstructured", use_lottery_ticket_hypothesis=False)
+    kit.fit_both(callbacks=pruning)
+    kit.fit_both(callbacks=kit.callbacks.WeightAveraging(), limit_val_batches=2)
+
+
+@on_ranks(2)
+def test_an_ignored_buffer_stays_each_ranks_own(kit):
+    module = kit.fit(kit.ours(ignore="offset")).lightning_module
+    assert torch.equal(module.offset, kit.Net().offset)
 
 
 @on_ranks(0)

@@ -164,8 +164,9 @@ def take_part(recipe, outer, pause_before=None, *, rank, **keywords):
         while (step := optimizer.step_count) < recipe.steps:
             if step == pause_before:
                 pause()
-            run(recipe, model, optimizer, step + 1, rank)
-            members[step] = optimizer.last_step.ranks
+            with contextlib.suppress(stepwell.Rejoined):
+                run(recipe, model, optimizer, step + 1, rank)
+                members[step] = optimizer.last_step.ranks
     return model.state_dict(), members
 
 
@@ -215,7 +216,7 @@ def test_diloco_goes_on_after_a_kill_and_takes_a_newcomer(cluster, processes):
         assert_matches(weights, expected)
 
 
-def stop_between_a_steps_rounds(rank, **keywords):
+def stop_between_a_reduce_and_its_round(rank, **keywords):
     model, optimizer = make(PLAIN, rank=rank, **keywords)
     run(PLAIN, model, optimizer, 2, rank)
     optimizer.zero_grad()
@@ -228,7 +229,10 @@ def test_a_newcomer_takes_over_in_the_middle_of_a_warm_up_step(cluster, processe
     started = cluster(2)
     keywords = {"address": started.address, "world_size": 2, "min_trainers": 2, "warmup_steps": 4}
     start = partial(processes.start, take_part, PLAIN._replace(steps=8), None, **keywords)
-    survivor, lost = start(rank=1), processes.start(stop_between_a_steps_rounds, 0, **keywords)
+    survivor, lost = (
+        start(rank=1),
+        processes.start(stop_between_a_reduce_and_its_round, 0, **keywords),
+    )
     lost.wait_for_pause()
     lost.kill()
     wait_until(lambda: ranks_in(started) == [1])
@@ -405,20 +409,16 @@ def test_a_warm_up_step_may_be_abandoned_after_its_clip(start):
         (model[0] * gradient).backward()
         assert optimizer.clip_grad_norm_(5.0) == gradient
     optimizer.step()
-    assert (optimizer.step_count, model[0].item()) == (2, -2.0)
+    assert (optimizer.step_count, model[0].item()) == (1, -2.0)
 
 
-def test_a_backward_pass_into_the_warm_ups_mean_is_refused(start):
+def test_a_backward_pass_adds_to_the_warm_ups_clipped_mean(start):
     model, optimizer = start(Recipe(partial(zeros, ()), rule(SGD, lr=1.0)), warmup_steps=3)
     model[0].backward()
-    optimizer.clip_grad_norm_(5.0)
-    model[0].backward()
-    with pytest.raises(stepwell.Invalid, match="clip after the last backward pass"):
-        optimizer.step()
-    optimizer.zero_grad()
+    optimizer.clip_grad_norm_(0.5)
     model[0].backward()
     optimizer.step()
-    assert model[0] == -1
+    assert model[0].item() == pytest.approx(-1.5)
 
 
 def test_wrong_calls_are_refused_with_the_right_one(shared, job):
@@ -428,7 +428,7 @@ def test_wrong_calls_are_refused_with_the_right_one(shared, job):
     with contextlib.closing(stepwell.LocalSGD(model, inner, **keywords)) as optimizer:
         model[0].backward()
         for call, remedy in (
-            (inner.step, "step only the LocalSGD"),
+            (inner.step, "step only .* the LocalSGD"),
             (outer.step, "step only .* the LocalSGD"),
             (partial(optimizer.clip_grad_norm_, model.parameters(), 1.0), "no parameters"),
             (partial(optimizer.sit_out, 3), "give a function"),

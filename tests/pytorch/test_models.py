@@ -228,15 +228,12 @@ def edit_by_replacing(model):
 
 
 @pytest.mark.parametrize("edit", [edit_by_loading, edit_in_place, edit_by_replacing])
-def test_an_edit_is_refused_until_it_is_pushed_and_the_moments_stay(edit, wrap):
+def test_an_edit_is_taken_and_the_moments_stay(edit, wrap):
     model = zeros((3,))
     optimizer = wrap(model, torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.5))
     model[0].grad = torch.ones(3)
     optimizer.step()
     edit(model)
-    with pytest.raises(stepwell.Invalid, match=r"0 was changed.*push_weights"):
-        optimizer.step()
-    optimizer.push_weights()
     optimizer.step()
     assert model[0].tolist() == [5.0 - 1.5] * 3
     assert optimizer.step_count == 2

@@ -73,7 +73,7 @@ def test_a_subclass_that_keeps_the_step_is_accepted(wrap):
     ("make", "message"),
     [
         (lambda: network().double(), r"0\.weight.*float64.*float32"),
-        (lambda: tensors((2,), dtype=torch.complex64), r"complex64.*float32"),
+        (lambda: tensors((2,), dtype=torch.complex128), r"complex128.*complex64"),
         (lambda: network().to("meta"), r"0\.weight is on meta.*CPU"),
         (lambda: nn.Sequential(nn.Embedding(4, 4, sparse=True)), r"0 makes sparse.*sparse=False"),
         (lambda: nn.Embedding(4, 4, max_norm=1.0), r"the model has a max_norm.*max_norm=None"),
@@ -174,34 +174,10 @@ def test_the_wrapped_optimizer_cannot_step_until_it_is_let_go(wrap):
     assert model[0] == -2
 
 
-def test_state_that_the_shards_would_never_see_is_refused(wrap):
-    model = zeros(())
-    wrapped = SGD(model.parameters(), momentum=0.9)
-    sharded = wrap(model, wrapped)
-    sharded.state[model[0]]["momentum_buffer"] = torch.ones(())
-    with pytest.raises(stepwell.Unsupported, match=r"state was written to.*load_state_dict"):
-        sharded.step()
-    sharded.state.clear()
-    sharded.step()
-    wrapped.load_state_dict(sharded.state_dict())
-    with pytest.raises(stepwell.Unsupported, match="load only the ShardedOptimizer"):
-        sharded.step()
-
-
 def test_an_optimizer_that_is_sharded_already_is_refused(wrap, job):
     model = network()
     with pytest.raises(stepwell.Unsupported, match="wraps an optimizer already; give the plain"):
         wrap(model, wrap(model), job=f"{job}-again")
-
-
-def test_the_wrapped_optimizers_state_is_never_silently_empty(wrap):
-    model = network()
-    wrapped = AdamW(model.parameters())
-    sharded = wrap(model, wrapped)
-    with pytest.raises(stepwell.Invalid, match=r"on the shards.*call the ShardedOptimizer's"):
-        wrapped.state_dict()
-    sharded.close()
-    assert wrapped.state_dict()["state"] == {}
 
 
 def test_a_clip_that_is_given_parameters_is_shown_the_right_call(wrap):

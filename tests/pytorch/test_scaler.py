@@ -51,14 +51,13 @@ def test_a_refused_step_is_unscaled_once_when_it_is_tried_again(wrap):
     assert model[0].tolist() == [-3.0, -4.0]
 
 
-def test_an_overflow_that_the_clip_never_saw_is_stepped_with_a_warning(wrap, caplog):
+def test_an_overflow_that_the_clip_never_saw_is_skipped(wrap):
     model, optimizer, scaler = scaled_backward(wrap, gradient=(math.inf, 0.0))
     scaler.unscale_(optimizer)
     torch.nn.utils.clip_grad_value_(model.parameters(), 1.0)
     optimizer.clip_grad_norm_(2.0)
     scaler.step(optimizer)
-    assert model[0].tolist() == [-1.0, 0.0]
-    assert "no rank skips the step" in caplog.text
+    assert (optimizer.last_step.applied, model[0].tolist()) == (False, [0.0, 0.0])
 
 
 def test_float16_gradients_are_refused_as_torch_refuses_them(wrap):

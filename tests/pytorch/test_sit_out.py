@@ -93,15 +93,13 @@ def test_it_takes_the_weights_that_the_others_push(shared, job, processes):
         assert_same_bits(weights, Recipe().make_model(7).state_dict())
 
 
-def test_it_refuses_what_is_no_function_and_a_waiting_clip(wrap):
+def test_it_refuses_what_is_no_function_and_keeps_a_waiting_clip(wrap):
     model = zeros(3)
     optimizer = wrap(model)
     with pytest.raises(stepwell.Invalid, match=r"scheduler\.step"):
         optimizer.sit_out(torch.optim.lr_scheduler.StepLR(optimizer, 1))
     model[0].grad = torch.ones(3)
     optimizer.clip_grad_norm_(1.0)
-    with pytest.raises(stepwell.Invalid, match="sit_out would take back the clip"):
-        optimizer.sit_out()
-    optimizer.step()
     optimizer.sit_out()
-    assert optimizer.step_count == 1
+    optimizer.step()
+    assert (optimizer.step_count, model[0].norm().item()) == (1, pytest.approx(1))

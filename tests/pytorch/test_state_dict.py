@@ -330,13 +330,16 @@ def test_only_edited_weights_replace_the_masters_of_a_resumed_job(has_masters, s
     assert_same_bits(optimizer.state_dict()["stepwell"]["masters"], expected)
 
 
-def test_an_edit_after_the_first_step_needs_push_weights_again(start):
-    model, optimizer = start()
-    optimizer.load_state_dict(optimizer.state_dict())
-    run(model, optimizer, [0])
-    model.load_state_dict(make_model(1).state_dict())
-    with pytest.raises(stepwell.Invalid, match="push_weights"):
-        optimizer.step()
+def test_the_wrapped_optimizer_saves_and_loads_the_jobs_state(wrap):
+    model = make_model()
+    optimizer = wrap(model, wrapped := adamw(model))
+    run(model, optimizer, range(2))
+    weights, state = saved((model.state_dict(), wrapped.state_dict()))
+    run(model, optimizer, [7])
+    model.load_state_dict(weights)
+    wrapped.load_state_dict(state)
+    run(model, optimizer, [2])
+    assert_matches(model.state_dict(), plain(steps=3)[0].state_dict())
 
 
 @pytest.mark.parametrize("bound_to_wrapped", [False, True])
@@ -396,7 +399,7 @@ def test_a_copy_is_a_plain_optimizer_that_trains_by_itself(clone, start):
 def test_state_that_the_wrapped_optimizer_came_with_moves_to_a_new_job(wrap):
     model, wrapped = plain(steps=2)
     optimizer = wrap(model, wrapped)
-    assert (optimizer.step_count, wrapped.state) == (2, {})
+    assert optimizer.step_count == 2
     run(model, optimizer, range(2, 4))
     assert_matches(model.state_dict(), plain(steps=4)[0].state_dict())
 
@@ -455,8 +458,7 @@ def test_a_load_does_not_swallow_a_clip(start):
     model, optimizer = start()
     random_gradients(model, 0, 0)
     optimizer.clip_grad_norm_(1.0)
-    with pytest.raises(stepwell.Invalid, match="load_state_dict would take back the clip"):
-        optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.load_state_dict(optimizer.state_dict())
     optimizer.step()
     expected = reference(Recipe(make_model, steps=1, clips=((1.0, 2.0),)))
     assert_matches(model.state_dict(), expected.weights)

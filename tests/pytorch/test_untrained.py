@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.optim import SGD, Adam
 
-import stepwell
 from pytorch.recipes import Recipe, assert_matches, assert_same_bits, network, regression, zeros
 
 
@@ -40,23 +39,19 @@ def test_two_optimizers_over_one_module_match_torch(transport, wrap, job):
     seldom.close()
 
     model = network()
-    step_five_to_one(model, join(model, 0, resume=True), join(model, 1, resume=True), range(16, 20))
+    seldom = join(model, 1, resume=True)
+    step_five_to_one(model, join(model, 0, resume=True), seldom, range(16, 20))
     step_five_to_one(plain, *halves(plain), range(20))
     assert_matches(model.state_dict(), plain.state_dict())
 
 
-def test_taking_over_a_parameter_is_refused_until_it_is_pushed(wrap, job):
+def test_an_optimizer_takes_over_a_parameter_with_its_present_value(wrap, job):
     model = zeros((), ())
     first = wrap(model, SGD([model[0]], lr=1.0))
     second = wrap(model, SGD([model[1]], lr=1.0), job=f"{job}-second")
     model[0].grad = torch.ones(())
     first.step()
     second.add_param_group({"params": [model[0]]})
-    for too_little in (second.push_weights, first.close):
-        too_little()
-        with pytest.raises(stepwell.Invalid, match=r"value of 0.*another optimizer.*push_weights"):
-            second.step()
-    second.push_weights()
     second.step()
     assert model[0] == -2.0
 
@@ -70,30 +65,16 @@ def edit_while_frozen(wrap):
     return model, optimizer
 
 
-def test_a_resume_that_replaces_a_frozen_parameter_says_so(wrap, caplog):
-    model, optimizer = edit_while_frozen(wrap)
-    optimizer.close()
-    wrap(model, resume=True)
-    assert model[1].tolist() == [0.0] * 3
-    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert "replaced 1, " in warning
-    assert "push_weights" in warning
-
-
-def test_a_pushed_frozen_parameter_is_resumed_quietly(wrap, caplog):
-    model, optimizer = edit_while_frozen(wrap)
-    optimizer.push_weights()
-    optimizer.close()
+def test_an_edited_frozen_parameter_is_resumed(wrap):
+    edit_while_frozen(wrap)[1].close()
+    model = zeros((3,), (3,))
+    model[1].requires_grad_(False)
     wrap(model, resume=True)
     assert_same_bits(model[1], torch.full((3,), 5.0))
-    assert "replaced" not in caplog.text
 
 
-def test_thawing_an_edited_parameter_is_refused_until_it_is_pushed(wrap):
+def test_an_edited_parameter_thaws_with_its_present_value(wrap):
     model, optimizer = edit_while_frozen(wrap)
-    model[1].requires_grad_(True).grad = torch.ones(3)
-    with pytest.raises(stepwell.Invalid, match=r"1 was changed.*push_weights"):
-        optimizer.step()
-    optimizer.push_weights()
+    model[1].add_(5.0).requires_grad_(True).grad = torch.ones(3)
     optimizer.step()
-    assert model[1].tolist() == [4.0] * 3
+    assert model[1].tolist() == [9.0] * 3

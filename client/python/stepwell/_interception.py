@@ -127,11 +127,18 @@ def _reduce(member: Member, slots: set[Slot]) -> list[Tensor]:
     return []
 
 
+def _is_trained_only_by(member: Member, slot: Slot) -> bool:
+    """One job's shards cannot clip a gradient that another job may step on."""
+    others = (each.model for each in averaging if each is not member)
+    is_shared = any(model.slot_of(slot.tensor) in model.trained for model in others)
+    return slot in member.model.trained and not is_shared
+
+
 def _split(parameters: list[Tensor], norm_type: float = 2.0) -> _Split:
     """Reduce the gradients whose norm no shard can measure, and say which are left to the shards."""
     on_shards, unlisted = {}, []
     for member, slots in _find_slots(parameters).items():
-        trained = [slot for slot in slots if slot in member.model.trained]
+        trained = [slot for slot in slots if _is_trained_only_by(member, slot)]
         # torch counts and scales a parameter twice if it is listed twice.
         is_each_once = len(set(trained)) == len(trained)
         kept = trained if is_each_once and can_measure(trained, norm_type) else []

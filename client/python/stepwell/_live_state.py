@@ -6,6 +6,7 @@ as torch's own would have been updated in place.
 """
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -25,10 +26,15 @@ _Fingerprint = dict[str, object]
 
 
 class _Entry(dict[str, Any]):
-    """A dict that can be weakly referred to, and that is copied and pickled as a plain one."""
+    """A dict that can be weakly referred to."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return _reduce(self)
+
+
+def _reduce(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:
+    """Copy and pickle as an OrderedDict, since torch.load refuses to call `dict` itself."""
+    return OrderedDict, (), None, None, iter(dict(mapping).items())
 
 
 class LiveState(MutableMapping[Any, Any]):
@@ -107,7 +113,7 @@ class LiveState(MutableMapping[Any, Any]):
         return repr(dict(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return _reduce(self)
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default
