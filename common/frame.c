@@ -99,11 +99,11 @@ void decision_explain_skip(const Wire__Decision *decision, char *text, size_t si
 {
     text[0] = '\0';
     if (decision->n_nonfinite_ranks == 0) {
-        text_append(text, size, "the gradients' sum is not finite");
+        text_append(text, size, "the gradients' sum is not finite, or is over 3e35");
         return;
     }
     text_append_list(text, size, "rank", decision->nonfinite_ranks, decision->n_nonfinite_ranks);
-    text_append(text, size, " sent a gradient that is not finite");
+    text_append(text, size, " sent a gradient that is not finite, or is over 3e35");
 }
 
 Wire__Error error_from_status(const struct status *status)

@@ -57,13 +57,17 @@ KERNEL_INLINE uint16_t f16_narrow(float value)
     return (uint16_t)(value != value ? F16_NAN : narrow);
 }
 
-/* The least magnitude, in the bits of type `from`, that is not finite once rounded to type `to`. */
-KERNEL_INLINE uint32_t least_nonfinite_bits(enum dtype from, enum dtype to)
+/* A sum of 2^10 values that are each below 2^118, about 3.3e35, cannot overflow float32. */
+#define SUM_HEADROOM_BITS 10U
+
+/* The least magnitude, in the bits of type `from`, that is too large to add to others once it is
+ * rounded to type `to`. The update sums and steps in one pass, so it cannot check the sum. */
+KERNEL_INLINE uint32_t least_unsummable_bits(enum dtype from, enum dtype to)
 {
     if (from == DTYPE_F16)
         return F16_INFINITY;
-    uint32_t least = to == DTYPE_F16    ? F32_OVERFLOWS_F16
-                     : to == DTYPE_BF16 ? F32_OVERFLOWS_BF16
-                                        : F32_INFINITY;
+    uint32_t least = F32_OVERFLOWS_F16;
+    if (to != DTYPE_F16)
+        least = (to == DTYPE_BF16 ? F32_OVERFLOWS_BF16 : F32_INFINITY) - (SUM_HEADROOM_BITS << 23);
     return from == DTYPE_BF16 ? (least + 0xffff) >> 16 : least;
 }

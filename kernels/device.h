@@ -35,8 +35,8 @@ struct task {
     const struct operand *sinks;
 
     /* For combine, if not NULL: set, and never cleared, if the last source holds a value that is
-     * not finite once rounded to the first sink's type (float32 if there is no sink). Only
-     * trainable types are looked at. Tasks may share a flag. */
+     * not finite, or is 2^118 or more, once rounded to the first sink's type (float32 if there is
+     * no sink). Only trainable types are looked at. Tasks may share a flag. */
     bool *nonfinite;
 
     /* For combine, if not 0: the sinks get `scale` times the sum, multiplied as update does it. The

@@ -56,7 +56,7 @@ bool model_file_begin(struct model_file *file, struct draft *draft, const struct
 /* Returns whether a finite value became infinite. */
 static bool narrow(uint16_t *to, const float *from, size_t count, enum dtype dtype)
 {
-    uint32_t too_large = least_nonfinite_bits(DTYPE_F32, dtype);
+    uint32_t too_large = dtype == DTYPE_BF16 ? F32_OVERFLOWS_BF16 : F32_OVERFLOWS_F16;
     unsigned overflows = 0;
     for (size_t i = 0; i < count; i++) {
         uint32_t magnitude = float_bits(fabsf(from[i]));

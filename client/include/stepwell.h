@@ -272,7 +272,8 @@ stepwell_code stepwell_reduce_gradients(stepwell_trainer *trainer, const stepwel
 stepwell_code stepwell_discard(stepwell_trainer *trainer, stepwell_status *status);
 
 /* Makes one step on the mean of all ranks' gradients, and writes the weights that changed. If any
- * gradient is not finite, every shard skips the step; 100 skips in a row are an error. */
+ * gradient is not finite, or is over 3.3e35, every shard skips the step; 100 skips in a row are an
+ * error. */
 stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                             stepwell_status *status);
 

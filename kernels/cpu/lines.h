@@ -51,6 +51,7 @@ static uint64_t copy_lines(const struct span *span, bool *nonfinite)
     loose_u32 *to = (loose_u32 *)span->task->sinks[0].data + span->begin;
     uint64_t quarters = (span->end - span->begin) / STRANDS / QUARTER_ELEMENTS;
     uint64_t strand = quarters > 0 ? ((quarters - 1) | 1) * QUARTER_ELEMENTS : 0;
+    const uint32_t least = least_unsummable_bits(DTYPE_F32, DTYPE_F32);
     vector_u32 differences = {0}; /* as in reaches_magnitude() */
     for (uint64_t along = 0; along < strand; along += TURN_ELEMENTS) {
         for (uint64_t turn = along; turn < STRANDS * strand; turn += strand) {
@@ -58,7 +59,7 @@ static uint64_t copy_lines(const struct span *span, bool *nonfinite)
                 fetch_ahead(from + line);
                 const vector_u32 *bits = (const vector_u32 *)(from + line);
                 for (size_t i = 0; i < LINE_VECTORS; i++)
-                    differences |= F32_INFINITY - 1 - (bits[i] & F32_MAGNITUDE);
+                    differences |= least - 1 - (bits[i] & F32_MAGNITUDE);
                 stream_line((char *)(to + line), (const char *)(from + line));
             }
         }

@@ -45,8 +45,8 @@ KERNEL_INLINE void for_each_block(const struct span *span, block_function *run, 
 /* Combine */
 
 struct combining {
-    bool copies;              /* every sink takes the lone source's bits, so no sum is needed */
-    uint32_t least_nonfinite; /* 0 if nobody asks */
+    bool copies;               /* every sink takes the lone source's bits, so no sum is needed */
+    uint32_t least_unsummable; /* 0 if nobody asks */
     bool nonfinite;
 };
 
@@ -54,8 +54,8 @@ KERNEL_INLINE void combine_block(struct block block, void *context)
 {
     struct combining *combining = context;
     const struct operand *last = &block.task->sources[block.task->source_count - 1];
-    if (combining->least_nonfinite)
-        combining->nonfinite |= reaches_magnitude(block, last, combining->least_nonfinite);
+    if (combining->least_unsummable)
+        combining->nonfinite |= reaches_magnitude(block, last, combining->least_unsummable);
     if (combining->copies) {
         prefetch_source(block, last);
         for (uint32_t i = 0; i < block.task->sink_count; i++)
@@ -77,9 +77,9 @@ KERNEL_INLINE void scale_block(struct block block, void *context)
 {
     struct combining *combining = context;
     const struct task *task = block.task;
-    if (combining->least_nonfinite)
+    if (combining->least_unsummable)
         combining->nonfinite |= reaches_magnitude(block, &task->sources[task->source_count - 1],
-                                                  combining->least_nonfinite);
+                                                  combining->least_unsummable);
     alignas(CACHE_LINE_BYTES) float buffer[BLOCK_ELEMENTS];
     const loose_f32 *sum = sum_sources(block, buffer);
     const float scale = task->scale;
@@ -95,9 +95,9 @@ static void scale_span(const struct span *span)
     const struct task *task = span->task;
     struct combining combining = {0};
     if (task->nonfinite && task->source_count > 0)
-        combining.least_nonfinite =
-            least_nonfinite_bits(task->sources[task->source_count - 1].dtype,
-                                 task->sink_count > 0 ? task->sinks[0].dtype : DTYPE_F32);
+        combining.least_unsummable =
+            least_unsummable_bits(task->sources[task->source_count - 1].dtype,
+                                  task->sink_count > 0 ? task->sinks[0].dtype : DTYPE_F32);
     for_each_block(span, scale_block, &combining);
     if (combining.nonfinite && task->nonfinite)
         __atomic_store_n(task->nonfinite, true, __ATOMIC_RELAXED);
@@ -129,7 +129,7 @@ static void combine_span(const struct span *span)
     for (uint32_t i = 0; i < task->sink_count; i++)
         combining.copies &= task->sinks[i].dtype == from;
     if (task->nonfinite && dtype_is_trainable(from))
-        combining.least_nonfinite = least_nonfinite_bits(from, to);
+        combining.least_unsummable = least_unsummable_bits(from, to);
 
     /* A payload's slices end anywhere, so a copy may have some way to go to a line's start. */
     struct span head = *span;

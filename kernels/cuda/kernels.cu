@@ -219,7 +219,7 @@ DEVICE_INLINE void write_sinks(At at, const segment &segment, const pack<At::COU
 template <int COUNT> DEVICE_INLINE bool overflows(const pack<COUNT> &source, enum dtype to)
 {
     const uint32_t magnitude = source.dtype == DTYPE_F32 ? F32_MAGNITUDE : 0x7fff;
-    const uint32_t least = least_nonfinite_bits(source.dtype, to);
+    const uint32_t least = least_unsummable_bits(source.dtype, to);
     bool found = false;
     for (int i = 0; i < COUNT; i++)
         found |= (source.bits[i] & magnitude) >= least;

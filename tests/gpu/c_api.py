@@ -95,11 +95,19 @@ class Arrays(_Sized):
         ("weights", POINTER(c_void_p)),
         ("gradients", POINTER(c_void_p)),
         ("stream", c_void_p),
+        ("selected", POINTER(c_bool)),
     )
 
-    def __init__(self, weights: Sequence[int], gradients: Sequence[int | None], stream: int | None):
+    def __init__(
+        self,
+        weights: Sequence[int],
+        gradients: Sequence[int | None],
+        stream: int | None,
+        selected: Sequence[bool] | None = None,
+    ):
         pointers = c_void_p * len(weights)
         super().__init__(weights=pointers(*weights), gradients=pointers(*gradients), stream=stream)
+        self.selected = selected and _list(c_bool, selected)
 
 
 class Moment(ctypes.Structure):
@@ -177,9 +185,9 @@ class Trainer:
         chosen = _Options(log=self._log, report=ctypes.pointer(self.report), **options)
         self._call("open", byref(chosen), byref(self._handle))
 
-    def _call(self, name: str, *arguments: object) -> None:
+    def _call(self, name: str, *arguments: object, prefix: str = "stepwell") -> None:
         status = _Status()
-        if getattr(self._library, f"stepwell_{name}")(*arguments, byref(status)):
+        if getattr(self._library, f"{prefix}_{name}")(*arguments, byref(status)):
             raise Error(status.code, status.message.decode())
 
     def call(self, name: str, *arguments: object) -> None:
@@ -208,6 +216,23 @@ class Trainer:
 
     def clip(self, arrays: Arrays, max_norm: float) -> None:
         self.call("clip_grad_norm", byref(arrays), c_double(max_norm), c_double(2))
+
+    def reduce(self, arrays: Arrays, means: Sequence[int | None]) -> list[int | None]:
+        """Returns the means that were written."""
+        written = _list(c_void_p, means)
+        self.call("reduce_gradients", byref(arrays), written)
+        return list(written)
+
+    def push_weights(self, arrays: Arrays) -> None:
+        self.call("push_weights", byref(arrays))
+
+    def checksums(self, ranges: Sequence[tuple[int, int]], stream: int | None) -> list[int]:
+        """This one is of client/binding.h. Each range is an address and a number of bytes."""
+        listed = _list(c_uint64, [number for each in ranges for number in each])
+        found, count = _list(c_uint64, [0] * len(ranges)), c_size_t(len(ranges))
+        arguments = self._handle, listed, count, c_void_p(stream), found
+        self._call("checksums", *arguments, prefix="stepwellpy")
+        return list(found)
 
     def step(self, arrays: Arrays) -> None:
         self.call("step", byref(arrays))

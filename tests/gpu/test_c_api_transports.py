@@ -7,7 +7,7 @@ from gpu import c_api
 from gpu.jobs import Job
 from gpu.machines import Machine
 from gpu.trainer import Mishap
-from gpu.work import MAX_NORM, WIDE_MODEL, Work, assert_same_bits
+from gpu.work import EVERY_ROUND, MAX_NORM, WIDE_MODEL, Work, assert_same_bits
 
 NO_NCCL = {"STEPWELL_NCCL_LIBRARY": "none"}
 
@@ -16,6 +16,7 @@ RANKS = 3
 WORKS = {
     "plain": Work(steps=4, overflows={1: 2}),
     "clipped": Work(max_norm=MAX_NORM, gradient_dtype="bfloat16", weight_dtype="float16"),
+    "reduced and edited": EVERY_ROUND,
     "wide": Work(2, WIDE_MODEL, gradient_dtype="float16", weight_dtype="bfloat16"),
 }
 

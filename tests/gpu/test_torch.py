@@ -28,6 +28,7 @@ from pytorch.recipes import (
     random_gradients,
     reference,
     rule,
+    seeded,
     tensors,
     train,
 )
@@ -245,6 +246,48 @@ def test_every_rank_skips_the_step_that_overflowed_on_one(shards, start):
     ranks = start(shards("cuda:0"), 2, train_scaled_in_each_manner, env=NO_NCCL)
     for manner, *outcomes in zip(MANNERS, *results(ranks), strict=True):
         assert_skipped_together(outcomes, manner)
+
+
+def clip_edit_and_reset(model, optimizer, ranks):
+    """`ranks` are those whose losses this process averages. The last layer is a frozen average."""
+    device = model[0].weight.device
+    for step in range(4):
+        optimizer.zero_grad()
+        for rank in ranks:
+            inputs = torch.randn(8, 40, generator=seeded(rank, step)).to(device)
+            (model(inputs).square().mean() / len(ranks)).backward()
+        model[0].weight.grad.mul_(3)
+        nn.utils.clip_grad_norm_(model[0].parameters(), 0.05)
+        if step % 2:
+            nn.utils.clip_grad_value_(model.parameters(), 0.002)
+        optimizer.step()
+        model[2].weight.data.lerp_(model[0].weight.data, 0.5)
+        model[0].weight.data[step] = 0
+        optimizer.state[model[0].bias]["momentum_buffer"].neg_()
+    optimizer.step()
+    return model.state_dict()
+
+
+def with_an_average():
+    return nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40).requires_grad_(False))
+
+
+EDITED = Recipe(with_an_average, rule(SGD, lr=0.5, momentum=0.5))
+
+
+def train_with_edits(device, **keywords):
+    with joined(EDITED, device, **keywords) as (model, optimizer):
+        clip_edit_and_reset(model, optimizer, [keywords["rank"]])
+        stepwell.pull_weights(reader := with_an_average(), keywords["address"], keywords["job"])
+        return model.cpu().state_dict(), reader.state_dict()
+
+
+@pytest.mark.parametrize("shard", ["cuda:0", "cpu"])
+def test_torchs_clips_and_edits_of_weights_and_state_match_torch(shards, start, shard):
+    outcomes = results(start(shards(shard), 2, train_with_edits))
+    model = EDITED.make_model()
+    expected = clip_edit_and_reset(model, EDITED.optimizer(model), [0, 1])
+    assert_matches(outcomes, [(expected, expected)] * 2)
 
 
 # ---- What only a real CUDA tensor can show

@@ -9,7 +9,7 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -62,16 +62,21 @@ class Training:
         self.rank = part.options["rank"]
         kind, _, ordinal = part.options["device"].partition(":")
         self.memory = Host() if kind == "cpu" else Gpu(part.runtime, int(ordinal))
-        self.weights, self.gradients = (
-            {each: self.memory.allocate(each.elements, each.dtype) for each in self.work.model}
-            for _ in range(2)
-        )
+        self.recorded: dict[str, np.ndarray] = {}
+        self.weights, self.gradients = self.allocate(), self.allocate()
+        self.means = self.allocate() if self.work.reduces else {}
 
-    def arrays(self, gradients: Mapping[str, int]) -> c_api.Arrays:
+    def allocate(self) -> dict:
+        return {each: self.memory.allocate(each.elements, each.dtype) for each in self.work.model}
+
+    def arrays(
+        self, gradients: Mapping[str, int], selected: Container[str] | None = None
+    ) -> c_api.Arrays:
         return c_api.Arrays(
             [array.address for array in self.weights.values()],
             [gradients.get(tensor.name) for tensor in self.work.model],
             self.memory.stream,
+            None if selected is None else [tensor.name in selected for tensor in self.work.model],
         )
 
     def run(self) -> None:
@@ -83,8 +88,12 @@ class Training:
         for step in range(self.work.steps):
             gradients = self.backward(step)
             self.suffer(step, gradients)
+            if self.work.reduces:
+                self.reduce(gradients)
             if self.work.max_norm:
-                self.trainer.clip(self.arrays(gradients), self.work.max_norm)
+                self.trainer.clip(self.arrays(gradients, self.work.clipped), self.work.max_norm)
+            if self.work.edited:
+                self.edit(step)
             self.trainer.step(self.arrays(gradients))
             self.record()
 
@@ -99,6 +108,25 @@ class Training:
                 self.memory.write(array, values)
                 addresses[tensor.name] = array.address
         return addresses
+
+    def reduce(self, gradients: Mapping[str, int]) -> None:
+        room = [None if tensor.group < 0 else array.address for tensor, array in self.means.items()]
+        written = self.trainer.reduce(self.arrays(gradients), room)
+        for (tensor, array), address in zip(self.means.items(), written, strict=True):
+            if address or not tensor.elements:
+                self.recorded[f"mean of {tensor.name}"] = self.memory.read(array)
+
+    def edit(self, step: int) -> None:
+        for tensor, array in self.weights.items():
+            if tensor.name == self.work.edited:
+                self.memory.write(array, self.work.values(tensor, self.rank, step))
+        self.trainer.push_weights(self.arrays({}, [self.work.edited]))
+        ranges = [
+            (array.address, tensor.elements * np.dtype(tensor.dtype).itemsize)
+            for tensor, array in self.weights.items()
+            if tensor.group != BUFFER
+        ]
+        self.recorded["checksums"] = np.uint64(self.trainer.checksums(ranges, self.memory.stream))
 
     def suffer(self, step: int, gradients: Mapping[str, int]) -> None:
         mishap = self.part.mishap
@@ -122,6 +150,7 @@ class Training:
     def record(self) -> None:
         report = self.trainer.report
         weights = {tensor.name: self.memory.read(array) for tensor, array in self.weights.items()}
+        weights, self.recorded = weights | self.recorded, {}
         ranks = report.ranks[: report.rank_count]
         self.outcome.steps.append(Step(report.applied, ranks, report.norm, weights))
         self.outcome.counters.append(self.memory.counters())

@@ -48,6 +48,12 @@ class Work:
     weight_dtype: str | None = None
     # By step, the rank whose gradient is not finite.
     overflows: Mapping[int, int] = field(default_factory=dict)
+    # The tensors that the clip is of, if not all.
+    clipped: tuple[str, ...] | None = None
+    # Each step begins with a reduce, whose means are recorded beside the weights.
+    reduces: bool = False
+    # Between the clip and the step, this tensor is given new weights, and checksums are recorded.
+    edited: str | None = None
 
     def values(self, tensor: Tensor, rank: int, step: int) -> np.ndarray:
         """A rank's gradient or buffer at a step. Those of step -1 are its first weights."""
@@ -64,6 +70,9 @@ class Work:
         if tensor == self.model[0] and self.overflows.get(step) == rank:
             values[-1] = np.inf
         return values
+
+
+EVERY_ROUND = Work(max_norm=MAX_NORM, clipped=("embedding", "expert"), reduces=True, edited="bias")
 
 
 @dataclass
@@ -110,14 +119,20 @@ def reference(work: Work, members: Iterable[list[int]]) -> Iterator[Step]:
     states = {tensor.name: _AdamW(work.values(tensor, 0, -1)) for tensor in parameters}
     for step, ranks in enumerate(members):
         means = _mean_gradients(work, ranks, step)
-        norm = float(np.sqrt(sum(np.sum(mean**2) for mean in means.values())))
+        clipped = [name for name in means if work.clipped is None or name in work.clipped]
+        norm = float(np.sqrt(sum(np.sum(means[name] ** 2) for name in clipped)))
         applied, weights = bool(np.isfinite(norm)), {}
+        for tensor in parameters:
+            if tensor.name == work.edited:
+                states[tensor.name].weights = work.values(tensor, ranks[0], step).astype(np.float64)
         if applied:
             scale = min(1.0, work.max_norm / (norm + 1e-6)) if work.max_norm else 1.0
             for name, mean in means.items():
-                states[name].step(mean * scale)
+                states[name].step(mean * (scale if name in clipped else 1))
             weights = {tensor.name: work.values(tensor, ranks[0], step) for tensor in buffers}
         weights |= {name: state.weights for name, state in states.items()}
+        if work.reduces:
+            weights |= {f"mean of {name}": mean for name, mean in means.items()}
         yield Step(applied, ranks, norm, weights)
 
 

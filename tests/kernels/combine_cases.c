@@ -249,8 +249,13 @@ static float rounded_to(enum dtype dtype, float value)
 void flags_what_is_not_finite_in_the_first_sink(void **state)
 {
     static const float edges[] = {
-        1,           65280,           65504,       0x1.ffdffep15F, 65520,    65536,
-        0x1.fep127F, 0x1.fefffep127F, 0x1.ffp127F, FLT_MAX,        INFINITY, NAN,
+        1,           65280,
+        65504,       0x1.ffdffep15F,
+        65520,       65536,
+        0x1.fep117F, 0x1.fefffep117F,
+        0x1.ffp117F, 0x1.fffffep117F,
+        0x1p118F,    FLT_MAX,
+        INFINITY,    NAN,
     };
     uint64_t seed = 1;
     for (enum dtype from = DTYPE_F32; from <= DTYPE_F16; from++) {
@@ -259,14 +264,15 @@ void flags_what_is_not_finite_in_the_first_sink(void **state)
                 float value = i % 2 ? -edges[i / 2] : edges[i / 2];
                 uint64_t position = random_bits(&seed) % 199;
                 assert_int_equal(is_flagged(device_of(state), value, from, to, 199, position),
-                                 !isfinite(rounded_to(to, rounded_to(from, value))));
+                                 !(fabsf(rounded_to(to, rounded_to(from, value))) < 0x1p118F));
             }
         }
     }
     for (uint64_t position = 0; position < LONG_LENGTH; position += LONG_LENGTH / 10)
-        assert_true(is_flagged(device_of(state), position % 2 ? NAN : -INFINITY, DTYPE_F32,
+        assert_true(is_flagged(device_of(state), position % 2 ? NAN : -0x1p118F, DTYPE_F32,
                                DTYPE_F32, LONG_LENGTH, position));
-    assert_false(is_flagged(device_of(state), -FLT_MAX, DTYPE_F32, DTYPE_F32, LONG_LENGTH, 9));
+    assert_false(
+        is_flagged(device_of(state), -0x1.fffffep117F, DTYPE_F32, DTYPE_F32, LONG_LENGTH, 9));
 }
 
 void flags_only_the_last_source_and_never_clears(void **state)

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import io
 import os
 import pkgutil
 import re
@@ -172,6 +173,25 @@ def test_every_call_of_a_c_sample_succeeds(block, shell, tmp_path):
 def test_a_cmake_sample_links(block, shell, tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(samples.CMAKE_PRELUDE + block.code)
     shell(f"cmake -B build\ncmake --build build\nSTEPWELL_ADDRESS={LEAD} build/trainer")
+
+
+def test_the_recipe_for_resuming_gives_an_unbroken_run_with_two_groups(tmp_path, monkeypatch):
+    (recipe,) = [b.code for b in BLOCKS if b.page == "pytorch.md" and "progress.extra" in b.code]
+    monkeypatch.setenv("STEPWELL_CHECKPOINT_STORAGE", str(tmp_path))
+
+    def run(job, last_step):
+        model = samples.Model()
+        groups = [{"params": model.head[n].parameters(), "lr": 0.1 / 10**n} for n in (0, 1)]
+        names = {"model": model, "adamw": torch.optim.AdamW(groups), "steps": 8}
+        names |= {module.__name__: module for module in (io, stepwell, torch)}
+        backward = "model.zero_grad(); (loss := model(torch.arange(32.0).sin())).backward()"
+        monkeypatch.setenv("STEPWELL_JOB", job)
+        exec(recipe.replace("...", backward).replace("< steps", f"< {last_step}"), names)
+        names["optimizer"].close()
+        return model.state_dict()
+
+    run("stopped", 5)
+    torch.testing.assert_close(run("stopped", 8), run("unbroken", 8), rtol=0, atol=0)
 
 
 def test_the_migrated_loop_gives_the_weights_of_the_original(python_outcomes):

@@ -440,6 +440,17 @@ def test_wrong_calls_are_refused_with_the_right_one(shared, job):
     assert model[0] == -2
 
 
+def step_with_periods_by_rank(run):
+    model = network()
+    optimizer = run.shard(model, PLAIN.optimizer(model), stepwell.LocalSGD, every=2 + run.rank)
+    regression(model, run.rank, 0)
+    optimizer.step()
+
+
+def test_ranks_with_different_periods_are_refused(ranks):
+    ranks.assert_refused(r"every=\d and warmup_steps=0, and rank", step_with_periods_by_rank)
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

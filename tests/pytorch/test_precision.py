@@ -134,3 +134,22 @@ def test_a_hundred_skips_in_a_row_are_an_error(wrap):
         optimizer.step()
     with pytest.raises(stepwell.Error, match="100"):
         optimizer.step()
+
+
+def step_on_huge_gradients(run):
+    model = zeros((5000,))
+    _, optimizer = run.wrap(model, torch.optim.SGD(model.parameters(), lr=1e-35))
+    outcomes = []
+    for value in (3e38, 3e35):
+        model[0].grad = torch.full((5000,), value)
+        optimizer.step()
+        outcomes.append((optimizer.last_step.applied, round(model[0][-1].item())))
+    return outcomes
+
+
+@pytest.mark.parametrize("gradient_dtype", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_finite_gradients_whose_sum_would_overflow_are_skipped(transport, gradient_dtype, ranks):
+    keywords = {"transport": transport, "gradient_dtype": gradient_dtype, "warns": "is skipped"}
+    outcomes = ranks.under_stepwell(step_on_huge_gradients, **keywords)
+    assert outcomes == [[(False, 0), (True, -3)]] * 2

@@ -23,6 +23,7 @@ class Topic(enum.IntEnum):
     WEIGHTS = 5
     WEIGHTS_BEYOND_ROUNDING = 6
     STATE = 7
+    SCHEDULE = 8
 
 
 class Ranks:

@@ -366,6 +366,8 @@ class LocalSGD(_torch.AlwaysStepped):
 
     def _make_round(self) -> None:
         with self._rejoining():
+            warmup_steps, _, every = self._schedule
+            self._rounds.check_schedule(f"{every=} and {warmup_steps=}")
             self._rounds.step_on_deltas()
             self._steps_since_round = 0
             self._follow_job()

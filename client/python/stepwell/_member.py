@@ -63,7 +63,7 @@ class Member:
         """A GradScaler's own, for the gradients that it has checked since the last step."""
         self.trainer = trainer = Trainer(options)
         self.model = model = Model(names, device, self.groups, trainer, shares=owns_weights)
-        ranks = Ranks(trainer, lambda: model.lend(self.buffers.lent))
+        self.ranks = ranks = Ranks(trainer, lambda: model.lend(self.buffers.lent))
         self._edits = Edits(model, trainer, ranks, weight_dtype)
         self.buffers = Buffers(names, model, trainer, ranks, self._edits)
         self.gradients = Gradients(model, ranks, self._discard)

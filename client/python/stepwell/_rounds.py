@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell._errors import Rejoined, Unsupported
+from stepwell._comparison import Topic
+from stepwell._errors import Invalid, Rejoined, Unsupported
 from stepwell._model import is_awake
 from stepwell._optimizer import ShardedOptimizer
 from stepwell._state import State
@@ -45,6 +46,19 @@ class Rounds(ShardedOptimizer):
             kept = self.anchors.get(parameter)
             anchors[parameter] = parameter.detach().clone() if kept is None else kept
         self.anchors = anchors
+
+    def check_schedule(self, schedule: str) -> None:
+        """Refuse to make a round of ranks that count their steps differently."""
+        if self.world_size == 1:
+            return
+        with self._keeping_anchors(), self.member.calling():
+            answer = self.member.ranks.compare(Topic.SCHEDULE, schedule.encode())
+            for rank, theirs in answer.values.items():
+                if theirs != schedule.encode():
+                    raise Invalid(
+                        f"rank {self.rank} has {schedule}, and rank {rank} has "
+                        f"{theirs.decode(errors='replace')}; make every rank's LocalSGD alike"
+                    )
 
     @torch.no_grad()
     def step_on_deltas(self) -> None:
