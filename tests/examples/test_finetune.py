@@ -1,12 +1,12 @@
-"""examples/finetune.py, stopped and resumed, follows the loss curve of an unbroken run under DDP."""
+"""examples/finetune.py, stopped and resumed, follows the losses of an unbroken run under DDP."""
 
 import re
 import sys
 
 import pytest
+from test_gpt import ENVIRONMENT
 
 import harness
-from test_gpt import ENVIRONMENT
 
 SCRIPT = harness.ROOT / "examples" / "finetune.py"
 OUR_LINE = "optimizer = stepwell.ShardedOptimizer(model, optimizer)"

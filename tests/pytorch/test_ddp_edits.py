@@ -1,4 +1,4 @@
-"""Scripts that change weights outside the optimizer give DDP's weights, or an error on every rank."""
+"""Scripts that edit weights outside the optimizer give DDP's result, or an error on every rank."""
 
 import copy
 import ctypes

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from functools import partial
 
 import pytest
@@ -154,6 +155,21 @@ def test_an_export_has_the_last_edits_of_a_script_that_has_ended(shared, wrap, j
     )
     assert exported.returncode == 0, exported.stderr
     assert_same_bits(load_file(tmp_path / "weights.safetensors"), dict(model.state_dict()))
+
+
+@pytest.mark.parametrize("is_interactive", [False, True])
+def test_a_script_that_fails_leaves_its_last_edit_out(
+    is_interactive, shared, wrap, job, monkeypatch
+):
+    model = zeros((3,))
+    optimizer = stepped(wrap, model)
+    model[0].data[0] = 9
+    monkeypatch.setattr(sys, "last_value", ZeroDivisionError(), raising=False)
+    if is_interactive:
+        monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    optimizer.close()
+    stepwell.pull_weights(model, shared(2).address, job)
+    assert model[0][0] == (9 if is_interactive else -1)
 
 
 def test_weights_that_were_swapped_in_for_a_save_do_not_stay_in_the_job(wrap, ranks):

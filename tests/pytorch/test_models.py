@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-import stepwell
 from pytorch.recipes import (
     Recipe,
     assert_all_match,

@@ -236,6 +236,7 @@ def _find_roots(module: nn.Module) -> Iterator[nn.Module]:
 
 def _is_no_ordinary_pass() -> bool:
     """True of a pass that is recomputed, transformed, traced or captured."""
-    if _torch.current_backward() != -1 or _torch.is_transformed() or torch.jit.is_tracing():
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if is_traced or _torch.current_backward() != -1 or _torch.is_transformed():
         return True
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

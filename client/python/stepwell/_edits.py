@@ -1,9 +1,9 @@
 """Finds the weights that a script has changed outside the optimizer, and gives them to the job.
 
 Each tensor has two checksums: of the value that the ranks last agreed on, and of the value that the
-job holds. A trained tensor that differs from the first is compared among the ranks at the next step,
-and the job takes it if all have made the same edit. A frozen one that differs from the second is
-stored by the lowest rank, and no other rank hears of it.
+job holds. A trained tensor that differs from the first is compared among the ranks at the next
+step, and the job takes it if all have made the same edit. A frozen one that differs from the second
+is stored by the lowest rank, and no other rank hears of it.
 """
 
 import struct
@@ -166,14 +166,14 @@ class Edits:
         found = f"ranks {first} and {second} have drifted apart: they hold different values of "
         if slot not in self._model.trained:
             return (
-                f"{found}{slot.name}, which gets gradients but is not in this optimizer, so nothing "
-                "averages them; wrap its optimizer too, as a job of its own, or call "
+                f"{found}{slot.name}, which gets gradients but is not in this optimizer, so "
+                "nothing averages them; wrap its optimizer too, as a job of its own, or call "
                 "reduce_gradients() before it steps, or push_weights() to take the lowest rank's"
             )
         return (
             f"{found}{slot.name}, which was changed outside the optimizer; make the same edit on "
-            "every rank, or call push_weights() on every rank to take the lowest rank's. If another "
-            "optimizer steps it, wrap that one too"
+            "every rank, or call push_weights() on every rank to take the lowest rank's. If "
+            "another optimizer steps it, wrap that one too"
         )
 
     def assign(self, slots: list[Slot]) -> None:

@@ -4,8 +4,8 @@ A gradient is *watched* by giving it a subclass of Tensor, which hears of the fi
 `.data` included, and then turns back into a plain tensor. That is used for two things.
 
 - A clip is applied on the shards, to gradients that have gone there already. `.grad` is multiplied
-  only if the script looks at it, or adds to it. If the script changes it, the clip is withdrawn from
-  the shards, and the step pushes `.grad` as it then is.
+  only if the script looks at it, or adds to it. If the script changes it, the clip is withdrawn
+  from the shards, and the step pushes `.grad` as it then is.
 - A gradient is copied before the script's first edit, so that the ranks can compare their edits.
 """
 
@@ -36,10 +36,8 @@ from stepwell._slot import Slot, as_stored, from_stored
 
 # These read no element, and give no way to write one.
 _METADATA = {
-    *(
-        getattr(Tensor, name).__get__
-        for name in "shape dtype device layout ndim requires_grad grad_fn is_sparse is_cuda".split()
-    ),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "layout")),
+    *(getattr(Tensor, name).__get__ for name in ("requires_grad", "is_sparse", "is_cuda")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous),
 }
 # These read the elements, as logging does, and return nothing that could become a gradient.
@@ -81,7 +79,7 @@ def _find_watched(values: Iterable[object]) -> Iterator[Tensor]:
 
 def _stop_watching(gradient: Tensor | None) -> None:
     if gradient is not None and type(gradient) is WatchedGradient:
-        gradient.__class__ = Tensor
+        gradient.__class__ = Tensor  # type: ignore[assignment]
         del vars(gradient)[_WATCHER]
 
 
@@ -221,7 +219,7 @@ class Gradients:
         return {slot: found for slot, pair in pairs if pair and (found := find_changes(*pair))}
 
     def check_edits(self) -> None:
-        """Before the gradients leave: compare any edits, and withdraw the clips that they follow."""
+        """Before the gradients leave: compare any edits, and withdraw the clips before them."""
         is_edited = False
         if self._copies and (self._is_from_backward or self.are_sent):
             changes = self._find_changes(self._copies)
@@ -238,8 +236,9 @@ class Gradients:
             for slot, (gradient, version) in self._sent.items():
                 if slot.tensor.grad is not gradient:
                     return True
-                is_unheard = gradient is not None and slot not in self._copies
-                if is_unheard and _torch.version(gradient) != version:
+                if gradient is None or slot in self._copies:
+                    continue
+                if _torch.version(gradient) != version:
                     return True
         return False
 
@@ -266,8 +265,8 @@ class Gradients:
     def _fail(self, slot: Slot, rank: int) -> None:
         self._ranks.fail(
             f"the gradient of {slot.name} was edited after backward, and not in the same way on "
-            f"rank {rank} as on rank {self._ranks.own}. Here .grad is each rank's own gradient, not "
-            "the mean as under DDP, so a hand-written clip gives other weights; call "
+            f"rank {rank} as on rank {self._ranks.own}. Here .grad is each rank's own gradient, "
+            "not the mean as under DDP, so a hand-written clip gives other weights; call "
             "optimizer.reduce_gradients() on every rank before the edit, or use torch's own clips"
         )
 

@@ -135,7 +135,7 @@ def _is_trained_only_by(member: Member, slot: Slot) -> bool:
 
 
 def _split(parameters: list[Tensor], norm_type: float = 2.0) -> _Split:
-    """Reduce the gradients whose norm no shard can measure, and say which are left to the shards."""
+    """Reduce the gradients whose norm no shard can measure, and say which are left."""
     on_shards, unlisted = {}, []
     for member, slots in _find_slots(parameters).items():
         trained = [slot for slot in slots if _is_trained_only_by(member, slot)]

@@ -116,7 +116,7 @@ class LiveState(MutableMapping[Any, Any]):
         return _reduce(self)
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return self[key] if key in self else default  # noqa: SIM401
 
     def pop(self, key: Any, *default: Any) -> Any:
         if default and key not in self:
@@ -238,7 +238,7 @@ class LiveState(MutableMapping[Any, Any]):
             self._fingerprints[slot] = self._fingerprint(entry)
 
     def _let_go(self, slot: Slot) -> tuple[list[str], list[Callable[[], Any]]]:
-        """Return the names of the entry's tensors, and weak references to the entry and to those."""
+        """Return the names of the entry's tensors, and weak references to it and to them."""
         entry = self._entries.pop(slot)
         if own := _own_part(entry):
             self._own_values[slot] = own

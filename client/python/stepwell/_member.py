@@ -33,7 +33,7 @@ from stepwell._state import State
 from stepwell._trainer import Loan, Trainer, logger
 from stepwell._transfer import Transfer
 
-# The members whose gradients are averaged with other ranks', and so whose clips must be of the mean.
+# The members whose gradients are averaged with other ranks', so that clips must be of the mean.
 averaging: "weakref.WeakSet[Member]" = weakref.WeakSet()
 _serials = itertools.count()
 
@@ -105,14 +105,13 @@ class Member:
             self.set_averaged(False)
             self.early.release()
             self._gate.open()
-            if self._forward_watch is not None:
-                self._forward_watch, watch = None, self._forward_watch
+            watch, self._forward_watch = self._forward_watch, None
+            if watch is not None:
                 watch.release()
 
     def _wind_up(self) -> None:
         # A script that is failing may have stopped in the middle of an edit.
-        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        is_failing = error is not None and not isinstance(error, SystemExit)
+        is_failing = _is_script_failing()
         with _warning_on_error("the model may lack some of the last step's weights"):
             self.finish_step()
         if not self.trainer.is_member or is_failing:
@@ -213,7 +212,7 @@ class Member:
         return self.model.lend(lent, gradients=gradients, selected=selected, overflowed=overflowed)
 
     def clip(self, slots: Collection[Slot] | None, max_norm: float, norm_type: float) -> float:
-        """Clip the mean gradient, and return its norm. With no `slots`, `.grad` is left as it is."""
+        """Clip the mean gradient, and return its norm. With no `slots`, `.grad` is left alone."""
         with self.calling():
             self.gradients.check_edits()
             norm = self.trainer.clip(self._lend_gradients(slots), max_norm, norm_type)
@@ -465,6 +464,13 @@ def clip_factor(max_norm: float, norm: float) -> float:
     """Return what torch multiplies the gradients by."""
     factor = max_norm / (norm + 1e-6)
     return factor if math.isnan(factor) else min(1.0, factor)
+
+
+def _is_script_failing() -> bool:
+    """At exit the exception is in `last_value`, where an interactive session keeps an old one."""
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    error = sys.exc_info()[1] or uncaught
+    return error is not None and not isinstance(error, SystemExit)
 
 
 @contextlib.contextmanager

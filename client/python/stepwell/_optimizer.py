@@ -168,7 +168,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     # is a member, they are the plain attributes that Optimizer.__init__ fills.
 
     @property
-    def param_groups(self) -> Groups:  # type: ignore[override]
+    def param_groups(self) -> Groups:
         """The wrapped optimizer's."""
         return self._member.groups if hasattr(self, "_member") else vars(self)["param_groups"]
 
@@ -229,8 +229,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         """Make one step on the mean of all ranks' gradients, and bring the new weights back.
 
         If any gradient is not finite, every rank skips the step: see `last_step`. So they do under
-        a torch.amp.GradScaler, if any rank's overflows. Edits of the weights or of `state` since the
-        last step are compared among the ranks, and the job takes them first.
+        a torch.amp.GradScaler, if any rank's overflows. Edits of the weights or of `state` since
+        the last step are compared among the ranks, and the job takes them first.
 
         Args:
             closure: Called first, to compute the gradients. What it returns is returned.
@@ -294,7 +294,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         super().zero_grad(set_to_none)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Mark passes that only accumulate. As under DDP, buffers stay a rank's own between them."""
+        """Mark passes that only accumulate. As under DDP, buffers stay a rank's own meanwhile."""
         return self._member.early.accumulating()
 
     def sit_out(self, each_step: Callable[[], object] | None = None) -> None:

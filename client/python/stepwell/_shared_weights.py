@@ -75,6 +75,7 @@ class SharedWeights:
                 continue
             self._view(shared, slot).copy_(slot.dense)
             _library.revert(private, size)
+            _library.revert(shared, size)  # or the process's RSS would count each page twice
             if slot.address != private:
                 slot.tensor.data = from_stored(self._view(private, slot), slot.dtype)
                 slot.bind()

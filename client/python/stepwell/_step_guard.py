@@ -36,7 +36,7 @@ class StepGuard:
         # A ShardedOptimizer shares the hooks of the optimizer that it wraps.
         if optimizer is self._wrapped() and not self._is_allowed:
             raise Invalid(
-                f"this {type(optimizer).__name__} is wrapped, and its own steps would not reach the "
-                "job; step only the ShardedOptimizer or the LocalSGD, or in Lightning "
+                f"this {type(optimizer).__name__} is wrapped, and its own steps would not reach "
+                "the job; step only the ShardedOptimizer or the LocalSGD, or in Lightning "
                 "self.optimizers()"
             )

@@ -199,7 +199,7 @@ def intercept_clip(name: str, replacement: Callable[..., Any]) -> Callable[..., 
     for cell in getattr(wrapper, "__closure__", None) or ():
         if cell.cell_contents is body:
             cell.cell_contents = replacement
-            return body  # type: ignore[return-value]
+            return body  # type: ignore[no-any-return]
     raise unreachable_clip(name)
 
 
