@@ -150,6 +150,8 @@ def _serve(connection, store, rank, world_size):
                     answer = script(run, *arguments), None
             except Exception as error:
                 answer = traceback.format_exc(), error
+            except pytest.fail.Exception as failure:
+                answer = traceback.format_exc(), AssertionError(str(failure))
             logging.getLogger("stepwell").removeHandler(heard)
             connection.send_bytes(pickle.dumps((*answer, heard.messages)))
 

@@ -321,8 +321,9 @@ def clip_outside_the_job(run):
     assert_close(gradients(other), [each * 0.1 / norm for each in own])
     clamp_gradients(other.parameters(), 1e-3)
     assert max(each.max() for each in gradients(other)) == torch.tensor(1e-3)
-    with pytest.warns(UserWarning, match="empty generator"):
+    with warnings.catch_warnings(record=True, action="always") as heard:
         assert clip_grad_norm_((each for each in ()), 1.0) == 0
+    assert "empty generator" in str(heard[0].message) if heard else torch.__version__ < "2.8"
     return norm
 
 

@@ -175,11 +175,13 @@ def test_a_script_that_fails_leaves_its_last_edit_out(
 def test_weights_that_were_swapped_in_for_a_save_do_not_stay_in_the_job(wrap, ranks):
     model = zeros((3,))
     optimizer = stepped(wrap, model, address=ranks.address)
-    model[0].data.fill_(5.0)
-    optimizer.save_checkpoint()
-    model[0].data.fill_(-1.0)
-    optimizer.step()
-    assert model[0].tolist() == [-2.0] * 3
+    # Many times, as a step's gradients take the place in shared memory of what was just stored.
+    for step in range(1, 80):
+        model[0].data.fill_(5.0)
+        optimizer.save_checkpoint()
+        model[0].data.fill_(-step)
+        optimizer.step()
+        assert model[0].tolist() == [-step - 1] * 3
 
 
 # ---- Newcomers
