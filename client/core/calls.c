@@ -93,6 +93,7 @@ static void begin(struct trainer *trainer, Wire__Goal goal, const struct arrays 
     if (trainer->selects)
         fill_set(trainer->selected, arrays->selected, count);
     trainer->means = NULL;
+    requests_name_call(trainer);
     trainer->phase = trainer->control.roster ? PHASE_MUSTERING : PHASE_JOINING;
     trainer->goal = goal;
     trainer->joining = false;
@@ -217,8 +218,7 @@ bool trainer_compare(struct trainer *trainer, const struct arrays *arrays, const
         return fail_memory(status);
     message_free(trainer->claim);
     trainer->claim = copy;
-    /* An early push goes on meanwhile, unless the call takes away a buffer that it has yet to read.
-     */
+    /* An early push goes on meanwhile, unless the call takes away a buffer that it needs. */
     for (size_t i = 0; trainer->guess.begun && i < model_of(trainer)->count; i++)
         if (bits_has(trainer->present, i) && !arrays->weights[i])
             stepping_take_back(trainer);

@@ -2,7 +2,6 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "common/bits.h"
 #include "common/limits.h"
@@ -10,10 +9,8 @@
 bool clips_init(struct clips *clips, size_t tensor_count, struct status *status)
 {
     *clips = (struct clips){.tensor_count = tensor_count,
-                            .scales = calloc(tensor_count, sizeof *clips->scales),
-                            .unmeasured = calloc(bits_bytes(tensor_count), 1),
-                            .asked = calloc(bits_bytes(tensor_count), 1)};
-    if (!clips->scales || !clips->unmeasured || !clips->asked)
+                            .scales = calloc(tensor_count, sizeof *clips->scales)};
+    if (!clips->scales)
         return fail_memory(status);
     for (size_t i = 0; i < tensor_count; i++)
         clips->scales[i] = 1;
@@ -25,8 +22,6 @@ void clips_free(struct clips *clips)
     clips_clear(clips);
     free(clips->list);
     free(clips->scales);
-    free(clips->unmeasured);
-    free(clips->asked);
 }
 
 struct clip *clips_add(struct clips *clips, double max_norm, double norm_type,
@@ -55,9 +50,6 @@ struct clip *clips_add(struct clips *clips, double max_norm, double norm_type,
 void clips_remove_last(struct clips *clips)
 {
     free(clips->list[--clips->count]);
-    if (clips->applied > clips->count)
-        clips->applied = clips->count;
-    clips->measuring = false;
 }
 
 void clips_clear(struct clips *clips)
@@ -72,14 +64,13 @@ void clips_rewind(struct clips *clips)
     for (size_t i = 0; clips->shortens && i < clips->tensor_count; i++)
         clips->scales[i] = 1;
     clips->applied = 0;
-    clips->shortens = clips->overflow = clips->measuring = false;
+    clips->shortens = clips->overflow = false;
 }
 
 /* A factor that is not a number, from a norm that is not finite, has the step skipped. */
 static void apply(struct clips *clips, double factor)
 {
     const struct clip *clip = clips->list[clips->applied++];
-    clips->measuring = false;
     clips->overflow |= isnan(factor) != 0;
     for (size_t i = 0; factor < 1 && i < clips->tensor_count; i++) {
         if (bits_has(clip->tensors, i)) {
@@ -89,57 +80,15 @@ static void apply(struct clips *clips, double factor)
     }
 }
 
-/* The scale of the first tensor in the set; 1 if there is none. */
-static double first_scale(const struct clips *clips, const uint8_t *set)
-{
-    for (size_t i = 0; i < clips->tensor_count; i++)
-        if (bits_has(set, i))
-            return clips->scales[i];
-    return 1;
-}
-
 const struct clip *clips_advance(struct clips *clips)
 {
     while (clips->applied < clips->count && clips->list[clips->applied]->norm_type == 0)
         apply(clips, clips->list[clips->applied]->max_norm);
-    if (clips->applied == clips->count)
-        return NULL;
-    const struct clip *clip = clips->list[clips->applied];
-    size_t bytes = bits_bytes(clips->tensor_count);
-    if (!clips->measuring) {
-        memcpy(clips->unmeasured, clip->tensors, bytes);
-        clips->norm = 0;
-        clips->measuring = true;
-    }
-    double scale = first_scale(clips, clips->unmeasured);
-    memset(clips->asked, 0, bytes);
-    for (size_t i = 0; i < clips->tensor_count; i++)
-        if (bits_has(clips->unmeasured, i) && clips->scales[i] == scale)
-            bits_add(clips->asked, i);
-    return clip;
+    return clips->applied < clips->count ? clips->list[clips->applied] : NULL;
 }
 
-/* The norm of two disjoint parts together. */
-static double join_norms(double a, double b, double norm_type)
+void clips_apply_norm(struct clips *clips, double norm)
 {
-    if (isnan(a) || isnan(b))
-        return NAN;
-    if (norm_type == 1)
-        return a + b;
-    return norm_type == 2 ? hypot(a, b) : fmax(a, b);
-}
-
-void clips_hear_norm(struct clips *clips, double norm, const uint8_t *measured)
-{
-    struct clip *clip = clips->list[clips->applied];
-    clips->norm = join_norms(clips->norm, first_scale(clips, measured) * norm, clip->norm_type);
-    bits_add_all(clip->tensors, measured, clips->tensor_count);
-    bool is_whole = true;
-    for (size_t i = 0; i < bits_bytes(clips->tensor_count); i++) {
-        clips->unmeasured[i] &= (uint8_t)~clips->asked[i] & (uint8_t)~measured[i];
-        is_whole &= clips->unmeasured[i] == 0;
-    }
     /* torch's clip_grad_norm_ adds the same small term. */
-    if (is_whole)
-        apply(clips, isfinite(clips->norm) ? clip->max_norm / (clips->norm + 1e-6) : NAN);
+    apply(clips, isfinite(norm) ? clips->list[clips->applied]->max_norm / (norm + 1e-6) : NAN);
 }

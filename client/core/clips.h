@@ -1,7 +1,9 @@
 /* The clips of the step in hand, and the factor that they leave for each tensor.
  *
- * The shards only measure norms and apply factors. A trainer keeps the clips themselves, so that it
- * can work them out again for each attempt, whose members, and so whose mean, may be others. */
+ * The cluster only measures norms and applies factors. A trainer keeps the clips themselves, so
+ * that it can work them out again for each attempt, whose members, and so whose mean, may be
+ * others.
+ */
 #pragma once
 
 #include "common/model.h"
@@ -22,12 +24,6 @@ struct clips {
     double *scales; /* by tensor */
     bool shortens;  /* some scale is not 1 */
     bool overflow;  /* some norm was not finite */
-    double norm;    /* that the last clip found, or that the next has found so far */
-
-    /* The next clip's tensors may have different scales, so it is measured a scale at a time. */
-    bool measuring;
-    uint8_t *unmeasured;
-    uint8_t *asked;
 };
 
 /* On failure they still need freeing. */
@@ -38,17 +34,16 @@ void clips_free(struct clips *clips);
 struct clip *clips_add(struct clips *clips, double max_norm, double norm_type,
                        struct status *status);
 
-/* Removes the last clip, which must not have changed `scales`. */
+/* Removes the last clip, which must not have been applied. */
 void clips_remove_last(struct clips *clips);
 void clips_clear(struct clips *clips);
 
 /* Forgets every norm, for a new attempt. */
 void clips_rewind(struct clips *clips);
 
-/* Applies as many clips as it can. Returns the clip that needs the norm of `asked` next, or NULL if
- * all are applied. */
+/* Applies as many clips as it can. Returns the clip that needs its norm next, or NULL if all are
+ * applied. */
 const struct clip *clips_advance(struct clips *clips);
 
-/* Takes that norm. It is of `measured`, which may also have tensors that other members asked for.
- */
-void clips_hear_norm(struct clips *clips, double norm, const uint8_t *measured);
+/* Applies that clip. Its norm is of the gradient as `scales` has left it. */
+void clips_apply_norm(struct clips *clips, double norm);

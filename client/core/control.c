@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/bits.h"
 #include "common/text.h"
 
 enum {
@@ -32,6 +33,8 @@ static bool hear_open(struct control *control, const Wire__Frame *frame, struct 
     const Wire__Open *open = frame->open;
     if (open->n_members == 0 || open->n_members > MAX_TRAINERS)
         return fail_unexpected(status, frame, "with no members, or too many");
+    if (open->assigned.len != bits_bytes(control->tensor_count))
+        return fail_unexpected(status, frame, "for another model");
     control->open = frame_stamp(frame);
     message_free(control->roster);
     control->roster = link_take(control->link);

@@ -5,8 +5,9 @@
 #include "common/frame.h"
 #include "common/limits.h"
 
-/* Starts zeroed but for the first three fields. */
+/* Starts zeroed but for the first four fields. */
 struct control {
+    size_t tensor_count; /* of the trainer's model */
     struct link *link;
     const char *address;
     uint64_t period_ms; /* between heartbeats */

@@ -27,6 +27,7 @@ struct depot {
 
     struct stamp stamp;
     const uint8_t *present; /* NULL for all */
+    const uint8_t *written; /* the tensors that a collection writes */
     bool assign;
     struct team *team;             /* if the parameters go through it */
     const struct recipe *forecast; /* if the push asks for early weights */

@@ -95,6 +95,7 @@ bool joining_equip(struct trainer *trainer, struct status *status)
     trainer->store.dropped = (ProtobufCBinaryData){bits_bytes(count), calloc(bits_bytes(count), 1)};
     trainer->guess.offered = calloc(bits_bytes(count), 1);
     trainer->control.address = setup->address;
+    trainer->control.tensor_count = count;
     trainer->control.period_ms = MAX_HEARTBEAT_PERIOD_MS;
     /* Each answer names who is late, so a short timeout needs several of them. */
     control_quicken(&trainer->control, setup->timeout_ms / 4);
@@ -165,14 +166,22 @@ static bool check_welcome(const struct trainer *trainer, const Wire__Frame *fram
     if (!map_check(welcome->map, model_of(trainer), status))
         return false;
     if (welcome->n_addresses != welcome->map->shards || welcome->n_gpus != welcome->map->shards ||
-        welcome->arrays.len != model_of(trainer)->count || !welcome->last ||
-        welcome->last->n_ranks > MAX_TRAINERS)
-        return fail_unexpected(status, frame, "without a word on each shard and tensor");
+        !welcome->last || welcome->last->n_ranks > MAX_TRAINERS)
+        return fail_unexpected(status, frame,
+                               "without a word on each shard and on the last outcome");
     return true;
+}
+
+/* Other members may be further on in the step than this trainer is. */
+static void lose_standing(struct trainer *trainer)
+{
+    if (trainer->standing == WIRE__STANDING__STANDING_VETERAN)
+        trainer->standing = WIRE__STANDING__STANDING_REJOINED;
 }
 
 static void fall_behind(struct trainer *trainer, uint64_t step)
 {
+    lose_standing(trainer);
     status_set(
         &trainer->outcome.refusal, CODE_REJOINED,
         "job '%s' moved without rank %u, from step %" PRIu64 " to step %" PRIu64
@@ -189,11 +198,15 @@ static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct s
 {
     const Wire__Outcome *last = frame->welcome->last;
     struct outcome *outcome = &trainer->outcome;
+    uint64_t step_count = outcome->step_count;
     bool ok = true;
     if (trainer->joining && frame->welcome->empty) {
         trainer->goal = WIRE__GOAL__GOAL_ASSIGN;
         return true;
     }
+    if (trainer->pushed.epoch && stamp_equal(outcome_stamp(last), trainer->pushed) &&
+        !stamp_equal(trainer->pushed, trainer->settled))
+        note_work(trainer);
     bool known = trainer->joining || stamp_equal(outcome_stamp(last), trainer->settled);
     if (known && !trainer->joining && !is_collecting_weights(trainer))
         return true;
@@ -206,10 +219,10 @@ static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct s
             outcome->ranks[outcome->rank_count] = last->ranks[outcome->rank_count];
         ok = stepping_record(trainer, last->skipped ? "a gradient was not finite" : NULL, status);
     }
-    /* Clips outlast an assignment of edits, and nothing else. */
-    if (trainer->goal == WIRE__GOAL__GOAL_STEP || outcome->refusal.code == CODE_REJOINED)
+    /* Clips outlast an assignment of edits, but not their step. */
+    if (frame->step != step_count || outcome->refusal.code == CODE_REJOINED)
         forget_clips(trainer);
-    requests_forget_comparison(trainer);
+    requests_forget_answers(trainer);
     trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
     trainer->settled = outcome_stamp(last);
     outcome->step_count = frame->step;
@@ -222,6 +235,9 @@ bool joining_hear_welcome(struct trainer *trainer, struct status *status)
     const Wire__Welcome *welcome = frame->welcome;
     if (!check_welcome(trainer, frame, status) || !catch_up(trainer, frame, status))
         return false;
+    if (welcome->was_absent)
+        lose_standing(trainer);
+    trainer->owes_collected = true;
     /* A shard that the job has left behind may yet write to the regions. */
     joining_detach(trainer, trainer->outcome.refusal.code != CODE_REJOINED);
     message_free(trainer->welcome);

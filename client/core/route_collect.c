@@ -4,6 +4,8 @@
 
 #include <inttypes.h>
 
+#include "common/bits.h"
+
 void route_collect(struct route *route, bool pull)
 {
     route->next = 0;
@@ -27,8 +29,9 @@ static void collect_piece(struct route *route, const struct cargo *cargo, const 
 {
     struct batch *batch = route->depot->batch;
     void **means = route->depot->means;
+    void *tensor = (means ? means : route->depot->weights)[piece->tensor];
     struct operand weights =
-        route_locate(route, piece, (means ? means : route->depot->weights)[piece->tensor]);
+        route_locate(route, piece, bits_has(route->depot->written, piece->tensor) ? tensor : NULL);
     if (!reader) {
         struct operand source = region_piece(route->region, means ? REGION_PUSH : REGION_WEIGHTS,
                                              piece, cargo_dtype(cargo, piece));

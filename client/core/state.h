@@ -4,7 +4,7 @@
  * - joining.c takes the trainer from Join, or from any later Welcome, to holding the job's weights.
  * - guessing.c pushes gradients before the call that they are for.
  * - stepping.c takes it through a round, alone or in a team.
- * - requests.c tells the lead what the call wants, and hears the answers that need no push.
+ * - requests.c tells the lead what the call wants, and hears and keeps its answers.
  * - trainer.c polls, keeps the deadline, and ends. */
 #pragma once
 
@@ -54,6 +54,8 @@ struct trainer {
     const char *addresses[MAX_SHARDS];
     struct stamp
         settled; /* the round whose outcome it last learnt; its epoch is 0 until it has joined */
+    Wire__Standing standing;
+    bool owes_collected;      /* the lead is to be sent a Collected, once no more weights are due */
     struct message *progress; /* NULL unless it has set one since the job last moved without it */
     struct depot depot;
     struct route *routes;
@@ -76,11 +78,13 @@ struct trainer {
     Wire__Store store;
     struct message *claim; /* in a comparison */
     struct stamp asked;    /* the round in which it last sent a request */
+    struct stamp reduced;  /* the round whose mean it has received, in a reduce */
+    uint64_t call;         /* as in Ready */
 
-    /* The last answer to a comparison, kept until every member is known to have it. */
-    struct message *comparison;
-    struct stamp compared; /* the round in which it came */
-    uint64_t comparisons;  /* its number */
+    /* Answers that have ended its calls. They are kept until the next outcome, which shows that
+     * every member has had them. */
+    struct message *comparison;   /* the last comparison's */
+    struct message *later_answer; /* a norm or an error that came after that; or NULL */
 
     /* The step in hand, which may span several calls. */
     struct stamp pushed;
@@ -148,7 +152,28 @@ static inline bool is_sitting_out(const struct trainer *trainer)
 /* Whether the call has been decided, and is writing the caller's weights. */
 static inline bool is_collecting_weights(const struct trainer *trainer)
 {
-    return trainer->phase >= PHASE_COLLECTING && trainer->goal != WIRE__GOAL__GOAL_REDUCE;
+    return trainer->phase >= PHASE_COLLECTING && trainer->goal != WIRE__GOAL__GOAL_REDUCE &&
+           trainer->goal != WIRE__GOAL__GOAL_STORE;
+}
+
+/* Whether the clip that is being measured is the call's own, and not an earlier one of its step. */
+static inline bool is_last_clip(const struct trainer *trainer)
+{
+    return trainer->goal == WIRE__GOAL__GOAL_MEASURE &&
+           trainer->clips.applied + 1 == trainer->clips.count;
+}
+
+/* Whether the call assigns only selected tensors, in the middle of a step. */
+static inline bool is_editing(const struct trainer *trainer)
+{
+    return trainer->goal == WIRE__GOAL__GOAL_ASSIGN && trainer->selects;
+}
+
+/* For when the round that the call asked for has had its outcome. */
+static inline void note_work(struct trainer *trainer)
+{
+    if (!is_sitting_out(trainer) && !is_editing(trainer))
+        trainer->standing = WIRE__STANDING__STANDING_VETERAN;
 }
 
 /* Whether the open round is a store, in which only the storing member may ask for anything. */
@@ -192,6 +217,12 @@ bool guessing_check(struct trainer *trainer, struct status *status);
 
 /* ---- requests.c */
 
+/* Gives the call in hand a name that no earlier answer has in its `calls`. */
+void requests_name_call(struct trainer *trainer);
+
+/* Sends the lead a Collected, if it is owed one and the trainer awaits no weights. */
+void requests_report_collected(struct trainer *trainer);
+
 /* Sends the lead the call's request for the open round. A clip that is not yet measured in this
  * attempt goes first. */
 void requests_send(struct trainer *trainer);
@@ -199,11 +230,11 @@ void requests_send(struct trainer *trainer);
 /* Goes on from a reduce whose mean has all arrived, to learn whether every member's has. */
 void requests_confirm_mean(struct trainer *trainer);
 
-/* Hears a Decision in PHASE_ASKING. A comparison's is taken from the lead's link. */
-bool requests_hear_answer(struct trainer *trainer, struct status *status);
+/* Hears a Decision, and takes it from the lead's link. */
+bool requests_hear_decision(struct trainer *trainer, struct status *status);
 
-/* Notes that every member has gone past the last comparison. */
-void requests_forget_comparison(struct trainer *trainer);
+/* Notes that every member has had the answers so far. */
+void requests_forget_answers(struct trainer *trainer);
 
 /* ---- stepping.c */
 
@@ -229,7 +260,11 @@ void stepping_note_lowest(struct trainer *trainer);
 /* Counts the step in hand, whose `skip` is NULL or says why it was skipped. */
 bool stepping_record(struct trainer *trainer, const char *skip, struct status *status);
 
-/* Hears a Muster, a Plan, an Access or a Decision. */
+/* Hears the Decision of a round that the trainer has pushed to, or is about to. */
+bool stepping_hear_decision(struct trainer *trainer, const Wire__Frame *frame,
+                            struct status *status);
+
+/* Hears a Muster, a Plan or an Access. */
 bool stepping_hear(struct trainer *trainer, const Wire__Frame *frame, uint64_t now_ms,
                    struct status *status);
 

@@ -203,23 +203,18 @@ static void stop_pushing(struct trainer *trainer)
 
 /* ---- Collecting */
 
-/* The job's, as of the Welcome and of each assignment since. */
-static uint8_t *assigned_arrays(const struct trainer *trainer)
+/* The tensors whose weights the job has, as of the last Open and of each round since. */
+static uint8_t *assigned_tensors(const struct trainer *trainer)
 {
-    return message_frame(trainer->welcome)->welcome->arrays.data;
+    return control_members(&trainer->control)->assigned.data;
 }
 
-static void note_assigned(struct trainer *trainer, const uint8_t *tensors)
-{
-    for (size_t i = 0; i < model_of(trainer)->count; i++)
-        assigned_arrays(trainer)[i] |= bits_has(tensors, i);
-}
-
-/* With no `present`, pulls every tensor. */
+/* Writes the tensors of `planned`. With no `present`, it pulls, and so is sent every tensor. */
 static void collect(struct trainer *trainer, struct stamp stamp, const uint8_t *present)
 {
     trainer->depot.stamp = stamp;
     trainer->depot.present = present;
+    trainer->depot.written = trainer->planned;
     trainer->depot.team = present ? trainer->depot.team : NULL;
     trainer->depot.means = trainer->goal == WIRE__GOAL__GOAL_REDUCE ? trainer->means : NULL;
     trainer->phase = PHASE_COLLECTING;
@@ -232,16 +227,15 @@ static void pull(struct trainer *trainer)
 {
     const struct model *model = model_of(trainer);
     for (size_t i = 0; i < model->count; i++) {
-        if (assigned_arrays(trainer)[i] & ARRAYS_WEIGHTS)
-            continue;
-        if (trainer->joining && trainer->depot.weights[i] && model->tensors[i]->buffer)
+        if (trainer->joining && trainer->depot.weights[i] && model->tensors[i]->buffer &&
+            !bits_has(assigned_tensors(trainer), i))
             log_line(
                 &trainer->setup.log, LOG_WARNING,
                 "job '%s' has no value for '%s', as is so once a buffer has changed its shape; "
                 "it keeps the model's, so load it if that is not right",
                 trainer->setup.job, model->tensors[i]->name);
-        trainer->depot.weights[i] = NULL;
     }
+    memcpy(trainer->planned, assigned_tensors(trainer), bits_bytes(model->count));
     collect(trainer, trainer->control.open, NULL);
 }
 
@@ -264,8 +258,11 @@ static void finish_collecting(struct trainer *trainer)
         requests_confirm_mean(trainer);
         return;
     }
-    bool is_of_edits = trainer->goal == WIRE__GOAL__GOAL_ASSIGN && trainer->selects;
-    if (trainer->goal != WIRE__GOAL__GOAL_STEP && !is_sitting_out(trainer) && !is_of_edits)
+    /* A call that may come with every step would only fault the same pages in again. */
+    bool may_recur = trainer->goal == WIRE__GOAL__GOAL_STEP ||
+                     trainer->goal == WIRE__GOAL__GOAL_STORE || is_sitting_out(trainer) ||
+                     is_editing(trainer);
+    if (!may_recur)
         trim_region(trainer);
     trainer->phase = trainer->depot.team ? PHASE_SPREADING : PHASE_IDLE;
     if (trainer->depot.team)
@@ -324,6 +321,7 @@ void stepping_refuse(struct trainer *trainer, const Wire__Error *error)
     status_from_error(&trainer->outcome.refusal, error);
     if (trainer->goal == WIRE__GOAL__GOAL_MEASURE)
         clips_remove_last(&trainer->clips);
+    trainer->measured = trainer->clips.count > 0;
     trainer->phase = PHASE_IDLE;
 }
 
@@ -340,7 +338,7 @@ static void hear_declined(struct trainer *trainer, const Wire__Decision *decisio
         return;
     }
     stop_pushing(trainer);
-    trainer->discarded = true;
+    trainer->discarded = trainer->owes_collected = true;
     if (goal_takes_gradients(trainer->goal)) {
         give_way(trainer);
         return;
@@ -369,14 +367,21 @@ static void hear_without_outcome(struct trainer *trainer, const Wire__Decision *
 {
     trainer->discarded = true;
     if (decision->goal == WIRE__GOAL__GOAL_STORE) {
-        stepping_stop_routes(trainer);
-        note_assigned(trainer, decision->present.data);
-        trainer->phase = PHASE_IDLE;
-        return;
+        /* Nothing comes back but word that each shard has read the region, which is then free. */
+        memset(trainer->planned, 0, decision->present.len);
+    } else {
+        trainer->outcome.finite = decision->n_nonfinite_ranks == 0;
+        memcpy(trainer->planned, decision->present.data, decision->present.len);
     }
-    trainer->outcome.finite = decision->n_nonfinite_ranks == 0;
-    memcpy(trainer->planned, decision->present.data, decision->present.len);
     collect(trainer, trainer->pushed, trainer->planned);
+}
+
+/* Notes that the round that it pushed to has had an outcome. */
+static void settle(struct trainer *trainer)
+{
+    trainer->settled = trainer->pushed;
+    trainer->owes_collected = true;
+    requests_forget_answers(trainer);
 }
 
 static bool hear_final(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
@@ -397,13 +402,12 @@ static bool hear_final(struct trainer *trainer, const Wire__Frame *frame, struct
         trainer->clipped = trainer->clips.shortens;
         forget_clips(trainer);
     }
-    requests_forget_comparison(trainer);
+    note_work(trainer);
     stepping_note_lowest(trainer);
-    trainer->settled = trainer->pushed;
+    settle(trainer);
     trainer->control.open = stamp_after(trainer->pushed, decision->goal);
-    if (!step)
-        note_assigned(trainer, decision->present.data);
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY) {
+        bits_add_all(assigned_tensors(trainer), decision->present.data, model_of(trainer)->count);
         memcpy(trainer->planned, decision->present.data, decision->present.len);
         if (trainer->depot.team)
             team_expect(trainer->team);
@@ -414,30 +418,44 @@ static bool hear_final(struct trainer *trainer, const Wire__Frame *frame, struct
     return !step || record_step(trainer, decision, status);
 }
 
-/* A clip that only measures is forgotten at once, since other members may not have made it. */
 static bool hear_norm(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
+    const Wire__Decision *decision = frame->decision;
     struct clips *clips = &trainer->clips;
-    if (!clips->measuring)
-        return fail_unexpected(status, frame, "with a norm that was not asked for");
-    if (!check_tensors(trainer, frame, status))
-        return false;
-    clips_hear_norm(clips, frame->decision->norm, frame->decision->present.data);
-    trainer->phase = PHASE_MUSTERING;
-    if (trainer->goal != WIRE__GOAL__GOAL_MEASURE || clips->applied < clips->count)
+    bool in_clip = trainer->goal == WIRE__GOAL__GOAL_MEASURE;
+    bool in_step = trainer->goal == WIRE__GOAL__GOAL_STEP && !decision->passed_on;
+    if (!(in_clip || in_step) || clips->applied == clips->count || decision->norm < 0)
+        return fail_unexpected(status, frame, "with a norm that was not asked for, or is negative");
+    if (!decision->passed_on && !is_last_clip(trainer)) {
+        clips_apply_norm(clips, decision->norm);
+        trainer->phase = PHASE_MUSTERING;
         return true;
-    trainer->outcome.norm = clips->norm;
+    }
+    /* A norm that is passed on is of an earlier attempt, so the step measures the clip again. */
+    if (decision->passed_on) {
+        stop_pushing(trainer);
+        trainer->discarded = true;
+    }
+    /* A clip that only measures is forgotten at once, since other members may not have made it. */
     if (isinf(clips->list[clips->count - 1]->max_norm))
         clips_remove_last(clips);
+    else if (!decision->passed_on)
+        clips_apply_norm(clips, decision->norm);
+    trainer->outcome.norm = decision->norm;
     trainer->phase = PHASE_IDLE;
     return true;
 }
 
-static bool hear_decision(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+bool stepping_hear_decision(struct trainer *trainer, const Wire__Frame *frame,
+                            struct status *status)
 {
     const Wire__Decision *decision = frame->decision;
-    bool declined = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_DECLINED;
-    bool is_due = trainer->phase == PHASE_PUSHING || (declined && trainer->phase == PHASE_PLANNING);
+    /* A team waits for the plan before it pushes, and these two answers come in place of that. */
+    bool needs_no_vote =
+        decision->verdict == WIRE__DECISION__VERDICT__VERDICT_DECLINED ||
+        (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_MEASURED && decision->passed_on);
+    bool is_due =
+        trainer->phase == PHASE_PUSHING || (needs_no_vote && trainer->phase == PHASE_PLANNING);
     if (!is_due || !stamp_equal(frame_stamp(frame), trainer->pushed))
         return fail_unexpected(status, frame, "for another round");
     switch (decision->verdict) {
@@ -448,10 +466,9 @@ static bool hear_decision(struct trainer *trainer, const Wire__Frame *frame, str
         return true;
     case WIRE__DECISION__VERDICT__VERDICT_ALL_OUT:
         stop_pushing(trainer);
-        trainer->settled = trainer->pushed;
+        settle(trainer);
         trainer->outcome.all_out = trainer->discarded = true;
         trainer->outcome.lowest_rank = control_members(&trainer->control)->members[0]->rank;
-        requests_forget_comparison(trainer);
         trainer->phase = PHASE_IDLE;
         return true;
     default:
@@ -473,8 +490,6 @@ bool stepping_hear(struct trainer *trainer, const Wire__Frame *frame, uint64_t n
         return hear_plan(trainer, frame, status);
     case WIRE__FRAME__BODY_ACCESS:
         return hear_access(trainer, frame, status);
-    case WIRE__FRAME__BODY_DECISION:
-        return hear_decision(trainer, frame, status);
     default:
         return fail_unexpected(status, frame, "from the lead");
     }
@@ -497,7 +512,6 @@ static void ask_without_pushing(struct trainer *trainer)
     requests_send(trainer);
 }
 
-/* A store waits for no team, since the other members may not be in any call. */
 static void advance_store(struct trainer *trainer)
 {
     if (!is_store_open(trainer))
@@ -509,17 +523,22 @@ static void advance_store(struct trainer *trainer)
 
 static void advance_mustering(struct trainer *trainer, uint64_t now_ms, bool *active)
 {
+    /* A store waits for no team, since the other members may not be in any call. */
     if (trainer->goal == WIRE__GOAL__GOAL_STORE) {
         advance_store(trainer);
+        return;
+    }
+    /* Nor does a pull, since a teammate's store may be waiting for it. */
+    if (trainer->goal == WIRE__GOAL__GOAL_UNSPECIFIED) {
+        if (!is_store_open(trainer))
+            pull(trainer);
         return;
     }
     if (!is_team_current(trainer))
         change_team(trainer);
     if (!poll_team(trainer, now_ms, active) || is_store_open(trainer))
         return;
-    if (trainer->goal == WIRE__GOAL__GOAL_UNSPECIFIED) {
-        pull(trainer);
-    } else if (trainer->goal == WIRE__GOAL__GOAL_COMPARE) {
+    if (trainer->goal == WIRE__GOAL__GOAL_COMPARE) {
         ask_without_pushing(trainer);
     } else if (!has_pushed(trainer)) {
         begin_attempt(trainer);

@@ -43,7 +43,7 @@ void trainer_leave(struct trainer *trainer, const struct status *failure)
         return;
     if (!failure && is_committed(trainer)) {
         /* The answer is the decision, if there is one already, or else another attempt. */
-        trainer_discard(trainer);
+        stepping_take_back(trainer);
         trainer->leaving = true;
         return;
     }
@@ -82,7 +82,7 @@ void trainer_free(struct trainer *trainer)
     free(trainer->guess.offered);
     clips_free(&trainer->clips);
     message_free(trainer->claim);
-    message_free(trainer->comparison);
+    requests_forget_answers(trainer);
     message_free(trainer->progress);
     offering_clear(&trainer->offering);
     free(trainer);
@@ -95,8 +95,8 @@ static bool hear_lead(struct trainer *trainer, uint64_t now_ms, struct status *s
     const Wire__Frame *frame = link_peek(trainer->control.link);
     if (frame->body_case == WIRE__FRAME__BODY_WELCOME)
         return joining_hear_welcome(trainer, status);
-    if (frame->body_case == WIRE__FRAME__BODY_DECISION && trainer->phase == PHASE_ASKING)
-        return requests_hear_answer(trainer, status);
+    if (frame->body_case == WIRE__FRAME__BODY_DECISION)
+        return requests_hear_decision(trainer, status);
     bool ok = stepping_hear(trainer, frame, now_ms, status);
     link_skip(trainer->control.link);
     return ok;
@@ -207,6 +207,9 @@ static bool call_again(struct trainer *trainer, uint64_t now_ms, struct status *
 
 static bool poll(struct trainer *trainer, uint64_t now_ms, bool *active, struct status *status)
 {
+    /* A step whose weights were all collected quietly is over, and must not pull them again. */
+    if (trainer_has_weights(trainer, model_of(trainer)->count))
+        trainer->phase = PHASE_IDLE;
     trainer->control.attaching = trainer->phase == PHASE_ATTACHING;
     if (!control_poll(&trainer->control, now_ms, active, status))
         return status->code == CODE_UNAVAILABLE && !trainer->control.final && !trainer->leaving &&
@@ -221,6 +224,8 @@ static bool poll(struct trainer *trainer, uint64_t now_ms, bool *active, struct 
     bool ok = (!addressed || hear_lead(trainer, now_ms, status)) &&
               (trainer->phase == PHASE_IDLE || advance(trainer, now_ms, active, status));
     stepping_finish_declined(trainer);
+    if (ok)
+        requests_report_collected(trainer);
     device_give_back(trainer->setup.device);
     return ok;
 }
@@ -257,6 +262,7 @@ bool trainer_poll_quietly(struct trainer *trainer, uint64_t now_ms)
     for (uint32_t i = 0; i < trainer->route_count; i++)
         if (!poll_route(&trainer->routes[i], now_ms, &active, &trainer->failure))
             end(trainer, trainer->failure.message);
+    requests_report_collected(trainer);
     return active;
 }
 

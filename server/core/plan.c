@@ -19,13 +19,12 @@ static bool check_set(ProtobufCBinaryData set, const char *name, const struct mo
 
 static bool check_scales(const Wire__Ready *plan, const struct model *model, struct status *status)
 {
-    size_t count = plan->goal == WIRE__GOAL__GOAL_STEP ? model->count : 0;
-    bool sound = plan->n_scales == 0 || plan->n_scales == count;
+    bool sound = plan->n_scales == 0 || (plan_is_clipped(plan) && plan->n_scales == model->count);
     for (size_t i = 0; sound && i < plan->n_scales; i++)
         sound = plan->scales[i] >= 0 && plan->scales[i] <= 1;
     return sound || fail(status, CODE_INVALID,
-                         "the scales are unsound; send none or, for a step, one from 0 to 1 for "
-                         "each tensor");
+                         "the scales are unsound; send none or, for a step or a norm, one from 0 "
+                         "to 1 for each tensor");
 }
 
 static bool check_claim(const Wire__Claim *claim, struct status *status)
@@ -92,6 +91,9 @@ bool plan_check(const Wire__Ready *plan, const struct model *model, const struct
         return false;
     switch (plan->goal) {
     case WIRE__GOAL__GOAL_MEASURE:
+        if (!plan->clip)
+            return fail(status, CODE_INVALID,
+                        "a norm was asked for with no clip; say which it is for");
         return norm_type_check(plan->norm_type, status);
     case WIRE__GOAL__GOAL_STEP:
         return check_groups(plan, model, rule, status);
@@ -155,6 +157,22 @@ static bool compare_reduced(const Wire__Ready *plan, uint32_t rank, const Wire__
     return true;
 }
 
+static bool compare_assigned(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
+                             uint32_t other_rank, const struct model *model, struct status *status)
+{
+    if (plan_edits(plan) != plan_edits(other))
+        return fail(
+            status, CODE_INVALID,
+            "rank %u called push_weights for all tensors, but rank %u for a selection" AGREE,
+            plan_edits(plan) ? other_rank : rank, plan_edits(plan) ? rank : other_rank);
+    for (size_t i = 0; plan_edits(plan) && i < model->count; i++)
+        if (bits_has(plan->selected.data, i) != bits_has(other->selected.data, i))
+            return fail(status, CODE_INVALID,
+                        "only one of ranks %u and %u pushes the weights of '%s'" AGREE, rank,
+                        other_rank, model->tensors[i]->name);
+    return true;
+}
+
 static bool compare_groups(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
                            uint32_t other_rank, const struct model *model, const struct rule *rule,
                            struct status *status)
@@ -186,12 +204,19 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
     if (plan->goal != other->goal)
         return fail(status, CODE_INVALID, "rank %u called %s, but rank %u called %s" AGREE, rank,
                     goal_call(plan->goal), other_rank, goal_call(other->goal));
-    if (plan->goal == WIRE__GOAL__GOAL_REDUCE)
+    switch (plan->goal) {
+    case WIRE__GOAL__GOAL_REDUCE:
         return compare_reduced(plan, rank, other, other_rank, model, status);
-    if (plan->goal != WIRE__GOAL__GOAL_STEP)
+    case WIRE__GOAL__GOAL_ASSIGN:
+        return compare_assigned(plan, rank, other, other_rank, model, status);
+    case WIRE__GOAL__GOAL_MEASURE:
+        return compare_scales(plan, rank, other, other_rank, model, status);
+    case WIRE__GOAL__GOAL_STEP:
+        return compare_groups(plan, rank, other, other_rank, model, rule, status) &&
+               compare_scales(plan, rank, other, other_rank, model, status);
+    default:
         return true;
-    return compare_groups(plan, rank, other, other_rank, model, rule, status) &&
-           compare_scales(plan, rank, other, other_rank, model, status);
+    }
 }
 
 const double *plan_options(const Wire__Ready *plan, const struct model *model, size_t tensor)
@@ -230,8 +255,10 @@ void plan_record(const Wire__Ready *plan, const struct model *model, const struc
             tallies->scalars[i] = next.scalar;
         }
         tallies->arrays[i] |= plan_arrays(plan, model, rule, i);
-        if (plan->goal == WIRE__GOAL__GOAL_STORE && bits_has(plan->store->dropped.data, i))
-            tallies->arrays[i] = 0;
+        /* The moments stay, since a rule expects zeros in one that the tallies do not have. */
+        if (plan->goal == WIRE__GOAL__GOAL_STORE && bits_has(plan->store->dropped.data, i) &&
+            model->tensors[i]->elements > 0)
+            tallies->arrays[i] &= ARRAYS_MOMENTS;
     }
 }
 

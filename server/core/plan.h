@@ -18,6 +18,12 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
                   uint32_t other_rank, const struct model *model, const struct rule *rule,
                   struct status *status);
 
+/* Whether the clips made so far apply to it. */
+static inline bool plan_is_clipped(const Wire__Ready *plan)
+{
+    return plan->goal == WIRE__GOAL__GOAL_STEP || plan->goal == WIRE__GOAL__GOAL_MEASURE;
+}
+
 /* What the clips multiply a tensor's mean gradient by. */
 static inline double plan_scale(const Wire__Ready *plan, size_t tensor)
 {
@@ -28,6 +34,13 @@ static inline double plan_scale(const Wire__Ready *plan, size_t tensor)
 static inline bool plan_replaces(const Wire__Ready *plan)
 {
     return plan->goal == WIRE__GOAL__GOAL_ASSIGN || plan->goal == WIRE__GOAL__GOAL_LOAD;
+}
+
+/* Whether it assigns only selected tensors, which the members have edited in the middle of a step.
+ */
+static inline bool plan_edits(const Wire__Ready *plan)
+{
+    return plan->goal == WIRE__GOAL__GOAL_ASSIGN && plan->selected.len > 0;
 }
 
 /* The hyperparameters that a step applies to a tensor; NULL if it is absent or is assigned. */

@@ -87,6 +87,112 @@ static void a_shard_does_not_take_an_unknown_verdict_for_a_skip(void **state)
     assert_step_fails(&METHOD_FOLLOW, plant_verdict, "unknown verdict");
 }
 
+/* ---- Answers to the calls other than a step */
+
+static enum flaw {
+    NO_COMPARISON,
+    TOO_MANY_VALUES,
+    OTHER_TOPIC,
+    NEGATIVE_NORM,
+    NORM_UNASKED,
+    OTHER_GOAL,
+    SHORT_PRESENT,
+    SHORT_ASSIGNED,
+} flaw;
+
+static void plant_flaw(Wire__Frame *frame)
+{
+    static Wire__Comparison__Value value = WIRE__COMPARISON__VALUE__INIT;
+    static Wire__Comparison__Value *values[MAX_DISTINCT_VALUES + 1];
+    if (frame->body_case == WIRE__FRAME__BODY_OPEN && flaw == SHORT_ASSIGNED)
+        frame->open->assigned.len = 0;
+    if (frame->body_case != WIRE__FRAME__BODY_DECISION)
+        return;
+    Wire__Decision *decision = frame->decision;
+    switch (flaw) {
+    case NO_COMPARISON:
+        decision->comparison = NULL;
+        break;
+    case TOO_MANY_VALUES:
+        for (size_t i = 0; i <= MAX_DISTINCT_VALUES; i++)
+            values[i] = &value;
+        decision->comparison->values = values;
+        decision->comparison->n_values = MAX_DISTINCT_VALUES + 1;
+        break;
+    case OTHER_TOPIC:
+        if (decision->comparison)
+            decision->comparison->topic++;
+        break;
+    case NEGATIVE_NORM:
+        decision->norm = -1;
+        break;
+    case NORM_UNASKED:
+        decision->verdict = WIRE__DECISION__VERDICT__VERDICT_MEASURED;
+        decision->passed_on = true;
+        break;
+    case OTHER_GOAL:
+        decision->goal = WIRE__GOAL__GOAL_ASSIGN;
+        break;
+    case SHORT_PRESENT:
+        decision->present.len = 0;
+        break;
+    case SHORT_ASSIGNED:
+        break;
+    }
+}
+
+static void begin_call(struct rig *rig, struct pupil *pupil, Wire__Goal goal)
+{
+    if (goal == WIRE__GOAL__GOAL_COMPARE)
+        pupil_compare(rig, pupil, "value", "");
+    else if (goal == WIRE__GOAL__GOAL_REDUCE)
+        pupil_reduce(rig, pupil, RIG_ALL);
+    else if (goal == WIRE__GOAL__GOAL_STORE)
+        pupil_store(rig, pupil, RIG_ODD, 1);
+    else if (goal == WIRE__GOAL__GOAL_MEASURE)
+        pupil_clip(rig, pupil, 1, 2);
+    else
+        pupil_step(rig, pupil);
+}
+
+static void a_trainer_refuses_a_malformed_answer_to_any_call(void **state)
+{
+    (void)state;
+    static const struct {
+        Wire__Goal goal;
+        enum flaw flaw;
+        const char *cause;
+    } cases[] = {
+        {WIRE__GOAL__GOAL_COMPARE, NO_COMPARISON, "with no comparison"},
+        {WIRE__GOAL__GOAL_COMPARE, TOO_MANY_VALUES, "too long a one"},
+        {WIRE__GOAL__GOAL_COMPARE, OTHER_TOPIC, "for another topic"},
+        {WIRE__GOAL__GOAL_COMPARE, NORM_UNASKED, "unknown verdict"},
+        {WIRE__GOAL__GOAL_MEASURE, NEGATIVE_NORM, "or is negative"},
+        {WIRE__GOAL__GOAL_STEP, NORM_UNASKED, "a norm that was not asked for"},
+        {WIRE__GOAL__GOAL_REDUCE, NORM_UNASKED, "a norm that was not asked for"},
+        {WIRE__GOAL__GOAL_REDUCE, OTHER_TOPIC, "for another topic"},
+        {WIRE__GOAL__GOAL_REDUCE, OTHER_GOAL, "for another call"},
+        {WIRE__GOAL__GOAL_REDUCE, SHORT_PRESENT, "for another model"},
+        {WIRE__GOAL__GOAL_STORE, OTHER_GOAL, "for another call"},
+        {WIRE__GOAL__GOAL_STORE, SHORT_ASSIGNED, "'open' frame arrived for another model"},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        struct rig *rig = rig_new(1, i);
+        struct pupil *pupil = &rig->pupils[0];
+        rig_enrol_all(rig, 1, 0);
+        flaw = cases[i].flaw;
+        rig->tampered = &METHOD_CONTROL;
+        rig->tamper = plant_flaw;
+        pupil_fill(pupil, 1);
+        begin_call(rig, pupil, cases[i].goal);
+        rig_settle(rig);
+        assert_non_null(trainer_failure(pupil->trainer));
+        assert_status(trainer_failure(pupil->trainer), CODE_INVALID, cases[i].cause);
+        assert_true(pupil->weights[0][0] == 100);
+        rig_free(rig);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -95,6 +201,7 @@ int main(void)
         cmocka_unit_test(a_trainer_refuses_a_decision_for_another_model),
         cmocka_unit_test(a_trainer_refuses_an_unknown_kind_of_weights),
         cmocka_unit_test(a_shard_does_not_take_an_unknown_verdict_for_a_skip),
+        cmocka_unit_test(a_trainer_refuses_a_malformed_answer_to_any_call),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

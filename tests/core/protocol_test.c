@@ -1,4 +1,5 @@
 /* Frames that libstepwell never sends. Each is refused by name, and the job's state stays whole. */
+#include <math.h>
 #include <unistd.h>
 
 #include <sys/mman.h>
@@ -203,6 +204,99 @@ static void bad_requests_are_refused(void **state)
     }
 }
 
+static void assert_request_refused(const Wire__Ready *ready, const char *cause)
+{
+    struct puppet puppet = attached_puppet();
+    frame_send(puppet.control, puppet.stamp, &ready->base, NULL);
+    assert_put_out(puppet, CODE_INVALID, cause);
+}
+
+static Wire__Ready bare_ready(Wire__Goal goal)
+{
+    Wire__Ready ready = WIRE__READY__INIT;
+    ready.goal = goal;
+    ready.present = ready.selected = (ProtobufCBinaryData){1, all_present};
+    return ready;
+}
+
+static void bad_norms_are_refused(void **state)
+{
+    (void)state;
+    Wire__Ready ready = bare_ready(WIRE__GOAL__GOAL_MEASURE);
+    ready.norm_type = 2;
+    assert_request_refused(&ready, "a norm was asked for with no clip");
+    ready.clip = &(Wire__Clip)WIRE__CLIP__INIT;
+    double scales[][RIG_TENSORS] = {{1, 1, 1, 1}, {1, -0.5, 1, 1}, {1, 1, 2, 1}, {1, 1, 1, NAN}};
+    for (size_t i = 0; i < sizeof scales / sizeof *scales; i++) {
+        ready.scales = scales[i];
+        ready.n_scales = RIG_TENSORS - (i == 0);
+        assert_request_refused(&ready, "the scales are unsound");
+    }
+}
+
+static void bad_reduces_comparisons_and_stores_are_refused(void **state)
+{
+    (void)state;
+    static uint8_t long_value[MAX_COMPARED_BYTES + 1];
+    Wire__Ready ready = bare_ready(WIRE__GOAL__GOAL_REDUCE);
+    ready.selected.len = 0;
+    assert_request_refused(&ready, "selected tensors has 0 bytes");
+    ready = bare_ready(WIRE__GOAL__GOAL_ASSIGN);
+    ready.selected = (ProtobufCBinaryData){2, long_value};
+    assert_request_refused(&ready, "selected tensors has 2 bytes");
+
+    ready = bare_ready(WIRE__GOAL__GOAL_COMPARE);
+    assert_request_refused(&ready, "a comparison needs a claim");
+    ready.claim = &(Wire__Claim)WIRE__CLAIM__INIT;
+    ready.claim->value = (ProtobufCBinaryData){sizeof long_value, long_value};
+    assert_request_refused(&ready, "of at most 524288 bytes");
+
+    ready = bare_ready(WIRE__GOAL__GOAL_STORE);
+    assert_request_refused(&ready, "a store was asked for with no digest");
+    ready.store = &(Wire__Store)WIRE__STORE__INIT;
+    assert_request_refused(&ready, "dropped tensors has 0 bytes");
+}
+
+/* The lead would otherwise pass it on, and another member would fail for it. */
+static void a_bad_last_answer_is_refused(void **state)
+{
+    (void)state;
+    Wire__Comparison__Value value = WIRE__COMPARISON__VALUE__INIT;
+    Wire__Comparison__Value *values[MAX_DISTINCT_VALUES + 1];
+    for (size_t i = 0; i <= MAX_DISTINCT_VALUES; i++)
+        values[i] = &value;
+    Wire__Comparison crowded = WIRE__COMPARISON__INIT;
+    crowded.values = values;
+    crowded.n_values = MAX_DISTINCT_VALUES + 1;
+    const struct {
+        Wire__Decision__Verdict verdict;
+        Wire__Comparison *comparison;
+    } cases[] = {{WIRE__DECISION__VERDICT__VERDICT_APPLY, NULL},
+                 {WIRE__DECISION__VERDICT__VERDICT_DECLINED, NULL},
+                 {WIRE__DECISION__VERDICT__VERDICT_MEASURED, NULL},
+                 {WIRE__DECISION__VERDICT__VERDICT_COMPARED, NULL},
+                 {WIRE__DECISION__VERDICT__VERDICT_COMPARED, &crowded}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        Wire__Decision answer = WIRE__DECISION__INIT;
+        answer.verdict = cases[i].verdict;
+        answer.comparison = cases[i].comparison;
+        answer.norm = -1;
+        Wire__Ready ready = bare_ready(WIRE__GOAL__GOAL_REDUCE);
+        ready.last_answer = &answer;
+        assert_request_refused(&ready, "the last answer is not a norm, a comparison or an error");
+    }
+}
+
+static void an_unknown_standing_is_refused(void **state)
+{
+    (void)state;
+    struct puppet puppet = attached_puppet();
+    Wire__Collected collected = WIRE__COLLECTED__INIT;
+    collected.standing = (Wire__Standing)9;
+    frame_send(puppet.control, puppet.stamp, &collected.base, NULL);
+    assert_put_out(puppet, CODE_INVALID, "an unknown standing");
+}
+
 static void assert_join_refused(struct rig *rig, Wire__Join *join, const char *cause)
 {
     struct link *link = rig_call_lead(rig, &METHOD_CONTROL, NULL);
@@ -301,6 +395,10 @@ int main(void)
         cmocka_unit_test(bad_pushes_are_refused),
         cmocka_unit_test(frames_from_the_past_are_dropped),
         cmocka_unit_test(bad_requests_are_refused),
+        cmocka_unit_test(bad_norms_are_refused),
+        cmocka_unit_test(bad_reduces_comparisons_and_stores_are_refused),
+        cmocka_unit_test(a_bad_last_answer_is_refused),
+        cmocka_unit_test(an_unknown_standing_is_refused),
         cmocka_unit_test(bad_joins_are_refused),
         cmocka_unit_test(a_job_too_large_for_a_shard_costs_other_jobs_nothing),
         cmocka_unit_test(calls_that_open_wrongly_or_not_at_all_are_ended),

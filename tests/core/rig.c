@@ -1,3 +1,4 @@
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/text.h"
@@ -137,6 +138,7 @@ void rig_free(struct rig *rig)
         for (size_t i = 0; i < RIG_TENSORS; i++) {
             free(pupil->weights[i]);
             free(pupil->storage[i]);
+            free(pupil->room[i]);
         }
     }
     lead_free(rig->lead);
@@ -186,6 +188,7 @@ struct pupil *rig_enrol(struct rig *rig, struct enrolment enrolment)
     struct trainer_setup setup = {.job = "job",
                                   .address = ADDRESSES[0],
                                   .process = "pupil",
+                                  .token = rig->pupil_count,
                                   .rank = enrolment.rank,
                                   .world_size = enrolment.world_size,
                                   .min_trainers = enrolment.min_trainers,
@@ -271,7 +274,81 @@ void pupil_clip(struct rig *rig, struct pupil *pupil, double max_norm, double no
         trainer_clip(pupil->trainer, &pupil->arrays, max_norm, norm_type, rig->now_ms, &status));
 }
 
-static void assert_all(const float *values, uint64_t count, float expected)
+/* The arrays point into `flags`. */
+static struct arrays select_tensors(const struct pupil *pupil, unsigned tensors,
+                                    bool flags[static RIG_TENSORS])
+{
+    for (size_t i = 0; i < RIG_TENSORS; i++)
+        flags[i] = tensors >> i & 1;
+    struct arrays arrays = pupil->arrays;
+    arrays.selected = flags;
+    return arrays;
+}
+
+static void set_weights(struct pupil *pupil, unsigned tensors, float weight)
+{
+    for (size_t i = 0; i < RIG_TENSORS; i++)
+        for (uint64_t k = 0; tensors >> i & 1 && k < RIG_ELEMENTS[i]; k++)
+            pupil->weights[i][k] = weight;
+}
+
+void pupil_clip_some(struct rig *rig, struct pupil *pupil, unsigned tensors, double max_norm)
+{
+    struct status status;
+    bool flags[RIG_TENSORS];
+    struct arrays arrays = select_tensors(pupil, tensors, flags);
+    assert_true(trainer_clip(pupil->trainer, &arrays, max_norm, INFINITY, rig->now_ms, &status));
+}
+
+void pupil_scale(struct pupil *pupil, unsigned tensors, double factor)
+{
+    struct status status;
+    bool flags[RIG_TENSORS];
+    struct arrays arrays = select_tensors(pupil, tensors, flags);
+    assert_true(trainer_scale(pupil->trainer, &arrays, factor, &status));
+}
+
+void pupil_reduce(struct rig *rig, struct pupil *pupil, unsigned tensors)
+{
+    for (size_t i = 0; i < RIG_TENSORS; i++) {
+        if (!pupil->room[i])
+            pupil->room[i] = calloc(RIG_ELEMENTS[i] + 1, sizeof(float));
+        pupil->means[i] = tensors >> i & 1 ? pupil->room[i] : NULL;
+    }
+    struct status status;
+    assert_true(trainer_reduce(pupil->trainer, &pupil->arrays, pupil->means, rig->now_ms, &status));
+}
+
+void pupil_edit(struct rig *rig, struct pupil *pupil, unsigned tensors, float weight)
+{
+    struct status status;
+    bool flags[RIG_TENSORS];
+    struct arrays arrays = select_tensors(pupil, tensors, flags);
+    set_weights(pupil, tensors, weight);
+    assert_true(trainer_assign(pupil->trainer, &arrays, rig->now_ms, &status));
+}
+
+void pupil_store(struct rig *rig, struct pupil *pupil, unsigned tensors, float weight)
+{
+    struct status status;
+    bool flags[RIG_TENSORS];
+    struct arrays arrays = select_tensors(pupil, tensors, flags);
+    set_weights(pupil, tensors, weight);
+    assert_true(
+        trainer_store(pupil->trainer, &arrays, &(struct store_request){0}, rig->now_ms, &status));
+}
+
+void pupil_compare(struct rig *rig, struct pupil *pupil, const char *value, const char *objection)
+{
+    Wire__Claim claim = WIRE__CLAIM__INIT;
+    claim.topic = 1;
+    claim.value = (ProtobufCBinaryData){strlen(value), (uint8_t *)value};
+    claim.objection = objection;
+    struct status status;
+    assert_true(trainer_compare(pupil->trainer, &pupil->arrays, &claim, rig->now_ms, &status));
+}
+
+void assert_all(const float *values, uint64_t count, float expected)
 {
     for (uint64_t i = 0; i < count; i++)
         if (values[i] != expected)

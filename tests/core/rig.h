@@ -18,6 +18,13 @@ enum {
     RIG_TIMEOUT_MS = 60000,
 };
 
+/* Sets of the tensors below have a bit for each. */
+enum {
+    RIG_LARGE = 1,
+    RIG_ODD = 2,
+    RIG_ALL = (1 << RIG_TENSORS) - 1,
+};
+
 /* The model: several buckets, an odd length, a scalar, and nothing. */
 static const uint64_t RIG_ELEMENTS[RIG_TENSORS] = {300000, 1031, 1, 0};
 
@@ -27,6 +34,8 @@ struct pupil {
     bool frozen; /* not polled */
     float *weights[RIG_TENSORS];
     float *storage[RIG_TENSORS];
+    float *room[RIG_TENSORS]; /* for a reduce's means; NULL until it makes one */
+    void *means[RIG_TENSORS];
     const void *gradients[RIG_TENSORS];
     struct arrays arrays;
 };
@@ -81,6 +90,18 @@ void pupil_fill(struct pupil *pupil, float gradient);
 void pupil_step(struct rig *rig, struct pupil *pupil);
 void pupil_clip(struct rig *rig, struct pupil *pupil, double max_norm, double norm_type);
 void pupil_kill(struct pupil *pupil);
+
+/* These take a set of tensors. A clip is by the largest element; the weights are set first. */
+void pupil_clip_some(struct rig *rig, struct pupil *pupil, unsigned tensors, double max_norm);
+void pupil_scale(struct pupil *pupil, unsigned tensors, double factor);
+void pupil_reduce(struct rig *rig, struct pupil *pupil, unsigned tensors);
+void pupil_edit(struct rig *rig, struct pupil *pupil, unsigned tensors, float weight);
+void pupil_store(struct rig *rig, struct pupil *pupil, unsigned tensors, float weight);
+
+/* Under topic 1. `objection` may be empty. */
+void pupil_compare(struct rig *rig, struct pupil *pupil, const char *value, const char *objection);
+
+void assert_all(const float *values, uint64_t count, float expected);
 void assert_pupil_holds(const struct pupil *pupil, uint64_t step_count, float weight);
 
 /* Calls that a test speaks for itself. The caller closes the link. */

@@ -103,7 +103,7 @@ static void the_sender_of_a_bad_value_is_named_and_not_its_carrier(void **state)
         step_all(rig);
         assert_contains(rig->log, "step 0 is skipped: rank 1 sent");
         for (size_t rank = 0; rank < 3; rank++)
-            pupil_fill(&rig->pupils[rank], 3e38F);
+            pupil_fill(&rig->pupils[rank], 2e35F);
         step_all(rig);
         assert_contains(rig->log, "step 1 is skipped: the gradients' sum is not finite");
         assert_all_hold(rig, 2, 100);
@@ -216,6 +216,169 @@ static void a_newcomer_can_clip_after_the_others_have(void **state)
     }
 }
 
+static void teammates_each_get_the_whole_mean_and_then_step_as_a_team(void **state)
+{
+    (void)state;
+    for (unsigned shared = 0; shared < 16; shared += 5) {
+        struct rig *rig = rig_new(1 + shared % 3, shared);
+        enrol(rig, 4, 0, shared);
+        rig_settle(rig);
+        for (size_t rank = 0; rank < 4; rank++)
+            pupil_reduce(rig, &rig->pupils[rank], RIG_ALL);
+        rig_settle(rig);
+        assert_all_hold(rig, 0, 100);
+        for (size_t rank = 0; rank < 4; rank++) {
+            for (size_t i = 0; i < RIG_TENSORS; i++)
+                assert_all(rig->pupils[rank].room[i], RIG_ELEMENTS[i], 30);
+            pupil_fill(&rig->pupils[rank], 30);
+        }
+        step_all(rig);
+        assert_all_hold(rig, 1, 70);
+        assert_teamed(rig, 0, 3, "");
+        rig_free(rig);
+    }
+}
+
+static void a_teammate_stores_at_any_point_of_the_others_next_step(void **state)
+{
+    (void)state;
+    for (uint64_t turns = 0; turns < 4; turns++) {
+        struct rig *rig = rig_new(2, turns);
+        enrol(rig, 3, 0, (unsigned)turns * 2);
+        rig_settle(rig);
+        step_all(rig);
+        pupil_step(rig, &rig->pupils[0]);
+        pupil_step(rig, &rig->pupils[2]);
+        for (uint64_t turn = 0; turn < turns; turn++)
+            rig_turn(rig);
+        pupil_store(rig, &rig->pupils[1], RIG_ALL, 50);
+        rig_settle(rig);
+        assert_pupil_holds(&rig->pupils[1], 1, 50);
+        assert_job_holds(rig, 1, 50);
+        assert_all(rig->pupils[0].weights[0], RIG_ELEMENTS[0], 76);
+        pupil_step(rig, &rig->pupils[1]);
+        rig_settle(rig);
+        assert_all_hold(rig, 2, 26);
+        assert_teamed(rig, 0, 3, "");
+        rig_free(rig);
+    }
+}
+
+static void a_store_and_a_joining_teammate_do_not_wait_for_each_other(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_new(2, 0);
+    struct enrolment enrolment = {0, 2, .resume = true, .min_trainers = 1, .place = "a"};
+    struct pupil *first = rig_enrol(rig, enrolment);
+    rig_pass_time(rig, RIG_LEASE_MS + 100);
+    enrolment.rank = 1;
+    struct pupil *newcomer = rig_enrol(rig, enrolment);
+    lead_poll(rig->lead, rig->now_ms);
+    pupil_store(rig, first, RIG_ALL, 50);
+    rig_settle(rig);
+    assert_pupil_holds(newcomer, 0, 100);
+    assert_job_holds(rig, 0, 50);
+    step_all(rig);
+    assert_all_hold(rig, 1, 50);
+    assert_teamed(rig, 1, 2, "");
+    rig_free(rig);
+}
+
+static void teammates_compare_while_another_waits_for_the_plan(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_new(2, 0);
+    enrol(rig, 3, 0, 5);
+    rig_settle(rig);
+    pupil_compare(rig, &rig->pupils[0], "one", "");
+    pupil_step(rig, &rig->pupils[1]);
+    pupil_compare(rig, &rig->pupils[2], "other", "");
+    rig_settle(rig);
+    assert_true(trainer_is_busy(rig->pupils[1].trainer));
+    for (size_t rank = 0; rank < 3; rank += 2) {
+        const Wire__Comparison *comparison = trainer_comparison(rig->pupils[rank].trainer);
+        assert_int_equal(comparison->n_values, 2);
+        assert_memory_equal(comparison->values[1]->value.data, "other", 5);
+        assert_int_equal(comparison->n_silent_ranks, 1);
+        assert_int_equal(comparison->silent_ranks[0], 1);
+    }
+    pupil_compare(rig, &rig->pupils[0], "", "they differ");
+    pupil_step(rig, &rig->pupils[2]);
+    rig_settle(rig);
+    for (size_t rank = 0; rank < 3; rank++)
+        assert_status(&trainer_outcome(rig->pupils[rank].trainer)->refusal, CODE_INVALID,
+                      "they differ");
+    step_all(rig);
+    assert_all_hold(rig, 1, 76);
+    assert_teamed(rig, 0, 3, "");
+    rig_free(rig);
+}
+
+/* The mean is 24. The first clip halves the odd tensor, and the second then halves all. */
+static void a_team_clips_overlapping_subsets(void **state)
+{
+    (void)state;
+    for (unsigned shared = 0; shared < 8; shared += 7) {
+        struct rig *rig = rig_new(2, shared);
+        enrol(rig, 3, 0, shared);
+        rig_settle(rig);
+        for (size_t rank = 0; rank < 3; rank++)
+            pupil_clip_some(rig, &rig->pupils[rank], RIG_ODD, (24 + 1e-6) / 2);
+        rig_settle(rig);
+        pupil_clip_some(rig, &rig->pupils[1], RIG_ODD, INFINITY);
+        for (size_t rank = 0; rank < 3; rank += 2)
+            pupil_clip_some(rig, &rig->pupils[rank], RIG_ALL, (24 + 1e-6) / 2);
+        rig_settle(rig);
+        assert_true(trainer_outcome(rig->pupils[1].trainer)->norm == 12);
+        pupil_clip_some(rig, &rig->pupils[1], RIG_ALL, (24 + 1e-6) / 2);
+        rig_settle(rig);
+        step_all(rig);
+        for (size_t rank = 0; rank < 3; rank++) {
+            assert_all(rig->pupils[rank].weights[0], RIG_ELEMENTS[0], 88);
+            assert_all(rig->pupils[rank].weights[1], RIG_ELEMENTS[1], 94);
+        }
+        assert_teamed(rig, 0, 3, "");
+        rig_free(rig);
+    }
+}
+
+static bool has_lost_norm;
+
+/* The lowest rank's is the first to be sent. */
+static void lose_first_norm(Wire__Frame *frame)
+{
+    static Wire__Tuning tuning = WIRE__TUNING__INIT;
+    if (frame->body_case != WIRE__FRAME__BODY_DECISION || has_lost_norm)
+        return;
+    has_lost_norm = true;
+    tuning.fusion_bytes = FUSION_BYTES;
+    frame->body_case = WIRE__FRAME__BODY_TUNING;
+    frame->tuning = &tuning;
+}
+
+static void a_lost_norm_reaches_a_teammate_that_waits_for_the_plan(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_new(2, 0);
+    enrol(rig, 2, 0, 1);
+    rig_settle(rig);
+    rig->tampered = &METHOD_CONTROL;
+    rig->tamper = lose_first_norm;
+    for (size_t rank = 0; rank < 2; rank++)
+        pupil_clip_some(rig, &rig->pupils[rank], RIG_ALL, (18 + 1e-6) / 2);
+    rig_settle(rig);
+    assert_true(trainer_is_busy(rig->pupils[0].trainer));
+    pupil_edit(rig, &rig->pupils[1], RIG_ALL, 50);
+    rig_settle(rig);
+    assert_true(trainer_outcome(rig->pupils[0].trainer)->norm == 18);
+    pupil_edit(rig, &rig->pupils[0], RIG_ALL, 50);
+    rig_settle(rig);
+    step_all(rig);
+    assert_all_hold(rig, 1, 41);
+    assert_teamed(rig, 0, 2, "");
+    rig_free(rig);
+}
+
 static void a_job_starts_short_handed_only_after_a_lease(void **state)
 {
     (void)state;
@@ -282,6 +445,12 @@ int main(void)
         cmocka_unit_test(survivors_go_on_whenever_a_teammate_dies),
         cmocka_unit_test(below_the_minimum_a_job_pauses_until_a_newcomer_arrives),
         cmocka_unit_test(a_newcomer_can_clip_after_the_others_have),
+        cmocka_unit_test(teammates_each_get_the_whole_mean_and_then_step_as_a_team),
+        cmocka_unit_test(a_teammate_stores_at_any_point_of_the_others_next_step),
+        cmocka_unit_test(a_store_and_a_joining_teammate_do_not_wait_for_each_other),
+        cmocka_unit_test(teammates_compare_while_another_waits_for_the_plan),
+        cmocka_unit_test(a_team_clips_overlapping_subsets),
+        cmocka_unit_test(a_lost_norm_reaches_a_teammate_that_waits_for_the_plan),
         cmocka_unit_test(a_job_starts_short_handed_only_after_a_lease),
         cmocka_unit_test(carrying_is_even_and_prefers_the_shards_own_gpu),
     };

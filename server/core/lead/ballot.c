@@ -1,5 +1,6 @@
 #include "server/core/lead/ballot.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "common/bits.h"
@@ -9,6 +10,41 @@ void ballot_clear(struct ballot *ballot)
 {
     message_free(ballot->request);
     memset(ballot, 0, sizeof *ballot);
+}
+
+/* The least scale above `floor` of any tensor that the plan measures; infinity if there is none. */
+static double next_scale(const Wire__Ready *plan, size_t tensor_count, double floor)
+{
+    double least = INFINITY;
+    for (size_t i = 0; i < tensor_count; i++)
+        if (bits_has(plan->selected.data, i) && bits_has(plan->present.data, i) &&
+            plan_scale(plan, i) > floor)
+            least = fmin(least, plan_scale(plan, i));
+    return least;
+}
+
+void ballot_set_plan(struct ballot *ballot, struct message *request, size_t tensor_count)
+{
+    ballot->request = request;
+    /* A norm of no tensors has a vote too, so that the pushes are in when the clip returns. */
+    if (ballot_plan(ballot)->goal == WIRE__GOAL__GOAL_MEASURE)
+        ballot->scale = fmin(1, next_scale(ballot_plan(ballot), tensor_count, -1));
+}
+
+Wire__Ready ballot_question(const struct ballot *ballot, size_t tensor_count, uint8_t *selected)
+{
+    const Wire__Ready *plan = ballot_plan(ballot);
+    Wire__Ready question = *plan;
+    question.last_answer = NULL;
+    if (plan->goal != WIRE__GOAL__GOAL_MEASURE)
+        return question;
+    memset(selected, 0, plan->selected.len);
+    for (size_t i = 0; i < tensor_count; i++)
+        if (bits_has(plan->selected.data, i) && plan_scale(plan, i) == ballot->scale)
+            bits_add(selected, i);
+    question.selected.data = selected;
+    question.n_scales = 0;
+    return question;
 }
 
 static bool is_well_formed(const Wire__Vote *vote, const Wire__Ready *plan)
@@ -38,13 +74,34 @@ bool ballot_add_vote(struct ballot *ballot, uint32_t shard, const Wire__Vote *vo
     if (vote->norm) {
         struct norm part;
         memcpy(part.words, vote->norm->words, sizeof part.words);
-        norm_merge(&ballot->norm, &part, plan_norm_kind(plan));
+        norm_merge(&ballot->part, &part, plan_norm_kind(plan));
     }
     return true;
 }
 
-Wire__Decision ballot_decide(const struct ballot *ballot, uint32_t members,
-                             uint32_t ranks[static MAX_TRAINERS])
+/* The norm of two disjoint parts together. */
+static double join_norms(double a, double b, enum norm_kind kind)
+{
+    if (isnan(a) || isnan(b))
+        return NAN;
+    if (kind == NORM_1)
+        return a + b;
+    return kind == NORM_2 ? hypot(a, b) : fmax(a, b);
+}
+
+bool ballot_add_part(struct ballot *ballot, size_t tensor_count, uint32_t members)
+{
+    const Wire__Ready *plan = ballot_plan(ballot);
+    enum norm_kind kind = plan_norm_kind(plan);
+    double mean = 1.0 / members * norm_value(&ballot->part, kind);
+    ballot->norm = join_norms(ballot->norm, ballot->scale * mean, kind);
+    ballot->scale = next_scale(plan, tensor_count, ballot->scale);
+    ballot->part = (struct norm){0};
+    ballot->votes = (struct roll){0};
+    return isinf(ballot->scale);
+}
+
+Wire__Decision ballot_decide(const struct ballot *ballot, uint32_t ranks[static MAX_TRAINERS])
 {
     const Wire__Ready *plan = ballot_plan(ballot);
     Wire__Decision decision = WIRE__DECISION__INIT;
@@ -56,14 +113,8 @@ Wire__Decision ballot_decide(const struct ballot *ballot, uint32_t members,
             ranks[decision.n_nonfinite_ranks++] = rank;
 
     bool finite = !ballot->overflow && decision.n_nonfinite_ranks == 0;
-    if (plan->goal == WIRE__GOAL__GOAL_MEASURE) {
-        decision.verdict = WIRE__DECISION__VERDICT__VERDICT_MEASURED;
-        decision.norm = 1.0 / members * norm_value(&ballot->norm, plan_norm_kind(plan));
-        decision.present = plan->selected;
-    } else if (plan->goal == WIRE__GOAL__GOAL_STEP && !finite) {
-        decision.verdict = WIRE__DECISION__VERDICT__VERDICT_SKIP;
-    } else {
-        decision.verdict = WIRE__DECISION__VERDICT__VERDICT_APPLY;
-    }
+    bool skips = plan->goal == WIRE__GOAL__GOAL_STEP && !finite;
+    decision.verdict =
+        skips ? WIRE__DECISION__VERDICT__VERDICT_SKIP : WIRE__DECISION__VERDICT__VERDICT_APPLY;
     return decision;
 }

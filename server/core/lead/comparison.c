@@ -9,39 +9,16 @@
 
 #include "common/text.h"
 
+enum {
+    TOPIC_MEAN_RECEIVED = 0 /* as in Claim */
+};
+
 /* NULL unless the member asks for a comparison. */
 static const Wire__Claim *claim_of(const struct member *member)
 {
     if (!member || member_request(member)->goal != WIRE__GOAL__GOAL_COMPARE)
         return NULL;
     return member_request(member)->claim;
-}
-
-static void answer(struct job *job, struct member *member, const Wire__Comparison *comparison)
-{
-    Wire__Decision decision = WIRE__DECISION__INIT;
-    decision.verdict = WIRE__DECISION__VERDICT__VERDICT_COMPARED;
-    decision.goal = WIRE__GOAL__GOAL_COMPARE;
-    decision.comparison = (Wire__Comparison *)comparison;
-    frame_send(member->link, job->stamp, &decision.base, NULL);
-    member_drop_request(member);
-}
-
-/* Returns the answer that the others got to this member's comparison, if the member lost its own
- * copy. They have gone on since, so comparing again would find them silent. */
-static const Wire__Comparison *find_lost_answer(const struct job *job, const struct member *member)
-{
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        const struct member *other = job->members[rank];
-        const Wire__Comparison *last = other ? member_request(other)->last_comparison : NULL;
-        if (!last || other == member || last->number <= member_request(member)->comparisons ||
-            last->topic != claim_of(member)->topic)
-            continue;
-        for (size_t i = 0; i < last->n_ranks; i++)
-            if (last->ranks[i] == member->rank)
-                return last;
-    }
-    return NULL;
 }
 
 static bool is_listed(const Wire__Comparison *comparison, ProtobufCBinaryData value)
@@ -55,6 +32,34 @@ static bool is_listed(const Wire__Comparison *comparison, ProtobufCBinaryData va
     return false;
 }
 
+static bool asks_about(const struct member *member, uint32_t topic)
+{
+    return claim_of(member) && claim_of(member)->topic == topic;
+}
+
+static void answer(struct job *job, Wire__Comparison *comparison)
+{
+    uint64_t calls[MAX_TRAINERS];
+    bool asks[MAX_TRAINERS];
+    Wire__Decision decision = WIRE__DECISION__INIT;
+    decision.verdict = WIRE__DECISION__VERDICT__VERDICT_COMPARED;
+    decision.goal = WIRE__GOAL__GOAL_COMPARE;
+    decision.comparison = comparison;
+    decision.calls = calls;
+    decision.n_calls = job->world_size;
+    for (size_t rank = 0; rank < decision.n_calls; rank++) {
+        asks[rank] = asks_about(job->members[rank], comparison->topic);
+        calls[rank] = asks[rank] ? job->members[rank]->call : 0;
+    }
+    for (size_t rank = 0; rank < decision.n_calls; rank++)
+        if (asks[rank])
+            frame_send(job->members[rank]->link, job->stamp, &decision.base, NULL);
+    /* The values lie in the requests, so those are freed only once all are answered. */
+    for (size_t rank = 0; rank < decision.n_calls; rank++)
+        if (asks[rank])
+            member_drop_request(job->members[rank]);
+}
+
 static void compare(struct job *job, uint32_t topic)
 {
     Wire__Comparison__Value values[MAX_DISTINCT_VALUES];
@@ -66,40 +71,28 @@ static void compare(struct job *job, uint32_t topic)
     comparison.values = list;
     comparison.ranks = ranks;
     comparison.silent_ranks = silent_ranks;
+    /* A newcomer needs the mean of a reduce as much as any other member does. */
+    Wire__Standing least = topic == TOPIC_MEAN_RECEIVED ? WIRE__STANDING__STANDING_NEWCOMER
+                                                        : roster_oldest(job)->standing;
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         const struct member *member = job->members[rank];
-        if (!member)
+        if (!member || member->sitting_out || member->standing < least)
             continue;
-        if (comparison.number <= member_request(member)->comparisons)
-            comparison.number = member_request(member)->comparisons + 1;
-        if (!roster_counts(job, member))
-            continue;
-        const Wire__Claim *claim = claim_of(member);
-        if (!claim || claim->topic != topic) {
+        if (!asks_about(member, topic)) {
             silent_ranks[comparison.n_silent_ranks++] = rank;
             continue;
         }
         ranks[comparison.n_ranks++] = rank;
-        if (comparison.n_values == MAX_DISTINCT_VALUES || is_listed(&comparison, claim->value))
+        ProtobufCBinaryData claimed = claim_of(member)->value;
+        if (comparison.n_values == MAX_DISTINCT_VALUES || is_listed(&comparison, claimed))
             continue;
         Wire__Comparison__Value *value = &values[comparison.n_values];
         *value = (Wire__Comparison__Value)WIRE__COMPARISON__VALUE__INIT;
         value->rank = rank;
-        value->value = claim->value;
+        value->value = claimed;
         list[comparison.n_values++] = value;
     }
-    /* The values lie in the requests, so those are freed only once all are answered. */
-    struct message *requests[MAX_TRAINERS] = {0};
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        struct member *member = job->members[rank];
-        if (!claim_of(member) || claim_of(member)->topic != topic)
-            continue;
-        requests[rank] = member->request;
-        member->request = NULL;
-        answer(job, member, &comparison);
-    }
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        message_free(requests[rank]);
+    answer(job, &comparison);
 }
 
 /* A newcomer's objection fails only its own call. */
@@ -116,27 +109,18 @@ static void object(struct job *job, struct member *member)
     }
     Wire__Error error = error_from_status(&status);
     job_decline(job, member, WIRE__GOAL__GOAL_UNSPECIFIED, &error);
-    job->unsettled = true;
 }
 
 bool comparison_answer(struct job *job)
 {
     const Wire__Claim *first = NULL;
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        struct member *member = job->members[rank];
-        const Wire__Claim *claim = claim_of(member);
-        if (!claim)
-            continue;
-        if (*claim->objection) {
-            object(job, member);
+        const Wire__Claim *claim = claim_of(job->members[rank]);
+        if (claim && *claim->objection) {
+            object(job, job->members[rank]);
             return true;
         }
-        const Wire__Comparison *lost = find_lost_answer(job, member);
-        if (lost) {
-            answer(job, member, lost);
-            return true;
-        }
-        if (!first || claim->topic < first->topic)
+        if (claim && (!first || claim->topic < first->topic))
             first = claim;
     }
     if (first)

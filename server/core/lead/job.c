@@ -86,13 +86,13 @@ static void take_counts(struct job *job, const Wire__Record *record)
 void job_set_outcome(struct job *job)
 {
     outcome_set(&job->last, job->stamp);
-    stores_forget(job);
+    stores_note_outcome(job);
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         struct member *member = job->members[rank];
-        if (member && !member->sitting_out) {
-            member->veteran = true;
+        if (member)
+            member->returned = false;
+        if (member && !member->sitting_out)
             job->last.ranks[job->last.n_ranks++] = rank;
-        }
     }
 }
 
@@ -150,7 +150,7 @@ void job_adopt(struct job *job, const Wire__Record *record, enum adoption adopti
         job->saves.saved = outcome_stamp(&job->last);
         job->saves.parked = record->parked;
     }
-    stores_forget(job);
+    stores_note_load(job, stamp_equal(before, outcome_stamp(&job->last)));
     job->former_epoch = job->stamp.epoch;
     job->stamp = start;
     if (!job->has_weights)

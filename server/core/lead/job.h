@@ -1,6 +1,7 @@
 /* A job as the lead sees it. roster.c keeps its members, leases.c tells the living from the dead,
  * teams.c groups those that share a machine, rounds.c takes it from round to round, agreement.c
- * turns the members' requests into one plan, and job.c keeps the job on the shards.
+ * turns the members' requests into one plan, comparison.c and answers.c answer those that need no
+ * shard, and job.c keeps the job on the shards.
  *
  * Whatever changes the members only marks the job `unsettled`. job_poll() then gives up the open
  * round and opens another, so a round is decided for one fixed set of members or not at all. */
@@ -42,16 +43,21 @@ struct member {
     uint64_t renewed_ms;
     uint64_t cut_ms;      /* since when both have been down; 0 if they are not */
     uint64_t blocking_ms; /* since when it has held the others up by not reaching a shard; or 0 */
-    bool returned;        /* it was a member before this lead knew it as one */
+    uint64_t spoke_ms;    /* when it was last heard on `link`, which it uses only during a call */
+    bool returned;        /* it has joined again, and the job has had no outcome since */
+    bool was_absent;      /* as in Welcome, until it has heard that */
     bool sitting_out;
-    uint64_t late_ms;        /* as in TrainerStatus */
-    uint64_t seat;           /* from its latest Welcome; 0 before the first */
-    bool welcomed;           /* that Welcome still stands */
-    bool veteran;            /* it has worked in a round that had an outcome */
-    bool overruled;          /* a call of its own was declined, since others were training */
+    uint64_t late_ms; /* as in TrainerStatus */
+    uint64_t seat;    /* from its latest Welcome; 0 before the first */
+    bool welcomed;    /* that Welcome still stands */
+    Wire__Standing standing;
+    struct stamp collected;  /* the outcome that it has said it has; zero while it awaits more */
+    bool overruled;          /* a call of its own was declined, or may have been by another lead */
     struct message *paths;   /* for status; NULL until it has attached */
     struct message *request; /* its Ready for the open round, until that is answered */
     bool planned;            /* that request is part of the round's plan */
+    uint64_t call;           /* of its latest request */
+    bool awaits_norm;        /* that request is for the norm that its call returns */
 
     char device[128];
     char gpu[MAX_GPU_ID_BYTES + 1];
@@ -237,9 +243,9 @@ bool job_has_gathered(const struct job *job);
 /* Tells the members that what they planned could not be done, and opens another attempt. */
 void job_decline_plan(struct job *job, const struct status *reason);
 
-/* Tells one member that its call is not made. `others` is the goal of the members that go on. */
-void job_decline(const struct job *job, const struct member *member, Wire__Goal others,
-                 Wire__Error *error);
+/* Tells one member that its call is not made, and opens another attempt. `others` is the goal of
+ * the members that go on. */
+void job_decline(struct job *job, struct member *member, Wire__Goal others, Wire__Error *error);
 
 /* Does the next thing that the open round needs, if there is one. */
 bool rounds_advance(struct job *job);
@@ -254,6 +260,15 @@ void agreement_make_plan(struct job *job);
 
 /* Answers the comparison with the lowest topic. False if no member has asked for one. */
 bool comparison_answer(struct job *job);
+
+/* ---- answers.c */
+
+/* Checks a Ready's `last_answer`, which may be NULL. */
+bool answers_check(const Wire__Decision *answer, struct status *status);
+
+/* Once every member has made a request: gives each member that has lost the answer to its call the
+ * copy that another kept, and leaves the job unsettled. False if none has lost one. */
+bool answers_pass_on(struct job *job);
 
 /* ---- waiting.c */
 
@@ -297,19 +312,24 @@ bool roster_poll(struct job *job);
 /* NULL if there is none with that id. */
 struct member *roster_find(const struct job *job, uint64_t id);
 
-/* Each is NULL if there are no members. It is one that sits out only if all do. Any veteran
- * counts as older than a newcomer, even if it has had to join again. */
+/* Whether `member` has a higher standing than `other`, or has the same and joined earlier. */
+bool member_is_senior(const struct member *member, const struct member *other);
+
+/* The most senior member, and the one of the lowest rank. Each is NULL if there are no members, and
+ * is a member that sits out only if all do. */
 struct member *roster_oldest(const struct job *job);
 struct member *roster_lowest(const struct job *job);
 
 uint32_t roster_count_requests(const struct job *job);
 
-/* Whether the member has worked in a round with an outcome, or no working member has. Only then may
- * its values fail the others' calls or be stored. */
+/* Whether the member is working, and no working member has a higher standing. Only then may its
+ * values fail the others' calls or be stored. */
 bool roster_counts(const struct job *job, const struct member *member);
 
-/* Whether any member is, or is not, welcomed. */
-bool roster_has(const struct job *job, bool welcomed);
+bool roster_has_welcomed(const struct job *job);
+
+/* Whether this lead has ever welcomed any of the present members. */
+bool roster_has_started(const struct job *job);
 
 /* ---- leases.c */
 

@@ -56,7 +56,7 @@ static struct loading *begin(struct job *job, enum source source, struct status 
         return NULL;
     }
     job->loading->source = source;
-    job->loading->in_place = !job->has_weights && !roster_has(job, true);
+    job->loading->in_place = !job->has_weights && !roster_has_welcomed(job);
     if (job->phase == JOB_FAILED)
         job->phase = JOB_GATHERING;
     return job->loading;

@@ -27,9 +27,11 @@ bool join_check(const Wire__Join *join, struct status *status)
     return true;
 }
 
-static bool is_senior(const struct member *member, const struct member *other)
+bool member_is_senior(const struct member *member, const struct member *other)
 {
-    return member->veteran != other->veteran ? member->veteran : member->arrival < other->arrival;
+    if (member->standing != other->standing)
+        return member->standing > other->standing;
+    return member->arrival < other->arrival;
 }
 
 static struct member *find_first(const struct job *job, bool by_seniority)
@@ -40,7 +42,7 @@ static struct member *find_first(const struct job *job, bool by_seniority)
         if (!member || (first && member->sitting_out && !first->sitting_out))
             continue;
         if (!first || first->sitting_out != member->sitting_out ||
-            (by_seniority && is_senior(member, first)))
+            (by_seniority && member_is_senior(member, first)))
             first = member;
     }
     return first;
@@ -66,13 +68,21 @@ uint32_t roster_count_requests(const struct job *job)
 
 bool roster_counts(const struct job *job, const struct member *member)
 {
-    return !member->sitting_out && (member->veteran || !roster_oldest(job)->veteran);
+    return !member->sitting_out && member->standing == roster_oldest(job)->standing;
 }
 
-bool roster_has(const struct job *job, bool welcomed)
+bool roster_has_welcomed(const struct job *job)
 {
     for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->welcomed == welcomed)
+        if (job->members[rank] && job->members[rank]->welcomed)
+            return true;
+    return false;
+}
+
+bool roster_has_started(const struct job *job)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank] && job->members[rank]->seat)
             return true;
     return false;
 }
@@ -237,6 +247,7 @@ bool roster_add(struct job *job, struct link *link, const Wire__Join *join, stru
         status_set(status, CODE_UNAVAILABLE, "it has called again");
         link_close(known->link, status);
         known->link = link;
+        known->spoke_ms = job->cluster->now_ms;
         lease_renew(job, known);
         unseat(job, known);
         return true;
@@ -251,8 +262,11 @@ bool roster_add(struct job *job, struct link *link, const Wire__Join *join, stru
     const struct lead_setup *setup = &job->cluster->setup;
     *member = (struct member){.id = join->member ? join->member : cluster_draw(job->cluster),
                               .token = join->token,
+                              .spoke_ms = job->cluster->now_ms,
                               .returned = join->returning,
-                              .veteran = join->returning,
+                              .overruled = join->returning,
+                              .was_absent =
+                                  join->returning && join->min_trainers && roster_has_started(job),
                               .rank = join->rank,
                               .arrival = job->arrivals++,
                               .dtypes = dtypes_of(join),
@@ -357,6 +371,7 @@ static bool hear_request(struct job *job, struct member *member, struct status *
     if (member->request || job->ballot.request || !stores_allow_request(job, member, frame->ready))
         return fail(status, CODE_INVALID, "Ready was repeated; wait for the lead's decision");
     if (!plan_check(frame->ready, &job->model, job->rule, status) ||
+        !answers_check(frame->ready->last_answer, status) ||
         !check_assigned(job, frame->ready, status))
         return false;
     /* Who sits out decides who is the lowest rank and who is in a team, so it takes a new attempt.
@@ -365,8 +380,23 @@ static bool hear_request(struct job *job, struct member *member, struct status *
         member->sitting_out = !member->sitting_out;
         job->unsettled = job->teams_changed = true;
     }
+    member->call = frame->ready->call;
+    member->awaits_norm = frame->ready->clip && frame->ready->clip->ends_call;
     member->request = link_take(member->link);
     member->planned = false;
+    return true;
+}
+
+static bool hear_collected(struct member *member, struct status *status)
+{
+    const Wire__Frame *frame = link_peek(member->link);
+    if (!member->seat || !protobuf_c_enum_descriptor_get_value(&wire__standing__descriptor,
+                                                               (int)frame->collected->standing))
+        return fail_unexpected(status, frame, "before Welcome, or with an unknown standing");
+    member->collected = frame_stamp(frame);
+    member->standing = frame->collected->standing;
+    member->was_absent = false;
+    link_skip(member->link);
     return true;
 }
 
@@ -394,6 +424,7 @@ static bool hear(struct job *job, struct member *member, struct status *status)
 {
     const Wire__Frame *frame = link_peek(member->link);
     lease_renew(job, member);
+    member->spoke_ms = job->cluster->now_ms;
     switch (frame->body_case) {
     case WIRE__FRAME__BODY_HEARTBEAT:
         if (!lease_check_reach(job, member, frame->heartbeat->attaching, status))
@@ -408,6 +439,8 @@ static bool hear(struct job *job, struct member *member, struct status *status)
             unseat(job, member);
         link_skip(member->link);
         return true;
+    case WIRE__FRAME__BODY_COLLECTED:
+        return hear_collected(member, status);
     case WIRE__FRAME__BODY_PROGRESS:
         return hear_progress(job, member, status);
     case WIRE__FRAME__BODY_READY:

@@ -2,6 +2,7 @@
 #include "server/core/lead/job.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "common/bits.h"
 
@@ -12,14 +13,6 @@ enum {
 };
 
 /* ---- Opening rounds */
-
-static bool has_started(const struct job *job)
-{
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->seat)
-            return true;
-    return false;
-}
 
 static bool has_returned(const struct job *job)
 {
@@ -45,7 +38,7 @@ bool job_has_gathered(const struct job *job)
     const struct cluster *cluster = job->cluster;
     if (!job_is_quorate(job))
         return false;
-    if (job->member_count == job->world_size || has_started(job))
+    if (job->member_count == job->world_size || roster_has_started(job))
         return true;
     uint64_t waited_ms = cluster->now_ms - job->joined_ms;
     return !leases_expect_more(job) &&
@@ -53,10 +46,26 @@ bool job_has_gathered(const struct job *job)
             (waited_ms >= RECALL_MS && has_returned(job) && has_last_members(job)));
 }
 
-static bool can_welcome(const struct job *job)
+/* A trainer that has been a member is welcomed back even if the other ranks have left, since it may
+ * still have weights to pull or edits to store. A restarted lead first gives the others a lease. */
+static bool can_welcome(const struct job *job, const struct member *member)
 {
-    return cluster_is_whole(job->cluster) && job_has_gathered(job) && !job->stored &&
-           !loading_is_in_place(job);
+    const struct cluster *cluster = job->cluster;
+    if (!member || member->welcomed || !cluster_is_whole(cluster) || job->stored ||
+        loading_is_in_place(job))
+        return false;
+    if (member->seat || job_has_gathered(job))
+        return true;
+    return member->returned && cluster->now_ms - job->joined_ms >= cluster->setup.lease_ms &&
+           !leases_expect_more(job);
+}
+
+static bool can_welcome_any(const struct job *job)
+{
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (can_welcome(job, job->members[rank]))
+            return true;
+    return false;
 }
 
 static void welcome(struct job *job, struct member *member)
@@ -69,7 +78,7 @@ static void welcome(struct job *job, struct member *member)
     welcome.seat = member->seat = cluster_draw(cluster);
     welcome.map = job->map;
     welcome.empty = !job->has_weights;
-    welcome.arrays = (ProtobufCBinaryData){job->model.count, job->tallies.arrays};
+    welcome.was_absent = member->was_absent;
     welcome.addresses = cluster->addresses;
     welcome.gpus = gpus;
     welcome.n_addresses = welcome.n_gpus = cluster->setup.shards;
@@ -85,10 +94,8 @@ static void announce(const struct job *job)
     Wire__Member *list[MAX_TRAINERS];
     Wire__Open open = WIRE__OPEN__INIT;
     open.members = list;
-    if (stores_storer(job)) {
-        open.store = true;
-        open.storing_rank = stores_storer(job)->rank;
-    }
+    open.store = job->stores.phase == STORE_OPEN;
+    open.storing_rank = open.store ? job->stores.rank : 0;
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         const struct member *member = job->members[rank];
         if (!member || !member->welcomed)
@@ -106,6 +113,12 @@ static void announce(const struct job *job)
     cluster_broadcast(job->cluster, job->stamp, &open.base);
     for (size_t i = 0; i < open.n_members; i++)
         list[i]->seat = 0;
+    uint8_t assigned[MAX_TENSORS / 8];
+    open.assigned = (ProtobufCBinaryData){bits_bytes(job->model.count), assigned};
+    memset(assigned, 0, open.assigned.len);
+    for (size_t i = 0; i < job->model.count; i++)
+        if (job->tallies.arrays[i] & ARRAYS_WEIGHTS)
+            bits_add(assigned, i);
     for (size_t i = 0; i < open.n_members; i++)
         frame_send(job->members[list[i]->rank]->link, job->stamp, &open.base, NULL);
 }
@@ -120,9 +133,8 @@ static void end_ballot(struct job *job)
 /* Gives up the open round, and opens its next attempt for the members that there are now. */
 static void retry(struct job *job)
 {
-    if (!stores_storer(job))
-        job->stores.storer = 0;
-    job->retries += job->has_weights && !job->stores.storer &&
+    stores_begin_attempt(job);
+    job->retries += job->has_weights && job->stores.phase != STORE_OPEN &&
                     (job->discarded || job->ballot.request || roster_count_requests(job) > 0);
     loading_cancel(job, true, NULL);
     end_ballot(job);
@@ -132,12 +144,11 @@ static void retry(struct job *job)
             job->members[rank]->planned = false;
         }
     job->stamp.attempt++;
-    if (can_welcome(job)) {
+    if (cluster_is_whole(job->cluster) && job_has_gathered(job))
         job->departure.code = CODE_OK;
-        for (uint32_t rank = 0; rank < job->world_size; rank++)
-            if (job->members[rank] && !job->members[rank]->welcomed)
-                welcome(job, job->members[rank]);
-    }
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (can_welcome(job, job->members[rank]))
+            welcome(job, job->members[rank]);
     if (job->roster_changed || job->teams_changed)
         teams_assign(job);
     job->unsettled = job->roster_changed = job->teams_changed = job->discarded = false;
@@ -150,6 +161,8 @@ static void retry(struct job *job)
  * whether there were any. */
 static bool turn_away_requests(struct job *job)
 {
+    if (job->min_trainers || job_is_quorate(job) || job->departure.code == CODE_OK)
+        return false;
     struct status status;
     status_set(&status, CODE_ABORTED,
                "%s. The job keeps step %" PRIu64 "; start its trainers again with resume",
@@ -165,22 +178,38 @@ static bool turn_away_requests(struct job *job)
     return any;
 }
 
-void job_decline(const struct job *job, const struct member *member, Wire__Goal others,
-                 Wire__Error *error)
+void job_decline(struct job *job, struct member *member, Wire__Goal others, Wire__Error *error)
 {
     Wire__Decision decision = WIRE__DECISION__INIT;
     decision.verdict = WIRE__DECISION__VERDICT__VERDICT_DECLINED;
     decision.goal = others;
     decision.error = error;
     frame_send(member->link, job->stamp, &decision.base, NULL);
+    /* A member that is declined with no error may go on to pull the weights. */
+    if (!error)
+        member->collected = (struct stamp){0};
+    job->unsettled = true;
+}
+
+static bool is_working(const struct member *member)
+{
+    return member && member->welcomed && !member->sitting_out;
 }
 
 void job_decline_plan(struct job *job, const struct status *reason)
 {
+    uint64_t calls[MAX_TRAINERS];
     Wire__Error error = error_from_status(reason);
+    Wire__Decision decision = WIRE__DECISION__INIT;
+    decision.verdict = WIRE__DECISION__VERDICT__VERDICT_DECLINED;
+    decision.error = &error;
+    decision.calls = calls;
+    decision.n_calls = job->world_size;
     for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->welcomed && !job->members[rank]->sitting_out)
-            job_decline(job, job->members[rank], WIRE__GOAL__GOAL_UNSPECIFIED, &error);
+        calls[rank] = is_working(job->members[rank]) ? job->members[rank]->call : 0;
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (is_working(job->members[rank]))
+            frame_send(job->members[rank]->link, job->stamp, &decision.base, NULL);
     job->unsettled = true;
 }
 
@@ -205,13 +234,13 @@ static void send_plan(struct job *job)
     const Wire__Ready *ready = ballot_plan(&job->ballot);
     if (!ready || ready->goal == WIRE__GOAL__GOAL_LOAD)
         return;
-    Wire__Ready bare = *ready;
-    bare.last_comparison = NULL;
+    uint8_t selected[MAX_TENSORS / 8];
+    Wire__Ready question = ballot_question(&job->ballot, job->model.count, selected);
     Wire__Plan plan = WIRE__PLAN__INIT;
-    plan.ready = &bare;
+    plan.ready = &question;
     plan.survey = survey_begin(job, ready);
     cluster_broadcast(job->cluster, job->stamp, &plan.base);
-    for (uint32_t rank = 0; goal_takes_gradients(ready->goal) && rank < job->world_size; rank++)
+    for (uint32_t rank = 0; plan_is_clipped(ready) && rank < job->world_size; rank++)
         if (job->members[rank] && job->members[rank]->team.id)
             frame_send(job->members[rank]->link, job->stamp, &plan.base, NULL);
 }
@@ -221,7 +250,7 @@ static void propose(struct job *job)
 {
     if (roster_lowest(job)->sitting_out) {
         end_sitting_out(job);
-    } else if (!comparison_answer(job)) {
+    } else if (!answers_pass_on(job) && !comparison_answer(job)) {
         agreement_make_plan(job);
         send_plan(job);
     }
@@ -267,7 +296,7 @@ static void record_outcome(struct job *job, const Wire__Ready *plan, const Wire_
         plan_record(plan, &job->model, job->rule, &job->tallies);
         job->has_weights = true;
     }
-    if (plan->goal == WIRE__GOAL__GOAL_ASSIGN && plan->selected.len > 0)
+    if (plan_edits(plan))
         saves_note_edit(job);
     job->stamp = stamp_after(job->stamp, plan->goal);
 }
@@ -278,7 +307,7 @@ static void end_without_outcome(struct job *job, const Wire__Ready *plan)
 {
     if (plan->goal == WIRE__GOAL__GOAL_STORE) {
         plan_record(plan, &job->model, job->rule, &job->tallies);
-        stores_finish(job);
+        stores_note_store(job, plan->store);
         saves_note_edit(job);
     }
     for (uint32_t rank = 0; rank < job->world_size; rank++)
@@ -286,16 +315,6 @@ static void end_without_outcome(struct job *job, const Wire__Ready *plan)
             member_drop_request(job->members[rank]);
     job->stamp = stamp_after(job->stamp, plan->goal);
     job->unsettled = true;
-}
-
-/* Status shows the norm of the whole gradient, not that of a part. */
-static void note_norm(struct job *job, const Wire__Ready *plan, double norm)
-{
-    for (size_t i = 0; i < job->model.count; i++)
-        if (bits_has(plan->present.data, i) && !bits_has(plan->selected.data, i) &&
-            !job->model.tensors[i]->buffer)
-            return;
-    job->gradient_norm = norm;
 }
 
 /* Keeps the decision until the next, whose votes show that every shard has had this one. */
@@ -314,12 +333,49 @@ static bool order(struct job *job, const Wire__Decision *decision)
     return true;
 }
 
+/* Status shows the norm of the whole gradient, not that of a part or of what a clip has left. */
+static void note_norm(struct job *job, const Wire__Ready *plan, double norm)
+{
+    for (size_t i = 0; i < job->model.count; i++)
+        if (bits_has(plan->present.data, i) && !job->model.tensors[i]->buffer &&
+            (!bits_has(plan->selected.data, i) || plan_scale(plan, i) != 1))
+            return;
+    job->gradient_norm = norm;
+}
+
+/* Asks the shards for the norm's next part, or else answers. The round stays open. */
+static void measure(struct job *job)
+{
+    if (!ballot_add_part(&job->ballot, job->model.count, count_working(job))) {
+        send_plan(job);
+        return;
+    }
+    uint64_t calls[MAX_TRAINERS];
+    Wire__Decision decision = WIRE__DECISION__INIT;
+    decision.verdict = WIRE__DECISION__VERDICT__VERDICT_MEASURED;
+    decision.goal = WIRE__GOAL__GOAL_MEASURE;
+    decision.norm = job->ballot.norm;
+    decision.calls = calls;
+    decision.n_calls = job->world_size;
+    for (uint32_t rank = 0; rank < job->world_size; rank++) {
+        const struct member *member = job->members[rank];
+        calls[rank] = member && member->planned && member->awaits_norm ? member->call : 0;
+    }
+    answer_requests(job, &decision);
+    note_norm(job, ballot_plan(&job->ballot), decision.norm);
+    end_ballot(job);
+}
+
 static void decide(struct job *job)
 {
+    const Wire__Ready *plan = ballot_plan(&job->ballot);
+    if (plan->goal == WIRE__GOAL__GOAL_MEASURE) {
+        measure(job);
+        return;
+    }
     uint32_t ranks[MAX_TRAINERS];
-    Wire__Decision decision = ballot_decide(&job->ballot, count_working(job), ranks);
-    bool final = decision.verdict != WIRE__DECISION__VERDICT__VERDICT_MEASURED;
-    if (final && !order(job, &decision)) {
+    Wire__Decision decision = ballot_decide(&job->ballot, ranks);
+    if (!order(job, &decision)) {
         job->unsettled = true;
         return;
     }
@@ -327,10 +383,7 @@ static void decide(struct job *job)
         decision.verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
         tuning_count_step(job);
     answer_requests(job, &decision);
-    const Wire__Ready *plan = ballot_plan(&job->ballot);
-    if (plan->goal == WIRE__GOAL__GOAL_MEASURE)
-        note_norm(job, plan, decision.norm);
-    else if (plan->goal == WIRE__GOAL__GOAL_REDUCE || plan->goal == WIRE__GOAL__GOAL_STORE)
+    if (plan->goal == WIRE__GOAL__GOAL_REDUCE || plan->goal == WIRE__GOAL__GOAL_STORE)
         end_without_outcome(job, plan);
     else
         record_outcome(job, plan, &decision);
@@ -350,17 +403,20 @@ static bool advance_members(struct job *job)
 {
     if (job->unsettled)
         retry(job);
-    else if (roster_has(job, false) && can_welcome(job))
+    else if (can_welcome_any(job))
         job->unsettled = job->roster_changed = true;
     else
-        return !job_is_quorate(job) && !job->min_trainers && turn_away_requests(job);
+        return turn_away_requests(job);
     return true;
 }
 
 static bool advance_ballot(struct job *job)
 {
     const Wire__Ready *plan = ballot_plan(&job->ballot);
-    if (!plan && stores_advance(job))
+    struct member *storer = plan ? NULL : stores_find_asker(job);
+    if (storer && !stores_advance(job, storer))
+        return false;
+    if (storer)
         send_plan(job);
     else if (job_is_quorate(job) && roster_count_requests(job) == job->member_count)
         propose(job);

@@ -5,21 +5,7 @@
 #include "common/bits.h"
 #include "server/core/lead/job.h"
 
-struct member *stores_storer(const struct job *job)
-{
-    struct member *member = job->stores.storer ? roster_find(job, job->stores.storer) : NULL;
-    return member && member->welcomed ? member : NULL;
-}
-
-bool stores_allow_request(const struct job *job, const struct member *member,
-                          const Wire__Ready *request)
-{
-    if (!job->stores.storer || job->unsettled)
-        return true;
-    return member->id == job->stores.storer && request->goal == WIRE__GOAL__GOAL_STORE;
-}
-
-static struct member *find_asker(const struct job *job)
+struct member *stores_find_asker(const struct job *job)
 {
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         struct member *member = job->members[rank];
@@ -27,6 +13,17 @@ static struct member *find_asker(const struct job *job)
             return member;
     }
     return NULL;
+}
+
+/* A member that has been silent for half a lease has left its step unfinished, and may be waiting
+ * for the storing rank at a barrier. The shards still keep its weights apart from the store. */
+bool stores_wait_for(const struct job *job, const struct member *member)
+{
+    const struct cluster *cluster = job->cluster;
+    if (!member || member->request || !(member->seat || member->returned))
+        return false;
+    return !stamp_equal(member->collected, outcome_stamp(&job->last)) &&
+           cluster->now_ms - member->spoke_ms < cluster->setup.lease_ms / 2;
 }
 
 /* Counts the member in, and returns whether every member of the last step has now asked. If the
@@ -54,37 +51,61 @@ static void answer(struct job *job, struct member *member, Wire__Decision__Verdi
     member_drop_request(member);
 }
 
-bool stores_advance(struct job *job)
+bool stores_advance(struct job *job, struct member *asker)
 {
-    struct member *member = find_asker(job);
-    if (!member)
-        return false;
-    if (member->id == job->stores.storer) {
-        job->ballot.request = member->request;
-        member->request = NULL;
-        member->planned = true;
+    struct stores *stores = &job->stores;
+    if (stores->phase == STORE_OPEN) {
+        ballot_set_plan(&job->ballot, asker->request, job->model.count);
+        asker->request = NULL;
+        asker->planned = true;
         return true;
     }
-    const Wire__Store *store = member_request(member)->store;
-    if (!roster_counts(job, member) ||
-        (store->unanimous && !add_proposer(job, member, store->digest))) {
-        answer(job, member, WIRE__DECISION__VERDICT__VERDICT_DECLINED);
-    } else if (store->digest && store->digest == job->stores.last_digest) {
-        answer(job, member, WIRE__DECISION__VERDICT__VERDICT_APPLY);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (stores_wait_for(job, job->members[rank]))
+            return false;
+    const Wire__Store *store = member_request(asker)->store;
+    if (!roster_counts(job, asker) ||
+        (store->unanimous && !add_proposer(job, asker, store->digest))) {
+        answer(job, asker, WIRE__DECISION__VERDICT__VERDICT_DECLINED);
+    } else if (store->digest && store->digest == stores->last_digest) {
+        answer(job, asker, WIRE__DECISION__VERDICT__VERDICT_APPLY);
     } else {
-        job->stores.storer = member->id;
+        stores->phase = STORE_DUE;
+        stores->rank = asker->rank;
         job->unsettled = true;
     }
     return true;
 }
 
-void stores_finish(struct job *job)
+void stores_begin_attempt(struct job *job)
 {
-    job->stores.storer = 0;
-    job->stores.last_digest = ballot_plan(&job->ballot)->store->digest;
+    job->stores.phase = job->stores.phase == STORE_DUE ? STORE_OPEN : STORE_NONE;
 }
 
-void stores_forget(struct job *job)
+bool stores_allow_request(const struct job *job, const struct member *member,
+                          const Wire__Ready *request)
 {
-    job->stores = (struct stores){0};
+    if (job->stores.phase != STORE_OPEN || job->unsettled)
+        return true;
+    return member->rank == job->stores.rank && request->goal == WIRE__GOAL__GOAL_STORE;
+}
+
+void stores_note_store(struct job *job, const Wire__Store *store)
+{
+    job->stores.last_digest = store->digest;
+}
+
+void stores_note_outcome(struct job *job)
+{
+    job->stores.last_digest = 0;
+    memset(job->stores.proposers, 0, sizeof job->stores.proposers);
+}
+
+/* The checkpoint may lack the last store. The ranks that have asked for a unanimous one may have
+ * left since, so their word stands. */
+void stores_note_load(struct job *job, bool has_same_outcome)
+{
+    job->stores.last_digest = 0;
+    if (!has_same_outcome)
+        stores_note_outcome(job);
 }

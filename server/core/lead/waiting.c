@@ -31,9 +31,18 @@ size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTE
         return 0;
     }
     size_t count = 0;
-    bool gathering = job->member_count > 0 && !job_has_gathered(job);
-    bool asking =
-        !gathering && job->phase == JOB_HELD && !job->ballot.request && !job->stores.storer;
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (stores_wait_for(job, job->members[rank]))
+            ranks[count++] = rank;
+    if (count > 0 && stores_find_asker(job)) {
+        text_append_list(text, WAITING_TEXT_BYTES, "rank", ranks, count);
+        text_append(text, WAITING_TEXT_BYTES, " to receive the job's weights, ahead of a store");
+        return count;
+    }
+    count = 0;
+    bool storing = job->stores.phase == STORE_OPEN && !job->unsettled;
+    bool gathering = !storing && job->member_count > 0 && !job_has_gathered(job);
+    bool asking = !storing && !gathering && job->phase == JOB_HELD && !job->ballot.request;
     for (uint32_t rank = 0; rank < job->world_size; rank++) {
         const struct member *member = job->members[rank];
         if (member ? asking && !is_waiting(member) : gathering)

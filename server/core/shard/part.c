@@ -194,8 +194,9 @@ static enum push_outcome hear_request(struct part *part, size_t index, struct st
             return PUSH_EARLY;
         return add_push(part, index, status);
     }
-    /* The step cannot move while it is fed, since the next needs this member's push. */
-    if (round->phase == ROUND_APPLYING)
+    /* A pull waits for any decision that the trainer knows of. The step cannot move while it is
+     * fed, since the next needs this member's push. */
+    if (order > 0 || round->phase == ROUND_APPLYING)
         return PUSH_EARLY;
     if (frame->epoch == round->stamp.epoch && frame->step == round->stamp.step)
         seat_owe(seat, (struct feed){.stamp = frame_stamp(frame)}, 0);

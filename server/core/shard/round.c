@@ -258,15 +258,16 @@ void round_prepare_steps(struct round *round, const Wire__Ready *plan)
     }
 }
 
-/* A store sends nothing back, and a reduce sends its mean only to those that pushed. */
+/* A store is answered to its sender alone, and a reduce only to those that pushed. */
 static bool is_answered(const struct round *round, const struct seat *seat)
 {
-    Wire__Goal goal = plan_of(round)->goal;
-    return goal == WIRE__GOAL__GOAL_REDUCE ? !seat->sitting_out : goal != WIRE__GOAL__GOAL_STORE;
+    return !seat->absent && !(seat->sitting_out && plan_of(round)->goal == WIRE__GOAL__GOAL_REDUCE);
 }
 
 static void begin_applying(struct round *round)
 {
+    /* A store's answer has no tensors. It tells the sender that its region has been read. */
+    static const uint8_t none[MAX_TENSORS / 8];
     struct store *store = round->store;
     const Wire__Ready *plan = plan_of(round);
     bool won = bet_is_won(round, plan);
@@ -279,13 +280,14 @@ static void begin_applying(struct round *round)
         const struct contribution *contribution = &round->contributions[i];
         if (!is_answered(round, contribution->seat))
             continue;
-        seat_owe(contribution->seat,
-                 (struct feed){.stamp = round->stamp,
-                               .present = round->changed,
-                               .carried = contribution->carried,
-                               .in_region = !round->sent_mean,
-                               .mean = round->sent_mean},
-                 won ? contribution->early : 0);
+        seat_owe(
+            contribution->seat,
+            (struct feed){.stamp = round->stamp,
+                          .present = plan->goal == WIRE__GOAL__GOAL_STORE ? none : round->changed,
+                          .carried = contribution->carried,
+                          .in_region = !round->sent_mean,
+                          .mean = round->sent_mean},
+            won ? contribution->early : 0);
     }
     enter(round, ROUND_APPLYING);
 }
@@ -304,11 +306,13 @@ bool round_decide(struct round *round, const Wire__Decision *decision, struct st
 /* Gives the batch's newest task each region that awaits the piece's new weights. */
 static void add_sinks(struct round *round, const struct piece *piece)
 {
+    if (plan_of(round)->goal == WIRE__GOAL__GOAL_STORE)
+        return;
     for (size_t i = 0; i < round->count; i++) {
         const struct seat *seat = round->contributions[i].seat;
         struct cargo cargo = {.share = round_share(round),
                               .carried = round->contributions[i].carried};
-        if (seat->region && is_answered(round, seat) && cargo_has(&cargo, piece))
+        if (seat->region && cargo_has(&cargo, piece))
             batch_sink(round->batch, seat_weights(seat, piece));
     }
 }
@@ -385,7 +389,8 @@ static bool has_gathered(const struct round *round)
 {
     if (!round->plan || round_summed(round, round->count) < round_share(round)->bucket_count)
         return false;
-    /* In any other round, each member's push shows that it has all of the last round's weights. */
+    /* In any other round, each member's push shows that it has all of the last round's weights. The
+     * lead waits for those too, but not for a member that has left its step unfinished. */
     return plan_of(round)->goal != WIRE__GOAL__GOAL_STORE || !is_sending(round);
 }
 
