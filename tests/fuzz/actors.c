@@ -15,6 +15,7 @@ enum {
 enum array {
     WEIGHTS,
     GRADIENTS,
+    MEANS,
     MASTERS, /* these two are what it loads from, and consolidates into */
     MOMENTS,
     ARRAYS,
@@ -35,6 +36,7 @@ struct actor {
     bool leaving;
     void *arrays[ARRAYS][TENSORS];
     void *lists[3][TENSORS]; /* for a reading, which clears the entries that the job lacks */
+    void *means[TENSORS];    /* likewise, for a reduce */
     uint64_t step_count;
     uint64_t steps[TENSORS];
 };
@@ -180,24 +182,64 @@ static void offer(struct actor *actor, size_t first)
         continue;
 }
 
+static void reduce(struct actor *actor, const struct arrays *arrays)
+{
+    for (size_t i = 0; i < TENSORS; i++)
+        actor->means[i] = !arrays->selected || arrays->selected[i] ? actor->arrays[MEANS][i] : NULL;
+    struct status status;
+    trainer_reduce(actor->trainer, arrays, actor->means, stage.now_ms, &status);
+}
+
+static void compare(struct actor *actor, const struct arrays *arrays, uint8_t manner)
+{
+    uint8_t value = manner & 2 ? (uint8_t)(actor - actors) : 0;
+    Wire__Claim claim = WIRE__CLAIM__INIT;
+    claim.topic = 1 + (manner & 1U);
+    claim.value = (ProtobufCBinaryData){1, &value};
+    claim.objection = manner & 4 ? "it objects" : "";
+    struct status status;
+    ensure(trainer_compare(actor->trainer, arrays, &claim, stage.now_ms, &status));
+}
+
+static void store(struct actor *actor, const struct arrays *arrays, uint8_t manner)
+{
+    const bool dropped[TENSORS] = {false, manner & 64, manner & 128};
+    struct store_request request = {manner & 1, manner & 2, dropped};
+    struct status status;
+    ensure(trainer_store(actor->trainer, arrays, &request, stage.now_ms, &status));
+}
+
+/* With bit 2 of `manner`, bits 3 to 5 select the tensors. */
 static void train(struct actor *actor, enum deed deed, uint8_t manner)
 {
     static const double norm_types[] = {2, 1, INFINITY};
     struct trainer *trainer = actor->trainer;
     struct arrays arrays = arrays_of(actor);
+    const bool selected[TENSORS] = {manner & 8, manner & 16, manner & 32};
+    arrays.selected = manner & 4 ? selected : NULL;
+    arrays.overflowed = manner >> 4 == 13;
     struct holdings holdings = holdings_of(actor, !(manner & 2));
     struct status status;
     *(float *)actor->arrays[GRADIENTS][0] = manner >= 224 ? INFINITY : 1;
     if (deed == DEED_STEP)
         trainer_step(trainer, &arrays, stage.now_ms, &status);
     else if (deed == DEED_CLIP)
-        trainer_clip(trainer, &arrays, 0.5, norm_types[manner % 3], stage.now_ms, &status);
+        trainer_clip(trainer, &arrays, manner & 64 ? INFINITY : 0.5, norm_types[manner % 3],
+                     stage.now_ms, &status);
     else if (deed == DEED_ASSIGN)
         trainer_assign(trainer, &arrays, stage.now_ms, &status);
     else if (deed == DEED_LOAD)
         trainer_load(trainer, &arrays, &holdings, stage.now_ms, &status);
     else if (deed == DEED_SIT_OUT)
         trainer_sit_out(trainer, &arrays, stage.now_ms, &status);
+    else if (deed == DEED_SCALE)
+        trainer_scale(trainer, &arrays, manner % 4 < 3 ? manner % 4 / 4.0 : NAN, &status);
+    else if (deed == DEED_REDUCE)
+        reduce(actor, &arrays);
+    else if (deed == DEED_COMPARE)
+        compare(actor, &arrays, manner);
+    else if (deed == DEED_STORE)
+        store(actor, &arrays, manner);
     else if (deed == DEED_OFFER)
         offer(actor, manner % TENSORS);
     else if (deed == DEED_DISCARD)

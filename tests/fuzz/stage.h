@@ -45,6 +45,10 @@ enum deed {
     DEED_ASSIGN,
     DEED_LOAD,
     DEED_SIT_OUT,
+    DEED_SCALE,
+    DEED_REDUCE,
+    DEED_COMPARE,
+    DEED_STORE,
     DEED_OFFER, /* gradients, ahead of their step */
     DEED_DISCARD,
     DEED_PROGRESS,

@@ -1,5 +1,6 @@
-add_library(stepwell_simulator STATIC callers.c clone.c events.c faults.c inquirer.c network.c
-  packet.c reference.c script.c servers.c state.c trainers.c vault.c world.c)
+add_library(stepwell_simulator STATIC answers.c callers.c clone.c events.c faults.c gradients.c
+  inquirer.c network.c packet.c pledges.c reference.c returns.c schedule.c script.c servers.c state.c
+  trainers.c vault.c world.c)
 target_link_libraries(stepwell_simulator PUBLIC
   stepwell_server_core stepwell_client_core stepwell_no_cuda m)
 target_compile_options(stepwell_simulator PRIVATE -ffp-contract=off -fno-strict-aliasing)
@@ -18,7 +19,8 @@ set_tests_properties(simulator PROPERTIES TIMEOUT 300)
 stepwell_add_test(planted stepwell_simulator)
 stepwell_wrap(planted_test
   frame_send batch_end round_add_push job_remind holds_make_way saves_park deadline_is_due
-  bet_is_won route_check_guesses route_has_collected)
+  bet_is_won route_check_guesses route_has_collected requests_confirm_mean
+  answers_pass_on stores_advance round_advance clips_rewind saves_note_edit)
 
 stepwell_add_test(allocation stepwell_simulator)
 stepwell_wrap(allocation_test malloc calloc realloc reallocarray aligned_alloc free)

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "tests/check.h"
-#include "tests/simulator/world.h"
+#include "tests/simulator/schedule.h"
 
 /* A run takes ten times as long under AddressSanitizer. Leaks are counted without it too. */
 #ifdef __SANITIZE_ADDRESS__
@@ -143,6 +143,14 @@ static void a_member_clips_and_loads_while_saves_fall_due(void **state)
           (enum event[]){SEEN_CLIP, SEEN_LOAD, SEEN_CHECKPOINT, SEEN_KEPT, EVENTS});
 }
 
+static void two_trainers_reduce_compare_store_and_edit(void **state)
+{
+    (void)state;
+    sweep((struct setting){.shards = 1, .world_size = 2, .variety = 1000, .call_kinds = UINT32_MAX},
+          (enum event[]){SEEN_REDUCE, SEEN_COMPARISON, SEEN_STORE, SEEN_EDIT, SEEN_GIVEN_FACTOR,
+                         SEEN_LATER_CLIP, EVENTS});
+}
+
 int main(int count, char **arguments)
 {
     traced = count > 1 ? strtoull(arguments[1], NULL, 10) : 0;
@@ -150,6 +158,7 @@ int main(int count, char **arguments)
         cmocka_unit_test(two_trainers_join_step_and_are_read),
         cmocka_unit_test(a_job_is_saved_restarted_and_restored),
         cmocka_unit_test(a_member_clips_and_loads_while_saves_fall_due),
+        cmocka_unit_test(two_trainers_reduce_compare_store_and_edit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

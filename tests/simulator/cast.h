@@ -38,8 +38,9 @@ void trainers_resize(void);
 /* The lead has ended a call of this process's, which need not be a trainer. */
 void trainers_hear_hang_up(struct process *process, const struct status *status);
 
-/* Whether every rank holds this state of the reference's, or a later one. */
-bool trainers_have_reached(size_t state);
+/* Whether every rank holds a state of this round of the reference's, or of a later one. */
+bool trainers_have_reached(size_t round);
+bool trainers_have_left(void);
 
 /* ---- callers.c */
 
@@ -73,6 +74,9 @@ size_t vault_state(uint64_t checkpoint);
 
 void faults_begin(void);
 
+/* Begins a few more faults, of the kinds that must cost trainers nothing. */
+void faults_resume_gently(void);
+
 /* Comes between any two polls. */
 void faults_turn(void);
 
@@ -82,5 +86,5 @@ uint64_t faults_calm_ms(void);
 /* Whether anything has happened that may send the job back to an earlier state. */
 bool faults_may_lose_steps(void);
 
-/* How many states the job has been through since the last fault, or since the calm. */
+/* How many rounds the job has been through since the last fault, or since the calm. */
 size_t faults_lull(void);

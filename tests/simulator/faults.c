@@ -10,8 +10,8 @@ static struct {
     size_t first_state; /* the reference's, before which there is none */
     uint32_t turns;     /* until the next */
     uint64_t healed_ms; /* when the last freeze or partition ends */
-    size_t state;       /* the reference's, at the last fault or at the calm */
-    size_t seen;        /* the reference's, at the last turn */
+    size_t round;       /* the reference's, at the last fault or at the calm */
+    size_t seen;        /* the reference's count of decisions, at the last turn */
     bool calm;
 } faults;
 
@@ -64,6 +64,9 @@ static bool make(enum event fault)
     switch (fault) {
     case FAULT_BREAK:
         return network_break(one_in(4));
+    case FAULT_LOSE_ANSWER:
+        network_lose_answer();
+        return true;
     case FAULT_STOP:
         return server_stop(shard);
     case FAULT_STOP_ALL:
@@ -122,8 +125,20 @@ void faults_begin(void)
     faults.turns = draw_gap();
     faults.first_state = draw(4);
     faults.healed_ms = world.now_ms;
-    faults.state = faults.seen = 0;
+    faults.round = faults.seen = 0;
     faults.calm = false;
+}
+
+void faults_resume_gently(void)
+{
+    faults.left = 1 + draw(4);
+    faults.turns = draw_gap();
+    faults.round = reference_round();
+    faults.calm = false;
+    world.setting.fault_kinds &=
+        1U << FAULT_BREAK | 1U << FAULT_LOSE_ANSWER | 1U << FAULT_STOP | 1U << FAULT_STOP_ALL;
+    if (!world.setting.storage)
+        world.setting.fault_kinds = 1U << FAULT_BREAK;
 }
 
 void faults_turn(void)
@@ -132,16 +147,16 @@ void faults_turn(void)
     if (faults.left == 0) {
         if (!faults.calm && world.now_ms >= faults.healed_ms) {
             faults.calm = true;
-            faults.state = reference_now();
+            faults.round = reference_round();
         }
         return;
     }
     if (reference_now() < faults.first_state)
         return;
     /* The moment after a decision is short, and the hardest to get right. */
-    if (faults.seen != reference_now() && one_in(4))
+    if (faults.seen != reference_decisions() && one_in(4))
         faults.turns = 1 + draw(3);
-    faults.seen = reference_now();
+    faults.seen = reference_decisions();
     if (setting->course ? faults_lull() < 1 || !callers_are_idle() : --faults.turns > 0)
         return;
     enum event fault =
@@ -153,7 +168,7 @@ void faults_turn(void)
     note(fault);
     world.rough |= is_rough(fault);
     faults.left--;
-    faults.state = reference_now();
+    faults.round = reference_round();
     faults.healed_ms = later(faults.healed_ms, world.now_ms);
 }
 
@@ -164,7 +179,7 @@ uint64_t faults_calm_ms(void)
 
 size_t faults_lull(void)
 {
-    return reference_now() - faults.state;
+    return reference_round() - faults.round;
 }
 
 /* A shard that is told to stop waits only so long for the lead, and for the other shards. */

@@ -93,6 +93,8 @@ void inquirer_begin(struct inquirer *inquirer, const struct model *model, const 
     struct status status;
     trace(process->name, "begins to %s", model ? "read" : "save");
     inquirer->saves = !model;
+    if (inquirer->saves)
+        note(SEEN_SAVE_CALL);
     inquirer->since = reference_now();
     inquirer->began_ms = world.now_ms;
     inquirer->min_step = !activity && one_in(4) ? reference_state(inquirer->since)->step + 1 : 0;

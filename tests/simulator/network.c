@@ -46,6 +46,7 @@ static struct {
     struct connection *list[CONNECTIONS]; /* those in use come first */
     size_t count;
     uint64_t due_ms;
+    uint32_t answers_to_lose;
     uint64_t parted_until_ms[PROCESSES][PROCESSES];
 } network;
 
@@ -157,12 +158,25 @@ static void repeat(struct end *end, const Wire__Frame *frame, const struct paylo
     }
 }
 
+static bool is_answer(const struct end *end, const Wire__Frame *frame)
+{
+    if (!frame || frame->body_case != WIRE__FRAME__BODY_DECISION ||
+        end->connection->method != &METHOD_CONTROL)
+        return false;
+    return frame->decision->n_calls > 0 || frame->decision->goal == WIRE__GOAL__GOAL_REDUCE ||
+           frame->decision->goal == WIRE__GOAL__GOAL_STORE;
+}
+
 static void carrier_send(struct link *link, const ProtobufCMessage *body,
                          const struct payload *payload)
 {
     struct end *end = (struct end *)link;
     struct connection *connection = end->connection;
     const Wire__Frame *frame = body->descriptor == &wire__frame__descriptor ? (void *)body : NULL;
+    if (network.answers_to_lose > 0 && is_answer(end, frame) && one_in(2)) {
+        network.answers_to_lose--;
+        cut(connection, 40);
+    }
     if (world.tracing)
         packet_trace(end->owner, end->peer->owner ? end->peer->owner->name : connection->address,
                      body, connection->cut);
@@ -446,6 +460,11 @@ bool network_break(bool all)
     return chosen != NULL;
 }
 
+void network_lose_answer(void)
+{
+    network.answers_to_lose++;
+}
+
 void network_sever(const struct process *process)
 {
     uint32_t most_delay_ms = one_in(8) ? 2 * LEASE_MS : 10; /* its machine may have gone too */
@@ -467,6 +486,7 @@ void network_begin(void)
     for (size_t i = 0; i < CONNECTIONS; i++)
         network.list[i] = &network.pool[i];
     network.due_ms = NEVER;
+    network.answers_to_lose = 0;
     memset(network.parted_until_ms, 0, sizeof network.parted_until_ms);
 }
 

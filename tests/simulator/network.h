@@ -32,6 +32,9 @@ void network_spare(struct link *link);
 /* Breaks one connection or, with `all`, all those of one process. False if there is none. */
 bool network_break(bool all);
 
+/* Breaks a trainer's connection just as the lead next tells it of a round that has no outcome. */
+void network_lose_answer(void);
+
 /* Breaks the connections of a process that has died. It must still close its links. */
 void network_sever(const struct process *process);
 

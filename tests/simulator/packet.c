@@ -87,7 +87,12 @@ static void describe(const Wire__Frame *frame, char *text, size_t size)
     if (frame->body_case == WIRE__FRAME__BODY_READY)
         text_append(text, size, " goal %d", frame->ready->goal);
     if (frame->body_case == WIRE__FRAME__BODY_DECISION)
-        text_append(text, size, " verdict %d", frame->decision->verdict);
+        text_append(text, size, " verdict %d, goal %d%s", frame->decision->verdict,
+                    frame->decision->goal, frame->decision->passed_on ? ", passed on" : "");
+    if (frame->body_case == WIRE__FRAME__BODY_OPEN && frame->open->store)
+        text_append(text, size, " for rank %u's store", frame->open->storing_rank);
+    if (frame->body_case == WIRE__FRAME__BODY_COLLECTED)
+        text_append(text, size, " standing %d", frame->collected->standing);
     if (frame->body_case == WIRE__FRAME__BODY_ERRAND)
         text_append(text, size, " kind %d, checkpoint %" PRIu64, frame->errand->kind,
                     frame->errand->checkpoint);

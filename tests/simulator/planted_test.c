@@ -1,7 +1,6 @@
 /* Plants faults in the cores, and requires that the simulator finds each. The linker puts these
  * functions between the product's files, which have no hooks for it. */
-#include "client/core/deadline.h"
-#include "client/core/route.h"
+#include "client/core/state.h"
 #include "common/text.h"
 #include "server/core/lead/job.h"
 #include "server/core/shard/round.h"
@@ -24,10 +23,17 @@ static enum plant {
     LOST_BET_CONFIRMED,
     GUESS_UNCHECKED,
     HASTY_FORWARD,
+    MEAN_UNCONFIRMED,
+    ANSWER_NOT_PASSED_ON,
+    STORE_BEFORE_PULL,
+    STORE_WHILE_SENDING,
+    STALE_CLIP,
+    EDIT_UNSAVED,
 } planted;
 
 static bool reminding;
 static uint64_t last_seat;
+static const struct round *advancing; /* during round_advance() */
 
 WRAP(frame_send);
 WRAP(batch_end);
@@ -39,6 +45,12 @@ WRAP(deadline_is_due);
 WRAP(bet_is_won);
 WRAP(route_check_guesses);
 WRAP(route_has_collected);
+WRAP(requests_confirm_mean);
+WRAP(answers_pass_on);
+WRAP(stores_advance);
+WRAP(round_advance);
+WRAP(clips_rewind);
+WRAP(saves_note_edit);
 
 void __wrap_frame_send(struct link *link, struct stamp stamp, const ProtobufCMessage *body,
                        const struct payload *payload)
@@ -48,12 +60,22 @@ void __wrap_frame_send(struct link *link, struct stamp stamp, const ProtobufCMes
         __real_frame_send(link, stamp, body, payload);
 }
 
+static size_t count_working(const struct round *round)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < round->count; i++)
+        count += !round->contributions[i].seat->sitting_out;
+    return count;
+}
+
 uint64_t __wrap_batch_end(struct batch *batch)
 {
     struct device *device = batch->device;
     /* It shows only in a step that is made short-handed. */
-    if (planted == WRONG_DIVISOR && batch->operation.scale == 1)
-        batch->operation.scale = (float)(1.0 / world.setting.world_size);
+    size_t working = planted == WRONG_DIVISOR && advancing ? count_working(advancing) : 0;
+    if (working > 0 && working < world.setting.world_size &&
+        batch->operation.kind == OPERATION_UPDATE)
+        batch->operation.scale *= (float)working / (float)world.setting.world_size;
     if (planted == APPLIED_TWICE && batch->operation.kind == OPERATION_UPDATE && one_in(100))
         device->ops->update(device, batch->tasks, batch->task_count, batch->operation.scale);
     return __real_batch_end(batch);
@@ -121,6 +143,66 @@ bool __wrap_route_has_collected(const struct route *route, size_t count)
     return __real_route_has_collected(route, count - (planted == HASTY_FORWARD));
 }
 
+void __wrap_requests_confirm_mean(struct trainer *trainer)
+{
+    if (planted != MEAN_UNCONFIRMED) {
+        __real_requests_confirm_mean(trainer);
+        return;
+    }
+    for (size_t i = 0; i < TENSORS; i++)
+        if (!bits_has(trainer->planned, i))
+            trainer->means[i] = NULL;
+    trainer->phase = PHASE_IDLE;
+}
+
+bool __wrap_answers_pass_on(struct job *job)
+{
+    return planted != ANSWER_NOT_PASSED_ON && __real_answers_pass_on(job);
+}
+
+/* The lead takes every member to have the last outcome's weights. */
+bool __wrap_stores_advance(struct job *job, struct member *asker)
+{
+    bool is_hasty = planted == STORE_BEFORE_PULL || planted == STORE_WHILE_SENDING;
+    for (uint32_t rank = 0; is_hasty && rank < job->world_size; rank++)
+        if (job->members[rank])
+            job->members[rank]->collected = outcome_stamp(&job->last);
+    return __real_stores_advance(job, asker);
+}
+
+/* With the second plant, the shard also overlooks what it has yet to send the other members. */
+bool __wrap_round_advance(struct round *round, struct link *lead, bool *active,
+                          struct status *status)
+{
+    struct link *links[RANKS] = {0};
+    bool overlooks = planted == STORE_WHILE_SENDING && round->phase == ROUND_GATHERING;
+    for (size_t i = 0; overlooks && i < round->count; i++) {
+        links[i] = round->contributions[i].seat->link;
+        round->contributions[i].seat->link = NULL;
+    }
+    size_t loans = overlooks ? atomic_exchange(&round->store->loan.holders, 1) : 0;
+    advancing = round;
+    bool ok = __real_round_advance(round, lead, active, status);
+    advancing = NULL;
+    for (size_t i = 0; overlooks && i < round->count; i++)
+        round->contributions[i].seat->link = links[i];
+    if (overlooks)
+        atomic_store(&round->store->loan.holders, loans);
+    return ok;
+}
+
+void __wrap_clips_rewind(struct clips *clips)
+{
+    if (planted != STALE_CLIP)
+        __real_clips_rewind(clips);
+}
+
+void __wrap_saves_note_edit(struct job *job)
+{
+    if (planted != EDIT_UNSAVED)
+        __real_saves_note_edit(job);
+}
+
 static bool holds(uint64_t seed, enum plant plant)
 {
     planted = plant;
@@ -129,12 +211,15 @@ static bool holds(uint64_t seed, enum plant plant)
     return world_run();
 }
 
-/* Some seed must fail in the given way, do so again when it is replayed, and pass without it. */
-static void assert_found(enum plant plant, const char *symptom)
+/* Some seed must fail in the given way, do so again when it is replayed, and pass with only the
+ * `lesser` plant. */
+static void assert_found_beyond(enum plant plant, enum plant lesser, const char *symptom)
 {
     uint64_t seed = 1;
-    while (holds(seed, plant) || !strstr(world.violation, symptom))
+    while (holds(seed, plant) || !strstr(world.violation, symptom) ||
+           (lesser != NOTHING && !holds(seed, lesser)))
         assert_in_range(++seed, 1, SEEDS);
+    assert_false(holds(seed, plant));
     char violation[sizeof world.violation];
     uint64_t found_ms = world.now_ms;
     text_format(violation, sizeof violation, "%s", world.violation);
@@ -145,10 +230,16 @@ static void assert_found(enum plant plant, const char *symptom)
     assert_int_equal(world.now_ms, found_ms);
 }
 
+static void assert_found(enum plant plant, const char *symptom)
+{
+    assert_found_beyond(plant, NOTHING, symptom);
+}
+
 static void a_mean_over_the_world_size_is_found(void **state)
 {
     (void)state;
     assert_found(WRONG_DIVISOR, "holds weights that are not the job's");
+    assert_true(world.events[SEEN_SHORT_HANDED] > 0);
 }
 
 static void a_decision_applied_twice_is_found(void **state)
@@ -206,6 +297,46 @@ static void a_forward_pass_that_outruns_its_weights_is_found(void **state)
     assert_found(HASTY_FORWARD, "before it had come");
 }
 
+static void a_reduce_that_returns_unconfirmed_is_found(void **state)
+{
+    (void)state;
+    assert_found(MEAN_UNCONFIRMED, "called reduce_gradients");
+}
+
+static void a_lost_answer_that_is_not_passed_on_is_found(void **state)
+{
+    (void)state;
+    assert_found(ANSWER_NOT_PASSED_ON, "did not get the answer that the others did");
+    assert_found(ANSWER_NOT_PASSED_ON, "is reported as silent in a comparison that it makes");
+    assert_found(ANSWER_NOT_PASSED_ON, "called clip_grad_norm");
+}
+
+static void a_store_that_a_pull_can_see_is_found(void **state)
+{
+    (void)state;
+    assert_found(STORE_BEFORE_PULL, "holds weights that are not the job's");
+}
+
+static void a_store_voted_on_while_weights_are_being_sent_is_found(void **state)
+{
+    (void)state;
+    assert_found_beyond(STORE_WHILE_SENDING, STORE_BEFORE_PULL,
+                        "holds weights that are not the job's");
+}
+
+static void a_clip_that_is_not_measured_again_is_found(void **state)
+{
+    (void)state;
+    assert_found(STALE_CLIP, "the wrong scales");
+}
+
+static void a_checkpoint_that_lacks_a_store_is_found(void **state)
+{
+    (void)state;
+    assert_found(EDIT_UNSAVED, "a checkpoint that is not of the job's present state");
+    assert_found(EDIT_UNSAVED, "did not wait for that step's edits");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -219,6 +350,12 @@ int main(void)
         cmocka_unit_test(early_weights_that_are_wrongly_confirmed_are_found),
         cmocka_unit_test(an_early_push_that_is_not_checked_is_found),
         cmocka_unit_test(a_forward_pass_that_outruns_its_weights_is_found),
+        cmocka_unit_test(a_reduce_that_returns_unconfirmed_is_found),
+        cmocka_unit_test(a_lost_answer_that_is_not_passed_on_is_found),
+        cmocka_unit_test(a_store_that_a_pull_can_see_is_found),
+        cmocka_unit_test(a_store_voted_on_while_weights_are_being_sent_is_found),
+        cmocka_unit_test(a_clip_that_is_not_measured_again_is_found),
+        cmocka_unit_test(a_checkpoint_that_lacks_a_store_is_found),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,49 +1,50 @@
 #include "tests/simulator/reference.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <string.h>
 
+#include "tests/simulator/answers.h"
 #include "tests/simulator/cast.h"
+#include "tests/simulator/gradients.h"
 
 enum {
-    MAX_STATES = 1024,
-    /* Enough that a trainer which was put out cannot crowd out the pledge of its successor. */
-    KEPT_PLEDGES = 8,
+    MAX_STATES = 2048
 };
 
 static struct {
     size_t now;
+    size_t answers; /* the Decisions that the lead has sent */
     uint64_t epoch;
     uint64_t load_checkpoint; /* these two are of the last Load */
     uint64_t load_nonce;
-    struct {
-        struct stamp stamp;
-        struct pledge pledge;
-    } pledges[RANKS][KEPT_PLEDGES];
-    size_t pledge_counts[RANKS];
+    struct stamp planned;   /* the last round whose plan was a step */
+    double scales[TENSORS]; /* of that plan */
+    uint64_t edits_until;   /* edits are expected after each step before this */
+    bool is_empty;          /* the last Open had no members */
+    bool was_dropped_empty; /* the shards were then told to drop the latest state */
 } ledger;
 
 static struct state states[MAX_STATES];
 static struct passage passages[MAX_STATES];
-
-/* The trainers that are working in a round. */
-struct crew {
-    const struct pledge *pledges[RANKS];
-    const struct pledge *lowest;
-    uint32_t count;
-};
 
 void reference_begin(void)
 {
     memset(&ledger, 0, sizeof ledger);
     state_clear(&states[0]);
     passages[0] = (struct passage){.parent = NO_STATE};
+    pledges_begin();
+    gradients_begin();
+    answers_begin();
 }
 
 size_t reference_now(void)
 {
     return ledger.now;
+}
+
+size_t reference_decisions(void)
+{
+    return ledger.answers + ledger.now;
 }
 
 const struct state *reference_state(size_t index)
@@ -56,14 +57,6 @@ const struct passage *reference_passage(size_t index)
     return &passages[index];
 }
 
-size_t reference_find_weights(const struct state *state, bool buffer, size_t since)
-{
-    for (size_t i = ledger.now; i >= since && i > 0; i--)
-        if (state_same_weights(state, &states[i], buffer))
-            return i;
-    return NO_STATE;
-}
-
 size_t reference_find(const struct state *state, size_t since)
 {
     for (size_t i = ledger.now; i >= since && i > 0; i--)
@@ -72,131 +65,110 @@ size_t reference_find(const struct state *state, size_t since)
     return NO_STATE;
 }
 
-/* The new state starts as a copy of its parent. */
-static struct state *add_state(size_t parent, struct stamp stamp)
+bool reference_same_outcome(size_t a, size_t b)
 {
+    return state_same_weights(&states[passages[a].outcome], &states[passages[b].outcome]);
+}
+
+bool reference_same_origin(size_t a, size_t b)
+{
+    return state_same_weights(&states[passages[a].origin], &states[passages[b].origin]);
+}
+
+/* The new state starts as a copy of its parent, and is made by no round. */
+static struct passage *add_state(size_t parent, struct stamp stamp)
+{
+    size_t round = reference_round();
+    size_t source = parent == NO_STATE ? 0 : parent;
     require(ledger.now + 1 < MAX_STATES, "no progress for some rank in %d rounds", MAX_STATES);
     ledger.now += ledger.now + 1 < MAX_STATES;
-    passages[ledger.now] = (struct passage){.parent = parent, .stamp = stamp};
-    state_copy(&states[ledger.now], &states[parent == NO_STATE ? 0 : parent]);
+    passages[ledger.now] = (struct passage){.parent = parent,
+                                            .stamp = stamp,
+                                            .round = round,
+                                            .outcome = passages[source].outcome,
+                                            .origin = passages[source].origin,
+                                            .ranks = passages[source].ranks,
+                                            .stored = passages[source].stored,
+                                            .replaced = passages[source].replaced};
+    state_copy(&states[ledger.now], &states[source]);
     ledger.epoch = stamp.epoch;
-    return &states[ledger.now];
+    ledger.was_dropped_empty = false;
+    return &passages[ledger.now];
 }
 
-/* ---- Pledges */
-
-/* A norm is exact on whole numbers. Elsewhere tenths make the order of the sum show. */
-bool pledge_gradient(const struct pledge *pledge, size_t tensor, float *gradient)
+/* The same, for the outcome of this crew's round. */
+static struct passage *add_outcome(size_t parent, struct stamp stamp, const struct crew *crew)
 {
-    uint64_t bits = mix(pledge->nonce);
-    if (tensor == BUFFER || (tensor == RARE && bits & 1))
-        return false;
-    nonce_fill(pledge->nonce, tensor, 1, gradient);
-    for (size_t i = 0, count = tensor_elements(tensor); !pledge->max_norm && i < count; i++)
-        gradient[i] *= 0.1F;
-    if ((bits >> 8) % (16 * world.setting.variety) == tensor)
-        gradient[0] = INFINITY;
-    return true;
-}
-
-void reference_hear_pledge(uint32_t rank, struct stamp stamp, const struct pledge *pledge)
-{
-    size_t slot = ledger.pledge_counts[rank]++ % KEPT_PLEDGES;
-    ledger.pledges[rank][slot].stamp = stamp;
-    ledger.pledges[rank][slot].pledge = *pledge;
-}
-
-static const struct pledge *find_pledge(uint32_t rank, struct stamp stamp)
-{
-    for (size_t age = 1; age <= KEPT_PLEDGES && age <= ledger.pledge_counts[rank]; age++) {
-        size_t slot = (ledger.pledge_counts[rank] - age) % KEPT_PLEDGES;
-        if (stamp_equal(ledger.pledges[rank][slot].stamp, stamp))
-            return &ledger.pledges[rank][slot].pledge;
-    }
-    return NULL;
-}
-
-static struct crew find_crew(struct stamp stamp)
-{
-    struct crew crew = {0};
+    struct passage *passage = add_state(parent, stamp);
+    passage->outcome = ledger.now;
+    passage->stored = false;
+    passage->ranks = 0;
     for (uint32_t rank = 0; rank < RANKS; rank++) {
-        const struct pledge *pledge = find_pledge(rank, stamp);
-        if (!pledge || pledge->goal == WIRE__GOAL__GOAL_SIT_OUT)
-            continue;
-        crew.pledges[rank] = pledge;
-        crew.lowest = crew.lowest ? crew.lowest : pledge;
-        crew.count++;
+        passage->calls[rank] = crew->pledges[rank] ? crew->pledges[rank]->call : 0;
+        passage->ranks |= crew->pledges[rank] ? 1U << rank : 0;
     }
-    return crew;
+    return passage;
+}
+
+static void make_origin(struct passage *passage, bool replaced)
+{
+    passage->origin = ledger.now;
+    passage->replaced = replaced;
+    passage->round++;
 }
 
 /* ---- Steps */
 
-/* Leaves the sums as the weights of `sums`, whose `arrays` says which tensors have one. Returns
- * whether all are finite. */
-static bool sum_gradients(const struct crew *crew, struct state *sums)
-{
-    bool finite = true;
-    state_clear(sums);
-    for (uint32_t rank = 0; rank < RANKS; rank++) {
-        for (size_t i = 0; crew->pledges[rank] && i < TENSORS; i++) {
-            float *gradient = state_array(sums, i, 1);
-            float *sum = state_array(sums, i, 0);
-            if (!pledge_gradient(crew->pledges[rank], i, gradient))
-                continue;
-            sums->arrays[i] = 1;
-            finite &= isfinite(gradient[0]) != 0;
-            for (size_t k = 0, count = tensor_elements(i); k < count; k++)
-                sum[k] += gradient[k];
-        }
-    }
-    return finite;
-}
-
-static double mean_norm(const struct crew *crew, const struct state *sums)
-{
-    double type = crew->lowest->norm_type;
-    double total = 0;
-    for (const float *sum = sums->values; sum < state_array(sums, BUFFER, 0); sum++) {
-        double size = fabsf(*sum);
-        total = type == 1 ? total + size : type == 2 ? total + size * size : fmax(total, size);
-    }
-    return 1.0 / crew->count * (type == 2 ? sqrt(total) : total);
-}
-
 static void update(struct state *state, const struct crew *crew, const struct state *sums)
 {
-    double scale = 1.0 / crew->count;
-    if (crew->lowest->max_norm)
-        scale *= fmin(1, crew->lowest->max_norm / (mean_norm(crew, sums) + 1e-6));
     for (size_t i = 0; i < TENSORS; i++) {
         if (!sums->arrays[i])
             continue;
+        float factor = (float)(1.0 / crew->count * ledger.scales[i]);
         const float *sum = state_array(sums, i, 0);
         float *weights = state_array(state, i, 0);
         float *moments = state_array(state, i, 1);
         bool started = state->arrays[i] & ARRAYS_MOMENTS;
         for (size_t k = 0, count = tensor_elements(i); k < count; k++) {
-            float change = (float)scale * sum[k];
+            float change = factor * sum[k];
             if (world.setting.momentum)
-                change = moments[k] = started ? 0.5F * moments[k] + change : change;
-            weights[k] -= crew->lowest->rate * change;
+                change = moments[k] = (started ? 0.5F * moments[k] : 0.0F) + change;
+            weights[k] -= crew->lowest->gradient.rate * change;
         }
         state->steps[i]++;
         state->arrays[i] |= world.setting.momentum ? 2 : 0;
     }
-    nonce_fill(crew->lowest->nonce, BUFFER, 0, state_array(state, BUFFER, 0));
+    nonce_assign(crew->lowest->gradient.nonce, 1U << BUFFER, state);
 }
 
 static void check_gradient_is_fresh(uint32_t rank, const struct pledge *pledge)
 {
     require(pledge->goal == WIRE__GOAL__GOAL_STEP, "rank %u did not ask for the step", rank);
-    require(pledge->base != NO_STATE &&
-                state_same_weights(&states[pledge->base], &states[ledger.now], false),
+    require(pledge->base != NO_STATE && reference_same_origin(pledge->base, ledger.now),
             "a step took a gradient that rank %u made from other weights", rank);
     for (size_t i = ledger.now; i != NO_STATE; i = passages[i].parent)
-        require(passages[i].nonces[rank] != pledge->nonce,
+        require(passages[i].nonces[rank] != pledge->gradient.nonce,
                 "a gradient of rank %u's was applied twice", rank);
+}
+
+/* Whether the clips of some member of the highest standing, measured on this crew's gradients, give
+ * the verdict and the plan's scales. Only newcomers' factors differ, and which of those the lead
+ * takes depends on the order in which they joined. */
+static bool is_clipped_rightly(const struct crew *crew, const struct state *sums, bool skipped)
+{
+    for (uint32_t rank = 0; rank < RANKS; rank++) {
+        const struct pledge *pledge = crew->pledges[rank];
+        if (!pledge || pledge->standing < crew->standing)
+            continue;
+        double scales[TENSORS];
+        bool same = skipped != gradients_clip(&pledge->gradient, pledge->gradient.clip_count, sums,
+                                              crew->count, scales);
+        for (size_t i = 0; !skipped && i < TENSORS; i++)
+            same &= !sums->arrays[i] || scales[i] == ledger.scales[i];
+        if (same)
+            return true;
+    }
+    return false;
 }
 
 static void step(const struct crew *crew, struct stamp stamp, bool skipped)
@@ -207,81 +179,119 @@ static void step(const struct crew *crew, struct stamp stamp, bool skipped)
             check_gradient_is_fresh(rank, crew->pledges[rank]);
     require(stamp.epoch == ledger.epoch && stamp.step == states[ledger.now].step,
             "step %" PRIu64 " was decided out of turn", stamp.step);
-    require(sum_gradients(crew, &sums) != skipped, "step %" PRIu64 " has the wrong verdict",
-            stamp.step);
-    struct state *state = add_state(ledger.now, stamp);
+    bool finite = gradients_sum(crew, TRAINED_TENSORS, &sums);
+    require(finite ? is_clipped_rightly(crew, &sums, skipped) : skipped,
+            "step %" PRIu64 " has the wrong verdict or the wrong scales", stamp.step);
+    struct passage *passage = add_outcome(ledger.now, stamp, crew);
+    make_origin(passage, false);
     for (uint32_t rank = 0; rank < RANKS; rank++)
-        passages[ledger.now].nonces[rank] = crew->pledges[rank] ? crew->pledges[rank]->nonce : 0;
-    passages[ledger.now].skipped = skipped;
-    state->step++;
-    if (!skipped)
-        update(state, crew, &sums);
+        passage->nonces[rank] = crew->pledges[rank] ? crew->pledges[rank]->gradient.nonce : 0;
+    passage->skipped = skipped;
+    states[ledger.now].step++;
+    if (!skipped) {
+        passage->written = state_assigned(&sums) | 1U << BUFFER;
+        update(&states[ledger.now], crew, &sums);
+    }
     note(skipped ? SEEN_SKIP : SEEN_STEP);
     if (crew->count < world.setting.world_size)
         note(SEEN_SHORT_HANDED);
 }
 
-static void measure(const struct crew *crew, double norm)
-{
-    static struct state sums;
-    note(SEEN_CLIP);
-    if (sum_gradients(crew, &sums))
-        require(norm == mean_norm(crew, &sums), "a clip found a norm of %g, not %g", norm,
-                mean_norm(crew, &sums));
-}
-
-/* ---- Replacing the state */
+/* ---- Replacing weights */
 
 static void assign(const struct crew *crew, struct stamp stamp)
 {
+    const struct pledge *lowest = crew->lowest;
     bool anew = stamp.epoch != ledger.epoch;
     if (anew) {
         require(ledger.now == 0 || world.rough, "the job was silently made anew");
         require(!vault_newest() || states[vault_state(vault_newest())].step == 0,
                 "the job was silently made anew, though it has a checkpoint");
     } else {
-        require(crew->lowest->base != NO_STATE, "a trainer's join replaced the job's weights");
+        require(lowest->base != NO_STATE, "a trainer's join replaced the job's weights");
     }
-    struct state *state = add_state(anew ? NO_STATE : ledger.now, stamp);
-    passages[ledger.now].replaced = true;
-    for (size_t i = 0; i < TENSORS; i++) {
-        nonce_fill(crew->lowest->nonce, i, 0, state_array(state, i, 0));
-        state->arrays[i] |= ARRAYS_WEIGHTS;
-    }
-    note(SEEN_ASSIGNMENT);
+    struct passage *passage = add_outcome(anew ? NO_STATE : ledger.now, stamp, crew);
+    passage->written = lowest->selected;
+    nonce_assign(lowest->nonce, lowest->selected, &states[ledger.now]);
+    if (lowest->edits)
+        ledger.edits_until = stamp.step + 2;
+    else
+        make_origin(passage, true);
+    note(lowest->edits ? SEEN_EDIT : SEEN_ASSIGNMENT);
 }
 
-static void adopt_checkpoint(struct stamp start)
+static void store(const struct crew *crew, struct stamp stamp)
+{
+    const struct pledge *pledge = crew->lowest;
+    const struct passage *last = &passages[ledger.now];
+    require(crew->count == 1 && stamp.epoch == ledger.epoch, "a store was decided out of turn");
+    require(!pledge->digest || pledge->digest != last->digest, "a store was repeated");
+    for (uint32_t rank = 0; pledge->unanimous && rank < world.setting.world_size; rank++)
+        require(!(last->ranks >> rank & 1) || pledges_have_proposed(rank, pledge->digest),
+                "a unanimous store was made without rank %u", rank);
+    struct passage *passage = add_state(ledger.now, stamp);
+    passage->stored = true;
+    passage->digest = pledge->digest;
+    struct state *state = &states[ledger.now];
+    nonce_assign(pledge->nonce, pledge->selected, state);
+    for (size_t i = 0; i < TENSORS; i++)
+        if (pledge->dropped >> i & 1)
+            state->arrays[i] &= ARRAYS_MOMENTS;
+    ledger.edits_until = stamp.step + 2;
+    note(pledge->unanimous ? SEEN_UNANIMOUS_STORE : SEEN_STORE);
+    if (pledge->dropped)
+        note(SEEN_DROP);
+}
+
+/* A tensor that the checkpoint lacks keeps the job's weights, if the shards still have those. */
+static void keep_unsaved_weights(const struct state *before, struct state *state)
+{
+    unsigned kept = state_assigned(before) & ~state_assigned(state);
+    for (size_t i = 0; i < TENSORS; i++) {
+        if (!(kept >> i & 1))
+            continue;
+        memcpy(state_array(state, i, 0), state_array(before, i, 0),
+               tensor_elements(i) * sizeof(float));
+        state->arrays[i] |= ARRAYS_WEIGHTS;
+    }
+}
+
+static void adopt_checkpoint(struct stamp round, struct stamp start)
 {
     size_t saved = vault_state(ledger.load_checkpoint);
     if (saved == NO_STATE) {
         violate("checkpoint %" PRIu64 " was adopted, and never committed", ledger.load_checkpoint);
         return;
     }
-    bool same = state_same(&states[saved], &states[ledger.now]);
-    require(same || faults_may_lose_steps(),
-            "a planned restart lost steps: from %" PRIu64 " back to %" PRIu64,
-            states[ledger.now].step, states[saved].step);
+    size_t before = ledger.now;
+    bool is_held = round.epoch == ledger.epoch;
+    bool same = state_same(&states[saved], &states[before]);
+    /* A job that has not stepped goes with its trainers, though a save may yet get through. */
+    bool was_abandoned = states[before].step == 0 && ledger.was_dropped_empty;
+    require(same || was_abandoned || faults_may_lose_steps(),
+            "a planned restart lost steps or stores: from %" PRIu64 " back to %" PRIu64,
+            states[before].step, states[saved].step);
     require(ledger.load_checkpoint >= vault_newest() || world.events[FAULT_RESTORE_CHECKPOINT],
             "the job went back to a checkpoint that is not the newest");
     note(same ? SEEN_RELOAD : SEEN_ROLLBACK);
-    add_state(saved, start);
-    passages[ledger.now].replaced = passages[saved].replaced;
+    add_state(saved, start)->round++;
+    if (is_held)
+        keep_unsaved_weights(&states[before], &states[ledger.now]);
 }
 
 static void adopt(struct stamp round, uint64_t epoch)
 {
     struct stamp start = {.epoch = epoch};
     if (ledger.load_checkpoint) {
-        adopt_checkpoint(start);
+        adopt_checkpoint(round, start);
         return;
     }
-    const struct pledge *lowest = find_crew(round).lowest;
-    note(lowest && lowest->nonce == ledger.load_nonce ? SEEN_LOAD : SEEN_RESTORE);
-    require(world.rough || (lowest && lowest->nonce == ledger.load_nonce),
-            "a load took a state that was not the lowest rank's");
-    nonce_state(ledger.load_nonce, add_state(NO_STATE, start));
-    passages[ledger.now].replaced = true;
+    struct crew crew = pledges_find_crew(round);
+    bool by_member = crew.lowest && crew.lowest->nonce == ledger.load_nonce;
+    note(by_member ? SEEN_LOAD : SEEN_RESTORE);
+    require(world.rough || by_member, "a load took a state that was not the lowest rank's");
+    make_origin(add_outcome(NO_STATE, start, by_member ? &crew : &(struct crew){0}), true);
+    nonce_state(ledger.load_nonce, &states[ledger.now]);
 }
 
 /* ---- Hearing the lead. It says each thing to several peers, and some things again. */
@@ -294,26 +304,87 @@ static bool is_known(struct stamp stamp)
     return false;
 }
 
+static void hear_final(const struct crew *crew, struct stamp stamp, const Wire__Decision *decision)
+{
+    if (!crew->lowest) {
+        violate("a round was decided that nobody asked for");
+    } else if (crew->lowest->goal == WIRE__GOAL__GOAL_ASSIGN) {
+        assign(crew, stamp);
+    } else if (crew->lowest->goal == WIRE__GOAL__GOAL_STORE) {
+        store(crew, stamp);
+    } else if (crew->lowest->goal == WIRE__GOAL__GOAL_REDUCE) {
+        gradients_reduce(crew, stamp);
+        size_t latest = gradients_latest_reduction();
+        answers_add(gradients_reduction(latest)->calls, latest);
+    } else {
+        step(crew, stamp, decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP);
+    }
+}
+
 static void hear_decision(struct stamp stamp, const Wire__Decision *decision)
 {
-    if (decision->verdict > WIRE__DECISION__VERDICT__VERDICT_SKIP || is_known(stamp))
+    bool is_final = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY ||
+                    decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
+    size_t latest = gradients_latest_reduction();
+    if (decision->passed_on) {
+        note(decision->comparison ? SEEN_COMPARISON_PASSED_ON
+             : decision->error    ? SEEN_ERROR_PASSED_ON
+                                  : SEEN_NORM_PASSED_ON);
+    } else if (decision->goal == WIRE__GOAL__GOAL_STORE && decision->present.len == 0) {
+        note(is_final ? SEEN_STORE_SPARED : SEEN_STORE_DECLINED);
+    } else if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_ALL_OUT) {
+        if (is_known(stamp))
+            return;
+        struct passage *passage = add_state(ledger.now, stamp);
+        passage->ranks = 0;
+        passage->stored = false;
+    } else if (!is_final) {
+        struct crew crew = pledges_find_crew(stamp);
+        answers_hear(&crew, decision);
+    } else if (!is_known(stamp) &&
+               !(latest > 0 && stamp_equal(gradients_reduction(latest)->stamp, stamp))) {
+        struct crew crew = pledges_find_crew(stamp);
+        hear_final(&crew, stamp, decision);
+    }
+}
+
+static void hear_plan(struct stamp stamp, const Wire__Ready *plan)
+{
+    if (plan->goal != WIRE__GOAL__GOAL_STEP)
         return;
-    struct crew crew = find_crew(stamp);
-    if (!crew.lowest)
-        violate("a round was decided that nobody asked for");
-    else if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_MEASURED)
-        measure(&crew, decision->norm);
-    else if (crew.lowest->goal == WIRE__GOAL__GOAL_ASSIGN)
-        assign(&crew, stamp);
-    else
-        step(&crew, stamp, decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP);
+    ledger.planned = stamp;
+    for (size_t i = 0; i < TENSORS; i++)
+        ledger.scales[i] = plan->n_scales > 0 ? plan->scales[i] : 1;
+}
+
+/* While edits are expected, a checkpoint that is due must wait until the next step is planned. */
+static void hear_save_begin(void)
+{
+    const uint64_t *events = world.events;
+    uint64_t step = states[ledger.now].step;
+    bool is_periodic = !events[SEEN_SAVE_CALL] && !events[FAULT_STOP] && !events[FAULT_STOP_ALL];
+    if (world.rough || world.last_step || !is_periodic || step >= ledger.edits_until)
+        return;
+    note(SEEN_SAVE_AFTER_EDITS);
+    require(ledger.planned.epoch == ledger.epoch && ledger.planned.step == step,
+            "the checkpoint of step %" PRIu64 " did not wait for that step's edits", step);
 }
 
 void reference_hear_lead(const Wire__Frame *frame)
 {
     size_t before = ledger.now;
     if (frame->body_case == WIRE__FRAME__BODY_DECISION) {
+        ledger.answers++;
         hear_decision(frame_stamp(frame), frame->decision);
+    } else if (frame->body_case == WIRE__FRAME__BODY_OPEN) {
+        ledger.is_empty = frame->open->n_members == 0;
+    } else if (frame->body_case == WIRE__FRAME__BODY_DROP && frame->epoch == ledger.epoch) {
+        ledger.was_dropped_empty |= ledger.is_empty;
+    } else if (frame->body_case == WIRE__FRAME__BODY_PLAN) {
+        hear_plan(frame_stamp(frame), frame->plan->ready);
+    } else if (frame->body_case == WIRE__FRAME__BODY_ERRAND &&
+               frame->errand->kind == WIRE__ERRAND__KIND__KIND_BEGIN) {
+        hear_save_begin();
     } else if (frame->body_case == WIRE__FRAME__BODY_LOAD && frame->load->id) {
         ledger.load_checkpoint = frame->load->checkpoint;
         ledger.load_nonce = frame->load->record->steps[0];

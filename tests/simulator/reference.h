@@ -4,27 +4,25 @@
  * round, and what should come of it, it works out from what the trainers were asked to do. */
 #pragma once
 
-#include "tests/simulator/state.h"
+#include "tests/simulator/pledges.h"
 
-#define NO_STATE SIZE_MAX
-
-/* What a trainer's call brings to a round. */
-struct pledge {
-    Wire__Goal goal;
-    uint64_t nonce;
-    size_t base; /* the state that the trainer holds; NO_STATE while it joins */
-    float rate;
-    double max_norm; /* 0 for no clip */
-    double norm_type;
-};
-
-/* How a state came about. */
+/* How a state came about. One that is reloaded from a checkpoint keeps the second group of fields
+ * from the state that was saved. */
 struct passage {
     size_t parent; /* the state that it goes on from; NO_STATE if none */
     struct stamp stamp;
-    uint64_t nonces[RANKS]; /* of a step's gradients; 0 for a rank that brought none */
+    size_t round;           /* how many steps and replacements of the state there have been */
+    uint64_t calls[RANKS];  /* that worked in its round; 0 for a rank that did not */
+    uint64_t nonces[RANKS]; /* of a step's gradients, likewise */
+    unsigned written;       /* the tensors that its round sends the members */
     bool skipped;
-    bool replaced; /* its weights were assigned or loaded */
+    uint64_t digest; /* of a store */
+
+    size_t outcome; /* the state that the last round with weights for the members left */
+    size_t origin;  /* the same, but for assignments of edits, which leave gradients valid */
+    unsigned ranks; /* a bit for each that worked in the last round with an outcome */
+    bool stored;    /* a store has come since that round */
+    bool replaced;  /* the origin's weights were assigned or loaded */
 };
 
 void reference_begin(void);
@@ -34,15 +32,20 @@ size_t reference_now(void);
 const struct state *reference_state(size_t index);
 const struct passage *reference_passage(size_t index);
 
-/* The latest state from `since` on that has these weights, or is the same in full; or NO_STATE. */
-size_t reference_find_weights(const struct state *state, bool buffer, size_t since);
+static inline size_t reference_round(void)
+{
+    return reference_passage(reference_now())->round;
+}
+
+/* It grows whenever the lead decides or answers anything, or adopts a state. */
+size_t reference_decisions(void);
+
+/* The latest state from `since` on that is the same in full; or NO_STATE. */
 size_t reference_find(const struct state *state, size_t since);
 
-/* Returns whether the pledge has a gradient for the tensor, and if so writes it. */
-bool pledge_gradient(const struct pledge *pledge, size_t tensor, float *gradient);
-
-/* A trainer has sent a Ready for this round. */
-void reference_hear_pledge(uint32_t rank, struct stamp stamp, const struct pledge *pledge);
+/* Whether two states go on from the same outcome, and from the same origin. */
+bool reference_same_outcome(size_t a, size_t b);
+bool reference_same_origin(size_t a, size_t b);
 
 /* The lead's process has sent this. */
 void reference_hear_lead(const Wire__Frame *frame);

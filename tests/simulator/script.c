@@ -4,62 +4,85 @@
 #include <math.h>
 #include <string.h>
 
-enum choice {
-    CHOICE_CLIP,
-    CHOICE_NORM,
-    CHOICE_ASSIGN,
-    CHOICE_LOAD,
-    CHOICE_SIT_OUT, /* then one for each rank */
-};
-
-/* The same for every rank. */
-static uint64_t choose(uint64_t step, uint32_t choice)
-{
-    return mix(mix(world.seed) + step * 16 + choice);
-}
-
-static bool is_chosen(uint64_t step, enum choice choice)
-{
-    return choose(step, choice) % world.setting.variety == 0;
-}
+#include "common/text.h"
+#include "tests/simulator/answers.h"
+#include "tests/simulator/gradients.h"
 
 /* ---- Making calls */
 
-static struct arrays begin(struct script *script, Wire__Goal goal)
+/* Clears what the last call pledged, but for the gradient. */
+static struct pledge *prepare(struct script *script, Wire__Goal goal)
 {
-    trace(script->process->name, "calls for goal %d", goal);
-    script->gave_way = script->has_gradients = false;
+    struct pledge *pledge = &script->pledge;
+    *pledge = (struct pledge){.goal = goal,
+                              .call = draw_word() | 1,
+                              .base = script->held,
+                              .standing = pledge->standing,
+                              .gradient = pledge->gradient};
+    return pledge;
+}
+
+/* The weights must be as the call is to find them. */
+static struct arrays begin(struct script *script)
+{
+    script->goal = script->pledge.goal;
+    trace(script->process->name, "calls for goal %d", script->goal);
+    script->attached = false;
     script->used = 0;
-    script->pledge.goal = goal;
-    script->pledge.base = script->held;
     script->prior = script->since;
     script->since = reference_now();
     script->began_ms = world.now_ms;
-    return (struct arrays){.weights = script->weights, .gradients = script->gradients};
+    state_copy(&script->before, &script->memory);
+    return (struct arrays){.weights = script->weights,
+                           .gradients = script->gradients,
+                           .overflowed = script->pledge.gradient.overflowed};
 }
 
-static void make_weights(struct script *script)
+static const bool *to_flags(unsigned tensors, bool flags[static TENSORS])
 {
-    script->pledge = (struct pledge){.nonce = nonce_draw(0)};
     for (size_t i = 0; i < TENSORS; i++)
-        nonce_fill(script->pledge.nonce, i, 0, script->weights[i]);
+        flags[i] = tensors >> i & 1;
+    return flags;
 }
 
-static void make_gradients(struct script *script, uint64_t step)
+static void make_weights(struct script *script, unsigned tensors, uint64_t nonce)
 {
-    static const double norm_types[] = {1, 2, INFINITY};
-    struct pledge *pledge = &script->pledge;
-    *pledge = (struct pledge){.nonce = nonce_draw(0), .rate = 0.25F / (float)(1 + step % 3)};
-    if (is_chosen(step, CHOICE_CLIP)) {
-        pledge->max_norm = 10;
-        pledge->norm_type = norm_types[choose(step, CHOICE_NORM) % 3];
-    }
+    script->pledge.selected = tensors;
+    script->pledge.nonce = nonce;
+    nonce_assign(nonce, tensors, &script->memory);
+}
+
+static void fill_gradients(struct script *script)
+{
     for (size_t i = 0; i < TENSORS; i++) {
-        float *gradient = state_array(&script->memory, i, 1);
-        script->gradients[i] = pledge_gradient(pledge, i, gradient) ? gradient : NULL;
+        float *elements = state_array(&script->memory, i, 1);
+        script->gradients[i] =
+            gradient_fill(&script->pledge.gradient, i, elements) ? elements : NULL;
     }
-    nonce_fill(pledge->nonce, BUFFER, 0, script->weights[BUFFER]);
-    script->own_buffer = true;
+    nonce_assign(script->pledge.gradient.nonce, 1U << BUFFER, &script->memory);
+}
+
+static void make_gradient(struct script *script)
+{
+    uint64_t step = reference_state(script->held)->step;
+    script->pledge.gradient = (struct gradient){.nonce = nonce_draw(0),
+                                                .rate = 0.25F / (float)(1 + step % 3),
+                                                .whole = script->schedule.measures,
+                                                .overflowed = one_in(16 * world.setting.variety)};
+    fill_gradients(script);
+    script->has_gradient = true;
+}
+
+/* Readies the gradient, and the buffer that goes with it, for a call that reads them. */
+static void lend_gradient(struct script *script)
+{
+    bool edits = script->has_gradient && !script->has_lent && one_in(12);
+    if (edits)
+        note(SEEN_EDITED_GUESS);
+    if (edits || !script->has_gradient)
+        make_gradient(script);
+    nonce_assign(script->pledge.gradient.nonce, 1U << BUFFER, &script->memory);
+    script->has_lent = true;
 }
 
 bool script_join(struct script *script)
@@ -87,8 +110,9 @@ bool script_join(struct script *script)
     script->leads = servers_leads();
     for (size_t i = 0; i < TENSORS; i++)
         script->weights[i] = state_array(&script->memory, i, 0);
-    make_weights(script);
-    struct arrays arrays = begin(script, WIRE__GOAL__GOAL_ASSIGN);
+    prepare(script, WIRE__GOAL__GOAL_ASSIGN);
+    make_weights(script, ALL_TENSORS, nonce_draw(0));
+    struct arrays arrays = begin(script);
     struct status status;
     if (model_declare(&script->recipe, &status))
         script->trainer = trainer_join(&setup, &arrays, world.now_ms, &status);
@@ -99,47 +123,129 @@ bool script_join(struct script *script)
 
 static bool step(struct script *script, struct status *status)
 {
-    struct arrays arrays = begin(script, WIRE__GOAL__GOAL_STEP);
-    return recipe_set_option(&script->recipe, 0, "lr", script->pledge.rate, status) &&
+    prepare(script, WIRE__GOAL__GOAL_STEP);
+    lend_gradient(script);
+    if (script->pledge.gradient.overflowed)
+        note(SEEN_OVERFLOWED);
+    struct arrays arrays = begin(script);
+    return recipe_set_option(&script->recipe, 0, "lr", script->pledge.gradient.rate, status) &&
            trainer_step(script->trainer, &arrays, world.now_ms, status);
 }
 
-static bool train(struct script *script, uint64_t step_count, struct status *status)
+/* A newcomer's factor stands for one from a norm that the others were not in. */
+static double choose_factor(struct script *script, double usual)
 {
-    bool edits = script->has_gradients && one_in(12);
-    if (edits)
-        note(SEEN_EDITED_GUESS);
-    if (edits || !script->has_gradients)
-        make_gradients(script, step_count);
-    if (!script->pledge.max_norm)
-        return step(script, status);
-    struct arrays arrays = begin(script, WIRE__GOAL__GOAL_MEASURE);
-    return trainer_clip(script->trainer, &arrays, script->pledge.max_norm, script->pledge.norm_type,
-                        world.now_ms, status);
+    if (script->may_have_worked || script->schedule.own_lists || isnan(usual))
+        return usual;
+    note(SEEN_NEWCOMER_FACTOR);
+    script->pledge.gradient.has_own_factor = true;
+    return one_in(8) ? NAN : 0.75 / (1 + script->rank);
 }
 
-static bool assign(struct script *script, struct status *status)
+static bool clip(struct script *script, const struct entry *entry, struct status *status)
 {
-    make_weights(script);
-    struct arrays arrays = begin(script, WIRE__GOAL__GOAL_ASSIGN);
+    struct gradient *gradient = &prepare(script, WIRE__GOAL__GOAL_MEASURE)->gradient;
+    lend_gradient(script);
+    struct pledged_clip clip = {entry->tensors, entry->max_norm, entry->norm_type};
+    bool omits = script->schedule.own_lists && !script->gradients[RARE] && !isinf(clip.max_norm);
+    bool flags[TENSORS];
+    to_flags(omits ? clip.tensors & ~(1U << RARE) : clip.tensors, flags);
+    bool made;
+    if (clip.norm_type == 0) {
+        clip.max_norm = choose_factor(script, clip.max_norm);
+        struct arrays arrays = {script->weights, script->gradients, .selected = flags};
+        made = trainer_scale(script->trainer, &arrays, clip.max_norm, status);
+        note(SEEN_GIVEN_FACTOR);
+    } else {
+        struct arrays arrays = begin(script);
+        arrays.selected = clip.tensors == TRAINED_TENSORS && !omits ? NULL : flags;
+        made = trainer_clip(script->trainer, &arrays, clip.max_norm, clip.norm_type, world.now_ms,
+                            status);
+        if (isinf(clip.max_norm))
+            note(SEEN_LOGGED_NORM);
+        else if (gradient->clip_count > 0)
+            note(SEEN_LATER_CLIP);
+    }
+    if (made)
+        gradient->clips[gradient->clip_count++] = clip;
+    return made;
+}
+
+static bool reduce(struct script *script, unsigned tensors, struct status *status)
+{
+    prepare(script, WIRE__GOAL__GOAL_REDUCE)->selected = tensors;
+    lend_gradient(script);
+    for (size_t i = 0; i < TENSORS; i++)
+        script->means[i] = tensors >> i & 1 ? state_array(&script->offer, i, 0) : NULL;
+    struct arrays arrays = begin(script);
+    return trainer_reduce(script->trainer, &arrays, script->means, world.now_ms, status);
+}
+
+static bool compare(struct script *script, const struct entry *entry, struct status *status)
+{
+    struct pledge *pledge = prepare(script, WIRE__GOAL__GOAL_COMPARE);
+    pledge->topic = entry->topic;
+    pledge->askers = entry->ranks;
+    pledge->value = (uint8_t)(one_in(2) ? 1 : draw(RANKS));
+    pledge->objects = entry->action == ACTION_OBJECT;
+    char objection[64] = "";
+    if (pledge->objects)
+        text_format(objection, sizeof objection, OBJECTION " in call %" PRIx64, pledge->call);
+    Wire__Claim claim = WIRE__CLAIM__INIT;
+    claim.topic = pledge->topic;
+    claim.value = (ProtobufCBinaryData){pledge->value > 0, &pledge->value};
+    claim.objection = objection;
+    struct arrays arrays = begin(script);
+    return trainer_compare(script->trainer, &arrays, &claim, world.now_ms, status);
+}
+
+static bool store(struct script *script, const struct entry *entry, struct status *status)
+{
+    struct pledge *pledge = prepare(script, WIRE__GOAL__GOAL_STORE);
+    make_weights(script, entry->tensors, entry->shared_nonce ? entry->shared_nonce : nonce_draw(0));
+    uint64_t bits = mix(pledge->nonce);
+    pledge->digest = entry->shared_nonce || !one_in(8) ? bits : 0;
+    pledge->unanimous = entry->unanimous;
+    pledge->dropped =
+        (unsigned)(bits & bits >> 8) & ALL_TENSORS & ~(TRAINED_TENSORS | entry->tensors);
+    bool selected[TENSORS];
+    bool dropped[TENSORS];
+    struct store_request request = {pledge->digest, pledge->unanimous,
+                                    to_flags(pledge->dropped, dropped)};
+    struct arrays arrays = begin(script);
+    arrays.selected = to_flags(pledge->selected, selected);
+    return trainer_store(script->trainer, &arrays, &request, world.now_ms, status);
+}
+
+/* With no `edited` tensors, it is of all the weights. */
+static bool assign(struct script *script, unsigned edited, struct status *status)
+{
+    prepare(script, WIRE__GOAL__GOAL_ASSIGN)->edits = edited != 0;
+    make_weights(script, edited ? edited : ALL_TENSORS, nonce_draw(0));
+    bool flags[TENSORS];
+    struct arrays arrays = begin(script);
+    arrays.selected = edited ? to_flags(edited, flags) : NULL;
     return trainer_assign(script->trainer, &arrays, world.now_ms, status);
 }
 
 static bool load(struct script *script, uint64_t step_count, struct status *status)
 {
-    script->pledge = (struct pledge){.nonce = nonce_draw(step_count + draw(3))};
+    prepare(script, WIRE__GOAL__GOAL_LOAD)->nonce = nonce_draw(step_count + draw(3));
     nonce_state(script->pledge.nonce, &script->offer);
     state_view(&script->offer, false, &script->offer_view);
-    struct arrays arrays = begin(script, WIRE__GOAL__GOAL_LOAD);
+    struct arrays arrays = begin(script);
     return trainer_load(script->trainer, &arrays, &script->offer_view.holdings, world.now_ms,
                         status);
 }
 
 static bool sit_out(struct script *script, struct status *status)
 {
-    struct arrays arrays = begin(script, WIRE__GOAL__GOAL_SIT_OUT);
+    prepare(script, WIRE__GOAL__GOAL_SIT_OUT);
+    struct arrays arrays = begin(script);
     return trainer_sit_out(script->trainer, &arrays, world.now_ms, status);
 }
+
+/* ---- Following the schedule */
 
 /* A script that is restarted may run its set-up again, and push weights that nobody wants. */
 static bool intrudes(const struct script *script, uint64_t step_count)
@@ -148,28 +254,122 @@ static bool intrudes(const struct script *script, uint64_t step_count)
            faults_calm_ms() == NEVER && one_in(2);
 }
 
-static bool begin_round(struct script *script, struct status *status)
+/* Makes the call that is due before the step's own, if there is one. */
+static bool open_step(struct script *script, struct status *status)
 {
+    const struct schedule *schedule = &script->schedule;
     uint64_t step_count = reference_state(script->held)->step;
     bool replaced = reference_passage(script->held)->replaced || script->overruled;
-    if (script->pledge.goal == WIRE__GOAL__GOAL_MEASURE) {
-        if (!one_in(8))
-            return step(script, status);
-        note(SEEN_DISCARD);
-        trainer_discard(script->trainer);
-        return train(script, step_count, status);
-    }
-    script->intruding = intrudes(script, step_count);
-    if (script->intruding)
-        return assign(script, status);
-    if (is_chosen(step_count, CHOICE_SIT_OUT) && !script->all_out &&
-        choose(step_count, CHOICE_SIT_OUT + 1 + script->rank) % 3 > 0)
+    if (schedule->sitting_out >> script->rank & 1 && !script->all_out)
         return sit_out(script, status);
-    if (!replaced && is_chosen(step_count, CHOICE_ASSIGN))
-        return assign(script, status);
-    if (!replaced && is_chosen(step_count, CHOICE_LOAD))
+    if (!replaced && schedule->assigns)
+        return assign(script, 0, status);
+    if (!replaced && schedule->loads)
         return load(script, step_count, status);
-    return train(script, step_count, status);
+    return true;
+}
+
+/* After a reduce the gradient is the mean, which one rank cannot make again. */
+static void repeat_clips(struct script *script)
+{
+    note(SEEN_DISCARD);
+    trainer_discard(script->trainer);
+    script->pledge.gradient.clip_count = 0;
+    script->next = script->schedule.first_clip;
+    if (!script->pledge.gradient.means[0])
+        script->has_gradient = script->has_lent = false;
+}
+
+/* Returns false if the entry's call is refused. It may need no call, or one that is over at once.
+ */
+static bool make_call(struct script *script, const struct entry *entry, struct status *status)
+{
+    if (!(entry->ranks >> script->rank & 1))
+        return true;
+    switch (entry->action) {
+    case ACTION_STORE:
+        return store(script, entry, status);
+    case ACTION_OPEN:
+        return open_step(script, status);
+    case ACTION_COMPARE:
+    case ACTION_OBJECT:
+        return compare(script, entry, status);
+    case ACTION_REDUCE:
+        return reduce(script, entry->tensors, status);
+    case ACTION_CLIP:
+        return clip(script, entry, status);
+    case ACTION_EDIT:
+        return assign(script, entry->tensors, status);
+    case ACTION_STEP:
+        return step(script, status);
+    case ACTION_LEAVE:
+        script->finished = true;
+        return true;
+    }
+    return true;
+}
+
+static bool begin_next_call(struct script *script, struct status *status)
+{
+    script->intruding = intrudes(script, reference_state(script->held)->step);
+    if (script->intruding)
+        return assign(script, 0, status);
+    if (script->pledge.gradient.clip_count > 0 && script->schedule.may_repeat && one_in(12))
+        repeat_clips(script);
+    for (; !script->finished; script->next++) {
+        if (!make_call(script, &script->schedule.entries[script->next], status))
+            return false;
+        if (trainer_is_busy(script->trainer))
+            break;
+    }
+    return true;
+}
+
+static void begin_step(struct script *script)
+{
+    schedule_make(&script->schedule, reference_state(script->held)->step);
+    script->next = 0;
+    script->has_gradient = script->has_lent = script->all_out = false;
+    script->pledge.gradient = (struct gradient){0};
+}
+
+static void take_mean(struct script *script, size_t reduction)
+{
+    for (size_t i = 0; i < TENSORS; i++)
+        if (script->pledge.selected >> i & 1)
+            script->pledge.gradient.means[i] = reduction;
+    fill_gradients(script);
+}
+
+void script_finish_call(struct script *script)
+{
+    const struct outcome *outcome = trainer_outcome(script->trainer);
+    struct gradient *gradient = &script->pledge.gradient;
+    size_t before = script->held;
+    size_t reduction = returns_check(script);
+    if (script->held == NO_STATE)
+        return;
+    bool failed = outcome->refusal.code != CODE_OK;
+    if (script->goal == WIRE__GOAL__GOAL_MEASURE &&
+        (failed || isinf(gradient->clips[gradient->clip_count - 1].max_norm)))
+        gradient->clip_count--;
+    if (before == NO_STATE || outcome->refusal.code == CODE_REJOINED ||
+        !reference_same_origin(before, script->held)) {
+        if (gradient->clip_count > 0 && script->pledge.edits)
+            trainer_discard(script->trainer);
+        begin_step(script);
+        script->overruled = false;
+    } else if (reduction) {
+        take_mean(script, reduction);
+        script->next++;
+    } else if (!script_replaces(script) && script->goal != WIRE__GOAL__GOAL_SIT_OUT) {
+        /* A call that another member's objection has failed is made again. */
+        script->next += !failed || script->pledge.objects;
+    }
+    if (script_replaces(script))
+        script->overruled = outcome->declined && !script->intruding && !failed;
+    script->all_out |= outcome->all_out;
+    script->wants_inquiry = script->goal == WIRE__GOAL__GOAL_STORE && one_in(4);
 }
 
 /* ---- Between calls */
@@ -177,18 +377,17 @@ static bool begin_round(struct script *script, struct status *status)
 void script_compute(struct script *script)
 {
     script->unoffered = 0;
-    if (script->held == NO_STATE || script->pledge.goal == WIRE__GOAL__GOAL_MEASURE ||
+    if (script->held == NO_STATE || script->has_gradient ||
         !trainer_takes_offers(script->trainer) || one_in(4))
         return;
     /* Most steps have the tensors of the one before. */
     bool had_rare = script->gradients[RARE] != NULL;
     do
-        make_gradients(script, reference_state(script->held)->step);
+        make_gradient(script);
     while (had_rare != (script->gradients[RARE] != NULL) && !one_in(12));
     struct status ignored; /* the step sets it again */
     if (!one_in(4))
-        recipe_set_option(&script->recipe, 0, "lr", script->pledge.rate, &ignored);
-    script->has_gradients = true;
+        recipe_set_option(&script->recipe, 0, "lr", script->pledge.gradient.rate, &ignored);
     script->unoffered = TENSORS;
 }
 
@@ -218,98 +417,19 @@ void script_forward(struct script *script)
 void script_call(struct script *script)
 {
     struct status status;
-    bool stepped = script->pledge.goal == WIRE__GOAL__GOAL_STEP;
+    bool stepped = script->goal == WIRE__GOAL__GOAL_STEP;
     if (stepped && one_in(world.setting.variety)) {
         Wire__Progress progress = WIRE__PROGRESS__INIT;
         progress.batches = 2 * reference_state(script->held)->step;
         if (!trainer_set_progress(script->trainer, &progress, &status))
             check_error(script->process, &status);
     }
-    if (one_in(4 * world.setting.variety)) {
+    if (script->wants_inquiry || one_in(4 * world.setting.variety)) {
         bool saves = world.setting.storage && one_in(2);
         inquirer_begin(&script->inquirer, saves ? NULL : &script->recipe.model,
                        trainer_activity(script->trainer));
-    } else if (!begin_round(script, &status)) {
+    } else if (!begin_next_call(script, &status)) {
         check_error(script->process, &status);
-        script->pledge.goal = WIRE__GOAL__GOAL_UNSPECIFIED;
     }
-    script->newcomer = false;
-}
-
-/* ---- Checking them */
-
-static void check_step(const struct script *script, const struct outcome *outcome)
-{
-    const char *name = script->process->name;
-    for (size_t i = 0; i < script->used; i++)
-        require(i == BUFFER || !memcmp(state_array(&script->seen, i, 0), script->weights[i],
-                                       tensor_elements(i) * sizeof(float)),
-                "%s's forward read '%s' before it had come", name, TENSOR_NAMES[i]);
-    size_t index = reference_now();
-    while (index > script->since &&
-           reference_passage(index)->nonces[script->rank] != script->pledge.nonce)
-        index--;
-    const struct passage *passage = reference_passage(index);
-    require(passage->nonces[script->rank] == script->pledge.nonce &&
-                state_same_weights(reference_state(index), &script->memory, false),
-            "%s's step returned weights that its gradient did not lead to", name);
-    uint32_t count = 0;
-    bool same = outcome->applied != passage->skipped;
-    for (uint32_t rank = 0; rank < RANKS; rank++)
-        if (passage->nonces[rank])
-            same &= count < outcome->rank_count && outcome->ranks[count++] == rank;
-    require(same && count == outcome->rank_count, "%s's report of step %" PRIu64 " is wrong", name,
-            outcome->step_count);
-}
-
-static void check_rejoined(const struct script *script, const struct status *refusal)
-{
-    note(SEEN_REJOINED);
-    bool upheaved =
-        script->pledge.base == NO_STATE || reference_passage(script->prior)->stamp.epoch !=
-                                               reference_passage(reference_now())->stamp.epoch;
-    require(world.rough && (script->put_out || script->gave_way || upheaved ||
-                            script->leads != servers_leads()),
-            "%s was not put out, yet got: %s", script->process->name, refusal->message);
-}
-
-/* Whether the call has written all the weights, the buffer's too. */
-static bool has_refreshed(const struct script *script, const struct outcome *outcome)
-{
-    Wire__Goal goal = script->pledge.goal;
-    if (outcome->refusal.code != CODE_OK)
-        return outcome->refusal.code == CODE_REJOINED && !script->gave_way;
-    return goal == WIRE__GOAL__GOAL_ASSIGN || goal == WIRE__GOAL__GOAL_LOAD ||
-           (goal == WIRE__GOAL__GOAL_STEP && outcome->applied);
-}
-
-void script_check(struct script *script)
-{
-    const struct outcome *outcome = trainer_outcome(script->trainer);
-    const struct status *refusal = &outcome->refusal;
-    Wire__Goal goal = script->pledge.goal;
-    script->memory.step = outcome->step_count;
-    script->own_buffer &= !has_refreshed(script, outcome);
-    script->held = reference_find_weights(&script->memory, !script->own_buffer, script->since);
-    trace(script->process->name, "returns %d at step %" PRIu64 ", with state %zd", refusal->code,
-          outcome->step_count, script->held);
-    require(script->held != NO_STATE, "%s holds weights that are not the job's at step %" PRIu64,
-            script->process->name, outcome->step_count);
-    if (refusal->code == CODE_REJOINED)
-        check_rejoined(script, refusal);
-    else if (refusal->code != CODE_OK)
-        check_error(script->process, refusal);
-    else if (goal == WIRE__GOAL__GOAL_STEP)
-        check_step(script, outcome);
-    else if (goal == WIRE__GOAL__GOAL_SIT_OUT)
-        note(outcome->all_out ? SEEN_ALL_OUT : SEEN_SAT_OUT);
-    else if (outcome->declined)
-        note(SEEN_DECLINED);
-    else if (goal != WIRE__GOAL__GOAL_MEASURE && script->pledge.base != NO_STATE)
-        require(script->held > script->since && reference_passage(script->held)->replaced,
-                "%s's call succeeded, and replaced nothing", script->process->name);
-    if (refusal->code != CODE_OK)
-        script->pledge.goal = WIRE__GOAL__GOAL_UNSPECIFIED;
-    script->all_out = outcome->all_out;
-    script->overruled = outcome->declined && !script->intruding && refusal->code == CODE_OK;
+    script->newcomer = script->wants_inquiry = false;
 }

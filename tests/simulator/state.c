@@ -6,11 +6,11 @@ enum {
     STEP_BITS = 12
 };
 
-const char *const TENSOR_NAMES[TENSORS] = {"first", "second", "third", "rare", "buffer"};
+const char *const TENSOR_NAMES[TENSORS] = {"first", "second", "third", "rare", "frozen", "buffer"};
 
 /* Where each tensor starts, in a small model and in a large one. */
-static const size_t STARTS[2][TENSORS + 1] = {{0, 5, 12, 18, 19, 22},
-                                              {0, 1100, 1800, 2400, 2401, MAX_ELEMENTS}};
+static const size_t STARTS[2][TENSORS + 1] = {{0, 5, 12, 18, 19, 23, 26},
+                                              {0, 1100, 1800, 2400, 2401, 2901, MAX_ELEMENTS}};
 
 static size_t start_of(size_t tensor)
 {
@@ -33,7 +33,7 @@ bool model_declare(struct recipe *recipe, struct status *status)
         tensor.shape = &elements;
         tensor.n_shape = 1;
         tensor.buffer = i == BUFFER;
-        if (!recipe_add_tensor(recipe, &tensor, tensor.buffer ? GROUP_NONE : 0, status))
+        if (!recipe_add_tensor(recipe, &tensor, i < FROZEN ? 0 : GROUP_NONE, status))
             return false;
     }
     return recipe_set_option(recipe, 0, "momentum", world.setting.momentum ? 0.5 : 0, status);
@@ -74,15 +74,32 @@ static bool same_bits(const void *a, const void *b, size_t elements)
     return memcmp(a, b, elements * sizeof(float)) == 0;
 }
 
-bool state_same_weights(const struct state *a, const struct state *b, bool buffer)
+bool state_same_values(const struct state *a, const struct state *b, unsigned tensors)
 {
-    return a->step == b->step &&
-           same_bits(a->values, b->values, start_of(buffer ? TENSORS : BUFFER));
+    for (size_t i = 0; i < TENSORS; i++)
+        if (tensors >> i & 1 &&
+            !same_bits(state_array(a, i, 0), state_array(b, i, 0), tensor_elements(i)))
+            return false;
+    return true;
+}
+
+unsigned state_assigned(const struct state *state)
+{
+    unsigned tensors = 0;
+    for (size_t i = 0; i < TENSORS; i++)
+        tensors |= state->arrays[i] & ARRAYS_WEIGHTS ? 1U << i : 0;
+    return tensors;
+}
+
+bool state_same_weights(const struct state *a, const struct state *b)
+{
+    return a->step == b->step && state_assigned(a) == state_assigned(b) &&
+           state_same_values(a, b, state_assigned(a));
 }
 
 bool state_same(const struct state *a, const struct state *b)
 {
-    bool same = state_same_weights(a, b, true);
+    bool same = state_same_weights(a, b);
     for (size_t i = 0; same && i < TENSORS; i++)
         same = a->steps[i] == b->steps[i] && a->arrays[i] == b->arrays[i] &&
                (!(a->arrays[i] & ARRAYS_MOMENTS) ||
@@ -105,13 +122,23 @@ void nonce_fill(uint64_t nonce, size_t tensor, size_t array, float *values)
     }
 }
 
+void nonce_assign(uint64_t nonce, unsigned tensors, struct state *state)
+{
+    for (size_t i = 0; i < TENSORS; i++) {
+        if (!(tensors >> i & 1))
+            continue;
+        nonce_fill(nonce, i, 0, state_array(state, i, 0));
+        state->arrays[i] |= ARRAYS_WEIGHTS;
+    }
+}
+
 void nonce_state(uint64_t nonce, struct state *state)
 {
     state_clear(state);
     state->step = nonce & ((1U << STEP_BITS) - 1);
     state->steps[0] = nonce;
     for (size_t i = 0; i < TENSORS; i++) {
-        state->arrays[i] = i != BUFFER && mix(nonce) >> i & 1 ? 3 : 1;
+        state->arrays[i] = i < FROZEN && mix(nonce) >> i & 1 ? 3 : 1;
         for (size_t array = 0; array < ARRAYS; array++)
             if (state->arrays[i] >> array & 1)
                 nonce_fill(nonce, i, array, state_array(state, i, array));

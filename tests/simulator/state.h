@@ -9,11 +9,18 @@
 #define MOMENT "momentum_buffer"
 
 enum {
-    TENSORS = 5,
-    RARE = 3,   /* the tensor that often has no gradient */
-    BUFFER = 4, /* the last */
+    TENSORS = 6,
+    RARE = 3,   /* the last trained tensor, which often has no gradient */
+    FROZEN = 4, /* only a reduce reads its gradient */
+    BUFFER = 5,
     ARRAYS = 2,
-    MAX_ELEMENTS = 2404,
+    MAX_ELEMENTS = 2904,
+};
+
+/* Sets of tensors have a bit for each. */
+enum {
+    TRAINED_TENSORS = (1 << FROZEN) - 1,
+    ALL_TENSORS = (1 << TENSORS) - 1,
 };
 
 struct state {
@@ -42,8 +49,14 @@ void state_copy(struct state *to, const struct state *from);
 /* With `all`, of every array; otherwise of those that it has. */
 void state_view(struct state *state, bool all, struct view *view);
 
-/* Both compare the step too. */
-bool state_same_weights(const struct state *a, const struct state *b, bool buffer);
+/* Compares the weights of a set of tensors, and nothing else. */
+bool state_same_values(const struct state *a, const struct state *b, unsigned tensors);
+
+/* The set of tensors whose weights it has. */
+unsigned state_assigned(const struct state *state);
+
+/* Both compare the step too, and leave out the arrays that neither has. */
+bool state_same_weights(const struct state *a, const struct state *b);
 bool state_same(const struct state *a, const struct state *b);
 
 /* A nonce that has not been used, and that says which step a state made from it has. */
@@ -51,6 +64,9 @@ uint64_t nonce_draw(uint64_t step);
 
 /* Small integers. */
 void nonce_fill(uint64_t nonce, size_t tensor, size_t array, float *values);
+
+/* Gives a set of tensors the weights of this nonce. */
+void nonce_assign(uint64_t nonce, unsigned tensors, struct state *state);
 
 /* A whole state to load. Its first tensor's count of steps is the nonce. */
 void nonce_state(uint64_t nonce, struct state *state);

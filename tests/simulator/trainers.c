@@ -10,6 +10,7 @@
 enum {
     WATCH_MS = 50,
     FAREWELL_MS = 2000,
+    MAX_OVERLAP_MS = 100,
     /* After this many quiet rounds trainers slow down, so that a long fault costs few steps. */
     BRISK_ROUNDS = 2,
 };
@@ -18,6 +19,7 @@ enum activity {
     ABSENT,
     COMPUTING,
     CALLING,
+    OVERLAPPING, /* its step has returned early, and goes on collecting quietly */
     QUERYING,
     LEAVING,
 };
@@ -29,7 +31,7 @@ struct pupil {
     struct link *lease;
     uint64_t beat_ms;
     uint64_t redial_ms;
-    uint64_t pledged_nonce;
+    uint64_t pledged_call;
     struct stamp pledged;
     struct script script;
 };
@@ -47,18 +49,21 @@ static void watch_frame(struct process *process, const Wire__Frame *frame)
     struct pledge *pledge = &pupil->script.pledge;
     if (frame->body_case == WIRE__FRAME__BODY_PUSH && pupil->activity == COMPUTING)
         note(SEEN_EARLY_PUSH);
+    if (frame->body_case == WIRE__FRAME__BODY_ATTACH)
+        pupil->script.attached = true;
+    if (frame->body_case == WIRE__FRAME__BODY_COLLECTED)
+        pledge->standing = frame->collected->standing;
     if (frame->body_case != WIRE__FRAME__BODY_READY)
         return;
-    if (frame->ready->goal == WIRE__GOAL__GOAL_SIT_OUT && pledge->goal != frame->ready->goal) {
+    if (frame->ready->goal == WIRE__GOAL__GOAL_SIT_OUT)
         pledge->goal = WIRE__GOAL__GOAL_SIT_OUT;
-        pupil->script.gave_way = true;
-    }
-    if (pledge->nonce == pupil->pledged_nonce && pledge->goal == WIRE__GOAL__GOAL_STEP &&
+    if (pledge->call == pupil->pledged_call && pledge->goal == WIRE__GOAL__GOAL_STEP &&
         !stamp_equal(pupil->pledged, frame_stamp(frame)))
         note(SEEN_PUSH_AGAIN);
-    pupil->pledged_nonce = pledge->nonce;
+    pupil->pledged_call = pledge->call;
     pupil->pledged = frame_stamp(frame);
-    reference_hear_pledge(pupil->script.rank, pupil->pledged, pledge);
+    returns_check_standing(&pupil->script);
+    pledges_hear(pupil->script.rank, pupil->pledged, pledge);
 }
 
 void trainers_hear_hang_up(struct process *process, const struct status *status)
@@ -147,7 +152,7 @@ static void start(struct pupil *pupil, uint32_t rank)
 static uint64_t await_start(struct pupil *pupil)
 {
     for (uint32_t rank = 0; rank < world.setting.world_size; rank++) {
-        if (holders[rank] != pupil)
+        if (holders[rank] != pupil || pupil->script.finished)
             continue;
         if (world.now_ms >= pupil->until_ms)
             start(pupil, rank);
@@ -169,7 +174,7 @@ static void leave(struct pupil *pupil)
 
 static void compute(struct pupil *pupil)
 {
-    bool brisk = faults_lull() < BRISK_ROUNDS;
+    bool brisk = faults_lull() < BRISK_ROUNDS || script_is_mid_step(&pupil->script);
     pupil->activity = COMPUTING;
     pupil->until_ms = world.now_ms + draw(one_in(200) ? 3 * LEASE_MS / 2 : brisk ? 4 : 600);
     script_compute(&pupil->script);
@@ -204,10 +209,16 @@ static bool poll_core(struct pupil *pupil)
             compute(pupil);
     } else if (trainer_is_busy(script->trainer)) {
         check_wait(&pupil->process, script->began_ms);
+        bool had_weights = script->used > 0;
         script_forward(script);
+        if (!had_weights && script->used > 0 && one_in(4)) {
+            note(SEEN_QUIET_COLLECTION);
+            pupil->activity = OVERLAPPING;
+            pupil->until_ms = world.now_ms + draw(MAX_OVERLAP_MS);
+        }
     } else {
-        script_check(script);
-        if (trainer_outcome(script->trainer)->declined && !script->intruding)
+        script_finish_call(script);
+        if (script_replaces(script) && script->overruled)
             kill_intruders(pupil);
         compute(pupil);
     }
@@ -225,11 +236,22 @@ static uint64_t poll_pupil(struct process *process)
     } else if (pupil->activity == COMPUTING && world.now_ms >= pupil->until_ms) {
         script_call(&pupil->script);
         pupil->activity = trainer_is_busy(pupil->script.trainer) ? CALLING : QUERYING;
+        if (pupil->script.finished)
+            leave(pupil);
     }
-    active |= pupil->activity != COMPUTING && poll_core(pupil);
-    uint64_t due_ms = active                         ? world.now_ms + one_in(16)
-                      : pupil->activity == COMPUTING ? pupil->until_ms
-                                                     : world.now_ms + TICK_MS;
+    if (pupil->activity == OVERLAPPING && world.now_ms >= pupil->until_ms) {
+        pupil->activity = CALLING;
+        pupil->script.began_ms = world.now_ms;
+        trainer_renew_deadline(pupil->script.trainer, world.now_ms);
+    }
+    if (pupil->activity == OVERLAPPING)
+        active |= trainer_poll_quietly(pupil->script.trainer, world.now_ms);
+    else if (pupil->activity != COMPUTING)
+        active |= poll_core(pupil);
+    bool is_away = pupil->activity == COMPUTING || pupil->activity == OVERLAPPING;
+    uint64_t due_ms = is_away ? pupil->until_ms : world.now_ms + TICK_MS;
+    if (active)
+        due_ms = world.now_ms + one_in(16);
     bool member = pupil->script.trainer && !trainer_failure(pupil->script.trainer);
     return member ? earlier(due_ms, renew_lease(pupil)) : due_ms;
 }
@@ -277,13 +299,22 @@ struct process *trainer_process(uint32_t rank)
     return &holders[rank]->process;
 }
 
-bool trainers_have_reached(size_t state)
+bool trainers_have_reached(size_t round)
 {
     for (uint32_t rank = 0; rank < world.setting.world_size; rank++) {
         const struct script *script = &holders[rank]->script;
-        if (!script->trainer || script->held == NO_STATE || script->held < state)
+        if (!script->trainer || script->held == NO_STATE ||
+            reference_passage(script->held)->round < round)
             return false;
     }
+    return true;
+}
+
+bool trainers_have_left(void)
+{
+    for (uint32_t rank = 0; rank < world.setting.world_size; rank++)
+        if (holders[rank]->activity != ABSENT)
+            return false;
     return true;
 }
 
@@ -292,6 +323,7 @@ void trainers_begin(void)
     for (size_t i = 0; i <= RANKS; i++) {
         struct pupil *pupil = &pupils[i];
         memset(pupil, 0, offsetof(struct pupil, script));
+        pupil->script.finished = false;
         pupil->process = (struct process){.poll = poll_pupil, .sent = watch_frame};
         pupil->until_ms = world.now_ms + draw(10);
         world_add(&pupil->process, "trainer", i);

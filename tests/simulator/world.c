@@ -8,6 +8,7 @@
 #include "common/text.h"
 #include "tests/simulator/cast.h"
 #include "tests/simulator/network.h"
+#include "tests/simulator/schedule.h"
 
 enum {
     START_MS = 1000000,
@@ -70,6 +71,15 @@ static uint32_t draw_fault_kinds(bool gentle)
     return kinds | 1U << FAULT_BREAK;
 }
 
+static uint32_t draw_call_kinds(void)
+{
+    bool all = one_in(8);
+    uint32_t kinds = 0;
+    for (uint32_t kind = 0; kind < CALL_KINDS; kind++)
+        kinds |= all || one_in(4) ? 1U << kind : 0;
+    return kinds;
+}
+
 static void draw_setting(struct setting *setting)
 {
     bool gentle = one_in(3);
@@ -87,6 +97,8 @@ static void draw_setting(struct setting *setting)
     setting->momentum = !one_in(5);
     setting->latency_ms = 1U << draw(4);
     setting->variety = 4U << draw(3);
+    setting->call_kinds = draw_call_kinds();
+    setting->ends = one_in(3);
     setting->fault_kinds = draw_fault_kinds(gentle);
     setting->fault_count = 1 + draw(one_in(50) ? 40 : 6);
     if (gentle && !setting->storage)
@@ -145,14 +157,33 @@ static void run_to_recovery(void)
                 "no progress: %d s after the last fault, the job is at step %" PRIu64,
                 RECOVERY_MS / 1000, reference_state(reference_now())->step);
         if (goal == NO_STATE)
-            goal = reference_now() + 2;
-        if (reference_now() < goal || !trainers_have_reached(goal) || !callers_are_idle())
+            goal = reference_round() + 2;
+        if (reference_round() < goal || !trainers_have_reached(goal) || !callers_are_idle())
             continue;
         if (world.events[SEEN_READ] > reads)
             return;
         reads = world.events[SEEN_READ];
         callers_start(FAULT_READ);
     }
+}
+
+/* The ranks store their last edits and leave one by one, while connections break and shards are
+ * restarted. Only a restarted lead may forget who has asked for the unanimous store. */
+static void run_to_end(void)
+{
+    uint64_t began_ms = world.now_ms;
+    uint64_t stores = world.events[SEEN_UNANIMOUS_STORE];
+    uint32_t leads = servers_leads();
+    world.last_step = reference_state(reference_now())->step + 1;
+    faults_resume_gently();
+    while (!*world.violation && !trainers_have_left()) {
+        require(world.now_ms - began_ms < 2 * RECOVERY_MS,
+                "no progress: the trainers never finish");
+        turn();
+    }
+    require(world.events[SEEN_UNANIMOUS_STORE] > stores || servers_leads() != leads,
+            "every rank asked for the same store on leaving, and it was not made");
+    note(SEEN_ENDING);
 }
 
 bool world_run(void)
@@ -169,6 +200,8 @@ bool world_run(void)
     callers_begin();
     faults_begin();
     run_to_recovery();
+    if (setting->ends && !world.rough && !setting->hasty)
+        run_to_end();
     if (!world.rough)
         note(SEEN_GENTLE_RUN);
     world.tracing = false;

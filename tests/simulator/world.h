@@ -4,11 +4,13 @@
  *   world.c      draws the setting, runs the processes, and requires progress once faults stop
  *   network.c    carries links as gRPC does
  *   servers.c    runs a shard, and the lead, as server/server.c does
- *   trainers.c   a training script and its lease thread; it checks what each call returns
+ *   trainers.c   a trainer's process, with its lease thread
+ *   script.c     the calls that it makes, from schedule.c; returns.c checks what each returns
  *   callers.c    readers, and an operator who saves, restores and deletes
  *   vault.c      a checkpoint storage in memory
  *   faults.c     what goes wrong, and when
- *   reference.c  the serial model that all of them are checked against */
+ *   reference.c  the serial model that all of them are checked against, which works from pledges.c
+ *                with gradients.c; answers.c does the same for the answers that change no state */
 #pragma once
 
 #include "common/frame.h"
@@ -60,6 +62,8 @@ struct setting {
     bool momentum;
     uint32_t latency_ms;
     uint32_t variety;     /* one call in this many is of each unusual kind */
+    uint32_t call_kinds;  /* as in schedule.h */
+    bool ends;            /* the trainers finish and leave, if the run has not been rough */
     uint32_t fault_kinds; /* a bit for each event that is a fault */
     uint32_t fault_count;
     const enum event *course; /* if not NULL, the faults in order, one after each step */
@@ -74,6 +78,7 @@ struct world {
     struct device *device;
     struct process *processes[PROCESSES];
     size_t process_count;
+    uint64_t last_step;   /* at which the trainers leave; 0 until they are to */
     bool rough;           /* something has happened that may cost a trainer an error */
     bool short_of_memory; /* an allocation has been failed */
     bool staging;         /* what is running stands for no code of the product's */

@@ -1,0 +1,38 @@
+/* The serial model's arithmetic on gradients: their sums, means, norms and clips.
+ *
+ * A sum or a mean is kept as the weights of a state, whose `arrays` says which tensors have one. */
+#pragma once
+
+#include "tests/simulator/pledges.h"
+
+/* A reduce that the lead has decided. */
+struct reduction {
+    struct stamp stamp;
+    uint64_t calls[RANKS];
+    bool finite;
+    struct state mean;
+};
+
+void gradients_begin(void);
+
+/* Returns whether the gradient has the tensor, and if so writes its elements. */
+bool gradient_fill(const struct gradient *gradient, size_t tensor, float *elements);
+
+/* Sums a set of tensors in rank order. Returns whether no gradient overflowed. */
+bool gradients_sum(const struct crew *crew, unsigned tensors, struct state *sums);
+
+/* Finds what a gradient's first `count` clips multiply each tensor's mean by. Returns false if one
+ * of their factors is not a number. */
+bool gradients_clip(const struct gradient *gradient, size_t count, const struct state *sums,
+                    uint32_t members, double scales[static TENSORS]);
+
+/* The norm that a clip finds, after earlier ones have left these scales. */
+double gradients_norm(const struct pledged_clip *clip, const struct state *sums, uint32_t members,
+                      const double scales[static TENSORS]);
+
+/* Works out a reduce, which becomes the latest. */
+void gradients_reduce(const struct crew *crew, struct stamp stamp);
+
+/* Reductions count from 1, up to the latest. */
+size_t gradients_latest_reduction(void);
+const struct reduction *gradients_reduction(size_t index);

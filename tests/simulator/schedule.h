@@ -1,0 +1,57 @@
+/* The calls that make up a step. They follow from the seed and the step, so every rank works out
+ * the same list, and makes those of its calls that name it. */
+#pragma once
+
+#include "tests/simulator/pledges.h"
+
+enum action {
+    ACTION_STORE,
+    ACTION_OPEN, /* sit the step out, or replace the job's state, as the schedule says */
+    ACTION_COMPARE,
+    ACTION_OBJECT,
+    ACTION_REDUCE,
+    ACTION_CLIP,
+    ACTION_EDIT,
+    ACTION_STEP,
+    ACTION_LEAVE,
+};
+
+/* The bits of a setting's `call_kinds`. */
+enum call_kind {
+    CALLS_STORE,
+    CALLS_COMPARE,
+    CALLS_OBJECT,
+    CALLS_REDUCE,
+    CALLS_SUBSET_CLIP,
+    CALLS_EDIT,
+    CALL_KINDS,
+};
+
+enum {
+    MAX_ENTRIES = 20
+};
+
+struct entry {
+    enum action action;
+    unsigned ranks;   /* a bit for each that makes the call */
+    unsigned tensors; /* that it stores, reduces, clips or edits */
+    double max_norm;  /* these two are as in a pledged clip */
+    double norm_type;
+    uint32_t topic;
+    uint64_t shared_nonce; /* of the values that every rank stores; 0 if each has its own */
+    bool unanimous;
+};
+
+struct schedule {
+    unsigned sitting_out; /* a bit for each rank */
+    bool assigns;
+    bool loads;
+    bool measures;   /* some norm, so its gradients must be whole numbers */
+    bool own_lists;  /* a rank's clips leave out the tensors for which it has no gradient */
+    bool may_repeat; /* a rank may take back its clips and make them again, without the others */
+    size_t first_clip;
+    size_t count;
+    struct entry entries[MAX_ENTRIES];
+};
+
+void schedule_make(struct schedule *schedule, uint64_t step);
