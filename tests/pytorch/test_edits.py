@@ -184,6 +184,26 @@ def test_weights_that_were_swapped_in_for_a_save_do_not_stay_in_the_job(wrap, ra
         assert model[0].tolist() == [-step - 1] * 3
 
 
+@pytest.mark.parametrize("weight_dtype", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("call", ["step", "save_checkpoint"])
+def test_a_restore_undoes_an_edit_that_the_job_has_yet_to_take(
+    call, weight_dtype, cluster, wrap, tmp_path
+):
+    started = cluster(flags=["--checkpoint-storage", str(tmp_path)])
+    model = zeros((3000,), (3,))
+    optimizer = stepped(wrap, model, address=started.address, job="run", weight_dtype=weight_dtype)
+    optimizer.save_checkpoint()
+    optimizer.step()
+    assert started.cli("checkpoint", "restore", "--job", "run").returncode == 0
+    for parameter in model:
+        parameter.data[0] = 9
+    with pytest.raises(stepwell.Rejoined):
+        getattr(optimizer, call)(), optimizer.step()
+    assert torch.cat(list(model)).unique().tolist() == [-1]
+    optimizer.step()
+    assert torch.cat(list(model)).unique().tolist() == [-2]
+
+
 # ---- Newcomers
 
 

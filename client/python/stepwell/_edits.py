@@ -6,13 +6,15 @@ step, and the job takes it if all have made the same edit. A frozen one that dif
 is stored by the lowest rank, and no other rank hears of it.
 """
 
+import contextlib
 import struct
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from stepwell._comparison import Ranks, Topic, digest, pack, unpack
+from stepwell._errors import Rejoined
 from stepwell._model import Model, find_untrained
 from stepwell._slot import Slot
 from stepwell._state import fetch_weights
@@ -41,7 +43,8 @@ class Edits:
         self._stored_alone: set[Slot] = set()
         self._epoch = 0
         self._dropped: set[Slot] = set()
-        self._overruled: list[Slot] = []
+        # Trained tensors that the call which raised Rejoined may not have written.
+        self._unwritten: list[Slot] = []
 
     # ---- What the library has written
 
@@ -65,8 +68,8 @@ class Edits:
         model.accept(model.trained)
         moved = model.shared.find_edited()
         moved += [slot for slot in model.trained if not (slot.staged or slot.is_bound())]
-        moved += self._overruled
-        self._overruled = []
+        moved += self._unwritten
+        self._unwritten = []
         model.shared.evict(moved)
         stale = [*dict.fromkeys(moved), *model.bind_writable()]
         for slot, master in fetch_weights(self._trainer, stale):
@@ -138,7 +141,7 @@ class Edits:
         if answer.is_unanimous and _describe(edited) in answer.values.values():
             return edited
         if not answer.counts:
-            self._overruled = list(edited)
+            self._unwritten = list(edited)
             raise Overruled
         return self._ranks.fail(self._explain_drift(answer))
 
@@ -178,8 +181,8 @@ class Edits:
 
     def assign(self, slots: list[Slot]) -> None:
         """Make the lowest rank's values of these trained parameters the job's, and every rank's."""
-        values = self._keep_masters(slots)
-        self._trainer.push_weights(self._model.lend(values, selected=slots))
+        with self._sending(slots) as values:
+            self._trainer.push_weights(self._model.lend(values, selected=slots))
         for slot in slots:
             if values[slot] is not slot.dense:
                 slot.dense.data.copy_(values[slot])
@@ -188,16 +191,21 @@ class Edits:
         self._model.accept(written)
         self.accept(written)
 
-    def _keep_masters(self, slots: Iterable[Slot]) -> dict[Slot, Tensor]:
-        """Return the values to send. Elements that were not edited keep the bits the wire drops."""
+    @contextlib.contextmanager
+    def _sending(self, slots: Iterable[Slot]) -> Iterator[dict[Slot, Tensor]]:
+        """Yield the values to send. Elements that were not edited keep the bits the wire drops."""
         values = {slot: slot.dense for slot in slots}
-        if self._weight_dtype in (None, torch.float32):
-            return values
-        rounded = [s for s in values if s in self._model.trained and s.dense.dtype is torch.float32]
+        is_narrow = self._weight_dtype not in (None, torch.float32)
+        trained = (slot for slot in values if is_narrow and slot in self._model.trained)
+        rounded = [slot for slot in trained if slot.dense.dtype is torch.float32]
         for slot, master in fetch_weights(self._trainer, rounded):
             is_unedited = self._as_sent(slot, master) == slot.dense
             values[slot] = torch.where(is_unedited, master.to(slot.device), slot.dense)
-        return values
+        try:
+            yield values
+        except Rejoined:
+            self._unwritten = rounded
+            raise
 
     # ---- Stores, in which no other rank takes part
 
@@ -242,9 +250,10 @@ class Edits:
     ) -> None:
         if not (checksums or dropped):
             return
-        loan = self._model.lend(self._keep_masters(checksums), selected=checksums)
         name = digest(_describe(checksums | dict.fromkeys(dropped, 0)))
-        self._trainer.store(loan, self._model.flags(dropped), name, unanimous=unanimous)
+        with self._sending(checksums) as values:
+            loan = self._model.lend(values, selected=checksums)
+            self._trainer.store(loan, self._model.flags(dropped), name, unanimous=unanimous)
         if self._trainer.declined:
             return
         self._forget_lost_stores()

@@ -3,6 +3,10 @@
 
 #include <string.h>
 
+#include "kernels/convert.h"
+
+_Static_assert(MAX_TRAINERS <= 1U << SUM_HEADROOM_BITS, "no sum of gradients may overflow");
+
 struct cargo round_cargo(const struct round *round, size_t index)
 {
     const struct contribution *contribution = &round->contributions[index];
