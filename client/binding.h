@@ -34,8 +34,7 @@ stepwell_code stepwellpy_get_comparison(stepwell_trainer *trainer,
 
 /* Writes the selected weights into the job, and drops its values of the `dropped` tensors. No other
  * trainer takes part or is told. `digest` names the values. If `unanimous`, the store is declined
- * unless every other trainer of the last step has asked for the same digest. STEPWELL_REJOINED
- * writes only the trained tensors. */
+ * unless every other trainer of the last step has asked for the same digest. */
 stepwell_code stepwellpy_store(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                const bool *dropped, uint64_t digest, bool unanimous,
                                stepwell_status *status);

@@ -222,10 +222,6 @@ static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct s
     /* Clips outlast an assignment of edits, but not their step. */
     if (frame->step != step_count || outcome->refusal.code == CODE_REJOINED)
         forget_clips(trainer);
-    /* A store only reads its untrained tensors, which may be another optimizer's. */
-    for (size_t i = 0; trainer->goal == WIRE__GOAL__GOAL_STORE && i < model_of(trainer)->count; i++)
-        if (!is_trained(trainer, i))
-            trainer->depot.weights[i] = NULL;
     requests_forget_answers(trainer);
     trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
     trainer->settled = outcome_stamp(last);

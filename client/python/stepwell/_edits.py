@@ -194,7 +194,9 @@ class Edits:
     @contextlib.contextmanager
     def _sending(self, slots: Iterable[Slot]) -> Iterator[dict[Slot, Tensor]]:
         """Yield the values to send. Elements that were not edited keep the bits the wire drops."""
-        values = {slot: slot.dense for slot in slots}
+        # A call that ends in Rejoined writes what it was lent, so another optimizer's are copied.
+        foreign = self._model.find_foreign()
+        values = {slot: slot.dense.clone() if slot in foreign else slot.dense for slot in slots}
         is_narrow = self._weight_dtype not in (None, torch.float32)
         trained = (slot for slot in values if is_narrow and slot in self._model.trained)
         rounded = [slot for slot in trained if slot.dense.dtype is torch.float32]
