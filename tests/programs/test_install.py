@@ -51,9 +51,10 @@ def test_the_header_stands_alone(prefix, language, standard):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_the_library_exports_what_the_header_declares_and_nothing_else():
+def test_the_library_exports_what_its_headers_declare_and_nothing_else():
     symbols = output_of(require("nm"), "--dynamic", "--defined-only", LIBRARY)
     # Type A is a symbol version's own name.
     exported = set(re.findall(r"^\w+ [^A] ([^@\n]+)", symbols, re.MULTILINE))
-    header = (ROOT / "client" / "include" / "stepwell.h").read_text()
-    assert exported == set(re.findall(r"^\w.*\b(stepwell_\w+)\(", header, re.MULTILINE))
+    headers = (ROOT / "client/include/stepwell.h", ROOT / "client/binding.h")
+    text = "".join(header.read_text() for header in headers)
+    assert exported == set(re.findall(r"^\w.*\b(stepwell(?:py)?_\w+)\(", text, re.MULTILINE))

@@ -202,9 +202,8 @@ def test_a_scheduler_is_told_of_steps_and_wraps_nothing():
         scheduler.step()
 
 
-def test_a_scaler_is_heard_and_steps_after_an_overflow(monkeypatch):
+def intercept_a_scaler():
     scaler, optimizer, factors = torch.amp.GradScaler("cpu", init_scale=4.0), Recording(), []
-    monkeypatch.setattr(type(scaler), "_unscale_grads_", type(scaler)._unscale_grads_)
 
     def pretend_an_overflow(work, _, factor):
         factors.append(factor.item())
@@ -220,16 +219,17 @@ def test_a_scaler_is_heard_and_steps_after_an_overflow(monkeypatch):
     assert (factors, optimizer.overflows, scaler.get_scale()) == ([0.25], [1], 2)
 
 
-@pytest.mark.parametrize(
-    "name", ["clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_"]
-)
-def test_a_clip_is_replaced_for_a_script_that_has_imported_it(name, monkeypatch):
-    imported = getattr(torch.nn.utils, name)
-    (cell,) = [each for each in imported.__closure__ if each.cell_contents is imported.__wrapped__]
-    monkeypatch.setattr(cell, "cell_contents", cell.cell_contents)
-    body = _torch.intercept_clip(name, lambda *_: torch.is_grad_enabled())
-    assert imported() is False
-    assert body.__name__.endswith(name)
-    with pytest.raises(type(_torch.unreachable_clip(name)), match="each rank's own") as refusal:
+def intercept_each_clip():
+    for name in ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_"):
+        imported = getattr(torch.nn.utils, name)
+        body = _torch.intercept_clip(name, lambda *_: torch.is_grad_enabled())
+        assert imported() is False
+        assert body.__name__.endswith(name)
+    with pytest.raises(stepwell.Unsupported) as refusal:
         _torch.intercept_clip("absent", print)
-    assert isinstance(refusal.value, stepwell.Unsupported)
+    assert refusal.value.args == _torch.unreachable_clip("absent").args
+
+
+@pytest.mark.parametrize("script", [intercept_a_scaler, intercept_each_clip])
+def test_torchs_functions_can_be_intercepted(script, processes):
+    processes.start(script).result()
