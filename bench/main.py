@@ -13,7 +13,17 @@ from bench.options import Options, parse_options
 from bench.processes import TrialError
 from bench.report import Section, progress
 from bench.systems import SYSTEMS
-from bench.works import checkpoint, consolidate, gpu, kernel, recovery, scaling, steps, transport
+from bench.works import (
+    checkpoint,
+    consolidate,
+    edits,
+    gpu,
+    kernel,
+    recovery,
+    scaling,
+    steps,
+    transport,
+)
 
 WORKS: dict[str, Callable[[Options], Section]] = {
     "host": steps.run_host,
@@ -26,6 +36,7 @@ WORKS: dict[str, Callable[[Options], Section]] = {
     "transport": transport.run,
     "kernel": kernel.run,
     "tensors": scaling.run_tensors,
+    "edits": edits.run,
     "growth": scaling.run_growth,
     "shards": scaling.run_shards,
     "checkpoint": checkpoint.run,

@@ -4,7 +4,6 @@ Every peer runs fused AdamW over gloo. Which of its settings is best depends on 
 machine, so each run tries them all.
 """
 
-from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -55,10 +54,8 @@ class System:
 def rig_stepwell(model: nn.Module, bf16: bool = False, **settings: Any) -> Rig:
     if bf16:
         settings |= {"gradient_dtype": torch.bfloat16, "weight_dtype": torch.bfloat16}
-    wrapped = AdamW(model.parameters(), **ADAMW)
-    optimizer = stepwell.ShardedOptimizer(model, wrapped, **settings)
-    state = ChainMap(optimizer.state, wrapped.state)
-    return Rig(model, optimizer, state, optimizer.clip_grad_norm_)
+    optimizer = stepwell.ShardedOptimizer(model, AdamW(model.parameters(), **ADAMW), **settings)
+    return Rig(model, optimizer, optimizer.state.held)
 
 
 def replicate(model: nn.Module, bf16: bool = False, **settings: Any) -> nn.Module:

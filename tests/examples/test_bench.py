@@ -81,7 +81,7 @@ def test_each_race_is_checked_and_judged(tmp_path: Path, work, systems, targets)
 
 @pytest.mark.long
 def test_the_works_without_a_race_are_checked_and_judged(tmp_path: Path):
-    targets = {"transport": 1, "kernel": 2, "tensors": 2, "growth": 4, "shards": 3}
+    targets = {"transport": 1, "kernel": 2, "tensors": 2, "edits": 0, "growth": 4, "shards": 3}
     result, report = run_benchmark(tmp_path, "-m", "bench", work=(*targets, "--rehearse"))
     assert result.returncode == 0, result.stderr
     assert {name: len(work["verdicts"]) for name, work in report["works"].items()} == targets

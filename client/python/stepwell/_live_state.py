@@ -8,6 +8,7 @@ as torch's own would have been updated in place.
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -55,6 +56,8 @@ class LiveState(MutableMapping[Any, Any]):
         self._before_fetch = before_fetch
         # The entries that were read or written since the last step.
         self._entries: dict[Slot, Entry] = {}
+        self.held = MappingProxyType(self._entries)
+        """What is in this process's memory now. Reading it fetches nothing."""
         # Of each as the job has it.
         self._fingerprints: dict[Slot, _Fingerprint] = {}
         # What scripts keep in the state besides the rule's values. It stays on this rank.
@@ -133,7 +136,8 @@ class LiveState(MutableMapping[Any, Any]):
     def clear(self) -> None:
         self._before_fetch()
         self._own_entries.clear()
-        self._entries = {slot: _Entry() for slot in (*self._transfer.slots(), *self._own_values)}
+        slots = (*self._transfer.slots(), *self._own_values, *self._entries)
+        self._entries.update((slot, _Entry()) for slot in slots)
 
     def replace(self, entries: Mapping[Any, Any]) -> None:
         """Do what assigning to `optimizer.state` does."""
