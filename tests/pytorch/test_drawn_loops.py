@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp_state
 
 import stepwell
+from pytorch import test_ddp_clips as clips
 from pytorch import test_ddp_edits as edits
 from pytorch import test_ddp_gradients as gradients
 from pytorch import test_ddp_state as state
@@ -72,8 +73,8 @@ LAYERS = [
 
 
 def clip(loop, chance):
-    loop.log(name := chance.choice(sorted(gradients.CLIPS)))
-    loop.seen.append(gradients.CLIPS[name](loop.model))
+    loop.log(name := chance.choice(sorted(clips.CLIPS)))
+    loop.seen.append(clips.CLIPS[name](loop.model))
 
 
 def edit_gradients(loop, chance):
@@ -188,8 +189,8 @@ AFTER_STEP += [save_a_checkpoint_on_one_rank]
 
 
 def clip_by_hand(loop, chance):
-    clips = [gradients.scale_in_place, gradients.scale_through_numpy, gradients.clip_each_unit]
-    chance.choice([*clips, gradients.clip_one_outlier])(loop.model)
+    by_hand = [gradients.scale_in_place, gradients.scale_through_numpy, gradients.clip_each_unit]
+    chance.choice([*by_hand, gradients.clip_one_outlier])(loop.model)
 
 
 def edit_weights_on_one_rank(loop, chance):
