@@ -269,6 +269,6 @@ bool model_compare(const struct model *model, const char *name, const struct mod
         return true;
     return fail(status, CODE_INVALID,
                 "the models differ: tensor %zu is %s on %s, but %s on %s; every trainer of a job "
-                "must build the same model",
+                "must build the same model, and ignore the same tensors",
                 index, describe(model, index).text, name, describe(other, index).text, other_name);
 }

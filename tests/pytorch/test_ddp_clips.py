@@ -16,6 +16,7 @@ from torch.nn.utils.clip_grad import clip_grad_value_ as clamp_gradients
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+import stepwell
 from pytorch.ddp import STEPS, adamw, assert_close, network, sgd, train, values
 from pytorch.traffic import bytes_during
 
@@ -351,3 +352,35 @@ def test_a_clip_that_cannot_be_reached_is_an_error_at_set_up(ranks):
     ranks.assert_refused(
         "clip_grad_norm_ cannot be made to act on the mean", wrap_under_a_foreign_clip
     )
+
+
+def log_the_norm_after_the_step(run, loggers):
+    def after(run, model, *_):
+        return utils.get_total_norm(gradients(model)) if run.rank in loggers else None
+
+    return train(run, None, after)
+
+
+def test_a_norm_after_the_step_is_never_of_another_ranks_next_gradient(ranks):
+    ranks.assert_refused("before the step, or on every rank", log_the_norm_after_the_step, [0])
+    ranks.assert_matches(log_the_norm_after_the_step, [0, 1])
+
+
+def wait_while_the_other_is_at_a_barrier(run, call):
+    model = network(nn.BatchNorm1d(96))
+    run.wrap(model, sgd(model.parameters()), timeout=3)
+    run.loss(model, 0).backward()
+    try:
+        if run.rank == 0 and call == "a norm":
+            utils.get_total_norm(gradients(model))
+        elif run.rank == 0:
+            run.loss(model, 1)
+    finally:
+        torch.distributed.barrier()
+
+
+@pytest.mark.parametrize("call", ["a norm", "a training pass"])
+def test_a_wait_that_ddp_does_not_have_names_its_call(call, ranks):
+    waiter, _ = ranks.try_stepwell(wait_while_the_other_is_at_a_barrier, call)
+    with pytest.raises(stepwell.Timeout, match=f"rank 1.*This rank was .*{call}"):
+        raise waiter.error

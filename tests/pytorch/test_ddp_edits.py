@@ -1,5 +1,6 @@
 """Scripts that edit weights outside the optimizer give DDP's result, or an error on every rank."""
 
+import contextlib
 import copy
 import ctypes
 from functools import partial
@@ -12,6 +13,7 @@ from torch.optim import swa_utils
 
 import stepwell
 from pytorch.ddp import STEPS, adamw, network, sgd, train, values
+from pytorch.recipes import seeded
 from pytorch.traffic import bytes_during
 
 # ---- Edits that every rank makes
@@ -170,6 +172,45 @@ def evaluate_an_average_on_one_rank(run):
     return train(run, None, after, model=model)
 
 
+def keep_the_data_that_was_replaced(run):
+    """It runs for long enough that the parameter could move back to shared memory."""
+    model = network()
+    forward, optimizer = run.wrap(model, sgd(model.parameters()))
+    anchor = model[0].weight.data
+    model[0].weight.data = anchor * 0.5
+    for step in range(12):
+        optimizer.zero_grad()
+        (run.loss(forward, step) + (model[0].weight - anchor).square().sum()).backward()
+        optimizer.step()
+    return values(model), anchor.clone()
+
+
+def reset_the_state_too_and_push(run):
+    def after(run, model, optimizer, step):
+        if step == 1:
+            clamp(model)
+            optimizer.state.clear()
+            if not run.is_ddp:
+                optimizer.push_weights()
+
+    return train(run, None, after)
+
+
+def clamp_with_uneven_inputs(run):
+    model = network()
+    forward, optimizer = run.wrap(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    joining = run.is_ddp and forward.join(divide_by_initial_world_size=False)
+    with joining or contextlib.nullcontext():
+        for step in range(2 + 2 * run.rank):
+            optimizer.zero_grad()
+            run.loss(forward, step).backward()
+            optimizer.step()
+            clamp(model)
+    if not run.is_ddp:
+        optimizer.sit_out()
+    return values(model)
+
+
 def thaw_what_was_edited(run):
     model = network()
     forward, optimizer = run.wrap(model, sgd(model[-1].parameters()))
@@ -193,6 +234,9 @@ def thaw_what_was_edited(run):
         pytest.param(partial(minimise_sharpness, restores_by_copy=True), id="SAM, by copy"),
         pytest.param(partial(minimise_sharpness, restores_by_copy=False), id="SAM, by subtraction"),
         evaluate_an_average_on_one_rank,
+        keep_the_data_that_was_replaced,
+        reset_the_state_too_and_push,
+        clamp_with_uneven_inputs,
         thaw_what_was_edited,
     ],
 )
@@ -246,6 +290,25 @@ def edit_by_rank(run, name, amounts, mends):
 def test_ranks_that_differ_get_an_error_that_names_the_tensor_and_the_remedy(name, amounts, ranks):
     ranks.assert_refused(rf"of {name}, .*push_weights", edit_by_rank, name, amounts, False)
     ranks.assert_matches(edit_by_rank, name, amounts, True)
+
+
+def perturb_in_bfloat16(run, is_undone):
+    model = network().bfloat16()
+    _, optimizer = run.wrap(model, sgd(model.parameters()))
+    for step in range(STEPS):
+        noise = 0.001 * torch.randn(96, 16, generator=seeded(run.rank, step)).sign().bfloat16()
+        model[0].weight.data += noise
+        optimizer.zero_grad()
+        run.loss(lambda inputs: model(inputs.bfloat16()), step).backward()
+        if is_undone:
+            model[0].weight.data -= noise
+        optimizer.step()
+    return values(model)
+
+
+def test_an_ordinary_update_of_a_16_bit_model_is_not_taken_for_rounding(ranks):
+    ranks.assert_refused("drifted apart", perturb_in_bfloat16, False)
+    torch.testing.assert_close(*ranks.under_stepwell(perturb_in_bfloat16, True), rtol=0, atol=0)
 
 
 def train_with_a_plain_optimizer_too(run, order, reduces=False, wraps_both=False):
@@ -384,3 +447,47 @@ def keep_a_frozen_tensor_of_each_ranks_own(run):
 
 def test_a_frozen_tensor_may_differ_and_the_job_follows_the_lowest_rank(ranks):
     ranks.assert_matches(keep_a_frozen_tensor_of_each_ranks_own)
+
+
+def edit_on_both_sides_of_a_save(run):
+    model = network()
+    forward, optimizer = run.wrap(model, sgd(model.parameters()))
+    run.loss(forward, 0).backward()
+    optimizer.step()
+    reset_a_row(model)
+    if run.rank == 0 and not run.is_ddp:
+        optimizer.save_checkpoint()
+    swap_two_elements(model)
+    if not run.is_ddp:
+        optimizer.close()
+    return run.read_job(model, network())
+
+
+def test_the_last_edit_reaches_the_job_though_one_rank_saved_the_one_before(ranks):
+    ranks.assert_matches(edit_on_both_sides_of_a_save)
+
+
+def save_other_weights_and_stop(run, saves, fails):
+    model = network()
+    _, optimizer = run.wrap(model, sgd(model.parameters()), min_trainers=1)
+    for step in range(2 + 2 * run.rank):
+        optimizer.zero_grad()
+        run.loss(model, step).backward()
+        optimizer.step()
+    if run.rank == 0 and saves:
+        kept = copy.deepcopy(model.state_dict())
+        load_the_first_weights(model)
+        optimizer.save_checkpoint()
+        model.load_state_dict(kept)
+    if run.rank == 0 and fails:
+        with contextlib.suppress(OSError), contextlib.closing(optimizer):
+            raise OSError("the data is gone")
+    else:
+        optimizer.sit_out()
+    return values(model)
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["sits out", "fails"])
+def test_the_others_do_not_go_on_from_weights_that_were_swapped_in_for_a_save(fails, ranks):
+    runs = (ranks.under_stepwell(save_other_weights_and_stop, s, fails) for s in (True, False))
+    torch.testing.assert_close(*runs, rtol=0, atol=0)

@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 
 import pytest
@@ -62,6 +62,14 @@ def hide_a_clip_among_shared_edits(model):
     gradient /= 3
 
 
+def clip_by_a_value_of_its_own(model):
+    utils.clip_grad_value_(model.parameters(), 0.1 * model[0].weight.grad.abs().max())
+
+
+def clip_by_a_cubic_norm_of_its_own(model):
+    clip_grad_norm_(model.parameters(), 0.1 * norm_of(gradients(model)), norm_type=3)
+
+
 def clip_by_own_norm_in_two_calls(model):
     utils.clip_grads_with_norm_(model.parameters(), 0.3, norm_of(gradients(model)))
 
@@ -74,6 +82,8 @@ HAND_CLIPS = [
     clip_each_unit,
     clip_one_outlier,
     hide_a_clip_among_shared_edits,
+    clip_by_a_value_of_its_own,
+    clip_by_a_cubic_norm_of_its_own,
 ]
 
 
@@ -97,6 +107,88 @@ def test_a_hand_written_clip_is_an_error_that_names_its_remedy(clip, ranks):
 @pytest.mark.parametrize("then", ["imported early", "by value"])
 def test_a_hand_written_clip_is_found_before_one_of_torchs(then, ranks):
     ranks.assert_refused("reduce_gradients", clip_by_hand, scale_in_place, False, then)
+
+
+def edit_between_passes(run, edit, reduces=False, is_own=False):
+    model = network()
+    forward, optimizer = run.wrap(model, sgd(model.parameters()))
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        for part in range(2):
+            with run.no_sync() if is_own else nullcontext():
+                run.loss(forward, step, part).backward()
+            if reduces:
+                run.reduce_gradients()
+            # The first time, the script only looks.
+            (SHARED_EDITS.get(edit, edit) if part else SHARED_EDITS["a copy"])(model)
+        run.loss(forward, step, 2).backward()
+        optimizer.step()
+    return values(model)
+
+
+@pytest.mark.parametrize("clip", [scale_in_place, scale_by_replacing, clip_one_outlier])
+def test_a_hand_written_clip_is_found_before_a_later_backward_pass(clip, ranks):
+    ranks.assert_refused("reduce_gradients", edit_between_passes, clip)
+    ranks.assert_matches(edit_between_passes, clip, True)
+    ranks.assert_matches(edit_between_passes, clip, False, True)
+
+
+def assign_after_zero_grad(run, reduces):
+    def before(run, model, optimizer, _):
+        if reduces:
+            run.reduce_gradients()
+        directions = [each / each.norm() for each in gradients(model)]
+        optimizer.zero_grad()
+        for parameter, direction in zip(model.parameters(), directions, strict=True):
+            parameter.grad = direction
+
+    return train(run, before)
+
+
+def clip_the_buffer_behind_the_gradients(run, reduces):
+    model = network()
+    forward, optimizer = run.wrap(model, sgd(model.parameters()))
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    flat = torch.zeros(sum(sizes))
+    for parameter, part in zip(model.parameters(), flat.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
+    for step in range(STEPS):
+        flat.zero_()
+        run.loss(forward, step).backward()
+        if reduces:
+            run.reduce_gradients()
+        flat *= 0.3 / flat.norm()
+        clip_grad_norm_(model.parameters(), 0.2)
+        optimizer.step()
+    return values(model)
+
+
+def add_a_penalty_where_there_is_a_gradient(run, reduces, alpha=0.1):
+    def before(run, model, *_):
+        if reduces:
+            run.reduce_gradients()
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.div_(3).add_(parameter.detach(), alpha=alpha)
+
+    return train(run, before, model=Branching(run.rank), find_unused_parameters=True)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        assign_after_zero_grad,
+        clip_the_buffer_behind_the_gradients,
+        add_a_penalty_where_there_is_a_gradient,
+    ],
+)
+def test_an_indirect_edit_of_a_ranks_own_gradient_is_an_error(script, ranks):
+    ranks.assert_refused("reduce_gradients", script, False)
+    ranks.assert_matches(script, True)
+
+
+def test_a_factor_needs_no_gradient_on_a_rank_that_did_not_use_the_parameter(ranks):
+    ranks.assert_matches(add_a_penalty_where_there_is_a_gradient, False, 0)
 
 
 def test_a_clip_by_a_norm_that_differs_between_ranks_is_an_error(ranks):
@@ -166,6 +258,11 @@ def edit_alike(run, name, order):
 @pytest.mark.parametrize("name", SHARED_EDITS)
 def test_an_edit_that_all_ranks_share_matches(name, order, ranks):
     ranks.assert_matches(edit_alike, name, order)
+
+
+@pytest.mark.parametrize("name", SHARED_EDITS)
+def test_an_edit_that_all_ranks_share_matches_between_backward_passes(name, ranks):
+    ranks.assert_matches(edit_between_passes, name)
 
 
 def mask_rows_that_one_rank_never_uses(run):

@@ -288,3 +288,19 @@ def test_a_lone_trainers_change_is_saved_and_outlasts_it(wrap, ranks):
         resumed = wrap(model, adamw(model.parameters()), resume=True, **keywords)
         assert_close(resumed.state_dict()["state"], expected)
         resumed.close()
+
+
+def keep_only_a_view_of_a_moment(run):
+    views = []
+
+    def before(_run, model, optimizer, step):
+        if step == 1:
+            views.append(optimizer.state[model[0].weight]["exp_avg"].data[3:])
+        for view in views:
+            view.mul_(0.1)
+
+    return train(run, before, make=adamw)
+
+
+def test_a_view_of_a_moment_stays_a_view_of_it(ranks):
+    ranks.assert_matches(keep_only_a_view_of_a_moment)

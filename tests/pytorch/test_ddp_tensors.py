@@ -147,6 +147,23 @@ def evaluate_on_one_rank(run):
     return train(run, None, after, model=network(nn.BatchNorm1d(96)))
 
 
+def roll_out_before_training(run):
+    model = network(LAYERS["reassigned"](), nn.BatchNorm1d(96))
+    forward, optimizer = run.wrap(model, sgd(model.parameters()))
+    for step in range(STEPS):
+        with torch.no_grad():
+            for part in range(step % 3):
+                run.loss(forward, step, 1 + part)
+        optimizer.zero_grad()
+        run.loss(forward, step).backward()
+        optimizer.step()
+    return values(model)
+
+
+def train_in_eval_mode(run):
+    return train(run, model=network(Remembering(torch.zeros(96), reassign, False)).eval())
+
+
 def edit_a_buffer_on_each_rank(run):
     def after(run, model, *_):
         model[1].lean += run.rank + 1
@@ -203,6 +220,8 @@ def read_the_buffers(run):
     [
         evaluate_between_steps,
         evaluate_on_one_rank,
+        roll_out_before_training,
+        train_in_eval_mode,
         edit_a_buffer_on_each_rank,
         begin_with_other_buffers,
         pytest.param(partial(compile_the_model, is_compiled_first=True), id="compiled first"),

@@ -143,6 +143,46 @@ def test_a_checkpoint_has_the_edits_that_follow_its_step(saver, cluster, wrap, t
     assert_same_bits(model.state_dict(), expected)
 
 
+def test_a_periodic_checkpoint_is_made_again_for_an_edit_that_it_did_not_expect(
+    cluster, wrap, tmp_path
+):
+    storage = ["--checkpoint-storage", str(tmp_path)]
+    started = cluster(2, flags=[*storage, "--checkpoint-every-steps", "2"])
+    model = zeros((3000,))
+    optimizer = stepped(wrap, model, address=started.address, job="run")
+    optimizer.step()
+    optimizer.set_progress()
+
+    def newest():
+        return int((started.job("run")["checkpoint"] or {}).get("id", 0))
+
+    wait_until(newest)
+    first = newest()
+    model[0].data.fill_(7.0)
+    optimizer.step()
+    wait_until(lambda: newest() > first)
+    for shard in started.processes:
+        shard.kill()
+    optimizer.close()
+
+    model, restarted = zeros((3000,)), cluster(1, flags=storage)
+    assert wrap(model, address=restarted.address, job="run", resume=True).step_count == 2
+    assert model[0].unique().tolist() == [7]
+
+
+def test_a_save_after_a_reset_of_the_state_keeps_an_edit_of_the_weights(wrap, ranks, job):
+    model, reader = zeros((3000,)), zeros((3000,))
+    momentum = SGD(model.parameters(), lr=1.0, momentum=0.5)
+    optimizer = wrap(model, momentum, address=ranks.address)
+    model[0].grad = torch.ones(3000)
+    optimizer.step()
+    model[0].data.fill_(7.0)
+    optimizer.state.clear()
+    optimizer.save_checkpoint()
+    stepwell.pull_weights(reader, ranks.address, job)
+    assert torch.cat([model[0], reader[0]]).unique().tolist() == [7]
+
+
 def test_an_export_has_the_last_edits_of_a_script_that_has_ended(shared, wrap, job, tmp_path):
     model = zeros((3,), (3,))
     model[1].requires_grad_(False)
@@ -159,7 +199,7 @@ def test_an_export_has_the_last_edits_of_a_script_that_has_ended(shared, wrap, j
 
 @pytest.mark.parametrize("is_interactive", [False, True])
 def test_a_script_that_fails_leaves_its_last_edit_out(
-    is_interactive, shared, wrap, job, monkeypatch
+    is_interactive, shared, wrap, job, monkeypatch, caplog
 ):
     model = zeros((3,))
     optimizer = stepped(wrap, model)
@@ -170,6 +210,19 @@ def test_a_script_that_fails_leaves_its_last_edit_out(
     optimizer.close()
     stepwell.pull_weights(model, shared(2).address, job)
     assert model[0][0] == (9 if is_interactive else -1)
+    assert ("closed during a ZeroDivisionError" in caplog.text) != is_interactive
+
+
+def test_the_end_of_an_iterator_is_no_failure(shared, wrap, job):
+    model = zeros((3,))
+    optimizer = stepped(wrap, model)
+    model[0].data[0] = 9
+    try:
+        next(iter([]))
+    except StopIteration:
+        optimizer.close()
+    stepwell.pull_weights(model, shared(2).address, job)
+    assert model[0][0] == 9
 
 
 def test_weights_that_were_swapped_in_for_a_save_do_not_stay_in_the_job(wrap, ranks):

@@ -4,14 +4,15 @@ A step carries the persistent buffers that have changed, since the job stores th
 receive them in copies, which the next forward pass puts in place. That pass then compares all the
 buffers among the ranks, and sends through the lead any that still differ.
 
-If Stepwell saw no forward pass since the last step, the step itself writes the buffers.
+A pass that does not train waits for nobody, so it gets only what the step brought. If Stepwell saw
+no forward pass since the last step, the step itself writes the buffers.
 """
 
 import ctypes
 import struct
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,11 @@ class Buffers:
         self._at_step: Checksums = {}
         self._arrived: Checksums = {}
         self._saw_forward = False
+        self._saw_training_mode = False
+        self._trains_in_eval_mode = False
         self._is_due = True
+        # A digest of the buffers, as the first pass under no_grad found them.
+        self._evaluated: bytes | None = None
 
     @property
     def exist(self) -> bool:
@@ -94,7 +99,9 @@ class Buffers:
             elif not self._trainer.is_lowest:
                 self._arrived = self._at_step
         self._at_step, self.lent = {}, {}
-        self._saw_forward, self._is_due = False, True
+        self._trains_in_eval_mode = self._saw_forward and not self._saw_training_mode
+        self._saw_forward = self._saw_training_mode = False
+        self._is_due, self._evaluated = True, None
 
     def forget_step(self) -> None:
         """For when the buffers have been given the job's values in another way."""
@@ -109,21 +116,34 @@ class Buffers:
 
     # ---- With a forward pass
 
-    def begin_forward(self, *, trains: bool, accumulates: bool) -> None:
-        """Only a pass that `trains` waits for the other ranks, so one rank may evaluate alone."""
+    def begin_forward(self, *, is_in_training_mode: bool, accumulates: bool) -> None:
+        """Only a pass that trains waits for the other ranks, so one rank may evaluate alone.
+
+        A pass in eval mode is taken to train if the last step had no other kind.
+        """
         self._saw_forward = True
+        self._saw_training_mode |= is_in_training_mode
         if _torch.is_in_ddp_forward():
             self._arrived = {}
             return
         self.install()
-        if trains:
-            if self._is_due:
-                self.broadcast()
+        if torch.is_grad_enabled() and (is_in_training_mode or self._trains_in_eval_mode):
+            if self._is_due and not self._were_alike_when_evaluated():
+                self._broadcast(list(self._find_all()))
             # DDP leaves the buffers alone between the passes of a `no_sync`.
-            self._is_due = not accumulates
+            self._is_due, self._evaluated = not accumulates, None
+        elif self._is_due and self._evaluated is None and not torch.is_grad_enabled():
+            checksums = self._checksums(_as_dense(_by_key(self._find_all())))
+            self._evaluated = _KEY.pack(digest(repr(checksums).encode()))
 
-    def broadcast(self) -> None:
-        self._broadcast(list(self._find_all()))
+    def _were_alike_when_evaluated(self) -> bool:
+        """DDP sends the buffers before a pass under no_grad, and then not before the next pass."""
+        evaluated = self._evaluated
+        return bool(evaluated and self._ranks.is_unanimous(Topic.EVALUATED_BUFFERS, evaluated))
+
+    def _checksums(self, dense: dict[int, Tensor]) -> dict[int, int]:
+        ranges = [(each.data_ptr(), each.nbytes) for each in dense.values()]
+        return dict(zip(dense, self._trainer.checksums(ranges, self._model.device), strict=True))
 
     def _find_all(self) -> Iterator[tuple[str, Tensor]]:
         seen = {id(slot.tensor) for slot in self._model.aliases}
@@ -139,10 +159,9 @@ class Buffers:
         """A buffer whose shape differs between ranks is left alone. DDP would fail on it."""
         if not named:
             return
-        tensors = {digest(f"{n} {t.dtype} {t.shape}".encode()): t for n, t in named}
-        dense = {key: as_stored(tensor.detach()) for key, tensor in tensors.items()}
-        ranges = [(each.data_ptr(), each.nbytes) for each in dense.values()]
-        own = dict(zip(dense, self._trainer.checksums(ranges, self._model.device), strict=True))
+        tensors = _by_key(named)
+        dense = _as_dense(tensors)
+        own = self._checksums(dense)
         rows = ((key, own[key], dense[key].nbytes) for key in own)
         answer = self._ranks.compare(Topic.BUFFERS, pack(_BUFFER, rows))
         if len(answer.values) < 2 or not answer.counts:
@@ -185,6 +204,14 @@ class Buffers:
             received += values[source]
         parts = torch.frombuffer(received, dtype=torch.uint8).split(list(sizes.values()))
         return dict(zip(sizes, parts, strict=True))
+
+
+def _by_key(named: Iterable[tuple[str, Tensor]]) -> dict[int, Tensor]:
+    return {digest(f"{name} {each.dtype} {each.shape}".encode()): each for name, each in named}
+
+
+def _as_dense(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+    return {key: as_stored(tensor.detach()) for key, tensor in tensors.items()}
 
 
 class ForwardWatch:

@@ -16,14 +16,19 @@ _DIGEST_BYTES = 8
 class Topic(enum.IntEnum):
     """In the order in which a step reaches them, since the lead answers the lowest first."""
 
-    BUFFERS = 1
-    NEEDED_BUFFERS = 2
-    BUFFER_BYTES = 3
-    GRADIENTS = 4
-    WEIGHTS = 5
-    WEIGHTS_BEYOND_ROUNDING = 6
-    STATE = 7
-    SCHEDULE = 8
+    WEIGHTS_ON_SITTING_OUT = enum.auto()
+    USED_GRADIENTS = enum.auto()
+    EVALUATED_BUFFERS = enum.auto()
+    BUFFERS = enum.auto()
+    NEEDED_BUFFERS = enum.auto()
+    BUFFER_BYTES = enum.auto()
+    SETTINGS = enum.auto()
+    DROPPED_GRADIENTS = enum.auto()
+    EARLIER_GRADIENTS = enum.auto()
+    GRADIENTS = enum.auto()
+    WEIGHTS = enum.auto()
+    WEIGHTS_BEYOND_ROUNDING = enum.auto()
+    STATE = enum.auto()
 
 
 class Ranks:
@@ -37,6 +42,20 @@ class Ranks:
 
     def compare(self, topic: Topic, value: bytes) -> Comparison:
         return self._trainer.compare(self._lend(), topic, value)
+
+    def is_unanimous(self, topic: Topic, value: bytes) -> bool:
+        """Whether every trainer that counts gives this very value."""
+        answer = self.compare(topic, value)
+        return answer.is_unanimous and value in answer.values.values()
+
+    def check_settings(self, settings: str, remedy: str) -> None:
+        """Raise Invalid if another rank has other settings for the call that it is making."""
+        for rank, theirs in self.compare(Topic.SETTINGS, settings.encode()).values.items():
+            if theirs != settings.encode():
+                self.fail(
+                    f"rank {self.own} has {settings}, and rank {rank} has "
+                    f"{theirs.decode(errors='replace')}; {remedy}"
+                )
 
     def fail(self, message: str) -> NoReturn:
         """Raise Invalid here and in the call that each other rank is in. All stay members."""

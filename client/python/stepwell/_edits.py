@@ -129,9 +129,14 @@ class Edits:
         self._take_back_stores(current)
         return [slot for slot in agreed if slot in model.trained]
 
+    def are_shared_by_last(self) -> bool:
+        """On sitting out: whether no rank goes on working, and all that stop now have one edit."""
+        edited = self.take_back_stores()
+        is_shared = self._ranks.is_unanimous(Topic.WEIGHTS_ON_SITTING_OUT, _describe(edited))
+        return is_shared and bool(edited)
+
     def _compare(self, edited: Checksums) -> Checksums:
-        answer = self._ranks.compare(Topic.WEIGHTS, _describe(edited))
-        if answer.is_unanimous and _describe(edited) in answer.values.values():
+        if self._ranks.is_unanimous(Topic.WEIGHTS, _describe(edited)):
             return edited
         # Adding a rank's own perturbation and taking it away again, as SAM may, leaves rounding.
         edited = self._beyond_rounding(edited)
@@ -153,9 +158,11 @@ class Edits:
             if slot in self._stored_alone and slot in self._model.trained:
                 continue  # the job's value is this rank's own edit
             theirs = self._as_sent(slot, master).float()
-            largest = theirs.abs().max()
-            limit = torch.finfo(slot.dense.dtype).eps * largest + torch.finfo(torch.float32).eps
-            if (slot.dense - theirs).abs().max() <= limit:
+            # A perturbation of up to the tensor's mean size leaves this much in an element.
+            sizes = theirs.abs()
+            limits = torch.finfo(slot.dense.dtype).eps * (sizes + sizes.mean() / 2)
+            limits += torch.finfo(torch.float32).eps * (1 + sizes.max())
+            if ((slot.dense - theirs).abs() <= limits).all():
                 del beyond[slot]
         return beyond
 
@@ -235,7 +242,18 @@ class Edits:
         current = self._checksum_trained()
         self._forget_lost_stores()
         self._take_back_stores(current)
-        self._store(_differing(current, self.stored), unanimous=if_unanimous)
+        unstored = _differing(current, self.stored)
+        if unstored and if_unanimous:
+            # Every rank must propose the same tensors, whatever it has stored by itself.
+            unstored |= _differing(current, self._agreed)
+        self._store(unstored, unanimous=if_unanimous)
+
+    def take_back_stores(self) -> Checksums:
+        """Undo the stores of weights that have been put back, and return this rank's edits."""
+        current = self._checksum_trained()
+        self._forget_lost_stores()
+        self._take_back_stores(current)
+        return _differing(current, self._agreed)
 
     def _take_back_stores(self, current: Checksums) -> None:
         """A script may save while other weights are swapped in, and then put the job's back."""

@@ -1,12 +1,13 @@
 """Follows each `.grad` from backward to the step, at no cost unless the script touches it.
 
 A gradient is *watched* by giving it a subclass of Tensor, which hears of the first operation on it,
-`.data` included, and then turns back into a plain tensor. That is used for two things.
+`.data` included, and then turns back into a plain tensor. That has three uses.
 
 - A clip is applied on the shards, to gradients that have gone there already. `.grad` is multiplied
   only if the script looks at it, or adds to it. If the script changes it, the clip is withdrawn
   from the shards, and the step pushes `.grad` as it then is.
 - A gradient is copied before the script's first edit, so that the ranks can compare their edits.
+- If the script looks at the gradients and then drops some, the other ranks must have done so too.
 """
 
 import contextlib
@@ -22,15 +23,9 @@ from torch.utils.hooks import RemovableHandle
 from stepwell import _torch
 from stepwell._comparison import Ranks, Topic
 from stepwell._device import uncompiled
+from stepwell._dropped_gradients import Drops
 from stepwell._errors import Invalid
-from stepwell._gradient_edits import (
-    Probe,
-    find_changes,
-    is_shared_edit,
-    pack_changes,
-    read_probes,
-    unpack_changes,
-)
+from stepwell._gradient_edits import BeforeAndAfter, GradientEdits
 from stepwell._model import Model
 from stepwell._slot import Slot, as_stored, from_stored
 
@@ -95,11 +90,18 @@ class _Copy(NamedTuple):
 
 
 class Gradients:
-    def __init__(self, model: Model, ranks: Ranks, discard: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        ranks: Ranks,
+        discard: Callable[[], None],
+        is_in_no_sync: Callable[[], bool],
+    ) -> None:
         """`discard` takes back from the shards whatever has gone ahead of the step."""
         self._model = model
         self._ranks = ranks
         self._discard = discard
+        self._is_in_no_sync = is_in_no_sync
         self._find_self = weakref.ref(self)
         self.is_averaged = False
         """Whether the gradients of backward passes are to be averaged with other ranks'."""
@@ -110,6 +112,10 @@ class Gradients:
         # Whether `.grad` holds what backward made on this rank, so that edits must be compared.
         self._is_from_backward = False
         self._copies: dict[Slot, _Copy] = {}
+        # The first edits between two backward passes of this step. Later ones would cost memory.
+        self._earlier_edits: GradientEdits | None = None
+        self.drops = Drops(model, ranks)
+        self._were_stepped_on = False
         # From a step's first clip on: each gradient that the shards have, with its version.
         self._sent: dict[Slot, tuple[Tensor | None, int]] | None = None
         # The factors of torch's clips that `.grad` has yet to be multiplied by.
@@ -123,6 +129,12 @@ class Gradients:
     @property
     def are_sent(self) -> bool:
         return self._sent is not None
+
+    @property
+    def are_used(self) -> bool:
+        """Whether `.grad` still holds the gradients of the last step."""
+        gradients = (slot.tensor.grad for slot in self._model.trained)
+        return self._were_stepped_on and any(gradient is not None for gradient in gradients)
 
     # ---- Backward passes
 
@@ -147,7 +159,11 @@ class Gradients:
         if self._backward == (backward := _torch.current_backward()):
             return
         self._backward = backward
-        self._is_from_backward = False
+        if self.drops.made and self._copies:
+            self._keep_edits()
+        self.drops.count(before_step=False)
+        self.drops.begin_pass([])
+        self._is_from_backward = self._were_stepped_on = False
         self.withdraw()
         self._copies.clear()
         self._means.clear()
@@ -156,7 +172,9 @@ class Gradients:
 
     def _end_backward(self) -> None:
         self._is_from_backward = True
-        self._watch(self._model.trained)
+        made = [slot for slot in self._model.trained if slot.tensor.grad is not None]
+        self.drops.begin_pass([] if self._is_in_no_sync() else made)
+        self._watch(made)
         learning = (slot for slot in self._model.untrained if slot.tensor.grad is not None)
         self._model.trained_elsewhere.update(learning)
 
@@ -165,18 +183,29 @@ class Gradients:
     def _watch(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
             gradient = slot.tensor.grad
-            if type(gradient) is Tensor:
+            if type(gradient) is not Tensor:
+                continue
+            if _torch.is_view(gradient):
+                # An operation on the tensor that this one is a view of would not be heard.
+                self._copy(slot, gradient)
+            else:
                 vars(gradient)[_WATCHER] = self._find_self, slot
                 gradient.__class__ = WatchedGradient
 
     def hear_operation(self, slot: Slot, gradient: Tensor, *, only_reads: bool = False) -> None:
-        if self._is_unscaling or (only_reads and slot not in self._owed):
+        if self._is_unscaling:
+            return
+        self.drops.hear_read(slot, gradient)
+        if only_reads and slot not in self._owed:
             return
         _stop_watching(gradient)
+        self._copy(slot, gradient)
+        self._pay(slot)
+
+    def _copy(self, slot: Slot, gradient: Tensor) -> None:
         is_kept = gradient is slot.tensor.grad and (self._is_from_backward or self.are_sent)
         if is_kept and slot not in self._copies and gradient.layout is torch.strided:
             self._copies[slot] = _Copy(gradient.detach().clone(), [])
-        self._pay(slot)
 
     def _pay(self, slot: Slot) -> None:
         find_gradient, factor = self._owed.pop(slot, (None, 1.0))
@@ -202,28 +231,54 @@ class Gradients:
         for slot in self._copies.keys() & slots:
             self._copies[slot].factors.append(float(factor))
 
-    def _before_and_after(self, slot: Slot) -> tuple[Tensor, Tensor] | None:
-        """Return the gradient, flat, without and with the script's edits. None if it had none."""
-        copy, gradient = self._copies.get(slot), slot.tensor.grad
-        with _torch.ignoring_subclasses():
-            after = None if gradient is None else slot.dense_gradient(gradient).detach()
-        if copy is None:
-            if after is not None and slot in self._owed:
-                after = after * self._owed[slot][1]
-            return None if after is None else (as_stored(after).view(-1),) * 2
-        before = as_stored(copy.unedited()).view(-1)
-        return before, torch.zeros_like(before) if after is None else as_stored(after).view(-1)
+    def hear_zero_grad(self, set_to_none: bool) -> None:
+        """The copies stay, since the script may yet assign what it has made of the gradients."""
+        self._sent, self.hidden_factor, self._were_stepped_on = None, 1.0, False
+        self._earlier_edits = None
+        self._owed.clear()
+        self._means.clear()
+        if not set_to_none:
+            self.drops.hear_zeroing()
+            self._copies.clear()
+            self._stop_watching_all()
 
-    def _find_changes(self, slots: Iterable[Slot]) -> dict[Slot, list[Probe]]:
-        pairs = ((slot, self._before_and_after(slot)) for slot in slots)
-        return {slot: found for slot, pair in pairs if pair and (found := find_changes(*pair))}
+    # ---- Comparing the ranks
+
+    def _before_and_after(self, slot: Slot) -> BeforeAndAfter | None:
+        if (gradient := slot.tensor.grad) is None:
+            return None
+        with _torch.ignoring_subclasses():
+            after = as_stored(slot.dense_gradient(gradient).detach()).view(-1)
+        if slot in self._copies:
+            return as_stored(self._copies[slot].unedited()).view(-1), after
+        if slot in self._owed:
+            after = after * self._owed[slot][1]
+        return after, after
+
+    def _find_edits(self) -> GradientEdits:
+        return GradientEdits(self._copies, self._before_and_after)
+
+    def _keep_edits(self) -> None:
+        """Keep the edits for the step to compare, so that backward never waits for a rank."""
+        if self._earlier_edits and self._earlier_edits.changes:
+            return
+        pairs = ((slot, self._before_and_after(slot)) for slot in self._copies)
+        kept = {slot: (pair[0], pair[1].clone()) for slot, pair in pairs if pair}
+        if kept:
+            self._earlier_edits = GradientEdits(kept, kept.get)
 
     def check_edits(self) -> None:
         """Before the gradients leave: compare any edits, and withdraw the clips before them."""
+        earlier, self._earlier_edits = self._earlier_edits, None
+        self.drops.check()
+        if earlier is not None:
+            earlier.compare(self._ranks, Topic.EARLIER_GRADIENTS, self._model.parameters)
         is_edited = False
-        if self._copies and (self._is_from_backward or self.are_sent):
-            changes = self._find_changes(self._copies)
-            is_edited = self._compare(changes) if self._is_from_backward else bool(changes)
+        if self._copies and self._is_from_backward:
+            edits = self._find_edits()
+            is_edited = edits.compare(self._ranks, Topic.GRADIENTS, self._model.parameters)
+        elif self._copies and self.are_sent:
+            is_edited = bool(self._find_edits().changes)
         if not self.are_sent or is_edited or self._were_replaced():
             self.withdraw()
 
@@ -242,34 +297,6 @@ class Gradients:
                     return True
         return False
 
-    def _compare(self, changes: Mapping[Slot, list[Probe]]) -> bool:
-        """Return whether any rank has changed a gradient."""
-        own = pack_changes({slot.index: probes for slot, probes in changes.items()})
-        answer = self._ranks.compare(Topic.GRADIENTS, own)
-        if not answer.counts:
-            return bool(changes)
-        if changes and answer.silent_rank is not None:
-            self._fail(next(iter(changes)), answer.silent_rank)
-        is_edited = bool(changes)
-        for rank, value in answer.values.items():
-            for index, theirs in ({} if value == own else unpack_changes(value)).items():
-                is_edited = True
-                slot = self._model.parameters[index]
-                if (pair := self._before_and_after(slot)) is None:
-                    continue
-                ours = read_probes(*pair, [probe.position for probe in theirs])
-                if not is_shared_edit(theirs, ours, slot.dense.dtype):
-                    self._fail(slot, rank)
-        return is_edited
-
-    def _fail(self, slot: Slot, rank: int) -> None:
-        self._ranks.fail(
-            f"the gradient of {slot.name} was edited after backward, and not in the same way on "
-            f"rank {rank} as on rank {self._ranks.own}. Here .grad is each rank's own gradient, "
-            "not the mean as under DDP, so a hand-written clip gives other weights; call "
-            "optimizer.reduce_gradients() on every rank before the edit, or use torch's own clips"
-        )
-
     # ---- What the shards have
 
     def dense(self, slots: Iterable[Slot]) -> dict[Slot, Tensor]:
@@ -286,10 +313,10 @@ class Gradients:
         """Note that the shards will apply a factor. With no `slots`, it is the optimizer's own."""
         if self._sent is None:
             self._copies.clear()
-            self._watch(self._model.trained)
             gradients = ((slot, slot.tensor.grad) for slot in self._model.trained)
             with _torch.ignoring_subclasses():
                 self._sent = {s: (g, 0 if g is None else _torch.version(g)) for s, g in gradients}
+            self._watch(self._model.trained)
             self.hook()
         if slots is None:
             self.hidden_factor *= factor
@@ -301,10 +328,9 @@ class Gradients:
         if (gradient := slot.tensor.grad) is None:
             return
         self._owed[slot] = weakref.ref(gradient), self._owed.get(slot, (None, 1.0))[1] * factor
-        with _torch.ignoring_subclasses():
-            # An operation on the tensor that this one is a view of would not be heard.
-            if type(gradient) is not WatchedGradient or _torch.is_view(gradient):
-                self.hear_operation(slot, gradient)
+        if type(gradient) is not WatchedGradient:
+            self._copy(slot, gradient)
+            self._pay(slot)
 
     def withdraw(self) -> None:
         """Take any clips back from the shards, and apply them to `.grad`."""
@@ -316,8 +342,7 @@ class Gradients:
             self._pay(slot)
         if sent is None or hidden_factor == 1:
             return
-        edited = self._find_changes(self._copies)
-        if any(probe.after for probes in edited.values() for probe in probes):
+        if any(probe.after for probes in self._find_edits().changes.values() for probe in probes):
             self._copies.clear()
             raise Invalid(
                 "the gradients were edited after the optimizer's clip_grad_norm_, which leaves "
@@ -328,19 +353,33 @@ class Gradients:
             if gradient is not None:
                 self._multiply(slot, gradient, hidden_factor)
 
+    def end_step(self) -> None:
+        were_from_backward = self._is_from_backward and not self._means
+        self.forget()
+        self._were_stepped_on = were_from_backward
+
     def forget(self) -> None:
         """For when the shards have used the gradients, or dropped them."""
         self._sent, self.hidden_factor, self._is_from_backward = None, 1.0, False
         self._copies.clear()
         self._means.clear()
+        self.forget_history()
+        self._stop_watching_all()
+
+    def forget_history(self) -> None:
+        """For when what this rank has done since the last step is not to be compared."""
+        self._earlier_edits, self._were_stepped_on = None, False
+        self.drops.forget()
+
+    def forget_clips(self) -> None:
+        """For gradients that are about to be replaced."""
+        self._owed.clear()
+        self.forget()
+
+    def _stop_watching_all(self) -> None:
         if self._hooks:
             for slot in self._model.trained.keys() - self._owed.keys():
                 _stop_watching(slot.tensor.grad)
-
-    def forget_clips(self) -> None:
-        """For gradients that are about to be cleared."""
-        self._owed.clear()
-        self.forget()
 
     # ---- Means
 
@@ -348,6 +387,7 @@ class Gradients:
         self, asked: Iterable[Slot], means: Mapping[Slot, Tensor], *, is_finite: bool
     ) -> None:
         self.means_are_finite = is_finite and (self.means_are_finite or not self._means)
+        self._earlier_edits = None
         for slot, mean in means.items():
             self._copies.pop(slot, None)
             parameter, values = slot.tensor, from_stored(mean, slot.dtype)

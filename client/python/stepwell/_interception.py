@@ -27,6 +27,11 @@ Tensors = Tensor | Iterable[Tensor]
 # What torch's functions ran before, by their public names.
 _stock: dict[str, Callable[..., Any]] = {}
 
+_SAME_LIMIT = (
+    "give every rank the same, or call optimizer.reduce_gradients() first if the limit is worked "
+    "out from .grad"
+)
+
 
 class _Probe(list[Tensor]):
     """An empty list of tensors, with which a clip only shows that it has been intercepted."""
@@ -119,9 +124,15 @@ def can_measure(slots: Iterable[Slot], norm_type: float) -> bool:
     return norm_type in (1, math.inf) and not any(slot.dtype.is_complex for slot in slots)
 
 
-def _reduce(member: Member, slots: set[Slot]) -> list[Tensor]:
-    """Return the parameters that only other ranks listed, as they have no gradient on this one."""
+def _reduce(member: Member, slots: set[Slot], limit: str | None) -> list[Tensor]:
+    """Return the parameters that only other ranks listed, as they have no gradient on this one.
+
+    Each rank then clips the mean by itself, so all must have the same `limit`.
+    """
     with member.deferring():
+        if limit is not None:
+            with member.calling():
+                member.ranks.check_settings(limit, _SAME_LIMIT)
         reduced = member.reduce(slots, checks_edits=True)
         return [slot.tensor for slot in reduced if slot not in slots]
     return []
@@ -134,7 +145,7 @@ def _is_trained_only_by(member: Member, slot: Slot) -> bool:
     return slot in member.model.trained and not is_shared
 
 
-def _split(parameters: list[Tensor], norm_type: float = 2.0) -> _Split:
+def _split(parameters: list[Tensor], norm_type: float = 2.0, limit: str | None = None) -> _Split:
     """Reduce the gradients whose norm no shard can measure, and say which are left."""
     on_shards, unlisted = {}, []
     for member, slots in _find_slots(parameters).items():
@@ -143,7 +154,7 @@ def _split(parameters: list[Tensor], norm_type: float = 2.0) -> _Split:
         is_each_once = len(set(trained)) == len(trained)
         kept = trained if is_each_once and can_measure(trained, norm_type) else []
         if len(kept) < len(slots):
-            unlisted += _reduce(member, set(slots) - set(kept))
+            unlisted += _reduce(member, set(slots) - set(kept), limit)
         if kept:
             on_shards[member] = kept
     left = {id(slot.tensor) for slots in on_shards.values() for slot in slots}
@@ -177,7 +188,7 @@ def _clip_grad_norm(
     if not listed and isinstance(parameters, types.GeneratorType):
         return _stock["clip_grad_norm_"](parameters, max_norm)  # for its warning
     max_norm, norm_type = float(max_norm), float(norm_type)
-    on_shards, local = _split(listed, norm_type)
+    on_shards, local = _split(listed, norm_type, f"a clip with {max_norm=}")
     if not on_shards:
         total = _stock["get_total_norm"](_gradients(local), norm_type, error_if_nonfinite, foreach)
         _stock["clip_grads_with_norm_"](local, max_norm, total, foreach)
@@ -231,11 +242,11 @@ def _scale(split: _Split, max_norm: float, total_norm: Tensor, foreach: bool | N
     _stock["clip_grads_with_norm_"](split.local, max_norm, total_norm, foreach)
 
 
-def _clip_grad_value(parameters: Tensors, *rest: Any, **more: Any) -> None:
+def _clip_grad_value(parameters: Tensors, clip_value: float, *rest: Any, **more: Any) -> None:
     listed = _listed(parameters)
     for member, slots in _find_slots(listed).items():
-        listed += _reduce(member, set(slots))
-    _stock["clip_grad_value_"](listed, *rest, **more)
+        listed += _reduce(member, set(slots), f"a clip with clip_value={float(clip_value)}")
+    _stock["clip_grad_value_"](listed, clip_value, *rest, **more)
 
 
 # ---- GradScaler, and other optimizers

@@ -250,7 +250,22 @@ class LiveState(MutableMapping[Any, Any]):
             self._own_values.pop(slot, None)
         names = [n for n in entry.keys() & all_state_keys() if isinstance(entry[n], Tensor)]
         find_entry = weakref.ref(entry) if isinstance(entry, _Entry) else lambda: None
-        return names, [find_entry, *(weakref.ref(entry[name]) for name in names)]
+        return names, [find_entry, *(_refer_weakly(entry[name]) for name in names)]
+
+
+def _refer_weakly(tensor: Tensor) -> Callable[[], Tensor | None]:
+    """Return a function that finds the tensor, or its memory if the script has kept only a view."""
+    find_tensor = weakref.ref(tensor)
+    if not is_one_array(tensor):
+        return find_tensor
+    find_storage = weakref.ref(tensor.untyped_storage())
+    empty, layout = tensor.new_empty(0), (tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def find() -> Tensor | None:
+        found, storage = find_tensor(), find_storage()
+        return empty.set_(storage, *layout) if found is None and storage is not None else found
+
+    return find
 
 
 def _own_part(entry: Entry) -> Entry:

@@ -200,7 +200,7 @@ class LocalSGD(_torch.AlwaysStepped):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._has_clipped_mean = False
-        self._rounds.member.discard_gradients()
+        self._rounds.member.hear_zero_grad(set_to_none)
         self._inner.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -209,8 +209,8 @@ class LocalSGD(_torch.AlwaysStepped):
             self._follow_groups()
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Mark backward passes that only accumulate. Results are the same without it."""
-        return contextlib.nullcontext()
+        """Mark backward passes whose gradients are meant to be this rank's own."""
+        return self._rounds.no_sync()
 
     def synchronize(self) -> None:
         """Make the next round now, if there have been steps since the last. Every rank calls it.

@@ -16,11 +16,11 @@ from torch import nn
 
 from stepwell import _library, _torch
 from stepwell._buffers import Buffers, ForwardWatch
-from stepwell._comparison import Ranks
+from stepwell._comparison import Ranks, Topic
 from stepwell._device import refuse_capture, uncompiled
 from stepwell._early_push import EarlyPush
 from stepwell._edits import Edits, Overruled
-from stepwell._errors import Error, Invalid, Rejoined
+from stepwell._errors import Error, Invalid, Rejoined, Timeout
 from stepwell._gradients import Gradients
 from stepwell._live_state import LiveState
 from stepwell._model import Groups, Model
@@ -36,6 +36,15 @@ from stepwell._transfer import Transfer
 # The members whose gradients are averaged with other ranks', so that clips must be of the mean.
 averaging: "weakref.WeakSet[Member]" = weakref.WeakSet()
 _serials = itertools.count()
+
+_WAITS_IN_CLIP = (
+    "This rank was in a clip or a norm of the gradients, which waits until every rank has pushed; "
+    "if the others are in a call of torch.distributed, take the norm on every rank"
+)
+_WAITS_IN_FORWARD = (
+    "This rank was beginning a training pass, which waits for the other ranks' buffers; run a pass "
+    "that one rank makes alone under torch.no_grad()"
+)
 
 
 class Member:
@@ -66,7 +75,7 @@ class Member:
         self.ranks = ranks = Ranks(trainer, lambda: model.lend(self.buffers.lent))
         self._edits = Edits(model, trainer, ranks, weight_dtype)
         self.buffers = Buffers(names, model, trainer, ranks, self._edits)
-        self.gradients = Gradients(model, ranks, self._discard)
+        self.gradients = Gradients(model, ranks, self._discard, lambda: self.early.is_accumulating)
         self.early = EarlyPush(model, trainer, self._prepare_offers)
         self._gate = ForwardGate(module, model, self._wait_for)
         self._hyperparameters = Hyperparameters(optimizer, trainer)
@@ -110,19 +119,36 @@ class Member:
                 watch.release()
 
     def _wind_up(self) -> None:
-        # A script that is failing may have stopped in the middle of an edit.
-        is_failing = _is_script_failing()
+        failure = _find_failure()
         with _warning_on_error("the model may lack some of the last step's weights"):
             self.finish_step()
-        if not self.trainer.is_member or is_failing:
+        if not self.trainer.is_member:
             return
+        # The model may have been moved or converted once its training was over.
+        has_weights = self._owns_weights and all(slot.is_unchanged() for slot in self.model.trained)
         with _warning_on_error("the job may lack the last edits of the model"):
+            if failure is not None:
+                self._leave_edits_out(failure, has_weights=has_weights)
+                return
             self.buffers.install()
             self._edits.store_untrained()
-            # The model may have been moved or converted once its training was over.
-            if self._owns_weights and all(slot.is_unchanged() for slot in self.model.trained):
+            if has_weights:
                 self._edits.store_trained(if_unanimous=True)
-            self._store_state()
+            self._check_state_can_be_stored()
+            self._write_back_state()
+
+    def _leave_edits_out(self, failure: BaseException, *, has_weights: bool) -> None:
+        """A script that is failing may have stopped in the middle of an edit."""
+        edited = self._edits.find_unstored(self.model.untrained if self.trainer.is_lowest else ())
+        if has_weights:
+            edited |= self._edits.take_back_stores()
+        if edited:
+            logger.warning(
+                "the job does not get the edit of %s since the last step, as the optimizer is "
+                "closed during a %s; if the edit is whole, close it after the exception's handler",
+                next(iter(edited)).name,
+                type(failure).__name__,
+            )
 
     # ---- When the job has moved
 
@@ -148,7 +174,8 @@ class Member:
         try:
             yield
         except Rejoined:
-            self._forget_step()
+            self.gradients.forget()
+            self.early.has_offered = False
             self.buffers.forget_step()
             self.transfer.forget_load()
             self._edits.catch_up()
@@ -163,30 +190,35 @@ class Member:
         except Rejoined as error:
             self._deferred = error
 
-    def _forget_step(self) -> None:
-        self.gradients.forget()
-        self.early.has_offered = False
-
     def _discard(self) -> None:
         self.early.has_offered = False
         if self.trainer.is_member:
             self.trainer.discard()
 
-    def discard_gradients(self) -> None:
+    def _discard_if_sent(self) -> None:
         if self.gradients.are_sent or self.early.has_offered:
             self._discard()
+
+    def discard_gradients(self) -> None:
+        self._discard_if_sent()
         self.gradients.forget_clips()
+
+    def hear_zero_grad(self, set_to_none: bool) -> None:
+        self._discard_if_sent()
+        self.gradients.hear_zero_grad(set_to_none)
 
     # ---- Forward and backward
 
     @uncompiled
     def _hear_forward(self, module: nn.Module) -> None:
-        self.begin_forward(trains=module.training and torch.is_grad_enabled())
+        self.begin_forward(is_in_training_mode=module.training)
 
-    def begin_forward(self, *, trains: bool) -> None:
+    def begin_forward(self, *, is_in_training_mode: bool) -> None:
         if self.trainer.is_member and self.trainer.world_size > 1:
-            with self.deferring(), self.calling():
-                self.buffers.begin_forward(trains=trains, accumulates=self.early.is_accumulating)
+            with self.deferring(), self.calling(), _explaining_timeout(_WAITS_IN_FORWARD):
+                self.buffers.begin_forward(
+                    is_in_training_mode=is_in_training_mode, accumulates=self.early.is_accumulating
+                )
 
     def _prepare_offers(self) -> dict[Slot, torch.Tensor]:
         """Return the buffers that the step will carry."""
@@ -208,18 +240,29 @@ class Member:
             self.buffers.send_uncarried()
             self._edits.store_frozen()
             self.buffers.prepare_step()
-        lent = self.buffers.lent
+        lent, overflowed = self.buffers.lent, overflowed or self.gradients.drops.skips_step
         return self.model.lend(lent, gradients=gradients, selected=selected, overflowed=overflowed)
 
     def clip(self, slots: Collection[Slot] | None, max_norm: float, norm_type: float) -> float:
         """Clip the mean gradient, and return its norm. With no `slots`, `.grad` is left alone."""
-        with self.calling():
+        with self.calling(), _explaining_timeout(_WAITS_IN_CLIP):
+            if max_norm == math.inf and self.gradients.are_used:
+                self._check_norm_after_step()
             self.gradients.check_edits()
             norm = self.trainer.clip(self._lend_gradients(slots), max_norm, norm_type)
         self.gradients.note_clip(
             slots, 1.0 if max_norm == math.inf else clip_factor(max_norm, norm)
         )
         return norm
+
+    def _check_norm_after_step(self) -> None:
+        """A rank that does not ask for this norm would have its next gradient measured."""
+        answer = self.ranks.compare(Topic.USED_GRADIENTS, b"")
+        if answer.counts and answer.silent_rank is not None:
+            self.ranks.fail(
+                f"rank {self.ranks.own} asked for the norm of the gradients after their step, when "
+                f"rank {answer.silent_rank} had gone on; ask before the step, or on every rank"
+            )
 
     def scale(self, slots: Collection[Slot], factor: float) -> None:
         with self.calling():
@@ -245,6 +288,7 @@ class Member:
             # A script may list only the parameters that have a gradient on its rank.
             unused = (slot for slot in model.trained if slot.tensor.grad is None)
             room = {slot: torch.empty_like(slot.dense) for slot in (*slots, *unused)}
+            overflowed = overflowed or self.gradients.drops.skips_step
             loan = model.lend(gradients=self.gradients.dense(slots), overflowed=overflowed)
             means = model.addresses(room)
             self.early.has_offered = False
@@ -276,7 +320,8 @@ class Member:
             loan = self._lend_gradients(overflowed=bool(scaling and scaling.found_inf))
             overlaps = self._overlaps_forward and self._is_written_in_place()
             (self.trainer.begin_step if overlaps else self.trainer.step)(loan)
-        self._forget_step()
+        self.gradients.end_step()
+        self.early.has_offered = False
         self.share_overflow(not self.trainer.last_step.applied)
         # A scaler's gradients are edited after backward, so they would always be pushed twice.
         if self._owns_weights and scaling is None:
@@ -368,6 +413,7 @@ class Member:
                 self._take_edits()
 
     def _write_back_state(self) -> None:
+        """This gives the model the job's weights, so the job must have taken any edits of those."""
         if (state := self.state.agree_on_changes()) is None:
             return
         self.gradients.withdraw()
@@ -377,22 +423,22 @@ class Member:
         self._edits.accept(self.model.trained)
         self.state.refresh()
 
-    def _store_state(self) -> None:
+    def _check_state_can_be_stored(self) -> None:
         """A rank cannot do this by itself: another that has yet to read the state would get it."""
         if self.trainer.world_size > 1 and self.state.is_changed:
             raise Invalid(
                 "optimizer.state was changed since the last step, and the job takes that only from "
                 "all ranks together; call push_weights() on every rank after the change"
             )
-        self._write_back_state()
 
     def store_edits(self) -> None:
         """Before a save: give the job what this rank has changed since the last step."""
         with self.calling():
-            self._store_state()
+            self._check_state_can_be_stored()
             self._edits.store_untrained()
             if self._owns_weights:
                 self._edits.store_trained(if_unanimous=False)
+            self._write_back_state()
 
     # ---- Calls that write every tensor
 
@@ -411,8 +457,8 @@ class Member:
 
     def push_weights(self) -> None:
         with self.calling():
-            self._write_back_state()
             self._push_all()
+            self._write_back_state()
 
     def _push_all(self) -> None:
         self.gradients.withdraw()
@@ -441,6 +487,16 @@ class Member:
             self.transfer.load(loan, state, slots)
         self.model.shared.move_to_new_region(self.model.trained)
 
+    # ---- Sitting out
+
+    def begin_sitting_out(self) -> None:
+        """The last ranks to sit out give the others the edits that followed their last step."""
+        with self.calling():
+            self.gradients.withdraw()
+            self.gradients.forget_history()
+            if self._owns_weights and self.ranks.are_several and self._edits.are_shared_by_last():
+                self._take_edits()
+
     def follow_round(self) -> bool:
         """Sit out one round of the others. False if there was none, as all are sitting out."""
         with self.calling():
@@ -466,11 +522,20 @@ def clip_factor(max_norm: float, norm: float) -> float:
     return factor if math.isnan(factor) else min(1.0, factor)
 
 
-def _is_script_failing() -> bool:
+def _find_failure() -> BaseException | None:
     """At exit the exception is in `last_value`, where an interactive session keeps an old one."""
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     error = sys.exc_info()[1] or uncaught
-    return error is not None and not isinstance(error, SystemExit)
+    return None if isinstance(error, SystemExit | StopIteration | GeneratorExit) else error
+
+
+@contextlib.contextmanager
+def _explaining_timeout(explanation: str) -> Iterator[None]:
+    """Around a wait that DDP does not have, since the other ranks may be at a barrier."""
+    try:
+        yield
+    except Timeout as error:
+        raise Timeout(f"{error}. {explanation}") from None
 
 
 @contextlib.contextmanager

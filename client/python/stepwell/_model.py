@@ -94,7 +94,8 @@ class Model:
             raise Invalid(
                 f"parameter {position} of group {group}, of shape {list(parameter.shape)}, was not "
                 "in the model at set-up; pass a module that holds every parameter, such as a "
-                "torch.nn.ModuleList of the parts"
+                "torch.nn.ModuleList of the parts. If it was made later, as a new head is, close "
+                "this optimizer and make another, with another job"
             )
         if is_awake(parameter):
             raise Unsupported(

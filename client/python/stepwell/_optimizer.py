@@ -290,11 +290,11 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, along with any clip that was asked for since the last step."""
-        self._member.discard_gradients()
+        self._member.hear_zero_grad(set_to_none)
         super().zero_grad(set_to_none)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Mark passes that only accumulate. As under DDP, buffers stay a rank's own meanwhile."""
+        """Mark passes whose gradients and buffers are meant to be a rank's own, as under DDP."""
         return self._member.early.accumulating()
 
     def sit_out(self, each_step: Callable[[], object] | None = None) -> None:
@@ -311,6 +311,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         # This rank may have had no batch at all.
         _torch.note_stepped(self, self._wrapped)
         counted, following = self.step_count, True
+        with contextlib.suppress(Rejoined):
+            self._member.begin_sitting_out()
         while following:
             with contextlib.suppress(Rejoined):
                 following = self._member.follow_round()
@@ -418,8 +420,10 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     def save_checkpoint(self, **progress: Any) -> int:
         """Have the shards save this step, and return the checkpoint's id once it is durable.
 
-        One rank is enough, and the checkpoint has that rank's edits. The keywords are those of
-        `set_progress`. With none, whatever was set since the last step stands.
+        One rank is enough. The checkpoint has that rank's edits of the trained parameters. The
+        other tensors follow the lowest rank: as they are now if that is the caller, or else as they
+        were at the last step. The keywords are those of `set_progress`. With none, whatever was set
+        since the last step stands.
         """
         _adopt_assignments(self._wrapped, self._member)
         with self._member.deferring():

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell._comparison import Topic
-from stepwell._errors import Invalid, Rejoined, Unsupported
+from stepwell._errors import Rejoined, Unsupported
 from stepwell._model import is_awake
 from stepwell._optimizer import ShardedOptimizer
 from stepwell._state import State
@@ -52,13 +51,7 @@ class Rounds(ShardedOptimizer):
         if self.world_size == 1:
             return
         with self._keeping_anchors(), self.member.calling():
-            answer = self.member.ranks.compare(Topic.SCHEDULE, schedule.encode())
-            for rank, theirs in answer.values.items():
-                if theirs != schedule.encode():
-                    raise Invalid(
-                        f"rank {self.rank} has {schedule}, and rank {rank} has "
-                        f"{theirs.decode(errors='replace')}; make every rank's LocalSGD alike"
-                    )
+            self.member.ranks.check_settings(schedule, "make every rank's LocalSGD alike")
 
     @torch.no_grad()
     def step_on_deltas(self) -> None:

@@ -5,6 +5,7 @@ shows whether a script has written to one, by any means, and a step need not rea
 """
 
 import mmap
+import weakref
 from collections.abc import Iterable
 
 import torch
@@ -27,6 +28,8 @@ class SharedWeights:
         # edits now and then doubles the number each time, since coming and going costs copies.
         self._patience = _FIRST_PATIENCE_STEPS
         self._quiet_steps: int | None = None
+        # The memory that some tensor still uses, by its address.
+        self._in_use: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
     def find_edited(self) -> list[Slot]:
         """Return the parameters that have stopped following, and must be given to `evict`."""
@@ -71,11 +74,14 @@ class SharedWeights:
             if not shared or slot in self.places or size < mmap.PAGESIZE or slot.staged:
                 continue
             private = shared + self._region.view_offset
-            if slot.address != private and not _can_move(slot):
+            # The script may have kept the parameter's earlier `.data`, which lies in this place.
+            if slot.address != private and (private in self._in_use or not _can_move(slot)):
                 continue
             self._view(shared, slot).copy_(slot.dense)
             _library.revert(private, size)
             _library.revert(shared, size)  # or the process's RSS would count each page twice
+            if _library.find_written([(private, size)])[0]:
+                continue  # Linux does not drop pages that are locked
             if slot.address != private:
                 slot.tensor.data = from_stored(self._view(private, slot), slot.dtype)
                 slot.bind()
@@ -83,7 +89,7 @@ class SharedWeights:
 
     def _view(self, address: int, slot: Slot) -> torch.Tensor:
         assert self._region is not None
-        buffer = self._region.buffer(address, slot.dense.nbytes)
+        self._in_use[address] = buffer = self._region.buffer(address, slot.dense.nbytes)
         return torch.frombuffer(buffer, dtype=slot.dense.dtype).view(slot.dense.shape)
 
 

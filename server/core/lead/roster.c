@@ -166,7 +166,8 @@ static bool check_history(const struct job *job, const Wire__Join *join, struct 
     if (job->lasting && !join->resume && !join->member)
         return fail(status, CODE_EXISTS,
                     "job '%s' is already at step %" PRIu64
-                    "; to go on from there set resume (or STEPWELL_RESUME=1), or to start afresh "
+                    "; to go on with its weights and moments set resume (or STEPWELL_RESUME=1), or "
+                    "to start afresh "
                     "run `stepwell delete` on it or choose another job name",
                     job->name, job->stamp.step);
     return true;

@@ -165,7 +165,8 @@ static bool turn_away_requests(struct job *job)
         return false;
     struct status status;
     status_set(&status, CODE_ABORTED,
-               "%s. The job keeps step %" PRIu64 "; start its trainers again with resume",
+               "%s. The job keeps step %" PRIu64 "; start its trainers again with resume. If "
+               "ranks have different numbers of batches, have each call sit_out after its last",
                job->departure.message, job->stamp.step);
     bool any = false;
     for (uint32_t rank = 0; rank < job->world_size; rank++) {

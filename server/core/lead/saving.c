@@ -151,7 +151,7 @@ void saves_reset(struct job *job)
     job->saves.step = job->stamp.step;
     job->saves.time_ms = job->cluster->now_ms;
     job->saves.due_ms = 0;
-    job->saves.superseded = false;
+    job->saves.superseded = job->saves.was_periodic = false;
 }
 
 void saves_note_edit(struct job *job)
@@ -161,6 +161,8 @@ void saves_note_edit(struct job *job)
     saves->edits_until = job->stamp.step + 2;
     if (saves->current && saves->current->hold.record)
         saves->current->outdated = true;
+    bool has_snapshot = !saves->current || saves->current->outdated;
+    saves->superseded |= saves->was_periodic && saves->step == job->stamp.step && has_snapshot;
 }
 
 bool saves_park(struct job *job)
@@ -184,8 +186,10 @@ static bool has_fallen_due(const struct job *job)
     const struct lead_setup *setup = &job->cluster->setup;
     const struct saves *saves = &job->saves;
     uint64_t steps = setup->save_every_steps;
-    if (!job_is_readable(job) || job->stamp.step == saves->step)
-        return job_is_readable(job) && saves->superseded && (steps || setup->save_every_ms);
+    if (!job_is_readable(job))
+        return false;
+    if (saves->superseded || job->stamp.step == saves->step)
+        return saves->superseded && (steps || setup->save_every_ms);
     return (steps && job->stamp.step / steps != saves->step / steps) ||
            (setup->save_every_ms && job->cluster->now_ms - saves->time_ms >= setup->save_every_ms);
 }
@@ -214,6 +218,7 @@ static bool is_time(struct job *job)
 static bool begin(struct job *job, enum claim claim, struct status *status)
 {
     saves_reset(job);
+    job->saves.was_periodic = claim == CLAIM_DUE_SAVE;
     struct saving *saving =
         calloc(1, sizeof *saving + job->cluster->setup.shards * sizeof(struct message *));
     if (!saving)

@@ -14,8 +14,11 @@ struct saves {
     /* The next checkpoint falls due counting from here. */
     uint64_t step;
     uint64_t time_ms;
-    uint64_t due_ms;      /* 0 until it has */
-    bool superseded;      /* by a restore, which a crash must not undo: so one is due now */
+    uint64_t due_ms; /* 0 until it has */
+    /* One is due now, since a crash must not undo a restore, nor an edit that followed the step of
+     * the last periodic checkpoint. */
+    bool superseded;
+    bool was_periodic;    /* the save that was begun at `step` */
     uint64_t edits_until; /* trainers are expected to edit weights after each step before this */
     uint64_t last_id;
     /* The state that the newest checkpoint has, with its progress; or zero. */

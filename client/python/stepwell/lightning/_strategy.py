@@ -131,13 +131,13 @@ class StepwellStrategy(DDPStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Take rank 0's buffers first, as DDP does."""
         for optimizer in self._stand_ins():
-            optimizer._member.begin_forward(trains=True)
+            optimizer._member.begin_forward(is_in_training_mode=True)
         return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         """Take rank 0's buffers first, as of the last step."""
         for optimizer in self._stand_ins():
-            optimizer._member.begin_forward(trains=False)
+            optimizer._member.begin_forward(is_in_training_mode=False)
         return super().validation_step(*args, **kwargs)
 
     @contextlib.contextmanager
