@@ -38,6 +38,7 @@ stepwell_code stepwellpy_get_comparison(stepwell_trainer *trainer,
         return answer(STEPWELL_INVALID, "no comparison has been answered; make one first", status);
     *comparison = (struct binding_comparison){
         .value_count = (uint32_t)answered->n_values,
+        .rank_count = (uint32_t)answered->n_ranks,
         .silent_rank = answered->n_silent_ranks > 0 ? (int32_t)answered->silent_ranks[0] : -1};
     for (size_t i = 0; i < answered->n_values; i++) {
         const Wire__Comparison__Value *value = answered->values[i];

@@ -16,6 +16,7 @@ struct binding_comparison {
         struct byte_range value;
     } values[MAX_DISTINCT_VALUES];
     uint32_t value_count;
+    uint32_t rank_count; /* of those that count and gave a value */
     int32_t silent_rank; /* the lowest that counts and made another call; -1 if none did */
     bool counts;         /* this trainer does */
 };

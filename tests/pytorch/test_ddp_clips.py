@@ -366,6 +366,24 @@ def test_a_norm_after_the_step_is_never_of_another_ranks_next_gradient(ranks):
     ranks.assert_matches(log_the_norm_after_the_step, [0, 1])
 
 
+def clip_two_jobs_of_which_one_rank_uses_one(run):
+    model = nn.ModuleDict({"trunk": network(), "head": nn.Linear(4, 4)})
+    model.forward = lambda x, uses: model.head(model.trunk(x)) if uses else model.trunk(x)
+    parts = sgd(model.trunk.parameters()), sgd(model.head.parameters())
+    forward, *optimizers = run.wrap(model, *parts, find_unused_parameters=True)
+    for step in range(STEPS):
+        model.zero_grad(set_to_none=False)
+        run.loss(partial(forward, uses=not (step and run.rank)), step).backward()
+        clip_grad_norm_(model.parameters(), 0.5)
+        for optimizer in optimizers:
+            optimizer.step()
+    return values(model)
+
+
+def test_a_rank_with_no_new_gradient_for_a_job_is_not_asking_after_the_step(ranks):
+    ranks.assert_matches(clip_two_jobs_of_which_one_rank_uses_one)
+
+
 def wait_while_the_other_is_at_a_barrier(run, call):
     model = network(nn.BatchNorm1d(96))
     run.wrap(model, sgd(model.parameters()), timeout=3)

@@ -145,6 +145,17 @@ def assign_after_zero_grad(run, reduces):
     return train(run, before)
 
 
+def copy_back_after_zeroing(run, reduces):
+    def before(run, model, optimizer, _):
+        if reduces:
+            run.reduce_gradients()
+        directions = [each / each.norm() for each in gradients(model)]
+        optimizer.zero_grad(set_to_none=False)
+        torch._foreach_copy_(gradients(model), directions)
+
+    return train(run, before)
+
+
 def clip_the_buffer_behind_the_gradients(run, reduces):
     model = network()
     forward, optimizer = run.wrap(model, sgd(model.parameters()))
@@ -178,6 +189,7 @@ def add_a_penalty_where_there_is_a_gradient(run, reduces, alpha=0.1):
     "script",
     [
         assign_after_zero_grad,
+        copy_back_after_zeroing,
         clip_the_buffer_behind_the_gradients,
         add_a_penalty_where_there_is_a_gradient,
     ],

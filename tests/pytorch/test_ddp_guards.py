@@ -110,6 +110,15 @@ def make_a_pass_on_one_rank(run, reads):
     return train(run, None, after)
 
 
+def differentiate_on_one_rank_after_the_step(run):
+    def after(run, model, _optimizer, step):
+        if run.rank == 0:
+            torch.autograd.grad(run.loss(model, step, 1), list(model.parameters()))
+            is_a_spike(model)
+
+    return train(run, None, after)
+
+
 def drop_the_last_batch_of_the_longer_rank(run):
     model = network()
     _, optimizer = run.wrap(model, adamw(model.parameters()))
@@ -127,6 +136,7 @@ def drop_the_last_batch_of_the_longer_rank(run):
 
 def test_drops_that_no_ranks_own_gradient_decides_are_no_error(ranks):
     ranks.assert_matches(log_on_one_rank_and_drop_on_all)
+    ranks.assert_matches(differentiate_on_one_rank_after_the_step)
     ranks.assert_matches(make_a_pass_on_one_rank, False)
     ranks.assert_matches(make_a_pass_on_one_rank, True)
     torch.testing.assert_close(*ranks.under_stepwell(drop_the_last_batch_of_the_longer_rank))

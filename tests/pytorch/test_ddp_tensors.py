@@ -147,17 +147,40 @@ def evaluate_on_one_rank(run):
     return train(run, None, after, model=network(nn.BatchNorm1d(96)))
 
 
-def roll_out_before_training(run):
-    model = network(LAYERS["reassigned"](), nn.BatchNorm1d(96))
+def roll_out_before_training(run, is_persistent):
+    model = network(Remembering(torch.zeros(96), reassign, is_persistent), nn.BatchNorm1d(96))
     forward, optimizer = run.wrap(model, sgd(model.parameters()))
     for step in range(STEPS):
         with torch.no_grad():
-            for part in range(step % 3):
+            for part in range(step % 3 if is_persistent else 2):
                 run.loss(forward, step, 1 + part)
         optimizer.zero_grad()
         run.loss(forward, step).backward()
         optimizer.step()
     return values(model)
+
+
+def set_a_buffer_on_one_rank_after_evaluating(run):
+    def after(run, model, _optimizer, step):
+        with torch.no_grad():
+            loss = run.loss(model.eval(), step)
+        model.train()
+        if run.rank == 0:
+            model[1].lean.fill_(loss / 10)
+
+    model = network(Counting())
+    train(run, None, after, model=model)
+    return [parameter.detach().clone() for parameter in model.parameters()]
+
+
+def take_an_inputs_gradient_on_one_rank(run):
+    def after(run, model, *_):
+        if run.rank == 0:
+            inputs = torch.ones(2, 16, requires_grad=True)
+            torch.autograd.grad(model(inputs).sum(), inputs)
+        torch.distributed.barrier()
+
+    return train(run, None, after, model=network(nn.BatchNorm1d(96)).eval())
 
 
 def train_in_eval_mode(run):
@@ -220,7 +243,10 @@ def read_the_buffers(run):
     [
         evaluate_between_steps,
         evaluate_on_one_rank,
-        roll_out_before_training,
+        pytest.param(partial(roll_out_before_training, is_persistent=True), id="some rollouts"),
+        pytest.param(partial(roll_out_before_training, is_persistent=False), id="rollouts always"),
+        set_a_buffer_on_one_rank_after_evaluating,
+        take_an_inputs_gradient_on_one_rank,
         train_in_eval_mode,
         edit_a_buffer_on_each_rank,
         begin_with_other_buffers,

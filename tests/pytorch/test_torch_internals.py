@@ -59,7 +59,8 @@ def test_versions_views_and_operations_on_lists():
     _torch.multiply_all([tensor], torch.tensor(2.0))
     assert _torch.version(tensor) > before
     assert _torch.foreach_norm([tensor]) == (4.0,)
-    assert (_torch.is_view(tensor), _torch.is_view(tensor[1:])) == (False, True)
+    assert _torch.base_of(tensor) is None
+    assert _torch.base_of(tensor[1:]) is tensor
 
 
 def test_a_subclass_can_be_ignored():

@@ -4,8 +4,10 @@ A step carries the persistent buffers that have changed, since the job stores th
 receive them in copies, which the next forward pass puts in place. That pass then compares all the
 buffers among the ranks, and sends through the lead any that still differ.
 
-A pass that does not train waits for nobody, so it gets only what the step brought. If Stepwell saw
-no forward pass since the last step, the step itself writes the buffers.
+Only a pass in training mode with gradients waits for the other ranks, so that one rank may evaluate
+alone. Any other gets what the last step brought. So where such passes train or change buffers, the
+step brings those that are not persistent too. If Stepwell saw no forward pass since the last step,
+the step itself writes the buffers.
 """
 
 import ctypes
@@ -13,6 +15,7 @@ import struct
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +34,14 @@ _BUFFER = struct.Struct("<QQQ")  # a key for its name, shape and type; its check
 _KEY = struct.Struct("<Q")
 
 
+class _Received(NamedTuple):
+    """The lowest rank's values of a buffer that differs on this rank."""
+
+    tensor: Tensor
+    own_checksum: int
+    values: Tensor
+
+
 class Buffers:
     def __init__(
         self, names: Names, model: Model, trainer: Trainer, ranks: Ranks, edits: Edits
@@ -46,12 +57,14 @@ class Buffers:
         self._copies: dict[Slot, Tensor] = {}
         self._at_step: Checksums = {}
         self._arrived: Checksums = {}
+        self._arrived_uncarried: list[_Received] = []
         self._saw_forward = False
-        self._saw_training_mode = False
-        self._trains_in_eval_mode = False
+        self._saw_training = False
+        self._saw_rollout = False
         self._is_due = True
-        # A digest of the buffers, as the first pass under no_grad found them.
-        self._evaluated: bytes | None = None
+        # A rollout is a pass in training mode under no_grad. This is a digest of the buffers as the
+        # first since the last training pass found them.
+        self._before_rollout: bytes | None = None
 
     @property
     def exist(self) -> bool:
@@ -81,10 +94,15 @@ class Buffers:
         return self._copies[slot].copy_(slot.dense)
 
     def send_uncarried(self) -> None:
-        """Before a step that follows no forward pass: send the buffers that it will not carry."""
-        if self._ranks.are_several and not self._saw_forward:
-            carried = {id(slot.tensor) for slot in self._model.bind_untrained(self._model.buffers)}
-            self._broadcast([each for each in self._find_all() if id(each[1]) not in carried])
+        """Before a step: send the buffers that it will not carry, unless a forward pass will."""
+        if not self._ranks.are_several or (self._saw_training and not self._saw_rollout):
+            return
+        carried = {id(slot.tensor) for slot in self._model.bind_untrained(self._model.buffers)}
+        received = self._fetch([each for each in self._find_all() if id(each[1]) not in carried])
+        if self._saw_forward:
+            self._arrived_uncarried = received
+        else:
+            _write(received)
 
     def are_written_in_place(self) -> bool:
         return not any(slot.staged for slot in self.lent)
@@ -99,13 +117,12 @@ class Buffers:
             elif not self._trainer.is_lowest:
                 self._arrived = self._at_step
         self._at_step, self.lent = {}, {}
-        self._trains_in_eval_mode = self._saw_forward and not self._saw_training_mode
-        self._saw_forward = self._saw_training_mode = False
-        self._is_due, self._evaluated = True, None
+        self._saw_forward = self._saw_training = self._saw_rollout = False
+        self._is_due, self._before_rollout = True, None
 
     def forget_step(self) -> None:
         """For when the buffers have been given the job's values in another way."""
-        self._at_step, self._arrived, self.lent = {}, {}, {}
+        self._at_step, self._arrived, self._arrived_uncarried, self.lent = {}, {}, [], {}
 
     def install(self) -> None:
         """Put in place what the last step brought, but for what the script has changed since."""
@@ -113,33 +130,32 @@ class Buffers:
         for slot, checksum in self._model.checksums(self._model.bind_untrained(arrived)).items():
             if checksum == arrived[slot]:
                 slot.write(self._copies[slot])
+        received, self._arrived_uncarried = self._arrived_uncarried, []
+        checksums = self._checksums(_as_dense(dict(enumerate(each.tensor for each in received))))
+        _write(each for at, each in enumerate(received) if checksums[at] == each.own_checksum)
 
     # ---- With a forward pass
 
     def begin_forward(self, *, is_in_training_mode: bool, accumulates: bool) -> None:
-        """Only a pass that trains waits for the other ranks, so one rank may evaluate alone.
-
-        A pass in eval mode is taken to train if the last step had no other kind.
-        """
         self._saw_forward = True
-        self._saw_training_mode |= is_in_training_mode
         if _torch.is_in_ddp_forward():
-            self._arrived = {}
+            self._arrived, self._saw_training = {}, True
             return
         self.install()
-        if torch.is_grad_enabled() and (is_in_training_mode or self._trains_in_eval_mode):
-            if self._is_due and not self._were_alike_when_evaluated():
-                self._broadcast(list(self._find_all()))
+        if is_in_training_mode and torch.is_grad_enabled():
+            if self._is_due and not self._were_alike_before_rollout():
+                _write(self._fetch(list(self._find_all())))
             # DDP leaves the buffers alone between the passes of a `no_sync`.
-            self._is_due, self._evaluated = not accumulates, None
-        elif self._is_due and self._evaluated is None and not torch.is_grad_enabled():
+            self._is_due, self._before_rollout, self._saw_training = not accumulates, None, True
+        elif is_in_training_mode and self._is_due and self._before_rollout is None:
             checksums = self._checksums(_as_dense(_by_key(self._find_all())))
-            self._evaluated = _KEY.pack(digest(repr(checksums).encode()))
+            self._before_rollout = _KEY.pack(digest(repr(checksums).encode()))
+            self._saw_rollout = True
 
-    def _were_alike_when_evaluated(self) -> bool:
+    def _were_alike_before_rollout(self) -> bool:
         """DDP sends the buffers before a pass under no_grad, and then not before the next pass."""
-        evaluated = self._evaluated
-        return bool(evaluated and self._ranks.is_unanimous(Topic.EVALUATED_BUFFERS, evaluated))
+        before = self._before_rollout
+        return bool(before and self._ranks.is_unanimous(Topic.BUFFERS_BEFORE_ROLLOUT, before))
 
     def _checksums(self, dense: dict[int, Tensor]) -> dict[int, int]:
         ranges = [(each.data_ptr(), each.nbytes) for each in dense.values()]
@@ -155,37 +171,38 @@ class Buffers:
                 if is_one_array(tensor) and tensor.device == self._model.device:
                     yield prefix + key, tensor
 
-    def _broadcast(self, named: list[tuple[str, Tensor]]) -> None:
+    def _fetch(self, named: list[tuple[str, Tensor]]) -> list[_Received]:
         """A buffer whose shape differs between ranks is left alone. DDP would fail on it."""
         if not named:
-            return
+            return []
         tensors = _by_key(named)
         dense = _as_dense(tensors)
         own = self._checksums(dense)
         rows = ((key, own[key], dense[key].nbytes) for key in own)
         answer = self._ranks.compare(Topic.BUFFERS, pack(_BUFFER, rows))
         if len(answer.values) < 2 or not answer.counts:
-            return
+            return []
         source = min(answer.values)
         if answer.silent_rank is not None and answer.silent_rank < source:
-            return
+            return []
         theirs = {key: rest for key, *rest in unpack(_BUFFER, answer.values[source])}
         needed = {
             key for key, (checksum, _) in theirs.items() if own.get(key, checksum) != checksum
         }
+        fetched: list[_Received] = []
         # An answer lists only a few ranks' needs, so with many ranks this may take several turns.
         while True:
             answer = self._ranks.compare(Topic.NEEDED_BUFFERS, pack(_KEY, zip(sorted(needed))))
             keys = {key for value in answer.values.values() for (key,) in unpack(_KEY, value)}
             sizes = {key: theirs[key][1] for key in sorted(keys & theirs.keys())}
             if not sizes or (received := self._receive(source, sizes, dense)) is None:
-                return
+                return fetched
             for key in needed & keys:
                 values = received[key].clone().view(dense[key].dtype).view(dense[key].shape)
-                copy_into(tensors[key], from_stored(values, tensors[key].dtype))
+                fetched.append(_Received(tensors[key], own[key], values))
             needed -= keys
             if len(answer.values) < MAX_DISTINCT_VALUES:
-                return
+                return fetched
 
     def _receive(
         self, source: int, sizes: dict[int, int], dense: dict[int, Tensor]
@@ -204,6 +221,11 @@ class Buffers:
             received += values[source]
         parts = torch.frombuffer(received, dtype=torch.uint8).split(list(sizes.values()))
         return dict(zip(sizes, parts, strict=True))
+
+
+def _write(received: Iterable[_Received]) -> None:
+    for tensor, _, values in received:
+        copy_into(tensor, from_stored(values, tensor.dtype))
 
 
 def _by_key(named: Iterable[tuple[str, Tensor]]) -> dict[int, Tensor]:

@@ -18,7 +18,7 @@ class Topic(enum.IntEnum):
 
     WEIGHTS_ON_SITTING_OUT = enum.auto()
     USED_GRADIENTS = enum.auto()
-    EVALUATED_BUFFERS = enum.auto()
+    BUFFERS_BEFORE_ROLLOUT = enum.auto()
     BUFFERS = enum.auto()
     NEEDED_BUFFERS = enum.auto()
     BUFFER_BYTES = enum.auto()
@@ -48,9 +48,10 @@ class Ranks:
         answer = self.compare(topic, value)
         return answer.is_unanimous and value in answer.values.values()
 
-    def check_settings(self, settings: str, remedy: str) -> None:
+    def check_settings(self, settings: str, remedy: str, *, of_newcomers: bool) -> None:
         """Raise Invalid if another rank has other settings for the call that it is making."""
-        for rank, theirs in self.compare(Topic.SETTINGS, settings.encode()).values.items():
+        answer = self.compare(Topic.SETTINGS, settings.encode())
+        for rank, theirs in answer.values.items() if answer.counts or of_newcomers else ():
             if theirs != settings.encode():
                 self.fail(
                     f"rank {self.own} has {settings}, and rank {rank} has "

@@ -32,7 +32,8 @@ class Drops:
         """Follow the gradients that a backward pass has made, if DDP would have averaged them."""
         self.made = made
         self._read: dict[Slot, Tensor] = {}
-        self._were_zeroed = False
+        self.were_zeroed = False
+        """Set this when the optimizer fills them with zeros."""
         self.skips_step = False
         """Whether the script has dropped a gradient that was not finite, as all ranks would."""
 
@@ -40,12 +41,9 @@ class Drops:
         if self.made:
             self._read[slot] = gradient
 
-    def hear_zeroing(self) -> None:
-        self._were_zeroed = True
-
     def count(self, *, before_step: bool) -> None:
         """Call before anything uses the gradients, or adds to them."""
-        were_zeroed, self._were_zeroed = self._were_zeroed, False
+        were_zeroed, self.were_zeroed = self.were_zeroed, False
         dropped = {slot for slot in self.made if were_zeroed or slot.tensor.grad is None}
         if not dropped:
             return

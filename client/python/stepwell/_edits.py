@@ -129,11 +129,13 @@ class Edits:
         self._take_back_stores(current)
         return [slot for slot in agreed if slot in model.trained]
 
-    def are_shared_by_last(self) -> bool:
-        """On sitting out: whether no rank goes on working, and all that stop now have one edit."""
-        edited = self.take_back_stores()
-        is_shared = self._ranks.is_unanimous(Topic.WEIGHTS_ON_SITTING_OUT, _describe(edited))
-        return is_shared and bool(edited)
+    def are_shared_on_sitting_out(self) -> bool:
+        """Whether every rank of the last step is sitting out now, with this rank's edits."""
+        if not (edited := self.take_back_stores()):
+            return False
+        answer = self._ranks.compare(Topic.WEIGHTS_ON_SITTING_OUT, _describe(edited))
+        expected = len(self._trainer.last_step.ranks) or self._trainer.world_size
+        return answer.counts and answer.is_unanimous and answer.rank_count >= expected
 
     def _compare(self, edited: Checksums) -> Checksums:
         if self._ranks.is_unanimous(Topic.WEIGHTS, _describe(edited)):

@@ -40,7 +40,7 @@ _REDUCTIONS = {
     *(getattr(owner, name) for owner in (Tensor, torch) for name in ("norm", "isfinite", "isnan")),
     *(torch.linalg.vector_norm, torch.linalg.norm, _torch.foreach_norm),
 }
-_WATCHER = "stepwell_watcher"
+_WATCHERS = "stepwell_watchers"
 
 
 class WatchedGradient(Tensor):
@@ -55,12 +55,12 @@ class WatchedGradient(Tensor):
 def _run_watched(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.ignoring_subclasses():
         if func not in _METADATA:
-            for gradient in _find_watched([*args, *kwargs.values()]):
-                find_owner, slot = vars(gradient)[_WATCHER]
-                if (owner := find_owner()) is None:
-                    _stop_watching(gradient)
-                else:
-                    owner.hear_operation(slot, gradient, only_reads=func in _REDUCTIONS)
+            for tensor in _find_watched([*args, *kwargs.values()]):
+                for slot, find_owner in vars(tensor)[_WATCHERS].items():
+                    if (owner := find_owner()) is None:
+                        _stop_watching(tensor)
+                    else:
+                        owner.hear_operation(slot, tensor, only_reads=func in _REDUCTIONS)
         return func(*args, **kwargs)
 
 
@@ -75,7 +75,7 @@ def _find_watched(values: Iterable[object]) -> Iterator[Tensor]:
 def _stop_watching(gradient: Tensor | None) -> None:
     if gradient is not None and type(gradient) is WatchedGradient:
         gradient.__class__ = Tensor  # type: ignore[assignment]
-        del vars(gradient)[_WATCHER]
+        del vars(gradient)[_WATCHERS]
 
 
 class _Copy(NamedTuple):
@@ -90,6 +90,9 @@ class _Copy(NamedTuple):
 
 
 class Gradients:
+    _latest_backward = -1
+    """The last backward pass that any job of this process has heard of."""
+
     def __init__(
         self,
         model: Model,
@@ -112,10 +115,12 @@ class Gradients:
         # Whether `.grad` holds what backward made on this rank, so that edits must be compared.
         self._is_from_backward = False
         self._copies: dict[Slot, _Copy] = {}
-        # The first edits between two backward passes of this step. Later ones would cost memory.
+        # The first edits between two backward passes of this step. Only those are compared, since
+        # that takes two more copies of the gradients.
         self._earlier_edits: GradientEdits | None = None
         self.drops = Drops(model, ranks)
-        self._were_stepped_on = False
+        self._backward_at_step: int | None = None
+        self._watched_bases: dict[int, Tensor] = {}
         # From a step's first clip on: each gradient that the shards have, with its version.
         self._sent: dict[Slot, tuple[Tensor | None, int]] | None = None
         # The factors of torch's clips that `.grad` has yet to be multiplied by.
@@ -134,7 +139,8 @@ class Gradients:
     def are_used(self) -> bool:
         """Whether `.grad` still holds the gradients of the last step."""
         gradients = (slot.tensor.grad for slot in self._model.trained)
-        return self._were_stepped_on and any(gradient is not None for gradient in gradients)
+        is_latest = self._backward_at_step == Gradients._latest_backward
+        return is_latest and any(gradient is not None for gradient in gradients)
 
     # ---- Backward passes
 
@@ -145,32 +151,43 @@ class Gradients:
         self.unhook()
         self._hooked = self._model.trained
         # Weak, or the model would keep all of this alive.
-        hear = functools.partial(_hear_backward, self._find_self)
-        tensors = (slot.tensor for slot in self._model.trained)
-        self._hooks = [tensor.register_hook(hear) for tensor in tensors if tensor.requires_grad]
+        self._hooks = [
+            slot.tensor.register_hook(
+                functools.partial(_hear_backward, self._find_self, slot.index)
+            )
+            for slot in self._model.trained
+            if slot.tensor.requires_grad
+        ]
 
     def unhook(self) -> None:
         self._hooked = None
         while self._hooks:
             self._hooks.pop().remove()
 
-    def hear_backward(self) -> None:
-        """Called before backward adds to any gradient."""
+    def hear_backward(self, index: int) -> None:
+        """Called before backward adds to the gradient of the parameter with this index."""
         if self._backward == (backward := _torch.current_backward()):
             return
-        self._backward = backward
-        if self.drops.made and self._copies:
+        self._backward = Gradients._latest_backward = backward
+        if self.drops.made and self._copies and not self.drops.were_zeroed:
             self._keep_edits()
         self.drops.count(before_step=False)
         self.drops.begin_pass([])
-        self._is_from_backward = self._were_stepped_on = False
+        follows_a_pass, self._is_from_backward = self._is_from_backward, False
         self.withdraw()
         self._copies.clear()
         self._means.clear()
         if self.is_averaged:
-            _torch.call_after_backward(self._end_backward)
+            parameter = self._model.parameters[index].tensor
+            before = _identify(parameter.grad)
+            _torch.call_after_backward(
+                # torch.autograd.grad runs the hooks too, but leaves `.grad` alone.
+                lambda: self._end_backward(follows_a_pass or _identify(parameter.grad) != before)
+            )
 
-    def _end_backward(self) -> None:
+    def _end_backward(self, has_made_gradients: bool) -> None:
+        if not has_made_gradients:
+            return
         self._is_from_backward = True
         made = [slot for slot in self._model.trained if slot.tensor.grad is not None]
         self.drops.begin_pass([] if self._is_in_no_sync() else made)
@@ -185,19 +202,26 @@ class Gradients:
             gradient = slot.tensor.grad
             if type(gradient) is not Tensor:
                 continue
-            if _torch.is_view(gradient):
-                # An operation on the tensor that this one is a view of would not be heard.
-                self._copy(slot, gradient)
-            else:
-                vars(gradient)[_WATCHER] = self._find_self, slot
-                gradient.__class__ = WatchedGradient
+            # A script may keep all its gradients in one flat tensor, and work on that.
+            base = _torch.base_of(gradient)
+            if base is not None and type(base) in (Tensor, WatchedGradient):
+                vars(base).setdefault(_WATCHERS, {})[slot] = self._find_self
+                base.__class__ = WatchedGradient
+                self._watched_bases[id(base)] = base
+            vars(gradient)[_WATCHERS] = {slot: self._find_self}
+            gradient.__class__ = WatchedGradient
 
-    def hear_operation(self, slot: Slot, gradient: Tensor, *, only_reads: bool = False) -> None:
+    def hear_operation(self, slot: Slot, tensor: Tensor, *, only_reads: bool = False) -> None:
+        """`tensor` is a gradient of the parameter, or the tensor that its gradient is a view of."""
         if self._is_unscaling:
             return
+        gradient = slot.tensor.grad
+        if gradient is None or _torch.base_of(gradient) is not tensor:
+            gradient = tensor
         self.drops.hear_read(slot, gradient)
         if only_reads and slot not in self._owed:
             return
+        _stop_watching(tensor)
         _stop_watching(gradient)
         self._copy(slot, gradient)
         self._pay(slot)
@@ -232,14 +256,15 @@ class Gradients:
             self._copies[slot].factors.append(float(factor))
 
     def hear_zero_grad(self, set_to_none: bool) -> None:
-        """The copies stay, since the script may yet assign what it has made of the gradients."""
-        self._sent, self.hidden_factor, self._were_stepped_on = None, 1.0, False
+        self._sent, self.hidden_factor, self._backward_at_step = None, 1.0, None
         self._earlier_edits = None
         self._owed.clear()
         self._means.clear()
-        if not set_to_none:
-            self.drops.hear_zeroing()
+        # The script may yet put back what it has made of the gradients, which is then an edit.
+        if not self.drops.made:
             self._copies.clear()
+        if not set_to_none:
+            self.drops.were_zeroed = True
             self._stop_watching_all()
 
     # ---- Comparing the ranks
@@ -260,12 +285,14 @@ class Gradients:
 
     def _keep_edits(self) -> None:
         """Keep the edits for the step to compare, so that backward never waits for a rank."""
-        if self._earlier_edits and self._earlier_edits.changes:
-            return
-        pairs = ((slot, self._before_and_after(slot)) for slot in self._copies)
-        kept = {slot: (pair[0], pair[1].clone()) for slot, pair in pairs if pair}
-        if kept:
-            self._earlier_edits = GradientEdits(kept, kept.get)
+        if self._earlier_edits is None and (changed := self._find_edits().changes):
+            pairs = ((slot, self._before_and_after(slot)) for slot in self._copies)
+            kept = {
+                slot: (pair[0], pair[1].clone() if slot in changed else pair[0])
+                for slot, pair in pairs
+                if pair
+            }
+            self._earlier_edits = GradientEdits(changed, kept.get)
 
     def check_edits(self) -> None:
         """Before the gradients leave: compare any edits, and withdraw the clips before them."""
@@ -328,9 +355,12 @@ class Gradients:
         if (gradient := slot.tensor.grad) is None:
             return
         self._owed[slot] = weakref.ref(gradient), self._owed.get(slot, (None, 1.0))[1] * factor
-        if type(gradient) is not WatchedGradient:
-            self._copy(slot, gradient)
-            self._pay(slot)
+        with _torch.ignoring_subclasses():
+            # An operation on another view of the same tensor would not be heard.
+            if type(gradient) is not WatchedGradient or _torch.base_of(gradient) is not None:
+                _stop_watching(gradient)
+                self._copy(slot, gradient)
+                self._pay(slot)
 
     def withdraw(self) -> None:
         """Take any clips back from the shards, and apply them to `.grad`."""
@@ -356,7 +386,7 @@ class Gradients:
     def end_step(self) -> None:
         were_from_backward = self._is_from_backward and not self._means
         self.forget()
-        self._were_stepped_on = were_from_backward
+        self._backward_at_step = Gradients._latest_backward if were_from_backward else None
 
     def forget(self) -> None:
         """For when the shards have used the gradients, or dropped them."""
@@ -368,7 +398,7 @@ class Gradients:
 
     def forget_history(self) -> None:
         """For when what this rank has done since the last step is not to be compared."""
-        self._earlier_edits, self._were_stepped_on = None, False
+        self._earlier_edits = self._backward_at_step = None
         self.drops.forget()
 
     def forget_clips(self) -> None:
@@ -380,6 +410,8 @@ class Gradients:
         if self._hooks:
             for slot in self._model.trained.keys() - self._owed.keys():
                 _stop_watching(slot.tensor.grad)
+        while self._watched_bases:
+            _stop_watching(self._watched_bases.popitem()[1])
 
     # ---- Means
 
@@ -407,6 +439,12 @@ class Gradients:
         return slot.tensor.grad is (None if find_mean is None else find_mean())
 
 
-def _hear_backward(find_gradients: "weakref.ref[Gradients]", _: Tensor) -> None:
+def _identify(gradient: Tensor | None) -> tuple[int, int] | None:
+    """Return a value that changes when backward adds to the gradient or replaces it."""
+    with _torch.ignoring_subclasses():
+        return None if gradient is None else (id(gradient), _torch.version(gradient))
+
+
+def _hear_backward(find_gradients: "weakref.ref[Gradients]", index: int, _: Tensor) -> None:
     if (gradients := find_gradients()) is not None:
-        gradients.hear_backward()
+        gradients.hear_backward(index)

@@ -132,7 +132,7 @@ def _reduce(member: Member, slots: set[Slot], limit: str | None) -> list[Tensor]
     with member.deferring():
         if limit is not None:
             with member.calling():
-                member.ranks.check_settings(limit, _SAME_LIMIT)
+                member.ranks.check_settings(limit, _SAME_LIMIT, of_newcomers=False)
         reduced = member.reduce(slots, checks_edits=True)
         return [slot.tensor for slot in reduced if slot not in slots]
     return []

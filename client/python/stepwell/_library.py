@@ -149,6 +149,7 @@ class Comparison(ctypes.Structure):
     _fields_ = (
         ("values", ComparedValue * MAX_DISTINCT_VALUES),
         ("value_count", c_uint32),
+        ("rank_count", c_uint32),
         ("silent_rank", c_int32),
         ("counts", c_bool),
     )

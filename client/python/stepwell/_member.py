@@ -43,7 +43,7 @@ _WAITS_IN_CLIP = (
 )
 _WAITS_IN_FORWARD = (
     "This rank was beginning a training pass, which waits for the other ranks' buffers; run a pass "
-    "that one rank makes alone under torch.no_grad()"
+    "that one rank makes alone under torch.no_grad() or model.eval()"
 )
 
 
@@ -159,6 +159,7 @@ class Member:
         self.finish_step()
         if self._deferred is not None:
             deferred, self._deferred = self._deferred, None
+            self.gradients.forget_history()
             raise deferred
         with self._catching_up():
             self.follow_groups()
@@ -256,7 +257,7 @@ class Member:
         return norm
 
     def _check_norm_after_step(self) -> None:
-        """A rank that does not ask for this norm would have its next gradient measured."""
+        """Fail if another rank has gone on, since the norm would be of its next gradient."""
         answer = self.ranks.compare(Topic.USED_GRADIENTS, b"")
         if answer.counts and answer.silent_rank is not None:
             self.ranks.fail(
@@ -494,7 +495,7 @@ class Member:
         with self.calling():
             self.gradients.withdraw()
             self.gradients.forget_history()
-            if self._owns_weights and self.ranks.are_several and self._edits.are_shared_by_last():
+            if self._owns_weights and self._edits.are_shared_on_sitting_out():
                 self._take_edits()
 
     def follow_round(self) -> bool:

@@ -51,7 +51,9 @@ class Rounds(ShardedOptimizer):
         if self.world_size == 1:
             return
         with self._keeping_anchors(), self.member.calling():
-            self.member.ranks.check_settings(schedule, "make every rank's LocalSGD alike")
+            self.member.ranks.check_settings(
+                schedule, "make every rank's LocalSGD alike", of_newcomers=True
+            )
 
     @torch.no_grad()
     def step_on_deltas(self) -> None:

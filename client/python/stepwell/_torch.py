@@ -26,8 +26,9 @@ ignoring_subclasses = torch._C.DisableTorchFunctionSubclass
 foreach_norm = torch._foreach_norm
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that this one is a view of."""
+    return tensor._base
 
 
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:

@@ -56,6 +56,8 @@ class Comparison(NamedTuple):
 
     values: dict[int, bytes]
     """The first few distinct values of those that count, by the lowest rank that gave each."""
+    rank_count: int
+    """How many of those gave a value."""
     silent_rank: int | None
     """The lowest that counts and made another call."""
     counts: bool
@@ -183,6 +185,7 @@ class Trainer:
         values = found.values[: found.value_count]
         return Comparison(
             {each.rank: ctypes.string_at(each.data, each.bytes) for each in values},
+            found.rank_count,
             None if found.silent_rank < 0 else found.silent_rank,
             found.counts,
         )
