@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import pickle
 import traceback
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -23,6 +24,7 @@ from harness import DEADLINE_SECONDS
 from pytorch.peers import process_group
 from pytorch.processes import Processes, RemoteTraceback
 from pytorch.recipes import seeded
+from pytorch.traffic import bytes_during
 
 STEPS = 4
 
@@ -114,6 +116,23 @@ def train(run, before_step=None, after_step=None, *, model=None, make=sgd, **key
         optimizer.step()
         seen.append(after_step and after_step(run, model, optimizer, step))
     return values(model), [each for each in seen if each is not None]
+
+
+def measure_traffic(run):
+    """Return a model, its optimizer, and a function that gives the bytes of one of its steps.
+
+    That function's argument is called between backward and the step.
+    """
+    model = nn.Sequential(nn.Linear(16, 2000), nn.Linear(2000, 100), nn.Linear(100, 4))
+    _, optimizer = run.wrap(model, sgd(model.parameters()))
+
+    def step(before_step):
+        optimizer.zero_grad()
+        run.loss(model, 0).backward()
+        before_step()
+        optimizer.step()
+
+    return model, optimizer, lambda before_step: bytes_during(partial(step, before_step))
 
 
 def values(model):

@@ -17,8 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import stepwell
-from pytorch.ddp import STEPS, adamw, assert_close, network, sgd, train, values
-from pytorch.traffic import bytes_during
+from pytorch.ddp import STEPS, adamw, assert_close, measure_traffic, network, sgd, train, values
 
 
 def gradients(model):
@@ -95,21 +94,17 @@ def test_our_method_takes_any_type_of_norm(norm_type, ranks):
 
 
 def traffic_of_each_clip(run):
-    model = nn.Sequential(nn.Linear(16, 2000), nn.Linear(2000, 100), nn.Linear(100, 4))
-    _, optimizer = run.wrap(model, sgd(model.parameters()))
+    model, optimizer, bytes_of_step = measure_traffic(run)
 
-    def step(clip):
-        optimizer.zero_grad()
-        run.loss(model, 0).backward()
+    def clip_and_read(clip):
         clip()
         if run.rank == 0:
             model[1].weight.grad.data.abs().max()
-        optimizer.step()
 
     clips = [partial(optimizer.clip_grad_norm_, 0.01)]
     for name in ("imported early", "each tensor", "a layer, then all", "in two calls"):
         clips.append(partial(CLIPS[name], model))
-    return [bytes_during(partial(step, clip)) for clip in clips]
+    return [bytes_of_step(partial(clip_and_read, clip)) for clip in clips]
 
 
 def test_torchs_norm_clips_move_no_more_than_ours_even_if_one_rank_reads_the_result(ranks):

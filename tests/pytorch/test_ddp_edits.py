@@ -12,9 +12,8 @@ from torch.nn.utils import parameters_to_vector, prune, vector_to_parameters
 from torch.optim import swa_utils
 
 import stepwell
-from pytorch.ddp import STEPS, adamw, network, sgd, train, values
+from pytorch.ddp import STEPS, adamw, measure_traffic, network, sgd, train, values
 from pytorch.recipes import seeded
-from pytorch.traffic import bytes_during
 
 # ---- Edits that every rank makes
 
@@ -250,18 +249,9 @@ def test_edits_are_taken_when_the_forward_pass_overlaps_the_step(edit, ranks):
 
 
 def traffic_of_each_edit(run):
-    model = nn.Sequential(nn.Linear(16, 2000), nn.Linear(2000, 100), nn.Linear(100, 4))
-    _, optimizer = run.wrap(model, sgd(model.parameters()))
-
-    def step(edit):
-        optimizer.zero_grad()
-        run.loss(model, 0).backward()
-        with torch.no_grad():
-            edit()
-        optimizer.step()
-
+    model, _, bytes_of_step = measure_traffic(run)
     edits = [lambda: None, lambda: model[1].weight.neg_().neg_(), model[2].bias.zero_]
-    return [bytes_during(partial(step, edit)) for edit in edits]
+    return [bytes_of_step(torch.no_grad()(edit)) for edit in edits]
 
 
 def test_only_a_tensor_that_has_changed_is_sent(ranks):

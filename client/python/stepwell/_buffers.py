@@ -62,8 +62,8 @@ class Buffers:
         self._saw_training = False
         self._saw_rollout = False
         self._is_due = True
-        # A rollout is a pass in training mode under no_grad. This is a digest of the buffers as the
-        # first since the last training pass found them.
+        # A rollout is a pass in training mode under no_grad. This is a digest of the buffers at the
+        # start of the first rollout since the last training pass.
         self._before_rollout: bytes | None = None
 
     @property
@@ -172,7 +172,10 @@ class Buffers:
                     yield prefix + key, tensor
 
     def _fetch(self, named: list[tuple[str, Tensor]]) -> list[_Received]:
-        """A buffer whose shape differs between ranks is left alone. DDP would fail on it."""
+        """Return the lowest rank's values of the buffers that differ here.
+
+        A buffer whose shape differs between ranks is left out. DDP would fail on it.
+        """
         if not named:
             return []
         tensors = _by_key(named)

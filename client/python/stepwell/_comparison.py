@@ -49,9 +49,14 @@ class Ranks:
         return answer.is_unanimous and value in answer.values.values()
 
     def check_settings(self, settings: str, remedy: str, *, of_newcomers: bool) -> None:
-        """Raise Invalid if another rank has other settings for the call that it is making."""
+        """Raise Invalid if another rank has other settings for the call that it is making.
+
+        A trainer that has just joined checks its own only with `of_newcomers`.
+        """
         answer = self.compare(Topic.SETTINGS, settings.encode())
-        for rank, theirs in answer.values.items() if answer.counts or of_newcomers else ():
+        if not (answer.counts or of_newcomers):
+            return
+        for rank, theirs in answer.values.items():
             if theirs != settings.encode():
                 self.fail(
                     f"rank {self.own} has {settings}, and rank {rank} has "

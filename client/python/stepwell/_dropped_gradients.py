@@ -31,11 +31,12 @@ class Drops:
     def begin_pass(self, made: list[Slot]) -> None:
         """Follow the gradients that a backward pass has made, if DDP would have averaged them."""
         self.made = made
+        """The parameters that got a gradient in that pass, and still have it."""
         self._read: dict[Slot, Tensor] = {}
         self.were_zeroed = False
-        """Set this when the optimizer fills them with zeros."""
+        """Whether the optimizer's `zero_grad` has filled the gradients with zeros since."""
         self.skips_step = False
-        """Whether the script has dropped a gradient that was not finite, as all ranks would."""
+        """Whether all must skip the step, as this rank dropped a gradient that was not finite."""
 
     def hear_read(self, slot: Slot, gradient: Tensor) -> None:
         if self.made:
@@ -67,10 +68,12 @@ class Drops:
         self._counts, self._dropped_after_reading = Counter(), set()
         rows = sorted((slot.index, count) for slot, count in counts.items())
         answer = self._ranks.compare(Topic.DROPPED_GRADIENTS, pack(_COUNT, rows))
+        if not answer.counts:
+            return
         others = {rank: dict(unpack(_COUNT, value)) for rank, value in answer.values.items()}
         if answer.silent_rank is not None:
             others[answer.silent_rank] = {}
-        for rank, theirs in others.items() if answer.counts else ():
+        for rank, theirs in others.items():
             if differing := [slot for slot in suspects if counts[slot] > theirs.get(slot.index, 0)]:
                 self._ranks.fail(
                     f"rank {self._ranks.own} looked at its gradients and then dropped that of "

@@ -241,9 +241,7 @@ class Edits:
 
     def store_trained(self, *, if_unanimous: bool) -> None:
         """Give the job this rank's edits now. The next step still compares them."""
-        current = self._checksum_trained()
-        self._forget_lost_stores()
-        self._take_back_stores(current)
+        current = self._checksum_and_take_back()
         unstored = _differing(current, self.stored)
         if unstored and if_unanimous:
             # Every rank must propose the same tensors, whatever it has stored by itself.
@@ -252,10 +250,13 @@ class Edits:
 
     def take_back_stores(self) -> Checksums:
         """Undo the stores of weights that have been put back, and return this rank's edits."""
+        return _differing(self._checksum_and_take_back(), self._agreed)
+
+    def _checksum_and_take_back(self) -> Checksums:
         current = self._checksum_trained()
         self._forget_lost_stores()
         self._take_back_stores(current)
-        return _differing(current, self._agreed)
+        return current
 
     def _take_back_stores(self, current: Checksums) -> None:
         """A script may save while other weights are swapped in, and then put the job's back."""

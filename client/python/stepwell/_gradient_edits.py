@@ -46,6 +46,15 @@ class GradientEdits:
         pairs = ((slot, find(slot)) for slot in touched)
         self.changes = {slot: found for slot, pair in pairs if pair and (found := _changes(*pair))}
 
+    def keep(self, touched: Iterable[Slot]) -> None:
+        """Copy the edited gradients, so that they can be compared after backward adds to them."""
+        kept = {}
+        for slot in touched:
+            if pair := self._find(slot):
+                before, after = pair
+                kept[slot] = before, after.clone() if slot in self.changes else before
+        self._find = kept.get
+
     def compare(self, ranks: Ranks, topic: Topic, parameters: Sequence[Slot]) -> bool:
         """Return whether any rank has changed a gradient. Fail unless all did so in one way."""
         own = _pack({slot.index: probes for slot, probes in self.changes.items()})

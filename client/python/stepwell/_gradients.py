@@ -119,7 +119,9 @@ class Gradients:
         # that takes two more copies of the gradients.
         self._earlier_edits: GradientEdits | None = None
         self.drops = Drops(model, ranks)
+        # The latest backward pass at the time of the last step, if that step used its gradients.
         self._backward_at_step: int | None = None
+        # The tensors that gradients are views of, by their ids.
         self._watched_bases: dict[int, Tensor] = {}
         # From a step's first clip on: each gradient that the shards have, with its version.
         self._sent: dict[Slot, tuple[Tensor | None, int]] | None = None
@@ -285,14 +287,9 @@ class Gradients:
 
     def _keep_edits(self) -> None:
         """Keep the edits for the step to compare, so that backward never waits for a rank."""
-        if self._earlier_edits is None and (changed := self._find_edits().changes):
-            pairs = ((slot, self._before_and_after(slot)) for slot in self._copies)
-            kept = {
-                slot: (pair[0], pair[1].clone() if slot in changed else pair[0])
-                for slot, pair in pairs
-                if pair
-            }
-            self._earlier_edits = GradientEdits(changed, kept.get)
+        if self._earlier_edits is None and (edits := self._find_edits()).changes:
+            edits.keep(self._copies)
+            self._earlier_edits = edits
 
     def check_edits(self) -> None:
         """Before the gradients leave: compare any edits, and withdraw the clips before them."""

@@ -167,8 +167,7 @@ static bool check_history(const struct job *job, const Wire__Join *join, struct 
         return fail(status, CODE_EXISTS,
                     "job '%s' is already at step %" PRIu64
                     "; to go on with its weights and moments set resume (or STEPWELL_RESUME=1), or "
-                    "to start afresh "
-                    "run `stepwell delete` on it or choose another job name",
+                    "to start afresh run `stepwell delete` on it or choose another job name",
                     job->name, job->stamp.step);
     return true;
 }

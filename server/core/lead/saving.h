@@ -18,7 +18,7 @@ struct saves {
     /* One is due now, since a crash must not undo a restore, nor an edit that followed the step of
      * the last periodic checkpoint. */
     bool superseded;
-    bool was_periodic;    /* the save that was begun at `step` */
+    bool was_periodic;    /* the last save fell due, and was not asked for */
     uint64_t edits_until; /* trainers are expected to edit weights after each step before this */
     uint64_t last_id;
     /* The state that the newest checkpoint has, with its progress; or zero. */
