@@ -1,6 +1,8 @@
 """Moving state takes memory that grows neither with the model nor with the number of saves."""
 
 import hashlib
+import mmap
+import re
 import sys
 from pathlib import Path
 
@@ -131,11 +133,15 @@ def test_a_tensor_over_two_gibibytes_keeps_every_bit(saving_cluster, client, sto
 def test_steady_steps_over_grpc_fault_no_buffer_in_again(cluster, crew):
     shard = cluster(flags=["--early=none", "--fusion-kib=2048", "--fusion-wait=1"])
     trainer = crew(shard, wide(MIB), transport="grpc")
+    pid = shard.processes[0].pid
 
-    def faults_after(steps):
-        trainer.train(steps)
-        return int(Path(f"/proc/{shard.processes[0].pid}/stat").read_text().split()[9])
+    def repeated_faults_after_step():
+        """The heap may reach a new peak in any step, so the pages that it gains do not count."""
+        trainer.train(1)
+        faults = int(Path(f"/proc/{pid}/stat").read_text().split()[9])
+        rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        resident_kib = int(re.search(r"^Rss: +(\d+) kB", rollup, re.MULTILINE)[1])
+        return faults - resident_kib * 1024 // mmap.PAGESIZE
 
-    # The heap may still reach a new peak in some.
-    counts = np.diff([faults_after(1) for _ in range(10)])
+    counts = np.diff([repeated_faults_after_step() for _ in range(10)])
     assert np.median(counts) < 16
