@@ -131,7 +131,7 @@ class Buffers:
             if checksum == arrived[slot]:
                 slot.write(self._copies[slot])
         received, self._arrived_uncarried = self._arrived_uncarried, []
-        checksums = self._checksums(_as_dense(dict(enumerate(each.tensor for each in received))))
+        checksums = self._model.checksum_tensors(each.tensor for each in received)
         _write(each for at, each in enumerate(received) if checksums[at] == each.own_checksum)
 
     # ---- With a forward pass
@@ -148,7 +148,7 @@ class Buffers:
             # DDP leaves the buffers alone between the passes of a `no_sync`.
             self._is_due, self._before_rollout, self._saw_training = not accumulates, None, True
         elif is_in_training_mode and self._is_due and self._before_rollout is None:
-            checksums = self._checksums(_as_dense(_by_key(self._find_all())))
+            checksums = self._checksums(_by_key(self._find_all()))
             self._before_rollout = _KEY.pack(digest(repr(checksums).encode()))
             self._saw_rollout = True
 
@@ -157,9 +157,8 @@ class Buffers:
         before = self._before_rollout
         return bool(before and self._ranks.is_unanimous(Topic.BUFFERS_BEFORE_ROLLOUT, before))
 
-    def _checksums(self, dense: dict[int, Tensor]) -> dict[int, int]:
-        ranges = [(each.data_ptr(), each.nbytes) for each in dense.values()]
-        return dict(zip(dense, self._trainer.checksums(ranges, self._model.device), strict=True))
+    def _checksums(self, tensors: dict[int, Tensor]) -> dict[int, int]:
+        return dict(zip(tensors, self._model.checksum_tensors(tensors.values()), strict=True))
 
     def _find_all(self) -> Iterator[tuple[str, Tensor]]:
         seen = {id(slot.tensor) for slot in self._model.aliases}
@@ -179,7 +178,7 @@ class Buffers:
         if not named:
             return []
         tensors = _by_key(named)
-        dense = _as_dense(tensors)
+        dense = {key: as_stored(tensor.detach()) for key, tensor in tensors.items()}
         own = self._checksums(dense)
         rows = ((key, own[key], dense[key].nbytes) for key in own)
         answer = self._ranks.compare(Topic.BUFFERS, pack(_BUFFER, rows))
@@ -233,10 +232,6 @@ def _write(received: Iterable[_Received]) -> None:
 
 def _by_key(named: Iterable[tuple[str, Tensor]]) -> dict[int, Tensor]:
     return {digest(f"{name} {each.dtype} {each.shape}".encode()): each for name, each in named}
-
-
-def _as_dense(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-    return {key: as_stored(tensor.detach()) for key, tensor in tensors.items()}
 
 
 class ForwardWatch:

@@ -23,6 +23,7 @@ class Topic(enum.IntEnum):
     NEEDED_BUFFERS = enum.auto()
     BUFFER_BYTES = enum.auto()
     SETTINGS = enum.auto()
+    PERTURBED_WEIGHTS = enum.auto()
     DROPPED_GRADIENTS = enum.auto()
     EARLIER_GRADIENTS = enum.auto()
     GRADIENTS = enum.auto()

@@ -7,7 +7,8 @@ A gradient is *watched* by giving it a subclass of Tensor, which hears of the fi
   only if the script looks at it, or adds to it. If the script changes it, the clip is withdrawn
   from the shards, and the step pushes `.grad` as it then is.
 - A gradient is copied before the script's first edit, so that the ranks can compare their edits.
-- If the script looks at the gradients and then drops some, the other ranks must have done so too.
+- If the script looks at the gradients, the ranks compare what it does next: which gradients it
+  drops, and on which weights it makes another pass.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ from stepwell._dropped_gradients import Drops
 from stepwell._errors import Invalid
 from stepwell._gradient_edits import BeforeAndAfter, GradientEdits
 from stepwell._model import Model
+from stepwell._perturbations import Perturbations
 from stepwell._slot import Slot, as_stored, from_stored
 
 # These read no element, and give no way to write one.
@@ -119,6 +121,7 @@ class Gradients:
         # that takes two more copies of the gradients.
         self._earlier_edits: GradientEdits | None = None
         self.drops = Drops(model, ranks)
+        self._perturbations = Perturbations(model, ranks)
         # The latest backward pass at the time of the last step, if that step used its gradients.
         self._backward_at_step: int | None = None
         # The tensors that gradients are views of, by their ids.
@@ -171,8 +174,10 @@ class Gradients:
         if self._backward == (backward := _torch.current_backward()):
             return
         self._backward = Gradients._latest_backward = backward
-        if self.drops.made and self._copies and not self.drops.were_zeroed:
-            self._keep_edits()
+        if self.drops.made and self._copies:
+            self._perturbations.hear_pass(self._copies)
+            if not self.drops.were_zeroed:
+                self._keep_edits()
         self.drops.count(before_step=False)
         self.drops.begin_pass([])
         follows_a_pass, self._is_from_backward = self._is_from_backward, False
@@ -294,6 +299,7 @@ class Gradients:
     def check_edits(self) -> None:
         """Before the gradients leave: compare any edits, and withdraw the clips before them."""
         earlier, self._earlier_edits = self._earlier_edits, None
+        self._perturbations.check()
         self.drops.check()
         if earlier is not None:
             earlier.compare(self._ranks, Topic.EARLIER_GRADIENTS, self._model.parameters)
@@ -397,6 +403,7 @@ class Gradients:
         """For when what this rank has done since the last step is not to be compared."""
         self._earlier_edits = self._backward_at_step = None
         self.drops.forget()
+        self._perturbations.forget()
 
     def forget_clips(self) -> None:
         """For gradients that are about to be replaced."""

@@ -15,7 +15,7 @@ from stepwell._errors import Invalid, Unsupported
 from stepwell._names import Names
 from stepwell._refusals import find_aliases
 from stepwell._shared_weights import SharedWeights
-from stepwell._slot import DTYPES, Slot
+from stepwell._slot import DTYPES, Slot, as_stored
 from stepwell._trainer import Loan, Trainer
 
 Groups = list[dict[str, Any]]
@@ -221,6 +221,12 @@ class Model:
         """Return one for each slot's `dense`."""
         found = self._trainer.checksums([slot.range for slot in slots], self.device)
         return dict(zip(slots, found, strict=True))
+
+    def checksum_tensors(self, tensors: Iterable[Tensor]) -> list[int]:
+        """Return one for each tensor's values, however they are laid out."""
+        dense = [as_stored(tensor.detach()) for tensor in tensors]
+        ranges = [(each.data_ptr(), each.nbytes) for each in dense]
+        return self._trainer.checksums(ranges, self.device)
 
     def accept(self, slots: Collection[Slot]) -> None:
         """Take in a call that wrote these tensors in their `dense`."""
