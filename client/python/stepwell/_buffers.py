@@ -178,9 +178,8 @@ class Buffers:
         if not named:
             return []
         tensors = _by_key(named)
-        dense = {key: as_stored(tensor.detach()) for key, tensor in tensors.items()}
-        own = self._checksums(dense)
-        rows = ((key, own[key], dense[key].nbytes) for key in own)
+        own = self._checksums(tensors)
+        rows = ((key, own[key], tensors[key].nbytes) for key in own)
         answer = self._ranks.compare(Topic.BUFFERS, pack(_BUFFER, rows))
         if len(answer.values) < 2 or not answer.counts:
             return []
@@ -191,6 +190,7 @@ class Buffers:
         needed = {
             key for key, (checksum, _) in theirs.items() if own.get(key, checksum) != checksum
         }
+        dense = {key: as_stored(tensor.detach()) for key, tensor in tensors.items()}
         fetched: list[_Received] = []
         # An answer lists only a few ranks' needs, so with many ranks this may take several turns.
         while True:

@@ -165,8 +165,7 @@ class LiveState(MutableMapping[Any, Any]):
                 fingerprint[name] = float(value)
             else:
                 dense = as_stored(value.detach()).to(self._model.device, torch.float32)
-                ranges = [(dense.data_ptr(), dense.nbytes)]
-                fingerprint[name] = value.shape, self._trainer.checksums(ranges, dense.device)
+                fingerprint[name] = value.shape, self._model.checksum_tensors([dense])
         return fingerprint
 
     def _find_changes(self) -> dict[Slot, _Fingerprint]:

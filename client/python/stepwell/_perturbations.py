@@ -2,7 +2,7 @@
 
 SAM and adversarial training work a perturbation out from `.grad`, and take it away again before the
 step. Under DDP it comes from the mean, unless the first pass was within `no_sync`. So if a script
-has used the gradient of any other pass, the ranks compare the weights on which the next one ran.
+uses the gradient of a pass outside `no_sync`, the ranks compare the weights of the next pass.
 """
 
 import struct
