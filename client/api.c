@@ -58,15 +58,31 @@ stepwell_code stepwell_open(const stepwell_options *options, stepwell_trainer **
     return answer(STEPWELL_OK, "", status);
 }
 
-void stepwell_close(stepwell_trainer *trainer)
+static bool close_trainer(stepwell_trainer *trainer, bool logs, struct status *status)
 {
     if (!trainer || trainer->owner != getpid())
-        return;
+        return true;
     driver_claim(trainer->driver);
     query_free(trainer->query);
-    driver_stop(trainer->driver);
+    bool saved = driver_stop(trainer->driver, status);
+    struct log log = log_of(trainer);
+    if (!saved && logs)
+        log_line(&log, LOG_ERROR, "%s", status->message);
     recipe_free(&trainer->recipe);
     free(trainer);
+    return saved;
+}
+
+void stepwell_close(stepwell_trainer *trainer)
+{
+    struct status logged;
+    close_trainer(trainer, true, &logged);
+}
+
+stepwell_code stepwell_finish(stepwell_trainer *trainer, stepwell_status *status)
+{
+    struct status result;
+    return conclude(close_trainer(trainer, false, &result), &result, status);
 }
 
 static bool add_tensor(stepwell_trainer *trainer, const stepwell_tensor *given,

@@ -1,5 +1,9 @@
 #include "client/binding.h"
 
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
 #include "client/handle.h"
 #include "common/private_view.h"
 #include "common/system.h"
@@ -108,4 +112,19 @@ void stepwellpy_find_written(const struct byte_range *ranges, size_t count, bool
 void stepwellpy_revert(const void *data, uint64_t bytes)
 {
     private_view_revert((struct byte_range){data, bytes});
+}
+
+static void exit_with_failure(int exit_status, void *owner)
+{
+    if (exit_status == EXIT_SUCCESS && *(const pid_t *)owner == getpid()) {
+        fflush(NULL);
+        _exit(EXIT_FAILURE);
+    }
+}
+
+void stepwellpy_fail_at_exit(void)
+{
+    static pid_t owner;
+    owner = getpid();
+    on_exit(exit_with_failure, &owner);
 }

@@ -54,3 +54,6 @@ stepwell_code stepwellpy_checksums(stepwell_trainer *trainer, const struct byte_
 ptrdiff_t stepwellpy_map_private_view(stepwell_memory *memory);
 void stepwellpy_find_written(const struct byte_range *ranges, size_t count, bool *written);
 void stepwellpy_revert(const void *data, uint64_t bytes);
+
+/* Has the process exit with 1 where it would exit with 0. Python ignores an exception at exit. */
+void stepwellpy_fail_at_exit(void);

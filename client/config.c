@@ -124,6 +124,7 @@ static bool resolve_job(struct config *config, const char *given, struct status 
     if (job && !name_check("job", job, MAX_JOB_NAME_BYTES, status))
         return false;
     text_format(config->job, sizeof config->job, "%s", job ? job : "default");
+    config->anonymous = !job;
     return true;
 }
 
@@ -132,6 +133,7 @@ static bool resolve_resume(struct config *config, stepwell_resume given, struct 
     const char *text = given == STEPWELL_RESUME_DEFAULT ? setting(NULL, "STEPWELL_RESUME") : NULL;
     config->resume =
         given == STEPWELL_RESUME_DEFAULT ? config->min_trainers > 0 : given == STEPWELL_RESUME_YES;
+    config->anonymous &= config->resume && given == STEPWELL_RESUME_DEFAULT && !text;
     if (text && !text_to_switch(text, &config->resume))
         return fail(status, CODE_INVALID, "STEPWELL_RESUME is '%s'; make it 1 or 0", text);
     if (config->resume && !*config->address && (text || given == STEPWELL_RESUME_YES) &&

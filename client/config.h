@@ -16,6 +16,7 @@ struct config {
     uint32_t min_trainers;
     char device[32];
     bool resume;
+    bool anonymous; /* as in Join */
     bool grpc_only;
     struct wire_dtypes dtypes;
     uint64_t timeout_ms;

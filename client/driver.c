@@ -25,7 +25,7 @@ struct driver {
     LIST_ENTRY(driver) entry;
     const struct config *config;
     struct log log;
-    char process[128];
+    struct process_name process;
     struct launch *launch;
     struct device *device;
     struct collective *collective;
@@ -126,18 +126,17 @@ static bool join(struct driver *driver, const struct recipe *recipe, const struc
                  struct status *status)
 {
     const struct config *config = driver->config;
-    char host[HOST_NAME_MAX + 1] = "";
-    gethostname(host, HOST_NAME_MAX);
-    text_format(driver->process, sizeof driver->process, "%s, pid %d", host, getpid());
+    driver->process = system_process_name();
     struct trainer_setup setup = {
         .job = config->job,
         .address = driver->address,
-        .process = driver->process,
+        .process = driver->process.text,
         .token = system_random(NULL),
         .rank = config->rank,
         .world_size = config->world_size,
         .min_trainers = config->min_trainers,
         .resume = config->resume,
+        .anonymous = config->anonymous,
         .timeout_ms = config->timeout_ms,
         .dtypes = config->dtypes,
         .recipe = recipe,
@@ -167,7 +166,8 @@ struct driver *driver_start(const struct config *config, const struct recipe *re
     if (enrol(driver, status) && open_timeline(driver, status) && start_parts(driver, status) &&
         (!config->rule || join(driver, recipe, arrays, status)))
         return driver;
-    driver_stop(driver);
+    struct status ignored;
+    driver_stop(driver, &ignored);
     return NULL;
 }
 
@@ -181,10 +181,10 @@ static void say_goodbye(struct driver *driver)
     }
 }
 
-void driver_stop(struct driver *driver)
+bool driver_stop(struct driver *driver, struct status *status)
 {
     if (!driver)
-        return;
+        return true;
     timeline_close(driver->timeline);
     porter_stop(driver->porter);
     if (driver->trainer)
@@ -197,11 +197,14 @@ void driver_stop(struct driver *driver)
         driver->collective->ops->close(driver->collective);
     if (driver->device)
         driver->device->ops->close(driver->device);
-    launch_stop(driver->launch, NULL);
+    bool saved = launch_stop(driver->launch, NULL, status);
+    if (!saved)
+        status->code = CODE_DATA_LOSS;
     pthread_mutex_lock(&drivers_lock);
     LIST_REMOVE(driver, entry);
     pthread_mutex_unlock(&drivers_lock);
     free(driver);
+    return saved;
 }
 
 struct trainer *driver_trainer(const struct driver *driver)

@@ -171,10 +171,15 @@ static void write_log(void *context, enum log_level level, const char *line)
         log_to_stderr("stepwell", level, line);
 }
 
+struct log log_of(stepwell_trainer *trainer)
+{
+    return (struct log){write_log, trainer};
+}
+
 bool start_driver(stepwell_trainer *trainer, const struct arrays *arrays, struct status *status)
 {
-    trainer->driver = driver_start(&trainer->config, &trainer->recipe,
-                                   (struct log){write_log, trainer}, arrays, status);
+    trainer->driver =
+        driver_start(&trainer->config, &trainer->recipe, log_of(trainer), arrays, status);
     return trainer->driver != NULL;
 }
 

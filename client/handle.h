@@ -62,6 +62,9 @@ static inline struct trainer *core_of(const stepwell_trainer *trainer)
 
 void fill_report(const stepwell_trainer *trainer);
 
+/* The caller's log, or else stderr. */
+struct log log_of(stepwell_trainer *trainer);
+
 bool start_driver(stepwell_trainer *trainer, const struct arrays *arrays, struct status *status);
 
 /* Runs a call if it `began`, and otherwise answers with why not. */

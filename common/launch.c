@@ -42,6 +42,7 @@ struct child {
 struct launch {
     pid_t owner;
     uint32_t shards;
+    bool saves; /* the shards have checkpoint storage */
     char address[MAX_ADDRESS_BYTES + 1];
     struct child children[];
 };
@@ -301,9 +302,12 @@ struct launch *launch_start(const struct launch_plan *plan, struct status *statu
     launch->owner = getpid();
     launch->shards = plan->shards;
     if (!start_shards(launch, plan, status)) {
-        launch_stop(launch, NULL);
+        struct status ignored;
+        launch_stop(launch, NULL, &ignored);
         return NULL;
     }
+    const char *storage = getenv("STEPWELL_CHECKPOINT_STORAGE");
+    launch->saves = storage && *storage;
     return launch;
 }
 
@@ -318,8 +322,7 @@ static bool end_children(struct launch *launch, int signal_number, const struct 
     for (uint32_t shard = launch->shards; shard-- > 0;)
         if (!reap(&launch->children[shard], 0, NULL))
             kill(launch->children[shard].pid, signal_number);
-    const char *storage = getenv("STEPWELL_CHECKPOINT_STORAGE");
-    bool saving = signal_number == SIGTERM && storage && *storage;
+    bool saving = signal_number == SIGTERM && launch->saves;
     uint64_t deadline_ms = system_now_ms() + (saving ? SAVING_TIMEOUT_MS : STOP_TIMEOUT_MS);
     for (uint32_t shard = 0; shard < launch->shards; shard++)
         if (!reap(&launch->children[shard], deadline_ms, saving ? patience : NULL))
@@ -327,11 +330,37 @@ static bool end_children(struct launch *launch, int signal_number, const struct 
     return true;
 }
 
-bool launch_stop(struct launch *launch, const struct patience *patience)
+static bool check_saved(const struct launch *launch, struct status *status)
 {
-    bool clean = !launch || launch->owner != getpid() || end_children(launch, SIGTERM, patience);
-    if (!clean)
+    for (uint32_t shard = 0; shard < launch->shards; shard++) {
+        int ending = launch->children[shard].ending;
+        bool killed = WIFSIGNALED(ending);
+        if (ending != 0)
+            return fail(
+                status, CODE_DATA_LOSS,
+                "the last save failed, as local shard %u %s %d, so the steps since the last "
+                "checkpoint are lost; its log on stderr has the cause, and `stepwell checkpoint "
+                "list` shows what is saved",
+                shard, killed ? "was ended by signal" : "exited with status",
+                killed ? WTERMSIG(ending) : WEXITSTATUS(ending));
+    }
+    return true;
+}
+
+bool launch_stop(struct launch *launch, const struct patience *patience, struct status *status)
+{
+    if (!launch || launch->owner != getpid()) {
+        free(launch);
+        return true;
+    }
+    bool ended = end_children(launch, SIGTERM, patience);
+    if (!ended) {
         end_children(launch, SIGKILL, NULL);
+        status_set(status, CODE_CANCELLED,
+                   "the shards were killed while saving, so a job's newest checkpoint may lack the "
+                   "last steps; see `stepwell checkpoint list`");
+    }
+    bool ok = !launch->saves || (ended && check_saved(launch, status));
     free(launch);
-    return clean;
+    return ok;
 }

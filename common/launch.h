@@ -29,6 +29,7 @@ struct patience {
     void *context;
 };
 
-/* Ends the shards and waits for them. Returns false if one had to be killed. Either argument may be
- * NULL. A forked child leaves them running. */
-bool launch_stop(struct launch *launch, const struct patience *patience);
+/* Ends the shards and waits for them. If they have checkpoint storage, it fails unless all say that
+ * the jobs are saved: with CODE_CANCELLED if the patience or the time ran out, and otherwise with
+ * CODE_DATA_LOSS. Either of the first two may be NULL. A forked child leaves the shards running. */
+bool launch_stop(struct launch *launch, const struct patience *patience, struct status *status);

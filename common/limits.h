@@ -43,6 +43,8 @@
 #define MAX_ALIASES 1024U
 #define MAX_METRICS 64U
 #define MAX_EXTRA_BYTES (1U << 20)
+/* Writers in a lineage. Retention keeps the checkpoints of any that are older. */
+#define MAX_ANCESTORS 256U
 
 /* A long wait is logged after this, and again each time that it has doubled. */
 #define FIRST_WARNING_MS 30000U

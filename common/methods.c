@@ -32,3 +32,5 @@ const struct rpc_method METHOD_VERIFY_CHECKPOINTS =
     STATE("VerifyCheckpoints", checkpoints, checkpoint);
 const struct rpc_method METHOD_RESTORE_CHECKPOINT =
     STATE("RestoreCheckpoint", restore_checkpoint, restore_response);
+const struct rpc_method METHOD_DELETE_CHECKPOINTS =
+    STATE("DeleteCheckpoints", delete_checkpoints, checkpoint);

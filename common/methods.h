@@ -18,3 +18,4 @@ extern const struct rpc_method METHOD_SAVE_CHECKPOINT;
 extern const struct rpc_method METHOD_LIST_CHECKPOINTS;
 extern const struct rpc_method METHOD_VERIFY_CHECKPOINTS;
 extern const struct rpc_method METHOD_RESTORE_CHECKPOINT;
+extern const struct rpc_method METHOD_DELETE_CHECKPOINTS;

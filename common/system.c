@@ -1,5 +1,6 @@
 #include "common/system.h"
 
+#include <limits.h>
 #include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -10,6 +11,8 @@
 
 #include <sys/mman.h>
 #include <sys/random.h>
+
+#include "common/text.h"
 
 uint64_t system_now_ms(void)
 {
@@ -25,6 +28,16 @@ uint64_t system_random(void *context)
     while (getrandom(&value, sizeof value, 0) != sizeof value || value == 0)
         continue;
     return value;
+}
+
+struct process_name system_process_name(void)
+{
+    char host[HOST_NAME_MAX + 1] = "";
+    struct process_name name;
+    gethostname(host, HOST_NAME_MAX);
+    text_escape(name.text, sizeof name.text, host);
+    text_append(name.text, sizeof name.text, ", pid %d", getpid());
+    return name;
 }
 
 bool system_start_thread(pthread_t *thread, void *(*run)(void *), void *context,

@@ -13,6 +13,12 @@ uint64_t system_now_ms(void);
 /* Unpredictable and never 0. The context is unused: this fits `struct entropy`. */
 uint64_t system_random(void *context);
 
+/* Such as "node-7, pid 4242", in valid UTF-8. Returned by value, for use inside a call. */
+struct process_name {
+    char text[128];
+};
+struct process_name system_process_name(void);
+
 /* The thread blocks every signal, since a program's signals are for its own threads. */
 bool system_start_thread(pthread_t *thread, void *(*run)(void *), void *context,
                          struct status *status);

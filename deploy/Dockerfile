@@ -35,9 +35,11 @@ RUN cmake -S . -B /build -G Ninja -DCMAKE_BUILD_TYPE=Release -DSTEPWELL_CUDA=$CU
 FROM debian:12-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends \
         libgrpc29 libevent-core-2.1-7 libevent-extra-2.1-7 libjansson4 libprotobuf-c1 \
-        libxxhash0 libyaml-0-2 ca-certificates rclone \
+        libxxhash0 libyaml-0-2 ca-certificates \
     && rm -rf /var/lib/apt/lists/* \
     && install --directory --owner=65532 --group=65532 /var/lib/stepwell
+# Debian 12's rclone is too old for Azure and for EKS Pod Identity. This one is statically linked.
+COPY --from=rclone/rclone:1.73.3 /usr/local/bin/rclone /usr/local/bin/
 COPY --from=build /stepwell/bin/ /usr/local/bin/
 # A number, so that Kubernetes can tell that it is not root.
 USER 65532:65532

@@ -17,7 +17,7 @@ x-shard: &shard
     STEPWELL_SHARDS: "2"
     STEPWELL_LEAD: 127.0.0.1:7470
     STEPWELL_CHECKPOINT_STORAGE: /var/lib/stepwell
-    STEPWELL_CHECKPOINT_EVERY_SECONDS: "600"
+    STEPWELL_STOP_SECONDS: "540"
 
 services:
   lead:

@@ -71,6 +71,13 @@ struct device_ops {
      * rather than hand out memory that is not there; the caller adds the remedy. `bytes` is not 0.
      */
     void *(*allocate)(struct device *device, uint64_t bytes, struct status *status);
+    /* These two are `allocate` in steps, for a device on which that is slow; otherwise they are
+     * NULL. What `map` gives may be used at once, but the memory behind it is certain only once
+     * `back` has moved `*backed_bytes` from 0 to `bytes`. Each call takes a few milliseconds, and
+     * changes no contents. */
+    void *(*map)(struct device *device, uint64_t bytes, struct status *status);
+    bool (*back)(struct device *device, void *memory, uint64_t bytes, uint64_t *backed_bytes,
+                 struct status *status);
     /* The CPU's may run on any thread, and after close(). */
     void (*release)(struct device *device, void *memory, uint64_t bytes);
 

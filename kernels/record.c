@@ -110,6 +110,8 @@ bool record_check(Wire__Record *record, struct status *status)
     for (size_t i = 0; ok && i < model.count; i++)
         record->tensors[i]->elements = model.tensors[i]->elements;
     model_free(&model);
+    if (ok && record->lineage && record->lineage->n_ancestors > MAX_ANCESTORS)
+        return fail(status, CODE_INVALID, "the state has too many ancestors");
     return ok && (!record->last || record->last->n_ranks <= MAX_TRAINERS ||
                   fail(status, CODE_INVALID, "the last step has too many members"));
 }

@@ -40,11 +40,19 @@ static void exit_at_once(int number)
     _exit(EXIT_SUCCESS);
 }
 
+static bool heeds_hangup(void)
+{
+    struct sigaction action;
+    return sigaction(SIGHUP, NULL, &action) == 0 && action.sa_handler != SIG_IGN;
+}
+
 /* The default action would not do: a container's first process has none. */
 void events_exit_on_signals(void)
 {
     signal(SIGINT, exit_at_once);
     signal(SIGTERM, exit_at_once);
+    if (heeds_hangup())
+        signal(SIGHUP, exit_at_once);
 }
 
 /* Signals are read, not handled. A handler would run on any thread of gRPC's or CUDA's, and
@@ -55,6 +63,8 @@ static int open_signals(struct status *status)
     sigemptyset(&stops);
     sigaddset(&stops, SIGINT);
     sigaddset(&stops, SIGTERM);
+    if (heeds_hangup())
+        sigaddset(&stops, SIGHUP);
     pthread_sigmask(SIG_BLOCK, &stops, NULL);
     int signals = signalfd(-1, &stops, SFD_NONBLOCK | SFD_CLOEXEC);
     if (signals < 0)
@@ -71,7 +81,9 @@ static void on_signal(evutil_socket_t signals, short what, void *context)
     if (read(signals, &info, sizeof info) != sizeof info)
         return;
     events->insists = events->stop && info.ssi_signo == SIGINT;
-    events->stop = info.ssi_signo == SIGINT ? "SIGINT" : "SIGTERM";
+    static const char *const names[] = {
+        [SIGHUP] = "SIGHUP", [SIGINT] = "SIGINT", [SIGTERM] = "SIGTERM"};
+    events->stop = names[info.ssi_signo];
 }
 
 static void on_regions(evutil_socket_t listener, short what, void *context)
@@ -183,9 +195,12 @@ const char *events_poll(struct events *events, struct shard *shard, struct lead 
     events->shard = shard;
     events->lead = lead;
     event_base_loop(events->base, EVLOOP_ONCE | EVLOOP_NONBLOCK);
-    if (events->owner_pid && getppid() != events->owner_pid)
-        return "the end of its owner";
-    return events->stop;
+    return events_is_orphan(events) ? "the end of its owner" : events->stop;
+}
+
+bool events_is_orphan(const struct events *events)
+{
+    return events->owner_pid && getppid() != events->owner_pid;
 }
 
 bool events_insist(const struct events *events)

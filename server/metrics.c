@@ -137,6 +137,16 @@ static void add_checkpoint_age(const struct page *page, const Wire__JobStatus *j
         add(page, job->name, "", difftime(time(NULL), timegm(&saved)));
 }
 
+static void add_failed_saves(const struct page *page, const Wire__JobStatus *job)
+{
+    add(page, job->name, "", (double)job->failed_saves);
+}
+
+static void add_save_failing(const struct page *page, const Wire__JobStatus *job)
+{
+    add(page, job->name, "", *job->save_failure != '\0');
+}
+
 static const struct {
     const char *name;
     const char *type;
@@ -158,6 +168,10 @@ static const struct {
      "Of the mean gradient, at the last clip or after the last scrape.", add_norm},
     {"stepwell_checkpoint_age_seconds", "gauge", "Since the job's last checkpoint was finished.",
      add_checkpoint_age},
+    {"stepwell_checkpoint_failures_total", "counter", "Attempts to save the job that have failed.",
+     add_failed_saves},
+    {"stepwell_checkpoint_failing", "gauge", "1 if the last attempt to save the job failed.",
+     add_save_failing},
 };
 
 static void write_cluster(struct page *page, const Wire__GetStatusResponse *status)

@@ -5,8 +5,10 @@
 
 #include "common/limits.h"
 #include "common/methods.h"
+#include "common/text.h"
 #include "server/doors.h"
 #include "server/events.h"
+#include "server/last_save.h"
 #include "server/scout.h"
 #include "server/tuning_log.h"
 #include "storage/archive.h"
@@ -18,6 +20,7 @@ enum {
     /* It calls the lead again at once, but no more often than this. */
     REDIAL_MS = 100,
     REFUSED_REDIAL_MS = 2000,
+    LEAST_STOPPING_TIMEOUT_MS = 5000,
 };
 
 struct server {
@@ -28,6 +31,9 @@ struct server {
     struct device *device;
     struct device *host; /* `device`, if that is the CPU */
     struct archive *archive;
+    uint64_t storage_id; /* these two are as in Enlist */
+    char storage_failure[STATUS_MESSAGE_BYTES];
+    struct last_save last_save;
     struct timeline *timeline; /* NULL unless one is wanted */
     FILE *tuning_log;
     struct doors doors;
@@ -37,6 +43,9 @@ struct server {
     struct scout scout;
     bool stopping;
 };
+
+/* gRPC's threads may refund it after the server has gone. */
+static struct budget budget;
 
 static bool follow(struct server *server, struct status *status)
 {
@@ -82,11 +91,10 @@ static void log_trial(void *context, const struct trial *trial)
 static bool start_cores(struct server *server, struct status *status)
 {
     const struct settings *settings = server->settings;
-    /* gRPC's threads may refund it after the server has gone. */
-    static struct budget budget;
     budget.limit_bytes = (uint64_t)settings->max_memory_mib << 20;
     struct entropy entropy = {system_random, NULL};
-    struct storage storage = {server->archive ? call_archive : NULL, server->archive};
+    struct storage storage = {server->archive ? call_archive : NULL, server->archive,
+                              server->storage_id, server->storage_failure};
     server->shard = shard_new(&(struct shard_setup){
         .index = settings->shard,
         .shards = settings->shards,
@@ -98,6 +106,8 @@ static bool start_cores(struct server *server, struct status *status)
         .storage = storage,
         .log = *server->log,
         .entropy = entropy,
+        .stop_ms = settings->stop_ms,
+        .final = settings->owner_pid != 0,
     });
     if (settings->shard == 0)
         server->lead = lead_new(&(struct lead_setup){
@@ -135,7 +145,24 @@ static bool open_device(struct server *server, struct status *status)
     return server->host && (server->host == server->device || device_check(server->device, status));
 }
 
-/* Better to learn now than at the first save that nothing can be written. */
+/* A stopping shard does not wait longer for one answer than it keeps trying for. */
+static void limit_archive(const struct server *server)
+{
+    const struct settings *settings = server->settings;
+    struct archive_limits limits = {settings->storage_timeout_ms, UINT64_MAX, "--storage-timeout"};
+    uint64_t stop_ms = settings->stop_ms > LEAST_STOPPING_TIMEOUT_MS ? settings->stop_ms
+                                                                     : LEAST_STOPPING_TIMEOUT_MS;
+    if (server->stopping && stop_ms < limits.timeout_ms) {
+        limits.timeout_ms = stop_ms;
+        limits.timeout_flag = "--stop-seconds";
+    }
+    if (budget.limit_bytes)
+        limits.memory_bytes = budget.limit_bytes - budget.spent_bytes;
+    archive_set_limits(server->archive, limits);
+}
+
+/* Better to learn now than at the first save that nothing can be written. A storage that is only
+ * full still has its checkpoints to give, and may have room by then. */
 static bool open_archive(struct server *server, struct status *status)
 {
     if (!server->settings->checkpoint_storage) {
@@ -149,7 +176,15 @@ static bool open_archive(struct server *server, struct status *status)
         return false;
     log_line(server->log, LOG_INFO, "checking that checkpoints can be kept in %s",
              archive_location(server->archive));
-    return archive_probe(server->archive, status);
+    last_save_init(&server->last_save, archive_location(server->archive), system_now_ms());
+    limit_archive(server);
+    if (archive_probe(server->archive, WIRE__ERRAND__KIND__KIND_PROBE, &server->storage_id, status))
+        return true;
+    if (status->code != CODE_EXHAUSTED)
+        return false;
+    text_escape(server->storage_failure, sizeof server->storage_failure, status->message);
+    log_line(server->log, LOG_WARNING, "it cannot save checkpoints for now: %s", status->message);
+    return true;
 }
 
 static bool open_timeline(struct server *server, struct status *status)
@@ -254,6 +289,18 @@ static bool mind_events(struct server *server, uint64_t now_ms, struct status *s
     return false;
 }
 
+static bool poll_archive(struct server *server, uint64_t now_ms)
+{
+    if (server->settings->owner_pid && server->lead) {
+        if (server->stopping && events_is_orphan(server->events))
+            last_save_announce(&server->last_save);
+        else if (!server->stopping && last_save_is_awaited(&server->last_save, server->log, now_ms))
+            return false;
+    }
+    limit_archive(server);
+    return archive_poll(server->archive);
+}
+
 static bool serve(struct server *server, struct status *status)
 {
     for (uint64_t events_ms = 0;;) {
@@ -268,7 +315,7 @@ static bool serve(struct server *server, struct status *status)
         active |= shard_poll(server->shard, now_ms);
         mind_timeline(server);
         active |= introspection_poll(server->doors.introspection);
-        active |= server->archive && archive_poll(server->archive);
+        active |= server->archive && poll_archive(server, now_ms);
         bool storing = server->archive && archive_is_busy(server->archive);
         rpc_wait(server->doors.rpc, active                        ? 0
                                     : storing || server->stopping ? STORING_MS

@@ -9,6 +9,11 @@
 #include "common/text.h"
 
 #define FIELD(name) offsetof(struct settings, name)
+#define NOT_GIVEN UINT64_MAX
+
+enum {
+    DEFAULT_CHECKPOINT_EVERY_MS = 600000
+};
 
 static const struct flag FLAGS[] = {
     {"listen", FLAG_LISTEN_ADDRESS, FIELD(listen), "HOST:PORT", DEFAULT_ADDRESS,
@@ -45,10 +50,19 @@ static const struct flag FLAGS[] = {
     {"checkpoint-every-steps", FLAG_NUMBER, FIELD(checkpoint_every_steps), "N", .least = 1,
      .most = INT_MAX,
      .help = "Save each job in the background whenever its step count passes a multiple of this."},
-    {"checkpoint-every-seconds", FLAG_SECONDS, FIELD(checkpoint_every_ms), "SECONDS", .least = 0.1,
-     .most = 1e8,
+    {"checkpoint-every-seconds", FLAG_SECONDS, FIELD(checkpoint_every_ms), "SECONDS", .most = 1e8,
      .help =
-         "Save each job that has stepped in the background, this long after its last checkpoint."},
+         "Save each job that has changed in the background, this long after its last checkpoint. "
+         "With a storage and neither of these two flags, it is 600. With 0 alone, jobs are saved "
+         "only on request and when a shard stops."},
+    {"storage-timeout", FLAG_SECONDS, FIELD(storage_timeout_ms), "SECONDS", "60", .least = 0.1,
+     .most = 86400,
+     .help =
+         "How long the checkpoint storage may leave a request without an answer. A transfer that "
+         "is getting on may take longer."},
+    {"stop-seconds", FLAG_SECONDS, FIELD(stop_ms), "SECONDS", "30", .most = 86400,
+     .help = "How long a shard that is told to stop keeps trying to save the jobs, if the storage "
+             "fails or another shard is away. A save that is getting on is not cut short."},
     {"tls-cert", FLAG_TEXT, FIELD(credentials.certificate), "FILE",
      .help = "Serve over TLS with this certificate, in PEM. It is shown to other shards too."},
     {"tls-key", FLAG_TEXT, FIELD(credentials.key), "FILE", .help = "Its key."},
@@ -92,8 +106,9 @@ static const struct flag FLAGS[] = {
     {"max-streams", FLAG_NUMBER, FIELD(max_streams), "N", "512", .least = 2, .most = 1 << 20,
      .help = "The most calls at once on one connection."},
     {"max-memory-mib", FLAG_NUMBER, FIELD(max_memory_mib), "N", "0", .most = INT_MAX,
-     .help = "The most that this shard takes for all jobs' weights, moments, sums and snapshots. 0 "
-             "means what is free."},
+     .help =
+         "The most that this shard takes for all jobs' weights, moments, sums and snapshots, and "
+         "for saves, loads and listings. 0 means what is free."},
     {"owner-pid", FLAG_NUMBER, FIELD(owner_pid), "PID", .least = 1, .most = INT_MAX,
      .help = "Exit once this process is no longer the shard's parent, and log only trouble."},
     {0},
@@ -162,8 +177,12 @@ static bool check_credentials(const struct settings *settings, struct status *st
     return true;
 }
 
-static bool check_checkpoints(const struct settings *settings, struct status *status)
+static bool settle_checkpoints(struct settings *settings, struct status *status)
 {
+    if (settings->checkpoint_every_ms == NOT_GIVEN) {
+        bool is_default = settings->checkpoint_storage && !settings->checkpoint_every_steps;
+        settings->checkpoint_every_ms = is_default ? DEFAULT_CHECKPOINT_EVERY_MS : 0;
+    }
     if (settings->checkpoint_storage ||
         !(settings->checkpoint_every_steps || settings->checkpoint_every_ms))
         return true;
@@ -188,10 +207,10 @@ static bool read_early(struct settings *settings, struct status *status)
 
 bool settings_parse(int argc, char **argv, struct settings *settings, struct status *status)
 {
-    struct settings parsed = {0};
+    struct settings parsed = {.checkpoint_every_ms = NOT_GIVEN};
     if (!options_parse(&USAGE, argc, argv, &parsed, status) || !check_place(&parsed, status) ||
         !check_credentials(&parsed, status) || !check_addresses(&parsed, status) ||
-        !check_checkpoints(&parsed, status) || !read_early(&parsed, status))
+        !settle_checkpoints(&parsed, status) || !read_early(&parsed, status))
         return false;
     if (parsed.shard == 0)
         parsed.lead = NULL;

@@ -25,6 +25,8 @@ struct settings {
     const char *checkpoint_storage;  /* NULL for none */
     uint32_t checkpoint_every_steps; /* 0 for never, here and below */
     uint64_t checkpoint_every_ms;
+    uint64_t storage_timeout_ms;
+    uint64_t stop_ms;
     const char *probe_listen; /* NULL for none, here and below */
     const char *metrics_listen;
     const char *timeline;

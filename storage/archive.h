@@ -1,11 +1,12 @@
 /* The checkpoint storage, as cores and commands use it: through links.
  *
  * Each link carries one errand (see Errand in training.proto), which a thread of the archive's own
- * runs. So no caller ever waits on a disk. Closing a link cancels its errand. The archive and its
- * links belong to one thread at a time. */
+ * runs. So no caller ever waits on a disk. Closing a link cancels its errand, and a link ends with
+ * CODE_DEADLINE if the storage leaves its errand without an answer for too long. The archive and
+ * its links belong to one thread at a time. */
 #pragma once
 
-#include "common/link.h"
+#include "common/frame.h"
 #include "common/log.h"
 
 struct archive;
@@ -13,10 +14,22 @@ struct archive;
 /* `storage` is as for --checkpoint-storage. Lines are logged only during archive_poll(). */
 struct archive *archive_open(const char *storage, struct log log, struct status *status);
 
-/* Writes, reads and removes a small file, and waits for that. */
-bool archive_probe(struct archive *archive, struct status *status);
+struct archive_limits {
+    uint64_t timeout_ms; /* for the storage to answer, or to get on with, one operation */
+    /* What all errands together may take. One of each kind may run even if it needs more. */
+    uint64_t memory_bytes;
+    const char *timeout_flag; /* by which a user can raise the timeout */
+};
 
-/* Every link must have been closed. NULL is allowed. */
+/* They may change at any time. At first there is no limit on either. */
+void archive_set_limits(struct archive *archive, struct archive_limits limits);
+
+/* Runs a CHECK or a PROBE, and waits for it. `*storage_id` is what that answers, or else 0. */
+bool archive_probe(struct archive *archive, Wire__Errand__Kind kind, uint64_t *storage_id,
+                   struct status *status);
+
+/* Every link must have been closed. NULL is allowed. If a thread is stuck in the storage, it is
+ * left behind with the archive's memory, and the process should exit. */
 void archive_close(struct archive *archive);
 
 /* Its folder or URL, with no secret in it. */

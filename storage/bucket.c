@@ -68,20 +68,13 @@ static bool bucket_list(const struct store *store, const char *folder, bool deep
     return ok;
 }
 
-static bool bucket_claim(const struct store *store, const char *folder, struct status *status)
-{
-    (void)folder;
-    return store_goes_on(store, status);
-}
-
-/* The names are a filter: given none, rclone deletes nothing. */
+/* The names are a filter on a listing: given none, rclone deletes nothing. Without the listing it
+ * would take an object that it could not ask about for one that is not there. */
 static bool bucket_remove(const struct store *store, const char *folder, const char *const *names,
                           size_t count, struct status *status)
 {
     struct rclone rclone = rclone_for_folder(store, "remove files from", folder);
-    if (!rclone_start(&rclone,
-                      (const char *[]){"delete", "--files-from-raw=-", "--no-traverse", NULL},
-                      status))
+    if (!rclone_start(&rclone, (const char *[]){"delete", "--files-from-raw=-", NULL}, status))
         return false;
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++) {
@@ -103,25 +96,25 @@ static void bucket_remove_if_empty(const struct store *store, const char *folder
 
 /* ---- Files */
 
-static struct rclone *rclone_of(struct stream *stream)
-{
-    return (struct rclone *)stream;
-}
+struct stream {
+    struct rclone rclone;
+    uint64_t position; /* in the object, of the next byte to be read */
+};
 
-static struct stream *start_stream(struct rclone plan, const char *command, const char *flag,
+static struct stream *start_stream(struct stream plan, const char *command, const char *flag,
                                    uint64_t value, struct status *status)
 {
     char option[48];
     text_format(option, sizeof option, "%s=%" PRIu64, flag, value);
-    struct rclone *rclone = malloc(sizeof *rclone);
-    if (!rclone) {
+    struct stream *stream = malloc(sizeof *stream);
+    if (!stream) {
         status_set_memory(status);
         return NULL;
     }
-    *rclone = plan;
-    if (rclone_start(rclone, (const char *[]){command, option, NULL}, status))
-        return (struct stream *)rclone;
-    free(rclone);
+    *stream = plan;
+    if (rclone_start(&stream->rclone, (const char *[]){command, option, NULL}, status))
+        return stream;
+    free(stream);
     return NULL;
 }
 
@@ -130,51 +123,73 @@ static struct stream *bucket_create(const struct store *store, const char *path,
 {
     struct rclone plan = {
         .store = store, .step = "write", .path = layout_join("", path), .uploads = true};
-    return start_stream(plan, "rcat", "--size", bytes, status);
+    return start_stream((struct stream){plan, 0}, "rcat", "--size", bytes, status);
 }
 
 static bool bucket_write(struct stream *stream, const void *data, size_t bytes,
                          struct status *status)
 {
-    return rclone_send(rclone_of(stream), data, bytes, status);
+    return rclone_send(&stream->rclone, data, bytes, status);
 }
 
 static bool bucket_finish(struct stream *stream, struct status *status)
 {
-    rclone_end_input(rclone_of(stream));
-    return rclone_wait(rclone_of(stream), status);
+    rclone_end_input(&stream->rclone);
+    return rclone_wait(&stream->rclone, status);
 }
 
 static struct stream *bucket_open(const struct store *store, const char *path, uint64_t offset,
                                   struct status *status)
 {
     struct rclone plan = {.store = store, .step = "read", .path = layout_join("", path)};
-    return start_stream(plan, "cat", "--offset", offset, status);
+    return start_stream((struct stream){plan, offset}, "cat", "--offset", offset, status);
 }
 
-/* To rclone, an object that is missing is a folder with nothing in it. */
+/* rclone ends early, and reports success, both for an object that is missing and for one that it
+ * could not ask about. Only a listing tells the two apart. */
+static bool explain_early_end(const struct stream *stream, struct status *status)
+{
+    const struct store *store = stream->rclone.store;
+    const char *path = stream->rclone.path.text;
+    struct path folder = stream->rclone.path;
+    const char *slash = strrchr(path, '/');
+    folder.text[slash ? slash - path : 0] = '\0';
+    struct listing listing = {0};
+    if (bucket_list(store, folder.text, false, &listing, status)) {
+        const struct item *object = listing_find(&listing, slash ? slash + 1 : path);
+        if (object && object->bytes > stream->position)
+            status_set(
+                status, CODE_UNAVAILABLE,
+                "cannot read %s: it is listed, but the store did not send it; check the store",
+                store_locate(store, path).text);
+        else
+            store_damaged(store, path, object ? "is truncated" : "is missing", status);
+    }
+    listing_free(&listing);
+    return false;
+}
+
 static bool bucket_read(struct stream *stream, void *data, size_t bytes, struct status *status)
 {
-    struct rclone *rclone = rclone_of(stream);
     for (size_t done = 0, count; done < bytes; done += count) {
-        if (!rclone_receive(rclone, (char *)data + done, bytes - done, &count, status))
+        if (!rclone_receive(&stream->rclone, (char *)data + done, bytes - done, &count, status))
             return false;
         if (count == 0)
-            return rclone_wait(rclone, status) && store_damaged(rclone->store, rclone->path.text,
-                                                                "is missing or truncated", status);
+            return rclone_wait(&stream->rclone, status) && explain_early_end(stream, status);
+        stream->position += count;
     }
     return true;
 }
 
 static void bucket_close(struct stream *stream)
 {
-    rclone_stop(rclone_of(stream));
+    rclone_stop(&stream->rclone);
     free(stream);
 }
 
 const struct store_kind bucket_store = {
+    .check = rclone_check_version,
     .list = bucket_list,
-    .claim = bucket_claim,
     .remove = bucket_remove,
     .remove_if_empty = bucket_remove_if_empty,
     .create = bucket_create,

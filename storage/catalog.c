@@ -18,16 +18,23 @@ static void note_item(struct catalog *catalog, const struct item *item)
 {
     uint64_t retired_id = item->folder[0] ? 0 : layout_parse_marker(item->name);
     if (retired_id > catalog->retired_id)
-        catalog->last_id = catalog->retired_id = retired_id;
-    uint64_t id = layout_parse_id(item->folder);
-    if (id == 0)
+        catalog->retired_id = retired_id;
+    struct checkpoint_name name = layout_parse_checkpoint(item->folder);
+    if (name.id == 0)
         return;
-    if (catalog->count == 0 || catalog->checkpoints[catalog->count - 1].id != id)
+    if (catalog->count == 0 || !names_equal(catalog->checkpoints[catalog->count - 1].name, name))
         catalog->checkpoints[catalog->count++] =
-            (struct stored){id, layout_checkpoint(catalog->folder.text, id), item, 0};
+            (struct stored){name, layout_checkpoint(catalog->folder.text, name), item, 0};
     catalog->checkpoints[catalog->count - 1].file_count++;
-    if (id > catalog->last_id)
-        catalog->last_id = id;
+}
+
+static int compare_names(const void *left, const void *right)
+{
+    const struct checkpoint_name *a = &((const struct stored *)left)->name;
+    const struct checkpoint_name *b = &((const struct stored *)right)->name;
+    if (a->id != b->id)
+        return a->id < b->id ? -1 : 1;
+    return (a->writer > b->writer) - (a->writer < b->writer);
 }
 
 bool catalog_load(struct catalog *catalog, const struct store *store, struct status *status)
@@ -40,6 +47,10 @@ bool catalog_load(struct catalog *catalog, const struct store *store, struct sta
         return fail_memory(status);
     for (size_t i = 0; i < catalog->listing.count; i++)
         note_item(catalog, &catalog->listing.items[i]);
+    qsort(catalog->checkpoints, catalog->count, sizeof *catalog->checkpoints, compare_names);
+    catalog->last_id = catalog->retired_id;
+    if (catalog->count > 0 && catalog->checkpoints[catalog->count - 1].name.id > catalog->last_id)
+        catalog->last_id = catalog->checkpoints[catalog->count - 1].name.id;
     return true;
 }
 
@@ -75,24 +86,50 @@ struct catalog *catalogs_of_all(const struct store *store, size_t *count, struct
     return catalogs;
 }
 
-const struct stored *catalog_find(const struct catalog *catalog, uint64_t id)
+const struct stored *catalog_find(const struct catalog *catalog, struct checkpoint_name name)
 {
     for (size_t i = 0; i < catalog->count; i++)
-        if (catalog->checkpoints[i].id == id)
+        if (names_equal(catalog->checkpoints[i].name, name))
             return &catalog->checkpoints[i];
     return NULL;
+}
+
+bool catalog_lacks(const struct catalog *catalog, const struct store *store, uint64_t id,
+                   struct status *status)
+{
+    return fail(status, CODE_NOT_FOUND,
+                "job '%s' has no checkpoint %" PRIu64
+                " in %s; `stepwell checkpoint list` shows what there is",
+                catalog->job.text, id, store->config->location);
 }
 
 const struct stored *catalog_require(const struct catalog *catalog, const struct store *store,
                                      uint64_t id, struct status *status)
 {
-    const struct stored *stored = catalog_find(catalog, id);
-    if (stored_is_finished(stored))
-        return stored;
-    status_set(status, CODE_NOT_FOUND,
-               "job '%s' has no checkpoint %" PRIu64
-               " in %s; `stepwell checkpoint list` shows what there is",
-               catalog->job.text, id, store->config->location);
+    const struct stored *found = NULL;
+    for (size_t i = 0; i < catalog->count; i++) {
+        const struct stored *stored = &catalog->checkpoints[i];
+        if (stored->name.id != id || !stored_is_finished(stored))
+            continue;
+        if (found) {
+            status_set(status, CODE_PRECONDITION,
+                       "both %s and %s are checkpoint %" PRIu64
+                       "; rename one of the folders, to begin with an id that is free",
+                       store_locate(store, found->folder.text).text, stored->folder.text, id);
+            return NULL;
+        }
+        found = stored;
+    }
+    if (!found)
+        catalog_lacks(catalog, store, id, status);
+    return found;
+}
+
+const struct item *stored_claim(const struct stored *stored, uint64_t *step)
+{
+    for (size_t i = 0; i < stored->file_count; i++)
+        if (layout_parse_claim(stored->files[i].name, step))
+            return &stored->files[i];
     return NULL;
 }
 
@@ -102,6 +139,16 @@ const struct item *stored_file(const struct stored *stored, const char *name)
         if (strcmp(stored->files[i].name, name) == 0)
             return &stored->files[i];
     return NULL;
+}
+
+/* Puts the file's name before a parser's words. Returns false. */
+static bool explain_parsing(const struct store *store, const char *path, struct status *status)
+{
+    if (status->code == CODE_DATA_LOSS)
+        store_damaged(store, path, status->message, status);
+    else if (status->code == CODE_UNSUPPORTED)
+        status_set(status, status->code, "%s %s", store_locate(store, path).text, status->message);
+    return false;
 }
 
 bool stored_read_manifest(const struct stored *stored, const struct store *store,
@@ -117,12 +164,7 @@ bool stored_read_manifest(const struct stored *stored, const struct store *store
         return false;
     bool ok = manifest_parse(manifest, text, bytes, status);
     free(text);
-    if (!ok && status->code == CODE_DATA_LOSS)
-        store_damaged(store, path.text, status->message, status);
-    else if (!ok && status->code == CODE_UNSUPPORTED)
-        status_set(status, status->code, "%s %s", store_locate(store, path.text).text,
-                   status->message);
-    return ok;
+    return ok || explain_parsing(store, path.text, status);
 }
 
 bool stored_check_size(const struct stored *stored, const struct store *store, const char *name,
@@ -138,25 +180,49 @@ bool stored_check_size(const struct stored *stored, const struct store *store, c
     return store_damaged(store, layout_join(stored->folder.text, name).text, how, status);
 }
 
+/* The caller frees what it gets. */
+static void *read_checked(const struct stored *stored, const struct store *store, const char *name,
+                          struct file_check file, struct status *status)
+{
+    struct path path = layout_join(stored->folder.text, name);
+    if (!stored_check_size(stored, store, name, file.bytes, status))
+        return NULL;
+    void *data = store_get(store, path.text, file.bytes, status);
+    if (!data || XXH3_64bits(data, file.bytes) == file.checksum)
+        return data;
+    free(data);
+    store_damaged(store, path.text, "is damaged: it does not match its checksum", status);
+    return NULL;
+}
+
+bool stored_read_index(const struct stored *stored, const struct store *store,
+                       struct manifest *manifest, struct status *status)
+{
+    if (manifest->index.bytes == 0)
+        return true;
+    char *text = read_checked(stored, store, INDEX_FILE, manifest->index, status);
+    if (!text)
+        return false;
+    bool ok = index_parse(manifest, text, manifest->index.bytes, status);
+    free(text);
+    return ok || explain_parsing(store, layout_join(stored->folder.text, INDEX_FILE).text, status);
+}
+
 bool stored_read_extra(const struct stored *stored, const struct store *store,
                        struct manifest *manifest, struct status *status)
 {
-    size_t bytes = manifest->extra_bytes;
+    size_t bytes = manifest->extra.bytes;
     if (bytes == 0)
         return true;
-    struct path path = layout_join(stored->folder.text, EXTRA_FILE);
     void *extra = message_allocate(manifest->memory, bytes);
     if (!extra)
         return fail_memory(status);
-    void *data = stored_check_size(stored, store, EXTRA_FILE, bytes, status)
-                     ? store_get(store, path.text, bytes, status)
-                     : NULL;
+    void *data = read_checked(stored, store, EXTRA_FILE, manifest->extra, status);
     if (!data)
         return false;
     manifest->record->progress->extra = (ProtobufCBinaryData){bytes, memcpy(extra, data, bytes)};
     free(data);
-    return XXH3_64bits(extra, bytes) == manifest->extra_checksum ||
-           store_damaged(store, path.text, "is damaged: it does not match its checksum", status);
+    return true;
 }
 
 bool stored_check_shards(const struct stored *stored, const struct store *store,
@@ -167,6 +233,39 @@ bool stored_check_shards(const struct stored *stored, const struct store *store,
                                manifest->receipts[shard]->bytes, status))
             return false;
     return true;
+}
+
+bool stored_check_files(const struct stored *stored, const struct store *store,
+                        const struct manifest *manifest, struct status *status)
+{
+    uint64_t index_bytes = manifest->index.bytes;
+    uint64_t extra_bytes = manifest->extra.bytes;
+    return (index_bytes == 0 ||
+            stored_check_size(stored, store, INDEX_FILE, index_bytes, status)) &&
+           (extra_bytes == 0 ||
+            stored_check_size(stored, store, EXTRA_FILE, extra_bytes, status)) &&
+           stored_check_shards(stored, store, manifest, status);
+}
+
+bool stored_list_again(const struct stored *stored, const struct store *store,
+                       struct listing *listing, struct stored *again, struct status *status)
+{
+    bool ok = store_list(store, stored->folder.text, false, listing, status);
+    *again = (struct stored){stored->name, stored->folder, listing->items, listing->count};
+    return ok;
+}
+
+bool stored_confirm_damage(const struct stored *stored, const struct store *store,
+                           struct status *status)
+{
+    struct listing listing = {0};
+    struct stored again;
+    if (status->code == CODE_DATA_LOSS &&
+        stored_list_again(stored, store, &listing, &again, status) && !stored_is_finished(&again))
+        status_set(status, CODE_NOT_FOUND, "%s was deleted while it was being read; try again",
+                   store_locate(store, stored->folder.text).text);
+    listing_free(&listing);
+    return false;
 }
 
 bool stored_remove(const struct stored *stored, const struct store *store, struct status *status)
@@ -180,10 +279,10 @@ bool stored_remove(const struct stored *stored, const struct store *store, struc
         if (layout_is_ours(file->name) && strcmp(file->name, MANIFEST_FILE) != 0)
             names[count++] = file->name;
     bool ok = (!stored_is_finished(stored) ||
-               store->kind->remove(store, folder, (const char *[]){MANIFEST_FILE}, 1, status)) &&
-              (count == 0 || store->kind->remove(store, folder, names, count, status));
+               store_remove(store, folder, (const char *[]){MANIFEST_FILE}, 1, status)) &&
+              (count == 0 || store_remove(store, folder, names, count, status));
     free(names);
     if (ok)
-        store->kind->remove_if_empty(store, folder);
+        store_remove_if_empty(store, folder);
     return ok;
 }

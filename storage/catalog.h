@@ -6,7 +6,7 @@
 
 /* A checkpoint's folder. With no manifest in it, it is unfinished and does not count. */
 struct stored {
-    uint64_t id;
+    struct checkpoint_name name;
     struct path folder;
     const struct item *files;
     size_t file_count;
@@ -17,7 +17,7 @@ struct catalog {
     struct label folder;
     uint64_t retired_id;        /* checkpoints up to this one are retired */
     uint64_t last_id;           /* the greatest of which there is any trace */
-    struct stored *checkpoints; /* oldest first */
+    struct stored *checkpoints; /* by id */
     size_t count;
     struct listing listing;
 };
@@ -31,7 +31,7 @@ void catalog_free(struct catalog *catalog);
 struct catalog *catalogs_of_all(const struct store *store, size_t *count, struct status *status);
 
 /* Each is NULL if there is none. */
-const struct stored *catalog_find(const struct catalog *catalog, uint64_t id);
+const struct stored *catalog_find(const struct catalog *catalog, struct checkpoint_name name);
 const struct item *stored_file(const struct stored *stored, const char *name);
 
 static inline bool stored_is_finished(const struct stored *stored)
@@ -39,7 +39,14 @@ static inline bool stored_is_finished(const struct stored *stored)
     return stored && stored_file(stored, MANIFEST_FILE);
 }
 
-/* As catalog_find(), but only a finished one will do. */
+/* The claim file of a checkpoint's folder, and the step in it; NULL if there is none. */
+const struct item *stored_claim(const struct stored *stored, uint64_t *step);
+
+/* Sets CODE_NOT_FOUND, and returns false. */
+bool catalog_lacks(const struct catalog *catalog, const struct store *store, uint64_t id,
+                   struct status *status);
+
+/* The finished checkpoint with this id. It fails if there is none, or if there are two. */
 const struct stored *catalog_require(const struct catalog *catalog, const struct store *store,
                                      uint64_t id, struct status *status);
 
@@ -47,15 +54,29 @@ const struct stored *catalog_require(const struct catalog *catalog, const struct
 bool stored_read_manifest(const struct stored *stored, const struct store *store,
                           struct manifest *manifest, struct status *status);
 
-/* Puts the bytes of `extra` into the manifest's record. */
+/* These complete the manifest's record: with its tensors, and with the bytes of `extra`. */
+bool stored_read_index(const struct stored *stored, const struct store *store,
+                       struct manifest *manifest, struct status *status);
 bool stored_read_extra(const struct stored *stored, const struct store *store,
                        struct manifest *manifest, struct status *status);
 
-/* Whether the listing has a file, or each shard's, at the size that the manifest gives. */
+/* Whether the listing has a file, each shard's, or all, at the size that the manifest gives. */
 bool stored_check_size(const struct stored *stored, const struct store *store, const char *name,
                        uint64_t bytes, struct status *status);
 bool stored_check_shards(const struct stored *stored, const struct store *store,
                          const struct manifest *manifest, struct status *status);
+bool stored_check_files(const struct stored *stored, const struct store *store,
+                        const struct manifest *manifest, struct status *status);
+
+/* Call this after any read has failed. What was deleted while it was being read is gone, not
+ * damaged, so this looks again and may turn CODE_DATA_LOSS into CODE_NOT_FOUND. Returns false. */
+bool stored_confirm_damage(const struct stored *stored, const struct store *store,
+                           struct status *status);
+
+/* The same folder as it is now. The result points into `listing`, which starts zeroed and needs
+ * freeing. */
+bool stored_list_again(const struct stored *stored, const struct store *store,
+                       struct listing *listing, struct stored *again, struct status *status);
 
 /* Removes the files that Stepwell wrote, the manifest first, and the folder if that empties it. */
 bool stored_remove(const struct stored *stored, const struct store *store, struct status *status);

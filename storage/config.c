@@ -5,6 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include <sys/stat.h>
+
 #include "common/text.h"
 #include "storage/keys.h"
 #include "storage/providers.h"
@@ -12,7 +14,7 @@
 #define BUCKET_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
 
 enum {
-    MAX_TYPE_KEYS = 5
+    MAX_TYPE_KEYS = 6
 };
 
 struct type {
@@ -63,6 +65,12 @@ static bool set_folder(struct storage_config *config, const char *path, struct s
     if (path[0] == '~')
         return fail(status, CODE_INVALID,
                     "the shell has not expanded its '~'; give the whole path");
+    struct stat about;
+    if (stat(path, &about) == 0 && !S_ISDIR(about.st_mode))
+        return fail(
+            status, CODE_INVALID,
+            "it is a file, not a folder; the name of a file of keys must end in .yaml, .yml "
+            "or .json");
     char current[MAX_LOCATION_BYTES] = "";
     if (path[0] != '/' && !getcwd(current, sizeof current))
         return fail(status, CODE_INVALID,
@@ -158,7 +166,8 @@ static bool apply_azure(struct storage_config *config, const json_t *keys, struc
 
 static const struct type types[] = {
     {.name = "shared_fs",
-     .keys = {"host_path", "storage_path", "tensorboard_path", "checkpoint_path", "propagation"},
+     .keys = {"host_path", "storage_path", "tensorboard_path", "checkpoint_path", "propagation",
+              "container_path"},
      .apply = apply_shared_fs},
     {.name = "directory", .keys = {"container_path"}, .apply = apply_directory},
     {"s3", {"bucket", "prefix", "endpoint_url", "access_key", "secret_key"}, "s3", "s3", apply_s3},
@@ -181,6 +190,31 @@ static uint64_t *find_count(struct retention *counts, const char *key)
                                                     : NULL;
 }
 
+/* Finds ${NAME} and $NAME. A secret may hold anything, so only keys that name a place are checked.
+ */
+static bool check_no_variable(const char *key, const char *text, struct status *status)
+{
+    bool is_place = strstr(key, "_path") || strcmp(key, "prefix") == 0;
+    for (const char *sign = text; is_place && (sign = strchr(sign, '$')); sign++)
+        if (sign[1] == '{' || (sign[1] >= 'A' && sign[1] <= 'Z'))
+            return fail(
+                status, CODE_INVALID,
+                "'%s' has %.*s, but variables are not expanded in a file of keys; write "
+                "the value out or, if that is the real name, give the path or the URL itself "
+                "in place of the file",
+                key, (int)strcspn(sign, "/"), sign);
+    return true;
+}
+
+static bool take_text(const char *key, const json_t *value, struct status *status)
+{
+    const char *text = json_string_value(value);
+    if (text && strlen(text) == json_string_length(value))
+        return check_no_variable(key, text, status);
+    return json_is_null(value) ||
+           fail(status, CODE_INVALID, "'%s' must be text; put it in quotes", key);
+}
+
 static bool take_key(struct storage_config *config, const struct type *type, const char *key,
                      const json_t *value, struct status *status)
 {
@@ -195,10 +229,7 @@ static bool take_key(struct storage_config *config, const struct type *type, con
     char known[160] = "";
     for (const char *const *name = type->keys; *name; name++) {
         if (strcmp(key, *name) == 0)
-            return json_is_null(value) ||
-                   (json_is_string(value) &&
-                    strlen(json_string_value(value)) == json_string_length(value)) ||
-                   fail(status, CODE_INVALID, "'%s' must be text; put it in quotes", key);
+            return take_text(key, value, status);
         text_append(known, sizeof known, "%s, ", *name);
     }
     /* With no space after its colon, a key takes in its value, which may be a secret. */
@@ -232,9 +263,18 @@ static bool apply_keys(struct storage_config *config, json_t *keys, struct statu
            type->apply(config, keys, status);
 }
 
+static bool is_storage_key(const char *key)
+{
+    bool found = find_count(&(struct retention){0}, key) != NULL;
+    for (const struct type *type = types; type->name; type++)
+        for (const char *const *name = type->keys; *name; name++)
+            found |= strcmp(key, *name) == 0;
+    return found;
+}
+
 static bool load_file(struct storage_config *config, const char *path, struct status *status)
 {
-    json_t *keys = keys_read(path, status);
+    json_t *keys = keys_read(path, is_storage_key, status);
     bool ok = keys && apply_keys(config, keys, status);
     json_decref(keys);
     return ok;
@@ -265,7 +305,7 @@ static bool load_url(struct storage_config *config, const char *url, struct stat
 
 bool storage_config_load(struct storage_config *config, const char *value, struct status *status)
 {
-    *config = (struct storage_config){.retention = {.trial_best = 1, .trial_latest = 1}};
+    *config = (struct storage_config){.retention = {.trial_best = 1, .trial_latest = 2}};
     if (!*value)
         return fail(status, CODE_INVALID,
                     "the checkpoint storage is empty; give a folder, a URL or a file of keys");

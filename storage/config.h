@@ -18,6 +18,11 @@ struct storage_config {
         bool secret;
     } settings[MAX_SETTINGS];
     size_t setting_count;
+    /* The oldest rclone that will do is 1.`minor`, because of `purpose`. */
+    struct rclone_need {
+        unsigned minor;
+        const char *purpose;
+    } rclone;
     struct retention retention;
 };
 

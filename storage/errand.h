@@ -3,7 +3,7 @@
 
 #include "common/frame.h"
 #include "common/log.h"
-#include "storage/catalog.h"
+#include "storage/overview.h"
 
 struct errand {
     Wire__Errand *order;
@@ -25,13 +25,29 @@ bool errand_answer(struct errand *errand, const ProtobufCMessage *body,
 
 bool errand_run(struct errand *errand, struct status *status);
 
+/* The folder that the order names. */
+static inline struct checkpoint_name errand_checkpoint(const struct errand *errand)
+{
+    return (struct checkpoint_name){errand->order->checkpoint, errand->order->writer};
+}
+
+/* One for each kind, as Errand in training.proto describes them. */
+bool errand_begin(struct errand *errand, struct status *status);
 bool errand_write(struct errand *errand, struct status *status);
+bool errand_commit(struct errand *errand, struct status *status);
+bool errand_abandon(struct errand *errand, struct status *status);
+bool errand_open(struct errand *errand, struct status *status);
 bool errand_read(struct errand *errand, struct status *status);
+bool errand_list(struct errand *errand, struct status *status);
+bool errand_retire(struct errand *errand, struct status *status);
+bool errand_delete(struct errand *errand, struct status *status);
+bool errand_probe(struct errand *errand, struct status *status);
+bool errand_identify(struct errand *errand, struct status *status);
 
-/* Reads every byte of the shards' files. */
+/* Reads every byte of the shards' files, and says whether the state is finite. */
 bool shards_verify(const struct stored *stored, const struct store *store,
-                   const struct manifest *manifest, struct status *status);
+                   const struct manifest *manifest, bool *nonfinite, struct status *status);
 
-/* Applies retention to the experiment of `committed` or, if that is NULL, to each that the job has
- * checkpoints in. Trouble goes to the log. */
-void errand_prune(struct errand *errand, const struct manifest *committed);
+/* Clears what unfinished saves have left, and applies retention. The overview is of the errand's
+ * catalog, and its item `saved` has just been committed. It may grow. Trouble goes to the log. */
+void errand_prune(struct errand *errand, struct overview *overview, size_t saved);

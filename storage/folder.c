@@ -79,23 +79,13 @@ static bool make_folders(struct location folder, struct status *status)
     return true;
 }
 
-static bool folder_claim(const struct store *store, const char *folder, struct status *status)
-{
-    struct location location = store_locate(store, folder);
-    if (!make_folders(parent_of(location), status))
-        return false;
-    if (mkdir(location.text, 0777) == 0)
-        return sync_folder(parent_of(location).text, status);
-    return errno == EEXIST ? fail(status, CODE_EXISTS, "%s exists already", location.text)
-                           : explain_errno("make the folder", location.text, status);
-}
-
 /* Lists `inner`, which is "" or a folder in `outer`. Only regular files count: to open a pipe would
  * be to hang. */
 static bool list_one(const struct store *store, const char *outer, const char *inner,
                      struct listing *listing, struct status *status)
 {
     struct location location = store_locate(store, *inner ? layout_join(outer, inner).text : outer);
+    store_note_progress(store);
     DIR *folder = opendir(location.text);
     if (!folder)
         return errno == ENOENT || explain_errno("list", location.text, status);
@@ -119,7 +109,7 @@ static bool folder_list(const struct store *store, const char *folder, bool deep
 {
     bool ok = list_one(store, folder, "", listing, status);
     for (size_t i = 0, count = listing->count; ok && deep && i < count; i++)
-        if (layout_parse_id(listing->items[i].folder))
+        if (layout_parse_checkpoint(listing->items[i].folder).id)
             ok = list_one(store, folder, listing->items[i].folder, listing, status);
     return ok;
 }
@@ -135,6 +125,7 @@ static bool folder_remove(const struct store *store, const char *folder, const c
                     location.text);
     for (size_t i = 0; i < count; i++) {
         struct location file = store_locate(store, layout_join(folder, names[i]).text);
+        store_note_progress(store);
         if (unlink(file.text) != 0 && errno != ENOENT)
             return explain_errno("remove", file.text, status);
     }
@@ -298,7 +289,6 @@ static bool folder_read(struct stream *stream, void *data, size_t bytes, struct 
 
 const struct store_kind folder_store = {
     .list = folder_list,
-    .claim = folder_claim,
     .remove = folder_remove,
     .remove_if_empty = folder_remove_if_empty,
     .create = folder_create,

@@ -26,9 +26,19 @@ bool keys_is_file(const char *value)
            has_extension(value, "json");
 }
 
+/* For a key beside the section, where only the rest of an experiment's settings belong. */
+static bool check_outside(const char *key, key_test *is_ours, struct status *status)
+{
+    return !is_ours(key) || fail(status, CODE_INVALID,
+                                 "the key '%s' is beside '" SECTION
+                                 "', where it would be ignored; indent it, so that it is inside",
+                                 key);
+}
+
 /* ---- JSON */
 
-static bool parse_json(const char *text, size_t bytes, json_t **keys, struct status *status)
+static bool parse_json(const char *text, size_t bytes, key_test *is_ours, json_t **keys,
+                       struct status *status)
 {
     size_t mark = strlen(BYTE_ORDER_MARK);
     if (bytes < mark || memcmp(text, BYTE_ORDER_MARK, mark) != 0)
@@ -44,8 +54,12 @@ static bool parse_json(const char *text, size_t bytes, json_t **keys, struct sta
     }
     json_t *section = json_object_get(root, SECTION);
     *keys = json_incref(section ? section : root);
+    bool ok = json_is_object(*keys) || fail(status, CODE_INVALID, NOT_A_MAPPING);
+    for (void *item = json_object_iter(root); ok && section && item;
+         item = json_object_iter_next(root, item))
+        ok = check_outside(json_object_iter_key(item), is_ours, status);
     json_decref(root);
-    return json_is_object(*keys) || fail(status, CODE_INVALID, NOT_A_MAPPING);
+    return ok;
 }
 
 /* ---- YAML */
@@ -77,7 +91,7 @@ static bool fail_repeated(const yaml_node_t *key, struct status *status)
                 key->start_mark.line + 1, scalar_text(key));
 }
 
-static bool find_section(yaml_document_t *document, const yaml_node_t **section,
+static bool find_section(yaml_document_t *document, key_test *is_ours, const yaml_node_t **section,
                          struct status *status)
 {
     const yaml_node_t *root = *section = yaml_document_get_root_node(document);
@@ -92,13 +106,19 @@ static bool find_section(yaml_document_t *document, const yaml_node_t **section,
             return fail_repeated(key, status);
         *section = yaml_document_get_node(document, pair->value);
     }
+    for (const yaml_node_pair_t *pair = root->data.mapping.pairs.start;
+         *section != root && pair < root->data.mapping.pairs.top; pair++)
+        if (!check_outside(scalar_text(yaml_document_get_node(document, pair->key)), is_ours,
+                           status))
+            return false;
     return (*section)->type == YAML_MAPPING_NODE || fail(status, CODE_INVALID, NOT_A_MAPPING);
 }
 
-static bool collect(yaml_document_t *document, json_t **keys, struct status *status)
+static bool collect(yaml_document_t *document, key_test *is_ours, json_t **keys,
+                    struct status *status)
 {
     const yaml_node_t *section;
-    if (!find_section(document, &section, status))
+    if (!find_section(document, is_ours, &section, status))
         return false;
     *keys = json_object();
     for (const yaml_node_pair_t *pair = section->data.mapping.pairs.start;
@@ -141,7 +161,8 @@ static bool check_no_more(yaml_parser_t *parser, struct status *status)
     return empty || fail(status, CODE_INVALID, "it holds more than one YAML document; keep one");
 }
 
-static bool parse_yaml(const char *text, size_t bytes, json_t **keys, struct status *status)
+static bool parse_yaml(const char *text, size_t bytes, key_test *is_ours, json_t **keys,
+                       struct status *status)
 {
     yaml_parser_t parser;
     yaml_document_t document;
@@ -150,7 +171,7 @@ static bool parse_yaml(const char *text, size_t bytes, json_t **keys, struct sta
     yaml_parser_set_input_string(&parser, (const unsigned char *)text, bytes);
     bool ok = load_document(&parser, &document, status);
     if (ok) {
-        ok = check_no_more(&parser, status) && collect(&document, keys, status);
+        ok = check_no_more(&parser, status) && collect(&document, is_ours, keys, status);
         yaml_document_delete(&document);
     }
     yaml_parser_delete(&parser);
@@ -174,7 +195,7 @@ static bool read_file(const char *path, char *text, size_t *bytes, struct status
                        MAX_FILE_BYTES >> 20));
 }
 
-json_t *keys_read(const char *path, struct status *status)
+json_t *keys_read(const char *path, key_test *is_ours, struct status *status)
 {
     json_t *keys = NULL;
     size_t bytes;
@@ -182,7 +203,7 @@ json_t *keys_read(const char *path, struct status *status)
     if (!text) {
         status_set_memory(status);
     } else if (!read_file(path, text, &bytes, status) ||
-               !(has_extension(path, "json") ? parse_json : parse_yaml)(text, bytes, &keys,
+               !(has_extension(path, "json") ? parse_json : parse_yaml)(text, bytes, is_ours, &keys,
                                                                         status)) {
         json_decref(keys);
         keys = NULL;

@@ -9,7 +9,10 @@
 #include "common/text.h"
 
 #define ID_FORMAT "%08" PRIu64
+#define RANDOM_FORMAT "%016" PRIx64
 #define MARKER_PREFIX "retired-"
+#define CLAIM_PREFIX "begun-at-step-"
+#define STORAGE_MARK_PREFIX ".storage-"
 #define SHARD_PREFIX "shard-"
 /* Bytes are escaped with '=', since things in front of object stores decode '%' once too often. */
 #define HASH_MARK "=="
@@ -71,10 +74,13 @@ bool layout_parse_job(const char *folder, struct label *job)
     return strspn(hash, "0123456789abcdef") == HASH_DIGITS && !hash[HASH_DIGITS];
 }
 
-struct path layout_checkpoint(const char *job_folder, uint64_t id)
+struct path layout_checkpoint(const char *job_folder, struct checkpoint_name name)
 {
     struct path path;
-    text_format(path.text, sizeof path.text, "%s/" ID_FORMAT, job_folder, id);
+    text_format(path.text, sizeof path.text, "%s%s" ID_FORMAT, job_folder, *job_folder ? "/" : "",
+                name.id);
+    if (name.writer)
+        text_append(path.text, sizeof path.text, "-" RANDOM_FORMAT, name.writer);
     return path;
 }
 
@@ -99,18 +105,53 @@ struct label layout_marker(uint64_t retired_id)
     return name;
 }
 
-uint64_t layout_parse_id(const char *name)
+struct label layout_claim(uint64_t step)
 {
-    char spelt[24];
-    uint64_t id = strtoull(name, NULL, 10);
-    text_format(spelt, sizeof spelt, ID_FORMAT, id);
-    return id <= MAX_CHECKPOINT_ID && strcmp(spelt, name) == 0 ? id : 0;
+    struct label name;
+    text_format(name.text, sizeof name.text, CLAIM_PREFIX "%" PRIu64, step);
+    return name;
+}
+
+struct label layout_storage_mark(uint64_t storage_id)
+{
+    struct label name;
+    text_format(name.text, sizeof name.text, STORAGE_MARK_PREFIX RANDOM_FORMAT, storage_id);
+    return name;
+}
+
+/* The number that follows `prefix`; 0 if the name does not start with that. */
+static uint64_t number_after(const char *prefix, const char *name, int base)
+{
+    size_t length = strlen(prefix);
+    return strncmp(name, prefix, length) == 0 ? strtoull(name + length, NULL, base) : 0;
+}
+
+struct checkpoint_name layout_parse_checkpoint(const char *name)
+{
+    char *end;
+    struct checkpoint_name parsed = {.id = strtoull(name, &end, 10)};
+    parsed.writer = number_after("-", end, 16);
+    if (parsed.id > MAX_CHECKPOINT_ID || strcmp(layout_checkpoint("", parsed).text, name) != 0)
+        parsed.id = 0;
+    return parsed;
 }
 
 uint64_t layout_parse_marker(const char *name)
 {
-    size_t length = strlen(MARKER_PREFIX);
-    return strncmp(name, MARKER_PREFIX, length) == 0 ? layout_parse_id(name + length) : 0;
+    uint64_t id = number_after(MARKER_PREFIX, name, 10);
+    return id <= MAX_CHECKPOINT_ID && strcmp(layout_marker(id).text, name) == 0 ? id : 0;
+}
+
+uint64_t layout_parse_storage_mark(const char *name)
+{
+    uint64_t id = number_after(STORAGE_MARK_PREFIX, name, 16);
+    return strcmp(layout_storage_mark(id).text, name) == 0 ? id : 0;
+}
+
+bool layout_parse_claim(const char *name, uint64_t *step)
+{
+    *step = number_after(CLAIM_PREFIX, name, 10);
+    return strcmp(layout_claim(*step).text, name) == 0;
 }
 
 static bool is_whole_or_partial(const char *name, const char *file)
@@ -122,8 +163,10 @@ static bool is_whole_or_partial(const char *name, const char *file)
 
 bool layout_is_ours(const char *name)
 {
-    if (strncmp(name, SHARD_PREFIX, strlen(SHARD_PREFIX)) != 0)
-        return is_whole_or_partial(name, MANIFEST_FILE) || is_whole_or_partial(name, EXTRA_FILE);
-    unsigned long shard = strtoul(name + strlen(SHARD_PREFIX), NULL, 10);
-    return shard < MAX_SHARDS && is_whole_or_partial(name, layout_shard_file((uint32_t)shard).text);
+    uint64_t shard = number_after(SHARD_PREFIX, name, 10);
+    return is_whole_or_partial(name, MANIFEST_FILE) || is_whole_or_partial(name, INDEX_FILE) ||
+           is_whole_or_partial(name, EXTRA_FILE) ||
+           is_whole_or_partial(name, layout_claim(number_after(CLAIM_PREFIX, name, 10)).text) ||
+           (shard < MAX_SHARDS &&
+            is_whole_or_partial(name, layout_shard_file((uint32_t)shard).text));
 }

@@ -1,219 +1,36 @@
-/* Manifests from text. The parser notes its first failure and goes on with harmless values, so that
- * the code can follow the document's shape. */
-#include <errno.h>
+/* Manifests of either version from text. */
 #include <stdlib.h>
 #include <string.h>
-
-#include <jansson.h>
 
 #include "common/limits.h"
 #include "storage/entries.h"
 #include "storage/layout.h"
-#include "storage/manifest.h"
+#include "storage/parser.h"
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
-
-struct parser {
-    struct manifest *manifest;
-    struct status status;
-};
-
-/* A value, and the key that it is under. */
-struct node {
-    const json_t *json;
-    const char *key;
-};
-
-static struct node member(struct node object, const char *key)
-{
-    return (struct node){json_object_get(object.json, key), key};
-}
-
-static struct node element(struct node array, size_t index)
-{
-    return (struct node){json_array_get(array.json, index), array.key};
-}
-
-static void expect(struct parser *parser, struct node node, bool sound)
-{
-    if (!sound && !parser->status.code)
-        status_set(&parser->status, CODE_DATA_LOSS, "'%s' is missing or wrong", node.key);
-}
-
-static void *allocate(struct parser *parser, size_t count, size_t each)
-{
-    void *memory = message_allocate(parser->manifest->memory, count * each);
-    if (!memory)
-        status_set_memory(&parser->status);
-    return memory;
-}
-
-static void *new_message(struct parser *parser, const ProtobufCMessageDescriptor *type)
-{
-    void *message = allocate(parser, 1, type->sizeof_message);
-    if (message)
-        protobuf_c_message_init(type, message);
-    return message;
-}
-
-/* Room for the array's elements. `*count` is 0 if there is none. */
-static void *new_array(struct parser *parser, struct node node, size_t each, size_t *count)
-{
-    expect(parser, node, json_is_array(node.json));
-    void *memory = allocate(parser, json_array_size(node.json), each);
-    *count = memory ? json_array_size(node.json) : 0;
-    return memory;
-}
-
-static const char *parse_text(struct parser *parser, struct node node)
-{
-    const char *text = json_string_value(node.json);
-    expect(parser, node, text);
-    return text ? text : "";
-}
-
-static bool parse_flag(struct parser *parser, struct node node)
-{
-    expect(parser, node, json_is_boolean(node.json));
-    return json_is_true(node.json);
-}
-
-static uint64_t parse_digits(struct parser *parser, struct node node, int base)
-{
-    const char *text = parse_text(parser, node);
-    char *end;
-    errno = 0;
-    uint64_t value = strtoull(text, &end, base);
-    expect(parser, node, !errno && *text && !*end && !text[strspn(text, "0123456789abcdef")]);
-    return value;
-}
-
-static uint64_t parse_count(struct parser *parser, struct node node)
-{
-    if (!json_is_integer(node.json))
-        return parse_digits(parser, node, 10);
-    expect(parser, node, json_integer_value(node.json) >= 0);
-    return (uint64_t)json_integer_value(node.json);
-}
-
-static uint32_t parse_small_count(struct parser *parser, struct node node)
-{
-    uint64_t value = parse_count(parser, node);
-    expect(parser, node, value <= UINT32_MAX);
-    return (uint32_t)value;
-}
-
-static double parse_real(struct parser *parser, struct node node)
-{
-    const char *text = parse_text(parser, node);
-    char *end;
-    double value = strtod(text, &end);
-    expect(parser, node, *text && !*end);
-    return value;
-}
 
 /* A name is there for other readers. None but the usual one is followed, so none can lead out. */
 static void expect_file(struct parser *parser, struct node object, const char *usual)
 {
-    const char *name = parse_text(parser, member(object, "file"));
+    const char *name = peek_text(parser, member(object, "file"));
     if (!parser->status.code && strcmp(name, usual) != 0)
         status_set(&parser->status, CODE_DATA_LOSS,
                    "it names the file '%.200s' in place of %s in its own folder", name, usual);
 }
 
-static Wire__Tensor *parse_tensor(struct parser *parser, struct node node)
+static struct file_check parse_file(struct parser *parser, struct node node, const char *name,
+                                    uint64_t most_bytes)
 {
-    Wire__Tensor *tensor = new_message(parser, &wire__tensor__descriptor);
-    if (!tensor)
-        return NULL;
-    tensor->name = parse_text(parser, member(node, "name"));
-    tensor->buffer = parse_flag(parser, member(node, "buffer"));
-    const char *type = parse_text(parser, member(node, "dtype"));
-    for (enum dtype dtype = DTYPE_F32; dtype < DTYPE_COUNT; dtype++)
-        if (strcmp(type, dtype_name(dtype)) == 0)
-            tensor->dtype = (Wire__Dtype)dtype;
-    struct node shape = member(node, "shape");
-    tensor->shape = new_array(parser, shape, sizeof(uint64_t), &tensor->n_shape);
-    for (size_t i = 0; i < tensor->n_shape; i++)
-        tensor->shape[i] = parse_count(parser, element(shape, i));
-    struct node aliases = member(node, "aliases");
-    tensor->aliases = new_array(parser, aliases, sizeof(char *), &tensor->n_aliases);
-    for (size_t i = 0; i < tensor->n_aliases; i++)
-        tensor->aliases[i] = parse_text(parser, element(aliases, i));
-    return tensor;
-}
-
-static uint8_t parse_arrays(struct parser *parser, struct node node, const struct rule *rule)
-{
-    unsigned set = 0;
-    expect(parser, node, json_is_array(node.json));
-    for (size_t i = 0; i < json_array_size(node.json); i++) {
-        const char *name = parse_text(parser, element(node, i));
-        uint32_t array = 0;
-        struct status unknown;
-        expect(parser, node,
-               strcmp(name, "weights") == 0 || rule_find_array(rule, name, &array, &unknown));
-        set |= 1U << array;
-    }
-    return (uint8_t)set;
-}
-
-static Wire__Map *parse_map(struct parser *parser, struct node root)
-{
-    struct node tensors = member(root, "tensors");
-    size_t count = 0;
-    for (size_t i = 0; i < json_array_size(tensors.json); i++)
-        count += json_array_size(member(element(tensors, i), "runs").json);
-    Wire__Map *map = new_message(parser, &wire__map__descriptor);
-    Wire__Run *run = allocate(parser, count, sizeof *run);
-    if (!map || !run || !(map->runs = allocate(parser, count, sizeof(void *))))
-        return NULL;
-    map->version = parse_small_count(parser, member(member(root, "map"), "version"));
-    map->bucket_elements =
-        parse_small_count(parser, member(member(root, "map"), "bucket_elements"));
-    map->shards = (uint32_t)json_array_size(member(root, "shards").json);
-    for (size_t i = 0; i < json_array_size(tensors.json); i++) {
-        struct node runs = member(element(tensors, i), "runs");
-        for (size_t k = 0; k < json_array_size(runs.json); k++, run++) {
-            wire__run__init(run);
-            run->shard = parse_small_count(parser, member(element(runs, k), "shard"));
-            run->elements = parse_count(parser, member(element(runs, k), "elements"));
-            map->runs[map->n_runs++] = run;
-        }
-    }
-    return map;
-}
-
-static void parse_tensors(struct parser *parser, struct node node, const struct rule *rule,
-                          Wire__Record *record)
-{
-    record->tensors = new_array(parser, node, sizeof(void *), &record->n_tensors);
-    record->steps = new_array(parser, node, sizeof(uint64_t), &record->n_steps);
-    record->arrays.data = new_array(parser, node, 1, &record->arrays.len);
-    if (rule->scalar)
-        record->scalars = new_array(parser, node, sizeof(float), &record->n_scalars);
-    for (size_t i = 0; !parser->status.code && i < record->n_tensors; i++) {
-        record->tensors[i] = parse_tensor(parser, element(node, i));
-        record->steps[i] = parse_count(parser, member(element(node, i), "steps"));
-        record->arrays.data[i] = parse_arrays(parser, member(element(node, i), "arrays"), rule);
-        if (rule->scalar)
-            record->scalars[i] = (float)parse_real(parser, member(element(node, i), rule->scalar));
-    }
-}
-
-static void parse_extra(struct parser *parser, struct node node)
-{
-    if (json_is_null(node.json))
-        return;
-    expect_file(parser, node, EXTRA_FILE);
-    parser->manifest->extra_bytes = parse_count(parser, member(node, "bytes"));
-    parser->manifest->extra_checksum = parse_digits(parser, member(node, "checksum"), 16);
-    expect(parser, node, parser->manifest->extra_bytes <= MAX_EXTRA_BYTES);
+    expect_file(parser, node, name);
+    struct file_check file = {.bytes = parse_count(parser, member(node, "bytes"))};
+    file.checksum = parse_hex(parser, member(node, "checksum"));
+    parser_expect(parser, node, file.bytes > 0 && file.bytes <= most_bytes);
+    return file;
 }
 
 static Wire__Progress *parse_progress(struct parser *parser, struct node node)
 {
-    Wire__Progress *progress = new_message(parser, &wire__progress__descriptor);
+    Wire__Progress *progress = parser_new_message(parser, &wire__progress__descriptor);
     if (!progress || json_is_null(node.json))
         return NULL;
     progress->experiment = parse_text(parser, member(node, "experiment"));
@@ -221,12 +38,14 @@ static Wire__Progress *parse_progress(struct parser *parser, struct node node)
     progress->step = parse_count(parser, member(node, "step"));
     progress->batches = parse_count(parser, member(node, "batches"));
     progress->larger_is_better = parse_flag(parser, member(node, "larger_is_better"));
-    parse_extra(parser, member(node, "extra"));
+    if (!json_is_null(member(node, "extra").json))
+        parser->manifest->extra =
+            parse_file(parser, member(node, "extra"), EXTRA_FILE, MAX_EXTRA_BYTES);
     struct node metrics = member(node, "metrics");
-    progress->metrics = new_array(parser, metrics, sizeof(void *), &progress->n_metrics);
+    progress->metrics = parser_new_array(parser, metrics, sizeof(void *), &progress->n_metrics);
     for (size_t i = 0; i < progress->n_metrics; i++) {
         Wire__Metric *metric = progress->metrics[i] =
-            new_message(parser, &wire__metric__descriptor);
+            parser_new_message(parser, &wire__metric__descriptor);
         if (!metric)
             return NULL;
         metric->name = parse_text(parser, member(element(metrics, i), "name"));
@@ -237,25 +56,50 @@ static Wire__Progress *parse_progress(struct parser *parser, struct node node)
 
 static Wire__Outcome *parse_outcome(struct parser *parser, struct node node)
 {
-    Wire__Outcome *last = new_message(parser, &wire__outcome__descriptor);
+    Wire__Outcome *last = parser_new_message(parser, &wire__outcome__descriptor);
     if (!last || json_is_null(node.json))
         return NULL;
-    last->epoch = parse_digits(parser, member(node, "epoch"), 16);
+    last->epoch = parse_hex(parser, member(node, "epoch"));
     last->step = parse_count(parser, member(node, "step"));
     last->attempt = parse_count(parser, member(node, "attempt"));
     last->skipped = parse_flag(parser, member(node, "skipped"));
     struct node ranks = member(node, "ranks");
-    last->ranks = new_array(parser, ranks, sizeof(uint32_t), &last->n_ranks);
+    last->ranks = parser_new_array(parser, ranks, sizeof(uint32_t), &last->n_ranks);
+    parser_expect(parser, ranks, last->n_ranks <= MAX_TRAINERS);
     for (size_t i = 0; i < last->n_ranks; i++)
         last->ranks[i] = parse_small_count(parser, element(ranks, i));
     return last;
 }
 
-static Wire__Record *parse_record(struct parser *parser, struct node root)
+static Wire__Receipt *parse_receipt(struct parser *parser, struct node node, uint32_t shard)
 {
-    Wire__Record *record = new_message(parser, &wire__record__descriptor);
-    if (!record)
+    struct node entries = member(node, "entry_checksums");
+    size_t count = parser->manifest->version == 1 ? 1 + json_array_size(entries.json) : 1;
+    Wire__Receipt *receipt = parser_new_message(parser, &wire__receipt__descriptor);
+    if (!receipt || !(receipt->checksums = parser_allocate(parser, count, sizeof(uint64_t))))
         return NULL;
+    expect_file(parser, node, layout_shard_file(shard).text);
+    receipt->bytes = parse_count(parser, member(node, "bytes"));
+    receipt->n_checksums = count;
+    receipt->checksums[0] = parse_hex(parser, member(node, "header_checksum"));
+    for (size_t i = 1; i < count; i++)
+        receipt->checksums[i] = parse_hex(parser, element(entries, i - 1));
+    return receipt;
+}
+
+/* Parses what both versions say alike. */
+static void parse_state(struct parser *parser, struct node root)
+{
+    struct manifest *manifest = parser->manifest;
+    Wire__Record *record = manifest->record = parser_new_message(parser, &wire__record__descriptor);
+    Wire__Map *map = parser_new_message(parser, &wire__map__descriptor);
+    Wire__Lineage *lineage = parser_new_message(parser, &wire__lineage__descriptor);
+    if (!record || !map || !lineage)
+        return;
+    record->map = map;
+    record->lineage = lineage;
+    manifest->id = parse_count(parser, member(root, "id"));
+    manifest->time = parse_text(parser, member(root, "time"));
     record->job = parse_text(parser, member(root, "job"));
     record->rule = parse_text(parser, member(root, "rule"));
     record->step = parse_count(parser, member(root, "step"));
@@ -263,112 +107,117 @@ static Wire__Record *parse_record(struct parser *parser, struct node root)
     record->parked = parse_flag(parser, member(root, "parked"));
     record->progress = parse_progress(parser, member(root, "progress"));
     record->last = parse_outcome(parser, member(root, "last"));
-    record->map = parse_map(parser, root);
-    if (parser->status.code)
-        return NULL;
-    const struct rule *rule = rule_find(record->rule, &parser->status);
-    if (rule)
-        parse_tensors(parser, member(root, "tensors"), rule, record);
-    else
-        status_set(&parser->status, CODE_UNSUPPORTED,
-                   "is for the rule '%.64s', which Stepwell " STEPWELL_VERSION
-                   " does not have; use the release that wrote it",
-                   record->rule);
-    return record;
-}
+    map->version = parse_small_count(parser, member(member(root, "map"), "version"));
+    map->bucket_elements =
+        parse_small_count(parser, member(member(root, "map"), "bucket_elements"));
 
-static Wire__Receipt *parse_receipt(struct parser *parser, struct node node, uint32_t shard)
-{
-    struct node entries = member(node, "entry_checksums");
-    size_t count = 1 + json_array_size(entries.json);
-    Wire__Receipt *receipt = new_message(parser, &wire__receipt__descriptor);
-    if (!receipt || !(receipt->checksums = allocate(parser, count, sizeof(uint64_t))))
-        return NULL;
-    expect_file(parser, node, layout_shard_file(shard).text);
-    receipt->bytes = parse_count(parser, member(node, "bytes"));
-    receipt->n_checksums = count;
-    receipt->checksums[0] = parse_digits(parser, member(node, "header_checksum"), 16);
-    for (size_t i = 1; i < count; i++)
-        receipt->checksums[i] = parse_digits(parser, element(entries, i - 1), 16);
-    return receipt;
-}
-
-static bool parse_document(struct parser *parser, struct node root)
-{
-    struct manifest *manifest = parser->manifest;
-    manifest->id = parse_count(parser, member(root, "id"));
-    manifest->time = parse_text(parser, member(root, "time"));
     size_t count;
     struct node shards = member(root, "shards");
-    manifest->receipts = new_array(parser, shards, sizeof(void *), &count);
-    for (uint32_t shard = 0; shard < count; shard++)
-        manifest->receipts[shard] = parse_receipt(parser, element(shards, shard), shard);
-    manifest->record = parse_record(parser, root);
-    return !parser->status.code && record_check(manifest->record, &parser->status) &&
-           manifest_check_receipts(manifest, &parser->status);
+    manifest->receipts = parser_new_array(parser, shards, sizeof(void *), &count);
+    parser_expect(parser, shards, count > 0 && count <= MAX_SHARDS);
+    for (; !parser->status.code && map->shards < count; map->shards++)
+        manifest->receipts[map->shards] =
+            parse_receipt(parser, element(shards, map->shards), map->shards);
+    if (!parser->status.code && name_check("job", record->job, MAX_JOB_NAME_BYTES, &parser->status))
+        progress_check(record->progress, &parser->status);
+}
+
+static void parse_lineage(struct parser *parser, struct node root, Wire__Lineage *lineage)
+{
+    lineage->history = parse_hex(parser, member(root, "history"));
+    lineage->writer = parse_hex(parser, member(root, "writer"));
+    parser_expect(parser, member(root, "writer"), lineage->writer != 0);
+    lineage->restore = parse_count(parser, member(root, "restore"));
+    struct node ancestors = member(root, "ancestors");
+    lineage->ancestors = parser_new_array(parser, ancestors, sizeof(void *), &lineage->n_ancestors);
+    parser_expect(parser, ancestors, lineage->n_ancestors <= MAX_ANCESTORS);
+    for (size_t i = 0; i < lineage->n_ancestors; i++) {
+        Wire__CheckpointName *name = parser_new_message(parser, &wire__checkpoint_name__descriptor);
+        if (!name)
+            return;
+        name->id = parse_count(parser, member(element(ancestors, i), "id"));
+        name->writer = parse_hex(parser, member(element(ancestors, i), "writer"));
+        lineage->ancestors[i] = name;
+    }
+}
+
+static void parse_version_2(struct parser *parser, struct node root)
+{
+    struct manifest *manifest = parser->manifest;
+    manifest->process = parse_text(parser, member(root, "process"));
+    manifest->nonfinite = !parse_flag(parser, member(root, "finite"));
+    manifest->record->skipping = parse_flag(parser, member(root, "skipping"));
+    manifest->index = parse_file(parser, member(root, "index"), INDEX_FILE, MAX_MANIFEST_BYTES);
+    parse_lineage(parser, root, manifest->record->lineage);
+}
+
+/* Nothing says how two checkpoints of version 1 are related, so each begins a history, which is
+ * named by its checksum. Where the trainers had set no progress, it has one with just the step. */
+static void parse_version_1(struct parser *parser, struct node root, uint64_t checksum)
+{
+    Wire__Record *record = parser->manifest->record;
+    const Wire__Progress *progress = record->progress;
+    record->lineage->history = checksum;
+    record->skipping = record->last && record->last->skipped;
+    if (progress && progress->batches == progress->step && progress->n_metrics == 0 &&
+        parser->manifest->extra.bytes == 0 && !*progress->experiment && !*progress->trial)
+        record->progress = NULL;
+    parse_version_1_tensors(parser, member(root, "tensors"));
 }
 
 /* The version comes before all else: a newer one may have changed even how it is summed. */
-static bool check_envelope(struct parser *parser, struct node root)
+static bool check_envelope(struct parser *parser, json_t *json, uint64_t *stated)
 {
+    struct node root = {json, ""};
     struct node format = member(root, "format");
-    expect(parser, format, strcmp(parse_text(parser, format), MANIFEST_FORMAT) == 0);
+    parser_expect(parser, format, strcmp(peek_text(parser, format), MANIFEST_FORMAT) == 0);
     uint64_t version = parse_count(parser, member(root, "version"));
     if (!parser->status.code && version > MANIFEST_VERSION)
         return fail(&parser->status, CODE_UNSUPPORTED,
                     "has format version %llu, and Stepwell " STEPWELL_VERSION
                     " reads up to version %d; use the release that wrote it, or a later one",
                     (unsigned long long)version, MANIFEST_VERSION);
-    expect(parser, member(root, "version"), version > 0);
-    uint64_t stated = parse_digits(parser, member(root, "checksum"), 16);
+    parser_expect(parser, member(root, "version"), version > 0);
+    parser->manifest->version = (uint32_t)version;
+    *stated = parse_hex(parser, member(root, "checksum"));
     uint64_t actual;
-    json_object_del(parser->manifest->json, "checksum");
+    json_object_del(json, "checksum");
     if (parser->status.code || !manifest_checksum(root.json, &actual, &parser->status))
         return false;
     /* A file name that leads out says more than a checksum does. */
     struct node shards = member(root, "shards");
     for (uint32_t shard = 0; shard < json_array_size(shards.json); shard++)
         expect_file(parser, element(shards, shard), layout_shard_file(shard).text);
-    return !parser->status.code && (actual == stated || fail(&parser->status, CODE_DATA_LOSS,
-                                                             "it does not match its own checksum"));
-}
-
-static bool load_json(struct parser *parser, const char *text, size_t bytes)
-{
-    size_t mark = strlen(BYTE_ORDER_MARK);
-    if (bytes < mark || memcmp(text, BYTE_ORDER_MARK, mark) != 0)
-        mark = 0;
-    json_error_t error;
-    errno = 0;
-    parser->manifest->json = json_loadb(text + mark, bytes - mark, JSON_REJECT_DUPLICATES, &error);
-    if (parser->manifest->json)
-        return true;
-    /* Jansson reports some failed allocations as bad syntax. */
-    return errno == ENOMEM
-               ? fail_memory(&parser->status)
-               : fail(&parser->status, CODE_DATA_LOSS, "line %d is not JSON", error.line);
+    return !parser->status.code &&
+           (actual == *stated ||
+            fail(&parser->status, CODE_DATA_LOSS, "it does not match its own checksum"));
 }
 
 bool manifest_parse(struct manifest *manifest, const char *text, size_t bytes,
                     struct status *status)
 {
-    *manifest = (struct manifest){.memory = calloc(1, sizeof *manifest->memory)};
+    *manifest = (struct manifest){.process = "", .memory = calloc(1, sizeof *manifest->memory)};
     if (!manifest->memory)
         return fail_memory(status);
+    size_t mark = strlen(BYTE_ORDER_MARK);
+    if (bytes < mark || memcmp(text, BYTE_ORDER_MARK, mark) != 0)
+        mark = 0;
     struct parser parser = {.manifest = manifest};
-    if (load_json(&parser, text, bytes) &&
-        check_envelope(&parser, (struct node){manifest->json, ""}) &&
-        parse_document(&parser, (struct node){manifest->json, ""}))
-        return true;
-    *status = parser.status;
-    if (status->code != CODE_UNSUPPORTED && status->code != CODE_EXHAUSTED)
-        status_set(status, CODE_DATA_LOSS, "is damaged: %s", status->message);
-    return false;
+    json_t *json = parser_load(&parser, text + mark, bytes - mark, 1);
+    struct node root = {json, ""};
+    uint64_t checksum = 0;
+    if (json && check_envelope(&parser, json, &checksum))
+        parse_state(&parser, root);
+    if (!parser.status.code && manifest->version == 1)
+        parse_version_1(&parser, root, checksum);
+    else if (!parser.status.code)
+        parse_version_2(&parser, root);
+    json_decref(json);
+    return parser_conclude(&parser, status);
 }
 
 void manifest_free(struct manifest *manifest)
 {
-    json_decref(manifest->json);
     message_free(manifest->memory);
     *manifest = (struct manifest){0};
 }

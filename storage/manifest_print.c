@@ -1,5 +1,5 @@
-/* Manifests to text. Jansson's builders take NULL and hand it on, so a failed allocation needs
- * looking for only at the top. */
+/* Manifests and indexes to text. Jansson's builders take NULL and hand it on, so a failed
+ * allocation needs looking for only at the top. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -8,7 +8,9 @@
 #include <jansson.h>
 
 #include "common/checksum.h"
+#include "common/limits.h"
 #include "common/text.h"
+#include "storage/entries.h"
 #include "storage/layout.h"
 #include "storage/manifest.h"
 
@@ -41,19 +43,33 @@ static json_t *print_real(double value)
     return json_string(text);
 }
 
-static json_t *print_arrays(unsigned set, const struct rule *rule)
+/* ---- The index */
+
+struct index_printer {
+    const struct manifest *manifest;
+    const struct rule *rule;
+    Wire__Run *const *run;      /* the next tensor's first */
+    struct walk entries;        /* at the next array's first */
+    size_t printed[MAX_SHARDS]; /* by shard: how many of its entries' checksums have been */
+};
+
+static json_t *print_array(struct index_printer *printer, uint32_t tensor, uint32_t array)
 {
-    json_t *names = json_array();
-    for (unsigned array = 0; set >> array; array++)
-        if (set >> array & 1)
-            append(&names, json_string(array ? rule->moments[array - 1] : "weights"));
-    return names;
+    struct walk *walk = &printer->entries;
+    json_t *checksums = json_array();
+    for (; !walk_is_over(walk) && walk->next.tensor == tensor && walk->next.array == array;
+         entry_skip(walk)) {
+        uint32_t shard = walk->next.shard;
+        append(&checksums,
+               print_hex(printer->manifest->receipts[shard]->checksums[++printer->printed[shard]]));
+    }
+    return json_pack("{s:s, s:o}", "name", array ? printer->rule->moments[array - 1] : "weights",
+                     "checksums", checksums);
 }
 
-/* `*run` is the tensor's first, and becomes the next tensor's. */
-static json_t *print_tensor(const Wire__Record *record, const struct rule *rule, size_t index,
-                            Wire__Run *const **run)
+static json_t *print_tensor(struct index_printer *printer, uint32_t index)
 {
+    const Wire__Record *record = printer->manifest->record;
     const Wire__Tensor *tensor = record->tensors[index];
     json_t *shape = json_array();
     for (size_t i = 0; i < tensor->n_shape; i++)
@@ -62,28 +78,63 @@ static json_t *print_tensor(const Wire__Record *record, const struct rule *rule,
     for (size_t i = 0; i < tensor->n_aliases; i++)
         append(&aliases, json_string(tensor->aliases[i]));
     json_t *runs = json_array();
-    for (uint64_t left = tensor->elements; left > 0; left -= (*(*run)++)->elements)
-        append(&runs, json_pack("{s:o, s:o}", "shard", print_count((**run)->shard), "elements",
-                                print_count((**run)->elements)));
-    json_t *json =
-        json_pack("{s:s, s:o, s:s, s:o, s:b, s:o, s:o, s:o}", "name", tensor->name, "aliases",
-                  aliases, "dtype", dtype_name((enum dtype)tensor->dtype), "shape", shape, "buffer",
-                  tensor->buffer, "steps", print_count(record->steps[index]), "arrays",
-                  print_arrays(record->arrays.data[index], rule), "runs", runs);
-    if (!rule->scalar || json_object_set_new(json, rule->scalar,
-                                             print_real((double)record_scalar(record, index))) == 0)
-        return json;
-    json_decref(json);
+    for (uint64_t left = tensor->elements; left > 0; printer->run++) {
+        const Wire__Run *run = *printer->run;
+        append(&runs, json_pack("{s:o, s:o}", "shard", print_count(run->shard), "elements",
+                                print_count(run->elements)));
+        left -= run->elements;
+    }
+    json_t *arrays = json_array();
+    for (uint32_t array = 0; array <= RULE_MAX_MOMENTS; array++)
+        if (record->arrays.data[index] >> array & 1)
+            append(&arrays, print_array(printer, index, array));
+    const char *scalar = printer->rule->scalar;
+    json_t *values =
+        scalar ? json_pack("{s:o}", scalar, print_real((double)record_scalar(record, index)))
+               : json_object();
+    return json_pack("{s:s, s:o, s:s, s:o, s:b, s:o, s:o, s:o, s:o}", "name", tensor->name,
+                     "aliases", aliases, "dtype", dtype_name((enum dtype)tensor->dtype), "shape",
+                     shape, "buffer", tensor->buffer, "steps", print_count(record->steps[index]),
+                     "values", values, "runs", runs, "arrays", arrays);
+}
+
+char *index_print(const struct manifest *manifest, size_t *bytes, struct status *status)
+{
+    const Wire__Record *record = manifest->record;
+    struct index_printer printer = {manifest, rule_find(record->rule, status), record->map->runs,
+                                    .entries = walk_of(record)};
+    if (!printer.rule)
+        return NULL;
+    walk_start(&printer.entries);
+    char *text = NULL;
+    FILE *stream = open_memstream(&text, bytes);
+    bool ok = stream != NULL;
+    for (uint32_t i = 0; ok && i < record->n_tensors; i++) {
+        json_t *line = print_tensor(&printer, i);
+        ok = line && json_dumpf(line, stream, JSON_COMPACT) == 0 && fputc('\n', stream) != EOF;
+        json_decref(line);
+    }
+    ok &= stream && fclose(stream) == 0 && text;
+    if (ok && *bytes <= MAX_MANIFEST_BYTES)
+        return text;
+    if (ok)
+        status_set(status, CODE_OUT_OF_RANGE,
+                   INDEX_FILE " would pass the limit of %s; split the model among jobs",
+                   text_bytes(MAX_MANIFEST_BYTES).text);
+    else
+        status_set_memory(status);
+    free(text);
     return NULL;
 }
 
-static json_t *print_tensors(const Wire__Record *record, const struct rule *rule)
+/* ---- The manifest */
+
+static json_t *print_file(const char *name, struct file_check file)
 {
-    json_t *tensors = json_array();
-    Wire__Run *const *run = record->map->runs;
-    for (size_t i = 0; i < record->n_tensors; i++)
-        append(&tensors, print_tensor(record, rule, i, &run));
-    return tensors;
+    if (file.bytes == 0)
+        return json_null();
+    return json_pack("{s:s, s:o, s:o}", "file", name, "bytes", print_count(file.bytes), "checksum",
+                     print_hex(file.checksum));
 }
 
 static json_t *print_progress(const struct manifest *manifest)
@@ -95,11 +146,7 @@ static json_t *print_progress(const struct manifest *manifest)
     for (size_t i = 0; i < progress->n_metrics; i++)
         append(&metrics, json_pack("{s:s, s:o}", "name", progress->metrics[i]->name, "value",
                                    print_real(progress->metrics[i]->value)));
-    json_t *extra = manifest->extra_bytes == 0
-                        ? json_null()
-                        : json_pack("{s:s, s:o, s:o}", "file", EXTRA_FILE, "bytes",
-                                    print_count(manifest->extra_bytes), "checksum",
-                                    print_hex(manifest->extra_checksum));
+    json_t *extra = print_file(EXTRA_FILE, manifest->extra);
     return json_pack("{s:s, s:s, s:o, s:o, s:o, s:b, s:o}", "experiment", progress->experiment,
                      "trial", progress->trial, "step", print_count(progress->step), "batches",
                      print_count(progress->batches), "metrics", metrics, "larger_is_better",
@@ -123,28 +170,61 @@ static json_t *print_shards(const struct manifest *manifest)
     json_t *shards = json_array();
     for (uint32_t shard = 0; shard < manifest->record->map->shards; shard++) {
         const Wire__Receipt *receipt = manifest->receipts[shard];
-        json_t *entries = json_array();
-        for (size_t i = 1; i < receipt->n_checksums; i++)
-            append(&entries, print_hex(receipt->checksums[i]));
-        append(&shards, json_pack("{s:s, s:o, s:o, s:o}", "file", layout_shard_file(shard).text,
-                                  "bytes", print_count(receipt->bytes), "header_checksum",
-                                  print_hex(receipt->checksums[0]), "entry_checksums", entries));
+        append(&shards, json_pack("{s:s, s:o, s:o}", "file", layout_shard_file(shard).text, "bytes",
+                                  print_count(receipt->bytes), "header_checksum",
+                                  print_hex(receipt->checksums[0])));
     }
     return shards;
 }
 
-static json_t *print_document(const struct manifest *manifest, const struct rule *rule)
+static json_t *print_ancestors(const Wire__Lineage *lineage)
+{
+    json_t *ancestors = json_array();
+    for (size_t i = 0; i < lineage->n_ancestors; i++)
+        append(&ancestors, json_pack("{s:o, s:o}", "id", print_count(lineage->ancestors[i]->id),
+                                     "writer", print_hex(lineage->ancestors[i]->writer)));
+    return ancestors;
+}
+
+static json_t *print_document(const struct manifest *manifest)
 {
     const Wire__Record *record = manifest->record;
-    json_t *map = json_pack("{s:o, s:o}", "version", print_count(record->map->version),
-                            "bucket_elements", print_count(record->map->bucket_elements));
-    return json_pack("{s:s, s:i, s:s, s:o, s:s, s:s, s:o, s:o, s:b, s:o, s:o, s:o, s:o, s:o}",
-                     "format", MANIFEST_FORMAT, "version", MANIFEST_VERSION, "job", record->job,
-                     "id", print_count(manifest->id), "time", manifest->time, "rule", record->rule,
-                     "step", print_count(record->step), "skipped_steps",
-                     print_count(record->skipped_steps), "parked", record->parked, "progress",
-                     print_progress(manifest), "last", print_outcome(record->last), "map", map,
-                     "tensors", print_tensors(record, rule), "shards", print_shards(manifest));
+    const Wire__Lineage *lineage = record->lineage;
+    const struct {
+        const char *key;
+        json_t *value;
+    } members[] = {
+        {"format", json_string(MANIFEST_FORMAT)},
+        {"version", json_integer(MANIFEST_VERSION)},
+        {"job", json_string(record->job)},
+        {"id", print_count(manifest->id)},
+        {"time", json_string(manifest->time)},
+        {"history", print_hex(lineage->history)},
+        {"writer", print_hex(lineage->writer)},
+        {"process", json_string(manifest->process)},
+        {"ancestors", print_ancestors(lineage)},
+        {"restore", print_count(lineage->restore)},
+        {"rule", json_string(record->rule)},
+        {"step", print_count(record->step)},
+        {"skipped_steps", print_count(record->skipped_steps)},
+        {"finite", json_boolean(!manifest->nonfinite)},
+        {"skipping", json_boolean(record->skipping)},
+        {"parked", json_boolean(record->parked)},
+        {"progress", print_progress(manifest)},
+        {"last", print_outcome(record->last)},
+        {"map", json_pack("{s:o, s:o}", "version", print_count(record->map->version),
+                          "bucket_elements", print_count(record->map->bucket_elements))},
+        {"index", print_file(INDEX_FILE, manifest->index)},
+        {"shards", print_shards(manifest)},
+    };
+    json_t *json = json_object();
+    bool ok = true;
+    for (size_t i = 0; i < sizeof members / sizeof *members; i++)
+        ok &= json_object_set_new(json, members[i].key, members[i].value) == 0;
+    if (ok)
+        return json;
+    json_decref(json);
+    return NULL;
 }
 
 bool manifest_checksum(const json_t *json, uint64_t *checksum, struct status *status)
@@ -157,12 +237,9 @@ bool manifest_checksum(const json_t *json, uint64_t *checksum, struct status *st
     return true;
 }
 
-char *manifest_print(const struct manifest *manifest, struct status *status)
+char *manifest_print(const struct manifest *manifest, size_t *bytes, struct status *status)
 {
-    const struct rule *rule = rule_find(manifest->record->rule, status);
-    if (!rule)
-        return NULL;
-    json_t *json = print_document(manifest, rule);
+    json_t *json = print_document(manifest);
     uint64_t checksum;
     char *text = NULL;
     if (manifest_checksum(json, &checksum, status) &&
@@ -171,12 +248,9 @@ char *manifest_print(const struct manifest *manifest, struct status *status)
     json_decref(json);
     if (!text) {
         status_set_memory(status);
-    } else if (strlen(text) > MAX_MANIFEST_BYTES) {
-        status_set(status, CODE_OUT_OF_RANGE,
-                   "the manifest would pass the limit of %s; split the model among jobs",
-                   text_bytes(MAX_MANIFEST_BYTES).text);
-        free(text);
-        text = NULL;
+        return NULL;
     }
+    *bytes = strlen(text) + 1;
+    text[*bytes - 1] = '\n';
     return text;
 }

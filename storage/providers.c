@@ -61,6 +61,10 @@ bool provider_s3(struct storage_config *config, const char *endpoint_url, const 
         endpoint_url ? endpoint_url
                      : environment("AWS_ENDPOINT_URL_S3", environment("AWS_ENDPOINT_URL", NULL));
     const char *region = environment("AWS_REGION", environment("AWS_DEFAULT_REGION", NULL));
+    config->rclone = (struct rclone_need){60, "S3"};
+    if (!access_key && !environment("AWS_ACCESS_KEY_ID", NULL) &&
+        environment("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", NULL))
+        config->rclone = (struct rclone_need){66, "EKS Pod Identity"};
     return (!endpoint ||
             check_url(endpoint_url ? "'endpoint_url'" : "AWS_ENDPOINT_URL", endpoint, status)) &&
            set(config, "S3_PROVIDER", endpoint ? "Other" : "AWS", status) &&
@@ -76,6 +80,7 @@ bool provider_s3(struct storage_config *config, const char *endpoint_url, const 
 bool provider_gcs(struct storage_config *config, struct status *status)
 {
     const char *emulator = environment("STORAGE_EMULATOR_HOST", NULL);
+    config->rclone = (struct rclone_need){60, "Google Cloud Storage"};
     if (!emulator)
         return set(config, "GCS_ENV_AUTH", "true", status);
     char endpoint[MAX_VALUE_BYTES];
@@ -96,6 +101,10 @@ struct azure {
 
 static bool set_azure(struct storage_config *config, struct azure azure, struct status *status)
 {
+    /* Before 1.61 it sends a key to the wrong host, and makes a container that is missing. */
+    config->rclone = (struct rclone_need){61, "Azure"};
+    if (!azure.key && !azure.signature && environment("AZURE_FEDERATED_TOKEN_FILE", NULL))
+        config->rclone = (struct rclone_need){63, "Azure's workload identity"};
     char usual[MAX_VALUE_BYTES];
     text_format(usual, sizeof usual, "https://%s.blob.core.windows.net",
                 azure.account ? azure.account : "");

@@ -1,240 +1,210 @@
-/* Applies retention to a storage.
+/* Everything that takes checkpoints away: retention, the clearing of unfinished saves, and a user's
+ * retiring or deleting.
  *
- * Only a checkpoint that is plainly whole, and is where Stepwell put it, takes part. Any other
- * neither takes a place that a good one could have had, nor is deleted. */
-#include <inttypes.h>
+ * Only a checkpoint that is plainly whole, and is where Stepwell put it, takes part in retention.
+ * Any other neither takes a place that a good one could have had, nor is deleted. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/text.h"
 #include "storage/errand.h"
 
-/* What is needed of a manifest, which can be large. */
-struct summary {
-    const struct catalog *catalog;
-    const struct stored *stored;
-    struct label experiment;
-    struct label trial;
-    struct label metric; /* empty for none */
-    double value;
-    bool larger_is_better;
-    char time[32];
-};
-
-struct survey {
-    struct errand *errand;
-    const struct manifest *committed;
-    struct summary *summaries;
-    size_t count;
-    struct catalog *others;
-    size_t other_count;
-};
-
-static struct label label_or(const char *text, const char *otherwise)
+static void log_removal(struct errand *errand, const struct stored *stored, const char *why)
 {
-    struct label label;
-    text_format(label.text, sizeof label.text, "%s", text[0] ? text : otherwise);
-    return label;
+    log_line(&errand->log, LOG_INFO, "removed %s, which %s",
+             store_locate(&errand->store, stored->folder.text).text, why);
 }
 
-static struct summary summarise(const struct manifest *manifest)
+static void log_failure(struct errand *errand, const struct status *status)
 {
-    static const Wire__Progress none = WIRE__PROGRESS__INIT;
-    const Wire__Record *record = manifest->record;
-    const Wire__Progress *progress = record->progress ? record->progress : &none;
-    struct summary summary = {.experiment = label_or(progress->experiment, "default"),
-                              .trial = label_or(progress->trial, record->job),
-                              .larger_is_better = progress->larger_is_better};
-    if (progress->n_metrics > 0) {
-        summary.metric = label_or(progress->metrics[0]->name, "");
-        summary.value = progress->metrics[0]->value;
-    }
-    text_format(summary.time, sizeof summary.time, "%s", manifest->time);
-    return summary;
+    if (status->code != CODE_CANCELLED)
+        log_line(&errand->log, LOG_WARNING, "retention failed: %s", status->message);
 }
 
-static void admit(struct survey *survey, const struct catalog *catalog, const struct stored *stored,
-                  const struct manifest *manifest)
-{
-    struct status ignored;
-    const struct store *store = &survey->errand->store;
-    if (manifest->id != stored->id ||
-        strcmp(layout_job_folder(manifest->record->job).text, catalog->folder.text) != 0 ||
-        (manifest->extra_bytes > 0 &&
-         !stored_check_size(stored, store, EXTRA_FILE, manifest->extra_bytes, &ignored)) ||
-        !stored_check_shards(stored, store, manifest, &ignored))
-        return;
-    struct summary *summary = &survey->summaries[survey->count++];
-    *summary = summarise(manifest);
-    summary->catalog = catalog;
-    summary->stored = stored;
-    /* Within a job the ids give the order, even if a clock has gone back. */
-    if (survey->count > 1 && summary[-1].catalog == catalog &&
-        strcmp(summary[-1].time, summary->time) > 0)
-        memcpy(summary->time, summary[-1].time, sizeof summary->time);
-}
+/* ---- Unfinished saves */
 
-static bool survey_job(struct survey *survey, struct catalog *catalog, struct status *status)
-{
-    const struct store *store = &survey->errand->store;
-    if (!catalog_load(catalog, store, status))
-        return false;
-    struct summary *grown =
-        reallocarray(survey->summaries, survey->count + catalog->count + 1, sizeof *grown);
-    if (!grown)
-        return fail_memory(status);
-    survey->summaries = grown;
-    bool own = catalog == &survey->errand->catalog;
-    for (size_t i = 0; i < catalog->count; i++) {
-        const struct stored *stored = &catalog->checkpoints[i];
-        struct manifest manifest = {0};
-        bool ok = true;
-        if (own && survey->committed && survey->committed->id == stored->id)
-            admit(survey, catalog, stored, survey->committed);
-        else if (!stored_is_finished(stored))
-            continue;
-        else if (stored_read_manifest(stored, store, &manifest, status))
-            admit(survey, catalog, stored, &manifest);
-        else
-            ok = status->code == CODE_DATA_LOSS || status->code == CODE_UNSUPPORTED;
-        manifest_free(&manifest);
-        if (!ok)
-            return false;
-    }
-    return true;
-}
-
-/* A job that is a trial by itself, and keeps its latest, is decided by its own checkpoints. */
-static bool needs_other_jobs(const struct survey *survey)
-{
-    struct retention counts = survey->errand->store.config->retention;
-    bool needs = counts.experiment_best > 0 || counts.trial_latest == 0;
-    for (size_t i = 0; i < survey->count; i++)
-        needs |= strcmp(survey->summaries[i].trial.text, survey->errand->order->job) != 0;
-    return needs;
-}
-
-/* To miss some of another job's checkpoints can only make more be kept. */
-static bool survey_other_jobs(struct survey *survey, struct status *status)
-{
-    struct errand *errand = survey->errand;
-    survey->others = catalogs_of_all(&errand->store, &survey->other_count, status);
-    for (size_t i = 0; survey->others && i < survey->other_count; i++) {
-        struct catalog *other = &survey->others[i];
-        if (strcmp(other->folder.text, errand->catalog.folder.text) == 0 ||
-            survey_job(survey, other, status))
-            continue;
-        if (!store_goes_on(&errand->store, status))
-            return false;
-        log_line(&errand->log, LOG_WARNING, "retention passes over job '%s': %s", other->job.text,
-                 status->message);
-    }
-    return survey->others;
-}
-
-/* By experiment, then oldest first. */
-static int compare_summaries(const void *left, const void *right)
-{
-    const struct summary *a = left;
-    const struct summary *b = right;
-    int order = strcmp(a->experiment.text, b->experiment.text);
-    if (order == 0)
-        order = strcmp(a->time, b->time);
-    if (order == 0)
-        order = strcmp(a->catalog->folder.text, b->catalog->folder.text);
-    return order ? order : (a->stored->id > b->stored->id) - (a->stored->id < b->stored->id);
-}
-
-static void remove_checkpoint(struct errand *errand, const struct stored *stored, const char *why)
-{
-    struct status status;
-    if (stored_remove(stored, &errand->store, &status))
-        log_line(&errand->log, LOG_INFO, "removed %s, which %s",
-                 store_locate(&errand->store, stored->folder.text).text, why);
-    else if (status.code != CODE_CANCELLED)
-        log_line(&errand->log, LOG_WARNING, "retention failed: %s", status.message);
-}
-
-static bool is_concerned(const struct survey *survey, const struct summary *summaries, size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        if (summaries[i].catalog == &survey->errand->catalog &&
-            (!survey->committed || survey->committed->id == summaries[i].stored->id))
-            return true;
-    return false;
-}
-
-static bool prune_experiment(struct errand *errand, const struct summary *summaries, size_t count,
+/* Its writer may still be at work. storage/commit.c says why this order of steps is safe. */
+static bool clear_unfinished(struct errand *errand, const struct stored *stored,
                              struct status *status)
 {
-    struct candidate *candidates = calloc(count, sizeof *candidates);
-    if (!candidates)
-        return fail_memory(status);
-    for (size_t i = 0; i < count; i++) {
-        const struct summary *summary = &summaries[i];
-        candidates[i] = (struct candidate){
-            .job = summary->catalog->folder.text,
-            .trial = summary->trial.text,
-            .metric = summary->metric.text[0] ? summary->metric.text : NULL,
-            .value = summary->value,
-            .larger_is_better = summary->larger_is_better,
-            .retired = summary->stored->id <= summary->catalog->retired_id,
-        };
+    const struct store *store = &errand->store;
+    bool any_ours = false;
+    for (size_t i = 0; i < stored->file_count; i++)
+        any_ours |= layout_is_ours(stored->files[i].name);
+    if (!any_ours) {
+        store_remove_if_empty(store, stored->folder.text);
+        return true;
     }
-    retention_apply_rule(errand->store.config->retention, candidates, count);
-    retention_spare(candidates, count);
-    for (size_t i = 0; i < count; i++)
-        if (!candidates[i].keep)
-            remove_checkpoint(errand, summaries[i].stored, "retention no longer keeps");
-    free(candidates);
-    return true;
+    uint64_t step;
+    const struct item *claim = stored_claim(stored, &step);
+    if (claim &&
+        !store_remove(store, stored->folder.text, (const char *[]){claim->name}, 1, status))
+        return false;
+    struct listing listing = {0};
+    struct stored again;
+    bool ok = stored_list_again(stored, store, &listing, &again, status);
+    if (ok && !stored_is_finished(&again) && !stored_claim(&again, &step)) {
+        ok = stored_remove(&again, store, status);
+        if (ok)
+            log_removal(errand, stored, "was never finished");
+    }
+    listing_free(&listing);
+    return ok;
 }
 
-static void clear_unfinished(struct errand *errand, uint64_t before)
+/* Another writer's save is given up only for a sound checkpoint that is at least as far on, and
+ * that goes on from all that the writer has saved before. */
+static bool is_overtaken(const struct catalog *catalog, const struct stored *stored,
+                         const struct summary *saved)
 {
-    const struct catalog *catalog = &errand->catalog;
-    for (size_t i = 0; i < catalog->count && catalog->checkpoints[i].id < before; i++) {
-        const struct stored *stored = &catalog->checkpoints[i];
-        bool any_ours = false;
-        for (size_t k = 0; k < stored->file_count; k++)
-            any_ours |= layout_is_ours(stored->files[k].name);
-        if (!any_ours)
-            errand->store.kind->remove_if_empty(&errand->store, stored->folder.text);
-        else if (!stored_is_finished(stored))
-            remove_checkpoint(errand, stored, "was never finished");
-    }
-}
-
-static bool prune(struct survey *survey, struct status *status)
-{
-    struct errand *errand = survey->errand;
-    if (!survey_job(survey, &errand->catalog, status))
+    uint64_t step;
+    if (stored->name.id >= saved->name.id)
         return false;
-    clear_unfinished(errand,
-                     survey->committed ? survey->committed->id : errand->catalog.retired_id + 1);
-    if (needs_other_jobs(survey) && !survey_other_jobs(survey, status))
-        return false;
-    const struct summary *summaries = survey->summaries;
-    qsort(survey->summaries, survey->count, sizeof *summaries, compare_summaries);
-    for (size_t first = 0, end = 0; first < survey->count; first = end) {
-        while (end < survey->count &&
-               strcmp(summaries[end].experiment.text, summaries[first].experiment.text) == 0)
-            end++;
-        if (is_concerned(survey, summaries + first, end - first) &&
-            !prune_experiment(errand, summaries + first, end - first, status))
+    if (stored->name.writer == saved->name.writer || !stored_claim(stored, &step))
+        return true;
+    for (size_t i = 0; i < catalog->count; i++) {
+        struct checkpoint_name name = catalog->checkpoints[i].name;
+        if (name.writer == stored->name.writer && stored_is_finished(&catalog->checkpoints[i]) &&
+            !lineage_includes(saved->lineage, saved->name.id, name.id, name.writer))
             return false;
     }
+    return saved->health == HEALTH_SOUND && step <= saved->step;
+}
+
+/* ---- Retention */
+
+/* To miss some of another job's checkpoints can only make more be kept. */
+static void add_other_jobs(struct errand *errand, struct overview *overview, struct catalog *others,
+                           size_t count)
+{
+    const struct store *store = &errand->store;
+    struct status status;
+    for (struct catalog *other = others; other < others + count; other++) {
+        if (strcmp(other->folder.text, errand->catalog.folder.text) == 0 ||
+            (catalog_load(other, store, &status) &&
+             overview_add_all(overview, other, store, &status)))
+            continue;
+        if (status.code == CODE_CANCELLED)
+            return;
+        log_line(&errand->log, LOG_WARNING, "retention passes over job '%s': %s", other->job.text,
+                 status.message);
+    }
+}
+
+static bool apply_retention(struct errand *errand, struct overview *overview, size_t saved,
+                            struct status *status)
+{
+    struct summaries whole = overview_summaries(overview, true);
+    const struct summary *own = whole.items;
+    while (own->lineage != overview->items[saved].summary.lineage)
+        own++;
+    bool *deletable = calloc(whole.count, sizeof *deletable);
+    bool ok = deletable && retention_decide(errand->store.config->retention, whole, own, deletable);
+    for (size_t i = 0; ok && i < whole.count; i++) {
+        if (!deletable[i])
+            continue;
+        const struct stored *stored = overview_find(overview, &whole.items[i])->stored;
+        if (stored_remove(stored, &errand->store, status))
+            log_removal(errand, stored, "retention no longer keeps");
+        else
+            log_failure(errand, status);
+    }
+    free(deletable);
+    return ok || fail_memory(status);
+}
+
+void errand_prune(struct errand *errand, struct overview *overview, size_t saved)
+{
+    const struct catalog *catalog = &errand->catalog;
+    struct status status;
+    for (size_t i = 0; i < catalog->count; i++) {
+        const struct stored *stored = &catalog->checkpoints[i];
+        if (!stored_is_finished(stored) &&
+            is_overtaken(catalog, stored, &overview->items[saved].summary) &&
+            !clear_unfinished(errand, stored, &status))
+            log_failure(errand, &status);
+    }
+    /* No other count compares the checkpoints of different jobs. */
+    size_t count = 0;
+    struct catalog *others = NULL;
+    if (errand->store.config->retention.experiment_best > 0) {
+        others = catalogs_of_all(&errand->store, &count, &status);
+        if (others)
+            add_other_jobs(errand, overview, others, count);
+        else
+            log_failure(errand, &status);
+    }
+    if (!apply_retention(errand, overview, saved, &status))
+        log_failure(errand, &status);
+    for (size_t i = 0; others && i < count; i++)
+        catalog_free(&others[i]);
+    free(others);
+}
+
+/* ---- At a user's word */
+
+/* The marker outlives the checkpoints, so their ids are never given again. */
+bool errand_retire(struct errand *errand, struct status *status)
+{
+    const struct catalog *catalog = &errand->catalog;
+    const struct store *store = &errand->store;
+    if (catalog->last_id == catalog->retired_id)
+        return true;
+    struct path marker = layout_join(catalog->folder.text, layout_marker(catalog->last_id).text);
+    if (!store_put(store, marker.text, "", 0, status))
+        return false;
+    struct label old = layout_marker(catalog->retired_id);
+    if (catalog->retired_id > 0 &&
+        !store_remove(store, catalog->folder.text, (const char *[]){old.text}, 1, status))
+        log_failure(errand, status);
+    /* The deleted job's own lead has given up the save that it had in hand. */
+    for (size_t i = 0; errand->order->writer && i < catalog->count; i++) {
+        const struct stored *stored = &catalog->checkpoints[i];
+        if (stored->name.writer == errand->order->writer && !stored_is_finished(stored) &&
+            !clear_unfinished(errand, stored, status))
+            log_failure(errand, status);
+    }
     return true;
 }
 
-void errand_prune(struct errand *errand, const struct manifest *committed)
+static bool delete_matching(struct errand *errand, const struct overview *overview,
+                            struct status *status)
 {
-    struct survey survey = {.errand = errand, .committed = committed};
-    struct status status;
-    if (!prune(&survey, &status) && status.code != CODE_CANCELLED)
-        log_line(&errand->log, LOG_WARNING, "retention failed: %s", status.message);
-    for (size_t i = 0; i < survey.other_count; i++)
-        catalog_free(&survey.others[i]);
-    free(survey.others);
-    free(survey.summaries);
+    const Wire__Errand *order = errand->order;
+    bool found = false;
+    for (const struct overview_item *item = overview->items;
+         item < overview->items + overview->count; item++) {
+        if ((order->checkpoint && item->checkpoint->id != order->checkpoint) ||
+            (*order->history && strcmp(item->checkpoint->history, order->history) != 0))
+            continue;
+        found = true;
+        if (!stored_remove(item->stored, &errand->store, status))
+            return false;
+        log_removal(errand, item->stored, "a user asked to delete");
+        if (!errand_answer(errand, &item->checkpoint->base, NULL, status))
+            return false;
+    }
+    return found || fail(status, CODE_NOT_FOUND,
+                         "job '%s' has no such checkpoint in %s; `stepwell checkpoint list` shows "
+                         "the ids and the histories that there are",
+                         order->job, errand->store.config->location);
+}
+
+bool errand_delete(struct errand *errand, struct status *status)
+{
+    const Wire__Errand *order = errand->order;
+    const struct catalog *catalog = &errand->catalog;
+    const struct store *store = &errand->store;
+    if (!order->checkpoint && !*order->history)
+        return fail(status, CODE_INVALID, "say what to delete: a checkpoint's id, or a history");
+    struct overview overview = {0};
+    bool ok;
+    if (*order->history) {
+        ok = overview_add_all(&overview, catalog, store, status);
+    } else {
+        const struct stored *stored = catalog_require(catalog, store, order->checkpoint, status);
+        ok = stored && overview_add(&overview, catalog, stored, store, NULL, status);
+    }
+    ok = ok && delete_matching(errand, &overview, status);
+    overview_free(&overview);
+    return ok;
 }

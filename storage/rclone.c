@@ -18,8 +18,6 @@
 #include "common/text.h"
 
 enum {
-    /* rclone's own timeouts and retries come to less, so this is only for one that has hung. */
-    STALL_TIMEOUT_MS = 600000,
     STOP_TIMEOUT_MS = 2000, /* for it to take back the parts of an upload */
     CANCEL_INTERVAL_MS = 20,
     REAP_INTERVAL_MS = 2,
@@ -43,6 +41,8 @@ static const char *const fixed_settings[] = {
     "RCLONE_AZUREBLOB_NO_CHECK_CONTAINER=true",
     "RCLONE_GCS_BUCKET_POLICY_ONLY=true",
     "RCLONE_S3_UPLOAD_CUTOFF=1B", /* a part can be sent again, but a whole stream cannot */
+    /* Under KMS encryption an ETag is no checksum. The store still checks each part's. */
+    "RCLONE_S3_USE_MULTIPART_ETAG=false",
     "RCLONE_AZUREBLOB_UPLOAD_CONCURRENCY=4",
 };
 #define FIXED_SETTINGS (sizeof fixed_settings / sizeof *fixed_settings)
@@ -209,18 +209,9 @@ static int launch(struct rclone *rclone, const char **arguments)
     return error;
 }
 
-bool rclone_start(struct rclone *rclone, const char *const *arguments, struct status *status)
+/* `line` is the whole command. */
+static bool start(struct rclone *rclone, const char **line, struct status *status)
 {
-    if (!store_goes_on(rclone->store, status))
-        return false;
-    struct location remote;
-    text_format(remote.text, sizeof remote.text, "%s/%s", rclone->store->config->remote,
-                rclone->path.text);
-    const char *line[MAX_ARGUMENTS + 3] = {"rclone"};
-    size_t count = 1;
-    while (*arguments)
-        line[count++] = *arguments++;
-    line[count] = remote.text;
     rclone->channel = rclone->lifeline = -1;
     int error = launch(rclone, line);
     if (!error)
@@ -234,21 +225,29 @@ bool rclone_start(struct rclone *rclone, const char *const *arguments, struct st
                                 : "check its installation, and the limits on processes and files");
 }
 
-/* ---- Talking */
-
-static bool goes_on(const struct rclone *rclone, uint64_t deadline_ms, struct status *status)
+bool rclone_start(struct rclone *rclone, const char *const *arguments, struct status *status)
 {
-    return store_goes_on(rclone->store, status) &&
-           (system_now_ms() < deadline_ms ||
-            explain(rclone, "rclone has made no progress for ten minutes", status));
+    struct location remote;
+    text_format(remote.text, sizeof remote.text, "%s/%s", rclone->store->config->remote,
+                rclone->path.text);
+    const char *line[MAX_ARGUMENTS + 3] = {"rclone"};
+    size_t count = 1;
+    while (*arguments)
+        line[count++] = *arguments++;
+    line[count] = remote.text;
+    return store_goes_on(rclone->store, status) && start(rclone, line, status);
 }
+
+/* ---- Talking */
 
 static bool await(const struct rclone *rclone, short events, struct status *status)
 {
-    for (uint64_t deadline_ms = system_now_ms() + STALL_TIMEOUT_MS;
-         goes_on(rclone, deadline_ms, status);)
-        if (poll(&(struct pollfd){rclone->channel, events, 0}, 1, CANCEL_INTERVAL_MS) > 0)
+    while (store_goes_on(rclone->store, status)) {
+        if (poll(&(struct pollfd){rclone->channel, events, 0}, 1, CANCEL_INTERVAL_MS) > 0) {
+            store_note_progress(rclone->store);
             return true;
+        }
+    }
     return false;
 }
 
@@ -296,10 +295,9 @@ static bool reap(struct rclone *rclone, int flags, int *ending)
 
 bool rclone_wait(struct rclone *rclone, struct status *status)
 {
-    uint64_t deadline_ms = system_now_ms() + STALL_TIMEOUT_MS;
     int ending = -1;
     while (!reap(rclone, WNOHANG, &ending)) {
-        if (!goes_on(rclone, deadline_ms, status))
+        if (!store_goes_on(rclone->store, status))
             return false;
         poll(NULL, 0, REAP_INTERVAL_MS);
     }
@@ -330,4 +328,30 @@ void rclone_stop(struct rclone *rclone)
         close(rclone->lifeline);
     if (rclone->log >= 0)
         close(rclone->log);
+}
+
+/* ---- The version */
+
+bool rclone_check_version(const struct store *store, struct status *status)
+{
+    static const char prefix[] = "rclone v1.";
+    const struct storage_config *config = store->config;
+    struct rclone rclone = {.store = store, .step = "reach"};
+    if (!start(&rclone, (const char *[]){"rclone", "version", NULL}, status))
+        return false;
+    char text[1024] = "";
+    bool ok = true;
+    for (size_t used = 0, count = 1; ok && count > 0; used += count)
+        ok = rclone_receive(&rclone, text + used, sizeof text - 1 - used, &count, status);
+    ok = ok && rclone_wait(&rclone, status);
+    rclone_stop(&rclone);
+    /* A build that gives no such version is a later one, or is from source. */
+    if (!ok || strncmp(text, prefix, strlen(prefix)) != 0)
+        return ok;
+    unsigned long minor = strtoul(text + strlen(prefix), NULL, 10);
+    return minor >= config->rclone.minor ||
+           fail(status, CODE_PRECONDITION,
+                "%s needs rclone 1.%u or later for %s, and the one on the PATH is 1.%lu; install a "
+                "current one from rclone.org",
+                config->location, config->rclone.minor, config->rclone.purpose, minor);
 }

@@ -1,5 +1,5 @@
-/* One run of rclone, as a child process. Every wait is bounded, and ends if the store is
- * cancelled. */
+/* One run of rclone, as a child process. Every wait ends if the store is cancelled, as it is at
+ * the errand's deadline. */
 #pragma once
 
 #include <sys/types.h>
@@ -18,6 +18,9 @@ struct rclone {
     int lifeline; /* a pipe that is never written, and closes when this process ends */
     int log;
 };
+
+/* Fails unless rclone runs, and is recent enough for the store and its credentials. */
+bool rclone_check_version(const struct store *store, struct status *status);
 
 /* Set the first group of fields. `arguments` are a command and its flags, then NULL; the path is
  * added to them. If this succeeds, rclone_stop() must follow. */

@@ -1,55 +1,105 @@
 #include "storage/retention.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
-static bool is_ranked(const struct candidate *candidate)
+/* For each level of health: the most checkpoints of at least that health on one line that goes on
+ * from a checkpoint, within its trial. */
+struct depth {
+    uint64_t by_health[HEALTH_LEVELS];
+};
+
+static bool is_same_experiment(const struct summary *a, const struct summary *b)
 {
-    return candidate->metric && !isnan(candidate->value);
+    return strcmp(a->experiment, b->experiment) == 0;
 }
 
-/* Both are in one array, so their addresses tell which is the earlier. */
-static bool beats(const struct candidate *rival, const struct candidate *candidate)
+/* Another run of the same name never takes one of a run's places. */
+static bool is_same_trial(const struct summary *a, const struct summary *b)
 {
-    if (!is_ranked(rival) || strcmp(rival->metric, candidate->metric) != 0 ||
-        rival->larger_is_better != candidate->larger_is_better)
-        return false;
-    if (rival->value == candidate->value)
-        return rival < candidate;
-    return (rival->value > candidate->value) == candidate->larger_is_better;
+    return a->lineage->history == b->lineage->history && strcmp(a->job, b->job) == 0 &&
+           strcmp(a->trial, b->trial) == 0 && is_same_experiment(a, b);
 }
 
-void retention_apply_rule(struct retention counts, struct candidate *candidates, size_t count)
+/* Another writer's save may look whole and yet be withdrawn by its lead (see storage/commit.c).
+ * That happens only if some other checkpoint goes on from all of that writer's earlier ones. So a
+ * descendant counts if it is the one just saved, or has the same writer. */
+static bool is_superseded(struct summaries whole, const struct summary *summary,
+                          const struct summary *saved)
 {
-    for (struct candidate *candidate = candidates; candidate < candidates + count; candidate++) {
-        bool ranked = is_ranked(candidate);
-        struct retention ahead = {0};
-        for (const struct candidate *rival = candidates; rival < candidates + count; rival++) {
-            bool same_trial = strcmp(rival->trial, candidate->trial) == 0;
-            bool better = ranked && beats(rival, candidate);
-            /* A job that starts afresh has the name, and so the trial, of the one that was deleted.
-             */
-            bool bygone = rival->retired && !candidate->retired;
-            ahead.experiment_best += better;
-            ahead.trial_best += same_trial && better && !bygone;
-            ahead.trial_latest += same_trial && rival > candidate;
+    for (const struct summary *later = summary + 1; later < whole.items + whole.count; later++)
+        if ((later == saved || later->name.writer == summary->name.writer) &&
+            later->health >= summary->health && history_descends(later, summary) &&
+            strcmp(later->job, summary->job) == 0 && is_same_experiment(later, summary))
+            return true;
+    return false;
+}
+
+static void find_depths(struct summaries whole, struct depth *depths)
+{
+    for (size_t child = whole.count; child-- > 0;) {
+        const struct summary *summary = &whole.items[child];
+        size_t parent = child;
+        bool found = false;
+        while (!found && parent-- > 0)
+            found = history_descends(summary, &whole.items[parent]) &&
+                    is_same_trial(summary, &whole.items[parent]);
+        for (enum health level = 0; found && level < HEALTH_LEVELS; level++) {
+            uint64_t depth = depths[child].by_health[level] + (summary->health >= level);
+            if (depth > depths[parent].by_health[level])
+                depths[parent].by_health[level] = depth;
         }
-        candidate->keep = ahead.trial_latest < counts.trial_latest ||
-                          (ranked && (ahead.trial_best < counts.trial_best ||
-                                      ahead.experiment_best < counts.experiment_best));
     }
 }
 
-void retention_spare(struct candidate *candidates, size_t count)
+static bool is_ranked(const struct summary *summary)
 {
-    bool any_kept = false;
-    for (size_t i = 0; i < count; i++) {
-        size_t later = i + 1;
-        while (later < count && strcmp(candidates[later].job, candidates[i].job) != 0)
-            later++;
-        candidates[i].keep |= later == count && !candidates[i].retired;
-        any_kept |= candidates[i].keep;
+    return summary->metric && !isnan(summary->value);
+}
+
+/* A tie goes to the earlier. Within a job the ids tell which that is, even if a clock went back. */
+static bool beats(const struct summary *rival, const struct summary *summary)
+{
+    if (!is_ranked(rival) || rival->health < summary->health ||
+        strcmp(rival->metric, summary->metric) != 0 ||
+        rival->larger_is_better != summary->larger_is_better || !is_same_experiment(rival, summary))
+        return false;
+    if (rival->value != summary->value)
+        return (rival->value > summary->value) == summary->larger_is_better;
+    int order = strcmp(rival->job, summary->job) == 0 ? 0 : strcmp(rival->time, summary->time);
+    return order ? order < 0 : rival < summary;
+}
+
+static bool is_among_the_best(struct retention counts, struct summaries whole,
+                              const struct summary *summary)
+{
+    if (!is_ranked(summary))
+        return false;
+    struct retention ahead = {0};
+    for (const struct summary *rival = whole.items; rival < whole.items + whole.count; rival++) {
+        if (beats(rival, summary)) {
+            ahead.experiment_best++;
+            ahead.trial_best += is_same_trial(rival, summary);
+        }
     }
-    if (count > 0 && !any_kept)
-        candidates[count - 1].keep = true;
+    return ahead.trial_best < counts.trial_best || ahead.experiment_best < counts.experiment_best;
+}
+
+bool retention_decide(struct retention counts, struct summaries whole, const struct summary *saved,
+                      bool *deletable)
+{
+    struct depth *depths = calloc(whole.count, sizeof *depths);
+    if (!depths)
+        return false;
+    find_depths(whole, depths);
+    for (size_t i = 0; i < whole.count; i++) {
+        const struct summary *summary = &whole.items[i];
+        deletable[i] = is_same_experiment(summary, saved) && summary->health <= saved->health &&
+                       depths[i].by_health[summary->health] >= counts.trial_latest &&
+                       is_superseded(whole, summary, saved) &&
+                       !is_among_the_best(counts, whole, summary);
+    }
+    free(depths);
+    return true;
 }

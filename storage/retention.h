@@ -1,9 +1,7 @@
-/* Which of an experiment's checkpoints to keep. It does no I/O. */
+/* Which checkpoints may be deleted once another has been saved. It does no I/O. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "storage/history.h"
 
 /* The counts that Determined calls save_experiment_best, save_trial_best and save_trial_latest. */
 struct retention {
@@ -12,19 +10,7 @@ struct retention {
     uint64_t trial_latest;
 };
 
-/* A whole checkpoint. */
-struct candidate {
-    const char *job;
-    const char *trial;
-    const char *metric; /* its name, or NULL for none */
-    double value;
-    bool larger_is_better;
-    bool retired;
-    bool keep; /* the answer */
-};
-
-/* Each takes the candidates oldest first. The rule keeps the union of what its counts name. */
-void retention_apply_rule(struct retention counts, struct candidate *candidates, size_t count);
-
-/* Also keeps what each job would resume from, and the newest of all if nothing else is left. */
-void retention_spare(struct candidate *candidates, size_t count);
+/* Sets `deletable[i]` for each of `whole`, which has each job's checkpoints together and by id.
+ * `saved` is one of them. False if out of memory. */
+bool retention_decide(struct retention counts, struct summaries whole, const struct summary *saved,
+                      bool *deletable);

@@ -13,6 +13,7 @@
 #include "common/text.h"
 #include "storage/entries.h"
 #include "storage/errand.h"
+#include "storage/finite.h"
 
 enum {
     MAX_OPEN_FILES = 8,  /* in a bucket, each is a process */
@@ -40,6 +41,7 @@ struct reader {
     struct parcel *entry; /* the one that the walk is at, once it has been read */
     char *scratch;
     XXH3_state_t *hash;
+    bool nonfinite; /* of the entries that have been verified */
 };
 
 static struct path path_of(const struct reader *reader, uint32_t shard)
@@ -50,7 +52,7 @@ static struct path path_of(const struct reader *reader, uint32_t shard)
 static void close_source(struct reader *reader, struct source *source)
 {
     if (source->stream) {
-        reader->store->kind->close(source->stream);
+        store_close(reader->store, source->stream);
         reader->open_count--;
     }
     source->stream = NULL;
@@ -76,7 +78,7 @@ static bool pass_over(struct reader *reader, struct source *source, uint64_t end
     while (source->position < end) {
         uint64_t left = end - source->position;
         size_t bytes = left < SCRATCH_BYTES ? left : SCRATCH_BYTES;
-        if (!reader->store->kind->read(source->stream, reader->scratch, bytes, status))
+        if (!store_read(reader->store, source->stream, reader->scratch, bytes, status))
             return false;
         XXH3_64bits_update(reader->hash, reader->scratch, bytes);
         source->position += bytes;
@@ -96,7 +98,7 @@ static bool seek(struct reader *reader, uint32_t shard, uint64_t offset, struct 
     close_source(reader, source);
     if (reader->open_count == MAX_OPEN_FILES)
         close_stalest(reader);
-    source->stream = store->kind->open(store, path_of(reader, shard).text, offset, status);
+    source->stream = store_open(store, path_of(reader, shard).text, offset, status);
     source->position = offset;
     reader->open_count += source->stream != NULL;
     return source->stream;
@@ -125,7 +127,7 @@ static bool load_entry(struct reader *reader, struct status *status)
         return fail_memory(status);
     if (!check_header(reader, next->shard, status) ||
         !seek(reader, next->shard, source->header_bytes + source->entry_offset, status) ||
-        !reader->store->kind->read(source->stream, reader->entry->bytes, bytes, status))
+        !store_read(reader->store, source->stream, reader->entry->bytes, bytes, status))
         return false;
     source->position += bytes;
     if (XXH3_64bits(reader->entry->bytes, bytes) ==
@@ -188,8 +190,12 @@ static bool verify_shard(struct reader *reader, uint32_t shard, struct status *s
               check_header(reader, shard, status);
     drop_entry(reader);
     reader->entries = entries_of_shard(reader->manifest->record, shard);
-    for (; ok && !walk_is_over(&reader->entries); next_entry(reader))
+    for (; ok && !walk_is_over(&reader->entries); next_entry(reader)) {
         ok = load_entry(reader, status);
+        reader->nonfinite |=
+            ok && holds_nonfinite(reader->manifest->record, &reader->entries, reader->entry->bytes,
+                                  entry_bytes(&reader->entries));
+    }
     close_source(reader, &reader->sources[shard]);
     return ok;
 }
@@ -210,10 +216,11 @@ static bool verify_shards(struct reader *reader, struct status *status)
 }
 
 bool shards_verify(const struct stored *stored, const struct store *store,
-                   const struct manifest *manifest, struct status *status)
+                   const struct manifest *manifest, bool *nonfinite, struct status *status)
 {
     struct reader reader = {.store = store, .stored = stored, .manifest = manifest};
     bool ok = reader_start(&reader, status) && verify_shards(&reader, status);
+    *nonfinite = reader.nonfinite;
     reader_free(&reader);
     return ok;
 }
@@ -305,13 +312,14 @@ static bool send_spans(struct errand *errand, const struct stored *stored,
 
 bool errand_read(struct errand *errand, struct status *status)
 {
-    const struct stored *stored =
-        catalog_require(&errand->catalog, &errand->store, errand->order->checkpoint, status);
-    if (!stored)
-        return false;
+    const struct store *store = &errand->store;
+    const struct stored *stored = catalog_find(&errand->catalog, errand_checkpoint(errand));
+    if (!stored_is_finished(stored))
+        return catalog_lacks(&errand->catalog, store, errand->order->checkpoint, status);
     struct manifest manifest;
-    bool ok = stored_read_manifest(stored, &errand->store, &manifest, status) &&
+    bool ok = stored_read_manifest(stored, store, &manifest, status) &&
+              stored_read_index(stored, store, &manifest, status) &&
               send_spans(errand, stored, &manifest, status);
     manifest_free(&manifest);
-    return ok;
+    return ok || stored_confirm_damage(stored, store, status);
 }

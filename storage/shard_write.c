@@ -8,6 +8,7 @@
 #include "common/text.h"
 #include "storage/entries.h"
 #include "storage/errand.h"
+#include "storage/finite.h"
 #include "storage/safetensors.h"
 
 enum {
@@ -62,11 +63,12 @@ static bool start_file(struct writer *writer, const struct safetensors_header *h
         return fail_memory(status);
     XXH3_64bits_reset(writer->hash);
     receipt->checksums[receipt->n_checksums++] = XXH3_64bits(header->bytes, header->size);
-    struct path folder = layout_checkpoint(writer->errand->catalog.folder.text, order->checkpoint);
+    struct path folder =
+        layout_checkpoint(writer->errand->catalog.folder.text, errand_checkpoint(writer->errand));
     struct path path = layout_join(folder.text, layout_shard_file(order->shard).text);
-    writer->stream = store->kind->create(store, path.text, receipt->bytes, status);
+    writer->stream = store_create(store, path.text, receipt->bytes, status);
     return writer->stream &&
-           store->kind->write(writer->stream, header->bytes, header->size, status);
+           store_write(store, writer->stream, header->bytes, header->size, status);
 }
 
 static bool write_payload(struct writer *writer, const struct payload *payload,
@@ -75,10 +77,21 @@ static bool write_payload(struct writer *writer, const struct payload *payload,
     struct payload_reader reader = {.payload = payload};
     for (uint64_t left = payload->bytes; left > 0;) {
         size_t room = entry_bytes(&writer->entries) - writer->entry_written;
+        size_t each = dtype_bytes(walk_dtype(&writer->entries, DTYPE_F32));
         void *data;
-        size_t bytes = payload_borrow(&reader, 1, room < PIECE_BYTES ? room : PIECE_BYTES, &data);
+        size_t bytes =
+            each *
+            payload_borrow(&reader, each, (room < PIECE_BYTES ? room : PIECE_BYTES) / each, &data);
+        uint64_t split; /* an element that lies in two parts of the payload */
+        if (bytes == 0) {
+            bytes = each;
+            data = &split;
+            payload_copy(&reader, data, bytes);
+        }
+        writer->receipt.nonfinite |=
+            holds_nonfinite(writer->errand->order->record, &writer->entries, data, bytes);
         XXH3_64bits_update(writer->hash, data, bytes);
-        if (!writer->errand->store.kind->write(writer->stream, data, bytes, status))
+        if (!store_write(&writer->errand->store, writer->stream, data, bytes, status))
             return false;
         left -= bytes;
         writer->entry_written += bytes;
@@ -125,10 +138,10 @@ bool errand_write(struct errand *errand, struct status *status)
         return false;
     bool ok = start_file(&writer, &header, entries, status);
     free(header.bytes);
-    ok = ok && write_spans(&writer, status) && errand->store.kind->finish(writer.stream, status) &&
+    ok = ok && write_spans(&writer, status) &&
+         store_finish(&errand->store, writer.stream, writer.receipt.bytes, status) &&
          errand_answer(errand, &writer.receipt.base, NULL, status);
-    if (writer.stream)
-        errand->store.kind->close(writer.stream);
+    store_close(&errand->store, writer.stream);
     XXH3_freeState(writer.hash);
     free(writer.receipt.checksums);
     return ok;

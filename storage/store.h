@@ -7,10 +7,18 @@
 #include "storage/config.h"
 #include "storage/layout.h"
 
+/* Shared between an errand's thread and the thread that may give up on it. */
+struct watch {
+    atomic_bool cancelled;           /* once it is true, operations fail soon */
+    const char *_Atomic operation;   /* such as "list"; NULL between operations */
+    _Atomic uint64_t since_ms;       /* when that began, or last got on */
+    _Atomic uint64_t unsynced_bytes; /* that it may have to flush before it answers */
+};
+
 struct store {
     const struct store_kind *kind;
     const struct storage_config *config;
-    const atomic_bool *cancelled; /* once it is true, operations fail soon */
+    struct watch *watch;
 };
 
 /* Starts zeroed. Its owner frees it, even after a failure. */
@@ -26,13 +34,14 @@ struct listing {
 /* A file that is open one way. Each kind of store has its own. */
 struct stream;
 
+/* Call these through the store_*() functions below, which keep the watch. */
 struct store_kind {
+    /* Fails, saying what to install, unless this machine has what the store needs. May be NULL. */
+    bool (*check)(const struct store *store, struct status *status);
     /* Adds what is in a folder, which need not exist, and if `deep` the files in those folders
      * under it that are named like checkpoints. */
     bool (*list)(const struct store *store, const char *folder, bool deep, struct listing *listing,
                  struct status *status);
-    /* Makes a folder, or fails with CODE_EXISTS. A bucket has none, and always succeeds. */
-    bool (*claim)(const struct store *store, const char *folder, struct status *status);
     /* Removes those of the files that exist. */
     bool (*remove)(const struct store *store, const char *folder, const char *const *names,
                    size_t count, struct status *status);
@@ -44,7 +53,8 @@ struct store_kind {
     bool (*write)(struct stream *stream, const void *data, size_t bytes, struct status *status);
     bool (*finish)(struct stream *stream, struct status *status);
 
-    /* Between them, these fail with CODE_DATA_LOSS if the file is missing or ends too soon. */
+    /* Between them, these fail with CODE_DATA_LOSS if the file is missing or ends too soon, and
+     * never for an error of the storage. */
     struct stream *(*open)(const struct store *store, const char *path, uint64_t offset,
                            struct status *status);
     bool (*read)(struct stream *stream, void *data, size_t bytes, struct status *status);
@@ -58,7 +68,7 @@ struct store_kind {
 extern const struct store_kind folder_store;
 extern const struct store_kind bucket_store;
 
-struct store store_make(const struct storage_config *config, const atomic_bool *cancelled);
+struct store store_make(const struct storage_config *config, struct watch *watch);
 
 /* A whole path or URL. Returned by value, for use inside a call. */
 struct location {
@@ -68,16 +78,36 @@ struct location store_locate(const struct store *store, const char *path);
 
 bool store_goes_on(const struct store *store, struct status *status);
 
+/* Says that a long operation is getting on, which renews its deadline. */
+void store_note_progress(const struct store *store);
+
 /* Sets CODE_DATA_LOSS, and returns false. `how` follows the file's name: "is missing". */
 bool store_damaged(const struct store *store, const char *path, const char *how,
                    struct status *status);
+
+/* As the kind's. `bytes` is the whole file's size. A stream may be NULL when it is closed. */
+bool store_check(const struct store *store, struct status *status);
+bool store_remove(const struct store *store, const char *folder, const char *const *names,
+                  size_t count, struct status *status);
+void store_remove_if_empty(const struct store *store, const char *folder);
+struct stream *store_create(const struct store *store, const char *path, uint64_t bytes,
+                            struct status *status);
+bool store_write(const struct store *store, struct stream *stream, const void *data, size_t bytes,
+                 struct status *status);
+bool store_finish(const struct store *store, struct stream *stream, uint64_t bytes,
+                  struct status *status);
+struct stream *store_open(const struct store *store, const char *path, uint64_t offset,
+                          struct status *status);
+bool store_read(const struct store *store, struct stream *stream, void *data, size_t bytes,
+                struct status *status);
+void store_close(const struct store *store, struct stream *stream);
 
 /* Small files, in one piece. The caller frees what it gets. */
 bool store_put(const struct store *store, const char *path, const void *data, size_t bytes,
                struct status *status);
 void *store_get(const struct store *store, const char *path, size_t bytes, struct status *status);
 
-/* Sorted by folder, shorter names first so that ids are in order, and then by name. */
+/* Sorted by folder, and then by name. */
 bool store_list(const struct store *store, const char *folder, bool deep, struct listing *listing,
                 struct status *status);
 
@@ -85,4 +115,5 @@ bool listing_add(struct listing *listing, const char *folder, const char *name, 
                  struct status *status);
 void listing_free(struct listing *listing);
 
-bool store_probe(const struct store *store, struct status *status);
+/* A file directly in the folder that was listed; NULL if there is none. */
+const struct item *listing_find(const struct listing *listing, const char *name);

@@ -20,6 +20,8 @@ from harness import Cluster
 def pytest_configure() -> None:
     harness.forget_outside_settings()
     os.environ["STEPWELL_DEVICE"] = harness.DEVICE
+    # A shard whose peer a test has killed would wait half a minute for it, at every test's end.
+    os.environ["STEPWELL_STOP_SECONDS"] = "2"
     # Tests run side by side, and the idle threads of OpenMP and OpenBLAS spin.
     os.environ["OMP_NUM_THREADS"] = "1"
 

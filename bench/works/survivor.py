@@ -65,6 +65,7 @@ def train_with_stepwell(workload: Workload, rank: int, address: str, folder: Pat
         rank=rank,
         world_size=workload.trainers,
         min_trainers=1,
+        resume=True,
     )
     keep_stepping(
         workload, rank, model, optimizer, folder, 0, lambda _: len(optimizer.last_step.ranks)

@@ -34,7 +34,12 @@ bool source_open(struct source *source, const struct arguments *arguments, struc
         source->rpc = rpc_open(&source->credentials, status);
     if (!source->rpc)
         credentials_free(&source->credentials);
-    return source->archive || source->rpc;
+    if (!source->archive)
+        return source->rpc;
+    uint64_t unused;
+    archive_set_limits(source->archive,
+                       (struct archive_limits){arguments->timeout_ms, UINT64_MAX, "--timeout"});
+    return archive_probe(source->archive, WIRE__ERRAND__KIND__KIND_CHECK, &unused, status);
 }
 
 static void end_call(struct source *source)
@@ -63,7 +68,6 @@ static bool begin_call(struct source *source, struct link *link, struct status *
 {
     end_call(source);
     source->link = link;
-    source->patience_ms = source->arguments->timeout_ms;
     return link || fail_memory(status);
 }
 
@@ -125,19 +129,11 @@ static uint64_t wait_for_lead(struct source *source)
     return source->probed_ms ? system_now_ms() - source->probed_ms : 0;
 }
 
-static uint64_t wait_for_storage(struct source *source)
+/* The archive has its own deadlines, since only it knows whether the storage is getting on. */
+static void wait_for_storage(struct source *source)
 {
     if (!archive_poll(source->archive))
         usleep(STORAGE_WAIT_MICROSECONDS);
-    return system_now_ms() - source->heard_ms;
-}
-
-static void explain_silence(const struct source *source, struct status *status)
-{
-    status_set(status, CODE_DEADLINE,
-               "%s did not answer within %g seconds; check %s, or raise --timeout",
-               source->rpc ? source->arguments->address : archive_location(source->archive),
-               (double)source->patience_ms / 1000, source->rpc ? "the lead's log" : "the storage");
 }
 
 /* UNAVAILABLE is gRPC's word for a broken connection, but also the lead's for a lost shard or a
@@ -148,7 +144,7 @@ static bool lead_answers(struct source *source)
     start_probe(source);
     const struct link *probe = source->probe;
     while (probe && !probe->waiting && !probe->ended &&
-           system_now_ms() - source->probed_ms < source->patience_ms)
+           system_now_ms() - source->probed_ms < source->arguments->timeout_ms)
         rpc_wait(source->rpc, LEAD_WAIT_MS);
     return probe && probe->waiting;
 }
@@ -174,12 +170,14 @@ bool call_next(struct source *source, struct message **answer, struct status *st
     *answer = NULL;
     hear(source);
     meter_tick(&source->meter);
-    for (uint64_t silent_ms = 0; !link->waiting && !link->ended; meter_tick(&source->meter)) {
-        if (silent_ms >= source->patience_ms) {
-            explain_silence(source, status);
-            return false;
-        }
-        silent_ms = source->rpc ? wait_for_lead(source) : wait_for_storage(source);
+    for (; !link->waiting && !link->ended; meter_tick(&source->meter)) {
+        if (source->archive)
+            wait_for_storage(source);
+        else if (wait_for_lead(source) >= source->arguments->timeout_ms)
+            return fail(
+                status, CODE_DEADLINE,
+                "%s did not answer within %g seconds; check the lead's log, or raise --timeout",
+                source->arguments->address, (double)source->arguments->timeout_ms / 1000);
     }
     *answer = link_take(link);
     if (*answer || link->status.code == CODE_OK)

@@ -18,7 +18,6 @@ struct source {
     struct meter meter;
 
     struct link *link;
-    uint64_t patience_ms; /* each call starts with --timeout */
     uint64_t heard_ms;
     struct link *probe; /* a GetStatus call */
     uint64_t probed_ms; /* when the oldest unanswered one began, or 0 */

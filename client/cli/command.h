@@ -18,6 +18,7 @@ struct arguments {
     const char *job;     /* NULL if none was named */
     const char *storage; /* if not NULL, it is read in place of a cluster */
     const char *checkpoint;
+    const char *history;
     const char *output;
     const char *dtype;
     uint64_t timeout_ms;
@@ -51,7 +52,7 @@ struct arguments {
 /* With no variable: shards and their trainers share one, and it must not hide the live job. */
 #define STORAGE_FLAG                                                                     \
     {"checkpoint-storage", FLAG_TEXT, ARGUMENT(storage), "DIR|URL|FILE",                 \
-     .no_variable = true, .help = "Read this storage, as a shard would, and call no cluster."}
+     .no_variable = true, .help = "Use this storage, as a shard would, and call no cluster."}
 
 #define CHECKPOINT_FLAG(text)                                                            \
     {"checkpoint", FLAG_TEXT, ARGUMENT(checkpoint), "ID|latest", .no_variable = true,    \
@@ -76,4 +77,5 @@ extern const struct command COMMAND_SAVE;
 extern const struct command COMMAND_LIST;
 extern const struct command COMMAND_VERIFY;
 extern const struct command COMMAND_RESTORE;
+extern const struct command COMMAND_DELETE_CHECKPOINT;
 extern const struct command COMMAND_EXPORT;

@@ -46,6 +46,10 @@ static bool open_weights(struct task *task, struct status *status)
                         "checkpoint %" PRIu64
                         " is damaged, so choose another with --checkpoint: %s",
                         checkpoint->id, checkpoint->damage);
+        if (checkpoint->nonfinite)
+            fprintf(stderr,
+                    "stepwell: warning: checkpoint %" PRIu64 " holds values that are not finite\n",
+                    checkpoint->id);
     }
     meter_say(&source->meter, "waiting for the weights");
     return weights_open(&task->weights, source, checkpoint, status);

@@ -11,11 +11,6 @@
 #include "stepwell/v1/state.pb-c.h"
 #include "storage/archive.h"
 
-enum {
-    /* The storage says nothing while it reads a checkpoint, so it is allowed 1 MB a second. */
-    SLOWEST_BYTES_PER_MS = 1000
-};
-
 bool checkpoint_parse(const char *text, uint64_t *id, struct status *status)
 {
     *id = 0;
@@ -62,7 +57,7 @@ static bool add(struct inventory *inventory, const Wire__Checkpoint *checkpoint,
     return true;
 }
 
-static bool collect(struct inventory *inventory, struct source *source, struct status *status)
+bool inventory_collect(struct inventory *inventory, struct source *source, struct status *status)
 {
     for (struct message *answer; call_next(source, &answer, status);) {
         if (!answer)
@@ -81,17 +76,15 @@ bool inventory_fetch(struct inventory *inventory, struct source *source, const c
                      uint64_t id, struct status *status)
 {
     meter_say(&source->meter, "listing checkpoints");
-    return request(source, false, job ? job : "", id, status) && collect(inventory, source, status);
+    return request(source, false, job ? job : "", id, status) &&
+           inventory_collect(inventory, source, status);
 }
 
 bool inventory_verify(struct inventory *inventory, struct source *source,
                       const Wire__Checkpoint *checkpoint, struct status *status)
 {
-    if (!request(source, true, checkpoint->job, checkpoint->id, status))
-        return false;
-    if (source->archive)
-        source->patience_ms += checkpoint->bytes / SLOWEST_BYTES_PER_MS;
-    return collect(inventory, source, status);
+    return request(source, true, checkpoint->job, checkpoint->id, status) &&
+           inventory_collect(inventory, source, status);
 }
 
 static bool fail_to_find(const struct inventory *inventory, const struct source *source,
@@ -103,6 +96,13 @@ static bool fail_to_find(const struct inventory *inventory, const struct source 
                     "there is no checkpoint in %s; give the folder that holds the jobs' folders, "
                     "and choose with --job and --checkpoint",
                     archive_location(source->archive));
+    for (size_t i = 0; !id && i < inventory->count; i++)
+        if (!inventory->checkpoints[i]->retired)
+            return fail(
+                status, CODE_EXISTS,
+                "unrelated runs have saved job '%s', so none of its checkpoints is the latest; "
+                "choose one from `stepwell checkpoint list` with --checkpoint",
+                inventory->checkpoints[i]->job);
     char which[sizeof status->message] = "";
     if (id)
         text_append(which, sizeof which, " %" PRIu64, id);
@@ -118,16 +118,19 @@ bool inventory_pick(struct inventory *inventory, struct source *source, uint64_t
 {
     if (!inventory_fetch(inventory, source, source->arguments->job, 0, status))
         return false;
+    const Wire__Checkpoint *seen = NULL;
     const Wire__Checkpoint *picked = NULL;
     for (size_t i = 0; i < inventory->count; i++) {
         const Wire__Checkpoint *checkpoint = inventory->checkpoints[i];
         if (id ? checkpoint->id != id : checkpoint->retired)
             continue;
-        if (picked && strcmp(picked->job, checkpoint->job) != 0)
+        if (seen && strcmp(seen->job, checkpoint->job) != 0)
             return fail(status, CODE_INVALID,
                         "both job '%s' and job '%s' have checkpoints; choose one with --job",
-                        picked->job, checkpoint->job);
-        picked = checkpoint;
+                        seen->job, checkpoint->job);
+        seen = checkpoint;
+        if (id || checkpoint->latest)
+            picked = checkpoint;
     }
     if (!picked)
         return fail_to_find(inventory, source, id, status);

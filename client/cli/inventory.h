@@ -18,12 +18,15 @@ bool checkpoint_parse(const char *text, uint64_t *id, struct status *status);
 bool inventory_fetch(struct inventory *inventory, struct source *source, const char *job,
                      uint64_t id, struct status *status);
 
-/* As above, for one checkpoint of which every byte is read. */
+/* Collects the checkpoints that the source's call answers with. */
+bool inventory_collect(struct inventory *inventory, struct source *source, struct status *status);
+
+/* As inventory_fetch(), for one checkpoint of which every byte is read. */
 bool inventory_verify(struct inventory *inventory, struct source *source,
                       const Wire__Checkpoint *checkpoint, struct status *status);
 
-/* Leaves in the inventory only the checkpoint that --job and `id` name. An id of 0 is the newest
- * that is not retired. */
+/* Leaves in the inventory only the checkpoint that --job and `id` name. An id of 0 is the one
+ * that a resume would try first. */
 bool inventory_pick(struct inventory *inventory, struct source *source, uint64_t id,
                     struct status *status);
 

@@ -12,6 +12,14 @@ static void print_notes(const Wire__Checkpoint *checkpoint)
     const Wire__Progress *progress = checkpoint->progress;
     if (checkpoint->retired)
         printf("  retired");
+    if (checkpoint->latest)
+        printf("  latest");
+    else if (checkpoint->ends_branch && checkpoint->version > 1)
+        printf("  end of a branch");
+    if (checkpoint->nonfinite)
+        printf("  NOT FINITE");
+    if (checkpoint->skipping)
+        printf("  after a skipped step");
     if (progress && progress->batches > 0)
         printf("  batches=%" PRIu64, progress->batches);
     for (size_t i = 0; progress && i < progress->n_metrics; i++)
@@ -25,8 +33,13 @@ static void print_row(const Wire__Checkpoint *checkpoint)
         printf("  damaged: %s\n", safe(checkpoint->damage).text);
         return;
     }
-    printf("  %10" PRIu64 "  %10s  %s", checkpoint->step, text_bytes(checkpoint->bytes).text,
-           safe(checkpoint->time).text);
+    char parent[24] = "-";
+    if (checkpoint->parent)
+        text_format(parent, sizeof parent, "%" PRIu64, checkpoint->parent);
+    printf("  %10" PRIu64 "  %10s  %-24s  %-16s  %6s  %s", checkpoint->step,
+           text_bytes(checkpoint->bytes).text, safe(checkpoint->time).text,
+           safe(checkpoint->history).text, parent,
+           checkpoint->version == 1 ? "(version 1)" : safe(checkpoint->writer).text);
     print_notes(checkpoint);
     putchar('\n');
 }
@@ -38,8 +51,8 @@ static void print_table(const struct inventory *inventory)
     for (size_t i = 0; i < inventory->count; i++) {
         const char *job = inventory->checkpoints[i]->job;
         if (i == 0 || strcmp(job, inventory->checkpoints[i - 1]->job) != 0)
-            printf("%sJob '%s'\n%6s  %10s  %10s  %s\n", i ? "\n" : "", safe(job).text, "id", "step",
-                   "size", "saved");
+            printf("%sJob '%s'\n%6s  %10s  %10s  %-24s  %-16s  %6s  %s\n", i ? "\n" : "",
+                   safe(job).text, "id", "step", "size", "saved", "history", "parent", "writer");
         print_row(inventory->checkpoints[i]);
     }
 }
@@ -74,7 +87,9 @@ const struct command COMMAND_LIST = {
     .name = "list",
     .brief = "Show the checkpoints that there are",
     .usage.program = "stepwell checkpoint list",
-    .usage.summary = "Lists checkpoints by job, oldest first. It reads only their manifests.",
+    .usage.summary =
+        "Lists checkpoints by job, oldest first, each with its history, its parent and the process "
+        "that wrote it. The latest is the one that a resume takes. It reads only their manifests.",
     .usage.flags = FLAGS,
     .run = run,
 };

@@ -97,18 +97,18 @@ static bool awaits_save(void *context)
     return !save->interrupted;
 }
 
-/* Returns `exit_status`, unless the last save was cut short. */
+/* Returns `exit_status`, unless that is 0 and the last save failed, or the save was cut short. */
 static int stop_shards(struct launch *launch, int exit_status, struct status *status)
 {
     /* The Ctrl-C that ended the command may have ended a `tee` too. */
     signal(SIGPIPE, SIG_IGN);
     struct last_save save = {.quiet_until_ms = system_now_ms() + QUIET_SAVE_MS};
-    if (launch_stop(launch, &(struct patience){awaits_save, &save}) || !save.announced)
+    if (launch_stop(launch, &(struct patience){awaits_save, &save}, status))
         return exit_status;
-    status_set(status, CODE_CANCELLED,
-               "the shards were killed while saving, so a job's newest checkpoint may lack the "
-               "last steps; see `stepwell checkpoint list`");
-    return save.interrupted ? EXIT_SIGNALLED + SIGINT : EXIT_FAILURE;
+    if (save.interrupted)
+        return EXIT_SIGNALLED + SIGINT;
+    return exit_status == EXIT_SUCCESS || status->code == CODE_CANCELLED ? EXIT_FAILURE
+                                                                         : exit_status;
 }
 
 /* They are for some other cluster. */
@@ -154,11 +154,13 @@ const struct command COMMAND_LOCAL = {
     .brief = "Run a command with a cluster of its own on this machine",
     .usage.program = "stepwell local",
     .usage.operands = "COMMAND...",
-    .usage.summary = "Starts shards on free loopback ports, runs COMMAND with STEPWELL_ADDRESS "
-                     "set, stops the shards, and exits as COMMAND did, unless their last save is "
-                     "cut short. The shards follow "
-                     "STEPWELL_DEVICE, STEPWELL_THREADS, STEPWELL_LEASE, STEPWELL_TIMELINE, "
-                     "STEPWELL_CHECKPOINT_STORAGE and the STEPWELL_CHECKPOINT_EVERY_* variables.",
+    .usage.summary =
+        "Starts shards on free loopback ports, runs COMMAND with STEPWELL_ADDRESS "
+        "set, stops the shards, and exits as COMMAND did, unless their last save fails or is "
+        "cut short. The shards follow "
+        "STEPWELL_DEVICE, STEPWELL_THREADS, STEPWELL_LEASE, STEPWELL_TIMELINE, "
+        "STEPWELL_STOP_SECONDS, STEPWELL_CHECKPOINT_STORAGE and the STEPWELL_CHECKPOINT_EVERY_* "
+        "variables.",
     .usage.flags = FLAGS,
     .run = run,
 };

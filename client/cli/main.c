@@ -9,10 +9,10 @@
 
 static const struct command CHECKPOINT = {
     .name = "checkpoint",
-    .brief = "Save, list, verify or restore checkpoints",
+    .brief = "Save, list, verify, restore or delete checkpoints",
     .usage.program = "stepwell checkpoint",
     .commands = (const struct command *const[]){&COMMAND_SAVE, &COMMAND_LIST, &COMMAND_VERIFY,
-                                                &COMMAND_RESTORE, NULL},
+                                                &COMMAND_RESTORE, &COMMAND_DELETE_CHECKPOINT, NULL},
 };
 
 static const struct command STEPWELL = {

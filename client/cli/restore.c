@@ -21,14 +21,18 @@ static int run(const struct arguments *arguments, struct status *status)
     const Wire__RestoreResponse *restored = (const Wire__RestoreResponse *)message->body;
     printf("Restored job '%s' to step %" PRIu64 ", from checkpoint %" PRIu64 ".\n",
            safe(restored->job).text, restored->step, restored->checkpoint);
+    bool saved = !restored->save_failure[0];
+    if (!saved)
+        status_set(status, CODE_UNAVAILABLE, "a crash would undo the restore, since %s",
+                   restored->save_failure);
     message_free(message);
-    return EXIT_SUCCESS;
+    return saved ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 static const struct flag FLAGS[] = {
     {"job", FLAG_TEXT, ARGUMENT(job), "NAME",
      .help = "The job to restore. It may be left out if the cluster has just that one."},
-    CHECKPOINT_FLAG("Which one. The default is the newest that is whole and is not retired."),
+    CHECKPOINT_FLAG("Which one. The default is the one that a resume would take."),
     CLUSTER_FLAGS,
     {0},
 };
@@ -37,9 +41,11 @@ const struct command COMMAND_RESTORE = {
     .name = "restore",
     .brief = "Replace a job's state with a checkpoint's",
     .usage.program = "stepwell checkpoint restore",
-    .usage.summary = "Replaces a job's weights, optimizer state and step count with those of one "
-                     "of its checkpoints, and makes the job if need be. Its trainers are told, "
-                     "and go on from there. If this fails, the job stays as it was.",
+    .usage.summary =
+        "Replaces a job's weights, optimizer state and step count with those of one "
+        "of its checkpoints, and makes the job if need be. Its trainers are told, "
+        "and go on from there. The restored state is saved as a new checkpoint, which later "
+        "resumes prefer to any that got further. If the load fails, the job stays as it was.",
     .usage.flags = FLAGS,
     .run = run,
 };

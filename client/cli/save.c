@@ -20,6 +20,8 @@ static int run(const struct arguments *arguments, struct status *status)
     printf("Saved step %" PRIu64 " of job '%s' as checkpoint %" PRIu64 ": %s in %s\n", saved->step,
            safe(saved->job).text, saved->id, text_bytes(saved->bytes).text,
            safe(saved->location).text);
+    if (saved->notice[0])
+        fprintf(stderr, "stepwell: warning: %s\n", safe(saved->notice).text);
     message_free(message);
     return EXIT_SUCCESS;
 }

@@ -80,6 +80,8 @@ static void print_saving(const Wire__JobStatus *job)
     if (checkpoint)
         printf("  saved     step %" PRIu64 " as checkpoint %" PRIu64 ", at %s\n", checkpoint->step,
                checkpoint->id, safe(checkpoint->time).text);
+    if (job->save_failure[0])
+        printf("  UNSAVED   %s\n", safe(job->save_failure).text);
     if (job->activity[0])
         printf("  busy      %s\n", safe(job->activity).text);
 }

@@ -16,8 +16,10 @@ static void report(const Wire__Checkpoint *checkpoint, struct tally *tally)
     if (checkpoint->damage[0])
         printf("is damaged: %s\n", safe(checkpoint->damage).text);
     else
-        printf("is whole: step %" PRIu64 ", %s.\n", checkpoint->step,
-               text_bytes(checkpoint->bytes).text);
+        printf("is whole: step %" PRIu64 ", %s.%s%s\n", checkpoint->step,
+               text_bytes(checkpoint->bytes).text,
+               checkpoint->nonfinite ? " Its state is NOT FINITE." : "",
+               checkpoint->skipping ? " It was saved after a skipped step." : "");
     fflush(stdout);
     tally->read++;
     tally->damaged += checkpoint->damage[0] != '\0';

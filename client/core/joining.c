@@ -29,6 +29,7 @@ void joining_begin(struct trainer *trainer)
     join.rank = setup->rank;
     join.world_size = setup->world_size;
     join.resume = setup->resume;
+    join.anonymous = setup->anonymous;
     join.member = trainer->control.member;
     join.returning = trainer->settled.epoch != 0;
     join.token = setup->token;

@@ -55,6 +55,7 @@ struct trainer {
     struct stamp
         settled; /* the round whose outcome it last learnt; its epoch is 0 until it has joined */
     Wire__Standing standing;
+    bool has_new_weights;     /* from a step, which float16_check_weights() has yet to look at */
     bool owes_collected;      /* the lead is to be sent a Collected, once no more weights are due */
     struct message *progress; /* NULL unless it has set one since the job last moved without it */
     struct depot depot;
@@ -274,3 +275,9 @@ void stepping_finish_declined(struct trainer *trainer);
 
 /* Goes as far as it can from PHASE_MUSTERING on. `routes_idle` is as of this poll. */
 void stepping_advance(struct trainer *trainer, bool routes_idle, uint64_t now_ms, bool *active);
+
+/* ---- float16.c */
+
+/* Once a step has written its weights: fails if one is too large for the float16 that it came in.
+ */
+bool float16_check_weights(struct trainer *trainer, struct status *status);

@@ -230,12 +230,23 @@ static bool poll(struct trainer *trainer, uint64_t now_ms, bool *active, struct 
     return ok;
 }
 
+static void log_notices(struct trainer *trainer)
+{
+    struct link *link = trainer->control.link;
+    for (const Wire__Frame *frame;
+         (frame = link_peek(link)) && frame->body_case == WIRE__FRAME__BODY_NOTICE; link_skip(link))
+        log_line(&trainer->setup.log, LOG_WARNING, "job '%s': %s", trainer->setup.job,
+                 frame->notice->text);
+}
+
 bool trainer_poll(struct trainer *trainer, uint64_t now_ms)
 {
     bool active = false;
+    log_notices(trainer);
     if (trainer->phase == PHASE_OVER)
         link_skip(trainer->control.link);
-    else if (!poll(trainer, now_ms, &active, &trainer->failure))
+    else if (!poll(trainer, now_ms, &active, &trainer->failure) ||
+             !float16_check_weights(trainer, &trainer->failure))
         end(trainer, trainer->failure.message);
     else if (trainer->leaving && !is_committed(trainer))
         trainer_leave(trainer, NULL);

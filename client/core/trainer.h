@@ -22,6 +22,7 @@ struct trainer_setup {
     uint32_t world_size;
     uint32_t min_trainers;
     bool resume;
+    bool anonymous; /* as in Join */
     uint64_t timeout_ms;
     struct wire_dtypes dtypes;
     const struct recipe *recipe;

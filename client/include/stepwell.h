@@ -5,7 +5,7 @@
  *     stepwell_set_option(trainer, 0, "lr", 3e-4, &status);   now, and whenever it changes
  *     stepwell_join(trainer, &arrays, &status);               all ranks now hold the same weights
  *     stepwell_step(trainer, &arrays, &status);               gradients out, new weights in
- *     stepwell_close(trainer);
+ *     stepwell_finish(trainer, &status);
  *
  * A struct that starts with `size` must be zeroed and have `size` set to its sizeof; a zero field
  * means its default. Strings are UTF-8 and are copied. One thread at a time may use a trainer. The
@@ -234,6 +234,11 @@ stepwell_code stepwell_open(const stepwell_options *options, stepwell_trainer **
 /* Leaves the job, whose state stays on the shards, and frees the trainer. NULL is allowed. A
  * pending step that has been decided gets up to 2 seconds to write its weights. */
 void stepwell_close(stepwell_trainer *trainer);
+
+/* As stepwell_close(), which only logs what this returns: STEPWELL_DATA_LOSS if the trainer has a
+ * private shard with checkpoint storage, and that could not save the job. The trainer is freed
+ * either way. */
+stepwell_code stepwell_finish(stepwell_trainer *trainer, stepwell_status *status);
 
 /* Declares the next tensor, before joining. Every rank declares the same ones in the same order. */
 stepwell_code stepwell_add_tensor(stepwell_trainer *trainer, const stepwell_tensor *tensor,

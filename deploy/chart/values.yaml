@@ -28,11 +28,13 @@ checkpoints:
     existingClaim: ""
     storageClass: ""
     size: 100Gi
-  # 0 means never. A shard that is told to stop saves in any case.
+  # 0 means never. Unless both are 0, a job is also saved when its last trainer leaves. A shard that
+  # is told to stop saves in any case.
   everySteps: 0
   everySeconds: 600
 
-# It must cover the writing of one checkpoint.
+# It must cover the writing of one checkpoint. A shard whose storage is failing keeps trying for nine
+# tenths of it.
 terminationGracePeriodSeconds: 600
 
 security:

@@ -111,7 +111,10 @@ bool train(const struct plan *plan)
     uint64_t random = 1;
     mlp_initialise(&run.mlp, &random);
     bool trained = join(&run, plan) && fit(&run, plan->steps);
-    stepwell_close(run.trainer);
+    if (trained)
+        trained = stepwell_finish(run.trainer, &run.status) == STEPWELL_OK;
+    else
+        stepwell_close(run.trainer);
     if (!trained) {
         fprintf(stderr, "error: %s\n", run.status.message);
         return false;

@@ -267,6 +267,17 @@ static void *cpu_allocate(struct device *device, uint64_t bytes, struct status *
     return cpu_memory_allocate(&((struct cpu *)device)->memory, bytes, status);
 }
 
+static void *cpu_map(struct device *device, uint64_t bytes, struct status *status)
+{
+    return cpu_memory_map(&((struct cpu *)device)->memory, bytes, status);
+}
+
+static bool cpu_back(struct device *device, void *memory, uint64_t bytes, uint64_t *backed_bytes,
+                     struct status *status)
+{
+    return cpu_memory_back(&((struct cpu *)device)->memory, memory, bytes, backed_bytes, status);
+}
+
 static void cpu_release(struct device *device, void *memory, uint64_t bytes)
 {
     (void)device;
@@ -284,6 +295,8 @@ static void cpu_close(struct device *device)
 static const struct device_ops cpu_ops = {
     .close = cpu_close,
     .allocate = cpu_allocate,
+    .map = cpu_map,
+    .back = cpu_back,
     .release = cpu_release,
     .combine = cpu_combine,
     .measure = cpu_measure,

@@ -1,5 +1,5 @@
 /* Linux promises memory that it does not have, and kills a process when it is touched. So arrays
- * are checked against what is free and touched at once, which also shows them to the next check, in
+ * are checked against what is free and then touched, which also shows them to the next check, in
  * this process or another, and keeps page faults out of the first step. */
 #include "kernels/cpu/memory.h"
 
@@ -19,6 +19,7 @@ enum {
     HUGE_PAGE_BYTES = 2 << 20,
     /* Shards on one host allocate at the same moment, so each looks again after this much. */
     CHECK_EVERY_BYTES = 256 << 20,
+    BACKING_SLICE_BYTES = 4 << 20, /* for each thread */
     /* A pass walks several arrays at equal offsets. If they all began at a huge page's edge they
      * would fight over the same cache sets, and loads would be mistaken for recent stores. */
     STAGGER_BYTES = LEAST_PAGE_BYTES + 9 * CACHE_LINE_BYTES,
@@ -79,35 +80,55 @@ static char *map_huge_pages(uint64_t bytes)
 }
 
 struct touching {
-    volatile char *pages;
+    volatile _Atomic char *pages;
     _Atomic uint64_t next;
     uint64_t end;
 };
 
+/* Adding 0 makes one fault, for writing, and keeps what a page already holds. */
 static void touch_pages(void *context)
 {
     struct touching *touching = context;
     for (uint64_t at; (at = atomic_fetch_add(&touching->next, HUGE_PAGE_BYTES)) < touching->end;) {
         for (uint64_t offset = 0; offset < HUGE_PAGE_BYTES; offset += LEAST_PAGE_BYTES)
-            touching->pages[at + offset] = 0;
+            atomic_fetch_add_explicit(&touching->pages[at + offset], 0, memory_order_relaxed);
     }
 }
 
-static bool back_pages(struct cpu_memory *memory, char *pages, uint64_t bytes,
-                       struct status *status)
+/* The pages that were written before they were backed are not free, and are not needed again. */
+static uint64_t resident_bytes(char *pages, uint64_t bytes)
 {
-    uint64_t mapped = mapped_bytes(bytes);
-    for (uint64_t at = 0; at < mapped; at += CHECK_EVERY_BYTES) {
-        if (at > 0 && at < bytes && !check_room(memory, bytes, at, status))
-            return false;
-        uint64_t length = mapped - at < CHECK_EVERY_BYTES ? mapped - at : CHECK_EVERY_BYTES;
-        struct touching touching = {pages, at, at + length};
-        thread_pool_run(memory->pool, length / HUGE_PAGE_BYTES - 1, touch_pages, &touching);
+    unsigned char resident[HUGE_PAGE_BYTES / LEAST_PAGE_BYTES] = {0};
+    uint64_t total = 0;
+    for (uint64_t at = 0; at < bytes; at += HUGE_PAGE_BYTES)
+        if (mincore(pages + at, HUGE_PAGE_BYTES, resident) == 0 && resident[0] & 1)
+            total += HUGE_PAGE_BYTES;
+    return total < bytes ? total : bytes;
+}
+
+bool cpu_memory_back(struct cpu_memory *memory, void *array, uint64_t bytes, uint64_t *backed_bytes,
+                     struct status *status)
+{
+    if (bytes < HUGE_PAGE_BYTES) {
+        *backed_bytes = bytes;
+        return true;
     }
+    char *pages = (char *)array - (uintptr_t)array % HUGE_PAGE_BYTES;
+    uint64_t at = *backed_bytes;
+    if (at % CHECK_EVERY_BYTES == 0 &&
+        !check_room(memory, bytes, resident_bytes(pages, bytes), status))
+        return false;
+    uint64_t end = at + (uint64_t)BACKING_SLICE_BYTES * thread_pool_size(memory->pool);
+    if (end > round_up(at + 1, CHECK_EVERY_BYTES))
+        end = round_up(at + 1, CHECK_EVERY_BYTES);
+    *backed_bytes = end < bytes ? end : bytes;
+    struct touching touching = {(_Atomic char *)pages, at, end < bytes ? end : mapped_bytes(bytes)};
+    thread_pool_run(memory->pool, (touching.end - at) / HUGE_PAGE_BYTES - 1, touch_pages,
+                    &touching);
     return true;
 }
 
-static void *allocate_large(struct cpu_memory *memory, uint64_t bytes, struct status *status)
+static void *map_large(struct cpu_memory *memory, uint64_t bytes, struct status *status)
 {
     if (!check_room(memory, bytes, 0, status))
         return NULL;
@@ -120,17 +141,25 @@ static void *allocate_large(struct cpu_memory *memory, uint64_t bytes, struct st
                    text_bytes(bytes).text, strerror(errno));
         return NULL;
     }
-    if (!back_pages(memory, pages, bytes, status)) {
-        munmap(pages, mapped_bytes(bytes));
-        return NULL;
-    }
     return pages + (size_t)(memory->large_count++ % STAGGER_POSITIONS) * STAGGER_BYTES;
+}
+
+void *cpu_memory_map(struct cpu_memory *memory, uint64_t bytes, struct status *status)
+{
+    return bytes < HUGE_PAGE_BYTES ? allocate_small(memory, bytes, status)
+                                   : map_large(memory, bytes, status);
 }
 
 void *cpu_memory_allocate(struct cpu_memory *memory, uint64_t bytes, struct status *status)
 {
-    return bytes < HUGE_PAGE_BYTES ? allocate_small(memory, bytes, status)
-                                   : allocate_large(memory, bytes, status);
+    void *array = cpu_memory_map(memory, bytes, status);
+    for (uint64_t backed_bytes = 0; array && backed_bytes < bytes;) {
+        if (!cpu_memory_back(memory, array, bytes, &backed_bytes, status)) {
+            cpu_memory_release(array, bytes);
+            return NULL;
+        }
+    }
+    return array;
 }
 
 void cpu_memory_release(void *array, uint64_t bytes)

@@ -1,4 +1,4 @@
-/* The CPU device's arrays: on huge pages, and backed by real memory before they are handed out. */
+/* The CPU device's arrays: on huge pages, and backed by real memory before they are relied on. */
 #pragma once
 
 #include <stdint.h>
@@ -13,6 +13,9 @@ struct cpu_memory {
     uint32_t large_count;
 };
 
-/* As `allocate` and `release` in device.h. */
+/* As `allocate`, `map`, `back` and `release` in device.h. */
 void *cpu_memory_allocate(struct cpu_memory *memory, uint64_t bytes, struct status *status);
+void *cpu_memory_map(struct cpu_memory *memory, uint64_t bytes, struct status *status);
+bool cpu_memory_back(struct cpu_memory *memory, void *array, uint64_t bytes, uint64_t *backed_bytes,
+                     struct status *status);
 void cpu_memory_release(void *array, uint64_t bytes);

@@ -79,6 +79,11 @@ void thread_pool_close(struct thread_pool *pool)
     free(pool);
 }
 
+uint32_t thread_pool_size(const struct thread_pool *pool)
+{
+    return pool->thread_count + 1;
+}
+
 void thread_pool_run(struct thread_pool *pool, uint64_t helpers, void (*work)(void *context),
                      void *context)
 {

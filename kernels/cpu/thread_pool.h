@@ -11,6 +11,9 @@ struct thread_pool;
 struct thread_pool *thread_pool_open(uint32_t helpers, struct status *status);
 void thread_pool_close(struct thread_pool *pool);
 
+/* Its helpers, and the caller. */
+uint32_t thread_pool_size(const struct thread_pool *pool);
+
 /* Calls `work` on this thread and on at most `helpers` others, and returns when all those calls
  * have. A helper that wakes after this thread's call has returned is not waited for, so each call
  * must go on taking parts until none is left. */

@@ -7,6 +7,8 @@
 struct storage {
     struct link *(*call)(void *context); /* as archive_call() */
     void *context;
+    uint64_t id;         /* these two are as in Enlist */
+    const char *failure; /* may be NULL */
 };
 
 bool storage_check(const struct storage *storage, struct status *status);

@@ -1,8 +1,11 @@
+set(version_1_manifest ${PROJECT_SOURCE_DIR}/tests/storage/stored/tiny=2F=C3=A9/00000001/manifest.json)
+
 # Only a build for libFuzzer links these. Any other just lists them, for scripts/lint.
 if(NOT STEPWELL_SANITIZE MATCHES fuzzer)
   file(GLOB sources CONFIGURE_DEPENDS *.c)
   add_library(stepwell_fuzz OBJECT EXCLUDE_FROM_ALL ${sources})
   target_link_libraries(stepwell_fuzz PRIVATE stepwell_proto PkgConfig::JANSSON)
+  target_compile_definitions(stepwell_fuzz PRIVATE VERSION_1_MANIFEST="${version_1_manifest}")
   return()
 endif()
 
@@ -27,7 +30,7 @@ stepwell_set_for(stepwell_kernels COMPILE_OPTIONS "-O0;-fno-sanitize=fuzzer-no-l
 add_library(stepwell_fuzz OBJECT edit.c fence.c fuzz.c)
 target_link_options(stepwell_fuzz INTERFACE LINKER:--wrap=protobuf_c_message_unpack)
 target_link_libraries(stepwell_fuzz PUBLIC stepwell_common)
-add_library(stepwell_shelf OBJECT shelf.c)
+add_library(stepwell_shelf OBJECT shelf.c ${PROJECT_SOURCE_DIR}/tests/storage/memory_store.c)
 target_link_libraries(stepwell_shelf PUBLIC stepwell_storage)
 add_custom_target(fuzzers)
 # Coverage of the harness would only distract, and its comparisons are slow to trace.
@@ -51,6 +54,7 @@ target_link_options(cluster_fuzz PRIVATE LINKER:--wrap=map_make)
 stepwell_add_fuzzer(checkpoint stepwell_shelf stepwell_no_cuda PkgConfig::JANSSON)
 target_sources(checkpoint_fuzz PRIVATE
   manifest_mutate.c ${PROJECT_SOURCE_DIR}/client/cli/model_file.c)
+target_compile_definitions(checkpoint_fuzz PRIVATE VERSION_1_MANIFEST="${version_1_manifest}")
 
 stepwell_add_fuzzer(reflection stepwell_introspection)
 stepwell_add_fuzzer(config stepwell_storage stepwell_no_cuda)

@@ -1,4 +1,5 @@
-/* A checkpoint's files. An input is a manifest, which manifest_mutate.c keeps in good syntax.
+/* A checkpoint's files. An input is a manifest, which manifest_mutate.c keeps in good syntax. One
+ * of version 2 has its index's lines under an extra key, so that they are mutated too.
  *
  * Stepwell parses no safetensors header: it writes them from a model, and knows them again by their
  * checksums. So the model of each small manifest is saved, read back, exported and then damaged,
@@ -15,7 +16,8 @@
 #include "storage/manifest.h"
 #include "tests/fuzz/shelf.h"
 
-#define FOLDER "job/00000001"
+#define FOLDER "job/00000001-0000000000000001"
+#define LINES_KEY "tensors"
 #define MANIFEST FOLDER "/" MANIFEST_FILE
 #define KIND(name) WIRE__ERRAND__KIND__KIND_##name
 
@@ -80,7 +82,8 @@ static struct link *run(Wire__Errand__Kind kind, Wire__Errand errand)
     errand.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__errand__descriptor);
     errand.kind = kind;
     errand.job = "job";
-    errand.checkpoint = 1;
+    errand.checkpoint = kind != KIND(BEGIN) && kind != KIND(LIST);
+    errand.writer = 1;
     frame_send(near, (struct stamp){0}, &errand.base, NULL);
     struct walk walk = {0};
     if (kind == KIND(WRITE))
@@ -104,7 +107,7 @@ static enum code conclude(struct link *link)
 
 static struct iovec shard_file(uint32_t shard)
 {
-    return shelf_get(layout_join(FOLDER, layout_shard_file(shard).text).text);
+    return memory_store_get(layout_join(FOLDER, layout_shard_file(shard).text).text);
 }
 
 static void save(Wire__Record *record)
@@ -112,6 +115,10 @@ static void save(Wire__Record *record)
     struct link *links[SMALL_SHARDS];
     Wire__Receipt *receipts[SMALL_SHARDS];
     uint32_t shards = record->map->shards;
+    static Wire__Lineage lineage = WIRE__LINEAGE__INIT;
+    record->lineage = record->lineage ? record->lineage : &lineage;
+    record->lineage->writer = 1;
+    ensure(conclude(run(KIND(BEGIN), (Wire__Errand){0})) == CODE_OK);
     for (uint32_t shard = 0; shard < shards; shard++) {
         links[shard] = run(KIND(WRITE), (Wire__Errand){.record = record, .shard = shard});
         ensure(links[shard]->waiting);
@@ -162,16 +169,45 @@ static enum code read_back(Wire__Record record, enum dtype dtype)
 
 /* ---- Manifests */
 
-static void check_printing(const struct manifest *manifest)
+/* Gives a parsed manifest of version 2 the tensors that the input lists. */
+static bool parse_lines(struct manifest *manifest, struct input input, struct status *status)
+{
+    json_t *json = json_loadb((const char *)input.data, input.size, 0, NULL);
+    const json_t *lines = json_object_get(json, LINES_KEY);
+    char *text;
+    size_t bytes;
+    FILE *stream = open_memstream(&text, &bytes);
+    for (size_t i = 0; i < json_array_size(lines); i++) {
+        json_dumpf(json_array_get(lines, i), stream, JSON_COMPACT | JSON_ENCODE_ANY);
+        fputc('\n', stream);
+    }
+    fclose(stream);
+    bool ok = index_parse(manifest, text, bytes, status);
+    free(text);
+    json_decref(json);
+    return ok;
+}
+
+/* What is printed parses, and prints the same again. */
+static void check_printing(struct manifest manifest)
 {
     struct status status;
     struct manifest again;
-    char *text = manifest_print(manifest, &status);
-    ensure(text && manifest_parse(&again, text, strlen(text), &status));
-    char *same = manifest_print(&again, &status);
-    ensure(same && strcmp(text, same) == 0);
-    free(same);
-    free(text);
+    size_t bytes[4];
+    manifest.record->lineage->writer |= 1;
+    manifest.index.bytes = 1;
+    char *texts[4] = {manifest_print(&manifest, &bytes[0], &status),
+                      index_print(&manifest, &bytes[1], &status)};
+    ensure(texts[0] && texts[1] && manifest_parse(&again, texts[0], bytes[0], &status) &&
+           index_parse(&again, texts[1], bytes[1], &status));
+    texts[2] = manifest_print(&again, &bytes[2], &status);
+    texts[3] = index_print(&again, &bytes[3], &status);
+    for (size_t i = 0; i < 2; i++) {
+        ensure(texts[2 + i] && bytes[i] == bytes[2 + i] &&
+               memcmp(texts[i], texts[2 + i], bytes[i]) == 0);
+        free(texts[i]);
+        free(texts[2 + i]);
+    }
     manifest_free(&again);
 }
 
@@ -191,7 +227,7 @@ static void check_files(const struct manifest *manifest, struct input text)
     *victim ^= 1;
 
     /* The input's own sizes and checksums need not be those of the files. */
-    shelf_put(MANIFEST, text);
+    memory_store_put(MANIFEST, text.data, text.size);
     verify();
     read_back(*record, dtype);
 }
@@ -208,17 +244,42 @@ void target_run(struct input input)
 {
     struct manifest manifest;
     struct status status;
-    if (manifest_parse(&manifest, (const char *)input.data, input.size, &status)) {
-        check_printing(&manifest);
+    if (manifest_parse(&manifest, (const char *)input.data, input.size, &status) &&
+        (manifest.version == 1 || parse_lines(&manifest, input, &status))) {
+        check_printing(manifest);
         if (is_small(manifest.record))
             check_files(&manifest, input);
-        shelf_put(MANIFEST, input);
+        memory_store_put(MANIFEST, input.data, input.size);
         conclude(run(KIND(OPEN), (Wire__Errand){0}));
+        conclude(run(KIND(LIST), (Wire__Errand){0}));
     } else {
         ensure(status.code == CODE_DATA_LOSS || status.code == CODE_UNSUPPORTED);
     }
     manifest_free(&manifest);
-    shelf_clear();
+    memory_store_clear();
+}
+
+/* The stored manifest, with its index's lines in it and a checksum that agrees. */
+static void add_stored_as_seed(void)
+{
+    struct iovec manifest = memory_store_get(MANIFEST);
+    struct iovec index = memory_store_get(FOLDER "/" INDEX_FILE);
+    json_t *json = json_loadb(manifest.iov_base, manifest.iov_len, 0, NULL);
+    json_t *lines = json_array();
+    json_error_t read;
+    for (size_t at = 0; at + 1 < index.iov_len; at += (size_t)read.position)
+        json_array_append_new(lines, json_loadb((char *)index.iov_base + at, index.iov_len - at,
+                                                JSON_DISABLE_EOF_CHECK, &read));
+    json_object_set_new(json, LINES_KEY, lines);
+    json_object_del(json, "checksum");
+    uint64_t checksum;
+    struct status status;
+    ensure(manifest_checksum(json, &checksum, &status));
+    json_object_set_new(json, "checksum", json_sprintf("%016llx", (unsigned long long)checksum));
+    char *text = json_dumps(json, 0);
+    seed_add("", 0, text, strlen(text));
+    free(text);
+    json_decref(json);
 }
 
 static void add_seed(const char *rule, uint8_t arrays, uint32_t shards)
@@ -263,8 +324,8 @@ static void add_seed(const char *rule, uint8_t arrays, uint32_t shards)
     record.last = &last;
     ensure(record.map);
     save(&record);
-    seed_add("", 0, shelf_get(MANIFEST).iov_base, shelf_get(MANIFEST).iov_len);
-    shelf_clear();
+    add_stored_as_seed();
+    memory_store_clear();
     free(record.map);
     model_free(&model);
 }
@@ -275,6 +336,12 @@ void target_prepare(void)
     unsigned seed = 1;
     for (size_t i = 0; i < sizeof elements; i++)
         elements[i] = (uint8_t)rand_r(&seed);
+    json_t *version_1 = json_load_file(VERSION_1_MANIFEST, 0, NULL);
+    char *text = json_dumps(version_1, 0);
+    ensure(text);
+    seed_add("", 0, text, strlen(text));
+    free(text);
+    json_decref(version_1);
     add_seed("sgd", 1, 1);
     add_seed("nadam", 7, 2);
     add_seed("rmsprop", 15, 10);

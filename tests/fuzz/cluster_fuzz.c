@@ -124,7 +124,7 @@ static void perform(enum act act, uint8_t whom, struct input *input)
     else if (act == ACT_KILL)
         stage_kill(whom);
     else if (act == ACT_DAMAGE)
-        shelf_damage(whom);
+        memory_store_damage(whom);
 }
 
 /* The tap checks the answers. */

@@ -182,7 +182,7 @@ void stage_end(void)
     while (servers.errand_count > 0)
         link_close(servers.errands[--servers.errand_count], NULL);
     ensure(servers.budget.spent_bytes == 0);
-    shelf_clear();
+    memory_store_clear();
     tap_clear();
 }
 

@@ -2,7 +2,7 @@ add_library(stepwell_simulator STATIC answers.c callers.c clone.c events.c fault
   inquirer.c network.c packet.c pledges.c reference.c returns.c schedule.c script.c servers.c state.c
   trainers.c vault.c world.c)
 target_link_libraries(stepwell_simulator PUBLIC
-  stepwell_server_core stepwell_client_core stepwell_no_cuda m)
+  stepwell_server_core stepwell_client_core stepwell_storage stepwell_no_cuda m)
 target_compile_options(stepwell_simulator PRIVATE -ffp-contract=off -fno-strict-aliasing)
 target_link_options(stepwell_simulator INTERFACE LINKER:--wrap=map_make)
 
@@ -20,7 +20,12 @@ stepwell_add_test(planted stepwell_simulator)
 stepwell_wrap(planted_test
   frame_send batch_end round_add_push job_remind holds_make_way saves_park deadline_is_due
   bet_is_won route_check_guesses route_has_collected requests_confirm_mean
-  answers_pass_on stores_advance round_advance clips_rewind saves_note_edit)
+  answers_pass_on stores_advance round_advance clips_rewind saves_note_edit
+  lineage_copy)
 
 stepwell_add_test(allocation stepwell_simulator)
 stepwell_wrap(allocation_test malloc calloc realloc reallocarray aligned_alloc free)
+
+stepwell_add_test(writers stepwell_storage stepwell_no_cuda Threads::Threads)
+target_sources(writers_test PRIVATE writers.c turns.c ${PROJECT_SOURCE_DIR}/tests/storage/memory_store.c)
+stepwell_wrap(writers_test retention_decide catalog_load stored_list_again)

@@ -162,7 +162,9 @@ static void make_stock_call(struct caller *caller, enum event kind)
     Wire__ConsolidateRequest consolidation = WIRE__CONSOLIDATE_REQUEST__INIT;
     Wire__RestoreCheckpointRequest restoration = WIRE__RESTORE_CHECKPOINT_REQUEST__INIT;
     consolidation.job = restoration.job = JOB;
-    consolidation.checkpoint = restoration.id = one_in(3) ? draw((uint32_t)vault_newest() + 1) : 0;
+    uint64_t recent = vault_newest() - earlier(draw(3), vault_newest());
+    consolidation.checkpoint = one_in(3) ? recent : 0;
+    restoration.id = one_in(3) ? 0 : recent;
     world.staging = true;
     if (kind == FAULT_CONSOLIDATE)
         call(caller, &METHOD_CONSOLIDATE, &consolidation.base);

@@ -60,6 +60,14 @@ void vault_begin(void);
 void vault_end(void);
 struct storage vault_storage(struct process *user);
 void vault_fail_soon(void);
+void vault_fail_until(uint64_t until_ms);
+
+/* Has another lead, which is frozen at the newest checkpoint's state, thaw later and save that.
+ * False if there is no checkpoint, or there is such a lead already. */
+bool vault_add_stale_lead(void);
+
+/* Requires that a checkpoint which the job has gone back to is the right one. */
+void vault_check_choice(uint64_t checkpoint);
 
 /* Returns false if there is no checkpoint. */
 bool vault_damage_newest(void);

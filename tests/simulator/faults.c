@@ -94,6 +94,11 @@ static bool make(enum event fault)
     case FAULT_STORAGE:
         vault_fail_soon();
         return setting->storage;
+    case FAULT_OUTAGE:
+        vault_fail_until(draw_healing_ms());
+        return setting->storage;
+    case FAULT_STALE_LEAD:
+        return vault_add_stale_lead();
     case FAULT_DAMAGE:
         return vault_damage_newest();
     case FAULT_SAVE:
@@ -182,13 +187,15 @@ size_t faults_lull(void)
     return reference_round() - faults.round;
 }
 
-/* A shard that is told to stop waits only so long for the lead, and for the other shards. */
+/* A shard that is told to stop waits only so long for the lead, for the other shards and for the
+ * storage. That is longer than any one outage.  */
 bool faults_may_lose_steps(void)
 {
     const uint64_t *events = world.events;
     bool outage = events[FAULT_PARTITION] || events[FAULT_FREEZE_SERVER] ||
                   (events[FAULT_BREAK] && world.rough);
-    bool unsaved = outage || events[FAULT_STORAGE] || events[FAULT_DAMAGE];
+    bool unsaved =
+        outage || events[FAULT_OUTAGE] > 1 || events[FAULT_DAMAGE] || events[FAULT_STALE_LEAD];
     return events[FAULT_KILL_SHARD] || events[FAULT_KILL_LEAD] ||
            events[FAULT_RESTORE_CHECKPOINT] || world.short_of_memory ||
            ((events[FAULT_STOP] || events[FAULT_STOP_ALL]) && unsaved);

@@ -29,6 +29,7 @@ static enum plant {
     STORE_WHILE_SENDING,
     STALE_CLIP,
     EDIT_UNSAVED,
+    RESTORE_UNBRANCHED,
 } planted;
 
 static bool reminding;
@@ -51,6 +52,16 @@ WRAP(stores_advance);
 WRAP(round_advance);
 WRAP(clips_rewind);
 WRAP(saves_note_edit);
+WRAP(lineage_copy);
+
+/* A state that is loaded from a checkpoint claims all of that checkpoint's writer's as its
+ * ancestors. */
+void __wrap_lineage_copy(struct lineage *lineage, const Wire__Lineage *from)
+{
+    __real_lineage_copy(lineage, from);
+    if (planted == RESTORE_UNBRANCHED && !world.staging && from->n_ancestors > 0)
+        lineage->names[0].id = UINT32_MAX;
+}
 
 void __wrap_frame_send(struct link *link, struct stamp stamp, const ProtobufCMessage *body,
                        const struct payload *payload)
@@ -337,6 +348,12 @@ static void a_checkpoint_that_lacks_a_store_is_found(void **state)
     assert_found(EDIT_UNSAVED, "did not wait for that step's edits");
 }
 
+static void a_lineage_that_claims_an_abandoned_branch_is_found(void **state)
+{
+    (void)state;
+    assert_found(RESTORE_UNBRANCHED, "from which no other goes on");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -356,6 +373,7 @@ int main(void)
         cmocka_unit_test(a_store_voted_on_while_weights_are_being_sent_is_found),
         cmocka_unit_test(a_clip_that_is_not_measured_again_is_found),
         cmocka_unit_test(a_checkpoint_that_lacks_a_store_is_found),
+        cmocka_unit_test(a_lineage_that_claims_an_abandoned_branch_is_found),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -65,6 +65,17 @@ size_t reference_find(const struct state *state, size_t since)
     return NO_STATE;
 }
 
+bool reference_descends(size_t later, size_t earlier)
+{
+    for (size_t i = later; i != NO_STATE && i > 0;) {
+        if (state_same(&states[i], &states[earlier]))
+            return true;
+        bool loaded_over = passages[i].replaces && states[earlier].step <= states[i].step;
+        i = loaded_over ? passages[i].replaces : passages[i].parent;
+    }
+    return false;
+}
+
 bool reference_same_outcome(size_t a, size_t b)
 {
     return state_same_weights(&states[passages[a].outcome], &states[passages[b].outcome]);
@@ -271,8 +282,7 @@ static void adopt_checkpoint(struct stamp round, struct stamp start)
     require(same || was_abandoned || faults_may_lose_steps(),
             "a planned restart lost steps or stores: from %" PRIu64 " back to %" PRIu64,
             states[before].step, states[saved].step);
-    require(ledger.load_checkpoint >= vault_newest() || world.events[FAULT_RESTORE_CHECKPOINT],
-            "the job went back to a checkpoint that is not the newest");
+    vault_check_choice(ledger.load_checkpoint);
     note(same ? SEEN_RELOAD : SEEN_ROLLBACK);
     add_state(saved, start)->round++;
     if (is_held)
@@ -291,6 +301,7 @@ static void adopt(struct stamp round, uint64_t epoch)
     note(by_member ? SEEN_LOAD : SEEN_RESTORE);
     require(world.rough || by_member, "a load took a state that was not the lowest rank's");
     make_origin(add_outcome(NO_STATE, start, by_member ? &crew : &(struct crew){0}), true);
+    passages[ledger.now].replaces = by_member ? ledger.now - 1 : 0;
     nonce_state(ledger.load_nonce, &states[ledger.now]);
 }
 
@@ -358,10 +369,9 @@ static void hear_plan(struct stamp stamp, const Wire__Ready *plan)
 }
 
 /* While edits are expected, a checkpoint that is due must wait until the next step is planned. */
-static void hear_save_begin(void)
+static void hear_save_begin(uint64_t step)
 {
     const uint64_t *events = world.events;
-    uint64_t step = states[ledger.now].step;
     bool is_periodic = !events[SEEN_SAVE_CALL] && !events[FAULT_STOP] && !events[FAULT_STOP_ALL];
     if (world.rough || world.last_step || !is_periodic || step >= ledger.edits_until)
         return;
@@ -384,9 +394,9 @@ void reference_hear_lead(const Wire__Frame *frame)
         hear_plan(frame_stamp(frame), frame->plan->ready);
     } else if (frame->body_case == WIRE__FRAME__BODY_ERRAND &&
                frame->errand->kind == WIRE__ERRAND__KIND__KIND_BEGIN) {
-        hear_save_begin();
+        hear_save_begin(frame->errand->step);
     } else if (frame->body_case == WIRE__FRAME__BODY_LOAD && frame->load->id) {
-        ledger.load_checkpoint = frame->load->checkpoint;
+        ledger.load_checkpoint = frame->load->checkpoint ? frame->load->checkpoint->id : 0;
         ledger.load_nonce = frame->load->record->steps[0];
     } else if (frame->body_case == WIRE__FRAME__BODY_ADOPT && frame->epoch &&
                frame->adopt->epoch != ledger.epoch) {

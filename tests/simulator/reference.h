@@ -9,7 +9,8 @@
 /* How a state came about. One that is reloaded from a checkpoint keeps the second group of fields
  * from the state that was saved. */
 struct passage {
-    size_t parent; /* the state that it goes on from; NO_STATE if none */
+    size_t parent;   /* the state that it goes on from; NO_STATE if none */
+    size_t replaces; /* the state that a member's load took the place of; otherwise 0 */
     struct stamp stamp;
     size_t round;           /* how many steps and replacements of the state there have been */
     uint64_t calls[RANKS];  /* that worked in its round; 0 for a rank that did not */
@@ -42,6 +43,10 @@ size_t reference_decisions(void);
 
 /* The latest state from `since` on that is the same in full; or NO_STATE. */
 size_t reference_find(const struct state *state, size_t since);
+
+/* Whether one state goes on from another, or is the same. A member's load goes on from the states
+ * before it that are of no later step. */
+bool reference_descends(size_t later, size_t earlier);
 
 /* Whether two states go on from the same outcome, and from the same origin. */
 bool reference_same_outcome(size_t a, size_t b);

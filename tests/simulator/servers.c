@@ -13,6 +13,7 @@
 enum {
     REDIAL_MS = 100,
     REFUSED_REDIAL_MS = 2000,
+    STOP_MS = 6000,
 };
 
 struct server {
@@ -136,7 +137,7 @@ static void start(struct server *server)
     struct entropy entropy = {draw_entropy, NULL};
     server->shard = shard_new(&(struct shard_setup){
         server->index, setting->shards, process->address, process->address, world.device,
-        world.device, vault_storage(process), process_log(process), entropy, NULL});
+        world.device, vault_storage(process), process_log(process), entropy, NULL, STOP_MS, false});
     if (server->index == 0)
         server->lead = lead_new(&(struct lead_setup){
             .shards = setting->shards,

@@ -1,10 +1,14 @@
 /* A checkpoint storage in memory, which answers Errands as training.proto says, in its own time.
- * It checks each checkpoint against the reference when it is committed. */
+ * It checks each checkpoint against the reference when it is committed. The product's own rules
+ * choose what to delete and what to resume from, by the lead's lineages, and the reference checks
+ * those too. */
 #include <inttypes.h>
 #include <string.h>
 
 #include "common/methods.h"
 #include "common/walk.h"
+#include "kernels/record.h"
+#include "storage/retention.h"
 #include "tests/simulator/cast.h"
 #include "tests/simulator/network.h"
 
@@ -20,6 +24,8 @@ struct checkpoint {
     size_t state;           /* the reference's */
     uint32_t files;         /* a bit for each shard */
     bool damaged;
+    bool deleted;
+    bool is_stale; /* a stale lead saved it */
     struct state contents;
 };
 
@@ -28,6 +34,7 @@ struct errand {
     struct message *opening; /* NULL until it has come */
     uint64_t due_ms;
     bool doomed;
+    bool in_outage;
     struct walk walk;
 };
 
@@ -36,6 +43,9 @@ static struct {
     uint64_t last_id;
     uint64_t retired_id;
     uint32_t until_failure; /* in errands; 0 for never */
+    uint64_t outage_ms;     /* until then every errand fails */
+    uint64_t stale_source;  /* the checkpoint whose state a stale lead has; or 0 */
+    uint64_t thaw_ms;
     size_t errand_count;
     struct errand errands[MAX_ERRANDS]; /* oldest first */
 } vault;
@@ -49,17 +59,90 @@ size_t vault_state(uint64_t checkpoint)
     return committed ? checkpoints[checkpoint].state : NO_STATE;
 }
 
-static uint64_t newest_before(uint64_t before, bool whole)
+static bool is_there(uint64_t id)
 {
-    for (uint64_t id = before - 1; id > vault.retired_id; id--)
-        if (checkpoints[id].record && !(whole && checkpoints[id].damaged))
-            return id;
-    return 0;
+    return id <= vault.last_id && checkpoints[id].record && !checkpoints[id].deleted;
+}
+
+static bool is_usable(uint64_t id)
+{
+    return is_there(id) && !checkpoints[id].damaged && id > vault.retired_id;
 }
 
 uint64_t vault_newest(void)
 {
-    return newest_before(vault.last_id + 1, true);
+    uint64_t id = vault.last_id;
+    while (id > 0 && !is_usable(id))
+        id--;
+    return id;
+}
+
+static struct summaries summarise(void)
+{
+    static struct summary summaries[MAX_CHECKPOINTS];
+    size_t count = 0;
+    for (uint64_t id = 1; id <= vault.last_id; id++) {
+        if (!is_there(id))
+            continue;
+        const Wire__Record *record = message_record(checkpoints[id].record);
+        summaries[count++] = (struct summary){{id, record->lineage->writer},
+                                              record->lineage,
+                                              record->step,
+                                              record->skipping ? HEALTH_SKIPPING : HEALTH_SOUND,
+                                              id <= vault.retired_id,
+                                              .job = JOB,
+                                              .experiment = "",
+                                              .trial = ""};
+    }
+    return (struct summaries){summaries, count};
+}
+
+/* ---- Checks */
+
+static void prune(uint64_t id)
+{
+    struct summaries all = summarise();
+    const struct summary *saved = all.items;
+    while (saved->name.id != id)
+        saved++;
+    bool deletable[MAX_CHECKPOINTS];
+    if (!retention_decide((struct retention){.trial_latest = 2}, all, saved, deletable))
+        return;
+    for (size_t i = 0; i < all.count; i++) {
+        if (!deletable[i])
+            continue;
+        struct checkpoint *victim = &checkpoints[all.items[i].name.id];
+        bool superseded = false;
+        for (size_t k = 0; k < all.count; k++)
+            superseded |=
+                !deletable[k] &&
+                reference_descends(checkpoints[all.items[k].name.id].state, victim->state);
+        require(superseded, "retention deleted checkpoint %" PRIu64 ", from which no other goes on",
+                all.items[i].name.id);
+        victim->deleted = true;
+        note(SEEN_PRUNED);
+    }
+}
+
+/* Until some lead's end or a restore has left a branch, the right one is the newest that the job's
+ * own leads have saved. A stale lead's will do only if it is no further back. */
+void vault_check_choice(uint64_t checkpoint)
+{
+    const uint64_t *events = world.events;
+    uint64_t newest = vault.last_id;
+    while (newest > 0 && (!is_usable(newest) || checkpoints[newest].is_stale))
+        newest--;
+    const struct checkpoint *chosen = &checkpoints[checkpoint];
+    if (checkpoint == newest || newest == 0 || events[FAULT_RESTORE_CHECKPOINT])
+        return;
+    bool is_as_far = chosen->contents.step >= checkpoints[newest].contents.step;
+    bool is_of_lost_lead =
+        checkpoint < newest && (events[FAULT_KILL_LEAD] || world.short_of_memory ||
+                                events[FAULT_STOP] || events[FAULT_STOP_ALL]);
+    require(is_as_far || is_of_lost_lead || (checkpoint > newest && !chosen->is_stale) ||
+                events[FAULT_DAMAGE],
+            "the job went back to checkpoint %" PRIu64 ", though %" PRIu64 " is further on",
+            checkpoint, newest);
 }
 
 /* ---- The errands */
@@ -80,14 +163,14 @@ static void announce(const struct errand *errand, uint64_t id)
     frame_send(errand->link, (struct stamp){0}, &checkpoint.base, NULL);
 }
 
-static void begin(const struct errand *errand)
+static uint64_t claim_id(void)
 {
     require(vault.last_id < MAX_CHECKPOINTS, "no progress in %d saves", MAX_CHECKPOINTS);
     vault.last_id += vault.last_id < MAX_CHECKPOINTS;
     struct checkpoint *checkpoint = &checkpoints[vault.last_id];
     memset(checkpoint, 0, offsetof(struct checkpoint, contents));
     state_clear(&checkpoint->contents);
-    announce(errand, vault.last_id);
+    return vault.last_id;
 }
 
 static float *span_in(struct checkpoint *checkpoint, const struct span *span)
@@ -125,25 +208,73 @@ static void commit(const struct errand *errand, struct checkpoint *checkpoint)
     checkpoint->state = reference_find(contents, 0);
     require(checkpoint->files + 1 == 1U << world.setting.shards && checkpoint->state != NO_STATE,
             "a checkpoint of step %" PRIu64 " is of no one state", record->step);
-    if (checkpoint->state != NO_STATE)
+    if (checkpoint->state != NO_STATE) {
         checkpoint->record = message_clone(&record->base);
+        Wire__Lineage *lineage = message_record(checkpoint->record)->lineage;
+        lineage->restore = earlier(lineage->restore, order_of(errand)->checkpoint);
+        prune(order_of(errand)->checkpoint);
+    }
     note(SEEN_CHECKPOINT);
     if (record->parked)
         note(SEEN_PARKED);
 }
 
+/* It goes on from the checkpoint, under its writer. */
+static void lineage_after(struct lineage *lineage, uint64_t id)
+{
+    const Wire__Lineage *saved = message_record(checkpoints[id].record)->lineage;
+    lineage_copy(lineage, saved);
+    lineage_set_parent(lineage, id, saved->writer);
+}
+
+static void save_for_stale_lead(void)
+{
+    static struct lineage lineage;
+    const struct checkpoint *source = &checkpoints[vault.stale_source];
+    lineage_after(&lineage, vault.stale_source);
+    lineage.wire.writer = draw_word() | 1;
+    Wire__Record record = *message_record(source->record);
+    record.lineage = &lineage.wire;
+    for (uint32_t saves = 1 + draw(3); saves > 0; saves--) {
+        uint64_t id = claim_id();
+        trace("stale lead", "saves step %" PRIu64 " as checkpoint %" PRIu64, record.step, id);
+        state_copy(&checkpoints[id].contents, &source->contents);
+        checkpoints[id].state = source->state;
+        checkpoints[id].is_stale = true;
+        checkpoints[id].record = message_clone(&record.base);
+        lineage_set_parent(&lineage, id, lineage.wire.writer);
+        prune(id);
+    }
+    vault.stale_source = 0;
+}
+
+static uint64_t choose(const Wire__Errand *order)
+{
+    struct summaries all = summarise();
+    struct resume resume = {.own = order->lineage};
+    if (order->after)
+        resume.after = (struct checkpoint_name){order->after->id, order->after->writer};
+    const struct summary *chosen = history_choose(all, resume);
+    if (chosen && history_find_other_branch(all, chosen))
+        note(SEEN_BRANCHES);
+    return chosen ? chosen->name.id : 0;
+}
+
 static void open_checkpoint(const struct errand *errand, struct status *status)
 {
+    static struct lineage lineage;
     const Wire__Errand *order = order_of(errand);
-    uint64_t id = order->checkpoint
-                      ? order->checkpoint
-                      : newest_before(order->before ? order->before : vault.last_id + 1, false);
-    if (vault_state(id) == NO_STATE) {
+    uint64_t id = order->checkpoint ? order->checkpoint : choose(order);
+    if (!is_there(id)) {
         status_set(status, CODE_NOT_FOUND, "the vault has no such checkpoint");
         return;
     }
+    lineage_after(&lineage, id);
+    Wire__Record record = *message_record(checkpoints[id].record);
+    record.lineage = &lineage.wire;
+    record.source = lineage.wire.ancestors[0];
     announce(errand, id);
-    frame_send(errand->link, (struct stamp){0}, checkpoints[id].record->body, NULL);
+    frame_send(errand->link, (struct stamp){0}, &record.base, NULL);
 }
 
 /* As with a checksum, damage shows only after the spans have been sent. */
@@ -169,7 +300,7 @@ static bool carry_out(struct errand *errand, struct status *status)
     struct checkpoint *checkpoint = &checkpoints[order->checkpoint];
     switch (order->kind) {
     case KIND(BEGIN):
-        begin(errand);
+        announce(errand, claim_id());
         break;
     case KIND(WRITE):
         return write_file(errand, checkpoint);
@@ -182,10 +313,14 @@ static bool carry_out(struct errand *errand, struct status *status)
         open_checkpoint(errand, status);
         break;
     case KIND(READ):
-        read_file(errand, checkpoint, status);
+        if (is_there(order->checkpoint))
+            read_file(errand, checkpoint, status);
+        else
+            status_set(status, CODE_NOT_FOUND, "the vault has no such checkpoint");
         break;
     case KIND(RETIRE):
         vault.retired_id = vault.last_id;
+        vault.stale_source = 0;
         break;
     default:
         checkpoint->files = 0;
@@ -200,6 +335,8 @@ static void take_order(struct errand *errand)
     errand->opening = link_take(errand->link);
     errand->due_ms = world.now_ms + draw(one_in(8) ? 200 : 6);
     errand->doomed = vault.until_failure > 0 && --vault.until_failure == 0;
+    errand->in_outage = world.now_ms < vault.outage_ms;
+    errand->doomed |= errand->in_outage;
     const Wire__Errand *order = order_of(errand);
     if (order->kind == KIND(WRITE) || order->kind == KIND(READ)) {
         errand->walk = walk_of(order->record);
@@ -221,7 +358,8 @@ static bool poll_errand(struct errand *errand, bool its_turn, struct status *sta
         return carry_out(errand, status);
     if (its_turn && order_of(errand)->kind == KIND(COMMIT) && one_in(2))
         carry_out(errand, status);
-    status_set(status, one_in(2) ? CODE_UNAVAILABLE : CODE_EXHAUSTED, "the vault failed");
+    status_set(status, errand->in_outage || one_in(2) ? CODE_UNAVAILABLE : CODE_EXHAUSTED,
+               "the vault failed");
     return true;
 }
 
@@ -254,6 +392,10 @@ static uint64_t poll_vault(struct process *process)
         vault.errands[kept++] = *errand;
     }
     vault.errand_count = kept;
+    if (vault.stale_source && world.now_ms >= vault.thaw_ms)
+        save_for_stale_lead();
+    if (vault.stale_source)
+        due_ms = earlier(due_ms, vault.thaw_ms);
     world.staging = false;
     return due_ms;
 }
@@ -277,13 +419,14 @@ static struct link *call_vault(void *user)
 
 struct storage vault_storage(struct process *user)
 {
-    return (struct storage){world.setting.storage ? call_vault : NULL, user};
+    return (struct storage){.call = world.setting.storage ? call_vault : NULL, .context = user};
 }
 
 void vault_begin(void)
 {
     vault.process = (struct process){.poll = poll_vault, .accept = accept_errand};
     vault.last_id = vault.retired_id = vault.until_failure = 0;
+    vault.outage_ms = vault.stale_source = 0;
     world_add(&vault.process, "vault", 0);
 }
 
@@ -301,6 +444,21 @@ void vault_end(void)
 void vault_fail_soon(void)
 {
     vault.until_failure = 1 + draw(5);
+}
+
+void vault_fail_until(uint64_t until_ms)
+{
+    vault.outage_ms = later(vault.outage_ms, until_ms);
+}
+
+bool vault_add_stale_lead(void)
+{
+    if (vault.stale_source)
+        return false;
+    vault.stale_source = vault_newest();
+    vault.thaw_ms = world.now_ms + draw(one_in(2) ? 100 : 2000);
+    process_wake(&vault.process);
+    return vault.stale_source > 0;
 }
 
 bool vault_damage_newest(void)

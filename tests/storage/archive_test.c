@@ -12,6 +12,7 @@
 
 #include "common/limits.h"
 #include "common/text.h"
+#include "storage/layout.h"
 
 static void any_shard_count_reads_what_any_other_wrote(void **state)
 {
@@ -99,14 +100,17 @@ static void the_whole_record_comes_back(void **state)
     Wire__Record *record = &rig->sample.record;
     record->progress = &progress;
     record->last = &last;
-    record->parked = true;
+    record->parked = record->skipping = true;
     record->skipped_steps = 4;
 
     rig_save(rig, "job");
     struct message *committed = rig->answers[--rig->answer_count];
     assert_int_equal(rig_run(rig, KIND(OPEN), "job", 0), CODE_OK);
     assert_int_equal(rig->answer_count, 2);
-    assert_same_message(&message_frame(rig->answers[1])->record->base, &record->base);
+    Wire__Record opened = *message_frame(rig->answers[1])->record;
+    assert_int_equal(opened.source->id, 1);
+    opened.source = NULL;
+    assert_same_message(&opened.base, &record->base);
     assert_same_message(rig->answers[0]->body, committed->body);
     progress.extra.len = 0;
     assert_same_message(&rig_checkpoint(rig, 0)->progress->base, &progress.base);
@@ -128,7 +132,7 @@ static void every_job_name_stays_inside_the_storage(void **state)
     for (size_t i = 0; i < count; i++) {
         assert_int_equal(rig_save(rig, jobs[i]), 1);
         const char *folder = rig_checkpoint(rig, 0)->location + strlen(rig->folder) + 9;
-        assert_string_equal(strchr(folder, '/'), "/00000001");
+        assert_string_equal(strchr(folder, '/'), "/00000001" WRITER);
         assert_int_not_equal(folder[0], '.');
     }
     assert_int_equal(rig_run(rig, KIND(LIST), "", 0), CODE_OK);
@@ -156,22 +160,28 @@ static void looking_creates_nothing(void **state)
     assert_false(file_exists("storage"));
 }
 
-static void the_probe_makes_the_folder_and_leaves_it_empty(void **state)
+static void the_probe_makes_the_folder_and_leaves_only_its_mark(void **state)
 {
     struct rig *rig = *state;
+    uint64_t id;
+    uint64_t again;
     rig_open(rig, "a/b//c/");
-    assert_true(archive_probe(rig->archive, &rig->status));
+    assert_true(rig_probe(rig, &id));
+    assert_true(rig_probe(rig, &again));
+    assert_int_equal(id, again);
+    assert_int_equal(rig_run(rig, KIND(IDENTIFY), "", id), CODE_OK);
+    assert_int_equal(unlink(layout_join("a/b/c", layout_storage_mark(id).text).text), 0);
+    assert_int_equal(rig_run(rig, KIND(IDENTIFY), "", id), CODE_NOT_FOUND);
     assert_int_equal(rmdir("a/b/c"), 0);
     file_write("a/b/c", "a file");
-    assert_false(archive_probe(rig->archive, &rig->status));
+    assert_false(rig_probe(rig, &id));
     assert_contains(rig->status.message, "cannot create");
     assert_contains(rig->status.message, archive_location(rig->archive));
 }
 
 static uint64_t begin(struct rig *rig, uint64_t after)
 {
-    assert_int_equal(rig_run(rig, KIND(BEGIN), "job", after), CODE_OK);
-    return rig_checkpoint(rig, 0)->id;
+    return rig_begin(rig, "job", after);
 }
 
 static void ids_only_grow(void **state)
@@ -182,7 +192,7 @@ static void ids_only_grow(void **state)
     assert_int_equal(begin(rig, 99999998), 99999999);
     assert_int_equal(rig_save(rig, "job"), 100000000);
     assert_int_equal(rig_save(rig, "job"), 100000001);
-    assert_string_equal(rig_list(rig, "job"), "job:100000001");
+    assert_string_equal(rig_list(rig, "job"), "job:100000000 job:100000001");
     assert_int_equal(rig_run(rig, KIND(BEGIN), "job", UINT64_MAX), CODE_OUT_OF_RANGE);
 }
 
@@ -200,7 +210,10 @@ static void open_takes_the_newest_that_is_not_retired(void **state)
     assert_int_equal(rig_write(rig, "job", begin(rig, 0), 0), CODE_OK);
     assert_string_equal(rig_list(rig, "job"), "job:1r job:2 job:3");
     Wire__Errand order = order_of(KIND(OPEN), "job", 0);
-    for (uint64_t id = 3; id > 1; order.before = id--) {
+    Wire__CheckpointName damaged = WIRE__CHECKPOINT_NAME__INIT;
+    damaged.writer = 1;
+    order.after = &damaged;
+    for (uint64_t id = 3; id > 1; damaged.id = id--) {
         assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_OK);
         assert_int_equal(rig_checkpoint(rig, 0)->id, id);
     }
@@ -215,8 +228,10 @@ static void a_copied_job_opens_under_its_new_name(void **state)
     assert_int_equal(rename("storage/job", "storage/fork"), 0);
     assert_int_equal(rig_run(rig, KIND(OPEN), "fork", 0), CODE_OK);
     assert_string_equal(message_frame(rig->answers[1])->record->job, "fork");
-    rig_save(rig, "fork");
-    assert_string_equal(rig_list(rig, ""), "fork:1 fork:2");
+    rig_resume(rig, "fork", 0);
+    for (int i = 0; i < 3; i++)
+        rig_save(rig, "fork");
+    assert_string_equal(rig_list(rig, ""), "fork:1 fork:3 fork:4");
 }
 
 static void abandoning_removes_only_what_is_unfinished(void **state)
@@ -225,16 +240,16 @@ static void abandoning_removes_only_what_is_unfinished(void **state)
     rig_save(rig, "job");
     assert_int_equal(rig_write(rig, "job", 2, 0), CODE_OK);
     assert_int_equal(rig_run(rig, KIND(ABANDON), "job", 2), CODE_OK);
-    assert_false(file_exists("storage/job/00000002"));
+    assert_false(file_exists("storage/job/00000002" WRITER));
     assert_int_equal(rig_run(rig, KIND(ABANDON), "job", 1), CODE_OK);
     assert_int_equal(rig_read(rig, "job", 1, 0), CODE_OK);
 }
 
-static void a_commit_needs_every_file_and_a_free_id(void **state)
+static void a_commit_needs_its_claim_and_every_file(void **state)
 {
     struct rig *rig = *state;
     sample_deal(&rig->sample, 1);
-    assert_int_equal(rig_write(rig, "job", 1, 0), CODE_OK);
+    assert_int_equal(rig_write(rig, "job", begin(rig, 0), 0), CODE_OK);
     struct message *written = rig->answers[--rig->answer_count];
     Wire__Errand order = order_of(KIND(COMMIT), "job", 1);
     order.record = &rig->sample.record;
@@ -246,6 +261,8 @@ static void a_commit_needs_every_file_and_a_free_id(void **state)
     order.receipts[0]->n_checksums++;
 
     rig_open(rig, "elsewhere");
+    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_ABORTED);
+    begin(rig, 0);
     assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_PRECONDITION);
     assert_contains(rig->status.message, "shard-0.safetensors is missing; every shard");
     rig_open(rig, "storage");
@@ -266,8 +283,8 @@ static void a_full_disk_is_named_and_the_last_checkpoint_survives(void **state)
     setrlimit(RLIMIT_FSIZE, &before);
     assert_int_equal(code, CODE_EXHAUSTED);
     assert_contains(rig->status.message, "cannot write");
-    assert_contains(rig->status.message, "storage/job/00000002/shard-0.safetensors");
-    assert_int_equal(rmdir("storage/job/00000002"), 0);
+    assert_contains(rig->status.message, "storage/job/00000002" WRITER "/shard-0.safetensors");
+    assert_int_equal(rmdir("storage/job/00000002" WRITER), 0);
     assert_int_equal(rig_read(rig, "job", 1, 0), CODE_OK);
 }
 
@@ -295,15 +312,17 @@ static void a_writer_is_held_back_and_can_give_up(void **state)
     struct walk walk;
     struct link *link = rig_start_write(rig, "job", 1, 0, &walk);
     uint64_t total = walk_bytes(walk);
+    assert_false(link_has_room(link));
+    rig_poll(rig);
     while (link_has_room(link))
         rig_send_span(rig, link, &walk, walk_portion(&walk));
     assert_in_range(total - walk_bytes(walk), 4 << 20, 10 << 20);
     while (!link_has_room(link))
         rig_poll(rig);
-    assert_true(file_exists("storage/job/00000001/shard-0.safetensors.partial"));
+    assert_true(file_exists("storage/job/00000001" WRITER "/shard-0.safetensors.partial"));
     link_close(link, NULL);
     assert_int_equal(rig_run(rig, KIND(ABANDON), "job", 1), CODE_OK);
-    assert_false(file_exists("storage/job/00000001"));
+    assert_false(file_exists("storage/job/00000001" WRITER));
     rig_settle(rig);
 }
 
@@ -325,7 +344,7 @@ static void any_errand_can_be_cancelled_at_any_point(void **state)
         rig_settle(rig);
     }
     assert_string_equal(rig_list(rig, "job"), "job:1");
-    assert_false(file_exists("storage/job/00000002/shard-0.safetensors.partial"));
+    assert_false(file_exists("storage/job/00000002" WRITER "/shard-0.safetensors.partial"));
 }
 
 static void errands_on_one_job_run_in_order(void **state)
@@ -347,12 +366,12 @@ int main(void)
         RIG_TEST(the_whole_record_comes_back),
         RIG_TEST(every_job_name_stays_inside_the_storage),
         RIG_TEST(looking_creates_nothing),
-        RIG_TEST(the_probe_makes_the_folder_and_leaves_it_empty),
+        RIG_TEST(the_probe_makes_the_folder_and_leaves_only_its_mark),
         RIG_TEST(ids_only_grow),
         RIG_TEST(open_takes_the_newest_that_is_not_retired),
         RIG_TEST(a_copied_job_opens_under_its_new_name),
         RIG_TEST(abandoning_removes_only_what_is_unfinished),
-        RIG_TEST(a_commit_needs_every_file_and_a_free_id),
+        RIG_TEST(a_commit_needs_its_claim_and_every_file),
         RIG_TEST(a_full_disk_is_named_and_the_last_checkpoint_survives),
         RIG_TEST(frames_out_of_place_end_the_errand),
         RIG_TEST(a_writer_is_held_back_and_can_give_up),

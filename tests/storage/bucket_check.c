@@ -1,5 +1,5 @@
 /* Errands against an object store. test_object_stores.py starts one, and passes an empty storage in
- * it, with the default retention. */
+ * it. */
 #include "tests/storage/rig.h"
 
 #include <errno.h>
@@ -29,21 +29,22 @@ static void checkpoints_are_saved_read_and_pruned(void **state)
 {
     struct rig *rig = open_bucket(state);
     const char *job = "../a b/é%";
-    if (!archive_probe(rig->archive, &rig->status))
+    if (!rig_probe(rig, &(uint64_t){0}))
         fail_msg("%s", rig->status.message);
     assert_int_equal(rig_run(rig, KIND(OPEN), job, 0), CODE_NOT_FOUND);
     sample_deal(&rig->sample, 1);
     assert_int_equal(rig_save(rig, job), 1);
-    sample_make(&rig->sample, 1500000, 2);
     assert_int_equal(rig_save(rig, job), 2);
+    sample_make(&rig->sample, 1500000, 2);
+    assert_int_equal(rig_save(rig, job), 3);
     sample_deal(&rig->sample, 3);
-    if (rig_read(rig, job, 2, 1) != CODE_OK)
+    if (rig_read(rig, job, 3, 1) != CODE_OK)
         fail_msg("%s", rig->status.message);
     assert_int_equal(rig_run(rig, KIND(VERIFY), job, 0), CODE_OK);
-    assert_int_equal(rig->answer_count, 1);
-    assert_string_equal(rig_checkpoint(rig, 0)->damage, "");
+    assert_int_equal(rig->answer_count, 2);
+    assert_string_equal(rig_checkpoint(rig, 1)->damage, "");
     assert_int_equal(rig_run(rig, KIND(RETIRE), job, 0), CODE_OK);
-    assert_string_equal(rig_list(rig, ""), "../a b/é%:2r");
+    assert_string_equal(rig_list(rig, ""), "../a b/é%:2r ../a b/é%:3r");
     assert_null(strstr(rig->log, "warning"));
     assert_no_children();
 }

@@ -39,12 +39,12 @@ static void a_value_is_a_folder_or_a_url(void **state)
 {
     const struct rig *rig = *state;
     char relative[128];
-    text_format(relative, sizeof relative, "%s/a b 0/1/1", rig->folder);
+    text_format(relative, sizeof relative, "%s/a b 0/1/2", rig->folder);
     assert_string_equal(describe("./a b/"), relative);
-    assert_string_equal(describe("/"), "/ 0/1/1");
+    assert_string_equal(describe("/"), "/ 0/1/2");
     assert_string_equal(describe("s3://b//p/q..r/"),
-                        "s3://b/p/q..r 0/1/1 :s3:b/p/q..r S3_PROVIDER=AWS S3_ENV_AUTH=true");
-    assert_string_equal(describe("GS://b"), "gs://b 0/1/1 :gcs:b GCS_ENV_AUTH=true");
+                        "s3://b/p/q..r 0/1/2 :s3:b/p/q..r S3_PROVIDER=AWS S3_ENV_AUTH=true");
+    assert_string_equal(describe("GS://b"), "gs://b 0/1/2 :gcs:b GCS_ENV_AUTH=true");
 
     const char *refusals[][2] = {
         {"", "is empty"},
@@ -92,36 +92,36 @@ static void every_key_has_its_effect(void **state)
 {
     (void)state;
     const char *cases[][2] = {
-        {"{type: shared_fs, host_path: /h/, propagation: rprivate}", "/h 0/1/1"},
-        {"{type: shared_fs, host_path: /h, storage_path: s, tensorboard_path: t}", "/h/s 0/1/1"},
-        {"{type: shared_fs, host_path: /h, storage_path: /h/s}", "/h/s 0/1/1"},
-        {"{type: shared_fs, host_path: /h, checkpoint_path: c, tensorboard_path: t}", "/h/t 0/1/1"},
-        {"{type: shared_fs, host_path: /, storage_path: null, checkpoint_path: c}", "/c 0/1/1"},
+        {"{type: shared_fs, host_path: /h/, propagation: rprivate}", "/h 0/1/2"},
+        {"{type: shared_fs, host_path: /h, storage_path: s, tensorboard_path: t}", "/h/s 0/1/2"},
+        {"{type: shared_fs, host_path: /h, storage_path: /h/s}", "/h/s 0/1/2"},
+        {"{type: shared_fs, host_path: /h, checkpoint_path: c, tensorboard_path: t}", "/h/t 0/1/2"},
+        {"{type: shared_fs, host_path: /, storage_path: null, checkpoint_path: c}", "/c 0/1/2"},
         {"{type: directory, container_path: /d, save_experiment_best: 4, save_trial_best: 0, "
          "save_trial_latest: 6}",
          "/d 4/0/6"},
         {"{type: s3, bucket: b, prefix: '2024', endpoint_url: 'http://e:1', access_key: A, "
          "secret_key: S}",
-         "s3://b/2024 0/1/1 :s3:b/2024 S3_PROVIDER=Other S3_ENDPOINT=http://e:1 S3_ENV_AUTH=false "
+         "s3://b/2024 0/1/2 :s3:b/2024 S3_PROVIDER=Other S3_ENDPOINT=http://e:1 S3_ENV_AUTH=false "
          "!S3_ACCESS_KEY_ID=A !S3_SECRET_ACCESS_KEY=S"},
-        {"{type: gcs, bucket: b, prefix: /p/}", "gs://b/p 0/1/1 :gcs:b/p GCS_ENV_AUTH=true"},
+        {"{type: gcs, bucket: b, prefix: /p/}", "gs://b/p 0/1/2 :gcs:b/p GCS_ENV_AUTH=true"},
         {"{type: azure, container: c, connection_string: 'DefaultEndpointsProtocol=https;"
          "AccountName=me;AccountKey=k==;EndpointSuffix=example'}",
-         "azure://c 0/1/1 :azureblob:c AZUREBLOB_ACCOUNT=me "
+         "azure://c 0/1/2 :azureblob:c AZUREBLOB_ACCOUNT=me "
          "AZUREBLOB_ENDPOINT=https://me.blob.example AZUREBLOB_ENV_AUTH=false !AZUREBLOB_KEY=k=="},
         {"{type: azure, container: c, connection_string: "
          "'BlobEndpoint=https://e/;SharedAccessSignature=sv=1&sig=2'}",
-         "azure://c 0/1/1 :azureblob:c !AZUREBLOB_SAS_URL=https://e/?sv=1&sig=2"},
+         "azure://c 0/1/2 :azureblob:c !AZUREBLOB_SAS_URL=https://e/?sv=1&sig=2"},
         {"{type: azure, container: c, account_url: 'https://me.example'}",
-         "azure://c 0/1/1 :azureblob:c AZUREBLOB_ACCOUNT=me AZUREBLOB_ENDPOINT=https://me.example "
+         "azure://c 0/1/2 :azureblob:c AZUREBLOB_ACCOUNT=me AZUREBLOB_ENDPOINT=https://me.example "
          "AZUREBLOB_ENV_AUTH=true"},
         {"{type: azure, container: c, account_url: 'http://127.0.0.1:1/me', credential: k}",
-         "azure://c 0/1/1 :azureblob:c AZUREBLOB_ACCOUNT=me "
+         "azure://c 0/1/2 :azureblob:c AZUREBLOB_ACCOUNT=me "
          "AZUREBLOB_ENDPOINT=http://127.0.0.1:1/me AZUREBLOB_ENV_AUTH=false !AZUREBLOB_KEY=k"},
         {"{type: azure, container: c, account_url: 'https://e', credential: '?sv=1&sig=2'}",
-         "azure://c 0/1/1 :azureblob:c !AZUREBLOB_SAS_URL=https://e?sv=1&sig=2"},
+         "azure://c 0/1/2 :azureblob:c !AZUREBLOB_SAS_URL=https://e?sv=1&sig=2"},
         {"{type: azure, container: c, account_url: 'https://e?sv=1&sig=2'}",
-         "azure://c 0/1/1 :azureblob:c !AZUREBLOB_SAS_URL=https://e?sv=1&sig=2"},
+         "azure://c 0/1/2 :azureblob:c !AZUREBLOB_SAS_URL=https://e?sv=1&sig=2"},
     };
     for (size_t i = 0; i < COUNT(cases); i++)
         assert_string_equal(describe_file("keys.yaml", cases[i][0]), cases[i][1]);
@@ -140,7 +140,7 @@ static void a_whole_experiment_config_works_however_it_was_saved(void **state)
                    "\"save_trial_latest\": null}"},
     };
     for (size_t i = 0; i < COUNT(files); i++)
-        assert_string_equal(describe_file(files[i][0], files[i][1]), "/d 0/2/1");
+        assert_string_equal(describe_file(files[i][0], files[i][1]), "/d 0/2/2");
 }
 
 static void wrong_keys_are_refused_by_name_and_secrets_are_not_quoted(void **state)

@@ -10,8 +10,9 @@
 #include "storage/manifest.h"
 #include "tests/storage/rig.h"
 
-#define NEWEST "storage/job/00000002/"
+#define NEWEST "storage/job/00000002" WRITER "/"
 #define MANIFEST NEWEST "manifest.json"
+#define INDEX NEWEST "tensors.jsonl"
 #define SHARD NEWEST "shard-1.safetensors"
 #define DAMAGE_TEST(test) cmocka_unit_test_setup_teardown(test, save_two, rig_tear_down)
 
@@ -107,7 +108,7 @@ static void a_reader_touches_only_the_entries_that_it_needs(void **state)
     struct rig *rig = *state;
     sample_make(&rig->sample, 1 << 20, 1);
     rig_save(rig, "wide");
-    file_flip("storage/wide/00000001/shard-0.safetensors", 1 << 19);
+    file_flip("storage/wide/00000001" WRITER "/shard-0.safetensors", 1 << 19);
     sample_deal(&rig->sample, 4);
     assert_int_equal(rig_read(rig, "wide", 1, 0), CODE_DATA_LOSS);
     assert_int_equal(rig_read(rig, "wide", 1, 2), CODE_OK);
@@ -119,6 +120,14 @@ static void damaged_extra_bytes_are_passed_over(void **state)
     assert_passed_over(*state, NEWEST "extra.bin is damaged");
     assert_int_equal(unlink(NEWEST "extra.bin"), 0);
     assert_passed_over(*state, NEWEST "extra.bin is missing");
+}
+
+static void a_damaged_index_is_passed_over(void **state)
+{
+    file_flip(INDEX, 10);
+    assert_passed_over(*state, INDEX " is damaged: it does not match its checksum");
+    assert_int_equal(unlink(INDEX), 0);
+    assert_passed_over(*state, INDEX " is missing");
 }
 
 static void a_damaged_manifest_is_passed_over(void **state)
@@ -145,9 +154,9 @@ static void a_file_name_that_leads_out_is_refused(void **state)
 static void a_newer_version_is_refused_and_not_passed_over(void **state)
 {
     struct rig *rig = *state;
-    file_replace(MANIFEST, "\"version\": 1", "\"version\": 2");
+    file_replace(MANIFEST, "\"version\": 2", "\"version\": 3");
     rig_run(rig, KIND(OPEN), "job", 0);
-    assert_status(&rig->status, CODE_UNSUPPORTED, MANIFEST " has format version 2");
+    assert_status(&rig->status, CODE_UNSUPPORTED, MANIFEST " has format version 3");
     assert_int_equal(rig->answer_count, 0);
     assert_int_equal(rig_read(rig, "job", 2, 0), CODE_UNSUPPORTED);
     assert_string_equal(rig_list(rig, "job"), "job:1 job:2!");
@@ -228,12 +237,41 @@ static void a_sealed_manifest_is_still_checked(void **state)
     assert_int_equal(parse_sealed(root), CODE_OK);
     size_t refused = 0;
     spoil_each_value(root, root, spoilers, &refused);
-    assert_in_range(refused, 200, 400);
-    json_array_remove(
-        json_object_get(json_array_get(json_object_get(root, "shards"), 0), "entry_checksums"), 0);
-    assert_int_equal(parse_sealed(root), CODE_DATA_LOSS);
+    assert_in_range(refused, 150, 400);
     json_decref(spoilers);
     json_decref(root);
+}
+
+static enum code parse_index_with(const char *old, const char *new)
+{
+    char *sound = file_read(INDEX);
+    file_replace(INDEX, old, new);
+    char *index = file_read(INDEX);
+    char *text = file_read(MANIFEST);
+    struct manifest manifest;
+    struct status status = {CODE_OK, ""};
+    assert_true(manifest_parse(&manifest, text, strlen(text), &status));
+    bool ok = index_parse(&manifest, index, strlen(index), &status);
+    manifest_free(&manifest);
+    file_write(INDEX, sound);
+    free(sound);
+    free(index);
+    free(text);
+    return ok ? CODE_OK : status.code;
+}
+
+static void an_index_is_checked_and_what_a_later_release_adds_is_refused(void **state)
+{
+    (void)state;
+    assert_int_equal(parse_index_with("{", "{ "), CODE_OK);
+    assert_int_equal(parse_index_with("{", "["), CODE_DATA_LOSS);
+    assert_int_equal(parse_index_with("\"checksums\":[", "\"checksums\":[\"0\","), CODE_DATA_LOSS);
+    assert_int_equal(parse_index_with("\"exp_avg\"", "\"weights\""), CODE_DATA_LOSS);
+    assert_int_equal(parse_index_with("\"shard\":0", "\"shard\":2"), CODE_DATA_LOSS);
+    assert_int_equal(parse_index_with("{", "{\"rule\":\"muon\","), CODE_UNSUPPORTED);
+    assert_int_equal(parse_index_with("\"values\":{", "\"values\":{\"k\":1"), CODE_UNSUPPORTED);
+    assert_int_equal(parse_index_with("\"checksums\"", "\"shape\":[1],\"checksums\""),
+                     CODE_UNSUPPORTED);
 }
 
 int main(void)
@@ -246,12 +284,14 @@ int main(void)
         DAMAGE_TEST(steps_are_never_mixed),
         DAMAGE_TEST(a_reader_touches_only_the_entries_that_it_needs),
         DAMAGE_TEST(damaged_extra_bytes_are_passed_over),
+        DAMAGE_TEST(a_damaged_index_is_passed_over),
         DAMAGE_TEST(a_damaged_manifest_is_passed_over),
         DAMAGE_TEST(a_file_name_that_leads_out_is_refused),
         DAMAGE_TEST(a_newer_version_is_refused_and_not_passed_over),
         DAMAGE_TEST(no_flipped_bit_in_a_manifest_goes_unseen),
         DAMAGE_TEST(a_manifest_may_be_saved_again_by_an_editor),
         DAMAGE_TEST(a_sealed_manifest_is_still_checked),
+        DAMAGE_TEST(an_index_is_checked_and_what_a_later_release_adds_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

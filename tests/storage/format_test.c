@@ -1,5 +1,6 @@
-/* Guards the format. What is in stored/ was written by version 1: never write it again, but add a
- * checkpoint beside it for each new version. */
+/* Guards the format. In stored/, checkpoint 1 was written by version 1, and checkpoint 2 is the
+ * same state in version 2. Never write them again, but add another beside them for each new
+ * version. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,22 +10,19 @@
 
 #define JOB "tiny/é"
 
-static const Wire__Record *open_stored(struct rig *rig)
+static const Wire__Record *open_stored(struct rig *rig, uint32_t version)
 {
     rig_open(rig, HERE "/stored");
-    assert_int_equal(rig_run(rig, KIND(OPEN), JOB, 0), CODE_OK);
+    assert_int_equal(rig_run(rig, KIND(OPEN), JOB, version), CODE_OK);
+    assert_int_equal(rig_checkpoint(rig, 0)->version, version);
     assert_int_equal(rig->answer_count, 2);
     return message_frame(rig->answers[1])->record;
 }
 
-static void the_stored_checkpoint_describes_its_job(void **state)
+static void assert_describes_job(const Wire__Record *record)
 {
-    const Wire__Record *record = open_stored(*state);
-    assert_string_equal(rig_checkpoint(*state, 0)->time, "2026-12-25T16:07:36.068Z");
-    assert_int_equal(rig_checkpoint(*state, 0)->bytes, 4790);
     assert_string_equal(record->rule, "sgd");
     assert_int_equal(record->step, 7);
-    assert_int_equal(record->last->epoch, 0x41958f0d583eee56);
     assert_int_equal(record->map->shards, 2);
 
     assert_int_equal(record->n_tensors, 4);
@@ -47,18 +45,33 @@ static void the_stored_checkpoint_describes_its_job(void **state)
     assert_memory_equal(progress->extra.data, "\0state", 6);
 }
 
+static void the_stored_checkpoints_describe_their_job(void **state)
+{
+    const Wire__Record *record = open_stored(*state, 1);
+    assert_describes_job(record);
+    assert_int_equal(record->last->epoch, 0x41958f0d583eee56);
+    assert_string_equal(rig_checkpoint(*state, 0)->time, "2026-12-25T16:07:36.068Z");
+    assert_int_equal(rig_checkpoint(*state, 0)->bytes, 4790);
+    uint64_t history = record->lineage->history;
+
+    record = open_stored(*state, 2);
+    assert_describes_job(record);
+    assert_int_equal(record->lineage->history, history);
+    assert_int_equal(rig_checkpoint(*state, 0)->parent, 1);
+}
+
 static void assert_span(const struct message *message, const void *expected, size_t bytes)
 {
     assert_int_equal(message->payload.bytes, bytes);
     assert_memory_equal(message->payload.parts[0].iov_base, expected, bytes);
 }
 
-static void the_stored_checkpoint_gives_its_elements(void **state)
+static void assert_gives_elements(struct rig *rig, uint32_t version)
 {
-    struct rig *rig = *state;
-    Wire__Record record = *open_stored(rig);
+    Wire__Record record = *open_stored(rig, version);
     record.map = NULL;
-    Wire__Errand order = order_of(KIND(READ), JOB, 1);
+    Wire__Errand order = order_of(KIND(READ), JOB, version);
+    order.writer = record.source->writer;
     order.record = &record;
     assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_OK);
     assert_int_equal(rig->answer_count, 7);
@@ -74,14 +87,20 @@ static void the_stored_checkpoint_gives_its_elements(void **state)
     assert_span(rig->answers[6], (float[]){0.75F, -0.75F}, 8);
 }
 
-/* The stored checkpoint is too small to show this. */
+static void the_stored_checkpoints_give_their_elements(void **state)
+{
+    assert_gives_elements(*state, 1);
+    assert_gives_elements(*state, 2);
+}
+
+/* The stored checkpoints are too small to show this. */
 static void long_runs_are_cut_where_they_always_were(void **state)
 {
     struct rig *rig = *state;
     sample_make(&rig->sample, 262145, 1);
     rig_save(rig, "job");
     char header[2048] = "";
-    FILE *file = fopen("storage/job/00000001/shard-0.safetensors", "re");
+    FILE *file = fopen("storage/job/00000001" WRITER "/shard-0.safetensors", "re");
     assert_int_equal(fread(header, 1, sizeof header - 1, file), sizeof header - 1);
     fclose(file);
     assert_contains(header + 8, "\"weights/large/262144\":{\"dtype\":\"F32\",\"shape\":[1],"
@@ -101,8 +120,8 @@ static void a_long_name_has_the_folder_that_it_always_had(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        RIG_TEST(the_stored_checkpoint_describes_its_job),
-        RIG_TEST(the_stored_checkpoint_gives_its_elements),
+        RIG_TEST(the_stored_checkpoints_describe_their_job),
+        RIG_TEST(the_stored_checkpoints_give_their_elements),
         RIG_TEST(long_runs_are_cut_where_they_always_were),
         cmocka_unit_test(a_long_name_has_the_folder_that_it_always_had),
     };

@@ -34,7 +34,7 @@ static void a_missing_rclone_is_named(void **state)
 {
     struct rig *rig = stand_in(state, "");
     assert_int_equal(unlink("rclone"), 0);
-    assert_false(archive_probe(rig->archive, &rig->status));
+    assert_false(rig_probe(rig, &(uint64_t){0}));
     assert_status(&rig->status, CODE_PRECONDITION, "needs rclone");
     assert_contains(rig->status.message, "install it");
     assert_no_children();
@@ -76,6 +76,72 @@ static void a_failure_is_told_without_secrets_and_is_not_taken_for_damage(void *
     assert_no_children();
 }
 
+static void an_object_that_is_listed_but_not_sent_is_not_damaged(void **state)
+{
+    struct rig *rig = stand_in(state, "case $3 in --recursive) echo '900;00000001/manifest.json';; "
+                                      "*00001/) echo '900;manifest.json';; esac");
+    rig_run(rig, KIND(OPEN), "job", 0);
+    assert_status(&rig->status, CODE_UNAVAILABLE, "manifest.json: it is listed");
+    assert_int_equal(rig->answer_count, 0);
+}
+
+static void an_old_rclone_is_refused_where_it_cannot_work(void **state)
+{
+    struct rig *rig = stand_in(state, "echo rclone v1.59.2");
+    rig_run(rig, KIND(CHECK), "", 0);
+    assert_status(&rig->status, CODE_PRECONDITION,
+                  "needs rclone 1.60 or later for S3, and the one on the PATH is 1.59");
+    stand_in(state, "echo rclone v1.60.1-DEV");
+    assert_int_equal(rig_run(rig, KIND(CHECK), "", 0), CODE_OK);
+
+    file_write("azure.yaml",
+               "{type: azure, container: c, account_url: 'http://127.0.0.1:1/a', credential: k}");
+    rig_open(rig, "azure.yaml");
+    assert_false(rig_probe(rig, &(uint64_t){0}));
+    assert_status(&rig->status, CODE_PRECONDITION, "needs rclone 1.61 or later for Azure");
+
+    unsetenv("AWS_ACCESS_KEY_ID");
+    setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", "token", 1);
+    rig_open(rig, "s3://b");
+    unsetenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE");
+    rig_run(rig, KIND(CHECK), "", 0);
+    assert_status(&rig->status, CODE_PRECONDITION, "1.66 or later for EKS Pod Identity");
+}
+
+static void a_silent_store_costs_a_deadline_and_few_processes(void **state)
+{
+    struct rig *rig = stand_in(state, "echo >>started; exec sleep 600");
+    Wire__Errand order = order_of(KIND(LIST), "job", 0);
+    for (size_t running = 1; running <= 4; running += 3) {
+        struct link *links[12];
+        uint64_t memory_bytes = running == 1 ? 256 << 20 : UINT64_MAX;
+        archive_set_limits(rig->archive,
+                           (struct archive_limits){UINT64_MAX, memory_bytes, "--flag"});
+        for (size_t i = 0; i < 12; i++)
+            links[i] = rig_start(rig, &order);
+        for (struct stat about; stat("started", &about) != 0 || (size_t)about.st_size < running;)
+            rig_poll(rig);
+        /* An errand of another kind has its own turn, and shows that the rest have had their
+         * chance. */
+        Wire__Errand opening = order_of(KIND(OPEN), "job", 0);
+        struct link *other = rig_start(rig, &opening);
+        struct stat about;
+        while (stat("started", &about) != 0 || (size_t)about.st_size == running)
+            rig_poll(rig);
+        assert_int_equal(about.st_size, running + 1);
+
+        archive_set_limits(rig->archive, (struct archive_limits){50, memory_bytes, "--flag"});
+        rig_finish(rig, other);
+        assert_status(&rig->status, CODE_DEADLINE,
+                      "0.05 s, when asked to list s3://b/$(a); b/job;");
+        for (size_t i = 0; i < 12; i++)
+            assert_int_equal(rig_finish(rig, links[i]), CODE_DEADLINE);
+        rig_open(rig, "keys.yaml");
+        assert_no_children();
+        assert_int_equal(unlink("started"), 0);
+    }
+}
+
 static void cancelling_ends_a_child_that_hangs(void **state)
 {
     struct rig *rig = stand_in(state, "trap '' TERM; : >started; exec sleep 600");
@@ -107,6 +173,9 @@ int main(void)
         RIG_TEST(a_missing_rclone_is_named),
         RIG_TEST(secrets_travel_in_the_environment_and_the_users_settings_do_not),
         RIG_TEST(a_failure_is_told_without_secrets_and_is_not_taken_for_damage),
+        RIG_TEST(an_object_that_is_listed_but_not_sent_is_not_damaged),
+        RIG_TEST(an_old_rclone_is_refused_where_it_cannot_work),
+        RIG_TEST(a_silent_store_costs_a_deadline_and_few_processes),
         RIG_TEST(cancelling_ends_a_child_that_hangs),
         RIG_TEST(a_cancelled_upload_never_sees_its_input_end),
     };

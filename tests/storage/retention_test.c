@@ -15,13 +15,23 @@
 /* Checkpoints 1 to 5 are of one trial, and 6 to 10 of another. */
 static const double losses[] = {NONE, NONE, 0.6, 0.5, 0.4, NONE, 0.2, 0.3, NONE, NONE};
 
-static const char *kept(struct retention counts, struct candidate *candidates, size_t count)
+/* Those that the counts keep, of one job's line in which the last is never a candidate. */
+static const char *kept(struct retention counts, struct summary *summaries, size_t count)
 {
+    static const Wire__Lineage lineage = {.writer = 1};
     static char text[64];
-    retention_apply_rule(counts, candidates, count);
+    for (size_t i = 0; i < count; i++) {
+        summaries[i].name = (struct checkpoint_name){i + 1, 1};
+        summaries[i].lineage = &lineage;
+        summaries[i].job = summaries[i].experiment = "";
+    }
+    bool deletable[16];
+    assert_true(retention_decide(counts, (struct summaries){summaries, count},
+                                 &summaries[count - 1], deletable));
+    assert_false(deletable[count - 1]);
     text[0] = '\0';
-    for (size_t i = 0; i < count; i++)
-        if (candidates[i].keep)
+    for (size_t i = 0; i + 1 < count; i++)
+        if (!deletable[i])
             text_append(text, sizeof text, "%s%zu", text[0] ? " " : "", i + 1);
     return text;
 }
@@ -30,35 +40,54 @@ static void the_rule_gives_determineds_examples(void **state)
 {
     (void)state;
     for (int larger = 0; larger < 2; larger++) {
-        struct candidate all[10];
+        struct summary all[11] = {[10] = {.trial = "3"}};
         for (size_t i = 0; i < 10; i++)
-            all[i] = (struct candidate){.trial = i < 5 ? "1" : "2",
-                                        .metric = losses[i] == NONE ? NULL : "loss",
-                                        .value = larger ? -losses[i] : losses[i],
-                                        .larger_is_better = larger};
-        assert_string_equal(kept((struct retention){2, 0, 0}, all, 10), "7 8");
-        assert_string_equal(kept((struct retention){5, 0, 0}, all, 10), "3 4 5 7 8");
-        assert_string_equal(kept((struct retention){0, 3, 0}, all, 10), "3 4 5 7 8");
-        assert_string_equal(kept((struct retention){0, 1, 0}, all, 10), "5 7");
-        assert_string_equal(kept((struct retention){0, 0, 3}, all, 10), "3 4 5 8 9 10");
-        assert_string_equal(kept((struct retention){0, 1, 1}, all, 10), "5 7 10");
-        assert_string_equal(kept((struct retention){2, 1, 1}, all, 10), "5 7 8 10");
-        assert_string_equal(kept((struct retention){0, 0, 0}, all, 10), "");
+            all[i] = (struct summary){.trial = i < 5 ? "1" : "2",
+                                      .metric = losses[i] == NONE ? NULL : "loss",
+                                      .value = larger ? -losses[i] : losses[i],
+                                      .larger_is_better = larger};
+        assert_string_equal(kept((struct retention){2, 0, 0}, all, 11), "7 8");
+        assert_string_equal(kept((struct retention){5, 0, 0}, all, 11), "3 4 5 7 8");
+        assert_string_equal(kept((struct retention){0, 3, 0}, all, 11), "3 4 5 7 8");
+        assert_string_equal(kept((struct retention){0, 1, 0}, all, 11), "5 7");
+        assert_string_equal(kept((struct retention){0, 0, 3}, all, 11), "3 4 5 8 9 10");
+        assert_string_equal(kept((struct retention){0, 1, 1}, all, 11), "5 7 10");
+        assert_string_equal(kept((struct retention){2, 1, 1}, all, 11), "5 7 8 10");
+        assert_string_equal(kept((struct retention){0, 0, 0}, all, 11), "");
     }
 }
 
 static void ties_go_to_the_earlier_and_unlike_metrics_are_not_compared(void **state)
 {
     (void)state;
-    struct candidate all[] = {
+    struct summary all[] = {
         {.trial = "t", .metric = "loss", .value = NAN},
         {.trial = "t", .metric = "loss", .value = INFINITY},
         {.trial = "t", .metric = "loss", .value = 2},
         {.trial = "t", .metric = "loss", .value = 2},
         {.trial = "t", .metric = "error", .value = 7},
+        {.trial = "t"},
     };
-    assert_string_equal(kept((struct retention){0, 1, 0}, all, 5), "3 5");
-    assert_string_equal(kept((struct retention){9, 0, 0}, all, 5), "2 3 4 5");
+    assert_string_equal(kept((struct retention){0, 1, 0}, all, 6), "3 5");
+    assert_string_equal(kept((struct retention){9, 0, 0}, all, 6), "2 3 4 5");
+}
+
+static void a_troubled_save_displaces_only_saves_of_the_same_trouble(void **state)
+{
+    (void)state;
+    const enum health healths[] = {
+        HEALTH_SOUND,     HEALTH_SOUND,     HEALTH_SKIPPING,  HEALTH_SKIPPING, HEALTH_SKIPPING,
+        HEALTH_NONFINITE, HEALTH_NONFINITE, HEALTH_NONFINITE, HEALTH_SOUND,    HEALTH_SOUND};
+    struct summary all[10];
+    for (size_t i = 0; i < 10; i++)
+        all[i] = (struct summary){
+            .trial = "t", .health = healths[i], .metric = "loss", .value = i == 0 ? 1 : 0};
+    assert_string_equal(kept((struct retention){0, 0, 2}, all, 5), "1 2 4");
+    assert_string_equal(kept((struct retention){0, 0, 2}, all, 8), "1 2 3 4 5 7");
+    assert_string_equal(kept((struct retention){0, 0, 2}, all, 9), "2 5 8");
+    assert_string_equal(kept((struct retention){0, 0, 2}, all, 10), "9");
+    all[1].value = 2;
+    assert_string_equal(kept((struct retention){0, 1, 0}, all, 5), "1 2 3");
 }
 
 static void save(struct rig *rig, const char *job, const char *experiment, const char *trial,
@@ -84,17 +113,17 @@ static void retire(struct rig *rig, const char *job)
     assert_int_equal(rig_run(rig, KIND(RETIRE), job, 0), CODE_OK);
 }
 
-static void by_default_each_job_keeps_its_best_and_its_latest(void **state)
+static void by_default_each_job_keeps_its_best_and_its_two_latest(void **state)
 {
     struct rig *rig = *state;
     for (size_t i = 0; i < 10; i++)
         save(rig, i < 5 ? "a" : "b", "", "", losses[i]);
-    assert_string_equal(rig_list(rig, ""), "a:5 b:2 b:5");
-    assert_false(file_exists("storage/a/00000004"));
-    assert_contains(rig->log, "storage/a/00000004, which retention no longer keeps");
+    assert_string_equal(rig_list(rig, ""), "a:4 a:5 b:2 b:4 b:5");
+    assert_false(file_exists("storage/a/00000003" WRITER));
+    assert_contains(rig->log, "storage/a/00000003" WRITER ", which retention no longer keeps");
 }
 
-static void a_job_keeps_its_newest_until_it_is_retired(void **state)
+static void whatever_the_counts_the_last_of_each_history_stays(void **state)
 {
     struct rig *rig = *state;
     rig_keep(rig, 2, 0, 0);
@@ -103,44 +132,50 @@ static void a_job_keeps_its_newest_until_it_is_retired(void **state)
         save(rig, i < 5 ? "a" : "b", "", "", losses[i]);
     assert_string_equal(rig_list(rig, ""), "a:5 b:2 b:3 b:5 other:1");
     retire(rig, "a");
-    retire(rig, "b");
-    assert_string_equal(rig_list(rig, ""), "b:2r b:3r other:1");
+    rig_start_history(rig);
     save(rig, "a", "", "", NONE);
-    assert_string_equal(rig_list(rig, "a"), "a:6");
+    save(rig, "a", "", "", NONE);
+    assert_string_equal(rig_list(rig, "a"), "a:5r a:7");
     retire(rig, "a");
     assert_false(file_exists("storage/a/retired-00000005"));
 }
 
-static void an_experiments_last_checkpoint_is_never_deleted(void **state)
+static void a_run_never_costs_another_of_its_name_its_best(void **state)
 {
     struct rig *rig = *state;
-    rig_keep(rig, 0, 0, 0);
-    save(rig, "a", "", "", 1);
-    save(rig, "b", "default", "", 1);
-    save(rig, "c", "apart", "", 1);
-    retire(rig, "a");
-    retire(rig, "b");
-    retire(rig, "c");
-    assert_string_equal(rig_list(rig, ""), "b:1r c:1r");
+    const double runs[][2] = {{0.3, 0.4}, {0.1, 0.2}, {0.5, 0.6}};
+    rig_keep(rig, 0, 1, 1);
+    for (size_t run = 0; run < 3; run++) {
+        retire(rig, "a");
+        rig_start_history(rig);
+        save(rig, "a", "", "", runs[run][0]);
+        save(rig, "a", "", "", runs[run][1]);
+    }
+    assert_string_equal(rig_list(rig, ""), "a:1r a:2r a:3r a:4r a:5 a:6");
 }
 
-static void a_deleted_jobs_best_does_not_cost_its_successor_its_own(void **state)
+static void a_branch_is_pruned_only_by_its_own_saves(void **state)
 {
     struct rig *rig = *state;
-    save(rig, "a", "", "", 0.1);
-    retire(rig, "a");
-    save(rig, "a", "", "", 0.5);
-    save(rig, "a", "", "", 0.6);
-    assert_string_equal(rig_list(rig, ""), "a:1r a:2 a:3");
+    for (int i = 0; i < 3; i++)
+        rig_save(rig, "job");
+    rig_resume(rig, "job", 2);
+    rig_save(rig, "job");
+    assert_string_equal(rig_list(rig, ""), "job:2 job:3 job:4");
+    rig_save(rig, "job");
+    rig_save(rig, "job");
+    assert_string_equal(rig_list(rig, ""), "job:3 job:5 job:6");
 }
 
-static void jobs_may_share_a_trial(void **state)
+static void a_lineage_does_not_grow_with_restarts(void **state)
 {
     struct rig *rig = *state;
-    save(rig, "a", "", "trial", 0.5);
-    retire(rig, "a");
-    save(rig, "b", "", "trial", 0.4);
-    assert_string_equal(rig_list(rig, ""), "b:1");
+    for (int i = 0; i < 8; i++) {
+        rig_save(rig, "job");
+        rig_resume(rig, "job", 0);
+    }
+    assert_string_equal(rig_list(rig, ""), "job:7 job:8");
+    assert_int_equal(rig->sample.lineage.wire.n_ancestors, 3);
 }
 
 static void other_jobs_are_not_read_unless_the_counts_need_them(void **state)
@@ -162,8 +197,8 @@ static void only_stepwells_own_files_are_deleted(void **state)
 {
     struct rig *rig = *state;
     const char *foreign[] = {
-        "storage/notes.txt", "storage/job/notes.txt", "storage/job/00000001/notes.txt",
-        "storage/job/00000001/shard-0.safetensors.bak", "storage/job/1/manifest.json"};
+        "storage/notes.txt", "storage/job/notes.txt", "storage/job/00000001" WRITER "/notes.txt",
+        "storage/job/00000001" WRITER "/shard-0.safetensors.bak", "storage/job/1/manifest.json"};
     rig_keep(rig, 1, 0, 0);
     rig_save(rig, "job");
     assert_int_equal(mkdir("storage/job/1", 0700), 0);
@@ -172,7 +207,7 @@ static void only_stepwells_own_files_are_deleted(void **state)
     rig_save(rig, "job");
     rig_save(rig, "job");
     assert_string_equal(rig_list(rig, ""), "job:3");
-    assert_false(file_exists("storage/job/00000001/shard-0.safetensors"));
+    assert_false(file_exists("storage/job/00000001" WRITER "/shard-0.safetensors"));
     for (size_t i = 0; i < 5; i++)
         assert_true(file_exists(foreign[i]));
 }
@@ -182,13 +217,29 @@ static void only_this_jobs_older_unfinished_folders_are_cleared(void **state)
     struct rig *rig = *state;
     rig_keep(rig, 1, 0, 0);
     assert_int_equal(rig_write(rig, "other", 1, 0), CODE_OK);
-    assert_int_equal(rig_write(rig, "job", 1, 0), CODE_OK);
-    file_write("storage/job/00000001/shard-1.safetensors.partial", "cut short");
-    assert_int_equal(rig_write(rig, "job", 3, 0), CODE_OK);
+    assert_int_equal(rig_write(rig, "job", rig_begin(rig, "job", 0), 0), CODE_OK);
+    file_write("storage/job/00000001" WRITER "/shard-1.safetensors.partial", "cut short");
+    rig_begin(rig, "job", 0);
+    assert_int_equal(rig_write(rig, "job", rig_begin(rig, "job", 0), 0), CODE_OK);
     assert_int_equal(rig_write_and_commit(rig, "job", 2), CODE_OK);
-    assert_false(file_exists("storage/job/00000001"));
-    assert_true(file_exists("storage/job/00000003/shard-0.safetensors"));
-    assert_true(file_exists("storage/other/00000001/shard-0.safetensors"));
+    assert_false(file_exists("storage/job/00000001" WRITER));
+    assert_true(file_exists("storage/job/00000003" WRITER "/shard-0.safetensors"));
+    assert_true(file_exists("storage/other/00000001" WRITER "/shard-0.safetensors"));
+}
+
+static void another_writers_save_is_cleared_only_once_it_is_overtaken(void **state)
+{
+    struct rig *rig = *state;
+    rig_save(rig, "job");
+    rig->sample.record.step = 20;
+    assert_int_equal(rig_write(rig, "job", rig_begin(rig, "job", 0), 0), CODE_OK);
+    rig_resume(rig, "job", 0);
+    rig->sample.record.step = 19;
+    rig_save(rig, "job");
+    assert_true(file_exists("storage/job/00000002" WRITER "/shard-0.safetensors"));
+    rig->sample.record.step = 20;
+    rig_save(rig, "job");
+    assert_false(file_exists("storage/job/00000002" WRITER));
 }
 
 static void a_damaged_checkpoint_neither_counts_nor_is_deleted(void **state)
@@ -199,9 +250,9 @@ static void a_damaged_checkpoint_neither_counts_nor_is_deleted(void **state)
     save(rig, "a", "", "", 0.2);
     save(rig, "a", "", "", 0.3);
     save(rig, "b", "", "", 0.4);
-    file_replace("storage/a/00000001/manifest.json", "\"version\": 1", "\"version\": 2");
-    file_flip("storage/a/00000002/manifest.json", 100);
-    assert_int_equal(truncate("storage/a/00000003/shard-0.safetensors", 9), 0);
+    file_replace("storage/a/00000001" WRITER "/manifest.json", "\"version\": 2", "\"version\": 3");
+    file_flip("storage/a/00000002" WRITER "/manifest.json", 100);
+    assert_int_equal(truncate("storage/a/00000003" WRITER "/shard-0.safetensors", 9), 0);
     rig_keep(rig, 1, 0, 0);
     save(rig, "b", "", "", 0.5);
     save(rig, "a", "", "", 0.6);
@@ -211,9 +262,10 @@ static void a_damaged_checkpoint_neither_counts_nor_is_deleted(void **state)
 static void a_failure_to_delete_is_logged_and_the_save_stands(void **state)
 {
     struct rig *rig = *state;
+    rig_keep(rig, 0, 0, 1);
     rig_save(rig, "job");
-    assert_int_equal(rename("storage/job/00000001", "outside"), 0);
-    assert_int_equal(symlink("../../outside", "storage/job/00000001"), 0);
+    assert_int_equal(rename("storage/job/00000001" WRITER, "outside"), 0);
+    assert_int_equal(symlink("../../outside", "storage/job/00000001" WRITER), 0);
     assert_int_equal(rig_save(rig, "job"), 2);
     assert_contains(rig->log, "warning: retention failed");
     assert_true(file_exists("outside/manifest.json"));
@@ -224,14 +276,16 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_rule_gives_determineds_examples),
         cmocka_unit_test(ties_go_to_the_earlier_and_unlike_metrics_are_not_compared),
-        RIG_TEST(by_default_each_job_keeps_its_best_and_its_latest),
-        RIG_TEST(a_job_keeps_its_newest_until_it_is_retired),
-        RIG_TEST(an_experiments_last_checkpoint_is_never_deleted),
-        RIG_TEST(a_deleted_jobs_best_does_not_cost_its_successor_its_own),
-        RIG_TEST(jobs_may_share_a_trial),
+        RIG_TEST(by_default_each_job_keeps_its_best_and_its_two_latest),
+        cmocka_unit_test(a_troubled_save_displaces_only_saves_of_the_same_trouble),
+        RIG_TEST(whatever_the_counts_the_last_of_each_history_stays),
+        RIG_TEST(a_run_never_costs_another_of_its_name_its_best),
+        RIG_TEST(a_branch_is_pruned_only_by_its_own_saves),
+        RIG_TEST(a_lineage_does_not_grow_with_restarts),
         RIG_TEST(other_jobs_are_not_read_unless_the_counts_need_them),
         RIG_TEST(only_stepwells_own_files_are_deleted),
         RIG_TEST(only_this_jobs_older_unfinished_folders_are_cleared),
+        RIG_TEST(another_writers_save_is_cleared_only_once_it_is_overtaken),
         RIG_TEST(a_damaged_checkpoint_neither_counts_nor_is_deleted),
         RIG_TEST(a_failure_to_delete_is_logged_and_the_save_stands),
     };

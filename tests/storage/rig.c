@@ -51,6 +51,7 @@ void sample_make(struct sample *sample, uint64_t elements, uint32_t shards)
     record->job = "job";
     record->rule = "adamw";
     record->step = 10;
+    record->lineage = &sample->lineage.wire;
     record->tensors = sample->model.tensors;
     record->steps = sample->steps;
     record->n_tensors = record->n_steps = SAMPLE_TENSORS;
@@ -73,7 +74,7 @@ static struct parcel *sample_elements(const struct sample *sample, const struct 
     uint64_t seed = (sample->record.step * 64 + walk->next.tensor * 8 + walk->next.array) << 40;
     for (uint64_t i = 0; i < count; i++) {
         uint64_t bits = (seed + walk->next.first + i) * UINT64_C(0x9e3779b97f4a7c15);
-        bits ^= bits >> 37;
+        bits = (bits ^ bits >> 37) & ~(UINT64_C(1) << 30); /* so that a float32 is finite */
         memcpy(parcel->bytes + i * each, &bits, sizeof bits);
     }
     return parcel;
@@ -113,6 +114,7 @@ int rig_set_up(void **state)
     text_format(rig->folder, sizeof rig->folder, "/tmp/stepwell-test-XXXXXX");
     assert_non_null(mkdtemp(rig->folder));
     assert_int_equal(chdir(rig->folder), 0);
+    lineage_begin(&rig->sample.lineage, 1, 1);
     sample_make(&rig->sample, 5000, 2);
     rig_open(rig, "storage");
     return 0;
@@ -152,6 +154,7 @@ Wire__Errand order_of(Wire__Errand__Kind kind, const char *job, uint64_t id)
     order.kind = kind;
     order.job = job;
     order.checkpoint = id;
+    order.writer = 1;
     return order;
 }
 
@@ -195,6 +198,8 @@ enum code rig_finish(struct rig *rig, struct link *link)
 enum code rig_run(struct rig *rig, Wire__Errand__Kind kind, const char *job, uint64_t id)
 {
     Wire__Errand order = order_of(kind, job, id);
+    order.writer = rig->sample.lineage.wire.writer;
+    order.step = rig->sample.record.step;
     return rig_finish(rig, rig_start(rig, &order));
 }
 
@@ -224,6 +229,7 @@ static struct link *start_walk(struct rig *rig, Wire__Errand order, uint32_t sha
 {
     order.record = &rig->sample.record;
     order.shard = shard;
+    order.writer = rig->sample.lineage.wire.writer;
     *walk = walk_of(order.record);
     walk->one_shard = true;
     walk->shard = shard;
@@ -257,6 +263,7 @@ enum code rig_write_and_commit(struct rig *rig, const char *job, uint64_t id)
     Wire__Errand order = order_of(KIND(COMMIT), job, id);
     order.record = &rig->sample.record;
     order.receipts = receipts;
+    order.writer = rig->sample.lineage.wire.writer;
     for (uint32_t shard = 0; shard < order.record->map->shards; shard++) {
         if (rig_write(rig, job, id, shard) != CODE_OK)
             break;
@@ -270,12 +277,42 @@ enum code rig_write_and_commit(struct rig *rig, const char *job, uint64_t id)
     return rig->status.code;
 }
 
-uint64_t rig_save(struct rig *rig, const char *job)
+uint64_t rig_begin(struct rig *rig, const char *job, uint64_t after)
 {
-    if (rig_run(rig, KIND(BEGIN), job, 0) ||
-        rig_write_and_commit(rig, job, rig_checkpoint(rig, 0)->id))
+    if (rig_run(rig, KIND(BEGIN), job, after))
         fail_msg("%s", rig->status.message);
     return rig_checkpoint(rig, 0)->id;
+}
+
+uint64_t rig_save(struct rig *rig, const char *job)
+{
+    uint64_t id = rig_begin(rig, job, 0);
+    if (rig_write_and_commit(rig, job, id))
+        fail_msg("%s", rig->status.message);
+    lineage_set_parent(&rig->sample.lineage, id, rig->sample.lineage.wire.writer);
+    return id;
+}
+
+void rig_start_history(struct rig *rig)
+{
+    uint64_t writer = rig->sample.lineage.wire.writer + 1;
+    lineage_begin(&rig->sample.lineage, writer, writer);
+}
+
+void rig_resume(struct rig *rig, const char *job, uint64_t id)
+{
+    uint64_t writer = rig->sample.lineage.wire.writer + 1;
+    if (rig_run(rig, KIND(OPEN), job, id))
+        fail_msg("%s", rig->status.message);
+    const Wire__Record *record = message_frame(rig->answers[rig->answer_count - 1])->record;
+    lineage_copy(&rig->sample.lineage, record->lineage);
+    rig->sample.lineage.wire.writer = writer;
+    rig->sample.record.step = record->step;
+}
+
+bool rig_probe(struct rig *rig, uint64_t *storage_id)
+{
+    return archive_probe(rig->archive, KIND(PROBE), storage_id, &rig->status);
 }
 
 static void check_span(struct rig *rig, struct walk *walk, const struct message *message)

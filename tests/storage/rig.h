@@ -1,12 +1,14 @@
 /* An archive in a temporary folder, a sample state, and errands run to their end. */
 #pragma once
 
+#include "common/lineage.h"
 #include "common/walk.h"
 #include "kernels/record.h"
 #include "storage/archive.h"
 #include "tests/check.h"
 
 #define KIND(name) WIRE__ERRAND__KIND__KIND_##name
+#define WRITER "-0000000000000001" /* as the first writer's folders end */
 #define RIG_TEST(test) cmocka_unit_test_setup_teardown(test, rig_set_up, rig_tear_down)
 
 enum {
@@ -18,6 +20,7 @@ enum {
 struct sample {
     struct model model;
     Wire__Record record;
+    struct lineage lineage;
     uint64_t steps[SAMPLE_TENSORS];
     uint8_t arrays[SAMPLE_TENSORS];
 };
@@ -44,6 +47,7 @@ void rig_keep(struct rig *rig, int experiment_best, int trial_best, int trial_la
 void sample_make(struct sample *sample, uint64_t elements, uint32_t shards);
 void sample_deal(struct sample *sample, uint32_t shards);
 
+/* Its writer is the first. The rig's own errands have the sample's. */
 Wire__Errand order_of(Wire__Errand__Kind kind, const char *job, uint64_t id);
 struct link *rig_start(struct rig *rig, const Wire__Errand *order);
 void rig_poll(struct rig *rig);
@@ -60,6 +64,15 @@ struct link *rig_start_write(struct rig *rig, const char *job, uint64_t id, uint
                              struct walk *walk);
 enum code rig_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard);
 enum code rig_write_and_commit(struct rig *rig, const char *job, uint64_t id);
+
+/* Returns the id that BEGIN claims. */
+uint64_t rig_begin(struct rig *rig, const char *job, uint64_t after);
+
+/* Makes the sample a new run's, or has it go on from a checkpoint under a new writer. */
+void rig_start_history(struct rig *rig);
+void rig_resume(struct rig *rig, const char *job, uint64_t id);
+
+bool rig_probe(struct rig *rig, uint64_t *storage_id);
 
 /* Saves the sample, which must succeed, and returns the id. */
 uint64_t rig_save(struct rig *rig, const char *job);

@@ -268,6 +268,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_pull_weights": (POINTER(Arrays), c_uint64),
     "stepwell_share_weights": (POINTER(c_void_p), POINTER(c_void_p)),
     "stepwell_wait": (),
+    "stepwell_finish": (),
     "stepwellpy_compare": (POINTER(Arrays), c_uint32, c_char_p, c_size_t, c_char_p),
     "stepwellpy_get_comparison": (POINTER(Comparison),),
     "stepwellpy_store": (POINTER(Arrays), POINTER(c_bool), c_uint64, c_bool),
@@ -292,8 +293,8 @@ def load() -> ctypes.CDLL:
         ) from None
     library.stepwell_open.argtypes = (POINTER(Options), POINTER(c_void_p), POINTER(Status))
     library.stepwell_describe_rule.argtypes = (c_char_p, POINTER(Rule), POINTER(Status))
-    library.stepwell_close.argtypes = (c_void_p,)
-    library.stepwell_close.restype = None
+    library.stepwellpy_fail_at_exit.argtypes = ()
+    library.stepwellpy_fail_at_exit.restype = None
     library.stepwell_release.argtypes = (c_void_p,)
     library.stepwell_release.restype = None
     library.stepwellpy_is_member.argtypes = (c_void_p,)

@@ -105,18 +105,20 @@ class Member:
             self._forward_watch = ForwardWatch(module, self._hear_forward)
 
     def close(self) -> None:
-        """Give the job the last edits, and leave it. It raises nothing but an interrupt."""
-        try:
+        """Give the job the last edits, and leave it. It raises only an interrupt or DataLoss."""
+        with contextlib.ExitStack() as then:
+            then.callback(self._release_model)
+            then.callback(self.trainer.close)
             if self.trainer.is_member:
                 self._wind_up()
-        finally:
-            self.trainer.close()
-            self.set_averaged(False)
-            self.early.release()
-            self._gate.open()
-            watch, self._forward_watch = self._forward_watch, None
-            if watch is not None:
-                watch.release()
+
+    def _release_model(self) -> None:
+        self.set_averaged(False)
+        self.early.release()
+        self._gate.open()
+        watch, self._forward_watch = self._forward_watch, None
+        if watch is not None:
+            watch.release()
 
     def _wind_up(self) -> None:
         failure = _find_failure()

@@ -22,7 +22,7 @@ from stepwell._refusals import refuse_unfit_tables
 from stepwell._rule import find_rule
 from stepwell._scaling import read_scaling
 from stepwell._step_guard import StepGuard
-from stepwell._trainer import LastStep, logger
+from stepwell._trainer import LastStep, close_unasked, logger
 
 Loss = TypeVar("Loss")
 
@@ -126,7 +126,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         self._trainer = self._member.trainer
         self._parts = contextlib.ExitStack()
         self._parts.callback(self._member.close)
-        weakref.finalize(self, self._parts.close)
+        weakref.finalize(self, close_unasked, self._parts.close)
         try:
             self._join(names)
             # A newcomer must not wait for the others, and gets these with its first forward pass.
@@ -433,7 +433,12 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         return self._trainer.save_checkpoint()
 
     def close(self) -> None:
-        """Leave the job, whose state stays on the shards. Collection and exit do this too."""
+        """Leave the job, whose state stays on the shards. Collection and exit do this too.
+
+        Raises:
+            DataLoss: A private shard could not save the job. At collection or exit, that makes the
+                process exit with 1.
+        """
         self._parts.close()
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from stepwell import _library
 from stepwell._device import current_stream
-from stepwell._errors import Error, Invalid, Rejoined
+from stepwell._errors import DataLoss, Error, Invalid, Rejoined
 from stepwell._library import encode
 from stepwell._progress import Progress, unpack_progress
 
@@ -85,6 +85,15 @@ class Region:
         return buffer
 
 
+def close_unasked(close: Callable[[], object]) -> None:
+    """Close at collection, at exit or on an interrupt, where nobody could catch the failure of a last save."""
+    try:
+        close()
+    except DataLoss as error:
+        logger.error("%s", error)
+        _library.load().stepwellpy_fail_at_exit()
+
+
 class Trainer:
     """One trainer, closed at the latest when it is collected or the interpreter exits."""
 
@@ -96,7 +105,7 @@ class Trainer:
         self._library = _library.load()
         self._native = _Native(self._library, options)
         self._report = self._native.report
-        weakref.finalize(self, self._native.close)
+        weakref.finalize(self, close_unasked, self._native.close)
 
     @property
     def is_open(self) -> bool:
@@ -327,7 +336,7 @@ class _Native:
             while code == _library.PENDING:
                 code = self._poll(function, *arguments)
         except BaseException:
-            self.close()
+            close_unasked(self.close)
             raise
         self._check(code)
 
@@ -342,9 +351,10 @@ class _Native:
     def close(self) -> None:
         with self._lock:
             handle, self._handle.value = self._handle.value, None
-            self._library.stepwell_close(handle)
+            code = self._library.stepwell_finish(handle, self._status)
             self.loans.clear()
             self._log()
+        self._check(code)
 
     def _poll(self, function: Callable[..., int], *arguments: object) -> int:
         with self._lock:

@@ -36,6 +36,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Job {{ $labels.job_name }} skips a tenth of its steps for gradients that are not finite."
+      - alert: StepwellCheckpointFailing
+        expr: stepwell_checkpoint_failing == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Job {{ $labels.job_name }} cannot be saved. `stepwell status` has the cause."
       - alert: StepwellCheckpointOld
         expr: stepwell_checkpoint_age_seconds > 7200 and delta(stepwell_step[30m]) > 0
         labels: { severity: warning }

@@ -37,10 +37,10 @@ STEPWELL_CHECKPOINT_STORAGE: {{ .url | default "/var/lib/stepwell" | replace "$"
 {{- with int .everySteps }}
 STEPWELL_CHECKPOINT_EVERY_STEPS: {{ quote . }}
 {{- end }}
-{{- with int .everySeconds }}
-STEPWELL_CHECKPOINT_EVERY_SECONDS: {{ quote . }}
+STEPWELL_CHECKPOINT_EVERY_SECONDS: {{ .everySeconds | int | quote }}
 {{- end }}
-{{- end }}
+{{- /* A tenth of the grace period is left for the last attempt to end, and to say why it failed. */}}
+STEPWELL_STOP_SECONDS: {{ div (mul (int .Values.terminationGracePeriodSeconds) 9) 10 | min 86400 | quote }}
 {{- if .Values.security.enabled }}
 STEPWELL_TLS_CERT: /etc/stepwell/tls.crt
 STEPWELL_TLS_KEY: /etc/stepwell/tls.key

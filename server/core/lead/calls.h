@@ -8,3 +8,6 @@
 
 /* Takes a link whose first message is waiting. `method` is an index for lead_method(). */
 void calls_admit(struct cluster *cluster, struct link *link, size_t method);
+
+/* The same, with no look in the storage. */
+void calls_handle(struct cluster *cluster, struct link *link, size_t method);

@@ -7,6 +7,7 @@
 
 #include "common/frame.h"
 #include "common/limits.h"
+#include "server/core/lead/backoff.h"
 #include "server/core/lead/lead.h"
 
 enum {
@@ -39,6 +40,8 @@ struct cluster {
     uint64_t lost_ms;           /* when the last whole cluster lost a shard */
     uint64_t beat_ms;           /* when retiring shards last had a Heartbeat */
     uint64_t stray_due_ms;      /* until when a busy trainer whose renewals broke may call again */
+    uint64_t stop_by_ms;        /* when the first of the retiring shards stops waiting for a save */
+    struct backoff searches;    /* of the storage, for jobs that the lead does not have */
     struct status unsaved;      /* why a job was not saved for them */
     struct follower *followers; /* by shard */
     const char **addresses;     /* as in Welcome */

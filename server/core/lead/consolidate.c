@@ -52,7 +52,7 @@ bool consolidate_accept(struct cluster *cluster, struct link *link, struct statu
     reading->hold.arrays = request->weights_only ? ARRAYS_WEIGHTS : ARRAYS_WEIGHTS | ARRAYS_MOMENTS;
     if (request->checkpoint)
         opening_begin(&reading->opening, cluster, job ? job->name : request->job,
-                      request->checkpoint, 0, &reading->duty.failure);
+                      request->checkpoint, NULL, &reading->duty.failure);
     else
         hold_begin(&reading->hold, job);
     return true;

@@ -115,7 +115,9 @@ static struct job *add(struct cluster *cluster, const char *name, const char *ru
     job->stamp.epoch = cluster_draw(cluster);
     job->last = (Wire__Outcome)WIRE__OUTCOME__INIT;
     job->last.ranks = job->last_ranks;
-    saves_reset(job);
+    lineage_begin(&job->lineage, cluster_draw(cluster), 0);
+    job->lineage.wire.writer = cluster_draw(cluster);
+    schedule_restart(job);
     job->rule = rule_find(rule, status);
     if (job->rule && model_load(&job->model, tensors, count, status))
         return job;

@@ -1,15 +1,13 @@
 #include "server/core/lead/following.h"
 
 #include "common/text.h"
+#include "server/core/lead/duty.h"
 #include "server/core/lead/job.h"
 
 enum {
     /* With no storage, trainers wait this many leases for a shard before they are told the worst.
      */
     HOPE_LEASES = 3,
-    /* How long a shard that must stop waits for another that is away, without which nothing can be
-     * saved. */
-    RETIRING_PATIENCE_MS = 2000,
     BEAT_MS = 500,
 };
 
@@ -86,16 +84,21 @@ static void drop_strays(const struct cluster *cluster, struct link *link,
     }
 }
 
-bool following_accept(struct cluster *cluster, struct link *link, struct status *status)
+static bool refuse(struct cluster *cluster, const struct status *status)
 {
-    const Wire__Frame *frame = link_peek(link);
-    if (frame->body_case != WIRE__FRAME__BODY_ENLIST)
-        return fail_unexpected(status, frame, "in place of Enlist");
-    const Wire__Enlist *enlist = frame->enlist;
-    if (!cluster_check_enlist(cluster, enlist, status)) {
-        cluster_report(cluster, "", "a shard was refused: %s", status->message);
-        return false;
-    }
+    cluster_report(cluster, "", "a shard was refused: %s", status->message);
+    return false;
+}
+
+static bool admit(struct cluster *cluster, struct link *link, struct status *status)
+{
+    const Wire__Enlist *enlist = message_frame(link->waiting)->enlist;
+    if (!cluster_check_enlist(cluster, enlist, status))
+        return refuse(cluster, status);
+    if (*enlist->storage_failure)
+        cluster_report(cluster, "",
+                       "shard %u could not write to the checkpoint storage when it started: %s",
+                       enlist->shard, enlist->storage_failure);
     status_set(status, CODE_UNAVAILABLE, "it has called again");
     if (cluster->followers[enlist->shard].link)
         lose(cluster, enlist->shard, status);
@@ -117,6 +120,70 @@ bool following_accept(struct cluster *cluster, struct link *link, struct status 
     return true;
 }
 
+/* An Enlist that waits while the lead looks in its own storage for the shard's mark. */
+struct storage_check {
+    struct duty duty;
+    struct link *errand;
+};
+
+/* Only a mark that is known to be absent refuses the shard: an outage does not. */
+static bool poll_storage_check(struct duty *duty, bool *active)
+{
+    (void)active;
+    const struct link *errand = ((struct storage_check *)duty)->errand;
+    const Wire__Enlist *enlist = message_frame(duty->link->waiting)->enlist;
+    struct status status;
+    if (!link_drained(errand))
+        return true;
+    if (errand->status.code == CODE_NOT_FOUND) {
+        status_set(
+            &duty->failure, CODE_INVALID,
+            "shard %u (%s) has another checkpoint storage than the lead's %s; give every shard "
+            "the same one, so a folder must be on a file system that they share",
+            enlist->shard, enlist->address, errand->status.message);
+        refuse(duty->cluster, &duty->failure);
+    } else if (admit(duty->cluster, duty->link, &status)) {
+        duty->link = NULL;
+    } else {
+        duty->failure = status;
+    }
+    return false;
+}
+
+static void clear_storage_check(struct duty *duty)
+{
+    link_close(((struct storage_check *)duty)->errand, NULL);
+}
+
+/* A shard that holds jobs is never refused for its storage, since that would end it. */
+bool following_accept(struct cluster *cluster, struct link *link, struct status *status)
+{
+    static const struct duty_kind kind = {sizeof(struct storage_check), poll_storage_check,
+                                          clear_storage_check};
+    const struct storage *storage = &cluster->setup.storage;
+    const Wire__Frame *frame = link_peek(link);
+    if (frame->body_case != WIRE__FRAME__BODY_ENLIST)
+        return fail_unexpected(status, frame, "in place of Enlist");
+    const Wire__Enlist *enlist = frame->enlist;
+    if (!cluster_check_enlist(cluster, enlist, status))
+        return refuse(cluster, status);
+    bool is_checked = storage->call && enlist->n_epochs == 0;
+    if (is_checked && !enlist->has_storage) {
+        status_set(status, CODE_INVALID,
+                   "shard %u (%s) has no --checkpoint-storage, but the lead has; give every shard "
+                   "the same one",
+                   enlist->shard, enlist->address);
+        return refuse(cluster, status);
+    }
+    if (!is_checked || !enlist->storage_id || enlist->storage_id == storage->id)
+        return admit(cluster, link, status);
+    Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_IDENTIFY, "", enlist->storage_id);
+    struct storage_check *check = duty_new(cluster, &kind, link, status);
+    if (check)
+        check->errand = storage_run(storage, &errand, &check->duty.failure);
+    return check != NULL;
+}
+
 /* ---- Retiring */
 
 /* Returns whether the shards no longer hold anything of the job that could yet be saved. */
@@ -125,9 +192,12 @@ static bool put_away(struct job *job, const char *cause)
     struct cluster *cluster = job->cluster;
     if (job->has_weights && cluster->setup.storage.call) {
         bool possible = cluster->enlisted == cluster->setup.shards;
-        if (possible ? !saves_park(job) : cluster->now_ms - cluster->lost_ms < RETIRING_PATIENCE_MS)
+        /* A shard that is away may come back with its state. Members of a job that is saved, but
+         * not parked, would be told of a rollback. */
+        bool has_loss = !saves_is_current(job) || (job->member_count > 0 && !job->saves.parked);
+        if (possible ? !saves_park(job) : has_loss && cluster->now_ms < cluster->stop_by_ms)
             return false;
-        if (!possible && !stamp_equal(job->saves.saved, outcome_stamp(&job->last))) {
+        if (!possible && !saves_is_current(job)) {
             status_set(
                 &cluster->unsaved, CODE_UNAVAILABLE,
                 "job '%s' is not saved, as a shard was away; it will go back to its checkpoint",
@@ -178,6 +248,15 @@ static bool see_off(struct cluster *cluster)
 
 /* ---- Hearing */
 
+static void hear_retire(struct cluster *cluster, uint32_t shard, const Wire__Retire *retire)
+{
+    uint64_t timeout_ms = retire->timeout_ms < UINT32_MAX ? retire->timeout_ms : UINT32_MAX;
+    if (cluster->retiring == 0 || cluster->now_ms + timeout_ms < cluster->stop_by_ms)
+        cluster->stop_by_ms = cluster->now_ms + timeout_ms;
+    cluster->retiring += !cluster->followers[shard].retiring;
+    cluster->followers[shard].retiring = true;
+}
+
 /* What concerns a job that is gone is dropped. A Headway has an id, and outlasts an epoch. */
 static bool hear(struct cluster *cluster, uint32_t shard, const struct message *message,
                  struct status *status)
@@ -186,8 +265,7 @@ static bool hear(struct cluster *cluster, uint32_t shard, const struct message *
     struct job *job;
     switch (frame->body_case) {
     case WIRE__FRAME__BODY_RETIRE:
-        cluster->retiring += !cluster->followers[shard].retiring;
-        cluster->followers[shard].retiring = true;
+        hear_retire(cluster, shard, frame->retire);
         return true;
     case WIRE__FRAME__BODY_HEADWAY:
     case WIRE__FRAME__BODY_CREATED:

@@ -145,7 +145,8 @@ static void grant_live(struct job *job, struct hold *hold)
 /* Whether nothing but the room for a copy could keep it waiting. */
 static bool is_due(const struct hold *hold)
 {
-    return !hold->ticket && job_is_readable(hold->job) && hold->job->stamp.step >= hold->min_step;
+    return !hold->ticket && !hold->deferred && job_is_readable(hold->job) &&
+           hold->job->stamp.step >= hold->min_step;
 }
 
 static bool try_granting(struct job *job, struct hold *hold)

@@ -20,6 +20,7 @@ struct hold {
     uint64_t min_step;
     uint8_t arrays; /* that it will read, of each tensor or of `only` */
     const uint32_t *only;
+    bool deferred; /* it does not want the state as it stands just now */
 
     LIST_ENTRY(hold) entry;
     struct job *job; /* NULL once it has ended */

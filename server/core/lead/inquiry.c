@@ -2,6 +2,7 @@
 
 #include "common/model.h"
 #include "common/text.h"
+#include "server/core/lead/directory.h"
 #include "server/core/lead/duty.h"
 #include "stepwell/v1/state.pb-c.h"
 
@@ -10,6 +11,7 @@ struct inquiry {
     struct link *errand;
     char retired[MAX_JOB_NAME_BYTES + 1]; /* empty unless it is for a DeleteJob */
     uint64_t step;
+    bool deletes; /* the checkpoints that it is answered with */
 };
 
 static void answer_delete(struct link *link, const char *job, uint64_t step)
@@ -20,6 +22,20 @@ static void answer_delete(struct link *link, const char *job, uint64_t step)
     link_send(link, &response.base, NULL);
 }
 
+/* A job that is only in the storage is looked for again when it is next wanted. */
+static void note_deletion(struct cluster *cluster, const Wire__Checkpoint *checkpoint)
+{
+    struct job *job = directory_lookup(cluster, checkpoint->job);
+    if (!job)
+        return;
+    saves_note_deletion(job, checkpoint->id);
+    if (job->stored && !job->checkpoint && job->member_count == 0 && !job->loading) {
+        struct status reason;
+        status_set(&reason, CODE_UNAVAILABLE, "the job's checkpoint was deleted; try again");
+        directory_remove(job, &reason);
+    }
+}
+
 static bool poll_inquiry(struct duty *duty, bool *active)
 {
     struct inquiry *inquiry = (struct inquiry *)duty;
@@ -28,6 +44,8 @@ static bool poll_inquiry(struct duty *duty, bool *active)
     if (frame && link_has_room(duty->link)) {
         if (frame->body_case == WIRE__FRAME__BODY_CHECKPOINT && !*inquiry->retired)
             link_send(duty->link, &frame->checkpoint->base, NULL);
+        if (frame->body_case == WIRE__FRAME__BODY_CHECKPOINT && inquiry->deletes)
+            note_deletion(duty->cluster, frame->checkpoint);
         link_skip(errand);
         *active = true;
     }
@@ -68,7 +86,7 @@ bool inquiry_list(struct cluster *cluster, struct link *link, Wire__Errand__Kind
 }
 
 bool inquiry_retire(struct cluster *cluster, struct link *link, const char *job, uint64_t step,
-                    struct status *status)
+                    uint64_t writer, struct status *status)
 {
     if (!cluster->setup.storage.call) {
         answer_delete(link, job, step);
@@ -76,10 +94,24 @@ bool inquiry_retire(struct cluster *cluster, struct link *link, const char *job,
         return true;
     }
     Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_RETIRE, job, 0);
+    errand.writer = writer;
     struct inquiry *inquiry = inquire(cluster, link, &errand, status);
     if (inquiry) {
         text_format(inquiry->retired, sizeof inquiry->retired, "%s", job);
         inquiry->step = step;
     }
+    return inquiry != NULL;
+}
+
+bool inquiry_delete(struct cluster *cluster, struct link *link, struct status *status)
+{
+    const Wire__DeleteCheckpointsRequest *request = link_peek(link);
+    Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_DELETE, request->job, request->id);
+    errand.history = request->history;
+    if (!name_check("job", request->job, MAX_JOB_NAME_BYTES, status))
+        return false;
+    struct inquiry *inquiry = inquire(cluster, link, &errand, status);
+    if (inquiry)
+        inquiry->deletes = true;
     return inquiry != NULL;
 }

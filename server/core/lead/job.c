@@ -8,8 +8,22 @@
 #include "kernels/record.h"
 
 enum {
-    RELOAD_PAUSE_MS = 1000
+    /* A job that is saved less often than this keeps no memory mapped for its snapshots. */
+    SELDOM_SAVED_MS = 600000
 };
+
+void job_warn(struct job *job, const char *format, ...)
+{
+    char text[STATUS_MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    text_vformat(text, sizeof text, format, arguments);
+    va_end(arguments);
+    cluster_report(job->cluster, job->name, "%s", text);
+    for (uint32_t rank = 0; rank < job->world_size; rank++)
+        if (job->members[rank])
+            member_notify(job->members[rank], text);
+}
 
 /* ---- The state */
 
@@ -29,6 +43,8 @@ Wire__Record job_record(const struct job *job)
     record.arrays = (ProtobufCBinaryData){job->model.count, job->tallies.arrays};
     record.progress = (Wire__Progress *)job_progress(job);
     record.last = (Wire__Outcome *)&job->last;
+    record.lineage = (Wire__Lineage *)&job->lineage.wire;
+    record.skipping = job->skipping;
     return record;
 }
 
@@ -68,19 +84,11 @@ bool job_set_progress(struct job *job, const Wire__Progress *progress, struct st
     return true;
 }
 
-/* A checkpoint of a job whose trainers said nothing has a progress that says only its step. */
-static bool says_anything(const Wire__Progress *progress)
-{
-    return progress && (progress->batches != progress->step || progress->n_metrics > 0 ||
-                        progress->extra.len > 0 || *progress->experiment || *progress->trial);
-}
-
 static void take_counts(struct job *job, const Wire__Record *record)
 {
     job->stamp.step = record->step;
     job->skipped_steps = record->skipped_steps;
     tallies_adopt(&job->tallies, record);
-    saves_reset(job);
 }
 
 void job_set_outcome(struct job *job)
@@ -113,6 +121,7 @@ void job_set_stored(struct job *job, const Wire__Record *record)
 {
     take_counts(job, record);
     take_outcome(job, record);
+    lineage_begin(&job->lineage, record->lineage->history, 0);
     job->stored = job->lasting = true;
 }
 
@@ -124,14 +133,49 @@ static void unseat_members(struct job *job)
     job->unsettled = job->roster_changed = true;
 }
 
+/* Members also load a state just to change a moment, or to undo a few steps. Unless that leaves
+ * saved work behind, or comes from elsewhere, the job stays on its line. */
+static bool stays_on_line(const struct job *job, const Wire__Record *record, enum adoption adoption)
+{
+    return adoption == ADOPTION_PLANNED && job->has_weights &&
+           record->step >= job->saves.line_step && record->step <= job->stamp.step;
+}
+
+/* Begins a branch, under a new writer. A state that is not a checkpoint's has no ancestors. */
+static void branch(struct job *job, const Wire__Record *record, enum adoption adoption)
+{
+    struct lineage *lineage = &job->lineage;
+    bool has_checkpoints = job->checkpoint || job->saves.last_id;
+    bool restored = adoption == ADOPTION_ASKED || (adoption == ADOPTION_PLANNED && has_checkpoints);
+    /* A reload of the very checkpoint that was restored does not undo the restore. */
+    if (adoption == ADOPTION_NEEDED && lineage->wire.restore == RESTORE_PENDING)
+        restored = lineage_parent(&lineage->wire) == record->source->id;
+    bool from_checkpoint = adoption != ADOPTION_PLANNED && record->source;
+    if (from_checkpoint)
+        lineage_copy(lineage, record->lineage);
+    else
+        lineage_begin(lineage, lineage->wire.history, 0);
+    lineage->wire.writer = cluster_draw(job->cluster);
+    if (restored)
+        lineage->wire.restore = RESTORE_PENDING;
+    job->saves.line_step = from_checkpoint ? record->step : 0;
+    job->skipping = from_checkpoint && record->skipping;
+    schedule_restart(job);
+    job->schedule.step = record->step;
+    job->schedule.owed = restored && has_checkpoints;
+}
+
 void job_adopt(struct job *job, const Wire__Record *record, enum adoption adoption)
 {
     bool planned = adoption == ADOPTION_PLANNED;
     struct status status;
-    if (!planned &&
-        !job_set_progress(job, says_anything(record->progress) ? record->progress : NULL, &status))
+    if (!planned && !job_set_progress(job, record->progress, &status))
         cluster_report(job->cluster, job->name, "its progress was not restored: %s",
                        status.message);
+    if (!stays_on_line(job, record, adoption))
+        branch(job, record, adoption);
+    else if (record->step == job->stamp.step)
+        saves_note_edit(job);
     holds_make_way(job);
     Wire__Adopt adopt = WIRE__ADOPT__INIT;
     adopt.epoch = cluster_draw(job->cluster);
@@ -146,17 +190,15 @@ void job_adopt(struct job *job, const Wire__Record *record, enum adoption adopti
         cluster_report(job->cluster, job->name,
                        "it went back from step %" PRIu64 " to step %" PRIu64 ", as %s",
                        job->stamp.step, record->step, job->loss);
-    if (adoption == ADOPTION_NEEDED) {
-        job->saves.saved = outcome_stamp(&job->last);
-        job->saves.parked = record->parked;
-    }
+    if (adoption == ADOPTION_NEEDED)
+        saves_note_reload(job, record->parked);
     stores_note_load(job, stamp_equal(before, outcome_stamp(&job->last)));
     job->former_epoch = job->stamp.epoch;
     job->stamp = start;
     if (!job->has_weights)
         tallies_clear(&job->tallies, &job->model);
     take_counts(job, record);
-    job->saves.superseded = adoption != ADOPTION_NEEDED && job->checkpoint;
+    job->reloads = (struct backoff){0};
     job->has_weights = true;
     job->lasting |= !planned || record->step > 0;
     job->stored = false;
@@ -175,7 +217,9 @@ static void create(struct job *job)
     create.tensors = job->model.tensors;
     create.n_tensors = job->model.count;
     create.map = job->map;
-    create.periodic = job->cluster->setup.save_every_steps || job->cluster->setup.save_every_ms;
+    const struct lead_setup *setup = &job->cluster->setup;
+    create.saved_often =
+        setup->save_every_steps || (setup->save_every_ms && setup->save_every_ms < SELDOM_SAVED_MS);
     cluster_broadcast(job->cluster, job->stamp, &create.base);
     job->created = (struct roll){0};
     job->phase = JOB_CREATING;
@@ -217,8 +261,7 @@ static void lose(struct job *job, const char *cause)
                job->stamp.step, cause);
     if (job->member_count == 0)
         cluster_report(job->cluster, job->name, "%s", job->failure.message);
-    job->stored = false;
-    job->loss[0] = '\0';
+    job->stored = job->lacks_checkpoint = false;
     job_disband(job, &job->failure);
 }
 
@@ -277,22 +320,40 @@ void job_recover(struct job *job, const char *cause)
 void job_give_up_stored(struct job *job, const struct status *cause)
 {
     struct status failure;
-    if (cause->code == CODE_DATA_LOSS || cause->code == CODE_NOT_FOUND) {
+    /* A folder that is not mounted just now looks empty. */
+    bool is_missing = cause->code == CODE_NOT_FOUND && job->checkpoint;
+    if (cause->code == CODE_DATA_LOSS || (cause->code == CODE_NOT_FOUND && !is_missing)) {
         status_set(&failure, CODE_DATA_LOSS, "%s%s%s", job->loss, *job->loss ? ", and " : "",
                    cause->code == CODE_NOT_FOUND ? "there is no checkpoint" : cause->message);
         lose(job, failure.message);
+        job->lacks_checkpoint = true;
         return;
     }
     status_set(&failure, cause->code, "the job's checkpoint could not be loaded: %s",
                cause->message);
-    job->reload_ms = job->cluster->now_ms + RELOAD_PAUSE_MS;
-    bool may_pass = cause->code == CODE_UNAVAILABLE || cause->code == CODE_DEADLINE;
-    if (may_pass || job->member_count == 0)
-        cluster_report(job->cluster, job->name, "%s", failure.message);
-    if (may_pass)
+    if (is_missing)
+        status_set(&failure, cause->code,
+                   "the job's checkpoint is no longer at %s; mount the storage again or, to start "
+                   "afresh, run `stepwell delete --force` on the job",
+                   message_frame(job->checkpoint)->checkpoint->location);
+    backoff_fail(&job->reloads, job->cluster->now_ms);
+    if (is_missing || cause->code == CODE_UNAVAILABLE || cause->code == CODE_DEADLINE) {
+        job_warn(job, "%s", failure.message);
         return;
+    }
+    if (job->member_count == 0)
+        cluster_report(job->cluster, job->name, "%s", failure.message);
     job->loss[0] = '\0';
     job_turn_away(job, &failure);
+}
+
+void job_look_again(struct job *job)
+{
+    if (job->phase != JOB_FAILED || !job->lacks_checkpoint)
+        return;
+    job->phase = JOB_GATHERING;
+    job->failure.code = CODE_OK;
+    job->stored = true;
 }
 
 /* ---- Hearing shards */
@@ -357,7 +418,7 @@ bool job_hear_shard(struct job *job, uint32_t shard, const struct message *messa
 
 static bool is_wanted(const struct job *job)
 {
-    return job->member_count > 0 || !LIST_EMPTY(&job->holds.list) || *job->loss;
+    return job->member_count > 0 || !LIST_EMPTY(&job->holds.list) || (*job->loss && job->stored);
 }
 
 static bool advance(struct job *job)
@@ -365,7 +426,8 @@ static bool advance(struct job *job)
     const struct cluster *cluster = job->cluster;
     struct status status;
     if (job->stored && !job->loading && is_wanted(job) && cluster_is_whole(cluster) &&
-        cluster->now_ms >= job->reload_ms && !saves_is_committing(job)) {
+        backoff_is_over(&job->reloads, cluster->now_ms, BACKOFF_LONGEST_MS) &&
+        !saves_is_committing(job)) {
         if (!loading_from_checkpoint(job, 0, NULL, &status))
             job_give_up_stored(job, &status);
     } else if (job->phase == JOB_GATHERING && cluster_is_whole(cluster) &&

@@ -7,9 +7,11 @@
  * round and opens another, so a round is decided for one fixed set of members or not at all. */
 #pragma once
 
+#include "common/lineage.h"
 #include "server/core/lead/ballot.h"
 #include "server/core/lead/holds.h"
 #include "server/core/lead/loading.h"
+#include "server/core/lead/save_schedule.h"
 #include "server/core/lead/saving.h"
 #include "server/core/lead/stores.h"
 #include "server/core/lead/survey.h"
@@ -111,6 +113,8 @@ struct job {
     bool stored;        /* its state is in the checkpoint storage alone */
     bool lasting;       /* it has stepped, or been saved or restored, so it outlives its trainers */
     uint64_t skipped_steps;
+    bool skipping;          /* its last step was skipped */
+    struct lineage lineage; /* its writer is 0 while this lead has only found it in the storage */
     struct tallies tallies;
     Wire__Outcome last;
     uint32_t last_ranks[MAX_TRAINERS];
@@ -119,12 +123,14 @@ struct job {
     struct stamp decided;
     uint64_t former_epoch;           /* that an Adopt has ended since that decision; or 0 */
     char loss[STATUS_MESSAGE_BYTES]; /* why the shards must load it again; or empty */
-    uint64_t reload_ms;              /* not before then */
-    struct message *progress;        /* NULL until a trainer or a checkpoint has said any */
+    struct backoff reloads;
+    bool lacks_checkpoint;    /* that is why it has failed, and a user may yet put one back */
+    struct message *progress; /* NULL until a trainer or a checkpoint has said any */
     uint32_t progress_rank;
     struct message *checkpoint; /* a Frame with the last that was saved or loaded */
     struct holds holds;
     struct saves saves;
+    struct save_schedule schedule;
     struct stores stores;
     struct loading *loading;
     struct ballot ballot;
@@ -179,6 +185,12 @@ void job_set_stored(struct job *job, const Wire__Record *record);
 
 /* It could not be loaded. Those who wanted it are told why. */
 void job_give_up_stored(struct job *job, const struct status *cause);
+
+/* If it has failed for want of a whole checkpoint, has it look in the storage again. */
+void job_look_again(struct job *job);
+
+/* Reports a problem to the log, to status and to the job's trainers. */
+__attribute__((format(printf, 2, 3))) void job_warn(struct job *job, const char *format, ...);
 
 /* Its state as it stands. The record points into the job. */
 Wire__Record job_record(const struct job *job);
@@ -288,7 +300,7 @@ void job_activity(const struct job *job, char text[static WAITING_TEXT_BYTES]);
 /* ---- roster.c */
 
 /* Checks what can be checked of a Join without its job. */
-bool join_check(const Wire__Join *join, struct status *status);
+bool join_check(const struct cluster *cluster, const Wire__Join *join, struct status *status);
 
 /* Checks that a Join may make its job. */
 bool join_check_new(const struct cluster *cluster, const Wire__Join *join, struct status *status);
@@ -305,6 +317,9 @@ void roster_remove(struct job *job, struct member *member, const struct status *
 
 /* Reports `status` once, and ends every membership with it. */
 void roster_clear(struct job *job, const struct status *status);
+
+/* Sends a warning for a member's log. */
+void member_notify(const struct member *member, const char *text);
 
 /* Hears the members and checks their leases. Returns whether there was anything to do. */
 bool roster_poll(struct job *job);

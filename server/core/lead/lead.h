@@ -19,7 +19,8 @@ struct lead_setup {
     struct entropy entropy;
     struct dialler dialler; /* calls a shard; an empty address is this process's own */
     struct storage storage;
-    uint64_t save_every_steps; /* 0 for never, here and below */
+    /* 0 for never. If either is set, a job is also saved when its last trainer leaves. */
+    uint64_t save_every_steps;
     uint64_t save_every_ms;
     uint32_t max_jobs; /* 0 for the most that there can be, here and below */
     uint32_t max_tensors;
@@ -28,7 +29,7 @@ struct lead_setup {
 };
 
 enum {
-    LEAD_METHODS = 13
+    LEAD_METHODS = 14
 };
 
 /* Each of those that the lead serves. */

@@ -91,19 +91,25 @@ void loading_cancel(struct job *job, bool members_only, const struct status *rea
         job_vacate(job);
 }
 
+/* A job that has lost its state goes back along its own line, whatever other leads have saved. */
+static const Wire__Lineage *own_lineage(const struct job *job)
+{
+    return !job->loading->caller && job->lineage.wire.writer ? &job->lineage.wire : NULL;
+}
+
 bool loading_from_checkpoint(struct job *job, uint64_t id, struct link *caller,
                              struct status *status)
 {
     struct loading *loading = begin(job, FROM_CHECKPOINT, status);
     if (!loading)
         return false;
-    if (!opening_begin(&loading->opening, job->cluster, job->name, id, 0, status)) {
-        loading_cancel(job, false, status);
-        return false;
-    }
     loading->newest = id == 0;
     loading->caller = caller;
-    return true;
+    if (opening_begin(&loading->opening, job->cluster, job->name, id, own_lineage(job), status))
+        return true;
+    loading->caller = NULL;
+    loading_cancel(job, false, status);
+    return false;
 }
 
 bool loading_from_caller(struct job *job, struct message *record, struct link *caller,
@@ -163,8 +169,7 @@ static bool order_loading(struct job *job, struct status *status)
     Wire__Load load = WIRE__LOAD__INIT;
     load.id = loading->chore.id;
     load.record = &tallies;
-    load.checkpoint =
-        loading->source == FROM_CHECKPOINT ? opening_checkpoint(&loading->opening)->id : 0;
+    load.checkpoint = loading->source == FROM_CHECKPOINT ? source->source : NULL;
     load.in_place = loading->in_place;
     cluster_broadcast(job->cluster, job->stamp, &load.base);
     if (loading->source == FROM_CALLER)
@@ -183,6 +188,22 @@ void loading_hear(struct job *job, uint32_t shard, const Wire__Headway *headway)
         job->shard_bytes[shard] = headway->held_bytes;
 }
 
+static void warn_of_choice(struct job *job, const Wire__Checkpoint *checkpoint)
+{
+    if (*checkpoint->notice)
+        job_warn(job, "%s", checkpoint->notice);
+    if (job->loading->opening.damage.code != CODE_OK)
+        job_warn(job,
+                 "it goes on from checkpoint %" PRIu64 " (step %" PRIu64
+                 "), as a later one is damaged",
+                 checkpoint->id, checkpoint->step);
+    if (checkpoint->nonfinite)
+        job_warn(job,
+                 "it goes on from checkpoint %" PRIu64 ", which holds values that are not finite; "
+                 "`stepwell checkpoint restore --checkpoint ID` goes back to an earlier one",
+                 checkpoint->id);
+}
+
 static void adopt(struct job *job)
 {
     struct loading *loading = job->loading;
@@ -196,6 +217,7 @@ static void adopt(struct job *job)
         response.checkpoint = checkpoint->id;
         text_format(source, sizeof source, "checkpoint %" PRIu64 ", in %s", checkpoint->id,
                     checkpoint->location);
+        warn_of_choice(job, checkpoint);
     }
     job_adopt(job, record_of(job),
               loading->source == FROM_MEMBER ? ADOPTION_PLANNED
@@ -205,6 +227,8 @@ static void adopt(struct job *job)
              job->name, job->stamp.step, source);
     response.job = job->name;
     response.step = job->stamp.step;
+    if (loading->caller && saves_add_restorer(job, loading->caller, response.checkpoint))
+        loading->caller = NULL;
     if (loading->caller)
         link_send(loading->caller, &response.base, NULL);
     end(job, NULL);
@@ -213,19 +237,19 @@ static void adopt(struct job *job)
 static bool try_older(struct job *job, struct status *status)
 {
     struct loading *loading = job->loading;
-    struct opening *opening = &loading->opening;
     *status = loading->chore.failure;
-    /* The lead has just opened it, so it is not lost. */
+    /* The lead has just opened it, so it is not lost: a shard cannot see it, or another lead's
+     * retention has replaced it. */
     if (loading->source == FROM_CHECKPOINT && status->code == CODE_NOT_FOUND)
-        return fail(status, CODE_PRECONDITION,
-                    "%s. The lead has it, so give every shard the same --checkpoint-storage",
-                    loading->chore.failure.message);
+        return fail(
+            status, CODE_UNAVAILABLE,
+            "%s. The lead had it, so check that every shard has the same --checkpoint-storage",
+            loading->chore.failure.message);
     if (!loading->newest || status->code != CODE_DATA_LOSS)
         return false;
-    opening_note_damage(opening, job->cluster, opening_checkpoint(opening), status->message);
     call_off(job);
-    return opening_begin(opening, job->cluster, job->name, 0, opening_checkpoint(opening)->id,
-                         status);
+    return opening_pass_over(&loading->opening, job->cluster, job->name, own_lineage(job),
+                             loading->chore.failure.message, status);
 }
 
 static bool fill(struct job *job, bool *active, struct status *status)

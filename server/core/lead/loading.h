@@ -7,7 +7,7 @@
 #include "server/core/lead/cluster.h"
 
 /* Each takes the caller's link if it succeeds, and answers it with a RestoreResponse. With no
- * caller, it is the job that needs the checkpoint. An id of 0 is the newest that is whole. */
+ * caller, it is the job that needs the checkpoint. An id of 0 is the one to resume from. */
 bool loading_from_checkpoint(struct job *job, uint64_t id, struct link *caller,
                              struct status *status);
 

@@ -11,18 +11,18 @@ struct opening {
     struct status damage; /* of the newest checkpoint that has been passed over */
 };
 
-/* `id` and `before` are as in Errand. */
+/* `id` and `lineage`, which may be NULL, are as in Errand. */
 bool opening_begin(struct opening *opening, const struct cluster *cluster, const char *job,
-                   uint64_t id, uint64_t before, struct status *status);
+                   uint64_t id, const Wire__Lineage *lineage, struct status *status);
+
+/* Reports that the open checkpoint is damaged, and begins again on the next best. */
+bool opening_pass_over(struct opening *opening, struct cluster *cluster, const char *job,
+                       const Wire__Lineage *lineage, const char *damage, struct status *status);
 
 /* Fails with CODE_NOT_FOUND if there is none, and with CODE_DATA_LOSS if there are only damaged
  * ones. It has succeeded once it has a `record`. */
 bool opening_poll(struct opening *opening, struct cluster *cluster, bool *active,
                   struct status *status);
-
-/* Reports that a checkpoint is of no use. */
-void opening_note_damage(struct opening *opening, struct cluster *cluster,
-                         const Wire__Checkpoint *checkpoint, const char *damage);
 
 void opening_clear(struct opening *opening);
 

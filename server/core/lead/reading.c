@@ -33,6 +33,7 @@ static bool call_storage(struct reading *reading, struct status *status)
     walk_start(&reading->courier.walk);
     Wire__Errand errand =
         errand_of(WIRE__ERRAND__KIND__KIND_READ, record.job, opening_checkpoint(opening)->id);
+    errand.writer = record.source->writer;
     errand.record = &record;
     link_close(opening->errand, NULL);
     opening->errand = storage_run(&reading->duty.cluster->setup.storage, &errand, status);

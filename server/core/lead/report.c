@@ -70,8 +70,10 @@ static bool describe_job(struct message *memory, const struct job *job, Wire__Jo
     char *activity = message_allocate(memory, WAITING_TEXT_BYTES);
     out->late_ranks = message_allocate(memory, MAX_TRAINERS * sizeof *out->late_ranks);
     out->trainers = message_new_list(memory, &wire__trainer_status__descriptor, job->member_count);
+    char *save_failure = message_allocate(memory, STATUS_MESSAGE_BYTES);
     out->times = describe_times(memory, job);
-    if (!waiting_for || !activity || !out->times || !out->late_ranks || !out->trainers)
+    if (!waiting_for || !activity || !save_failure || !out->times || !out->late_ranks ||
+        !out->trainers)
         return false;
     out->name = job->name;
     out->phase = phase_of(job);
@@ -94,6 +96,10 @@ static bool describe_job(struct message *memory, const struct job *job, Wire__Jo
     out->waiting_seconds =
         job->waiting_since_ms ? (job->cluster->now_ms - job->waiting_since_ms) / 1000 : 0;
     out->checkpoint = job->checkpoint ? message_frame(job->checkpoint)->checkpoint : NULL;
+    text_escape(save_failure, STATUS_MESSAGE_BYTES,
+                job->saves.failure.code ? job->saves.failure.message : "");
+    out->save_failure = save_failure;
+    out->failed_saves = job->saves.failed_count;
     out->shard_bytes = job->shard_bytes;
     out->n_shard_bytes = job->cluster->setup.shards;
     for (uint32_t rank = 0; rank < job->world_size; rank++)

@@ -13,13 +13,18 @@ static struct wire_dtypes dtypes_of(const Wire__Join *join)
     return (struct wire_dtypes){(enum dtype)join->gradient_dtype, (enum dtype)join->weight_dtype};
 }
 
-bool join_check(const Wire__Join *join, struct status *status)
+bool join_check(const struct cluster *cluster, const Wire__Join *join, struct status *status)
 {
     if (!protocol_check(join->protocol, status) ||
         !name_check("job", join->job, MAX_JOB_NAME_BYTES, status) ||
         !rank_check(join->rank, join->world_size, join->min_trainers, status) ||
         !wire_dtypes_check(dtypes_of(join), status))
         return false;
+    if (join->anonymous && !cluster->setup.final)
+        return fail(status, CODE_INVALID,
+                    "min_trainers lets a trainer join a job that is running, so on a cluster that "
+                    "others may share, a run with no job name could take over another's; give it a "
+                    "job (or STEPWELL_JOB), or set resume (or STEPWELL_RESUME)");
     if (join->trained.len != bits_bytes(join->n_tensors))
         return fail(status, CODE_INVALID,
                     "the set of trained tensors has %zu bytes; send %zu for %zu tensors",
@@ -135,6 +140,14 @@ void roster_clear(struct job *job, const struct status *status)
     for (uint32_t rank = 0; rank < job->world_size; rank++)
         if (job->members[rank])
             roster_dismiss(job, job->members[rank], status);
+}
+
+void member_notify(const struct member *member, const char *text)
+{
+    Wire__Notice notice = WIRE__NOTICE__INIT;
+    notice.text = text;
+    if (link_has_room(member->link))
+        frame_send(member->link, (struct stamp){0}, &notice.base, NULL);
 }
 
 /* ---- Joining */
@@ -294,6 +307,8 @@ bool roster_add(struct job *job, struct link *link, const Wire__Join *join, stru
     job->unsettled = job->roster_changed = true;
     log_line(&setup->log, LOG_INFO, "job '%s': rank %u of %u (%s) joined at step %" PRIu64,
              job->name, member->rank, job->world_size, member->process, job->stamp.step);
+    if (job->saves.failure.code != CODE_OK)
+        member_notify(member, job->saves.failure.message);
     return true;
 }
 
@@ -413,7 +428,7 @@ static bool hear_progress(struct job *job, const struct member *member, struct s
         if (!job_set_progress(job, frame->progress, status))
             return false;
         job->progress_rank = member->rank;
-        job->saves.saved = (struct stamp){0};
+        saves_note_progress(job);
     }
     link_skip(member->link);
     return true;

@@ -291,6 +291,8 @@ static void record_outcome(struct job *job, const Wire__Ready *plan, const Wire_
     job_set_outcome(job);
     job->last.skipped = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
     job->lasting |= plan->goal == WIRE__GOAL__GOAL_STEP;
+    if (plan->goal == WIRE__GOAL__GOAL_STEP)
+        job->skipping = job->last.skipped;
     if (job->last.skipped) {
         note_skip(job, decision);
     } else {
@@ -425,7 +427,7 @@ static bool advance_ballot(struct job *job)
         begin_planned_load(job);
     else if (job->ballot.refusal.code != CODE_OK)
         roster_clear(job, &job->ballot.refusal);
-    else if (job->ballot.votes.count == job->cluster->setup.shards)
+    else if (job->ballot.votes.count == job->cluster->setup.shards && !saves_pause_job(job))
         decide(job);
     else
         return false;

@@ -10,23 +10,24 @@
 #include "stepwell/v1/state.pb-c.h"
 
 enum {
-    /* A checkpoint that is due gives trainers this long to say their progress, which may follow a
-     * validation.
-     */
-    FIRST_PROGRESS_PATIENCE_MS = 1000,
-    PROGRESS_PATIENCE_MS = 600000,
+    ATTEMPTS_FOR_A_CALLER = 3,
+    /* The longest pause between attempts while a caller or a stopping shard waits. */
+    URGENT_BACKOFF_MS = 1000,
 };
 
-/* A call, whose request waits in its link. */
+/* A SaveCheckpoint call, whose request waits in its link, or the call of a restore. */
 struct saver {
     LIST_ENTRY(saver) entry;
     struct link *link;
     bool served; /* by the save in hand */
+    unsigned failures;
+    bool is_restore;
+    Wire__RestoreResponse restored;
 };
 
 enum saving_phase {
-    SAVING_NUMBERING,
     SAVING_HOLDING,
+    SAVING_NUMBERING,
     SAVING_WRITING,
     SAVING_COMMITTING,
     SAVING_ABANDONING,
@@ -35,8 +36,11 @@ enum saving_phase {
 struct saving {
     enum saving_phase phase;
     uint64_t id;
+    bool is_periodic; /* nobody has asked for it */
     bool parked;
-    bool outdated; /* the job has taken an edit since the snapshot */
+    bool outdated;       /* the job has taken an edit since the snapshot */
+    bool lacks_progress; /* the trainers have set one since the snapshot */
+    bool no_copy;        /* as in Headway */
     struct hold hold;
     struct link *errand;
     struct chore chore;
@@ -45,18 +49,12 @@ struct saving {
 
 static const Wire__Progress *progress_of(const struct saver *saver)
 {
-    return ((const Wire__SaveCheckpointRequest *)link_peek(saver->link))->progress;
+    const Wire__SaveCheckpointRequest *request = link_peek(saver->link);
+    return saver->is_restore ? NULL : request->progress;
 }
 
-bool saves_add_caller(struct job *job, struct link *link, struct status *status)
+static bool add_saver(struct job *job, struct saver asking, struct status *status)
 {
-    Wire__SaveCheckpointRequest *request = (Wire__SaveCheckpointRequest *)link->waiting->body;
-    if (request->epoch && request->epoch != job->stamp.epoch)
-        request->progress = NULL;
-    struct saver asking = {.link = link};
-    if (!storage_check(&job->cluster->setup.storage, status) ||
-        !progress_check(progress_of(&asking), status) || !job_check_readable(job, status))
-        return false;
     if (job->saves.caller_count == MAX_TRAINERS)
         return fail(status, CODE_EXHAUSTED,
                     "%u calls are waiting for a checkpoint already; try again", MAX_TRAINERS);
@@ -69,22 +67,122 @@ bool saves_add_caller(struct job *job, struct link *link, struct status *status)
     return true;
 }
 
+bool saves_add_caller(struct job *job, struct link *link, struct status *status)
+{
+    Wire__SaveCheckpointRequest *request = (Wire__SaveCheckpointRequest *)link->waiting->body;
+    if (request->epoch && request->epoch != job->stamp.epoch)
+        request->progress = NULL;
+    struct saver asking = {.link = link};
+    return storage_check(&job->cluster->setup.storage, status) &&
+           progress_check(progress_of(&asking), status) && job_check_readable(job, status) &&
+           add_saver(job, asking, status);
+}
+
+bool saves_add_restorer(struct job *job, struct link *link, uint64_t checkpoint)
+{
+    struct saver asking = {
+        .link = link, .is_restore = true, .restored = WIRE__RESTORE_RESPONSE__INIT};
+    asking.restored.job = job->name;
+    asking.restored.step = job->stamp.step;
+    asking.restored.checkpoint = checkpoint;
+    struct status ignored;
+    return job->schedule.owed && add_saver(job, asking, &ignored);
+}
+
+/* ---- What the rest of the lead tells it, and asks */
+
+bool saves_is_current(const struct job *job)
+{
+    return stamp_equal(job->saves.saved, outcome_stamp(&job->last));
+}
+
+void saves_note_reload(struct job *job, bool parked)
+{
+    job->saves.saved = outcome_stamp(&job->last);
+    job->saves.parked = parked;
+    job->saves.backoff = (struct backoff){0};
+    job->saves.failure.code = CODE_OK;
+}
+
+void saves_note_edit(struct job *job)
+{
+    struct saves *saves = &job->saves;
+    struct save_schedule *schedule = &job->schedule;
+    saves->saved = (struct stamp){0};
+    schedule->edits_until = job->stamp.step + 2;
+    if (saves->current && saves->current->hold.record)
+        saves->current->outdated = true;
+    bool has_snapshot = !saves->current || saves->current->outdated;
+    schedule->owed |= schedule->was_periodic && schedule->step == job->stamp.step && has_snapshot;
+}
+
+void saves_note_progress(struct job *job)
+{
+    struct saving *saving = job->saves.current;
+    job->saves.saved = (struct stamp){0};
+    if (saving && saving->hold.record)
+        saving->lacks_progress = true;
+}
+
+void saves_note_deletion(struct job *job, uint64_t id)
+{
+    if (!job->checkpoint || message_frame(job->checkpoint)->checkpoint->id != id)
+        return;
+    message_free(job->checkpoint);
+    job->checkpoint = NULL;
+    job->saves.saved = (struct stamp){0};
+    /* The next save is the periodic one or that of a stop, not one that at once undoes the
+     * deletion. */
+    job->schedule.time_ms = job->cluster->now_ms;
+    job->schedule.had_trainers = false;
+}
+
+bool saves_park(struct job *job)
+{
+    struct saves *saves = &job->saves;
+    bool saved = saves_is_current(job) && (saves->parked || job->member_count == 0);
+    bool done = (saved || saves->unsavable) && !saves->current;
+    saves->parking = !saved && !saves->unsavable;
+    saves->unsavable &= !done;
+    return done;
+}
+
+bool saves_pause_job(const struct job *job)
+{
+    const struct saving *saving = job->saves.current;
+    return job->saves.must_pause && saving && saving->hold.job && saving->hold.ticket &&
+           saving->hold.ticket == job->holds.live;
+}
+
+bool saves_is_finishing(const struct job *job)
+{
+    return job->member_count == 0 && job_is_readable(job) && job->saves.backoff.failures == 0 &&
+           (job->saves.current || schedule_is_due(job));
+}
+
+bool saves_is_committing(const struct job *job)
+{
+    return job->saves.current && job->saves.current->phase == SAVING_COMMITTING;
+}
+
 /* ---- Ending */
 
-static void answer(struct job *job, bool everyone, const Wire__Checkpoint *checkpoint,
+/* With either a checkpoint or a failure. A restore stands even if its save has failed. */
+static void answer(struct job *job, struct saver *saver, const Wire__Checkpoint *checkpoint,
                    const struct status *failure)
 {
-    for (struct saver *saver = LIST_FIRST(&job->saves.callers), *next; saver; saver = next) {
-        next = LIST_NEXT(saver, entry);
-        if (!everyone && !saver->served)
-            continue;
-        if (checkpoint)
-            link_send(saver->link, &checkpoint->base, NULL);
-        link_close(saver->link, failure);
-        LIST_REMOVE(saver, entry);
-        job->saves.caller_count--;
-        free(saver);
+    char cause[STATUS_MESSAGE_BYTES];
+    if (saver->is_restore) {
+        text_escape(cause, sizeof cause, failure ? failure->message : "");
+        saver->restored.save_failure = cause;
+        link_send(saver->link, &saver->restored.base, NULL);
+    } else if (checkpoint) {
+        link_send(saver->link, &checkpoint->base, NULL);
     }
+    link_close(saver->link, saver->is_restore ? NULL : failure);
+    LIST_REMOVE(saver, entry);
+    job->saves.caller_count--;
+    free(saver);
 }
 
 static void free_saving(struct job *job)
@@ -103,8 +201,18 @@ static void free_saving(struct job *job)
 
 void saves_end(struct job *job, const struct status *reason)
 {
-    answer(job, true, NULL, reason);
+    for (struct saver *saver = LIST_FIRST(&job->saves.callers), *next; saver; saver = next) {
+        next = LIST_NEXT(saver, entry);
+        answer(job, saver, NULL, reason);
+    }
     free_saving(job);
+}
+
+static Wire__Errand errand_for(const struct job *job, Wire__Errand__Kind kind, uint64_t id)
+{
+    Wire__Errand errand = errand_of(kind, job->name, id);
+    errand.writer = message_record(job->saves.current->hold.record)->lineage->writer;
+    return errand;
 }
 
 static bool run_errand(struct job *job, const Wire__Errand *errand, enum saving_phase phase,
@@ -117,27 +225,57 @@ static bool run_errand(struct job *job, const Wire__Errand *errand, enum saving_
     return saving->errand != NULL;
 }
 
-static void give_up(struct job *job, const struct status *cause)
+/* The log has every attempt. Status and the trainers hear of the first, second, fourth and so on.
+ */
+static void count_failure(struct job *job, const struct status *failure)
 {
-    struct saving *saving = job->saves.current;
-    struct status failure;
+    struct saves *saves = &job->saves;
+    struct cluster *cluster = job->cluster;
+    saves->failed_count++;
+    saves->failure = *failure;
+    backoff_fail(&saves->backoff, cluster->now_ms);
+    if (saves->backoff.failures & (saves->backoff.failures - 1))
+        log_line(&cluster->setup.log, LOG_WARNING, "job '%s': %s", job->name, failure->message);
+    else
+        job_warn(job, "%s", failure->message);
+    if (saves->parking && cluster->now_ms >= cluster->stop_by_ms && job_is_readable(job)) {
+        status_set(&cluster->unsaved, failure->code, "job '%s': %s", job->name, failure->message);
+        saves->unsavable = true;
+    }
+}
+
+static void end_attempt(struct job *job, const struct status *cause)
+{
+    struct saves *saves = &job->saves;
+    struct saving *saving = saves->current;
+    bool interrupted = saving && saving->hold.failure.code != CODE_OK;
+    bool will_pause = saving && saving->no_copy && !saves->must_pause;
     /* Callers take UNAVAILABLE as a reason to ask again, which mends a lost shard but not a disk.
      */
-    bool interrupted = saving && saving->hold.failure.code != CODE_OK;
+    struct status failure;
     status_set(&failure,
                cause->code == CODE_UNAVAILABLE && !interrupted ? CODE_PRECONDITION : cause->code,
                "the checkpoint was not saved: %s", cause->message);
-    cluster_report(job->cluster, job->name, "%s", failure.message);
-    answer(job, !saving, NULL, &failure);
-    if (job->saves.parking && (!saving || saving->parked) && !interrupted && job_is_readable(job)) {
-        status_set(&job->cluster->unsaved, failure.code, "job '%s': %s", job->name,
-                   failure.message);
-        job->saves.unsavable = true;
+    if (will_pause)
+        job_warn(job, "training will pause for each checkpoint: %s", cause->message);
+    else if (interrupted)
+        cluster_report(job->cluster, job->name, "%s", failure.message);
+    else
+        count_failure(job, &failure);
+    saves->must_pause |= will_pause;
+    job->schedule.owed = true;
+    for (struct saver *saver = LIST_FIRST(&saves->callers), *next; saver; saver = next) {
+        next = LIST_NEXT(saver, entry);
+        bool concerned = !will_pause && (saver->served || !saving);
+        saver->served = false;
+        if (concerned && (interrupted || ++saver->failures == ATTEMPTS_FOR_A_CALLER))
+            answer(job, saver, NULL, &failure);
     }
-    /* A commit that failed may yet have left a manifest, which must keep its files. */
-    if (saving && saving->phase == SAVING_WRITING) {
+    /* A commit that has not ended may yet leave a manifest, which must keep its files. What is not
+     * abandoned here is cleared by the next save. */
+    if (saving && saving->phase >= SAVING_WRITING && cause->code != CODE_DEADLINE) {
         hold_release(&saving->hold);
-        Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_ABANDON, job->name, saving->id);
+        Wire__Errand errand = errand_for(job, WIRE__ERRAND__KIND__KIND_ABANDON, saving->id);
         if (run_errand(job, &errand, SAVING_ABANDONING, &failure))
             return;
     }
@@ -146,88 +284,41 @@ static void give_up(struct job *job, const struct status *cause)
 
 /* ---- Beginning */
 
-void saves_reset(struct job *job)
-{
-    job->saves.step = job->stamp.step;
-    job->saves.time_ms = job->cluster->now_ms;
-    job->saves.due_ms = 0;
-    job->saves.superseded = job->saves.was_periodic = false;
-}
-
-void saves_note_edit(struct job *job)
-{
-    struct saves *saves = &job->saves;
-    saves->saved = (struct stamp){0};
-    saves->edits_until = job->stamp.step + 2;
-    if (saves->current && saves->current->hold.record)
-        saves->current->outdated = true;
-    bool has_snapshot = !saves->current || saves->current->outdated;
-    saves->superseded |= saves->was_periodic && saves->step == job->stamp.step && has_snapshot;
-}
-
-bool saves_park(struct job *job)
-{
-    struct saves *saves = &job->saves;
-    bool saved = stamp_equal(saves->saved, outcome_stamp(&job->last)) &&
-                 (saves->parked || job->member_count == 0);
-    bool done = (saved || saves->unsavable) && !saves->current;
-    saves->parking = !saved && !saves->unsavable;
-    saves->unsavable &= !done;
-    return done;
-}
-
-bool saves_is_committing(const struct job *job)
-{
-    return job->saves.current && job->saves.current->phase == SAVING_COMMITTING;
-}
-
-static bool has_fallen_due(const struct job *job)
-{
-    const struct lead_setup *setup = &job->cluster->setup;
-    const struct saves *saves = &job->saves;
-    uint64_t steps = setup->save_every_steps;
-    if (!job_is_readable(job))
-        return false;
-    if (saves->superseded || job->stamp.step == saves->step)
-        return saves->superseded && (steps || setup->save_every_ms);
-    return (steps && job->stamp.step / steps != saves->step / steps) ||
-           (setup->save_every_ms && job->cluster->now_ms - saves->time_ms >= setup->save_every_ms);
-}
-
-/* Trainers say their progress after a step, and may edit weights then, as a clamp or a moving
- * average does. So its checkpoint waits for that, at the longest until the next step is planned. */
-static bool is_time(struct job *job)
-{
-    uint64_t now_ms = job->cluster->now_ms;
-    if (!has_fallen_due(job))
-        return false;
-    if (!job->saves.due_ms)
-        job->saves.due_ms = now_ms;
-    const Wire__Ready *plan = ballot_plan(&job->ballot);
-    if ((plan && plan->goal == WIRE__GOAL__GOAL_STEP) || job->member_count == 0)
-        return true;
-    bool expects_edits = job->stamp.step < job->saves.edits_until;
-    uint64_t patience_ms =
-        job->progress || expects_edits ? PROGRESS_PATIENCE_MS : FIRST_PROGRESS_PATIENCE_MS;
-    if (now_ms - job->saves.due_ms >= patience_ms)
-        return true;
-    return !expects_edits && job->progress && job_progress(job)->step == job->stamp.step &&
-           job->progress_rank == roster_lowest(job)->rank;
-}
-
 static bool begin(struct job *job, enum claim claim, struct status *status)
 {
-    saves_reset(job);
-    job->saves.was_periodic = claim == CLAIM_DUE_SAVE;
     struct saving *saving =
         calloc(1, sizeof *saving + job->cluster->setup.shards * sizeof(struct message *));
     if (!saving)
         return fail_memory(status);
     job->saves.current = saving;
+    saving->is_periodic = claim == CLAIM_DUE_SAVE;
     saving->parked = job->saves.parking;
     saving->hold = (struct hold){.claim = claim, .arrays = ARRAYS_WEIGHTS | ARRAYS_MOMENTS};
     hold_begin(&saving->hold, job);
-    Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_BEGIN, job->name, job->saves.last_id);
+    return true;
+}
+
+/* The snapshot comes first, since it decides the writer and the step. A periodic save that a reader
+ * has kept waiting still takes its snapshot only at a moment that the schedule allows. */
+static bool hold_and_claim(struct job *job, bool *active, struct status *status)
+{
+    struct saving *saving = job->saves.current;
+    if (saving->is_periodic && job_is_readable(job) && !schedule_is_due(job)) {
+        free_saving(job); /* the job has gone back to a checkpoint meanwhile */
+        return true;
+    }
+    saving->hold.deferred = saving->is_periodic && !schedule_poll(job);
+    *active |= holds_poll(job);
+    saving->hold.deferred = true;
+    if (!saving->hold.record)
+        return true;
+    schedule_restart(job);
+    job->schedule.was_periodic = saving->is_periodic;
+    const Wire__Record *record = message_record(saving->hold.record);
+    if (record->lineage->writer == job->lineage.wire.writer)
+        job->saves.line_step = record->step;
+    Wire__Errand errand = errand_for(job, WIRE__ERRAND__KIND__KIND_BEGIN, job->saves.last_id);
+    errand.step = record->step;
     return run_errand(job, &errand, SAVING_NUMBERING, status);
 }
 
@@ -240,13 +331,13 @@ static void serve_callers(struct job *job)
         (record &&
          !stamp_equal(outcome_stamp(message_record(record)->last), outcome_stamp(&job->last))))
         return;
-    if (job->saves.parking)
+    if (job->saves.parking || job->saves.caller_count > 0) {
         saving->hold.claim = CLAIM_SAVE;
-    struct saver *saver;
-    LIST_FOREACH (saver, &job->saves.callers, entry) {
-        saver->served |= saving->phase < SAVING_COMMITTING || !progress_of(saver);
-        saving->hold.claim = CLAIM_SAVE;
+        saving->is_periodic = false;
     }
+    struct saver *saver;
+    LIST_FOREACH (saver, &job->saves.callers, entry)
+        saver->served |= saving->phase < SAVING_COMMITTING || !progress_of(saver);
 }
 
 /* ---- Writing and committing */
@@ -268,46 +359,52 @@ void saves_hear(struct job *job, uint32_t shard, const struct message *message)
 {
     struct saving *saving = job->saves.current;
     const Wire__Headway *headway = message_frame(message)->headway;
-    if (!saving || !chore_hear(&saving->chore, job->cluster, shard, headway) || headway->error)
+    if (!saving || !chore_hear(&saving->chore, job->cluster, shard, headway))
+        return;
+    saving->no_copy |= headway->no_copy;
+    if (headway->error)
         return;
     saving->receipts[shard] = headway->receipt ? message_clone(&headway->receipt->base) : NULL;
     if (!saving->receipts[shard])
         status_set_memory(&saving->chore.failure);
 }
 
-/* The earliest caller's, or else the trainers' latest. Metrics hold only for their own step. */
-static Wire__Progress choose_progress(const struct job *job, const Wire__Record *record)
+/* The earliest caller's, or else the trainers' latest; false if nobody has said any. Metrics hold
+ * only for their own step. */
+static bool choose_progress(const struct job *job, const Wire__Record *record,
+                            Wire__Progress *progress)
 {
-    Wire__Progress progress = WIRE__PROGRESS__INIT;
-    progress.step = progress.batches = record->step;
-    if (record->progress)
-        progress = *record->progress;
-    if (progress.step != record->step)
-        progress.n_metrics = 0;
+    bool said = record->progress != NULL;
+    if (said)
+        *progress = *record->progress;
+    if (said && progress->step != record->step)
+        progress->n_metrics = 0;
     const struct saver *saver;
     LIST_FOREACH (saver, &job->saves.callers, entry) {
-        if (saver->served && progress_of(saver) &&
-            (!progress_of(saver)->step || progress_of(saver)->step == record->step)) {
-            progress = *progress_of(saver);
-            progress.step = record->step;
+        const Wire__Progress *given = saver->served ? progress_of(saver) : NULL;
+        if (given && (!given->step || given->step == record->step)) {
+            *progress = *given;
+            progress->step = record->step;
+            said = true;
+            job->saves.current->lacks_progress = false;
         }
     }
-    return progress;
+    return said;
 }
 
 static bool commit(struct job *job, struct status *status)
 {
     struct saving *saving = job->saves.current;
     Wire__Record record = *message_record(saving->hold.record);
-    Wire__Progress progress = choose_progress(job, &record);
-    record.progress = &progress;
+    Wire__Progress progress;
+    record.progress = choose_progress(job, &record, &progress) ? &progress : NULL;
     /* A later checkpoint of a parked state must not hide that from members who are yet to return.
      */
     saving->parked |=
         job->saves.parked && stamp_equal(job->saves.saved, outcome_stamp(record.last));
     record.parked = saving->parked;
     Wire__Receipt *receipts[MAX_SHARDS];
-    Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_COMMIT, job->name, saving->id);
+    Wire__Errand errand = errand_for(job, WIRE__ERRAND__KIND__KIND_COMMIT, saving->id);
     errand.record = &record;
     for (errand.receipts = receipts; errand.n_receipts < job->cluster->setup.shards;
          errand.n_receipts++)
@@ -316,22 +413,48 @@ static bool commit(struct job *job, struct status *status)
     return run_errand(job, &errand, SAVING_COMMITTING, status);
 }
 
-static void finish(struct job *job)
+static void report_success(struct job *job, const Wire__Checkpoint *checkpoint)
 {
-    message_free(job->checkpoint);
-    job->checkpoint = link_take(job->saves.current->errand);
-    job->lasting = true;
-    job->saves.saved = outcome_stamp(message_record(job->saves.current->hold.record)->last);
-    job->saves.parked = job->saves.current->parked;
-    if (job->saves.current->outdated)
-        job->saves.saved = (struct stamp){0};
-    else
-        job->saves.parking &= !job->saves.parked;
-    const Wire__Checkpoint *checkpoint = message_frame(job->checkpoint)->checkpoint;
     log_line(&job->cluster->setup.log, LOG_INFO,
              "job '%s': step %" PRIu64 " is saved as checkpoint %" PRIu64 ", in %s", job->name,
              checkpoint->step, checkpoint->id, checkpoint->location);
-    answer(job, false, checkpoint, NULL);
+    if (job->saves.failure.code != CODE_OK)
+        job_warn(job, "saving works again: step %" PRIu64 " is checkpoint %" PRIu64,
+                 checkpoint->step, checkpoint->id);
+    if (*checkpoint->notice)
+        job_warn(job, "%s", checkpoint->notice);
+    if (checkpoint->nonfinite)
+        job_warn(job,
+                 "checkpoint %" PRIu64
+                 " holds values that are not finite; the last ones that do not are kept, and "
+                 "`stepwell checkpoint restore --checkpoint ID` goes back to one",
+                 checkpoint->id);
+}
+
+static void finish(struct job *job)
+{
+    struct saves *saves = &job->saves;
+    struct saving *saving = saves->current;
+    const Wire__Record *record = message_record(saving->hold.record);
+    message_free(job->checkpoint);
+    job->checkpoint = link_take(saving->errand);
+    const Wire__Checkpoint *checkpoint = message_frame(job->checkpoint)->checkpoint;
+    report_success(job, checkpoint);
+    job->lasting = true;
+    if (record->lineage->writer == job->lineage.wire.writer)
+        lineage_set_parent(&job->lineage, saving->id, record->lineage->writer);
+    saves->backoff = (struct backoff){0};
+    saves->failure.code = CODE_OK;
+    bool is_current = !saving->outdated && !saving->lacks_progress;
+    saves->saved = is_current ? outcome_stamp(record->last) : (struct stamp){0};
+    saves->parked = saving->parked;
+    if (is_current)
+        saves->parking &= !saves->parked;
+    for (struct saver *saver = LIST_FIRST(&saves->callers), *next; saver; saver = next) {
+        next = LIST_NEXT(saver, entry);
+        if (saver->served)
+            answer(job, saver, checkpoint, NULL);
+    }
     free_saving(job);
 }
 
@@ -350,7 +473,7 @@ static bool hear_storage(struct job *job, bool *active, struct status *status)
         finish(job);
     } else {
         job->saves.last_id = saving->id = frame->checkpoint->id;
-        saving->phase = SAVING_HOLDING;
+        order_writing(job);
     }
     return true;
 }
@@ -363,12 +486,10 @@ static bool advance(struct job *job, bool *active, struct status *status)
         *status = saving->hold.failure;
         return false;
     }
-    if (saving->phase == SAVING_HOLDING && saving->hold.record) {
-        order_writing(job);
-        *active = true;
-    }
+    if (saving->phase == SAVING_HOLDING)
+        return hold_and_claim(job, active, status);
     if (saving->phase != SAVING_WRITING)
-        return saving->phase == SAVING_HOLDING || hear_storage(job, active, status);
+        return hear_storage(job, active, status);
     /* Even after a failure the others are waited for, so that nothing is written once it is cleared
      * away. */
     if (chore->finished.count < job->cluster->setup.shards &&
@@ -384,7 +505,10 @@ bool saves_poll(struct job *job)
     struct saves *saves = &job->saves;
     saves->parking &= job->cluster->retiring > 0 && job_is_readable(job);
     bool asked = saves->caller_count > 0 || saves->parking;
-    if (!saves->current && !asked && !is_time(job))
+    job->schedule.had_trainers |= job->member_count > 0;
+    if (!saves->current && (!backoff_is_over(&saves->backoff, job->cluster->now_ms,
+                                             asked ? URGENT_BACKOFF_MS : BACKOFF_LONGEST_MS) ||
+                            !(asked || schedule_poll(job))))
         return false;
     struct status status;
     bool active = !saves->current;
@@ -392,7 +516,7 @@ bool saves_poll(struct job *job)
     if (saves->current)
         serve_callers(job);
     if (!ok || (saves->current && !advance(job, &active, &status)))
-        give_up(job, &status);
+        end_attempt(job, &status);
     return active;
 }
 

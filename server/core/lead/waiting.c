@@ -61,6 +61,9 @@ size_t job_waiting_for(const struct job *job, char text[static WAITING_TEXT_BYTE
         name_shards(job, &job->created, "make room for the job", text);
     } else if (job->loading || job->stored) {
         text_format(text, WAITING_TEXT_BYTES, "the job's state to be loaded");
+    } else if (saves_pause_job(job)) {
+        text_format(text, WAITING_TEXT_BYTES,
+                    "a checkpoint to be written, as there is no memory for a copy of the state");
     } else {
         name_shards(job, &job->ballot.votes, "receive the pushes and vote", text);
     }

@@ -38,6 +38,21 @@ bool image_reuse(struct image *image, const struct store *store, const uint8_t *
            lay_out(image, image->memory, store, arrays) > 0;
 }
 
+static bool fail_short(struct status *status)
+{
+    return fail(
+        status, status->code,
+        "there is no room for a second copy of the job's state: %s; add shards, or give them "
+        "more host memory",
+        status->message);
+}
+
+bool image_back_slice(struct image *image, struct device *host, struct status *status)
+{
+    return host->ops->back(host, image->memory, image->bytes, &image->backed_bytes, status) ||
+           fail_short(status);
+}
+
 struct image *image_new(const struct store *store, const uint8_t *arrays, struct device *host,
                         struct status *status)
 {
@@ -53,12 +68,9 @@ struct image *image_new(const struct store *store, const uint8_t *arrays, struct
     image->bytes = lay_out(image, NULL, store, arrays);
     if (image->bytes == 0)
         return image;
-    image->memory = store_allocate(store, host, image->bytes, status);
+    image->memory = store_allocate(store, host, image->bytes, &image->backed_bytes, status);
     if (!image->memory) {
-        status_set(status, status->code,
-                   "there is no room for a second copy of the job's state: %s; add shards, or give "
-                   "them more host memory",
-                   status->message);
+        fail_short(status);
         free(image);
         return NULL;
     }

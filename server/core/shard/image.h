@@ -11,12 +11,21 @@ struct image {
     struct budget *budget;
     char *memory;
     uint64_t bytes;
+    uint64_t backed_bytes;
     char *arrays[][1 + RULE_MAX_MOMENTS]; /* by tensor; NULL for those that it does not have */
 };
 
-/* With room for those of `arrays` that the store has. `host` is a CPU. */
+/* With room for those of `arrays` that the store has. `host` is a CPU. Back it before use. */
 struct image *image_new(const struct store *store, const uint8_t *arrays, struct device *host,
                         struct status *status);
+
+/* As `back` in device.h. NULL counts as backed. */
+static inline bool image_is_backed(const struct image *image)
+{
+    return !image || image->backed_bytes == image->bytes;
+}
+
+bool image_back_slice(struct image *image, struct device *host, struct status *status);
 
 /* While true, the network or the storage still refers to it. */
 static inline bool image_is_lent(const struct image *image)

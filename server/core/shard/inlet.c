@@ -34,7 +34,9 @@ static bool read_checkpoint(struct inlet *inlet, const char *job, struct status 
     record.tensors = store->model.tensors;
     record.n_tensors = store->model.count;
     record.map = store->map;
-    Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_READ, job, load_of(inlet)->checkpoint);
+    const Wire__CheckpointName *checkpoint = load_of(inlet)->checkpoint;
+    Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_READ, job, checkpoint->id);
+    errand.writer = checkpoint->writer;
     errand.record = &record;
     inlet->source = site_run_errand(inlet->site, &errand, status);
     return inlet->source != NULL;
@@ -113,7 +115,13 @@ static void fill(struct inlet *inlet, bool *active)
 {
     struct link *source = inlet->source;
     struct status failure;
-    if (is_full(inlet)) {
+    if (!store_is_backed(inlet->store)) {
+        if (!store_back_slice(inlet->store, &failure))
+            give_up(inlet, &failure);
+    } else if (!image_is_backed(inlet->image)) {
+        if (!image_back_slice(inlet->image, inlet->site->setup.host, &failure))
+            give_up(inlet, &failure);
+    } else if (is_full(inlet)) {
         inlet->phase = INLET_FULL;
         headway_finish(&inlet->headway, inlet->site, inlet->store->bytes, NULL, NULL);
     } else if (!source || !(source->waiting || link_drained(source))) {

@@ -83,20 +83,25 @@ static struct image *take_image(struct outlet *outlet, const uint8_t *arrays, st
     return image_new(outlet->store, arrays, outlet->site->setup.host, status);
 }
 
-static void mind_spare(struct outlet *outlet)
+/* With no memory for a spare, the first save learns whether there is any for a snapshot. */
+static void mind_spare(struct outlet *outlet, bool *active)
 {
-    if (outlet->keeps_spare && !outlet->image && outlet->spare_for_bytes != outlet->store->bytes) {
-        struct status shortage;
+    struct status shortage;
+    if (outlet->keeps_spare && !outlet->image && outlet->spare_for_bytes != outlet->store->bytes &&
+        store_is_backed(outlet->store)) {
         uint8_t all[MAX_TENSORS];
         memset(all, ARRAYS_WEIGHTS | ARRAYS_MOMENTS, outlet->store->model.count);
         outlet->spare_for_bytes = outlet->store->bytes;
         outlet->spare = take_image(outlet, all, &shortage);
         outlet->spare_offered = false;
-        if (!outlet->spare)
-            log_line(&outlet->site->setup.log, LOG_WARNING,
-                     "checkpoints will fail while a job trains: %s", shortage.message);
     }
-    if (outlet->spare && !outlet->spare_offered && !image_is_lent(outlet->spare)) {
+    if (!image_is_backed(outlet->spare)) {
+        *active = true;
+        if (!image_back_slice(outlet->spare, outlet->site->setup.host, &shortage)) {
+            image_drop(outlet->spare);
+            outlet->spare = NULL;
+        }
+    } else if (outlet->spare && !outlet->spare_offered && !image_is_lent(outlet->spare)) {
         system_offer_memory(outlet->spare->memory, outlet->spare->bytes);
         outlet->spare_offered = true;
     }
@@ -205,6 +210,7 @@ void outlet_save(struct outlet *outlet, struct message *order)
     walk_start(&flow->walk);
     Wire__Errand errand =
         errand_of(WIRE__ERRAND__KIND__KIND_WRITE, save->record->job, save->checkpoint);
+    errand.writer = save->record->lineage ? save->record->lineage->writer : 0;
     errand.record = save->record;
     flow->link = site_run_errand(outlet->site, &errand, &status);
     if (!flow->link)
@@ -308,8 +314,10 @@ static bool pump(struct outlet *outlet, struct outflow *flow, bool *active, stru
     struct image *image;
     if (flow->link->ended)
         return link_fail(flow->link, status);
-    if (!find_snapshot(outlet, flow, &image, status))
+    if (!find_snapshot(outlet, flow, &image, status)) {
+        flow->headway.no_copy = status->code == CODE_EXHAUSTED;
         return false;
+    }
     for (; flow->link->waiting && flow->freed_slots < flow->window.used; *active = true) {
         flow->freed_slots++;
         link_skip(flow->link);
@@ -326,9 +334,13 @@ bool outlet_poll(struct outlet *outlet, bool *active, struct status *status)
 {
     if (outlet_is_busy(outlet)) {
         *active = true;
-        return copying_advance(&outlet->copying, outlet->site->batch, status);
+        if (image_is_backed(outlet->image))
+            return copying_advance(&outlet->copying, outlet->site->batch, status);
+        if (!image_back_slice(outlet->image, outlet->site->setup.host, &outlet->no_image))
+            drop_image(outlet);
+        return true;
     }
-    mind_spare(outlet);
+    mind_spare(outlet, active);
     for (struct outflow *flow = LIST_FIRST(&outlet->flows), *next; flow; flow = next) {
         next = LIST_NEXT(flow, entry);
         struct status failure;

@@ -13,7 +13,7 @@
 struct outlet {
     struct site *site;
     const struct store *store;
-    /* Page faults are most of what a copy costs. So for a job that is saved again and again, an
+    /* Page faults are most of what a copy costs. So for a job that is saved often, an
      * image stays mapped between snapshots, for the kernel to take back if it has need. */
     bool keeps_spare;
     struct image *spare;

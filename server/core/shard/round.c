@@ -237,12 +237,17 @@ static bool measure_slice(struct round *round, const uint8_t *tensors, enum norm
 static void measure_or_vote(struct round *round, struct link *lead)
 {
     const Wire__Ready *plan = plan_of(round);
-    if (!round->measured)
+    struct status refusal;
+    if (!store_is_backed(round->store)) {
+        if (!store_back_slice(round->store, &refusal))
+            vote(round, lead, &refusal);
+    } else if (!round->measured) {
         round->measured = measure_slice(round, plan->selected.data, plan_norm_kind(plan), false);
-    else if (!round->surveyed)
+    } else if (!round->surveyed) {
         round->surveyed = measure_slice(round, plan->present.data, NORM_2, true);
-    else
+    } else {
         vote(round, lead, NULL);
+    }
 }
 
 /* ---- Applying */

@@ -7,7 +7,7 @@
 #include "server/core/shard/part.h"
 
 enum {
-    /* How long one that is retiring waits to reach the lead, and for any word from it. */
+    /* The least that one which is retiring waits to reach the lead, and for any word from it. */
     UNREACHED_PATIENCE_MS = 2000,
     SILENCE_PATIENCE_MS = 15000,
     WATCH_MS = 100,
@@ -24,6 +24,7 @@ struct shard {
         RETIRING,
         RETIRED
     } phase;
+    uint64_t stop_by_ms;
     uint64_t heard_ms;
     uint64_t watched_ms;
     uint64_t polled_ms;
@@ -90,9 +91,11 @@ void shard_stop(struct shard *shard)
 
 static void ask_to_retire(const struct shard *shard)
 {
+    Wire__Retire retire = WIRE__RETIRE__INIT;
+    if (shard->stop_by_ms > shard->polled_ms)
+        retire.timeout_ms = shard->stop_by_ms - shard->polled_ms;
     if (shard->site.lead && shard->phase == RETIRING)
-        frame_send(shard->site.lead, (struct stamp){0}, &((Wire__Retire)WIRE__RETIRE__INIT).base,
-                   NULL);
+        frame_send(shard->site.lead, (struct stamp){0}, &retire.base, NULL);
 }
 
 void shard_retire(struct shard *shard, uint64_t now_ms)
@@ -100,7 +103,8 @@ void shard_retire(struct shard *shard, uint64_t now_ms)
     if (shard->phase != SERVING)
         return;
     shard->phase = RETIRING;
-    shard->heard_ms = now_ms;
+    shard->heard_ms = shard->polled_ms = now_ms;
+    shard->stop_by_ms = now_ms + shard->site.setup.stop_ms;
     ask_to_retire(shard);
 }
 
@@ -119,7 +123,10 @@ static void mind_retiring(struct shard *shard, uint64_t now_ms)
                                                                    : 0;
     if (shard->phase != RETIRING || now_ms - shard->heard_ms < patience_ms)
         return;
-    if (!LIST_EMPTY(&shard->parts) && shard->site.setup.storage.call)
+    bool has_unsaved = !LIST_EMPTY(&shard->parts) && shard->site.setup.storage.call;
+    if (has_unsaved && !shard->site.setup.final && now_ms < shard->stop_by_ms)
+        return;
+    if (has_unsaved)
         status_set(&shard->unsaved, CODE_UNAVAILABLE,
                    "the lead does not answer; unless it has saved the jobs, they will go back to "
                    "their checkpoints");
@@ -156,6 +163,10 @@ void shard_follow(struct shard *shard, struct link *lead)
     enlist.address = shard->site.setup.address;
     enlist.device = shard->site.setup.device->description;
     enlist.gpu = shard->site.setup.device->gpu;
+    const struct storage *storage = &shard->site.setup.storage;
+    enlist.has_storage = storage->call != NULL;
+    enlist.storage_id = storage->id;
+    enlist.storage_failure = storage->failure ? storage->failure : "";
     frame_send(lead, (struct stamp){0}, &enlist.base, NULL);
     ask_to_retire(shard);
 }
@@ -310,7 +321,7 @@ static void create_part(struct shard *shard, const Wire__Frame *frame)
     Wire__Created created = WIRE__CREATED__INIT;
     if (part) {
         LIST_INSERT_HEAD(&shard->parts, part, entry);
-        part->outlet.keeps_spare = create->periodic;
+        part->outlet.keeps_spare = create->saved_often;
         created.bytes = store->bytes;
     } else {
         log_line(&shard->site.setup.log, LOG_WARNING, "job '%s': %s", create->job, status.message);

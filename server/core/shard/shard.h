@@ -24,6 +24,8 @@ struct shard_setup {
     struct log log;
     struct entropy entropy;
     struct budget *budget;
+    uint64_t stop_ms; /* as --stop-seconds */
+    bool final;       /* as in lead_setup: a lead that is lost does not come back */
 };
 
 /* What a shard has done since it started. The arrays are by Transport. */

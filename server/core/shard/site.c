@@ -39,6 +39,7 @@ void headway_finish(const struct headway *headway, const struct site *site, uint
     body.finished = true;
     body.held_bytes = held_bytes;
     body.receipt = receipt;
+    body.no_copy = headway->no_copy;
     if (failure) {
         error = error_from_status(failure);
         body.error = &error;

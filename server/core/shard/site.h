@@ -19,6 +19,7 @@ struct headway {
     uint64_t id;
     uint64_t bytes;
     uint64_t reported_bytes;
+    bool no_copy; /* as in Headway */
 };
 
 void headway_add(struct headway *headway, const struct site *site, uint64_t bytes);

@@ -13,6 +13,7 @@ struct slab {
     struct slab *next;
     void *memory;
     uint64_t bytes;
+    uint64_t backed_bytes;
 };
 
 static uint64_t aligned(uint64_t bytes)
@@ -21,11 +22,13 @@ static uint64_t aligned(uint64_t bytes)
 }
 
 void *store_allocate(const struct store *store, struct device *device, uint64_t bytes,
-                     struct status *status)
+                     uint64_t *backed_bytes, struct status *status)
 {
     if (!budget_spend(store->budget, bytes, status))
         return NULL;
-    void *memory = device->ops->allocate(device, bytes, status);
+    *backed_bytes = device->ops->map ? 0 : bytes;
+    void *memory =
+        (device->ops->map ? device->ops->map : device->ops->allocate)(device, bytes, status);
     if (!memory)
         budget_refund(store->budget, bytes);
     return memory;
@@ -38,7 +41,8 @@ static void *add_slab(struct store *store, uint64_t bytes, struct status *status
         status_set_memory(status);
         return NULL;
     }
-    *slab = (struct slab){store->slabs, store_allocate(store, store->device, bytes, status), bytes};
+    *slab = (struct slab){.next = store->slabs, .bytes = bytes};
+    slab->memory = store_allocate(store, store->device, bytes, &slab->backed_bytes, status);
     if (!slab->memory) {
         free(slab);
         return NULL;
@@ -59,6 +63,34 @@ static bool fail_short(const struct store *store, const char *what, uint64_t mor
         "the job needs %s here, %s, and has %s of that: %s; add shards, delete a job, or use "
         "a device with more memory",
         text_bytes(held + more_bytes).text, what, text_bytes(held).text, status->message);
+}
+
+static struct slab *first_unbacked(const struct store *store)
+{
+    struct slab *slab = store->slabs;
+    while (slab && slab->backed_bytes == slab->bytes)
+        slab = slab->next;
+    return slab;
+}
+
+bool store_is_backed(const struct store *store)
+{
+    return first_unbacked(store) == NULL;
+}
+
+bool store_back_slice(struct store *store, struct status *status)
+{
+    struct slab *slab = first_unbacked(store);
+    if (store->device->ops->back(store->device, slab->memory, slab->bytes, &slab->backed_bytes,
+                                 status))
+        return true;
+    uint64_t needed = 0;
+    for (slab = store->slabs; slab; slab = slab->next)
+        needed += slab->bytes;
+    return fail(
+        status, status->code,
+        "the job needs %s here: %s; add shards, delete a job, or use a device with more memory",
+        text_bytes(needed).text, status->message);
 }
 
 static enum dtype master_dtype(const struct store *store, size_t tensor)

@@ -41,9 +41,16 @@ struct store {
 struct store *store_new(const Wire__Create *create, uint32_t shard, struct device *device,
                         struct budget *budget, struct status *status);
 
-/* On `device`, within the store's budget. */
+/* On `device`, within the store's budget. It is mapped if the device can do that, and
+ * `*backed_bytes` says how much of it is backed. */
 void *store_allocate(const struct store *store, struct device *device, uint64_t bytes,
-                     struct status *status);
+                     uint64_t *backed_bytes, struct status *status);
+
+/* A large array takes seconds to back with memory, which other jobs must not wait for. So the
+ * store's arrays are only mapped at first, and are backed a slice at a time before the shard votes.
+ */
+bool store_is_backed(const struct store *store);
+bool store_back_slice(struct store *store, struct status *status);
 
 /* While true, the network still refers to the masters and the store must not be freed. */
 bool store_is_lent(const struct store *store);

@@ -1,0 +1,106 @@
+/* stepwell checkpoint delete: removes a checkpoint, or all of a history's, for good. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/cli/inventory.h"
+#include "client/cli/safe.h"
+#include "common/methods.h"
+#include "stepwell/v1/state.pb-c.h"
+
+/* With no --job, the one job that has such a checkpoint. The name points into the inventory. */
+static const char *find_job(const struct inventory *inventory, uint64_t id, const char *history,
+                            struct status *status)
+{
+    const char *job = NULL;
+    for (size_t i = 0; i < inventory->count; i++) {
+        const Wire__Checkpoint *checkpoint = inventory->checkpoints[i];
+        if ((id && checkpoint->id != id) || (*history && strcmp(checkpoint->history, history) != 0))
+            continue;
+        if (job && strcmp(job, checkpoint->job) != 0) {
+            status_set(status, CODE_INVALID,
+                       "both job '%s' and job '%s' have such a checkpoint; choose one with --job",
+                       job, checkpoint->job);
+            return NULL;
+        }
+        job = checkpoint->job;
+    }
+    if (!job)
+        status_set(status, CODE_NOT_FOUND,
+                   "there is no such checkpoint; `stepwell checkpoint list` shows the ids and the "
+                   "histories that there are");
+    return job;
+}
+
+static bool request(struct source *source, const char *job, uint64_t id, const char *history,
+                    struct status *status)
+{
+    if (source->archive) {
+        Wire__Errand errand = WIRE__ERRAND__INIT;
+        errand.kind = WIRE__ERRAND__KIND__KIND_DELETE;
+        errand.job = job;
+        errand.checkpoint = id;
+        errand.history = history;
+        return call_storage(source, &errand, status);
+    }
+    Wire__DeleteCheckpointsRequest wanted = WIRE__DELETE_CHECKPOINTS_REQUEST__INIT;
+    wanted.job = job;
+    wanted.id = id;
+    wanted.history = history;
+    return call_lead(source, &METHOD_DELETE_CHECKPOINTS, &wanted.base, status);
+}
+
+static int run(const struct arguments *arguments, struct status *status)
+{
+    uint64_t id;
+    const char *history = arguments->history ? arguments->history : "";
+    if (!checkpoint_parse(arguments->checkpoint, &id, status))
+        return EXIT_USAGE;
+    if (!id && (arguments->checkpoint || !*history)) {
+        status_set(status, CODE_INVALID,
+                   "say what to delete: a number as --checkpoint, or a --history, from `stepwell "
+                   "checkpoint list`");
+        return EXIT_USAGE;
+    }
+    struct source source;
+    struct inventory listed = {0};
+    struct inventory deleted = {0};
+    const char *job = arguments->job;
+    bool ok = source_open(&source, arguments, status);
+    if (ok && !job && inventory_fetch(&listed, &source, NULL, 0, status))
+        job = find_job(&listed, id, history, status);
+    ok = ok && job && request(&source, job, id, history, status) &&
+         inventory_collect(&deleted, &source, status);
+    meter_clear(&source.meter);
+    for (size_t i = 0; i < deleted.count; i++)
+        printf("Deleted checkpoint %" PRIu64 " of job '%s'.\n", deleted.checkpoints[i]->id,
+               safe(job).text);
+    inventory_free(&deleted);
+    inventory_free(&listed);
+    source_close(&source);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+static const struct flag FLAGS[] = {
+    {"job", FLAG_TEXT, ARGUMENT(job), "NAME",
+     .help = "The job. It may be left out if no other has such a checkpoint."},
+    {"checkpoint", FLAG_TEXT, ARGUMENT(checkpoint), "ID", .no_variable = true,
+     .help = "Delete this one."},
+    {"history", FLAG_TEXT, ARGUMENT(history), "HISTORY", .no_variable = true,
+     .help = "Delete every checkpoint of this history."},
+    STORAGE_FLAG,
+    CLUSTER_FLAGS,
+    {0},
+};
+
+const struct command COMMAND_DELETE_CHECKPOINT = {
+    .name = "delete",
+    .brief = "Remove a checkpoint, or a whole history, for good",
+    .usage.program = "stepwell checkpoint delete",
+    .usage.summary = "Removes checkpoints from the storage. Retention never removes the last of a "
+                     "branch or of a "
+                     "history, so this is the way to free their room. A job that a cluster holds "
+                     "is not changed.",
+    .usage.flags = FLAGS,
+    .run = run,
+};

@@ -1,0 +1,281 @@
+/* The errands that begin, commit and abandon a checkpoint.
+ *
+ * Any number of leads may save one job at once, and there is no lock. Each folder's name has its
+ * writer in it, so no two writers share a file. Two further agreements rest on one fact: if two
+ * parties each change the storage and then list it, at least one sees the other's change.
+ *
+ * - A lead writes a claim under its chosen id and then lists. If another folder has that id or a
+ *   higher one, it withdraws and tries again. So at most one lead keeps an id, and ids only grow.
+ * - A lead that clears away an unfinished folder (storage/prune.c) removes the claim and then
+ * lists, and goes on only if there is no manifest. A lead that commits writes the manifest and then
+ * lists, and goes on only if its claim is there. So no save is both cleared away and reported as
+ * done. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "common/checksum.h"
+#include "common/system.h"
+#include "common/text.h"
+#include "storage/errand.h"
+
+enum {
+    MAX_CLAIMS = 16,
+    CLAIM_SPREAD = 4, /* how many ids leads that have collided choose among */
+};
+
+/* ---- Beginning */
+
+static bool is_contested(const struct catalog *catalog, struct checkpoint_name name)
+{
+    for (size_t i = 0; i < catalog->count; i++)
+        if (catalog->checkpoints[i].name.id == name.id &&
+            catalog->checkpoints[i].name.writer != name.writer)
+            return true;
+    return catalog->last_id > name.id || catalog->retired_id == name.id;
+}
+
+bool errand_begin(struct errand *errand, struct status *status)
+{
+    const Wire__Errand *order = errand->order;
+    const struct store *store = &errand->store;
+    struct catalog *catalog = &errand->catalog;
+    struct label claim = layout_claim(order->step);
+    struct checkpoint_name name = errand_checkpoint(errand);
+    if (name.writer == 0)
+        return fail(status, CODE_INVALID, "an Errand that claims an id needs a writer");
+    for (unsigned attempt = 0; attempt < MAX_CLAIMS; attempt++) {
+        if (name.id < catalog->last_id)
+            name.id = catalog->last_id;
+        if (name.id >= MAX_CHECKPOINT_ID - CLAIM_SPREAD)
+            return fail(status, CODE_OUT_OF_RANGE,
+                        "%s has run out of ids; give the job another name",
+                        store_locate(store, catalog->folder.text).text);
+        name.id += 1 + (attempt > 0 ? (name.writer >> 2 * attempt) % CLAIM_SPREAD : 0);
+        struct path folder = layout_checkpoint(catalog->folder.text, name);
+        if (!store_put(store, layout_join(folder.text, claim.text).text, "", 0, status)) {
+            store_remove_if_empty(store, folder.text);
+            return false;
+        }
+        if (!catalog_load(catalog, store, status))
+            return false;
+        if (!is_contested(catalog, name)) {
+            Wire__Checkpoint checkpoint = WIRE__CHECKPOINT__INIT;
+            checkpoint.id = name.id;
+            return errand_answer(errand, &checkpoint.base, NULL, status);
+        }
+        if (!store_remove(store, folder.text, (const char *[]){claim.text}, 1, status))
+            return false;
+        store_remove_if_empty(store, folder.text);
+    }
+    return fail(status, CODE_ABORTED,
+                "other leads keep taking the next id in %s; give each run a job name of its own",
+                store_locate(store, catalog->folder.text).text);
+}
+
+/* ---- Committing */
+
+static struct label time_now(void)
+{
+    struct timespec now;
+    struct label text;
+    clock_gettime(CLOCK_REALTIME, &now);
+    strftime(text.text, sizeof text.text, "%FT%T", gmtime_r(&now.tv_sec, &(struct tm){0}));
+    text_append(text.text, sizeof text.text, ".%03ldZ", now.tv_nsec / 1000000);
+    return text;
+}
+
+static struct path own_folder(const struct errand *errand)
+{
+    return layout_checkpoint(errand->catalog.folder.text, errand_checkpoint(errand));
+}
+
+/* The errand's folder, if its claim still stands. */
+static const struct stored *find_claimed(const struct errand *errand, struct status *status)
+{
+    const struct stored *stored = catalog_find(&errand->catalog, errand_checkpoint(errand));
+    uint64_t step;
+    if (stored && stored_claim(stored, &step))
+        return stored;
+    status_set(
+        status, CODE_ABORTED,
+        "%s was cleared away while it was being written; check whether another cluster saves "
+        "a job of this name",
+        store_locate(&errand->store, own_folder(errand).text).text);
+    return NULL;
+}
+
+static bool check_parts(const struct errand *errand, const struct manifest *manifest,
+                        struct status *status)
+{
+    const Wire__Errand *order = errand->order;
+    const Wire__Record *record = order->record;
+    if (!record->map || order->n_receipts != record->map->shards || !record->lineage ||
+        record->lineage->writer != order->writer)
+        return fail(status, CODE_INVALID,
+                    "a checkpoint needs a map, its writer's lineage, and each shard's receipt");
+    if (!manifest_check_receipts(manifest, status))
+        return false;
+    const struct stored *stored = find_claimed(errand, status);
+    if (!stored)
+        return false;
+    if (stored_is_finished(stored))
+        return fail(status, CODE_EXISTS, "%s is a checkpoint already",
+                    store_locate(&errand->store, stored->folder.text).text);
+    if (stored_check_shards(stored, &errand->store, manifest, status))
+        return true;
+    char *remedy = strrchr(status->message, ';');
+    if (remedy)
+        *remedy = '\0';
+    return fail(status, CODE_PRECONDITION,
+                "as the lead sees it, %s; every shard must have the same checkpoint storage, so "
+                "a folder must be on a file system that they share",
+                status->message);
+}
+
+/* Keeps the parent, and the writers that still have a checkpoint. So a lineage does not grow with
+ * each restart. */
+static void trim_lineage(Wire__Lineage *lineage, const struct catalog *catalog, uint64_t id)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < lineage->n_ancestors; i++) {
+        bool needed = i == 0;
+        for (size_t k = 0; !needed && k < catalog->count; k++)
+            needed = catalog->checkpoints[k].name.writer == lineage->ancestors[i]->writer;
+        if (needed)
+            lineage->ancestors[kept++] = lineage->ancestors[i];
+    }
+    lineage->n_ancestors = kept;
+    if (lineage->restore > id)
+        lineage->restore = id;
+}
+
+static bool put_checked(const struct errand *errand, const char *name, const void *data,
+                        size_t bytes, struct file_check *file, struct status *status)
+{
+    *file = (struct file_check){bytes, XXH3_64bits(data, bytes)};
+    return store_put(&errand->store, layout_join(own_folder(errand).text, name).text, data, bytes,
+                     status);
+}
+
+static bool write_files(const struct errand *errand, struct manifest *manifest,
+                        struct status *status)
+{
+    const Wire__Progress *progress = manifest->record->progress;
+    if (progress && progress->extra.len > 0 &&
+        !put_checked(errand, EXTRA_FILE, progress->extra.data, progress->extra.len,
+                     &manifest->extra, status))
+        return false;
+    size_t bytes;
+    char *text = index_print(manifest, &bytes, status);
+    bool ok = text && put_checked(errand, INDEX_FILE, text, bytes, &manifest->index, status);
+    free(text);
+    if (!ok)
+        return false;
+    text = manifest_print(manifest, &bytes, status);
+    ok = text && store_put(&errand->store, layout_join(own_folder(errand).text, MANIFEST_FILE).text,
+                           text, bytes, status);
+    free(text);
+    return ok;
+}
+
+/* Lists the job's folder again, and withdraws the checkpoint if it is being cleared away. */
+static bool confirm(struct errand *errand, const struct manifest *manifest, struct status *status)
+{
+    if (!catalog_load(&errand->catalog, &errand->store, status))
+        return false;
+    const struct stored *stored = find_claimed(errand, status);
+    if (stored_is_finished(stored) && stored_check_files(stored, &errand->store, manifest, status))
+        return true;
+    if (stored)
+        status_set(status, CODE_UNAVAILABLE,
+                   "%s lacks a file that was just written; check the checkpoint storage",
+                   store_locate(&errand->store, stored->folder.text).text);
+    struct status ignored;
+    stored = catalog_find(&errand->catalog, errand_checkpoint(errand));
+    if (stored)
+        stored_remove(stored, &errand->store, &ignored);
+    return false;
+}
+
+static void describe_rival(struct overview *overview, const struct summary *saved, char *text,
+                           size_t size)
+{
+    struct summaries all = overview_summaries(overview, false);
+    const struct summary *rival = history_find_rival(all, saved);
+    if (!rival)
+        return;
+    const Wire__Checkpoint *theirs = overview_find(overview, rival)->checkpoint;
+    text_format(text, size,
+                "checkpoint %" PRIu64 " (step %" PRIu64 ") does not go on from checkpoint %" PRIu64
+                " (step %" PRIu64 "), which %s saved under the same job name. Both are kept, and ",
+                saved->name.id, saved->step, theirs->id, theirs->step,
+                *theirs->writer ? theirs->writer : "an earlier release");
+    const struct summary *chosen = history_choose(all, (struct resume){0});
+    if (chosen && !history_find_unrelated(all))
+        text_append(text, size, "a resume would take checkpoint %" PRIu64, chosen->name.id);
+    else
+        text_append(text, size, "a resume is refused until one is restored or deleted");
+    text_append(text, size, "; give each run a job name of its own");
+}
+
+/* The checkpoint counts already, so a manifest that cannot be read now only puts retention off. */
+static bool conclude(struct errand *errand, const struct manifest *manifest, struct status *status)
+{
+    const struct catalog *catalog = &errand->catalog;
+    struct overview overview = {0};
+    size_t saved = 0;
+    bool ok = true;
+    bool complete = true;
+    for (size_t i = 0; ok && i < catalog->count; i++) {
+        const struct stored *stored = &catalog->checkpoints[i];
+        if (names_equal(stored->name, errand_checkpoint(errand))) {
+            saved = overview.count;
+            ok = overview_add(&overview, catalog, stored, &errand->store, manifest, status);
+        } else if (complete && stored_is_finished(stored)) {
+            complete = overview_add(&overview, catalog, stored, &errand->store, NULL, status);
+            if (!complete && status->code != CODE_CANCELLED)
+                log_line(&errand->log, LOG_WARNING, "retention failed: %s", status->message);
+        }
+    }
+    if (ok && saved < overview.count) {
+        char notice[STATUS_MESSAGE_BYTES] = "";
+        describe_rival(&overview, &overview.items[saved].summary, notice, sizeof notice);
+        if (complete)
+            errand_prune(errand, &overview, saved);
+        Wire__Checkpoint checkpoint = *overview.items[saved].checkpoint;
+        checkpoint.notice = notice;
+        ok = errand_answer(errand, &checkpoint.base, NULL, status);
+    }
+    overview_free(&overview);
+    return ok;
+}
+
+bool errand_commit(struct errand *errand, struct status *status)
+{
+    const Wire__Errand *order = errand->order;
+    struct label time = time_now();
+    struct process_name process = system_process_name();
+    struct manifest manifest = {.version = MANIFEST_VERSION,
+                                .id = order->checkpoint,
+                                .time = time.text,
+                                .process = process.text,
+                                .record = order->record,
+                                .receipts = order->receipts};
+    if (!record_check(order->record, status) || !check_parts(errand, &manifest, status))
+        return false;
+    order->record->job = order->job;
+    trim_lineage(order->record->lineage, &errand->catalog, manifest.id);
+    for (size_t shard = 0; shard < order->n_receipts; shard++)
+        manifest.nonfinite |= order->receipts[shard]->nonfinite;
+    return write_files(errand, &manifest, status) && confirm(errand, &manifest, status) &&
+           conclude(errand, &manifest, status);
+}
+
+/* If its COMMIT got through after all, the checkpoint is whole, and older ones may be gone. */
+bool errand_abandon(struct errand *errand, struct status *status)
+{
+    const struct stored *stored = catalog_find(&errand->catalog, errand_checkpoint(errand));
+    return !stored || stored_is_finished(stored) || stored_remove(stored, &errand->store, status);
+}

@@ -1,0 +1,50 @@
+#include "storage/finite.h"
+
+#include <string.h>
+
+enum {
+    BLOCK_ELEMENTS = 64, /* a fixed count, which compilers turn into vector instructions */
+};
+
+/* With its sign dropped, the bits of an infinity are above those of every finite value, and those
+ * of a NaN are higher still. */
+#define DEFINE_ANY_ABOVE(bits)                                                                 \
+    static bool any_above_##bits(const unsigned char *data, size_t count, int##bits##_t limit) \
+    {                                                                                          \
+        int##bits##_t above = 0;                                                               \
+        for (size_t done = 0; done < count; done += BLOCK_ELEMENTS) {                          \
+            int##bits##_t block[BLOCK_ELEMENTS];                                               \
+            if (count - done >= BLOCK_ELEMENTS) {                                              \
+                memcpy(block, data + done * sizeof *block, sizeof block);                      \
+            } else {                                                                           \
+                memset(block, 0, sizeof block);                                                \
+                memcpy(block, data + done * sizeof *block, (count - done) * sizeof *block);    \
+            }                                                                                  \
+            for (size_t i = 0; i < BLOCK_ELEMENTS; i++)                                        \
+                above |= (int##bits##_t)((block[i] & INT##bits##_MAX) > limit);                \
+        }                                                                                      \
+        return above != 0;                                                                     \
+    }
+
+DEFINE_ANY_ABOVE(16)
+DEFINE_ANY_ABOVE(32)
+DEFINE_ANY_ABOVE(64)
+
+bool holds_nonfinite(const Wire__Record *record, const struct walk *walk, const void *elements,
+                     size_t bytes)
+{
+    int trained =
+        !record->tensors[walk->next.tensor]->buffer && record->steps[walk->next.tensor] > 0;
+    switch (walk_dtype(walk, DTYPE_F32)) {
+    case DTYPE_F32:
+        return any_above_32(elements, bytes / 4, 0x7f800000 - trained);
+    case DTYPE_BF16:
+        return any_above_16(elements, bytes / 2, 0x7f80);
+    case DTYPE_F16:
+        return any_above_16(elements, bytes / 2, 0x7c00);
+    case DTYPE_F64:
+        return any_above_64(elements, bytes / 8, INT64_C(0x7ff0000000000000));
+    default:
+        return false;
+    }
+}

@@ -1,0 +1,140 @@
+#include "storage/history.h"
+
+static bool is_version_1(const struct summary *summary)
+{
+    return summary->lineage->writer == 0;
+}
+
+bool history_descends(const struct summary *later, const struct summary *earlier)
+{
+    return !is_version_1(later) && later->lineage->history == earlier->lineage->history &&
+           earlier->name.id < later->name.id &&
+           lineage_includes(later->lineage, later->name.id, earlier->name.id, earlier->name.writer);
+}
+
+bool history_ends_at(struct summaries all, const struct summary *summary)
+{
+    for (const struct summary *later = summary + 1; later < all.items + all.count; later++)
+        if (history_descends(later, summary))
+            return false;
+    return true;
+}
+
+/* ---- The order in which a resume tries checkpoints */
+
+struct rank {
+    uint64_t keys[5]; /* the first that differs decides, and the greater is tried first */
+};
+
+static bool is_own(const struct summary *summary, const Wire__Lineage *own)
+{
+    return own && summary->lineage->history == own->history &&
+           lineage_includes(own, UINT64_MAX, summary->name.id, summary->name.writer);
+}
+
+/* Version 1 records no restores, and its newest checkpoint is the one to resume. So none of that
+ * version counts as being further on than a newer one. */
+static uint64_t step_reached(struct summaries all, const struct summary *summary)
+{
+    uint64_t step = summary->step;
+    for (const struct summary *later = summary + 1;
+         is_version_1(summary) && later < all.items + all.count; later++)
+        if (is_version_1(later) && later->step < step)
+            step = later->step;
+    return step;
+}
+
+/* A checkpoint that was copied under a lower id must not outrank the restores that follow it. */
+static uint64_t last_restore(const struct summary *summary)
+{
+    uint64_t restore = summary->lineage->restore;
+    return restore < summary->name.id ? restore : summary->name.id;
+}
+
+static struct rank rank_of(struct summaries all, const struct summary *summary,
+                           const Wire__Lineage *own)
+{
+    return (struct rank){{is_own(summary, own), last_restore(summary), step_reached(all, summary),
+                          summary->name.id, summary->name.writer}};
+}
+
+static bool outranks(struct rank a, struct rank b)
+{
+    for (size_t i = 0; i < sizeof a.keys / sizeof *a.keys; i++)
+        if (a.keys[i] != b.keys[i])
+            return a.keys[i] > b.keys[i];
+    return false;
+}
+
+/* Version 1 records no histories, so its checkpoints neither choose one nor are left out by it. */
+static const struct summary *best_with_a_history(struct summaries all)
+{
+    const struct summary *best = NULL;
+    for (const struct summary *each = all.items; each < all.items + all.count; each++)
+        if (!each->retired && !is_version_1(each) &&
+            (!best || outranks(rank_of(all, each, NULL), rank_of(all, best, NULL))))
+            best = each;
+    return best;
+}
+
+const struct summary *history_choose(struct summaries all, struct resume resume)
+{
+    const struct summary *end = all.items + all.count;
+    const struct summary *first = best_with_a_history(all);
+    uint64_t history = first ? first->lineage->history : 0;
+    if (resume.own)
+        history = resume.own->history;
+    struct rank limit = {{UINT64_MAX}};
+    for (const struct summary *each = all.items; each < end; each++)
+        if (names_equal(each->name, resume.after))
+            limit = rank_of(all, each, resume.own);
+
+    const struct summary *best = NULL;
+    struct rank best_rank = {{0}};
+    for (const struct summary *each = all.items; each < end; each++) {
+        bool related = is_version_1(each) || each->lineage->history == history;
+        if (!is_own(each, resume.own) && (each->retired || !related))
+            continue;
+        struct rank rank = rank_of(all, each, resume.own);
+        if (outranks(limit, rank) && outranks(rank, best_rank)) {
+            best = each;
+            best_rank = rank;
+        }
+    }
+    return best;
+}
+
+const struct summary *history_find_unrelated(struct summaries all)
+{
+    const struct summary *first = best_with_a_history(all);
+    for (const struct summary *each = all.items + all.count; first && each-- > all.items;)
+        if (!each->retired && !is_version_1(each) &&
+            each->lineage->history != first->lineage->history &&
+            each->name.id > last_restore(first))
+            return each;
+    return NULL;
+}
+
+/* ---- What a user is told of */
+
+const struct summary *history_find_other_branch(struct summaries all, const struct summary *chosen)
+{
+    const struct summary *best = NULL;
+    for (const struct summary *each = all.items; each < all.items + all.count; each++) {
+        if (each == chosen || each->retired || each->lineage->history != chosen->lineage->history ||
+            history_descends(chosen, each) || history_descends(each, chosen))
+            continue;
+        if (!best || outranks(rank_of(all, each, NULL), rank_of(all, best, NULL)))
+            best = each;
+    }
+    return best;
+}
+
+const struct summary *history_find_rival(struct summaries all, const struct summary *saved)
+{
+    for (const struct summary *each = all.items + all.count; each-- > all.items;)
+        if (!each->retired && each->name.writer != saved->name.writer &&
+            each->name.id > lineage_parent(saved->lineage) && each->name.id > last_restore(saved))
+            return each;
+    return NULL;
+}

@@ -1,0 +1,231 @@
+/* A checkpoint's tensors from text: the lines of an index, or the list in a manifest of version 1.
+ * Each line is parsed and dropped in turn, since JSON takes ten times the room once parsed. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/limits.h"
+#include "storage/entries.h"
+#include "storage/parser.h"
+
+struct tensor_parser {
+    struct parser *parser;
+    Wire__Record *record;
+    const struct rule *rule;
+    size_t run_room;     /* of the map */
+    uint64_t *checksums; /* of every entry so far, in walking order */
+    size_t checksum_count;
+    size_t checksum_room;
+};
+
+/* Returns the list, or a larger copy of it, with room for one more. NULL if out of memory. */
+static void *make_room(struct parser *parser, void *list, size_t count, size_t *room, size_t each)
+{
+    if (count < *room)
+        return list;
+    *room = 2 * count + 16;
+    void *larger = parser_allocate(parser, *room, each);
+    return larger && count > 0 ? memcpy(larger, list, count * each) : larger;
+}
+
+static Wire__Tensor *parse_description(struct parser *parser, struct node node)
+{
+    Wire__Tensor *tensor = parser_new_message(parser, &wire__tensor__descriptor);
+    if (!tensor)
+        return NULL;
+    tensor->name = parse_text(parser, member(node, "name"));
+    tensor->buffer = parse_flag(parser, member(node, "buffer"));
+    const char *type = peek_text(parser, member(node, "dtype"));
+    for (enum dtype dtype = DTYPE_F32; dtype < DTYPE_COUNT; dtype++)
+        if (strcmp(type, dtype_name(dtype)) == 0)
+            tensor->dtype = (Wire__Dtype)dtype;
+    struct node shape = member(node, "shape");
+    tensor->shape = parser_new_array(parser, shape, sizeof(uint64_t), &tensor->n_shape);
+    for (size_t i = 0; i < tensor->n_shape; i++)
+        tensor->shape[i] = parse_count(parser, element(shape, i));
+    struct node aliases = member(node, "aliases");
+    tensor->aliases = parser_new_array(parser, aliases, sizeof(char *), &tensor->n_aliases);
+    for (size_t i = 0; i < tensor->n_aliases; i++)
+        tensor->aliases[i] = parse_text(parser, element(aliases, i));
+    return tensor;
+}
+
+static void parse_runs(struct tensor_parser *tensors, struct node runs)
+{
+    struct parser *parser = tensors->parser;
+    Wire__Map *map = tensors->record->map;
+    for (size_t i = 0; i < json_array_size(runs.json); i++) {
+        Wire__Run *run = parser_new_message(parser, &wire__run__descriptor);
+        Wire__Run **list =
+            make_room(parser, map->runs, map->n_runs, &tensors->run_room, sizeof(void *));
+        if (!run || !list)
+            return;
+        run->shard = parse_small_count(parser, member(element(runs, i), "shard"));
+        run->elements = parse_count(parser, member(element(runs, i), "elements"));
+        map->runs = list;
+        map->runs[map->n_runs++] = run;
+    }
+}
+
+/* Returns the array's bit in a set of arrays. */
+static uint8_t parse_array_name(const struct tensor_parser *tensors, struct node node)
+{
+    const char *name = peek_text(tensors->parser, node);
+    uint32_t array = 0;
+    struct status unknown;
+    parser_expect(tensors->parser, node,
+                  strcmp(name, "weights") == 0 ||
+                      rule_find_array(tensors->rule, name, &array, &unknown));
+    return (uint8_t)(1U << array);
+}
+
+/* Parses what both versions say alike. `values` is the object that has the rule's scalar. */
+static void parse_tensor(struct tensor_parser *tensors, size_t index, struct node node,
+                         struct node values)
+{
+    struct parser *parser = tensors->parser;
+    Wire__Record *record = tensors->record;
+    record->tensors[index] = parse_description(parser, node);
+    record->steps[index] = parse_count(parser, member(node, "steps"));
+    record->arrays.data[index] = 0;
+    if (tensors->rule->scalar)
+        record->scalars[index] = (float)parse_real(parser, member(values, tensors->rule->scalar));
+    parse_runs(tensors, member(node, "runs"));
+    parser_expect(parser, member(node, "arrays"), json_is_array(member(node, "arrays").json));
+}
+
+static bool begin(struct tensor_parser *tensors, struct parser *parser, size_t count)
+{
+    Wire__Record *record = parser->manifest->record;
+    *tensors =
+        (struct tensor_parser){parser, record, .rule = rule_find(record->rule, &parser->status)};
+    if (!tensors->rule)
+        return fail(&parser->status, CODE_UNSUPPORTED,
+                    "is for the rule '%.64s', which Stepwell " STEPWELL_VERSION
+                    " does not have; use the release that wrote it",
+                    record->rule);
+    record->n_tensors = record->n_steps = record->arrays.len = count;
+    record->n_scalars = tensors->rule->scalar ? count : 0;
+    record->tensors = parser_allocate(parser, count, sizeof(void *));
+    record->steps = parser_allocate(parser, count, sizeof(uint64_t));
+    record->arrays.data = parser_allocate(parser, count, 1);
+    record->scalars = parser_allocate(parser, record->n_scalars, sizeof(float));
+    return !parser->status.code;
+}
+
+void parse_version_1_tensors(struct parser *parser, struct node list)
+{
+    struct tensor_parser tensors;
+    parser_expect(parser, list, json_is_array(list.json));
+    if (parser->status.code || !begin(&tensors, parser, json_array_size(list.json)))
+        return;
+    for (size_t i = 0; !parser->status.code && i < json_array_size(list.json); i++) {
+        struct node arrays = member(element(list, i), "arrays");
+        parse_tensor(&tensors, i, element(list, i), element(list, i));
+        for (size_t k = 0; k < json_array_size(arrays.json); k++)
+            tensors.record->arrays.data[i] |= parse_array_name(&tensors, element(arrays, k));
+    }
+    if (!parser->status.code && record_check(tensors.record, &parser->status))
+        manifest_check_receipts(parser->manifest, &parser->status);
+}
+
+/* ---- The index */
+
+/* The format has keys for states that this release cannot hold. To ignore one would lose state. */
+static void refuse_other_keys(struct parser *parser, struct node node, const char *const *known)
+{
+    json_t *object = (json_t *)node.json;
+    for (void *item = json_object_iter(object); item; item = json_object_iter_next(object, item)) {
+        const char *const *key = known;
+        while (*key && strcmp(*key, json_object_iter_key(item)) != 0)
+            key++;
+        if (!*key && !parser->status.code)
+            status_set(&parser->status, CODE_UNSUPPORTED,
+                       "uses the key '%.64s', which Stepwell " STEPWELL_VERSION
+                       " does not have; use the release that wrote it",
+                       json_object_iter_key(item));
+    }
+}
+
+static void parse_checksums(struct tensor_parser *tensors, struct node list)
+{
+    struct parser *parser = tensors->parser;
+    for (size_t i = 0; !parser->status.code && i < json_array_size(list.json); i++) {
+        tensors->checksums = make_room(parser, tensors->checksums, tensors->checksum_count,
+                                       &tensors->checksum_room, sizeof(uint64_t));
+        if (tensors->checksums)
+            tensors->checksums[tensors->checksum_count++] = parse_hex(parser, element(list, i));
+    }
+}
+
+static void parse_line(struct tensor_parser *tensors, size_t index, struct node line)
+{
+    static const char *const tensor_keys[] = {"name",  "aliases", "dtype", "shape",  "buffer",
+                                              "steps", "values",  "runs",  "arrays", NULL};
+    static const char *const array_keys[] = {"name", "checksums", NULL};
+    struct parser *parser = tensors->parser;
+    struct node arrays = member(line, "arrays");
+    refuse_other_keys(parser, line, tensor_keys);
+    refuse_other_keys(parser, member(line, "values"),
+                      (const char *[]){tensors->rule->scalar, NULL});
+    parse_tensor(tensors, index, line, member(line, "values"));
+    for (size_t i = 0; i < json_array_size(arrays.json); i++) {
+        struct node array = element(arrays, i);
+        refuse_other_keys(parser, array, array_keys);
+        uint8_t bit = parse_array_name(tensors, member(array, "name"));
+        parser_expect(parser, arrays, bit > tensors->record->arrays.data[index]);
+        tensors->record->arrays.data[index] |= bit;
+        parse_checksums(tensors, member(array, "checksums"));
+    }
+}
+
+/* Gives each shard's receipt the checksums of the entries in its file. */
+static void deal_checksums(const struct tensor_parser *tensors)
+{
+    struct parser *parser = tensors->parser;
+    Wire__Receipt **receipts = parser->manifest->receipts;
+    size_t counts[MAX_SHARDS] = {0};
+    size_t total = 0;
+    struct walk all = walk_of(tensors->record);
+    walk_start(&all);
+    for (struct walk walk = all; !walk_is_over(&walk) && total <= tensors->checksum_count;
+         entry_skip(&walk), total++)
+        counts[walk.next.shard]++;
+    parser_expect(parser, (struct node){.key = "checksums"}, total == tensors->checksum_count);
+    for (uint32_t shard = 0; !parser->status.code && shard < tensors->record->map->shards;
+         shard++) {
+        uint64_t *checksums = parser_allocate(parser, 1 + counts[shard], sizeof *checksums);
+        if (!checksums)
+            return;
+        checksums[0] = receipts[shard]->checksums[0];
+        receipts[shard]->checksums = checksums;
+    }
+    for (size_t i = 0; !parser->status.code && i < tensors->checksum_count; i++, entry_skip(&all)) {
+        Wire__Receipt *receipt = receipts[all.next.shard];
+        receipt->checksums[receipt->n_checksums++] = tensors->checksums[i];
+    }
+}
+
+bool index_parse(struct manifest *manifest, const char *text, size_t bytes, struct status *status)
+{
+    const char *end = text + bytes;
+    size_t count = 0;
+    for (const char *at = text; (at = memchr(at, '\n', (size_t)(end - at))); at++)
+        count++;
+    struct parser parser = {.manifest = manifest};
+    struct tensor_parser tensors;
+    if (!begin(&tensors, &parser, count))
+        return parser_conclude(&parser, status);
+    for (size_t i = 0; !parser.status.code && i < count; i++) {
+        const char *line_end = memchr(text, '\n', (size_t)(end - text));
+        json_t *line = parser_load(&parser, text, (size_t)(line_end - text), i + 1);
+        if (line)
+            parse_line(&tensors, i, (struct node){line, ""});
+        json_decref(line);
+        text = line_end + 1;
+    }
+    if (!parser.status.code && record_check(manifest->record, &parser.status))
+        deal_checksums(&tensors);
+    if (!parser.status.code)
+        manifest_check_receipts(manifest, &parser.status);
+    return parser_conclude(&parser, status);
+}

@@ -1,0 +1,103 @@
+/* The errands that list and verify checkpoints. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "storage/errand.h"
+
+/* A newer checkpoint whose manifest is damaged is the latest all the same, so that nobody who asks
+ * for the latest is given an older one unawares. */
+static void mark_branches(struct overview *overview)
+{
+    struct summaries all = overview_summaries(overview, false);
+    for (size_t i = 0; i < all.count; i++)
+        overview_find(overview, &all.items[i])->checkpoint->ends_branch =
+            history_ends_at(all, &all.items[i]);
+    if (history_find_unrelated(all))
+        return;
+    const struct summary *chosen = history_choose(all, (struct resume){0});
+    Wire__Checkpoint *latest = chosen ? overview_find(overview, chosen)->checkpoint : NULL;
+    for (size_t i = 0; i < overview->count; i++) {
+        Wire__Checkpoint *each = overview->items[i].checkpoint;
+        if (*each->damage && !each->retired && (!latest || each->id > latest->id))
+            latest = each;
+    }
+    if (latest)
+        latest->latest = true;
+}
+
+/* Answers, unless the checkpoint has been deleted meanwhile. */
+static bool verify(struct errand *errand, const struct overview_item *item, struct status *status)
+{
+    const struct stored *stored = item->stored;
+    const struct store *store = &errand->store;
+    Wire__Checkpoint checkpoint = *item->checkpoint;
+    struct manifest manifest;
+    struct status failure;
+    bool nonfinite = false;
+    bool sound = (stored_read_manifest(stored, store, &manifest, &failure) &&
+                  stored_read_index(stored, store, &manifest, &failure) &&
+                  stored_read_extra(stored, store, &manifest, &failure) &&
+                  shards_verify(stored, store, &manifest, &nonfinite, &failure)) ||
+                 stored_confirm_damage(stored, store, &failure);
+    manifest_free(&manifest);
+    if (!sound && failure.code != CODE_DATA_LOSS && failure.code != CODE_UNSUPPORTED) {
+        *status = failure;
+        return failure.code == CODE_NOT_FOUND;
+    }
+    checkpoint.nonfinite |= nonfinite;
+    if (!sound)
+        checkpoint.damage = failure.message;
+    return errand_answer(errand, &checkpoint.base, NULL, status);
+}
+
+static bool list_job(struct errand *errand, struct catalog *catalog, bool *found,
+                     struct status *status)
+{
+    const struct store *store = &errand->store;
+    uint64_t id = errand->order->checkpoint;
+    bool verifies = errand->order->kind == WIRE__ERRAND__KIND__KIND_VERIFY;
+    struct overview overview = {0};
+    bool ok = catalog_load(catalog, store, status);
+    /* Verifying one checkpoint needs nothing of the others. */
+    bool reads_all = !verifies || !id;
+    for (size_t i = 0; ok && i < catalog->count; i++) {
+        const struct stored *stored = &catalog->checkpoints[i];
+        if (stored_is_finished(stored) && (reads_all || stored->name.id == id))
+            ok = overview_add(&overview, catalog, stored, store, NULL, status);
+    }
+    if (ok && reads_all)
+        mark_branches(&overview);
+    for (size_t i = 0; ok && i < overview.count; i++) {
+        const struct overview_item *item = &overview.items[i];
+        if (id && item->checkpoint->id != id)
+            continue;
+        *found = true;
+        ok = verifies && !*item->checkpoint->damage
+                 ? verify(errand, item, status)
+                 : errand_answer(errand, &item->checkpoint->base, NULL, status);
+    }
+    overview_free(&overview);
+    catalog_free(catalog);
+    return ok;
+}
+
+bool errand_list(struct errand *errand, struct status *status)
+{
+    uint64_t id = errand->order->checkpoint;
+    bool found = false;
+    if (*errand->order->job)
+        return list_job(errand, &errand->catalog, &found, status) &&
+               (found || !id || catalog_lacks(&errand->catalog, &errand->store, id, status));
+    size_t count;
+    struct catalog *catalogs = catalogs_of_all(&errand->store, &count, status);
+    bool ok = catalogs != NULL;
+    for (size_t i = 0; ok && i < count; i++)
+        ok = list_job(errand, &catalogs[i], &found, status);
+    free(catalogs);
+    if (ok && id && !found)
+        return fail(status, CODE_NOT_FOUND,
+                    "no job has a checkpoint %" PRIu64
+                    " in %s; `stepwell checkpoint list` shows what there is",
+                    id, errand->store.config->location);
+    return ok;
+}

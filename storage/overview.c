@@ -1,0 +1,186 @@
+#include "storage/overview.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/text.h"
+
+struct history_text history_text(uint64_t history)
+{
+    struct history_text text;
+    text_format(text.text, sizeof text.text, "%016" PRIx64, history);
+    return text;
+}
+
+/* A copy that lasts as long as the overview. NULL if out of memory. */
+static void *keep(struct overview *overview, const ProtobufCMessage *body)
+{
+    struct message *copy = message_clone(body);
+    if (!copy)
+        return NULL;
+    copy->next = overview->memory;
+    overview->memory = copy;
+    return copy->body;
+}
+
+static bool is_of_job(const struct manifest *manifest, const struct catalog *catalog)
+{
+    return strcmp(layout_job_folder(manifest->record->job).text, catalog->folder.text) == 0;
+}
+
+/* The folder decides the job and the id, so that a checkpoint can be copied to start another job.
+ */
+static Wire__Checkpoint *describe(struct overview *overview, const struct catalog *catalog,
+                                  Wire__Checkpoint checkpoint, const struct manifest *manifest)
+{
+    const Wire__Record *record = manifest->record;
+    if (is_of_job(manifest, catalog))
+        checkpoint.job = record->job; /* the folder may have only the start of it */
+    checkpoint.step = record->step;
+    checkpoint.time = manifest->time;
+    checkpoint.bytes = manifest->index.bytes + manifest->extra.bytes;
+    for (uint32_t shard = 0; shard < record->map->shards; shard++)
+        checkpoint.bytes += manifest->receipts[shard]->bytes;
+    Wire__Progress progress = WIRE__PROGRESS__INIT;
+    progress.step = progress.batches = record->step;
+    if (record->progress)
+        progress = *record->progress;
+    progress.extra = (ProtobufCBinaryData){0};
+    checkpoint.progress = &progress;
+    struct history_text history = history_text(record->lineage->history);
+    checkpoint.history = history.text;
+    checkpoint.parent = lineage_parent(record->lineage);
+    checkpoint.writer = manifest->process;
+    checkpoint.nonfinite = manifest->nonfinite;
+    checkpoint.skipping = record->skipping;
+    checkpoint.version = manifest->version;
+    return keep(overview, &checkpoint.base);
+}
+
+static struct summary summarise(const Wire__Checkpoint *checkpoint, struct checkpoint_name name,
+                                const Wire__Lineage *lineage)
+{
+    const Wire__Progress *progress = checkpoint->progress;
+    struct summary summary = {
+        .name = name,
+        .lineage = lineage,
+        .step = checkpoint->step,
+        .health = checkpoint->skipping ? HEALTH_SKIPPING : HEALTH_SOUND,
+        .retired = checkpoint->retired,
+        .job = checkpoint->job,
+        .experiment = *progress->experiment ? progress->experiment : "default",
+        .trial = *progress->trial ? progress->trial : checkpoint->job,
+        .time = checkpoint->time,
+        .larger_is_better = progress->larger_is_better,
+    };
+    if (checkpoint->nonfinite)
+        summary.health = HEALTH_NONFINITE;
+    if (progress->n_metrics > 0) {
+        summary.metric = progress->metrics[0]->name;
+        summary.value = progress->metrics[0]->value;
+    }
+    return summary;
+}
+
+static bool make_room(struct overview *overview)
+{
+    if (overview->count & (overview->count - 1))
+        return true;
+    size_t room = 2 * overview->count + 1;
+    struct overview_item *items = reallocarray(overview->items, room, sizeof *items);
+    if (!items)
+        return false;
+    overview->items = items;
+    struct summary *summaries = reallocarray(overview->summaries, room, sizeof *summaries);
+    if (summaries)
+        overview->summaries = summaries;
+    return summaries != NULL;
+}
+
+/* Takes either the manifest or the reason why there is none. */
+static bool add_item(struct overview *overview, const struct catalog *catalog,
+                     const struct stored *stored, const struct store *store,
+                     const struct manifest *manifest, const struct status *damage)
+{
+    struct location location = store_locate(store, stored->folder.text);
+    Wire__Checkpoint checkpoint = WIRE__CHECKPOINT__INIT;
+    checkpoint.job = catalog->job.text;
+    checkpoint.id = stored->name.id;
+    checkpoint.location = location.text;
+    checkpoint.retired = stored->name.id <= catalog->retired_id;
+    struct overview_item item = {.stored = stored};
+    if (manifest) {
+        item.checkpoint = describe(overview, catalog, checkpoint, manifest);
+        const Wire__Lineage *lineage = keep(overview, &manifest->record->lineage->base);
+        if (!item.checkpoint || !lineage)
+            return false;
+        item.summary = summarise(item.checkpoint, stored->name, lineage);
+        struct status ignored;
+        item.whole =
+            names_equal(stored->name, (struct checkpoint_name){manifest->id, lineage->writer}) &&
+            is_of_job(manifest, catalog) && stored_check_files(stored, store, manifest, &ignored);
+    } else {
+        checkpoint.damage = damage->message;
+        item.checkpoint = keep(overview, &checkpoint.base);
+        item.unsupported = damage->code == CODE_UNSUPPORTED;
+    }
+    if (!item.checkpoint || !make_room(overview))
+        return false;
+    overview->items[overview->count++] = item;
+    return true;
+}
+
+bool overview_add(struct overview *overview, const struct catalog *catalog,
+                  const struct stored *stored, const struct store *store,
+                  const struct manifest *manifest, struct status *status)
+{
+    struct manifest read = {0};
+    if (!manifest && stored_read_manifest(stored, store, &read, status))
+        manifest = &read;
+    if (!manifest)
+        stored_confirm_damage(stored, store, status);
+    bool ok = !manifest && status->code == CODE_NOT_FOUND;
+    if (manifest || status->code == CODE_DATA_LOSS || status->code == CODE_UNSUPPORTED)
+        ok = add_item(overview, catalog, stored, store, manifest, status) || fail_memory(status);
+    manifest_free(&read);
+    return ok;
+}
+
+bool overview_add_all(struct overview *overview, const struct catalog *catalog,
+                      const struct store *store, struct status *status)
+{
+    for (size_t i = 0; i < catalog->count; i++)
+        if (stored_is_finished(&catalog->checkpoints[i]) &&
+            !overview_add(overview, catalog, &catalog->checkpoints[i], store, NULL, status))
+            return false;
+    return true;
+}
+
+struct summaries overview_summaries(struct overview *overview, bool whole_only)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < overview->count; i++)
+        if (whole_only ? overview->items[i].whole : overview->items[i].summary.lineage != NULL)
+            overview->summaries[count++] = overview->items[i].summary;
+    return (struct summaries){overview->summaries, count};
+}
+
+struct overview_item *overview_find(const struct overview *overview, const struct summary *summary)
+{
+    struct overview_item *item = overview->items;
+    while (item->summary.lineage != summary->lineage)
+        item++;
+    return item;
+}
+
+void overview_free(struct overview *overview)
+{
+    for (struct message *next; overview->memory; overview->memory = next) {
+        next = overview->memory->next;
+        message_free(overview->memory);
+    }
+    free(overview->items);
+    free(overview->summaries);
+    *overview = (struct overview){0};
+}

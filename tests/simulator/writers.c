@@ -1,0 +1,554 @@
+#include "tests/simulator/writers.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/map.h"
+#include "common/text.h"
+#include "common/walk.h"
+#include "storage/errand.h"
+#include "tests/simulator/turns.h"
+#include "tests/storage/memory_store.h"
+
+#define JOB "job"
+#define KIND(name) WIRE__ERRAND__KIND__KIND_##name
+#define require(condition, ...)      \
+    ((condition) || *model.violation \
+         ? (void)0                   \
+         : text_format(model.violation, sizeof model.violation, __VA_ARGS__))
+
+enum {
+    LEADS = MAX_ACTORS - 1,
+    ACTS = 10, /* of each actor */
+    MAX_STATES = 256,
+};
+
+/* State 0 is the void before any job. A state's index is its first weight. */
+struct state {
+    size_t parent;
+    size_t root;
+    uint64_t step;
+    enum health health;
+};
+
+/* An attempt to save, from when it has its id. */
+struct save {
+    struct checkpoint_name name;
+    size_t state;
+    bool durable;  /* its lead has been told so */
+    bool released; /* a user has deleted it, or a checkpoint that goes on from it */
+};
+
+static struct {
+    struct state states[MAX_STATES];
+    size_t state_count;
+    struct save saves[MAX_STATES];
+    size_t save_count;
+    uint64_t last_random;
+    uint32_t outage; /* operations that are still to fail */
+    bool has_restored;
+    bool calm;
+    struct storage_config config;
+    char violation[STATUS_MESSAGE_BYTES];
+} model;
+
+struct writers_seen writers_seen;
+
+struct lead {
+    struct errand errand; /* first, so that the store's functions can find the rest */
+    struct watch watch;
+    bool is_dead;
+    size_t state; /* 0 while it has no job */
+    struct lineage lineage;
+    uint64_t last_id;
+    struct link input; /* these two keep what is sent on them */
+    struct link output;
+    struct status status;
+};
+
+static bool one_in(uint32_t odds)
+{
+    return !model.calm && turns_draw(odds) == 0;
+}
+
+/* ---- The model */
+
+static size_t add_state(size_t parent, uint64_t step, enum health health)
+{
+    size_t index = model.state_count++;
+    model.states[index] =
+        (struct state){parent, parent ? model.states[parent].root : index, step, health};
+    return index;
+}
+
+static bool descends(size_t later, size_t earlier)
+{
+    while (later > earlier)
+        later = model.states[later].parent;
+    return later == earlier;
+}
+
+static bool is_stored(const struct save *save)
+{
+    const char *const files[] = {MANIFEST_FILE, INDEX_FILE, "shard-0.safetensors"};
+    bool stored = true;
+    for (size_t i = 0; stored && i < sizeof files / sizeof *files; i++)
+        stored =
+            memory_store_get(layout_join(layout_checkpoint(JOB, save->name).text, files[i]).text)
+                .iov_base;
+    return stored;
+}
+
+/* A stored checkpoint that has the save's work in it: its state or a later one, and no less
+ * healthy. */
+static const struct save *find_keeper(const struct save *save)
+{
+    for (const struct save *other = model.saves + model.save_count; other-- > model.saves;)
+        if (descends(other->state, save->state) &&
+            model.states[other->state].health >= model.states[save->state].health &&
+            is_stored(other))
+            return other;
+    return NULL;
+}
+
+static void check_nothing_is_lost(void)
+{
+    for (const struct save *save = model.saves; save < model.saves + model.save_count; save++)
+        require(!save->durable || save->released || find_keeper(save),
+                "checkpoint %" PRIu64 " is lost: no stored one that is as healthy goes on from it",
+                save->name.id);
+}
+
+/* ---- The storage, with its faults */
+
+static struct lead *lead_of(const struct store *store)
+{
+    return (struct lead *)((char *)store - offsetof(struct errand, store));
+}
+
+/* Comes before and after each operation that lists or changes the storage. */
+static bool goes_on(const struct store *store, struct status *status)
+{
+    struct lead *lead = lead_of(store);
+    if (!lead->is_dead)
+        turns_yield(one_in(12) ? turns_draw(120) : 0);
+    lead->is_dead |= one_in(300);
+    if (lead->is_dead)
+        return fail(status, CODE_CANCELLED, "the lead was killed");
+    if (model.outage == 0 || model.calm)
+        return true;
+    model.outage--;
+    return fail(status, CODE_UNAVAILABLE, "the storage is away");
+}
+
+static bool list(const struct store *store, const char *folder, bool deep, struct listing *listing,
+                 struct status *status)
+{
+    return goes_on(store, status) && memory_store.list(store, folder, deep, listing, status);
+}
+
+static bool remove_files(const struct store *store, const char *folder, const char *const *names,
+                         size_t count, struct status *status)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (!goes_on(store, status))
+            return false;
+        memory_store.remove(store, folder, &names[i], 1, status);
+        check_nothing_is_lost();
+    }
+    return true;
+}
+
+static _Thread_local const struct store *writing;
+
+static struct stream *create(const struct store *store, const char *path, uint64_t bytes,
+                             struct status *status)
+{
+    writing = store;
+    return memory_store.create(store, path, bytes, status);
+}
+
+/* A file may appear although its writer hears of a failure. */
+static bool finish(struct stream *stream, struct status *status)
+{
+    return goes_on(writing, status) && memory_store.finish(stream, status) &&
+           (!one_in(8) || goes_on(writing, status));
+}
+
+static struct stream *open_file(const struct store *store, const char *path, uint64_t offset,
+                                struct status *status)
+{
+    return goes_on(store, status) ? memory_store.open(store, path, offset, status) : NULL;
+}
+
+static struct store_kind faulty_store;
+
+/* ---- In place of storage/archive.c */
+
+static void keep(struct link *link, const ProtobufCMessage *body, const struct payload *payload)
+{
+    struct message **tail = &link->waiting;
+    while (*tail)
+        tail = &(*tail)->next;
+    *tail = message_clone(body);
+    if (!payload || payload->bytes == 0)
+        return;
+    struct iovec *part = message_allocate(*tail, sizeof *part);
+    *part = (struct iovec){message_allocate(*tail, payload->bytes), payload->bytes};
+    payload_copy(&(struct payload_reader){.payload = payload}, part->iov_base, part->iov_len);
+    (*tail)->payload = (struct payload){part, 1, part->iov_len, NULL};
+}
+
+static struct message *take(struct link *link)
+{
+    struct message *message = link->waiting;
+    link->waiting = message ? message->next : NULL;
+    return message;
+}
+
+static void drop_all(struct link *link)
+{
+    while (link->waiting)
+        message_free(take(link));
+}
+
+struct message *errand_receive(struct errand *errand, struct status *status)
+{
+    (void)status;
+    return take(&((struct lead *)errand)->input);
+}
+
+bool errand_answer(struct errand *errand, const ProtobufCMessage *body,
+                   const struct payload *payload, struct status *status)
+{
+    (void)status;
+    frame_send(&((struct lead *)errand)->output, (struct stamp){0}, body, payload);
+    return true;
+}
+
+/* Returns the last answer, which lasts until the next errand; NULL on failure. */
+static const Wire__Frame *run(struct lead *lead, Wire__Errand__Kind kind, Wire__Errand order)
+{
+    static const Wire__Frame none = WIRE__FRAME__INIT;
+    order.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__errand__descriptor);
+    order.kind = kind;
+    order.job = JOB;
+    order.history = "";
+    /* The errand changes its order, and that may point into the last answer. */
+    struct message *copy = message_clone(&order.base);
+    drop_all(&lead->output);
+    lead->errand = (struct errand){
+        (Wire__Errand *)copy->body, {&faulty_store, &model.config, &lead->watch}, .log = {0}};
+    bool ok = errand_run(&lead->errand, &lead->status);
+    message_free(copy);
+    drop_all(&lead->input);
+    require(ok || lead->status.code != CODE_INVALID, "an errand failed: %s", lead->status.message);
+    const struct message *last = lead->output.waiting;
+    while (last && last->next)
+        last = last->next;
+    if (!ok)
+        return NULL;
+    return last ? message_frame(last) : &none;
+}
+
+/* ---- What a lead does, as server/core/lead does it */
+
+static Wire__Record describe(struct lead *lead)
+{
+    static uint64_t shape[] = {2};
+    static Wire__Tensor tensor = WIRE__TENSOR__INIT;
+    static Wire__Tensor *tensors[] = {&tensor};
+    static Wire__Map *map;
+    static uint64_t steps[] = {1};
+    static uint8_t arrays[] = {ARRAYS_WEIGHTS};
+    Wire__Record record = WIRE__RECORD__INIT;
+    record.job = JOB;
+    record.rule = "sgd";
+    record.tensors = tensors;
+    record.steps = steps;
+    record.n_tensors = record.n_steps = 1;
+    record.arrays = (ProtobufCBinaryData){1, arrays};
+    if (!map) {
+        tensor =
+            (Wire__Tensor){tensor.base, "w", WIRE__DTYPE__DTYPE_FLOAT32, 1, shape, .elements = 2};
+        struct model tensor_model = {.tensors = tensors, .count = 1, .parameters = 2};
+        map = map_make(&tensor_model, arrays, 1);
+    }
+    record.map = map;
+    record.step = model.states[lead->state].step;
+    record.skipping = model.states[lead->state].health == HEALTH_SKIPPING;
+    record.lineage = &lead->lineage.wire;
+    return record;
+}
+
+static bool write_and_commit(struct lead *lead, struct checkpoint_name name)
+{
+    Wire__Record record = describe(lead);
+    float weights[] = {(float)lead->state,
+                       model.states[lead->state].health == HEALTH_NONFINITE ? NAN : 0};
+    struct walk walk = walk_of(&record);
+    walk_start(&walk);
+    walk_send(&walk, &lead->input,
+              &(struct payload){&(struct iovec){weights, sizeof weights}, 1, sizeof weights, NULL});
+    Wire__Errand order = {.checkpoint = name.id, .writer = name.writer, .record = &record};
+    const Wire__Frame *written = run(lead, KIND(WRITE), order);
+    if (!written)
+        return false;
+    order.n_receipts = 1;
+    order.receipts = (Wire__Receipt *[]){written->receipt};
+    const Wire__Frame *committed = run(lead, KIND(COMMIT), order);
+    writers_seen.stale_saves += committed && *committed->checkpoint->notice;
+    return committed != NULL;
+}
+
+static void save(struct lead *lead)
+{
+    struct checkpoint_name name = {lead->last_id, lead->lineage.wire.writer};
+    const Wire__Frame *claimed = run(lead, KIND(BEGIN),
+                                     (Wire__Errand){.checkpoint = name.id,
+                                                    .writer = name.writer,
+                                                    .step = model.states[lead->state].step});
+    if (!claimed)
+        return;
+    lead->last_id = name.id = claimed->checkpoint->id;
+    struct save *attempt = &model.saves[model.save_count++];
+    *attempt = (struct save){name, lead->state, false, false};
+    if (!write_and_commit(lead, name)) {
+        require(!model.calm, "a save failed with nothing in its way: %s", lead->status.message);
+        writers_seen.cleared_saves += lead->status.code == CODE_ABORTED;
+        if (one_in(2))
+            run(lead, KIND(ABANDON), (Wire__Errand){.checkpoint = name.id, .writer = name.writer});
+        return;
+    }
+    attempt->durable = true;
+    check_nothing_is_lost();
+    for (const struct save *other = model.saves; other < model.saves + model.save_count; other++)
+        require(other == attempt || other->name.id != name.id || !is_stored(other) ||
+                    !is_stored(attempt),
+                "two checkpoints have the id %" PRIu64, name.id);
+    lineage_set_parent(&lead->lineage, name.id, name.writer);
+    writers_seen.saves++;
+    writers_seen.troubled_saves += model.states[lead->state].health != HEALTH_SOUND;
+}
+
+static const struct save *find_save(struct checkpoint_name name)
+{
+    const struct save *found = model.saves + model.save_count - 1;
+    while (!names_equal(found->name, name))
+        found--;
+    return found;
+}
+
+/* Reads a checkpoint whole. An id of 0 is the one to resume from. A save that is being cleared away
+ * as its manifest is written looks damaged until its lead withdraws it, and was never reported as
+ * done. */
+static bool load(struct lead *lead, uint64_t id)
+{
+    Wire__CheckpointName source = WIRE__CHECKPOINT_NAME__INIT;
+    for (;;) {
+        const Wire__Frame *opened =
+            run(lead, KIND(OPEN), (Wire__Errand){.checkpoint = id, .after = &source});
+        if (!opened)
+            return false;
+        source = *opened->record->source;
+        lineage_copy(&lead->lineage, opened->record->lineage);
+        lead->lineage.wire.writer = ++model.last_random;
+        lead->state = 0;
+        if (run(lead, KIND(READ),
+                (Wire__Errand){
+                    .checkpoint = source.id, .writer = source.writer, .record = opened->record}))
+            break;
+        if (lead->status.code != CODE_DATA_LOSS)
+            return false;
+        require(!find_save((struct checkpoint_name){source.id, source.writer})->durable, "%s",
+                lead->status.message);
+        if (id)
+            return false;
+    }
+    float index;
+    payload_copy(&(struct payload_reader){.payload = &lead->output.waiting->payload}, &index,
+                 sizeof index);
+    lead->state = (size_t)index;
+    require(find_save((struct checkpoint_name){source.id, source.writer})->state == lead->state,
+            "checkpoint %" PRIu64 " has another's state", source.id);
+    return true;
+}
+
+static void restore(struct lead *lead)
+{
+    if (model.save_count == 0 ||
+        !load(lead, model.saves[turns_draw((uint32_t)model.save_count)].name.id))
+        return;
+    lead->lineage.wire.restore = RESTORE_PENDING;
+    model.has_restored = true;
+    writers_seen.restores++;
+    save(lead);
+}
+
+static void start(struct lead *lead)
+{
+    if (load(lead, 0)) {
+        writers_seen.reruns++;
+    } else if (lead->status.code == CODE_EXISTS) {
+        writers_seen.refusals++;
+        restore(lead);
+    } else if (lead->status.code == CODE_NOT_FOUND) {
+        lead->state = add_state(0, 0, HEALTH_SOUND);
+        lineage_begin(&lead->lineage, model.last_random + 1, model.last_random + 1);
+        model.last_random++;
+    }
+}
+
+static void train(struct lead *lead)
+{
+    const struct state *state = &model.states[lead->state];
+    enum health health = one_in(6) ? (enum health)turns_draw(HEALTH_LEVELS) : state->health;
+    lead->state = add_state(lead->state, state->step + 1 + turns_draw(20),
+                            model.calm ? HEALTH_SOUND : health);
+}
+
+static void act_as_lead(struct lead *lead)
+{
+    if (lead->is_dead || one_in(10)) {
+        lead->is_dead = false;
+        lead->state = lead->last_id = 0;
+    }
+    if (!lead->state)
+        start(lead);
+    else if (one_in(25))
+        restore(lead);
+    if (!lead->state)
+        return;
+    train(lead);
+    turns_yield(one_in(4) ? turns_draw(400) : 0);
+    save(lead);
+}
+
+static void act_as_operator(struct lead *user)
+{
+    user->is_dead = false;
+    turns_yield(turns_draw(200));
+    if (one_in(4)) {
+        model.outage += 1 + turns_draw(10);
+        writers_seen.outages++;
+    } else if (one_in(10)) {
+        writers_seen.deletes += run(user, KIND(RETIRE), (Wire__Errand){0}) != NULL;
+    } else if (one_in(10) && model.save_count > 0) {
+        /* An id can be given again once the highest is deleted, so it must not be the highest. */
+        const struct save *victim = &model.saves[turns_draw((uint32_t)model.save_count)];
+        if (!victim->durable || victim->name.id >= model.saves[model.save_count - 1].name.id)
+            return;
+        for (struct save *each = model.saves; each < model.saves + model.save_count; each++)
+            each->released |= descends(victim->state, each->state);
+        writers_seen.deletes +=
+            run(user, KIND(DELETE), (Wire__Errand){.checkpoint = victim->name.id}) != NULL;
+    }
+}
+
+static struct lead *lead_new(void)
+{
+    static const struct link_carrier keeper = {.send = keep};
+    struct lead *lead = calloc(1, sizeof *lead);
+    if (!lead)
+        abort();
+    lead->input.carrier = lead->output.carrier = &keeper;
+    return lead;
+}
+
+static void lead_free(struct lead *lead)
+{
+    drop_all(&lead->output);
+    free(lead);
+}
+
+static void act(size_t actor)
+{
+    struct lead *lead = lead_new();
+    /* Leads that start together begin unrelated histories. */
+    turns_yield(actor == 0 || one_in(4) ? 0 : turns_draw(300));
+    for (int i = 0; i < ACTS; i++)
+        (actor < LEADS ? act_as_lead : act_as_operator)(lead);
+    lead_free(lead);
+}
+
+/* ---- Once all is calm */
+
+static uint64_t retired_id(void)
+{
+    uint64_t retired = 0;
+    for (uint64_t id = 1; id < 4 * (uint64_t)MAX_STATES; id++)
+        if (memory_store_get(layout_join(JOB, layout_marker(id).text).text).iov_base)
+            retired = id;
+    return retired;
+}
+
+/* With no restore to decide, a resume takes the furthest state, or refuses unrelated ones. */
+static void check_resume(struct lead *lead)
+{
+    const struct state *furthest = NULL;
+    bool unrelated = false;
+    uint64_t retired = retired_id();
+    for (const struct save *each = model.saves; each < model.saves + model.save_count; each++) {
+        const struct state *state = &model.states[each->state];
+        if (each->name.id <= retired || !is_stored(each))
+            continue;
+        unrelated |= furthest && furthest->root != state->root;
+        if (!furthest || state->step > furthest->step)
+            furthest = state;
+    }
+    bool loaded = load(lead, 0);
+    if (model.has_restored || !furthest)
+        return;
+    require(loaded != unrelated, "a resume %s",
+            loaded ? "chose between unrelated histories" : "was refused");
+    require(!loaded || model.states[lead->state].step == furthest->step,
+            "a resume did not take the furthest state");
+}
+
+static void check_calm(void)
+{
+    struct lead *lead = lead_new();
+    model.calm = true;
+    for (const struct save *each = model.saves; each < model.saves + model.save_count; each++) {
+        const struct save *keeper = each->durable && !each->released ? find_keeper(each) : NULL;
+        require(!keeper || load(lead, keeper->name.id), "a checkpoint cannot be restored: %s",
+                lead->status.message);
+    }
+    check_resume(lead);
+
+    /* A user's choice holds against everything before it, and its line is pruned to the count. */
+    const struct save *chosen =
+        model.save_count ? &model.saves[turns_draw((uint32_t)model.save_count)] : NULL;
+    if (chosen && is_stored(chosen) && load(lead, chosen->name.id)) {
+        lead->lineage.wire.restore = RESTORE_PENDING;
+        size_t first = model.save_count;
+        for (int i = 0; i < 3; i++) {
+            train(lead);
+            save(lead);
+        }
+        size_t last = lead->state;
+        require(load(lead, 0) && lead->state == last, "a resume did not follow the restore");
+        require(!is_stored(&model.saves[first]) && !is_stored(chosen), "retention kept too much");
+    }
+    lead_free(lead);
+}
+
+const char *writers_run(uint64_t seed)
+{
+    faulty_store = memory_store;
+    faulty_store.list = list;
+    faulty_store.remove = remove_files;
+    faulty_store.create = create;
+    faulty_store.finish = finish;
+    faulty_store.open = open_file;
+    memset(&model, 0, sizeof model);
+    model.state_count = 1;
+    model.config =
+        (struct storage_config){.location = "/storage", .retention.trial_latest = 1 + seed % 2};
+    turns_run(seed, MAX_ACTORS, act);
+    check_calm();
+    memory_store_clear();
+    return *model.violation ? model.violation : NULL;
+}

@@ -1,0 +1,126 @@
+/* Runs the world of several writers, and requires that it finds each fault that is planted in the
+ * storage's code. WRITERS_SEEDS in the environment asks for a longer run. */
+#include <stdlib.h>
+
+#include "storage/catalog.h"
+#include "storage/retention.h"
+#include "tests/check.h"
+#include "tests/simulator/writers.h"
+
+enum {
+    SEEDS = 300,
+    SEEDS_FOR_A_PLANT = 2000,
+};
+
+static enum plant {
+    NOTHING,
+    HIGHEST_IDS_KEPT,
+    HEALTH_IGNORED,
+    CLAIM_UNCHECKED,
+    CLEARING_UNCHECKED,
+} planted;
+
+WRAP(retention_decide);
+WRAP(catalog_load);
+WRAP(stored_list_again);
+
+bool __wrap_retention_decide(struct retention counts, struct summaries whole,
+                             const struct summary *saved, bool *deletable)
+{
+    for (size_t i = 0; planted == HEALTH_IGNORED && i < whole.count; i++)
+        ((struct summary *)whole.items)[i].health = HEALTH_SOUND;
+    bool ok = __real_retention_decide(counts, whole, saved, deletable);
+    for (size_t i = 0; planted == HIGHEST_IDS_KEPT && i < whole.count; i++)
+        deletable[i] = i + counts.trial_latest < whole.count;
+    return ok;
+}
+
+/* It misses the folders that hold nothing but a claim. */
+bool __wrap_catalog_load(struct catalog *catalog, const struct store *store, struct status *status)
+{
+    bool ok = __real_catalog_load(catalog, store, status);
+    while (ok && planted == CLAIM_UNCHECKED && catalog->count > 0 &&
+           catalog->checkpoints[catalog->count - 1].file_count <= 2) {
+        catalog->count--;
+        catalog->last_id =
+            catalog->count > 0 ? catalog->checkpoints[catalog->count - 1].name.id : 0;
+    }
+    return ok;
+}
+
+/* It misses a manifest that has been written since the job's folder was listed. */
+bool __wrap_stored_list_again(const struct stored *stored, const struct store *store,
+                              struct listing *listing, struct stored *again, struct status *status)
+{
+    bool ok = __real_stored_list_again(stored, store, listing, again, status);
+    struct item *manifest = (struct item *)stored_file(again, MANIFEST_FILE);
+    if (planted == CLEARING_UNCHECKED && manifest && !stored_is_finished(stored))
+        manifest->name[0] = '.';
+    return ok;
+}
+
+static void saved_work_stays_saved(void **state)
+{
+    (void)state;
+    const char *asked = getenv("WRITERS_SEEDS");
+    uint64_t seeds = asked ? strtoull(asked, NULL, 10) : SEEDS;
+    for (uint64_t seed = 1; seed <= seeds; seed++) {
+        const char *violation = writers_run(seed);
+        if (violation)
+            fail_msg("seed %llu: %s", (unsigned long long)seed, violation);
+    }
+    const struct writers_seen *seen = &writers_seen;
+    const uint64_t counts[] = {seen->saves,    seen->reruns,         seen->stale_saves,
+                               seen->refusals, seen->restores,       seen->deletes,
+                               seen->outages,  seen->troubled_saves, seen->cleared_saves};
+    for (size_t i = 0; i < sizeof counts / sizeof *counts; i++)
+        assert_in_range(counts[i], 10, UINT32_MAX);
+}
+
+static void assert_found(enum plant plant, const char *words)
+{
+    const char *violation = NULL;
+    planted = plant;
+    for (uint64_t seed = 1; !(violation && strstr(violation, words)) && seed <= SEEDS_FOR_A_PLANT;
+         seed++)
+        violation = writers_run(seed);
+    planted = NOTHING;
+    assert_non_null(violation);
+    assert_contains(violation, words);
+}
+
+static void retention_that_trusts_the_highest_ids_is_found(void **state)
+{
+    (void)state;
+    assert_found(HIGHEST_IDS_KEPT, "is lost");
+}
+
+static void retention_that_lets_a_diverged_state_count_is_found(void **state)
+{
+    (void)state;
+    assert_found(HEALTH_IGNORED, "is lost");
+}
+
+static void an_id_that_is_taken_twice_is_found(void **state)
+{
+    (void)state;
+    assert_found(CLAIM_UNCHECKED, "two checkpoints have the id");
+}
+
+static void clearing_that_misses_a_commit_is_found(void **state)
+{
+    (void)state;
+    assert_found(CLEARING_UNCHECKED, "is lost");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(saved_work_stays_saved),
+        cmocka_unit_test(retention_that_trusts_the_highest_ids_is_found),
+        cmocka_unit_test(retention_that_lets_a_diverged_state_count_is_found),
+        cmocka_unit_test(an_id_that_is_taken_twice_is_found),
+        cmocka_unit_test(clearing_that_misses_a_commit_is_found),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
