@@ -176,6 +176,9 @@ static bool open_archive(struct server *server, struct status *status)
         return false;
     log_line(server->log, LOG_INFO, "checking that checkpoints can be kept in %s",
              archive_location(server->archive));
+    uint64_t every_ms = server->settings->checkpoint_every_ms;
+    if (every_ms && server->settings->shard == 0)
+        log_line(server->log, LOG_INFO, "jobs are saved every %g s", (double)every_ms / 1000);
     last_save_init(&server->last_save, archive_location(server->archive), system_now_ms());
     limit_archive(server);
     if (archive_probe(server->archive, WIRE__ERRAND__KIND__KIND_PROBE, &server->storage_id, status))

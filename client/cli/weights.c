@@ -141,6 +141,7 @@ static bool read_record(struct weights *weights, struct source *source, uint64_t
     errand.kind = WIRE__ERRAND__KIND__KIND_READ;
     errand.job = record->job;
     errand.checkpoint = id;
+    errand.writer = record->source->writer;
     errand.record = &wanted;
     return call_storage(source, &errand, status);
 }

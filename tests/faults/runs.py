@@ -11,6 +11,7 @@ import numpy as np
 
 import harness
 from faults import worker
+from gpu import c_api
 from gpu.crews import sanitizer_environment
 from harness import wait_until
 
@@ -92,6 +93,8 @@ class Run:
         self.cluster, self.trainers, self._all = cluster, {}, []
         self._folder, self._elements = folder, elements
         self._options = {"address": cluster.address, **options}
+        if options.get("min_trainers"):
+            self._options.setdefault("resume", c_api.RESUME_YES)
         self._options.setdefault("timeout_ms", int(harness.DEADLINE_SECONDS * 1000))
 
     def start(self, rank, *, wrapper=(), **options):

@@ -165,13 +165,11 @@ def test_a_replacement_with_the_wrong_storage_is_named_and_loses_nothing(
     run.start_all(1)
     run.train_to(3)
     restart("--checkpoint-storage", str(tmp_path / "elsewhere"))
-    run.order(FOR_EVER)
-    message = run.trainers[0].failure()[1]
-    assert "elsewhere" in message
-    assert "the same --checkpoint-storage" in message
-    restart()
-    run.start_all(1, resume=c_api.RESUME_YES)
-    assert run.trainers[0].wait_for("joined") == [3]
+    assert started.processes[-1].wait(DEADLINE_SECONDS) == 1
+    assert "has another checkpoint storage than the lead's" in started.processes.pop().log()
+    started.start_shard(1)
+    run.train_to(6)
+    assert not run.trainers[0].events("rejoined")
 
 
 def test_only_a_shard_with_no_storage_warns_that_a_restart_loses_state(cluster, storage):

@@ -28,7 +28,8 @@ from gpu.work import BUFFER
 class Rank:
     def __init__(self, library: str, model: Sequence[Tensor], unsent: Sequence[str], **options):
         self.model, self._unsent = model, unsent
-        self.trainer = c_api.Trainer(library, print, **options)
+        self.lines: list[str] = []
+        self.trainer = c_api.Trainer(library, self._log, **options)
         for tensor in model:
             self.trainer.add_tensor(
                 tensor.name, tensor.shape, tensor.dtype, tensor.group, tensor.aliases
@@ -37,6 +38,10 @@ class Rank:
             self.trainer.set_option(name, value)
         self.weights = {tensor.name: tensor.spread(tensor.own_weights(0)) for tensor in model}
         self.gradients: dict[str, np.ndarray] = {}
+
+    def _log(self, line: str) -> None:
+        print(line)
+        self.lines.append(line)
 
     def arrays(self) -> c_api.Arrays:
         sent = {name: each for name, each in self.weights.items() if name not in self._unsent}
@@ -116,6 +121,9 @@ class Crew:
     def step_count(self) -> int:
         return self.ranks[0].trainer.report.step_count
 
+    def log(self, rank: int = 0) -> str:
+        return "\n".join(self.ranks[rank].lines)
+
     def weights(self, rank: int = 0) -> dict[str, np.ndarray]:
         return self.ranks[rank].weights
 
@@ -161,6 +169,9 @@ class Crew:
     def apply(self, function: Callable[..., object], *arguments: object) -> object:
         """Calls a module's function, in this process, with the first Rank."""
         return function(self.ranks[0], *arguments)
+
+    def apply_to_all(self, function: Callable[..., object], *arguments: object) -> None:
+        self._all(lambda rank: function(rank, *arguments))
 
     def close(self) -> None:
         self._stopping.set()
@@ -211,7 +222,10 @@ def hiring(make: Callable[..., Crew]) -> Iterator[Callable[..., Crew]]:
             crew = make(model, address=cluster.address, resume=resume, **keywords)
             cleanup.callback(crew.close)
             if join and keywords.get("rule", "sgd"):
-                crew.join()
+                with contextlib.ExitStack() as on_failure:
+                    on_failure.callback(crew.close)
+                    crew.join()
+                    on_failure.pop_all()
             return crew
 
         yield hire

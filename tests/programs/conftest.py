@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
 from gpu import crews
-from harness import BUILD, LIBRARY, SANITIZER_REPORT, Cluster, run
+from harness import BUILD, LIBRARY, SANITIZER_REPORT, Cluster, require, run, unavailable
+from programs import storages
 from programs.state import StateClient
+
+PROVIDERS_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "RCLONE_", "STORAGE_EMULATOR")
 
 
 @pytest.fixture(scope="session")
@@ -88,3 +91,47 @@ def client(stubs) -> Iterator[Callable[..., StateClient]]:
         yield lambda cluster, **options: cleanup.enter_context(
             StateClient(stubs, cluster.address, **options)
         )
+
+
+@pytest.fixture(scope="session")
+def no_outside_credentials():
+    require("rclone")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(PROVIDERS_SETTINGS)]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory, no_outside_credentials) -> Iterator[storages.S3]:
+    with storages.serving_s3(tmp_path_factory.mktemp("s3")) as store:
+        yield store
+
+
+@pytest.fixture
+def bucket(s3, tmp_path: Path) -> Iterator[storages.Bucket]:
+    """Name it before `cluster`, so that it outlives the shards."""
+    with closing(storages.Bucket(s3, tmp_path)) as made:
+        yield made
+
+
+@pytest.fixture
+def folder(tmp_path: Path) -> storages.Folder:
+    return storages.Folder(tmp_path)
+
+
+@pytest.fixture(params=["folder", "bucket"])
+def any_storage(request) -> storages.Storage:
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def unshare() -> list[str]:
+    """The command that gives another a mount table of its own."""
+    command = [require("unshare"), "--map-root-user", "--mount"]
+    if (probe := run(*command, "true")).returncode != 0:
+        unavailable(f"this machine allows no namespaces: {probe.stderr.strip()}")
+    return command

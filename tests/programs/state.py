@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import grpc
 import numpy as np
+import pytest
 import safetensors.numpy
 
+from gpu import c_api
 from gpu.course import MODEL, WEIGHTS, State, Tensor, assert_same_arrays, weights_at
 from gpu.work import BUFFER
 from harness import CLI, DEADLINE_SECONDS, Cluster, run
@@ -50,17 +53,19 @@ class StateClient:
         """An SGD job's state as StateParts, written from state.proto alone."""
         part = self.messages.StatePart
         yield part(header={"job": job, "rule": "sgd", "step": state.step, "tensors": len(model)})
-        yield part(tensors={"tensors": [_entry(state, tensor) for tensor in model]})
+        moments = defaultdict(list)
+        for name, moment in state.arrays:
+            moments[name] += [moment] if moment else []
+        yield part(tensors={"tensors": [_entry(state, each, moments[each.name]) for each in model]})
         for (name, moment), array in state.arrays.items():
             for first in range(0, len(array), PART_ELEMENTS):
                 elements = {"tensor": name, "moment": moment, "first": first}
                 yield part(elements=elements, payload=array[first:][:PART_ELEMENTS].tobytes())
 
 
-def _entry(state: State, tensor: Tensor) -> dict:
+def _entry(state: State, tensor: Tensor, moments: list[str]) -> dict:
     described = {"name": tensor.name, "shape": tensor.shape, "aliases": tensor.aliases}
     described |= {"dtype": f"DTYPE_{tensor.dtype.upper()}", "buffer": tensor.group == BUFFER}
-    moments = [moment for name, moment in state.arrays if name == tensor.name and moment]
     return {"tensor": described, "steps": state.steps.get(tensor.name, 0), "moments": moments}
 
 
@@ -110,6 +115,13 @@ def keep_all(storage: Path) -> list[str]:
     storage.mkdir()
     file.write_text(f"type: shared_fs\nhost_path: '{storage}'\nsave_trial_latest: 1000\n")
     return ["--checkpoint-storage", str(file)]
+
+
+def rejoin(trainers) -> None:
+    """The trainers' next call learns that the job has been loaded again."""
+    with pytest.raises(c_api.Error) as caught:
+        trainers.train(1)
+    assert caught.value.args[0] == c_api.REJOINED, caught.value
 
 
 def crash(cluster: Cluster) -> None:

@@ -5,41 +5,27 @@ import re
 import resource
 import shutil
 import signal
-import subprocess
 
 import pytest
 
 from gpu import c_api
 from gpu.course import assert_same, state_at
-from harness import CLI, DEADLINE_SECONDS, require, run, unavailable, wait_until
+from harness import CLI, DEADLINE_SECONDS, require, run, wait_until
 from programs.state import assert_exported, checkpoints, crash, keep_all, offline, succeed
+from programs.storages import stalling
 
 pytestmark = pytest.mark.native
 
 
 def file_of(storage, checkpoint, name):
-    return storage / "default" / f"{checkpoint:08}" / name
+    """Where the writer of the first checkpoint puts the file."""
+    writer = min((storage / "default").iterdir()).name.partition("-")[2]
+    return storage / "default" / f"{checkpoint:08}-{writer}" / name
 
 
 @pytest.fixture
 def stall(tmp_path):
-    """`with stall(server, call, path) as stuck` has strace hold up whichever thread makes that
-    system call on that file, as a slow disk would. `stuck()` waits until one has."""
-
-    @contextlib.contextmanager
-    def stalling(server, call, path):
-        log, calls = tmp_path / "strace.log", f"/^{call}"
-        command = [require("strace"), "-f", "-p", str(server.pid), "-P", path, "-e", calls]
-        command += ["-e", f"inject={calls}:delay_enter={2 * DEADLINE_SECONDS}s"]
-        with log.open("w") as output, subprocess.Popen(command, stderr=output) as tracer:
-            try:
-                if "attached" not in wait_until(log.read_text):
-                    unavailable(f"strace cannot attach here: {log.read_text()}")
-                yield lambda: wait_until(lambda: re.search(rf"\] {call}", log.read_text()))
-            finally:
-                tracer.kill()
-
-    return stalling
+    return lambda server, call, path: stalling(server.pid, call, path, tmp_path / "strace.log")
 
 
 @pytest.fixture
@@ -52,17 +38,19 @@ def test_a_slow_save_is_of_one_step_and_shows_progress_while_training_goes_on(
 ):
     shards = saving_cluster(2)
     trainers = crew(shards, trainers=2)
-    trainers.train(10)
-    slow = file_of(storage, 1, "shard-1.safetensors.partial")
+    trainers.train(9)
+    trainers.save()
+    trainers.train(1)
+    slow = file_of(storage, 2, "shard-1.safetensors.partial")
     with stall(shards.processes[1], "open", slow) as stuck:
         saving = start_cli(shards, "checkpoint", "save", "--timeout", "1.5")
         stuck()
         trainers.train(5)
         assert re.search(r"\n  busy +sav", shards.cli("status").stdout)
         assert re.fullmatch(r"\[\d+ s\] job 'default': sav.*\n", saving.stderr.readline())
-        assert (saving.poll(), checkpoints(shards)) == (None, [])
+        assert (saving.poll(), len(checkpoints(shards))) == (None, 1)
     assert saving.stdout.read().startswith("Saved step 10 ")
-    assert_same(client(shards).consolidate(checkpoint=1), state_at(10))
+    assert_same(client(shards).consolidate(checkpoint=2), state_at(10))
     assert_same(trainers.consolidate(), state_at(15))
 
 
@@ -70,8 +58,8 @@ def test_a_save_gives_up_on_a_lead_that_falls_silent(
     saving_cluster, crew, stall, start_cli, storage
 ):
     shards = saving_cluster(2)
-    crew(shards).train(1)
-    slow = file_of(storage, 1, "shard-1.safetensors.partial")
+    crew(shards).save()
+    slow = file_of(storage, 2, "shard-1.safetensors.partial")
     with stall(shards.processes[1], "open", slow) as stuck:
         saving = start_cli(shards, "checkpoint", "save", "--timeout", "1")
         stuck()
@@ -84,11 +72,13 @@ def test_a_save_gives_up_on_a_lead_that_falls_silent(
 @pytest.mark.parametrize(
     ("shard", "call", "checkpoint", "name", "survivor"),
     [
-        (1, "open", 2, "shard-1.safetensors.partial", 2),
-        (1, "write", 2, "shard-1.safetensors.partial", 2),
-        (0, "rename", 2, "shard-0.safetensors.partial", 2),
-        (0, "write", 2, "manifest.json.partial", 2),
-        (0, "rename", 2, "manifest.json.partial", 2),
+        (0, "rename", 3, "begun-at-step-4.partial", 2),
+        (1, "open", 3, "shard-1.safetensors.partial", 2),
+        (1, "write", 3, "shard-1.safetensors.partial", 2),
+        (0, "rename", 3, "shard-0.safetensors.partial", 2),
+        (0, "rename", 3, "tensors.jsonl.partial", 2),
+        (0, "write", 3, "manifest.json.partial", 2),
+        (0, "rename", 3, "manifest.json.partial", 2),
         (0, "unlink", 1, "manifest.json", 4),
         (0, "unlink", 1, "shard-1.safetensors", 4),
     ],
@@ -98,8 +88,9 @@ def test_a_kill_at_each_phase_of_a_save_leaves_a_whole_checkpoint(
 ):
     shards = saving_cluster(2)
     trainer = crew(shards)
-    trainer.train(2)
-    trainer.save()
+    for _ in range(2):
+        trainer.train(1)
+        trainer.save()
     trainer.train(2)
     victim = shards.processes[shard]
     with stall(victim, call, file_of(storage, checkpoint, name)) as stuck:
@@ -113,9 +104,10 @@ def test_a_kill_at_each_phase_of_a_save_leaves_a_whole_checkpoint(
     succeed(offline(storage, "checkpoint", "verify"))
     resumed = crew(saving_cluster(), resume=True)
     assert_same(resumed.consolidate(), state_at(survivor))
-    resumed.train(1)
+    resumed.train(2)
     resumed.save()
-    assert [each["step"] for each in checkpoints(storage)] == [survivor + 1]
+    assert [each["step"] for each in checkpoints(storage)] == [survivor, survivor + 2]
+    assert len(list((storage / "default").iterdir())) == 2
 
 
 def truncate(path):
@@ -136,7 +128,7 @@ def alter_step(path):
 
 
 def take_from_older(path):
-    shutil.copy(path.parent.with_name(f"{1:08}") / path.name, path)
+    shutil.copy(file_of(path.parents[2], 1, path.name), path)
 
 
 def remove(path):
@@ -164,6 +156,7 @@ DAMAGE = [
     (truncate, "manifest.json"),
     (alter_step, "manifest.json"),
     (alter, "extra.bin"),
+    (alter, "tensors.jsonl"),
 ]
 
 
@@ -211,15 +204,6 @@ def test_with_no_whole_checkpoint_a_resume_fails_and_starts_nothing(
     assert caught.value.args[0] == c_api.DATA_LOSS
 
 
-@pytest.fixture
-def unshare():
-    """The command that gives another a mount table of its own."""
-    command = [require("unshare"), "--map-root-user", "--mount"]
-    if (probe := run(*command, "true")).returncode != 0:
-        unavailable(f"this machine allows no namespaces: {probe.stderr.strip()}")
-    return command
-
-
 def entering(server):
     flags = ["--user", "--mount", "--preserve-credentials"]
     return [require("nsenter"), f"--target={server.pid}", *flags]
@@ -260,14 +244,12 @@ def test_one_shards_full_or_read_only_disk_is_named_and_costs_only_that_save(
             result = shards.cli("checkpoint", "save")
             with pytest.raises(c_api.Error, match=complaint):
                 trainer.save()
+            verdicts = succeed(offline(storage, "checkpoint", "verify"))
         assert result.returncode == 1
         assert re.search(complaint, result.stderr), result.stderr
         assert "cannot reach" not in result.stderr
-        assert re.findall(r"is whole: step (\d)", succeed(shards.cli("checkpoint", "verify"))) == [
-            "1"
-        ]
-    saved = trainer.save()
-    assert [(each["id"], each["step"]) for each in checkpoints(storage)] == [(saved, 4)]
+        assert re.findall(r"is whole: step (\d)", verdicts)[-1] == str(trainer.step_count() - 1)
+        trainer.save()
     assert_same(trainer.consolidate(), state_at(4))
 
 
@@ -284,7 +266,7 @@ def test_a_trainer_whose_storage_turns_read_only_is_told_and_trains_on(
         trainer.save()
     succeed(run(*enter, "umount", "--lazy", storage))
     saved = trainer.save()
-    assert [(each["id"], each["step"]) for each in checkpoints(storage)] == [(saved, 3)]
+    assert (saved, 3) in [(each["id"], each["step"]) for each in checkpoints(storage)]
     assert_same(trainer.consolidate(), state_at(3))
 
 
@@ -309,7 +291,7 @@ def test_a_storage_that_is_not_there_is_neither_made_nor_called_sound(storage):
 
 
 def test_the_folder_of_a_checkpoint_is_not_taken_for_an_empty_storage(two_checkpoints, storage):
-    folder = storage / "default" / "00000002"
+    folder = file_of(storage, 2, "")
     result = offline(folder, "export", "--output", storage.with_name("model"))
     assert (
         f"no checkpoint in {folder}; give the folder that holds the jobs' folders" in result.stderr

@@ -16,9 +16,9 @@ TYPES = ("bool", "float64", "int8", "int64", "uint8", "int32", "float16", "int16
 def read_arrays(folder):
     manifest = json.loads((folder / "manifest.json").read_text())
     files = [safetensors.numpy.load_file(folder / shard["file"]) for shard in manifest["shards"]]
-    arrays = {}
-    for tensor in manifest["tensors"]:
-        for array in tensor["arrays"]:
+    arrays, entries = {}, [len(file) for file in files]
+    for tensor in map(json.loads, (folder / "tensors.jsonl").read_bytes().splitlines()):
+        for array in (each["name"] for each in tensor["arrays"]):
             pieces, first = [], 0
             for run in tensor["runs"]:
                 for start in range(first, first + run["elements"], 262144):
@@ -26,7 +26,7 @@ def read_arrays(folder):
                 first += run["elements"]
             arrays[tensor["name"], array] = np.concatenate(pieces)
     assert not any(files)
-    return arrays, [len(shard["entry_checksums"]) for shard in manifest["shards"]]
+    return arrays, entries
 
 
 @pytest.mark.parametrize("elements", [1, 900_000])
@@ -46,7 +46,7 @@ def test_safetensors_opens_every_file_whatever_the_names_and_types(
     state.start_save().result()
     crash(shards)
 
-    found, entries = read_arrays(storage / "default" / "00000001")
+    found, entries = read_arrays(next(storage.glob("default/00000001-*")))
     assert (0 in entries) == (elements == 1)
     assert {key: (array.dtype, array.tobytes()) for key, array in found.items()} == {
         (name, "weights"): (array.dtype, array.tobytes()) for (name, _), array in arrays.items()

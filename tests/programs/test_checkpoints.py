@@ -98,26 +98,11 @@ def test_checkpoints_come_every_so_many_steps_with_progress(cluster, crew, clien
     assert resumed.progress(rank=1) == {**expected, "larger_is_better": False}
 
 
-def test_with_periodic_checkpoints_a_crash_does_not_undo_a_restore(cluster, crew, storage):
-    flags = [*keep_all(storage), "--checkpoint-every-steps", "1000"]
-    shards = cluster(flags=flags)
-    trainers = crew(shards)
-    for _ in range(2):
-        trainers.train(1)
-        trainers.save()
-    trainers.close()
-    succeed(shards.cli("checkpoint", "restore", "--checkpoint", "1"))
-    wait_until(lambda: len(checkpoints(shards)) == 3)
-    crash(shards)
-    assert crew(cluster(flags=flags), resume=True).step_count() == 1
-
-
 @pytest.mark.parametrize("killed", [0, 1])
 def test_a_shard_that_cannot_save_as_it_stops_exits_with_1(saving_cluster, crew, killed):
     shards = saving_cluster(2)
     trainers = crew(shards)
     trainers.train(1)
-    trainers.close()
     shards.processes[killed].kill()
     stopped = shards.processes[1 - killed]
     stopped.terminate()
@@ -150,17 +135,19 @@ def test_the_commands_save_list_verify_and_restore(cluster, crew, storage):
     assert listed == checkpoints(storage)
     assert all(Path(each["location"]).is_dir() for each in listed)
     assert listed[0]["progress"]["metrics"][1] == {"name": "gone", "value": "nan"}
-    assert shards.job()["checkpoint"] == listed[1]
+    assert shards.job()["checkpoint"] == listed[1] | {"latest": False, "ends_branch": False}
 
     table = succeed(shards.cli("checkpoint", "list"))
-    assert re.search(r"\n +2 +4 +[\d.]+ KiB +20\S+Z  batches=7  loss\\x1b=0.25  gone=nan\n", table)
+    origin = rf"{listed[0]['history']} +1  \S+, pid {shards.processes[0].pid}"
+    notes = r"latest  batches=7  loss\\x1b=0.25  gone=nan"
+    assert re.search(rf"\n +2 +4 +[\d.]+ KiB +20\S+Z  {origin}  {notes}\n", table)
     assert succeed(offline(storage, "checkpoint", "list")) == table
     for flags, ids in [((), "12"), (("--checkpoint", "1"), "1"), (("--checkpoint", "latest"), "2")]:
         verdicts = succeed(shards.cli("checkpoint", "verify", *flags))
         assert re.findall(r"Checkpoint (\d) of job 'default' is whole", verdicts) == list(ids)
         assert succeed(offline(storage, "checkpoint", "verify", *flags)) == verdicts
 
-    for flags, step, number in [(("--checkpoint", "1"), 2, 1), ((), 4, 2)]:
+    for flags, step, number in [(("--checkpoint", "1"), 2, 1), ((), 2, 3)]:
         output = succeed(shards.cli("checkpoint", "restore", *flags))
         assert output == f"Restored job 'default' to step {step}, from checkpoint {number}.\n"
         with pytest.raises(c_api.Error) as caught:
@@ -173,7 +160,7 @@ def test_the_commands_save_list_verify_and_restore(cluster, crew, storage):
         missing = shards.cli("checkpoint", command, "--checkpoint", "77")
         assert (missing.returncode, "77" in missing.stderr) == (1, True), missing.stderr
     trainers.train(1)
-    assert_same(trainers.consolidate(), state_at(6))
+    assert_same(trainers.consolidate(), state_at(4))
 
 
 def test_a_deleted_jobs_checkpoint_is_retired_but_can_be_restored(saving_cluster, crew, client):

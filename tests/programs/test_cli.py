@@ -27,7 +27,7 @@ def test_help_lists_commands_that_have_help():
     commands = re.findall(r"^  (\w+)  ", run(CLI, "--help").stdout, re.MULTILINE)
     assert {"local", "status", "checkpoint", "export", "delete"} <= set(commands)
     inner = re.findall(r"^  (\w+)  ", run(CLI, "checkpoint", "--help").stdout, re.MULTILINE)
-    assert inner == ["save", "list", "verify", "restore"]
+    assert inner == ["save", "list", "verify", "restore", "delete"]
     for command in [*commands, *(f"checkpoint {each}" for each in inner)]:
         result = run(CLI, *command.split(), "--help")
         assert result.returncode == 0

@@ -4,14 +4,13 @@ Azure has only a server that notes each request and refuses it.
 """
 
 import base64
-import contextlib
 import hmac
 import http.server
 import json
 import os
+import re
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import uuid
@@ -21,13 +20,14 @@ from urllib.parse import parse_qsl
 import pytest
 
 from gpu.course import assert_same, state_at
-from harness import BUILD, CLI, DEADLINE_SECONDS, SERVER, require, run, wait_until
-from programs.state import checkpoints, crash, offline, succeed
+from harness import BUILD, CLI, DEADLINE_SECONDS, SERVER, require, run
+from programs.state import checkpoints, crash, offline
+from programs.storages import ACCESS_KEY, S3, SECRET_KEY, free_ports, serving
 
-ACCESS_KEY, SECRET_KEY = "STEPWELLTESTACCESSKEY", "stepwell/test+secret/key"
+pytestmark = pytest.mark.usefixtures("no_outside_credentials")
+
 AZURE_KEY = base64.b64encode(SECRET_KEY.encode()).decode()
 SIGNATURE = "c3RlcHdlbGwgc2lnbmF0dXJl"
-PROVIDERS_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "RCLONE_", "STORAGE_EMULATOR")
 
 # It serves one request at a time unless it is told otherwise, and a reader has several open.
 GCS_EMULATOR = """
@@ -36,76 +36,6 @@ from gcp_storage_emulator.__main__ import main
 http.server.HTTPServer = http.server.ThreadingHTTPServer
 main(sys.argv[1:])
 """
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_outside_credentials():
-    require("rclone")
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(PROVIDERS_SETTINGS)]:
-            patch.delenv(name)
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_CONFIG_FILE", os.devnull)
-        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
-        yield
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
-
-
-@contextlib.contextmanager
-def serving(command, folder, port):
-    log = folder / "log"
-
-    def listening():
-        assert server.poll() is None, log.read_text()
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    with log.open("w") as output:
-        server = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
-    try:
-        wait_until(listening)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        server.kill()
-        server.wait()
-
-
-class S3:
-    def __init__(self, endpoint):
-        self.env = {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": ACCESS_KEY}
-        self.env["AWS_SECRET_ACCESS_KEY"] = SECRET_KEY
-        self.keys = {"type": "s3", "bucket": "bucket", "endpoint_url": endpoint}
-        self.keys |= {"access_key": ACCESS_KEY, "secret_key": SECRET_KEY}
-
-    def rclone(self, *arguments):
-        env = {"RCLONE_CONFIG": os.devnull, "RCLONE_S3_ENV_AUTH": "true"}
-        env |= {"RCLONE_S3_PROVIDER": "Other", "RCLONE_S3_ENDPOINT": self.keys["endpoint_url"]}
-        return succeed(run("rclone", *arguments, env=self.env | env))
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("s3")
-    credentials = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
-    identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
-    (folder / "identities.json").write_text(json.dumps({"identities": [identity]}))
-    parts = ("master", "volume", "filer", "s3")
-    flags = [f"-{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
-    ports = dict(zip(flags, free_ports(len(flags)), strict=True))
-    command = [require("weed"), "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
-    command += ["-master.telemetry=false", "-master.raftHashicorp", "-volume.max=100"]
-    command += ["-s3", "-s3.config=identities.json", "-s3.port.iceberg=0"]
-    command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
-    command += [f"{flag}={port}" for flag, port in ports.items()]
-    with serving(command, folder, ports["-s3.port"]) as endpoint:
-        store = S3(endpoint)
-        store.rclone("mkdir", ":s3:bucket")
-        yield store
 
 
 @pytest.fixture(scope="module")
@@ -154,22 +84,33 @@ def test_a_job_is_saved_pruned_and_resumed_in_s3_with_no_secret_shown(
     (tmp_path / "notes.txt").write_text("not Stepwell's")
     s3.rclone("copy", tmp_path / "notes.txt", ":s3:bucket/team/run/default/00000001")
     first = cluster(2, flags=["--checkpoint-storage", keys_file(**s3.keys, prefix="team/run")])
-    save_with_losses(crew(first), [0.2, 0.3, 0.4])
+    save_with_losses(crew(first), [0.2, 0.3, 0.4, 0.5])
     shown = [Path(f"/proc/{server.pid}/cmdline").read_text() for server in first.processes]
     shown += [json.dumps(first.status())]
     crash(first)
 
-    files = ("extra.bin", "manifest.json", "shard-0.safetensors", "shard-1.safetensors")
-    assert sorted(s3.rclone("lsf", "-R", "--files-only", ":s3:bucket/team/run").split()) == [
-        "default/00000001/notes.txt",
-        *(f"default/{kept:08}/{file}" for kept in (2, 4) for file in files),
+    files = (
+        "extra.bin",
+        "manifest.json",
+        "shard-0.safetensors",
+        "shard-1.safetensors",
+        "tensors.jsonl",
+    )
+    objects = s3.rclone("lsf", "-R", "--files-only", ":s3:bucket/team/run/default")
+    assert sorted(re.sub(r"-[0-9a-f]{16}/", "/", objects).split()) == [
+        "00000001/notes.txt",
+        *(
+            f"{kept:08}/{file}"
+            for kept in (2, 4, 5)
+            for file in (f"begun-at-step-{kept - 1}", *files)
+        ),
     ]
 
     second = cluster(flags=["--checkpoint-storage", "s3://bucket/team/run"], env=s3.env)
     trainers = crew(second, resume=True)
     assert trainers.progress()["extra"] == b"scheduler"
     trainers.train(2)
-    assert_same(client(second).consolidate(), state_at(5))
+    assert_same(client(second).consolidate(), state_at(6))
     shown += [first.logs(), second.logs(), rclone_arguments.read_text()]
     assert "rcat" in shown[-1]
     assert not [text for text in shown if SECRET_KEY in text or ACCESS_KEY in text]
@@ -183,6 +124,21 @@ def test_a_wrong_key_stops_the_server_at_start_up(s3, keys_file):
     assert "cannot write s3://bucket/.probe-" in result.stderr
     assert "SignatureDoesNotMatch" in result.stderr
     assert SECRET_KEY not in result.stderr
+
+
+def test_a_bucket_whose_etags_are_no_checksums_can_be_saved_to(bucket, cluster, crew):
+    """As under KMS encryption."""
+
+    def rewrite(request, name, value):
+        is_objects = name.lower() == "etag" and request.command == "HEAD"
+        return f'"{"0" * 32}-1"' if is_objects else value
+
+    bucket.rewrite = rewrite
+    shard = cluster(flags=bucket.flags)
+    trainer = crew(shard)
+    trainer.train(1)
+    assert trainer.save() == 1
+    crash(shard)
 
 
 def test_a_missing_bucket_is_not_taken_for_an_empty_one(s3):
@@ -228,7 +184,7 @@ def test_a_job_is_saved_pruned_and_resumed_in_gcs(gcs, cluster, crew, client, ke
     save_with_losses(crew(first), [0.2, 0.3, 0.4])
     crash(first)
     second = cluster(3, flags=["--checkpoint-storage", "gs://bucket/run"], env=gcs)
-    assert [each["id"] for each in checkpoints(second)] == [1, 3]
+    assert [each["id"] for each in checkpoints(second)] == [1, 2, 3]
     crew(second, resume=True).train(2)
     assert_same(client(second).consolidate(), state_at(5))
     crash(second)
