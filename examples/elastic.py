@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=STEPS, help="(default: %(default)s)")
     steps = parser.parse_args().steps
     rank, world_size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    trainer = Trainer(rank, world_size, min_trainers=1)
+    trainer = Trainer(rank, world_size, min_trainers=1, resume=True)
     optimizer = trainer.optimizer
     print(f"rank {rank} joined at step {optimizer.step_count}", flush=True)
     while optimizer.step_count < steps:

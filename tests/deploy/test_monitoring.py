@@ -91,6 +91,7 @@ def test_each_alert_fires_on_its_trouble_alone(tmp_path):
         "stepwell_checkpoint_age_seconds": "300x180",
         **dict.fromkeys(["stepwell_failed", "stepwell_shards_away"], "0x180"),
         "stepwell_waiting_seconds": "1x180",
+        "stepwell_checkpoint_failing": "0x180",
     }
     troubles = {
         None: {},
@@ -100,6 +101,7 @@ def test_each_alert_fires_on_its_trouble_alone(tmp_path):
         "StepwellJobWaiting": {"stepwell_waiting_seconds": "0+60x180"},
         "StepwellStraggler": {"stepwell_trainer_late_seconds_total": "0+40x180"},
         "StepwellSkippingSteps": {"stepwell_skipped_steps_total": "0+10x180"},
+        "StepwellCheckpointFailing": {"stepwell_checkpoint_failing": "1x180"},
         "StepwellCheckpointOld": {"stepwell_checkpoint_age_seconds": "0+60x180"},
         "StepwellNeverSaved": {"stepwell_checkpoint_age_seconds": "_"},
     }

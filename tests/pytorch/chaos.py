@@ -34,7 +34,7 @@ LEAD_HOST = "127.0.0.2"
 
 def train_and_record(rank, address, folder):
     trainer = elastic.Trainer(
-        rank, TRAINERS, address=address, min_trainers=1, timeout=DEADLINE_SECONDS
+        rank, TRAINERS, address=address, min_trainers=1, resume=True, timeout=DEADLINE_SECONDS
     )
     with (folder / "members").open("ab", buffering=0) as record:
         while not (folder / "finish").exists():

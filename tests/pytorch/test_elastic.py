@@ -17,7 +17,7 @@ STEPS = 12
 def train(pauses=(), *, rank, world_size, address):
     """Pauses once before each step in `pauses`. Returns the weights, and the steps that it rejoined
     at."""
-    keywords = {"address": address, "min_trainers": 1, "timeout": DEADLINE_SECONDS}
+    keywords = {"address": address, "min_trainers": 1, "resume": True, "timeout": DEADLINE_SECONDS}
     trainer, pauses, rejoins = elastic.Trainer(rank, world_size, **keywords), set(pauses), []
     while (step := trainer.optimizer.step_count) < STEPS:
         if step in pauses:

@@ -86,7 +86,7 @@ class Region:
 
 
 def close_unasked(close: Callable[[], object]) -> None:
-    """Close at collection, at exit or on an interrupt, where nobody could catch the failure of a last save."""
+    """Close at collection, at exit or on an interrupt, where nobody would catch a DataLoss."""
     try:
         close()
     except DataLoss as error:
