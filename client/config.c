@@ -115,6 +115,9 @@ static bool resolve_address(struct config *config, const char *given, struct sta
     if (address && !address_check(address, status))
         return false;
     text_format(config->address, sizeof config->address, "%s", address ? address : "");
+    const char *storage = address ? NULL : setting(NULL, "STEPWELL_CHECKPOINT_STORAGE");
+    text_format(config->private_storage, sizeof config->private_storage, "%s",
+                storage ? storage : "");
     return true;
 }
 

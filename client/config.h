@@ -1,6 +1,8 @@
 /* A trainer's options, checked, with the defaults and the environment worked in. */
 #pragma once
 
+#include <limits.h>
+
 #include "common/limits.h"
 #include "common/model.h"
 #include "kernels/rule.h"
@@ -9,6 +11,7 @@
 struct config {
     const struct rule *rule;             /* NULL for a reader */
     char address[MAX_ADDRESS_BYTES + 1]; /* empty for a private shard */
+    char private_storage[PATH_MAX];      /* where a private shard saves; empty if it does not */
     char job[MAX_JOB_NAME_BYTES + 1];
     uint32_t rank;
     uint32_t world_size;

@@ -42,9 +42,18 @@ struct driver {
 };
 
 /* The process's drivers. Two optimizers that forgot to name their jobs would otherwise meet as a
- * duplicate rank, with a less helpful error for the wrong one. */
+ * duplicate rank, with a less helpful error for the wrong one. With private shards they would save
+ * as one job, and the second would resume from a checkpoint that is behind the first. */
 static LIST_HEAD(, driver) drivers;
 static pthread_mutex_t drivers_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static bool is_same_member(const struct config *a, const struct config *b)
+{
+    return a->rule && b->rule && (*a->address || *a->private_storage) &&
+           strcmp(a->address, b->address) == 0 &&
+           strcmp(a->private_storage, b->private_storage) == 0 && strcmp(a->job, b->job) == 0 &&
+           a->rank == b->rank;
+}
 
 static bool enrol(struct driver *driver, struct status *status)
 {
@@ -53,9 +62,7 @@ static bool enrol(struct driver *driver, struct status *status)
     const struct driver *other;
     pthread_mutex_lock(&drivers_lock);
     LIST_FOREACH (other, &drivers, entry)
-        if (config->rule && other->config->rule && *config->address &&
-            strcmp(other->config->address, config->address) == 0 &&
-            strcmp(other->config->job, config->job) == 0 && other->config->rank == config->rank)
+        if (is_same_member(config, other->config))
             ok = fail(status, CODE_INVALID,
                       "job '%s' is already open in this process; give each optimizer a job of its "
                       "own, or close the first",

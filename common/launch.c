@@ -37,6 +37,7 @@ enum {
 struct child {
     pid_t pid;  /* 0 unless it has started and has yet to be reaped */
     int ending; /* as waitpid() gave it */
+    int output; /* its stdout; -1 unless it has greeted */
 };
 
 struct launch {
@@ -265,7 +266,10 @@ static bool start_shard(struct launch *launch, struct recipe *recipe, uint32_t s
                    "cannot run %s: %s; check the installation and the limit on processes",
                    recipe->server, strerror(error));
     bool listening = !error && await_greeting(launch, shard, ends[0], status);
-    close(ends[0]);
+    if (listening)
+        launch->children[shard].output = ends[0];
+    else
+        close(ends[0]);
     return listening;
 }
 
@@ -301,6 +305,8 @@ struct launch *launch_start(const struct launch_plan *plan, struct status *statu
     }
     launch->owner = getpid();
     launch->shards = plan->shards;
+    for (uint32_t shard = 0; shard < plan->shards; shard++)
+        launch->children[shard].output = -1;
     if (!start_shards(launch, plan, status)) {
         struct status ignored;
         launch_stop(launch, NULL, &ignored);
@@ -330,27 +336,41 @@ static bool end_children(struct launch *launch, int signal_number, const struct 
     return true;
 }
 
+/* For shards that have ended. */
 static bool check_saved(const struct launch *launch, struct status *status)
 {
     for (uint32_t shard = 0; shard < launch->shards; shard++) {
-        int ending = launch->children[shard].ending;
-        bool killed = WIFSIGNALED(ending);
-        if (ending != 0)
-            return fail(
-                status, CODE_DATA_LOSS,
-                "the last save failed, as local shard %u %s %d, so the steps since the last "
-                "checkpoint are lost; its log on stderr has the cause, and `stepwell checkpoint "
-                "list` shows what is saved",
-                shard, killed ? "was ended by signal" : "exited with status",
-                killed ? WTERMSIG(ending) : WEXITSTATUS(ending));
+        char line[STATUS_MESSAGE_BYTES + sizeof LAUNCH_FAILED] = "";
+        read_line(launch->children[shard].output, system_now_ms() + STOP_TIMEOUT_MS, line,
+                  sizeof line - 1);
+        if (strcmp(line, LAUNCH_STOPPED) == 0)
+            continue;
+        status_set(status, CODE_DATA_LOSS,
+                   "the last save failed, so the steps since the last checkpoint are lost: ");
+        if (strncmp(line, LAUNCH_FAILED, strlen(LAUNCH_FAILED)) == 0)
+            text_append(status->message, sizeof status->message, "%s",
+                        line + strlen(LAUNCH_FAILED));
+        else
+            text_append(status->message, sizeof status->message,
+                        "local shard %u was killed; `stepwell checkpoint list` shows what is saved",
+                        shard);
+        return false;
     }
     return true;
+}
+
+static void launch_free(struct launch *launch)
+{
+    for (uint32_t shard = 0; launch && shard < launch->shards; shard++)
+        if (launch->children[shard].output >= 0)
+            close(launch->children[shard].output);
+    free(launch);
 }
 
 bool launch_stop(struct launch *launch, const struct patience *patience, struct status *status)
 {
     if (!launch || launch->owner != getpid()) {
-        free(launch);
+        launch_free(launch);
         return true;
     }
     bool ended = end_children(launch, SIGTERM, patience);
@@ -361,6 +381,6 @@ bool launch_stop(struct launch *launch, const struct patience *patience, struct 
                    "last steps; see `stepwell checkpoint list`");
     }
     bool ok = !launch->saves || (ended && check_saved(launch, status));
-    free(launch);
+    launch_free(launch);
     return ok;
 }

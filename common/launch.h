@@ -5,6 +5,10 @@
 
 #include "common/status.h"
 
+/* The last line of a shard that has an owner is the first of these, or the second and the cause. */
+#define LAUNCH_STOPPED "stopped"
+#define LAUNCH_FAILED "failed: "
+
 struct launch;
 
 /* STEPWELL_THREADS and STEPWELL_DEVICE, if set, overrule the last three. */

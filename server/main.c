@@ -7,6 +7,7 @@
 #include <jansson.h>
 #include <sys/resource.h>
 
+#include "common/launch.h"
 #include "common/system.h"
 #include "common/text.h"
 #include "server/server.h"
@@ -61,8 +62,11 @@ int main(int argc, char **argv)
     system_use_one_heap();
 
     struct log log = {write_log, &settings};
-    if (server_run(&settings, &log, &status))
-        return 0;
-    log_line(&log, LOG_ERROR, "%s", status.message);
-    return 1;
+    bool ok = server_run(&settings, &log, &status);
+    if (!ok)
+        log_line(&log, LOG_ERROR, "%s", status.message);
+    /* An owner that ignores SIGCHLD never learns the exit status. */
+    if (settings.owner_pid)
+        printf("%s%s\n", ok ? LAUNCH_STOPPED : LAUNCH_FAILED, ok ? "" : status.message);
+    return ok ? 0 : 1;
 }

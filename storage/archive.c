@@ -337,8 +337,15 @@ static uint64_t alive_until_ms(const struct call *call, uint64_t now_ms)
     return call->watch.since_ms + call->watch.unsynced_bytes / SLOWEST_FLUSH_BYTES_PER_MS;
 }
 
-/* Each kind has its own turns, so that no number of listings or readers can keep a save waiting. An
- * errand that waits has its deadline put off for as long as those ahead of it get on. */
+/* A READ with no map is a reader's, and lasts for as long as its reader likes. */
+static bool is_same_kind(const Wire__Errand *a, const Wire__Errand *b)
+{
+    return a->kind == b->kind && (a->record && a->record->map) == (b->record && b->record->map);
+}
+
+/* Each kind has its own turns, so that no number of listings or readers can keep a save or a load
+ * waiting. An errand that waits has its deadline put off for as long as those ahead of it get on.
+ */
 static bool may_start(struct call *call, uint64_t now_ms)
 {
     uint64_t bytes = estimate_bytes(call);
@@ -351,7 +358,7 @@ static bool may_start(struct call *call, uint64_t now_ms)
         if (!other->errand.order || other->over || other == call)
             continue;
         bool follows = is_earlier && must_follow(call, other);
-        bool shares_turns = other->running && other->errand.order->kind == call->errand.order->kind;
+        bool shares_turns = other->running && is_same_kind(other->errand.order, call->errand.order);
         must_wait |= follows;
         running += shares_turns;
         has_company |= shares_turns && !other->overdue;

@@ -45,6 +45,7 @@ bool errand_begin(struct errand *errand, struct status *status)
     struct checkpoint_name name = errand_checkpoint(errand);
     if (name.writer == 0)
         return fail(status, CODE_INVALID, "an Errand that claims an id needs a writer");
+    errand_clear_unfinished(errand, order->needs_room ? 0 : name.writer);
     for (unsigned attempt = 0; attempt < MAX_CLAIMS; attempt++) {
         if (name.id < catalog->last_id)
             name.id = catalog->last_id;
@@ -220,35 +221,57 @@ static void describe_rival(struct overview *overview, const struct summary *save
     text_append(text, size, "; give each run a job name of its own");
 }
 
-/* The checkpoint counts already, so a manifest that cannot be read now only puts retention off. */
-static bool conclude(struct errand *errand, const struct manifest *manifest, struct status *status)
+/* A folder that is not mounted looks empty, and takes a save all the same. */
+static void describe_gap(const struct errand *errand, const Wire__Checkpoint *saved, char *text,
+                         size_t size)
+{
+    if (saved->parent && errand->catalog.count == 1)
+        text_format(
+            text, size,
+            "%s has none of the job's earlier checkpoints; unless they were deleted, check that it "
+            "is still mounted, since a new mount would hide checkpoint %" PRIu64,
+            errand->store.config->location, saved->id);
+}
+
+static void follow_up(struct errand *errand, const struct manifest *manifest)
 {
     const struct catalog *catalog = &errand->catalog;
     struct overview overview = {0};
+    struct status status;
     size_t saved = 0;
     bool ok = true;
-    bool complete = true;
     for (size_t i = 0; ok && i < catalog->count; i++) {
         const struct stored *stored = &catalog->checkpoints[i];
-        if (names_equal(stored->name, errand_checkpoint(errand))) {
-            saved = overview.count;
-            ok = overview_add(&overview, catalog, stored, &errand->store, manifest, status);
-        } else if (complete && stored_is_finished(stored)) {
-            complete = overview_add(&overview, catalog, stored, &errand->store, NULL, status);
-            if (!complete && status->code != CODE_CANCELLED)
-                log_line(&errand->log, LOG_WARNING, "retention failed: %s", status->message);
-        }
+        bool is_own = names_equal(stored->name, errand_checkpoint(errand));
+        saved = is_own ? overview.count : saved;
+        if (stored_is_finished(stored))
+            ok = overview_add(&overview, catalog, stored, &errand->store, is_own ? manifest : NULL,
+                              &status);
     }
     if (ok && saved < overview.count) {
         char notice[STATUS_MESSAGE_BYTES] = "";
-        describe_rival(&overview, &overview.items[saved].summary, notice, sizeof notice);
-        if (complete)
-            errand_prune(errand, &overview, saved);
         Wire__Checkpoint checkpoint = *overview.items[saved].checkpoint;
         checkpoint.notice = notice;
-        ok = errand_answer(errand, &checkpoint.base, NULL, status);
+        describe_rival(&overview, &overview.items[saved].summary, notice, sizeof notice);
+        describe_gap(errand, &checkpoint, notice, sizeof notice);
+        ok = !*notice || errand_answer(errand, &checkpoint.base, NULL, &status);
+        errand_prune(errand, &overview, saved);
     }
+    if (!ok && status.code != CODE_CANCELLED)
+        log_line(&errand->log, LOG_WARNING, "retention failed: %s", status.message);
     overview_free(&overview);
+}
+
+/* It answers before retention, so that no trouble there can make the save seem to have failed. */
+static bool conclude(struct errand *errand, const struct manifest *manifest, struct status *status)
+{
+    const struct stored *stored = catalog_find(&errand->catalog, errand_checkpoint(errand));
+    struct overview own = {0};
+    bool ok = overview_add(&own, &errand->catalog, stored, &errand->store, manifest, status) &&
+              errand_answer(errand, &own.items->checkpoint->base, NULL, status);
+    overview_free(&own);
+    if (ok)
+        follow_up(errand, manifest);
     return ok;
 }
 

@@ -62,9 +62,14 @@ static bool append_path(char location[MAX_LOCATION_BYTES + 1], const char *path,
 
 static bool set_folder(struct storage_config *config, const char *path, struct status *status)
 {
-    if (path[0] == '~')
+    if (path[0] == '~' || path[0] == '$')
         return fail(status, CODE_INVALID,
-                    "the shell has not expanded its '~'; give the whole path");
+                    "the shell has not expanded its '%c'; give the whole path", path[0]);
+    /* Python's pathlib makes "s3:/bucket" of a URL. */
+    size_t first_step = strcspn(path, "/");
+    if (first_step > 0 && path[first_step - 1] == ':' && path[first_step])
+        return fail(status, CODE_INVALID,
+                    "a URL has two slashes after its colon; if a folder is meant, begin with './'");
     struct stat about;
     if (stat(path, &about) == 0 && !S_ISDIR(about.st_mode))
         return fail(

@@ -48,6 +48,9 @@ bool errand_identify(struct errand *errand, struct status *status);
 bool shards_verify(const struct stored *stored, const struct store *store,
                    const struct manifest *manifest, bool *nonfinite, struct status *status);
 
+/* Clears away the unfinished saves of one writer or, with 0, of all. Trouble goes to the log. */
+void errand_clear_unfinished(struct errand *errand, uint64_t writer);
+
 /* Clears what unfinished saves have left, and applies retention. The overview is of the errand's
  * catalog, and its item `saved` has just been committed. It may grow. Trouble goes to the log. */
 void errand_prune(struct errand *errand, struct overview *overview, size_t saved);

@@ -5,11 +5,17 @@ static bool is_version_1(const struct summary *summary)
     return summary->lineage->writer == 0;
 }
 
+bool history_includes(const struct summary *summary, struct checkpoint_name name)
+{
+    uint64_t id = summary->written_id ? summary->written_id : summary->name.id;
+    return name.id < summary->name.id &&
+           lineage_includes(summary->lineage, id, name.id, name.writer);
+}
+
 bool history_descends(const struct summary *later, const struct summary *earlier)
 {
     return !is_version_1(later) && later->lineage->history == earlier->lineage->history &&
-           earlier->name.id < later->name.id &&
-           lineage_includes(later->lineage, later->name.id, earlier->name.id, earlier->name.writer);
+           history_includes(later, earlier->name);
 }
 
 bool history_ends_at(struct summaries all, const struct summary *summary)
@@ -33,13 +39,13 @@ static bool is_own(const struct summary *summary, const Wire__Lineage *own)
 }
 
 /* Version 1 records no restores, and its newest checkpoint is the one to resume. So none of that
- * version counts as being further on than a newer one. */
+ * version counts as being further on than a newer one, or than what goes on from a newer one. */
 static uint64_t step_reached(struct summaries all, const struct summary *summary)
 {
     uint64_t step = summary->step;
     for (const struct summary *later = summary + 1;
          is_version_1(summary) && later < all.items + all.count; later++)
-        if (is_version_1(later) && later->step < step)
+        if (history_includes(later, summary->name) && later->step < step)
             step = later->step;
     return step;
 }

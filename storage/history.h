@@ -16,6 +16,7 @@ enum health {
 /* What the rules need to know of a checkpoint whose manifest could be read. */
 struct summary {
     struct checkpoint_name name; /* of its folder */
+    uint64_t written_id; /* that it was saved under, if it has been renamed since; otherwise 0 */
     const Wire__Lineage *lineage;
     uint64_t step;
     enum health health;
@@ -36,6 +37,10 @@ struct summaries {
     const struct summary *items;
     size_t count;
 };
+
+/* Whether the checkpoint goes on from the one with this name, if that is of its history. Those of
+ * version 1 count as one line here. */
+bool history_includes(const struct summary *summary, struct checkpoint_name name);
 
 /* Whether `later`'s state goes on from `earlier`'s. */
 bool history_descends(const struct summary *later, const struct summary *earlier);

@@ -4,7 +4,7 @@
 
 #include "storage/errand.h"
 
-/* A newer checkpoint whose manifest is damaged is the latest all the same, so that nobody who asks
+/* A checkpoint whose manifest is damaged may be the latest all the same, so that nobody who asks
  * for the latest is given an older one unawares. */
 static void mark_branches(struct overview *overview)
 {
@@ -18,7 +18,7 @@ static void mark_branches(struct overview *overview)
     Wire__Checkpoint *latest = chosen ? overview_find(overview, chosen)->checkpoint : NULL;
     for (size_t i = 0; i < overview->count; i++) {
         Wire__Checkpoint *each = overview->items[i].checkpoint;
-        if (*each->damage && !each->retired && (!latest || each->id > latest->id))
+        if (*each->damage && !each->retired && overview_may_outrank(&overview->items[i], chosen))
             latest = each;
     }
     if (latest)

@@ -84,7 +84,7 @@ static bool is_outranked(const struct overview *overview, struct checkpoint_name
     for (size_t i = 0; !resume.after.id && i < overview->count; i++) {
         const struct summary *read = &overview->items[i].summary;
         if (read->lineage && (resume.own ? is_own(resume, read->name) : !read->retired) &&
-            lineage_includes(read->lineage, read->name.id, name.id, name.writer))
+            history_includes(read, name))
             return true;
     }
     return false;
@@ -115,14 +115,14 @@ static bool read_candidates(struct errand *errand, struct overview *overview, st
     return true;
 }
 
-/* Announces each newer checkpoint whose manifest is damaged, since it may have been the better. One
+/* Announces each checkpoint whose manifest is damaged, if it may have been the better. One
  * that a later release wrote is not passed over. */
 static bool pass_over_unreadable(struct errand *errand, const struct overview *overview,
                                  const struct summary *chosen, struct status *status)
 {
     for (const struct overview_item *item = overview->items + overview->count;
          item-- > overview->items;) {
-        if (!*item->checkpoint->damage || (chosen && item->checkpoint->id < chosen->name.id))
+        if (!*item->checkpoint->damage || !overview_may_outrank(item, chosen))
             continue;
         if (item->unsupported)
             return fail_unreadable(item, status);
@@ -204,12 +204,28 @@ static bool try_resuming(struct errand *errand, struct overview *overview, struc
     return errand_answer(errand, &damaged.base, NULL, status);
 }
 
+/* A folder that is not mounted looks empty, and a run must not start afresh for that. */
+static bool check_mounted(struct errand *errand, struct status *status)
+{
+    uint64_t storage_id = errand->order->storage_id;
+    if (errand->catalog.last_id > 0 || !storage_id || errand_identify(errand, status))
+        return true;
+    if (status->code == CODE_NOT_FOUND)
+        status_set(status, CODE_UNAVAILABLE,
+                   "the storage no longer has %s; mount it again or, if it was emptied on purpose, "
+                   "restart the shards or write any line to that file",
+                   store_locate(&errand->store, layout_storage_mark(storage_id).text).text);
+    return false;
+}
+
 static bool open_to_resume(struct errand *errand, struct overview *overview, struct status *status)
 {
     const Wire__Errand *order = errand->order;
     struct resume resume = {.own = order->lineage};
     if (order->after)
         resume.after = (struct checkpoint_name){order->after->id, order->after->writer};
+    if (!check_mounted(errand, status))
+        return false;
     for (size_t left = MAX_LISTINGS + errand->catalog.count; left > 0; left--) {
         bool again = false;
         if (!try_resuming(errand, overview, &resume, &again, status))

@@ -116,6 +116,7 @@ static bool add_item(struct overview *overview, const struct catalog *catalog,
         if (!item.checkpoint || !lineage)
             return false;
         item.summary = summarise(item.checkpoint, stored->name, lineage);
+        item.summary.written_id = manifest->id == stored->name.id ? 0 : manifest->id;
         struct status ignored;
         item.whole =
             names_equal(stored->name, (struct checkpoint_name){manifest->id, lineage->writer}) &&
@@ -172,6 +173,16 @@ struct overview_item *overview_find(const struct overview *overview, const struc
     while (item->summary.lineage != summary->lineage)
         item++;
     return item;
+}
+
+bool overview_may_outrank(const struct overview_item *damaged, const struct summary *chosen)
+{
+    uint64_t id = damaged->stored->name.id;
+    uint64_t step;
+    if (!chosen || id > chosen->name.id)
+        return true;
+    return id > chosen->lineage->restore && stored_claim(damaged->stored, &step) &&
+           step > chosen->step;
 }
 
 void overview_free(struct overview *overview)

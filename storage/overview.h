@@ -38,6 +38,10 @@ struct summaries overview_summaries(struct overview *overview, bool whole_only);
 /* The item that a summary is of. */
 struct overview_item *overview_find(const struct overview *overview, const struct summary *summary);
 
+/* Whether a resume might have taken an item with `damage` in place of `chosen`, which may be NULL.
+ * Its claim still tells its step. */
+bool overview_may_outrank(const struct overview_item *damaged, const struct summary *chosen);
+
 void overview_free(struct overview *overview);
 
 /* As users see a history. Returned by value, for use inside a call. */

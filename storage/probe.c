@@ -58,7 +58,7 @@ bool errand_probe(struct errand *errand, struct status *status)
 bool errand_identify(struct errand *errand, struct status *status)
 {
     const struct store *store = &errand->store;
-    void *mark = store_get(store, layout_storage_mark(errand->order->checkpoint).text, 1, status);
+    void *mark = store_get(store, layout_storage_mark(errand->order->storage_id).text, 1, status);
     bool found = mark != NULL;
     free(mark);
     if (!found && status->code == CODE_DATA_LOSS)

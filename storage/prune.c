@@ -51,6 +51,18 @@ static bool clear_unfinished(struct errand *errand, const struct stored *stored,
     return ok;
 }
 
+void errand_clear_unfinished(struct errand *errand, uint64_t writer)
+{
+    const struct catalog *catalog = &errand->catalog;
+    struct status status;
+    for (size_t i = 0; i < catalog->count; i++) {
+        const struct stored *stored = &catalog->checkpoints[i];
+        if ((!writer || stored->name.writer == writer) && !stored_is_finished(stored) &&
+            !clear_unfinished(errand, stored, &status))
+            log_failure(errand, &status);
+    }
+}
+
 /* Another writer's save is given up only for a sound checkpoint that is at least as far on, and
  * that goes on from all that the writer has saved before. */
 static bool is_overtaken(const struct catalog *catalog, const struct stored *stored,
@@ -59,7 +71,8 @@ static bool is_overtaken(const struct catalog *catalog, const struct stored *sto
     uint64_t step;
     if (stored->name.id >= saved->name.id)
         return false;
-    if (stored->name.writer == saved->name.writer || !stored_claim(stored, &step))
+    if (stored->name.writer == saved->name.writer || stored->name.id <= catalog->retired_id ||
+        !stored_claim(stored, &step))
         return true;
     for (size_t i = 0; i < catalog->count; i++) {
         struct checkpoint_name name = catalog->checkpoints[i].name;
@@ -156,13 +169,7 @@ bool errand_retire(struct errand *errand, struct status *status)
     if (catalog->retired_id > 0 &&
         !store_remove(store, catalog->folder.text, (const char *[]){old.text}, 1, status))
         log_failure(errand, status);
-    /* The deleted job's own lead has given up the save that it had in hand. */
-    for (size_t i = 0; errand->order->writer && i < catalog->count; i++) {
-        const struct stored *stored = &catalog->checkpoints[i];
-        if (stored->name.writer == errand->order->writer && !stored_is_finished(stored) &&
-            !clear_unfinished(errand, stored, status))
-            log_failure(errand, status);
-    }
+    errand_clear_unfinished(errand, 0);
     return true;
 }
 

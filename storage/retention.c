@@ -22,16 +22,24 @@ static bool is_same_trial(const struct summary *a, const struct summary *b)
            strcmp(a->trial, b->trial) == 0 && is_same_experiment(a, b);
 }
 
-/* Another writer's save may look whole and yet be withdrawn by its lead (see storage/commit.c).
- * That happens only if some other checkpoint goes on from all of that writer's earlier ones. So a
- * descendant counts if it is the one just saved, or has the same writer. */
+/* Another lead's newest save may look whole and yet be withdrawn (see storage/commit.c). So a
+ * descendant counts only if it is the one just saved, or its writer has saved again since. */
+static bool is_settled(struct summaries whole, const struct summary *summary,
+                       const struct summary *saved)
+{
+    for (const struct summary *later = summary + 1; later < whole.items + whole.count; later++)
+        if (later->name.writer == summary->name.writer)
+            return true;
+    return summary == saved;
+}
+
 static bool is_superseded(struct summaries whole, const struct summary *summary,
                           const struct summary *saved)
 {
     for (const struct summary *later = summary + 1; later < whole.items + whole.count; later++)
-        if ((later == saved || later->name.writer == summary->name.writer) &&
-            later->health >= summary->health && history_descends(later, summary) &&
-            strcmp(later->job, summary->job) == 0 && is_same_experiment(later, summary))
+        if (later->health >= summary->health && history_descends(later, summary) &&
+            strcmp(later->job, summary->job) == 0 && is_same_experiment(later, summary) &&
+            is_settled(whole, later, saved))
             return true;
     return false;
 }
@@ -95,7 +103,8 @@ bool retention_decide(struct retention counts, struct summaries whole, const str
     find_depths(whole, depths);
     for (size_t i = 0; i < whole.count; i++) {
         const struct summary *summary = &whole.items[i];
-        deletable[i] = is_same_experiment(summary, saved) && summary->health <= saved->health &&
+        deletable[i] = !summary->retired && is_same_experiment(summary, saved) &&
+                       summary->health <= saved->health &&
                        depths[i].by_health[summary->health] >= counts.trial_latest &&
                        is_superseded(whole, summary, saved) &&
                        !is_among_the_best(counts, whole, summary);

@@ -27,7 +27,8 @@ static const struct flag FLAGS[] = {
     {"job", FLAG_TEXT, ARGUMENT(job), "NAME",
      .help = "The job to delete. It may be left out if there is only one."},
     {"force", FLAG_SWITCH, ARGUMENT(force), .no_variable = true,
-     .help = "Delete it even if trainers are attached. They get an error."},
+     .help = "Delete it even if trainers are attached, who get an error, or if its last steps "
+             "cannot be saved."},
     CLUSTER_FLAGS,
     {0},
 };

@@ -37,9 +37,9 @@ static bool find_infinity(const struct trainer *trainer, size_t first, size_t en
 
 bool float16_check_weights(struct trainer *trainer, struct status *status)
 {
-    if (trainer->phase != PHASE_IDLE || !trainer->has_new_weights)
+    if (trainer->phase != PHASE_IDLE || !trainer->has_stepped_unchecked)
         return true;
-    trainer->has_new_weights = false;
+    trainer->has_stepped_unchecked = false;
     const struct model *model = model_of(trainer);
     bool any = false;
     device_borrow(trainer->setup.device, trainer->depot.stream);

@@ -55,7 +55,7 @@ struct trainer {
     struct stamp
         settled; /* the round whose outcome it last learnt; its epoch is 0 until it has joined */
     Wire__Standing standing;
-    bool has_new_weights;     /* from a step, which float16_check_weights() has yet to look at */
+    bool has_stepped_unchecked; /* by float16_check_weights() */
     bool owes_collected;      /* the lead is to be sent a Collected, once no more weights are due */
     struct message *progress; /* NULL unless it has set one since the job last moved without it */
     struct depot depot;
@@ -278,6 +278,7 @@ void stepping_advance(struct trainer *trainer, bool routes_idle, uint64_t now_ms
 
 /* ---- float16.c */
 
-/* Once a step has written its weights: fails if one is too large for the float16 that it came in.
+/* Once a step is over, even a skipped one: fails if a weight is too large for the float16 that it
+ * came in.
  */
 bool float16_check_weights(struct trainer *trainer, struct status *status);

@@ -402,6 +402,7 @@ static bool hear_final(struct trainer *trainer, const Wire__Frame *frame, struct
         trainer->clipped = trainer->clips.shortens;
         forget_clips(trainer);
     }
+    trainer->has_stepped_unchecked = step;
     note_work(trainer);
     stepping_note_lowest(trainer);
     settle(trainer);
@@ -409,7 +410,6 @@ static bool hear_final(struct trainer *trainer, const Wire__Frame *frame, struct
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY) {
         bits_add_all(assigned_tensors(trainer), decision->present.data, model_of(trainer)->count);
         memcpy(trainer->planned, decision->present.data, decision->present.len);
-        trainer->has_new_weights = step;
         if (trainer->depot.team)
             team_expect(trainer->team);
         collect(trainer, trainer->pushed, trainer->planned);

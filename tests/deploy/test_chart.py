@@ -151,6 +151,17 @@ def test_a_wrong_value_is_refused_by_name(setting):
     assert setting.split("=")[0].split(".")[-1] in result.stderr
 
 
+def test_a_stopping_shard_keeps_trying_for_most_of_its_grace_period():
+    shards = render("terminationGracePeriodSeconds=100", "checkpoints.everySeconds=0")[
+        "StatefulSet", "stepwell"
+    ]
+    env = {
+        each["name"]: each.get("value")
+        for each in shards["spec"]["template"]["spec"]["containers"][0]["env"]
+    }
+    assert (env["STEPWELL_STOP_SECONDS"], env["STEPWELL_CHECKPOINT_EVERY_SECONDS"]) == ("90", "0")
+
+
 def test_the_monitor_scrapes_a_port_that_the_shards_have():
     objects = render("monitoring.podMonitor=true", "monitoring.rules=true")
     monitor, shards = objects["PodMonitor", "stepwell"], objects["StatefulSet", "stepwell"]

@@ -196,6 +196,13 @@ def test_without_min_trainers_a_death_inside_nccl_hangs_nobody(shards, start_job
     assert_survivors_blame(start_job(shards("cuda:0"), devices=3, mishaps=mishaps), 2)
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_weight_that_outgrows_float16_is_every_members_error(shards, start_job, size):
+    job = start_job(shards("cuda:0"), Work(options={"lr": 1e6, "weight_decay": 0}), size)
+    for rank in job.ranks:
+        assert "a weight of 'half' has grown past 65,504" in rank.outcome().error[1]
+
+
 # ---- Going without NCCL
 
 

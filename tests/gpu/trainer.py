@@ -173,7 +173,7 @@ def declare(part: Part) -> c_api.Trainer:
     )
     for tensor in part.work.model:
         trainer.add_tensor(tensor.name, [tensor.elements], tensor.dtype, tensor.group)
-    for name, value in ADAMW.items():
+    for name, value in {**ADAMW, **part.work.options}.items():
         trainer.set_option(name, value)
     return trainer
 

@@ -54,6 +54,8 @@ class Work:
     reduces: bool = False
     # Between the clip and the step, this tensor is given new weights, and checksums are recorded.
     edited: str | None = None
+    # Options that differ from those in ADAMW, for a training that is meant to go wrong.
+    options: Mapping[str, float] = field(default_factory=dict)
 
     def values(self, tensor: Tensor, rank: int, step: int) -> np.ndarray:
         """A rank's gradient or buffer at a step. Those of step -1 are its first weights."""

@@ -267,11 +267,15 @@ def test_a_weight_too_large_for_float16_is_an_error_that_names_it(
     cluster, crew, transport, dtype, on_the_wire
 ):
     model = [Tensor("fine", (3000,), dtype), Tensor("w", (3000,), dtype)]
-    trainer = crew(cluster(2), model, transport=transport, weight_dtype=on_the_wire)
+    trainer = crew(shards := cluster(2), model, transport=transport, weight_dtype=on_the_wire)
     trainer.apply(set_option, "lr", 1)
     trainer.apply(step_with, -60000)
     with pytest.raises(c_api.Error, match="a weight of 'w' has grown past 65,504"):
         trainer.apply(step_with, 0)
+    trainer.close()
+    resumed = crew(shards, model, transport=transport, weight_dtype=on_the_wire, resume=True)
+    with pytest.raises(c_api.Error, match="a weight of 'w' has grown"):
+        resumed.apply(step_with, np.inf)
 
 
 def test_by_default_an_older_checkpoint_stands_in_for_a_damaged_one(any_storage, cluster, crew):

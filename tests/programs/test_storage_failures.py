@@ -8,6 +8,7 @@ import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from gpu import c_api
 from gpu.course import WEIGHTS, State, Tensor, assert_same, state_at
 from harness import CLI, DEADLINE_SECONDS, SERVER, run, wait_until
 from programs.state import crash, memory, rejoin, succeed
+from programs.storages import stalling
 
 MIB = 2**20
 PATIENT = ["--stop-seconds", str(DEADLINE_SECONDS)]
@@ -99,6 +101,16 @@ def test_a_last_save_that_fails_is_a_failure_of_the_program(any_storage, example
     assert re.search(r"(?s)was not saved: cannot list.*stepwell: the last save failed", errors)
 
 
+def test_a_c_program_learns_that_its_private_shard_could_not_save(folder, example):
+    folder.path.mkdir()
+    (folder.path / "default").mkdir()
+    (folder.path / "default" / f"retired-{2**53}").touch()
+    env = {"STEPWELL_CHECKPOINT_STORAGE": folder.value, "STEPWELL_STOP_SECONDS": "0"}
+    result = run("env", "--ignore-signal=CHLD", example, "--steps", "3", env=env)
+    assert result.returncode == 1
+    assert re.search("error: the last save failed.*has run out of ids", result.stderr)
+
+
 def test_a_stopping_shard_keeps_trying_through_an_outage(any_storage, cluster, crew):
     shards = cluster(2, flags=[*any_storage.flags, *PATIENT])
     trainer = crew(shards)
@@ -175,6 +187,60 @@ def test_a_job_waits_for_a_folder_that_is_not_mounted(folder, cluster, crew):
     rejoin(trainer)
     trainer.train(1)
     assert_same(trainer.consolidate(), state_at(3))
+
+
+def test_a_resume_does_not_start_afresh_on_a_folder_that_is_not_mounted(folder, cluster, crew):
+    first = cluster(flags=folder.flags)
+    trainer = crew(first)
+    trainer.train(2)
+    trainer.save()
+    second = cluster(flags=folder.flags)
+    away = folder.path.rename(folder.path.with_name("away"))
+    resumed = crew(second, resume=True, join=False)
+    with ThreadPoolExecutor() as threads:
+        joining = threads.submit(resumed.join)
+        wait_until(lambda: "mount it again" in second.logs())
+        away.rename(folder.path)
+        assert joining.result() == 2
+
+    folder.path.rename(away)
+    trainer.save()
+    assert "has none of the job's earlier checkpoints" in first.logs()
+
+
+def test_a_job_whose_last_steps_cannot_be_saved_is_not_deleted(folder, cluster, crew):
+    shard = cluster(flags=folder.flags)
+    trainer = crew(shard)
+    trainer.train(7)
+    with folder.outage():
+        trainer.close()
+        refused = shard.cli("delete")
+    assert (refused.returncode, "would lose its last steps" in refused.stderr) == (1, True)
+    succeed(shard.cli("delete"))
+    assert folder.steps() == [7]
+
+
+def test_a_job_is_saved_again_once_its_lead_finds_its_checkpoint_damaged(folder, cluster, crew):
+    shard = cluster(flags=folder.flags)
+    trainer = crew(shard)
+    trainer.train(2)
+    succeed(shard.cli("checkpoint", "save"))
+    (path,) = Path(folder.flags[-1]).glob("*/*/shard-0.safetensors")
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    assert shard.cli("checkpoint", "verify").returncode == 1
+    wait_until(lambda: folder.steps() == [2, 2])
+    succeed(shard.cli("checkpoint", "verify", "--checkpoint", "latest"))
+
+
+def test_a_save_stands_though_retention_hangs(folder, cluster, crew, tmp_path):
+    shard = cluster(flags=[*folder.flags, "--storage-timeout", "2"])
+    trainer = crew(shard)
+    for _ in range(2):
+        trainer.save()
+    oldest = Path(folder.listed()[0]["location"]) / "manifest.json"
+    with stalling(shard.processes[0].pid, "unlink", oldest, tmp_path / "strace.log"):
+        assert trainer.save() == 3
+    assert "retention failed: the storage has not answered" in shard.logs()
 
 
 def test_a_job_that_failed_on_damage_recovers_once_a_good_copy_is_back(folder, cluster, crew):

@@ -62,3 +62,6 @@ def test_retention_deletes_only_the_one_that_the_job_went_on_from(saving_cluster
             trainer.save()
     assert ids_and_versions(storage, "restored") == [(1, 1), (2, 1), (5, 2), (6, 2)]
     assert ids_and_versions(storage, "retired") == [(1, 1), (3, 2), (4, 2)]
+    assert [
+        each["id"] for each in checkpoints(storage) if each["job"] == "restored" and each["latest"]
+    ] == [6]

@@ -199,7 +199,7 @@ def ranks_in(cluster):
 
 def test_diloco_goes_on_after_a_kill_and_takes_a_newcomer(cluster, processes):
     started = cluster(2)
-    keywords = {"address": started.address, "world_size": 2, "min_trainers": 1}
+    keywords = {"address": started.address, "job": "default", "world_size": 2, "min_trainers": 1}
     start = partial(processes.start, take_part, PLAIN, NESTEROV, **keywords)
     survivor, lost = start(7, rank=1), start(4, rank=0)
     lost.wait_for_pause()
@@ -227,7 +227,8 @@ def stop_between_a_reduce_and_its_round(rank, **keywords):
 
 def test_a_newcomer_takes_over_in_the_middle_of_a_warm_up_step(cluster, processes):
     started = cluster(2)
-    keywords = {"address": started.address, "world_size": 2, "min_trainers": 2, "warmup_steps": 4}
+    keywords = {"address": started.address, "job": "default", "world_size": 2, "min_trainers": 2}
+    keywords["warmup_steps"] = 4
     start = partial(processes.start, take_part, PLAIN._replace(steps=8), None, **keywords)
     survivor, lost = (
         start(rank=1),

@@ -39,6 +39,7 @@ def start(processes):
 
     def start_rank(cluster, rank, pause_before=None, **keywords):
         keywords |= {"address": cluster.address, "world_size": 3, "min_trainers": 2}
+        keywords.setdefault("job", "default")
         return processes.start(take_part, pause_before, rank=rank, **keywords)
 
     return start_rank
@@ -124,7 +125,7 @@ def test_a_death_is_seen_though_a_forked_child_lives_on(cluster, start, processe
     started = cluster(2, flags=["--lease", "3600"])
     gate = tmp_path / "gate"
     os.mkfifo(gate)
-    keywords = {"address": started.address, "world_size": 3, "min_trainers": 2}
+    keywords = {"address": started.address, "job": "default", "world_size": 3, "min_trainers": 2}
     processes.start(fork_and_die, gate, rank=1, **keywords)
     survivors = [start(started, rank) for rank in (0, 2)]
     try:

@@ -62,7 +62,7 @@ def test_one_with_no_batch_shows_in_status_and_keeps_its_schedule_through_an_evi
     cluster, processes
 ):
     started, recipe = cluster(2, flags=["--lease", "1"]), Recipe(steps=5, schedule=decay)
-    keywords = {"address": started.address, "world_size": 2, "min_trainers": 1}
+    keywords = {"address": started.address, "job": "default", "world_size": 2, "min_trainers": 1}
     idle = processes.start(run_epochs, (0, 1), recipe, rank=0, **keywords)
     busy = processes.start(run_epochs, (4, 1), recipe, rank=1, pauses=(0, 3), **keywords)
     busy.wait_for_pause()

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -82,6 +83,15 @@ def test_a_checkpoint_of_local_sgd_resumes_and_so_does_the_next(name, storage, c
         for shard in started.processes:
             shard.kill()
     assert_matches(weights, unbroken(start_local_sgd))
+
+
+@pytest.mark.parametrize("name", SAVED_AT)
+def test_a_checkpoint_of_local_sgd_gives_the_bits_in_its_file(name, storage, cluster):
+    stored = safetensors.torch.load_file(STORED / name / "00000001" / "shard-0.safetensors")
+    keywords = {"address": cluster(2, flags=storage).address, "job": name, "resume": True}
+    with start_local_sgd(model := make_model(), **keywords):
+        for key, tensor in model.state_dict().items():
+            assert torch.equal(tensor.flatten(), stored[f"weights/{key}/0"]), key
 
 
 @pytest.mark.parametrize("name", SAVED_AT)

@@ -85,14 +85,15 @@ static struct summaries summarise(void)
         if (!is_there(id))
             continue;
         const Wire__Record *record = message_record(checkpoints[id].record);
-        summaries[count++] = (struct summary){{id, record->lineage->writer},
-                                              record->lineage,
-                                              record->step,
-                                              record->skipping ? HEALTH_SKIPPING : HEALTH_SOUND,
-                                              id <= vault.retired_id,
-                                              .job = JOB,
-                                              .experiment = "",
-                                              .trial = ""};
+        summaries[count++] =
+            (struct summary){.name = {id, record->lineage->writer},
+                             .lineage = record->lineage,
+                             .step = record->step,
+                             .health = record->skipping ? HEALTH_SKIPPING : HEALTH_SOUND,
+                             .retired = id <= vault.retired_id,
+                             .job = JOB,
+                             .experiment = "",
+                             .trial = ""};
     }
     return (struct summaries){summaries, count};
 }

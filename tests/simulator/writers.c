@@ -309,7 +309,8 @@ static void save(struct lead *lead)
     const Wire__Frame *claimed = run(lead, KIND(BEGIN),
                                      (Wire__Errand){.checkpoint = name.id,
                                                     .writer = name.writer,
-                                                    .step = model.states[lead->state].step});
+                                                    .step = model.states[lead->state].step,
+                                                    .needs_room = one_in(8)});
     if (!claimed)
         return;
     lead->last_id = name.id = claimed->checkpoint->id;
@@ -530,7 +531,9 @@ static void check_calm(void)
         }
         size_t last = lead->state;
         require(load(lead, 0) && lead->state == last, "a resume did not follow the restore");
-        require(!is_stored(&model.saves[first]) && !is_stored(chosen), "retention kept too much");
+        require(!is_stored(&model.saves[first]) &&
+                    (!is_stored(chosen) || chosen->name.id <= retired_id()),
+                "retention kept too much");
     }
     lead_free(lead);
 }

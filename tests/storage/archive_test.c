@@ -2,6 +2,7 @@
 #include "tests/storage/rig.h"
 
 #include <math.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +14,7 @@
 #include "common/limits.h"
 #include "common/text.h"
 #include "storage/layout.h"
+#include "storage/store.h"
 
 static void any_shard_count_reads_what_any_other_wrote(void **state)
 {
@@ -169,9 +171,11 @@ static void the_probe_makes_the_folder_and_leaves_only_its_mark(void **state)
     assert_true(rig_probe(rig, &id));
     assert_true(rig_probe(rig, &again));
     assert_int_equal(id, again);
-    assert_int_equal(rig_run(rig, KIND(IDENTIFY), "", id), CODE_OK);
+    Wire__Errand order = order_of(KIND(IDENTIFY), "", 0);
+    order.storage_id = id;
+    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_OK);
     assert_int_equal(unlink(layout_join("a/b/c", layout_storage_mark(id).text).text), 0);
-    assert_int_equal(rig_run(rig, KIND(IDENTIFY), "", id), CODE_NOT_FOUND);
+    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_NOT_FOUND);
     assert_int_equal(rmdir("a/b/c"), 0);
     file_write("a/b/c", "a file");
     assert_false(rig_probe(rig, &id));
@@ -232,6 +236,17 @@ static void a_copied_job_opens_under_its_new_name(void **state)
     for (int i = 0; i < 3; i++)
         rig_save(rig, "fork");
     assert_string_equal(rig_list(rig, ""), "fork:1 fork:3 fork:4");
+}
+
+static void a_renamed_checkpoint_does_not_hide_its_descendants(void **state)
+{
+    struct rig *rig = *state;
+    rig_save(rig, "job");
+    rig->sample.record.step++;
+    rig_save(rig, "job");
+    assert_int_equal(rename("storage/job/00000001" WRITER, "storage/job/00000003" WRITER), 0);
+    assert_int_equal(rig_run(rig, KIND(OPEN), "job", 0), CODE_OK);
+    assert_int_equal(rig_checkpoint(rig, 0)->id, 2);
 }
 
 static void abandoning_removes_only_what_is_unfinished(void **state)
@@ -305,6 +320,19 @@ static void frames_out_of_place_end_the_errand(void **state)
     assert_int_equal(rig_run(rig, KIND(COMMIT), "job", 1), CODE_INVALID);
 }
 
+/* No file is created while a test holds this. */
+static pthread_mutex_t creation = PTHREAD_MUTEX_INITIALIZER;
+
+__typeof__(store_create) __real_store_create, __wrap_store_create;
+
+struct stream *__wrap_store_create(const struct store *store, const char *path, uint64_t bytes,
+                                   struct status *status)
+{
+    pthread_mutex_lock(&creation);
+    pthread_mutex_unlock(&creation);
+    return __real_store_create(store, path, bytes, status);
+}
+
 static void a_writer_is_held_back_and_can_give_up(void **state)
 {
     struct rig *rig = *state;
@@ -313,9 +341,11 @@ static void a_writer_is_held_back_and_can_give_up(void **state)
     struct link *link = rig_start_write(rig, "job", 1, 0, &walk);
     uint64_t total = walk_bytes(walk);
     assert_false(link_has_room(link));
+    pthread_mutex_lock(&creation);
     rig_poll(rig);
     while (link_has_room(link))
         rig_send_span(rig, link, &walk, walk_portion(&walk));
+    pthread_mutex_unlock(&creation);
     assert_in_range(total - walk_bytes(walk), 4 << 20, 10 << 20);
     while (!link_has_room(link))
         rig_poll(rig);
@@ -370,6 +400,7 @@ int main(void)
         RIG_TEST(ids_only_grow),
         RIG_TEST(open_takes_the_newest_that_is_not_retired),
         RIG_TEST(a_copied_job_opens_under_its_new_name),
+        RIG_TEST(a_renamed_checkpoint_does_not_hide_its_descendants),
         RIG_TEST(abandoning_removes_only_what_is_unfinished),
         RIG_TEST(a_commit_needs_its_claim_and_every_file),
         RIG_TEST(a_full_disk_is_named_and_the_last_checkpoint_survives),

@@ -49,6 +49,8 @@ static void a_value_is_a_folder_or_a_url(void **state)
     const char *refusals[][2] = {
         {"", "is empty"},
         {"~/x", "'~'"},
+        {"$HOME/x", "'$'"},
+        {"s3:/bucket/x", "two slashes"},
         {"\xff", "not UTF-8"},
         {"ftp://b", "ftp:// is unknown"},
         {"s3://", "bucket must be"},

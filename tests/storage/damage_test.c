@@ -145,6 +145,19 @@ static void a_damaged_manifest_is_passed_over(void **state)
     assert_passed_over(*state, "'format' is missing");
 }
 
+static void damage_on_a_further_branch_with_a_lower_id_is_named(void **state)
+{
+    struct rig *rig = *state;
+    rig_resume(rig, "job", 1);
+    rig->sample.record.step = 3;
+    file_flip(MANIFEST, 100);
+    rig_save(rig, "job");
+    assert_int_equal(rig_run(rig, KIND(OPEN), "job", 0), CODE_OK);
+    assert_contains(rig_checkpoint(rig, 0)->damage, MANIFEST);
+    rig_list(rig, "job");
+    assert_true(rig_checkpoint(rig, 1)->latest);
+}
+
 static void a_file_name_that_leads_out_is_refused(void **state)
 {
     file_replace(MANIFEST, "shard-1.safetensors", "../00000001/shard-1.safetensors");
@@ -286,6 +299,7 @@ int main(void)
         DAMAGE_TEST(damaged_extra_bytes_are_passed_over),
         DAMAGE_TEST(a_damaged_index_is_passed_over),
         DAMAGE_TEST(a_damaged_manifest_is_passed_over),
+        DAMAGE_TEST(damage_on_a_further_branch_with_a_lower_id_is_named),
         DAMAGE_TEST(a_file_name_that_leads_out_is_refused),
         DAMAGE_TEST(a_newer_version_is_refused_and_not_passed_over),
         DAMAGE_TEST(no_flipped_bit_in_a_manifest_goes_unseen),

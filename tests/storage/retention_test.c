@@ -220,7 +220,7 @@ static void only_this_jobs_older_unfinished_folders_are_cleared(void **state)
     assert_int_equal(rig_write(rig, "job", rig_begin(rig, "job", 0), 0), CODE_OK);
     file_write("storage/job/00000001" WRITER "/shard-1.safetensors.partial", "cut short");
     rig_begin(rig, "job", 0);
-    assert_int_equal(rig_write(rig, "job", rig_begin(rig, "job", 0), 0), CODE_OK);
+    assert_int_equal(rig_write(rig, "job", 3, 0), CODE_OK);
     assert_int_equal(rig_write_and_commit(rig, "job", 2), CODE_OK);
     assert_false(file_exists("storage/job/00000001" WRITER));
     assert_true(file_exists("storage/job/00000003" WRITER "/shard-0.safetensors"));
@@ -240,6 +240,32 @@ static void another_writers_save_is_cleared_only_once_it_is_overtaken(void **sta
     rig->sample.record.step = 20;
     rig_save(rig, "job");
     assert_false(file_exists("storage/job/00000002" WRITER));
+}
+
+static void a_full_disk_or_a_deleted_job_clears_every_unfinished_save(void **state)
+{
+    struct rig *rig = *state;
+    Wire__Errand orders[] = {order_of(KIND(BEGIN), "job", 0), order_of(KIND(RETIRE), "job", 0)};
+    orders[0].writer = 2;
+    orders[0].needs_room = true;
+    for (size_t i = 0; i < 2; i++) {
+        struct path folder =
+            layout_checkpoint("storage/job", (struct checkpoint_name){rig_begin(rig, "job", 0), 1});
+        assert_true(file_exists(folder.text));
+        assert_int_equal(rig_finish(rig, rig_start(rig, &orders[i])), CODE_OK);
+        assert_false(file_exists(folder.text));
+    }
+}
+
+static void a_retired_checkpoint_stays_after_it_is_restored(void **state)
+{
+    struct rig *rig = *state;
+    rig_save(rig, "job");
+    retire(rig, "job");
+    rig_resume(rig, "job", 1);
+    for (int i = 0; i < 3; i++)
+        rig_save(rig, "job");
+    assert_string_equal(rig_list(rig, ""), "job:1r job:3 job:4");
 }
 
 static void a_damaged_checkpoint_neither_counts_nor_is_deleted(void **state)
@@ -286,6 +312,8 @@ int main(void)
         RIG_TEST(only_stepwells_own_files_are_deleted),
         RIG_TEST(only_this_jobs_older_unfinished_folders_are_cleared),
         RIG_TEST(another_writers_save_is_cleared_only_once_it_is_overtaken),
+        RIG_TEST(a_full_disk_or_a_deleted_job_clears_every_unfinished_save),
+        RIG_TEST(a_retired_checkpoint_stays_after_it_is_restored),
         RIG_TEST(a_damaged_checkpoint_neither_counts_nor_is_deleted),
         RIG_TEST(a_failure_to_delete_is_logged_and_the_save_stands),
     };

@@ -529,7 +529,9 @@ def _find_failure() -> BaseException | None:
     """At exit the exception is in `last_value`, where an interactive session keeps an old one."""
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     error = sys.exc_info()[1] or uncaught
-    return None if isinstance(error, SystemExit | StopIteration | GeneratorExit) else error
+    if isinstance(error, SystemExit):
+        return error if error.code else None
+    return None if isinstance(error, StopIteration | GeneratorExit) else error
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwell import _interception, _torch
+from stepwell._closing import close_with
 from stepwell._device import find_device, refuse_capture, uncompiled
 from stepwell._errors import Invalid, Rejoined
 from stepwell._member import Member
@@ -22,7 +23,7 @@ from stepwell._refusals import refuse_unfit_tables
 from stepwell._rule import find_rule
 from stepwell._scaling import read_scaling
 from stepwell._step_guard import StepGuard
-from stepwell._trainer import LastStep, close_unasked, logger
+from stepwell._trainer import LastStep, logger
 
 Loss = TypeVar("Loss")
 
@@ -126,7 +127,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         self._trainer = self._member.trainer
         self._parts = contextlib.ExitStack()
         self._parts.callback(self._member.close)
-        weakref.finalize(self, close_unasked, self._parts.close)
+        close_with(self, self._parts.close)
         try:
             self._join(names)
             # A newcomer must not wait for the others, and gets these with its first forward pass.

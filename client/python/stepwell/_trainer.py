@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from stepwell import _library
+from stepwell._closing import close_unasked, close_with
 from stepwell._device import current_stream
-from stepwell._errors import DataLoss, Error, Invalid, Rejoined
+from stepwell._errors import Error, Invalid, Rejoined
 from stepwell._library import encode
 from stepwell._progress import Progress, unpack_progress
 
@@ -85,15 +86,6 @@ class Region:
         return buffer
 
 
-def close_unasked(close: Callable[[], object]) -> None:
-    """Close at collection, at exit or on an interrupt, where nobody would catch a DataLoss."""
-    try:
-        close()
-    except DataLoss as error:
-        logger.error("%s", error)
-        _library.load().stepwellpy_fail_at_exit()
-
-
 class Trainer:
     """One trainer, closed at the latest when it is collected or the interpreter exits."""
 
@@ -105,7 +97,7 @@ class Trainer:
         self._library = _library.load()
         self._native = _Native(self._library, options)
         self._report = self._native.report
-        weakref.finalize(self, close_unasked, self._native.close)
+        close_with(self, self._native.close)
 
     @property
     def is_open(self) -> bool:

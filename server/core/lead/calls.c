@@ -84,45 +84,65 @@ static bool get_gradient_norms(struct cluster *cluster, struct link *link, struc
     return job && survey_accept(job, link, status);
 }
 
-static bool delete_job(struct cluster *cluster, struct link *link, struct status *status);
+static bool delete_now(struct job *job, struct link *link, struct status *status)
+{
+    struct cluster *cluster = job->cluster;
+    const Wire__DeleteJobRequest *request = link_peek(link);
+    if (job->member_count > 0 && !request->force)
+        return fail(status, CODE_PRECONDITION,
+                    "job '%s' has %u trainer%s attached; stop them first, or give --force",
+                    job->name, job->member_count, job->member_count == 1 ? "" : "s");
+    if (saves_is_finishing(job) && !request->force)
+        return fail(
+            status, CODE_PRECONDITION,
+            "job '%s' would lose its last steps, so mend this and try again, or give --force: %s",
+            job->name, job->saves.failure.message);
+    struct status reason;
+    status_set(&reason, CODE_ABORTED, "job '%s' was deleted at step %" PRIu64 " by %s", job->name,
+               job->stamp.step, link->peer);
+    saves_end(job, &reason);
+    if (!inquiry_retire(cluster, link, job->name, job->stamp.step, status))
+        return false;
+    log_line(&cluster->setup.log, LOG_INFO, "%s", reason.message);
+    directory_remove(job, &reason);
+    return true;
+}
 
-/* A script may delete a job as soon as its trainers have left. Their last steps are saved first. */
+/* A script may delete a job as soon as its trainers have left. That waits for an attempt to save
+ * their last steps. */
+struct deletion {
+    struct duty duty;
+    uint64_t failed_saves; /* the job's, when the call came */
+};
+
 static bool poll_deletion(struct duty *duty, bool *active)
 {
     (void)active;
     const Wire__DeleteJobRequest *request = link_peek(duty->link);
-    const struct job *job = directory_lookup(duty->cluster, request->job);
-    if (job && saves_is_finishing(job))
+    struct job *job = directory_find(duty->cluster, request->job, &duty->failure);
+    if (job && saves_is_finishing(job) &&
+        job->saves.failed_count == ((struct deletion *)duty)->failed_saves)
         return true;
-    if (delete_job(duty->cluster, duty->link, &duty->failure))
+    if (job && delete_now(job, duty->link, &duty->failure))
         duty->link = NULL;
     return false;
 }
 
 static bool delete_job(struct cluster *cluster, struct link *link, struct status *status)
 {
+    static const struct duty_kind kind = {sizeof(struct deletion), poll_deletion, NULL};
     const Wire__DeleteJobRequest *request = link_peek(link);
     struct job *job = directory_find(cluster, request->job, status);
     if (!job)
         return false;
     leases_expel_cut(job);
-    if (job->member_count > 0 && !request->force)
-        return fail(status, CODE_PRECONDITION,
-                    "job '%s' has %u trainer%s attached; stop them first, or give --force",
-                    job->name, job->member_count, job->member_count == 1 ? "" : "s");
-    static const struct duty_kind deletion = {sizeof(struct duty), poll_deletion, NULL};
-    if (saves_is_finishing(job))
-        return duty_new(cluster, &deletion, link, status) != NULL;
-    struct status reason;
-    status_set(&reason, CODE_ABORTED, "job '%s' was deleted at step %" PRIu64 " by %s", job->name,
-               job->stamp.step, link->peer);
-    saves_end(job, &reason);
-    if (!inquiry_retire(cluster, link, job->name, job->stamp.step, job->lineage.wire.writer,
-                        status))
-        return false;
-    log_line(&cluster->setup.log, LOG_INFO, "%s", reason.message);
-    directory_remove(job, &reason);
-    return true;
+    if (!saves_is_finishing(job))
+        return delete_now(job, link, status);
+    struct deletion *deletion = duty_new(cluster, &kind, link, status);
+    if (deletion)
+        deletion->failed_saves = job->saves.failed_count;
+    saves_hurry(job);
+    return deletion != NULL;
 }
 
 static bool save_checkpoint(struct cluster *cluster, struct link *link, struct status *status)

@@ -177,7 +177,8 @@ bool following_accept(struct cluster *cluster, struct link *link, struct status 
     }
     if (!is_checked || !enlist->storage_id || enlist->storage_id == storage->id)
         return admit(cluster, link, status);
-    Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_IDENTIFY, "", enlist->storage_id);
+    Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_IDENTIFY, "", 0);
+    errand.storage_id = enlist->storage_id;
     struct storage_check *check = duty_new(cluster, &kind, link, status);
     if (check)
         check->errand = storage_run(storage, &errand, &check->duty.failure);

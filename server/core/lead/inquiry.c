@@ -36,16 +36,26 @@ static void note_deletion(struct cluster *cluster, const Wire__Checkpoint *check
     }
 }
 
+static void note_damage(struct cluster *cluster, const Wire__Checkpoint *checkpoint)
+{
+    struct job *job = directory_lookup(cluster, checkpoint->job);
+    if (job)
+        saves_note_damage(job, checkpoint->id);
+}
+
 static bool poll_inquiry(struct duty *duty, bool *active)
 {
     struct inquiry *inquiry = (struct inquiry *)duty;
     struct link *errand = inquiry->errand;
     const Wire__Frame *frame = link_peek(errand);
     if (frame && link_has_room(duty->link)) {
-        if (frame->body_case == WIRE__FRAME__BODY_CHECKPOINT && !*inquiry->retired)
+        if (frame->body_case == WIRE__FRAME__BODY_CHECKPOINT && !*inquiry->retired) {
             link_send(duty->link, &frame->checkpoint->base, NULL);
-        if (frame->body_case == WIRE__FRAME__BODY_CHECKPOINT && inquiry->deletes)
-            note_deletion(duty->cluster, frame->checkpoint);
+            if (inquiry->deletes)
+                note_deletion(duty->cluster, frame->checkpoint);
+            else if (*frame->checkpoint->damage)
+                note_damage(duty->cluster, frame->checkpoint);
+        }
         link_skip(errand);
         *active = true;
     }
@@ -86,7 +96,7 @@ bool inquiry_list(struct cluster *cluster, struct link *link, Wire__Errand__Kind
 }
 
 bool inquiry_retire(struct cluster *cluster, struct link *link, const char *job, uint64_t step,
-                    uint64_t writer, struct status *status)
+                    struct status *status)
 {
     if (!cluster->setup.storage.call) {
         answer_delete(link, job, step);
@@ -94,7 +104,6 @@ bool inquiry_retire(struct cluster *cluster, struct link *link, const char *job,
         return true;
     }
     Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_RETIRE, job, 0);
-    errand.writer = writer;
     struct inquiry *inquiry = inquire(cluster, link, &errand, status);
     if (inquiry) {
         text_format(inquiry->retired, sizeof inquiry->retired, "%s", job);

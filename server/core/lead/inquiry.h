@@ -9,10 +9,9 @@
 bool inquiry_list(struct cluster *cluster, struct link *link, Wire__Errand__Kind kind,
                   struct status *status);
 
-/* Answers a DeleteJob once the job's checkpoints are retired, so that nothing resumes from them.
- * `writer` is the job's, or 0. */
+/* Answers a DeleteJob once the job's checkpoints are retired, so that nothing resumes from them. */
 bool inquiry_retire(struct cluster *cluster, struct link *link, const char *job, uint64_t step,
-                    uint64_t writer, struct status *status);
+                    struct status *status);
 
 /* DeleteCheckpoints. */
 bool inquiry_delete(struct cluster *cluster, struct link *link, struct status *status);

@@ -169,6 +169,9 @@ void job_adopt(struct job *job, const Wire__Record *record, enum adoption adopti
 {
     bool planned = adoption == ADOPTION_PLANNED;
     struct status status;
+    /* A member's state comes with no progress, and that of the steps which it undoes is void. */
+    if (planned && job->progress && job_progress(job)->step > record->step)
+        job_set_progress(job, NULL, &status);
     if (!planned && !job_set_progress(job, record->progress, &status))
         cluster_report(job->cluster, job->name, "its progress was not restored: %s",
                        status.message);

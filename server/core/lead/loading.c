@@ -104,6 +104,7 @@ bool loading_from_checkpoint(struct job *job, uint64_t id, struct link *caller,
     if (!loading)
         return false;
     loading->newest = id == 0;
+    loading->opening.storage_id = job->cluster->setup.storage.id;
     loading->caller = caller;
     if (opening_begin(&loading->opening, job->cluster, job->name, id, own_lineage(job), status))
         return true;

@@ -17,6 +17,7 @@ static bool ask(struct opening *opening, const struct cluster *cluster, Wire__Er
                 const Wire__Lineage *lineage, struct status *status)
 {
     opening_clear(opening);
+    errand.storage_id = opening->storage_id;
     errand.lineage = (Wire__Lineage *)lineage;
     opening->errand = storage_run(&cluster->setup.storage, &errand, status);
     return opening->errand != NULL;

@@ -5,6 +5,7 @@
 
 /* Starts zeroed, and may be begun again. */
 struct opening {
+    uint64_t storage_id; /* as in Errand; its owner may set it */
     struct link *errand;
     struct message *checkpoint; /* these two are Frames */
     struct message *record;

@@ -13,6 +13,8 @@ enum {
     ATTEMPTS_FOR_A_CALLER = 3,
     /* The longest pause between attempts while a caller or a stopping shard waits. */
     URGENT_BACKOFF_MS = 1000,
+    /* A stop waits this long for the storage to confirm that a checkpoint is still there. */
+    CONFIRMATION_MS = 5000,
 };
 
 /* A SaveCheckpoint call, whose request waits in its link, or the call of a restore. */
@@ -43,6 +45,7 @@ struct saving {
     bool no_copy;        /* as in Headway */
     struct hold hold;
     struct link *errand;
+    struct message *committed; /* a Frame with the Checkpoint, once that is durable */
     struct chore chore;
     struct message *receipts[]; /* by shard */
 };
@@ -137,10 +140,58 @@ void saves_note_deletion(struct job *job, uint64_t id)
     job->schedule.had_trainers = false;
 }
 
+void saves_note_damage(struct job *job, uint64_t id)
+{
+    if (!job->has_weights || !job->checkpoint ||
+        message_frame(job->checkpoint)->checkpoint->id != id)
+        return;
+    job_warn(job, "checkpoint %" PRIu64 " is damaged or gone, so the job is saved again", id);
+    job->saves.saved = (struct stamp){0};
+    job->schedule.owed = true;
+}
+
+/* The shards are about to drop the only other copy of the state, so the lead opens its checkpoint
+ * once more. A storage that fails or is slow is trusted to have it. Returns false while it waits.
+ */
+static bool confirm_checkpoint(struct job *job)
+{
+    struct saves *saves = &job->saves;
+    uint64_t now_ms = job->cluster->now_ms;
+    if (!job->checkpoint)
+        return true;
+    uint64_t id = message_frame(job->checkpoint)->checkpoint->id;
+    if (!saves->confirmation) {
+        struct status ignored;
+        Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_OPEN, job->name, id);
+        saves->confirmation = storage_run(&job->cluster->setup.storage, &errand, &ignored);
+        saves->confirmation_began_ms = now_ms;
+        return !saves->confirmation;
+    }
+    while (link_peek(saves->confirmation))
+        link_skip(saves->confirmation);
+    bool answered = link_drained(saves->confirmation);
+    if (!answered && now_ms - saves->confirmation_began_ms < CONFIRMATION_MS)
+        return false;
+    enum code code = answered ? saves->confirmation->status.code : CODE_OK;
+    if (code == CODE_NOT_FOUND || code == CODE_DATA_LOSS)
+        saves_note_damage(job, id);
+    return true;
+}
+
+static void end_confirmation(struct saves *saves)
+{
+    link_close(saves->confirmation, NULL);
+    saves->confirmation = NULL;
+}
+
 bool saves_park(struct job *job)
 {
     struct saves *saves = &job->saves;
     bool saved = saves_is_current(job) && (saves->parked || job->member_count == 0);
+    if (saved && !saves->is_fresh && !confirm_checkpoint(job))
+        return false;
+    end_confirmation(saves);
+    saved &= saves_is_current(job);
     bool done = (saved || saves->unsavable) && !saves->current;
     saves->parking = !saved && !saves->unsavable;
     saves->unsavable &= !done;
@@ -156,8 +207,13 @@ bool saves_pause_job(const struct job *job)
 
 bool saves_is_finishing(const struct job *job)
 {
-    return job->member_count == 0 && job_is_readable(job) && job->saves.backoff.failures == 0 &&
+    return job->member_count == 0 && job_is_readable(job) &&
            (job->saves.current || schedule_is_due(job));
+}
+
+void saves_hurry(struct job *job)
+{
+    job->saves.backoff.failed_ms = job->cluster->now_ms - BACKOFF_LONGEST_MS;
 }
 
 bool saves_is_committing(const struct job *job)
@@ -193,6 +249,7 @@ static void free_saving(struct job *job)
     hold_release(&saving->hold);
     message_free(saving->hold.record);
     link_close(saving->errand, NULL);
+    message_free(saving->committed);
     for (uint32_t shard = 0; shard < job->cluster->setup.shards; shard++)
         message_free(saving->receipts[shard]);
     free(saving);
@@ -205,6 +262,7 @@ void saves_end(struct job *job, const struct status *reason)
         next = LIST_NEXT(saver, entry);
         answer(job, saver, NULL, reason);
     }
+    end_confirmation(&job->saves);
     free_saving(job);
 }
 
@@ -225,8 +283,7 @@ static bool run_errand(struct job *job, const Wire__Errand *errand, enum saving_
     return saving->errand != NULL;
 }
 
-/* The log has every attempt. Status and the trainers hear of the first, second, fourth and so on.
- */
+/* The log has every attempt. Status and trainers hear of the first, second, fourth and so on. */
 static void count_failure(struct job *job, const struct status *failure)
 {
     struct saves *saves = &job->saves;
@@ -319,6 +376,7 @@ static bool hold_and_claim(struct job *job, bool *active, struct status *status)
         job->saves.line_step = record->step;
     Wire__Errand errand = errand_for(job, WIRE__ERRAND__KIND__KIND_BEGIN, job->saves.last_id);
     errand.step = record->step;
+    errand.needs_room = job->saves.failure.code == CODE_EXHAUSTED;
     return run_errand(job, &errand, SAVING_NUMBERING, status);
 }
 
@@ -437,7 +495,11 @@ static void finish(struct job *job)
     struct saving *saving = saves->current;
     const Wire__Record *record = message_record(saving->hold.record);
     message_free(job->checkpoint);
-    job->checkpoint = link_take(saving->errand);
+    job->checkpoint = saving->committed;
+    saving->committed = NULL;
+    if (saving->errand->status.code != CODE_OK)
+        cluster_report(job->cluster, job->name, "retention failed: %s",
+                       saving->errand->status.message);
     const Wire__Checkpoint *checkpoint = message_frame(job->checkpoint)->checkpoint;
     report_success(job, checkpoint);
     job->lasting = true;
@@ -448,6 +510,7 @@ static void finish(struct job *job)
     bool is_current = !saving->outdated && !saving->lacks_progress;
     saves->saved = is_current ? outcome_stamp(record->last) : (struct stamp){0};
     saves->parked = saving->parked;
+    saves->is_fresh = job->cluster->retiring > 0;
     if (is_current)
         saves->parking &= !saves->parked;
     for (struct saver *saver = LIST_FIRST(&saves->callers), *next; saver; saver = next) {
@@ -467,10 +530,13 @@ static bool hear_storage(struct job *job, bool *active, struct status *status)
     *active = true;
     if (saving->phase == SAVING_ABANDONING) {
         free_saving(job);
+    } else if (!frame && saving->committed) {
+        finish(job);
     } else if (!frame || frame->body_case != WIRE__FRAME__BODY_CHECKPOINT) {
         return link_fail(saving->errand, status);
     } else if (saving->phase == SAVING_COMMITTING) {
-        finish(job);
+        message_free(saving->committed);
+        saving->committed = link_take(saving->errand);
     } else {
         job->saves.last_id = saving->id = frame->checkpoint->id;
         order_writing(job);
@@ -504,6 +570,10 @@ bool saves_poll(struct job *job)
 {
     struct saves *saves = &job->saves;
     saves->parking &= job->cluster->retiring > 0 && job_is_readable(job);
+    if (job->cluster->retiring == 0) {
+        saves->is_fresh = false;
+        end_confirmation(saves);
+    }
     bool asked = saves->caller_count > 0 || saves->parking;
     job->schedule.had_trainers |= job->member_count > 0;
     if (!saves->current && (!backoff_is_over(&saves->backoff, job->cluster->now_ms,

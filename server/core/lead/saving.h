@@ -20,6 +20,9 @@ struct saves {
     bool must_pause; /* some shard has had no memory for a copy of the snapshot */
     /* The state that the newest checkpoint has, with its progress; or zero. */
     struct stamp saved;
+    struct link *confirmation; /* the errand that looks for that checkpoint before a stop */
+    uint64_t confirmation_began_ms;
+    bool is_fresh; /* the checkpoint was written during this stop, so needs none */
     bool parked;
     bool parking;   /* a save for a planned restart is wanted, or under way */
     bool unsavable; /* it has failed, and the shards can wait no longer */
@@ -44,6 +47,9 @@ void saves_note_progress(struct job *job);
 /* Notes that a user has deleted one of the job's checkpoints. */
 void saves_note_deletion(struct job *job, uint64_t id);
 
+/* Notes that one of the job's checkpoints has proved damaged or missing. */
+void saves_note_damage(struct job *job, uint64_t id);
+
 /* Notes that the job has taken an edit of its weights, which no snapshot so far has. */
 void saves_note_edit(struct job *job);
 
@@ -56,6 +62,9 @@ bool saves_pause_job(const struct job *job);
 
 /* Whether the job's trainers have left, and the save of their last steps is due or under way. */
 bool saves_is_finishing(const struct job *job);
+
+/* Ends the pause after a failed attempt. */
+void saves_hurry(struct job *job);
 
 /* Whether a checkpoint may be about to count. */
 bool saves_is_committing(const struct job *job);

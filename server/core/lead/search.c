@@ -121,7 +121,7 @@ static void conclude(struct search *search, const struct status *outcome)
     struct duty *duty = &search->duty;
     const struct rpc_method *method = lead_method(search->method);
     if (is_impasse(outcome) && method == &METHOD_DELETE_JOB) {
-        if (inquiry_retire(duty->cluster, duty->link, search->need.job, 0, 0, &duty->failure))
+        if (inquiry_retire(duty->cluster, duty->link, search->need.job, 0, &duty->failure))
             duty->link = NULL;
     } else if (outcome->code == CODE_OK || (outcome->code == CODE_NOT_FOUND && !search->sought) ||
                (is_impasse(outcome) && method == &METHOD_RESTORE)) {
@@ -190,6 +190,8 @@ bool search_begin(struct cluster *cluster, struct link *link, size_t method)
     if (search) {
         search->method = method;
         search->need = need;
+        if (needs_state(lead_method(method), link_peek(link)))
+            search->opening.storage_id = cluster->setup.storage.id;
     } else {
         link_close(link, &status);
     }

@@ -237,17 +237,12 @@ static bool measure_slice(struct round *round, const uint8_t *tensors, enum norm
 static void measure_or_vote(struct round *round, struct link *lead)
 {
     const Wire__Ready *plan = plan_of(round);
-    struct status refusal;
-    if (!store_is_backed(round->store)) {
-        if (!store_back_slice(round->store, &refusal))
-            vote(round, lead, &refusal);
-    } else if (!round->measured) {
+    if (!round->measured)
         round->measured = measure_slice(round, plan->selected.data, plan_norm_kind(plan), false);
-    } else if (!round->surveyed) {
+    else if (!round->surveyed)
         round->surveyed = measure_slice(round, plan->present.data, NORM_2, true);
-    } else {
+    else
         vote(round, lead, NULL);
-    }
 }
 
 /* ---- Applying */
@@ -403,10 +398,11 @@ bool round_advance(struct round *round, struct link *lead, bool *active, struct 
 {
     if (round->phase == ROUND_GATHERING && has_gathered(round)) {
         struct status refusal;
-        if (check_pushes(round, &refusal) && reserve(round, &refusal))
-            enter(round, ROUND_MEASURING);
-        else
+        if (!check_pushes(round, &refusal) || !reserve(round, &refusal) ||
+            !store_back_slice(round->store, &refusal))
             vote(round, lead, &refusal);
+        else if (store_is_backed(round->store))
+            enter(round, ROUND_MEASURING);
         *active = true;
     }
     if (!round_is_busy(round))

@@ -81,8 +81,8 @@ bool store_is_backed(const struct store *store)
 bool store_back_slice(struct store *store, struct status *status)
 {
     struct slab *slab = first_unbacked(store);
-    if (store->device->ops->back(store->device, slab->memory, slab->bytes, &slab->backed_bytes,
-                                 status))
+    if (!slab || store->device->ops->back(store->device, slab->memory, slab->bytes,
+                                          &slab->backed_bytes, status))
         return true;
     uint64_t needed = 0;
     for (slab = store->slabs; slab; slab = slab->next)
