@@ -19,10 +19,12 @@ static bool open_item(struct errand *errand, const struct overview_item *item, c
     const struct store *store = &errand->store;
     struct manifest manifest;
     struct lineage *lineage = NULL;
-    bool ok = (stored_read_manifest(stored, store, &manifest, status) &&
-               stored_read_index(stored, store, &manifest, status) &&
-               stored_read_extra(stored, store, &manifest, status)) ||
-              stored_confirm_damage(stored, store, status);
+    bool ok =
+        (stored_read_manifest(stored, store, &manifest, status) &&
+         stored_read_index(stored, store, &manifest, status) &&
+         stored_read_extra(stored, store, &manifest, status) &&
+         (!errand->order->checks_files || stored_check_files(stored, store, &manifest, status))) ||
+        stored_confirm_damage(stored, store, status);
     if (ok && !(lineage = malloc(sizeof *lineage)))
         ok = fail_memory(status);
     if (ok) {
@@ -90,8 +92,7 @@ static bool is_outranked(const struct overview *overview, struct checkpoint_name
     return false;
 }
 
-/* Leaves the overview by id. Sets `*stale` if a checkpoint has gone since the catalog was loaded.
- */
+/* Leaves the overview by id. Sets `*stale` if a checkpoint that the catalog lists has gone. */
 static bool read_candidates(struct errand *errand, struct overview *overview, struct resume resume,
                             bool *stale, struct status *status)
 {

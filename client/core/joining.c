@@ -247,6 +247,11 @@ bool joining_hear_welcome(struct trainer *trainer, struct status *status)
     trainer->control.roster = NULL;
     trainer->pushed = (struct stamp){0};
     trainer->phase = PHASE_ATTACHING;
+    /* A load may have undone the step whose progress it was. */
+    if (trainer->progress && trainer_progress(trainer)->step > frame->step) {
+        message_free(trainer->progress);
+        trainer->progress = NULL;
+    }
     if (trainer_fresh_progress(trainer))
         frame_send(trainer->control.link, frame_stamp(frame), trainer->progress->body, NULL);
 

@@ -263,7 +263,7 @@ def test_a_restore_undoes_an_edit_that_the_job_has_yet_to_take(
 def clamp_then_step(pushes, **keywords):
     """An elastic job that edits its weights in every step."""
     recipe = Recipe(partial(tensors, (500,)), PLAIN_SGD)
-    with joined(recipe, min_trainers=1, **keywords) as (model, optimizer):
+    with joined(recipe, job="default", min_trainers=1, **keywords) as (model, optimizer):
         together = 0
         while together < 3:
             model[0].data.clamp_(-0.5, 0.5)
@@ -289,7 +289,7 @@ def test_a_newcomer_joins_trainers_that_edit_before_each_step(pushes, cluster, p
 def count_down(resets, **keywords):
     """Return the weight plus the count of steps, which is 0 unless the job has been reset."""
     recipe = Recipe(partial(zeros, (3000,)), rule(SGD, lr=1.0))
-    with joined(recipe, min_trainers=1, **keywords) as (model, optimizer):
+    with joined(recipe, job="default", min_trainers=1, **keywords) as (model, optimizer):
         if resets:
             model[0].data.fill_(7.0)
         together = 0

@@ -26,6 +26,7 @@ open(storage, "w").close()
 def storage(tmp_path, monkeypatch):
     monkeypatch.setenv("STEPWELL_CHECKPOINT_STORAGE", str(tmp_path / "storage"))
     monkeypatch.setenv("STEPWELL_STOP_SECONDS", "0")
+    monkeypatch.setenv("PYTHONPATH", str(harness.ROOT / "client/python"))
     return tmp_path / "storage"
 
 

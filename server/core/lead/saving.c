@@ -163,6 +163,7 @@ static bool confirm_checkpoint(struct job *job)
     if (!saves->confirmation) {
         struct status ignored;
         Wire__Errand errand = errand_of(WIRE__ERRAND__KIND__KIND_OPEN, job->name, id);
+        errand.checks_files = true;
         saves->confirmation = storage_run(&job->cluster->setup.storage, &errand, &ignored);
         saves->confirmation_began_ms = now_ms;
         return !saves->confirmation;
