@@ -131,7 +131,7 @@ static uint32_t threads_for_each(uint32_t shards, uint32_t threads)
     const char *chosen = getenv("STEPWELL_THREADS");
     if (threads == 0 || (chosen && chosen[0]))
         return 0;
-    return threads > shards ? threads / shards : 1;
+    return shards > 0 && threads > shards ? threads / shards : 1;
 }
 
 /* ---- One child */

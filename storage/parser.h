@@ -51,4 +51,4 @@ uint32_t parse_small_count(struct parser *parser, struct node node);
 double parse_real(struct parser *parser, struct node node);
 
 /* From index_parse.c: the `tensors` of a manifest of version 1, whose other keys are parsed. */
-void parse_version_1_tensors(struct parser *parser, struct node tensors);
+void parse_version_1_tensors(struct parser *parser, struct node list);

@@ -252,8 +252,9 @@ bool joining_hear_welcome(struct trainer *trainer, struct status *status)
         message_free(trainer->progress);
         trainer->progress = NULL;
     }
-    if (trainer_fresh_progress(trainer))
-        frame_send(trainer->control.link, frame_stamp(frame), trainer->progress->body, NULL);
+    const Wire__Progress *progress = trainer_fresh_progress(trainer);
+    if (progress)
+        frame_send(trainer->control.link, frame_stamp(frame), &progress->base, NULL);
 
     uint32_t shards = welcome->map->shards;
     if (!addresses_resolve(trainer->addresses, welcome->addresses, shards, trainer->setup.address,

@@ -129,9 +129,16 @@ static void start(uint32_t index)
                                                      .storage = servers.storage,
                                                      .save_every_steps = servers.save_every_steps,
                                                      .tuner = servers.tuner});
-    servers.shards[index] = shard_new(&(struct shard_setup){
-        index, servers.count, ADDRESSES[index], ADDRESSES[index], stage.device, stage.device,
-        servers.storage, log, entropy, &servers.budget});
+    servers.shards[index] = shard_new(&(struct shard_setup){.index = index,
+                                                            .shards = servers.count,
+                                                            .address = ADDRESSES[index],
+                                                            .socket = ADDRESSES[index],
+                                                            .device = stage.device,
+                                                            .host = stage.device,
+                                                            .storage = servers.storage,
+                                                            .log = log,
+                                                            .entropy = entropy,
+                                                            .budget = &servers.budget});
     ensure(servers.lead && servers.shards[index]);
     follow(index);
 }

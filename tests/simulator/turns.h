@@ -13,9 +13,9 @@ enum {
 /* Calls `act` with each number below `count`, and returns once all those calls have. */
 void turns_run(uint64_t seed, size_t count, void (*act)(size_t actor));
 
-/* Lets the others run. With `turns`, the actor has none until that many have passed, or it is the
+/* Lets the others run. With `count`, the actor has none until that many have passed, or it is the
  * last. */
-void turns_yield(uint32_t turns);
+void turns_yield(uint32_t count);
 
 /* From 0 to `bound` - 1. */
 uint32_t turns_draw(uint32_t bound);
