@@ -275,9 +275,11 @@ bool stored_remove(const struct stored *stored, const struct store *store, struc
     if (!names)
         return fail_memory(status);
     size_t count = 0;
-    for (const struct item *file = stored->files; file < stored->files + stored->file_count; file++)
-        if (layout_is_ours(file->name) && strcmp(file->name, MANIFEST_FILE) != 0)
-            names[count++] = file->name;
+    for (size_t i = 0; i < stored->file_count; i++) {
+        const char *name = stored->files[i].name;
+        if (layout_is_ours(name) && strcmp(name, MANIFEST_FILE) != 0)
+            names[count++] = name;
+    }
     bool ok = (!stored_is_finished(stored) ||
                store_remove(store, folder, (const char *[]){MANIFEST_FILE}, 1, status)) &&
               (count == 0 || store_remove(store, folder, names, count, status));

@@ -113,11 +113,13 @@ const struct summary *history_choose(struct summaries all, struct resume resume)
 const struct summary *history_find_unrelated(struct summaries all)
 {
     const struct summary *first = best_with_a_history(all);
-    for (const struct summary *each = all.items + all.count; first && each-- > all.items;)
+    for (size_t i = all.count; first && i-- > 0;) {
+        const struct summary *each = &all.items[i];
         if (!each->retired && !is_version_1(each) &&
             each->lineage->history != first->lineage->history &&
             each->name.id > last_restore(first))
             return each;
+    }
     return NULL;
 }
 
@@ -138,9 +140,11 @@ const struct summary *history_find_other_branch(struct summaries all, const stru
 
 const struct summary *history_find_rival(struct summaries all, const struct summary *saved)
 {
-    for (const struct summary *each = all.items + all.count; each-- > all.items;)
+    for (size_t i = all.count; i-- > 0;) {
+        const struct summary *each = &all.items[i];
         if (!each->retired && each->name.writer != saved->name.writer &&
             each->name.id > lineage_parent(saved->lineage) && each->name.id > last_restore(saved))
             return each;
+    }
     return NULL;
 }

@@ -121,8 +121,8 @@ static bool read_candidates(struct errand *errand, struct overview *overview, st
 static bool pass_over_unreadable(struct errand *errand, const struct overview *overview,
                                  const struct summary *chosen, struct status *status)
 {
-    for (const struct overview_item *item = overview->items + overview->count;
-         item-- > overview->items;) {
+    for (size_t i = overview->count; i-- > 0;) {
+        const struct overview_item *item = &overview->items[i];
         if (!*item->checkpoint->damage || !overview_may_outrank(item, chosen))
             continue;
         if (item->unsupported)
@@ -137,8 +137,8 @@ static bool refuse_unrelated(const struct errand *errand, const struct overview 
                              struct status *status)
 {
     char list[600] = "";
-    for (const struct overview_item *item = overview->items + overview->count;
-         item-- > overview->items;) {
+    for (size_t i = overview->count; i-- > 0;) {
+        const struct overview_item *item = &overview->items[i];
         const Wire__Checkpoint *each = item->checkpoint;
         if (each->version > 1 && !strstr(list, each->history))
             text_append(list, sizeof list,

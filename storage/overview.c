@@ -160,6 +160,10 @@ bool overview_add_all(struct overview *overview, const struct catalog *catalog,
 
 struct summaries overview_summaries(struct overview *overview, bool whole_only)
 {
+    /* Callers add the count to the pointer, which C does not allow of NULL. */
+    static const struct summary none;
+    if (overview->count == 0)
+        return (struct summaries){&none, 0};
     size_t count = 0;
     for (size_t i = 0; i < overview->count; i++)
         if (whole_only ? overview->items[i].whole : overview->items[i].summary.lineage != NULL)

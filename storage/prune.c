@@ -178,8 +178,8 @@ static bool delete_matching(struct errand *errand, const struct overview *overvi
 {
     const Wire__Errand *order = errand->order;
     bool found = false;
-    for (const struct overview_item *item = overview->items;
-         item < overview->items + overview->count; item++) {
+    for (size_t i = 0; i < overview->count; i++) {
+        const struct overview_item *item = &overview->items[i];
         if ((order->checkpoint && item->checkpoint->id != order->checkpoint) ||
             (*order->history && strcmp(item->checkpoint->history, order->history) != 0))
             continue;

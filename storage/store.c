@@ -206,8 +206,8 @@ void listing_free(struct listing *listing)
 
 const struct item *listing_find(const struct listing *listing, const char *name)
 {
-    for (const struct item *item = listing->items; item < listing->items + listing->count; item++)
-        if (!*item->folder && strcmp(item->name, name) == 0)
-            return item;
+    for (size_t i = 0; i < listing->count; i++)
+        if (!*listing->items[i].folder && strcmp(listing->items[i].name, name) == 0)
+            return &listing->items[i];
     return NULL;
 }
