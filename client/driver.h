@@ -15,8 +15,8 @@ struct driver;
 struct driver *driver_start(const struct config *config, const struct recipe *recipe,
                             struct log log, const struct arrays *arrays, struct status *status);
 
-/* Leaves the job and frees the driver, which may be NULL. Fails if a private shard's last save did.
- */
+/* Leaves the job and frees the driver, which may be NULL. It fails if a private shard's last save
+ * has failed. */
 bool driver_stop(struct driver *driver, struct status *status);
 
 /* NULL for a reader. */

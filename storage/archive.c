@@ -344,8 +344,8 @@ static bool is_same_kind(const Wire__Errand *a, const Wire__Errand *b)
 }
 
 /* Each kind has its own turns, so that no number of listings or readers can keep a save or a load
- * waiting. An errand that waits has its deadline put off for as long as those ahead of it get on.
- */
+ * waiting. An errand that waits has its deadline put off for as long as those ahead of it make
+ * progress. */
 static bool may_start(struct call *call, uint64_t now_ms)
 {
     uint64_t bytes = estimate_bytes(call);

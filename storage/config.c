@@ -195,8 +195,8 @@ static uint64_t *find_count(struct retention *counts, const char *key)
                                                     : NULL;
 }
 
-/* Finds ${NAME} and $NAME. A secret may hold anything, so only keys that name a place are checked.
- */
+/* Finds ${NAME} and $NAME. A secret may hold anything, so only keys that name a place are
+ * checked for them. */
 static bool check_no_variable(const char *key, const char *text, struct status *status)
 {
     bool is_place = strstr(key, "_path") || strcmp(key, "prefix") == 0;

@@ -29,8 +29,8 @@ static bool is_of_job(const struct manifest *manifest, const struct catalog *cat
     return strcmp(layout_job_folder(manifest->record->job).text, catalog->folder.text) == 0;
 }
 
-/* The folder decides the job and the id, so that a checkpoint can be copied to start another job.
- */
+/* The folder decides the job and the id, so that a checkpoint can be copied to start another
+ * job from it. */
 static Wire__Checkpoint *describe(struct overview *overview, const struct catalog *catalog,
                                   Wire__Checkpoint checkpoint, const struct manifest *manifest)
 {

@@ -53,8 +53,8 @@ bool errand_probe(struct errand *errand, struct status *status)
     return errand_answer(errand, &mark.base, NULL, status) && writes;
 }
 
-/* It reads the mark by name, since a network file system may list a folder as it was a minute ago.
- */
+/* It reads the mark by name, since a network file system may list a folder as it was up to a
+ * minute ago. */
 bool errand_identify(struct errand *errand, struct status *status)
 {
     const struct store *store = &errand->store;

@@ -279,6 +279,5 @@ void stepping_advance(struct trainer *trainer, bool routes_idle, uint64_t now_ms
 /* ---- float16.c */
 
 /* Once a step is over, even a skipped one: fails if a weight is too large for the float16 that it
- * came in.
- */
+ * came in. */
 bool float16_check_weights(struct trainer *trainer, struct status *status);

@@ -312,6 +312,19 @@ def test_many_listings_of_a_job_of_many_tensors_stay_within_the_cap(folder, clus
     assert memory(shard.processes[0].pid) < 256 * MIB
 
 
+def peak_until_exit(process):
+    """`wait4` would also count the memory that the process had from this one before its exec."""
+    status, peaks = Path(f"/proc/{process.pid}/status"), []
+
+    def has_exited():
+        found = re.findall(r"VmHWM:\s+(\d+)", status.read_text())
+        peaks.extend(1024 * int(each) for each in found)
+        return not found
+
+    wait_until(has_exited, every=0.001)
+    return max(peaks)
+
+
 def test_a_stop_with_many_jobs_stays_within_the_cap(folder, cluster, client, tmp_path):
     shard = cluster(flags=[*folder.flags, "--max-memory-mib", "400"])
     state, model = client(shard), [Tensor("w", (MIB,))]
@@ -320,9 +333,9 @@ def test_a_stop_with_many_jobs_stays_within_the_cap(folder, cluster, client, tmp
     lead = shard.processes[0]
     before = memory(lead.pid, "VmRSS")
     lead.terminate()
-    _, ending, usage = os.wait4(lead.pid, 0)
-    assert (ending, len(folder.listed())) == (0, 80)
-    assert usage.ru_maxrss * 1024 - before < (400 - 80 * 4) * MIB
+    peak = peak_until_exit(lead)
+    assert (lead.wait(DEADLINE_SECONDS), len(folder.listed())) == (0, 80)
+    assert peak - before < (400 - 80 * 4) * MIB
 
 
 def test_a_shard_starts_on_a_full_disk_and_serves_what_is_stored(

@@ -1,5 +1,5 @@
-/* Spaces out the attempts at something that keeps failing. Starts zeroed, and is zeroed on success.
- */
+/* Spaces out the attempts at something that keeps failing. It starts zeroed, and its owner zeroes
+ * it after a success. */
 #pragma once
 
 #include <stdbool.h>

@@ -151,8 +151,8 @@ void saves_note_damage(struct job *job, uint64_t id)
 }
 
 /* The shards are about to drop the only other copy of the state, so the lead opens its checkpoint
- * once more. A storage that fails or is slow is trusted to have it. Returns false while it waits.
- */
+ * once more. A storage that fails or is slow is trusted to have it. Returns false until the
+ * lead knows or has given up. */
 static bool confirm_checkpoint(struct job *job)
 {
     struct saves *saves = &job->saves;

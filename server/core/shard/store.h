@@ -47,8 +47,8 @@ void *store_allocate(const struct store *store, struct device *device, uint64_t 
                      uint64_t *backed_bytes, struct status *status);
 
 /* A large array takes seconds to back with memory, which other jobs must not wait for. So the
- * store's arrays are only mapped at first, and are backed a slice at a time before the shard votes.
- */
+ * store's arrays are only mapped at first, and are backed a slice at a time before the shard casts
+ * its vote. */
 bool store_is_backed(const struct store *store);
 bool store_back_slice(struct store *store, struct status *status);
 
