@@ -92,8 +92,8 @@ def test_a_checkpoint_and_a_copy_by_grpc_keep_every_bit(
     first = cluster(2, flags=storage)
     _, _, optimizer = train(2, address=first.address)
     optimizer.save_checkpoint()
-    (manifest,) = tmp_path.rglob("manifest.json")
-    stored = json.loads(manifest.read_text())["tensors"][0].get("mu_product", 0)
+    (index,) = tmp_path.rglob("tensors.jsonl")
+    stored = json.loads(index.read_text().splitlines()[0]).get("values", {}).get("mu_product", 0)
     assert float(stored) == optimizer.state_dict()["state"][0].get("mu_product", 0)
     optimizer.close()
     for shard in first.processes:

@@ -38,7 +38,8 @@ def private_attributes(path):
 def test_no_other_module_uses_a_private_name_that_the_package_does_not_define():
     files = [path for path in PACKAGE.rglob("*.py") if path.name != "_torch.py"]
     found = {str(path.relative_to(PACKAGE)): private_attributes(path) for path in files}
-    known = {"_asdict", "_replace", "_fields", "_fields_"}.union(*(d for _, d in found.values()))
+    public_in_python = {"_asdict", "_replace", "_fields", "_fields_", "_exit"}
+    known = public_in_python.union(*(defined for _, defined in found.values()))
     assert {name: used - known for name, (used, _) in found.items() if used - known} == {}
 
 
