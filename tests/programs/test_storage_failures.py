@@ -1,7 +1,6 @@
 """A storage that fails, hangs or is full: each failure is retried, bounded and reported."""
 
 import json
-import os
 import re
 import signal
 import threading
