@@ -1,12 +1,13 @@
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.c)
 add_library(stepwell_client_core STATIC ${core_sources})
-target_link_libraries(stepwell_client_core PUBLIC stepwell_kernels PRIVATE PkgConfig::XXHASH)
+target_link_libraries(stepwell_client_core PUBLIC stepwell_model PRIVATE PkgConfig::XXHASH)
 
 add_library(stepwell SHARED
-  api.c api_state.c binding.c config.c driver.c handle.c lease.c nccl.c porter.c)
+  api.c api_state.c binding.c config.c driver.c handle.c lease.c nccl.c progress_thread.c)
 add_library(stepwell::stepwell ALIAS stepwell)
 target_include_directories(stepwell PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
-target_link_libraries(stepwell PRIVATE stepwell_client_core stepwell_cuda Threads::Threads)
+target_link_libraries(stepwell PRIVATE
+  stepwell_client_core stepwell_grpc stepwell_cuda Threads::Threads)
 # nodelete: gRPC's threads may return lent memory, and so run this code, after a dlclose.
 target_link_options(stepwell PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete)

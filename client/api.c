@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "client/handle.h"
-#include "common/system.h"
+#include "common/base/system.h"
 
 _Static_assert((int)STEPWELL_BOOL == (int)DTYPE_BOOL, "stepwell_dtype follows enum dtype");
 _Static_assert((int)STEPWELL_FROZEN == (int)GROUP_NONE, "a frozen tensor is in no group");
@@ -48,7 +48,7 @@ stepwell_code stepwell_open(const stepwell_options *options, stepwell_trainer **
     }
     *made = (stepwell_trainer){.owner = getpid(),
                                .config = config,
-                               .recipe.rule = config.rule,
+                               .spec.rule = config.rule,
                                .poll_ms = ours.poll_ms,
                                .log = ours.log,
                                .log_context = ours.log_context,
@@ -68,7 +68,7 @@ static bool close_trainer(stepwell_trainer *trainer, bool logs, struct status *s
     struct log log = log_of(trainer);
     if (!saved && logs)
         log_line(&log, LOG_ERROR, "%s", status->message);
-    recipe_free(&trainer->recipe);
+    optimizer_spec_free(&trainer->spec);
     free(trainer);
     return saved;
 }
@@ -102,7 +102,8 @@ static bool add_tensor(stepwell_trainer *trainer, const stepwell_tensor *given,
     tensor.aliases = (const char **)ours.aliases;
     tensor.n_aliases = ours.aliases ? ours.alias_count : 0;
     bool grouped = !tensor.buffer && trainer->config.rule;
-    return recipe_add_tensor(&trainer->recipe, &tensor, grouped ? ours.group : GROUP_NONE, status);
+    return optimizer_spec_add_tensor(&trainer->spec, &tensor, grouped ? ours.group : GROUP_NONE,
+                                     status);
 }
 
 stepwell_code stepwell_add_tensor(stepwell_trainer *trainer, const stepwell_tensor *tensor,
@@ -118,7 +119,7 @@ stepwell_code stepwell_set_group(stepwell_trainer *trainer, size_t tensor, int32
 {
     struct status result;
     bool ok = check_trainer(trainer, &result) &&
-              recipe_set_group(&trainer->recipe, tensor, group, &result);
+              optimizer_spec_set_group(&trainer->spec, tensor, group, &result);
     return conclude(ok, &result, status);
 }
 
@@ -127,7 +128,7 @@ stepwell_code stepwell_set_option(stepwell_trainer *trainer, int32_t group, cons
 {
     struct status result;
     bool ok = check_trainer(trainer, &result) &&
-              recipe_set_option(&trainer->recipe, group, name ? name : "", value, &result);
+              optimizer_spec_set_option(&trainer->spec, group, name ? name : "", value, &result);
     return conclude(ok, &result, status);
 }
 
@@ -191,9 +192,9 @@ stepwell_code stepwell_wait_for(stepwell_trainer *trainer, size_t tensors, stepw
         return conclude(false, &result, status);
     if (!is_pending(trainer))
         return conclude(check_member(trainer, &result), &result, status);
-    return run_until(
-        trainer, tensors < trainer->recipe.model.count && !trainer->query ? tensors : ALL_TENSORS,
-        status);
+    return run_until(trainer,
+                     tensors < trainer->spec.model.count && !trainer->query ? tensors : ALL_TENSORS,
+                     status);
 }
 
 stepwell_code stepwell_push_early(stepwell_trainer *trainer, size_t tensor, const void *elements,
@@ -202,13 +203,13 @@ stepwell_code stepwell_push_early(stepwell_trainer *trainer, size_t tensor, cons
     struct status result;
     if (!check_owner(trainer, &result))
         return conclude(false, &result, status);
-    if (!core_of(trainer) || tensor >= trainer->recipe.model.count || !elements)
+    if (!core_of(trainer) || tensor >= trainer->spec.model.count || !elements)
         return answer(STEPWELL_INVALID,
                       "an early push needs a trainer that has joined, the index of one of its "
                       "tensors, and that tensor's gradient",
                       status);
-    if (!trainer->query && driver_porter(trainer->driver))
-        porter_offer(driver_porter(trainer->driver), tensor, elements);
+    if (!trainer->query && driver_progress_thread(trainer->driver))
+        progress_thread_offer(driver_progress_thread(trainer->driver), tensor, elements);
     return answer(STEPWELL_OK, "", status);
 }
 
@@ -257,7 +258,7 @@ stepwell_code stepwell_share_weights(stepwell_trainer *trainer, void **weights,
 void stepwell_release(stepwell_memory *memory)
 {
     if (memory)
-        backing_drop((struct backing *)memory);
+        shm_release((struct shm *)memory);
 }
 
 stepwell_code stepwell_wait(stepwell_trainer *trainer, stepwell_status *status)

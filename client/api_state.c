@@ -3,22 +3,23 @@
 #include <string.h>
 
 #include "client/handle.h"
-#include "common/system.h"
+#include "common/base/system.h"
 
-static bool read_state(stepwell_state *given, struct holdings *holdings, struct status *status)
+static bool read_state(stepwell_state *given, struct state_buffers *state_buffers,
+                       struct status *status)
 {
     stepwell_state ours;
     if (!read_sized(&ours, sizeof ours, given, FIRST_STATE_SIZE, "stepwell_state", status))
         return false;
-    *holdings = (struct holdings){&given->step_count, ours.steps, ours.weights,
-                                  .moment_count = ours.moments ? ours.moment_count : 0,
-                                  .scalars = ours.scalars};
-    if (holdings->moment_count > RULE_MAX_MOMENTS)
+    *state_buffers = (struct state_buffers){&given->step_count, ours.steps, ours.weights,
+                                            .moment_count = ours.moments ? ours.moment_count : 0,
+                                            .scalars = ours.scalars};
+    if (state_buffers->moment_count > RULE_MAX_MOMENTS)
         return fail(status, CODE_INVALID, "the state has %zu moments, and no rule has over %d",
                     ours.moment_count, RULE_MAX_MOMENTS);
-    for (size_t i = 0; i < holdings->moment_count; i++) {
-        holdings->moments[i].name = ours.moments[i].name ? ours.moments[i].name : "";
-        holdings->moments[i].arrays = (void **)ours.moments[i].arrays;
+    for (size_t i = 0; i < state_buffers->moment_count; i++) {
+        state_buffers->moments[i].name = ours.moments[i].name ? ours.moments[i].name : "";
+        state_buffers->moments[i].arrays = (void **)ours.moments[i].arrays;
     }
     return true;
 }
@@ -48,13 +49,13 @@ static bool prepare_reading(stepwell_trainer *trainer, struct status *status)
     if (trainer->config.rule)
         return check_member(trainer, status);
     return trainer->driver ||
-           (model_check(&trainer->recipe.model, status) && start_driver(trainer, NULL, status));
+           (model_check(&trainer->spec.model, status) && start_driver(trainer, NULL, status));
 }
 
 static bool begin_reading(stepwell_trainer *trainer, struct reading_setup *reading,
                           struct status *status)
 {
-    reading->model = &trainer->recipe.model;
+    reading->model = &trainer->spec.model;
     reading->device = driver_device(trainer->driver);
     for (size_t i = 0; reading->weights && i < reading->model->count; i++)
         if (!tensor_check_pointer(reading->model->tensors[i], reading->device, "weights",
@@ -72,7 +73,7 @@ stepwell_code stepwell_consolidate(stepwell_trainer *trainer, stepwell_state *st
     struct status result;
     struct reading_setup reading = {0};
     bool began = prepare_reading(trainer, &result) &&
-                 read_state(state, &reading.holdings, &result) &&
+                 read_state(state, &reading.state_buffers, &result) &&
                  begin_reading(trainer, &reading, &result);
     return run(trainer, began, &result, status);
 }
@@ -101,10 +102,10 @@ stepwell_code stepwell_restore(stepwell_trainer *trainer, const stepwell_arrays 
 {
     struct status result;
     struct arrays ours;
-    struct holdings holdings;
+    struct state_buffers state_buffers;
     bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
-                 read_state((stepwell_state *)state, &holdings, &result) &&
-                 trainer_load(core_of(trainer), &ours, &holdings, system_now_ms(), &result);
+                 read_state((stepwell_state *)state, &state_buffers, &result) &&
+                 trainer_load(core_of(trainer), &ours, &state_buffers, system_now_ms(), &result);
     return run(trainer, began, &result, status);
 }
 

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "client/handle.h"
-#include "common/private_view.h"
-#include "common/system.h"
+#include "common/base/system.h"
+#include "common/shm/private_view.h"
 
 bool stepwellpy_is_member(stepwell_trainer *trainer)
 {
@@ -21,7 +21,7 @@ stepwell_code stepwellpy_compare(stepwell_trainer *trainer, const stepwell_array
 {
     struct status result;
     struct arrays ours;
-    Wire__Claim claim = WIRE__CLAIM__INIT;
+    Wire__ComparedValue claim = WIRE__COMPARED_VALUE__INIT;
     claim.topic = topic;
     claim.value = (ProtobufCBinaryData){bytes, (uint8_t *)value};
     claim.objection = objection ? objection : "";
@@ -98,10 +98,10 @@ stepwell_code stepwellpy_checksums(stepwell_trainer *trainer, const struct byte_
 
 ptrdiff_t stepwellpy_map_private_view(stepwell_memory *memory)
 {
-    struct backing *backing = (struct backing *)memory;
-    if (!backing || !private_view_map(backing))
+    struct shm *shm = (struct shm *)memory;
+    if (!shm || !private_view_map(shm))
         return 0;
-    return (ptrdiff_t)((uintptr_t)backing->private_view - (uintptr_t)backing->base);
+    return (ptrdiff_t)((uintptr_t)shm->private_view - (uintptr_t)shm->base);
 }
 
 void stepwellpy_find_written(const struct byte_range *ranges, size_t count, bool *written)

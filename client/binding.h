@@ -4,8 +4,8 @@
 
 #include "stepwell.h"
 
-#include "common/byte_range.h"
-#include "common/limits.h"
+#include "common/base/byte_range.h"
+#include "common/base/limits.h"
 
 /* The answer to a comparison. Its pointers are valid until the next call. */
 struct binding_comparison {
@@ -49,7 +49,7 @@ stepwell_code stepwellpy_checksums(stepwell_trainer *trainer, const struct byte_
                                    size_t count, void *stream, uint64_t *checksums,
                                    stepwell_status *status);
 
-/* The functions of common/private_view.h, for the memory of stepwell_share_weights(). The first
+/* The functions of common/shm/private_view.h, for the memory of stepwell_share_weights(). The first
  * returns how far the view lies from that memory, or 0 if there can be none. */
 ptrdiff_t stepwellpy_map_private_view(stepwell_memory *memory);
 void stepwellpy_find_written(const struct byte_range *ranges, size_t count, bool *written);

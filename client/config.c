@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/address.h"
-#include "common/frame.h"
-#include "common/text.h"
+#include "common/base/address.h"
+#include "common/base/text.h"
+#include "common/wire/frame.h"
 
 #define DEFAULT_TIMEOUT_MS UINT64_C(1800000)
 

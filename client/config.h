@@ -3,8 +3,8 @@
 
 #include <limits.h>
 
-#include "common/limits.h"
-#include "common/model.h"
+#include "common/base/limits.h"
+#include "common/model/model.h"
 #include "kernels/rule.h"
 #include "stepwell.h"
 

@@ -10,10 +10,10 @@
 
 #include "client/lease.h"
 #include "client/nccl.h"
-#include "common/launch.h"
-#include "common/methods.h"
-#include "common/system.h"
-#include "common/text.h"
+#include "common/base/system.h"
+#include "common/base/text.h"
+#include "common/process/local_cluster.h"
+#include "common/wire/methods.h"
 
 enum {
     TICK_MS = 50,
@@ -37,7 +37,7 @@ struct driver {
     const char *address;
     size_t tensors;
     struct lease *lease;
-    struct porter *porter;
+    struct progress_thread *progress_thread;
     struct timeline *timeline; /* NULL unless one is wanted */
 };
 
@@ -83,7 +83,7 @@ static void find_nccl(struct driver *driver)
     struct status *refusal = &driver->nccl_refusal;
     if (driver->config->grpc_only)
         status_set(refusal, CODE_UNSUPPORTED, "the trainer asked for gRPC");
-    else if (handover_place(driver->place, sizeof driver->place, refusal))
+    else if (fd_passing_place(driver->place, sizeof driver->place, refusal))
         driver->collective = nccl_open(refusal);
 }
 
@@ -97,12 +97,12 @@ static bool open_timeline(struct driver *driver, struct status *status)
     return driver->timeline != NULL;
 }
 
-static void mind_timeline(const struct driver *driver)
+static void poll_timeline(const struct driver *driver)
 {
     if (!driver->timeline)
         return;
-    struct doing doing = trainer_doing(driver->trainer);
-    timeline_note(driver->timeline, &doing, 1);
+    struct trace_state trace = trainer_trace(driver->trainer);
+    timeline_note(driver->timeline, &trace, 1);
 }
 
 static bool start_parts(struct driver *driver, struct status *status)
@@ -129,8 +129,8 @@ static bool start_parts(struct driver *driver, struct status *status)
     return driver->launch != NULL;
 }
 
-static bool join(struct driver *driver, const struct recipe *recipe, const struct arrays *arrays,
-                 struct status *status)
+static bool join(struct driver *driver, const struct optimizer_spec *spec,
+                 const struct arrays *arrays, struct status *status)
 {
     const struct config *config = driver->config;
     driver->process = system_process_name();
@@ -146,11 +146,11 @@ static bool join(struct driver *driver, const struct recipe *recipe, const struc
         .anonymous = config->anonymous,
         .timeout_ms = config->timeout_ms,
         .dtypes = config->dtypes,
-        .recipe = recipe,
+        .spec = spec,
         .device = driver->device,
         .log = driver->log,
         .dialler = {dial, driver->rpc},
-        .hand_over = config->grpc_only ? NULL : handover_send,
+        .pass_fd = config->grpc_only ? NULL : fd_passing_send,
         .collective = driver->collective,
         .place = driver->place,
         .nccl_reason = driver->nccl_refusal.code ? driver->nccl_refusal.message : NULL,
@@ -159,7 +159,7 @@ static bool join(struct driver *driver, const struct recipe *recipe, const struc
     return driver->trainer != NULL;
 }
 
-struct driver *driver_start(const struct config *config, const struct recipe *recipe,
+struct driver *driver_start(const struct config *config, const struct optimizer_spec *spec,
                             struct log log, const struct arrays *arrays, struct status *status)
 {
     struct driver *driver = calloc(1, sizeof *driver);
@@ -169,9 +169,9 @@ struct driver *driver_start(const struct config *config, const struct recipe *re
     }
     driver->config = config;
     driver->log = log;
-    driver->tensors = recipe->model.count;
+    driver->tensors = spec->model.count;
     if (enrol(driver, status) && open_timeline(driver, status) && start_parts(driver, status) &&
-        (!config->rule || join(driver, recipe, arrays, status)))
+        (!config->rule || join(driver, spec, arrays, status)))
         return driver;
     struct status ignored;
     driver_stop(driver, &ignored);
@@ -193,7 +193,7 @@ bool driver_stop(struct driver *driver, struct status *status)
     if (!driver)
         return true;
     timeline_close(driver->timeline);
-    porter_stop(driver->porter);
+    progress_thread_stop(driver->progress_thread);
     if (driver->trainer)
         say_goodbye(driver);
     lease_stop(driver->lease);
@@ -230,7 +230,7 @@ struct query_setup driver_query_setup(const struct driver *driver)
                                 .address = driver->address,
                                 .timeout_ms = driver->config->timeout_ms,
                                 .dialler = {dial, driver->rpc},
-                                .hand_over = driver->config->grpc_only ? NULL : handover_send,
+                                .pass_fd = driver->config->grpc_only ? NULL : fd_passing_send,
                                 .log = driver->log,
                                 .epoch = driver->trainer ? trainer_epoch(driver->trainer) : 0,
                                 .activity =
@@ -238,7 +238,7 @@ struct query_setup driver_query_setup(const struct driver *driver)
 }
 
 /* Keeps a lease being renewed for just as long as the trainer is a member. */
-static void mind_lease(struct driver *driver)
+static void poll_lease(struct driver *driver)
 {
     uint64_t member;
     uint64_t period_ms;
@@ -261,10 +261,10 @@ void driver_run(struct driver *driver, struct query *query, size_t tensors, uint
     for (; now_ms < end_ms; now_ms = system_now_ms()) {
         bool active = query && query_poll(query, now_ms);
         if (driver->trainer) {
-            mind_timeline(driver);
+            poll_timeline(driver);
             active |= trainer_poll(driver->trainer, now_ms);
-            mind_timeline(driver);
-            mind_lease(driver);
+            poll_timeline(driver);
+            poll_lease(driver);
         }
         if (query ? query->over : !trainer_is_busy(driver->trainer))
             return;
@@ -279,15 +279,16 @@ void driver_flush(struct driver *driver)
     rpc_wait(driver->rpc, 0);
 }
 
-struct porter *driver_porter(struct driver *driver)
+struct progress_thread *driver_progress_thread(struct driver *driver)
 {
     struct status ignored; /* going without only costs time */
-    if (!driver->porter && driver->device->host_memory)
-        driver->porter = porter_start(driver->trainer, driver->tensors, driver->rpc, &ignored);
-    return driver->porter;
+    if (!driver->progress_thread && driver->device->host_memory)
+        driver->progress_thread =
+            progress_thread_start(driver->trainer, driver->tensors, driver->rpc, &ignored);
+    return driver->progress_thread;
 }
 
 bool driver_claim(struct driver *driver)
 {
-    return driver && porter_pause(driver->porter);
+    return driver && progress_thread_pause(driver->progress_thread);
 }

@@ -6,13 +6,13 @@
 
 #include "client/config.h"
 #include "client/core/query.h"
-#include "client/porter.h"
+#include "client/progress_thread.h"
 
 struct driver;
 
 /* Starts a private shard if the config has no address, and begins joining unless it is a reader's.
  * The config and the recipe must outlive the driver. */
-struct driver *driver_start(const struct config *config, const struct recipe *recipe,
+struct driver *driver_start(const struct config *config, const struct optimizer_spec *spec,
                             struct log log, const struct arrays *arrays, struct status *status);
 
 /* Leaves the job and frees the driver, which may be NULL. It fails if a private shard's last save
@@ -36,7 +36,7 @@ void driver_run(struct driver *driver, struct query *query, size_t tensors, uint
 
 /* Made when first asked for. NULL if it cannot be, or the tensors are on a GPU, where it would have
  * to use the caller's stream behind its back. */
-struct porter *driver_porter(struct driver *driver);
+struct progress_thread *driver_progress_thread(struct driver *driver);
 
 /* Takes the trainer back from any porter, as every use of the driver must first. Returns whether a
  * porter had it. */

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 static stepwell_code public_code(enum code code)
 {
@@ -179,7 +179,7 @@ struct log log_of(stepwell_trainer *trainer)
 bool start_driver(stepwell_trainer *trainer, const struct arrays *arrays, struct status *status)
 {
     trainer->driver =
-        driver_start(&trainer->config, &trainer->recipe, log_of(trainer), arrays, status);
+        driver_start(&trainer->config, &trainer->spec, log_of(trainer), arrays, status);
     return trainer->driver != NULL;
 }
 
@@ -214,8 +214,8 @@ stepwell_code run_until(stepwell_trainer *trainer, size_t tensors, stepwell_stat
     fill_report(trainer);
     if (tensors != ALL_TENSORS && trainer_has_weights(core_of(trainer), tensors)) {
         trainer->resting = true;
-        if (driver_porter(trainer->driver))
-            porter_resume(driver_porter(trainer->driver));
+        if (driver_progress_thread(trainer->driver))
+            progress_thread_resume(driver_progress_thread(trainer->driver));
         return answer(STEPWELL_OK, "", out);
     }
     if (is_pending(trainer))

@@ -19,7 +19,7 @@
 struct stepwell_trainer {
     pid_t owner;
     struct config config;
-    struct recipe recipe;
+    struct optimizer_spec spec;
     uint32_t poll_ms;
     void (*log)(void *context, stepwell_log_level level, const char *line);
     void *log_context;

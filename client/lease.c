@@ -4,9 +4,10 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "common/frame.h"
-#include "common/methods.h"
-#include "common/system.h"
+#include "common/base/system.h"
+#include "common/grpc/rpc.h"
+#include "common/wire/frame.h"
+#include "common/wire/methods.h"
 
 enum {
     CONNECTING_MS = 10,
@@ -49,9 +50,9 @@ static void *renew(void *context)
 {
     struct lease *lease = context;
     struct link *link = NULL;
-    Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
-    heartbeat.member = lease->member;
-    heartbeat.job = lease->job;
+    Wire__RenewLease renewal = WIRE__RENEW_LEASE__INIT;
+    renewal.member = lease->member;
+    renewal.job = lease->job;
     uint64_t beat_ms = 0;
     do {
         rpc_wait(lease->rpc, 0);
@@ -62,7 +63,7 @@ static void *renew(void *context)
         }
         if (link && link->backlog_bytes == 0 && system_now_ms() >= beat_ms) {
             beat_ms = system_now_ms() + lease->period_ms;
-            frame_send(link, (struct stamp){0}, &heartbeat.base, NULL);
+            frame_send(link, (struct round_id){0}, &renewal.base, NULL);
             rpc_wait(lease->rpc, 0);
         }
     } while (rest(lease, link && link->backlog_bytes > 0 ? CONNECTING_MS : WATCH_MS));

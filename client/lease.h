@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#include "common/credentials.h"
+#include "common/grpc/credentials.h"
 
 struct lease;
 

@@ -14,7 +14,7 @@
 
 #include <nccl.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 enum {
     OLDEST_VERSION = NCCL_VERSION(2, 14, 0),

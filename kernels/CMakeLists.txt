@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_library(stepwell_kernels STATIC ${sources}
   cpu/cpu.c cpu/host_limits.c cpu/isa.c cpu/memory.c cpu/portable.c cpu/thread_pool.c)
-target_link_libraries(stepwell_kernels PUBLIC stepwell_common m PRIVATE Threads::Threads)
+target_link_libraries(stepwell_kernels PUBLIC stepwell_base m PRIVATE Threads::Threads)
 
 # The loops are plain C, left to the vectoriser whatever the build type. No flag here lets the
 # compiler change a result: they only free it from keeping errno and the exception flags.

@@ -1,10 +1,7 @@
-/* Gathers tasks so that a device gets many in one call, with no allocation. It also moves a
- * cargo's elements between a link and a device. */
+/* Gathers tasks so that a device gets many in one call, with no allocation. */
 #pragma once
 
-#include "common/frame.h"
-#include "common/limits.h"
-#include "common/share.h"
+#include "common/base/limits.h"
 #include "kernels/device.h"
 
 enum {
@@ -46,14 +43,6 @@ struct task *batch_add(struct batch *batch, uint64_t count);
 void batch_source(struct batch *batch, struct operand source);
 void batch_sink(struct batch *batch, struct operand sink);
 
-/* Adds a source that lies in a received payload, and shortens the task to the elements that lie
- * together there. The payload must outlive batch_end(). */
-void batch_source_payload(struct batch *batch, struct payload_reader *reader, enum dtype dtype);
-
-/* Adds the tasks that move a payload's next `count` elements, of type `dtype`, to `sink`. */
-void batch_unpack(struct batch *batch, struct payload_reader *reader, enum dtype dtype,
-                  struct operand sink, uint64_t count);
-
 /* True once the batch holds enough work that peers should be seen to before adding more. */
 static inline bool batch_is_ample(const struct batch *batch)
 {
@@ -82,43 +71,3 @@ static inline struct operand operand_at(struct operand operand, uint64_t element
     operand.data = (char *)operand.data + element * dtype_bytes(operand.dtype);
     return operand;
 }
-
-/* Where a sender keeps its tensors. */
-struct origin {
-    struct operand (*locate)(const void *context, const struct piece *piece);
-    const void *context;
-    struct loan *loan; /* held for as long as the network refers to that memory */
-};
-
-/* A message's payload that the device is making. Starts zeroed. */
-struct shipment {
-    struct parcel *parcel; /* NULL if there is none, or was no memory for it */
-    uint64_t bytes;
-    uint64_t mark;
-};
-
-/* Must come between an unfinished cargo and the next, and before the shipment is freed. */
-void shipment_cancel(struct shipment *shipment, struct device *device);
-
-/* A cargo on its way into a link, a message at a time. */
-struct sending {
-    struct link *link;
-    struct stamp stamp;
-    const struct cargo *cargo;
-    struct origin origin;
-    struct shipment *ahead; /* a GPU makes it while the message before it travels */
-    size_t limit;           /* the buckets from here on are not ready to be read */
-};
-
-/* Has the device copy the buckets [first, end), in their types for the wire. */
-struct shipment batch_pack(struct batch *batch, const struct sending *sending, size_t first,
-                           size_t end);
-
-/* Waits for the shipment, sends `body` with it, and lets go of it. */
-bool shipment_send(struct shipment shipment, struct device *device, const struct sending *sending,
-                   const ProtobufCMessage *body, struct status *status);
-
-/* Sends `body` with the buckets [first, end) as payload; cargo_message_end() gives `end`. Elements
- * that need no conversion are lent, not copied. */
-bool batch_send(struct batch *batch, const struct sending *sending, const ProtobufCMessage *body,
-                size_t first, size_t end, struct status *status);

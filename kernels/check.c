@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "common/limits.h"
-#include "common/text.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
 #include "kernels/batch.h"
 #include "kernels/convert.h"
 #include "kernels/cpu/cpu.h"

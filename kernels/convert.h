@@ -5,7 +5,7 @@
  * its cases and then picks one, so that loops over it vectorise. */
 #pragma once
 
-#include "common/dtype.h"
+#include "common/base/dtype.h"
 #include "kernels/arithmetic.h"
 
 #define F16_INFINITY 0x7c00U

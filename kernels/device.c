@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/host_limits.h"
 #include "kernels/cuda/cuda_device.h"

@@ -11,10 +11,10 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "common/backing.h"
-#include "common/byte_range.h"
-#include "common/dtype.h"
-#include "common/status.h"
+#include "common/base/byte_range.h"
+#include "common/base/dtype.h"
+#include "common/base/status.h"
+#include "common/shm/shm.h"
 #include "kernels/norm.h"
 #include "kernels/rule.h"
 
@@ -117,11 +117,11 @@ struct device_ops {
      * and the caller's own work with it. */
     bool (*reaches)(struct device *device, const void *memory, uint64_t bytes);
 
-    /* As backing_create() and backing_adopt(), in the device's memory. One from another GPU is
+    /* As shm_create() and shm_adopt(), in the device's memory. One from another GPU is
      * adopted if this one can reach it. Free them, once idle, before closing the device. */
-    struct backing *(*create_backing)(struct device *device, uint64_t bytes, struct status *status);
-    struct backing *(*adopt_backing)(struct device *device, int descriptor, uint64_t bytes,
-                                     struct status *status);
+    struct shm *(*create_shm)(struct device *device, uint64_t bytes, struct status *status);
+    struct shm *(*adopt_shm)(struct device *device, int descriptor, uint64_t bytes,
+                             struct status *status);
 
     /* Says that some page-aligned host memory stays mapped until unpin(), and that sources in it
      * stay as they are until their mark, so the device may use it in place. It locks pages a block

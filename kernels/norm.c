@@ -3,7 +3,7 @@
 
 #include <assert.h>
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 #include "kernels/norm_chunk.h"
 
 enum {

@@ -1,7 +1,7 @@
 /* Finds rules by name, checks their options and prepares their steps. */
 #include "kernels/rule.h"
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "kernels/rules/all.h"
 
 #define RULE_ADDRESS(name, fixed_moments, all_moments) &name##_rule,

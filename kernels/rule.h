@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 enum {
     RULE_MAX_OPTIONS = 12,

@@ -1,12 +1,12 @@
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS core/*.c)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS lead/*.c shard/*.c shared/*.c)
 add_library(stepwell_server_core STATIC ${core_sources})
-target_link_libraries(stepwell_server_core PUBLIC stepwell_kernels)
+target_link_libraries(stepwell_server_core PUBLIC stepwell_model)
 
 add_subdirectory(introspection)
 
-add_executable(stepwell-server main.c doors.c events.c gate.c last_save.c metrics.c scout.c
-  server.c settings.c tuning_log.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_executable(stepwell-server ${sources})
 target_link_libraries(stepwell-server PRIVATE
-  stepwell_server_core stepwell_storage stepwell_cuda stepwell_introspection PkgConfig::EVENT
-  PkgConfig::JANSSON PkgConfig::XXHASH)
+  stepwell_server_core stepwell_grpc stepwell_storage stepwell_cuda stepwell_introspection
+  PkgConfig::EVENT PkgConfig::JANSSON PkgConfig::XXHASH)
 install(TARGETS stepwell-server)

@@ -11,13 +11,13 @@
 #include <netinet/in.h>
 #include <sys/signalfd.h>
 
-#include "common/address.h"
+#include "common/base/address.h"
 #include "server/metrics.h"
 
 enum {
     MAX_REGIONS_AT_ONCE = 64,
     MAX_HEADER_BYTES = 8192,
-    SCRAPE_PATIENCE_SECONDS = 10,
+    SCRAPE_TIMEOUT_SECONDS = 10,
 };
 
 struct events {
@@ -25,7 +25,7 @@ struct events {
     struct event *sources[2];
     int signals;
     int listener;
-    char socket[HANDOVER_NAME_BYTES];
+    char socket[FD_PASSING_NAME_BYTES];
     int owner_pid;
     struct evhttp *http;
     struct shard *shard;
@@ -90,11 +90,11 @@ static void on_regions(evutil_socket_t listener, short what, void *context)
 {
     (void)what;
     struct events *events = context;
-    struct handover handover;
-    for (int i = 0; i < MAX_REGIONS_AT_ONCE && handover_receive(listener, &handover); i++) {
-        if (handover.descriptor >= 0) {
-            shard_offer_region(events->shard, &handover);
-            close(handover.descriptor);
+    struct fd_passing fd_passing;
+    for (int i = 0; i < MAX_REGIONS_AT_ONCE && fd_passing_receive(listener, &fd_passing); i++) {
+        if (fd_passing.descriptor >= 0) {
+            shard_offer_region(events->shard, &fd_passing);
+            close(fd_passing.descriptor);
         }
     }
 }
@@ -123,7 +123,7 @@ struct events *events_open(int owner_pid, struct status *status)
     }
     events->owner_pid = owner_pid;
     events->signals = open_signals(status);
-    events->listener = events->signals < 0 ? -1 : handover_listen(events->socket, status);
+    events->listener = events->signals < 0 ? -1 : fd_passing_listen(events->socket, status);
     if (events->listener >= 0 && watch(events, status))
         return events;
     events_close(events);
@@ -171,7 +171,7 @@ int events_serve_metrics(struct events *events, const char *address, struct stat
     evhttp_set_allowed_methods(events->http, EVHTTP_REQ_GET);
     evhttp_set_max_headers_size(events->http, MAX_HEADER_BYTES);
     evhttp_set_max_body_size(events->http, 0);
-    evhttp_set_timeout(events->http, SCRAPE_PATIENCE_SECONDS);
+    evhttp_set_timeout(events->http, SCRAPE_TIMEOUT_SECONDS);
     place.host[strcspn(place.host, "]")] = '\0';
     struct evhttp_bound_socket *bound =
         evhttp_bind_socket_with_handle(events->http, place.host + (*place.host == '['), place.port);

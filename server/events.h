@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "server/core/lead/lead.h"
-#include "server/core/shard/shard.h"
+#include "server/lead/lead.h"
+#include "server/shard/shard.h"
 
 struct events;
 

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/checksum.h"
-#include "common/text.h"
+#include "common/base/checksum.h"
+#include "common/base/text.h"
 
 enum {
     NOTICE_MS = 100, /* for the other lead to notice that its program has ended */

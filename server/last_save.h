@@ -11,7 +11,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "common/log.h"
+#include "common/base/log.h"
 
 struct last_save {
     struct sockaddr_un name;

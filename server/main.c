@@ -7,9 +7,9 @@
 #include <jansson.h>
 #include <sys/resource.h>
 
-#include "common/launch.h"
-#include "common/system.h"
-#include "common/text.h"
+#include "common/base/system.h"
+#include "common/base/text.h"
+#include "common/process/local_cluster.h"
 #include "server/server.h"
 
 /* The usual soft limit, 1,024 descriptors, would be reached at 500 trainers. */

@@ -3,8 +3,8 @@
 
 #include <event2/buffer.h>
 
-#include "server/core/lead/lead.h"
-#include "server/core/shard/shard.h"
+#include "server/lead/lead.h"
+#include "server/shard/shard.h"
 
 /* `lead` may be NULL. False if out of memory. */
 bool metrics_write(struct evbuffer *out, const struct shard *shard, struct lead *lead);

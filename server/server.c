@@ -3,15 +3,15 @@
 #include <errno.h>
 #include <string.h>
 
-#include "common/limits.h"
-#include "common/methods.h"
-#include "common/text.h"
-#include "server/doors.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
+#include "common/wire/methods.h"
+#include "server/connect_probe.h"
 #include "server/events.h"
 #include "server/last_save.h"
-#include "server/scout.h"
+#include "server/listeners.h"
 #include "server/tuning_log.h"
-#include "storage/archive.h"
+#include "storage/storage_service.h"
 
 enum {
     IDLE_MS = 20,
@@ -30,17 +30,17 @@ struct server {
     struct events *events;
     struct device *device;
     struct device *host; /* `device`, if that is the CPU */
-    struct archive *archive;
-    uint64_t storage_id; /* these two are as in Enlist */
+    struct storage_service *service;
+    uint64_t storage_id; /* these two are as in RegisterShard */
     char storage_failure[STATUS_MESSAGE_BYTES];
     struct last_save last_save;
     struct timeline *timeline; /* NULL unless one is wanted */
     FILE *tuning_log;
-    struct doors doors;
+    struct listeners listeners;
     struct shard *shard;
     struct lead *lead;   /* on shard 0 only */
     uint64_t dialled_ms; /* when it last called the lead */
-    struct scout scout;
+    struct connect_probe probe;
     bool stopping;
 };
 
@@ -52,7 +52,7 @@ static bool follow(struct server *server, struct status *status)
     struct link *near = NULL;
     struct link *far;
     if (!server->lead)
-        near = rpc_dial(server->doors.rpc, server->settings->lead, &METHOD_FOLLOW, true);
+        near = rpc_dial(server->listeners.rpc, server->settings->lead, &METHOD_FOLLOW, true);
     else if (link_pair(METHOD_FOLLOW.request, METHOD_FOLLOW.response, &near, &far))
         lead_accept(server->lead, far, &METHOD_FOLLOW);
     if (!near)
@@ -68,16 +68,16 @@ static struct link *dial_shard(void *context, const char *address, const struct 
     struct link *near;
     struct link *far;
     if (*address)
-        return rpc_dial(server->doors.rpc, address, method, false);
+        return rpc_dial(server->listeners.rpc, address, method, false);
     if (!link_pair(method->request, method->response, &near, &far))
         return NULL;
     shard_accept(server->shard, far);
     return near;
 }
 
-static struct link *call_archive(void *archive)
+static struct link *call_service(void *service)
 {
-    return archive_call(archive);
+    return storage_service_call(service);
 }
 
 static void log_trial(void *context, const struct trial *trial)
@@ -93,7 +93,7 @@ static bool start_cores(struct server *server, struct status *status)
     const struct settings *settings = server->settings;
     budget.limit_bytes = (uint64_t)settings->max_memory_mib << 20;
     struct entropy entropy = {system_random, NULL};
-    struct storage storage = {server->archive ? call_archive : NULL, server->archive,
+    struct storage storage = {server->service ? call_service : NULL, server->service,
                               server->storage_id, server->storage_failure};
     server->shard = shard_new(&(struct shard_setup){
         .index = settings->shard,
@@ -128,8 +128,8 @@ static bool start_cores(struct server *server, struct status *status)
         });
     if (!server->shard || (settings->shard == 0 && !server->lead))
         return fail_memory(status);
-    server->doors.shard = server->shard;
-    server->doors.lead = server->lead;
+    server->listeners.shard = server->shard;
+    server->listeners.lead = server->lead;
     return follow(server, status);
 }
 
@@ -146,10 +146,11 @@ static bool open_device(struct server *server, struct status *status)
 }
 
 /* A stopping shard does not wait longer for one answer than it keeps trying for. */
-static void limit_archive(const struct server *server)
+static void limit_service(const struct server *server)
 {
     const struct settings *settings = server->settings;
-    struct archive_limits limits = {settings->storage_timeout_ms, UINT64_MAX, "--storage-timeout"};
+    struct storage_service_limits limits = {settings->storage_timeout_ms, UINT64_MAX,
+                                            "--storage-timeout"};
     uint64_t stop_ms = settings->stop_ms > LEAST_STOPPING_TIMEOUT_MS ? settings->stop_ms
                                                                      : LEAST_STOPPING_TIMEOUT_MS;
     if (server->stopping && stop_ms < limits.timeout_ms) {
@@ -158,12 +159,12 @@ static void limit_archive(const struct server *server)
     }
     if (budget.limit_bytes)
         limits.memory_bytes = budget.limit_bytes - budget.spent_bytes;
-    archive_set_limits(server->archive, limits);
+    storage_service_set_limits(server->service, limits);
 }
 
 /* Better to learn now than at the first save that nothing can be written. A storage that is only
  * full still has its checkpoints to give, and may have room by then. */
-static bool open_archive(struct server *server, struct status *status)
+static bool open_service(struct server *server, struct status *status)
 {
     if (!server->settings->checkpoint_storage) {
         log_line(
@@ -171,17 +172,19 @@ static bool open_archive(struct server *server, struct status *status)
             "there is no --checkpoint-storage, so a restart of any shard loses every job's state");
         return true;
     }
-    server->archive = archive_open(server->settings->checkpoint_storage, *server->log, status);
-    if (!server->archive)
+    server->service =
+        storage_service_open(server->settings->checkpoint_storage, *server->log, status);
+    if (!server->service)
         return false;
     log_line(server->log, LOG_INFO, "checking that checkpoints can be kept in %s",
-             archive_location(server->archive));
+             storage_service_location(server->service));
     uint64_t every_ms = server->settings->checkpoint_every_ms;
     if (every_ms && server->settings->shard == 0)
         log_line(server->log, LOG_INFO, "jobs are saved every %g s", (double)every_ms / 1000);
-    last_save_init(&server->last_save, archive_location(server->archive), system_now_ms());
-    limit_archive(server);
-    if (archive_probe(server->archive, WIRE__ERRAND__KIND__KIND_PROBE, &server->storage_id, status))
+    last_save_init(&server->last_save, storage_service_location(server->service), system_now_ms());
+    limit_service(server);
+    if (storage_service_probe(server->service, WIRE__STORAGE_REQUEST__KIND__KIND_PROBE,
+                              &server->storage_id, status))
         return true;
     if (status->code != CODE_EXHAUSTED)
         return false;
@@ -199,11 +202,11 @@ static bool open_timeline(struct server *server, struct status *status)
     return server->timeline || !settings->timeline;
 }
 
-static void mind_timeline(const struct server *server)
+static void poll_timeline(const struct server *server)
 {
-    static struct doing doings[MAX_JOBS];
+    static struct trace_state states[MAX_JOBS];
     if (server->timeline)
-        timeline_note(server->timeline, doings, shard_doings(server->shard, doings, MAX_JOBS));
+        timeline_note(server->timeline, states, shard_doings(server->shard, states, MAX_JOBS));
 }
 
 static bool open_tuning_log(struct server *server, struct status *status)
@@ -219,7 +222,7 @@ static bool serve_metrics(struct server *server, struct status *status)
     const char *address = server->settings->metrics_listen;
     int port = address ? events_serve_metrics(server->events, address, status) : 0;
     if (port)
-        doors_announce("metrics", address, port);
+        listeners_announce("metrics", address, port);
     return port || !address;
 }
 
@@ -227,9 +230,9 @@ static bool serve_metrics(struct server *server, struct status *status)
 static bool open_files(struct server *server, struct status *status)
 {
     events_exit_on_signals();
-    return doors_prepare(&server->doors, server->settings, status) &&
+    return listeners_prepare(&server->listeners, server->settings, status) &&
            open_timeline(server, status) && open_tuning_log(server, status) &&
-           open_archive(server, status);
+           open_service(server, status);
 }
 
 static bool start(struct server *server, struct status *status)
@@ -238,10 +241,10 @@ static bool start(struct server *server, struct status *status)
     if (!open_files(server, status))
         return false;
     server->events = events_open(settings->owner_pid, status);
-    if (!server->events || !open_device(server, status) || !doors_open(&server->doors, status) ||
-        !serve_metrics(server, status))
+    if (!server->events || !open_device(server, status) ||
+        !listeners_open(&server->listeners, status) || !serve_metrics(server, status))
         return false;
-    settings_address(settings, server->doors.port, server->address, sizeof server->address);
+    settings_address(settings, server->listeners.port, server->address, sizeof server->address);
     if (!start_cores(server, status))
         return false;
     log_line(server->log, LOG_INFO, "Stepwell %s is at %s, on %s; the lead is %s", STEPWELL_VERSION,
@@ -253,9 +256,10 @@ static bool start(struct server *server, struct status *status)
 static bool keep_following(struct server *server, uint64_t now_ms, struct status *status)
 {
     if (!server->lead && shard_is_calling(server->shard))
-        scout_poll(&server->scout, server->doors.rpc, server->settings->lead, server->log, now_ms);
+        connect_probe_poll(&server->probe, server->listeners.rpc, server->settings->lead,
+                           server->log, now_ms);
     else
-        scout_recall(&server->scout);
+        connect_probe_recall(&server->probe);
     const struct status *lost = shard_lead_lost(server->shard);
     if (!lost)
         return true;
@@ -273,26 +277,26 @@ static bool keep_following(struct server *server, uint64_t now_ms, struct status
 }
 
 /* False once it is time to stop, with CODE_OK if all is well. */
-static bool mind_events(struct server *server, uint64_t now_ms, struct status *status)
+static bool poll_events(struct server *server, uint64_t now_ms, struct status *status)
 {
-    doors_see_to_probes(&server->doors);
+    listeners_see_to_probes(&server->listeners);
     const char *reason = events_poll(server->events, server->shard, server->lead);
     if (reason && !server->stopping) {
         log_line(server->log, LOG_INFO, "stopping on %s%s", reason,
-                 server->archive ? ", once the jobs are saved" : "");
+                 server->service ? ", once the jobs are saved" : "");
         server->stopping = true;
-        shard_retire(server->shard, now_ms);
+        shard_drain(server->shard, now_ms);
     }
     if (events_insist(server->events))
         return fail(status, CODE_CANCELLED,
                     "interrupted again, so it stops before the jobs are saved");
-    if (!shard_retired(server->shard))
+    if (!shard_drained(server->shard))
         return keep_following(server, now_ms, status);
-    *status = *shard_retired(server->shard);
+    *status = *shard_drained(server->shard);
     return false;
 }
 
-static bool poll_archive(struct server *server, uint64_t now_ms)
+static bool poll_service(struct server *server, uint64_t now_ms)
 {
     if (server->settings->owner_pid && server->lead) {
         if (server->stopping && events_is_orphan(server->events))
@@ -300,8 +304,8 @@ static bool poll_archive(struct server *server, uint64_t now_ms)
         else if (!server->stopping && last_save_is_awaited(&server->last_save, server->log, now_ms))
             return false;
     }
-    limit_archive(server);
-    return archive_poll(server->archive);
+    limit_service(server);
+    return storage_service_poll(server->service);
 }
 
 static bool serve(struct server *server, struct status *status)
@@ -310,31 +314,31 @@ static bool serve(struct server *server, struct status *status)
         uint64_t now_ms = system_now_ms();
         if (now_ms >= events_ms) {
             events_ms = now_ms + EVENTS_MS;
-            if (!mind_events(server, now_ms, status))
+            if (!poll_events(server, now_ms, status))
                 return status->code == CODE_OK;
         }
         bool active = server->lead && lead_poll(server->lead, now_ms);
-        mind_timeline(server);
+        poll_timeline(server);
         active |= shard_poll(server->shard, now_ms);
-        mind_timeline(server);
-        active |= introspection_poll(server->doors.introspection);
-        active |= server->archive && poll_archive(server, now_ms);
-        bool storing = server->archive && archive_is_busy(server->archive);
-        rpc_wait(server->doors.rpc, active                        ? 0
-                                    : storing || server->stopping ? STORING_MS
-                                                                  : IDLE_MS);
+        poll_timeline(server);
+        active |= introspection_poll(server->listeners.introspection);
+        active |= server->service && poll_service(server, now_ms);
+        bool storing = server->service && storage_service_is_busy(server->service);
+        rpc_wait(server->listeners.rpc, active                        ? 0
+                                        : storing || server->stopping ? STORING_MS
+                                                                      : IDLE_MS);
     }
 }
 
 static void stop(struct server *server)
 {
     timeline_close(server->timeline);
-    scout_recall(&server->scout);
+    connect_probe_recall(&server->probe);
     lead_free(server->lead);
     if (server->shard)
         shard_stop(server->shard);
-    doors_close(&server->doors);
-    archive_close(server->archive);
+    listeners_close(&server->listeners);
+    storage_service_close(server->service);
     shard_free(server->shard);
     if (server->host && server->host != server->device)
         server->host->ops->close(server->host);

@@ -1,7 +1,7 @@
 /* One shard process: the cores, joined to gRPC and to the machine, and run on one thread. */
 #pragma once
 
-#include "common/log.h"
+#include "common/base/log.h"
 #include "server/settings.h"
 
 /* Serves until told to stop. */

@@ -4,9 +4,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/address.h"
-#include "common/options.h"
-#include "common/text.h"
+#include "common/base/address.h"
+#include "common/base/options.h"
+#include "common/base/text.h"
 
 #define FIELD(name) offsetof(struct settings, name)
 #define NOT_GIVEN UINT64_MAX

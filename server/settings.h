@@ -4,8 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "common/credentials.h"
-#include "server/core/lead/tuner.h"
+#include "common/grpc/credentials.h"
+#include "server/lead/job/tuner.h"
 
 /* The strings live as long as the process. */
 struct settings {

@@ -3,8 +3,8 @@
 
 #include <stdio.h>
 
-#include "common/status.h"
-#include "server/core/lead/tuner.h"
+#include "common/base/status.h"
+#include "server/lead/job/tuner.h"
 
 /* Opens it for appending, and gives an empty one its header. */
 FILE *tuning_log_open(const char *path, struct status *status);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/rclone.h"
 
 enum {
@@ -49,18 +49,18 @@ static bool read_listing(struct rclone *rclone, struct listing *listing, struct 
 }
 
 /* With a slash at its end, rclone does not first ask whether the path is a file. */
-static struct rclone rclone_for_folder(const struct store *store, const char *step,
+static struct rclone rclone_for_folder(const struct blob_store *blobs, const char *step,
                                        const char *folder)
 {
-    return (struct rclone){.store = store, .step = step, .path = layout_join(folder, "")};
+    return (struct rclone){.blobs = blobs, .step = step, .path = layout_join(folder, "")};
 }
 
-static bool bucket_list(const struct store *store, const char *folder, bool deep,
+static bool bucket_list(const struct blob_store *blobs, const char *folder, bool deep,
                         struct listing *listing, struct status *status)
 {
     const char *arguments[] = {"lsf", "--format=sp", deep ? "--recursive" : NULL, "--files-only",
                                NULL};
-    struct rclone rclone = rclone_for_folder(store, "list", folder);
+    struct rclone rclone = rclone_for_folder(blobs, "list", folder);
     if (!rclone_start(&rclone, arguments, status))
         return false;
     bool ok = read_listing(&rclone, listing, status);
@@ -70,10 +70,10 @@ static bool bucket_list(const struct store *store, const char *folder, bool deep
 
 /* The names are a filter on a listing: given none, rclone deletes nothing. Without the listing it
  * would take an object that it could not ask about for one that is not there. */
-static bool bucket_remove(const struct store *store, const char *folder, const char *const *names,
-                          size_t count, struct status *status)
+static bool bucket_remove(const struct blob_store *blobs, const char *folder,
+                          const char *const *names, size_t count, struct status *status)
 {
-    struct rclone rclone = rclone_for_folder(store, "remove files from", folder);
+    struct rclone rclone = rclone_for_folder(blobs, "remove files from", folder);
     if (!rclone_start(&rclone, (const char *[]){"delete", "--files-from-raw=-", NULL}, status))
         return false;
     bool ok = true;
@@ -88,9 +88,9 @@ static bool bucket_remove(const struct store *store, const char *folder, const c
     return ok;
 }
 
-static void bucket_remove_if_empty(const struct store *store, const char *folder)
+static void bucket_remove_if_empty(const struct blob_store *blobs, const char *folder)
 {
-    (void)store;
+    (void)blobs;
     (void)folder;
 }
 
@@ -118,11 +118,11 @@ static struct stream *start_stream(struct stream plan, const char *command, cons
     return NULL;
 }
 
-static struct stream *bucket_create(const struct store *store, const char *path, uint64_t bytes,
-                                    struct status *status)
+static struct stream *bucket_create(const struct blob_store *blobs, const char *path,
+                                    uint64_t bytes, struct status *status)
 {
     struct rclone plan = {
-        .store = store, .step = "write", .path = layout_join("", path), .uploads = true};
+        .blobs = blobs, .step = "write", .path = layout_join("", path), .uploads = true};
     return start_stream((struct stream){plan, 0}, "rcat", "--size", bytes, status);
 }
 
@@ -138,10 +138,10 @@ static bool bucket_finish(struct stream *stream, struct status *status)
     return rclone_wait(&stream->rclone, status);
 }
 
-static struct stream *bucket_open(const struct store *store, const char *path, uint64_t offset,
+static struct stream *bucket_open(const struct blob_store *blobs, const char *path, uint64_t offset,
                                   struct status *status)
 {
-    struct rclone plan = {.store = store, .step = "read", .path = layout_join("", path)};
+    struct rclone plan = {.blobs = blobs, .step = "read", .path = layout_join("", path)};
     return start_stream((struct stream){plan, offset}, "cat", "--offset", offset, status);
 }
 
@@ -149,21 +149,21 @@ static struct stream *bucket_open(const struct store *store, const char *path, u
  * could not ask about. Only a listing tells the two apart. */
 static bool explain_early_end(const struct stream *stream, struct status *status)
 {
-    const struct store *store = stream->rclone.store;
+    const struct blob_store *blobs = stream->rclone.blobs;
     const char *path = stream->rclone.path.text;
     struct path folder = stream->rclone.path;
     const char *slash = strrchr(path, '/');
     folder.text[slash ? slash - path : 0] = '\0';
     struct listing listing = {0};
-    if (bucket_list(store, folder.text, false, &listing, status)) {
+    if (bucket_list(blobs, folder.text, false, &listing, status)) {
         const struct item *object = listing_find(&listing, slash ? slash + 1 : path);
         if (object && object->bytes > stream->position)
             status_set(
                 status, CODE_UNAVAILABLE,
                 "cannot read %s: it is listed, but the store did not send it; check the store",
-                store_locate(store, path).text);
+                blob_store_locate(blobs, path).text);
         else
-            store_damaged(store, path, object ? "is truncated" : "is missing", status);
+            blob_store_damaged(blobs, path, object ? "is truncated" : "is missing", status);
     }
     listing_free(&listing);
     return false;
@@ -187,7 +187,7 @@ static void bucket_close(struct stream *stream)
     free(stream);
 }
 
-const struct store_kind bucket_store = {
+const struct blob_store_kind bucket_store = {
     .check = rclone_check_version,
     .list = bucket_list,
     .remove = bucket_remove,

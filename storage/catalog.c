@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/checksum.h"
-#include "common/text.h"
+#include "common/base/checksum.h"
+#include "common/base/text.h"
 
 struct catalog catalog_of(const char *job)
 {
@@ -37,10 +37,10 @@ static int compare_names(const void *left, const void *right)
     return (a->writer > b->writer) - (a->writer < b->writer);
 }
 
-bool catalog_load(struct catalog *catalog, const struct store *store, struct status *status)
+bool catalog_load(struct catalog *catalog, const struct blob_store *blobs, struct status *status)
 {
     catalog_free(catalog);
-    if (!store_list(store, catalog->folder.text, true, &catalog->listing, status))
+    if (!blob_store_list(blobs, catalog->folder.text, true, &catalog->listing, status))
         return false;
     catalog->checkpoints = calloc(catalog->listing.count + 1, sizeof *catalog->checkpoints);
     if (!catalog->checkpoints)
@@ -67,11 +67,12 @@ static int compare_jobs(const void *a, const void *b)
     return strcmp(((const struct catalog *)a)->job.text, ((const struct catalog *)b)->job.text);
 }
 
-struct catalog *catalogs_of_all(const struct store *store, size_t *count, struct status *status)
+struct catalog *catalogs_of_all(const struct blob_store *blobs, size_t *count,
+                                struct status *status)
 {
     struct listing listing = {0};
     struct catalog *catalogs = NULL;
-    if (store_list(store, "", false, &listing, status) &&
+    if (blob_store_list(blobs, "", false, &listing, status) &&
         !(catalogs = calloc(listing.count + 1, sizeof *catalogs)))
         status_set_memory(status);
     *count = 0;
@@ -94,16 +95,16 @@ const struct stored *catalog_find(const struct catalog *catalog, struct checkpoi
     return NULL;
 }
 
-bool catalog_lacks(const struct catalog *catalog, const struct store *store, uint64_t id,
+bool catalog_lacks(const struct catalog *catalog, const struct blob_store *blobs, uint64_t id,
                    struct status *status)
 {
     return fail(status, CODE_NOT_FOUND,
                 "job '%s' has no checkpoint %" PRIu64
                 " in %s; `stepwell checkpoint list` shows what there is",
-                catalog->job.text, id, store->config->location);
+                catalog->job.text, id, blobs->config->location);
 }
 
-const struct stored *catalog_require(const struct catalog *catalog, const struct store *store,
+const struct stored *catalog_require(const struct catalog *catalog, const struct blob_store *blobs,
                                      uint64_t id, struct status *status)
 {
     const struct stored *found = NULL;
@@ -115,13 +116,13 @@ const struct stored *catalog_require(const struct catalog *catalog, const struct
             status_set(status, CODE_PRECONDITION,
                        "both %s and %s are checkpoint %" PRIu64
                        "; rename one of the folders, to begin with an id that is free",
-                       store_locate(store, found->folder.text).text, stored->folder.text, id);
+                       blob_store_locate(blobs, found->folder.text).text, stored->folder.text, id);
             return NULL;
         }
         found = stored;
     }
     if (!found)
-        catalog_lacks(catalog, store, id, status);
+        catalog_lacks(catalog, blobs, id, status);
     return found;
 }
 
@@ -142,33 +143,34 @@ const struct item *stored_file(const struct stored *stored, const char *name)
 }
 
 /* Puts the file's name before a parser's words. Returns false. */
-static bool explain_parsing(const struct store *store, const char *path, struct status *status)
+static bool explain_parsing(const struct blob_store *blobs, const char *path, struct status *status)
 {
     if (status->code == CODE_DATA_LOSS)
-        store_damaged(store, path, status->message, status);
+        blob_store_damaged(blobs, path, status->message, status);
     else if (status->code == CODE_UNSUPPORTED)
-        status_set(status, status->code, "%s %s", store_locate(store, path).text, status->message);
+        status_set(status, status->code, "%s %s", blob_store_locate(blobs, path).text,
+                   status->message);
     return false;
 }
 
-bool stored_read_manifest(const struct stored *stored, const struct store *store,
+bool stored_read_manifest(const struct stored *stored, const struct blob_store *blobs,
                           struct manifest *manifest, struct status *status)
 {
     *manifest = (struct manifest){0};
     struct path path = layout_join(stored->folder.text, MANIFEST_FILE);
     uint64_t bytes = stored_file(stored, MANIFEST_FILE)->bytes;
     if (bytes > MAX_MANIFEST_BYTES)
-        return store_damaged(store, path.text, "is too large to be a manifest", status);
-    char *text = store_get(store, path.text, bytes, status);
+        return blob_store_damaged(blobs, path.text, "is too large to be a manifest", status);
+    char *text = blob_store_get(blobs, path.text, bytes, status);
     if (!text)
         return false;
     bool ok = manifest_parse(manifest, text, bytes, status);
     free(text);
-    return ok || explain_parsing(store, path.text, status);
+    return ok || explain_parsing(blobs, path.text, status);
 }
 
-bool stored_check_size(const struct stored *stored, const struct store *store, const char *name,
-                       uint64_t bytes, struct status *status)
+bool stored_check_size(const struct stored *stored, const struct blob_store *blobs,
+                       const char *name, uint64_t bytes, struct status *status)
 {
     const struct item *file = stored_file(stored, name);
     if (file && file->bytes == bytes)
@@ -177,38 +179,38 @@ bool stored_check_size(const struct stored *stored, const struct store *store, c
     if (file)
         text_format(how, sizeof how, "is %s: it has %" PRIu64 " bytes in place of %" PRIu64,
                     file->bytes < bytes ? "truncated" : "damaged", file->bytes, bytes);
-    return store_damaged(store, layout_join(stored->folder.text, name).text, how, status);
+    return blob_store_damaged(blobs, layout_join(stored->folder.text, name).text, how, status);
 }
 
 /* The caller frees what it gets. */
-static void *read_checked(const struct stored *stored, const struct store *store, const char *name,
-                          struct file_check file, struct status *status)
+static void *read_checked(const struct stored *stored, const struct blob_store *blobs,
+                          const char *name, struct file_check file, struct status *status)
 {
     struct path path = layout_join(stored->folder.text, name);
-    if (!stored_check_size(stored, store, name, file.bytes, status))
+    if (!stored_check_size(stored, blobs, name, file.bytes, status))
         return NULL;
-    void *data = store_get(store, path.text, file.bytes, status);
+    void *data = blob_store_get(blobs, path.text, file.bytes, status);
     if (!data || XXH3_64bits(data, file.bytes) == file.checksum)
         return data;
     free(data);
-    store_damaged(store, path.text, "is damaged: it does not match its checksum", status);
+    blob_store_damaged(blobs, path.text, "is damaged: it does not match its checksum", status);
     return NULL;
 }
 
-bool stored_read_index(const struct stored *stored, const struct store *store,
+bool stored_read_index(const struct stored *stored, const struct blob_store *blobs,
                        struct manifest *manifest, struct status *status)
 {
     if (manifest->index.bytes == 0)
         return true;
-    char *text = read_checked(stored, store, INDEX_FILE, manifest->index, status);
+    char *text = read_checked(stored, blobs, INDEX_FILE, manifest->index, status);
     if (!text)
         return false;
     bool ok = index_parse(manifest, text, manifest->index.bytes, status);
     free(text);
-    return ok || explain_parsing(store, layout_join(stored->folder.text, INDEX_FILE).text, status);
+    return ok || explain_parsing(blobs, layout_join(stored->folder.text, INDEX_FILE).text, status);
 }
 
-bool stored_read_extra(const struct stored *stored, const struct store *store,
+bool stored_read_extra(const struct stored *stored, const struct blob_store *blobs,
                        struct manifest *manifest, struct status *status)
 {
     size_t bytes = manifest->extra.bytes;
@@ -217,7 +219,7 @@ bool stored_read_extra(const struct stored *stored, const struct store *store,
     void *extra = message_allocate(manifest->memory, bytes);
     if (!extra)
         return fail_memory(status);
-    void *data = read_checked(stored, store, EXTRA_FILE, manifest->extra, status);
+    void *data = read_checked(stored, blobs, EXTRA_FILE, manifest->extra, status);
     if (!data)
         return false;
     manifest->record->progress->extra = (ProtobufCBinaryData){bytes, memcpy(extra, data, bytes)};
@@ -225,50 +227,51 @@ bool stored_read_extra(const struct stored *stored, const struct store *store,
     return true;
 }
 
-bool stored_check_shards(const struct stored *stored, const struct store *store,
+bool stored_check_shards(const struct stored *stored, const struct blob_store *blobs,
                          const struct manifest *manifest, struct status *status)
 {
     for (uint32_t shard = 0; shard < manifest->record->map->shards; shard++)
-        if (!stored_check_size(stored, store, layout_shard_file(shard).text,
+        if (!stored_check_size(stored, blobs, layout_shard_file(shard).text,
                                manifest->receipts[shard]->bytes, status))
             return false;
     return true;
 }
 
-bool stored_check_files(const struct stored *stored, const struct store *store,
+bool stored_check_files(const struct stored *stored, const struct blob_store *blobs,
                         const struct manifest *manifest, struct status *status)
 {
     uint64_t index_bytes = manifest->index.bytes;
     uint64_t extra_bytes = manifest->extra.bytes;
     return (index_bytes == 0 ||
-            stored_check_size(stored, store, INDEX_FILE, index_bytes, status)) &&
+            stored_check_size(stored, blobs, INDEX_FILE, index_bytes, status)) &&
            (extra_bytes == 0 ||
-            stored_check_size(stored, store, EXTRA_FILE, extra_bytes, status)) &&
-           stored_check_shards(stored, store, manifest, status);
+            stored_check_size(stored, blobs, EXTRA_FILE, extra_bytes, status)) &&
+           stored_check_shards(stored, blobs, manifest, status);
 }
 
-bool stored_list_again(const struct stored *stored, const struct store *store,
+bool stored_list_again(const struct stored *stored, const struct blob_store *blobs,
                        struct listing *listing, struct stored *again, struct status *status)
 {
-    bool ok = store_list(store, stored->folder.text, false, listing, status);
+    bool ok = blob_store_list(blobs, stored->folder.text, false, listing, status);
     *again = (struct stored){stored->name, stored->folder, listing->items, listing->count};
     return ok;
 }
 
-bool stored_confirm_damage(const struct stored *stored, const struct store *store,
+bool stored_confirm_damage(const struct stored *stored, const struct blob_store *blobs,
                            struct status *status)
 {
     struct listing listing = {0};
     struct stored again;
     if (status->code == CODE_DATA_LOSS &&
-        stored_list_again(stored, store, &listing, &again, status) && !stored_is_finished(&again))
+        stored_list_again(stored, blobs, &listing, &again, status) && !stored_is_finished(&again))
         status_set(status, CODE_NOT_FOUND, "%s was deleted while it was being read; try again",
-                   store_locate(store, stored->folder.text).text);
+                   blob_store_locate(blobs, stored->folder.text).text);
     listing_free(&listing);
     return false;
 }
 
-bool stored_remove(const struct stored *stored, const struct store *store, struct status *status)
+bool stored_remove(const struct stored *stored, const struct blob_store *blobs,
+                   struct status *status)
 {
     const char *folder = stored->folder.text;
     const char **names = calloc(stored->file_count + 1, sizeof *names);
@@ -281,10 +284,10 @@ bool stored_remove(const struct stored *stored, const struct store *store, struc
             names[count++] = name;
     }
     bool ok = (!stored_is_finished(stored) ||
-               store_remove(store, folder, (const char *[]){MANIFEST_FILE}, 1, status)) &&
-              (count == 0 || store_remove(store, folder, names, count, status));
+               blob_store_remove(blobs, folder, (const char *[]){MANIFEST_FILE}, 1, status)) &&
+              (count == 0 || blob_store_remove(blobs, folder, names, count, status));
     free(names);
     if (ok)
-        store_remove_if_empty(store, folder);
+        blob_store_remove_if_empty(blobs, folder);
     return ok;
 }

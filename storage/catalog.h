@@ -1,8 +1,8 @@
 /* What a storage holds of one job, from one listing of its folder. */
 #pragma once
 
+#include "storage/blob_store.h"
 #include "storage/manifest.h"
-#include "storage/store.h"
 
 /* A checkpoint's folder. With no manifest in it, it is unfinished and does not count. */
 struct stored {
@@ -24,11 +24,12 @@ struct catalog {
 
 /* Names a catalog, which is empty until it is loaded. Either way it can be freed. */
 struct catalog catalog_of(const char *job);
-bool catalog_load(struct catalog *catalog, const struct store *store, struct status *status);
+bool catalog_load(struct catalog *catalog, const struct blob_store *blobs, struct status *status);
 void catalog_free(struct catalog *catalog);
 
 /* One for each job's folder, by name, and not yet loaded. The caller frees the array. */
-struct catalog *catalogs_of_all(const struct store *store, size_t *count, struct status *status);
+struct catalog *catalogs_of_all(const struct blob_store *blobs, size_t *count,
+                                struct status *status);
 
 /* Each is NULL if there is none. */
 const struct stored *catalog_find(const struct catalog *catalog, struct checkpoint_name name);
@@ -43,40 +44,41 @@ static inline bool stored_is_finished(const struct stored *stored)
 const struct item *stored_claim(const struct stored *stored, uint64_t *step);
 
 /* Sets CODE_NOT_FOUND, and returns false. */
-bool catalog_lacks(const struct catalog *catalog, const struct store *store, uint64_t id,
+bool catalog_lacks(const struct catalog *catalog, const struct blob_store *blobs, uint64_t id,
                    struct status *status);
 
 /* The finished checkpoint with this id. It fails if there is none, or if there are two. */
-const struct stored *catalog_require(const struct catalog *catalog, const struct store *store,
+const struct stored *catalog_require(const struct catalog *catalog, const struct blob_store *blobs,
                                      uint64_t id, struct status *status);
 
 /* The manifest needs freeing even after a failure. */
-bool stored_read_manifest(const struct stored *stored, const struct store *store,
+bool stored_read_manifest(const struct stored *stored, const struct blob_store *blobs,
                           struct manifest *manifest, struct status *status);
 
 /* These complete the manifest's record: with its tensors, and with the bytes of `extra`. */
-bool stored_read_index(const struct stored *stored, const struct store *store,
+bool stored_read_index(const struct stored *stored, const struct blob_store *blobs,
                        struct manifest *manifest, struct status *status);
-bool stored_read_extra(const struct stored *stored, const struct store *store,
+bool stored_read_extra(const struct stored *stored, const struct blob_store *blobs,
                        struct manifest *manifest, struct status *status);
 
 /* Whether the listing has a file, each shard's, or all, at the size that the manifest gives. */
-bool stored_check_size(const struct stored *stored, const struct store *store, const char *name,
-                       uint64_t bytes, struct status *status);
-bool stored_check_shards(const struct stored *stored, const struct store *store,
+bool stored_check_size(const struct stored *stored, const struct blob_store *blobs,
+                       const char *name, uint64_t bytes, struct status *status);
+bool stored_check_shards(const struct stored *stored, const struct blob_store *blobs,
                          const struct manifest *manifest, struct status *status);
-bool stored_check_files(const struct stored *stored, const struct store *store,
+bool stored_check_files(const struct stored *stored, const struct blob_store *blobs,
                         const struct manifest *manifest, struct status *status);
 
 /* Call this after any read has failed. What was deleted while it was being read is gone, not
  * damaged, so this looks again and may turn CODE_DATA_LOSS into CODE_NOT_FOUND. Returns false. */
-bool stored_confirm_damage(const struct stored *stored, const struct store *store,
+bool stored_confirm_damage(const struct stored *stored, const struct blob_store *blobs,
                            struct status *status);
 
 /* The same folder as it is now. The result points into `listing`, which starts zeroed and needs
  * freeing. */
-bool stored_list_again(const struct stored *stored, const struct store *store,
+bool stored_list_again(const struct stored *stored, const struct blob_store *blobs,
                        struct listing *listing, struct stored *again, struct status *status);
 
 /* Removes the files that Stepwell wrote, the manifest first, and the folder if that empties it. */
-bool stored_remove(const struct stored *stored, const struct store *store, struct status *status);
+bool stored_remove(const struct stored *stored, const struct blob_store *blobs,
+                   struct status *status);

@@ -15,10 +15,10 @@
 #include <string.h>
 #include <time.h>
 
-#include "common/checksum.h"
-#include "common/system.h"
-#include "common/text.h"
-#include "storage/errand.h"
+#include "common/base/checksum.h"
+#include "common/base/system.h"
+#include "common/base/text.h"
+#include "storage/storage_request.h"
 
 enum {
     MAX_CLAIMS = 16,
@@ -36,43 +36,43 @@ static bool is_contested(const struct catalog *catalog, struct checkpoint_name n
     return catalog->last_id > name.id || catalog->retired_id == name.id;
 }
 
-bool errand_begin(struct errand *errand, struct status *status)
+bool storage_request_begin(struct storage_request *request, struct status *status)
 {
-    const Wire__Errand *order = errand->order;
-    const struct store *store = &errand->store;
-    struct catalog *catalog = &errand->catalog;
+    const Wire__StorageRequest *order = request->order;
+    const struct blob_store *blobs = &request->blobs;
+    struct catalog *catalog = &request->catalog;
     struct label claim = layout_claim(order->step);
-    struct checkpoint_name name = errand_checkpoint(errand);
+    struct checkpoint_name name = storage_request_checkpoint(request);
     if (name.writer == 0)
-        return fail(status, CODE_INVALID, "an Errand that claims an id needs a writer");
-    errand_clear_unfinished(errand, order->needs_room ? 0 : name.writer);
+        return fail(status, CODE_INVALID, "a StorageRequest that claims an id needs a writer");
+    storage_request_clear_unfinished(request, order->needs_room ? 0 : name.writer);
     for (unsigned attempt = 0; attempt < MAX_CLAIMS; attempt++) {
         if (name.id < catalog->last_id)
             name.id = catalog->last_id;
         if (name.id >= MAX_CHECKPOINT_ID - CLAIM_SPREAD)
             return fail(status, CODE_OUT_OF_RANGE,
                         "%s has run out of ids; give the job another name",
-                        store_locate(store, catalog->folder.text).text);
+                        blob_store_locate(blobs, catalog->folder.text).text);
         name.id += 1 + (attempt > 0 ? (name.writer >> 2 * attempt) % CLAIM_SPREAD : 0);
         struct path folder = layout_checkpoint(catalog->folder.text, name);
-        if (!store_put(store, layout_join(folder.text, claim.text).text, "", 0, status)) {
-            store_remove_if_empty(store, folder.text);
+        if (!blob_store_put(blobs, layout_join(folder.text, claim.text).text, "", 0, status)) {
+            blob_store_remove_if_empty(blobs, folder.text);
             return false;
         }
-        if (!catalog_load(catalog, store, status))
+        if (!catalog_load(catalog, blobs, status))
             return false;
         if (!is_contested(catalog, name)) {
             Wire__Checkpoint checkpoint = WIRE__CHECKPOINT__INIT;
             checkpoint.id = name.id;
-            return errand_answer(errand, &checkpoint.base, NULL, status);
+            return storage_request_answer(request, &checkpoint.base, NULL, status);
         }
-        if (!store_remove(store, folder.text, (const char *[]){claim.text}, 1, status))
+        if (!blob_store_remove(blobs, folder.text, (const char *[]){claim.text}, 1, status))
             return false;
-        store_remove_if_empty(store, folder.text);
+        blob_store_remove_if_empty(blobs, folder.text);
     }
     return fail(status, CODE_ABORTED,
                 "other leads keep taking the next id in %s; give each run a job name of its own",
-                store_locate(store, catalog->folder.text).text);
+                blob_store_locate(blobs, catalog->folder.text).text);
 }
 
 /* ---- Committing */
@@ -87,15 +87,17 @@ static struct label time_now(void)
     return text;
 }
 
-static struct path own_folder(const struct errand *errand)
+static struct path own_folder(const struct storage_request *request)
 {
-    return layout_checkpoint(errand->catalog.folder.text, errand_checkpoint(errand));
+    return layout_checkpoint(request->catalog.folder.text, storage_request_checkpoint(request));
 }
 
 /* The errand's folder, if its claim still stands. */
-static const struct stored *find_claimed(const struct errand *errand, struct status *status)
+static const struct stored *find_claimed(const struct storage_request *request,
+                                         struct status *status)
 {
-    const struct stored *stored = catalog_find(&errand->catalog, errand_checkpoint(errand));
+    const struct stored *stored =
+        catalog_find(&request->catalog, storage_request_checkpoint(request));
     uint64_t step;
     if (stored && stored_claim(stored, &step))
         return stored;
@@ -103,14 +105,14 @@ static const struct stored *find_claimed(const struct errand *errand, struct sta
         status, CODE_ABORTED,
         "%s was cleared away while it was being written; check whether another cluster saves "
         "a job of this name",
-        store_locate(&errand->store, own_folder(errand).text).text);
+        blob_store_locate(&request->blobs, own_folder(request).text).text);
     return NULL;
 }
 
-static bool check_parts(const struct errand *errand, const struct manifest *manifest,
+static bool check_parts(const struct storage_request *request, const struct manifest *manifest,
                         struct status *status)
 {
-    const Wire__Errand *order = errand->order;
+    const Wire__StorageRequest *order = request->order;
     const Wire__Record *record = order->record;
     if (!record->map || order->n_receipts != record->map->shards || !record->lineage ||
         record->lineage->writer != order->writer)
@@ -118,13 +120,13 @@ static bool check_parts(const struct errand *errand, const struct manifest *mani
                     "a checkpoint needs a map, its writer's lineage, and each shard's receipt");
     if (!manifest_check_receipts(manifest, status))
         return false;
-    const struct stored *stored = find_claimed(errand, status);
+    const struct stored *stored = find_claimed(request, status);
     if (!stored)
         return false;
     if (stored_is_finished(stored))
         return fail(status, CODE_EXISTS, "%s is a checkpoint already",
-                    store_locate(&errand->store, stored->folder.text).text);
-    if (stored_check_shards(stored, &errand->store, manifest, status))
+                    blob_store_locate(&request->blobs, stored->folder.text).text);
+    if (stored_check_shards(stored, &request->blobs, manifest, status))
         return true;
     char *remedy = strrchr(status->message, ';');
     if (remedy)
@@ -152,51 +154,53 @@ static void trim_lineage(Wire__Lineage *lineage, const struct catalog *catalog, 
         lineage->restore = id;
 }
 
-static bool put_checked(const struct errand *errand, const char *name, const void *data,
+static bool put_checked(const struct storage_request *request, const char *name, const void *data,
                         size_t bytes, struct file_check *file, struct status *status)
 {
     *file = (struct file_check){bytes, XXH3_64bits(data, bytes)};
-    return store_put(&errand->store, layout_join(own_folder(errand).text, name).text, data, bytes,
-                     status);
+    return blob_store_put(&request->blobs, layout_join(own_folder(request).text, name).text, data,
+                          bytes, status);
 }
 
-static bool write_files(const struct errand *errand, struct manifest *manifest,
+static bool write_files(const struct storage_request *request, struct manifest *manifest,
                         struct status *status)
 {
     const Wire__Progress *progress = manifest->record->progress;
     if (progress && progress->extra.len > 0 &&
-        !put_checked(errand, EXTRA_FILE, progress->extra.data, progress->extra.len,
+        !put_checked(request, EXTRA_FILE, progress->extra.data, progress->extra.len,
                      &manifest->extra, status))
         return false;
     size_t bytes;
     char *text = index_print(manifest, &bytes, status);
-    bool ok = text && put_checked(errand, INDEX_FILE, text, bytes, &manifest->index, status);
+    bool ok = text && put_checked(request, INDEX_FILE, text, bytes, &manifest->index, status);
     free(text);
     if (!ok)
         return false;
     text = manifest_print(manifest, &bytes, status);
-    ok = text && store_put(&errand->store, layout_join(own_folder(errand).text, MANIFEST_FILE).text,
-                           text, bytes, status);
+    ok = text &&
+         blob_store_put(&request->blobs, layout_join(own_folder(request).text, MANIFEST_FILE).text,
+                        text, bytes, status);
     free(text);
     return ok;
 }
 
 /* Lists the job's folder again, and withdraws the checkpoint if it is being cleared away. */
-static bool confirm(struct errand *errand, const struct manifest *manifest, struct status *status)
+static bool confirm(struct storage_request *request, const struct manifest *manifest,
+                    struct status *status)
 {
-    if (!catalog_load(&errand->catalog, &errand->store, status))
+    if (!catalog_load(&request->catalog, &request->blobs, status))
         return false;
-    const struct stored *stored = find_claimed(errand, status);
-    if (stored_is_finished(stored) && stored_check_files(stored, &errand->store, manifest, status))
+    const struct stored *stored = find_claimed(request, status);
+    if (stored_is_finished(stored) && stored_check_files(stored, &request->blobs, manifest, status))
         return true;
     if (stored)
         status_set(status, CODE_UNAVAILABLE,
                    "%s lacks a file that was just written; check the checkpoint storage",
-                   store_locate(&errand->store, stored->folder.text).text);
+                   blob_store_locate(&request->blobs, stored->folder.text).text);
     struct status ignored;
-    stored = catalog_find(&errand->catalog, errand_checkpoint(errand));
+    stored = catalog_find(&request->catalog, storage_request_checkpoint(request));
     if (stored)
-        stored_remove(stored, &errand->store, &ignored);
+        stored_remove(stored, &request->blobs, &ignored);
     return false;
 }
 
@@ -222,30 +226,30 @@ static void describe_rival(struct overview *overview, const struct summary *save
 }
 
 /* A folder that is not mounted looks empty, and takes a save all the same. */
-static void describe_gap(const struct errand *errand, const Wire__Checkpoint *saved, char *text,
-                         size_t size)
+static void describe_gap(const struct storage_request *request, const Wire__Checkpoint *saved,
+                         char *text, size_t size)
 {
-    if (saved->parent && errand->catalog.count == 1)
+    if (saved->parent && request->catalog.count == 1)
         text_format(
             text, size,
             "%s has none of the job's earlier checkpoints; unless they were deleted, check that it "
             "is still mounted, since a new mount would hide checkpoint %" PRIu64,
-            errand->store.config->location, saved->id);
+            request->blobs.config->location, saved->id);
 }
 
-static void follow_up(struct errand *errand, const struct manifest *manifest)
+static void follow_up(struct storage_request *request, const struct manifest *manifest)
 {
-    const struct catalog *catalog = &errand->catalog;
+    const struct catalog *catalog = &request->catalog;
     struct overview overview = {0};
     struct status status;
     size_t saved = 0;
     bool ok = true;
     for (size_t i = 0; ok && i < catalog->count; i++) {
         const struct stored *stored = &catalog->checkpoints[i];
-        bool is_own = names_equal(stored->name, errand_checkpoint(errand));
+        bool is_own = names_equal(stored->name, storage_request_checkpoint(request));
         saved = is_own ? overview.count : saved;
         if (stored_is_finished(stored))
-            ok = overview_add(&overview, catalog, stored, &errand->store, is_own ? manifest : NULL,
+            ok = overview_add(&overview, catalog, stored, &request->blobs, is_own ? manifest : NULL,
                               &status);
     }
     if (ok && saved < overview.count) {
@@ -253,31 +257,33 @@ static void follow_up(struct errand *errand, const struct manifest *manifest)
         Wire__Checkpoint checkpoint = *overview.items[saved].checkpoint;
         checkpoint.notice = notice;
         describe_rival(&overview, &overview.items[saved].summary, notice, sizeof notice);
-        describe_gap(errand, &checkpoint, notice, sizeof notice);
-        ok = !*notice || errand_answer(errand, &checkpoint.base, NULL, &status);
-        errand_prune(errand, &overview, saved);
+        describe_gap(request, &checkpoint, notice, sizeof notice);
+        ok = !*notice || storage_request_answer(request, &checkpoint.base, NULL, &status);
+        storage_request_prune(request, &overview, saved);
     }
     if (!ok && status.code != CODE_CANCELLED)
-        log_line(&errand->log, LOG_WARNING, "retention failed: %s", status.message);
+        log_line(&request->log, LOG_WARNING, "retention failed: %s", status.message);
     overview_free(&overview);
 }
 
 /* It answers before retention, so that no trouble there can make the save seem to have failed. */
-static bool conclude(struct errand *errand, const struct manifest *manifest, struct status *status)
+static bool conclude(struct storage_request *request, const struct manifest *manifest,
+                     struct status *status)
 {
-    const struct stored *stored = catalog_find(&errand->catalog, errand_checkpoint(errand));
+    const struct stored *stored =
+        catalog_find(&request->catalog, storage_request_checkpoint(request));
     struct overview own = {0};
-    bool ok = overview_add(&own, &errand->catalog, stored, &errand->store, manifest, status) &&
-              errand_answer(errand, &own.items->checkpoint->base, NULL, status);
+    bool ok = overview_add(&own, &request->catalog, stored, &request->blobs, manifest, status) &&
+              storage_request_answer(request, &own.items->checkpoint->base, NULL, status);
     overview_free(&own);
     if (ok)
-        follow_up(errand, manifest);
+        follow_up(request, manifest);
     return ok;
 }
 
-bool errand_commit(struct errand *errand, struct status *status)
+bool storage_request_commit(struct storage_request *request, struct status *status)
 {
-    const Wire__Errand *order = errand->order;
+    const Wire__StorageRequest *order = request->order;
     struct label time = time_now();
     struct process_name process = system_process_name();
     struct manifest manifest = {.version = MANIFEST_VERSION,
@@ -286,19 +292,20 @@ bool errand_commit(struct errand *errand, struct status *status)
                                 .process = process.text,
                                 .record = order->record,
                                 .receipts = order->receipts};
-    if (!record_check(order->record, status) || !check_parts(errand, &manifest, status))
+    if (!record_check(order->record, status) || !check_parts(request, &manifest, status))
         return false;
     order->record->job = order->job;
-    trim_lineage(order->record->lineage, &errand->catalog, manifest.id);
+    trim_lineage(order->record->lineage, &request->catalog, manifest.id);
     for (size_t shard = 0; shard < order->n_receipts; shard++)
         manifest.nonfinite |= order->receipts[shard]->nonfinite;
-    return write_files(errand, &manifest, status) && confirm(errand, &manifest, status) &&
-           conclude(errand, &manifest, status);
+    return write_files(request, &manifest, status) && confirm(request, &manifest, status) &&
+           conclude(request, &manifest, status);
 }
 
 /* If its COMMIT got through after all, the checkpoint is whole, and older ones may be gone. */
-bool errand_abandon(struct errand *errand, struct status *status)
+bool storage_request_abandon(struct storage_request *request, struct status *status)
 {
-    const struct stored *stored = catalog_find(&errand->catalog, errand_checkpoint(errand));
-    return !stored || stored_is_finished(stored) || stored_remove(stored, &errand->store, status);
+    const struct stored *stored =
+        catalog_find(&request->catalog, storage_request_checkpoint(request));
+    return !stored || stored_is_finished(stored) || stored_remove(stored, &request->blobs, status);
 }

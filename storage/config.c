@@ -7,7 +7,7 @@
 
 #include <sys/stat.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/keys.h"
 #include "storage/providers.h"
 

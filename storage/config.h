@@ -2,7 +2,7 @@
  * keep. See docs/storage.md. */
 #pragma once
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "storage/retention.h"
 
 enum {

@@ -2,33 +2,33 @@
  * safetensors and has one checksum, so it is the least that can be read. */
 #pragma once
 
-#include "common/walk.h"
+#include "common/model/span_iter.h"
 
 /* Part of the format. */
 #define ENTRY_ELEMENTS (UINT64_C(1) << 18)
 
 /* The entry at the start of `next`, for a walk that is advanced by whole entries. */
-static inline uint64_t entry_elements(const struct walk *walk)
+static inline uint64_t entry_elements(const struct span_iter *iter)
 {
-    return walk->next.count < ENTRY_ELEMENTS ? walk->next.count : ENTRY_ELEMENTS;
+    return iter->next.count < ENTRY_ELEMENTS ? iter->next.count : ENTRY_ELEMENTS;
 }
 
-static inline size_t entry_bytes(const struct walk *walk)
+static inline size_t entry_bytes(const struct span_iter *iter)
 {
-    return entry_elements(walk) * dtype_bytes(walk_dtype(walk, DTYPE_F32));
+    return entry_elements(iter) * dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
 }
 
-static inline void entry_skip(struct walk *walk)
+static inline void entry_skip(struct span_iter *iter)
 {
-    walk_advance(walk, entry_elements(walk));
+    span_iter_advance(iter, entry_elements(iter));
 }
 
 /* A started walk over one shard's part of a checked record, or over all if it has no map. */
-static inline struct walk entries_of_shard(const Wire__Record *record, uint32_t shard)
+static inline struct span_iter entries_of_shard(const Wire__Record *record, uint32_t shard)
 {
-    struct walk walk = walk_of(record);
-    walk.one_shard = record->map != NULL;
-    walk.shard = shard;
-    walk_start(&walk);
-    return walk;
+    struct span_iter iter = iter_of(record);
+    iter.one_shard = record->map != NULL;
+    iter.shard = shard;
+    span_iter_start(&iter);
+    return iter;
 }

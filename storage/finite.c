@@ -30,12 +30,12 @@ DEFINE_ANY_ABOVE(16)
 DEFINE_ANY_ABOVE(32)
 DEFINE_ANY_ABOVE(64)
 
-bool holds_nonfinite(const Wire__Record *record, const struct walk *walk, const void *elements,
+bool holds_nonfinite(const Wire__Record *record, const struct span_iter *iter, const void *elements,
                      size_t bytes)
 {
     int trained =
-        !record->tensors[walk->next.tensor]->buffer && record->steps[walk->next.tensor] > 0;
-    switch (walk_dtype(walk, DTYPE_F32)) {
+        !record->tensors[iter->next.tensor]->buffer && record->steps[iter->next.tensor] > 0;
+    switch (span_iter_dtype(iter, DTYPE_F32)) {
     case DTYPE_F32:
         return any_above_32(elements, bytes / 4, 0x7f800000 - trained);
     case DTYPE_BF16:

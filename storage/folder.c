@@ -11,8 +11,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "common/text.h"
-#include "storage/store.h"
+#include "common/base/text.h"
+#include "storage/blob_store.h"
 
 enum {
     /* Large files bypass the page cache, which costs several times the CPU of this one copy. */
@@ -21,7 +21,7 @@ enum {
 };
 
 struct stream {
-    const struct store *store;
+    const struct blob_store *blobs;
     struct path path;
     int descriptor;
     struct location partial; /* empty unless there is one to remove */
@@ -81,11 +81,12 @@ static bool make_folders(struct location folder, struct status *status)
 
 /* Lists `inner`, which is "" or a folder in `outer`. Only regular files count: to open a pipe would
  * be to hang. */
-static bool list_one(const struct store *store, const char *outer, const char *inner,
+static bool list_one(const struct blob_store *blobs, const char *outer, const char *inner,
                      struct listing *listing, struct status *status)
 {
-    struct location location = store_locate(store, *inner ? layout_join(outer, inner).text : outer);
-    store_note_progress(store);
+    struct location location =
+        blob_store_locate(blobs, *inner ? layout_join(outer, inner).text : outer);
+    blob_store_note_progress(blobs);
     DIR *folder = opendir(location.text);
     if (!folder)
         return errno == ENOENT || explain_errno("list", location.text, status);
@@ -104,28 +105,28 @@ static bool list_one(const struct store *store, const char *outer, const char *i
     return ok;
 }
 
-static bool folder_list(const struct store *store, const char *folder, bool deep,
+static bool folder_list(const struct blob_store *blobs, const char *folder, bool deep,
                         struct listing *listing, struct status *status)
 {
-    bool ok = list_one(store, folder, "", listing, status);
+    bool ok = list_one(blobs, folder, "", listing, status);
     for (size_t i = 0, count = listing->count; ok && deep && i < count; i++)
         if (layout_parse_checkpoint(listing->items[i].folder).id)
-            ok = list_one(store, folder, listing->items[i].folder, listing, status);
+            ok = list_one(blobs, folder, listing->items[i].folder, listing, status);
     return ok;
 }
 
-static bool folder_remove(const struct store *store, const char *folder, const char *const *names,
-                          size_t count, struct status *status)
+static bool folder_remove(const struct blob_store *blobs, const char *folder,
+                          const char *const *names, size_t count, struct status *status)
 {
-    struct location location = store_locate(store, folder);
+    struct location location = blob_store_locate(blobs, folder);
     struct stat about;
     if (strchr(folder, '/') && lstat(location.text, &about) == 0 && S_ISLNK(about.st_mode))
         return fail(status, CODE_PRECONDITION,
                     "%s is a link, and Stepwell deletes nothing through one; remove it yourself",
                     location.text);
     for (size_t i = 0; i < count; i++) {
-        struct location file = store_locate(store, layout_join(folder, names[i]).text);
-        store_note_progress(store);
+        struct location file = blob_store_locate(blobs, layout_join(folder, names[i]).text);
+        blob_store_note_progress(blobs);
         if (unlink(file.text) != 0 && errno != ENOENT)
             return explain_errno("remove", file.text, status);
     }
@@ -133,18 +134,19 @@ static bool folder_remove(const struct store *store, const char *folder, const c
     return sync_folder(location.text, status) || access(location.text, F_OK) != 0;
 }
 
-static void folder_remove_if_empty(const struct store *store, const char *folder)
+static void folder_remove_if_empty(const struct blob_store *blobs, const char *folder)
 {
-    rmdir(store_locate(store, folder).text);
+    rmdir(blob_store_locate(blobs, folder).text);
 }
 
 /* ---- Files */
 
-static struct stream *stream_new(const struct store *store, const char *path, struct status *status)
+static struct stream *stream_new(const struct blob_store *blobs, const char *path,
+                                 struct status *status)
 {
     struct stream *stream = malloc(sizeof *stream);
     if (stream)
-        *stream = (struct stream){.store = store, .path = layout_join("", path), .descriptor = -1};
+        *stream = (struct stream){.blobs = blobs, .path = layout_join("", path), .descriptor = -1};
     else
         status_set_memory(status);
     return stream;
@@ -168,7 +170,7 @@ static void set_direct(struct stream *stream, bool direct)
 
 static bool start_partial(struct stream *stream, uint64_t bytes, struct status *status)
 {
-    struct location partial = store_locate(stream->store, stream->path.text);
+    struct location partial = blob_store_locate(stream->blobs, stream->path.text);
     text_append(partial.text, sizeof partial.text, PARTIAL_SUFFIX);
     if (!make_folders(parent_of(partial), status))
         return false;
@@ -187,10 +189,10 @@ static bool start_partial(struct stream *stream, uint64_t bytes, struct status *
     return true;
 }
 
-static struct stream *folder_create(const struct store *store, const char *path, uint64_t bytes,
-                                    struct status *status)
+static struct stream *folder_create(const struct blob_store *blobs, const char *path,
+                                    uint64_t bytes, struct status *status)
 {
-    struct stream *stream = stream_new(store, path, status);
+    struct stream *stream = stream_new(blobs, path, status);
     if (stream && !start_partial(stream, bytes, status)) {
         folder_close(stream);
         return NULL;
@@ -201,7 +203,7 @@ static struct stream *folder_create(const struct store *store, const char *path,
 static bool write_all(struct stream *stream, const char *data, size_t bytes, struct status *status)
 {
     for (size_t done = 0; done < bytes;) {
-        if (!store_goes_on(stream->store, status))
+        if (!blob_store_goes_on(stream->blobs, status))
             return false;
         ssize_t count = write(stream->descriptor, data + done, bytes - done);
         if (count >= 0)
@@ -243,8 +245,8 @@ static bool folder_finish(struct stream *stream, struct status *status)
     stream->descriptor = -1;
     if (close(descriptor) != 0)
         return explain_errno("close", partial, status);
-    struct location whole = store_locate(stream->store, stream->path.text);
-    if (!store_goes_on(stream->store, status))
+    struct location whole = blob_store_locate(stream->blobs, stream->path.text);
+    if (!blob_store_goes_on(stream->blobs, status))
         return false;
     if (rename(partial, whole.text) != 0)
         return explain_errno("rename", partial, status);
@@ -252,18 +254,18 @@ static bool folder_finish(struct stream *stream, struct status *status)
     return sync_folder(parent_of(whole).text, status);
 }
 
-static struct stream *folder_open(const struct store *store, const char *path, uint64_t offset,
+static struct stream *folder_open(const struct blob_store *blobs, const char *path, uint64_t offset,
                                   struct status *status)
 {
-    struct stream *stream = stream_new(store, path, status);
+    struct stream *stream = stream_new(blobs, path, status);
     if (!stream)
         return NULL;
-    struct location location = store_locate(store, path);
+    struct location location = blob_store_locate(blobs, path);
     stream->descriptor = open(location.text, O_RDONLY | O_CLOEXEC);
     if (stream->descriptor >= 0 && lseek(stream->descriptor, (off_t)offset, SEEK_SET) >= 0)
         return stream;
     if (errno == ENOENT)
-        store_damaged(store, path, "is missing", status);
+        blob_store_damaged(blobs, path, "is missing", status);
     else
         explain_errno("open", location.text, status);
     folder_close(stream);
@@ -273,21 +275,21 @@ static struct stream *folder_open(const struct store *store, const char *path, u
 static bool folder_read(struct stream *stream, void *data, size_t bytes, struct status *status)
 {
     for (size_t done = 0; done < bytes;) {
-        if (!store_goes_on(stream->store, status))
+        if (!blob_store_goes_on(stream->blobs, status))
             return false;
         ssize_t count = read(stream->descriptor, (char *)data + done, bytes - done);
         if (count == 0)
-            return store_damaged(stream->store, stream->path.text, "is truncated", status);
+            return blob_store_damaged(stream->blobs, stream->path.text, "is truncated", status);
         if (count > 0)
             done += (size_t)count;
         else if (errno != EINTR)
-            return explain_errno("read", store_locate(stream->store, stream->path.text).text,
+            return explain_errno("read", blob_store_locate(stream->blobs, stream->path.text).text,
                                  status);
     }
     return true;
 }
 
-const struct store_kind folder_store = {
+const struct blob_store_kind folder_store = {
     .list = folder_list,
     .remove = folder_remove,
     .remove_if_empty = folder_remove_if_empty,

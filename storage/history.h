@@ -2,7 +2,7 @@
  * in docs/checkpoints.md. */
 #pragma once
 
-#include "common/lineage.h"
+#include "common/model/lineage.h"
 #include "storage/layout.h"
 
 /* A checkpoint displaces only those that are no healthier than itself. */
@@ -48,7 +48,8 @@ bool history_descends(const struct summary *later, const struct summary *earlier
 /* Whether none of the others goes on from it. */
 bool history_ends_at(struct summaries all, const struct summary *summary);
 
-/* What a resume starts from. Both are as in Errand, and are NULL or have an id of 0 for none. */
+/* What a resume starts from. Both are as in StorageRequest, and are NULL or have an id of 0 for
+ * none. */
 struct resume {
     const Wire__Lineage *own;
     struct checkpoint_name after;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 #include "storage/entries.h"
 #include "storage/parser.h"
 
@@ -185,11 +185,11 @@ static void deal_checksums(const struct tensor_parser *tensors)
     Wire__Receipt **receipts = parser->manifest->receipts;
     size_t counts[MAX_SHARDS] = {0};
     size_t total = 0;
-    struct walk all = walk_of(tensors->record);
-    walk_start(&all);
-    for (struct walk walk = all; !walk_is_over(&walk) && total <= tensors->checksum_count;
-         entry_skip(&walk), total++)
-        counts[walk.next.shard]++;
+    struct span_iter all = iter_of(tensors->record);
+    span_iter_start(&all);
+    for (struct span_iter iter = all; !span_iter_is_over(&iter) && total <= tensors->checksum_count;
+         entry_skip(&iter), total++)
+        counts[iter.next.shard]++;
     parser_expect(parser, (struct node){.key = "checksums"}, total == tensors->checksum_count);
     for (uint32_t shard = 0; !parser->status.code && shard < tensors->record->map->shards;
          shard++) {

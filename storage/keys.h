@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 /* Whether a value of --checkpoint-storage names such a file. */
 bool keys_is_file(const char *value);

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/checksum.h"
-#include "common/limits.h"
-#include "common/text.h"
+#include "common/base/checksum.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
 
 #define ID_FORMAT "%08" PRIu64
 #define RANDOM_FORMAT "%016" PRIx64

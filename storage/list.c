@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "storage/errand.h"
+#include "storage/storage_request.h"
 
 /* A checkpoint whose manifest is damaged may be the latest all the same, so that nobody who asks
  * for the latest is given an older one unawares. */
@@ -26,19 +26,20 @@ static void mark_branches(struct overview *overview)
 }
 
 /* Answers, unless the checkpoint has been deleted meanwhile. */
-static bool verify(struct errand *errand, const struct overview_item *item, struct status *status)
+static bool verify(struct storage_request *request, const struct overview_item *item,
+                   struct status *status)
 {
     const struct stored *stored = item->stored;
-    const struct store *store = &errand->store;
+    const struct blob_store *blobs = &request->blobs;
     Wire__Checkpoint checkpoint = *item->checkpoint;
     struct manifest manifest;
     struct status failure;
     bool nonfinite = false;
-    bool sound = (stored_read_manifest(stored, store, &manifest, &failure) &&
-                  stored_read_index(stored, store, &manifest, &failure) &&
-                  stored_read_extra(stored, store, &manifest, &failure) &&
-                  shards_verify(stored, store, &manifest, &nonfinite, &failure)) ||
-                 stored_confirm_damage(stored, store, &failure);
+    bool sound = (stored_read_manifest(stored, blobs, &manifest, &failure) &&
+                  stored_read_index(stored, blobs, &manifest, &failure) &&
+                  stored_read_extra(stored, blobs, &manifest, &failure) &&
+                  shards_verify(stored, blobs, &manifest, &nonfinite, &failure)) ||
+                 stored_confirm_damage(stored, blobs, &failure);
     manifest_free(&manifest);
     if (!sound && failure.code != CODE_DATA_LOSS && failure.code != CODE_UNSUPPORTED) {
         *status = failure;
@@ -47,23 +48,23 @@ static bool verify(struct errand *errand, const struct overview_item *item, stru
     checkpoint.nonfinite |= nonfinite;
     if (!sound)
         checkpoint.damage = failure.message;
-    return errand_answer(errand, &checkpoint.base, NULL, status);
+    return storage_request_answer(request, &checkpoint.base, NULL, status);
 }
 
-static bool list_job(struct errand *errand, struct catalog *catalog, bool *found,
+static bool list_job(struct storage_request *request, struct catalog *catalog, bool *found,
                      struct status *status)
 {
-    const struct store *store = &errand->store;
-    uint64_t id = errand->order->checkpoint;
-    bool verifies = errand->order->kind == WIRE__ERRAND__KIND__KIND_VERIFY;
+    const struct blob_store *blobs = &request->blobs;
+    uint64_t id = request->order->checkpoint;
+    bool verifies = request->order->kind == WIRE__STORAGE_REQUEST__KIND__KIND_VERIFY;
     struct overview overview = {0};
-    bool ok = catalog_load(catalog, store, status);
+    bool ok = catalog_load(catalog, blobs, status);
     /* Verifying one checkpoint needs nothing of the others. */
     bool reads_all = !verifies || !id;
     for (size_t i = 0; ok && i < catalog->count; i++) {
         const struct stored *stored = &catalog->checkpoints[i];
         if (stored_is_finished(stored) && (reads_all || stored->name.id == id))
-            ok = overview_add(&overview, catalog, stored, store, NULL, status);
+            ok = overview_add(&overview, catalog, stored, blobs, NULL, status);
     }
     if (ok && reads_all)
         mark_branches(&overview);
@@ -73,31 +74,31 @@ static bool list_job(struct errand *errand, struct catalog *catalog, bool *found
             continue;
         *found = true;
         ok = verifies && !*item->checkpoint->damage
-                 ? verify(errand, item, status)
-                 : errand_answer(errand, &item->checkpoint->base, NULL, status);
+                 ? verify(request, item, status)
+                 : storage_request_answer(request, &item->checkpoint->base, NULL, status);
     }
     overview_free(&overview);
     catalog_free(catalog);
     return ok;
 }
 
-bool errand_list(struct errand *errand, struct status *status)
+bool storage_request_list(struct storage_request *request, struct status *status)
 {
-    uint64_t id = errand->order->checkpoint;
+    uint64_t id = request->order->checkpoint;
     bool found = false;
-    if (*errand->order->job)
-        return list_job(errand, &errand->catalog, &found, status) &&
-               (found || !id || catalog_lacks(&errand->catalog, &errand->store, id, status));
+    if (*request->order->job)
+        return list_job(request, &request->catalog, &found, status) &&
+               (found || !id || catalog_lacks(&request->catalog, &request->blobs, id, status));
     size_t count;
-    struct catalog *catalogs = catalogs_of_all(&errand->store, &count, status);
+    struct catalog *catalogs = catalogs_of_all(&request->blobs, &count, status);
     bool ok = catalogs != NULL;
     for (size_t i = 0; ok && i < count; i++)
-        ok = list_job(errand, &catalogs[i], &found, status);
+        ok = list_job(request, &catalogs[i], &found, status);
     free(catalogs);
     if (ok && id && !found)
         return fail(status, CODE_NOT_FOUND,
                     "no job has a checkpoint %" PRIu64
                     " in %s; `stepwell checkpoint list` shows what there is",
-                    id, errand->store.config->location);
+                    id, request->blobs.config->location);
     return ok;
 }

@@ -3,7 +3,7 @@
  * version 1 the manifest held both. See docs/checkpoint-format.md. */
 #pragma once
 
-#include "kernels/record.h"
+#include "common/model/record.h"
 
 #define MANIFEST_FORMAT "stepwell-checkpoint"
 

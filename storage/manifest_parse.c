@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 #include "storage/entries.h"
 #include "storage/layout.h"
 #include "storage/parser.h"
@@ -228,10 +228,10 @@ bool manifest_check_receipts(const struct manifest *manifest, struct status *sta
         uint64_t bytes;
         size_t entries;
     } owned[MAX_SHARDS] = {0};
-    struct walk walk = walk_of(manifest->record);
-    for (walk_start(&walk); !walk_is_over(&walk); entry_skip(&walk)) {
-        owned[walk.next.shard].bytes += entry_bytes(&walk);
-        owned[walk.next.shard].entries++;
+    struct span_iter iter = iter_of(manifest->record);
+    for (span_iter_start(&iter); !span_iter_is_over(&iter); entry_skip(&iter)) {
+        owned[iter.next.shard].bytes += entry_bytes(&iter);
+        owned[iter.next.shard].entries++;
     }
     for (uint32_t shard = 0; shard < manifest->record->map->shards; shard++) {
         const Wire__Receipt *receipt = manifest->receipts[shard];

@@ -7,9 +7,9 @@
 
 #include <jansson.h>
 
-#include "common/checksum.h"
-#include "common/limits.h"
-#include "common/text.h"
+#include "common/base/checksum.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
 #include "storage/entries.h"
 #include "storage/layout.h"
 #include "storage/manifest.h"
@@ -49,17 +49,17 @@ struct index_printer {
     const struct manifest *manifest;
     const struct rule *rule;
     Wire__Run *const *run;      /* the next tensor's first */
-    struct walk entries;        /* at the next array's first */
+    struct span_iter entries;   /* at the next array's first */
     size_t printed[MAX_SHARDS]; /* by shard: how many of its entries' checksums have been */
 };
 
 static json_t *print_array(struct index_printer *printer, uint32_t tensor, uint32_t array)
 {
-    struct walk *walk = &printer->entries;
+    struct span_iter *iter = &printer->entries;
     json_t *checksums = json_array();
-    for (; !walk_is_over(walk) && walk->next.tensor == tensor && walk->next.array == array;
-         entry_skip(walk)) {
-        uint32_t shard = walk->next.shard;
+    for (; !span_iter_is_over(iter) && iter->next.tensor == tensor && iter->next.array == array;
+         entry_skip(iter)) {
+        uint32_t shard = iter->next.shard;
         append(&checksums,
                print_hex(printer->manifest->receipts[shard]->checksums[++printer->printed[shard]]));
     }
@@ -102,10 +102,10 @@ char *index_print(const struct manifest *manifest, size_t *bytes, struct status 
 {
     const Wire__Record *record = manifest->record;
     struct index_printer printer = {manifest, rule_find(record->rule, status), record->map->runs,
-                                    .entries = walk_of(record)};
+                                    .entries = iter_of(record)};
     if (!printer.rule)
         return NULL;
-    walk_start(&printer.entries);
+    span_iter_start(&printer.entries);
     char *text = NULL;
     FILE *stream = open_memstream(&text, bytes);
     bool ok = stream != NULL;

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/text.h"
-#include "storage/errand.h"
+#include "common/base/text.h"
+#include "storage/storage_request.h"
 
 enum {
     /* Another lead's retention may delete a checkpoint between its listing and its reading. */
@@ -12,19 +12,19 @@ enum {
 };
 
 /* Answers with the checkpoint and its record. */
-static bool open_item(struct errand *errand, const struct overview_item *item, const char *notice,
-                      struct status *status)
+static bool open_item(struct storage_request *request, const struct overview_item *item,
+                      const char *notice, struct status *status)
 {
     const struct stored *stored = item->stored;
-    const struct store *store = &errand->store;
+    const struct blob_store *blobs = &request->blobs;
     struct manifest manifest;
     struct lineage *lineage = NULL;
     bool ok =
-        (stored_read_manifest(stored, store, &manifest, status) &&
-         stored_read_index(stored, store, &manifest, status) &&
-         stored_read_extra(stored, store, &manifest, status) &&
-         (!errand->order->checks_files || stored_check_files(stored, store, &manifest, status))) ||
-        stored_confirm_damage(stored, store, status);
+        (stored_read_manifest(stored, blobs, &manifest, status) &&
+         stored_read_index(stored, blobs, &manifest, status) &&
+         stored_read_extra(stored, blobs, &manifest, status) &&
+         (!request->order->checks_files || stored_check_files(stored, blobs, &manifest, status))) ||
+        stored_confirm_damage(stored, blobs, status);
     if (ok && !(lineage = malloc(sizeof *lineage)))
         ok = fail_memory(status);
     if (ok) {
@@ -37,13 +37,13 @@ static bool open_item(struct errand *errand, const struct overview_item *item, c
         Wire__CheckpointName source = WIRE__CHECKPOINT_NAME__INIT;
         source.id = stored->name.id;
         source.writer = stored->name.writer;
-        record->job = errand->order->job;
+        record->job = request->order->job;
         record->lineage = &lineage->wire;
         record->source = &source;
         Wire__Checkpoint checkpoint = *item->checkpoint;
         checkpoint.notice = notice;
-        ok = errand_answer(errand, &checkpoint.base, NULL, status) &&
-             errand_answer(errand, &record->base, NULL, status);
+        ok = storage_request_answer(request, &checkpoint.base, NULL, status) &&
+             storage_request_answer(request, &record->base, NULL, status);
     }
     free(lineage);
     manifest_free(&manifest);
@@ -56,19 +56,20 @@ static bool fail_unreadable(const struct overview_item *item, struct status *sta
                 item->checkpoint->damage);
 }
 
-static bool open_by_id(struct errand *errand, struct overview *overview, struct status *status)
+static bool open_by_id(struct storage_request *request, struct overview *overview,
+                       struct status *status)
 {
-    const struct catalog *catalog = &errand->catalog;
-    const struct store *store = &errand->store;
-    uint64_t id = errand->order->checkpoint;
-    const struct stored *stored = catalog_require(catalog, store, id, status);
-    if (!stored || !overview_add(overview, catalog, stored, store, NULL, status))
+    const struct catalog *catalog = &request->catalog;
+    const struct blob_store *blobs = &request->blobs;
+    uint64_t id = request->order->checkpoint;
+    const struct stored *stored = catalog_require(catalog, blobs, id, status);
+    if (!stored || !overview_add(overview, catalog, stored, blobs, NULL, status))
         return false;
     if (overview->count == 0)
-        return catalog_lacks(catalog, store, id, status);
+        return catalog_lacks(catalog, blobs, id, status);
     if (*overview->items->checkpoint->damage)
         return fail_unreadable(overview->items, status);
-    return open_item(errand, overview->items, "", status);
+    return open_item(request, overview->items, "", status);
 }
 
 /* ---- Resuming */
@@ -93,10 +94,10 @@ static bool is_outranked(const struct overview *overview, struct checkpoint_name
 }
 
 /* Leaves the overview by id. Sets `*stale` if a checkpoint that the catalog lists has gone. */
-static bool read_candidates(struct errand *errand, struct overview *overview, struct resume resume,
-                            bool *stale, struct status *status)
+static bool read_candidates(struct storage_request *request, struct overview *overview,
+                            struct resume resume, bool *stale, struct status *status)
 {
-    const struct catalog *catalog = &errand->catalog;
+    const struct catalog *catalog = &request->catalog;
     for (size_t i = catalog->count; i-- > 0;) {
         const struct stored *stored = &catalog->checkpoints[i];
         bool retired = stored->name.id <= catalog->retired_id;
@@ -104,7 +105,7 @@ static bool read_candidates(struct errand *errand, struct overview *overview, st
             is_outranked(overview, stored->name, resume))
             continue;
         size_t before = overview->count;
-        if (!overview_add(overview, catalog, stored, &errand->store, NULL, status))
+        if (!overview_add(overview, catalog, stored, &request->blobs, NULL, status))
             return false;
         *stale |= overview->count == before;
     }
@@ -118,7 +119,7 @@ static bool read_candidates(struct errand *errand, struct overview *overview, st
 
 /* Announces each checkpoint whose manifest is damaged, if it may have been the better. One
  * that a later release wrote is not passed over. */
-static bool pass_over_unreadable(struct errand *errand, const struct overview *overview,
+static bool pass_over_unreadable(struct storage_request *request, const struct overview *overview,
                                  const struct summary *chosen, struct status *status)
 {
     for (size_t i = overview->count; i-- > 0;) {
@@ -127,13 +128,13 @@ static bool pass_over_unreadable(struct errand *errand, const struct overview *o
             continue;
         if (item->unsupported)
             return fail_unreadable(item, status);
-        if (!errand_answer(errand, &item->checkpoint->base, NULL, status))
+        if (!storage_request_answer(request, &item->checkpoint->base, NULL, status))
             return false;
     }
     return true;
 }
 
-static bool refuse_unrelated(const struct errand *errand, const struct overview *overview,
+static bool refuse_unrelated(const struct storage_request *request, const struct overview *overview,
                              struct status *status)
 {
     char list[600] = "";
@@ -150,7 +151,7 @@ static bool refuse_unrelated(const struct errand *errand, const struct overview 
         "unrelated runs have saved job '%s', so it is not clear which to resume. Choose one "
         "with `stepwell checkpoint restore --checkpoint ID`, or remove the others with "
         "`stepwell checkpoint delete --history HISTORY`. The histories: %s",
-        errand->order->job, list);
+        request->order->job, list);
 }
 
 static void describe_choice(struct summaries all, const struct summary *chosen,
@@ -171,29 +172,29 @@ static void describe_choice(struct summaries all, const struct summary *chosen,
 }
 
 /* Returns true if it has answered, or if the caller must load the catalog and try `*again`. */
-static bool try_resuming(struct errand *errand, struct overview *overview, struct resume *resume,
-                         bool *again, struct status *status)
+static bool try_resuming(struct storage_request *request, struct overview *overview,
+                         struct resume *resume, bool *again, struct status *status)
 {
-    if (!read_candidates(errand, overview, *resume, again, status))
+    if (!read_candidates(request, overview, *resume, again, status))
         return false;
     if (*again)
         return true;
     struct summaries all = overview_summaries(overview, false);
     if (!resume->own && history_find_unrelated(all))
-        return refuse_unrelated(errand, overview, status);
+        return refuse_unrelated(request, overview, status);
     const struct summary *chosen = history_choose(all, *resume);
-    if (!pass_over_unreadable(errand, overview, chosen, status))
+    if (!pass_over_unreadable(request, overview, chosen, status))
         return false;
     if (!chosen)
         return fail(
             status, CODE_NOT_FOUND,
             "job '%s' has no whole checkpoint to go on from in %s; `stepwell checkpoint list` "
             "shows what there is",
-            errand->order->job, errand->store.config->location);
+            request->order->job, request->blobs.config->location);
     char notice[STATUS_MESSAGE_BYTES] = "";
     describe_choice(all, chosen, *resume, notice, sizeof notice);
     const struct overview_item *item = overview_find(overview, chosen);
-    if (open_item(errand, item, notice, status))
+    if (open_item(request, item, notice, status))
         return true;
     *again = status->code == CODE_NOT_FOUND || status->code == CODE_DATA_LOSS;
     if (status->code != CODE_DATA_LOSS)
@@ -202,39 +203,40 @@ static bool try_resuming(struct errand *errand, struct overview *overview, struc
     struct status damage = *status;
     Wire__Checkpoint damaged = *item->checkpoint;
     damaged.damage = damage.message;
-    return errand_answer(errand, &damaged.base, NULL, status);
+    return storage_request_answer(request, &damaged.base, NULL, status);
 }
 
 /* A folder that is not mounted looks empty, and a run must not start afresh for that. */
-static bool check_mounted(struct errand *errand, struct status *status)
+static bool check_mounted(struct storage_request *request, struct status *status)
 {
-    uint64_t storage_id = errand->order->storage_id;
-    if (errand->catalog.last_id > 0 || !storage_id || errand_identify(errand, status))
+    uint64_t storage_id = request->order->storage_id;
+    if (request->catalog.last_id > 0 || !storage_id || storage_request_identify(request, status))
         return true;
     if (status->code == CODE_NOT_FOUND)
         status_set(status, CODE_UNAVAILABLE,
                    "the storage no longer has %s; mount it again or, if it was emptied on purpose, "
                    "restart the shards or write any line to that file",
-                   store_locate(&errand->store, layout_storage_mark(storage_id).text).text);
+                   blob_store_locate(&request->blobs, layout_storage_mark(storage_id).text).text);
     return false;
 }
 
-static bool open_to_resume(struct errand *errand, struct overview *overview, struct status *status)
+static bool open_to_resume(struct storage_request *request, struct overview *overview,
+                           struct status *status)
 {
-    const Wire__Errand *order = errand->order;
+    const Wire__StorageRequest *order = request->order;
     struct resume resume = {.own = order->lineage};
     if (order->after)
         resume.after = (struct checkpoint_name){order->after->id, order->after->writer};
-    if (!check_mounted(errand, status))
+    if (!check_mounted(request, status))
         return false;
-    for (size_t left = MAX_LISTINGS + errand->catalog.count; left > 0; left--) {
+    for (size_t left = MAX_LISTINGS + request->catalog.count; left > 0; left--) {
         bool again = false;
-        if (!try_resuming(errand, overview, &resume, &again, status))
+        if (!try_resuming(request, overview, &resume, &again, status))
             return false;
         if (!again)
             return true;
         overview_free(overview);
-        if (!catalog_load(&errand->catalog, &errand->store, status))
+        if (!catalog_load(&request->catalog, &request->blobs, status))
             return false;
     }
     return fail(status, CODE_UNAVAILABLE,
@@ -243,11 +245,11 @@ static bool open_to_resume(struct errand *errand, struct overview *overview, str
                 order->job);
 }
 
-bool errand_open(struct errand *errand, struct status *status)
+bool storage_request_open(struct storage_request *request, struct status *status)
 {
     struct overview overview = {0};
-    bool ok = errand->order->checkpoint ? open_by_id(errand, &overview, status)
-                                        : open_to_resume(errand, &overview, status);
+    bool ok = request->order->checkpoint ? open_by_id(request, &overview, status)
+                                         : open_to_resume(request, &overview, status);
     overview_free(&overview);
     return ok;
 }

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 struct history_text history_text(uint64_t history)
 {
@@ -100,10 +100,10 @@ static bool make_room(struct overview *overview)
 
 /* Takes either the manifest or the reason why there is none. */
 static bool add_item(struct overview *overview, const struct catalog *catalog,
-                     const struct stored *stored, const struct store *store,
+                     const struct stored *stored, const struct blob_store *blobs,
                      const struct manifest *manifest, const struct status *damage)
 {
-    struct location location = store_locate(store, stored->folder.text);
+    struct location location = blob_store_locate(blobs, stored->folder.text);
     Wire__Checkpoint checkpoint = WIRE__CHECKPOINT__INIT;
     checkpoint.job = catalog->job.text;
     checkpoint.id = stored->name.id;
@@ -120,7 +120,7 @@ static bool add_item(struct overview *overview, const struct catalog *catalog,
         struct status ignored;
         item.whole =
             names_equal(stored->name, (struct checkpoint_name){manifest->id, lineage->writer}) &&
-            is_of_job(manifest, catalog) && stored_check_files(stored, store, manifest, &ignored);
+            is_of_job(manifest, catalog) && stored_check_files(stored, blobs, manifest, &ignored);
     } else {
         checkpoint.damage = damage->message;
         item.checkpoint = keep(overview, &checkpoint.base);
@@ -133,27 +133,27 @@ static bool add_item(struct overview *overview, const struct catalog *catalog,
 }
 
 bool overview_add(struct overview *overview, const struct catalog *catalog,
-                  const struct stored *stored, const struct store *store,
+                  const struct stored *stored, const struct blob_store *blobs,
                   const struct manifest *manifest, struct status *status)
 {
     struct manifest read = {0};
-    if (!manifest && stored_read_manifest(stored, store, &read, status))
+    if (!manifest && stored_read_manifest(stored, blobs, &read, status))
         manifest = &read;
     if (!manifest)
-        stored_confirm_damage(stored, store, status);
+        stored_confirm_damage(stored, blobs, status);
     bool ok = !manifest && status->code == CODE_NOT_FOUND;
     if (manifest || status->code == CODE_DATA_LOSS || status->code == CODE_UNSUPPORTED)
-        ok = add_item(overview, catalog, stored, store, manifest, status) || fail_memory(status);
+        ok = add_item(overview, catalog, stored, blobs, manifest, status) || fail_memory(status);
     manifest_free(&read);
     return ok;
 }
 
 bool overview_add_all(struct overview *overview, const struct catalog *catalog,
-                      const struct store *store, struct status *status)
+                      const struct blob_store *blobs, struct status *status)
 {
     for (size_t i = 0; i < catalog->count; i++)
         if (stored_is_finished(&catalog->checkpoints[i]) &&
-            !overview_add(overview, catalog, &catalog->checkpoints[i], store, NULL, status))
+            !overview_add(overview, catalog, &catalog->checkpoints[i], blobs, NULL, status))
             return false;
     return true;
 }

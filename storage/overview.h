@@ -24,12 +24,12 @@ struct overview {
 /* Adds a finished checkpoint, unless it has been deleted since it was listed. With no `manifest` it
  * reads one. Damage does not fail it. */
 bool overview_add(struct overview *overview, const struct catalog *catalog,
-                  const struct stored *stored, const struct store *store,
+                  const struct stored *stored, const struct blob_store *blobs,
                   const struct manifest *manifest, struct status *status);
 
 /* Adds all of the job's finished checkpoints, by id. */
 bool overview_add_all(struct overview *overview, const struct catalog *catalog,
-                      const struct store *store, struct status *status);
+                      const struct blob_store *blobs, struct status *status);
 
 /* The summaries of those with no `damage` or, with `whole_only`, of those that are `whole`. They
  * are valid until the next call on the overview. */

@@ -14,8 +14,8 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-#include "common/system.h"
-#include "common/text.h"
+#include "common/base/system.h"
+#include "common/base/text.h"
 
 enum {
     STOP_TIMEOUT_MS = 2000, /* for it to take back the parts of an upload */
@@ -87,7 +87,7 @@ static bool explain(const struct rclone *rclone, const char *cause, struct statu
 {
     return fail(status, CODE_UNAVAILABLE,
                 "cannot %s %s: %s; check the bucket, the endpoint and the credentials",
-                rclone->step, store_locate(rclone->store, rclone->path.text).text, cause);
+                rclone->step, blob_store_locate(rclone->blobs, rclone->path.text).text, cause);
 }
 
 /* Its last words start with "Failed to", and repeat the cause. */
@@ -97,7 +97,7 @@ static bool explain_exit(const struct rclone *rclone, int ending, struct status 
     off_t start = lseek(rclone->log, 0, SEEK_END) - LOG_TAIL_BYTES;
     if (pread(rclone->log, log, LOG_TAIL_BYTES, start > 0 ? start : 0) < 0)
         log[0] = '\0';
-    mask_secrets(log, rclone->store->config);
+    mask_secrets(log, rclone->blobs->config);
     squeeze(log);
     const char *words = log;
     for (const char *later = log; (later = strstr(later, "Failed to")); later++)
@@ -182,7 +182,7 @@ static int spawn_tethered(struct rclone *rclone, const char **arguments, int cha
     if (pipe2(ends, O_CLOEXEC) != 0)
         return errno;
     rclone->lifeline = ends[1];
-    const char **environment = make_environment(rclone->store->config);
+    const char **environment = make_environment(rclone->blobs->config);
     int error = spawn(rclone, arguments, environment, channel, ends[0]);
     if (!error)
         tether(rclone, ends[0]);
@@ -219,7 +219,7 @@ static bool start(struct rclone *rclone, const char **line, struct status *statu
     rclone->pid = 0;
     rclone_stop(rclone);
     return fail(status, error == ENOENT ? CODE_PRECONDITION : CODE_UNAVAILABLE,
-                "%s needs rclone, which cannot be run: %s; %s", rclone->store->config->location,
+                "%s needs rclone, which cannot be run: %s; %s", rclone->blobs->config->location,
                 strerror(error),
                 error == ENOENT ? "install it, and put it on the PATH"
                                 : "check its installation, and the limits on processes and files");
@@ -228,23 +228,23 @@ static bool start(struct rclone *rclone, const char **line, struct status *statu
 bool rclone_start(struct rclone *rclone, const char *const *arguments, struct status *status)
 {
     struct location remote;
-    text_format(remote.text, sizeof remote.text, "%s/%s", rclone->store->config->remote,
+    text_format(remote.text, sizeof remote.text, "%s/%s", rclone->blobs->config->remote,
                 rclone->path.text);
     const char *line[MAX_ARGUMENTS + 3] = {"rclone"};
     size_t count = 1;
     while (*arguments)
         line[count++] = *arguments++;
     line[count] = remote.text;
-    return store_goes_on(rclone->store, status) && start(rclone, line, status);
+    return blob_store_goes_on(rclone->blobs, status) && start(rclone, line, status);
 }
 
 /* ---- Talking */
 
 static bool await(const struct rclone *rclone, short events, struct status *status)
 {
-    while (store_goes_on(rclone->store, status)) {
+    while (blob_store_goes_on(rclone->blobs, status)) {
         if (poll(&(struct pollfd){rclone->channel, events, 0}, 1, CANCEL_INTERVAL_MS) > 0) {
-            store_note_progress(rclone->store);
+            blob_store_note_progress(rclone->blobs);
             return true;
         }
     }
@@ -297,7 +297,7 @@ bool rclone_wait(struct rclone *rclone, struct status *status)
 {
     int ending = -1;
     while (!reap(rclone, WNOHANG, &ending)) {
-        if (!store_goes_on(rclone->store, status))
+        if (!blob_store_goes_on(rclone->blobs, status))
             return false;
         poll(NULL, 0, REAP_INTERVAL_MS);
     }
@@ -332,11 +332,11 @@ void rclone_stop(struct rclone *rclone)
 
 /* ---- The version */
 
-bool rclone_check_version(const struct store *store, struct status *status)
+bool rclone_check_version(const struct blob_store *blobs, struct status *status)
 {
     static const char prefix[] = "rclone v1.";
-    const struct storage_config *config = store->config;
-    struct rclone rclone = {.store = store, .step = "reach"};
+    const struct storage_config *config = blobs->config;
+    struct rclone rclone = {.blobs = blobs, .step = "reach"};
     if (!start(&rclone, (const char *[]){"rclone", "version", NULL}, status))
         return false;
     char text[1024] = "";

@@ -4,10 +4,10 @@
 
 #include <sys/types.h>
 
-#include "storage/store.h"
+#include "storage/blob_store.h"
 
 struct rclone {
-    const struct store *store;
+    const struct blob_store *blobs;
     const char *step; /* such as "write", for errors */
     struct path path;
     /* Its input is an upload, and must not seem to end unless rclone_end_input() says so. */
@@ -20,7 +20,7 @@ struct rclone {
 };
 
 /* Fails unless rclone runs, and is recent enough for the store and its credentials. */
-bool rclone_check_version(const struct store *store, struct status *status);
+bool rclone_check_version(const struct blob_store *blobs, struct status *status);
 
 /* Set the first group of fields. `arguments` are a command and its flags, then NULL; the path is
  * added to them. If this succeeds, rclone_stop() must follow. */

@@ -5,8 +5,8 @@
 #include <stdint.h>
 #include <stdio.h>
 
-#include "common/dtype.h"
-#include "common/status.h"
+#include "common/base/dtype.h"
+#include "common/base/status.h"
 
 /* It must not move between begin and end. Once ended, its owner frees `bytes`. */
 struct safetensors_header {

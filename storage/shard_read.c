@@ -7,13 +7,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/checksum.h"
-#include "common/map.h"
-#include "common/system.h"
-#include "common/text.h"
+#include "common/base/checksum.h"
+#include "common/base/system.h"
+#include "common/base/text.h"
+#include "common/model/map.h"
 #include "storage/entries.h"
-#include "storage/errand.h"
 #include "storage/finite.h"
+#include "storage/storage_request.h"
 
 enum {
     MAX_OPEN_FILES = 8,  /* in a bucket, each is a process */
@@ -32,13 +32,13 @@ struct source {
 };
 
 struct reader {
-    const struct store *store;
+    const struct blob_store *blobs;
     const struct stored *stored;
     const struct manifest *manifest;
     struct source *sources; /* by shard */
     size_t open_count;
-    struct walk entries;
-    struct parcel *entry; /* the one that the walk is at, once it has been read */
+    struct span_iter entries;
+    struct counted_buffer *entry; /* the one that the walk is at, once it has been read */
     char *scratch;
     XXH3_state_t *hash;
     bool nonfinite; /* of the entries that have been verified */
@@ -52,7 +52,7 @@ static struct path path_of(const struct reader *reader, uint32_t shard)
 static void close_source(struct reader *reader, struct source *source)
 {
     if (source->stream) {
-        store_close(reader->store, source->stream);
+        blob_store_close(reader->blobs, source->stream);
         reader->open_count--;
     }
     source->stream = NULL;
@@ -78,7 +78,7 @@ static bool pass_over(struct reader *reader, struct source *source, uint64_t end
     while (source->position < end) {
         uint64_t left = end - source->position;
         size_t bytes = left < SCRATCH_BYTES ? left : SCRATCH_BYTES;
-        if (!store_read(reader->store, source->stream, reader->scratch, bytes, status))
+        if (!blob_store_read(reader->blobs, source->stream, reader->scratch, bytes, status))
             return false;
         XXH3_64bits_update(reader->hash, reader->scratch, bytes);
         source->position += bytes;
@@ -88,17 +88,17 @@ static bool pass_over(struct reader *reader, struct source *source, uint64_t end
 
 static bool seek(struct reader *reader, uint32_t shard, uint64_t offset, struct status *status)
 {
-    const struct store *store = reader->store;
+    const struct blob_store *blobs = reader->blobs;
     struct source *source = &reader->sources[shard];
     uint64_t idle_ms = system_now_ms() - source->used_ms;
     source->used_ms += idle_ms;
     if (source->stream && idle_ms <= MAX_IDLE_MS &&
-        offset - source->position <= store->kind->gap_bytes)
+        offset - source->position <= blobs->kind->gap_bytes)
         return pass_over(reader, source, offset, status);
     close_source(reader, source);
     if (reader->open_count == MAX_OPEN_FILES)
         close_stalest(reader);
-    source->stream = store_open(store, path_of(reader, shard).text, offset, status);
+    source->stream = blob_store_open(blobs, path_of(reader, shard).text, offset, status);
     source->position = offset;
     reader->open_count += source->stream != NULL;
     return source->stream;
@@ -113,8 +113,8 @@ static bool check_header(struct reader *reader, uint32_t shard, struct status *s
         return false;
     source->header_checked = true;
     return XXH3_64bits_digest(reader->hash) == reader->manifest->receipts[shard]->checksums[0] ||
-           store_damaged(reader->store, path_of(reader, shard).text,
-                         "is damaged: its header does not match its checksum", status);
+           blob_store_damaged(reader->blobs, path_of(reader, shard).text,
+                              "is damaged: its header does not match its checksum", status);
 }
 
 static bool load_entry(struct reader *reader, struct status *status)
@@ -122,12 +122,12 @@ static bool load_entry(struct reader *reader, struct status *status)
     const struct span *next = &reader->entries.next;
     struct source *source = &reader->sources[next->shard];
     size_t bytes = entry_bytes(&reader->entries);
-    reader->entry = parcel_new(bytes);
+    reader->entry = counted_buffer_new(bytes);
     if (!reader->entry)
         return fail_memory(status);
     if (!check_header(reader, next->shard, status) ||
         !seek(reader, next->shard, source->header_bytes + source->entry_offset, status) ||
-        !store_read(reader->store, source->stream, reader->entry->bytes, bytes, status))
+        !blob_store_read(reader->blobs, source->stream, reader->entry->bytes, bytes, status))
         return false;
     source->position += bytes;
     if (XXH3_64bits(reader->entry->bytes, bytes) ==
@@ -136,13 +136,13 @@ static bool load_entry(struct reader *reader, struct status *status)
     char how[320];
     text_format(how, sizeof how, "is damaged: a part of '%.200s' does not match its checksum",
                 reader->entries.tensors[next->tensor]->name);
-    return store_damaged(reader->store, path_of(reader, next->shard).text, how, status);
+    return blob_store_damaged(reader->blobs, path_of(reader, next->shard).text, how, status);
 }
 
 static void drop_entry(struct reader *reader)
 {
     if (reader->entry)
-        loan_drop(&reader->entry->loan);
+        refcount_release(&reader->entry->refcount);
     reader->entry = NULL;
 }
 
@@ -164,12 +164,12 @@ static bool reader_start(struct reader *reader, struct status *status)
     reader->hash = XXH3_createState();
     if (!reader->sources || !reader->scratch || !reader->hash)
         return fail_memory(status);
-    reader->entries = walk_of(record);
-    walk_start(&reader->entries);
+    reader->entries = iter_of(record);
+    span_iter_start(&reader->entries);
     for (uint32_t shard = 0; shard < record->map->shards; shard++)
         reader->sources[shard].header_bytes = reader->manifest->receipts[shard]->bytes;
-    for (struct walk walk = reader->entries; !walk_is_over(&walk); entry_skip(&walk))
-        reader->sources[walk.next.shard].header_bytes -= entry_bytes(&walk);
+    for (struct span_iter iter = reader->entries; !span_iter_is_over(&iter); entry_skip(&iter))
+        reader->sources[iter.next.shard].header_bytes -= entry_bytes(&iter);
     return true;
 }
 
@@ -185,12 +185,12 @@ static void reader_free(struct reader *reader)
 
 static bool verify_shard(struct reader *reader, uint32_t shard, struct status *status)
 {
-    bool ok = stored_check_size(reader->stored, reader->store, layout_shard_file(shard).text,
+    bool ok = stored_check_size(reader->stored, reader->blobs, layout_shard_file(shard).text,
                                 reader->manifest->receipts[shard]->bytes, status) &&
               check_header(reader, shard, status);
     drop_entry(reader);
     reader->entries = entries_of_shard(reader->manifest->record, shard);
-    for (; ok && !walk_is_over(&reader->entries); next_entry(reader)) {
+    for (; ok && !span_iter_is_over(&reader->entries); next_entry(reader)) {
         ok = load_entry(reader, status);
         reader->nonfinite |=
             ok && holds_nonfinite(reader->manifest->record, &reader->entries, reader->entry->bytes,
@@ -215,10 +215,10 @@ static bool verify_shards(struct reader *reader, struct status *status)
     return ok;
 }
 
-bool shards_verify(const struct stored *stored, const struct store *store,
+bool shards_verify(const struct stored *stored, const struct blob_store *blobs,
                    const struct manifest *manifest, bool *nonfinite, struct status *status)
 {
-    struct reader reader = {.store = store, .stored = stored, .manifest = manifest};
+    struct reader reader = {.blobs = blobs, .stored = stored, .manifest = manifest};
     bool ok = reader_start(&reader, status) && verify_shards(&reader, status);
     *nonfinite = reader.nonfinite;
     reader_free(&reader);
@@ -238,7 +238,8 @@ static bool same_tensor(const Wire__Tensor *a, const Wire__Tensor *b)
     return same;
 }
 
-static bool check_wanted(const Wire__Errand *order, const Wire__Record *held, struct status *status)
+static bool check_wanted(const Wire__StorageRequest *order, const Wire__Record *held,
+                         struct status *status)
 {
     Wire__Record *wanted = order->record;
     if (!wanted || wanted->arrays.len != wanted->n_tensors || wanted->n_tensors != held->n_tensors)
@@ -264,15 +265,15 @@ static bool check_wanted(const Wire__Errand *order, const Wire__Record *held, st
                              fail(status, CODE_INVALID, "the map has no shard %u", order->shard)));
 }
 
-static bool entry_holds(const struct walk *entries, const struct span *wanted)
+static bool entry_holds(const struct span_iter *entries, const struct span *wanted)
 {
     const struct span *entry = &entries->next;
     return entry->tensor == wanted->tensor && entry->array == wanted->array &&
            wanted->first - entry->first < entry_elements(entries);
 }
 
-static bool send_next(struct errand *errand, struct reader *reader, struct walk *wanted,
-                      struct status *status)
+static bool send_next(struct storage_request *request, struct reader *reader,
+                      struct span_iter *wanted, struct status *status)
 {
     while (!entry_holds(&reader->entries, &wanted->next))
         next_entry(reader);
@@ -280,46 +281,48 @@ static bool send_next(struct errand *errand, struct reader *reader, struct walk 
         return false;
     uint64_t skipped = wanted->next.first - reader->entries.next.first;
     uint64_t count = entry_elements(&reader->entries) - skipped;
-    if (count > walk_portion(wanted))
-        count = walk_portion(wanted);
-    size_t each = dtype_bytes(walk_dtype(wanted, DTYPE_F32));
+    if (count > span_iter_portion(wanted))
+        count = span_iter_portion(wanted);
+    size_t each = dtype_bytes(span_iter_dtype(wanted, DTYPE_F32));
     struct iovec part = {reader->entry->bytes + skipped * each, count * each};
     Wire__Span span = WIRE__SPAN__INIT;
     span.tensor = wanted->next.tensor;
     span.array = wanted->next.array;
     span.first = wanted->next.first;
-    walk_advance(wanted, count);
-    return errand_answer(errand, &span.base,
-                         &(struct payload){&part, 1, part.iov_len, &reader->entry->loan}, status);
+    span_iter_advance(wanted, count);
+    return storage_request_answer(
+        request, &span.base, &(struct payload){&part, 1, part.iov_len, &reader->entry->refcount},
+        status);
 }
 
-static bool send_spans(struct errand *errand, const struct stored *stored,
+static bool send_spans(struct storage_request *request, const struct stored *stored,
                        const struct manifest *manifest, struct status *status)
 {
-    if (!check_wanted(errand->order, manifest->record, status))
+    if (!check_wanted(request->order, manifest->record, status))
         return fail(status, status->code,
                     "the checkpoint in %s does not fit: %s; use one of the same model and rule",
-                    store_locate(&errand->store, stored->folder.text).text, status->message);
-    struct walk wanted = entries_of_shard(errand->order->record, errand->order->shard);
-    struct reader reader = {.store = &errand->store, .stored = stored, .manifest = manifest};
-    bool ok = stored_check_shards(stored, &errand->store, manifest, status) &&
+                    blob_store_locate(&request->blobs, stored->folder.text).text, status->message);
+    struct span_iter wanted = entries_of_shard(request->order->record, request->order->shard);
+    struct reader reader = {.blobs = &request->blobs, .stored = stored, .manifest = manifest};
+    bool ok = stored_check_shards(stored, &request->blobs, manifest, status) &&
               reader_start(&reader, status);
-    while (ok && !walk_is_over(&wanted))
-        ok = send_next(errand, &reader, &wanted, status);
+    while (ok && !span_iter_is_over(&wanted))
+        ok = send_next(request, &reader, &wanted, status);
     reader_free(&reader);
     return ok;
 }
 
-bool errand_read(struct errand *errand, struct status *status)
+bool storage_request_read(struct storage_request *request, struct status *status)
 {
-    const struct store *store = &errand->store;
-    const struct stored *stored = catalog_find(&errand->catalog, errand_checkpoint(errand));
+    const struct blob_store *blobs = &request->blobs;
+    const struct stored *stored =
+        catalog_find(&request->catalog, storage_request_checkpoint(request));
     if (!stored_is_finished(stored))
-        return catalog_lacks(&errand->catalog, store, errand->order->checkpoint, status);
+        return catalog_lacks(&request->catalog, blobs, request->order->checkpoint, status);
     struct manifest manifest;
-    bool ok = stored_read_manifest(stored, store, &manifest, status) &&
-              stored_read_index(stored, store, &manifest, status) &&
-              send_spans(errand, stored, &manifest, status);
+    bool ok = stored_read_manifest(stored, blobs, &manifest, status) &&
+              stored_read_index(stored, blobs, &manifest, status) &&
+              send_spans(request, stored, &manifest, status);
     manifest_free(&manifest);
-    return ok || stored_confirm_damage(stored, store, status);
+    return ok || stored_confirm_damage(stored, blobs, status);
 }

@@ -3,13 +3,13 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/checksum.h"
-#include "common/limits.h"
-#include "common/text.h"
+#include "common/base/checksum.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
 #include "storage/entries.h"
-#include "storage/errand.h"
 #include "storage/finite.h"
 #include "storage/safetensors.h"
+#include "storage/storage_request.h"
 
 enum {
     /* Training gets nine tenths of a core that the two share, and the save still gets on. */
@@ -19,10 +19,10 @@ enum {
 };
 
 struct writer {
-    struct errand *errand;
+    struct storage_request *request;
     struct stream *stream;
-    struct walk spans;
-    struct walk entries;
+    struct span_iter spans;
+    struct span_iter entries;
     size_t entry_written; /* bytes of the entry in hand */
     XXH3_state_t *hash;
     Wire__Receipt receipt;
@@ -32,20 +32,21 @@ struct writer {
 static bool make_header(const struct writer *writer, struct safetensors_header *header,
                         size_t *entries, struct status *status)
 {
-    const Wire__Record *record = writer->errand->order->record;
+    const Wire__Record *record = writer->request->order->record;
     const struct rule *rule = rule_find(record->rule, status);
     if (!rule)
         return false;
     safetensors_begin(header, (const char *[]){"format", "pt", NULL});
     *entries = 0;
-    for (struct walk walk = writer->entries; !walk_is_over(&walk); entry_skip(&walk), ++*entries) {
-        const struct span *next = &walk.next;
+    for (struct span_iter iter = writer->entries; !span_iter_is_over(&iter);
+         entry_skip(&iter), ++*entries) {
+        const struct span *next = &iter.next;
         char name[MAX_TENSOR_NAME_BYTES + 64];
         text_format(name, sizeof name, "%s/%s/%" PRIu64,
                     next->array ? rule->moments[next->array - 1] : "weights",
                     record->tensors[next->tensor]->name, next->first);
-        safetensors_add(header, name, walk_dtype(&walk, DTYPE_F32),
-                        (uint64_t[]){entry_elements(&walk)}, 1);
+        safetensors_add(header, name, span_iter_dtype(&iter, DTYPE_F32),
+                        (uint64_t[]){entry_elements(&iter)}, 1);
     }
     return safetensors_end(header, status);
 }
@@ -53,8 +54,8 @@ static bool make_header(const struct writer *writer, struct safetensors_header *
 static bool start_file(struct writer *writer, const struct safetensors_header *header,
                        size_t entries, struct status *status)
 {
-    const Wire__Errand *order = writer->errand->order;
-    const struct store *store = &writer->errand->store;
+    const Wire__StorageRequest *order = writer->request->order;
+    const struct blob_store *blobs = &writer->request->blobs;
     Wire__Receipt *receipt = &writer->receipt;
     receipt->bytes = header->size + header->data_bytes;
     receipt->checksums = calloc(1 + entries, sizeof *receipt->checksums);
@@ -63,12 +64,12 @@ static bool start_file(struct writer *writer, const struct safetensors_header *h
         return fail_memory(status);
     XXH3_64bits_reset(writer->hash);
     receipt->checksums[receipt->n_checksums++] = XXH3_64bits(header->bytes, header->size);
-    struct path folder =
-        layout_checkpoint(writer->errand->catalog.folder.text, errand_checkpoint(writer->errand));
+    struct path folder = layout_checkpoint(writer->request->catalog.folder.text,
+                                           storage_request_checkpoint(writer->request));
     struct path path = layout_join(folder.text, layout_shard_file(order->shard).text);
-    writer->stream = store_create(store, path.text, receipt->bytes, status);
+    writer->stream = blob_store_create(blobs, path.text, receipt->bytes, status);
     return writer->stream &&
-           store_write(store, writer->stream, header->bytes, header->size, status);
+           blob_store_write(blobs, writer->stream, header->bytes, header->size, status);
 }
 
 static bool write_payload(struct writer *writer, const struct payload *payload,
@@ -77,7 +78,7 @@ static bool write_payload(struct writer *writer, const struct payload *payload,
     struct payload_reader reader = {.payload = payload};
     for (uint64_t left = payload->bytes; left > 0;) {
         size_t room = entry_bytes(&writer->entries) - writer->entry_written;
-        size_t each = dtype_bytes(walk_dtype(&writer->entries, DTYPE_F32));
+        size_t each = dtype_bytes(span_iter_dtype(&writer->entries, DTYPE_F32));
         void *data;
         size_t bytes =
             each *
@@ -89,9 +90,9 @@ static bool write_payload(struct writer *writer, const struct payload *payload,
             payload_copy(&reader, data, bytes);
         }
         writer->receipt.nonfinite |=
-            holds_nonfinite(writer->errand->order->record, &writer->entries, data, bytes);
+            holds_nonfinite(writer->request->order->record, &writer->entries, data, bytes);
         XXH3_64bits_update(writer->hash, data, bytes);
-        if (!store_write(&writer->errand->store, writer->stream, data, bytes, status))
+        if (!blob_store_write(&writer->request->blobs, writer->stream, data, bytes, status))
             return false;
         left -= bytes;
         writer->entry_written += bytes;
@@ -107,30 +108,30 @@ static bool write_payload(struct writer *writer, const struct payload *payload,
 
 static bool write_spans(struct writer *writer, struct status *status)
 {
-    while (!walk_is_over(&writer->spans)) {
-        struct message *message = errand_receive(writer->errand, status);
-        uint64_t count = message ? walk_check(&writer->spans, message, DTYPE_F32, status) : 0;
+    while (!span_iter_is_over(&writer->spans)) {
+        struct message *message = storage_request_receive(writer->request, status);
+        uint64_t count = message ? span_iter_check(&writer->spans, message, DTYPE_F32, status) : 0;
         bool ok = count > 0 && write_payload(writer, &message->payload, status);
         message_free(message);
         if (!ok)
             return false;
-        walk_advance(&writer->spans, count);
+        span_iter_advance(&writer->spans, count);
     }
     return true;
 }
 
-bool errand_write(struct errand *errand, struct status *status)
+bool storage_request_write(struct storage_request *request, struct status *status)
 {
-    const Wire__Errand *order = errand->order;
+    const Wire__StorageRequest *order = request->order;
     if (!record_check(order->record, status))
         return false;
     if (!order->record->map || order->shard >= order->record->map->shards)
         return fail(status, CODE_INVALID, "the state's map has no shard %u", order->shard);
     /* On Linux this is for the thread alone, and for any rclone that it starts. */
     if (nice(NICENESS) == -1)
-        log_line(&errand->log, LOG_INFO, "a checkpoint is being written at training's priority");
+        log_line(&request->log, LOG_INFO, "a checkpoint is being written at training's priority");
 
-    struct writer writer = {.errand = errand, .receipt = WIRE__RECEIPT__INIT};
+    struct writer writer = {.request = request, .receipt = WIRE__RECEIPT__INIT};
     writer.spans = writer.entries = entries_of_shard(order->record, order->shard);
     struct safetensors_header header;
     size_t entries;
@@ -139,9 +140,9 @@ bool errand_write(struct errand *errand, struct status *status)
     bool ok = start_file(&writer, &header, entries, status);
     free(header.bytes);
     ok = ok && write_spans(&writer, status) &&
-         store_finish(&errand->store, writer.stream, writer.receipt.bytes, status) &&
-         errand_answer(errand, &writer.receipt.base, NULL, status);
-    store_close(&errand->store, writer.stream);
+         blob_store_finish(&request->blobs, writer.stream, writer.receipt.bytes, status) &&
+         storage_request_answer(request, &writer.receipt.base, NULL, status);
+    blob_store_close(&request->blobs, writer.stream);
     XXH3_freeState(writer.hash);
     free(writer.receipt.checksums);
     return ok;

@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 #undef fail /* cmocka has its own */
 #include <cmocka.h>

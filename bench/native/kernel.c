@@ -4,8 +4,8 @@
 #include <stdio.h>
 
 #include "bench/native/rig.h"
-#include "common/limits.h"
-#include "kernels/batch.h"
+#include "common/base/limits.h"
+#include "common/model/payload_io.h"
 
 enum array {
     GRADIENT,

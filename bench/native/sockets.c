@@ -10,7 +10,7 @@
 #include <sys/socket.h>
 
 #include "bench/native/rig.h"
-#include "common/limits.h"
+#include "common/base/limits.h"
 
 enum {
     FIRST_SOCKET_ARGUMENT = 6,
@@ -60,7 +60,7 @@ static void receive_all(int socket, float *values, uint64_t count)
     }
 }
 
-static uint64_t share_start(const struct plan *plan, uint32_t shard)
+static uint64_t shard_layout_start(const struct plan *plan, uint32_t shard)
 {
     return plan->elements * shard / plan->shards;
 }
@@ -84,8 +84,8 @@ static void serve_piece(const struct plan *plan, float *weights, uint64_t count)
 
 static void run_shard(const struct plan *plan)
 {
-    uint64_t first = share_start(plan, plan->index);
-    uint64_t count = share_start(plan, plan->index + 1) - first;
+    uint64_t first = shard_layout_start(plan, plan->index);
+    uint64_t count = shard_layout_start(plan, plan->index + 1) - first;
     float *weights = make_weights(first, count);
     for (uint64_t step = 0; step < plan->steps; step++)
         for (uint64_t at = 0; at < count; at += PIECE_ELEMENTS)
@@ -121,8 +121,8 @@ static void run_trainer(const struct plan *plan)
         bool outward = i % 2 == 0;
         flows[i] = (struct flow){
             .socket = plan->sockets[shard],
-            .values = (outward ? gradients : weights) + share_start(plan, shard),
-            .count = share_start(plan, shard + 1) - share_start(plan, shard),
+            .values = (outward ? gradients : weights) + shard_layout_start(plan, shard),
+            .count = shard_layout_start(plan, shard + 1) - shard_layout_start(plan, shard),
             .outward = outward,
             .steps = plan->steps,
             .step_end = &step_end,

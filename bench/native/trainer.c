@@ -9,7 +9,7 @@
 #include <stepwell.h>
 
 #include "bench/native/rig.h"
-#include "common/limits.h"
+#include "common/base/limits.h"
 
 #define MOST_TENSORS 65536
 

@@ -3,11 +3,11 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/frame.h"
-#include "common/methods.h"
-#include "common/system.h"
+#include "common/base/system.h"
+#include "common/wire/frame.h"
+#include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
-#include "storage/archive.h"
+#include "storage/storage_service.h"
 
 enum {
     PROBE_AFTER_MS = 250,
@@ -15,31 +15,33 @@ enum {
     STORAGE_WAIT_MICROSECONDS = 200,
 };
 
-static void print_log_line(void *meter, enum log_level level, const char *line)
+static void print_log_line(void *bar, enum log_level level, const char *line)
 {
     if (level == LOG_INFO)
         return;
-    meter_clear(meter);
+    progress_bar_clear(bar);
     fprintf(stderr, "stepwell: %s\n", line);
 }
 
 bool source_open(struct source *source, const struct arguments *arguments, struct status *status)
 {
     *source = (struct source){.arguments = arguments};
-    meter_start(&source->meter);
+    progress_bar_start(&source->bar);
     if (arguments->storage)
-        source->archive =
-            archive_open(arguments->storage, (struct log){print_log_line, &source->meter}, status);
+        source->service = storage_service_open(arguments->storage,
+                                               (struct log){print_log_line, &source->bar}, status);
     else if (credentials_load_caller(&source->credentials, &arguments->credentials, status))
         source->rpc = rpc_open(&source->credentials, status);
     if (!source->rpc)
         credentials_free(&source->credentials);
-    if (!source->archive)
+    if (!source->service)
         return source->rpc;
     uint64_t unused;
-    archive_set_limits(source->archive,
-                       (struct archive_limits){arguments->timeout_ms, UINT64_MAX, "--timeout"});
-    return archive_probe(source->archive, WIRE__ERRAND__KIND__KIND_CHECK, &unused, status);
+    storage_service_set_limits(
+        source->service,
+        (struct storage_service_limits){arguments->timeout_ms, UINT64_MAX, "--timeout"});
+    return storage_service_probe(source->service, WIRE__STORAGE_REQUEST__KIND__KIND_CHECK, &unused,
+                                 status);
 }
 
 static void end_call(struct source *source)
@@ -51,14 +53,14 @@ static void end_call(struct source *source)
 
 void source_close(struct source *source)
 {
-    meter_clear(&source->meter);
+    progress_bar_clear(&source->bar);
     end_call(source);
     rpc_close(source->rpc);
     credentials_free(&source->credentials);
-    archive_close(source->archive);
+    storage_service_close(source->service);
 }
 
-static void hear(struct source *source)
+static void on_frame(struct source *source)
 {
     source->heard_ms = system_now_ms();
     source->probed_ms = 0;
@@ -81,11 +83,11 @@ bool call_lead(struct source *source, const struct rpc_method *method,
     return true;
 }
 
-bool call_storage(struct source *source, const Wire__Errand *errand, struct status *status)
+bool call_storage(struct source *source, const Wire__StorageRequest *request, struct status *status)
 {
-    if (!begin_call(source, archive_call(source->archive), status))
+    if (!begin_call(source, storage_service_call(source->service), status))
         return false;
-    frame_send(source->link, (struct stamp){0}, &errand->base, NULL);
+    frame_send(source->link, (struct round_id){0}, &request->base, NULL);
     return true;
 }
 
@@ -97,7 +99,7 @@ static void show_activity(struct source *source, const Wire__GetStatusResponse *
     for (size_t i = 0; i < cluster->n_jobs; i++) {
         const Wire__JobStatus *job = cluster->jobs[i];
         if (job->activity[0] && (name ? strcmp(name, job->name) == 0 : cluster->n_jobs == 1))
-            meter_say(&source->meter, "job '%s': %s", job->name, job->activity);
+            progress_bar_say(&source->bar, "job '%s': %s", job->name, job->activity);
     }
 }
 
@@ -118,7 +120,7 @@ static uint64_t wait_for_lead(struct source *source)
     rpc_wait(source->rpc, LEAD_WAIT_MS);
     if (source->probe && source->probe->waiting) {
         show_activity(source, link_peek(source->probe));
-        hear(source);
+        on_frame(source);
     }
     if (!source->probed_ms) {
         link_close(source->probe, NULL);
@@ -132,7 +134,7 @@ static uint64_t wait_for_lead(struct source *source)
 /* The archive has its own deadlines, since only it knows whether the storage is getting on. */
 static void wait_for_storage(struct source *source)
 {
-    if (!archive_poll(source->archive))
+    if (!storage_service_poll(source->service))
         usleep(STORAGE_WAIT_MICROSECONDS);
 }
 
@@ -153,7 +155,7 @@ static void explain_end(struct source *source, struct status *status)
 {
     const char *address = source->arguments->address;
     const struct status *cause = &source->link->status;
-    if (source->archive)
+    if (source->service)
         *status = *cause;
     else if (cause->code == CODE_UNAVAILABLE && !lead_answers(source))
         status_set(status, cause->code,
@@ -168,10 +170,10 @@ bool call_next(struct source *source, struct message **answer, struct status *st
 {
     struct link *link = source->link;
     *answer = NULL;
-    hear(source);
-    meter_tick(&source->meter);
-    for (; !link->waiting && !link->ended; meter_tick(&source->meter)) {
-        if (source->archive)
+    on_frame(source);
+    progress_bar_tick(&source->bar);
+    for (; !link->waiting && !link->ended; progress_bar_tick(&source->bar)) {
+        if (source->service)
             wait_for_storage(source);
         else if (wait_for_lead(source) >= source->arguments->timeout_ms)
             return fail(
@@ -192,7 +194,8 @@ struct message *call_expect(struct source *source, struct status *status)
     if (call_next(source, &answer, status) && !answer)
         status_set(status, CODE_INTERNAL,
                    "%s ended its answer early; check that it is Stepwell's, and of this release",
-                   source->rpc ? source->arguments->address : archive_location(source->archive));
+                   source->rpc ? source->arguments->address
+                               : storage_service_location(source->service));
     return answer;
 }
 
@@ -203,7 +206,7 @@ struct message *ask(const struct arguments *arguments, const char *doing,
     struct source source;
     struct message *answer = NULL;
     if (source_open(&source, arguments, status) && call_lead(&source, method, request, status)) {
-        meter_say(&source.meter, "%s", doing);
+        progress_bar_say(&source.bar, "%s", doing);
         answer = call_expect(&source, status);
     }
     source_close(&source);

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "client/cli/command.h"
-#include "client/cli/meter.h"
-#include "common/rpc.h"
+#include "client/cli/progress_bar.h"
+#include "common/grpc/rpc.h"
 #include "stepwell/v1/training.pb-c.h"
 
 /* Whom a command calls. It has one call at a time. */
@@ -14,8 +14,8 @@ struct source {
     const struct arguments *arguments;
     struct credentials credentials;
     struct rpc *rpc;
-    struct archive *archive; /* if there is no `rpc` */
-    struct meter meter;
+    struct storage_service *service; /* if there is no `rpc` */
+    struct progress_bar bar;
 
     struct link *link;
     uint64_t heard_ms;
@@ -30,7 +30,8 @@ void source_close(struct source *source);
 /* Each cancels the call before it. Use the one that suits the source. */
 bool call_lead(struct source *source, const struct rpc_method *method,
                const ProtobufCMessage *request, struct status *status);
-bool call_storage(struct source *source, const Wire__Errand *errand, struct status *status);
+bool call_storage(struct source *source, const Wire__StorageRequest *request,
+                  struct status *status);
 
 /* Waits for the next answer, which the caller frees; NULL if the call has ended well. An error from
  * the lead names the endpoint. */

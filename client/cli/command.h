@@ -3,9 +3,9 @@
 
 #include <stdint.h>
 
-#include "common/credentials.h"
-#include "common/limits.h"
-#include "common/options.h"
+#include "common/base/limits.h"
+#include "common/base/options.h"
+#include "common/grpc/credentials.h"
 
 enum {
     EXIT_USAGE = 2

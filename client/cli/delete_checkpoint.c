@@ -3,18 +3,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/cli/inventory.h"
+#include "client/cli/checkpoint_list.h"
 #include "client/cli/safe.h"
-#include "common/methods.h"
+#include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
 
 /* With no --job, the one job that has such a checkpoint. The name points into the inventory. */
-static const char *find_job(const struct inventory *inventory, uint64_t id, const char *history,
-                            struct status *status)
+static const char *find_job(const struct checkpoint_list *checkpoints, uint64_t id,
+                            const char *history, struct status *status)
 {
     const char *job = NULL;
-    for (size_t i = 0; i < inventory->count; i++) {
-        const Wire__Checkpoint *checkpoint = inventory->checkpoints[i];
+    for (size_t i = 0; i < checkpoints->count; i++) {
+        const Wire__Checkpoint *checkpoint = checkpoints->checkpoints[i];
         if ((id && checkpoint->id != id) || (*history && strcmp(checkpoint->history, history) != 0))
             continue;
         if (job && strcmp(job, checkpoint->job) != 0) {
@@ -35,13 +35,13 @@ static const char *find_job(const struct inventory *inventory, uint64_t id, cons
 static bool request(struct source *source, const char *job, uint64_t id, const char *history,
                     struct status *status)
 {
-    if (source->archive) {
-        Wire__Errand errand = WIRE__ERRAND__INIT;
-        errand.kind = WIRE__ERRAND__KIND__KIND_DELETE;
-        errand.job = job;
-        errand.checkpoint = id;
-        errand.history = history;
-        return call_storage(source, &errand, status);
+    if (source->service) {
+        Wire__StorageRequest request = WIRE__STORAGE_REQUEST__INIT;
+        request.kind = WIRE__STORAGE_REQUEST__KIND__KIND_DELETE;
+        request.job = job;
+        request.checkpoint = id;
+        request.history = history;
+        return call_storage(source, &request, status);
     }
     Wire__DeleteCheckpointsRequest wanted = WIRE__DELETE_CHECKPOINTS_REQUEST__INIT;
     wanted.job = job;
@@ -63,20 +63,20 @@ static int run(const struct arguments *arguments, struct status *status)
         return EXIT_USAGE;
     }
     struct source source;
-    struct inventory listed = {0};
-    struct inventory deleted = {0};
+    struct checkpoint_list listed = {0};
+    struct checkpoint_list deleted = {0};
     const char *job = arguments->job;
     bool ok = source_open(&source, arguments, status);
-    if (ok && !job && inventory_fetch(&listed, &source, NULL, 0, status))
+    if (ok && !job && checkpoint_list_fetch(&listed, &source, NULL, 0, status))
         job = find_job(&listed, id, history, status);
     ok = ok && job && request(&source, job, id, history, status) &&
-         inventory_collect(&deleted, &source, status);
-    meter_clear(&source.meter);
+         checkpoint_list_collect(&deleted, &source, status);
+    progress_bar_clear(&source.bar);
     for (size_t i = 0; i < deleted.count; i++)
         printf("Deleted checkpoint %" PRIu64 " of job '%s'.\n", deleted.checkpoints[i]->id,
                safe(job).text);
-    inventory_free(&deleted);
-    inventory_free(&listed);
+    checkpoint_list_free(&deleted);
+    checkpoint_list_free(&listed);
     source_close(&source);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

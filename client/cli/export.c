@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/cli/inventory.h"
+#include "client/cli/checkpoint_list.h"
 #include "client/cli/model_file.h"
 #include "client/cli/safe.h"
 #include "client/cli/weights.h"
@@ -11,9 +11,9 @@
 struct task {
     uint64_t id;
     enum dtype dtype;
-    struct draft draft;
+    struct atomic_file output;
     struct source source;
-    struct inventory inventory;
+    struct checkpoint_list checkpoints;
     struct weights weights;
     struct model_file file;
 };
@@ -37,10 +37,10 @@ static bool open_weights(struct task *task, struct status *status)
 {
     struct source *source = &task->source;
     const Wire__Checkpoint *checkpoint = NULL;
-    if (source->arguments->checkpoint || source->archive) {
-        if (!inventory_pick(&task->inventory, source, task->id, status))
+    if (source->arguments->checkpoint || source->service) {
+        if (!checkpoint_list_pick(&task->checkpoints, source, task->id, status))
             return false;
-        checkpoint = task->inventory.checkpoints[0];
+        checkpoint = task->checkpoints.checkpoints[0];
         if (checkpoint->damage[0])
             return fail(status, CODE_DATA_LOSS,
                         "checkpoint %" PRIu64
@@ -51,16 +51,16 @@ static bool open_weights(struct task *task, struct status *status)
                     "stepwell: warning: checkpoint %" PRIu64 " holds values that are not finite\n",
                     checkpoint->id);
     }
-    meter_say(&source->meter, "waiting for the weights");
+    progress_bar_say(&source->bar, "waiting for the weights");
     return weights_open(&task->weights, source, checkpoint, status);
 }
 
 static bool copy_weights(struct task *task, struct status *status)
 {
     struct model_file *file = &task->file;
-    while (!walk_is_over(&task->weights.walk)) {
-        meter_say(&task->source.meter, "exporting: %s of %s", text_bytes(file->written_bytes).text,
-                  text_bytes(file->bytes).text);
+    while (!span_iter_is_over(&task->weights.iter)) {
+        progress_bar_say(&task->source.bar, "exporting: %s of %s",
+                         text_bytes(file->written_bytes).text, text_bytes(file->bytes).text);
         struct span span;
         struct message *message = weights_read(&task->weights, &task->source, &span, status);
         bool ok = message && model_file_write(file, span, &message->payload, status);
@@ -90,13 +90,13 @@ static void report(const struct task *task, const char *output)
            safe(task->weights.job).text, text_bytes(task->file.bytes).text, safe(output).text);
 }
 
-static bool write_draft(struct task *task, const struct arguments *arguments, struct status *status)
+static bool write_file(struct task *task, const struct arguments *arguments, struct status *status)
 {
     bool ok = source_open(&task->source, arguments, status) && open_weights(task, status) &&
-              model_file_begin(&task->file, &task->draft, &task->weights.model,
+              model_file_begin(&task->file, &task->output, &task->weights.model,
                                task->weights.arrays, task->dtype, task->weights.step, status) &&
               copy_weights(task, status);
-    inventory_free(&task->inventory);
+    checkpoint_list_free(&task->checkpoints);
     source_close(&task->source);
     return ok;
 }
@@ -106,13 +106,13 @@ static int run(const struct arguments *arguments, struct status *status)
     struct task task = {0};
     if (!parse_flags(&task, arguments, status))
         return EXIT_USAGE;
-    bool ok = draft_open(&task.draft, arguments->output, status) &&
-              write_draft(&task, arguments, status) && draft_commit(&task.draft, status);
+    bool ok = atomic_file_open(&task.output, arguments->output, status) &&
+              write_file(&task, arguments, status) && atomic_file_commit(&task.output, status);
     if (ok)
         report(&task, arguments->output);
     model_file_free(&task.file);
     weights_close(&task.weights);
-    draft_close(&task.draft);
+    atomic_file_close(&task.output);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

@@ -9,7 +9,7 @@
 
 #include <protobuf-c/protobuf-c.h>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 /* The output is ASCII, so it is safe for a terminal. */
 bool json_print_message(const ProtobufCMessage *message, FILE *stream, struct status *status);

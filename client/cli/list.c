@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/cli/inventory.h"
+#include "client/cli/checkpoint_list.h"
 #include "client/cli/json.h"
 #include "client/cli/safe.h"
 
@@ -44,32 +44,32 @@ static void print_row(const Wire__Checkpoint *checkpoint)
     putchar('\n');
 }
 
-static void print_table(const struct inventory *inventory)
+static void print_table(const struct checkpoint_list *checkpoints)
 {
-    if (inventory->count == 0)
+    if (checkpoints->count == 0)
         puts("No checkpoints.");
-    for (size_t i = 0; i < inventory->count; i++) {
-        const char *job = inventory->checkpoints[i]->job;
-        if (i == 0 || strcmp(job, inventory->checkpoints[i - 1]->job) != 0)
+    for (size_t i = 0; i < checkpoints->count; i++) {
+        const char *job = checkpoints->checkpoints[i]->job;
+        if (i == 0 || strcmp(job, checkpoints->checkpoints[i - 1]->job) != 0)
             printf("%sJob '%s'\n%6s  %10s  %10s  %-24s  %-16s  %6s  %s\n", i ? "\n" : "",
                    safe(job).text, "id", "step", "size", "saved", "history", "parent", "writer");
-        print_row(inventory->checkpoints[i]);
+        print_row(checkpoints->checkpoints[i]);
     }
 }
 
 static int run(const struct arguments *arguments, struct status *status)
 {
     struct source source;
-    struct inventory inventory = {0};
+    struct checkpoint_list checkpoints = {0};
     bool ok = source_open(&source, arguments, status) &&
-              inventory_fetch(&inventory, &source, arguments->job, 0, status);
-    meter_clear(&source.meter);
+              checkpoint_list_fetch(&checkpoints, &source, arguments->job, 0, status);
+    progress_bar_clear(&source.bar);
     if (ok && arguments->json)
-        ok = json_print_list((const ProtobufCMessage *const *)inventory.checkpoints,
-                             inventory.count, stdout, status);
+        ok = json_print_list((const ProtobufCMessage *const *)checkpoints.checkpoints,
+                             checkpoints.count, stdout, status);
     else if (ok)
-        print_table(&inventory);
-    inventory_free(&inventory);
+        print_table(&checkpoints);
+    checkpoint_list_free(&checkpoints);
     source_close(&source);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -5,7 +5,7 @@
 
 #include "client/cli/command.h"
 #include "client/cli/safe.h"
-#include "common/system.h"
+#include "common/base/system.h"
 
 static const struct command CHECKPOINT = {
     .name = "checkpoint",

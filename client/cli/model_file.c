@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "kernels/convert.h"
 #include "storage/safetensors.h"
 
@@ -30,11 +30,12 @@ static void lay_out(struct model_file *file, const uint8_t *arrays,
     }
 }
 
-bool model_file_begin(struct model_file *file, struct draft *draft, const struct model *model,
-                      const uint8_t *arrays, enum dtype dtype, uint64_t step, struct status *status)
+bool model_file_begin(struct model_file *file, struct atomic_file *output,
+                      const struct model *model, const uint8_t *arrays, enum dtype dtype,
+                      uint64_t step, struct status *status)
 {
-    *file =
-        (struct model_file){draft, model, dtype, .offsets = calloc(model->count, sizeof(uint64_t))};
+    *file = (struct model_file){output, model, dtype,
+                                .offsets = calloc(model->count, sizeof(uint64_t))};
     if (!file->offsets)
         return fail_memory(status);
     char step_text[24];
@@ -48,7 +49,7 @@ bool model_file_begin(struct model_file *file, struct draft *draft, const struct
         file->offsets[i] += header.size;
     file->bytes = header.size + header.data_bytes;
     file->written_bytes = header.size;
-    bool ok = draft_write(draft, 0, header.bytes, header.size, status);
+    bool ok = atomic_file_write(output, 0, header.bytes, header.size, status);
     free(header.bytes);
     return ok;
 }
@@ -83,7 +84,7 @@ static bool write_block(struct model_file *file, struct span span, struct payloa
     for (size_t copy = 0; copy <= tensor->n_aliases; copy++) {
         uint64_t offset =
             file->offsets[span.tensor] + (copy * tensor->elements + span.first) * each;
-        if (!draft_write(file->draft, offset, data, span.count * each, status))
+        if (!atomic_file_write(file->output, offset, data, span.count * each, status))
             return false;
         file->written_bytes += span.count * each;
     }

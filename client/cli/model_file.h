@@ -1,12 +1,12 @@
 /* Lays a model out as a safetensors file, and writes its elements as they come. */
 #pragma once
 
-#include "client/cli/draft.h"
-#include "common/walk.h"
+#include "client/cli/atomic_file.h"
+#include "common/model/span_iter.h"
 
 /* Starts zeroed. */
 struct model_file {
-    struct draft *draft;
+    struct atomic_file *output;
     const struct model *model;
     enum dtype dtype;  /* of parameters; DTYPE_NONE means each one's own */
     uint64_t *offsets; /* by tensor; the copies for its aliases follow it */
@@ -15,11 +15,11 @@ struct model_file {
     const Wire__Tensor *overflowed; /* the first in which rounding made a value infinite */
 };
 
-/* Writes the header, which leaves out the buffers that `arrays` does not have. `draft` and `model`
+/* Writes the header, which leaves out the buffers that `arrays` does not have. `output` and `model`
  * must outlive the file. Free it even if this fails. */
-bool model_file_begin(struct model_file *file, struct draft *draft, const struct model *model,
-                      const uint8_t *arrays, enum dtype dtype, uint64_t step,
-                      struct status *status);
+bool model_file_begin(struct model_file *file, struct atomic_file *output,
+                      const struct model *model, const uint8_t *arrays, enum dtype dtype,
+                      uint64_t step, struct status *status);
 
 /* The payload is float32, or a buffer's own type. */
 bool model_file_write(struct model_file *file, struct span span, const struct payload *payload,

@@ -2,9 +2,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "client/cli/inventory.h"
+#include "client/cli/checkpoint_list.h"
 #include "client/cli/safe.h"
-#include "common/methods.h"
+#include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
 
 static int run(const struct arguments *arguments, struct status *status)

@@ -1,8 +1,8 @@
 /* Text from a cluster was written by whoever could reach it, and must not drive the terminal. */
 #pragma once
 
-#include "common/status.h"
-#include "common/text.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 
 struct safe_text {
     char text[4 * STATUS_MESSAGE_BYTES];

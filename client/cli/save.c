@@ -4,7 +4,7 @@
 
 #include "client/cli/call.h"
 #include "client/cli/safe.h"
-#include "common/methods.h"
+#include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
 
 static int run(const struct arguments *arguments, struct status *status)

@@ -5,7 +5,7 @@
 #include "client/cli/call.h"
 #include "client/cli/json.h"
 #include "client/cli/safe.h"
-#include "common/methods.h"
+#include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
 
 static const char *plural(uint64_t count)

@@ -6,8 +6,8 @@
 
 #include "client/cli/call.h"
 #include "client/cli/safe.h"
-#include "common/methods.h"
-#include "common/system.h"
+#include "common/base/system.h"
+#include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
 
 enum {

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "client/cli/inventory.h"
+#include "client/cli/checkpoint_list.h"
 #include "client/cli/safe.h"
 
 struct tally {
@@ -28,30 +28,31 @@ static void report(const Wire__Checkpoint *checkpoint, struct tally *tally)
 static bool verify_one(struct source *source, const Wire__Checkpoint *checkpoint,
                        struct tally *tally, struct status *status)
 {
-    struct inventory verdicts = {0};
+    struct checkpoint_list verdicts = {0};
     struct status failure;
     /* Retention may have removed it since it was listed. */
-    bool ok =
-        inventory_verify(&verdicts, source, checkpoint, &failure) || failure.code == CODE_NOT_FOUND;
+    bool ok = checkpoint_list_verify(&verdicts, source, checkpoint, &failure) ||
+              failure.code == CODE_NOT_FOUND;
     if (!ok)
         *status = failure;
-    meter_clear(&source->meter);
+    progress_bar_clear(&source->bar);
     for (size_t i = 0; i < verdicts.count; i++)
         report(verdicts.checkpoints[i], tally);
-    inventory_free(&verdicts);
+    checkpoint_list_free(&verdicts);
     return ok;
 }
 
 /* One call for each, so that the meter can say which it is. */
-static bool verify_all(struct source *source, const struct inventory *inventory,
+static bool verify_all(struct source *source, const struct checkpoint_list *checkpoints,
                        struct status *status)
 {
     struct tally tally = {0};
-    for (size_t i = 0; i < inventory->count; i++) {
-        const Wire__Checkpoint *checkpoint = inventory->checkpoints[i];
-        meter_say(&source->meter, "verifying %zu of %zu: checkpoint %" PRIu64 " of job '%s', %s",
-                  i + 1, inventory->count, checkpoint->id, checkpoint->job,
-                  text_bytes(checkpoint->bytes).text);
+    for (size_t i = 0; i < checkpoints->count; i++) {
+        const Wire__Checkpoint *checkpoint = checkpoints->checkpoints[i];
+        progress_bar_say(&source->bar,
+                         "verifying %zu of %zu: checkpoint %" PRIu64 " of job '%s', %s", i + 1,
+                         checkpoints->count, checkpoint->id, checkpoint->job,
+                         text_bytes(checkpoint->bytes).text);
         if (!verify_one(source, checkpoint, &tally, status))
             return false;
     }
@@ -70,13 +71,13 @@ static int run(const struct arguments *arguments, struct status *status)
     if (!checkpoint_parse(arguments->checkpoint, &id, status))
         return EXIT_USAGE;
     struct source source;
-    struct inventory inventory = {0};
-    bool ok =
-        source_open(&source, arguments, status) &&
-        (arguments->checkpoint ? inventory_pick(&inventory, &source, id, status)
-                               : inventory_fetch(&inventory, &source, arguments->job, 0, status)) &&
-        verify_all(&source, &inventory, status);
-    inventory_free(&inventory);
+    struct checkpoint_list checkpoints = {0};
+    bool ok = source_open(&source, arguments, status) &&
+              (arguments->checkpoint
+                   ? checkpoint_list_pick(&checkpoints, &source, id, status)
+                   : checkpoint_list_fetch(&checkpoints, &source, arguments->job, 0, status)) &&
+              verify_all(&source, &checkpoints, status);
+    checkpoint_list_free(&checkpoints);
     source_close(&source);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

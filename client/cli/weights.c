@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/methods.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
 
 static bool fail_disorder(const struct source *source, const char *expected, struct status *status)
@@ -33,14 +33,14 @@ static bool add_tensor(struct weights *weights, const Wire__Tensor *tensor, bool
     return true;
 }
 
-static bool start_walk(struct weights *weights, struct status *status)
+static bool start_iter(struct weights *weights, struct status *status)
 {
     if (!model_check(&weights->model, status))
         return false;
-    weights->walk = (struct walk){.tensors = weights->model.tensors,
-                                  .tensor_count = weights->model.count,
-                                  .arrays = weights->arrays};
-    walk_start(&weights->walk);
+    weights->iter = (struct span_iter){.tensors = weights->model.tensors,
+                                       .tensor_count = weights->model.count,
+                                       .arrays = weights->arrays};
+    span_iter_start(&weights->iter);
     return true;
 }
 
@@ -102,20 +102,20 @@ static bool open_at_lead(struct weights *weights, struct source *source,
               take_header(weights, source, &tensors, status);
     while (ok && weights->model.count < tensors)
         ok = take_tensors(weights, source, status);
-    return ok && start_walk(weights, status);
+    return ok && start_iter(weights, status);
 }
 
-/* As walk_check(), for a StatePart. */
-static uint64_t check_part(const struct walk *walk, const struct source *source,
+/* As span_iter_check(), for a StatePart. */
+static uint64_t check_part(const struct span_iter *iter, const struct source *source,
                            const struct message *message, struct status *status)
 {
     const Wire__StatePart *part = message_part(message);
-    size_t each = dtype_bytes(walk_dtype(walk, DTYPE_F32));
+    size_t each = dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
     uint64_t count = message->payload.bytes / each;
     if (part->part_case != WIRE__STATE_PART__PART_ELEMENTS || part->elements->moment[0] ||
-        strcmp(part->elements->tensor, walk->tensors[walk->next.tensor]->name) != 0 ||
-        part->elements->first != walk->next.first || message->payload.bytes % each != 0 ||
-        count == 0 || count > walk->next.count)
+        strcmp(part->elements->tensor, iter->tensors[iter->next.tensor]->name) != 0 ||
+        part->elements->first != iter->next.first || message->payload.bytes % each != 0 ||
+        count == 0 || count > iter->next.count)
         return fail_disorder(source, "the next weights", status);
     return count;
 }
@@ -131,29 +131,29 @@ static bool read_record(struct weights *weights, struct source *source, uint64_t
         if (!add_tensor(weights, record->tensors[i], record->arrays.data[i] & ARRAYS_WEIGHTS,
                         status))
             return false;
-    if (!start_walk(weights, status))
+    if (!start_iter(weights, status))
         return false;
     for (size_t i = 0; i < record->n_tensors; i++)
         record->arrays.data[i] &= ARRAYS_WEIGHTS;
     Wire__Record wanted = *record;
     wanted.map = NULL;
-    Wire__Errand errand = WIRE__ERRAND__INIT;
-    errand.kind = WIRE__ERRAND__KIND__KIND_READ;
-    errand.job = record->job;
-    errand.checkpoint = id;
-    errand.writer = record->source->writer;
-    errand.record = &wanted;
-    return call_storage(source, &errand, status);
+    Wire__StorageRequest request = WIRE__STORAGE_REQUEST__INIT;
+    request.kind = WIRE__STORAGE_REQUEST__KIND__KIND_READ;
+    request.job = record->job;
+    request.checkpoint = id;
+    request.writer = record->source->writer;
+    request.record = &wanted;
+    return call_storage(source, &request, status);
 }
 
 static bool open_in_storage(struct weights *weights, struct source *source,
                             const Wire__Checkpoint *checkpoint, struct status *status)
 {
-    Wire__Errand errand = WIRE__ERRAND__INIT;
-    errand.kind = WIRE__ERRAND__KIND__KIND_OPEN;
-    errand.job = checkpoint->job;
-    errand.checkpoint = checkpoint->id;
-    if (!call_storage(source, &errand, status))
+    Wire__StorageRequest request = WIRE__STORAGE_REQUEST__INIT;
+    request.kind = WIRE__STORAGE_REQUEST__KIND__KIND_OPEN;
+    request.job = checkpoint->job;
+    request.checkpoint = checkpoint->id;
+    if (!call_storage(source, &request, status))
         return false;
     struct message *message = call_expect(source, status);
     while (message && message_frame(message)->body_case != WIRE__FRAME__BODY_RECORD) {
@@ -171,7 +171,7 @@ static bool open_in_storage(struct weights *weights, struct source *source,
 bool weights_open(struct weights *weights, struct source *source,
                   const Wire__Checkpoint *checkpoint, struct status *status)
 {
-    return source->archive ? open_in_storage(weights, source, checkpoint, status)
+    return source->service ? open_in_storage(weights, source, checkpoint, status)
                            : open_at_lead(weights, source, checkpoint, status);
 }
 
@@ -181,14 +181,14 @@ struct message *weights_read(struct weights *weights, struct source *source, str
     struct message *message = call_expect(source, status);
     if (!message)
         return NULL;
-    *span = weights->walk.next;
-    span->count = source->archive ? walk_check(&weights->walk, message, DTYPE_F32, status)
-                                  : check_part(&weights->walk, source, message, status);
+    *span = weights->iter.next;
+    span->count = source->service ? span_iter_check(&weights->iter, message, DTYPE_F32, status)
+                                  : check_part(&weights->iter, source, message, status);
     if (span->count == 0) {
         message_free(message);
         return NULL;
     }
-    walk_advance(&weights->walk, span->count);
+    span_iter_advance(&weights->iter, span->count);
     return message;
 }
 

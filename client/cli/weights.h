@@ -2,15 +2,15 @@
 #pragma once
 
 #include "client/cli/call.h"
-#include "common/walk.h"
+#include "common/model/span_iter.h"
 
 /* Starts zeroed. */
 struct weights {
     char job[MAX_JOB_NAME_BYTES + 1];
     uint64_t step;
     struct model model;
-    uint8_t *arrays;  /* the job may lack a buffer */
-    struct walk walk; /* `next` is what weights_read() will give the start of */
+    uint8_t *arrays;       /* the job may lack a buffer */
+    struct span_iter iter; /* `next` is what weights_read() will give the start of */
 };
 
 /* Reads the model. A NULL checkpoint means the live job. Close it even if this fails. */

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "client/core/state.h"
-#include "common/bits.h"
-#include "kernels/record.h"
+#include "common/base/bits.h"
+#include "common/model/record.h"
 
 bool tensor_check_pointer(const Wire__Tensor *tensor, struct device *device, const char *what,
                           const void *pointer, struct status *status)
@@ -39,7 +39,7 @@ static bool check_weights(const struct trainer *trainer, const struct arrays *ar
         if (!arrays->weights[i] && model->tensors[i]->elements > 0 && is_trained(trainer, i))
             return fail(status, CODE_INVALID, "the weights of '%s' are NULL; point to them",
                         model->tensors[i]->name);
-        if (!check_pointer(trainer, i, "weights", arrays->weights[i], trainer->depot.weights[i],
+        if (!check_pointer(trainer, i, "weights", arrays->weights[i], trainer->exchange.weights[i],
                            status))
             return false;
     }
@@ -61,7 +61,7 @@ static bool check_gradients(const struct trainer *trainer, const struct arrays *
         return false;
     for (size_t i = 0; i < model->count; i++)
         if (is_trained(trainer, i) && !check_pointer(trainer, i, "gradients", arrays->gradients[i],
-                                                     trainer->depot.gradients[i], status))
+                                                     trainer->exchange.gradients[i], status))
             return false;
     for (size_t i = 0; trainer->measured && i < model->count; i++)
         if (has_gradient(trainer, arrays->gradients, i) != bits_has(trainer->with_gradients, i))
@@ -84,17 +84,17 @@ static void begin(struct trainer *trainer, Wire__Goal goal, const struct arrays 
                   uint64_t now_ms)
 {
     size_t count = model_of(trainer)->count;
-    memcpy(trainer->depot.weights, arrays->weights, count * sizeof(void *));
+    memcpy(trainer->exchange.weights, arrays->weights, count * sizeof(void *));
     if (goal_takes_gradients(goal))
-        memcpy(trainer->depot.gradients, arrays->gradients, count * sizeof(void *));
-    trainer->depot.stream = arrays->stream;
+        memcpy(trainer->exchange.gradients, arrays->gradients, count * sizeof(void *));
+    trainer->exchange.stream = arrays->stream;
     trainer->overflowed = goal_takes_gradients(goal) && arrays->overflowed;
     trainer->selects = goal_assigns(goal) && arrays->selected;
     if (trainer->selects)
         fill_set(trainer->selected, arrays->selected, count);
     trainer->means = NULL;
     requests_name_call(trainer);
-    trainer->phase = trainer->control.roster ? PHASE_MUSTERING : PHASE_JOINING;
+    trainer->phase = trainer->control.roster ? PHASE_RENDEZVOUSING : PHASE_JOINING;
     trainer->goal = goal;
     trainer->joining = false;
     trainer->deadline = deadline_begin(now_ms, trainer->setup.timeout_ms);
@@ -146,8 +146,8 @@ bool trainer_scale(struct trainer *trainer, const struct arrays *arrays, double 
 bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
                   struct status *status)
 {
-    if (!recipe_check(trainer->setup.recipe, status) || !check_weights(trainer, arrays, status) ||
-        !check_gradients(trainer, arrays, status))
+    if (!optimizer_spec_check(trainer->setup.spec, status) ||
+        !check_weights(trainer, arrays, status) || !check_gradients(trainer, arrays, status))
         return false;
     begin(trainer, WIRE__GOAL__GOAL_STEP, arrays, now_ms);
     return true;
@@ -199,13 +199,13 @@ bool trainer_reduce(struct trainer *trainer, const struct arrays *arrays, void *
         if (means[i])
             bits_add(trainer->selected, i);
     /* The next step most likely begins with a reduce too, which would take an early push back. */
-    if (trainer->guess.resume_step < trainer->outcome.step_count + 2)
-        trainer->guess.resume_step = trainer->outcome.step_count + 2;
+    if (trainer->early_push.resume_step < trainer->outcome.step_count + 2)
+        trainer->early_push.resume_step = trainer->outcome.step_count + 2;
     return true;
 }
 
-bool trainer_compare(struct trainer *trainer, const struct arrays *arrays, const Wire__Claim *claim,
-                     uint64_t now_ms, struct status *status)
+bool trainer_compare(struct trainer *trainer, const struct arrays *arrays,
+                     const Wire__ComparedValue *claim, uint64_t now_ms, struct status *status)
 {
     if (claim->topic == TOPIC_MEAN_RECEIVED || claim->value.len > MAX_COMPARED_BYTES)
         return fail(status, CODE_INVALID,
@@ -219,7 +219,7 @@ bool trainer_compare(struct trainer *trainer, const struct arrays *arrays, const
     message_free(trainer->claim);
     trainer->claim = copy;
     /* An early push goes on meanwhile, unless the call takes away a buffer that it needs. */
-    for (size_t i = 0; trainer->guess.begun && i < model_of(trainer)->count; i++)
+    for (size_t i = 0; trainer->early_push.begun && i < model_of(trainer)->count; i++)
         if (bits_has(trainer->present, i) && !arrays->weights[i])
             stepping_take_back(trainer);
     begin(trainer, WIRE__GOAL__GOAL_COMPARE, arrays, now_ms);
@@ -231,7 +231,7 @@ bool trainer_store(struct trainer *trainer, const struct arrays *arrays,
 {
     if (!check_weights(trainer, arrays, status))
         return false;
-    if (trainer->guess.begun)
+    if (trainer->early_push.begun)
         stepping_take_back(trainer);
     trainer->store.digest = request->digest;
     trainer->store.unanimous = request->unanimous;
@@ -263,11 +263,11 @@ bool trainer_sit_out(struct trainer *trainer, const struct arrays *arrays, uint6
 }
 
 bool trainer_load(struct trainer *trainer, const struct arrays *arrays,
-                  const struct holdings *holdings, uint64_t now_ms, struct status *status)
+                  const struct state_buffers *state_buffers, uint64_t now_ms, struct status *status)
 {
     if (!check_weights(trainer, arrays, status) ||
-        !offering_make(&trainer->offering, holdings, model_of(trainer), trainer->setup.recipe->rule,
-                       status))
+        !state_upload_make(&trainer->upload, state_buffers, model_of(trainer),
+                           trainer->setup.spec->rule, status))
         return false;
     trainer_discard(trainer);
     begin(trainer, WIRE__GOAL__GOAL_LOAD, arrays, now_ms);
@@ -294,7 +294,8 @@ const Wire__Progress *trainer_progress(const struct trainer *trainer)
 {
     if (trainer->progress)
         return (const Wire__Progress *)trainer->progress->body;
-    return trainer->welcome ? message_frame(trainer->welcome)->welcome->progress : NULL;
+    return trainer->join_response ? message_frame(trainer->join_response)->join_response->progress
+                                  : NULL;
 }
 
 const Wire__Progress *trainer_fresh_progress(const struct trainer *trainer)
@@ -312,7 +313,7 @@ struct trainer *trainer_join(const struct trainer_setup *setup, const struct arr
         return NULL;
     }
     trainer->setup = *setup;
-    if (!model_check(model_of(trainer), status) || !recipe_check(setup->recipe, status) ||
+    if (!model_check(model_of(trainer), status) || !optimizer_spec_check(setup->spec, status) ||
         !joining_equip(trainer, status) || !check_weights(trainer, arrays, status)) {
         trainer_free(trainer);
         return NULL;
@@ -324,21 +325,22 @@ struct trainer *trainer_join(const struct trainer_setup *setup, const struct arr
     return trainer;
 }
 
-struct backing *trainer_share_weights(struct trainer *trainer, void **weights)
+struct shm *trainer_share_weights(struct trainer *trainer, void **weights)
 {
     const struct model *model = model_of(trainer);
     const struct region *region =
-        trainer->setup.device->host_memory ? trainer->depot.regions[false] : NULL;
+        trainer->setup.device->host_memory ? trainer->exchange.regions[false] : NULL;
     for (uint32_t i = 0; i < model->count; i++) {
         enum dtype dtype = (enum dtype)model->tensors[i]->dtype;
         bool fits =
-            region && tensor_dtype(model->tensors[i], trainer->depot.dtypes.weight) == dtype;
+            region && tensor_dtype(model->tensors[i], trainer->exchange.dtypes.weight) == dtype;
         weights[i] =
-            fits ? region_piece(region, REGION_WEIGHTS, &(struct piece){.tensor = i}, dtype).data
+            fits ? region_range(region, REGION_WEIGHTS, &(struct tensor_range){.tensor = i}, dtype)
+                       .data
                  : NULL;
     }
     if (!region)
         return NULL;
-    backing_hold(region_backing(region));
-    return region_backing(region);
+    shm_acquire(region_shm(region));
+    return region_shm(region);
 }

@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/bits.h"
-#include "common/limits.h"
+#include "common/base/bits.h"
+#include "common/base/limits.h"
 
 bool clips_init(struct clips *clips, size_t tensor_count, struct status *status)
 {

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "common/model.h"
+#include "common/model/model.h"
 
 struct clip {
     double max_norm;  /* or, if `norm_type` is 0, the factor itself */

@@ -8,7 +8,7 @@
  * that it lent. */
 #pragma once
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 #include "kernels/device.h"
 
 struct rendezvous {

@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "common/bits.h"
-#include "common/text.h"
+#include "common/base/bits.h"
+#include "common/base/text.h"
 
 enum {
     BEATS_PER_LEASE = 5,
@@ -19,23 +19,23 @@ void control_quicken(struct control *control, uint64_t period_ms)
         control->period_ms = period_ms < MIN_PERIOD_MS ? MIN_PERIOD_MS : period_ms;
 }
 
-static void hear_heartbeat(struct control *control, const Wire__Heartbeat *heartbeat)
+static void on_heartbeat_reply(struct control *control, const Wire__HeartbeatReply *reply)
 {
-    text_escape(control->waiting_for, sizeof control->waiting_for, heartbeat->waiting_for);
-    text_escape(control->activity, sizeof control->activity, heartbeat->activity);
-    control->member = heartbeat->member;
-    control->final = heartbeat->final;
-    control_quicken(control, heartbeat->lease_ms / BEATS_PER_LEASE);
+    text_escape(control->waiting_for, sizeof control->waiting_for, reply->waiting_for);
+    text_escape(control->activity, sizeof control->activity, reply->activity);
+    control->member = reply->member;
+    control->final = reply->final;
+    control_quicken(control, reply->lease_ms / BEATS_PER_LEASE);
 }
 
-static bool hear_open(struct control *control, const Wire__Frame *frame, struct status *status)
+static bool on_open(struct control *control, const Wire__Frame *frame, struct status *status)
 {
     const Wire__Open *open = frame->open;
     if (open->n_members == 0 || open->n_members > MAX_TRAINERS)
         return fail_unexpected(status, frame, "with no members, or too many");
     if (open->assigned.len != bits_bytes(control->tensor_count))
         return fail_unexpected(status, frame, "for another model");
-    control->open = frame_stamp(frame);
+    control->open = frame_round_id(frame);
     message_free(control->roster);
     control->roster = link_take(control->link);
     return true;
@@ -73,10 +73,10 @@ bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct
     control->lost[0] = '\0';
     if (frame->body_case == WIRE__FRAME__BODY_OPEN) {
         *active = true;
-        return hear_open(control, frame, status);
+        return on_open(control, frame, status);
     }
-    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT)
-        hear_heartbeat(control, frame->heartbeat);
+    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT_REPLY)
+        on_heartbeat_reply(control, frame->heartbeat_reply);
     else if (frame->body_case == WIRE__FRAME__BODY_TUNING)
         control->tuning = *frame->tuning;
     else

@@ -2,8 +2,8 @@
  * round is open, who is in it, and whom the job is waiting for. */
 #pragma once
 
-#include "common/frame.h"
-#include "common/limits.h"
+#include "common/base/limits.h"
+#include "common/wire/frame.h"
 
 /* Starts zeroed but for the first four fields. */
 struct control {
@@ -22,7 +22,7 @@ struct control {
     char waiting_for[256];
     char activity[256];
 
-    struct stamp open;      /* its epoch is 0 until the first Open */
+    struct round_id open;   /* its epoch is 0 until the first Open */
     struct message *roster; /* the last Open */
     Wire__Tuning tuning;
 };

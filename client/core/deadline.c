@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 
 struct deadline deadline_begin(uint64_t now_ms, uint64_t timeout_ms)
 {

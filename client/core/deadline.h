@@ -3,8 +3,8 @@
 
 #include <stdint.h>
 
-#include "common/log.h"
-#include "common/status.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
 
 struct deadline {
     uint64_t began_ms;

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "client/core/state.h"
-#include "common/bits.h"
+#include "common/base/bits.h"
 
 static bool comes_as_float16(const struct trainer *trainer, size_t tensor)
 {
@@ -11,14 +11,14 @@ static bool comes_as_float16(const struct trainer *trainer, size_t tensor)
     bool is_float16 =
         (enum dtype)described->dtype == DTYPE_F16 || trainer->setup.dtypes.weight == DTYPE_F16;
     return is_float16 && described->elements > 0 && is_trained(trainer, tensor) &&
-           bits_has(trainer->planned, tensor) && trainer->depot.weights[tensor];
+           bits_has(trainer->planned, tensor) && trainer->exchange.weights[tensor];
 }
 
 /* Looks at the tensors from `first` up to `end`. False if the device broke. */
 static bool find_infinity(const struct trainer *trainer, size_t first, size_t end, bool *found,
                           struct status *status)
 {
-    struct batch *batch = trainer->depot.batch;
+    struct batch *batch = trainer->exchange.batch;
     struct norm largest = {0};
     batch_begin(batch, (struct operation){OPERATION_MEASURE, NORM_INFINITY, &largest, 0});
     for (size_t i = first; i < end; i++) {
@@ -26,8 +26,8 @@ static bool find_infinity(const struct trainer *trainer, size_t first, size_t en
         if (!comes_as_float16(trainer, i))
             continue;
         batch_add(batch, tensor->elements);
-        batch_source(batch,
-                     (struct operand){trainer->depot.weights[i], (enum dtype)tensor->dtype, true});
+        batch_source(
+            batch, (struct operand){trainer->exchange.weights[i], (enum dtype)tensor->dtype, true});
     }
     if (batch->elements > 0 && !device_wait(batch->device, batch_end(batch), status))
         return false;
@@ -42,7 +42,7 @@ bool float16_check_weights(struct trainer *trainer, struct status *status)
     trainer->has_stepped_unchecked = false;
     const struct model *model = model_of(trainer);
     bool any = false;
-    device_borrow(trainer->setup.device, trainer->depot.stream);
+    device_borrow(trainer->setup.device, trainer->exchange.stream);
     bool ok = find_infinity(trainer, 0, model->count, &any, status);
     for (size_t i = 0; ok && any && i < model->count; i++) {
         bool found = false;

@@ -1,13 +1,14 @@
-/* From a Welcome to a route to every shard. The first answers Join. Others come whenever the seats
- * at the shards are gone, and each says how the job's state stands to what the trainer knows. */
+/* From a JoinResponse to a route to every shard. The first answers Join. Others come whenever the
+ * seats at the shards are gone, and each says how the job's state stands to what the trainer knows.
+ */
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "client/core/state.h"
-#include "common/address.h"
-#include "common/bits.h"
-#include "common/methods.h"
-#include "common/text.h"
+#include "common/base/address.h"
+#include "common/base/bits.h"
+#include "common/base/text.h"
+#include "common/wire/methods.h"
 
 enum {
     MAX_HEARTBEAT_PERIOD_MS = 1000,
@@ -34,7 +35,7 @@ void joining_begin(struct trainer *trainer)
     join.returning = trainer->settled.epoch != 0;
     join.token = setup->token;
     join.process = setup->process;
-    join.rule = setup->recipe->rule->name;
+    join.rule = setup->spec->rule->name;
     join.tensors = model->tensors;
     join.n_tensors = model->count;
     join.trained = (ProtobufCBinaryData){bits_bytes(model->count), trained};
@@ -45,7 +46,7 @@ void joining_begin(struct trainer *trainer)
     join.gpu = setup->device->gpu;
     join.place = setup->collective ? setup->place : "";
     join.nccl_reason = setup->nccl_reason ? setup->nccl_reason : "";
-    frame_send(trainer->control.link, (struct stamp){0}, &join.base, NULL);
+    frame_send(trainer->control.link, (struct round_id){0}, &join.base, NULL);
 }
 
 bool joining_call_again(struct trainer *trainer, uint64_t now_ms, struct status *status)
@@ -80,94 +81,96 @@ bool joining_equip(struct trainer *trainer, struct status *status)
 {
     const struct trainer_setup *setup = &trainer->setup;
     size_t count = model_of(trainer)->count;
-    struct parcel *token = parcel_new(0);
-    trainer->depot = (struct depot){.model = model_of(trainer),
-                                    .dtypes = setup->dtypes,
-                                    .hand_over = setup->hand_over,
-                                    .batch = batch_new(setup->device),
-                                    .weights = calloc(count, sizeof(void *)),
-                                    .gradients = calloc(count, sizeof(void *)),
-                                    .loan = token ? &token->loan : NULL};
+    struct counted_buffer *token = counted_buffer_new(0);
+    trainer->exchange = (struct exchange){.model = model_of(trainer),
+                                          .dtypes = setup->dtypes,
+                                          .pass_fd = setup->pass_fd,
+                                          .batch = batch_new(setup->device),
+                                          .weights = calloc(count, sizeof(void *)),
+                                          .gradients = calloc(count, sizeof(void *)),
+                                          .refcount = token ? &token->refcount : NULL};
     trainer->present = calloc(bits_bytes(count), 1);
     trainer->planned = calloc(bits_bytes(count), 1);
     trainer->selected = calloc(bits_bytes(count), 1);
     trainer->with_gradients = calloc(bits_bytes(count), 1);
     trainer->store = (Wire__Store)WIRE__STORE__INIT;
     trainer->store.dropped = (ProtobufCBinaryData){bits_bytes(count), calloc(bits_bytes(count), 1)};
-    trainer->guess.offered = calloc(bits_bytes(count), 1);
+    trainer->early_push.offered = calloc(bits_bytes(count), 1);
     trainer->control.address = setup->address;
     trainer->control.tensor_count = count;
     trainer->control.period_ms = MAX_HEARTBEAT_PERIOD_MS;
     /* Each answer names who is late, so a short timeout needs several of them. */
     control_quicken(&trainer->control, setup->timeout_ms / 4);
     trainer->control.link = dialler_call(&setup->dialler, setup->address, &METHOD_CONTROL);
-    if (!token || !trainer->depot.batch || !trainer->depot.weights || !trainer->depot.gradients ||
-        !trainer->present || !trainer->planned || !trainer->selected || !trainer->with_gradients ||
-        !trainer->store.dropped.data || !trainer->guess.offered || !trainer->control.link)
+    if (!token || !trainer->exchange.batch || !trainer->exchange.weights ||
+        !trainer->exchange.gradients || !trainer->present || !trainer->planned ||
+        !trainer->selected || !trainer->with_gradients || !trainer->store.dropped.data ||
+        !trainer->early_push.offered || !trainer->control.link)
         return fail_memory(status);
     return clips_init(&trainer->clips, count, status);
 }
 
-static bool open_route(struct trainer *trainer, const Wire__Welcome *welcome, uint32_t shard,
-                       struct status *status)
+static bool open_channel(struct trainer *trainer, const Wire__JoinResponse *join_response,
+                         uint32_t shard, struct status *status)
 {
     const struct trainer_setup *setup = &trainer->setup;
-    struct depot *depot = &trainer->depot;
+    struct exchange *exchange = &trainer->exchange;
     const char *address = trainer->addresses[shard];
-    if (!share_make(&depot->shares[depot->shard_count++], depot->model, welcome->map, shard,
-                    status))
+    if (!shard_layout_make(&exchange->layouts[exchange->shard_count++], exchange->model,
+                           join_response->map, shard, status))
         return false;
     struct link *link = dialler_call(&setup->dialler, address, &METHOD_EXCHANGE);
     if (!link)
         return fail_memory(status);
-    struct route *route = &trainer->routes[trainer->route_count++];
-    *route = (struct route){.shard = shard,
-                            .address = address,
-                            .depot = depot,
-                            .link = link,
-                            .share = &depot->shares[shard]};
-    route_attach(route, welcome->seat, welcome->gpus[shard]);
+    struct shard_channel *channel = &trainer->channels[trainer->channel_count++];
+    *channel = (struct shard_channel){.shard = shard,
+                                      .address = address,
+                                      .exchange = exchange,
+                                      .link = link,
+                                      .layout = &exchange->layouts[shard]};
+    shard_channel_attach(channel, join_response->session, join_response->gpus[shard]);
     return true;
 }
 
 /* The team goes first, since the device may be in its hands. */
 void joining_detach(struct trainer *trainer, bool keep_regions)
 {
-    struct depot *depot = &trainer->depot;
+    struct exchange *exchange = &trainer->exchange;
     struct device *device = trainer->setup.device;
     struct status ignored;
     team_free(trainer->team);
-    trainer->team = depot->team = NULL;
+    trainer->team = exchange->team = NULL;
     trainer->team_id = 0;
     device_wait(device, device->ops->mark(device), &ignored);
-    courier_close(&trainer->offering.courier);
-    while (trainer->route_count > 0) {
-        struct route *route = &trainer->routes[--trainer->route_count];
-        route_stop(route);
-        link_close(route->link, NULL);
+    state_stream_close(&trainer->upload.stream);
+    while (trainer->channel_count > 0) {
+        struct shard_channel *channel = &trainer->channels[--trainer->channel_count];
+        shard_channel_stop(channel);
+        link_close(channel->link, NULL);
     }
-    for (; depot->shard_count > 0; depot->shard_count--)
-        share_free(&depot->shares[depot->shard_count - 1]);
-    free(trainer->routes);
-    free(depot->shares);
-    trainer->routes = NULL;
-    depot->shares = NULL;
-    trainer->route_lost_ms = 0;
-    trainer->reseating = trainer->guess.begun = false;
+    for (; exchange->shard_count > 0; exchange->shard_count--)
+        shard_layout_free(&exchange->layouts[exchange->shard_count - 1]);
+    free(trainer->channels);
+    free(exchange->layouts);
+    trainer->channels = NULL;
+    exchange->layouts = NULL;
+    trainer->channel_lost_ms = 0;
+    trainer->reseating = trainer->early_push.begun = false;
     for (size_t i = 0; !keep_regions && i < 2; i++) {
-        region_free(depot->regions[i]);
-        depot->regions[i] = NULL;
+        region_free(exchange->regions[i]);
+        exchange->regions[i] = NULL;
     }
 }
 
-static bool check_welcome(const struct trainer *trainer, const Wire__Frame *frame,
-                          struct status *status)
+static bool check_join_response(const struct trainer *trainer, const Wire__Frame *frame,
+                                struct status *status)
 {
-    const Wire__Welcome *welcome = frame->welcome;
-    if (!map_check(welcome->map, model_of(trainer), status))
+    const Wire__JoinResponse *join_response = frame->join_response;
+    if (!map_check(join_response->map, model_of(trainer), status))
         return false;
-    if (welcome->n_addresses != welcome->map->shards || welcome->n_gpus != welcome->map->shards ||
-        !welcome->last || welcome->last->n_ranks > MAX_TRAINERS)
+    if (join_response->n_addresses != join_response->map->shards ||
+        join_response->n_gpus != join_response->map->shards || !join_response->last ||
+        join_response->last->n_ranks > MAX_TRAINERS)
         return fail_unexpected(status, frame,
                                "without a word on each shard and on the last outcome");
     return true;
@@ -176,7 +179,7 @@ static bool check_welcome(const struct trainer *trainer, const Wire__Frame *fram
 /* Other members may be further on in the step than this trainer is. */
 static void lose_standing(struct trainer *trainer)
 {
-    if (trainer->standing == WIRE__STANDING__STANDING_VETERAN)
+    if (trainer->standing == WIRE__STANDING__STANDING_ESTABLISHED)
         trainer->standing = WIRE__STANDING__STANDING_REJOINED;
 }
 
@@ -197,21 +200,21 @@ static void fall_behind(struct trainer *trainer, uint64_t step)
 /* Works out what is left of the call in hand: all of it, or only to pull the weights. */
 static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
-    const Wire__Outcome *last = frame->welcome->last;
+    const Wire__Outcome *last = frame->join_response->last;
     struct outcome *outcome = &trainer->outcome;
     uint64_t step_count = outcome->step_count;
     bool ok = true;
-    if (trainer->joining && frame->welcome->empty) {
+    if (trainer->joining && frame->join_response->empty) {
         trainer->goal = WIRE__GOAL__GOAL_ASSIGN;
         return true;
     }
-    if (trainer->pushed.epoch && stamp_equal(outcome_stamp(last), trainer->pushed) &&
-        !stamp_equal(trainer->pushed, trainer->settled))
+    if (trainer->pushed.epoch && round_id_equal(outcome_round_id(last), trainer->pushed) &&
+        !round_id_equal(trainer->pushed, trainer->settled))
         note_work(trainer);
-    bool known = trainer->joining || stamp_equal(outcome_stamp(last), trainer->settled);
+    bool known = trainer->joining || round_id_equal(outcome_round_id(last), trainer->settled);
     if (known && !trainer->joining && !is_collecting_weights(trainer))
         return true;
-    if (!known && !stamp_equal(outcome_stamp(last), trainer->pushed)) {
+    if (!known && !round_id_equal(outcome_round_id(last), trainer->pushed)) {
         fall_behind(trainer, frame->step);
     } else if (!known && is_sitting_out(trainer) && frame->step != outcome->step_count + 1) {
         outcome->all_out = last->n_ranks == 0;
@@ -225,27 +228,27 @@ static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct s
         forget_clips(trainer);
     requests_forget_answers(trainer);
     trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
-    trainer->settled = outcome_stamp(last);
+    trainer->settled = outcome_round_id(last);
     outcome->step_count = frame->step;
     return ok;
 }
 
-bool joining_hear_welcome(struct trainer *trainer, struct status *status)
+bool joining_on_join_response(struct trainer *trainer, struct status *status)
 {
     const Wire__Frame *frame = link_peek(trainer->control.link);
-    const Wire__Welcome *welcome = frame->welcome;
-    if (!check_welcome(trainer, frame, status) || !catch_up(trainer, frame, status))
+    const Wire__JoinResponse *join_response = frame->join_response;
+    if (!check_join_response(trainer, frame, status) || !catch_up(trainer, frame, status))
         return false;
-    if (welcome->was_absent)
+    if (join_response->was_absent)
         lose_standing(trainer);
     trainer->owes_collected = true;
     /* A shard that the job has left behind may yet write to the regions. */
     joining_detach(trainer, trainer->outcome.refusal.code != CODE_REJOINED);
-    message_free(trainer->welcome);
-    trainer->welcome = link_take(trainer->control.link);
+    message_free(trainer->join_response);
+    trainer->join_response = link_take(trainer->control.link);
     message_free(trainer->control.roster);
     trainer->control.roster = NULL;
-    trainer->pushed = (struct stamp){0};
+    trainer->pushed = (struct round_id){0};
     trainer->phase = PHASE_ATTACHING;
     /* A load may have undone the step whose progress it was. */
     if (trainer->progress && trainer_progress(trainer)->step > frame->step) {
@@ -254,18 +257,18 @@ bool joining_hear_welcome(struct trainer *trainer, struct status *status)
     }
     const Wire__Progress *progress = trainer_fresh_progress(trainer);
     if (progress)
-        frame_send(trainer->control.link, frame_stamp(frame), &progress->base, NULL);
+        frame_send(trainer->control.link, frame_round_id(frame), &progress->base, NULL);
 
-    uint32_t shards = welcome->map->shards;
-    if (!addresses_resolve(trainer->addresses, welcome->addresses, shards, trainer->setup.address,
-                           status))
+    uint32_t shards = join_response->map->shards;
+    if (!addresses_resolve(trainer->addresses, join_response->addresses, shards,
+                           trainer->setup.address, status))
         return false;
-    trainer->routes = calloc(shards, sizeof *trainer->routes);
-    trainer->depot.shares = calloc(shards, sizeof *trainer->depot.shares);
-    if (!trainer->routes || !trainer->depot.shares)
+    trainer->channels = calloc(shards, sizeof *trainer->channels);
+    trainer->exchange.layouts = calloc(shards, sizeof *trainer->exchange.layouts);
+    if (!trainer->channels || !trainer->exchange.layouts)
         return fail_memory(status);
     for (uint32_t shard = 0; shard < shards; shard++)
-        if (!open_route(trainer, welcome, shard, status))
+        if (!open_channel(trainer, join_response, shard, status))
             return false;
     return true;
 }
@@ -275,13 +278,13 @@ static void review_region(struct trainer *trainer, struct region **region, const
 {
     uint32_t count = 0;
     const char *reason = "";
-    for (uint32_t i = 0; i < trainer->route_count; i++) {
-        if (trainer->routes[i].region == *region && count++ == 0)
-            reason = trainer->routes[i].reason;
+    for (uint32_t i = 0; i < trainer->channel_count; i++) {
+        if (trainer->channels[i].region == *region && count++ == 0)
+            reason = trainer->channels[i].reason;
     }
     if (count > 0) {
         log_line(&trainer->setup.log, LOG_INFO, "%u of %u shards are reached by %s%s%s", count,
-                 trainer->route_count, name, *reason ? ", because " : "", reason);
+                 trainer->channel_count, name, *reason ? ", because " : "", reason);
     } else {
         region_free(*region);
         *region = NULL;
@@ -293,8 +296,8 @@ void joining_finish_attaching(struct trainer *trainer)
     const struct trainer_setup *setup = &trainer->setup;
     Wire__Path *list[MAX_SHARDS];
     Wire__Paths paths = WIRE__PATHS__INIT;
-    for (paths.paths = list; paths.n_paths < trainer->route_count; paths.n_paths++)
-        list[paths.n_paths] = &trainer->routes[paths.n_paths].path;
+    for (paths.paths = list; paths.n_paths < trainer->channel_count; paths.n_paths++)
+        list[paths.n_paths] = &trainer->channels[paths.n_paths].path;
     frame_send(trainer->control.link, trainer->control.open, &paths.base, NULL);
 
     log_line(&setup->log, LOG_INFO, "joined job '%s' at step %" PRIu64 " as rank %u of %u",
@@ -306,7 +309,7 @@ void joining_finish_attaching(struct trainer *trainer)
                  setup->address);
     if (trainer->joining || trainer->goal == WIRE__GOAL__GOAL_UNSPECIFIED)
         stepping_note_lowest(trainer);
-    struct region **regions = trainer->depot.regions;
+    struct region **regions = trainer->exchange.regions;
     if (regions[true])
         review_region(trainer, &regions[true], "device memory");
     if (regions[false])
@@ -314,5 +317,5 @@ void joining_finish_attaching(struct trainer *trainer)
     review_region(trainer, &(struct region *){NULL}, "gRPC");
     if (setup->nccl_reason)
         log_line(&setup->log, LOG_INFO, "NCCL is not used, because %s", setup->nccl_reason);
-    trainer->phase = PHASE_MUSTERING;
+    trainer->phase = PHASE_RENDEZVOUSING;
 }

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "common/limits.h"
-#include "common/text.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
 
 void *query_new(const struct query_kind *kind, size_t bytes, const struct query_setup *setup,
                 uint64_t now_ms, struct status *status)

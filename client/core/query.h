@@ -3,10 +3,10 @@
 #pragma once
 
 #include "client/core/deadline.h"
-#include "client/core/holdings.h"
-#include "common/handover.h"
-#include "common/log.h"
-#include "common/rpc.h"
+#include "client/core/state_buffers.h"
+#include "common/base/log.h"
+#include "common/shm/fd_passing.h"
+#include "common/wire/methods.h"
 #include "kernels/device.h"
 
 /* What these point to must outlive the query. */
@@ -19,7 +19,7 @@ struct query_setup {
     uint64_t epoch; /* a member's, as far as it knows */
     const char
         *activity; /* what the lead last told a member that it was doing; NULL for a reader */
-    handover_function *hand_over; /* NULL to use gRPC only */
+    fd_passing_function *pass_fd; /* NULL to use gRPC only */
 };
 
 /* Each kind is a struct that starts with one. */
@@ -43,12 +43,13 @@ struct query_kind {
 struct query *query_save(const struct query_setup *setup, const Wire__Progress *progress,
                          uint64_t now_ms, struct status *status);
 
-/* query_read.c. It reads the tensors of `model`: into `holdings` or, on `device`, into `weights`.
+/* query_read.c. It reads the tensors of `model`: into `state_buffers` or, on `device`, into
+ * `weights`.
  */
 struct reading_setup {
     const struct model *model;
     uint64_t min_step;
-    struct holdings holdings;
+    struct state_buffers state_buffers;
     void *const *weights; /* NULL to consolidate */
     struct device *device;
     void *stream;

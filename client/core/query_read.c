@@ -4,12 +4,12 @@
 #include <string.h>
 
 #include "client/core/query.h"
-#include "common/address.h"
-#include "common/courier.h"
-#include "common/methods.h"
-#include "common/text.h"
-#include "kernels/batch.h"
-#include "kernels/record.h"
+#include "common/base/address.h"
+#include "common/base/text.h"
+#include "common/model/payload_io.h"
+#include "common/model/record.h"
+#include "common/model/state_stream.h"
+#include "common/wire/methods.h"
 
 enum {
     FIRST_PAUSE_MS = 20,
@@ -30,7 +30,7 @@ struct attempt {
         others; /* by the caller's tensor: the next such, where the job's is tied and its are not */
     enum dtype dtype;
     struct batch *batch;
-    struct courier courier;
+    struct state_stream stream;
     uint64_t renewed_ms;
 };
 
@@ -46,13 +46,13 @@ struct read {
 
 static const Wire__Record *record_of(const struct attempt *attempt)
 {
-    return message_frame(attempt->access)->access->record;
+    return message_frame(attempt->access)->transfer_grant->record;
 }
 
 static void clear_read(struct query *query)
 {
     struct attempt *attempt = &((struct read *)query)->attempt;
-    courier_close(&attempt->courier);
+    state_stream_close(&attempt->stream);
     link_close(attempt->lead, NULL);
     message_free(attempt->access);
     free(attempt->batch);
@@ -153,22 +153,22 @@ static bool ask(struct read *read, struct status *status)
     read->attempt.lead = dialler_call(&setup->dialler, setup->address, &METHOD_CONTROL);
     if (!read->attempt.lead)
         return fail_memory(status);
-    Wire__Hold hold = WIRE__HOLD__INIT;
+    Wire__PinSnapshot hold = WIRE__PIN_SNAPSHOT__INIT;
     hold.protocol = PROTOCOL_VERSION;
     hold.job = setup->job;
     hold.min_step = read->setup.min_step;
-    hold.moments = read->setup.holdings.moment_count > 0;
+    hold.moments = read->setup.state_buffers.moment_count > 0;
     hold.member = setup->activity != NULL;
-    frame_send(read->attempt.lead, (struct stamp){0}, &hold.base, NULL);
+    frame_send(read->attempt.lead, (struct round_id){0}, &hold.base, NULL);
     return true;
 }
 
-static bool hear_access(struct read *read, struct status *status)
+static bool on_transfer_grant(struct read *read, struct status *status)
 {
     const struct query_setup *setup = &read->query.setup;
     struct attempt *attempt = &read->attempt;
     attempt->access = link_take(attempt->lead);
-    const Wire__Access *access = message_frame(attempt->access)->access;
+    const Wire__TransferGrant *access = message_frame(attempt->access)->transfer_grant;
     if (!record_check(access->record, status))
         return false;
     if (!access->record->map || access->n_addresses != access->record->map->shards)
@@ -176,30 +176,30 @@ static bool hear_access(struct read *read, struct status *status)
                                "without each shard's address");
     if (!addresses_resolve(attempt->addresses, access->addresses, access->n_addresses,
                            setup->address, status) ||
-        !holdings_arrange(&read->setup.holdings, rule_find(access->record->rule, status),
-                          attempt->lists, status) ||
+        !state_buffers_arrange(&read->setup.state_buffers, rule_find(access->record->rule, status),
+                               attempt->lists, status) ||
         !match(read, status))
         return false;
-    attempt->courier.walk = walk_of(access->record);
-    attempt->courier.walk.arrays = attempt->arrays;
+    attempt->stream.iter = iter_of(access->record);
+    attempt->stream.iter.arrays = attempt->arrays;
     Wire__Fetch fetch = WIRE__FETCH__INIT;
     fetch.ticket = access->ticket;
-    fetch.window = setup->hand_over != NULL;
+    fetch.ring = setup->pass_fd != NULL;
     fetch.arrays = (ProtobufCBinaryData){access->record->n_tensors, attempt->arrays};
     fetch.dtype = (Wire__Dtype)attempt->dtype;
-    return courier_open(&attempt->courier, &setup->dialler, attempt->addresses, &fetch.base,
-                        status);
+    return state_stream_open(&attempt->stream, &setup->dialler, attempt->addresses, &fetch.base,
+                             status);
 }
 
-static bool hear_lead(struct read *read, struct status *status)
+static bool on_lead(struct read *read, struct status *status)
 {
     struct attempt *attempt = &read->attempt;
     const Wire__Frame *frame = link_peek(attempt->lead);
-    if (frame->body_case == WIRE__FRAME__BODY_ACCESS && !attempt->access)
-        return hear_access(read, status);
-    if (frame->body_case != WIRE__FRAME__BODY_HEARTBEAT)
-        return fail_unexpected(status, frame, "in place of Access");
-    text_escape(read->waiting_for, sizeof read->waiting_for, frame->heartbeat->waiting_for);
+    if (frame->body_case == WIRE__FRAME__BODY_TRANSFER_GRANT && !attempt->access)
+        return on_transfer_grant(read, status);
+    if (frame->body_case != WIRE__FRAME__BODY_PIN_PENDING)
+        return fail_unexpected(status, frame, "in place of TransferGrant");
+    text_escape(read->waiting_for, sizeof read->waiting_for, frame->pin_pending->waiting_for);
     link_skip(attempt->lead);
     return true;
 }
@@ -208,22 +208,22 @@ static bool deliver(struct read *read, size_t tensor, const struct payload *payl
                     struct status *status)
 {
     const struct attempt *attempt = &read->attempt;
-    const struct walk *walk = &attempt->courier.walk;
-    enum dtype dtype = walk_dtype(walk, attempt->dtype);
-    struct operand sink = {attempt->lists[walk->next.array][tensor], dtype, true};
+    const struct span_iter *iter = &attempt->stream.iter;
+    enum dtype dtype = span_iter_dtype(iter, attempt->dtype);
+    struct operand sink = {attempt->lists[iter->next.array][tensor], dtype, true};
     struct payload_reader reader = {.payload = payload};
     struct device *device = read->setup.device;
     /* A GPU has no part in a copy from host to host. A CPU's own is quicker than the C library's.
      */
     if (!read->setup.weights && !device->host_memory) {
-        payload_copy(&reader, operand_at(sink, walk->next.first).data, payload->bytes);
+        payload_copy(&reader, operand_at(sink, iter->next.first).data, payload->bytes);
         return true;
     }
     if (read->setup.weights)
         sink.dtype = (enum dtype)read->setup.model->tensors[tensor]->dtype;
     /* No kernel works in float64. */
     if (sink.dtype == DTYPE_F64 && dtype == DTYPE_F32) {
-        double *wide = operand_at(sink, walk->next.first).data;
+        double *wide = operand_at(sink, iter->next.first).data;
         for (uint64_t i = 0; i < count; i++) {
             float value;
             payload_copy(&reader, &value, sizeof value);
@@ -233,7 +233,7 @@ static bool deliver(struct read *read, size_t tensor, const struct payload *payl
     }
     device_borrow(device, read->setup.stream);
     batch_begin(attempt->batch, (struct operation){.kind = OPERATION_COMBINE});
-    batch_unpack(attempt->batch, &reader, dtype, operand_at(sink, walk->next.first), count);
+    batch_unpack(attempt->batch, &reader, dtype, operand_at(sink, iter->next.first), count);
     bool ok = device_wait(device, batch_end(attempt->batch), status);
     device_give_back(device);
     return ok;
@@ -242,26 +242,26 @@ static bool deliver(struct read *read, size_t tensor, const struct payload *payl
 static bool take_span(struct read *read, uint64_t now_ms, struct status *status)
 {
     struct attempt *attempt = &read->attempt;
-    struct walk *walk = &attempt->courier.walk;
-    struct link *link = courier_link(&attempt->courier);
-    handover_function *hand_over = read->query.setup.hand_over;
-    bool invited = message_frame(link->waiting)->body_case == WIRE__FRAME__BODY_INVITATION;
-    if (hand_over && !courier_mind_window(&attempt->courier, hand_over, status))
+    struct span_iter *iter = &attempt->stream.iter;
+    struct link *link = state_stream_link(&attempt->stream);
+    fd_passing_function *pass_fd = read->query.setup.pass_fd;
+    bool invited = message_frame(link->waiting)->body_case == WIRE__FRAME__BODY_SHM_OFFER;
+    if (pass_fd && !state_stream_poll_ring(&attempt->stream, pass_fd, status))
         return false;
-    if (hand_over && invited)
+    if (pass_fd && invited)
         return true;
-    uint64_t count = walk_check(walk, link->waiting, attempt->dtype, status);
+    uint64_t count = span_iter_check(iter, link->waiting, attempt->dtype, status);
     if (count == 0)
         return false;
-    for (int32_t i = attempt->firsts[walk->next.tensor]; i != NOBODY; i = attempt->others[i])
-        if (is_wanted(attempt, (size_t)i, walk->next.array) &&
+    for (int32_t i = attempt->firsts[iter->next.tensor]; i != NOBODY; i = attempt->others[i])
+        if (is_wanted(attempt, (size_t)i, iter->next.array) &&
             !deliver(read, (size_t)i, &link->waiting->payload, count, status))
             return false;
-    courier_advance(&attempt->courier, count);
+    state_stream_advance(&attempt->stream, count);
     if (now_ms - attempt->renewed_ms >= RENEW_EVERY_MS) {
         attempt->renewed_ms = now_ms;
-        frame_send(attempt->lead, (struct stamp){0}, &((Wire__Heartbeat)WIRE__HEARTBEAT__INIT).base,
-                   NULL);
+        frame_send(attempt->lead, (struct round_id){0},
+                   &((Wire__RenewPin)WIRE__RENEW_PIN__INIT).base, NULL);
     }
     return true;
 }
@@ -275,13 +275,13 @@ static bool try_on(struct read *read, uint64_t now_ms, bool *active, struct stat
         return link_fail(attempt->lead, status);
     if (attempt->lead->waiting) {
         *active = true;
-        return hear_lead(read, status);
+        return on_lead(read, status);
     }
     if (!attempt->access)
         return true;
-    if (!courier_check(&attempt->courier, status))
+    if (!state_stream_check(&attempt->stream, status))
         return false;
-    if (!courier_link(&attempt->courier)->waiting)
+    if (!state_stream_link(&attempt->stream)->waiting)
         return true;
     *active = true;
     return take_span(read, now_ms, status);
@@ -293,18 +293,18 @@ static bool try_on(struct read *read, uint64_t now_ms, bool *active, struct stat
 static void conclude(struct read *read)
 {
     const struct attempt *attempt = &read->attempt;
-    const struct holdings *holdings = &read->setup.holdings;
+    const struct state_buffers *state_buffers = &read->setup.state_buffers;
     const Wire__Record *record = record_of(attempt);
     read->query.answer = record->step;
     if (read->setup.weights)
         return;
-    *holdings->step_count = record->step;
+    *state_buffers->step_count = record->step;
     for (size_t tensor = 0; tensor < record->n_tensors; tensor++) {
         for (int32_t i = attempt->firsts[tensor]; i != NOBODY; i = attempt->others[i]) {
-            if (holdings->steps)
-                holdings->steps[i] = record->steps[tensor];
-            if (holdings->scalars)
-                holdings->scalars[i] = record_scalar(record, tensor);
+            if (state_buffers->steps)
+                state_buffers->steps[i] = record->steps[tensor];
+            if (state_buffers->scalars)
+                state_buffers->scalars[i] = record_scalar(record, tensor);
             for (size_t array = 0; array <= RULE_MAX_MOMENTS; array++)
                 if (attempt->lists[array] && !(record->arrays.data[tensor] >> array & 1))
                     attempt->lists[array][i] = NULL;
@@ -324,7 +324,7 @@ static bool poll_read(struct query *query, uint64_t now_ms, bool *active)
     struct read *read = (struct read *)query;
     struct status status;
     if (try_on(read, now_ms, active, &status)) {
-        bool whole = read->attempt.access && walk_is_over(&read->attempt.courier.walk);
+        bool whole = read->attempt.access && span_iter_is_over(&read->attempt.stream.iter);
         if (whole)
             conclude(read);
         return !whole;
@@ -345,7 +345,7 @@ static void explain_read(const struct query *query, char *text, size_t size)
 {
     const struct read *read = (const struct read *)query;
     if (read->attempt.access)
-        courier_name_next(&read->attempt.courier, text, size);
+        state_stream_name_next(&read->attempt.stream, text, size);
     else
         text_format(text, size, "%s", read->waiting_for);
 }
@@ -361,7 +361,7 @@ struct query *query_read(const struct query_setup *setup, const struct reading_s
     read->setup = *reading;
     read->pause_ms = FIRST_PAUSE_MS;
     if (reading->weights)
-        read->setup.holdings.weights = memcpy(read->weights, reading->weights, list_bytes);
+        read->setup.state_buffers.weights = memcpy(read->weights, reading->weights, list_bytes);
     text_format(read->waiting_for, sizeof read->waiting_for,
                 "the lead at %s, which cannot be reached", setup->address);
     return &read->query;

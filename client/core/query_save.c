@@ -1,7 +1,7 @@
 /* Has the lead save a checkpoint. */
 #include "client/core/query.h"
-#include "common/methods.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
 
 enum {

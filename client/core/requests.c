@@ -3,8 +3,8 @@
 #include <math.h>
 
 #include "client/core/state.h"
-#include "common/bits.h"
-#include "common/checksum.h"
+#include "common/base/bits.h"
+#include "common/base/checksum.h"
 
 /* ---- Asking */
 
@@ -40,7 +40,7 @@ static Wire__Decision *find_answer_to_offer(const struct trainer *trainer)
 {
     const struct message *answer =
         trainer->later_answer ? trainer->later_answer : trainer->comparison;
-    if (!answer || stamp_equal(frame_stamp(message_frame(answer)), trainer->control.open))
+    if (!answer || round_id_equal(frame_round_id(message_frame(answer)), trainer->control.open))
         return NULL;
     return message_frame(answer)->decision;
 }
@@ -54,7 +54,7 @@ static void ask_for_norm_or_step(struct trainer *trainer, Wire__Ready *ready, Wi
     ready->scales = clips->scales;
     ready->n_scales = clips->shortens ? clips->tensor_count : 0;
     if (!clip) {
-        recipe_fill(trainer->setup.recipe, ready);
+        optimizer_spec_fill(trainer->setup.spec, ready);
         ready->overflow = clips->overflow;
         return;
     }
@@ -72,7 +72,7 @@ void requests_send(struct trainer *trainer)
     size_t set_bytes = bits_bytes(model_of(trainer)->count);
     static const uint8_t none[MAX_TENSORS / 8];
     Wire__Clip clip = WIRE__CLIP__INIT;
-    Wire__Claim mean_received = WIRE__CLAIM__INIT;
+    Wire__ComparedValue mean_received = WIRE__COMPARED_VALUE__INIT;
     mean_received.topic = TOPIC_MEAN_RECEIVED;
     mean_received.value =
         (ProtobufCBinaryData){sizeof trainer->reduced, (uint8_t *)&trainer->reduced};
@@ -86,9 +86,10 @@ void requests_send(struct trainer *trainer)
     if (ready.goal == WIRE__GOAL__GOAL_MEASURE || ready.goal == WIRE__GOAL__GOAL_STEP)
         ask_for_norm_or_step(trainer, &ready, &clip);
     else if (ready.goal == WIRE__GOAL__GOAL_LOAD)
-        ready.record = &trainer->offering.record;
+        ready.record = &trainer->upload.record;
     else if (ready.goal == WIRE__GOAL__GOAL_COMPARE)
-        ready.claim = trainer->means ? &mean_received : (Wire__Claim *)trainer->claim->body;
+        ready.compared_value =
+            trainer->means ? &mean_received : (Wire__ComparedValue *)trainer->claim->body;
     else if (ready.goal == WIRE__GOAL__GOAL_STORE)
         ready.store = &trainer->store;
     else if (trainer->selects)
@@ -102,9 +103,9 @@ void requests_send(struct trainer *trainer)
  * loses a connection needs the others to push the same gradients again. */
 void requests_confirm_mean(struct trainer *trainer)
 {
-    trainer->reduced = trainer->depot.stamp;
+    trainer->reduced = trainer->exchange.round_id;
     trainer->goal = WIRE__GOAL__GOAL_COMPARE;
-    trainer->phase = PHASE_MUSTERING;
+    trainer->phase = PHASE_RENDEZVOUSING;
 }
 
 /* ---- Hearing */
@@ -115,7 +116,7 @@ static void finish_reduce(struct trainer *trainer, const Wire__Comparison *compa
     if (comparison->n_silent_ranks > 0 || comparison->n_values > 1) {
         requests_name_call(trainer);
         trainer->goal = WIRE__GOAL__GOAL_REDUCE;
-        trainer->phase = PHASE_MUSTERING;
+        trainer->phase = PHASE_RENDEZVOUSING;
         return;
     }
     for (size_t i = 0; i < model_of(trainer)->count; i++)
@@ -123,14 +124,13 @@ static void finish_reduce(struct trainer *trainer, const Wire__Comparison *compa
             trainer->means[i] = NULL;
 }
 
-static bool hear_comparison(struct trainer *trainer, const Wire__Frame *frame,
-                            struct status *status)
+static bool on_comparison(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
     const Wire__Comparison *comparison = frame->decision->comparison;
     if (!comparison || comparison->n_values > MAX_DISTINCT_VALUES)
         return fail_unexpected(status, frame, "with no comparison, or too long a one");
-    uint32_t topic =
-        trainer->means ? TOPIC_MEAN_RECEIVED : ((const Wire__Claim *)trainer->claim->body)->topic;
+    uint32_t topic = trainer->means ? TOPIC_MEAN_RECEIVED
+                                    : ((const Wire__ComparedValue *)trainer->claim->body)->topic;
     if (comparison->topic != topic)
         return fail_unexpected(status, frame, "for another topic");
     trainer->phase = PHASE_IDLE;
@@ -140,16 +140,16 @@ static bool hear_comparison(struct trainer *trainer, const Wire__Frame *frame,
 }
 
 /* Hears the answer to a comparison, or one to a store that needed no round. */
-static bool hear_without_push(struct trainer *trainer, const Wire__Frame *frame,
-                              struct status *status)
+static bool on_without_push(struct trainer *trainer, const Wire__Frame *frame,
+                            struct status *status)
 {
     const Wire__Decision *decision = frame->decision;
-    if (!stamp_equal(frame_stamp(frame), trainer->asked))
+    if (!round_id_equal(frame_round_id(frame), trainer->asked))
         return fail_unexpected(status, frame, "for another round");
     bool compares = trainer->goal == WIRE__GOAL__GOAL_COMPARE;
     bool declined = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_DECLINED;
     if (compares && decision->verdict == WIRE__DECISION__VERDICT__VERDICT_COMPARED)
-        return hear_comparison(trainer, frame, status);
+        return on_comparison(trainer, frame, status);
     if (declined && decision->error) {
         stepping_refuse(trainer, decision->error);
     } else if (!compares &&
@@ -162,15 +162,15 @@ static bool hear_without_push(struct trainer *trainer, const Wire__Frame *frame,
     return true;
 }
 
-bool requests_hear_decision(struct trainer *trainer, struct status *status)
+bool requests_on_decision(struct trainer *trainer, struct status *status)
 {
     struct message *message = link_take(trainer->control.link);
     const Wire__Frame *frame = message_frame(message);
     const Wire__Decision *decision = frame->decision;
     uint32_t rank = trainer->setup.rank;
     bool ends_call = rank < decision->n_calls && decision->calls[rank] == trainer->call;
-    bool ok = trainer->phase == PHASE_ASKING ? hear_without_push(trainer, frame, status)
-                                             : stepping_hear_decision(trainer, frame, status);
+    bool ok = trainer->phase == PHASE_ASKING ? on_without_push(trainer, frame, status)
+                                             : stepping_on_decision(trainer, frame, status);
     if (ok && decision->verdict == WIRE__DECISION__VERDICT__VERDICT_COMPARED) {
         requests_forget_answers(trainer);
         trainer->comparison = message;

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "client/core/state.h"
-#include "common/bits.h"
-#include "common/text.h"
+#include "common/base/bits.h"
+#include "common/base/text.h"
 
 /* ---- The team */
 
@@ -36,7 +36,7 @@ static void give_up_team(struct trainer *trainer, const struct status *failure)
 static void change_team(struct trainer *trainer)
 {
     team_free(trainer->team);
-    trainer->team = trainer->depot.team = NULL;
+    trainer->team = trainer->exchange.team = NULL;
     trainer->team_id = own_entry(trainer)->team;
     if (!trainer->team_id)
         return;
@@ -44,15 +44,16 @@ static void change_team(struct trainer *trainer)
     const char *gpus[MAX_TRAINERS];
     struct team_setup setup = {
         .id = trainer->team_id,
-        .lineup = {&trainer->depot, message_frame(trainer->welcome)->welcome->gpus, gpus, 0, 0},
+        .reduce_layout = {&trainer->exchange,
+                          message_frame(trainer->join_response)->join_response->gpus, gpus, 0, 0},
         .collective = trainer->setup.collective,
         .lead = trainer->control.link,
     };
     for (size_t i = 0; i < open->n_members; i++) {
         if (open->members[i] == own_entry(trainer))
-            setup.lineup.index = setup.lineup.size;
+            setup.reduce_layout.index = setup.reduce_layout.size;
         if (open->members[i]->team == trainer->team_id)
-            gpus[setup.lineup.size++] = open->members[i]->gpu;
+            gpus[setup.reduce_layout.size++] = open->members[i]->gpu;
     }
     struct status failure;
     status_set(&failure, CODE_INVALID, "the lead put it in a team that it had not asked for");
@@ -74,45 +75,45 @@ static bool poll_team(struct trainer *trainer, uint64_t now_ms, bool *active)
 
 /* ---- Pushing */
 
-void stepping_load_depot(struct trainer *trainer, Wire__Goal goal, const uint8_t *present,
-                         struct team *team)
+void stepping_load_exchange(struct trainer *trainer, Wire__Goal goal, const uint8_t *present,
+                            struct team *team)
 {
-    struct depot *depot = &trainer->depot;
+    struct exchange *exchange = &trainer->exchange;
     const Wire__Tuning *tuning = &trainer->control.tuning;
     bool bets = tuning->early_weights && !trainer->clipped && !goal_assigns(goal) &&
                 goal != WIRE__GOAL__GOAL_REDUCE;
-    depot->stamp = trainer->pushed;
-    depot->present = present;
-    depot->assign = goal_assigns(goal);
-    depot->team = team;
-    depot->forecast = bets ? trainer->setup.recipe : NULL;
-    depot->fusion_bytes = tuning->fusion_bytes;
+    exchange->round_id = trainer->pushed;
+    exchange->present = present;
+    exchange->assign = goal_assigns(goal);
+    exchange->team = team;
+    exchange->expected_plan = bets ? trainer->setup.spec : NULL;
+    exchange->fusion_bytes = tuning->fusion_bytes;
 }
 
 static void push(struct trainer *trainer, const uint8_t *present, struct team *team)
 {
-    stepping_load_depot(trainer, trainer->goal, present, team);
-    for (uint32_t i = 0; i < trainer->route_count; i++)
-        route_push(&trainer->routes[i]);
+    stepping_load_exchange(trainer, trainer->goal, present, team);
+    for (uint32_t i = 0; i < trainer->channel_count; i++)
+        shard_channel_push(&trainer->channels[i]);
     trainer->phase = PHASE_PUSHING;
 }
 
 static bool pushes(const struct trainer *trainer, size_t tensor, bool lowest)
 {
-    const struct depot *depot = &trainer->depot;
+    const struct exchange *exchange = &trainer->exchange;
     bool selected = !trainer->selects || bits_has(trainer->selected, tensor);
     switch (trainer->goal) {
     case WIRE__GOAL__GOAL_MEASURE:
     case WIRE__GOAL__GOAL_STEP:
-        if (trainer->setup.recipe->tensor_is_buffer[tensor])
-            return lowest && depot->weights[tensor];
-        return has_gradient(trainer, depot->gradients, tensor);
+        if (trainer->setup.spec->tensor_is_buffer[tensor])
+            return lowest && exchange->weights[tensor];
+        return has_gradient(trainer, exchange->gradients, tensor);
     case WIRE__GOAL__GOAL_REDUCE:
-        return selected && depot->gradients[tensor];
+        return selected && exchange->gradients[tensor];
     case WIRE__GOAL__GOAL_ASSIGN:
-        return selected && lowest && depot->weights[tensor];
+        return selected && lowest && exchange->weights[tensor];
     case WIRE__GOAL__GOAL_STORE:
-        return selected && depot->weights[tensor];
+        return selected && exchange->weights[tensor];
     default:
         return false;
     }
@@ -133,10 +134,10 @@ static void begin_attempt(struct trainer *trainer)
 {
     bool steps =
         trainer->goal == WIRE__GOAL__GOAL_STEP || trainer->goal == WIRE__GOAL__GOAL_MEASURE;
-    stepping_stop_routes(trainer);
+    stepping_stop_channels(trainer);
     trainer->pushed = trainer->control.open;
     trainer->discarded = false;
-    trainer->guess.possible = steps;
+    trainer->early_push.possible = steps;
     clips_rewind(&trainer->clips);
     stepping_find_present(trainer, trainer->present);
     requests_send(trainer);
@@ -148,7 +149,7 @@ static void begin_attempt(struct trainer *trainer)
         push(trainer, trainer->present, NULL);
 }
 
-static bool hear_plan(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+static bool on_plan(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
     const struct model *model = model_of(trainer);
     const Wire__Ready *plan = frame->plan->ready;
@@ -167,26 +168,28 @@ static bool hear_plan(struct trainer *trainer, const Wire__Frame *frame, struct 
     return true;
 }
 
-static bool hear_access(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+static bool on_transfer_grant(struct trainer *trainer, const Wire__Frame *frame,
+                              struct status *status)
 {
     if (trainer->phase != PHASE_PUSHING || trainer->goal != WIRE__GOAL__GOAL_LOAD)
         return fail_unexpected(status, frame, "unasked");
-    return offering_begin(&trainer->offering, model_of(trainer),
-                          message_frame(trainer->welcome)->welcome->map, &trainer->setup.dialler,
-                          trainer->addresses, frame->access->ticket, status);
+    return state_upload_begin(&trainer->upload, model_of(trainer),
+                              message_frame(trainer->join_response)->join_response->map,
+                              &trainer->setup.dialler, trainer->addresses,
+                              frame->transfer_grant->ticket, status);
 }
 
-void stepping_stop_routes(struct trainer *trainer)
+void stepping_stop_channels(struct trainer *trainer)
 {
-    for (uint32_t i = 0; i < trainer->route_count; i++)
-        route_stop(&trainer->routes[i]);
-    trainer->guess.begun = false;
+    for (uint32_t i = 0; i < trainer->channel_count; i++)
+        shard_channel_stop(&trainer->channels[i]);
+    trainer->early_push.begun = false;
 }
 
 void stepping_take_back(struct trainer *trainer)
 {
-    if (trainer->guess.begun)
-        stepping_stop_routes(trainer);
+    if (trainer->early_push.begun)
+        stepping_stop_channels(trainer);
     if (trainer->control.roster && has_pushed(trainer) && !trainer->discarded) {
         trainer->discarded = true;
         frame_send(trainer->control.link, trainer->pushed,
@@ -196,9 +199,9 @@ void stepping_take_back(struct trainer *trainer)
 
 static void stop_pushing(struct trainer *trainer)
 {
-    courier_close(&trainer->offering.courier);
-    stepping_stop_routes(trainer);
-    trainer->phase = PHASE_MUSTERING;
+    state_stream_close(&trainer->upload.stream);
+    stepping_stop_channels(trainer);
+    trainer->phase = PHASE_RENDEZVOUSING;
 }
 
 /* ---- Collecting */
@@ -210,16 +213,16 @@ static uint8_t *assigned_tensors(const struct trainer *trainer)
 }
 
 /* Writes the tensors of `planned`. With no `present`, it pulls, and so is sent every tensor. */
-static void collect(struct trainer *trainer, struct stamp stamp, const uint8_t *present)
+static void collect(struct trainer *trainer, struct round_id round_id, const uint8_t *present)
 {
-    trainer->depot.stamp = stamp;
-    trainer->depot.present = present;
-    trainer->depot.written = trainer->planned;
-    trainer->depot.team = present ? trainer->depot.team : NULL;
-    trainer->depot.means = trainer->goal == WIRE__GOAL__GOAL_REDUCE ? trainer->means : NULL;
+    trainer->exchange.round_id = round_id;
+    trainer->exchange.present = present;
+    trainer->exchange.written = trainer->planned;
+    trainer->exchange.team = present ? trainer->exchange.team : NULL;
+    trainer->exchange.means = trainer->goal == WIRE__GOAL__GOAL_REDUCE ? trainer->means : NULL;
     trainer->phase = PHASE_COLLECTING;
-    for (uint32_t i = 0; i < trainer->route_count; i++)
-        route_collect(&trainer->routes[i], !present);
+    for (uint32_t i = 0; i < trainer->channel_count; i++)
+        shard_channel_collect(&trainer->channels[i], !present);
 }
 
 /* A tensor that the job was never given keeps the caller's weights. */
@@ -227,7 +230,7 @@ static void pull(struct trainer *trainer)
 {
     const struct model *model = model_of(trainer);
     for (size_t i = 0; i < model->count; i++) {
-        if (trainer->joining && trainer->depot.weights[i] && model->tensors[i]->buffer &&
+        if (trainer->joining && trainer->exchange.weights[i] && model->tensors[i]->buffer &&
             !bits_has(assigned_tensors(trainer), i))
             log_line(
                 &trainer->setup.log, LOG_WARNING,
@@ -242,14 +245,14 @@ static void pull(struct trainer *trainer)
 /* Frozen tensors pass through the region only when all weights do, so their slots can go back. */
 static void trim_region(const struct trainer *trainer)
 {
-    const struct depot *depot = &trainer->depot;
-    const Wire__Welcome *welcome = message_frame(trainer->welcome)->welcome;
-    bool unpinned = depot->regions[false] && trainer->setup.device->host_memory;
-    for (size_t shard = 0; shard < welcome->n_gpus; shard++)
-        unpinned &= !*welcome->gpus[shard];
-    for (size_t i = 0; unpinned && i < depot->model->count; i++)
-        if (!is_trained(trainer, i) && !trainer->setup.recipe->tensor_is_buffer[i])
-            region_trim(depot->regions[false], i, depot->weights[i]);
+    const struct exchange *exchange = &trainer->exchange;
+    const Wire__JoinResponse *join_response = message_frame(trainer->join_response)->join_response;
+    bool unpinned = exchange->regions[false] && trainer->setup.device->host_memory;
+    for (size_t shard = 0; shard < join_response->n_gpus; shard++)
+        unpinned &= !*join_response->gpus[shard];
+    for (size_t i = 0; unpinned && i < exchange->model->count; i++)
+        if (!is_trained(trainer, i) && !trainer->setup.spec->tensor_is_buffer[i])
+            region_trim(exchange->regions[false], i, exchange->weights[i]);
 }
 
 static void finish_collecting(struct trainer *trainer)
@@ -264,9 +267,9 @@ static void finish_collecting(struct trainer *trainer)
                      is_editing(trainer);
     if (!may_recur)
         trim_region(trainer);
-    trainer->phase = trainer->depot.team ? PHASE_SPREADING : PHASE_IDLE;
-    if (trainer->depot.team)
-        team_spread(trainer->team);
+    trainer->phase = trainer->exchange.team ? PHASE_ALL_GATHERING : PHASE_IDLE;
+    if (trainer->exchange.team)
+        team_all_gather(trainer->team);
 }
 
 bool stepping_record(struct trainer *trainer, const char *skip, struct status *status)
@@ -331,7 +334,7 @@ void stepping_note_lowest(struct trainer *trainer)
 }
 
 /* The lead follows it with another attempt. */
-static void hear_declined(struct trainer *trainer, const Wire__Decision *decision)
+static void on_declined(struct trainer *trainer, const Wire__Decision *decision)
 {
     if (decision->error) {
         stepping_refuse(trainer, decision->error);
@@ -363,7 +366,7 @@ static bool check_tensors(const struct trainer *trainer, const Wire__Frame *fram
 }
 
 /* The lead follows a reduce and a store with an Open, so the trainer's round stays until then. */
-static void hear_without_outcome(struct trainer *trainer, const Wire__Decision *decision)
+static void on_without_outcome(struct trainer *trainer, const Wire__Decision *decision)
 {
     trainer->discarded = true;
     if (decision->goal == WIRE__GOAL__GOAL_STORE) {
@@ -384,7 +387,7 @@ static void settle(struct trainer *trainer)
     requests_forget_answers(trainer);
 }
 
-static bool hear_final(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+static bool on_final(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
     const Wire__Decision *decision = frame->decision;
     bool step = decision->goal == WIRE__GOAL__GOAL_STEP;
@@ -394,7 +397,7 @@ static bool hear_final(struct trainer *trainer, const Wire__Frame *frame, struct
     if (decision->goal != trainer->goal && !(has_outcome && is_sitting_out(trainer)))
         return fail_unexpected(status, frame, "for another call");
     if (!has_outcome) {
-        hear_without_outcome(trainer, decision);
+        on_without_outcome(trainer, decision);
         return true;
     }
     trainer->phase = PHASE_IDLE;
@@ -406,20 +409,20 @@ static bool hear_final(struct trainer *trainer, const Wire__Frame *frame, struct
     note_work(trainer);
     stepping_note_lowest(trainer);
     settle(trainer);
-    trainer->control.open = stamp_after(trainer->pushed, decision->goal);
+    trainer->control.open = round_id_after(trainer->pushed, decision->goal);
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY) {
         bits_add_all(assigned_tensors(trainer), decision->present.data, model_of(trainer)->count);
         memcpy(trainer->planned, decision->present.data, decision->present.len);
-        if (trainer->depot.team)
+        if (trainer->exchange.team)
             team_expect(trainer->team);
         collect(trainer, trainer->pushed, trainer->planned);
     } else {
-        stepping_stop_routes(trainer);
+        stepping_stop_channels(trainer);
     }
     return !step || record_step(trainer, decision, status);
 }
 
-static bool hear_norm(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
+static bool on_norm(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
     const Wire__Decision *decision = frame->decision;
     struct clips *clips = &trainer->clips;
@@ -429,7 +432,7 @@ static bool hear_norm(struct trainer *trainer, const Wire__Frame *frame, struct 
         return fail_unexpected(status, frame, "with a norm that was not asked for, or is negative");
     if (!decision->passed_on && !is_last_clip(trainer)) {
         clips_apply_norm(clips, decision->norm);
-        trainer->phase = PHASE_MUSTERING;
+        trainer->phase = PHASE_RENDEZVOUSING;
         return true;
     }
     /* A norm that is passed on is of an earlier attempt, so the step measures the clip again. */
@@ -447,8 +450,7 @@ static bool hear_norm(struct trainer *trainer, const Wire__Frame *frame, struct 
     return true;
 }
 
-bool stepping_hear_decision(struct trainer *trainer, const Wire__Frame *frame,
-                            struct status *status)
+bool stepping_on_decision(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
     const Wire__Decision *decision = frame->decision;
     /* A team waits for the plan before it pushes, and these two answers come in place of that. */
@@ -457,13 +459,13 @@ bool stepping_hear_decision(struct trainer *trainer, const Wire__Frame *frame,
         (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_MEASURED && decision->passed_on);
     bool is_due =
         trainer->phase == PHASE_PUSHING || (needs_no_vote && trainer->phase == PHASE_PLANNING);
-    if (!is_due || !stamp_equal(frame_stamp(frame), trainer->pushed))
+    if (!is_due || !round_id_equal(frame_round_id(frame), trainer->pushed))
         return fail_unexpected(status, frame, "for another round");
     switch (decision->verdict) {
     case WIRE__DECISION__VERDICT__VERDICT_MEASURED:
-        return hear_norm(trainer, frame, status);
+        return on_norm(trainer, frame, status);
     case WIRE__DECISION__VERDICT__VERDICT_DECLINED:
-        hear_declined(trainer, decision);
+        on_declined(trainer, decision);
         return true;
     case WIRE__DECISION__VERDICT__VERDICT_ALL_OUT:
         stop_pushing(trainer);
@@ -473,24 +475,25 @@ bool stepping_hear_decision(struct trainer *trainer, const Wire__Frame *frame,
         trainer->phase = PHASE_IDLE;
         return true;
     default:
-        return hear_final(trainer, frame, status);
+        return on_final(trainer, frame, status);
     }
 }
 
-bool stepping_hear(struct trainer *trainer, const Wire__Frame *frame, uint64_t now_ms,
-                   struct status *status)
+bool stepping_on(struct trainer *trainer, const Wire__Frame *frame, uint64_t now_ms,
+                 struct status *status)
 {
     struct status failure;
     switch (frame->body_case) {
-    case WIRE__FRAME__BODY_MUSTER:
-        if (frame->muster->team == trainer->team_id && trainer->team && !is_team_broken(trainer) &&
-            !team_hear_muster(trainer->team, frame->muster, now_ms, &failure))
+    case WIRE__FRAME__BODY_RENDEZVOUS:
+        if (frame->rendezvous->team == trainer->team_id && trainer->team &&
+            !is_team_broken(trainer) &&
+            !team_on_rendezvous(trainer->team, frame->rendezvous, now_ms, &failure))
             give_up_team(trainer, &failure);
         return true;
     case WIRE__FRAME__BODY_PLAN:
-        return hear_plan(trainer, frame, status);
-    case WIRE__FRAME__BODY_ACCESS:
-        return hear_access(trainer, frame, status);
+        return on_plan(trainer, frame, status);
+    case WIRE__FRAME__BODY_TRANSFER_GRANT:
+        return on_transfer_grant(trainer, frame, status);
     default:
         return fail_unexpected(status, frame, "from the lead");
     }
@@ -504,7 +507,7 @@ void stepping_finish_declined(struct trainer *trainer)
         return;
     trainer->outcome.all_out = false;
     trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
-    trainer->phase = PHASE_MUSTERING;
+    trainer->phase = PHASE_RENDEZVOUSING;
 }
 
 static void ask_without_pushing(struct trainer *trainer)
@@ -522,7 +525,7 @@ static void advance_store(struct trainer *trainer)
         begin_attempt(trainer);
 }
 
-static void advance_mustering(struct trainer *trainer, uint64_t now_ms, bool *active)
+static void advance_rendezvousing(struct trainer *trainer, uint64_t now_ms, bool *active)
 {
     /* A store waits for no team, since the other members may not be in any call. */
     if (trainer->goal == WIRE__GOAL__GOAL_STORE) {
@@ -550,7 +553,7 @@ static void advance_mustering(struct trainer *trainer, uint64_t now_ms, bool *ac
 }
 
 /* The step stands whatever becomes of the team, so a member that it fails pulls for itself. */
-static void advance_spreading(struct trainer *trainer, uint64_t now_ms, bool *active)
+static void advance_all_gathering(struct trainer *trainer, uint64_t now_ms, bool *active)
 {
     if (!is_team_current(trainer))
         team_break(trainer->team);
@@ -560,21 +563,21 @@ static void advance_spreading(struct trainer *trainer, uint64_t now_ms, bool *ac
         pull(trainer);
 }
 
-void stepping_advance(struct trainer *trainer, bool routes_idle, uint64_t now_ms, bool *active)
+void stepping_advance(struct trainer *trainer, bool channels_idle, uint64_t now_ms, bool *active)
 {
     enum phase before = trainer->phase;
     if (before >= PHASE_PLANNING && before <= PHASE_PUSHING && !has_pushed(trainer)) {
         stop_pushing(trainer);
-    } else if (before == PHASE_ASKING && !stamp_equal(trainer->asked, trainer->control.open)) {
-        trainer->phase = PHASE_MUSTERING;
-    } else if (before == PHASE_MUSTERING) {
-        advance_mustering(trainer, now_ms, active);
+    } else if (before == PHASE_ASKING && !round_id_equal(trainer->asked, trainer->control.open)) {
+        trainer->phase = PHASE_RENDEZVOUSING;
+    } else if (before == PHASE_RENDEZVOUSING) {
+        advance_rendezvousing(trainer, now_ms, active);
     } else if (before == PHASE_REDUCING && poll_team(trainer, now_ms, active)) {
         push(trainer, trainer->planned, trainer->team);
-    } else if (before == PHASE_COLLECTING && routes_idle) {
+    } else if (before == PHASE_COLLECTING && channels_idle) {
         finish_collecting(trainer);
-    } else if (before == PHASE_SPREADING) {
-        advance_spreading(trainer, now_ms, active);
+    } else if (before == PHASE_ALL_GATHERING) {
+        advance_all_gathering(trainer, now_ms, active);
     }
     *active |= trainer->phase != before;
 }

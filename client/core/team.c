@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/bits.h"
+#include "common/base/bits.h"
 
 enum {
     /* NCCL is near its peak at this size, and it is little beside a model. */
@@ -11,7 +11,7 @@ enum {
     SEGMENT_UNIT_BYTES = 4096,
     /* The lead says when all are present, so this covers only NCCL and the work ahead of it on the
      * members' streams. A death is learnt from the lead, and far sooner. */
-    PATIENCE_MS = 120000,
+    TIMEOUT_MS = 120000,
     CHECK_ELEMENTS = 32,
 };
 
@@ -32,11 +32,11 @@ struct team {
     uint64_t id;
     uint32_t index;
     enum team_phase phase;
-    const struct depot *depot;
+    const struct exchange *exchange;
     struct device *device;
     struct collective *collective;
     struct link *lead;
-    struct lineup lineup;
+    struct reduce_layout reduce_layout;
 
     struct area line;
     struct area window;           /* a segment of each member's line */
@@ -62,12 +62,12 @@ struct team *team_new(const struct team_setup *setup, struct status *status)
         return NULL;
     }
     team->id = setup->id;
-    team->index = setup->lineup.index;
-    team->depot = setup->lineup.depot;
-    team->device = team->depot->batch->device;
+    team->index = setup->reduce_layout.index;
+    team->exchange = setup->reduce_layout.exchange;
+    team->device = team->exchange->batch->device;
     team->collective = setup->collective;
     team->lead = setup->lead;
-    if (lineup_make(&team->lineup, &setup->lineup, status))
+    if (reduce_layout_make(&team->reduce_layout, &setup->reduce_layout, status))
         return team;
     team_free(team);
     return NULL;
@@ -96,7 +96,7 @@ void team_free(struct team *team)
     device_wait(team->device, team->device->ops->mark(team->device), &ignored);
     release(team, &team->line);
     release(team, &team->window);
-    lineup_free(&team->lineup);
+    reduce_layout_free(&team->reduce_layout);
     free(team);
 }
 
@@ -107,7 +107,7 @@ enum team_phase team_phase(const struct team *team)
 
 const uint8_t *team_carried(const struct team *team, uint32_t shard)
 {
-    return team->lineup.lanes[shard].carried;
+    return team->reduce_layout.shards[shard].carried;
 }
 
 static struct operand at_byte(const struct area *area, uint64_t offset, enum dtype dtype)
@@ -115,9 +115,9 @@ static struct operand at_byte(const struct area *area, uint64_t offset, enum dty
     return (struct operand){(char *)area->memory + offset, dtype, true};
 }
 
-struct operand team_piece(const struct team *team, uint32_t shard, const struct piece *piece)
+struct operand team_range(const struct team *team, uint32_t shard, const struct tensor_range *range)
 {
-    const struct load *load = lineup_find(&team->lineup, shard, piece);
+    const struct load *load = reduce_layout_find(&team->reduce_layout, shard, range);
     return at_byte(&team->line, load->offset, load->dtype);
 }
 
@@ -143,7 +143,7 @@ static uint64_t segment_at(const struct team *team, uint64_t start, uint64_t byt
 {
     uint64_t slice_bytes = team->device->slice_elements * sizeof(float);
     uint64_t window_bytes = slice_bytes < MAX_WINDOW_BYTES ? slice_bytes : MAX_WINDOW_BYTES;
-    uint64_t units = window_bytes / SEGMENT_UNIT_BYTES / team->lineup.size;
+    uint64_t units = window_bytes / SEGMENT_UNIT_BYTES / team->reduce_layout.size;
     uint64_t most = (units > 0 ? units : 1) * SEGMENT_UNIT_BYTES;
     return bytes - start < most ? bytes - start : most;
 }
@@ -151,7 +151,7 @@ static uint64_t segment_at(const struct team *team, uint64_t start, uint64_t byt
 static bool make_room(struct team *team, uint64_t line_bytes, struct status *status)
 {
     return reserve(team, &team->line, line_bytes, status) &&
-           reserve(team, &team->window, team->lineup.size * segment_at(team, 0, line_bytes),
+           reserve(team, &team->window, team->reduce_layout.size * segment_at(team, 0, line_bytes),
                    status);
 }
 
@@ -160,29 +160,30 @@ static void enter(struct team *team, enum team_phase phase)
     team->phase = phase;
     team->start = 0;
     team->segment_bytes = 0;
-    memcpy(team->cursors, team->lineup.starts, team->lineup.size * sizeof *team->cursors);
+    memcpy(team->cursors, team->reduce_layout.starts,
+           team->reduce_layout.size * sizeof *team->cursors);
 }
 
 bool team_reduce(struct team *team, const uint8_t *present, const uint8_t *own,
                  struct status *status)
 {
-    lineup_arrange(&team->lineup, present, DTYPE_F32);
+    reduce_layout_arrange(&team->reduce_layout, present, DTYPE_F32);
     team->present = present;
     team->own = own;
     team->nonfinite = false;
     enter(team, TEAM_REDUCING);
-    return make_room(team, team->lineup.longest, status);
+    return make_room(team, team->reduce_layout.longest, status);
 }
 
 /* No weight is wider than its sum, so there is room. */
 void team_expect(struct team *team)
 {
-    lineup_arrange(&team->lineup, team->present, team->depot->dtypes.weight);
+    reduce_layout_arrange(&team->reduce_layout, team->present, team->exchange->dtypes.weight);
 }
 
-void team_spread(struct team *team)
+void team_all_gather(struct team *team)
 {
-    enter(team, TEAM_SPREADING);
+    enter(team, TEAM_ALL_GATHERING);
 }
 
 /* ---- Calls to NCCL */
@@ -190,7 +191,7 @@ void team_spread(struct team *team)
 static bool await(struct team *team, bool began, uint64_t now_ms)
 {
     team->call = CALL_QUEUEING;
-    team->deadline_ms = now_ms + PATIENCE_MS;
+    team->deadline_ms = now_ms + TIMEOUT_MS;
     return began;
 }
 
@@ -200,7 +201,7 @@ static bool reduce_segment(struct team *team, uint64_t now_ms, struct status *st
                  team->collective->ops->reduce_scatter(
                      team->collective, team->window.memory,
                      at_byte(&team->line, team->start, DTYPE_F32).data,
-                     team->segment_bytes / sizeof(float), team->depot->stream, status),
+                     team->segment_bytes / sizeof(float), team->exchange->stream, status),
                  now_ms);
 }
 
@@ -209,7 +210,7 @@ static bool gather_segment(struct team *team, uint64_t now_ms, struct status *st
     return await(team,
                  team->collective->ops->all_gather(
                      team->collective, at_byte(&team->line, team->start, DTYPE_U8).data,
-                     team->window.memory, team->segment_bytes, team->depot->stream, status),
+                     team->window.memory, team->segment_bytes, team->exchange->stream, status),
                  now_ms);
 }
 
@@ -233,31 +234,31 @@ static enum device_progress follow_call(struct team *team, struct status *status
 
 /* ---- Forming */
 
-static bool muster(struct team *team, struct status *status)
+static bool send_rendezvous(struct team *team, struct status *status)
 {
     struct rendezvous rendezvous = {{0}};
     if (team->index == 0 && !team->collective->ops->invite(team->collective, &rendezvous, status))
         return false;
-    Wire__Muster muster = WIRE__MUSTER__INIT;
-    muster.team = team->id;
-    muster.rendezvous = (ProtobufCBinaryData){sizeof rendezvous, rendezvous.bytes};
-    frame_send(team->lead, (struct stamp){0}, &muster.base, NULL);
-    team->phase = TEAM_MUSTERING;
+    Wire__Rendezvous message = WIRE__RENDEZVOUS__INIT;
+    message.team = team->id;
+    message.rendezvous = (ProtobufCBinaryData){sizeof rendezvous, rendezvous.bytes};
+    frame_send(team->lead, (struct round_id){0}, &message.base, NULL);
+    team->phase = TEAM_RENDEZVOUSING;
     return true;
 }
 
-bool team_hear_muster(struct team *team, const Wire__Muster *muster, uint64_t now_ms,
-                      struct status *status)
+bool team_on_rendezvous(struct team *team, const Wire__Rendezvous *message, uint64_t now_ms,
+                        struct status *status)
 {
     struct rendezvous rendezvous;
-    if (team->phase != TEAM_MUSTERING || muster->rendezvous.len != sizeof rendezvous)
-        return fail(status, CODE_INVALID, "the lead's Muster was malformed or not asked for");
-    memcpy(&rendezvous, muster->rendezvous.data, sizeof rendezvous);
+    if (team->phase != TEAM_RENDEZVOUSING || message->rendezvous.len != sizeof rendezvous)
+        return fail(status, CODE_INVALID, "the lead's Rendezvous was malformed or not asked for");
+    memcpy(&rendezvous, message->rendezvous.data, sizeof rendezvous);
     team->phase = TEAM_FORMING;
     return make_room(team, CHECK_ELEMENTS * sizeof(float), status) &&
            await(team,
-                 team->collective->ops->form(team->collective, &rendezvous, team->lineup.size,
-                                             team->index, status),
+                 team->collective->ops->form(team->collective, &rendezvous,
+                                             team->reduce_layout.size, team->index, status),
                  now_ms);
 }
 
@@ -267,7 +268,7 @@ static bool begin_check(struct team *team, uint64_t now_ms, struct status *statu
 {
     enter(team, TEAM_CHECKING);
     team->segment_bytes = CHECK_ELEMENTS * sizeof(float);
-    for (uint32_t carrier = 0; carrier < team->lineup.size; carrier++) {
+    for (uint32_t carrier = 0; carrier < team->reduce_layout.size; carrier++) {
         float values[CHECK_ELEMENTS];
         for (size_t i = 0; i < CHECK_ELEMENTS; i++)
             values[i] = (float)((team->index + 1) * (carrier % 16 + 1));
@@ -280,7 +281,7 @@ static bool begin_check(struct team *team, uint64_t now_ms, struct status *statu
 
 static bool end_check(struct team *team, struct status *status)
 {
-    uint32_t size = team->lineup.size;
+    uint32_t size = team->reduce_layout.size;
     for (uint32_t carrier = 0; carrier < size; carrier++) {
         float values[CHECK_ELEMENTS];
         uint32_t expected = size * (size + 1) / 2 * (carrier % 16 + 1);
@@ -296,7 +297,7 @@ static bool end_check(struct team *team, struct status *status)
     team->phase = TEAM_IDLE;
     Wire__TeamReport report = WIRE__TEAM_REPORT__INIT;
     report.team = team->id;
-    frame_send(team->lead, (struct stamp){0}, &report.base, NULL);
+    frame_send(team->lead, (struct round_id){0}, &report.base, NULL);
     return true;
 }
 
@@ -314,33 +315,35 @@ static bool continue_check(struct team *team, uint64_t now_ms, struct status *st
 static void move_part(struct team *team, const struct load *load, uint64_t first, uint64_t count,
                       struct operand slot)
 {
-    const struct depot *depot = team->depot;
-    uint32_t tensor = load->piece->tensor;
+    const struct exchange *exchange = team->exchange;
+    uint32_t tensor = load->range->tensor;
     if (team->phase == TEAM_REDUCING) {
-        struct task *task = batch_add(depot->batch, count);
+        struct task *task = batch_add(exchange->batch, count);
         if (bits_has(team->own, tensor)) {
-            struct operand gradient = depot_piece(depot, load->piece, depot->gradients[tensor]);
-            batch_source(depot->batch, operand_at(gradient, first));
+            struct operand gradient =
+                exchange_range(exchange, load->range, exchange->gradients[tensor]);
+            batch_source(exchange->batch, operand_at(gradient, first));
             task->nonfinite = &team->nonfinite;
         }
-        batch_sink(depot->batch, slot);
-    } else if (depot->weights[tensor]) {
-        batch_add(depot->batch, count);
-        batch_source(depot->batch, slot);
-        batch_sink(depot->batch,
-                   operand_at(depot_piece(depot, load->piece, depot->weights[tensor]), first));
+        batch_sink(exchange->batch, slot);
+    } else if (exchange->weights[tensor]) {
+        batch_add(exchange->batch, count);
+        batch_source(exchange->batch, slot);
+        batch_sink(
+            exchange->batch,
+            operand_at(exchange_range(exchange, load->range, exchange->weights[tensor]), first));
     }
 }
 
 /* Moves the gradients into the window, or the weights out of it. */
 static void move_window(struct team *team)
 {
-    const struct lineup *lineup = &team->lineup;
+    const struct reduce_layout *reduce_layout = &team->reduce_layout;
     uint64_t end = team->start + team->segment_bytes;
-    batch_begin(team->depot->batch, (struct operation){.kind = OPERATION_COMBINE});
-    for (uint32_t carrier = 0; carrier < lineup->size; carrier++) {
-        for (size_t *i = &team->cursors[carrier]; *i < lineup->starts[carrier + 1]; ++*i) {
-            const struct load *load = &lineup->loads[*i];
+    batch_begin(team->exchange->batch, (struct operation){.kind = OPERATION_COMBINE});
+    for (uint32_t carrier = 0; carrier < reduce_layout->size; carrier++) {
+        for (size_t *i = &team->cursors[carrier]; *i < reduce_layout->starts[carrier + 1]; ++*i) {
+            const struct load *load = &reduce_layout->loads[*i];
             uint64_t from = load->offset > team->start ? load->offset : team->start;
             uint64_t to = load->offset + load->bytes < end ? load->offset + load->bytes : end;
             uint64_t place = carrier * team->segment_bytes + from - team->start;
@@ -352,7 +355,7 @@ static void move_window(struct team *team)
                 break;
         }
     }
-    batch_end(team->depot->batch);
+    batch_end(team->exchange->batch);
 }
 
 /* A member that aborts passes garbage on to its neighbours, whose calls then succeed. It launches
@@ -378,9 +381,9 @@ static bool end_seal(struct team *team, struct status *status)
 {
     uint64_t seals[MAX_TRAINERS];
     if (!device_copy(team->device, (struct operand){seals, DTYPE_I64, false},
-                     at_byte(&team->window, 0, DTYPE_I64), team->lineup.size, status))
+                     at_byte(&team->window, 0, DTYPE_I64), team->reduce_layout.size, status))
         return false;
-    for (uint32_t member = 0; member < team->lineup.size; member++)
+    for (uint32_t member = 0; member < team->reduce_layout.size; member++)
         if (seals[member] != seal_of(team, member))
             return fail(status, CODE_ABORTED, "a teammate gave up while the weights were spread");
     team->phase = TEAM_IDLE;
@@ -389,12 +392,12 @@ static bool end_seal(struct team *team, struct status *status)
 
 static bool next_segment(struct team *team, uint64_t now_ms, struct status *status)
 {
-    bool spreading = team->phase == TEAM_SPREADING;
-    if (spreading && team->segment_bytes > 0)
+    bool all_gathering = team->phase == TEAM_ALL_GATHERING;
+    if (all_gathering && team->segment_bytes > 0)
         move_window(team);
     team->start += team->segment_bytes;
-    team->segment_bytes = segment_at(team, team->start, team->lineup.longest);
-    if (spreading)
+    team->segment_bytes = segment_at(team, team->start, team->reduce_layout.longest);
+    if (all_gathering)
         return team->segment_bytes > 0 ? gather_segment(team, now_ms, status)
                                        : begin_seal(team, now_ms, status);
     if (team->segment_bytes == 0) {
@@ -407,17 +410,17 @@ static bool next_segment(struct team *team, uint64_t now_ms, struct status *stat
 
 bool team_poll(struct team *team, uint64_t now_ms, bool *active, struct status *status)
 {
-    if (team->phase == TEAM_MUSTERING || team->phase == TEAM_IDLE || team->phase == TEAM_BROKEN)
+    if (team->phase == TEAM_RENDEZVOUSING || team->phase == TEAM_IDLE || team->phase == TEAM_BROKEN)
         return true;
     *active = true;
     enum device_progress progress = team->call ? follow_call(team, status) : DEVICE_REACHED;
     if (progress == DEVICE_WORKING && now_ms >= team->deadline_ms)
-        return fail(status, CODE_DEADLINE, "NCCL did not finish within %d s", PATIENCE_MS / 1000);
+        return fail(status, CODE_DEADLINE, "NCCL did not finish within %d s", TIMEOUT_MS / 1000);
     if (progress != DEVICE_REACHED)
         return progress == DEVICE_WORKING;
     switch (team->phase) {
     case TEAM_NEW:
-        return muster(team, status);
+        return send_rendezvous(team, status);
     case TEAM_FORMING:
         return begin_check(team, now_ms, status);
     case TEAM_CHECKING:

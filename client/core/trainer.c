@@ -2,11 +2,11 @@
 #include <stdlib.h>
 
 #include "client/core/state.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 enum {
     /* When a shard hangs up, the lead usually knows why. These are its time to say. */
-    RESEAT_MS = 20,
+    REATTACH_MS = 20,
     EXPLANATION_MS = 1000,
 };
 
@@ -58,7 +58,8 @@ bool trainer_is_gone(const struct trainer *trainer)
 {
     bool heard =
         link_drained(trainer->control.link) || !trainer->control.heard_ms || *trainer->control.lost;
-    return trainer->phase == PHASE_OVER && heard && atomic_load(&trainer->depot.loan->holders) == 1;
+    return trainer->phase == PHASE_OVER && heard &&
+           atomic_load(&trainer->exchange.refcount->holders) == 1;
 }
 
 void trainer_free(struct trainer *trainer)
@@ -67,82 +68,83 @@ void trainer_free(struct trainer *trainer)
         return;
     detach(trainer);
     link_close(trainer->control.link, NULL);
-    message_free(trainer->welcome);
+    message_free(trainer->join_response);
     message_free(trainer->control.roster);
-    if (trainer->depot.loan)
-        loan_drop(trainer->depot.loan);
-    free(trainer->depot.batch);
-    free(trainer->depot.weights);
-    free(trainer->depot.gradients);
+    if (trainer->exchange.refcount)
+        refcount_release(trainer->exchange.refcount);
+    free(trainer->exchange.batch);
+    free(trainer->exchange.weights);
+    free(trainer->exchange.gradients);
     free(trainer->present);
     free(trainer->planned);
     free(trainer->selected);
     free(trainer->with_gradients);
     free(trainer->store.dropped.data);
-    free(trainer->guess.offered);
+    free(trainer->early_push.offered);
     clips_free(&trainer->clips);
     message_free(trainer->claim);
     requests_forget_answers(trainer);
     message_free(trainer->progress);
-    offering_clear(&trainer->offering);
+    state_upload_clear(&trainer->upload);
     free(trainer);
 }
 
 /* ---- Polling */
 
-static bool hear_lead(struct trainer *trainer, uint64_t now_ms, struct status *status)
+static bool on_lead(struct trainer *trainer, uint64_t now_ms, struct status *status)
 {
     const Wire__Frame *frame = link_peek(trainer->control.link);
-    if (frame->body_case == WIRE__FRAME__BODY_WELCOME)
-        return joining_hear_welcome(trainer, status);
+    if (frame->body_case == WIRE__FRAME__BODY_JOIN_RESPONSE)
+        return joining_on_join_response(trainer, status);
     if (frame->body_case == WIRE__FRAME__BODY_DECISION)
-        return requests_hear_decision(trainer, status);
-    bool ok = stepping_hear(trainer, frame, now_ms, status);
+        return requests_on_decision(trainer, status);
+    bool ok = stepping_on(trainer, frame, now_ms, status);
     link_skip(trainer->control.link);
     return ok;
 }
 
-static bool check_route(struct trainer *trainer, const struct route *route, uint64_t now_ms,
-                        struct status *status)
+static bool check_channel(struct trainer *trainer, const struct shard_channel *channel,
+                          uint64_t now_ms, struct status *status)
 {
-    bool done = trainer->phase >= PHASE_COLLECTING && route->phase == ROUTE_IDLE;
-    if (done || !link_drained(route->link))
+    bool done = trainer->phase >= PHASE_COLLECTING && channel->phase == SHARD_CHANNEL_IDLE;
+    if (done || !link_drained(channel->link))
         return true;
-    if (!trainer->route_lost_ms)
-        trainer->route_lost_ms = now_ms;
-    enum code code = route->link->status.code;
+    if (!trainer->channel_lost_ms)
+        trainer->channel_lost_ms = now_ms;
+    enum code code = channel->link->status.code;
     bool may_pass = code == CODE_OK || code == CODE_CANCELLED || code == CODE_UNAVAILABLE ||
                     code == CODE_ABORTED || code == CODE_NOT_FOUND;
-    if (may_pass && !trainer->reseating && now_ms - trainer->route_lost_ms >= RESEAT_MS) {
-        Wire__Reseat reseat = WIRE__RESEAT__INIT;
-        reseat.seat = message_frame(trainer->welcome)->welcome->seat;
-        frame_send(trainer->control.link, trainer->control.open, &reseat.base, NULL);
+    if (may_pass && !trainer->reseating && now_ms - trainer->channel_lost_ms >= REATTACH_MS) {
+        Wire__Reattach reattach = WIRE__REATTACH__INIT;
+        reattach.session = message_frame(trainer->join_response)->join_response->session;
+        frame_send(trainer->control.link, trainer->control.open, &reattach.base, NULL);
         trainer->reseating = true;
     }
-    if (may_pass || now_ms - trainer->route_lost_ms < EXPLANATION_MS)
+    if (may_pass || now_ms - trainer->channel_lost_ms < EXPLANATION_MS)
         return true;
     return fail(status, CODE_UNAVAILABLE,
-                "lost shard %u at %s (%s); see its log, and check the network", route->shard,
-                route->address, route->link->status.message);
+                "lost shard %u at %s (%s); see its log, and check the network", channel->shard,
+                channel->address, channel->link->status.message);
 }
 
-static bool poll_route(struct route *route, uint64_t now_ms, bool *active, struct status *status)
+static bool poll_channel(struct shard_channel *channel, uint64_t now_ms, bool *active,
+                         struct status *status)
 {
-    return route_poll(route, now_ms, active, status) ||
-           fail(status, status->code, "shard %u at %s: %s", route->shard, route->address,
+    return shard_channel_poll(channel, now_ms, active, status) ||
+           fail(status, status->code, "shard %u at %s: %s", channel->shard, channel->address,
                 status->message);
 }
 
-static bool poll_routes(struct trainer *trainer, uint64_t now_ms, bool *active, bool *done,
-                        struct status *status)
+static bool poll_channels(struct trainer *trainer, uint64_t now_ms, bool *active, bool *done,
+                          struct status *status)
 {
     *done = true;
-    for (uint32_t i = 0; i < trainer->route_count; i++) {
-        struct route *route = &trainer->routes[i];
-        if (!poll_route(route, now_ms, active, status) ||
-            !check_route(trainer, route, now_ms, status))
+    for (uint32_t i = 0; i < trainer->channel_count; i++) {
+        struct shard_channel *channel = &trainer->channels[i];
+        if (!poll_channel(channel, now_ms, active, status) ||
+            !check_channel(trainer, channel, now_ms, status))
             return false;
-        *done &= route->phase == ROUTE_IDLE;
+        *done &= channel->phase == SHARD_CHANNEL_IDLE;
     }
     return true;
 }
@@ -151,10 +153,10 @@ static void explain_wait(const struct trainer *trainer, uint64_t now_ms, char *t
 {
     bool attaching = trainer->phase == PHASE_ATTACHING;
     control_explain(&trainer->control, now_ms, text, size);
-    for (uint32_t i = trainer->reseating ? 0 : trainer->route_count; i-- > 0;)
-        if (trainer->routes[i].phase != ROUTE_IDLE && trainer->phase != PHASE_PUSHING &&
+    for (uint32_t i = trainer->reseating ? 0 : trainer->channel_count; i-- > 0;)
+        if (trainer->channels[i].phase != SHARD_CHANNEL_IDLE && trainer->phase != PHASE_PUSHING &&
             trainer->phase != PHASE_ASKING)
-            text_format(text, size, "shard %u at %s to %s", i, trainer->routes[i].address,
+            text_format(text, size, "shard %u at %s to %s", i, trainer->channels[i].address,
                         attaching ? "answer (is that the right --advertise?)" : "send weights");
 }
 
@@ -174,19 +176,19 @@ static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, stru
 {
     bool done = false;
     /* First, as the routes must not read the call's arrays for a tensor that those lack. */
-    if (trainer->phase == PHASE_MUSTERING && trainer->guess.begun &&
+    if (trainer->phase == PHASE_RENDEZVOUSING && trainer->early_push.begun &&
         goal_takes_gradients(trainer->goal))
-        guessing_begin_check(trainer);
-    if (trainer->control.member && !poll_routes(trainer, now_ms, active, &done, status))
+        early_push_begin_check(trainer);
+    if (trainer->control.member && !poll_channels(trainer, now_ms, active, &done, status))
         return false;
-    if (!offering_poll(&trainer->offering, active, status))
+    if (!state_upload_poll(&trainer->upload, active, status))
         return false;
     struct status cut;
-    if (!courier_check_connections(&trainer->offering.courier, &cut))
+    if (!state_stream_check_connections(&trainer->upload.stream, &cut))
         trainer_discard(trainer);
-    if (trainer->phase == PHASE_CHECKING && !guessing_check(trainer, status))
+    if (trainer->phase == PHASE_CHECKING && !early_push_check(trainer, status))
         return false;
-    if (trainer->phase >= PHASE_MUSTERING) {
+    if (trainer->phase >= PHASE_RENDEZVOUSING) {
         *active |= trainer->phase == PHASE_CHECKING;
         stepping_advance(trainer, done, now_ms, active);
     } else if (trainer->phase == PHASE_ATTACHING && done && trainer->control.roster) {
@@ -199,7 +201,7 @@ static bool advance(struct trainer *trainer, uint64_t now_ms, bool *active, stru
 static bool call_again(struct trainer *trainer, uint64_t now_ms, struct status *status)
 {
     device_borrow(trainer->setup.device,
-                  trainer->phase == PHASE_IDLE ? NULL : trainer->depot.stream);
+                  trainer->phase == PHASE_IDLE ? NULL : trainer->exchange.stream);
     bool ok = joining_call_again(trainer, now_ms, status);
     device_give_back(trainer->setup.device);
     return ok && (trainer->phase == PHASE_IDLE || check_deadline(trainer, now_ms, status));
@@ -220,8 +222,8 @@ static bool poll(struct trainer *trainer, uint64_t now_ms, bool *active, struct 
     if (*active || trainer->phase == PHASE_IDLE)
         return true;
     *active = addressed;
-    device_borrow(trainer->setup.device, trainer->depot.stream);
-    bool ok = (!addressed || hear_lead(trainer, now_ms, status)) &&
+    device_borrow(trainer->setup.device, trainer->exchange.stream);
+    bool ok = (!addressed || on_lead(trainer, now_ms, status)) &&
               (trainer->phase == PHASE_IDLE || advance(trainer, now_ms, active, status));
     stepping_finish_declined(trainer);
     if (ok)
@@ -256,10 +258,10 @@ bool trainer_poll(struct trainer *trainer, uint64_t now_ms)
 bool trainer_has_quiet_work(const struct trainer *trainer)
 {
     if (trainer->phase == PHASE_IDLE)
-        return trainer->guess.begun;
+        return trainer->early_push.begun;
     bool collecting = false;
-    for (uint32_t i = 0; i < trainer->route_count; i++)
-        collecting |= trainer->routes[i].phase == ROUTE_COLLECTING;
+    for (uint32_t i = 0; i < trainer->channel_count; i++)
+        collecting |= trainer->channels[i].phase == SHARD_CHANNEL_COLLECTING;
     return collecting;
 }
 
@@ -268,10 +270,10 @@ bool trainer_poll_quietly(struct trainer *trainer, uint64_t now_ms)
     bool active = false;
     if (!trainer_has_quiet_work(trainer))
         return false;
-    if (trainer->guess.begun)
-        guessing_release(trainer, now_ms);
-    for (uint32_t i = 0; i < trainer->route_count; i++)
-        if (!poll_route(&trainer->routes[i], now_ms, &active, &trainer->failure))
+    if (trainer->early_push.begun)
+        early_push_release(trainer, now_ms);
+    for (uint32_t i = 0; i < trainer->channel_count; i++)
+        if (!poll_channel(&trainer->channels[i], now_ms, &active, &trainer->failure))
             end(trainer, trainer->failure.message);
     requests_report_collected(trainer);
     return active;
@@ -285,9 +287,9 @@ uint64_t trainer_fusion_wait_ms(const struct trainer *trainer)
 bool trainer_has_weights(const struct trainer *trainer, size_t count)
 {
     bool has = trainer->phase == PHASE_COLLECTING && trainer->goal == WIRE__GOAL__GOAL_STEP &&
-               !trainer->depot.team;
-    for (uint32_t i = 0; has && count > 0 && i < trainer->route_count; i++)
-        has = route_has_collected(&trainer->routes[i], count);
+               !trainer->exchange.team;
+    for (uint32_t i = 0; has && count > 0 && i < trainer->channel_count; i++)
+        has = shard_channel_has_collected(&trainer->channels[i], count);
     return has;
 }
 

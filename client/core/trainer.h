@@ -5,12 +5,12 @@
 #pragma once
 
 #include "client/core/collective.h"
-#include "client/core/holdings.h"
-#include "client/core/recipe.h"
-#include "client/core/route.h"
-#include "common/log.h"
-#include "common/rpc.h"
-#include "common/timeline.h"
+#include "client/core/optimizer_spec.h"
+#include "client/core/shard_channel.h"
+#include "client/core/state_buffers.h"
+#include "common/base/log.h"
+#include "common/wire/methods.h"
+#include "common/wire/timeline.h"
 
 /* What these point to must outlive the trainer. */
 struct trainer_setup {
@@ -25,12 +25,12 @@ struct trainer_setup {
     bool anonymous; /* as in Join */
     uint64_t timeout_ms;
     struct wire_dtypes dtypes;
-    const struct recipe *recipe;
+    const struct optimizer_spec *spec;
     struct device *device;
     struct log log;
 
     struct dialler dialler;
-    handover_function *hand_over;
+    fd_passing_function *pass_fd;
 
     /* With a collective, trainers of the same `place` make a team. A GPU with none has a reason. */
     struct collective *collective;
@@ -87,13 +87,14 @@ bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64
 bool trainer_sit_out(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
                      struct status *status);
 bool trainer_load(struct trainer *trainer, const struct arrays *arrays,
-                  const struct holdings *holdings, uint64_t now_ms, struct status *status);
+                  const struct state_buffers *state_buffers, uint64_t now_ms,
+                  struct status *status);
 /* `means` is as for stepwell_reduce_gradients(), and must last until the call is over. */
 bool trainer_reduce(struct trainer *trainer, const struct arrays *arrays, void **means,
                     uint64_t now_ms, struct status *status);
 /* The claim is copied, and its topic must not be 0. trainer_comparison() then has the answer. */
-bool trainer_compare(struct trainer *trainer, const struct arrays *arrays, const Wire__Claim *claim,
-                     uint64_t now_ms, struct status *status);
+bool trainer_compare(struct trainer *trainer, const struct arrays *arrays,
+                     const Wire__ComparedValue *claim, uint64_t now_ms, struct status *status);
 /* Writes the selected weights into the job, with no other member. It may be declined. */
 bool trainer_store(struct trainer *trainer, const struct arrays *arrays,
                    const struct store_request *request, uint64_t now_ms, struct status *status);
@@ -126,7 +127,7 @@ bool tensor_check_pointer(const Wire__Tensor *tensor, struct device *device, con
                           const void *pointer, struct status *status);
 
 /* As stepwell_share_weights(). The caller drops the backing, if there is one. */
-struct backing *trainer_share_weights(struct trainer *trainer, void **weights);
+struct shm *trainer_share_weights(struct trainer *trainer, void **weights);
 
 /* Does a bounded amount of work. While it returns true, poll again without waiting. */
 bool trainer_poll(struct trainer *trainer, uint64_t now_ms);
@@ -155,7 +156,7 @@ uint64_t trainer_fusion_wait_ms(const struct trainer *trainer);
 bool trainer_lease(const struct trainer *trainer, uint64_t *member, uint64_t *period_ms);
 
 bool trainer_is_busy(const struct trainer *trainer);
-struct doing trainer_doing(const struct trainer *trainer);
+struct trace_state trainer_trace(const struct trainer *trainer);
 const struct outcome *trainer_outcome(const struct trainer *trainer);
 
 /* NULL while it is a member; otherwise why it no longer is. */

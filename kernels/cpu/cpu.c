@@ -10,8 +10,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "common/limits.h"
-#include "common/text.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
 #include "kernels/checksum_block.h"
 #include "kernels/cpu/float_mode.h"
 #include "kernels/cpu/host_limits.h"
@@ -62,7 +62,7 @@ struct call {
 };
 
 /* One thread's way through a call. It only moves forward, as the counter does. */
-struct walk {
+struct span_iter {
     const struct call *call;
     const struct task *task;
     uint64_t task_first_chunk;
@@ -79,15 +79,15 @@ static uint64_t chunks_in(const struct task *task)
     return (task->count + CHUNK_ELEMENTS - 1) / CHUNK_ELEMENTS;
 }
 
-static void run_span(struct walk *walk, const struct span *span)
+static void run_span(struct span_iter *iter, const struct span *span)
 {
-    const struct call *call = walk->call;
+    const struct call *call = iter->call;
     switch (call->pass) {
     case PASS_COMBINE:
         call->cpu->isa->combine(span);
         break;
     case PASS_MEASURE:
-        call->cpu->isa->measure(span, call->norm_kind, &walk->norm);
+        call->cpu->isa->measure(span, call->norm_kind, &iter->norm);
         break;
     case PASS_UPDATE:
         call->cpu->isa->update(span, call->scale);
@@ -95,19 +95,19 @@ static void run_span(struct walk *walk, const struct span *span)
     }
 }
 
-static void run_chunks(struct walk *walk, uint64_t chunk, uint64_t end_chunk)
+static void run_chunks(struct span_iter *iter, uint64_t chunk, uint64_t end_chunk)
 {
     while (chunk < end_chunk) {
-        while (chunk >= walk->task_first_chunk + chunks_in(walk->task))
-            walk->task_first_chunk += chunks_in(walk->task++);
+        while (chunk >= iter->task_first_chunk + chunks_in(iter->task))
+            iter->task_first_chunk += chunks_in(iter->task++);
         struct span span = {
-            .task = walk->task,
-            .begin = (chunk - walk->task_first_chunk) * CHUNK_ELEMENTS,
-            .end = least((end_chunk - walk->task_first_chunk) * CHUNK_ELEMENTS, walk->task->count),
-            .streaming = walk->call->streaming,
+            .task = iter->task,
+            .begin = (chunk - iter->task_first_chunk) * CHUNK_ELEMENTS,
+            .end = least((end_chunk - iter->task_first_chunk) * CHUNK_ELEMENTS, iter->task->count),
+            .streaming = iter->call->streaming,
         };
-        run_span(walk, &span);
-        chunk = walk->task_first_chunk + chunks_in(walk->task);
+        run_span(iter, &span);
+        chunk = iter->task_first_chunk + chunks_in(iter->task);
     }
 }
 
@@ -115,17 +115,17 @@ static void run_chunks(struct walk *walk, uint64_t chunk, uint64_t end_chunk)
 static void take_runs(void *context)
 {
     struct call *call = context;
-    struct walk walk = {.call = call, .task = call->tasks};
+    struct span_iter iter = {.call = call, .task = call->tasks};
     struct float_mode previous = float_mode_enter();
     uint64_t chunk;
     while ((chunk = atomic_fetch_add(&call->next_chunk, call->run_chunks)) < call->chunk_count)
-        run_chunks(&walk, chunk, least(chunk + call->run_chunks, call->chunk_count));
+        run_chunks(&iter, chunk, least(chunk + call->run_chunks, call->chunk_count));
     float_mode_restore(previous);
     if (call->streaming)
         call->cpu->isa->fence();
     if (call->pass == PASS_MEASURE) {
         pthread_mutex_lock(&call->cpu->norm_lock);
-        norm_merge(call->norm, &walk.norm, call->norm_kind);
+        norm_merge(call->norm, &iter.norm, call->norm_kind);
         pthread_mutex_unlock(&call->cpu->norm_lock);
     }
 }

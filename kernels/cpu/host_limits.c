@@ -9,7 +9,7 @@
 
 #include <linux/limits.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 #define UNLIMITED UINT64_MAX
 

@@ -10,7 +10,7 @@
 
 #include <sys/mman.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "kernels/cpu/host_limits.h"
 #include "kernels/cpu/isa.h"
 
@@ -19,7 +19,7 @@ enum {
     HUGE_PAGE_BYTES = 2 << 20,
     /* Shards on one host allocate at the same moment, so each looks again after this much. */
     CHECK_EVERY_BYTES = 256 << 20,
-    BACKING_SLICE_BYTES = 4 << 20, /* for each thread */
+    POPULATE_SLICE_BYTES = 4 << 20, /* for each thread */
     /* A pass walks several arrays at equal offsets. If they all began at a huge page's edge they
      * would fight over the same cache sets, and loads would be mistaken for recent stores. */
     STAGGER_BYTES = LEAST_PAGE_BYTES + 9 * CACHE_LINE_BYTES,
@@ -118,7 +118,7 @@ bool cpu_memory_back(struct cpu_memory *memory, void *array, uint64_t bytes, uin
     if (at % CHECK_EVERY_BYTES == 0 &&
         !check_room(memory, bytes, resident_bytes(pages, bytes), status))
         return false;
-    uint64_t end = at + (uint64_t)BACKING_SLICE_BYTES * thread_pool_size(memory->pool);
+    uint64_t end = at + (uint64_t)POPULATE_SLICE_BYTES * thread_pool_size(memory->pool);
     if (end > round_up(at + 1, CHECK_EVERY_BYTES))
         end = round_up(at + 1, CHECK_EVERY_BYTES);
     *backed_bytes = end < bytes ? end : bytes;

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "kernels/cpu/thread_pool.h"
 
 struct cpu_memory {

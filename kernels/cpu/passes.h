@@ -4,7 +4,7 @@
 
 #include <assert.h>
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 #include "kernels/checksum_block.h"
 #include "kernels/cpu/block.h"
 #include "kernels/cpu/lines.h"

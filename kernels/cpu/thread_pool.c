@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "common/system.h"
+#include "common/base/system.h"
 
 struct thread_pool {
     pthread_mutex_t lock; /* over the fields from `work` to `closing` */

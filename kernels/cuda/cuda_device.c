@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "kernels/cuda/memory.h"
 #include "kernels/cuda/plan.h"
 #include "kernels/cuda/shared_memory.h"
@@ -147,26 +147,25 @@ static bool cuda_reaches(struct device *device, const void *memory, uint64_t byt
     return reachable;
 }
 
-static struct backing *cuda_create_backing(struct device *device, uint64_t bytes,
-                                           struct status *status)
+static struct shm *cuda_create_shm(struct device *device, uint64_t bytes, struct status *status)
 {
     struct cuda *cuda = cuda_of(device);
     if (!enter_sound(cuda, status))
         return NULL;
-    struct backing *backing = shared_memory_create(&cuda->queue, bytes, status);
+    struct shm *shm = shared_memory_create(&cuda->queue, bytes, status);
     gpu_leave(&cuda->gpu);
-    return backing;
+    return shm;
 }
 
-static struct backing *cuda_adopt_backing(struct device *device, int descriptor, uint64_t bytes,
-                                          struct status *status)
+static struct shm *cuda_adopt_shm(struct device *device, int descriptor, uint64_t bytes,
+                                  struct status *status)
 {
     struct cuda *cuda = cuda_of(device);
     if (!enter_sound(cuda, status))
         return NULL;
-    struct backing *backing = shared_memory_adopt(&cuda->queue, descriptor, bytes, status);
+    struct shm *shm = shared_memory_adopt(&cuda->queue, descriptor, bytes, status);
     gpu_leave(&cuda->gpu);
-    return backing;
+    return shm;
 }
 
 static void cuda_pin(struct device *device, void *memory, uint64_t bytes)
@@ -212,8 +211,8 @@ static const struct device_ops cuda_ops = {
     .borrow = cuda_borrow,
     .give_back = cuda_give_back,
     .reaches = cuda_reaches,
-    .create_backing = cuda_create_backing,
-    .adopt_backing = cuda_adopt_backing,
+    .create_shm = cuda_create_shm,
+    .adopt_shm = cuda_adopt_shm,
     .pin = cuda_pin,
     .unpin = cuda_unpin,
 };

@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "kernels/cuda/cuda_device.h"
 
 enum {

@@ -10,7 +10,7 @@
 #include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 /* What the runtime does not offer. Each row is a name, then the version of its signature. They are
  * looked up, not linked, so that the program starts on a machine with no driver. */

@@ -5,7 +5,7 @@
  * checksum kernel gets a list of ranges instead, which are cut and numbered likewise. */
 #pragma once
 
-#include "common/dtype.h"
+#include "common/base/dtype.h"
 #include "kernels/norm.h"
 #include "kernels/rule.h"
 

@@ -2,7 +2,7 @@
 
 #include <assert.h>
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 
 enum {
     /* Within a grid's limit, and leaves room to number the chunks in 32 bits. */

@@ -3,7 +3,7 @@
 #include <assert.h>
 #include <string.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "kernels/cuda/memory.h"
 
 enum {

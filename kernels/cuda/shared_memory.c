@@ -7,7 +7,7 @@
 #include "kernels/cuda/memory.h"
 
 struct mapping {
-    struct backing backing;
+    struct shm shm;
     struct queue *queue;
     size_t bytes;        /* the backing's, rounded up to the driver's pages */
     CUdeviceptr address; /* 0 until it is reserved */
@@ -31,9 +31,9 @@ static bool allowed(const struct gpu *gpu, CUresult result, const char *action,
                                           gpu->ordinal, action, gpu_driver_error(gpu, result));
 }
 
-static void free_mapping(struct backing *backing)
+static void free_mapping(struct shm *shm)
 {
-    struct mapping *mapping = (struct mapping *)backing;
+    struct mapping *mapping = (struct mapping *)shm;
     struct gpu *gpu = mapping->queue->gpu;
     if (mapping->address && gpu_enter(gpu)) {
         if (mapping->mapped) {
@@ -44,15 +44,15 @@ static void free_mapping(struct backing *backing)
         gpu->driver.cuMemAddressFree(mapping->address, mapping->bytes);
         gpu_leave(gpu);
     }
-    if (backing->descriptor >= 0)
-        close(backing->descriptor);
+    if (shm->descriptor >= 0)
+        close(shm->descriptor);
     free(mapping);
 }
 
 static bool reserve(struct mapping *mapping, struct status *status)
 {
     struct gpu *gpu = mapping->queue->gpu;
-    uint64_t bytes = mapping->backing.bytes;
+    uint64_t bytes = mapping->shm.bytes;
     if (bytes >= IMPOSSIBLE_BYTES)
         return gpu_fail_short(gpu, bytes, status);
     CUmemAllocationProp properties = shareable_on(gpu);
@@ -69,7 +69,7 @@ static bool reserve(struct mapping *mapping, struct status *status)
     if (!allowed(gpu, result, "reserve addresses for a region", status))
         return false;
     mapping->address = address;
-    mapping->backing.base = (void *)(uintptr_t)address;
+    mapping->shm.base = (void *)(uintptr_t)address;
     return true;
 }
 
@@ -81,12 +81,12 @@ static struct mapping *new_mapping(struct queue *queue, uint64_t bytes, struct s
         return NULL;
     }
     *mapping = (struct mapping){
-        .backing = {.bytes = bytes, .descriptor = -1, .on_device = true, .free = free_mapping},
+        .shm = {.bytes = bytes, .descriptor = -1, .on_device = true, .free = free_mapping},
         .queue = queue,
     };
     if (reserve(mapping, status))
         return mapping;
-    free_mapping(&mapping->backing);
+    free_mapping(&mapping->shm);
     return NULL;
 }
 
@@ -115,7 +115,7 @@ static bool export_descriptor(struct mapping *mapping, CUmemGenericAllocationHan
         return false;
     /* A program that the trainer starts would otherwise keep the memory alive. */
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
-    mapping->backing.descriptor = descriptor;
+    mapping->shm.descriptor = descriptor;
     return true;
 }
 
@@ -131,7 +131,7 @@ static bool create(struct mapping *mapping, struct status *status)
         return false;
     bool made = map(mapping, handle, status) && export_descriptor(mapping, handle, status);
     gpu->driver.cuMemRelease(handle); /* the mapping has a reference of its own */
-    return made && (queue_zero(mapping->queue, mapping->backing.base, mapping->bytes) ||
+    return made && (queue_zero(mapping->queue, mapping->shm.base, mapping->bytes) ||
                     gpu_fail_broken(gpu, status));
 }
 
@@ -148,25 +148,25 @@ static bool adopt(struct mapping *mapping, int descriptor, struct status *status
     return mapped;
 }
 
-struct backing *shared_memory_create(struct queue *queue, uint64_t bytes, struct status *status)
+struct shm *shared_memory_create(struct queue *queue, uint64_t bytes, struct status *status)
 {
     struct mapping *mapping = new_mapping(queue, bytes, status);
     if (!mapping)
         return NULL;
     if (create(mapping, status))
-        return &mapping->backing;
-    free_mapping(&mapping->backing);
+        return &mapping->shm;
+    free_mapping(&mapping->shm);
     return NULL;
 }
 
-struct backing *shared_memory_adopt(struct queue *queue, int descriptor, uint64_t bytes,
-                                    struct status *status)
+struct shm *shared_memory_adopt(struct queue *queue, int descriptor, uint64_t bytes,
+                                struct status *status)
 {
     struct mapping *mapping = new_mapping(queue, bytes, status);
     if (!mapping)
         return NULL;
     if (adopt(mapping, descriptor, status))
-        return &mapping->backing;
-    free_mapping(&mapping->backing);
+        return &mapping->shm;
+    free_mapping(&mapping->shm);
     return NULL;
 }

@@ -2,9 +2,9 @@
  * valid for each of them whichever dies first. The GPU must be current, except to free one. */
 #pragma once
 
-#include "common/backing.h"
+#include "common/shm/shm.h"
 #include "kernels/cuda/queue.h"
 
-struct backing *shared_memory_create(struct queue *queue, uint64_t bytes, struct status *status);
-struct backing *shared_memory_adopt(struct queue *queue, int descriptor, uint64_t bytes,
-                                    struct status *status);
+struct shm *shared_memory_create(struct queue *queue, uint64_t bytes, struct status *status);
+struct shm *shared_memory_adopt(struct queue *queue, int descriptor, uint64_t bytes,
+                                struct status *status);

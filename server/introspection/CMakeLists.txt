@@ -27,4 +27,4 @@ add_library(stepwell_introspection STATIC
 stepwell_add_proto(stepwell_introspection ${STEPWELL_GRPC_PROTO_DIR} ${health} health)
 stepwell_add_proto(stepwell_introspection ${STEPWELL_GRPC_PROTO_DIR} ${reflection} reflection)
 stepwell_add_proto(stepwell_introspection ${CMAKE_CURRENT_SOURCE_DIR} outline.proto outline)
-target_link_libraries(stepwell_introspection PUBLIC stepwell_common)
+target_link_libraries(stepwell_introspection PUBLIC stepwell_model)

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 /* Made by the build. */
 extern const unsigned char DESCRIPTOR_SET[];

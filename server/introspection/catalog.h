@@ -1,7 +1,7 @@
 /* The .proto files that were built into the server, and the names that they declare. */
 #pragma once
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "outline.pb-c.h"
 
 enum {

@@ -2,7 +2,7 @@
  * thread that waits on the `rpc` whose routes they are. */
 #pragma once
 
-#include "common/rpc.h"
+#include "common/grpc/rpc.h"
 
 enum {
     INTROSPECTION_ROUTES = 4

@@ -2,7 +2,7 @@
  * alone, so v1's messages serve both. A question with no answer does not end the stream. */
 #include "grpc/reflection/v1/reflection.pb-c.h"
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "server/introspection/responder.h"
 
 #define QUESTION(name) REFLECTION__SERVER_REFLECTION_REQUEST__MESSAGE_REQUEST_##name

@@ -1,7 +1,7 @@
 /* How each method of health and reflection answers a request. */
 #pragma once
 
-#include "common/rpc.h"
+#include "common/wire/methods.h"
 #include "server/introspection/catalog.h"
 
 struct responder {

@@ -1,5 +1,5 @@
 file(GLOB tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.c)
 foreach(test ${tests})
   string(REPLACE _test.c "" name ${test})
-  stepwell_add_test(${name} stepwell_common m)
+  stepwell_add_test(${name} stepwell_model stepwell_no_cuda m)
 endforeach()

@@ -3,7 +3,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "common/address.h"
+#include "common/base/address.h"
 
 #undef fail /* cmocka has its own */
 #include <cmocka.h>

@@ -1,10 +1,10 @@
 /* Dealing a model out to shards, and cutting each share into buckets. */
 #include <stdlib.h>
 
-#include "common/bits.h"
-#include "common/limits.h"
-#include "common/share.h"
-#include "common/text.h"
+#include "common/base/bits.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
+#include "common/model/shard_layout.h"
 #include "tests/check.h"
 
 static void add(struct model *model, uint64_t elements)
@@ -21,17 +21,18 @@ static void add(struct model *model, uint64_t elements)
 }
 
 /* Returns the share's trained elements, and adds each tensor's to `covered`. */
-static uint64_t check_share(const struct share *share, const uint8_t *trained, uint64_t *covered)
+static uint64_t check_layout(const struct shard_layout *layout, const uint8_t *trained,
+                             uint64_t *covered)
 {
     uint64_t total = 0;
-    for (size_t bucket = 0; bucket < share->bucket_count; bucket++) {
+    for (size_t bucket = 0; bucket < layout->bucket_count; bucket++) {
         uint64_t elements = 0;
-        for (size_t i = share->buckets[bucket]; i < share->buckets[bucket + 1]; i++) {
-            const struct piece *piece = &share->pieces[i];
-            assert_int_equal(piece->first % CHUNK_ELEMENTS, 0);
-            covered[piece->tensor] += piece->count;
-            elements += piece->count;
-            total += bits_has(trained, piece->tensor) ? piece->count : 0;
+        for (size_t i = layout->buckets[bucket]; i < layout->buckets[bucket + 1]; i++) {
+            const struct tensor_range *range = &layout->ranges[i];
+            assert_int_equal(range->first % CHUNK_ELEMENTS, 0);
+            covered[range->tensor] += range->count;
+            elements += range->count;
+            total += bits_has(trained, range->tensor) ? range->count : 0;
         }
         assert_in_range(elements, 1, BUCKET_ELEMENTS);
     }
@@ -57,12 +58,12 @@ static void any_model_is_covered_once_and_evenly(void **state)
         struct status status;
         assert_true(map_check(map, &model, &status));
         for (uint32_t shard = 0; shard < shards; shard++) {
-            struct share share;
-            assert_true(share_make(&share, &model, map, shard, &status));
+            struct shard_layout layout;
+            assert_true(shard_layout_make(&layout, &model, map, shard, &status));
             uint64_t mean = trained_elements / shards;
-            uint64_t held = check_share(&share, (const uint8_t *)&trained, covered);
+            uint64_t held = check_layout(&layout, (const uint8_t *)&trained, covered);
             assert_true((held > mean ? held - mean : mean - held) <= mean / 200 + CHUNK_ELEMENTS);
-            share_free(&share);
+            shard_layout_free(&layout);
         }
         for (size_t i = 0; i < model.count; i++)
             assert_int_equal(covered[i], model.tensors[i]->elements);

@@ -1,7 +1,7 @@
 /* Parsing messages from pieces, with protobuf-c's own packing as the reference. */
 #include <stdlib.h>
 
-#include "common/frame.h"
+#include "common/wire/frame.h"
 #include "tests/check.h"
 
 enum {
@@ -27,15 +27,15 @@ static size_t pack(uint8_t *wire, uint8_t *payload)
 static struct message *decode(uint8_t *wire, size_t bytes, uint64_t *random, struct status *status)
 {
     struct iovec parts[2 * WIRE_BYTES];
-    struct parcel *token = parcel_new(0);
-    struct payload pieces = {parts, 0, bytes, &token->loan};
+    struct counted_buffer *token = counted_buffer_new(0);
+    struct payload pieces = {parts, 0, bytes, &token->refcount};
     for (size_t done = 0; done < bytes; done += parts[pieces.count++].iov_len) {
         size_t length = next_random(random) % 9;
         parts[pieces.count] =
             (struct iovec){wire + done, length < bytes - done ? length : bytes - done};
     }
     struct message *message = message_decode(&wire__frame__descriptor, &pieces, status);
-    loan_drop(&token->loan);
+    refcount_release(&token->refcount);
     return message;
 }
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/options.h"
+#include "common/base/options.h"
 
 #undef fail /* cmocka has its own */
 #include <cmocka.h>

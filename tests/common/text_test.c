@@ -1,5 +1,5 @@
 /* Strangers' text stays text. */
-#include "common/text.h"
+#include "common/base/text.h"
 #include "tests/check.h"
 
 static void text_that_does_not_fit_is_cut_between_characters(void **state)

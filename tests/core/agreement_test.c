@@ -3,7 +3,7 @@
 
 #include "tests/core/rig.h"
 
-static struct rig *two_veterans(uint32_t world_size, uint32_t min_trainers)
+static struct rig *two_established_members(uint32_t world_size, uint32_t min_trainers)
 {
     struct rig *rig = rig_new(2, 0);
     for (uint32_t rank = world_size - 2; rank < world_size; rank++)
@@ -49,12 +49,12 @@ static void assert_mismatch(struct rig *rig, const char *words)
 static void a_reduce_that_meets_another_call_names_both(void **state)
 {
     (void)state;
-    struct rig *rig = two_veterans(2, 0);
+    struct rig *rig = two_established_members(2, 0);
     pupil_step(rig, &rig->pupils[0]);
     pupil_reduce(rig, &rig->pupils[1], RIG_ALL);
     assert_mismatch(rig, "rank 1 called reduce_gradients, but rank 0 called step; all ranks must "
                          "make the same calls with the same settings");
-    rig = two_veterans(2, 0);
+    rig = two_established_members(2, 0);
     pupil_reduce(rig, &rig->pupils[0], RIG_ALL);
     pupil_clip(rig, &rig->pupils[1], INFINITY, 2);
     assert_mismatch(rig, "rank 1 called clip_grad_norm, but rank 0 called reduce_gradients");
@@ -63,15 +63,15 @@ static void a_reduce_that_meets_another_call_names_both(void **state)
 static void selections_that_differ_name_a_tensor(void **state)
 {
     (void)state;
-    struct rig *rig = two_veterans(2, 0);
+    struct rig *rig = two_established_members(2, 0);
     pupil_reduce(rig, &rig->pupils[0], RIG_ALL);
     pupil_reduce(rig, &rig->pupils[1], RIG_LARGE);
     assert_mismatch(rig, "only one of ranks 1 and 0 reduces the gradient of 'odd'");
-    rig = two_veterans(2, 0);
+    rig = two_established_members(2, 0);
     pupil_edit(rig, &rig->pupils[0], RIG_LARGE, 1);
     pupil_edit(rig, &rig->pupils[1], RIG_LARGE | RIG_ODD, 1);
     assert_mismatch(rig, "only one of ranks 1 and 0 pushes the weights of 'odd'");
-    rig = two_veterans(2, 0);
+    rig = two_established_members(2, 0);
     pupil_edit(rig, &rig->pupils[0], RIG_LARGE, 1);
     push_all_weights(rig, &rig->pupils[1]);
     assert_mismatch(rig, "rank 1 called push_weights for all tensors, but rank 0 for a selection");
@@ -80,7 +80,7 @@ static void selections_that_differ_name_a_tensor(void **state)
 static void clips_that_differ_name_a_tensor_and_both_factors(void **state)
 {
     (void)state;
-    struct rig *rig = two_veterans(2, 0);
+    struct rig *rig = two_established_members(2, 0);
     pupil_scale(&rig->pupils[0], RIG_ODD, 0.5);
     pupil_scale(&rig->pupils[1], RIG_ODD, 0.25);
     step_all(rig);
@@ -88,7 +88,7 @@ static void clips_that_differ_name_a_tensor_and_both_factors(void **state)
                     "rank 1 clips the gradient of 'odd' by a factor of 0.25, but rank 0 by 0.5; "
                     "all ranks must clip the same tensors to the same max_norm, by the norm "
                     "of the mean gradient");
-    rig = two_veterans(2, 0);
+    rig = two_established_members(2, 0);
     pupil_clip_some(rig, &rig->pupils[0], RIG_LARGE, (6 + 1e-6) / 2);
     pupil_clip_some(rig, &rig->pupils[1], RIG_ODD, (6 + 1e-6) / 2);
     while (trainer_is_busy(rig->pupils[0].trainer))
@@ -101,10 +101,10 @@ static void clips_that_differ_name_a_tensor_and_both_factors(void **state)
 }
 
 /* The oldest member has no gradient for the odd tensor, and leaves it out of its list. */
-static void a_newcomers_factor_binds_no_veteran(void **state)
+static void a_newcomers_factor_binds_no_established_member(void **state)
 {
     (void)state;
-    struct rig *rig = two_veterans(3, 1);
+    struct rig *rig = two_established_members(3, 1);
     struct pupil *newcomer = add_newcomer(rig);
     rig->pupils[0].gradients[1] = NULL;
     pupil_scale(&rig->pupils[0], RIG_ALL & ~RIG_ODD, 0.5);
@@ -123,7 +123,7 @@ static void a_newcomers_factor_binds_no_veteran(void **state)
 static void a_newcomers_objection_fails_only_its_own_call(void **state)
 {
     (void)state;
-    struct rig *rig = two_veterans(3, 1);
+    struct rig *rig = two_established_members(3, 1);
     struct pupil *newcomer = add_newcomer(rig);
     pupil_step(rig, &rig->pupils[0]);
     pupil_step(rig, &rig->pupils[1]);
@@ -137,10 +137,10 @@ static void a_newcomers_objection_fails_only_its_own_call(void **state)
     rig_free(rig);
 }
 
-static void a_newcomers_store_is_declined_while_a_veteran_works(void **state)
+static void a_newcomers_store_is_declined_while_a_established_member_works(void **state)
 {
     (void)state;
-    struct rig *rig = two_veterans(3, 1);
+    struct rig *rig = two_established_members(3, 1);
     struct pupil *newcomer = add_newcomer(rig);
     pupil_store(rig, newcomer, RIG_ALL, 50);
     rig_settle(rig);
@@ -152,7 +152,7 @@ static void a_newcomers_store_is_declined_while_a_veteran_works(void **state)
 static void a_newcomers_set_up_is_not_taken_for_the_others_edit(void **state)
 {
     (void)state;
-    struct rig *rig = two_veterans(3, 1);
+    struct rig *rig = two_established_members(3, 1);
     struct pupil *newcomer = add_newcomer(rig);
     newcomer->weights[1][0] = 7;
     push_all_weights(rig, newcomer);
@@ -169,7 +169,7 @@ static void a_newcomers_set_up_is_not_taken_for_the_others_edit(void **state)
 static void a_member_that_was_put_out_does_not_count_until_it_has_stepped_again(void **state)
 {
     (void)state;
-    struct rig *rig = two_veterans(2, 1);
+    struct rig *rig = two_established_members(2, 1);
     rig->pupils[0].frozen = true;
     rig_pass_time(rig, 2 * RIG_LEASE_MS);
     rig->pupils[0].frozen = false;
@@ -190,10 +190,10 @@ static void a_member_that_was_put_out_does_not_count_until_it_has_stepped_again(
 static void a_newcomer_takes_part_in_a_reduce_until_that_is_confirmed(void **state)
 {
     (void)state;
-    struct rig *rig = two_veterans(3, 1);
+    struct rig *rig = two_established_members(3, 1);
     pupil_reduce(rig, &rig->pupils[0], RIG_ALL);
     pupil_reduce(rig, &rig->pupils[1], RIG_ALL);
-    while (trainer_doing(rig->pupils[1].trainer).phase != DOING_COLLECTING)
+    while (trainer_trace(rig->pupils[1].trainer).phase != TRACE_COLLECTING)
         rig_turn(rig);
     struct pupil *newcomer = add_newcomer(rig);
     pupil_fill(newcomer, 12);
@@ -210,22 +210,22 @@ static void a_newcomer_takes_part_in_a_reduce_until_that_is_confirmed(void **sta
 static void members_that_hold_different_means_reduce_again(void **state)
 {
     (void)state;
-    struct rig *rig = two_veterans(2, 1);
+    struct rig *rig = two_established_members(2, 1);
     struct pupil *first = &rig->pupils[0];
     struct pupil *second = &rig->pupils[1];
     pupil_fill(second, 10);
     pupil_reduce(rig, first, RIG_ALL);
     pupil_reduce(rig, second, RIG_ALL);
-    while (trainer_doing(second->trainer).phase != DOING_COLLECTING)
+    while (trainer_trace(second->trainer).phase != TRACE_COLLECTING)
         rig_turn(rig);
-    while (trainer_doing(second->trainer).phase == DOING_COLLECTING)
+    while (trainer_trace(second->trainer).phase == TRACE_COLLECTING)
         rig_turn(rig);
     second->frozen = true;
     rig_pass_time(rig, 2 * RIG_LEASE_MS);
     assert_all(first->room[0], RIG_ELEMENTS[0], 8);
     pupil_fill(first, 2);
     pupil_reduce(rig, first, RIG_ALL);
-    while (trainer_doing(first->trainer).phase != DOING_COLLECTING)
+    while (trainer_trace(first->trainer).phase != TRACE_COLLECTING)
         rig_turn(rig);
     first->frozen = true;
     second->frozen = false;
@@ -240,7 +240,7 @@ static void members_that_hold_different_means_reduce_again(void **state)
 static void a_clip_that_an_objection_fails_leaves_the_gradients_free(void **state)
 {
     (void)state;
-    struct rig *rig = two_veterans(2, 0);
+    struct rig *rig = two_established_members(2, 0);
     pupil_clip(rig, &rig->pupils[0], 1, 2);
     pupil_compare(rig, &rig->pupils[1], "", "stop");
     rig_settle(rig);
@@ -258,9 +258,9 @@ int main(void)
         cmocka_unit_test(a_reduce_that_meets_another_call_names_both),
         cmocka_unit_test(selections_that_differ_name_a_tensor),
         cmocka_unit_test(clips_that_differ_name_a_tensor_and_both_factors),
-        cmocka_unit_test(a_newcomers_factor_binds_no_veteran),
+        cmocka_unit_test(a_newcomers_factor_binds_no_established_member),
         cmocka_unit_test(a_newcomers_objection_fails_only_its_own_call),
-        cmocka_unit_test(a_newcomers_store_is_declined_while_a_veteran_works),
+        cmocka_unit_test(a_newcomers_store_is_declined_while_a_established_member_works),
         cmocka_unit_test(a_newcomers_set_up_is_not_taken_for_the_others_edit),
         cmocka_unit_test(a_member_that_was_put_out_does_not_count_until_it_has_stepped_again),
         cmocka_unit_test(a_newcomer_takes_part_in_a_reduce_until_that_is_confirmed),

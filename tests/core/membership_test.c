@@ -248,7 +248,7 @@ static void different_options_show_both_values(void **state)
     (void)state;
     struct rig *rig = stepped_rig(0);
     struct status status;
-    assert_true(recipe_set_option(&rig->pupils[1].recipe, 0, "lr", 0.25, &status));
+    assert_true(optimizer_spec_set_option(&rig->pupils[1].spec, 0, "lr", 0.25, &status));
     pupil_step(rig, &rig->pupils[0]);
     pupil_step(rig, &rig->pupils[1]);
     rig_settle(rig);
@@ -326,19 +326,19 @@ static void a_newcomers_weights_are_declined_though_it_is_the_oldest_member(void
 {
     (void)state;
     struct rig *rig = joined_rig(0);
-    struct pupil *veteran = &rig->pupils[0];
+    struct pupil *established_member = &rig->pupils[0];
     struct pupil *newcomer = &rig->pupils[1];
-    veteran->frozen = true;
+    established_member->frozen = true;
     rig_pass_time(rig, UINT64_C(2) * RIG_LEASE_MS);
-    veteran->frozen = false;
-    pupil_step(rig, veteran);
+    established_member->frozen = false;
+    pupil_step(rig, established_member);
     rig_pass_time(rig, RIG_LEASE_MS);
     push_weights(rig, newcomer, 7);
     rig_settle(rig);
     assert_true(trainer_outcome(newcomer->trainer)->declined);
     pupil_step(rig, newcomer);
     rig_settle(rig);
-    assert_pupil_holds(veteran, 2, 99);
+    assert_pupil_holds(established_member, 2, 99);
     rig_free(rig);
 }
 
@@ -396,17 +396,17 @@ static void a_newcomer_whose_step_meets_the_others_push_gets_their_weights(void 
     (void)state;
     for (uint64_t seed = 0; seed < 4; seed++) {
         struct rig *rig = joined_rig(seed);
-        struct pupil *veteran = &rig->pupils[0];
+        struct pupil *established_member = &rig->pupils[0];
         struct pupil *newcomer = &rig->pupils[1];
         pupil_step(rig, newcomer);
-        push_weights(rig, veteran, 7);
+        push_weights(rig, established_member, 7);
         rig_settle(rig);
         assert_status(&trainer_outcome(newcomer->trainer)->refusal, CODE_REJOINED, "replaced");
         assert_pupil_holds(newcomer, 1, 7);
 
         /* Its loop may go on to the push that follows a step. */
         push_weights(rig, newcomer, 8);
-        pupil_step(rig, veteran);
+        pupil_step(rig, established_member);
         rig_settle(rig);
         pupil_step(rig, newcomer);
         rig_settle(rig);
@@ -420,13 +420,13 @@ static void a_busy_trainer_whose_connection_drops_gets_a_moment_to_call_again(vo
 {
     (void)state;
     struct rig *rig = rig_new(1, 0);
-    Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
-    heartbeat.member = 7;
-    heartbeat.job = "job";
+    Wire__RenewLease renewal = WIRE__RENEW_LEASE__INIT;
+    renewal.member = 7;
+    renewal.job = "job";
     struct link *renewals = rig_call_lead(rig, &METHOD_CONTROL, NULL);
     struct pupil *early = rig_enrol(rig, (struct enrolment){.world_size = 2, .min_trainers = 1});
     for (int beat = 0; beat < 4; beat++) {
-        frame_send(renewals, (struct stamp){0}, &heartbeat.base, NULL);
+        frame_send(renewals, (struct round_id){0}, &renewal.base, NULL);
         rig_pass_time(rig, RIG_LEASE_MS / 2);
     }
     link_close(renewals, NULL);

@@ -12,7 +12,7 @@ struct puppet {
     struct link *control;
     struct link *exchange;
     struct ticket ticket;
-    struct stamp stamp;
+    struct round_id round_id;
 };
 
 static uint8_t all_present[] = {0x0f};
@@ -25,7 +25,7 @@ static Wire__Join sound_join(const struct rig *rig)
     join.world_size = 1;
     join.resume = true;
     join.rule = "sgd";
-    join.tensors = rig->pupils[0].recipe.model.tensors;
+    join.tensors = rig->pupils[0].spec.model.tensors;
     join.n_tensors = RIG_TENSORS;
     join.trained = (ProtobufCBinaryData){1, all_present};
     return join;
@@ -48,17 +48,17 @@ static struct puppet invited_puppet(void)
     struct puppet puppet = {.rig = idle_rig()};
     Wire__Join join = sound_join(puppet.rig);
     puppet.control = rig_call_lead(puppet.rig, &METHOD_CONTROL, NULL);
-    frame_send(puppet.control, puppet.stamp, &join.base, NULL);
+    frame_send(puppet.control, puppet.round_id, &join.base, NULL);
     rig_settle(puppet.rig);
     const Wire__Frame *frame = link_peek(puppet.control);
     Wire__Attach attach = WIRE__ATTACH__INIT;
-    attach.seat = frame->welcome->seat;
-    puppet.stamp = frame_stamp(frame);
+    attach.session = frame->join_response->session;
+    puppet.round_id = frame_round_id(frame);
     puppet.exchange = rig_call_shard(puppet.rig, 0);
-    frame_send(puppet.exchange, puppet.stamp, &attach.base, NULL);
+    frame_send(puppet.exchange, puppet.round_id, &attach.base, NULL);
     rig_settle(puppet.rig);
     frame = link_peek(puppet.exchange);
-    memcpy(&puppet.ticket, frame->invitation->ticket.data, sizeof puppet.ticket);
+    memcpy(&puppet.ticket, frame->shm_offer->ticket.data, sizeof puppet.ticket);
     link_skip(puppet.exchange);
     return puppet;
 }
@@ -67,7 +67,7 @@ static void choose(const struct puppet *puppet, Wire__Transport transport)
 {
     Wire__Path path = WIRE__PATH__INIT;
     path.transport = transport;
-    frame_send(puppet->exchange, puppet->stamp, &path.base, NULL);
+    frame_send(puppet->exchange, puppet->round_id, &path.base, NULL);
 }
 
 static struct puppet attached_puppet(void)
@@ -77,7 +77,7 @@ static struct puppet attached_puppet(void)
     return puppet;
 }
 
-static void send_push(const struct puppet *puppet, struct stamp stamp, uint64_t first,
+static void send_push(const struct puppet *puppet, struct round_id round_id, uint64_t first,
                       uint64_t buckets, size_t bytes)
 {
     static const float zeros[301032];
@@ -86,18 +86,18 @@ static void send_push(const struct puppet *puppet, struct stamp stamp, uint64_t 
     push.buckets = buckets;
     push.present = (ProtobufCBinaryData){1, all_present};
     struct payload payload = {&(struct iovec){(void *)zeros, bytes}, 1, bytes, NULL};
-    frame_send(puppet->exchange, stamp, &push.base, &payload);
+    frame_send(puppet->exchange, round_id, &push.base, &payload);
 }
 
 static Wire__Ready sound_ready(const struct puppet *puppet)
 {
-    const struct recipe *recipe = &puppet->rig->pupils[0].recipe;
+    const struct optimizer_spec *spec = &puppet->rig->pupils[0].spec;
     Wire__Ready ready = WIRE__READY__INIT;
     ready.goal = WIRE__GOAL__GOAL_STEP;
     ready.present = (ProtobufCBinaryData){1, all_present};
-    ready.groups = recipe->groups;
+    ready.groups = spec->groups;
     ready.n_groups = 1;
-    ready.tensor_groups = recipe->tensor_groups;
+    ready.tensor_groups = spec->tensor_groups;
     ready.n_tensor_groups = RIG_TENSORS;
     return ready;
 }
@@ -140,9 +140,9 @@ static void bad_pushes_are_refused(void **state)
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         struct puppet puppet = attached_puppet();
-        send_push(&puppet, puppet.stamp, 0, 1, 301032 % BUCKET_ELEMENTS * sizeof(float));
-        puppet.stamp.step = cases[i].step;
-        send_push(&puppet, puppet.stamp, cases[i].first, cases[i].buckets, cases[i].bytes);
+        send_push(&puppet, puppet.round_id, 0, 1, 301032 % BUCKET_ELEMENTS * sizeof(float));
+        puppet.round_id.step = cases[i].step;
+        send_push(&puppet, puppet.round_id, cases[i].first, cases[i].buckets, cases[i].bytes);
         assert_put_out(puppet, cases[i].code, cases[i].cause);
     }
 }
@@ -151,8 +151,9 @@ static void frames_from_the_past_are_dropped(void **state)
 {
     (void)state;
     struct puppet puppet = attached_puppet();
-    struct stamp now = puppet.stamp;
-    struct stamp past[] = {{now.epoch + 1, 1, now.attempt}, {now.epoch, 0, 9}, {now.epoch, 1, 0}};
+    struct round_id now = puppet.round_id;
+    struct round_id past[] = {
+        {now.epoch + 1, 1, now.attempt}, {now.epoch, 0, 9}, {now.epoch, 1, 0}};
     Wire__Ready ready = sound_ready(&puppet);
     for (size_t i = 0; i < 3; i++) {
         send_push(&puppet, past[i], 0, 10, 301032 * sizeof(float));
@@ -195,11 +196,11 @@ static void bad_requests_are_refused(void **state)
         ready.tensor_groups[1] = i == 4;
         group.n_options = i == 5 ? 2 : group.n_options;
         if (i == 6)
-            frame_send(puppet.control, puppet.stamp, &ready.base, NULL);
+            frame_send(puppet.control, puppet.round_id, &ready.base, NULL);
         if (i == 8)
-            send_push(&puppet, puppet.stamp, 0, 10, 301032 * sizeof(float));
-        puppet.stamp.attempt += i == 7;
-        frame_send(puppet.control, puppet.stamp, &ready.base, NULL);
+            send_push(&puppet, puppet.round_id, 0, 10, 301032 * sizeof(float));
+        puppet.round_id.attempt += i == 7;
+        frame_send(puppet.control, puppet.round_id, &ready.base, NULL);
         assert_put_out(puppet, i == 4 ? CODE_OUT_OF_RANGE : CODE_INVALID, causes[i]);
     }
 }
@@ -207,7 +208,7 @@ static void bad_requests_are_refused(void **state)
 static void assert_request_refused(const Wire__Ready *ready, const char *cause)
 {
     struct puppet puppet = attached_puppet();
-    frame_send(puppet.control, puppet.stamp, &ready->base, NULL);
+    frame_send(puppet.control, puppet.round_id, &ready->base, NULL);
     assert_put_out(puppet, CODE_INVALID, cause);
 }
 
@@ -247,8 +248,8 @@ static void bad_reduces_comparisons_and_stores_are_refused(void **state)
 
     ready = bare_ready(WIRE__GOAL__GOAL_COMPARE);
     assert_request_refused(&ready, "a comparison needs a claim");
-    ready.claim = &(Wire__Claim)WIRE__CLAIM__INIT;
-    ready.claim->value = (ProtobufCBinaryData){sizeof long_value, long_value};
+    ready.compared_value = &(Wire__ComparedValue)WIRE__COMPARED_VALUE__INIT;
+    ready.compared_value->value = (ProtobufCBinaryData){sizeof long_value, long_value};
     assert_request_refused(&ready, "of at most 524288 bytes");
 
     ready = bare_ready(WIRE__GOAL__GOAL_STORE);
@@ -293,14 +294,14 @@ static void an_unknown_standing_is_refused(void **state)
     struct puppet puppet = attached_puppet();
     Wire__Collected collected = WIRE__COLLECTED__INIT;
     collected.standing = (Wire__Standing)9;
-    frame_send(puppet.control, puppet.stamp, &collected.base, NULL);
+    frame_send(puppet.control, puppet.round_id, &collected.base, NULL);
     assert_put_out(puppet, CODE_INVALID, "an unknown standing");
 }
 
 static void assert_join_refused(struct rig *rig, Wire__Join *join, const char *cause)
 {
     struct link *link = rig_call_lead(rig, &METHOD_CONTROL, NULL);
-    frame_send(link, (struct stamp){0}, &join->base, NULL);
+    frame_send(link, (struct round_id){0}, &join->base, NULL);
     assert_ends(rig, link, CODE_INVALID, cause);
     *join = sound_join(rig);
 }
@@ -350,7 +351,7 @@ static void a_job_too_large_for_a_shard_costs_other_jobs_nothing(void **state)
     join.tensors = &(Wire__Tensor *){&tensor};
     join.n_tensors = 1;
     struct link *link = rig_call_lead(rig, &METHOD_CONTROL, NULL);
-    frame_send(link, (struct stamp){0}, &join.base, NULL);
+    frame_send(link, (struct round_id){0}, &join.base, NULL);
     assert_ends(rig, link, CODE_EXHAUSTED, "4.0 TiB");
     rig_free(rig);
 }
@@ -362,12 +363,12 @@ static void calls_that_open_wrongly_or_not_at_all_are_ended(void **state)
     struct link *links[] = {rig_call_lead(rig, &METHOD_CONTROL, NULL),
                             rig_call_lead(rig, &METHOD_FOLLOW, NULL), rig_call_shard(rig, 0)};
     for (size_t i = 0; i < 3; i++) {
-        frame_send(links[i], (struct stamp){0}, &((Wire__Pull)WIRE__PULL__INIT).base, NULL);
+        frame_send(links[i], (struct round_id){0}, &((Wire__Pull)WIRE__PULL__INIT).base, NULL);
         assert_ends(rig, links[i], CODE_INVALID, "unexpected 'pull' frame");
     }
     struct link *silent = rig_call_lead(rig, &METHOD_CONTROL, NULL);
     struct link *stranger = rig_call_shard(rig, 0);
-    frame_send(stranger, (struct stamp){0}, &((Wire__Attach)WIRE__ATTACH__INIT).base, NULL);
+    frame_send(stranger, (struct round_id){0}, &((Wire__Attach)WIRE__ATTACH__INIT).base, NULL);
     rig_pass_time(rig, 30000);
     assert_ends(rig, silent, CODE_DEADLINE, "sent nothing for 30 s");
     assert_ends(rig, stranger, CODE_NOT_FOUND, "no such member");
@@ -380,9 +381,9 @@ static void a_region_needs_the_ticket_and_the_seal(void **state)
     struct puppet puppet = invited_puppet();
     int unsealed = memfd_create("unsealed", MFD_CLOEXEC);
     shard_offer_region(puppet.rig->shards[0],
-                       &(struct handover){{{puppet.ticket.words[0]}}, false, unsealed});
+                       &(struct fd_passing){{{puppet.ticket.words[0]}}, false, unsealed});
     assert_null(puppet.exchange->waiting);
-    shard_offer_region(puppet.rig->shards[0], &(struct handover){puppet.ticket, false, unsealed});
+    shard_offer_region(puppet.rig->shards[0], &(struct fd_passing){puppet.ticket, false, unsealed});
     close(unsealed);
     assert_contains(((const Wire__Frame *)link_peek(puppet.exchange))->mapped->refusal, "sealed");
     choose(&puppet, WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY);

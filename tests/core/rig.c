@@ -1,12 +1,12 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "tests/core/rig.h"
 
 static const char *const ADDRESSES[RIG_SHARDS] = {"s:1", "s:2", "s:3", "s:4", "s:5"};
 
-/* For hand_over() and the carriers, which have no context. */
+/* For pass_fd() and the carriers, which have no context. */
 static struct rig *current;
 
 /* A pair's carrier, with a detour for what is sent. There is one for each method. */
@@ -91,11 +91,11 @@ static struct link *dial(void *rig, const char *address, const struct rpc_method
                                       : rig_call_lead(rig, method, NULL);
 }
 
-static bool hand_over(const char *socket, const struct handover *handover, struct status *status)
+static bool pass_fd(const char *socket, const struct fd_passing *fd_passing, struct status *status)
 {
     (void)status;
-    if (handover->descriptor >= 0)
-        shard_offer_region(current->shards[shard_at(socket)], handover);
+    if (fd_passing->descriptor >= 0)
+        shard_offer_region(current->shards[shard_at(socket)], fd_passing);
     return true;
 }
 
@@ -134,7 +134,7 @@ void rig_free(struct rig *rig)
 {
     for (struct pupil *pupil = rig->pupils; pupil < rig->pupils + rig->pupil_count; pupil++) {
         pupil_kill(pupil);
-        recipe_free(&pupil->recipe);
+        optimizer_spec_free(&pupil->spec);
         for (size_t i = 0; i < RIG_TENSORS; i++) {
             free(pupil->weights[i]);
             free(pupil->storage[i]);
@@ -154,8 +154,8 @@ static void declare(struct pupil *pupil, struct enrolment enrolment)
 {
     static const char *const names[RIG_TENSORS] = {"large", "odd", "scalar", "empty"};
     struct status status;
-    pupil->recipe.rule = rule_find("sgd", &status);
-    assert_true(recipe_set_option(&pupil->recipe, 0, "lr", 1, &status));
+    pupil->spec.rule = rule_find("sgd", &status);
+    assert_true(optimizer_spec_set_option(&pupil->spec, 0, "lr", 1, &status));
     for (size_t i = 0; i < RIG_TENSORS; i++) {
         uint64_t elements = RIG_ELEMENTS[i] ? RIG_ELEMENTS[i] : enrolment.longer;
         Wire__Tensor tensor = WIRE__TENSOR__INIT;
@@ -163,14 +163,14 @@ static void declare(struct pupil *pupil, struct enrolment enrolment)
         tensor.dtype = WIRE__DTYPE__DTYPE_FLOAT32;
         tensor.shape = &elements;
         tensor.n_shape = elements != 1;
-        assert_true(recipe_add_tensor(&pupil->recipe, &tensor, 0, &status));
+        assert_true(optimizer_spec_add_tensor(&pupil->spec, &tensor, 0, &status));
         pupil->weights[i] = calloc(elements + 1, sizeof(float));
         pupil->gradients[i] = pupil->storage[i] = calloc(elements + 1, sizeof(float));
         for (uint64_t k = 0; k < elements; k++)
             pupil->weights[i][k] = 100.0F + (float)enrolment.rank;
     }
     if (enrolment.withholds) {
-        assert_true(recipe_set_group(&pupil->recipe, 1, GROUP_NONE, &status));
+        assert_true(optimizer_spec_set_group(&pupil->spec, 1, GROUP_NONE, &status));
         free(pupil->weights[1]);
         pupil->weights[1] = NULL;
     }
@@ -196,11 +196,11 @@ struct pupil *rig_enrol(struct rig *rig, struct enrolment enrolment)
                                   .place = enrolment.place,
                                   .resume = enrolment.resume,
                                   .timeout_ms = RIG_TIMEOUT_MS,
-                                  .recipe = &pupil->recipe,
+                                  .spec = &pupil->spec,
                                   .device = rig->device,
                                   .log = {keep_line, rig},
                                   .dialler = {dial, rig},
-                                  .hand_over = enrolment.shared ? hand_over : NULL};
+                                  .pass_fd = enrolment.shared ? pass_fd : NULL};
     struct status status;
     pupil->trainer = trainer_join(&setup, &pupil->arrays, rig->now_ms, &status);
     assert_non_null(pupil->trainer);
@@ -340,7 +340,7 @@ void pupil_store(struct rig *rig, struct pupil *pupil, unsigned tensors, float w
 
 void pupil_compare(struct rig *rig, struct pupil *pupil, const char *value, const char *objection)
 {
-    Wire__Claim claim = WIRE__CLAIM__INIT;
+    Wire__ComparedValue claim = WIRE__COMPARED_VALUE__INIT;
     claim.topic = 1;
     claim.value = (ProtobufCBinaryData){strlen(value), (uint8_t *)value};
     claim.objection = objection;

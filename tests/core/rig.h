@@ -3,9 +3,9 @@
 #pragma once
 
 #include "client/core/trainer.h"
-#include "common/methods.h"
-#include "server/core/lead/lead.h"
-#include "server/core/shard/shard.h"
+#include "common/wire/methods.h"
+#include "server/lead/lead.h"
+#include "server/shard/shard.h"
 #include "stepwell/v1/state.pb-c.h"
 #include "tests/check.h"
 #include "tests/core/relay.h"
@@ -29,7 +29,7 @@ enum {
 static const uint64_t RIG_ELEMENTS[RIG_TENSORS] = {300000, 1031, 1, 0};
 
 struct pupil {
-    struct recipe recipe;
+    struct optimizer_spec spec;
     struct trainer *trainer;
     bool frozen; /* not polled */
     float *weights[RIG_TENSORS];

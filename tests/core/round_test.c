@@ -122,7 +122,7 @@ static void clips_compound_and_the_step_takes_the_latest_options(void **state)
     assert_true(trainer_outcome(rig->pupils[1].trainer)->norm == 301032 * 0x1p40);
     struct status status;
     for (size_t rank = 0; rank < 2; rank++)
-        assert_true(recipe_set_option(&rig->pupils[rank].recipe, 0, "lr", 0x1p-37, &status));
+        assert_true(optimizer_spec_set_option(&rig->pupils[rank].spec, 0, "lr", 0x1p-37, &status));
     step_all(rig);
     assert_pupil_holds(&rig->pupils[0], 1, 96);
     rig_free(rig);

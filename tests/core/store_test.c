@@ -74,7 +74,7 @@ static void a_dropped_tensor_keeps_its_moments(void **state)
     struct pupil *pupil = &rig->pupils[0];
     struct status status;
     rig_enrol_all(rig, 1, 0);
-    assert_true(recipe_set_option(&pupil->recipe, 0, "momentum", 0.5, &status));
+    assert_true(optimizer_spec_set_option(&pupil->spec, 0, "momentum", 0.5, &status));
     pupil_fill(pupil, 1);
     pupil_step(rig, pupil);
     rig_settle(rig);

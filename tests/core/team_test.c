@@ -2,8 +2,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "client/core/lineup.h"
-#include "common/bits.h"
+#include "client/core/reduce_layout.h"
+#include "common/base/bits.h"
 #include "tests/core/rig.h"
 
 /* Ranks 0 to 2 are co-located; rank 3 is elsewhere. Rank r's gradient is 12(r + 1). */
@@ -403,21 +403,21 @@ static void count_carried(const char *const *shard_gpus, uint32_t index, size_t 
     tensor.n_shape = 1;
     assert_true(model_add(&model, &tensor, &status));
     Wire__Map *map = map_make(&model, (const uint8_t[]){1}, 4);
-    struct share shares[4];
+    struct shard_layout layouts[4];
     for (uint32_t shard = 0; shard < 4; shard++)
-        assert_true(share_make(&shares[shard], &model, map, shard, &status));
-    struct depot depot = {.model = &model, .shares = shares, .shard_count = 4};
-    struct lineup_setup setup = {&depot, shard_gpus, (const char *[]){"a", "b", "c", "d"}, 4,
-                                 index};
-    struct lineup lineup;
-    assert_true(lineup_make(&lineup, &setup, &status));
+        assert_true(shard_layout_make(&layouts[shard], &model, map, shard, &status));
+    struct exchange exchange = {.model = &model, .layouts = layouts, .shard_count = 4};
+    struct reduce_layout_setup setup = {&exchange, shard_gpus, (const char *[]){"a", "b", "c", "d"},
+                                        4, index};
+    struct reduce_layout reduce_layout;
+    assert_true(reduce_layout_make(&reduce_layout, &setup, &status));
     for (uint32_t shard = 0; shard < 4; shard++) {
         counts[shard] = 0;
-        for (size_t bucket = 0; bucket < shares[shard].bucket_count; bucket++)
-            counts[shard] += bits_has(lineup.lanes[shard].carried, bucket);
-        share_free(&shares[shard]);
+        for (size_t bucket = 0; bucket < layouts[shard].bucket_count; bucket++)
+            counts[shard] += bits_has(reduce_layout.shards[shard].carried, bucket);
+        shard_layout_free(&layouts[shard]);
     }
-    lineup_free(&lineup);
+    reduce_layout_free(&reduce_layout);
     free(map);
     model_free(&model);
 }

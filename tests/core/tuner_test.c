@@ -1,5 +1,5 @@
 /* The tuner, against steps whose length is a known function of its settings. */
-#include "server/core/lead/tuner.h"
+#include "server/lead/job/tuner.h"
 
 #include "tests/check.h"
 
@@ -29,7 +29,7 @@ static uint64_t busy_processor(struct tuning tuning, uint64_t step)
            (8U << 20) / tuning.fusion_bytes;
 }
 
-static void a_bet_that_costs_time_is_switched_off_and_messages_grow(void **state)
+static void an_overlap_that_costs_time_is_switched_off_and_messages_grow(void **state)
 {
     (void)state;
     struct tuning kept = settle(DISTANCE_NETWORK, (struct tuner_setup){0}, busy_processor);
@@ -51,14 +51,14 @@ static uint64_t slow_link(struct tuning tuning, uint64_t step)
     return tuning.early_weights ? 110 : 200;
 }
 
-static void a_bet_that_pays_is_switched_on(void **state)
+static void an_overlap_that_pays_is_switched_on(void **state)
 {
     (void)state;
     struct tuning kept = settle(DISTANCE_LOOPBACK, (struct tuner_setup){0}, slow_link);
     assert_true(kept.early_weights && !kept.early_push);
 }
 
-static void bets_are_tried_with_messages_fixed_below_any_that_it_would_try(void **state)
+static void overlaps_are_tried_with_messages_fixed_below_any_that_it_would_try(void **state)
 {
     (void)state;
     struct tuner_setup setup = {.fusion_bytes = 64 << 10};
@@ -80,10 +80,10 @@ static void neither_a_slow_start_nor_a_pause_passes_for_a_gain(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_bet_that_costs_time_is_switched_off_and_messages_grow),
+        cmocka_unit_test(an_overlap_that_costs_time_is_switched_off_and_messages_grow),
         cmocka_unit_test(what_the_user_has_fixed_stays),
-        cmocka_unit_test(a_bet_that_pays_is_switched_on),
-        cmocka_unit_test(bets_are_tried_with_messages_fixed_below_any_that_it_would_try),
+        cmocka_unit_test(an_overlap_that_pays_is_switched_on),
+        cmocka_unit_test(overlaps_are_tried_with_messages_fixed_below_any_that_it_would_try),
         cmocka_unit_test(neither_a_slow_start_nor_a_pause_passes_for_a_gain),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -16,11 +16,10 @@ function(stepwell_set_for library property value)
 endfunction()
 
 # No target reaches these, so they are not compiled.
-stepwell_set_for(stepwell_common HEADER_FILE_ONLY ON
-  common/credentials.c common/launch.c common/options.c common/rpc.c common/rpc_call.c)
+stepwell_set_for(stepwell_base HEADER_FILE_ONLY ON common/base/options.c)
 stepwell_set_for(stepwell_kernels HEADER_FILE_ONLY ON
   kernels/check.c kernels/cpu/avx2.c kernels/cpu/avx512.c)
-stepwell_set_for(stepwell_storage HEADER_FILE_ONLY ON storage/archive.c)
+stepwell_set_for(stepwell_storage HEADER_FILE_ONLY ON storage/storage_service.c)
 target_link_options(stepwell_kernels INTERFACE
   LINKER:--defsym=isa_avx2=isa_portable,--defsym=isa_avx512=isa_portable)
 # The arithmetic is slow to compile, and parses nothing. Only its bounds need checking.
@@ -29,7 +28,7 @@ stepwell_set_for(stepwell_kernels COMPILE_OPTIONS "-O0;-fno-sanitize=fuzzer-no-l
 
 add_library(stepwell_fuzz OBJECT edit.c fence.c fuzz.c)
 target_link_options(stepwell_fuzz INTERFACE LINKER:--wrap=protobuf_c_message_unpack)
-target_link_libraries(stepwell_fuzz PUBLIC stepwell_common)
+target_link_libraries(stepwell_fuzz PUBLIC stepwell_model stepwell_no_cuda)
 add_library(stepwell_shelf OBJECT shelf.c ${PROJECT_SOURCE_DIR}/tests/storage/memory_store.c)
 target_link_libraries(stepwell_shelf PUBLIC stepwell_storage)
 add_custom_target(fuzzers)

@@ -29,7 +29,7 @@ static const struct {
 
 struct actor {
     const char *job;
-    struct recipe recipe;
+    struct optimizer_spec spec;
     struct trainer *trainer;
     struct query *query;
     bool frozen;
@@ -48,8 +48,8 @@ static struct actor actors[STAGE_ACTORS];
 static void declare(struct actor *actor, const char *rule)
 {
     struct status status;
-    actor->recipe.rule = rule_find(rule, &status);
-    ensure(recipe_set_option(&actor->recipe, 0, "lr", 0.5, &status));
+    actor->spec.rule = rule_find(rule, &status);
+    ensure(optimizer_spec_set_option(&actor->spec, 0, "lr", 0.5, &status));
     for (size_t i = 0; i < TENSORS; i++) {
         Wire__Tensor tensor = WIRE__TENSOR__INIT;
         tensor.name = MODEL[i].name;
@@ -59,7 +59,8 @@ static void declare(struct actor *actor, const char *rule)
         tensor.aliases = (const char *[]){"tied"};
         tensor.n_aliases = i == 0;
         tensor.buffer = MODEL[i].dtype == DTYPE_I64;
-        ensure(recipe_add_tensor(&actor->recipe, &tensor, tensor.buffer ? GROUP_NONE : 0, &status));
+        ensure(optimizer_spec_add_tensor(&actor->spec, &tensor, tensor.buffer ? GROUP_NONE : 0,
+                                         &status));
         for (enum array array = 0; array < ARRAYS; array++) {
             enum dtype dtype = tensor_dtype(&tensor, array < MASTERS ? DTYPE_NONE : DTYPE_F32);
             if (array == WEIGHTS || array == MASTERS || !tensor.buffer)
@@ -90,10 +91,10 @@ void actor_join(size_t index, const char *job, uint32_t rank, uint8_t setting)
                                   .resume = !(setting & 128),
                                   .timeout_ms = TIMEOUT_MS,
                                   .dtypes.gradient = setting & 64 ? DTYPE_F16 : DTYPE_NONE,
-                                  .recipe = &actor->recipe,
+                                  .spec = &actor->spec,
                                   .device = stage.device,
                                   .dialler = {stage_dial, NULL},
-                                  .hand_over = setting & 16 ? stage_hand_over : NULL,
+                                  .pass_fd = setting & 16 ? stage_hand_over : NULL,
                                   .collective = setting & 32 ? huddle_collective(index) : NULL,
                                   .place = setting & 32 ? "here" : NULL};
     struct arrays arrays = arrays_of(actor);
@@ -106,7 +107,7 @@ static void die(struct actor *actor)
 {
     query_free(actor->query);
     trainer_free(actor->trainer);
-    recipe_free(&actor->recipe);
+    optimizer_spec_free(&actor->spec);
     for (size_t i = 0; i < TENSORS; i++)
         for (enum array array = 0; array < ARRAYS; array++)
             free(actor->arrays[array][i]);
@@ -116,21 +117,21 @@ static void die(struct actor *actor)
 /* ---- Calls */
 
 /* The moments' values do not matter, so they share their memory. */
-static struct holdings holdings_of(struct actor *actor, bool moments)
+static struct state_buffers state_buffers_of(struct actor *actor, bool moments)
 {
     static float scalars[TENSORS];
-    const struct rule *rule = actor->recipe.rule;
-    struct holdings holdings = {.step_count = &actor->step_count,
-                                .steps = actor->steps,
-                                .weights = actor->arrays[MASTERS],
-                                .moment_count = moments ? 2 : 0,
-                                .scalars = rule->scalar ? scalars : NULL};
+    const struct rule *rule = actor->spec.rule;
+    struct state_buffers state_buffers = {.step_count = &actor->step_count,
+                                          .steps = actor->steps,
+                                          .weights = actor->arrays[MASTERS],
+                                          .moment_count = moments ? 2 : 0,
+                                          .scalars = rule->scalar ? scalars : NULL};
     memset(scalars, 0, sizeof scalars);
-    for (size_t i = 0; i < holdings.moment_count; i++) {
-        holdings.moments[i].name = rule->moments[i];
-        holdings.moments[i].arrays = actor->arrays[MOMENTS];
+    for (size_t i = 0; i < state_buffers.moment_count; i++) {
+        state_buffers.moments[i].name = rule->moments[i];
+        state_buffers.moments[i].arrays = actor->arrays[MOMENTS];
     }
-    return holdings;
+    return state_buffers;
 }
 
 static void inquire(struct actor *actor, enum deed deed, uint8_t manner)
@@ -139,18 +140,18 @@ static void inquire(struct actor *actor, enum deed deed, uint8_t manner)
                                 .address = "s:1",
                                 .timeout_ms = TIMEOUT_MS,
                                 .dialler = {stage_dial, NULL},
-                                .hand_over = manner & 1 ? stage_hand_over : NULL};
+                                .pass_fd = manner & 1 ? stage_hand_over : NULL};
     if (deed == DEED_SAVE || manner & 8)
         setup.activity = trainer_activity(actor->trainer);
-    struct reading_setup reading = {&actor->recipe.model, manner >> 4, .device = stage.device};
+    struct reading_setup reading = {&actor->spec.model, manner >> 4, .device = stage.device};
     if (manner & 4) {
         reading.weights = actor->arrays[WEIGHTS];
     } else {
-        reading.holdings = holdings_of(actor, !(manner & 2));
-        reading.holdings.weights =
+        reading.state_buffers = state_buffers_of(actor, !(manner & 2));
+        reading.state_buffers.weights =
             memcpy(actor->lists[0], actor->arrays[MASTERS], sizeof *actor->lists);
         for (size_t i = 0; i < 2; i++)
-            reading.holdings.moments[i].arrays =
+            reading.state_buffers.moments[i].arrays =
                 memcpy(actor->lists[1 + i], actor->arrays[MOMENTS], sizeof *actor->lists);
     }
     struct status status;
@@ -193,7 +194,7 @@ static void reduce(struct actor *actor, const struct arrays *arrays)
 static void compare(struct actor *actor, const struct arrays *arrays, uint8_t manner)
 {
     uint8_t value = manner & 2 ? (uint8_t)(actor - actors) : 0;
-    Wire__Claim claim = WIRE__CLAIM__INIT;
+    Wire__ComparedValue claim = WIRE__COMPARED_VALUE__INIT;
     claim.topic = 1 + (manner & 1U);
     claim.value = (ProtobufCBinaryData){1, &value};
     claim.objection = manner & 4 ? "it objects" : "";
@@ -218,7 +219,7 @@ static void train(struct actor *actor, enum deed deed, uint8_t manner)
     const bool selected[TENSORS] = {manner & 8, manner & 16, manner & 32};
     arrays.selected = manner & 4 ? selected : NULL;
     arrays.overflowed = manner >> 4 == 13;
-    struct holdings holdings = holdings_of(actor, !(manner & 2));
+    struct state_buffers state_buffers = state_buffers_of(actor, !(manner & 2));
     struct status status;
     *(float *)actor->arrays[GRADIENTS][0] = manner >= 224 ? INFINITY : 1;
     if (deed == DEED_STEP)
@@ -229,7 +230,7 @@ static void train(struct actor *actor, enum deed deed, uint8_t manner)
     else if (deed == DEED_ASSIGN)
         trainer_assign(trainer, &arrays, stage.now_ms, &status);
     else if (deed == DEED_LOAD)
-        trainer_load(trainer, &arrays, &holdings, stage.now_ms, &status);
+        trainer_load(trainer, &arrays, &state_buffers, stage.now_ms, &status);
     else if (deed == DEED_SIT_OUT)
         trainer_sit_out(trainer, &arrays, stage.now_ms, &status);
     else if (deed == DEED_SCALE)

@@ -10,7 +10,7 @@
 #include <jansson.h>
 
 #include "client/cli/model_file.h"
-#include "common/map.h"
+#include "common/model/map.h"
 #include "storage/entries.h"
 #include "storage/layout.h"
 #include "storage/manifest.h"
@@ -19,7 +19,7 @@
 #define FOLDER "job/00000001-0000000000000001"
 #define LINES_KEY "tensors"
 #define MANIFEST FOLDER "/" MANIFEST_FILE
-#define KIND(name) WIRE__ERRAND__KIND__KIND_##name
+#define KIND(name) WIRE__STORAGE_REQUEST__KIND__KIND_##name
 
 enum {
     SMALL_BYTES = 64 << 10,
@@ -60,7 +60,7 @@ static void check_header(const uint8_t *start, uint64_t file_bytes)
     json_decref(header);
 }
 
-/* In place of client/cli/draft.c. */
+/* In place of client/cli/atomic_file.c. */
 bool draft_write(struct draft *draft, uint64_t offset, const void *data, size_t bytes,
                  struct status *status)
 {
@@ -71,26 +71,26 @@ bool draft_write(struct draft *draft, uint64_t offset, const void *data, size_t 
     return true;
 }
 
-/* ---- Errands */
+/* ---- StorageRequests */
 
 /* The answers wait on the link that is returned. */
-static struct link *run(Wire__Errand__Kind kind, Wire__Errand errand)
+static struct link *run(Wire__StorageRequest__Kind kind, Wire__StorageRequest request)
 {
     struct link *near;
     struct link *far;
     ensure(link_pair(&wire__frame__descriptor, &wire__frame__descriptor, &near, &far));
-    errand.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__errand__descriptor);
-    errand.kind = kind;
-    errand.job = "job";
-    errand.checkpoint = kind != KIND(BEGIN) && kind != KIND(LIST);
-    errand.writer = 1;
-    frame_send(near, (struct stamp){0}, &errand.base, NULL);
-    struct walk walk = {0};
+    request.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__storage_request__descriptor);
+    request.kind = kind;
+    request.job = "job";
+    request.checkpoint = kind != KIND(BEGIN) && kind != KIND(LIST);
+    request.writer = 1;
+    frame_send(near, (struct round_id){0}, &request.base, NULL);
+    struct span_iter iter = {0};
     if (kind == KIND(WRITE))
-        walk = entries_of_shard(errand.record, errand.shard);
-    for (; !walk_is_over(&walk); entry_skip(&walk)) {
-        struct iovec part = {elements + walk.next.first, entry_bytes(&walk)};
-        walk_send(&walk, near, &(struct payload){&part, 1, part.iov_len, NULL});
+        iter = entries_of_shard(request.record, request.shard);
+    for (; !span_iter_is_over(&iter); entry_skip(&iter)) {
+        struct iovec part = {elements + iter.next.first, entry_bytes(&iter)};
+        span_iter_send(&iter, near, &(struct payload){&part, 1, part.iov_len, NULL});
     }
     shelf_serve(far, NULL);
     return near;
@@ -118,14 +118,14 @@ static void save(Wire__Record *record)
     static Wire__Lineage lineage = WIRE__LINEAGE__INIT;
     record->lineage = record->lineage ? record->lineage : &lineage;
     record->lineage->writer = 1;
-    ensure(conclude(run(KIND(BEGIN), (Wire__Errand){0})) == CODE_OK);
+    ensure(conclude(run(KIND(BEGIN), (Wire__StorageRequest){0})) == CODE_OK);
     for (uint32_t shard = 0; shard < shards; shard++) {
-        links[shard] = run(KIND(WRITE), (Wire__Errand){.record = record, .shard = shard});
+        links[shard] = run(KIND(WRITE), (Wire__StorageRequest){.record = record, .shard = shard});
         ensure(links[shard]->waiting);
         receipts[shard] = message_frame(links[shard]->waiting)->receipt;
         check_header(shard_file(shard).iov_base, shard_file(shard).iov_len);
     }
-    Wire__Errand commit = {.record = record, .n_receipts = shards, .receipts = receipts};
+    Wire__StorageRequest commit = {.record = record, .n_receipts = shards, .receipts = receipts};
     ensure(conclude(run(KIND(COMMIT), commit)) == CODE_OK);
     for (uint32_t shard = 0; shard < shards; shard++)
         conclude(links[shard]);
@@ -133,7 +133,7 @@ static void save(Wire__Record *record)
 
 static bool verify(void)
 {
-    struct link *link = run(KIND(VERIFY), (Wire__Errand){0});
+    struct link *link = run(KIND(VERIFY), (Wire__StorageRequest){0});
     ensure(link->waiting);
     bool whole = !message_frame(link->waiting)->checkpoint->damage[0];
     ensure(conclude(link) == CODE_OK);
@@ -149,21 +149,21 @@ static enum code read_back(Wire__Record record, enum dtype dtype)
     bool exporting =
         model_file_begin(&exported, NULL, &model, record.arrays.data, dtype, 1, &status);
     ensure(exporting || status.code == CODE_INVALID);
-    struct link *link = run(KIND(READ), (Wire__Errand){.record = &record});
-    struct walk walk = entries_of_shard(&record, 0);
+    struct link *link = run(KIND(READ), (Wire__StorageRequest){.record = &record});
+    struct span_iter iter = entries_of_shard(&record, 0);
     for (; link->waiting; link_skip(link)) {
-        struct span span = walk.next;
-        span.count = walk_check(&walk, link->waiting, DTYPE_F32, &status);
+        struct span span = iter.next;
+        span.count = span_iter_check(&iter, link->waiting, DTYPE_F32, &status);
         const struct payload *payload = &link->waiting->payload;
         ensure(span.count > 0 &&
                memcmp(payload->parts->iov_base, elements + span.first, payload->bytes) == 0);
         if (exporting && span.array == 0)
             ensure(model_file_write(&exported, span, payload, &status));
-        walk_advance(&walk, span.count);
+        span_iter_advance(&iter, span.count);
     }
     model_file_free(&exported);
     enum code code = conclude(link);
-    ensure(code == CODE_OK ? walk_is_over(&walk) : code == CODE_DATA_LOSS);
+    ensure(code == CODE_OK ? span_iter_is_over(&iter) : code == CODE_DATA_LOSS);
     return code;
 }
 
@@ -250,8 +250,8 @@ void target_run(struct input input)
         if (is_small(manifest.record))
             check_files(&manifest, input);
         memory_store_put(MANIFEST, input.data, input.size);
-        conclude(run(KIND(OPEN), (Wire__Errand){0}));
-        conclude(run(KIND(LIST), (Wire__Errand){0}));
+        conclude(run(KIND(OPEN), (Wire__StorageRequest){0}));
+        conclude(run(KIND(LIST), (Wire__StorageRequest){0}));
     } else {
         ensure(status.code == CODE_DATA_LOSS || status.code == CODE_UNSUPPORTED);
     }

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/methods.h"
-#include "server/core/lead/lead.h"
+#include "common/wire/methods.h"
+#include "server/lead/lead.h"
 #include "stepwell/v1/state.pb-c.h"
 #include "tests/fuzz/shelf.h"
 #include "tests/fuzz/stage.h"
@@ -148,7 +148,7 @@ static void check_bystander(void)
         stage.now_ms += 100;
         stage_settle();
     }
-    stage_outrun_guesses();
+    stage_outrun_early_pushes();
     actor_join(BYSTANDER, "bystander", 0, 0);
     stage_settle();
     actor_do(BYSTANDER, DEED_STEP, 0);

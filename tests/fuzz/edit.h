@@ -1,7 +1,7 @@
 /* Changes one field of any protobuf message, at any depth, as an input says. */
 #pragma once
 
-#include "common/message.h"
+#include "common/wire/message.h"
 #include "tests/fuzz/fuzz.h"
 
 /* Whatever the edit adds is in the message's own memory. */

@@ -7,7 +7,7 @@
 
 #include <sys/stat.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 int LLVMFuzzerInitialize(int *count, char ***arguments);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

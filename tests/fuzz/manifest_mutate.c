@@ -5,7 +5,7 @@
 
 #include <jansson.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/manifest.h"
 #include "tests/fuzz/fuzz.h"
 

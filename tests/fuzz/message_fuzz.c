@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/frame.h"
-#include "common/methods.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/wire/frame.h"
+#include "common/wire/methods.h"
 #include "tests/fuzz/edit.h"
 
 enum {
@@ -26,14 +26,14 @@ static const ProtobufCMessageDescriptor *type_of(uint8_t byte)
 
 /* Each slice is an allocation of its own, so that a read past its end is caught. */
 struct slices {
-    struct loan loan;
+    struct refcount refcount;
     size_t count;
     struct iovec parts[];
 };
 
-static void free_slices(struct loan *loan)
+static void free_slices(struct refcount *refcount)
 {
-    struct slices *slices = (struct slices *)loan;
+    struct slices *slices = (struct slices *)refcount;
     while (slices->count > 0)
         free(slices->parts[--slices->count].iov_base);
     free(slices);
@@ -45,7 +45,7 @@ static struct message *decode(const ProtobufCMessageDescriptor *type, struct inp
     size_t bytes = wire.size;
     struct slices *slices = calloc(1, sizeof *slices + CUTS * bytes * sizeof(struct iovec));
     ensure(slices);
-    slices->loan = (struct loan){1, free_slices};
+    slices->refcount = (struct refcount){1, free_slices};
     for (; wire.size > 0; slices->count++) {
         struct input slice = input_take(&wire, lengths[slices->count % CUTS]);
         void *copy = malloc(slice.size);
@@ -55,8 +55,8 @@ static struct message *decode(const ProtobufCMessageDescriptor *type, struct inp
     }
     struct status status;
     struct message *message = message_decode(
-        type, &(struct payload){slices->parts, slices->count, bytes, &slices->loan}, &status);
-    loan_drop(&slices->loan);
+        type, &(struct payload){slices->parts, slices->count, bytes, &slices->refcount}, &status);
+    refcount_release(&slices->refcount);
     ensure(message || status.code == CODE_INVALID);
     return message;
 }
@@ -65,7 +65,7 @@ static struct message *decode(const ProtobufCMessageDescriptor *type, struct inp
 static struct input encode(const ProtobufCMessage *body, const struct payload *payload)
 {
     size_t header_bytes;
-    struct parcel *header = message_encode(body, payload->bytes, &header_bytes);
+    struct counted_buffer *header = message_encode(body, payload->bytes, &header_bytes);
     uint8_t *wire = header ? malloc(header_bytes + payload->bytes) : NULL;
     ensure(wire);
     memcpy(wire, header->bytes, header_bytes);

@@ -1,28 +1,28 @@
 #include "tests/fuzz/shelf.h"
 
-#include "storage/errand.h"
+#include "storage/storage_request.h"
 
-/* This file stands in for storage/archive.c. */
+/* This file stands in for storage/storage_service.c. */
 struct call {
-    struct errand errand;
+    struct storage_request request;
     struct link *link;
     void (*wait)(void);
 };
 
-struct message *errand_receive(struct errand *errand, struct status *status)
+struct message *storage_request_receive(struct storage_request *request, struct status *status)
 {
-    struct call *call = (struct call *)errand;
+    struct call *call = (struct call *)request;
     if (!call->link->waiting && call->wait)
         call->wait();
     status_set(status, CODE_CANCELLED, "it was cancelled");
     return link_take(call->link);
 }
 
-bool errand_answer(struct errand *errand, const ProtobufCMessage *body,
-                   const struct payload *payload, struct status *status)
+bool storage_request_answer(struct storage_request *request, const ProtobufCMessage *body,
+                            const struct payload *payload, struct status *status)
 {
-    struct link *link = ((struct call *)errand)->link;
-    frame_send(link, (struct stamp){0}, body, payload);
+    struct link *link = ((struct call *)request)->link;
+    frame_send(link, (struct round_id){0}, body, payload);
     return !link->ended || fail(status, CODE_CANCELLED, "it was cancelled");
 }
 
@@ -32,12 +32,12 @@ void shelf_serve(struct link *link, void (*wait)(void))
                                                  .retention = {.trial_best = 1, .trial_latest = 2}};
     static struct watch watch;
     struct message *order = link_take(link);
-    ensure(order && message_frame(order)->body_case == WIRE__FRAME__BODY_ERRAND);
+    ensure(order && message_frame(order)->body_case == WIRE__FRAME__BODY_STORAGE_REQUEST);
     struct call call = {
-        {.order = message_frame(order)->errand, .store = {&memory_store, &config, &watch}},
+        {.order = message_frame(order)->storage_request, .blobs = {&memory_store, &config, &watch}},
         link,
         wait};
     struct status status;
-    link_close(link, errand_run(&call.errand, &status) ? NULL : &status);
+    link_close(link, storage_request_run(&call.request, &status) ? NULL : &status);
     message_free(order);
 }

@@ -1,7 +1,7 @@
 /* The real errands of the checkpoint storage, run on the caller's thread, on files in memory. */
 #pragma once
 
-#include "common/link.h"
+#include "common/wire/link.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/storage/memory_store.h"
 

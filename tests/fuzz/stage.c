@@ -2,16 +2,16 @@
 
 #include <string.h>
 
-#include "common/map.h"
-#include "common/methods.h"
-#include "server/core/lead/lead.h"
-#include "server/core/shard/shard.h"
+#include "common/model/map.h"
+#include "common/wire/methods.h"
+#include "server/lead/lead.h"
+#include "server/shard/shard.h"
 #include "tests/fuzz/shelf.h"
 #include "tests/fuzz/tap.h"
 
 enum {
     LEASE_MS = 1000,
-    MAX_ERRANDS = 256,
+    MAX_REQUESTS = 256,
     MAX_TURNS = 20000,
     MEMORY_BYTES = 1 << 20,
 };
@@ -30,8 +30,8 @@ static struct {
     struct lead *lead;
     struct shard *shards[STAGE_SHARDS];
     uint64_t dialled_ms[STAGE_SHARDS];
-    size_t errand_count;
-    struct link *errands[MAX_ERRANDS]; /* oldest first */
+    size_t request_count;
+    struct link *requests[MAX_REQUESTS]; /* oldest first */
 } servers;
 
 /* The linker sends the lead here, so that a small model has several buckets. */
@@ -52,7 +52,7 @@ static uint64_t count_up(void *context)
     return ++servers.draws;
 }
 
-void stage_outrun_guesses(void)
+void stage_outrun_early_pushes(void)
 {
     servers.draws += UINT64_C(0x9e3779b97f4a7c15);
 }
@@ -89,12 +89,12 @@ struct link *stage_dial(void *context, const char *address, const struct rpc_met
     return dialler;
 }
 
-bool stage_hand_over(const char *socket, const struct handover *handover, struct status *status)
+bool stage_hand_over(const char *socket, const struct fd_passing *fd_passing, struct status *status)
 {
     if (!shard_at(socket))
         return fail(status, CODE_NOT_FOUND, "the shard is elsewhere");
-    if (handover->descriptor >= 0)
-        shard_offer_region(shard_at(socket), handover);
+    if (fd_passing->descriptor >= 0)
+        shard_offer_region(shard_at(socket), fd_passing);
     return true;
 }
 
@@ -102,9 +102,9 @@ static struct link *call_shelf(void *context)
 {
     (void)context;
     struct link *link;
-    ensure(servers.errand_count < MAX_ERRANDS &&
+    ensure(servers.request_count < MAX_REQUESTS &&
            link_pair(&wire__frame__descriptor, &wire__frame__descriptor, &link,
-                     &servers.errands[servers.errand_count++]));
+                     &servers.requests[servers.request_count++]));
     return link;
 }
 
@@ -158,7 +158,7 @@ void stage_kill(uint32_t shard)
 
 void stage_retire(uint32_t shard)
 {
-    shard_retire(servers.shards[shard % servers.count], stage.now_ms);
+    shard_drain(servers.shards[shard % servers.count], stage.now_ms);
 }
 
 void stage_begin(uint8_t setting)
@@ -186,8 +186,8 @@ void stage_end(void)
         actor_do(i, DEED_DIE, 0);
     for (uint32_t i = 0; i < servers.count; i++)
         stop(i);
-    while (servers.errand_count > 0)
-        link_close(servers.errands[--servers.errand_count], NULL);
+    while (servers.request_count > 0)
+        link_close(servers.requests[--servers.request_count], NULL);
     ensure(servers.budget.spent_bytes == 0);
     memory_store_clear();
     tap_clear();
@@ -200,7 +200,7 @@ static bool poll_cores(void)
     bool active = lead_poll(servers.lead, stage.now_ms);
     for (uint32_t i = 0; i < servers.count; i++) {
         active |= shard_poll(servers.shards[i], stage.now_ms);
-        if (shard_retired(servers.shards[i]))
+        if (shard_drained(servers.shards[i]))
             stage_kill(i);
         else if (shard_lead_lost(servers.shards[i]) && servers.dialled_ms[i] < stage.now_ms)
             follow(i);
@@ -224,11 +224,11 @@ static void settle_cores(void)
 
 bool stage_turn(void)
 {
-    if (servers.errand_count == 0)
+    if (servers.request_count == 0)
         return poll_cores();
-    struct link *errand = servers.errands[0];
-    memmove(servers.errands, servers.errands + 1, --servers.errand_count * sizeof(void *));
-    shelf_serve(errand, settle_cores);
+    struct link *request = servers.requests[0];
+    memmove(servers.requests, servers.requests + 1, --servers.request_count * sizeof(void *));
+    shelf_serve(request, settle_cores);
     poll_cores();
     return true;
 }

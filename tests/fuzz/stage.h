@@ -23,11 +23,11 @@ void stage_begin(uint8_t setting);
 void stage_end(void);
 
 /* Puts new seats and tickets beyond any guess that still waits, as real, random ones are. */
-void stage_outrun_guesses(void);
+void stage_outrun_early_pushes(void);
 
 /* A dialler's function. */
 struct link *stage_dial(void *context, const char *address, const struct rpc_method *method);
-handover_function stage_hand_over;
+fd_passing_function stage_hand_over;
 
 /* Polls everything once, or until nothing has more to do. The clock stands still. */
 bool stage_turn(void);

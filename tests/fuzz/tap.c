@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/frame.h"
-#include "common/methods.h"
+#include "common/wire/frame.h"
+#include "common/wire/methods.h"
 #include "tests/fuzz/edit.h"
 
 enum {

@@ -1,7 +1,7 @@
 /* Links on which an input may meddle with the messages of real cores, in either direction. */
 #pragma once
 
-#include "common/rpc.h"
+#include "common/wire/methods.h"
 #include "tests/fuzz/fuzz.h"
 
 enum meddling {

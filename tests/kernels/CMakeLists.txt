@@ -1,5 +1,5 @@
 add_library(kernels_fixture STATIC fixture.c)
-target_link_libraries(kernels_fixture PUBLIC stepwell_kernels PkgConfig::CMOCKA)
+target_link_libraries(kernels_fixture PUBLIC stepwell_model PkgConfig::CMOCKA)
 
 stepwell_add_test(check kernels_fixture stepwell_no_cuda)
 stepwell_add_test(cpu kernels_fixture stepwell_no_cuda Threads::Threads)

@@ -56,6 +56,6 @@ void results_are_final_once_polling_reaches_their_mark(void **state);
 
 void work_keeps_its_order_across_streams(void **state);
 void reaches_only_its_own_memory(void **state);
-void a_backing_is_shared_and_outlives_its_creator(void **state);
-void a_refused_backing_breaks_nothing(void **state);
+void shared_memory_outlives_its_creator(void **state);
+void refused_shared_memory_breaks_nothing(void **state);
 void pinned_memory_gives_the_same_results(void **state);

@@ -5,7 +5,7 @@
 
 #include <sys/mman.h>
 
-#include "kernels/batch.h"
+#include "common/model/payload_io.h"
 #include "tests/kernels/cases.h"
 
 enum {

@@ -8,7 +8,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/batch.h"
+#include "common/model/payload_io.h"
 #include "tests/kernels/fixture.h"
 #include "tests/standin/standin.h"
 

@@ -127,8 +127,8 @@ static int run_cases(struct fixture *fixture)
         CASE(passes_the_start_up_check),
     };
     const struct CMUnitTest gpu_cases[] = {
-        CASE(work_keeps_its_order_across_streams),          CASE(reaches_only_its_own_memory),
-        CASE(a_backing_is_shared_and_outlives_its_creator), CASE(a_refused_backing_breaks_nothing),
+        CASE(work_keeps_its_order_across_streams),  CASE(reaches_only_its_own_memory),
+        CASE(shared_memory_outlives_its_creator),   CASE(refused_shared_memory_breaks_nothing),
         CASE(pinned_memory_gives_the_same_results),
     };
     const struct device *device = fixture->device;

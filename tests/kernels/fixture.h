@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 #include <cmocka.h>
-#undef fail /* common/status.h has its own */
+#undef fail /* common/base/status.h has its own */
 
 #include "kernels/device.h"
 

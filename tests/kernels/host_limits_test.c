@@ -7,7 +7,7 @@
 
 #include <sys/stat.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "kernels/cpu/host_limits.h"
 #include "kernels/cpu/memory.h"
 #include "tests/kernels/fixture.h"

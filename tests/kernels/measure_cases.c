@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 #include "tests/kernels/cases.h"
 
 static const enum norm_kind kinds[] = {NORM_1, NORM_2, NORM_INFINITY};

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels/record.h"
+#include "common/model/record.h"
 #include "tests/kernels/fixture.h"
 
 /* Of one tensor with its weights and a set of moments. The message is empty if they pass. */
@@ -18,7 +18,7 @@ static struct status check(const char *rule, uint32_t moments, float *scalars, s
     record.scalars = scalars;
     record.n_scalars = scalar_count;
     struct status status = {0};
-    bool passed = record_check_tallies(&record, &model, rule_find(rule, &status), &status);
+    bool passed = record_check_counters(&record, &model, rule_find(rule, &status), &status);
     assert_int_equal(passed, status.code == 0);
     return status;
 }

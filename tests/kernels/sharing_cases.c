@@ -49,22 +49,22 @@ void reaches_only_its_own_memory(void **state)
     device->ops->release(device, memory, COUNT);
 }
 
-static struct array array_in(struct device *device, const struct backing *backing)
+static struct array array_in(struct device *device, const struct shm *shm)
 {
-    return (struct array){device, {backing->base, DTYPE_F32, true}, .count = COUNT};
+    return (struct array){device, {shm->base, DTYPE_F32, true}, .count = COUNT};
 }
 
-void a_backing_is_shared_and_outlives_its_creator(void **state)
+void shared_memory_outlives_its_creator(void **state)
 {
     static const float zeros[COUNT];
     struct device *device = device_of(state);
     struct status status;
-    struct backing *created = device->ops->create_backing(device, sizeof zeros, &status);
+    struct shm *created = device->ops->create_shm(device, sizeof zeros, &status);
     assert_non_null(created);
     assert_true(created->on_device && created->bytes == sizeof zeros);
     assert_int_equal(fcntl(created->descriptor, F_GETFD), FD_CLOEXEC);
-    struct backing *adopted =
-        device->ops->adopt_backing(device, created->descriptor, sizeof zeros, &status);
+    struct shm *adopted =
+        device->ops->adopt_shm(device, created->descriptor, sizeof zeros, &status);
     assert_non_null(adopted);
     assert_int_equal(adopted->descriptor, -1);
     struct array seen = array_in(device, adopted);
@@ -81,20 +81,20 @@ void a_backing_is_shared_and_outlives_its_creator(void **state)
     free(values);
 }
 
-void a_refused_backing_breaks_nothing(void **state)
+void refused_shared_memory_breaks_nothing(void **state)
 {
     struct device *device = device_of(state);
     struct status status;
-    assert_null(device->ops->create_backing(device, UINT64_C(1) << 40, &status));
+    assert_null(device->ops->create_shm(device, UINT64_C(1) << 40, &status));
     assert_int_equal(status.code, CODE_EXHAUSTED);
     assert_non_null(strstr(status.message, "1.0 TiB"));
 
-    struct backing *small = device->ops->create_backing(device, COUNT * sizeof(float), &status);
+    struct shm *small = device->ops->create_shm(device, COUNT * sizeof(float), &status);
     assert_non_null(small);
-    assert_null(device->ops->adopt_backing(device, small->descriptor, 64 << 20, &status));
+    assert_null(device->ops->adopt_shm(device, small->descriptor, 64 << 20, &status));
     assert_int_equal(status.code, CODE_UNSUPPORTED);
     int stranger = open("/dev/null", O_RDWR | O_CLOEXEC);
-    assert_null(device->ops->adopt_backing(device, stranger, COUNT, &status));
+    assert_null(device->ops->adopt_shm(device, stranger, COUNT, &status));
     assert_int_equal(status.code, CODE_UNSUPPORTED);
     close(stranger);
 

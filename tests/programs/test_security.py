@@ -97,7 +97,7 @@ def test_a_read_only_token_may_hold_but_neither_fill_nor_renew_a_lease(call, stu
         return call(f"stepwell.v1.Training/{method}", "reader", frame)
 
     assert code("Control", hold={"protocol": 1, "job": "absent"}) == Code.NOT_FOUND
-    assert code("Control", heartbeat={"member": 1}) == Code.PERMISSION_DENIED
+    assert code("Control", renew_lease={"member": 1}) == Code.PERMISSION_DENIED
     assert code("Exchange", fill={"ticket": 1}) == Code.PERMISSION_DENIED
 
 

@@ -46,7 +46,9 @@ class Trainer:
         tensor = {"name": "w", "dtype": "DTYPE_FLOAT32", "shape": [ELEMENTS]}
         join = {"protocol": 2, "job": "raw", "world_size": 1, "rule": "sgd", "trained": b"\1"}
         self.control.send(join={**join, "tensors": [tensor]})
-        self.exchange.send(attach={"seat": self.control.receive("welcome").welcome.seat})
+        self.exchange.send(
+            attach={"session": self.control.receive("join_response").join_response.session}
+        )
         opened = self.control.receive("open")
         self.stamp = {"epoch": opened.epoch, "step": opened.step, "attempt": opened.attempt}
         self.exchange.send(path={"transport": "TRANSPORT_GRPC"})

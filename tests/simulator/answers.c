@@ -101,7 +101,7 @@ static bool is_norm_of_last_clip(const struct crew *crew, const struct gradient 
     return false;
 }
 
-static void hear_norm(const struct crew *crew, const Wire__Decision *decision)
+static void on_norm(const struct crew *crew, const Wire__Decision *decision)
 {
     static struct state sums;
     uint64_t calls[RANKS] = {0};
@@ -130,7 +130,7 @@ static bool asks(const struct pledge *pledge, uint32_t topic)
     return pledge && pledge->goal == WIRE__GOAL__GOAL_COMPARE && pledge->topic == topic;
 }
 
-static void hear_comparison(const struct crew *crew, const Wire__Comparison *given)
+static void on_comparison(const struct crew *crew, const Wire__Comparison *given)
 {
     uint64_t calls[RANKS] = {0};
     uint32_t ranks[RANKS];
@@ -175,7 +175,7 @@ static void hear_comparison(const struct crew *crew, const Wire__Comparison *giv
 }
 
 /* The lowest rank's objection is heard first. It fails all calls only if that member counts. */
-static void hear_objection(const struct crew *crew, const char *message)
+static void on_objection(const struct crew *crew, const char *message)
 {
     uint32_t objector = 0;
     while (objector < RANKS && !(crew->pledges[objector] && crew->pledges[objector]->objects))
@@ -193,16 +193,16 @@ static void hear_objection(const struct crew *crew, const char *message)
     answers_add(calls, fingerprint_error(message));
 }
 
-void answers_hear(const struct crew *crew, const Wire__Decision *decision)
+void answers_on(const struct crew *crew, const Wire__Decision *decision)
 {
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_MEASURED)
-        hear_norm(crew, decision);
+        on_norm(crew, decision);
     else if (decision->comparison && decision->comparison->topic > 0)
-        hear_comparison(crew, decision->comparison);
+        on_comparison(crew, decision->comparison);
     else if (decision->comparison && decision->comparison->n_silent_ranks > 0)
         note(SEEN_REDUCE_AGAIN);
     else if (decision->error && strstr(decision->error->message, OBJECTION))
-        hear_objection(crew, decision->error->message);
+        on_objection(crew, decision->error->message);
 }
 
 /* ---- What calls return */

@@ -10,7 +10,7 @@
 void answers_begin(void);
 
 /* The lead has sent a norm, a comparison or an error that it has just worked out. */
-void answers_hear(const struct crew *crew, const Wire__Decision *decision);
+void answers_on(const struct crew *crew, const Wire__Decision *decision);
 
 /* Notes an answer to these calls, by rank. Its fingerprint stands for all that they may return. */
 void answers_add(const uint64_t calls[static RANKS], uint64_t fingerprint);

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/methods.h"
+#include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
 #include "tests/simulator/inquirer.h"
 #include "tests/simulator/network.h"
@@ -21,7 +21,7 @@ struct caller {
 };
 
 static struct caller callers[CALLERS];
-static struct recipe recipe;
+static struct optimizer_spec spec;
 
 static void call(struct caller *caller, const struct rpc_method *method,
                  const ProtobufCMessage *request)
@@ -52,7 +52,7 @@ static void send_outline(struct link *link, const struct state *state)
     const char *moments[] = {MOMENT};
     for (size_t i = 0; i < TENSORS; i++) {
         tensors[i] = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
-        tensors[i].tensor = recipe.model.tensors[i];
+        tensors[i].tensor = spec.model.tensors[i];
         tensors[i].steps = state->steps[i];
         tensors[i].moments = moments;
         tensors[i].n_moments = state->arrays[i] >> 1;
@@ -69,16 +69,16 @@ static void send_outline(struct link *link, const struct state *state)
 static void send_array(struct link *link, const struct state *state, size_t tensor, size_t array)
 {
     size_t bytes = tensor_elements(tensor) * sizeof(float);
-    struct parcel *parcel = parcel_new(bytes);
-    struct iovec piece = {memcpy(parcel->bytes, state_array(state, tensor, array), bytes), bytes};
+    struct counted_buffer *buffer = counted_buffer_new(bytes);
+    struct iovec piece = {memcpy(buffer->bytes, state_array(state, tensor, array), bytes), bytes};
     Wire__Elements elements = WIRE__ELEMENTS__INIT;
     elements.tensor = TENSOR_NAMES[tensor];
     elements.moment = array ? MOMENT : "";
     Wire__StatePart part = WIRE__STATE_PART__INIT;
     part.part_case = WIRE__STATE_PART__PART_ELEMENTS;
     part.elements = &elements;
-    link_send(link, &part.base, &(struct payload){&piece, 1, bytes, &parcel->loan});
-    loan_drop(&parcel->loan);
+    link_send(link, &part.base, &(struct payload){&piece, 1, bytes, &buffer->refcount});
+    refcount_release(&buffer->refcount);
 }
 
 static void restore(struct caller *caller)
@@ -184,7 +184,7 @@ bool callers_start(enum event kind)
     if (!is_idle(caller))
         return false;
     if (kind == FAULT_READ)
-        inquirer_begin(&caller->inquirer, &recipe.model, NULL);
+        inquirer_begin(&caller->inquirer, &spec.model, NULL);
     else if (kind == FAULT_SAVE)
         inquirer_begin(&caller->inquirer, NULL, "");
     else
@@ -211,7 +211,7 @@ void callers_begin(void)
 {
     struct status status;
     world.staging = true;
-    if (!model_declare(&recipe, &status))
+    if (!model_declare(&spec, &status))
         abort();
     world.staging = false;
     for (size_t i = 0; i < CALLERS; i++) {
@@ -228,5 +228,5 @@ void callers_end(void)
         callers[i].link = NULL;
         inquirer_end(&callers[i].inquirer);
     }
-    recipe_free(&recipe);
+    optimizer_spec_free(&spec);
 }

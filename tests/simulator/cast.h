@@ -1,8 +1,8 @@
 /* The processes of a world, and what can be done to them. */
 #pragma once
 
-#include "common/handover.h"
-#include "server/core/storage.h"
+#include "common/shm/fd_passing.h"
+#include "server/shared/storage.h"
 #include "tests/simulator/reference.h"
 
 /* ---- servers.c. A server that ends is replaced after a while. */
@@ -15,8 +15,9 @@ struct process *server_process(uint32_t shard);
 bool server_stop(uint32_t shard);
 bool server_kill(uint32_t shard);
 
-/* As handover_send(). */
-bool server_hand_over(const char *socket, const struct handover *handover, struct status *status);
+/* As fd_passing_send(). */
+bool server_hand_over(const char *socket, const struct fd_passing *fd_passing,
+                      struct status *status);
 
 /* How many leads there have been. */
 uint32_t servers_leads(void);
@@ -36,7 +37,7 @@ bool trainers_usurp(uint32_t rank);
 void trainers_resize(void);
 
 /* The lead has ended a call of this process's, which need not be a trainer. */
-void trainers_hear_hang_up(struct process *process, const struct status *status);
+void trainers_on_hang_up(struct process *process, const struct status *status);
 
 /* Whether every rank holds a state of this round of the reference's, or of a later one. */
 bool trainers_have_reached(size_t round);

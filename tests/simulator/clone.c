@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/frame.h"
+#include "common/wire/frame.h"
 
 /* Replaces the pointer at `place` with one to a copy of what it points to. */
 static bool duplicate(struct message *message, void *place, size_t bytes)

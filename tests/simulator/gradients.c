@@ -114,12 +114,12 @@ bool gradients_clip(const struct gradient *gradient, size_t count, const struct 
     return sound;
 }
 
-void gradients_reduce(const struct crew *crew, struct stamp stamp)
+void gradients_reduce(const struct crew *crew, struct round_id round_id)
 {
     require(latest + 1 < MAX_REDUCTIONS, "no progress in %d reduces", MAX_REDUCTIONS);
     latest += latest + 1 < MAX_REDUCTIONS;
     struct reduction *reduction = &reductions[latest];
-    reduction->stamp = stamp;
+    reduction->round_id = round_id;
     for (uint32_t rank = 0; rank < RANKS; rank++) {
         const struct pledge *pledge = crew->pledges[rank];
         reduction->calls[rank] = pledge ? pledge->call : 0;

@@ -7,7 +7,7 @@
 
 /* A reduce that the lead has decided. */
 struct reduction {
-    struct stamp stamp;
+    struct round_id round_id;
     uint64_t calls[RANKS];
     bool finite;
     struct state mean;
@@ -31,7 +31,7 @@ double gradients_norm(const struct pledged_clip *clip, const struct state *sums,
                       const double scales[static TENSORS]);
 
 /* Works out a reduce, which becomes the latest. */
-void gradients_reduce(const struct crew *crew, struct stamp stamp);
+void gradients_reduce(const struct crew *crew, struct round_id round_id);
 
 /* Reductions count from 1, up to the latest. */
 size_t gradients_latest_reduction(void);

@@ -89,7 +89,7 @@ void inquirer_begin(struct inquirer *inquirer, const struct model *model, const 
                                 .dialler = {dial_patiently, process},
                                 .log = process_log(process),
                                 .activity = activity,
-                                .hand_over = world.setting.regions ? server_hand_over : NULL};
+                                .pass_fd = world.setting.regions ? server_hand_over : NULL};
     struct status status;
     trace(process->name, "begins to %s", model ? "read" : "save");
     inquirer->saves = !model;
@@ -99,7 +99,7 @@ void inquirer_begin(struct inquirer *inquirer, const struct model *model, const 
     inquirer->began_ms = world.now_ms;
     inquirer->min_step = !activity && one_in(4) ? reference_state(inquirer->since)->step + 1 : 0;
     state_view(&inquirer->answer, true, &inquirer->view);
-    struct reading_setup reading = {model, inquirer->min_step, inquirer->view.holdings,
+    struct reading_setup reading = {model, inquirer->min_step, inquirer->view.state_buffers,
                                     .device = world.device};
     inquirer->query = model ? query_read(&setup, &reading, world.now_ms, &status)
                             : query_save(&setup, NULL, world.now_ms, &status);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/methods.h"
+#include "common/wire/methods.h"
 #include "tests/simulator/packet.h"
 
 enum {
@@ -150,8 +150,8 @@ static void repeat(struct end *end, const Wire__Frame *frame, const struct paylo
         end->stale = packet_new(&frame->base, payload);
         if (end->stale)
             packet_settle(end->stale);
-    } else if (end->stale->stamp.epoch == frame->epoch &&
-               stamp_compare(end->stale->stamp, frame_stamp(frame)) < 0 && one_in(2)) {
+    } else if (end->stale->round_id.epoch == frame->epoch &&
+               round_id_compare(end->stale->round_id, frame_round_id(frame)) < 0 && one_in(2)) {
         note(SEEN_STALE);
         post(end, end->stale);
         end->stale = NULL;

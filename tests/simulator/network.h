@@ -1,4 +1,4 @@
-/* Links as gRPC carries them (common/rpc_call.c), between the processes of a world.
+/* Links as gRPC carries them (common/grpc/rpc_call.c), between the processes of a world.
  *
  * Messages take time, and lent memory is read only when its message leaves. A broken connection
  * loses what is in flight, and each end learns of it in its own time. An acceptor's close comes

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "tests/simulator/clone.h"
 
 /* The copy of a payload starts with the list of its two parts. */
@@ -22,9 +22,9 @@ struct packet *packet_new(const ProtobufCMessage *body, const struct payload *pa
     *packet = (struct packet){.payload = {packet->parts, payload->count, payload->bytes, NULL}};
     const Wire__Frame *frame = body->descriptor == &wire__frame__descriptor ? (void *)body : NULL;
     if (frame)
-        packet->stamp = frame_stamp(frame);
+        packet->round_id = frame_round_id(frame);
     packet->message = clone_message(body);
-    packet->copy = payload->bytes > 0 ? parcel_new(LIST_BYTES + payload->bytes) : NULL;
+    packet->copy = payload->bytes > 0 ? counted_buffer_new(LIST_BYTES + payload->bytes) : NULL;
     if (!packet->message || (payload->bytes > 0 && !packet->copy)) {
         packet_free(packet);
         return NULL;
@@ -32,20 +32,20 @@ struct packet *packet_new(const ProtobufCMessage *body, const struct payload *pa
     for (size_t i = 0; i < payload->count; i++)
         packet->parts[i] = payload->parts[i];
     if (payload->bytes > 0) {
-        packet->payload.loan = payload->loan;
-        loan_hold(payload->loan);
+        packet->payload.refcount = payload->refcount;
+        refcount_acquire(payload->refcount);
     }
     return packet;
 }
 
 void packet_settle(struct packet *packet)
 {
-    if (!packet->payload.loan)
+    if (!packet->payload.refcount)
         return;
     payload_copy(&(struct payload_reader){.payload = &packet->payload}, elements_of(packet),
                  packet->payload.bytes);
-    loan_drop(packet->payload.loan);
-    packet->payload.loan = NULL;
+    refcount_release(packet->payload.refcount);
+    packet->payload.refcount = NULL;
 }
 
 struct message *packet_open(struct packet *packet)
@@ -58,7 +58,7 @@ struct message *packet_open(struct packet *packet)
         struct iovec *parts = (struct iovec *)packet->copy->bytes;
         parts[0] = (struct iovec){elements_of(packet), edge};
         parts[1] = (struct iovec){elements_of(packet) + edge, bytes - edge};
-        message->payload = (struct payload){parts, 2, bytes, &packet->copy->loan};
+        message->payload = (struct payload){parts, 2, bytes, &packet->copy->refcount};
     }
     free(packet);
     return message;
@@ -68,10 +68,10 @@ void packet_free(struct packet *packet)
 {
     if (!packet)
         return;
-    if (packet->payload.loan)
-        loan_drop(packet->payload.loan);
+    if (packet->payload.refcount)
+        refcount_release(packet->payload.refcount);
     if (packet->copy)
-        loan_drop(&packet->copy->loan);
+        refcount_release(&packet->copy->refcount);
     message_free(packet->message);
     free(packet);
 }
@@ -93,11 +93,13 @@ static void describe(const Wire__Frame *frame, char *text, size_t size)
         text_append(text, size, " for rank %u's store", frame->open->storing_rank);
     if (frame->body_case == WIRE__FRAME__BODY_COLLECTED)
         text_append(text, size, " standing %d", frame->collected->standing);
-    if (frame->body_case == WIRE__FRAME__BODY_ERRAND)
-        text_append(text, size, " kind %d, checkpoint %" PRIu64, frame->errand->kind,
-                    frame->errand->checkpoint);
-    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT)
-        text_append(text, size, " %s", frame->heartbeat->waiting_for);
+    if (frame->body_case == WIRE__FRAME__BODY_STORAGE_REQUEST)
+        text_append(text, size, " kind %d, checkpoint %" PRIu64, frame->storage_request->kind,
+                    frame->storage_request->checkpoint);
+    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT_REPLY)
+        text_append(text, size, " %s", frame->heartbeat_reply->waiting_for);
+    if (frame->body_case == WIRE__FRAME__BODY_PIN_PENDING)
+        text_append(text, size, " %s", frame->pin_pending->waiting_for);
 }
 
 void packet_trace(const struct process *from, const char *to, const ProtobufCMessage *body,

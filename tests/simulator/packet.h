@@ -8,10 +8,10 @@
 struct packet {
     STAILQ_ENTRY(packet) entry;
     uint64_t due_ms;
-    struct stamp stamp; /* if it is a frame */
+    struct round_id round_id; /* if it is a frame */
     struct message *message;
-    struct parcel *copy;    /* room for the payload */
-    struct payload payload; /* its loan is NULL once it has been copied */
+    struct counted_buffer *copy; /* room for the payload */
+    struct payload payload;      /* its loan is NULL once it has been copied */
     struct iovec parts[];
 };
 

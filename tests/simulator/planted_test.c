@@ -1,9 +1,9 @@
 /* Plants faults in the cores, and requires that the simulator finds each. The linker puts these
  * functions between the product's files, which have no hooks for it. */
 #include "client/core/state.h"
-#include "common/text.h"
-#include "server/core/lead/job.h"
-#include "server/core/shard/round.h"
+#include "common/base/text.h"
+#include "server/lead/job/job.h"
+#include "server/shard/round.h"
 #include "tests/check.h"
 #include "tests/simulator/state.h"
 
@@ -20,8 +20,8 @@ static enum plant {
     TORN_SNAPSHOT,
     NOTHING_PARKED,
     NO_DEADLINE,
-    LOST_BET_CONFIRMED,
-    GUESS_UNCHECKED,
+    WRONG_EARLY_WEIGHTS_CONFIRMED,
+    EARLY_PUSH_UNCHECKED,
     HASTY_FORWARD,
     MEAN_UNCONFIRMED,
     ANSWER_NOT_PASSED_ON,
@@ -33,19 +33,19 @@ static enum plant {
 } planted;
 
 static bool reminding;
-static uint64_t last_seat;
+static uint64_t last_session;
 static const struct round *advancing; /* during round_advance() */
 
 WRAP(frame_send);
 WRAP(batch_end);
 WRAP(round_add_push);
 WRAP(job_remind);
-WRAP(holds_make_way);
+WRAP(snapshot_pins_prepare_change);
 WRAP(saves_park);
 WRAP(deadline_is_due);
-WRAP(bet_is_won);
-WRAP(route_check_guesses);
-WRAP(route_has_collected);
+WRAP(early_weights_match_plan);
+WRAP(shard_channel_check_early_push);
+WRAP(shard_channel_has_collected);
 WRAP(requests_confirm_mean);
 WRAP(answers_pass_on);
 WRAP(stores_advance);
@@ -63,19 +63,19 @@ void __wrap_lineage_copy(struct lineage *lineage, const Wire__Lineage *from)
         lineage->names[0].id = UINT32_MAX;
 }
 
-void __wrap_frame_send(struct link *link, struct stamp stamp, const ProtobufCMessage *body,
+void __wrap_frame_send(struct link *link, struct round_id round_id, const ProtobufCMessage *body,
                        const struct payload *payload)
 {
     bool is_decision = body->descriptor == &wire__decision__descriptor;
     if (!(planted == DROPPED_REMINDER && reminding && is_decision))
-        __real_frame_send(link, stamp, body, payload);
+        __real_frame_send(link, round_id, body, payload);
 }
 
 static size_t count_working(const struct round *round)
 {
     size_t count = 0;
     for (size_t i = 0; i < round->count; i++)
-        count += !round->contributions[i].seat->sitting_out;
+        count += !round->contributions[i].session->sitting_out;
     return count;
 }
 
@@ -100,17 +100,17 @@ enum push_outcome __wrap_round_add_push(struct round *round, size_t index,
     static uint64_t last_bytes;
     const Wire__Frame *frame = message_frame(message);
     uint64_t bytes = message->payload.bytes;
-    uint64_t seat = round->contributions[index].seat->id;
+    uint64_t session = round->contributions[index].session->id;
     if (planted != STALE_PUSH || index > 0 || bytes == 0 || frame->push->assign)
         return __real_round_add_push(round, index, message, status);
-    if (frame->attempt > 0 && seat == last_seat && bytes == last_bytes) {
+    if (frame->attempt > 0 && session == last_session && bytes == last_bytes) {
         struct message stale = *message;
         stale.payload = (struct payload){&(struct iovec){last, bytes}, 1, bytes, NULL};
         return __real_round_add_push(round, index, &stale, status);
     }
     payload_copy(&(struct payload_reader){.payload = &message->payload}, last, bytes);
     last_bytes = bytes;
-    last_seat = seat;
+    last_session = session;
     return __real_round_add_push(round, index, message, status);
 }
 
@@ -121,10 +121,10 @@ void __wrap_job_remind(struct job *job, struct link *shard)
     reminding = false;
 }
 
-void __wrap_holds_make_way(struct job *job)
+void __wrap_snapshot_pins_prepare_change(struct job *job)
 {
     if (planted != TORN_SNAPSHOT)
-        __real_holds_make_way(job);
+        __real_snapshot_pins_prepare_change(job);
 }
 
 bool __wrap_saves_park(struct job *job)
@@ -137,21 +137,22 @@ bool __wrap_deadline_is_due(const struct deadline *deadline, uint64_t now_ms)
     return planted != NO_DEADLINE && __real_deadline_is_due(deadline, now_ms);
 }
 
-bool __wrap_bet_is_won(const struct round *round, const Wire__Ready *plan)
+bool __wrap_early_weights_match_plan(const struct round *round, const Wire__Ready *plan)
 {
-    return (planted == LOST_BET_CONFIRMED && round->bet.open) || __real_bet_is_won(round, plan);
+    return (planted == WRONG_EARLY_WEIGHTS_CONFIRMED && round->early.open) ||
+           __real_early_weights_match_plan(round, plan);
 }
 
-bool __wrap_route_check_guesses(struct route *route, struct status *status)
+bool __wrap_shard_channel_check_early_push(struct shard_channel *channel, struct status *status)
 {
-    if (planted == GUESS_UNCHECKED)
-        route->checksum = route->unchecked = 0;
-    return __real_route_check_guesses(route, status);
+    if (planted == EARLY_PUSH_UNCHECKED)
+        channel->checksum = channel->unchecked = 0;
+    return __real_shard_channel_check_early_push(channel, status);
 }
 
-bool __wrap_route_has_collected(const struct route *route, size_t count)
+bool __wrap_shard_channel_has_collected(const struct shard_channel *channel, size_t count)
 {
-    return __real_route_has_collected(route, count - (planted == HASTY_FORWARD));
+    return __real_shard_channel_has_collected(channel, count - (planted == HASTY_FORWARD));
 }
 
 void __wrap_requests_confirm_mean(struct trainer *trainer)
@@ -177,7 +178,7 @@ bool __wrap_stores_advance(struct job *job, struct member *asker)
     bool is_hasty = planted == STORE_BEFORE_PULL || planted == STORE_WHILE_SENDING;
     for (uint32_t rank = 0; is_hasty && rank < job->world_size; rank++)
         if (job->members[rank])
-            job->members[rank]->collected = outcome_stamp(&job->last);
+            job->members[rank]->collected = outcome_round_id(&job->last);
     return __real_stores_advance(job, asker);
 }
 
@@ -188,17 +189,17 @@ bool __wrap_round_advance(struct round *round, struct link *lead, bool *active,
     struct link *links[RANKS] = {0};
     bool overlooks = planted == STORE_WHILE_SENDING && round->phase == ROUND_GATHERING;
     for (size_t i = 0; overlooks && i < round->count; i++) {
-        links[i] = round->contributions[i].seat->link;
-        round->contributions[i].seat->link = NULL;
+        links[i] = round->contributions[i].session->link;
+        round->contributions[i].session->link = NULL;
     }
-    size_t loans = overlooks ? atomic_exchange(&round->store->loan.holders, 1) : 0;
+    size_t refcounts = overlooks ? atomic_exchange(&round->params->refcount.holders, 1) : 0;
     advancing = round;
     bool ok = __real_round_advance(round, lead, active, status);
     advancing = NULL;
     for (size_t i = 0; overlooks && i < round->count; i++)
-        round->contributions[i].seat->link = links[i];
+        round->contributions[i].session->link = links[i];
     if (overlooks)
-        atomic_store(&round->store->loan.holders, loans);
+        atomic_store(&round->params->refcount.holders, refcounts);
     return ok;
 }
 
@@ -217,7 +218,7 @@ void __wrap_saves_note_edit(struct job *job)
 static bool holds(uint64_t seed, enum plant plant)
 {
     planted = plant;
-    last_seat = 0;
+    last_session = 0;
     world_begin(seed, false);
     return world_run();
 }
@@ -293,13 +294,13 @@ static void a_wait_with_no_deadline_is_found(void **state)
 static void early_weights_that_are_wrongly_confirmed_are_found(void **state)
 {
     (void)state;
-    assert_found(LOST_BET_CONFIRMED, "holds weights that are not the job's");
+    assert_found(WRONG_EARLY_WEIGHTS_CONFIRMED, "holds weights that are not the job's");
 }
 
 static void an_early_push_that_is_not_checked_is_found(void **state)
 {
     (void)state;
-    assert_found(GUESS_UNCHECKED, "holds weights that are not the job's");
+    assert_found(EARLY_PUSH_UNCHECKED, "holds weights that are not the job's");
 }
 
 static void a_forward_pass_that_outruns_its_weights_is_found(void **state)

@@ -9,7 +9,7 @@ enum {
 };
 
 static struct {
-    struct stamp stamps[KEPT_PLEDGES];
+    struct round_id round_ids[KEPT_PLEDGES];
     size_t count;
     uint64_t proposals[KEPT_PROPOSALS];
     size_t proposal_count;
@@ -30,30 +30,30 @@ bool pledges_have_proposed(uint32_t rank, uint64_t digest)
     return false;
 }
 
-void pledges_hear(uint32_t rank, struct stamp stamp, const struct pledge *pledge)
+void pledges_on(uint32_t rank, struct round_id round_id, const struct pledge *pledge)
 {
     size_t slot = ranks[rank].count++ % KEPT_PLEDGES;
-    ranks[rank].stamps[slot] = stamp;
+    ranks[rank].round_ids[slot] = round_id;
     pledges[rank][slot] = *pledge;
     if (pledge->unanimous && !pledges_have_proposed(rank, pledge->digest))
         ranks[rank].proposals[ranks[rank].proposal_count++ % KEPT_PROPOSALS] = pledge->digest;
 }
 
-static const struct pledge *find_pledge(uint32_t rank, struct stamp stamp)
+static const struct pledge *find_pledge(uint32_t rank, struct round_id round_id)
 {
     for (size_t age = 1; age <= KEPT_PLEDGES && age <= ranks[rank].count; age++) {
         size_t slot = (ranks[rank].count - age) % KEPT_PLEDGES;
-        if (stamp_equal(ranks[rank].stamps[slot], stamp))
+        if (round_id_equal(ranks[rank].round_ids[slot], round_id))
             return &pledges[rank][slot];
     }
     return NULL;
 }
 
-struct crew pledges_find_crew(struct stamp stamp)
+struct crew pledges_find_crew(struct round_id round_id)
 {
     struct crew crew = {0};
     for (uint32_t rank = 0; rank < RANKS; rank++) {
-        const struct pledge *pledge = find_pledge(rank, stamp);
+        const struct pledge *pledge = find_pledge(rank, round_id);
         if (!pledge || pledge->goal == WIRE__GOAL__GOAL_SIT_OUT)
             continue;
         crew.pledges[rank] = pledge;

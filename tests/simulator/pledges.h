@@ -61,10 +61,10 @@ struct crew {
 void pledges_begin(void);
 
 /* A trainer has sent a Ready for this round. */
-void pledges_hear(uint32_t rank, struct stamp stamp, const struct pledge *pledge);
+void pledges_on(uint32_t rank, struct round_id round_id, const struct pledge *pledge);
 
 /* The crew points to the pledges, which last until the next is heard. */
-struct crew pledges_find_crew(struct stamp stamp);
+struct crew pledges_find_crew(struct round_id round_id);
 
 /* Whether the rank has asked for a unanimous store with this digest. */
 bool pledges_have_proposed(uint32_t rank, uint64_t digest);

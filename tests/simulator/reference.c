@@ -17,11 +17,11 @@ static struct {
     uint64_t epoch;
     uint64_t load_checkpoint; /* these two are of the last Load */
     uint64_t load_nonce;
-    struct stamp planned;   /* the last round whose plan was a step */
-    double scales[TENSORS]; /* of that plan */
-    uint64_t edits_until;   /* edits are expected after each step before this */
-    bool is_empty;          /* the last Open had no members */
-    bool was_dropped_empty; /* the shards were then told to drop the latest state */
+    struct round_id planned; /* the last round whose plan was a step */
+    double scales[TENSORS];  /* of that plan */
+    uint64_t edits_until;    /* edits are expected after each step before this */
+    bool is_empty;           /* the last Open had no members */
+    bool was_dropped_empty;  /* the shards were then told to drop the latest state */
 } ledger;
 
 static struct state states[MAX_STATES];
@@ -87,14 +87,14 @@ bool reference_same_origin(size_t a, size_t b)
 }
 
 /* The new state starts as a copy of its parent, and is made by no round. */
-static struct passage *add_state(size_t parent, struct stamp stamp)
+static struct passage *add_state(size_t parent, struct round_id round_id)
 {
     size_t round = reference_round();
     size_t source = parent == NO_STATE ? 0 : parent;
     require(ledger.now + 1 < MAX_STATES, "no progress for some rank in %d rounds", MAX_STATES);
     ledger.now += ledger.now + 1 < MAX_STATES;
     passages[ledger.now] = (struct passage){.parent = parent,
-                                            .stamp = stamp,
+                                            .round_id = round_id,
                                             .round = round,
                                             .outcome = passages[source].outcome,
                                             .origin = passages[source].origin,
@@ -102,15 +102,15 @@ static struct passage *add_state(size_t parent, struct stamp stamp)
                                             .stored = passages[source].stored,
                                             .replaced = passages[source].replaced};
     state_copy(&states[ledger.now], &states[source]);
-    ledger.epoch = stamp.epoch;
+    ledger.epoch = round_id.epoch;
     ledger.was_dropped_empty = false;
     return &passages[ledger.now];
 }
 
 /* The same, for the outcome of this crew's round. */
-static struct passage *add_outcome(size_t parent, struct stamp stamp, const struct crew *crew)
+static struct passage *add_outcome(size_t parent, struct round_id round_id, const struct crew *crew)
 {
-    struct passage *passage = add_state(parent, stamp);
+    struct passage *passage = add_state(parent, round_id);
     passage->outcome = ledger.now;
     passage->stored = false;
     passage->ranks = 0;
@@ -182,18 +182,18 @@ static bool is_clipped_rightly(const struct crew *crew, const struct state *sums
     return false;
 }
 
-static void step(const struct crew *crew, struct stamp stamp, bool skipped)
+static void step(const struct crew *crew, struct round_id round_id, bool skipped)
 {
     static struct state sums;
     for (uint32_t rank = 0; rank < RANKS; rank++)
         if (crew->pledges[rank])
             check_gradient_is_fresh(rank, crew->pledges[rank]);
-    require(stamp.epoch == ledger.epoch && stamp.step == states[ledger.now].step,
-            "step %" PRIu64 " was decided out of turn", stamp.step);
+    require(round_id.epoch == ledger.epoch && round_id.step == states[ledger.now].step,
+            "step %" PRIu64 " was decided out of turn", round_id.step);
     bool finite = gradients_sum(crew, TRAINED_TENSORS, &sums);
     require(finite ? is_clipped_rightly(crew, &sums, skipped) : skipped,
-            "step %" PRIu64 " has the wrong verdict or the wrong scales", stamp.step);
-    struct passage *passage = add_outcome(ledger.now, stamp, crew);
+            "step %" PRIu64 " has the wrong verdict or the wrong scales", round_id.step);
+    struct passage *passage = add_outcome(ledger.now, round_id, crew);
     make_origin(passage, false);
     for (uint32_t rank = 0; rank < RANKS; rank++)
         passage->nonces[rank] = crew->pledges[rank] ? crew->pledges[rank]->gradient.nonce : 0;
@@ -210,10 +210,10 @@ static void step(const struct crew *crew, struct stamp stamp, bool skipped)
 
 /* ---- Replacing weights */
 
-static void assign(const struct crew *crew, struct stamp stamp)
+static void assign(const struct crew *crew, struct round_id round_id)
 {
     const struct pledge *lowest = crew->lowest;
-    bool anew = stamp.epoch != ledger.epoch;
+    bool anew = round_id.epoch != ledger.epoch;
     if (anew) {
         require(ledger.now == 0 || world.rough, "the job was silently made anew");
         require(!vault_newest() || states[vault_state(vault_newest())].step == 0,
@@ -221,26 +221,26 @@ static void assign(const struct crew *crew, struct stamp stamp)
     } else {
         require(lowest->base != NO_STATE, "a trainer's join replaced the job's weights");
     }
-    struct passage *passage = add_outcome(anew ? NO_STATE : ledger.now, stamp, crew);
+    struct passage *passage = add_outcome(anew ? NO_STATE : ledger.now, round_id, crew);
     passage->written = lowest->selected;
     nonce_assign(lowest->nonce, lowest->selected, &states[ledger.now]);
     if (lowest->edits)
-        ledger.edits_until = stamp.step + 2;
+        ledger.edits_until = round_id.step + 2;
     else
         make_origin(passage, true);
     note(lowest->edits ? SEEN_EDIT : SEEN_ASSIGNMENT);
 }
 
-static void store(const struct crew *crew, struct stamp stamp)
+static void store(const struct crew *crew, struct round_id round_id)
 {
     const struct pledge *pledge = crew->lowest;
     const struct passage *last = &passages[ledger.now];
-    require(crew->count == 1 && stamp.epoch == ledger.epoch, "a store was decided out of turn");
+    require(crew->count == 1 && round_id.epoch == ledger.epoch, "a store was decided out of turn");
     require(!pledge->digest || pledge->digest != last->digest, "a store was repeated");
     for (uint32_t rank = 0; pledge->unanimous && rank < world.setting.world_size; rank++)
         require(!(last->ranks >> rank & 1) || pledges_have_proposed(rank, pledge->digest),
                 "a unanimous store was made without rank %u", rank);
-    struct passage *passage = add_state(ledger.now, stamp);
+    struct passage *passage = add_state(ledger.now, round_id);
     passage->stored = true;
     passage->digest = pledge->digest;
     struct state *state = &states[ledger.now];
@@ -248,7 +248,7 @@ static void store(const struct crew *crew, struct stamp stamp)
     for (size_t i = 0; i < TENSORS; i++)
         if (pledge->dropped >> i & 1)
             state->arrays[i] &= ARRAYS_MOMENTS;
-    ledger.edits_until = stamp.step + 2;
+    ledger.edits_until = round_id.step + 2;
     note(pledge->unanimous ? SEEN_UNANIMOUS_STORE : SEEN_STORE);
     if (pledge->dropped)
         note(SEEN_DROP);
@@ -267,7 +267,7 @@ static void keep_unsaved_weights(const struct state *before, struct state *state
     }
 }
 
-static void adopt_checkpoint(struct stamp round, struct stamp start)
+static void adopt_checkpoint(struct round_id round, struct round_id start)
 {
     size_t saved = vault_state(ledger.load_checkpoint);
     if (saved == NO_STATE) {
@@ -289,9 +289,9 @@ static void adopt_checkpoint(struct stamp round, struct stamp start)
         keep_unsaved_weights(&states[before], &states[ledger.now]);
 }
 
-static void adopt(struct stamp round, uint64_t epoch)
+static void adopt(struct round_id round, uint64_t epoch)
 {
-    struct stamp start = {.epoch = epoch};
+    struct round_id start = {.epoch = epoch};
     if (ledger.load_checkpoint) {
         adopt_checkpoint(round, start);
         return;
@@ -307,32 +307,33 @@ static void adopt(struct stamp round, uint64_t epoch)
 
 /* ---- Hearing the lead. It says each thing to several peers, and some things again. */
 
-static bool is_known(struct stamp stamp)
+static bool is_known(struct round_id round_id)
 {
     for (size_t i = ledger.now; i > 0; i--)
-        if (stamp_equal(passages[i].stamp, stamp))
+        if (round_id_equal(passages[i].round_id, round_id))
             return true;
     return false;
 }
 
-static void hear_final(const struct crew *crew, struct stamp stamp, const Wire__Decision *decision)
+static void on_final(const struct crew *crew, struct round_id round_id,
+                     const Wire__Decision *decision)
 {
     if (!crew->lowest) {
         violate("a round was decided that nobody asked for");
     } else if (crew->lowest->goal == WIRE__GOAL__GOAL_ASSIGN) {
-        assign(crew, stamp);
+        assign(crew, round_id);
     } else if (crew->lowest->goal == WIRE__GOAL__GOAL_STORE) {
-        store(crew, stamp);
+        store(crew, round_id);
     } else if (crew->lowest->goal == WIRE__GOAL__GOAL_REDUCE) {
-        gradients_reduce(crew, stamp);
+        gradients_reduce(crew, round_id);
         size_t latest = gradients_latest_reduction();
         answers_add(gradients_reduction(latest)->calls, latest);
     } else {
-        step(crew, stamp, decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP);
+        step(crew, round_id, decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP);
     }
 }
 
-static void hear_decision(struct stamp stamp, const Wire__Decision *decision)
+static void on_decision(struct round_id round_id, const Wire__Decision *decision)
 {
     bool is_final = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY ||
                     decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
@@ -344,32 +345,32 @@ static void hear_decision(struct stamp stamp, const Wire__Decision *decision)
     } else if (decision->goal == WIRE__GOAL__GOAL_STORE && decision->present.len == 0) {
         note(is_final ? SEEN_STORE_SPARED : SEEN_STORE_DECLINED);
     } else if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_ALL_OUT) {
-        if (is_known(stamp))
+        if (is_known(round_id))
             return;
-        struct passage *passage = add_state(ledger.now, stamp);
+        struct passage *passage = add_state(ledger.now, round_id);
         passage->ranks = 0;
         passage->stored = false;
     } else if (!is_final) {
-        struct crew crew = pledges_find_crew(stamp);
-        answers_hear(&crew, decision);
-    } else if (!is_known(stamp) &&
-               !(latest > 0 && stamp_equal(gradients_reduction(latest)->stamp, stamp))) {
-        struct crew crew = pledges_find_crew(stamp);
-        hear_final(&crew, stamp, decision);
+        struct crew crew = pledges_find_crew(round_id);
+        answers_on(&crew, decision);
+    } else if (!is_known(round_id) &&
+               !(latest > 0 && round_id_equal(gradients_reduction(latest)->round_id, round_id))) {
+        struct crew crew = pledges_find_crew(round_id);
+        on_final(&crew, round_id, decision);
     }
 }
 
-static void hear_plan(struct stamp stamp, const Wire__Ready *plan)
+static void on_plan(struct round_id round_id, const Wire__Ready *plan)
 {
     if (plan->goal != WIRE__GOAL__GOAL_STEP)
         return;
-    ledger.planned = stamp;
+    ledger.planned = round_id;
     for (size_t i = 0; i < TENSORS; i++)
         ledger.scales[i] = plan->n_scales > 0 ? plan->scales[i] : 1;
 }
 
 /* While edits are expected, a checkpoint that is due must wait until the next step is planned. */
-static void hear_save_begin(uint64_t step)
+static void on_save_begin(uint64_t step)
 {
     const uint64_t *events = world.events;
     bool is_periodic = !events[SEEN_SAVE_CALL] && !events[FAULT_STOP] && !events[FAULT_STOP_ALL];
@@ -380,27 +381,27 @@ static void hear_save_begin(uint64_t step)
             "the checkpoint of step %" PRIu64 " did not wait for that step's edits", step);
 }
 
-void reference_hear_lead(const Wire__Frame *frame)
+void reference_on_lead(const Wire__Frame *frame)
 {
     size_t before = ledger.now;
     if (frame->body_case == WIRE__FRAME__BODY_DECISION) {
         ledger.answers++;
-        hear_decision(frame_stamp(frame), frame->decision);
+        on_decision(frame_round_id(frame), frame->decision);
     } else if (frame->body_case == WIRE__FRAME__BODY_OPEN) {
         ledger.is_empty = frame->open->n_members == 0;
     } else if (frame->body_case == WIRE__FRAME__BODY_DROP && frame->epoch == ledger.epoch) {
         ledger.was_dropped_empty |= ledger.is_empty;
     } else if (frame->body_case == WIRE__FRAME__BODY_PLAN) {
-        hear_plan(frame_stamp(frame), frame->plan->ready);
-    } else if (frame->body_case == WIRE__FRAME__BODY_ERRAND &&
-               frame->errand->kind == WIRE__ERRAND__KIND__KIND_BEGIN) {
-        hear_save_begin(frame->errand->step);
+        on_plan(frame_round_id(frame), frame->plan->ready);
+    } else if (frame->body_case == WIRE__FRAME__BODY_STORAGE_REQUEST &&
+               frame->storage_request->kind == WIRE__STORAGE_REQUEST__KIND__KIND_BEGIN) {
+        on_save_begin(frame->storage_request->step);
     } else if (frame->body_case == WIRE__FRAME__BODY_LOAD && frame->load->id) {
         ledger.load_checkpoint = frame->load->checkpoint ? frame->load->checkpoint->id : 0;
         ledger.load_nonce = frame->load->record->steps[0];
-    } else if (frame->body_case == WIRE__FRAME__BODY_ADOPT && frame->epoch &&
-               frame->adopt->epoch != ledger.epoch) {
-        adopt(frame_stamp(frame), frame->adopt->epoch);
+    } else if (frame->body_case == WIRE__FRAME__BODY_COMMIT_LOAD && frame->epoch &&
+               frame->commit_load->epoch != ledger.epoch) {
+        adopt(frame_round_id(frame), frame->commit_load->epoch);
     }
     if (ledger.now != before)
         trace("reference", "state %zu, of step %" PRIu64, ledger.now, states[ledger.now].step);

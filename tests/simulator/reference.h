@@ -11,7 +11,7 @@
 struct passage {
     size_t parent;   /* the state that it goes on from; NO_STATE if none */
     size_t replaces; /* the state that a member's load took the place of; otherwise 0 */
-    struct stamp stamp;
+    struct round_id round_id;
     size_t round;           /* how many steps and replacements of the state there have been */
     uint64_t calls[RANKS];  /* that worked in its round; 0 for a rank that did not */
     uint64_t nonces[RANKS]; /* of a step's gradients, likewise */
@@ -53,4 +53,4 @@ bool reference_same_outcome(size_t a, size_t b);
 bool reference_same_origin(size_t a, size_t b);
 
 /* The lead's process has sent this. */
-void reference_hear_lead(const Wire__Frame *frame);
+void reference_on_lead(const Wire__Frame *frame);

@@ -130,7 +130,7 @@ static void check_store(const struct script *script, const struct outcome *outco
     const char *name = script->process->name;
     if (outcome->declined) {
         require(pledge->unanimous || (world.setting.world_size > 1 &&
-                                      pledge->standing != WIRE__STANDING__STANDING_VETERAN),
+                                      pledge->standing != WIRE__STANDING__STANDING_ESTABLISHED),
                 "%s's store was declined for no reason", name);
         return;
     }
@@ -161,8 +161,8 @@ static void check_rejoined(const struct script *script, const struct status *ref
     if (script->goal == WIRE__GOAL__GOAL_REDUCE && gave_way(script))
         note(SEEN_REDUCE_DECLINED);
     bool upheaved =
-        script->pledge.base == NO_STATE || reference_passage(script->prior)->stamp.epoch !=
-                                               reference_passage(reference_now())->stamp.epoch;
+        script->pledge.base == NO_STATE || reference_passage(script->prior)->round_id.epoch !=
+                                               reference_passage(reference_now())->round_id.epoch;
     require(world.rough && (script->put_out || gave_way(script) || upheaved ||
                             script->leads != servers_leads()),
             "%s was not put out, yet got: %s", script->process->name, refusal->message);

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "tests/simulator/answers.h"
 #include "tests/simulator/gradients.h"
 
@@ -78,7 +78,7 @@ static void lend_gradient(struct script *script)
 {
     bool edits = script->has_gradient && !script->has_lent && one_in(12);
     if (edits)
-        note(SEEN_EDITED_GUESS);
+        note(SEEN_EDITED_EARLY_PUSH);
     if (edits || !script->has_gradient)
         make_gradient(script);
     nonce_assign(script->pledge.gradient.nonce, 1U << BUFFER, &script->memory);
@@ -98,11 +98,11 @@ bool script_join(struct script *script)
                                   .min_trainers = setting->min_trainers,
                                   .resume = script->resumes,
                                   .timeout_ms = setting->timeout_ms,
-                                  .recipe = &script->recipe,
+                                  .spec = &script->spec,
                                   .device = world.device,
                                   .log = process_log(process),
                                   .dialler = {dial_patiently, process},
-                                  .hand_over =
+                                  .pass_fd =
                                       setting->regions && !one_in(3) ? server_hand_over : NULL};
     script->inquirer.process = process;
     script->held = NO_STATE;
@@ -114,7 +114,7 @@ bool script_join(struct script *script)
     make_weights(script, ALL_TENSORS, nonce_draw(0));
     struct arrays arrays = begin(script);
     struct status status;
-    if (model_declare(&script->recipe, &status))
+    if (model_declare(&script->spec, &status))
         script->trainer = trainer_join(&setup, &arrays, world.now_ms, &status);
     if (!script->trainer)
         check_error(process, &status);
@@ -128,7 +128,8 @@ static bool step(struct script *script, struct status *status)
     if (script->pledge.gradient.overflowed)
         note(SEEN_OVERFLOWED);
     struct arrays arrays = begin(script);
-    return recipe_set_option(&script->recipe, 0, "lr", script->pledge.gradient.rate, status) &&
+    return optimizer_spec_set_option(&script->spec, 0, "lr", script->pledge.gradient.rate,
+                                     status) &&
            trainer_step(script->trainer, &arrays, world.now_ms, status);
 }
 
@@ -191,7 +192,7 @@ static bool compare(struct script *script, const struct entry *entry, struct sta
     char objection[64] = "";
     if (pledge->objects)
         text_format(objection, sizeof objection, OBJECTION " in call %" PRIx64, pledge->call);
-    Wire__Claim claim = WIRE__CLAIM__INIT;
+    Wire__ComparedValue claim = WIRE__COMPARED_VALUE__INIT;
     claim.topic = pledge->topic;
     claim.value = (ProtobufCBinaryData){pledge->value > 0, &pledge->value};
     claim.objection = objection;
@@ -234,7 +235,7 @@ static bool load(struct script *script, uint64_t step_count, struct status *stat
     nonce_state(script->pledge.nonce, &script->offer);
     state_view(&script->offer, false, &script->offer_view);
     struct arrays arrays = begin(script);
-    return trainer_load(script->trainer, &arrays, &script->offer_view.holdings, world.now_ms,
+    return trainer_load(script->trainer, &arrays, &script->offer_view.state_buffers, world.now_ms,
                         status);
 }
 
@@ -259,7 +260,7 @@ static bool open_step(struct script *script, struct status *status)
 {
     const struct schedule *schedule = &script->schedule;
     uint64_t step_count = reference_state(script->held)->step;
-    bool replaced = reference_passage(script->held)->replaced || script->overruled;
+    bool replaced = reference_passage(script->held)->replaced || script->was_declined;
     if (schedule->sitting_out >> script->rank & 1 && !script->all_out)
         return sit_out(script, status);
     if (!replaced && schedule->assigns)
@@ -358,7 +359,7 @@ void script_finish_call(struct script *script)
         if (gradient->clip_count > 0 && script->pledge.edits)
             trainer_discard(script->trainer);
         begin_step(script);
-        script->overruled = false;
+        script->was_declined = false;
     } else if (reduction) {
         take_mean(script, reduction);
         script->next++;
@@ -367,7 +368,7 @@ void script_finish_call(struct script *script)
         script->next += !failed || script->pledge.objects;
     }
     if (script_replaces(script))
-        script->overruled = outcome->declined && !script->intruding && !failed;
+        script->was_declined = outcome->declined && !script->intruding && !failed;
     script->all_out |= outcome->all_out;
     script->wants_inquiry = script->goal == WIRE__GOAL__GOAL_STORE && one_in(4);
 }
@@ -387,7 +388,7 @@ void script_compute(struct script *script)
     while (had_rare != (script->gradients[RARE] != NULL) && !one_in(12));
     struct status ignored; /* the step sets it again */
     if (!one_in(4))
-        recipe_set_option(&script->recipe, 0, "lr", script->pledge.gradient.rate, &ignored);
+        optimizer_spec_set_option(&script->spec, 0, "lr", script->pledge.gradient.rate, &ignored);
     script->unoffered = TENSORS;
 }
 
@@ -426,7 +427,7 @@ void script_call(struct script *script)
     }
     if (script->wants_inquiry || one_in(4 * world.setting.variety)) {
         bool saves = world.setting.storage && one_in(2);
-        inquirer_begin(&script->inquirer, saves ? NULL : &script->recipe.model,
+        inquirer_begin(&script->inquirer, saves ? NULL : &script->spec.model,
                        trainer_activity(script->trainer));
     } else if (!begin_next_call(script, &status)) {
         check_error(script->process, &status);

@@ -11,7 +11,7 @@
 struct script {
     struct process *process;
     uint32_t rank;
-    struct recipe recipe;
+    struct optimizer_spec spec;
     struct trainer *trainer;
     size_t
         held; /* the reference's state that it has caught up with; NO_STATE until it has joined */
@@ -32,7 +32,7 @@ struct script {
     bool has_gradient;  /* from a backward pass */
     bool has_lent;      /* that gradient to a call */
     bool all_out;       /* its last round found every member sitting out */
-    bool overruled;     /* its call to replace the state was declined, and was no intrusion */
+    bool was_declined;  /* its call to replace the state was declined, and was no intrusion */
     bool wants_inquiry; /* its next call is a read or a save */
     size_t unoffered;   /* the tensors that backward has yet to come to */
 

@@ -1,12 +1,12 @@
 /* A server's loop, as in server/server.c, and a supervisor that starts another when it ends. */
 #include <string.h>
 
-#include "common/limits.h"
-#include "common/map.h"
-#include "common/methods.h"
-#include "common/text.h"
-#include "server/core/lead/lead.h"
-#include "server/core/shard/shard.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
+#include "common/model/map.h"
+#include "common/wire/methods.h"
+#include "server/lead/lead.h"
+#include "server/shard/shard.h"
 #include "tests/simulator/cast.h"
 #include "tests/simulator/network.h"
 
@@ -48,24 +48,25 @@ static void watch_frame(struct process *process, const Wire__Frame *frame)
 {
     struct server *server = (struct server *)process;
     Wire__Frame__BodyCase kind = frame->body_case;
-    if (kind == WIRE__FRAME__BODY_COMPLAINT)
+    if (kind == WIRE__FRAME__BODY_FAULT_REPORT)
         require(world.short_of_memory, "%s complains: %s", process->name,
-                frame->complaint->error->message);
+                frame->fault_report->error->message);
     if (kind == WIRE__FRAME__BODY_VOTE && frame->vote->error)
         require(world.short_of_memory, "%s refuses: %s", process->name,
                 frame->vote->error->message);
     if (kind == WIRE__FRAME__BODY_SNAPSHOTS && frame->snapshots->arrays.len > 0)
         note(SEEN_KEPT);
-    if (kind == WIRE__FRAME__BODY_ADOPT && server->said == WIRE__FRAME__BODY_DECISION &&
+    if (kind == WIRE__FRAME__BODY_COMMIT_LOAD && server->said == WIRE__FRAME__BODY_DECISION &&
         frame->attempt == 0)
         note(SEEN_REMINDER);
     if (kind == WIRE__FRAME__BODY_WEIGHTS && frame->weights->buckets > 0 &&
         frame->weights->kind != WIRE__WEIGHTS__KIND__KIND_FINAL)
-        note(frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_EARLY ? SEEN_EARLY_WEIGHTS
-                                                                     : SEEN_BET_WON);
+        note(frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_EARLY
+                 ? SEEN_EARLY_WEIGHTS
+                 : SEEN_EARLY_WEIGHTS_CONFIRMED);
     server->said = kind;
     if (server->lead)
-        reference_hear_lead(frame);
+        reference_on_lead(frame);
 }
 
 /* Every peer here follows the protocol, so none may be told that it does not. */
@@ -75,7 +76,7 @@ static void watch_hang_up(struct process *caller, const struct rpc_method *metho
     require(status->code != CODE_INTERNAL && !strstr(status->message, "unexpected"),
             "%s is told: %s", caller->name, status->message);
     if (method == &METHOD_CONTROL)
-        trainers_hear_hang_up(caller, status);
+        trainers_on_hang_up(caller, status);
 }
 
 /* ---- Starting and ending */
@@ -161,11 +162,11 @@ static void start(struct server *server)
 static bool keep_following(struct server *server)
 {
     const char *name = server->process.name;
-    const struct status *retired = shard_retired(server->shard);
+    const struct status *retired = shard_drained(server->shard);
     const struct status *lost = shard_lead_lost(server->shard);
     if (retired) {
         trace(name, "exits: %d %s", retired->code, retired->message);
-        /* One that has missed its Release cannot tell. The model shows whether a step was lost. */
+        /* One that has missed its Drained cannot tell. The model shows whether a step was lost. */
         bool unsure = strstr(retired->message, "does not answer") != NULL;
         require(retired->code == CODE_OK || unsure || world.rough, "%s exits: %s", name,
                 retired->message);
@@ -230,7 +231,7 @@ bool server_stop(uint32_t shard)
     if (!server->shard)
         return false;
     trace(server->process.name, "gets SIGTERM");
-    shard_retire(server->shard, world.now_ms);
+    shard_drain(server->shard, world.now_ms);
     process_wake(&server->process);
     return true;
 }
@@ -246,13 +247,14 @@ uint32_t servers_leads(void)
 }
 
 /* The last of several shards is on another machine. */
-bool server_hand_over(const char *socket, const struct handover *handover, struct status *status)
+bool server_hand_over(const char *socket, const struct fd_passing *fd_passing,
+                      struct status *status)
 {
     for (uint32_t i = 0; i < world.setting.shards && i + 1 < SHARDS; i++) {
         if (strcmp(servers[i].process.address, socket) != 0)
             continue;
-        if (handover->descriptor >= 0) {
-            shard_offer_region(servers[i].shard, handover);
+        if (fd_passing->descriptor >= 0) {
+            shard_offer_region(servers[i].shard, fd_passing);
             note(SEEN_REGION);
         }
         return true;

@@ -8,8 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/system.h"
-#include "common/text.h"
+#include "common/base/system.h"
+#include "common/base/text.h"
 #include "tests/simulator/world.h"
 
 #ifdef __SANITIZE_ADDRESS__

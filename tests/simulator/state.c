@@ -22,9 +22,9 @@ size_t tensor_elements(size_t tensor)
     return start_of(tensor + 1) - start_of(tensor);
 }
 
-bool model_declare(struct recipe *recipe, struct status *status)
+bool model_declare(struct optimizer_spec *spec, struct status *status)
 {
-    *recipe = (struct recipe){.rule = rule_find("sgd", status)};
+    *spec = (struct optimizer_spec){.rule = rule_find("sgd", status)};
     for (size_t i = 0; i < TENSORS; i++) {
         uint64_t elements = tensor_elements(i);
         Wire__Tensor tensor = WIRE__TENSOR__INIT;
@@ -33,10 +33,10 @@ bool model_declare(struct recipe *recipe, struct status *status)
         tensor.shape = &elements;
         tensor.n_shape = 1;
         tensor.buffer = i == BUFFER;
-        if (!recipe_add_tensor(recipe, &tensor, i < FROZEN ? 0 : GROUP_NONE, status))
+        if (!optimizer_spec_add_tensor(spec, &tensor, i < FROZEN ? 0 : GROUP_NONE, status))
             return false;
     }
-    return recipe_set_option(recipe, 0, "momentum", world.setting.momentum ? 0.5 : 0, status);
+    return optimizer_spec_set_option(spec, 0, "momentum", world.setting.momentum ? 0.5 : 0, status);
 }
 
 float *state_array(const struct state *state, size_t tensor, size_t array)
@@ -65,7 +65,7 @@ void state_view(struct state *state, bool all, struct view *view)
         for (size_t i = 0; i < TENSORS; i++)
             view->lists[array][i] =
                 all || state->arrays[i] >> array & 1 ? state_array(state, i, array) : NULL;
-    view->holdings = (struct holdings){
+    view->state_buffers = (struct state_buffers){
         &state->step, state->steps, view->lists[0], 1, {{MOMENT, view->lists[1]}}, NULL};
 }
 

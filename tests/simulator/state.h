@@ -2,8 +2,8 @@
  * nonce, which is drawn afresh for each gradient and for each state that is offered. */
 #pragma once
 
-#include "client/core/holdings.h"
-#include "client/core/recipe.h"
+#include "client/core/optimizer_spec.h"
+#include "client/core/state_buffers.h"
 #include "tests/simulator/world.h"
 
 #define MOMENT "momentum_buffer"
@@ -33,14 +33,14 @@ struct state {
 /* Lists that point into a state. */
 struct view {
     void *lists[ARRAYS][TENSORS];
-    struct holdings holdings;
+    struct state_buffers state_buffers;
 };
 
 extern const char *const TENSOR_NAMES[TENSORS];
 
 /* Of the world's setting. */
 size_t tensor_elements(size_t tensor);
-bool model_declare(struct recipe *recipe, struct status *status);
+bool model_declare(struct optimizer_spec *spec, struct status *status);
 
 float *state_array(const struct state *state, size_t tensor, size_t array);
 void state_clear(struct state *state);

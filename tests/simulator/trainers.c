@@ -3,7 +3,7 @@
  * when it ends. */
 #include <string.h>
 
-#include "common/methods.h"
+#include "common/wire/methods.h"
 #include "tests/simulator/network.h"
 #include "tests/simulator/script.h"
 
@@ -32,7 +32,7 @@ struct pupil {
     uint64_t beat_ms;
     uint64_t redial_ms;
     uint64_t pledged_call;
-    struct stamp pledged;
+    struct round_id pledged;
     struct script script;
 };
 
@@ -58,15 +58,15 @@ static void watch_frame(struct process *process, const Wire__Frame *frame)
     if (frame->ready->goal == WIRE__GOAL__GOAL_SIT_OUT)
         pledge->goal = WIRE__GOAL__GOAL_SIT_OUT;
     if (pledge->call == pupil->pledged_call && pledge->goal == WIRE__GOAL__GOAL_STEP &&
-        !stamp_equal(pupil->pledged, frame_stamp(frame)))
+        !round_id_equal(pupil->pledged, frame_round_id(frame)))
         note(SEEN_PUSH_AGAIN);
     pupil->pledged_call = pledge->call;
-    pupil->pledged = frame_stamp(frame);
+    pupil->pledged = frame_round_id(frame);
     returns_check_standing(&pupil->script);
-    pledges_hear(pupil->script.rank, pupil->pledged, pledge);
+    pledges_on(pupil->script.rank, pupil->pledged, pledge);
 }
 
-void trainers_hear_hang_up(struct process *process, const struct status *status)
+void trainers_on_hang_up(struct process *process, const struct status *status)
 {
     if (process->sent != watch_frame || status->code == CODE_OK)
         return;
@@ -84,9 +84,9 @@ void trainers_hear_hang_up(struct process *process, const struct status *status)
 
 static uint64_t renew_lease(struct pupil *pupil)
 {
-    Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
+    Wire__RenewLease renewal = WIRE__RENEW_LEASE__INIT;
     uint64_t period_ms;
-    if (!trainer_lease(pupil->script.trainer, &heartbeat.member, &period_ms))
+    if (!trainer_lease(pupil->script.trainer, &renewal.member, &period_ms))
         return NEVER;
     if (pupil->lease && pupil->lease->ended) {
         link_close(pupil->lease, NULL);
@@ -103,8 +103,8 @@ static uint64_t renew_lease(struct pupil *pupil)
         return later(pupil->redial_ms, world.now_ms + 1);
     if (pupil->lease->backlog_bytes == 0 && world.now_ms >= pupil->beat_ms) {
         pupil->beat_ms = world.now_ms + period_ms;
-        heartbeat.job = JOB;
-        frame_send(pupil->lease, (struct stamp){0}, &heartbeat.base, NULL);
+        renewal.job = JOB;
+        frame_send(pupil->lease, (struct round_id){0}, &renewal.base, NULL);
     }
     return pupil->beat_ms > world.now_ms ? pupil->beat_ms : world.now_ms + TICK_MS;
 }
@@ -118,7 +118,7 @@ static void end(struct pupil *pupil)
     pupil->lease = NULL;
     inquirer_end(&script->inquirer);
     trainer_free(script->trainer);
-    recipe_free(&script->recipe);
+    optimizer_spec_free(&script->spec);
     script->trainer = NULL;
     pupil->activity = ABSENT;
     pupil->until_ms = world.now_ms + draw(one_in(4) ? 2 * LEASE_MS : 100);
@@ -218,7 +218,7 @@ static bool poll_core(struct pupil *pupil)
         }
     } else {
         script_finish_call(script);
-        if (script_replaces(script) && script->overruled)
+        if (script_replaces(script) && script->was_declined)
             kill_intruders(pupil);
         compute(pupil);
     }

@@ -1,22 +1,22 @@
-/* A checkpoint storage in memory, which answers Errands as training.proto says, in its own time.
- * It checks each checkpoint against the reference when it is committed. The product's own rules
- * choose what to delete and what to resume from, by the lead's lineages, and the reference checks
- * those too. */
+/* A checkpoint storage in memory, which answers StorageRequests as training.proto says, in its own
+ * time. It checks each checkpoint against the reference when it is committed. The product's own
+ * rules choose what to delete and what to resume from, by the lead's lineages, and the reference
+ * checks those too. */
 #include <inttypes.h>
 #include <string.h>
 
-#include "common/methods.h"
-#include "common/walk.h"
-#include "kernels/record.h"
+#include "common/model/record.h"
+#include "common/model/span_iter.h"
+#include "common/wire/methods.h"
 #include "storage/retention.h"
 #include "tests/simulator/cast.h"
 #include "tests/simulator/network.h"
 
-#define KIND(name) WIRE__ERRAND__KIND__KIND_##name
+#define KIND(name) WIRE__STORAGE_REQUEST__KIND__KIND_##name
 
 enum {
     MAX_CHECKPOINTS = 512,
-    MAX_ERRANDS = 64,
+    MAX_REQUESTS = 64,
 };
 
 struct checkpoint {
@@ -29,13 +29,13 @@ struct checkpoint {
     struct state contents;
 };
 
-struct errand {
+struct storage_request {
     struct link *link;
     struct message *opening; /* NULL until it has come */
     uint64_t due_ms;
     bool doomed;
     bool in_outage;
-    struct walk walk;
+    struct span_iter iter;
 };
 
 static struct {
@@ -46,8 +46,8 @@ static struct {
     uint64_t outage_ms;     /* until then every errand fails */
     uint64_t stale_source;  /* the checkpoint whose state a stale lead has; or 0 */
     uint64_t thaw_ms;
-    size_t errand_count;
-    struct errand errands[MAX_ERRANDS]; /* oldest first */
+    size_t request_count;
+    struct storage_request requests[MAX_REQUESTS]; /* oldest first */
 } vault;
 
 static struct checkpoint checkpoints[MAX_CHECKPOINTS + 1]; /* by id */
@@ -148,12 +148,12 @@ void vault_check_choice(uint64_t checkpoint)
 
 /* ---- The errands */
 
-static const Wire__Errand *order_of(const struct errand *errand)
+static const Wire__StorageRequest *order_of(const struct storage_request *request)
 {
-    return message_frame(errand->opening)->errand;
+    return message_frame(request->opening)->storage_request;
 }
 
-static void announce(const struct errand *errand, uint64_t id)
+static void announce(const struct storage_request *request, uint64_t id)
 {
     Wire__Checkpoint checkpoint = WIRE__CHECKPOINT__INIT;
     checkpoint.job = JOB;
@@ -161,7 +161,7 @@ static void announce(const struct errand *errand, uint64_t id)
     checkpoint.location = "the vault";
     checkpoint.retired = id <= vault.retired_id;
     checkpoint.step = checkpoints[id].contents.step;
-    frame_send(errand->link, (struct stamp){0}, &checkpoint.base, NULL);
+    frame_send(request->link, (struct round_id){0}, &checkpoint.base, NULL);
 }
 
 static uint64_t claim_id(void)
@@ -179,29 +179,30 @@ static float *span_in(struct checkpoint *checkpoint, const struct span *span)
     return state_array(&checkpoint->contents, span->tensor, span->array) + span->first;
 }
 
-static bool write_file(struct errand *errand, struct checkpoint *checkpoint)
+static bool write_file(struct storage_request *request, struct checkpoint *checkpoint)
 {
-    struct walk *walk = &errand->walk;
-    const struct message *message = errand->link->waiting;
+    struct span_iter *iter = &request->iter;
+    const struct message *message = request->link->waiting;
     struct status status;
     if (message) {
-        uint64_t count = walk_check(walk, message, DTYPE_F32, &status);
+        uint64_t count = span_iter_check(iter, message, DTYPE_F32, &status);
         require(count > 0, "a shard wrote the wrong span: %s", status.message);
         payload_copy(&(struct payload_reader){.payload = &message->payload},
-                     span_in(checkpoint, &walk->next), count * sizeof(float));
-        walk_advance(walk, count);
-        link_skip(errand->link);
+                     span_in(checkpoint, &iter->next), count * sizeof(float));
+        span_iter_advance(iter, count);
+        link_skip(request->link);
     }
-    if (!walk_is_over(walk))
+    if (!span_iter_is_over(iter))
         return false;
-    checkpoint->files |= 1U << order_of(errand)->shard;
-    frame_send(errand->link, (struct stamp){0}, &((Wire__Receipt)WIRE__RECEIPT__INIT).base, NULL);
+    checkpoint->files |= 1U << order_of(request)->shard;
+    frame_send(request->link, (struct round_id){0}, &((Wire__Receipt)WIRE__RECEIPT__INIT).base,
+               NULL);
     return true;
 }
 
-static void commit(const struct errand *errand, struct checkpoint *checkpoint)
+static void commit(const struct storage_request *request, struct checkpoint *checkpoint)
 {
-    const Wire__Record *record = order_of(errand)->record;
+    const Wire__Record *record = order_of(request)->record;
     struct state *contents = &checkpoint->contents;
     contents->step = record->step;
     memcpy(contents->steps, record->steps, sizeof contents->steps);
@@ -212,8 +213,8 @@ static void commit(const struct errand *errand, struct checkpoint *checkpoint)
     if (checkpoint->state != NO_STATE) {
         checkpoint->record = message_clone(&record->base);
         Wire__Lineage *lineage = message_record(checkpoint->record)->lineage;
-        lineage->restore = earlier(lineage->restore, order_of(errand)->checkpoint);
-        prune(order_of(errand)->checkpoint);
+        lineage->restore = earlier(lineage->restore, order_of(request)->checkpoint);
+        prune(order_of(request)->checkpoint);
     }
     note(SEEN_CHECKPOINT);
     if (record->parked)
@@ -249,7 +250,7 @@ static void save_for_stale_lead(void)
     vault.stale_source = 0;
 }
 
-static uint64_t choose(const Wire__Errand *order)
+static uint64_t choose(const Wire__StorageRequest *order)
 {
     struct summaries all = summarise();
     struct resume resume = {.own = order->lineage};
@@ -261,10 +262,10 @@ static uint64_t choose(const Wire__Errand *order)
     return chosen ? chosen->name.id : 0;
 }
 
-static void open_checkpoint(const struct errand *errand, struct status *status)
+static void open_checkpoint(const struct storage_request *request, struct status *status)
 {
     static struct lineage lineage;
-    const Wire__Errand *order = order_of(errand);
+    const Wire__StorageRequest *order = order_of(request);
     uint64_t id = order->checkpoint ? order->checkpoint : choose(order);
     if (!is_there(id)) {
         status_set(status, CODE_NOT_FOUND, "the vault has no such checkpoint");
@@ -274,48 +275,49 @@ static void open_checkpoint(const struct errand *errand, struct status *status)
     Wire__Record record = *message_record(checkpoints[id].record);
     record.lineage = &lineage.wire;
     record.source = lineage.wire.ancestors[0];
-    announce(errand, id);
-    frame_send(errand->link, (struct stamp){0}, &record.base, NULL);
+    announce(request, id);
+    frame_send(request->link, (struct round_id){0}, &record.base, NULL);
 }
 
 /* As with a checksum, damage shows only after the spans have been sent. */
-static void read_file(struct errand *errand, struct checkpoint *checkpoint, struct status *status)
+static void read_file(struct storage_request *request, struct checkpoint *checkpoint,
+                      struct status *status)
 {
-    for (struct walk *walk = &errand->walk; !walk_is_over(walk);) {
-        size_t bytes = walk->next.count * sizeof(float);
-        struct parcel *parcel = parcel_new(bytes);
-        memcpy(parcel->bytes, span_in(checkpoint, &walk->next), bytes);
-        if (checkpoint->damaged && order_of(errand)->shard == 0)
-            parcel->bytes[2] ^= 1;
-        walk_send_parcel(walk, errand->link, parcel, bytes);
-        walk_advance(walk, walk->next.count);
+    for (struct span_iter *iter = &request->iter; !span_iter_is_over(iter);) {
+        size_t bytes = iter->next.count * sizeof(float);
+        struct counted_buffer *buffer = counted_buffer_new(bytes);
+        memcpy(buffer->bytes, span_in(checkpoint, &iter->next), bytes);
+        if (checkpoint->damaged && order_of(request)->shard == 0)
+            buffer->bytes[2] ^= 1;
+        span_iter_send_buffer(iter, request->link, buffer, bytes);
+        span_iter_advance(iter, iter->next.count);
     }
-    if (checkpoint->damaged && order_of(errand)->shard == 0)
+    if (checkpoint->damaged && order_of(request)->shard == 0)
         status_set(status, CODE_DATA_LOSS, "a file in the vault is damaged");
 }
 
 /* Returns false if there is more to do. */
-static bool carry_out(struct errand *errand, struct status *status)
+static bool carry_out(struct storage_request *request, struct status *status)
 {
-    const Wire__Errand *order = order_of(errand);
+    const Wire__StorageRequest *order = order_of(request);
     struct checkpoint *checkpoint = &checkpoints[order->checkpoint];
     switch (order->kind) {
     case KIND(BEGIN):
-        announce(errand, claim_id());
+        announce(request, claim_id());
         break;
     case KIND(WRITE):
-        return write_file(errand, checkpoint);
+        return write_file(request, checkpoint);
     case KIND(COMMIT):
-        commit(errand, checkpoint);
-        if (!errand->doomed)
-            announce(errand, order->checkpoint);
+        commit(request, checkpoint);
+        if (!request->doomed)
+            announce(request, order->checkpoint);
         break;
     case KIND(OPEN):
-        open_checkpoint(errand, status);
+        open_checkpoint(request, status);
         break;
     case KIND(READ):
         if (is_there(order->checkpoint))
-            read_file(errand, checkpoint, status);
+            read_file(request, checkpoint, status);
         else
             status_set(status, CODE_NOT_FOUND, "the vault has no such checkpoint");
         break;
@@ -331,43 +333,44 @@ static bool carry_out(struct errand *errand, struct status *status)
 
 /* ---- Polling */
 
-static void take_order(struct errand *errand)
+static void take_order(struct storage_request *request)
 {
-    errand->opening = link_take(errand->link);
-    errand->due_ms = world.now_ms + draw(one_in(8) ? 200 : 6);
-    errand->doomed = vault.until_failure > 0 && --vault.until_failure == 0;
-    errand->in_outage = world.now_ms < vault.outage_ms;
-    errand->doomed |= errand->in_outage;
-    const Wire__Errand *order = order_of(errand);
+    request->opening = link_take(request->link);
+    request->due_ms = world.now_ms + draw(one_in(8) ? 200 : 6);
+    request->doomed = vault.until_failure > 0 && --vault.until_failure == 0;
+    request->in_outage = world.now_ms < vault.outage_ms;
+    request->doomed |= request->in_outage;
+    const Wire__StorageRequest *order = order_of(request);
     if (order->kind == KIND(WRITE) || order->kind == KIND(READ)) {
-        errand->walk = walk_of(order->record);
-        errand->walk.one_shard = true;
-        errand->walk.shard = order->shard;
-        walk_start(&errand->walk);
+        request->iter = iter_of(order->record);
+        request->iter.one_shard = true;
+        request->iter.shard = order->shard;
+        span_iter_start(&request->iter);
     }
 }
 
 /* Returns whether it is over. A commit that is cancelled, or that fails, may get through. */
-static bool poll_errand(struct errand *errand, bool its_turn, struct status *status)
+static bool poll_request(struct storage_request *request, bool its_turn, struct status *status)
 {
-    if (!errand->opening && errand->link->waiting)
-        take_order(errand);
-    bool cancelled = errand->link->ended;
-    if (!errand->opening || (!cancelled && (!its_turn || world.now_ms < errand->due_ms)))
+    if (!request->opening && request->link->waiting)
+        take_order(request);
+    bool cancelled = request->link->ended;
+    if (!request->opening || (!cancelled && (!its_turn || world.now_ms < request->due_ms)))
         return cancelled;
-    if (!cancelled && !errand->doomed)
-        return carry_out(errand, status);
-    if (its_turn && order_of(errand)->kind == KIND(COMMIT) && one_in(2))
-        carry_out(errand, status);
-    status_set(status, errand->in_outage || one_in(2) ? CODE_UNAVAILABLE : CODE_EXHAUSTED,
+    if (!cancelled && !request->doomed)
+        return carry_out(request, status);
+    if (its_turn && order_of(request)->kind == KIND(COMMIT) && one_in(2))
+        carry_out(request, status);
+    status_set(status, request->in_outage || one_in(2) ? CODE_UNAVAILABLE : CODE_EXHAUSTED,
                "the vault failed");
     return true;
 }
 
-/* As in storage/archive.c, an errand waits for the changes to the catalogue before it. */
-static bool changes_catalogue(const struct errand *errand)
+/* As in storage/storage_service.c, an errand waits for the changes to the catalogue before it. */
+static bool changes_catalogue(const struct storage_request *request)
 {
-    Wire__Errand__Kind kind = errand->opening ? order_of(errand)->kind : KIND(UNSPECIFIED);
+    Wire__StorageRequest__Kind kind =
+        request->opening ? order_of(request)->kind : KIND(UNSPECIFIED);
     return kind != KIND(WRITE) && kind != KIND(OPEN) && kind != KIND(READ);
 }
 
@@ -378,21 +381,21 @@ static uint64_t poll_vault(struct process *process)
     bool their_turn = true;
     size_t kept = 0;
     world.staging = true;
-    for (size_t i = 0; i < vault.errand_count; i++) {
-        struct errand *errand = &vault.errands[i];
+    for (size_t i = 0; i < vault.request_count; i++) {
+        struct storage_request *request = &vault.requests[i];
         struct status status;
         status.code = CODE_OK;
-        if (poll_errand(errand, their_turn, &status)) {
-            link_close(errand->link, status.code ? &status : NULL);
-            message_free(errand->opening);
+        if (poll_request(request, their_turn, &status)) {
+            link_close(request->link, status.code ? &status : NULL);
+            message_free(request->opening);
             continue;
         }
-        if (errand->opening && errand->due_ms > world.now_ms)
-            due_ms = earlier(due_ms, errand->due_ms);
-        their_turn &= !changes_catalogue(errand);
-        vault.errands[kept++] = *errand;
+        if (request->opening && request->due_ms > world.now_ms)
+            due_ms = earlier(due_ms, request->due_ms);
+        their_turn &= !changes_catalogue(request);
+        vault.requests[kept++] = *request;
     }
-    vault.errand_count = kept;
+    vault.request_count = kept;
     if (vault.stale_source && world.now_ms >= vault.thaw_ms)
         save_for_stale_lead();
     if (vault.stale_source)
@@ -401,14 +404,14 @@ static uint64_t poll_vault(struct process *process)
     return due_ms;
 }
 
-static void accept_errand(struct process *process, struct link *link,
-                          const struct rpc_method *method)
+static void accept_request(struct process *process, struct link *link,
+                           const struct rpc_method *method)
 {
     (void)process;
     (void)method;
-    require(vault.errand_count < MAX_ERRANDS, "%d errands are open at once", MAX_ERRANDS);
-    if (vault.errand_count < MAX_ERRANDS)
-        vault.errands[vault.errand_count++] = (struct errand){.link = link};
+    require(vault.request_count < MAX_REQUESTS, "%d errands are open at once", MAX_REQUESTS);
+    if (vault.request_count < MAX_REQUESTS)
+        vault.requests[vault.request_count++] = (struct storage_request){.link = link};
     else
         link_close(link, NULL);
 }
@@ -425,7 +428,7 @@ struct storage vault_storage(struct process *user)
 
 void vault_begin(void)
 {
-    vault.process = (struct process){.poll = poll_vault, .accept = accept_errand};
+    vault.process = (struct process){.poll = poll_vault, .accept = accept_request};
     vault.last_id = vault.retired_id = vault.until_failure = 0;
     vault.outage_ms = vault.stale_source = 0;
     world_add(&vault.process, "vault", 0);
@@ -433,10 +436,10 @@ void vault_begin(void)
 
 void vault_end(void)
 {
-    while (vault.errand_count > 0) {
-        struct errand *errand = &vault.errands[--vault.errand_count];
-        link_close(errand->link, NULL);
-        message_free(errand->opening);
+    while (vault.request_count > 0) {
+        struct storage_request *request = &vault.requests[--vault.request_count];
+        link_close(request->link, NULL);
+        message_free(request->opening);
     }
     for (uint64_t id = 1; id <= vault.last_id; id++)
         message_free(checkpoints[id].record);

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "tests/simulator/cast.h"
 #include "tests/simulator/network.h"
 #include "tests/simulator/schedule.h"

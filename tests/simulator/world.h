@@ -13,9 +13,9 @@
  *                with gradients.c; answers.c does the same for the answers that change no state */
 #pragma once
 
-#include "common/frame.h"
-#include "common/log.h"
-#include "common/rpc.h"
+#include "common/base/log.h"
+#include "common/wire/frame.h"
+#include "common/wire/methods.h"
 #include "kernels/device.h"
 #include "tests/simulator/events.h"
 

@@ -5,15 +5,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/map.h"
-#include "common/text.h"
-#include "common/walk.h"
-#include "storage/errand.h"
+#include "common/base/text.h"
+#include "common/model/map.h"
+#include "common/model/span_iter.h"
+#include "storage/storage_request.h"
 #include "tests/simulator/turns.h"
 #include "tests/storage/memory_store.h"
 
 #define JOB "job"
-#define KIND(name) WIRE__ERRAND__KIND__KIND_##name
+#define KIND(name) WIRE__STORAGE_REQUEST__KIND__KIND_##name
 #define require(condition, ...)      \
     ((condition) || *model.violation \
          ? (void)0                   \
@@ -57,7 +57,7 @@ static struct {
 struct writers_seen writers_seen;
 
 struct lead {
-    struct errand errand; /* first, so that the store's functions can find the rest */
+    struct storage_request request; /* first, so that the store's functions can find the rest */
     struct watch watch;
     bool is_dead;
     size_t state; /* 0 while it has no job */
@@ -123,15 +123,15 @@ static void check_nothing_is_lost(void)
 
 /* ---- The storage, with its faults */
 
-static struct lead *lead_of(const struct store *store)
+static struct lead *lead_of(const struct blob_store *blobs)
 {
-    return (struct lead *)((char *)store - offsetof(struct errand, store));
+    return (struct lead *)((char *)blobs - offsetof(struct storage_request, blobs));
 }
 
 /* Comes before and after each operation that lists or changes the storage. */
-static bool goes_on(const struct store *store, struct status *status)
+static bool goes_on(const struct blob_store *blobs, struct status *status)
 {
-    struct lead *lead = lead_of(store);
+    struct lead *lead = lead_of(blobs);
     if (!lead->is_dead)
         turns_yield(one_in(12) ? turns_draw(120) : 0);
     lead->is_dead |= one_in(300);
@@ -143,31 +143,31 @@ static bool goes_on(const struct store *store, struct status *status)
     return fail(status, CODE_UNAVAILABLE, "the storage is away");
 }
 
-static bool list(const struct store *store, const char *folder, bool deep, struct listing *listing,
-                 struct status *status)
+static bool list(const struct blob_store *blobs, const char *folder, bool deep,
+                 struct listing *listing, struct status *status)
 {
-    return goes_on(store, status) && memory_store.list(store, folder, deep, listing, status);
+    return goes_on(blobs, status) && memory_store.list(blobs, folder, deep, listing, status);
 }
 
-static bool remove_files(const struct store *store, const char *folder, const char *const *names,
-                         size_t count, struct status *status)
+static bool remove_files(const struct blob_store *blobs, const char *folder,
+                         const char *const *names, size_t count, struct status *status)
 {
     for (size_t i = 0; i < count; i++) {
-        if (!goes_on(store, status))
+        if (!goes_on(blobs, status))
             return false;
-        memory_store.remove(store, folder, &names[i], 1, status);
+        memory_store.remove(blobs, folder, &names[i], 1, status);
         check_nothing_is_lost();
     }
     return true;
 }
 
-static _Thread_local const struct store *writing;
+static _Thread_local const struct blob_store *writing;
 
-static struct stream *create(const struct store *store, const char *path, uint64_t bytes,
+static struct stream *create(const struct blob_store *blobs, const char *path, uint64_t bytes,
                              struct status *status)
 {
-    writing = store;
-    return memory_store.create(store, path, bytes, status);
+    writing = blobs;
+    return memory_store.create(blobs, path, bytes, status);
 }
 
 /* A file may appear although its writer hears of a failure. */
@@ -177,15 +177,15 @@ static bool finish(struct stream *stream, struct status *status)
            (!one_in(8) || goes_on(writing, status));
 }
 
-static struct stream *open_file(const struct store *store, const char *path, uint64_t offset,
+static struct stream *open_file(const struct blob_store *blobs, const char *path, uint64_t offset,
                                 struct status *status)
 {
-    return goes_on(store, status) ? memory_store.open(store, path, offset, status) : NULL;
+    return goes_on(blobs, status) ? memory_store.open(blobs, path, offset, status) : NULL;
 }
 
-static struct store_kind faulty_store;
+static struct blob_store_kind faulty_store;
 
-/* ---- In place of storage/archive.c */
+/* ---- In place of storage/storage_service.c */
 
 static void keep(struct link *link, const ProtobufCMessage *body, const struct payload *payload)
 {
@@ -214,34 +214,36 @@ static void drop_all(struct link *link)
         message_free(take(link));
 }
 
-struct message *errand_receive(struct errand *errand, struct status *status)
+struct message *storage_request_receive(struct storage_request *request, struct status *status)
 {
     (void)status;
-    return take(&((struct lead *)errand)->input);
+    return take(&((struct lead *)request)->input);
 }
 
-bool errand_answer(struct errand *errand, const ProtobufCMessage *body,
-                   const struct payload *payload, struct status *status)
+bool storage_request_answer(struct storage_request *request, const ProtobufCMessage *body,
+                            const struct payload *payload, struct status *status)
 {
     (void)status;
-    frame_send(&((struct lead *)errand)->output, (struct stamp){0}, body, payload);
+    frame_send(&((struct lead *)request)->output, (struct round_id){0}, body, payload);
     return true;
 }
 
 /* Returns the last answer, which lasts until the next errand; NULL on failure. */
-static const Wire__Frame *run(struct lead *lead, Wire__Errand__Kind kind, Wire__Errand order)
+static const Wire__Frame *run(struct lead *lead, Wire__StorageRequest__Kind kind,
+                              Wire__StorageRequest order)
 {
     static const Wire__Frame none = WIRE__FRAME__INIT;
-    order.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__errand__descriptor);
+    order.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__storage_request__descriptor);
     order.kind = kind;
     order.job = JOB;
     order.history = "";
     /* The errand changes its order, and that may point into the last answer. */
     struct message *copy = message_clone(&order.base);
     drop_all(&lead->output);
-    lead->errand = (struct errand){
-        (Wire__Errand *)copy->body, {&faulty_store, &model.config, &lead->watch}, .log = {0}};
-    bool ok = errand_run(&lead->errand, &lead->status);
+    lead->request = (struct storage_request){(Wire__StorageRequest *)copy->body,
+                                             {&faulty_store, &model.config, &lead->watch},
+                                             .log = {0}};
+    bool ok = storage_request_run(&lead->request, &lead->status);
     message_free(copy);
     drop_all(&lead->input);
     require(ok || lead->status.code != CODE_INVALID, "an errand failed: %s", lead->status.message);
@@ -288,11 +290,12 @@ static bool write_and_commit(struct lead *lead, struct checkpoint_name name)
     Wire__Record record = describe(lead);
     float weights[] = {(float)lead->state,
                        model.states[lead->state].health == HEALTH_NONFINITE ? NAN : 0};
-    struct walk walk = walk_of(&record);
-    walk_start(&walk);
-    walk_send(&walk, &lead->input,
-              &(struct payload){&(struct iovec){weights, sizeof weights}, 1, sizeof weights, NULL});
-    Wire__Errand order = {.checkpoint = name.id, .writer = name.writer, .record = &record};
+    struct span_iter iter = iter_of(&record);
+    span_iter_start(&iter);
+    span_iter_send(
+        &iter, &lead->input,
+        &(struct payload){&(struct iovec){weights, sizeof weights}, 1, sizeof weights, NULL});
+    Wire__StorageRequest order = {.checkpoint = name.id, .writer = name.writer, .record = &record};
     const Wire__Frame *written = run(lead, KIND(WRITE), order);
     if (!written)
         return false;
@@ -307,10 +310,10 @@ static void save(struct lead *lead)
 {
     struct checkpoint_name name = {lead->last_id, lead->lineage.wire.writer};
     const Wire__Frame *claimed = run(lead, KIND(BEGIN),
-                                     (Wire__Errand){.checkpoint = name.id,
-                                                    .writer = name.writer,
-                                                    .step = model.states[lead->state].step,
-                                                    .needs_room = one_in(8)});
+                                     (Wire__StorageRequest){.checkpoint = name.id,
+                                                            .writer = name.writer,
+                                                            .step = model.states[lead->state].step,
+                                                            .needs_room = one_in(8)});
     if (!claimed)
         return;
     lead->last_id = name.id = claimed->checkpoint->id;
@@ -320,7 +323,8 @@ static void save(struct lead *lead)
         require(!model.calm, "a save failed with nothing in its way: %s", lead->status.message);
         writers_seen.cleared_saves += lead->status.code == CODE_ABORTED;
         if (one_in(2))
-            run(lead, KIND(ABANDON), (Wire__Errand){.checkpoint = name.id, .writer = name.writer});
+            run(lead, KIND(ABANDON),
+                (Wire__StorageRequest){.checkpoint = name.id, .writer = name.writer});
         return;
     }
     attempt->durable = true;
@@ -350,7 +354,7 @@ static bool load(struct lead *lead, uint64_t id)
     Wire__CheckpointName source = WIRE__CHECKPOINT_NAME__INIT;
     for (;;) {
         const Wire__Frame *opened =
-            run(lead, KIND(OPEN), (Wire__Errand){.checkpoint = id, .after = &source});
+            run(lead, KIND(OPEN), (Wire__StorageRequest){.checkpoint = id, .after = &source});
         if (!opened)
             return false;
         source = *opened->record->source;
@@ -358,7 +362,7 @@ static bool load(struct lead *lead, uint64_t id)
         lead->lineage.wire.writer = ++model.last_random;
         lead->state = 0;
         if (run(lead, KIND(READ),
-                (Wire__Errand){
+                (Wire__StorageRequest){
                     .checkpoint = source.id, .writer = source.writer, .record = opened->record}))
             break;
         if (lead->status.code != CODE_DATA_LOSS)
@@ -435,7 +439,7 @@ static void act_as_operator(struct lead *user)
         model.outage += 1 + turns_draw(10);
         writers_seen.outages++;
     } else if (one_in(10)) {
-        writers_seen.deletes += run(user, KIND(RETIRE), (Wire__Errand){0}) != NULL;
+        writers_seen.deletes += run(user, KIND(RETIRE), (Wire__StorageRequest){0}) != NULL;
     } else if (one_in(10) && model.save_count > 0) {
         /* An id can be given again once the highest is deleted, so it must not be the highest. */
         const struct save *victim = &model.saves[turns_draw((uint32_t)model.save_count)];
@@ -444,7 +448,7 @@ static void act_as_operator(struct lead *user)
         for (struct save *each = model.saves; each < model.saves + model.save_count; each++)
             each->released |= descends(victim->state, each->state);
         writers_seen.deletes +=
-            run(user, KIND(DELETE), (Wire__Errand){.checkpoint = victim->name.id}) != NULL;
+            run(user, KIND(DELETE), (Wire__StorageRequest){.checkpoint = victim->name.id}) != NULL;
     }
 }
 

@@ -36,9 +36,10 @@ bool __wrap_retention_decide(struct retention counts, struct summaries whole,
 }
 
 /* It misses the folders that hold nothing but a claim. */
-bool __wrap_catalog_load(struct catalog *catalog, const struct store *store, struct status *status)
+bool __wrap_catalog_load(struct catalog *catalog, const struct blob_store *blobs,
+                         struct status *status)
 {
-    bool ok = __real_catalog_load(catalog, store, status);
+    bool ok = __real_catalog_load(catalog, blobs, status);
     while (ok && planted == CLAIM_UNCHECKED && catalog->count > 0 &&
            catalog->checkpoints[catalog->count - 1].file_count <= 2) {
         catalog->count--;
@@ -49,10 +50,10 @@ bool __wrap_catalog_load(struct catalog *catalog, const struct store *store, str
 }
 
 /* It misses a manifest that has been written since the job's folder was listed. */
-bool __wrap_stored_list_again(const struct stored *stored, const struct store *store,
+bool __wrap_stored_list_again(const struct stored *stored, const struct blob_store *blobs,
                               struct listing *listing, struct stored *again, struct status *status)
 {
-    bool ok = __real_stored_list_again(stored, store, listing, again, status);
+    bool ok = __real_stored_list_again(stored, blobs, listing, again, status);
     struct item *manifest = (struct item *)stored_file(again, MANIFEST_FILE);
     if (planted == CLEARING_UNCHECKED && manifest && !stored_is_finished(stored))
         manifest->name[0] = '.';

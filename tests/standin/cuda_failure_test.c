@@ -137,7 +137,7 @@ static void running_out_of_memory_breaks_nothing(void **state)
     assert_null(device->ops->allocate(device, 200 << 20, &status));
     assert_status(&status, CODE_EXHAUSTED, "200.0 MiB of memory is needed");
     assert_contains(status.message, "of its 100.0 MiB is free");
-    assert_null(device->ops->create_backing(device, 300 << 20, &status));
+    assert_null(device->ops->create_shm(device, 300 << 20, &status));
     assert_status(&status, CODE_EXHAUSTED, "300.0 MiB of memory is needed");
     assert_true(works(device));
     close_gpu(device);
@@ -172,15 +172,15 @@ static void a_region_that_cannot_be_adopted_breaks_nothing(void **state)
     simulate("STANDIN_NO_PEERS", "1");
     struct device *owner = open_gpu("cuda:0");
     struct device *peer = open_gpu("cuda:1");
-    struct backing *backing = owner->ops->create_backing(owner, BYTES, &status);
-    assert_non_null(backing);
-    assert_null(peer->ops->adopt_backing(peer, backing->descriptor, BYTES, &status));
+    struct shm *shm = owner->ops->create_shm(owner, BYTES, &status);
+    assert_non_null(shm);
+    assert_null(peer->ops->adopt_shm(peer, shm->descriptor, BYTES, &status));
     assert_status(&status, CODE_UNSUPPORTED, "cannot reach the GPU");
-    assert_null(owner->ops->adopt_backing(owner, backing->descriptor, 1 << 30, &status));
+    assert_null(owner->ops->adopt_shm(owner, shm->descriptor, 1 << 30, &status));
     assert_status(&status, CODE_UNSUPPORTED, "size");
-    assert_null(owner->ops->adopt_backing(owner, STDERR_FILENO, BYTES, &status));
+    assert_null(owner->ops->adopt_shm(owner, STDERR_FILENO, BYTES, &status));
     assert_status(&status, CODE_UNSUPPORTED, "cannot open the region");
-    backing->free(backing);
+    shm->free(shm);
     assert_true(works(owner) && works(peer));
     peer->ops->close(peer);
     close_gpu(owner);
@@ -191,7 +191,7 @@ static void a_gpu_that_cannot_share_still_works(void **state)
     (void)state;
     simulate("STANDIN_NO_VMM", "1");
     struct device *device = open_gpu("cuda:0");
-    assert_null(device->ops->create_backing(device, BYTES, &status));
+    assert_null(device->ops->create_shm(device, BYTES, &status));
     assert_status(&status, CODE_UNSUPPORTED, "cannot share its memory");
     assert_true(works(device));
     close_gpu(device);
@@ -232,10 +232,10 @@ static bool takes_a_checksum(struct device *device)
 
 static bool shares(struct device *device)
 {
-    struct backing *made = device->ops->create_backing(device, BYTES, &status);
+    struct shm *made = device->ops->create_shm(device, BYTES, &status);
     if (!made)
         return false;
-    struct backing *adopted = device->ops->adopt_backing(device, made->descriptor, BYTES, &status);
+    struct shm *adopted = device->ops->adopt_shm(device, made->descriptor, BYTES, &status);
     made->free(made);
     if (!adopted)
         return false;

@@ -203,15 +203,15 @@ static void stream_is_used_once_destroyed(void)
     cudaStreamQuery(stream);
 }
 
-#define MISTAKE(name, complaint) \
-    {                            \
-#name, name, complaint   \
+#define MISTAKE(name, fault_report) \
+    {                               \
+#name, name, fault_report   \
     }
 
 static const struct mistake {
     const char *name;
     void (*make)(void);
-    const char *complaint; /* NULL for a segmentation fault */
+    const char *fault_report; /* NULL for a segmentation fault */
 } mistakes[] = {
     MISTAKE(host_reads_device_memory, NULL),
     MISTAKE(host_function_reads_device_memory, NULL),
@@ -262,10 +262,10 @@ static void each_mistake_ends_the_process(void **state)
     for (size_t i = 0; i < sizeof mistakes / sizeof *mistakes; i++) {
         char said[512] = "";
         int outcome = outcome_of(&mistakes[i], said, sizeof said);
-        const char *complaint = mistakes[i].complaint;
-        if (!WIFSIGNALED(outcome) || WTERMSIG(outcome) != (complaint ? SIGABRT : SIGSEGV))
+        const char *fault_report = mistakes[i].fault_report;
+        if (!WIFSIGNALED(outcome) || WTERMSIG(outcome) != (fault_report ? SIGABRT : SIGSEGV))
             fail_msg("%s ended with status %d: %s", mistakes[i].name, outcome, said);
-        assert_contains(said, complaint ? complaint : "");
+        assert_contains(said, fault_report ? fault_report : "");
     }
 }
 

@@ -7,7 +7,7 @@ foreach(test ${tests})
   stepwell_add_test(${name} storage_rig PkgConfig::JANSSON)
   target_compile_definitions(${name}_test PRIVATE HERE="${CMAKE_CURRENT_SOURCE_DIR}")
 endforeach()
-stepwell_wrap(archive_test store_create)
+stepwell_wrap(storage_service_test blob_store_create)
 stepwell_wrap(sweep_test write fsync rename read malloc calloc reallocarray)
 
 add_executable(bucket_check bucket_check.c)

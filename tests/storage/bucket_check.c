@@ -1,5 +1,5 @@
-/* Errands against an object store. test_object_stores.py starts one, and passes an empty storage in
- * it. */
+/* StorageRequests against an object store. test_object_stores.py starts one, and passes an empty
+ * storage in it. */
 #include "tests/storage/rig.h"
 
 #include <errno.h>
@@ -52,11 +52,11 @@ static void checkpoints_are_saved_read_and_pruned(void **state)
 /* Returns once rclone has taken most of `bytes`, which is less than the whole. */
 static struct link *write_some(struct rig *rig, const char *job, uint64_t elements, uint64_t bytes)
 {
-    struct walk walk;
+    struct span_iter iter;
     sample_make(&rig->sample, elements, 1);
-    struct link *link = rig_start_write(rig, job, 1, 0, &walk);
-    for (uint64_t total = walk_bytes(walk); total - walk_bytes(walk) < bytes;)
-        rig_send_span(rig, link, &walk, walk_portion(&walk));
+    struct link *link = rig_start_write(rig, job, 1, 0, &iter);
+    for (uint64_t total = span_iter_bytes(iter); total - span_iter_bytes(iter) < bytes;)
+        rig_send_span(rig, link, &iter, span_iter_portion(&iter));
     /* An upload that has begun is as far as one can see from here. */
     do
         rig_poll(rig);

@@ -1,7 +1,7 @@
 /* Values of --checkpoint-storage, and files of keys. Nothing here reaches a store. */
 #include <stdlib.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/config.h"
 #include "tests/storage/rig.h"
 

@@ -6,7 +6,7 @@
 #include <jansson.h>
 #include <sys/stat.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/manifest.h"
 #include "tests/storage/rig.h"
 

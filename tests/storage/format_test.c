@@ -70,7 +70,7 @@ static void assert_gives_elements(struct rig *rig, uint32_t version)
 {
     Wire__Record record = *open_stored(rig, version);
     record.map = NULL;
-    Wire__Errand order = order_of(KIND(READ), JOB, version);
+    Wire__StorageRequest order = order_of(KIND(READ), JOB, version);
     order.writer = record.source->writer;
     order.record = &record;
     assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_OK);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 #define ensure(condition) ((condition) ? (void)0 : abort())
 
@@ -89,10 +89,10 @@ static bool has_folder(const struct listing *listing, const char *folder)
     return false;
 }
 
-static bool list(const struct store *store, const char *folder, bool deep, struct listing *listing,
-                 struct status *status)
+static bool list(const struct blob_store *blobs, const char *folder, bool deep,
+                 struct listing *listing, struct status *status)
 {
-    (void)store;
+    (void)blobs;
     size_t length = strlen(folder);
     for (const struct file *file = files; file < files + file_count; file++) {
         struct path path = file->path;
@@ -108,18 +108,18 @@ static bool list(const struct store *store, const char *folder, bool deep, struc
     return true;
 }
 
-static bool remove_files(const struct store *store, const char *folder, const char *const *names,
-                         size_t count, struct status *status)
+static bool remove_files(const struct blob_store *blobs, const char *folder,
+                         const char *const *names, size_t count, struct status *status)
 {
-    (void)store, (void)status;
+    (void)blobs, (void)status;
     for (size_t i = 0; i < count; i++)
         discard(find(layout_join(folder, names[i]).text));
     return true;
 }
 
-static void remove_if_empty(const struct store *store, const char *folder)
+static void remove_if_empty(const struct blob_store *blobs, const char *folder)
 {
-    (void)store, (void)folder;
+    (void)blobs, (void)folder;
 }
 
 static struct stream *stream_new(struct file file, uint64_t position)
@@ -130,10 +130,10 @@ static struct stream *stream_new(struct file file, uint64_t position)
     return stream;
 }
 
-static struct stream *create(const struct store *store, const char *path, uint64_t bytes,
+static struct stream *create(const struct blob_store *blobs, const char *path, uint64_t bytes,
                              struct status *status)
 {
-    (void)store;
+    (void)blobs;
     if (bytes <= MAX_FILE_BYTES && file_count < MAX_FILES)
         return stream_new(file_new(path, NULL, bytes), 0);
     status_set(status, CODE_EXHAUSTED, "the store is full");
@@ -157,13 +157,13 @@ static bool finish(struct stream *stream, struct status *status)
     return true;
 }
 
-static struct stream *open_file(const struct store *store, const char *path, uint64_t offset,
+static struct stream *open_file(const struct blob_store *blobs, const char *path, uint64_t offset,
                                 struct status *status)
 {
     struct iovec contents = memory_store_get(path);
     if (contents.iov_base && offset <= contents.iov_len)
         return stream_new(file_new(path, contents.iov_base, contents.iov_len), offset);
-    store_damaged(store, path, "is missing or truncated", status);
+    blob_store_damaged(blobs, path, "is missing or truncated", status);
     return NULL;
 }
 
@@ -182,7 +182,7 @@ static void close_file(struct stream *stream)
     free(stream);
 }
 
-const struct store_kind memory_store = {
+const struct blob_store_kind memory_store = {
     .list = list,
     .remove = remove_files,
     .remove_if_empty = remove_if_empty,

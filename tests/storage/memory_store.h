@@ -3,9 +3,9 @@
 
 #include <sys/uio.h>
 
-#include "storage/store.h"
+#include "storage/blob_store.h"
 
-extern const struct store_kind memory_store;
+extern const struct blob_store_kind memory_store;
 
 /* The bytes are the store's, and may be changed. The base is NULL if there is no such file. */
 struct iovec memory_store_get(const char *path);

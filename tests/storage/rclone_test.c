@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "tests/storage/rig.h"
 
 static struct rig *stand_in(void **state, const char *script)
@@ -111,26 +111,27 @@ static void an_old_rclone_is_refused_where_it_cannot_work(void **state)
 static void a_silent_store_costs_a_deadline_and_few_processes(void **state)
 {
     struct rig *rig = stand_in(state, "echo >>started; exec sleep 600");
-    Wire__Errand order = order_of(KIND(LIST), "job", 0);
+    Wire__StorageRequest order = order_of(KIND(LIST), "job", 0);
     for (size_t running = 1; running <= 4; running += 3) {
         struct link *links[12];
         uint64_t memory_bytes = running == 1 ? 256 << 20 : UINT64_MAX;
-        archive_set_limits(rig->archive,
-                           (struct archive_limits){UINT64_MAX, memory_bytes, "--flag"});
+        storage_service_set_limits(
+            rig->service, (struct storage_service_limits){UINT64_MAX, memory_bytes, "--flag"});
         for (size_t i = 0; i < 12; i++)
             links[i] = rig_start(rig, &order);
         for (struct stat about; stat("started", &about) != 0 || (size_t)about.st_size < running;)
             rig_poll(rig);
         /* An errand of another kind has its own turn, and shows that the rest have had their
          * chance. */
-        Wire__Errand opening = order_of(KIND(OPEN), "job", 0);
+        Wire__StorageRequest opening = order_of(KIND(OPEN), "job", 0);
         struct link *other = rig_start(rig, &opening);
         struct stat about;
         while (stat("started", &about) != 0 || (size_t)about.st_size == running)
             rig_poll(rig);
         assert_int_equal(about.st_size, running + 1);
 
-        archive_set_limits(rig->archive, (struct archive_limits){50, memory_bytes, "--flag"});
+        storage_service_set_limits(rig->service,
+                                   (struct storage_service_limits){50, memory_bytes, "--flag"});
         rig_finish(rig, other);
         assert_status(&rig->status, CODE_DEADLINE,
                       "0.05 s, when asked to list s3://b/$(a); b/job;");
@@ -145,7 +146,7 @@ static void a_silent_store_costs_a_deadline_and_few_processes(void **state)
 static void cancelling_ends_a_child_that_hangs(void **state)
 {
     struct rig *rig = stand_in(state, "trap '' TERM; : >started; exec sleep 600");
-    Wire__Errand order = order_of(KIND(LIST), "", 0);
+    Wire__StorageRequest order = order_of(KIND(LIST), "", 0);
     struct link *link = rig_start(rig, &order);
     while (!file_exists("started"))
         rig_poll(rig);
@@ -157,8 +158,8 @@ static void cancelling_ends_a_child_that_hangs(void **state)
 static void a_cancelled_upload_never_sees_its_input_end(void **state)
 {
     struct rig *rig = stand_in(state, ": >started; while read -r line; do :; done; : >uploaded");
-    struct walk walk;
-    struct link *link = rig_start_write(rig, "job", 1, 0, &walk);
+    struct span_iter iter;
+    struct link *link = rig_start_write(rig, "job", 1, 0, &iter);
     while (!file_exists("started"))
         rig_poll(rig);
     link_close(link, NULL);

@@ -6,7 +6,7 @@
 #include <sys/inotify.h>
 #include <sys/stat.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/retention.h"
 #include "tests/storage/rig.h"
 
@@ -245,7 +245,8 @@ static void another_writers_save_is_cleared_only_once_it_is_overtaken(void **sta
 static void a_full_disk_or_a_deleted_job_clears_every_unfinished_save(void **state)
 {
     struct rig *rig = *state;
-    Wire__Errand orders[] = {order_of(KIND(BEGIN), "job", 0), order_of(KIND(RETIRE), "job", 0)};
+    Wire__StorageRequest orders[] = {order_of(KIND(BEGIN), "job", 0),
+                                     order_of(KIND(RETIRE), "job", 0)};
     orders[0].writer = 2;
     orders[0].needs_room = true;
     for (size_t i = 0; i < 2; i++) {

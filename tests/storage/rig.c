@@ -8,9 +8,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/limits.h"
-#include "common/map.h"
-#include "common/text.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
+#include "common/model/map.h"
 
 /* ---- The sample */
 
@@ -65,19 +65,19 @@ void sample_deal(struct sample *sample, uint32_t shards)
     sample->record.map = shards ? map_make(&sample->model, (uint8_t[]){0x0e}, shards) : NULL;
 }
 
-static struct parcel *sample_elements(const struct sample *sample, const struct walk *walk,
-                                      uint64_t count)
+static struct counted_buffer *sample_elements(const struct sample *sample,
+                                              const struct span_iter *iter, uint64_t count)
 {
-    size_t each = dtype_bytes(walk_dtype(walk, DTYPE_F32));
-    struct parcel *parcel = parcel_new(count * each + sizeof(uint64_t));
-    assert_non_null(parcel);
-    uint64_t seed = (sample->record.step * 64 + walk->next.tensor * 8 + walk->next.array) << 40;
+    size_t each = dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
+    struct counted_buffer *buffer = counted_buffer_new(count * each + sizeof(uint64_t));
+    assert_non_null(buffer);
+    uint64_t seed = (sample->record.step * 64 + iter->next.tensor * 8 + iter->next.array) << 40;
     for (uint64_t i = 0; i < count; i++) {
-        uint64_t bits = (seed + walk->next.first + i) * UINT64_C(0x9e3779b97f4a7c15);
+        uint64_t bits = (seed + iter->next.first + i) * UINT64_C(0x9e3779b97f4a7c15);
         bits = (bits ^ bits >> 37) & ~(UINT64_C(1) << 30); /* so that a float32 is finite */
-        memcpy(parcel->bytes + i * each, &bits, sizeof bits);
+        memcpy(buffer->bytes + i * each, &bits, sizeof bits);
     }
-    return parcel;
+    return buffer;
 }
 
 /* ---- The rig */
@@ -90,9 +90,9 @@ static void keep_line(void *context, enum log_level level, const char *line)
 
 void rig_open(struct rig *rig, const char *storage)
 {
-    archive_close(rig->archive);
-    rig->archive = archive_open(storage, (struct log){keep_line, rig}, &rig->status);
-    if (!rig->archive)
+    storage_service_close(rig->service);
+    rig->service = storage_service_open(storage, (struct log){keep_line, rig}, &rig->status);
+    if (!rig->service)
         fail_msg("%s", rig->status.message);
 }
 
@@ -137,7 +137,7 @@ static int remove_one(const char *path, const struct stat *about, int type, stru
 int rig_tear_down(void **state)
 {
     struct rig *rig = *state;
-    archive_close(rig->archive);
+    storage_service_close(rig->service);
     drop_answers(rig);
     model_free(&rig->sample.model);
     free(rig->sample.record.map);
@@ -146,11 +146,11 @@ int rig_tear_down(void **state)
     return result;
 }
 
-/* ---- Errands */
+/* ---- StorageRequests */
 
-Wire__Errand order_of(Wire__Errand__Kind kind, const char *job, uint64_t id)
+Wire__StorageRequest order_of(Wire__StorageRequest__Kind kind, const char *job, uint64_t id)
 {
-    Wire__Errand order = WIRE__ERRAND__INIT;
+    Wire__StorageRequest order = WIRE__STORAGE_REQUEST__INIT;
     order.kind = kind;
     order.job = job;
     order.checkpoint = id;
@@ -158,25 +158,25 @@ Wire__Errand order_of(Wire__Errand__Kind kind, const char *job, uint64_t id)
     return order;
 }
 
-struct link *rig_start(struct rig *rig, const Wire__Errand *order)
+struct link *rig_start(struct rig *rig, const Wire__StorageRequest *order)
 {
-    struct link *link = archive_call(rig->archive);
+    struct link *link = storage_service_call(rig->service);
     assert_non_null(link);
-    frame_send(link, (struct stamp){0}, &order->base, NULL);
+    frame_send(link, (struct round_id){0}, &order->base, NULL);
     return link;
 }
 
 /* A caller that sleeps once the archive is idle must never be left waiting. */
 void rig_poll(struct rig *rig)
 {
-    assert_true(archive_is_busy(rig->archive));
-    if (!archive_poll(rig->archive))
+    assert_true(storage_service_is_busy(rig->service));
+    if (!storage_service_poll(rig->service))
         poll(NULL, 0, 1);
 }
 
 void rig_settle(struct rig *rig)
 {
-    while (archive_is_busy(rig->archive))
+    while (storage_service_is_busy(rig->service))
         rig_poll(rig);
 }
 
@@ -195,9 +195,9 @@ enum code rig_finish(struct rig *rig, struct link *link)
     return rig->status.code;
 }
 
-enum code rig_run(struct rig *rig, Wire__Errand__Kind kind, const char *job, uint64_t id)
+enum code rig_run(struct rig *rig, Wire__StorageRequest__Kind kind, const char *job, uint64_t id)
 {
-    Wire__Errand order = order_of(kind, job, id);
+    Wire__StorageRequest order = order_of(kind, job, id);
     order.writer = rig->sample.lineage.wire.writer;
     order.step = rig->sample.record.step;
     return rig_finish(rig, rig_start(rig, &order));
@@ -212,44 +212,44 @@ const Wire__Checkpoint *rig_checkpoint(const struct rig *rig, size_t index)
 }
 
 /* In two pieces, which may split an element, as the network's do. */
-void rig_send_span(struct rig *rig, struct link *link, struct walk *walk, uint64_t most)
+void rig_send_span(struct rig *rig, struct link *link, struct span_iter *iter, uint64_t most)
 {
-    uint64_t count = walk->next.count < most ? walk->next.count : most;
-    size_t bytes = count * dtype_bytes(walk_dtype(walk, DTYPE_F32));
-    struct parcel *parcel = sample_elements(&rig->sample, walk, count);
-    struct iovec parts[] = {{parcel->bytes, bytes / 3},
-                            {parcel->bytes + bytes / 3, bytes - bytes / 3}};
-    walk_send(walk, link, &(struct payload){parts, 2, bytes, &parcel->loan});
-    loan_drop(&parcel->loan);
-    walk_advance(walk, count);
+    uint64_t count = iter->next.count < most ? iter->next.count : most;
+    size_t bytes = count * dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
+    struct counted_buffer *buffer = sample_elements(&rig->sample, iter, count);
+    struct iovec parts[] = {{buffer->bytes, bytes / 3},
+                            {buffer->bytes + bytes / 3, bytes - bytes / 3}};
+    span_iter_send(iter, link, &(struct payload){parts, 2, bytes, &buffer->refcount});
+    refcount_release(&buffer->refcount);
+    span_iter_advance(iter, count);
 }
 
-static struct link *start_walk(struct rig *rig, Wire__Errand order, uint32_t shard,
-                               struct walk *walk)
+static struct link *start_iter(struct rig *rig, Wire__StorageRequest order, uint32_t shard,
+                               struct span_iter *iter)
 {
     order.record = &rig->sample.record;
     order.shard = shard;
     order.writer = rig->sample.lineage.wire.writer;
-    *walk = walk_of(order.record);
-    walk->one_shard = true;
-    walk->shard = shard;
-    walk_start(walk);
+    *iter = iter_of(order.record);
+    iter->one_shard = true;
+    iter->shard = shard;
+    span_iter_start(iter);
     return rig_start(rig, &order);
 }
 
 struct link *rig_start_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard,
-                             struct walk *walk)
+                             struct span_iter *iter)
 {
-    return start_walk(rig, order_of(KIND(WRITE), job, id), shard, walk);
+    return start_iter(rig, order_of(KIND(WRITE), job, id), shard, iter);
 }
 
 enum code rig_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard)
 {
-    struct walk walk;
-    struct link *link = rig_start_write(rig, job, id, shard, &walk);
-    for (uint64_t turn = 0; !walk_is_over(&walk) && !link->ended;) {
+    struct span_iter iter;
+    struct link *link = rig_start_write(rig, job, id, shard, &iter);
+    for (uint64_t turn = 0; !span_iter_is_over(&iter) && !link->ended;) {
         if (link_has_room(link))
-            rig_send_span(rig, link, &walk, 1 + turn++ * 99991 % 300007);
+            rig_send_span(rig, link, &iter, 1 + turn++ * 99991 % 300007);
         else
             rig_poll(rig);
     }
@@ -260,7 +260,7 @@ enum code rig_write_and_commit(struct rig *rig, const char *job, uint64_t id)
 {
     struct message *written[RIG_MAX_ANSWERS];
     Wire__Receipt *receipts[RIG_MAX_ANSWERS];
-    Wire__Errand order = order_of(KIND(COMMIT), job, id);
+    Wire__StorageRequest order = order_of(KIND(COMMIT), job, id);
     order.record = &rig->sample.record;
     order.receipts = receipts;
     order.writer = rig->sample.lineage.wire.writer;
@@ -312,30 +312,30 @@ void rig_resume(struct rig *rig, const char *job, uint64_t id)
 
 bool rig_probe(struct rig *rig, uint64_t *storage_id)
 {
-    return archive_probe(rig->archive, KIND(PROBE), storage_id, &rig->status);
+    return storage_service_probe(rig->service, KIND(PROBE), storage_id, &rig->status);
 }
 
-static void check_span(struct rig *rig, struct walk *walk, const struct message *message)
+static void check_span(struct rig *rig, struct span_iter *iter, const struct message *message)
 {
-    uint64_t count = walk_check(walk, message, DTYPE_F32, &rig->status);
-    assert_in_range(count, 1, walk_portion(walk));
-    struct parcel *expected = sample_elements(&rig->sample, walk, count);
+    uint64_t count = span_iter_check(iter, message, DTYPE_F32, &rig->status);
+    assert_in_range(count, 1, span_iter_portion(iter));
+    struct counted_buffer *expected = sample_elements(&rig->sample, iter, count);
     size_t offset = 0;
     for (const struct iovec *part = message->payload.parts; offset < message->payload.bytes;
          offset += part++->iov_len)
         assert_true(memcmp(part->iov_base, expected->bytes + offset, part->iov_len) == 0);
-    loan_drop(&expected->loan);
-    walk_advance(walk, count);
+    refcount_release(&expected->refcount);
+    span_iter_advance(iter, count);
 }
 
 enum code rig_read(struct rig *rig, const char *job, uint64_t id, uint32_t shard)
 {
-    struct walk walk;
-    struct link *link = start_walk(rig, order_of(KIND(READ), job, id), shard, &walk);
+    struct span_iter iter;
+    struct link *link = start_iter(rig, order_of(KIND(READ), job, id), shard, &iter);
     for (; !link->ended; rig_poll(rig))
         for (; link->waiting; link_skip(link))
-            check_span(rig, &walk, link->waiting);
-    assert_true(link->status.code != CODE_OK || walk_is_over(&walk));
+            check_span(rig, &iter, link->waiting);
+    assert_true(link->status.code != CODE_OK || span_iter_is_over(&iter));
     return rig_finish(rig, link);
 }
 

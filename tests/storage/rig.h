@@ -1,13 +1,13 @@
 /* An archive in a temporary folder, a sample state, and errands run to their end. */
 #pragma once
 
-#include "common/lineage.h"
-#include "common/walk.h"
-#include "kernels/record.h"
-#include "storage/archive.h"
+#include "common/model/lineage.h"
+#include "common/model/record.h"
+#include "common/model/span_iter.h"
+#include "storage/storage_service.h"
 #include "tests/check.h"
 
-#define KIND(name) WIRE__ERRAND__KIND__KIND_##name
+#define KIND(name) WIRE__STORAGE_REQUEST__KIND__KIND_##name
 #define WRITER "-0000000000000001" /* as the first writer's folders end */
 #define RIG_TEST(test) cmocka_unit_test_setup_teardown(test, rig_set_up, rig_tear_down)
 
@@ -27,7 +27,7 @@ struct sample {
 
 struct rig {
     char folder[64]; /* also the current one; the storage is "storage" in it */
-    struct archive *archive;
+    struct storage_service *service;
     struct sample sample;
     char log[8192];
     /* Of the last errand. */
@@ -48,20 +48,20 @@ void sample_make(struct sample *sample, uint64_t elements, uint32_t shards);
 void sample_deal(struct sample *sample, uint32_t shards);
 
 /* Its writer is the first. The rig's own errands have the sample's. */
-Wire__Errand order_of(Wire__Errand__Kind kind, const char *job, uint64_t id);
-struct link *rig_start(struct rig *rig, const Wire__Errand *order);
+Wire__StorageRequest order_of(Wire__StorageRequest__Kind kind, const char *job, uint64_t id);
+struct link *rig_start(struct rig *rig, const Wire__StorageRequest *order);
 void rig_poll(struct rig *rig);
 void rig_settle(struct rig *rig);
 
 /* Collects the answers and closes the link. */
 enum code rig_finish(struct rig *rig, struct link *link);
-enum code rig_run(struct rig *rig, Wire__Errand__Kind kind, const char *job, uint64_t id);
+enum code rig_run(struct rig *rig, Wire__StorageRequest__Kind kind, const char *job, uint64_t id);
 const Wire__Checkpoint *rig_checkpoint(const struct rig *rig, size_t index);
 
 /* Sends up to `most` of the sample's elements, as the next Span of the walk. */
-void rig_send_span(struct rig *rig, struct link *link, struct walk *walk, uint64_t most);
+void rig_send_span(struct rig *rig, struct link *link, struct span_iter *iter, uint64_t most);
 struct link *rig_start_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard,
-                             struct walk *walk);
+                             struct span_iter *iter);
 enum code rig_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard);
 enum code rig_write_and_commit(struct rig *rig, const char *job, uint64_t id);
 

@@ -1,0 +1,26 @@
+/* Shows on stderr how far long work is: one rewritten line on a terminal, an occasional line
+ * elsewhere, and nothing if the work is quick. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+struct progress_bar {
+    char text[512];
+    uint64_t started_ms;
+    uint64_t due_ms;
+    bool on_terminal;
+    bool drawn;
+};
+
+void progress_bar_start(struct progress_bar *bar);
+
+/* Sets what the next line will say. */
+__attribute__((format(printf, 2, 3))) void progress_bar_say(struct progress_bar *bar,
+                                                            const char *format, ...);
+
+/* Prints a line if one is due. */
+void progress_bar_tick(struct progress_bar *bar);
+
+/* Before anything else is printed. The meter can go on afterwards. */
+void progress_bar_clear(struct progress_bar *bar);

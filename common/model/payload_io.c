@@ -1,0 +1,115 @@
+#include "common/model/payload_io.h"
+
+void batch_source_payload(struct batch *batch, struct payload_reader *reader, enum dtype dtype)
+{
+    struct task *task = &batch->tasks[batch->task_count - 1];
+    struct operand source = {.dtype = dtype};
+    uint64_t count = payload_borrow(reader, dtype_bytes(dtype), task->count, &source.data);
+    if (count == 0) {
+        count = 1;
+        source.data = &batch->split_elements[batch->task_count - 1];
+        payload_copy(reader, source.data, dtype_bytes(dtype));
+    }
+    batch->elements -= task->count - count;
+    task->count = count;
+    batch_source(batch, source);
+}
+
+void batch_unpack(struct batch *batch, struct payload_reader *reader, enum dtype dtype,
+                  struct operand sink, uint64_t count)
+{
+    for (uint64_t offset = 0; offset < count;) {
+        struct task *task = batch_add(batch, count - offset);
+        batch_source_payload(batch, reader, dtype);
+        batch_sink(batch, operand_at(sink, offset));
+        offset += task->count;
+    }
+}
+
+/* Sends the pieces from where they lie. False if any cannot go as it is. */
+static bool lend(const struct device *device, const struct sending *sending,
+                 const ProtobufCMessage *body, size_t first, size_t end)
+{
+    const struct payload_layout *payload_layout = sending->payload_layout;
+    const struct origin *origin = &sending->origin;
+    struct iovec parts[MAX_MESSAGE_RANGES];
+    struct payload payload = {parts, 0, payload_layout_bytes(payload_layout, first, end),
+                              origin->refcount};
+    struct tensor_ranges ranges = payload_layout_ranges(payload_layout, first, end);
+    for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
+        if (!payload_layout_has(payload_layout, range))
+            continue;
+        struct operand source = origin->locate(origin->context, range);
+        if (source.dtype != payload_layout_dtype(payload_layout, range) ||
+            (source.on_device && !device->host_memory))
+            return false;
+        parts[payload.count++] =
+            (struct iovec){source.data, range->count * dtype_bytes(source.dtype)};
+    }
+    frame_send(sending->link, sending->round_id, body, &payload);
+    return true;
+}
+
+struct pending_payload batch_pack(struct batch *batch, const struct sending *sending, size_t first,
+                                  size_t end)
+{
+    const struct payload_layout *payload_layout = sending->payload_layout;
+    uint64_t bytes = payload_layout_bytes(payload_layout, first, end);
+    struct counted_buffer *buffer = counted_buffer_new(bytes);
+    if (!buffer)
+        return (struct pending_payload){0};
+    void *to = buffer->bytes;
+    batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
+    struct tensor_ranges ranges = payload_layout_ranges(payload_layout, first, end);
+    for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
+        if (!payload_layout_has(payload_layout, range))
+            continue;
+        struct operand sink = {to, payload_layout_dtype(payload_layout, range), false};
+        batch_add(batch, range->count);
+        batch_source(batch, sending->origin.locate(sending->origin.context, range));
+        batch_sink(batch, sink);
+        to = operand_at(sink, range->count).data;
+    }
+    return (struct pending_payload){buffer, bytes, batch_end(batch)};
+}
+
+void pending_payload_cancel(struct pending_payload *pending, struct device *device)
+{
+    struct status ignored;
+    if (!pending->buffer)
+        return;
+    device_wait(device, pending->mark, &ignored);
+    refcount_release(&pending->buffer->refcount);
+    *pending = (struct pending_payload){0};
+}
+
+bool pending_payload_send(struct pending_payload pending, struct device *device,
+                          const struct sending *sending, const ProtobufCMessage *body,
+                          struct status *status)
+{
+    if (!pending.buffer)
+        return fail_memory(status);
+    bool ok = device_wait(device, pending.mark, status);
+    struct iovec part = {pending.buffer->bytes, pending.bytes};
+    if (ok)
+        frame_send(sending->link, sending->round_id, body,
+                   &(struct payload){&part, 1, part.iov_len, &pending.buffer->refcount});
+    refcount_release(&pending.buffer->refcount);
+    return ok;
+}
+
+bool batch_send(struct batch *batch, const struct sending *sending, const ProtobufCMessage *body,
+                size_t first, size_t end, struct status *status)
+{
+    struct pending_payload pending = *sending->ahead;
+    if (!pending.buffer && lend(batch->device, sending, body, first, end))
+        return true;
+    if (!pending.buffer)
+        pending = batch_pack(batch, sending, first, end);
+    *sending->ahead = (struct pending_payload){0};
+    if (pending.buffer && !batch->device->host_memory && end < sending->limit)
+        *sending->ahead =
+            batch_pack(batch, sending, end,
+                       payload_layout_message_end(sending->payload_layout, end, sending->limit));
+    return pending_payload_send(pending, batch->device, sending, body, status);
+}

@@ -1,0 +1,122 @@
+#include "common/model/record.h"
+
+#include <string.h>
+
+#include "common/base/limits.h"
+#include "common/base/text.h"
+#include "common/model/map.h"
+#include "common/model/span_iter.h"
+
+/* Far beyond any run, and so far below 2^64 that counting on cannot wrap. */
+#define MAX_STEPS (UINT64_C(1) << 53)
+
+bool rule_find_array(const struct rule *rule, const char *moment, uint32_t *array,
+                     struct status *status)
+{
+    char names[128] = "";
+    for (uint32_t i = 0; i < RULE_MAX_MOMENTS && rule->moments[i]; i++) {
+        if (strcmp(rule->moments[i], moment) == 0) {
+            *array = i + 1;
+            return true;
+        }
+        text_append(names, sizeof names, "%s%s", i ? ", " : "", rule->moments[i]);
+    }
+    return fail(status, CODE_NOT_FOUND, "%s has no moment '%s'; it has %s", rule->name, moment,
+                names);
+}
+
+static bool check_moments(const Wire__Tensor *tensor, unsigned moments, const struct rule *rule,
+                          struct status *status)
+{
+    if (moments && tensor->buffer)
+        return fail(status, CODE_INVALID, "'%s' is a buffer, which has no moments; give it none",
+                    tensor->name);
+    uint32_t count = 0;
+    for (; count < RULE_MAX_MOMENTS && rule->moments[count]; count++)
+        if (moments && rule->switches[count] == RULE_ALWAYS && !(moments >> count & 1))
+            return fail(status, CODE_INVALID, "the state of '%s' lacks '%s'; give all of it",
+                        tensor->name, rule->moments[count]);
+    return moments >> count == 0 || fail(status, CODE_INVALID, "'%s' has more moments than %s does",
+                                         tensor->name, rule->name);
+}
+
+static bool check_scalar(const Wire__Record *record, size_t index, const char *tensor,
+                         const struct rule *rule, struct status *status)
+{
+    if (!rule->scalar)
+        return true;
+    if (record->n_scalars == 0 && record->arrays.data[index] & ARRAYS_MOMENTS)
+        return fail(status, CODE_INVALID, "the state of '%s' lacks '%s'; give all of it", tensor,
+                    rule->scalar);
+    float scalar = record_scalar(record, index);
+    return (scalar >= 0 && scalar <= 1) ||
+           fail(status, CODE_INVALID, "the %s of '%s' is %g; it must be from 0 to 1", rule->scalar,
+                tensor, (double)scalar);
+}
+
+bool record_check_counters(const Wire__Record *record, const struct model *model,
+                           const struct rule *rule, struct status *status)
+{
+    if (!record || record->n_steps != model->count || record->arrays.len != model->count ||
+        (record->n_scalars != 0 && record->n_scalars != model->count))
+        return fail(status, CODE_INVALID,
+                    "the state must give the steps and the arrays of each of %zu tensors",
+                    model->count);
+    bool counted = record->step <= MAX_STEPS && record->skipped_steps <= MAX_STEPS;
+    for (size_t i = 0; i < model->count; i++) {
+        counted &= record->steps[i] <= MAX_STEPS;
+        if (!check_moments(model->tensors[i], record->arrays.data[i] >> 1U, rule, status) ||
+            !check_scalar(record, i, model->tensors[i]->name, rule, status))
+            return false;
+    }
+    return counted || fail(status, CODE_OUT_OF_RANGE, "a step count is over the limit of 2^53");
+}
+
+static bool check_label(const char *what, const char *label, struct status *status)
+{
+    return !*label || name_check(what, label, MAX_JOB_NAME_BYTES, status);
+}
+
+bool progress_check(const Wire__Progress *progress, struct status *status)
+{
+    if (!progress)
+        return true;
+    if (progress->extra.len > MAX_EXTRA_BYTES)
+        return fail(status, CODE_INVALID,
+                    "the progress has %zu extra bytes and the limit is %u; keep larger things in "
+                    "files of their own",
+                    progress->extra.len, MAX_EXTRA_BYTES);
+    if (progress->n_metrics > MAX_METRICS)
+        return fail(status, CODE_INVALID, "there are %zu metrics and the limit is %u; give fewer",
+                    progress->n_metrics, MAX_METRICS);
+    for (size_t i = 0; i < progress->n_metrics; i++)
+        if (!name_check("metric", progress->metrics[i]->name, MAX_JOB_NAME_BYTES, status))
+            return false;
+    return check_label("progress's experiment", progress->experiment, status) &&
+           check_label("trial", progress->trial, status);
+}
+
+bool record_check(Wire__Record *record, struct status *status)
+{
+    if (!record)
+        return fail(status, CODE_INVALID, "the state has no record");
+    struct model model = {0};
+    const struct rule *rule = rule_find(record->rule, status);
+    bool ok = rule && name_check("job", record->job, MAX_JOB_NAME_BYTES, status) &&
+              model_load(&model, record->tensors, record->n_tensors, status) &&
+              (!record->map || map_check(record->map, &model, status)) &&
+              record_check_counters(record, &model, rule, status) &&
+              progress_check(record->progress, status);
+    for (size_t i = 0; ok && i < model.count; i++)
+        record->tensors[i]->elements = model.tensors[i]->elements;
+    model_free(&model);
+    if (ok && record->lineage && record->lineage->n_ancestors > MAX_ANCESTORS)
+        return fail(status, CODE_INVALID, "the state has too many ancestors");
+    return ok && (!record->last || record->last->n_ranks <= MAX_TRAINERS ||
+                  fail(status, CODE_INVALID, "the last step has too many members"));
+}
+
+struct model record_model(const Wire__Record *record)
+{
+    return (struct model){.tensors = record->tensors, .count = record->n_tensors};
+}

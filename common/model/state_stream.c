@@ -1,0 +1,121 @@
+#include "common/model/state_stream.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/text.h"
+#include "common/wire/methods.h"
+
+bool state_stream_open(struct state_stream *stream, const struct dialler *dialler,
+                       const char *const *addresses, const ProtobufCMessage *opening,
+                       struct status *status)
+{
+    span_iter_start(&stream->iter);
+    stream->addresses = addresses;
+    stream->links = calloc(stream->iter.map->shards, sizeof(struct link *));
+    stream->rings = calloc(stream->iter.map->shards, sizeof *stream->rings);
+    if (!stream->links || !stream->rings)
+        return fail_memory(status);
+    stream->link_count = stream->iter.map->shards;
+    for (struct span_iter iter = stream->iter; !span_iter_is_over(&iter);
+         span_iter_advance(&iter, iter.next.count)) {
+        struct link **link = &stream->links[iter.next.shard];
+        if (*link)
+            continue;
+        *link = dialler_call(dialler, addresses[iter.next.shard], &METHOD_EXCHANGE);
+        if (!*link)
+            return fail_memory(status);
+        frame_send(*link, (struct round_id){0}, opening, NULL);
+    }
+    return true;
+}
+
+void state_stream_close(struct state_stream *stream)
+{
+    for (uint32_t shard = 0; shard < stream->link_count; shard++) {
+        link_close(stream->links[shard], NULL);
+        shm_ring_close(&stream->rings[shard]);
+    }
+    free(stream->links);
+    free(stream->rings);
+    *stream = (struct state_stream){0};
+}
+
+/* With a shard that is elsewhere, or on any other trouble, the spans go on in the stream. */
+static void offer_ring(struct shm_ring *ring, const Wire__ShmOffer *shm_offer,
+                       fd_passing_function *pass_fd)
+{
+    struct status ignored;
+    struct fd_passing fd_passing = {.descriptor = -1};
+    if (ring->shm || shm_offer->ticket.len != sizeof fd_passing.ticket)
+        return;
+    memcpy(&fd_passing.ticket, shm_offer->ticket.data, sizeof fd_passing.ticket);
+    if (pass_fd(shm_offer->socket, &fd_passing, &ignored))
+        ring->shm = shm_create(SHM_RING_BYTES, &ignored);
+    if (!ring->shm)
+        return;
+    fd_passing.descriptor = ring->shm->descriptor;
+    pass_fd(shm_offer->socket, &fd_passing, &ignored);
+}
+
+bool state_stream_poll_ring(struct state_stream *stream, fd_passing_function *pass_fd,
+                            struct status *status)
+{
+    struct shm_ring *ring = &stream->rings[stream->iter.next.shard];
+    struct message *message = state_stream_link(stream)->waiting;
+    const Wire__Frame *frame = message_frame(message);
+    if (frame->body_case == WIRE__FRAME__BODY_SHM_OFFER) {
+        offer_ring(ring, frame->shm_offer, pass_fd);
+        link_skip(state_stream_link(stream));
+        return true;
+    }
+    uint64_t bytes = frame->body_case == WIRE__FRAME__BODY_SPAN ? frame->span->ring_bytes : 0;
+    if (bytes == 0)
+        return true;
+    if (!ring->shm || bytes > SHM_RING_SLOT_BYTES || message->payload.bytes > 0)
+        return fail_unexpected(status, frame, "for a window that is not there, or is smaller");
+    struct iovec *part = message_allocate(message, sizeof *part);
+    if (!part)
+        return fail_memory(status);
+    *part = (struct iovec){shm_ring_take_slot(ring), bytes};
+    message->payload = (struct payload){part, 1, bytes, NULL};
+    return true;
+}
+
+void state_stream_advance(struct state_stream *stream, uint64_t count)
+{
+    struct link *link = state_stream_link(stream);
+    if (message_frame(link->waiting)->span->ring_bytes > 0)
+        frame_send(link, (struct round_id){0},
+                   &((Wire__RingSlotFreed)WIRE__RING_SLOT_FREED__INIT).base, NULL);
+    link_skip(link);
+    span_iter_advance(&stream->iter, count);
+}
+
+void state_stream_name_next(const struct state_stream *stream, char *text, size_t size)
+{
+    uint32_t shard = stream->iter.next.shard;
+    text_format(text, size, "shard %u (%s)", shard, stream->addresses[shard]);
+}
+
+bool state_stream_check(const struct state_stream *stream, struct status *status)
+{
+    if (!link_drained(state_stream_link(stream)))
+        return true;
+    char shard[600];
+    state_stream_name_next(stream, shard, sizeof shard);
+    link_fail(state_stream_link(stream), status);
+    return fail(status, status->code, "%s: %s", shard, status->message);
+}
+
+bool state_stream_check_connections(const struct state_stream *stream, struct status *status)
+{
+    for (uint32_t shard = 0; shard < stream->link_count; shard++) {
+        const struct link *link = stream->links[shard];
+        enum code code = link && link->ended ? link->status.code : CODE_OK;
+        if (code == CODE_UNAVAILABLE || code == CODE_CANCELLED || code == CODE_EXHAUSTED)
+            return fail(status, code, "shard %u (%s): %s", shard, stream->addresses[shard],
+                        link->status.message);
+    }
+    return true;
+}

@@ -1,0 +1,386 @@
+/* The caller may be a trainer with many threads and with handlers of its own. So nothing here runs
+ * between fork and exec, changes the environment, or touches a signal's disposition. */
+#include "common/process/local_cluster.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include <sys/wait.h>
+
+#include "common/base/limits.h"
+#include "common/base/system.h"
+#include "common/base/text.h"
+#include "common/grpc/credentials.h"
+
+#define SERVER "stepwell-server"
+#define GREETING "listening on "
+
+enum {
+    START_TIMEOUT_MS = 60000,
+    STOP_TIMEOUT_MS = 10000,
+    /* Shards that have checkpoint storage save their jobs first. */
+    SAVING_TIMEOUT_MS = 1800000,
+    /* A library may not catch SIGCHLD, so it looks for a child's exit this often. */
+    REAP_INTERVAL_MS = 2,
+    FLAG_BYTES = 32,
+};
+
+struct child {
+    pid_t pid;  /* 0 unless it has started and has yet to be reaped */
+    int ending; /* as waitpid() gave it */
+    int output; /* its stdout; -1 unless it has greeted */
+};
+
+struct launch {
+    pid_t owner;
+    uint32_t shards;
+    bool saves; /* the shards have checkpoint storage */
+    char address[MAX_ADDRESS_BYTES + 1];
+    struct child children[];
+};
+
+/* What all shards of a launch are started from. */
+struct recipe {
+    char server[PATH_MAX];
+    char **environment;
+    uint32_t threads; /* for each; 0 leaves it to the shard */
+    const char *device;
+    uint32_t gpus;
+};
+
+/* ---- The recipe */
+
+/* Unlike dladdr(), the kernel's map has a whole path, which a change of directory cannot spoil. */
+static bool find_own_folder(char *folder, size_t size)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps)
+        return false;
+    uintptr_t here = (uintptr_t)find_own_folder;
+    char line[PATH_MAX + 128];
+    bool found = false;
+    while (!found && fgets(line, sizeof line, maps)) {
+        char *dash;
+        const char *path = strchr(line, '/');
+        found = path && strtoumax(line, &dash, 16) <= here && here < strtoumax(dash + 1, NULL, 16);
+        if (found)
+            text_format(folder, size, "%.*s", (int)(strrchr(path, '/') - path), path);
+    }
+    fclose(maps);
+    return found;
+}
+
+static bool find_server(char *server, size_t size, struct status *status)
+{
+    /* The second is for a library in a folder such as lib/x86_64-linux-gnu. */
+    static const char *const places[] = {"../bin", "../../bin"};
+    char folder[PATH_MAX];
+    if (!find_own_folder(folder, sizeof folder))
+        return fail(status, CODE_UNAVAILABLE,
+                    "cannot find " SERVER " without /proc; mount it, or start the server yourself "
+                    "and set STEPWELL_ADDRESS");
+    for (size_t i = 0; i < sizeof places / sizeof *places; i++) {
+        text_format(server, size, "%s/%s/" SERVER, folder, places[i]);
+        if (access(server, X_OK) == 0)
+            return true;
+    }
+    return fail(status, CODE_UNAVAILABLE,
+                "there is no " SERVER " in %s/%s; install Stepwell again, or start a server "
+                "yourself and set STEPWELL_ADDRESS",
+                folder, places[0]);
+}
+
+/* Whether `entry` would give a shard a place in some other cluster. */
+static bool is_placement(const char *entry)
+{
+    static const char *const prefixes[] = {
+        "STEPWELL_LISTEN=",    "STEPWELL_ADVERTISE=",    "STEPWELL_SHARD=",
+        "STEPWELL_SHARDS=",    "STEPWELL_LEAD=",         "STEPWELL_INSECURE=",
+        "STEPWELL_OWNER_PID=", "STEPWELL_PROBE_LISTEN=", "STEPWELL_METRICS_LISTEN=",
+    };
+    for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
+        if (strncmp(entry, prefixes[i], strlen(prefixes[i])) == 0)
+            return true;
+    return false;
+}
+
+/* The caller frees the list; the entries are the process's own. */
+static char **shard_environment(void)
+{
+    size_t count = 0;
+    while (environ && environ[count])
+        count++;
+    char **kept = calloc(count + 1, sizeof *kept);
+    for (size_t from = 0, to = 0; kept && from < count; from++)
+        if (!is_placement(environ[from]) && !is_credential_variable(environ[from]))
+            kept[to++] = environ[from];
+    return kept;
+}
+
+static uint32_t threads_for_each(uint32_t shards, uint32_t threads)
+{
+    const char *chosen = getenv("STEPWELL_THREADS");
+    if (threads == 0 || (chosen && chosen[0]))
+        return 0;
+    return shards > 0 && threads > shards ? threads / shards : 1;
+}
+
+/* ---- One child */
+
+/* Gives it `output` as stdout, our stderr and no other descriptor, a process group of its own, and
+ * signals as a new process has them. Returns an errno value. */
+static int spawn(char *const *arguments, char *const *environment, int output, pid_t *pid)
+{
+    const short flags = POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF;
+    sigset_t none;
+    sigset_t all;
+    sigemptyset(&none);
+    sigfillset(&all);
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setflags(&attributes, flags);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setsigdefault(&attributes, &all);
+
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    int error = ENOMEM;
+    if (posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO) == 0 &&
+        posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0) == 0 &&
+        posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1) == 0)
+        error = posix_spawn(pid, arguments[0], &actions, &attributes, arguments, environment);
+    posix_spawn_file_actions_destroy(&actions);
+    posix_spawnattr_destroy(&attributes);
+    return error;
+}
+
+static int spawn_shard(struct launch *launch, struct recipe *recipe, uint32_t shard, int output)
+{
+    char index[FLAG_BYTES];
+    char count[FLAG_BYTES];
+    char owner[FLAG_BYTES];
+    char threads[FLAG_BYTES];
+    char lead[FLAG_BYTES + MAX_ADDRESS_BYTES];
+    text_format(index, sizeof index, "--shard=%u", shard);
+    text_format(count, sizeof count, "--shards=%u", launch->shards);
+    text_format(owner, sizeof owner, "--owner-pid=%d", launch->owner);
+    text_format(threads, sizeof threads, "--threads=%u", recipe->threads);
+    text_format(lead, sizeof lead, "--lead=%s", launch->address);
+
+    char device[2 * FLAG_BYTES];
+    if (recipe->gpus > 0)
+        text_format(device, sizeof device, "--device=cuda:%u", shard % recipe->gpus);
+    else
+        text_format(device, sizeof device, "--device=%s", recipe->device ? recipe->device : "");
+
+    char *arguments[9] = {recipe->server, "--listen=127.0.0.1:0", index, count, owner};
+    char **next = &arguments[5];
+    if (recipe->threads > 0)
+        *next++ = threads;
+    if (recipe->device || recipe->gpus > 0)
+        *next++ = device;
+    if (shard > 0)
+        *next = lead;
+    return spawn(arguments, recipe->environment, output, &launch->children[shard].pid);
+}
+
+/* False if it is still running at the deadline, or once any `timeout` is over. If the host program
+ * has reaped it, it is gone. */
+static bool reap(struct child *child, uint64_t deadline_ms, const struct timeout *timeout)
+{
+    while (child->pid && waitpid(child->pid, &child->ending, WNOHANG) == 0) {
+        if (system_now_ms() >= deadline_ms || (timeout && !timeout->lasts(timeout->context)))
+            return false;
+        poll(NULL, 0, REAP_INTERVAL_MS);
+    }
+    child->pid = 0;
+    return true;
+}
+
+/* False if the writer goes away, or the deadline passes, before the line is whole. */
+static bool read_line(int input, uint64_t deadline_ms, char *line, size_t size)
+{
+    size_t used = 0;
+    for (uint64_t now_ms; used < size && (now_ms = system_now_ms()) < deadline_ms;) {
+        struct pollfd readable = {.fd = input, .events = POLLIN};
+        if (poll(&readable, 1, (int)(deadline_ms - now_ms)) <= 0)
+            continue;
+        if (read(input, &line[used], 1) != 1)
+            return false;
+        if (line[used] == '\n') {
+            line[used] = '\0';
+            return true;
+        }
+        used++;
+    }
+    return false;
+}
+
+static bool explain_silence(struct child *child, uint32_t shard, uint64_t deadline_ms,
+                            struct status *status)
+{
+    if (!reap(child, deadline_ms, NULL))
+        return fail(status, CODE_DEADLINE,
+                    "local shard %u was not listening after %d seconds; see its log on stderr",
+                    shard, START_TIMEOUT_MS / 1000);
+    bool killed = WIFSIGNALED(child->ending);
+    return fail(status, CODE_UNAVAILABLE,
+                "local shard %u %s %d before it was listening; see its log on stderr", shard,
+                killed ? "was ended by signal" : "exited with status",
+                killed ? WTERMSIG(child->ending) : WEXITSTATUS(child->ending));
+}
+
+static bool await_greeting(struct launch *launch, uint32_t shard, int input, struct status *status)
+{
+    uint64_t deadline_ms = system_now_ms() + START_TIMEOUT_MS;
+    char line[sizeof GREETING + MAX_ADDRESS_BYTES];
+    if (!read_line(input, deadline_ms, line, sizeof line) ||
+        strncmp(line, GREETING, strlen(GREETING)) != 0)
+        return explain_silence(&launch->children[shard], shard, deadline_ms, status);
+    if (shard == 0)
+        text_format(launch->address, sizeof launch->address, "%s", line + strlen(GREETING));
+    return true;
+}
+
+static bool start_shard(struct launch *launch, struct recipe *recipe, uint32_t shard,
+                        struct status *status)
+{
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return fail(status, CODE_EXHAUSTED,
+                    "cannot make a pipe for local shard %u: %s; raise the limit on open files",
+                    shard, strerror(errno));
+    int error = spawn_shard(launch, recipe, shard, ends[1]);
+    close(ends[1]);
+    if (error)
+        status_set(status, CODE_UNAVAILABLE,
+                   "cannot run %s: %s; check the installation and the limit on processes",
+                   recipe->server, strerror(error));
+    bool listening = !error && await_greeting(launch, shard, ends[0], status);
+    if (listening)
+        launch->children[shard].output = ends[0];
+    else
+        close(ends[0]);
+    return listening;
+}
+
+/* ---- The cluster */
+
+static bool start_shards(struct launch *launch, const struct launch_plan *plan,
+                         struct status *status)
+{
+    struct recipe recipe = {.threads = threads_for_each(plan->shards, plan->threads)};
+    const char *chosen = getenv("STEPWELL_DEVICE");
+    if (!chosen || !chosen[0] || strcmp(chosen, "auto") == 0) {
+        recipe.device = plan->device;
+        recipe.gpus = plan->device ? 0 : plan->gpus;
+    }
+    if (!find_server(recipe.server, sizeof recipe.server, status))
+        return false;
+    recipe.environment = shard_environment();
+    if (!recipe.environment)
+        return fail_memory(status);
+    bool started = true;
+    for (uint32_t shard = 0; started && shard < launch->shards; shard++)
+        started = start_shard(launch, &recipe, shard, status);
+    free(recipe.environment);
+    return started;
+}
+
+struct launch *launch_start(const struct launch_plan *plan, struct status *status)
+{
+    struct launch *launch = calloc(1, sizeof *launch + plan->shards * sizeof *launch->children);
+    if (!launch) {
+        status_set_memory(status);
+        return NULL;
+    }
+    launch->owner = getpid();
+    launch->shards = plan->shards;
+    for (uint32_t shard = 0; shard < plan->shards; shard++)
+        launch->children[shard].output = -1;
+    if (!start_shards(launch, plan, status)) {
+        struct status ignored;
+        launch_stop(launch, NULL, &ignored);
+        return NULL;
+    }
+    const char *storage = getenv("STEPWELL_CHECKPOINT_STORAGE");
+    launch->saves = storage && *storage;
+    return launch;
+}
+
+const char *launch_address(const struct launch *launch)
+{
+    return launch->address;
+}
+
+/* Returns whether all have ended. An id is signalled only once it is known to be still ours. */
+static bool end_children(struct launch *launch, int signal_number, const struct timeout *timeout)
+{
+    for (uint32_t shard = launch->shards; shard-- > 0;)
+        if (!reap(&launch->children[shard], 0, NULL))
+            kill(launch->children[shard].pid, signal_number);
+    bool saving = signal_number == SIGTERM && launch->saves;
+    uint64_t deadline_ms = system_now_ms() + (saving ? SAVING_TIMEOUT_MS : STOP_TIMEOUT_MS);
+    for (uint32_t shard = 0; shard < launch->shards; shard++)
+        if (!reap(&launch->children[shard], deadline_ms, saving ? timeout : NULL))
+            return false;
+    return true;
+}
+
+/* For shards that have ended. */
+static bool check_saved(const struct launch *launch, struct status *status)
+{
+    for (uint32_t shard = 0; shard < launch->shards; shard++) {
+        char line[STATUS_MESSAGE_BYTES + sizeof LAUNCH_FAILED] = "";
+        read_line(launch->children[shard].output, system_now_ms() + STOP_TIMEOUT_MS, line,
+                  sizeof line - 1);
+        if (strcmp(line, LAUNCH_STOPPED) == 0)
+            continue;
+        status_set(status, CODE_DATA_LOSS,
+                   "the last save failed, so the steps since the last checkpoint are lost: ");
+        if (strncmp(line, LAUNCH_FAILED, strlen(LAUNCH_FAILED)) == 0)
+            text_append(status->message, sizeof status->message, "%s",
+                        line + strlen(LAUNCH_FAILED));
+        else
+            text_append(status->message, sizeof status->message,
+                        "local shard %u was killed; `stepwell checkpoint list` shows what is saved",
+                        shard);
+        return false;
+    }
+    return true;
+}
+
+static void launch_free(struct launch *launch)
+{
+    for (uint32_t shard = 0; launch && shard < launch->shards; shard++)
+        if (launch->children[shard].output >= 0)
+            close(launch->children[shard].output);
+    free(launch);
+}
+
+bool launch_stop(struct launch *launch, const struct timeout *timeout, struct status *status)
+{
+    if (!launch || launch->owner != getpid()) {
+        launch_free(launch);
+        return true;
+    }
+    bool ended = end_children(launch, SIGTERM, timeout);
+    if (!ended) {
+        end_children(launch, SIGKILL, NULL);
+        status_set(status, CODE_CANCELLED,
+                   "the shards were killed while saving, so a job's newest checkpoint may lack the "
+                   "last steps; see `stepwell checkpoint list`");
+    }
+    bool ok = !launch->saves || (ended && check_saved(launch, status));
+    launch_free(launch);
+    return ok;
+}

@@ -1,0 +1,118 @@
+#include "common/shm/fd_passing.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#include "common/base/system.h"
+#include "common/base/text.h"
+
+struct datagram {
+    struct ticket ticket;
+    uint64_t on_device;
+};
+
+union control {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(sizeof(int))];
+};
+
+static socklen_t abstract_address(struct sockaddr_un *address, const char *name)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    /* The prefix keeps a stranger's invitation from naming some other program's socket. */
+    text_format(address->sun_path + 1, sizeof address->sun_path - 1, "stepwell-%s", name);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address->sun_path + 1));
+}
+
+static int open_socket(void)
+{
+    return socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+}
+
+int fd_passing_listen(char name[static FD_PASSING_NAME_BYTES], struct status *status)
+{
+    text_format(name, FD_PASSING_NAME_BYTES, "%016" PRIx64, system_random(NULL));
+    struct sockaddr_un address;
+    socklen_t length = abstract_address(&address, name);
+    int listener = open_socket();
+    if (listener >= 0 && bind(listener, (struct sockaddr *)&address, length) == 0)
+        return listener;
+    status_set(status, CODE_UNAVAILABLE, "cannot open a Unix socket: %s", strerror(errno));
+    if (listener >= 0)
+        close(listener);
+    return -1;
+}
+
+bool fd_passing_receive(int listener, struct fd_passing *fd_passing)
+{
+    struct datagram datagram = {0};
+    union control control;
+    struct iovec part = {&datagram, sizeof datagram};
+    /* With room for exactly one descriptor, the kernel closes any more. */
+    struct msghdr message = {.msg_iov = &part,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof(int))};
+    ssize_t bytes = recvmsg(listener, &message, MSG_CMSG_CLOEXEC);
+    if (bytes < 0)
+        return false;
+    *fd_passing = (struct fd_passing){datagram.ticket, datagram.on_device != 0, -1};
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof(int)))
+        memcpy(&fd_passing->descriptor, CMSG_DATA(header), sizeof(int));
+    if (fd_passing->descriptor >= 0 && bytes != sizeof datagram) {
+        close(fd_passing->descriptor);
+        fd_passing->descriptor = -1;
+    }
+    return true;
+}
+
+bool fd_passing_send(const char *name, const struct fd_passing *fd_passing, struct status *status)
+{
+    struct datagram datagram = {fd_passing->ticket, fd_passing->on_device};
+    union control control = {.bytes = {0}};
+    control.header.cmsg_len = CMSG_LEN(sizeof(int));
+    control.header.cmsg_level = SOL_SOCKET;
+    control.header.cmsg_type = SCM_RIGHTS;
+    memcpy(control.bytes + CMSG_LEN(0), &fd_passing->descriptor, sizeof(int));
+    struct sockaddr_un address;
+    struct iovec part = {&datagram, sizeof datagram};
+    struct msghdr message = {.msg_name = &address,
+                             .msg_namelen = abstract_address(&address, name),
+                             .msg_iov = &part,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = fd_passing->descriptor < 0 ? 0 : sizeof control};
+    int sender = open_socket();
+    int error = sender >= 0 && sendmsg(sender, &message, MSG_NOSIGNAL) >= 0 ? 0 : errno;
+    if (sender >= 0)
+        close(sender);
+    if (error == ECONNREFUSED)
+        return fail(status, CODE_NOT_FOUND, "the shard is on another machine or in another pod");
+    if (error)
+        return fail(status, error == EAGAIN ? CODE_UNAVAILABLE : CODE_INTERNAL,
+                    "cannot pass the region to the shard: %s", strerror(error));
+    return true;
+}
+
+bool fd_passing_place(char *place, size_t size, struct status *status)
+{
+    char boot[40];
+    struct stat network;
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    bool ok = file && fscanf(file, "%39s", boot) == 1 && stat("/proc/self/ns/net", &network) == 0;
+    if (file)
+        fclose(file);
+    if (!ok)
+        return fail(status, CODE_UNSUPPORTED, "/proc does not say which machine this is");
+    text_format(place, size, "%s/%ju", boot, (uintmax_t)network.st_ino);
+    return true;
+}

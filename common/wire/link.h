@@ -1,0 +1,74 @@
+/* A link is one end of an ordered, two-way stream of messages: all that a core knows of the
+ * network.
+ *
+ * It has no callbacks. Its owner looks at it when polled: a message waits in it until taken, and
+ * while one waits no more are read, so not taking is how a core holds a peer back. A carrier moves
+ * the messages: gRPC (rpc.h), or memory within one thread (link_pair). One thread at a time. */
+#pragma once
+
+#include "common/wire/message.h"
+
+enum {
+    LINK_ROOM_BYTES = 1 << 20
+};
+
+struct link {
+    const struct link_carrier *carrier;
+    struct message *waiting; /* the next message, if it has arrived */
+    uint64_t backlog_bytes;  /* sent by the owner, and not yet taken by the network */
+    bool finished;           /* the peer will send no more, but may still be listening */
+    bool ended;              /* nothing more can be sent or received; `status` says why */
+    bool read_only;          /* the peer's token lets it change nothing */
+    bool loopback;           /* it was accepted from this machine's own network */
+    struct status status;
+    char peer[128];
+};
+
+struct link_carrier {
+    void (*send)(struct link *link, const ProtobufCMessage *body, const struct payload *payload);
+    void (*taken)(struct link *link);
+    void (*close)(struct link *link, const struct status *status);
+};
+
+/* The waiting message's body, or NULL. It stays valid while the message does. */
+static inline const void *link_peek(const struct link *link)
+{
+    return link->waiting ? link->waiting->body : NULL;
+}
+
+/* Hands the waiting message, if any, to the caller, who frees it. */
+struct message *link_take(struct link *link);
+
+/* Takes and frees the waiting message. */
+void link_skip(struct link *link);
+
+/* True once every message that will ever arrive has been taken. */
+static inline bool link_drained(const struct link *link)
+{
+    return !link->waiting && (link->ended || link->finished);
+}
+
+/* Fails if the peer may only read. */
+bool link_check_writer(const struct link *link, struct status *status);
+
+/* For a link that has ended before its time: why, and never CODE_OK. Returns false. */
+bool link_fail(const struct link *link, struct status *status);
+
+/* Senders of bulk wait for this. It keeps the network busy, and bounds what a slow peer costs. */
+static inline bool link_has_room(const struct link *link)
+{
+    return link->backlog_bytes < LINK_ROOM_BYTES;
+}
+
+/* Queues a message. `body` is packed at once; the payload, if not NULL, is lent until its loan is
+ * dropped. This cannot fail: trouble ends the link, and an ended link drops what it is given. */
+void link_send(struct link *link, const ProtobufCMessage *body, const struct payload *payload);
+
+/* Gives up the link; the pointer is dead afterwards. On the accepting side, queued messages go out
+ * and then `status` (NULL for success). On the dialling side the stream is cancelled. */
+void link_close(struct link *link, const struct status *status);
+
+/* Two ends joined in memory. The dialler sends `request`s and the acceptor `response`s. */
+bool link_pair(const ProtobufCMessageDescriptor *request,
+               const ProtobufCMessageDescriptor *response, struct link **dialler,
+               struct link **acceptor);

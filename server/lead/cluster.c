@@ -1,0 +1,122 @@
+#include "server/lead/cluster.h"
+
+#include <string.h>
+
+#include "common/base/address.h"
+#include "common/base/bits.h"
+#include "common/base/text.h"
+
+bool cluster_check_registration(const struct cluster *cluster,
+                                const Wire__RegisterShard *registration, struct status *status)
+{
+    if (!protocol_check(registration->protocol, status) ||
+        !address_check(registration->address, status))
+        return false;
+    if (!text_is_utf8(registration->device))
+        return fail(status, CODE_INVALID, "a shard's device must be described in UTF-8");
+    if (registration->shards != cluster->setup.shards ||
+        registration->shard >= registration->shards)
+        return fail(
+            status, CODE_INVALID,
+            "%s is shard %u of %u, but the lead has --shards %u; give all the same --shards",
+            registration->address, registration->shard, registration->shards,
+            cluster->setup.shards);
+    const struct shard_peer *peer = &cluster->peers[registration->shard];
+    if (peer->link && peer->process != registration->process)
+        return fail(status, CODE_EXISTS,
+                    "%s claims to be shard %u, which is at %s; give each its own --shard",
+                    registration->address, registration->shard, peer->address);
+    return true;
+}
+
+void cluster_register_shard(struct cluster *cluster, struct link *link,
+                            const Wire__RegisterShard *registration)
+{
+    struct shard_peer *peer = &cluster->peers[registration->shard];
+    peer->link = link;
+    peer->process = registration->process;
+    text_format(peer->address, sizeof peer->address, "%s", registration->address);
+    text_format(peer->device, sizeof peer->device, "%s", registration->device);
+    text_escape(peer->gpu, sizeof peer->gpu, registration->gpu);
+    cluster->registered++;
+    log_line(&cluster->setup.log, LOG_INFO, "shard %u is at %s, on %s; %u of %u are up",
+             registration->shard, peer->address, peer->device, cluster->registered,
+             cluster->setup.shards);
+}
+
+void cluster_dismiss(struct cluster *cluster, uint32_t shard, const struct status *reason)
+{
+    struct shard_peer *peer = &cluster->peers[shard];
+    if (cluster->registered == cluster->setup.shards)
+        cluster->lost_ms = cluster->now_ms;
+    cluster->registered -= peer->link != NULL;
+    cluster->draining -= peer->draining;
+    peer->draining = false;
+    link_close(peer->link, reason);
+    peer->link = NULL;
+}
+
+void cluster_broadcast(const struct cluster *cluster, struct round_id round_id,
+                       const ProtobufCMessage *body)
+{
+    for (uint32_t shard = 0; shard < cluster->setup.shards; shard++)
+        if (cluster->peers[shard].link)
+            frame_send(cluster->peers[shard].link, round_id, body, NULL);
+}
+
+void cluster_report(struct cluster *cluster, const char *job, const char *format, ...)
+{
+    struct problem problem = {.time_ms = cluster->now_ms};
+    text_format(problem.job, sizeof problem.job, "%s", job);
+    va_list arguments;
+    va_start(arguments, format);
+    text_vformat(problem.message, sizeof problem.message, format, arguments);
+    va_end(arguments);
+    if (*job)
+        log_line(&cluster->setup.log, LOG_WARNING, "job '%s': %s", job, problem.message);
+    else
+        log_line(&cluster->setup.log, LOG_WARNING, "%s", problem.message);
+
+    /* Peers' words get in here, and a status with bad UTF-8 in it is unreadable to every client. */
+    struct problem *kept = &cluster->problems[cluster->problem_count++ % MAX_PROBLEMS];
+    *kept = problem;
+    text_escape(kept->message, sizeof kept->message, problem.message);
+}
+
+bool shard_set_add(struct shard_set *set, uint32_t shard)
+{
+    if (bits_has(set->answered, shard))
+        return false;
+    bits_add(set->answered, shard);
+    set->count++;
+    return true;
+}
+
+void cluster_name_absent(const struct cluster *cluster, const struct shard_set *set, char *text,
+                         size_t size)
+{
+    uint32_t absent[MAX_SHARDS] = {0};
+    size_t count = 0;
+    for (uint32_t shard = 0; shard < cluster->setup.shards; shard++)
+        if (!bits_has(set->answered, shard))
+            absent[count++] = shard;
+    text[0] = '\0';
+    text_append_list(text, size, "shard", absent, count);
+    if (count == 1 && cluster->peers[absent[0]].address[0])
+        text_append(text, size, " (%s)", cluster->peers[absent[0]].address);
+}
+
+void cluster_name_away(const struct cluster *cluster, char *text, size_t size)
+{
+    struct shard_set here = {0};
+    for (uint32_t shard = 0; shard < cluster->setup.shards; shard++)
+        if (cluster->peers[shard].link && !cluster->peers[shard].draining)
+            shard_set_add(&here, shard);
+    cluster_name_absent(cluster, &here, text, size);
+}
+
+void status_from_shard(struct status *status, uint32_t shard, const Wire__Error *error)
+{
+    status_from_error(status, error);
+    status_set(status, status->code, "shard %u: %s", shard, status->message);
+}

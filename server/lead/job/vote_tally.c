@@ -1,0 +1,123 @@
+#include "server/lead/job/vote_tally.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "common/base/bits.h"
+#include "server/shared/plan.h"
+
+void vote_tally_clear(struct vote_tally *tally)
+{
+    message_free(tally->request);
+    memset(tally, 0, sizeof *tally);
+}
+
+/* The least scale above `floor` of any tensor that the plan measures; infinity if there is none. */
+static double next_scale(const Wire__Ready *plan, size_t tensor_count, double floor)
+{
+    double least = INFINITY;
+    for (size_t i = 0; i < tensor_count; i++)
+        if (bits_has(plan->selected.data, i) && bits_has(plan->present.data, i) &&
+            plan_scale(plan, i) > floor)
+            least = fmin(least, plan_scale(plan, i));
+    return least;
+}
+
+void vote_tally_set_plan(struct vote_tally *tally, struct message *request, size_t tensor_count)
+{
+    tally->request = request;
+    /* A norm of no tensors has a vote too, so that the pushes are in when the clip returns. */
+    if (vote_tally_plan(tally)->goal == WIRE__GOAL__GOAL_MEASURE)
+        tally->scale = fmin(1, next_scale(vote_tally_plan(tally), tensor_count, -1));
+}
+
+Wire__Ready vote_tally_question(const struct vote_tally *tally, size_t tensor_count,
+                                uint8_t *selected)
+{
+    const Wire__Ready *plan = vote_tally_plan(tally);
+    Wire__Ready question = *plan;
+    question.last_answer = NULL;
+    if (plan->goal != WIRE__GOAL__GOAL_MEASURE)
+        return question;
+    memset(selected, 0, plan->selected.len);
+    for (size_t i = 0; i < tensor_count; i++)
+        if (bits_has(plan->selected.data, i) && plan_scale(plan, i) == tally->scale)
+            bits_add(selected, i);
+    question.selected.data = selected;
+    question.n_scales = 0;
+    return question;
+}
+
+static bool is_well_formed(const Wire__Vote *vote, const Wire__Ready *plan)
+{
+    bool ok = plan->goal == WIRE__GOAL__GOAL_MEASURE
+                  ? vote->norm && vote->norm->n_words == NORM_WORDS
+                  : !vote->norm;
+    for (size_t i = 0; i < vote->n_nonfinite_ranks; i++)
+        ok &= vote->nonfinite_ranks[i] < MAX_TRAINERS;
+    return ok;
+}
+
+bool vote_tally_add_vote(struct vote_tally *tally, uint32_t shard, const Wire__Vote *vote,
+                         struct status *status)
+{
+    const Wire__Ready *plan = vote_tally_plan(tally);
+    if (!plan || !(vote->error || is_well_formed(vote, plan)) ||
+        !shard_set_add(&tally->votes, shard))
+        return fail(status, CODE_INVALID, "its vote was malformed, repeated or not asked for");
+    if (vote->error) {
+        if (tally->refusal.code == CODE_OK)
+            status_from_shard(&tally->refusal, shard, vote->error);
+        return true;
+    }
+    for (size_t i = 0; i < vote->n_nonfinite_ranks; i++)
+        bits_add(tally->nonfinite, vote->nonfinite_ranks[i]);
+    tally->overflow |= vote->overflow;
+    if (vote->norm) {
+        struct norm part;
+        memcpy(part.words, vote->norm->words, sizeof part.words);
+        norm_merge(&tally->part, &part, plan_norm_kind(plan));
+    }
+    return true;
+}
+
+/* The norm of two disjoint parts together. */
+static double join_norms(double a, double b, enum norm_kind kind)
+{
+    if (isnan(a) || isnan(b))
+        return NAN;
+    if (kind == NORM_1)
+        return a + b;
+    return kind == NORM_2 ? hypot(a, b) : fmax(a, b);
+}
+
+bool vote_tally_add_part(struct vote_tally *tally, size_t tensor_count, uint32_t members)
+{
+    const Wire__Ready *plan = vote_tally_plan(tally);
+    enum norm_kind kind = plan_norm_kind(plan);
+    double mean = 1.0 / members * norm_value(&tally->part, kind);
+    tally->norm = join_norms(tally->norm, tally->scale * mean, kind);
+    tally->scale = next_scale(plan, tensor_count, tally->scale);
+    tally->part = (struct norm){0};
+    tally->votes = (struct shard_set){0};
+    return isinf(tally->scale);
+}
+
+Wire__Decision vote_tally_decide(const struct vote_tally *tally,
+                                 uint32_t ranks[static MAX_TRAINERS])
+{
+    const Wire__Ready *plan = vote_tally_plan(tally);
+    Wire__Decision decision = WIRE__DECISION__INIT;
+    decision.goal = plan->goal;
+    decision.present = plan->present;
+    decision.nonfinite_ranks = ranks;
+    for (uint32_t rank = 0; rank < MAX_TRAINERS; rank++)
+        if (bits_has(tally->nonfinite, rank))
+            ranks[decision.n_nonfinite_ranks++] = rank;
+
+    bool finite = !tally->overflow && decision.n_nonfinite_ranks == 0;
+    bool skips = plan->goal == WIRE__GOAL__GOAL_STEP && !finite;
+    decision.verdict =
+        skips ? WIRE__DECISION__VERDICT__VERDICT_SKIP : WIRE__DECISION__VERDICT__VERDICT_APPLY;
+    return decision;
+}

@@ -1,0 +1,156 @@
+#include "server/lead/job_table.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/bits.h"
+#include "common/base/text.h"
+#include "common/model/map.h"
+
+struct job *job_table_lookup(const struct cluster *cluster, const char *name)
+{
+    struct job *job;
+    TAILQ_FOREACH (job, &cluster->jobs, entry)
+        if (*name ? strcmp(job->name, name) == 0 : cluster->job_count == 1)
+            return job;
+    return NULL;
+}
+
+struct job *job_table_find(const struct cluster *cluster, const char *name, struct status *status)
+{
+    struct job *job = job_table_lookup(cluster, name);
+    if (job)
+        return job;
+    char names[512] = "";
+    TAILQ_FOREACH (job, &cluster->jobs, entry)
+        text_append(names, sizeof names, "%s'%s'", *names ? ", " : "", job->name);
+    if (*name)
+        status_set(status, CODE_NOT_FOUND, "there is no job '%s'; the cluster has %s", name,
+                   *names ? names : "none");
+    else if (*names)
+        status_set(status, CODE_INVALID, "there are several jobs; name one of %s", names);
+    else
+        status_set(status, CODE_NOT_FOUND, "the cluster has no job; start a trainer first%s",
+                   cluster->setup.storage.call
+                       ? ", or name one that `stepwell checkpoint list` shows"
+                       : "");
+    return NULL;
+}
+
+void job_table_remove(struct job *job, const struct status *reason)
+{
+    TAILQ_REMOVE(&job->cluster->jobs, job, entry);
+    job->cluster->job_count--;
+    job_disband(job, reason);
+    message_free(job->checkpoint);
+    message_free(job->progress);
+    tensor_norms_free(&job->tensor_norms);
+    message_free(job->decision);
+    free(job->shard_bytes);
+    tensor_counters_free(&job->counters);
+    free(job->map);
+    model_free(&job->model);
+    free(job);
+}
+
+/* Takes the map, which is NULL if there was no memory for it. */
+static struct job *equip(struct job *job, Wire__Map *map, struct status *status)
+{
+    job->map = map;
+    job->shard_bytes = calloc(job->cluster->setup.shards, sizeof *job->shard_bytes);
+    if (map && job->shard_bytes ? tensor_counters_init(&job->counters, &job->model, status)
+                                : fail_memory(status))
+        return job;
+    job_table_remove(job, status);
+    return NULL;
+}
+
+static bool check_name(const struct lead_setup *setup, const char *name, struct status *status)
+{
+    if (!setup->max_name_bytes || strlen(name) <= setup->max_name_bytes)
+        return true;
+    return fail(
+        status, CODE_EXHAUSTED,
+        "the name '%.40s...' is over the limit of %u bytes; shorten it, or raise --max-name-bytes",
+        name, setup->max_name_bytes);
+}
+
+static bool check_limits(const struct cluster *cluster, const char *name,
+                         Wire__Tensor *const *tensors, size_t count, struct status *status)
+{
+    const struct lead_setup *setup = &cluster->setup;
+    if (cluster->job_count == (setup->max_jobs ? setup->max_jobs : MAX_JOBS))
+        return fail(status, CODE_EXHAUSTED,
+                    "the cluster has its limit of %zu jobs; run `stepwell delete` on one, or raise "
+                    "--max-jobs",
+                    cluster->job_count);
+    if (setup->max_tensors && count > setup->max_tensors)
+        return fail(status, CODE_EXHAUSTED,
+                    "%zu tensors are over the limit of %u; split the model among jobs, or raise "
+                    "--max-tensors",
+                    count, setup->max_tensors);
+    bool ok = check_name(setup, name, status);
+    for (size_t i = 0; ok && i < count; i++) {
+        ok = check_name(setup, tensors[i]->name, status);
+        for (size_t k = 0; ok && k < tensors[i]->n_aliases; k++)
+            ok = check_name(setup, tensors[i]->aliases[k], status);
+    }
+    return ok;
+}
+
+static struct job *add(struct cluster *cluster, const char *name, const char *rule,
+                       Wire__Tensor *const *tensors, size_t count, struct status *status)
+{
+    if (!check_limits(cluster, name, tensors, count, status))
+        return NULL;
+    struct job *job = calloc(1, sizeof *job);
+    if (!job) {
+        status_set_memory(status);
+        return NULL;
+    }
+    TAILQ_INSERT_TAIL(&cluster->jobs, job, entry);
+    cluster->job_count++;
+    job->cluster = cluster;
+    text_format(job->name, sizeof job->name, "%s", name);
+    job->round_id.epoch = cluster_draw(cluster);
+    job->last = (Wire__Outcome)WIRE__OUTCOME__INIT;
+    job->last.ranks = job->last_ranks;
+    lineage_begin(&job->lineage, cluster_draw(cluster), 0);
+    job->lineage.wire.writer = cluster_draw(cluster);
+    schedule_restart(job);
+    job->rule = rule_find(rule, status);
+    if (job->rule && model_load(&job->model, tensors, count, status))
+        return job;
+    job_table_remove(job, status);
+    return NULL;
+}
+
+struct job *job_table_add_joined(struct cluster *cluster, const Wire__Join *join,
+                                 struct status *status)
+{
+    struct job *job = add(cluster, join->job, join->rule, join->tensors, join->n_tensors, status);
+    return job ? equip(job, map_make(&job->model, join->trained.data, cluster->setup.shards),
+                       status)
+               : NULL;
+}
+
+/* With the map that a checkpoint was written under, each shard reads just one file. */
+static Wire__Map *map_for(const struct job *job, const Wire__Record *record)
+{
+    uint32_t shards = job->cluster->setup.shards;
+    if (record->map && record->map->shards == shards)
+        return map_copy(record->map);
+    uint8_t trained[MAX_TENSORS / 8] = {0};
+    for (size_t i = 0; i < record->n_tensors; i++)
+        if (record->steps[i] > 0 || record->arrays.data[i] & ARRAYS_MOMENTS)
+            bits_add(trained, i);
+    return map_make(&job->model, trained, shards);
+}
+
+struct job *job_table_add_recorded(struct cluster *cluster, const Wire__Record *record,
+                                   struct status *status)
+{
+    struct job *job =
+        add(cluster, record->job, record->rule, record->tensors, record->n_tensors, status);
+    return job ? equip(job, map_for(job, record), status) : NULL;
+}

@@ -1,0 +1,59 @@
+/* Consolidate: one whole state of a job, or of a checkpoint, as StateParts. */
+#include "server/lead/job_table.h"
+#include "server/lead/rpc/read_proxy.h"
+#include "server/lead/rpc/report.h"
+#include "stepwell/v1/state.pb-c.h"
+
+static void begin(const struct read_proxy *proxy)
+{
+    const Wire__Record *record = proxy->record;
+    Wire__StateHeader header = WIRE__STATE_HEADER__INIT;
+    header.job = record->job;
+    header.rule = record->rule;
+    header.step = record->step;
+    header.skipped_steps = record->skipped_steps;
+    header.tensors = (uint32_t)record->n_tensors;
+    header.progress = record->progress;
+    Wire__StatePart part = WIRE__STATE_PART__INIT;
+    part.part_case = WIRE__STATE_PART__PART_HEADER;
+    part.header = &header;
+    link_send(proxy->pending.link, &part.base, NULL);
+    report_tensors(proxy->pending.link, record, proxy->rule, proxy->pin.arrays, true);
+}
+
+static void pass(const struct read_proxy *proxy, const struct payload *payload)
+{
+    const struct span *span = &proxy->stream.iter.next;
+    Wire__Elements elements = WIRE__ELEMENTS__INIT;
+    elements.tensor = proxy->record->tensors[span->tensor]->name;
+    elements.moment = span->array ? proxy->rule->moments[span->array - 1] : "";
+    elements.first = span->first;
+    Wire__StatePart part = WIRE__STATE_PART__INIT;
+    part.part_case = WIRE__STATE_PART__PART_ELEMENTS;
+    part.elements = &elements;
+    link_send(proxy->pending.link, &part.base, payload);
+}
+
+bool consolidate_accept(struct cluster *cluster, struct link *link, struct status *status)
+{
+    static const struct read_proxy_style style = {begin, pass};
+    const Wire__ConsolidateRequest *request = link_peek(link);
+    bool needs_job = !request->checkpoint || !*request->job;
+    struct job *job = needs_job ? job_table_find(cluster, request->job, status) : NULL;
+    if (needs_job && !job)
+        return false;
+    if (!request->checkpoint && (request->min_step == 0 || job->phase == JOB_FAILED) &&
+        !job_check_readable(job, status))
+        return false;
+    struct read_proxy *proxy = read_proxy_new(cluster, &style, link, status);
+    if (!proxy)
+        return false;
+    proxy->pin.min_step = request->min_step;
+    proxy->pin.arrays = request->weights_only ? ARRAYS_WEIGHTS : ARRAYS_WEIGHTS | ARRAYS_MOMENTS;
+    if (request->checkpoint)
+        manifest_fetch_begin(&proxy->fetch, cluster, job ? job->name : request->job,
+                             request->checkpoint, NULL, &proxy->pending.failure);
+    else
+        snapshot_pin_begin(&proxy->pin, job);
+    return true;
+}

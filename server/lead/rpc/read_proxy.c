@@ -1,0 +1,158 @@
+#include "server/lead/rpc/read_proxy.h"
+
+#include <stdlib.h>
+
+#include "common/base/text.h"
+#include "common/model/record.h"
+
+enum {
+    /* For a step or a turn, and then for each span. */
+    FIRST_TIMEOUT_MS = 1800000,
+    TIMEOUT_MS = 60000,
+};
+
+static bool call_shards(struct read_proxy *proxy, struct status *status)
+{
+    const struct cluster *cluster = proxy->pending.cluster;
+    Wire__Fetch fetch = WIRE__FETCH__INIT;
+    fetch.ticket = proxy->pin.ticket;
+    fetch.arrays = (ProtobufCBinaryData){proxy->record->n_tensors, proxy->arrays};
+    fetch.first = proxy->first;
+    fetch.count = proxy->count;
+    return state_stream_open(&proxy->stream, &cluster->setup.dialler, cluster->addresses,
+                             &fetch.base, status);
+}
+
+static bool call_storage(struct read_proxy *proxy, struct status *status)
+{
+    struct manifest_fetch *fetch = &proxy->fetch;
+    Wire__Record record = *proxy->record;
+    record.arrays.data = proxy->arrays;
+    record.map = NULL;
+    proxy->stream.iter.map = NULL;
+    span_iter_start(&proxy->stream.iter);
+    Wire__StorageRequest request = request_of(WIRE__STORAGE_REQUEST__KIND__KIND_READ, record.job,
+                                              manifest_fetch_checkpoint(fetch)->id);
+    request.writer = record.source->writer;
+    request.record = &record;
+    link_close(fetch->request, NULL);
+    fetch->request = storage_run(&proxy->pending.cluster->setup.storage, &request, status);
+    return fetch->request != NULL;
+}
+
+static bool begin(struct read_proxy *proxy, const Wire__Record *record, struct status *status)
+{
+    const struct snapshot_pin *pin = &proxy->pin;
+    proxy->record = record;
+    proxy->rule = rule_find(record->rule, status);
+    proxy->arrays = calloc(record->n_tensors, 1);
+    if (!proxy->arrays)
+        return fail_memory(status);
+    for (size_t i = 0; i < record->n_tensors; i++)
+        if (!pin->only || *pin->only == i)
+            proxy->arrays[i] = pin->only ? pin->arrays : pin->arrays & record->arrays.data[i];
+    struct span_iter *iter = &proxy->stream.iter;
+    *iter = iter_of(record);
+    iter->arrays = proxy->arrays;
+    iter->first = proxy->first;
+    iter->count = proxy->count;
+    if (!(pin->record ? call_shards(proxy, status) : call_storage(proxy, status)))
+        return false;
+    proxy->deadline_ms = proxy->pending.cluster->now_ms + TIMEOUT_MS;
+    proxy->style->begin(proxy);
+    return true;
+}
+
+static bool await_record(struct read_proxy *proxy, bool *active, struct status *status)
+{
+    struct cluster *cluster = proxy->pending.cluster;
+    struct manifest_fetch *fetch = &proxy->fetch;
+    if (fetch->request && !manifest_fetch_poll(fetch, cluster, active, status))
+        return false;
+    if (fetch->record || proxy->pin.record) {
+        *active = true;
+        return begin(proxy,
+                     fetch->record ? message_frame(fetch->record)->record
+                                   : message_record(proxy->pin.record),
+                     status);
+    }
+    if (cluster->now_ms < proxy->deadline_ms)
+        return true;
+    char late[WAITING_TEXT_BYTES] = "the checkpoint storage";
+    if (proxy->pin.job)
+        snapshot_pin_explain(&proxy->pin, late);
+    return fail(status, CODE_DEADLINE, "the read waited %d s for %s; try again",
+                FIRST_TIMEOUT_MS / 1000, late);
+}
+
+static bool check_deadline(const struct read_proxy *proxy, struct status *status)
+{
+    if (proxy->pending.cluster->now_ms < proxy->deadline_ms)
+        return true;
+    char late[600] = "the checkpoint storage";
+    if (!link_has_room(proxy->pending.link))
+        text_format(late, sizeof late, "the reader");
+    else if (proxy->pin.record)
+        state_stream_name_next(&proxy->stream, late, sizeof late);
+    return fail(status, CODE_DEADLINE, "the read waited %d s for %s; try again", TIMEOUT_MS / 1000,
+                late);
+}
+
+/* False when there is no more to pass, with `status` untouched if all of it has been. */
+static bool pass_span(struct read_proxy *proxy, bool *active, struct status *status)
+{
+    struct span_iter *iter = &proxy->stream.iter;
+    struct link *request = proxy->fetch.request;
+    if (!request && (span_iter_is_over(iter) || !state_stream_check(&proxy->stream, status)))
+        return false;
+    if (request && link_drained(request))
+        return !(span_iter_is_over(iter) && request->status.code == CODE_OK) &&
+               link_fail(request, status);
+    struct link *source = request ? request : state_stream_link(&proxy->stream);
+    if (!source->waiting || !link_has_room(proxy->pending.link))
+        return check_deadline(proxy, status);
+    uint64_t count = span_iter_check(iter, source->waiting, DTYPE_F32, status);
+    if (count == 0)
+        return false;
+    proxy->style->pass(proxy, &source->waiting->payload);
+    span_iter_advance(iter, count);
+    link_skip(source);
+    snapshot_pin_renew(&proxy->pin);
+    proxy->deadline_ms = proxy->pending.cluster->now_ms + TIMEOUT_MS;
+    *active = true;
+    return true;
+}
+
+static bool poll_proxy(struct pending_rpc *pending, bool *active)
+{
+    struct read_proxy *proxy = (struct read_proxy *)pending;
+    if (proxy->pin.failure.code != CODE_OK) {
+        pending->failure = proxy->pin.failure;
+        return false;
+    }
+    return proxy->record ? pass_span(proxy, active, &pending->failure)
+                         : await_record(proxy, active, &pending->failure);
+}
+
+static void clear_proxy(struct pending_rpc *pending)
+{
+    struct read_proxy *proxy = (struct read_proxy *)pending;
+    state_stream_close(&proxy->stream);
+    manifest_fetch_clear(&proxy->fetch);
+    snapshot_pin_release(&proxy->pin);
+    message_free(proxy->pin.record);
+    free(proxy->arrays);
+}
+
+struct read_proxy *read_proxy_new(struct cluster *cluster, const struct read_proxy_style *style,
+                                  struct link *link, struct status *status)
+{
+    static const struct pending_rpc_kind kind = {sizeof(struct read_proxy), poll_proxy,
+                                                 clear_proxy};
+    struct read_proxy *proxy = pending_rpc_new(cluster, &kind, link, status);
+    if (proxy) {
+        proxy->style = style;
+        proxy->deadline_ms = cluster->now_ms + FIRST_TIMEOUT_MS;
+    }
+    return proxy;
+}

@@ -1,0 +1,149 @@
+/* ReadTensor: a range of one array, as numbers that grpcurl can show. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "common/base/text.h"
+#include "kernels/convert.h"
+#include "server/lead/rpc/read_proxy.h"
+#include "stepwell/v1/state.pb-c.h"
+
+enum {
+    ELEMENTS_PER_MESSAGE = 8192
+};
+
+static float float_at(const void *elements, enum dtype dtype, size_t index)
+{
+    if (dtype == DTYPE_F32)
+        return ((const float *)elements)[index];
+    uint16_t bits = ((const uint16_t *)elements)[index];
+    return dtype == DTYPE_BF16 ? bf16_widen(bits) : f16_widen(bits);
+}
+
+static int64_t integer_at(const void *elements, enum dtype dtype, size_t index)
+{
+    switch (dtype) {
+    case DTYPE_I64:
+        return ((const int64_t *)elements)[index];
+    case DTYPE_I32:
+        return ((const int32_t *)elements)[index];
+    case DTYPE_I16:
+        return ((const int16_t *)elements)[index];
+    case DTYPE_I8:
+        return ((const int8_t *)elements)[index];
+    default:
+        return ((const uint8_t *)elements)[index];
+    }
+}
+
+static void send_elements(const struct read_proxy *proxy, uint64_t first, void *elements,
+                          size_t count)
+{
+    const Wire__ReadTensorRequest *request = link_peek(proxy->pending.link);
+    enum dtype dtype = tensor_dtype(proxy->record->tensors[proxy->tensor], DTYPE_F32);
+    union {
+        float values[ELEMENTS_PER_MESSAGE];
+        int64_t integers[ELEMENTS_PER_MESSAGE];
+    } wide;
+    Wire__ReadTensorResponse response = WIRE__READ_TENSOR_RESPONSE__INIT;
+    response.step = proxy->record->step;
+    response.first = first;
+    response.dtype = (Wire__Dtype)dtype;
+    if (request->raw) {
+        response.data = (ProtobufCBinaryData){count * dtype_bytes(dtype), elements};
+    } else if (dtype == DTYPE_F64) {
+        response.doubles = elements;
+        response.n_doubles = count;
+    } else if (dtype_is_trainable(dtype)) {
+        for (response.values = wide.values; response.n_values < count; response.n_values++)
+            wide.values[response.n_values] = float_at(elements, dtype, response.n_values);
+    } else {
+        for (response.integers = wide.integers; response.n_integers < count; response.n_integers++)
+            wide.integers[response.n_integers] = integer_at(elements, dtype, response.n_integers);
+    }
+    link_send(proxy->pending.link, &response.base, NULL);
+}
+
+/* An empty range still says which step it is of. */
+static void begin(const struct read_proxy *proxy)
+{
+    if (span_iter_is_over(&proxy->stream.iter))
+        send_elements(proxy, proxy->first, NULL, 0);
+}
+
+static void pass(const struct read_proxy *proxy, const struct payload *payload)
+{
+    const struct span_iter *iter = &proxy->stream.iter;
+    size_t each = dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
+    struct payload_reader reader = {.payload = payload};
+    _Alignas(8) unsigned char elements[ELEMENTS_PER_MESSAGE * 8];
+    for (uint64_t sent = 0, total = payload->bytes / each; sent < total;
+         sent += ELEMENTS_PER_MESSAGE) {
+        size_t count = total - sent < ELEMENTS_PER_MESSAGE ? total - sent : ELEMENTS_PER_MESSAGE;
+        payload_copy(&reader, elements, count * each);
+        send_elements(proxy, iter->next.first + sent, elements, count);
+    }
+}
+
+static bool find_tensor(const struct job *job, const char *name, uint32_t *tensor,
+                        struct status *status)
+{
+    for (*tensor = 0; *tensor < job->model.count; ++*tensor) {
+        const Wire__Tensor *candidate = job->model.tensors[*tensor];
+        bool named = strcmp(candidate->name, name) == 0;
+        for (size_t i = 0; i < candidate->n_aliases; i++)
+            named |= strcmp(candidate->aliases[i], name) == 0;
+        if (named)
+            return true;
+    }
+    return fail(status, CODE_NOT_FOUND, "job '%s' has no tensor '%s'; ListTensors gives the names",
+                job->name, name);
+}
+
+static bool find_array(const struct job *job, uint32_t tensor, const char *moment, uint32_t *array,
+                       struct status *status)
+{
+    *array = 0;
+    char held[128] = "";
+    for (uint32_t i = 0; *moment && i < RULE_MAX_MOMENTS; i++) {
+        if (!(job->counters.arrays[tensor] >> (i + 1) & 1))
+            continue;
+        if (strcmp(job->rule->moments[i], moment) == 0)
+            *array = i + 1;
+        text_append(held, sizeof held, "%s%s", *held ? ", " : "", job->rule->moments[i]);
+    }
+    return !*moment || *array ||
+           fail(status, CODE_NOT_FOUND, "tensor '%s' has no moment '%s'; it has %s",
+                job->model.tensors[tensor]->name, moment, *held ? held : "none");
+}
+
+static bool check_range(const Wire__Tensor *tensor, const Wire__ReadTensorRequest *request,
+                        struct status *status)
+{
+    if (request->first <= tensor->elements && request->count <= tensor->elements - request->first)
+        return true;
+    return fail(status, CODE_OUT_OF_RANGE,
+                "%" PRIu64 " elements from element %" PRIu64
+                " are out of range: tensor '%s' has %" PRIu64,
+                request->count, request->first, tensor->name, tensor->elements);
+}
+
+bool read_tensor_accept(struct job *job, struct link *link, struct status *status)
+{
+    static const struct read_proxy_style style = {begin, pass};
+    const Wire__ReadTensorRequest *request = link_peek(link);
+    uint32_t tensor;
+    uint32_t array;
+    if (!job_check_readable(job, status) || !find_tensor(job, request->tensor, &tensor, status) ||
+        !find_array(job, tensor, request->moment, &array, status) ||
+        !check_range(job->model.tensors[tensor], request, status))
+        return false;
+    struct read_proxy *proxy = read_proxy_new(job->cluster, &style, link, status);
+    if (!proxy)
+        return false;
+    proxy->tensor = tensor;
+    proxy->first = request->first;
+    proxy->count = request->count;
+    proxy->pin = (struct snapshot_pin){.arrays = (uint8_t)(1U << array), .only = &proxy->tensor};
+    snapshot_pin_begin(&proxy->pin, job);
+    return true;
+}

@@ -1,0 +1,301 @@
+#include "server/shared/plan.h"
+
+#include <stdlib.h>
+
+#include "common/base/bits.h"
+#include "common/base/limits.h"
+#include "common/model/record.h"
+#include "common/wire/frame.h"
+
+static bool check_set(ProtobufCBinaryData set, const char *name, const struct model *model,
+                      struct status *status)
+{
+    if (set.len == bits_bytes(model->count))
+        return true;
+    return fail(status, CODE_INVALID,
+                "the set of %s tensors has %zu bytes; send %zu for the model's %zu tensors", name,
+                set.len, bits_bytes(model->count), model->count);
+}
+
+static bool check_scales(const Wire__Ready *plan, const struct model *model, struct status *status)
+{
+    bool sound = plan->n_scales == 0 || (plan_is_clipped(plan) && plan->n_scales == model->count);
+    for (size_t i = 0; sound && i < plan->n_scales; i++)
+        sound = plan->scales[i] >= 0 && plan->scales[i] <= 1;
+    return sound || fail(status, CODE_INVALID,
+                         "the scales are unsound; send none or, for a step or a norm, one from 0 "
+                         "to 1 for each tensor");
+}
+
+static bool check_claim(const Wire__ComparedValue *claim, struct status *status)
+{
+    if (claim && claim->value.len <= MAX_COMPARED_BYTES)
+        return true;
+    return fail(status, CODE_INVALID, "a comparison needs a claim, of at most %u bytes",
+                MAX_COMPARED_BYTES);
+}
+
+static bool check_store(const Wire__Store *store, const struct model *model, struct status *status)
+{
+    if (!store)
+        return fail(status, CODE_INVALID, "a store was asked for with no digest; send one");
+    return check_set(store->dropped, "dropped", model, status);
+}
+
+static bool check_reduced(const Wire__Ready *plan, const struct model *model, struct status *status)
+{
+    for (size_t i = 0; i < model->count; i++)
+        if (bits_has(plan->present.data, i) && model->tensors[i]->buffer)
+            return fail(status, CODE_INVALID, "'%s' is a buffer; reduce only parameters' gradients",
+                        model->tensors[i]->name);
+    return true;
+}
+
+static bool check_groups(const Wire__Ready *plan, const struct model *model,
+                         const struct rule *rule, struct status *status)
+{
+    if (plan->n_groups > MAX_GROUPS || plan->n_tensor_groups != model->count)
+        return fail(status, CODE_INVALID,
+                    "a step names %zu groups for %zu tensors; name at most %u, and one for each of "
+                    "the model's %zu",
+                    plan->n_groups, plan->n_tensor_groups, MAX_GROUPS, model->count);
+    for (size_t i = 0; i < plan->n_groups; i++) {
+        if (plan->groups[i]->n_options != rule->option_count)
+            return fail(status, CODE_INVALID,
+                        "group %zu has %zu options, but %s has %u; use the same release everywhere",
+                        i, plan->groups[i]->n_options, rule->name, rule->option_count);
+        if (!rule_check(rule, plan->groups[i]->options, status))
+            return fail(status, status->code, "group %zu: %s", i, status->message);
+    }
+    for (size_t i = 0; i < model->count; i++) {
+        int64_t group = plan->tensor_groups[i];
+        bool stepped = bits_has(plan->present.data, i) && !model->tensors[i]->buffer;
+        if (group < (stepped ? 0 : -1) || group >= (int64_t)plan->n_groups)
+            return fail(status, CODE_OUT_OF_RANGE,
+                        "the group %d of tensor '%s' is out of range; use one of the %zu sent",
+                        (int)group, model->tensors[i]->name, plan->n_groups);
+    }
+    return true;
+}
+
+bool plan_check(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
+                struct status *status)
+{
+    if (!plan || plan->goal < WIRE__GOAL__GOAL_MEASURE || plan->goal > WIRE__GOAL__GOAL_STORE)
+        return fail(status, CODE_INVALID, "a round was asked for with no known goal; name one");
+    if (!check_set(plan->present, "present", model, status) || !check_scales(plan, model, status))
+        return false;
+    bool selects = plan->goal == WIRE__GOAL__GOAL_MEASURE ||
+                   plan->goal == WIRE__GOAL__GOAL_REDUCE || plan->selected.len > 0;
+    if (selects && !check_set(plan->selected, "selected", model, status))
+        return false;
+    switch (plan->goal) {
+    case WIRE__GOAL__GOAL_MEASURE:
+        if (!plan->clip)
+            return fail(status, CODE_INVALID,
+                        "a norm was asked for with no clip; say which it is for");
+        return norm_type_check(plan->norm_type, status);
+    case WIRE__GOAL__GOAL_STEP:
+        return check_groups(plan, model, rule, status);
+    case WIRE__GOAL__GOAL_LOAD:
+        return record_check_counters(plan->record, model, rule, status);
+    case WIRE__GOAL__GOAL_REDUCE:
+        return check_reduced(plan, model, status);
+    case WIRE__GOAL__GOAL_COMPARE:
+        return check_claim(plan->compared_value, status);
+    case WIRE__GOAL__GOAL_STORE:
+        return check_store(plan->store, model, status);
+    default:
+        return true;
+    }
+}
+
+#define AGREE "; all ranks must make the same calls with the same settings"
+
+static const char *goal_call(Wire__Goal goal)
+{
+    switch (goal) {
+    case WIRE__GOAL__GOAL_MEASURE:
+        return "clip_grad_norm";
+    case WIRE__GOAL__GOAL_STEP:
+        return "step";
+    case WIRE__GOAL__GOAL_ASSIGN:
+        return "push_weights";
+    case WIRE__GOAL__GOAL_REDUCE:
+        return "reduce_gradients";
+    default:
+        return "load_state_dict";
+    }
+}
+
+/* A member knows nothing of a tensor for which it has no gradient, so only the others count. */
+static bool compare_scales(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
+                           uint32_t other_rank, const struct model *model, struct status *status)
+{
+    for (size_t i = 0; (plan->n_scales > 0 || other->n_scales > 0) && i < model->count; i++)
+        if (bits_has(plan->present.data, i) && bits_has(other->present.data, i) &&
+            plan_scale(plan, i) != plan_scale(other, i))
+            return fail(status, CODE_INVALID,
+                        "rank %u clips the gradient of '%s' by a factor of %.9g, but rank %u by "
+                        "%.9g; all ranks must clip the same tensors to the same max_norm, by the "
+                        "norm of the mean gradient",
+                        rank, model->tensors[i]->name, plan_scale(plan, i), other_rank,
+                        plan_scale(other, i));
+    return true;
+}
+
+static bool compare_reduced(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
+                            uint32_t other_rank, const struct model *model, struct status *status)
+{
+    for (size_t i = 0; i < model->count; i++) {
+        bool pushed = bits_has(plan->present.data, i) || bits_has(other->present.data, i);
+        if (pushed && bits_has(plan->selected.data, i) != bits_has(other->selected.data, i))
+            return fail(status, CODE_INVALID,
+                        "only one of ranks %u and %u reduces the gradient of '%s'" AGREE, rank,
+                        other_rank, model->tensors[i]->name);
+    }
+    return true;
+}
+
+static bool compare_assigned(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
+                             uint32_t other_rank, const struct model *model, struct status *status)
+{
+    if (plan_edits(plan) != plan_edits(other))
+        return fail(
+            status, CODE_INVALID,
+            "rank %u called push_weights for all tensors, but rank %u for a selection" AGREE,
+            plan_edits(plan) ? other_rank : rank, plan_edits(plan) ? rank : other_rank);
+    for (size_t i = 0; plan_edits(plan) && i < model->count; i++)
+        if (bits_has(plan->selected.data, i) != bits_has(other->selected.data, i))
+            return fail(status, CODE_INVALID,
+                        "only one of ranks %u and %u pushes the weights of '%s'" AGREE, rank,
+                        other_rank, model->tensors[i]->name);
+    return true;
+}
+
+static bool compare_groups(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
+                           uint32_t other_rank, const struct model *model, const struct rule *rule,
+                           struct status *status)
+{
+    for (size_t i = 0; i < model->count; i++)
+        if (plan->tensor_groups[i] != other->tensor_groups[i])
+            return fail(status, CODE_INVALID,
+                        "'%s' is in group %d on rank %u, but in group %d on rank %u (-1 is "
+                        "frozen)" AGREE,
+                        model->tensors[i]->name, plan->tensor_groups[i], rank,
+                        other->tensor_groups[i], other_rank);
+    /* A group that only one has holds no tensor, or the loop above would have stopped. */
+    for (size_t group = 0; group < plan->n_groups && group < other->n_groups; group++) {
+        const double *a = plan->groups[group]->options;
+        const double *b = other->groups[group]->options;
+        for (uint32_t i = 0; i < rule->option_count; i++)
+            if (a[i] != b[i])
+                return fail(status, CODE_INVALID,
+                            "%s of group %zu is %.16g on rank %u, but %.16g on rank %u" AGREE,
+                            rule->options[i].name, group, a[i], rank, b[i], other_rank);
+    }
+    return true;
+}
+
+bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
+                  uint32_t other_rank, const struct model *model, const struct rule *rule,
+                  struct status *status)
+{
+    if (plan->goal != other->goal)
+        return fail(status, CODE_INVALID, "rank %u called %s, but rank %u called %s" AGREE, rank,
+                    goal_call(plan->goal), other_rank, goal_call(other->goal));
+    switch (plan->goal) {
+    case WIRE__GOAL__GOAL_REDUCE:
+        return compare_reduced(plan, rank, other, other_rank, model, status);
+    case WIRE__GOAL__GOAL_ASSIGN:
+        return compare_assigned(plan, rank, other, other_rank, model, status);
+    case WIRE__GOAL__GOAL_MEASURE:
+        return compare_scales(plan, rank, other, other_rank, model, status);
+    case WIRE__GOAL__GOAL_STEP:
+        return compare_groups(plan, rank, other, other_rank, model, rule, status) &&
+               compare_scales(plan, rank, other, other_rank, model, status);
+    default:
+        return true;
+    }
+}
+
+const double *plan_options(const Wire__Ready *plan, const struct model *model, size_t tensor)
+{
+    if (plan->goal != WIRE__GOAL__GOAL_STEP || !bits_has(plan->present.data, tensor) ||
+        model->tensors[tensor]->buffer)
+        return NULL;
+    return plan->groups[plan->tensor_groups[tensor]]->options;
+}
+
+enum norm_kind plan_norm_kind(const Wire__Ready *plan)
+{
+    enum norm_kind kind = NORM_2;
+    norm_kind_of(plan->norm_type, &kind);
+    return kind;
+}
+
+uint8_t plan_arrays(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
+                    size_t tensor)
+{
+    const double *options = plan_options(plan, model, tensor);
+    if (options)
+        return (uint8_t)(ARRAYS_WEIGHTS | rule_moments(rule, options) << 1);
+    bool writes = plan->goal == WIRE__GOAL__GOAL_STEP || goal_assigns(plan->goal);
+    return writes && bits_has(plan->present.data, tensor) ? ARRAYS_WEIGHTS : 0;
+}
+
+void plan_record(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
+                 struct tensor_counters *counters)
+{
+    for (size_t i = 0; i < model->count; i++) {
+        const double *options = plan_options(plan, model, i);
+        if (options) {
+            struct rule_history next =
+                rule_advance(rule, options, tensor_counters_history(counters, i));
+            counters->steps[i] = next.steps;
+            counters->scalars[i] = next.scalar;
+        }
+        counters->arrays[i] |= plan_arrays(plan, model, rule, i);
+        /* The moments stay, since a rule expects zeros in one that the tallies do not have. */
+        if (plan->goal == WIRE__GOAL__GOAL_STORE && bits_has(plan->store->dropped.data, i) &&
+            model->tensors[i]->elements > 0)
+            counters->arrays[i] &= ARRAYS_MOMENTS;
+    }
+}
+
+bool tensor_counters_init(struct tensor_counters *counters, const struct model *model,
+                          struct status *status)
+{
+    counters->steps = calloc(model->count, sizeof *counters->steps);
+    counters->arrays = calloc(model->count, 1);
+    counters->scalars = calloc(model->count, sizeof *counters->scalars);
+    if (!counters->steps || !counters->arrays || !counters->scalars)
+        return fail_memory(status);
+    tensor_counters_clear(counters, model);
+    return true;
+}
+
+void tensor_counters_clear(struct tensor_counters *counters, const struct model *model)
+{
+    for (size_t i = 0; i < model->count; i++) {
+        counters->steps[i] = 0;
+        counters->scalars[i] = 0;
+        counters->arrays[i] = model->tensors[i]->elements == 0 ? ARRAYS_WEIGHTS : 0;
+    }
+}
+
+void tensor_counters_free(struct tensor_counters *counters)
+{
+    free(counters->steps);
+    free(counters->arrays);
+    free(counters->scalars);
+}
+
+void tensor_counters_load(struct tensor_counters *counters, const Wire__Record *record)
+{
+    for (size_t i = 0; i < record->n_steps; i++) {
+        counters->steps[i] = record->steps[i];
+        counters->scalars[i] = record_scalar(record, i);
+        counters->arrays[i] = record->arrays.data[i] | (counters->arrays[i] & ARRAYS_WEIGHTS);
+    }
+}

@@ -1,0 +1,214 @@
+#include "storage/blob_store.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/system.h"
+#include "common/base/text.h"
+
+struct blob_store blob_store_make(const struct storage_config *config, struct watch *watch)
+{
+    return (struct blob_store){config->remote[0] ? &bucket_store : &folder_store, config, watch};
+}
+
+struct location blob_store_locate(const struct blob_store *blobs, const char *path)
+{
+    struct location location;
+    const char *root = blobs->config->location;
+    text_format(location.text, sizeof location.text, "%s%s%s", root,
+                *path && strcmp(root, "/") != 0 ? "/" : "", path);
+    return location;
+}
+
+bool blob_store_goes_on(const struct blob_store *blobs, struct status *status)
+{
+    return !blobs->watch->cancelled || fail(status, CODE_CANCELLED, "it was cancelled");
+}
+
+bool blob_store_damaged(const struct blob_store *blobs, const char *path, const char *how,
+                        struct status *status)
+{
+    return fail(status, CODE_DATA_LOSS, "%s %s; put a good copy back, or use another checkpoint",
+                blob_store_locate(blobs, path).text, how);
+}
+
+/* ---- Operations */
+
+void blob_store_note_progress(const struct blob_store *blobs)
+{
+    blobs->watch->since_ms = system_now_ms();
+}
+
+static void enter(const struct blob_store *blobs, const char *operation)
+{
+    blob_store_note_progress(blobs);
+    blobs->watch->operation = operation;
+}
+
+static void leave(const struct blob_store *blobs)
+{
+    blobs->watch->operation = NULL;
+}
+
+bool blob_store_check(const struct blob_store *blobs, struct status *status)
+{
+    enter(blobs, "reach");
+    bool ok = !blobs->kind->check || blobs->kind->check(blobs, status);
+    leave(blobs);
+    return ok;
+}
+
+bool blob_store_remove(const struct blob_store *blobs, const char *folder, const char *const *names,
+                       size_t count, struct status *status)
+{
+    enter(blobs, "remove files from");
+    bool ok = blob_store_goes_on(blobs, status) &&
+              blobs->kind->remove(blobs, folder, names, count, status);
+    leave(blobs);
+    return ok;
+}
+
+void blob_store_remove_if_empty(const struct blob_store *blobs, const char *folder)
+{
+    enter(blobs, "remove a folder from");
+    blobs->kind->remove_if_empty(blobs, folder);
+    leave(blobs);
+}
+
+struct stream *blob_store_create(const struct blob_store *blobs, const char *path, uint64_t bytes,
+                                 struct status *status)
+{
+    enter(blobs, "create a file in");
+    struct stream *stream =
+        blob_store_goes_on(blobs, status) ? blobs->kind->create(blobs, path, bytes, status) : NULL;
+    leave(blobs);
+    return stream;
+}
+
+bool blob_store_write(const struct blob_store *blobs, struct stream *stream, const void *data,
+                      size_t bytes, struct status *status)
+{
+    enter(blobs, "write a file in");
+    bool ok = blobs->kind->write(stream, data, bytes, status);
+    leave(blobs);
+    return ok;
+}
+
+bool blob_store_finish(const struct blob_store *blobs, struct stream *stream, uint64_t bytes,
+                       struct status *status)
+{
+    blobs->watch->unsynced_bytes = bytes;
+    enter(blobs, "finish a file in");
+    bool ok = blobs->kind->finish(stream, status);
+    leave(blobs);
+    blobs->watch->unsynced_bytes = 0;
+    return ok;
+}
+
+struct stream *blob_store_open(const struct blob_store *blobs, const char *path, uint64_t offset,
+                               struct status *status)
+{
+    enter(blobs, "open a file in");
+    struct stream *stream = blobs->kind->open(blobs, path, offset, status);
+    leave(blobs);
+    return stream;
+}
+
+bool blob_store_read(const struct blob_store *blobs, struct stream *stream, void *data,
+                     size_t bytes, struct status *status)
+{
+    enter(blobs, "read a file in");
+    bool ok = blobs->kind->read(stream, data, bytes, status);
+    leave(blobs);
+    return ok;
+}
+
+void blob_store_close(const struct blob_store *blobs, struct stream *stream)
+{
+    if (!stream)
+        return;
+    enter(blobs, "close a file in");
+    blobs->kind->close(stream);
+    leave(blobs);
+}
+
+bool blob_store_put(const struct blob_store *blobs, const char *path, const void *data,
+                    size_t bytes, struct status *status)
+{
+    struct stream *stream = blob_store_create(blobs, path, bytes, status);
+    bool ok = stream && blob_store_write(blobs, stream, data, bytes, status) &&
+              blob_store_finish(blobs, stream, bytes, status);
+    blob_store_close(blobs, stream);
+    return ok;
+}
+
+void *blob_store_get(const struct blob_store *blobs, const char *path, size_t bytes,
+                     struct status *status)
+{
+    struct stream *stream = blob_store_open(blobs, path, 0, status);
+    if (!stream)
+        return NULL;
+    void *data = malloc(bytes + 1);
+    if (data ? !blob_store_read(blobs, stream, data, bytes, status) : !fail_memory(status)) {
+        free(data);
+        data = NULL;
+    }
+    blob_store_close(blobs, stream);
+    return data;
+}
+
+/* ---- Listings */
+
+static int compare_items(const void *left, const void *right)
+{
+    const struct item *a = left;
+    const struct item *b = right;
+    int order = strcmp(a->folder, b->folder);
+    return order ? order : strcmp(a->name, b->name);
+}
+
+bool blob_store_list(const struct blob_store *blobs, const char *folder, bool deep,
+                     struct listing *listing, struct status *status)
+{
+    enter(blobs, "list");
+    bool ok = blob_store_goes_on(blobs, status) &&
+              blobs->kind->list(blobs, folder, deep, listing, status);
+    leave(blobs);
+    if (ok && listing->count > 0)
+        qsort(listing->items, listing->count, sizeof *listing->items, compare_items);
+    return ok;
+}
+
+bool listing_add(struct listing *listing, const char *folder, const char *name, uint64_t bytes,
+                 struct status *status)
+{
+    if ((listing->count & (listing->count - 1)) == 0) {
+        struct item *grown = reallocarray(listing->items, 2 * listing->count + 1, sizeof *grown);
+        if (!grown)
+            return fail_memory(status);
+        listing->items = grown;
+    }
+    struct item item = {.folder = malloc(strlen(folder) + strlen(name) + 2), .bytes = bytes};
+    if (!item.folder)
+        return fail_memory(status);
+    item.name = stpcpy(item.folder, folder) + 1;
+    stpcpy(item.name, name);
+    listing->items[listing->count++] = item;
+    return true;
+}
+
+void listing_free(struct listing *listing)
+{
+    for (size_t i = 0; i < listing->count; i++)
+        free(listing->items[i].folder);
+    free(listing->items);
+    *listing = (struct listing){0};
+}
+
+const struct item *listing_find(const struct listing *listing, const char *name)
+{
+    for (size_t i = 0; i < listing->count; i++)
+        if (!*listing->items[i].folder && strcmp(listing->items[i].name, name) == 0)
+            return &listing->items[i];
+    return NULL;
+}
