@@ -20,3 +20,11 @@ void status_set_memory(struct status *status)
 {
     status_set(status, CODE_EXHAUSTED, "out of memory; free some, or raise the process's limit");
 }
+
+void status_set_invariant(struct status *status, const char *invariant)
+{
+    status_set(status, CODE_INTERNAL,
+               "internal error: the invariant \"%s\" is broken; this is a bug in Stepwell, so "
+               "please report it",
+               invariant);
+}

@@ -40,6 +40,11 @@ __attribute__((format(printf, 3, 4))) void status_set(struct status *status, enu
 
 void status_set_memory(struct status *status);
 
+/* Reports an internal error that names a broken invariant. The name is a sentence that should have
+ * been true, such as "a decision needs every shard's vote". */
+void status_set_invariant(struct status *status, const char *invariant);
+
 /* For `return fail(status, code, format, ...)`. Macros, so that analysers see the false. */
 #define fail(...) (status_set(__VA_ARGS__), false)
 #define fail_memory(status) (status_set_memory(status), false)
+#define fail_invariant(status, invariant) (status_set_invariant(status, invariant), false)
