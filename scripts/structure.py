@@ -36,6 +36,7 @@ LAYERS: Mapping[str, tuple[str, ...]] = {
     "server/shared/": MODEL,
     "server/shard/": SERVER_CORE,
     "server/lead/": SERVER_CORE,
+    "server/introspection/": (*GRPC, "grpc/health/", "grpc/reflection/"),
     "server/": (*GRPC, "storage/"),
     "client/core/": MODEL,
     "client/cli/": (*GRPC, "storage/"),
