@@ -1,8 +1,9 @@
-add_library(stepwell_rig STATIC relay.c rig.c)
-target_link_libraries(stepwell_rig PUBLIC stepwell_server_core stepwell_client_core PkgConfig::CMOCKA)
+add_library(stepwell_test_cluster STATIC fake_collective.c test_cluster.c)
+target_link_libraries(stepwell_test_cluster
+  PUBLIC stepwell_server_core stepwell_client_core PkgConfig::CMOCKA)
 
 file(GLOB tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.c)
 list(TRANSFORM tests REPLACE "_test\\.c$" "")
 foreach(name ${tests})
-  stepwell_add_test(${name} stepwell_rig stepwell_no_cuda m)
+  stepwell_add_test(${name} stepwell_test_cluster stepwell_no_cuda m)
 endforeach()

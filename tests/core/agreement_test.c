@@ -1,102 +1,106 @@
-/* Members whose calls differ: the words of the error, and what a newcomer may not decide. */
+/* Tests of members whose calls differ: what the error says, and what a newcomer may not decide. */
 #include <math.h>
 
-#include "tests/core/rig.h"
+#include "tests/core/test_cluster.h"
 
-static struct rig *two_established_members(uint32_t world_size, uint32_t min_trainers)
+/* Starts a job with the two highest ranks. Their gradients are 6. */
+static struct test_cluster *two_established_members(uint32_t world_size, uint32_t min_trainers)
 {
-    struct rig *rig = rig_new(2, 0);
-    for (uint32_t rank = world_size - 2; rank < world_size; rank++)
-        pupil_fill(
-            rig_enrol(rig, (struct enrolment){rank, world_size, .min_trainers = min_trainers}), 6);
-    rig_pass_time(rig, world_size > 2 ? RIG_LEASE_MS + 100 : 0);
-    return rig;
+    struct test_cluster *cluster = test_cluster_new(2, 0);
+    for (uint32_t rank = world_size - 2; rank < world_size; rank++) {
+        struct test_join_options options = {rank, world_size, .min_trainers = min_trainers};
+        test_trainer_fill(test_cluster_join(cluster, options), 6);
+    }
+    test_cluster_pass_time(cluster, world_size > 2 ? TEST_LEASE_MS + 100 : 0);
+    return cluster;
 }
 
-/* It joins two veterans, as rank 0 of 3. */
-static struct pupil *add_newcomer(struct rig *rig)
+/* Adds rank 0 of 3 to a job that has two established members. */
+static struct test_trainer *add_newcomer(struct test_cluster *cluster)
 {
-    struct pupil *pupil =
-        rig_enrol(rig, (struct enrolment){0, 3, .resume = true, .min_trainers = 1});
-    pupil_fill(pupil, 6);
-    rig_settle(rig);
-    return pupil;
+    struct test_trainer *trainer = test_cluster_join(
+        cluster, (struct test_join_options){0, 3, .resume = true, .min_trainers = 1});
+    test_trainer_fill(trainer, 6);
+    test_cluster_settle(cluster);
+    return trainer;
 }
 
-static void step_all(struct rig *rig)
+static void step_all(struct test_cluster *cluster)
 {
-    for (size_t i = 0; i < rig->pupil_count; i++)
-        if (rig->pupils[i].trainer)
-            pupil_step(rig, &rig->pupils[i]);
-    rig_settle(rig);
+    for (size_t i = 0; i < cluster->trainer_count; i++)
+        if (cluster->trainers[i].core)
+            test_trainer_step(cluster, &cluster->trainers[i]);
+    test_cluster_settle(cluster);
 }
 
-static void push_all_weights(struct rig *rig, struct pupil *pupil)
+static void push_all_weights(struct test_cluster *cluster, struct test_trainer *trainer)
 {
     struct status status;
-    assert_true(trainer_assign(pupil->trainer, &pupil->arrays, rig->now_ms, &status));
+    assert_true(trainer_assign(trainer->core, &trainer->arrays, cluster->now_ms, &status));
 }
 
-/* Rank 1 is put out, rank 0 is told why, and the job is as it was. */
-static void assert_mismatch(struct rig *rig, const char *words)
+/* Asserts that rank 1 is expelled and that rank 0 is told why. Frees the cluster. */
+static void assert_mismatch(struct test_cluster *cluster, const char *words)
 {
-    rig_settle(rig);
-    assert_status(trainer_failure(rig->pupils[1].trainer), CODE_INVALID, words);
-    assert_status(trainer_failure(rig->pupils[0].trainer), CODE_ABORTED, words);
-    rig_free(rig);
+    test_cluster_settle(cluster);
+    assert_status(trainer_failure(cluster->trainers[1].core), CODE_INVALID, words);
+    assert_status(trainer_failure(cluster->trainers[0].core), CODE_ABORTED, words);
+    test_cluster_free(cluster);
 }
 
 static void a_reduce_that_meets_another_call_names_both(void **state)
 {
     (void)state;
-    struct rig *rig = two_established_members(2, 0);
-    pupil_step(rig, &rig->pupils[0]);
-    pupil_reduce(rig, &rig->pupils[1], RIG_ALL);
-    assert_mismatch(rig, "rank 1 called reduce_gradients, but rank 0 called step; all ranks must "
-                         "make the same calls with the same settings");
-    rig = two_established_members(2, 0);
-    pupil_reduce(rig, &rig->pupils[0], RIG_ALL);
-    pupil_clip(rig, &rig->pupils[1], INFINITY, 2);
-    assert_mismatch(rig, "rank 1 called clip_grad_norm, but rank 0 called reduce_gradients");
+    struct test_cluster *cluster = two_established_members(2, 0);
+    test_trainer_step(cluster, &cluster->trainers[0]);
+    test_trainer_reduce(cluster, &cluster->trainers[1], ALL_TENSORS);
+    assert_mismatch(cluster,
+                    "rank 1 called reduce_gradients, but rank 0 called step; all ranks must "
+                    "make the same calls with the same settings");
+    cluster = two_established_members(2, 0);
+    test_trainer_reduce(cluster, &cluster->trainers[0], ALL_TENSORS);
+    test_trainer_clip(cluster, &cluster->trainers[1], INFINITY, 2);
+    assert_mismatch(cluster, "rank 1 called clip_grad_norm, but rank 0 called reduce_gradients");
 }
 
 static void selections_that_differ_name_a_tensor(void **state)
 {
     (void)state;
-    struct rig *rig = two_established_members(2, 0);
-    pupil_reduce(rig, &rig->pupils[0], RIG_ALL);
-    pupil_reduce(rig, &rig->pupils[1], RIG_LARGE);
-    assert_mismatch(rig, "only one of ranks 1 and 0 reduces the gradient of 'odd'");
-    rig = two_established_members(2, 0);
-    pupil_edit(rig, &rig->pupils[0], RIG_LARGE, 1);
-    pupil_edit(rig, &rig->pupils[1], RIG_LARGE | RIG_ODD, 1);
-    assert_mismatch(rig, "only one of ranks 1 and 0 pushes the weights of 'odd'");
-    rig = two_established_members(2, 0);
-    pupil_edit(rig, &rig->pupils[0], RIG_LARGE, 1);
-    push_all_weights(rig, &rig->pupils[1]);
-    assert_mismatch(rig, "rank 1 called push_weights for all tensors, but rank 0 for a selection");
+    struct test_cluster *cluster = two_established_members(2, 0);
+    test_trainer_reduce(cluster, &cluster->trainers[0], ALL_TENSORS);
+    test_trainer_reduce(cluster, &cluster->trainers[1], LARGE_TENSOR);
+    assert_mismatch(cluster, "only one of ranks 1 and 0 reduces the gradient of 'odd'");
+    cluster = two_established_members(2, 0);
+    test_trainer_edit(cluster, &cluster->trainers[0], LARGE_TENSOR, 1);
+    test_trainer_edit(cluster, &cluster->trainers[1], LARGE_TENSOR | ODD_TENSOR, 1);
+    assert_mismatch(cluster, "only one of ranks 1 and 0 pushes the weights of 'odd'");
+    cluster = two_established_members(2, 0);
+    test_trainer_edit(cluster, &cluster->trainers[0], LARGE_TENSOR, 1);
+    push_all_weights(cluster, &cluster->trainers[1]);
+    assert_mismatch(cluster,
+                    "rank 1 called push_weights for all tensors, but rank 0 for a selection");
 }
 
 static void clips_that_differ_name_a_tensor_and_both_factors(void **state)
 {
     (void)state;
-    struct rig *rig = two_established_members(2, 0);
-    pupil_scale(&rig->pupils[0], RIG_ODD, 0.5);
-    pupil_scale(&rig->pupils[1], RIG_ODD, 0.25);
-    step_all(rig);
-    assert_mismatch(rig,
+    struct test_cluster *cluster = two_established_members(2, 0);
+    test_trainer_scale(&cluster->trainers[0], ODD_TENSOR, 0.5);
+    test_trainer_scale(&cluster->trainers[1], ODD_TENSOR, 0.25);
+    step_all(cluster);
+    assert_mismatch(cluster,
                     "rank 1 clips the gradient of 'odd' by a factor of 0.25, but rank 0 by 0.5; "
                     "all ranks must clip the same tensors to the same max_norm, by the norm "
                     "of the mean gradient");
-    rig = two_established_members(2, 0);
-    pupil_clip_some(rig, &rig->pupils[0], RIG_LARGE, (6 + 1e-6) / 2);
-    pupil_clip_some(rig, &rig->pupils[1], RIG_ODD, (6 + 1e-6) / 2);
-    while (trainer_is_busy(rig->pupils[0].trainer))
-        rig_turn(rig);
-    pupil_step(rig, &rig->pupils[0]);
-    rig_settle(rig);
-    pupil_step(rig, &rig->pupils[1]);
-    assert_mismatch(rig,
+    cluster = two_established_members(2, 0);
+    test_trainer_clip_some(cluster, &cluster->trainers[0], LARGE_TENSOR, (6 + 1e-6) / 2);
+    test_trainer_clip_some(cluster, &cluster->trainers[1], ODD_TENSOR, (6 + 1e-6) / 2);
+    while (trainer_is_busy(cluster->trainers[0].core))
+        test_cluster_poll(cluster);
+    test_trainer_step(cluster, &cluster->trainers[0]);
+    test_cluster_settle(cluster);
+    test_trainer_step(cluster, &cluster->trainers[1]);
+    assert_mismatch(cluster,
                     "rank 1 clips the gradient of 'large' by a factor of 1, but rank 0 by 0.5");
 }
 
@@ -104,152 +108,152 @@ static void clips_that_differ_name_a_tensor_and_both_factors(void **state)
 static void a_newcomers_factor_binds_no_established_member(void **state)
 {
     (void)state;
-    struct rig *rig = two_established_members(3, 1);
-    struct pupil *newcomer = add_newcomer(rig);
-    rig->pupils[0].gradients[1] = NULL;
-    pupil_scale(&rig->pupils[0], RIG_ALL & ~RIG_ODD, 0.5);
-    pupil_scale(&rig->pupils[1], RIG_ALL, 0.5);
-    pupil_scale(newcomer, RIG_ALL, 0.25);
-    pupil_scale(newcomer, RIG_ALL, NAN);
-    step_all(rig);
+    struct test_cluster *cluster = two_established_members(3, 1);
+    struct test_trainer *newcomer = add_newcomer(cluster);
+    cluster->trainers[0].gradients[1] = NULL;
+    test_trainer_scale(&cluster->trainers[0], ALL_TENSORS & ~ODD_TENSOR, 0.5);
+    test_trainer_scale(&cluster->trainers[1], ALL_TENSORS, 0.5);
+    test_trainer_scale(newcomer, ALL_TENSORS, 0.25);
+    test_trainer_scale(newcomer, ALL_TENSORS, NAN);
+    step_all(cluster);
     for (size_t i = 0; i < 3; i++) {
-        assert_null(trainer_failure(rig->pupils[i].trainer));
-        assert_all(rig->pupils[i].weights[0], RIG_ELEMENTS[0], 98);
-        assert_all(rig->pupils[i].weights[1], RIG_ELEMENTS[1], 99);
+        assert_null(trainer_failure(cluster->trainers[i].core));
+        assert_all_equal(cluster->trainers[i].weights[0], TEST_ELEMENTS[0], 98);
+        assert_all_equal(cluster->trainers[i].weights[1], TEST_ELEMENTS[1], 99);
     }
-    rig_free(rig);
+    test_cluster_free(cluster);
 }
 
 static void a_newcomers_objection_fails_only_its_own_call(void **state)
 {
     (void)state;
-    struct rig *rig = two_established_members(3, 1);
-    struct pupil *newcomer = add_newcomer(rig);
-    pupil_step(rig, &rig->pupils[0]);
-    pupil_step(rig, &rig->pupils[1]);
-    pupil_compare(rig, newcomer, "", "it has drifted");
-    rig_settle(rig);
-    assert_status(&trainer_outcome(newcomer->trainer)->refusal, CODE_INVALID, "it has drifted");
-    pupil_step(rig, newcomer);
-    rig_settle(rig);
+    struct test_cluster *cluster = two_established_members(3, 1);
+    struct test_trainer *newcomer = add_newcomer(cluster);
+    test_trainer_step(cluster, &cluster->trainers[0]);
+    test_trainer_step(cluster, &cluster->trainers[1]);
+    test_trainer_compare(cluster, newcomer, "", "it has drifted");
+    test_cluster_settle(cluster);
+    assert_status(&trainer_outcome(newcomer->core)->refusal, CODE_INVALID, "it has drifted");
+    test_trainer_step(cluster, newcomer);
+    test_cluster_settle(cluster);
     for (size_t i = 0; i < 3; i++)
-        assert_pupil_holds(&rig->pupils[i], 1, 95);
-    rig_free(rig);
+        assert_trainer_has(&cluster->trainers[i], 1, 95);
+    test_cluster_free(cluster);
 }
 
-static void a_newcomers_store_is_declined_while_a_established_member_works(void **state)
+static void a_newcomers_store_is_declined_while_an_established_member_works(void **state)
 {
     (void)state;
-    struct rig *rig = two_established_members(3, 1);
-    struct pupil *newcomer = add_newcomer(rig);
-    pupil_store(rig, newcomer, RIG_ALL, 50);
-    rig_settle(rig);
-    assert_true(trainer_outcome(newcomer->trainer)->declined);
-    assert_job_holds(rig, 0, 101);
-    rig_free(rig);
+    struct test_cluster *cluster = two_established_members(3, 1);
+    struct test_trainer *newcomer = add_newcomer(cluster);
+    test_trainer_store(cluster, newcomer, ALL_TENSORS, 50);
+    test_cluster_settle(cluster);
+    assert_true(trainer_outcome(newcomer->core)->declined);
+    assert_job_has(cluster, 0, 101);
+    test_cluster_free(cluster);
 }
 
 static void a_newcomers_set_up_is_not_taken_for_the_others_edit(void **state)
 {
     (void)state;
-    struct rig *rig = two_established_members(3, 1);
-    struct pupil *newcomer = add_newcomer(rig);
+    struct test_cluster *cluster = two_established_members(3, 1);
+    struct test_trainer *newcomer = add_newcomer(cluster);
     newcomer->weights[1][0] = 7;
-    push_all_weights(rig, newcomer);
-    pupil_edit(rig, &rig->pupils[0], RIG_LARGE, 50);
-    pupil_edit(rig, &rig->pupils[1], RIG_LARGE, 50);
-    rig_settle(rig);
-    assert_true(trainer_outcome(newcomer->trainer)->declined);
-    assert_all(newcomer->weights[0], RIG_ELEMENTS[0], 50);
-    assert_all(newcomer->weights[1], RIG_ELEMENTS[1], 101);
-    assert_job_holds(rig, 0, 50);
-    rig_free(rig);
+    push_all_weights(cluster, newcomer);
+    test_trainer_edit(cluster, &cluster->trainers[0], LARGE_TENSOR, 50);
+    test_trainer_edit(cluster, &cluster->trainers[1], LARGE_TENSOR, 50);
+    test_cluster_settle(cluster);
+    assert_true(trainer_outcome(newcomer->core)->declined);
+    assert_all_equal(newcomer->weights[0], TEST_ELEMENTS[0], 50);
+    assert_all_equal(newcomer->weights[1], TEST_ELEMENTS[1], 101);
+    assert_job_has(cluster, 0, 50);
+    test_cluster_free(cluster);
 }
 
-static void a_member_that_was_put_out_does_not_count_until_it_has_stepped_again(void **state)
+static void an_expelled_member_does_not_count_until_it_has_stepped_again(void **state)
 {
     (void)state;
-    struct rig *rig = two_established_members(2, 1);
-    rig->pupils[0].frozen = true;
-    rig_pass_time(rig, 2 * RIG_LEASE_MS);
-    rig->pupils[0].frozen = false;
+    struct test_cluster *cluster = two_established_members(2, 1);
+    cluster->trainers[0].frozen = true;
+    test_cluster_pass_time(cluster, 2 * TEST_LEASE_MS);
+    cluster->trainers[0].frozen = false;
     for (uint32_t counted = 1; counted <= 2; counted++) {
-        rig_pass_time(rig, 200);
-        pupil_compare(rig, &rig->pupils[0], "one", "");
-        pupil_compare(rig, &rig->pupils[1], "other", "");
-        rig_settle(rig);
-        const Wire__Comparison *comparison = trainer_comparison(rig->pupils[0].trainer);
+        test_cluster_pass_time(cluster, 200);
+        test_trainer_compare(cluster, &cluster->trainers[0], "one", "");
+        test_trainer_compare(cluster, &cluster->trainers[1], "other", "");
+        test_cluster_settle(cluster);
+        const Wire__Comparison *comparison = trainer_comparison(cluster->trainers[0].core);
         assert_int_equal(comparison->n_ranks, counted);
         assert_int_equal(comparison->ranks[counted - 1], 1);
-        step_all(rig);
+        step_all(cluster);
     }
-    rig_free(rig);
+    test_cluster_free(cluster);
 }
 
 /* A newcomer's gradient is 12, so the mean is 8 with it and 6 without. */
 static void a_newcomer_takes_part_in_a_reduce_until_that_is_confirmed(void **state)
 {
     (void)state;
-    struct rig *rig = two_established_members(3, 1);
-    pupil_reduce(rig, &rig->pupils[0], RIG_ALL);
-    pupil_reduce(rig, &rig->pupils[1], RIG_ALL);
-    while (trainer_trace(rig->pupils[1].trainer).phase != TRACE_COLLECTING)
-        rig_turn(rig);
-    struct pupil *newcomer = add_newcomer(rig);
-    pupil_fill(newcomer, 12);
-    pupil_reduce(rig, newcomer, RIG_ALL);
-    rig_settle(rig);
+    struct test_cluster *cluster = two_established_members(3, 1);
+    test_trainer_reduce(cluster, &cluster->trainers[0], ALL_TENSORS);
+    test_trainer_reduce(cluster, &cluster->trainers[1], ALL_TENSORS);
+    while (trainer_trace(cluster->trainers[1].core).phase != TRACE_COLLECTING)
+        test_cluster_poll(cluster);
+    struct test_trainer *newcomer = add_newcomer(cluster);
+    test_trainer_fill(newcomer, 12);
+    test_trainer_reduce(cluster, newcomer, ALL_TENSORS);
+    test_cluster_settle(cluster);
     for (size_t i = 0; i < 3; i++) {
-        assert_pupil_holds(&rig->pupils[i], 0, 101);
-        assert_all(rig->pupils[i].room[0], RIG_ELEMENTS[0], 8);
+        assert_trainer_has(&cluster->trainers[i], 0, 101);
+        assert_all_equal(cluster->trainers[i].mean_buffers[0], TEST_ELEMENTS[0], 8);
     }
-    rig_free(rig);
+    test_cluster_free(cluster);
 }
 
 /* Rank 1 confirms a mean that it shared with rank 0, which has reduced alone since. */
-static void members_that_hold_different_means_reduce_again(void **state)
+static void members_that_have_different_means_reduce_again(void **state)
 {
     (void)state;
-    struct rig *rig = two_established_members(2, 1);
-    struct pupil *first = &rig->pupils[0];
-    struct pupil *second = &rig->pupils[1];
-    pupil_fill(second, 10);
-    pupil_reduce(rig, first, RIG_ALL);
-    pupil_reduce(rig, second, RIG_ALL);
-    while (trainer_trace(second->trainer).phase != TRACE_COLLECTING)
-        rig_turn(rig);
-    while (trainer_trace(second->trainer).phase == TRACE_COLLECTING)
-        rig_turn(rig);
+    struct test_cluster *cluster = two_established_members(2, 1);
+    struct test_trainer *first = &cluster->trainers[0];
+    struct test_trainer *second = &cluster->trainers[1];
+    test_trainer_fill(second, 10);
+    test_trainer_reduce(cluster, first, ALL_TENSORS);
+    test_trainer_reduce(cluster, second, ALL_TENSORS);
+    while (trainer_trace(second->core).phase != TRACE_COLLECTING)
+        test_cluster_poll(cluster);
+    while (trainer_trace(second->core).phase == TRACE_COLLECTING)
+        test_cluster_poll(cluster);
     second->frozen = true;
-    rig_pass_time(rig, 2 * RIG_LEASE_MS);
-    assert_all(first->room[0], RIG_ELEMENTS[0], 8);
-    pupil_fill(first, 2);
-    pupil_reduce(rig, first, RIG_ALL);
-    while (trainer_trace(first->trainer).phase != TRACE_COLLECTING)
-        rig_turn(rig);
+    test_cluster_pass_time(cluster, 2 * TEST_LEASE_MS);
+    assert_all_equal(first->mean_buffers[0], TEST_ELEMENTS[0], 8);
+    test_trainer_fill(first, 2);
+    test_trainer_reduce(cluster, first, ALL_TENSORS);
+    while (trainer_trace(first->core).phase != TRACE_COLLECTING)
+        test_cluster_poll(cluster);
     first->frozen = true;
     second->frozen = false;
-    rig_pass_time(rig, 200);
+    test_cluster_pass_time(cluster, 200);
     first->frozen = false;
-    rig_settle(rig);
-    assert_all(first->room[0], RIG_ELEMENTS[0], 6);
-    assert_all(second->room[0], RIG_ELEMENTS[0], 6);
-    rig_free(rig);
+    test_cluster_settle(cluster);
+    assert_all_equal(first->mean_buffers[0], TEST_ELEMENTS[0], 6);
+    assert_all_equal(second->mean_buffers[0], TEST_ELEMENTS[0], 6);
+    test_cluster_free(cluster);
 }
 
 static void a_clip_that_an_objection_fails_leaves_the_gradients_free(void **state)
 {
     (void)state;
-    struct rig *rig = two_established_members(2, 0);
-    pupil_clip(rig, &rig->pupils[0], 1, 2);
-    pupil_compare(rig, &rig->pupils[1], "", "stop");
-    rig_settle(rig);
-    assert_status(&trainer_outcome(rig->pupils[0].trainer)->refusal, CODE_INVALID, "stop");
-    rig->pupils[0].gradients[1] = NULL;
-    step_all(rig);
-    assert_all(rig->pupils[0].weights[0], RIG_ELEMENTS[0], 94);
-    assert_all(rig->pupils[0].weights[1], RIG_ELEMENTS[1], 97);
-    rig_free(rig);
+    struct test_cluster *cluster = two_established_members(2, 0);
+    test_trainer_clip(cluster, &cluster->trainers[0], 1, 2);
+    test_trainer_compare(cluster, &cluster->trainers[1], "", "stop");
+    test_cluster_settle(cluster);
+    assert_status(&trainer_outcome(cluster->trainers[0].core)->refusal, CODE_INVALID, "stop");
+    cluster->trainers[0].gradients[1] = NULL;
+    step_all(cluster);
+    assert_all_equal(cluster->trainers[0].weights[0], TEST_ELEMENTS[0], 94);
+    assert_all_equal(cluster->trainers[0].weights[1], TEST_ELEMENTS[1], 97);
+    test_cluster_free(cluster);
 }
 
 int main(void)
@@ -260,11 +264,11 @@ int main(void)
         cmocka_unit_test(clips_that_differ_name_a_tensor_and_both_factors),
         cmocka_unit_test(a_newcomers_factor_binds_no_established_member),
         cmocka_unit_test(a_newcomers_objection_fails_only_its_own_call),
-        cmocka_unit_test(a_newcomers_store_is_declined_while_a_established_member_works),
+        cmocka_unit_test(a_newcomers_store_is_declined_while_an_established_member_works),
         cmocka_unit_test(a_newcomers_set_up_is_not_taken_for_the_others_edit),
-        cmocka_unit_test(a_member_that_was_put_out_does_not_count_until_it_has_stepped_again),
+        cmocka_unit_test(an_expelled_member_does_not_count_until_it_has_stepped_again),
         cmocka_unit_test(a_newcomer_takes_part_in_a_reduce_until_that_is_confirmed),
-        cmocka_unit_test(members_that_hold_different_means_reduce_again),
+        cmocka_unit_test(members_that_have_different_means_reduce_again),
         cmocka_unit_test(a_clip_that_an_objection_fails_leaves_the_gradients_free),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

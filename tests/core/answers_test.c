@@ -1,6 +1,6 @@
-/* Answers with a meaning that this release does not know. Whoever gets one says so, and never
- * takes it for another. */
-#include "tests/core/rig.h"
+/* Tests of answers that are malformed, or whose meaning this release does not know. The receiver
+ * must report such an answer, and never mistake it for a valid one. */
+#include "tests/core/test_cluster.h"
 
 static int32_t planted;
 
@@ -29,7 +29,7 @@ static void cut_present(Wire__Frame *frame)
         frame->decision->present.len = 0;
 }
 
-static void plant_kind(Wire__Frame *frame)
+static void plant_weights_kind(Wire__Frame *frame)
 {
     if (frame->body_case == WIRE__FRAME__BODY_WEIGHTS)
         frame->weights->kind = (Wire__Weights__Kind)planted;
@@ -40,19 +40,19 @@ static void assert_step_fails(const struct rpc_method *method, void (*tamper)(Wi
 {
     static const int32_t unknown[] = {9, INT32_MAX, -1};
     for (size_t i = 0; i < sizeof unknown / sizeof *unknown; i++) {
-        struct rig *rig = rig_new(1, i);
-        struct pupil *pupil = &rig->pupils[0];
-        rig_enrol_all(rig, 1, 0);
+        struct test_cluster *cluster = test_cluster_new(1, i);
+        struct test_trainer *trainer = &cluster->trainers[0];
+        test_cluster_join_all(cluster, 1, 0);
         planted = unknown[i];
-        rig->tampered = method;
-        rig->tamper = tamper;
-        pupil_fill(pupil, 1);
-        pupil_step(rig, pupil);
-        rig_settle(rig);
-        assert_non_null(trainer_failure(pupil->trainer));
-        assert_contains(trainer_failure(pupil->trainer)->message, cause);
-        assert_true(pupil->weights[0][0] == 100);
-        rig_free(rig);
+        cluster->tampered_method = method;
+        cluster->tamper = tamper;
+        test_trainer_fill(trainer, 1);
+        test_trainer_step(cluster, trainer);
+        test_cluster_settle(cluster);
+        assert_non_null(trainer_failure(trainer->core));
+        assert_contains(trainer_failure(trainer->core)->message, cause);
+        assert_true(trainer->weights[0][0] == 100);
+        test_cluster_free(cluster);
     }
 }
 
@@ -78,7 +78,7 @@ static void a_trainer_refuses_a_decision_for_another_model(void **state)
 static void a_trainer_refuses_an_unknown_kind_of_weights(void **state)
 {
     (void)state;
-    assert_step_fails(&METHOD_EXCHANGE, plant_kind, "unknown kind");
+    assert_step_fails(&METHOD_EXCHANGE, plant_weights_kind, "unknown kind");
 }
 
 static void a_shard_does_not_take_an_unknown_verdict_for_a_skip(void **state)
@@ -89,7 +89,7 @@ static void a_shard_does_not_take_an_unknown_verdict_for_a_skip(void **state)
 
 /* ---- Answers to the calls other than a step */
 
-static enum flaw {
+static enum answer_flaw {
     NO_COMPARISON,
     TOO_MANY_VALUES,
     OTHER_TOPIC,
@@ -141,18 +141,18 @@ static void plant_flaw(Wire__Frame *frame)
     }
 }
 
-static void begin_call(struct rig *rig, struct pupil *pupil, Wire__Goal goal)
+static void begin_call(struct test_cluster *cluster, struct test_trainer *trainer, Wire__Goal goal)
 {
     if (goal == WIRE__GOAL__GOAL_COMPARE)
-        pupil_compare(rig, pupil, "value", "");
+        test_trainer_compare(cluster, trainer, "value", "");
     else if (goal == WIRE__GOAL__GOAL_REDUCE)
-        pupil_reduce(rig, pupil, RIG_ALL);
+        test_trainer_reduce(cluster, trainer, ALL_TENSORS);
     else if (goal == WIRE__GOAL__GOAL_STORE)
-        pupil_store(rig, pupil, RIG_ODD, 1);
+        test_trainer_store(cluster, trainer, ODD_TENSOR, 1);
     else if (goal == WIRE__GOAL__GOAL_MEASURE)
-        pupil_clip(rig, pupil, 1, 2);
+        test_trainer_clip(cluster, trainer, 1, 2);
     else
-        pupil_step(rig, pupil);
+        test_trainer_step(cluster, trainer);
 }
 
 static void a_trainer_refuses_a_malformed_answer_to_any_call(void **state)
@@ -160,7 +160,7 @@ static void a_trainer_refuses_a_malformed_answer_to_any_call(void **state)
     (void)state;
     static const struct {
         Wire__Goal goal;
-        enum flaw flaw;
+        enum answer_flaw flaw;
         const char *cause;
     } cases[] = {
         {WIRE__GOAL__GOAL_COMPARE, NO_COMPARISON, "with no comparison"},
@@ -177,19 +177,19 @@ static void a_trainer_refuses_a_malformed_answer_to_any_call(void **state)
         {WIRE__GOAL__GOAL_STORE, SHORT_ASSIGNED, "'open' frame arrived for another model"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
-        struct rig *rig = rig_new(1, i);
-        struct pupil *pupil = &rig->pupils[0];
-        rig_enrol_all(rig, 1, 0);
+        struct test_cluster *cluster = test_cluster_new(1, i);
+        struct test_trainer *trainer = &cluster->trainers[0];
+        test_cluster_join_all(cluster, 1, 0);
         flaw = cases[i].flaw;
-        rig->tampered = &METHOD_CONTROL;
-        rig->tamper = plant_flaw;
-        pupil_fill(pupil, 1);
-        begin_call(rig, pupil, cases[i].goal);
-        rig_settle(rig);
-        assert_non_null(trainer_failure(pupil->trainer));
-        assert_status(trainer_failure(pupil->trainer), CODE_INVALID, cases[i].cause);
-        assert_true(pupil->weights[0][0] == 100);
-        rig_free(rig);
+        cluster->tampered_method = &METHOD_CONTROL;
+        cluster->tamper = plant_flaw;
+        test_trainer_fill(trainer, 1);
+        begin_call(cluster, trainer, cases[i].goal);
+        test_cluster_settle(cluster);
+        assert_non_null(trainer_failure(trainer->core));
+        assert_status(trainer_failure(trainer->core), CODE_INVALID, cases[i].cause);
+        assert_true(trainer->weights[0][0] == 100);
+        test_cluster_free(cluster);
     }
 }
 

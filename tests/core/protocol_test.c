@@ -1,23 +1,29 @@
-/* Frames that libstepwell never sends. Each is refused by name, and the job's state stays whole. */
+/* Tests of frames that libstepwell never sends. Each must be refused with an error that names the
+ * cause, and must leave the job's state whole. */
 #include <math.h>
 #include <unistd.h>
 
 #include <sys/mman.h>
 
-#include "tests/core/rig.h"
+#include "tests/core/test_cluster.h"
 
-/* A member that the test speaks for: the only one of a one-shard job at step 1, with weights 99. */
-struct puppet {
-    struct rig *rig;
+/* A member whose frames the test writes by hand. It is the only member of a one-shard job that is
+ * at step 1, with weights of 99. */
+struct scripted_peer {
+    struct test_cluster *cluster;
     struct link *control;
     struct link *exchange;
     struct ticket ticket;
     struct round_id round_id;
 };
 
+enum {
+    MODEL_ELEMENTS = 301032 /* the sum of TEST_ELEMENTS */
+};
+
 static uint8_t all_present[] = {0x0f};
 
-static Wire__Join sound_join(const struct rig *rig)
+static Wire__Join valid_join(const struct test_cluster *cluster)
 {
     Wire__Join join = WIRE__JOIN__INIT;
     join.protocol = PROTOCOL_VERSION;
@@ -25,99 +31,101 @@ static Wire__Join sound_join(const struct rig *rig)
     join.world_size = 1;
     join.resume = true;
     join.rule = "sgd";
-    join.tensors = rig->pupils[0].spec.model.tensors;
-    join.n_tensors = RIG_TENSORS;
+    join.tensors = cluster->trainers[0].spec.model.tensors;
+    join.n_tensors = TEST_TENSOR_COUNT;
     join.trained = (ProtobufCBinaryData){1, all_present};
     return join;
 }
 
-static struct rig *idle_rig(void)
+static struct test_cluster *cluster_with_idle_job(void)
 {
-    struct rig *rig = rig_new(1, 0);
-    rig_enrol_all(rig, 1, 0);
-    pupil_fill(&rig->pupils[0], 1);
-    pupil_step(rig, &rig->pupils[0]);
-    rig_settle(rig);
-    trainer_leave(rig->pupils[0].trainer, NULL);
-    rig_settle(rig);
-    return rig;
+    struct test_cluster *cluster = test_cluster_new(1, 0);
+    test_cluster_join_all(cluster, 1, 0);
+    test_trainer_fill(&cluster->trainers[0], 1);
+    test_trainer_step(cluster, &cluster->trainers[0]);
+    test_cluster_settle(cluster);
+    trainer_leave(cluster->trainers[0].core, NULL);
+    test_cluster_settle(cluster);
+    return cluster;
 }
 
-static struct puppet invited_puppet(void)
+static struct scripted_peer peer_with_shm_offer(void)
 {
-    struct puppet puppet = {.rig = idle_rig()};
-    Wire__Join join = sound_join(puppet.rig);
-    puppet.control = rig_call_lead(puppet.rig, &METHOD_CONTROL, NULL);
-    frame_send(puppet.control, puppet.round_id, &join.base, NULL);
-    rig_settle(puppet.rig);
-    const Wire__Frame *frame = link_peek(puppet.control);
+    struct scripted_peer peer = {.cluster = cluster_with_idle_job()};
+    Wire__Join join = valid_join(peer.cluster);
+    peer.control = test_cluster_call_lead(peer.cluster, &METHOD_CONTROL, NULL);
+    frame_send(peer.control, peer.round_id, &join.base, NULL);
+    test_cluster_settle(peer.cluster);
+    const Wire__Frame *frame = link_peek(peer.control);
     Wire__Attach attach = WIRE__ATTACH__INIT;
     attach.session = frame->join_response->session;
-    puppet.round_id = frame_round_id(frame);
-    puppet.exchange = rig_call_shard(puppet.rig, 0);
-    frame_send(puppet.exchange, puppet.round_id, &attach.base, NULL);
-    rig_settle(puppet.rig);
-    frame = link_peek(puppet.exchange);
-    memcpy(&puppet.ticket, frame->shm_offer->ticket.data, sizeof puppet.ticket);
-    link_skip(puppet.exchange);
-    return puppet;
+    peer.round_id = frame_round_id(frame);
+    peer.exchange = test_cluster_call_shard(peer.cluster, 0);
+    frame_send(peer.exchange, peer.round_id, &attach.base, NULL);
+    test_cluster_settle(peer.cluster);
+    frame = link_peek(peer.exchange);
+    memcpy(&peer.ticket, frame->shm_offer->ticket.data, sizeof peer.ticket);
+    link_skip(peer.exchange);
+    return peer;
 }
 
-static void choose(const struct puppet *puppet, Wire__Transport transport)
+static void choose_transport(const struct scripted_peer *peer, Wire__Transport transport)
 {
     Wire__Path path = WIRE__PATH__INIT;
     path.transport = transport;
-    frame_send(puppet->exchange, puppet->round_id, &path.base, NULL);
+    frame_send(peer->exchange, peer->round_id, &path.base, NULL);
 }
 
-static struct puppet attached_puppet(void)
+static struct scripted_peer attached_peer(void)
 {
-    struct puppet puppet = invited_puppet();
-    choose(&puppet, WIRE__TRANSPORT__TRANSPORT_GRPC);
-    return puppet;
+    struct scripted_peer peer = peer_with_shm_offer();
+    choose_transport(&peer, WIRE__TRANSPORT__TRANSPORT_GRPC);
+    return peer;
 }
 
-static void send_push(const struct puppet *puppet, struct round_id round_id, uint64_t first,
+static void send_push(const struct scripted_peer *peer, struct round_id round_id, uint64_t first,
                       uint64_t buckets, size_t bytes)
 {
-    static const float zeros[301032];
+    static const float zeros[MODEL_ELEMENTS];
     Wire__Push push = WIRE__PUSH__INIT;
     push.first_bucket = first;
     push.buckets = buckets;
     push.present = (ProtobufCBinaryData){1, all_present};
     struct payload payload = {&(struct iovec){(void *)zeros, bytes}, 1, bytes, NULL};
-    frame_send(puppet->exchange, round_id, &push.base, &payload);
+    frame_send(peer->exchange, round_id, &push.base, &payload);
 }
 
-static Wire__Ready sound_ready(const struct puppet *puppet)
+static Wire__Ready valid_ready(const struct scripted_peer *peer)
 {
-    const struct optimizer_spec *spec = &puppet->rig->pupils[0].spec;
+    const struct optimizer_spec *spec = &peer->cluster->trainers[0].spec;
     Wire__Ready ready = WIRE__READY__INIT;
     ready.goal = WIRE__GOAL__GOAL_STEP;
     ready.present = (ProtobufCBinaryData){1, all_present};
     ready.groups = spec->groups;
     ready.n_groups = 1;
     ready.tensor_groups = spec->tensor_groups;
-    ready.n_tensor_groups = RIG_TENSORS;
+    ready.n_tensor_groups = TEST_TENSOR_COUNT;
     return ready;
 }
 
-static void assert_ends(struct rig *rig, struct link *link, enum code code, const char *cause)
+/* Asserts that the call ends with this error and that the job is unchanged. Closes the link. */
+static void assert_ends(struct test_cluster *cluster, struct link *link, enum code code,
+                        const char *cause)
 {
-    rig_settle(rig);
+    test_cluster_settle(cluster);
     while (link->waiting)
         link_skip(link);
     assert_true(link->ended);
     assert_status(&link->status, code, cause);
     link_close(link, NULL);
-    assert_job_holds(rig, 1, 99);
+    assert_job_has(cluster, 1, 99);
 }
 
-static void assert_put_out(struct puppet puppet, enum code code, const char *cause)
+static void assert_expelled(struct scripted_peer peer, enum code code, const char *cause)
 {
-    assert_ends(puppet.rig, puppet.control, code, cause);
-    link_close(puppet.exchange, NULL);
-    rig_free(puppet.rig);
+    assert_ends(peer.cluster, peer.control, code, cause);
+    link_close(peer.exchange, NULL);
+    test_cluster_free(peer.cluster);
 }
 
 static void bad_pushes_are_refused(void **state)
@@ -139,77 +147,110 @@ static void bad_pushes_are_refused(void **state)
         {UINT64_MAX, 1, 1, bucket, CODE_OUT_OF_RANGE, "the job is at step 1"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
-        struct puppet puppet = attached_puppet();
-        send_push(&puppet, puppet.round_id, 0, 1, 301032 % BUCKET_ELEMENTS * sizeof(float));
-        puppet.round_id.step = cases[i].step;
-        send_push(&puppet, puppet.round_id, cases[i].first, cases[i].buckets, cases[i].bytes);
-        assert_put_out(puppet, cases[i].code, cases[i].cause);
+        struct scripted_peer peer = attached_peer();
+        send_push(&peer, peer.round_id, 0, 1, MODEL_ELEMENTS % BUCKET_ELEMENTS * sizeof(float));
+        peer.round_id.step = cases[i].step;
+        send_push(&peer, peer.round_id, cases[i].first, cases[i].buckets, cases[i].bytes);
+        assert_expelled(peer, cases[i].code, cases[i].cause);
     }
 }
 
 static void frames_from_the_past_are_dropped(void **state)
 {
     (void)state;
-    struct puppet puppet = attached_puppet();
-    struct round_id now = puppet.round_id;
+    struct scripted_peer peer = attached_peer();
+    struct round_id now = peer.round_id;
     struct round_id past[] = {
         {now.epoch + 1, 1, now.attempt}, {now.epoch, 0, 9}, {now.epoch, 1, 0}};
-    Wire__Ready ready = sound_ready(&puppet);
+    Wire__Ready ready = valid_ready(&peer);
     for (size_t i = 0; i < 3; i++) {
-        send_push(&puppet, past[i], 0, 10, 301032 * sizeof(float));
-        frame_send(puppet.control, past[i], &ready.base, NULL);
+        send_push(&peer, past[i], 0, 10, MODEL_ELEMENTS * sizeof(float));
+        frame_send(peer.control, past[i], &ready.base, NULL);
     }
-    assert_job_holds(puppet.rig, 1, 99);
+    assert_job_has(peer.cluster, 1, 99);
     for (int twice = 0; twice < 2; twice++) {
-        send_push(&puppet, now, 0, 10, 301032 * sizeof(float));
-        frame_send(puppet.control, now, &ready.base, NULL);
-        rig_settle(puppet.rig);
-        assert_job_holds(puppet.rig, 2, 99);
+        send_push(&peer, now, 0, 10, MODEL_ELEMENTS * sizeof(float));
+        frame_send(peer.control, now, &ready.base, NULL);
+        test_cluster_settle(peer.cluster);
+        assert_job_has(peer.cluster, 2, 99);
     }
-    link_close(puppet.control, NULL);
-    link_close(puppet.exchange, NULL);
-    rig_free(puppet.rig);
+    link_close(peer.control, NULL);
+    link_close(peer.exchange, NULL);
+    test_cluster_free(peer.cluster);
+}
+
+enum ready_flaw {
+    READY_UNKNOWN_GOAL,
+    READY_NO_PRESENT,
+    READY_NO_SELECTED,
+    READY_TOO_FEW_GROUPS,
+    READY_UNKNOWN_GROUP,
+    READY_TOO_FEW_OPTIONS,
+    READY_REPEATED,
+    READY_FUTURE_ATTEMPT,
+    READY_UNLIKE_THE_PUSH,
+};
+
+static void assert_flawed_ready_refused(enum ready_flaw flaw, enum code code, const char *cause)
+{
+    static uint8_t first_present[] = {0x01};
+    struct scripted_peer peer = attached_peer();
+    Wire__Ready ready = valid_ready(&peer);
+    Wire__Group group = *ready.groups[0];
+    ready.groups = &(Wire__Group *){&group};
+    switch (flaw) {
+    case READY_UNKNOWN_GOAL:
+        ready.goal = (Wire__Goal)9;
+        break;
+    case READY_NO_PRESENT:
+        ready.present.len = 0;
+        break;
+    case READY_NO_SELECTED:
+        ready.goal = WIRE__GOAL__GOAL_MEASURE;
+        break;
+    case READY_TOO_FEW_GROUPS:
+        ready.n_tensor_groups--;
+        break;
+    case READY_UNKNOWN_GROUP:
+        ready.tensor_groups[1] = 1;
+        break;
+    case READY_TOO_FEW_OPTIONS:
+        group.n_options = 2;
+        break;
+    case READY_REPEATED:
+        frame_send(peer.control, peer.round_id, &ready.base, NULL);
+        break;
+    case READY_FUTURE_ATTEMPT:
+        peer.round_id.attempt++;
+        break;
+    case READY_UNLIKE_THE_PUSH:
+        ready.present.data = first_present;
+        send_push(&peer, peer.round_id, 0, 10, MODEL_ELEMENTS * sizeof(float));
+        break;
+    }
+    frame_send(peer.control, peer.round_id, &ready.base, NULL);
+    assert_expelled(peer, code, cause);
 }
 
 static void bad_requests_are_refused(void **state)
 {
     (void)state;
-    static const char *const causes[] = {
-        "no known goal",
-        "present tensors has 0 bytes",
-        "selected tensors has 0 bytes",
-        "names 1 groups",
-        "group 1 of tensor 'odd'",
-        "group 0 has 2 options",
-        "Ready was repeated",
-        "not open yet",
-        "not those announced",
-    };
-    for (size_t i = 0; i < sizeof causes / sizeof *causes; i++) {
-        struct puppet puppet = attached_puppet();
-        Wire__Ready ready = sound_ready(&puppet);
-        Wire__Group group = *ready.groups[0];
-        ready.groups = &(Wire__Group *){&group};
-        ready.goal = i == 0 ? (Wire__Goal)9 : i == 2 ? WIRE__GOAL__GOAL_MEASURE : ready.goal;
-        ready.present = (ProtobufCBinaryData){i != 1, (uint8_t[]){i == 8 ? 0x01 : 0x0f}};
-        ready.n_tensor_groups -= i == 3;
-        ready.tensor_groups[1] = i == 4;
-        group.n_options = i == 5 ? 2 : group.n_options;
-        if (i == 6)
-            frame_send(puppet.control, puppet.round_id, &ready.base, NULL);
-        if (i == 8)
-            send_push(&puppet, puppet.round_id, 0, 10, 301032 * sizeof(float));
-        puppet.round_id.attempt += i == 7;
-        frame_send(puppet.control, puppet.round_id, &ready.base, NULL);
-        assert_put_out(puppet, i == 4 ? CODE_OUT_OF_RANGE : CODE_INVALID, causes[i]);
-    }
+    assert_flawed_ready_refused(READY_UNKNOWN_GOAL, CODE_INVALID, "no known goal");
+    assert_flawed_ready_refused(READY_NO_PRESENT, CODE_INVALID, "present tensors has 0 bytes");
+    assert_flawed_ready_refused(READY_NO_SELECTED, CODE_INVALID, "selected tensors has 0 bytes");
+    assert_flawed_ready_refused(READY_TOO_FEW_GROUPS, CODE_INVALID, "names 1 groups");
+    assert_flawed_ready_refused(READY_UNKNOWN_GROUP, CODE_OUT_OF_RANGE, "group 1 of tensor 'odd'");
+    assert_flawed_ready_refused(READY_TOO_FEW_OPTIONS, CODE_INVALID, "group 0 has 2 options");
+    assert_flawed_ready_refused(READY_REPEATED, CODE_INVALID, "Ready was repeated");
+    assert_flawed_ready_refused(READY_FUTURE_ATTEMPT, CODE_INVALID, "not open yet");
+    assert_flawed_ready_refused(READY_UNLIKE_THE_PUSH, CODE_INVALID, "not those announced");
 }
 
 static void assert_request_refused(const Wire__Ready *ready, const char *cause)
 {
-    struct puppet puppet = attached_puppet();
-    frame_send(puppet.control, puppet.round_id, &ready->base, NULL);
-    assert_put_out(puppet, CODE_INVALID, cause);
+    struct scripted_peer peer = attached_peer();
+    frame_send(peer.control, peer.round_id, &ready->base, NULL);
+    assert_expelled(peer, CODE_INVALID, cause);
 }
 
 static Wire__Ready bare_ready(Wire__Goal goal)
@@ -227,10 +268,11 @@ static void bad_norms_are_refused(void **state)
     ready.norm_type = 2;
     assert_request_refused(&ready, "a norm was asked for with no clip");
     ready.clip = &(Wire__Clip)WIRE__CLIP__INIT;
-    double scales[][RIG_TENSORS] = {{1, 1, 1, 1}, {1, -0.5, 1, 1}, {1, 1, 2, 1}, {1, 1, 1, NAN}};
+    double scales[][TEST_TENSOR_COUNT] = {
+        {1, 1, 1, 1}, {1, -0.5, 1, 1}, {1, 1, 2, 1}, {1, 1, 1, NAN}};
     for (size_t i = 0; i < sizeof scales / sizeof *scales; i++) {
         ready.scales = scales[i];
-        ready.n_scales = RIG_TENSORS - (i == 0);
+        ready.n_scales = TEST_TENSOR_COUNT - (i == 0);
         assert_request_refused(&ready, "the scales are unsound");
     }
 }
@@ -258,7 +300,7 @@ static void bad_reduces_comparisons_and_stores_are_refused(void **state)
     assert_request_refused(&ready, "dropped tensors has 0 bytes");
 }
 
-/* The lead would otherwise pass it on, and another member would fail for it. */
+/* The lead would otherwise pass the bad answer on, and another member would fail because of it. */
 static void a_bad_last_answer_is_refused(void **state)
 {
     (void)state;
@@ -266,9 +308,9 @@ static void a_bad_last_answer_is_refused(void **state)
     Wire__Comparison__Value *values[MAX_DISTINCT_VALUES + 1];
     for (size_t i = 0; i <= MAX_DISTINCT_VALUES; i++)
         values[i] = &value;
-    Wire__Comparison crowded = WIRE__COMPARISON__INIT;
-    crowded.values = values;
-    crowded.n_values = MAX_DISTINCT_VALUES + 1;
+    Wire__Comparison oversized = WIRE__COMPARISON__INIT;
+    oversized.values = values;
+    oversized.n_values = MAX_DISTINCT_VALUES + 1;
     const struct {
         Wire__Decision__Verdict verdict;
         Wire__Comparison *comparison;
@@ -276,7 +318,7 @@ static void a_bad_last_answer_is_refused(void **state)
                  {WIRE__DECISION__VERDICT__VERDICT_DECLINED, NULL},
                  {WIRE__DECISION__VERDICT__VERDICT_MEASURED, NULL},
                  {WIRE__DECISION__VERDICT__VERDICT_COMPARED, NULL},
-                 {WIRE__DECISION__VERDICT__VERDICT_COMPARED, &crowded}};
+                 {WIRE__DECISION__VERDICT__VERDICT_COMPARED, &oversized}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         Wire__Decision answer = WIRE__DECISION__INIT;
         answer.verdict = cases[i].verdict;
@@ -291,103 +333,106 @@ static void a_bad_last_answer_is_refused(void **state)
 static void an_unknown_standing_is_refused(void **state)
 {
     (void)state;
-    struct puppet puppet = attached_puppet();
+    struct scripted_peer peer = attached_peer();
     Wire__Collected collected = WIRE__COLLECTED__INIT;
     collected.standing = (Wire__Standing)9;
-    frame_send(puppet.control, puppet.round_id, &collected.base, NULL);
-    assert_put_out(puppet, CODE_INVALID, "an unknown standing");
+    frame_send(peer.control, peer.round_id, &collected.base, NULL);
+    assert_expelled(peer, CODE_INVALID, "an unknown standing");
 }
 
-static void assert_join_refused(struct rig *rig, Wire__Join *join, const char *cause)
+/* Sends the Join, asserts that it is refused, and makes it valid again for the next case. */
+static void assert_join_refused(struct test_cluster *cluster, Wire__Join *join, const char *cause)
 {
-    struct link *link = rig_call_lead(rig, &METHOD_CONTROL, NULL);
+    struct link *link = test_cluster_call_lead(cluster, &METHOD_CONTROL, NULL);
     frame_send(link, (struct round_id){0}, &join->base, NULL);
-    assert_ends(rig, link, CODE_INVALID, cause);
-    *join = sound_join(rig);
+    assert_ends(cluster, link, CODE_INVALID, cause);
+    *join = valid_join(cluster);
 }
 
 static void bad_joins_are_refused(void **state)
 {
     (void)state;
-    struct rig *rig = idle_rig();
-    Wire__Join join = sound_join(rig);
+    struct test_cluster *cluster = cluster_with_idle_job();
+    Wire__Join join = valid_join(cluster);
     join.protocol = 99;
-    assert_join_refused(rig, &join, "protocol version 99");
+    assert_join_refused(cluster, &join, "protocol version 99");
     join.job = "\xff";
-    assert_join_refused(rig, &join, "not UTF-8");
+    assert_join_refused(cluster, &join, "not UTF-8");
     join.rank = 1;
-    assert_join_refused(rig, &join, "rank 1 is out of range");
+    assert_join_refused(cluster, &join, "rank 1 is out of range");
     join.world_size = UINT32_MAX;
-    assert_join_refused(rig, &join, "over the limit of 1024");
+    assert_join_refused(cluster, &join, "over the limit of 1024");
     join.rule = "adam";
-    assert_join_refused(rig, &join, "adam on rank 0, but sgd on the shards");
+    assert_join_refused(cluster, &join, "adam on rank 0, but sgd on the shards");
     join.weight_dtype = WIRE__DTYPE__DTYPE_INT8;
-    assert_join_refused(rig, &join, "weight_dtype");
+    assert_join_refused(cluster, &join, "weight_dtype");
     join.trained.len = 0;
-    assert_join_refused(rig, &join, "trained tensors has 0 bytes");
+    assert_join_refused(cluster, &join, "trained tensors has 0 bytes");
 
     Wire__Tensor tensor = *join.tensors[1];
-    Wire__Tensor *tensors[RIG_TENSORS] = {join.tensors[0], &tensor, &tensor, join.tensors[3]};
+    Wire__Tensor *tensors[TEST_TENSOR_COUNT] = {join.tensors[0], &tensor, &tensor, join.tensors[3]};
     join.tensors = tensors;
-    assert_join_refused(rig, &join, "two tensors are named 'odd'");
+    assert_join_refused(cluster, &join, "two tensors are named 'odd'");
     join.tensors = tensors;
     tensor.shape = (uint64_t[]){UINT64_C(1) << 32, UINT64_C(1) << 32};
     tensor.n_shape = 2;
-    assert_join_refused(rig, &join, "past the limit");
+    assert_join_refused(cluster, &join, "past the limit");
     join.tensors = tensors;
     tensor.dtype = (Wire__Dtype)-1;
-    assert_join_refused(rig, &join, "unknown type -1");
-    rig_free(rig);
+    assert_join_refused(cluster, &join, "unknown type -1");
+    test_cluster_free(cluster);
 }
 
 static void a_job_too_large_for_a_shard_costs_other_jobs_nothing(void **state)
 {
     (void)state;
-    struct rig *rig = idle_rig();
-    Wire__Join join = sound_join(rig);
+    struct test_cluster *cluster = cluster_with_idle_job();
+    Wire__Join join = valid_join(cluster);
     Wire__Tensor tensor = *join.tensors[0];
     tensor.shape = (uint64_t[]){MAX_MODEL_ELEMENTS};
     join.job = "huge";
     join.tensors = &(Wire__Tensor *){&tensor};
     join.n_tensors = 1;
-    struct link *link = rig_call_lead(rig, &METHOD_CONTROL, NULL);
+    struct link *link = test_cluster_call_lead(cluster, &METHOD_CONTROL, NULL);
     frame_send(link, (struct round_id){0}, &join.base, NULL);
-    assert_ends(rig, link, CODE_EXHAUSTED, "4.0 TiB");
-    rig_free(rig);
+    assert_ends(cluster, link, CODE_EXHAUSTED, "4.0 TiB");
+    test_cluster_free(cluster);
 }
 
 static void calls_that_open_wrongly_or_not_at_all_are_ended(void **state)
 {
     (void)state;
-    struct rig *rig = idle_rig();
-    struct link *links[] = {rig_call_lead(rig, &METHOD_CONTROL, NULL),
-                            rig_call_lead(rig, &METHOD_FOLLOW, NULL), rig_call_shard(rig, 0)};
+    struct test_cluster *cluster = cluster_with_idle_job();
+    struct link *links[] = {test_cluster_call_lead(cluster, &METHOD_CONTROL, NULL),
+                            test_cluster_call_lead(cluster, &METHOD_FOLLOW, NULL),
+                            test_cluster_call_shard(cluster, 0)};
     for (size_t i = 0; i < 3; i++) {
         frame_send(links[i], (struct round_id){0}, &((Wire__Pull)WIRE__PULL__INIT).base, NULL);
-        assert_ends(rig, links[i], CODE_INVALID, "unexpected 'pull' frame");
+        assert_ends(cluster, links[i], CODE_INVALID, "unexpected 'pull' frame");
     }
-    struct link *silent = rig_call_lead(rig, &METHOD_CONTROL, NULL);
-    struct link *stranger = rig_call_shard(rig, 0);
-    frame_send(stranger, (struct round_id){0}, &((Wire__Attach)WIRE__ATTACH__INIT).base, NULL);
-    rig_pass_time(rig, 30000);
-    assert_ends(rig, silent, CODE_DEADLINE, "sent nothing for 30 s");
-    assert_ends(rig, stranger, CODE_NOT_FOUND, "no such member");
-    rig_free(rig);
+    struct link *silent = test_cluster_call_lead(cluster, &METHOD_CONTROL, NULL);
+    struct link *unknown_member = test_cluster_call_shard(cluster, 0);
+    frame_send(unknown_member, (struct round_id){0}, &((Wire__Attach)WIRE__ATTACH__INIT).base,
+               NULL);
+    test_cluster_pass_time(cluster, 30000);
+    assert_ends(cluster, silent, CODE_DEADLINE, "sent nothing for 30 s");
+    assert_ends(cluster, unknown_member, CODE_NOT_FOUND, "no such member");
+    test_cluster_free(cluster);
 }
 
 static void a_region_needs_the_ticket_and_the_seal(void **state)
 {
     (void)state;
-    struct puppet puppet = invited_puppet();
+    struct scripted_peer peer = peer_with_shm_offer();
     int unsealed = memfd_create("unsealed", MFD_CLOEXEC);
-    shard_offer_region(puppet.rig->shards[0],
-                       &(struct fd_passing){{{puppet.ticket.words[0]}}, false, unsealed});
-    assert_null(puppet.exchange->waiting);
-    shard_offer_region(puppet.rig->shards[0], &(struct fd_passing){puppet.ticket, false, unsealed});
+    shard_offer_region(peer.cluster->shards[0],
+                       &(struct fd_passing){{{peer.ticket.words[0]}}, false, unsealed});
+    assert_null(peer.exchange->waiting);
+    shard_offer_region(peer.cluster->shards[0], &(struct fd_passing){peer.ticket, false, unsealed});
     close(unsealed);
-    assert_contains(((const Wire__Frame *)link_peek(puppet.exchange))->mapped->refusal, "sealed");
-    choose(&puppet, WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY);
-    assert_put_out(puppet, CODE_INVALID, "has not been set up");
+    assert_contains(((const Wire__Frame *)link_peek(peer.exchange))->mapped->refusal, "sealed");
+    choose_transport(&peer, WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY);
+    assert_expelled(peer, CODE_INVALID, "has not been set up");
 }
 
 int main(void)

@@ -1,94 +1,96 @@
-/* What a store waits for, and what it leaves alone. */
-#include "tests/core/rig.h"
+/* Tests of the store round: what it waits for, and what it leaves alone. */
+#include "tests/core/test_cluster.h"
 
-static struct rig *begin_step_of_two(unsigned shared)
+/* Has two trainers step, and freezes rank 1 while it is still collecting the weights. */
+static struct test_cluster *begin_step_of_two(unsigned shared)
 {
-    struct rig *rig = rig_new(2, shared);
-    rig_enrol_all(rig, 2, shared);
+    struct test_cluster *cluster = test_cluster_new(2, shared);
+    test_cluster_join_all(cluster, 2, shared);
     for (size_t rank = 0; rank < 2; rank++) {
-        pupil_fill(&rig->pupils[rank], 1);
-        pupil_step(rig, &rig->pupils[rank]);
+        test_trainer_fill(&cluster->trainers[rank], 1);
+        test_trainer_step(cluster, &cluster->trainers[rank]);
     }
-    while (!trainer_has_weights(rig->pupils[1].trainer, 0))
-        rig_turn(rig);
-    rig->pupils[1].frozen = true;
-    rig_settle(rig);
-    assert_true(trainer_is_busy(rig->pupils[1].trainer));
-    return rig;
+    while (!trainer_has_weights(cluster->trainers[1].core, 0))
+        test_cluster_poll(cluster);
+    cluster->trainers[1].frozen = true;
+    test_cluster_settle(cluster);
+    assert_true(trainer_is_busy(cluster->trainers[1].core));
+    return cluster;
 }
 
 static void a_store_names_the_member_that_it_waits_for(void **state)
 {
     (void)state;
-    struct rig *rig = begin_step_of_two(0);
-    pupil_store(rig, &rig->pupils[0], RIG_ALL, 50);
-    rig_settle(rig);
-    struct message *message = rig_status(rig);
+    struct test_cluster *cluster = begin_step_of_two(0);
+    test_trainer_store(cluster, &cluster->trainers[0], ALL_TENSORS, 50);
+    test_cluster_settle(cluster);
+    struct message *message = test_cluster_status(cluster);
     assert_string_equal(((const Wire__GetStatusResponse *)message->body)->jobs[0]->waiting_for,
                         "rank 1 to receive the job's weights, ahead of a store");
     message_free(message);
-    assert_job_holds(rig, 1, 99);
-    rig->pupils[1].frozen = false;
-    rig_settle(rig);
-    assert_pupil_holds(&rig->pupils[1], 1, 99);
-    assert_job_holds(rig, 1, 50);
-    rig_free(rig);
+    assert_job_has(cluster, 1, 99);
+    cluster->trainers[1].frozen = false;
+    test_cluster_settle(cluster);
+    assert_trainer_has(&cluster->trainers[1], 1, 99);
+    assert_job_has(cluster, 1, 50);
+    test_cluster_free(cluster);
 }
 
 static void weights_that_are_collected_quietly_let_a_store_go_on(void **state)
 {
     (void)state;
-    struct rig *rig = begin_step_of_two(0);
-    pupil_store(rig, &rig->pupils[0], RIG_ALL, 50);
-    while (trainer_has_quiet_work(rig->pupils[1].trainer)) {
-        trainer_poll_quietly(rig->pupils[1].trainer, rig->now_ms);
-        rig_turn(rig);
+    struct test_cluster *cluster = begin_step_of_two(0);
+    test_trainer_store(cluster, &cluster->trainers[0], ALL_TENSORS, 50);
+    while (trainer_has_quiet_work(cluster->trainers[1].core)) {
+        trainer_poll_quietly(cluster->trainers[1].core, cluster->now_ms);
+        test_cluster_poll(cluster);
     }
-    rig_settle(rig);
-    assert_pupil_holds(&rig->pupils[0], 1, 50);
-    rig->pupils[1].frozen = false;
-    rig_settle(rig);
-    assert_pupil_holds(&rig->pupils[1], 1, 99);
-    rig_free(rig);
+    test_cluster_settle(cluster);
+    assert_trainer_has(&cluster->trainers[0], 1, 50);
+    cluster->trainers[1].frozen = false;
+    test_cluster_settle(cluster);
+    assert_trainer_has(&cluster->trainers[1], 1, 99);
+    test_cluster_free(cluster);
 }
 
-/* It may be at a barrier, waiting for the rank that stores. */
+/* The wait has a limit because that member may be at a barrier, waiting for the rank that stores.
+ */
 static void a_member_that_leaves_its_step_unfinished_delays_a_store_by_half_a_lease(void **state)
 {
     (void)state;
-    struct rig *rig = begin_step_of_two(3);
-    pupil_store(rig, &rig->pupils[0], RIG_ALL, 50);
-    rig_pass_time(rig, RIG_LEASE_MS / 2);
-    assert_pupil_holds(&rig->pupils[0], 1, 50);
-    rig->pupils[1].frozen = false;
-    rig_settle(rig);
-    assert_pupil_holds(&rig->pupils[1], 1, 99);
-    rig_free(rig);
+    struct test_cluster *cluster = begin_step_of_two(3);
+    test_trainer_store(cluster, &cluster->trainers[0], ALL_TENSORS, 50);
+    test_cluster_pass_time(cluster, TEST_LEASE_MS / 2);
+    assert_trainer_has(&cluster->trainers[0], 1, 50);
+    cluster->trainers[1].frozen = false;
+    test_cluster_settle(cluster);
+    assert_trainer_has(&cluster->trainers[1], 1, 99);
+    test_cluster_free(cluster);
 }
 
 /* The odd tensor's momentum is 1 after the first step, and so 1.5 after the second. */
 static void a_dropped_tensor_keeps_its_moments(void **state)
 {
     (void)state;
-    struct rig *rig = rig_new(2, 0);
-    struct pupil *pupil = &rig->pupils[0];
+    struct test_cluster *cluster = test_cluster_new(2, 0);
+    struct test_trainer *trainer = &cluster->trainers[0];
     struct status status;
-    rig_enrol_all(rig, 1, 0);
-    assert_true(optimizer_spec_set_option(&pupil->spec, 0, "momentum", 0.5, &status));
-    pupil_fill(pupil, 1);
-    pupil_step(rig, pupil);
-    rig_settle(rig);
-    struct arrays none = pupil->arrays;
-    none.selected = (const bool[RIG_TENSORS]){false};
-    struct store_request request = {.dropped = (const bool[RIG_TENSORS]){false, true}};
-    assert_true(trainer_store(pupil->trainer, &none, &request, rig->now_ms, &status));
-    rig_settle(rig);
-    pupil_store(rig, pupil, RIG_ODD, 99);
-    rig_settle(rig);
-    pupil_step(rig, pupil);
-    rig_settle(rig);
-    assert_pupil_holds(pupil, 2, 97.5F);
-    rig_free(rig);
+    test_cluster_join_all(cluster, 1, 0);
+    assert_true(optimizer_spec_set_option(&trainer->spec, 0, "momentum", 0.5, &status));
+    test_trainer_fill(trainer, 1);
+    test_trainer_step(cluster, trainer);
+    test_cluster_settle(cluster);
+    struct arrays none = trainer->arrays;
+    none.selected = (const bool[TEST_TENSOR_COUNT]){false};
+    struct store_request request = {.dropped = (const bool[TEST_TENSOR_COUNT]){false, true}};
+    assert_true(trainer_store(trainer->core, &none, &request, cluster->now_ms, &status));
+    test_cluster_settle(cluster);
+    test_trainer_store(cluster, trainer, ODD_TENSOR, 99);
+    test_cluster_settle(cluster);
+    test_trainer_step(cluster, trainer);
+    test_cluster_settle(cluster);
+    assert_trainer_has(trainer, 2, 97.5F);
+    test_cluster_free(cluster);
 }
 
 int main(void)

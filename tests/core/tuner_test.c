@@ -1,11 +1,12 @@
-/* The tuner, against steps whose length is a known function of its settings. */
+/* Tests of the tuner, against steps whose length is a known function of its settings. */
 #include "server/lead/job/tuner.h"
 
 #include "tests/check.h"
 
 typedef uint64_t cost_function(struct tuning tuning, uint64_t step);
 
-static struct tuning settle(enum distance distance, struct tuner_setup setup, cost_function *cost)
+static struct tuning tune_until_settled(enum distance distance, struct tuner_setup setup,
+                                        cost_function *cost)
 {
     struct tuner tuner = {0};
     assert_true(tuner_meet(&tuner, &setup, "job", distance));
@@ -32,7 +33,8 @@ static uint64_t busy_processor(struct tuning tuning, uint64_t step)
 static void an_overlap_that_costs_time_is_switched_off_and_messages_grow(void **state)
 {
     (void)state;
-    struct tuning kept = settle(DISTANCE_NETWORK, (struct tuner_setup){0}, busy_processor);
+    struct tuning kept =
+        tune_until_settled(DISTANCE_NETWORK, (struct tuner_setup){0}, busy_processor);
     assert_false(kept.early_weights || kept.early_push);
     assert_int_equal(kept.fusion_bytes, 2 << 20);
 }
@@ -41,7 +43,7 @@ static void what_the_user_has_fixed_stays(void **state)
 {
     (void)state;
     struct tuner_setup setup = {.fusion_bytes = 64 << 10, .early = EARLY_PUSH};
-    struct tuning kept = settle(DISTANCE_NETWORK, setup, busy_processor);
+    struct tuning kept = tune_until_settled(DISTANCE_NETWORK, setup, busy_processor);
     assert_true(kept.early_push && !kept.early_weights);
 }
 
@@ -54,27 +56,32 @@ static uint64_t slow_link(struct tuning tuning, uint64_t step)
 static void an_overlap_that_pays_is_switched_on(void **state)
 {
     (void)state;
-    struct tuning kept = settle(DISTANCE_LOOPBACK, (struct tuner_setup){0}, slow_link);
+    struct tuning kept = tune_until_settled(DISTANCE_LOOPBACK, (struct tuner_setup){0}, slow_link);
     assert_true(kept.early_weights && !kept.early_push);
 }
 
-static void overlaps_are_tried_with_messages_fixed_below_any_that_it_would_try(void **state)
+static void overlaps_are_still_tried_when_the_user_has_fixed_a_small_message_size(void **state)
 {
     (void)state;
     struct tuner_setup setup = {.fusion_bytes = 64 << 10};
-    assert_true(settle(DISTANCE_LOOPBACK, setup, slow_link).early_weights);
+    assert_true(tune_until_settled(DISTANCE_LOOPBACK, setup, slow_link).early_weights);
 }
 
 static uint64_t slow_start_and_a_pause(struct tuning tuning, uint64_t step)
 {
-    return step < 6 ? 500 : step == 12 ? 60000 : 100U + 10U * !tuning.early_weights;
+    if (step < 6)
+        return 500;
+    if (step == 12)
+        return 60000;
+    return tuning.early_weights ? 100 : 110;
 }
 
 static void neither_a_slow_start_nor_a_pause_passes_for_a_gain(void **state)
 {
     (void)state;
     assert_true(
-        settle(DISTANCE_NETWORK, (struct tuner_setup){0}, slow_start_and_a_pause).early_weights);
+        tune_until_settled(DISTANCE_NETWORK, (struct tuner_setup){0}, slow_start_and_a_pause)
+            .early_weights);
 }
 
 int main(void)
@@ -83,7 +90,7 @@ int main(void)
         cmocka_unit_test(an_overlap_that_costs_time_is_switched_off_and_messages_grow),
         cmocka_unit_test(what_the_user_has_fixed_stays),
         cmocka_unit_test(an_overlap_that_pays_is_switched_on),
-        cmocka_unit_test(overlaps_are_tried_with_messages_fixed_below_any_that_it_would_try),
+        cmocka_unit_test(overlaps_are_still_tried_when_the_user_has_fixed_a_small_message_size),
         cmocka_unit_test(neither_a_slow_start_nor_a_pause_passes_for_a_gain),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
