@@ -142,6 +142,28 @@ const struct item *stored_file(const struct stored *stored, const char *name)
     return NULL;
 }
 
+bool stored_is_finished(const struct stored *stored)
+{
+    if (!stored)
+        return false;
+    if (stored_has_manifest(stored))
+        return true;
+    size_t our_files = 0;
+    bool any_partial = false;
+    for (size_t i = 0; i < stored->file_count; i++) {
+        const char *name = stored->files[i].name;
+        if (layout_is_ours(name)) {
+            our_files++;
+            any_partial |= layout_is_partial(name);
+        }
+    }
+    /* Version 1 has no markers, so only a partial file proves that its save never finished. */
+    if (stored->name.writer == 0)
+        return our_files > 0 && !any_partial;
+    /* A marker with nothing beside it was written by a stalled lead, after a deletion. */
+    return stored_file(stored, FINISHED_FILE) && our_files > 1;
+}
+
 /* Puts the file's name before a parser's words. Returns false. */
 static bool explain_parsing(const struct blob_store *blobs, const char *path, struct status *status)
 {
@@ -158,6 +180,8 @@ bool stored_read_manifest(const struct stored *stored, const struct blob_store *
 {
     *manifest = (struct manifest){0};
     struct path path = layout_join(stored->folder.text, MANIFEST_FILE);
+    if (!stored_has_manifest(stored))
+        return blob_store_damaged(blobs, path.text, "is missing", status);
     uint64_t bytes = stored_file(stored, MANIFEST_FILE)->bytes;
     if (bytes > MAX_MANIFEST_BYTES)
         return blob_store_damaged(blobs, path.text, "is too large to be a manifest", status);
@@ -262,18 +286,41 @@ bool stored_confirm_damage(const struct stored *stored, const struct blob_store 
 {
     struct listing listing = {0};
     struct stored again;
+    /* A listing of a folder is not atomic, so a manifest counts as lost only if two lack it. */
     if (status->code == CODE_DATA_LOSS &&
-        stored_list_again(stored, blobs, &listing, &again, status) && !stored_is_finished(&again))
+        stored_list_again(stored, blobs, &listing, &again, status) &&
+        (!stored_is_finished(&again) || stored_has_manifest(&again) != stored_has_manifest(stored)))
         status_set(status, CODE_NOT_FOUND, "%s was deleted while it was being read; try again",
                    blob_store_locate(blobs, stored->folder.text).text);
     listing_free(&listing);
     return false;
 }
 
+/* Removes the claim and the finished marker. The claim goes too so that a lead which has yet to
+ * write its marker withdraws the checkpoint, marker and all. */
+static bool remove_markers(const struct stored *stored, const struct blob_store *blobs,
+                           struct status *status)
+{
+    const char *names[2];
+    size_t count = 0;
+    uint64_t step;
+    const struct item *claim = stored_claim(stored, &step);
+    if (claim)
+        names[count++] = claim->name;
+    names[count++] = FINISHED_FILE;
+    return blob_store_remove(blobs, stored->folder.text, names, count, status);
+}
+
 bool stored_remove(const struct stored *stored, const struct blob_store *blobs,
                    struct status *status)
 {
     const char *folder = stored->folder.text;
+    if (stored_is_finished(stored) && !remove_markers(stored, blobs, status))
+        return false;
+    if (stored_has_manifest(stored) &&
+        !blob_store_remove(blobs, folder, (const char *[]){MANIFEST_FILE}, 1, status))
+        return false;
+
     const char **names = calloc(stored->file_count + 1, sizeof *names);
     if (!names)
         return fail_memory(status);
@@ -283,9 +330,7 @@ bool stored_remove(const struct stored *stored, const struct blob_store *blobs,
         if (layout_is_ours(name) && strcmp(name, MANIFEST_FILE) != 0)
             names[count++] = name;
     }
-    bool ok = (!stored_is_finished(stored) ||
-               blob_store_remove(blobs, folder, (const char *[]){MANIFEST_FILE}, 1, status)) &&
-              (count == 0 || blob_store_remove(blobs, folder, names, count, status));
+    bool ok = count == 0 || blob_store_remove(blobs, folder, names, count, status);
     free(names);
     if (ok)
         blob_store_remove_if_empty(blobs, folder);

@@ -4,7 +4,7 @@
 #include "storage/blob_store.h"
 #include "storage/manifest.h"
 
-/* A checkpoint's folder. With no manifest in it, it is unfinished and does not count. */
+/* A checkpoint's folder, as one listing showed it. The save in it may be unfinished. */
 struct stored {
     struct checkpoint_name name;
     struct path folder;
@@ -35,10 +35,14 @@ struct catalog *catalogs_of_all(const struct blob_store *blobs, size_t *count,
 const struct stored *catalog_find(const struct catalog *catalog, struct checkpoint_name name);
 const struct item *stored_file(const struct stored *stored, const char *name);
 
-static inline bool stored_is_finished(const struct stored *stored)
+static inline bool stored_has_manifest(const struct stored *stored)
 {
     return stored && stored_file(stored, MANIFEST_FILE);
 }
+
+/* Returns whether the folder is a checkpoint, whole or damaged: it has a manifest, or has lost one.
+ * Any other folder is what an unfinished save or deletion has left. `stored` may be NULL. */
+bool stored_is_finished(const struct stored *stored);
 
 /* The claim file of a checkpoint's folder, and the step in it; NULL if there is none. */
 const struct item *stored_claim(const struct stored *stored, uint64_t *step);
@@ -79,6 +83,8 @@ bool stored_confirm_damage(const struct stored *stored, const struct blob_store 
 bool stored_list_again(const struct stored *stored, const struct blob_store *blobs,
                        struct listing *listing, struct stored *again, struct status *status);
 
-/* Removes the files that Stepwell wrote, the manifest first, and the folder if that empties it. */
+/* Removes the files that Stepwell wrote, and the folder if that empties it. The markers go first
+ * and the manifest next, so a removal that is cut short leaves a whole checkpoint or an unfinished
+ * folder, and never one that looks damaged. */
 bool stored_remove(const struct stored *stored, const struct blob_store *blobs,
                    struct status *status);

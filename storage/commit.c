@@ -9,7 +9,10 @@
  * - A lead that clears away an unfinished folder (storage/prune.c) removes the claim and then
  * lists, and goes on only if there is no manifest. A lead that commits writes the manifest and then
  * lists, and goes on only if its claim is there. So no save is both cleared away and reported as
- * done. */
+ * done.
+ *
+ * The finished marker follows the manifest. It tells a checkpoint that has lost its manifest, which
+ * is damaged and is kept, from a save that never had one, which is cleared away. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -181,7 +184,9 @@ static bool write_files(const struct storage_request *request, struct manifest *
          blob_store_put(&request->blobs, layout_join(own_folder(request).text, MANIFEST_FILE).text,
                         text, bytes, status);
     free(text);
-    return ok;
+    return ok &&
+           blob_store_put(&request->blobs,
+                          layout_join(own_folder(request).text, FINISHED_FILE).text, "", 0, status);
 }
 
 /* Lists the job's folder again, and withdraws the checkpoint if it is being cleared away. */
@@ -191,7 +196,8 @@ static bool confirm(struct storage_request *request, const struct manifest *mani
     if (!catalog_load(&request->catalog, &request->blobs, status))
         return false;
     const struct stored *stored = find_claimed(request, status);
-    if (stored_is_finished(stored) && stored_check_files(stored, &request->blobs, manifest, status))
+    if (stored_has_manifest(stored) &&
+        stored_check_files(stored, &request->blobs, manifest, status))
         return true;
     if (stored)
         status_set(status, CODE_UNAVAILABLE,

@@ -165,8 +165,14 @@ bool layout_is_ours(const char *name)
 {
     uint64_t shard = number_after(SHARD_PREFIX, name, 10);
     return is_whole_or_partial(name, MANIFEST_FILE) || is_whole_or_partial(name, INDEX_FILE) ||
-           is_whole_or_partial(name, EXTRA_FILE) ||
+           is_whole_or_partial(name, EXTRA_FILE) || is_whole_or_partial(name, FINISHED_FILE) ||
            is_whole_or_partial(name, layout_claim(number_after(CLAIM_PREFIX, name, 10)).text) ||
            (shard < MAX_SHARDS &&
             is_whole_or_partial(name, layout_shard_file((uint32_t)shard).text));
+}
+
+bool layout_is_partial(const char *name)
+{
+    const char *suffix = strrchr(name, '.');
+    return suffix && strcmp(suffix, PARTIAL_SUFFIX) == 0;
 }

@@ -7,6 +7,7 @@
 #define MANIFEST_FILE "manifest.json"
 #define INDEX_FILE "tensors.jsonl"
 #define EXTRA_FILE "extra.bin"
+#define FINISHED_FILE "finished"  /* empty: it says that the manifest has been written */
 #define PARTIAL_SUFFIX ".partial" /* of a file in a folder, until it is whole */
 
 #define MAX_CHECKPOINT_ID (UINT64_C(1) << 53)
@@ -58,3 +59,6 @@ bool layout_parse_claim(const char *name, uint64_t *step);
 
 /* Whether Stepwell gives this name to a file in a checkpoint's folder. */
 bool layout_is_ours(const char *name);
+
+/* Whether the name is that of a file whose write has not finished. */
+bool layout_is_partial(const char *name);

@@ -43,7 +43,7 @@ static bool clear_unfinished(struct storage_request *request, const struct store
     struct listing listing = {0};
     struct stored again;
     bool ok = stored_list_again(stored, blobs, &listing, &again, status);
-    if (ok && !stored_is_finished(&again) && !stored_claim(&again, &step)) {
+    if (ok && !stored_has_manifest(&again) && !stored_claim(&again, &step)) {
         ok = stored_remove(&again, blobs, status);
         if (ok)
             log_removal(request, stored, "was never finished");

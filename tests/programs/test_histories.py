@@ -290,6 +290,31 @@ def test_by_default_an_older_checkpoint_stands_in_for_a_damaged_one(any_storage,
     crash(second)
 
 
+def test_a_checkpoint_that_has_lost_its_manifest_is_reported_and_kept(
+    any_storage, cluster, crew, request
+):
+    first = cluster(flags=any_storage.flags)
+    save_at(crew(first), 1, 2)
+    crash(first)
+    manifest = any_storage.listed()[-1]["location"] + "/manifest.json"
+    if manifest.startswith("s3://"):
+        request.getfixturevalue("s3").rclone("deletefile", manifest.replace("s3://", ":s3:"))
+    else:
+        Path(manifest).unlink()
+    verified = any_storage.cli("checkpoint", "verify")
+    assert (verified.returncode, f"{manifest} is missing" in verified.stdout) == (1, True)
+
+    second = cluster(flags=any_storage.flags)
+    resumed = crew(second, resume=True)
+    assert "goes on from checkpoint 1 (step 1), as a later one is damaged" in resumed.log()
+    save_at(resumed, 3)
+    crash(second)
+    listed = [(each["id"], bool(each["damage"])) for each in any_storage.listed()]
+    assert listed == [(1, False), (2, True), (3, False)]
+    succeed(any_storage.cli("checkpoint", "delete", "--checkpoint", "2"))
+    assert any_storage.steps() == [1, 3]
+
+
 def test_a_job_is_saved_when_its_last_trainer_leaves(any_storage, cluster, crew):
     shards = cluster(2, flags=any_storage.flags)
     assert "jobs are saved every 600 s" in shards.logs()

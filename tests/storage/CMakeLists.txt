@@ -8,7 +8,7 @@ foreach(test ${tests})
   target_compile_definitions(${name}_test PRIVATE HERE="${CMAKE_CURRENT_SOURCE_DIR}")
 endforeach()
 stepwell_wrap(storage_service_test blob_store_create)
-stepwell_wrap(sweep_test write fsync rename read malloc calloc reallocarray)
+stepwell_wrap(sweep_test write fsync rename read unlink malloc calloc reallocarray)
 
 add_executable(bucket_check bucket_check.c)
 target_link_libraries(bucket_check PRIVATE storage_rig)

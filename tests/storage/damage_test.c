@@ -1,5 +1,6 @@
 /* Checkpoints that have been cut, altered or forged. Each test starts with two, and spoils the
  * second. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -143,6 +144,72 @@ static void a_damaged_manifest_is_passed_over(void **state)
     assert_passed_over(*state, "is too large");
     file_write(MANIFEST, "[]");
     assert_passed_over(*state, "'format' is missing");
+}
+
+static void a_lost_manifest_is_damage_and_is_passed_over(void **state)
+{
+    struct rig *rig = *state;
+    assert_int_equal(unlink(MANIFEST), 0);
+    assert_string_equal(rig_list(rig, "job"), "job:1 job:2!");
+    assert_true(rig_checkpoint(rig, 1)->latest);
+    assert_passed_over(rig, MANIFEST " is missing");
+    assert_int_equal(rig_read(rig, "job", 2, 0), CODE_DATA_LOSS);
+}
+
+/* Runs every request that clears away unfinished saves. */
+static void clear_unfinished_saves(struct rig *rig)
+{
+    assert_int_equal(rig_run(rig, KIND(ABANDON), "job", 2), CODE_OK);
+    for (int i = 0; i < 3; i++)
+        rig_save(rig, "job");
+    Wire__StorageRequest on_a_full_disk = order_of(KIND(BEGIN), "job", 0);
+    on_a_full_disk.needs_room = true;
+    assert_int_equal(rig_finish(rig, rig_start(rig, &on_a_full_disk)), CODE_OK);
+    assert_int_equal(rig_run(rig, KIND(RETIRE), "job", 0), CODE_OK);
+}
+
+static void a_checkpoint_that_lost_its_manifest_stays_until_a_user_deletes_it(void **state)
+{
+    struct rig *rig = *state;
+    assert_int_equal(rename(MANIFEST, "manifest.json"), 0);
+    clear_unfinished_saves(rig);
+    assert_string_equal(rig_list(rig, "job"), "job:2r! job:4r job:5r");
+
+    assert_int_equal(rename("manifest.json", MANIFEST), 0);
+    assert_int_equal(rig_read(rig, "job", 2, 1), CODE_OK);
+
+    assert_int_equal(unlink(MANIFEST), 0);
+    assert_int_equal(rig_run(rig, KIND(DELETE), "job", 2), CODE_OK);
+    assert_false(file_exists(NEWEST));
+}
+
+/* A lead that was frozen in mid-commit can write its marker after the checkpoint was deleted. */
+static void a_finished_marker_alone_is_not_a_checkpoint(void **state)
+{
+    struct rig *rig = *state;
+    assert_int_equal(rig_run(rig, KIND(DELETE), "job", 2), CODE_OK);
+    assert_int_equal(mkdir(NEWEST, 0700), 0);
+    file_write(NEWEST "finished", "");
+    assert_string_equal(rig_list(rig, "job"), "job:1");
+    rig_save(rig, "job");
+    assert_false(file_exists(NEWEST));
+}
+
+static void a_version_1_folder_with_no_manifest_is_kept_unless_it_was_cut_short(void **state)
+{
+    struct rig *rig = *state;
+    assert_int_equal(mkdir("storage/job/00000003", 0700), 0);
+    file_write("storage/job/00000003/shard-0.safetensors", "whole");
+    assert_int_equal(mkdir("storage/job/00000004", 0700), 0);
+    file_write("storage/job/00000004/shard-0.safetensors", "whole");
+    file_write("storage/job/00000004/shard-1.safetensors.partial", "cut short");
+    assert_string_equal(rig_list(rig, "job"), "job:1 job:2 job:3!");
+
+    clear_unfinished_saves(rig);
+    assert_true(file_exists("storage/job/00000003/shard-0.safetensors"));
+    assert_false(file_exists("storage/job/00000004"));
+    assert_int_equal(rig_run(rig, KIND(DELETE), "job", 3), CODE_OK);
+    assert_false(file_exists("storage/job/00000003"));
 }
 
 static void damage_on_a_further_branch_with_a_lower_id_is_named(void **state)
@@ -299,6 +366,10 @@ int main(void)
         DAMAGE_TEST(damaged_extra_bytes_are_passed_over),
         DAMAGE_TEST(a_damaged_index_is_passed_over),
         DAMAGE_TEST(a_damaged_manifest_is_passed_over),
+        DAMAGE_TEST(a_lost_manifest_is_damage_and_is_passed_over),
+        DAMAGE_TEST(a_checkpoint_that_lost_its_manifest_stays_until_a_user_deletes_it),
+        DAMAGE_TEST(a_finished_marker_alone_is_not_a_checkpoint),
+        DAMAGE_TEST(a_version_1_folder_with_no_manifest_is_kept_unless_it_was_cut_short),
         DAMAGE_TEST(damage_on_a_further_branch_with_a_lower_id_is_named),
         DAMAGE_TEST(a_file_name_that_leads_out_is_refused),
         DAMAGE_TEST(a_newer_version_is_refused_and_not_passed_over),

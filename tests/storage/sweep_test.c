@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "storage/layout.h"
 #include "tests/storage/rig.h"
 
 enum call {
@@ -13,6 +14,7 @@ enum call {
     SYNC,
     RENAME,
     READ,
+    UNLINK,
     ALLOCATE,
 };
 
@@ -24,6 +26,7 @@ WRAP(write);
 WRAP(fsync);
 WRAP(rename);
 WRAP(read);
+WRAP(unlink);
 WRAP(malloc);
 WRAP(calloc);
 WRAP(reallocarray);
@@ -56,6 +59,11 @@ int __wrap_rename(const char *from, const char *to)
 ssize_t __wrap_read(int descriptor, void *data, size_t bytes)
 {
     return is_refused(READ) ? -1 : __real_read(descriptor, data, bytes);
+}
+
+int __wrap_unlink(const char *path)
+{
+    return is_refused(UNLINK) ? -1 : __real_unlink(path);
 }
 
 void *__wrap_malloc(size_t bytes)
@@ -138,6 +146,7 @@ static void sweep_saves(struct rig *rig, enum call call)
         }
         if (outcome.code || call != ALLOCATE) /* which may have been for a line of the log */
             assert_names_cause(outcome.code ? outcome.message : rig->log, call);
+        assert_null(strchr(rig_list(rig, "job"), '!'));
         assert_int_equal(restore(rig, &step), CODE_OK);
         assert_in_range(step, outcome.code ? next - 1 : next, next);
         assert_int_equal(save(rig, ++step).code, CODE_OK);
@@ -185,6 +194,29 @@ static void a_restore_without_memory_says_so(void **state)
     sweep_restores(*state, ALLOCATE);
 }
 
+static void a_deletion_that_is_cut_short_is_no_damage_and_is_finished_later(void **state)
+{
+    struct rig *rig = *state;
+    rig_keep(rig, 0, 0, 1);
+    for (int turn = 1;; turn++) {
+        uint64_t id = rig_save(rig, "job");
+        struct path folder = layout_checkpoint("storage/job", (struct checkpoint_name){id, 1});
+        arm(UNLINK, turn);
+        enum code code = rig_run(rig, KIND(DELETE), "job", id);
+        if (!disarm()) {
+            assert_int_equal(code, CODE_OK);
+            assert_true(turn > 5);
+            return;
+        }
+        assert_int_equal(code, CODE_UNAVAILABLE);
+        assert_int_equal(rig_run(rig, KIND(VERIFY), "job", 0), CODE_OK);
+        for (size_t i = 0; i < rig->answer_count; i++)
+            assert_string_equal(rig_checkpoint(rig, i)->damage, "");
+        rig_save(rig, "job");
+        assert_false(file_exists(folder.text));
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -192,6 +224,7 @@ int main(void)
         RIG_TEST(a_save_without_memory_says_so_and_spares_the_last),
         RIG_TEST(a_restore_that_the_disk_fails_names_the_file),
         RIG_TEST(a_restore_without_memory_says_so),
+        RIG_TEST(a_deletion_that_is_cut_short_is_no_damage_and_is_finished_later),
     };
     is_tester = true;
     return cmocka_run_group_tests(tests, NULL, NULL);
