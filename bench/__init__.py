@@ -1,1 +1,1 @@
-"""Stepwell beside its peers, on the same work in the same run. Start it with scripts/bench."""
+"""Times Stepwell and its peers on the same work, in the same run. Start it with scripts/bench."""

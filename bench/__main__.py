@@ -1,9 +1,9 @@
-"""Starts the benchmark in its environment, which malloc reads only when a process starts."""
+"""Restarts Python with the variables below, which malloc reads only when a process starts."""
 
 import os
 import sys
 
-# For every system alike.
+# These settings apply to every system alike.
 ENVIRONMENT = {
     # Freed gradients stay mapped. Otherwise faulting them in again takes most of each step.
     "MALLOC_MMAP_MAX_": "0",

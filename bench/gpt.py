@@ -44,7 +44,8 @@ class Transformer(nn.Sequential):
         self.positions = nn.Parameter(0.02 * torch.randn(size.context, size.width))
 
     def forward(self, batch: Tensor) -> Tensor:
-        """Each token's loss. Their sum has gradients large enough for the weight check to bite."""
+        """Returns each token's loss. Their sum has gradients large enough for the weight check to
+        notice a wrong step."""
         hidden = functional.embedding(batch[:, :-1], self.tokens) + self.positions[:TOKENS]
         for layer in self:
             hidden = layer(hidden)

@@ -42,7 +42,8 @@ WORKS: dict[str, Callable[[Options], Section]] = {
     "checkpoint": checkpoint.run,
     "recovery": recovery.run,
     "consolidate": consolidate.run,
-    "gpu": gpu.run,  # last: it computes in this process, which then cannot fork workers
+    # This work is last, since it computes in this process, which then cannot fork workers.
+    "gpu": gpu.run,
 }
 
 

@@ -24,7 +24,7 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def shrink(self) -> "Model":
-        """One of the same kind that steps in milliseconds."""
+        """Returns a model of the same kind that steps in milliseconds."""
 
     @property
     def shapes(self) -> list[Shape]:
@@ -35,12 +35,12 @@ class Model(abc.ABC):
         return sum(map(math.prod, self.shapes))
 
     def build(self) -> nn.Module:
-        """The same initial weights in every process."""
+        """Returns the module, with the same initial weights in every process."""
         generator = torch.Generator().manual_seed(0)
         return nn.Sequential(*(Block(shapes, generator) for shapes in self.blocks()))
 
     def batch(self, rank: int, step: int) -> Tensor:
-        """Noise, long enough to give each row and each column of any tensor its own number."""
+        """Returns noise, long enough to give each row and column of any tensor its own number."""
         return torch.randn(2 * max(map(max, self.shapes)), generator=seeded(rank, step))
 
 
@@ -84,7 +84,7 @@ def seeded(rank: int, step: int) -> torch.Generator:
     return torch.Generator().manual_seed(step * 1024 + rank)
 
 
-class Touch(torch.autograd.Function):
+class SyntheticLayer(torch.autograd.Function):
     """Stands in for a layer. The weight's gradient is a column plus a row, cut from the input."""
 
     @staticmethod
@@ -110,5 +110,5 @@ class Block(nn.Module):
 
     def forward(self, activation: Tensor) -> Tensor:
         for weight in self.parameters(recurse=False):
-            activation = Touch.apply(activation, weight)
+            activation = SyntheticLayer.apply(activation, weight)
         return activation

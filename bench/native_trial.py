@@ -16,7 +16,7 @@ from bench.processes import (
     TrialError,
     first_line,
     proportional_bytes,
-    run_apart,
+    run_in_worker,
     running,
     start_shards,
 )
@@ -24,7 +24,7 @@ from bench.reference import check_error, largest_error
 from bench.trial import step_seconds
 from bench.workload import ADAMW, Workload
 
-PERIOD = 1009  # as in bench/native/rig.h
+PERIOD = 1009  # as in bench/native/support.h
 
 
 @dataclass(frozen=True)
@@ -38,27 +38,30 @@ class NativeTrial:
         return statistics.median(self.step_seconds)
 
 
-def wave(phase: int) -> torch.Tensor:
+def sawtooth(phase: int) -> torch.Tensor:
     return (torch.arange(PERIOD) + phase) % PERIOD / 512 - 1
 
 
 def weight_error(periods: list[list[str]], workload: Workload, rule: str) -> float:
-    right = wave(0)
-    right.grad = torch.stack([wave(7 * (rank + 1)) for rank in range(workload.trainers)]).mean(0)
-    sgd, adamw = torch.optim.SGD([right], ADAMW["lr"]), torch.optim.AdamW([right], **ADAMW)
+    expected = sawtooth(0)
+    gradients = [sawtooth(7 * (rank + 1)) for rank in range(workload.trainers)]
+    expected.grad = torch.stack(gradients).mean(0)
+    sgd, adamw = torch.optim.SGD([expected], ADAMW["lr"]), torch.optim.AdamW([expected], **ADAMW)
     for _ in range(workload.steps):
         (sgd if rule == "sgd" else adamw).step()
-    return largest_error([torch.tensor([list(map(float, each)) for each in periods])], [right])
+    return largest_error([torch.tensor([list(map(float, each)) for each in periods])], [expected])
 
 
-def follow(
+def collect_trial(
     trainers: "list[subprocess.Popen[str]]", shard_pids: list[int], workload: Workload, rule: str
 ) -> NativeTrial:
     reports = [json.loads(first_line(trainer, "a trainer")) for trainer in trainers]
     memory_bytes = sum(map(proportional_bytes, [each.pid for each in trainers] + shard_pids))
     if not all(report["repeats"] for report in reports):
         raise TrialError("weights that had the same start and the same gradients now differ")
-    error = run_apart(lambda: weight_error([each["weights"] for each in reports], workload, rule))
+    error = run_in_worker(
+        lambda: weight_error([each["weights"] for each in reports], workload, rule)
+    )
     check_error(error)
     seconds = step_seconds(report["ends"] for report in reports)
     return NativeTrial(seconds[-workload.timed_steps :], memory_bytes, error)
@@ -69,10 +72,8 @@ def run_native(
 ) -> NativeTrial:
     sizes = (workload.model.parameters, workload.steps, len(workload.model.shapes))
     with contextlib.ExitStack() as stack:
-        hosts, pinned = (
-            [LOOPBACK] * workload.shards,
-            workload.tuning if transport == "grpc" else None,
-        )
+        hosts = [LOOPBACK] * workload.shards
+        pinned = workload.tuning if transport == "grpc" else None
         shards = stack.enter_context(start_shards(programs, hosts, pinned=pinned))
         job = os.environ | {
             "STEPWELL_ADDRESS": shards.address,
@@ -80,14 +81,14 @@ def run_native(
         }
         trainers = []
         for rank in range(workload.trainers):
-            words = (programs / "stepwell-bench-trainer", rank, *sizes, rule, transport)
-            trainer = running(words, env=job | {"RANK": str(rank)})
+            command = (programs / "stepwell-bench-trainer", rank, *sizes, rule, transport)
+            trainer = running(command, env=job | {"RANK": str(rank)})
             trainers.append(stack.enter_context(trainer))
-        return follow(trainers, shards.pids, workload, rule)
+        return collect_trial(trainers, shards.pids, workload, rule)
 
 
 def connect(stack: contextlib.ExitStack) -> dict[str, int]:
-    """Both ends of a new TCP connection."""
+    """Returns the descriptors of both ends of a new TCP connection, by role."""
     with socket.create_server((LOOPBACK.address, 0)) as listener:
         trainer = stack.enter_context(socket.create_connection(listener.getsockname()))
         shard = stack.enter_context(listener.accept()[0])
@@ -100,15 +101,18 @@ def run_sockets(workload: Workload, programs: Path) -> NativeTrial:
     sizes = (workload.model.parameters, workload.steps, workload.shards)
     with contextlib.ExitStack() as stack:
 
-        def start(role: str, index: int, wires: list[dict[str, int]]) -> "subprocess.Popen[str]":
-            ends = [wire[role] for wire in wires]
-            words = (programs / "stepwell-bench-sockets", role, index, *sizes, *ends)
-            return stack.enter_context(running(words, pass_fds=ends))
+        def start(
+            role: str, index: int, connections: list[dict[str, int]]
+        ) -> "subprocess.Popen[str]":
+            ends = [connection[role] for connection in connections]
+            command = (programs / "stepwell-bench-sockets", role, index, *sizes, *ends)
+            return stack.enter_context(running(command, pass_fds=ends))
 
-        with contextlib.ExitStack() as ours:  # closed here, so that one's death ends the others
+        # This process closes its copies of the sockets, so that one program's death ends the rest.
+        with contextlib.ExitStack() as our_sockets:
             ranks, shards = range(workload.trainers), range(workload.shards)
-            wires = [[connect(ours) for _ in shards] for _ in ranks]
+            connections = [[connect(our_sockets) for _ in shards] for _ in ranks]
             for shard in shards:
-                start("shard", shard, [row[shard] for row in wires])
-            trainers = [start("trainer", rank, wires[rank]) for rank in ranks]
-        return follow(trainers, [], workload, "sgd")
+                start("shard", shard, [row[shard] for row in connections])
+            trainers = [start("trainer", rank, connections[rank]) for rank in ranks]
+        return collect_trial(trainers, [], workload, "sgd")

@@ -23,14 +23,16 @@ class Host:
     holder: int | None = None  # the process that keeps its namespaces alive
 
     def command(self, *words: str) -> list[str]:
-        """The command that runs `words` on this host."""
+        """Returns the command that runs `words` on this host."""
         enter = ["nsenter", f"--target={self.holder}", "--user", "--net", "--preserve-credentials"]
         return [*enter, *words] if self.holder else list(words)
 
     def enter(self) -> None:
-        """Moves this process there. It must have one thread."""
+        """Moves this process, which must have only one thread, into the host's namespaces."""
+        if not self.holder:
+            return
         libc = ctypes.CDLL(None, use_errno=True)
-        for kind in ("user", "net") if self.holder else ():
+        for kind in ("user", "net"):
             with open(f"/proc/{self.holder}/ns/{kind}") as namespace:
                 if libc.setns(namespace.fileno(), 0) != 0:
                     raise OSError(ctypes.get_errno(), f"cannot enter a host's {kind} namespace")
@@ -47,13 +49,14 @@ LOOPBACK = Host("127.0.0.1", "lo")
 
 
 def crossing_seconds(count: float, link_rate: float) -> float:
-    """How long `count` bytes take over one link, one way."""
+    """Returns how long `count` bytes take over one link, one way."""
     return 8 * count / (link_rate * PAYLOAD_SHARE)
 
 
 @contextlib.contextmanager
-def hold(unshare: list[str]) -> Iterator[int]:
-    """`cat` keeps the namespaces until its input closes, as the end of this process also does."""
+def keep_namespaces(unshare: list[str]) -> Iterator[int]:
+    """Yields the id of a `cat` that keeps the new namespaces alive. It ends when its input closes,
+    which also happens if this process dies."""
     command = [*unshare, "sh", "-c", "echo && exec cat"]
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True) as holder:
         assert holder.stdout is not None
@@ -63,7 +66,7 @@ def hold(unshare: list[str]) -> Iterator[int]:
         yield holder.pid
 
 
-def plug_in(host: Host, switch: Host, port: str, link_rate: float) -> None:
+def connect_to_switch(host: Host, switch: Host, port: str, link_rate: float) -> None:
     shape = f"root tbf rate {link_rate:.0f}bit {QUEUE}"
     switch.configure(
         f"ip link add {port} type veth peer name {host.interface} netns {host.holder}",
@@ -80,17 +83,17 @@ def plug_in(host: Host, switch: Host, port: str, link_rate: float) -> None:
 
 @contextlib.contextmanager
 def make_hosts(count: int, link_rate: float | None) -> Iterator[list[Host]]:
-    """With no rate, every host is this machine."""
+    """Yields `count` hosts. With no link rate, every host is this machine's loopback."""
     if link_rate is None:
         yield [LOOPBACK] * count
         return
     with contextlib.ExitStack() as stack:
-        holder = stack.enter_context(hold(["unshare", "--map-root-user", "--net"]))
+        holder = stack.enter_context(keep_namespaces(["unshare", "--map-root-user", "--net"]))
         switch = Host("", "switch", holder)
         switch.configure("ip link add switch type bridge", "ip link set switch up")
         hosts = []
         for number in range(1, count + 1):
-            holder = stack.enter_context(hold(switch.command("unshare", "--net")))
-            hosts.append(Host(f"192.0.2.{number}", "cable", holder))
-            plug_in(hosts[-1], switch, f"port{number}", link_rate)
+            holder = stack.enter_context(keep_namespaces(switch.command("unshare", "--net")))
+            hosts.append(Host(f"192.0.2.{number}", "eth0", holder))
+            connect_to_switch(hosts[-1], switch, f"port{number}", link_rate)
         yield hosts

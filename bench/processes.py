@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 
 
 class TrialError(Exception):
-    """A system crashed, hung, could not start or gave a wrong answer."""
+    """A system crashed, hung, could not start or gave a wrong worker_main."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def proportional_bytes(pid: int) -> int:
-    """The process's PSS, in which a page is divided among all that map it."""
+    """Returns the process's PSS, in which a page is divided among all that map it."""
     rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
     return 1024 * int(re.findall(r"^Pss: +(\d+) kB", rollup, re.MULTILINE)[0])
 
 
-def answer(function: Callable[[int], object], rank: int, pipe: Connection) -> None:
+def worker_main(function: Callable[[int], object], rank: int, pipe: Connection) -> None:
     os.dup2(2, 1)  # standard output is for the report alone
     torch.set_num_threads(1)
     try:
@@ -61,7 +61,8 @@ def answer(function: Callable[[int], object], rank: int, pipe: Connection) -> No
 
 
 def collect(pipes: list[Connection]) -> list[Any]:
-    """Gives up at the first failure, since the other workers may be waiting for that one."""
+    """Returns each worker's result. Raises at the first failure, since the other workers may be
+    waiting for the one that failed."""
     deadline = time.monotonic() + TRIAL_TIMEOUT_SECONDS
     results: dict[object, Any] = {}
     while waiting := [pipe for pipe in pipes if pipe not in results]:
@@ -86,14 +87,14 @@ def run_workers(function: Callable[[int], Result], count: int) -> list[Result]:
             ours, theirs = FORK.Pipe(duplex=False)
             pipes.append(stack.enter_context(ours))
             with theirs:
-                worker = FORK.Process(target=answer, args=(function, rank, theirs))
+                worker = FORK.Process(target=worker_main, args=(function, rank, theirs))
                 worker.start()
             stack.callback(worker.join)
             stack.callback(worker.kill)
         return collect(pipes)
 
 
-def run_apart(function: Callable[[], Result]) -> Result:
+def run_in_worker(function: Callable[[], Result]) -> Result:
     return run_workers(lambda _: function(), 1)[0]
 
 
@@ -124,18 +125,24 @@ def start_shards(
     device: str = "cpu",
     pinned: Mapping[str, str] | None = None,
 ) -> Iterator[Shards]:
-    """One on each host. They divide the cores. The user's variables overrule those `pinned`."""
+    """Starts a shard on each host, and divides the cores among them.
+
+    `pinned` holds variables for the shards, which the user's own environment overrides.
+    """
     variables = {**(pinned or {}), **os.environ}
     threads = max(1, len(os.sched_getaffinity(0)) // len(hosts))
     server = [str(programs / "stepwell-server"), f"--shards={len(hosts)}", f"--device={device}"]
-    server += [f"--threads={threads}", *flags, *([] if LOOPBACK in hosts else ["--insecure"])]
+    server += [f"--threads={threads}", *flags]
+    if LOOPBACK not in hosts:
+        server.append("--insecure")
     with tempfile.TemporaryFile("a+") as log, contextlib.ExitStack() as stack:
         addresses: list[str] = []
         pids = []
         try:
             for index, host in enumerate(hosts):
                 own = [f"--shard={index}", f"--listen={host.address}:0"]
-                own += [f"--lead={addresses[0]}"] if addresses else []
+                if index > 0:
+                    own.append(f"--lead={addresses[0]}")
                 command = host.command(*server, *own)
                 shard = stack.enter_context(running(command, stderr=log, env=variables))
                 addresses.append(first_line(shard, f"shard {index}").removeprefix("listening on "))

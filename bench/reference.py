@@ -11,11 +11,11 @@ from bench.workload import ADAMW, Workload
 # A step moves a weight by about 1e-4. Rounding moves it by about 1e-8.
 TOLERANCE = 1e-6
 # bfloat16 is off by up to 2^-7 in a gradient of 2 to 4, and the learning rate is 2^-10.
-BF16_TOLERANCE_A_STEP = 1e-5
+BF16_TOLERANCE_PER_STEP = 1e-5
 
 
 def tolerance_for(workload: Workload) -> float:
-    return BF16_TOLERANCE_A_STEP * workload.steps if workload.bf16 else TOLERANCE
+    return BF16_TOLERANCE_PER_STEP * workload.steps if workload.bf16 else TOLERANCE
 
 
 def reference_optimizer(workload: Workload) -> torch.optim.Optimizer:
@@ -41,8 +41,10 @@ def reference_weights(workload: Workload) -> list[Tensor]:
 
 @torch.no_grad()
 def largest_error(weights: Iterable[Tensor], reference: Iterable[Tensor]) -> float:
-    """The largest difference in any one element. A NaN counts as infinitely wrong."""
-    errors = [(ours - right).abs_().max() for ours, right in zip(weights, reference, strict=True)]
+    """Returns the largest difference in any one element. A NaN counts as infinitely wrong."""
+    errors = [
+        (ours - expected).abs_().max() for ours, expected in zip(weights, reference, strict=True)
+    ]
     return torch.stack(errors).max().nan_to_num(nan=torch.inf, posinf=torch.inf).item()
 
 

@@ -14,7 +14,7 @@ from typing import Literal
 
 import torch
 
-# The rest hold figures, and align right.
+# The other columns hold figures, and align right.
 TEXT_COLUMNS = {"Work", "System", "Settings", "Device", "Measure", "Beside", "Target", "Result"}
 VERDICT_COLUMNS = ["Measure", "Figure", "Target", "Result"]
 
@@ -44,7 +44,7 @@ class Section:
 
     caption: str
     columns: list[str] = field(default_factory=list)
-    rows: list[list[str]] = field(default_factory=list)  # one may stop short of the last column
+    rows: list[list[str]] = field(default_factory=list)  # A row may stop short of the last column.
     measurements: dict[str, object] = field(default_factory=dict)  # for --json
     failures: list[str] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
@@ -90,7 +90,7 @@ def describe_machine(programs: Path) -> dict[str, str]:
 
 
 def format_table(columns: list[str], rows: list[list[str]], *, text: bool = False) -> str:
-    """Padded, so that it reads as well in a terminal as on a page."""
+    """Returns a Markdown table, padded so that it reads as well in a terminal as on a page."""
     padded = []
     for heading, *cells in itertools.zip_longest(columns, *rows, fillvalue=""):
         width = max(3, *(len(cell) for cell in (heading, *cells)))
@@ -118,6 +118,7 @@ def format_summary(sections: dict[str, Section]) -> str:
     rows = []
     for name, section in sections.items():
         rows += [[name, *verdict.row()] for verdict in section.verdicts]
-        rows += [[name, "", "", "", "**failed**"]] if section.failures else []
+        if section.failures:
+            rows.append([name, "", "", "", "**failed**"])
     seconds = sum(section.seconds for section in sections.values())
     return f"\n## Targets ({seconds:.0f} s)\n\n{format_table(['Work', *VERDICT_COLUMNS], rows)}"

@@ -25,7 +25,7 @@ Settings = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Rig:
+class TrainingSetup:
     """What a training loop calls, and where this process keeps optimizer state."""
 
     model: nn.Module
@@ -44,18 +44,20 @@ class Rig:
 class System:
     title: str
     role: Literal["stepwell", "peer", "floor"]
-    rig: Callable[..., Rig]  # takes the model, and one of the candidates as keywords
+    # It takes the model, and one of the candidates as keywords.
+    set_up: Callable[..., TrainingSetup]
     candidates: tuple[Settings, ...] = ({},)
-    tuned_as: str | None = None  # the title of one whose best settings it takes, if that has run
-    grpc: bool = False  # even on one machine
+    # If the system with this title has run, its best settings are used and no others are tried.
+    tuned_as: str | None = None
+    grpc: bool = False  # whether it uses gRPC even on one machine
     colocated: bool = False  # on links, whether the shards share the trainers' hosts
 
 
-def rig_stepwell(model: nn.Module, bf16: bool = False, **settings: Any) -> Rig:
+def set_up_stepwell(model: nn.Module, bf16: bool = False, **settings: Any) -> TrainingSetup:
     if bf16:
         settings |= {"gradient_dtype": torch.bfloat16, "weight_dtype": torch.bfloat16}
     optimizer = stepwell.ShardedOptimizer(model, AdamW(model.parameters(), **ADAMW), **settings)
-    return Rig(model, optimizer, optimizer.state.held)
+    return TrainingSetup(model, optimizer, optimizer.state.held)
 
 
 def replicate(model: nn.Module, bf16: bool = False, **settings: Any) -> nn.Module:
@@ -67,21 +69,21 @@ def replicate(model: nn.Module, bf16: bool = False, **settings: Any) -> nn.Modul
     return replica
 
 
-def rig_ddp(model: nn.Module, **settings: Any) -> Rig:
+def set_up_ddp(model: nn.Module, **settings: Any) -> TrainingSetup:
     optimizer = AdamW(model.parameters(), fused=True, **ADAMW)
-    return Rig(replicate(model, **settings), optimizer, optimizer.state)
+    return TrainingSetup(replicate(model, **settings), optimizer, optimizer.state)
 
 
-def rig_zero(model: nn.Module, **settings: Any) -> Rig:
+def set_up_zero(model: nn.Module, **settings: Any) -> TrainingSetup:
     # overlap_with_ddp is left off: it needs NCCL, and drops the first steps' updates.
     replica = replicate(model, **settings)
     optimizer = ZeroRedundancyOptimizer(
         model.parameters(), AdamW, parameters_as_bucket_view=True, fused=True, **ADAMW
     )
-    return Rig(replica, optimizer, optimizer.optim.state)
+    return TrainingSetup(replica, optimizer, optimizer.optim.state)
 
 
-def rig_oss(model: nn.Module, **settings: Any) -> Rig:
+def set_up_oss(model: nn.Module, **settings: Any) -> TrainingSetup:
     # Imported here, so that every other system and work runs without it.
     from fairscale.nn.data_parallel import ShardedDataParallel  # type: ignore[import-untyped]
     from fairscale.optim import OSS  # type: ignore[import-untyped]
@@ -90,44 +92,46 @@ def rig_oss(model: nn.Module, **settings: Any) -> Rig:
     sharded = ShardedDataParallel(
         model, optimizer, broadcast_buffers=False, auto_refresh_trainable=False, **settings
     )
-    return Rig(sharded, optimizer, optimizer.optim.state, optimizer.clip_grad_norm)
+    return TrainingSetup(sharded, optimizer, optimizer.optim.state, optimizer.clip_grad_norm)
 
 
-def rig_fsdp2(model: nn.Module, shard_each_block: bool) -> Rig:
+def set_up_fsdp2(model: nn.Module, shard_each_block: bool) -> TrainingSetup:
     # Keeping the weights from forward to backward saves a second all-gather.
     mesh = init_device_mesh("cpu", (get_world_size(),))
     for module in [*model.children(), model] if shard_each_block else [model]:
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
     optimizer = AdamW(model.parameters(), fused=True, **ADAMW)
-    return Rig(model, optimizer, optimizer.state)
+    return TrainingSetup(model, optimizer, optimizer.state)
 
 
-def rig_floor(model: nn.Module) -> Rig:
+def set_up_floor(model: nn.Module) -> TrainingSetup:
     """Forward and backward alone: the part of every other row that no system can save."""
-    return Rig(model, None, {})
+    return TrainingSetup(model, None, {})
 
 
 SYSTEMS = {
-    "stepwell": System("Stepwell", "stepwell", rig_stepwell),
+    "stepwell": System("Stepwell", "stepwell", set_up_stepwell),
     "stepwell-grpc": System(
-        "Stepwell, gRPC", "stepwell", rig_stepwell, ({"transport": "grpc"},), grpc=True
+        "Stepwell, gRPC", "stepwell", set_up_stepwell, ({"transport": "grpc"},), grpc=True
     ),
-    "stepwell-colocated": System("Stepwell, co-located", "stepwell", rig_stepwell, colocated=True),
+    "stepwell-colocated": System(
+        "Stepwell, co-located", "stepwell", set_up_stepwell, colocated=True
+    ),
     "ddp": System(
         "DDP",
         "peer",
-        rig_ddp,
+        set_up_ddp,
         ({"bucket_cap_mb": 5}, {"bucket_cap_mb": 25}, {"bucket_cap_mb": 100}),
     ),
-    "zero": System("torch ZeRO", "peer", rig_zero, ({"bucket_cap_mb": 25},), tuned_as="DDP"),
+    "zero": System("torch ZeRO", "peer", set_up_zero, ({"bucket_cap_mb": 25},), tuned_as="DDP"),
     "oss": System(
         "fairscale OSS + ShardedDDP",
         "peer",
-        rig_oss,
+        set_up_oss,
         ({"reduce_buffer_size": 2**18}, {"reduce_buffer_size": 2**23}),
     ),
     "fsdp2": System(
-        "FSDP2", "peer", rig_fsdp2, ({"shard_each_block": True}, {"shard_each_block": False})
+        "FSDP2", "peer", set_up_fsdp2, ({"shard_each_block": True}, {"shard_each_block": False})
     ),
-    "floor": System("No exchange, no update", "floor", rig_floor),
+    "floor": System("No exchange, no update", "floor", set_up_floor),
 }

@@ -8,8 +8,9 @@ from typing import Any
 from bench.model import GptShapes, Model
 from bench.network import crossing_seconds
 
-# With its usual epsilon Adam ignores the gradient's scale, and a sum would pass for a mean. One as
-# large as the gradients costs the same. Powers of two make the decay factor exact in every system.
+# With its usual epsilon Adam ignores the gradient's scale, and a sum would pass for a mean. An
+# epsilon as large as the gradients takes no longer. Powers of two make the decay factor exact in
+# every system.
 ADAMW: dict[str, Any] = {"lr": 2**-10, "weight_decay": 2**-3, "eps": 1.0}
 
 
@@ -20,8 +21,8 @@ class Workload:
     # Enough for every system to allocate its state, and for DDP to rebuild its buckets.
     warmup_steps: int = 3
     rounds: int = 1
-    finalists: int = 3  # the most peers in a race's final, where all are in memory at once
-    turns: int = 1  # in one trial, each of `timed_steps`
+    finalists: int = 3  # the most peers in a comparison's final, where all are in memory at once
+    time_slices: int = 1  # in one trial; each has `timed_steps` timed steps
     trainers: int = 2
     shards: int = 2
     link_rate: float | None = None  # bits a second, each way; None for one machine
@@ -36,14 +37,15 @@ class Workload:
 
     @property
     def schedule(self) -> list[range]:
-        """The steps of the warm-up, and of each turn, whose first only starts the clock."""
+        """The steps of the warm-up, and then of each time slice. The first step of a slice only
+        starts the clock."""
         start, length = self.warmup_steps - 1, 1 + self.timed_steps
-        edges = [0, *(start + turn * length for turn in range(self.turns + 1))]
+        edges = [0, *(start + index * length for index in range(self.time_slices + 1))]
         return [range(first, end) for first, end in itertools.pairwise(edges)]
 
     @property
     def max_norm(self) -> float:
-        """About a third of the mean gradient's."""
+        """The clip's limit, which is about a third of the mean gradient's norm."""
         return math.sqrt(self.model.parameters) / 4
 
     @property
@@ -52,7 +54,7 @@ class Workload:
 
     @property
     def tuning(self) -> dict[str, str]:
-        """Settings for gRPC. Left to find its own, Stepwell takes more steps than a trial has."""
+        """Fixed settings for gRPC, since Stepwell's tuner needs more steps than a trial has."""
         return {
             "STEPWELL_EARLY": self.early,
             "STEPWELL_FUSION_KIB": str(self.fusion_kib),
@@ -60,13 +62,13 @@ class Workload:
         }
 
     def floor_seconds(self, *, colocated: bool = False) -> float:
-        """The time that the busiest link needs for the bytes of one of Stepwell's steps."""
+        """Returns the time that the busiest link needs for the bytes of one of Stepwell's steps."""
         assert self.link_rate
         trainers, shards = self.trainers, self.shards
         models = (shards + trainers - 2) / shards if colocated else max(1, trainers / shards)
-        # No weight is known before the norm is, so under a clip the two directions take turns.
-        turns = 2 if self.clipped else 1
-        return turns * crossing_seconds(models * self.wire_bytes, self.link_rate)
+        # No weight is known before the norm is, so under a clip the two directions cannot overlap.
+        crossings = 2 if self.clipped else 1
+        return crossings * crossing_seconds(models * self.wire_bytes, self.link_rate)
 
     def describe(self) -> str:
         count = len(self.model.shapes)
@@ -82,7 +84,7 @@ HOST = Workload(
     finalists=1,
 )
 TINY = Workload(HOST.model.shrink(), timed_steps=50, warmup_steps=10, rounds=20)
-# The links set the pace, so few steps are enough, and a race needs no final.
+# The links set the pace, so few steps are enough, and a comparison needs no final.
 LINKS = Workload(
     GptShapes(layers=6, width=256, vocabulary=8192, context=1024),
     timed_steps=5,

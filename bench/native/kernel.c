@@ -3,11 +3,11 @@
 #include <err.h>
 #include <stdio.h>
 
-#include "bench/native/rig.h"
+#include "bench/native/support.h"
 #include "common/base/limits.h"
 #include "common/model/payload_io.h"
 
-enum array {
+enum pass_array {
     GRADIENT,
     WEIGHTS,
     FIRST_MOMENT,
@@ -23,7 +23,7 @@ struct bench {
     double options[RULE_MAX_OPTIONS];
 };
 
-static bool upload(const struct bench *bench, enum array array, uint64_t at, float *values,
+static bool upload(const struct bench *bench, enum pass_array array, uint64_t at, float *values,
                    uint64_t count, struct status *status)
 {
     return device_copy(bench->device, (struct operand){bench->arrays[array] + at, DTYPE_F32, true},
@@ -41,8 +41,9 @@ static bool fill(const struct bench *bench, struct status *status)
             gradient[i] = (float)((at + i) % 2001) / 1e5F - 0.01F;
             weights[i] = (float)((at + i) % 1009) / 1e3F - 0.5F;
         }
-        if (!upload(bench, GRADIENT, at, gradient, count, status) ||
-            !upload(bench, WEIGHTS, at, weights, count, status))
+        if (!upload(bench, GRADIENT, at, gradient, count, status))
+            return false;
+        if (!upload(bench, WEIGHTS, at, weights, count, status))
             return false;
     }
     return true;
@@ -93,7 +94,7 @@ static bool run_step(const struct bench *bench, uint64_t step_number, struct sta
     return device_wait(device, device->ops->mark(device), status);
 }
 
-static bool report(const struct bench *bench, uint64_t repeats, struct status *status)
+static bool time_passes(const struct bench *bench, uint64_t repeats, struct status *status)
 {
     printf("{\"device\": \"%s\", \"seconds\": [", bench->device->description);
     for (uint64_t step = 1; step <= repeats; step++) {
@@ -115,7 +116,9 @@ int main(int count, char **arguments)
     uint64_t repeats = parse_number(arguments[3], 1, MAX_STEPS);
     struct status status;
     bench.device = device_open(count > 4 ? arguments[4] : "cpu", (uint32_t)threads, &status);
-    bool timed = bench.device && set_up(&bench, &status) && report(&bench, repeats, &status);
+    bool timed = false;
+    if (bench.device && set_up(&bench, &status))
+        timed = time_passes(&bench, repeats, &status);
     if (!timed)
         fprintf(stderr, "stepwell-bench-kernel: %s\n", status.message);
     if (bench.device)

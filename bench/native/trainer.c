@@ -8,14 +8,14 @@
 
 #include <stepwell.h>
 
-#include "bench/native/rig.h"
+#include "bench/native/support.h"
 #include "common/base/limits.h"
 
-#define MOST_TENSORS 65536
+#define MAX_BENCH_TENSORS 65536
 
 static stepwell_status status;
-static void *weights[MOST_TENSORS];
-static const void *gradients[MOST_TENSORS];
+static void *weights[MAX_BENCH_TENSORS];
+static const void *gradients[MAX_BENCH_TENSORS];
 static const stepwell_arrays ARRAYS = {
     .size = sizeof ARRAYS, .weights = weights, .gradients = gradients};
 
@@ -54,7 +54,7 @@ int main(int count, char **arguments)
     uint32_t rank = (uint32_t)parse_number(arguments[1], 0, UINT32_MAX);
     uint64_t elements = parse_number(arguments[2], PERIOD, MAX_MODEL_ELEMENTS);
     uint64_t steps = parse_number(arguments[3], 1, MAX_STEPS);
-    uint64_t tensors = parse_number(arguments[4], 1, MOST_TENSORS);
+    uint64_t tensors = parse_number(arguments[4], 1, MAX_BENCH_TENSORS);
 
     stepwell_trainer *trainer = open_trainer(arguments[5], arguments[6]);
     float *all_weights = make_weights(0, elements);

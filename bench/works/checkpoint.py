@@ -13,16 +13,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.deployment import Deployment, Trainer, deploy
 from bench.options import Options
 from bench.processes import FORK, TrialError, scratch_folder
 from bench.report import Section, Verdict, milliseconds, progress
-from bench.stage import Stage, Trainer, set_stage
 from bench.systems import SYSTEMS
 from bench.trial import step_seconds
 from bench.workload import HOST, Workload
 
 PACE_STEPS = 20
-MOST_STEPS = 2
+MAX_STEPS_LOST = 2
 BLOCK_BYTES = 8 << 20
 STATE_BYTES = 12  # for each parameter
 COLUMNS = ["Measure", "Step, ms", "Steps until durable", "Longest, ms", "Lost, ms", "Lost, steps"]
@@ -42,9 +42,10 @@ class Loss(NamedTuple):
         return self.seconds / self.pace_seconds
 
 
-def measure_loss(stage: Stage, disturb: Callable[[], Callable[[], bool]]) -> Loss:
-    """Rank 0 calls `disturb` once the pace is known. What that returns says when it is over."""
-    workload = stage.workload
+def measure_loss(deployment: Deployment, disturb: Callable[[], Callable[[], bool]]) -> Loss:
+    """Trains through a disturbance. Once the pace is known, rank 0 calls `disturb`, which starts
+    the disturbance and returns a function that says whether it is over."""
+    workload = deployment.workload
     last = FORK.Value("q", 0)
 
     def train(trainer: Trainer) -> list[float]:
@@ -52,27 +53,33 @@ def measure_loss(stage: Stage, disturb: Callable[[], Callable[[], bool]]) -> Los
         ends = [trainer.step(batch).end for _ in range(workload.steps + 1)]
         is_over = disturb() if trainer.rank == 0 else lambda: False
         while not 0 < last.value <= len(ends):
-            # One more step, in which the other ranks hear of it and a manifest is synced.
+            # Make one more step, in which the other ranks learn of the end and a manifest is
+            # synced.
             if is_over():
                 last.value = len(ends) + 1
             ends.append(trainer.step(batch).end)
         return ends
 
-    seconds = step_seconds(stage.run(train, {}))  # from the second step on
+    seconds = step_seconds(deployment.run(train, {}))  # from the second step on
     pace = statistics.mean(seconds[workload.warmup_steps - 1 : workload.steps - 1])
     return Loss(pace, seconds[workload.steps - 1 :])
 
 
 def measure_checkpoint(workload: Workload, storage: Path, programs: Path) -> Loss:
     flags = (f"--checkpoint-storage={storage}", f"--checkpoint-every-steps={workload.steps + 1}")
-    with set_stage(workload, SYSTEMS["stepwell"], programs, *flags) as stage:
-        loss = measure_loss(stage, lambda: lambda: any(storage.rglob("manifest.json")))
-        verify(programs, stage.shards.address)
+
+    def is_saved() -> bool:
+        return any(storage.rglob("manifest.json"))
+
+    with deploy(workload, SYSTEMS["stepwell"], programs, *flags) as deployment:
+        # The shards start the save themselves, so there is nothing to start here.
+        loss = measure_loss(deployment, lambda: is_saved)
+        verify(programs, deployment.shards.address)
     return loss
 
 
 def measure_plain_write(workload: Workload, storage: Path, programs: Path) -> Loss:
-    """Past the page cache, as the shards write."""
+    """Measures the loss to `dd`, which bypasses the page cache as the shards do."""
     blocks = STATE_BYTES * workload.model.parameters // BLOCK_BYTES + 1
     command = ["dd", "if=/dev/zero", f"of={storage}/plain", f"bs={BLOCK_BYTES}", f"count={blocks}"]
 
@@ -86,8 +93,8 @@ def measure_plain_write(workload: Workload, storage: Path, programs: Path) -> Lo
 
         return has_ended
 
-    with set_stage(workload, SYSTEMS["stepwell"], programs) as stage:
-        return measure_loss(stage, start)
+    with deploy(workload, SYSTEMS["stepwell"], programs) as deployment:
+        return measure_loss(deployment, start)
 
 
 def verify(programs: Path, address: str) -> None:
@@ -122,5 +129,5 @@ def run(options: Options) -> Section:
         section.rows.append(table_row(name, rounds[len(rounds) // 2]))
         section.measurements[name] = [loss._asdict() for loss in rounds]
     cost = statistics.median_high(loss.steps for loss in losses["A checkpoint"])
-    section.verdicts.append(Verdict("Steps lost to a checkpoint", cost, "at most", MOST_STEPS))
+    section.verdicts.append(Verdict("Steps lost to a checkpoint", cost, "at most", MAX_STEPS_LOST))
     return section

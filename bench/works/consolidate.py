@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bench.deployment import Trainer, deploy
 from bench.options import Options
-from bench.processes import TrialError, run_apart, scratch_folder
+from bench.processes import TrialError, run_in_worker, scratch_folder
 from bench.reference import check_error, largest_error, reference_optimizer
 from bench.report import Section, Verdict, milliseconds, progress
-from bench.stage import Trainer, set_stage
 from bench.systems import SYSTEMS
 from bench.workload import HOST, Workload
 
-# How many samples each takes. One of OSS's lasts seconds, and one of torch's about a minute.
+# How many samples each system takes. A sample lasts seconds for OSS, and about a minute for ZeRO.
 SAMPLES = {"stepwell": 11, "zero": 1, "oss": 3}
 # The moments are of order 1, so rounding moves them by about 1e-7.
 TOLERANCE = 1e-5
@@ -40,11 +40,11 @@ def moments(state_dict: dict[str, Any]) -> list[Tensor]:
 
 
 def gather(trainer: Trainer, count: int, reference: Path) -> Samples:
-    optimizer: Any = trainer.rig.optimizer
+    optimizer: Any = trainer.setup.optimizer
     trainer.train()
     seconds = []
     for _ in range(count):
-        state_dict = None  # freed off the clock
+        state_dict = None  # freed before the timing starts
         trainer.barrier.wait()
         start = time.monotonic()
         optimizer.consolidate_state_dict(0)
@@ -59,8 +59,10 @@ def gather(trainer: Trainer, count: int, reference: Path) -> Samples:
 def measure(workload: Workload, name: str, reference: Path, options: Options) -> Samples:
     system = SYSTEMS[name]
     progress(f"consolidate: {system.title}")
-    with set_stage(workload, system, options.programs) as stage:
-        ranks = stage.run(lambda it: gather(it, SAMPLES[name], reference), system.candidates[0])
+    with deploy(workload, system, options.programs) as deployment:
+        ranks = deployment.run(
+            lambda it: gather(it, SAMPLES[name], reference), system.candidates[0]
+        )
     check_error(ranks[0].error, TOLERANCE, "moment")
     return ranks[0]
 
@@ -75,7 +77,7 @@ def run(options: Options) -> Section:
     results = {}
     with scratch_folder() as folder:
         file = folder / "reference.pt"
-        run_apart(lambda: torch.save(moments(reference_optimizer(workload).state_dict()), file))
+        run_in_worker(lambda: torch.save(moments(reference_optimizer(workload).state_dict()), file))
         for name in (name for name in SAMPLES if name in options.systems):
             try:
                 results[name] = measure(workload, name, file, options)

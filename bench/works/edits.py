@@ -7,10 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from bench.deployment import Trainer, deploy
 from bench.options import Options
 from bench.processes import TrialError
 from bench.report import Section, milliseconds
-from bench.stage import Trainer, set_stage
 from bench.systems import SYSTEMS
 from bench.workload import HOST
 
@@ -35,7 +35,7 @@ SCRIPTS: dict[str, Callable[[list[nn.Parameter]], object]] = {
 
 def time_scripts(trainer: Trainer) -> tuple[dict[str, float], float]:
     """Returns each script's median time from backward to the step's end, and the weights' sum."""
-    model, optimizer = trainer.rig.model, trainer.rig.optimizer
+    model, optimizer = trainer.setup.model, trainer.setup.optimizer
     assert optimizer is not None
     parameters, medians = list(model.parameters()), {}
     for name, script in SCRIPTS.items():
@@ -54,8 +54,8 @@ def time_scripts(trainer: Trainer) -> tuple[dict[str, float], float]:
 
 def run(options: Options) -> Section:
     workload = options.adjust(HOST)
-    with set_stage(workload, SYSTEMS["stepwell"], options.programs) as stage:
-        ranks = stage.run(time_scripts, {})
+    with deploy(workload, SYSTEMS["stepwell"], options.programs) as deployment:
+        ranks = deployment.run(time_scripts, {})
     if len({total for _, total in ranks}) != 1:
         raise TrialError("the ranks ended at different weights")
     medians = {name: max(each[name] for each, _ in ranks) for name in SCRIPTS}

@@ -23,11 +23,11 @@ COLUMNS = ["Measure", "Stepwell", "Beside", "Theirs", "Ratio", "Target", "Result
 # A pass reads a gradient, a weight and two moments, and writes all but the gradient.
 PASS_BYTES_PER_ELEMENT = 7 * 4
 SHARE_OF_COPY = 0.85
-MOST_TORCH_STEPS = 3.0
+MAX_TORCH_STEPS = 3.0
 ROUNDS = 2
 TIMINGS = 10
 WARMUPS = 3
-# Queued back to back, so that a peer's pass is charged nothing for Python or for launching.
+# The calls are queued back to back, so that a peer is charged nothing for Python or launching.
 CALLS_IN_A_TIMING = 5
 
 
@@ -55,7 +55,7 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Result:
     measure: str
     unit: str
     ours: float
@@ -74,12 +74,14 @@ class Comparison:
     def row(self, *, judged: bool) -> list[str]:
         ours, theirs = (f"{figure:,.2f} {self.unit}" for figure in (self.ours, self.theirs))
         target = f"at {'most' if self.unit == 'ms' else 'least'} {self.target:.2f}x"
-        result = ("met" if self.met else "**missed**") if judged else "not a GPU"
+        result = "met" if self.met else "**missed**"
+        if not judged:
+            result = "not a GPU"
         return [self.measure, ours, self.peer, theirs, f"{self.ratio:.2f}x", target, result]
 
 
 def time_calls(call: Callable[[], object], device: torch.device, calls: int = 1) -> float:
-    """Seconds for each call, from an idle device to an idle device."""
+    """Returns the seconds per call, from an idle device to an idle device."""
     wait_for(device)
     start = time.perf_counter()
     for _ in range(calls):
@@ -99,7 +101,7 @@ def time_peer(call: Callable[[], object], device: torch.device, timings: int) ->
 
 
 def time_copy(elements: int, device: torch.device, timings: int) -> list[float]:
-    """A copy that reads and writes as many bytes, in all, as a pass does."""
+    """Times a copy that reads and writes as many bytes, in all, as a pass does."""
     source = torch.rand(elements * PASS_BYTES_PER_ELEMENT // 8, device=device)
     target = torch.empty_like(source)
     return time_peer(lambda: target.copy_(source), device, timings)
@@ -111,7 +113,7 @@ def time_torch_pass(elements: int, device: torch.device, timings: int) -> list[f
     return time_peer(torch.optim.AdamW([weight], fused=True).step, device, timings)
 
 
-def race_passes(figures: Figures, size: Size, device: torch.device, options: Options) -> None:
+def measure_passes(figures: Figures, size: Size, device: torch.device, options: Options) -> None:
     rounds, timings = options.rounds or ROUNDS, options.steps or TIMINGS
     for index in range(rounds):
         progress(f"gpu: the pass, round {index + 1} of {rounds}")
@@ -143,7 +145,7 @@ def transport_taken(address: str, options: Options) -> str:
     return name.removeprefix("TRANSPORT_").replace("_", " ").lower()
 
 
-def race_steps(figures: Figures, size: Size, device: torch.device, options: Options) -> None:
+def measure_steps(figures: Figures, size: Size, device: torch.device, options: Options) -> None:
     progress("gpu: the whole step")
     steps = WARMUPS + (options.rounds or ROUNDS) * (options.steps or TIMINGS)
     batches = [size.model.batch(0, step).to(device) for step in range(steps)]
@@ -164,7 +166,7 @@ def race_steps(figures: Figures, size: Size, device: torch.device, options: Opti
     figures.error = largest_error(ours.parameters(), theirs.parameters())
 
 
-def compare(figures: Figures, size: Size) -> list[Comparison]:
+def compare(figures: Figures, size: Size) -> list[Result]:
     gigabytes = size.elements * PASS_BYTES_PER_ELEMENT / 1e9
     ours, copy, fused = (
         gigabytes / statistics.median(each)
@@ -174,9 +176,9 @@ def compare(figures: Figures, size: Size) -> list[Comparison]:
         1e3 * statistics.median(each) for each in (figures.step_seconds, figures.torch_step_seconds)
     )
     return [
-        Comparison("AdamW pass", "GB/s", ours, "a copy", copy, SHARE_OF_COPY),
-        Comparison("AdamW pass", "GB/s", ours, "torch's fused pass", fused, 1.0),
-        Comparison("Whole step", "ms", step, "torch's fused step", alone, MOST_TORCH_STEPS),
+        Result("AdamW pass", "GB/s", ours, "a copy", copy, SHARE_OF_COPY),
+        Result("AdamW pass", "GB/s", ours, "torch's fused pass", fused, 1.0),
+        Result("Whole step", "ms", step, "torch's fused step", alone, MAX_TORCH_STEPS),
     ]
 
 
@@ -189,11 +191,11 @@ def tabulate(figures: Figures, size: Size, *, on_gpu: bool) -> Section:
         f"{figures.transport}; its weights end within {figures.error:.0e} of torch's. "
         f"Medians of {len(figures.step_seconds)}."
     )
-    comparisons = compare(figures, size)
-    rows = [each.row(judged=on_gpu) for each in comparisons]
+    results = compare(figures, size)
+    rows = [each.row(judged=on_gpu) for each in results]
     failures = [
         f"gpu missed a target: {each.measure} is {each.ratio:.2f}x {each.peer}, for {each.target}x"
-        for each in comparisons
+        for each in results
         if on_gpu and not each.met
     ]
     if figures.error > TOLERANCE:
@@ -208,9 +210,9 @@ def run(options: Options) -> Section:
     try:
         if on_gpu and device.index >= torch.cuda.device_count():
             raise TrialError(f"PyTorch finds no {device}; choose another --device, or another work")
-        race_passes(figures, size, device, options)
-        race_steps(figures, size, device, options)
+        measure_passes(figures, size, device, options)
+        measure_steps(figures, size, device, options)
     except (TrialError, RuntimeError, OSError, subprocess.SubprocessError) as error:
-        # The pass's figures may be whole even so.
+        # Keep the figures, since those of the pass may be complete.
         return Section("Not measured.", COLUMNS, [], vars(figures), [f"gpu failed: {error}"])
     return tabulate(figures, size, on_gpu=on_gpu)

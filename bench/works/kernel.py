@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from bench.options import Options
-from bench.processes import TRIAL_TIMEOUT_SECONDS, TrialError, run_apart
+from bench.processes import TRIAL_TIMEOUT_SECONDS, TrialError, run_in_worker
 from bench.reference import check_error, largest_error
 from bench.report import Section, Verdict, progress
 from bench.workload import ADAMW
@@ -42,7 +42,7 @@ def fused_adamw(weight: Tensor) -> Optimizer:
 
 
 def cpu_adam(weight: Tensor) -> Optimizer:
-    """The first call on a machine compiles it."""
+    """Returns DeepSpeed's optimizer, which the first call on a machine compiles."""
     os.environ["DS_ACCELERATOR"] = "cpu"
     from deepspeed.ops.adam import DeepSpeedCPUAdam  # type: ignore
 
@@ -77,10 +77,10 @@ def add_row(section: Section, elements: int, threads: int, options: Options) -> 
     for _ in range(options.rounds or ROUNDS):
         device, ours = time_stepwell(options.programs, elements, threads, passes, "cpu")
         seconds["stepwell"] += ours
-        seconds["torch"] += run_apart(partial(peer, fused_adamw))
+        seconds["torch"] += run_in_worker(partial(peer, fused_adamw))
     try:
         if "deepspeed" in options.systems:
-            seconds["deepspeed"] = run_apart(partial(peer, cpu_adam))
+            seconds["deepspeed"] = run_in_worker(partial(peer, cpu_adam))
     except TrialError as error:
         section.failures.append(f"DeepSpeed's CPUAdam failed: {error}")
     rates = [elements / statistics.median(each) / 1e9 for each in seconds.values() if each]

@@ -22,13 +22,13 @@ from bench.options import Options
 from bench.processes import FORK, TRIAL_TIMEOUT_SECONDS, TrialError, scratch_folder, start_shards
 from bench.report import Section, milliseconds, progress
 from bench.workload import HOST, Workload
-from bench.works.survivor import Step, read_steps, train_with_stepwell
+from bench.works.recovery_trainer import Step, read_steps, train_with_stepwell
 
 LEASE_SECONDS = 10  # the default
 POLL_SECONDS = 0.05
 COLUMNS = ["System", "Step, ms", "To the next step, s", "Slowest, s", "Target", "Result"]
 
-# Whether a job's processes are all running that should be.
+# Says whether the processes of a job that should be running still are.
 IsRunning = Callable[[], bool]
 
 
@@ -40,7 +40,7 @@ class Recovery(NamedTuple):
 class Case(NamedTuple):
     title: str
     system: str
-    fate: signal.Signals
+    signal_number: signal.Signals
     target: str = ""
     limit: Callable[[Recovery], float] | None = None
 
@@ -79,11 +79,12 @@ def stepwell_job(workload: Workload, folder: Path, options: Options) -> Iterator
 @contextlib.contextmanager
 def ddp_job(workload: Workload, folder: Path, _options: Options) -> Iterator[IsRunning]:
     (folder / "workload").write_bytes(pickle.dumps(workload))
-    # In a store that outlives them, restarted trainers would find each other's old addresses.
+    # If the rendezvous store outlived the trainers, restarted ones would find old addresses in it.
     command = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "GLOO_SOCKET_IFNAME=lo"]
     command += [sys.executable, "-m", "torch.distributed.run", "--max-restarts=1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [f"--nproc-per-node={workload.trainers}", "-m", "bench.works.survivor", str(folder)]
+    command += [f"--nproc-per-node={workload.trainers}"]
+    command += ["-m", "bench.works.recovery_trainer", str(folder)]
     with (folder / "log").open("w") as log, subprocess.Popen(command, stderr=log) as torchrun:
         try:
             yield lambda: torchrun.poll() is None
@@ -118,7 +119,7 @@ def measure(case: Case, workload: Workload, options: Options) -> Recovery:
             )
 
         lost = time.monotonic()
-        os.kill(victim.pid, case.fate)
+        os.kill(victim.pid, case.signal_number)
         return Recovery(pace, wait_for_step(folder, is_running, is_recovered).end - lost)
 
 

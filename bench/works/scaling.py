@@ -8,14 +8,14 @@ from bench.native_trial import NativeTrial, run_native
 from bench.options import Options
 from bench.report import Section, Verdict, mebibytes, milliseconds, progress
 from bench.systems import SYSTEMS
-from bench.trial import lay_course
+from bench.trial import prepare_trials
 from bench.workload import LINKS, Workload
 
 MANY_TENSORS = 2000
-MOST_FOR_MANY_TENSORS = 1.2
+MAX_RATIO_FOR_MANY_TENSORS = 1.2
 TRAINER_COUNTS = (2, 4, 8, 16, 32)
 SHARD_COUNTS = (1, 2, 4)
-MOST_OVER_MODEL = 1.2
+MAX_RATIO_TO_PREDICTION = 1.2
 # The smallest is already too large for a cache, which would flatter it.
 BASE = Workload(EqualTensors(count=100, rows=25_000, columns=512), timed_steps=7, warmup_steps=2)
 TEN_TIMES = replace(BASE, model=EqualTensors(count=100, rows=250_000, columns=512))
@@ -23,8 +23,8 @@ TEN_TIMES = replace(BASE, model=EqualTensors(count=100, rows=250_000, columns=51
 
 def time_tensors(workload: Workload, options: Options) -> list[float]:
     """Returns the step from PyTorch, the part of it after backward, and the step from C."""
-    with lay_course(workload, options.programs) as course:
-        trial = course.run(SYSTEMS["stepwell"], {})
+    with prepare_trials(workload, options.programs) as runner:
+        trial = runner.run(SYSTEMS["stepwell"], {})
     update = statistics.median(trial.after_backward_seconds)
     return [trial.seconds, update, run_native(workload, options.programs).seconds]
 
@@ -43,7 +43,7 @@ def run_tensors(options: Options) -> Section:
     ratios = {"PyTorch": many[1] / one[1], "C": many[2] / one[2]}
     for caller, ratio in ratios.items():
         measure = f"{MANY_TENSORS:,} tensors from {caller}: Stepwell's time against one"
-        section.verdicts.append(Verdict(measure, ratio, "at most", MOST_FOR_MANY_TENSORS))
+        section.verdicts.append(Verdict(measure, ratio, "at most", MAX_RATIO_FOR_MANY_TENSORS))
     return section
 
 
@@ -85,14 +85,14 @@ def run_shards(options: Options) -> Section:
         f"One AdamW step: {workload.describe()}, with each shard on a host of its own.",
         ["Shards", "Step, ms", "Predicted, ms"],
     )
-    with lay_course(workload, options.programs) as course:
+    with prepare_trials(workload, options.programs) as runner:
         for count in SHARD_COUNTS:
             sized = replace(workload, shards=count)
-            trial = replace(course, workload=sized).run(SYSTEMS["stepwell"], {})
+            trial = replace(runner, workload=sized).run(SYSTEMS["stepwell"], {})
             predicted = sized.floor_seconds()
             section.rows.append([str(count), *map(milliseconds, (trial.seconds, predicted))])
             section.measurements[str(count)] = asdict(trial) | {"predicted_seconds": predicted}
             measure = f"shards={count}: time against the prediction"
             ratio = trial.seconds / predicted
-            section.verdicts.append(Verdict(measure, ratio, "at most", MOST_OVER_MODEL))
+            section.verdicts.append(Verdict(measure, ratio, "at most", MAX_RATIO_TO_PREDICTION))
     return section

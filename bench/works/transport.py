@@ -1,4 +1,4 @@
-"""Races Stepwell's gRPC transport against plain TCP sockets that make the same exchange."""
+"""Compares Stepwell's gRPC transport with plain TCP sockets that make the same exchange."""
 
 import statistics
 from dataclasses import asdict
@@ -23,17 +23,12 @@ def run(options: Options) -> Section:
         ["System", "Step, ms", "GB/s"],
     )
     progress(workload.describe())
-    rounds = [
-        (
-            run_native(workload, options.programs, "sgd", "grpc"),
-            run_sockets(workload, options.programs),
-        )
-        for _ in range(workload.rounds)
-    ]
+    over_grpc, over_tcp = [], []
+    for _ in range(workload.rounds):
+        over_grpc.append(run_native(workload, options.programs, "sgd", "grpc"))
+        over_tcp.append(run_sockets(workload, options.programs))
     rates = []
-    for title, trials in zip(
-        ("Stepwell, gRPC", "Plain TCP"), zip(*rounds, strict=True), strict=True
-    ):
+    for title, trials in (("Stepwell, gRPC", over_grpc), ("Plain TCP", over_tcp)):
         seconds = statistics.median(each for trial in trials for each in trial.step_seconds)
         rates.append(2 * workload.trainers * workload.wire_bytes / seconds / 1e9)
         section.rows.append([title, milliseconds(seconds), f"{rates[-1]:.2f}"])

@@ -67,7 +67,7 @@ def test_every_system_ends_at_the_reference_weights(tmp_path: Path):
         ("gpt-links", 6, 1),
     ],
 )
-def test_each_race_is_checked_and_judged(tmp_path: Path, work, systems, targets):
+def test_each_comparison_is_checked_and_judged(tmp_path: Path, work, systems, targets):
     everyone = "stepwell,stepwell-colocated,ddp,zero,oss,fsdp2,floor"
     chart = tmp_path / "chart.svg"
     arguments = (work, "--rehearse", f"--chart={chart}")
@@ -80,7 +80,7 @@ def test_each_race_is_checked_and_judged(tmp_path: Path, work, systems, targets)
 
 
 @pytest.mark.long
-def test_the_works_without_a_race_are_checked_and_judged(tmp_path: Path):
+def test_the_other_works_are_checked_and_judged(tmp_path: Path):
     targets = {"transport": 1, "kernel": 2, "tensors": 2, "edits": 0, "growth": 4, "shards": 3}
     result, report = run_benchmark(tmp_path, "-m", "bench", work=(*targets, "--rehearse"))
     assert result.returncode == 0, result.stderr

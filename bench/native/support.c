@@ -1,4 +1,4 @@
-#include "bench/native/rig.h"
+#include "bench/native/support.h"
 
 #include <err.h>
 #include <errno.h>
@@ -28,8 +28,8 @@ double now_seconds(void)
     return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
-/* A sawtooth from -1 to 1, which bench/native_trial.py also makes. */
-static float *make_wave(uint64_t phase, uint64_t count)
+/* Returns a sawtooth from -1 to 1, which bench/native_trial.py also makes. */
+static float *make_sawtooth(uint64_t phase, uint64_t count)
 {
     uint64_t bytes = (count * sizeof(float) / HUGE_PAGE_BYTES + 1) * HUGE_PAGE_BYTES;
     float *values = aligned_alloc(HUGE_PAGE_BYTES, bytes);
@@ -43,12 +43,12 @@ static float *make_wave(uint64_t phase, uint64_t count)
 
 float *make_weights(uint64_t first, uint64_t count)
 {
-    return make_wave(first, count);
+    return make_sawtooth(first, count);
 }
 
 float *make_gradients(uint32_t rank, uint64_t count)
 {
-    return make_wave(7 * ((uint64_t)rank + 1), count);
+    return make_sawtooth(7 * ((uint64_t)rank + 1), count);
 }
 
 void report_and_wait(const double *ends, uint64_t steps, const float *weights, uint64_t count)

@@ -1,4 +1,4 @@
-"""Sets the stage for one system's PyTorch trainers, and runs a script in each of them."""
+"""Starts the hosts and shards that one system needs, and runs a script in each of its trainers."""
 
 import contextlib
 import os
@@ -15,12 +15,12 @@ from torch import distributed
 import stepwell
 from bench.network import Host, make_hosts
 from bench.processes import FORK, Result, Shards, run_workers, scratch_folder, start_shards
-from bench.systems import Rig, Settings, System
+from bench.systems import Settings, System, TrainingSetup
 from bench.workload import Workload
 
 
 class Step(NamedTuple):
-    """On the monotonic clock, which all processes of a machine share."""
+    """The times of one step, on the monotonic clock, which all processes of a machine share."""
 
     backward_start: float
     backward_end: float
@@ -29,27 +29,28 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Trainer:
-    """What a script is given."""
+    """One rank's view of a trial, which is the argument of every script."""
 
     rank: int
     workload: Workload
-    rig: Rig
+    setup: TrainingSetup
     barrier: Barrier
 
     def step(self, batch: torch.Tensor) -> Step:
-        self.rig.model.zero_grad(set_to_none=True)
-        loss = self.rig.model(batch).sum()
+        self.setup.model.zero_grad(set_to_none=True)
+        loss = self.setup.model(batch).sum()
         backward_start = time.monotonic()
         loss.backward()
         backward_end = time.monotonic()
         if self.workload.clipped:
-            self.rig.clip(self.workload.max_norm)
-        if self.rig.optimizer is not None:
-            self.rig.optimizer.step()
+            self.setup.clip(self.workload.max_norm)
+        if self.setup.optimizer is not None:
+            self.setup.optimizer.step()
         return Step(backward_start, backward_end, time.monotonic())
 
     def train(self) -> list[Step]:
-        """The barriers keep one rank's set-up and checking out of another's steps."""
+        """Makes all of the workload's steps. The barriers keep one rank's set-up and checking from
+        overlapping another's steps."""
         batches = [self.workload.model.batch(self.rank, at) for at in range(self.workload.steps)]
         self.barrier.wait()
         steps = [self.step(batch) for batch in batches]
@@ -58,7 +59,9 @@ class Trainer:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Deployment:
+    """One system's running hosts and shards, on which its trainers can be started."""
+
     workload: Workload
     system: System
     hosts: list[Host]  # by rank
@@ -66,25 +69,25 @@ class Stage:
     folder: Path
 
     def run(self, script: Callable[[Trainer], Result], settings: Settings) -> list[Result]:
-        return run_workers(self.cast(script, settings), self.workload.trainers)
+        return run_workers(self.make_worker(script, settings), self.workload.trainers)
 
-    def cast(
+    def make_worker(
         self, script: Callable[[Trainer], Result], settings: Settings
     ) -> Callable[[int], Result]:
-        """Returns what each rank's process must run."""
+        """Returns the function that each rank's process must run, given its rank."""
         barrier = FORK.Barrier(self.workload.trainers)
 
-        def take_part(rank: int) -> Result:
-            rig = self.join(rank, settings)
-            result = script(Trainer(rank, self.workload, rig, barrier))
+        def worker(rank: int) -> Result:
+            setup = self.join(rank, settings)
+            result = script(Trainer(rank, self.workload, setup, barrier))
             barrier.wait()
-            if isinstance(rig.optimizer, stepwell.ShardedOptimizer):
-                rig.optimizer.close()
+            if isinstance(setup.optimizer, stepwell.ShardedOptimizer):
+                setup.optimizer.close()
             return result
 
-        return take_part
+        return worker
 
-    def join(self, rank: int, settings: Settings) -> Rig:
+    def join(self, rank: int, settings: Settings) -> TrainingSetup:
         host, trainers = self.hosts[rank], self.workload.trainers
         host.enter()
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(trainers))
@@ -93,21 +96,23 @@ class Stage:
             store = f"file://{self.folder}/store"
             distributed.init_process_group("gloo", store, rank=rank, world_size=trainers)
         wire = {"bf16": True} if self.workload.bf16 else {}
-        return self.system.rig(self.workload.model.build(), **wire, **settings)
+        return self.system.set_up(self.workload.model.build(), **wire, **settings)
 
 
 @contextlib.contextmanager
-def set_stage(
+def deploy(
     workload: Workload, system: System, programs: Path, *shard_flags: str
-) -> Iterator[Stage]:
+) -> Iterator[Deployment]:
     trainers = workload.trainers
-    count = workload.shards if system.role == "stepwell" else 0
+    shard_count = workload.shards if system.role == "stepwell" else 0
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
-        hosts = stack.enter_context(make_hosts(trainers + count, workload.link_rate))
+        hosts = stack.enter_context(make_hosts(trainers + shard_count, workload.link_rate))
         shards = Shards("", [])
-        if count:
-            homes = hosts[:count] if system.colocated else hosts[trainers:]
+        if shard_count:
+            shard_hosts = hosts[:shard_count] if system.colocated else hosts[trainers:]
             pinned = workload.tuning if workload.link_rate or system.grpc else None
-            shards = stack.enter_context(start_shards(programs, homes, *shard_flags, pinned=pinned))
-        yield Stage(workload, system, hosts[:trainers], shards, folder)
+            shards = stack.enter_context(
+                start_shards(programs, shard_hosts, *shard_flags, pinned=pinned)
+            )
+        yield Deployment(workload, system, hosts[:trainers], shards, folder)

@@ -1,7 +1,9 @@
-"""Races the systems on one workload, and tabulates the result.
+"""Compares the systems on one workload, and tabulates the result.
 
-In its heats each tries all of its candidate settings. Stepwell and the fastest peers, whose ratio
-is the figure, then take short turns in a final, so that a slow spell on the machine falls on all.
+There are two passes, which the report calls the heats and the final. In the heats, each system runs
+alone, once at each of its candidate settings. In the final, Stepwell and the fastest peers run
+interleaved, a few steps at a time, so that a slow spell on the machine affects all of them. A
+target is judged on the final, if there is one.
 """
 
 from collections.abc import Collection, Iterable
@@ -12,7 +14,7 @@ from bench.options import Options
 from bench.processes import TrialError
 from bench.report import Section, Verdict, mebibytes, milliseconds, progress
 from bench.systems import SYSTEMS, Settings, System
-from bench.trial import Course, Trial, lay_course, spell
+from bench.trial import Trial, TrialRunner, format_settings, prepare_trials
 from bench.workload import Workload
 
 PEERS = [name for name, system in SYSTEMS.items() if system.role == "peer"]
@@ -27,12 +29,13 @@ COLUMNS = [
     "Settings",
 ]
 
-# What has won the heats in this run. A clip changes no peer's exchange, so it needs no trials.
+# The fastest settings that this run has found, by system and workload. The key leaves out clipping,
+# which changes no peer's exchange.
 BEST_SETTINGS: dict[tuple[object, ...], Settings] = {}
 
 
 @dataclass
-class Entrant:
+class SystemResult:
     system: System
     heats: list[Trial] = field(default_factory=list)  # the fastest first
     final: Trial | None = None
@@ -46,12 +49,12 @@ class Entrant:
     def seconds(self) -> float:
         return self.trial.seconds
 
-    def run_heats(self, course: Course) -> None:
-        workload, title = course.workload, self.system.tuned_as or self.system.title
+    def run_heats(self, runner: TrialRunner) -> None:
+        workload, title = runner.workload, self.system.tuned_as or self.system.title
         key = (title, workload.model, workload.link_rate, workload.bf16)
         candidates = (BEST_SETTINGS[key],) if key in BEST_SETTINGS else self.system.candidates
         try:
-            trials = [course.run(self.system, settings) for settings in candidates]
+            trials = [runner.run(self.system, settings) for settings in candidates]
         except TrialError as error:
             self.failure = f"{self.system.title} failed: {error}"
             progress(f"  {'failed':>12}  {self.system.title}")
@@ -59,10 +62,10 @@ class Entrant:
         self.heats = sorted(trials, key=lambda trial: trial.seconds)
         BEST_SETTINGS[key] = self.trial.settings
 
-    def row(self, peer: "Entrant | None") -> list[str]:
+    def row(self, peer: "SystemResult | None") -> list[str]:
         if self.failure:
             return [self.system.title, "**failed**"]
-        heat = self.heats[0]  # it had the machine's memory to itself
+        heat = self.heats[0]  # Memory is reported from the heat, which had the machine to itself.
         return [
             self.system.title,
             milliseconds(self.seconds),
@@ -71,7 +74,7 @@ class Entrant:
             f"{heat.state_bytes / 2**20:,.1f}",
             mebibytes(heat.memory_bytes),
             "" if self.system.role == "floor" else f"{self.trial.error:.0e}",
-            spell(heat.settings),
+            format_settings(heat.settings),
         ]
 
     def measurements(self) -> dict[str, object]:
@@ -79,30 +82,34 @@ class Entrant:
 
 
 @dataclass(frozen=True)
-class Race:
+class Comparison:
     workload: Workload
-    entrants: dict[str, Entrant]
+    results: dict[str, SystemResult]
 
-    def rank(self, names: Collection[str]) -> list[Entrant]:
-        """The fastest first, and finalists before the rest."""
-        whole = [each for name, each in self.entrants.items() if name in names and not each.failure]
-        return sorted(whole, key=lambda entrant: (entrant.final is None, entrant.seconds))
+    def rank(self, names: Collection[str]) -> list[SystemResult]:
+        """Returns the named systems that did not fail: finalists first, and then by speed."""
+        named = [result for name, result in self.results.items() if name in names]
+        succeeded = [result for result in named if not result.failure]
+        return sorted(succeeded, key=lambda result: (result.final is None, result.seconds))
 
-    def fastest(self, names: Collection[str]) -> Entrant | None:
+    def fastest(self, names: Collection[str]) -> SystemResult | None:
         return next(iter(self.rank(names)), None)
 
     def run_final(self, programs: Path) -> None:
-        workload = replace(self.workload, turns=self.workload.rounds)
+        workload = replace(self.workload, time_slices=self.workload.rounds)
         finalists = [*self.rank(["stepwell", "floor"]), *self.rank(PEERS)[: workload.finalists]]
-        with lay_course(workload, programs) as course:
-            trials = course.run_in_turns([(each.system, each.trial.settings) for each in finalists])
+        with prepare_trials(workload, programs) as runner:
+            trials = runner.run_interleaved(
+                [(each.system, each.trial.settings) for each in finalists]
+            )
         for finalist, trial in zip(finalists, trials, strict=True):
             finalist.final = trial
 
     def judge(
         self, target: float, name: str = "stepwell", peers: Collection[str] = PEERS
     ) -> list[Verdict]:
-        """Compares one system with the fastest of `peers`, if both ran. A tie does not beat 1."""
+        """Compares one system with the fastest of `peers`, if both ran. A tie misses a target of
+        1."""
         ours, peer = self.fastest([name]), self.fastest(peers)
         if not ours or not peer:
             return []
@@ -111,27 +118,27 @@ class Race:
         return [Verdict(measure, ratio, "over" if target == 1 else "at least", target)]
 
     def tabulate(self, note: str, verdicts: list[Verdict]) -> Section:
-        workload, entrants = self.workload, self.entrants.values()
+        workload, results = self.workload, self.results.values()
         place = "hosts of their own" if workload.link_rate else "the same machine"
         return Section(
             f"One AdamW step: {workload.describe()}. Stepwell's {workload.shards} shards are on "
             f"{place}. {note} The median step.",
             COLUMNS,
-            [entrant.row(self.fastest(PEERS)) for entrant in entrants],
-            {entrant.system.title: entrant.measurements() for entrant in entrants},
-            [entrant.failure for entrant in entrants if entrant.failure],
+            [result.row(self.fastest(PEERS)) for result in results],
+            {result.system.title: result.measurements() for result in results},
+            [result.failure for result in results if result.failure],
             verdicts,
         )
 
 
-def run_race(
+def compare_systems(
     workload: Workload, names: Iterable[str], options: Options, systems: dict[str, System] = SYSTEMS
-) -> Race:
-    entrants = {name: Entrant(systems[name]) for name in names if name in options.systems}
-    race = Race(workload, entrants)
-    with lay_course(workload, options.programs) as course:
-        for entrant in entrants.values():
-            entrant.run_heats(course)
+) -> Comparison:
+    results = {name: SystemResult(systems[name]) for name in names if name in options.systems}
+    comparison = Comparison(workload, results)
+    with prepare_trials(workload, options.programs) as runner:
+        for result in results.values():
+            result.run_heats(runner)
     if workload.rounds > 1:
-        race.run_final(options.programs)
-    return race
+        comparison.run_final(options.programs)
+    return comparison

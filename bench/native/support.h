@@ -4,24 +4,25 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Weights and gradients repeat, so that torch.optim on one period is a reference for any size. It
- * is prime, so that nothing that is misplaced by whole chunks or buckets can pass. */
+/* Weights and gradients repeat with this period, so that torch.optim on one period is a reference
+ * for any size. The period is prime, so that data misplaced by whole chunks or buckets cannot
+ * pass. */
 #define PERIOD 1009
 
 #define MAX_STEPS 100000
 
-/* As bench/workload.py has them. */
+/* These must equal ADAMW in bench/workload.py. */
 #define LEARNING_RATE 0x1p-10F
 #define WEIGHT_DECAY 0x1p-3F
 #define EPSILON 1.0F
 
-/* Exits unless the text is a number from `least` to `most`. */
+/* Returns the number in `text`, or exits unless that is from `least` to `most`. */
 uint64_t parse_number(const char *text, uint64_t least, uint64_t most);
 
-/* On the monotonic clock, which all processes of a machine share. */
+/* Reads the monotonic clock, which all processes of a machine share. */
 double now_seconds(void);
 
-/* These return memory on huge pages, for the caller to free, or exit. */
+/* These return memory on huge pages, which the caller frees. They exit if there is none. */
 float *make_weights(uint64_t first, uint64_t count);
 float *make_gradients(uint32_t rank, uint64_t count);
 
