@@ -64,12 +64,12 @@ class Trainer:
             self.find_place()
             return None
         self.advance()
-        # Every rank does, since any of them may be the one that survives.
+        # Every rank sets the progress, since any of them may be the one that survives.
         self.optimizer.set_progress(extra=self.describe_place())
         return loss.item()
 
     def advance(self) -> None:
-        """The batch of a rank that is away is passed over."""
+        """Moves on by one step. The batch of a rank that is away is passed over."""
         self.scheduler.step()
         self.position += self.world_size * BATCH
 
@@ -82,7 +82,7 @@ class Trainer:
         self.position, rate, schedule = json.loads(progress.extra if progress else self.beginning)
         self.optimizer.param_groups[0]["lr"] = rate
         self.scheduler.load_state_dict(schedule)
-        # This trainer may have come between a step and the set_progress that follows it.
+        # This trainer may have joined between a step and the set_progress that follows it.
         for _ in range(progress.step_count if progress else 0, self.optimizer.step_count):
             self.advance()
 

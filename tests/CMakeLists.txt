@@ -19,7 +19,7 @@ add_subdirectory(standin) # first, since the others may link it
 add_subdirectory(common)
 add_subdirectory(kernels)
 add_subdirectory(storage)
-# The rig runs a whole cluster in one thread: minutes for ThreadSanitizer, and no race to find.
+# These run a whole cluster in one thread: minutes for ThreadSanitizer, and no race to find.
 if(NOT STEPWELL_SANITIZE MATCHES thread)
   add_subdirectory(core)
   add_subdirectory(simulator)

@@ -28,7 +28,7 @@ static inline void assert_contains_at(const char *text, const char *part, const 
         assert_int_equal((status)->code, expected_code); \
     } while (0)
 
-/* A small seeded generator (splitmix64). */
+/* Returns the next number of a small seeded generator (SplitMix64). */
 static inline uint64_t next_random(uint64_t *state)
 {
     uint64_t value = *state += UINT64_C(0x9e3779b97f4a7c15);

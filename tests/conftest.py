@@ -87,7 +87,8 @@ def stubs(tmp_path_factory: pytest.TempPathFactory) -> SimpleNamespace:
 
 
 def _import_stubs(package: Path) -> SimpleNamespace:
-    """Generated code imports from `stepwell.v1`, so borrow the binding's name while it loads."""
+    """Import the generated modules. They import from `stepwell.v1`, so an empty package replaces
+    the real `stepwell` while they load."""
     stand_in = ModuleType("stepwell")
     stand_in.__path__ = [str(package)]
     with pytest.MonkeyPatch.context() as patch:

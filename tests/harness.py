@@ -20,7 +20,8 @@ BUILD = Path(os.environ.get("STEPWELL_TEST_BUILD", ROOT / "build")).resolve()
 SERVER = BUILD / "bin" / "stepwell-server"
 CLI = BUILD / "bin" / "stepwell"
 LIBRARY = BUILD / "lib" / "libstepwell.so"
-# For every shard that is not told otherwise, so that a test means the same on a machine with a GPU.
+# The device of every shard that is not given one, so that a test means the same on a machine with a
+# GPU.
 DEVICE = os.environ.get("STEPWELL_TEST_DEVICE", "cpu")
 
 # Only a failing test waits this long, so it can suit a sanitizer build on a busy machine.
@@ -107,11 +108,11 @@ class Server(subprocess.Popen[bytes]):
 
     @property
     def address(self) -> str:
-        """Its HOST:PORT, once it is listening."""
+        """The server's HOST:PORT, once it is listening."""
         return self.announced("listening")
 
     def announced(self, what: str) -> str:
-        """The HOST:PORT in its line "WHAT on ...", once it has printed that."""
+        """Wait for the server to print "WHAT on HOST:PORT", and return that address."""
         return wait_until(lambda: self._announced_address(what))
 
     def _announced_address(self, what: str) -> str | None:
@@ -124,13 +125,14 @@ class Server(subprocess.Popen[bytes]):
         return self._log.read_text(errors="replace")
 
     def kill(self) -> None:
-        """End it as a crash would. Its exit status is then not held against the test."""
+        """End the server as a crash would. Its exit status then does not fail the test."""
         self.killed = True
         super().kill()
         self.wait()
 
     def stop(self, may_be_unsaved: bool = False) -> str | None:
-        """End it politely, even if a test froze it, and return what was wrong with its end."""
+        """Stop the server with SIGTERM, even if a test froze it. Return what was wrong with its
+        exit, if anything."""
         self.terminate()
         self.send_signal(signal.SIGCONT)
         try:
@@ -221,10 +223,10 @@ class Cluster:
 
     def stop(self) -> None:
         """End every shard, the lead last, and fail the test unless each ended cleanly."""
-        bereft = any(server.killed for server in self.processes)
+        any_killed = any(server.killed for server in self.processes)
         faults = [
             f"process {index} {fault}"
             for index, server in reversed(list(enumerate(self.processes)))
-            if (fault := server.stop(may_be_unsaved=bereft))
+            if (fault := server.stop(may_be_unsaved=any_killed))
         ]
         assert not faults, f"{', '.join(faults)}:\n{self.logs()}"

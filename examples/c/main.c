@@ -35,7 +35,7 @@ static uint32_t read_count(const char *flag, const char *text, uint32_t most)
     return (uint32_t)count;
 }
 
-static struct plan read_flags(int argc, char **argv)
+static struct train_settings read_flags(int argc, char **argv)
 {
     static const struct option flags[] = {
         {"trainers", required_argument, NULL, 'n'},
@@ -44,28 +44,28 @@ static struct plan read_flags(int argc, char **argv)
         {"help", no_argument, NULL, 'h'},
         {0},
     };
-    struct plan plan = {.world_size = 1, .steps = 300};
+    struct train_settings settings = {.world_size = 1, .steps = 300};
     for (int flag; (flag = getopt_long(argc, argv, "", flags, NULL)) != -1 || optind < argc;) {
         if (flag == 'n') {
-            plan.world_size = read_count("--trainers", optarg, MAX_TRAINERS);
+            settings.world_size = read_count("--trainers", optarg, MAX_TRAINERS);
         } else if (flag == 's') {
-            plan.steps = read_count("--steps", optarg, UINT32_MAX);
+            settings.steps = read_count("--steps", optarg, UINT32_MAX);
         } else if (flag == 't') {
-            plan.transport = optarg;
+            settings.transport = optarg;
         } else {
             fputs(USAGE, flag == 'h' ? stdout : stderr);
             exit(flag == 'h' ? EXIT_SUCCESS : EXIT_USAGE);
         }
     }
-    return plan;
+    return settings;
 }
 
 /* Forks before any trainer is opened, since gRPC does not survive a fork. The ranks end with this
  * process, so it can simply return when one fails. */
-static bool train_all_ranks(struct plan plan)
+static bool train_all_ranks(struct train_settings settings)
 {
     pid_t parent = getpid();
-    for (plan.rank = 0; plan.rank < plan.world_size; plan.rank++) {
+    for (settings.rank = 0; settings.rank < settings.world_size; settings.rank++) {
         pid_t child = fork();
         if (child < 0) {
             perror("cannot start a trainer");
@@ -73,7 +73,7 @@ static bool train_all_ranks(struct plan plan)
         }
         if (child == 0) {
             prctl(PR_SET_PDEATHSIG, SIGTERM);
-            exit(getppid() == parent && train(&plan) ? EXIT_SUCCESS : EXIT_FAILURE);
+            exit(getppid() == parent && train(&settings) ? EXIT_SUCCESS : EXIT_FAILURE);
         }
     }
     for (int ending; wait(&ending) > 0;)
@@ -84,11 +84,11 @@ static bool train_all_ranks(struct plan plan)
 
 int main(int argc, char **argv)
 {
-    struct plan plan = read_flags(argc, argv);
+    struct train_settings settings = read_flags(argc, argv);
     setvbuf(stdout, NULL, _IOLBF, 0);
     bool launched = getenv("RANK") || getenv("WORLD_SIZE");
     if (launched)
-        plan.world_size = 0;
-    bool trained = plan.world_size > 1 ? train_all_ranks(plan) : train(&plan);
+        settings.world_size = 0;
+    bool trained = settings.world_size > 1 ? train_all_ranks(settings) : train(&settings);
     return trained ? EXIT_SUCCESS : EXIT_FAILURE;
 }

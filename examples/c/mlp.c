@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <string.h>
 
-#define TURN 6.2831853F
+#define TWO_PI 6.2831853F
 
 enum {
     SPIRALS = 3
@@ -16,7 +16,7 @@ struct pass {
     float values[MLP_LAYERS + 1][MLP_MAX_WIDTH];
 };
 
-/* From 0 up to 1, by Knuth's MMIX generator. */
+/* Returns a number from 0 up to 1, by Knuth's MMIX generator. */
 static float uniform(uint64_t *random)
 {
     *random = *random * 6364136223846793005U + 1442695040888963407U;
@@ -28,7 +28,7 @@ static void draw_point(struct pass *pass, uint64_t *random)
     pass->spiral = (int)(uniform(random) * SPIRALS);
     float along = 0.1F + 0.9F * uniform(random);
     float noise = 0.2F * (uniform(random) - 0.5F);
-    float angle = TURN * ((float)pass->spiral / SPIRALS + along + noise);
+    float angle = TWO_PI * ((float)pass->spiral / SPIRALS + along + noise);
     pass->values[0][0] = 2 * along * cosf(angle);
     pass->values[0][1] = 2 * along * sinf(angle);
 }
@@ -48,7 +48,7 @@ void mlp_initialise(struct mlp *mlp, uint64_t *random)
     }
 }
 
-/* Returns the index of the largest. */
+/* Turns scores into probabilities, in place, and returns the index of the largest. */
 static int softmax(float *values)
 {
     int best = 0;
@@ -134,7 +134,7 @@ struct score mlp_evaluate(const struct mlp *mlp, int points, uint64_t *random)
     return score;
 }
 
-/* FNV-1a. */
+/* Adds the values' bytes to an FNV-1a hash. */
 static uint64_t hash_floats(uint64_t hash, const float *values, int count)
 {
     const unsigned char *bytes = (const unsigned char *)values;

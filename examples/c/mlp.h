@@ -38,5 +38,5 @@ struct score mlp_backward(struct mlp *mlp, int points, uint64_t *random);
 /* Draws a batch of points, and only scores it. */
 struct score mlp_evaluate(const struct mlp *mlp, int points, uint64_t *random);
 
-/* Of every bit of every weight and bias. */
+/* Returns a checksum of every bit of every weight and bias. */
 uint64_t mlp_checksum(const struct mlp *mlp);

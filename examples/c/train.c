@@ -51,20 +51,22 @@ static bool add_layer(struct run *run, int index)
     char bias[32];
     snprintf(weight, sizeof weight, "layers.%d.weight", index);
     snprintf(bias, sizeof bias, "layers.%d.bias", index);
-    return add_tensor(run, weight, shape, 2, layer->weight, layer->weight_gradient) &&
-           add_tensor(run, bias, shape, 1, layer->bias, layer->bias_gradient);
+    if (!add_tensor(run, weight, shape, 2, layer->weight, layer->weight_gradient))
+        return false;
+    return add_tensor(run, bias, shape, 1, layer->bias, layer->bias_gradient);
 }
 
-/* Afterwards every rank holds the same weights: rank 0's or, if it is resumed, the job's. */
-static bool join(struct run *run, const struct plan *plan)
+/* Opens the trainer and joins its job. Afterwards every rank holds the same weights: rank 0's or,
+ * if the job is resumed, the job's. */
+static bool join(struct run *run, const struct train_settings *settings)
 {
     run->report.size = sizeof run->report;
     stepwell_options options = {
         .size = sizeof options,
         .rule = "adamw",
-        .transport = plan->transport,
-        .rank = plan->rank,
-        .world_size = plan->world_size,
+        .transport = settings->transport,
+        .rank = settings->rank,
+        .world_size = settings->world_size,
         .report = &run->report,
     };
     if (stepwell_open(&options, &run->trainer, &run->status) != STEPWELL_OK)
@@ -77,15 +79,16 @@ static bool join(struct run *run, const struct plan *plan)
     return stepwell_join(run->trainer, &run->arrays, &run->status) == STEPWELL_OK;
 }
 
-/* Gradients out, new weights in. The clip is of the mean gradient over all ranks. */
+/* Sends the gradients and gets the new weights. The clip is of the mean gradient over all ranks. */
 static bool step(struct run *run, double learning_rate)
 {
     stepwell_trainer *trainer = run->trainer;
     stepwell_status *status = &run->status;
-    return stepwell_set_option(trainer, 0, "lr", learning_rate, status) == STEPWELL_OK &&
-           stepwell_clip_grad_norm(trainer, &run->arrays, MAX_GRADIENT_NORM, 2, status) ==
-               STEPWELL_OK &&
-           stepwell_step(trainer, &run->arrays, status) == STEPWELL_OK;
+    if (stepwell_set_option(trainer, 0, "lr", learning_rate, status) != STEPWELL_OK)
+        return false;
+    if (stepwell_clip_grad_norm(trainer, &run->arrays, MAX_GRADIENT_NORM, 2, status) != STEPWELL_OK)
+        return false;
+    return stepwell_step(trainer, &run->arrays, status) == STEPWELL_OK;
 }
 
 /* The loop follows the job's step count, so that a resumed job goes on where it was. */
@@ -105,12 +108,14 @@ static bool fit(struct run *run, uint32_t steps)
     return true;
 }
 
-bool train(const struct plan *plan)
+bool train(const struct train_settings *settings)
 {
     static struct run run;
     uint64_t random = 1;
     mlp_initialise(&run.mlp, &random);
-    bool trained = join(&run, plan) && fit(&run, plan->steps);
+    bool trained = join(&run, settings);
+    if (trained)
+        trained = fit(&run, settings->steps);
     if (trained)
         trained = stepwell_finish(run.trainer, &run.status) == STEPWELL_OK;
     else

@@ -20,7 +20,7 @@ PROBE = """import grpc, sys
 check = grpc.insecure_channel(sys.argv[1]).unary_unary("/grpc.health.v1.Health/Check")
 assert check(b"", timeout=float(sys.argv[2]), wait_for_ready=True) == b"\\x08\\x01"
 """
-# What the images have.
+# The variables that the container images would provide.
 IMAGE_ENV = {
     "PATH": os.pathsep.join([str(BUILD / "bin"), os.path.dirname(sys.executable), os.defpath]),
     "PYTHONPATH": str(ROOT / "client" / "python"),
@@ -30,7 +30,7 @@ IMAGE_ENV = {
 
 
 def variables(container, metadata):
-    """As the kubelet does, with the downward API and $(NAME)."""
+    """Return a container's variables as the kubelet would, with the downward API and $(NAME)."""
     env = {}
     for entry in container["env"]:
         if "value" in entry:
@@ -81,7 +81,7 @@ class Node(ExitStack):
         self.enter_context(pod)
         self.callback(pod.kill)
         assert pod.stdout.readline(), log.read_text()
-        self._wire(pod.pid, number, address)
+        self._connect(pod.pid, number, address)
         self._addresses |= dict.fromkeys(names, address)
         self._hosts.write_text("".join(f"{a} {name}\n" for name, a in self._addresses.items()))
         pod.stdin.write(b"\n")
@@ -97,12 +97,12 @@ class Node(ExitStack):
         return run(*namespace.wrapper(self._holder), *command)
 
     def execute(self, pod, *command):
-        """As `kubectl exec`."""
+        """Run a command in a pod, as `kubectl exec` does."""
         return run(
             *namespace.wrapper(pod.pid), *command, env={**pod.env, "PATH": os.environ["PATH"]}
         )
 
-    def _wire(self, pid, number, address):
+    def _connect(self, pid, number, address):
         outside = f"ip link add pod{number} master pods up type veth peer name eth0 netns {pid}"
         inside = f"ip address add {address}/24 dev eth0 && ip link set eth0 up && ip link set lo up"
         for holder, script in ((self._holder, outside), (pid, inside)):
@@ -119,11 +119,11 @@ class Node(ExitStack):
         volumes = {volume["name"]: volume for volume in spec["volumes"]}
         for mount in spec["containers"][0]["volumeMounts"]:
             # An emptyDir at /tmp would hide this test's files.
-            if source := self._fill(volumes[mount["name"]]):
+            if source := self._volume_folder(volumes[mount["name"]]):
                 path = mount["mountPath"]
                 yield f"mkdir {path} && mount --bind {shlex.quote(str(source))} {path}"
 
-    def _fill(self, volume):
+    def _volume_folder(self, volume):
         if claim := volume.get("persistentVolumeClaim"):
             key = "PersistentVolumeClaim", claim["claimName"]
         elif secret := volume.get("secret"):
@@ -138,7 +138,7 @@ class Node(ExitStack):
         return source
 
     def start_shard(self, index):
-        """With the names that the chart's Services give it."""
+        """Start a shard's pod, with the names that the chart's Services give it."""
         spec = self._objects["StatefulSet", "stepwell"]["spec"]
         name = f"stepwell-{index}"
         labels = {

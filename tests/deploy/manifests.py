@@ -19,7 +19,7 @@ def template(*settings):
 
 
 def render(*settings):
-    """Every object, by its kind and name."""
+    """Return every object of the chart, by its kind and name."""
     result = template(*settings)
     assert result.returncode == 0, result.stderr
     objects = filter(None, yaml.safe_load_all(result.stdout))

@@ -33,7 +33,7 @@ def free_port():
 
 @pytest.fixture(scope="module")
 def kubeconfig(tmp_path_factory):
-    """For an API server with a namespace that admits only `restricted` pods."""
+    """A kubeconfig for a new API server, whose namespace admits only `restricted` pods."""
     folder = tmp_path_factory.mktemp("kubernetes")
     etcd, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     port, key, config = free_port(), folder / "key", folder / "config"
@@ -82,7 +82,8 @@ def create(config, *objects, flags=()):
 
 
 def pod_of(workload):
-    """No controller runs here, and only a pod is held to the namespace's level."""
+    """Return a workload's pod. No controller runs here to make it, and only a pod is held to the
+    namespace's security level."""
     template = workload["spec"]["template"]
     return {"apiVersion": "v1", "kind": "Pod", **template, "metadata": {"name": "pod"}}
 
@@ -152,9 +153,8 @@ def test_a_wrong_value_is_refused_by_name(setting):
 
 
 def test_a_stopping_shard_keeps_trying_for_most_of_its_grace_period():
-    shards = render("terminationGracePeriodSeconds=100", "checkpoints.everySeconds=0")[
-        "StatefulSet", "stepwell"
-    ]
+    objects = render("terminationGracePeriodSeconds=100", "checkpoints.everySeconds=0")
+    shards = objects["StatefulSet", "stepwell"]
     env = {
         each["name"]: each.get("value")
         for each in shards["spec"]["template"]["spec"]["containers"][0]["env"]

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from deploy.manifests import CHART
-from gpu import crews
 from gpu.course import MODEL, Tensor
+from gpu.trainer_groups import closing_factory, host_process
 from harness import DEADLINE_SECONDS, LIBRARY, require, run, wait_until
 
 JOB = 'a "job"/\\\n\x1b[2J'
@@ -27,12 +27,12 @@ def get(address, path):
 
 @pytest.fixture(scope="module")
 def shards(lasting_cluster, tmp_path_factory):
-    """Two, on which two trainers keep training a job that has been saved."""
+    """Two shards, on which two trainers keep training a job that has been saved."""
     storage = tmp_path_factory.mktemp("checkpoints")
     flags = ["--metrics-listen=127.0.0.1:0", "--log-json", f"--checkpoint-storage={storage}"]
     started = lasting_cluster(2, flags=flags)
-    with crews.host(LIBRARY) as make, crews.hiring(make) as hire:
-        trainers = hire(started, ODD_MODEL, trainers=2, job=JOB)
+    with host_process(LIBRARY) as make, closing_factory(make) as new_trainers:
+        trainers = new_trainers(started, ODD_MODEL, trainers=2, job=JOB)
         trainers.train(1)
         trainers.save()
         trainers.start()
@@ -83,7 +83,8 @@ def test_promtool_accepts_the_metrics_and_the_alerts(shards):
 
 @pytest.mark.long
 def test_each_alert_fires_on_its_trouble_alone(tmp_path):
-    """Three hours, with a sample each minute, of a healthy cluster but for the series given."""
+    """Each case is three hours of samples, one a minute, from a cluster that is healthy except for
+    the series given."""
     healthy = {
         "stepwell_step": "0+60x180",
         "stepwell_skipped_steps_total": "0+1x180",
@@ -144,7 +145,7 @@ def test_the_norms_are_those_of_the_steps_gradients(shards):
     answer = json.loads(run(*command, "stepwell.v1.State/GetGradientNorms").stdout)
     step = int(answer["step"]) - 1
     norms = {
-        tensor.name: np.linalg.norm(tensor.spread(tensor.gradients()[step % 7]).astype("float64"))
+        tensor.name: np.linalg.norm(tensor.tile(tensor.gradients()[step % 7]).astype("float64"))
         for tensor in ODD_MODEL
         if tensor.trains_at(step)
     }
@@ -175,8 +176,8 @@ def test_each_log_line_is_one_json_object(shards):
 def test_the_bytes_are_the_models_for_the_first_weights_and_each_step(cluster):
     started = cluster(flags=["--metrics-listen=127.0.0.1:0"])
     model = [Tensor("w", (5000,))]
-    with crews.host(LIBRARY) as make, crews.hiring(make) as hire:
-        hire(started, model, transport="grpc").train(3)
+    with host_process(LIBRARY) as make, closing_factory(make) as new_trainers:
+        new_trainers(started, model, transport="grpc").train(3)
     page = get(started.processes[0].announced("metrics"), "/metrics")
     for name in ("received", "sent"):
         assert f'stepwell_{name}_bytes_total{{transport="grpc"}} {(1 + 3) * 4 * 5000}\n' in page

@@ -14,7 +14,7 @@ SHARDS = 3
 
 
 def start_trainer(node, rank):
-    """Of the example's four, two are enough."""
+    """Start one rank of the example's Job, in a world of two where the example has four."""
     template = example("elastic-job")["spec"]["template"]
     (container,) = template["spec"]["containers"]
     container["env"].append({"name": "WORLD_SIZE", "value": "2"})
@@ -23,7 +23,7 @@ def start_trainer(node, rank):
     return node.start(template, {"name": f"elastic-{rank}", "annotations": annotations})
 
 
-def step_past(node, trainers, step):
+def wait_past_step(node, trainers, step):
     def look():
         assert all(each.poll() is None for each in trainers), trainers[0].log()
         result = node.execute(trainers[0], CLI, "status", "--json")
@@ -53,14 +53,14 @@ def test_a_rolling_restart_loses_no_step(tmp_path):
         trainers = [start_trainer(node, rank) for rank in range(2)]
         shards = {index: node.start_shard(index) for index in reversed(range(SHARDS))}
         leads = [shards[0]]
-        step = step_past(node, trainers, 0)
+        step = wait_past_step(node, trainers, 0)
         # A StatefulSet waits only for the probes, and not for training to go on.
         for waits_for_steps in (True, False):
             for index in reversed(range(SHARDS)):
                 stop(shards[index])
                 shards[index] = node.start_shard(index)
                 if waits_for_steps or index == 0:
-                    step = step_past(node, trainers, step + 10)
+                    step = wait_past_step(node, trainers, step + 10)
             leads.append(shards[0])
         assert_no_step_was_lost(trainers, leads)
 
@@ -70,7 +70,7 @@ def test_with_mutual_tls_a_job_trains_is_watched_from_a_shard_and_moves_to_more(
     with Node(tmp_path, objects) as node:
         trainers = [start_trainer(node, rank) for rank in range(2)]
         shards = [node.start_shard(index) for index in range(2)]
-        step = step_past(node, trainers, 0)
+        step = wait_past_step(node, trainers, 0)
         shown = node.execute(shards[0], CLI, "top", "--count=1", "--interval=0.1")
         assert "Job 'elastic'" in shown.stdout, shown.stderr
 
@@ -78,5 +78,5 @@ def test_with_mutual_tls_a_job_trains_is_watched_from_a_shard_and_moves_to_more(
         key = "StatefulSet", "stepwell"
         objects[key] = render("security.mutual=true", "shards=3")[key]
         more = [node.start_shard(index) for index in range(3)]
-        step_past(node, trainers, step + 1000)
+        wait_past_step(node, trainers, step + 1000)
         assert_no_step_was_lost(trainers, [shards[0], more[0]])

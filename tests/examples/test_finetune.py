@@ -31,9 +31,9 @@ def losses_of(script, folder, steps, *launcher):
 def test_it_follows_ddps_loss_curve_through_a_resume(tmp_path):
     text = SCRIPT.read_text()
     assert text.count("stepwell.") == text.count(OUR_LINE) == 1
-    twin = tmp_path / "under_ddp.py"
-    twin.write_text(text.replace(OUR_LINE, DDPS_LINES))
-    expected = losses_of(twin, tmp_path / "theirs", 30)
+    ddp_script = tmp_path / "under_ddp.py"
+    ddp_script.write_text(text.replace(OUR_LINE, DDPS_LINES))
+    expected = losses_of(ddp_script, tmp_path / "theirs", 30)
 
     local = harness.CLI, "local", "--shards=2", "--"
     *first, early = losses_of(SCRIPT, tmp_path / "ours", 10, *local)

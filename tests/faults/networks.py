@@ -17,7 +17,7 @@ class Proxy:
         self.target = target
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self._openings = {}
+        self._first_bytes = {}
         self._threads = [threading.Thread(target=self._accept)]
         self._threads[0].start()
 
@@ -33,8 +33,11 @@ class Proxy:
             thread.join()
 
     def drop(self, is_chosen):
-        """End the connections whose callers' first bytes are chosen, and return how many."""
-        chosen = [near for near, opening in self._openings.copy().items() if is_chosen(opening)]
+        """End each connection for which `is_chosen(the caller's first bytes)` holds, and return how
+        many there were."""
+        chosen = [
+            near for near, first_bytes in self._first_bytes.copy().items() if is_chosen(first_bytes)
+        ]
         for near in chosen:
             with contextlib.suppress(OSError):
                 near.shutdown(socket.SHUT_RDWR)
@@ -44,24 +47,25 @@ class Proxy:
         with contextlib.suppress(OSError):
             while True:
                 near = self._listener.accept()[0]
-                self._openings[near] = b""
-                self._threads.append(threading.Thread(target=self._carry, args=(near,)))
+                self._first_bytes[near] = b""
+                self._threads.append(threading.Thread(target=self._forward, args=(near,)))
                 self._threads[-1].start()
 
-    def _carry(self, near):
+    def _forward(self, near):
         host, _, port = harness.wait_until(lambda: self.target).rpartition(":")
         with near, contextlib.suppress(OSError), socket.create_connection((host, port)) as far:
             for end in (near, far):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := (source := select.select([near, far], [], [])[0][0]).recv(1 << 16):
-                if source is near and len(self._openings[near]) < 4096:
-                    self._openings[near] += data
+                if source is near and len(self._first_bytes[near]) < 4096:
+                    self._first_bytes[near] += data
                 (far if source is near else near).sendall(data)
-        del self._openings[near]
+        del self._first_bytes[near]
 
 
 class Cable:
-    """`near` and `far` are the commands that run another on each machine."""
+    """A veth pair between two machines. `near` and `far` are the wrappers that run a command on
+    each machine."""
 
     NEAR, FAR = "192.0.2.1", "192.0.2.2"
 
@@ -74,7 +78,7 @@ class Cable:
             _ip(machine, "link set lo up")
 
     def cut(self):
-        """Packets vanish both ways, and no connection is told."""
+        """Make packets vanish in both directions, without telling any connection."""
         for machine, host in ((self.near, self.FAR), (self.far, self.NEAR)):
             _ip(machine, f"neighbour replace {host} lladdr 02:00:00:00:00:99 dev cable")
 
@@ -91,7 +95,14 @@ def _ip(machine, command):
 @contextlib.contextmanager
 def two_machines():
     with namespace.private_machine() as near:
-        hold = [*namespace.wrapper(near), "unshare", "--net", "sh", "-c", "echo && exec cat"]
-        with subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as far:
+        keep_namespace = [
+            *namespace.wrapper(near),
+            "unshare",
+            "--net",
+            "sh",
+            "-c",
+            "echo && exec cat",
+        ]
+        with subprocess.Popen(keep_namespace, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as far:
             assert far.stdout.readline()
             yield Cable(near, far.pid)

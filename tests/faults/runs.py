@@ -12,19 +12,22 @@ import numpy as np
 import harness
 from faults import worker
 from gpu import c_api
-from gpu.crews import sanitizer_environment
+from gpu.trainer_groups import sanitizer_environment
 from harness import wait_until
 
-FOR_EVER = 2**62
-# Each look at status is a process, so a long wait looks seldom.
+FOREVER = 2**62
+# Each call of status starts a process, so a long wait polls it seldom.
 STATUS_SECONDS = 0.15
 
 
 class Trainer(subprocess.Popen):
+    """One process of faults.worker, which takes commands and reports events."""
+
     def __init__(self, stem, wrapper, settings):
         self._output, self._log = stem.with_suffix(".out"), stem.with_suffix(".log")
         program = [sys.executable, "-m", "faults.worker", json.dumps(settings)]
-        # Set after the wrapper, since a sanitizer's thread would keep nsenter out.
+        # The variables are set after the wrapper, since nsenter fails once a sanitizer has started
+        # a thread.
         environment = {"PYTHONPATH": str(harness.ROOT / "tests")}
         environment |= sanitizer_environment(harness.LIBRARY)
         with self._output.open("wb") as output, self._log.open("wb") as log:
@@ -36,14 +39,14 @@ class Trainer(subprocess.Popen):
                 bufsize=0,
             )
 
-    def order(self, order):
-        self.stdin.write(f"{order}\n".encode())
+    def send(self, command):
+        self.stdin.write(f"{command}\n".encode())
 
     def log(self):
         return self._log.read_text(errors="replace")
 
     def events(self, *kinds):
-        """Those of the given kinds, or all."""
+        """Return the events so far of the given kinds, or all of them."""
         events = map(json.loads, self._output.read_text().split("\n")[:-1])
         return [event for event in events if not kinds or event["event"] in kinds]
 
@@ -51,7 +54,7 @@ class Trainer(subprocess.Popen):
         return [event["step"] for event in self.events(kind)]
 
     def step_count(self):
-        """-1 until it has joined."""
+        """Return the trainer's step count, or -1 until it has joined. Fail if it has failed."""
         assert not self.events("error"), self.events("error")
         assert self.poll() is None, self.log()
         return (self.events() or [{"step": -1}])[-1]["step"]
@@ -62,7 +65,7 @@ class Trainer(subprocess.Popen):
         return self.steps(kind)
 
     def failure(self):
-        """Wait for its error, and return the code and the message."""
+        """Wait for the trainer's error, and return the code and the message."""
         return wait_until(lambda: self.events("error"))[0]["failure"]
 
     def leave(self):
@@ -81,13 +84,14 @@ class Trainer(subprocess.Popen):
 
 
 def freeze(process):
-    """Return once all of its threads have stopped."""
+    """Stop a process with SIGSTOP, and return once all of its threads have stopped."""
     process.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOWAIT)
 
 
 class Run:
-    """Keywords are fields of stepwell_options. `trainers` has the newest process of each rank."""
+    """The trainers of one job. Keywords are fields of stepwell_options. `trainers` has the newest
+    process of each rank."""
 
     def __init__(self, folder, cluster, *, elements=20_011, **options):
         self.cluster, self.trainers, self._all = cluster, {}, []
@@ -105,7 +109,8 @@ class Run:
         return self.trainers[rank]
 
     def start_all(self, world_size, **keywords):
-        """In place of any before them. Returns once they have joined."""
+        """Start a new set of ranks in place of any earlier ones, and return once they have
+        joined."""
         self._options["world_size"], self.trainers = world_size, {}
         for rank in range(world_size):
             self.start(rank, **keywords)
@@ -114,24 +119,24 @@ class Run:
     def _chosen(self, ranks):
         return [self.trainers[rank] for rank in ranks or self.trainers]
 
-    def order(self, order, ranks=None):
+    def send(self, command, ranks=None):
         for trainer in self._chosen(ranks):
-            trainer.order(order)
+            trainer.send(command)
 
     def wait_for(self, step, ranks=None):
         wait_until(lambda: all(each.step_count() >= step for each in self._chosen(ranks)))
 
     def train_to(self, step, ranks=None):
-        self.order(step, ranks)
+        self.send(step, ranks)
         self.wait_for(step, ranks)
 
-    def see_progress(self, ranks=None):
+    def wait_for_progress(self, ranks=None):
         """Wait for steps that begin after this call."""
         self.wait_for(max(each.step_count() for each in self._chosen(ranks)) + 3, ranks)
 
     def halt(self):
-        """Bring trainers that go on for ever to rest at one step."""
-        self.order(0)
+        """Stop trainers that were told to train FOREVER, all at the same step."""
+        self.send(0)
         self.train_to(max(each.step_count() for each in self.trainers.values()) + 3)
 
     def job(self):
@@ -149,7 +154,8 @@ class Run:
         return self.wait_for_job(lambda job: words in job["waiting_for"])
 
     def check(self):
-        """Every trainer always had NumPy's weights for its step. Returns each step's members."""
+        """Assert that every trainer always had NumPy's weights for its step. Return each step's
+        members."""
         members = {}
         for trainer in self._all:
             for event in trainer.events("step"):
@@ -162,7 +168,8 @@ class Run:
         return history
 
     def check_undisturbed(self):
-        """Also, every trainer made every step, once and with no exception."""
+        """As check(), and also assert that every trainer made every step, once and with no
+        exception."""
         history = self.check()
         assert history == [list(self.trainers)] * len(history)
         for trainer in self.trainers.values():
@@ -179,9 +186,9 @@ class Run:
 
 def _checksums(history, elements):
     weights, momentum = worker.first_weights(), np.float32(0)
-    yield zlib.crc32(worker.spread(weights, elements))
+    yield zlib.crc32(worker.tile(weights, elements))
     for step, ranks in enumerate(history):
         mean = sum(worker.gradient(rank, step) for rank in ranks) / np.float32(len(ranks))
         momentum = momentum * np.float32(worker.MOMENTUM) + mean
         weights = weights - np.float32(worker.rate(step)) * momentum
-        yield zlib.crc32(worker.spread(weights, elements))
+        yield zlib.crc32(worker.tile(weights, elements))

@@ -5,15 +5,16 @@ from itertools import groupby
 import pytest
 
 from faults.networks import Cable, Proxy, two_machines
-from faults.runs import FOR_EVER
+from faults.runs import FOREVER
 from harness import wait_until
 
-# How each kind of connection to the lead opens. A lease's is a Control call that names no rule.
+# Each kind of connection to the lead, by its first bytes. A lease's is a Control call that names no
+# rule.
 KINDS = {
-    "control": lambda opening: b"/Control" in opening and b"sgd" in opening,
-    "lease": lambda opening: b"/Control" in opening and b"sgd" not in opening,
-    "exchange": lambda opening: b"/Exchange" in opening,
-    "follow": lambda opening: b"/Follow" in opening,
+    "control": lambda first_bytes: b"/Control" in first_bytes and b"sgd" in first_bytes,
+    "lease": lambda first_bytes: b"/Control" in first_bytes and b"sgd" not in first_bytes,
+    "exchange": lambda first_bytes: b"/Exchange" in first_bytes,
+    "follow": lambda first_bytes: b"/Follow" in first_bytes,
     "all": lambda _: True,
 }
 
@@ -39,8 +40,8 @@ def test_no_dropped_connection_costs_a_step(transport, proxies, cluster, new_run
             if at_rest:
                 run.halt()
             wait_until(lambda proxy=proxy, kind=kind: proxy.drop(kind))
-            run.order(FOR_EVER)
-            run.see_progress()
+            run.send(FOREVER)
+            run.wait_for_progress()
     run.halt()
     run.check_undisturbed()
 
@@ -64,15 +65,15 @@ def test_a_trainer_that_is_cut_off_is_dropped_and_rejoins(transport, cable, clus
     run.start(0, wrapper=cable.near)
     cut_off = run.start(1, wrapper=cable.far)
     run.wait_for(0)
-    run.order(FOR_EVER)
+    run.send(FOREVER)
     run.wait_for(3)
     cable.cut()
     run.wait_for_ranks([0])
-    run.see_progress([0])
+    run.wait_for_progress([0])
     assert "rank 1 was silent" in started.logs()
     cable.mend()
     cut_off.wait_for("rejoined")
-    run.see_progress()
+    run.wait_for_progress()
     run.halt()
     assert [ranks for ranks, _ in groupby(run.check())] == [[0, 1], [0], [0, 1]]
 
@@ -91,7 +92,7 @@ def test_a_shard_that_is_cut_off_is_named_and_waited_for(until, transport, cable
     run.start_all(2, wrapper=cable.near)
     run.train_to(3)
     cable.cut()
-    run.order(6)
+    run.send(6)
     run.wait_for_job(lambda job: int(job["waiting_seconds"]) >= 1)
     assert "shard 1" in run.wait_until_waiting_for(until)["waiting_for"]
     cable.mend()

@@ -14,7 +14,7 @@ from faults.runs import STATUS_SECONDS
 from harness import wait_until
 
 EXAMPLE = harness.BUILD / "bin" / "stepwell-example-mlp"
-# What malloc's arenas and gRPC's buffers come and go by.
+# malloc's arenas and gRPC's buffers vary by about this much.
 SLACK_BYTES = 2 << 20
 
 
@@ -34,7 +34,7 @@ def training(cluster, trainers, transport):
 
 
 def wait_for_step(cluster, step):
-    """For as long as steps are being made."""
+    """Wait, for as long as steps are being made, until the job reaches `step`. Return its step."""
 
     def advanced():
         return (now := int((cluster.job() or {}).get("step", 0))) > seen and now
@@ -46,18 +46,18 @@ def wait_for_step(cluster, step):
     return seen
 
 
-def holdings(pid):
-    """Resident bytes, and descriptors."""
+def resource_usage(pid):
+    """Return a process's resident bytes and its number of descriptors."""
     kibibytes = re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]
     return 1024 * int(kibibytes), len(os.listdir(f"/proc/{pid}/fd"))
 
 
 def assert_flat(before):
     for pid, (memory, descriptors) in before.items():
-        # Some may still be closing. And a lease connects in the background, after the first count.
-        wait_until(lambda pid=pid, most=descriptors + 1: holdings(pid)[1] <= most)
-        print(f"process {pid}: {memory, descriptors}, then {holdings(pid)}")
-        assert holdings(pid)[0] <= memory + SLACK_BYTES
+        # Some descriptors may still be closing, and a lease may connect after the first count.
+        wait_until(lambda pid=pid, most=descriptors + 1: resource_usage(pid)[1] <= most)
+        print(f"process {pid}: {memory, descriptors}, then {resource_usage(pid)}")
+        assert resource_usage(pid)[0] <= memory + SLACK_BYTES
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,9 @@ def test_memory_and_descriptors_are_flat(trainers, shards, steps, transport, clu
     started = cluster(shards, flags=["--threads", "1"])
     with training(started, trainers, transport) as ranks:
         warm = wait_for_step(started, min(steps // 3, 1000))
-        before = {pid: holdings(pid) for pid in (*ranks, *(it.pid for it in started.processes))}
+        before = {
+            pid: resource_usage(pid) for pid in (*ranks, *(it.pid for it in started.processes))
+        }
         wait_for_step(started, warm + steps)
         assert_flat(before)
 
@@ -83,12 +85,12 @@ def test_200_reconnects_leave_a_shard_and_a_trainer_flat(transport, cluster, new
     def reconnect(times):
         joins = len(trainer.events("joined"))
         for _ in range(times):
-            trainer.order("reconnect")
+            trainer.send("reconnect")
         for count in range(10, times + 1, 10):
             trainer.wait_for("joined", joins + count)
 
     reconnect(10)
-    before = {pid: holdings(pid) for pid in (started.processes[0].pid, trainer.pid)}
+    before = {pid: resource_usage(pid) for pid in (started.processes[0].pid, trainer.pid)}
     reconnect(200)
     assert_flat(before)
     assert run.check() == [[0]]

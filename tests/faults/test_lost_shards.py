@@ -2,7 +2,7 @@
 
 import pytest
 
-from faults.runs import FOR_EVER
+from faults.runs import FOREVER
 from gpu import c_api
 from harness import DEADLINE_SECONDS
 from pytorch import namespace
@@ -11,7 +11,7 @@ LEAD = "lead.stepwell.test:7471"  # in a private network, so the port is free
 LEASE_SECONDS = 2
 
 
-class Fleet:
+class PrivateCluster:
     """Two shards on a private machine, each replaced at an IP address that none has had."""
 
     def __init__(self, cluster, hosts, wrapper):
@@ -23,7 +23,7 @@ class Fleet:
         for index in indices:
             host = f"127.0.1.{len(self.cluster.processes) + 1}"
             if index == 0:
-                # For both families, or each look-up would wait for a name server.
+                # Give both address families, or each look-up would wait for a name server.
                 name = LEAD.partition(":")[0]
                 self._hosts.write_text(f"{host} {name}\n::ffff:{host} {name}\n")
             self._shards[index] = self.cluster.start_shard(index, f"{host}:7471")
@@ -40,8 +40,8 @@ class Fleet:
 
 
 @pytest.fixture
-def fleet(cluster, tmp_path):
-    """`fleet(*flags)` starts one."""
+def private_cluster(cluster, tmp_path):
+    """`private_cluster(*flags)` starts a PrivateCluster."""
     hosts, resolver = tmp_path / "hosts", tmp_path / "resolv.conf"
     hosts.write_text("")
     resolver.write_text("nameserver 127.0.0.1\n")
@@ -51,7 +51,9 @@ def fleet(cluster, tmp_path):
 
         def start(*flags):
             flags = ["--lease", str(LEASE_SECONDS), *flags]
-            return Fleet(cluster(2, start=False, flags=flags, wrapper=wrapper), hosts, wrapper)
+            return PrivateCluster(
+                cluster(2, start=False, flags=flags, wrapper=wrapper), hosts, wrapper
+            )
 
         yield start
 
@@ -67,28 +69,30 @@ WHO_STOPS = ([1], [0], [0, 1])
 
 @pytest.mark.native
 @pytest.mark.parametrize(("transport", "min_trainers"), [("auto", 1), ("grpc", 0)])
-def test_restarts_under_training_cost_nothing(transport, min_trainers, fleet, storage, new_run):
-    shards = fleet(*storage)
+def test_restarts_under_training_cost_nothing(
+    transport, min_trainers, private_cluster, storage, new_run
+):
+    shards = private_cluster(*storage)
     run = start_two(shards, new_run, transport=transport, min_trainers=min_trainers)
-    run.order(FOR_EVER)
+    run.send(FOREVER)
     for indices in WHO_STOPS:
-        run.see_progress()
+        run.wait_for_progress()
         shards.stop(indices)
         shards.replace(indices)
-    run.see_progress()
+    run.wait_for_progress()
     run.halt()
     run.check_undisturbed()
 
 
 @pytest.mark.parametrize(("transport", "min_trainers"), [("auto", 0), ("grpc", 1)])
 def test_restarts_cost_nothing_while_a_trainer_is_busy_for_longer_than_a_lease(
-    transport, min_trainers, fleet, storage, new_run
+    transport, min_trainers, private_cluster, storage, new_run
 ):
-    shards = fleet(*storage)
+    shards = private_cluster(*storage)
     run = start_two(shards, new_run, transport=transport, min_trainers=min_trainers)
     run.train_to(1)
     for step, indices in enumerate(WHO_STOPS, 2):
-        run.order(step, [0])
+        run.send(step, [0])
         run.wait_until_waiting_for("rank 1")
         shards.stop(indices)
         shards.replace(indices)
@@ -98,9 +102,9 @@ def test_restarts_cost_nothing_while_a_trainer_is_busy_for_longer_than_a_lease(
 
 
 def test_a_cluster_that_is_stopped_after_its_last_trainer_keeps_the_state(
-    transport, fleet, storage, new_run
+    transport, private_cluster, storage, new_run
 ):
-    shards = fleet(*storage)
+    shards = private_cluster(*storage)
     run = start_two(shards, new_run, transport=transport)
     run.train_to(3)
     for trainer in run.trainers.values():
@@ -114,16 +118,18 @@ def test_a_cluster_that_is_stopped_after_its_last_trainer_keeps_the_state(
 
 
 @pytest.mark.native
-def test_after_each_kill_all_go_back_to_the_checkpoint(transport, fleet, storage, new_run):
-    shards = fleet(*storage)
+def test_after_each_kill_all_go_back_to_the_checkpoint(
+    transport, private_cluster, storage, new_run
+):
+    shards = private_cluster(*storage)
     run = start_two(shards, new_run, transport=transport)
     run.train_to(3)
-    run.order("save", [0])
+    run.send("save", [0])
     run.trainers[0].wait_for("saved")
-    run.order(FOR_EVER)
+    run.send(FOREVER)
     epochs = {run.job()["epoch"]}
     for kills, index in enumerate((1, 0), 1):
-        run.see_progress()
+        run.wait_for_progress()
         shards.kill(index)
         shards.replace([index])
         for trainer in run.trainers.values():
@@ -137,12 +143,12 @@ def test_after_each_kill_all_go_back_to_the_checkpoint(transport, fleet, storage
 @pytest.mark.parametrize("index", [1, 0], ids=["shard", "lead"])
 @pytest.mark.parametrize(("transport", "has_storage"), [("auto", False), ("grpc", True)])
 def test_a_kill_with_no_checkpoint_is_data_loss_and_says_why(
-    index, transport, has_storage, fleet, storage, new_run
+    index, transport, has_storage, private_cluster, storage, new_run
 ):
-    shards = fleet(*storage * has_storage)
+    shards = private_cluster(*storage * has_storage)
     run = start_two(shards, new_run, transport=transport)
-    run.order(FOR_EVER)
-    run.see_progress()
+    run.send(FOREVER)
+    run.wait_for_progress()
     shards.kill(index)
     shards.replace([index])
     for trainer in run.trainers.values():

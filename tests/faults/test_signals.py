@@ -1,4 +1,4 @@
-"""A shard hears every signal to stop."""
+"""A shard stops on SIGTERM or SIGINT, whatever it is doing and whichever thread gets the signal."""
 
 import json
 import os

@@ -15,8 +15,8 @@ import numpy as np
 from gpu import c_api
 
 MOMENTUM = 0.5
-# It leaves the cores some time for whatever is being tested.
-_REST_SECONDS = 0.002
+# The pause between steps leaves the cores some time for whatever is being tested.
+_PAUSE_SECONDS = 0.002
 # A prime, so that a misplaced chunk shows.
 _PERIOD = 1021
 
@@ -26,23 +26,23 @@ def rate(step):
 
 
 def first_weights():
-    """Every rank's, since an elastic job may start without rank 0 if that is slow to arrive."""
+    """Every rank starts with these, since an elastic job may start without a slow rank 0."""
     return np.random.default_rng(0).uniform(-9, 9, _PERIOD).astype(np.float32)
 
 
 def gradient(rank, step):
-    """Multiples of 12, so that the mean of up to four is exact."""
+    """Returns multiples of 12, so that the mean over up to four ranks is exact."""
     return 12 * np.random.default_rng([rank, step]).integers(-8, 9, _PERIOD).astype(np.float32)
 
 
-def spread(period, elements):
+def tile(period, elements):
     return np.tile(period, elements // _PERIOD + 1)[:elements]
 
 
 class Worker:
     def __init__(self, library, elements, **options):
         self._library, self._options = library, options
-        self._weights = spread(first_weights(), elements)
+        self._weights = tile(first_weights(), elements)
         self._gradient = np.zeros_like(self._weights)
         self._arrays = c_api.Arrays([self._weights.ctypes.data], [self._gradient.ctypes.data], None)
         self.trainer = None
@@ -51,7 +51,7 @@ class Worker:
     def step_count(self):
         return self.trainer.report.step_count
 
-    def _tell(self, event):
+    def _report(self, event):
         report = self.trainer.report
         facts = {"step": report.step_count, "ranks": report.ranks[: report.rank_count]}
         print(json.dumps({"event": event, "checksum": zlib.crc32(self._weights), **facts}))
@@ -61,7 +61,7 @@ class Worker:
         self.trainer.add_tensor("weight", self._weights.shape, "float32", 0)
         self.trainer.set_option("momentum", MOMENTUM)
         self.trainer.join(self._arrays)
-        self._tell("joined")
+        self._report("joined")
 
     def reconnect(self):
         self.trainer.close()
@@ -69,44 +69,47 @@ class Worker:
 
     def step(self):
         step = self.step_count
-        self._gradient[:] = spread(gradient(self._options["rank"], step), len(self._gradient))
+        self._gradient[:] = tile(gradient(self._options["rank"], step), len(self._gradient))
         self.trainer.set_option("lr", rate(step))
         try:
             self.trainer.step(self._arrays)
-            self._tell("step")
+            self._report("step")
         except c_api.Error as error:
             if error.args[0] != c_api.REJOINED:
                 raise
-            self._tell("rejoined")
+            self._report("rejoined")
 
     def sit_out(self):
         self.trainer.sit_out(self._arrays)
         while not self.trainer.report.all_out:
-            self._tell("step")
+            self._report("step")
             self.trainer.sit_out(self._arrays)
-        self._tell("all out")
+        self._report("all out")
 
     def save(self):
         self.trainer.save_checkpoint()
-        self._tell("saved")
+        self._report("saved")
 
 
 def _log(line):
     print(line, file=sys.stderr)
 
 
-def _obey(worker):
+def _run_commands(worker):
     target = 0
-    with open(0, "rb", buffering=0) as orders:
+    with open(0, "rb", buffering=0) as commands:
         while True:
-            if worker.step_count < target and not select.select([orders], [], [], _REST_SECONDS)[0]:
+            if (
+                worker.step_count < target
+                and not select.select([commands], [], [], _PAUSE_SECONDS)[0]
+            ):
                 worker.step()
-            elif not (order := orders.readline().decode().strip()):
+            elif not (command := commands.readline().decode().strip()):
                 return
-            elif order.isdecimal():
-                target = int(order)
+            elif command.isdecimal():
+                target = int(command)
             else:
-                getattr(worker, order)()
+                getattr(worker, command)()
 
 
 if __name__ == "__main__":
@@ -114,7 +117,7 @@ if __name__ == "__main__":
     _worker = Worker(**json.loads(sys.argv[1]))
     try:
         _worker.join()
-        _obey(_worker)
+        _run_commands(_worker)
     except c_api.Error as failure:
         print(json.dumps({"event": "error", "failure": failure.args}))
     _worker.trainer.close()

@@ -1,4 +1,4 @@
-"""stepwell.h in ctypes, apart from the Python package, so that it needs no PyTorch."""
+"""A ctypes binding of stepwell.h that is separate from the Python package, and needs no PyTorch."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _Log = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 
 
 class Error(Exception):
-    """Its arguments are a stepwell_code and the message."""
+    """A failed call. The exception's arguments are the stepwell_code and the message."""
 
 
 def _list(kind: type, values: Sequence[object]) -> ctypes.Array:
@@ -191,7 +191,7 @@ class Trainer:
             raise Error(status.code, status.message.decode())
 
     def call(self, name: str, *arguments: object) -> None:
-        """stepwell_NAME(trainer, ARGUMENTS, &status), with nothing checked or converted."""
+        """Calls stepwell_NAME(trainer, ARGUMENTS, &status), with nothing checked or converted."""
         self._call(name, self._handle, *arguments)
 
     def add_tensor(
@@ -227,7 +227,7 @@ class Trainer:
         self.call("push_weights", byref(arrays))
 
     def checksums(self, ranges: Sequence[tuple[int, int]], stream: int | None) -> list[int]:
-        """This one is of client/binding.h. Each range is an address and a number of bytes."""
+        """Calls a function of client/binding.h. Each range is an address and a number of bytes."""
         listed = _list(c_uint64, [number for each in ranges for number in each])
         found, count = _list(c_uint64, [0] * len(ranges)), c_size_t(len(ranges))
         arguments = self._handle, listed, count, c_void_p(stream), found

@@ -50,7 +50,8 @@ def _lasting_shards(lasting_cluster):
 
 @pytest.fixture
 def shards(machine, _lasting_shards):
-    """`shards(device)` is a cluster of three, a bucket for each trainer, that others use too."""
+    """`shards(device)` is a cluster of three shards that tests share. With three, each member of a
+    team has a bucket to carry."""
     return lambda device: _lasting_shards(machine, device, 3)
 
 

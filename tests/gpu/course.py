@@ -1,4 +1,4 @@
-"""A course of training whose state at every step NumPy knows to the bit, for the tests of state.
+"""A training run whose state at every step NumPy knows to the bit, for the tests of state.
 
 The rule is SGD with momentum. Each rank has the same gradient, made of powers of two, so the mean
 is exact for any number of ranks. Values repeat with a prime period, so the reference costs little
@@ -38,19 +38,20 @@ class Tensor:
     def master_dtype(self) -> str:
         return self.dtype if self.group == BUFFER else "float32"
 
-    def spread(self, period: np.ndarray) -> np.ndarray:
+    def tile(self, period: np.ndarray) -> np.ndarray:
         return np.tile(period, self.elements // PERIOD + 1)[: self.elements]
 
     def _random(self, purpose: int) -> np.random.Generator:
         return np.random.default_rng([zlib.crc32(self.name.encode()), purpose])
 
     def own_weights(self, step: int) -> np.ndarray:
-        """One period of what a trainer starts with or, for a buffer, brings to `step`."""
+        """Returns one period of a trainer's first weights or, for a buffer, of its value at
+        `step`."""
         values = self._random(0).uniform(-9, 9, PERIOD)
         return (values + step * (self.group == BUFFER)).astype(self.dtype)
 
     def gradients(self) -> np.ndarray:
-        """One period for each of seven steps in turn."""
+        """Returns seven gradients, of one period each. Step n uses number n % 7."""
         return self._random(1).choice(np.float32([-2, -1, -0.5, 0.5, 1, 2]), (7, PERIOD))
 
     def trains_at(self, step: int) -> bool:
@@ -77,7 +78,7 @@ def wide(elements: int) -> tuple[Tensor, ...]:
 class State:
     step: int
     steps: dict[str, int]
-    # By a tensor's name, and a moment's or WEIGHTS. Empty tensors have none.
+    # The key is a tensor's name, and then a moment's name or WEIGHTS. Empty tensors have no entry.
     arrays: dict[tuple[str, str], np.ndarray]
 
 
@@ -92,14 +93,14 @@ def state_at(step: int, model: Sequence[Tensor] = MODEL) -> State:
             weights -= np.float32(OPTIONS["sgd"]["lr"]) * momentum
         if tensor.elements:
             state.steps[tensor.name] = len(updates)
-            state.arrays[tensor.name, WEIGHTS] = tensor.spread(weights)
+            state.arrays[tensor.name, WEIGHTS] = tensor.tile(weights)
             if updates:
-                state.arrays[tensor.name, "momentum_buffer"] = tensor.spread(momentum)
+                state.arrays[tensor.name, "momentum_buffer"] = tensor.tile(momentum)
     return state
 
 
 def weights_at(step: int, model: Sequence[Tensor] = MODEL) -> dict[str, np.ndarray]:
-    """As a trainer holds them."""
+    """Returns the weights as a trainer holds them, each in its tensor's own type."""
     masters = state_at(step, model).arrays
     return {
         tensor.name: masters.get((tensor.name, WEIGHTS), np.empty(0)).astype(tensor.dtype)

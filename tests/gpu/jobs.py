@@ -12,20 +12,22 @@ from pathlib import Path
 
 import harness
 from gpu.machines import Machine
-from gpu.trainer import Mishap, Outcome, Part
+from gpu.trainer import Fault, Outcome, TrainerSpec
 from gpu.work import Work, assert_right, assert_same_bits
 
 _PROGRAM = "import sys, pathlib, gpu.trainer; gpu.trainer.main(pathlib.Path(sys.argv[1]))"
 _ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent.parent), "OPENBLAS_NUM_THREADS": "1"}
-# Each process that meets a GPU for the first time loads NCCL's kernels, and they share the card.
-_PATIENCE_SECONDS = 2 * harness.DEADLINE_SECONDS
+# Each process loads NCCL's kernels when it first uses a GPU, and the processes share the card.
+_TIMEOUT_SECONDS = 2 * harness.DEADLINE_SECONDS
 
 
 class Rank(subprocess.Popen[bytes]):
-    def __init__(self, folder: Path, part: Part, env: Mapping[str, str], wrapper: Sequence[str]):
+    def __init__(
+        self, folder: Path, spec: TrainerSpec, env: Mapping[str, str], wrapper: Sequence[str]
+    ):
         self._folder = folder
         folder.mkdir(parents=True)
-        (folder / "part").write_bytes(pickle.dumps(part))
+        (folder / "spec").write_bytes(pickle.dumps(spec))
         with (folder / "log").open("wb") as log:
             super().__init__(
                 [*wrapper, sys.executable, "-X", "faulthandler", "-c", _PROGRAM, folder],
@@ -39,18 +41,20 @@ class Rank(subprocess.Popen[bytes]):
         return (self._folder / "log").read_text(errors="replace")
 
     def outcome(self) -> Outcome:
-        """Waits for it. The trainer then stays in its job, where status can see it."""
+        """Waits for the trainer's outcome. The trainer stays in its job, where status can see
+        it."""
         file = self._folder / "outcome"
-        harness.wait_until(lambda: self.poll() is not None or file.exists(), _PATIENCE_SECONDS)
+        harness.wait_until(lambda: self.poll() is not None or file.exists(), _TIMEOUT_SECONDS)
         assert file.exists(), f"the trainer exited with {self.returncode}:\n{self.log()}"
         return pickle.loads(file.read_bytes())
 
     def was_killed(self) -> bool:
-        return self.wait(_PATIENCE_SECONDS) == -signal.SIGKILL
+        return self.wait(_TIMEOUT_SECONDS) == -signal.SIGKILL
 
 
 class Job:
-    """Keywords that are not named here are fields of stepwell_options."""
+    """The trainer processes of one job, one for each of `devices`. Keywords that are not named here
+    are fields of stepwell_options."""
 
     def __init__(
         self,
@@ -61,8 +65,8 @@ class Job:
         devices: Sequence[str],
         *,
         env: Mapping[str, str] | None = None,
-        mishaps: Mapping[int, Mishap] | None = None,
-        hollow: bool = False,
+        faults: Mapping[int, Fault] | None = None,
+        addresses_only: bool = False,
         wrapper: Sequence[str] = (),
         **options: object,
     ) -> None:
@@ -72,10 +76,12 @@ class Job:
         options["timeout_ms"] = int(harness.DEADLINE_SECONDS * 1000)
         for rank, device in enumerate(devices):
             own = {**options, "rank": rank, "device": device}
-            mishap = (mishaps or {}).get(rank)
-            part = Part(work, str(machine.library), machine.runtime, own, mishap, hollow)
+            fault = (faults or {}).get(rank)
+            spec = TrainerSpec(
+                work, str(machine.library), machine.runtime, own, fault, addresses_only
+            )
             variables = {**machine.nccl_environment(rank, len(devices)), **(env or {})}
-            self.ranks.append(Rank(folder / str(rank), part, variables, wrapper))
+            self.ranks.append(Rank(folder / str(rank), spec, variables, wrapper))
 
     def check(self, ranks: Sequence[int] | None = None) -> Outcome:
         """Assert that the ranks, by default all, made every step, rightly and to the same bits.
@@ -88,7 +94,7 @@ class Job:
         return outcomes[0]
 
     def trainers(self) -> list[dict]:
-        """Each member's TrainerStatus."""
+        """Returns each member's TrainerStatus."""
         return self.cluster.job(self.name)["trainers"]
 
     def release(self) -> None:

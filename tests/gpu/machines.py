@@ -50,7 +50,8 @@ class Machine:
         return f"cuda:{rank % self.gpus}"
 
     def nccl_environment(self, rank: int, world_size: int) -> dict[str, str]:
-        """NCCL refuses two ranks on one GPU, unless it takes them for different hosts."""
+        """Returns a rank's variables for NCCL, which refuses two ranks on one GPU unless it takes
+        them for different hosts."""
         host = {"NCCL_HOSTID": f"rank-{rank}"} if world_size > self.gpus else {}
         return {"STEPWELL_NCCL_LIBRARY": self.nccl, **NCCL_ON_LOOPBACK, **host}
 
@@ -72,7 +73,7 @@ def hardware() -> Machine:
 
 
 def _from_wheels(pattern: str):
-    """NVIDIA's libraries as PyTorch's wheels bring them."""
+    """Yields the paths of NVIDIA's libraries, as PyTorch's wheels install them."""
     package = importlib.util.find_spec("nvidia")
     for folder in package.submodule_search_locations if package else ():
         yield from map(str, sorted(Path(folder).glob(f"*/lib/{pattern}")))
@@ -80,7 +81,8 @@ def _from_wheels(pattern: str):
 
 @functools.cache
 def _find_gpus() -> tuple[str, int]:
-    """Asks in another process, since one that has started CUDA cannot usefully fork."""
+    """Returns a CUDA runtime and its number of GPUs. It asks in another process, since a process
+    that has started CUDA cannot usefully fork."""
     toolkit = ["libcudart.so", "/usr/local/cuda/lib64/libcudart.so"]
     for runtime in [*toolkit, *_from_wheels("libcudart.so.*")]:
         result = harness.run(sys.executable, "-c", _COUNT_GPUS, runtime)

@@ -12,7 +12,7 @@ import numpy as np
 _LIBC = ctypes.CDLL(None)
 _TO_DEVICE, _TO_HOST = 1, 2
 _NON_BLOCKING = 1
-# What the stream is busy with, as with a backward pass, when a call that must follow it begins.
+# The stream is busy for this long when each call begins, as it would be with a backward pass.
 _BACKWARD_MICROSECONDS = 20_000
 
 
@@ -34,8 +34,8 @@ class Array:
 
     def __init__(self, address: int, host_address: int, elements: int, dtype: str) -> None:
         self.address = address
-        window = ctypes.c_char * (elements * np.dtype(dtype).itemsize)
-        self.view = np.frombuffer(window.from_address(host_address), dtype)
+        buffer_type = ctypes.c_char * (elements * np.dtype(dtype).itemsize)
+        self.view = np.frombuffer(buffer_type.from_address(host_address), dtype)
 
 
 class Host:
@@ -63,15 +63,15 @@ class Host:
 
 
 class Gpu:
-    """Gives Stepwell no help with ordering: writes are still queued when it is called, on another
-    stream each step, and reads use a stream that waits for none of those."""
+    """Memory on a GPU. It gives Stepwell no help with ordering: writes are still queued when the
+    library is called, each step uses another stream, and reads use a stream that waits for none of
+    those."""
 
     def __init__(self, runtime: str, ordinal: int) -> None:
         self._runtime = ctypes.CDLL(runtime)
         self._call("cudaSetDevice", ordinal)
-        self._reader, *created = (
-            self._make("cudaStreamCreateWithFlags", _NON_BLOCKING) for _ in "abc"
-        )
+        self._reader = self._make("cudaStreamCreateWithFlags", _NON_BLOCKING)
+        created = [self._make("cudaStreamCreateWithFlags", _NON_BLOCKING) for _ in range(2)]
         self._streams = [*created, None]  # None is the legacy default stream
         self.stream = None
 
@@ -90,7 +90,7 @@ class Gpu:
             self._call("cudaMemcpyAsync", *pointers, c_size_t(size), kind, c_void_p(stream))
 
     def _queue(self, function: object, argument: int) -> None:
-        """A function of libc's, which needs no interpreter, so it can run during any call."""
+        """Queues a libc function on the stream. It needs no GIL, so it can run during any call."""
         self._call("cudaLaunchHostFunc", c_void_p(self.stream), function, c_void_p(argument))
 
     def allocate(self, elements: int, dtype: str) -> Array:
@@ -104,7 +104,7 @@ class Gpu:
         self._queue(_LIBC.usleep, _BACKWARD_MICROSECONDS)
 
     def die_on_stream(self) -> None:
-        """After long enough for the others to be waiting in NCCL."""
+        """Queues this process's death, late enough for the other ranks to be waiting in NCCL."""
         self._queue(_LIBC.usleep, 20 * _BACKWARD_MICROSECONDS)
         self._queue(_LIBC["raise"], signal.SIGKILL)
 
@@ -119,7 +119,7 @@ class Gpu:
         return view.copy()
 
     def counters(self) -> dict[str, int]:
-        """The stand-in's. A real runtime has none."""
+        """Returns the stand-in's counters. A real runtime has none."""
         if not hasattr(self._runtime, "standin_count"):
             return {}
         self._runtime.standin_count.restype = Counters

@@ -17,8 +17,8 @@ SYSTEM_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
 
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
-    """Made in one place and moved to another."""
-    machines.standin()  # it has the same needs: the headers of CUDA and NCCL
+    """A bundle that was made in one folder and then moved to another."""
+    machines.standin()  # A bundle needs what the stand-in does: the headers of CUDA and NCCL.
     harness.require("patchelf")
     made = tmp_path_factory.mktemp("made") / "bundle"
     result = harness.run(BUNDLE, "--from", harness.BUILD, made)
@@ -28,7 +28,7 @@ def bundle(tmp_path_factory):
 
 
 def run_test_gpu(bundle, results, python=sys.executable):
-    """Return how it ended with any GPU hidden, and each stage's result."""
+    """Run scripts/test-gpu with any GPU hidden. Return its result, and each stage's verdict."""
     env = {"PYTHON": str(python), "PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""}
     script = bundle / "scripts" / "test-gpu"
     result = harness.run(script, results, env=env, timeout=3 * harness.DEADLINE_SECONDS)

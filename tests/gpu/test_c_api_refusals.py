@@ -6,7 +6,7 @@ import pytest
 
 import harness
 from gpu import c_api
-from gpu.trainer import Mishap
+from gpu.trainer import Fault
 from gpu.work import Tensor, Work
 
 DRIVERS = [
@@ -23,7 +23,7 @@ def refusal_to_serve(machine, device, env=None):
 
 
 def refusal_to_join(start_job, cluster, device, env=None):
-    job = start_job(cluster, devices=[device], env=env, hollow=True)
+    job = start_job(cluster, devices=[device], env=env, addresses_only=True)
     _, message = job.ranks[0].outcome().error
     assert cluster.job(job.name) is None
     return message
@@ -64,11 +64,11 @@ def test_a_shard_whose_kernels_are_wrong_refuses_to_serve(machine, kernel, trial
 
 def test_a_job_too_large_for_the_card_is_refused_and_another_goes_on(own_shards, start_job):
     cluster = own_shards("cuda:0")
-    other = start_job(cluster, devices=1, mishaps={0: Mishap(1, waits=True)})
+    other = start_job(cluster, devices=1, faults={0: Fault(1, waits=True)})
     harness.wait_until(lambda: (job := cluster.job(other.name)) and int(job["step"]) == 1)
     # 512 GiB of master weights alone.
     model = tuple(Tensor(f"layer{number}", 2**30) for number in range(128))
-    large = start_job(cluster, Work(model=model), ["cpu"], hollow=True)
+    large = start_job(cluster, Work(model=model), ["cpu"], addresses_only=True)
     code, message = large.ranks[0].outcome().error
     assert code == c_api.EXHAUSTED
     assert re.search(r"[\d.]+ GiB .*needed on cuda:0, but only [\d.]+ \w+ .* is free", message)

@@ -2,32 +2,32 @@
 
 import pytest
 
-from gpu import crews
 from gpu.course import assert_same, state_at
+from gpu.trainer_groups import closing_factory, host_process
 
 
 @pytest.fixture
-def crew(machine):
-    with crews.host(machine.library) as make, crews.hiring(make) as hire:
-        yield hire
+def new_trainers(machine):
+    with host_process(machine.library) as make, closing_factory(make) as factory:
+        yield factory
 
 
-def test_a_checkpoint_goes_from_gpu_shards_to_a_cpu_and_back(own_shards, crew, tmp_path):
+def test_a_checkpoint_goes_from_gpu_shards_to_a_cpu_and_back(own_shards, new_trainers, tmp_path):
     flags = ["--checkpoint-storage", str(tmp_path / "storage")]
-    for leg, (device, count) in enumerate([("cuda:0", 2), ("cpu", 1), ("cuda:0", 3)]):
+    for index, (device, count) in enumerate([("cuda:0", 2), ("cpu", 1), ("cuda:0", 3)]):
         shards = own_shards(device, count, flags=flags)
-        trainers = crew(shards, trainers=2, resume=True)
-        assert trainers.step_count() == 2 * leg
+        trainers = new_trainers(shards, trainers=2, resume=True)
+        assert trainers.step_count() == 2 * index
         trainers.train(2)
-        assert_same(trainers.consolidate(), state_at(2 * leg + 2))
+        assert_same(trainers.consolidate(), state_at(2 * index + 2))
         trainers.save()
         trainers.close()
         shards.stop()
 
 
-def test_gpu_shards_are_restored_and_then_read_while_they_train(own_shards, crew):
+def test_gpu_shards_are_restored_and_then_read_while_they_train(own_shards, new_trainers):
     shards = own_shards("cuda:0", 2)
-    trainers, reader = crew(shards), crew(shards, rule=None)
+    trainers, reader = new_trainers(shards), new_trainers(shards, rule=None)
     trainers.restore(state_at(5))
     trainers.start()
     for step in (6, 9, 12):

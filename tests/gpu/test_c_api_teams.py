@@ -9,8 +9,8 @@ import pytest
 
 import harness
 from gpu import c_api
-from gpu.trainer import Mishap
-from gpu.work import EVERY_ROUND, MAX_NORM, WIDE_MODEL, Tensor, Work
+from gpu.trainer import Fault
+from gpu.work import EVERY_KIND_OF_ROUND, MAX_NORM, WIDE_MODEL, Tensor, Work
 
 
 def team_sizes(job):
@@ -18,7 +18,7 @@ def team_sizes(job):
 
 
 def assert_gave_up_nccl(job, reason):
-    """Status gives the reason for every rank, and one at least has logged it."""
+    """Asserts that status gives the reason for every rank, and that at least one has logged it."""
     for trainer in job.trainers():
         assert trainer["nccl_ranks"] == 0
         assert reason in trainer["nccl_reason"]
@@ -34,7 +34,7 @@ def assert_gave_up_nccl(job, reason):
         pytest.param(2, "cuda:0", Work(model=WIDE_MODEL), id="two"),
         pytest.param(3, "cuda:0", Work(max_norm=MAX_NORM), id="three, clipped"),
         pytest.param(3, "cpu", Work(), id="three, offload"),
-        pytest.param(2, "cuda:0", EVERY_ROUND, id="two, reduced and edited"),
+        pytest.param(2, "cuda:0", EVERY_KIND_OF_ROUND, id="two, reduced and edited"),
         pytest.param(
             2, "cpu", Work(gradient_dtype="bfloat16", weight_dtype="bfloat16"), id="two, narrow"
         ),
@@ -59,7 +59,7 @@ def test_ranks_share_one_gpu_if_nccl_takes_them_for_different_hosts(machine, sha
 
 
 @pytest.mark.long
-def test_a_model_larger_than_the_window_goes_through_in_segments(shards, start_job):
+def test_a_model_larger_than_the_nccl_buffer_goes_through_in_segments(shards, start_job):
     model = (Tensor("first", 9_000_001), Tensor("half", 2051, "float16"), Tensor("last", 8_500_003))
     job = start_job(shards("cpu"), Work(steps=1, model=model))
     job.check()
@@ -90,8 +90,8 @@ def two_hosts():
         harness.unavailable("this machine allows no namespaces")
     with ExitStack() as cleanup:
 
-        def hold(*command):
-            # `cat` holds a namespace until its input closes, as this process's end also does.
+        def keep_namespace(*command):
+            # `cat` keeps the namespace alive until its input closes, or this process ends.
             script = "ip link set lo up && echo ready && exec cat"
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             holder = cleanup.enter_context(
@@ -100,8 +100,8 @@ def two_hosts():
             assert holder.stdout.readline() == b"ready\n"
             return holder.pid
 
-        first = hold(unshare, "--map-root-user", "--net")
-        second = hold(*enter(first), unshare, "--net")
+        first = keep_namespace(unshare, "--map-root-user", "--net")
+        second = keep_namespace(*enter(first), unshare, "--net")
         for host, command in [
             (first, f"link add cable type veth peer name cable netns {second}"),
             (first, "address add 10.0.0.1/24 dev cable"),
@@ -142,7 +142,7 @@ FATAL_STEP = 1
 
 
 def injected(variable, call):
-    return Mishap(FATAL_STEP, environment={f"STANDIN_NCCL_{variable}": f"{call}:1"})
+    return Fault(FATAL_STEP, environment={f"STANDIN_NCCL_{variable}": f"{call}:1"})
 
 
 def assert_survivors_go_on(job, victim, last_step_of_victim):
@@ -155,14 +155,14 @@ def assert_survivors_go_on(job, victim, last_step_of_victim):
 
 
 @pytest.mark.parametrize(
-    ("victim", "mishap"),
+    ("victim", "fault"),
     [
-        pytest.param(2, Mishap(FATAL_STEP, dies=True), id="between steps"),
-        pytest.param(0, Mishap(FATAL_STEP, dies_on_stream=True), id="the first, within a step"),
+        pytest.param(2, Fault(FATAL_STEP, dies=True), id="between steps"),
+        pytest.param(0, Fault(FATAL_STEP, dies_on_stream=True), id="the first, within a step"),
     ],
 )
-def test_survivors_go_on_as_a_smaller_team(shards, start_job, victim, mishap):
-    job = start_job(shards("cuda:0"), Work(steps=4), 3, mishaps={victim: mishap}, min_trainers=2)
+def test_survivors_go_on_as_a_smaller_team(shards, start_job, victim, fault):
+    job = start_job(shards("cuda:0"), Work(steps=4), 3, faults={victim: fault}, min_trainers=2)
     assert_survivors_go_on(job, victim, FATAL_STEP - 1)
 
 
@@ -171,8 +171,8 @@ def test_survivors_go_on_as_a_smaller_team(shards, start_job, victim, mishap):
     ("call", "last_step"), [("reduce_scatter", FATAL_STEP - 1), ("all_gather", FATAL_STEP)]
 )
 def test_survivors_go_on_after_a_death_inside_nccl(shards, start_job, call, last_step):
-    mishaps = {1: injected("DIE", call)}
-    job = start_job(shards("cuda:0"), Work(steps=4), 3, mishaps=mishaps, min_trainers=2)
+    faults = {1: injected("DIE", call)}
+    job = start_job(shards("cuda:0"), Work(steps=4), 3, faults=faults, min_trainers=2)
     assert_survivors_go_on(job, 1, last_step)
 
 
@@ -185,15 +185,15 @@ def assert_survivors_blame(job, victim):
 
 
 def test_without_min_trainers_a_death_is_an_error_that_names_the_rank(shards, start_job):
-    mishaps = {1: Mishap(FATAL_STEP, dies_on_stream=True)}
-    assert_survivors_blame(start_job(shards("cuda:0"), devices=3, mishaps=mishaps), 1)
+    faults = {1: Fault(FATAL_STEP, dies_on_stream=True)}
+    assert_survivors_blame(start_job(shards("cuda:0"), devices=3, faults=faults), 1)
 
 
 @pytest.mark.standin
 @pytest.mark.parametrize("call", ["reduce_scatter", "all_gather"])
 def test_without_min_trainers_a_death_inside_nccl_hangs_nobody(shards, start_job, call):
-    mishaps = {2: injected("DIE", call)}
-    assert_survivors_blame(start_job(shards("cuda:0"), devices=3, mishaps=mishaps), 2)
+    faults = {2: injected("DIE", call)}
+    assert_survivors_blame(start_job(shards("cuda:0"), devices=3, faults=faults), 2)
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -209,7 +209,7 @@ def test_a_weight_that_outgrows_float16_is_every_members_error(shards, start_job
 @pytest.mark.standin
 @pytest.mark.parametrize("call", ["reduce_scatter", "all_gather"])
 def test_the_garbage_that_one_members_abort_gives_the_others_is_never_used(shards, start_job, call):
-    job = start_job(shards("cuda:0"), devices=3, mishaps={1: injected("FAIL", call)})
+    job = start_job(shards("cuda:0"), devices=3, faults={1: injected("FAIL", call)})
     assert [step.ranks for step in job.check().steps] == [[0, 1, 2]] * 3
     assert team_sizes(job) == [0, 0, 0]
     assert "injected" in job.ranks[1].log()
@@ -250,7 +250,7 @@ def test_an_old_or_wrong_nccl_is_found_out_at_join(shards, start_job, variable, 
 
 @pytest.mark.standin
 def test_one_members_failure_to_form_the_team_frees_the_others(shards, start_job):
-    mishap = Mishap(-1, environment={"STANDIN_NCCL_FAIL": "init:1"})
-    job = start_job(shards("cpu"), Work(steps=1), 3, mishaps={1: mishap})
+    fault = Fault(-1, environment={"STANDIN_NCCL_FAIL": "init:1"})
+    job = start_job(shards("cpu"), Work(steps=1), 3, faults={1: fault})
     job.check()
     assert_gave_up_nccl(job, "NCCL failed to form a team (error 2: injected")

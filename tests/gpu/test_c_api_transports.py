@@ -6,17 +6,17 @@ import harness
 from gpu import c_api
 from gpu.jobs import Job
 from gpu.machines import Machine
-from gpu.trainer import Mishap
-from gpu.work import EVERY_ROUND, MAX_NORM, WIDE_MODEL, Work, assert_same_bits
+from gpu.trainer import Fault
+from gpu.work import EVERY_KIND_OF_ROUND, MAX_NORM, WIDE_MODEL, Work, assert_same_bits
 
 NO_NCCL = {"STEPWELL_NCCL_LIBRARY": "none"}
 
-# All have absent gradients and buffers. Three ranks make the order of a sum matter.
+# Every workload has absent gradients and buffers. Three ranks make the order of a sum matter.
 RANKS = 3
 WORKS = {
     "plain": Work(steps=4, overflows={1: 2}),
     "clipped": Work(max_norm=MAX_NORM, gradient_dtype="bfloat16", weight_dtype="float16"),
-    "reduced and edited": EVERY_ROUND,
+    "reduced and edited": EVERY_KIND_OF_ROUND,
     "wide": Work(2, WIDE_MODEL, gradient_dtype="float16", weight_dtype="bfloat16"),
 }
 
@@ -62,7 +62,7 @@ def test_each_path_gives_the_bits_of_the_cpu(
     assert all(each["device"].startswith(shard) for each in job.cluster.status()["shards"])
 
 
-@pytest.mark.parametrize("work", ["wide", "clipped"], ids=["won", "lost"])
+@pytest.mark.parametrize("work", ["wide", "clipped"], ids=["confirmed", "discarded"])
 def test_early_weights_from_a_gpu_give_the_bits_of_the_cpu(own_shards, start_job, cpu_steps, work):
     cluster = own_shards("cuda:0", flags=["--early=weights", "--fusion-kib=128"])
     job = start_job(cluster, WORKS[work], RANKS, transport="grpc")
@@ -80,7 +80,7 @@ def test_trainers_on_gpus_and_on_the_cpu_share_a_job(shards, start_job, cpu_step
 
 
 def test_a_gradient_in_host_memory_is_refused_by_name_and_training_goes_on(shards, start_job):
-    job = start_job(shards("cuda:0"), devices=1, mishaps={0: Mishap(1, misplaces="bias")})
+    job = start_job(shards("cuda:0"), devices=1, faults={0: Fault(1, misplaces="bias")})
     code, message = job.check().refusal
     assert code == c_api.INVALID
     assert "'bias'" in message
@@ -88,13 +88,14 @@ def test_a_gradient_in_host_memory_is_refused_by_name_and_training_goes_on(shard
 
 
 def test_a_misaligned_gradient_is_refused_by_name(shards, start_job):
-    mishap = Mishap(0, misplaces="bias", misaligns=True)
-    _, message = start_job(shards("cuda:0"), devices=1, mishaps={0: mishap}).check().refusal
+    fault = Fault(0, misplaces="bias", misaligns=True)
+    _, message = start_job(shards("cuda:0"), devices=1, faults={0: fault}).check().refusal
     assert "the gradients of 'bias' are not aligned" in message
 
 
 def growth(outcome, counter):
-    """Over the steps that follow the first three, which show every pattern of absent gradients."""
+    """Returns a counter's growth after the first three steps, which between them have every pattern
+    of absent gradients."""
     return outcome.counters[-1][counter] - outcome.counters[2][counter]
 
 
@@ -122,7 +123,8 @@ def test_a_steady_step_never_waits_for_the_whole_gpu(shards, start_job, shard, o
 def test_device_regions_keep_payloads_out_of_host_memory(shards, start_job):
     work = Work(steps=4, model=WIDE_MODEL[:1])
     outcome = start_job(shards("cuda:0"), work, devices=1).check()
-    own_copy = 4 * WIDE_MODEL[0].elements  # the test's, of the gradient in and of the weights out
+    # The test itself copies the gradient in and the weights out.
+    own_copy = 4 * WIDE_MODEL[0].elements
     assert growth(outcome, "bytes_to_host") - own_copy < own_copy / 100
     assert growth(outcome, "bytes_to_device") - own_copy < own_copy / 100
     assert outcome.counters[-1]["registrations"] == 0

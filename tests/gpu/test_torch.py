@@ -36,7 +36,7 @@ from pytorch.scaled import MANNERS, assert_skipped_together, train_scaled
 from pytorch.states import adamw, assert_state_matches, make_model, run, saved
 
 NO_NCCL = {"STEPWELL_NCCL_LIBRARY": "none"}
-# Of the GPU's clock: about 50 milliseconds.
+# This many cycles of the GPU's clock take about 50 milliseconds.
 BUSY_CYCLES = 100_000_000
 
 NESTEROV = rule(SGD, lr=0.02, momentum=0.8, nesterov=True, weight_decay=0.1, maximize=True)
@@ -101,8 +101,8 @@ def pause_after_the_second_step(_model, _optimizer):
     return lambda step: step == 1 and pause()
 
 
-def look_at_trainers(ranks, cluster, job):
-    """Return each one's TrainerStatus at its pause, and let them go on."""
+def status_at_pause(ranks, cluster, job):
+    """Return each rank's TrainerStatus at its pause, and let the ranks go on."""
     for rank in ranks:
         rank.wait_for_pause()
     trainers = cluster.job(job)["trainers"]
@@ -112,7 +112,7 @@ def look_at_trainers(ranks, cluster, job):
 
 
 def train_each(recipes, job, **keywords):
-    """All in one process, since starting CUDA takes longer than any of them."""
+    """Train on every recipe in one process, since starting CUDA takes longer than any of them."""
     return [train(each, job=f"{job}-{index}", **keywords) for index, each in enumerate(recipes)]
 
 
@@ -127,7 +127,7 @@ def train_each(recipes, job, **keywords):
 def test_each_rule_and_clip_matches_torch(machine, shards, start, job, shard, asked, taken):
     recipes = [RECIPES[0]._replace(schedule=pause_after_the_second_step), *RECIPES[1:]]
     ranks = start(shards(shard), 2, train_each, recipes, transport=asked, env=NO_NCCL)
-    first, _ = look_at_trainers(ranks, shards(shard), f"{job}-0")
+    first, _ = status_at_pause(ranks, shards(shard), f"{job}-0")
     for recipe, *outcomes in zip(RECIPES, *results(ranks), strict=True):
         assert_all_match(outcomes, recipe)
     if not machine.real:
@@ -139,7 +139,7 @@ def test_each_rule_and_clip_matches_torch(machine, shards, start, job, shard, as
 def test_ranks_that_sum_by_nccl_match_torch(machine, shards, start, job, world_size, shard):
     recipe = CLIPPED._replace(schedule=pause_after_the_second_step)
     ranks = start(shards(shard), world_size, train, recipe)
-    trainers = look_at_trainers(ranks, shards(shard), job)
+    trainers = status_at_pause(ranks, shards(shard), job)
     assert_all_match(results(ranks), CLIPPED)
     for trainer in trainers:
         assert trainer["nccl_ranks"] == (world_size if machine.real else 0), trainer["nccl_reason"]
@@ -204,7 +204,7 @@ def keep_the_stream_busy(device, cycles=BUSY_CYCLES):
 
 
 def convolutions():
-    """Some of its weights and gradients are not row-major, and it has buffers."""
+    """Return a model with buffers, some of whose weights and gradients are not row-major."""
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 4, 3))
     return model.to(memory_format=torch.channels_last)
 

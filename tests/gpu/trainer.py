@@ -1,5 +1,8 @@
-"""One trainer of the C API's tests. As a program, it takes a folder with its pickled Part, leaves
-its pickled Outcome there, and stays in its job until its input closes."""
+"""One trainer of the C API's tests.
+
+main() reads a pickled TrainerSpec from a folder, trains, and leaves a pickled Outcome there. The
+trainer then stays in its job until its input closes.
+"""
 
 from __future__ import annotations
 
@@ -21,47 +24,48 @@ from gpu.work import ADAMW, BUFFER, Step, Work
 
 
 @dataclass(frozen=True)
-class Mishap:
-    """What befalls one rank as a step begins. The join is step -1."""
+class Fault:
+    """A fault that one rank injects as a step begins. The join counts as step -1."""
 
     step: int
     waits: bool = False  # until its input closes
     dies: bool = False
     dies_on_stream: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
-    # It first tries the step with this tensor's gradient in host memory.
+    # The rank first tries the step with this tensor's gradient in host memory.
     misplaces: str | None = None
-    # Or, with this, at an odd address on the GPU.
+    # With this set, that gradient is at an odd address on the GPU instead.
     misaligns: bool = False
 
 
 @dataclass(frozen=True)
-class Part:
+class TrainerSpec:
     work: Work
     library: str
     runtime: str
     options: Mapping[str, object]  # of stepwell_options
-    mishap: Mishap | None = None
-    # It has no memory, only addresses, and expects its join to be refused.
-    hollow: bool = False
+    fault: Fault | None = None
+    # The trainer allocates no memory for its model, and expects its join to be refused.
+    addresses_only: bool = False
 
 
 @dataclass
 class Outcome:
     steps: list[Step] = field(default_factory=list)
-    # The stand-in's, after each step.
+    # The stand-in's counters after each step.
     counters: list[dict[str, int]] = field(default_factory=list)
-    # Each is a code and a message. A refusal leaves the trainer usable.
+    # Each of these is a code and a message. A refusal leaves the trainer usable, and an error ends
+    # it.
     refusal: tuple[int, str] | None = None
     error: tuple[int, str] | None = None
 
 
 class Training:
-    def __init__(self, part: Part, trainer: c_api.Trainer, outcome: Outcome) -> None:
-        self.part, self.work, self.trainer, self.outcome = part, part.work, trainer, outcome
-        self.rank = part.options["rank"]
-        kind, _, ordinal = part.options["device"].partition(":")
-        self.memory = Host() if kind == "cpu" else Gpu(part.runtime, int(ordinal))
+    def __init__(self, spec: TrainerSpec, trainer: c_api.Trainer, outcome: Outcome) -> None:
+        self.spec, self.work, self.trainer, self.outcome = spec, spec.work, trainer, outcome
+        self.rank = spec.options["rank"]
+        kind, _, ordinal = spec.options["device"].partition(":")
+        self.memory = Host() if kind == "cpu" else Gpu(spec.runtime, int(ordinal))
         self.recorded: dict[str, np.ndarray] = {}
         self.weights, self.gradients = self.allocate(), self.allocate()
         self.means = self.allocate() if self.work.reduces else {}
@@ -83,11 +87,11 @@ class Training:
         self.memory.begin_step(-1)
         for tensor, array in self.weights.items():
             self.memory.write(array, self.work.values(tensor, self.rank, -1))
-        self.suffer(-1, {})
+        self.inject_fault(-1, {})
         self.trainer.join(self.arrays({}))
         for step in range(self.work.steps):
             gradients = self.backward(step)
-            self.suffer(step, gradients)
+            self.inject_fault(step, gradients)
             if self.work.reduces:
                 self.reduce(gradients)
             if self.work.max_norm:
@@ -110,8 +114,10 @@ class Training:
         return addresses
 
     def reduce(self, gradients: Mapping[str, int]) -> None:
-        room = [None if tensor.group < 0 else array.address for tensor, array in self.means.items()]
-        written = self.trainer.reduce(self.arrays(gradients), room)
+        destinations = [
+            None if tensor.group < 0 else array.address for tensor, array in self.means.items()
+        ]
+        written = self.trainer.reduce(self.arrays(gradients), destinations)
         for (tensor, array), address in zip(self.means.items(), written, strict=True):
             if address or not tensor.elements:
                 self.recorded[f"mean of {tensor.name}"] = self.memory.read(array)
@@ -128,22 +134,22 @@ class Training:
         ]
         self.recorded["checksums"] = np.uint64(self.trainer.checksums(ranges, self.memory.stream))
 
-    def suffer(self, step: int, gradients: Mapping[str, int]) -> None:
-        mishap = self.part.mishap
-        if not mishap or mishap.step != step:
+    def inject_fault(self, step: int, gradients: Mapping[str, int]) -> None:
+        fault = self.spec.fault
+        if not fault or fault.step != step:
             return
-        os.environ.update(mishap.environment)
-        if mishap.waits:
+        os.environ.update(fault.environment)
+        if fault.waits:
             sys.stdin.read()
-        if mishap.dies:
+        if fault.dies:
             signal.raise_signal(signal.SIGKILL)
-        if mishap.dies_on_stream:
+        if fault.dies_on_stream:
             self.memory.die_on_stream()
-        if mishap.misplaces:
+        if fault.misplaces:
             pageable = np.zeros(max(tensor.elements for tensor in self.work.model))
-            wrong = gradients[mishap.misplaces] + 1 if mishap.misaligns else pageable.ctypes.data
+            wrong = gradients[fault.misplaces] + 1 if fault.misaligns else pageable.ctypes.data
             try:
-                self.trainer.step(self.arrays({**gradients, mishap.misplaces: wrong}))
+                self.trainer.step(self.arrays({**gradients, fault.misplaces: wrong}))
             except c_api.Error as error:
                 self.outcome.refusal = error.args
 
@@ -156,44 +162,44 @@ class Training:
         self.outcome.counters.append(self.memory.counters())
 
 
-def join_hollow(part: Part, trainer: c_api.Trainer) -> None:
-    size = 4 * max(tensor.elements for tensor in part.work.model)
+def join_with_addresses_only(spec: TrainerSpec, trainer: c_api.Trainer) -> None:
+    size = 4 * max(tensor.elements for tensor in spec.work.model)
     zeros = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ), np.float32)
-    trainer.join(c_api.Arrays([zeros.ctypes.data] * len(part.work.model), [], None))
+    trainer.join(c_api.Arrays([zeros.ctypes.data] * len(spec.work.model), [], None))
 
 
-def declare(part: Part) -> c_api.Trainer:
+def declare(spec: TrainerSpec) -> c_api.Trainer:
     trainer = c_api.Trainer(
-        part.library,
+        spec.library,
         lambda line: print(line, flush=True),
         rule="adamw",
-        gradient_dtype=c_api.DTYPES[part.work.gradient_dtype],
-        weight_dtype=c_api.DTYPES[part.work.weight_dtype],
-        **part.options,
+        gradient_dtype=c_api.DTYPES[spec.work.gradient_dtype],
+        weight_dtype=c_api.DTYPES[spec.work.weight_dtype],
+        **spec.options,
     )
-    for tensor in part.work.model:
+    for tensor in spec.work.model:
         trainer.add_tensor(tensor.name, [tensor.elements], tensor.dtype, tensor.group)
-    for name, value in {**ADAMW, **part.work.options}.items():
+    for name, value in {**ADAMW, **spec.work.options}.items():
         trainer.set_option(name, value)
     return trainer
 
 
 def main(folder: Path) -> None:
-    part, outcome = pickle.loads((folder / "part").read_bytes()), Outcome()
-    trainer = declare(part)
+    spec, outcome = pickle.loads((folder / "spec").read_bytes()), Outcome()
+    trainer = declare(spec)
     try:
-        if part.hollow:
-            join_hollow(part, trainer)
+        if spec.addresses_only:
+            join_with_addresses_only(spec, trainer)
         else:
-            # Its memory must outlast a failed call, until the close.
-            training = Training(part, trainer, outcome)
+            # The variable keeps the arrays alive through a failed call, until the close.
+            training = Training(spec, trainer, outcome)
             training.run()
     except c_api.Error as error:
         outcome.error = error.args
-    (folder / "draft").write_bytes(pickle.dumps(outcome))
-    (folder / "draft").rename(folder / "outcome")
+    (folder / "outcome.tmp").write_bytes(pickle.dumps(outcome))
+    (folder / "outcome.tmp").rename(folder / "outcome")
     sys.stdin.read()
-    # From a thread that has no current GPU, as a finalizer's may not.
+    # Close from a thread that has no current GPU, as a finalizer's thread may have none.
     closer = threading.Thread(target=trainer.close)
     closer.start()
     closer.join()

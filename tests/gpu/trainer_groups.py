@@ -1,7 +1,7 @@
-"""Trainers that a test steers call by call through libstepwell.
+"""Groups of trainers that a test drives call by call through libstepwell.
 
-They live in one other process, a thread for each rank, because a sanitizer's runtime must be the
-first library that its process loads.
+The trainers run in a separate host process, with a thread for each rank, because a sanitizer's
+runtime must be the first library that its process loads.
 """
 
 from __future__ import annotations
@@ -26,6 +26,9 @@ from gpu.work import BUFFER
 
 
 class Rank:
+    """One trainer's handle and arrays. The weights of the tensors in `unsent` are never given to
+    the library."""
+
     def __init__(self, library: str, model: Sequence[Tensor], unsent: Sequence[str], **options):
         self.model, self._unsent = model, unsent
         self.lines: list[str] = []
@@ -36,7 +39,7 @@ class Rank:
             )
         for name, value in OPTIONS.get(options["rule"], {}).items():
             self.trainer.set_option(name, value)
-        self.weights = {tensor.name: tensor.spread(tensor.own_weights(0)) for tensor in model}
+        self.weights = {tensor.name: tensor.tile(tensor.own_weights(0)) for tensor in model}
         self.gradients: dict[str, np.ndarray] = {}
 
     def _log(self, line: str) -> None:
@@ -54,17 +57,18 @@ class Rank:
         step, self.gradients = self.trainer.report.step_count, {}
         for tensor in self.model:
             if tensor.group == BUFFER:
-                self.weights[tensor.name][:] = tensor.spread(tensor.own_weights(step + 1))
+                self.weights[tensor.name][:] = tensor.tile(tensor.own_weights(step + 1))
             elif tensor.trains_at(step):
                 period = tensor.gradients()[step % 7].astype(tensor.dtype)
-                self.gradients[tensor.name] = tensor.spread(period)
+                self.gradients[tensor.name] = tensor.tile(period)
 
     def step(self) -> None:
         self.backward()
         self.trainer.step(self.arrays())
 
     def describe(self, state: State) -> c_api.State:
-        """It points into `state`."""
+        """Returns a stepwell_state that points into the arrays of `state`, which must outlive
+        it."""
         lists = {
             kind: self.addresses({n: each for (n, k), each in state.arrays.items() if k == kind})
             for kind in dict.fromkeys([WEIGHTS, *(kind for _, kind in state.arrays)])
@@ -73,8 +77,9 @@ class Rank:
         return c_api.State(state.step, steps, lists.pop(WEIGHTS), lists)
 
 
-class Crew:
-    """Every rank of a job or, with no rule, a reader. Other keywords are of stepwell_options."""
+class TrainerGroup:
+    """Every rank of a job or, with `rule=None`, a reader. Keywords that are not named here are
+    fields of stepwell_options."""
 
     def __init__(self, library, model=MODEL, *, trainers=1, rule="sgd", unsent=(), **options):
         options = {"timeout_ms": int(harness.DEADLINE_SECONDS * 1000), **options}
@@ -88,6 +93,7 @@ class Crew:
         self._running = None
 
     def _all(self, function: Callable[[Rank], None]) -> None:
+        """Runs `function` on all ranks at once, waits for every one, and raises the first error."""
         calls = [self._threads.submit(function, rank) for rank in self.ranks]
         for error in [call.exception() for call in calls]:
             if error:
@@ -102,7 +108,7 @@ class Crew:
             self._all(Rank.step)
 
     def start(self) -> None:
-        """Train until stop(), leaving the cores some time for whatever is being tested."""
+        """Trains in the background until stop(), leaving the cores some time for the test."""
 
         def run() -> None:
             while not self._stopping.wait(0.002):
@@ -129,19 +135,19 @@ class Crew:
 
     def consolidate(self, rank: int = 0, moments: Sequence[str] | None = None) -> State:
         kinds = [WEIGHTS, *(MOMENTS[self.rule] if moments is None else moments)]
-        room = {
+        buffers = {
             (tensor.name, kind): np.ones(
                 tensor.elements, "float32" if kind else tensor.master_dtype
             )
             for kind in kinds
             for tensor in self.model
         }
-        filled = self.ranks[rank].describe(State(0, {}, room))
+        filled = self.ranks[rank].describe(State(0, {}, buffers))
         self.ranks[rank].trainer.consolidate(filled)
         lists = [filled.weights, *(each.arrays for each in filled.moments[: filled.moment_count])]
         tensors = {it.name: index for index, it in enumerate(self.model) if it.elements}
         arrays = {
-            (name, kind): room[name, kind]
+            (name, kind): buffers[name, kind]
             for kind, pointers in zip(kinds, lists, strict=True)
             for name, index in tensors.items()
             if pointers[index]
@@ -167,7 +173,8 @@ class Crew:
         return self.step_count()
 
     def apply(self, function: Callable[..., object], *arguments: object) -> object:
-        """Calls a module's function, in this process, with the first Rank."""
+        """Calls a module-level function with rank 0, in the host process, and returns its
+        result."""
         return function(self.ranks[0], *arguments)
 
     def apply_to_all(self, function: Callable[..., object], *arguments: object) -> None:
@@ -177,7 +184,8 @@ class Crew:
         self._stopping.set()
         self._threads.shutdown()
         while self.ranks:
-            self.ranks[-1].trainer.close()  # until then its arrays may be the library's
+            # The library may use the rank's arrays until this returns.
+            self.ranks[-1].trainer.close()
             self.ranks.pop()
 
 
@@ -185,22 +193,23 @@ class _Host(BaseManager):
     pass
 
 
-_Host.register("Crew", Crew)
+_Host.register("TrainerGroup", TrainerGroup)
 
 
 @functools.cache
 def sanitizer_environment(library: Path) -> dict[str, str]:
-    """What a Python needs to load the library, if that was built with a sanitizer."""
+    """Returns the variables that Python needs to load the library, if it has a sanitizer."""
     runtimes = re.findall(r"=> (\S+/lib[at]san\.so\S*)", harness.run("ldd", library).stdout)
     if not runtimes:
         return {}
-    # Python frees little.
+    # Python frees little at exit, so leaks cannot be checked.
     return {"LD_PRELOAD": f"{runtimes[0]} libstdc++.so.6", "LSAN_OPTIONS": "detect_leaks=0"}
 
 
 @contextlib.contextmanager
-def host(library: Path) -> Iterator[Callable[..., Crew]]:
-    """Starts the process. What it yields makes a Crew there, and returns a proxy for that."""
+def host_process(library: Path) -> Iterator[Callable[..., TrainerGroup]]:
+    """Starts the host process. Yields a function that makes a TrainerGroup there, and returns a
+    proxy for it."""
     manager = _Host(ctx=get_context("spawn"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENBLAS_NUM_THREADS", "1")
@@ -208,24 +217,27 @@ def host(library: Path) -> Iterator[Callable[..., Crew]]:
             patch.setenv(name, value)
         manager.start()
     with manager:
-        yield lambda *arguments, **keywords: manager.Crew(str(library), *arguments, **keywords)
+        yield lambda *arguments, **keywords: manager.TrainerGroup(
+            str(library), *arguments, **keywords
+        )
         manager.connect()  # fails if a sanitizer has ended the process
 
 
 @contextlib.contextmanager
-def hiring(make: Callable[..., Crew]) -> Iterator[Callable[..., Crew]]:
-    """Yields `crew(cluster, model, ...)`, which joins unless told not to, and is closed for you."""
+def closing_factory(make: Callable[..., TrainerGroup]) -> Iterator[Callable[..., TrainerGroup]]:
+    """Yields `new_trainers(cluster, model, ...)`, which makes a TrainerGroup and joins it unless
+    `join` is false. Every group is closed on exit."""
     with contextlib.ExitStack() as cleanup:
 
-        def hire(cluster, model=MODEL, *, join=True, resume=False, **keywords):
+        def new_trainers(cluster, model=MODEL, *, join=True, resume=False, **keywords):
             resume = c_api.RESUME_YES if resume else 0
-            crew = make(model, address=cluster.address, resume=resume, **keywords)
-            cleanup.callback(crew.close)
+            group = make(model, address=cluster.address, resume=resume, **keywords)
+            cleanup.callback(group.close)
             if join and keywords.get("rule", "sgd"):
                 with contextlib.ExitStack() as on_failure:
-                    on_failure.callback(crew.close)
-                    crew.join()
+                    on_failure.callback(group.close)
+                    group.join()
                     on_failure.pop_all()
-            return crew
+            return group
 
-        yield hire
+        yield new_trainers

@@ -1,4 +1,4 @@
-"""What the trainers of the C API's tests work on, and the result by NumPy's own arithmetic."""
+"""The workloads of the C API's tests, and their expected results by NumPy's own arithmetic."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ MODEL = (
     Tensor("running_mean", 67, group=BUFFER),
     Tensor("batches", 1, "int64", BUFFER),
 )
-# It gives each of three shards more than one bucket, and is slow on the stand-in.
+# This model gives each of three shards more than one bucket, and is slow on the stand-in.
 WIDE_MODEL = (Tensor("embedding", 400_003), *MODEL[1:])
-# Well below the norm of either's gradients.
+# This is well below the norm of either model's gradients, so the clip is active.
 MAX_NORM = 50.0
 
 
@@ -58,13 +58,14 @@ class Work:
     options: Mapping[str, float] = field(default_factory=dict)
 
     def values(self, tensor: Tensor, rank: int, step: int) -> np.ndarray:
-        """A rank's gradient or buffer at a step. Those of step -1 are its first weights."""
+        """Returns a rank's gradient or buffer at a step. Step -1 gives its first weights."""
         random = np.random.default_rng([self.model.index(tensor), rank, step + 1])
         values = random.random(tensor.elements, np.float32) * 4 - 2
         return (values * 1000 if tensor.dtype == "int64" else values).astype(tensor.dtype)
 
     def gradient(self, tensor: Tensor, rank: int, step: int) -> np.ndarray | None:
-        """In turn, "expert" has one on every rank but the first, on none, and on all."""
+        """Returns a rank's gradient, if it has one. Over each three steps, "expert" has one on
+        every rank but the first, then on no rank, and then on all."""
         idle = tensor.name == "expert" and (step % 3 == 1 or (step % 3 == 0 and rank == 0))
         if idle or tensor.group < 0:
             return None
@@ -74,7 +75,9 @@ class Work:
         return values
 
 
-EVERY_ROUND = Work(max_norm=MAX_NORM, clipped=("embedding", "expert"), reduces=True, edited="bias")
+EVERY_KIND_OF_ROUND = Work(
+    max_norm=MAX_NORM, clipped=("embedding", "expert"), reduces=True, edited="bias"
+)
 
 
 @dataclass
@@ -115,7 +118,7 @@ def _mean_gradients(work: Work, ranks: list[int], step: int) -> dict[str, np.nda
 
 
 def reference(work: Work, members: Iterable[list[int]]) -> Iterator[Step]:
-    """The steps that `members`, a list of ranks for each, should make."""
+    """Yields the expected steps. `members` has the list of ranks that made each step."""
     parameters = [tensor for tensor in work.model if tensor.group != BUFFER]
     buffers = [tensor for tensor in work.model if tensor.group == BUFFER]
     states = {tensor.name: _AdamW(work.values(tensor, 0, -1)) for tensor in parameters}
@@ -139,7 +142,8 @@ def reference(work: Work, members: Iterable[list[int]]) -> Iterator[Step]:
 
 
 def assert_right(work: Work, steps: list[Step]) -> None:
-    """Every step was made, and is within rounding of the reference for the members it reports."""
+    """Asserts that every step was made, and is within rounding of the reference for the members
+    that it reports."""
     assert len(steps) == work.steps
     narrow = work.gradient_dtype or work.weight_dtype
     expectations = reference(work, [step.ranks for step in steps])
@@ -149,7 +153,9 @@ def assert_right(work: Work, steps: list[Step]) -> None:
             np.testing.assert_allclose(step.norm, expected.norm, rtol=1e-3 if narrow else 1e-5)
         for name, values in expected.weights.items():
             actual = step.weights[name]
-            tolerance = 1e-2 if narrow else 2e-3 if actual.dtype == np.float16 else 2e-6
+            tolerance = 2e-3 if actual.dtype == np.float16 else 2e-6
+            if narrow:
+                tolerance = 1e-2
             np.testing.assert_allclose(
                 actual, values, rtol=0, atol=tolerance, err_msg=f"{name} after step {number}"
             )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu import crews
+from gpu import trainer_groups
 from harness import BUILD, LIBRARY, SANITIZER_REPORT, Cluster, require, run, unavailable
 from programs import storages
 from programs.state import StateClient
@@ -57,16 +57,17 @@ def train(example: Path) -> Callable[..., None]:
 
 
 @pytest.fixture(scope="session")
-def crew_host() -> Iterator[Callable[..., crews.Crew]]:
-    with crews.host(LIBRARY) as make:
+def trainer_host() -> Iterator[Callable[..., trainer_groups.TrainerGroup]]:
+    with trainer_groups.host_process(LIBRARY) as make:
         yield make
 
 
 @pytest.fixture
-def crew(crew_host, cluster) -> Iterator[Callable[..., crews.Crew]]:
-    """`crew(cluster, model, trainers=1, ...)` joins a Crew, which leaves before clusters stop."""
-    with crews.hiring(crew_host) as hire:
-        yield hire
+def crew(trainer_host, cluster) -> Iterator[Callable[..., trainer_groups.TrainerGroup]]:
+    """`crew(cluster, model, trainers=1, ...)` joins a TrainerGroup, which leaves before the
+    clusters stop."""
+    with trainer_groups.closing_factory(trainer_host) as new_trainers:
+        yield new_trainers
 
 
 @pytest.fixture
@@ -113,7 +114,8 @@ def s3(tmp_path_factory, no_outside_credentials) -> Iterator[storages.S3]:
 
 @pytest.fixture
 def bucket(s3, tmp_path: Path) -> Iterator[storages.Bucket]:
-    """Name it before `cluster`, so that it outlives the shards."""
+    """A prefix in S3. A test must list this fixture before `cluster`, so that it outlives the
+    shards."""
     with closing(storages.Bucket(s3, tmp_path)) as made:
         yield made
 
@@ -130,7 +132,7 @@ def any_storage(request) -> storages.Storage:
 
 @pytest.fixture
 def unshare() -> list[str]:
-    """The command that gives another a mount table of its own."""
+    """The wrapper that gives a command a mount table of its own."""
     command = [require("unshare"), "--map-root-user", "--mount"]
     if (probe := run(*command, "true")).returncode != 0:
         unavailable(f"this machine allows no namespaces: {probe.stderr.strip()}")

@@ -1,4 +1,4 @@
-"""What the tests of state share: the stock gRPC client, and looks at files and processes."""
+"""What the tests of state share: a stock gRPC client, and checks of files and processes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ PART_ELEMENTS = 100_000
 
 
 class StateClient:
-    """At gRPC's default limits, unless `options` are given."""
+    """A stock client of the State service, at gRPC's default limits unless `options` are given."""
 
     def __init__(self, stubs, address: str, options: Sequence[tuple[str, int]] = ()) -> None:
         self.messages = stubs.state_pb2
@@ -50,7 +50,7 @@ class StateClient:
         return self.stub.SaveCheckpoint.future(request, timeout=DEADLINE_SECONDS)
 
     def split(self, state: State, model: Sequence[Tensor] = MODEL, job="default") -> Iterator:
-        """An SGD job's state as StateParts, written from state.proto alone."""
+        """Yield an SGD job's state as StateParts. This is written from state.proto alone."""
         part = self.messages.StatePart
         yield part(header={"job": job, "rule": "sgd", "step": state.step, "tensors": len(model)})
         moments = defaultdict(list)
@@ -70,7 +70,7 @@ def _entry(state: State, tensor: Tensor, moments: list[str]) -> dict:
 
 
 def assemble(parts: Iterable) -> State:
-    state, dtypes, pieces = None, {}, {}
+    state, dtypes, buffers = None, {}, {}
     for part in parts:
         if part.HasField("header"):
             state = State(part.header.step, {}, {})
@@ -81,10 +81,10 @@ def assemble(parts: Iterable) -> State:
             if entry.tensor.elements:
                 state.steps[entry.tensor.name] = entry.steps
         if part.HasField("elements"):
-            held = pieces.setdefault((part.elements.tensor, part.elements.moment), bytearray())
-            assert len(held) == part.elements.first * dtypes[part.elements.tensor].itemsize
-            held += part.payload
-    state.arrays = {key: np.frombuffer(data, dtypes[key[0]]) for key, data in pieces.items()}
+            received = buffers.setdefault((part.elements.tensor, part.elements.moment), bytearray())
+            assert len(received) == part.elements.first * dtypes[part.elements.tensor].itemsize
+            received += part.payload
+    state.arrays = {key: np.frombuffer(data, dtypes[key[0]]) for key, data in buffers.items()}
     return state
 
 
@@ -118,20 +118,21 @@ def keep_all(storage: Path) -> list[str]:
 
 
 def rejoin(trainers) -> None:
-    """The trainers' next call learns that the job has been loaded again."""
+    """Assert that the trainers' next step reports that the job has been loaded again."""
     with pytest.raises(c_api.Error) as caught:
         trainers.train(1)
     assert caught.value.args[0] == c_api.REJOINED, caught.value
 
 
 def crash(cluster: Cluster) -> None:
-    """The lead goes first, so that it cannot tidy up after the others."""
+    """Kill every shard. The lead dies first, so that it cannot tidy up after the others."""
     for server in cluster.processes:
         server.kill()
 
 
 def assert_exported(path: Path, model: Sequence[Tensor] = MODEL) -> int:
-    """The file has the trainers' weights of one step, which is returned, under all their names."""
+    """Assert that the file has the trainers' weights of one step, under all their names. Return
+    that step."""
     with safetensors.safe_open(path, "numpy") as file:
         assert file.metadata()["format"] == "pt"
         step = int(file.metadata()["step"])
@@ -146,5 +147,5 @@ def assert_exported(path: Path, model: Sequence[Tensor] = MODEL) -> int:
 
 
 def memory(pid: int, field: str = "VmHWM") -> int:
-    """Bytes resident: by default, at the peak."""
+    """Return a process's resident bytes: by default, at their peak."""
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])

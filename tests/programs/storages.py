@@ -77,9 +77,9 @@ def serving_s3(folder):
 
 @contextlib.contextmanager
 def stalling(pid, call, path, log):
-    """Has strace hold up the thread that makes that system call on that file, like a slow disk.
+    """Makes strace stall any thread that makes that system call on that file, as a slow disk would.
 
-    It yields a function that waits until one has.
+    Yields a function that waits until a thread has stalled.
     """
     calls = f"/^{call}"
     command = [require("strace"), "-f", "-p", str(pid), "-P", path, "-e", calls]
@@ -94,7 +94,7 @@ def stalling(pid, call, path, log):
 
 
 class Storage:
-    """`value` is for --checkpoint-storage."""
+    """A checkpoint storage. `value` is the argument of --checkpoint-storage."""
 
     value: str
 
@@ -155,10 +155,8 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
                 status, headers, data = answer.status, answer.getheaders(), answer.read()
         self.send_response_only(status)
         for name, value in headers:
-            if self.command == "HEAD" or name.lower() not in (
-                "content-length",
-                "transfer-encoding",
-            ):
+            is_framing = name.lower() in ("content-length", "transfer-encoding")
+            if self.command == "HEAD" or not is_framing:
                 self.send_header(name, bucket.rewrite(self, name, value))
         if self.command != "HEAD":
             self.send_header("Content-Length", str(len(data)))
@@ -174,7 +172,8 @@ class _Proxy(http.server.ThreadingHTTPServer):
 
 
 class Bucket(Storage):
-    """`refusal(request)` may hold a request up, or give a status to answer it with."""
+    """A prefix in S3, behind a proxy. The proxy calls `refusal(request)`, which may delay the
+    request, or return a status to answer it with."""
 
     def __init__(self, s3, parent):
         self.origin = s3.keys["endpoint_url"].removeprefix("http://")
@@ -200,7 +199,7 @@ class Bucket(Storage):
         self.refusal = lambda _: None
 
     def outage(self):
-        """rclone itself would try a 503 again for several seconds."""
+        """Every request gets a 403, since rclone would retry a 503 for several seconds."""
         return self.refusing(lambda _: 403)
 
     @contextlib.contextmanager
@@ -208,12 +207,12 @@ class Bucket(Storage):
         """The next request is not answered."""
         stuck, released = threading.Event(), threading.Event()
 
-        def hold(_):
+        def stall_once(_):
             if not stuck.is_set():
                 stuck.set()
                 released.wait(2 * DEADLINE_SECONDS)
 
-        with self.refusing(hold):
+        with self.refusing(stall_once):
             try:
                 yield lambda: wait_until(stuck.is_set)
             finally:

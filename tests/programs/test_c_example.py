@@ -12,7 +12,7 @@ SHORT = ("--steps", "20")
 
 
 def checksums(output):
-    """Each rank's, in rank order."""
+    """Return each rank's checksum, in rank order."""
     return [checksum for _, checksum in sorted(re.findall(r"rank (\d+): .*checksum (\w+)", output))]
 
 

@@ -31,8 +31,8 @@ def test_a_job_resumes_with_other_numbers_of_trainers_and_shards(saving_cluster,
         trainers = crew(shards, model, trainers=trainer_count, resume=True)
         assert_same(trainers.consolidate(), state_at(3, model))
         assert_same_arrays(trainers.weights(trainer_count - 1), weights_at(3, model))
-        shares = shards.job()["shard_bytes"]
-        assert shares == [pytest.approx(whole / shard_count, rel=0.1)] * shard_count
+        shard_bytes = shards.job()["shard_bytes"]
+        assert shard_bytes == [pytest.approx(whole / shard_count, rel=0.1)] * shard_count
         trainers.train(2)
         assert_same(trainers.consolidate(), state_at(5, model))
         crash(shards)
@@ -76,11 +76,11 @@ def test_checkpoints_come_every_so_many_steps_with_progress(cluster, crew, clien
     flags = [*keep_all(storage), "--checkpoint-every-steps", "3"]
     shards = cluster(2, flags=flags)
     trainers = crew(shards, trainers=2)
-    said = {"experiment": "sweep", "trial": "seven", "extra": b"\0\x80 position"}
+    progress = {"experiment": "sweep", "trial": "seven", "extra": b"\0\x80 position"}
     for step in (3, 6):
         for batches in range(10 * step - 20, 10 * step + 1, 10):
             trainers.train(1)
-            trainers.set_progress(batches=batches, metrics={"loss": 1 / step}, **said)
+            trainers.set_progress(batches=batches, metrics={"loss": 1 / step}, **progress)
         wait_until(lambda step=step: (shards.job()["checkpoint"] or {}).get("step") == step)
     trainers.train(2)
     listed = checkpoints(shards)
@@ -94,7 +94,7 @@ def test_checkpoints_come_every_so_many_steps_with_progress(cluster, crew, clien
 
     resumed = crew(cluster(flags=flags), trainers=2, resume=True)
     assert resumed.step_count() == 6
-    expected = {"step_count": 6, "batches": 60, "metrics": {"loss": 1 / 6}, **said}
+    expected = {"step_count": 6, "batches": 60, "metrics": {"loss": 1 / 6}, **progress}
     assert resumed.progress(rank=1) == {**expected, "larger_is_better": False}
 
 

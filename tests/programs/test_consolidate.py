@@ -18,7 +18,7 @@ from programs.state import assemble, checkpoints, succeed, weights_of
 
 pytestmark = pytest.mark.native
 
-# With its momentum, more than all the windows between a shard and a client can hold.
+# With its momentum, this is more than all the buffers between a shard and a client can hold.
 LARGE = wide(3_000_000)
 
 
@@ -73,9 +73,9 @@ def test_readers_at_once_each_get_one_step(shards, crew, client, job):
 
 
 def test_a_tensor_of_eight_megabytes_fits_a_stock_clients_limits(shards, client, job):
-    model, stock = wide(2_000_000), client(shards)
-    stock.restore(stock.split(state_at(3, model), model, job))
-    assert_same(stock.consolidate(job=job), state_at(3, model))
+    model, state_client = wide(2_000_000), client(shards)
+    state_client.restore(state_client.split(state_at(3, model), model, job))
+    assert_same(state_client.consolidate(job=job), state_at(3, model))
 
 
 def test_stalled_and_killed_readers_hold_up_neither_training_nor_a_save(
@@ -102,9 +102,9 @@ def test_stalled_and_killed_readers_hold_up_neither_training_nor_a_save(
 
 
 def test_a_restore_under_trainers_makes_them_rejoin(shards, crew, client, job):
-    trainers, stock = crew(shards, trainers=2, job=job), client(shards)
+    trainers, state_client = crew(shards, trainers=2, job=job), client(shards)
     trainers.train(2)
-    assert stock.restore(stock.split(state_at(7), job=job)).step == 7
+    assert state_client.restore(state_client.split(state_at(7), job=job)).step == 7
     with pytest.raises(c_api.Error) as caught:
         trainers.train(1)
     assert caught.value.args[0] == c_api.REJOINED
@@ -112,10 +112,11 @@ def test_a_restore_under_trainers_makes_them_rejoin(shards, crew, client, job):
     for rank in (0, 1):
         assert_same_arrays(trainers.weights(rank), weights_at(7))
     trainers.train(2)
-    assert_same(stock.consolidate(job=job), state_at(9))
+    assert_same(state_client.consolidate(job=job), state_at(9))
 
 
-# Each spoils the parts of a sound state: a header, the list of tensors, and then the elements.
+# Each function below spoils the parts of a valid state, which are a header, the list of tensors,
+# and then the elements.
 
 
 def entry(parts, name):
@@ -194,42 +195,42 @@ BAD_INPUTS = {
 
 
 def test_bad_input_is_named_and_leaves_the_live_job_as_it_was(shards, crew, client, job):
-    trainers, stock = crew(shards, trainers=2, job=job), client(shards)
+    trainers, state_client = crew(shards, trainers=2, job=job), client(shards)
     epoch = shards.job(job)["epoch"]
     for step, (spoil, complaint) in enumerate(BAD_INPUTS.items(), 1):
         trainers.train(1)
-        parts = list(stock.split(state_at(50), job=job))
+        parts = list(state_client.split(state_at(50), job=job))
         spoil(parts)
         with pytest.raises(grpc.RpcError) as caught:
-            stock.restore(parts)
+            state_client.restore(parts)
         assert caught.value.code() != grpc.StatusCode.DEADLINE_EXCEEDED, spoil.__name__
         assert re.search(complaint, caught.value.details()), spoil.__name__
-        assert_same(stock.consolidate(job=job), state_at(step))
+        assert_same(state_client.consolidate(job=job), state_at(step))
     trainers.train(1)
     assert shards.job(job)["epoch"] == epoch
 
 
 def test_a_restore_whose_sender_goes_away_changes_nothing(shards, crew, client, job):
-    trainers, stock = crew(shards, job=job), client(shards)
+    trainers, state_client = crew(shards, job=job), client(shards)
     trainers.train(2)
     gone = threading.Event()
 
     def all_but_the_last_part():
-        yield from list(stock.split(state_at(50), job=job))[:-1]
+        yield from list(state_client.split(state_at(50), job=job))[:-1]
         gone.wait(DEADLINE_SECONDS)
 
-    call = stock.stub.Restore.future(all_but_the_last_part())
+    call = state_client.stub.Restore.future(all_but_the_last_part())
     wait_until(lambda: shards.job(job)["activity"])
     call.cancel()
     gone.set()
     wait_until(lambda: not shards.job(job)["activity"])
     trainers.train(1)
-    assert_same(stock.consolidate(job=job), state_at(3))
+    assert_same(state_client.consolidate(job=job), state_at(3))
 
 
 def test_a_trainer_that_waits_for_a_lost_jobs_restore_hears_when_that_fails(cluster, crew, client):
     started = cluster(2)
-    trainer, stock = crew(started), client(started)
+    trainer, state_client = crew(started), client(started)
     trainer.train(1)
     trainer.close()
     started.processes[1].kill()
@@ -238,10 +239,10 @@ def test_a_trainer_that_waits_for_a_lost_jobs_restore_hears_when_that_fails(clus
     gone = threading.Event()
 
     def all_but_the_last_part():
-        yield from list(stock.split(state_at(50)))[:-1]
+        yield from list(state_client.split(state_at(50)))[:-1]
         gone.wait(DEADLINE_SECONDS)
 
-    call = stock.stub.Restore.future(all_but_the_last_part())
+    call = state_client.stub.Restore.future(all_but_the_last_part())
     wait_until(lambda: started.job()["activity"])
     with ThreadPoolExecutor() as threads:
         joining = threads.submit(crew(started, resume=True, join=False).join)
@@ -252,18 +253,18 @@ def test_a_trainer_that_waits_for_a_lost_jobs_restore_hears_when_that_fails(clus
 
 
 def test_a_failed_restore_makes_no_job(shards, client, job):
-    stock = client(shards)
+    state_client = client(shards)
     with pytest.raises(grpc.RpcError):
-        stock.restore(list(stock.split(state_at(1), MODEL, job))[:-1])
+        state_client.restore(list(state_client.split(state_at(1), MODEL, job))[:-1])
     assert shards.job(job) is None
 
 
 def test_weights_restored_without_adams_moments_start_its_bias_correction_again(
     shards, client, job
 ):
-    stock = client(shards)
-    parts = list(stock.split(weights_of(state_at(7)), job=job))
+    state_client = client(shards)
+    parts = list(state_client.split(weights_of(state_at(7)), job=job))
     parts[0].header.rule = "adam"
-    stock.restore(parts)
-    restored = stock.consolidate(job=job)
+    state_client.restore(parts)
+    restored = state_client.consolidate(job=job)
     assert (restored.step, set(restored.steps.values())) == (7, {0})

@@ -15,30 +15,31 @@ pytestmark = pytest.mark.native
 
 LAYERS = tuple(Tensor(f"layer{index}", (90_001,)) for index in range(4))
 LAYER_BYTES = 4 * LAYERS[0].elements
-# Every step has the same tensors, as a guess needs.
+# Every step has gradients for the same tensors, as an early push requires.
 STEADY = (*LAYERS, *(tensor for tensor in MODEL if tensor.name != "expert"))
 
 
 @pytest.fixture
-def betting(cluster):
+def early_cluster(cluster):
     return cluster(2, flags=["--early=both", "--fusion-kib=128", "--fusion-wait=0.001"])
 
 
-def offer_all(rank):
-    """Returns once some gradients have left, and the weights that answer them have come."""
+def push_all_early(rank):
+    """Pushes every gradient early. Returns once some have left, and early weights have come
+    back."""
     assert rank.trainer.report.wants_early
     before = tcp_bytes()
     rank.backward()
     for index, tensor in reversed(list(enumerate(rank.model))):
-        offered = rank.gradients.get(tensor.name, rank.weights[tensor.name])
-        rank.trainer.call("push_early", c_size_t(index), c_void_p(offered.ctypes.data))
+        pushed = rank.gradients.get(tensor.name, rank.weights[tensor.name])
+        rank.trainer.call("push_early", c_size_t(index), c_void_p(pushed.ctypes.data))
     wait_until(lambda: min(np.subtract(tcp_bytes(), before)) > LAYER_BYTES)
 
 
-def step_in_parts(rank, steps):
-    """Each tensor must be right as soon as it has been waited for."""
+def split_step(rank, steps):
+    """Steps by begin_step and wait_for. Each tensor must be right once it has been waited for."""
     for _ in range(steps):
-        offer_all(rank)
+        push_all_early(rank)
         expected = weights_at(rank.trainer.report.step_count + 1, rank.model)
         rank.trainer.call("begin_step", byref(rank.arrays()))
         for count, tensor in enumerate(rank.model, start=1):
@@ -46,19 +47,20 @@ def step_in_parts(rank, steps):
             assert np.array_equal(rank.weights[tensor.name], expected[tensor.name]), tensor.name
 
 
-def test_a_step_in_parts_after_an_early_push_gives_the_weights_of_a_plain_one(betting, crew):
-    trainer = crew(betting, STEADY, transport="grpc")
+def test_a_split_step_after_an_early_push_gives_the_weights_of_a_plain_one(early_cluster, crew):
+    trainer = crew(early_cluster, STEADY, transport="grpc")
     trainer.train(2)
-    trainer.apply(step_in_parts, 5)
+    trainer.apply(split_step, 5)
     assert_same_arrays(trainer.weights(), weights_at(7, STEADY))
-    assert int(betting.job().get("retries", 0)) == 0
+    assert int(early_cluster.job().get("retries", 0)) == 0
 
 
-def step_with_rests(rank, seconds):
+def step_with_pauses(rank, seconds):
     rank.backward()
     rank.trainer.call("begin_step", byref(rank.arrays()))
     for count in (0, len(rank.model)):
-        # Any other call, though refused, stops the thread. So weights are left, as on a GPU.
+        # Any other call, though refused, stops the progress thread. So weights are left to be
+        # collected, as on a GPU.
         with pytest.raises(c_api.Error, match="a call is pending"):
             rank.trainer.call("discard")
         time.sleep(seconds)
@@ -66,43 +68,43 @@ def step_with_rests(rank, seconds):
 
 
 @pytest.mark.long
-def test_the_time_between_a_steps_parts_does_not_count_towards_the_timeout(cluster, crew):
+def test_the_time_between_a_split_steps_calls_does_not_count_towards_the_timeout(cluster, crew):
     trainer = crew(cluster(2, flags=["--early=none"]), LAYERS, transport="grpc", timeout_ms=3000)
-    trainer.apply(step_with_rests, 3.1)
+    trainer.apply(step_with_pauses, 3.1)
     assert_same_arrays(trainer.weights(), weights_at(1, LAYERS))
 
 
 def step_on_other_gradients(rank):
-    offer_all(rank)
-    # The library may still be reading those that were offered.
-    rank.offered = rank.gradients
-    rank.gradients = {name: np.full_like(each, np.nan) for name, each in rank.offered.items()}
+    push_all_early(rank)
+    # The library may still be reading the gradients that were pushed early.
+    rank.pushed = rank.gradients
+    rank.gradients = {name: np.full_like(each, np.nan) for name, each in rank.pushed.items()}
     rank.trainer.step(rank.arrays())
     return rank.trainer.report.applied, rank.trainer.report.wants_early
 
 
-def test_a_step_takes_the_gradients_that_it_is_given_and_not_those_that_left(betting, crew):
-    trainer = crew(betting, LAYERS, transport="grpc")
+def test_a_step_takes_the_gradients_that_it_is_given_and_not_those_that_left(early_cluster, crew):
+    trainer = crew(early_cluster, LAYERS, transport="grpc")
     trainer.train(2)
     assert trainer.apply(step_on_other_gradients) == (False, False)
     assert_same_arrays(trainer.weights(), weights_at(2, LAYERS))
 
 
-def test_a_trainer_may_close_in_the_midst_of_an_early_push(betting, crew):
-    trainer = crew(betting, STEADY, transport="grpc")
+def test_a_trainer_may_close_in_the_midst_of_an_early_push(early_cluster, crew):
+    trainer = crew(early_cluster, STEADY, transport="grpc")
     trainer.train(2)
-    trainer.apply(offer_all)
+    trainer.apply(push_all_early)
     trainer.close()
-    assert_same_arrays(crew(betting, STEADY, resume=True).weights(), weights_at(2, STEADY))
+    assert_same_arrays(crew(early_cluster, STEADY, resume=True).weights(), weights_at(2, STEADY))
 
 
-def offer_unknown(rank):
+def push_unknown_early(rank):
     rank.trainer.call("push_early", c_size_t(len(rank.model)), byref(c_size_t()))
 
 
-def test_an_offer_of_no_known_tensor_is_refused_and_training_goes_on(betting, crew):
-    trainer = crew(betting, STEADY, transport="grpc")
+def test_an_early_push_of_no_known_tensor_is_refused_and_training_goes_on(early_cluster, crew):
+    trainer = crew(early_cluster, STEADY, transport="grpc")
     with pytest.raises(c_api.Error, match="the index of one of its tensors"):
-        trainer.apply(offer_unknown)
+        trainer.apply(push_unknown_early)
     trainer.train(1)
     assert_same_arrays(trainer.weights(), weights_at(1, STEADY))

@@ -45,7 +45,7 @@ def export(shards, job, output):
 
 
 @pytest.fixture
-def silent():
+def silent_address():
     """The address of a port that accepts connections and says nothing."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield f"127.0.0.1:{listener.getsockname()[1]}"
@@ -85,7 +85,8 @@ def test_a_checkpoint_gives_the_same_file_with_or_without_a_cluster(
 
 
 def to_bfloat16(values):
-    """To 8 significant bits, by NumPy's rounding to even, and so apart from Stepwell's."""
+    """Round to 8 significant bits by NumPy's rounding to even, which shares no code with
+    Stepwell's."""
     _, exponent = np.frexp(values.astype("float64"))
     unit = np.exp2(np.maximum(exponent, -125) - 8.0)
     return ((np.rint(values / unit) * unit).astype("float32").view("uint32") >> 16).astype("uint16")
@@ -109,8 +110,8 @@ def test_parameters_are_rounded_to_nearest_even_and_buffers_keep_their_types(
     kept = {f"buffer {n}": (code, arrays[f"buffer {n}", WEIGHTS]) for n, code in buffers.items()}
     model += [Tensor(dtype, values.shape, dtype) for dtype in kinds]
     arrays |= {(dtype, WEIGHTS): values for dtype in kinds}
-    stock = client(shards)
-    stock.restore(stock.split(State(1, {}, arrays), model, job))
+    state_client = client(shards)
+    state_client.restore(state_client.split(State(1, {}, arrays), model, job))
 
     for dtype in (None, *kinds):
         result = export(*(["--dtype", dtype] if dtype else []))
@@ -133,8 +134,8 @@ def test_a_tensor_with_no_weights_is_named(shards, stored, crew, export, job, ou
 
 
 def test_a_failed_write_leaves_the_older_file_and_nothing_else(shards, client, job, output):
-    stock = client(shards)
-    stock.restore(stock.split(state_at(1), MODEL, job))
+    state_client = client(shards)
+    state_client.restore(state_client.split(state_at(1), MODEL, job))
     output.write_text("older")
     command = [CLI, "export", "--address", shards.address, "--job", job, "--output", output]
     result = run(require("prlimit"), "--fsize=20000", *command)
@@ -149,8 +150,8 @@ def test_a_failed_write_leaves_the_older_file_and_nothing_else(shards, client, j
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_leaves_nothing_behind(spawn, silent, output, number):
-    command = [CLI, "export", "--output", output, "--address", silent, "--timeout", "600"]
+def test_a_signal_leaves_nothing_behind(spawn, silent_address, output, number):
+    command = [CLI, "export", "--output", output, "--address", silent_address, "--timeout", "600"]
     process = spawn("env", "--default-signal", *command)
     wait_until(lambda: list(output.parent.iterdir()))
     process.send_signal(number)
@@ -162,17 +163,17 @@ def test_a_signal_leaves_nothing_behind(spawn, silent, output, number):
     ("name", "complaint"),
     [(".", "is a folder"), ("pipe", "not a plain file"), ("no/file", "No such file or directory")],
 )
-def test_a_bad_output_is_refused_before_any_call(silent, tmp_path, name, complaint):
+def test_a_bad_output_is_refused_before_any_call(silent_address, tmp_path, name, complaint):
     os.mkfifo(tmp_path / "pipe")
-    result = run(CLI, "export", "--output", tmp_path / name, "--address", silent)
+    result = run(CLI, "export", "--output", tmp_path / name, "--address", silent_address)
     assert (result.returncode, result.stdout) == (1, "")
     assert complaint in result.stderr
     assert [file.name for file in tmp_path.iterdir()] == ["pipe"]
 
 
-def test_a_terminal_gets_one_line_that_is_rewritten_and_then_erased(silent, output):
+def test_a_terminal_gets_one_line_that_is_rewritten_and_then_erased(silent_address, output):
     ours, theirs = pty.openpty()
-    command = [CLI, "export", "--output", output, "--address", silent, "--timeout", "2.5"]
+    command = [CLI, "export", "--output", output, "--address", silent_address, "--timeout", "2.5"]
     subprocess.run(command, stderr=theirs, timeout=DEADLINE_SECONDS, check=False)
     os.write(theirs, b"$")
     shown = b""
@@ -181,5 +182,5 @@ def test_a_terminal_gets_one_line_that_is_rewritten_and_then_erased(silent, outp
     os.close(ours)
     os.close(theirs)
     erase = rb"\r\x1b\[K"
-    meter = rb"(%b\[\d+ s\] waiting for the weights)+" % erase
-    assert re.fullmatch(meter + erase + rb"stepwell: .* did not answer .*\n\$", shown), shown
+    progress_bar = rb"(%b\[\d+ s\] waiting for the weights)+" % erase
+    assert re.fullmatch(progress_bar + erase + rb"stepwell: .* did not answer .*\n\$", shown), shown

@@ -1,4 +1,4 @@
-"""Beyond loopback, a connection lets a peer have many messages in flight."""
+"""Beyond loopback, HTTP/2's flow-control window lets a peer have many messages in flight."""
 
 import json
 import sys
@@ -13,7 +13,8 @@ pytestmark = pytest.mark.native
 HOST = "192.0.2.1"  # in a private network
 MIB = 2**20
 
-# Greets a shard, and then a client, as HTTP/2 does. Each answers a ping after its opening credit.
+# This program opens HTTP/2 with a shard, and then with a client, and prints the window that each
+# grants. Each has sent its opening credit by the time that it answers a ping.
 PEER = r"""
 import json, socket, subprocess, sys
 

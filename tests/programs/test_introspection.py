@@ -1,4 +1,4 @@
-"""What health and reflection do for callers that grpcurl cannot play. Messages are raw bytes."""
+"""How health and reflection treat callers that grpcurl cannot imitate. Messages are raw bytes."""
 
 import grpc
 import pytest

@@ -127,7 +127,8 @@ def test_a_connection_too_many_until_one_closes(shard, watch):
 
 @pytest.mark.long
 def test_a_burst_of_calls_within_the_limits_is_served(cluster):
-    """As when a lead comes back to a thousand trainers. A newer gRPC would shed some itself."""
+    """This happens when a lead comes back to a thousand trainers. By default, a newer gRPC would
+    shed some of the calls itself."""
     started = cluster(flags=["--max-streams=4000"])
     with grpc.insecure_channel(started.address) as channel:
         ask = channel.unary_unary("/stepwell.v1.State/GetStatus")

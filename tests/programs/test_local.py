@@ -18,7 +18,8 @@ WAITER = ("sh", "-c", "echo ready; exec cat")
 
 
 def shards_of(local):
-    """The /proc folders of its shards, once its command has said that it is ready."""
+    """Return the /proc folders of the launcher's shards, once its command has said that it is
+    ready."""
     assert local.stdout.readline() == "ready\n"
     children = Path(f"/proc/{local.pid}/task/{local.pid}/children").read_text().split()
     folders = [Path("/proc", child) for child in children]
@@ -142,7 +143,7 @@ def test_it_sees_the_last_save_through_when_nobody_reads_its_stderr(spawn, stora
     env = {"STEPWELL_CHECKPOINT_STORAGE": str(storage)}
     local = spawn(CLI, "local", "--shards=2", "--", *WAITER, env=env)
     frozen = int(shards_of(local)[1].name)
-    counters = Path(f"/proc/{local.pid}/task/{local.pid}/io")  # without its children's
+    counters = Path(f"/proc/{local.pid}/task/{local.pid}/io")  # not counting its children
 
     def writes():
         return re.search(r"syscw: (\d+)", counters.read_text())[1]

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("no_outside_credentials")
 AZURE_KEY = base64.b64encode(SECRET_KEY.encode()).decode()
 SIGNATURE = "c3RlcHdlbGwgc2lnbmF0dXJl"
 
-# It serves one request at a time unless it is told otherwise, and a reader has several open.
+# The emulator serves one request at a time unless it is patched, and a reader has several open.
 GCS_EMULATOR = """
 import http.server, sys
 from gcp_storage_emulator.__main__ import main
@@ -40,7 +40,7 @@ main(sys.argv[1:])
 
 @pytest.fixture(scope="module")
 def gcs(tmp_path_factory):
-    """The environment that leads to it."""
+    """Starts the emulator, and gives the variables that point a client at it."""
     (port,) = free_ports(1)
     command = [sys.executable, "-c", GCS_EMULATOR, "start", "--host=127.0.0.1", f"--port={port}"]
     command += ["--in-memory", "--default-bucket=bucket"]
@@ -127,7 +127,7 @@ def test_a_wrong_key_stops_the_server_at_start_up(s3, keys_file):
 
 
 def test_a_bucket_whose_etags_are_no_checksums_can_be_saved_to(bucket, cluster, crew):
-    """As under KMS encryption."""
+    """ETags are not checksums under KMS encryption."""
 
     def rewrite(request, name, value):
         is_objects = name.lower() == "etag" and request.command == "HEAD"
@@ -156,7 +156,7 @@ def test_rclone_ends_with_a_command_that_waits_for_a_silent_store(spawn, number)
         process = spawn("env", "--default-signal", *command, "--timeout", "600", env=env)
         connection, _ = listener.accept()
         with connection, connection.makefile("rb") as request:
-            connection.settimeout(DEADLINE_SECONDS / 2)  # less than rclone's own patience
+            connection.settimeout(DEADLINE_SECONDS / 2)  # less than rclone's own timeout
             assert request.readline().startswith(b"GET /bucket")
             process.send_signal(number)
             assert request.read().endswith(b"\r\n\r\n")
@@ -208,7 +208,7 @@ def azure():
 
 
 def shared_key_signature(target, headers):
-    """Of a GET with no body."""
+    """Return Azure's Shared Key signature of a GET with no body."""
     path, _, query = target.partition("?")
     lines = ["GET", *[""] * 11]
     lines += sorted(f"{k.lower()}:{v}" for k, v in headers.items() if k.lower().startswith("x-ms-"))

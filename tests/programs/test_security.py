@@ -91,14 +91,14 @@ def test_every_method_that_reflection_lists_is_guarded(shards, secrets, call, st
     assert shards.job()["step"] == 3
 
 
-def test_a_read_only_token_may_hold_but_neither_fill_nor_renew_a_lease(call, stubs):
+def test_a_read_only_token_may_pin_a_snapshot_but_neither_upload_nor_renew_a_lease(call, stubs):
     def code(method, **body):
         frame = stubs.training_pb2.Frame(**body).SerializeToString()
         return call(f"stepwell.v1.Training/{method}", "reader", frame)
 
-    assert code("Control", hold={"protocol": 1, "job": "absent"}) == Code.NOT_FOUND
+    assert code("Control", pin_snapshot={"protocol": 1, "job": "absent"}) == Code.NOT_FOUND
     assert code("Control", renew_lease={"member": 1}) == Code.PERMISSION_DENIED
-    assert code("Exchange", fill={"ticket": 1}) == Code.PERMISSION_DENIED
+    assert code("Exchange", upload={"ticket": 1}) == Code.PERMISSION_DENIED
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Reads that are large enough for a shared-memory window, and snapshots that reuse their memory."""
+"""Reads that are large enough for a shared-memory ring, and snapshots that reuse their memory."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,15 +11,15 @@ from gpu.course import MODEL, PERIOD, assert_same, state_at, weights_at, wide
 from harness import wait_until
 from programs.state import checkpoints, keep_all
 
-WINDOW_BYTES = 8 << 20
-# Each of two shards has over two windows of weights, and more than one in 16 bits.
+RING_BYTES = 8 << 20
+# Each of two shards has over two rings of weights, and more than one in 16 bits.
 LARGE = wide(12_000_001)
 
 
-def count_windows():
+def count_rings():
     lines = Path("/proc/self/maps").read_text().splitlines()
     ranges = [line.split()[0].split("-") for line in lines if "memfd:stepwell" in line]
-    return sum(int(end, 16) - int(start, 16) == WINDOW_BYTES for start, end in ranges)
+    return sum(int(end, 16) - int(start, 16) == RING_BYTES for start, end in ranges)
 
 
 def is_pending(call, *arguments):
@@ -33,31 +33,34 @@ def is_pending(call, *arguments):
 
 
 def begin_pull(rank):
-    """Stops at the first weights. The library reads no more until it is called again."""
+    """Starts a pull, and returns at its first weights. The library reads no more until its next
+    call."""
     weights = rank.weights["wide"]
     weights[:] = 0
-    rank.lent = rank.arrays()
-    assert is_pending(rank.trainer.pull_weights, rank.lent, 0)
+    rank.pending_arrays = rank.arrays()
+    assert is_pending(rank.trainer.pull_weights, rank.pending_arrays, 0)
     while not weights[0]:
         assert is_pending(rank.trainer.call, "wait")
 
 
 def finish_pull(rank, step):
-    """Returns whether a window was seen. Comparing here spares sending the weights."""
-    windows = count_windows()
+    """Finishes the pull, and returns whether a ring was seen. The weights are compared here, in the
+    host process, to spare sending them to the test."""
+    rings = count_rings()
     while is_pending(rank.trainer.call, "wait"):
-        windows = windows or count_windows()
+        rings = rings or count_rings()
     assert rank.trainer.report.step_count == step
     periods = weights_at(step, wide(PERIOD))
     for tensor in rank.model:
-        expected = tensor.spread(periods[tensor.name][:PERIOD].astype(tensor.dtype))
+        expected = tensor.tile(periods[tensor.name][:PERIOD].astype(tensor.dtype))
         assert np.array_equal(rank.weights[tensor.name].view("uint8"), expected.view("uint8"))
-    assert count_windows() == 0
-    return windows > 0
+    assert count_rings() == 0
+    return rings > 0
 
 
-def test_a_window_gives_what_grpc_does_whether_or_not_training_moves_on(saving_cluster, crew):
-    # Periodic checkpoints, though none falls due, have each snapshot reuse the last one's memory.
+def test_a_ring_gives_what_grpc_does_whether_or_not_training_moves_on(saving_cluster, crew):
+    # With periodic checkpoints on, though none falls due, each snapshot reuses the last one's
+    # memory.
     shards = saving_cluster(2, "--checkpoint-every-steps", "1000")
     trainer = crew(shards, LARGE)
     for transport, dtype in [("auto", "float32"), ("auto", "float16"), ("grpc", "float16")]:

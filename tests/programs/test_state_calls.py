@@ -72,8 +72,8 @@ def altered(struct, **fields):
     return byref(struct)
 
 
-def refusals(rank, calls):
-    """Runs beside the trainer. Returns what was wrong with each refusal."""
+def wrong_refusals(rank, calls):
+    """Makes each call, in the host process, and returns those that were not refused as expected."""
     faults = []
     for number, (complaint, *call) in enumerate(calls(rank)):
         try:
@@ -86,16 +86,16 @@ def refusals(rank, calls):
 
 
 def bad_arguments(rank):
-    sound, progress, arrays = state_at(1), c_api.Progress, byref(rank.arrays())
-    velocity = replace(sound, arrays={("expert", "velocity"): sound.arrays["expert", WEIGHTS]})
+    valid, progress, arrays = state_at(1), c_api.Progress, byref(rank.arrays())
+    velocity = replace(valid, arrays={("expert", "velocity"): valid.arrays["expert", WEIGHTS]})
     for name, *before in (["consolidate"], ["restore", arrays]):
         yield "NULL", name, *before, None
-        yield "size", name, *before, altered(rank.describe(sound), size=0)
+        yield "size", name, *before, altered(rank.describe(valid), size=0)
         yield "velocity", name, *before, byref(rank.describe(velocity))
-    yield "NULL", "restore", None, byref(rank.describe(sound))
-    yield "step", "restore", arrays, altered(rank.describe(sound), step_count=2**64 - 1)
-    buffer = {("norm.batches", "momentum_buffer"): sound.arrays["expert", WEIGHTS]}
-    yield "norm.batches", "restore", arrays, byref(rank.describe(replace(sound, arrays=buffer)))
+    yield "NULL", "restore", None, byref(rank.describe(valid))
+    yield "step", "restore", arrays, altered(rank.describe(valid), step_count=2**64 - 1)
+    buffer = {("norm.batches", "momentum_buffer"): valid.arrays["expert", WEIGHTS]}
+    yield "norm.batches", "restore", arrays, byref(rank.describe(replace(valid, arrays=buffer)))
     for name in ("set_progress", "get_progress"):
         yield "NULL", name, None
         yield "size", name, altered(progress(), size=0)
@@ -127,11 +127,11 @@ def not_for_readers(rank):
 
 def test_a_refused_call_changes_nothing(shards, crew, job):
     trainer, reader = crew(shards, job=job, join=False), crew(shards, job=job, rule=None)
-    assert trainer.apply(refusals, before_joining) == []
+    assert trainer.apply(wrong_refusals, before_joining) == []
     trainer.join()
     trainer.train(2)
-    assert trainer.apply(refusals, bad_arguments) == []
-    assert reader.apply(refusals, not_for_readers) == []
+    assert trainer.apply(wrong_refusals, bad_arguments) == []
+    assert reader.apply(wrong_refusals, not_for_readers) == []
     trainer.train(1)
     assert_same(trainer.consolidate(), state_at(3))
     assert reader.pull() == 3

@@ -17,24 +17,25 @@ from programs.state import PART_ELEMENTS, crash, memory, offline, succeed
 # Not `native`: a sanitizer's own memory would swamp these figures.
 
 MIB = 2**20
-# The smaller is enough to fill every window and queue.
+# The smaller size is enough to fill every buffer and queue.
 SIZES = (16 * MIB, 160 * MIB)
-# About what the windows vary by. Holding one shard's part would add 72 MiB.
+# The buffers vary by about this much. A copy of one shard's partition would add 72 MiB.
 SLACK = 12 * MIB
 
 
-def parts(stock, model, job):
-    """A state with no moments, in which each element's bits are its index."""
-    yield from stock.split(State(1, {}, {}), model, job)
+def parts(state_client, model, job):
+    """Yield a state with no moments, in which each element's bits are its index."""
+    yield from state_client.split(State(1, {}, {}), model, job)
     for tensor in model:
         for first in range(0, tensor.elements, PART_ELEMENTS):
             values = np.arange(first, min(first + PART_ELEMENTS, tensor.elements), dtype="uint32")
             elements = {"tensor": tensor.name, "moment": WEIGHTS, "first": first}
-            yield stock.messages.StatePart(elements=elements, payload=values.tobytes())
+            yield state_client.messages.StatePart(elements=elements, payload=values.tobytes())
 
 
 def peak_of_cli(*arguments):
-    """A child's peak starts at its parent's, so a bare Python stands between."""
+    """Return the CLI's peak memory. A child's peak starts at its parent's, so a bare Python starts
+    it."""
     script = """import os, sys
 _, ending, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
 print(usage.ru_maxrss)
@@ -42,8 +43,8 @@ sys.exit(ending != 0)"""
     return 1024 * int(succeed(run(sys.executable, "-S", "-c", script, CLI, *arguments)).split()[-1])
 
 
-def passing_memory(server, work):
-    """How far the server's peak during `work` is above what it held before."""
+def transient_memory(server, work):
+    """Return how far the server's peak during `work` is above what it held before."""
     before = memory(server.pid, "VmRSS")
     Path(f"/proc/{server.pid}/clear_refs").write_text("5")
     work()
@@ -52,12 +53,14 @@ def passing_memory(server, work):
 
 def measure(saving_cluster, client, storage, size):
     shards, job, model = saving_cluster(2), str(size), [Tensor("w", (size // 4,))]
-    stock, lead, share = client(shards), shards.processes[0], size // 2
+    state_client, lead, partition_bytes = client(shards), shards.processes[0], size // 2
     export = ["export", "--job", job, "--output", str(storage.with_name("model"))]
     figures = {
-        "lead, Restore": passing_memory(lead, lambda: stock.restore(parts(stock, model, job)))
+        "lead, Restore": transient_memory(
+            lead, lambda: state_client.restore(parts(state_client, model, job))
+        )
     }
-    figures["lead, Restore"] -= share
+    figures["lead, Restore"] -= partition_bytes
     succeed(shards.cli("checkpoint", "save"))
     for name, flags in [("live", []), ("checkpoint", ["--checkpoint", "latest"])]:
         command = [*export, *flags, "--address", shards.address]
@@ -65,14 +68,14 @@ def measure(saving_cluster, client, storage, size):
         def work(name=name, command=command):
             figures[f"CLI, export of {name}"] = peak_of_cli(*command)
 
-        figures[f"lead, export of {name}"] = passing_memory(lead, work)
+        figures[f"lead, export of {name}"] = transient_memory(lead, work)
     crash(shards)
     figures["CLI, export of storage"] = peak_of_cli(*export, "--checkpoint-storage", storage)
 
     shards = saving_cluster(2)
     command = ["checkpoint", "restore", "--job", job]
-    taken = passing_memory(shards.processes[0], lambda: succeed(shards.cli(*command)))
-    figures["lead, restore of checkpoint"] = taken - share
+    taken = transient_memory(shards.processes[0], lambda: succeed(shards.cli(*command)))
+    figures["lead, restore of checkpoint"] = taken - partition_bytes
     crash(shards)
     return figures
 
@@ -85,10 +88,10 @@ def test_restore_and_export_take_no_more_at_ten_times_the_size(saving_cluster, c
 
 def test_ten_saves_take_no_more_than_two(saving_cluster, crew, client):
     shard = saving_cluster()
-    trainer, stock, peaks = crew(shard, wide(MIB)), client(shard), []
+    trainer, state_client, peaks = crew(shard, wide(MIB)), client(shard), []
     for _ in range(10):
         trainer.train(1)
-        saving = stock.start_save()
+        saving = state_client.start_save()
         trainer.train(1)
         saving.result()
         peaks.append(memory(shard.processes[0].pid))
@@ -100,8 +103,8 @@ def test_ten_saves_take_no_more_than_two(saving_cluster, crew, client):
 def test_a_tensor_over_two_gibibytes_keeps_every_bit(saving_cluster, client, storage):
     model = [Tensor("huge", (2**29 + 1027,)), Tensor("after", (5,))]
     first = saving_cluster()
-    stock = client(first)
-    stock.restore(parts(stock, model, "default"), timeout=600)
+    state_client = client(first)
+    state_client.restore(parts(state_client, model, "default"), timeout=600)
     succeed(first.cli("checkpoint", "save"))
     crash(first)
     succeed(offline(storage, "checkpoint", "verify", timeout=600))
@@ -114,7 +117,7 @@ def test_a_tensor_over_two_gibibytes_keeps_every_bit(saving_cluster, client, sto
 
     shards, output = saving_cluster(3), storage.with_name("model")
     succeed(shards.cli("checkpoint", "restore", "--job", "default"))
-    assert digest(client(shards).parts()) == digest(parts(stock, model, "default"))
+    assert digest(client(shards).parts()) == digest(parts(state_client, model, "default"))
     succeed(shards.cli("export", "--output", str(output)))
     crash(shards)
     for path in storage.rglob("*.safetensors"):

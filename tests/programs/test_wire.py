@@ -50,15 +50,15 @@ class Trainer:
             attach={"session": self.control.receive("join_response").join_response.session}
         )
         opened = self.control.receive("open")
-        self.stamp = {"epoch": opened.epoch, "step": opened.step, "attempt": opened.attempt}
+        self.round_id = {"epoch": opened.epoch, "step": opened.step, "attempt": opened.attempt}
         self.exchange.send(path={"transport": "TRANSPORT_GRPC"})
         self.round({"goal": "GOAL_ASSIGN"}, 10.0)
-        self.stamp["attempt"] += 1
+        self.round_id["attempt"] += 1
 
     def round(self, ready, value):
         push = {"buckets": 1, "present": b"\1", "assign": ready["goal"] == "GOAL_ASSIGN"}
-        self.control.send(**self.stamp, ready={**ready, "present": b"\1"})
-        self.exchange.send(**self.stamp, push=push, payload=struct.pack("<f", value) * ELEMENTS)
+        self.control.send(**self.round_id, ready={**ready, "present": b"\1"})
+        self.exchange.send(**self.round_id, push=push, payload=struct.pack("<f", value) * ELEMENTS)
         return struct.unpack(f"<{ELEMENTS}f", self.exchange.receive("weights").payload)
 
     def step(self, gradient):
@@ -66,7 +66,7 @@ class Trainer:
         weights = self.round(
             {"goal": "GOAL_STEP", "groups": groups, "tensor_groups": [0]}, gradient
         )
-        self.stamp.update(step=self.stamp["step"] + 1, attempt=0)
+        self.round_id.update(step=self.round_id["step"] + 1, attempt=0)
         return weights
 
 
