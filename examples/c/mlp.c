@@ -11,7 +11,7 @@ enum {
 };
 
 /* One point on its way through: values[i] goes into layer i, and the last holds probabilities. */
-struct pass {
+struct activations {
     int spiral;
     float values[MLP_LAYERS + 1][MLP_MAX_WIDTH];
 };
@@ -23,7 +23,7 @@ static float uniform(uint64_t *random)
     return (float)(*random >> 40) / (1 << 24);
 }
 
-static void draw_point(struct pass *pass, uint64_t *random)
+static void draw_point(struct activations *pass, uint64_t *random)
 {
     pass->spiral = (int)(uniform(random) * SPIRALS);
     float along = 0.1F + 0.9F * uniform(random);
@@ -66,7 +66,8 @@ static int softmax(float *values)
 }
 
 /* Adds the point's share of a batch of `points` to `score`. Hidden layers end in a ReLU. */
-static void forward(const struct mlp *mlp, struct pass *pass, int points, struct score *score)
+static void forward(const struct mlp *mlp, struct activations *pass, int points,
+                    struct score *score)
 {
     for (int i = 0; i < MLP_LAYERS; i++) {
         const struct layer *layer = &mlp->layers[i];
@@ -97,7 +98,7 @@ static void backward_layer(struct layer *layer, const float *inputs, float slope
         slope[in] = inputs[in] > 0 ? below[in] : 0;
 }
 
-static void backward(struct mlp *mlp, const struct pass *pass, int points)
+static void backward(struct mlp *mlp, const struct activations *pass, int points)
 {
     float slope[MLP_MAX_WIDTH] = {0};
     for (int i = 0; i < SPIRALS; i++)
@@ -114,7 +115,7 @@ struct score mlp_backward(struct mlp *mlp, int points, uint64_t *random)
         memset(layer->bias_gradient, 0, sizeof layer->bias_gradient);
     }
     struct score score = {0};
-    struct pass pass = {0};
+    struct activations pass = {0};
     for (int i = 0; i < points; i++) {
         draw_point(&pass, random);
         forward(mlp, &pass, points, &score);
@@ -126,7 +127,7 @@ struct score mlp_backward(struct mlp *mlp, int points, uint64_t *random)
 struct score mlp_evaluate(const struct mlp *mlp, int points, uint64_t *random)
 {
     struct score score = {0};
-    struct pass pass = {0};
+    struct activations pass = {0};
     for (int i = 0; i < points; i++) {
         draw_point(&pass, random);
         forward(mlp, &pass, points, &score);

@@ -1,4 +1,4 @@
-/* Dealing a model out to shards, and cutting each share into buckets. */
+/* Dividing a model among shards, and cutting each shard's layout into buckets. */
 #include <stdlib.h>
 
 #include "common/base/bits.h"
@@ -20,7 +20,8 @@ static void add(struct model *model, uint64_t elements)
     assert_true(model_add(model, &tensor, &status));
 }
 
-/* Returns the share's trained elements, and adds each tensor's to `covered`. */
+/* Returns how many trained elements the layout has, and adds its elements of each tensor to
+ * `covered`. */
 static uint64_t check_layout(const struct shard_layout *layout, const uint8_t *trained,
                              uint64_t *covered)
 {
@@ -61,8 +62,9 @@ static void any_model_is_covered_once_and_evenly(void **state)
             struct shard_layout layout;
             assert_true(shard_layout_make(&layout, &model, map, shard, &status));
             uint64_t mean = trained_elements / shards;
-            uint64_t held = check_layout(&layout, (const uint8_t *)&trained, covered);
-            assert_true((held > mean ? held - mean : mean - held) <= mean / 200 + CHUNK_ELEMENTS);
+            uint64_t owned = check_layout(&layout, (const uint8_t *)&trained, covered);
+            assert_true((owned > mean ? owned - mean : mean - owned) <=
+                        mean / 200 + CHUNK_ELEMENTS);
             shard_layout_free(&layout);
         }
         for (size_t i = 0; i < model.count; i++)

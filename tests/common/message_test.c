@@ -1,4 +1,4 @@
-/* Parsing messages from pieces, with protobuf-c's own packing as the reference. */
+/* Parsing messages that arrive in slices, with protobuf-c's own packing as the reference. */
 #include <stdlib.h>
 
 #include "common/wire/frame.h"
@@ -9,7 +9,8 @@ enum {
     WIRE_BYTES = 400,
 };
 
-/* protobuf-c puts the payload between the stamp and the body; a sender of ours puts it last. */
+/* Packs a frame with protobuf-c, which puts the payload between the round id and the body. Our own
+ * senders put it last. */
 static size_t pack(uint8_t *wire, uint8_t *payload)
 {
     for (size_t i = 0; i < PAYLOAD_BYTES; i++)
@@ -24,18 +25,19 @@ static size_t pack(uint8_t *wire, uint8_t *payload)
     return protobuf_c_message_pack(&frame.base, wire);
 }
 
+/* Decodes the bytes, cut at random into slices of up to 8. */
 static struct message *decode(uint8_t *wire, size_t bytes, uint64_t *random, struct status *status)
 {
     struct iovec parts[2 * WIRE_BYTES];
-    struct counted_buffer *token = counted_buffer_new(0);
-    struct payload pieces = {parts, 0, bytes, &token->refcount};
-    for (size_t done = 0; done < bytes; done += parts[pieces.count++].iov_len) {
+    struct counted_buffer *owner = counted_buffer_new(0);
+    struct payload sliced = {parts, 0, bytes, &owner->refcount};
+    for (size_t done = 0; done < bytes; done += parts[sliced.count++].iov_len) {
         size_t length = next_random(random) % 9;
-        parts[pieces.count] =
+        parts[sliced.count] =
             (struct iovec){wire + done, length < bytes - done ? length : bytes - done};
     }
-    struct message *message = message_decode(&wire__frame__descriptor, &pieces, status);
-    refcount_release(&token->refcount);
+    struct message *message = message_decode(&wire__frame__descriptor, &sliced, status);
+    refcount_release(&owner->refcount);
     return message;
 }
 
@@ -89,7 +91,7 @@ static void damage_is_refused_or_read_as_protobuf_c_reads_it(void **state)
     assert_in_range(refused, 1000, 19000);
 }
 
-/* Field 0 with a padded tag gets into protobuf-c, but not back in once that has packed it. */
+/* protobuf-c accepts field 0 with a padded tag, but then refuses its own packing of that field. */
 static void unknown_fields_are_not_passed_on(void **state)
 {
     (void)state;

@@ -153,10 +153,10 @@ static void a_missing_value_is_not_taken_from_the_next_flag(void **state)
 static void anything_else_is_refused(void **state)
 {
     (void)state;
-    char *strangers[] = {"--nam", "--names=a", "-name", "--=a", "-", "word"};
-    for (size_t i = 0; i < sizeof strangers / sizeof *strangers; i++) {
-        assert_refused(PARSE(&PLAIN, strangers[i]), "is not a flag; `tool --help` lists them");
-        assert_non_null(strstr(status.message, strangers[i]));
+    char *not_flags[] = {"--nam", "--names=a", "-name", "--=a", "-", "word"};
+    for (size_t i = 0; i < sizeof not_flags / sizeof *not_flags; i++) {
+        assert_refused(PARSE(&PLAIN, not_flags[i]), "is not a flag; `tool --help` lists them");
+        assert_non_null(strstr(status.message, not_flags[i]));
     }
 }
 

@@ -1,4 +1,4 @@
-/* Strangers' text stays text. */
+/* Text from the network stays valid and printable when it is cut, escaped or listed. */
 #include "common/base/text.h"
 #include "tests/check.h"
 

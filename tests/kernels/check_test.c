@@ -3,7 +3,7 @@
 
 #include "tests/kernels/fixture.h"
 
-static const struct device_ops *sound;
+static const struct device_ops *real_ops;
 
 static void flip_last_bit(struct operand operand, uint64_t element)
 {
@@ -12,7 +12,7 @@ static void flip_last_bit(struct operand operand, uint64_t element)
 
 static void combine_wrongly_from_f16(struct device *device, const struct task *tasks, size_t count)
 {
-    sound->combine(device, tasks, count);
+    real_ops->combine(device, tasks, count);
     const struct task *last = &tasks[count - 1];
     if (last->source_count == 1 && last->sources[0].dtype == DTYPE_F16)
         flip_last_bit(last->sinks[0], last->count - 1);
@@ -23,7 +23,7 @@ static void combine_without_flags(struct device *device, const struct task *task
     for (size_t i = 0; i < count; i++) {
         struct task task = tasks[i];
         task.nonfinite = NULL;
-        sound->combine(device, &task, 1);
+        real_ops->combine(device, &task, 1);
     }
 }
 
@@ -32,7 +32,7 @@ static void combine_without_scales(struct device *device, const struct task *tas
     for (size_t i = 0; i < count; i++) {
         struct task task = tasks[i];
         task.scale = 0;
-        sound->combine(device, &task, 1);
+        real_ops->combine(device, &task, 1);
     }
 }
 
@@ -40,7 +40,7 @@ static void checksum_wrongly_at_odd_addresses(struct device *device,
                                               const struct byte_range *ranges, size_t count,
                                               uint64_t *checksums)
 {
-    sound->checksum(device, ranges, count, checksums);
+    real_ops->checksum(device, ranges, count, checksums);
     for (size_t i = 0; i < count; i++)
         checksums[i] ^= (uintptr_t)ranges[i].data % 2;
 }
@@ -48,13 +48,13 @@ static void checksum_wrongly_at_odd_addresses(struct device *device,
 static void measure_all_but_the_last(struct device *device, const struct task *tasks, size_t count,
                                      enum norm_kind kind, struct norm *norm)
 {
-    sound->measure(device, tasks, kind == NORM_2 ? count - 1 : count, kind, norm);
+    real_ops->measure(device, tasks, kind == NORM_2 ? count - 1 : count, kind, norm);
 }
 
 static void update_wrongly_for_one_variant(struct device *device, const struct task *tasks,
                                            size_t count, float scale)
 {
-    sound->update(device, tasks, count, scale);
+    real_ops->update(device, tasks, count, scale);
     const struct rule_step *step = tasks->step;
     if (step->moments == 7 && step->flags == (RULE_MAXIMIZES | RULE_DECAYS_WEIGHT))
         flip_last_bit((struct operand){tasks->moments[2], DTYPE_F32, true}, 0);
@@ -67,7 +67,7 @@ static uint32_t faulty_flags;
 static void update_wrongly_as_told(struct device *device, const struct task *tasks, size_t count,
                                    float scale)
 {
-    sound->update(device, tasks, count, scale);
+    real_ops->update(device, tasks, count, scale);
     double options[RULE_MAX_OPTIONS];
     struct rule_step wanted;
     rule_prepare(configure_rule(faulty_rule, "", options), options, (struct rule_history){0},
@@ -81,8 +81,8 @@ static void update_wrongly_as_told(struct device *device, const struct task *tas
 static void assert_caught(struct device_ops faults, const char *trial, const char *difference)
 {
     struct device *device = open_device("cpu", NULL, 1);
-    sound = device->ops;
-    struct device_ops ops = *sound;
+    real_ops = device->ops;
+    struct device_ops ops = *real_ops;
     ops.combine = faults.combine ? faults.combine : ops.combine;
     ops.measure = faults.measure ? faults.measure : ops.measure;
     ops.update = faults.update ? faults.update : ops.update;
@@ -93,7 +93,7 @@ static void assert_caught(struct device_ops faults, const char *trial, const cha
     assert_int_equal(status.code, CODE_INTERNAL);
     assert_non_null(strstr(status.message, trial));
     assert_non_null(strstr(status.message, difference));
-    sound->close(device);
+    real_ops->close(device);
 }
 
 static void catches_one_wrong_bit_in_a_conversion(void **state)

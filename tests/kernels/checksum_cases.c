@@ -59,10 +59,11 @@ static uint64_t reference_checksum(const unsigned char *data, uint64_t bytes)
 
 /* ---- Helpers */
 
-/* The checksums land between guards. The caller frees them. */
+/* Returns the checksums, which the caller frees. The device writes them between guards. */
 static uint64_t *checksums_of(struct device *device, const struct byte_range *ranges, size_t count)
 {
-    struct array results = array_new(device, ON_HOST, DTYPE_U8, count * sizeof(uint64_t), NULL);
+    struct test_array results =
+        array_new(device, ON_HOST, DTYPE_U8, count * sizeof(uint64_t), NULL);
     struct status status;
     assert_true(device_checksums(device, ranges, count, results.operand.data, &status));
     uint64_t *checksums = array_bytes(&results);
@@ -87,31 +88,33 @@ static void assert_checksums_differ(struct device *device, const struct byte_ran
     free(checksums);
 }
 
-struct part {
+struct checksum_slice {
     uint64_t offset;
     uint64_t bytes;
 };
 
-/* The parts are of one array of random bytes, so a read past any part's end would show. */
-static void check_parts(struct device *device, const struct part *parts, size_t count)
+/* Checks the checksum of each slice. All are of one array of random bytes, so a read past any
+ * slice's end would show. */
+static void check_slices(struct device *device, const struct checksum_slice *slices, size_t count)
 {
     uint64_t total = 0;
     for (size_t i = 0; i < count; i++) {
-        if (total < parts[i].offset + parts[i].bytes)
-            total = parts[i].offset + parts[i].bytes;
+        if (total < slices[i].offset + slices[i].bytes)
+            total = slices[i].offset + slices[i].bytes;
     }
     uint64_t seed = total;
-    unsigned char *bytes = (unsigned char *)wild_values(&seed, total / sizeof(float) + 1);
-    struct array array = array_new(device, ON_DEVICE, DTYPE_U8, total, bytes);
+    unsigned char *bytes = (unsigned char *)arbitrary_values(&seed, total / sizeof(float) + 1);
+    struct test_array array = array_new(device, ON_DEVICE, DTYPE_U8, total, bytes);
     struct byte_range *ranges = calloc(count + 1, sizeof *ranges);
     for (size_t i = 0; i < count; i++) {
-        if (parts[i].bytes > 0)
+        if (slices[i].bytes > 0)
             ranges[i] =
-                (struct byte_range){array_from(&array, parts[i].offset).data, parts[i].bytes};
+                (struct byte_range){array_from(&array, slices[i].offset).data, slices[i].bytes};
     }
     uint64_t *checksums = checksums_of(device, ranges, count);
     for (size_t i = 0; i < count; i++)
-        assert_int_equal(checksums[i], reference_checksum(bytes + parts[i].offset, parts[i].bytes));
+        assert_int_equal(checksums[i],
+                         reference_checksum(bytes + slices[i].offset, slices[i].bytes));
     assert_array_holds(&array, bytes);
     array_free(&array);
     free(checksums);
@@ -132,10 +135,10 @@ void checksums_match_the_reference_at_any_length_and_alignment(void **state)
     };
     /* The published first output of SplitMix64 anchors the reference. */
     assert_int_equal(splitmix(0), UINT64_C(0xe220a8397b1dcdaf));
-    struct part parts[OFFSETS * COUNT_OF(lengths)];
-    for (size_t i = 0; i < COUNT_OF(parts); i++)
-        parts[i] = (struct part){i / COUNT_OF(lengths), lengths[i % COUNT_OF(lengths)]};
-    check_parts(device_of(state), parts, COUNT_OF(parts));
+    struct checksum_slice slices[OFFSETS * COUNT_OF(lengths)];
+    for (size_t i = 0; i < COUNT_OF(slices); i++)
+        slices[i] = (struct checksum_slice){i / COUNT_OF(lengths), lengths[i % COUNT_OF(lengths)]};
+    check_slices(device_of(state), slices, COUNT_OF(slices));
 }
 
 /* Each range ends where its allocation does, which the stand-in and the sanitizers watch. */
@@ -160,27 +163,28 @@ void checksums_read_nothing_past_a_range(void **state)
 
 void checksums_do_not_depend_on_how_threads_share_them(void **state)
 {
-    const struct part parts[] = {{5, 100}, {0, 7000001}, {0, 0}, {3, 5 << 20}, {16, 2048}, {0, 0}};
-    check_parts(device_of(state), parts, COUNT_OF(parts));
+    const struct checksum_slice slices[] = {{5, 100},     {0, 7000001}, {0, 0},
+                                            {3, 5 << 20}, {16, 2048},   {0, 0}};
+    check_slices(device_of(state), slices, COUNT_OF(slices));
 }
 
 void checksums_take_any_number_of_ranges(void **state)
 {
     /* This is more than one launch takes. */
     const size_t count = 65536 + 77;
-    struct part *parts = calloc(count, sizeof *parts);
-    check_parts(device_of(state), parts, 0);
-    check_parts(device_of(state), parts, 3);
+    struct checksum_slice *slices = calloc(count, sizeof *slices);
+    check_slices(device_of(state), slices, 0);
+    check_slices(device_of(state), slices, 3);
     uint64_t seed = 1;
     for (size_t i = 0; i < count; i++) {
-        parts[i].offset = random_bits(&seed) % 10000;
-        parts[i].bytes = i % 5 == 0 ? 0 : random_bits(&seed) % 300;
+        slices[i].offset = random_bits(&seed) % 10000;
+        slices[i].bytes = i % 5 == 0 ? 0 : random_bits(&seed) % 300;
     }
-    check_parts(device_of(state), parts, count);
-    free(parts);
+    check_slices(device_of(state), slices, count);
+    free(slices);
 }
 
-/* The range is zeros but for its last block, so the CPU's needs next to no memory. */
+/* The range is zeros but for its last block, so on the CPU it needs next to no memory. */
 void checksums_reach_past_4_gib(void **state)
 {
 #ifdef __SANITIZE_THREAD__
@@ -243,7 +247,7 @@ static void *add_version(struct versions *versions)
     return memcpy(version, versions->original, versions->bytes);
 }
 
-/* The original is the first version, and there is room for `edits` more. */
+/* Returns a list whose first version is the original, with room for `edits` more. */
 static struct versions versions_new(const void *original, size_t bytes, size_t edits)
 {
     struct versions versions = {original, bytes, 0, edits + 1, malloc((edits + 1) * bytes)};
@@ -252,10 +256,10 @@ static struct versions versions_new(const void *original, size_t bytes, size_t e
     return versions;
 }
 
-/* Frees the versions. */
+/* Asserts that no two versions have the same checksum, and frees them. */
 static void assert_versions_differ(struct device *device, struct versions versions)
 {
-    struct array array =
+    struct test_array array =
         array_new(device, ON_DEVICE, DTYPE_U8, versions.count * versions.bytes, versions.data);
     struct byte_range *ranges = calloc(versions.capacity, sizeof *ranges);
     for (size_t i = 0; i < versions.count; i++)
@@ -405,7 +409,7 @@ void checksums_tell_lengths_and_constants_apart(void **state)
     static const float zeros[LENGTHS];
     static struct byte_range ranges[LENGTHS];
     struct device *device = device_of(state);
-    struct array array = array_new(device, ON_DEVICE, DTYPE_U8, LENGTHS, zeros);
+    struct test_array array = array_new(device, ON_DEVICE, DTYPE_U8, LENGTHS, zeros);
     for (size_t i = 0; i < LENGTHS; i++)
         ranges[i] = (struct byte_range){array.operand.data, i};
     assert_checksums_differ(device, ranges, LENGTHS);

@@ -1,5 +1,4 @@
-/* The device suite's cases for combine: sums, copies, conversions, scales and the non-finite flag.
- */
+/* The device suite's cases for combine: sums, copies, conversions, scales and non-finite flags. */
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -13,10 +12,10 @@ enum {
     HALF_VALUES = 1 << 16,
 };
 
-static void combine(const struct array *sources, uint32_t source_count, const struct array *sinks,
-                    uint32_t sink_count, bool *nonfinite)
+static void combine(const struct test_array *sources, uint32_t source_count,
+                    const struct test_array *sinks, uint32_t sink_count, bool *nonfinite)
 {
-    const struct array *any = source_count > 0 ? sources : sinks;
+    const struct test_array *any = source_count > 0 ? sources : sinks;
     struct operand from[MAX_OPERANDS];
     struct operand to[MAX_OPERANDS];
     for (uint32_t i = 0; i < source_count; i++)
@@ -28,18 +27,18 @@ static void combine(const struct array *sources, uint32_t source_count, const st
     finish(any->device);
 }
 
-/* `turn` rotates the operands through the types and places. */
+/* `variant` rotates the operands through the types and places. */
 static void check_sum(struct device *device, uint64_t count, uint32_t source_count,
-                      uint32_t sink_count, uint32_t turn)
+                      uint32_t sink_count, uint32_t variant)
 {
-    uint64_t seed = turn;
-    struct array *sources = calloc(source_count + sink_count, sizeof *sources);
-    struct array *sinks = sources + source_count;
+    uint64_t seed = variant;
+    struct test_array *sources = calloc(source_count + sink_count, sizeof *sources);
+    struct test_array *sinks = sources + source_count;
     float *sum = calloc(count + 1, sizeof *sum);
     for (uint32_t i = 0; i < source_count; i++) {
         float *values = random_values(&seed, count);
-        sources[i] = array_of(device, (turn / 3 + i) % PLACE_COUNT,
-                              trainable_dtypes[(turn + i) % 3], count, values);
+        sources[i] = array_of(device, (variant / 3 + i) % PLACE_COUNT,
+                              trainable_dtypes[(variant + i) % 3], count, values);
         free(values);
         values = array_values(&sources[i]);
         for (uint64_t j = 0; j < count; j++)
@@ -47,8 +46,8 @@ static void check_sum(struct device *device, uint64_t count, uint32_t source_cou
         free(values);
     }
     for (uint32_t i = 0; i < sink_count; i++)
-        sinks[i] = array_new(device, (turn + i) % PLACE_COUNT,
-                             trainable_dtypes[(turn / 4 + i / 2) % 3], count, NULL);
+        sinks[i] = array_new(device, (variant + i) % PLACE_COUNT,
+                             trainable_dtypes[(variant / 4 + i / 2) % 3], count, NULL);
 
     bool nonfinite = false;
     combine(sources, source_count, sinks, sink_count, &nonfinite);
@@ -64,9 +63,9 @@ static void check_sum(struct device *device, uint64_t count, uint32_t source_cou
 void sums_in_order_at_any_length_type_and_place(void **state)
 {
     for (size_t i = 0; i < COUNT_OF(odd_lengths); i++) {
-        for (uint32_t turn = 0; turn < 12; turn++) {
+        for (uint32_t variant = 0; variant < 12; variant++) {
             for (uint32_t source_count = 0; source_count <= 4; source_count++)
-                check_sum(device_of(state), odd_lengths[i], source_count, 1 + turn % 5, turn);
+                check_sum(device_of(state), odd_lengths[i], source_count, 1 + variant % 5, variant);
         }
     }
 }
@@ -84,22 +83,22 @@ void sums_the_most_sources_into_the_most_sinks(void **state)
     check_sum(device_of(state), CHUNK_ELEMENTS + 5, MAX_TRAINERS + 1, MAX_TRAINERS, 0);
 }
 
-static void check_fold(struct device *device, uint64_t count, uint32_t turn)
+static void check_fold(struct device *device, uint64_t count, uint32_t variant)
 {
-    uint64_t seed = turn;
-    struct array sources[3];
+    uint64_t seed = variant;
+    struct test_array sources[3];
     for (uint32_t i = 0; i < COUNT_OF(sources); i++) {
-        float *values = wild_values(&seed, count);
-        sources[i] =
-            array_of(device, ON_HOST_MISALIGNED, trainable_dtypes[(turn + i) % 3], count, values);
+        float *values = arbitrary_values(&seed, count);
+        sources[i] = array_of(device, ON_HOST_MISALIGNED, trainable_dtypes[(variant + i) % 3],
+                              count, values);
         free(values);
     }
-    struct array whole = array_new(device, ON_DEVICE, DTYPE_F32, count, NULL);
-    struct array folded = array_new(device, ON_DEVICE, DTYPE_F32, count, NULL);
+    struct test_array whole = array_new(device, ON_DEVICE, DTYPE_F32, count, NULL);
+    struct test_array folded = array_new(device, ON_DEVICE, DTYPE_F32, count, NULL);
     combine(sources, COUNT_OF(sources), &whole, 1, NULL);
     combine(sources, 1, &folded, 1, NULL);
     for (uint32_t i = 1; i < COUNT_OF(sources); i++)
-        combine((struct array[]){folded, sources[i]}, 2, &folded, 1, NULL);
+        combine((struct test_array[]){folded, sources[i]}, 2, &folded, 1, NULL);
 
     float *expected = array_values(&whole);
     assert_array_holds_rounded(&whole, expected); /* so every NaN is the canonical one */
@@ -123,7 +122,7 @@ void sums_flush_denormals(void **state)
     const float left[] = {FLT_MIN / 2, FLT_MIN / 2, 1.5F * FLT_MIN, FLT_MIN, FLT_MIN};
     const float right[] = {FLT_MIN / 2, FLT_MIN, -FLT_MIN, -1.5F * FLT_MIN, FLT_MIN};
     const float sum[] = {0, FLT_MIN, 0, -0.0F, 2 * FLT_MIN};
-    struct array arrays[] = {
+    struct test_array arrays[] = {
         array_of(device_of(state), ON_DEVICE, DTYPE_F32, COUNT_OF(sum), left),
         array_of(device_of(state), ON_HOST, DTYPE_BF16, COUNT_OF(sum), right),
     };
@@ -136,10 +135,10 @@ void sums_flush_denormals(void **state)
 static void check_copy(struct device *device, enum dtype dtype, uint64_t count)
 {
     uint64_t seed = dtype;
-    float *bytes = wild_values(&seed, 2 * count);
-    struct array source = array_new(device, ON_HOST_MISALIGNED, dtype, count, bytes);
-    struct array sinks[] = {array_new(device, ON_HOST_SHIFTED, dtype, count, NULL),
-                            array_new(device, ON_DEVICE, dtype, count, NULL)};
+    float *bytes = arbitrary_values(&seed, 2 * count);
+    struct test_array source = array_new(device, ON_HOST_MISALIGNED, dtype, count, bytes);
+    struct test_array sinks[] = {array_new(device, ON_HOST_SHIFTED, dtype, count, NULL),
+                                 array_new(device, ON_DEVICE, dtype, count, NULL)};
     combine(&source, 1, sinks, COUNT_OF(sinks), NULL);
     for (size_t i = 0; i < COUNT_OF(sinks); i++) {
         assert_array_holds(&sinks[i], bytes);
@@ -161,11 +160,12 @@ void copies_every_type_bit_for_bit(void **state)
 void copies_a_long_gradient_to_one_sink(void **state)
 {
     uint64_t seed = 1;
-    float *values = wild_values(&seed, LONG_LENGTH);
+    float *values = arbitrary_values(&seed, LONG_LENGTH);
     struct device *device = device_of(state);
-    struct array source = array_new(device, ON_HOST_MISALIGNED, DTYPE_F32, LONG_LENGTH, values);
-    for (enum place place = 0; place < PLACE_COUNT; place++) {
-        struct array sink = array_new(device, place, DTYPE_F32, LONG_LENGTH, NULL);
+    struct test_array source =
+        array_new(device, ON_HOST_MISALIGNED, DTYPE_F32, LONG_LENGTH, values);
+    for (enum array_place place = 0; place < PLACE_COUNT; place++) {
+        struct test_array sink = array_new(device, place, DTYPE_F32, LONG_LENGTH, NULL);
         combine(&source, 1, &sink, 1, NULL);
         assert_array_holds(&sink, values);
         array_free(&sink);
@@ -174,10 +174,10 @@ void copies_a_long_gradient_to_one_sink(void **state)
     free(values);
 }
 
-/* Frees the source. */
-static void check_conversions(struct array source)
+/* Converts the source to every trainable type and checks the results. Frees the source. */
+static void check_conversions(struct test_array source)
 {
-    struct array sinks[COUNT_OF(trainable_dtypes)];
+    struct test_array sinks[COUNT_OF(trainable_dtypes)];
     for (size_t i = 0; i < COUNT_OF(sinks); i++)
         sinks[i] = array_new(source.device, ON_DEVICE, trainable_dtypes[i], source.count, NULL);
     combine(&source, 1, sinks, COUNT_OF(sinks), NULL);
@@ -220,19 +220,20 @@ void rounds_either_side_of_every_tie(void **state)
         check_conversions(array_new(device_of(state), ON_HOST, DTYPE_F32, 3 * HALF_VALUES, values));
     }
     uint64_t seed = 1;
-    float *wild = wild_values(&seed, HALF_VALUES);
-    check_conversions(array_of(device_of(state), ON_HOST, DTYPE_F32, HALF_VALUES, wild));
-    free(wild);
+    float *arbitrary = arbitrary_values(&seed, HALF_VALUES);
+    check_conversions(array_of(device_of(state), ON_HOST, DTYPE_F32, HALF_VALUES, arbitrary));
+    free(arbitrary);
 }
 
-/* Among zeros, with no sink if `to` is DTYPE_NONE. */
+/* Copies `value`, at `position` among zeros, and returns whether it was flagged as not finite.
+ * There is no sink if `to` is DTYPE_NONE. */
 static bool is_flagged(struct device *device, float value, enum dtype from, enum dtype to,
                        uint64_t count, uint64_t position)
 {
     float *values = calloc(count, sizeof *values);
     values[position] = value;
-    struct array source = array_of(device, ON_HOST_MISALIGNED, from, count, values);
-    struct array sink = array_new(device, ON_DEVICE, to ? to : DTYPE_F32, count, NULL);
+    struct test_array source = array_of(device, ON_HOST_MISALIGNED, from, count, values);
+    struct test_array sink = array_new(device, ON_DEVICE, to ? to : DTYPE_F32, count, NULL);
     bool nonfinite = false;
     combine(&source, 1, &sink, to ? 1 : 0, &nonfinite);
     array_free(&source);
@@ -278,13 +279,13 @@ void flags_what_is_not_finite_in_the_first_sink(void **state)
 void flags_only_the_last_source_and_never_clears(void **state)
 {
     struct device *device = device_of(state);
-    struct array bad = array_of(device, ON_HOST, DTYPE_F32, 1, &(float){INFINITY});
-    struct array good = array_of(device, ON_HOST, DTYPE_F32, 1, &(float){1});
-    struct array sink = array_new(device, ON_DEVICE, DTYPE_F32, 1, NULL);
+    struct test_array bad = array_of(device, ON_HOST, DTYPE_F32, 1, &(float){INFINITY});
+    struct test_array good = array_of(device, ON_HOST, DTYPE_F32, 1, &(float){1});
+    struct test_array sink = array_new(device, ON_DEVICE, DTYPE_F32, 1, NULL);
     bool nonfinite = false;
-    combine((struct array[]){bad, good}, 2, &sink, 1, &nonfinite);
+    combine((struct test_array[]){bad, good}, 2, &sink, 1, &nonfinite);
     assert_false(nonfinite);
-    combine((struct array[]){good, bad}, 2, &sink, 1, &nonfinite);
+    combine((struct test_array[]){good, bad}, 2, &sink, 1, &nonfinite);
     assert_true(nonfinite);
     combine(&good, 1, &sink, 1, &nonfinite);
     assert_true(nonfinite);
@@ -310,23 +311,23 @@ static float reference_product(float scale, float sum)
     return (float)exact;
 }
 
-/* The sinks are one of each type, and then the first source. `turn` rotates the operands through
+/* The sinks are one of each type, and then the first source. `variant` rotates the operands through
  * the types and places. */
 static void check_scaled(struct device *device, uint64_t count, uint32_t source_count, float scale,
-                         uint32_t turn)
+                         uint32_t variant)
 {
     enum {
         TYPES = COUNT_OF(trainable_dtypes),
         MAX_SOURCES = 3,
     };
-    uint64_t seed = turn;
-    struct array arrays[TYPES + MAX_SOURCES];
+    uint64_t seed = variant;
+    struct test_array arrays[TYPES + MAX_SOURCES];
     struct operand operands[TYPES + MAX_SOURCES];
     float *expected = calloc(count + 1, sizeof *expected);
     for (uint32_t i = 0; i < TYPES + source_count; i++) {
-        float *values = turn % 2 ? wild_values(&seed, count) : random_values(&seed, count);
-        arrays[i] = array_of(device, (turn / 3 + i * (turn / 6)) % PLACE_COUNT,
-                             trainable_dtypes[(turn + i) % TYPES], count, values);
+        float *values = variant % 2 ? arbitrary_values(&seed, count) : random_values(&seed, count);
+        arrays[i] = array_of(device, (variant / 3 + i * (variant / 6)) % PLACE_COUNT,
+                             trainable_dtypes[(variant + i) % TYPES], count, values);
         operands[i] = arrays[i].operand;
         free(values);
     }
@@ -362,10 +363,10 @@ void scales_sums_at_any_length_type_and_place(void **state)
     static const float scales[] = {1.0F / 3, 1, -0.2F, 0x1p-100F, 3e30F, FLT_MIN / 2, 0.125F};
     uint32_t draw = 0;
     for (size_t i = 0; i < COUNT_OF(odd_lengths); i++) {
-        for (uint32_t turn = 0; turn < 12; turn++) {
+        for (uint32_t variant = 0; variant < 12; variant++) {
             for (uint32_t source_count = 0; source_count <= 3; source_count++)
                 check_scaled(device_of(state), odd_lengths[i], source_count,
-                             scales[draw++ % COUNT_OF(scales)], turn);
+                             scales[draw++ % COUNT_OF(scales)], variant);
         }
     }
     check_scaled(device_of(state), LONG_LENGTH, 1, 1.0F / 3, 0);
@@ -388,8 +389,8 @@ void each_task_has_its_own_scale(void **state)
         {0.5F, DTYPE_I32, values},
     };
     struct device *device = device_of(state);
-    struct array sources[COUNT_OF(rows)];
-    struct array sinks[COUNT_OF(rows)];
+    struct test_array sources[COUNT_OF(rows)];
+    struct test_array sinks[COUNT_OF(rows)];
     struct task tasks[COUNT_OF(rows)];
     for (size_t i = 0; i < COUNT_OF(rows); i++) {
         sources[i] = array_new(device, ON_DEVICE, rows[i].dtype, COUNT_OF(values), values);
@@ -415,8 +416,8 @@ void flags_look_at_the_source_before_it_is_scaled(void **state)
     } rows[] = {{65536, 0.25F, true}, {60000, 4, false}, {NAN, 1, true}};
     struct device *device = device_of(state);
     for (size_t i = 0; i < COUNT_OF(rows); i++) {
-        struct array source = array_of(device, ON_HOST, DTYPE_F32, 1, &rows[i].value);
-        struct array sink = array_new(device, ON_DEVICE, DTYPE_F16, 1, NULL);
+        struct test_array source = array_of(device, ON_HOST, DTYPE_F32, 1, &rows[i].value);
+        struct test_array sink = array_new(device, ON_DEVICE, DTYPE_F16, 1, NULL);
         bool nonfinite = false;
         struct task task = {1,          &source.operand,       1, 1, &sink.operand,
                             &nonfinite, .scale = rows[i].scale};

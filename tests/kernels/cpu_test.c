@@ -1,4 +1,5 @@
-/* What only the CPU device has: a choice of instructions, threads, and a borrowed caller. */
+/* Tests what only the CPU device has: a choice of instructions, a pool of threads, and arithmetic
+ * on its caller's thread. */
 #include <dirent.h>
 #include <fenv.h>
 #include <float.h>
@@ -80,20 +81,20 @@ static void the_callers_floating_point_mode_is_neither_used_nor_changed(void **s
     device->ops->close(device);
 }
 
-struct meeting {
+struct thread_tally {
     pthread_barrier_t everyone;
     atomic_int calls;
     atomic_int open_to_signals;
 };
 
-static void meet(void *context)
+static void count_thread(void *context)
 {
-    struct meeting *meeting = context;
+    struct thread_tally *tally = context;
     sigset_t blocked;
     pthread_sigmask(SIG_BLOCK, NULL, &blocked);
-    meeting->calls++;
-    meeting->open_to_signals += !sigismember(&blocked, SIGINT) || !sigismember(&blocked, SIGTERM);
-    pthread_barrier_wait(&meeting->everyone);
+    tally->calls++;
+    tally->open_to_signals += !sigismember(&blocked, SIGINT) || !sigismember(&blocked, SIGTERM);
+    pthread_barrier_wait(&tally->everyone);
 }
 
 static void just_the_helpers_asked_for_come_with_signals_blocked(void **state)
@@ -105,12 +106,12 @@ static void just_the_helpers_asked_for_come_with_signals_blocked(void **state)
     for (unsigned round = 0; round < 200; round++) {
         unsigned helpers = round % 5;
         unsigned threads = 1 + (helpers < 3 ? helpers : 3);
-        struct meeting meeting = {0};
-        pthread_barrier_init(&meeting.everyone, NULL, threads);
-        thread_pool_run(pool, helpers, meet, &meeting);
-        pthread_barrier_destroy(&meeting.everyone);
-        assert_int_equal(meeting.calls, threads);
-        assert_int_equal(meeting.open_to_signals, 1);
+        struct thread_tally tally = {0};
+        pthread_barrier_init(&tally.everyone, NULL, threads);
+        thread_pool_run(pool, helpers, count_thread, &tally);
+        pthread_barrier_destroy(&tally.everyone);
+        assert_int_equal(tally.calls, threads);
+        assert_int_equal(tally.open_to_signals, 1);
     }
     thread_pool_close(pool);
 }

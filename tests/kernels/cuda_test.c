@@ -52,7 +52,7 @@ static void leaves_other_gpus_and_the_callers_choice_alone(void **state)
     uint64_t contexts = standin_count().contexts;
     assert_int_equal(cudaSetDevice(1), cudaSuccess);
     struct device *device = open_device("cuda:2", NULL, 1);
-    struct array array = array_of(device, ON_DEVICE, DTYPE_F32, 1, &(float){1});
+    struct test_array array = array_of(device, ON_DEVICE, DTYPE_F32, 1, &(float){1});
     assert_int_equal(current_gpu(), 1);
     device->ops->borrow(device, NULL);
     queue_addition(device, array.operand, array.operand, 1);
@@ -70,9 +70,9 @@ static void leaves_other_gpus_and_the_callers_choice_alone(void **state)
     assert_int_equal(standin_count().contexts - contexts, 2);
 }
 
-static bool is_open(void *gate)
+static bool is_released(void *released)
 {
-    return *(bool *)gate;
+    return *(bool *)released;
 }
 
 static void assert_stays_working(struct device *device, uint64_t mark)
@@ -95,13 +95,13 @@ static void a_call_is_one_launch_behind_the_callers_work(void **state)
         tasks[i] = (struct task){1, .sinks = &operands[i], .sink_count = 1};
     }
     struct standin_counters before = standin_count();
-    bool gate = false;
+    bool released = false;
     device->ops->borrow(device, NULL);
-    standin_enqueue(NULL, is_open, &gate);
+    standin_enqueue(NULL, is_released, &released);
     device->ops->combine(device, tasks, BATCH_TASKS);
     device->ops->give_back(device);
     assert_stays_working(device, device->ops->mark(device));
-    gate = true;
+    released = true;
     finish(device);
     assert_true(values[0] == 0 && values[BATCH_TASKS - 1] == 0);
     struct standin_counters after = standin_count();
@@ -180,13 +180,13 @@ static void a_mark_covers_the_callers_own_work_on_a_borrowed_stream(void **state
 {
     (void)state;
     struct device *device = open_device("cuda:0", NULL, 1);
-    bool gate = false;
+    bool released = false;
     device->ops->borrow(device, NULL);
-    standin_enqueue(NULL, is_open, &gate);
+    standin_enqueue(NULL, is_released, &released);
     uint64_t mark = device->ops->mark(device);
     device->ops->give_back(device);
     assert_stays_working(device, mark);
-    gate = true;
+    released = true;
     struct status status;
     assert_true(device_wait(device, mark, &status));
     close_and_assert_nothing_is_held(device);
@@ -215,7 +215,7 @@ static void a_first_launch_that_fails_is_reported(void **state)
     inject("cudaLaunchKernel:1");
     struct device *device = open_device("cuda:0", NULL, 1);
     struct operand value = {&(float){1}, DTYPE_F32, false};
-    for (int turn = 0; turn < 2; turn++) {
+    for (int repeat = 0; repeat < 2; repeat++) {
         struct status status = {0};
         assert_false(device_copy(device, value, value, 1, &status));
         assert_non_null(strstr(status.message, "cuda:0 failed while launching a kernel"));

@@ -9,13 +9,13 @@ enum {
     EXIT_SKIPPED = 77
 };
 
-struct subject {
+struct device_config {
     const char *device;
     const char *isa;
     uint32_t threads;
 };
 
-static const struct subject cpu_subjects[] = {
+static const struct device_config cpu_configs[] = {
 #ifdef __SANITIZE_THREAD__
     /* Every instruction set divides its work among threads by the same code. */
     {"cpu", "portable", 5},
@@ -37,7 +37,7 @@ static void allocations_are_zero_and_aligned(void **state)
         assert_non_null(memory);
         assert_int_equal((uintptr_t)memory % 64, 0);
         void *zeros = calloc(sizes[i], 1);
-        struct array array = {device, {memory, DTYPE_U8, true}, .count = sizes[i]};
+        struct test_array array = {device, {memory, DTYPE_U8, true}, .count = sizes[i]};
         assert_array_holds(&array, zeros);
         free(zeros);
         device->ops->release(device, memory, sizes[i]);
@@ -138,15 +138,15 @@ static int run_cases(struct fixture *fixture)
     return failures;
 }
 
-static int test_subject(struct subject subject)
+static int test_config(struct device_config config)
 {
     struct fixture fixture = {
-        .device = open_device(subject.device, subject.isa, subject.threads),
+        .device = open_device(config.device, config.isa, config.threads),
         .baseline = open_device("cpu", "portable", 1),
     };
     int failures = 0;
-    if (subject.isa && !strstr(fixture.device->description, subject.isa)) {
-        printf("Not tested, for want of the instructions: %s\n", subject.isa);
+    if (config.isa && !strstr(fixture.device->description, config.isa)) {
+        printf("Not tested, for want of the instructions: %s\n", config.isa);
     } else {
         printf("Testing %s\n", fixture.device->description);
         failures = run_cases(&fixture);
@@ -163,7 +163,7 @@ static int test_named(const char *name)
     struct device *device = device_open(name, 1, &status);
     if (device) {
         device->ops->close(device);
-        return test_subject((struct subject){.device = name}) != 0;
+        return test_config((struct device_config){.device = name}) != 0;
     }
     bool absent = status.code == CODE_NOT_FOUND;
     printf("%s: %s\n", absent ? "Skipped, for want of a GPU" : "Failed", status.message);
@@ -175,7 +175,7 @@ int main(int count, char **arguments)
     if (count > 1)
         return test_named(arguments[1]);
     int failures = 0;
-    for (size_t i = 0; i < COUNT_OF(cpu_subjects); i++)
-        failures += test_subject(cpu_subjects[i]);
+    for (size_t i = 0; i < COUNT_OF(cpu_configs); i++)
+        failures += test_config(cpu_configs[i]);
     return failures != 0;
 }

@@ -50,27 +50,27 @@ static void copy(struct device *device, struct operand to, struct operand from, 
     finish(device);
 }
 
-static struct operand whole_allocation(const struct array *array)
+static struct operand whole_allocation(const struct test_array *array)
 {
     return (struct operand){array->allocation, DTYPE_U8, array->operand.on_device};
 }
 
-struct array array_new(struct device *device, enum place place, enum dtype dtype, uint64_t count,
-                       const void *contents)
+struct test_array array_new(struct device *device, enum array_place place, enum dtype dtype,
+                            uint64_t count, const void *contents)
 {
     size_t shifts[PLACE_COUNT] = {[ON_HOST_MISALIGNED] = 1, [ON_HOST_SHIFTED] = dtype_bytes(dtype)};
     size_t start = GUARD_BYTES + shifts[place];
     size_t bytes = start + count * dtype_bytes(dtype) + GUARD_BYTES;
-    char *image = memset(allocate(bytes), GUARD_PATTERN, bytes);
+    char *initial = memset(allocate(bytes), GUARD_PATTERN, bytes);
     if (contents)
-        memcpy(image + start, contents, count * dtype_bytes(dtype));
-    struct array array = {device, {NULL, dtype, place == ON_DEVICE}, count, image, bytes};
+        memcpy(initial + start, contents, count * dtype_bytes(dtype));
+    struct test_array array = {device, {NULL, dtype, place == ON_DEVICE}, count, initial, bytes};
     if (place == ON_DEVICE) {
         struct status status;
         array.allocation = device->ops->allocate(device, bytes, &status);
         assert_non_null(array.allocation);
-        copy(device, whole_allocation(&array), (struct operand){image, DTYPE_U8, false}, bytes);
-        free(image);
+        copy(device, whole_allocation(&array), (struct operand){initial, DTYPE_U8, false}, bytes);
+        free(initial);
     }
     array.operand.data = array.allocation + start;
     return array;
@@ -88,18 +88,18 @@ static void *round_all(enum dtype dtype, uint64_t count, const float *values)
     return rounded;
 }
 
-struct array array_of(struct device *device, enum place place, enum dtype dtype, uint64_t count,
-                      const float *values)
+struct test_array array_of(struct device *device, enum array_place place, enum dtype dtype,
+                           uint64_t count, const float *values)
 {
     if (dtype == DTYPE_F32)
         return array_new(device, place, dtype, count, values);
     void *rounded = round_all(dtype, count, values);
-    struct array array = array_new(device, place, dtype, count, rounded);
+    struct test_array array = array_new(device, place, dtype, count, rounded);
     free(rounded);
     return array;
 }
 
-static void assert_guard_is_whole(const struct array *array, char *guard)
+static void assert_guard_is_whole(const struct test_array *array, char *guard)
 {
     unsigned char seen[GUARD_BYTES];
     unsigned char expected[GUARD_BYTES];
@@ -108,7 +108,7 @@ static void assert_guard_is_whole(const struct array *array, char *guard)
     assert_memory_equal(seen, memset(expected, GUARD_PATTERN, GUARD_BYTES), GUARD_BYTES);
 }
 
-void array_free(struct array *array)
+void array_free(struct test_array *array)
 {
     assert_guard_is_whole(array, (char *)array->operand.data - GUARD_BYTES);
     assert_guard_is_whole(array, array_from(array, array->count).data);
@@ -118,14 +118,14 @@ void array_free(struct array *array)
         free(array->allocation);
 }
 
-struct operand array_from(const struct array *array, uint64_t first)
+struct operand array_from(const struct test_array *array, uint64_t first)
 {
     struct operand operand = array->operand;
     operand.data = (char *)operand.data + first * dtype_bytes(operand.dtype);
     return operand;
 }
 
-void *array_bytes(const struct array *array)
+void *array_bytes(const struct test_array *array)
 {
     enum dtype dtype = array->operand.dtype;
     struct operand bytes = {allocate(array->count * dtype_bytes(dtype)), dtype, false};
@@ -133,7 +133,7 @@ void *array_bytes(const struct array *array)
     return bytes.data;
 }
 
-float *array_values(const struct array *array)
+float *array_values(const struct test_array *array)
 {
     if (array->operand.dtype == DTYPE_F32)
         return array_bytes(array);
@@ -145,7 +145,7 @@ float *array_values(const struct array *array)
     return values;
 }
 
-void assert_array_holds(const struct array *array, const void *bytes)
+void assert_array_holds(const struct test_array *array, const void *bytes)
 {
     size_t size = dtype_bytes(array->operand.dtype);
     char *seen = array_bytes(array);
@@ -160,30 +160,35 @@ void assert_array_holds(const struct array *array, const void *bytes)
     free(seen);
 }
 
-void assert_array_holds_rounded(const struct array *array, const float *values)
+void assert_array_holds_rounded(const struct test_array *array, const float *values)
 {
     void *rounded = round_all(array->operand.dtype, array->count, values);
     assert_array_holds(array, rounded);
     free(rounded);
 }
 
-struct format {
+struct float_format {
     int fraction_bits;
     int bias;
     uint32_t infinity;
     uint32_t sign;
 };
 
-static struct format format_of(enum dtype dtype)
+static struct float_format format_of(enum dtype dtype)
 {
-    return dtype == DTYPE_F16    ? (struct format){10, 15, 0x7c00, 0x8000}
-           : dtype == DTYPE_BF16 ? (struct format){7, 127, 0x7f80, 0x8000}
-                                 : (struct format){23, 127, 0x7f800000, 0x80000000};
+    switch (dtype) {
+    case DTYPE_F16:
+        return (struct float_format){10, 15, 0x7c00, 0x8000};
+    case DTYPE_BF16:
+        return (struct float_format){7, 127, 0x7f80, 0x8000};
+    default:
+        return (struct float_format){23, 127, 0x7f800000, 0x80000000};
+    }
 }
 
 float reference_widen(enum dtype dtype, uint32_t bits)
 {
-    struct format format = format_of(dtype);
+    struct float_format format = format_of(dtype);
     uint32_t magnitude = bits & ~format.sign;
     if (magnitude > format.infinity)
         return NAN;
@@ -198,7 +203,7 @@ float reference_widen(enum dtype dtype, uint32_t bits)
 
 uint32_t reference_narrow(enum dtype dtype, float value)
 {
-    struct format format = format_of(dtype);
+    struct float_format format = format_of(dtype);
     uint32_t sign = signbit(value) ? format.sign : 0;
     if (isnan(value))
         return format.infinity | 1U << (format.fraction_bits - 1);
@@ -226,7 +231,7 @@ float *random_values(uint64_t *seed, uint64_t count)
     return values;
 }
 
-float *wild_values(uint64_t *seed, uint64_t count)
+float *arbitrary_values(uint64_t *seed, uint64_t count)
 {
     static const uint32_t special[] = {0,          1,          0x007fffff, 0x00800000, 0x00800001,
                                        0x00ffffff, 0x7f7fffff, 0x7f800000, 0x7f800001, 0x7fc12345};

@@ -1,5 +1,5 @@
-/* What tests of a device share: guarded arrays, seeded values and a plain account of the types.
- * A device's memory is reached only through combine, so the same tests suit any device. */
+/* What tests of a device share: guarded arrays, seeded values and reference conversions between
+ * types. A device's memory is reached only through combine, so the same tests suit any device. */
 #pragma once
 
 #include <setjmp.h>
@@ -16,10 +16,10 @@
 
 static const enum dtype trainable_dtypes[] = {DTYPE_F32, DTYPE_BF16, DTYPE_F16};
 
-/* Around the edges of vectors, blocks and chunks. */
+/* These lie around the edges of vectors, blocks and chunks. */
 static const uint64_t odd_lengths[] = {0, 1, 7, 33, 127, 128, 129, 1023, 1024, 1025, 4099};
 
-/* Enough that a device uses its threads and its streaming stores. */
+/* This is long enough for a device to use its threads and its streaming stores. */
 #define LONG_LENGTH 600011U
 
 struct fixture {
@@ -27,15 +27,17 @@ struct fixture {
     struct device *baseline; /* the portable CPU on one thread, whose bits every device must give */
 };
 
-/* `isa` caps the CPU's instruction set, unless it is NULL. */
+/* Opens a device, or fails the test. `isa` caps the CPU's instruction set, unless it is NULL. */
 struct device *open_device(const char *name, const char *isa, uint32_t threads);
+
+/* Waits for all of the device's queued work. */
 void finish(struct device *device);
 
 /* Adds `addend` to `total`, and does not wait. */
 void queue_addition(struct device *device, struct operand total, struct operand addend,
                     uint64_t count);
 
-enum place {
+enum array_place {
     ON_DEVICE,
     ON_HOST,
     ON_HOST_MISALIGNED, /* by one byte */
@@ -44,7 +46,7 @@ enum place {
 };
 
 /* Elements between two guards, which array_free() checks. */
-struct array {
+struct test_array {
     struct device *device;
     struct operand operand;
     uint64_t count;
@@ -52,31 +54,32 @@ struct array {
     uint64_t allocated_bytes;
 };
 
-/* Holds `contents`, or if that is NULL a pattern that no test expects. */
-struct array array_new(struct device *device, enum place place, enum dtype dtype, uint64_t count,
-                       const void *contents);
-/* Holds `values`, rounded. */
-struct array array_of(struct device *device, enum place place, enum dtype dtype, uint64_t count,
-                      const float *values);
-void array_free(struct array *array);
-struct operand array_from(const struct array *array, uint64_t first);
+/* Returns an array that holds `contents` or, if that is NULL, a pattern that no test expects. */
+struct test_array array_new(struct device *device, enum array_place place, enum dtype dtype,
+                            uint64_t count, const void *contents);
+/* Returns an array that holds `values`, rounded to `dtype`. */
+struct test_array array_of(struct device *device, enum array_place place, enum dtype dtype,
+                           uint64_t count, const float *values);
+void array_free(struct test_array *array);
+struct operand array_from(const struct test_array *array, uint64_t first);
 
-/* The caller frees the results. */
-void *array_bytes(const struct array *array);
-float *array_values(const struct array *array);
+/* These return a copy of the elements, as they are or as floats. The caller frees it. */
+void *array_bytes(const struct test_array *array);
+float *array_values(const struct test_array *array);
 
-void assert_array_holds(const struct array *array, const void *bytes);
-void assert_array_holds_rounded(const struct array *array, const float *values);
+void assert_array_holds(const struct test_array *array, const void *bytes);
+void assert_array_holds_rounded(const struct test_array *array, const float *values);
 
-/* The types by their definition, sharing nothing with kernels/convert.h. */
+/* These convert by the types' definitions, and share no code with kernels/convert.h. */
 float reference_widen(enum dtype dtype, uint32_t bits);
 uint32_t reference_narrow(enum dtype dtype, float value);
 
 uint32_t random_bits(uint64_t *seed);
-/* The caller frees these. The first are in (-1, 1); the wild have any bits, and many are special.
- */
+/* The caller frees what these return. Random values are in (-1, 1). Arbitrary values have any bits,
+ * and many are special: zeros, denormals, infinities and NaNs. */
 float *random_values(uint64_t *seed, uint64_t count);
-float *wild_values(uint64_t *seed, uint64_t count);
+float *arbitrary_values(uint64_t *seed, uint64_t count);
 
-/* A rule's default options, changed by settings such as "lr=0.1 nesterov=1". */
+/* Returns a rule, and fills `options` with its defaults, changed by `settings` such as "lr=0.1
+ * nesterov=1". */
 const struct rule *configure_rule(const char *name, const char *settings, double *options);

@@ -23,9 +23,9 @@ static int make_root(void **state)
     return mkdtemp(root) ? 0 : -1;
 }
 
-static int remove_entry(const char *path, const struct stat *stat, int type, struct FTW *walk)
+static int remove_entry(const char *path, const struct stat *stat, int type, struct FTW *position)
 {
-    (void)stat, (void)type, (void)walk;
+    (void)stat, (void)type, (void)position;
     return remove(path);
 }
 
@@ -35,7 +35,7 @@ static int remove_root(void **state)
     return nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }
 
-static void put(const char *name, const char *contents)
+static void write_file(const char *name, const char *contents)
 {
     char path[512];
     text_format(path, sizeof path, "%s/%s", root, name);
@@ -50,30 +50,32 @@ static void put(const char *name, const char *contents)
     assert_int_equal(fclose(file), 0);
 }
 
-static void lay_out_version_2(const char *membership)
+static void write_cgroup_v2(const char *membership)
 {
-    put("proc/self/cgroup", membership);
-    put("proc/self/mountinfo", "22 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n"
-                               "30 22 0:26 / /cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n");
+    write_file("proc/self/cgroup", membership);
+    write_file("proc/self/mountinfo",
+               "22 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n"
+               "30 22 0:26 / /cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n");
 }
 
 /* As in a container: each mount shows the container's own group at its top. */
-static void lay_out_version_1(void)
+static void write_cgroup_v1(void)
 {
-    put("proc/self/cgroup", "5:cpuset:/other\n4:memory:/docker/a\n3:cpuacct,cpu:/docker/a/job\n"
-                            "0::/\n");
-    put("proc/self/mountinfo",
-        "30 22 0:26 / /cgroup/unified rw - cgroup2 cgroup2 rw\n"
-        "31 22 0:27 / /cgroup/cpuset rw - cgroup cgroup rw,cpuset\n"
-        "32 22 0:28 /docker/a /cgroup/cpu rw - cgroup cgroup rw,cpuacct,cpu\n"
-        "33 22 0:29 /docker/a /cgroup/memory rw - cgroup cgroup rw,memory\n");
+    write_file("proc/self/cgroup",
+               "5:cpuset:/other\n4:memory:/docker/a\n3:cpuacct,cpu:/docker/a/job\n"
+               "0::/\n");
+    write_file("proc/self/mountinfo",
+               "30 22 0:26 / /cgroup/unified rw - cgroup2 cgroup2 rw\n"
+               "31 22 0:27 / /cgroup/cpuset rw - cgroup cgroup rw,cpuset\n"
+               "32 22 0:28 /docker/a /cgroup/cpu rw - cgroup cgroup rw,cpuacct,cpu\n"
+               "33 22 0:29 /docker/a /cgroup/memory rw - cgroup cgroup rw,memory\n");
 }
 
 static void a_quota_of_two_on_a_large_host_gives_two_threads(void **state)
 {
     (void)state;
-    lay_out_version_2("0::/\n");
-    put("cgroup/cpu.max", "200000 100000\n");
+    write_cgroup_v2("0::/\n");
+    write_file("cgroup/cpu.max", "200000 100000\n");
     assert_int_equal(host_threads_within_quota(root, 192), 2);
     assert_int_equal(host_threads_within_quota(root, 1), 1);
 }
@@ -81,35 +83,35 @@ static void a_quota_of_two_on_a_large_host_gives_two_threads(void **state)
 static void part_of_a_processor_rounds_up(void **state)
 {
     (void)state;
-    lay_out_version_2("0::/\n");
-    put("cgroup/cpu.max", "1000 100000\n");
+    write_cgroup_v2("0::/\n");
+    write_file("cgroup/cpu.max", "1000 100000\n");
     assert_int_equal(host_threads_within_quota(root, 192), 1);
-    put("cgroup/cpu.max", "125000 50000\n");
+    write_file("cgroup/cpu.max", "125000 50000\n");
     assert_int_equal(host_threads_within_quota(root, 192), 3);
 }
 
 static void the_tightest_ancestor_decides(void **state)
 {
     (void)state;
-    lay_out_version_2("0::/pods/pod:1/container\n");
-    put("cpu.max", "100000 100000\n");
-    put("cgroup/pods/cpu.max", "1600000 100000\n");
-    put("cgroup/pods/pod:1/cpu.max", "400000 100000\n");
-    put("cgroup/pods/pod:1/container/cpu.max", "max 100000\n");
+    write_cgroup_v2("0::/pods/pod:1/container\n");
+    write_file("cpu.max", "100000 100000\n");
+    write_file("cgroup/pods/cpu.max", "1600000 100000\n");
+    write_file("cgroup/pods/pod:1/cpu.max", "400000 100000\n");
+    write_file("cgroup/pods/pod:1/container/cpu.max", "max 100000\n");
     assert_int_equal(host_threads_within_quota(root, 192), 4);
 }
 
 static void version_1_quotas_are_found_below_the_mounts_top(void **state)
 {
     (void)state;
-    lay_out_version_1();
-    put("cgroup/cpu/cpu.cfs_quota_us", "-1\n");
-    put("cgroup/cpu/cpu.cfs_period_us", "100000\n");
+    write_cgroup_v1();
+    write_file("cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+    write_file("cgroup/cpu/cpu.cfs_period_us", "100000\n");
     assert_int_equal(host_threads_within_quota(root, 192), 192);
-    put("cgroup/cpu/job/cpu.cfs_quota_us", "600000\n");
-    put("cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
+    write_file("cgroup/cpu/job/cpu.cfs_quota_us", "600000\n");
+    write_file("cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
     assert_int_equal(host_threads_within_quota(root, 192), 6);
-    put("cgroup/cpu/cpu.cfs_quota_us", "200000\n");
+    write_file("cgroup/cpu/cpu.cfs_quota_us", "200000\n");
     assert_int_equal(host_threads_within_quota(root, 192), 2);
 }
 
@@ -119,9 +121,9 @@ static void what_cannot_be_read_is_no_limit(void **state)
     static const char *const quotas[] = {"", "\n", "200000", "200000 0\n", "0 100000\n", "two\n"};
     assert_int_equal(host_threads_within_quota(root, 192), 192);
     assert_int_equal(host_free_bytes(root), UINT64_MAX);
-    lay_out_version_2("nonsense\n0::/\n");
+    write_cgroup_v2("nonsense\n0::/\n");
     for (size_t i = 0; i < COUNT_OF(quotas); i++) {
-        put("cgroup/cpu.max", quotas[i]);
+        write_file("cgroup/cpu.max", quotas[i]);
         assert_int_equal(host_threads_within_quota(root, 192), 192);
     }
 }
@@ -143,26 +145,28 @@ static void affinity_caps_the_threads(void **state)
 static void free_memory_is_the_least_of_host_and_cgroups(void **state)
 {
     (void)state;
-    lay_out_version_2("0::/pod/container\n");
-    put("proc/meminfo", "MemTotal:  9999999 kB\nMemFree:  1 kB\nMemAvailable:    102400 kB\n");
-    put("cgroup/pod/container/memory.max", "max\n");
+    write_cgroup_v2("0::/pod/container\n");
+    write_file("proc/meminfo",
+               "MemTotal:  9999999 kB\nMemFree:  1 kB\nMemAvailable:    102400 kB\n");
+    write_file("cgroup/pod/container/memory.max", "max\n");
     assert_int_equal(host_free_bytes(root), 100 * MIB);
-    put("cgroup/pod/memory.max", "9000\n");
-    put("cgroup/pod/memory.current", "5000\n");
-    put("cgroup/pod/memory.stat", "anon 4000\nfile 999\ninactive_file 300\nactive_file 20\n");
+    write_file("cgroup/pod/memory.max", "9000\n");
+    write_file("cgroup/pod/memory.current", "5000\n");
+    write_file("cgroup/pod/memory.stat",
+               "anon 4000\nfile 999\ninactive_file 300\nactive_file 20\n");
     assert_int_equal(host_free_bytes(root), 4320);
-    put("cgroup/pod/memory.current", "20000\n");
+    write_file("cgroup/pod/memory.current", "20000\n");
     assert_int_equal(host_free_bytes(root), 0);
 }
 
 static void version_1_memory_limits_count_too(void **state)
 {
     (void)state;
-    lay_out_version_1();
-    put("cgroup/memory/memory.limit_in_bytes", "9000\n");
-    put("cgroup/memory/memory.usage_in_bytes", "5000\n");
-    put("cgroup/memory/memory.stat",
-        "inactive_file 1\ntotal_inactive_file 300\ntotal_active_file 20\n");
+    write_cgroup_v1();
+    write_file("cgroup/memory/memory.limit_in_bytes", "9000\n");
+    write_file("cgroup/memory/memory.usage_in_bytes", "5000\n");
+    write_file("cgroup/memory/memory.stat",
+               "inactive_file 1\ntotal_inactive_file 300\ntotal_active_file 20\n");
     assert_int_equal(host_free_bytes(root), 4320);
 }
 
@@ -171,14 +175,14 @@ static void allocation_stops_at_what_is_free(void **state)
     (void)state;
     struct status status;
     struct cpu_memory memory = {.root = root, .pool = thread_pool_open(0, &status)};
-    put("proc/meminfo", "MemAvailable: 3072 kB\n");
+    write_file("proc/meminfo", "MemAvailable: 3072 kB\n");
     assert_null(cpu_memory_allocate(&memory, 4 * MIB, &status));
     assert_int_equal(status.code, CODE_EXHAUSTED);
     assert_non_null(strstr(status.message, "4.0 MiB of host memory is needed, but only 3.0 MiB"));
     void *large = cpu_memory_allocate(&memory, 3 * MIB, &status);
     void *small = cpu_memory_allocate(&memory, MIB, &status);
     assert_true(large && small);
-    put("proc/meminfo", "MemAvailable: 512 kB\n");
+    write_file("proc/meminfo", "MemAvailable: 512 kB\n");
     assert_null(cpu_memory_allocate(&memory, MIB, &status));
     cpu_memory_release(large, 3 * MIB);
     cpu_memory_release(small, MIB);

@@ -11,7 +11,7 @@ static const enum norm_kind kinds[] = {NORM_1, NORM_2, NORM_INFINITY};
 static double norm_of(void **state, const float *values, uint64_t count, enum norm_kind kind)
 {
     struct device *device = ((struct fixture *)*state)->device;
-    struct array source = array_of(device, ON_HOST_MISALIGNED, DTYPE_F32, count, values);
+    struct test_array source = array_of(device, ON_HOST_MISALIGNED, DTYPE_F32, count, values);
     struct task task = {count, .sources = &source.operand, .source_count = 1};
     struct norm norm = {0};
     device->ops->measure(device, &task, 1, kind, &norm);
@@ -51,7 +51,7 @@ void norms_are_accurate_at_any_scale(void **state)
     }
 }
 
-/* As a warp would work it out, from the words of norm_chunk.h. */
+/* Returns a chunk's 1-norm as a warp would add it up, following the comment in norm_chunk.h. */
 static double sum_as_a_warp(const float *chunk)
 {
     double lanes[32];
@@ -68,8 +68,8 @@ static double sum_as_a_warp(const float *chunk)
     return lanes[0];
 }
 
-/* Over so many powers of two that doubles round, and the order shows. */
-static float *spread_values(uint64_t *seed, uint64_t count)
+/* Returns values that range over so many powers of two that doubles round, and the order shows. */
+static float *wide_ranging_values(uint64_t *seed, uint64_t count)
 {
     float *values = random_values(seed, count);
     for (uint64_t i = 0; i < count; i++)
@@ -80,18 +80,19 @@ static float *spread_values(uint64_t *seed, uint64_t count)
 void norms_follow_the_documented_order(void **state)
 {
     for (uint64_t trial = 0, seed = 1; trial < 200; trial++) {
-        float *chunk = spread_values(&seed, CHUNK_ELEMENTS);
+        float *chunk = wide_ranging_values(&seed, CHUNK_ELEMENTS);
         assert_true(norm_of(state, chunk, CHUNK_ELEMENTS, NORM_1) == sum_as_a_warp(chunk));
         free(chunk);
     }
 }
 
-/* In tasks of `cut` elements, last first, dealt to two shards whose norms are then merged. */
-static struct norm norm_in_parts(struct device *device, float *const values[2], uint64_t cut,
-                                 enum norm_kind kind)
+/* Takes a norm in tasks of `cut` elements, last first. The tasks are divided between two norms, as
+ * between shards, which are then merged. */
+static struct norm norm_of_two_shards(struct device *device, float *const values[2], uint64_t cut,
+                                      enum norm_kind kind)
 {
-    struct array first = array_of(device, ON_DEVICE, DTYPE_F32, LONG_LENGTH, values[0]);
-    struct array second = array_of(device, ON_HOST, DTYPE_BF16, LONG_LENGTH, values[1]);
+    struct test_array first = array_of(device, ON_DEVICE, DTYPE_F32, LONG_LENGTH, values[0]);
+    struct test_array second = array_of(device, ON_HOST, DTYPE_BF16, LONG_LENGTH, values[1]);
     size_t count = (LONG_LENGTH + cut - 1) / cut;
     struct task *tasks = calloc(count, sizeof *tasks);
     struct operand(*sources)[2] = calloc(count, sizeof *sources);
@@ -119,12 +120,12 @@ void norms_do_not_depend_on_cuts_or_order(void **state)
     uint64_t seed = 1;
     float *values[2];
     for (size_t i = 0; i < COUNT_OF(values); i++)
-        values[i] = spread_values(&seed, LONG_LENGTH);
+        values[i] = wide_ranging_values(&seed, LONG_LENGTH);
     const uint64_t cuts[] = {CHUNK_ELEMENTS, LONG_LENGTH, BUCKET_ELEMENTS};
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         struct norm expected =
-            norm_in_parts(fixture->baseline, values, 7 * CHUNK_ELEMENTS, kinds[i]);
-        struct norm norm = norm_in_parts(fixture->device, values, cuts[i], kinds[i]);
+            norm_of_two_shards(fixture->baseline, values, 7 * CHUNK_ELEMENTS, kinds[i]);
+        struct norm norm = norm_of_two_shards(fixture->device, values, cuts[i], kinds[i]);
         assert_true(norm_value(&norm, kinds[i]) > 0);
         assert_memory_equal(&norm, &expected, sizeof norm);
     }

@@ -7,9 +7,10 @@
 #include "tests/kernels/cases.h"
 
 enum {
-    /* As float32, more than the CUDA device's rings. */
+    /* As float32, this is more than the CUDA device's staging rings hold. */
     HUGE_LENGTH = (6 << 20) + 77,
-    /* More than it has flights, and more than it puts in one launch. */
+    /* These are more calls than the CUDA device keeps in flight, and more tasks than it puts in one
+     * launch. */
     MANY_CALLS = 150,
     MANY_TASKS = 5000,
 };
@@ -39,8 +40,8 @@ void host_operands_may_be_of_any_size(void **state)
     uint64_t seed = 1;
     float *values = random_values(&seed, HUGE_LENGTH);
     values[HUGE_LENGTH - 1] = INFINITY;
-    struct array source = array_of(device, ON_HOST_MISALIGNED, DTYPE_F32, HUGE_LENGTH, values);
-    struct array sink = array_new(device, ON_HOST, DTYPE_F32, HUGE_LENGTH, NULL);
+    struct test_array source = array_of(device, ON_HOST_MISALIGNED, DTYPE_F32, HUGE_LENGTH, values);
+    struct test_array sink = array_new(device, ON_HOST, DTYPE_F32, HUGE_LENGTH, NULL);
     bool nonfinite = false;
     struct task task = {HUGE_LENGTH, &source.operand, 1, 1, &sink.operand, .nonfinite = &nonfinite};
     device->ops->combine(device, &task, 1);
@@ -73,7 +74,7 @@ void calls_take_any_number_of_tasks(void **state)
     static struct operand operands[MANY_TASKS][2];
     static struct task tasks[MANY_TASKS];
     struct device *device = device_of(state);
-    struct array sink = array_new(device, ON_HOST, DTYPE_F32, MANY_TASKS, NULL);
+    struct test_array sink = array_new(device, ON_HOST, DTYPE_F32, MANY_TASKS, NULL);
     for (size_t i = 0; i < MANY_TASKS; i++) {
         values[i] = i % 7 ? (float)i : INFINITY;
         flags[i] = false;
@@ -90,9 +91,9 @@ void calls_take_any_number_of_tasks(void **state)
 }
 
 /* Nothing waits between the additions, and each addend is overwritten as soon as its call ends. */
-static void check_running_total(struct device *device, enum place place)
+static void check_running_total(struct device *device, enum array_place place)
 {
-    struct array total = array_of(device, place, DTYPE_F32, 1, &(float){0});
+    struct test_array total = array_of(device, place, DTYPE_F32, 1, &(float){0});
     float addend;
     for (int call = 1; call <= MANY_CALLS; call++) {
         addend = (float)call;

@@ -5,7 +5,8 @@
 #include "common/model/record.h"
 #include "tests/kernels/fixture.h"
 
-/* Of one tensor with its weights and a set of moments. The message is empty if they pass. */
+/* Checks the record of one tensor that has its weights and this set of moments. The status is empty
+ * if the record passes. */
 static struct status check(const char *rule, uint32_t moments, float *scalars, size_t scalar_count)
 {
     Wire__Tensor tensor = WIRE__TENSOR__INIT;

@@ -14,9 +14,9 @@ static double option(const struct reference *reference, const char *name)
     return 0;
 }
 
-static double mix(double old, double share, double value)
+static double moving_average(double old, double decay_rate, double value)
 {
-    return share * old + (1 - share) * value;
+    return decay_rate * old + (1 - decay_rate) * value;
 }
 
 static double correction(const struct reference *reference, const char *beta)
@@ -24,7 +24,7 @@ static double correction(const struct reference *reference, const char *beta)
     return 1 - pow(option(reference, beta), (double)reference->step);
 }
 
-/* Each rule returns what the weight loses, for a rate of 1. */
+/* Each rule returns what is subtracted from the weight at a learning rate of 1. */
 
 static double sgd(const struct reference *reference, double gradient, double *moments)
 {
@@ -38,11 +38,11 @@ static double sgd(const struct reference *reference, double gradient, double *mo
 
 static void adam_moments(const struct reference *reference, double gradient, double *moments)
 {
-    moments[0] = mix(moments[0], option(reference, "beta1"), gradient);
-    moments[1] = mix(moments[1], option(reference, "beta2"), gradient * gradient);
+    moments[0] = moving_average(moments[0], option(reference, "beta1"), gradient);
+    moments[1] = moving_average(moments[1], option(reference, "beta2"), gradient * gradient);
 }
 
-static double adam_spread(const struct reference *reference, double square)
+static double adam_denominator(const struct reference *reference, double square)
 {
     return sqrt(square / correction(reference, "beta2")) + option(reference, "eps");
 }
@@ -53,12 +53,12 @@ static double adam(const struct reference *reference, double gradient, double *m
     double square = moments[1];
     if (option(reference, "amsgrad") != 0)
         square = moments[2] = fmax(moments[2], moments[1]);
-    return moments[0] / correction(reference, "beta1") / adam_spread(reference, square);
+    return moments[0] / correction(reference, "beta1") / adam_denominator(reference, square);
 }
 
 static double adamax(const struct reference *reference, double gradient, double *moments)
 {
-    moments[0] = mix(moments[0], option(reference, "beta1"), gradient);
+    moments[0] = moving_average(moments[0], option(reference, "beta1"), gradient);
     moments[1] =
         fmax(option(reference, "beta2") * moments[1], fabs(gradient) + option(reference, "eps"));
     return moments[0] / correction(reference, "beta1") / moments[1];
@@ -79,7 +79,7 @@ static double nadam(const struct reference *reference, double gradient, double *
     double next = mu(reference, reference->step + 1);
     double mean = next * moments[0] / (1 - product * next) +
                   (1 - mu(reference, reference->step)) * gradient / (1 - product);
-    return mean / adam_spread(reference, moments[1]);
+    return mean / adam_denominator(reference, moments[1]);
 }
 
 static double radam(const struct reference *reference, double gradient, double *moments)
@@ -87,19 +87,21 @@ static double radam(const struct reference *reference, double gradient, double *
     adam_moments(reference, gradient, moments);
     double mean = moments[0] / correction(reference, "beta1");
     double corrected = correction(reference, "beta2");
-    double most = 2 / (1 - option(reference, "beta2")) - 1;
-    double rho = most - 2 * (double)reference->step * (1 - corrected) / corrected;
+    double rho_limit = 2 / (1 - option(reference, "beta2")) - 1;
+    double rho = rho_limit - 2 * (double)reference->step * (1 - corrected) / corrected;
     if (rho <= 5)
         return mean;
-    double rectifier = sqrt((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho));
+    double rectifier =
+        sqrt((rho - 4) * (rho - 2) * rho_limit / ((rho_limit - 4) * (rho_limit - 2) * rho));
     return mean * rectifier * sqrt(corrected) / (sqrt(moments[1]) + option(reference, "eps"));
 }
 
 static double rmsprop(const struct reference *reference, double gradient, double *moments)
 {
-    double variance = moments[0] = mix(moments[0], option(reference, "alpha"), gradient * gradient);
+    double variance = moments[0] =
+        moving_average(moments[0], option(reference, "alpha"), gradient * gradient);
     if (option(reference, "centered") != 0) {
-        moments[2] = mix(moments[2], option(reference, "alpha"), gradient);
+        moments[2] = moving_average(moments[2], option(reference, "alpha"), gradient);
         variance -= moments[2] * moments[2];
     }
     double scaled = gradient / (sqrt(variance) + option(reference, "eps"));
@@ -113,16 +115,16 @@ static double adagrad(const struct reference *reference, double gradient, double
     if (reference->step == 1)
         moments[0] = option(reference, "initial_accumulator_value");
     moments[0] += gradient * gradient;
-    double slowing = 1 + (double)(reference->step - 1) * option(reference, "lr_decay");
-    return gradient / (sqrt(moments[0]) + option(reference, "eps")) / slowing;
+    double lr_divisor = 1 + (double)(reference->step - 1) * option(reference, "lr_decay");
+    return gradient / (sqrt(moments[0]) + option(reference, "eps")) / lr_divisor;
 }
 
 static double adadelta(const struct reference *reference, double gradient, double *moments)
 {
     double eps = option(reference, "eps");
-    moments[0] = mix(moments[0], option(reference, "rho"), gradient * gradient);
+    moments[0] = moving_average(moments[0], option(reference, "rho"), gradient * gradient);
     double delta = sqrt((moments[1] + eps) / (moments[0] + eps)) * gradient;
-    moments[1] = mix(moments[1], option(reference, "rho"), delta * delta);
+    moments[1] = moving_average(moments[1], option(reference, "rho"), delta * delta);
     return delta;
 }
 

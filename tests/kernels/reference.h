@@ -9,5 +9,5 @@ struct reference {
     uint64_t step;           /* from 1 */
 };
 
-/* `state` is one element's weight, and then its moments. */
+/* Steps one element. `state` is its weight, and then its moments. */
 void reference_step(const struct reference *reference, double gradient, double *state);

@@ -1,4 +1,4 @@
-/* What the host does with rules and norms: names, defaults, ranges, and words from a stranger. */
+/* What the host does with rules and norms: names, defaults, ranges, and norms from the network. */
 #include <math.h>
 #include <string.h>
 
@@ -43,7 +43,7 @@ static void defaults_are_torchs(void **state)
 
 static void check_row(const char *name, uint32_t fixed_moments, uint32_t all_moments)
 {
-    static const double never[] = {NAN, INFINITY, -INFINITY, -1e-300, 1e39};
+    static const double always_invalid[] = {NAN, INFINITY, -INFINITY, -1e-300, 1e39};
     double options[RULE_MAX_OPTIONS];
     struct status status;
     const struct rule *rule = configure_rule(name, "", options);
@@ -51,10 +51,10 @@ static void check_row(const char *name, uint32_t fixed_moments, uint32_t all_mom
     assert_string_equal(rule->options[0].name, "lr");
     assert_int_equal(!rule->scalar, !rule->next_scalar);
     for (uint32_t i = 0; i < rule->option_count; i++) {
-        for (size_t j = 0; j < COUNT_OF(never); j++)
-            assert_false(rule_check_option(rule, i, never[j], &status));
+        for (size_t j = 0; j < COUNT_OF(always_invalid); j++)
+            assert_false(rule_check_option(rule, i, always_invalid[j], &status));
     }
-    /* A set outside the row's would find no kernel. */
+    /* There would be no kernel for a set of moments that the row does not allow. */
     for (uint32_t switched_on = 0; switched_on < 1U << rule->option_count; switched_on++) {
         for (uint32_t i = 0; i < rule->option_count; i++)
             options[i] = switched_on >> i & 1;
@@ -109,12 +109,12 @@ static void nadams_product_is_never_a_denormal(void **state)
     (void)state;
     double options[RULE_MAX_OPTIONS];
     const struct rule *rule = configure_rule("nadam", "", options);
-    struct rule_history past = {0};
-    while (past.steps < 200) {
-        past = rule_advance(rule, options, past);
-        assert_int_not_equal(fpclassify(past.scalar), FP_SUBNORMAL);
+    struct rule_history history = {0};
+    while (history.steps < 200) {
+        history = rule_advance(rule, options, history);
+        assert_int_not_equal(fpclassify(history.scalar), FP_SUBNORMAL);
     }
-    assert_true(past.scalar == 0);
+    assert_true(history.scalar == 0);
 }
 
 static void only_three_norms_exist(void **state)

@@ -11,7 +11,7 @@
 
 enum {
     COUNT = 4099,
-    /* Past the first block that the CUDA device locks. */
+    /* The first block that the CUDA device locks ends here. */
     BLOCK_EDGE_BYTES = 8 << 20,
     PINNED_BYTES = BLOCK_EDGE_BYTES + (1 << 20),
 };
@@ -19,10 +19,10 @@ enum {
 void work_keeps_its_order_across_streams(void **state)
 {
     struct device *device = device_of(state);
-    struct array total = array_of(device, ON_DEVICE, DTYPE_F32, 1, &(float){1});
+    struct test_array total = array_of(device, ON_DEVICE, DTYPE_F32, 1, &(float){1});
     struct operand one = {&(float){1}, DTYPE_F32, false};
     /* Doubling and adding one do not commute. */
-    for (int turn = 0; turn < 10; turn++) {
+    for (int repeat = 0; repeat < 10; repeat++) {
         device->ops->borrow(device, NULL);
         queue_addition(device, total.operand, total.operand, 1);
         device->ops->give_back(device);
@@ -49,9 +49,9 @@ void reaches_only_its_own_memory(void **state)
     device->ops->release(device, memory, COUNT);
 }
 
-static struct array array_in(struct device *device, const struct shm *shm)
+static struct test_array array_in(struct device *device, const struct shm *shm)
 {
-    return (struct array){device, {shm->base, DTYPE_F32, true}, .count = COUNT};
+    return (struct test_array){device, {shm->base, DTYPE_F32, true}, .count = COUNT};
 }
 
 void shared_memory_outlives_its_creator(void **state)
@@ -67,7 +67,7 @@ void shared_memory_outlives_its_creator(void **state)
         device->ops->adopt_shm(device, created->descriptor, sizeof zeros, &status);
     assert_non_null(adopted);
     assert_int_equal(adopted->descriptor, -1);
-    struct array seen = array_in(device, adopted);
+    struct test_array seen = array_in(device, adopted);
     assert_array_holds(&seen, zeros);
 
     uint64_t seed = 1;
@@ -93,18 +93,19 @@ void refused_shared_memory_breaks_nothing(void **state)
     assert_non_null(small);
     assert_null(device->ops->adopt_shm(device, small->descriptor, 64 << 20, &status));
     assert_int_equal(status.code, CODE_UNSUPPORTED);
-    int stranger = open("/dev/null", O_RDWR | O_CLOEXEC);
-    assert_null(device->ops->adopt_shm(device, stranger, COUNT, &status));
+    int not_shm = open("/dev/null", O_RDWR | O_CLOEXEC);
+    assert_null(device->ops->adopt_shm(device, not_shm, COUNT, &status));
     assert_int_equal(status.code, CODE_UNSUPPORTED);
-    close(stranger);
+    close(not_shm);
 
-    struct array array = array_in(device, small);
+    struct test_array array = array_in(device, small);
     assert_array_holds(&array, (float[COUNT]){0});
     small->free(small);
 }
 
-/* Doubles the first `inside` values, then all of them, then the first again, with no wait between.
- * If only those are pinned, the calls take turns to work in place and to copy. */
+/* Doubles the first `inside` values, then all of them, then the first `inside` again, with no wait
+ * between. If only those first values are pinned, the calls alternate between working in place and
+ * copying. */
 static void check_pinned(struct device *device, char *start, uint64_t inside)
 {
     uint64_t seed = inside;
@@ -127,7 +128,7 @@ void pinned_memory_gives_the_same_results(void **state)
     char *memory =
         mmap(NULL, mapped_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     assert_true(memory != MAP_FAILED);
-    for (int turn = 0; turn < 2; turn++) {
+    for (int repeat = 0; repeat < 2; repeat++) {
         device->ops->pin(device, memory, PINNED_BYTES);
         check_pinned(device, memory, 100);
         check_pinned(device, memory + 1, 100);

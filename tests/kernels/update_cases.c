@@ -7,7 +7,7 @@
 #include "tests/kernels/cases.h"
 #include "tests/kernels/reference.h"
 
-static const struct setting {
+static const struct rule_setting {
     const char *rule;
     const char *options;
 } settings[] = {
@@ -55,12 +55,12 @@ struct tensor {
     uint64_t count;
     const struct rule *rule;
     double options[RULE_MAX_OPTIONS];
-    struct rule_history past;
-    struct array state[STATE_ARRAYS];
-    struct array sinks[COUNT_OF(trainable_dtypes)];
+    struct rule_history history;
+    struct test_array state[STATE_ARRAYS];
+    struct test_array sinks[COUNT_OF(trainable_dtypes)];
 };
 
-static struct tensor tensor_new(struct device *device, struct setting setting, uint64_t count,
+static struct tensor tensor_new(struct device *device, struct rule_setting setting, uint64_t count,
                                 float *const state[STATE_ARRAYS])
 {
     struct tensor tensor = {.device = device, .count = count};
@@ -91,7 +91,8 @@ struct operands {
 
 /* Moments that the step does not use are left NULL. */
 static struct task task_from(const struct tensor *tensor, const struct rule_step *step,
-                             const struct array *sources, uint64_t first, struct operands *operands)
+                             const struct test_array *sources, uint64_t first,
+                             struct operands *operands)
 {
     struct task task = {
         .sources = operands->sources,
@@ -112,18 +113,18 @@ static struct task task_from(const struct tensor *tensor, const struct rule_step
     return task;
 }
 
-/* In one call, in tasks of `cut` elements. */
+/* Steps the tensor in one call, in tasks of `cut` elements. */
 static void tensor_step(struct tensor *tensor, float *const gradients[SOURCES], float scale,
                         uint64_t cut)
 {
     struct device *device = tensor->device;
-    struct array sources[SOURCES] = {
+    struct test_array sources[SOURCES] = {
         array_of(device, ON_DEVICE, DTYPE_F32, tensor->count, gradients[0]),
         array_of(device, ON_HOST_MISALIGNED, DTYPE_F32, tensor->count, gradients[1]),
     };
     struct rule_step step;
-    rule_prepare(tensor->rule, tensor->options, tensor->past, &step);
-    tensor->past = rule_advance(tensor->rule, tensor->options, tensor->past);
+    rule_prepare(tensor->rule, tensor->options, tensor->history, &step);
+    tensor->history = rule_advance(tensor->rule, tensor->options, tensor->history);
 
     size_t count = tensor->count / cut + 1;
     struct task *tasks = calloc(count, sizeof *tasks);
@@ -160,7 +161,8 @@ static void assert_state_is_near(const struct tensor *tensor, double (*expected)
     }
 }
 
-static void check_against_reference(struct device *device, struct setting setting, uint64_t count)
+static void check_against_reference(struct device *device, struct rule_setting setting,
+                                    uint64_t count)
 {
     const float scale = 0.3F;
     uint64_t seed = count;
@@ -170,14 +172,14 @@ static void check_against_reference(struct device *device, struct setting settin
     for (uint64_t i = 0; i < count; i++)
         expected[i][0] = (double)weights[i];
     /* RAdam first adapts on its sixth step. */
-    while (tensor.past.steps < (strcmp(setting.rule, "radam") == 0 ? 7 : 4)) {
+    while (tensor.history.steps < (strcmp(setting.rule, "radam") == 0 ? 7 : 4)) {
         float *gradients[SOURCES];
         for (size_t i = 0; i < SOURCES; i++)
             gradients[i] = random_values(&seed, count);
         tensor_step(&tensor, gradients, scale, count + 1);
         for (uint64_t i = 0; i < count; i++) {
             double sum = (double)gradients[0][i] + (double)gradients[1][i];
-            reference_step(&(struct reference){tensor.rule, tensor.options, tensor.past.steps},
+            reference_step(&(struct reference){tensor.rule, tensor.options, tensor.history.steps},
                            (double)scale * sum, expected[i]);
         }
         assert_state_is_near(&tensor, expected);
@@ -206,8 +208,8 @@ void momentum_starts_on_the_step_that_first_uses_it(void **state)
 {
     const struct fixture *fixture = *state;
     float *gradients[SOURCES] = {&(float){3}, &(float){1}};
-    struct tensor tensor =
-        tensor_new(fixture->device, (struct setting){"sgd", "lr=1"}, 1, (float *[STATE_ARRAYS]){0});
+    struct tensor tensor = tensor_new(fixture->device, (struct rule_setting){"sgd", "lr=1"}, 1,
+                                      (float *[STATE_ARRAYS]){0});
     tensor_step(&tensor, gradients, 1, 1);
     configure_rule("sgd", "lr=1 momentum=0.5 dampening=0.75", tensor.options);
     tensor_step(&tensor, gradients, 1, 1);
@@ -218,15 +220,15 @@ void momentum_starts_on_the_step_that_first_uses_it(void **state)
     tensor_free(&tensor);
 }
 
-/* Its square is flushed as it is averaged in, but that of its mean is not. */
+/* The gradient's square is flushed as it is averaged in, but the square of its mean is not. */
 void a_tiny_steady_gradient_leaves_centered_rmsprop_finite(void **state)
 {
     const struct fixture *fixture = *state;
     float *gradients[SOURCES] = {&(float){2e-19F}, &(float){0}};
     struct tensor tensor =
-        tensor_new(fixture->device, (struct setting){"rmsprop", "alpha=0.8 centered=1"}, 1,
+        tensor_new(fixture->device, (struct rule_setting){"rmsprop", "alpha=0.8 centered=1"}, 1,
                    (float *[STATE_ARRAYS]){&(float){1}});
-    while (tensor.past.steps < 6)
+    while (tensor.history.steps < 6)
         tensor_step(&tensor, gradients, 1, 1);
     assert_array_holds(&tensor.state[0], &(float){1});
     tensor_free(&tensor);
@@ -242,7 +244,7 @@ static void assert_same_state(const struct tensor *tensor, const struct tensor *
     assert_sinks_hold_the_weights(tensor);
 }
 
-static void check_against_baseline(const struct fixture *fixture, struct setting setting,
+static void check_against_baseline(const struct fixture *fixture, struct rule_setting setting,
                                    uint64_t count, uint64_t cut,
                                    float *(*draw)(uint64_t *seed, uint64_t count))
 {
@@ -252,7 +254,7 @@ static void check_against_baseline(const struct fixture *fixture, struct setting
         values[i] = draw(&seed, count);
     struct tensor tensor = tensor_new(fixture->device, setting, count, values);
     struct tensor baseline = tensor_new(fixture->baseline, setting, count, values);
-    while (tensor.past.steps < 2) {
+    while (tensor.history.steps < 2) {
         tensor_step(&tensor, values + STATE_ARRAYS, 0.5F, cut);
         tensor_step(&baseline, values + STATE_ARRAYS, 0.5F, count);
     }
@@ -266,13 +268,14 @@ static void check_against_baseline(const struct fixture *fixture, struct setting
 void updates_give_the_baseline_bits_however_cut(void **state)
 {
     for (size_t i = 0; i < COUNT_OF(settings); i++) {
-        check_against_baseline(*state, settings[i], i % 4 ? 259 : 4099, 1 + i % 3, wild_values);
-        check_against_baseline(*state, settings[i], 4099, 1000 + i, wild_values);
+        check_against_baseline(*state, settings[i], i % 4 ? 259 : 4099, 1 + i % 3,
+                               arbitrary_values);
+        check_against_baseline(*state, settings[i], 4099, 1000 + i, arbitrary_values);
         check_against_baseline(*state, settings[i], 4099, 4099, random_values);
     }
-    struct setting adamw = {"adamw", "amsgrad=1"};
+    struct rule_setting adamw = {"adamw", "amsgrad=1"};
     check_against_baseline(*state, adamw, LONG_LENGTH, 131072, random_values);
-    check_against_baseline(*state, adamw, LONG_LENGTH, 77, wild_values);
+    check_against_baseline(*state, adamw, LONG_LENGTH, 77, arbitrary_values);
 }
 
 void products_round_before_they_flush(void **state)
@@ -281,26 +284,27 @@ void products_round_before_they_flush(void **state)
     /* Times the scale, the first is FLT_MIN less a 2^-46th, and the second less about a 2^-23rd. */
     const float scale = 0x1.000002p-1F;
     float *gradients[SOURCES] = {(float[]){0x1.fffffcp-126F, 0x1.fffff8p-126F}, (float[]){0, 0}};
-    struct tensor tensor =
-        tensor_new(fixture->device, (struct setting){"sgd", "lr=1"}, 2, (float *[STATE_ARRAYS]){0});
+    struct tensor tensor = tensor_new(fixture->device, (struct rule_setting){"sgd", "lr=1"}, 2,
+                                      (float *[STATE_ARRAYS]){0});
     tensor_step(&tensor, gradients, scale, 2);
     assert_array_holds(&tensor.state[0], (float[]){-FLT_MIN, 0});
     tensor_free(&tensor);
 }
 
-/* As on a shard, where each trainer's gradient makes way for its new weights. */
-static void check_in_place(const struct fixture *fixture, uint64_t count, uint32_t turn)
+/* Checks an update whose sinks are its sources, as on a shard, where each trainer's new weights
+ * overwrite its gradient. */
+static void check_in_place(const struct fixture *fixture, uint64_t count, uint32_t variant)
 {
     struct device *device = fixture->device;
-    struct setting setting = {"adamw", "lr=0.1"};
-    uint64_t seed = turn;
+    struct rule_setting setting = {"adamw", "lr=0.1"};
+    uint64_t seed = variant;
     float *weights = random_values(&seed, count);
     float *gradients[SOURCES];
-    struct array sources[SOURCES];
+    struct test_array sources[SOURCES];
     for (size_t i = 0; i < SOURCES; i++) {
         float *values = random_values(&seed, count);
-        sources[i] = array_of(device, (turn + i * turn) % PLACE_COUNT,
-                              trainable_dtypes[(turn + i * turn) % 3], count, values);
+        sources[i] = array_of(device, (variant + i * variant) % PLACE_COUNT,
+                              trainable_dtypes[(variant + i * variant) % 3], count, values);
         gradients[i] = array_values(&sources[i]);
         free(values);
     }
@@ -311,7 +315,7 @@ static void check_in_place(const struct fixture *fixture, uint64_t count, uint32
 
     struct tensor tensor = tensor_new(device, setting, count, (float *[STATE_ARRAYS]){weights});
     struct rule_step step;
-    rule_prepare(tensor.rule, tensor.options, tensor.past, &step);
+    rule_prepare(tensor.rule, tensor.options, tensor.history, &step);
     struct operands operands;
     struct task task = task_from(&tensor, &step, sources, 0, &operands);
     task.count = count;
@@ -334,11 +338,11 @@ static void check_in_place(const struct fixture *fixture, uint64_t count, uint32
 void a_long_step_all_in_float32_gives_the_baseline_bits(void **state)
 {
     const struct fixture *fixture = *state;
-    struct setting setting = {"adamw", "lr=0.1"};
+    struct rule_setting setting = {"adamw", "lr=0.1"};
     uint64_t seed = 1;
     float *values[STATE_ARRAYS + SOURCES];
     for (size_t i = 0; i < COUNT_OF(values); i++)
-        values[i] = (i % 2 ? random_values : wild_values)(&seed, LONG_LENGTH);
+        values[i] = (i % 2 ? random_values : arbitrary_values)(&seed, LONG_LENGTH);
     struct tensor baseline = tensor_new(fixture->baseline, setting, LONG_LENGTH, values);
     tensor_step(&baseline, values + STATE_ARRAYS, 0.5F, LONG_LENGTH);
 
@@ -358,8 +362,8 @@ void a_long_step_all_in_float32_gives_the_baseline_bits(void **state)
 
 void a_sink_may_be_one_of_the_sources(void **state)
 {
-    for (uint32_t turn = 0; turn < 12; turn++)
-        check_in_place(*state, 4099, turn);
+    for (uint32_t variant = 0; variant < 12; variant++)
+        check_in_place(*state, 4099, variant);
     check_in_place(*state, LONG_LENGTH, 0);
     check_in_place(*state, LONG_LENGTH, 1);
 }
@@ -374,15 +378,15 @@ void tensors_with_different_rules_share_a_call(void **state)
     uint64_t seed = 1;
     float *values = random_values(&seed, COUNT);
     float *start[STATE_ARRAYS] = {values};
-    struct array gradient = array_of(fixture->device, ON_DEVICE, DTYPE_F32, COUNT, values);
+    struct test_array gradient = array_of(fixture->device, ON_DEVICE, DTYPE_F32, COUNT, values);
     struct tensor tensors[TENSORS];
     struct rule_step steps[TENSORS];
     struct operands operands[TENSORS];
     struct task tasks[TENSORS];
     for (size_t i = 0; i < TENSORS; i++) {
         tensors[i] = tensor_new(fixture->device, settings[i], COUNT, start);
-        rule_prepare(tensors[i].rule, tensors[i].options, tensors[i].past, &steps[i]);
-        tasks[i] = task_from(&tensors[i], &steps[i], (struct array[]){gradient, gradient}, 0,
+        rule_prepare(tensors[i].rule, tensors[i].options, tensors[i].history, &steps[i]);
+        tasks[i] = task_from(&tensors[i], &steps[i], (struct test_array[]){gradient, gradient}, 0,
                              &operands[i]);
         tasks[i].count = COUNT;
     }

@@ -10,7 +10,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin/lib)
 
 add_library(standin_cuda SHARED access.c call.c callback.c context.c copy.c errors.c event.c grid.c
-  launch.c machine.c memory.c pointer.c settings.c space.c stream.c vmm.c)
+  launch.c machine.c memory.c pointer.c settings.c address_space.c stream.c vmm.c)
 target_include_directories(standin_cuda SYSTEM PUBLIC ${STEPWELL_CUDA_INCLUDE_DIRS})
 target_link_libraries(standin_cuda PRIVATE Threads::Threads)
 target_link_options(standin_cuda PRIVATE

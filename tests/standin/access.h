@@ -12,20 +12,23 @@ enum {
     ACCESS_CACHE_BITS = 8
 };
 
-/* What this launch has been allowed so far, by page: to read, then to write. */
-extern struct window access_cache[2][1 << ACCESS_CACHE_BITS];
+/* The extents that this launch has been allowed so far, hashed by page: first those to read, then
+ * those to write. */
+extern struct address_extent access_cache[2][1 << ACCESS_CACHE_BITS];
 
-/* Around each launch. With `spoil`, a bit of its last store outside the block is flipped. */
+/* These are called before and after each launch. With `spoil`, access_end() flips a bit of the
+ * launch's last store to global memory. */
 void access_begin(const void *parameter, size_t parameter_bytes, bool spoil);
 void access_end(void);
 
-/* Returns only if the access is allowed, and may then put a window on it in `cached`. */
-void access_look_up(const void *address, size_t bytes, bool write, struct window *cached);
+/* Aborts unless the access is allowed. It may put the allowed extent around the address in
+ * `cached`, so that nearby accesses need no look-up. */
+void access_look_up(const void *address, size_t bytes, bool write, struct address_extent *cached);
 
-static inline bool window_holds(struct window window, const void *address, size_t bytes)
+static inline bool extent_contains(struct address_extent extent, const void *address, size_t bytes)
 {
-    uintptr_t offset = (uintptr_t)address - window.start;
-    return offset < window.bytes && bytes <= window.bytes - offset;
+    uintptr_t offset = (uintptr_t)address - extent.start;
+    return offset < extent.bytes && bytes <= extent.bytes - offset;
 }
 
 #ifdef __cplusplus

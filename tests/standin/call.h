@@ -1,5 +1,5 @@
-/* What every simulated call begins and ends with: the one lock, the thread's context, and errors,
- * whether injected, sticky or the last. All else in the stand-in runs with that lock held. */
+/* The prologue and epilogue of every simulated call: the global lock, the thread's context, and the
+ * injected, sticky and last errors. Everything else in the stand-in runs with that lock held. */
 #pragma once
 
 #include <cuda.h>
@@ -13,16 +13,17 @@ extern struct standin_counters counters;
 enum needs {
     NEEDS_NOTHING,
     NEEDS_DRIVER,
-    /* A runtime call that takes GPU 0's if the thread has none, and reports a sticky error. */
+    /* A runtime call. It takes GPU 0's context if the thread has none, and reports a sticky
+     * error. */
     NEEDS_CONTEXT,
 };
 
 /* Takes the lock, and returns the error, if any, that the call must give instead of working.
- * `likely` is the one to inject, or 0 for a call that has no way to fail. Runtime and driver agree
- * on the numbers that we use. */
+ * `likely` is the error to inject if STANDIN_FAIL names the call, or 0 for a call that cannot fail.
+ * The runtime and the driver agree on the error numbers that we use. */
 int call_begin(const char *name, enum needs needs, int likely);
 
-/* Each gives up the lock, and returns `error`. */
+/* These release the lock, and return `error`. */
 cudaError_t call_end(int error);
 CUresult call_end_driver(int error);
 
@@ -35,8 +36,8 @@ CUresult call_end_driver(int error);
     int refusal = call_begin(__func__, NEEDS_DRIVER, likely); \
     return call_end_driver(refusal ? refusal : (int)(work))
 
-/* A broken context reports its error here too, but lets go, so that tests can still look for
- * leaks. */
+/* The body of a call that releases something. In a broken context it reports the sticky error but
+ * still does its work, so that tests can look for leaks. */
 #define RELEASING_CALL(work)                                                   \
     int refusal = call_begin(__func__, NEEDS_CONTEXT, cudaErrorLaunchFailure); \
     int error = !refusal || call_sticky_error() ? (int)(work) : 0;             \
@@ -45,11 +46,11 @@ CUresult call_end_driver(int error);
 void call_lock(void);
 void call_unlock(void);
 
-/* Once there is one, it stays, and queued work is dropped. */
+/* Returns the sticky error, if any. Once there is one it stays, and queued work is dropped. */
 int call_sticky_error(void);
 
-/* Writes an output, for use as `work`. */
-static inline int answer(int *output, int value)
+/* Stores a call's result and returns its error, for use as `work`. */
+static inline int write_output(int *output, int value)
 {
     if (!output)
         return cudaErrorInvalidValue;

@@ -1,7 +1,7 @@
 /* Stream work that is the caller's own code: host functions, and the polls of standin.h. */
+#include "tests/standin/address_space.h"
 #include "tests/standin/call.h"
 #include "tests/standin/context.h"
-#include "tests/standin/space.h"
 #include "tests/standin/stream.h"
 
 struct callback {
@@ -24,7 +24,7 @@ static int add_callback(cudaStream_t handle, struct callback callback)
 {
     if (!callback.function && !callback.poll)
         return cudaErrorInvalidValue;
-    struct callback *kept = zeroed(sizeof *kept);
+    struct callback *kept = calloc_or_abort(sizeof *kept);
     *kept = callback;
     kept->work.run = run_callback;
     stream_add(stream_of(handle), &kept->work);

@@ -5,7 +5,7 @@
 #include "tests/standin/call.h"
 
 enum {
-    DEEPEST_STACK = 16
+    MAX_STACK_DEPTH = 16
 };
 
 struct CUctx_st {
@@ -13,8 +13,8 @@ struct CUctx_st {
     unsigned retained;
 };
 
-static struct CUctx_st primaries[MOST_GPUS];
-static _Thread_local int stack[DEEPEST_STACK];
+static struct CUctx_st primaries[MAX_GPUS];
+static _Thread_local int stack[MAX_STACK_DEPTH];
 static _Thread_local size_t depth;
 
 bool gpu_exists(int gpu)
@@ -62,7 +62,7 @@ cudaError_t cudaSetDevice(int device)
 
 cudaError_t cudaGetDevice(int *device)
 {
-    RUNTIME_CALL(NEEDS_DRIVER, cudaErrorUnknown, answer(device, depth ? context_gpu() : 0));
+    RUNTIME_CALL(NEEDS_DRIVER, cudaErrorUnknown, write_output(device, depth ? context_gpu() : 0));
 }
 
 static int retain(CUcontext *context, int gpu)
@@ -107,7 +107,7 @@ static int push(CUcontext context)
 {
     if (!context)
         return CUDA_ERROR_INVALID_VALUE;
-    if (depth == DEEPEST_STACK)
+    if (depth == MAX_STACK_DEPTH)
         misuse("contexts are pushed and never popped");
     stack[depth++] = gpu_of(context);
     return CUDA_SUCCESS;

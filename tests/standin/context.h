@@ -1,4 +1,5 @@
-/* Which GPU each thread is using. Only primary contexts are simulated, so a GPU stands for one. */
+/* Tracks which GPU each thread is using. Only primary contexts are simulated, so a GPU's number
+ * stands for its context. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,9 +10,9 @@ enum {
 
 bool gpu_exists(int gpu);
 
-/* The top of this thread's stack, or NO_GPU. */
+/* Returns the top of this thread's stack of contexts, or NO_GPU. */
 int context_gpu(void);
 void context_set(int gpu);
 
-/* Empties this thread's stack, and the count of contexts. */
+/* Empties this thread's stack, and forgets which GPUs have had a context. */
 void context_forget(void);

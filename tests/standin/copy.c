@@ -1,17 +1,17 @@
-/* Copies and fills. A pageable source is read at the call; all else happens in the stream's turn.
- */
+/* Copies and fills. A pageable source is read during the call, and everything else happens when the
+ * stream reaches the work. */
 #include <string.h>
 
+#include "tests/standin/address_space.h"
 #include "tests/standin/call.h"
-#include "tests/standin/space.h"
 #include "tests/standin/stream.h"
 
-enum place {
+enum memory_kind {
     PAGEABLE,
     PINNED,
     ON_DEVICE,
-    /* Across the edge of an allocation or a registration, which CUDA refuses. */
-    ASTRIDE,
+    /* NULL, or across the edge of an allocation or a registration, which CUDA refuses. */
+    INVALID_RANGE,
 };
 
 struct copy {
@@ -20,26 +20,26 @@ struct copy {
     const void *from; /* NULL for a fill */
     int value;
     size_t bytes;
-    enum place to_place;
-    enum place from_place;
+    enum memory_kind to_kind;
+    enum memory_kind from_kind;
 };
 
-static enum place place_of(const void *start, size_t bytes)
+static enum memory_kind memory_kind_of(const void *start, size_t bytes)
 {
     const struct range *range = space_find(start, bytes);
     if (!range)
-        return start ? PAGEABLE : ASTRIDE;
-    if (!range_holds(range, start, bytes) || !range->readers)
-        return ASTRIDE;
+        return start ? PAGEABLE : INVALID_RANGE;
+    if (!range_contains(range, start, bytes) || !range->readers)
+        return INVALID_RANGE;
     return range_on_device(range) ? ON_DEVICE : PINNED;
 }
 
 /* Unlike a kernel, a copy may use any GPU's memory. */
-static void open_place(const void *start, size_t bytes, enum place place)
+static void open_memory(const void *start, size_t bytes, enum memory_kind memory_kind)
 {
-    if (place == PAGEABLE)
+    if (memory_kind == PAGEABLE)
         return;
-    if (place_of(start, bytes) != place)
+    if (memory_kind_of(start, bytes) != memory_kind)
         misuse("%zu bytes at %p were released with a copy still to come", bytes, start);
     space_open(space_find(start, bytes));
 }
@@ -47,8 +47,8 @@ static void open_place(const void *start, size_t bytes, enum place place)
 static bool run_copy(struct work *work)
 {
     const struct copy *copy = (struct copy *)work;
-    open_place(copy->to, copy->bytes, copy->to_place);
-    open_place(copy->from, copy->bytes, copy->from_place);
+    open_memory(copy->to, copy->bytes, copy->to_kind);
+    open_memory(copy->from, copy->bytes, copy->from_kind);
     if (copy->from)
         memcpy(copy->to, copy->from, copy->bytes);
     else
@@ -58,8 +58,8 @@ static bool run_copy(struct work *work)
 
 static struct point add(cudaStream_t stream, struct copy copy)
 {
-    bool staged = copy.from && copy.from_place == PAGEABLE;
-    struct copy *kept = zeroed(sizeof *kept + (staged ? copy.bytes : 0));
+    bool staged = copy.from && copy.from_kind == PAGEABLE;
+    struct copy *kept = calloc_or_abort(sizeof *kept + (staged ? copy.bytes : 0));
     *kept = copy;
     kept->work.run = run_copy;
     if (staged)
@@ -73,7 +73,7 @@ static void check_copy(const struct copy *copy, enum cudaMemcpyKind kind)
         {cudaMemcpyHostToHost, cudaMemcpyHostToDevice},
         {cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice},
     };
-    enum cudaMemcpyKind real = kinds[copy->from_place == ON_DEVICE][copy->to_place == ON_DEVICE];
+    enum cudaMemcpyKind real = kinds[copy->from_kind == ON_DEVICE][copy->to_kind == ON_DEVICE];
     if (kind != cudaMemcpyDefault && kind != real)
         misuse("a copy of kind %d was given pointers of kind %d", kind, real);
     uintptr_t distance = (uintptr_t)copy->to - (uintptr_t)copy->from;
@@ -81,7 +81,7 @@ static void check_copy(const struct copy *copy, enum cudaMemcpyKind kind)
         misuse("a copy from %p to %p overlaps itself", copy->from, copy->to);
     counters.bytes_to_device += real == cudaMemcpyHostToDevice ? copy->bytes : 0;
     counters.bytes_to_host += real == cudaMemcpyDeviceToHost ? copy->bytes : 0;
-    counters.pageable_copies += copy->from_place == PAGEABLE || copy->to_place == PAGEABLE;
+    counters.pageable_copies += copy->from_kind == PAGEABLE || copy->to_kind == PAGEABLE;
 }
 
 static int add_copy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
@@ -92,14 +92,14 @@ static int add_copy(void *to, const void *from, size_t bytes, enum cudaMemcpyKin
     struct copy copy = {.to = to,
                         .from = from,
                         .bytes = bytes,
-                        .to_place = place_of(to, bytes),
-                        .from_place = place_of(from, bytes)};
-    if (copy.to_place == ASTRIDE || copy.from_place == ASTRIDE)
+                        .to_kind = memory_kind_of(to, bytes),
+                        .from_kind = memory_kind_of(from, bytes)};
+    if (copy.to_kind == INVALID_RANGE || copy.from_kind == INVALID_RANGE)
         return cudaErrorInvalidValue;
     check_copy(&copy, kind);
     struct point done = add(stream, copy);
     /* Even cudaMemcpy may return before device memory is written, unless its source is pinned. */
-    bool waits = synchronous && (copy.to_place != ON_DEVICE || copy.from_place == PINNED);
+    bool waits = synchronous && (copy.to_kind != ON_DEVICE || copy.from_kind == PINNED);
     return waits ? point_wait(done) : cudaSuccess;
 }
 
@@ -120,10 +120,10 @@ static int add_fill(void *to, int value, size_t bytes, cudaStream_t stream)
 {
     if (!bytes)
         return cudaSuccess;
-    enum place place = place_of(to, bytes);
-    if (place == PAGEABLE || place == ASTRIDE)
+    enum memory_kind memory_kind = memory_kind_of(to, bytes);
+    if (memory_kind == PAGEABLE || memory_kind == INVALID_RANGE)
         return cudaErrorInvalidValue;
-    add(stream, (struct copy){.to = to, .value = value, .bytes = bytes, .to_place = place});
+    add(stream, (struct copy){.to = to, .value = value, .bytes = bytes, .to_kind = memory_kind});
     return cudaSuccess;
 }
 

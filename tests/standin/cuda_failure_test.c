@@ -1,5 +1,5 @@
-/* The CUDA device on machines that are lacking, and when calls fail. It must name the cause, keep
- * working if it can, and leave nothing behind. */
+/* Tests the CUDA device on machines that lack something, and when calls fail. The device must name
+ * the cause, keep working if it can, and leave nothing behind. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -17,7 +17,7 @@ enum {
 
 static struct status status;
 
-/* The machine differs from the usual one in this variable alone, unless it is NULL. */
+/* Restarts the stand-in with only this variable set, or with none if it is NULL. */
 static void simulate(const char *variable, const char *value)
 {
     static const char *previous;
@@ -58,7 +58,8 @@ static void copy(struct device *device, struct operand sink, struct operand sour
     device->ops->combine(device, &task, 1);
 }
 
-/* Sends some numbers to the device's memory and back. Only a broken device may not. */
+/* Sends some numbers to the device's memory and back. Returns false only if the device is
+ * broken. */
 static bool round_trip(struct device *device, void *memory)
 {
     static _Alignas(4096) float sent[ELEMENTS];
@@ -244,14 +245,18 @@ static bool shares(struct device *device)
     return worked;
 }
 
-static bool lives_a_whole_life(void)
+static bool open_use_and_close(void)
 {
     struct device *device = device_open("cuda:0", 0, &status);
     if (!device)
         return false;
-    bool lived = works(device) && shares(device) && takes_a_checksum(device);
+    bool succeeded = works(device);
+    if (succeeded)
+        succeeded = shares(device);
+    if (succeeded)
+        succeeded = takes_a_checksum(device);
     device->ops->close(device);
-    return lived;
+    return succeeded;
 }
 
 static void any_one_call_may_fail(void **state)
@@ -263,13 +268,13 @@ static void any_one_call_may_fail(void **state)
         simulate("STANDIN_FAIL", failure);
         uint64_t injected = standin_count().injected_failures;
         status = (struct status){0};
-        bool lived = lives_a_whole_life();
+        bool succeeded = open_use_and_close();
         assert_nothing_held();
         if (standin_count().injected_failures == injected) {
-            assert_true(lived && use > 1);
+            assert_true(succeeded && use > 1);
             return;
         }
-        assert_true(lived || (status.code != CODE_OK && status.message[0]));
+        assert_true(succeeded || (status.code != CODE_OK && status.message[0]));
     }
 }
 

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
+#include "tests/standin/address_space.h"
 #include "tests/standin/call.h"
 #include "tests/standin/context.h"
-#include "tests/standin/space.h"
 #include "tests/standin/stream.h"
 
 struct CUevent_st {
@@ -28,7 +28,7 @@ static int create(cudaEvent_t *event, unsigned flags)
 {
     if (!event || flags & ~(unsigned)(cudaEventBlockingSync | cudaEventDisableTiming))
         return cudaErrorInvalidValue;
-    *event = zeroed(sizeof **event);
+    *event = calloc_or_abort(sizeof **event);
     (*event)->gpu = context_gpu();
     LIST_INSERT_HEAD(&events, *event, link);
     counters.events++;
@@ -57,7 +57,7 @@ static int record(cudaEvent_t event, cudaStream_t stream)
 {
     if (event->gpu != stream_gpu(stream))
         return cudaErrorInvalidResourceHandle;
-    /* A record takes its turn like any work, so even on an idle stream it is not done at once. */
+    /* A record is queued like any work, so even on an idle stream it is not done at once. */
     event->point = stream_add_wait(stream, (struct point){0});
     return cudaSuccess;
 }

@@ -1,5 +1,5 @@
-/* Each thread of a block is a fiber, which runs until it must wait for others. A warp goes as far
- * as it can before the next one starts, and launches take turns to go forwards and backwards, so a
+/* Each thread of a block is a fiber, which runs until it must wait for other threads. A warp goes
+ * as far as it can before the next one starts, and successive launches run in opposite orders. So a
  * missing barrier shows, and so does a result that depends on order.
  *
  * Sanitizers cannot follow a change of stack, so this file is built without them. */
@@ -10,8 +10,8 @@
 #include <ucontext.h>
 
 #include "kernels/cpu/float_mode.h"
+#include "tests/standin/address_space.h"
 #include "tests/standin/settings.h"
-#include "tests/standin/space.h"
 
 enum {
     STACK_BYTES = 256 << 10,
@@ -19,23 +19,23 @@ enum {
     STAGGER_BYTES = 192,
 };
 
-enum state {
+enum fiber_state {
     READY,
-    AT_EXCHANGE,
+    AT_SHUFFLE,
     AT_BARRIER,
     EXITED,
 };
 
-/* For __builtin_setjmp(), which unlike swapcontext() makes no system call. */
-struct place {
+/* The buffer of __builtin_setjmp(), which unlike swapcontext() makes no system call. */
+struct jump_buffer {
     void *words[5];
 };
 
 struct fiber {
-    struct place place;
-    struct window stack;
+    struct jump_buffer resume_at;
+    struct address_extent stack;
     uint3 thread;
-    enum state state;
+    enum fiber_state state;
     unsigned mask;
     unsigned source;
     uint64_t given;
@@ -43,33 +43,33 @@ struct fiber {
 };
 
 struct grid grid;
-static struct fiber fibers[MOST_BLOCK_THREADS];
+static struct fiber fibers[MAX_BLOCK_THREADS];
 static struct fiber *running;
-static struct place scheduler;
+static struct jump_buffer scheduler;
 static bool backwards;
 
-/* Anything at all may change during these calls, though their bodies do not show it. */
+/* Tells the compiler that anything may change during a call, though the body does not show it. */
 #if __has_attribute(noipa)
 #define OPAQUE __attribute__((noipa))
 #else
 #define OPAQUE __attribute__((noinline))
 #endif
 
-OPAQUE static void jump(struct place *to)
+OPAQUE static void jump(struct jump_buffer *to)
 {
     __builtin_longjmp(to->words, 1);
 }
 
-OPAQUE static void transfer(struct place *from, struct place *to)
+OPAQUE static void switch_to(struct jump_buffer *from, struct jump_buffer *to)
 {
     if (!__builtin_setjmp(from->words))
         jump(to);
 }
 
-static void yield(enum state state)
+static void yield(enum fiber_state state)
 {
     running->state = state;
-    transfer(&running->place, &scheduler);
+    switch_to(&running->resume_at, &scheduler);
 }
 
 static void fiber_main(void)
@@ -88,7 +88,7 @@ static void start_fiber(size_t number)
     if (stack == MAP_FAILED || mprotect(stack, page_bytes(), PROT_NONE) != 0)
         misuse("the host cannot spare a stack");
     running = &fibers[number];
-    running->stack = (struct window){(uintptr_t)stack, STACK_BYTES};
+    running->stack = (struct address_extent){(uintptr_t)stack, STACK_BYTES};
     getcontext(&context);
     context.uc_stack =
         (stack_t){.ss_sp = stack, .ss_size = STACK_BYTES - number % 256 * STAGGER_BYTES};
@@ -102,20 +102,20 @@ void grid_barrier(void)
     yield(AT_BARRIER);
 }
 
-uint64_t grid_exchange(unsigned mask, uint64_t value, unsigned source)
+uint64_t grid_shuffle(unsigned mask, uint64_t value, unsigned source)
 {
     if (!(mask >> grid.lane & 1))
         misuse("kernel %s shuffled in lane %u, which its mask omits", grid.kernel->name, grid.lane);
     running->mask = mask;
     running->given = value;
     running->source = source;
-    yield(AT_EXCHANGE);
+    yield(AT_SHUFFLE);
     return running->taken;
 }
 
-static uint64_t in_order(uint64_t turn, uint64_t count)
+static uint64_t in_order(uint64_t index, uint64_t count)
 {
-    return backwards ? count - 1 - turn : turn;
+    return backwards ? count - 1 - index : index;
 }
 
 static uint3 coordinates(uint64_t number, uint3 size)
@@ -124,14 +124,15 @@ static uint3 coordinates(uint64_t number, uint3 size)
                    (unsigned)(number / size.x / size.y)};
 }
 
-/* Finishes the exchange among the lanes in `mask`, if all that are still alive have come to it. */
-static bool exchange(struct fiber *warp, unsigned lanes, unsigned mask)
+/* Finishes the shuffle among the lanes in `mask`, if all that have not exited have reached it.
+ * Returns whether it did. */
+static bool finish_shuffle(struct fiber *warp, unsigned lanes, unsigned mask)
 {
     unsigned present = 0;
     for (unsigned lane = 0; lane < lanes; lane++) {
         if (!(mask >> lane & 1) || warp[lane].state == EXITED)
             continue;
-        if (warp[lane].state != AT_EXCHANGE || warp[lane].mask != mask)
+        if (warp[lane].state != AT_SHUFFLE || warp[lane].mask != mask)
             return false;
         present |= 1U << lane;
     }
@@ -147,27 +148,28 @@ static bool exchange(struct fiber *warp, unsigned lanes, unsigned mask)
 
 static void run_ready_lanes(struct fiber *warp, unsigned lanes)
 {
-    for (unsigned turn = 0; turn < lanes; turn++) {
-        grid.lane = (unsigned)in_order(turn, lanes);
+    for (unsigned index = 0; index < lanes; index++) {
+        grid.lane = (unsigned)in_order(index, lanes);
         running = &warp[grid.lane];
         if (running->state != READY)
             continue;
         grid.thread = running->thread;
         grid.stack = running->stack;
-        transfer(&scheduler, &running->place);
+        switch_to(&scheduler, &running->resume_at);
     }
 }
 
-/* Until each lane is at a barrier or has exited. */
+/* Runs a warp until each lane is at a barrier or has exited. */
 static void run_warp(struct fiber *warp, unsigned lanes)
 {
     for (bool waiting = true; waiting;) {
         run_ready_lanes(warp, lanes);
-        bool moved = waiting = false;
+        bool moved = false;
+        waiting = false;
         for (unsigned lane = 0; lane < lanes; lane++) {
-            if (warp[lane].state == AT_EXCHANGE) {
+            if (warp[lane].state == AT_SHUFFLE) {
                 waiting = true;
-                moved |= exchange(warp, lanes, warp[lane].mask);
+                moved |= finish_shuffle(warp, lanes, warp[lane].mask);
             }
         }
         if (waiting && !moved)
@@ -175,7 +177,7 @@ static void run_warp(struct fiber *warp, unsigned lanes)
     }
 }
 
-static bool wake(unsigned threads, enum state state)
+static bool wake(unsigned threads, enum fiber_state state)
 {
     bool any = false;
     for (struct fiber *fiber = fibers; fiber < fibers + threads; fiber++) {
@@ -195,8 +197,8 @@ static void run_block(unsigned threads)
     unsigned warps = (threads + WARP_LANES - 1) / WARP_LANES;
     wake(threads, EXITED);
     do {
-        for (unsigned turn = 0; turn < warps; turn++) {
-            unsigned first = (unsigned)in_order(turn, warps) * WARP_LANES;
+        for (unsigned index = 0; index < warps; index++) {
+            unsigned first = (unsigned)in_order(index, warps) * WARP_LANES;
             run_warp(&fibers[first], threads - first < WARP_LANES ? threads - first : WARP_LANES);
         }
     } while (wake(threads, AT_BARRIER));
@@ -217,8 +219,8 @@ void grid_run(const struct grid_kernel *kernel, const void *parameter, dim3 bloc
 
     struct float_mode previous = float_mode_enter();
     uint64_t block_count = (uint64_t)blocks.x * blocks.y * blocks.z;
-    for (uint64_t turn = 0; turn < block_count; turn++) {
-        grid.block = coordinates(in_order(turn, block_count), grid.blocks);
+    for (uint64_t index = 0; index < block_count; index++) {
+        grid.block = coordinates(in_order(index, block_count), grid.blocks);
         run_block(thread_count);
     }
     float_mode_restore(previous);

@@ -13,10 +13,11 @@ extern "C" {
 
 enum {
     WARP_LANES = 32,
-    MOST_BLOCK_THREADS = 1024,
+    MAX_BLOCK_THREADS = 1024,
 };
 
-struct window {
+/* A range of addresses. */
+struct address_extent {
     uintptr_t start;
     size_t bytes;
 };
@@ -26,11 +27,12 @@ struct grid_kernel {
     const void *address;
     void (*call)(const void *parameter);
     size_t parameter_bytes;
-    unsigned most_threads;
-    struct window image; /* its library, which holds its constants and its shared memory */
+    unsigned max_threads;
+    /* The kernel's library, which holds its constants and its shared memory. */
+    struct address_extent image;
     char *shared_start;
     char *shared_end;
-    struct grid_kernel *next; /* launch.c's */
+    struct grid_kernel *next; /* in launch.c's list of kernels */
 };
 
 struct grid {
@@ -39,23 +41,23 @@ struct grid {
     uint3 blocks;
     uint3 threads;
 
-    /* Of the thread that is running. */
+    /* These describe the thread that is running. */
     uint3 block;
     uint3 thread;
     unsigned lane;
-    struct window stack;
+    struct address_extent stack;
 };
 
 extern struct grid grid;
 
-/* Makes a kernel known to cudaLaunchKernel(), for good. */
+/* Makes a kernel known to cudaLaunchKernel(). The struct must last until the process ends. */
 void grid_register(struct grid_kernel *kernel);
 
 void grid_run(const struct grid_kernel *kernel, const void *parameter, dim3 blocks, dim3 threads);
 
-/* These two are for a kernel's threads. The second returns the value that lane `source` gave. */
+/* A kernel's threads call these two. grid_shuffle() returns the value that lane `source` gave. */
 void grid_barrier(void);
-uint64_t grid_exchange(unsigned mask, uint64_t value, unsigned source);
+uint64_t grid_shuffle(unsigned mask, uint64_t value, unsigned source);
 
 #ifdef __cplusplus
 }

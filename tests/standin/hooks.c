@@ -6,11 +6,11 @@
 
 static inline void access_check(const void *address, size_t bytes, bool write)
 {
-    if (window_holds(grid.stack, address, bytes))
+    if (extent_contains(grid.stack, address, bytes))
         return;
     uint64_t hash = ((uintptr_t)address >> 12) * UINT64_C(0x9e3779b97f4a7c15);
-    struct window *cached = &access_cache[write][hash >> (64 - ACCESS_CACHE_BITS)];
-    if (!window_holds(*cached, address, bytes))
+    struct address_extent *cached = &access_cache[write][hash >> (64 - ACCESS_CACHE_BITS)];
+    if (!extent_contains(*cached, address, bytes))
         access_look_up(address, bytes, write, cached);
 }
 
@@ -39,7 +39,7 @@ HOOK(__asan_handle_no_return, void)
 {
 }
 
-/* How each of UBSan's reports begins. */
+/* The start of the data that each of UBSan's handlers is given. */
 struct source_line {
     const char *file;
     uint32_t line;

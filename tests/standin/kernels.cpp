@@ -1,5 +1,5 @@
 /* Stepwell's own kernels, unchanged, for the simulated grid. */
-#include "tests/standin/shim.h"
+#include "tests/standin/cuda_language.h"
 
 #include "kernels/cuda/kernels.cu"
 

@@ -1,15 +1,15 @@
-/* Kernel launches: checked against the hardware's limits at the call, and run in the stream's turn.
- */
+/* Kernel launches, which are checked against the hardware's limits during the call, and run when
+ * the stream reaches them. */
 #include <stdalign.h>
 #include <string.h>
 
 #include "tests/standin/access.h"
+#include "tests/standin/address_space.h"
 #include "tests/standin/call.h"
 #include "tests/standin/context.h"
-#include "tests/standin/space.h"
 #include "tests/standin/stream.h"
 
-struct launch {
+struct queued_launch {
     struct work work;
     const struct grid_kernel *kernel;
     dim3 blocks;
@@ -35,7 +35,7 @@ static const struct grid_kernel *kernel_at(const void *address)
 
 static bool run_launch(struct work *work)
 {
-    const struct launch *launch = (struct launch *)work;
+    const struct queued_launch *launch = (struct queued_launch *)work;
     const struct grid_kernel *kernel = launch->kernel;
     access_begin(launch->parameter, kernel->parameter_bytes,
                  strcmp(kernel->name, settings.wrong_bit) == 0);
@@ -55,13 +55,13 @@ static int add_launch(const struct grid_kernel *kernel, dim3 grid_size, dim3 blo
     if (shared_bytes)
         misuse("dynamic shared memory is not simulated");
     if (!within(grid_size, (dim3){INT32_MAX, UINT16_MAX, UINT16_MAX}) ||
-        !within(block_size, (dim3){MOST_BLOCK_THREADS, MOST_BLOCK_THREADS, 64}) ||
-        block_size.x * block_size.y * block_size.z > kernel->most_threads)
+        !within(block_size, (dim3){MAX_BLOCK_THREADS, MAX_BLOCK_THREADS, 64}) ||
+        block_size.x * block_size.y * block_size.z > kernel->max_threads)
         return cudaErrorInvalidConfiguration;
     if (stream_gpu(stream) != context_gpu())
         return cudaErrorInvalidResourceHandle;
-    struct launch *launch = zeroed(sizeof *launch + kernel->parameter_bytes);
-    *launch = (struct launch){{.run = run_launch}, kernel, grid_size, block_size};
+    struct queued_launch *launch = calloc_or_abort(sizeof *launch + kernel->parameter_bytes);
+    *launch = (struct queued_launch){{.run = run_launch}, kernel, grid_size, block_size};
     memcpy(launch->parameter, parameter, kernel->parameter_bytes);
     stream_add(stream, &launch->work);
     counters.launches++;
@@ -78,7 +78,7 @@ cudaError_t cudaLaunchKernel(const void *func, dim3 gridDim, dim3 blockDim, void
 
 static int describe(struct cudaFuncAttributes *attributes, const struct grid_kernel *kernel)
 {
-    *attributes = (struct cudaFuncAttributes){.maxThreadsPerBlock = (int)kernel->most_threads};
+    *attributes = (struct cudaFuncAttributes){.maxThreadsPerBlock = (int)kernel->max_threads};
     return cudaSuccess;
 }
 

@@ -8,17 +8,18 @@
 
 cudaError_t cudaDriverGetVersion(int *driverVersion)
 {
-    RUNTIME_CALL(NEEDS_NOTHING, cudaSuccess, answer(driverVersion, settings.driver_version));
+    RUNTIME_CALL(NEEDS_NOTHING, cudaSuccess, write_output(driverVersion, settings.driver_version));
 }
 
 cudaError_t cudaRuntimeGetVersion(int *runtimeVersion)
 {
-    RUNTIME_CALL(NEEDS_NOTHING, cudaSuccess, answer(runtimeVersion, CUDART_VERSION));
+    RUNTIME_CALL(NEEDS_NOTHING, cudaSuccess, write_output(runtimeVersion, CUDART_VERSION));
 }
 
 cudaError_t cudaGetDeviceCount(int *count)
 {
-    RUNTIME_CALL(NEEDS_DRIVER, cudaErrorSystemDriverMismatch, answer(count, settings.gpu_count));
+    RUNTIME_CALL(NEEDS_DRIVER, cudaErrorSystemDriverMismatch,
+                 write_output(count, settings.gpu_count));
 }
 
 static void write_uuid(int gpu, void *uuid)

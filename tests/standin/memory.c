@@ -2,33 +2,36 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "tests/standin/address_space.h"
 #include "tests/standin/call.h"
 #include "tests/standin/context.h"
-#include "tests/standin/space.h"
 #include "tests/standin/stream.h"
 
 enum {
-    /* All that CUDA promises, so allocations have this alignment and no better. */
+    /* This is all that CUDA promises, so allocations have this alignment and no better. */
     ALIGNMENT = 256,
-    EVERY_GPU = (1 << MOST_GPUS) - 1,
+    EVERY_GPU = (1 << MAX_GPUS) - 1,
 };
 
-/* A guard page, the pages that hold the bytes, and another guard page. */
-static size_t span_of(size_t bytes)
+/* Returns the size of an allocation's mapping: a guard page, the pages that hold the bytes, and
+ * another guard page. */
+static size_t mapping_size(size_t bytes)
 {
     return (ALIGNMENT + bytes + 3 * page_bytes() - 1) / page_bytes() * page_bytes();
 }
 
-static int add_allocation(void **pointer, size_t bytes, enum origin origin, unsigned users)
+static int add_allocation(void **pointer, size_t bytes, enum range_origin origin, unsigned users)
 {
-    size_t span = span_of(bytes);
-    char *guard = mmap(NULL, span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    size_t mapped_bytes = mapping_size(bytes);
+    char *guard = mmap(NULL, mapped_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (guard == MAP_FAILED)
-        misuse("the host cannot map %zu bytes", span);
+        misuse("the host cannot map %zu bytes", mapped_bytes);
     char *start = guard + page_bytes() + ALIGNMENT;
-    if (mprotect(guard + page_bytes(), span - 2 * page_bytes(), PROT_READ | PROT_WRITE) != 0)
-        misuse("the host cannot spare %zu bytes", span);
-    madvise(guard, span, MADV_HUGEPAGE); /* page faults are most of the cost of opening a device */
+    if (mprotect(guard + page_bytes(), mapped_bytes - 2 * page_bytes(), PROT_READ | PROT_WRITE) !=
+        0)
+        misuse("the host cannot spare %zu bytes", mapped_bytes);
+    madvise(guard, mapped_bytes,
+            MADV_HUGEPAGE); /* page faults are most of the cost of opening a device */
     memset(start, GARBAGE, bytes);
     space_add((struct range){.start = start,
                              .bytes = bytes,
@@ -74,7 +77,7 @@ cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned flags)
     RUNTIME_CALL(NEEDS_CONTEXT, cudaErrorMemoryAllocation, allocate_on_host(pHost, size, flags));
 }
 
-static struct range *range_at(void *start, enum origin origin, const char *call)
+static struct range *range_at(void *start, enum range_origin origin, const char *call)
 {
     struct range *range = space_find(start, 1);
     if (!range || range->start != start || range->origin != origin)
@@ -82,7 +85,7 @@ static struct range *range_at(void *start, enum origin origin, const char *call)
     return range;
 }
 
-static int release(void *start, enum origin origin, const char *call)
+static int release(void *start, enum range_origin origin, const char *call)
 {
     if (!start)
         return cudaSuccess;
@@ -90,7 +93,7 @@ static int release(void *start, enum origin origin, const char *call)
     int error = gpu_wait(range->gpu);
     if (origin == FROM_MALLOC)
         space_refund(range->gpu, range->bytes);
-    munmap(range->start - ALIGNMENT - page_bytes(), span_of(range->bytes));
+    munmap(range->start - ALIGNMENT - page_bytes(), mapping_size(range->bytes));
     space_remove(range);
     counters.allocations--;
     return error;

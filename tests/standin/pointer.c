@@ -1,7 +1,7 @@
 /* What CUDA says about a pointer. */
+#include "tests/standin/address_space.h"
 #include "tests/standin/call.h"
 #include "tests/standin/context.h"
-#include "tests/standin/space.h"
 
 static int alias(void **on_device, void *on_host, unsigned flags)
 {

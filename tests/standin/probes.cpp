@@ -1,7 +1,7 @@
 /* The kernels that probes.h describes. */
 #include "tests/standin/probes.h"
 
-#include "tests/standin/shim.h"
+#include "tests/standin/cuda_language.h"
 
 static __device__ void sum(uint32_t *total, uint32_t value, bool fenced)
 {

@@ -12,7 +12,7 @@ enum probe {
     PROBE_COPY_VECTORS,  /* four words for each thread */
     PROBE_HALVE,         /* a float for each thread */
     PROBE_SUM,           /* adds a word from each thread to one */
-    PROBE_SUM_UNFENCED,  /* the same, short of a barrier */
+    PROBE_SUM_UNFENCED,  /* the same, with a barrier missing */
     PROBE_SHUFFLE_ALONE, /* half a warp shuffles while the rest wait at a barrier */
 };
 

@@ -7,19 +7,19 @@
 #include <string.h>
 
 enum {
-    MOST_FAILURES = 8
+    MAX_FAILURES = 8
 };
 
 struct failure {
     char call[64];
     uint64_t first_use;
-    bool lasting;
+    bool repeats;
     int error;
     uint64_t uses;
 };
 
-struct settings settings;
-static struct failure failures[MOST_FAILURES];
+struct standin_settings settings;
+static struct failure failures[MAX_FAILURES];
 static size_t failure_count;
 
 void misuse(const char *format, ...)
@@ -33,11 +33,11 @@ void misuse(const char *format, ...)
     abort();
 }
 
-static uint64_t number(const char *name, uint64_t usual, uint64_t most)
+static uint64_t read_number(const char *name, uint64_t fallback, uint64_t most)
 {
     const char *text = getenv(name);
     if (!text || !*text)
-        return usual;
+        return fallback;
     char *end;
     uint64_t value = strtoull(text, &end, 10);
     if (*end || value > most)
@@ -71,8 +71,8 @@ static const char *read_failure(const char *text, struct failure *failure)
     memcpy(failure->call, text, length);
     char *end;
     failure->first_use = strtoull(text + length + 1, &end, 10);
-    failure->lasting = *end == '+';
-    end += failure->lasting;
+    failure->repeats = *end == '+';
+    end += failure->repeats;
     if (*end == '=')
         failure->error = (int)strtol(end + 1, &end, 10);
     if (!failure->first_use || (*end && *end != ','))
@@ -82,22 +82,22 @@ static const char *read_failure(const char *text, struct failure *failure)
 
 void settings_read(void)
 {
-    settings = (struct settings){
-        .driver_version = (int)number("STANDIN_DRIVER", CUDART_VERSION, INT32_MAX),
-        .memory_bytes = number("STANDIN_MEMORY_MIB", 4096, UINT32_MAX) << 20,
-        .no_vmm = number("STANDIN_NO_VMM", 0, 1),
-        .no_peers = number("STANDIN_NO_PEERS", 0, 1),
-        .no_sharing = number("STANDIN_NO_SHARING", 0, 1),
-        .no_keys = number("STANDIN_NO_KEYS", 0, 1),
+    settings = (struct standin_settings){
+        .driver_version = (int)read_number("STANDIN_DRIVER", CUDART_VERSION, INT32_MAX),
+        .memory_bytes = read_number("STANDIN_MEMORY_MIB", 4096, UINT32_MAX) << 20,
+        .no_vmm = read_number("STANDIN_NO_VMM", 0, 1),
+        .no_peers = read_number("STANDIN_NO_PEERS", 0, 1),
+        .no_sharing = read_number("STANDIN_NO_SHARING", 0, 1),
+        .no_keys = read_number("STANDIN_NO_KEYS", 0, 1),
     };
-    choose_visible((int)number("STANDIN_GPUS", 4, MOST_GPUS));
+    choose_visible((int)read_number("STANDIN_GPUS", 4, MAX_GPUS));
     const char *kernel = getenv("STANDIN_WRONG_BIT");
     snprintf(settings.wrong_bit, sizeof settings.wrong_bit, "%s", kernel ? kernel : "");
 
     failure_count = 0;
     for (const char *text = getenv("STANDIN_FAIL"); text && *text;) {
-        if (failure_count == MOST_FAILURES)
-            misuse("STANDIN_FAIL names more than %d calls", MOST_FAILURES);
+        if (failure_count == MAX_FAILURES)
+            misuse("STANDIN_FAIL names more than %d calls", MAX_FAILURES);
         text = read_failure(text, &failures[failure_count++]);
     }
 }
@@ -110,7 +110,7 @@ bool settings_fail(const char *call, int *error)
             continue;
         failure->uses++;
         if (failure->uses == failure->first_use ||
-            (failure->lasting && failure->uses > failure->first_use)) {
+            (failure->repeats && failure->uses > failure->first_use)) {
             fails = true;
             *error = failure->error ? failure->error : *error;
         }

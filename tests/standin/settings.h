@@ -5,14 +5,14 @@
 #include <stdint.h>
 
 enum {
-    MOST_GPUS = 8
+    MAX_GPUS = 8
 };
 
-struct settings {
+struct standin_settings {
     int driver_version; /* 0 if there is none */
-    int gpu_count;      /* of those visible */
-    /* The place in the machine of each visible GPU. Processes agree on this, not on ordinals. */
-    int slots[MOST_GPUS];
+    int gpu_count;      /* visible GPUs only */
+    /* Each visible GPU's slot in the machine. Processes agree on slots, but not on ordinals. */
+    int slots[MAX_GPUS];
     uint64_t memory_bytes;
     bool no_vmm;
     bool no_peers;
@@ -21,13 +21,14 @@ struct settings {
     char wrong_bit[64];
 };
 
-extern struct settings settings;
+extern struct standin_settings settings;
 
 void settings_read(void);
 
-/* Counts a use of `call`, and says whether STANDIN_FAIL names it. If so, and if it also gives an
- * error, that replaces `*error`. */
+/* Counts a use of `call`, and returns whether STANDIN_FAIL makes this use fail. If the variable
+ * also gives an error number, that replaces `*error`. */
 bool settings_fail(const char *call, int *error);
 
-/* For what a GPU would get silently wrong, or die of. Nothing may recover from that and pass. */
+/* Prints the reason and aborts. It is for anything that a GPU would get silently wrong or crash on,
+ * from which no test may recover and pass. */
 __attribute__((format(printf, 1, 2))) _Noreturn void misuse(const char *format, ...);

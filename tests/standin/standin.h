@@ -14,7 +14,7 @@
  *   STANDIN_NO_VMM=1          cuMemCreate and its kin are not supported
  *   STANDIN_NO_PEERS=1        no GPU can be given access to another's memory
  *   STANDIN_NO_SHARING=1      an import succeeds, but its memory is not the exporter's
- *   STANDIN_NO_KEYS=1         do without the processor's protection keys: see space.h
+ *   STANDIN_NO_KEYS=1         do without the processor's protection keys: see address_space.h
  *   STANDIN_WRONG_BIT=KERNEL  each launch of that kernel, such as combine, gets one bit wrong
  *   STANDIN_FAIL=CALL:N,...   the Nth use of CALL fails; with N+, so does each later one. CALL is a
  *                             function's name, or "any". Allocations run out of memory, while
@@ -29,20 +29,21 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Queues work on a cudaStream_t, where NULL is the current GPU's legacy default stream. When its
- * turn comes, `poll` is called by whichever thread asks about the stream, until it returns true; a
- * query that finds it unfinished says so and returns. A poll must not block, and may call nothing
- * of CUDA's, only standin_reach() and standin_gpu_uuid(). */
+/* Queues work on a cudaStream_t, where NULL is the current GPU's legacy default stream. Once the
+ * work is first in its stream, whichever thread asks about the stream calls `poll`, until it
+ * returns true. A query that finds it unfinished says so and returns. A poll must not block, and
+ * may call nothing of CUDA's, only standin_reach() and standin_gpu_uuid(). */
 void standin_enqueue(void *stream, bool (*poll)(void *context), void *context);
 
-/* Inside a poll, and until it returns: where the host can use some device memory. Aborts unless the
- * whole range is device memory that the stream's GPU may use. */
+/* Returns a pointer by which a poll can use some device memory, until the poll returns. Aborts
+ * unless the whole range is device memory that the stream's GPU may use. */
 void *standin_reach(const void *device_pointer, size_t bytes);
 
-/* The current GPU's, which inside a poll is the stream's. It is the same in every process. */
+/* Gives the UUID of the current GPU, which inside a poll is the stream's. Every process gets the
+ * same UUID for a GPU. */
 void standin_gpu_uuid(unsigned char uuid[16]);
 
-/* Over all of this process's GPUs. */
+/* Totals over all of this process's GPUs. */
 struct standin_counters {
     /* Held now, so all are 0 again once everything has been closed. */
     uint64_t device_bytes;
@@ -66,6 +67,6 @@ struct standin_counters {
 
 struct standin_counters standin_count(void);
 
-/* Between tests, once all is closed: reads the variables again, starts counting uses afresh, and
- * forgets contexts and any sticky error. */
+/* Reads the variables again, starts counting uses afresh, and forgets contexts and any sticky
+ * error. Call it between tests, once everything is closed. */
 void standin_restart(void);

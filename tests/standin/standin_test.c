@@ -203,15 +203,15 @@ static void stream_is_used_once_destroyed(void)
     cudaStreamQuery(stream);
 }
 
-#define MISTAKE(name, fault_report) \
-    {                               \
-#name, name, fault_report   \
+#define MISTAKE(name, message) \
+    {                          \
+#name, name, message   \
     }
 
 static const struct mistake {
     const char *name;
     void (*make)(void);
-    const char *fault_report; /* NULL for a segmentation fault */
+    const char *message; /* part of the abort's message, or NULL for a segmentation fault */
 } mistakes[] = {
     MISTAKE(host_reads_device_memory, NULL),
     MISTAKE(host_function_reads_device_memory, NULL),
@@ -239,8 +239,9 @@ static int make_mistake(const char *name)
     return 0;
 }
 
-/* CUDA does not survive a fork, so the mistake is made by this program, started anew. */
-static int outcome_of(const struct mistake *mistake, char *said, size_t size)
+/* Makes the mistake in a new run of this program, since CUDA does not survive a fork. Returns the
+ * wait status, and puts the run's standard error in `output`. */
+static int outcome_of(const struct mistake *mistake, char *output, size_t size)
 {
     FILE *errors = tmpfile();
     assert_non_null(errors);
@@ -251,7 +252,7 @@ static int outcome_of(const struct mistake *mistake, char *said, size_t size)
     }
     int outcome;
     assert_int_equal(waitpid(child, &outcome, 0), child);
-    assert_true(pread(fileno(errors), said, size - 1, 0) >= 0);
+    assert_true(pread(fileno(errors), output, size - 1, 0) >= 0);
     fclose(errors);
     return outcome;
 }
@@ -260,12 +261,12 @@ static void each_mistake_ends_the_process(void **state)
 {
     (void)state;
     for (size_t i = 0; i < sizeof mistakes / sizeof *mistakes; i++) {
-        char said[512] = "";
-        int outcome = outcome_of(&mistakes[i], said, sizeof said);
-        const char *fault_report = mistakes[i].fault_report;
-        if (!WIFSIGNALED(outcome) || WTERMSIG(outcome) != (fault_report ? SIGABRT : SIGSEGV))
-            fail_msg("%s ended with status %d: %s", mistakes[i].name, outcome, said);
-        assert_contains(said, fault_report ? fault_report : "");
+        char output[512] = "";
+        int outcome = outcome_of(&mistakes[i], output, sizeof output);
+        const char *message = mistakes[i].message;
+        if (!WIFSIGNALED(outcome) || WTERMSIG(outcome) != (message ? SIGABRT : SIGSEGV))
+            fail_msg("%s ended with status %d: %s", mistakes[i].name, outcome, output);
+        assert_contains(output, message ? message : "");
     }
 }
 
@@ -333,7 +334,7 @@ static bool write_on_third_poll(void *polls)
     return true;
 }
 
-static void a_poll_holds_its_stream_but_not_a_query(void **state)
+static void an_unfinished_poll_blocks_its_stream_but_not_a_query(void **state)
 {
     (void)state;
     int polls = 0;
@@ -464,7 +465,7 @@ int main(int count, char **arguments)
         CASE(pinned_sources_are_read_late_and_pageable_ones_at_once),
         CASE(a_stream_sees_only_what_it_waited_for),
         CASE(the_default_stream_waits_only_for_blocking_streams),
-        CASE(a_poll_holds_its_stream_but_not_a_query),
+        CASE(an_unfinished_poll_blocks_its_stream_but_not_a_query),
         CASE(warps_and_blocks_cooperate_only_through_barriers),
         CASE(kernels_flush_denormals),
         CASE(launches_keep_to_their_limits),

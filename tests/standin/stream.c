@@ -3,13 +3,14 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "tests/standin/address_space.h"
 #include "tests/standin/call.h"
 #include "tests/standin/context.h"
-#include "tests/standin/space.h"
 
 enum {
     PAUSE_NS = 100 * 1000,
-    /* A wait that is stuck for this many pauses may depend on another stream through a peer. */
+    /* A wait that is stuck for this many pauses runs every stream, since it may depend on another
+     * stream by way of another process. */
     PAUSES_BEFORE_ALL_RUN = 1000,
 };
 
@@ -19,7 +20,8 @@ enum stream_kind {
     STREAM_NON_BLOCKING,
 };
 
-/* Never freed, because points outlive it, and so that a stale handle is never a new stream's. */
+/* A stream is never freed, because points outlive it, and so that a stale handle never names a new
+ * stream. */
 struct CUstream_st {
     int gpu;
     enum stream_kind kind;
@@ -42,13 +44,13 @@ static _Thread_local int running_gpu = NO_GPU;
 
 static cudaStream_t new_stream(enum stream_kind kind)
 {
-    cudaStream_t stream = zeroed(sizeof *stream);
+    cudaStream_t stream = calloc_or_abort(sizeof *stream);
     *stream = (struct CUstream_st){.gpu = context_gpu(), .kind = kind, .older = newest};
     newest = stream;
     return stream;
 }
 
-static cudaStream_t made_once(cudaStream_t *stream, enum stream_kind kind)
+static cudaStream_t get_or_create(cudaStream_t *stream, enum stream_kind kind)
 {
     if (!*stream)
         *stream = new_stream(kind);
@@ -57,12 +59,12 @@ static cudaStream_t made_once(cudaStream_t *stream, enum stream_kind kind)
 
 cudaStream_t stream_of(cudaStream_t handle)
 {
-    static cudaStream_t legacy[MOST_GPUS];
-    static _Thread_local cudaStream_t per_thread[MOST_GPUS];
+    static cudaStream_t legacy[MAX_GPUS];
+    static _Thread_local cudaStream_t per_thread[MAX_GPUS];
     if (!handle || handle == cudaStreamLegacy)
-        return made_once(&legacy[context_gpu()], STREAM_LEGACY);
+        return get_or_create(&legacy[context_gpu()], STREAM_LEGACY);
     if (handle == cudaStreamPerThread)
-        return made_once(&per_thread[context_gpu()], STREAM_BLOCKING);
+        return get_or_create(&per_thread[context_gpu()], STREAM_BLOCKING);
     for (cudaStream_t stream = newest; stream; stream = stream->older)
         if (stream == handle && !stream->destroyed)
             return stream;
@@ -95,7 +97,7 @@ static bool run_first(cudaStream_t stream)
     running_gpu = stream->gpu;
     bool finished = call_sticky_error() || work->run(work);
     running_gpu = NO_GPU;
-    space_shut();
+    space_close_all();
     if (finished) {
         stream->first = work->next;
         stream->done++;
@@ -119,14 +121,17 @@ static bool run_wait(struct work *work)
 
 static struct work *new_wait(struct point point)
 {
-    struct wait *wait = zeroed(sizeof *wait);
+    struct wait *wait = calloc_or_abort(sizeof *wait);
     *wait = (struct wait){{.run = run_wait}, point};
     return &wait->work;
 }
 
 static void append(cudaStream_t stream, struct work *work)
 {
-    *(stream->first ? &stream->last->next : &stream->first) = work;
+    if (stream->first)
+        stream->last->next = work;
+    else
+        stream->first = work;
     stream->last = work;
     stream->queued++;
 }

@@ -8,18 +8,18 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "tests/standin/address_space.h"
 #include "tests/standin/call.h"
 #include "tests/standin/context.h"
-#include "tests/standin/space.h"
 
 enum {
     GRANULE = 2 << 20
 };
 
-#define LABEL_MAGIC UINT64_C(0x6e69646e617473)
+#define TRAILER_MAGIC UINT64_C(0x6e69646e617473)
 
-/* Follows the memory in its file, to tell an importer whose it is. */
-struct label {
+/* This follows the memory in an allocation's file, and tells an importer which GPU it is on. */
+struct allocation_trailer {
     uint64_t magic;
     int64_t slot;
 };
@@ -38,8 +38,8 @@ struct allocation {
 struct reservation {
     char *start;
     size_t bytes;
-    char *span; /* holds it, with room for alignment and guards */
-    size_t span_bytes;
+    char *mapping; /* contains the reservation, with room for alignment and guards */
+    size_t mapping_bytes;
     LIST_ENTRY(reservation) link;
 };
 
@@ -63,7 +63,7 @@ static struct allocation *allocation_of(CUmemGenericAllocationHandle handle)
 static CUmemGenericAllocationHandle add_allocation(struct allocation allocation)
 {
     static CUmemGenericAllocationHandle last_handle;
-    struct allocation *kept = zeroed(sizeof *kept);
+    struct allocation *kept = calloc_or_abort(sizeof *kept);
     *kept = allocation;
     kept->handle = ++last_handle;
     LIST_INSERT_HEAD(&allocations, kept, link);
@@ -84,9 +84,9 @@ static void free_if_unused(struct allocation *allocation)
 
 static int new_file(size_t bytes, int gpu)
 {
-    struct label label = {LABEL_MAGIC, settings.slots[gpu]};
+    struct allocation_trailer trailer = {TRAILER_MAGIC, settings.slots[gpu]};
     int file = memfd_create("standin-gpu", MFD_CLOEXEC);
-    if (file < 0 || pwrite(file, &label, sizeof label, (off_t)bytes) != sizeof label)
+    if (file < 0 || pwrite(file, &trailer, sizeof trailer, (off_t)bytes) != sizeof trailer)
         misuse("the host cannot make a file of %zu bytes", bytes);
     void *memory = mmap(NULL, bytes, PROT_WRITE, MAP_SHARED, file, 0);
     if (memory == MAP_FAILED)
@@ -181,9 +181,9 @@ static int export(int *descriptor, const struct allocation *allocation,
 {
     if (!allocation->exportable || type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || flags)
         return CUDA_ERROR_INVALID_VALUE;
-    /* Nothing promises that it closes on exec. */
+    /* CUDA does not promise that the descriptor closes on exec, so this one does not. */
     int file = dup(allocation->file);
-    return file < 0 ? CUDA_ERROR_OPERATING_SYSTEM : answer(descriptor, file);
+    return file < 0 ? CUDA_ERROR_OPERATING_SYSTEM : write_output(descriptor, file);
 }
 
 CUresult cuMemExportToShareableHandle(void *shareableHandle, CUmemGenericAllocationHandle handle,
@@ -194,27 +194,27 @@ CUresult cuMemExportToShareableHandle(void *shareableHandle, CUmemGenericAllocat
                 export(shareableHandle, allocation_of(handle), handleType, flags));
 }
 
-static bool read_label(int file, struct label *label, size_t *bytes)
+static bool read_trailer(int file, struct allocation_trailer *trailer, size_t *bytes)
 {
-    struct stat facts;
-    if (fstat(file, &facts) != 0 || facts.st_size % GRANULE != sizeof *label)
+    struct stat info;
+    if (fstat(file, &info) != 0 || info.st_size % GRANULE != sizeof *trailer)
         return false;
-    *bytes = (size_t)facts.st_size - sizeof *label;
-    return pread(file, label, sizeof *label, (off_t)*bytes) == sizeof *label &&
-           label->magic == LABEL_MAGIC;
+    *bytes = (size_t)info.st_size - sizeof *trailer;
+    return pread(file, trailer, sizeof *trailer, (off_t)*bytes) == sizeof *trailer &&
+           trailer->magic == TRAILER_MAGIC;
 }
 
 static int import(CUmemGenericAllocationHandle *handle, int descriptor,
                   CUmemAllocationHandleType type)
 {
-    struct label label;
+    struct allocation_trailer trailer;
     struct allocation allocation = {.imported = true};
     if (settings.no_vmm)
         return CUDA_ERROR_NOT_SUPPORTED;
     if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR ||
-        !read_label(descriptor, &label, &allocation.bytes))
+        !read_trailer(descriptor, &trailer, &allocation.bytes))
         return CUDA_ERROR_INVALID_VALUE;
-    while (gpu_exists(allocation.gpu) && settings.slots[allocation.gpu] != label.slot)
+    while (gpu_exists(allocation.gpu) && settings.slots[allocation.gpu] != trailer.slot)
         allocation.gpu++;
     if (!gpu_exists(allocation.gpu))
         return CUDA_ERROR_INVALID_DEVICE;
@@ -244,15 +244,16 @@ static int reserve(CUdeviceptr *address, size_t bytes, size_t alignment, uint64_
     if (!bytes || bytes % GRANULE || alignment & (alignment - 1) || flags)
         return CUDA_ERROR_INVALID_VALUE;
     alignment = alignment > GRANULE ? alignment : GRANULE;
-    size_t span_bytes = bytes + 2 * alignment;
-    char *span = span_bytes > bytes ? map_nothing(NULL, span_bytes) : MAP_FAILED;
-    if (span == MAP_FAILED)
+    size_t mapping_bytes = bytes + 2 * alignment;
+    char *mapping = mapping_bytes > bytes ? map_nothing(NULL, mapping_bytes) : MAP_FAILED;
+    if (mapping == MAP_FAILED)
         return CUDA_ERROR_OUT_OF_MEMORY;
-    struct reservation *reservation = zeroed(sizeof *reservation);
-    *reservation = (struct reservation){.start = span + alignment - (uintptr_t)span % alignment,
-                                        .bytes = bytes,
-                                        .span = span,
-                                        .span_bytes = span_bytes};
+    struct reservation *reservation = calloc_or_abort(sizeof *reservation);
+    *reservation =
+        (struct reservation){.start = mapping + alignment - (uintptr_t)mapping % alignment,
+                             .bytes = bytes,
+                             .mapping = mapping,
+                             .mapping_bytes = mapping_bytes};
     LIST_INSERT_HEAD(&reservations, reservation, link);
     counters.reservations++;
     *address = (uintptr_t)reservation->start;
@@ -266,13 +267,13 @@ CUresult cuMemAddressReserve(CUdeviceptr *ptr, size_t size, size_t alignment, CU
     DRIVER_CALL(CUDA_ERROR_OUT_OF_MEMORY, reserve(ptr, size, alignment, flags));
 }
 
-/* The one that holds these bytes, if nothing is mapped to them. */
+/* Returns the reservation that contains these bytes, if nothing is mapped to them. */
 static struct reservation *vacant_reservation(const char *start, size_t bytes)
 {
     struct reservation *reservation;
     LIST_FOREACH (reservation, &reservations, link) {
         struct range whole = {.start = reservation->start, .bytes = reservation->bytes};
-        if (range_holds(&whole, start, bytes))
+        if (range_contains(&whole, start, bytes))
             return space_find(start, bytes) ? NULL : reservation;
     }
     return NULL;
@@ -283,7 +284,7 @@ static int unreserve(char *start, size_t bytes)
     struct reservation *reservation = vacant_reservation(start, bytes);
     if (!reservation || reservation->bytes != bytes)
         misuse("%zu bytes at %p are not one whole, unmapped reservation", bytes, (void *)start);
-    munmap(reservation->span, reservation->span_bytes);
+    munmap(reservation->mapping, reservation->mapping_bytes);
     LIST_REMOVE(reservation, link);
     free(reservation);
     counters.reservations--;

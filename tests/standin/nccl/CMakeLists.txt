@@ -5,5 +5,5 @@ if(NOT has_nccl_header)
   return()
 endif()
 
-add_library(standin_nccl SHARED board.c nccl.c)
+add_library(standin_nccl SHARED shared_state.c nccl.c)
 target_link_libraries(standin_nccl PRIVATE standin_cuda stepwell_nccl_header)

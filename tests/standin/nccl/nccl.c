@@ -22,7 +22,7 @@
 
 #include <nccl.h>
 
-#include "tests/standin/nccl/board.h"
+#include "tests/standin/nccl/shared_state.h"
 #include "tests/standin/settings.h"
 #include "tests/standin/standin.h"
 
@@ -39,8 +39,8 @@ enum fault {
     FAULT_WRONG,
 };
 
-/* A collective, which its stream frees. */
-struct call {
+/* One call of a collective. It is freed when it has run on its stream. */
+struct nccl_collective {
     ncclComm_t communicator;
     uint64_t number;
     bool sums; /* a reduce-scatter, not an all-gather */
@@ -52,8 +52,8 @@ struct call {
 };
 
 struct ncclComm {
-    struct board_address address;
-    struct board *board;
+    struct shared_state_address address;
+    struct shared_state *shared;
     int size;
     int rank;
     int gpu;
@@ -61,11 +61,12 @@ struct ncclComm {
     enum fault init_fault;
     bool aborted;
     uint64_t calls;
-    struct call *held; /* made, but not yet on its stream */
-    int polls_left;    /* before it is */
+    struct nccl_collective *pending; /* a call that has been made, but is not yet on its stream */
+    int polls_left;                  /* until the pending call goes onto its stream */
 };
 
-_Static_assert(sizeof(struct board_address) <= sizeof(ncclUniqueId), "an address fits in an id");
+_Static_assert(sizeof(struct shared_state_address) <= sizeof(ncclUniqueId),
+               "an address fits in an id");
 
 static char last_error[256];
 
@@ -79,13 +80,13 @@ __attribute__((format(printf, 2, 3))) static ncclResult_t refuse(ncclResult_t re
     return result;
 }
 
-static struct seat *seat_of(ncclComm_t communicator, int rank)
+static struct rank_slot *slot_of(ncclComm_t communicator, int rank)
 {
-    return &communicator->board->seats[rank];
+    return &communicator->shared->slots[rank];
 }
 
-/* NCCL would switch to the communicator's GPU, and leave the thread there or make a context on the
- * GPU that it returns to. */
+/* Aborts unless the communicator's GPU is current. NCCL would switch to that GPU, and then leave
+ * the thread there or make a context on the GPU that it returns to. */
 static void require_own_gpu(ncclComm_t communicator, const char *name)
 {
     int gpu = -1;
@@ -119,7 +120,7 @@ static bool is_fatal(enum fault fault)
     return fault == FAULT_FAIL || fault == FAULT_DIE;
 }
 
-static ncclResult_t strike(enum fault fault)
+static ncclResult_t inject_fault(enum fault fault)
 {
     if (fault == FAULT_DIE)
         raise(SIGKILL);
@@ -130,24 +131,24 @@ static ncclResult_t strike(enum fault fault)
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
 {
-    struct board_address address;
-    if (!board_create(&address))
+    struct shared_state_address address;
+    if (!shared_state_create(&address))
         return refuse(ncclSystemError, "cannot make shared memory");
     *uniqueId = (ncclUniqueId){{0}};
     memcpy(uniqueId, &address, sizeof address);
     return ncclSuccess;
 }
 
-static void sit_down(ncclComm_t communicator)
+static void announce_rank(ncclComm_t communicator)
 {
-    struct seat *seat = seat_of(communicator, communicator->rank);
+    struct rank_slot *slot = slot_of(communicator, communicator->rank);
     const char *host = getenv("NCCL_HOSTID");
-    if (seat->size)
+    if (slot->size)
         misuse("two processes are rank %d of one communicator, or an id was used twice",
                communicator->rank);
-    snprintf(seat->host, sizeof seat->host, "%s", host ? host : "");
-    standin_gpu_uuid(seat->gpu);
-    seat->size = communicator->size;
+    snprintf(slot->host, sizeof slot->host, "%s", host ? host : "");
+    standin_gpu_uuid(slot->gpu);
+    slot->size = communicator->size;
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
@@ -155,7 +156,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
 {
     static const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
     *comm = NULL;
-    if (rank < 0 || rank >= nranks || nranks > MOST_RANKS)
+    if (rank < 0 || rank >= nranks || nranks > MAX_RANKS)
         return refuse(ncclInvalidArgument, "Invalid rank requested : %d/%d", rank, nranks);
     if (!config || config->magic != initial.magic || config->size != initial.size)
         return refuse(ncclInvalidArgument, "the config was not made by NCCL_CONFIG_INITIALIZER");
@@ -166,15 +167,15 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     made.init_fault = fault_for("init");
     if (cudaGetDevice(&made.gpu) != cudaSuccess)
         return refuse(ncclUnhandledCudaError, "there is no current GPU");
-    made.board = board_open(&made.address);
-    if (!made.board)
+    made.shared = shared_state_open(&made.address);
+    if (!made.shared)
         return refuse(ncclRemoteError, "the process that made the id is gone");
     *comm = malloc(sizeof made);
     if (!*comm)
         misuse("out of memory");
     **comm = made;
     if (!is_fatal(made.init_fault))
-        sit_down(*comm);
+        announce_rank(*comm);
     return ncclInProgress;
 }
 
@@ -182,8 +183,8 @@ static ncclResult_t find_duplicate_gpu(ncclComm_t communicator)
 {
     for (int second = 1; second < communicator->size; second++) {
         for (int first = 0; first < second; first++) {
-            const struct seat *a = seat_of(communicator, first);
-            const struct seat *b = seat_of(communicator, second);
+            const struct rank_slot *a = slot_of(communicator, first);
+            const struct rank_slot *b = slot_of(communicator, second);
             if (strcmp(a->host, b->host) == 0 && memcmp(a->gpu, b->gpu, sizeof a->gpu) == 0)
                 return refuse(ncclInvalidUsage, "Duplicate GPU detected : rank %d and rank %d",
                               first, second);
@@ -195,25 +196,25 @@ static ncclResult_t find_duplicate_gpu(ncclComm_t communicator)
 static ncclResult_t poll_init(ncclComm_t communicator)
 {
     for (int rank = 0; rank < communicator->size; rank++) {
-        int size = seat_of(communicator, rank)->size;
+        int size = slot_of(communicator, rank)->size;
         if (size == 0 && rank != communicator->rank)
             return ncclInProgress;
         if (size != 0 && size != communicator->size)
             misuse("ranks disagree on the communicator's size: %d and %d", size,
                    communicator->size);
     }
-    return is_fatal(communicator->init_fault) ? strike(communicator->init_fault)
+    return is_fatal(communicator->init_fault) ? inject_fault(communicator->init_fault)
                                               : find_duplicate_gpu(communicator);
 }
 
 /* ---- A collective, as it runs on its stream */
 
-static size_t send_bytes(const struct call *call)
+static size_t send_bytes(const struct nccl_collective *call)
 {
     return call->run_bytes * (size_t)(call->sums ? call->communicator->size : 1);
 }
 
-static size_t receive_bytes(const struct call *call)
+static size_t receive_bytes(const struct nccl_collective *call)
 {
     return call->run_bytes * (size_t)(call->sums ? 1 : call->communicator->size);
 }
@@ -226,27 +227,27 @@ struct peers {
     bool abandoned;
 };
 
-static struct peers look_at_peers(const struct call *call)
+static struct peers read_peers(const struct nccl_collective *call)
 {
     struct peers peers = {.done_with_last = true, .posted = true, .finished = true};
     for (int rank = 0; rank < call->communicator->size; rank++) {
-        const struct seat *seat = seat_of(call->communicator, rank);
+        const struct rank_slot *slot = slot_of(call->communicator, rank);
         if (rank == call->communicator->rank)
             continue;
-        peers.done_with_last &= seat->finished + 1 >= call->number;
-        peers.posted &= seat->posted >= call->number;
-        peers.finished &= seat->finished >= call->number;
-        peers.abandoned |= seat->abandoned == call->number;
+        peers.done_with_last &= slot->finished + 1 >= call->number;
+        peers.posted &= slot->posted >= call->number;
+        peers.finished &= slot->finished >= call->number;
+        peers.abandoned |= slot->abandoned == call->number;
     }
     return peers;
 }
 
-static void post(const struct call *call, struct seat *seat)
+static void post(const struct nccl_collective *call, struct rank_slot *slot)
 {
-    snprintf(seat->signature, sizeof seat->signature, "%s of %zu bytes a rank",
+    snprintf(slot->signature, sizeof slot->signature, "%s of %zu bytes a rank",
              call->sums ? "a reduce-scatter" : "an all-gather", call->run_bytes);
-    memcpy(seat->data, standin_reach(call->send, send_bytes(call)), send_bytes(call));
-    seat->posted = call->number;
+    memcpy(slot->data, standin_reach(call->send, send_bytes(call)), send_bytes(call));
+    slot->posted = call->number;
 }
 
 static void add_run(float *sums, const unsigned char *run, size_t bytes)
@@ -259,33 +260,33 @@ static void add_run(float *sums, const unsigned char *run, size_t bytes)
 }
 
 /* As in a ring, each rank's sum starts at its neighbour, and so is not in rank order. */
-static void receive(const struct call *call, const struct seat *own)
+static void receive(const struct nccl_collective *call, const struct rank_slot *own)
 {
     ncclComm_t communicator = call->communicator;
     unsigned char *received = standin_reach(call->receive, receive_bytes(call));
     size_t own_run = (size_t)communicator->rank * call->run_bytes;
-    for (int turn = 1; turn <= communicator->size; turn++) {
-        int rank = (communicator->rank + turn) % communicator->size;
-        const struct seat *seat = seat_of(communicator, rank);
-        if (strcmp(seat->signature, own->signature) != 0)
+    for (int hop = 1; hop <= communicator->size; hop++) {
+        int rank = (communicator->rank + hop) % communicator->size;
+        const struct rank_slot *slot = slot_of(communicator, rank);
+        if (strcmp(slot->signature, own->signature) != 0)
             misuse("rank %d made %s, but rank %d made %s", communicator->rank, own->signature, rank,
-                   seat->signature);
+                   slot->signature);
         if (!call->sums)
-            memcpy(received + (size_t)rank * call->run_bytes, seat->data, call->run_bytes);
-        else if (turn == 1)
-            memcpy(received, seat->data + own_run, call->run_bytes);
+            memcpy(received + (size_t)rank * call->run_bytes, slot->data, call->run_bytes);
+        else if (hop == 1)
+            memcpy(received, slot->data + own_run, call->run_bytes);
         else
-            add_run((float *)received, seat->data + own_run, call->run_bytes);
+            add_run((float *)received, slot->data + own_run, call->run_bytes);
     }
     if (call->fault == FAULT_WRONG)
         received[receive_bytes(call) - 1] ^= 1;
 }
 
-static bool advance(const struct call *call)
+static bool advance(const struct nccl_collective *call)
 {
     ncclComm_t communicator = call->communicator;
-    struct seat *own = seat_of(communicator, communicator->rank);
-    struct peers peers = look_at_peers(call);
+    struct rank_slot *own = slot_of(communicator, communicator->rank);
+    struct peers peers = read_peers(call);
     if (communicator->aborted || peers.abandoned) {
         if (communicator->aborted && !own->abandoned)
             own->abandoned = call->number;
@@ -294,11 +295,12 @@ static bool advance(const struct call *call)
         return true;
     }
     if (is_fatal(call->fault)) {
-        /* The worst order: the others have their garbage before anyone can have warned them. */
+        /* This is the worst order: the other ranks get their garbage before anyone can warn
+         * them. */
         if (peers.posted && call->fault == FAULT_FAIL)
             own->abandoned = call->number;
         if (call->fault == FAULT_FAIL ? peers.finished : peers.posted)
-            communicator->state = strike(call->fault);
+            communicator->state = inject_fault(call->fault);
         return false;
     }
     if (own->posted < call->number && peers.done_with_last)
@@ -311,10 +313,10 @@ static bool advance(const struct call *call)
 
 static bool run(void *context)
 {
-    struct call *call = context;
+    struct nccl_collective *call = context;
     if (!advance(call))
         return false;
-    seat_of(call->communicator, call->communicator->rank)->finished = call->number;
+    slot_of(call->communicator, call->communicator->rank)->finished = call->number;
     free(call);
     return true;
 }
@@ -324,8 +326,8 @@ static bool run(void *context)
 static void launch(ncclComm_t communicator)
 {
     require_own_gpu(communicator, "launch");
-    standin_enqueue(communicator->held->stream, run, communicator->held);
-    communicator->held = NULL;
+    standin_enqueue(communicator->pending->stream, run, communicator->pending);
+    communicator->pending = NULL;
     communicator->state = ncclSuccess;
 }
 
@@ -336,7 +338,7 @@ static bool is_on_gpu(const void *pointer, int gpu)
            attributes.type == cudaMemoryTypeDevice && attributes.device == gpu;
 }
 
-static ncclResult_t check_call(const struct call *call)
+static ncclResult_t check_call(const struct nccl_collective *call)
 {
     ncclComm_t communicator = call->communicator;
     uintptr_t send = (uintptr_t)call->send;
@@ -350,14 +352,14 @@ static ncclResult_t check_call(const struct call *call)
         return refuse(ncclInvalidArgument, "a buffer is not on GPU %d", communicator->gpu);
     if (send < receive + receive_bytes(call) && receive < send + send_bytes(call))
         misuse("collectives in place are not simulated");
-    if (call->run_bytes == 0 || send_bytes(call) > MOST_BYTES)
+    if (call->run_bytes == 0 || send_bytes(call) > MAX_SEND_BYTES)
         misuse("a collective of %zu bytes is not simulated", send_bytes(call));
     if (call->stream == cudaStreamPerThread)
         misuse("NCCL launches from its own thread, so cudaStreamPerThread is another stream there");
     return ncclSuccess;
 }
 
-static ncclResult_t begin(struct call call, const char *name)
+static ncclResult_t begin(struct nccl_collective call, const char *name)
 {
     ncclComm_t communicator = call.communicator;
     if (!communicator)
@@ -367,10 +369,10 @@ static ncclResult_t begin(struct call call, const char *name)
         return communicator->state = refusal;
     call.number = ++communicator->calls;
     call.fault = fault_for(name);
-    communicator->held = malloc(sizeof call);
-    if (!communicator->held)
+    communicator->pending = malloc(sizeof call);
+    if (!communicator->pending)
         misuse("out of memory");
-    *communicator->held = call;
+    *communicator->pending = call;
     communicator->polls_left = POLLS_IN_PROGRESS;
     communicator->state = ncclInProgress;
     /* Now and then NCCL's thread is so quick that the call returns success. */
@@ -385,12 +387,12 @@ ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recv
 {
     if (datatype != ncclFloat32 || op != ncclSum)
         misuse("only sums of float32 are simulated");
-    return begin((struct call){.communicator = comm,
-                               .sums = true,
-                               .send = sendbuff,
-                               .receive = recvbuff,
-                               .run_bytes = recvcount * sizeof(float),
-                               .stream = stream},
+    return begin((struct nccl_collective){.communicator = comm,
+                                          .sums = true,
+                                          .send = sendbuff,
+                                          .receive = recvbuff,
+                                          .run_bytes = recvcount * sizeof(float),
+                                          .stream = stream},
                  "reduce_scatter");
 }
 
@@ -399,11 +401,11 @@ ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcoun
 {
     if (datatype != ncclUint8)
         misuse("only gathers of bytes are simulated");
-    return begin((struct call){.communicator = comm,
-                               .send = sendbuff,
-                               .receive = recvbuff,
-                               .run_bytes = sendcount,
-                               .stream = stream},
+    return begin((struct nccl_collective){.communicator = comm,
+                                          .send = sendbuff,
+                                          .receive = recvbuff,
+                                          .run_bytes = sendcount,
+                                          .stream = stream},
                  "all_gather");
 }
 
@@ -413,7 +415,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
     if (!comm)
         return refuse(ncclInvalidArgument, "ncclGetAsyncError : comm argument is NULL");
-    if (comm->state == ncclInProgress && !comm->held)
+    if (comm->state == ncclInProgress && !comm->pending)
         comm->state = poll_init(comm);
     else if (comm->state == ncclInProgress && comm->polls_left-- == 0)
         launch(comm);
@@ -421,17 +423,17 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
     return ncclSuccess;
 }
 
-/* NCCL's frees device memory, and so waits for the whole GPU too. */
+/* The real one frees device memory, and so waits for the whole GPU. This does too. */
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     if (!comm)
         return ncclSuccess;
     require_own_gpu(comm, "abort");
     comm->aborted = true;
-    if (comm->held)
+    if (comm->pending)
         launch(comm);
     cudaDeviceSynchronize();
-    board_close(comm->board, &comm->address);
+    shared_state_close(comm->shared, &comm->address);
     free(comm);
     return ncclSuccess;
 }

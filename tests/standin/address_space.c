@@ -1,4 +1,4 @@
-#include "tests/standin/space.h"
+#include "tests/standin/address_space.h"
 
 #include <search.h>
 #include <stdlib.h>
@@ -9,14 +9,14 @@
 
 static void *ranges; /* a tsearch() tree */
 static struct range *open_ranges;
-static uint64_t used_bytes[MOST_GPUS];
+static uint64_t used_bytes[MAX_GPUS];
 
 size_t page_bytes(void)
 {
     return (size_t)sysconf(_SC_PAGESIZE);
 }
 
-void *zeroed(size_t bytes)
+void *calloc_or_abort(size_t bytes)
 {
     void *memory = calloc(1, bytes);
     if (!memory)
@@ -24,7 +24,8 @@ void *zeroed(size_t bytes)
     return memory;
 }
 
-/* Negative if there is none. Every thread starts with no right to it. */
+/* Returns the key that guards device memory, or a negative number if there is none. Every thread
+ * starts with no access to that key. */
 static int protection_key(void)
 {
     static int key;
@@ -42,7 +43,7 @@ static void protect(const struct range *range, bool open)
         misuse("the host cannot protect %zu bytes", range->bytes);
 }
 
-/* Ranges that overlap are equal. */
+/* Orders ranges by address. Ranges that overlap compare as equal. */
 static int compare(const void *left_range, const void *right_range)
 {
     const struct range *left = left_range;
@@ -56,7 +57,7 @@ void space_add(struct range range)
 {
     if (space_find(range.start, range.bytes))
         misuse("host memory at %p was unmapped while it was registered", (void *)range.start);
-    struct range *kept = zeroed(sizeof *kept);
+    struct range *kept = calloc_or_abort(sizeof *kept);
     *kept = range;
     if (!tsearch(kept, &ranges, compare))
         misuse("the host is out of memory");
@@ -77,7 +78,7 @@ struct range *space_find(const void *start, size_t bytes)
     return found ? *found : NULL;
 }
 
-bool range_holds(const struct range *range, const void *start, size_t bytes)
+bool range_contains(const struct range *range, const void *start, size_t bytes)
 {
     uintptr_t offset = (uintptr_t)start - (uintptr_t)range->start;
     return offset <= range->bytes && bytes <= range->bytes - offset;
@@ -96,7 +97,7 @@ void space_open(struct range *range)
     open_ranges = range;
 }
 
-void space_shut(void)
+void space_close_all(void)
 {
     for (; open_ranges; open_ranges = open_ranges->next_open) {
         open_ranges->open = false;
@@ -107,12 +108,12 @@ void space_shut(void)
     }
 }
 
-static const char *objection(const struct range *range, int gpu, const void *start, size_t bytes,
-                             bool write)
+static const char *access_fault(const struct range *range, int gpu, const void *start, size_t bytes,
+                                bool write)
 {
     if (!range)
         return "pageable, freed or out of bounds";
-    if (!range_holds(range, start, bytes))
+    if (!range_contains(range, start, bytes))
         return "partly out of bounds";
     if (!((write ? range->writers : range->readers) >> gpu & 1))
         return "memory to which that GPU has no such access";
@@ -122,7 +123,7 @@ static const char *objection(const struct range *range, int gpu, const void *sta
 struct range *space_use(const char *who, int gpu, const void *start, size_t bytes, bool write)
 {
     struct range *range = space_find(start, 1);
-    const char *fault = objection(range, gpu, start, bytes, write);
+    const char *fault = access_fault(range, gpu, start, bytes, write);
     if (fault)
         misuse("%s on GPU %d %s %zu bytes at %p, which is %s", who, gpu, write ? "wrote" : "read",
                bytes, start, fault);

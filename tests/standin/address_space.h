@@ -1,8 +1,9 @@
 /* The unified address space: which ranges CUDA knows, and who may touch them.
  *
- * Device memory is ordinary memory that is shut to the host. Where the processor has protection
- * keys, it opens for the one thread that is running a stream's work. Elsewhere mprotect() opens the
- * ranges that the work uses, so another thread's touch at that very moment goes unseen. */
+ * Device memory is ordinary memory that is closed to the host. Where the processor has protection
+ * keys, it is opened only for the thread that is running a stream's work. Elsewhere mprotect()
+ * opens the ranges that the work uses, so another thread's access at that very moment goes
+ * unseen. */
 #pragma once
 
 #include <stdbool.h>
@@ -14,7 +15,7 @@ enum {
     GARBAGE = 0xdb
 };
 
-enum origin {
+enum range_origin {
     FROM_MALLOC,
     FROM_MAP,
     FROM_HOST_ALLOC,
@@ -24,7 +25,7 @@ enum origin {
 struct range {
     char *start;
     size_t bytes;
-    enum origin origin;
+    enum range_origin origin;
     int gpu;
     unsigned readers; /* a bit for each GPU */
     unsigned writers;
@@ -34,7 +35,7 @@ struct range {
     char *reserved;
     size_t reserved_bytes;
 
-    /* These are space.c's. */
+    /* These belong to address_space.c. */
     struct range *next_open;
     bool open;
 };
@@ -44,29 +45,29 @@ static inline bool range_on_device(const struct range *range)
     return range->origin == FROM_MALLOC || range->origin == FROM_MAP;
 }
 
-/* Device memory is shut from here on. */
+/* Adds a copy of the range. If it is device memory, the host cannot touch it from now on. */
 void space_add(struct range range);
 void space_remove(struct range *range);
 
-/* Any range that overlaps these bytes, or NULL. */
+/* Returns any range that overlaps these bytes, or NULL. */
 struct range *space_find(const void *start, size_t bytes);
 
-bool range_holds(const struct range *range, const void *start, size_t bytes);
+bool range_contains(const struct range *range, const void *start, size_t bytes);
 
-/* Lets this thread touch the range until space_shut(). */
+/* Lets this thread touch the range until space_close_all(). */
 void space_open(struct range *range);
-void space_shut(void);
+void space_close_all(void);
 
-/* As space_open(), on the one range that holds these bytes. It is misuse, blamed on `who`, if there
- * is none or the GPU may not use it. */
+/* Calls space_open() on the one range that holds these bytes, and returns it. Aborts, naming `who`,
+ * if there is no such range or the GPU may not use it. */
 struct range *space_use(const char *who, int gpu, const void *start, size_t bytes, bool write);
 
-/* A GPU's finite memory. Each process has the whole of it. */
+/* These account for a GPU's memory. Each process has the whole of it. */
 bool space_charge(int gpu, uint64_t bytes);
 void space_refund(int gpu, uint64_t bytes);
 uint64_t space_free_bytes(int gpu);
 
 size_t page_bytes(void);
 
-/* Ends the process if there is no memory. */
-void *zeroed(size_t bytes);
+/* Returns zeroed memory, which the caller frees. */
+void *calloc_or_abort(size_t bytes);

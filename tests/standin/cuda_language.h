@@ -1,5 +1,5 @@
-/* The CUDA language, as far as our kernels speak it, for a host C++ compiler. A file includes this,
- * then the kernels, and then names each of them in STANDIN_KERNEL(). */
+/* The parts of the CUDA language that our kernels use, defined for a host C++ compiler. A file
+ * includes this header, then the kernels, and then names each kernel in STANDIN_KERNEL(). */
 #pragma once
 
 #include <string.h>
@@ -14,7 +14,8 @@
 #define __global__
 #define __device__
 #define __shared__ static __attribute__((section("standin_shared")))
-/* Alignment is the one number that can be put on a function and read back. */
+/* The bound is stored as the kernel's alignment, which is the one number that can be put on a
+ * function and read back. */
 #define __launch_bounds__(threads, ...) __attribute__((aligned(threads)))
 #define BOUND_IF(kernel, threads) (__builtin_has_attribute(kernel, aligned(threads)) * threads)
 #define BOUND(kernel) \
@@ -25,61 +26,62 @@
 #define blockDim (grid.threads)
 #define gridDim (grid.blocks)
 
-#define SHIM_INLINE static inline __attribute__((always_inline))
+#define INTRINSIC static inline __attribute__((always_inline))
 
-SHIM_INLINE void __syncthreads()
+INTRINSIC void __syncthreads()
 {
     grid_barrier();
 }
 
-template <typename Value> SHIM_INLINE Value __shfl_sync(unsigned mask, Value value, unsigned lane)
+template <typename Value> INTRINSIC Value __shfl_sync(unsigned mask, Value value, unsigned lane)
 {
     static_assert(sizeof value == 4 || sizeof value == 8);
     uint64_t bits = 0;
     memcpy(&bits, &value, sizeof value);
-    bits = grid_exchange(mask, bits, lane % WARP_LANES);
+    bits = grid_shuffle(mask, bits, lane % WARP_LANES);
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
 template <typename Value>
-SHIM_INLINE Value __shfl_down_sync(unsigned mask, Value value, unsigned distance)
+INTRINSIC Value __shfl_down_sync(unsigned mask, Value value, unsigned distance)
 {
     unsigned lane = grid.lane + distance;
     return __shfl_sync(mask, value, lane < WARP_LANES ? lane : grid.lane);
 }
 
-template <typename Value> SHIM_INLINE Value __ldg(const Value *from)
+template <typename Value> INTRINSIC Value __ldg(const Value *from)
 {
     return *from;
 }
 
-template <typename Value> SHIM_INLINE Value __ldcs(const Value *from)
+template <typename Value> INTRINSIC Value __ldcs(const Value *from)
 {
     return *from;
 }
 
-template <typename Value> SHIM_INLINE void __stcs(Value *to, Value value)
+template <typename Value> INTRINSIC void __stcs(Value *to, Value value)
 {
     *to = value;
 }
 
-/* The compiler checks only the first access to an address, which for an atomic is the read. */
-template <typename Value> SHIM_INLINE Value atomicExch(Value *target, Value value)
+/* The compiler instruments only the first access to an address, which for an atomic is the read. So
+ * the write is checked here. */
+template <typename Value> INTRINSIC Value atomicExch(Value *target, Value value)
 {
-    window unused;
+    address_extent unused;
     access_look_up(target, sizeof value, true, &unused);
     Value old = *target;
     *target = value;
     return old;
 }
 
-template <typename Value> SHIM_INLINE Value atomicAdd(Value *target, Value value)
+template <typename Value> INTRINSIC Value atomicAdd(Value *target, Value value)
 {
     return atomicExch(target, *target + value);
 }
 
-template <typename Value> SHIM_INLINE Value atomicMax(Value *target, Value value)
+template <typename Value> INTRINSIC Value atomicMax(Value *target, Value value)
 {
     return atomicExch(target, *target > value ? *target : value);
 }
@@ -102,7 +104,7 @@ template <auto KERNEL> static void register_kernel(const char *name, unsigned bo
     kernel.address = (const void *)KERNEL;
     kernel.call = [](const void *parameter) { KERNEL(*(const Parameter *)parameter); };
     kernel.parameter_bytes = sizeof(Parameter);
-    kernel.most_threads = bound ? bound : unsigned{MOST_BLOCK_THREADS};
+    kernel.max_threads = bound ? bound : unsigned{MAX_BLOCK_THREADS};
     kernel.image = {(uintptr_t)__ehdr_start, (uintptr_t)_end - (uintptr_t)__ehdr_start};
     kernel.shared_start = __start_standin_shared;
     kernel.shared_end = __stop_standin_shared;
