@@ -103,7 +103,7 @@ static int stop_shards(struct launch *launch, int exit_status, struct status *st
     /* The Ctrl-C that ended the command may have ended a `tee` too. */
     signal(SIGPIPE, SIG_IGN);
     struct last_save save = {.quiet_until_ms = system_now_ms() + QUIET_SAVE_MS};
-    if (launch_stop(launch, &(struct timeout){awaits_save, &save}, status))
+    if (launch_stop(launch, &(struct save_waiter){awaits_save, &save}, status))
         return exit_status;
     if (save.interrupted)
         return EXIT_SIGNALLED + SIGINT;

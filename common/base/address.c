@@ -26,8 +26,8 @@ static bool parse_ipv6(const char *host, struct in6_addr *ip)
     return inet_pton(AF_INET6, bare, ip) == 1;
 }
 
-/* Says what is wrong with `text`, or else fills `address` and returns NULL. */
-static const char *split(const char *text, struct address *address)
+/* Fills `address` and returns NULL, or else returns what is wrong with `text`. */
+static const char *parse(const char *text, struct address *address)
 {
     if (strstr(text, "://"))
         return "it is a URL";
@@ -55,7 +55,7 @@ bool address_parse(const char *text, struct address *address, struct status *sta
         return fail(status, CODE_INVALID, "\"%s...\" is longer than an address may be, %u bytes",
                     shown, MAX_ADDRESS_BYTES);
     struct address parsed;
-    const char *fault = split(text, &parsed);
+    const char *fault = parse(text, &parsed);
     if (fault)
         return fail(status, CODE_INVALID,
                     "\"%s\" is not an address: %s; write HOST:PORT, such as " DEFAULT_ADDRESS

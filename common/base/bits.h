@@ -1,4 +1,4 @@
-/* Sets of small numbers, as the wire has them: bit i % 8 of byte i / 8 stands for i. */
+/* Bit sets in the layout that the wire uses: the number i is bit i % 8 of byte i / 8. */
 #pragma once
 
 #include <stdbool.h>

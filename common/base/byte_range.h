@@ -1,9 +1,9 @@
+/* A read-only range of memory, at any alignment. */
 #pragma once
 
 #include <stdint.h>
 
-/* Bytes at any alignment. `data` may be NULL if `bytes` is 0. */
 struct byte_range {
-    const void *data;
+    const void *data; /* may be NULL if `bytes` is 0 */
     uint64_t bytes;
 };

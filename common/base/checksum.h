@@ -1,4 +1,5 @@
-/* XXH3. On x86 the second header redirects its functions to ones that use the widest vectors. */
+/* Includes the XXH3 hash. On x86, the second header redirects its functions to versions that use
+ * the widest vectors that the processor has. */
 #pragma once
 
 #include <xxhash.h>

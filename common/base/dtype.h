@@ -34,7 +34,8 @@ static inline const char *dtype_name(enum dtype dtype)
     return names[dtype];
 }
 
-/* Whether a parameter may have this type. Kernels compute with these and only copy the rest. */
+/* Returns whether a parameter may have this type. Kernels compute with these types, and only copy
+ * the other ones. */
 static inline bool dtype_is_trainable(enum dtype dtype)
 {
     return dtype == DTYPE_F32 || dtype == DTYPE_BF16 || dtype == DTYPE_F16;

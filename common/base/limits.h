@@ -1,21 +1,23 @@
 /* The sizes that Stepwell is built around, and the limits on what peers and users may ask for. A
- * server's flags can set some of them lower, and do by default. */
+ * server's flags can set some of the limits lower, and their defaults do. */
 #pragma once
 
 #include <stdint.h>
 
 #define PROTOCOL_VERSION 2U
 
-/* The unit of ownership and of a norm's fixed order. Changing it changes results' last bits. */
+/* A chunk is the unit in which shards own a tensor, and in which a norm is summed in a fixed order.
+ * Changing its size changes the last bits of results. */
 #define CHUNK_ELEMENTS 1024U
-/* The least that a message carries. Several buckets may be fused into one. */
+/* A bucket is the least that a message carries. Several buckets may be fused into one message. */
 #define BUCKET_ELEMENTS (32U * CHUNK_ELEMENTS)
 #define MAX_BUCKET_ELEMENTS (1024U * CHUNK_ELEMENTS)
-/* gRPC moves messages of 256 KiB to 1 MiB fastest. The most is within any --max-message-mib. */
+/* The default and the largest size of a fused message. gRPC moves messages of 256 KiB to 1 MiB
+ * fastest, and the largest size fits within any --max-message-mib. */
 #define FUSION_BYTES (512U << 10)
 #define MAX_FUSION_KIB 2048U
 
-#define RENDEZVOUS_BYTES 128U /* of an ncclUniqueId */
+#define RENDEZVOUS_BYTES 128U /* the size of an ncclUniqueId */
 
 #define MAX_SHARDS 1024U
 #define MAX_TRAINERS 1024U
@@ -27,7 +29,8 @@
 #define MAX_CLIPS 16384U
 #define MAX_SKIPS_IN_A_ROW 100U
 
-/* A comparison's answer, with a new value beside it, fits within any --max-message-mib. */
+/* These limits keep a comparison's answer, with one more value beside it, within any
+ * --max-message-mib. */
 #define MAX_COMPARED_BYTES (512U << 10)
 #define MAX_DISTINCT_VALUES 4U
 
@@ -43,10 +46,10 @@
 #define MAX_ALIASES 1024U
 #define MAX_METRICS 64U
 #define MAX_EXTRA_BYTES (1U << 20)
-/* Writers in a lineage. Retention keeps the checkpoints of any that are older. */
+/* The most writers that a lineage remembers. Retention keeps the checkpoints of older writers. */
 #define MAX_ANCESTORS 256U
 
-/* A long wait is logged after this, and again each time that it has doubled. */
+/* A long wait is logged after this time, and again whenever its length has doubled. */
 #define FIRST_WARNING_MS 30000U
 
 #define DEFAULT_ADDRESS "127.0.0.1:7470"

@@ -33,9 +33,9 @@ struct log_time log_time(void)
 {
     time_t now = time(NULL);
     struct tm utc;
-    struct log_time round_id;
-    strftime(round_id.text, sizeof round_id.text, "%FT%TZ", gmtime_r(&now, &utc));
-    return round_id;
+    struct log_time formatted;
+    strftime(formatted.text, sizeof formatted.text, "%FT%TZ", gmtime_r(&now, &utc));
+    return formatted;
 }
 
 void log_to_stderr(void *context, enum log_level level, const char *line)

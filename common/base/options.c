@@ -16,13 +16,13 @@ enum {
     HELP_COLUMNS = 80,
 };
 
-struct variable {
+struct variable_name {
     char name[NAME_BYTES];
 };
 
-static struct variable variable_of(const struct flag *flag)
+static struct variable_name variable_of(const struct flag *flag)
 {
-    struct variable variable;
+    struct variable_name variable;
     text_format(variable.name, sizeof variable.name, "STEPWELL_%s", flag->name);
     for (char *letter = variable.name; *letter; letter++)
         *letter = (char)(*letter == '-' ? '_' : toupper((unsigned char)*letter));
@@ -31,7 +31,8 @@ static struct variable variable_of(const struct flag *flag)
 
 /* ---- Values */
 
-/* strtod() alone would also take spaces, signs, hexadecimal and "nan". */
+/* Parses a number within the flag's range. It may hold only `characters`, since strtod() alone
+ * would also take spaces, signs, hexadecimal and "nan". */
 static bool read_decimal(const struct flag *flag, const char *text, const char *characters,
                          double *value)
 {
@@ -41,7 +42,8 @@ static bool read_decimal(const struct flag *flag, const char *text, const char *
     return plain && *value >= flag->least && *value <= flag->most;
 }
 
-static bool store(const struct flag *flag, const char *text, void *field, struct status *status)
+static bool parse_value(const struct flag *flag, const char *text, void *field,
+                        struct status *status)
 {
     char shown[SHOWN_BYTES];
     text_escape(shown, sizeof shown, text);
@@ -83,19 +85,27 @@ static bool store(const struct flag *flag, const char *text, void *field, struct
     return true;
 }
 
-/* `given` is the command line's value, or NULL. A variable that it hides is never looked at. */
-static bool settle(const struct flag *flag, const char *given, void *values, struct status *status)
+/* Fills a flag's field from `given`, which is the command line's value or NULL, or else from its
+ * variable or its default. A variable that the command line overrides is not even checked. */
+static bool resolve_flag(const struct flag *flag, const char *given, void *values,
+                         struct status *status)
 {
     void *field = (char *)values + flag->offset;
-    if (given)
-        return store(flag, given, field, status) ||
-               fail(status, CODE_INVALID, "--%s: %s", flag->name, status->message);
-    struct variable variable = variable_of(flag);
+    if (given) {
+        if (!parse_value(flag, given, field, status))
+            return fail(status, CODE_INVALID, "--%s: %s", flag->name, status->message);
+        return true;
+    }
+    struct variable_name variable = variable_of(flag);
     const char *inherited = flag->no_variable ? NULL : getenv(variable.name);
-    if (inherited && inherited[0])
-        return store(flag, inherited, field, status) ||
-               fail(status, CODE_INVALID, "%s: %s", variable.name, status->message);
-    return !flag->fallback || store(flag, flag->fallback, field, status);
+    if (inherited && inherited[0]) {
+        if (!parse_value(flag, inherited, field, status))
+            return fail(status, CODE_INVALID, "%s: %s", variable.name, status->message);
+        return true;
+    }
+    if (flag->default_text)
+        return parse_value(flag, flag->default_text, field, status);
+    return true;
 }
 
 /* ---- Help */
@@ -118,8 +128,8 @@ static void print_flag(const struct flag *flag, FILE *stream)
         fprintf(stream, " %s", flag->placeholder);
     if (!flag->no_variable)
         fprintf(stream, "  [%s]", variable_of(flag).name);
-    if (flag->fallback)
-        fprintf(stream, "  (default: %s)", flag->fallback);
+    if (flag->default_text)
+        fprintf(stream, "  (default: %s)", flag->default_text);
     fputc('\n', stream);
     print_wrapped(stream, HELP_INDENT, flag->help);
 }
@@ -137,7 +147,7 @@ void options_print_help(const struct usage *usage, FILE *stream)
     fputs("  --help\n  --version\n", stream);
 }
 
-static void answer_if_question(const struct usage *usage, const char *argument)
+static void exit_if_help_or_version(const struct usage *usage, const char *argument)
 {
     if (strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0)
         options_print_help(usage, stdout);
@@ -180,7 +190,7 @@ static bool take_flag(const struct usage *usage, int argc, char **argv, int *nex
                       const char **given, struct status *status)
 {
     const char *argument = argv[(*next)++];
-    answer_if_question(usage, argument);
+    exit_if_help_or_version(usage, argument);
     const struct flag *flag = find_flag(usage, argument);
     if (!flag)
         return refuse_argument(usage, argument, status);
@@ -220,7 +230,7 @@ int options_parse(const struct usage *usage, int argc, char **argv, void *values
     if (next < argc && !usage->operands)
         return refuse_argument(usage, argv[next], status);
     for (size_t i = 0; i < count; i++)
-        if (!settle(&usage->flags[i], given[i], values, status))
+        if (!resolve_flag(&usage->flags[i], given[i], values, status))
             return 0;
     return next;
 }

@@ -1,5 +1,6 @@
-/* The one way that errors travel. A function that can fail returns false (or NULL) and fills its
- * caller's status at the cause, with a message that says what went wrong and what to do. */
+/* The one way in which errors are reported. A function that can fail returns false (or NULL). The
+ * code that finds the cause fills in the caller's status, with a message that says what went wrong
+ * and what to do about it. */
 #pragma once
 
 #include <stdbool.h>
@@ -22,7 +23,7 @@ enum code {
     CODE_UNAVAILABLE = 14,
     CODE_DATA_LOSS = 15,
     CODE_UNAUTHENTICATED = 16,
-    CODE_REJOINED = 100, /* ours, and never on the wire */
+    CODE_REJOINED = 100, /* not one of gRPC's, and never sent */
 };
 
 enum {
@@ -34,7 +35,8 @@ struct status {
     char message[STATUS_MESSAGE_BYTES];
 };
 
-/* The arguments may point into the status's own message, to add context to it. */
+/* Sets the code and the message. The arguments may point into the status's own message, so a caller
+ * can add context to an error. */
 __attribute__((format(printf, 3, 4))) void status_set(struct status *status, enum code code,
                                                       const char *format, ...);
 
@@ -44,7 +46,8 @@ void status_set_memory(struct status *status);
  * been true, such as "a decision needs every shard's vote". */
 void status_set_invariant(struct status *status, const char *invariant);
 
-/* For `return fail(status, code, format, ...)`. Macros, so that analysers see the false. */
+/* These set the status and yield false, as in `return fail(status, code, format, ...)`. They are
+ * macros so that static analysers can see the result. */
 #define fail(...) (status_set(__VA_ARGS__), false)
 #define fail_memory(status) (status_set_memory(status), false)
 #define fail_invariant(status, invariant) (status_set_invariant(status, invariant), false)

@@ -49,9 +49,10 @@ bool system_start_thread(pthread_t *thread, void *(*run)(void *), void *context,
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = pthread_create(thread, NULL, run, context);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error == 0 ||
-           fail(status, CODE_EXHAUSTED, "cannot start a thread: %s; raise the limit on processes",
-                strerror(error));
+    if (error)
+        return fail(status, CODE_EXHAUSTED,
+                    "cannot start a thread: %s; raise the limit on processes", strerror(error));
+    return true;
 }
 
 void system_offer_memory(void *memory, uint64_t bytes)

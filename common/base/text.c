@@ -8,7 +8,7 @@ enum {
     MAX_LISTED = 8
 };
 
-/* The bytes in the character at `text`, or 0 if it is not well-formed UTF-8. */
+/* Returns the length of the character at `text`, or 0 if it is not well-formed UTF-8. */
 static size_t character_bytes(const char *text)
 {
     static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
@@ -33,6 +33,7 @@ void text_vformat(char *text, size_t size, const char *format, va_list arguments
     int length = vsnprintf(text, size, format, arguments);
     if (length < 0 || (size_t)length < size || size < 2)
         return;
+    /* The text was cut short. Drop its last character if only a part of that is left. */
     size_t last = size - 2;
     while (last > 0 && (text[last] & 0xc0) == 0x80)
         last--;

@@ -1,4 +1,5 @@
-/* Text in fixed buffers. What does not fit is cut at a character's edge, so UTF-8 stays valid. */
+/* Formats text in fixed buffers. Text that does not fit is cut between characters, so that UTF-8
+ * stays valid. */
 #pragma once
 
 #include <stdarg.h>
@@ -19,14 +20,16 @@ void text_append_list(char *text, size_t size, const char *noun, const uint32_t 
 
 bool text_is_utf8(const char *text);
 
-/* Copies a stranger's text for a terminal or a log line: control characters and bytes that are not
- * UTF-8 become \xNN. */
+/* Copies untrusted text so that it is safe for a terminal or a log line: control characters, and
+ * bytes that are not UTF-8, become \xNN. */
 void text_escape(char *escaped, size_t size, const char *text);
 
-/* Reads 1, true, yes or on, or their opposites, in any case. */
+/* Parses 1, true, yes or on, or their opposites, in upper or lower case. Returns false for any
+ * other text. */
 bool text_to_switch(const char *text, bool *value);
 
-/* Such as "1.5 GiB". Returned by value, for use inside a format call. */
+/* Formats a size, such as "1.5 GiB". The text is returned by value, for use inside a format
+ * call. */
 struct byte_size {
     char text[24];
 };

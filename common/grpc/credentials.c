@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum {
-    /* A system's whole bundle of authorities is a fifth of this. */
+    /* A system's whole bundle of certificate authorities is about a fifth of this size. */
     MAX_FILE_BYTES = 1 << 20
 };
 
@@ -33,15 +33,17 @@ static bool check_text(const char *what, const char *path, const char *text, siz
     return true;
 }
 
-/* The caller frees it. A file that cannot be read goes unnamed: its "path" may be the secret
- * itself. */
+/* Returns a file's text without any byte order mark, for the caller to free. The error for a file
+ * that cannot be read leaves out the path, in case the user gave the secret itself as the path. */
 static char *read_text(const char *what, const char *path, struct status *status)
 {
     char *text = malloc(MAX_FILE_BYTES + 2);
     FILE *file = text ? fopen(path, "re") : NULL;
-    size_t bytes = file ? fread(text, 1, MAX_FILE_BYTES + 1, file) : 0;
-    bool ok = file && !ferror(file);
-    if (!ok)
+    size_t bytes = 0;
+    if (file)
+        bytes = fread(text, 1, MAX_FILE_BYTES + 1, file);
+    bool was_read = file && !ferror(file);
+    if (!was_read)
         status_set(status, CODE_INVALID, "cannot read the %s: %s; %s", what, strerror(errno),
                    errno == EACCES ? "let this process's user read it"
                                    : "give the path of a file, not what it holds");
@@ -49,26 +51,28 @@ static char *read_text(const char *what, const char *path, struct status *status
         fclose(file);
     if (text)
         text[bytes] = '\0';
-    if (!ok || !check_text(what, path, text, bytes, status)) {
+    if (!was_read || !check_text(what, path, text, bytes, status)) {
         free_secret(text);
         return NULL;
     }
     size_t mark = strlen(BYTE_ORDER_MARK);
-    return strncmp(text, BYTE_ORDER_MARK, mark) == 0 ? memmove(text, text + mark, bytes - mark + 1)
-                                                     : text;
+    if (strncmp(text, BYTE_ORDER_MARK, mark) == 0)
+        memmove(text, text + mark, bytes - mark + 1);
+    return text;
 }
 
 /* ---- Tokens */
 
+/* Adds the token on one line of a file, unless the line is blank or a comment. */
 static bool add_token(struct tokens *tokens, const char *line, const char *path,
                       struct status *status)
 {
     line += strspn(line, BLANKS);
+    if (!*line || *line == '#')
+        return true;
     size_t bytes = 0;
     while (line[bytes] > ' ' && line[bytes] <= '~')
         bytes++;
-    if (!*line || *line == '#')
-        return true;
     if (line[bytes + strspn(line + bytes, BLANKS)] || bytes < MIN_TOKEN_BYTES ||
         bytes > MAX_TOKEN_BYTES)
         return fail(status, CODE_INVALID,
@@ -96,9 +100,12 @@ bool tokens_load(struct tokens *tokens, const char *what, const char *path, stru
         ok = add_token(tokens, strsep(&rest, "\n"), path, status);
     explicit_bzero(text, bytes);
     free(text);
-    return ok &&
-           (tokens->count > 0 ||
-            fail(status, CODE_INVALID, "%s has no token; `openssl rand -hex 32` makes one", path));
+    if (!ok)
+        return false;
+    if (tokens->count == 0)
+        return fail(status, CODE_INVALID, "%s has no token; `openssl rand -hex 32` makes one",
+                    path);
+    return true;
 }
 
 bool tokens_have(const struct tokens *tokens, const struct token *token)
@@ -115,7 +122,7 @@ bool tokens_have(const struct tokens *tokens, const struct token *token)
 
 /* ---- Credentials */
 
-static const char *variable(const char *name)
+static const char *nonempty_variable(const char *name)
 {
     const char *value = getenv(name);
     return value && *value ? value : NULL;
@@ -124,8 +131,9 @@ static const char *variable(const char *name)
 struct credential_files credential_files_from_environment(void)
 {
     return (struct credential_files){
-        variable("STEPWELL_TLS_CA"), variable("STEPWELL_TLS_CERT"), variable("STEPWELL_TLS_KEY"),
-        variable("STEPWELL_TLS_SERVER_NAME"), variable("STEPWELL_TOKEN_FILE")};
+        nonempty_variable("STEPWELL_TLS_CA"), nonempty_variable("STEPWELL_TLS_CERT"),
+        nonempty_variable("STEPWELL_TLS_KEY"), nonempty_variable("STEPWELL_TLS_SERVER_NAME"),
+        nonempty_variable("STEPWELL_TOKEN_FILE")};
 }
 
 bool is_credential_variable(const char *entry)
@@ -150,9 +158,11 @@ static bool load_pem(char **pem, const char *what, const char *path, const char 
     if (strstr(*pem, "ENCRYPTED"))
         return fail(status, CODE_INVALID, "the %s %s has a passphrase; give one without", what,
                     path);
-    return strstr(*pem, label) ||
-           fail(status, CODE_INVALID, "the %s %s has no line that ends with \"%s\"; give it in PEM",
-                what, path, label);
+    if (!strstr(*pem, label))
+        return fail(status, CODE_INVALID,
+                    "the %s %s has no line that ends with \"%s\"; give it in PEM", what, path,
+                    label);
+    return true;
 }
 
 bool credentials_load(struct credentials *credentials, const struct credential_files *files,
@@ -163,26 +173,39 @@ bool credentials_load(struct credentials *credentials, const struct credential_f
         return fail(status, CODE_INVALID,
                     "a TLS certificate and its key go together; give both STEPWELL_TLS_CERT and "
                     "STEPWELL_TLS_KEY, or their flags");
+    if (!load_pem(&credentials->ca, "TLS authority", files->ca, "CERTIFICATE-----", status))
+        return false;
+    if (!load_pem(&credentials->certificate, "TLS certificate", files->certificate,
+                  "CERTIFICATE-----", status))
+        return false;
+    if (!load_pem(&credentials->key, "TLS key", files->key, "PRIVATE KEY-----", status))
+        return false;
+
     struct tokens tokens;
-    bool ok = load_pem(&credentials->ca, "TLS authority", files->ca, "CERTIFICATE-----", status) &&
-              load_pem(&credentials->certificate, "TLS certificate", files->certificate,
-                       "CERTIFICATE-----", status) &&
-              load_pem(&credentials->key, "TLS key", files->key, "PRIVATE KEY-----", status) &&
-              tokens_load(&tokens, "token file", files->token, status);
-    if (ok)
+    bool loaded = tokens_load(&tokens, "token file", files->token, status);
+    if (loaded)
         credentials->token = tokens.all[0];
     explicit_bzero(&tokens, sizeof tokens);
-    credentials->server_name = ok && files->server_name ? strdup(files->server_name) : NULL;
-    return ok && (credentials->server_name || !files->server_name || fail_memory(status));
+    if (!loaded)
+        return false;
+
+    if (files->server_name) {
+        credentials->server_name = strdup(files->server_name);
+        if (!credentials->server_name)
+            return fail_memory(status);
+    }
+    return true;
 }
 
 bool credentials_load_caller(struct credentials *credentials, const struct credential_files *files,
                              struct status *status)
 {
-    return credentials_load(credentials, files, status) &&
-           (files->ca || !(files->certificate || files->server_name) ||
-            fail(status, CODE_INVALID,
-                 "TLS needs an authority by which to trust the shards; set STEPWELL_TLS_CA"));
+    if (!credentials_load(credentials, files, status))
+        return false;
+    if (!files->ca && (files->certificate || files->server_name))
+        return fail(status, CODE_INVALID,
+                    "TLS needs an authority by which to trust the shards; set STEPWELL_TLS_CA");
+    return true;
 }
 
 void credentials_free(struct credentials *credentials)

@@ -1,5 +1,5 @@
-/* What a process proves itself with, and whom it trusts, read from files. No message shows a
- * secret, or any part of a file that might be one. */
+/* Reads a process's TLS certificates and bearer tokens from files. No error message shows a secret,
+ * or any part of a file that might be one. */
 #pragma once
 
 #include <stddef.h>
@@ -12,39 +12,42 @@ enum {
     MAX_TOKENS = 8,
 };
 
-/* Zero to its end, so that comparing two takes the same time whatever they hold. */
+/* The text is padded with zeros, so that comparing two tokens takes the same time whatever they
+ * hold. */
 struct token {
     char text[MAX_TOKEN_BYTES + 1];
 };
 
-/* A file has one a line, so that an old and a new can both be good for a while. */
+/* The tokens of one file, which has one on each line. Several are allowed so that an old and a new
+ * token can both be valid for a while. */
 struct tokens {
     size_t count;
     struct token all[MAX_TOKENS];
 };
 
-/* A NULL path gives none. `what` names the file in errors. */
+/* Reads a token file. A NULL path gives no tokens. `what` describes the file in errors. */
 bool tokens_load(struct tokens *tokens, const char *what, const char *path, struct status *status);
 
-/* In constant time. */
+/* Returns whether `token` is among `tokens`, in constant time. */
 bool tokens_have(const struct tokens *tokens, const struct token *token);
 
-/* Any may be NULL. */
+/* Where to find the credentials. Any field may be NULL. */
 struct credential_files {
-    const char *ca; /* with it, calls are made over TLS */
+    const char *ca; /* if given, calls are made over TLS */
     const char *certificate;
     const char *key;
     const char *server_name; /* to expect in certificates, in place of the host that is dialled */
     const char *token;
 };
 
-/* From STEPWELL_TLS_CA and its like. */
+/* Reads the paths from STEPWELL_TLS_CA and the related variables. */
 struct credential_files credential_files_from_environment(void);
 
-/* Whether "NAME=VALUE" sets one of those, or a server's other token files. */
+/* Returns whether the environment entry "NAME=VALUE" sets one of those variables, or names one of a
+ * server's other token files. */
 bool is_credential_variable(const char *entry);
 
-/* All zero is none. It owns its strings. */
+/* The contents of the files. The struct owns its strings, and all zeros means no credentials. */
 struct credentials {
     char *ca;
     char *certificate;
@@ -53,11 +56,12 @@ struct credentials {
     struct token token; /* empty for none */
 };
 
-/* On failure they still need freeing. */
+/* Reads the files. The caller frees the credentials even if this fails. */
 bool credentials_load(struct credentials *credentials, const struct credential_files *files,
                       struct status *status);
 
-/* The same, for a process that only makes calls. */
+/* As credentials_load(), for a process that only makes calls. It also refuses TLS settings that
+ * come without an authority, since they would have no effect. */
 bool credentials_load_caller(struct credentials *credentials, const struct credential_files *files,
                              struct status *status);
 void credentials_free(struct credentials *credentials);

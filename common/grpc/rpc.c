@@ -20,20 +20,24 @@
 #include "common/grpc/rpc_call.h"
 
 enum {
-    /* What a stream that nobody reads can take in, at first and once gRPC has grown its window. */
+    /* The flow-control window, which is how much a stream that nobody reads can take in: at first,
+     * and once gRPC has grown it. */
     WINDOW_BYTES = 4 << 20,
     GROWN_WINDOW_BYTES = 32 << 20,
-    /* gRPC buffers an oversized message whole before it refuses it, unless a quota stops it. */
+    /* gRPC buffers an oversized message whole before it refuses it, unless a memory quota stops it.
+     * The quota has room for this many of the largest messages, and this many windows for each
+     * call. */
     QUOTA_MESSAGES = 6,
     QUOTA_CALL_WINDOWS = 2,
     KEPT_HEAP_BYTES = 32 << 20,
-    KEEPALIVE_MS = 10000,
+    KEEPALIVE_INTERVAL_MS = 10000,
     KEEPALIVE_TIMEOUT_MS = 20000,
-    /* A connection with no call is counted by no limit, so it does not get to stay. */
-    IDLE_CONNECTION_MS = 60000,
+    /* No limit counts a connection that has no call, so such a connection is closed after this
+     * time. */
+    IDLE_CONNECTION_TIMEOUT_MS = 60000,
     MAX_PENDING_CALLS = 8 * (MAX_TRAINERS + MAX_SHARDS),
-    SWEEP_MS = 1000,
-    FAREWELL_MS = 500,
+    SWEEP_INTERVAL_MS = 1000,
+    CLOSE_TIMEOUT_MS = 500,
     MAX_EVENTS_AT_ONCE = 256,
 };
 
@@ -42,8 +46,10 @@ struct rpc {
     grpc_completion_queue *queue;
     struct call_list calls;
     uint64_t swept_ms;
-    grpc_channel *nowhere; /* with `bell`, a call on it; NULL until the first rpc_wake() */
-    grpc_call *bell;
+
+    /* A call that goes nowhere, for rpc_wake(). Both are NULL until that is first used. */
+    grpc_channel *wake_channel;
+    grpc_call *wake_call;
 
     grpc_server *server;
     bool serving;
@@ -51,6 +57,7 @@ struct rpc {
     bool window_grows;
     grpc_resource_quota *quota;
     size_t quota_calls;
+    /* gRPC fills these in when the next call arrives, and then completes `on_request`. */
     struct completion on_request;
     grpc_call *request;
     grpc_call_details request_details;
@@ -61,14 +68,15 @@ static const struct {
     const char *key;
     int value;
 } SETTINGS[] = {
-    /* The window is what holds back the trainers whose turn it is not. */
+    /* The window is what holds back a trainer whose push the shard is not reading yet. */
     {"grpc.http2.lookahead_bytes", WINDOW_BYTES},
     {"grpc.http2.max_frame_size", WINDOW_BYTES},
-    /* Retries would hold on to lent memory. */
+    /* Retries would keep references to the senders' memory. */
     {"grpc.enable_retries", 0},
-    /* Control must not queue behind gradients in one socket. */
+    /* Each call gets its own connection, so control messages never queue behind gradients. */
     {"grpc.use_local_subchannel_pool", 1},
-    /* A port in use is an error, and a proxy meant for the internet is not for this. */
+    /* A port that is in use must be an error, and a proxy meant for the internet must not be
+     * used. */
     {"grpc.so_reuseport", 0},
     {"grpc.enable_http_proxy", 0},
     /* Only keepalive frees a send to a frozen peer. */
@@ -76,59 +84,62 @@ static const struct {
     {"grpc.http2.max_pings_without_data", 0},
     {"grpc.http2.max_ping_strikes", 0},
     /* A newer gRPC cancels calls at random once 1,000 wait to be accepted, as they may when a lead
-     * comes back. This is above what the largest cluster makes at once. */
+     * comes back. This limit is above what the largest cluster makes at once. */
     {"grpc.server.max_pending_requests", MAX_PENDING_CALLS},
     {"grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS},
     /* Processes start in any order, and should find each other soon after. */
     {"grpc.initial_reconnect_backoff_ms", 100},
     {"grpc.max_reconnect_backoff_ms", 1000},
-    {"grpc.min_reconnect_backoff_ms", 5000}, /* in truth, the time allowed for connecting */
+    {"grpc.min_reconnect_backoff_ms", 5000}, /* despite its name, the connect timeout */
     {"grpc.dns_min_time_between_resolutions_ms", 500},
     {"grpc.service_config_disable_resolution", 1},
 };
 
 #define SETTING_COUNT (sizeof SETTINGS / sizeof SETTINGS[0])
 
-struct arguments {
+struct channel_arguments {
     size_t count;
     grpc_arg list[SETTING_COUNT + 6];
 };
 
-static void add_integer(struct arguments *arguments, const char *key, int value)
+static void add_integer(struct channel_arguments *arguments, const char *key, int value)
 {
     arguments->list[arguments->count++] =
         (grpc_arg){GRPC_ARG_INTEGER, (char *)key, .value.integer = value};
 }
 
-/* Unless gRPC may grow the windows, it keeps the connection's at 64 KiB beyond the message that is
- * being read, whatever the stream's. Each message then takes a round trip, which only loopback can
- * afford. There the probes would take the scheduler's delays for distance, and waste memory. */
+/* Returns whether gRPC should probe the connection and grow its windows. Without that, gRPC keeps
+ * the connection's window at 64 KiB beyond the message that is being read, whatever the stream's
+ * window is. Each message then takes a round trip, which only loopback can afford. On loopback the
+ * probes would mistake the scheduler's delays for distance, and waste memory. */
 static bool needs_growing_window(const char *address)
 {
-    struct address place;
+    struct address parsed;
     struct status ignored;
-    return address_parse(address, &place, &ignored) && !address_is_loopback(&place);
+    return address_parse(address, &parsed, &ignored) && !address_is_loopback(&parsed);
 }
 
-static struct arguments settings(const struct rpc *rpc, uint32_t message_mib, bool window_grows)
+static struct channel_arguments make_arguments(const struct rpc *rpc, uint32_t message_mib,
+                                               bool window_grows)
 {
-    struct arguments arguments = {0};
+    struct channel_arguments arguments = {0};
     for (size_t i = 0; i < SETTING_COUNT; i++)
         add_integer(&arguments, SETTINGS[i].key, SETTINGS[i].value);
     add_integer(&arguments, "grpc.http2.bdp_probe", window_grows);
-    bool trusting = rpc->listener.trusts_silence;
-    add_integer(&arguments, "grpc.keepalive_time_ms", trusting ? INT_MAX : KEEPALIVE_MS);
+    bool no_keepalive = rpc->listener.trusts_silence;
+    add_integer(&arguments, "grpc.keepalive_time_ms",
+                no_keepalive ? INT_MAX : KEEPALIVE_INTERVAL_MS);
     /* A newer gRPC has this timeout in place of keepalive's, and pings for other reasons too. */
     add_integer(&arguments, "grpc.http2.ping_timeout_ms",
-                trusting ? INT_MAX : KEEPALIVE_TIMEOUT_MS);
+                no_keepalive ? INT_MAX : KEEPALIVE_TIMEOUT_MS);
     add_integer(&arguments, "grpc.max_receive_message_length", (int)message_mib << 20);
     return arguments;
 }
 
-/* gRPC takes its read buffers from malloc(), and glibc's gives the heap's end back to the system
+/* gRPC takes its read buffers from malloc(). glibc gives the end of the heap back to the system
  * whenever 128 KiB of it is free, so every few messages would fault their pages in again. Freeing
- * one large block makes it keep twice as much from then on. Unlike mallopt(), that overrules no
- * choice of the program's. */
+ * one large block makes glibc keep twice that much from then on. Unlike mallopt(), this overrules
+ * no choice of the host program's. */
 static void have_malloc_keep_buffers(void)
 {
     void *volatile block = malloc(KEPT_HEAP_BYTES / 2);
@@ -151,7 +162,7 @@ struct rpc *rpc_open(const struct credentials *credentials, struct status *statu
         status_set_memory(status);
         return NULL;
     }
-    /* Never undone: shutting gRPC down races with its own threads at exit, and gains nothing. */
+    /* gRPC is never shut down: that races with its own threads at exit, and gains nothing. */
     grpc_init();
     have_malloc_keep_buffers();
     rpc->credentials = credentials ? credentials : &none;
@@ -159,6 +170,7 @@ struct rpc *rpc_open(const struct credentials *credentials, struct status *statu
     return rpc;
 }
 
+/* Asks gRPC for the next incoming call. */
 static void request_call(struct rpc *rpc)
 {
     grpc_call_details_init(&rpc->request_details);
@@ -167,7 +179,7 @@ static void request_call(struct rpc *rpc)
                              &rpc->request_headers, rpc->queue, rpc->queue, &rpc->on_request);
 }
 
-/* Empty if the call has none that could be one. */
+/* Returns a call's bearer token, or an empty token if it has none of a possible length. */
 static struct token token_of(const grpc_metadata_array *headers)
 {
     struct token token = {""};
@@ -195,18 +207,18 @@ static const struct rpc_route *find_route(const struct rpc *rpc, struct status *
     return NULL;
 }
 
-static bool check_room(const struct rpc *rpc, struct status *status)
+static bool check_limits(const struct rpc *rpc, struct status *status)
 {
     const struct rpc_listener *listener = &rpc->listener;
     char *peer = grpc_call_get_peer(rpc->request);
-    struct call_census census = call_count(&rpc->calls, peer);
+    struct call_counts counts = call_count(&rpc->calls, peer);
     gpr_free(peer);
-    if (census.from_peer >= listener->max_streams)
+    if (counts.from_peer >= listener->max_streams)
         return fail(
             status, CODE_EXHAUSTED,
             "this connection has its limit of %u calls at once; end some, or raise --max-streams",
             listener->max_streams);
-    if (census.from_peer == 0 && census.connections >= listener->max_connections)
+    if (counts.from_peer == 0 && counts.connections >= listener->max_connections)
         return fail(
             status, CODE_EXHAUSTED,
             "the shard has its limit of %u connections; try again, or raise --max-connections",
@@ -214,17 +226,29 @@ static bool check_room(const struct rpc *rpc, struct status *status)
     return true;
 }
 
-static void route_call(struct rpc *rpc)
+/* Returns the route for the incoming call, or NULL if the call must be refused. */
+static const struct rpc_route *admit_call(const struct rpc *rpc, bool *read_only,
+                                          struct status *status)
 {
     const struct rpc_listener *listener = &rpc->listener;
-    struct status status;
     struct token token = token_of(&rpc->request_headers);
+    const struct rpc_route *route = find_route(rpc, status);
+    if (!route)
+        return NULL;
+    if (listener->admit &&
+        !listener->admit(listener->context, route->method, &token, read_only, status))
+        return NULL;
+    if (!check_limits(rpc, status))
+        return NULL;
+    return route;
+}
+
+static void route_call(struct rpc *rpc)
+{
+    struct status status;
     bool read_only = false;
-    const struct rpc_route *route = find_route(rpc, &status);
-    if (!route ||
-        (listener->admit &&
-         !listener->admit(listener->context, route->method, &token, &read_only, &status)) ||
-        !check_room(rpc, &status)) {
+    const struct rpc_route *route = admit_call(rpc, &read_only, &status);
+    if (!route) {
         grpc_call_cancel_with_status(rpc->request, (grpc_status_code)status.code, status.message,
                                      NULL);
         grpc_call_unref(rpc->request);
@@ -280,8 +304,9 @@ int rpc_listen(struct rpc *rpc, const struct rpc_listener *listener, struct stat
     rpc->window_grows = needs_growing_window(listener->address);
     rpc->quota = grpc_resource_quota_create("stepwell");
     fit_quota(rpc, 0);
-    struct arguments arguments = settings(rpc, listener->max_message_mib, rpc->window_grows);
-    add_integer(&arguments, "grpc.max_connection_idle_ms", IDLE_CONNECTION_MS);
+    struct channel_arguments arguments =
+        make_arguments(rpc, listener->max_message_mib, rpc->window_grows);
+    add_integer(&arguments, "grpc.max_connection_idle_ms", IDLE_CONNECTION_TIMEOUT_MS);
     arguments.list[arguments.count++] =
         (grpc_arg){GRPC_ARG_POINTER, "grpc.resource_quota",
                    .value.pointer = {rpc->quota, grpc_resource_quota_arg_vtable()}};
@@ -309,20 +334,22 @@ int rpc_listen(struct rpc *rpc, const struct rpc_listener *listener, struct stat
 
 static grpc_channel_credentials *channel_credentials(const struct credentials *own)
 {
+    if (!own->ca)
+        return grpc_insecure_credentials_create();
     grpc_ssl_pem_key_cert_pair pair = {own->key, own->certificate};
-    return own->ca ? grpc_ssl_credentials_create(own->ca, own->key ? &pair : NULL, NULL, NULL)
-                   : grpc_insecure_credentials_create();
+    return grpc_ssl_credentials_create(own->ca, own->key ? &pair : NULL, NULL, NULL);
 }
 
 struct link *rpc_dial(struct rpc *rpc, const char *address, const struct rpc_method *method,
-                      bool patient)
+                      bool wait_for_ready)
 {
-    /* With no scheme, a host named "unix" or "xds" would be taken for one. */
+    /* Without "dns:///", gRPC would take a host named "unix" or "xds" for a scheme. */
     char target[sizeof "dns:///" + MAX_ADDRESS_BYTES];
     text_format(target, sizeof target, "dns:///%s", address);
-    /* A lead that passes state on leaves every shard's stream but one unread. */
+    /* A server's own calls keep small windows: a lead that relays state leaves all the shards'
+     * streams but one unread, and each would fill its window. */
     bool window_grows = !rpc->server && needs_growing_window(address);
-    struct arguments arguments = settings(rpc, MAX_MESSAGE_MIB, window_grows);
+    struct channel_arguments arguments = make_arguments(rpc, MAX_MESSAGE_MIB, window_grows);
     if (rpc->credentials->server_name)
         arguments.list[arguments.count++] =
             (grpc_arg){GRPC_ARG_STRING, GRPC_SSL_TARGET_NAME_OVERRIDE_ARG,
@@ -335,7 +362,7 @@ struct link *rpc_dial(struct rpc *rpc, const char *address, const struct rpc_met
                                                  grpc_slice_from_static_string(method->path), NULL,
                                                  gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
     return call_dial(&rpc->calls, channel, handle, method, address, &rpc->credentials->token,
-                     patient);
+                     wait_for_ready);
 }
 
 static grpc_completion_type run_event(struct rpc *rpc, gpr_timespec deadline)
@@ -355,11 +382,15 @@ void rpc_wait(struct rpc *rpc, uint64_t timeout_ms)
     if (timeout_ms > 0)
         deadline = gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
                                 gpr_time_from_millis((int64_t)timeout_ms, GPR_TIMESPAN));
-    for (int i = 0; i < MAX_EVENTS_AT_ONCE && run_event(rpc, deadline) == GRPC_OP_COMPLETE; i++)
+    /* Wait for the first event only, and then take those that are ready. */
+    for (int i = 0; i < MAX_EVENTS_AT_ONCE; i++) {
+        if (run_event(rpc, deadline) != GRPC_OP_COMPLETE)
+            break;
         deadline = past;
+    }
 
     uint64_t now_ms = system_now_ms();
-    if (now_ms - rpc->swept_ms >= SWEEP_MS) {
+    if (now_ms - rpc->swept_ms >= SWEEP_INTERVAL_MS) {
         rpc->swept_ms = now_ms;
         size_t calls = call_sweep(&rpc->calls, now_ms);
         if (rpc->quota && calls != rpc->quota_calls)
@@ -367,22 +398,22 @@ void rpc_wait(struct rpc *rpc, uint64_t timeout_ms)
     }
 }
 
-static void on_bell(void *context, bool ok)
+static void on_wake(void *context, bool ok)
 {
     (void)context, (void)ok;
 }
 
-/* The C core has no alarm, but an empty batch completes at once, on any call. */
+/* gRPC's C API has no alarm, but an empty batch on any call completes at once. */
 void rpc_wake(struct rpc *rpc)
 {
-    static const struct completion rung = {on_bell, NULL};
-    if (!rpc->bell) {
-        rpc->nowhere = grpc_lame_client_channel_create("", GRPC_STATUS_UNAVAILABLE, "");
-        rpc->bell = grpc_channel_create_call(rpc->nowhere, NULL, GRPC_PROPAGATE_DEFAULTS,
-                                             rpc->queue, grpc_slice_from_static_string("/"), NULL,
-                                             gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+    static const struct completion woken = {on_wake, NULL};
+    if (!rpc->wake_call) {
+        rpc->wake_channel = grpc_lame_client_channel_create("", GRPC_STATUS_UNAVAILABLE, "");
+        rpc->wake_call = grpc_channel_create_call(rpc->wake_channel, NULL, GRPC_PROPAGATE_DEFAULTS,
+                                                  rpc->queue, grpc_slice_from_static_string("/"),
+                                                  NULL, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
     }
-    grpc_call_start_batch(rpc->bell, NULL, 0, (void *)&rung, NULL);
+    grpc_call_start_batch(rpc->wake_call, NULL, 0, (void *)&woken, NULL);
 }
 
 static void on_stopped(void *context, bool ok)
@@ -396,11 +427,11 @@ void rpc_close(struct rpc *rpc)
     if (!rpc)
         return;
     rpc->serving = false;
-    if (rpc->bell) {
-        grpc_call_unref(rpc->bell);
-        grpc_channel_destroy(rpc->nowhere);
+    if (rpc->wake_call) {
+        grpc_call_unref(rpc->wake_call);
+        grpc_channel_destroy(rpc->wake_channel);
     }
-    uint64_t end_ms = system_now_ms() + FAREWELL_MS;
+    uint64_t end_ms = system_now_ms() + CLOSE_TIMEOUT_MS;
     while (!LIST_EMPTY(&rpc->calls) && system_now_ms() < end_ms)
         rpc_wait(rpc, 10);
     call_cancel_all(&rpc->calls);
@@ -411,11 +442,12 @@ void rpc_close(struct rpc *rpc)
         grpc_server_shutdown_and_notify(rpc->server, rpc->queue, &stopping);
         grpc_server_cancel_all_calls(rpc->server);
     }
-    end_ms = system_now_ms() + FAREWELL_MS;
+    end_ms = system_now_ms() + CLOSE_TIMEOUT_MS;
     while (!(stopped && LIST_EMPTY(&rpc->calls)) && system_now_ms() < end_ms)
         rpc_wait(rpc, 10);
-    /* A send to a frozen peer outlasts its cancellation. Leaking the queue beats waiting for it:
-     * nothing polls it again, so none of its completions will run. */
+    /* A send to a frozen peer does not complete even when it is cancelled. Leaking the queue is
+     * better than waiting for that. It is safe because nothing polls the queue again, so none of
+     * its completions will run. */
     if (!stopped || !LIST_EMPTY(&rpc->calls))
         return;
 

@@ -9,7 +9,8 @@
 
 struct rpc;
 
-/* Where a server sends new calls of one method. `accept` owns the link; it runs in rpc_wait(). */
+/* Says where a server sends the new calls of one method. `accept` runs inside rpc_wait(), and takes
+ * ownership of the link. */
 struct rpc_route {
     const struct rpc_method *method;
     void (*accept)(void *context, struct link *link);
@@ -21,38 +22,41 @@ struct rpc_listener {
     const struct rpc_route *routes;
     size_t route_count;
     bool mutual; /* a caller must have a certificate from the authority */
-    /* Keep a connection however long its peer is stopped. For peers on this machine, whose death
-     * the kernel reports. */
+    /* Turns keepalive off, so that a connection stays however long its peer is stopped. It is meant
+     * for peers on this machine, whose death the kernel reports. */
     bool trusts_silence;
     uint32_t max_message_mib;
     uint32_t max_connections;
-    uint32_t max_streams; /* on each */
-    /* Judges a call by its token, which may be empty, before anything of it is read. NULL admits
-     * all. */
+    uint32_t max_streams; /* on each connection */
+    /* Decides from a call's token, which may be empty, whether to accept the call. It runs before
+     * any message is read. If it is NULL, every call is accepted. */
     bool (*admit)(void *context, const struct rpc_method *method, const struct token *token,
                   bool *read_only, struct status *status);
     void *context;
 };
 
-/* It serves over TLS if the credentials have a certificate, and calls over TLS if they have an
- * authority. They may be NULL, and must outlive it. Fails in a process forked from one that had
- * used gRPC, which does not survive that. */
+/* Opens an `rpc`. It serves over TLS if the credentials have a certificate, and calls over TLS if
+ * they have an authority. The credentials may be NULL, and must outlive the `rpc`. This fails in a
+ * process that was forked from one that had used gRPC, because gRPC does not survive a fork. */
 struct rpc *rpc_open(const struct credentials *credentials, struct status *status);
 
-/* Every link must have been closed. Gives their last messages a moment to leave. */
+/* Frees the `rpc`, after giving the last messages a moment to leave. Every link must have been
+ * closed. NULL is allowed. */
 void rpc_close(struct rpc *rpc);
 
-/* Returns the port, chosen by the system if 0 was asked for, or 0 on failure. What the listener
- * points to must outlive `rpc`. */
+/* Starts serving. Returns the port, which the system chooses if the address asks for 0, or returns
+ * 0 on failure. Whatever the listener points to must outlive `rpc`. */
 int rpc_listen(struct rpc *rpc, const struct rpc_listener *listener, struct status *status);
 
-/* Starts a call on a connection of its own. A patient call waits for the server to appear, for as
- * long as its owner does; any other ends at the first failure to connect. NULL if out of memory. */
+/* Starts a call on a connection of its own. With `wait_for_ready`, the call waits for the server to
+ * appear until its owner closes it. Otherwise it ends at the first failure to connect. Returns NULL
+ * if out of memory. */
 struct link *rpc_dial(struct rpc *rpc, const char *address, const struct rpc_method *method,
-                      bool patient);
+                      bool wait_for_ready);
 
 /* Moves messages. Returns when some link has changed, or after `timeout_ms`. */
 void rpc_wait(struct rpc *rpc, uint64_t timeout_ms);
 
-/* Ends the wait that another thread is in, or else the next. One thread at a time may call this. */
+/* Ends the rpc_wait() that another thread is in, or else the next one. One thread at a time may
+ * call this. */
 void rpc_wake(struct rpc *rpc);

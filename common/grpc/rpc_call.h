@@ -1,4 +1,5 @@
-/* One gRPC call as a link. Private to rpc.c, which makes the calls and runs the queue. */
+/* Carries a link on one gRPC call. Only rpc.c uses this: it creates the calls and runs their
+ * completion queue. */
 #pragma once
 
 #include <grpc/grpc.h>
@@ -8,30 +9,32 @@
 
 #define BEARER "Bearer "
 
-/* A completion queue's tag. */
+/* The tag of an operation in the completion queue: what to run when the operation completes. */
 struct completion {
     void (*run)(void *context, bool ok);
     void *context;
 };
 
-LIST_HEAD(call_list, call);
+LIST_HEAD(call_list, link_call);
 
-/* Each takes over the gRPC objects, even on failure. A call leaves `list` and is freed once its
- * link is closed and gRPC has let go of it. */
+/* These make a link of an incoming and of an outgoing call. Both take over the gRPC objects, even
+ * if they return NULL for lack of memory. A call leaves `list` and is freed once its link is closed
+ * and gRPC has completed all its operations. */
 struct link *call_accept(struct call_list *list, grpc_call *handle,
                          const struct rpc_method *method);
 struct link *call_dial(struct call_list *list, grpc_channel *channel, grpc_call *handle,
                        const struct rpc_method *method, const char *address,
-                       const struct token *token, bool patient);
+                       const struct token *token, bool wait_for_ready);
 
-/* Of the calls that were accepted and are still open. */
-struct call_census {
-    size_t connections;
-    size_t from_peer;
+/* Counts the incoming calls that are still open, for a listener's limits. */
+struct call_counts {
+    size_t connections; /* that have such a call */
+    size_t from_peer;   /* calls on the connection from `peer` */
 };
-struct call_census call_count(const struct call_list *list, const char *peer);
+struct call_counts call_count(const struct call_list *list, const char *peer);
 
-/* To run about once a second. Returns how many calls there are. */
+/* Cancels closed calls that have lingered too long, and has waiting calls try to connect again. It
+ * should run about once a second. Returns how many calls there are. */
 size_t call_sweep(struct call_list *list, uint64_t now_ms);
 
 void call_cancel_all(struct call_list *list);

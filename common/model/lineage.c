@@ -40,7 +40,8 @@ void lineage_set_parent(struct lineage *lineage, uint64_t id, uint64_t writer)
 bool lineage_includes(const Wire__Lineage *lineage, uint64_t id, uint64_t ancestor_id,
                       uint64_t ancestor_writer)
 {
-    /* A writer's save may have counted although its lead heard that it had failed. */
+    /* Every earlier checkpoint of the same writer counts, listed or not, because a save may have
+     * been committed although its lead was told that it had failed. */
     if (ancestor_writer == lineage->writer)
         return ancestor_id < id;
     for (size_t i = 0; i < lineage->n_ancestors; i++)

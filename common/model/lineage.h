@@ -1,5 +1,5 @@
-/* Where a job's state comes from: its history, and the checkpoints that it goes on from. Lineage,
- * in training.proto, defines the fields. */
+/* A lineage says where a job's state comes from: its history, and the checkpoints that it descends
+ * from. Lineage, in training.proto, defines the fields. */
 #pragma once
 
 #include <stdbool.h>
@@ -7,9 +7,11 @@
 #include "common/base/limits.h"
 #include "stepwell/v1/training.pb-c.h"
 
+/* The value of Lineage.restore from a restore until the next checkpoint is saved. */
 #define RESTORE_PENDING UINT64_MAX
 
-/* It points into itself, so it is never copied by assignment. */
+/* A Wire__Lineage with room for its ancestors. It points into itself, so copy it with
+ * lineage_copy(), never by assignment. */
 struct lineage {
     Wire__Lineage wire;
     Wire__CheckpointName *list[MAX_ANCESTORS];
@@ -19,18 +21,20 @@ struct lineage {
 /* Makes a lineage with no ancestors. */
 void lineage_begin(struct lineage *lineage, uint64_t history, uint64_t writer);
 
-/* `from` is checked, and is not `lineage`'s own. */
+/* Copies `from`, which must have been checked and must not be part of `lineage`. */
 void lineage_copy(struct lineage *lineage, const Wire__Lineage *from);
 
-/* Makes a checkpoint the parent, in place of any earlier one of its writer's. */
+/* Makes a checkpoint the parent. If the present parent has the same writer, the checkpoint replaces
+ * it. */
 void lineage_set_parent(struct lineage *lineage, uint64_t id, uint64_t writer);
 
-/* Whether the state goes on from the checkpoint with this name, if that is of the same history.
- * `id` is the state's own, or UINT64_MAX for one that is not saved yet. */
+/* Returns whether a state descends from the checkpoint that `ancestor_id` and `ancestor_writer`
+ * name, given that both are of the same history. `id` is the state's own checkpoint, or UINT64_MAX
+ * if the state is not saved yet. */
 bool lineage_includes(const Wire__Lineage *lineage, uint64_t id, uint64_t ancestor_id,
                       uint64_t ancestor_writer);
 
-/* 0 if there is none. */
+/* Returns the id of the parent checkpoint, or 0 if there is none. */
 static inline uint64_t lineage_parent(const Wire__Lineage *lineage)
 {
     return lineage->n_ancestors > 0 ? lineage->ancestors[0]->id : 0;

@@ -6,16 +6,17 @@
 #include "common/base/limits.h"
 
 enum {
-    /* Several stripes a shard give each a part of every stretch of the model, so that all have
-     * work whichever layers' gradients come first. */
+    /* With several stripes each, every shard owns some of every stretch of the model, so that all
+     * have work whichever layers' gradients come first. */
     MAX_STRIPES_PER_SHARD = 16,
     MIN_STRIPE_BYTES = 1 << 20,
 };
 
-/* Lays tensors end to end, cuts the line into equal stripes, and gives those to shards in turn. */
+/* Lays tensors end to end, cuts them into equal stripes, and gives the stripes to the shards in
+ * turn. */
 struct striper {
     uint64_t total_bytes;
-    uint64_t dealt_bytes;
+    uint64_t assigned_bytes;
     uint64_t stripes;
 };
 
@@ -27,16 +28,20 @@ static uint64_t master_bytes(const Wire__Tensor *tensor)
 static void plan_stripes(struct striper *striper, uint32_t shards)
 {
     uint64_t each = striper->total_bytes / shards / MIN_STRIPE_BYTES;
-    each = each < 1 ? 1 : each > MAX_STRIPES_PER_SHARD ? MAX_STRIPES_PER_SHARD : each;
+    if (each < 1)
+        each = 1;
+    if (each > MAX_STRIPES_PER_SHARD)
+        each = MAX_STRIPES_PER_SHARD;
     striper->stripes = each * shards;
 }
 
-/* Deals the next run out of `left` elements: the chunks whose middles lie in one stripe. */
-static Wire__Run deal(struct striper *striper, uint64_t left, uint64_t element_bytes,
-                      uint32_t shards)
+/* Returns the next run of a tensor that has `left` elements still to assign. The run has the chunks
+ * whose middles lie in one stripe. */
+static Wire__Run next_run(struct striper *striper, uint64_t left, uint64_t element_bytes,
+                          uint32_t shards)
 {
     uint64_t first_chunk = left < CHUNK_ELEMENTS ? left : CHUNK_ELEMENTS;
-    uint64_t middle = striper->dealt_bytes + first_chunk * element_bytes / 2;
+    uint64_t middle = striper->assigned_bytes + first_chunk * element_bytes / 2;
     uint64_t stripe = middle * striper->stripes / striper->total_bytes;
     uint64_t stripe_end =
         ((stripe + 1) * striper->total_bytes + striper->stripes - 1) / striper->stripes;
@@ -46,11 +51,12 @@ static Wire__Run deal(struct striper *striper, uint64_t left, uint64_t element_b
     Wire__Run run = WIRE__RUN__INIT;
     run.shard = (uint32_t)(stripe % shards);
     run.elements = elements < left ? elements : left;
-    striper->dealt_bytes += run.elements * element_bytes;
+    striper->assigned_bytes += run.elements * element_bytes;
     return run;
 }
 
-/* One allocation holds a map and room for its runs, each of which is in the list already. */
+/* Allocates a map together with `most_runs` runs. `runs` already points to them all, but `n_runs`
+ * is 0. */
 static Wire__Map *new_map(size_t most_runs)
 {
     Wire__Map *map = malloc(sizeof *map + most_runs * (sizeof(Wire__Run) + sizeof(Wire__Run *)));
@@ -74,24 +80,26 @@ Wire__Map *map_copy(const Wire__Map *map)
     copy->version = map->version;
     copy->shards = map->shards;
     copy->bucket_elements = map->bucket_elements;
-    for (; copy->n_runs < map->n_runs; copy->n_runs++) {
-        copy->runs[copy->n_runs]->shard = map->runs[copy->n_runs]->shard;
-        copy->runs[copy->n_runs]->elements = map->runs[copy->n_runs]->elements;
+    copy->n_runs = map->n_runs;
+    for (size_t i = 0; i < map->n_runs; i++) {
+        copy->runs[i]->shard = map->runs[i]->shard;
+        copy->runs[i]->elements = map->runs[i]->elements;
     }
     return copy;
 }
 
 Wire__Map *map_make(const struct model *model, const uint8_t *trained, uint32_t shards)
 {
-    struct striper dealers[2] = {{0}};
+    /* The second striper has the trained tensors, and the first has all the rest. */
+    struct striper stripers[2] = {{0}};
     for (size_t i = 0; i < model->count; i++)
-        dealers[bits_has(trained, i)].total_bytes +=
+        stripers[bits_has(trained, i)].total_bytes +=
             model->tensors[i]->elements * master_bytes(model->tensors[i]);
-    plan_stripes(&dealers[0], shards);
-    plan_stripes(&dealers[1], shards);
+    plan_stripes(&stripers[0], shards);
+    plan_stripes(&stripers[1], shards);
 
     /* A run ends with its stripe or its tensor, whose short last chunk may need one more. */
-    Wire__Map *map = new_map(2 * model->count + dealers[0].stripes + dealers[1].stripes);
+    Wire__Map *map = new_map(2 * model->count + stripers[0].stripes + stripers[1].stripes);
     if (!map)
         return NULL;
     map->version = 1;
@@ -101,7 +109,7 @@ Wire__Map *map_make(const struct model *model, const uint8_t *trained, uint32_t 
         const Wire__Tensor *tensor = model->tensors[i];
         for (uint64_t left = tensor->elements; left > 0;) {
             Wire__Run *run = map->runs[map->n_runs++];
-            *run = deal(&dealers[bits_has(trained, i)], left, master_bytes(tensor), shards);
+            *run = next_run(&stripers[bits_has(trained, i)], left, master_bytes(tensor), shards);
             left -= run->elements;
         }
     }

@@ -1,14 +1,17 @@
-/* The map says which shard owns each chunk. The lead makes it; everyone else follows it. */
+/* The map says which shard owns each chunk of a model. The lead makes it, and sends it to the
+ * shards and the trainers. */
 #pragma once
 
 #include "common/model/model.h"
 #include "stepwell/v1/training.pb-c.h"
 
-/* Deals the model out evenly by bytes. The `trained` tensors are dealt apart from the rest, since
- * only they cost moments and traffic. Free the map with free(); NULL if out of memory. */
+/* Divides the model evenly among the shards, by bytes. The tensors in the bit set `trained` are
+ * divided separately from the rest, since only they cost moments and traffic. The caller frees the
+ * map with free(). Returns NULL if out of memory. */
 Wire__Map *map_make(const struct model *model, const uint8_t *trained, uint32_t shards);
 
-/* Of a checked map. Free it as one from map_make(). */
+/* Copies a map that has been checked. The caller frees the copy with free(). Returns NULL if out of
+ * memory. */
 Wire__Map *map_copy(const Wire__Map *map);
 
 /* Checks that a peer's map, which may be NULL, covers the model exactly in whole chunks. */

@@ -78,7 +78,7 @@ static bool check_names(const Wire__Tensor *tensor, struct status *status)
     return true;
 }
 
-/* One allocation holds the tensor, its shape and its names. */
+/* Copies a tensor, its shape and its names into one allocation. */
 static Wire__Tensor *copy_tensor(const Wire__Tensor *tensor, uint64_t elements)
 {
     size_t bytes = sizeof *tensor + tensor->n_shape * sizeof(uint64_t) + strlen(tensor->name) + 1;
@@ -92,14 +92,18 @@ static Wire__Tensor *copy_tensor(const Wire__Tensor *tensor, uint64_t elements)
     copy->buffer = tensor->buffer;
     copy->elements = elements;
     copy->shape = (uint64_t *)(copy + 1);
-    for (; copy->n_shape < tensor->n_shape; copy->n_shape++)
-        copy->shape[copy->n_shape] = tensor->shape[copy->n_shape];
-    copy->aliases = (const char **)(copy->shape + copy->n_shape);
+    copy->n_shape = tensor->n_shape;
+    for (size_t i = 0; i < tensor->n_shape; i++)
+        copy->shape[i] = tensor->shape[i];
+    copy->aliases = (const char **)(copy->shape + tensor->n_shape);
+    copy->n_aliases = tensor->n_aliases;
+
     char *text = (char *)(copy->aliases + tensor->n_aliases);
     copy->name = text;
-    for (text = stpcpy(text, tensor->name) + 1; copy->n_aliases < tensor->n_aliases;) {
-        copy->aliases[copy->n_aliases] = text;
-        text = stpcpy(text, tensor->aliases[copy->n_aliases++]) + 1;
+    text = stpcpy(text, tensor->name) + 1;
+    for (size_t i = 0; i < tensor->n_aliases; i++) {
+        copy->aliases[i] = text;
+        text = stpcpy(text, tensor->aliases[i]) + 1;
     }
     return copy;
 }
@@ -109,10 +113,12 @@ bool model_add(struct model *model, const Wire__Tensor *tensor, struct status *s
     if (model->count == MAX_TENSORS)
         return fail(status, CODE_INVALID,
                     "a job may have at most %u tensors; split the model among jobs", MAX_TENSORS);
-    uint64_t elements;
-    if (!check_names(tensor, status) || !check_dtype(tensor, status) ||
-        !count_elements(model, tensor, &elements, status))
+    if (!check_names(tensor, status) || !check_dtype(tensor, status))
         return false;
+    uint64_t elements;
+    if (!count_elements(model, tensor, &elements, status))
+        return false;
+    /* The list grows whenever its length is 0 or a power of two. */
     if ((model->count & (model->count - 1)) == 0) {
         Wire__Tensor **grown = reallocarray(model->tensors, 2 * model->count + 1, sizeof(void *));
         if (!grown)
@@ -128,7 +134,7 @@ bool model_add(struct model *model, const Wire__Tensor *tensor, struct status *s
     return true;
 }
 
-/* Skips the parts "module." at the start of a name. */
+/* Skips any "module." components at the start of a name. */
 static const char *skip_wrappers(const char *name)
 {
     static const char wrapper[] = "module.";
@@ -137,12 +143,12 @@ static const char *skip_wrappers(const char *name)
     return name;
 }
 
-/* As strcmp(), but for the parts "module." that DistributedDataParallel puts in a name. Stored jobs
- * may have them, as may the names of a reader that has no such wrapper. */
+/* As strcmp(), but ignores the "module." components that DistributedDataParallel puts in names. A
+ * stored job may have them while its reader has no such wrapper, or the other way round. */
 static int compare_unwrapped(const char *a, const char *b)
 {
-    for (bool at_part = true;; at_part = *a == '.', a++, b++) {
-        if (at_part) {
+    for (bool at_component = true;; at_component = *a == '.', a++, b++) {
+        if (at_component) {
             a = skip_wrappers(a);
             b = skip_wrappers(b);
         }
@@ -191,8 +197,9 @@ const struct name *names_find(const struct names *names, const char *text)
     if (!found)
         return NULL;
     /* With two candidates, such as a model's tensor and its AveragedModel's, neither is right. */
-    for (const struct name *other = found == names->sorted ? found : found - 1;
-         other <= found + 1 && other < names->sorted + names->count; other++)
+    const struct name *first = found == names->sorted ? found : found - 1;
+    const struct name *end = names->sorted + names->count;
+    for (const struct name *other = first; other <= found + 1 && other < end; other++)
         if (other->tensor != found->tensor && compare_names_unwrapped(other, &key) == 0)
             return NULL;
     return found;

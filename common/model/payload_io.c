@@ -6,6 +6,7 @@ void batch_source_payload(struct batch *batch, struct payload_reader *reader, en
     struct operand source = {.dtype = dtype};
     uint64_t count = payload_borrow(reader, dtype_bytes(dtype), task->count, &source.data);
     if (count == 0) {
+        /* The next element is split between two parts, so it gets a task of its own. */
         count = 1;
         source.data = &batch->split_elements[batch->task_count - 1];
         payload_copy(reader, source.data, dtype_bytes(dtype));
@@ -26,12 +27,13 @@ void batch_unpack(struct batch *batch, struct payload_reader *reader, enum dtype
     }
 }
 
-/* Sends the pieces from where they lie. False if any cannot go as it is. */
-static bool lend(const struct device *device, const struct sending *sending,
-                 const ProtobufCMessage *body, size_t first, size_t end)
+/* Sends the ranges from where they lie. Returns false, having sent nothing, if any of them needs
+ * conversion or is in memory that the host cannot address. */
+static bool send_in_place(const struct device *device, const struct sending *sending,
+                          const ProtobufCMessage *body, size_t first, size_t end)
 {
     const struct payload_layout *payload_layout = sending->payload_layout;
-    const struct origin *origin = &sending->origin;
+    const struct payload_origin *origin = &sending->origin;
     struct iovec parts[MAX_MESSAGE_RANGES];
     struct payload payload = {parts, 0, payload_layout_bytes(payload_layout, first, end),
                               origin->refcount};
@@ -102,14 +104,15 @@ bool batch_send(struct batch *batch, const struct sending *sending, const Protob
                 size_t first, size_t end, struct status *status)
 {
     struct pending_payload pending = *sending->ahead;
-    if (!pending.buffer && lend(batch->device, sending, body, first, end))
-        return true;
-    if (!pending.buffer)
+    if (!pending.buffer) {
+        if (send_in_place(batch->device, sending, body, first, end))
+            return true;
         pending = batch_pack(batch, sending, first, end);
+    }
     *sending->ahead = (struct pending_payload){0};
-    if (pending.buffer && !batch->device->host_memory && end < sending->limit)
-        *sending->ahead =
-            batch_pack(batch, sending, end,
-                       payload_layout_message_end(sending->payload_layout, end, sending->limit));
+    if (pending.buffer && !batch->device->host_memory && end < sending->limit) {
+        size_t next_end = payload_layout_message_end(sending->payload_layout, end, sending->limit);
+        *sending->ahead = batch_pack(batch, sending, end, next_end);
+    }
     return pending_payload_send(pending, batch->device, sending, body, status);
 }

@@ -1,55 +1,60 @@
 /* Moves the elements of a message's payload between a link and a device. */
 #pragma once
 
-#include "common/model/shard_layout.h"
+#include "common/model/payload_layout.h"
 #include "common/wire/frame.h"
 #include "kernels/batch.h"
 
-/* Adds a source that lies in a received payload, and shortens the task to the elements that lie
- * together there. The payload must outlive batch_end(). */
+/* Gives the batch's current task a source that lies in a received payload, and shortens the task to
+ * the elements that are contiguous there. The payload must outlive batch_end(). */
 void batch_source_payload(struct batch *batch, struct payload_reader *reader, enum dtype dtype);
 
 /* Adds the tasks that move a payload's next `count` elements, of type `dtype`, to `sink`. */
 void batch_unpack(struct batch *batch, struct payload_reader *reader, enum dtype dtype,
                   struct operand sink, uint64_t count);
 
-/* Where a sender keeps its tensors. */
-struct origin {
+/* Says where in memory a sender keeps each range of its tensors. */
+struct payload_origin {
     struct operand (*locate)(const void *context, const struct tensor_range *range);
     const void *context;
     struct refcount *refcount; /* held for as long as the network refers to that memory */
 };
 
-/* A message's payload that the device is making. Starts zeroed. */
+/* A payload that the device has been asked to pack, and may still be writing. It starts zeroed. */
 struct pending_payload {
     struct counted_buffer *buffer; /* NULL if there is none, or was no memory for it */
     uint64_t bytes;
-    uint64_t mark;
+    uint64_t mark; /* the buffer is complete once the device has reached this */
 };
 
-/* Must come between an unfinished cargo and the next, and before the shipment is freed. */
+/* Waits until the device has finished with the buffer, if there is one, and releases it. A sender
+ * must call this if it gives up before its last message: both before it sends anything else, and
+ * before its `pending_payload` is freed. */
 void pending_payload_cancel(struct pending_payload *pending, struct device *device);
 
-/* A cargo on its way into a link, a message at a time. */
+/* What is needed to send the buckets of a payload layout down a link, a message at a time. */
 struct sending {
     struct link *link;
     struct round_id round_id;
     const struct payload_layout *payload_layout;
-    struct origin origin;
-    struct pending_payload *ahead; /* a GPU makes it while the message before it travels */
-    size_t limit;                  /* the buckets from here on are not ready to be read */
+    struct payload_origin origin;
+    /* The next message's payload, which a GPU packs while the present message travels. */
+    struct pending_payload *ahead;
+    size_t limit; /* the buckets from here on are not ready to be read */
 };
 
-/* Has the device copy the buckets [first, end), in their types for the wire. */
+/* Queues work on the device that copies the buckets [first, end) into a new buffer, in their types
+ * for the wire. */
 struct pending_payload batch_pack(struct batch *batch, const struct sending *sending, size_t first,
                                   size_t end);
 
-/* Waits for the shipment, sends `body` with it, and lets go of it. */
+/* Waits until the device has packed the payload, sends `body` with it, and releases its buffer. */
 bool pending_payload_send(struct pending_payload pending, struct device *device,
                           const struct sending *sending, const ProtobufCMessage *body,
                           struct status *status);
 
-/* Sends `body` with the buckets [first, end) as payload; payload_layout_message_end() gives `end`.
- * Elements that need no conversion are lent, not copied. */
+/* Sends `body` with the buckets [first, end) as its payload, where `end` comes from
+ * payload_layout_message_end(). Elements in host memory that need no conversion are sent from where
+ * they lie, with no copy. */
 bool batch_send(struct batch *batch, const struct sending *sending, const ProtobufCMessage *body,
                 size_t first, size_t end, struct status *status);

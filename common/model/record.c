@@ -7,7 +7,7 @@
 #include "common/model/map.h"
 #include "common/model/span_iter.h"
 
-/* Far beyond any run, and so far below 2^64 that counting on cannot wrap. */
+/* This is far beyond any run, and far enough below 2^64 that counting on from it cannot wrap. */
 #define MAX_STEPS (UINT64_C(1) << 53)
 
 bool rule_find_array(const struct rule *rule, const char *moment, uint32_t *array,
@@ -36,8 +36,10 @@ static bool check_moments(const Wire__Tensor *tensor, unsigned moments, const st
         if (moments && rule->switches[count] == RULE_ALWAYS && !(moments >> count & 1))
             return fail(status, CODE_INVALID, "the state of '%s' lacks '%s'; give all of it",
                         tensor->name, rule->moments[count]);
-    return moments >> count == 0 || fail(status, CODE_INVALID, "'%s' has more moments than %s does",
-                                         tensor->name, rule->name);
+    if (moments >> count != 0)
+        return fail(status, CODE_INVALID, "'%s' has more moments than %s does", tensor->name,
+                    rule->name);
+    return true;
 }
 
 static bool check_scalar(const Wire__Record *record, size_t index, const char *tensor,
@@ -49,8 +51,9 @@ static bool check_scalar(const Wire__Record *record, size_t index, const char *t
         return fail(status, CODE_INVALID, "the state of '%s' lacks '%s'; give all of it", tensor,
                     rule->scalar);
     float scalar = record_scalar(record, index);
-    return (scalar >= 0 && scalar <= 1) ||
-           fail(status, CODE_INVALID, "the %s of '%s' is %g; it must be from 0 to 1", rule->scalar,
+    if (scalar >= 0 && scalar <= 1)
+        return true;
+    return fail(status, CODE_INVALID, "the %s of '%s' is %g; it must be from 0 to 1", rule->scalar,
                 tensor, (double)scalar);
 }
 
@@ -62,14 +65,16 @@ bool record_check_counters(const Wire__Record *record, const struct model *model
         return fail(status, CODE_INVALID,
                     "the state must give the steps and the arrays of each of %zu tensors",
                     model->count);
-    bool counted = record->step <= MAX_STEPS && record->skipped_steps <= MAX_STEPS;
+    bool in_range = record->step <= MAX_STEPS && record->skipped_steps <= MAX_STEPS;
     for (size_t i = 0; i < model->count; i++) {
-        counted &= record->steps[i] <= MAX_STEPS;
+        in_range &= record->steps[i] <= MAX_STEPS;
         if (!check_moments(model->tensors[i], record->arrays.data[i] >> 1U, rule, status) ||
             !check_scalar(record, i, model->tensors[i]->name, rule, status))
             return false;
     }
-    return counted || fail(status, CODE_OUT_OF_RANGE, "a step count is over the limit of 2^53");
+    if (!in_range)
+        return fail(status, CODE_OUT_OF_RANGE, "a step count is over the limit of 2^53");
+    return true;
 }
 
 static bool check_label(const char *what, const char *label, struct status *status)
@@ -96,24 +101,41 @@ bool progress_check(const Wire__Progress *progress, struct status *status)
            check_label("trial", progress->trial, status);
 }
 
+/* Loads a record's tensors into `model`, which the caller frees, and checks the fields that depend
+ * on them. */
+static bool check_against_model(const Wire__Record *record, struct model *model,
+                                const struct rule *rule, struct status *status)
+{
+    if (!model_load(model, record->tensors, record->n_tensors, status))
+        return false;
+    if (record->map && !map_check(record->map, model, status))
+        return false;
+    return record_check_counters(record, model, rule, status);
+}
+
 bool record_check(Wire__Record *record, struct status *status)
 {
     if (!record)
         return fail(status, CODE_INVALID, "the state has no record");
-    struct model model = {0};
     const struct rule *rule = rule_find(record->rule, status);
-    bool ok = rule && name_check("job", record->job, MAX_JOB_NAME_BYTES, status) &&
-              model_load(&model, record->tensors, record->n_tensors, status) &&
-              (!record->map || map_check(record->map, &model, status)) &&
-              record_check_counters(record, &model, rule, status) &&
-              progress_check(record->progress, status);
+    if (!rule || !name_check("job", record->job, MAX_JOB_NAME_BYTES, status))
+        return false;
+
+    struct model model = {0};
+    bool ok = check_against_model(record, &model, rule, status);
+    if (ok)
+        ok = progress_check(record->progress, status);
     for (size_t i = 0; ok && i < model.count; i++)
         record->tensors[i]->elements = model.tensors[i]->elements;
     model_free(&model);
-    if (ok && record->lineage && record->lineage->n_ancestors > MAX_ANCESTORS)
+    if (!ok)
+        return false;
+
+    if (record->lineage && record->lineage->n_ancestors > MAX_ANCESTORS)
         return fail(status, CODE_INVALID, "the state has too many ancestors");
-    return ok && (!record->last || record->last->n_ranks <= MAX_TRAINERS ||
-                  fail(status, CODE_INVALID, "the last step has too many members"));
+    if (record->last && record->last->n_ranks > MAX_TRAINERS)
+        return fail(status, CODE_INVALID, "the last step has too many members");
+    return true;
 }
 
 struct model record_model(const Wire__Record *record)

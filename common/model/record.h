@@ -1,4 +1,5 @@
-/* A record describes one state of a job: all of it but the elements. */
+/* Checks and reads records. A record describes one state of a job: everything but the elements of
+ * its arrays. */
 #pragma once
 
 #include "common/model/model.h"
@@ -16,20 +17,22 @@ static inline float record_scalar(const Wire__Record *record, size_t tensor)
     return record->n_scalars ? record->scalars[tensor] : 0;
 }
 
-/* Checks all of a record from a peer or a file; either it or its map may be NULL, but only the
- * second passes. Works out each tensor's `elements`. */
+/* Checks a whole record from a peer or a file, and works out each tensor's `elements`. A NULL
+ * record fails, but a record with no map is allowed. */
 bool record_check(Wire__Record *record, struct status *status);
 
-/* Checks only `steps`, `arrays` and `scalars`, against a model and a rule known to be sound. */
+/* Checks only the step counts, `arrays` and `scalars`, against a model and a rule that are known to
+ * be valid. */
 bool record_check_counters(const Wire__Record *record, const struct model *model,
                            const struct rule *rule, struct status *status);
 
-/* A view of a checked record's tensors. It is not to be freed. */
+/* Returns a model that borrows a checked record's tensors. The caller must not free it. */
 struct model record_model(const Wire__Record *record);
 
-/* NULL passes. */
+/* Checks a progress's names and sizes. NULL is allowed. */
 bool progress_check(const Wire__Progress *progress, struct status *status);
 
-/* A moment's array, from 1, by torch.optim's name for it. */
+/* Finds the number of a moment's array, given torch.optim's name for the moment. The moments'
+ * arrays count from 1, since array 0 is the weights. */
 bool rule_find_array(const struct rule *rule, const char *moment, uint32_t *array,
                      struct status *status);

@@ -20,20 +20,22 @@ static uint64_t slot_bytes(const Wire__Tensor *tensor, size_t element_bytes)
            ALIGNMENT_BYTES;
 }
 
-/* Returns the region's size. */
+/* Fills in the offsets of the slots, and returns the region's size. */
 static uint64_t lay_out(struct region *region, const struct region_setup *setup)
 {
     uint64_t bytes = MAX_SHARDS * sizeof(uint64_t);
     for (size_t i = 0; i < setup->model->count; i++) {
         const Wire__Tensor *tensor = setup->model->tensors[i];
-        enum dtype own = (enum dtype)tensor->dtype; /* in which weights to assign are pushed */
+        /* The push slot holds gradients, but also weights to assign, which travel in the tensor's
+         * own type. */
+        enum dtype own = (enum dtype)tensor->dtype;
         enum dtype gradient = tensor_dtype(tensor, setup->dtypes.gradient);
         enum dtype weight = tensor_dtype(tensor, setup->dtypes.weight);
         region->offsets[i][REGION_PUSH] = bytes;
-        if (!setup->on_device || own != weight || gradient != weight)
-            bytes += slot_bytes(tensor, dtype_bytes(own) > dtype_bytes(gradient)
-                                            ? dtype_bytes(own)
-                                            : dtype_bytes(gradient));
+        enum dtype widest_pushed = dtype_bytes(own) > dtype_bytes(gradient) ? own : gradient;
+        bool one_slot = setup->on_device && own == weight && gradient == weight;
+        if (!one_slot)
+            bytes += slot_bytes(tensor, dtype_bytes(widest_pushed));
         region->offsets[i][REGION_WEIGHTS] = bytes;
         bytes += slot_bytes(tensor, dtype_bytes(weight));
     }
@@ -41,7 +43,7 @@ static uint64_t lay_out(struct region *region, const struct region_setup *setup)
     return bytes;
 }
 
-/* With no descriptor, makes a new one. */
+/* Maps the shared memory that `descriptor` refers to or, if that is negative, creates some. */
 static struct shm *get_shm(const struct region_setup *setup, int descriptor, uint64_t bytes,
                            struct status *status)
 {

@@ -1,15 +1,13 @@
 #include "common/model/shard_layout.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
-#include "common/base/bits.h"
-
-/* Runs twice: to count the pieces and buckets, then to fill their arrays. */
+/* Cuts a shard's runs into ranges and buckets. It makes two passes: the first only counts them,
+ * while the layout's arrays are NULL, and the second fills the arrays. */
 struct bucketer {
     struct shard_layout *layout;
     uint64_t bucket_elements;
-    uint64_t room; /* in the last bucket */
+    uint64_t room; /* elements that the last bucket can still take */
 };
 
 static void cut_run(struct bucketer *bucketer, uint32_t tensor, uint64_t first, uint64_t end)
@@ -27,7 +25,7 @@ static void cut_run(struct bucketer *bucketer, uint32_t tensor, uint64_t first, 
             layout->ranges[layout->range_count] =
                 (struct tensor_range){tensor, (uint32_t)count, first, layout->bucket_count - 1};
         layout->range_count++;
-        /* A short chunk takes a whole one's room, which bounds the pieces in a bucket. */
+        /* A short chunk takes the room of a whole one, which bounds the ranges in a bucket. */
         bucketer->room -= chunk_round_up(count);
         first += count;
     }
@@ -67,78 +65,4 @@ void shard_layout_free(struct shard_layout *layout)
     free(layout->ranges);
     free(layout->buckets);
     *layout = (struct shard_layout){0};
-}
-
-bool payload_layout_has(const struct payload_layout *payload_layout,
-                        const struct tensor_range *range)
-{
-    if (payload_layout->present && !bits_has(payload_layout->present, range->tensor))
-        return false;
-    return !payload_layout->carried || bits_has(payload_layout->carried, range->bucket) ||
-           payload_layout->layout->model->tensors[range->tensor]->buffer;
-}
-
-enum dtype payload_layout_dtype(const struct payload_layout *payload_layout,
-                                const struct tensor_range *range)
-{
-    return tensor_dtype(payload_layout->layout->model->tensors[range->tensor],
-                        payload_layout->dtype);
-}
-
-struct tensor_ranges payload_layout_ranges(const struct payload_layout *payload_layout,
-                                           size_t first, size_t end)
-{
-    const struct shard_layout *layout = payload_layout->layout;
-    size_t low = payload_layout->backward ? layout->bucket_count - end : first;
-    return (struct tensor_ranges){&layout->ranges[layout->buckets[low]],
-                                  &layout->ranges[layout->buckets[low + end - first]]};
-}
-
-uint64_t payload_layout_bytes(const struct payload_layout *payload_layout, size_t first, size_t end)
-{
-    struct tensor_ranges ranges = payload_layout_ranges(payload_layout, first, end);
-    uint64_t bytes = 0;
-    for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++)
-        if (payload_layout_has(payload_layout, range))
-            bytes += range->count * dtype_bytes(payload_layout_dtype(payload_layout, range));
-    return bytes;
-}
-
-size_t payload_layout_message_end(const struct payload_layout *payload_layout, size_t first,
-                                  size_t limit)
-{
-    uint64_t most = payload_layout->fusion_bytes ? payload_layout->fusion_bytes : FUSION_BYTES;
-    most = most < MAX_FUSION_KIB << 10 ? most : MAX_FUSION_KIB << 10;
-    uint64_t bytes = 0;
-    ptrdiff_t count = 0;
-    for (; first < limit; first++) {
-        uint64_t more = payload_layout_bytes(payload_layout, first, first + 1);
-        struct tensor_ranges ranges = payload_layout_ranges(payload_layout, first, first + 1);
-        count += more ? ranges.end - ranges.begin : 0;
-        if (bytes && more && (bytes + more > most || count > MAX_MESSAGE_RANGES))
-            break;
-        bytes += more;
-    }
-    return first;
-}
-
-bool payload_layout_check(const struct payload_layout *payload_layout, size_t next, uint64_t first,
-                          uint64_t count, bool shared, uint64_t payload_bytes,
-                          struct status *status)
-{
-    size_t total = payload_layout->layout->bucket_count;
-    if (first != next)
-        return fail(status, CODE_INVALID,
-                    "bucket %" PRIu64 " is %s: bucket %zu is next; send each once, in order", first,
-                    first < next ? "repeated" : "out of order", next);
-    if (count == 0 || count > total - next)
-        return fail(status, CODE_OUT_OF_RANGE,
-                    "%" PRIu64 " buckets from bucket %zu are out of range: the shard has %zu",
-                    count, next, total);
-    uint64_t expected = shared ? 0 : payload_layout_bytes(payload_layout, next, next + count);
-    if (payload_bytes != expected)
-        return fail(status, CODE_INVALID,
-                    "the payload from bucket %zu has %" PRIu64 " bytes, but should have %" PRIu64,
-                    next, payload_bytes, expected);
-    return true;
 }

@@ -19,7 +19,8 @@ static void enter_array(struct span_iter *iter, uint32_t array)
     iter->run_first = iter->run_position = 0;
 }
 
-/* Passes over the array's next run, and makes `next` whatever is wanted of it. */
+/* Moves past the array's next run, and sets `next` to the elements of it that are wanted. If none
+ * are, `next.count` stays 0. */
 static void take_run(struct span_iter *iter)
 {
     struct span *next = &iter->next;
@@ -39,6 +40,8 @@ static void take_run(struct span_iter *iter)
         next->count = end - next->first;
 }
 
+/* Moves on through the runs, the arrays and the tensors until `next` has elements, or none are
+ * left. */
 static void find_next(struct span_iter *iter)
 {
     struct span *next = &iter->next;
@@ -114,14 +117,15 @@ uint64_t span_iter_check(const struct span_iter *iter, const struct message *mes
 {
     const Wire__Frame *frame = message_frame(message);
     const struct span *next = &iter->next;
-    if (span_iter_is_over(iter) || frame->body_case != WIRE__FRAME__BODY_SPAN)
-        return fail_unexpected(
-            status, frame, span_iter_is_over(iter) ? "after the last Span" : "in place of a Span");
-    size_t each = dtype_bytes(span_iter_dtype(iter, parameter_dtype));
-    uint64_t count = message->payload.bytes / each;
+    if (span_iter_is_over(iter))
+        return fail_unexpected(status, frame, "after the last Span");
+    if (frame->body_case != WIRE__FRAME__BODY_SPAN)
+        return fail_unexpected(status, frame, "in place of a Span");
+    size_t element_bytes = dtype_bytes(span_iter_dtype(iter, parameter_dtype));
+    uint64_t count = message->payload.bytes / element_bytes;
     if (frame->span->tensor != next->tensor || frame->span->array != next->array ||
-        frame->span->first != next->first || message->payload.bytes % each != 0 || count == 0 ||
-        count > next->count)
+        frame->span->first != next->first || message->payload.bytes % element_bytes != 0 ||
+        count == 0 || count > next->count)
         return fail(status, CODE_INVALID,
                     "a Span is out of order or of the wrong size: up to %" PRIu64
                     " elements of array %u of '%s' are next, from element %" PRIu64,

@@ -7,7 +7,7 @@
 #include "common/wire/methods.h"
 
 bool state_stream_open(struct state_stream *stream, const struct dialler *dialler,
-                       const char *const *addresses, const ProtobufCMessage *opening,
+                       const char *const *addresses, const ProtobufCMessage *request,
                        struct status *status)
 {
     span_iter_start(&stream->iter);
@@ -25,7 +25,7 @@ bool state_stream_open(struct state_stream *stream, const struct dialler *dialle
         *link = dialler_call(dialler, addresses[iter.next.shard], &METHOD_EXCHANGE);
         if (!*link)
             return fail_memory(status);
-        frame_send(*link, (struct round_id){0}, opening, NULL);
+        frame_send(*link, (struct round_id){0}, request, NULL);
     }
     return true;
 }
@@ -41,21 +41,23 @@ void state_stream_close(struct state_stream *stream)
     *stream = (struct state_stream){0};
 }
 
-/* With a shard that is elsewhere, or on any other trouble, the spans go on in the stream. */
-static void offer_ring(struct shm_ring *ring, const Wire__ShmOffer *shm_offer,
-                       fd_passing_function *pass_fd)
+/* Creates a ring and passes it to the shard, once a probe has shown that the shard is co-located.
+ * If it is not, or anything else fails, the spans go on arriving in the gRPC stream. */
+static void answer_shm_offer(struct shm_ring *ring, const Wire__ShmOffer *offer,
+                             fd_passing_function *pass_fd)
 {
     struct status ignored;
-    struct fd_passing fd_passing = {.descriptor = -1};
-    if (ring->shm || shm_offer->ticket.len != sizeof fd_passing.ticket)
+    struct fd_passing message = {.descriptor = -1};
+    if (ring->shm || offer->ticket.len != sizeof message.ticket)
         return;
-    memcpy(&fd_passing.ticket, shm_offer->ticket.data, sizeof fd_passing.ticket);
-    if (pass_fd(shm_offer->socket, &fd_passing, &ignored))
-        ring->shm = shm_create(SHM_RING_BYTES, &ignored);
+    memcpy(&message.ticket, offer->ticket.data, sizeof message.ticket);
+    if (!pass_fd(offer->socket, &message, &ignored))
+        return;
+    ring->shm = shm_create(SHM_RING_BYTES, &ignored);
     if (!ring->shm)
         return;
-    fd_passing.descriptor = ring->shm->descriptor;
-    pass_fd(shm_offer->socket, &fd_passing, &ignored);
+    message.descriptor = ring->shm->descriptor;
+    pass_fd(offer->socket, &message, &ignored);
 }
 
 bool state_stream_poll_ring(struct state_stream *stream, fd_passing_function *pass_fd,
@@ -65,7 +67,7 @@ bool state_stream_poll_ring(struct state_stream *stream, fd_passing_function *pa
     struct message *message = state_stream_link(stream)->waiting;
     const Wire__Frame *frame = message_frame(message);
     if (frame->body_case == WIRE__FRAME__BODY_SHM_OFFER) {
-        offer_ring(ring, frame->shm_offer, pass_fd);
+        answer_shm_offer(ring, frame->shm_offer, pass_fd);
         link_skip(state_stream_link(stream));
         return true;
     }
@@ -73,7 +75,7 @@ bool state_stream_poll_ring(struct state_stream *stream, fd_passing_function *pa
     if (bytes == 0)
         return true;
     if (!ring->shm || bytes > SHM_RING_SLOT_BYTES || message->payload.bytes > 0)
-        return fail_unexpected(status, frame, "for a window that is not there, or is smaller");
+        return fail_unexpected(status, frame, "for a ring that is not there, or is smaller");
     struct iovec *part = message_allocate(message, sizeof *part);
     if (!part)
         return fail_memory(status);
@@ -85,9 +87,10 @@ bool state_stream_poll_ring(struct state_stream *stream, fd_passing_function *pa
 void state_stream_advance(struct state_stream *stream, uint64_t count)
 {
     struct link *link = state_stream_link(stream);
-    if (message_frame(link->waiting)->span->ring_bytes > 0)
-        frame_send(link, (struct round_id){0},
-                   &((Wire__RingSlotFreed)WIRE__RING_SLOT_FREED__INIT).base, NULL);
+    if (message_frame(link->waiting)->span->ring_bytes > 0) {
+        Wire__RingSlotFreed freed = WIRE__RING_SLOT_FREED__INIT;
+        frame_send(link, (struct round_id){0}, &freed.base, NULL);
+    }
     link_skip(link);
     span_iter_advance(&stream->iter, count);
 }

@@ -1,5 +1,5 @@
-/* The caller may be a trainer with many threads and with handlers of its own. So nothing here runs
- * between fork and exec, changes the environment, or touches a signal's disposition. */
+/* The caller may be a trainer with many threads and with signal handlers of its own. So nothing
+ * here runs between fork and exec, changes the environment, or touches a signal's disposition. */
 #include "common/process/local_cluster.h"
 
 #include <errno.h>
@@ -22,7 +22,7 @@
 #include "common/grpc/credentials.h"
 
 #define SERVER "stepwell-server"
-#define GREETING "listening on "
+#define LISTENING_PREFIX "listening on "
 
 enum {
     START_TIMEOUT_MS = 60000,
@@ -34,10 +34,10 @@ enum {
     FLAG_BYTES = 32,
 };
 
-struct child {
-    pid_t pid;  /* 0 unless it has started and has yet to be reaped */
-    int ending; /* as waitpid() gave it */
-    int output; /* its stdout; -1 unless it has greeted */
+struct shard_process {
+    pid_t pid;       /* 0 unless it has started and has yet to be reaped */
+    int wait_status; /* as waitpid() gave it */
+    int output;      /* its stdout; -1 until it has said that it is listening */
 };
 
 struct launch {
@@ -45,11 +45,11 @@ struct launch {
     uint32_t shards;
     bool saves; /* the shards have checkpoint storage */
     char address[MAX_ADDRESS_BYTES + 1];
-    struct child children[];
+    struct shard_process children[];
 };
 
-/* What all shards of a launch are started from. */
-struct recipe {
+/* What all the shards of a cluster are started with. */
+struct shard_command {
     char server[PATH_MAX];
     char **environment;
     uint32_t threads; /* for each; 0 leaves it to the shard */
@@ -57,9 +57,10 @@ struct recipe {
     uint32_t gpus;
 };
 
-/* ---- The recipe */
+/* ---- The shards' command */
 
-/* Unlike dladdr(), the kernel's map has a whole path, which a change of directory cannot spoil. */
+/* Finds the folder of the program or library that holds this code. Unlike dladdr(), /proc/self/maps
+ * gives an absolute path, which a change of directory cannot spoil. */
 static bool find_own_folder(char *folder, size_t size)
 {
     FILE *maps = fopen("/proc/self/maps", "re");
@@ -69,9 +70,10 @@ static bool find_own_folder(char *folder, size_t size)
     char line[PATH_MAX + 128];
     bool found = false;
     while (!found && fgets(line, sizeof line, maps)) {
-        char *dash;
         const char *path = strchr(line, '/');
-        found = path && strtoumax(line, &dash, 16) <= here && here < strtoumax(dash + 1, NULL, 16);
+        char *dash;
+        uintmax_t start = strtoumax(line, &dash, 16);
+        found = path && start <= here && here < strtoumax(dash + 1, NULL, 16);
         if (found)
             text_format(folder, size, "%.*s", (int)(strrchr(path, '/') - path), path);
     }
@@ -99,7 +101,7 @@ static bool find_server(char *server, size_t size, struct status *status)
                 folder, places[0]);
 }
 
-/* Whether `entry` would give a shard a place in some other cluster. */
+/* Returns whether the environment entry would give a shard a place in some other cluster. */
 static bool is_placement(const char *entry)
 {
     static const char *const prefixes[] = {
@@ -113,7 +115,8 @@ static bool is_placement(const char *entry)
     return false;
 }
 
-/* The caller frees the list; the entries are the process's own. */
+/* Returns this process's environment without the variables that are meant for another cluster, or
+ * NULL if out of memory. The caller frees the list, but not its entries. */
 static char **shard_environment(void)
 {
     size_t count = 0;
@@ -136,8 +139,8 @@ static uint32_t threads_for_each(uint32_t shards, uint32_t threads)
 
 /* ---- One child */
 
-/* Gives it `output` as stdout, our stderr and no other descriptor, a process group of its own, and
- * signals as a new process has them. Returns an errno value. */
+/* Starts a program with `output` as its stdout, our stderr and no other descriptor. It gets a
+ * process group of its own, and the default signal handling. Returns an errno value. */
 static int spawn(char *const *arguments, char *const *environment, int output, pid_t *pid)
 {
     const short flags = POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF;
@@ -163,7 +166,8 @@ static int spawn(char *const *arguments, char *const *environment, int output, p
     return error;
 }
 
-static int spawn_shard(struct launch *launch, struct recipe *recipe, uint32_t shard, int output)
+static int spawn_shard(struct launch *cluster, struct shard_command *command, uint32_t shard,
+                       int output)
 {
     char index[FLAG_BYTES];
     char count[FLAG_BYTES];
@@ -171,34 +175,38 @@ static int spawn_shard(struct launch *launch, struct recipe *recipe, uint32_t sh
     char threads[FLAG_BYTES];
     char lead[FLAG_BYTES + MAX_ADDRESS_BYTES];
     text_format(index, sizeof index, "--shard=%u", shard);
-    text_format(count, sizeof count, "--shards=%u", launch->shards);
-    text_format(owner, sizeof owner, "--owner-pid=%d", launch->owner);
-    text_format(threads, sizeof threads, "--threads=%u", recipe->threads);
-    text_format(lead, sizeof lead, "--lead=%s", launch->address);
+    text_format(count, sizeof count, "--shards=%u", cluster->shards);
+    text_format(owner, sizeof owner, "--owner-pid=%d", cluster->owner);
+    text_format(threads, sizeof threads, "--threads=%u", command->threads);
+    text_format(lead, sizeof lead, "--lead=%s", cluster->address);
 
     char device[2 * FLAG_BYTES];
-    if (recipe->gpus > 0)
-        text_format(device, sizeof device, "--device=cuda:%u", shard % recipe->gpus);
+    if (command->gpus > 0)
+        text_format(device, sizeof device, "--device=cuda:%u", shard % command->gpus);
     else
-        text_format(device, sizeof device, "--device=%s", recipe->device ? recipe->device : "");
+        text_format(device, sizeof device, "--device=%s", command->device ? command->device : "");
 
-    char *arguments[9] = {recipe->server, "--listen=127.0.0.1:0", index, count, owner};
+    char *arguments[9] = {command->server, "--listen=127.0.0.1:0", index, count, owner};
     char **next = &arguments[5];
-    if (recipe->threads > 0)
+    if (command->threads > 0)
         *next++ = threads;
-    if (recipe->device || recipe->gpus > 0)
+    if (command->device || command->gpus > 0)
         *next++ = device;
     if (shard > 0)
         *next = lead;
-    return spawn(arguments, recipe->environment, output, &launch->children[shard].pid);
+    return spawn(arguments, command->environment, output, &cluster->children[shard].pid);
 }
 
-/* False if it is still running at the deadline, or once any `timeout` is over. If the host program
- * has reaped it, it is gone. */
-static bool reap(struct child *child, uint64_t deadline_ms, const struct timeout *timeout)
+/* Waits for a child to exit. Returns false if it is still running at the deadline, or if the
+ * waiter, which may be NULL, gives up. A child that the host program has reaped counts as having
+ * exited. */
+static bool reap(struct shard_process *child, uint64_t deadline_ms,
+                 const struct save_waiter *waiter)
 {
-    while (child->pid && waitpid(child->pid, &child->ending, WNOHANG) == 0) {
-        if (system_now_ms() >= deadline_ms || (timeout && !timeout->lasts(timeout->context)))
+    while (child->pid && waitpid(child->pid, &child->wait_status, WNOHANG) == 0) {
+        if (system_now_ms() >= deadline_ms)
+            return false;
+        if (waiter && !waiter->keep_waiting(waiter->context))
             return false;
         poll(NULL, 0, REAP_INTERVAL_MS);
     }
@@ -206,11 +214,15 @@ static bool reap(struct child *child, uint64_t deadline_ms, const struct timeout
     return true;
 }
 
-/* False if the writer goes away, or the deadline passes, before the line is whole. */
+/* Reads one line, without its newline. Returns false if the writer goes away, or the deadline
+ * passes, before the line is whole. */
 static bool read_line(int input, uint64_t deadline_ms, char *line, size_t size)
 {
     size_t used = 0;
-    for (uint64_t now_ms; used < size && (now_ms = system_now_ms()) < deadline_ms;) {
+    while (used < size) {
+        uint64_t now_ms = system_now_ms();
+        if (now_ms >= deadline_ms)
+            return false;
         struct pollfd readable = {.fd = input, .events = POLLIN};
         if (poll(&readable, 1, (int)(deadline_ms - now_ms)) <= 0)
             continue;
@@ -225,33 +237,35 @@ static bool read_line(int input, uint64_t deadline_ms, char *line, size_t size)
     return false;
 }
 
-static bool explain_silence(struct child *child, uint32_t shard, uint64_t deadline_ms,
-                            struct status *status)
+static bool explain_failed_start(struct shard_process *child, uint32_t shard, uint64_t deadline_ms,
+                                 struct status *status)
 {
     if (!reap(child, deadline_ms, NULL))
         return fail(status, CODE_DEADLINE,
                     "local shard %u was not listening after %d seconds; see its log on stderr",
                     shard, START_TIMEOUT_MS / 1000);
-    bool killed = WIFSIGNALED(child->ending);
+    bool killed = WIFSIGNALED(child->wait_status);
     return fail(status, CODE_UNAVAILABLE,
                 "local shard %u %s %d before it was listening; see its log on stderr", shard,
                 killed ? "was ended by signal" : "exited with status",
-                killed ? WTERMSIG(child->ending) : WEXITSTATUS(child->ending));
+                killed ? WTERMSIG(child->wait_status) : WEXITSTATUS(child->wait_status));
 }
 
-static bool await_greeting(struct launch *launch, uint32_t shard, int input, struct status *status)
+static bool await_listening(struct launch *cluster, uint32_t shard, int input,
+                            struct status *status)
 {
     uint64_t deadline_ms = system_now_ms() + START_TIMEOUT_MS;
-    char line[sizeof GREETING + MAX_ADDRESS_BYTES];
+    char line[sizeof LISTENING_PREFIX + MAX_ADDRESS_BYTES];
     if (!read_line(input, deadline_ms, line, sizeof line) ||
-        strncmp(line, GREETING, strlen(GREETING)) != 0)
-        return explain_silence(&launch->children[shard], shard, deadline_ms, status);
+        strncmp(line, LISTENING_PREFIX, strlen(LISTENING_PREFIX)) != 0)
+        return explain_failed_start(&cluster->children[shard], shard, deadline_ms, status);
     if (shard == 0)
-        text_format(launch->address, sizeof launch->address, "%s", line + strlen(GREETING));
+        text_format(cluster->address, sizeof cluster->address, "%s",
+                    line + strlen(LISTENING_PREFIX));
     return true;
 }
 
-static bool start_shard(struct launch *launch, struct recipe *recipe, uint32_t shard,
+static bool start_shard(struct launch *cluster, struct shard_command *command, uint32_t shard,
                         struct status *status)
 {
     int ends[2];
@@ -259,89 +273,93 @@ static bool start_shard(struct launch *launch, struct recipe *recipe, uint32_t s
         return fail(status, CODE_EXHAUSTED,
                     "cannot make a pipe for local shard %u: %s; raise the limit on open files",
                     shard, strerror(errno));
-    int error = spawn_shard(launch, recipe, shard, ends[1]);
+    int error = spawn_shard(cluster, command, shard, ends[1]);
     close(ends[1]);
-    if (error)
-        status_set(status, CODE_UNAVAILABLE,
-                   "cannot run %s: %s; check the installation and the limit on processes",
-                   recipe->server, strerror(error));
-    bool listening = !error && await_greeting(launch, shard, ends[0], status);
-    if (listening)
-        launch->children[shard].output = ends[0];
-    else
+    if (error) {
         close(ends[0]);
-    return listening;
+        return fail(status, CODE_UNAVAILABLE,
+                    "cannot run %s: %s; check the installation and the limit on processes",
+                    command->server, strerror(error));
+    }
+    if (!await_listening(cluster, shard, ends[0], status)) {
+        close(ends[0]);
+        return false;
+    }
+    cluster->children[shard].output = ends[0];
+    return true;
 }
 
 /* ---- The cluster */
 
-static bool start_shards(struct launch *launch, const struct launch_plan *plan,
+static bool start_shards(struct launch *cluster, const struct launch_plan *plan,
                          struct status *status)
 {
-    struct recipe recipe = {.threads = threads_for_each(plan->shards, plan->threads)};
+    struct shard_command command = {.threads = threads_for_each(plan->shards, plan->threads)};
     const char *chosen = getenv("STEPWELL_DEVICE");
     if (!chosen || !chosen[0] || strcmp(chosen, "auto") == 0) {
-        recipe.device = plan->device;
-        recipe.gpus = plan->device ? 0 : plan->gpus;
+        command.device = plan->device;
+        command.gpus = plan->device ? 0 : plan->gpus;
     }
-    if (!find_server(recipe.server, sizeof recipe.server, status))
+    if (!find_server(command.server, sizeof command.server, status))
         return false;
-    recipe.environment = shard_environment();
-    if (!recipe.environment)
+    command.environment = shard_environment();
+    if (!command.environment)
         return fail_memory(status);
     bool started = true;
-    for (uint32_t shard = 0; started && shard < launch->shards; shard++)
-        started = start_shard(launch, &recipe, shard, status);
-    free(recipe.environment);
+    for (uint32_t shard = 0; started && shard < cluster->shards; shard++)
+        started = start_shard(cluster, &command, shard, status);
+    free(command.environment);
     return started;
 }
 
 struct launch *launch_start(const struct launch_plan *plan, struct status *status)
 {
-    struct launch *launch = calloc(1, sizeof *launch + plan->shards * sizeof *launch->children);
-    if (!launch) {
+    struct launch *cluster = calloc(1, sizeof *cluster + plan->shards * sizeof *cluster->children);
+    if (!cluster) {
         status_set_memory(status);
         return NULL;
     }
-    launch->owner = getpid();
-    launch->shards = plan->shards;
+    cluster->owner = getpid();
+    cluster->shards = plan->shards;
     for (uint32_t shard = 0; shard < plan->shards; shard++)
-        launch->children[shard].output = -1;
-    if (!start_shards(launch, plan, status)) {
+        cluster->children[shard].output = -1;
+    if (!start_shards(cluster, plan, status)) {
         struct status ignored;
-        launch_stop(launch, NULL, &ignored);
+        launch_stop(cluster, NULL, &ignored);
         return NULL;
     }
     const char *storage = getenv("STEPWELL_CHECKPOINT_STORAGE");
-    launch->saves = storage && *storage;
-    return launch;
+    cluster->saves = storage && *storage;
+    return cluster;
 }
 
-const char *launch_address(const struct launch *launch)
+const char *launch_address(const struct launch *cluster)
 {
-    return launch->address;
+    return cluster->address;
 }
 
-/* Returns whether all have ended. An id is signalled only once it is known to be still ours. */
-static bool end_children(struct launch *launch, int signal_number, const struct timeout *timeout)
+/* Signals the shards, waits for them, and returns whether all have exited. A process id is
+ * signalled only after waitpid() has shown that it is still our child's. */
+static bool end_children(struct launch *cluster, int signal_number,
+                         const struct save_waiter *waiter)
 {
-    for (uint32_t shard = launch->shards; shard-- > 0;)
-        if (!reap(&launch->children[shard], 0, NULL))
-            kill(launch->children[shard].pid, signal_number);
-    bool saving = signal_number == SIGTERM && launch->saves;
+    for (uint32_t shard = cluster->shards; shard-- > 0;)
+        if (!reap(&cluster->children[shard], 0, NULL))
+            kill(cluster->children[shard].pid, signal_number);
+    bool saving = signal_number == SIGTERM && cluster->saves;
     uint64_t deadline_ms = system_now_ms() + (saving ? SAVING_TIMEOUT_MS : STOP_TIMEOUT_MS);
-    for (uint32_t shard = 0; shard < launch->shards; shard++)
-        if (!reap(&launch->children[shard], deadline_ms, saving ? timeout : NULL))
+    for (uint32_t shard = 0; shard < cluster->shards; shard++)
+        if (!reap(&cluster->children[shard], deadline_ms, saving ? waiter : NULL))
             return false;
     return true;
 }
 
-/* For shards that have ended. */
-static bool check_saved(const struct launch *launch, struct status *status)
+/* Checks from their last lines that the shards, which have exited, saved their jobs. */
+static bool check_saved(const struct launch *cluster, struct status *status)
 {
-    for (uint32_t shard = 0; shard < launch->shards; shard++) {
+    for (uint32_t shard = 0; shard < cluster->shards; shard++) {
         char line[STATUS_MESSAGE_BYTES + sizeof LAUNCH_FAILED] = "";
-        read_line(launch->children[shard].output, system_now_ms() + STOP_TIMEOUT_MS, line,
+        read_line(cluster->children[shard].output, system_now_ms() + STOP_TIMEOUT_MS, line,
                   sizeof line - 1);
         if (strcmp(line, LAUNCH_STOPPED) == 0)
             continue;
@@ -359,28 +377,30 @@ static bool check_saved(const struct launch *launch, struct status *status)
     return true;
 }
 
-static void launch_free(struct launch *launch)
+static void free_cluster(struct launch *cluster)
 {
-    for (uint32_t shard = 0; launch && shard < launch->shards; shard++)
-        if (launch->children[shard].output >= 0)
-            close(launch->children[shard].output);
-    free(launch);
+    for (uint32_t shard = 0; cluster && shard < cluster->shards; shard++)
+        if (cluster->children[shard].output >= 0)
+            close(cluster->children[shard].output);
+    free(cluster);
 }
 
-bool launch_stop(struct launch *launch, const struct timeout *timeout, struct status *status)
+bool launch_stop(struct launch *cluster, const struct save_waiter *waiter, struct status *status)
 {
-    if (!launch || launch->owner != getpid()) {
-        launch_free(launch);
+    if (!cluster || cluster->owner != getpid()) {
+        free_cluster(cluster);
         return true;
     }
-    bool ended = end_children(launch, SIGTERM, timeout);
+    bool ended = end_children(cluster, SIGTERM, waiter);
     if (!ended) {
-        end_children(launch, SIGKILL, NULL);
+        end_children(cluster, SIGKILL, NULL);
         status_set(status, CODE_CANCELLED,
                    "the shards were killed while saving, so a job's newest checkpoint may lack the "
                    "last steps; see `stepwell checkpoint list`");
     }
-    bool ok = !launch->saves || (ended && check_saved(launch, status));
-    launch_free(launch);
+    bool ok = true;
+    if (cluster->saves)
+        ok = ended && check_saved(cluster, status);
+    free_cluster(cluster);
     return ok;
 }

@@ -1,21 +1,23 @@
-/* A cluster of child processes on loopback, for `stepwell local` and for a private shard. */
+/* Runs a cluster as child processes on loopback, for `stepwell local` and for a trainer's private
+ * shard. */
 #pragma once
 
 #include <stdint.h>
 
 #include "common/base/status.h"
 
-/* The last line of a shard that has an owner is the first of these, or the second and the cause. */
+/* A shard that has an owner ends its output with one of these lines. The second is followed by the
+ * cause. */
 #define LAUNCH_STOPPED "stopped"
 #define LAUNCH_FAILED "failed: "
 
 struct launch;
 
-/* STEPWELL_THREADS and STEPWELL_DEVICE, if set, overrule the last three. */
+/* STEPWELL_THREADS and STEPWELL_DEVICE, if they are set, overrule all but `shards`. */
 struct launch_plan {
     uint32_t shards;
-    uint32_t threads;   /* to share among them, at least one each; 0 leaves it to each */
-    const char *device; /* for all; or NULL */
+    uint32_t threads;   /* to divide among the shards, at least one each; 0 lets each choose */
+    const char *device; /* for every shard; may be NULL */
     uint32_t gpus;      /* with no device: how many GPUs the shards take in turn */
 };
 
@@ -24,16 +26,18 @@ struct launch_plan {
  * ends, and do not get the terminal's Ctrl-C. */
 struct launch *launch_start(const struct launch_plan *plan, struct status *status);
 
-/* The lead's HOST:PORT. */
-const char *launch_address(const struct launch *launch);
+/* Returns the lead's HOST:PORT. */
+const char *launch_address(const struct launch *cluster);
 
-/* Asked every few milliseconds while shards save their jobs. False gives up on that. */
-struct timeout {
-    bool (*lasts)(void *context);
+/* Lets the caller give up on the shards' last save. `keep_waiting` is called every few milliseconds
+ * while they save their jobs, and returns false to have them killed. */
+struct save_waiter {
+    bool (*keep_waiting)(void *context);
     void *context;
 };
 
-/* Ends the shards and waits for them. If they have checkpoint storage, it fails unless all say that
- * the jobs are saved: with CODE_CANCELLED if the patience or the time ran out, and otherwise with
- * CODE_DATA_LOSS. Either of the first two may be NULL. A forked child leaves the shards running. */
-bool launch_stop(struct launch *launch, const struct timeout *timeout, struct status *status);
+/* Stops the shards, waits for them and frees the cluster. If they have checkpoint storage, this
+ * fails unless all of them report that the jobs are saved: with CODE_CANCELLED if the waiter gave
+ * up or the time ran out, and otherwise with CODE_DATA_LOSS. The cluster and the waiter may each be
+ * NULL. In a forked child, this leaves the shards running. */
+bool launch_stop(struct launch *cluster, const struct save_waiter *waiter, struct status *status);

@@ -19,15 +19,16 @@ struct datagram {
     uint64_t on_device;
 };
 
-union control {
-    struct cmsghdr header;
+/* The ancillary data that carries one descriptor, suitably aligned. */
+union descriptor_control {
+    struct cmsghdr rights;
     char bytes[CMSG_SPACE(sizeof(int))];
 };
 
 static socklen_t abstract_address(struct sockaddr_un *address, const char *name)
 {
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    /* The prefix keeps a stranger's invitation from naming some other program's socket. */
+    /* The prefix keeps an untrusted ShmOffer from naming some other program's socket. */
     text_format(address->sun_path + 1, sizeof address->sun_path - 1, "stepwell-%s", name);
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address->sun_path + 1));
 }
@@ -51,48 +52,50 @@ int fd_passing_listen(char name[static FD_PASSING_NAME_BYTES], struct status *st
     return -1;
 }
 
-bool fd_passing_receive(int listener, struct fd_passing *fd_passing)
+bool fd_passing_receive(int listener, struct fd_passing *message)
 {
     struct datagram datagram = {0};
-    union control control;
+    union descriptor_control control;
     struct iovec part = {&datagram, sizeof datagram};
     /* With room for exactly one descriptor, the kernel closes any more. */
-    struct msghdr message = {.msg_iov = &part,
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = CMSG_LEN(sizeof(int))};
-    ssize_t bytes = recvmsg(listener, &message, MSG_CMSG_CLOEXEC);
+    struct msghdr header = {.msg_iov = &part,
+                            .msg_iovlen = 1,
+                            .msg_control = &control,
+                            .msg_controllen = CMSG_LEN(sizeof(int))};
+    ssize_t bytes = recvmsg(listener, &header, MSG_CMSG_CLOEXEC);
     if (bytes < 0)
         return false;
-    *fd_passing = (struct fd_passing){datagram.ticket, datagram.on_device != 0, -1};
-    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
-    if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof(int)))
-        memcpy(&fd_passing->descriptor, CMSG_DATA(header), sizeof(int));
-    if (fd_passing->descriptor >= 0 && bytes != sizeof datagram) {
-        close(fd_passing->descriptor);
-        fd_passing->descriptor = -1;
+    *message = (struct fd_passing){datagram.ticket, datagram.on_device != 0, -1};
+    struct cmsghdr *rights = CMSG_FIRSTHDR(&header);
+    if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof(int)))
+        memcpy(&message->descriptor, CMSG_DATA(rights), sizeof(int));
+    if (message->descriptor >= 0 && bytes != sizeof datagram) {
+        close(message->descriptor);
+        message->descriptor = -1;
     }
     return true;
 }
 
-bool fd_passing_send(const char *name, const struct fd_passing *fd_passing, struct status *status)
+bool fd_passing_send(const char *name, const struct fd_passing *message, struct status *status)
 {
-    struct datagram datagram = {fd_passing->ticket, fd_passing->on_device};
-    union control control = {.bytes = {0}};
-    control.header.cmsg_len = CMSG_LEN(sizeof(int));
-    control.header.cmsg_level = SOL_SOCKET;
-    control.header.cmsg_type = SCM_RIGHTS;
-    memcpy(control.bytes + CMSG_LEN(0), &fd_passing->descriptor, sizeof(int));
+    struct datagram datagram = {message->ticket, message->on_device};
+    union descriptor_control control = {.bytes = {0}};
+    control.rights.cmsg_len = CMSG_LEN(sizeof(int));
+    control.rights.cmsg_level = SOL_SOCKET;
+    control.rights.cmsg_type = SCM_RIGHTS;
+    memcpy(control.bytes + CMSG_LEN(0), &message->descriptor, sizeof(int));
     struct sockaddr_un address;
     struct iovec part = {&datagram, sizeof datagram};
-    struct msghdr message = {.msg_name = &address,
-                             .msg_namelen = abstract_address(&address, name),
-                             .msg_iov = &part,
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = fd_passing->descriptor < 0 ? 0 : sizeof control};
+    struct msghdr header = {.msg_name = &address,
+                            .msg_namelen = abstract_address(&address, name),
+                            .msg_iov = &part,
+                            .msg_iovlen = 1,
+                            .msg_control = &control,
+                            .msg_controllen = message->descriptor < 0 ? 0 : sizeof control};
     int sender = open_socket();
-    int error = sender >= 0 && sendmsg(sender, &message, MSG_NOSIGNAL) >= 0 ? 0 : errno;
+    int error = 0;
+    if (sender < 0 || sendmsg(sender, &header, MSG_NOSIGNAL) < 0)
+        error = errno;
     if (sender >= 0)
         close(sender);
     if (error == ECONNREFUSED)

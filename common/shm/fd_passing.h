@@ -15,14 +15,16 @@ enum {
     FD_PASSING_NAME_BYTES = 32
 };
 
+/* A random secret, by which a shard knows whose descriptor has arrived. */
 struct ticket {
     uint64_t words[2];
 };
 
+/* What one datagram carries. */
 struct fd_passing {
     struct ticket ticket;
     bool on_device;
-    int descriptor; /* -1 for a knock, which only finds out whether the shard is here */
+    int descriptor; /* -1 for a probe, which only finds out whether the shard is co-located */
 };
 
 static inline struct ticket ticket_draw(const struct entropy *entropy)
@@ -31,24 +33,26 @@ static inline struct ticket ticket_draw(const struct entropy *entropy)
     return (struct ticket){{first, entropy->next(entropy->context)}};
 }
 
-/* In constant time. */
+/* Compares two tickets in constant time. */
 static inline bool ticket_equal(const struct ticket *a, const struct ticket *b)
 {
     return ((a->words[0] ^ b->words[0]) | (a->words[1] ^ b->words[1])) == 0;
 }
 
-/* Returns the socket, or -1. */
+/* Opens a shard's socket, and writes its name to `name`. Returns the socket, or -1. */
 int fd_passing_listen(char name[static FD_PASSING_NAME_BYTES], struct status *status);
 
-/* Takes one datagram; false if none is waiting. The descriptor is the caller's to close. Whatever
- * is not a handover reads as a knock. */
-bool fd_passing_receive(int listener, struct fd_passing *fd_passing);
+/* Receives one datagram, or returns false if none is waiting. The caller closes the descriptor. A
+ * malformed datagram reads as a probe. */
+bool fd_passing_receive(int listener, struct fd_passing *message);
 
-/* Fails with CODE_NOT_FOUND if the shard is elsewhere, and CODE_UNAVAILABLE if its socket is full
- * for the moment. */
-typedef bool fd_passing_function(const char *name, const struct fd_passing *fd_passing,
+/* Sends one datagram to the socket `name`. Fails with CODE_NOT_FOUND if the shard is not
+ * co-located, and with CODE_UNAVAILABLE if its socket is full for the moment. Cores are given a
+ * pointer to such a function, so that tests can replace it. */
+typedef bool fd_passing_function(const char *name, const struct fd_passing *message,
                                  struct status *status);
 fd_passing_function fd_passing_send;
 
-/* A name that two processes share only if they are co-located in that sense. */
+/* Writes a name for this process's machine and network namespace. Two processes get the same name
+ * only if they are co-located. */
 bool fd_passing_place(char *place, size_t size, struct status *status);

@@ -52,7 +52,8 @@ void private_view_revert(struct byte_range range)
     madvise((char *)range.data - before, before + range.bytes, MADV_DONTNEED);
 }
 
-/* POSIX promises none of this, so it is tried on a backing of one page. */
+/* Returns whether a private view behaves as the header describes. POSIX promises none of it, so
+ * this tries it on one page. */
 static bool works_here(void)
 {
     struct status ignored;
@@ -80,5 +81,9 @@ static bool works_here(void)
 
 bool private_view_map(struct shm *shm)
 {
-    return shm->private_view || (works_here() && shm_map_privately(shm));
+    if (shm->private_view)
+        return true;
+    if (!works_here())
+        return false;
+    return shm_map_privately(shm);
 }

@@ -28,32 +28,34 @@ static void unmap(struct shm *shm)
         munmap(shm->private_view, shm->bytes);
     if (shm->descriptor >= 0)
         close(shm->descriptor);
-    if (shm->watch > 0)
-        close(shm->watch);
+    if (shm->lock_descriptor > 0)
+        close(shm->lock_descriptor);
     free(shm);
 }
 
-/* At an address that huge pages can serve. */
+/* Maps a file at an address that huge pages can serve, by reserving more than is needed and
+ * unmapping both ends. Returns MAP_FAILED and sets errno on failure. */
 static void *map_aligned(int descriptor, uint64_t bytes, int sharing)
 {
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     uint64_t length = (bytes + page - 1) / page * page;
-    char *room =
+    char *reserved =
         mmap(NULL, length + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (room == MAP_FAILED)
-        return room;
-    size_t before = -(uintptr_t)room % HUGE_PAGE_BYTES;
+    if (reserved == MAP_FAILED)
+        return reserved;
+    size_t before = -(uintptr_t)reserved % HUGE_PAGE_BYTES;
     void *base =
-        mmap(room + before, length, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, descriptor, 0);
+        mmap(reserved + before, length, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, descriptor, 0);
     int error = errno;
-    munmap(room, base == MAP_FAILED ? before + length : before);
-    munmap(room + before + length, HUGE_PAGE_BYTES - before);
+    munmap(reserved, base == MAP_FAILED ? before + length : before);
+    munmap(reserved + before + length, HUGE_PAGE_BYTES - before);
     errno = error;
     return base;
 }
 
-/* Most systems give shared memory no huge pages unless asked in this way, which needs something in
- * each: its maker puts that there. Where it fails, the memory is only slower. */
+/* Most systems give shared memory no huge pages unless they are asked in this way. A huge page can
+ * be collapsed only if some of it is populated, so the creator first writes a byte to each. Where
+ * this fails, the memory is only slower. */
 static void ask_for_huge_pages(const struct shm *shm)
 {
     for (uint64_t at = 0; at + HUGE_PAGE_BYTES <= shm->bytes; at += HUGE_PAGE_BYTES) {
@@ -65,7 +67,7 @@ static void ask_for_huge_pages(const struct shm *shm)
     }
 }
 
-/* The backing keeps the descriptor if it is `own`. */
+/* Maps a memfd. If `own` is set, the result keeps the descriptor and closes it when it is freed. */
 static struct shm *map(int descriptor, bool own, uint64_t bytes, struct status *status)
 {
     struct shm *shm = malloc(sizeof *shm);
@@ -86,19 +88,23 @@ static struct shm *map(int descriptor, bool own, uint64_t bytes, struct status *
 
 struct shm *shm_create(uint64_t bytes, struct status *status)
 {
-    struct shm *shm = NULL;
     int descriptor = memfd_create("stepwell", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (descriptor < 0 || ftruncate(descriptor, (off_t)bytes) != 0 ||
-        fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
+        fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
         status_set(status, CODE_EXHAUSTED, "cannot make a shared region of %s: %s",
                    text_bytes(bytes).text, strerror(errno));
-    else
-        shm = map(descriptor, true, bytes, status);
-    if (!shm && descriptor >= 0)
+        if (descriptor >= 0)
+            close(descriptor);
+        return NULL;
+    }
+    struct shm *shm = map(descriptor, true, bytes, status);
+    if (!shm) {
         close(descriptor);
-    /* A lock of this kind is not inherited, and ends with the process. */
-    if (shm)
-        fcntl(descriptor, F_SETLK, &(struct flock){.l_type = F_WRLCK});
+        return NULL;
+    }
+    /* Peers test this lock in shm_is_orphaned(). A lock of this kind is not inherited by forked
+     * children, and ends with the process. */
+    fcntl(descriptor, F_SETLK, &(struct flock){.l_type = F_WRLCK});
     return shm;
 }
 
@@ -124,21 +130,22 @@ static bool is_locked_by_another(int descriptor)
 
 struct shm *shm_adopt(int descriptor, uint64_t bytes, struct status *status)
 {
-    struct shm *shm =
-        check_file(descriptor, bytes, status) ? map(descriptor, false, bytes, status) : NULL;
+    if (!check_file(descriptor, bytes, status))
+        return NULL;
+    struct shm *shm = map(descriptor, false, bytes, status);
     if (shm && is_locked_by_another(descriptor))
-        shm->watch = fcntl(descriptor, F_DUPFD_CLOEXEC, 1);
+        shm->lock_descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 1);
     return shm;
 }
 
 bool shm_is_orphaned(const struct shm *shm)
 {
-    return shm->watch > 0 && !is_locked_by_another(shm->watch);
+    return shm->lock_descriptor > 0 && !is_locked_by_another(shm->lock_descriptor);
 }
 
 void shm_acquire(struct shm *shm)
 {
-    atomic_fetch_add(&shm->guests, 1);
+    atomic_fetch_add(&shm->extra_references, 1);
     madvise(shm->base, shm->bytes, MADV_DOFORK);
 }
 
@@ -160,6 +167,6 @@ void shm_trim(struct shm *shm, uint64_t offset, uint64_t bytes)
 
 void shm_release(struct shm *shm)
 {
-    if (atomic_fetch_sub(&shm->guests, 1) == 0)
+    if (atomic_fetch_sub(&shm->extra_references, 1) == 0)
         shm->free(shm);
 }

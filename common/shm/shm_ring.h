@@ -1,6 +1,6 @@
-/* A window is a small ring of shared memory, through which a shard sends state to a reader on its
- * machine. It spares both the kernel's two copies. A slot is large enough to be written past the
- * caches, which is quicker than taking its lines back from the reader's core. */
+/* A small ring of shared memory, through which a shard sends state to a reader on its machine. It
+ * avoids the two copies that the kernel makes for a socket. A slot is large enough to be written
+ * past the caches, which is quicker than taking its cache lines back from the reader's core. */
 #pragma once
 
 #include "common/shm/shm.h"
@@ -11,10 +11,10 @@ enum {
     SHM_RING_BYTES = SHM_RING_SLOTS * SHM_RING_SLOT_BYTES,
 };
 
-/* Starts zeroed. */
+/* One end of a ring. It starts zeroed. */
 struct shm_ring {
-    struct shm *shm; /* NULL until the reader has passed one */
-    uint64_t used;   /* slots so far */
+    struct shm *shm; /* NULL until the reader has passed its memory to the shard */
+    uint64_t used;   /* how many slots have been taken so far */
 };
 
 static inline void *shm_ring_take_slot(struct shm_ring *ring)

@@ -40,7 +40,8 @@ bool link_fail(const struct link *link, struct status *status)
 
 bool link_check_writer(const struct link *link, struct status *status)
 {
-    return !link->read_only ||
-           fail(status, CODE_DENIED,
-                "this token is read-only; use one from the shards' --token-file");
+    if (link->read_only)
+        return fail(status, CODE_DENIED,
+                    "this token is read-only; use one from the shards' --token-file");
+    return true;
 }

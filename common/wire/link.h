@@ -1,9 +1,10 @@
 /* A link is one end of an ordered, two-way stream of messages: all that a core knows of the
  * network.
  *
- * It has no callbacks. Its owner looks at it when polled: a message waits in it until taken, and
- * while one waits no more are read, so not taking is how a core holds a peer back. A carrier moves
- * the messages: gRPC (rpc.h), or memory within one thread (link_pair). One thread at a time. */
+ * A link has no callbacks. Its owner looks at it when polled: a message waits in it until taken,
+ * and while one waits no more are read, so not taking is how a core holds a peer back. A carrier
+ * moves the messages: gRPC (rpc.h), or memory within one thread (link_pair). One thread at a time
+ * may use a link. */
 #pragma once
 
 #include "common/wire/message.h"
@@ -24,13 +25,14 @@ struct link {
     char peer[128];
 };
 
+/* What a carrier implements. `taken` tells it that `waiting` is free for the next message. */
 struct link_carrier {
     void (*send)(struct link *link, const ProtobufCMessage *body, const struct payload *payload);
     void (*taken)(struct link *link);
     void (*close)(struct link *link, const struct status *status);
 };
 
-/* The waiting message's body, or NULL. It stays valid while the message does. */
+/* Returns the waiting message's body, or NULL. The body is valid for as long as the message is. */
 static inline const void *link_peek(const struct link *link)
 {
     return link->waiting ? link->waiting->body : NULL;
@@ -42,7 +44,7 @@ struct message *link_take(struct link *link);
 /* Takes and frees the waiting message. */
 void link_skip(struct link *link);
 
-/* True once every message that will ever arrive has been taken. */
+/* Returns whether every message that will ever arrive has been taken. */
 static inline bool link_drained(const struct link *link)
 {
     return !link->waiting && (link->ended || link->finished);
@@ -51,24 +53,28 @@ static inline bool link_drained(const struct link *link)
 /* Fails if the peer may only read. */
 bool link_check_writer(const struct link *link, struct status *status);
 
-/* For a link that has ended before its time: why, and never CODE_OK. Returns false. */
+/* Reports why a link has ended early, with a code that is never CODE_OK. Returns false. */
 bool link_fail(const struct link *link, struct status *status);
 
-/* Senders of bulk wait for this. It keeps the network busy, and bounds what a slow peer costs. */
+/* Returns whether the backlog is small enough to send more bulk data. A sender that waits for this
+ * keeps the network busy, and bounds the memory that a slow peer costs. */
 static inline bool link_has_room(const struct link *link)
 {
     return link->backlog_bytes < LINK_ROOM_BYTES;
 }
 
-/* Queues a message. `body` is packed at once; the payload, if not NULL, is lent until its loan is
- * dropped. This cannot fail: trouble ends the link, and an ended link drops what it is given. */
+/* Queues a message. `body` is packed at once. The payload may be NULL, and is not copied: the link
+ * holds a reference on its refcount for as long as it needs the memory. This cannot fail. Any
+ * trouble ends the link, and an ended link drops what it is given. */
 void link_send(struct link *link, const ProtobufCMessage *body, const struct payload *payload);
 
-/* Gives up the link; the pointer is dead afterwards. On the accepting side, queued messages go out
- * and then `status` (NULL for success). On the dialling side the stream is cancelled. */
+/* Closes the link, which must not be used again; NULL is allowed. On the accepting side, the queued
+ * messages go out and then `status` (NULL for success). On the dialling side the stream is
+ * cancelled. */
 void link_close(struct link *link, const struct status *status);
 
-/* Two ends joined in memory. The dialler sends `request`s and the acceptor `response`s. */
+/* Makes two links that are joined in memory. The dialler sends messages of type `request`, and the
+ * acceptor of type `response`. Returns false if out of memory. */
 bool link_pair(const ProtobufCMessageDescriptor *request,
                const ProtobufCMessageDescriptor *response, struct link **dialler,
                struct link **acceptor);

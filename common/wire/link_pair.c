@@ -6,16 +6,17 @@
 
 #include "common/base/text.h"
 
-struct end {
+struct pair_end {
     struct link link;
-    struct end *other; /* NULL once closed */
+    struct pair_end *other; /* NULL once the other end is closed */
     const ProtobufCMessageDescriptor *receives;
-    struct message *queue; /* behind the waiting one */
+    struct message *queue; /* the messages behind the waiting one */
     struct message **tail;
-    bool cut; /* the link ends when the queue has emptied */
+    bool disconnected; /* the link ends when the queue has emptied */
 };
 
-static void deliver(struct end *end)
+/* Makes the first queued message the waiting one, if none is waiting. */
+static void deliver(struct pair_end *end)
 {
     if (!end->link.waiting && end->queue) {
         end->link.waiting = end->queue;
@@ -26,19 +27,21 @@ static void deliver(struct end *end)
         if (end->other)
             end->other->link.backlog_bytes -= end->link.waiting->payload.bytes;
     }
-    end->link.ended = end->cut && !end->queue;
+    end->link.ended = end->disconnected && !end->queue;
 }
 
-static void cut(struct end *end, const struct status *status)
+static void disconnect(struct pair_end *end, const struct status *status)
 {
-    if (!end->cut)
+    if (!end->disconnected)
         end->link.status = *status;
-    end->cut = true;
+    end->disconnected = true;
     deliver(end);
 }
 
-static struct message *copy(const ProtobufCMessageDescriptor *type, const ProtobufCMessage *body,
-                            const struct payload *payload, struct status *status)
+/* Encodes a message, and decodes it as the `type` that the receiver expects. */
+static struct message *reencode(const ProtobufCMessageDescriptor *type,
+                                const ProtobufCMessage *body, const struct payload *payload,
+                                struct status *status)
 {
     size_t header_bytes;
     struct message *message = NULL;
@@ -61,14 +64,14 @@ static struct message *copy(const ProtobufCMessageDescriptor *type, const Protob
 static void pair_send(struct link *link, const ProtobufCMessage *body,
                       const struct payload *payload)
 {
-    struct end *end = (struct end *)link;
-    if (end->cut)
+    struct pair_end *end = (struct pair_end *)link;
+    if (end->disconnected)
         return;
     struct status status;
-    struct message *message = copy(end->other->receives, body, payload, &status);
+    struct message *message = reencode(end->other->receives, body, payload, &status);
     if (!message) {
-        cut(end, &status);
-        cut(end->other, &status);
+        disconnect(end, &status);
+        disconnect(end->other, &status);
         return;
     }
     link->backlog_bytes += payload->bytes;
@@ -79,15 +82,15 @@ static void pair_send(struct link *link, const ProtobufCMessage *body,
 
 static void pair_taken(struct link *link)
 {
-    deliver((struct end *)link);
+    deliver((struct pair_end *)link);
 }
 
 static void pair_close(struct link *link, const struct status *status)
 {
-    struct end *end = (struct end *)link;
+    struct pair_end *end = (struct pair_end *)link;
     if (end->other) {
         end->other->other = NULL;
-        cut(end->other, status);
+        disconnect(end->other, status);
     }
     for (struct message *message = end->queue, *next; message; message = next) {
         next = message->next;
@@ -96,10 +99,11 @@ static void pair_close(struct link *link, const struct status *status)
     free(end);
 }
 
-static void join(struct end *end, struct end *other, const ProtobufCMessageDescriptor *receives)
+static void init_end(struct pair_end *end, struct pair_end *other,
+                     const ProtobufCMessageDescriptor *receives)
 {
     static const struct link_carrier carrier = {pair_send, pair_taken, pair_close};
-    *end = (struct end){.link.carrier = &carrier, .other = other, .receives = receives};
+    *end = (struct pair_end){.link.carrier = &carrier, .other = other, .receives = receives};
     end->tail = &end->queue;
     text_format(end->link.peer, sizeof end->link.peer, "this process");
 }
@@ -108,16 +112,16 @@ bool link_pair(const ProtobufCMessageDescriptor *request,
                const ProtobufCMessageDescriptor *response, struct link **dialler,
                struct link **acceptor)
 {
-    struct end *near = malloc(sizeof *near);
-    struct end *far = malloc(sizeof *far);
-    if (!near || !far) {
-        free(near);
-        free(far);
+    struct pair_end *dialling = malloc(sizeof *dialling);
+    struct pair_end *accepting = malloc(sizeof *accepting);
+    if (!dialling || !accepting) {
+        free(dialling);
+        free(accepting);
         return false;
     }
-    join(near, far, response);
-    join(far, near, request);
-    *dialler = &near->link;
-    *acceptor = &far->link;
+    init_end(dialling, accepting, response);
+    init_end(accepting, dialling, request);
+    *dialler = &dialling->link;
+    *acceptor = &accepting->link;
     return true;
 }

@@ -9,10 +9,10 @@ enum {
     WIRE_BYTES = 2,
     WIRE_FIXED32 = 5,
     MAX_VARINT_BYTES = 10,
-    /* Room for most frames, in a block small enough for the quickest path of malloc(). */
+    /* This is room for most frames, in a block small enough for malloc()'s quickest path. */
     ARENA_BLOCK_BYTES = 640,
-    /* Two bytes on the wire can unpack to a hundred. The largest real Join needs a third of this.
-     */
+    /* Two bytes on the wire can unpack to a hundred, so a message's memory needs a limit of its
+     * own. The largest real Join needs a third of this. */
     MAX_ARENA_BYTES = 256 << 20,
 };
 
@@ -42,6 +42,8 @@ struct counted_buffer *counted_buffer_new(size_t bytes)
     return buffer;
 }
 
+/* ---- Reading a payload */
+
 uint64_t payload_borrow(struct payload_reader *reader, size_t element_bytes, uint64_t most,
                         void **data)
 {
@@ -68,6 +70,8 @@ void payload_copy(struct payload_reader *reader, void *to, uint64_t bytes)
         done += count;
     }
 }
+
+/* ---- A message's memory */
 
 /* A message's memory comes from an arena, which bounds it and frees it in one go. */
 struct arena_block {
@@ -103,21 +107,22 @@ void *message_allocate(struct message *message, size_t bytes)
     return block->bytes + block->used - bytes;
 }
 
-/* protobuf-c does not say why it failed. */
+/* The context of the allocator that protobuf-c is given. protobuf-c does not say why it failed, so
+ * the allocator notes whether memory ran out. */
 struct unpacking {
     struct message *message;
-    bool starved; /* by the system, not by the arena's limit */
+    bool out_of_memory; /* malloc() failed, as opposed to the arena reaching its limit */
 };
 
 static void *arena_allocate(void *context, size_t bytes)
 {
     struct unpacking *unpacking = context;
     void *memory = message_allocate(unpacking->message, bytes);
-    unpacking->starved |= !memory && is_within_limit(unpacking->message, bytes);
+    unpacking->out_of_memory |= !memory && is_within_limit(unpacking->message, bytes);
     return memory;
 }
 
-static void arena_keep(void *context, void *memory)
+static void arena_free_nothing(void *context, void *memory)
 {
     (void)context;
     (void)memory;
@@ -136,7 +141,9 @@ void message_free(struct message *message)
     free(message);
 }
 
-/* 0 if the type has none. */
+/* ---- Decoding */
+
+/* Returns the number of the field named "payload", or 0 if the type has none. */
 static uint32_t payload_field(const ProtobufCMessageDescriptor *type)
 {
     const ProtobufCFieldDescriptor *field =
@@ -144,12 +151,13 @@ static uint32_t payload_field(const ProtobufCMessageDescriptor *type)
     return field ? field->id : 0;
 }
 
-struct scanner {
+/* Reads protobuf's wire format, with checks of bounds, to find the payload among the fields. */
+struct wire_scanner {
     struct payload_reader reader;
     uint64_t position;
 };
 
-static bool scan_bytes(struct scanner *scanner, void *to, uint64_t bytes)
+static bool scan_bytes(struct wire_scanner *scanner, void *to, uint64_t bytes)
 {
     if (bytes > scanner->reader.payload->bytes - scanner->position)
         return false;
@@ -158,11 +166,13 @@ static bool scan_bytes(struct scanner *scanner, void *to, uint64_t bytes)
     return true;
 }
 
-static bool scan_varint(struct scanner *scanner, uint64_t *value)
+static bool scan_varint(struct wire_scanner *scanner, uint64_t *value)
 {
     *value = 0;
     uint8_t byte = 0;
-    for (unsigned shift = 0; shift < 64 && scan_bytes(scanner, &byte, 1); shift += 7) {
+    for (unsigned shift = 0; shift < 64; shift += 7) {
+        if (!scan_bytes(scanner, &byte, 1))
+            return false;
         *value |= (uint64_t)(byte & 0x7f) << shift;
         if (byte < 0x80)
             return true;
@@ -171,7 +181,7 @@ static bool scan_varint(struct scanner *scanner, uint64_t *value)
 }
 
 /* Passes over one field. `*bytes` is its length, if it is of a type that has one. */
-static bool scan_field(struct scanner *scanner, uint64_t *tag, uint64_t *bytes)
+static bool scan_field(struct wire_scanner *scanner, uint64_t *tag, uint64_t *bytes)
 {
     if (!scan_varint(scanner, tag))
         return false;
@@ -183,22 +193,26 @@ static bool scan_field(struct scanner *scanner, uint64_t *tag, uint64_t *bytes)
     case WIRE_FIXED32:
         return scan_bytes(scanner, NULL, 4);
     case WIRE_BYTES:
-        return scan_varint(scanner, bytes) && scan_bytes(scanner, NULL, *bytes);
+        if (!scan_varint(scanner, bytes))
+            return false;
+        return scan_bytes(scanner, NULL, *bytes);
     default:
         return false;
     }
 }
 
 /* The payload field on the wire: its tag is at `start`, and its bytes fill [data, end). */
-struct extent {
+struct payload_extent {
     uint64_t start;
     uint64_t data;
     uint64_t end;
 };
 
-static bool find_payload(const struct payload *wire, uint32_t field, struct extent *extent)
+/* Sets `extent` if the message has a payload. Returns false if the message is malformed, or has two
+ * payloads. */
+static bool find_payload(const struct payload *wire, uint32_t field, struct payload_extent *extent)
 {
-    struct scanner scanner = {.reader.payload = wire};
+    struct wire_scanner scanner = {.reader.payload = wire};
     while (scanner.position < wire->bytes) {
         uint64_t start = scanner.position;
         uint64_t tag;
@@ -209,14 +223,14 @@ static bool find_payload(const struct payload *wire, uint32_t field, struct exte
             continue;
         if (extent->end != 0)
             return false;
-        *extent = (struct extent){start, scanner.position - bytes, scanner.position};
+        *extent = (struct payload_extent){start, scanner.position - bytes, scanner.position};
     }
     return true;
 }
 
 /* Copies all but the payload into `header`, and points the message's payload at the rest. */
-static void split(const struct payload *wire, const struct extent *extent, uint8_t *header,
-                  struct iovec *parts, struct payload *payload)
+static void split_payload(const struct payload *wire, const struct payload_extent *extent,
+                          uint8_t *header, struct iovec *parts, struct payload *payload)
 {
     struct payload_reader reader = {.payload = wire};
     payload_copy(&reader, header, extent->start);
@@ -230,8 +244,9 @@ static void split(const struct payload *wire, const struct extent *extent, uint8
     payload_copy(&reader, header + extent->start, wire->bytes - extent->end);
 }
 
-/* protobuf-c keeps unknown fields and packs them again, even those that no parser then takes. They
- * would pass every check, and go on to whoever is next sent that part of the message. */
+/* Drops the unknown fields of a message and of all messages within it. protobuf-c would keep them
+ * and pack them again, even those that no parser accepts. They would pass every check, and then
+ * reach whoever is next sent that part of the message. */
 static void drop_unknown_fields(ProtobufCMessage *body)
 {
     body->n_unknown_fields = 0;
@@ -242,28 +257,31 @@ static void drop_unknown_fields(ProtobufCMessage *body)
         if (field->type != PROTOBUF_C_TYPE_MESSAGE ||
             (field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF && *(uint32_t *)quantifier != field->id))
             continue;
-        bool repeated = field->label == PROTOBUF_C_LABEL_REPEATED;
-        ProtobufCMessage **parts = repeated ? *(ProtobufCMessage ***)value : value;
-        for (size_t i = repeated ? *(size_t *)quantifier : *parts != NULL; i > 0; i--)
-            drop_unknown_fields(parts[i - 1]);
+        if (field->label == PROTOBUF_C_LABEL_REPEATED) {
+            ProtobufCMessage **children = *(ProtobufCMessage ***)value;
+            for (size_t i = 0; i < *(size_t *)quantifier; i++)
+                drop_unknown_fields(children[i]);
+        } else if (*(ProtobufCMessage **)value) {
+            drop_unknown_fields(*(ProtobufCMessage **)value);
+        }
     }
 }
 
 static bool decode(struct message *message, const ProtobufCMessageDescriptor *type,
                    const struct payload *wire, struct status *status)
 {
-    struct extent extent = {0};
+    struct payload_extent extent = {0};
     if (find_payload(wire, payload_field(type), &extent)) {
         size_t header_bytes = wire->bytes - (extent.end - extent.start);
         uint8_t *header = message_allocate(message, header_bytes);
         struct iovec *parts = message_allocate(message, wire->count * sizeof *parts);
         if (!header || !parts)
             return fail_memory(status);
-        split(wire, &extent, header, parts, &message->payload);
+        split_payload(wire, &extent, header, parts, &message->payload);
         struct unpacking unpacking = {message, false};
-        ProtobufCAllocator allocator = {arena_allocate, arena_keep, &unpacking};
+        ProtobufCAllocator allocator = {arena_allocate, arena_free_nothing, &unpacking};
         message->body = protobuf_c_message_unpack(type, &allocator, header_bytes, header);
-        if (unpacking.starved)
+        if (unpacking.out_of_memory)
             return fail_memory(status);
     }
     if (!message->body)
@@ -295,6 +313,8 @@ struct message *message_decode(const ProtobufCMessageDescriptor *type, const str
     }
     return message;
 }
+
+/* ---- Encoding */
 
 static size_t put_varint(uint8_t *to, uint64_t value)
 {

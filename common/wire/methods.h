@@ -1,4 +1,4 @@
-/* Stepwell's own gRPC methods, for those who dial them and those who serve them. */
+/* Describes Stepwell's own gRPC methods, for both their callers and their servers. */
 #pragma once
 
 #include "common/wire/link.h"
@@ -10,7 +10,7 @@ struct rpc_method {
     bool streams_requests; /* otherwise the dialler's side finishes with its first message */
 };
 
-/* How a core makes a call. NULL if out of memory. */
+/* The means by which a core makes a call. `dial` returns NULL if out of memory. */
 struct dialler {
     struct link *(*dial)(void *context, const char *address, const struct rpc_method *method);
     void *context;

@@ -30,14 +30,15 @@
 
 enum {
     MAX_FILE_MIB = 256,
-    /* JSON may need six bytes for one of a name's. */
+    /* JSON may need six bytes to escape one byte of a job's name. */
     LINE_BYTES = 6 * MAX_JOB_NAME_BYTES + 256,
     BUFFER_BYTES = 16 * LINE_BYTES,
 };
 
 static const struct {
     const char *name;
-    /* It ends on a message, so the poll in which it ends is spent on what follows. */
+    /* The phase ends when a message arrives, so the poll in which it ends is counted as part of the
+     * next phase. */
     bool waits;
 } PHASES[] = {
     [TRACE_COMPUTING] = {"computing", false},     [TRACE_JOINING] = {"joining", true},
@@ -49,15 +50,16 @@ static const struct {
     [TRACE_APPLYING] = {"applying", false},
 };
 
-/* It always has two spans open: a round, and a phase within that. */
-struct row {
-    LIST_ENTRY(row) entry;
+/* One job's row in the viewer. A row always has two spans open: a round, and a phase within that
+ * round. */
+struct timeline_row {
+    LIST_ENTRY(timeline_row) entry;
     char *job;   /* as a JSON string */
     uint32_t id; /* random, so that a replacement does not inherit spans that were never ended */
     struct round_id round_id;
     enum trace_phase phase;
-    uint64_t began_us; /* the phase */
-    bool noted;
+    uint64_t began_us; /* when the current phase began */
+    bool noted;        /* the running timeline_note() has seen this job */
 };
 
 struct timeline {
@@ -66,7 +68,7 @@ struct timeline {
     enum timeline_role role;
     uint32_t index;
     struct log log;
-    LIST_HEAD(, row) rows;
+    LIST_HEAD(, timeline_row) rows;
     uint64_t noted_us;
     bool round_ended; /* since the last write */
     size_t used;
@@ -75,12 +77,13 @@ struct timeline {
 
 /* ---- The file */
 
-/* Writers that find it empty together all put the same header in the same place, so none of them
- * can append before it is there. Returns NULL, or what is wrong. */
+/* Checks that the file is a timeline, writes its header if it is empty, and switches to append
+ * mode. Writers that find it empty at the same time all put the same header in the same place, so
+ * none of them can append before the header is there. Returns NULL, or what is wrong. */
 static const char *prepare_file(int file)
 {
-    struct stat facts;
-    if (fstat(file, &facts) != 0 || !S_ISREG(facts.st_mode))
+    struct stat info;
+    if (fstat(file, &info) != 0 || !S_ISREG(info.st_mode))
         return "it is not a plain file";
     char start[sizeof HEADER EVENT_START - 1];
     ssize_t size = pread(file, start, sizeof start, 0);
@@ -117,8 +120,9 @@ static void append(struct timeline *timeline, size_t size)
         stop(timeline, strerror(errno));
     } else if ((size_t)written < size) {
         /* Half a line would make the whole file unreadable. */
-        bool mended = ftruncate(timeline->file, lseek(timeline->file, 0, SEEK_CUR) - written) == 0;
-        stop(timeline, mended ? "there is no room for more" : "its last line is cut short");
+        bool truncated =
+            ftruncate(timeline->file, lseek(timeline->file, 0, SEEK_CUR) - written) == 0;
+        stop(timeline, truncated ? "there is no room for more" : "its last line is cut short");
     }
 }
 
@@ -132,9 +136,10 @@ static void flush(struct timeline *timeline)
 
 /* ---- Events */
 
-/* `format` gives the fields that follow those which name the row. */
-__attribute__((format(printf, 4, 5))) static void
-add_event(struct timeline *timeline, const struct row *row, char kind, const char *format, ...)
+/* Buffers one event. `format` gives the fields that follow the ones which identify the row. */
+__attribute__((format(printf, 4, 5))) static void add_event(struct timeline *timeline,
+                                                            const struct timeline_row *row,
+                                                            char kind, const char *format, ...)
 {
     if (BUFFER_BYTES - timeline->used < LINE_BYTES)
         flush(timeline);
@@ -149,7 +154,7 @@ add_event(struct timeline *timeline, const struct row *row, char kind, const cha
     timeline->used += strlen(line);
 }
 
-static void begin_span(struct timeline *timeline, const struct row *row, const char *name)
+static void begin_span(struct timeline *timeline, const struct timeline_row *row, const char *name)
 {
     add_event(timeline, row, 'B',
               "\"ts\":%" PRIu64 ",\"name\":\"%s\",\"args\":{\"job\":%s,\"step\":%" PRIu64
@@ -157,7 +162,8 @@ static void begin_span(struct timeline *timeline, const struct row *row, const c
               row->began_us, name, row->job, row->round_id.step, row->round_id.attempt);
 }
 
-static void begin_round(struct timeline *timeline, struct row *row, struct round_id round_id)
+static void begin_round(struct timeline *timeline, struct timeline_row *row,
+                        struct round_id round_id)
 {
     char name[32];
     text_format(name, sizeof name, "step %" PRIu64, round_id.step);
@@ -165,20 +171,21 @@ static void begin_round(struct timeline *timeline, struct row *row, struct round
     begin_span(timeline, row, name);
 }
 
-static void begin_phase(struct timeline *timeline, struct row *row, enum trace_phase phase)
+static void begin_phase(struct timeline *timeline, struct timeline_row *row, enum trace_phase phase)
 {
     row->phase = phase;
     begin_span(timeline, row, PHASES[phase].name);
 }
 
-/* The viewers sort by time, so a span must last for some, even if the clock is set back. */
-static void end_phase(struct timeline *timeline, struct row *row, uint64_t time_us)
+/* Ends the row's phase. The viewers sort by time, so a span must last at least a microsecond, even
+ * if the clock is set back. */
+static void end_phase(struct timeline *timeline, struct timeline_row *row, uint64_t time_us)
 {
     row->began_us = time_us > row->began_us ? time_us : row->began_us + 1;
     add_event(timeline, row, 'E', "\"ts\":%" PRIu64, row->began_us);
 }
 
-static void end_round(struct timeline *timeline, const struct row *row)
+static void end_round(struct timeline *timeline, const struct timeline_row *row)
 {
     add_event(timeline, row, 'E', "\"ts\":%" PRIu64, row->began_us);
     timeline->round_ended = true;
@@ -186,7 +193,7 @@ static void end_round(struct timeline *timeline, const struct row *row)
 
 /* ---- Rows */
 
-static void label_row(struct timeline *timeline, const struct row *row)
+static void label_row(struct timeline *timeline, const struct timeline_row *row)
 {
     bool shard = timeline->role == TIMELINE_SHARD;
     add_event(timeline, row, 'M', "\"name\":\"process_name\",\"args\":{\"name\":%s}", row->job);
@@ -201,24 +208,24 @@ static void add_row(struct timeline *timeline, const struct trace_state *trace, 
     json_t *name = json_string(trace->job);
     char *job = json_dumps(name, JSON_ENCODE_ANY);
     json_decref(name);
-    struct row *row = job ? malloc(sizeof *row) : NULL;
+    struct timeline_row *row = job ? malloc(sizeof *row) : NULL;
     if (!row) {
         free(job);
         stop(timeline, "out of memory");
         return;
     }
-    *row = (struct row){.job = job,
-                        .id = (uint32_t)(system_random(NULL) % INT32_MAX) + 1,
-                        .round_id = trace->round_id,
-                        .began_us = now_us,
-                        .noted = true};
+    *row = (struct timeline_row){.job = job,
+                                 .id = (uint32_t)(system_random(NULL) % INT32_MAX) + 1,
+                                 .round_id = trace->round_id,
+                                 .began_us = now_us,
+                                 .noted = true};
     LIST_INSERT_HEAD(&timeline->rows, row, entry);
     label_row(timeline, row);
     begin_round(timeline, row, trace->round_id);
     begin_phase(timeline, row, trace->phase);
 }
 
-static void remove_row(struct timeline *timeline, struct row *row, uint64_t now_us)
+static void remove_row(struct timeline *timeline, struct timeline_row *row, uint64_t now_us)
 {
     end_phase(timeline, row, now_us);
     end_round(timeline, row);
@@ -227,14 +234,15 @@ static void remove_row(struct timeline *timeline, struct row *row, uint64_t now_
     free(row);
 }
 
-static void advance_row(struct timeline *timeline, struct row *row, const struct trace_state *trace,
-                        uint64_t now_us)
+static void advance_row(struct timeline *timeline, struct timeline_row *row,
+                        const struct trace_state *trace, uint64_t now_us)
 {
     row->noted = true;
     bool same_round = round_id_equal(row->round_id, trace->round_id);
     if (same_round && row->phase == trace->phase)
         return;
-    /* A small model's weights are all collected in the poll that hears the decision. */
+    /* A small model's weights are all collected in the poll that receives the decision, so the core
+     * never reports that phase. */
     if (row->phase == TRACE_WAITING && trace->phase == TRACE_COMPUTING && !same_round) {
         end_phase(timeline, row, timeline->noted_us);
         begin_phase(timeline, row, TRACE_COLLECTING);
@@ -247,9 +255,9 @@ static void advance_row(struct timeline *timeline, struct row *row, const struct
     begin_phase(timeline, row, trace->phase);
 }
 
-static struct row *find_row(const struct timeline *timeline, uint64_t epoch)
+static struct timeline_row *find_row(const struct timeline *timeline, uint64_t epoch)
 {
-    struct row *row;
+    struct timeline_row *row;
     LIST_FOREACH (row, &timeline->rows, entry)
         if (row->round_id.epoch == epoch)
             return row;
@@ -282,7 +290,7 @@ struct timeline *timeline_open(const char *path, enum timeline_role role, uint32
     return NULL;
 }
 
-/* The time of day, which is the one clock that machines share. */
+/* Returns the time of day, which is the one clock that machines share. */
 static uint64_t wall_clock_us(void)
 {
     struct timespec now;
@@ -294,13 +302,13 @@ void timeline_note(struct timeline *timeline, const struct trace_state *states, 
 {
     uint64_t now_us = wall_clock_us();
     for (size_t i = 0; i < count && timeline->file >= 0; i++) {
-        struct row *row = find_row(timeline, states[i].round_id.epoch);
+        struct timeline_row *row = find_row(timeline, states[i].round_id.epoch);
         if (row)
             advance_row(timeline, row, &states[i], now_us);
         else if (states[i].round_id.epoch)
             add_row(timeline, &states[i], now_us);
     }
-    for (struct row *row = LIST_FIRST(&timeline->rows), *next; row; row = next) {
+    for (struct timeline_row *row = LIST_FIRST(&timeline->rows), *next; row; row = next) {
         next = LIST_NEXT(row, entry);
         if (row->noted)
             row->noted = false;

@@ -1,7 +1,8 @@
-/* A timeline: what trainers and shards do in each step, in a file of Chrome's trace format.
+/* A timeline records what trainers and shards do in each step, in a file of Chrome's trace format.
  *
- * A core only says what it is doing. Its owner asks before and after each poll, and notes the
- * answer here, all on one thread. Any number of timelines may append to one file. */
+ * A core only reports its current phase. The core's owner asks for that before and after each poll,
+ * and passes the answer to timeline_note(), all on one thread. Any number of timelines may append
+ * to one file. */
 #pragma once
 
 #include <stddef.h>
@@ -10,7 +11,7 @@
 #include "common/wire/frame.h"
 
 enum trace_phase {
-    /* A trainer's. */
+    /* A trainer's phases. */
     TRACE_COMPUTING,
     TRACE_JOINING,
     TRACE_RENDEZVOUSING,
@@ -20,7 +21,7 @@ enum trace_phase {
     TRACE_WAITING,
     TRACE_COLLECTING,
     TRACE_ALL_GATHERING,
-    /* A shard's. */
+    /* A shard's phases. */
     TRACE_GATHERING,
     TRACE_MEASURING,
     TRACE_VOTED,
@@ -29,7 +30,7 @@ enum trace_phase {
 
 /* What a core is doing for one job. */
 struct trace_state {
-    const char *job;          /* good until the next poll */
+    const char *job;          /* valid until the next poll */
     struct round_id round_id; /* its epoch is 0 while the core has no round */
     enum trace_phase phase;
 };
@@ -41,13 +42,14 @@ enum timeline_role {
 
 struct timeline;
 
-/* For the trainer of that rank, or the shard of that index. If the file fills up or fails later,
- * the timeline says so in `log` and stops, and training goes on. */
+/* Opens the timeline of the trainer whose rank is `index`, or of the shard with that index. If the
+ * file fills up or fails later, the timeline says so in `log` and stops, and training goes on. */
 struct timeline *timeline_open(const char *path, enum timeline_role role, uint32_t index,
                                struct log log, struct status *status);
 
-/* Takes all that the core is doing now. The spans of any other job end here. */
+/* Records what the core is doing now, with one state for each of its jobs. The open spans of any
+ * job that is not listed end here. */
 void timeline_note(struct timeline *timeline, const struct trace_state *states, size_t count);
 
-/* NULL passes. */
+/* Ends all open spans and frees the timeline. NULL is allowed. */
 void timeline_close(struct timeline *timeline);
