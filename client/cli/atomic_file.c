@@ -14,13 +14,13 @@
 #include "common/base/system.h"
 #include "common/base/text.h"
 
-/* Set before any handler is, and never again. The name is random, so it is safe to remove whether
- * or not the file exists yet, or still. */
-static char temporary[PATH_MAX + 64];
+/* This is set before the signal handlers are installed, and never changes. The name is random, so a
+ * handler may remove it even before the file is created or after it is renamed. */
+static char temporary_path[PATH_MAX + 64];
 
-static void remove_and_die(int number)
+static void on_fatal_signal(int number)
 {
-    unlink(temporary);
+    unlink(temporary_path);
     signal(number, SIG_DFL);
     raise(number);
 }
@@ -29,9 +29,9 @@ static void catch_signals(void)
 {
     static const int fatal[] = {SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM};
     for (size_t i = 0; i < sizeof fatal / sizeof *fatal; i++)
-        if (signal(fatal[i], remove_and_die) == SIG_IGN) /* as under nohup */
+        if (signal(fatal[i], on_fatal_signal) == SIG_IGN) /* as under nohup */
             signal(fatal[i], SIG_IGN);
-    /* The write then fails, and says why. */
+    /* A write past the limit on file size then fails with an error that can be reported. */
     signal(SIGXFSZ, SIG_IGN);
 }
 
@@ -41,22 +41,27 @@ static bool fail_to(const char *verb, const char *path, struct status *status)
                 verb, path, strerror(errno));
 }
 
-/* A rename would replace a link or a device, where the user means what it leads to. */
+/* Works out the file's final path. It follows links and refuses devices, because a rename would
+ * replace the link or the device itself, when the user means what it leads to. */
 static bool resolve(struct atomic_file *file, const char *path, struct status *status)
 {
     struct stat found;
     if (stat(path, &found) != 0) {
         text_format(file->path, sizeof file->path, "%s", path);
-        return errno == ENOENT || fail_to("create", path, status);
+        if (errno != ENOENT)
+            return fail_to("create", path, status);
+        return true;
     }
     if (!S_ISREG(found.st_mode))
         return fail(status, CODE_INVALID,
                     "%s is %s; give --output a file's name, such as model.safetensors", path,
                     S_ISDIR(found.st_mode) ? "a folder" : "not a plain file");
-    return realpath(path, file->path) || fail_to("find", path, status);
+    if (!realpath(path, file->path))
+        return fail_to("find", path, status);
+    return true;
 }
 
-/* With its last slash. */
+/* Returns the length of a path's folder, including the last slash. */
 static int folder_length(const char *path)
 {
     const char *slash = strrchr(path, '/');
@@ -68,11 +73,13 @@ bool atomic_file_open(struct atomic_file *file, const char *path, struct status 
     file->descriptor = -1;
     if (!resolve(file, path, status))
         return false;
-    text_format(temporary, sizeof temporary, "%.*s.stepwell-%016" PRIx64 ".part",
+    text_format(temporary_path, sizeof temporary_path, "%.*s.stepwell-%016" PRIx64 ".part",
                 folder_length(file->path), file->path, system_random(NULL));
     catch_signals();
-    file->descriptor = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    return file->descriptor >= 0 || fail_to("create", file->path, status);
+    file->descriptor = open(temporary_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (file->descriptor < 0)
+        return fail_to("create", path, status);
+    return true;
 }
 
 bool atomic_file_write(struct atomic_file *file, uint64_t offset, const void *data, size_t bytes,
@@ -104,7 +111,7 @@ bool atomic_file_commit(struct atomic_file *file, struct status *status)
 {
     if (fsync(file->descriptor) != 0)
         return fail_to("sync", file->path, status);
-    if (rename(temporary, file->path) != 0)
+    if (rename(temporary_path, file->path) != 0)
         return fail_to("create", file->path, status);
     sync_folder(file->path);
     return true;
@@ -115,5 +122,5 @@ void atomic_file_close(struct atomic_file *file)
     if (file->descriptor < 0)
         return;
     close(file->descriptor);
-    unlink(temporary);
+    unlink(temporary_path);
 }

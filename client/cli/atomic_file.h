@@ -1,5 +1,5 @@
-/* A file that appears whole or not at all. It is written under a temporary name, which a failure
- * or a signal removes. A process has one at a time. */
+/* Writes a file that appears whole or not at all. It is written under a temporary name, and removed
+ * on a failure or a fatal signal. A process may have only one open at a time. */
 #pragma once
 
 #include <limits.h>
@@ -9,18 +9,18 @@
 #include "common/base/status.h"
 
 struct atomic_file {
-    char path[PATH_MAX]; /* that it will have */
+    char path[PATH_MAX]; /* the name that it gets when it is committed */
     int descriptor;
 };
 
-/* Close it even if this fails. */
+/* Creates the temporary file. The caller closes it even if this fails. */
 bool atomic_file_open(struct atomic_file *file, const char *path, struct status *status);
 
 bool atomic_file_write(struct atomic_file *file, uint64_t offset, const void *data, size_t bytes,
                        struct status *status);
 
-/* Makes it durable, and gives it its name in place of any older file. */
+/* Makes the file durable, and renames it over any older file. */
 bool atomic_file_commit(struct atomic_file *file, struct status *status);
 
-/* Removes it, unless it was committed. */
+/* Closes the file, and removes it unless it was committed. */
 void atomic_file_close(struct atomic_file *file);

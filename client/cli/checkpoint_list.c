@@ -26,27 +26,33 @@ bool checkpoint_parse(const char *text, uint64_t *id, struct status *status)
     return true;
 }
 
-static bool request(struct source *source, bool verify, const char *job, uint64_t id,
-                    struct status *status)
+/* Starts a call straight to the storage. */
+static bool request_from_storage(struct endpoint *endpoint, Wire__StorageRequest__Kind kind,
+                                 const char *job, uint64_t id, const char *history,
+                                 struct status *status)
 {
-    if (source->service) {
-        Wire__StorageRequest request = WIRE__STORAGE_REQUEST__INIT;
-        request.kind = verify ? WIRE__STORAGE_REQUEST__KIND__KIND_VERIFY
-                              : WIRE__STORAGE_REQUEST__KIND__KIND_LIST;
-        request.job = job;
-        request.checkpoint = id;
-        return call_storage(source, &request, status);
-    }
-    Wire__CheckpointsRequest wanted = WIRE__CHECKPOINTS_REQUEST__INIT;
-    wanted.job = job;
-    wanted.id = id;
-    return call_lead(source, verify ? &METHOD_VERIFY_CHECKPOINTS : &METHOD_LIST_CHECKPOINTS,
-                     &wanted.base, status);
+    Wire__StorageRequest request = WIRE__STORAGE_REQUEST__INIT;
+    request.kind = kind;
+    request.job = job;
+    request.checkpoint = id;
+    request.history = history;
+    return call_storage(endpoint, &request, status);
+}
+
+/* Starts a ListCheckpoints or a VerifyCheckpoints call. */
+static bool request_from_lead(struct endpoint *endpoint, const struct rpc_method *method,
+                              const char *job, uint64_t id, struct status *status)
+{
+    Wire__CheckpointsRequest request = WIRE__CHECKPOINTS_REQUEST__INIT;
+    request.job = job;
+    request.id = id;
+    return call_lead(endpoint, method, &request.base, status);
 }
 
 static bool add(struct checkpoint_list *checkpoints, const Wire__Checkpoint *checkpoint,
                 struct status *status)
 {
+    /* The list grows whenever its length is 0 or a power of two. */
     if ((checkpoints->count & (checkpoints->count - 1)) == 0) {
         const Wire__Checkpoint **grown =
             reallocarray(checkpoints->checkpoints, 2 * checkpoints->count + 1, sizeof(void *));
@@ -58,46 +64,88 @@ static bool add(struct checkpoint_list *checkpoints, const Wire__Checkpoint *che
     return true;
 }
 
-bool checkpoint_list_collect(struct checkpoint_list *checkpoints, struct source *source,
-                             struct status *status)
+/* Adds the checkpoints with which the current call answers, until the call ends. */
+static bool collect(struct checkpoint_list *checkpoints, struct endpoint *endpoint,
+                    struct status *status)
 {
-    for (struct message *answer; call_next(source, &answer, status);) {
+    for (;;) {
+        struct message *answer;
+        if (!call_next(endpoint, &answer, status))
+            return false;
         if (!answer)
             return true;
         answer->next = checkpoints->messages;
         checkpoints->messages = answer;
-        const void *checkpoint = source->service ? message_frame(answer)->checkpoint
+        const Wire__Checkpoint *checkpoint = endpoint->service
+                                                 ? message_frame(answer)->checkpoint
                                                  : (const Wire__Checkpoint *)answer->body;
         if (!add(checkpoints, checkpoint, status))
-            break;
+            return false;
     }
-    return false;
 }
 
-bool checkpoint_list_fetch(struct checkpoint_list *checkpoints, struct source *source,
+bool checkpoint_list_fetch(struct checkpoint_list *checkpoints, struct endpoint *endpoint,
                            const char *job, uint64_t id, struct status *status)
 {
-    progress_bar_say(&source->bar, "listing checkpoints");
-    return request(source, false, job ? job : "", id, status) &&
-           checkpoint_list_collect(checkpoints, source, status);
+    progress_bar_say(&endpoint->bar, "listing checkpoints");
+    if (!job)
+        job = "";
+    bool started;
+    if (endpoint->service)
+        started = request_from_storage(endpoint, WIRE__STORAGE_REQUEST__KIND__KIND_LIST, job, id,
+                                       "", status);
+    else
+        started = request_from_lead(endpoint, &METHOD_LIST_CHECKPOINTS, job, id, status);
+    if (!started)
+        return false;
+    return collect(checkpoints, endpoint, status);
 }
 
-bool checkpoint_list_verify(struct checkpoint_list *checkpoints, struct source *source,
+bool checkpoint_list_verify(struct checkpoint_list *checkpoints, struct endpoint *endpoint,
                             const Wire__Checkpoint *checkpoint, struct status *status)
 {
-    return request(source, true, checkpoint->job, checkpoint->id, status) &&
-           checkpoint_list_collect(checkpoints, source, status);
+    bool started;
+    if (endpoint->service)
+        started = request_from_storage(endpoint, WIRE__STORAGE_REQUEST__KIND__KIND_VERIFY,
+                                       checkpoint->job, checkpoint->id, "", status);
+    else
+        started = request_from_lead(endpoint, &METHOD_VERIFY_CHECKPOINTS, checkpoint->job,
+                                    checkpoint->id, status);
+    if (!started)
+        return false;
+    return collect(checkpoints, endpoint, status);
 }
 
-static bool fail_to_find(const struct checkpoint_list *checkpoints, const struct source *source,
+bool checkpoint_list_delete(struct checkpoint_list *deleted, struct endpoint *endpoint,
+                            const char *job, uint64_t id, const char *history,
+                            struct status *status)
+{
+    bool started;
+    if (endpoint->service) {
+        started = request_from_storage(endpoint, WIRE__STORAGE_REQUEST__KIND__KIND_DELETE, job, id,
+                                       history, status);
+    } else {
+        Wire__DeleteCheckpointsRequest request = WIRE__DELETE_CHECKPOINTS_REQUEST__INIT;
+        request.job = job;
+        request.id = id;
+        request.history = history;
+        started = call_lead(endpoint, &METHOD_DELETE_CHECKPOINTS, &request.base, status);
+    }
+    if (!started)
+        return false;
+    return collect(deleted, endpoint, status);
+}
+
+/* Explains why none of the listed checkpoints could be picked. */
+static bool fail_to_find(const struct checkpoint_list *checkpoints, const struct endpoint *endpoint,
                          uint64_t id, struct status *status)
 {
-    const char *job = source->arguments->job;
-    if (checkpoints->count == 0 && source->service && !job)
+    const char *job = endpoint->arguments->job;
+    if (checkpoints->count == 0 && endpoint->service && !job)
         return fail(status, CODE_NOT_FOUND,
                     "there is no checkpoint in %s; give the folder that holds the jobs' folders, "
                     "and choose with --job and --checkpoint",
-                    storage_service_location(source->service));
+                    storage_service_location(endpoint->service));
     for (size_t i = 0; !id && i < checkpoints->count; i++)
         if (!checkpoints->checkpoints[i]->retired)
             return fail(
@@ -115,16 +163,17 @@ static bool fail_to_find(const struct checkpoint_list *checkpoints, const struct
                 which, id || checkpoints->count == 0 ? "" : " that is not retired");
 }
 
-bool checkpoint_list_pick(struct checkpoint_list *checkpoints, struct source *source, uint64_t id,
-                          struct status *status)
+bool checkpoint_list_pick(struct checkpoint_list *checkpoints, struct endpoint *endpoint,
+                          uint64_t id, struct status *status)
 {
-    if (!checkpoint_list_fetch(checkpoints, source, source->arguments->job, 0, status))
+    if (!checkpoint_list_fetch(checkpoints, endpoint, endpoint->arguments->job, 0, status))
         return false;
     const Wire__Checkpoint *seen = NULL;
     const Wire__Checkpoint *picked = NULL;
     for (size_t i = 0; i < checkpoints->count; i++) {
         const Wire__Checkpoint *checkpoint = checkpoints->checkpoints[i];
-        if (id ? checkpoint->id != id : checkpoint->retired)
+        bool is_candidate = id ? checkpoint->id == id : !checkpoint->retired;
+        if (!is_candidate)
             continue;
         if (seen && strcmp(seen->job, checkpoint->job) != 0)
             return fail(status, CODE_INVALID,
@@ -135,7 +184,7 @@ bool checkpoint_list_pick(struct checkpoint_list *checkpoints, struct source *so
             picked = checkpoint;
     }
     if (!picked)
-        return fail_to_find(checkpoints, source, id, status);
+        return fail_to_find(checkpoints, endpoint, id, status);
     checkpoints->checkpoints[0] = picked;
     checkpoints->count = 1;
     return true;

@@ -1,34 +1,37 @@
-/* Lists of checkpoints, the same from the lead as from the storage, and picking one by
- * --checkpoint. */
+/* Lists, verifies and deletes checkpoints, in the same way through the lead as through the storage,
+ * and picks the one that --checkpoint names. */
 #pragma once
 
-#include "client/cli/call.h"
+#include "client/cli/endpoint.h"
 
-/* Starts zeroed. By job, oldest first. */
+/* Checkpoints by job, oldest first. A list starts zeroed, and its owner frees it even if a function
+ * that fills it fails. */
 struct checkpoint_list {
     const Wire__Checkpoint **checkpoints;
     size_t count;
-    struct message *messages; /* that hold them */
+    struct message *messages; /* own the checkpoints' memory */
 };
 
-/* What a --checkpoint says: an id, or 0 for "latest" or for none. */
+/* Parses the value of --checkpoint into an id. "latest" and NULL both give 0. */
 bool checkpoint_parse(const char *text, uint64_t *id, struct status *status);
 
-/* A NULL job or an id of 0 means all. Free the inventory even if this fails. */
-bool checkpoint_list_fetch(struct checkpoint_list *checkpoints, struct source *source,
+/* Lists checkpoints. A NULL job means every job, and an id of 0 means every checkpoint. */
+bool checkpoint_list_fetch(struct checkpoint_list *checkpoints, struct endpoint *endpoint,
                            const char *job, uint64_t id, struct status *status);
 
-/* Collects the checkpoints that the source's call answers with. */
-bool checkpoint_list_collect(struct checkpoint_list *checkpoints, struct source *source,
-                             struct status *status);
-
-/* As checkpoint_list_fetch(), for one checkpoint of which every byte is read. */
-bool checkpoint_list_verify(struct checkpoint_list *checkpoints, struct source *source,
+/* Has every byte of one checkpoint read, and lists it with any damage that was found. */
+bool checkpoint_list_verify(struct checkpoint_list *checkpoints, struct endpoint *endpoint,
                             const Wire__Checkpoint *checkpoint, struct status *status);
 
-/* Leaves in the inventory only the checkpoint that --job and `id` name. An id of 0 is the one
- * that a resume would try first. */
-bool checkpoint_list_pick(struct checkpoint_list *checkpoints, struct source *source, uint64_t id,
-                          struct status *status);
+/* Deletes a job's checkpoints that match `id`, unless that is 0, and `history`, unless that is
+ * empty. Lists those that were deleted. */
+bool checkpoint_list_delete(struct checkpoint_list *deleted, struct endpoint *endpoint,
+                            const char *job, uint64_t id, const char *history,
+                            struct status *status);
+
+/* Lists only the checkpoint that --job and `id` name. An id of 0 names the one that a resume would
+ * try first. */
+bool checkpoint_list_pick(struct checkpoint_list *checkpoints, struct endpoint *endpoint,
+                          uint64_t id, struct status *status);
 
 void checkpoint_list_free(struct checkpoint_list *checkpoints);

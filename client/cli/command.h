@@ -1,4 +1,5 @@
-/* A command of the `stepwell` program. Each has a file of its own, and a row in main.c. */
+/* Describes the commands of the `stepwell` program. Each has a file of its own, and an entry in
+ * main.c. */
 #pragma once
 
 #include <stdint.h>
@@ -11,7 +12,8 @@ enum {
     EXIT_USAGE = 2
 };
 
-/* Every command's flags. Each reads only those that it declares. */
+/* The values of all commands' flags. A command reads only the fields of the flags that it
+ * declares. */
 struct arguments {
     const char *address;
     struct credential_files credentials;
@@ -33,7 +35,7 @@ struct arguments {
 #define ARGUMENT(name) offsetof(struct arguments, name)
 
 /* clang-format off */
-/* For every command that calls a cluster. */
+/* The flags of every command that calls a cluster. */
 #define CLUSTER_FLAGS                                                                    \
     {"address", FLAG_ADDRESS, ARGUMENT(address), "HOST:PORT", DEFAULT_ADDRESS,           \
      .help = "Where the lead, shard 0, is."},                                            \
@@ -49,7 +51,8 @@ struct arguments {
     {"timeout", FLAG_SECONDS, ARGUMENT(timeout_ms), "SECONDS", "10", .least = 0.1,       \
      .most = 86400, .no_variable = true, .help = "How long a silence to bear. Work may take longer."}
 
-/* With no variable: shards and their trainers share one, and it must not hide the live job. */
+/* This flag has no variable. Shards and their trainers often share an environment, and the shards'
+ * STEPWELL_CHECKPOINT_STORAGE must not make a command read checkpoints in place of the live job. */
 #define STORAGE_FLAG                                                                     \
     {"checkpoint-storage", FLAG_TEXT, ARGUMENT(storage), "DIR|URL|FILE",                 \
      .no_variable = true, .help = "Use this storage, as a shard would, and call no cluster."}
@@ -65,7 +68,7 @@ struct command {
     struct usage usage;
     /* Returns the program's exit status. If it fills `status`, the user is shown the message. */
     int (*run)(const struct arguments *arguments, struct status *status);
-    /* A group has these, up to a NULL, in place of flags and `run`. */
+    /* A group of commands has this list, which ends with NULL, in place of flags and `run`. */
     const struct command *const *commands;
 };
 

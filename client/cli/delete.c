@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "client/cli/call.h"
+#include "client/cli/endpoint.h"
 #include "client/cli/safe.h"
 #include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
@@ -13,7 +13,8 @@ static int run(const struct arguments *arguments, struct status *status)
     if (arguments->job)
         request.job = arguments->job;
     request.force = arguments->force;
-    struct message *message = ask(arguments, "deleting", &METHOD_DELETE_JOB, &request.base, status);
+    struct message *message =
+        call_lead_once(arguments, "deleting", &METHOD_DELETE_JOB, &request.base, status);
     if (!message)
         return EXIT_FAILURE;
     const Wire__DeleteJobResponse *deleted = (const Wire__DeleteJobResponse *)message->body;

@@ -5,10 +5,9 @@
 
 #include "client/cli/checkpoint_list.h"
 #include "client/cli/safe.h"
-#include "common/wire/methods.h"
-#include "stepwell/v1/state.pb-c.h"
 
-/* With no --job, the one job that has such a checkpoint. The name points into the inventory. */
+/* Returns the one job that has such a checkpoint, for when there is no --job. The name points into
+ * the list. Returns NULL on failure. */
 static const char *find_job(const struct checkpoint_list *checkpoints, uint64_t id,
                             const char *history, struct status *status)
 {
@@ -32,24 +31,6 @@ static const char *find_job(const struct checkpoint_list *checkpoints, uint64_t 
     return job;
 }
 
-static bool request(struct source *source, const char *job, uint64_t id, const char *history,
-                    struct status *status)
-{
-    if (source->service) {
-        Wire__StorageRequest request = WIRE__STORAGE_REQUEST__INIT;
-        request.kind = WIRE__STORAGE_REQUEST__KIND__KIND_DELETE;
-        request.job = job;
-        request.checkpoint = id;
-        request.history = history;
-        return call_storage(source, &request, status);
-    }
-    Wire__DeleteCheckpointsRequest wanted = WIRE__DELETE_CHECKPOINTS_REQUEST__INIT;
-    wanted.job = job;
-    wanted.id = id;
-    wanted.history = history;
-    return call_lead(source, &METHOD_DELETE_CHECKPOINTS, &wanted.base, status);
-}
-
 static int run(const struct arguments *arguments, struct status *status)
 {
     uint64_t id;
@@ -62,22 +43,25 @@ static int run(const struct arguments *arguments, struct status *status)
                    "checkpoint list`");
         return EXIT_USAGE;
     }
-    struct source source;
+    struct endpoint endpoint;
     struct checkpoint_list listed = {0};
     struct checkpoint_list deleted = {0};
     const char *job = arguments->job;
-    bool ok = source_open(&source, arguments, status);
-    if (ok && !job && checkpoint_list_fetch(&listed, &source, NULL, 0, status))
-        job = find_job(&listed, id, history, status);
-    ok = ok && job && request(&source, job, id, history, status) &&
-         checkpoint_list_collect(&deleted, &source, status);
-    progress_bar_clear(&source.bar);
+    bool ok = endpoint_open(&endpoint, arguments, status);
+    if (ok && !job) {
+        if (checkpoint_list_fetch(&listed, &endpoint, NULL, 0, status))
+            job = find_job(&listed, id, history, status);
+        ok = job != NULL;
+    }
+    if (ok)
+        ok = checkpoint_list_delete(&deleted, &endpoint, job, id, history, status);
+    progress_bar_clear(&endpoint.bar);
     for (size_t i = 0; i < deleted.count; i++)
         printf("Deleted checkpoint %" PRIu64 " of job '%s'.\n", deleted.checkpoints[i]->id,
                safe(job).text);
     checkpoint_list_free(&deleted);
     checkpoint_list_free(&listed);
-    source_close(&source);
+    endpoint_close(&endpoint);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
@@ -98,9 +82,8 @@ const struct command COMMAND_DELETE_CHECKPOINT = {
     .brief = "Remove a checkpoint, or a whole history, for good",
     .usage.program = "stepwell checkpoint delete",
     .usage.summary = "Removes checkpoints from the storage. Retention never removes the last of a "
-                     "branch or of a "
-                     "history, so this is the way to free their room. A job that a cluster holds "
-                     "is not changed.",
+                     "branch or of a history, so this is the way to free their room. A job that a "
+                     "cluster holds is not changed.",
     .usage.flags = FLAGS,
     .run = run,
 };

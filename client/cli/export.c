@@ -1,4 +1,5 @@
-/* stepwell export: one step's weights as a safetensors file that needs no Stepwell to load. */
+/* stepwell export: writes one step's weights as a safetensors file, which loads without
+ * Stepwell. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,41 +7,42 @@
 #include "client/cli/checkpoint_list.h"
 #include "client/cli/model_file.h"
 #include "client/cli/safe.h"
-#include "client/cli/weights.h"
+#include "client/cli/weight_reader.h"
 
-struct task {
-    uint64_t id;
-    enum dtype dtype;
+struct export_context {
+    uint64_t id;      /* from --checkpoint; 0 for the latest */
+    enum dtype dtype; /* from --dtype; DTYPE_NONE for each parameter's own */
     struct atomic_file output;
-    struct source source;
+    struct endpoint endpoint;
     struct checkpoint_list checkpoints;
-    struct weights weights;
+    struct weight_reader weights;
     struct model_file file;
 };
 
-static bool parse_flags(struct task *task, const struct arguments *arguments, struct status *status)
+static bool parse_flags(struct export_context *context, const struct arguments *arguments,
+                        struct status *status)
 {
     if (!arguments->output)
         return fail(status, CODE_INVALID,
                     "there is no file to write; try `stepwell export --output model.safetensors`");
     for (enum dtype dtype = DTYPE_F32; arguments->dtype && dtype_is_trainable(dtype); dtype++)
         if (strcmp(arguments->dtype, dtype_name(dtype)) == 0)
-            task->dtype = dtype;
-    if (arguments->dtype && !task->dtype)
+            context->dtype = dtype;
+    if (arguments->dtype && !context->dtype)
         return fail(status, CODE_INVALID,
                     "--dtype: \"%.64s\" will not do; give float32, bfloat16 or float16",
                     arguments->dtype);
-    return checkpoint_parse(arguments->checkpoint, &task->id, status);
+    return checkpoint_parse(arguments->checkpoint, &context->id, status);
 }
 
-static bool open_weights(struct task *task, struct status *status)
+static bool open_weights(struct export_context *context, struct status *status)
 {
-    struct source *source = &task->source;
+    struct endpoint *endpoint = &context->endpoint;
     const Wire__Checkpoint *checkpoint = NULL;
-    if (source->arguments->checkpoint || source->service) {
-        if (!checkpoint_list_pick(&task->checkpoints, source, task->id, status))
+    if (endpoint->arguments->checkpoint || endpoint->service) {
+        if (!checkpoint_list_pick(&context->checkpoints, endpoint, context->id, status))
             return false;
-        checkpoint = task->checkpoints.checkpoints[0];
+        checkpoint = context->checkpoints.checkpoints[0];
         if (checkpoint->damage[0])
             return fail(status, CODE_DATA_LOSS,
                         "checkpoint %" PRIu64
@@ -51,68 +53,81 @@ static bool open_weights(struct task *task, struct status *status)
                     "stepwell: warning: checkpoint %" PRIu64 " holds values that are not finite\n",
                     checkpoint->id);
     }
-    progress_bar_say(&source->bar, "waiting for the weights");
-    return weights_open(&task->weights, source, checkpoint, status);
+    progress_bar_say(&endpoint->bar, "waiting for the weights");
+    return weight_reader_open(&context->weights, endpoint, checkpoint, status);
 }
 
-static bool copy_weights(struct task *task, struct status *status)
+static bool copy_weights(struct export_context *context, struct status *status)
 {
-    struct model_file *file = &task->file;
-    while (!span_iter_is_over(&task->weights.iter)) {
-        progress_bar_say(&task->source.bar, "exporting: %s of %s",
+    struct model_file *file = &context->file;
+    while (!span_iter_is_over(&context->weights.iter)) {
+        progress_bar_say(&context->endpoint.bar, "exporting: %s of %s",
                          text_bytes(file->written_bytes).text, text_bytes(file->bytes).text);
         struct span span;
-        struct message *message = weights_read(&task->weights, &task->source, &span, status);
-        bool ok = message && model_file_write(file, span, &message->payload, status);
+        struct message *message =
+            weight_reader_next(&context->weights, &context->endpoint, &span, status);
+        if (!message)
+            return false;
+        bool ok = model_file_write(file, span, &message->payload, status);
         message_free(message);
         if (!ok)
             return false;
     }
-    return weights_confirm(&task->source, status);
+    return weight_reader_finish(&context->endpoint, status);
 }
 
-static void report(const struct task *task, const char *output)
+static void report(const struct export_context *context, const char *output)
 {
-    const Wire__Tensor *overflowed = task->file.overflowed;
+    const Wire__Tensor *overflowed = context->file.overflowed;
     if (overflowed)
         fprintf(stderr,
                 "stepwell: warning: values of '%s', and perhaps of later tensors, were too large "
                 "for their type and became infinite; --dtype float32 keeps them\n",
                 safe(overflowed->name).text);
-    const struct weights *weights = &task->weights;
+    const struct weight_reader *weights = &context->weights;
     for (size_t i = 0; i < weights->model.count; i++)
         if (weights->model.tensors[i]->buffer && !weights->arrays[i])
             fprintf(stderr,
                     "stepwell: warning: the buffer '%s' is left out: the job has no value for it, "
                     "as is so once a buffer has changed its shape\n",
                     safe(weights->model.tensors[i]->name).text);
-    printf("Exported step %" PRIu64 " of job '%s': %s in %s\n", task->weights.step,
-           safe(task->weights.job).text, text_bytes(task->file.bytes).text, safe(output).text);
+    printf("Exported step %" PRIu64 " of job '%s': %s in %s\n", context->weights.step,
+           safe(context->weights.job).text, text_bytes(context->file.bytes).text,
+           safe(output).text);
 }
 
-static bool write_file(struct task *task, const struct arguments *arguments, struct status *status)
+static bool write_file(struct export_context *context, const struct arguments *arguments,
+                       struct status *status)
 {
-    bool ok = source_open(&task->source, arguments, status) && open_weights(task, status) &&
-              model_file_begin(&task->file, &task->output, &task->weights.model,
-                               task->weights.arrays, task->dtype, task->weights.step, status) &&
-              copy_weights(task, status);
-    checkpoint_list_free(&task->checkpoints);
-    source_close(&task->source);
+    const struct weight_reader *weights = &context->weights;
+    bool ok = endpoint_open(&context->endpoint, arguments, status);
+    if (ok)
+        ok = open_weights(context, status);
+    if (ok)
+        ok = model_file_begin(&context->file, &context->output, &weights->model, weights->arrays,
+                              context->dtype, weights->step, status);
+    if (ok)
+        ok = copy_weights(context, status);
+    checkpoint_list_free(&context->checkpoints);
+    endpoint_close(&context->endpoint);
     return ok;
 }
 
 static int run(const struct arguments *arguments, struct status *status)
 {
-    struct task task = {0};
-    if (!parse_flags(&task, arguments, status))
+    struct export_context context = {0};
+    if (!parse_flags(&context, arguments, status))
         return EXIT_USAGE;
-    bool ok = atomic_file_open(&task.output, arguments->output, status) &&
-              write_file(&task, arguments, status) && atomic_file_commit(&task.output, status);
+    bool ok = atomic_file_open(&context.output, arguments->output, status);
     if (ok)
-        report(&task, arguments->output);
-    model_file_free(&task.file);
-    weights_close(&task.weights);
-    atomic_file_close(&task.output);
+        ok = write_file(&context, arguments, status);
+    if (ok)
+        ok = atomic_file_commit(&context.output, status);
+    if (ok)
+        report(&context, arguments->output);
+    model_file_free(&context.file);
+    weight_reader_close(&context.weights);
+    atomic_file_close(&context.output);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

@@ -1,8 +1,9 @@
-/* Any protobuf message as JSON, for scripts.
+/* Prints any protobuf message as JSON, for scripts.
  *
- * Unlike protobuf's own mapping, keys are the .proto's names, every field is present, and 64-bit
- * numbers are numbers. A fixed64 is a random id, too long for JavaScript, so it is a string of hex
- * digits, as are bytes. An enum is its value's name. An absent message is null. */
+ * Unlike in protobuf's own mapping, the keys are the .proto's names, every field is present, and
+ * 64-bit numbers are numbers. The exception is a fixed64: it is a random id, too long for
+ * JavaScript, so it is a string of hex digits, as are bytes. An enum is its value's name. An absent
+ * message is null. */
 #pragma once
 
 #include <stdio.h>

@@ -1,4 +1,4 @@
-/* stepwell checkpoint list: what a storage holds, for a person or as JSON. */
+/* stepwell checkpoint list: shows a storage's checkpoints, as a table or as JSON. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,18 +59,19 @@ static void print_table(const struct checkpoint_list *checkpoints)
 
 static int run(const struct arguments *arguments, struct status *status)
 {
-    struct source source;
+    struct endpoint endpoint;
     struct checkpoint_list checkpoints = {0};
-    bool ok = source_open(&source, arguments, status) &&
-              checkpoint_list_fetch(&checkpoints, &source, arguments->job, 0, status);
-    progress_bar_clear(&source.bar);
+    bool ok = endpoint_open(&endpoint, arguments, status);
+    if (ok)
+        ok = checkpoint_list_fetch(&checkpoints, &endpoint, arguments->job, 0, status);
+    progress_bar_clear(&endpoint.bar);
     if (ok && arguments->json)
         ok = json_print_list((const ProtobufCMessage *const *)checkpoints.checkpoints,
                              checkpoints.count, stdout, status);
     else if (ok)
         print_table(&checkpoints);
     checkpoint_list_free(&checkpoints);
-    source_close(&source);
+    endpoint_close(&endpoint);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

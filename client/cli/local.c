@@ -15,7 +15,7 @@
 #include "common/process/local_cluster.h"
 #include "kernels/device.h"
 
-/* As a shell has them. */
+/* The exit statuses that a shell gives in the same cases. */
 enum {
     EXIT_CANNOT_RUN = 126,
     EXIT_NOT_FOUND = 127,
@@ -23,10 +23,12 @@ enum {
 };
 
 enum {
+    /* How long the last save may take before the user is told what the wait is for. */
     QUIET_SAVE_MS = 3000,
 };
 
-/* Blocks the signals that supervise() takes, so that none can come between a look and a wait. */
+/* Blocks the signals that supervise() waits for, so that none can be missed between its waitpid()
+ * and its sigwaitinfo(). */
 static void block_signals(sigset_t *blocked, sigset_t *previous)
 {
     static const int signals[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -36,22 +38,27 @@ static void block_signals(sigset_t *blocked, sigset_t *previous)
     sigprocmask(SIG_BLOCK, blocked, previous);
 }
 
-/* The terminal signals the whole process group, so the command has had these already. */
+/* Returns whether a signal came from the keyboard. The terminal signals the whole process group, so
+ * the command has already had such a signal. */
 static bool is_from_keyboard(const siginfo_t *info)
 {
     return info->si_code == SI_KERNEL && (info->si_signo == SIGINT || info->si_signo == SIGQUIT);
 }
 
-/* Passes signals on until the command ends, however long that is: the shards must outlive it. */
+/* Forwards signals to the command until it ends, and returns its exit status. There is no time
+ * limit, because the shards must outlive the command. */
 static int supervise(pid_t command, const sigset_t *blocked)
 {
-    int ending = 0;
-    while (waitpid(command, &ending, WNOHANG) == 0) {
+    int wait_status = 0;
+    while (waitpid(command, &wait_status, WNOHANG) == 0) {
         siginfo_t info;
-        if (sigwaitinfo(blocked, &info) > 0 && info.si_signo != SIGCHLD && !is_from_keyboard(&info))
+        if (sigwaitinfo(blocked, &info) <= 0)
+            continue;
+        if (info.si_signo != SIGCHLD && !is_from_keyboard(&info))
             kill(command, info.si_signo);
     }
-    return WIFSIGNALED(ending) ? EXIT_SIGNALLED + WTERMSIG(ending) : WEXITSTATUS(ending);
+    return WIFSIGNALED(wait_status) ? EXIT_SIGNALLED + WTERMSIG(wait_status)
+                                    : WEXITSTATUS(wait_status);
 }
 
 static int run_command(char **command, struct status *status)
@@ -74,16 +81,17 @@ static int run_command(char **command, struct status *status)
     return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
 }
 
-struct last_save {
+struct save_wait {
     uint64_t quiet_until_ms;
     bool announced;
     bool interrupted;
 };
 
-/* A Ctrl-C from before the announcement was meant for the command, and must not cost the save. */
-static bool awaits_save(void *context)
+/* Returns false once the user presses Ctrl-C to give up the save. A Ctrl-C from before the wait was
+ * announced was meant for the command, so it is discarded. */
+static bool keep_waiting_for_save(void *context)
 {
-    struct last_save *save = context;
+    struct save_wait *save = context;
     sigset_t interrupt;
     sigemptyset(&interrupt);
     sigaddset(&interrupt, SIGINT);
@@ -97,21 +105,23 @@ static bool awaits_save(void *context)
     return !save->interrupted;
 }
 
-/* Returns `exit_status`, unless that is 0 and the last save failed, or the save was cut short. */
-static int stop_shards(struct launch *launch, int exit_status, struct status *status)
+/* Stops the shards. Returns the command's `exit_status`, unless that is 0 and the last save failed,
+ * or the save was cut short. */
+static int stop_shards(struct launch *cluster, int exit_status, struct status *status)
 {
     /* The Ctrl-C that ended the command may have ended a `tee` too. */
     signal(SIGPIPE, SIG_IGN);
-    struct last_save save = {.quiet_until_ms = system_now_ms() + QUIET_SAVE_MS};
-    if (launch_stop(launch, &(struct save_waiter){awaits_save, &save}, status))
+    struct save_wait save = {.quiet_until_ms = system_now_ms() + QUIET_SAVE_MS};
+    if (launch_stop(cluster, &(struct save_waiter){keep_waiting_for_save, &save}, status))
         return exit_status;
     if (save.interrupted)
         return EXIT_SIGNALLED + SIGINT;
-    return exit_status == EXIT_SUCCESS || status->code == CODE_CANCELLED ? EXIT_FAILURE
-                                                                         : exit_status;
+    if (exit_status == EXIT_SUCCESS || status->code == CODE_CANCELLED)
+        return EXIT_FAILURE;
+    return exit_status;
 }
 
-/* They are for some other cluster. */
+/* Removes the credentials from the command's environment, since they are for some other cluster. */
 static void forget_credentials(void)
 {
     char **kept = environ;
@@ -128,19 +138,20 @@ static int run(const struct arguments *arguments, struct status *status)
                    "there is no command to run; try `stepwell local -- python train.py`");
         return EXIT_USAGE;
     }
-    /* If it was inherited as ignored, the command's exit status would be thrown away. */
+    /* If SIGCHLD was inherited as ignored, the command's exit status would be thrown away. */
     signal(SIGCHLD, SIG_DFL);
-    struct launch_plan plan = {arguments->shards, device_host_threads(), NULL, device_gpu_count()};
-    struct launch *launch = launch_start(&plan, status);
-    if (!launch)
+    struct launch_plan plan = {
+        .shards = arguments->shards, .threads = device_host_threads(), .gpus = device_gpu_count()};
+    struct launch *cluster = launch_start(&plan, status);
+    if (!cluster)
         return EXIT_FAILURE;
     forget_credentials();
     int exit_status = EXIT_FAILURE;
-    if (setenv("STEPWELL_ADDRESS", launch_address(launch), true) == 0)
+    if (setenv("STEPWELL_ADDRESS", launch_address(cluster), true) == 0)
         exit_status = run_command(arguments->operands, status);
     else
         status_set_memory(status);
-    return stop_shards(launch, exit_status, status);
+    return stop_shards(cluster, exit_status, status);
 }
 
 static const struct flag FLAGS[] = {

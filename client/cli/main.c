@@ -30,7 +30,7 @@ static void print_commands(const struct command *group, FILE *stream)
     fprintf(stream, "\n`%s COMMAND --help` lists a command's flags.\n", group->usage.program);
 }
 
-/* `argv` starts with the command's name. */
+/* Parses a command's flags and runs it. `argv` starts with the command's name. */
 static int run_command(const struct command *command, int argc, char **argv, struct status *status)
 {
     struct arguments arguments = {0};

@@ -12,7 +12,8 @@ enum {
     WIDEST_BYTES = 8,
 };
 
-/* Widest elements first, so that every tensor is aligned for a reader that maps the file. */
+/* Adds the tensors to the header, those with the widest elements first, so that every tensor is
+ * aligned for a reader that maps the file. */
 static void lay_out(struct model_file *file, const uint8_t *arrays,
                     struct safetensors_header *header)
 {
@@ -54,7 +55,7 @@ bool model_file_begin(struct model_file *file, struct atomic_file *output,
     return ok;
 }
 
-/* Returns whether a finite value became infinite. */
+/* Rounds to a 16-bit type, and returns whether any finite value became infinite. */
 static bool narrow(uint16_t *to, const float *from, size_t count, enum dtype dtype)
 {
     uint32_t too_large = dtype == DTYPE_BF16 ? F32_OVERFLOWS_BF16 : F32_OVERFLOWS_F16;
@@ -76,17 +77,20 @@ static bool write_block(struct model_file *file, struct span span, struct payloa
     float received[BLOCK_ELEMENTS * (WIDEST_BYTES / sizeof(float))];
     uint16_t rounded[BLOCK_ELEMENTS];
     payload_copy(reader, received, span.count * dtype_bytes(from));
-    if (to != from && narrow(rounded, received, span.count, to) && !file->overflowed)
-        file->overflowed = tensor;
+    if (to != from) {
+        bool overflowed = narrow(rounded, received, span.count, to);
+        if (overflowed && !file->overflowed)
+            file->overflowed = tensor;
+    }
 
     const void *data = to == from ? (const void *)received : rounded;
-    size_t each = dtype_bytes(to);
+    size_t element_bytes = dtype_bytes(to);
     for (size_t copy = 0; copy <= tensor->n_aliases; copy++) {
         uint64_t offset =
-            file->offsets[span.tensor] + (copy * tensor->elements + span.first) * each;
-        if (!atomic_file_write(file->output, offset, data, span.count * each, status))
+            file->offsets[span.tensor] + (copy * tensor->elements + span.first) * element_bytes;
+        if (!atomic_file_write(file->output, offset, data, span.count * element_bytes, status))
             return false;
-        file->written_bytes += span.count * each;
+        file->written_bytes += span.count * element_bytes;
     }
     return true;
 }

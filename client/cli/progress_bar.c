@@ -12,17 +12,18 @@
 #define ERASE_LINE "\r\033[K"
 
 enum {
-    QUICK_MS = 2000,
+    FIRST_LINE_AFTER_MS = 2000,
     TERMINAL_EVERY_MS = 200,
     LOG_EVERY_MS = 10000,
-    USUAL_COLUMNS = 80,
+    DEFAULT_COLUMNS = 80,
 };
 
 void progress_bar_start(struct progress_bar *bar)
 {
     uint64_t now_ms = system_now_ms();
-    *bar = (struct progress_bar){
-        .started_ms = now_ms, .due_ms = now_ms + QUICK_MS, .on_terminal = isatty(STDERR_FILENO)};
+    *bar = (struct progress_bar){.started_ms = now_ms,
+                                 .due_ms = now_ms + FIRST_LINE_AFTER_MS,
+                                 .on_terminal = isatty(STDERR_FILENO)};
 }
 
 void progress_bar_say(struct progress_bar *bar, const char *format, ...)
@@ -38,8 +39,9 @@ void progress_bar_say(struct progress_bar *bar, const char *format, ...)
 static size_t terminal_columns(void)
 {
     struct winsize size;
-    return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col
-                                                                       : USUAL_COLUMNS;
+    if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_col == 0)
+        return DEFAULT_COLUMNS;
+    return size.ws_col;
 }
 
 void progress_bar_tick(struct progress_bar *bar)

@@ -1,5 +1,5 @@
-/* Shows on stderr how far long work is: one rewritten line on a terminal, an occasional line
- * elsewhere, and nothing if the work is quick. */
+/* Shows the progress of long work on stderr: one line that is rewritten on a terminal, an
+ * occasional line elsewhere, and nothing if the work is quick. */
 #pragma once
 
 #include <stdbool.h>
@@ -22,5 +22,6 @@ __attribute__((format(printf, 2, 3))) void progress_bar_say(struct progress_bar 
 /* Prints a line if one is due. */
 void progress_bar_tick(struct progress_bar *bar);
 
-/* Before anything else is printed. The meter can go on afterwards. */
+/* Erases the line from the terminal. Call this before printing anything else. The next tick that is
+ * due draws the line again. */
 void progress_bar_clear(struct progress_bar *bar);

@@ -15,7 +15,7 @@ static int run(const struct arguments *arguments, struct status *status)
     if (!checkpoint_parse(arguments->checkpoint, &request.id, status))
         return EXIT_USAGE;
     struct message *message =
-        ask(arguments, "restoring", &METHOD_RESTORE_CHECKPOINT, &request.base, status);
+        call_lead_once(arguments, "restoring", &METHOD_RESTORE_CHECKPOINT, &request.base, status);
     if (!message)
         return EXIT_FAILURE;
     const Wire__RestoreResponse *restored = (const Wire__RestoreResponse *)message->body;

@@ -1,4 +1,5 @@
-/* Text from a cluster was written by whoever could reach it, and must not drive the terminal. */
+/* Escapes text for printing. Text from a cluster was written by whoever could reach that cluster,
+ * so it must not be able to send control sequences to the terminal. */
 #pragma once
 
 #include "common/base/status.h"
@@ -8,7 +9,7 @@ struct safe_text {
     char text[4 * STATUS_MESSAGE_BYTES];
 };
 
-/* Returned by value, for use inside a format call. */
+/* The escaped text is returned by value, for use inside a format call. */
 static inline struct safe_text safe(const char *text)
 {
     struct safe_text escaped;

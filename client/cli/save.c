@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "client/cli/call.h"
+#include "client/cli/endpoint.h"
 #include "client/cli/safe.h"
 #include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
@@ -13,7 +13,7 @@ static int run(const struct arguments *arguments, struct status *status)
     if (arguments->job)
         request.job = arguments->job;
     struct message *message =
-        ask(arguments, "saving", &METHOD_SAVE_CHECKPOINT, &request.base, status);
+        call_lead_once(arguments, "saving", &METHOD_SAVE_CHECKPOINT, &request.base, status);
     if (!message)
         return EXIT_FAILURE;
     const Wire__Checkpoint *saved = (const Wire__Checkpoint *)message->body;

@@ -1,8 +1,8 @@
-/* stepwell status: what a cluster is doing, for a person or as JSON. */
+/* stepwell status: shows what a cluster is doing, as a report or as JSON. */
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "client/cli/call.h"
+#include "client/cli/endpoint.h"
 #include "client/cli/json.h"
 #include "client/cli/safe.h"
 #include "common/wire/methods.h"
@@ -148,8 +148,8 @@ static int run(const struct arguments *arguments, struct status *status)
     Wire__GetStatusRequest request = WIRE__GET_STATUS_REQUEST__INIT;
     if (arguments->job)
         request.job = arguments->job;
-    struct message *message =
-        ask(arguments, "waiting for the lead", &METHOD_GET_STATUS, &request.base, status);
+    struct message *message = call_lead_once(arguments, "waiting for the lead", &METHOD_GET_STATUS,
+                                             &request.base, status);
     if (!message)
         return EXIT_FAILURE;
     bool printed = true;

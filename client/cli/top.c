@@ -1,10 +1,10 @@
-/* stepwell top: each job's pace, its straggler and its largest gradients, again and again. */
+/* stepwell top: repeatedly shows each job's speed, its straggler and its largest gradients. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "client/cli/call.h"
+#include "client/cli/endpoint.h"
 #include "client/cli/safe.h"
 #include "common/base/system.h"
 #include "common/wire/methods.h"
@@ -16,33 +16,38 @@ enum {
 
 #define CLEAR_SCREEN "\033[H\033[2J"
 
-struct sample {
+struct status_sample {
     struct message *status;
     uint64_t time_ms;
 };
 
-static struct message *call(struct source *source, const struct rpc_method *method,
-                            const ProtobufCMessage *request, struct status *status)
+static struct message *call_and_wait(struct endpoint *endpoint, const struct rpc_method *method,
+                                     const ProtobufCMessage *request, struct status *status)
 {
-    return call_lead(source, method, request, status) ? call_expect(source, status) : NULL;
+    if (!call_lead(endpoint, method, request, status))
+        return NULL;
+    return call_expect(endpoint, status);
 }
 
-static const Wire__GetStatusResponse *status_of(const struct sample *sample)
+static const Wire__GetStatusResponse *status_of(const struct status_sample *sample)
 {
     return (const Wire__GetStatusResponse *)sample->status->body;
 }
 
-static bool take_sample(struct source *source, struct sample *sample, struct status *status)
+static bool take_sample(struct endpoint *endpoint, struct status_sample *sample,
+                        struct status *status)
 {
     Wire__GetStatusRequest request = WIRE__GET_STATUS_REQUEST__INIT;
-    request.job = source->arguments->job ? source->arguments->job : "";
-    sample->status = call(source, &METHOD_GET_STATUS, &request.base, status);
+    request.job = endpoint->arguments->job ? endpoint->arguments->job : "";
+    sample->status = call_and_wait(endpoint, &METHOD_GET_STATUS, &request.base, status);
     sample->time_ms = system_now_ms();
     return sample->status != NULL;
 }
 
-/* The job as it was, unless it was not there or has since gone back. */
-static const Wire__JobStatus *find_earlier(const struct sample *before, const Wire__JobStatus *job)
+/* Returns the job's status in the earlier sample. Returns `job` itself if the job was not there, or
+ * has since been rolled back. */
+static const Wire__JobStatus *find_earlier(const struct status_sample *before,
+                                           const Wire__JobStatus *job)
 {
     for (size_t i = 0; i < status_of(before)->n_jobs; i++) {
         const Wire__JobStatus *earlier = status_of(before)->jobs[i];
@@ -52,6 +57,7 @@ static const Wire__JobStatus *find_earlier(const struct sample *before, const Wi
     return job;
 }
 
+/* Returns how many seconds the other members have waited for a trainer since the earlier sample. */
 static double lateness_since(const Wire__JobStatus *earlier, const Wire__TrainerStatus *trainer)
 {
     for (size_t i = 0; i < earlier->n_trainers; i++)
@@ -83,62 +89,76 @@ static void print_pace(FILE *out, const Wire__JobStatus *job, const Wire__JobSta
                 safe(job->waiting_for).text);
 }
 
-/* A job that has gone meanwhile simply has none. */
-static void print_norms(FILE *out, struct source *source, const Wire__JobStatus *job)
+/* Prints a job's largest gradient norms. It prints nothing if the call fails, as it does when the
+ * job has gone since the sample. */
+static void print_norms(FILE *out, struct endpoint *endpoint, const Wire__JobStatus *job)
 {
     Wire__GetGradientNormsRequest request = WIRE__GET_GRADIENT_NORMS_REQUEST__INIT;
     request.job = job->name;
     request.limit = TENSORS_SHOWN;
     struct status ignored;
-    struct message *answer = call(source, &METHOD_GET_GRADIENT_NORMS, &request.base, &ignored);
-    const Wire__GetGradientNormsResponse *norms = answer ? (const void *)answer->body : NULL;
-    if (norms && norms->step > 0)
+    struct message *answer =
+        call_and_wait(endpoint, &METHOD_GET_GRADIENT_NORMS, &request.base, &ignored);
+    if (!answer)
+        return;
+    const Wire__GetGradientNormsResponse *norms = (const void *)answer->body;
+    if (norms->step > 0)
         fprintf(out, "  gradient   %-10.4g at step %" PRIu64 "\n", norms->norm, norms->step);
-    for (size_t i = 0; norms && i < norms->n_tensors; i++)
+    for (size_t i = 0; i < norms->n_tensors; i++)
         fprintf(out, "             %-10.4g %s\n", norms->tensors[i]->norm,
                 safe(norms->tensors[i]->tensor).text);
     message_free(answer);
 }
 
-/* Made whole before it is shown, since the norms take a step to come. */
-static bool show(struct source *source, const struct sample *before, const struct sample *now,
-                 struct status *status)
+/* Prints one view. The whole view is built in memory first, since each job's norms take a step to
+ * arrive. */
+static bool show(struct endpoint *endpoint, const struct status_sample *before,
+                 const struct status_sample *now, struct status *status)
 {
     char *text = NULL;
     size_t bytes;
     FILE *out = open_memstream(&text, &bytes);
     if (!out)
         return fail_memory(status);
-    fputs(status_of(now)->n_jobs == 0 ? "No jobs.\n" : "", out);
+    if (status_of(now)->n_jobs == 0)
+        fputs("No jobs.\n", out);
     for (size_t i = 0; i < status_of(now)->n_jobs; i++) {
         const Wire__JobStatus *job = status_of(now)->jobs[i];
         print_pace(out, job, find_earlier(before, job),
                    (double)(now->time_ms - before->time_ms) / 1000);
-        print_norms(out, source, job);
+        print_norms(out, endpoint, job);
     }
-    bool ok = fclose(out) == 0 || fail_memory(status);
-    if (ok)
-        printf("%s%s\n", isatty(STDOUT_FILENO) ? CLEAR_SCREEN : "", text);
+    if (fclose(out) != 0) {
+        free(text);
+        return fail_memory(status);
+    }
+    printf("%s%s\n", isatty(STDOUT_FILENO) ? CLEAR_SCREEN : "", text);
     free(text);
-    return ok && (fflush(stdout) == 0 || fail(status, CODE_CANCELLED, "nobody is reading"));
+    if (fflush(stdout) != 0)
+        return fail(status, CODE_CANCELLED, "nobody is reading");
+    return true;
 }
 
 static int run(const struct arguments *arguments, struct status *status)
 {
-    struct source source;
-    struct sample before = {0};
+    struct endpoint endpoint;
+    struct status_sample before = {0};
     struct timespec pause = {(time_t)(arguments->interval_ms / 1000),
                              (long)(arguments->interval_ms % 1000) * 1000000};
-    bool ok = source_open(&source, arguments, status) && take_sample(&source, &before, status);
+    bool ok = endpoint_open(&endpoint, arguments, status);
+    if (ok)
+        ok = take_sample(&endpoint, &before, status);
     for (uint32_t shown = 0; ok && (arguments->count == 0 || shown < arguments->count); shown++) {
-        struct sample now;
+        struct status_sample now;
         nanosleep(&pause, NULL);
-        ok = take_sample(&source, &now, status) && show(&source, &before, &now, status);
+        ok = take_sample(&endpoint, &now, status);
+        if (ok)
+            ok = show(&endpoint, &before, &now, status);
         message_free(before.status);
         before = now;
     }
     message_free(before.status);
-    source_close(&source);
+    endpoint_close(&endpoint);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

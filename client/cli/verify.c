@@ -5,12 +5,12 @@
 #include "client/cli/checkpoint_list.h"
 #include "client/cli/safe.h"
 
-struct tally {
+struct verify_counts {
     size_t read;
     size_t damaged;
 };
 
-static void report(const Wire__Checkpoint *checkpoint, struct tally *tally)
+static void report(const Wire__Checkpoint *checkpoint, struct verify_counts *counts)
 {
     printf("Checkpoint %" PRIu64 " of job '%s' ", checkpoint->id, safe(checkpoint->job).text);
     if (checkpoint->damage[0])
@@ -21,47 +21,48 @@ static void report(const Wire__Checkpoint *checkpoint, struct tally *tally)
                checkpoint->nonfinite ? " Its state is NOT FINITE." : "",
                checkpoint->skipping ? " It was saved after a skipped step." : "");
     fflush(stdout);
-    tally->read++;
-    tally->damaged += checkpoint->damage[0] != '\0';
+    counts->read++;
+    counts->damaged += checkpoint->damage[0] != '\0';
 }
 
-static bool verify_one(struct source *source, const Wire__Checkpoint *checkpoint,
-                       struct tally *tally, struct status *status)
+static bool verify_one(struct endpoint *endpoint, const Wire__Checkpoint *checkpoint,
+                       struct verify_counts *counts, struct status *status)
 {
-    struct checkpoint_list verdicts = {0};
+    struct checkpoint_list verified = {0};
     struct status failure;
-    /* Retention may have removed it since it was listed. */
-    bool ok = checkpoint_list_verify(&verdicts, source, checkpoint, &failure) ||
-              failure.code == CODE_NOT_FOUND;
+    bool ok = checkpoint_list_verify(&verified, endpoint, checkpoint, &failure);
+    /* Retention may have removed the checkpoint since it was listed. */
+    if (!ok && failure.code == CODE_NOT_FOUND)
+        ok = true;
     if (!ok)
         *status = failure;
-    progress_bar_clear(&source->bar);
-    for (size_t i = 0; i < verdicts.count; i++)
-        report(verdicts.checkpoints[i], tally);
-    checkpoint_list_free(&verdicts);
+    progress_bar_clear(&endpoint->bar);
+    for (size_t i = 0; i < verified.count; i++)
+        report(verified.checkpoints[i], counts);
+    checkpoint_list_free(&verified);
     return ok;
 }
 
-/* One call for each, so that the meter can say which it is. */
-static bool verify_all(struct source *source, const struct checkpoint_list *checkpoints,
+/* Makes a call for each checkpoint, so that the progress bar can say which one is being read. */
+static bool verify_all(struct endpoint *endpoint, const struct checkpoint_list *checkpoints,
                        struct status *status)
 {
-    struct tally tally = {0};
+    struct verify_counts counts = {0};
     for (size_t i = 0; i < checkpoints->count; i++) {
         const Wire__Checkpoint *checkpoint = checkpoints->checkpoints[i];
-        progress_bar_say(&source->bar,
+        progress_bar_say(&endpoint->bar,
                          "verifying %zu of %zu: checkpoint %" PRIu64 " of job '%s', %s", i + 1,
                          checkpoints->count, checkpoint->id, checkpoint->job,
                          text_bytes(checkpoint->bytes).text);
-        if (!verify_one(source, checkpoint, &tally, status))
+        if (!verify_one(endpoint, checkpoint, &counts, status))
             return false;
     }
-    if (tally.read == 0)
+    if (counts.read == 0)
         return fail(status, CODE_NOT_FOUND,
                     "there is no checkpoint to verify; check the storage and the job's name");
-    if (tally.damaged > 0)
+    if (counts.damaged > 0)
         return fail(status, CODE_DATA_LOSS, "found damage in %zu of the %zu that were read",
-                    tally.damaged, tally.read);
+                    counts.damaged, counts.read);
     return true;
 }
 
@@ -70,15 +71,17 @@ static int run(const struct arguments *arguments, struct status *status)
     uint64_t id;
     if (!checkpoint_parse(arguments->checkpoint, &id, status))
         return EXIT_USAGE;
-    struct source source;
+    struct endpoint endpoint;
     struct checkpoint_list checkpoints = {0};
-    bool ok = source_open(&source, arguments, status) &&
-              (arguments->checkpoint
-                   ? checkpoint_list_pick(&checkpoints, &source, id, status)
-                   : checkpoint_list_fetch(&checkpoints, &source, arguments->job, 0, status)) &&
-              verify_all(&source, &checkpoints, status);
+    bool ok = endpoint_open(&endpoint, arguments, status);
+    if (ok && arguments->checkpoint)
+        ok = checkpoint_list_pick(&checkpoints, &endpoint, id, status);
+    else if (ok)
+        ok = checkpoint_list_fetch(&checkpoints, &endpoint, arguments->job, 0, status);
+    if (ok)
+        ok = verify_all(&endpoint, &checkpoints, status);
     checkpoint_list_free(&checkpoints);
-    source_close(&source);
+    endpoint_close(&endpoint);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
