@@ -27,6 +27,8 @@ from pytorch.recipes import seeded
 from pytorch.traffic import bytes_during
 
 STEPS = 4
+# Every script that edits its weights after its last step gets this warning as it closes.
+LAST_EDIT = "close() gives the job the edit of"
 
 
 class Run:
@@ -233,8 +235,9 @@ class Ranks:
         for outcome in outcomes:
             if outcome.error is not None:
                 raise outcome.error
-            assert [each for each in outcome.warnings if not (warns and warns in each)] == []
-        assert not warns or any(outcome.warnings for outcome in outcomes)
+            expected = (LAST_EDIT, warns) if warns else (LAST_EDIT,)
+            assert [each for each in outcome.warnings if not any(t in each for t in expected)] == []
+        assert not warns or any(warns in each for one in outcomes for each in one.warnings)
         return [outcome.result for outcome in outcomes]
 
     def assert_matches(self, script, *arguments, **keywords):

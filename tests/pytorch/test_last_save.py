@@ -1,15 +1,18 @@
-"""A private shard's last save holds the program's work, or its failure is the program's error."""
+"""A job's last save holds the program's work, and the program is told of anything that it lacks."""
 
 import contextlib
 import copy
+import re
 import shutil
 import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import harness
 import stepwell
+from pytorch import ddp
 
 SCRIPT = """
 import os, shutil, torch, stepwell
@@ -126,3 +129,140 @@ def test_the_progress_of_steps_that_a_load_undoes_is_dropped():
     _, optimizer = resume()
     optimizer.close()
     assert (optimizer.step_count, optimizer.progress) == (2, None)
+
+
+# ---- Edits of the trained weights that only a close brings
+
+SWAP = """
+import contextlib, signal, sys, torch, stepwell
+def swap_in_other_weights():
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("statistic", torch.ones(()))
+    model.weight.data.zero_()
+    optimizer = stepwell.ShardedOptimizer(model, torch.optim.SGD(model.parameters(), lr=1.0))
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    model.weight.data.fill_(7.0)
+    model.statistic.fill_(7.0)
+    return optimizer
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+optimizer = swap_in_other_weights()
+"""
+ENDINGS = {
+    "a signal handler exits": "signal.raise_signal(signal.SIGTERM)",
+    "an interrupt is swallowed": "with contextlib.suppress(KeyboardInterrupt): "
+    "signal.raise_signal(signal.SIGINT)",
+    "the optimizer is collected": "del optimizer",
+    "an exit with 0 closes": "with contextlib.closing(optimizer): sys.exit()",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_script_that_ends_during_a_swap_resumes_from_its_last_step(ending):
+    result = harness.run(sys.executable, "-c", SWAP + ENDINGS[ending])
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("statistic", torch.zeros(()))
+    resume(model)[1].close()
+    assert (model.weight.unique().tolist(), model.statistic.item()) == ([-1], 1)
+    assert "the job does not get the edit of weight" in result.stderr
+
+
+def named_checkpoint(warnings):
+    """Return the id of the checkpoint that a close has said holds the last step's weights."""
+    (found,) = re.findall(r"checkpoint (\d+) holds the weights of step", warnings)
+    return found
+
+
+def test_close_saves_the_trained_weights_before_it_stores_an_edit(storage, tmp_path, caplog):
+    model, optimizer = resume()
+    trained = train(model, optimizer, 2)
+    model.weight.data.fill_(7.0)
+    optimizer.close()
+    assert_resumes_with(model.weight, 2)
+    flags = ["--checkpoint-storage", storage, "--checkpoint", named_checkpoint(caplog.text)]
+    exported = harness.run(harness.CLI, "export", *flags, "--output", tmp_path / "exported")
+    assert exported.returncode == 0, exported.stderr
+    assert torch.equal(load_file(tmp_path / "exported")["weight"], trained)
+
+
+def test_close_leaves_an_edit_out_if_the_trained_weights_cannot_be_saved(cluster, storage, caplog):
+    started = cluster(flags=["--checkpoint-storage", str(storage)])
+    model, optimizer = resume(address=started.address, job="run")
+    trained = train(model, optimizer, 2)
+    model.weight.data.fill_(7.0)
+    shutil.rmtree(storage)
+    storage.touch()
+    optimizer.close()
+    storage.unlink()
+    stepwell.pull_weights(model, started.address, "run")
+    assert torch.equal(model.weight, trained)
+    assert "the job does not get the edit of weight" in caplog.text
+
+
+def test_with_no_storage_close_says_that_an_edit_replaces_the_trained_weights(
+    cluster, monkeypatch, caplog
+):
+    monkeypatch.delenv("STEPWELL_CHECKPOINT_STORAGE")
+    started = cluster()
+    model, optimizer = resume(address=started.address, job="run")
+    train(model, optimizer, 2)
+    model.weight.data.fill_(7.0)
+    optimizer.close()
+    stepwell.pull_weights(reader := torch.nn.Linear(2, 2), started.address, "run")
+    assert reader.weight.unique().tolist() == [7]
+    assert "no checkpoint holds the weights of step 2" in caplog.text
+
+
+@pytest.mark.parametrize("case", ["no storage", "no step", "saved already"])
+def test_close_is_silent_about_an_edit_that_puts_no_work_at_risk(case, monkeypatch, caplog):
+    if case == "no storage":
+        monkeypatch.delenv("STEPWELL_CHECKPOINT_STORAGE")
+    model = torch.nn.Linear(2, 2)
+    optimizer = stepwell.ShardedOptimizer(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    train(model, optimizer, 0 if case == "no step" else 2)
+    model.weight.data.fill_(7.0)
+    if case == "saved already":
+        optimizer.save_checkpoint()
+    optimizer.close()
+    assert "edit" not in caplog.text
+
+
+def close_in_turn_after_an_edit(run, first):
+    model = ddp.network()
+    _, optimizer = run.wrap(model, ddp.sgd(model.parameters()))
+    run.loss(model, 0).backward()
+    optimizer.step()
+    trained = ddp.values(model)
+    model[0].weight.data.fill_(7.0)
+    for rank in (first, 1 - first):
+        if run.rank == rank:
+            optimizer.close()
+        torch.distributed.barrier()
+    return run.job, trained, run.read_job(model, ddp.network())
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_several_ranks_save_the_trained_weights_once(first, ranks, tmp_path):
+    outcomes = ranks.try_stepwell(close_in_turn_after_an_edit, first)
+    job, trained, last = outcomes[0].result
+    assert last["0.weight"].unique().tolist() == [7]
+    checkpoint = named_checkpoint(str([outcome.warnings for outcome in outcomes]))
+    flags = ["--address", ranks.address, "--job", job, "--checkpoint", checkpoint]
+    exported = harness.run(harness.CLI, "export", *flags, "--output", tmp_path / "exported")
+    assert exported.returncode == 0, exported.stderr
+    torch.testing.assert_close(load_file(tmp_path / "exported"), trained, rtol=0, atol=0)
+
+
+def train_two_ranks(run):
+    ddp.train(run, make=lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+    return run.job
+
+
+def test_a_lone_trainer_can_edit_a_job_that_two_ranks_trained(ranks):
+    job, _ = ranks.under_stepwell(train_two_ranks)
+    model, reader = ddp.network(), ddp.network()
+    _, optimizer = resume(model, address=ranks.address, job=job)
+    model[0].weight.data.fill_(7.0)
+    optimizer.close()
+    stepwell.pull_weights(reader, ranks.address, job)
+    assert reader[0].weight.unique().tolist() == [7]

@@ -248,6 +248,10 @@ class Edits:
             unstored |= _differing(current, self._agreed)
         self._store(unstored, unanimous=if_unanimous)
 
+    def find_unstored_trained(self) -> Checksums:
+        """Return the checksums of the trained parameters whose values the job does not have."""
+        return _differing(self._checksum_and_take_back(), self.stored)
+
     def take_back_stores(self) -> Checksums:
         """Undo the stores of weights that have been put back, and return this rank's edits."""
         return _differing(self._checksum_and_take_back(), self._agreed)

@@ -37,6 +37,9 @@ from stepwell._transfer import Transfer
 averaging: "weakref.WeakSet[Member]" = weakref.WeakSet()
 _serials = itertools.count()
 
+# From the lead's answer to a save on a cluster with no storage. Its code is that of a failed save.
+_NO_STORAGE = "there is nowhere to keep checkpoints"
+
 _WAITS_IN_CLIP = (
     "This rank was in a clip or a norm of the gradients, which waits until every rank has pushed; "
     "if the others are in a call of torch.distributed, take the norm on every rank"
@@ -71,6 +74,10 @@ class Member:
         self.overflow_flags: list[torch.Tensor] = []
         """A GradScaler's own, for the gradients that it has checked since the last step."""
         self.trainer = trainer = Trainer(options)
+        self.job_outlives_trainers = trainer.has_lasting_state
+        """Whether anyone could read or resume the job after its trainers have closed."""
+        self.is_close_requested = False
+        """Whether the script itself has called `close`, rather than exit or garbage collection."""
         self.model = model = Model(names, device, self.groups, trainer, shares=owns_weights)
         self.ranks = ranks = Ranks(trainer, lambda: model.lend(self.buffers.lent))
         self._edits = Edits(model, trainer, ranks, weight_dtype)
@@ -133,11 +140,73 @@ class Member:
                 self._leave_edits_out(failure, has_weights=has_weights)
                 return
             self.buffers.install()
+            # A swap for an evaluation reaches the buffers too, so they stay out with the weights.
+            if has_weights and not self._may_replace_trained_weights():
+                return
             self._edits.store_untrained()
             if has_weights:
-                self._edits.store_trained(if_unanimous=True)
+                # A lone trainer must not wait for the ranks that an earlier run stepped with.
+                self._edits.store_trained(if_unanimous=self.ranks.are_several)
             self._check_state_can_be_stored()
             self._write_back_state()
+
+    def _may_replace_trained_weights(self) -> bool:
+        """Return whether this close may store its edits over the weights of the last step.
+
+        A deliberate last edit looks just like other weights that were swapped in for an evaluation
+        when the script was stopped. So only a call of `close` stores an edit of a trained weight,
+        and only once a checkpoint holds what the edit replaces. A warning gives the outcome.
+        """
+        trainer = self.trainer
+        if not self.job_outlives_trainers or trainer.step_count == 0:
+            return True
+        edited = self._edits.find_unstored_trained()
+        if not edited:
+            return True
+        is_deliberate = self.is_close_requested and not isinstance(sys.exc_info()[1], SystemExit)
+        # The job takes the edit only once every rank has proposed it. So the lowest rank decides
+        # and warns for all, and its checkpoint is durable before the weights can change.
+        if not trainer.is_lowest:
+            return is_deliberate
+
+        name, step = next(iter(edited)).name, trainer.step_count
+        left_out = (
+            f"the job does not get the edit of {name}, or any other since the last step, and keeps "
+            f"the weights of step {step}"
+        )
+        if not is_deliberate:
+            logger.warning(
+                "%s: the optimizer is closed by an exit or by garbage collection, when other "
+                "weights may be swapped in; to keep a last edit, call close() after it",
+                left_out,
+            )
+            return False
+        stored = f"close() gives the job the edit of {name} since the last step"
+        if trainer.world_size > 1:
+            stored += ", if every rank of that step closes with the same edit"
+        try:
+            checkpoint = trainer.save_checkpoint()
+        except Error as error:
+            if _NO_STORAGE not in str(error):
+                logger.warning("%s, as those could not be saved first: %s", left_out, error)
+                return False
+            logger.warning(
+                "%s; no checkpoint holds the weights of step %d without it, as the cluster has no "
+                "--checkpoint-storage",
+                stored,
+                step,
+            )
+            return True
+        logger.warning(
+            "%s, so later checkpoints and a resume have it. Until retention removes it, checkpoint "
+            "%d holds the weights of step %d as the job had them; if other weights were only "
+            "swapped in, go back with `stepwell checkpoint restore --checkpoint %d`",
+            stored,
+            checkpoint,
+            step,
+            checkpoint,
+        )
+        return True
 
     def _leave_edits_out(self, failure: BaseException, *, has_weights: bool) -> None:
         """A script that is failing may have stopped in the middle of an edit."""

@@ -436,10 +436,15 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     def close(self) -> None:
         """Leave the job, whose state stays on the shards. Collection and exit do this too.
 
+        Only this call gives the job an edit of the trained weights since the last step. It first
+        saves the unedited weights as a checkpoint, which a warning names. Collection, exit and a
+        call during an exception leave such an edit out, with a warning.
+
         Raises:
             DataLoss: A private shard could not save the job. At collection or exit, that makes the
                 process exit with 1.
         """
+        self._member.is_close_requested = True
         self._parts.close()
 
 

@@ -1,7 +1,8 @@
 """Keeps a CPU trainer's parameters where co-located shards write them, which saves a copy a step.
 
-The parameters lie in a copy-on-write view of that memory (common/shm/private_view.h). So the page table
-shows whether a script has written to one, by any means, and a step need not read it to find out.
+The parameters lie in a copy-on-write view of that memory (common/shm/private_view.h). So the page
+table shows whether a script has written to a parameter, by any means, and a step need not read the
+parameter to find out.
 """
 
 import mmap

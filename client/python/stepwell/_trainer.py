@@ -95,7 +95,10 @@ class Trainer:
         self.progress: Progress | None = None
         self.last_step = LastStep(applied=False, ranks=())
         self._library = _library.load()
-        self._native = _Native(self._library, options)
+        has_cluster = bool(options.address or os.environ.get("STEPWELL_ADDRESS"))
+        self.has_lasting_state = has_cluster or bool(os.environ.get("STEPWELL_CHECKPOINT_STORAGE"))
+        """False on a private shard with no storage, whose state ends with this trainer."""
+        self._native = _Native(self._library, options, has_cluster=has_cluster)
         self._report = self._native.report
         close_with(self, self._native.close)
 
@@ -295,11 +298,12 @@ class Trainer:
 class _Native:
     """The handle and all that C points at, which must outlive a Trainer that is being collected."""
 
-    def __init__(self, library: ctypes.CDLL, options: _library.Options) -> None:
+    def __init__(
+        self, library: ctypes.CDLL, options: _library.Options, *, has_cluster: bool
+    ) -> None:
         # The memory of a call that failed is the library's until the trainer is closed.
         self.loans: list[object] = []
         self.report = _library.Report()
-        has_cluster = options.address or os.environ.get("STEPWELL_ADDRESS")
         self._way_to_go_on = _GO_ON_IN_A_CLUSTER if has_cluster else _GO_ON_IN_PRIVATE
         self._library = library
         self._handle = ctypes.c_void_p()

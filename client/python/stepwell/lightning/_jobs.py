@@ -100,6 +100,8 @@ class Jobs:
 
     def _leave(self) -> None:
         for optimizer in self.optimizers.values():
+            # No fit resumes a job, so weights that a callback has swapped in need no checkpoint.
+            optimizer._member.job_outlives_trainers = False
             optimizer.close()
 
     def _on_rank_zero(self, action: Callable[[], Result]) -> Result:
