@@ -1,9 +1,9 @@
-# stepwell-server and the stepwell program. From the repository's root:
+# An image with stepwell-server and the stepwell program. Build it from the repository's root:
 #
 #   docker build --file deploy/Dockerfile --tag stepwell:0.1.0 .
 #   docker build --file deploy/Dockerfile --build-arg VARIANT=cuda --tag stepwell:0.1.0-cuda .
 #
-# CUDA's runtime is linked statically, so the two differ only in how they are built.
+# CUDA's runtime is linked statically, so the two variants differ only in how they are built.
 ARG VARIANT=cpu
 
 FROM nvidia/cuda:13.0.0-devel-ubuntu24.04 AS toolkit
@@ -38,12 +38,13 @@ RUN apt-get update && apt-get install --yes --no-install-recommends \
         libxxhash0 libyaml-0-2 ca-certificates \
     && rm -rf /var/lib/apt/lists/* \
     && install --directory --owner=65532 --group=65532 /var/lib/stepwell
-# Debian 12's rclone is too old for Azure and for EKS Pod Identity. This one is statically linked.
+# Debian 12's rclone is too old for Azure and for EKS Pod Identity. This build of rclone is
+# statically linked, so it needs no libraries.
 COPY --from=rclone/rclone:1.73.3 /usr/local/bin/rclone /usr/local/bin/
 COPY --from=build /stepwell/bin/ /usr/local/bin/
-# A number, so that Kubernetes can tell that it is not root.
+# The user is given by number, so that Kubernetes can tell that it is not root.
 USER 65532:65532
-# The server refuses this address until it is given credentials, or --insecure.
+# The server refuses to listen on this address unless it is given credentials, or --insecure.
 ENV STEPWELL_LISTEN=0.0.0.0:7470 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 7470
 ENTRYPOINT ["stepwell-server"]

@@ -3,14 +3,15 @@
 #   docker compose --file deploy/compose.yaml up --build --detach
 #   STEPWELL_ADDRESS=127.0.0.1:7470 torchrun --nproc-per-node 2 examples/gpt.py
 #
-# They listen on the host's loopback, so they need no credentials and can share the trainers' memory.
+# The shards use the host's network and listen on its loopback, so they need no credentials and can
+# share memory with the trainers.
 name: stepwell
 
 x-shard: &shard
   build: { context: .., dockerfile: deploy/Dockerfile }
   network_mode: host
   restart: unless-stopped
-  # It must cover the writing of one checkpoint.
+  # A shard saves every job when it is stopped, so this must cover the writing of one checkpoint.
   stop_grace_period: 10m
   volumes: ["checkpoints:/var/lib/stepwell"]
   environment:

@@ -1,5 +1,5 @@
 # Four trainers of examples/elastic.py, for a release named stepwell in the same namespace. An
-# Indexed Job replaces a lost pod under the same rank, and leaves the others training.
+# Indexed Job replaces a lost pod under the same rank, and leaves the other pods training.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -23,7 +23,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: trainer
-          image: trainer # yours: PyTorch, the stepwell package and the script
+          image: trainer # your image, with PyTorch, the stepwell package and the script
           command: [python, examples/elastic.py]
           env:
             - name: RANK
@@ -34,10 +34,10 @@ spec:
             - { name: STEPWELL_JOB, value: elastic }
             - { name: STEPWELL_TLS_CA, value: /etc/stepwell/ca.crt }
             - { name: STEPWELL_TOKEN_FILE, value: /etc/stepwell/token }
-            # Needed only with security.mutual.
+            # The certificate and its key are needed only with security.mutual.
             - { name: STEPWELL_TLS_CERT, value: /etc/stepwell/tls.crt }
             - { name: STEPWELL_TLS_KEY, value: /etc/stepwell/tls.key }
-            # PyTorch asks for the user's name, and the image may have none for 65532.
+            # PyTorch looks up the user's name, and the image may have no name for user 65532.
             - { name: USER, value: trainer }
           resources:
             requests: { cpu: "1", memory: 1Gi }

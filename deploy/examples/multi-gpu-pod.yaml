@@ -1,5 +1,6 @@
-# Four GPU trainers of examples/gpt.py, for a release named stepwell in the same namespace. Being in
-# one pod, they sum by NCCL, so only one model's worth of gradients leaves it with each step.
+# Four GPU trainers of examples/gpt.py, for a release named stepwell in the same namespace. The
+# trainers share one pod, so they sum their gradients by NCCL, and only one model's worth of
+# gradients leaves the pod in each step.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -16,7 +17,7 @@ spec:
     seccompProfile: { type: RuntimeDefault }
   containers:
     - name: trainers
-      image: trainer # yours: PyTorch, the stepwell package and the script
+      image: trainer # your image, with PyTorch, the stepwell package and the script
       command: [torchrun, --standalone, --nproc-per-node=4, examples/gpt.py]
       env:
         - { name: STEPWELL_ADDRESS, value: "stepwell:7470" }
@@ -24,10 +25,10 @@ spec:
         - { name: STEPWELL_RESUME, value: "1" }
         - { name: STEPWELL_TLS_CA, value: /etc/stepwell/ca.crt }
         - { name: STEPWELL_TOKEN_FILE, value: /etc/stepwell/token }
-        # Needed only with security.mutual.
+        # The certificate and its key are needed only with security.mutual.
         - { name: STEPWELL_TLS_CERT, value: /etc/stepwell/tls.crt }
         - { name: STEPWELL_TLS_KEY, value: /etc/stepwell/tls.key }
-        # PyTorch asks for the user's name, and the image may have none for 65532.
+        # PyTorch looks up the user's name, and the image may have no name for user 65532.
         - { name: USER, value: trainer }
       resources:
         limits: { nvidia.com/gpu: 4 }
@@ -40,6 +41,6 @@ spec:
   volumes:
     - name: credentials
       secret: { secretName: stepwell-trainer, defaultMode: 0440 }
-    # For NCCL. Stepwell does not use it.
+    # NCCL needs room in /dev/shm. Stepwell's own shared memory does not use that folder.
     - name: shared-memory
       emptyDir: { medium: Memory }

@@ -12,7 +12,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $value }} shards are away, so no job can step."
-      # All the other alerts rest on what the lead reports.
+      # Every other alert uses the lead's metrics, so those alerts go quiet while the lead is away.
       - alert: StepwellLeadAway
         expr: count by (job) (last_over_time(stepwell_shards_away[1d])) unless count by (job) (stepwell_shards_away)
         for: 10m

@@ -1,4 +1,4 @@
-{{/* Short enough for a StatefulSet's revision label. */}}
+{{/* The release's name, cut short so that it fits in a StatefulSet's revision label. */}}
 {{- define "stepwell.name" -}}
 {{ .Release.Name | trunc 45 | trimSuffix "-" }}
 {{- end }}
@@ -22,7 +22,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ include "stepwell.name" . }}-shards.{{ .Release.Namespace }}.svc
 {{- end }}
 
-{{/* The shards' settings, each of which `env` may replace. */}}
+{{/* The shards' environment variables. The chart's `env` value may override each of them. */}}
 {{- define "stepwell.settings" -}}
 STEPWELL_LISTEN: 0.0.0.0:7470
 STEPWELL_PROBE_LISTEN: 0.0.0.0:7471
@@ -39,7 +39,7 @@ STEPWELL_CHECKPOINT_EVERY_STEPS: {{ quote . }}
 {{- end }}
 STEPWELL_CHECKPOINT_EVERY_SECONDS: {{ .everySeconds | int | quote }}
 {{- end }}
-{{- /* A tenth of the grace period is left for the last attempt to end, and to say why it failed. */}}
+{{- /* A tenth of the grace period is left for the last attempt at a save to end, and for the shard to log why it failed. */}}
 STEPWELL_STOP_SECONDS: {{ div (mul (int .Values.terminationGracePeriodSeconds) 9) 10 | min 86400 | quote }}
 {{- if .Values.security.enabled }}
 STEPWELL_TLS_CERT: /etc/stepwell/tls.crt

@@ -1,6 +1,6 @@
 {{- if and .Values.security.enabled (not .Values.security.existingSecret) }}
 {{- $name := include "stepwell.name" . }}
-{{- /* An upgrade keeps those that there are, so that running trainers stay admitted. */}}
+{{- /* An upgrade keeps the existing credentials, so that the shards still accept running trainers. */}}
 {{- $data := (lookup "v1" "Secret" .Release.Namespace (print $name "-shard")).data }}
 {{- if not $data }}
 {{- $authority := genCA (print $name "-ca") 3650 }}

@@ -11,7 +11,7 @@ spec:
   ports:
     - { name: grpc, port: 7470, appProtocol: tcp }
 ---
-# The lead: the only address that users give.
+# This Service reaches the lead (shard 0), whose address is the only one that users give.
 apiVersion: v1
 kind: Service
 metadata:

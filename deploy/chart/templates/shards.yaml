@@ -1,5 +1,5 @@
 {{- $name := include "stepwell.name" . }}
-{{- /* Shards that disagree on their number cannot form a cluster, so the rollout would never end. */}}
+{{- /* Shards that disagree on the number of shards cannot form a cluster, so a rollout that changed it would never end. */}}
 {{- with (lookup "apps/v1" "StatefulSet" .Release.Namespace $name).spec }}
 {{- if and .replicas (ne (int .replicas) (int $.Values.shards)) }}
 {{- fail (printf "%d shards are running, and their number cannot change by a rolling restart; keep shards=%d, or first run: kubectl delete statefulset %s --namespace %s --cascade=foreground" (int .replicas) (int .replicas) $name $.Release.Namespace) }}
@@ -32,7 +32,7 @@ spec:
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
-      # Each shard should have a machine's link to itself.
+      # Spread the shards over the nodes, so that they do not share one node's network link.
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -68,10 +68,12 @@ spec:
             - { name: grpc, containerPort: 7470 }
             - { name: probes, containerPort: 7471 }
             - { name: metrics, containerPort: 7472 }
-          # A shard is healthy once it serves, whatever the others do, so none waits on another.
+          # A shard is healthy once it serves, whatever state the other shards are in, so no shard's
+          # start waits for another's.
           startupProbe: { grpc: { port: 7471 }, periodSeconds: 2, failureThreshold: 150 }
           readinessProbe: { grpc: { port: 7471 }, timeoutSeconds: 10, failureThreshold: 6 }
-          # A kill costs every job the steps since its checkpoint, so this is slow to conclude.
+          # Killing a shard costs every job the steps since its last checkpoint, so this probe waits
+          # a long time before it gives up.
           livenessProbe: { grpc: { port: 7471 }, periodSeconds: 30, timeoutSeconds: 20, failureThreshold: 10 }
           resources: {{ toJson $resources }}
           securityContext:
