@@ -1,10 +1,11 @@
-add_library(stepwell_simulator STATIC answers.c callers.c clone.c events.c faults.c gradients.c
-  inquirer.c network.c packet.c pledges.c reference.c returns.c schedule.c script.c servers.c state.c
-  trainers.c vault.c world.c)
+add_library(stepwell_simulator STATIC answers.c call_checks.c callers.c checked_query.c
+  checkpoints.c clone.c events.c fake_storage.c faults.c gradients.c intents.c network.c packet.c
+  reference.c schedule.c script.c script_checks.c servers.c simulation.c state.c trainers.c world.c)
 target_link_libraries(stepwell_simulator PUBLIC
   stepwell_server_core stepwell_client_core stepwell_storage stepwell_no_cuda m)
 target_compile_options(stepwell_simulator PRIVATE -ffp-contract=off -fno-strict-aliasing)
-target_link_options(stepwell_simulator INTERFACE LINKER:--wrap=map_make)
+target_link_options(stepwell_simulator INTERFACE
+  LINKER:--wrap=map_make,--wrap=status_set,--wrap=status_set_invariant)
 
 add_executable(simulate simulate.c)
 target_link_libraries(simulate PRIVATE stepwell_simulator)
@@ -27,5 +28,6 @@ stepwell_add_test(allocation stepwell_simulator)
 stepwell_wrap(allocation_test malloc calloc realloc reallocarray aligned_alloc free)
 
 stepwell_add_test(writers stepwell_storage stepwell_no_cuda Threads::Threads)
-target_sources(writers_test PRIVATE writers.c turns.c ${PROJECT_SOURCE_DIR}/tests/storage/memory_store.c)
+target_sources(writers_test PRIVATE writers.c coroutines.c
+  ${PROJECT_SOURCE_DIR}/tests/storage/memory_store.c)
 stepwell_wrap(writers_test retention_decide catalog_load stored_list_again)

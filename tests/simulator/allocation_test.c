@@ -1,11 +1,12 @@
 /* Fails each allocation of a simulated run in turn. The simulator then requires what it always
  * does: whole steps, errors that have a cause, and progress afterwards. Nothing may be left over.
  *
- * With a number, it traces the runs in which that allocation fails. */
+ * Given a number as its argument, the program traces the runs in which that allocation fails. */
 #include <stdlib.h>
 
 #include "tests/check.h"
 #include "tests/simulator/schedule.h"
+#include "tests/simulator/simulation.h"
 
 /* A run takes ten times as long under AddressSanitizer. Leaks are counted without it too. */
 #ifdef __SANITIZE_ADDRESS__
@@ -27,10 +28,13 @@ WRAP(free);
 
 static bool is_refused(void)
 {
-    if (world.staging || until_failure == 0 || --until_failure > 0)
+    if (world.in_harness || until_failure == 0)
+        return false;
+    until_failure--;
+    if (until_failure > 0)
         return false;
     trace("fault", "an allocation fails");
-    world.short_of_memory = world.rough = true;
+    world.short_of_memory = world.disrupted = true;
     return true;
 }
 
@@ -71,41 +75,42 @@ void __wrap_free(void *memory)
     __real_free(memory);
 }
 
-/* Returns whether the run had that many allocations. */
-static bool run_failing(uint64_t seed, const struct setting *setting, uint64_t allocation)
+/* Runs a seed with its `allocation`-th allocation failed. Returns whether the run had that many. */
+static bool run_failing(uint64_t seed, const struct scenario *scenario, uint64_t allocation)
 {
-    world_begin(seed, allocation > 0 && allocation == traced);
-    world.setting = *setting;
+    simulation_begin(seed, allocation > 0 && allocation == traced);
+    world.scenario = *scenario;
     int64_t before = outstanding;
     until_failure = allocation;
-    bool held = world_run();
+    bool passed = simulation_run();
     until_failure = 0;
-    if (!held || outstanding != before)
+    if (!passed || outstanding != before)
         fail_msg("with allocation %zu failed, %zd are left over: %s", (size_t)allocation,
                  (ssize_t)(outstanding - before), world.violation);
     return world.short_of_memory;
 }
 
-static bool has_seen(const enum event *events)
+static bool has_seen(const enum sim_event *events)
 {
     while (*events != EVENTS && world.events[*events] > 0)
         events++;
     return *events == EVENTS;
 }
 
-/* Takes the first seed whose undisturbed run has all of `events`, which end with EVENTS. */
-static void sweep(struct setting setting, const enum event *events)
+/* Fails each allocation of the first seed whose undisturbed run has all of `events`. That list ends
+ * with EVENTS. */
+static void sweep(struct scenario scenario, const enum sim_event *events)
 {
-    setting.storage = setting.momentum = true;
-    setting.timeout_ms = 25000;
-    setting.latency_ms = 1;
+    scenario.storage = scenario.momentum = true;
+    scenario.timeout_ms = 25000;
+    scenario.latency_ms = 1;
     uint64_t seed = 0;
     do {
         assert_in_range(++seed, 1, 1000);
-        run_failing(seed, &setting, 0);
+        run_failing(seed, &scenario, 0);
     } while (!has_seen(events));
     uint64_t allocation = 1;
-    while (run_failing(seed, &setting, allocation))
+    while (run_failing(seed, &scenario, allocation))
         allocation += STRIDE;
     print_message("%zu allocations were failed in turn\n", (size_t)(allocation - 1) / STRIDE);
     assert_true(allocation > 100);
@@ -114,41 +119,45 @@ static void sweep(struct setting setting, const enum event *events)
 static void two_trainers_join_step_and_are_read(void **state)
 {
     (void)state;
-    sweep((struct setting){.shards = 2, .world_size = 2, .regions = true, .variety = 1000},
-          (enum event[]){SEEN_STEP, SEEN_REGION, SEEN_READ, EVENTS});
+    sweep((struct scenario){.shards = 2, .world_size = 2, .regions = true, .unusual_odds = 1000},
+          (enum sim_event[]){SEEN_STEP, SEEN_REGION, SEEN_READ, EVENTS});
 }
 
 static void a_job_is_saved_restarted_and_restored(void **state)
 {
     (void)state;
-    static const enum event course[] = {FAULT_SAVE, FAULT_STOP, FAULT_RESTORE_CHECKPOINT,
-                                        FAULT_RESTORE, FAULT_CONSOLIDATE};
-    sweep(
-        (struct setting){
-            .shards = 2, .world_size = 1, .variety = 1000, .course = course, .fault_count = 5},
-        (enum event[]){SEEN_PARKED, SEEN_RELOAD, SEEN_ROLLBACK, SEEN_RESTORE, SEEN_REJOINED,
-                       EVENTS});
+    static const enum sim_event scripted_faults[] = {
+        FAULT_SAVE, FAULT_STOP, FAULT_RESTORE_CHECKPOINT, FAULT_RESTORE, FAULT_CONSOLIDATE};
+    sweep((struct scenario){.shards = 2,
+                            .world_size = 1,
+                            .unusual_odds = 1000,
+                            .scripted_faults = scripted_faults,
+                            .fault_count = 5},
+          (enum sim_event[]){SEEN_PARKED, SEEN_RELOAD, SEEN_ROLLBACK, SEEN_RESTORE, SEEN_REJOINED,
+                             EVENTS});
 }
 
 static void a_member_clips_and_loads_while_saves_fall_due(void **state)
 {
     (void)state;
-    static const enum event course[] = {FAULT_STATUS, FAULT_READ};
-    sweep((struct setting){.shards = 2,
-                           .world_size = 1,
-                           .save_every_steps = 1,
-                           .variety = 3,
-                           .course = course,
-                           .fault_count = 2},
-          (enum event[]){SEEN_CLIP, SEEN_LOAD, SEEN_CHECKPOINT, SEEN_KEPT, EVENTS});
+    static const enum sim_event scripted_faults[] = {FAULT_STATUS, FAULT_READ};
+    sweep((struct scenario){.shards = 2,
+                            .world_size = 1,
+                            .save_every_steps = 1,
+                            .unusual_odds = 3,
+                            .scripted_faults = scripted_faults,
+                            .fault_count = 2},
+          (enum sim_event[]){SEEN_CLIP, SEEN_LOAD, SEEN_CHECKPOINT, SEEN_SNAPSHOT_COPIED, EVENTS});
 }
 
 static void two_trainers_reduce_compare_store_and_edit(void **state)
 {
     (void)state;
-    sweep((struct setting){.shards = 1, .world_size = 2, .variety = 1000, .call_kinds = UINT32_MAX},
-          (enum event[]){SEEN_REDUCE, SEEN_COMPARISON, SEEN_STORE, SEEN_EDIT, SEEN_GIVEN_FACTOR,
-                         SEEN_LATER_CLIP, EVENTS});
+    sweep(
+        (struct scenario){
+            .shards = 1, .world_size = 2, .unusual_odds = 1000, .call_kinds = UINT32_MAX},
+        (enum sim_event[]){SEEN_REDUCE, SEEN_COMPARISON, SEEN_STORE, SEEN_EDIT, SEEN_GIVEN_FACTOR,
+                           SEEN_LATER_CLIP, EVENTS});
 }
 
 int main(int count, char **arguments)

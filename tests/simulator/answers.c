@@ -10,10 +10,11 @@ enum {
     KEPT_ANSWERS = 256
 };
 
-static struct answer {
-    uint64_t calls[RANKS];
+/* A ring of the latest answers. */
+static struct given_answer {
+    uint64_t calls[RANKS]; /* that it answers; 0 for a rank that gets none */
     uint64_t fingerprint;
-    bool returned; /* by some member */
+    bool returned; /* by some member's call */
 } answers[KEPT_ANSWERS];
 
 static size_t answer_count;
@@ -25,7 +26,7 @@ void answers_begin(void)
 
 static bool is_latest(const uint64_t calls[static RANKS], uint64_t fingerprint)
 {
-    const struct answer *latest = &answers[(answer_count - 1) % KEPT_ANSWERS];
+    const struct given_answer *latest = &answers[(answer_count - 1) % KEPT_ANSWERS];
     return answer_count > 0 && latest->fingerprint == fingerprint &&
            memcmp(latest->calls, calls, sizeof latest->calls) == 0;
 }
@@ -34,8 +35,8 @@ void answers_add(const uint64_t calls[static RANKS], uint64_t fingerprint)
 {
     if (is_latest(calls, fingerprint))
         return;
-    struct answer *answer = &answers[answer_count++ % KEPT_ANSWERS];
-    *answer = (struct answer){.fingerprint = fingerprint};
+    struct given_answer *answer = &answers[answer_count++ % KEPT_ANSWERS];
+    *answer = (struct given_answer){.fingerprint = fingerprint};
     memcpy(answer->calls, calls, sizeof answer->calls);
 }
 
@@ -79,58 +80,63 @@ uint64_t fingerprint_error(const char *message)
 
 /* ---- What the lead gives */
 
-/* The factors that the earlier clips were given may be any member's. The step shows whose. */
-static bool is_norm_of_last_clip(const struct crew *crew, const struct gradient *gradient,
-                                 const struct state *sums, double norm)
+/* Returns whether `norm` is right for the gradient's last clip. The earlier clips may have used any
+ * member's factors, and only the step shows whose. */
+static bool is_norm_of_last_clip(const struct participants *participants,
+                                 const struct gradient *gradient, const struct model_state *sums,
+                                 double norm)
 {
-    size_t earlier = gradient->clip_count - 1;
+    size_t last = gradient->clip_count - 1;
     /* What a newcomer measures alone follows from its own factors and from the others' norms. */
-    if (gradient->has_own_factor && isinf(gradient->clips[earlier].max_norm))
+    if (gradient->has_own_factor && isinf(gradient->clips[last].max_norm))
         return true;
     for (uint32_t rank = 0; rank < RANKS; rank++) {
-        if (!crew->pledges[rank] || crew->pledges[rank]->gradient.clip_count < earlier)
+        if (!participants->intents[rank] || participants->intents[rank]->gradient.clip_count < last)
             continue;
         double scales[TENSORS];
-        /* A step with such a factor is skipped, so its later norms are of no consequence. */
-        if (!gradients_clip(&crew->pledges[rank]->gradient, earlier, sums, crew->count, scales))
+        /* A step with a factor that is not a number is skipped, so its later norms are of no
+         * consequence. */
+        if (!gradients_clip(&participants->intents[rank]->gradient, last, sums, participants->count,
+                            scales))
             return true;
-        double expected = gradients_norm(&gradient->clips[earlier], sums, crew->count, scales);
+        double expected = gradients_norm(&gradient->clips[last], sums, participants->count, scales);
         if (fingerprint_norm(expected) == fingerprint_norm(norm))
             return true;
     }
     return false;
 }
 
-static void on_norm(const struct crew *crew, const Wire__Decision *decision)
+static void on_norm(const struct participants *participants, const Wire__Decision *decision)
 {
-    static struct state sums;
+    static struct model_state sums;
     uint64_t calls[RANKS] = {0};
     bool ends_calls = false;
     for (uint32_t rank = 0; rank < decision->n_calls; rank++) {
-        const struct pledge *pledge = crew->pledges[rank];
-        if (decision->calls[rank] && pledge && pledge->goal == WIRE__GOAL__GOAL_MEASURE)
-            calls[rank] = pledge->call;
+        const struct intent *intent = participants->intents[rank];
+        if (decision->calls[rank] && intent && intent->goal == WIRE__GOAL__GOAL_MEASURE)
+            calls[rank] = intent->call;
         ends_calls |= calls[rank] != 0;
     }
     if (!ends_calls)
-        note(SEEN_CLIP_AGAIN);
+        count_event(SEEN_CLIP_AGAIN);
     if (!ends_calls || is_latest(calls, fingerprint_norm(decision->norm)))
         return;
-    note(SEEN_CLIP);
-    gradients_sum(crew, TRAINED_TENSORS, &sums);
+    count_event(SEEN_CLIP);
+    gradients_sum(participants, TRAINED_TENSORS, &sums);
     for (uint32_t rank = 0; rank < RANKS; rank++)
-        require(!calls[rank] || is_norm_of_last_clip(crew, &crew->pledges[rank]->gradient, &sums,
-                                                     decision->norm),
+        require(!calls[rank] ||
+                    is_norm_of_last_clip(participants, &participants->intents[rank]->gradient,
+                                         &sums, decision->norm),
                 "rank %u's clip found a wrong norm of %g", rank, decision->norm);
     answers_add(calls, fingerprint_norm(decision->norm));
 }
 
-static bool asks(const struct pledge *pledge, uint32_t topic)
+static bool asks(const struct intent *intent, uint32_t topic)
 {
-    return pledge && pledge->goal == WIRE__GOAL__GOAL_COMPARE && pledge->topic == topic;
+    return intent && intent->goal == WIRE__GOAL__GOAL_COMPARE && intent->topic == topic;
 }
 
-static void on_comparison(const struct crew *crew, const Wire__Comparison *given)
+static void on_comparison(const struct participants *participants, const Wire__Comparison *given)
 {
     uint64_t calls[RANKS] = {0};
     uint32_t ranks[RANKS];
@@ -142,67 +148,69 @@ static void on_comparison(const struct crew *crew, const Wire__Comparison *given
     unsigned listed = 0;
     unsigned askers = 0;
     for (uint32_t rank = 0; rank < RANKS; rank++) {
-        const struct pledge *pledge = crew->pledges[rank];
-        if (!pledge)
+        const struct intent *intent = participants->intents[rank];
+        if (!intent)
             continue;
-        require(pledge->goal != WIRE__GOAL__GOAL_COMPARE || pledge->topic >= given->topic,
-                "topic %u was answered before topic %u", given->topic, pledge->topic);
-        if (asks(pledge, given->topic)) {
-            calls[rank] = pledge->call;
-            askers |= pledge->askers;
+        require(intent->goal != WIRE__GOAL__GOAL_COMPARE || intent->topic >= given->topic,
+                "topic %u was answered before topic %u", given->topic, intent->topic);
+        if (asks(intent, given->topic)) {
+            calls[rank] = intent->call;
+            askers |= intent->askers;
         }
-        if (pledge->standing < crew->standing) {
-            note(SEEN_UNCOUNTED);
+        if (intent->standing < participants->standing) {
+            count_event(SEEN_UNCOUNTED);
         } else if (!calls[rank]) {
             silent_ranks[expected.n_silent_ranks++] = rank;
         } else {
             ranks[expected.n_ranks++] = rank;
-            if (listed >> pledge->value & 1)
+            if (listed >> intent->value & 1)
                 continue;
-            listed |= 1U << pledge->value;
+            listed |= 1U << intent->value;
             values[rank] = (Wire__Comparison__Value){
-                .rank = rank, .value = {pledge->value > 0, (uint8_t *)&pledge->value}};
+                .rank = rank, .value = {intent->value > 0, (uint8_t *)&intent->value}};
             list[expected.n_values++] = &values[rank];
         }
     }
     for (size_t i = 0; i < expected.n_silent_ranks; i++)
-        require(world.rough || !(askers >> silent_ranks[i] & 1),
+        require(world.disrupted || !(askers >> silent_ranks[i] & 1),
                 "rank %u is reported as silent in a comparison that it makes", silent_ranks[i]);
     require(fingerprint_comparison(given) == fingerprint_comparison(&expected),
             "a comparison of topic %u has the wrong answer", given->topic);
-    note(expected.n_silent_ranks > 0 ? SEEN_SILENT_RANK : SEEN_COMPARISON);
+    count_event(expected.n_silent_ranks > 0 ? SEEN_SILENT_RANK : SEEN_COMPARISON);
     answers_add(calls, fingerprint_comparison(given));
 }
 
-/* The lowest rank's objection is heard first. It fails all calls only if that member counts. */
-static void on_objection(const struct crew *crew, const char *message)
+/* The lead takes the lowest rank's objection first. That fails every member's call only if the
+ * objector has the highest standing. */
+static void on_objection(const struct participants *participants, const char *message)
 {
     uint32_t objector = 0;
-    while (objector < RANKS && !(crew->pledges[objector] && crew->pledges[objector]->objects))
+    while (objector < RANKS &&
+           !(participants->intents[objector] && participants->intents[objector]->objects))
         objector++;
     if (objector == RANKS) {
-        violate("an objection was reported that nobody made");
+        report_violation("an objection was reported that nobody made");
         return;
     }
-    bool counts = crew->pledges[objector]->standing == crew->standing;
+    bool counts = participants->intents[objector]->standing == participants->standing;
     uint64_t calls[RANKS] = {0};
     for (uint32_t rank = 0; rank < RANKS; rank++)
-        if (crew->pledges[rank] && (counts || rank == objector))
-            calls[rank] = crew->pledges[rank]->call;
-    note(SEEN_OBJECTION);
+        if (participants->intents[rank] && (counts || rank == objector))
+            calls[rank] = participants->intents[rank]->call;
+    count_event(SEEN_OBJECTION);
     answers_add(calls, fingerprint_error(message));
 }
 
-void answers_on(const struct crew *crew, const Wire__Decision *decision)
+void answers_on_decision(const struct participants *participants, const Wire__Decision *decision)
 {
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_MEASURED)
-        on_norm(crew, decision);
+        on_norm(participants, decision);
     else if (decision->comparison && decision->comparison->topic > 0)
-        on_comparison(crew, decision->comparison);
+        on_comparison(participants, decision->comparison);
     else if (decision->comparison && decision->comparison->n_silent_ranks > 0)
-        note(SEEN_REDUCE_AGAIN);
+        count_event(SEEN_REDUCE_AGAIN);
     else if (decision->error && strstr(decision->error->message, OBJECTION))
-        on_objection(crew, decision->error->message);
+        on_objection(participants, decision->error->message);
 }
 
 /* ---- What calls return */
@@ -211,14 +219,16 @@ void answers_check_return(const char *name, uint32_t rank, uint64_t call, uint64
 {
     bool given = fingerprint == 0;
     for (size_t age = 1; age <= KEPT_ANSWERS && age <= answer_count; age++) {
-        struct answer *answer = &answers[(answer_count - age) % KEPT_ANSWERS];
+        struct given_answer *answer = &answers[(answer_count - age) % KEPT_ANSWERS];
         if (answer->calls[rank] != call)
             continue;
-        if (answer->fingerprint == fingerprint)
-            answer->returned = given = true;
-        else
-            require(world.rough || !answer->returned,
+        if (answer->fingerprint == fingerprint) {
+            answer->returned = true;
+            given = true;
+        } else {
+            require(world.disrupted || !answer->returned,
                     "%s's call did not get the answer that the others did", name);
+        }
     }
     require(given, "%s's call returned an answer that was not given to it", name);
 }

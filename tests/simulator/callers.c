@@ -1,23 +1,26 @@
-/* Those who are not members: the library's readers, and stock clients of the State service. */
+#include "tests/simulator/callers.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
-#include "tests/simulator/inquirer.h"
+#include "tests/simulator/call_checks.h"
+#include "tests/simulator/checked_query.h"
+#include "tests/simulator/checkpoints.h"
 #include "tests/simulator/network.h"
 
 enum {
     CALLERS = 3,
-    OPERATOR = CALLERS - 1, /* only deletes */
+    OPERATOR = CALLERS - 1, /* this caller only deletes the job */
 };
 
 struct caller {
     struct process process;
     struct link *link; /* of a stock call */
     const struct rpc_method *method;
-    size_t listed;
-    struct inquirer inquirer;
+    size_t listed; /* the tensors that a Consolidate call has listed so far */
+    struct checked_query query;
 };
 
 static struct caller callers[CALLERS];
@@ -35,7 +38,7 @@ static void call(struct caller *caller, const struct rpc_method *method,
 
 /* ---- Restore */
 
-static void send_outline(struct link *link, const struct state *state)
+static void send_header_and_tensors(struct link *link, const struct model_state *state)
 {
     Wire__StateHeader header = WIRE__STATE_HEADER__INIT;
     header.job = JOB;
@@ -66,29 +69,31 @@ static void send_outline(struct link *link, const struct state *state)
     link_send(link, &part.base, NULL);
 }
 
-static void send_array(struct link *link, const struct state *state, size_t tensor, size_t array)
+static void send_array(struct link *link, const struct model_state *state, size_t tensor,
+                       size_t array)
 {
     size_t bytes = tensor_elements(tensor) * sizeof(float);
     struct counted_buffer *buffer = counted_buffer_new(bytes);
-    struct iovec piece = {memcpy(buffer->bytes, state_array(state, tensor, array), bytes), bytes};
+    struct iovec part_bytes = {memcpy(buffer->bytes, state_array(state, tensor, array), bytes),
+                               bytes};
     Wire__Elements elements = WIRE__ELEMENTS__INIT;
     elements.tensor = TENSOR_NAMES[tensor];
     elements.moment = array ? MOMENT : "";
     Wire__StatePart part = WIRE__STATE_PART__INIT;
     part.part_case = WIRE__STATE_PART__PART_ELEMENTS;
     part.elements = &elements;
-    link_send(link, &part.base, &(struct payload){&piece, 1, bytes, &buffer->refcount});
+    link_send(link, &part.base, &(struct payload){&part_bytes, 1, bytes, &buffer->refcount});
     refcount_release(&buffer->refcount);
 }
 
 static void restore(struct caller *caller)
 {
-    struct state *state = &caller->inquirer.answer;
+    struct model_state *state = &caller->query.answer;
     nonce_state(nonce_draw(draw(8)), state);
     call(caller, &METHOD_RESTORE, NULL);
     if (!caller->link)
         return;
-    send_outline(caller->link, state);
+    send_header_and_tensors(caller->link, state);
     for (size_t i = 0; i < TENSORS; i++)
         for (size_t array = 0; array < ARRAYS; array++)
             if (state->arrays[i] >> array & 1)
@@ -98,9 +103,9 @@ static void restore(struct caller *caller)
 
 /* ---- Consolidate */
 
-static void take_part(struct caller *caller, const struct message *message)
+static void on_state_part(struct caller *caller, const struct message *message)
 {
-    struct state *state = &caller->inquirer.answer;
+    struct model_state *state = &caller->query.answer;
     const Wire__StatePart *part = (const Wire__StatePart *)message->body;
     if (part->part_case == WIRE__STATE_PART__PART_HEADER) {
         state_clear(state);
@@ -122,14 +127,14 @@ static void take_part(struct caller *caller, const struct message *message)
 
 /* ---- Polling */
 
-/* A stock client does not try again, so it may fail for any fault at all. */
+/* Polls a stock client's call. A stock client does not retry, so any fault at all may fail it. */
 static bool poll_call(struct caller *caller)
 {
     struct link *link = caller->link;
     bool reads = caller->method == &METHOD_CONSOLIDATE;
     if (link->waiting) {
         if (reads)
-            take_part(caller, link->waiting);
+            on_state_part(caller, link->waiting);
         link_skip(link);
         return true;
     }
@@ -138,7 +143,7 @@ static bool poll_call(struct caller *caller)
     require(link->status.code != CODE_INVALID && (!link->status.code || *link->status.message),
             "%s is refused: %s", caller->method->path, link->status.message);
     if (reads && link->status.code == CODE_OK)
-        check_read(&caller->process, &caller->inquirer.answer, 0);
+        check_read(&caller->process, &caller->query.answer, 0);
     link_close(link, NULL);
     caller->link = NULL;
     return false;
@@ -147,25 +152,26 @@ static bool poll_call(struct caller *caller)
 static uint64_t poll_caller(struct process *process)
 {
     struct caller *caller = (struct caller *)process;
-    if (caller->link ? poll_call(caller) : inquirer_poll(&caller->inquirer))
+    bool active = caller->link ? poll_call(caller) : checked_query_poll(&caller->query);
+    if (active)
         return world.now_ms + one_in(4);
-    return caller->inquirer.query ? world.now_ms + TICK_MS / 2 : NEVER;
+    return caller->query.core ? world.now_ms + TICK_MS / 2 : NEVER;
 }
 
 static bool is_idle(const struct caller *caller)
 {
-    return !caller->link && !caller->inquirer.query;
+    return !caller->link && !caller->query.core;
 }
 
-static void make_stock_call(struct caller *caller, enum event kind)
+static void make_stock_call(struct caller *caller, enum sim_event kind)
 {
     Wire__ConsolidateRequest consolidation = WIRE__CONSOLIDATE_REQUEST__INIT;
     Wire__RestoreCheckpointRequest restoration = WIRE__RESTORE_CHECKPOINT_REQUEST__INIT;
     consolidation.job = restoration.job = JOB;
-    uint64_t recent = vault_newest() - earlier(draw(3), vault_newest());
+    uint64_t recent = checkpoints_newest() - earlier(draw(3), checkpoints_newest());
     consolidation.checkpoint = one_in(3) ? recent : 0;
     restoration.id = one_in(3) ? 0 : recent;
-    world.staging = true;
+    world.in_harness = true;
     if (kind == FAULT_CONSOLIDATE)
         call(caller, &METHOD_CONSOLIDATE, &consolidation.base);
     else if (kind == FAULT_RESTORE_CHECKPOINT)
@@ -175,18 +181,18 @@ static void make_stock_call(struct caller *caller, enum event kind)
     else
         call(caller, &METHOD_GET_STATUS,
              &((Wire__GetStatusRequest)WIRE__GET_STATUS_REQUEST__INIT).base);
-    world.staging = false;
+    world.in_harness = false;
 }
 
-bool callers_start(enum event kind)
+bool callers_start(enum sim_event kind)
 {
     struct caller *caller = is_idle(&callers[0]) ? &callers[0] : &callers[1];
     if (!is_idle(caller))
         return false;
     if (kind == FAULT_READ)
-        inquirer_begin(&caller->inquirer, &spec.model, NULL);
+        checked_query_begin(&caller->query, &spec.model, NULL);
     else if (kind == FAULT_SAVE)
-        inquirer_begin(&caller->inquirer, NULL, "");
+        checked_query_begin(&caller->query, NULL, "");
     else
         make_stock_call(caller, kind);
     process_wake(&caller->process);
@@ -210,14 +216,14 @@ bool callers_are_idle(void)
 void callers_begin(void)
 {
     struct status status;
-    world.staging = true;
+    world.in_harness = true;
     if (!model_declare(&spec, &status))
         abort();
-    world.staging = false;
+    world.in_harness = false;
     for (size_t i = 0; i < CALLERS; i++) {
         callers[i].process = (struct process){.poll = poll_caller};
-        callers[i].inquirer.process = &callers[i].process;
-        world_add(&callers[i].process, "caller", i);
+        callers[i].query.process = &callers[i].process;
+        world_add_process(&callers[i].process, "caller", i);
     }
 }
 
@@ -226,7 +232,7 @@ void callers_end(void)
     for (size_t i = 0; i < CALLERS; i++) {
         link_close(callers[i].link, NULL);
         callers[i].link = NULL;
-        inquirer_end(&callers[i].inquirer);
+        checked_query_end(&callers[i].query);
     }
     optimizer_spec_free(&spec);
 }

@@ -35,6 +35,8 @@ static size_t value_bytes(ProtobufCType type)
 
 static bool own_body(struct message *message, ProtobufCMessage **place);
 
+/* Each own_* function replaces the pointers within a shallow copy with pointers to copies in the
+ * message's own memory. */
 static bool own_value(struct message *message, ProtobufCType type, void *place)
 {
     ProtobufCBinaryData *bytes = place;
@@ -42,7 +44,9 @@ static bool own_value(struct message *message, ProtobufCType type, void *place)
         return duplicate(message, &bytes->data, bytes->len);
     if (type == PROTOBUF_C_TYPE_STRING)
         return duplicate(message, place, strlen(*(char **)place) + 1);
-    return type != PROTOBUF_C_TYPE_MESSAGE || !*(void **)place || own_body(message, place);
+    if (type == PROTOBUF_C_TYPE_MESSAGE && *(void **)place)
+        return own_body(message, place);
+    return true;
 }
 
 static bool own_field(struct message *message, char *body, const ProtobufCFieldDescriptor *field)

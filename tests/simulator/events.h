@@ -1,8 +1,10 @@
-/* What the simulator counts, so that a run of many seeds can show that each really happened. */
+/* The events that the simulator counts, so that a run of many seeds can show that each really
+ * happened. */
 #pragma once
 
-enum event {
-    /* Disturbances that must cost trainers nothing. A stop is one only if there is a storage. */
+enum sim_event {
+    /* Benign faults, which must cost trainers nothing. A stop is benign only if there is a storage.
+     */
     FAULT_BREAK,
     FAULT_LOSE_ANSWER,
     FAULT_STOP,
@@ -11,13 +13,13 @@ enum event {
     FAULT_CONSOLIDATE,
     FAULT_SAVE,
     FAULT_STATUS,
-    /* Those that may cost an error, or steps. */
+    /* Disruptive faults, which may cost an error, or steps. */
     FAULT_PARTITION,
     FAULT_FREEZE_TRAINER,
     FAULT_FREEZE_SERVER,
     FAULT_KILL_TRAINER,
     FAULT_INTERRUPT,
-    FAULT_USURP,
+    FAULT_DUPLICATE_RANK,
     FAULT_RESIZE,
     FAULT_KILL_SHARD,
     FAULT_KILL_LEAD,
@@ -27,9 +29,9 @@ enum event {
     FAULT_DAMAGE,
     FAULT_RESTORE,
     FAULT_RESTORE_CHECKPOINT,
-    /* What comes of them, and of the trainers' work. */
+    /* What comes of the faults, and of the trainers' work. */
     SEEN_STEP,
-    SEEN_SHORT_HANDED,
+    SEEN_STEP_WITHOUT_RANK,
     SEEN_SKIP,
     SEEN_OVERFLOWED,
     SEEN_CLIP,
@@ -51,7 +53,7 @@ enum event {
     SEEN_STORE,
     SEEN_UNANIMOUS_STORE,
     SEEN_DROP,
-    SEEN_STORE_SPARED,
+    SEEN_STORE_SKIPPED,
     SEEN_STORE_DECLINED,
     SEEN_EDIT,
     SEEN_EDIT_DECLINED,
@@ -72,11 +74,11 @@ enum event {
     SEEN_EARLY_FORWARD,
     SEEN_QUIET_COLLECTION,
     SEEN_STALE,
-    SEEN_REMINDER,
+    SEEN_DECISION_RESENT,
     SEEN_NO_ROOM,
     SEEN_REGION,
     SEEN_READ,
-    SEEN_KEPT,
+    SEEN_SNAPSHOT_COPIED,
     SEEN_CHECKPOINT,
     SEEN_PRUNED,
     SEEN_BRANCHES,
@@ -84,18 +86,18 @@ enum event {
     SEEN_RELOAD,
     SEEN_ROLLBACK,
     SEEN_MOVED,
-    SEEN_PUT_OUT,
+    SEEN_EXPELLED,
     SEEN_REJOINED,
     SEEN_ABORTED,
     SEEN_TIMEOUT,
     SEEN_DATA_LOSS,
     SEEN_ENDING,
-    SEEN_GENTLE_RUN,
+    SEEN_BENIGN_RUN,
     EVENTS,
 };
 
 enum {
-    GENTLE_FAULTS = FAULT_PARTITION,
+    BENIGN_FAULTS = FAULT_PARTITION,
     FAULTS = SEEN_STEP,
 };
 

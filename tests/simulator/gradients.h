@@ -3,14 +3,14 @@
  * A sum or a mean is kept as the weights of a state, whose `arrays` says which tensors have one. */
 #pragma once
 
-#include "tests/simulator/pledges.h"
+#include "tests/simulator/intents.h"
 
 /* A reduce that the lead has decided. */
 struct reduction {
     struct round_id round_id;
     uint64_t calls[RANKS];
     bool finite;
-    struct state mean;
+    struct model_state mean;
 };
 
 void gradients_begin(void);
@@ -19,19 +19,20 @@ void gradients_begin(void);
 bool gradient_fill(const struct gradient *gradient, size_t tensor, float *elements);
 
 /* Sums a set of tensors in rank order. Returns whether no gradient overflowed. */
-bool gradients_sum(const struct crew *crew, unsigned tensors, struct state *sums);
+bool gradients_sum(const struct participants *participants, unsigned tensors,
+                   struct model_state *sums);
 
 /* Finds what a gradient's first `count` clips multiply each tensor's mean by. Returns false if one
  * of their factors is not a number. */
-bool gradients_clip(const struct gradient *gradient, size_t count, const struct state *sums,
-                    uint32_t members, double scales[static TENSORS]);
+bool gradients_clip(const struct gradient *gradient, size_t count, const struct model_state *sums,
+                    uint32_t member_count, double scales[static TENSORS]);
 
-/* The norm that a clip finds, after earlier ones have left these scales. */
-double gradients_norm(const struct pledged_clip *clip, const struct state *sums, uint32_t members,
-                      const double scales[static TENSORS]);
+/* Returns the norm that a clip finds, after earlier clips have left these scales. */
+double gradients_norm(const struct clip_intent *clip, const struct model_state *sums,
+                      uint32_t member_count, const double scales[static TENSORS]);
 
 /* Works out a reduce, which becomes the latest. */
-void gradients_reduce(const struct crew *crew, struct round_id round_id);
+void gradients_reduce(const struct participants *participants, struct round_id round_id);
 
 /* Reductions count from 1, up to the latest. */
 size_t gradients_latest_reduction(void);

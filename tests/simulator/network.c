@@ -8,49 +8,52 @@
 #include "tests/simulator/packet.h"
 
 enum {
-    CONNECTIONS = 256,
+    MAX_CONNECTIONS = 256,
     BACKOFF_MS = 100,
-    YOUTH_MS = 200,
+    PROTECTED_MS = 200,
 };
 
-struct end {
+/* One end of a connection. A message goes from the sender's outbox to the receiver's inbox, and
+ * from there to the receiver's link. */
+struct endpoint {
     struct link link;
     struct connection *connection;
-    struct end *peer;
+    struct endpoint *peer;
     struct process *owner; /* NULL until the call is accepted */
     STAILQ_HEAD(, packet) outbox;
-    struct packet *stale;  /* kept, to be sent again */
-    struct message *inbox; /* behind the waiting one */
+    struct packet *stale;  /* a copy of an earlier frame, to be sent again */
+    struct message *inbox; /* the messages behind the one that waits on the link */
     struct message **inbox_end;
     bool closed;
-    bool finishing;   /* no more follow those in the outbox */
-    bool exhausted;   /* nor those in the inbox */
-    uint64_t ends_ms; /* when it learns that the connection is cut */
+    bool finishing;   /* no message will follow those in the outbox */
+    bool exhausted;   /* no message will follow those in the inbox */
+    uint64_t ends_ms; /* when this end learns that the connection is cut */
 };
 
 struct connection {
-    struct end dialler;
-    struct end acceptor;
+    struct endpoint dialler;
+    struct endpoint acceptor;
     const struct rpc_method *method;
     char address[sizeof((struct process *)0)->address];
-    bool patient;
+    bool waits_for_ready;
     bool local;
-    bool spared;
+    bool is_protected; /* from being broken, for its first PROTECTED_MS */
     bool cut;
     uint64_t opened_ms;
     uint64_t due_ms;
 };
 
 static struct {
-    struct connection pool[CONNECTIONS];
-    struct connection *list[CONNECTIONS]; /* those in use come first */
+    struct connection pool[MAX_CONNECTIONS];
+    struct connection *list[MAX_CONNECTIONS]; /* those in use come first */
     size_t count;
     uint64_t due_ms;
     uint32_t answers_to_lose;
-    uint64_t parted_until_ms[PROCESSES][PROCESSES];
+    uint64_t partitioned_until_ms[PROCESSES][PROCESSES];
 } network;
 
-static void stir(struct connection *connection, uint64_t due_ms)
+/* Has network_advance() look at the connection no later than `due_ms`. */
+static void schedule(struct connection *connection, uint64_t due_ms)
 {
     connection->due_ms = earlier(connection->due_ms, due_ms);
     network.due_ms = earlier(network.due_ms, due_ms);
@@ -60,12 +63,12 @@ static uint64_t draw_latency_ms(const struct connection *connection)
 {
     if (connection->local)
         return 0;
-    return draw(one_in(32) ? 30 : world.setting.latency_ms);
+    return draw(one_in(32) ? 30 : world.scenario.latency_ms);
 }
 
 /* ---- Ending */
 
-static void drop_outbox(struct end *end)
+static void drop_outbox(struct endpoint *end)
 {
     while (!STAILQ_EMPTY(&end->outbox)) {
         struct packet *packet = STAILQ_FIRST(&end->outbox);
@@ -75,7 +78,7 @@ static void drop_outbox(struct end *end)
     end->link.backlog_bytes = 0;
 }
 
-static void drop_inbox(struct end *end)
+static void drop_inbox(struct endpoint *end)
 {
     for (struct message *next; end->inbox; end->inbox = next) {
         next = end->inbox->next;
@@ -84,8 +87,9 @@ static void drop_inbox(struct end *end)
     end->inbox_end = &end->inbox;
 }
 
-/* What was in flight is lost, unless by luck it arrives before the news. */
-static void cut_end(struct end *end, enum code code, const char *reason, uint64_t delay_ms)
+/* Ends the link after `delay_ms`. The messages in flight to it are lost, unless by luck they arrive
+ * before then. */
+static void cut_end(struct endpoint *end, enum code code, const char *reason, uint64_t delay_ms)
 {
     if (one_in(2))
         drop_outbox(end->peer);
@@ -94,22 +98,21 @@ static void cut_end(struct end *end, enum code code, const char *reason, uint64_
     end->link.status.code = code;
     stpcpy(end->link.status.message, reason);
     end->ends_ms = world.now_ms + delay_ms;
-    stir(end->connection, end->ends_ms);
+    schedule(end->connection, end->ends_ms);
 }
 
-static void cut(struct connection *connection, uint32_t most_delay_ms)
+static void cut(struct connection *connection, uint32_t max_delay_ms)
 {
     if (connection->cut)
         return;
     connection->cut = true;
-    most_delay_ms = connection->local ? 0 : most_delay_ms;
-    cut_end(&connection->dialler, CODE_UNAVAILABLE, "Socket closed", draw(most_delay_ms + 1));
-    cut_end(&connection->acceptor, CODE_CANCELLED, "the connection closed",
-            draw(most_delay_ms + 1));
+    max_delay_ms = connection->local ? 0 : max_delay_ms;
+    cut_end(&connection->dialler, CODE_UNAVAILABLE, "Socket closed", draw(max_delay_ms + 1));
+    cut_end(&connection->acceptor, CODE_CANCELLED, "the connection closed", draw(max_delay_ms + 1));
 }
 
-/* As gRPC's carrier does with a message that it has no memory for. */
-static void abandon(struct end *end, const struct status *status)
+/* Ends the call at once, as gRPC's carrier does when it has no memory for a message. */
+static void abandon(struct endpoint *end, const struct status *status)
 {
     cut(end->connection, 1);
     if (end == &end->connection->acceptor)
@@ -122,24 +125,27 @@ static void abandon(struct end *end, const struct status *status)
 
 /* ---- The carrier */
 
-static uint64_t weight(const struct packet *packet)
+/* Returns how much of its link's room a packet takes up. */
+static uint64_t backlog_of(const struct packet *packet)
 {
-    bool bulky = world.setting.narrow && packet->payload.bytes > 0;
+    bool bulky = world.scenario.narrow_links && packet->payload.bytes > 0;
     return bulky ? LINK_ROOM_BYTES : 1 + packet->payload.bytes;
 }
 
-static void post(struct end *end, struct packet *packet)
+static void enqueue(struct endpoint *end, struct packet *packet)
 {
     packet->due_ms = world.now_ms + draw_latency_ms(end->connection);
     STAILQ_INSERT_TAIL(&end->outbox, packet, entry);
-    end->link.backlog_bytes += weight(packet);
+    end->link.backlog_bytes += backlog_of(packet);
     if (!link_has_room(&end->link))
-        note(SEEN_NO_ROOM);
-    stir(end->connection, packet->due_ms);
+        count_event(SEEN_NO_ROOM);
+    schedule(end->connection, packet->due_ms);
 }
 
-/* These are the frames that the protocol drops once their round is past. */
-static void repeat(struct end *end, const Wire__Frame *frame, const struct payload *payload)
+/* Keeps a copy of the frame, or sends a kept one of an earlier round again. That is done only for
+ * the kinds of frame that the protocol drops once their round is past. */
+static void replay_stale_frame(struct endpoint *end, const Wire__Frame *frame,
+                               const struct payload *payload)
 {
     Wire__Frame__BodyCase kind = frame->body_case;
     bool to_shard = end->connection->method == &METHOD_FOLLOW;
@@ -149,16 +155,17 @@ static void repeat(struct end *end, const Wire__Frame *frame, const struct paylo
     if (!end->stale) {
         end->stale = packet_new(&frame->base, payload);
         if (end->stale)
-            packet_settle(end->stale);
+            packet_copy_payload(end->stale);
     } else if (end->stale->round_id.epoch == frame->epoch &&
                round_id_compare(end->stale->round_id, frame_round_id(frame)) < 0 && one_in(2)) {
-        note(SEEN_STALE);
-        post(end, end->stale);
+        count_event(SEEN_STALE);
+        enqueue(end, end->stale);
         end->stale = NULL;
     }
 }
 
-static bool is_answer(const struct end *end, const Wire__Frame *frame)
+/* Returns whether the frame tells a trainer of a round that has no outcome. */
+static bool is_answer(const struct endpoint *end, const Wire__Frame *frame)
 {
     if (!frame || frame->body_case != WIRE__FRAME__BODY_DECISION ||
         end->connection->method != &METHOD_CONTROL)
@@ -170,7 +177,7 @@ static bool is_answer(const struct end *end, const Wire__Frame *frame)
 static void carrier_send(struct link *link, const ProtobufCMessage *body,
                          const struct payload *payload)
 {
-    struct end *end = (struct end *)link;
+    struct endpoint *end = (struct endpoint *)link;
     struct connection *connection = end->connection;
     const Wire__Frame *frame = body->descriptor == &wire__frame__descriptor ? (void *)body : NULL;
     if (network.answers_to_lose > 0 && is_answer(end, frame) && one_in(2)) {
@@ -180,8 +187,8 @@ static void carrier_send(struct link *link, const ProtobufCMessage *body,
     if (world.tracing)
         packet_trace(end->owner, end->peer->owner ? end->peer->owner->name : connection->address,
                      body, connection->cut);
-    if (frame && end->owner->sent)
-        end->owner->sent(end->owner, frame);
+    if (frame && end->owner->on_frame_sent)
+        end->owner->on_frame_sent(end->owner, frame);
     if (connection->cut || end->peer->closed)
         return;
     struct packet *packet = packet_new(body, payload);
@@ -191,38 +198,38 @@ static void carrier_send(struct link *link, const ProtobufCMessage *body,
         abandon(end, &status);
         return;
     }
-    post(end, packet);
+    enqueue(end, packet);
     end->finishing = end == &connection->dialler && !connection->method->streams_requests;
-    if (frame && world.setting.repeats)
-        repeat(end, frame, payload);
+    if (frame && world.scenario.replays_frames)
+        replay_stale_frame(end, frame, payload);
 }
 
 static void carrier_taken(struct link *link)
 {
-    struct end *end = (struct end *)link;
+    struct endpoint *end = (struct endpoint *)link;
     if (end->inbox || end->exhausted || !STAILQ_EMPTY(&end->peer->outbox))
-        stir(end->connection, world.now_ms);
+        schedule(end->connection, world.now_ms);
 }
 
 static void carrier_close(struct link *link, const struct status *status)
 {
-    struct end *end = (struct end *)link;
+    struct endpoint *end = (struct endpoint *)link;
     struct connection *connection = end->connection;
     struct packet *packet;
     STAILQ_FOREACH (packet, &end->outbox, entry)
-        packet_settle(packet);
+        packet_copy_payload(packet);
     end->closed = true;
     drop_inbox(end);
     drop_outbox(end->peer);
-    stir(connection, world.now_ms);
+    schedule(connection, world.now_ms);
     if (end == &connection->dialler) {
-        cut(connection, world.setting.latency_ms);
+        cut(connection, world.scenario.latency_ms);
         return;
     }
     trace(end->owner->name, "ends %s's call of %s: %d %s", end->peer->owner->name,
           strrchr(connection->method->path, '/') + 1, status->code, status->message);
-    if (end->owner->hung_up)
-        end->owner->hung_up(end->peer->owner, connection->method, status);
+    if (end->owner->on_call_ended)
+        end->owner->on_call_ended(end->peer->owner, connection->method, status);
     if (connection->cut)
         return;
     end->finishing = true;
@@ -234,7 +241,7 @@ static void carrier_close(struct link *link, const struct status *status)
 
 /* ---- Dialling */
 
-static void open_end(struct connection *connection, struct end *end, struct end *peer)
+static void open_end(struct connection *connection, struct endpoint *end, struct endpoint *peer)
 {
     static const struct link_carrier carrier = {carrier_send, carrier_taken, carrier_close};
     end->link.carrier = &carrier;
@@ -247,21 +254,28 @@ static void open_end(struct connection *connection, struct end *end, struct end 
 }
 
 struct link *network_dial(struct process *from, const char *address,
-                          const struct rpc_method *method, bool patient)
+                          const struct rpc_method *method, bool waits_for_ready)
 {
-    if (network.count == CONNECTIONS) {
-        violate("%s makes a call while %d are open", from->name, CONNECTIONS);
+    if (network.count == MAX_CONNECTIONS) {
+        report_violation("%s makes a call while %d are open", from->name, MAX_CONNECTIONS);
         return NULL;
     }
     struct connection *connection = network.list[network.count++];
-    *connection = (struct connection){.method = method, .patient = patient, .due_ms = NEVER};
+    *connection =
+        (struct connection){.method = method, .waits_for_ready = waits_for_ready, .due_ms = NEVER};
     stpcpy(connection->address, address);
     open_end(connection, &connection->dialler, &connection->acceptor);
     open_end(connection, &connection->acceptor, &connection->dialler);
     connection->dialler.owner = from;
     connection->opened_ms = world.now_ms + draw_latency_ms(connection);
-    stir(connection, connection->opened_ms);
+    schedule(connection, connection->opened_ms);
     return &connection->dialler.link;
+}
+
+struct link *network_dial_when_ready(void *process, const char *address,
+                                     const struct rpc_method *method)
+{
+    return network_dial(process, address, method, true);
 }
 
 static void establish(struct connection *connection, struct process *listener)
@@ -272,79 +286,83 @@ static void establish(struct connection *connection, struct process *listener)
     listener->accept(listener, &connection->acceptor.link, connection->method);
 }
 
-struct link *network_join(struct process *from, struct process *to, const struct rpc_method *method)
+struct link *network_connect_locally(struct process *from, struct process *to,
+                                     const struct rpc_method *method)
 {
     struct link *link = network_dial(from, "", method, false);
     if (link) {
-        ((struct end *)link)->connection->local = true;
-        establish(((struct end *)link)->connection, to);
+        ((struct endpoint *)link)->connection->local = true;
+        establish(((struct endpoint *)link)->connection, to);
     }
     return link;
 }
 
 static void try_connecting(struct connection *connection)
 {
-    const uint64_t *parted_until_ms = network.parted_until_ms[connection->dialler.owner->index];
+    const uint64_t *partitioned_until_ms =
+        network.partitioned_until_ms[connection->dialler.owner->index];
     for (size_t i = 0; i < world.process_count; i++) {
         if (strcmp(world.processes[i]->address, connection->address) != 0)
             continue;
-        uint64_t due_ms = later(connection->opened_ms, parted_until_ms[i]);
+        uint64_t due_ms = later(connection->opened_ms, partitioned_until_ms[i]);
         if (due_ms > world.now_ms)
-            stir(connection, due_ms);
+            schedule(connection, due_ms);
         else
             establish(connection, world.processes[i]);
         return;
     }
-    if (!connection->patient)
-        cut(connection, world.setting.latency_ms);
+    if (!connection->waits_for_ready)
+        cut(connection, world.scenario.latency_ms);
 }
 
-void network_announce(void)
+void network_on_listen(void)
 {
     for (size_t i = 0; i < network.count; i++) {
         struct connection *connection = network.list[i];
         if (!connection->acceptor.owner) {
             connection->opened_ms = world.now_ms + draw(BACKOFF_MS);
-            stir(connection, connection->opened_ms);
+            schedule(connection, connection->opened_ms);
         }
     }
 }
 
 void network_finish(struct link *link)
 {
-    ((struct end *)link)->finishing = true;
-    stir(((struct end *)link)->connection, world.now_ms);
+    ((struct endpoint *)link)->finishing = true;
+    schedule(((struct endpoint *)link)->connection, world.now_ms);
 }
 
-void network_spare(struct link *link)
+void network_protect_while_new(struct link *link)
 {
-    ((struct end *)link)->connection->spared = true;
+    ((struct endpoint *)link)->connection->is_protected = true;
 }
 
 /* ---- Moving messages */
 
-static void transmit(struct end *from)
+/* Moves the packets that are due from an end's outbox to its peer's inbox. */
+static void transmit(struct endpoint *from)
 {
-    struct end *to = from->peer;
+    struct endpoint *to = from->peer;
     for (struct packet *packet; (packet = STAILQ_FIRST(&from->outbox)) && !to->link.ended;) {
         if (packet->due_ms > world.now_ms) {
-            stir(from->connection, packet->due_ms);
+            schedule(from->connection, packet->due_ms);
             return;
         }
-        if (weight(packet) == LINK_ROOM_BYTES && (to->inbox || to->link.waiting))
+        if (backlog_of(packet) == LINK_ROOM_BYTES && (to->inbox || to->link.waiting))
             return;
         STAILQ_REMOVE_HEAD(&from->outbox, entry);
-        from->link.backlog_bytes -= weight(packet);
+        from->link.backlog_bytes -= backlog_of(packet);
         if (packet->payload.bytes > 0 && !from->closed)
             process_wake(from->owner);
-        struct message *message = packet_open(packet);
+        struct message *message = packet_into_message(packet);
         *to->inbox_end = message;
         to->inbox_end = &message->next;
     }
     to->exhausted = from->finishing && !from->connection->cut;
 }
 
-static void deliver(struct end *end)
+/* Puts the inbox's next message on the link, and tells the link if its stream has ended. */
+static void deliver(struct endpoint *end)
 {
     struct link *link = &end->link;
     if (end->closed || link->ended)
@@ -368,13 +386,13 @@ static void deliver(struct end *end)
         process_wake(end->owner);
     }
     if (!link->ended)
-        stir(end->connection, end->ends_ms);
+        schedule(end->connection, end->ends_ms);
 }
 
 static void advance(struct connection *connection)
 {
-    struct end *dialler = &connection->dialler;
-    struct end *acceptor = &connection->acceptor;
+    struct endpoint *dialler = &connection->dialler;
+    struct endpoint *acceptor = &connection->acceptor;
     connection->due_ms = NEVER;
     if (!acceptor->owner && !connection->cut)
         try_connecting(connection);
@@ -382,9 +400,9 @@ static void advance(struct connection *connection)
         deliver(dialler);
         return;
     }
-    uint64_t until_ms = network.parted_until_ms[dialler->owner->index][acceptor->owner->index];
+    uint64_t until_ms = network.partitioned_until_ms[dialler->owner->index][acceptor->owner->index];
     if (until_ms > world.now_ms && !connection->local) {
-        stir(connection, until_ms);
+        schedule(connection, until_ms);
         return;
     }
     transmit(dialler);
@@ -435,17 +453,22 @@ uint64_t network_due_ms(void)
 
 static bool is_breakable(const struct connection *connection)
 {
-    return connection->acceptor.owner && !connection->local && !connection->cut &&
-           !(connection->spared && !world.rough && world.now_ms - connection->opened_ms < YOUTH_MS);
+    if (!connection->acceptor.owner || connection->local || connection->cut)
+        return false;
+    bool is_new = world.now_ms - connection->opened_ms < PROTECTED_MS;
+    return !(connection->is_protected && is_new && !world.disrupted);
 }
 
 bool network_break(bool all)
 {
     const struct connection *chosen = NULL;
-    uint32_t seen = 0;
+    uint32_t total_odds = 0;
     for (size_t i = 0; i < network.count; i++) {
-        uint32_t stake = network.list[i]->method == &METHOD_FOLLOW ? 3 : 1;
-        if (is_breakable(network.list[i]) && draw(seen += stake) < stake)
+        uint32_t odds = network.list[i]->method == &METHOD_FOLLOW ? 3 : 1;
+        if (!is_breakable(network.list[i]))
+            continue;
+        total_odds += odds;
+        if (draw(total_odds) < odds)
             chosen = network.list[i];
     }
     for (size_t i = 0; chosen && i < network.count; i++) {
@@ -455,7 +478,7 @@ bool network_break(bool all)
             continue;
         trace("network", "breaks %s's call of %s to %s", connection->dialler.owner->name,
               strrchr(connection->method->path, '/') + 1, connection->acceptor.owner->name);
-        cut(connection, world.rough && one_in(4) ? 2 * LEASE_MS : 40);
+        cut(connection, world.disrupted && one_in(4) ? 2 * LEASE_MS : 40);
     }
     return chosen != NULL;
 }
@@ -465,29 +488,29 @@ void network_lose_answer(void)
     network.answers_to_lose++;
 }
 
-void network_sever(const struct process *process)
+void network_break_all_of(const struct process *process)
 {
-    uint32_t most_delay_ms = one_in(8) ? 2 * LEASE_MS : 10; /* its machine may have gone too */
+    uint32_t max_delay_ms = one_in(8) ? 2 * LEASE_MS : 10; /* its machine may have gone too */
     for (size_t i = 0; i < network.count; i++)
         if (network.list[i]->dialler.owner == process || network.list[i]->acceptor.owner == process)
-            cut(network.list[i], most_delay_ms);
+            cut(network.list[i], max_delay_ms);
 }
 
 void network_partition(const struct process *a, const struct process *b, uint64_t until_ms)
 {
-    trace("network", "parts %s from %s for %" PRIu64 " ms", a->name, b->name,
+    trace("network", "partitions %s from %s for %" PRIu64 " ms", a->name, b->name,
           until_ms - world.now_ms);
-    network.parted_until_ms[a->index][b->index] = until_ms;
-    network.parted_until_ms[b->index][a->index] = until_ms;
+    network.partitioned_until_ms[a->index][b->index] = until_ms;
+    network.partitioned_until_ms[b->index][a->index] = until_ms;
 }
 
 void network_begin(void)
 {
-    for (size_t i = 0; i < CONNECTIONS; i++)
+    for (size_t i = 0; i < MAX_CONNECTIONS; i++)
         network.list[i] = &network.pool[i];
     network.due_ms = NEVER;
     network.answers_to_lose = 0;
-    memset(network.parted_until_ms, 0, sizeof network.parted_until_ms);
+    memset(network.partitioned_until_ms, 0, sizeof network.partitioned_until_ms);
 }
 
 void network_end(void)

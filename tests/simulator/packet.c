@@ -38,7 +38,7 @@ struct packet *packet_new(const ProtobufCMessage *body, const struct payload *pa
     return packet;
 }
 
-void packet_settle(struct packet *packet)
+void packet_copy_payload(struct packet *packet)
 {
     if (!packet->payload.refcount)
         return;
@@ -48,9 +48,9 @@ void packet_settle(struct packet *packet)
     packet->payload.refcount = NULL;
 }
 
-struct message *packet_open(struct packet *packet)
+struct message *packet_into_message(struct packet *packet)
 {
-    packet_settle(packet);
+    packet_copy_payload(packet);
     struct message *message = packet->message;
     if (packet->copy) {
         size_t bytes = packet->payload.bytes;

@@ -1,4 +1,4 @@
-/* A message in flight. Its payload is still the sender's memory. */
+/* A message in flight. Its payload stays in the sender's memory for as long as gRPC's could. */
 #pragma once
 
 #include <sys/queue.h>
@@ -8,23 +8,24 @@
 struct packet {
     STAILQ_ENTRY(packet) entry;
     uint64_t due_ms;
-    struct round_id round_id; /* if it is a frame */
+    struct round_id round_id; /* if the message is a frame */
     struct message *message;
     struct counted_buffer *copy; /* room for the payload */
-    struct payload payload;      /* its loan is NULL once it has been copied */
+    struct payload payload;      /* its refcount is NULL once it has been copied */
     struct iovec parts[];
 };
 
-/* NULL if out of memory. */
+/* Copies the body, and takes a reference to the payload. Returns NULL if out of memory. */
 struct packet *packet_new(const ProtobufCMessage *body, const struct payload *payload);
 
-/* Reads the payload, and lets go of the sender's memory. */
-void packet_settle(struct packet *packet);
+/* Copies the payload, and releases the sender's memory. */
+void packet_copy_payload(struct packet *packet);
 
-/* Frees the packet, and returns what the receiver gets: a payload that is split at any byte. */
-struct message *packet_open(struct packet *packet);
+/* Frees the packet, and returns the message that the receiver gets. The payload is split in two at
+ * a random byte. */
+struct message *packet_into_message(struct packet *packet);
 
-/* NULL is allowed. */
+/* `packet` may be NULL. */
 void packet_free(struct packet *packet);
 
 void packet_trace(const struct process *from, const char *to, const ProtobufCMessage *body,

@@ -1,17 +1,18 @@
-/* Plants faults in the cores, and requires that the simulator finds each. The linker puts these
- * functions between the product's files, which have no hooks for it. */
+/* Plants faults in the cores, and requires that the simulator finds each. The linker puts the
+ * __wrap_* functions between the product's files, so the product needs no hooks for this. */
 #include "client/core/state.h"
 #include "common/base/text.h"
 #include "server/lead/job/job.h"
 #include "server/shard/round.h"
 #include "tests/check.h"
+#include "tests/simulator/simulation.h"
 #include "tests/simulator/state.h"
 
 enum {
     SEEDS = 2000
 };
 
-static enum plant {
+static enum core_fault {
     NOTHING,
     WRONG_DIVISOR,
     APPLIED_TWICE,
@@ -22,7 +23,7 @@ static enum plant {
     NO_DEADLINE,
     WRONG_EARLY_WEIGHTS_CONFIRMED,
     EARLY_PUSH_UNCHECKED,
-    HASTY_FORWARD,
+    FORWARD_TOO_EARLY,
     MEAN_UNCONFIRMED,
     ANSWER_NOT_PASSED_ON,
     STORE_BEFORE_PULL,
@@ -30,6 +31,8 @@ static enum plant {
     STALE_CLIP,
     EDIT_UNSAVED,
     RESTORE_UNBRANCHED,
+    INVARIANT_DROPPED,
+    INTERNAL_ERROR_DROPPED,
 } planted;
 
 static bool reminding;
@@ -54,18 +57,23 @@ WRAP(clips_rewind);
 WRAP(saves_note_edit);
 WRAP(lineage_copy);
 
-/* A state that is loaded from a checkpoint claims all of that checkpoint's writer's as its
- * ancestors. */
+/* A state that is loaded from a checkpoint claims every checkpoint of the same writer as an
+ * ancestor. */
 void __wrap_lineage_copy(struct lineage *lineage, const Wire__Lineage *from)
 {
     __real_lineage_copy(lineage, from);
-    if (planted == RESTORE_UNBRANCHED && !world.staging && from->n_ancestors > 0)
+    if (planted == RESTORE_UNBRANCHED && !world.in_harness && from->n_ancestors > 0)
         lineage->names[0].id = UINT32_MAX;
 }
 
 void __wrap_frame_send(struct link *link, struct round_id round_id, const ProtobufCMessage *body,
                        const struct payload *payload)
 {
+    struct status dropped;
+    if (planted == INVARIANT_DROPPED)
+        status_set_invariant(&dropped, "nothing is planted");
+    if (planted == INTERNAL_ERROR_DROPPED)
+        status_set(&dropped, CODE_INTERNAL, "a %s error", "planted");
     bool is_decision = body->descriptor == &wire__decision__descriptor;
     if (!(planted == DROPPED_REMINDER && reminding && is_decision))
         __real_frame_send(link, round_id, body, payload);
@@ -82,11 +90,11 @@ static size_t count_working(const struct round *round)
 uint64_t __wrap_batch_end(struct batch *batch)
 {
     struct device *device = batch->device;
-    /* It shows only in a step that is made short-handed. */
+    /* The wrong divisor shows only in a step that some rank is missing from. */
     size_t working = planted == WRONG_DIVISOR && advancing ? count_working(advancing) : 0;
-    if (working > 0 && working < world.setting.world_size &&
+    if (working > 0 && working < world.scenario.world_size &&
         batch->operation.kind == OPERATION_UPDATE)
-        batch->operation.scale *= (float)working / (float)world.setting.world_size;
+        batch->operation.scale *= (float)working / (float)world.scenario.world_size;
     if (planted == APPLIED_TWICE && batch->operation.kind == OPERATION_UPDATE && one_in(100))
         device->ops->update(device, batch->tasks, batch->task_count, batch->operation.scale);
     return __real_batch_end(batch);
@@ -152,7 +160,7 @@ bool __wrap_shard_channel_check_early_push(struct shard_channel *channel, struct
 
 bool __wrap_shard_channel_has_collected(const struct shard_channel *channel, size_t count)
 {
-    return __real_shard_channel_has_collected(channel, count - (planted == HASTY_FORWARD));
+    return __real_shard_channel_has_collected(channel, count - (planted == FORWARD_TOO_EARLY));
 }
 
 void __wrap_requests_confirm_mean(struct trainer *trainer)
@@ -175,31 +183,31 @@ bool __wrap_answers_pass_on(struct job *job)
 /* The lead takes every member to have the last outcome's weights. */
 bool __wrap_stores_advance(struct job *job, struct member *asker)
 {
-    bool is_hasty = planted == STORE_BEFORE_PULL || planted == STORE_WHILE_SENDING;
-    for (uint32_t rank = 0; is_hasty && rank < job->world_size; rank++)
+    bool ignores_pulls = planted == STORE_BEFORE_PULL || planted == STORE_WHILE_SENDING;
+    for (uint32_t rank = 0; ignores_pulls && rank < job->world_size; rank++)
         if (job->members[rank])
             job->members[rank]->collected = outcome_round_id(&job->last);
     return __real_stores_advance(job, asker);
 }
 
-/* With the second plant, the shard also overlooks what it has yet to send the other members. */
+/* With STORE_WHILE_SENDING, the shard also overlooks what it has yet to send the other members. */
 bool __wrap_round_advance(struct round *round, struct link *lead, bool *active,
                           struct status *status)
 {
     struct link *links[RANKS] = {0};
-    bool overlooks = planted == STORE_WHILE_SENDING && round->phase == ROUND_GATHERING;
-    for (size_t i = 0; overlooks && i < round->count; i++) {
+    bool ignores_sends = planted == STORE_WHILE_SENDING && round->phase == ROUND_GATHERING;
+    for (size_t i = 0; ignores_sends && i < round->count; i++) {
         links[i] = round->contributions[i].session->link;
         round->contributions[i].session->link = NULL;
     }
-    size_t refcounts = overlooks ? atomic_exchange(&round->params->refcount.holders, 1) : 0;
+    size_t references = ignores_sends ? atomic_exchange(&round->params->refcount.holders, 1) : 0;
     advancing = round;
     bool ok = __real_round_advance(round, lead, active, status);
     advancing = NULL;
-    for (size_t i = 0; overlooks && i < round->count; i++)
+    for (size_t i = 0; ignores_sends && i < round->count; i++)
         round->contributions[i].session->link = links[i];
-    if (overlooks)
-        atomic_store(&round->params->refcount.holders, refcounts);
+    if (ignores_sends)
+        atomic_store(&round->params->refcount.holders, references);
     return ok;
 }
 
@@ -215,43 +223,43 @@ void __wrap_saves_note_edit(struct job *job)
         __real_saves_note_edit(job);
 }
 
-static bool holds(uint64_t seed, enum plant plant)
+static bool passes(uint64_t seed, enum core_fault fault)
 {
-    planted = plant;
+    planted = fault;
     last_session = 0;
-    world_begin(seed, false);
-    return world_run();
+    simulation_begin(seed, false);
+    return simulation_run();
 }
 
 /* Some seed must fail in the given way, do so again when it is replayed, and pass with only the
- * `lesser` plant. */
-static void assert_found_beyond(enum plant plant, enum plant lesser, const char *symptom)
+ * `lesser` fault. */
+static void assert_found_beyond(enum core_fault fault, enum core_fault lesser, const char *symptom)
 {
     uint64_t seed = 1;
-    while (holds(seed, plant) || !strstr(world.violation, symptom) ||
-           (lesser != NOTHING && !holds(seed, lesser)))
+    while (passes(seed, fault) || !strstr(world.violation, symptom) ||
+           (lesser != NOTHING && !passes(seed, lesser)))
         assert_in_range(++seed, 1, SEEDS);
-    assert_false(holds(seed, plant));
+    assert_false(passes(seed, fault));
     char violation[sizeof world.violation];
     uint64_t found_ms = world.now_ms;
     text_format(violation, sizeof violation, "%s", world.violation);
     print_message("seed %zu: %s\n", (size_t)seed, violation);
-    assert_true(holds(seed, NOTHING));
-    assert_false(holds(seed, plant));
+    assert_true(passes(seed, NOTHING));
+    assert_false(passes(seed, fault));
     assert_string_equal(world.violation, violation);
     assert_int_equal(world.now_ms, found_ms);
 }
 
-static void assert_found(enum plant plant, const char *symptom)
+static void assert_found(enum core_fault fault, const char *symptom)
 {
-    assert_found_beyond(plant, NOTHING, symptom);
+    assert_found_beyond(fault, NOTHING, symptom);
 }
 
 static void a_mean_over_the_world_size_is_found(void **state)
 {
     (void)state;
     assert_found(WRONG_DIVISOR, "holds weights that are not the job's");
-    assert_true(world.events[SEEN_SHORT_HANDED] > 0);
+    assert_true(world.events[SEEN_STEP_WITHOUT_RANK] > 0);
 }
 
 static void a_decision_applied_twice_is_found(void **state)
@@ -266,7 +274,7 @@ static void a_stale_push_that_is_summed_is_found(void **state)
     assert_found(STALE_PUSH, "holds weights that are not the job's");
 }
 
-static void a_dropped_reminder_is_found(void **state)
+static void a_decision_that_is_not_resent_is_found(void **state)
 {
     (void)state;
     assert_found(DROPPED_REMINDER, "holds weights that are not the job's");
@@ -306,7 +314,7 @@ static void an_early_push_that_is_not_checked_is_found(void **state)
 static void a_forward_pass_that_outruns_its_weights_is_found(void **state)
 {
     (void)state;
-    assert_found(HASTY_FORWARD, "before it had come");
+    assert_found(FORWARD_TOO_EARLY, "before it had come");
 }
 
 static void a_reduce_that_returns_unconfirmed_is_found(void **state)
@@ -355,13 +363,20 @@ static void a_lineage_that_claims_an_abandoned_branch_is_found(void **state)
     assert_found(RESTORE_UNBRANCHED, "from which no other goes on");
 }
 
+static void an_internal_error_is_found_even_if_nobody_reports_it(void **state)
+{
+    (void)state;
+    assert_found(INVARIANT_DROPPED, "the invariant \"nothing is planted\" is broken");
+    assert_found(INTERNAL_ERROR_DROPPED, "a planted error");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_mean_over_the_world_size_is_found),
         cmocka_unit_test(a_decision_applied_twice_is_found),
         cmocka_unit_test(a_stale_push_that_is_summed_is_found),
-        cmocka_unit_test(a_dropped_reminder_is_found),
+        cmocka_unit_test(a_decision_that_is_not_resent_is_found),
         cmocka_unit_test(a_torn_snapshot_is_found_in_a_read_and_in_a_checkpoint),
         cmocka_unit_test(a_planned_restart_that_loses_steps_is_found),
         cmocka_unit_test(a_wait_with_no_deadline_is_found),
@@ -375,6 +390,7 @@ int main(void)
         cmocka_unit_test(a_clip_that_is_not_measured_again_is_found),
         cmocka_unit_test(a_checkpoint_that_lacks_a_store_is_found),
         cmocka_unit_test(a_lineage_that_claims_an_abandoned_branch_is_found),
+        cmocka_unit_test(an_internal_error_is_found_even_if_nobody_reports_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "tests/simulator/answers.h"
-#include "tests/simulator/cast.h"
+#include "tests/simulator/checkpoints.h"
 #include "tests/simulator/gradients.h"
 
 enum {
@@ -12,250 +12,265 @@ enum {
 };
 
 static struct {
-    size_t now;
-    size_t answers; /* the Decisions that the lead has sent */
+    size_t now;     /* the index of the latest state */
+    size_t answers; /* how many Decisions the lead has sent */
     uint64_t epoch;
-    uint64_t load_checkpoint; /* these two are of the last Load */
-    uint64_t load_nonce;
-    struct round_id planned; /* the last round whose plan was a step */
-    double scales[TENSORS];  /* of that plan */
-    uint64_t edits_until;    /* edits are expected after each step before this */
-    bool is_empty;           /* the last Open had no members */
-    bool was_dropped_empty;  /* the shards were then told to drop the latest state */
-} ledger;
+    uint64_t load_checkpoint; /* of the last Load; 0 if that was not from a checkpoint */
+    uint64_t load_nonce;      /* of the last Load's state */
+    struct round_id planned;  /* the last round whose plan was a step */
+    double scales[TENSORS];   /* of that plan */
+    uint64_t edits_until;     /* edits are expected after each step before this one */
+    bool is_empty;            /* the last Open had no members */
+    bool was_dropped_empty;   /* the shards were then told to drop the latest state */
+} reference;
 
-static struct state states[MAX_STATES];
-static struct passage passages[MAX_STATES];
+static struct model_state states[MAX_STATES];
+static struct transition transitions[MAX_STATES];
 
 void reference_begin(void)
 {
-    memset(&ledger, 0, sizeof ledger);
+    memset(&reference, 0, sizeof reference);
     state_clear(&states[0]);
-    passages[0] = (struct passage){.parent = NO_STATE};
-    pledges_begin();
+    transitions[0] = (struct transition){.parent = NO_STATE};
+    intents_begin();
     gradients_begin();
     answers_begin();
 }
 
 size_t reference_now(void)
 {
-    return ledger.now;
+    return reference.now;
 }
 
 size_t reference_decisions(void)
 {
-    return ledger.answers + ledger.now;
+    return reference.answers + reference.now;
 }
 
-const struct state *reference_state(size_t index)
+const struct model_state *reference_state(size_t index)
 {
     return &states[index];
 }
 
-const struct passage *reference_passage(size_t index)
+const struct transition *reference_transition(size_t index)
 {
-    return &passages[index];
+    return &transitions[index];
 }
 
-size_t reference_find(const struct state *state, size_t since)
+size_t reference_find(const struct model_state *state, size_t since)
 {
-    for (size_t i = ledger.now; i >= since && i > 0; i--)
+    for (size_t i = reference.now; i >= since && i > 0; i--)
         if (state_same(state, &states[i]))
             return i;
     return NO_STATE;
 }
 
-bool reference_descends(size_t later, size_t earlier)
+bool reference_descends(size_t descendant, size_t ancestor)
 {
-    for (size_t i = later; i != NO_STATE && i > 0;) {
-        if (state_same(&states[i], &states[earlier]))
+    for (size_t i = descendant; i != NO_STATE && i > 0;) {
+        if (state_same(&states[i], &states[ancestor]))
             return true;
-        bool loaded_over = passages[i].replaces && states[earlier].step <= states[i].step;
-        i = loaded_over ? passages[i].replaces : passages[i].parent;
+        bool loaded_over = transitions[i].replaces && states[ancestor].step <= states[i].step;
+        i = loaded_over ? transitions[i].replaces : transitions[i].parent;
     }
     return false;
 }
 
 bool reference_same_outcome(size_t a, size_t b)
 {
-    return state_same_weights(&states[passages[a].outcome], &states[passages[b].outcome]);
+    return state_same_weights(&states[transitions[a].outcome], &states[transitions[b].outcome]);
 }
 
 bool reference_same_origin(size_t a, size_t b)
 {
-    return state_same_weights(&states[passages[a].origin], &states[passages[b].origin]);
+    return state_same_weights(&states[transitions[a].origin], &states[transitions[b].origin]);
 }
 
-/* The new state starts as a copy of its parent, and is made by no round. */
-static struct passage *add_state(size_t parent, struct round_id round_id)
+/* Appends a state that starts as a copy of its parent, and that no trainer's call has made. */
+static struct transition *add_state(size_t parent, struct round_id round_id)
 {
     size_t round = reference_round();
     size_t source = parent == NO_STATE ? 0 : parent;
-    require(ledger.now + 1 < MAX_STATES, "no progress for some rank in %d rounds", MAX_STATES);
-    ledger.now += ledger.now + 1 < MAX_STATES;
-    passages[ledger.now] = (struct passage){.parent = parent,
-                                            .round_id = round_id,
-                                            .round = round,
-                                            .outcome = passages[source].outcome,
-                                            .origin = passages[source].origin,
-                                            .ranks = passages[source].ranks,
-                                            .stored = passages[source].stored,
-                                            .replaced = passages[source].replaced};
-    state_copy(&states[ledger.now], &states[source]);
-    ledger.epoch = round_id.epoch;
-    ledger.was_dropped_empty = false;
-    return &passages[ledger.now];
+    require(reference.now + 1 < MAX_STATES, "no progress for some rank in %d rounds", MAX_STATES);
+    if (reference.now + 1 < MAX_STATES)
+        reference.now++;
+    transitions[reference.now] = (struct transition){.parent = parent,
+                                                     .round_id = round_id,
+                                                     .round = round,
+                                                     .outcome = transitions[source].outcome,
+                                                     .origin = transitions[source].origin,
+                                                     .ranks = transitions[source].ranks,
+                                                     .stored = transitions[source].stored,
+                                                     .replaced = transitions[source].replaced};
+    state_copy(&states[reference.now], &states[source]);
+    reference.epoch = round_id.epoch;
+    reference.was_dropped_empty = false;
+    return &transitions[reference.now];
 }
 
-/* The same, for the outcome of this crew's round. */
-static struct passage *add_outcome(size_t parent, struct round_id round_id, const struct crew *crew)
+/* Appends a state as the outcome of the round that these participants worked in. */
+static struct transition *add_outcome(size_t parent, struct round_id round_id,
+                                      const struct participants *participants)
 {
-    struct passage *passage = add_state(parent, round_id);
-    passage->outcome = ledger.now;
-    passage->stored = false;
-    passage->ranks = 0;
+    struct transition *transition = add_state(parent, round_id);
+    transition->outcome = reference.now;
+    transition->stored = false;
+    transition->ranks = 0;
     for (uint32_t rank = 0; rank < RANKS; rank++) {
-        passage->calls[rank] = crew->pledges[rank] ? crew->pledges[rank]->call : 0;
-        passage->ranks |= crew->pledges[rank] ? 1U << rank : 0;
+        if (!participants->intents[rank])
+            continue;
+        transition->calls[rank] = participants->intents[rank]->call;
+        transition->ranks |= 1U << rank;
     }
-    return passage;
+    return transition;
 }
 
-static void make_origin(struct passage *passage, bool replaced)
+/* Marks the latest state as one that gradients of earlier states cannot be applied to. */
+static void make_origin(struct transition *transition, bool replaced)
 {
-    passage->origin = ledger.now;
-    passage->replaced = replaced;
-    passage->round++;
+    transition->origin = reference.now;
+    transition->replaced = replaced;
+    transition->round++;
 }
 
 /* ---- Steps */
 
-static void update(struct state *state, const struct crew *crew, const struct state *sums)
+/* Applies SGD, with the same float32 operations as the shards. */
+static void update(struct model_state *state, const struct participants *participants,
+                   const struct model_state *sums)
 {
     for (size_t i = 0; i < TENSORS; i++) {
         if (!sums->arrays[i])
             continue;
-        float factor = (float)(1.0 / crew->count * ledger.scales[i]);
+        float factor = (float)(1.0 / participants->count * reference.scales[i]);
         const float *sum = state_array(sums, i, 0);
         float *weights = state_array(state, i, 0);
         float *moments = state_array(state, i, 1);
         bool started = state->arrays[i] & ARRAYS_MOMENTS;
         for (size_t k = 0, count = tensor_elements(i); k < count; k++) {
             float change = factor * sum[k];
-            if (world.setting.momentum)
-                change = moments[k] = (started ? 0.5F * moments[k] : 0.0F) + change;
-            weights[k] -= crew->lowest->gradient.rate * change;
+            if (world.scenario.momentum) {
+                moments[k] = (started ? 0.5F * moments[k] : 0.0F) + change;
+                change = moments[k];
+            }
+            weights[k] -= participants->lowest->gradient.rate * change;
         }
         state->steps[i]++;
-        state->arrays[i] |= world.setting.momentum ? 2 : 0;
+        state->arrays[i] |= world.scenario.momentum ? 2 : 0;
     }
-    nonce_assign(crew->lowest->gradient.nonce, 1U << BUFFER, state);
+    nonce_assign(participants->lowest->gradient.nonce, 1U << BUFFER, state);
 }
 
-static void check_gradient_is_fresh(uint32_t rank, const struct pledge *pledge)
+static void check_gradient_is_fresh(uint32_t rank, const struct intent *intent)
 {
-    require(pledge->goal == WIRE__GOAL__GOAL_STEP, "rank %u did not ask for the step", rank);
-    require(pledge->base != NO_STATE && reference_same_origin(pledge->base, ledger.now),
+    require(intent->goal == WIRE__GOAL__GOAL_STEP, "rank %u did not ask for the step", rank);
+    require(intent->base_state != NO_STATE &&
+                reference_same_origin(intent->base_state, reference.now),
             "a step took a gradient that rank %u made from other weights", rank);
-    for (size_t i = ledger.now; i != NO_STATE; i = passages[i].parent)
-        require(passages[i].nonces[rank] != pledge->gradient.nonce,
+    for (size_t i = reference.now; i != NO_STATE; i = transitions[i].parent)
+        require(transitions[i].nonces[rank] != intent->gradient.nonce,
                 "a gradient of rank %u's was applied twice", rank);
 }
 
-/* Whether the clips of some member of the highest standing, measured on this crew's gradients, give
- * the verdict and the plan's scales. Only newcomers' factors differ, and which of those the lead
- * takes depends on the order in which they joined. */
-static bool is_clipped_rightly(const struct crew *crew, const struct state *sums, bool skipped)
+/* Returns whether the clips of some member of the highest standing, measured on the participants'
+ * gradients, give the verdict and the plan's scales. Only newcomers' factors differ, and which of
+ * those the lead takes depends on the order in which they joined. */
+static bool is_clipped_correctly(const struct participants *participants,
+                                 const struct model_state *sums, bool skipped)
 {
     for (uint32_t rank = 0; rank < RANKS; rank++) {
-        const struct pledge *pledge = crew->pledges[rank];
-        if (!pledge || pledge->standing < crew->standing)
+        const struct intent *intent = participants->intents[rank];
+        if (!intent || intent->standing < participants->standing)
             continue;
         double scales[TENSORS];
-        bool same = skipped != gradients_clip(&pledge->gradient, pledge->gradient.clip_count, sums,
-                                              crew->count, scales);
+        bool sound = gradients_clip(&intent->gradient, intent->gradient.clip_count, sums,
+                                    participants->count, scales);
+        bool same = skipped != sound;
         for (size_t i = 0; !skipped && i < TENSORS; i++)
-            same &= !sums->arrays[i] || scales[i] == ledger.scales[i];
+            same &= !sums->arrays[i] || scales[i] == reference.scales[i];
         if (same)
             return true;
     }
     return false;
 }
 
-static void step(const struct crew *crew, struct round_id round_id, bool skipped)
+static void step(const struct participants *participants, struct round_id round_id, bool skipped)
 {
-    static struct state sums;
+    static struct model_state sums;
     for (uint32_t rank = 0; rank < RANKS; rank++)
-        if (crew->pledges[rank])
-            check_gradient_is_fresh(rank, crew->pledges[rank]);
-    require(round_id.epoch == ledger.epoch && round_id.step == states[ledger.now].step,
+        if (participants->intents[rank])
+            check_gradient_is_fresh(rank, participants->intents[rank]);
+    require(round_id.epoch == reference.epoch && round_id.step == states[reference.now].step,
             "step %" PRIu64 " was decided out of turn", round_id.step);
-    bool finite = gradients_sum(crew, TRAINED_TENSORS, &sums);
-    require(finite ? is_clipped_rightly(crew, &sums, skipped) : skipped,
+    bool finite = gradients_sum(participants, TRAINED_TENSORS, &sums);
+    require(finite ? is_clipped_correctly(participants, &sums, skipped) : skipped,
             "step %" PRIu64 " has the wrong verdict or the wrong scales", round_id.step);
-    struct passage *passage = add_outcome(ledger.now, round_id, crew);
-    make_origin(passage, false);
+    struct transition *transition = add_outcome(reference.now, round_id, participants);
+    make_origin(transition, false);
     for (uint32_t rank = 0; rank < RANKS; rank++)
-        passage->nonces[rank] = crew->pledges[rank] ? crew->pledges[rank]->gradient.nonce : 0;
-    passage->skipped = skipped;
-    states[ledger.now].step++;
+        transition->nonces[rank] =
+            participants->intents[rank] ? participants->intents[rank]->gradient.nonce : 0;
+    transition->skipped = skipped;
+    states[reference.now].step++;
     if (!skipped) {
-        passage->written = state_assigned(&sums) | 1U << BUFFER;
-        update(&states[ledger.now], crew, &sums);
+        transition->written = state_assigned(&sums) | 1U << BUFFER;
+        update(&states[reference.now], participants, &sums);
     }
-    note(skipped ? SEEN_SKIP : SEEN_STEP);
-    if (crew->count < world.setting.world_size)
-        note(SEEN_SHORT_HANDED);
+    count_event(skipped ? SEEN_SKIP : SEEN_STEP);
+    if (participants->count < world.scenario.world_size)
+        count_event(SEEN_STEP_WITHOUT_RANK);
 }
 
 /* ---- Replacing weights */
 
-static void assign(const struct crew *crew, struct round_id round_id)
+static void assign(const struct participants *participants, struct round_id round_id)
 {
-    const struct pledge *lowest = crew->lowest;
-    bool anew = round_id.epoch != ledger.epoch;
+    const struct intent *lowest = participants->lowest;
+    bool anew = round_id.epoch != reference.epoch;
     if (anew) {
-        require(ledger.now == 0 || world.rough, "the job was silently made anew");
-        require(!vault_newest() || states[vault_state(vault_newest())].step == 0,
+        require(reference.now == 0 || world.disrupted, "the job was silently made anew");
+        require(!checkpoints_newest() || states[checkpoints_state(checkpoints_newest())].step == 0,
                 "the job was silently made anew, though it has a checkpoint");
     } else {
-        require(lowest->base != NO_STATE, "a trainer's join replaced the job's weights");
+        require(lowest->base_state != NO_STATE, "a trainer's join replaced the job's weights");
     }
-    struct passage *passage = add_outcome(anew ? NO_STATE : ledger.now, round_id, crew);
-    passage->written = lowest->selected;
-    nonce_assign(lowest->nonce, lowest->selected, &states[ledger.now]);
+    struct transition *transition =
+        add_outcome(anew ? NO_STATE : reference.now, round_id, participants);
+    transition->written = lowest->selected;
+    nonce_assign(lowest->nonce, lowest->selected, &states[reference.now]);
     if (lowest->edits)
-        ledger.edits_until = round_id.step + 2;
+        reference.edits_until = round_id.step + 2;
     else
-        make_origin(passage, true);
-    note(lowest->edits ? SEEN_EDIT : SEEN_ASSIGNMENT);
+        make_origin(transition, true);
+    count_event(lowest->edits ? SEEN_EDIT : SEEN_ASSIGNMENT);
 }
 
-static void store(const struct crew *crew, struct round_id round_id)
+static void store(const struct participants *participants, struct round_id round_id)
 {
-    const struct pledge *pledge = crew->lowest;
-    const struct passage *last = &passages[ledger.now];
-    require(crew->count == 1 && round_id.epoch == ledger.epoch, "a store was decided out of turn");
-    require(!pledge->digest || pledge->digest != last->digest, "a store was repeated");
-    for (uint32_t rank = 0; pledge->unanimous && rank < world.setting.world_size; rank++)
-        require(!(last->ranks >> rank & 1) || pledges_have_proposed(rank, pledge->digest),
+    const struct intent *intent = participants->lowest;
+    const struct transition *last = &transitions[reference.now];
+    require(participants->count == 1 && round_id.epoch == reference.epoch,
+            "a store was decided out of turn");
+    require(!intent->digest || intent->digest != last->digest, "a store was repeated");
+    for (uint32_t rank = 0; intent->unanimous && rank < world.scenario.world_size; rank++)
+        require(!(last->ranks >> rank & 1) || intents_have_proposed(rank, intent->digest),
                 "a unanimous store was made without rank %u", rank);
-    struct passage *passage = add_state(ledger.now, round_id);
-    passage->stored = true;
-    passage->digest = pledge->digest;
-    struct state *state = &states[ledger.now];
-    nonce_assign(pledge->nonce, pledge->selected, state);
+    struct transition *transition = add_state(reference.now, round_id);
+    transition->stored = true;
+    transition->digest = intent->digest;
+    struct model_state *state = &states[reference.now];
+    nonce_assign(intent->nonce, intent->selected, state);
     for (size_t i = 0; i < TENSORS; i++)
-        if (pledge->dropped >> i & 1)
+        if (intent->dropped >> i & 1)
             state->arrays[i] &= ARRAYS_MOMENTS;
-    ledger.edits_until = round_id.step + 2;
-    note(pledge->unanimous ? SEEN_UNANIMOUS_STORE : SEEN_STORE);
-    if (pledge->dropped)
-        note(SEEN_DROP);
+    reference.edits_until = round_id.step + 2;
+    count_event(intent->unanimous ? SEEN_UNANIMOUS_STORE : SEEN_STORE);
+    if (intent->dropped)
+        count_event(SEEN_DROP);
 }
 
 /* A tensor that the checkpoint lacks keeps the job's weights, if the shards still have those. */
-static void keep_unsaved_weights(const struct state *before, struct state *state)
+static void keep_unsaved_weights(const struct model_state *before, struct model_state *state)
 {
     unsigned kept = state_assigned(before) & ~state_assigned(state);
     for (size_t i = 0; i < TENSORS; i++) {
@@ -267,69 +282,87 @@ static void keep_unsaved_weights(const struct state *before, struct state *state
     }
 }
 
-static void adopt_checkpoint(struct round_id round, struct round_id start)
+/* Returns whether anything has happened that may send the job back to an earlier state. A shard
+ * that is told to stop waits only so long for the lead, the other shards and the storage, though
+ * longer than any one outage of the storage lasts. */
+static bool may_lose_steps(void)
 {
-    size_t saved = vault_state(ledger.load_checkpoint);
+    const uint64_t *events = world.events;
+    bool outage = events[FAULT_PARTITION] || events[FAULT_FREEZE_SERVER] ||
+                  (events[FAULT_BREAK] && world.disrupted);
+    bool unsaved =
+        outage || events[FAULT_OUTAGE] > 1 || events[FAULT_DAMAGE] || events[FAULT_STALE_LEAD];
+    return events[FAULT_KILL_SHARD] || events[FAULT_KILL_LEAD] ||
+           events[FAULT_RESTORE_CHECKPOINT] || world.short_of_memory ||
+           ((events[FAULT_STOP] || events[FAULT_STOP_ALL]) && unsaved);
+}
+
+static void on_checkpoint_loaded(struct round_id round, struct round_id start)
+{
+    size_t saved = checkpoints_state(reference.load_checkpoint);
     if (saved == NO_STATE) {
-        violate("checkpoint %" PRIu64 " was adopted, and never committed", ledger.load_checkpoint);
+        report_violation("checkpoint %" PRIu64 " was loaded, and never committed",
+                         reference.load_checkpoint);
         return;
     }
-    size_t before = ledger.now;
-    bool is_held = round.epoch == ledger.epoch;
+    size_t before = reference.now;
+    bool shards_have_state = round.epoch == reference.epoch;
     bool same = state_same(&states[saved], &states[before]);
     /* A job that has not stepped goes with its trainers, though a save may yet get through. */
-    bool was_abandoned = states[before].step == 0 && ledger.was_dropped_empty;
-    require(same || was_abandoned || faults_may_lose_steps(),
+    bool was_abandoned = states[before].step == 0 && reference.was_dropped_empty;
+    require(same || was_abandoned || may_lose_steps(),
             "a planned restart lost steps or stores: from %" PRIu64 " back to %" PRIu64,
             states[before].step, states[saved].step);
-    vault_check_choice(ledger.load_checkpoint);
-    note(same ? SEEN_RELOAD : SEEN_ROLLBACK);
+    checkpoints_check_choice(reference.load_checkpoint);
+    count_event(same ? SEEN_RELOAD : SEEN_ROLLBACK);
     add_state(saved, start)->round++;
-    if (is_held)
-        keep_unsaved_weights(&states[before], &states[ledger.now]);
+    if (shards_have_state)
+        keep_unsaved_weights(&states[before], &states[reference.now]);
 }
 
-static void adopt(struct round_id round, uint64_t epoch)
+static void on_commit_load(struct round_id round, uint64_t epoch)
 {
     struct round_id start = {.epoch = epoch};
-    if (ledger.load_checkpoint) {
-        adopt_checkpoint(round, start);
+    if (reference.load_checkpoint) {
+        on_checkpoint_loaded(round, start);
         return;
     }
-    struct crew crew = pledges_find_crew(round);
-    bool by_member = crew.lowest && crew.lowest->nonce == ledger.load_nonce;
-    note(by_member ? SEEN_LOAD : SEEN_RESTORE);
-    require(world.rough || by_member, "a load took a state that was not the lowest rank's");
-    make_origin(add_outcome(NO_STATE, start, by_member ? &crew : &(struct crew){0}), true);
-    passages[ledger.now].replaces = by_member ? ledger.now - 1 : 0;
-    nonce_state(ledger.load_nonce, &states[ledger.now]);
+    struct participants participants = intents_find_participants(round);
+    bool by_member = participants.lowest && participants.lowest->nonce == reference.load_nonce;
+    count_event(by_member ? SEEN_LOAD : SEEN_RESTORE);
+    require(world.disrupted || by_member, "a load took a state that was not the lowest rank's");
+    make_origin(add_outcome(NO_STATE, start, by_member ? &participants : &(struct participants){0}),
+                true);
+    transitions[reference.now].replaces = by_member ? reference.now - 1 : 0;
+    nonce_state(reference.load_nonce, &states[reference.now]);
 }
 
-/* ---- Hearing the lead. It says each thing to several peers, and some things again. */
+/* ---- The lead's frames. The lead sends each to several peers, and sends some again later. */
 
 static bool is_known(struct round_id round_id)
 {
-    for (size_t i = ledger.now; i > 0; i--)
-        if (round_id_equal(passages[i].round_id, round_id))
+    for (size_t i = reference.now; i > 0; i--)
+        if (round_id_equal(transitions[i].round_id, round_id))
             return true;
     return false;
 }
 
-static void on_final(const struct crew *crew, struct round_id round_id,
+/* Handles the first sight of a decision to apply or to skip. */
+static void on_final(const struct participants *participants, struct round_id round_id,
                      const Wire__Decision *decision)
 {
-    if (!crew->lowest) {
-        violate("a round was decided that nobody asked for");
-    } else if (crew->lowest->goal == WIRE__GOAL__GOAL_ASSIGN) {
-        assign(crew, round_id);
-    } else if (crew->lowest->goal == WIRE__GOAL__GOAL_STORE) {
-        store(crew, round_id);
-    } else if (crew->lowest->goal == WIRE__GOAL__GOAL_REDUCE) {
-        gradients_reduce(crew, round_id);
+    if (!participants->lowest) {
+        report_violation("a round was decided that nobody asked for");
+    } else if (participants->lowest->goal == WIRE__GOAL__GOAL_ASSIGN) {
+        assign(participants, round_id);
+    } else if (participants->lowest->goal == WIRE__GOAL__GOAL_STORE) {
+        store(participants, round_id);
+    } else if (participants->lowest->goal == WIRE__GOAL__GOAL_REDUCE) {
+        gradients_reduce(participants, round_id);
         size_t latest = gradients_latest_reduction();
         answers_add(gradients_reduction(latest)->calls, latest);
     } else {
-        step(crew, round_id, decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP);
+        step(participants, round_id, decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP);
     }
 }
 
@@ -339,24 +372,27 @@ static void on_decision(struct round_id round_id, const Wire__Decision *decision
                     decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
     size_t latest = gradients_latest_reduction();
     if (decision->passed_on) {
-        note(decision->comparison ? SEEN_COMPARISON_PASSED_ON
-             : decision->error    ? SEEN_ERROR_PASSED_ON
-                                  : SEEN_NORM_PASSED_ON);
+        if (decision->comparison)
+            count_event(SEEN_COMPARISON_PASSED_ON);
+        else if (decision->error)
+            count_event(SEEN_ERROR_PASSED_ON);
+        else
+            count_event(SEEN_NORM_PASSED_ON);
     } else if (decision->goal == WIRE__GOAL__GOAL_STORE && decision->present.len == 0) {
-        note(is_final ? SEEN_STORE_SPARED : SEEN_STORE_DECLINED);
+        count_event(is_final ? SEEN_STORE_SKIPPED : SEEN_STORE_DECLINED);
     } else if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_ALL_OUT) {
         if (is_known(round_id))
             return;
-        struct passage *passage = add_state(ledger.now, round_id);
-        passage->ranks = 0;
-        passage->stored = false;
+        struct transition *transition = add_state(reference.now, round_id);
+        transition->ranks = 0;
+        transition->stored = false;
     } else if (!is_final) {
-        struct crew crew = pledges_find_crew(round_id);
-        answers_on(&crew, decision);
+        struct participants participants = intents_find_participants(round_id);
+        answers_on_decision(&participants, decision);
     } else if (!is_known(round_id) &&
                !(latest > 0 && round_id_equal(gradients_reduction(latest)->round_id, round_id))) {
-        struct crew crew = pledges_find_crew(round_id);
-        on_final(&crew, round_id, decision);
+        struct participants participants = intents_find_participants(round_id);
+        on_final(&participants, round_id, decision);
     }
 }
 
@@ -364,9 +400,9 @@ static void on_plan(struct round_id round_id, const Wire__Ready *plan)
 {
     if (plan->goal != WIRE__GOAL__GOAL_STEP)
         return;
-    ledger.planned = round_id;
+    reference.planned = round_id;
     for (size_t i = 0; i < TENSORS; i++)
-        ledger.scales[i] = plan->n_scales > 0 ? plan->scales[i] : 1;
+        reference.scales[i] = plan->n_scales > 0 ? plan->scales[i] : 1;
 }
 
 /* While edits are expected, a checkpoint that is due must wait until the next step is planned. */
@@ -374,35 +410,36 @@ static void on_save_begin(uint64_t step)
 {
     const uint64_t *events = world.events;
     bool is_periodic = !events[SEEN_SAVE_CALL] && !events[FAULT_STOP] && !events[FAULT_STOP_ALL];
-    if (world.rough || world.last_step || !is_periodic || step >= ledger.edits_until)
+    if (world.disrupted || world.last_step || !is_periodic || step >= reference.edits_until)
         return;
-    note(SEEN_SAVE_AFTER_EDITS);
-    require(ledger.planned.epoch == ledger.epoch && ledger.planned.step == step,
+    count_event(SEEN_SAVE_AFTER_EDITS);
+    require(reference.planned.epoch == reference.epoch && reference.planned.step == step,
             "the checkpoint of step %" PRIu64 " did not wait for that step's edits", step);
 }
 
-void reference_on_lead(const Wire__Frame *frame)
+void reference_on_lead_frame(const Wire__Frame *frame)
 {
-    size_t before = ledger.now;
+    size_t before = reference.now;
     if (frame->body_case == WIRE__FRAME__BODY_DECISION) {
-        ledger.answers++;
+        reference.answers++;
         on_decision(frame_round_id(frame), frame->decision);
     } else if (frame->body_case == WIRE__FRAME__BODY_OPEN) {
-        ledger.is_empty = frame->open->n_members == 0;
-    } else if (frame->body_case == WIRE__FRAME__BODY_DROP && frame->epoch == ledger.epoch) {
-        ledger.was_dropped_empty |= ledger.is_empty;
+        reference.is_empty = frame->open->n_members == 0;
+    } else if (frame->body_case == WIRE__FRAME__BODY_DROP && frame->epoch == reference.epoch) {
+        reference.was_dropped_empty |= reference.is_empty;
     } else if (frame->body_case == WIRE__FRAME__BODY_PLAN) {
         on_plan(frame_round_id(frame), frame->plan->ready);
     } else if (frame->body_case == WIRE__FRAME__BODY_STORAGE_REQUEST &&
                frame->storage_request->kind == WIRE__STORAGE_REQUEST__KIND__KIND_BEGIN) {
         on_save_begin(frame->storage_request->step);
     } else if (frame->body_case == WIRE__FRAME__BODY_LOAD && frame->load->id) {
-        ledger.load_checkpoint = frame->load->checkpoint ? frame->load->checkpoint->id : 0;
-        ledger.load_nonce = frame->load->record->steps[0];
+        reference.load_checkpoint = frame->load->checkpoint ? frame->load->checkpoint->id : 0;
+        reference.load_nonce = frame->load->record->steps[0];
     } else if (frame->body_case == WIRE__FRAME__BODY_COMMIT_LOAD && frame->epoch &&
-               frame->commit_load->epoch != ledger.epoch) {
-        adopt(frame_round_id(frame), frame->commit_load->epoch);
+               frame->commit_load->epoch != reference.epoch) {
+        on_commit_load(frame_round_id(frame), frame->commit_load->epoch);
     }
-    if (ledger.now != before)
-        trace("reference", "state %zu, of step %" PRIu64, ledger.now, states[ledger.now].step);
+    if (reference.now != before)
+        trace("reference", "state %zu, of step %" PRIu64, reference.now,
+              states[reference.now].step);
 }

@@ -6,7 +6,7 @@ enum {
     ALL_RANKS = (1 << RANKS) - 1
 };
 
-/* A stream of choices that is the same for every rank, and apart from the world's own. */
+/* A random stream that is the same for every rank, and separate from the world's own. */
 struct chooser {
     uint64_t random;
     struct schedule *schedule;
@@ -24,21 +24,21 @@ static uint32_t choose(struct chooser *chooser, uint32_t bound)
 
 static bool is_unusual(struct chooser *chooser)
 {
-    return choose(chooser, world.setting.variety) == 0;
+    return choose(chooser, world.scenario.unusual_odds) == 0;
 }
 
 /* A run has only some kinds of call, and so can have those often. */
 static bool has_call(struct chooser *chooser, enum call_kind kind)
 {
-    return world.setting.call_kinds >> kind & 1 && choose(chooser, 3) == 0;
+    return world.scenario.call_kinds >> kind & 1 && choose(chooser, 3) == 0;
 }
 
 static unsigned choose_rank(struct chooser *chooser)
 {
-    return 1U << choose(chooser, world.setting.world_size);
+    return 1U << choose(chooser, world.scenario.world_size);
 }
 
-/* Usually one, and sometimes two. */
+/* Chooses one rank, or sometimes two. */
 static unsigned choose_few_ranks(struct chooser *chooser)
 {
     unsigned ranks = choose_rank(chooser);
@@ -50,17 +50,18 @@ static unsigned choose_trained(struct chooser *chooser)
     return choose(chooser, 3) == 0 ? TRAINED_TENSORS : 1 + choose(chooser, TRAINED_TENSORS);
 }
 
-static struct entry *add(struct chooser *chooser, enum action action, unsigned ranks)
+static struct schedule_entry *add(struct chooser *chooser, enum schedule_action action,
+                                  unsigned ranks)
 {
-    struct entry *entry = &chooser->schedule->entries[chooser->schedule->count++];
-    *entry = (struct entry){.action = action, .ranks = ranks};
+    struct schedule_entry *entry = &chooser->schedule->entries[chooser->schedule->count++];
+    *entry = (struct schedule_entry){.action = action, .ranks = ranks};
     return entry;
 }
 
 static void add_store(struct chooser *chooser, bool unanimous)
 {
     bool shared = unanimous || choose(chooser, 4) == 0;
-    struct entry *entry =
+    struct schedule_entry *entry =
         add(chooser, ACTION_STORE, shared ? ALL_RANKS : choose_few_ranks(chooser));
     entry->tensors = 1 + choose(chooser, ALL_TENSORS);
     entry->shared_nonce = shared ? choose_word(chooser) | 1 : 0;
@@ -73,11 +74,11 @@ static void add_comparison(struct chooser *chooser, uint32_t topic)
     add(chooser, ACTION_COMPARE, ranks)->topic = topic;
 }
 
-static struct entry *add_measured_clip(struct chooser *chooser, unsigned ranks, unsigned tensors,
-                                       double max_norm)
+static struct schedule_entry *add_measured_clip(struct chooser *chooser, unsigned ranks,
+                                                unsigned tensors, double max_norm)
 {
     static const double norm_types[] = {1, 2, INFINITY};
-    struct entry *entry = add(chooser, ACTION_CLIP, ranks);
+    struct schedule_entry *entry = add(chooser, ACTION_CLIP, ranks);
     entry->tensors = tensors;
     entry->max_norm = max_norm;
     entry->norm_type = norm_types[choose(chooser, 3)];
@@ -85,7 +86,7 @@ static struct entry *add_measured_clip(struct chooser *chooser, unsigned ranks, 
     return entry;
 }
 
-/* Two reduces are of different tensors. */
+/* Adds one reduce, or two of different tensors. */
 static void add_reduces(struct chooser *chooser)
 {
     if (choose(chooser, 4) == 0)
@@ -97,8 +98,8 @@ static void add_reduces(struct chooser *chooser)
         add(chooser, ACTION_REDUCE, ALL_RANKS)->tensors = parameters & ~first;
 }
 
-/* A norm for one rank needs the others to be in a clip or in the step, so it is left out if their
- * next call is of another kind. */
+/* Adds the step's clips. A norm that one rank alone measures, to log it, needs the other ranks to
+ * be in a clip or in the step. So it is left out if their next call is of another kind. */
 static void add_clips(struct chooser *chooser, bool step_is_next)
 {
     static const double factors[] = {0.5, 0.3, 0.5, 0.3, 0.5, 0.3, 0, NAN};
@@ -114,14 +115,15 @@ static void add_clips(struct chooser *chooser, bool step_is_next)
             add_measured_clip(chooser, ALL_RANKS, choose_trained(chooser),
                               choose(chooser, 8) ? 1 + choose(chooser, 10) : 1e9);
         } else if (i < count) {
-            struct entry *entry = add(chooser, ACTION_CLIP, ALL_RANKS);
+            struct schedule_entry *entry = add(chooser, ACTION_CLIP, ALL_RANKS);
             entry->tensors = choose_trained(chooser);
             entry->max_norm = factors[choose(chooser, 8)];
         }
     }
 }
 
-/* Every rank stores the same edit, and some go on to store more once the others have left. */
+/* Adds the last calls of training. Every rank stores the same edit, and some go on to store more
+ * after the rest have left. */
 static void add_ending(struct chooser *chooser)
 {
     add_store(chooser, true);

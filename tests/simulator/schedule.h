@@ -1,10 +1,10 @@
 /* The calls that make up a step. They follow from the seed and the step, so every rank works out
- * the same list, and makes those of its calls that name it. */
+ * the same list, and makes the calls in it that name that rank. */
 #pragma once
 
-#include "tests/simulator/pledges.h"
+#include "tests/simulator/intents.h"
 
-enum action {
+enum schedule_action {
     ACTION_STORE,
     ACTION_OPEN, /* sit the step out, or replace the job's state, as the schedule says */
     ACTION_COMPARE,
@@ -16,7 +16,7 @@ enum action {
     ACTION_LEAVE,
 };
 
-/* The bits of a setting's `call_kinds`. */
+/* The bits of a scenario's `call_kinds`. */
 enum call_kind {
     CALLS_STORE,
     CALLS_COMPARE,
@@ -31,11 +31,11 @@ enum {
     MAX_ENTRIES = 20
 };
 
-struct entry {
-    enum action action;
-    unsigned ranks;   /* a bit for each that makes the call */
-    unsigned tensors; /* that it stores, reduces, clips or edits */
-    double max_norm;  /* these two are as in a pledged clip */
+struct schedule_entry {
+    enum schedule_action action;
+    unsigned ranks;   /* a bit for each rank that makes the call */
+    unsigned tensors; /* that the call stores, reduces, clips or edits */
+    double max_norm;  /* these two are as in a clip_intent */
     double norm_type;
     uint32_t topic;
     uint64_t shared_nonce; /* of the values that every rank stores; 0 if each has its own */
@@ -46,12 +46,12 @@ struct schedule {
     unsigned sitting_out; /* a bit for each rank */
     bool assigns;
     bool loads;
-    bool measures;   /* some norm, so its gradients must be whole numbers */
+    bool measures;   /* the step takes a norm, so its gradients must be whole numbers */
     bool own_lists;  /* a rank's clips leave out the tensors for which it has no gradient */
-    bool may_repeat; /* a rank may take back its clips and make them again, without the others */
+    bool may_repeat; /* a rank may take back its clips and make them again by itself */
     size_t first_clip;
     size_t count;
-    struct entry entries[MAX_ENTRIES];
+    struct schedule_entry entries[MAX_ENTRIES];
 };
 
 void schedule_make(struct schedule *schedule, uint64_t step);

@@ -6,36 +6,40 @@
 
 #include "common/base/text.h"
 #include "tests/simulator/answers.h"
+#include "tests/simulator/call_checks.h"
 #include "tests/simulator/gradients.h"
+#include "tests/simulator/network.h"
+#include "tests/simulator/servers.h"
 
 /* ---- Making calls */
 
-/* Clears what the last call pledged, but for the gradient. */
-static struct pledge *prepare(struct script *script, Wire__Goal goal)
+/* Starts the intent of a new call. Only the standing and the gradient carry over from the last. */
+static struct intent *begin_intent(struct script *script, Wire__Goal goal)
 {
-    struct pledge *pledge = &script->pledge;
-    *pledge = (struct pledge){.goal = goal,
+    struct intent *intent = &script->intent;
+    *intent = (struct intent){.goal = goal,
                               .call = draw_word() | 1,
-                              .base = script->held,
-                              .standing = pledge->standing,
-                              .gradient = pledge->gradient};
-    return pledge;
+                              .base_state = script->current_state,
+                              .standing = intent->standing,
+                              .gradient = intent->gradient};
+    return intent;
 }
 
-/* The weights must be as the call is to find them. */
-static struct arrays begin(struct script *script)
+/* Records the start of a call, and returns its arrays. The weights must already be as the call is
+ * to find them. */
+static struct arrays begin_call(struct script *script)
 {
-    script->goal = script->pledge.goal;
+    script->goal = script->intent.goal;
     trace(script->process->name, "calls for goal %d", script->goal);
     script->attached = false;
-    script->used = 0;
-    script->prior = script->since;
-    script->since = reference_now();
+    script->forward_count = 0;
+    script->previous_start_state = script->start_state;
+    script->start_state = reference_now();
     script->began_ms = world.now_ms;
     state_copy(&script->before, &script->memory);
     return (struct arrays){.weights = script->weights,
                            .gradients = script->gradients,
-                           .overflowed = script->pledge.gradient.overflowed};
+                           .overflowed = script->intent.gradient.overflowed};
 }
 
 static const bool *to_flags(unsigned tensors, bool flags[static TENSORS])
@@ -47,8 +51,8 @@ static const bool *to_flags(unsigned tensors, bool flags[static TENSORS])
 
 static void make_weights(struct script *script, unsigned tensors, uint64_t nonce)
 {
-    script->pledge.selected = tensors;
-    script->pledge.nonce = nonce;
+    script->intent.selected = tensors;
+    script->intent.nonce = nonce;
     nonce_assign(nonce, tensors, &script->memory);
 }
 
@@ -57,97 +61,100 @@ static void fill_gradients(struct script *script)
     for (size_t i = 0; i < TENSORS; i++) {
         float *elements = state_array(&script->memory, i, 1);
         script->gradients[i] =
-            gradient_fill(&script->pledge.gradient, i, elements) ? elements : NULL;
+            gradient_fill(&script->intent.gradient, i, elements) ? elements : NULL;
     }
-    nonce_assign(script->pledge.gradient.nonce, 1U << BUFFER, &script->memory);
+    nonce_assign(script->intent.gradient.nonce, 1U << BUFFER, &script->memory);
 }
 
 static void make_gradient(struct script *script)
 {
-    uint64_t step = reference_state(script->held)->step;
-    script->pledge.gradient = (struct gradient){.nonce = nonce_draw(0),
-                                                .rate = 0.25F / (float)(1 + step % 3),
-                                                .whole = script->schedule.measures,
-                                                .overflowed = one_in(16 * world.setting.variety)};
+    uint64_t step = reference_state(script->current_state)->step;
+    script->intent.gradient =
+        (struct gradient){.nonce = nonce_draw(0),
+                          .rate = 0.25F / (float)(1 + step % 3),
+                          .whole = script->schedule.measures,
+                          .overflowed = one_in(16 * world.scenario.unusual_odds)};
     fill_gradients(script);
     script->has_gradient = true;
 }
 
-/* Readies the gradient, and the buffer that goes with it, for a call that reads them. */
-static void lend_gradient(struct script *script)
+/* Readies the gradient, and the buffer that goes with it, for a call that reads them. A gradient
+ * that backward has already offered is sometimes changed first. */
+static void use_gradient(struct script *script)
 {
-    bool edits = script->has_gradient && !script->has_lent && one_in(12);
+    bool edits = script->has_gradient && !script->gradient_in_use && one_in(12);
     if (edits)
-        note(SEEN_EDITED_EARLY_PUSH);
+        count_event(SEEN_EDITED_EARLY_PUSH);
     if (edits || !script->has_gradient)
         make_gradient(script);
-    nonce_assign(script->pledge.gradient.nonce, 1U << BUFFER, &script->memory);
-    script->has_lent = true;
+    nonce_assign(script->intent.gradient.nonce, 1U << BUFFER, &script->memory);
+    script->gradient_in_use = true;
 }
 
 bool script_join(struct script *script)
 {
-    const struct setting *setting = &world.setting;
+    const struct scenario *scenario = &world.scenario;
     struct process *process = script->process;
     struct trainer_setup setup = {.job = JOB,
                                   .address = LEAD_ADDRESS,
                                   .process = process->name,
                                   .token = draw_word() | 1,
                                   .rank = script->rank,
-                                  .world_size = setting->world_size,
-                                  .min_trainers = setting->min_trainers,
+                                  .world_size = scenario->world_size,
+                                  .min_trainers = scenario->min_trainers,
                                   .resume = script->resumes,
-                                  .timeout_ms = setting->timeout_ms,
+                                  .timeout_ms = scenario->timeout_ms,
                                   .spec = &script->spec,
                                   .device = world.device,
                                   .log = process_log(process),
-                                  .dialler = {dial_patiently, process},
+                                  .dialler = {network_dial_when_ready, process},
                                   .pass_fd =
-                                      setting->regions && !one_in(3) ? server_hand_over : NULL};
-    script->inquirer.process = process;
-    script->held = NO_STATE;
+                                      scenario->regions && !one_in(3) ? server_pass_fd : NULL};
+    script->query.process = process;
+    script->current_state = NO_STATE;
     script->newcomer = true;
-    script->leads = servers_leads();
+    script->lead_starts = servers_lead_starts();
     for (size_t i = 0; i < TENSORS; i++)
         script->weights[i] = state_array(&script->memory, i, 0);
-    prepare(script, WIRE__GOAL__GOAL_ASSIGN);
+    begin_intent(script, WIRE__GOAL__GOAL_ASSIGN);
     make_weights(script, ALL_TENSORS, nonce_draw(0));
-    struct arrays arrays = begin(script);
+    struct arrays arrays = begin_call(script);
     struct status status;
     if (model_declare(&script->spec, &status))
-        script->trainer = trainer_join(&setup, &arrays, world.now_ms, &status);
-    if (!script->trainer)
+        script->core = trainer_join(&setup, &arrays, world.now_ms, &status);
+    if (!script->core)
         check_error(process, &status);
-    return script->trainer != NULL;
+    return script->core != NULL;
 }
 
 static bool step(struct script *script, struct status *status)
 {
-    prepare(script, WIRE__GOAL__GOAL_STEP);
-    lend_gradient(script);
-    if (script->pledge.gradient.overflowed)
-        note(SEEN_OVERFLOWED);
-    struct arrays arrays = begin(script);
-    return optimizer_spec_set_option(&script->spec, 0, "lr", script->pledge.gradient.rate,
-                                     status) &&
-           trainer_step(script->trainer, &arrays, world.now_ms, status);
+    begin_intent(script, WIRE__GOAL__GOAL_STEP);
+    use_gradient(script);
+    if (script->intent.gradient.overflowed)
+        count_event(SEEN_OVERFLOWED);
+    struct arrays arrays = begin_call(script);
+    if (!optimizer_spec_set_option(&script->spec, 0, "lr", script->intent.gradient.rate, status))
+        return false;
+    return trainer_step(script->core, &arrays, world.now_ms, status);
 }
 
-/* A newcomer's factor stands for one from a norm that the others were not in. */
+/* Returns the factor for a clip that measures nothing. A newcomer gets a factor of its own, as if
+ * from a norm that the other ranks had no part in. */
 static double choose_factor(struct script *script, double usual)
 {
     if (script->may_have_worked || script->schedule.own_lists || isnan(usual))
         return usual;
-    note(SEEN_NEWCOMER_FACTOR);
-    script->pledge.gradient.has_own_factor = true;
+    count_event(SEEN_NEWCOMER_FACTOR);
+    script->intent.gradient.has_own_factor = true;
     return one_in(8) ? NAN : 0.75 / (1 + script->rank);
 }
 
-static bool clip(struct script *script, const struct entry *entry, struct status *status)
+static bool clip(struct script *script, const struct schedule_entry *entry, struct status *status)
 {
-    struct gradient *gradient = &prepare(script, WIRE__GOAL__GOAL_MEASURE)->gradient;
-    lend_gradient(script);
-    struct pledged_clip clip = {entry->tensors, entry->max_norm, entry->norm_type};
+    struct gradient *gradient = &begin_intent(script, WIRE__GOAL__GOAL_MEASURE)->gradient;
+    use_gradient(script);
+    struct clip_intent clip = {entry->tensors, entry->max_norm, entry->norm_type};
     bool omits = script->schedule.own_lists && !script->gradients[RARE] && !isinf(clip.max_norm);
     bool flags[TENSORS];
     to_flags(omits ? clip.tensors & ~(1U << RARE) : clip.tensors, flags);
@@ -155,17 +162,17 @@ static bool clip(struct script *script, const struct entry *entry, struct status
     if (clip.norm_type == 0) {
         clip.max_norm = choose_factor(script, clip.max_norm);
         struct arrays arrays = {script->weights, script->gradients, .selected = flags};
-        made = trainer_scale(script->trainer, &arrays, clip.max_norm, status);
-        note(SEEN_GIVEN_FACTOR);
+        made = trainer_scale(script->core, &arrays, clip.max_norm, status);
+        count_event(SEEN_GIVEN_FACTOR);
     } else {
-        struct arrays arrays = begin(script);
+        struct arrays arrays = begin_call(script);
         arrays.selected = clip.tensors == TRAINED_TENSORS && !omits ? NULL : flags;
-        made = trainer_clip(script->trainer, &arrays, clip.max_norm, clip.norm_type, world.now_ms,
+        made = trainer_clip(script->core, &arrays, clip.max_norm, clip.norm_type, world.now_ms,
                             status);
         if (isinf(clip.max_norm))
-            note(SEEN_LOGGED_NORM);
+            count_event(SEEN_LOGGED_NORM);
         else if (gradient->clip_count > 0)
-            note(SEEN_LATER_CLIP);
+            count_event(SEEN_LATER_CLIP);
     }
     if (made)
         gradient->clips[gradient->clip_count++] = clip;
@@ -174,93 +181,95 @@ static bool clip(struct script *script, const struct entry *entry, struct status
 
 static bool reduce(struct script *script, unsigned tensors, struct status *status)
 {
-    prepare(script, WIRE__GOAL__GOAL_REDUCE)->selected = tensors;
-    lend_gradient(script);
+    begin_intent(script, WIRE__GOAL__GOAL_REDUCE)->selected = tensors;
+    use_gradient(script);
     for (size_t i = 0; i < TENSORS; i++)
-        script->means[i] = tensors >> i & 1 ? state_array(&script->offer, i, 0) : NULL;
-    struct arrays arrays = begin(script);
-    return trainer_reduce(script->trainer, &arrays, script->means, world.now_ms, status);
+        script->means[i] = tensors >> i & 1 ? state_array(&script->scratch, i, 0) : NULL;
+    struct arrays arrays = begin_call(script);
+    return trainer_reduce(script->core, &arrays, script->means, world.now_ms, status);
 }
 
-static bool compare(struct script *script, const struct entry *entry, struct status *status)
+static bool compare(struct script *script, const struct schedule_entry *entry,
+                    struct status *status)
 {
-    struct pledge *pledge = prepare(script, WIRE__GOAL__GOAL_COMPARE);
-    pledge->topic = entry->topic;
-    pledge->askers = entry->ranks;
-    pledge->value = (uint8_t)(one_in(2) ? 1 : draw(RANKS));
-    pledge->objects = entry->action == ACTION_OBJECT;
+    struct intent *intent = begin_intent(script, WIRE__GOAL__GOAL_COMPARE);
+    intent->topic = entry->topic;
+    intent->askers = entry->ranks;
+    intent->value = (uint8_t)(one_in(2) ? 1 : draw(RANKS));
+    intent->objects = entry->action == ACTION_OBJECT;
     char objection[64] = "";
-    if (pledge->objects)
-        text_format(objection, sizeof objection, OBJECTION " in call %" PRIx64, pledge->call);
-    Wire__ComparedValue claim = WIRE__COMPARED_VALUE__INIT;
-    claim.topic = pledge->topic;
-    claim.value = (ProtobufCBinaryData){pledge->value > 0, &pledge->value};
-    claim.objection = objection;
-    struct arrays arrays = begin(script);
-    return trainer_compare(script->trainer, &arrays, &claim, world.now_ms, status);
+    if (intent->objects)
+        text_format(objection, sizeof objection, OBJECTION " in call %" PRIx64, intent->call);
+    Wire__ComparedValue compared = WIRE__COMPARED_VALUE__INIT;
+    compared.topic = intent->topic;
+    compared.value = (ProtobufCBinaryData){intent->value > 0, &intent->value};
+    compared.objection = objection;
+    struct arrays arrays = begin_call(script);
+    return trainer_compare(script->core, &arrays, &compared, world.now_ms, status);
 }
 
-static bool store(struct script *script, const struct entry *entry, struct status *status)
+static bool store(struct script *script, const struct schedule_entry *entry, struct status *status)
 {
-    struct pledge *pledge = prepare(script, WIRE__GOAL__GOAL_STORE);
+    struct intent *intent = begin_intent(script, WIRE__GOAL__GOAL_STORE);
     make_weights(script, entry->tensors, entry->shared_nonce ? entry->shared_nonce : nonce_draw(0));
-    uint64_t bits = mix(pledge->nonce);
-    pledge->digest = entry->shared_nonce || !one_in(8) ? bits : 0;
-    pledge->unanimous = entry->unanimous;
-    pledge->dropped =
+    uint64_t bits = mix(intent->nonce);
+    intent->digest = entry->shared_nonce || !one_in(8) ? bits : 0;
+    intent->unanimous = entry->unanimous;
+    intent->dropped =
         (unsigned)(bits & bits >> 8) & ALL_TENSORS & ~(TRAINED_TENSORS | entry->tensors);
     bool selected[TENSORS];
     bool dropped[TENSORS];
-    struct store_request request = {pledge->digest, pledge->unanimous,
-                                    to_flags(pledge->dropped, dropped)};
-    struct arrays arrays = begin(script);
-    arrays.selected = to_flags(pledge->selected, selected);
-    return trainer_store(script->trainer, &arrays, &request, world.now_ms, status);
+    struct store_request request = {intent->digest, intent->unanimous,
+                                    to_flags(intent->dropped, dropped)};
+    struct arrays arrays = begin_call(script);
+    arrays.selected = to_flags(intent->selected, selected);
+    return trainer_store(script->core, &arrays, &request, world.now_ms, status);
 }
 
-/* With no `edited` tensors, it is of all the weights. */
+/* Assigns the `edited` tensors or, if there are none, all the weights. */
 static bool assign(struct script *script, unsigned edited, struct status *status)
 {
-    prepare(script, WIRE__GOAL__GOAL_ASSIGN)->edits = edited != 0;
+    begin_intent(script, WIRE__GOAL__GOAL_ASSIGN)->edits = edited != 0;
     make_weights(script, edited ? edited : ALL_TENSORS, nonce_draw(0));
     bool flags[TENSORS];
-    struct arrays arrays = begin(script);
+    struct arrays arrays = begin_call(script);
     arrays.selected = edited ? to_flags(edited, flags) : NULL;
-    return trainer_assign(script->trainer, &arrays, world.now_ms, status);
+    return trainer_assign(script->core, &arrays, world.now_ms, status);
 }
 
 static bool load(struct script *script, uint64_t step_count, struct status *status)
 {
-    prepare(script, WIRE__GOAL__GOAL_LOAD)->nonce = nonce_draw(step_count + draw(3));
-    nonce_state(script->pledge.nonce, &script->offer);
-    state_view(&script->offer, false, &script->offer_view);
-    struct arrays arrays = begin(script);
-    return trainer_load(script->trainer, &arrays, &script->offer_view.state_buffers, world.now_ms,
+    begin_intent(script, WIRE__GOAL__GOAL_LOAD)->nonce = nonce_draw(step_count + draw(3));
+    nonce_state(script->intent.nonce, &script->scratch);
+    state_view(&script->scratch, false, &script->load_view);
+    struct arrays arrays = begin_call(script);
+    return trainer_load(script->core, &arrays, &script->load_view.state_buffers, world.now_ms,
                         status);
 }
 
 static bool sit_out(struct script *script, struct status *status)
 {
-    prepare(script, WIRE__GOAL__GOAL_SIT_OUT);
-    struct arrays arrays = begin(script);
-    return trainer_sit_out(script->trainer, &arrays, world.now_ms, status);
+    begin_intent(script, WIRE__GOAL__GOAL_SIT_OUT);
+    struct arrays arrays = begin_call(script);
+    return trainer_sit_out(script->core, &arrays, world.now_ms, status);
 }
 
 /* ---- Following the schedule */
 
-/* A script that is restarted may run its set-up again, and push weights that nobody wants. */
-static bool intrudes(const struct script *script, uint64_t step_count)
+/* Draws whether the next call is a stray push: a script that is restarted may run its set-up again,
+ * and push weights that no other rank wants. */
+static bool draw_stray_push(const struct script *script, uint64_t step_count)
 {
-    return script->newcomer && step_count > 0 && world.rough && world.setting.min_trainers &&
-           faults_calm_ms() == NEVER && one_in(2);
+    return script->newcomer && step_count > 0 && world.disrupted && world.scenario.min_trainers &&
+           world_healed_ms() == NEVER && one_in(2);
 }
 
 /* Makes the call that is due before the step's own, if there is one. */
 static bool open_step(struct script *script, struct status *status)
 {
     const struct schedule *schedule = &script->schedule;
-    uint64_t step_count = reference_state(script->held)->step;
-    bool replaced = reference_passage(script->held)->replaced || script->was_declined;
+    uint64_t step_count = reference_state(script->current_state)->step;
+    bool replaced = reference_transition(script->current_state)->replaced || script->was_declined;
     if (schedule->sitting_out >> script->rank & 1 && !script->all_out)
         return sit_out(script, status);
     if (!replaced && schedule->assigns)
@@ -270,20 +279,22 @@ static bool open_step(struct script *script, struct status *status)
     return true;
 }
 
-/* After a reduce the gradient is the mean, which one rank cannot make again. */
+/* Discards the step's clips, to make them again on a new gradient. After a reduce the gradient is
+ * kept, since it is the mean, which one rank cannot make again. */
 static void repeat_clips(struct script *script)
 {
-    note(SEEN_DISCARD);
-    trainer_discard(script->trainer);
-    script->pledge.gradient.clip_count = 0;
+    count_event(SEEN_DISCARD);
+    trainer_discard(script->core);
+    script->intent.gradient.clip_count = 0;
     script->next = script->schedule.first_clip;
-    if (!script->pledge.gradient.means[0])
-        script->has_gradient = script->has_lent = false;
+    if (!script->intent.gradient.means[0])
+        script->has_gradient = script->gradient_in_use = false;
 }
 
-/* Returns false if the entry's call is refused. It may need no call, or one that is over at once.
- */
-static bool make_call(struct script *script, const struct entry *entry, struct status *status)
+/* Begins the entry's call, and returns false if that is refused. An entry may need no call, or one
+ * that is over at once. */
+static bool make_call(struct script *script, const struct schedule_entry *entry,
+                      struct status *status)
 {
     if (!(entry->ranks >> script->rank & 1))
         return true;
@@ -312,15 +323,15 @@ static bool make_call(struct script *script, const struct entry *entry, struct s
 
 static bool begin_next_call(struct script *script, struct status *status)
 {
-    script->intruding = intrudes(script, reference_state(script->held)->step);
-    if (script->intruding)
+    script->is_stray_push = draw_stray_push(script, reference_state(script->current_state)->step);
+    if (script->is_stray_push)
         return assign(script, 0, status);
-    if (script->pledge.gradient.clip_count > 0 && script->schedule.may_repeat && one_in(12))
+    if (script->intent.gradient.clip_count > 0 && script->schedule.may_repeat && one_in(12))
         repeat_clips(script);
     for (; !script->finished; script->next++) {
         if (!make_call(script, &script->schedule.entries[script->next], status))
             return false;
-        if (trainer_is_busy(script->trainer))
+        if (trainer_is_busy(script->core))
             break;
     }
     return true;
@@ -328,36 +339,37 @@ static bool begin_next_call(struct script *script, struct status *status)
 
 static void begin_step(struct script *script)
 {
-    schedule_make(&script->schedule, reference_state(script->held)->step);
+    schedule_make(&script->schedule, reference_state(script->current_state)->step);
     script->next = 0;
-    script->has_gradient = script->has_lent = script->all_out = false;
-    script->pledge.gradient = (struct gradient){0};
+    script->has_gradient = script->gradient_in_use = script->all_out = false;
+    script->intent.gradient = (struct gradient){0};
 }
 
+/* Replaces the reduced tensors' gradients with their means. */
 static void take_mean(struct script *script, size_t reduction)
 {
     for (size_t i = 0; i < TENSORS; i++)
-        if (script->pledge.selected >> i & 1)
-            script->pledge.gradient.means[i] = reduction;
+        if (script->intent.selected >> i & 1)
+            script->intent.gradient.means[i] = reduction;
     fill_gradients(script);
 }
 
 void script_finish_call(struct script *script)
 {
-    const struct outcome *outcome = trainer_outcome(script->trainer);
-    struct gradient *gradient = &script->pledge.gradient;
-    size_t before = script->held;
-    size_t reduction = returns_check(script);
-    if (script->held == NO_STATE)
+    const struct outcome *outcome = trainer_outcome(script->core);
+    struct gradient *gradient = &script->intent.gradient;
+    size_t before = script->current_state;
+    size_t reduction = script_check_return(script);
+    if (script->current_state == NO_STATE)
         return;
     bool failed = outcome->refusal.code != CODE_OK;
     if (script->goal == WIRE__GOAL__GOAL_MEASURE &&
         (failed || isinf(gradient->clips[gradient->clip_count - 1].max_norm)))
         gradient->clip_count--;
     if (before == NO_STATE || outcome->refusal.code == CODE_REJOINED ||
-        !reference_same_origin(before, script->held)) {
-        if (gradient->clip_count > 0 && script->pledge.edits)
-            trainer_discard(script->trainer);
+        !reference_same_origin(before, script->current_state)) {
+        if (gradient->clip_count > 0 && script->intent.edits)
+            trainer_discard(script->core);
         begin_step(script);
         script->was_declined = false;
     } else if (reduction) {
@@ -365,12 +377,13 @@ void script_finish_call(struct script *script)
         script->next++;
     } else if (!script_replaces(script) && script->goal != WIRE__GOAL__GOAL_SIT_OUT) {
         /* A call that another member's objection has failed is made again. */
-        script->next += !failed || script->pledge.objects;
+        if (!failed || script->intent.objects)
+            script->next++;
     }
     if (script_replaces(script))
-        script->was_declined = outcome->declined && !script->intruding && !failed;
+        script->was_declined = outcome->declined && !script->is_stray_push && !failed;
     script->all_out |= outcome->all_out;
-    script->wants_inquiry = script->goal == WIRE__GOAL__GOAL_STORE && one_in(4);
+    script->wants_query = script->goal == WIRE__GOAL__GOAL_STORE && one_in(4);
 }
 
 /* ---- Between calls */
@@ -378,17 +391,17 @@ void script_finish_call(struct script *script)
 void script_compute(struct script *script)
 {
     script->unoffered = 0;
-    if (script->held == NO_STATE || script->has_gradient ||
-        !trainer_takes_offers(script->trainer) || one_in(4))
+    if (script->current_state == NO_STATE || script->has_gradient ||
+        !trainer_takes_offers(script->core) || one_in(4))
         return;
-    /* Most steps have the tensors of the one before. */
+    /* Most steps have gradients for the same tensors as the step before. */
     bool had_rare = script->gradients[RARE] != NULL;
     do
         make_gradient(script);
     while (had_rare != (script->gradients[RARE] != NULL) && !one_in(12));
     struct status ignored; /* the step sets it again */
     if (!one_in(4))
-        optimizer_spec_set_option(&script->spec, 0, "lr", script->pledge.gradient.rate, &ignored);
+        optimizer_spec_set_option(&script->spec, 0, "lr", script->intent.gradient.rate, &ignored);
     script->unoffered = TENSORS;
 }
 
@@ -400,18 +413,20 @@ bool script_backward(struct script *script)
         const void *elements =
             tensor == BUFFER ? script->weights[BUFFER] : script->gradients[tensor];
         if (elements)
-            trainer_offer(script->trainer, tensor, elements, world.now_ms);
+            trainer_offer(script->core, tensor, elements, world.now_ms);
     }
-    return trainer_poll_quietly(script->trainer, world.now_ms) || offers;
+    return trainer_poll_quietly(script->core, world.now_ms) || offers;
 }
 
 void script_forward(struct script *script)
 {
-    for (; script->used < TENSORS && trainer_has_weights(script->trainer, script->used + 1);
-         script->used++) {
-        note(SEEN_EARLY_FORWARD);
-        memcpy(state_array(&script->seen, script->used, 0), script->weights[script->used],
-               tensor_elements(script->used) * sizeof(float));
+    for (; script->forward_count < TENSORS &&
+           trainer_has_weights(script->core, script->forward_count + 1);
+         script->forward_count++) {
+        count_event(SEEN_EARLY_FORWARD);
+        memcpy(state_array(&script->forward_weights, script->forward_count, 0),
+               script->weights[script->forward_count],
+               tensor_elements(script->forward_count) * sizeof(float));
     }
 }
 
@@ -419,18 +434,18 @@ void script_call(struct script *script)
 {
     struct status status;
     bool stepped = script->goal == WIRE__GOAL__GOAL_STEP;
-    if (stepped && one_in(world.setting.variety)) {
+    if (stepped && one_in(world.scenario.unusual_odds)) {
         Wire__Progress progress = WIRE__PROGRESS__INIT;
-        progress.batches = 2 * reference_state(script->held)->step;
-        if (!trainer_set_progress(script->trainer, &progress, &status))
+        progress.batches = 2 * reference_state(script->current_state)->step;
+        if (!trainer_set_progress(script->core, &progress, &status))
             check_error(script->process, &status);
     }
-    if (script->wants_inquiry || one_in(4 * world.setting.variety)) {
-        bool saves = world.setting.storage && one_in(2);
-        inquirer_begin(&script->inquirer, saves ? NULL : &script->spec.model,
-                       trainer_activity(script->trainer));
+    if (script->wants_query || one_in(4 * world.scenario.unusual_odds)) {
+        bool saves = world.scenario.storage && one_in(2);
+        checked_query_begin(&script->query, saves ? NULL : &script->spec.model,
+                            trainer_activity(script->core));
     } else if (!begin_next_call(script, &status)) {
         check_error(script->process, &status);
     }
-    script->newcomer = script->wants_inquiry = false;
+    script->newcomer = script->wants_query = false;
 }

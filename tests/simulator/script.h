@@ -1,73 +1,76 @@
-/* A training script. script.c makes a trainer's calls, and returns.c checks what each returns.
+/* A simulated training script. script.c makes a trainer's calls, and script_checks.c checks what
+ * each call returns.
  *
- * All ranks must make the same calls, so those follow from the seed and from the state in hand. */
+ * All ranks must make the same calls, so the calls follow from the seed and from the job's state.
+ */
 #pragma once
 
 #include "client/core/trainer.h"
-#include "tests/simulator/inquirer.h"
+#include "tests/simulator/checked_query.h"
 #include "tests/simulator/schedule.h"
 
-/* Zeroed up to `inquirer`, but for the first two fields and `resumes`. */
+/* Before script_join(), the owner zeroes the fields up to `query`, and then sets `process`, `rank`
+ * and `resumes`. Every state that is named by an index is one of the reference's. */
 struct script {
     struct process *process;
     uint32_t rank;
     struct optimizer_spec spec;
-    struct trainer *trainer;
-    size_t
-        held; /* the reference's state that it has caught up with; NO_STATE until it has joined */
+    struct trainer *core;
+    size_t current_state; /* that the trainer has caught up with; NO_STATE until it has joined */
     bool resumes;
-    bool newcomer;  /* it has made no call but its join */
-    bool put_out;   /* at some time */
-    uint32_t leads; /* how many there had been when it started */
-    bool finished;  /* it has made its last call, and is to leave */
+    bool newcomer;        /* it has made no call but its join */
+    bool was_expelled;    /* at any time so far */
+    uint32_t lead_starts; /* how many leads had started when it did */
+    bool finished;        /* it has made its last call, and is to leave */
 
-    /* What it knows of its standing. */
-    bool may_have_worked; /* in a round that makes a veteran, whether or not it learnt of that */
-    bool has_worked;      /* in one that it did learn of */
-    bool fell_behind;     /* since the last such round */
+    /* What the script knows of its standing. Working in a round makes a member established. */
+    bool may_have_worked; /* it has worked in a round, whether or not it learnt of that */
+    bool has_worked;      /* it has worked in a round, and learnt of it */
+    bool fell_behind;     /* it has got Rejoined since the last such round */
 
-    /* The step in hand. */
+    /* The current step. */
     struct schedule schedule;
-    size_t next;        /* the entry of the call in hand, or of the next */
-    bool has_gradient;  /* from a backward pass */
-    bool has_lent;      /* that gradient to a call */
-    bool all_out;       /* its last round found every member sitting out */
-    bool was_declined;  /* its call to replace the state was declined, and was no intrusion */
-    bool wants_inquiry; /* its next call is a read or a save */
-    size_t unoffered;   /* the tensors that backward has yet to come to */
+    size_t next;          /* the schedule's entry for the current call, or for the next */
+    bool has_gradient;    /* from a backward pass */
+    bool gradient_in_use; /* a call has been given that gradient */
+    bool all_out;         /* the last round found every member sitting out */
+    bool was_declined;    /* a scheduled call to replace the state was declined */
+    bool wants_query;     /* the next call is a read or a save */
+    size_t unoffered;     /* how many tensors the backward pass has yet to offer */
 
-    /* The call in hand, or the last. */
+    /* The current call, or the last one. */
     Wire__Goal goal;
-    struct pledge pledge; /* its goal is to sit out if the call has given way to the others' */
-    bool intruding;       /* it is one that the others do not make */
-    bool attached; /* it has attached to the shards anew, so it may have pulled the weights */
-    size_t used;   /* the tensors that forward has read during it */
-    size_t since;
-    size_t prior; /* `since` of the call before */
+    struct intent intent; /* its goal becomes sitting out if the call gives way to other ranks' */
+    bool is_stray_push;   /* the call is a push_weights that the other ranks do not make */
+    bool attached;        /* the trainer has attached to the shards anew, so may have pulled */
+    size_t forward_count; /* how many tensors the forward pass has read during the call */
+    size_t start_state;   /* the latest state when the call began */
+    size_t previous_start_state;
     uint64_t began_ms;
     void *weights[TENSORS];
     const void *gradients[TENSORS];
     void *means[TENSORS];
-    struct view offer_view;
+    struct state_view load_view; /* of `scratch` */
 
-    struct inquirer inquirer;
-    struct state memory; /* its weights, and its gradients in place of moments */
-    struct state before; /* its weights as the call began */
-    struct state offer;  /* the state that it loads, or the room for a reduce's means */
-    struct state seen;   /* by forward */
+    struct checked_query query;
+    struct model_state memory;          /* its weights, with its gradients in place of moments */
+    struct model_state before;          /* its weights when the call began */
+    struct model_state scratch;         /* the state that it loads, or room for a reduce's means */
+    struct model_state forward_weights; /* the weights that the forward pass has read */
 };
 
 /* ---- script.c */
 
-/* Returns false, with no trainer, if there is no memory for one. */
+/* Begins the join. Returns false, leaving no core, if there is no memory for one. */
 bool script_join(struct script *script);
 
-/* May begin a backward pass that offers its gradients, for script_backward() to go on with. That
- * returns whether there was anything to do. */
+/* May begin a backward pass that offers its gradients for an early push. */
 void script_compute(struct script *script);
+
+/* Goes on with that backward pass. Returns whether there was anything to do. */
 bool script_backward(struct script *script);
 
-/* Reads the weights that a call in hand says that it has written. */
+/* Reads the weights that the current call says it has already written. */
 void script_forward(struct script *script);
 
 /* Begins the next call, which may be a query. */
@@ -76,24 +79,24 @@ void script_call(struct script *script);
 /* Checks a call that has returned and left the trainer a member, and moves on from it. */
 void script_finish_call(struct script *script);
 
-/* Whether it has begun a step, and so takes little time over each call. */
+/* Returns whether the script has begun a step, and so takes little time between calls. */
 static inline bool script_is_mid_step(const struct script *script)
 {
     return script->next > 0;
 }
 
-/* Whether its last call asked to replace the job's whole state. */
+/* Returns whether the last call asked to replace the job's whole state. */
 static inline bool script_replaces(const struct script *script)
 {
     return script->goal == WIRE__GOAL__GOAL_LOAD ||
-           (script->goal == WIRE__GOAL__GOAL_ASSIGN && !script->pledge.edits);
+           (script->goal == WIRE__GOAL__GOAL_ASSIGN && !script->intent.edits);
 }
 
-/* ---- returns.c */
+/* ---- script_checks.c */
 
-/* Checks a call that has returned, and finds `held`. After a reduce, returns the reduction whose
- * mean it got; otherwise 0. */
-size_t returns_check(struct script *script);
+/* Checks a call that has returned, and sets `current_state`. After a reduce, returns the reduction
+ * whose mean the call got; otherwise returns 0. */
+size_t script_check_return(struct script *script);
 
-/* Checks the standing that the trainer has told the lead, as it makes a request. */
-void returns_check_standing(const struct script *script);
+/* Checks the standing that the trainer has told the lead, at the moment that it makes a request. */
+void script_check_standing(const struct script *script);

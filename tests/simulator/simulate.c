@@ -10,7 +10,7 @@
 
 #include "common/base/system.h"
 #include "common/base/text.h"
-#include "tests/simulator/world.h"
+#include "tests/simulator/simulation.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/common_interface_defs.h>
@@ -23,28 +23,29 @@ enum {
     COVERING_SEEDS = 2000,
 };
 
-static char last_words[64];
+/* What a crash prints. It is formatted beforehand, since a signal handler cannot do that. */
+static char seed_notice[64];
 
-static void name_seed(void)
+static void print_seed(void)
 {
-    if (write(STDERR_FILENO, last_words, strlen(last_words)) < 0)
+    if (write(STDERR_FILENO, seed_notice, strlen(seed_notice)) < 0)
         _exit(1);
 }
 
-static void die(int number)
+static void on_fatal_signal(int number)
 {
-    name_seed();
+    print_seed();
     raise(number);
 }
 
-static void name_seed_on_death(void)
+static void print_seed_on_crash(void)
 {
-    struct sigaction action = {.sa_handler = die, .sa_flags = (int)SA_RESETHAND};
+    struct sigaction action = {.sa_handler = on_fatal_signal, .sa_flags = (int)SA_RESETHAND};
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGABRT, &action, NULL);
 #ifdef __SANITIZE_ADDRESS__
-    __sanitizer_set_death_callback(name_seed);
+    __sanitizer_set_death_callback(print_seed);
 #else
     sigaction(SIGSEGV, &action, NULL);
 #endif
@@ -52,9 +53,9 @@ static void name_seed_on_death(void)
 
 static bool run_seed(uint64_t seed, bool tracing)
 {
-    text_format(last_words, sizeof last_words, "ended during seed %" PRIu64 "\n", seed);
-    world_begin(seed, tracing);
-    if (world_run())
+    text_format(seed_notice, sizeof seed_notice, "ended during seed %" PRIu64 "\n", seed);
+    simulation_begin(seed, tracing);
+    if (simulation_run())
         return true;
     printf("seed %" PRIu64 ": %s\n", seed, world.violation);
     return false;
@@ -101,7 +102,7 @@ int main(int count, char **arguments)
     /* Each seed frees all that it took, which the next would otherwise fault in again. */
     mallopt(M_MMAP_THRESHOLD, 16 << 20);
     mallopt(M_TRIM_THRESHOLD, 256 << 20);
-    name_seed_on_death();
+    print_seed_on_crash();
     bool numbered = count >= 3 && read_number(arguments[2], &first);
     bool tracing = count == 4 && strcmp(arguments[3], "--trace") == 0;
     if (numbered && strcmp(arguments[1], "--seed") == 0 && (count == 3 || tracing))

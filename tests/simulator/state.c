@@ -14,7 +14,7 @@ static const size_t STARTS[2][TENSORS + 1] = {{0, 5, 12, 18, 19, 23, 26},
 
 static size_t start_of(size_t tensor)
 {
-    return STARTS[world.setting.large][tensor];
+    return STARTS[world.scenario.large_model][tensor];
 }
 
 size_t tensor_elements(size_t tensor)
@@ -36,30 +36,31 @@ bool model_declare(struct optimizer_spec *spec, struct status *status)
         if (!optimizer_spec_add_tensor(spec, &tensor, i < FROZEN ? 0 : GROUP_NONE, status))
             return false;
     }
-    return optimizer_spec_set_option(spec, 0, "momentum", world.setting.momentum ? 0.5 : 0, status);
+    return optimizer_spec_set_option(spec, 0, "momentum", world.scenario.momentum ? 0.5 : 0,
+                                     status);
 }
 
-float *state_array(const struct state *state, size_t tensor, size_t array)
+float *state_array(const struct model_state *state, size_t tensor, size_t array)
 {
     return (float *)state->values + array * start_of(TENSORS) + start_of(tensor);
 }
 
 static size_t state_bytes(void)
 {
-    return offsetof(struct state, values) + ARRAYS * start_of(TENSORS) * sizeof(float);
+    return offsetof(struct model_state, values) + ARRAYS * start_of(TENSORS) * sizeof(float);
 }
 
-void state_clear(struct state *state)
+void state_clear(struct model_state *state)
 {
     memset(state, 0, state_bytes());
 }
 
-void state_copy(struct state *to, const struct state *from)
+void state_copy(struct model_state *to, const struct model_state *from)
 {
     memcpy(to, from, state_bytes());
 }
 
-void state_view(struct state *state, bool all, struct view *view)
+void state_view(struct model_state *state, bool all, struct state_view *view)
 {
     for (size_t array = 0; array < ARRAYS; array++)
         for (size_t i = 0; i < TENSORS; i++)
@@ -74,7 +75,7 @@ static bool same_bits(const void *a, const void *b, size_t elements)
     return memcmp(a, b, elements * sizeof(float)) == 0;
 }
 
-bool state_same_values(const struct state *a, const struct state *b, unsigned tensors)
+bool state_same_values(const struct model_state *a, const struct model_state *b, unsigned tensors)
 {
     for (size_t i = 0; i < TENSORS; i++)
         if (tensors >> i & 1 &&
@@ -83,7 +84,7 @@ bool state_same_values(const struct state *a, const struct state *b, unsigned te
     return true;
 }
 
-unsigned state_assigned(const struct state *state)
+unsigned state_assigned(const struct model_state *state)
 {
     unsigned tensors = 0;
     for (size_t i = 0; i < TENSORS; i++)
@@ -91,13 +92,13 @@ unsigned state_assigned(const struct state *state)
     return tensors;
 }
 
-bool state_same_weights(const struct state *a, const struct state *b)
+bool state_same_weights(const struct model_state *a, const struct model_state *b)
 {
     return a->step == b->step && state_assigned(a) == state_assigned(b) &&
            state_same_values(a, b, state_assigned(a));
 }
 
-bool state_same(const struct state *a, const struct state *b)
+bool state_same(const struct model_state *a, const struct model_state *b)
 {
     bool same = state_same_weights(a, b);
     for (size_t i = 0; same && i < TENSORS; i++)
@@ -122,7 +123,7 @@ void nonce_fill(uint64_t nonce, size_t tensor, size_t array, float *values)
     }
 }
 
-void nonce_assign(uint64_t nonce, unsigned tensors, struct state *state)
+void nonce_assign(uint64_t nonce, unsigned tensors, struct model_state *state)
 {
     for (size_t i = 0; i < TENSORS; i++) {
         if (!(tensors >> i & 1))
@@ -132,7 +133,7 @@ void nonce_assign(uint64_t nonce, unsigned tensors, struct state *state)
     }
 }
 
-void nonce_state(uint64_t nonce, struct state *state)
+void nonce_state(uint64_t nonce, struct model_state *state)
 {
     state_clear(state);
     state->step = nonce & ((1U << STEP_BITS) - 1);

@@ -1,21 +1,23 @@
-/* A trainer's process, as in client/driver.c: its core is polled during a call, and quietly between
- * calls, while a lease is renewed beside it as client/lease.c does. A supervisor starts another
- * when it ends. */
+#include "tests/simulator/trainers.h"
+
 #include <string.h>
 
 #include "common/wire/methods.h"
+#include "tests/simulator/call_checks.h"
+#include "tests/simulator/callers.h"
+#include "tests/simulator/checkpoints.h"
 #include "tests/simulator/network.h"
 #include "tests/simulator/script.h"
 
 enum {
-    WATCH_MS = 50,
-    FAREWELL_MS = 2000,
+    MAX_REDIAL_MS = 50,
+    LEAVE_TIMEOUT_MS = 2000,
     MAX_OVERLAP_MS = 100,
     /* After this many quiet rounds trainers slow down, so that a long fault costs few steps. */
-    BRISK_ROUNDS = 2,
+    FAST_ROUNDS = 2,
 };
 
-enum activity {
+enum sim_activity {
     ABSENT,
     COMPUTING,
     CALLING,
@@ -24,287 +26,295 @@ enum activity {
     LEAVING,
 };
 
-struct pupil {
+struct sim_trainer {
     struct process process;
-    enum activity activity;
-    uint64_t until_ms; /* when it starts, has computed, or leaves regardless */
+    enum sim_activity activity;
+    uint64_t until_ms; /* when it starts, finishes computing, or gives up on leaving cleanly */
     struct link *lease;
-    uint64_t beat_ms;
+    uint64_t renew_ms;
     uint64_t redial_ms;
-    uint64_t pledged_call;
-    struct round_id pledged;
+    uint64_t ready_call;         /* the call that its last Ready was for */
+    struct round_id ready_round; /* and that Ready's round */
     struct script script;
 };
 
-/* The last has no rank of its own, and stands by to be the duplicate of another. */
-static struct pupil pupils[RANKS + 1];
-static struct pupil *holders[RANKS];
-static struct pupil *spare;
+/* There is one more process than there are ranks. The spare stands by to duplicate a rank. */
+static struct sim_trainer trainers[RANKS + 1];
+static struct sim_trainer *by_rank[RANKS];
+static struct sim_trainer *spare;
 
-/* ---- Watching */
+/* ---- Observing what a trainer sends and is told */
 
-static void watch_frame(struct process *process, const Wire__Frame *frame)
+static void on_frame_sent(struct process *process, const Wire__Frame *frame)
 {
-    struct pupil *pupil = (struct pupil *)process;
-    struct pledge *pledge = &pupil->script.pledge;
-    if (frame->body_case == WIRE__FRAME__BODY_PUSH && pupil->activity == COMPUTING)
-        note(SEEN_EARLY_PUSH);
+    struct sim_trainer *trainer = (struct sim_trainer *)process;
+    struct intent *intent = &trainer->script.intent;
+    if (frame->body_case == WIRE__FRAME__BODY_PUSH && trainer->activity == COMPUTING)
+        count_event(SEEN_EARLY_PUSH);
     if (frame->body_case == WIRE__FRAME__BODY_ATTACH)
-        pupil->script.attached = true;
+        trainer->script.attached = true;
     if (frame->body_case == WIRE__FRAME__BODY_COLLECTED)
-        pledge->standing = frame->collected->standing;
+        intent->standing = frame->collected->standing;
     if (frame->body_case != WIRE__FRAME__BODY_READY)
         return;
     if (frame->ready->goal == WIRE__GOAL__GOAL_SIT_OUT)
-        pledge->goal = WIRE__GOAL__GOAL_SIT_OUT;
-    if (pledge->call == pupil->pledged_call && pledge->goal == WIRE__GOAL__GOAL_STEP &&
-        !round_id_equal(pupil->pledged, frame_round_id(frame)))
-        note(SEEN_PUSH_AGAIN);
-    pupil->pledged_call = pledge->call;
-    pupil->pledged = frame_round_id(frame);
-    returns_check_standing(&pupil->script);
-    pledges_on(pupil->script.rank, pupil->pledged, pledge);
+        intent->goal = WIRE__GOAL__GOAL_SIT_OUT;
+    if (intent->call == trainer->ready_call && intent->goal == WIRE__GOAL__GOAL_STEP &&
+        !round_id_equal(trainer->ready_round, frame_round_id(frame)))
+        count_event(SEEN_PUSH_AGAIN);
+    trainer->ready_call = intent->call;
+    trainer->ready_round = frame_round_id(frame);
+    script_check_standing(&trainer->script);
+    intents_record(trainer->script.rank, trainer->ready_round, intent);
 }
 
-void trainers_on_hang_up(struct process *process, const struct status *status)
+static void on_control_ended(struct process *process, const struct status *status)
 {
-    if (process->sent != watch_frame || status->code == CODE_OK)
+    if (status->code == CODE_OK)
         return;
-    require(status->code != CODE_DATA_LOSS || !vault_newest(),
+    require(status->code != CODE_DATA_LOSS || !checkpoints_newest(),
             "there is a whole checkpoint, yet %s is told: %s", process->name, status->message);
     if (strstr(status->message, "its lease") || strstr(status->message, "connection closed") ||
         world.short_of_memory || strstr(status->message, " lost over") ||
         strstr(status->message, "a duplicate rank") || strstr(status->message, "the same calls")) {
-        ((struct pupil *)process)->script.put_out = true;
-        note(SEEN_PUT_OUT);
+        ((struct sim_trainer *)process)->script.was_expelled = true;
+        count_event(SEEN_EXPELLED);
     }
 }
 
-/* ---- The lease. Returns when it is next due. */
+/* ---- The lease */
 
-static uint64_t renew_lease(struct pupil *pupil)
+/* Does the work of the lease thread. Returns when that is next due. */
+static uint64_t renew_lease(struct sim_trainer *trainer)
 {
     Wire__RenewLease renewal = WIRE__RENEW_LEASE__INIT;
     uint64_t period_ms;
-    if (!trainer_lease(pupil->script.trainer, &renewal.member, &period_ms))
+    if (!trainer_lease(trainer->script.core, &renewal.member, &period_ms))
         return NEVER;
-    if (pupil->lease && pupil->lease->ended) {
-        link_close(pupil->lease, NULL);
-        pupil->lease = NULL;
-        pupil->redial_ms = world.now_ms + 1 + draw(WATCH_MS);
+    if (trainer->lease && trainer->lease->ended) {
+        link_close(trainer->lease, NULL);
+        trainer->lease = NULL;
+        trainer->redial_ms = world.now_ms + 1 + draw(MAX_REDIAL_MS);
     }
-    if (!pupil->lease && world.now_ms >= pupil->redial_ms) {
-        pupil->lease = dial_patiently(pupil, LEAD_ADDRESS, &METHOD_CONTROL);
-        pupil->beat_ms = 0;
-        if (pupil->lease)
-            network_spare(pupil->lease);
+    if (!trainer->lease && world.now_ms >= trainer->redial_ms) {
+        trainer->lease = network_dial_when_ready(trainer, LEAD_ADDRESS, &METHOD_CONTROL);
+        trainer->renew_ms = 0;
+        if (trainer->lease)
+            network_protect_while_new(trainer->lease);
     }
-    if (!pupil->lease)
-        return later(pupil->redial_ms, world.now_ms + 1);
-    if (pupil->lease->backlog_bytes == 0 && world.now_ms >= pupil->beat_ms) {
-        pupil->beat_ms = world.now_ms + period_ms;
+    if (!trainer->lease)
+        return later(trainer->redial_ms, world.now_ms + 1);
+    if (trainer->lease->backlog_bytes == 0 && world.now_ms >= trainer->renew_ms) {
+        trainer->renew_ms = world.now_ms + period_ms;
         renewal.job = JOB;
-        frame_send(pupil->lease, (struct round_id){0}, &renewal.base, NULL);
+        frame_send(trainer->lease, (struct round_id){0}, &renewal.base, NULL);
     }
-    return pupil->beat_ms > world.now_ms ? pupil->beat_ms : world.now_ms + TICK_MS;
+    return trainer->renew_ms > world.now_ms ? trainer->renew_ms : world.now_ms + TICK_MS;
 }
 
 /* ---- Starting and ending */
 
-static void end(struct pupil *pupil)
+/* Ends the trainer's process, and sets the time at which another starts. */
+static void end(struct sim_trainer *trainer)
 {
-    struct script *script = &pupil->script;
-    link_close(pupil->lease, NULL);
-    pupil->lease = NULL;
-    inquirer_end(&script->inquirer);
-    trainer_free(script->trainer);
+    struct script *script = &trainer->script;
+    link_close(trainer->lease, NULL);
+    trainer->lease = NULL;
+    checked_query_end(&script->query);
+    trainer_free(script->core);
     optimizer_spec_free(&script->spec);
-    script->trainer = NULL;
-    pupil->activity = ABSENT;
-    pupil->until_ms = world.now_ms + draw(one_in(4) ? 2 * LEASE_MS : 100);
-    pupil->process.frozen_until_ms = 0;
-    process_wake(&pupil->process);
+    script->core = NULL;
+    trainer->activity = ABSENT;
+    trainer->until_ms = world.now_ms + draw(one_in(4) ? 2 * LEASE_MS : 100);
+    trainer->process.frozen_until_ms = 0;
+    process_wake(&trainer->process);
 }
 
-static bool kill_pupil(struct pupil *pupil)
+static bool kill_trainer(struct sim_trainer *trainer)
 {
-    if (pupil->activity == ABSENT)
+    if (trainer->activity == ABSENT)
         return false;
-    trace(pupil->process.name, "is killed");
-    network_sever(&pupil->process);
-    end(pupil);
+    trace(trainer->process.name, "is killed");
+    network_break_all_of(&trainer->process);
+    end(trainer);
     return true;
 }
 
-static void start(struct pupil *pupil, uint32_t rank)
+static void start(struct sim_trainer *trainer, uint32_t rank)
 {
-    struct script *script = &pupil->script;
-    trace(pupil->process.name, "starts as rank %u", rank);
-    memset(script, 0, offsetof(struct script, inquirer));
-    script->process = &pupil->process;
+    struct script *script = &trainer->script;
+    trace(trainer->process.name, "starts as rank %u", rank);
+    memset(script, 0, offsetof(struct script, query));
+    script->process = &trainer->process;
     script->rank = rank;
-    script->resumes = world.rough || world.setting.min_trainers;
-    pupil->activity = CALLING;
+    script->resumes = world.disrupted || world.scenario.min_trainers;
+    trainer->activity = CALLING;
     if (!script_join(script))
-        end(pupil);
+        end(trainer);
 }
 
-static uint64_t await_start(struct pupil *pupil)
+static uint64_t poll_absent(struct sim_trainer *trainer)
 {
-    for (uint32_t rank = 0; rank < world.setting.world_size; rank++) {
-        if (holders[rank] != pupil || pupil->script.finished)
+    for (uint32_t rank = 0; rank < world.scenario.world_size; rank++) {
+        if (by_rank[rank] != trainer || trainer->script.finished)
             continue;
-        if (world.now_ms >= pupil->until_ms)
-            start(pupil, rank);
-        return pupil->until_ms;
+        if (world.now_ms >= trainer->until_ms)
+            start(trainer, rank);
+        return trainer->until_ms;
     }
     return NEVER;
 }
 
-static void leave(struct pupil *pupil)
+static void leave(struct sim_trainer *trainer)
 {
-    inquirer_end(&pupil->script.inquirer);
-    trainer_leave(pupil->script.trainer, NULL);
-    pupil->activity = LEAVING;
-    pupil->until_ms = world.now_ms + FAREWELL_MS;
-    process_wake(&pupil->process);
+    checked_query_end(&trainer->script.query);
+    trainer_leave(trainer->script.core, NULL);
+    trainer->activity = LEAVING;
+    trainer->until_ms = world.now_ms + LEAVE_TIMEOUT_MS;
+    process_wake(&trainer->process);
 }
 
 /* ---- Polling */
 
-static void compute(struct pupil *pupil)
+static void compute(struct sim_trainer *trainer)
 {
-    bool brisk = faults_lull() < BRISK_ROUNDS || script_is_mid_step(&pupil->script);
-    pupil->activity = COMPUTING;
-    pupil->until_ms = world.now_ms + draw(one_in(200) ? 3 * LEASE_MS / 2 : brisk ? 4 : 600);
-    script_compute(&pupil->script);
+    bool fast =
+        reference_rounds_since_fault() < FAST_ROUNDS || script_is_mid_step(&trainer->script);
+    uint32_t max_ms = fast ? 4 : 600;
+    if (one_in(200))
+        max_ms = 3 * LEASE_MS / 2;
+    trainer->activity = COMPUTING;
+    trainer->until_ms = world.now_ms + draw(max_ms);
+    script_compute(&trainer->script);
 }
 
-/* The others cannot get past a trainer that insists on a call of its own. */
-static void kill_intruders(const struct pupil *victim)
+/* Kills the trainers that are making a stray push. The other ranks cannot get past a trainer that
+ * insists on a call of its own. */
+static void kill_stray_pushers(const struct sim_trainer *victim)
 {
-    for (struct pupil *pupil = pupils; pupil <= pupils + RANKS; pupil++)
-        if (pupil != victim && pupil->script.intruding)
-            kill_pupil(pupil);
+    for (struct sim_trainer *trainer = trainers; trainer <= trainers + RANKS; trainer++)
+        if (trainer != victim && trainer->script.is_stray_push)
+            kill_trainer(trainer);
 }
 
-static bool poll_core(struct pupil *pupil)
+/* Polls a trainer that is in a call, and moves on if the call has returned. */
+static bool poll_core(struct sim_trainer *trainer)
 {
-    struct script *script = &pupil->script;
-    bool active = inquirer_poll(&script->inquirer);
-    active |= trainer_poll(script->trainer, world.now_ms);
-    const struct status *failure = trainer_failure(script->trainer);
-    if (pupil->activity == LEAVING) {
-        if (trainer_is_gone(script->trainer) || world.now_ms >= pupil->until_ms)
-            end(pupil);
+    struct script *script = &trainer->script;
+    bool active = checked_query_poll(&script->query);
+    active |= trainer_poll(script->core, world.now_ms);
+    const struct status *failure = trainer_failure(script->core);
+    if (trainer->activity == LEAVING) {
+        if (trainer_is_gone(script->core) || world.now_ms >= trainer->until_ms)
+            end(trainer);
     } else if (failure) {
-        check_error(&pupil->process, failure);
+        check_error(&trainer->process, failure);
         if (failure->code == CODE_DATA_LOSS)
             callers_delete_job();
         if (failure->code == CODE_INVALID)
-            kill_intruders(pupil);
-        leave(pupil);
-    } else if (pupil->activity == QUERYING) {
-        if (!script->inquirer.query)
-            compute(pupil);
-    } else if (trainer_is_busy(script->trainer)) {
-        check_wait(&pupil->process, script->began_ms);
-        bool had_weights = script->used > 0;
+            kill_stray_pushers(trainer);
+        leave(trainer);
+    } else if (trainer->activity == QUERYING) {
+        if (!script->query.core)
+            compute(trainer);
+    } else if (trainer_is_busy(script->core)) {
+        check_wait(&trainer->process, script->began_ms);
+        bool had_weights = script->forward_count > 0;
         script_forward(script);
-        if (!had_weights && script->used > 0 && one_in(4)) {
-            note(SEEN_QUIET_COLLECTION);
-            pupil->activity = OVERLAPPING;
-            pupil->until_ms = world.now_ms + draw(MAX_OVERLAP_MS);
+        if (!had_weights && script->forward_count > 0 && one_in(4)) {
+            count_event(SEEN_QUIET_COLLECTION);
+            trainer->activity = OVERLAPPING;
+            trainer->until_ms = world.now_ms + draw(MAX_OVERLAP_MS);
         }
     } else {
         script_finish_call(script);
         if (script_replaces(script) && script->was_declined)
-            kill_intruders(pupil);
-        compute(pupil);
+            kill_stray_pushers(trainer);
+        compute(trainer);
     }
     return active;
 }
 
-static uint64_t poll_pupil(struct process *process)
+static uint64_t poll_trainer(struct process *process)
 {
-    struct pupil *pupil = (struct pupil *)process;
-    if (pupil->activity == ABSENT)
-        return await_start(pupil);
-    bool active = pupil->activity == COMPUTING && script_backward(&pupil->script);
-    if (pupil->activity == COMPUTING && trainer_failure(pupil->script.trainer)) {
-        pupil->activity = CALLING;
-    } else if (pupil->activity == COMPUTING && world.now_ms >= pupil->until_ms) {
-        script_call(&pupil->script);
-        pupil->activity = trainer_is_busy(pupil->script.trainer) ? CALLING : QUERYING;
-        if (pupil->script.finished)
-            leave(pupil);
+    struct sim_trainer *trainer = (struct sim_trainer *)process;
+    if (trainer->activity == ABSENT)
+        return poll_absent(trainer);
+    bool active = trainer->activity == COMPUTING && script_backward(&trainer->script);
+    if (trainer->activity == COMPUTING && trainer_failure(trainer->script.core)) {
+        trainer->activity = CALLING;
+    } else if (trainer->activity == COMPUTING && world.now_ms >= trainer->until_ms) {
+        script_call(&trainer->script);
+        trainer->activity = trainer_is_busy(trainer->script.core) ? CALLING : QUERYING;
+        if (trainer->script.finished)
+            leave(trainer);
     }
-    if (pupil->activity == OVERLAPPING && world.now_ms >= pupil->until_ms) {
-        pupil->activity = CALLING;
-        pupil->script.began_ms = world.now_ms;
-        trainer_renew_deadline(pupil->script.trainer, world.now_ms);
+    if (trainer->activity == OVERLAPPING && world.now_ms >= trainer->until_ms) {
+        trainer->activity = CALLING;
+        trainer->script.began_ms = world.now_ms;
+        trainer_renew_deadline(trainer->script.core, world.now_ms);
     }
-    if (pupil->activity == OVERLAPPING)
-        active |= trainer_poll_quietly(pupil->script.trainer, world.now_ms);
-    else if (pupil->activity != COMPUTING)
-        active |= poll_core(pupil);
-    bool is_away = pupil->activity == COMPUTING || pupil->activity == OVERLAPPING;
-    uint64_t due_ms = is_away ? pupil->until_ms : world.now_ms + TICK_MS;
+    if (trainer->activity == OVERLAPPING)
+        active |= trainer_poll_quietly(trainer->script.core, world.now_ms);
+    else if (trainer->activity != COMPUTING)
+        active |= poll_core(trainer);
+    bool is_away = trainer->activity == COMPUTING || trainer->activity == OVERLAPPING;
+    uint64_t due_ms = is_away ? trainer->until_ms : world.now_ms + TICK_MS;
     if (active)
         due_ms = world.now_ms + one_in(16);
-    bool member = pupil->script.trainer && !trainer_failure(pupil->script.trainer);
-    return member ? earlier(due_ms, renew_lease(pupil)) : due_ms;
+    bool member = trainer->script.core && !trainer_failure(trainer->script.core);
+    return member ? earlier(due_ms, renew_lease(trainer)) : due_ms;
 }
 
-/* ---- What is done to them */
+/* ---- Faults */
 
 bool trainers_kill(uint32_t rank)
 {
-    return kill_pupil(holders[rank]);
+    return kill_trainer(by_rank[rank]);
 }
 
 bool trainers_interrupt(uint32_t rank)
 {
-    struct pupil *pupil = holders[rank];
-    if (pupil->activity == ABSENT || pupil->activity == LEAVING)
+    struct sim_trainer *trainer = by_rank[rank];
+    if (trainer->activity == ABSENT || trainer->activity == LEAVING)
         return false;
-    trace(pupil->process.name, "is interrupted");
-    leave(pupil);
+    trace(trainer->process.name, "is interrupted");
+    leave(trainer);
     return true;
 }
 
-bool trainers_usurp(uint32_t rank)
+bool trainers_duplicate(uint32_t rank)
 {
-    struct pupil *usurper = spare;
-    if (usurper->activity != ABSENT || holders[rank]->activity == ABSENT)
+    struct sim_trainer *duplicate = spare;
+    if (duplicate->activity != ABSENT || by_rank[rank]->activity == ABSENT)
         return false;
-    spare = holders[rank];
-    holders[rank] = usurper;
-    process_wake(&usurper->process);
+    spare = by_rank[rank];
+    by_rank[rank] = duplicate;
+    process_wake(&duplicate->process);
     return true;
 }
 
 void trainers_resize(void)
 {
-    struct setting *setting = &world.setting;
+    struct scenario *scenario = &world.scenario;
     trainers_end();
-    setting->world_size = 1 + draw(RANKS);
-    setting->min_trainers = one_in(3) ? 0 : 1 + draw(setting->world_size);
+    scenario->world_size = 1 + draw(RANKS);
+    scenario->min_trainers = one_in(3) ? 0 : 1 + draw(scenario->world_size);
     for (uint32_t rank = 0; rank < RANKS; rank++)
-        process_wake(&holders[rank]->process);
+        process_wake(&by_rank[rank]->process);
 }
 
 struct process *trainer_process(uint32_t rank)
 {
-    return &holders[rank]->process;
+    return &by_rank[rank]->process;
 }
 
 bool trainers_have_reached(size_t round)
 {
-    for (uint32_t rank = 0; rank < world.setting.world_size; rank++) {
-        const struct script *script = &holders[rank]->script;
-        if (!script->trainer || script->held == NO_STATE ||
-            reference_passage(script->held)->round < round)
+    for (uint32_t rank = 0; rank < world.scenario.world_size; rank++) {
+        const struct script *script = &by_rank[rank]->script;
+        if (!script->core || script->current_state == NO_STATE ||
+            reference_transition(script->current_state)->round < round)
             return false;
     }
     return true;
@@ -312,8 +322,8 @@ bool trainers_have_reached(size_t round)
 
 bool trainers_have_left(void)
 {
-    for (uint32_t rank = 0; rank < world.setting.world_size; rank++)
-        if (holders[rank]->activity != ABSENT)
+    for (uint32_t rank = 0; rank < world.scenario.world_size; rank++)
+        if (by_rank[rank]->activity != ABSENT)
             return false;
     return true;
 }
@@ -321,19 +331,23 @@ bool trainers_have_left(void)
 void trainers_begin(void)
 {
     for (size_t i = 0; i <= RANKS; i++) {
-        struct pupil *pupil = &pupils[i];
-        memset(pupil, 0, offsetof(struct pupil, script));
-        pupil->script.finished = false;
-        pupil->process = (struct process){.poll = poll_pupil, .sent = watch_frame};
-        pupil->until_ms = world.now_ms + draw(10);
-        world_add(&pupil->process, "trainer", i);
-        process_wake(&pupil->process);
-        *(i < RANKS ? &holders[i] : &spare) = pupil;
+        struct sim_trainer *trainer = &trainers[i];
+        memset(trainer, 0, offsetof(struct sim_trainer, script));
+        trainer->script.finished = false;
+        trainer->process = (struct process){.poll = poll_trainer,
+                                            .on_frame_sent = on_frame_sent,
+                                            .on_control_ended = on_control_ended};
+        trainer->until_ms = world.now_ms + draw(10);
+        world_add_process(&trainer->process, "trainer", i);
+        process_wake(&trainer->process);
     }
+    for (size_t rank = 0; rank < RANKS; rank++)
+        by_rank[rank] = &trainers[rank];
+    spare = &trainers[RANKS];
 }
 
 void trainers_end(void)
 {
     for (size_t i = 0; i <= RANKS; i++)
-        kill_pupil(&pupils[i]);
+        kill_trainer(&trainers[i]);
 }

@@ -9,7 +9,7 @@
 #include "common/model/map.h"
 #include "common/model/span_iter.h"
 #include "storage/storage_request.h"
-#include "tests/simulator/turns.h"
+#include "tests/simulator/coroutines.h"
 #include "tests/storage/memory_store.h"
 
 #define JOB "job"
@@ -20,13 +20,13 @@
          : text_format(model.violation, sizeof model.violation, __VA_ARGS__))
 
 enum {
-    LEADS = MAX_ACTORS - 1,
-    ACTS = 10, /* of each actor */
+    LEADS = MAX_COROUTINES - 1,
+    ACTIONS = 10, /* that each user takes */
     MAX_STATES = 256,
 };
 
-/* State 0 is the void before any job. A state's index is its first weight. */
-struct state {
+/* A state of some job. State 0 stands for no job. A state's index is its first weight. */
+struct writer_state {
     size_t parent;
     size_t root;
     uint64_t step;
@@ -34,7 +34,7 @@ struct state {
 };
 
 /* An attempt to save, from when it has its id. */
-struct save {
+struct save_attempt {
     struct checkpoint_name name;
     size_t state;
     bool durable;  /* its lead has been told so */
@@ -42,35 +42,36 @@ struct save {
 };
 
 static struct {
-    struct state states[MAX_STATES];
+    struct writer_state states[MAX_STATES];
     size_t state_count;
-    struct save saves[MAX_STATES];
+    struct save_attempt saves[MAX_STATES];
     size_t save_count;
     uint64_t last_random;
     uint32_t outage; /* operations that are still to fail */
     bool has_restored;
-    bool calm;
+    bool faults_over;
     struct storage_config config;
     char violation[STATUS_MESSAGE_BYTES];
 } model;
 
 struct writers_seen writers_seen;
 
-struct lead {
-    struct storage_request request; /* first, so that the store's functions can find the rest */
+/* A user of the storage: a lead, or the operator. */
+struct storage_user {
+    struct storage_request request; /* first, so that callbacks can find the rest */
     struct watch watch;
     bool is_dead;
     size_t state; /* 0 while it has no job */
     struct lineage lineage;
     uint64_t last_id;
-    struct link input; /* these two keep what is sent on them */
+    struct link input; /* these two links queue what is sent on them */
     struct link output;
     struct status status;
 };
 
 static bool one_in(uint32_t odds)
 {
-    return !model.calm && turns_draw(odds) == 0;
+    return !model.faults_over && coroutines_draw(odds) == 0;
 }
 
 /* ---- The model */
@@ -79,7 +80,7 @@ static size_t add_state(size_t parent, uint64_t step, enum health health)
 {
     size_t index = model.state_count++;
     model.states[index] =
-        (struct state){parent, parent ? model.states[parent].root : index, step, health};
+        (struct writer_state){parent, parent ? model.states[parent].root : index, step, health};
     return index;
 }
 
@@ -90,22 +91,21 @@ static bool descends(size_t later, size_t earlier)
     return later == earlier;
 }
 
-static bool is_stored(const struct save *save)
+static bool is_stored(const struct save_attempt *save)
 {
     const char *const files[] = {MANIFEST_FILE, INDEX_FILE, "shard-0.safetensors"};
-    bool stored = true;
-    for (size_t i = 0; stored && i < sizeof files / sizeof *files; i++)
-        stored =
-            memory_store_get(layout_join(layout_checkpoint(JOB, save->name).text, files[i]).text)
-                .iov_base;
-    return stored;
+    for (size_t i = 0; i < sizeof files / sizeof *files; i++)
+        if (!memory_store_get(layout_join(layout_checkpoint(JOB, save->name).text, files[i]).text)
+                 .iov_base)
+            return false;
+    return true;
 }
 
-/* A stored checkpoint that has the save's work in it: its state or a later one, and no less
- * healthy. */
-static const struct save *find_keeper(const struct save *save)
+/* Returns a stored checkpoint that has the save's work in it, or NULL. That is one of the same
+ * state or of a later one, which is no less healthy. */
+static const struct save_attempt *find_successor(const struct save_attempt *save)
 {
-    for (const struct save *other = model.saves + model.save_count; other-- > model.saves;)
+    for (const struct save_attempt *other = model.saves + model.save_count; other-- > model.saves;)
         if (descends(other->state, save->state) &&
             model.states[other->state].health >= model.states[save->state].health &&
             is_stored(other))
@@ -115,29 +115,31 @@ static const struct save *find_keeper(const struct save *save)
 
 static void check_nothing_is_lost(void)
 {
-    for (const struct save *save = model.saves; save < model.saves + model.save_count; save++)
-        require(!save->durable || save->released || find_keeper(save),
+    for (const struct save_attempt *save = model.saves; save < model.saves + model.save_count;
+         save++)
+        require(!save->durable || save->released || find_successor(save),
                 "checkpoint %" PRIu64 " is lost: no stored one that is as healthy goes on from it",
                 save->name.id);
 }
 
 /* ---- The storage, with its faults */
 
-static struct lead *lead_of(const struct blob_store *blobs)
+static struct storage_user *user_of(const struct blob_store *blobs)
 {
-    return (struct lead *)((char *)blobs - offsetof(struct storage_request, blobs));
+    return (struct storage_user *)((char *)blobs - offsetof(struct storage_request, blobs));
 }
 
-/* Comes before and after each operation that lists or changes the storage. */
-static bool goes_on(const struct blob_store *blobs, struct status *status)
+/* Lets other users run, and then may kill this one or meet an outage. Returns false if so. Each
+ * operation on the storage calls this first. */
+static bool survives_faults(const struct blob_store *blobs, struct status *status)
 {
-    struct lead *lead = lead_of(blobs);
+    struct storage_user *lead = user_of(blobs);
     if (!lead->is_dead)
-        turns_yield(one_in(12) ? turns_draw(120) : 0);
+        coroutines_yield(one_in(12) ? coroutines_draw(120) : 0);
     lead->is_dead |= one_in(300);
     if (lead->is_dead)
         return fail(status, CODE_CANCELLED, "the lead was killed");
-    if (model.outage == 0 || model.calm)
+    if (model.outage == 0 || model.faults_over)
         return true;
     model.outage--;
     return fail(status, CODE_UNAVAILABLE, "the storage is away");
@@ -146,14 +148,16 @@ static bool goes_on(const struct blob_store *blobs, struct status *status)
 static bool list(const struct blob_store *blobs, const char *folder, bool deep,
                  struct listing *listing, struct status *status)
 {
-    return goes_on(blobs, status) && memory_store.list(blobs, folder, deep, listing, status);
+    if (!survives_faults(blobs, status))
+        return false;
+    return memory_store.list(blobs, folder, deep, listing, status);
 }
 
 static bool remove_files(const struct blob_store *blobs, const char *folder,
                          const char *const *names, size_t count, struct status *status)
 {
     for (size_t i = 0; i < count; i++) {
-        if (!goes_on(blobs, status))
+        if (!survives_faults(blobs, status))
             return false;
         memory_store.remove(blobs, folder, &names[i], 1, status);
         check_nothing_is_lost();
@@ -173,21 +177,25 @@ static struct stream *create(const struct blob_store *blobs, const char *path, u
 /* A file may appear although its writer hears of a failure. */
 static bool finish(struct stream *stream, struct status *status)
 {
-    return goes_on(writing, status) && memory_store.finish(stream, status) &&
-           (!one_in(8) || goes_on(writing, status));
+    if (!survives_faults(writing, status))
+        return false;
+    if (!memory_store.finish(stream, status))
+        return false;
+    return one_in(8) ? survives_faults(writing, status) : true;
 }
 
 static struct stream *open_file(const struct blob_store *blobs, const char *path, uint64_t offset,
                                 struct status *status)
 {
-    return goes_on(blobs, status) ? memory_store.open(blobs, path, offset, status) : NULL;
+    return survives_faults(blobs, status) ? memory_store.open(blobs, path, offset, status) : NULL;
 }
 
 static struct blob_store_kind faulty_store;
 
 /* ---- In place of storage/storage_service.c */
 
-static void keep(struct link *link, const ProtobufCMessage *body, const struct payload *payload)
+static void queue_message(struct link *link, const ProtobufCMessage *body,
+                          const struct payload *payload)
 {
     struct message **tail = &link->waiting;
     while (*tail)
@@ -217,27 +225,29 @@ static void drop_all(struct link *link)
 struct message *storage_request_receive(struct storage_request *request, struct status *status)
 {
     (void)status;
-    return take(&((struct lead *)request)->input);
+    return take(&((struct storage_user *)request)->input);
 }
 
 bool storage_request_answer(struct storage_request *request, const ProtobufCMessage *body,
                             const struct payload *payload, struct status *status)
 {
     (void)status;
-    frame_send(&((struct lead *)request)->output, (struct round_id){0}, body, payload);
+    frame_send(&((struct storage_user *)request)->output, (struct round_id){0}, body, payload);
     return true;
 }
 
-/* Returns the last answer, which lasts until the next errand; NULL on failure. */
-static const Wire__Frame *run(struct lead *lead, Wire__StorageRequest__Kind kind,
-                              Wire__StorageRequest order)
+/* Runs a storage request. Returns its last answer, which is valid until the next request, or NULL
+ * on failure. */
+static const Wire__Frame *run_request(struct storage_user *lead, Wire__StorageRequest__Kind kind,
+                                      Wire__StorageRequest order)
 {
     static const Wire__Frame none = WIRE__FRAME__INIT;
     order.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__storage_request__descriptor);
     order.kind = kind;
     order.job = JOB;
     order.history = "";
-    /* The errand changes its order, and that may point into the last answer. */
+    /* The message is copied because the storage changes it, and it may point into the last answer.
+     */
     struct message *copy = message_clone(&order.base);
     drop_all(&lead->output);
     lead->request = (struct storage_request){(Wire__StorageRequest *)copy->body,
@@ -246,7 +256,8 @@ static const Wire__Frame *run(struct lead *lead, Wire__StorageRequest__Kind kind
     bool ok = storage_request_run(&lead->request, &lead->status);
     message_free(copy);
     drop_all(&lead->input);
-    require(ok || lead->status.code != CODE_INVALID, "an errand failed: %s", lead->status.message);
+    require(ok || lead->status.code != CODE_INVALID, "a storage request failed: %s",
+            lead->status.message);
     const struct message *last = lead->output.waiting;
     while (last && last->next)
         last = last->next;
@@ -255,9 +266,9 @@ static const Wire__Frame *run(struct lead *lead, Wire__StorageRequest__Kind kind
     return last ? message_frame(last) : &none;
 }
 
-/* ---- What a lead does, as server/core/lead does it */
+/* ---- What a lead does, as server/lead does it */
 
-static Wire__Record describe(struct lead *lead)
+static Wire__Record make_record(struct storage_user *lead)
 {
     static uint64_t shape[] = {2};
     static Wire__Tensor tensor = WIRE__TENSOR__INIT;
@@ -285,9 +296,9 @@ static Wire__Record describe(struct lead *lead)
     return record;
 }
 
-static bool write_and_commit(struct lead *lead, struct checkpoint_name name)
+static bool write_and_commit(struct storage_user *lead, struct checkpoint_name name)
 {
-    Wire__Record record = describe(lead);
+    Wire__Record record = make_record(lead);
     float weights[] = {(float)lead->state,
                        model.states[lead->state].health == HEALTH_NONFINITE ? NAN : 0};
     struct span_iter iter = iter_of(&record);
@@ -296,74 +307,78 @@ static bool write_and_commit(struct lead *lead, struct checkpoint_name name)
         &iter, &lead->input,
         &(struct payload){&(struct iovec){weights, sizeof weights}, 1, sizeof weights, NULL});
     Wire__StorageRequest order = {.checkpoint = name.id, .writer = name.writer, .record = &record};
-    const Wire__Frame *written = run(lead, KIND(WRITE), order);
+    const Wire__Frame *written = run_request(lead, KIND(WRITE), order);
     if (!written)
         return false;
     order.n_receipts = 1;
     order.receipts = (Wire__Receipt *[]){written->receipt};
-    const Wire__Frame *committed = run(lead, KIND(COMMIT), order);
+    const Wire__Frame *committed = run_request(lead, KIND(COMMIT), order);
     writers_seen.stale_saves += committed && *committed->checkpoint->notice;
     return committed != NULL;
 }
 
-static void save(struct lead *lead)
+static void save(struct storage_user *lead)
 {
     struct checkpoint_name name = {lead->last_id, lead->lineage.wire.writer};
-    const Wire__Frame *claimed = run(lead, KIND(BEGIN),
-                                     (Wire__StorageRequest){.checkpoint = name.id,
-                                                            .writer = name.writer,
-                                                            .step = model.states[lead->state].step,
-                                                            .needs_room = one_in(8)});
+    const Wire__Frame *claimed =
+        run_request(lead, KIND(BEGIN),
+                    (Wire__StorageRequest){.checkpoint = name.id,
+                                           .writer = name.writer,
+                                           .step = model.states[lead->state].step,
+                                           .needs_room = one_in(8)});
     if (!claimed)
         return;
     lead->last_id = name.id = claimed->checkpoint->id;
-    struct save *attempt = &model.saves[model.save_count++];
-    *attempt = (struct save){name, lead->state, false, false};
+    struct save_attempt *attempt = &model.saves[model.save_count++];
+    *attempt = (struct save_attempt){name, lead->state, false, false};
     if (!write_and_commit(lead, name)) {
-        require(!model.calm, "a save failed with nothing in its way: %s", lead->status.message);
+        require(!model.faults_over, "a save failed with nothing in its way: %s",
+                lead->status.message);
         writers_seen.cleared_saves += lead->status.code == CODE_ABORTED;
         if (one_in(2))
-            run(lead, KIND(ABANDON),
-                (Wire__StorageRequest){.checkpoint = name.id, .writer = name.writer});
+            run_request(lead, KIND(ABANDON),
+                        (Wire__StorageRequest){.checkpoint = name.id, .writer = name.writer});
         return;
     }
     attempt->durable = true;
     check_nothing_is_lost();
-    for (const struct save *other = model.saves; other < model.saves + model.save_count; other++)
+    for (const struct save_attempt *other = model.saves; other < model.saves + model.save_count;
+         other++)
         require(other == attempt || other->name.id != name.id || !is_stored(other) ||
                     !is_stored(attempt),
                 "two checkpoints have the id %" PRIu64, name.id);
     lineage_set_parent(&lead->lineage, name.id, name.writer);
     writers_seen.saves++;
-    writers_seen.troubled_saves += model.states[lead->state].health != HEALTH_SOUND;
+    writers_seen.unhealthy_saves += model.states[lead->state].health != HEALTH_SOUND;
 }
 
-static const struct save *find_save(struct checkpoint_name name)
+static const struct save_attempt *find_save(struct checkpoint_name name)
 {
-    const struct save *found = model.saves + model.save_count - 1;
+    const struct save_attempt *found = model.saves + model.save_count - 1;
     while (!names_equal(found->name, name))
         found--;
     return found;
 }
 
-/* Reads a checkpoint whole. An id of 0 is the one to resume from. A save that is being cleared away
- * as its manifest is written looks damaged until its lead withdraws it, and was never reported as
- * done. */
-static bool load(struct lead *lead, uint64_t id)
+/* Reads a checkpoint whole. An id of 0 means the checkpoint to resume from. A save that is being
+ * cleared away as its manifest is written looks damaged until its lead withdraws it, and was never
+ * reported as done. */
+static bool load(struct storage_user *lead, uint64_t id)
 {
     Wire__CheckpointName source = WIRE__CHECKPOINT_NAME__INIT;
     for (;;) {
-        const Wire__Frame *opened =
-            run(lead, KIND(OPEN), (Wire__StorageRequest){.checkpoint = id, .after = &source});
+        const Wire__Frame *opened = run_request(
+            lead, KIND(OPEN), (Wire__StorageRequest){.checkpoint = id, .after = &source});
         if (!opened)
             return false;
         source = *opened->record->source;
         lineage_copy(&lead->lineage, opened->record->lineage);
         lead->lineage.wire.writer = ++model.last_random;
         lead->state = 0;
-        if (run(lead, KIND(READ),
-                (Wire__StorageRequest){
-                    .checkpoint = source.id, .writer = source.writer, .record = opened->record}))
+        if (run_request(lead, KIND(READ),
+                        (Wire__StorageRequest){.checkpoint = source.id,
+                                               .writer = source.writer,
+                                               .record = opened->record}))
             break;
         if (lead->status.code != CODE_DATA_LOSS)
             return false;
@@ -381,10 +396,10 @@ static bool load(struct lead *lead, uint64_t id)
     return true;
 }
 
-static void restore(struct lead *lead)
+static void restore(struct storage_user *lead)
 {
     if (model.save_count == 0 ||
-        !load(lead, model.saves[turns_draw((uint32_t)model.save_count)].name.id))
+        !load(lead, model.saves[coroutines_draw((uint32_t)model.save_count)].name.id))
         return;
     lead->lineage.wire.restore = RESTORE_PENDING;
     model.has_restored = true;
@@ -392,7 +407,7 @@ static void restore(struct lead *lead)
     save(lead);
 }
 
-static void start(struct lead *lead)
+static void start(struct storage_user *lead)
 {
     if (load(lead, 0)) {
         writers_seen.reruns++;
@@ -406,15 +421,15 @@ static void start(struct lead *lead)
     }
 }
 
-static void train(struct lead *lead)
+static void train(struct storage_user *lead)
 {
-    const struct state *state = &model.states[lead->state];
-    enum health health = one_in(6) ? (enum health)turns_draw(HEALTH_LEVELS) : state->health;
-    lead->state = add_state(lead->state, state->step + 1 + turns_draw(20),
-                            model.calm ? HEALTH_SOUND : health);
+    const struct writer_state *state = &model.states[lead->state];
+    enum health health = one_in(6) ? (enum health)coroutines_draw(HEALTH_LEVELS) : state->health;
+    lead->state = add_state(lead->state, state->step + 1 + coroutines_draw(20),
+                            model.faults_over ? HEALTH_SOUND : health);
 }
 
-static void act_as_lead(struct lead *lead)
+static void act_as_lead(struct storage_user *lead)
 {
     if (lead->is_dead || one_in(10)) {
         lead->is_dead = false;
@@ -427,58 +442,64 @@ static void act_as_lead(struct lead *lead)
     if (!lead->state)
         return;
     train(lead);
-    turns_yield(one_in(4) ? turns_draw(400) : 0);
+    coroutines_yield(one_in(4) ? coroutines_draw(400) : 0);
     save(lead);
 }
 
-static void act_as_operator(struct lead *user)
+static void act_as_operator(struct storage_user *user)
 {
     user->is_dead = false;
-    turns_yield(turns_draw(200));
+    coroutines_yield(coroutines_draw(200));
     if (one_in(4)) {
-        model.outage += 1 + turns_draw(10);
+        model.outage += 1 + coroutines_draw(10);
         writers_seen.outages++;
     } else if (one_in(10)) {
-        writers_seen.deletes += run(user, KIND(RETIRE), (Wire__StorageRequest){0}) != NULL;
+        writers_seen.deletes += run_request(user, KIND(RETIRE), (Wire__StorageRequest){0}) != NULL;
     } else if (one_in(10) && model.save_count > 0) {
         /* An id can be given again once the highest is deleted, so it must not be the highest. */
-        const struct save *victim = &model.saves[turns_draw((uint32_t)model.save_count)];
+        const struct save_attempt *victim =
+            &model.saves[coroutines_draw((uint32_t)model.save_count)];
         if (!victim->durable || victim->name.id >= model.saves[model.save_count - 1].name.id)
             return;
-        for (struct save *each = model.saves; each < model.saves + model.save_count; each++)
+        for (struct save_attempt *each = model.saves; each < model.saves + model.save_count; each++)
             each->released |= descends(victim->state, each->state);
         writers_seen.deletes +=
-            run(user, KIND(DELETE), (Wire__StorageRequest){.checkpoint = victim->name.id}) != NULL;
+            run_request(user, KIND(DELETE),
+                        (Wire__StorageRequest){.checkpoint = victim->name.id}) != NULL;
     }
 }
 
-static struct lead *lead_new(void)
+static struct storage_user *user_new(void)
 {
-    static const struct link_carrier keeper = {.send = keep};
-    struct lead *lead = calloc(1, sizeof *lead);
+    static const struct link_carrier queueing = {.send = queue_message};
+    struct storage_user *lead = calloc(1, sizeof *lead);
     if (!lead)
         abort();
-    lead->input.carrier = lead->output.carrier = &keeper;
+    lead->input.carrier = lead->output.carrier = &queueing;
     return lead;
 }
 
-static void lead_free(struct lead *lead)
+static void user_free(struct storage_user *lead)
 {
     drop_all(&lead->output);
     free(lead);
 }
 
-static void act(size_t actor)
+static void run_user(size_t index)
 {
-    struct lead *lead = lead_new();
+    struct storage_user *lead = user_new();
     /* Leads that start together begin unrelated histories. */
-    turns_yield(actor == 0 || one_in(4) ? 0 : turns_draw(300));
-    for (int i = 0; i < ACTS; i++)
-        (actor < LEADS ? act_as_lead : act_as_operator)(lead);
-    lead_free(lead);
+    coroutines_yield(index == 0 || one_in(4) ? 0 : coroutines_draw(300));
+    for (int i = 0; i < ACTIONS; i++) {
+        if (index < LEADS)
+            act_as_lead(lead);
+        else
+            act_as_operator(lead);
+    }
+    user_free(lead);
 }
 
-/* ---- Once all is calm */
+/* ---- Checks once the faults are over */
 
 static uint64_t retired_id(void)
 {
@@ -490,13 +511,14 @@ static uint64_t retired_id(void)
 }
 
 /* With no restore to decide, a resume takes the furthest state, or refuses unrelated ones. */
-static void check_resume(struct lead *lead)
+static void check_resume(struct storage_user *lead)
 {
-    const struct state *furthest = NULL;
+    const struct writer_state *furthest = NULL;
     bool unrelated = false;
     uint64_t retired = retired_id();
-    for (const struct save *each = model.saves; each < model.saves + model.save_count; each++) {
-        const struct state *state = &model.states[each->state];
+    for (const struct save_attempt *each = model.saves; each < model.saves + model.save_count;
+         each++) {
+        const struct writer_state *state = &model.states[each->state];
         if (each->name.id <= retired || !is_stored(each))
             continue;
         unrelated |= furthest && furthest->root != state->root;
@@ -512,20 +534,23 @@ static void check_resume(struct lead *lead)
             "a resume did not take the furthest state");
 }
 
-static void check_calm(void)
+static void check_after_faults(void)
 {
-    struct lead *lead = lead_new();
-    model.calm = true;
-    for (const struct save *each = model.saves; each < model.saves + model.save_count; each++) {
-        const struct save *keeper = each->durable && !each->released ? find_keeper(each) : NULL;
-        require(!keeper || load(lead, keeper->name.id), "a checkpoint cannot be restored: %s",
+    struct storage_user *lead = user_new();
+    model.faults_over = true;
+    for (const struct save_attempt *each = model.saves; each < model.saves + model.save_count;
+         each++) {
+        const struct save_attempt *successor =
+            each->durable && !each->released ? find_successor(each) : NULL;
+        require(!successor || load(lead, successor->name.id), "a checkpoint cannot be restored: %s",
                 lead->status.message);
     }
     check_resume(lead);
 
-    /* A user's choice holds against everything before it, and its line is pruned to the count. */
-    const struct save *chosen =
-        model.save_count ? &model.saves[turns_draw((uint32_t)model.save_count)] : NULL;
+    /* A user's restore overrides everything before it, and retention prunes its branch to the
+     * count. */
+    const struct save_attempt *chosen =
+        model.save_count ? &model.saves[coroutines_draw((uint32_t)model.save_count)] : NULL;
     if (chosen && is_stored(chosen) && load(lead, chosen->name.id)) {
         lead->lineage.wire.restore = RESTORE_PENDING;
         size_t first = model.save_count;
@@ -539,7 +564,7 @@ static void check_calm(void)
                     (!is_stored(chosen) || chosen->name.id <= retired_id()),
                 "retention kept too much");
     }
-    lead_free(lead);
+    user_free(lead);
 }
 
 const char *writers_run(uint64_t seed)
@@ -554,8 +579,8 @@ const char *writers_run(uint64_t seed)
     model.state_count = 1;
     model.config =
         (struct storage_config){.location = "/storage", .retention.trial_latest = 1 + seed % 2};
-    turns_run(seed, MAX_ACTORS, act);
-    check_calm();
+    coroutines_run(seed, MAX_COROUTINES, run_user);
+    check_after_faults();
     memory_store_clear();
     return *model.violation ? model.violation : NULL;
 }

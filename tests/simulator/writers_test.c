@@ -9,10 +9,10 @@
 
 enum {
     SEEDS = 300,
-    SEEDS_FOR_A_PLANT = 2000,
+    SEEDS_PER_FAULT = 2000,
 };
 
-static enum plant {
+static enum storage_fault {
     NOTHING,
     HIGHEST_IDS_KEPT,
     HEALTH_IGNORED,
@@ -35,7 +35,7 @@ bool __wrap_retention_decide(struct retention counts, struct summaries whole,
     return ok;
 }
 
-/* It misses the folders that hold nothing but a claim. */
+/* The catalogue misses the folders that hold nothing but a claim. */
 bool __wrap_catalog_load(struct catalog *catalog, const struct blob_store *blobs,
                          struct status *status)
 {
@@ -49,7 +49,7 @@ bool __wrap_catalog_load(struct catalog *catalog, const struct blob_store *blobs
     return ok;
 }
 
-/* It misses a manifest that has been written since the job's folder was listed. */
+/* The second listing misses a manifest that has been written since the job's folder was listed. */
 bool __wrap_stored_list_again(const struct stored *stored, const struct blob_store *blobs,
                               struct listing *listing, struct stored *again, struct status *status)
 {
@@ -71,18 +71,18 @@ static void saved_work_stays_saved(void **state)
             fail_msg("seed %llu: %s", (unsigned long long)seed, violation);
     }
     const struct writers_seen *seen = &writers_seen;
-    const uint64_t counts[] = {seen->saves,    seen->reruns,         seen->stale_saves,
-                               seen->refusals, seen->restores,       seen->deletes,
-                               seen->outages,  seen->troubled_saves, seen->cleared_saves};
+    const uint64_t counts[] = {seen->saves,    seen->reruns,          seen->stale_saves,
+                               seen->refusals, seen->restores,        seen->deletes,
+                               seen->outages,  seen->unhealthy_saves, seen->cleared_saves};
     for (size_t i = 0; i < sizeof counts / sizeof *counts; i++)
         assert_in_range(counts[i], 10, UINT32_MAX);
 }
 
-static void assert_found(enum plant plant, const char *words)
+static void assert_found(enum storage_fault fault, const char *words)
 {
     const char *violation = NULL;
-    planted = plant;
-    for (uint64_t seed = 1; !(violation && strstr(violation, words)) && seed <= SEEDS_FOR_A_PLANT;
+    planted = fault;
+    for (uint64_t seed = 1; !(violation && strstr(violation, words)) && seed <= SEEDS_PER_FAULT;
          seed++)
         violation = writers_run(seed);
     planted = NOTHING;
