@@ -54,8 +54,9 @@ KERNEL_INLINE float canonical(float value)
     return value != value ? float_from_bits(F32_NAN) : value;
 }
 
-/* Twice the result is clear of the edge, and so shows how the result rounds at full precision. The
- * portable code takes the long way on x86 too, where tests hold it against the hardware. */
+/* Flushes `result` only if it is still under FLT_MIN after rounding at full precision. `doubled` is
+ * twice the result, which is clear of the denormals and so shows how it rounds. The portable build
+ * takes this long way on x86 too, so that tests can compare it with the hardware. */
 KERNEL_INLINE float round_then_flush(float result, float doubled)
 {
 #if defined(__AVX2__) && !defined(__CUDA_ARCH__)
@@ -77,21 +78,22 @@ KERNEL_INLINE float quotient(float dividend, float divisor)
     return round_then_flush(dividend / divisor, (dividend + dividend) / divisor);
 }
 
-/* NaN if either is, like torch.maximum. */
+/* Returns the larger value, or NaN if either is NaN, like torch.maximum. */
 KERNEL_INLINE float larger(float left, float right)
 {
     return flush(left != left ? left : left > right ? left : right);
 }
 
-/* For a condition that holds through a whole loop. Given `?:`, a compiler makes a copy of the loop
- * for each outcome, or else does not vectorise it. */
+/* Selects without a branch, for a condition that is the same through a whole loop. Given `?:`, a
+ * compiler makes a copy of the loop for each outcome, or else does not vectorise it. */
 KERNEL_INLINE float choose(bool condition, float chosen, float otherwise)
 {
     uint32_t mask = 0U - condition;
     return float_from_bits((float_bits(chosen) & mask) | (float_bits(otherwise) & ~mask));
 }
 
-/* Starts from the nearer end, like torch.lerp, so that a share of 1 gives `to` exactly. */
+/* Interpolates linearly. It starts from the nearer end, like torch.lerp, so that a `share` of 1
+ * gives `to` exactly. */
 KERNEL_INLINE float between(float from, float to, float share)
 {
     bool near = share < 0.5F;

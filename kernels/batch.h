@@ -1,4 +1,6 @@
-/* Gathers tasks so that a device gets many in one call, with no allocation. */
+/* A batch gathers tasks, so that a device gets many in one call, with no allocation. A full batch
+ * is sent to the device by itself, so there is no limit on the tasks between batch_begin() and
+ * batch_end(). */
 #pragma once
 
 #include "common/base/limits.h"
@@ -29,11 +31,12 @@ struct batch {
     size_t operand_count;
     struct task tasks[BATCH_TASKS];
     struct operand operands[BATCH_OPERANDS];
+    /* By task: room for a copy of an element that is split between two parts of a payload. */
     uint64_t split_elements[BATCH_TASKS];
 };
 
-/* It is large and mostly unused, so it is not zeroed. Free it with free(); NULL if out of memory.
- */
+/* Returns a batch for the caller to free with free(), or NULL if out of memory. A batch is large
+ * and mostly unused, so it is not zeroed. */
 struct batch *batch_new(struct device *device);
 
 void batch_begin(struct batch *batch, struct operation operation);
@@ -43,7 +46,8 @@ struct task *batch_add(struct batch *batch, uint64_t count);
 void batch_source(struct batch *batch, struct operand source);
 void batch_sink(struct batch *batch, struct operand sink);
 
-/* True once the batch holds enough work that peers should be seen to before adding more. */
+/* Returns whether the batch holds enough work that the core should attend to its peers before it
+ * adds more. */
 static inline bool batch_is_ample(const struct batch *batch)
 {
     return batch->elements >= batch->device->slice_elements;
@@ -52,7 +56,7 @@ static inline bool batch_is_ample(const struct batch *batch)
 /* Queues what is left, and returns a mark for it all. */
 uint64_t batch_end(struct batch *batch);
 
-/* False if the device broke. */
+/* Waits until the device has reached the mark. Returns false if the device broke. */
 static inline bool device_wait(struct device *device, uint64_t mark, struct status *status)
 {
     return device->ops->progress(device, mark, true, status) == DEVICE_REACHED;

@@ -1,5 +1,5 @@
-/* Holds a device against the CPU. Each trial starts both from one image of some arrays, makes the
- * same call on each, and compares every bit. */
+/* Checks that a device gives the same bits as the CPU. Each case starts both from the same arrays,
+ * makes the same call on each, and compares every bit. */
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -10,7 +10,7 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/rules/all.h"
 
-/* Zeros, denormals, ties, and either side of each type's overflow. */
+/* The bits of edge values: zeros, denormals, ties, and either side of each type's overflow. */
 static const uint32_t edges[] = {
     0x00000000, 0x00000001, 0x00018000, 0x007fffff, 0x00800000, 0x00800001, 0x00fffffc, 0x00fffffe,
     0x33000000, 0x33000001, 0x387fe000, 0x3f801000, 0x3f803000, 0x3f808000, 0x3f818000, 0x477fefff,
@@ -20,7 +20,8 @@ static const uint32_t edges[] = {
 /* Times this, 0x00fffffe rounds up to FLT_MIN and 0x00fffffc does not. */
 #define SCALE 0x1.000002p-1F
 
-/* For options that are numbers. It is in every range, and the other side of a half from a beta. */
+/* The value to try for an option that is a number. It is within every range and, unlike the default
+ * betas, it is under a half, so between() starts from its other end. */
 #define OTHER_VALUE 0.375
 
 enum {
@@ -39,7 +40,7 @@ enum {
 
 static const enum dtype dtypes[TYPES] = {DTYPE_F32, DTYPE_BF16, DTYPE_F16};
 
-enum array {
+enum array_index {
     SOURCES,
     SINKS = SOURCES + TYPES,
     WEIGHTS = SINKS + TYPES,
@@ -47,36 +48,36 @@ enum array {
     ARRAYS = MOMENTS + RULE_MAX_MOMENTS,
 };
 
-struct image {
+struct check_data {
     union {
         uint32_t wide[ELEMENTS];
         uint16_t narrow[ELEMENTS];
     } arrays[ARRAYS];
 };
 
-/* A device, and what it made of the last trial. */
-struct side {
+/* One side of the comparison: a device, and its results for the last case. */
+struct check_side {
     struct device *device;
-    struct image *memory; /* the device's */
-    struct image image;
+    struct check_data *memory; /* in the device's memory */
+    struct check_data data;
     bool flags[TASKS];
     struct norm norm;
 };
 
-struct trial {
+struct check_case {
     char name[256];
     struct operation operation;
     struct rule_step step;
     float combine_scale;
-    uint32_t first_source; /* sources and sinks go round the types from these */
+    uint32_t first_source; /* sources and sinks cycle through the types from these */
     uint32_t first_sink;
     uint32_t source_count;
 };
 
 struct checker {
-    struct image start;
-    struct side subject;
-    struct side cpu;
+    struct check_data start;
+    struct check_side subject;
+    struct check_side cpu;
 };
 
 static enum dtype dtype_of(uint32_t array)
@@ -84,7 +85,7 @@ static enum dtype dtype_of(uint32_t array)
     return array < WEIGHTS ? dtypes[array % TYPES] : DTYPE_F32;
 }
 
-/* ---- The starting image */
+/* ---- The starting data */
 
 static uint32_t next_random(uint64_t *seed)
 {
@@ -92,72 +93,78 @@ static uint32_t next_random(uint64_t *seed)
     return (uint32_t)(*seed >> 32);
 }
 
-/* Most chunks are tame, since a NaN hides the rest of its chunk from a norm. */
+/* Returns an element's starting value, as the bits of a float32. Most chunks hold only ordinary
+ * values, since a NaN hides the rest of its chunk from a norm. */
 static uint32_t starting_bits(uint32_t array, uint32_t element, uint64_t *seed)
 {
     if (element < EDGE_TASKS)
         return array < SINKS ? edges[element / 2] | element << 31 : 0;
     uint32_t bits = next_random(seed);
     uint32_t draw = next_random(seed) % (3 * EDGES);
-    if (element < CHUNK_ELEMENTS || element >= ELEMENTS - CHUNK_ELEMENTS / 2)
-        return draw < EDGES ? edges[draw] : draw < 2 * EDGES ? bits & 0x83ffffff : bits;
-    /* Rules take the roots of moments, so only every other chunk has a first one with signs. */
+    if (element < CHUNK_ELEMENTS || element >= ELEMENTS - CHUNK_ELEMENTS / 2) {
+        if (draw < EDGES)
+            return edges[draw];
+        return draw < 2 * EDGES ? bits & 0x83ffffff : bits;
+    }
+    /* Rules take the square roots of moments, so the moments are positive, except that the first
+     * has both signs in every other chunk. */
     bool positive = array > MOMENTS || (array == MOMENTS && element / CHUNK_ELEMENTS % 2);
     uint32_t sign = positive ? 0 : bits & ~F32_MAGNITUDE;
     return sign | (127 - draw / 2) << 23 | (bits & 0x7fffff);
 }
 
-static void fill(struct image *image)
+static void fill(struct check_data *data)
 {
     uint64_t seed = 1;
     for (uint32_t array = 0; array < ARRAYS; array++) {
         for (uint32_t i = 0; i < ELEMENTS; i++) {
             uint32_t bits = starting_bits(array, i, &seed);
             if (dtype_of(array) == DTYPE_F32)
-                image->arrays[array].wide[i] = bits;
+                data->arrays[array].wide[i] = bits;
             else if (dtype_of(array) == DTYPE_BF16)
-                image->arrays[array].narrow[i] = (uint16_t)(bits >> 16);
+                data->arrays[array].narrow[i] = (uint16_t)(bits >> 16);
             else
-                image->arrays[array].narrow[i] = f16_narrow(float_from_bits(bits));
+                data->arrays[array].narrow[i] = f16_narrow(float_from_bits(bits));
         }
     }
 }
 
-/* ---- One trial */
+/* ---- One case */
 
-static void copy_image(struct device *device, struct image *to, struct image *from, bool up)
+static void copy_data(struct device *device, struct check_data *to, struct check_data *from,
+                      bool to_device)
 {
-    struct operand source = {from, DTYPE_U8, !up};
-    struct operand sink = {to, DTYPE_U8, up};
+    struct operand source = {from, DTYPE_U8, !to_device};
+    struct operand sink = {to, DTYPE_U8, to_device};
     struct task task = {sizeof *to, &source, .source_count = 1, .sink_count = 1, .sinks = &sink};
     device->ops->combine(device, &task, 1);
 }
 
-static struct operand operand_of(const struct side *side, uint32_t array, uint64_t first)
+static struct operand operand_of(const struct check_side *side, uint32_t array, uint64_t first)
 {
     return operand_at((struct operand){&side->memory->arrays[array], dtype_of(array), true}, first);
 }
 
-static struct task make_task(struct side *side, const struct trial *trial, uint32_t number,
-                             struct operand operands[2 * TYPES])
+static struct task make_task(struct check_side *side, const struct check_case *test,
+                             uint32_t number, struct operand operands[2 * TYPES])
 {
     bool edge = number < EDGE_TASKS;
     bool last = number == TASKS - 1;
     uint64_t first = last ? EDGE_TASKS + LONG_TASK_ELEMENTS : number;
     for (uint32_t i = 0; i < TYPES; i++) {
-        operands[SOURCES + i] =
-            operand_of(side, SOURCES + (trial->first_source + i) % TYPES, first);
-        operands[SINKS + i] = operand_of(side, SINKS + (trial->first_sink + i) % TYPES, first);
+        operands[SOURCES + i] = operand_of(side, SOURCES + (test->first_source + i) % TYPES, first);
+        operands[SINKS + i] = operand_of(side, SINKS + (test->first_sink + i) % TYPES, first);
     }
+    uint64_t long_count = last ? ELEMENTS - first : LONG_TASK_ELEMENTS;
     struct task task = {
-        .count = edge ? 1 : (last ? ELEMENTS - first : LONG_TASK_ELEMENTS),
+        .count = edge ? 1 : long_count,
         .sources = &operands[SOURCES],
-        .source_count = edge ? 1 : trial->source_count,
+        .source_count = edge ? 1 : test->source_count,
         .sinks = &operands[SINKS],
         .sink_count = TYPES,
         .nonfinite = &side->flags[number],
-        .scale = trial->combine_scale,
-        .step = &trial->step,
+        .scale = test->combine_scale,
+        .step = &test->step,
         .weights = operand_of(side, WEIGHTS, first).data,
     };
     for (uint32_t i = 0; i < RULE_MAX_MOMENTS; i++)
@@ -165,56 +172,61 @@ static struct task make_task(struct side *side, const struct trial *trial, uint3
     return task;
 }
 
-static bool run_trial(struct side *side, struct image *start, const struct trial *trial,
-                      struct status *status)
+static bool run_case(struct check_side *side, struct check_data *start,
+                     const struct check_case *test, struct status *status)
 {
     struct device *device = side->device;
     struct task tasks[TASKS];
     struct operand operands[TASKS][2 * TYPES];
     for (uint32_t i = 0; i < TASKS; i++)
-        tasks[i] = make_task(side, trial, i, operands[i]);
+        tasks[i] = make_task(side, test, i, operands[i]);
     memset(side->flags, 0, sizeof side->flags);
     side->norm = (struct norm){0};
 
-    copy_image(device, side->memory, start, true);
-    if (trial->operation.kind == OPERATION_COMBINE)
+    copy_data(device, side->memory, start, true);
+    if (test->operation.kind == OPERATION_COMBINE)
         device->ops->combine(device, tasks, TASKS);
-    else if (trial->operation.kind == OPERATION_MEASURE)
-        device->ops->measure(device, tasks, TASKS, trial->operation.norm_kind, &side->norm);
+    else if (test->operation.kind == OPERATION_MEASURE)
+        device->ops->measure(device, tasks, TASKS, test->operation.norm_kind, &side->norm);
     else
         device->ops->update(device, tasks, TASKS, SCALE);
-    copy_image(device, &side->image, side->memory, false);
+    copy_data(device, &side->data, side->memory, false);
     return device_wait(device, device->ops->mark(device), status);
 }
 
-static uint32_t bits_at(const struct image *image, uint32_t array, uint32_t element)
+static uint32_t bits_at(const struct check_data *data, uint32_t array, uint32_t element)
 {
-    return dtype_of(array) == DTYPE_F32 ? image->arrays[array].wide[element]
-                                        : image->arrays[array].narrow[element];
+    return dtype_of(array) == DTYPE_F32 ? data->arrays[array].wide[element]
+                                        : data->arrays[array].narrow[element];
 }
 
-static void describe_elements(const struct image *seen, const struct image *right, char *text,
-                              size_t size)
+static const char *role_of(uint32_t array)
+{
+    if (array < SINKS)
+        return "a source";
+    if (array < WEIGHTS)
+        return "a sink";
+    return array == WEIGHTS ? "the weights" : "a moment";
+}
+
+static void describe_elements(const struct check_data *actual, const struct check_data *expected,
+                              char *text, size_t size)
 {
     for (uint32_t array = 0; array < ARRAYS; array++) {
-        const char *role = array < SINKS      ? "a source"
-                           : array < WEIGHTS  ? "a sink"
-                           : array == WEIGHTS ? "the weights"
-                                              : "a moment";
         for (uint32_t i = 0; i < ELEMENTS; i++) {
-            if (bits_at(seen, array, i) == bits_at(right, array, i))
+            if (bits_at(actual, array, i) == bits_at(expected, array, i))
                 continue;
-            text_format(text, size, "element %u of %s in %s is 0x%x, not 0x%x", i, role,
-                        dtype_name(dtype_of(array)), bits_at(seen, array, i),
-                        bits_at(right, array, i));
+            text_format(text, size, "element %u of %s in %s is 0x%x, not 0x%x", i, role_of(array),
+                        dtype_name(dtype_of(array)), bits_at(actual, array, i),
+                        bits_at(expected, array, i));
             return;
         }
     }
     text_format(text, size, "it wrote past an array's end");
 }
 
-static bool fail_trial(const struct checker *checker, const char *name, const char *difference,
-                       struct status *status)
+static bool fail_case(const struct checker *checker, const char *name, const char *difference,
+                      struct status *status)
 {
     return fail(status, CODE_INTERNAL,
                 "%s does not give the CPU's results for %s: %s; use another device, such as "
@@ -222,73 +234,81 @@ static bool fail_trial(const struct checker *checker, const char *name, const ch
                 checker->subject.device->description, name, difference);
 }
 
-static bool passes(struct checker *checker, const struct trial *trial, struct status *status)
+static bool compare_case(struct checker *checker, const struct check_case *test,
+                         struct status *status)
 {
-    struct side *subject = &checker->subject;
-    struct side *cpu = &checker->cpu;
-    if (!run_trial(subject, &checker->start, trial, status) ||
-        !run_trial(cpu, &checker->start, trial, status))
+    struct check_side *subject = &checker->subject;
+    struct check_side *cpu = &checker->cpu;
+    if (!run_case(subject, &checker->start, test, status))
+        return false;
+    if (!run_case(cpu, &checker->start, test, status))
         return false;
     char difference[128];
-    if (memcmp((const char *)&subject->image, (const char *)&cpu->image, sizeof cpu->image) != 0)
-        describe_elements(&subject->image, &cpu->image, difference, sizeof difference);
+    if (memcmp((const char *)&subject->data, (const char *)&cpu->data, sizeof cpu->data) != 0)
+        describe_elements(&subject->data, &cpu->data, difference, sizeof difference);
     else if (memcmp(subject->flags, cpu->flags, sizeof cpu->flags) != 0)
         text_format(difference, sizeof difference, "it takes other values to be finite");
     else if (memcmp(&subject->norm, &cpu->norm, sizeof cpu->norm) != 0)
         text_format(difference, sizeof difference, "the norm has other bits");
     else
         return true;
-    return fail_trial(checker, trial->name, difference, status);
+    return fail_case(checker, test->name, difference, status);
 }
 
-/* ---- The trials */
+/* ---- The cases */
 
 static bool check_combine(struct checker *checker, struct status *status)
 {
-    struct trial trial = {.operation.kind = OPERATION_COMBINE, .source_count = 1};
+    struct check_case test = {.operation.kind = OPERATION_COMBINE, .source_count = 1};
     for (uint32_t pair = 0; pair < TYPES * TYPES; pair++) {
-        trial.first_source = pair / TYPES;
-        trial.first_sink = pair % TYPES;
-        text_format(trial.name, sizeof trial.name, "a conversion from %s",
-                    dtype_name(dtypes[trial.first_source]));
-        if (!passes(checker, &trial, status))
+        test.first_source = pair / TYPES;
+        test.first_sink = pair % TYPES;
+        text_format(test.name, sizeof test.name, "a conversion from %s",
+                    dtype_name(dtypes[test.first_source]));
+        if (!compare_case(checker, &test, status))
             return false;
     }
-    for (trial.source_count = 0; trial.source_count <= TYPES; trial.source_count++) {
-        text_format(trial.name, sizeof trial.name, "a sum of %u sources", trial.source_count);
-        if (trial.source_count != 1 && !passes(checker, &trial, status))
+    for (test.source_count = 0; test.source_count <= TYPES; test.source_count++) {
+        text_format(test.name, sizeof test.name, "a sum of %u sources", test.source_count);
+        if (test.source_count != 1 && !compare_case(checker, &test, status))
             return false;
     }
-    trial.combine_scale = SCALE;
-    for (trial.source_count = 1; trial.source_count <= TYPES; trial.source_count++) {
-        trial.first_source = trial.source_count - 1;
-        text_format(trial.name, sizeof trial.name, "a scaled sum of %u source%s",
-                    trial.source_count, trial.source_count == 1 ? "" : "s");
-        if (!passes(checker, &trial, status))
+    test.combine_scale = SCALE;
+    for (test.source_count = 1; test.source_count <= TYPES; test.source_count++) {
+        test.first_source = test.source_count - 1;
+        text_format(test.name, sizeof test.name, "a scaled sum of %u source%s", test.source_count,
+                    test.source_count == 1 ? "" : "s");
+        if (!compare_case(checker, &test, status))
             return false;
     }
     return true;
 }
 
-/* The ranges are aligned or not, and end within a word, a block or a GPU's tile, or at its edge. */
+/* Compares checksums of ranges that are aligned or not, and that end within a word, a block or a
+ * GPU's tile, or at its edge. */
 static bool check_checksums(struct checker *checker, struct status *status)
 {
     static const struct {
         uint32_t offset;
         uint32_t bytes;
-    } parts[] = {
-        {0, sizeof(struct image)}, {0, 0}, {0, 1}, {16, 4099}, {8, 65536}, {4, 6144}, {3, 70001}};
+    } parts[] = {{0, sizeof(struct check_data)},
+                 {0, 0},
+                 {0, 1},
+                 {16, 4099},
+                 {8, 65536},
+                 {4, 6144},
+                 {3, 70001}};
     enum {
         PARTS = sizeof parts / sizeof parts[0]
     };
-    struct side *sides[] = {&checker->subject, &checker->cpu};
+    struct check_side *sides[] = {&checker->subject, &checker->cpu};
     uint64_t checksums[2][PARTS];
     for (size_t side = 0; side < 2; side++) {
         struct byte_range ranges[PARTS];
         for (size_t i = 0; i < PARTS; i++)
             ranges[i] =
                 (struct byte_range){(char *)sides[side]->memory + parts[i].offset, parts[i].bytes};
-        copy_image(sides[side]->device, sides[side]->memory, &checker->start, true);
+        copy_data(sides[side]->device, sides[side]->memory, &checker->start, true);
         if (!device_checksums(sides[side]->device, ranges, PARTS, checksums[side], status))
             return false;
     }
@@ -299,7 +319,7 @@ static bool check_checksums(struct checker *checker, struct status *status)
         text_format(difference, sizeof difference,
                     "that of %u bytes at offset %u is 0x%" PRIx64 ", not 0x%" PRIx64,
                     parts[i].bytes, parts[i].offset, checksums[0][i], checksums[1][i]);
-        return fail_trial(checker, "a checksum", difference, status);
+        return fail_case(checker, "a checksum", difference, status);
     }
     return true;
 }
@@ -309,35 +329,37 @@ static bool check_measure(struct checker *checker, struct status *status)
     static const char *const names[] = {
         [NORM_1] = "the 1-norm", [NORM_2] = "the 2-norm", [NORM_INFINITY] = "the infinity norm"};
     for (enum norm_kind kind = NORM_1; kind <= NORM_INFINITY; kind++) {
-        struct trial trial = {.operation = {OPERATION_MEASURE, .norm_kind = kind},
-                              .source_count = TYPES};
-        text_format(trial.name, sizeof trial.name, "%s", names[kind]);
-        if (!passes(checker, &trial, status))
+        struct check_case test = {.operation = {OPERATION_MEASURE, .norm_kind = kind},
+                                  .source_count = TYPES};
+        text_format(test.name, sizeof test.name, "%s", names[kind]);
+        if (!compare_case(checker, &test, status))
             return false;
     }
     return true;
 }
 
-/* Moves the options in the set `changed` off their defaults. False if the rule forbids that. */
-static bool prepare_rule(const struct rule *rule, uint32_t changed, struct trial *trial)
+/* Prepares a step with the options in the set `changed` moved off their defaults. Returns false if
+ * the rule forbids that combination. */
+static bool prepare_rule(const struct rule *rule, uint32_t changed, struct check_case *test)
 {
     double options[RULE_MAX_OPTIONS];
-    text_format(trial->name, sizeof trial->name, "%s", rule->name);
+    text_format(test->name, sizeof test->name, "%s", rule->name);
     for (uint32_t i = 0; i < rule->option_count; i++) {
         const struct rule_option *option = &rule->options[i];
         options[i] = option->initial;
         if (changed >> i & 1) {
             options[i] = option->range == RULE_FLAG ? 1 - option->initial : OTHER_VALUE;
-            text_append(trial->name, sizeof trial->name, " %s=%g", option->name, options[i]);
+            text_append(test->name, sizeof test->name, " %s=%g", option->name, options[i]);
         }
     }
     struct status forbidden;
     if (!rule_check(rule, options, &forbidden))
         return false;
-    /* Late enough that RAdam adapts by default, and does not with the other beta2. */
+    /* The step is late enough that RAdam adapts with its default beta2, and does not with
+     * OTHER_VALUE. */
     struct rule_history past = {
         .steps = 7, .moments = rule_moments(rule, options), .scalar = 0.25F};
-    rule_prepare(rule, options, past, &trial->step);
+    rule_prepare(rule, options, past, &test->step);
     return true;
 }
 
@@ -359,21 +381,22 @@ static bool is_new_variant(struct variants *variants, const struct rule_step *st
     return true;
 }
 
-/* Tries each variant that any set of options leads to, and once with every number moved. */
+/* Tries each variant that any set of options leads to, and also the step in which every numeric
+ * option is changed. */
 static bool check_rule(struct checker *checker, const struct rule *rule, struct status *status)
 {
     struct variants variants = {0};
-    struct trial trial = {.operation.kind = OPERATION_UPDATE};
+    struct check_case test = {.operation.kind = OPERATION_UPDATE};
     uint32_t numbers = 0;
     for (uint32_t i = 0; i < rule->option_count; i++)
         numbers |= (uint32_t)(rule->options[i].range != RULE_FLAG) << i;
     for (uint32_t changed = 0; changed < 1U << rule->option_count; changed++) {
-        if (!prepare_rule(rule, changed, &trial))
+        if (!prepare_rule(rule, changed, &test))
             continue;
-        if (!is_new_variant(&variants, &trial.step) && changed != numbers)
+        if (!is_new_variant(&variants, &test.step) && changed != numbers)
             continue;
-        trial.source_count = trial.source_count % TYPES + 1;
-        if (!passes(checker, &trial, status))
+        test.source_count = test.source_count % TYPES + 1;
+        if (!compare_case(checker, &test, status))
             return false;
     }
     return true;
@@ -391,17 +414,33 @@ static bool check_rules(struct checker *checker, struct status *status)
     return true;
 }
 
-static bool open_side(struct side *side, struct device *device, struct status *status)
+static bool open_side(struct check_side *side, struct device *device, struct status *status)
 {
     side->device = device;
     side->memory = device->ops->allocate(device, sizeof *side->memory, status);
     return side->memory != NULL;
 }
 
-static void close_side(struct side *side)
+static void close_side(struct check_side *side)
 {
     if (side->memory)
         side->device->ops->release(side->device, side->memory, sizeof *side->memory);
+}
+
+static bool check_all(struct checker *checker, struct device *device, struct device *cpu,
+                      struct status *status)
+{
+    if (!open_side(&checker->cpu, cpu, status))
+        return false;
+    if (!open_side(&checker->subject, device, status))
+        return false;
+    if (!check_combine(checker, status))
+        return false;
+    if (!check_measure(checker, status))
+        return false;
+    if (!check_rules(checker, status))
+        return false;
+    return check_checksums(checker, status);
 }
 
 bool device_check(struct device *device, struct status *status)
@@ -411,14 +450,14 @@ bool device_check(struct device *device, struct status *status)
         return fail_memory(status);
     fill(&checker->start);
     struct device *cpu = cpu_open(1, status);
-    bool same = cpu && open_side(&checker->cpu, cpu, status) &&
-                open_side(&checker->subject, device, status) && check_combine(checker, status) &&
-                check_measure(checker, status) && check_rules(checker, status) &&
-                check_checksums(checker, status);
+    if (!cpu) {
+        free(checker);
+        return false;
+    }
+    bool same = check_all(checker, device, cpu, status);
     close_side(&checker->subject);
     close_side(&checker->cpu);
-    if (cpu)
-        cpu->ops->close(cpu);
+    cpu->ops->close(cpu);
     free(checker);
     return same;
 }

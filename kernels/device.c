@@ -26,7 +26,8 @@ static bool parse_gpu(const char *name, uint32_t *ordinal)
     return true;
 }
 
-/* A driver that is there but does not work counts, so that its owner hears of it. */
+/* A driver that is installed but does not work counts as a GPU, so that the user gets its error
+ * instead of a silent switch to the CPU. */
 static bool machine_has_gpu(void)
 {
     struct status why_none;

@@ -1,11 +1,13 @@
 /* A device holds arrays and does arithmetic on them. Every device gives the same bits.
  *
- * Work is queued in order and may finish later. Take a mark after queueing; once the device has
- * reached it, sinks, flags, norms and checksums are final. Tasks, their operand lists, rule steps,
- * lists of ranges and sources in unpinned host memory are used up by the time a call returns. A
- * device that breaks stays broken, and says so when asked about a mark. Host sinks, flags, norms
- * and checksums must stay valid until their mark. Any call may wait for earlier work when the
- * device's queue is full. One thread at a time. */
+ * Work is queued in order and may finish later. To find out when, take a *mark* after queueing it:
+ * once the device has reached the mark, the work's sinks, flags, norms and checksums are final. Any
+ * of those that lie in host memory must stay valid until then. Tasks, their operand lists, rule
+ * steps, lists of ranges and sources in unpinned host memory have been read by the time a call
+ * returns, so the caller may reuse them at once.
+ *
+ * Any call may wait for earlier work when the device's queue is full. A device that breaks stays
+ * broken, and says so when it is asked about a mark. One thread at a time may use a device. */
 #pragma once
 
 #include <stdint.h>
@@ -18,7 +20,8 @@
 #include "kernels/norm.h"
 #include "kernels/rule.h"
 
-/* Elements that lie together. Those in host memory may have any alignment. */
+/* Contiguous elements, which a task reads as a *source* or writes as a *sink*. In host memory they
+ * may have any alignment. */
 struct operand {
     void *data;
     enum dtype dtype;
@@ -58,27 +61,29 @@ enum device_progress {
 
 struct device {
     const struct device_ops *ops;
-    char description[128];   /* such as "cpu (avx2, 8 threads)" */
-    char gpu[48];            /* its UUID, the same in every process; empty for the CPU */
-    bool host_memory;        /* the host can address what it allocates */
-    uint64_t slice_elements; /* work for a few milliseconds: queue this much, then see to peers */
+    char description[128]; /* such as "cpu (avx2, 8 threads)" */
+    char gpu[48];          /* its UUID, the same in every process; empty for the CPU */
+    bool host_memory;      /* the host can address what it allocates */
+    /* A few milliseconds' worth of work. A core queues this much, and then attends to its peers. */
+    uint64_t slice_elements;
 };
 
 struct device_ops {
     void (*close)(struct device *device);
 
-    /* Zeroed, and aligned to 64 bytes at least. Fails, naming the bytes needed and those free,
-     * rather than hand out memory that is not there; the caller adds the remedy. `bytes` is not 0.
-     */
+    /* Returns zeroed memory, aligned to 64 bytes at least. `bytes` is not 0. Rather than hand out
+     * memory that is not there, it fails and names the bytes needed and the bytes free; the caller
+     * adds the remedy to that message. */
     void *(*allocate)(struct device *device, uint64_t bytes, struct status *status);
-    /* These two are `allocate` in steps, for a device on which that is slow; otherwise they are
-     * NULL. What `map` gives may be used at once, but the memory behind it is certain only once
-     * `back` has moved `*backed_bytes` from 0 to `bytes`. Each call takes a few milliseconds, and
-     * changes no contents. */
+    /* These two split `allocate` into steps, for a device on which it is slow; otherwise they are
+     * NULL. The memory from `map` may be used at once, but physical pages are certain to be behind
+     * it only once calls of `back` have moved `*backed_bytes` from 0 to `bytes`. Each call takes a
+     * few milliseconds, and changes no contents. */
     void *(*map)(struct device *device, uint64_t bytes, struct status *status);
     bool (*back)(struct device *device, void *memory, uint64_t bytes, uint64_t *backed_bytes,
                  struct status *status);
-    /* The CPU's may run on any thread, and after close(). */
+    /* Frees memory from `allocate` or `map`. On the CPU this may run on any thread, and even after
+     * close(). */
     void (*release)(struct device *device, void *memory, uint64_t bytes);
 
     /* Writes each task's sum to its sinks, rounded to their types. A sink may be the first source,
@@ -100,8 +105,10 @@ struct device_ops {
     void (*checksum)(struct device *device, const struct byte_range *ranges, size_t count,
                      uint64_t *checksums);
 
+    /* Returns a mark for all the work that has been queued so far. */
     uint64_t (*mark)(struct device *device);
-    /* With `wait`, never answers DEVICE_WORKING. Mark 0 is always reached. */
+    /* Says whether the device has reached a mark. With `wait`, it never answers DEVICE_WORKING.
+     * Mark 0 is always reached. */
     enum device_progress (*progress)(struct device *device, uint64_t mark, bool wait,
                                      struct status *status);
 
@@ -113,25 +120,27 @@ struct device_ops {
     void (*borrow)(struct device *device, void *stream);
     void (*give_back)(struct device *device);
 
-    /* Whether kernels can use the `bytes` at a caller's pointer. A bad one would break the device,
-     * and the caller's own work with it. */
+    /* Returns whether kernels can use the `bytes` at a caller's pointer. A bad pointer would break
+     * the device, and the caller's own work with it. */
     bool (*reaches)(struct device *device, const void *memory, uint64_t bytes);
 
-    /* As shm_create() and shm_adopt(), in the device's memory. One from another GPU is
-     * adopted if this one can reach it. Free them, once idle, before closing the device. */
+    /* As shm_create() and shm_adopt(), in the device's memory. Memory on another GPU can be adopted
+     * if this GPU can reach it. The caller releases the memory once the device has finished with
+     * it, and before closing the device. */
     struct shm *(*create_shm)(struct device *device, uint64_t bytes, struct status *status);
     struct shm *(*adopt_shm)(struct device *device, int descriptor, uint64_t bytes,
                              struct status *status);
 
-    /* Says that some page-aligned host memory stays mapped until unpin(), and that sources in it
-     * stay as they are until their mark, so the device may use it in place. It locks pages a block
-     * at a time, as work first touches them, and copies as before where it cannot. */
+    /* Promises that some page-aligned host memory stays mapped until unpin(), and that sources in
+     * it stay as they are until their mark, so the device may use it in place. The device locks the
+     * pages a block at a time, as work first touches them, and falls back on copying where it
+     * cannot. */
     void (*pin)(struct device *device, void *memory, uint64_t bytes);
     void (*unpin)(struct device *device, void *memory);
 };
 
-/* Whether combine multiplies the task's sum. This tests the scale's bits, because a comparison
- * would take a denormal scale for 0 on just those threads that flush denormals. */
+/* Returns whether combine multiplies the task's sum. This tests the scale's bits, because a
+ * comparison would take a denormal scale for 0 on just those threads that flush denormals. */
 static inline bool task_is_scaled(const struct task *task)
 {
     uint32_t bits;
@@ -144,7 +153,7 @@ static inline bool task_is_scaled(const struct task *task)
     return scaled;
 }
 
-/* As the operations, on any device. */
+/* These call `borrow` and `give_back`, and do nothing on a device that lacks them. */
 static inline void device_borrow(struct device *device, void *stream)
 {
     if (device->ops->borrow)
@@ -157,16 +166,18 @@ static inline void device_give_back(struct device *device)
         device->ops->give_back(device);
 }
 
-/* `name` is "cpu", "cuda:K" or "auto", which means cuda:0 if the machine has a GPU. With 0 threads,
- * the CPU uses as many as this process may run. */
+/* Opens a device. `name` is "cpu", "cuda:K" or "auto", which means cuda:0 if the machine has a GPU
+ * and otherwise the CPU. With 0 threads, the CPU uses as many as this process may run. */
 struct device *device_open(const char *name, uint32_t threads, struct status *status);
 
-/* How many GPUs "cuda:K" can name. 0 also if there is no driver, or this build has no CUDA. */
+/* Returns how many GPUs "cuda:K" can name. That is 0 if there is no driver, or this build has no
+ * CUDA. */
 uint32_t device_gpu_count(void);
 
-/* Runs every rule, sum, norm, conversion and checksum on the device and on the CPU, and fails,
- * naming the first, if any bit differs. */
+/* Runs every rule, sum, norm, conversion and checksum on the device and on the CPU. Fails, naming
+ * the first difference, if any bit differs. */
 bool device_check(struct device *device, struct status *status);
 
-/* How many threads this process may run at once: its CPU affinity, capped by its cgroup's quota. */
+/* Returns how many threads this process may run at once: its CPU affinity, capped by its cgroup's
+ * quota. */
 uint32_t device_host_threads(void);

@@ -20,9 +20,14 @@ static_assert(MAX_MODEL_ELEMENTS / CHUNK_ELEMENTS + MAX_TENSORS <= UINT32_MAX,
 
 bool norm_kind_of(double norm_type, enum norm_kind *kind)
 {
-    if (norm_type != 1 && norm_type != 2 && norm_type != (double)INFINITY)
+    if (norm_type == 1)
+        *kind = NORM_1;
+    else if (norm_type == 2)
+        *kind = NORM_2;
+    else if (norm_type == (double)INFINITY)
+        *kind = NORM_INFINITY;
+    else
         return false;
-    *kind = norm_type == 1 ? NORM_1 : norm_type == 2 ? NORM_2 : NORM_INFINITY;
     return true;
 }
 

@@ -77,7 +77,8 @@ KERNEL_INLINE struct norm_entry norm_entry_of(double result, enum norm_kind kind
     return entry;
 }
 
-/* For one thread's own norm. Threads that share one do the same with atomics. */
+/* Adds a chunk's entry to a norm that only one thread uses. Threads that share a norm do the same
+ * with atomics. */
 KERNEL_INLINE void norm_enter(struct norm *norm, struct norm_entry entry)
 {
     if (entry.largest > norm->words[NORM_LARGEST_WORD])

@@ -47,7 +47,7 @@ bool rule_find_option(const struct rule *rule, const char *name, uint32_t *index
                 names);
 }
 
-/* NULL if the value is in range, which NaN never is. */
+/* Returns NULL if the value is in range, which NaN never is. Otherwise describes the range. */
 static const char *unmet_range(enum rule_range range, double value)
 {
     switch (range) {

@@ -9,7 +9,7 @@ enum {
     RULE_MAX_OPTIONS = 12,
     RULE_MAX_MOMENTS = 3,
     RULE_MAX_CONSTANTS = 12,
-    RULE_ALWAYS = 0, /* as a switch; no moment hangs on the first option */
+    RULE_ALWAYS = 0, /* in `switches`; option 0 is "lr", which turns no moment on */
 };
 
 enum rule_range {
@@ -37,7 +37,7 @@ enum rule_flag {
     RULE_MAXIMIZES = 1,
     RULE_DECAYS_GRADIENT = 2,
     RULE_DECAYS_WEIGHT = 4,
-    RULE_OWN_FLAG = 8, /* from here on they mean what the rule says, as the constants do */
+    RULE_OWN_FLAG = 8, /* the bits from here on mean what each rule defines */
 };
 
 /* What a kernel needs to make one step of one tensor, worked out once on the host. */
@@ -45,7 +45,9 @@ struct rule_step {
     uint32_t kernel;  /* the rule's row in rules/all.h */
     uint32_t moments; /* the set that the kernel touches */
     uint32_t flags;
-    float decay; /* times the weight, it is added to the gradient or is the decayed weight */
+    /* This times the weight is added to the gradient, with RULE_DECAYS_GRADIENT, or replaces the
+     * weight, with RULE_DECAYS_WEIGHT. */
+    float decay;
     float constants[RULE_MAX_CONSTANTS];
 };
 
@@ -66,20 +68,23 @@ struct rule {
     float (*next_scalar)(const double *options, struct rule_history past);
 };
 
-/* Each error lists the names that there are. */
+/* These find a rule, and one of a rule's options, by name. On failure the error lists the valid
+ * names. */
 const struct rule *rule_find(const char *name, struct status *status);
 bool rule_find_option(const struct rule *rule, const char *name, uint32_t *index,
                       struct status *status);
 
-/* Checks one value's range; rule_check() checks them all, and that they suit each other. */
+/* rule_check_option() checks one value's range. rule_check() checks every value, and that the
+ * values suit each other. */
 bool rule_check_option(const struct rule *rule, uint32_t index, double value,
                        struct status *status);
 bool rule_check(const struct rule *rule, const double *options, struct status *status);
 
-/* The set of moments that these options use. */
+/* Returns the set of moments that these options use. */
 uint32_t rule_moments(const struct rule *rule, const double *options);
 
-/* Works out the step that follows `past`, and the history that it leaves. */
+/* rule_prepare() works out the step that follows `past`, and rule_advance() the history that the
+ * step leaves. */
 void rule_prepare(const struct rule *rule, const double *options, struct rule_history past,
                   struct rule_step *prepared);
 struct rule_history rule_advance(const struct rule *rule, const double *options,

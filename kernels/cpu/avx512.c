@@ -13,5 +13,5 @@ static void fence(void)
     _mm_sfence();
 }
 
-const struct isa isa_avx512 = {"avx512",    combine_span,    measure_span,
-                               update_span, checksum_blocks, fence};
+const struct isa isa_avx512 = {"avx512",     combine_range,   measure_range,
+                               update_range, checksum_blocks, fence};

@@ -1,8 +1,8 @@
 /* Reads a task's sources and writes its sinks, a block at a time.
  *
- * A pass takes each block through all its stages before it starts the next. What the stages hand
- * on stays in the first cache, so memory sees one fused loop, while each stage is a loop simple
- * enough to vectorise, whatever the operands' number and types. */
+ * A pass takes each block through all its stages before it starts the next. What one stage passes
+ * to the next stays in the L1 cache, so memory sees one fused loop, while each stage is a loop
+ * simple enough to vectorise, whatever the operands' number and types. */
 #pragma once
 
 #include <stdalign.h>
@@ -11,10 +11,11 @@
 #include "kernels/cpu/isa.h"
 
 enum {
-    /* Short, so that all of a pass's arrays have reads in flight at once. */
+    /* A block is short, so that all of a pass's arrays have reads in flight at once. */
     BLOCK_ELEMENTS = 128,
-    /* For sources, which lie on 4 KiB pages, at each of which the hardware's prefetcher starts
-     * afresh. Weights and moments are on huge pages, and prefetching them only costs time. */
+    /* How far ahead sources are prefetched. They lie on 4 KiB pages, at each of which the
+     * hardware's prefetcher starts afresh. Weights and moments are on huge pages, and prefetching
+     * them only costs time. */
     PREFETCH_BYTES = 2048,
 };
 
@@ -26,15 +27,15 @@ enum {
 #endif
 
 /* Elements at any address, in memory of any declared type. */
-typedef float loose_f32 __attribute__((aligned(1), may_alias));
-typedef uint64_t loose_u64 __attribute__((aligned(1), may_alias));
-typedef uint32_t loose_u32 __attribute__((aligned(1), may_alias));
-typedef uint16_t loose_u16 __attribute__((aligned(1), may_alias));
+typedef float unaligned_f32 __attribute__((aligned(1), may_alias));
+typedef uint64_t unaligned_u64 __attribute__((aligned(1), may_alias));
+typedef uint32_t unaligned_u32 __attribute__((aligned(1), may_alias));
+typedef uint16_t unaligned_u16 __attribute__((aligned(1), may_alias));
 
 struct block {
     const struct task *task;
     uint64_t first;
-    size_t count; /* a constant for all but a span's ends, once inlined */
+    size_t count; /* once inlined, a constant except at the ends of a task range */
     bool streaming;
 };
 
@@ -46,7 +47,8 @@ KERNEL_INLINE char *block_start(struct block block, const struct operand *operan
     return (char *)operand->data + block.first * dtype_bytes(operand->dtype);
 }
 
-/* May reach past the source: that cannot fault, and the next task's often starts there. */
+/* Prefetches a later part of a source. This may reach past its end, which cannot fault, and the
+ * next task's source often starts there. */
 KERNEL_INLINE void prefetch_source(struct block block, const struct operand *source)
 {
     uintptr_t ahead = (uintptr_t)block_start(block, source) + PREFETCH_BYTES;
@@ -55,19 +57,21 @@ KERNEL_INLINE void prefetch_source(struct block block, const struct operand *sou
         __builtin_prefetch((const void *)(ahead + line));
 }
 
-/* Given a block's length, GCC turns memcpy() into a string instruction that is slow to start. */
+/* As memcpy(), but hides the length from the compiler. If GCC knows a block's length, it uses a
+ * string instruction that is slow to start. */
 KERNEL_INLINE void copy_bytes(void *to, const void *from, size_t bytes)
 {
     __asm__("" : "+r"(bytes));
     memcpy(to, from, bytes);
 }
 
-/* The source's values: where they lie if they are float32, and otherwise in `buffer`. */
-KERNEL_INLINE const loose_f32 *widen(struct block block, const struct operand *source,
-                                     float *restrict buffer)
+/* Returns the source's values as float32: where they lie if they have that type, and otherwise in
+ * `buffer`. */
+KERNEL_INLINE const unaligned_f32 *widen(struct block block, const struct operand *source,
+                                         float *restrict buffer)
 {
     const void *start = block_start(block, source);
-    const loose_u16 *bits = start;
+    const unaligned_u16 *bits = start;
     prefetch_source(block, source);
     if (source->dtype == DTYPE_F32)
         return start;
@@ -81,16 +85,16 @@ KERNEL_INLINE const loose_f32 *widen(struct block block, const struct operand *s
     return buffer;
 }
 
-/* The task's sum: in `buffer`, unless it is a lone float32 source. */
-KERNEL_INLINE const loose_f32 *sum_sources(struct block block, float *buffer)
+/* Returns the task's sum, which is in `buffer` unless it is a lone float32 source. */
+KERNEL_INLINE const unaligned_f32 *sum_sources(struct block block, float *buffer)
 {
     const struct task *task = block.task;
     if (task->source_count == 0)
         return memset(buffer, 0, block.count * sizeof *buffer);
-    const loose_f32 *sum = widen(block, &task->sources[0], buffer);
+    const unaligned_f32 *sum = widen(block, &task->sources[0], buffer);
     for (uint32_t source = 1; source < task->source_count; source++) {
         alignas(CACHE_LINE_BYTES) float widened[BLOCK_ELEMENTS];
-        const loose_f32 *addend = widen(block, &task->sources[source], widened);
+        const unaligned_f32 *addend = widen(block, &task->sources[source], widened);
         INDEPENDENT_ITERATIONS
         for (size_t i = 0; i < block.count; i++)
             buffer[i] = sum[i] + addend[i];
@@ -107,27 +111,27 @@ KERNEL_INLINE bool reaches_magnitude(struct block block, const struct operand *s
     if (source->dtype == DTYPE_F32) {
         uint32_t differences = 0;
         for (size_t i = 0; i < block.count; i++)
-            differences |= least - 1 - (((const loose_u32 *)start)[i] & F32_MAGNITUDE);
+            differences |= least - 1 - (((const unaligned_u32 *)start)[i] & F32_MAGNITUDE);
         return differences >> 31;
     }
     uint16_t differences = 0;
     for (size_t i = 0; i < block.count; i++)
-        differences |= (uint16_t)(least - 1 - (((const loose_u16 *)start)[i] & 0x7fffU));
+        differences |= (uint16_t)(least - 1 - (((const unaligned_u16 *)start)[i] & 0x7fffU));
     return differences >> 15;
 }
 
-KERNEL_INLINE void narrow(struct block block, const loose_f32 *values, enum dtype dtype,
+KERNEL_INLINE void narrow(struct block block, const unaligned_f32 *values, enum dtype dtype,
                           void *restrict buffer)
 {
     if (dtype == DTYPE_F32) {
         for (size_t i = 0; i < block.count; i++)
-            ((loose_f32 *)buffer)[i] = canonical(values[i]);
+            ((unaligned_f32 *)buffer)[i] = canonical(values[i]);
     } else if (dtype == DTYPE_BF16) {
         for (size_t i = 0; i < block.count; i++)
-            ((loose_u16 *)buffer)[i] = bf16_narrow(values[i]);
+            ((unaligned_u16 *)buffer)[i] = bf16_narrow(values[i]);
     } else {
         for (size_t i = 0; i < block.count; i++)
-            ((loose_u16 *)buffer)[i] = f16_narrow(values[i]);
+            ((unaligned_u16 *)buffer)[i] = f16_narrow(values[i]);
     }
 }
 
@@ -150,7 +154,7 @@ KERNEL_INLINE void write_sink(struct block block, const struct operand *sink, co
 }
 
 /* Sinks of the type of `verbatim` get its bits. The others get `values`, rounded. */
-KERNEL_INLINE void write_sinks(struct block block, const loose_f32 *values,
+KERNEL_INLINE void write_sinks(struct block block, const unaligned_f32 *values,
                                const struct operand *verbatim)
 {
     alignas(CACHE_LINE_BYTES) char rounded[BLOCK_ELEMENTS * sizeof(float)];

@@ -1,8 +1,8 @@
-/* Shares each call's tasks among threads.
+/* The CPU device, which divides each call's tasks among threads.
  *
  * The tasks' chunks are numbered as if laid end to end, and threads take runs of them from a
- * counter. So a long task is split and short ones are grouped, with no list to build. The
- * blocks of a checksum's ranges are shared in the same way. */
+ * counter. So a long task is split and short ones are grouped, with no list to build. The blocks of
+ * a checksum's ranges are divided in the same way. */
 #include "kernels/cpu/cpu.h"
 
 #include <pthread.h>
@@ -22,11 +22,11 @@
 enum {
     MAX_THREADS = 4096,
     SLICE_ELEMENTS_PER_THREAD = 2 << 20,
-    /* Less traffic than this is over before a sleeping thread has woken. */
+    /* Moving fewer bytes than this takes less time than waking a thread. */
     LEAST_BYTES_PER_THREAD = 2 << 20,
-    /* Less than this may still be in a cache when its reader comes. */
+    /* A smaller output may still be in a cache when it is read, so it is not streamed past them. */
     LEAST_STREAMED_BYTES = 2 << 20,
-    /* Enough that the threads finish together, however late one starts. */
+    /* This many runs let the threads finish together, however late one starts. */
     RUNS_PER_THREAD = 16,
 };
 
@@ -39,16 +39,17 @@ struct cpu {
     pthread_mutex_t norm_lock;
 };
 
-enum pass {
+enum cpu_pass {
     PASS_COMBINE,
     PASS_MEASURE,
     PASS_UPDATE,
 };
 
-/* On the caller's stack. Threads change only the counter and, under its lock, the norm. */
-struct call {
+/* One call of combine, measure or update. It lies on the caller's stack. Threads change only
+ * `next_chunk` and, under `norm_lock`, the norm. */
+struct cpu_call {
     struct cpu *cpu;
-    enum pass pass;
+    enum cpu_pass pass;
     const struct task *tasks;
     size_t task_count;
     float scale;
@@ -61,9 +62,10 @@ struct call {
     _Atomic uint64_t next_chunk;
 };
 
-/* One thread's way through a call. It only moves forward, as the counter does. */
-struct span_iter {
-    const struct call *call;
+/* One thread's position in a call, and its part of the norm. The position only moves forward, as
+ * `next_chunk` does. */
+struct cpu_worker {
+    const struct cpu_call *call;
     const struct task *task;
     uint64_t task_first_chunk;
     struct norm norm;
@@ -79,53 +81,54 @@ static uint64_t chunks_in(const struct task *task)
     return (task->count + CHUNK_ELEMENTS - 1) / CHUNK_ELEMENTS;
 }
 
-static void run_span(struct span_iter *iter, const struct span *span)
+static void run_range(struct cpu_worker *worker, const struct task_range *range)
 {
-    const struct call *call = iter->call;
+    const struct cpu_call *call = worker->call;
     switch (call->pass) {
     case PASS_COMBINE:
-        call->cpu->isa->combine(span);
+        call->cpu->isa->combine(range);
         break;
     case PASS_MEASURE:
-        call->cpu->isa->measure(span, call->norm_kind, &iter->norm);
+        call->cpu->isa->measure(range, call->norm_kind, &worker->norm);
         break;
     case PASS_UPDATE:
-        call->cpu->isa->update(span, call->scale);
+        call->cpu->isa->update(range, call->scale);
         break;
     }
 }
 
-static void run_chunks(struct span_iter *iter, uint64_t chunk, uint64_t end_chunk)
+static void run_chunks(struct cpu_worker *worker, uint64_t chunk, uint64_t end_chunk)
 {
     while (chunk < end_chunk) {
-        while (chunk >= iter->task_first_chunk + chunks_in(iter->task))
-            iter->task_first_chunk += chunks_in(iter->task++);
-        struct span span = {
-            .task = iter->task,
-            .begin = (chunk - iter->task_first_chunk) * CHUNK_ELEMENTS,
-            .end = least((end_chunk - iter->task_first_chunk) * CHUNK_ELEMENTS, iter->task->count),
-            .streaming = iter->call->streaming,
+        while (chunk >= worker->task_first_chunk + chunks_in(worker->task))
+            worker->task_first_chunk += chunks_in(worker->task++);
+        struct task_range range = {
+            .task = worker->task,
+            .begin = (chunk - worker->task_first_chunk) * CHUNK_ELEMENTS,
+            .end =
+                least((end_chunk - worker->task_first_chunk) * CHUNK_ELEMENTS, worker->task->count),
+            .streaming = worker->call->streaming,
         };
-        run_span(iter, &span);
-        chunk = iter->task_first_chunk + chunks_in(iter->task);
+        run_range(worker, &range);
+        chunk = worker->task_first_chunk + chunks_in(worker->task);
     }
 }
 
-/* Runs on the caller's thread and on each helper. */
+/* Takes runs of chunks until none is left. The caller's thread and each helper run this. */
 static void take_runs(void *context)
 {
-    struct call *call = context;
-    struct span_iter iter = {.call = call, .task = call->tasks};
+    struct cpu_call *call = context;
+    struct cpu_worker worker = {.call = call, .task = call->tasks};
     struct float_mode previous = float_mode_enter();
     uint64_t chunk;
     while ((chunk = atomic_fetch_add(&call->next_chunk, call->run_chunks)) < call->chunk_count)
-        run_chunks(&iter, chunk, least(chunk + call->run_chunks, call->chunk_count));
+        run_chunks(&worker, chunk, least(chunk + call->run_chunks, call->chunk_count));
     float_mode_restore(previous);
     if (call->streaming)
         call->cpu->isa->fence();
     if (call->pass == PASS_MEASURE) {
         pthread_mutex_lock(&call->cpu->norm_lock);
-        norm_merge(call->norm, &iter.norm, call->norm_kind);
+        norm_merge(call->norm, &worker.norm, call->norm_kind);
         pthread_mutex_unlock(&call->cpu->norm_lock);
     }
 }
@@ -138,20 +141,20 @@ static uint64_t bytes_per_element(const struct operand *operands, uint32_t count
     return bytes;
 }
 
-/* How many threads should share a call that reads and writes this many bytes. */
+/* Returns how many threads should share a call that reads and writes this many bytes. */
 static uint64_t threads_for(const struct cpu *cpu, uint64_t bytes)
 {
     uint64_t threads = least(cpu->threads, bytes / LEAST_BYTES_PER_THREAD);
     return threads > 1 ? threads : 1;
 }
 
-/* How many of a call's chunks or blocks a thread takes at a time. */
+/* Returns how many of a call's chunks or blocks a thread takes at a time. */
 static uint64_t run_length(uint64_t count, uint64_t threads)
 {
     return count / (threads > 1 ? threads * RUNS_PER_THREAD : 1) + 1;
 }
 
-static void run_call(struct device *device, struct call *call)
+static void run_call(struct device *device, struct cpu_call *call)
 {
     uint64_t read_bytes = 0;
     uint64_t written_bytes = 0;
@@ -174,26 +177,27 @@ static void run_call(struct device *device, struct call *call)
 
 static void cpu_combine(struct device *device, const struct task *tasks, size_t count)
 {
-    struct call call = {.pass = PASS_COMBINE, .tasks = tasks, .task_count = count};
+    struct cpu_call call = {.pass = PASS_COMBINE, .tasks = tasks, .task_count = count};
     run_call(device, &call);
 }
 
 static void cpu_measure(struct device *device, const struct task *tasks, size_t count,
                         enum norm_kind kind, struct norm *norm)
 {
-    struct call call = {
+    struct cpu_call call = {
         .pass = PASS_MEASURE, .tasks = tasks, .task_count = count, .norm_kind = kind, .norm = norm};
     run_call(device, &call);
 }
 
 static void cpu_update(struct device *device, const struct task *tasks, size_t count, float scale)
 {
-    struct call call = {.pass = PASS_UPDATE, .tasks = tasks, .task_count = count, .scale = scale};
+    struct cpu_call call = {
+        .pass = PASS_UPDATE, .tasks = tasks, .task_count = count, .scale = scale};
     run_call(device, &call);
 }
 
-/* This lies on the caller's stack. Threads change only the counter and the checksums, atomically.
- */
+/* One call of checksum. It lies on the caller's stack. Threads change only `next_block` and the
+ * checksums, atomically. */
 struct checksum_call {
     alignas(CACHE_LINE_BYTES) uint64_t keys[CHECKSUM_BLOCK_WORDS];
     const struct isa *isa;
@@ -209,7 +213,7 @@ static uint64_t blocks_in(struct byte_range range)
     return (range.bytes + CHECKSUM_BLOCK_BYTES - 1) / CHECKSUM_BLOCK_BYTES;
 }
 
-/* Runs on the caller's thread and on each helper. */
+/* As take_runs(), for the blocks of a checksum. */
 static void take_checksum_runs(void *context)
 {
     struct checksum_call *call = context;
@@ -333,8 +337,13 @@ static bool cpu_start(struct cpu *cpu, uint32_t threads, struct status *status)
 struct device *cpu_open(uint32_t threads, struct status *status)
 {
     struct cpu *cpu = malloc(sizeof *cpu);
-    if (cpu ? cpu_start(cpu, threads, status) : fail_memory(status))
-        return &cpu->device;
-    free(cpu);
-    return NULL;
+    if (!cpu) {
+        status_set_memory(status);
+        return NULL;
+    }
+    if (!cpu_start(cpu, threads, status)) {
+        free(cpu);
+        return NULL;
+    }
+    return &cpu->device;
 }

@@ -1,5 +1,6 @@
 /* Puts a thread in the floating-point mode that arithmetic.h asks for, and back: round to nearest,
- * flush denormals, no traps. The thread may be PyTorch's, so even its exception flags return. */
+ * flush denormals, no traps. The thread may be PyTorch's, so even its exception flags are
+ * restored. */
 #pragma once
 
 #include <stdint.h>

@@ -41,7 +41,8 @@ static FILE *open_in(const char *folder, const char *name)
     return fopen(path, "re");
 }
 
-/* The number that is word `index` after `key`, on the first line that starts with `key`. */
+/* Returns the number that is word `index` after `key`, on the first line that starts with `key`.
+ * Returns `otherwise` if there is no such number. */
 static uint64_t read_number(const char *folder, const char *name, const char *key, int index,
                             uint64_t otherwise)
 {
@@ -59,7 +60,7 @@ static uint64_t read_number(const char *folder, const char *name, const char *ke
         word = strchr(word + 1, ' ');
     if (word)
         word += strspn(word, " ");
-    /* No limit is spelt "max" or "-1". */
+    /* The kernel writes "max" or "-1" where there is no limit. */
     return word && isdigit((unsigned char)*word) ? strtoull(word, NULL, 10) : otherwise;
 }
 
@@ -72,7 +73,8 @@ static bool list_has(char *list, const char *item)
     return false;
 }
 
-/* Lines are "ID:CONTROLLERS:PATH". A controller that no version 1 line claims is version 2's. */
+/* Finds this process's cgroup for a controller. The lines of /proc/self/cgroup are
+ * "ID:CONTROLLERS:PATH". A controller that no version 1 line claims is version 2's. */
 static bool find_membership(const char *root, const char *controller, enum cgroup_version *version,
                             char path[PATH_MAX])
 {
@@ -97,8 +99,9 @@ static bool find_membership(const char *root, const char *controller, enum cgrou
     return *path != '\0';
 }
 
-/* Lines are "ID PARENT DEVICE TOP POINT OPTIONS... - TYPE SOURCE OPTIONS", where TOP is the cgroup
- * that shows at the mount point. The results point into the line. */
+/* Parses a line of mountinfo, if it is the controller's mount. The lines are "ID PARENT DEVICE TOP
+ * POINT OPTIONS... - TYPE SOURCE OPTIONS", where TOP is the cgroup that shows at the mount point.
+ * The results point into the line. */
 static bool parse_mount(char *line, enum cgroup_version version, const char *controller,
                         const char **top, const char **point)
 {
@@ -114,7 +117,7 @@ static bool parse_mount(char *line, enum cgroup_version version, const char *con
     return *point != NULL;
 }
 
-/* What follows `top` in `path`, or NULL if the path is not under it. */
+/* Returns what follows `top` in `path`, or NULL if the path is not under it. */
 static const char *path_below(const char *path, const char *top)
 {
     size_t length = strcmp(top, "/") == 0 ? 0 : strlen(top);
@@ -149,7 +152,7 @@ static bool find_cgroup(const char *root, const char *controller, struct cgroup 
     return true;
 }
 
-/* The least that `allowance` gives for this process's cgroup and those above it. */
+/* Returns the least that `allowance` gives for this process's cgroup and the cgroups above it. */
 static uint64_t tightest(const char *root, const char *controller,
                          uint64_t (*allowance)(const struct cgroup *cgroup))
 {

@@ -8,11 +8,13 @@
 
 #define HOST_ROOT ""
 
-/* How many processors the calling thread's affinity allows. */
+/* Returns how many processors the calling thread's affinity allows. */
 uint32_t host_processors(void);
 
-/* `processors`, or fewer if this process's cgroup or one above it has a quota, which rounds up. */
+/* Returns `processors`, or fewer if this process's cgroup or one above it has a CPU quota. A quota
+ * is rounded up to whole processors. */
 uint32_t host_threads_within_quota(const char *root, uint32_t processors);
 
-/* What can be touched without swapping or meeting a cgroup's limit. Cached files count as free. */
+/* Returns how much memory can be touched without swapping or meeting a cgroup's limit. Cached files
+ * count as free. */
 uint64_t host_free_bytes(const char *root);

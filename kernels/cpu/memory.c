@@ -1,6 +1,6 @@
-/* Linux promises memory that it does not have, and kills a process when it is touched. So arrays
- * are checked against what is free and then touched, which also shows them to the next check, in
- * this process or another, and keeps page faults out of the first step. */
+/* Linux overcommits memory, and kills a process that touches more than there is. So each array is
+ * checked against what is free, and then touched. Touching also makes the array count in the next
+ * check, in this process or another, and keeps page faults out of the first step. */
 #include "kernels/cpu/memory.h"
 
 #include <errno.h>
@@ -17,11 +17,13 @@
 enum {
     LEAST_PAGE_BYTES = 4096,
     HUGE_PAGE_BYTES = 2 << 20,
-    /* Shards on one host allocate at the same moment, so each looks again after this much. */
+    /* Shards on one host allocate at the same moment, so each checks what is free again after
+     * touching this much. */
     CHECK_EVERY_BYTES = 256 << 20,
     POPULATE_SLICE_BYTES = 4 << 20, /* for each thread */
-    /* A pass walks several arrays at equal offsets. If they all began at a huge page's edge they
-     * would fight over the same cache sets, and loads would be mistaken for recent stores. */
+    /* Large arrays start at staggered offsets. A pass reads several arrays at equal indices, so if
+     * they all began at a huge page's edge they would compete for the same cache sets, and the
+     * processor would mistake loads for ones that depend on recent stores. */
     STAGGER_BYTES = LEAST_PAGE_BYTES + 9 * CACHE_LINE_BYTES,
     STAGGER_POSITIONS = 7,
 };
@@ -31,7 +33,7 @@ static uint64_t round_up(uint64_t bytes, uint64_t unit)
     return (bytes + unit - 1) / unit * unit;
 }
 
-/* `touched` of the `bytes` are ours already. */
+/* Checks that there is room for an array of `bytes`, of which `touched` are resident already. */
 static bool check_room(const struct cpu_memory *memory, uint64_t bytes, uint64_t touched,
                        struct status *status)
 {
@@ -51,7 +53,7 @@ static void *allocate_small(struct cpu_memory *memory, uint64_t bytes, struct st
     }
     void *array = aligned_alloc(CACHE_LINE_BYTES, round_up(bytes, CACHE_LINE_BYTES));
     if (!array) {
-        (void)fail_memory(status);
+        status_set_memory(status);
         return NULL;
     }
     memory->unchecked_bytes += bytes;
@@ -79,7 +81,7 @@ static char *map_huge_pages(uint64_t bytes)
     return mapping + before;
 }
 
-struct touching {
+struct touch_range {
     volatile _Atomic char *pages;
     _Atomic uint64_t next;
     uint64_t end;
@@ -88,14 +90,15 @@ struct touching {
 /* Adding 0 makes one fault, for writing, and keeps what a page already holds. */
 static void touch_pages(void *context)
 {
-    struct touching *touching = context;
-    for (uint64_t at; (at = atomic_fetch_add(&touching->next, HUGE_PAGE_BYTES)) < touching->end;) {
+    struct touch_range *range = context;
+    for (uint64_t at; (at = atomic_fetch_add(&range->next, HUGE_PAGE_BYTES)) < range->end;) {
         for (uint64_t offset = 0; offset < HUGE_PAGE_BYTES; offset += LEAST_PAGE_BYTES)
-            atomic_fetch_add_explicit(&touching->pages[at + offset], 0, memory_order_relaxed);
+            atomic_fetch_add_explicit(&range->pages[at + offset], 0, memory_order_relaxed);
     }
 }
 
-/* The pages that were written before they were backed are not free, and are not needed again. */
+/* Returns how much of an array is resident. Pages that were written before they were backed no
+ * longer count as free, and must not be asked for a second time. */
 static uint64_t resident_bytes(char *pages, uint64_t bytes)
 {
     unsigned char resident[HUGE_PAGE_BYTES / LEAST_PAGE_BYTES] = {0};
@@ -122,9 +125,8 @@ bool cpu_memory_back(struct cpu_memory *memory, void *array, uint64_t bytes, uin
     if (end > round_up(at + 1, CHECK_EVERY_BYTES))
         end = round_up(at + 1, CHECK_EVERY_BYTES);
     *backed_bytes = end < bytes ? end : bytes;
-    struct touching touching = {(_Atomic char *)pages, at, end < bytes ? end : mapped_bytes(bytes)};
-    thread_pool_run(memory->pool, (touching.end - at) / HUGE_PAGE_BYTES - 1, touch_pages,
-                    &touching);
+    struct touch_range range = {(_Atomic char *)pages, at, end < bytes ? end : mapped_bytes(bytes)};
+    thread_pool_run(memory->pool, (range.end - at) / HUGE_PAGE_BYTES - 1, touch_pages, &range);
     return true;
 }
 

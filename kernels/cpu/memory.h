@@ -1,4 +1,5 @@
-/* The CPU device's arrays: on huge pages, and backed by real memory before they are relied on. */
+/* Allocates the CPU device's arrays. Large ones lie on huge pages, and all are backed by real
+ * memory before they are relied on. */
 #pragma once
 
 #include <stdint.h>

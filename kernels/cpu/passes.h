@@ -1,5 +1,5 @@
-/* Combine, measure and update over one span, and the checksum of some blocks of one range. Each
- * instruction set's file includes this once. */
+/* Combine, measure and update over one task range, and the checksum of some blocks of one byte
+ * range. Each instruction set's file includes this once. */
 #pragma once
 
 #include <assert.h>
@@ -13,24 +13,27 @@
 
 typedef void block_function(struct block block, void *context);
 
-/* Only whole cache lines can be streamed, so a short first block brings the first sink to one. */
-static inline size_t elements_before_line(const struct span *span)
+/* Returns how many elements come before the first sink's next cache line. Only whole lines can be
+ * streamed, so those elements go in a short first block. */
+static inline size_t elements_before_line(const struct task_range *range)
 {
-    if (!span->streaming || span->task->sink_count == 0)
+    if (!range->streaming || range->task->sink_count == 0)
         return 0;
-    const struct operand *sink = &span->task->sinks[0];
+    const struct operand *sink = &range->task->sinks[0];
     size_t bytes = dtype_bytes(sink->dtype);
-    return -((uintptr_t)sink->data + span->begin * bytes) % CACHE_LINE_BYTES / bytes;
+    return -((uintptr_t)sink->data + range->begin * bytes) % CACHE_LINE_BYTES / bytes;
 }
 
-/* Inlines `run` twice: for whole blocks, with their length known, and for the span's ends. */
-KERNEL_INLINE void for_each_block(const struct span *span, block_function *run, void *context)
+/* Calls `run` on each block. It is inlined twice: for whole blocks, with their length known, and
+ * for the ends of the range. */
+KERNEL_INLINE void for_each_block(const struct task_range *range, block_function *run,
+                                  void *context)
 {
-    const struct task task = *span->task;
-    const bool streaming = span->streaming;
-    const uint64_t end = span->end;
-    uint64_t first = span->begin;
-    uint64_t head = elements_before_line(span);
+    const struct task task = *range->task;
+    const bool streaming = range->streaming;
+    const uint64_t end = range->end;
+    uint64_t first = range->begin;
+    uint64_t head = elements_before_line(range);
     while (first < end) {
         for (; head == 0 && end - first >= BLOCK_ELEMENTS; first += BLOCK_ELEMENTS)
             run((struct block){&task, first, BLOCK_ELEMENTS, streaming}, context);
@@ -42,11 +45,11 @@ KERNEL_INLINE void for_each_block(const struct span *span, block_function *run, 
     }
 }
 
-/* Combine */
+/* ---- Combine */
 
 struct combining {
     bool copies;               /* every sink takes the lone source's bits, so no sum is needed */
-    uint32_t least_unsummable; /* 0 if nobody asks */
+    uint32_t least_unsummable; /* 0 if the task has no `nonfinite` flag to set */
     bool nonfinite;
 };
 
@@ -66,10 +69,11 @@ KERNEL_INLINE void combine_block(struct block block, void *context)
     }
 }
 
-static void combine_blocks(const struct span *span, struct combining *combining)
+static void combine_blocks(const struct task_range *range, struct combining *combining)
 {
-    struct combining own = *combining; /* which no sink can be suspected of changing */
-    for_each_block(span, combine_block, &own);
+    /* The compiler can see that no store to a sink changes a local copy. */
+    struct combining own = *combining;
+    for_each_block(range, combine_block, &own);
     *combining = own;
 }
 
@@ -81,7 +85,7 @@ KERNEL_INLINE void scale_block(struct block block, void *context)
         combining->nonfinite |= reaches_magnitude(block, &task->sources[task->source_count - 1],
                                                   combining->least_unsummable);
     alignas(CACHE_LINE_BYTES) float buffer[BLOCK_ELEMENTS];
-    const loose_f32 *sum = sum_sources(block, buffer);
+    const unaligned_f32 *sum = sum_sources(block, buffer);
     const float scale = task->scale;
     INDEPENDENT_ITERATIONS
     for (size_t i = 0; i < block.count; i++)
@@ -90,37 +94,37 @@ KERNEL_INLINE void scale_block(struct block block, void *context)
 }
 
 /* Scaling has loops of its own, so that a task with no scale pays nothing for it. */
-static void scale_span(const struct span *span)
+static void scale_range(const struct task_range *range)
 {
-    const struct task *task = span->task;
+    const struct task *task = range->task;
     struct combining combining = {0};
     if (task->nonfinite && task->source_count > 0)
         combining.least_unsummable =
             least_unsummable_bits(task->sources[task->source_count - 1].dtype,
                                   task->sink_count > 0 ? task->sinks[0].dtype : DTYPE_F32);
-    for_each_block(span, scale_block, &combining);
+    for_each_block(range, scale_block, &combining);
     if (combining.nonfinite && task->nonfinite)
         __atomic_store_n(task->nonfinite, true, __ATOMIC_RELAXED);
 }
 
-static void clear_sinks(const struct span *span)
+static void clear_sinks(const struct task_range *range)
 {
-    for (uint32_t i = 0; i < span->task->sink_count; i++) {
-        const struct operand *sink = &span->task->sinks[i];
+    for (uint32_t i = 0; i < range->task->sink_count; i++) {
+        const struct operand *sink = &range->task->sinks[i];
         size_t bytes = dtype_bytes(sink->dtype);
-        memset((char *)sink->data + span->begin * bytes, 0, (span->end - span->begin) * bytes);
+        memset((char *)sink->data + range->begin * bytes, 0, (range->end - range->begin) * bytes);
     }
 }
 
-static void combine_span(const struct span *span)
+static void combine_range(const struct task_range *range)
 {
-    const struct task *task = span->task;
+    const struct task *task = range->task;
     if (task_is_scaled(task)) {
-        scale_span(span);
+        scale_range(range);
         return;
     }
     if (task->source_count == 0) {
-        clear_sinks(span);
+        clear_sinks(range);
         return;
     }
     enum dtype from = task->sources[task->source_count - 1].dtype;
@@ -132,9 +136,9 @@ static void combine_span(const struct span *span)
         combining.least_unsummable = least_unsummable_bits(from, to);
 
     /* A payload's slices end anywhere, so a copy may have some way to go to a line's start. */
-    struct span head = *span;
-    struct span rest = *span;
-    rest.begin += elements_before_line(span);
+    struct task_range head = *range;
+    struct task_range rest = *range;
+    rest.begin += elements_before_line(range);
     if (combining.copies && task->sink_count == 1 && rest.begin < rest.end &&
         can_go_by_lines(&rest)) {
         head.end = rest.begin;
@@ -146,12 +150,12 @@ static void combine_span(const struct span *span)
         __atomic_store_n(task->nonfinite, true, __ATOMIC_RELAXED);
 }
 
-/* Measure */
+/* ---- Measure */
 
 KERNEL_INLINE void gather_block(struct block block, void *chunk)
 {
     float *place = (float *)chunk + block.first % CHUNK_ELEMENTS;
-    const loose_f32 *sum = sum_sources(block, place);
+    const unaligned_f32 *sum = sum_sources(block, place);
     if (sum != place)
         copy_bytes(place, sum, block.count * sizeof *place);
 }
@@ -165,7 +169,7 @@ KERNEL_INLINE double join_by_halves(double *values, size_t count, enum norm_kind
     return values[0];
 }
 
-/* In the order that norm_chunk.h lays down. */
+/* Reduces a chunk in the order that norm_chunk.h lays down. */
 KERNEL_INLINE double reduce_chunk(const float *chunk, enum norm_kind kind)
 {
     enum {
@@ -184,12 +188,12 @@ KERNEL_INLINE double reduce_chunk(const float *chunk, enum norm_kind kind)
     return join_by_halves(lanes, NORM_LANES, kind);
 }
 
-static void measure_span(const struct span *span, enum norm_kind kind, struct norm *norm)
+static void measure_range(const struct task_range *range, enum norm_kind kind, struct norm *norm)
 {
     alignas(CACHE_LINE_BYTES) float chunk[CHUNK_ELEMENTS];
-    for (uint64_t begin = span->begin; begin < span->end; begin += CHUNK_ELEMENTS) {
-        size_t count = span->end - begin < CHUNK_ELEMENTS ? span->end - begin : CHUNK_ELEMENTS;
-        for_each_block(&(struct span){span->task, begin, begin + count, false}, gather_block,
+    for (uint64_t begin = range->begin; begin < range->end; begin += CHUNK_ELEMENTS) {
+        size_t count = range->end - begin < CHUNK_ELEMENTS ? range->end - begin : CHUNK_ELEMENTS;
+        for_each_block(&(struct task_range){range->task, begin, begin + count, false}, gather_block,
                        chunk);
         memset(chunk + count, 0, (CHUNK_ELEMENTS - count) * sizeof *chunk);
         /* Spelt out so that each kind gets loops of its own. */
@@ -200,16 +204,16 @@ static void measure_span(const struct span *span, enum norm_kind kind, struct no
     }
 }
 
-/* Update */
+/* ---- Update */
 
 typedef void rule_kernel(const struct task *task, uint64_t first, size_t count, float scale,
-                         const loose_f32 *sum);
+                         const unaligned_f32 *sum);
 
 KERNEL_INLINE void step_elements(element_function *maths, uint32_t set, uint32_t flags,
                                  const struct task *task, uint64_t first, size_t count, float scale,
-                                 const loose_f32 *sum)
+                                 const unaligned_f32 *sum)
 {
-    /* Copied, so that no store to the arrays can be suspected of changing them. */
+    /* These are copied, so that the compiler can see that no store to the arrays changes them. */
     struct rule_step step = *task->step;
     step.flags = flags;
     float *weights = task->weights + first;
@@ -240,7 +244,7 @@ KERNEL_INLINE void step_elements(element_function *maths, uint32_t set, uint32_t
 
 #define DEFINE_KERNEL(name, fixed, all)                                                           \
     static void name##_kernel(const struct task *task, uint64_t first, size_t count, float scale, \
-                              const loose_f32 *sum)                                               \
+                              const unaligned_f32 *sum)                                           \
     {                                                                                             \
         STEP_WITH(0, name, fixed, all);                                                           \
         STEP_WITH(1, name, fixed, all);                                                           \
@@ -257,17 +261,17 @@ FOR_EACH_RULE(DEFINE_KERNEL)
 #define KERNEL_ADDRESS(name, fixed, all) name##_kernel,
 static rule_kernel *const rule_kernels[] = {FOR_EACH_RULE(KERNEL_ADDRESS)};
 
-/* Choosing by flags shows when the arrays are in a cache, so the commonest step gets a loop in
- * which they are constants. */
+/* The cost of testing flags shows when the arrays are in a cache, so the commonest step gets a loop
+ * in which the flags are constants. */
 enum {
     USUAL_MOMENTS = 1 << ADAM_MEAN | 1 << ADAM_SQUARE,
     USUAL_FLAGS = RULE_DECAYS_WEIGHT,
 };
 
 static void usual_adamw_kernel(const struct task *task, uint64_t first, size_t count, float scale,
-                               const loose_f32 *sum)
+                               const unaligned_f32 *sum)
 {
-    /* Tested here, it settles which end between() starts from. */
+    /* Testing this outside the loop tells the compiler which end between() starts from. */
     if (task->step->constants[ADAM_ONE_MINUS_BETA1] < 0.5F)
         step_elements(adam_element, USUAL_MOMENTS, USUAL_FLAGS, task, first, count, scale, sum);
     else
@@ -286,7 +290,7 @@ KERNEL_INLINE void update_block(struct block block, void *scale)
 {
     const struct task *task = block.task;
     alignas(CACHE_LINE_BYTES) float buffer[BLOCK_ELEMENTS];
-    const loose_f32 *sum = sum_sources(block, buffer);
+    const unaligned_f32 *sum = sum_sources(block, buffer);
     kernel_for(task->step)(task, block.first, block.count, *(float *)scale, sum);
     struct operand weights = {.data = task->weights, .dtype = DTYPE_F32};
     write_sinks(block, task->weights + block.first, &weights);
@@ -300,53 +304,54 @@ KERNEL_INLINE void step_line(const struct task *task, uint64_t first, float scal
     fetch_ahead(task->moments[ADAM_MEAN] + first);
     fetch_ahead(task->moments[ADAM_SQUARE] + first);
     step_elements(adam_element, USUAL_MOMENTS, USUAL_FLAGS, task, first, LINE_ELEMENTS, scale,
-                  (const loose_f32 *)sum);
+                  (const unaligned_f32 *)sum);
 }
 
-/* For the usual kernel. Returns where it stopped, as copy_lines() does. */
-static uint64_t update_lines(const struct span *span, float scale)
+/* Does the work of usual_adamw_kernel() a cache line at a time. Returns the element at which it
+ * stopped, as copy_lines() does. */
+static uint64_t update_lines(const struct task_range *range, float scale)
 {
-    const struct rule_step step = *span->task->step;
-    struct task task = *span->task;
+    const struct rule_step step = *range->task->step;
+    struct task task = *range->task;
     task.step = &step;
-    uint64_t first = span->begin;
+    uint64_t first = range->begin;
     if (!(step.constants[ADAM_ONE_MINUS_BETA1] < 0.5F))
         return first;
-    for (const uint64_t end = span->end; end - first >= BURST_ELEMENTS; first += BURST_ELEMENTS) {
+    for (const uint64_t end = range->end; end - first >= BURST_ELEMENTS; first += BURST_ELEMENTS) {
         for (uint64_t line = first; line < first + BURST_ELEMENTS; line += LINE_ELEMENTS)
             step_line(&task, line, scale);
-        publish_burst(&task, first);
+        write_burst(&task, first);
     }
     return first;
 }
 
-static void update_span(const struct span *span, float scale)
+static void update_range(const struct task_range *range, float scale)
 {
-    struct span rest = *span;
-    if (kernel_for(span->task->step) == usual_adamw_kernel && can_go_by_lines(span))
-        rest.begin = update_lines(span, scale);
+    struct task_range rest = *range;
+    if (kernel_for(range->task->step) == usual_adamw_kernel && can_go_by_lines(range))
+        rest.begin = update_lines(range, scale);
     for_each_block(&rest, update_block, &scale);
 }
 
-/* Checksum */
+/* ---- Checksum */
 
 enum {
-    /* The hardware's prefetcher stops at the end of each page, so the loop asks for the next page.
-     */
+    /* The hardware's prefetcher stops at the end of each page, so the loop asks for the next
+     * page. */
     CHECKSUM_AHEAD_BYTES = 4096,
     /* Asking for a whole block at once would stall the arithmetic behind the requests. */
     CHECKSUM_STEP_WORDS = 64,
 };
 
-/* The prefetches may reach past the range: that cannot fault, and the next range often lies there.
- */
+/* The prefetches may reach past the range. That cannot fault, and the next range often lies
+ * there. */
 KERNEL_INLINE uint64_t sum_word_terms(const unsigned char *data, size_t words, const uint64_t *keys)
 {
     for (size_t line = 0; line < words * CHECKSUM_WORD_BYTES; line += CACHE_LINE_BYTES)
         __builtin_prefetch((const void *)((uintptr_t)data + CHECKSUM_AHEAD_BYTES + line));
     uint64_t sum = 0;
     for (size_t i = 0; i < words; i++)
-        sum += checksum_word_term(((const loose_u64 *)data)[i], keys[i]);
+        sum += checksum_word_term(((const unaligned_u64 *)data)[i], keys[i]);
     return sum;
 }
 

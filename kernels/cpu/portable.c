@@ -11,5 +11,5 @@ static void fence(void)
     /* Plain stores are ordered by whatever the caller publishes them with. */
 }
 
-const struct isa isa_portable = {"portable",  combine_span,    measure_span,
-                                 update_span, checksum_blocks, fence};
+const struct isa isa_portable = {"portable",   combine_range,   measure_range,
+                                 update_range, checksum_blocks, fence};

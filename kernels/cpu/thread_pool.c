@@ -1,5 +1,5 @@
-/* Helpers sleep rather than spin: under a quota, or beside trainers, spinning takes time from the
- * very work that it waits for. */
+/* Helpers sleep rather than spin. Under a CPU quota, or beside trainers, a spinning thread would
+ * take time from the very work that it waits for. */
 #include "kernels/cpu/thread_pool.h"
 
 #include <pthread.h>
@@ -9,7 +9,7 @@
 
 struct thread_pool {
     pthread_mutex_t lock; /* over the fields from `work` to `closing` */
-    pthread_cond_t called;
+    pthread_cond_t work_available;
     pthread_cond_t finished;
     void (*work)(void *context);
     void *context;
@@ -20,14 +20,14 @@ struct thread_pool {
     pthread_t threads[];
 };
 
-static void *help(void *argument)
+static void *run_helper(void *argument)
 {
     struct thread_pool *pool = argument;
     pthread_setname_np(pthread_self(), "stepwell-cpu");
     pthread_mutex_lock(&pool->lock);
     while (!pool->closing) {
         if (pool->wanted == 0) {
-            pthread_cond_wait(&pool->called, &pool->lock);
+            pthread_cond_wait(&pool->work_available, &pool->lock);
             continue;
         }
         pool->wanted--;
@@ -46,15 +46,15 @@ struct thread_pool *thread_pool_open(uint32_t helpers, struct status *status)
 {
     struct thread_pool *pool = calloc(1, sizeof *pool + helpers * sizeof *pool->threads);
     if (!pool) {
-        (void)fail_memory(status);
+        status_set_memory(status);
         return NULL;
     }
     pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->called, NULL);
+    pthread_cond_init(&pool->work_available, NULL);
     pthread_cond_init(&pool->finished, NULL);
     for (; pool->thread_count < helpers; pool->thread_count++) {
         struct status cause;
-        if (!system_start_thread(&pool->threads[pool->thread_count], help, pool, &cause)) {
+        if (!system_start_thread(&pool->threads[pool->thread_count], run_helper, pool, &cause)) {
             status_set(status, cause.code,
                        "could start only %u of %u threads: %s, or ask for fewer",
                        pool->thread_count + 1, helpers + 1, cause.message);
@@ -69,12 +69,12 @@ void thread_pool_close(struct thread_pool *pool)
 {
     pthread_mutex_lock(&pool->lock);
     pool->closing = true;
-    pthread_cond_broadcast(&pool->called);
+    pthread_cond_broadcast(&pool->work_available);
     pthread_mutex_unlock(&pool->lock);
     for (uint32_t i = 0; i < pool->thread_count; i++)
         pthread_join(pool->threads[i], NULL);
     pthread_cond_destroy(&pool->finished);
-    pthread_cond_destroy(&pool->called);
+    pthread_cond_destroy(&pool->work_available);
     pthread_mutex_destroy(&pool->lock);
     free(pool);
 }
@@ -98,10 +98,10 @@ void thread_pool_run(struct thread_pool *pool, uint64_t helpers, void (*work)(vo
     pool->wanted = wanted;
     pthread_mutex_unlock(&pool->lock);
     if (wanted == pool->thread_count) {
-        pthread_cond_broadcast(&pool->called);
+        pthread_cond_broadcast(&pool->work_available);
     } else {
         for (uint32_t i = 0; i < wanted; i++)
-            pthread_cond_signal(&pool->called);
+            pthread_cond_signal(&pool->work_available);
     }
 
     work(context);

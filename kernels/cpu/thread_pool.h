@@ -11,7 +11,7 @@ struct thread_pool;
 struct thread_pool *thread_pool_open(uint32_t helpers, struct status *status);
 void thread_pool_close(struct thread_pool *pool);
 
-/* Its helpers, and the caller. */
+/* Returns the number of threads: the helpers and the caller. */
 uint32_t thread_pool_size(const struct thread_pool *pool);
 
 /* Calls `work` on this thread and on at most `helpers` others, and returns when all those calls

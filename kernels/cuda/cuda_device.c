@@ -1,5 +1,5 @@
-/* The CUDA device's table of operations. Each makes the GPU current, hands over to the file whose
- * job it is, and puts the thread back as it was. */
+/* The CUDA device's table of operations. Each makes the GPU current, calls the module that does the
+ * work, and restores the thread's context. */
 #include "kernels/cuda/cuda_device.h"
 
 #include <stdlib.h>
@@ -10,14 +10,14 @@
 #include "kernels/cuda/shared_memory.h"
 
 enum {
-    /* AdamW moves 28 bytes for each, so this is about a millisecond at 3 TB/s. */
+    /* AdamW moves 28 bytes for each element, so this is about a millisecond at 3 TB/s. */
     SLICE_ELEMENTS = 128 << 20,
 };
 
 struct cuda {
     struct device device;
     struct gpu gpu;
-    struct queue queue;
+    struct launch_queue queue;
     struct pins pins;
     struct planner planner;
     bool borrowed; /* borrow() has made the GPU current */
@@ -28,16 +28,17 @@ static struct cuda *cuda_of(struct device *device)
     return (struct cuda *)device;
 }
 
-/* For operations that a broken GPU refuses. */
-static bool enter_sound(struct cuda *cuda, struct status *status)
+/* Makes the GPU current, for the operations that a broken GPU refuses. */
+static bool enter_unless_broken(struct cuda *cuda, struct status *status)
 {
-    return (!gpu_is_broken(&cuda->gpu) && gpu_enter(&cuda->gpu)) ||
-           gpu_fail_broken(&cuda->gpu, status);
+    if (gpu_is_broken(&cuda->gpu) || !gpu_enter(&cuda->gpu))
+        return gpu_fail_broken(&cuda->gpu, status);
+    return true;
 }
 
 /* ---- Work */
 
-static void run_call(struct cuda *cuda, struct call call)
+static void run_call(struct cuda *cuda, struct gpu_call call)
 {
     if (gpu_is_broken(&cuda->gpu) || !gpu_enter(&cuda->gpu))
         return;
@@ -47,19 +48,19 @@ static void run_call(struct cuda *cuda, struct call call)
 
 static void cuda_combine(struct device *device, const struct task *tasks, size_t count)
 {
-    run_call(cuda_of(device), (struct call){KERNEL_COMBINE, tasks, .task_count = count});
+    run_call(cuda_of(device), (struct gpu_call){KERNEL_COMBINE, tasks, .task_count = count});
 }
 
 static void cuda_measure(struct device *device, const struct task *tasks, size_t count,
                          enum norm_kind kind, struct norm *norm)
 {
     run_call(cuda_of(device),
-             (struct call){KERNEL_MEASURE, tasks, count, .norm_kind = kind, .norm = norm});
+             (struct gpu_call){KERNEL_MEASURE, tasks, count, .norm_kind = kind, .norm = norm});
 }
 
 static void cuda_update(struct device *device, const struct task *tasks, size_t count, float scale)
 {
-    run_call(cuda_of(device), (struct call){KERNEL_UPDATE, tasks, count, .scale = scale});
+    run_call(cuda_of(device), (struct gpu_call){KERNEL_UPDATE, tasks, count, .scale = scale});
 }
 
 static void cuda_checksum(struct device *device, const struct byte_range *ranges, size_t count,
@@ -88,21 +89,22 @@ static enum device_progress cuda_progress(struct device *device, uint64_t mark, 
                                           struct status *status)
 {
     struct cuda *cuda = cuda_of(device);
-    if (mark > cuda->queue.landed && gpu_enter(&cuda->gpu)) {
-        queue_land(&cuda->queue, mark, wait);
+    if (mark > cuda->queue.completed && gpu_enter(&cuda->gpu)) {
+        queue_complete(&cuda->queue, mark, wait);
         gpu_leave(&cuda->gpu);
     }
     if (mark > 0 && gpu_is_broken(&cuda->gpu)) {
         gpu_fail_broken(&cuda->gpu, status);
         return DEVICE_BROKEN;
     }
-    return mark <= cuda->queue.landed ? DEVICE_REACHED : DEVICE_WORKING;
+    return mark <= cuda->queue.completed ? DEVICE_REACHED : DEVICE_WORKING;
 }
 
 static void cuda_borrow(struct device *device, void *stream)
 {
     struct cuda *cuda = cuda_of(device);
-    cuda->borrowed = cuda->borrowed || gpu_enter(&cuda->gpu);
+    if (!cuda->borrowed)
+        cuda->borrowed = gpu_enter(&cuda->gpu);
     queue_switch(&cuda->queue, stream);
 }
 
@@ -120,7 +122,7 @@ static void cuda_give_back(struct device *device)
 static void *cuda_allocate(struct device *device, uint64_t bytes, struct status *status)
 {
     struct cuda *cuda = cuda_of(device);
-    if (!enter_sound(cuda, status))
+    if (!enter_unless_broken(cuda, status))
         return NULL;
     void *memory = memory_allocate(&cuda->queue, bytes, status);
     gpu_leave(&cuda->gpu);
@@ -150,7 +152,7 @@ static bool cuda_reaches(struct device *device, const void *memory, uint64_t byt
 static struct shm *cuda_create_shm(struct device *device, uint64_t bytes, struct status *status)
 {
     struct cuda *cuda = cuda_of(device);
-    if (!enter_sound(cuda, status))
+    if (!enter_unless_broken(cuda, status))
         return NULL;
     struct shm *shm = shared_memory_create(&cuda->queue, bytes, status);
     gpu_leave(&cuda->gpu);
@@ -161,7 +163,7 @@ static struct shm *cuda_adopt_shm(struct device *device, int descriptor, uint64_
                                   struct status *status)
 {
     struct cuda *cuda = cuda_of(device);
-    if (!enter_sound(cuda, status))
+    if (!enter_unless_broken(cuda, status))
         return NULL;
     struct shm *shm = shared_memory_adopt(&cuda->queue, descriptor, bytes, status);
     gpu_leave(&cuda->gpu);
@@ -178,8 +180,9 @@ static void cuda_unpin(struct device *device, void *memory)
     struct cuda *cuda = cuda_of(device);
     if (!gpu_enter(&cuda->gpu))
         return;
-    /* Landed too, since a block that could not be locked may have a delivery still to come. */
-    if (!queue_land(&cuda->queue, cuda->queue.launched, true))
+    /* Waiting for the kernels is not enough. The launches must be completed too, since a block that
+     * could not be locked may have a delivery still to come. */
+    if (!queue_complete(&cuda->queue, cuda->queue.launched, true))
         queue_wait_idle(&cuda->queue);
     pins_remove(&cuda->pins, memory);
     gpu_leave(&cuda->gpu);
@@ -226,7 +229,7 @@ static bool describe(struct cuda *cuda, struct status *status)
         return gpu_fail_broken(&cuda->gpu, status);
     text_format(device->description, sizeof device->description, "cuda:%d (%s, sm_%d%d)",
                 cuda->gpu.ordinal, properties.name, properties.major, properties.minor);
-    /* As nvidia-smi -L writes it. */
+    /* Write the UUID as nvidia-smi -L does. */
     text_format(device->gpu, sizeof device->gpu, "GPU-");
     for (size_t i = 0; i < sizeof properties.uuid.bytes; i++)
         text_append(device->gpu, sizeof device->gpu, "%s%02x",
@@ -235,14 +238,15 @@ static bool describe(struct cuda *cuda, struct status *status)
     return true;
 }
 
-/* CUDA would otherwise load each at its first launch, stalling the GPU in the middle of a step. */
+/* Loads the kernels now. CUDA would otherwise load each at its first launch, stalling the GPU in
+ * the middle of a step. */
 static bool load_kernels(struct cuda *cuda, struct status *status)
 {
     for (enum kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
         struct cudaFuncAttributes attributes;
         cudaError_t error = cudaFuncGetAttributes(&attributes, cuda_kernel_address(kernel));
         if (error == cudaErrorMemoryAllocation)
-            return gpu_fail_short(&cuda->gpu, 2 * RING_BYTES, status);
+            return gpu_fail_memory(&cuda->gpu, 2 * STAGING_RING_BYTES, status);
         if (error != cudaSuccess)
             return fail(status, CODE_UNSUPPORTED,
                         "this build has no kernels that %s can run: %s; use a GPU of sm_80 or "
@@ -258,10 +262,13 @@ static bool start(struct cuda *cuda, struct status *status)
     cuda->device = (struct device){.ops = &cuda_ops, .slice_elements = SLICE_ELEMENTS};
     cuda->planner.queue = &cuda->queue;
     cuda->planner.pins = &cuda->pins;
-    if (!enter_sound(cuda, status))
+    if (!enter_unless_broken(cuda, status))
         return false;
-    bool started = describe(cuda, status) && load_kernels(cuda, status) &&
-                   queue_open(&cuda->queue, &cuda->gpu, status);
+    bool started = describe(cuda, status);
+    if (started)
+        started = load_kernels(cuda, status);
+    if (started)
+        started = queue_open(&cuda->queue, &cuda->gpu, status);
     gpu_leave(&cuda->gpu);
     return started;
 }
@@ -269,7 +276,11 @@ static bool start(struct cuda *cuda, struct status *status)
 struct device *cuda_open(uint32_t ordinal, struct status *status)
 {
     struct cuda *cuda = calloc(1, sizeof *cuda);
-    if (!(cuda ? gpu_open(&cuda->gpu, ordinal, status) : fail_memory(status))) {
+    if (!cuda) {
+        status_set_memory(status);
+        return NULL;
+    }
+    if (!gpu_open(&cuda->gpu, ordinal, status)) {
         free(cuda);
         return NULL;
     }

@@ -80,7 +80,7 @@ static bool attach(struct gpu *gpu)
     return result == CUDA_SUCCESS;
 }
 
-static void *attach_and_end(void *gpu)
+static void *run_attach_thread(void *gpu)
 {
     return attach(gpu) ? gpu : NULL;
 }
@@ -100,14 +100,16 @@ bool gpu_open(struct gpu *gpu, uint32_t ordinal, struct status *status)
     /* Saving the caller's context takes a driver function, and the runtime may start GPU 0 to look
      * one up unless another is current. A new thread has no context to lose. */
     pthread_t thread;
-    int error = pthread_create(&thread, NULL, attach_and_end, gpu);
+    int error = pthread_create(&thread, NULL, run_attach_thread, gpu);
     if (error)
         return fail(status, CODE_EXHAUSTED,
                     "cannot start a thread to open cuda:%u: %s; raise the limit on processes",
                     ordinal, strerror(error));
     void *attached;
     pthread_join(thread, &attached);
-    return attached || gpu_fail_broken(gpu, status);
+    if (!attached)
+        return gpu_fail_broken(gpu, status);
+    return true;
 }
 
 bool gpu_enter(struct gpu *gpu)
@@ -124,19 +126,19 @@ void gpu_leave(struct gpu *gpu)
     gpu->driver.cuCtxPopCurrent(&left);
 }
 
-void gpu_break(struct gpu *gpu, const char *doing, const char *cause)
+void gpu_break(struct gpu *gpu, const char *activity, const char *cause)
 {
     if (!gpu_is_broken(gpu))
         status_set(&gpu->failure, CODE_INTERNAL,
                    "cuda:%d failed while %s: %s; restart this process, and if it happens again "
                    "look for Xid errors in the kernel's log",
-                   gpu->ordinal, doing, cause);
+                   gpu->ordinal, activity, cause);
 }
 
-bool gpu_expect(struct gpu *gpu, cudaError_t error, const char *doing)
+bool gpu_expect(struct gpu *gpu, cudaError_t error, const char *activity)
 {
     if (error != cudaSuccess)
-        gpu_break(gpu, doing, cudaGetErrorString(error));
+        gpu_break(gpu, activity, cudaGetErrorString(error));
     return error == cudaSuccess;
 }
 
@@ -146,7 +148,7 @@ bool gpu_fail_broken(const struct gpu *gpu, struct status *status)
     return false;
 }
 
-bool gpu_fail_short(struct gpu *gpu, uint64_t bytes, struct status *status)
+bool gpu_fail_memory(struct gpu *gpu, uint64_t bytes, struct status *status)
 {
     size_t free_bytes = 0;
     size_t total_bytes = 0;

@@ -12,8 +12,9 @@
 
 #include "common/base/status.h"
 
-/* What the runtime does not offer. Each row is a name, then the version of its signature. They are
- * looked up, not linked, so that the program starts on a machine with no driver. */
+/* The driver's functions that the runtime does not offer. Each row is a name, then the version of
+ * its signature. They are looked up, not linked, so that the program starts on a machine with no
+ * driver. */
 #define FOR_EACH_DRIVER_FUNCTION(ROW)          \
     ROW(cuCtxGetCurrent, 4000)                 \
     ROW(cuCtxPopCurrent, 4000)                 \
@@ -32,20 +33,22 @@
     ROW(cuPointerGetAttributes, 7000)
 
 #define DECLARE_DRIVER_FUNCTION(name, version) PFN_##name##_v##version name;
-struct driver {
+struct driver_functions {
     FOR_EACH_DRIVER_FUNCTION(DECLARE_DRIVER_FUNCTION)
 };
 
 struct gpu {
     int ordinal;
-    CUcontext context; /* the primary one, which PyTorch and NCCL use too; it outlives this */
-    struct driver driver;
+    /* The primary context, which PyTorch and NCCL use too. It outlives this struct. */
+    CUcontext context;
+    struct driver_functions driver;
     struct status failure; /* CODE_OK until it breaks */
 };
 
 bool gpu_open(struct gpu *gpu, uint32_t ordinal, struct status *status);
 
-/* These nest. If entering fails, the GPU is broken and there is nothing to leave. */
+/* These make the GPU current, and undo that. The pairs nest. If entering fails, the GPU is broken
+ * and the caller must not leave. */
 bool gpu_enter(struct gpu *gpu);
 void gpu_leave(struct gpu *gpu);
 
@@ -54,14 +57,17 @@ static inline bool gpu_is_broken(const struct gpu *gpu)
     return gpu->failure.code != CODE_OK;
 }
 
-/* Only the first cause is kept. `doing` finishes "failed while". */
-void gpu_break(struct gpu *gpu, const char *doing, const char *cause);
+/* Marks the GPU as broken. Only the first cause is kept. `activity` completes the phrase "failed
+ * while". */
+void gpu_break(struct gpu *gpu, const char *activity, const char *cause);
 
-/* For a call that cannot fail on a sound GPU. False, and the GPU broken, if it did. */
-bool gpu_expect(struct gpu *gpu, cudaError_t error, const char *doing);
+/* Checks the result of a call that cannot fail on a working GPU. If it did fail, marks the GPU as
+ * broken and returns false. */
+bool gpu_expect(struct gpu *gpu, cudaError_t error, const char *activity);
 
-/* Each fills `status` and returns false. Being short of memory breaks nothing. */
+/* These fill `status` and return false: for a GPU that is broken, and for one that lacks `bytes` of
+ * memory. A lack of memory does not break the GPU. */
 bool gpu_fail_broken(const struct gpu *gpu, struct status *status);
-bool gpu_fail_short(struct gpu *gpu, uint64_t bytes, struct status *status);
+bool gpu_fail_memory(struct gpu *gpu, uint64_t bytes, struct status *status);
 
 const char *gpu_driver_error(const struct gpu *gpu, CUresult result);

@@ -30,7 +30,7 @@ struct tile {
     uint32_t count;
 };
 
-DEVICE_INLINE tile find_tile(const launch &launch, uint32_t number)
+DEVICE_INLINE tile find_tile(const kernel_launch &launch, uint32_t number)
 {
     uint32_t index = 0;
     for (uint32_t left = launch.segment_count; left > 1; left -= left / 2) {
@@ -76,13 +76,14 @@ template <int COUNT> struct pack {
     enum dtype dtype;
 };
 
-template <typename Word> DEVICE_INLINE Word *element_at(const strand &strand, uint64_t element)
+template <typename Word>
+DEVICE_INLINE Word *element_at(const gpu_operand &operand, uint64_t element)
 {
-    return (Word *)(strand.data + element * strand.element_bytes);
+    return (Word *)(operand.data + element * operand.element_bytes);
 }
 
 template <int QUADS, uint32_t STRIDE>
-DEVICE_INLINE auto load(quads<QUADS, STRIDE> at, const strand from)
+DEVICE_INLINE auto load(quads<QUADS, STRIDE> at, const gpu_operand from)
 {
     pack<QUADS *QUAD_ELEMENTS> loaded = {{}, from.dtype};
     if (from.dtype == DTYPE_F32) {
@@ -103,7 +104,7 @@ DEVICE_INLINE auto load(quads<QUADS, STRIDE> at, const strand from)
 }
 
 template <int QUADS, uint32_t STRIDE, int COUNT>
-DEVICE_INLINE void store(quads<QUADS, STRIDE> at, const strand to, const pack<COUNT> &stored)
+DEVICE_INLINE void store(quads<QUADS, STRIDE> at, const gpu_operand to, const pack<COUNT> &stored)
 {
     for (int quad = 0; quad < QUADS; quad++) {
         const uint32_t *bits = &stored.bits[quad * QUAD_ELEMENTS];
@@ -116,7 +117,7 @@ DEVICE_INLINE void store(quads<QUADS, STRIDE> at, const strand to, const pack<CO
     }
 }
 
-template <int COUNT> DEVICE_INLINE auto load(singles<COUNT> at, const strand from)
+template <int COUNT> DEVICE_INLINE auto load(singles<COUNT> at, const gpu_operand from)
 {
     pack<COUNT> loaded = {{}, from.dtype};
     for (int i = 0; i < COUNT; i++) {
@@ -128,7 +129,7 @@ template <int COUNT> DEVICE_INLINE auto load(singles<COUNT> at, const strand fro
     return loaded;
 }
 
-DEVICE_INLINE void store(singles<1> at, const strand to, const pack<1> &stored)
+DEVICE_INLINE void store(singles<1> at, const gpu_operand to, const pack<1> &stored)
 {
     if (stored.dtype == DTYPE_F32)
         __stcs(element_at<uint32_t>(to, at.first), stored.bits[0]);
@@ -177,13 +178,13 @@ template <int COUNT> DEVICE_INLINE pack<COUNT> add(pack<COUNT> sum, const pack<C
     return sum;
 }
 
-/* Of the segment's first `count` sources, in float32. */
+/* Returns the sum of the segment's first `count` sources, in float32. */
 template <typename At> DEVICE_INLINE auto sum_sources(At at, const segment &segment, uint32_t count)
 {
     pack<At::COUNT> sum = {{}, DTYPE_F32};
 #pragma unroll 1
     for (uint32_t source = 0; source < count; source++) {
-        const auto addend = widen(load(at, segment.strands[source]));
+        const auto addend = widen(load(at, segment.operands[source]));
         /* Adding the first to zero would lose its denormals, and the sign of its zeros. */
         sum = source == 0 ? addend : add(sum, addend);
     }
@@ -196,7 +197,7 @@ DEVICE_INLINE void write_sinks_of_type(At at, const segment &segment, const pack
     if (!(segment.sink_types & 1U << TO))
         return;
     const auto converted = values.dtype == TO ? values : narrow(widen(values), TO);
-    const strand *sinks = segment.strands + segment.source_count;
+    const gpu_operand *sinks = segment.operands + segment.source_count;
 #pragma unroll 1
     for (uint32_t i = 0; i < segment.sink_count; i++) {
         if (sinks[i].dtype == TO)
@@ -228,7 +229,7 @@ template <int COUNT> DEVICE_INLINE bool overflows(const pack<COUNT> &source, enu
 
 template <typename At> DEVICE_INLINE auto load_last_and_flag(At at, const segment &segment)
 {
-    const strand *sinks = segment.strands + segment.source_count;
+    const gpu_operand *sinks = segment.operands + segment.source_count;
     const auto last = load(at, sinks[-1]);
     if (segment.nonfinite && overflows(last, segment.sink_count > 0 ? sinks[0].dtype : DTYPE_F32))
         *segment.nonfinite = true;
@@ -259,7 +260,7 @@ template <typename At> DEVICE_INLINE void scale_elements(At at, const segment &s
     write_sinks(at, segment, scaled);
 }
 
-/* Zeros if `from` is null. */
+/* Copies the words [first, end), or writes zeros if `from` is null. */
 template <typename Word>
 DEVICE_INLINE void copy_words(char *to, const char *from, uint32_t first, uint32_t end)
 {
@@ -273,9 +274,9 @@ DEVICE_INLINE void copy_tile(const tile &tile)
     const segment &segment = tile.in;
 #pragma unroll 1
     for (uint32_t i = 0; i < segment.sink_count; i++) {
-        const strand sink = segment.strands[segment.source_count + i];
+        const gpu_operand sink = segment.operands[segment.source_count + i];
         const uint64_t offset = tile.first * sink.element_bytes;
-        const char *from = segment.source_count > 0 ? segment.strands[0].data + offset : nullptr;
+        const char *from = segment.source_count > 0 ? segment.operands[0].data + offset : nullptr;
         char *to = sink.data + offset;
         const uint32_t bytes = tile.count * sink.element_bytes;
         const bool aligned = ((uintptr_t)to | (uintptr_t)from) % sizeof(uint4) == 0;
@@ -285,7 +286,8 @@ DEVICE_INLINE void copy_tile(const tile &tile)
     }
 }
 
-__global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) combine(const launch launch)
+__global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
+    combine(const kernel_launch launch)
 {
     const tile tile = find_tile(launch, blockIdx.x);
     const segment &segment = tile.in;
@@ -319,7 +321,8 @@ DEVICE_INLINE pack<NORM_COLUMNS> sum_columns(const tile &tile, uint32_t at)
                        segment.source_count);
 }
 
-/* By a whole warp, in the order that norm_chunk.h lays down. Lane 0 gets the result. */
+/* Reduces a chunk in the order that norm_chunk.h lays down. A whole warp calls this, and lane 0
+ * gets the result. */
 DEVICE_INLINE double reduce_chunk(const tile &tile, uint32_t at, enum norm_kind kind)
 {
     /* No term is negative, so joining the first row to zeros leaves it as it is. */
@@ -342,7 +345,8 @@ DEVICE_INLINE double reduce_chunk(const tile &tile, uint32_t at, enum norm_kind 
     return result;
 }
 
-/* Whole numbers, so the order in which threads come does not show. */
+/* Merges one word into a norm. The words are integers, so the order of the threads cannot change
+ * the result. */
 DEVICE_INLINE void enter_word(struct norm *norm, uint32_t word, uint64_t value)
 {
     unsigned long long *target = (unsigned long long *)&norm->words[word];
@@ -354,7 +358,7 @@ DEVICE_INLINE void enter_word(struct norm *norm, uint32_t word, uint64_t value)
         atomicAdd(target, (unsigned long long)value);
 }
 
-DEVICE_INLINE void measure_chunk(const launch &launch, uint32_t chunk, struct norm *norm)
+DEVICE_INLINE void measure_chunk(const kernel_launch &launch, uint32_t chunk, struct norm *norm)
 {
     const tile tile = find_tile(launch, chunk / TILE_CHUNKS);
     const uint32_t at = chunk % TILE_CHUNKS * (TILE_ELEMENTS / TILE_CHUNKS);
@@ -369,7 +373,8 @@ DEVICE_INLINE void measure_chunk(const launch &launch, uint32_t chunk, struct no
         enter_word(norm, entry.word + i, entry.digits[i]);
 }
 
-__global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) measure(const launch launch)
+__global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
+    measure(const kernel_launch launch)
 {
     __shared__ struct norm block_norm;
     if (threadIdx.x < NORM_WORDS)
@@ -385,7 +390,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) measure(const 
 
 /* ---- Update */
 
-DEVICE_INLINE strand floats(float *array)
+DEVICE_INLINE gpu_operand floats(float *array)
 {
     return {(char *)array, DTYPE_F32, sizeof(float)};
 }
@@ -438,7 +443,7 @@ DEVICE_INLINE void update_elements(At at, const segment &segment, const rule_ste
 }
 
 /* One kernel has all the rules, so that tensors with different options share a launch. */
-__global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) update(const launch launch)
+__global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) update(const kernel_launch launch)
 {
     const tile tile = find_tile(launch, blockIdx.x);
     const rule_step step = *tile.in.step;
@@ -540,7 +545,8 @@ DEVICE_INLINE uint32_t find_range(const range_list &list, uint64_t tile)
     return index;
 }
 
-__global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) checksum(const launch launch)
+__global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
+    checksum(const kernel_launch launch)
 {
     const range_list list = launch.list;
     uint64_t keys[LANE_WORDS];
@@ -560,6 +566,6 @@ __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) checksum(const
 
 const void *cuda_kernel_address(enum kernel kernel)
 {
-    void (*const kernels[KERNEL_COUNT])(launch) = {combine, measure, update, checksum};
+    void (*const kernels[KERNEL_COUNT])(kernel_launch) = {combine, measure, update, checksum};
     return (const void *)kernels[kernel];
 }

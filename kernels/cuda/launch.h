@@ -14,7 +14,8 @@ enum {
     TILE_ELEMENTS = 4096,
     /* Neighbours that a thread moves in one access: 16 bytes of float32. */
     QUAD_ELEMENTS = 4,
-    /* Enough to fill any GPU. Each block ends with atomics on one norm, so more only queue. */
+    /* This is enough to fill any GPU. Each block ends with atomics on one norm, so more blocks
+     * would only wait for each other. */
     MAX_MEASURE_BLOCKS = 1024,
     /* A warp takes this much of a range, so that one search and one atomic serve many loads. */
     RANGE_TILE_BYTES = 32 << 10,
@@ -30,7 +31,7 @@ enum kernel {
 };
 
 /* An operand, aligned to its elements. */
-struct strand {
+struct gpu_operand {
     char *data;
     enum dtype dtype;
     uint32_t element_bytes;
@@ -44,7 +45,7 @@ struct segment {
     bool aligned;        /* every array starts at a quad's edge */
     bool opaque;         /* there is no sum: the sinks get a lone source's bytes, or zeros */
     uint64_t count;
-    const struct strand *strands; /* the sources, then the sinks */
+    const struct gpu_operand *operands; /* the sources, then the sinks */
 
     bool *nonfinite;
     bool scaled; /* combine multiplies the sum by `scale` */
@@ -69,7 +70,7 @@ struct range_list {
 };
 
 /* Every kernel's one parameter. */
-struct launch {
+struct kernel_launch {
     const struct segment *segments; /* none is empty */
     uint32_t segment_count;
     uint32_t tile_count;
@@ -83,7 +84,7 @@ struct launch {
 extern "C" {
 #endif
 
-/* For cudaLaunchKernel(), with blocks of BLOCK_THREADS. */
+/* Returns a kernel's address, for cudaLaunchKernel() with blocks of BLOCK_THREADS. */
 const void *cuda_kernel_address(enum kernel kernel);
 
 #ifdef __cplusplus

@@ -1,13 +1,13 @@
 #include "kernels/cuda/memory.h"
 
-void *memory_allocate(struct queue *queue, uint64_t bytes, struct status *status)
+void *memory_allocate(struct launch_queue *queue, uint64_t bytes, struct status *status)
 {
     struct gpu *gpu = queue->gpu;
     void *memory = NULL;
     cudaError_t error =
         bytes < IMPOSSIBLE_BYTES ? cudaMalloc(&memory, bytes) : cudaErrorMemoryAllocation;
     if (error == cudaErrorMemoryAllocation) {
-        gpu_fail_short(gpu, bytes, status);
+        gpu_fail_memory(gpu, bytes, status);
         return NULL;
     }
     if (gpu_expect(gpu, error, "allocating memory") && queue_zero(queue, memory, bytes))
@@ -18,13 +18,14 @@ void *memory_allocate(struct queue *queue, uint64_t bytes, struct status *status
     return NULL;
 }
 
-void memory_release(struct queue *queue, void *memory)
+void memory_release(struct launch_queue *queue, void *memory)
 {
     queue_wait_idle(queue);
     gpu_expect(queue->gpu, cudaFree(memory), "releasing memory");
 }
 
-/* The end of the allocation that holds `address`, or 0 if it is not one for this GPU's kernels. */
+/* Returns the end of the allocation that holds `address`, or 0 if this GPU's kernels cannot use
+ * it. */
 static CUdeviceptr allocation_end(const struct gpu *gpu, CUdeviceptr address)
 {
     unsigned int type = 0;
@@ -32,14 +33,14 @@ static CUdeviceptr allocation_end(const struct gpu *gpu, CUdeviceptr address)
     unsigned int managed = 0;
     CUdeviceptr start = 0;
     size_t bytes = 0;
-    CUpointer_attribute questions[] = {
+    CUpointer_attribute attributes[] = {
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         CU_POINTER_ATTRIBUTE_IS_MANAGED,  CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
         CU_POINTER_ATTRIBUTE_RANGE_SIZE,
     };
-    void *answers[] = {&type, &ordinal, &managed, &start, &bytes};
-    unsigned int count = sizeof answers / sizeof answers[0];
-    if (gpu->driver.cuPointerGetAttributes(count, questions, answers, address) != CUDA_SUCCESS)
+    void *values[] = {&type, &ordinal, &managed, &start, &bytes};
+    unsigned int count = sizeof values / sizeof values[0];
+    if (gpu->driver.cuPointerGetAttributes(count, attributes, values, address) != CUDA_SUCCESS)
         return 0;
     return managed || (type == CU_MEMORYTYPE_DEVICE && ordinal == gpu->ordinal) ? start + bytes : 0;
 }

@@ -1,5 +1,5 @@
-/* The GPU's memory that only this process sees: its own, and its caller's. The GPU must be current.
- * Allocating and releasing can stall the whole GPU, so they are for set-up. */
+/* Allocates and checks GPU memory that only this process sees. The GPU must be current. Allocating
+ * and releasing can stall the whole GPU, so they are meant for set-up. */
 #pragma once
 
 #include "kernels/cuda/queue.h"
@@ -7,7 +7,7 @@
 /* No GPU has this much, and a size below it cannot overflow when it is rounded up. */
 #define IMPOSSIBLE_BYTES (UINT64_C(1) << 48)
 
-void *memory_allocate(struct queue *queue, uint64_t bytes, struct status *status);
-void memory_release(struct queue *queue, void *memory);
+void *memory_allocate(struct launch_queue *queue, uint64_t bytes, struct status *status);
+void memory_release(struct launch_queue *queue, void *memory);
 
 bool memory_is_reachable(const struct gpu *gpu, const void *memory, uint64_t bytes);

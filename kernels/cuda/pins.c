@@ -6,7 +6,7 @@
 #include <cuda_runtime_api.h>
 
 enum {
-    /* A few milliseconds to lock. */
+    /* A block takes a few milliseconds to lock. */
     PIN_BLOCK_BYTES = 8 << 20,
 };
 
@@ -90,7 +90,9 @@ static enum pinning lock_blocks(struct pin *pin, uint64_t offset, uint64_t bytes
         any |= pin->blocks[block] == BLOCK_LOCKED;
         all &= pin->blocks[block] == BLOCK_LOCKED;
     }
-    return all ? PINNED_THROUGHOUT : any ? PINNED_IN_PART : PINNED_NOWHERE;
+    if (all)
+        return PINNED_THROUGHOUT;
+    return any ? PINNED_IN_PART : PINNED_NOWHERE;
 }
 
 enum pinning pins_lock(struct pins *pins, const void *memory, uint64_t bytes)

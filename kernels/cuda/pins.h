@@ -1,7 +1,7 @@
-/* Host memory that kernels may read and write where it lies, across the bus.
+/* Pins host memory, so that kernels may read and write it where it lies, across the bus.
  *
- * A shard touches only its share of a trainer's region, and locking a page brings it into being. So
- * a range is locked a block at a time, when work first touches it. The GPU must be current. */
+ * A shard touches only its own ranges of a trainer's region, and locking a page allocates it. So
+ * memory is locked a block at a time, when work first touches it. The GPU must be current. */
 #pragma once
 
 #include <stdint.h>
@@ -16,10 +16,12 @@ enum pinning {
     PINNED_THROUGHOUT,
 };
 
-/* Cannot fail: what is not pinned is copied. */
+/* Registers memory that may be locked. This cannot fail, since memory that is not pinned is copied
+ * instead. */
 void pins_add(struct pins *pins, void *memory, uint64_t bytes);
 
-/* No kernel may still be using the memory. */
+/* These unlock and forget one registered range, and all of them. No kernel may still be using the
+ * memory. */
 void pins_remove(struct pins *pins, const void *memory);
 void pins_clear(struct pins *pins);
 

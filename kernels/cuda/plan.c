@@ -5,32 +5,33 @@
 #include "common/base/limits.h"
 
 enum {
-    /* Within a grid's limit, and leaves room to number the chunks in 32 bits. */
+    /* This is within a grid's limit, and leaves room to number the chunks in 32 bits. */
     MAX_TILES = 1 << 29,
-    /* Cuts that keep every type's vectors aligned. */
+    /* A task is cut at a multiple of this, which keeps every type's vectors aligned. */
     CUT_ELEMENTS = 16,
-    /* The segments, the norm, and the newest segment's strands, step and flag. */
+    /* The room to keep for the segments, the norm, and the newest segment's operand list, step and
+     * flag. */
     TABLE_ITEMS = 5,
     TABLE_BYTES = MAX_SEGMENTS * sizeof(struct segment) + sizeof(struct norm) +
                   sizeof(struct rule_step) + TABLE_ITEMS * ITEM_OVERHEAD_BYTES,
-    OPERAND_OVERHEAD_BYTES = sizeof(struct strand) + ITEM_OVERHEAD_BYTES,
+    OPERAND_OVERHEAD_BYTES = sizeof(struct gpu_operand) + ITEM_OVERHEAD_BYTES,
 };
 
 static_assert(TILE_ELEMENTS % CHUNK_ELEMENTS == 0, "no chunk lies in two tiles");
 static_assert(TABLE_BYTES + (MAX_TRAINERS + 2) *
                                 (CHUNK_ELEMENTS * sizeof(float) + OPERAND_OVERHEAD_BYTES) <=
-                  WINDOW_BYTES,
+                  STAGING_AREA_BYTES,
               "a norm cannot cut a chunk, so one from every source fits in a launch");
 
-static_assert(MAX_LAUNCH_RANGES * sizeof(struct tiled_range) + 2 * ITEM_OVERHEAD_BYTES <=
-                  WINDOW_BYTES,
-              "a launch's ranges fit in a window, and so do their checksums, which are smaller");
+static_assert(
+    MAX_LAUNCH_RANGES * sizeof(struct tiled_range) + 2 * ITEM_OVERHEAD_BYTES <= STAGING_AREA_BYTES,
+    "a launch's ranges fit in a staging area, and so do their checksums, which are smaller");
 
 /* The launch being built. */
-struct draft {
+struct launch_builder {
     struct planner *planner;
-    const struct call *call;
-    struct launch launch;
+    const struct gpu_call *call;
+    struct kernel_launch launch;
     /* Neighbouring tasks mostly share these, and so share the GPU's copies. */
     const struct rule_step *step;
     const struct rule_step *step_on_gpu;
@@ -39,7 +40,7 @@ struct draft {
 };
 
 /* What each element of a task takes of the two rings, in bytes. */
-struct load {
+struct staged_bytes {
     uint64_t up;
     uint64_t down;
 };
@@ -51,78 +52,79 @@ static uint64_t least(uint64_t left, uint64_t right)
 
 /* ---- Operands in host memory */
 
-static enum pinning pinning_of(const struct draft *draft, const struct task *task,
+static enum pinning pinning_of(const struct launch_builder *builder, const struct task *task,
                                const struct operand *operand)
 {
     size_t element_bytes = dtype_bytes(operand->dtype);
     enum pinning pinning =
-        pins_lock(draft->planner->pins, operand->data, task->count * element_bytes);
+        pins_lock(builder->planner->pins, operand->data, task->count * element_bytes);
     bool misaligned = (uintptr_t)operand->data % element_bytes != 0;
     return pinning == PINNED_THROUGHOUT && misaligned ? PINNED_IN_PART : pinning;
 }
 
-static bool is_staged(const struct draft *draft, const struct task *task,
+static bool is_staged(const struct launch_builder *builder, const struct task *task,
                       const struct operand *operand)
 {
-    return !operand->on_device && pinning_of(draft, task, operand) != PINNED_THROUGHOUT;
+    return !operand->on_device && pinning_of(builder, task, operand) != PINNED_THROUGHOUT;
 }
 
 /* Streams keep kernels in order, but not the host's copies to and from the rings. So this waits in
  * the rare case that an operand's memory has an earlier result still to come. */
-static void await_earlier_writes(const struct draft *draft, const struct task *task,
+static void await_earlier_writes(const struct launch_builder *builder, const struct task *task,
                                  const struct operand *operand)
 {
-    struct queue *queue = draft->planner->queue;
-    if (pinning_of(draft, task, operand) == PINNED_IN_PART)
-        queue_land(queue, queue->launched, true);
+    struct launch_queue *queue = builder->planner->queue;
+    if (pinning_of(builder, task, operand) == PINNED_IN_PART)
+        queue_complete(queue, queue->launched, true);
     else
-        queue_land_over(queue, operand->data, task->count * dtype_bytes(operand->dtype));
+        queue_complete_overlapping(queue, operand->data, task->count * dtype_bytes(operand->dtype));
 }
 
-static struct load prepare_operands(const struct draft *draft, const struct task *task)
+static struct staged_bytes prepare_operands(const struct launch_builder *builder,
+                                            const struct task *task)
 {
-    struct load load = {0};
+    struct staged_bytes staged = {0};
     for (uint32_t i = 0; i < task->source_count; i++) {
         const struct operand *source = &task->sources[i];
         if (!source->on_device)
-            await_earlier_writes(draft, task, source);
-        if (is_staged(draft, task, source))
-            load.up += dtype_bytes(source->dtype);
+            await_earlier_writes(builder, task, source);
+        if (is_staged(builder, task, source))
+            staged.up += dtype_bytes(source->dtype);
     }
     for (uint32_t i = 0; i < task->sink_count; i++) {
         const struct operand *sink = &task->sinks[i];
-        if (is_staged(draft, task, sink))
-            load.down += dtype_bytes(sink->dtype);
+        if (is_staged(builder, task, sink))
+            staged.down += dtype_bytes(sink->dtype);
         else if (!sink->on_device)
-            await_earlier_writes(draft, task, sink);
+            await_earlier_writes(builder, task, sink);
     }
-    return load;
+    return staged;
 }
 
 /* ---- Segments */
 
-static uint64_t elements_in_ring(const struct ring *ring, uint64_t overhead, uint64_t each)
+static uint64_t elements_in_ring(const struct staging_ring *ring, uint64_t overhead, uint64_t each)
 {
     if (ring_room(ring) < overhead)
         return 0;
     return each > 0 ? (ring_room(ring) - overhead) / each : UINT64_MAX;
 }
 
-/* How many of the `left` elements of a task the launch can still take. */
-static uint64_t elements_that_fit(const struct draft *draft, const struct task *task,
-                                  struct load load, uint64_t left)
+/* Returns how many of the `left` elements of a task the launch can still take. */
+static uint64_t elements_that_fit(const struct launch_builder *builder, const struct task *task,
+                                  struct staged_bytes staged, uint64_t left)
 {
-    if (draft->launch.segment_count == MAX_SEGMENTS)
+    if (builder->launch.segment_count == MAX_SEGMENTS)
         return 0;
-    const struct queue *queue = draft->planner->queue;
+    const struct launch_queue *queue = builder->planner->queue;
     uint64_t operands = (uint64_t)task->source_count + task->sink_count;
     uint64_t overhead = TABLE_BYTES + operands * OPERAND_OVERHEAD_BYTES;
-    uint64_t most = (uint64_t)(MAX_TILES - draft->launch.tile_count) * TILE_ELEMENTS;
-    most = least(most, elements_in_ring(&queue->up, overhead, load.up));
-    most = least(most, elements_in_ring(&queue->down, overhead, load.down));
+    uint64_t most = (uint64_t)(MAX_TILES - builder->launch.tile_count) * TILE_ELEMENTS;
+    most = least(most, elements_in_ring(&queue->up, overhead, staged.up));
+    most = least(most, elements_in_ring(&queue->down, overhead, staged.down));
     if (most >= left)
         return left;
-    return most - most % (draft->call->kernel == KERNEL_MEASURE ? CHUNK_ELEMENTS : CUT_ELEMENTS);
+    return most - most % (builder->call->kernel == KERNEL_MEASURE ? CHUNK_ELEMENTS : CUT_ELEMENTS);
 }
 
 static bool starts_a_quad(const void *data, size_t element_bytes)
@@ -130,31 +132,31 @@ static bool starts_a_quad(const void *data, size_t element_bytes)
     return ((uintptr_t)data & (QUAD_ELEMENTS * element_bytes - 1)) == 0;
 }
 
-static void add_strands(struct draft *draft, const struct task *task, uint64_t first,
-                        struct segment *segment)
+static void add_operands(struct launch_builder *builder, const struct task *task, uint64_t first,
+                         struct segment *segment)
 {
-    struct queue *queue = draft->planner->queue;
+    struct launch_queue *queue = builder->planner->queue;
     uint32_t count = task->source_count + task->sink_count;
-    void *strands;
-    segment->strands = queue_reserve(queue, count * sizeof(struct strand), &strands);
+    void *operands;
+    segment->operands = queue_reserve(queue, count * sizeof(struct gpu_operand), &operands);
     for (uint32_t i = 0; i < count; i++) {
         bool is_source = i < task->source_count;
         const struct operand *operand =
             is_source ? &task->sources[i] : &task->sinks[i - task->source_count];
         size_t element_bytes = dtype_bytes(operand->dtype);
         char *data = (char *)operand->data + first * element_bytes;
-        if (is_staged(draft, task, operand))
+        if (is_staged(builder, task, operand))
             data = is_source ? queue_upload(queue, data, segment->count * element_bytes)
                              : queue_download(queue, data, segment->count * element_bytes);
-        ((struct strand *)strands)[i] =
-            (struct strand){data, operand->dtype, (uint32_t)element_bytes};
+        ((struct gpu_operand *)operands)[i] =
+            (struct gpu_operand){data, operand->dtype, (uint32_t)element_bytes};
         segment->aligned &= starts_a_quad(data, element_bytes);
         if (!is_source)
             segment->sink_types |= (uint16_t)(1U << operand->dtype);
     }
 }
 
-static void add_combine_fields(struct draft *draft, const struct task *task,
+static void add_combine_fields(struct launch_builder *builder, const struct task *task,
                                struct segment *segment)
 {
     bool has_values = task->source_count > 0 && dtype_is_trainable(task->sources[0].dtype);
@@ -163,21 +165,22 @@ static void add_combine_fields(struct draft *draft, const struct task *task,
     segment->opaque = !has_values && !segment->scaled;
     if (!has_values || !task->nonfinite)
         return;
-    if (draft->flag != task->nonfinite) {
-        draft->flag = task->nonfinite;
-        draft->flag_on_gpu = queue_flag(draft->planner->queue, task->nonfinite);
+    if (builder->flag != task->nonfinite) {
+        builder->flag = task->nonfinite;
+        builder->flag_on_gpu = queue_flag(builder->planner->queue, task->nonfinite);
     }
-    segment->nonfinite = draft->flag_on_gpu;
+    segment->nonfinite = builder->flag_on_gpu;
 }
 
-static void add_update_fields(struct draft *draft, const struct task *task, uint64_t first,
-                              struct segment *segment)
+static void add_update_fields(struct launch_builder *builder, const struct task *task,
+                              uint64_t first, struct segment *segment)
 {
-    if (!draft->step || draft->step != task->step) {
-        draft->step = task->step;
-        draft->step_on_gpu = queue_upload(draft->planner->queue, task->step, sizeof *task->step);
+    if (!builder->step || builder->step != task->step) {
+        builder->step = task->step;
+        builder->step_on_gpu =
+            queue_upload(builder->planner->queue, task->step, sizeof *task->step);
     }
-    segment->step = draft->step_on_gpu;
+    segment->step = builder->step_on_gpu;
     segment->weights = task->weights + first;
     segment->aligned &= starts_a_quad(segment->weights, sizeof(float));
     for (uint32_t i = 0; i < RULE_MAX_MOMENTS; i++) {
@@ -188,32 +191,32 @@ static void add_update_fields(struct draft *draft, const struct task *task, uint
     }
 }
 
-static void add_segment(struct draft *draft, const struct task *task, uint64_t first,
+static void add_segment(struct launch_builder *builder, const struct task *task, uint64_t first,
                         uint64_t count)
 {
-    struct segment *segment = &draft->planner->segments[draft->launch.segment_count++];
+    struct segment *segment = &builder->planner->segments[builder->launch.segment_count++];
     *segment = (struct segment){
-        .first_tile = draft->launch.tile_count,
+        .first_tile = builder->launch.tile_count,
         .source_count = task->source_count,
         .sink_count = task->sink_count,
         .aligned = true,
         .count = count,
     };
-    draft->launch.tile_count += (uint32_t)((count + TILE_ELEMENTS - 1) / TILE_ELEMENTS);
-    add_strands(draft, task, first, segment);
-    if (draft->call->kernel == KERNEL_COMBINE)
-        add_combine_fields(draft, task, segment);
-    else if (draft->call->kernel == KERNEL_UPDATE)
-        add_update_fields(draft, task, first, segment);
+    builder->launch.tile_count += (uint32_t)((count + TILE_ELEMENTS - 1) / TILE_ELEMENTS);
+    add_operands(builder, task, first, segment);
+    if (builder->call->kernel == KERNEL_COMBINE)
+        add_combine_fields(builder, task, segment);
+    else if (builder->call->kernel == KERNEL_UPDATE)
+        add_update_fields(builder, task, first, segment);
 }
 
 /* ---- Launches */
 
-static void launch_draft(struct draft *draft)
+static void submit_launch(struct launch_builder *builder)
 {
-    struct planner *planner = draft->planner;
-    const struct call *call = draft->call;
-    struct launch launch = draft->launch;
+    struct planner *planner = builder->planner;
+    const struct gpu_call *call = builder->call;
+    struct kernel_launch launch = builder->launch;
     launch.segments = queue_upload(planner->queue, planner->segments,
                                    launch.segment_count * sizeof *launch.segments);
     launch.scale = call->scale;
@@ -224,24 +227,24 @@ static void launch_draft(struct draft *draft)
         blocks = (uint32_t)least(blocks, MAX_MEASURE_BLOCKS);
     }
     queue_launch(planner->queue, call->kernel, blocks, launch);
-    *draft = (struct draft){.planner = planner, .call = call};
+    *builder = (struct launch_builder){.planner = planner, .call = call};
 }
 
-/* False if the GPU is broken. */
-static bool add_task(struct draft *draft, const struct task *task)
+/* Adds a task, and submits the launch whenever it is full. Returns false if the GPU is broken. */
+static bool add_task(struct launch_builder *builder, const struct task *task)
 {
-    struct queue *queue = draft->planner->queue;
-    struct load load = prepare_operands(draft, task);
+    struct launch_queue *queue = builder->planner->queue;
+    struct staged_bytes staged = prepare_operands(builder, task);
     for (uint64_t first = 0; first < task->count;) {
-        bool empty = draft->launch.segment_count == 0;
+        bool empty = builder->launch.segment_count == 0;
         if (empty && !queue_begin(queue))
             return false;
-        uint64_t count = elements_that_fit(draft, task, load, task->count - first);
+        uint64_t count = elements_that_fit(builder, task, staged, task->count - first);
         if (count > 0) {
-            add_segment(draft, task, first, count);
+            add_segment(builder, task, first, count);
             first += count;
         } else if (!empty) {
-            launch_draft(draft);
+            submit_launch(builder);
         } else {
             gpu_break(queue->gpu, "planning a launch", "a task has too many operands");
             return false;
@@ -250,21 +253,21 @@ static bool add_task(struct draft *draft, const struct task *task)
     return true;
 }
 
-void plan_call(struct planner *planner, const struct call *call)
+void plan_call(struct planner *planner, const struct gpu_call *call)
 {
-    struct draft draft = {.planner = planner, .call = call};
+    struct launch_builder builder = {.planner = planner, .call = call};
     for (size_t i = 0; i < call->task_count; i++) {
         struct task task = call->tasks[i];
         if (call->kernel == KERNEL_MEASURE)
             task.sink_count = 0;
-        if (task.count > 0 && !add_task(&draft, &task))
+        if (task.count > 0 && !add_task(&builder, &task))
             return;
     }
-    if (draft.launch.segment_count > 0)
-        launch_draft(&draft);
+    if (builder.launch.segment_count > 0)
+        submit_launch(&builder);
 }
 
-void plan_checksums(struct queue *queue, const struct byte_range *ranges, size_t count,
+void plan_checksums(struct launch_queue *queue, const struct byte_range *ranges, size_t count,
                     uint64_t *checksums)
 {
     for (size_t first = 0; first < count; first += MAX_LAUNCH_RANGES) {
@@ -282,6 +285,6 @@ void plan_checksums(struct queue *queue, const struct byte_range *ranges, size_t
         list.checksums = queue_sums(queue, checksums + first, list.count);
         /* A grid needs one block even if every range is empty. */
         uint32_t blocks = (uint32_t)least(list.tile_count / BLOCK_WARPS + 1, MAX_TILES);
-        queue_launch(queue, KERNEL_CHECKSUM, blocks, (struct launch){.list = list});
+        queue_launch(queue, KERNEL_CHECKSUM, blocks, (struct kernel_launch){.list = list});
     }
 }

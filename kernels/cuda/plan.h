@@ -1,5 +1,5 @@
-/* Turns a call's tasks into launches: one, unless its host operands overflow the queue's window.
- * The GPU must be current. */
+/* Turns a call's tasks into launches. A call takes one launch, unless its host operands overflow
+ * the queue's staging area. The GPU must be current. */
 #pragma once
 
 #include "kernels/cuda/pins.h"
@@ -12,7 +12,7 @@ enum {
 };
 
 /* One of a device's three operations on tasks, and what it was called with. */
-struct call {
+struct gpu_call {
     enum kernel kernel;
     const struct task *tasks;
     size_t task_count;
@@ -22,13 +22,13 @@ struct call {
 };
 
 struct planner {
-    struct queue *queue;
+    struct launch_queue *queue;
     struct pins *pins;
     struct segment segments[MAX_SEGMENTS]; /* of the launch being built */
 };
 
-void plan_call(struct planner *planner, const struct call *call);
+void plan_call(struct planner *planner, const struct gpu_call *call);
 
 /* Makes one launch for each MAX_LAUNCH_RANGES ranges, whatever their lengths. */
-void plan_checksums(struct queue *queue, const struct byte_range *ranges, size_t count,
+void plan_checksums(struct launch_queue *queue, const struct byte_range *ranges, size_t count,
                     uint64_t *checksums);

@@ -6,10 +6,10 @@
 
 #include "kernels/cuda/memory.h"
 
-struct mapping {
+struct gpu_mapping {
     struct shm shm;
-    struct queue *queue;
-    size_t bytes;        /* the backing's, rounded up to the driver's pages */
+    struct launch_queue *queue;
+    size_t bytes;        /* `shm.bytes`, rounded up to the driver's pages */
     CUdeviceptr address; /* 0 until it is reserved */
     bool mapped;
 };
@@ -23,17 +23,20 @@ static CUmemAllocationProp shareable_on(const struct gpu *gpu)
     };
 }
 
-/* These refusals break nothing: the caller can take another path. */
-static bool allowed(const struct gpu *gpu, CUresult result, const char *action,
-                    struct status *status)
+/* Reports a failed driver call. It does not break the GPU, since the caller can use another
+ * transport. */
+static bool check_result(const struct gpu *gpu, CUresult result, const char *action,
+                         struct status *status)
 {
-    return result == CUDA_SUCCESS || fail(status, CODE_UNSUPPORTED, "cuda:%d cannot %s: %s",
-                                          gpu->ordinal, action, gpu_driver_error(gpu, result));
+    if (result != CUDA_SUCCESS)
+        return fail(status, CODE_UNSUPPORTED, "cuda:%d cannot %s: %s", gpu->ordinal, action,
+                    gpu_driver_error(gpu, result));
+    return true;
 }
 
 static void free_mapping(struct shm *shm)
 {
-    struct mapping *mapping = (struct mapping *)shm;
+    struct gpu_mapping *mapping = (struct gpu_mapping *)shm;
     struct gpu *gpu = mapping->queue->gpu;
     if (mapping->address && gpu_enter(gpu)) {
         if (mapping->mapped) {
@@ -49,38 +52,39 @@ static void free_mapping(struct shm *shm)
     free(mapping);
 }
 
-static bool reserve(struct mapping *mapping, struct status *status)
+static bool reserve(struct gpu_mapping *mapping, struct status *status)
 {
     struct gpu *gpu = mapping->queue->gpu;
     uint64_t bytes = mapping->shm.bytes;
     if (bytes >= IMPOSSIBLE_BYTES)
-        return gpu_fail_short(gpu, bytes, status);
+        return gpu_fail_memory(gpu, bytes, status);
     CUmemAllocationProp properties = shareable_on(gpu);
     size_t page_bytes = 0;
     CUresult result = gpu->driver.cuMemGetAllocationGranularity(&page_bytes, &properties,
                                                                 CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-    if (!allowed(gpu, result, "share its memory", status))
+    if (!check_result(gpu, result, "share its memory", status))
         return false;
     mapping->bytes = (bytes + page_bytes - 1) / page_bytes * page_bytes;
     CUdeviceptr address = 0;
     result = gpu->driver.cuMemAddressReserve(&address, mapping->bytes, page_bytes, 0, 0);
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
-        return gpu_fail_short(gpu, bytes, status);
-    if (!allowed(gpu, result, "reserve addresses for a region", status))
+        return gpu_fail_memory(gpu, bytes, status);
+    if (!check_result(gpu, result, "reserve addresses for a region", status))
         return false;
     mapping->address = address;
     mapping->shm.base = (void *)(uintptr_t)address;
     return true;
 }
 
-static struct mapping *new_mapping(struct queue *queue, uint64_t bytes, struct status *status)
+static struct gpu_mapping *new_mapping(struct launch_queue *queue, uint64_t bytes,
+                                       struct status *status)
 {
-    struct mapping *mapping = malloc(sizeof *mapping);
+    struct gpu_mapping *mapping = malloc(sizeof *mapping);
     if (!mapping) {
         status_set_memory(status);
         return NULL;
     }
-    *mapping = (struct mapping){
+    *mapping = (struct gpu_mapping){
         .shm = {.bytes = bytes, .descriptor = -1, .on_device = true, .free = free_mapping},
         .queue = queue,
     };
@@ -91,27 +95,28 @@ static struct mapping *new_mapping(struct queue *queue, uint64_t bytes, struct s
 }
 
 /* The driver refuses to map more than the handle holds, so no access can fault. */
-static bool map(struct mapping *mapping, CUmemGenericAllocationHandle handle, struct status *status)
+static bool map(struct gpu_mapping *mapping, CUmemGenericAllocationHandle handle,
+                struct status *status)
 {
     const struct gpu *gpu = mapping->queue->gpu;
     CUresult result = gpu->driver.cuMemMap(mapping->address, mapping->bytes, 0, handle, 0);
     mapping->mapped =
-        allowed(gpu, result, "map the region at the size that it should have", status);
+        check_result(gpu, result, "map the region at the size that it should have", status);
     if (!mapping->mapped)
         return false;
     CUmemAccessDesc access = {shareable_on(gpu).location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     result = gpu->driver.cuMemSetAccess(mapping->address, mapping->bytes, &access, 1);
-    return allowed(gpu, result, "reach the GPU that holds the region", status);
+    return check_result(gpu, result, "reach the GPU that holds the region", status);
 }
 
-static bool export_descriptor(struct mapping *mapping, CUmemGenericAllocationHandle handle,
+static bool export_descriptor(struct gpu_mapping *mapping, CUmemGenericAllocationHandle handle,
                               struct status *status)
 {
     const struct gpu *gpu = mapping->queue->gpu;
     int descriptor = -1;
     CUresult result = gpu->driver.cuMemExportToShareableHandle(
         &descriptor, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-    if (!allowed(gpu, result, "make a descriptor for a region", status))
+    if (!check_result(gpu, result, "make a descriptor for a region", status))
         return false;
     /* A program that the trainer starts would otherwise keep the memory alive. */
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
@@ -119,38 +124,43 @@ static bool export_descriptor(struct mapping *mapping, CUmemGenericAllocationHan
     return true;
 }
 
-static bool create(struct mapping *mapping, struct status *status)
+static bool create(struct gpu_mapping *mapping, struct status *status)
 {
     struct gpu *gpu = mapping->queue->gpu;
     CUmemAllocationProp properties = shareable_on(gpu);
     CUmemGenericAllocationHandle handle;
     CUresult result = gpu->driver.cuMemCreate(&handle, mapping->bytes, &properties, 0);
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
-        return gpu_fail_short(gpu, mapping->bytes, status);
-    if (!allowed(gpu, result, "share its memory", status))
+        return gpu_fail_memory(gpu, mapping->bytes, status);
+    if (!check_result(gpu, result, "share its memory", status))
         return false;
-    bool made = map(mapping, handle, status) && export_descriptor(mapping, handle, status);
+    bool made = map(mapping, handle, status);
+    if (made)
+        made = export_descriptor(mapping, handle, status);
     gpu->driver.cuMemRelease(handle); /* the mapping has a reference of its own */
-    return made && (queue_zero(mapping->queue, mapping->shm.base, mapping->bytes) ||
-                    gpu_fail_broken(gpu, status));
+    if (!made)
+        return false;
+    if (!queue_zero(mapping->queue, mapping->shm.base, mapping->bytes))
+        return gpu_fail_broken(gpu, status);
+    return true;
 }
 
-static bool adopt(struct mapping *mapping, int descriptor, struct status *status)
+static bool adopt(struct gpu_mapping *mapping, int descriptor, struct status *status)
 {
     const struct gpu *gpu = mapping->queue->gpu;
     CUmemGenericAllocationHandle handle;
     CUresult result = gpu->driver.cuMemImportFromShareableHandle(
         &handle, (void *)(intptr_t)descriptor, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-    if (!allowed(gpu, result, "open the region, whose GPU this process may not see", status))
+    if (!check_result(gpu, result, "open the region, whose GPU this process may not see", status))
         return false;
     bool mapped = map(mapping, handle, status);
     gpu->driver.cuMemRelease(handle);
     return mapped;
 }
 
-struct shm *shared_memory_create(struct queue *queue, uint64_t bytes, struct status *status)
+struct shm *shared_memory_create(struct launch_queue *queue, uint64_t bytes, struct status *status)
 {
-    struct mapping *mapping = new_mapping(queue, bytes, status);
+    struct gpu_mapping *mapping = new_mapping(queue, bytes, status);
     if (!mapping)
         return NULL;
     if (create(mapping, status))
@@ -159,10 +169,10 @@ struct shm *shared_memory_create(struct queue *queue, uint64_t bytes, struct sta
     return NULL;
 }
 
-struct shm *shared_memory_adopt(struct queue *queue, int descriptor, uint64_t bytes,
+struct shm *shared_memory_adopt(struct launch_queue *queue, int descriptor, uint64_t bytes,
                                 struct status *status)
 {
-    struct mapping *mapping = new_mapping(queue, bytes, status);
+    struct gpu_mapping *mapping = new_mapping(queue, bytes, status);
     if (!mapping)
         return NULL;
     if (adopt(mapping, descriptor, status))

@@ -33,8 +33,8 @@ KERNEL_INLINE void adadelta_element(const struct rule_step *step, uint32_t set, 
     float old_share = constants[ADADELTA_OLD_SHARE];
     float new_share = constants[ADADELTA_NEW_SHARE];
     float square = mean_square(moments[ADADELTA_SQUARE], old_share, gradient, new_share);
-    float stride = sqrtf(moments[ADADELTA_DELTA_SQUARE] + constants[ADADELTA_FLOOR]);
-    float delta = product(quotient(stride, sqrtf(square + constants[ADADELTA_FLOOR])), gradient);
+    float delta_rms = sqrtf(moments[ADADELTA_DELTA_SQUARE] + constants[ADADELTA_FLOOR]);
+    float delta = product(quotient(delta_rms, sqrtf(square + constants[ADADELTA_FLOOR])), gradient);
     moments[ADADELTA_SQUARE] = square;
     moments[ADADELTA_DELTA_SQUARE] =
         mean_square(moments[ADADELTA_DELTA_SQUARE], old_share, delta, new_share);

@@ -31,8 +31,8 @@ KERNEL_INLINE void adagrad_element(const struct rule_step *step, uint32_t set, f
     float *moments = element->moments;
     float sum = moments[ADAGRAD_SUM] + constants[ADAGRAD_START] + product(gradient, gradient);
     moments[ADAGRAD_SUM] = sum;
-    float spread = sqrtf(sum) + constants[ADAGRAD_FLOOR];
-    element->weight -= quotient(product(constants[ADAGRAD_STEP_SIZE], gradient), spread);
+    float denominator = sqrtf(sum) + constants[ADAGRAD_FLOOR];
+    element->weight -= quotient(product(constants[ADAGRAD_STEP_SIZE], gradient), denominator);
 }
 
 static inline void adagrad_prepare(const double *options, struct rule_history past,

@@ -45,8 +45,9 @@ KERNEL_INLINE void adam_element(const struct rule_step *step, uint32_t set, floa
         moments[ADAM_LARGEST_SQUARE] = square;
     }
 
-    float spread = product(sqrtf(square), constants[ADAM_ROOT_CORRECTION]) + constants[ADAM_FLOOR];
-    element->weight -= quotient(product(constants[ADAM_STEP_SIZE], mean), spread);
+    float denominator =
+        product(sqrtf(square), constants[ADAM_ROOT_CORRECTION]) + constants[ADAM_FLOOR];
+    element->weight -= quotient(product(constants[ADAM_STEP_SIZE], mean), denominator);
 }
 
 static inline void adam_prepare(const double *options, struct rule_history past,

@@ -9,9 +9,10 @@ struct element {
     float moments[RULE_MAX_MOMENTS];
 };
 
-/* Gets the gradient and the weight with `maximize` and weight decay already applied. Multiplies and
- * divides only by way of arithmetic.h, and tests a flag only by way of choose(). `set` is the
- * step's moments, given apart so that a kernel can make it a constant. */
+/* A rule's maths for one element. It gets the gradient and the weight with `maximize` and weight
+ * decay already applied. It must multiply and divide only by way of arithmetic.h, and test a flag
+ * only by way of choose(). `set` is the step's set of moments, passed separately so that a kernel
+ * can make it a constant. */
 typedef void element_function(const struct rule_step *step, uint32_t set, float gradient,
                               struct element *element);
 
@@ -66,7 +67,8 @@ static inline void prepare_either_decay(struct rule_step *prepared, double weigh
     prepared->decay = (float)(1 - lr * weight_decay);
 }
 
-/* The last bit of pow() depends on the host's C library; this does not. */
+/* Raises `base` to a whole power by squaring. Unlike pow(), this gives the same last bit with every
+ * C library. */
 static inline double whole_power(double base, uint64_t exponent)
 {
     double power = 1;

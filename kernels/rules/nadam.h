@@ -42,15 +42,16 @@ KERNEL_INLINE void nadam_element(const struct rule_step *step, uint32_t set, flo
     moments[NADAM_MEAN] = mean;
     moments[NADAM_SQUARE] = square;
 
-    float spread =
+    float denominator =
         product(sqrtf(square), constants[NADAM_ROOT_CORRECTION]) + constants[NADAM_FLOOR];
-    float stride = product(constants[NADAM_GRADIENT_STEP], gradient) +
-                   product(constants[NADAM_MEAN_STEP], mean);
-    element->weight -= quotient(stride, spread);
+    float numerator = product(constants[NADAM_GRADIENT_STEP], gradient) +
+                      product(constants[NADAM_MEAN_STEP], mean);
+    element->weight -= quotient(numerator, denominator);
 }
 
-/* 0.96 to a power that is not negative, with the same bits on every host: the whole part by
- * squaring, and the rest by the series for exp(), whose tenth term is too small to count. */
+/* Returns 0.96 to a power that is not negative, with the same bits on every host. The whole part of
+ * the power is taken by squaring, and the rest by the series for exp(), whose tenth term is too
+ * small to count. */
 static inline double nadam_fade(double exponent)
 {
     const double log_of_base = -0.040821994520255166;
@@ -70,8 +71,8 @@ static inline double nadam_mu(const double *options, uint64_t step)
            (1 - nadam_fade((double)step * options[NADAM_MOMENTUM_DECAY]) / 2);
 }
 
-/* In float32, as torch keeps it. It is flushed by hand, as a host's threads may or may not flush.
- */
+/* Returns the product of every step's mu so far, in float32 as torch keeps it. It is flushed by
+ * hand, because a host's threads may or may not flush denormals. */
 static inline float nadam_mu_product(const double *options, struct rule_history past)
 {
     float mu = (float)nadam_mu(options, past.steps + 1);

@@ -43,8 +43,9 @@ KERNEL_INLINE void radam_element(const struct rule_step *step, uint32_t set, flo
     moments[RADAM_MEAN] = mean;
     moments[RADAM_SQUARE] = square;
 
-    float spread = choose(step->flags & RADAM_ADAPTS, sqrtf(square) + constants[RADAM_FLOOR], 1);
-    element->weight -= quotient(product(constants[RADAM_STEP_SIZE], mean), spread);
+    float denominator =
+        choose(step->flags & RADAM_ADAPTS, sqrtf(square) + constants[RADAM_FLOOR], 1);
+    element->weight -= quotient(product(constants[RADAM_STEP_SIZE], mean), denominator);
 }
 
 static inline void radam_prepare(const double *options, struct rule_history past,
@@ -54,13 +55,14 @@ static inline void radam_prepare(const double *options, struct rule_history past
     double lr = options[RADAM_LR];
     double beta2 = options[RADAM_BETA2];
     double step_size = lr / (1 - whole_power(options[RADAM_BETA1], step));
-    double faded = whole_power(beta2, step);
-    /* How many steps the mean square spans, in effect: in the end, and so far. */
-    double limit = 2 / (1 - beta2) - 1;
-    double span = limit - 2 * (double)step * faded / (1 - faded);
-    if (span > 5) {
-        double rectifier = (span - 4) * (span - 2) * limit / ((limit - 4) * (limit - 2) * span);
-        step_size *= sqrt(rectifier * (1 - faded));
+    double beta2_power = whole_power(beta2, step);
+    /* The effective length of the moving average of squares: in the limit, and at this step. */
+    double rho_infinity = 2 / (1 - beta2) - 1;
+    double rho = rho_infinity - 2 * (double)step * beta2_power / (1 - beta2_power);
+    if (rho > 5) {
+        double rectifier =
+            (rho - 4) * (rho - 2) * rho_infinity / ((rho_infinity - 4) * (rho_infinity - 2) * rho);
+        step_size *= sqrt(rectifier * (1 - beta2_power));
         prepared->flags |= RADAM_ADAPTS;
     }
     prepare_direction(prepared, options[RADAM_MAXIMIZE]);
