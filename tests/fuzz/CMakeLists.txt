@@ -26,11 +26,12 @@ target_link_options(stepwell_kernels INTERFACE
 stepwell_set_for(stepwell_kernels COMPILE_OPTIONS "-O0;-fno-sanitize=fuzzer-no-link,undefined"
   kernels/cpu/portable.c)
 
-add_library(stepwell_fuzz OBJECT edit.c fence.c fuzz.c)
+add_library(stepwell_fuzz OBJECT edit.c fuzz.c redzones.c)
 target_link_options(stepwell_fuzz INTERFACE LINKER:--wrap=protobuf_c_message_unpack)
 target_link_libraries(stepwell_fuzz PUBLIC stepwell_model stepwell_no_cuda)
-add_library(stepwell_shelf OBJECT shelf.c ${PROJECT_SOURCE_DIR}/tests/storage/memory_store.c)
-target_link_libraries(stepwell_shelf PUBLIC stepwell_storage)
+add_library(stepwell_inline_storage OBJECT
+  inline_storage.c ${PROJECT_SOURCE_DIR}/tests/storage/memory_store.c)
+target_link_libraries(stepwell_inline_storage PUBLIC stepwell_storage)
 add_custom_target(fuzzers)
 # Coverage of the harness would only distract, and its comparisons are slow to trace.
 file(GLOB sources *.c)
@@ -46,11 +47,11 @@ endfunction()
 
 stepwell_add_fuzzer(message)
 stepwell_add_fuzzer(cluster
-  stepwell_server_core stepwell_client_core stepwell_shelf stepwell_no_cuda)
-target_sources(cluster_fuzz PRIVATE actors.c huddle.c stage.c tap.c)
-target_link_options(cluster_fuzz PRIVATE LINKER:--wrap=map_make)
+  stepwell_server_core stepwell_client_core stepwell_inline_storage stepwell_no_cuda)
+target_sources(cluster_fuzz PRIVATE harness.c lenient_collective.c tamper.c trainers.c)
+target_link_options(cluster_fuzz PRIVATE LINKER:--wrap=map_make,--wrap=status_set_invariant)
 
-stepwell_add_fuzzer(checkpoint stepwell_shelf stepwell_no_cuda PkgConfig::JANSSON)
+stepwell_add_fuzzer(checkpoint stepwell_inline_storage stepwell_no_cuda PkgConfig::JANSSON)
 target_sources(checkpoint_fuzz PRIVATE
   manifest_mutate.c ${PROJECT_SOURCE_DIR}/client/cli/model_file.c)
 target_compile_definitions(checkpoint_fuzz PRIVATE VERSION_1_MANIFEST="${version_1_manifest}")

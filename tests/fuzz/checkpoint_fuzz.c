@@ -1,9 +1,10 @@
-/* A checkpoint's files. An input is a manifest, which manifest_mutate.c keeps in good syntax. One
- * of version 2 has its index's lines under an extra key, so that they are mutated too.
+/* Fuzzes a checkpoint's files. An input is a manifest, which manifest_mutate.c keeps in good
+ * syntax. A manifest of version 2 has its index's lines under an extra key, so that they are
+ * mutated too.
  *
  * Stepwell parses no safetensors header: it writes them from a model, and knows them again by their
  * checksums. So the model of each small manifest is saved, read back, exported and then damaged,
- * and every header is held to the format's rules. */
+ * and every header is checked against the format's rules. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,7 +15,7 @@
 #include "storage/entries.h"
 #include "storage/layout.h"
 #include "storage/manifest.h"
-#include "tests/fuzz/shelf.h"
+#include "tests/fuzz/inline_storage.h"
 
 #define FOLDER "job/00000001-0000000000000001"
 #define LINES_KEY "tensors"
@@ -31,6 +32,7 @@ static struct model_file exported;
 
 /* ---- Headers */
 
+/* Checks one tensor's entry, which must begin at `start`, and returns where it ends. */
 static uint64_t entry_end(const json_t *entry, uint64_t start)
 {
     const char *dtype;
@@ -61,20 +63,20 @@ static void check_header(const uint8_t *start, uint64_t file_bytes)
 }
 
 /* In place of client/cli/atomic_file.c. */
-bool draft_write(struct draft *draft, uint64_t offset, const void *data, size_t bytes,
-                 struct status *status)
+bool atomic_file_write(struct atomic_file *file, uint64_t offset, const void *data, size_t bytes,
+                       struct status *status)
 {
-    (void)draft, (void)status;
+    (void)file, (void)status;
     ensure(offset + bytes <= exported.bytes);
     if (offset == 0)
         check_header(data, exported.bytes);
     return true;
 }
 
-/* ---- StorageRequests */
+/* ---- Storage requests */
 
-/* The answers wait on the link that is returned. */
-static struct link *run(Wire__StorageRequest__Kind kind, Wire__StorageRequest request)
+/* Runs a request, and returns the link on which its answers wait. */
+static struct link *run_request(Wire__StorageRequest__Kind kind, Wire__StorageRequest request)
 {
     struct link *near;
     struct link *far;
@@ -92,11 +94,12 @@ static struct link *run(Wire__StorageRequest__Kind kind, Wire__StorageRequest re
         struct iovec part = {elements + iter.next.first, entry_bytes(&iter)};
         span_iter_send(&iter, near, &(struct payload){&part, 1, part.iov_len, NULL});
     }
-    shelf_serve(far, NULL);
+    inline_storage_serve(far, NULL);
     return near;
 }
 
-static enum code conclude(struct link *link)
+/* Drops the answers, closes the link, and returns the request's code. */
+static enum code finish_request(struct link *link)
 {
     while (link->waiting)
         link_skip(link);
@@ -118,29 +121,30 @@ static void save(Wire__Record *record)
     static Wire__Lineage lineage = WIRE__LINEAGE__INIT;
     record->lineage = record->lineage ? record->lineage : &lineage;
     record->lineage->writer = 1;
-    ensure(conclude(run(KIND(BEGIN), (Wire__StorageRequest){0})) == CODE_OK);
+    ensure(finish_request(run_request(KIND(BEGIN), (Wire__StorageRequest){0})) == CODE_OK);
     for (uint32_t shard = 0; shard < shards; shard++) {
-        links[shard] = run(KIND(WRITE), (Wire__StorageRequest){.record = record, .shard = shard});
+        links[shard] =
+            run_request(KIND(WRITE), (Wire__StorageRequest){.record = record, .shard = shard});
         ensure(links[shard]->waiting);
         receipts[shard] = message_frame(links[shard]->waiting)->receipt;
         check_header(shard_file(shard).iov_base, shard_file(shard).iov_len);
     }
     Wire__StorageRequest commit = {.record = record, .n_receipts = shards, .receipts = receipts};
-    ensure(conclude(run(KIND(COMMIT), commit)) == CODE_OK);
+    ensure(finish_request(run_request(KIND(COMMIT), commit)) == CODE_OK);
     for (uint32_t shard = 0; shard < shards; shard++)
-        conclude(links[shard]);
+        finish_request(links[shard]);
 }
 
 static bool verify(void)
 {
-    struct link *link = run(KIND(VERIFY), (Wire__StorageRequest){0});
+    struct link *link = run_request(KIND(VERIFY), (Wire__StorageRequest){0});
     ensure(link->waiting);
     bool whole = !message_frame(link->waiting)->checkpoint->damage[0];
-    ensure(conclude(link) == CODE_OK);
+    ensure(finish_request(link) == CODE_OK);
     return whole;
 }
 
-/* Reads it as one shard would, and exports the weights as they come. */
+/* Reads the checkpoint as a single shard would, and exports the weights as they come. */
 static enum code read_back(Wire__Record record, enum dtype dtype)
 {
     record.map = NULL;
@@ -149,7 +153,7 @@ static enum code read_back(Wire__Record record, enum dtype dtype)
     bool exporting =
         model_file_begin(&exported, NULL, &model, record.arrays.data, dtype, 1, &status);
     ensure(exporting || status.code == CODE_INVALID);
-    struct link *link = run(KIND(READ), (Wire__StorageRequest){.record = &record});
+    struct link *link = run_request(KIND(READ), (Wire__StorageRequest){.record = &record});
     struct span_iter iter = entries_of_shard(&record, 0);
     for (; link->waiting; link_skip(link)) {
         struct span span = iter.next;
@@ -162,7 +166,7 @@ static enum code read_back(Wire__Record record, enum dtype dtype)
         span_iter_advance(&iter, span.count);
     }
     model_file_free(&exported);
-    enum code code = conclude(link);
+    enum code code = finish_request(link);
     ensure(code == CODE_OK ? span_iter_is_over(&iter) : code == CODE_DATA_LOSS);
     return code;
 }
@@ -188,7 +192,7 @@ static bool parse_lines(struct manifest *manifest, struct input input, struct st
     return ok;
 }
 
-/* What is printed parses, and prints the same again. */
+/* Checks that the printed manifest parses, and then prints the same again. */
 static void check_printing(struct manifest manifest)
 {
     struct status status;
@@ -198,8 +202,9 @@ static void check_printing(struct manifest manifest)
     manifest.index.bytes = 1;
     char *texts[4] = {manifest_print(&manifest, &bytes[0], &status),
                       index_print(&manifest, &bytes[1], &status)};
-    ensure(texts[0] && texts[1] && manifest_parse(&again, texts[0], bytes[0], &status) &&
-           index_parse(&again, texts[1], bytes[1], &status));
+    ensure(texts[0] && texts[1]);
+    ensure(manifest_parse(&again, texts[0], bytes[0], &status));
+    ensure(index_parse(&again, texts[1], bytes[1], &status));
     texts[2] = manifest_print(&again, &bytes[2], &status);
     texts[3] = index_print(&again, &bytes[3], &status);
     for (size_t i = 0; i < 2; i++) {
@@ -211,13 +216,15 @@ static void check_printing(struct manifest manifest)
     manifest_free(&again);
 }
 
-/* The manifest's id, which nothing else heeds, chooses the type of the export and the damage. */
+/* Saves, reads and damages the manifest's model. The manifest's id, which nothing else uses,
+ * chooses the type of the export and the place of the damage. */
 static void check_files(const struct manifest *manifest, struct input text)
 {
     Wire__Record *record = manifest->record;
     enum dtype dtype = (enum dtype)(manifest->id % (DTYPE_F16 + 1));
     save(record);
-    ensure(verify() && read_back(*record, dtype) == CODE_OK);
+    ensure(verify());
+    ensure(read_back(*record, dtype) == CODE_OK);
 
     struct iovec file = shard_file((uint32_t)(manifest->id % record->map->shards));
     uint8_t *victim = (uint8_t *)file.iov_base + manifest->id / 4 % file.iov_len;
@@ -244,14 +251,16 @@ void target_run(struct input input)
 {
     struct manifest manifest;
     struct status status;
-    if (manifest_parse(&manifest, (const char *)input.data, input.size, &status) &&
-        (manifest.version == 1 || parse_lines(&manifest, input, &status))) {
+    bool parsed = manifest_parse(&manifest, (const char *)input.data, input.size, &status);
+    if (parsed && manifest.version != 1)
+        parsed = parse_lines(&manifest, input, &status);
+    if (parsed) {
         check_printing(manifest);
         if (is_small(manifest.record))
             check_files(&manifest, input);
         memory_store_put(MANIFEST, input.data, input.size);
-        conclude(run(KIND(OPEN), (Wire__StorageRequest){0}));
-        conclude(run(KIND(LIST), (Wire__StorageRequest){0}));
+        finish_request(run_request(KIND(OPEN), (Wire__StorageRequest){0}));
+        finish_request(run_request(KIND(LIST), (Wire__StorageRequest){0}));
     } else {
         ensure(status.code == CODE_DATA_LOSS || status.code == CODE_UNSUPPORTED);
     }
@@ -259,7 +268,7 @@ void target_run(struct input input)
     memory_store_clear();
 }
 
-/* The stored manifest, with its index's lines in it and a checksum that agrees. */
+/* Adds the stored manifest as a seed, with its index's lines in it and a checksum that agrees. */
 static void add_stored_as_seed(void)
 {
     struct iovec manifest = memory_store_get(MANIFEST);
@@ -291,15 +300,13 @@ static void add_seed(const char *rule, uint8_t arrays, uint32_t shards)
     tensor.dtype = WIRE__DTYPE__DTYPE_INT64;
     tensor.buffer = true;
     ensure(model_add(&model, &tensor, &status));
-    tensor = (Wire__Tensor){tensor.base,
-                            "wide",
-                            WIRE__DTYPE__DTYPE_BFLOAT16,
-                            2,
-                            (uint64_t[]){shards > 1 ? 343 : 5, 3},
-                            0,
-                            false,
-                            1,
-                            (const char *[]){"tied"}};
+    tensor = (Wire__Tensor)WIRE__TENSOR__INIT;
+    tensor.name = "wide";
+    tensor.dtype = WIRE__DTYPE__DTYPE_BFLOAT16;
+    tensor.n_shape = 2;
+    tensor.shape = (uint64_t[]){shards > 1 ? 343 : 5, 3};
+    tensor.n_aliases = 1;
+    tensor.aliases = (const char *[]){"tied"};
     ensure(model_add(&model, &tensor, &status));
 
     Wire__Metric metric = WIRE__METRIC__INIT;

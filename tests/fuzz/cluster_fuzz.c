@@ -1,274 +1,320 @@
-/* Sequences of requests against the real lead and shards.
+/* Fuzzes the real lead and shards with sequences of requests.
  *
- * An input is a play: a byte for the cluster's setting, and then acts. Real trainers speak most of
- * the lines, so a play gets past the join whatever else it does. It edits their messages and the
- * answers in flight, and forges calls of its own. When it is over, a new job must still train. */
+ * An input is a byte of options for the cluster, and then a list of operations. Real trainers send
+ * most of the messages, so an input gets past the join whatever else it does. Its operations edit
+ * those messages and their answers in flight, and forge calls of their own. No invariant may break,
+ * and afterwards a new job must still train. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/wire/methods.h"
 #include "server/lead/lead.h"
 #include "stepwell/v1/state.pb-c.h"
-#include "tests/fuzz/shelf.h"
-#include "tests/fuzz/stage.h"
-#include "tests/fuzz/tap.h"
+#include "tests/fuzz/harness.h"
+#include "tests/fuzz/inline_storage.h"
+#include "tests/fuzz/tamper.h"
+#include "tests/fuzz/trainers.h"
 
-/* An act has ACT_BYTES: one for its kind, one for whom it concerns, and what the comment says. */
-enum act {
-    ACT_JOIN,   /* a setting */
-    ACT_DO,     /* a deed, and its manner */
-    ACT_MEDDLE, /* as tap_plan() */
-    ACT_CALL,   /* a method, and then as tap_forge() */
-    ACT_SAY,    /* as tap_forge() */
-    ACT_COPY,   /* nothing: a Consolidate call is fed to a Restore call */
-    ACT_FINISH, /* nothing, here and below */
-    ACT_HANG_UP,
-    ACT_WAIT,
-    ACT_RETIRE,
-    ACT_KILL,
-    ACT_DAMAGE, /* a stored file */
-    ACTS,
-    /* With this bit, the next act comes after a few turns, rather than when all is quiet. */
-    HURRY = 128,
+/* An operation has OP_BYTES bytes: one for its kind, one for its target, and then the arguments
+ * that are listed here. The target is a set of trainers, a forged call or a shard. */
+enum cluster_op {
+    OP_JOIN,    /* the options of trainers_join() */
+    OP_COMMAND, /* a command, and its variant */
+    OP_TAMPER,  /* as in tamper_schedule(), with the target as the delay */
+    OP_CALL,    /* a method, and then as in tamper_forge() */
+    OP_SEND,    /* as in tamper_forge() */
+
+    /* The rest have no arguments. */
+    OP_COPY, /* feeds the answers of a Consolidate call to a Restore call */
+    OP_FINISH,
+    OP_HANG_UP,
+    OP_WAIT, /* for a time that the target chooses */
+    OP_DRAIN,
+    OP_KILL,
+    OP_DAMAGE, /* the stored file that the target chooses */
+    OP_KINDS,
+
+    /* With this bit in the kind, the next operation comes after a few polls, and not once all is
+     * quiet. */
+    NO_SETTLE = 128,
 };
 
 enum {
-    ACT_BYTES = 12,
-    MAX_ACTS = 24,
-    SCENE_ACTS = 4,
-    WATCHED = 128, /* in the setting: a new job is tried at the end */
+    OP_BYTES = 12,
+    MAX_OPS = 24,
+    SCENARIO_OPS = 4,
+    CHECK_NEW_JOB = 128, /* a bit of the cluster's options */
     CALLS = 4,
-    BYSTANDER = STAGE_ACTORS - 1,
-    READ_ONLY = 128, /* in a method's byte */
+    NEW_JOB_TRAINER = FUZZ_TRAINERS - 1,
+    READ_ONLY = 128, /* a bit of the byte that chooses a method */
 };
 
-static struct call {
+/* The calls on which the input itself sends the messages. */
+static struct forged_call {
     const struct rpc_method *method;
     struct link *link;
-    bool finished; /* it may send no more */
+    bool finished; /* no more may be sent on it */
 } calls[CALLS];
 
-static void hang_up(struct call *call)
+static void hang_up(struct forged_call *call)
 {
     link_close(call->link, NULL);
     call->link = NULL;
 }
 
-static void dial(struct call *call, const struct rpc_method *method, uint8_t how)
+static void dial(struct forged_call *call, const struct rpc_method *method, uint8_t how)
 {
     hang_up(call);
-    *call = (struct call){method, stage_dial(NULL, how & 64 ? "s:2" : "s:1", method),
-                          !method->streams_requests};
-    if (tap_peer(call->link))
-        tap_peer(call->link)->read_only = how & READ_ONLY;
+    *call = (struct forged_call){method, harness_dial(NULL, how & 64 ? "s:2" : "s:1", method),
+                                 !method->streams_requests};
+    if (tamper_acceptor(call->link))
+        tamper_acceptor(call->link)->read_only = how & READ_ONLY;
 }
 
-static void finish(struct call *call)
+static void finish(struct forged_call *call)
 {
-    stage_settle();
-    struct link *peer = tap_peer(call->link);
+    harness_settle();
+    struct link *peer = tamper_acceptor(call->link);
     if (peer && !peer->waiting) {
         peer->finished = true;
         call->finished = true;
     }
 }
 
-static void call_method(struct call *call, struct input *input)
+static void call_method(struct forged_call *call, struct input *input)
 {
     uint8_t how = input_byte(input);
     size_t index = how % 64 % (LEAD_METHODS + 1);
     dial(call, index < LEAD_METHODS ? lead_method(index) : &METHOD_EXCHANGE, how);
-    tap_forge(call->link, call->method->request, input);
+    tamper_forge(call->link, call->method->request, input);
 }
 
-static void copy_state(struct call *call)
+static void consolidate_into_restore(struct forged_call *call)
 {
     Wire__ConsolidateRequest request = WIRE__CONSOLIDATE_REQUEST__INIT;
-    struct link *source = stage_dial(NULL, "", &METHOD_CONSOLIDATE);
+    struct link *source = harness_dial(NULL, "", &METHOD_CONSOLIDATE);
     link_send(source, &request.base, NULL);
-    stage_settle();
+    harness_settle();
     dial(call, &METHOD_RESTORE, 0);
     for (; source->waiting; link_skip(source))
         link_send(call->link, source->waiting->body, &source->waiting->payload);
     link_close(source, NULL);
 }
 
-static void perform(enum act act, uint8_t whom, struct input *input)
+/* The low bits of `target` choose the trainers. Bit 3 has them join another job, and bit 4 has them
+ * all claim rank 0. */
+static void join_trainers(uint8_t target, uint8_t options)
 {
-    trace("act %d, for %u", act, whom);
-    struct call *call = &calls[whom % CALLS];
-    uint8_t first = act == ACT_JOIN || act == ACT_DO ? input_byte(input) : 0;
-    uint8_t second = act == ACT_DO ? input_byte(input) : 0;
-    for (uint32_t rank = 0; rank < BYSTANDER; rank++) {
-        if (act == ACT_JOIN && whom >> rank & 1)
-            actor_join(rank, whom & 8 ? "other" : "job", whom & 16 ? 0 : rank, first);
-        if (act == ACT_DO && whom >> rank & 1)
-            actor_do(rank, (enum deed)(first % DEEDS), second);
-    }
-    if (act == ACT_MEDDLE)
-        tap_plan(whom, *input);
-    else if (act == ACT_CALL)
-        call_method(call, input);
-    else if (act == ACT_SAY && call->link && !call->finished)
-        tap_forge(call->link, call->method->request, input);
-    else if (act == ACT_COPY)
-        copy_state(call);
-    else if (act == ACT_FINISH)
-        finish(call);
-    else if (act == ACT_HANG_UP)
-        hang_up(call);
-    else if (act == ACT_WAIT)
-        stage.now_ms += UINT64_C(100) << whom % 12;
-    else if (act == ACT_RETIRE)
-        stage_retire(whom);
-    else if (act == ACT_KILL)
-        stage_kill(whom);
-    else if (act == ACT_DAMAGE)
-        memory_store_damage(whom);
+    for (uint32_t index = 0; index < NEW_JOB_TRAINER; index++)
+        if (target >> index & 1)
+            trainers_join(index, target & 8 ? "other" : "job", target & 16 ? 0 : index, options);
 }
 
-/* The tap checks the answers. */
-static void look_round(void)
+static void command_trainers(uint8_t target, struct input *input)
+{
+    enum trainer_command command = (enum trainer_command)(input_byte(input) % COMMANDS);
+    uint8_t variant = input_byte(input);
+    for (uint32_t index = 0; index < NEW_JOB_TRAINER; index++)
+        if (target >> index & 1)
+            trainers_command(index, command, variant);
+}
+
+static void perform(enum cluster_op op, uint8_t target, struct input *input)
+{
+    trace("operation %d, for %u", op, target);
+    struct forged_call *call = &calls[target % CALLS];
+    switch (op) {
+    case OP_JOIN:
+        join_trainers(target, input_byte(input));
+        break;
+    case OP_COMMAND:
+        command_trainers(target, input);
+        break;
+    case OP_TAMPER:
+        tamper_schedule(target, *input);
+        break;
+    case OP_CALL:
+        call_method(call, input);
+        break;
+    case OP_SEND:
+        if (call->link && !call->finished)
+            tamper_forge(call->link, call->method->request, input);
+        break;
+    case OP_COPY:
+        consolidate_into_restore(call);
+        break;
+    case OP_FINISH:
+        finish(call);
+        break;
+    case OP_HANG_UP:
+        hang_up(call);
+        break;
+    case OP_WAIT:
+        harness.now_ms += UINT64_C(100) << target % 12;
+        break;
+    case OP_DRAIN:
+        harness_drain(target);
+        break;
+    case OP_KILL:
+        harness_kill(target);
+        break;
+    case OP_DAMAGE:
+        memory_store_damage(target);
+        break;
+    default:
+        break;
+    }
+}
+
+/* Asks for the status and the listings. The links of tamper.c check the answers. */
+static void check_listings(void)
 {
     static const struct rpc_method *const methods[] = {&METHOD_GET_STATUS, &METHOD_LIST_TENSORS,
                                                        &METHOD_LIST_CHECKPOINTS};
     for (size_t i = 0; i < COUNT(methods); i++) {
         dial(&calls[i], methods[i], 0);
-        tap_forge(calls[i].link, methods[i]->request, &(struct input){(const uint8_t *)"", 0});
+        tamper_forge(calls[i].link, methods[i]->request, &(struct input){(const uint8_t *)"", 0});
     }
-    stage_settle();
+    harness_settle();
     ensure(calls[0].link->waiting);
 }
 
-static void check_bystander(void)
+static void check_new_job_trains(void)
 {
     for (size_t i = 0; i < CALLS; i++)
         hang_up(&calls[i]);
     for (int i = 0; i < 2; i++) {
-        stage.now_ms += 100;
-        stage_settle();
+        harness.now_ms += 100;
+        harness_settle();
     }
-    stage_outrun_early_pushes();
-    actor_join(BYSTANDER, "bystander", 0, 0);
-    stage_settle();
-    actor_do(BYSTANDER, DEED_STEP, 0);
-    stage_settle();
-    const struct trainer *trainer = actor_trainer(BYSTANDER);
+    harness_skip_ids();
+    trainers_join(NEW_JOB_TRAINER, "new", 0, 0);
+    harness_settle();
+    trainers_command(NEW_JOB_TRAINER, COMMAND_STEP, 0);
+    harness_settle();
+    const struct trainer *trainer = trainers_core(NEW_JOB_TRAINER);
     const struct status *failure = trainer_failure(trainer);
     ensure(failure ? failure->code == CODE_EXHAUSTED : trainer_outcome(trainer)->step_count == 1);
 }
 
 void target_run(struct input input)
 {
-    uint8_t setting = input_byte(&input);
-    bool retiring = false;
-    stage_begin(setting);
-    for (int acts = 0; acts < MAX_ACTS && input.size > 0; acts++) {
-        struct input line = input_take(&input, ACT_BYTES);
-        uint8_t kind = input_byte(&line);
-        enum act act = (enum act)(kind % 16 % ACTS);
-        retiring |= act == ACT_RETIRE;
-        perform(act, input_byte(&line), &line);
-        if (!(kind & HURRY))
-            stage_settle();
-        for (int turns = kind & HURRY ? kind / 16 % 8 : 0; turns > 0; turns--)
-            stage_turn();
+    uint8_t options = input_byte(&input);
+    bool draining = false;
+    harness_begin(options);
+    for (int ops = 0; ops < MAX_OPS && input.size > 0; ops++) {
+        struct input bytes = input_take(&input, OP_BYTES);
+        uint8_t kind = input_byte(&bytes);
+        enum cluster_op op = (enum cluster_op)(kind % 16 % OP_KINDS);
+        draining |= op == OP_DRAIN;
+        perform(op, input_byte(&bytes), &bytes);
+        if (!(kind & NO_SETTLE))
+            harness_settle();
+        for (int polls = kind & NO_SETTLE ? kind / 16 % 8 : 0; polls > 0; polls--)
+            harness_poll();
     }
-    stage_settle();
-    bool trusted = tap_stop();
-    look_round();
-    /* Shards trust one another, and one that is retiring rightly holds everyone up. */
-    if (trusted && !retiring && setting & WATCHED)
-        check_bystander();
+    harness_settle();
+    bool trusted = tamper_stop();
+    check_listings();
+    /* The lead and the shards trust one another, so a false message between them may stop all
+     * training. So may a shard that is draining. */
+    if (trusted && !draining && options & CHECK_NEW_JOB)
+        check_new_job_trains();
     for (size_t i = 0; i < CALLS; i++)
         hang_up(&calls[i]);
-    stage_end();
+    harness_end();
 }
 
-/* ---- Making plays */
+/* ---- Making inputs */
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed);
 
-static void draw_act(uint8_t *act, unsigned *seed)
+static void draw_op(uint8_t *op, unsigned *seed)
 {
-    for (size_t i = 0; i < ACT_BYTES; i++)
-        act[i] = (uint8_t)rand_r(seed);
-    act[0] = (uint8_t)(rand_r(seed) % 2 ? ACT_MEDDLE : rand_r(seed) % ACTS);
+    for (size_t i = 0; i < OP_BYTES; i++)
+        op[i] = (uint8_t)rand_r(seed);
+    op[0] = (uint8_t)(rand_r(seed) % 2 ? OP_TAMPER : rand_r(seed) % OP_KINDS);
     if (rand_r(seed) % 4 == 0)
-        act[0] |= (uint8_t)(HURRY | (rand_r(seed) & 0x70));
+        op[0] |= (uint8_t)(NO_SETTLE | (rand_r(seed) & 0x70));
 }
 
-/* Works on whole acts. libFuzzer's own changes would shift all that follow into nonsense. */
+/* Mutates whole operations. libFuzzer's own insertions and deletions of bytes would turn all the
+ * operations after them into nonsense. */
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed)
 {
-    uint8_t(*acts)[ACT_BYTES] = (void *)(data + 1);
-    size_t count = size ? (size - 1) / ACT_BYTES : 0;
+    uint8_t(*ops)[OP_BYTES] = (void *)(data + 1);
+    size_t count = size ? (size - 1) / OP_BYTES : 0;
     size_t at = count ? (size_t)rand_r(&seed) % count : 0;
     int how = rand_r(&seed) % 16;
     if (count > 0 && how == 0) {
         data[0] = (uint8_t)rand_r(&seed);
     } else if (count > 0 && how < 3) {
-        memmove(acts + at, acts + at + 1, (--count - at) * ACT_BYTES);
+        count--;
+        memmove(ops + at, ops + at + 1, (count - at) * OP_BYTES);
     } else if (count > 0 && how < 8) {
-        acts[at][1 + rand_r(&seed) % (1 + rand_r(&seed) % (ACT_BYTES - 1))] =
-            (uint8_t)rand_r(&seed);
-    } else if (count < MAX_ACTS && 1 + (count + 1) * ACT_BYTES <= max_size) {
+        ops[at][1 + rand_r(&seed) % (1 + rand_r(&seed) % (OP_BYTES - 1))] = (uint8_t)rand_r(&seed);
+    } else if (count < MAX_OPS && 1 + (count + 1) * OP_BYTES <= max_size) {
         size_t to = (size_t)rand_r(&seed) % (count + 1);
-        memmove(acts + to + 1, acts + to, (count++ - to) * ACT_BYTES);
+        memmove(ops + to + 1, ops + to, (count - to) * OP_BYTES);
+        count++;
         if (how < 10 && count > 1)
-            memmove(acts[to], acts[at], ACT_BYTES);
+            memmove(ops[to], ops[at], OP_BYTES);
         else
-            draw_act(acts[to], &seed);
+            draw_op(ops[to], &seed);
     }
-    return 1 + count * ACT_BYTES;
+    return 1 + count * OP_BYTES;
 }
 
-#define BOTH(deed, manner)             \
-    {                                  \
-        ACT_DO, 3, DEED_##deed, manner \
+#define BOTH(command, variant)                    \
+    {                                             \
+        OP_COMMAND, 3, COMMAND_##command, variant \
     }
 
-/* Each seed joins two trainers, makes a step, and plays one scene. */
-static void add_seed(const uint8_t (*scene)[ACT_BYTES])
+/* Each seed joins two trainers, makes a step, and then runs one scenario. */
+static void add_seed(const uint8_t (*scenario)[OP_BYTES])
 {
     static const uint8_t joins[] = {1 | 4 | 8 | 16, 1, 1 | 4 | 8, 1 | 4 | 32 | 64};
     static size_t count;
-    uint8_t play[2 + SCENE_ACTS][ACT_BYTES] = {{ACT_JOIN, 3, joins[count % COUNT(joins)]},
+    uint8_t ops[2 + SCENARIO_OPS][OP_BYTES] = {{OP_JOIN, 3, joins[count % COUNT(joins)]},
                                                BOTH(STEP, 0)};
-    size_t acts = 2;
-    for (; acts < COUNT(play) && scene[acts - 2][0] != ACT_JOIN; acts++)
-        memcpy(play[acts], scene[acts - 2], ACT_BYTES);
-    seed_add(&(uint8_t){count++ % 5 ? 0 : WATCHED}, 1, play, acts * ACT_BYTES);
+    size_t length = 2;
+    for (; length < COUNT(ops) && scenario[length - 2][0] != OP_JOIN; length++)
+        memcpy(ops[length], scenario[length - 2], OP_BYTES);
+    uint8_t options = count % 5 ? 0 : CHECK_NEW_JOB;
+    seed_add(&options, 1, ops, length * OP_BYTES);
+    count++;
 }
 
 void target_prepare(void)
 {
-    static const uint8_t scenes[][SCENE_ACTS][ACT_BYTES] = {
+    static const uint8_t scenarios[][SCENARIO_OPS][OP_BYTES] = {
         {BOTH(CLIP, 0), BOTH(STEP, 0), BOTH(STEP, 255)},
         {BOTH(STEP, 0), BOTH(OFFER, 0), BOTH(STEP, 0), BOTH(STEP, 255)},
         {BOTH(OFFER, 0), BOTH(DISCARD, 0), BOTH(OFFER, 1), BOTH(CLIP, 0)},
         {BOTH(ASSIGN, 0), BOTH(LOAD, 0)},
         {BOTH(SCALE, 2 | 4 | 8), BOTH(CLIP, 0), BOTH(ASSIGN, 4 | 16), BOTH(STEP, 0)},
-        {BOTH(REDUCE, 0), BOTH(REDUCE, 4 | 16), {ACT_DO, 1, DEED_CLIP, 64}, BOTH(STEP, 0)},
+        {BOTH(REDUCE, 0), BOTH(REDUCE, 4 | 16), {OP_COMMAND, 1, COMMAND_CLIP, 64}, BOTH(STEP, 0)},
         {BOTH(COMPARE, 2),
-         {ACT_DO, 1, DEED_STORE, 128},
-         {ACT_DO, 2, DEED_COMPARE, 4},
+         {OP_COMMAND, 1, COMMAND_STORE, 128},
+         {OP_COMMAND, 2, COMMAND_COMPARE, 4},
          BOTH(STEP, 0)},
-        {BOTH(STORE, 1 | 2), BOTH(SAVE, 0), {ACT_DO, 2, DEED_LEAVE}, BOTH(STORE, 4 | 8)},
-        {{ACT_DO, 1, DEED_SIT_OUT}, BOTH(STEP, 0), BOTH(LEAVE, 0)},
-        {{ACT_DO | HURRY, 1, DEED_READ, 1}, BOTH(STEP, 0), {ACT_DO, 1, DEED_READ, 4}},
-        {BOTH(PROGRESS, 0), BOTH(SAVE, 0), {ACT_KILL, 1}, BOTH(STEP, 0)},
-        {{ACT_RETIRE, 0}, {ACT_WAIT, 0}, BOTH(STEP, 0)},
-        {BOTH(DIE, 0), {ACT_WAIT, 5}, {ACT_COPY}, {ACT_FINISH}},
-        {BOTH(CLIP, 1), BOTH(DISCARD, 0), {ACT_DO, 1, DEED_FREEZE}, {ACT_WAIT, 4}},
-        {BOTH(SAVE, 0), {ACT_KILL, 0}, {ACT_WAIT, 0}, BOTH(STEP, 0)},
-        {BOTH(SAVE, 0), {ACT_DAMAGE, 2}, {ACT_KILL, 1}, BOTH(STEP, 0)},
-        {BOTH(SAVE, 0), {ACT_DAMAGE, 0}, {ACT_KILL, 1}, BOTH(STEP, 0)},
+        {BOTH(STORE, 1 | 2), BOTH(SAVE, 0), {OP_COMMAND, 2, COMMAND_LEAVE}, BOTH(STORE, 4 | 8)},
+        {{OP_COMMAND, 1, COMMAND_SIT_OUT}, BOTH(STEP, 0), BOTH(LEAVE, 0)},
+        {{OP_COMMAND | NO_SETTLE, 1, COMMAND_READ, 1},
+         BOTH(STEP, 0),
+         {OP_COMMAND, 1, COMMAND_READ, 4}},
+        {BOTH(PROGRESS, 0), BOTH(SAVE, 0), {OP_KILL, 1}, BOTH(STEP, 0)},
+        {{OP_DRAIN, 0}, {OP_WAIT, 0}, BOTH(STEP, 0)},
+        {BOTH(DIE, 0), {OP_WAIT, 5}, {OP_COPY}, {OP_FINISH}},
+        {BOTH(CLIP, 1), BOTH(DISCARD, 0), {OP_COMMAND, 1, COMMAND_FREEZE}, {OP_WAIT, 4}},
+        {BOTH(SAVE, 0), {OP_KILL, 0}, {OP_WAIT, 0}, BOTH(STEP, 0)},
+        {BOTH(SAVE, 0), {OP_DAMAGE, 2}, {OP_KILL, 1}, BOTH(STEP, 0)},
+        {BOTH(SAVE, 0), {OP_DAMAGE, 0}, {OP_KILL, 1}, BOTH(STEP, 0)},
     };
-    for (size_t i = 0; i < COUNT(scenes); i++)
-        add_seed(scenes[i]);
+    for (size_t i = 0; i < COUNT(scenarios); i++)
+        add_seed(scenarios[i]);
     /* These edits set a request's first field to "job", and its second to "wide" or to 1. */
     for (size_t method = 0; method <= LEAD_METHODS; method++)
-        add_seed((const uint8_t[SCENE_ACTS][ACT_BYTES]){
-            BOTH(SAVE, 0), {ACT_CALL, 0, (uint8_t)method, 2, 0, 1, 1, 3, 1}, BOTH(STEP, 0)});
+        add_seed((const uint8_t[SCENARIO_OPS][OP_BYTES]){
+            BOTH(SAVE, 0), {OP_CALL, 0, (uint8_t)method, 2, 0, 1, 1, 3, 1}, BOTH(STEP, 0)});
 }

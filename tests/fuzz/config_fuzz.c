@@ -1,4 +1,5 @@
-/* The value of --checkpoint-storage, and the file of keys that it may name. Nothing is contacted.
+/* Fuzzes the value of --checkpoint-storage, and the file of keys that it may name. Nothing is
+ * contacted.
  *
  * An input is a byte for its form, and then a folder or URL, YAML, or JSON. */
 #include <stdio.h>
@@ -9,7 +10,7 @@
 #include "storage/config.h"
 #include "tests/fuzz/fuzz.h"
 
-enum form {
+enum config_form {
     FORM_VALUE,
     FORM_YAML,
     FORM_JSON,
@@ -19,7 +20,7 @@ enum form {
 
 static struct input file;
 
-/* The linker sends keys_read() here, so that no input can have a real file opened. */
+/* The linker sends calls of fopen() here, so that no input can have a real file opened. */
 __typeof__(fopen) __real_fopen, __wrap_fopen;
 
 FILE *__wrap_fopen(const char *path, const char *mode)
@@ -50,7 +51,7 @@ static void check_config(const struct storage_config *config)
 
 void target_run(struct input input)
 {
-    enum form form = (enum form)(input_byte(&input) % FORMS);
+    enum config_form form = (enum config_form)(input_byte(&input) % FORMS);
     char *text = strndup((const char *)input.data, input.size);
     ensure(text);
     const char *values[FORMS] = {text, "keys.yaml", "keys.json", "azure://container"};

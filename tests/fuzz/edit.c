@@ -24,7 +24,7 @@ static size_t value_bytes(ProtobufCType type)
     }
 }
 
-/* A copy of `old`, cut or padded with zeros. */
+/* Returns a copy of `old`, cut or padded with zeros. */
 static void *resize(struct message *memory, const void *old, size_t old_bytes, size_t bytes)
 {
     void *fresh = message_allocate(memory, bytes);
@@ -73,15 +73,16 @@ static const char *draw_text(struct message *memory, struct input *input)
         "sgd",   "adam", "nadam", "exp_avg", "exp_avg_sq", "s:1",          "s:2",
         "../..", "%s%n", "\xff",  "\"\n\33", "\xc3\xa9\t", "__metadata__", "momentum_buffer"};
     uint8_t how = input_byte(input);
-    if (how >= 128 && how < 192)
-        return "\xff\"\n\33%s";
     if (how < 128)
         return words[how % COUNT(words)];
+    if (how < 192)
+        return "\xff\"\n\33%s";
     if (how < 224) {
         struct input text = input_take(input, how % 32);
         return resize(memory, text.data, text.size, text.size + 1);
     }
-    /* Around each limit on a length, with characters that a careless cut would split. */
+    /* The length is near a power of two, as the limits on lengths are, and the characters have two
+     * bytes each, which a careless cut would split. */
     size_t length = ((size_t)16 << how % 8) - how / 8 % 4;
     char *text = resize(memory, NULL, 0, length + 1);
     for (size_t i = 0; i < length; i++)
@@ -158,14 +159,15 @@ static void edit_list(struct message *memory, const ProtobufCFieldDescriptor *fi
     edit_value(memory, field, *list + index * each, input);
 }
 
+/* Returns whether the field is an alternative of a oneof that is not in use. */
 static bool is_left_out(const ProtobufCMessage *body, const ProtobufCFieldDescriptor *field)
 {
     return field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF &&
            *(const uint32_t *)((const char *)body + field->quantifier_offset) != field->id;
 }
 
-/* Most of a Frame's fields are alternatives. The one in use deserves more than its share, and so do
- * its neighbours, which travel the same way. */
+/* Chooses the field to edit. Most of a Frame's fields are alternatives. The one in use is chosen
+ * most often, and then its neighbours, which travel on the same kind of call. */
 static const ProtobufCFieldDescriptor *choose_field(const ProtobufCMessage *body, uint8_t choice)
 {
     const ProtobufCMessageDescriptor *type = body->descriptor;
@@ -174,10 +176,10 @@ static const ProtobufCFieldDescriptor *choose_field(const ProtobufCMessage *body
             is_left_out(body, &type->fields[i]))
             continue;
         if (choice >= 176)
-            return &type->fields[choice % 3]; /* the stamp */
-        return &type->fields[choice < 128
-                                 ? i
-                                 : (i + type->n_fields * 4 + choice % 9 - 4) % type->n_fields];
+            return &type->fields[choice % 3]; /* the round id */
+        if (choice < 128)
+            return &type->fields[i];
+        return &type->fields[(i + type->n_fields * 4 + choice % 9 - 4) % type->n_fields];
     }
     return &type->fields[choice % 64 % type->n_fields];
 }
@@ -189,7 +191,7 @@ static void edit_body(struct message *memory, ProtobufCMessage *body, struct inp
     uint8_t choice = input_byte(input);
     const ProtobufCFieldDescriptor *field = choose_field(body, choice);
     if (strcmp(field->name, "payload") == 0)
-        return; /* it travels beside the body */
+        return; /* a payload travels beside the body */
     trace("  edit of %s.%s", body->descriptor->short_name, field->name);
     void *place = (char *)body + field->offset;
     void *quantifier = (char *)body + field->quantifier_offset;
@@ -216,7 +218,7 @@ void edit_message(struct message *message, struct input *input)
 
 /* ---- Inspecting */
 
-/* Whether `test` holds for each of the body's values of a type that is kept by pointer. */
+/* Returns whether `test` is true of each of the body's values of a type that is kept by pointer. */
 static bool each_passes(const ProtobufCMessage *body, ProtobufCType type,
                         bool (*test)(const void *))
 {
@@ -253,13 +255,13 @@ static bool is_utf8(const void *text)
     return text_is_utf8(text);
 }
 
-static bool holds_utf8(const void *body)
+static bool body_is_utf8(const void *body)
 {
     return each_passes(body, PROTOBUF_C_TYPE_STRING, is_utf8) &&
-           each_passes(body, PROTOBUF_C_TYPE_MESSAGE, holds_utf8);
+           each_passes(body, PROTOBUF_C_TYPE_MESSAGE, body_is_utf8);
 }
 
 bool strings_are_utf8(const ProtobufCMessage *body)
 {
-    return holds_utf8(body);
+    return body_is_utf8(body);
 }

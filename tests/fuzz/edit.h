@@ -1,17 +1,19 @@
-/* Changes one field of any protobuf message, at any depth, as an input says. */
+/* Edits and inspects any protobuf message, through its descriptor. */
 #pragma once
 
 #include "common/wire/message.h"
 #include "tests/fuzz/fuzz.h"
 
-/* Whatever the edit adds is in the message's own memory. */
+/* Changes one field, at any depth, as the input says. Whatever the edit adds is in the message's
+ * own memory. */
 void edit_message(struct message *message, struct input *input);
 
-/* A message with no field set. */
+/* Returns a message with no field set, which the caller frees. */
 struct message *blank_message(const ProtobufCMessageDescriptor *type);
 
-/* At any depth, here and below. */
+/* Returns whether there is an unknown field at any depth. */
 bool has_unknown_fields(const ProtobufCMessage *body);
 
-/* Whether its strings are UTF-8, without which most protobuf libraries refuse the whole message. */
+/* Returns whether the strings at every depth are UTF-8. Otherwise most protobuf libraries refuse
+ * the whole message. */
 bool strings_are_utf8(const ProtobufCMessage *body);

@@ -31,7 +31,7 @@ uint64_t input_number(struct input *input, size_t size)
     return number;
 }
 
-void broken(const char *condition, const char *file, int line)
+void ensure_failed(const char *condition, const char *file, int line)
 {
     fprintf(stderr, "ERROR: %s:%d: it is not so that %s\n", file, line, condition);
     abort();

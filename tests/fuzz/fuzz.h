@@ -1,4 +1,4 @@
-/* What the libFuzzer targets share. Each defines the two functions at the end. */
+/* What the libFuzzer targets share. Each target defines the two functions at the end. */
 #pragma once
 
 #include <stdbool.h>
@@ -14,7 +14,7 @@ struct input {
 /* Takes up to `size` bytes. */
 struct input input_take(struct input *input, size_t size);
 
-/* Little-endian, of up to 8 bytes. */
+/* Takes a little-endian number of up to 8 bytes. */
 uint64_t input_number(struct input *input, size_t size);
 
 static inline uint8_t input_byte(struct input *input)
@@ -25,9 +25,9 @@ static inline uint8_t input_byte(struct input *input)
 #define COUNT(array) (sizeof(array) / sizeof(__typeof__(*(array))))
 #define input_choice(input, array) ((array)[input_byte(input) % COUNT(array)])
 
-/* Unlike assert(), it holds in every build. libFuzzer keeps the input that broke it. */
-#define ensure(condition) ((condition) ? (void)0 : broken(#condition, __FILE__, __LINE__))
-_Noreturn void broken(const char *condition, const char *file, int line);
+/* Aborts unless the condition is true, in every build. libFuzzer then keeps the input. */
+#define ensure(condition) ((condition) ? (void)0 : ensure_failed(#condition, __FILE__, __LINE__))
+_Noreturn void ensure_failed(const char *condition, const char *file, int line);
 
 /* Prints a line if one input is being replayed, and otherwise nothing. */
 __attribute__((format(printf, 1, 2))) void trace(const char *format, ...);
@@ -35,6 +35,6 @@ __attribute__((format(printf, 1, 2))) void trace(const char *format, ...);
 /* Adds `head` followed by `tail` to the corpus. */
 void seed_add(const void *head, size_t head_size, const void *tail, size_t tail_size);
 
-/* Calls seed_add(), once the target has set up whatever its runs share. */
+/* Sets up whatever the target's runs share, and adds its seeds with seed_add(). */
 void target_prepare(void);
 void target_run(struct input input);

@@ -1,5 +1,5 @@
-/* libFuzzer's mutator for manifests. Changes to mere bytes would seldom leave JSON, and never a
- * document that matches its own checksum. */
+/* libFuzzer's mutator for manifests. Changes to single bytes would seldom leave valid JSON, and
+ * never a document that matches its own checksum. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -88,7 +88,7 @@ static json_t *mutate(json_t *value, unsigned *seed)
     return json_incref(value);
 }
 
-static void seal(json_t *root)
+static void update_checksum(json_t *root)
 {
     uint64_t checksum;
     struct status status;
@@ -109,7 +109,7 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsi
     /* Most of a manifest is in its tensors. */
     json_t *tensors = json_object_get(root, "tensors");
     json_decref(mutate(tensors && draw(&seed, 2) ? tensors : root, &seed));
-    seal(root);
+    update_checksum(root);
     size = json_dumpb(root, (char *)data, max_size, JSON_COMPACT);
     json_decref(root);
     return size < max_size ? size : max_size;

@@ -1,4 +1,4 @@
-/* The stream decoder, with protobuf-c's own reading of the same bytes as the reference.
+/* Fuzzes the stream decoder, with protobuf-c's own reading of the same bytes as the reference.
  *
  * An input is a byte for the type, CUTS bytes for the lengths of the slices, and then the wire. */
 #include <stdlib.h>
@@ -25,7 +25,7 @@ static const ProtobufCMessageDescriptor *type_of(uint8_t byte)
 }
 
 /* Each slice is an allocation of its own, so that a read past its end is caught. */
-struct slices {
+struct wire_slices {
     struct refcount refcount;
     size_t count;
     struct iovec parts[];
@@ -33,7 +33,7 @@ struct slices {
 
 static void free_slices(struct refcount *refcount)
 {
-    struct slices *slices = (struct slices *)refcount;
+    struct wire_slices *slices = (struct wire_slices *)refcount;
     while (slices->count > 0)
         free(slices->parts[--slices->count].iov_base);
     free(slices);
@@ -43,7 +43,7 @@ static struct message *decode(const ProtobufCMessageDescriptor *type, struct inp
                               const size_t lengths[CUTS])
 {
     size_t bytes = wire.size;
-    struct slices *slices = calloc(1, sizeof *slices + CUTS * bytes * sizeof(struct iovec));
+    struct wire_slices *slices = calloc(1, sizeof *slices + CUTS * bytes * sizeof(struct iovec));
     ensure(slices);
     slices->refcount = (struct refcount){1, free_slices};
     for (; wire.size > 0; slices->count++) {
@@ -61,7 +61,7 @@ static struct message *decode(const ProtobufCMessageDescriptor *type, struct inp
     return message;
 }
 
-/* What a sender of ours would put on the wire. The caller frees it. */
+/* Returns what Stepwell would put on the wire for this message. The caller frees the bytes. */
 static struct input encode(const ProtobufCMessage *body, const struct payload *payload)
 {
     size_t header_bytes;
@@ -89,7 +89,7 @@ static void compare_with_protobuf_c(const struct message *message, struct input 
     const ProtobufCMessageDescriptor *type = message->body->descriptor;
     ProtobufCMessage *reference = protobuf_c_message_unpack(type, NULL, wire.size, wire.data);
     if (!reference)
-        return; /* ours takes a payload whose tag or length is padded further than it allows */
+        return; /* protobuf-c allows less padding in a payload's tag or length than we do */
     const ProtobufCFieldDescriptor *field =
         protobuf_c_message_descriptor_get_field_by_name(type, "payload");
     ProtobufCBinaryData none = {0};
@@ -124,7 +124,8 @@ void target_run(struct input input)
     const ProtobufCMessageDescriptor *type = type_of(input_byte(&input));
     size_t lengths[CUTS];
     for (size_t i = 0; i < CUTS; i++)
-        lengths[i] = input_byte(&input) + (i == 0);
+        lengths[i] = input_byte(&input);
+    lengths[0]++; /* so that some slice is not empty */
     struct message *whole = decode(type, input, (size_t[CUTS]){input.size});
     struct message *sliced = decode(type, input, lengths);
     ensure(!whole == !sliced);
@@ -142,7 +143,7 @@ void target_run(struct input input)
     message_free(sliced);
 }
 
-/* One for each field of each type, with some more fields set at random. */
+/* Adds a seed for each field of each type, with some more fields set at random. */
 void target_prepare(void)
 {
     unsigned seed = 1;
@@ -154,8 +155,9 @@ void target_prepare(void)
             struct message *message = blank_message(type_of(type));
             for (struct input input = {edits, sizeof edits}; input.size > 0;)
                 edit_message(message, &input);
-            bool laden = protobuf_c_message_descriptor_get_field_by_name(type_of(type), "payload");
-            struct iovec part = {edits, laden ? 9 : 0};
+            bool has_payload =
+                protobuf_c_message_descriptor_get_field_by_name(type_of(type), "payload");
+            struct iovec part = {edits, has_payload ? 9 : 0};
             struct input wire =
                 encode(message->body, &(struct payload){&part, 1, part.iov_len, NULL});
             seed_add((uint8_t[1 + CUTS]){type, 2, 0, 1, 7}, 1 + CUTS, wire.data, wire.size);

@@ -1,32 +1,32 @@
-/* Reflection and health, from the wire to the answer.
+/* Fuzzes the reflection and health services, from the wire to the answer.
  *
- * An input is a series of acts. Each has a byte for what is done and on which method's call; a
- * request then has a byte for its length, and its bytes. */
+ * An input is a series of operations. Each has a byte for what is done and on which method's call;
+ * a request then has a byte for its length, and its bytes. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "server/introspection/introspection.h"
 #include "tests/fuzz/edit.h"
 
-enum act {
-    ACT_ASK,
-    ACT_ASK_AT_LENGTH, /* the request is repeated, which protobuf reads as one */
-    ACT_FINISH,
-    ACT_HANG_UP,
-    ACT_STALL, /* or read on */
-    ACT_CROWD,
-    ACTS,
+enum reflection_op {
+    OP_ASK,
+    OP_ASK_REPEATED, /* the request is repeated, which protobuf reads as one */
+    OP_FINISH,
+    OP_HANG_UP,
+    OP_STALL, /* the client stops reading its answers, or starts again */
+    OP_FLOOD, /* opens many calls at once */
+    OP_KINDS,
 };
 
 enum {
     REPEATS = 40,
-    CROWD = 130,
+    FLOOD_CALLS = 130,
 };
 
 /* The shard's end of a call. */
-struct call {
+struct served_call {
     struct link link;
-    struct call **owner; /* which is cleared when the shard closes it */
+    struct served_call **owner; /* set to NULL when the shard closes the call */
     size_t answers;
 };
 
@@ -38,35 +38,37 @@ static void check_answer(struct link *link, const ProtobufCMessage *body,
                          const struct payload *payload)
 {
     ensure(payload->bytes == 0 && link->waiting && protobuf_c_message_check(body));
-    /* An answer repeats its question, and can be no better than that. */
+    /* An answer repeats its request, so it need be UTF-8 only if the request was. */
     ensure(strings_are_utf8(body) || !strings_are_utf8(link->waiting->body));
     struct message *copy = message_clone(body);
     ensure(copy);
     message_free(copy);
-    ((struct call *)link)->answers++;
+    ((struct served_call *)link)->answers++;
 }
 
 static void check_taken(struct link *link)
 {
-    ensure(((struct call *)link)->answers-- == 1);
+    struct served_call *call = (struct served_call *)link;
+    ensure(call->answers == 1);
+    call->answers = 0;
 }
 
 static void close_call(struct link *link, const struct status *status)
 {
-    struct call *call = (struct call *)link;
+    struct served_call *call = (struct served_call *)link;
     ensure(status->code == CODE_OK || status->message[0]);
     *call->owner = NULL;
     open_calls--;
     free(call);
 }
 
-static struct link *link_of(struct call **owner, size_t route)
+static struct link *link_of(struct served_call **owner, size_t route)
 {
     static const struct link_carrier carrier = {check_answer, check_taken, close_call};
     if (!*owner) {
         *owner = calloc(1, sizeof **owner);
         ensure(*owner);
-        **owner = (struct call){.link.carrier = &carrier, .owner = owner};
+        **owner = (struct served_call){.link.carrier = &carrier, .owner = owner};
         open_calls++;
         routes[route].accept(routes[route].context, &(*owner)->link);
     }
@@ -93,24 +95,24 @@ static void settle(void)
 
 void target_run(struct input input)
 {
-    struct call *calls[INTROSPECTION_ROUTES + 2 * CROWD] = {0};
-    size_t crowded = INTROSPECTION_ROUTES;
+    struct served_call *calls[INTROSPECTION_ROUTES + 2 * FLOOD_CALLS] = {0};
+    size_t call_count = INTROSPECTION_ROUTES;
     while (input.size > 0) {
         uint8_t byte = input_byte(&input);
         size_t route = byte % INTROSPECTION_ROUTES;
-        enum act act = (enum act)(byte / INTROSPECTION_ROUTES % ACTS);
+        enum reflection_op op = (enum reflection_op)(byte / INTROSPECTION_ROUTES % OP_KINDS);
         struct link *link = link_of(&calls[route], route);
-        if (act == ACT_ASK || act == ACT_ASK_AT_LENGTH)
-            ask(link, route, input_take(&input, input_byte(&input)), act == ACT_ASK ? 1 : REPEATS);
-        link->finished |= act == ACT_FINISH;
-        link->ended |= act == ACT_HANG_UP;
-        if (act == ACT_STALL)
+        if (op == OP_ASK || op == OP_ASK_REPEATED)
+            ask(link, route, input_take(&input, input_byte(&input)), op == OP_ASK ? 1 : REPEATS);
+        link->finished |= op == OP_FINISH;
+        link->ended |= op == OP_HANG_UP;
+        if (op == OP_STALL)
             link->backlog_bytes ^= LINK_ROOM_BYTES;
-        for (size_t i = 0; act == ACT_CROWD && i < CROWD && crowded < COUNT(calls); i++)
-            link_of(&calls[crowded++], route);
+        for (size_t i = 0; op == OP_FLOOD && i < FLOOD_CALLS && call_count < COUNT(calls); i++)
+            link_of(&calls[call_count++], route);
         settle();
     }
-    for (size_t i = 0; i < crowded; i++)
+    for (size_t i = 0; i < call_count; i++)
         if (calls[i])
             calls[i]->link.ended = true;
     settle();

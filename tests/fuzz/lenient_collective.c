@@ -1,27 +1,27 @@
-#include "tests/fuzz/huddle.h"
+#include "tests/fuzz/lenient_collective.h"
 
 #include <string.h>
 
 #include "tests/fuzz/fuzz.h"
 
-static struct member {
+static struct lenient_member {
     struct collective collective;
     uint8_t team;
     uint32_t size;
     uint32_t index;
     struct {
-        const void *send; /* NULL unless it is waiting */
+        const void *send; /* NULL unless the member is waiting */
         void *receive;
         uint64_t bytes;
         bool reduces;
     } call;
-} members[HUDDLE_PLACES];
+} members[LENIENT_MEMBERS];
 
 static bool invite(struct collective *collective, struct rendezvous *rendezvous,
                    struct status *status)
 {
     (void)status;
-    *rendezvous = (struct rendezvous){{(uint8_t)((struct member *)collective - members)}};
+    *rendezvous = (struct rendezvous){{(uint8_t)((struct lenient_member *)collective - members)}};
     return true;
 }
 
@@ -30,8 +30,8 @@ static bool form(struct collective *collective, const struct rendezvous *rendezv
 {
     (void)status;
     ensure(index < size);
-    *(struct member *)collective =
-        (struct member){*collective, rendezvous->bytes[0], size, index, .call.send = NULL};
+    *(struct lenient_member *)collective =
+        (struct lenient_member){*collective, rendezvous->bytes[0], size, index, .call.send = NULL};
     return true;
 }
 
@@ -39,7 +39,7 @@ static bool all_gather(struct collective *collective, const void *send, void *re
                        uint64_t bytes, void *stream, struct status *status)
 {
     (void)stream, (void)status;
-    struct member *member = (struct member *)collective;
+    struct lenient_member *member = (struct lenient_member *)collective;
     ensure(member->size > 0 && !member->call.send);
     member->call = (__typeof__(member->call)){send, receive, bytes, false};
     return true;
@@ -49,35 +49,37 @@ static bool reduce_scatter(struct collective *collective, const float *send, flo
                            uint64_t count, void *stream, struct status *status)
 {
     all_gather(collective, send, receive, count * sizeof *send, stream, status);
-    ((struct member *)collective)->call.reduces = true;
+    ((struct lenient_member *)collective)->call.reduces = true;
     return true;
 }
 
-static void deliver(const struct member *to, const struct member *from)
+static void deliver(const struct lenient_member *to, const struct lenient_member *from)
 {
     size_t bytes = to->call.bytes;
     float *sums = to->call.receive;
     const float *terms = (const void *)((const char *)from->call.send + to->index * bytes);
-    if (!to->call.reduces)
+    if (!to->call.reduces) {
         memmove((char *)to->call.receive + from->index * bytes, from->call.send, bytes);
-    for (size_t i = 0; to->call.reduces && i < bytes / sizeof *sums; i++)
+        return;
+    }
+    for (size_t i = 0; i < bytes / sizeof *sums; i++)
         sums[i] = (from->index ? sums[i] : 0) + terms[i];
 }
 
 static enum device_progress progress(struct collective *collective, struct status *status)
 {
     (void)status;
-    const struct member *self = (struct member *)collective;
+    const struct lenient_member *self = (struct lenient_member *)collective;
     if (!self->call.send)
         return DEVICE_REACHED;
-    struct member *team[HUDDLE_PLACES] = {0};
-    for (struct member *other = members; other < members + HUDDLE_PLACES; other++)
+    struct lenient_member *team[LENIENT_MEMBERS] = {0};
+    for (struct lenient_member *other = members; other < members + LENIENT_MEMBERS; other++)
         if (other->call.send && other->team == self->team && other->size == self->size &&
             other->call.bytes == self->call.bytes && other->call.reduces == self->call.reduces &&
-            other->index < HUDDLE_PLACES)
+            other->index < LENIENT_MEMBERS)
             team[other->index] = other;
     for (uint32_t i = 0; i < self->size; i++)
-        if (i == HUDDLE_PLACES || !team[i])
+        if (i == LENIENT_MEMBERS || !team[i])
             return DEVICE_WORKING;
     for (uint32_t i = 0; i < self->size * self->size; i++)
         deliver(team[i / self->size], team[i % self->size]);
@@ -88,18 +90,18 @@ static enum device_progress progress(struct collective *collective, struct statu
 
 static void leave(struct collective *collective)
 {
-    *(struct member *)collective = (struct member){.collective = *collective};
+    *(struct lenient_member *)collective = (struct lenient_member){.collective = *collective};
 }
 
-struct collective *huddle_collective(size_t place)
+struct collective *lenient_collective_open(size_t slot)
 {
     static const struct collective_ops ops = {invite,   form,  reduce_scatter, all_gather,
                                               progress, leave, leave};
-    members[place] = (struct member){.collective.ops = &ops};
-    return &members[place].collective;
+    members[slot] = (struct lenient_member){.collective.ops = &ops};
+    return &members[slot].collective;
 }
 
-bool huddle_is_waiting(size_t place)
+bool lenient_collective_is_waiting(size_t slot)
 {
-    return members[place].call.send != NULL;
+    return members[slot].call.send != NULL;
 }

@@ -1,0 +1,314 @@
+#include "tests/fuzz/trainers.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/core/query.h"
+#include "tests/fuzz/harness.h"
+#include "tests/fuzz/lenient_collective.h"
+
+enum {
+    TENSORS = 3,
+    TIMEOUT_MS = 20000,
+};
+
+/* Each array is an allocation of its own, so that a write past its end is caught. */
+enum trainer_array {
+    WEIGHTS,
+    GRADIENTS,
+    MEANS,
+    MASTERS, /* a load takes these last two, and a read fills them */
+    MOMENTS,
+    ARRAYS,
+};
+
+static const struct {
+    const char *name;
+    enum dtype dtype;
+    uint64_t elements;
+} MODEL[TENSORS] = {{"wide", DTYPE_F32, 2050}, {"narrow", DTYPE_BF16, 6}, {"count", DTYPE_I64, 1}};
+
+struct fuzz_trainer {
+    const char *job;
+    struct optimizer_spec spec;
+    struct trainer *core; /* NULL while the trainer is absent */
+    struct query *query;
+    bool frozen;
+    bool leaving;
+    void *arrays[ARRAYS][TENSORS];
+    void *lists[3][TENSORS]; /* for a read, which clears the entries that the job lacks */
+    void *means[TENSORS];    /* likewise, for a reduce */
+    uint64_t step_count;
+    uint64_t steps[TENSORS];
+};
+
+static struct fuzz_trainer trainers[FUZZ_TRAINERS];
+
+/* ---- Joining */
+
+static void declare_model(struct fuzz_trainer *trainer, const char *rule)
+{
+    struct status status;
+    trainer->spec.rule = rule_find(rule, &status);
+    ensure(optimizer_spec_set_option(&trainer->spec, 0, "lr", 0.5, &status));
+    for (size_t i = 0; i < TENSORS; i++) {
+        Wire__Tensor tensor = WIRE__TENSOR__INIT;
+        tensor.name = MODEL[i].name;
+        tensor.dtype = (Wire__Dtype)MODEL[i].dtype;
+        tensor.shape = (uint64_t *)&MODEL[i].elements;
+        tensor.n_shape = 1;
+        tensor.aliases = (const char *[]){"tied"};
+        tensor.n_aliases = i == 0;
+        tensor.buffer = MODEL[i].dtype == DTYPE_I64;
+        ensure(optimizer_spec_add_tensor(&trainer->spec, &tensor, tensor.buffer ? GROUP_NONE : 0,
+                                         &status));
+        for (enum trainer_array array = 0; array < ARRAYS; array++) {
+            enum dtype dtype = tensor_dtype(&tensor, array < MASTERS ? DTYPE_NONE : DTYPE_F32);
+            if (array == WEIGHTS || array == MASTERS || !tensor.buffer)
+                trainer->arrays[array][i] = calloc(MODEL[i].elements, dtype_bytes(dtype));
+        }
+    }
+}
+
+static struct arrays arrays_of(const struct fuzz_trainer *trainer)
+{
+    return (struct arrays){.weights = trainer->arrays[WEIGHTS],
+                           .gradients = (const void *const *)trainer->arrays[GRADIENTS]};
+}
+
+void trainers_join(size_t index, const char *job, uint32_t rank, uint8_t options)
+{
+    struct fuzz_trainer *trainer = &trainers[index];
+    trainers_command(index, COMMAND_DIE, 0);
+    trainer->job = job;
+    declare_model(trainer, options & 8 ? "nadam" : "rmsprop");
+    struct trainer_setup setup = {.job = job,
+                                  .address = "s:1",
+                                  .process = "fuzz",
+                                  .token = harness.now_ms * FUZZ_TRAINERS + index,
+                                  .rank = rank,
+                                  .world_size = 1 + (options & 3U) % 3,
+                                  .min_trainers = options >> 2 & 1,
+                                  .resume = !(options & 128),
+                                  .timeout_ms = TIMEOUT_MS,
+                                  .dtypes.gradient = options & 64 ? DTYPE_F16 : DTYPE_NONE,
+                                  .spec = &trainer->spec,
+                                  .device = harness.device,
+                                  .dialler = {harness_dial, NULL},
+                                  .pass_fd = options & 16 ? harness_pass_fd : NULL,
+                                  .collective =
+                                      options & 32 ? lenient_collective_open(index) : NULL,
+                                  .place = options & 32 ? "here" : NULL};
+    struct arrays arrays = arrays_of(trainer);
+    struct status status;
+    if (rank < setup.world_size)
+        trainer->core = trainer_join(&setup, &arrays, harness.now_ms, &status);
+}
+
+static void kill_trainer(struct fuzz_trainer *trainer)
+{
+    query_free(trainer->query);
+    trainer_free(trainer->core);
+    optimizer_spec_free(&trainer->spec);
+    for (size_t i = 0; i < TENSORS; i++)
+        for (enum trainer_array array = 0; array < ARRAYS; array++)
+            free(trainer->arrays[array][i]);
+    *trainer = (struct fuzz_trainer){0};
+}
+
+/* ---- Calls */
+
+/* The moments' values do not matter, so they share their memory. */
+static struct state_buffers state_buffers_of(struct fuzz_trainer *trainer, bool moments)
+{
+    static float scalars[TENSORS];
+    const struct rule *rule = trainer->spec.rule;
+    struct state_buffers buffers = {.step_count = &trainer->step_count,
+                                    .steps = trainer->steps,
+                                    .weights = trainer->arrays[MASTERS],
+                                    .moment_count = moments ? 2 : 0,
+                                    .scalars = rule->scalar ? scalars : NULL};
+    memset(scalars, 0, sizeof scalars);
+    for (size_t i = 0; i < buffers.moment_count; i++) {
+        buffers.moments[i].name = rule->moments[i];
+        buffers.moments[i].arrays = trainer->arrays[MOMENTS];
+    }
+    return buffers;
+}
+
+static void begin_query(struct fuzz_trainer *trainer, enum trainer_command command, uint8_t variant)
+{
+    struct query_setup setup = {.job = trainer->job,
+                                .address = "s:1",
+                                .timeout_ms = TIMEOUT_MS,
+                                .dialler = {harness_dial, NULL},
+                                .pass_fd = variant & 1 ? harness_pass_fd : NULL};
+    if (command == COMMAND_SAVE || variant & 8)
+        setup.activity = trainer_activity(trainer->core);
+    struct reading_setup reading = {&trainer->spec.model, variant >> 4, .device = harness.device};
+    if (variant & 4) {
+        reading.weights = trainer->arrays[WEIGHTS];
+    } else {
+        reading.state_buffers = state_buffers_of(trainer, !(variant & 2));
+        reading.state_buffers.weights =
+            memcpy(trainer->lists[0], trainer->arrays[MASTERS], sizeof *trainer->lists);
+        for (size_t i = 0; i < 2; i++)
+            reading.state_buffers.moments[i].arrays =
+                memcpy(trainer->lists[1 + i], trainer->arrays[MOMENTS], sizeof *trainer->lists);
+    }
+    struct status status;
+    if (command == COMMAND_READ)
+        trainer->query = query_read(&setup, &reading, harness.now_ms, &status);
+    else
+        trainer->query = query_save(&setup, NULL, harness.now_ms, &status);
+}
+
+static void set_progress(struct fuzz_trainer *trainer, uint8_t variant)
+{
+    Wire__Metric metric = WIRE__METRIC__INIT;
+    metric.name = "loss";
+    metric.value = variant;
+    Wire__Progress progress = WIRE__PROGRESS__INIT;
+    progress.n_metrics = 1;
+    progress.metrics = (Wire__Metric *[]){&metric};
+    progress.extra = (ProtobufCBinaryData){1, &variant};
+    struct status status;
+    ensure(trainer_set_progress(trainer->core, &progress, &status));
+}
+
+static void offer(struct fuzz_trainer *trainer, size_t first)
+{
+    for (size_t i = TENSORS; i-- > first;) {
+        const void *gradient = trainer->arrays[GRADIENTS][i];
+        trainer_offer(trainer->core, i, gradient ? gradient : trainer->arrays[WEIGHTS][i],
+                      harness.now_ms);
+    }
+    while (trainer_poll_quietly(trainer->core, harness.now_ms))
+        continue;
+}
+
+static void reduce(struct fuzz_trainer *trainer, const struct arrays *arrays)
+{
+    for (size_t i = 0; i < TENSORS; i++)
+        trainer->means[i] =
+            !arrays->selected || arrays->selected[i] ? trainer->arrays[MEANS][i] : NULL;
+    struct status status;
+    trainer_reduce(trainer->core, arrays, trainer->means, harness.now_ms, &status);
+}
+
+static void compare(struct fuzz_trainer *trainer, const struct arrays *arrays, uint8_t variant)
+{
+    uint8_t value = variant & 2 ? (uint8_t)(trainer - trainers) : 0;
+    Wire__ComparedValue compared = WIRE__COMPARED_VALUE__INIT;
+    compared.topic = 1 + (variant & 1U);
+    compared.value = (ProtobufCBinaryData){1, &value};
+    compared.objection = variant & 4 ? "it objects" : "";
+    struct status status;
+    ensure(trainer_compare(trainer->core, arrays, &compared, harness.now_ms, &status));
+}
+
+static void store(struct fuzz_trainer *trainer, const struct arrays *arrays, uint8_t variant)
+{
+    const bool dropped[TENSORS] = {false, variant & 64, variant & 128};
+    struct store_request request = {variant & 1, variant & 2, dropped};
+    struct status status;
+    ensure(trainer_store(trainer->core, arrays, &request, harness.now_ms, &status));
+}
+
+/* Begins a training call. If bit 2 of `variant` is set, bits 3 to 5 select the tensors. */
+static void begin_call(struct fuzz_trainer *trainer, enum trainer_command command, uint8_t variant)
+{
+    static const double norm_types[] = {2, 1, INFINITY};
+    struct trainer *core = trainer->core;
+    struct arrays arrays = arrays_of(trainer);
+    const bool selected[TENSORS] = {variant & 8, variant & 16, variant & 32};
+    arrays.selected = variant & 4 ? selected : NULL;
+    arrays.overflowed = variant >> 4 == 13;
+    struct state_buffers buffers = state_buffers_of(trainer, !(variant & 2));
+    struct status status;
+    *(float *)trainer->arrays[GRADIENTS][0] = variant >= 224 ? INFINITY : 1;
+    switch (command) {
+    case COMMAND_STEP:
+        trainer_step(core, &arrays, harness.now_ms, &status);
+        break;
+    case COMMAND_CLIP:
+        trainer_clip(core, &arrays, variant & 64 ? INFINITY : 0.5, norm_types[variant % 3],
+                     harness.now_ms, &status);
+        break;
+    case COMMAND_ASSIGN:
+        trainer_assign(core, &arrays, harness.now_ms, &status);
+        break;
+    case COMMAND_LOAD:
+        trainer_load(core, &arrays, &buffers, harness.now_ms, &status);
+        break;
+    case COMMAND_SIT_OUT:
+        trainer_sit_out(core, &arrays, harness.now_ms, &status);
+        break;
+    case COMMAND_SCALE:
+        trainer_scale(core, &arrays, variant % 4 < 3 ? variant % 4 / 4.0 : NAN, &status);
+        break;
+    case COMMAND_REDUCE:
+        reduce(trainer, &arrays);
+        break;
+    case COMMAND_COMPARE:
+        compare(trainer, &arrays, variant);
+        break;
+    case COMMAND_STORE:
+        store(trainer, &arrays, variant);
+        break;
+    case COMMAND_OFFER:
+        offer(trainer, variant % TENSORS);
+        break;
+    case COMMAND_DISCARD:
+        trainer_discard(core);
+        break;
+    default:
+        set_progress(trainer, variant);
+    }
+}
+
+void trainers_command(size_t index, enum trainer_command command, uint8_t variant)
+{
+    struct fuzz_trainer *trainer = &trainers[index];
+    if (command == COMMAND_DIE)
+        kill_trainer(trainer);
+    if (!trainer->core || trainer->leaving)
+        return;
+    if (command == COMMAND_FREEZE) {
+        trainer->frozen = !trainer->frozen;
+    } else if (command == COMMAND_LEAVE) {
+        trainer_leave(trainer->core, NULL);
+        trainer->leaving = true;
+    } else if (command == COMMAND_READ || command == COMMAND_SAVE) {
+        if (!trainer->query)
+            begin_query(trainer, command, variant);
+    } else if (!trainer_is_busy(trainer->core) && !trainer_failure(trainer->core)) {
+        begin_call(trainer, command, variant);
+    }
+}
+
+bool trainers_poll(void)
+{
+    bool active = false;
+    for (struct fuzz_trainer *trainer = trainers; trainer < trainers + FUZZ_TRAINERS; trainer++) {
+        if (!trainer->core || trainer->frozen)
+            continue;
+        bool worked = trainer_poll(trainer->core, harness.now_ms);
+        /* A core that waits for a collective always says that it has worked. */
+        active |= worked && !lenient_collective_is_waiting((size_t)(trainer - trainers));
+        if (!trainer->query)
+            continue;
+        active |= query_poll(trainer->query, harness.now_ms);
+        if (trainer->query->over) {
+            query_free(trainer->query);
+            trainer->query = NULL;
+        }
+    }
+    return active;
+}
+
+const struct trainer *trainers_core(size_t index)
+{
+    return trainers[index].core;
+}
