@@ -44,6 +44,6 @@ void access_look_up(const void *address, size_t bytes, bool write, struct addres
         if (write && spoiling)
             last_store = (unsigned char *)address;
         else
-            *cached = (struct address_extent){(uintptr_t)range->start, range->bytes};
+            *cached = (struct address_extent){(uintptr_t)range->open_start, range->open_bytes};
     }
 }

@@ -7,6 +7,12 @@
 
 #include "tests/standin/call.h"
 
+enum {
+    /* mprotect() takes time for every page, and most work touches little of a large range such as a
+     * staging ring. So without protection keys, a range is opened in blocks of this size. */
+    OPEN_BLOCK_BYTES = 64 << 10
+};
+
 static void *ranges; /* a tsearch() tree */
 static struct range *open_ranges;
 static uint64_t used_bytes[MAX_GPUS];
@@ -34,13 +40,13 @@ static int protection_key(void)
     return key;
 }
 
-static void protect(const struct range *range, bool open)
+static void protect(char *start, size_t bytes, bool open)
 {
-    size_t slack = (uintptr_t)range->start % page_bytes();
+    size_t slack = (uintptr_t)start % page_bytes();
     int key = protection_key();
     int rights = open || key > 0 ? PROT_READ | PROT_WRITE : PROT_NONE;
-    if (pkey_mprotect(range->start - slack, slack + range->bytes, rights, key) != 0)
-        misuse("the host cannot protect %zu bytes", range->bytes);
+    if (pkey_mprotect(start - slack, slack + bytes, rights, key) != 0)
+        misuse("the host cannot protect %zu bytes", bytes);
 }
 
 /* Orders ranges by address. Ranges that overlap compare as equal. */
@@ -61,8 +67,12 @@ void space_add(struct range range)
     *kept = range;
     if (!tsearch(kept, &ranges, compare))
         misuse("the host is out of memory");
-    if (range_on_device(kept))
-        protect(kept, false);
+    if (range_on_device(kept)) {
+        protect(kept->start, kept->bytes, false);
+    } else {
+        kept->open_start = kept->start;
+        kept->open_bytes = kept->bytes;
+    }
 }
 
 void space_remove(struct range *range)
@@ -84,27 +94,54 @@ bool range_contains(const struct range *range, const void *start, size_t bytes)
     return offset <= range->bytes && bytes <= range->bytes - offset;
 }
 
-void space_open(struct range *range)
+/* Extends the range's open part, which has no gaps, to the blocks that contain these bytes. */
+static void open_blocks(struct range *range, const void *start, size_t bytes)
 {
-    if (!range_on_device(range) || range->open)
+    size_t offset = (uintptr_t)start - (uintptr_t)range->start;
+    size_t first = offset / OPEN_BLOCK_BYTES * OPEN_BLOCK_BYTES;
+    size_t end = (offset + bytes + OPEN_BLOCK_BYTES - 1) / OPEN_BLOCK_BYTES * OPEN_BLOCK_BYTES;
+    if (end > range->bytes)
+        end = range->bytes;
+
+    size_t open_first = range->open_bytes ? (size_t)(range->open_start - range->start) : first;
+    size_t open_end = open_first + range->open_bytes;
+    if (first < open_first) {
+        protect(range->start + first, open_first - first, true);
+        open_first = first;
+    }
+    if (end > open_end) {
+        protect(range->start + open_end, end - open_end, true);
+        open_end = end;
+    }
+    range->open_start = range->start + open_first;
+    range->open_bytes = open_end - open_first;
+}
+
+void space_open(struct range *range, const void *start, size_t bytes)
+{
+    if (!range_on_device(range) || bytes == 0)
         return;
-    if (protection_key() > 0)
+    if (range->open_bytes == 0) {
+        range->next_open = open_ranges;
+        open_ranges = range;
+    }
+    if (protection_key() > 0) {
         pkey_set(protection_key(), 0);
-    else
-        protect(range, true);
-    range->open = true;
-    range->next_open = open_ranges;
-    open_ranges = range;
+        range->open_start = range->start;
+        range->open_bytes = range->bytes;
+    } else {
+        open_blocks(range, start, bytes);
+    }
 }
 
 void space_close_all(void)
 {
     for (; open_ranges; open_ranges = open_ranges->next_open) {
-        open_ranges->open = false;
         if (protection_key() > 0)
             pkey_set(protection_key(), PKEY_DISABLE_ACCESS);
         else
-            protect(open_ranges, false);
+            protect(open_ranges->open_start, open_ranges->open_bytes, false);
+        open_ranges->open_bytes = 0;
     }
 }
 
@@ -127,7 +164,7 @@ struct range *space_use(const char *who, int gpu, const void *start, size_t byte
     if (fault)
         misuse("%s on GPU %d %s %zu bytes at %p, which is %s", who, gpu, write ? "wrote" : "read",
                bytes, start, fault);
-    space_open(range);
+    space_open(range, start, bytes);
     return range;
 }
 

@@ -2,8 +2,8 @@
  *
  * Device memory is ordinary memory that is closed to the host. Where the processor has protection
  * keys, it is opened only for the thread that is running a stream's work. Elsewhere mprotect()
- * opens the ranges that the work uses, so another thread's access at that very moment goes
- * unseen. */
+ * opens the pages around those that the work uses, so another thread's access to them at that very
+ * moment goes unseen. */
 #pragma once
 
 #include <stdbool.h>
@@ -35,9 +35,11 @@ struct range {
     char *reserved;
     size_t reserved_bytes;
 
-    /* These belong to address_space.c. */
+    /* The bytes that the host can touch now, which for host memory are all of them. Only
+     * address_space.c writes these. */
+    char *open_start;
+    size_t open_bytes;
     struct range *next_open;
-    bool open;
 };
 
 static inline bool range_on_device(const struct range *range)
@@ -54,8 +56,8 @@ struct range *space_find(const void *start, size_t bytes);
 
 bool range_contains(const struct range *range, const void *start, size_t bytes);
 
-/* Lets this thread touch the range until space_close_all(). */
-void space_open(struct range *range);
+/* Lets this thread touch these bytes of the range, and perhaps more, until space_close_all(). */
+void space_open(struct range *range, const void *start, size_t bytes);
 void space_close_all(void);
 
 /* Calls space_open() on the one range that holds these bytes, and returns it. Aborts, naming `who`,

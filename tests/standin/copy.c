@@ -41,7 +41,7 @@ static void open_memory(const void *start, size_t bytes, enum memory_kind memory
         return;
     if (memory_kind_of(start, bytes) != memory_kind)
         misuse("%zu bytes at %p were released with a copy still to come", bytes, start);
-    space_open(space_find(start, bytes));
+    space_open(space_find(start, bytes), start, bytes);
 }
 
 static bool run_copy(struct work *work)
