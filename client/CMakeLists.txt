@@ -1,3 +1,4 @@
+# The core does no I/O and links no gRPC, so that the simulator can run it.
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.c)
 add_library(stepwell_client_core STATIC ${core_sources})
 target_link_libraries(stepwell_client_core PUBLIC stepwell_model PRIVATE PkgConfig::XXHASH)
@@ -8,7 +9,8 @@ add_library(stepwell::stepwell ALIAS stepwell)
 target_include_directories(stepwell PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(stepwell PRIVATE
   stepwell_client_core stepwell_grpc stepwell_cuda Threads::Threads)
-# nodelete: gRPC's threads may return lent memory, and so run this code, after a dlclose.
+# The library is never unloaded (nodelete), because gRPC's threads may still release a message's
+# memory, and so run this code, after a dlclose.
 target_link_options(stepwell PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete)
 set_target_properties(stepwell PROPERTIES

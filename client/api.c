@@ -1,4 +1,4 @@
-/* stepwell.h: setting a trainer up, and training. */
+/* The functions of stepwell.h that set a trainer up and train it. api_state.c has the rest. */
 #include "stepwell.h"
 
 #include <stdlib.h>
@@ -11,18 +11,26 @@ _Static_assert((int)STEPWELL_BOOL == (int)DTYPE_BOOL, "stepwell_dtype follows en
 _Static_assert((int)STEPWELL_FROZEN == (int)GROUP_NONE, "a frozen tensor is in no group");
 _Static_assert((int)STEPWELL_LOG_ERROR == (int)LOG_ERROR, "the log levels are the same");
 
-static bool check_trainer(const stepwell_trainer *trainer, struct status *status)
+/* Claims an idle handle that has a rule, whether or not it has joined. */
+static bool claim_trainer(const stepwell_trainer *trainer, struct status *status)
 {
-    return check_idle(trainer, status) && (trainer->config.rule || check_member(trainer, status));
+    if (!claim_idle(trainer, status))
+        return false;
+    return check_has_rule(trainer, status);
 }
 
-static bool check_unjoined(const stepwell_trainer *trainer, struct status *status)
+/* Claims an idle handle that has not yet reached the cluster. */
+static bool claim_unjoined(const stepwell_trainer *trainer, struct status *status)
 {
-    return check_idle(trainer, status) &&
-           (!trainer->driver || fail(status, CODE_INVALID,
-                                     "the trainer has joined already; add every tensor first, and "
-                                     "join once"));
+    if (!claim_idle(trainer, status))
+        return false;
+    if (trainer->driver)
+        return fail(status, CODE_INVALID,
+                    "the trainer has joined already; add every tensor first, and join once");
+    return true;
 }
+
+/* ---- Opening and closing */
 
 const char *stepwell_version(void)
 {
@@ -32,19 +40,21 @@ const char *stepwell_version(void)
 stepwell_code stepwell_open(const stepwell_options *options, stepwell_trainer **trainer,
                             stepwell_status *status)
 {
-    struct status result;
+    struct status failure;
     stepwell_options ours;
     struct config config;
     if (!trainer)
-        return answer(STEPWELL_INVALID, "there is nowhere to put the trainer", status);
-    if (!read_sized(&ours, sizeof ours, options, FIRST_OPTIONS_SIZE, "stepwell_options", &result) ||
-        (ours.report && !check_size(ours.report, FIRST_REPORT_SIZE, "stepwell_report", &result)) ||
-        !config_resolve(&config, &ours, &result))
-        return conclude(false, &result, status);
+        return api_return(STEPWELL_INVALID, "there is nowhere to put the trainer", status);
+    if (!read_sized(&ours, sizeof ours, options, FIRST_OPTIONS_SIZE, "stepwell_options", &failure))
+        return api_fail(&failure, status);
+    if (ours.report && !check_size(ours.report, FIRST_REPORT_SIZE, "stepwell_report", &failure))
+        return api_fail(&failure, status);
+    if (!config_resolve(&config, &ours, &failure))
+        return api_fail(&failure, status);
     stepwell_trainer *made = malloc(sizeof *made);
     if (!made) {
-        status_set_memory(&result);
-        return conclude(false, &result, status);
+        status_set_memory(&failure);
+        return api_fail(&failure, status);
     }
     *made = (stepwell_trainer){.owner = getpid(),
                                .config = config,
@@ -55,10 +65,12 @@ stepwell_code stepwell_open(const stepwell_options *options, stepwell_trainer **
                                .report = ours.report};
     fill_report(made);
     *trainer = made;
-    return answer(STEPWELL_OK, "", status);
+    return api_succeed(status);
 }
 
-static bool close_trainer(stepwell_trainer *trainer, bool logs, struct status *status)
+/* Leaves the job and frees the handle. Fails if a private shard's last save has failed. In a forked
+ * child it does nothing, since the connections and the threads are the parent's. */
+static bool close_trainer(stepwell_trainer *trainer, bool log_failure, struct status *status)
 {
     if (!trainer || trainer->owner != getpid())
         return true;
@@ -66,7 +78,7 @@ static bool close_trainer(stepwell_trainer *trainer, bool logs, struct status *s
     query_free(trainer->query);
     bool saved = driver_stop(trainer->driver, status);
     struct log log = log_of(trainer);
-    if (!saved && logs)
+    if (!saved && log_failure)
         log_line(&log, LOG_ERROR, "%s", status->message);
     optimizer_spec_free(&trainer->spec);
     free(trainer);
@@ -81,9 +93,13 @@ void stepwell_close(stepwell_trainer *trainer)
 
 stepwell_code stepwell_finish(stepwell_trainer *trainer, stepwell_status *status)
 {
-    struct status result;
-    return conclude(close_trainer(trainer, false, &result), &result, status);
+    struct status failure;
+    if (!close_trainer(trainer, false, &failure))
+        return api_fail(&failure, status);
+    return api_succeed(status);
 }
+
+/* ---- Describing the model */
 
 static bool add_tensor(stepwell_trainer *trainer, const stepwell_tensor *given,
                        struct status *status)
@@ -109,165 +125,198 @@ static bool add_tensor(stepwell_trainer *trainer, const stepwell_tensor *given,
 stepwell_code stepwell_add_tensor(stepwell_trainer *trainer, const stepwell_tensor *tensor,
                                   stepwell_status *status)
 {
-    struct status result;
-    bool ok = check_unjoined(trainer, &result) && add_tensor(trainer, tensor, &result);
-    return conclude(ok, &result, status);
+    struct status failure;
+    if (!claim_unjoined(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!add_tensor(trainer, tensor, &failure))
+        return api_fail(&failure, status);
+    return api_succeed(status);
 }
 
 stepwell_code stepwell_set_group(stepwell_trainer *trainer, size_t tensor, int32_t group,
                                  stepwell_status *status)
 {
-    struct status result;
-    bool ok = check_trainer(trainer, &result) &&
-              optimizer_spec_set_group(&trainer->spec, tensor, group, &result);
-    return conclude(ok, &result, status);
+    struct status failure;
+    if (!claim_trainer(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!optimizer_spec_set_group(&trainer->spec, tensor, group, &failure))
+        return api_fail(&failure, status);
+    return api_succeed(status);
 }
 
 stepwell_code stepwell_set_option(stepwell_trainer *trainer, int32_t group, const char *name,
                                   double value, stepwell_status *status)
 {
-    struct status result;
-    bool ok = check_trainer(trainer, &result) &&
-              optimizer_spec_set_option(&trainer->spec, group, name ? name : "", value, &result);
-    return conclude(ok, &result, status);
+    struct status failure;
+    if (!claim_trainer(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!optimizer_spec_set_option(&trainer->spec, group, name ? name : "", value, &failure))
+        return api_fail(&failure, status);
+    return api_succeed(status);
 }
+
+/* ---- Training */
 
 stepwell_code stepwell_join(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                             stepwell_status *status)
 {
-    struct status result;
+    struct status failure;
     struct arrays ours;
-    bool began = check_trainer(trainer, &result) && check_unjoined(trainer, &result) &&
-                 read_arrays(arrays, &ours, &result) && start_driver(trainer, &ours, &result);
-    return run(trainer, began, &result, status);
+    if (!claim_trainer(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!claim_unjoined(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!read_arrays(arrays, &ours, &failure))
+        return api_fail(&failure, status);
+    if (!start_driver(trainer, &ours, &failure))
+        return api_fail(&failure, status);
+    return run_call(trainer, status);
 }
 
 stepwell_code stepwell_clip_grad_norm(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                       double max_norm, double norm_type, stepwell_status *status)
 {
-    struct status result;
+    struct status failure;
     struct arrays ours;
-    bool began =
-        check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
-        trainer_clip(core_of(trainer), &ours, max_norm, norm_type, system_now_ms(), &result);
-    return run(trainer, began, &result, status);
+    if (!prepare_call(trainer, arrays, &ours, &failure))
+        return api_fail(&failure, status);
+    if (!trainer_clip(core_of(trainer), &ours, max_norm, norm_type, system_now_ms(), &failure))
+        return api_fail(&failure, status);
+    return run_call(trainer, status);
 }
 
 stepwell_code stepwell_reduce_gradients(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                         void **means, stepwell_status *status)
 {
-    struct status result;
+    struct status failure;
     struct arrays ours;
-    bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
-                 trainer_reduce(core_of(trainer), &ours, means, system_now_ms(), &result);
-    return run(trainer, began, &result, status);
+    if (!prepare_call(trainer, arrays, &ours, &failure))
+        return api_fail(&failure, status);
+    if (!trainer_reduce(core_of(trainer), &ours, means, system_now_ms(), &failure))
+        return api_fail(&failure, status);
+    return run_call(trainer, status);
 }
 
 stepwell_code stepwell_step(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                             stepwell_status *status)
 {
-    struct status result;
+    struct status failure;
     struct arrays ours;
-    bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
-                 trainer_step(core_of(trainer), &ours, system_now_ms(), &result);
-    return run(trainer, began, &result, status);
+    if (!prepare_call(trainer, arrays, &ours, &failure))
+        return api_fail(&failure, status);
+    if (!trainer_step(core_of(trainer), &ours, system_now_ms(), &failure))
+        return api_fail(&failure, status);
+    return run_call(trainer, status);
 }
 
 stepwell_code stepwell_begin_step(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                   stepwell_status *status)
 {
-    struct status result;
+    struct status failure;
     struct arrays ours;
-    bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
-                 trainer_step(core_of(trainer), &ours, system_now_ms(), &result);
-    if (began)
-        trainer->resting = true;
-    return conclude(began, &result, status);
+    if (!prepare_call(trainer, arrays, &ours, &failure))
+        return api_fail(&failure, status);
+    if (!trainer_step(core_of(trainer), &ours, system_now_ms(), &failure))
+        return api_fail(&failure, status);
+    trainer->caller_is_away = true;
+    return api_succeed(status);
+}
+
+stepwell_code stepwell_wait(stepwell_trainer *trainer, stepwell_status *status)
+{
+    struct status failure;
+    if (!claim_handle(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!is_pending(trainer))
+        return api_return(STEPWELL_INVALID, "no call is pending; wait only after STEPWELL_PENDING",
+                          status);
+    return run_call(trainer, status);
 }
 
 stepwell_code stepwell_wait_for(stepwell_trainer *trainer, size_t tensors, stepwell_status *status)
 {
-    struct status result;
-    if (!check_handle(trainer, &result))
-        return conclude(false, &result, status);
-    if (!is_pending(trainer))
-        return conclude(check_member(trainer, &result), &result, status);
-    return run_until(trainer,
-                     tensors < trainer->spec.model.count && !trainer->query ? tensors : ALL_TENSORS,
-                     status);
+    struct status failure;
+    if (!claim_handle(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!is_pending(trainer)) {
+        if (!claim_member(trainer, &failure))
+            return api_fail(&failure, status);
+        return api_succeed(status);
+    }
+    if (trainer->query || tensors >= trainer->spec.model.count)
+        return run_call(trainer, status);
+    return run_call_until(trainer, tensors, status);
 }
 
 stepwell_code stepwell_push_early(stepwell_trainer *trainer, size_t tensor, const void *elements,
                                   stepwell_status *status)
 {
-    struct status result;
-    if (!check_owner(trainer, &result))
-        return conclude(false, &result, status);
+    struct status failure;
+    /* The core is not claimed, so that the progress thread goes on pushing meanwhile. */
+    if (!check_owner(trainer, &failure))
+        return api_fail(&failure, status);
     if (!core_of(trainer) || tensor >= trainer->spec.model.count || !elements)
-        return answer(STEPWELL_INVALID,
-                      "an early push needs a trainer that has joined, the index of one of its "
-                      "tensors, and that tensor's gradient",
-                      status);
-    if (!trainer->query && driver_progress_thread(trainer->driver))
-        progress_thread_offer(driver_progress_thread(trainer->driver), tensor, elements);
-    return answer(STEPWELL_OK, "", status);
+        return api_return(STEPWELL_INVALID,
+                          "an early push needs a trainer that has joined, the index of one of its "
+                          "tensors, and that tensor's gradient",
+                          status);
+    struct progress_thread *thread =
+        trainer->query ? NULL : driver_progress_thread(trainer->driver);
+    if (thread)
+        progress_thread_push_early(thread, tensor, elements);
+    return api_succeed(status);
 }
 
 stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                     stepwell_status *status)
 {
-    struct status result;
+    struct status failure;
     struct arrays ours;
-    bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
-                 trainer_assign(core_of(trainer), &ours, system_now_ms(), &result);
-    return run(trainer, began, &result, status);
+    if (!prepare_call(trainer, arrays, &ours, &failure))
+        return api_fail(&failure, status);
+    if (!trainer_assign(core_of(trainer), &ours, system_now_ms(), &failure))
+        return api_fail(&failure, status);
+    return run_call(trainer, status);
 }
 
 stepwell_code stepwell_sit_out(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                stepwell_status *status)
 {
-    struct status result;
+    struct status failure;
     struct arrays ours;
-    bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
-                 trainer_sit_out(core_of(trainer), &ours, system_now_ms(), &result);
-    return run(trainer, began, &result, status);
+    if (!prepare_call(trainer, arrays, &ours, &failure))
+        return api_fail(&failure, status);
+    if (!trainer_sit_out(core_of(trainer), &ours, system_now_ms(), &failure))
+        return api_fail(&failure, status);
+    return run_call(trainer, status);
 }
 
 stepwell_code stepwell_discard(stepwell_trainer *trainer, stepwell_status *status)
 {
-    struct status result;
-    bool ok = check_member(trainer, &result);
-    if (ok)
-        trainer_discard(core_of(trainer));
-    return conclude(ok, &result, status);
+    struct status failure;
+    if (!claim_member(trainer, &failure))
+        return api_fail(&failure, status);
+    trainer_discard(core_of(trainer));
+    return api_succeed(status);
 }
+
+/* ---- Sharing the weights' memory */
 
 stepwell_code stepwell_share_weights(stepwell_trainer *trainer, void **weights,
                                      stepwell_memory **memory, stepwell_status *status)
 {
-    struct status result;
+    struct status failure;
     if (!weights || !memory)
-        return answer(STEPWELL_INVALID, "there is nowhere to put the addresses or the memory",
-                      status);
-    bool ok = check_member(trainer, &result);
-    if (ok)
-        *memory = (stepwell_memory *)trainer_share_weights(core_of(trainer), weights);
-    return conclude(ok, &result, status);
+        return api_return(STEPWELL_INVALID, "there is nowhere to put the addresses or the memory",
+                          status);
+    if (!claim_member(trainer, &failure))
+        return api_fail(&failure, status);
+    *memory = (stepwell_memory *)trainer_share_weights(core_of(trainer), weights);
+    return api_succeed(status);
 }
 
 void stepwell_release(stepwell_memory *memory)
 {
     if (memory)
         shm_release((struct shm *)memory);
-}
-
-stepwell_code stepwell_wait(stepwell_trainer *trainer, stepwell_status *status)
-{
-    struct status result;
-    if (!check_handle(trainer, &result))
-        return conclude(false, &result, status);
-    if (!is_pending(trainer))
-        return answer(STEPWELL_INVALID, "no call is pending; wait only after STEPWELL_PENDING",
-                      status);
-    return run(trainer, true, NULL, status);
 }

@@ -1,10 +1,13 @@
-/* stepwell.h: reading, restoring and saving a job's state. */
+/* The functions of stepwell.h that read, restore and save a job's state, and keep its progress. */
 #include <assert.h>
 #include <string.h>
 
 #include "client/handle.h"
 #include "common/base/system.h"
 
+/* ---- Reading and restoring state */
+
+/* Points `state_buffers` at the memory that the caller's stepwell_state describes. */
 static bool read_state(stepwell_state *given, struct state_buffers *state_buffers,
                        struct status *status)
 {
@@ -26,88 +29,107 @@ static bool read_state(stepwell_state *given, struct state_buffers *state_buffer
 
 stepwell_code stepwell_describe_rule(const char *name, stepwell_rule *rule, stepwell_status *status)
 {
-    struct status result;
-    const struct rule *found = rule_find(name ? name : "", &result);
-    if (!found || !check_size(rule, FIRST_RULE_SIZE, "stepwell_rule", &result))
-        return conclude(false, &result, status);
+    struct status failure;
+    const struct rule *found = rule_find(name ? name : "", &failure);
+    if (!found || !check_size(rule, FIRST_RULE_SIZE, "stepwell_rule", &failure))
+        return api_fail(&failure, status);
     stepwell_rule ours = {.size = rule->size, .scalar = found->scalar};
-    static_assert(RULE_MAX_MOMENTS <= sizeof ours.moments / sizeof ours.moments[0], "they fit");
-    for (size_t i = 0; i < RULE_MAX_MOMENTS && found->moments[i]; i++, ours.moment_count++) {
+    static_assert(RULE_MAX_MOMENTS <= sizeof ours.moments / sizeof ours.moments[0],
+                  "a stepwell_rule has room for every moment");
+    for (size_t i = 0; i < RULE_MAX_MOMENTS && found->moments[i]; i++) {
+        ours.moment_count++;
         ours.moments[i].name = found->moments[i];
         ours.moments[i].option =
             found->switches[i] ? found->options[found->switches[i]].name : NULL;
     }
     memcpy(rule, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
-    return answer(STEPWELL_OK, "", status);
+    return api_succeed(status);
 }
 
-/* A trainer reads as a member. A reader reaches the cluster now, if it has not before. */
-static bool prepare_reading(stepwell_trainer *trainer, struct status *status)
+/* Claims the handle for a read. A trainer must have joined. A reader has no join, so its first read
+ * starts its driver. */
+static bool prepare_read(stepwell_trainer *trainer, struct status *status)
 {
-    if (!check_idle(trainer, status))
+    if (!claim_idle(trainer, status))
         return false;
     if (trainer->config.rule)
-        return check_member(trainer, status);
-    return trainer->driver ||
-           (model_check(&trainer->spec.model, status) && start_driver(trainer, NULL, status));
+        return claim_member(trainer, status);
+    if (trainer->driver)
+        return true;
+    if (!model_check(&trainer->spec.model, status))
+        return false;
+    return start_driver(trainer, NULL, status);
 }
 
-static bool begin_reading(stepwell_trainer *trainer, struct reading_setup *reading,
-                          struct status *status)
+static bool begin_read(stepwell_trainer *trainer, struct reading_setup *request,
+                       struct status *status)
 {
-    reading->model = &trainer->spec.model;
-    reading->device = driver_device(trainer->driver);
-    for (size_t i = 0; reading->weights && i < reading->model->count; i++)
-        if (!tensor_check_pointer(reading->model->tensors[i], reading->device, "weights",
-                                  reading->weights[i], status))
+    request->model = &trainer->spec.model;
+    request->device = driver_device(trainer->driver);
+    for (size_t i = 0; request->weights && i < request->model->count; i++)
+        if (!tensor_check_pointer(request->model->tensors[i], request->device, "weights",
+                                  request->weights[i], status))
             return false;
     struct query_setup setup = driver_query_setup(trainer->driver);
-    trainer->query = query_read(&setup, reading, system_now_ms(), status);
-    trainer->answer = &trainer->step_read;
+    trainer->query = query_read(&setup, request, system_now_ms(), status);
+    trainer->query_answer = &trainer->step_read;
     return trainer->query != NULL;
 }
 
 stepwell_code stepwell_consolidate(stepwell_trainer *trainer, stepwell_state *state,
                                    stepwell_status *status)
 {
-    struct status result;
-    struct reading_setup reading = {0};
-    bool began = prepare_reading(trainer, &result) &&
-                 read_state(state, &reading.state_buffers, &result) &&
-                 begin_reading(trainer, &reading, &result);
-    return run(trainer, began, &result, status);
+    struct status failure;
+    struct reading_setup request = {0};
+    if (!prepare_read(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!read_state(state, &request.state_buffers, &failure))
+        return api_fail(&failure, status);
+    if (!begin_read(trainer, &request, &failure))
+        return api_fail(&failure, status);
+    return run_call(trainer, status);
 }
 
 stepwell_code stepwell_pull_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                     uint64_t min_step, stepwell_status *status)
 {
-    struct status result;
+    struct status failure;
     struct arrays ours;
-    if (!check_idle(trainer, &result) || !read_arrays(arrays, &ours, &result))
-        return conclude(false, &result, status);
+    if (!claim_idle(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!read_arrays(arrays, &ours, &failure))
+        return api_fail(&failure, status);
     if (trainer->config.rule)
-        return answer(STEPWELL_INVALID,
-                      "a trainer gets its weights from its steps; open a reader, with no rule",
-                      status);
-    struct reading_setup reading = {.min_step = min_step,
+        return api_return(STEPWELL_INVALID,
+                          "a trainer gets its weights from its steps; open a reader, with no rule",
+                          status);
+    struct reading_setup request = {.min_step = min_step,
                                     .weights = ours.weights,
                                     .stream = ours.stream,
                                     .missing = ours.missing};
-    bool began = prepare_reading(trainer, &result) && begin_reading(trainer, &reading, &result);
-    return run(trainer, began, &result, status);
+    if (!prepare_read(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!begin_read(trainer, &request, &failure))
+        return api_fail(&failure, status);
+    return run_call(trainer, status);
 }
 
 stepwell_code stepwell_restore(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                const stepwell_state *state, stepwell_status *status)
 {
-    struct status result;
+    struct status failure;
     struct arrays ours;
     struct state_buffers state_buffers;
-    bool began = check_member(trainer, &result) && read_arrays(arrays, &ours, &result) &&
-                 read_state((stepwell_state *)state, &state_buffers, &result) &&
-                 trainer_load(core_of(trainer), &ours, &state_buffers, system_now_ms(), &result);
-    return run(trainer, began, &result, status);
+    if (!prepare_call(trainer, arrays, &ours, &failure))
+        return api_fail(&failure, status);
+    if (!read_state((stepwell_state *)state, &state_buffers, &failure))
+        return api_fail(&failure, status);
+    if (!trainer_load(core_of(trainer), &ours, &state_buffers, system_now_ms(), &failure))
+        return api_fail(&failure, status);
+    return run_call(trainer, status);
 }
+
+/* ---- Progress and checkpoints */
 
 static bool set_progress(stepwell_trainer *trainer, const stepwell_progress *given,
                          struct status *status)
@@ -143,55 +165,60 @@ static bool set_progress(stepwell_trainer *trainer, const stepwell_progress *giv
 stepwell_code stepwell_set_progress(stepwell_trainer *trainer, const stepwell_progress *progress,
                                     stepwell_status *status)
 {
-    struct status result;
-    bool ok = check_member(trainer, &result) && set_progress(trainer, progress, &result);
-    if (ok)
-        driver_flush(trainer->driver);
-    return conclude(ok, &result, status);
+    struct status failure;
+    if (!claim_member(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!set_progress(trainer, progress, &failure))
+        return api_fail(&failure, status);
+    driver_flush(trainer->driver);
+    return api_succeed(status);
 }
 
-static void describe_progress(stepwell_trainer *trainer, const Wire__Progress *held,
+static void describe_progress(stepwell_trainer *trainer, const Wire__Progress *known,
                               stepwell_progress *out)
 {
-    out->experiment = held->experiment;
-    out->trial = held->trial;
-    out->step_count = held->step;
-    out->batches = held->batches;
-    out->larger_is_better = held->larger_is_better;
-    out->extra = held->extra.data;
-    out->extra_bytes = held->extra.len;
+    out->experiment = known->experiment;
+    out->trial = known->trial;
+    out->step_count = known->step;
+    out->batches = known->batches;
+    out->larger_is_better = known->larger_is_better;
+    out->extra = known->extra.data;
+    out->extra_bytes = known->extra.len;
     out->metric_names = trainer->metric_names;
     out->metric_values = trainer->metric_values;
-    for (; out->metric_count < held->n_metrics && out->metric_count < MAX_METRICS;
-         out->metric_count++) {
-        trainer->metric_names[out->metric_count] = held->metrics[out->metric_count]->name;
-        trainer->metric_values[out->metric_count] = held->metrics[out->metric_count]->value;
+    out->metric_count = known->n_metrics < MAX_METRICS ? known->n_metrics : MAX_METRICS;
+    for (size_t i = 0; i < out->metric_count; i++) {
+        trainer->metric_names[i] = known->metrics[i]->name;
+        trainer->metric_values[i] = known->metrics[i]->value;
     }
 }
 
 stepwell_code stepwell_get_progress(stepwell_trainer *trainer, stepwell_progress *progress,
                                     stepwell_status *status)
 {
-    struct status result;
-    if (!check_idle(trainer, &result) ||
-        !check_size(progress, FIRST_PROGRESS_SIZE, "stepwell_progress", &result))
-        return conclude(false, &result, status);
+    struct status failure;
+    if (!claim_idle(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!check_size(progress, FIRST_PROGRESS_SIZE, "stepwell_progress", &failure))
+        return api_fail(&failure, status);
     stepwell_progress ours = {.size = progress->size};
-    const Wire__Progress *held = core_of(trainer) ? trainer_progress(core_of(trainer)) : NULL;
-    if (held)
-        describe_progress(trainer, held, &ours);
+    const Wire__Progress *known = core_of(trainer) ? trainer_progress(core_of(trainer)) : NULL;
+    if (known)
+        describe_progress(trainer, known, &ours);
     memcpy(progress, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
-    return answer(STEPWELL_OK, "", status);
+    return api_succeed(status);
 }
 
 stepwell_code stepwell_save_checkpoint(stepwell_trainer *trainer, stepwell_status *status)
 {
-    struct status result;
-    if (!check_member(trainer, &result))
-        return conclude(false, &result, status);
+    struct status failure;
+    if (!claim_member(trainer, &failure))
+        return api_fail(&failure, status);
     struct query_setup setup = driver_query_setup(trainer->driver);
     trainer->query =
-        query_save(&setup, trainer_fresh_progress(core_of(trainer)), system_now_ms(), &result);
-    trainer->answer = &trainer->checkpoint;
-    return run(trainer, trainer->query != NULL, &result, status);
+        query_save(&setup, trainer_fresh_progress(core_of(trainer)), system_now_ms(), &failure);
+    trainer->query_answer = &trainer->checkpoint;
+    if (!trainer->query)
+        return api_fail(&failure, status);
+    return run_call(trainer, status);
 }

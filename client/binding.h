@@ -1,5 +1,5 @@
-/* What libstepwell exports for its Python package alone. These are not in stepwell.h, and may
- * change with any release. They follow that header's rules. */
+/* The functions that libstepwell exports only for its Python package. They are not in stepwell.h,
+ * and may change with any release, but they follow that header's rules. */
 #pragma once
 
 #include "stepwell.h"
@@ -16,16 +16,18 @@ struct binding_comparison {
         struct byte_range value;
     } values[MAX_DISTINCT_VALUES];
     uint32_t value_count;
-    uint32_t rank_count; /* of those that count and gave a value */
-    int32_t silent_rank; /* the lowest that counts and made another call; -1 if none did */
-    bool counts;         /* this trainer does */
+    uint32_t rank_count; /* how many trainers count and gave a value */
+    int32_t silent_rank; /* the lowest rank that counts and made another call, or -1 */
+    bool counts;         /* whether this trainer counts */
 };
 
-/* Whether the trainer is this process's, has joined, and has not failed. A call may be pending. */
+/* Returns whether the trainer belongs to this process, has joined, and has not failed. It may be
+ * asked while a call is pending. */
 bool stepwellpy_is_member(stepwell_trainer *trainer);
 
 /* Sends a value to be compared under `topic`, which is not 0, and waits until every trainer is in
- * some call. With an `objection`, all those calls fail with it instead, this one too. */
+ * some call. With an `objection`, all of those calls, including this one, fail with that message.
+ */
 stepwell_code stepwellpy_compare(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                  uint32_t topic, const void *value, size_t bytes,
                                  const char *objection, stepwell_status *status);
@@ -40,20 +42,23 @@ stepwell_code stepwellpy_store(stepwell_trainer *trainer, const stepwell_arrays 
                                const bool *dropped, uint64_t digest, bool unanimous,
                                stepwell_status *status);
 
-/* A clip of the selected gradients whose factor is known, so it waits for nobody. */
+/* Clips the selected gradients by a known factor. No norm is needed, so it waits for nobody. */
 stepwell_code stepwellpy_scale_gradients(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                          double factor, stepwell_status *status);
 
-/* The ranges lie on the trainer's device, and `stream` is as in stepwell_arrays. */
+/* Takes a checksum of each range. The ranges must lie on the trainer's device, and `stream` is as
+ * in stepwell_arrays. */
 stepwell_code stepwellpy_checksums(stepwell_trainer *trainer, const struct byte_range *ranges,
                                    size_t count, void *stream, uint64_t *checksums,
                                    stepwell_status *status);
 
-/* The functions of common/shm/private_view.h, for the memory of stepwell_share_weights(). The first
- * returns how far the view lies from that memory, or 0 if there can be none. */
+/* These wrap the functions of common/shm/private_view.h, for the memory of
+ * stepwell_share_weights(). The first returns the view's offset from that memory, or 0 if no view
+ * can be mapped. */
 ptrdiff_t stepwellpy_map_private_view(stepwell_memory *memory);
 void stepwellpy_find_written(const struct byte_range *ranges, size_t count, bool *written);
 void stepwellpy_revert(const void *data, uint64_t bytes);
 
-/* Has the process exit with 1 where it would exit with 0. Python ignores an exception at exit. */
+/* Has the process exit with 1 where it would exit with 0. The package needs this because Python
+ * ignores an exception that is raised at exit. */
 void stepwellpy_fail_at_exit(void);

@@ -9,7 +9,8 @@
 
 #define DEFAULT_TIMEOUT_MS UINT64_C(1800000)
 
-/* The caller's value, or else the variable's. An empty one counts as not given. */
+/* Returns the caller's value, or else the variable's, or else NULL. An empty value counts as none.
+ */
 static const char *setting(const char *given, const char *variable)
 {
     const char *value = given && *given ? given : getenv(variable);
@@ -25,9 +26,9 @@ static bool read_count(const char *variable, const char *text, uint32_t *count,
     return true;
 }
 
-/* Whether srun started this process. A batch script and salloc's shell have SLURM_PROCID and
- * SLURM_NTASKS too, though they run once: as task 0, with no step id or one of Slurm's special ids,
- * which are above 0xfffffff0. */
+/* Returns whether srun started this process. A batch script and salloc's shell have SLURM_PROCID
+ * and SLURM_NTASKS too, though they run once: as task 0, with no step id or one of Slurm's special
+ * ids, which are above 0xfffffff0. */
 static bool is_slurm_task(void)
 {
     const char *step = setting(getenv("SLURM_STEP_ID"), "SLURM_STEPID");
@@ -37,7 +38,8 @@ static bool is_slurm_task(void)
     return setting(NULL, "SLURM_STEP_NUM_TASKS") || (task && strcmp(task, "0") != 0);
 }
 
-/* Innermost first, since srun may start mpirun's daemons, and either may start torchrun. */
+/* The variables that launchers set. The innermost launcher comes first, since srun may start
+ * mpirun's daemons, and either may start torchrun. */
 static const struct launcher {
     const char *rank;
     const char *world_size;
@@ -51,8 +53,8 @@ static const struct launcher {
     {"SLURM_PROCID", "SLURM_NTASKS", is_slurm_task},
 };
 
-/* A launcher that names a rank and no world size must not leave that rank training alone. */
-static bool check_no_stray_rank(struct status *status)
+/* Fails if a launcher has named a rank but no world size, as that rank would then train alone. */
+static bool check_no_rank_without_size(struct status *status)
 {
     static const char *const variables[] = {
         "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK",
@@ -78,8 +80,9 @@ static bool resolve_rank(struct config *config, const stepwell_options *options,
         return true;
     if (options->rank > 0)
         return fail(status, CODE_INVALID, "a rank was given with no world size; give both");
-    if (!setting(NULL, "RANK") != !setting(NULL, "WORLD_SIZE")) {
-        bool has_rank = setting(NULL, "RANK") != NULL;
+    bool has_rank = setting(NULL, "RANK") != NULL;
+    bool has_world_size = setting(NULL, "WORLD_SIZE") != NULL;
+    if (has_rank != has_world_size) {
         return fail(status, CODE_INVALID, "%s is set but %s is not; set both, or neither",
                     has_rank ? "RANK" : "WORLD_SIZE", has_rank ? "WORLD_SIZE" : "RANK");
     }
@@ -90,11 +93,12 @@ static bool resolve_rank(struct config *config, const stepwell_options *options,
         if (!rank || !world_size || (launcher->has_started_this && !launcher->has_started_this()))
             continue;
         config->world_size_variable = launcher->world_size;
-        return read_count(launcher->rank, rank, &config->rank, status) &&
-               read_count(launcher->world_size, world_size, &config->world_size, status);
+        if (!read_count(launcher->rank, rank, &config->rank, status))
+            return false;
+        return read_count(launcher->world_size, world_size, &config->world_size, status);
     }
     config->world_size = 1;
-    return check_no_stray_rank(status);
+    return check_no_rank_without_size(status);
 }
 
 static bool resolve_address(struct config *config, const char *given, struct status *status)
@@ -136,6 +140,7 @@ static bool resolve_resume(struct config *config, stepwell_resume given, struct 
     const char *text = given == STEPWELL_RESUME_DEFAULT ? setting(NULL, "STEPWELL_RESUME") : NULL;
     config->resume =
         given == STEPWELL_RESUME_DEFAULT ? config->min_trainers > 0 : given == STEPWELL_RESUME_YES;
+    /* The job is anonymous only if the user named none, and only min_trainers makes it resume. */
     config->anonymous &= config->resume && given == STEPWELL_RESUME_DEFAULT && !text;
     if (text && !text_to_switch(text, &config->resume))
         return fail(status, CODE_INVALID, "STEPWELL_RESUME is '%s'; make it 1 or 0", text);
@@ -157,7 +162,7 @@ static bool resolve_transport(struct config *config, const char *name, struct st
     return true;
 }
 
-/* Not "auto": the tensors are where they are. */
+/* Checks the device's name. There is no "auto", since the caller has already placed its tensors. */
 static bool resolve_device(struct config *config, const char *name, struct status *status)
 {
     text_format(config->device, sizeof config->device, "%s", name ? name : "cpu");
@@ -167,7 +172,8 @@ static bool resolve_device(struct config *config, const char *name, struct statu
                 config->device);
 }
 
-/* It has no rank, whatever the variables of the trainer that started it say. */
+/* Resolves a reader's options. A reader has no rank, even if it has inherited a trainer's
+ * variables. */
 static bool resolve_reader(struct config *config, const stepwell_options *options,
                            struct status *status)
 {
@@ -176,10 +182,13 @@ static bool resolve_reader(struct config *config, const stepwell_options *option
         return fail(status, CODE_INVALID,
                     "a reader needs a cluster to read; give an address or set STEPWELL_ADDRESS "
                     "(or, to train, give a rule)");
-    return resolve_device(config, options->device, status) &&
-           resolve_address(config, options->address, status) &&
-           resolve_job(config, options->job, status) &&
-           resolve_transport(config, options->transport, status);
+    if (!resolve_device(config, options->device, status))
+        return false;
+    if (!resolve_address(config, options->address, status))
+        return false;
+    if (!resolve_job(config, options->job, status))
+        return false;
+    return resolve_transport(config, options->transport, status);
 }
 
 bool config_resolve(struct config *config, const stepwell_options *options, struct status *status)
@@ -191,12 +200,21 @@ bool config_resolve(struct config *config, const stepwell_options *options, stru
     if (!options->rule)
         return resolve_reader(config, options, status);
     config->rule = rule_find(options->rule, status);
-    return config->rule && wire_dtypes_check(config->dtypes, status) &&
-           resolve_rank(config, options, status) &&
-           rank_check(config->rank, config->world_size, config->min_trainers, status) &&
-           resolve_device(config, options->device, status) &&
-           resolve_address(config, options->address, status) &&
-           resolve_job(config, options->job, status) &&
-           resolve_resume(config, options->resume, status) &&
-           resolve_transport(config, options->transport, status);
+    if (!config->rule)
+        return false;
+    if (!wire_dtypes_check(config->dtypes, status))
+        return false;
+    if (!resolve_rank(config, options, status))
+        return false;
+    if (!rank_check(config->rank, config->world_size, config->min_trainers, status))
+        return false;
+    if (!resolve_device(config, options->device, status))
+        return false;
+    if (!resolve_address(config, options->address, status))
+        return false;
+    if (!resolve_job(config, options->job, status))
+        return false;
+    if (!resolve_resume(config, options->resume, status))
+        return false;
+    return resolve_transport(config, options->transport, status);
 }

@@ -1,4 +1,5 @@
-/* A trainer's options, checked, with the defaults and the environment worked in. */
+/* Resolves a trainer's options: it checks them, and fills in the gaps from the environment and from
+ * the defaults. */
 #pragma once
 
 #include <limits.h>
@@ -15,7 +16,7 @@ struct config {
     char job[MAX_JOB_NAME_BYTES + 1];
     uint32_t rank;
     uint32_t world_size;
-    const char *world_size_variable; /* that gave it; NULL if none did */
+    const char *world_size_variable; /* the variable that gave the world size, or NULL */
     uint32_t min_trainers;
     char device[32];
     bool resume;

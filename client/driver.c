@@ -16,9 +16,10 @@
 #include "common/wire/methods.h"
 
 enum {
-    TICK_MS = 50,
-    /* For a goodbye, and for the weights of a step that was interrupted after its decision. */
-    FAREWELL_MS = 2000,
+    MAX_WAIT_MS = 50,
+    /* This is the time for the lead to hear the Leave, and for collecting the weights of a step
+     * that was interrupted after its decision. */
+    LEAVE_TIMEOUT_MS = 2000,
 };
 
 struct driver {
@@ -26,24 +27,25 @@ struct driver {
     const struct config *config;
     struct log log;
     struct process_name process;
-    struct launch *launch;
+    struct launch *launch; /* the private shard, or NULL */
     struct device *device;
     struct collective *collective;
-    struct status nccl_refusal;
+    struct status nccl_refusal; /* why a trainer on a GPU has no collective */
     char place[MAX_PLACE_BYTES + 1];
     struct credentials credentials; /* none for a private shard */
     struct rpc *rpc;
     struct trainer *trainer;
-    const char *address;
-    size_t tensors;
+    const char *address; /* the lead's */
+    size_t tensor_count;
     struct lease *lease;
     struct progress_thread *progress_thread;
-    struct timeline *timeline; /* NULL unless one is wanted */
+    struct timeline *timeline; /* NULL unless STEPWELL_TIMELINE is set */
 };
 
-/* The process's drivers. Two optimizers that forgot to name their jobs would otherwise meet as a
- * duplicate rank, with a less helpful error for the wrong one. With private shards they would save
- * as one job, and the second would resume from a checkpoint that is behind the first. */
+/* All of the process's drivers, kept in order to catch two optimizers that forgot to name their
+ * jobs. Those would otherwise meet at the lead as a duplicate rank, and the first would get a less
+ * helpful error. With private shards they would save as one job, and the second would resume from a
+ * checkpoint that is behind the first. */
 static LIST_HEAD(, driver) drivers;
 static pthread_mutex_t drivers_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -55,7 +57,8 @@ static bool is_same_member(const struct config *a, const struct config *b)
            a->rank == b->rank;
 }
 
-static bool enrol(struct driver *driver, struct status *status)
+/* Adds the driver to the list, even if it fails, since driver_stop() always removes it. */
+static bool register_driver(struct driver *driver, struct status *status)
 {
     const struct config *config = driver->config;
     bool ok = true;
@@ -77,7 +80,7 @@ static struct link *dial(void *rpc, const char *address, const struct rpc_method
     return rpc_dial(rpc, address, method, true);
 }
 
-/* Going without is no error: status shows the reason. */
+/* Opens NCCL if it can be used. If it cannot, that is no error, and the job's status shows why. */
 static void find_nccl(struct driver *driver)
 {
     struct status *refusal = &driver->nccl_refusal;
@@ -97,7 +100,7 @@ static bool open_timeline(struct driver *driver, struct status *status)
     return driver->timeline != NULL;
 }
 
-static void poll_timeline(const struct driver *driver)
+static void update_timeline(const struct driver *driver)
 {
     if (!driver->timeline)
         return;
@@ -105,7 +108,8 @@ static void poll_timeline(const struct driver *driver)
     timeline_note(driver->timeline, &trace, 1);
 }
 
-static bool start_parts(struct driver *driver, struct status *status)
+/* Opens the network, the device and NCCL, and starts a private shard if there is no address. */
+static bool open_resources(struct driver *driver, struct status *status)
 {
     struct credential_files files = credential_files_from_environment();
     if (*driver->config->address && !credentials_load_caller(&driver->credentials, &files, status))
@@ -129,8 +133,8 @@ static bool start_parts(struct driver *driver, struct status *status)
     return driver->launch != NULL;
 }
 
-static bool join(struct driver *driver, const struct optimizer_spec *spec,
-                 const struct arrays *arrays, struct status *status)
+static bool join_job(struct driver *driver, const struct optimizer_spec *spec,
+                     const struct arrays *arrays, struct status *status)
 {
     const struct config *config = driver->config;
     driver->process = system_process_name();
@@ -169,19 +173,25 @@ struct driver *driver_start(const struct config *config, const struct optimizer_
     }
     driver->config = config;
     driver->log = log;
-    driver->tensors = spec->model.count;
-    if (enrol(driver, status) && open_timeline(driver, status) && start_parts(driver, status) &&
-        (!config->rule || join(driver, spec, arrays, status)))
+    driver->tensor_count = spec->model.count;
+    bool ok = register_driver(driver, status);
+    if (ok)
+        ok = open_timeline(driver, status);
+    if (ok)
+        ok = open_resources(driver, status);
+    if (ok && config->rule)
+        ok = join_job(driver, spec, arrays, status);
+    if (ok)
         return driver;
     struct status ignored;
     driver_stop(driver, &ignored);
     return NULL;
 }
 
-static void say_goodbye(struct driver *driver)
+static void leave_job(struct driver *driver)
 {
     trainer_leave(driver->trainer, NULL);
-    uint64_t end_ms = system_now_ms() + FAREWELL_MS;
+    uint64_t end_ms = system_now_ms() + LEAVE_TIMEOUT_MS;
     while (!trainer_is_gone(driver->trainer) && system_now_ms() < end_ms) {
         bool active = trainer_poll(driver->trainer, system_now_ms());
         rpc_wait(driver->rpc, active ? 0 : 5);
@@ -195,7 +205,7 @@ bool driver_stop(struct driver *driver, struct status *status)
     timeline_close(driver->timeline);
     progress_thread_stop(driver->progress_thread);
     if (driver->trainer)
-        say_goodbye(driver);
+        leave_job(driver);
     lease_stop(driver->lease);
     trainer_free(driver->trainer);
     rpc_close(driver->rpc);
@@ -237,7 +247,8 @@ struct query_setup driver_query_setup(const struct driver *driver)
                                     driver->trainer ? trainer_activity(driver->trainer) : NULL};
 }
 
-/* Keeps a lease being renewed for just as long as the trainer is a member. */
+/* Starts the lease's thread once the lead has named the member, and stops it when the trainer ends.
+ */
 static void poll_lease(struct driver *driver)
 {
     uint64_t member;
@@ -259,18 +270,22 @@ void driver_run(struct driver *driver, struct query *query, size_t tensors, uint
     uint64_t now_ms = system_now_ms();
     uint64_t end_ms = limit_ms ? now_ms + limit_ms : UINT64_MAX;
     for (; now_ms < end_ms; now_ms = system_now_ms()) {
-        bool active = query && query_poll(query, now_ms);
+        bool active = false;
+        if (query)
+            active = query_poll(query, now_ms);
+        /* A member is polled during a query too, so that it hears what the lead is doing. */
         if (driver->trainer) {
-            poll_timeline(driver);
+            update_timeline(driver);
             active |= trainer_poll(driver->trainer, now_ms);
-            poll_timeline(driver);
+            update_timeline(driver);
             poll_lease(driver);
         }
         if (query ? query->over : !trainer_is_busy(driver->trainer))
             return;
         if (!query && tensors != ALL_TENSORS && trainer_has_weights(driver->trainer, tensors))
             return;
-        rpc_wait(driver->rpc, active ? 0 : end_ms - now_ms < TICK_MS ? end_ms - now_ms : TICK_MS);
+        uint64_t wait_ms = end_ms - now_ms < MAX_WAIT_MS ? end_ms - now_ms : MAX_WAIT_MS;
+        rpc_wait(driver->rpc, active ? 0 : wait_ms);
     }
 }
 
@@ -281,14 +296,15 @@ void driver_flush(struct driver *driver)
 
 struct progress_thread *driver_progress_thread(struct driver *driver)
 {
-    struct status ignored; /* going without only costs time */
+    struct status ignored; /* Without the thread, training is only slower. */
     if (!driver->progress_thread && driver->device->host_memory)
         driver->progress_thread =
-            progress_thread_start(driver->trainer, driver->tensors, driver->rpc, &ignored);
+            progress_thread_start(driver->trainer, driver->tensor_count, driver->rpc, &ignored);
     return driver->progress_thread;
 }
 
-bool driver_claim(struct driver *driver)
+void driver_claim(struct driver *driver)
 {
-    return driver && progress_thread_pause(driver->progress_thread);
+    if (driver)
+        progress_thread_pause(driver->progress_thread);
 }

@@ -1,7 +1,7 @@
-/* Runs a trainer's core, and its queries, against the real network and clock.
+/* The driver runs a trainer's core, and its queries, against the real network and clock.
  *
- * The caller's own thread does a call's work, so a step costs no hand-over between threads. Only
- * between calls may a porter go on with it. */
+ * The caller's own thread does a call's work, so that a step costs no switch between threads. The
+ * progress thread goes on with that work only while the caller is outside the library. */
 #pragma once
 
 #include "client/config.h"
@@ -10,8 +10,8 @@
 
 struct driver;
 
-/* Starts a private shard if the config has no address, and begins joining unless it is a reader's.
- * The config and the recipe must outlive the driver. */
+/* Creates a driver, and starts a private shard if the config has no address. Unless the config is a
+ * reader's, it also begins to join the job. The config and the spec must outlive the driver. */
 struct driver *driver_start(const struct config *config, const struct optimizer_spec *spec,
                             struct log log, const struct arrays *arrays, struct status *status);
 
@@ -19,25 +19,26 @@ struct driver *driver_start(const struct config *config, const struct optimizer_
  * has failed. */
 bool driver_stop(struct driver *driver, struct status *status);
 
-/* NULL for a reader. */
+/* Takes the trainer back from the progress thread. That must come before any other use of the
+ * driver but driver_progress_thread(). The driver may be NULL. */
+void driver_claim(struct driver *driver);
+
+/* Returns the trainer's core, or NULL for a reader. */
 struct trainer *driver_trainer(const struct driver *driver);
 struct device *driver_device(const struct driver *driver);
 struct query_setup driver_query_setup(const struct driver *driver);
 
-/* Lets what has been sent leave, without waiting. */
+/* Gives gRPC a chance to send what is queued, without waiting. */
 void driver_flush(struct driver *driver);
 
-/* For driver_run(): a step's weights are all needed. */
+/* Tells driver_run() that all of a step's weights are needed. */
 #define ALL_TENSORS SIZE_MAX
 
-/* Polls the query, if there is one, or else the trainer's call: until it ends, until a step has
- * written the first `tensors`, or for `limit_ms` if that is not 0. */
+/* Polls the query, if there is one, or else the trainer's call. It returns when that ends, when a
+ * step has written the first `tensors`, or after `limit_ms` if that is not 0. */
 void driver_run(struct driver *driver, struct query *query, size_t tensors, uint64_t limit_ms);
 
-/* Made when first asked for. NULL if it cannot be, or the tensors are on a GPU, where it would have
- * to use the caller's stream behind its back. */
+/* Returns the progress thread, which it starts on first use. Returns NULL if that fails. It also
+ * does so for tensors on a GPU, where the thread would use the caller's stream without its
+ * knowledge. */
 struct progress_thread *driver_progress_thread(struct driver *driver);
-
-/* Takes the trainer back from any porter, as every use of the driver must first. Returns whether a
- * porter had it. */
-bool driver_claim(struct driver *driver);

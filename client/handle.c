@@ -5,6 +5,27 @@
 
 #include "common/base/text.h"
 
+bool is_pending(const stepwell_trainer *trainer)
+{
+    return trainer->query || (core_of(trainer) && trainer_is_busy(core_of(trainer)));
+}
+
+static void write_log(void *context, enum log_level level, const char *line)
+{
+    const stepwell_trainer *trainer = context;
+    if (trainer->log)
+        trainer->log(trainer->log_context, (stepwell_log_level)level, line);
+    else if (level != LOG_INFO)
+        log_to_stderr("stepwell", level, line);
+}
+
+struct log log_of(stepwell_trainer *trainer)
+{
+    return (struct log){write_log, trainer};
+}
+
+/* ---- Returning to the caller */
+
 static stepwell_code public_code(enum code code)
 {
     switch (code) {
@@ -39,7 +60,7 @@ static stepwell_code public_code(enum code code)
     }
 }
 
-stepwell_code answer(stepwell_code code, const char *message, stepwell_status *out)
+stepwell_code api_return(stepwell_code code, const char *message, stepwell_status *out)
 {
     if (out) {
         out->code = code;
@@ -48,24 +69,30 @@ stepwell_code answer(stepwell_code code, const char *message, stepwell_status *o
     return code;
 }
 
-stepwell_code conclude(bool ok, const struct status *status, stepwell_status *out)
+stepwell_code api_succeed(stepwell_status *out)
 {
-    return ok ? answer(STEPWELL_OK, "", out)
-              : answer(public_code(status->code), status->message, out);
+    return api_return(STEPWELL_OK, "", out);
 }
 
-bool check_size(const void *given, size_t least, const char *type, struct status *status)
+stepwell_code api_fail(const struct status *failure, stepwell_status *out)
 {
-    if (given && *(const size_t *)given >= least)
+    return api_return(public_code(failure->code), failure->message, out);
+}
+
+/* ---- Reading the caller's structs */
+
+bool check_size(const void *given, size_t min_size, const char *type, struct status *status)
+{
+    if (given && *(const size_t *)given >= min_size)
         return true;
     return fail(status, CODE_INVALID, "a %s is NULL or has no size; set `size` to its sizeof",
                 type);
 }
 
-bool read_sized(void *ours, size_t size, const void *given, size_t least, const char *type,
+bool read_sized(void *ours, size_t size, const void *given, size_t min_size, const char *type,
                 struct status *status)
 {
-    if (!check_size(given, least, type, status))
+    if (!check_size(given, min_size, type, status))
         return false;
     size_t given_size = *(const size_t *)given;
     for (size_t i = size; i < given_size; i++)
@@ -75,6 +102,28 @@ bool read_sized(void *ours, size_t size, const void *given, size_t least, const 
                         STEPWELL_VERSION);
     memset(ours, 0, size);
     memcpy(ours, given, given_size < size ? given_size : size);
+    return true;
+}
+
+bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, struct status *status)
+{
+    stepwell_arrays ours;
+    if (!read_sized(&ours, sizeof ours, given, FIRST_ARRAYS_SIZE, "stepwell_arrays", status))
+        return false;
+    if (!ours.weights)
+        return fail(status, CODE_INVALID, "the list of weights is NULL; give one for each tensor");
+    *arrays = (struct arrays){ours.weights,  ours.gradients,  ours.stream,
+                              ours.selected, ours.overflowed, ours.missing};
+    return true;
+}
+
+/* ---- Checking the handle */
+
+bool check_has_rule(const stepwell_trainer *trainer, struct status *status)
+{
+    if (!trainer->config.rule)
+        return fail(status, CODE_INVALID,
+                    "this is a reader; to train, give stepwell_open() a rule");
     return true;
 }
 
@@ -89,7 +138,7 @@ bool check_owner(const stepwell_trainer *trainer, struct status *status)
     return true;
 }
 
-bool check_handle(const stepwell_trainer *trainer, struct status *status)
+bool claim_handle(const stepwell_trainer *trainer, struct status *status)
 {
     if (!check_owner(trainer, status))
         return false;
@@ -97,25 +146,21 @@ bool check_handle(const stepwell_trainer *trainer, struct status *status)
     return true;
 }
 
-bool is_pending(const stepwell_trainer *trainer)
+bool claim_idle(const stepwell_trainer *trainer, struct status *status)
 {
-    return trainer->query || (core_of(trainer) && trainer_is_busy(core_of(trainer)));
-}
-
-bool check_idle(const stepwell_trainer *trainer, struct status *status)
-{
-    return check_handle(trainer, status) &&
-           (!is_pending(trainer) ||
-            fail(status, CODE_INVALID, "a call is pending; finish it with stepwell_wait()"));
-}
-
-bool check_member(const stepwell_trainer *trainer, struct status *status)
-{
-    if (!check_idle(trainer, status))
+    if (!claim_handle(trainer, status))
         return false;
-    if (!trainer->config.rule)
-        return fail(status, CODE_INVALID,
-                    "this is a reader; to train, give stepwell_open() a rule");
+    if (is_pending(trainer))
+        return fail(status, CODE_INVALID, "a call is pending; finish it with stepwell_wait()");
+    return true;
+}
+
+bool claim_member(const stepwell_trainer *trainer, struct status *status)
+{
+    if (!claim_idle(trainer, status))
+        return false;
+    if (!check_has_rule(trainer, status))
+        return false;
     if (!trainer->driver)
         return fail(status, CODE_INVALID, "the trainer has not joined; call stepwell_join() first");
     const struct status *failure = trainer_failure(core_of(trainer));
@@ -124,17 +169,15 @@ bool check_member(const stepwell_trainer *trainer, struct status *status)
     return !failure;
 }
 
-bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, struct status *status)
+bool prepare_call(const stepwell_trainer *trainer, const stepwell_arrays *given,
+                  struct arrays *arrays, struct status *status)
 {
-    stepwell_arrays ours;
-    if (!read_sized(&ours, sizeof ours, given, FIRST_ARRAYS_SIZE, "stepwell_arrays", status))
+    if (!claim_member(trainer, status))
         return false;
-    if (!ours.weights)
-        return fail(status, CODE_INVALID, "the list of weights is NULL; give one for each tensor");
-    *arrays = (struct arrays){ours.weights,  ours.gradients,  ours.stream,
-                              ours.selected, ours.overflowed, ours.missing};
-    return true;
+    return read_arrays(given, arrays, status);
 }
+
+/* ---- Running a call */
 
 void fill_report(const stepwell_trainer *trainer)
 {
@@ -162,20 +205,6 @@ void fill_report(const stepwell_trainer *trainer)
     memcpy(trainer->report, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
 }
 
-static void write_log(void *context, enum log_level level, const char *line)
-{
-    const stepwell_trainer *trainer = context;
-    if (trainer->log)
-        trainer->log(trainer->log_context, (stepwell_log_level)level, line);
-    else if (level != LOG_INFO)
-        log_to_stderr("stepwell", level, line);
-}
-
-struct log log_of(stepwell_trainer *trainer)
-{
-    return (struct log){write_log, trainer};
-}
-
 bool start_driver(stepwell_trainer *trainer, const struct arrays *arrays, struct status *status)
 {
     trainer->driver =
@@ -183,13 +212,13 @@ bool start_driver(stepwell_trainer *trainer, const struct arrays *arrays, struct
     return trainer->driver != NULL;
 }
 
-static stepwell_code end_query(stepwell_trainer *trainer, stepwell_status *out)
+static stepwell_code finish_query(stepwell_trainer *trainer, stepwell_status *out)
 {
     struct query *query = trainer->query;
     bool ok = query->failure.code == CODE_OK;
-    stepwell_code code = conclude(ok, &query->failure, out);
+    stepwell_code code = ok ? api_succeed(out) : api_fail(&query->failure, out);
     if (ok)
-        *trainer->answer = query->answer;
+        *trainer->query_answer = query->answer;
     trainer->query = NULL;
     query_free(query);
     fill_report(trainer);
@@ -197,30 +226,32 @@ static stepwell_code end_query(stepwell_trainer *trainer, stepwell_status *out)
     return code;
 }
 
-stepwell_code run(stepwell_trainer *trainer, bool began, const struct status *refusal,
-                  stepwell_status *out)
+stepwell_code run_call_until(stepwell_trainer *trainer, size_t tensors, stepwell_status *out)
 {
-    return began ? run_until(trainer, ALL_TENSORS, out) : conclude(false, refusal, out);
-}
-
-stepwell_code run_until(stepwell_trainer *trainer, size_t tensors, stepwell_status *out)
-{
-    if (trainer->resting)
+    if (trainer->caller_is_away)
         trainer_renew_deadline(core_of(trainer), system_now_ms());
-    trainer->resting = false;
+    trainer->caller_is_away = false;
     driver_run(trainer->driver, trainer->query, tensors, trainer->poll_ms);
     if (trainer->query && trainer->query->over)
-        return end_query(trainer, out);
+        return finish_query(trainer, out);
     fill_report(trainer);
     if (tensors != ALL_TENSORS && trainer_has_weights(core_of(trainer), tensors)) {
-        trainer->resting = true;
-        if (driver_progress_thread(trainer->driver))
-            progress_thread_resume(driver_progress_thread(trainer->driver));
-        return answer(STEPWELL_OK, "", out);
+        trainer->caller_is_away = true;
+        struct progress_thread *thread = driver_progress_thread(trainer->driver);
+        if (thread)
+            progress_thread_resume(thread);
+        return api_succeed(out);
     }
     if (is_pending(trainer))
-        return answer(STEPWELL_PENDING, "", out);
+        return api_return(STEPWELL_PENDING, "", out);
     const struct status *failure = trainer_failure(core_of(trainer));
-    failure = failure ? failure : &trainer_outcome(core_of(trainer))->refusal;
-    return conclude(failure->code == CODE_OK, failure, out);
+    if (failure)
+        return api_fail(failure, out);
+    const struct status *refusal = &trainer_outcome(core_of(trainer))->refusal;
+    return refusal->code == CODE_OK ? api_succeed(out) : api_fail(refusal, out);
+}
+
+stepwell_code run_call(stepwell_trainer *trainer, stepwell_status *out)
+{
+    return run_call_until(trainer, ALL_TENSORS, out);
 }

@@ -1,12 +1,12 @@
-/* What stands behind a stepwell_trainer, and what every call of stepwell.h does with it: check the
- * arguments and the timing, run what has begun, and answer. */
+/* The handle behind a stepwell_trainer, and the steps that the functions of stepwell.h share:
+ * checking the arguments and the handle's state, running a call, and returning its result. */
 #pragma once
 
 #include <sys/types.h>
 
 #include "client/driver.h"
 
-/* Each struct's size in the first release that had it. Later fields are optional. */
+/* Each public struct's size in the first release that had it. Later fields are optional. */
 #define SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 #define FIRST_OPTIONS_SIZE (offsetof(stepwell_options, report) + sizeof(stepwell_report *))
 #define FIRST_TENSOR_SIZE SIZE_THROUGH(stepwell_tensor, alias_count)
@@ -17,60 +17,89 @@
 #define FIRST_PROGRESS_SIZE SIZE_THROUGH(stepwell_progress, extra_bytes)
 
 struct stepwell_trainer {
-    pid_t owner;
+    pid_t owner; /* the process that opened the handle */
     struct config config;
     struct optimizer_spec spec;
     uint32_t poll_ms;
     void (*log)(void *context, stepwell_log_level level, const char *line);
     void *log_context;
     stepwell_report *report; /* the caller's, or NULL */
-    struct driver *driver;   /* NULL until it joins, or a reader first reads */
-    struct query *query;     /* the pending call, if that is one */
-    uint64_t *answer;        /* where its answer goes: one of the next two */
+    struct driver *driver;   /* NULL until the trainer joins, or until a reader first reads */
+    struct query *query;     /* the pending call, if that is a query */
+    uint64_t *query_answer;  /* points to `step_read` or to `checkpoint` */
     uint64_t step_read;
     uint64_t checkpoint;
-    bool resting; /* a step in parts has left the caller to its own work */
-    /* For stepwell_get_progress(). */
+    /* A step from stepwell_begin_step() is pending while the caller does its own work. */
+    bool caller_is_away;
+    /* stepwell_get_progress() returns pointers to these lists. */
     const char *metric_names[MAX_METRICS];
     double metric_values[MAX_METRICS];
 };
 
-stepwell_code answer(stepwell_code code, const char *message, stepwell_status *out);
-stepwell_code conclude(bool ok, const struct status *status, stepwell_status *out);
-
-bool check_size(const void *given, size_t least, const char *type, struct status *status);
-
-/* Copies a struct from a caller who may have been built against an older or a newer header. */
-bool read_sized(void *ours, size_t size, const void *given, size_t least, const char *type,
-                struct status *status);
-bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, struct status *status);
-
-/* Each of these checks what the one before it does, and more. From check_handle() on, they
- * also claim the driver. */
-bool check_owner(const stepwell_trainer *trainer, struct status *status);
-bool check_handle(const stepwell_trainer *trainer, struct status *status);
-bool check_idle(const stepwell_trainer *trainer, struct status *status);
-bool check_member(const stepwell_trainer *trainer, struct status *status);
-
-bool is_pending(const stepwell_trainer *trainer);
-
-/* NULL for a reader, and before joining. */
+/* Returns the trainer's core, or NULL for a reader and for a trainer that has not joined. */
 static inline struct trainer *core_of(const stepwell_trainer *trainer)
 {
     return trainer->driver ? driver_trainer(trainer->driver) : NULL;
 }
 
-void fill_report(const stepwell_trainer *trainer);
+/* Returns whether a call has begun and has not finished. */
+bool is_pending(const stepwell_trainer *trainer);
 
-/* The caller's log, or else stderr. */
+/* Returns a log that writes to the caller's callback, or else to stderr. */
 struct log log_of(stepwell_trainer *trainer);
 
+/* ---- Returning to the caller. Each function fills `out`, unless it is NULL, and returns the code.
+ */
+
+stepwell_code api_return(stepwell_code code, const char *message, stepwell_status *out);
+stepwell_code api_succeed(stepwell_status *out);
+stepwell_code api_fail(const struct status *failure, stepwell_status *out);
+
+/* ---- Reading the caller's structs */
+
+/* Checks that a struct is not NULL, and that its `size` field is at least `min_size`. */
+bool check_size(const void *given, size_t min_size, const char *type, struct status *status);
+
+/* Copies a struct from a caller who may have been built against an older or a newer header. Fields
+ * that the caller lacks become zero. It fails if the caller sets a field that this library lacks.
+ */
+bool read_sized(void *ours, size_t size, const void *given, size_t min_size, const char *type,
+                struct status *status);
+bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, struct status *status);
+
+/* ---- Checking the handle */
+
+/* Fails for a reader. */
+bool check_has_rule(const stepwell_trainer *trainer, struct status *status);
+
+/* Checks that the handle is not NULL, and belongs to this process. Each of the next four functions
+ * does all that the one before it does, and more. */
+bool check_owner(const stepwell_trainer *trainer, struct status *status);
+
+/* Also takes the core back from the progress thread. */
+bool claim_handle(const stepwell_trainer *trainer, struct status *status);
+
+/* Also checks that no call is pending. */
+bool claim_idle(const stepwell_trainer *trainer, struct status *status);
+
+/* Also checks that the trainer has joined, and has not failed. */
+bool claim_member(const stepwell_trainer *trainer, struct status *status);
+
+/* Also reads the call's arrays. */
+bool prepare_call(const stepwell_trainer *trainer, const stepwell_arrays *given,
+                  struct arrays *arrays, struct status *status);
+
+/* ---- Running a call */
+
+/* Starts the driver. For a trainer, that begins the call that joins the job. */
 bool start_driver(stepwell_trainer *trainer, const struct arrays *arrays, struct status *status);
 
-/* Runs a call if it `began`, and otherwise answers with why not. */
-stepwell_code run(stepwell_trainer *trainer, bool began, const struct status *refusal,
-                  stepwell_status *out);
+/* Runs the call that has begun, until it ends or for `poll_ms`, and returns its result. */
+stepwell_code run_call(stepwell_trainer *trainer, stepwell_status *out);
 
-/* Runs a call that has begun. A step is left to a porter once it has written the first `tensors`.
- */
-stepwell_code run_until(stepwell_trainer *trainer, size_t tensors, stepwell_status *out);
+/* Does the same, but returns as soon as a step has written the first `tensors`. The progress thread
+ * then collects the rest. */
+stepwell_code run_call_until(stepwell_trainer *trainer, size_t tensors, stepwell_status *out);
+
+/* Updates the caller's stepwell_report, if there is one. */
+void fill_report(const stepwell_trainer *trainer);

@@ -10,10 +10,11 @@
 #include "common/wire/methods.h"
 
 enum {
-    CONNECTING_MS = 10,
-    HANDSHAKE_MS = 200,
-    /* A lead takes a trainer for dead soon after its connections close, unless it calls again. */
-    WATCH_MS = 50,
+    CONNECTING_POLL_MS = 10,
+    HANDSHAKE_TIMEOUT_MS = 200,
+    /* The lead takes a trainer for dead soon after its connections close, unless it dials again. So
+     * the thread looks at its link far more often than it renews. */
+    CONNECTED_POLL_MS = 50,
 };
 
 struct lease {
@@ -26,8 +27,8 @@ struct lease {
     sem_t stop;
 };
 
-/* Returns false, at once, if told to stop. */
-static bool rest(struct lease *lease, uint64_t ms)
+/* Sleeps for `ms`. Returns false, at once, if lease_stop() has been called. */
+static bool sleep_unless_stopped(struct lease *lease, uint64_t ms)
 {
     struct timespec until;
     clock_gettime(CLOCK_MONOTONIC, &until);
@@ -37,36 +38,40 @@ static bool rest(struct lease *lease, uint64_t ms)
     return sem_clockwait(&lease->stop, CLOCK_MONOTONIC, &until) != 0;
 }
 
-/* gRPC 1.51 can leak the socket of a channel that is destroyed in mid-handshake. */
+/* Waits briefly for a connection to be made, because gRPC 1.51 can leak the socket of a channel
+ * that is destroyed in the middle of its handshake. */
 static void finish_connecting(struct lease *lease, const struct link *link)
 {
-    uint64_t end_ms = system_now_ms() + HANDSHAKE_MS;
+    uint64_t end_ms = system_now_ms() + HANDSHAKE_TIMEOUT_MS;
     while (link && !link->ended && link->backlog_bytes > 0 && system_now_ms() < end_ms)
         rpc_wait(lease->rpc, 1);
 }
 
-/* It never waits inside gRPC, which would make it the thread that reads everyone's sockets. */
-static void *renew(void *context)
+/* Renews the lease until told to stop. The thread sleeps on a semaphore and never inside gRPC,
+ * which would make it the thread that reads all of the process's sockets. */
+static void *run_thread(void *context)
 {
     struct lease *lease = context;
     struct link *link = NULL;
     Wire__RenewLease renewal = WIRE__RENEW_LEASE__INIT;
     renewal.member = lease->member;
     renewal.job = lease->job;
-    uint64_t beat_ms = 0;
+    uint64_t due_ms = 0;
+    uint64_t sleep_ms;
     do {
         rpc_wait(lease->rpc, 0);
         if (!link || link->ended) {
             link_close(link, NULL);
             link = rpc_dial(lease->rpc, lease->address, &METHOD_CONTROL, true);
-            beat_ms = 0;
+            due_ms = 0;
         }
-        if (link && link->backlog_bytes == 0 && system_now_ms() >= beat_ms) {
-            beat_ms = system_now_ms() + lease->period_ms;
+        if (link && link->backlog_bytes == 0 && system_now_ms() >= due_ms) {
+            due_ms = system_now_ms() + lease->period_ms;
             frame_send(link, (struct round_id){0}, &renewal.base, NULL);
             rpc_wait(lease->rpc, 0);
         }
-    } while (rest(lease, link && link->backlog_bytes > 0 ? CONNECTING_MS : WATCH_MS));
+        sleep_ms = link && link->backlog_bytes > 0 ? CONNECTING_POLL_MS : CONNECTED_POLL_MS;
+    } while (sleep_unless_stopped(lease, sleep_ms));
     finish_connecting(lease, link);
     link_close(link, NULL);
     return NULL;
@@ -90,7 +95,7 @@ struct lease *lease_start(const char *address, const struct credentials *credent
     }
     *lease = (struct lease){address, job, member, period_ms, .rpc = rpc_open(credentials, status)};
     sem_init(&lease->stop, 0, 0);
-    if (lease->rpc && system_start_thread(&lease->thread, renew, lease, status))
+    if (lease->rpc && system_start_thread(&lease->thread, run_thread, lease, status))
         return lease;
     destroy(lease);
     return NULL;

@@ -8,10 +8,11 @@
 
 struct lease;
 
-/* `address` is the lead's. What these point to must outlive the lease. */
+/* Starts the thread, or returns NULL. `address` is the lead's. Whatever the arguments point to must
+ * outlive the lease. */
 struct lease *lease_start(const char *address, const struct credentials *credentials,
                           const char *job, uint64_t member, uint64_t period_ms,
                           struct status *status);
 
-/* NULL is allowed. */
+/* Ends the thread and frees the lease, which may be NULL. */
 void lease_stop(struct lease *lease);

@@ -1,9 +1,9 @@
-/* NCCL, loaded at run time, as a collective.
+/* The collective that is backed by NCCL, which is loaded at run time.
  *
- * The communicator is non-blocking, the only kind that can be aborted once a peer has died. NCCL
- * hands each call on one to a thread of its own, which connects to the peers if it must and then
- * launches the kernel. So the work is on the stream only when the communicator is no longer "in
- * progress", whatever the call itself returned. */
+ * The communicator is non-blocking, which is the only kind that can be aborted once a peer has
+ * died. NCCL hands each call on it to a thread of its own, which connects to the peers if it must
+ * and then launches the kernel. So the work is on the stream only when the communicator is no
+ * longer "in progress", whatever the call itself returned. */
 #include "client/nccl.h"
 
 #ifdef STEPWELL_HAS_NCCL
@@ -18,13 +18,14 @@
 
 enum {
     OLDEST_VERSION = NCCL_VERSION(2, 14, 0),
-    /* Of the loader's or NCCL's words, so that ours, which hold the remedy, still fit in status. */
+    /* An error quotes at most this much from the loader or from NCCL, so that the remedy which
+     * follows still fits in the job's status. */
     QUOTE_BYTES = 100,
 };
 
 _Static_assert(sizeof(struct rendezvous) == sizeof(ncclUniqueId), "a rendezvous is NCCL's id");
 
-/* X(NCCL's name, ours) */
+/* The functions that are loaded, as X(NCCL's name, our field). */
 #define FUNCTIONS(X)                          \
     X(ncclGetUniqueId, get_unique_id)         \
     X(ncclCommInitRankConfig, init_rank)      \
@@ -41,7 +42,7 @@ struct nccl {
     FUNCTIONS(DECLARE)
 #undef DECLARE
     ncclComm_t communicator; /* NULL with no team; NCCL's thread may read it while one forms */
-    const char *activity;    /* of the last call, to name in an error that comes later */
+    const char *activity;    /* what the last call did, for an error that comes later */
 };
 
 static struct nccl *nccl_of(struct collective *collective)
@@ -50,11 +51,11 @@ static struct nccl *nccl_of(struct collective *collective)
 }
 
 /* Returns whether the result is a success, or may yet be one. */
-static bool check(const struct nccl *nccl, ncclResult_t result, struct status *status)
+static bool check_result(const struct nccl *nccl, ncclResult_t result, struct status *status)
 {
     if (result == ncclSuccess || result == ncclInProgress)
         return true;
-    /* The code says little. The last warning says more, where NCCL gave one. */
+    /* The code says little, so NCCL's last warning is preferred if there is one. */
     const char *warning = nccl->get_last_error(nccl->communicator);
     char cause[QUOTE_BYTES];
     text_escape(cause, sizeof cause,
@@ -70,7 +71,7 @@ static bool invite(struct collective *collective, struct rendezvous *rendezvous,
     struct nccl *nccl = nccl_of(collective);
     ncclUniqueId id;
     nccl->activity = "open a rendezvous";
-    if (!check(nccl, nccl->get_unique_id(&id), status))
+    if (!check_result(nccl, nccl->get_unique_id(&id), status))
         return false;
     memcpy(rendezvous, &id, sizeof id);
     return true;
@@ -82,20 +83,22 @@ static bool form(struct collective *collective, const struct rendezvous *rendezv
     struct nccl *nccl = nccl_of(collective);
     ncclUniqueId id;
     memcpy(&id, rendezvous, sizeof id);
-    /* It carries this header's size and version. An older NCCL reads only the fields that it knows,
-     * and a newer one supplies the rest. */
+    /* The config carries this header's size and version. An older NCCL reads only the fields that
+     * it knows, and a newer one supplies the rest. */
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     nccl->activity = "form a team";
-    return check(nccl, nccl->init_rank(&nccl->communicator, (int)size, id, (int)index, &config),
-                 status);
+    return check_result(
+        nccl, nccl->init_rank(&nccl->communicator, (int)size, id, (int)index, &config), status);
 }
 
-/* On NCCL's thread this handle would mean that thread's stream, which orders nothing of ours. */
+/* Refuses cudaStreamPerThread. On NCCL's thread that handle would mean NCCL's own stream, which is
+ * not ordered with the caller's work. */
 static bool check_stream(void *stream, struct status *status)
 {
-    return stream != cudaStreamPerThread ||
-           fail(status, CODE_UNSUPPORTED,
+    if (stream != cudaStreamPerThread)
+        return true;
+    return fail(status, CODE_UNSUPPORTED,
                 "NCCL cannot launch on cudaStreamPerThread; pass a stream from cudaStreamCreate");
 }
 
@@ -104,37 +107,39 @@ static bool reduce_scatter(struct collective *collective, const float *send, flo
 {
     struct nccl *nccl = nccl_of(collective);
     nccl->activity = "sum gradients";
-    return check_stream(stream, status) &&
-           check(nccl,
-                 nccl->reduce_scatter(send, receive, count, ncclFloat32, ncclSum,
-                                      nccl->communicator, stream),
-                 status);
+    if (!check_stream(stream, status))
+        return false;
+    ncclResult_t result = nccl->reduce_scatter(send, receive, count, ncclFloat32, ncclSum,
+                                               nccl->communicator, stream);
+    return check_result(nccl, result, status);
 }
 
 static bool all_gather(struct collective *collective, const void *send, void *receive,
                        uint64_t bytes, void *stream, struct status *status)
 {
     struct nccl *nccl = nccl_of(collective);
-    nccl->activity = "spread weights";
-    return check_stream(stream, status) &&
-           check(nccl,
-                 nccl->all_gather(send, receive, bytes, ncclUint8, nccl->communicator, stream),
-                 status);
+    nccl->activity = "gather weights";
+    if (!check_stream(stream, status))
+        return false;
+    ncclResult_t result =
+        nccl->all_gather(send, receive, bytes, ncclUint8, nccl->communicator, stream);
+    return check_result(nccl, result, status);
 }
 
 static enum device_progress progress(struct collective *collective, struct status *status)
 {
     struct nccl *nccl = nccl_of(collective);
     ncclResult_t state = ncclSuccess;
-    if (!check(nccl, nccl->get_async_error(nccl->communicator, &state), status) ||
-        !check(nccl, state, status))
+    ncclResult_t result = nccl->get_async_error(nccl->communicator, &state);
+    if (!check_result(nccl, result, status) || !check_result(nccl, state, status))
         return DEVICE_BROKEN;
     return state == ncclInProgress ? DEVICE_WORKING : DEVICE_REACHED;
 }
 
-/* This waits for NCCL's threads, which on a few topologies wait for a frozen peer, and, since it
- * frees memory, for the whole GPU. It also calls cudaSetDevice, which is harmless only while the
- * device is borrowed. The communicator is gone whatever it returns. */
+/* Aborts the communicator, which is gone afterwards whatever NCCL returns. The abort waits for
+ * NCCL's threads, which on a few topologies wait for a frozen peer. Since it frees memory, it also
+ * waits for the whole GPU. And it calls cudaSetDevice, which is harmless only while the device is
+ * borrowed. */
 static void abort_team(struct collective *collective)
 {
     struct nccl *nccl = nccl_of(collective);
@@ -143,7 +148,8 @@ static void abort_team(struct collective *collective)
     nccl->communicator = NULL;
 }
 
-/* The library stays loaded, since a rendezvous that nobody came to leaves a thread in it. */
+/* Frees the collective. The library stays loaded, because a rendezvous that no member came to
+ * leaves a thread running in it. */
 static void close_nccl(struct collective *collective)
 {
     abort_team(collective);
@@ -162,7 +168,7 @@ static const struct collective_ops OPS = {
 
 /* ---- Loading */
 
-/* NCCL lets these variables override what a program asks for. */
+/* Refuses the variables with which NCCL would override what this file asks for. */
 static bool check_environment(struct status *status)
 {
     const char *blocking = getenv("NCCL_COMM_BLOCKING");
@@ -175,7 +181,7 @@ static bool check_environment(struct status *status)
     return true;
 }
 
-static void *load(struct status *status)
+static void *load_library(struct status *status)
 {
     const char *name = getenv("STEPWELL_NCCL_LIBRARY");
     if (!name || !*name)
@@ -197,13 +203,15 @@ static void *load(struct status *status)
     return NULL;
 }
 
-/* `function` points to a function pointer, which ISO C will not cast from dlsym's answer. */
-static bool find(void *library, const char *name, void *function, struct status *status)
+/* Looks a function up, and stores it in the function pointer at `function`. It is copied there
+ * because ISO C has no cast from dlsym's result to a function pointer. */
+static bool find_function(void *library, const char *name, void *function, struct status *status)
 {
     void *address = dlsym(library, name);
     memcpy(function, &address, sizeof address);
-    return address ||
-           fail(status, CODE_UNSUPPORTED,
+    if (address)
+        return true;
+    return fail(status, CODE_UNSUPPORTED,
                 "the library loaded as NCCL has no %s; set STEPWELL_NCCL_LIBRARY to NCCL's path",
                 name);
 }
@@ -211,7 +219,7 @@ static bool find(void *library, const char *name, void *function, struct status 
 static bool check_version(void *library, struct status *status)
 {
     __typeof__(ncclGetVersion) *get_version;
-    if (!find(library, "ncclGetVersion", &get_version, status))
+    if (!find_function(library, "ncclGetVersion", &get_version, status))
         return false;
     int version = 0;
     if (get_version(&version) == ncclSuccess && version >= OLDEST_VERSION)
@@ -224,16 +232,24 @@ static bool check_version(void *library, struct status *status)
 
 static bool find_functions(struct nccl *nccl, void *library, struct status *status)
 {
-#define FIND(theirs, ours) find(library, #theirs, &nccl->ours, status) &&
-    return FUNCTIONS(FIND) true;
+    bool ok = true;
+#define FIND(theirs, ours) \
+    if (ok)                \
+        ok = find_function(library, #theirs, &nccl->ours, status);
+    FUNCTIONS(FIND)
 #undef FIND
+    return ok;
 }
 
 struct collective *nccl_open(struct status *status)
 {
     struct nccl found = {.collective = {&OPS}};
-    void *library = check_environment(status) ? load(status) : NULL;
-    if (!library || !check_version(library, status) || !find_functions(&found, library, status))
+    if (!check_environment(status))
+        return NULL;
+    void *library = load_library(status);
+    if (!library || !check_version(library, status))
+        return NULL;
+    if (!find_functions(&found, library, status))
         return NULL;
     struct nccl *nccl = malloc(sizeof *nccl);
     if (!nccl) {

@@ -1,9 +1,9 @@
-/* NCCL, loaded at run time, as a collective. */
+/* The collective that is backed by NCCL, which is loaded at run time. */
 #pragma once
 
 #include "client/core/collective.h"
 
-/* Shares the NCCL that the process has loaded already, such as PyTorch's, or else loads one.
- * STEPWELL_NCCL_LIBRARY names another, or is "none". A failure's message is the reason that status
- * will show, so it is under 200 bytes. */
+/* Returns a collective, or NULL. It shares the NCCL that the process has loaded already, such as
+ * PyTorch's, or else loads one. STEPWELL_NCCL_LIBRARY may name another library, or be "none". The
+ * job's status shows a failure's message, which is therefore under 200 bytes. */
 struct collective *nccl_open(struct status *status);

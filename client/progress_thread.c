@@ -5,10 +5,11 @@
 #include "common/base/system.h"
 
 enum {
-    LEAST_WAIT_MS = 1
+    MIN_WAIT_MS = 1
 };
 
-struct offer {
+/* A gradient, or a buffer's value, that the caller has provided for an early push. */
+struct early_tensor {
     size_t tensor;
     const void *elements;
 };
@@ -16,127 +17,132 @@ struct offer {
 struct progress_thread {
     struct trainer *trainer;
     struct rpc *rpc;
-    pthread_t thread;
-    bool resumed; /* the caller's own note */
+    pthread_t id;
+    bool resumed; /* only the caller's thread uses this, so that a needless pause takes no lock */
 
-    pthread_mutex_t lock; /* of the rest; never held over work or a wait for the network */
+    /* The lock guards the fields below it. It is never held over a poll or a wait for the network.
+     */
+    pthread_mutex_t lock;
     pthread_cond_t changed;
     bool stopping;
-    bool wanted;  /* there may be work, and it is the porter's turn */
-    bool working; /* the thread is using the trainer */
-    size_t offer_count;
-    size_t offer_room;
-    struct offer offers[];
+    bool has_turn; /* the trainer has been handed to the thread, and there may be work */
+    bool working;  /* the thread is using the trainer */
+    size_t queue_count;
+    size_t queue_capacity;
+    struct early_tensor queue[];
 };
 
-/* Hands on the offers, and says whether to go on. */
-static bool look_in(struct progress_thread *progress_thread)
+/* ---- On the progress thread */
+
+/* Polls the trainer once, and then waits for the network. A newly queued tensor does not end that
+ * wait, which lasts no longer than a gradient may wait for others to fill its message. */
+static void poll_and_wait(struct progress_thread *thread)
 {
-    for (size_t i = 0; i < progress_thread->offer_count; i++)
-        trainer_offer(progress_thread->trainer, progress_thread->offers[i].tensor,
-                      progress_thread->offers[i].elements, system_now_ms());
-    progress_thread->offer_count = 0;
-    return trainer_has_quiet_work(progress_thread->trainer);
+    bool active = trainer_poll_quietly(thread->trainer, system_now_ms());
+    uint64_t wait_ms = trainer_fusion_wait_ms(thread->trainer);
+    if (wait_ms < MIN_WAIT_MS)
+        wait_ms = MIN_WAIT_MS;
+    rpc_wait(thread->rpc, active ? 0 : wait_ms);
 }
 
-/* An offer does not wake it, as it looks in whenever a bucket has waited for long enough. */
-static void work(struct progress_thread *progress_thread)
+static void *run_thread(void *context)
 {
-    bool active = trainer_poll_quietly(progress_thread->trainer, system_now_ms());
-    uint64_t wait_ms = trainer_fusion_wait_ms(progress_thread->trainer);
-    rpc_wait(progress_thread->rpc, active ? 0 : wait_ms < LEAST_WAIT_MS ? LEAST_WAIT_MS : wait_ms);
-}
-
-static void *run(void *context)
-{
-    struct progress_thread *progress_thread = context;
-    pthread_mutex_lock(&progress_thread->lock);
-    while (!progress_thread->stopping) {
-        progress_thread->working = progress_thread->wanted =
-            progress_thread->wanted && look_in(progress_thread);
-        if (progress_thread->working) {
-            pthread_mutex_unlock(&progress_thread->lock);
-            work(progress_thread);
-            pthread_mutex_lock(&progress_thread->lock);
+    struct progress_thread *thread = context;
+    pthread_mutex_lock(&thread->lock);
+    while (!thread->stopping) {
+        if (thread->has_turn) {
+            for (size_t i = 0; i < thread->queue_count; i++)
+                trainer_offer(thread->trainer, thread->queue[i].tensor, thread->queue[i].elements,
+                              system_now_ms());
+            thread->queue_count = 0;
+            thread->has_turn = trainer_has_quiet_work(thread->trainer);
+        }
+        thread->working = thread->has_turn;
+        if (thread->working) {
+            pthread_mutex_unlock(&thread->lock);
+            poll_and_wait(thread);
+            pthread_mutex_lock(&thread->lock);
         } else {
-            pthread_cond_broadcast(&progress_thread->changed);
-            pthread_cond_wait(&progress_thread->changed, &progress_thread->lock);
+            pthread_cond_broadcast(&thread->changed);
+            pthread_cond_wait(&thread->changed, &thread->lock);
         }
     }
-    pthread_mutex_unlock(&progress_thread->lock);
+    pthread_mutex_unlock(&thread->lock);
     return NULL;
 }
 
-static void destroy(struct progress_thread *progress_thread)
+/* ---- On the caller's thread */
+
+static void destroy(struct progress_thread *thread)
 {
-    pthread_cond_destroy(&progress_thread->changed);
-    pthread_mutex_destroy(&progress_thread->lock);
-    free(progress_thread);
+    pthread_cond_destroy(&thread->changed);
+    pthread_mutex_destroy(&thread->lock);
+    free(thread);
 }
 
 struct progress_thread *progress_thread_start(struct trainer *trainer, size_t tensors,
                                               struct rpc *rpc, struct status *status)
 {
-    struct progress_thread *progress_thread =
-        malloc(sizeof *progress_thread + tensors * sizeof *progress_thread->offers);
-    if (!progress_thread) {
+    struct progress_thread *thread = malloc(sizeof *thread + tensors * sizeof *thread->queue);
+    if (!thread) {
         status_set_memory(status);
         return NULL;
     }
-    *progress_thread = (struct progress_thread){trainer, rpc, .offer_room = tensors};
-    pthread_mutex_init(&progress_thread->lock, NULL);
-    pthread_cond_init(&progress_thread->changed, NULL);
-    if (system_start_thread(&progress_thread->thread, run, progress_thread, status))
-        return progress_thread;
-    destroy(progress_thread);
+    *thread = (struct progress_thread){.trainer = trainer, .rpc = rpc, .queue_capacity = tensors};
+    pthread_mutex_init(&thread->lock, NULL);
+    pthread_cond_init(&thread->changed, NULL);
+    if (system_start_thread(&thread->id, run_thread, thread, status))
+        return thread;
+    destroy(thread);
     return NULL;
 }
 
-void progress_thread_stop(struct progress_thread *progress_thread)
+void progress_thread_stop(struct progress_thread *thread)
 {
-    if (!progress_thread)
+    if (!thread)
         return;
-    progress_thread_pause(progress_thread);
-    pthread_mutex_lock(&progress_thread->lock);
-    progress_thread->stopping = true;
-    pthread_cond_broadcast(&progress_thread->changed);
-    pthread_mutex_unlock(&progress_thread->lock);
-    pthread_join(progress_thread->thread, NULL);
-    destroy(progress_thread);
+    progress_thread_pause(thread);
+    pthread_mutex_lock(&thread->lock);
+    thread->stopping = true;
+    pthread_cond_broadcast(&thread->changed);
+    pthread_mutex_unlock(&thread->lock);
+    pthread_join(thread->id, NULL);
+    destroy(thread);
 }
 
-static void resume_with(struct progress_thread *progress_thread, const struct offer *offer)
+/* Hands the trainer to the thread, after queueing `tensor` if that is not NULL. */
+static void resume_with(struct progress_thread *thread, const struct early_tensor *tensor)
 {
-    pthread_mutex_lock(&progress_thread->lock);
-    if (offer && progress_thread->offer_count < progress_thread->offer_room)
-        progress_thread->offers[progress_thread->offer_count++] = *offer;
-    progress_thread->resumed = progress_thread->wanted = true;
-    pthread_cond_broadcast(&progress_thread->changed);
-    pthread_mutex_unlock(&progress_thread->lock);
+    pthread_mutex_lock(&thread->lock);
+    if (tensor && thread->queue_count < thread->queue_capacity)
+        thread->queue[thread->queue_count++] = *tensor;
+    thread->resumed = true;
+    thread->has_turn = true;
+    pthread_cond_broadcast(&thread->changed);
+    pthread_mutex_unlock(&thread->lock);
 }
 
-void progress_thread_resume(struct progress_thread *progress_thread)
+void progress_thread_resume(struct progress_thread *thread)
 {
-    resume_with(progress_thread, NULL);
+    resume_with(thread, NULL);
 }
 
-void progress_thread_offer(struct progress_thread *progress_thread, size_t tensor,
-                           const void *elements)
+void progress_thread_push_early(struct progress_thread *thread, size_t tensor, const void *elements)
 {
-    resume_with(progress_thread, &(struct offer){tensor, elements});
+    resume_with(thread, &(struct early_tensor){tensor, elements});
 }
 
-bool progress_thread_pause(struct progress_thread *progress_thread)
+void progress_thread_pause(struct progress_thread *thread)
 {
-    if (!progress_thread || !progress_thread->resumed)
-        return false;
-    pthread_mutex_lock(&progress_thread->lock);
-    progress_thread->resumed = progress_thread->wanted = false;
-    progress_thread->offer_count = 0;
-    if (progress_thread->working)
-        rpc_wake(progress_thread->rpc);
-    while (progress_thread->working)
-        pthread_cond_wait(&progress_thread->changed, &progress_thread->lock);
-    pthread_mutex_unlock(&progress_thread->lock);
-    return true;
+    if (!thread || !thread->resumed)
+        return;
+    pthread_mutex_lock(&thread->lock);
+    thread->resumed = false;
+    thread->has_turn = false;
+    thread->queue_count = 0;
+    if (thread->working)
+        rpc_wake(thread->rpc);
+    while (thread->working)
+        pthread_cond_wait(&thread->changed, &thread->lock);
+    pthread_mutex_unlock(&thread->lock);
 }

@@ -1,8 +1,8 @@
-/* A porter is a thread that moves a trainer's gradients and weights while the caller computes.
+/* The progress thread moves a trainer's gradients and weights while the caller computes.
  *
- * The two take turns: from progress_thread_resume() or progress_thread_offer() until
- * progress_thread_pause(), the trainer and its rpc are the porter's. All of these functions are for
- * the caller's thread. */
+ * The two threads take turns. From progress_thread_resume() or progress_thread_push_early() until
+ * progress_thread_pause(), only the progress thread may use the trainer and its rpc. All of the
+ * functions here are for the caller's thread. */
 #pragma once
 
 #include "client/core/trainer.h"
@@ -10,18 +10,19 @@
 
 struct progress_thread;
 
-/* It starts paused. */
+/* Starts a paused thread for a trainer with this many `tensors`. Returns NULL on failure. */
 struct progress_thread *progress_thread_start(struct trainer *trainer, size_t tensors,
                                               struct rpc *rpc, struct status *status);
 
-/* NULL is allowed, here and in progress_thread_pause(). */
-void progress_thread_stop(struct progress_thread *progress_thread);
+/* Ends and frees the thread, which may be NULL. */
+void progress_thread_stop(struct progress_thread *thread);
 
-void progress_thread_resume(struct progress_thread *progress_thread);
+/* Hands the trainer to the thread. */
+void progress_thread_resume(struct progress_thread *thread);
 
-/* Returns whether it had the trainer. Offers that it has not come to are dropped. */
-bool progress_thread_pause(struct progress_thread *progress_thread);
+/* Queues a tensor for trainer_offer(), and hands the trainer to the thread. It does not wait. */
+void progress_thread_push_early(struct progress_thread *thread, size_t tensor,
+                                const void *elements);
 
-/* As trainer_offer(), without waiting for the porter. */
-void progress_thread_offer(struct progress_thread *progress_thread, size_t tensor,
-                           const void *elements);
+/* Takes the trainer back, and drops any tensors that are still queued. The thread may be NULL. */
+void progress_thread_pause(struct progress_thread *thread);

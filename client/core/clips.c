@@ -34,9 +34,12 @@ struct clip *clips_add(struct clips *clips, double max_norm, double norm_type,
         return NULL;
     }
     struct clip **list = reallocarray(clips->list, clips->count + 1, sizeof(struct clip *));
-    if (list)
-        clips->list = list;
-    struct clip *clip = list ? calloc(1, sizeof *clip + bits_bytes(clips->tensor_count)) : NULL;
+    if (!list) {
+        status_set_memory(status);
+        return NULL;
+    }
+    clips->list = list;
+    struct clip *clip = calloc(1, sizeof *clip + bits_bytes(clips->tensor_count));
     if (!clip) {
         status_set_memory(status);
         return NULL;
@@ -61,21 +64,23 @@ void clips_clear(struct clips *clips)
 
 void clips_rewind(struct clips *clips)
 {
-    for (size_t i = 0; clips->shortens && i < clips->tensor_count; i++)
+    for (size_t i = 0; clips->any_scaled && i < clips->tensor_count; i++)
         clips->scales[i] = 1;
     clips->applied = 0;
-    clips->shortens = clips->overflow = false;
+    clips->any_scaled = false;
+    clips->overflow = false;
 }
 
-/* A factor that is not a number, from a norm that is not finite, has the step skipped. */
-static void apply(struct clips *clips, double factor)
+/* Applies the next clip. A factor of NaN, which comes from a norm that is not finite, has the step
+ * skipped. A factor of 1 or more changes nothing. */
+static void apply_factor(struct clips *clips, double factor)
 {
     const struct clip *clip = clips->list[clips->applied++];
     clips->overflow |= isnan(factor) != 0;
     for (size_t i = 0; factor < 1 && i < clips->tensor_count; i++) {
         if (bits_has(clip->tensors, i)) {
             clips->scales[i] *= factor;
-            clips->shortens = true;
+            clips->any_scaled = true;
         }
     }
 }
@@ -83,12 +88,13 @@ static void apply(struct clips *clips, double factor)
 const struct clip *clips_advance(struct clips *clips)
 {
     while (clips->applied < clips->count && clips->list[clips->applied]->norm_type == 0)
-        apply(clips, clips->list[clips->applied]->max_norm);
+        apply_factor(clips, clips->list[clips->applied]->max_norm);
     return clips->applied < clips->count ? clips->list[clips->applied] : NULL;
 }
 
 void clips_apply_norm(struct clips *clips, double norm)
 {
     /* torch's clip_grad_norm_ adds the same small term. */
-    apply(clips, isfinite(norm) ? clips->list[clips->applied]->max_norm / (norm + 1e-6) : NAN);
+    apply_factor(clips,
+                 isfinite(norm) ? clips->list[clips->applied]->max_norm / (norm + 1e-6) : NAN);
 }

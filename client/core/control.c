@@ -7,13 +7,19 @@
 #include "common/base/text.h"
 
 enum {
-    BEATS_PER_LEASE = 5,
+    HEARTBEATS_PER_LEASE = 5,
     MIN_PERIOD_MS = 10,
-    /* A lead that has missed this many answers no longer knows best who is late. */
-    SILENT_BEATS = 3,
+    /* After this many unanswered heartbeats, the lead itself is named as the one that is late. */
+    MAX_MISSED_REPLIES = 3,
 };
 
-void control_quicken(struct control *control, uint64_t period_ms)
+void control_forget_open(struct control *control)
+{
+    message_free(control->last_open);
+    control->last_open = NULL;
+}
+
+void control_limit_period(struct control *control, uint64_t period_ms)
 {
     if (control->period_ms > period_ms)
         control->period_ms = period_ms < MIN_PERIOD_MS ? MIN_PERIOD_MS : period_ms;
@@ -25,7 +31,7 @@ static void on_heartbeat_reply(struct control *control, const Wire__HeartbeatRep
     text_escape(control->activity, sizeof control->activity, reply->activity);
     control->member = reply->member;
     control->final = reply->final;
-    control_quicken(control, reply->lease_ms / BEATS_PER_LEASE);
+    control_limit_period(control, reply->lease_ms / HEARTBEATS_PER_LEASE);
 }
 
 static bool on_open(struct control *control, const Wire__Frame *frame, struct status *status)
@@ -36,15 +42,15 @@ static bool on_open(struct control *control, const Wire__Frame *frame, struct st
     if (open->assigned.len != bits_bytes(control->tensor_count))
         return fail_unexpected(status, frame, "for another model");
     control->open = frame_round_id(frame);
-    message_free(control->roster);
-    control->roster = link_take(control->link);
+    message_free(control->last_open);
+    control->last_open = link_take(control->link);
     return true;
 }
 
-static bool explain_end(const struct control *control, struct status *status)
+static bool fail_with_link_status(const struct control *control, struct status *status)
 {
     const struct status *end = &control->link->status;
-    /* These are gRPC's own words, or those of a lead that is stopping. */
+    /* These codes come from gRPC itself, or from a lead that is stopping. */
     if (end->code == CODE_UNAVAILABLE || end->code == CODE_CANCELLED || end->code == CODE_OK)
         return fail(status, CODE_UNAVAILABLE,
                     "lost the lead at %s (%s); see its log, and check the network",
@@ -59,28 +65,33 @@ bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct
 {
     struct link *link = control->link;
     if (link_drained(link))
-        return explain_end(control, status);
-    if (now_ms - control->beat_ms >= control->period_ms && link->backlog_bytes == 0) {
-        control->beat_ms = now_ms;
+        return fail_with_link_status(control, status);
+
+    if (now_ms - control->heartbeat_ms >= control->period_ms && link->backlog_bytes == 0) {
+        control->heartbeat_ms = now_ms;
         Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
         heartbeat.attaching = control->attaching;
         frame_send(link, control->open, &heartbeat.base, NULL);
     }
+
     const Wire__Frame *frame = link_peek(link);
     if (!frame)
         return true;
     control->heard_ms = now_ms;
     control->lost[0] = '\0';
-    if (frame->body_case == WIRE__FRAME__BODY_OPEN) {
+    switch (frame->body_case) {
+    case WIRE__FRAME__BODY_OPEN:
         *active = true;
         return on_open(control, frame, status);
-    }
-    if (frame->body_case == WIRE__FRAME__BODY_HEARTBEAT_REPLY)
+    case WIRE__FRAME__BODY_HEARTBEAT_REPLY:
         on_heartbeat_reply(control, frame->heartbeat_reply);
-    else if (frame->body_case == WIRE__FRAME__BODY_TUNING)
+        break;
+    case WIRE__FRAME__BODY_TUNING:
         control->tuning = *frame->tuning;
-    else
+        break;
+    default:
         return true;
+    }
     *active = true;
     link_skip(link);
     return true;
@@ -97,7 +108,7 @@ void control_explain(const struct control *control, uint64_t now_ms, char *text,
             text, size,
             "the lead at %s, which cannot be reached (if it serves TLS, is STEPWELL_TLS_CA right?)",
             control->address);
-    else if (silence_ms > SILENT_BEATS * control->period_ms || !*control->waiting_for)
+    else if (silence_ms > MAX_MISSED_REPLIES * control->period_ms || !*control->waiting_for)
         text_format(text, size, "the lead at %s, last heard from %.1f s ago", control->address,
                     (double)silence_ms / 1000);
     else

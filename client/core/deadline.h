@@ -1,4 +1,4 @@
-/* A call's deadline, and the warnings on the way to it. */
+/* A call's deadline, and the warnings that are logged at doubling intervals before it. */
 #pragma once
 
 #include <stdint.h>
@@ -14,9 +14,9 @@ struct deadline {
 
 struct deadline deadline_begin(uint64_t now_ms, uint64_t timeout_ms);
 
-/* Whether it is time to warn, or to give up. */
+/* Returns whether it is time to warn, or to give up. */
 bool deadline_is_due(const struct deadline *deadline, uint64_t now_ms);
 
-/* Once due: warns that `who` is waiting for `late`, or fails. */
+/* Warns that `who` is waiting for `late`, or fails if the time is up. Call it only when due. */
 bool deadline_report(struct deadline *deadline, uint64_t now_ms, const struct log *log,
                      const char *who, const char *late, struct status *status);

@@ -1,57 +1,68 @@
-/* Early push: gradients leave as backward makes them, on the guess that they are final and that the
- * step will have the same tensors as the last.
- *
- * The lead hears nothing until the call, so no round can be decided on a guess. The call compares
- * it with what the caller then has, and takes a wrong one back as it would a clip. */
+#include "client/core/early_push.h"
+
 #include <inttypes.h>
 #include <string.h>
 
-#include "client/core/state.h"
+#include "client/core/push.h"
 #include "common/base/bits.h"
 
 enum {
-    /* A loop that edits its gradients will go on doing so, but one odd step should not cost more.
-     */
+    /* A training loop that edits its gradients will go on doing so, which calls for a long pause.
+     * But the pause ends, so that one unusual step does not cost the early push for good. */
     STEPS_AFTER_WRONG_EARLY_PUSH = 1000
 };
 
+/* ---- Before the call */
+
 bool trainer_takes_offers(const struct trainer *trainer)
 {
-    return trainer->control.tuning.early_push && trainer->early_push.possible &&
+    return trainer->control.tuning.early_push &&
+           trainer->early_push.state != EARLY_PUSH_UNAVAILABLE &&
            trainer->setup.device->host_memory && !trainer->team_id &&
            trainer->outcome.step_count >= trainer->early_push.resume_step;
 }
 
+static bool can_begin(const struct trainer *trainer)
+{
+    if (has_pushed(trainer) || !trainer_takes_offers(trainer) || own_member(trainer)->sitting_out ||
+        is_store_open(trainer))
+        return false;
+    if (is_lowest(trainer))
+        return true;
+    /* Only the lowest rank pushes buffers. If this trainer did so in the last step, it has stopped
+     * being the lowest since, and the next step will not have the same tensors. */
+    const struct model *model = model_of(trainer);
+    for (size_t i = 0; i < model->count; i++)
+        if (model->tensors[i]->buffer && bits_has(trainer->present, i))
+            return false;
+    return true;
+}
+
 static void begin(struct trainer *trainer, uint64_t now_ms)
 {
-    const struct model *model = model_of(trainer);
+    size_t count = model_of(trainer)->count;
     struct early_push *early_push = &trainer->early_push;
-    /* Only the lowest rank's buffers count, and that may no longer be this one. */
-    for (size_t i = 0; !is_lowest(trainer) && i < model->count; i++)
-        if (model->tensors[i]->buffer && bits_has(trainer->present, i))
-            return;
     trainer->pushed = trainer->control.open;
-    trainer->discarded = false;
+    trainer->push_is_void = false;
     clips_rewind(&trainer->clips);
-    early_push->begun = true;
-    early_push->first = model->count;
+    early_push->state = EARLY_PUSH_UNVERIFIED;
+    early_push->first_ready = count;
     early_push->release_ms = now_ms + trainer->control.tuning.fusion_wait_ms;
-    memset(early_push->offered, 0, bits_bytes(model->count));
-    stepping_load_exchange(trainer, WIRE__GOAL__GOAL_STEP, trainer->present, NULL);
+    memset(early_push->provided, 0, bits_bytes(count));
+    push_prepare(trainer, WIRE__GOAL__GOAL_STEP, trainer->present, NULL);
     for (uint32_t i = 0; i < trainer->channel_count; i++)
         shard_channel_push_early(&trainer->channels[i]);
 }
 
 void trainer_offer(struct trainer *trainer, size_t tensor, const void *elements, uint64_t now_ms)
 {
-    if (trainer->phase != PHASE_IDLE || !trainer->control.roster)
+    if (trainer->phase != PHASE_IDLE || !trainer->control.last_open)
         return;
-    if (!has_pushed(trainer) && trainer_takes_offers(trainer) && !own_entry(trainer)->sitting_out &&
-        !is_store_open(trainer))
+    if (can_begin(trainer))
         begin(trainer, now_ms);
-    if (!trainer->early_push.begun)
+    if (!is_pushing_early(trainer))
         return;
-    bits_add(trainer->early_push.offered, tensor);
+    bits_add(trainer->early_push.provided, tensor);
     if (model_of(trainer)->tensors[tensor]->buffer)
         trainer->exchange.weights[tensor] = (void *)elements;
     else
@@ -61,58 +72,65 @@ void trainer_offer(struct trainer *trainer, size_t tensor, const void *elements,
 void early_push_release(struct trainer *trainer, uint64_t now_ms)
 {
     struct early_push *early_push = &trainer->early_push;
-    while (early_push->first > 0 && (bits_has(early_push->offered, early_push->first - 1) ||
-                                     !bits_has(trainer->present, early_push->first - 1)))
-        early_push->first--;
-    if (now_ms < early_push->release_ms && early_push->first > 0)
+    /* The backward pass makes the last tensors' gradients first. */
+    while (early_push->first_ready > 0) {
+        size_t tensor = early_push->first_ready - 1;
+        if (bits_has(trainer->present, tensor) && !bits_has(early_push->provided, tensor))
+            break;
+        early_push->first_ready = tensor;
+    }
+    if (now_ms < early_push->release_ms && early_push->first_ready > 0)
         return;
     early_push->release_ms = now_ms + trainer->control.tuning.fusion_wait_ms;
     for (uint32_t i = 0; i < trainer->channel_count; i++)
-        shard_channel_release(&trainer->channels[i], early_push->first);
+        shard_channel_release(&trainer->channels[i], early_push->first_ready);
 }
 
-static void take_back(struct trainer *trainer, const char *why)
+/* ---- During the call */
+
+static void take_back(struct trainer *trainer, const char *reason)
 {
     log_line(&trainer->setup.log, LOG_INFO,
              "step %" PRIu64 " is pushed again, as %s after the early push; the next %d make none",
-             trainer->outcome.step_count, why, STEPS_AFTER_WRONG_EARLY_PUSH);
+             trainer->outcome.step_count, reason, STEPS_AFTER_WRONG_EARLY_PUSH);
     trainer->early_push.resume_step = trainer->outcome.step_count + STEPS_AFTER_WRONG_EARLY_PUSH;
-    stepping_take_back(trainer);
-    trainer->phase = PHASE_RENDEZVOUSING;
+    push_take_back(trainer);
 }
 
 void early_push_begin_check(struct trainer *trainer)
 {
     if (!has_pushed(trainer)) {
-        stepping_stop_channels(trainer); /* its round has been given up */
+        push_stop_channels(trainer); /* The lead has given up the attempt that was pushed to. */
         return;
     }
-    stepping_find_present(trainer, trainer->planned);
+    /* Nothing else needs `planned` until the Plan or the Decision, so it serves as scratch. */
+    push_find_present(trainer, trainer->planned);
     if (memcmp(trainer->planned, trainer->present, bits_bytes(model_of(trainer)->count)) != 0) {
         take_back(trainer, "other tensors had gradients");
         return;
     }
     for (uint32_t i = 0; i < trainer->channel_count; i++)
-        shard_channel_stop_early_push(&trainer->channels[i]);
-    trainer->phase = PHASE_CHECKING;
+        shard_channel_release_all(&trainer->channels[i]);
+    trainer_set_phase(trainer, PHASE_CHECKING_EARLY_PUSH);
 }
 
-bool early_push_check(struct trainer *trainer, struct status *status)
+bool early_push_poll_check(struct trainer *trainer, struct status *status)
 {
-    bool done = true;
-    bool right = true;
+    bool all_checked = true;
+    bool all_match = true;
     for (uint32_t i = 0; i < trainer->channel_count; i++) {
         struct shard_channel *channel = &trainer->channels[i];
         if (!shard_channel_check_early_push(channel, status))
             return false;
-        done &= channel->unchecked == 0;
-        right &= channel->checksum == 0;
+        all_checked &= channel->unchecked == 0;
+        all_match &= channel->checksum == 0;
     }
-    if (done && !right) {
+    if (!all_checked)
+        return true;
+    if (all_match)
+        trainer->early_push.state = EARLY_PUSH_AVAILABLE;
+    else
         take_back(trainer, "a gradient changed");
-    } else if (done) {
-        trainer->early_push.begun = false;
-        trainer->phase = PHASE_RENDEZVOUSING;
-    }
+    trainer_set_phase(trainer, PHASE_STARTING);
     return true;
 }

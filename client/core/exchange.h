@@ -1,5 +1,5 @@
-/* What a trainer's routes and its team work on: the model's shares, the caller's memory, and the
- * push or the collection in hand. */
+/* The exchange is what a trainer's channels and its team work on: the shards' layouts, the caller's
+ * memory, and the arguments of the current push or collection. The trainer owns it and fills it. */
 #pragma once
 
 #include "client/core/optimizer_spec.h"
@@ -14,23 +14,26 @@ struct exchange {
     struct shard_layout *layouts; /* by shard */
     uint32_t shard_count;
 
-    /* NULL to use gRPC only. Otherwise as fd_passing_send(). */
+    /* A function like fd_passing_send(), or NULL to use gRPC only. */
     fd_passing_function *pass_fd;
-    struct region *regions[2]; /* in host memory and on the device; made when first needed */
+    /* All channels share these regions. The first channel that needs one creates it. */
+    struct region *host_region;
+    struct region *device_region;
 
-    /* The caller's memory, by tensor. The network holds `refcount` while it refers to any. */
+    /* The caller's memory, by tensor. Each message that points into it holds `refcount`. */
     void **weights;
     const void **gradients;
-    void **means; /* where a reduce's answer goes; NULL while weights are collected */
+    void **means; /* where a reduce's result goes; NULL while weights are collected */
     void *stream;
     struct refcount *refcount;
 
+    /* The current push or collection. */
     struct round_id round_id;
-    const uint8_t *present; /* NULL for all */
-    const uint8_t *written; /* the tensors that a collection writes */
-    bool assign;
-    struct team *team;                          /* if the parameters go through it */
-    const struct optimizer_spec *expected_plan; /* if the push asks for early weights */
+    const uint8_t *present;                     /* the set of tensors that travel; NULL for all */
+    const uint8_t *written;                     /* the set of tensors that a collection writes */
+    bool assign;                                /* the push is of weights, and not of gradients */
+    struct team *team;                          /* NULL unless the parameters go through a team */
+    const struct optimizer_spec *expected_plan; /* NULL unless the push asks for early weights */
     uint32_t fusion_bytes;
 };
 
@@ -40,7 +43,7 @@ static inline bool exchange_is_buffer(const struct exchange *exchange,
     return exchange->model->tensors[range->tensor]->buffer;
 }
 
-/* A piece of the caller's weights or gradient, which `tensor` points to. */
+/* Returns where a range lies in the caller's weights or gradient, which start at `tensor`. */
 static inline struct operand exchange_range(const struct exchange *exchange,
                                             const struct tensor_range *range, const void *tensor)
 {

@@ -1,20 +1,20 @@
-/* A master weight is float32, and can grow past the largest float16. The trainer would then be
- * given an infinity, and every later step would be skipped with no word of why. */
+#include "client/core/float16.h"
+
 #include <math.h>
 
-#include "client/core/state.h"
 #include "common/base/bits.h"
 
-static bool comes_as_float16(const struct trainer *trainer, size_t tensor)
+static bool arrives_as_float16(const struct trainer *trainer, size_t tensor)
 {
-    const Wire__Tensor *described = model_of(trainer)->tensors[tensor];
+    const Wire__Tensor *description = model_of(trainer)->tensors[tensor];
     bool is_float16 =
-        (enum dtype)described->dtype == DTYPE_F16 || trainer->setup.dtypes.weight == DTYPE_F16;
-    return is_float16 && described->elements > 0 && is_trained(trainer, tensor) &&
+        (enum dtype)description->dtype == DTYPE_F16 || trainer->setup.dtypes.weight == DTYPE_F16;
+    return is_float16 && description->elements > 0 && is_trained(trainer, tensor) &&
            bits_has(trainer->planned, tensor) && trainer->exchange.weights[tensor];
 }
 
-/* Looks at the tensors from `first` up to `end`. False if the device broke. */
+/* Sets `*found` to whether any tensor from `first` up to `end` holds an infinity that arrived as
+ * float16. Fails only if the device does. */
 static bool find_infinity(const struct trainer *trainer, size_t first, size_t end, bool *found,
                           struct status *status)
 {
@@ -23,7 +23,7 @@ static bool find_infinity(const struct trainer *trainer, size_t first, size_t en
     batch_begin(batch, (struct operation){OPERATION_MEASURE, NORM_INFINITY, &largest, 0});
     for (size_t i = first; i < end; i++) {
         const Wire__Tensor *tensor = model_of(trainer)->tensors[i];
-        if (!comes_as_float16(trainer, i))
+        if (!arrives_as_float16(trainer, i))
             continue;
         batch_add(batch, tensor->elements);
         batch_source(
@@ -37,12 +37,13 @@ static bool find_infinity(const struct trainer *trainer, size_t first, size_t en
 
 bool float16_check_weights(struct trainer *trainer, struct status *status)
 {
-    if (trainer->phase != PHASE_IDLE || !trainer->has_stepped_unchecked)
+    if (trainer->phase != PHASE_IDLE || !trainer->float16_check_due)
         return true;
-    trainer->has_stepped_unchecked = false;
+    trainer->float16_check_due = false;
     const struct model *model = model_of(trainer);
-    bool any = false;
     device_borrow(trainer->setup.device, trainer->exchange.stream);
+    /* One pass covers the whole model. Only if that finds something is the tensor looked for. */
+    bool any = false;
     bool ok = find_infinity(trainer, 0, model->count, &any, status);
     for (size_t i = 0; ok && any && i < model->count; i++) {
         bool found = false;

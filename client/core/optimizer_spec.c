@@ -14,6 +14,7 @@ void optimizer_spec_free(struct optimizer_spec *spec)
     model_free(&spec->model);
 }
 
+/* Returns a group with the rule's default options, in one allocation, or NULL. */
 static Wire__Group *new_group(const struct rule *rule)
 {
     Wire__Group *group = malloc(sizeof *group + rule->option_count * sizeof(double));
@@ -21,12 +22,14 @@ static Wire__Group *new_group(const struct rule *rule)
         return NULL;
     *group = (Wire__Group)WIRE__GROUP__INIT;
     group->options = (double *)(group + 1);
-    for (; group->n_options < rule->option_count; group->n_options++)
-        group->options[group->n_options] = rule->options[group->n_options].initial;
+    group->n_options = rule->option_count;
+    for (size_t i = 0; i < rule->option_count; i++)
+        group->options[i] = rule->options[i].initial;
     return group;
 }
 
-static bool reach_group(struct optimizer_spec *spec, int32_t group, struct status *status)
+/* Creates every group up to and including `group` that does not exist yet. */
+static bool ensure_group(struct optimizer_spec *spec, int32_t group, struct status *status)
 {
     if (group < 0 || (uint32_t)group >= MAX_GROUPS)
         return fail(status, CODE_INVALID, "group %d is out of range; use 0 to %u", group,
@@ -37,7 +40,8 @@ static bool reach_group(struct optimizer_spec *spec, int32_t group, struct statu
     Wire__Group **groups = reallocarray(spec->groups, count, sizeof(Wire__Group *));
     if (!groups)
         return fail_memory(status);
-    for (spec->groups = groups; spec->group_count < count; spec->group_count++) {
+    spec->groups = groups;
+    for (; spec->group_count < count; spec->group_count++) {
         groups[spec->group_count] = new_group(spec->rule);
         if (!groups[spec->group_count])
             return fail_memory(status);
@@ -49,7 +53,7 @@ bool optimizer_spec_add_tensor(struct optimizer_spec *spec, const Wire__Tensor *
                                int32_t group, struct status *status)
 {
     size_t index = spec->model.count;
-    if (group != GROUP_NONE && !reach_group(spec, group, status))
+    if (group != GROUP_NONE && !ensure_group(spec, group, status))
         return false;
     int32_t *groups = reallocarray(spec->tensor_groups, index + 1, sizeof *groups);
     if (!groups)
@@ -74,7 +78,7 @@ bool optimizer_spec_set_group(struct optimizer_spec *spec, size_t tensor, int32_
                     "tensor %zu is not one of the parameters that can be trained; give the index "
                     "that it was added at",
                     tensor);
-    if (group != GROUP_NONE && !reach_group(spec, group, status))
+    if (group != GROUP_NONE && !ensure_group(spec, group, status))
         return false;
     spec->tensor_groups[tensor] = group;
     return true;
@@ -84,8 +88,11 @@ bool optimizer_spec_set_option(struct optimizer_spec *spec, int32_t group, const
                                double value, struct status *status)
 {
     uint32_t index;
-    if (!rule_find_option(spec->rule, name, &index, status) ||
-        !rule_check_option(spec->rule, index, value, status) || !reach_group(spec, group, status))
+    if (!rule_find_option(spec->rule, name, &index, status))
+        return false;
+    if (!rule_check_option(spec->rule, index, value, status))
+        return false;
+    if (!ensure_group(spec, group, status))
         return false;
     spec->groups[group]->options[index] = value;
     return true;

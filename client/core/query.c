@@ -9,11 +9,13 @@ void *query_new(const struct query_kind *kind, size_t bytes, const struct query_
                 uint64_t now_ms, struct status *status)
 {
     struct query *query = calloc(1, bytes);
-    if (query)
-        *query =
-            (struct query){kind, *setup, deadline_begin(now_ms, setup->timeout_ms), .over = false};
-    else
+    if (!query) {
         status_set_memory(status);
+        return NULL;
+    }
+    query->kind = kind;
+    query->setup = *setup;
+    query->deadline = deadline_begin(now_ms, setup->timeout_ms);
     return query;
 }
 
@@ -30,9 +32,13 @@ static bool check_deadline(struct query *query, uint64_t now_ms)
 
 bool query_poll(struct query *query, uint64_t now_ms)
 {
+    if (query->over)
+        return false;
     bool active = false;
-    if (!query->over &&
-        !(query->kind->poll(query, now_ms, &active) && check_deadline(query, now_ms))) {
+    bool goes_on = query->kind->poll(query, now_ms, &active);
+    if (goes_on)
+        goes_on = check_deadline(query, now_ms);
+    if (!goes_on) {
         query->over = true;
         query->kind->clear(query);
     }

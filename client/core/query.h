@@ -1,5 +1,5 @@
-/* A query is a call that needs no round, and so no membership: reading a job's state, or having it
- * saved. Like a trainer, it does no I/O, and its owner polls it with the time. */
+/* A query is a call that needs no round, and so no membership. It reads a job's state, or has the
+ * job saved. Like a trainer, a query does no I/O, and its owner polls it with the time. */
 #pragma once
 
 #include "client/core/deadline.h"
@@ -9,62 +9,64 @@
 #include "common/wire/methods.h"
 #include "kernels/device.h"
 
-/* What these point to must outlive the query. */
+/* Whatever these fields point to must outlive the query. */
 struct query_setup {
     const char *job;
-    const char *address;
+    const char *address; /* the lead's */
     uint64_t timeout_ms;
     struct dialler dialler;
     struct log log;
-    uint64_t epoch; /* a member's, as far as it knows */
-    const char
-        *activity; /* what the lead last told a member that it was doing; NULL for a reader */
+    uint64_t epoch; /* for a member: the job's epoch, as far as the member knows */
+    /* For a member: what the lead last said that it was doing. NULL for a reader. */
+    const char *activity;
     fd_passing_function *pass_fd; /* NULL to use gRPC only */
 };
 
-/* Each kind is a struct that starts with one. */
+/* Each kind of query has a struct of its own, whose first field is this one. */
 struct query {
     const struct query_kind *kind;
     struct query_setup setup;
     struct deadline deadline;
     bool over;
-    struct status failure;
-    uint64_t answer; /* the step that was read, or the checkpoint's id */
+    struct status failure; /* CODE_OK unless the query has failed */
+    uint64_t answer;       /* the step that was read, or the id of the checkpoint that was saved */
 };
 
 struct query_kind {
-    /* False once it is over. */
+    /* Does a bounded amount of work. Returns false once the query has finished or failed. */
     bool (*poll)(struct query *query, uint64_t now_ms, bool *active);
+    /* Writes what the query is waiting for. */
     void (*explain)(const struct query *query, char *text, size_t size);
+    /* Frees whatever the query owns, but not the query itself. */
     void (*clear)(struct query *query);
 };
 
-/* query_save.c. The progress may be NULL. */
-struct query *query_save(const struct query_setup *setup, const Wire__Progress *progress,
-                         uint64_t now_ms, struct status *status);
-
-/* query_read.c. It reads the tensors of `model`: into `state_buffers` or, on `device`, into
- * `weights`.
- */
+/* What to read. With `weights`, the tensors of `model` are read into that memory, on `device`.
+ * Without, they are consolidated into `state_buffers`. */
 struct reading_setup {
     const struct model *model;
     uint64_t min_step;
     struct state_buffers state_buffers;
-    void *const *weights; /* NULL to consolidate */
+    void *const *weights;
     struct device *device;
     void *stream;
     bool *missing; /* as in stepwell_arrays */
 };
 
-struct query *query_read(const struct query_setup *setup, const struct reading_setup *reading,
+/* Begins to read one state of the job. Returns NULL on failure. */
+struct query *query_read(const struct query_setup *setup, const struct reading_setup *request,
                          uint64_t now_ms, struct status *status);
 
-/* Does a bounded amount of work. While it returns true, poll again without waiting. */
+/* Begins to have the lead save a checkpoint. `progress` may be NULL. Returns NULL on failure. */
+struct query *query_save(const struct query_setup *setup, const Wire__Progress *progress,
+                         uint64_t now_ms, struct status *status);
+
+/* Does a bounded amount of work. If it returns true, poll again without waiting. */
 bool query_poll(struct query *query, uint64_t now_ms);
 
-/* NULL is allowed. */
+/* Frees the query, which may be NULL or unfinished. */
 void query_free(struct query *query);
 
-/* For the kinds: `bytes` of zeros that start with a query. */
+/* Allocates a kind's struct, of `bytes`, and fills in the query at its start. The rest is zero. */
 void *query_new(const struct query_kind *kind, size_t bytes, const struct query_setup *setup,
                 uint64_t now_ms, struct status *status);

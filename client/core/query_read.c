@@ -1,5 +1,6 @@
-/* Reads one state of a job: the lead holds it, and the shards send it. Whatever may pass, such as a
- * job that is not there yet or a snapshot that was ended, starts the read again. */
+/* The query that reads one state of a job. The lead pins a snapshot, and the shards send its spans.
+ * A failure that may be temporary, such as a job that does not exist yet or a snapshot that was
+ * ended, starts the read again after a delay. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,84 +13,93 @@
 #include "common/wire/methods.h"
 
 enum {
-    FIRST_PAUSE_MS = 20,
-    LONGEST_PAUSE_MS = 1000,
-    RENEW_EVERY_MS = 1000,
-    NOBODY = -1,
+    FIRST_RETRY_DELAY_MS = 20,
+    MAX_RETRY_DELAY_MS = 1000,
+    RENEW_PIN_PERIOD_MS = 1000,
+    NO_TENSOR = -1,
 };
 
-/* What one try has. All zero between tries. */
-struct attempt {
+/* One attempt at the read. It is all zero between attempts. */
+struct read_attempt {
     struct link *lead;
-    struct message *access;
+    struct message *grant; /* the lead's TransferGrant, once it has arrived */
     const char *addresses[MAX_SHARDS];
-    void **lists[1 + RULE_MAX_MOMENTS]; /* the caller's, by array */
-    uint8_t *arrays;                    /* to fetch */
-    int32_t *firsts; /* by the job's tensor: the first of the caller's that is it, or NOBODY */
-    int32_t *
-        others; /* by the caller's tensor: the next such, where the job's is tied and its are not */
-    enum dtype dtype;
+    void **lists[1 + RULE_MAX_MOMENTS]; /* the caller's memory, by array and then by tensor */
+    uint8_t *arrays;                    /* by the job's tensor: the set of arrays to fetch */
+
+    /* Several of the caller's tensors match one of the job's if the job's is tied and the caller's
+     * are not. So each of the job's tensors has a list of matches, which ends with NO_TENSOR. */
+    int32_t *first_match; /* by the job's tensor */
+    int32_t *next_match;  /* by the caller's tensor */
+
+    enum dtype dtype; /* in which parameters travel */
     struct batch *batch;
     struct state_stream stream;
     uint64_t renewed_ms;
 };
 
-struct read {
+struct read_query {
     struct query query;
     struct reading_setup setup;
-    struct attempt attempt;
-    uint64_t pause_ms;
-    uint64_t resume_ms;
+    struct read_attempt attempt;
+    uint64_t retry_delay_ms;
+    uint64_t retry_ms;
     char waiting_for[600];
     void *weights[]; /* a copy of the caller's list */
 };
 
-static const Wire__Record *record_of(const struct attempt *attempt)
+static const Wire__Record *record_of(const struct read_attempt *attempt)
 {
-    return message_frame(attempt->access)->transfer_grant->record;
+    return message_frame(attempt->grant)->transfer_grant->record;
 }
 
 static void clear_read(struct query *query)
 {
-    struct attempt *attempt = &((struct read *)query)->attempt;
+    struct read_attempt *attempt = &((struct read_query *)query)->attempt;
     state_stream_close(&attempt->stream);
     link_close(attempt->lead, NULL);
-    message_free(attempt->access);
+    message_free(attempt->grant);
     free(attempt->batch);
     free(attempt->arrays);
-    free(attempt->firsts);
-    free(attempt->others);
+    free(attempt->first_match);
+    free(attempt->next_match);
     memset(attempt, 0, sizeof *attempt);
 }
 
 /* ---- Matching the caller's tensors with the job's */
 
-static bool is_wanted(const struct attempt *attempt, size_t tensor, size_t array)
+static bool is_wanted(const struct read_attempt *attempt, size_t tensor, size_t array)
 {
     return attempt->lists[array] && attempt->lists[array][tensor];
 }
 
-static bool check_match(const struct read *read, const Wire__Tensor *ours,
+static bool check_match(const struct read_query *read, const Wire__Tensor *ours,
                         const Wire__Tensor *theirs, struct status *status)
 {
-    bool converts = read->setup.weights != NULL;
-    bool widens =
-        (enum dtype)ours->dtype == DTYPE_F64 && read->setup.device->host_memory && !theirs->buffer;
-    bool floats = (widens || dtype_is_trainable((enum dtype)ours->dtype)) &&
-                  dtype_is_trainable((enum dtype)theirs->dtype);
-    bool typed = converts ? floats || ours->dtype == theirs->dtype
-                          : tensor_dtype(ours, DTYPE_F32) == tensor_dtype(theirs, DTYPE_F32);
-    if (typed && tensor_same_shape(ours, theirs))
+    enum dtype our_dtype = (enum dtype)ours->dtype;
+    bool types_fit;
+    if (read->setup.weights) {
+        /* Weights are converted to the caller's type. Only the CPU can widen them to float64. */
+        bool widens = our_dtype == DTYPE_F64 && read->setup.device->host_memory && !theirs->buffer;
+        bool converts = (widens || dtype_is_trainable(our_dtype)) &&
+                        dtype_is_trainable((enum dtype)theirs->dtype);
+        types_fit = converts || ours->dtype == theirs->dtype;
+    } else {
+        types_fit = tensor_dtype(ours, DTYPE_F32) == tensor_dtype(theirs, DTYPE_F32);
+    }
+    if (types_fit && tensor_same_shape(ours, theirs))
         return true;
     return fail(status, CODE_INVALID,
                 "the models differ: there is %s here, but %s in the job; build the same model",
                 tensor_describe(ours).text, tensor_describe(theirs).text);
 }
 
-static bool match_tensor(struct read *read, size_t index, const struct names *names,
+/* Finds the job's tensor for the caller's tensor `index`, and notes which of its arrays to fetch.
+ */
+static bool match_tensor(struct read_query *read, size_t index, const struct names *names,
                          struct status *status)
 {
-    struct attempt *attempt = &read->attempt;
+    struct read_attempt *attempt = &read->attempt;
     const Wire__Record *record = record_of(attempt);
     const Wire__Tensor *ours = read->setup.model->tensors[index];
     if (read->setup.weights && !read->weights[index])
@@ -107,95 +117,101 @@ static bool match_tensor(struct read *read, size_t index, const struct names *na
                     record->job, ours->name);
     if (!check_match(read, ours, record->tensors[name->tensor], status))
         return false;
-    uint8_t held = record->arrays.data[name->tensor];
-    if (read->setup.weights && !(held & ARRAYS_WEIGHTS))
+    uint8_t job_arrays = record->arrays.data[name->tensor];
+    if (read->setup.weights && !(job_arrays & ARRAYS_WEIGHTS))
         return fail(status, CODE_PRECONDITION,
                     "the job has no weights for '%s'; have its trainers push them", ours->name);
     for (size_t array = 0; array <= RULE_MAX_MOMENTS; array++)
         if (is_wanted(attempt, index, array))
-            attempt->arrays[name->tensor] |= (uint8_t)(held & 1U << array);
-    attempt->others[index] = attempt->firsts[name->tensor];
-    attempt->firsts[name->tensor] = (int32_t)index;
+            attempt->arrays[name->tensor] |= (uint8_t)(job_arrays & 1U << array);
+    attempt->next_match[index] = attempt->first_match[name->tensor];
+    attempt->first_match[name->tensor] = (int32_t)index;
     /* Parameters travel in 16 bits only if all of them are to be rounded alike. */
-    if (read->setup.weights && !record->tensors[name->tensor]->buffer)
-        attempt->dtype = !attempt->dtype || attempt->dtype == (enum dtype)ours->dtype
-                             ? (enum dtype)ours->dtype
-                             : DTYPE_F32;
+    if (read->setup.weights && !record->tensors[name->tensor]->buffer) {
+        enum dtype dtype = (enum dtype)ours->dtype;
+        bool all_alike = attempt->dtype == DTYPE_NONE || attempt->dtype == dtype;
+        attempt->dtype = all_alike ? dtype : DTYPE_F32;
+    }
     return true;
 }
 
-static bool match(struct read *read, struct status *status)
+static bool match_tensors(struct read_query *read, struct status *status)
 {
-    struct attempt *attempt = &read->attempt;
+    struct read_attempt *attempt = &read->attempt;
     struct model theirs = record_model(record_of(attempt));
     attempt->arrays = calloc(theirs.count, 1);
-    attempt->firsts = calloc(theirs.count, sizeof *attempt->firsts);
-    attempt->others = calloc(read->setup.model->count, sizeof *attempt->others);
+    attempt->first_match = calloc(theirs.count, sizeof *attempt->first_match);
+    attempt->next_match = calloc(read->setup.model->count, sizeof *attempt->next_match);
     attempt->batch = batch_new(read->setup.device);
-    if (!attempt->batch || !attempt->arrays || !attempt->firsts || !attempt->others)
+    if (!attempt->batch || !attempt->arrays || !attempt->first_match || !attempt->next_match)
         return fail_memory(status);
     for (size_t i = 0; i < theirs.count; i++)
-        attempt->firsts[i] = NOBODY;
+        attempt->first_match[i] = NO_TENSOR;
     struct names names;
     bool ok = names_make(&names, &theirs, status);
     for (size_t i = 0; ok && i < read->setup.model->count; i++)
         ok = match_tensor(read, i, &names, status);
     free(names.sorted);
-    attempt->dtype = dtype_is_trainable(attempt->dtype) ? attempt->dtype : DTYPE_F32;
+    if (!dtype_is_trainable(attempt->dtype))
+        attempt->dtype = DTYPE_F32;
     return ok;
 }
 
-/* ---- One try */
+/* ---- One attempt */
 
-static bool ask(struct read *read, struct status *status)
+static bool request_pin(struct read_query *read, struct status *status)
 {
     const struct query_setup *setup = &read->query.setup;
     read->attempt.lead = dialler_call(&setup->dialler, setup->address, &METHOD_CONTROL);
     if (!read->attempt.lead)
         return fail_memory(status);
-    Wire__PinSnapshot hold = WIRE__PIN_SNAPSHOT__INIT;
-    hold.protocol = PROTOCOL_VERSION;
-    hold.job = setup->job;
-    hold.min_step = read->setup.min_step;
-    hold.moments = read->setup.state_buffers.moment_count > 0;
-    hold.member = setup->activity != NULL;
-    frame_send(read->attempt.lead, (struct round_id){0}, &hold.base, NULL);
+    Wire__PinSnapshot request = WIRE__PIN_SNAPSHOT__INIT;
+    request.protocol = PROTOCOL_VERSION;
+    request.job = setup->job;
+    request.min_step = read->setup.min_step;
+    request.moments = read->setup.state_buffers.moment_count > 0;
+    request.member = setup->activity != NULL;
+    frame_send(read->attempt.lead, (struct round_id){0}, &request.base, NULL);
     return true;
 }
 
-static bool on_transfer_grant(struct read *read, struct status *status)
+/* Matches the tensors, and asks the shards for the spans of the pinned snapshot. */
+static bool on_transfer_grant(struct read_query *read, struct status *status)
 {
     const struct query_setup *setup = &read->query.setup;
-    struct attempt *attempt = &read->attempt;
-    attempt->access = link_take(attempt->lead);
-    const Wire__TransferGrant *access = message_frame(attempt->access)->transfer_grant;
-    if (!record_check(access->record, status))
+    struct read_attempt *attempt = &read->attempt;
+    attempt->grant = link_take(attempt->lead);
+    const Wire__TransferGrant *grant = message_frame(attempt->grant)->transfer_grant;
+    if (!record_check(grant->record, status))
         return false;
-    if (!access->record->map || access->n_addresses != access->record->map->shards)
-        return fail_unexpected(status, message_frame(attempt->access),
+    if (!grant->record->map || grant->n_addresses != grant->record->map->shards)
+        return fail_unexpected(status, message_frame(attempt->grant),
                                "without each shard's address");
-    if (!addresses_resolve(attempt->addresses, access->addresses, access->n_addresses,
-                           setup->address, status) ||
-        !state_buffers_arrange(&read->setup.state_buffers, rule_find(access->record->rule, status),
-                               attempt->lists, status) ||
-        !match(read, status))
+    if (!addresses_resolve(attempt->addresses, grant->addresses, grant->n_addresses, setup->address,
+                           status))
         return false;
-    attempt->stream.iter = iter_of(access->record);
+    const struct rule *rule = rule_find(grant->record->rule, status);
+    if (!state_buffers_arrange(&read->setup.state_buffers, rule, attempt->lists, status))
+        return false;
+    if (!match_tensors(read, status))
+        return false;
+
+    attempt->stream.iter = iter_of(grant->record);
     attempt->stream.iter.arrays = attempt->arrays;
     Wire__Fetch fetch = WIRE__FETCH__INIT;
-    fetch.ticket = access->ticket;
+    fetch.ticket = grant->ticket;
     fetch.ring = setup->pass_fd != NULL;
-    fetch.arrays = (ProtobufCBinaryData){access->record->n_tensors, attempt->arrays};
+    fetch.arrays = (ProtobufCBinaryData){grant->record->n_tensors, attempt->arrays};
     fetch.dtype = (Wire__Dtype)attempt->dtype;
     return state_stream_open(&attempt->stream, &setup->dialler, attempt->addresses, &fetch.base,
                              status);
 }
 
-static bool on_lead(struct read *read, struct status *status)
+static bool on_lead_frame(struct read_query *read, struct status *status)
 {
-    struct attempt *attempt = &read->attempt;
+    struct read_attempt *attempt = &read->attempt;
     const Wire__Frame *frame = link_peek(attempt->lead);
-    if (frame->body_case == WIRE__FRAME__BODY_TRANSFER_GRANT && !attempt->access)
+    if (frame->body_case == WIRE__FRAME__BODY_TRANSFER_GRANT && !attempt->grant)
         return on_transfer_grant(read, status);
     if (frame->body_case != WIRE__FRAME__BODY_PIN_PENDING)
         return fail_unexpected(status, frame, "in place of TransferGrant");
@@ -204,17 +220,18 @@ static bool on_lead(struct read *read, struct status *status)
     return true;
 }
 
-static bool deliver(struct read *read, size_t tensor, const struct payload *payload, uint64_t count,
-                    struct status *status)
+/* Copies the current span, of `count` elements, into the caller's `tensor`. */
+static bool copy_span(struct read_query *read, size_t tensor, const struct payload *payload,
+                      uint64_t count, struct status *status)
 {
-    const struct attempt *attempt = &read->attempt;
+    const struct read_attempt *attempt = &read->attempt;
     const struct span_iter *iter = &attempt->stream.iter;
     enum dtype dtype = span_iter_dtype(iter, attempt->dtype);
     struct operand sink = {attempt->lists[iter->next.array][tensor], dtype, true};
     struct payload_reader reader = {.payload = payload};
     struct device *device = read->setup.device;
-    /* A GPU has no part in a copy from host to host. A CPU's own is quicker than the C library's.
-     */
+    /* A consolidation copies from host to host, in which a GPU has no part. A CPU device is used,
+     * because its copy is quicker than the C library's. */
     if (!read->setup.weights && !device->host_memory) {
         payload_copy(&reader, operand_at(sink, iter->next.first).data, payload->bytes);
         return true;
@@ -239,60 +256,69 @@ static bool deliver(struct read *read, size_t tensor, const struct payload *payl
     return ok;
 }
 
-static bool take_span(struct read *read, uint64_t now_ms, struct status *status)
+static bool on_shard_frame(struct read_query *read, uint64_t now_ms, struct status *status)
 {
-    struct attempt *attempt = &read->attempt;
+    struct read_attempt *attempt = &read->attempt;
     struct span_iter *iter = &attempt->stream.iter;
     struct link *link = state_stream_link(&attempt->stream);
     fd_passing_function *pass_fd = read->query.setup.pass_fd;
-    bool invited = message_frame(link->waiting)->body_case == WIRE__FRAME__BODY_SHM_OFFER;
-    if (pass_fd && !state_stream_poll_ring(&attempt->stream, pass_fd, status))
-        return false;
-    if (pass_fd && invited)
-        return true;
+    bool is_shm_offer = message_frame(link->waiting)->body_case == WIRE__FRAME__BODY_SHM_OFFER;
+    if (pass_fd) {
+        if (!state_stream_poll_ring(&attempt->stream, pass_fd, status))
+            return false;
+        if (is_shm_offer)
+            return true;
+    }
     uint64_t count = span_iter_check(iter, link->waiting, attempt->dtype, status);
     if (count == 0)
         return false;
-    for (int32_t i = attempt->firsts[iter->next.tensor]; i != NOBODY; i = attempt->others[i])
-        if (is_wanted(attempt, (size_t)i, iter->next.array) &&
-            !deliver(read, (size_t)i, &link->waiting->payload, count, status))
+    for (int32_t i = attempt->first_match[iter->next.tensor]; i != NO_TENSOR;
+         i = attempt->next_match[i]) {
+        if (!is_wanted(attempt, (size_t)i, iter->next.array))
+            continue;
+        if (!copy_span(read, (size_t)i, &link->waiting->payload, count, status))
             return false;
+    }
     state_stream_advance(&attempt->stream, count);
-    if (now_ms - attempt->renewed_ms >= RENEW_EVERY_MS) {
+    if (now_ms - attempt->renewed_ms >= RENEW_PIN_PERIOD_MS) {
         attempt->renewed_ms = now_ms;
-        frame_send(attempt->lead, (struct round_id){0},
-                   &((Wire__RenewPin)WIRE__RENEW_PIN__INIT).base, NULL);
+        Wire__RenewPin renewal = WIRE__RENEW_PIN__INIT;
+        frame_send(attempt->lead, (struct round_id){0}, &renewal.base, NULL);
     }
     return true;
 }
 
-static bool try_on(struct read *read, uint64_t now_ms, bool *active, struct status *status)
+static bool poll_attempt(struct read_query *read, uint64_t now_ms, bool *active,
+                         struct status *status)
 {
-    struct attempt *attempt = &read->attempt;
+    struct read_attempt *attempt = &read->attempt;
+    if (!attempt->lead && now_ms < read->retry_ms)
+        return true;
     if (!attempt->lead)
-        return now_ms < read->resume_ms || ask(read, status);
+        return request_pin(read, status);
     if (link_drained(attempt->lead))
         return link_fail(attempt->lead, status);
     if (attempt->lead->waiting) {
         *active = true;
-        return on_lead(read, status);
+        return on_lead_frame(read, status);
     }
-    if (!attempt->access)
+    if (!attempt->grant)
         return true;
     if (!state_stream_check(&attempt->stream, status))
         return false;
     if (!state_stream_link(&attempt->stream)->waiting)
         return true;
     *active = true;
-    return take_span(read, now_ms, status);
+    return on_shard_frame(read, now_ms, status);
 }
 
 /* ---- The query */
 
-/* Tells the caller the counts, and which of its arrays the job does not have. */
-static void conclude(struct read *read)
+/* Gives the caller the step counts and the scalars, and sets to NULL each of the caller's arrays
+ * that the job does not have. */
+static void report_counts(struct read_query *read)
 {
-    const struct attempt *attempt = &read->attempt;
+    const struct read_attempt *attempt = &read->attempt;
     const struct state_buffers *state_buffers = &read->setup.state_buffers;
     const Wire__Record *record = record_of(attempt);
     read->query.answer = record->step;
@@ -300,7 +326,7 @@ static void conclude(struct read *read)
         return;
     *state_buffers->step_count = record->step;
     for (size_t tensor = 0; tensor < record->n_tensors; tensor++) {
-        for (int32_t i = attempt->firsts[tensor]; i != NOBODY; i = attempt->others[i]) {
+        for (int32_t i = attempt->first_match[tensor]; i != NO_TENSOR; i = attempt->next_match[i]) {
             if (state_buffers->steps)
                 state_buffers->steps[i] = record->steps[tensor];
             if (state_buffers->scalars)
@@ -312,56 +338,59 @@ static void conclude(struct read *read)
     }
 }
 
-static bool may_pass(const struct read *read, enum code code)
+/* Returns whether another attempt may succeed. Only a reader waits for a job to come into being. */
+static bool is_transient(const struct read_query *read, enum code code)
 {
     bool reader = !read->query.setup.activity;
     return code == CODE_ABORTED || code == CODE_UNAVAILABLE || code == CODE_CANCELLED ||
-           (code == CODE_NOT_FOUND && reader && !read->attempt.access);
+           (code == CODE_NOT_FOUND && reader && !read->attempt.grant);
 }
 
 static bool poll_read(struct query *query, uint64_t now_ms, bool *active)
 {
-    struct read *read = (struct read *)query;
+    struct read_query *read = (struct read_query *)query;
     struct status status;
-    if (try_on(read, now_ms, active, &status)) {
-        bool whole = read->attempt.access && span_iter_is_over(&read->attempt.stream.iter);
-        if (whole)
-            conclude(read);
-        return !whole;
+    if (poll_attempt(read, now_ms, active, &status)) {
+        bool is_complete = read->attempt.grant && span_iter_is_over(&read->attempt.stream.iter);
+        if (is_complete)
+            report_counts(read);
+        return !is_complete;
     }
-    if (!may_pass(read, status.code)) {
+    if (!is_transient(read, status.code)) {
         query->failure = status;
         return false;
     }
     text_format(read->waiting_for, sizeof read->waiting_for, "job '%s' at %s (%s)",
                 query->setup.job, query->setup.address, status.message);
     clear_read(query);
-    read->resume_ms = now_ms + read->pause_ms;
-    read->pause_ms = 2 * read->pause_ms < LONGEST_PAUSE_MS ? 2 * read->pause_ms : LONGEST_PAUSE_MS;
+    read->retry_ms = now_ms + read->retry_delay_ms;
+    read->retry_delay_ms *= 2;
+    if (read->retry_delay_ms > MAX_RETRY_DELAY_MS)
+        read->retry_delay_ms = MAX_RETRY_DELAY_MS;
     return true;
 }
 
 static void explain_read(const struct query *query, char *text, size_t size)
 {
-    const struct read *read = (const struct read *)query;
-    if (read->attempt.access)
+    const struct read_query *read = (const struct read_query *)query;
+    if (read->attempt.grant)
         state_stream_name_next(&read->attempt.stream, text, size);
     else
         text_format(text, size, "%s", read->waiting_for);
 }
 
-struct query *query_read(const struct query_setup *setup, const struct reading_setup *reading,
+struct query *query_read(const struct query_setup *setup, const struct reading_setup *request,
                          uint64_t now_ms, struct status *status)
 {
     static const struct query_kind kind = {poll_read, explain_read, clear_read};
-    size_t list_bytes = reading->model->count * sizeof(void *);
-    struct read *read = query_new(&kind, sizeof *read + list_bytes, setup, now_ms, status);
+    size_t list_bytes = request->model->count * sizeof(void *);
+    struct read_query *read = query_new(&kind, sizeof *read + list_bytes, setup, now_ms, status);
     if (!read)
         return NULL;
-    read->setup = *reading;
-    read->pause_ms = FIRST_PAUSE_MS;
-    if (reading->weights)
-        read->setup.state_buffers.weights = memcpy(read->weights, reading->weights, list_bytes);
+    read->setup = *request;
+    read->retry_delay_ms = FIRST_RETRY_DELAY_MS;
+    if (request->weights)
+        read->setup.state_buffers.weights = memcpy(read->weights, request->weights, list_bytes);
     text_format(read->waiting_for, sizeof read->waiting_for,
                 "the lead at %s, which cannot be reached", setup->address);
     return &read->query;

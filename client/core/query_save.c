@@ -1,22 +1,23 @@
-/* Has the lead save a checkpoint. */
+/* The query that has the lead save a checkpoint. If the lead or a shard is lost, it may come back,
+ * so the query sends its request again. */
 #include "client/core/query.h"
 #include "common/base/text.h"
 #include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
 
 enum {
-    PAUSE_MS = 1000
+    RETRY_DELAY_MS = 1000
 };
 
-struct save {
+struct save_query {
     struct query query;
     struct message *request;
     struct link *link; /* NULL between tries */
-    uint64_t resume_ms;
-    char lost[256];
+    uint64_t retry_ms;
+    char lost[256]; /* why the last try failed */
 };
 
-static bool ask(struct save *save)
+static bool send_request(struct save_query *save)
 {
     const struct query_setup *setup = &save->query.setup;
     save->link = dialler_call(&setup->dialler, setup->address, &METHOD_SAVE_CHECKPOINT);
@@ -26,12 +27,14 @@ static bool ask(struct save *save)
     return true;
 }
 
-/* A lead or a shard that is lost may come back, so the call is made again. */
 static bool poll_save(struct query *query, uint64_t now_ms, bool *active)
 {
-    struct save *save = (struct save *)query;
+    struct save_query *save = (struct save_query *)query;
+    if (!save->link && now_ms < save->retry_ms)
+        return true;
     if (!save->link)
-        return now_ms < save->resume_ms || ask(save);
+        return send_request(save);
+
     const Wire__Checkpoint *checkpoint = link_peek(save->link);
     if (checkpoint) {
         query->answer = checkpoint->id;
@@ -39,6 +42,7 @@ static bool poll_save(struct query *query, uint64_t now_ms, bool *active)
         *active = true;
         return false;
     }
+
     if (!link_drained(save->link))
         return true;
     if (save->link->status.code != CODE_UNAVAILABLE && save->link->status.code != CODE_CANCELLED)
@@ -48,13 +52,13 @@ static bool poll_save(struct query *query, uint64_t now_ms, bool *active)
              save->lost);
     link_close(save->link, NULL);
     save->link = NULL;
-    save->resume_ms = now_ms + PAUSE_MS;
+    save->retry_ms = now_ms + RETRY_DELAY_MS;
     return true;
 }
 
 static void explain_save(const struct query *query, char *text, size_t size)
 {
-    const struct save *save = (const struct save *)query;
+    const struct save_query *save = (const struct save_query *)query;
     text_format(text, size, "the lead at %s", query->setup.address);
     if (*query->setup.activity)
         text_append(text, size, ", which is %s", query->setup.activity);
@@ -64,15 +68,16 @@ static void explain_save(const struct query *query, char *text, size_t size)
 
 static void clear_save(struct query *query)
 {
-    link_close(((struct save *)query)->link, NULL);
-    message_free(((struct save *)query)->request);
+    struct save_query *save = (struct save_query *)query;
+    link_close(save->link, NULL);
+    message_free(save->request);
 }
 
 struct query *query_save(const struct query_setup *setup, const Wire__Progress *progress,
                          uint64_t now_ms, struct status *status)
 {
     static const struct query_kind kind = {poll_save, explain_save, clear_save};
-    struct save *save = query_new(&kind, sizeof *save, setup, now_ms, status);
+    struct save_query *save = query_new(&kind, sizeof *save, setup, now_ms, status);
     if (!save)
         return NULL;
     Wire__SaveCheckpointRequest request = WIRE__SAVE_CHECKPOINT_REQUEST__INIT;

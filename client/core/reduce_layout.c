@@ -9,52 +9,54 @@ enum {
     ALIGNMENT_BYTES = 128
 };
 
-#define NOBODY UINT32_MAX
+#define NO_MEMBER UINT32_MAX
 
-void reduce_layout_free(struct reduce_layout *reduce_layout)
+void reduce_layout_free(struct reduce_layout *layout)
 {
-    for (uint32_t shard = 0; shard < reduce_layout->shard_plan_count; shard++) {
-        free(reduce_layout->shards[shard].carriers);
-        free(reduce_layout->shards[shard].carried);
-        free(reduce_layout->shards[shard].loads);
+    for (uint32_t shard = 0; shard < layout->shard_count; shard++) {
+        free(layout->shards[shard].carriers);
+        free(layout->shards[shard].carried);
+        free(layout->shards[shard].entry_indices);
     }
-    free(reduce_layout->shards);
-    free(reduce_layout->loads);
-    free(reduce_layout->starts);
+    free(layout->shards);
+    free(layout->entries);
+    free(layout->first_entries);
 }
 
-static bool allocate(struct reduce_layout *reduce_layout)
+/* Allocates the lists. Each has a spare element, because calloc() may return NULL for none. */
+static bool allocate(struct reduce_layout *layout)
 {
-    const struct exchange *exchange = reduce_layout->exchange;
-    size_t ranges = 0;
-    reduce_layout->shards = calloc(exchange->shard_count, sizeof *reduce_layout->shards);
-    if (!reduce_layout->shards)
+    const struct exchange *exchange = layout->exchange;
+    layout->shards = calloc(exchange->shard_count, sizeof *layout->shards);
+    if (!layout->shards)
         return false;
-    for (reduce_layout->shard_plan_count = 0;
-         reduce_layout->shard_plan_count < exchange->shard_count;) {
-        const struct shard_layout *layout = &exchange->layouts[reduce_layout->shard_plan_count];
-        struct reduce_shard *shard_plan = &reduce_layout->shards[reduce_layout->shard_plan_count++];
-        shard_plan->carriers = calloc(layout->bucket_count + 1, sizeof *shard_plan->carriers);
-        shard_plan->carried = calloc(bits_bytes(layout->bucket_count) + 1, 1);
-        shard_plan->loads = calloc(layout->range_count + 1, sizeof *shard_plan->loads);
-        if (!shard_plan->carriers || !shard_plan->carried || !shard_plan->loads)
+    layout->shard_count = exchange->shard_count;
+    size_t range_count = 0;
+    for (uint32_t i = 0; i < layout->shard_count; i++) {
+        const struct shard_layout *shard_layout = &exchange->layouts[i];
+        struct shard_carriers *shard = &layout->shards[i];
+        shard->carriers = calloc(shard_layout->bucket_count + 1, sizeof *shard->carriers);
+        shard->carried = calloc(bits_bytes(shard_layout->bucket_count) + 1, 1);
+        shard->entry_indices = calloc(shard_layout->range_count + 1, sizeof *shard->entry_indices);
+        if (!shard->carriers || !shard->carried || !shard->entry_indices)
             return false;
-        ranges += layout->range_count;
+        range_count += shard_layout->range_count;
     }
-    reduce_layout->loads = calloc(ranges + 1, sizeof *reduce_layout->loads);
-    reduce_layout->starts = calloc(reduce_layout->size + 1, sizeof *reduce_layout->starts);
-    return reduce_layout->loads && reduce_layout->starts;
+    layout->entries = calloc(range_count + 1, sizeof *layout->entries);
+    layout->first_entries = calloc(layout->size + 1, sizeof *layout->first_entries);
+    return layout->entries && layout->first_entries;
 }
 
-/* The member with the fewest buckets and fewer than `limit`, among those on `gpu` if it is given.
- */
-static uint32_t least_loaded(const struct reduce_layout_setup *setup, const size_t *counts,
-                             const char *gpu, size_t limit)
+/* Returns the member that carries the fewest buckets, or NO_MEMBER if none has fewer than `limit`.
+ * If `gpu` is not NULL, only the members on that GPU count. */
+static uint32_t find_least_loaded(const struct reduce_layout_setup *setup, const size_t *counts,
+                                  const char *gpu, size_t limit)
 {
-    uint32_t least = NOBODY;
+    uint32_t least = NO_MEMBER;
     for (uint32_t member = 0; member < setup->size; member++) {
-        if (counts[member] < limit &&
-            (!gpu || (*gpu && !strcmp(gpu, setup->member_gpus[member])))) {
+        if (counts[member] >= limit)
+            continue;
+        if (!gpu || (*gpu && strcmp(gpu, setup->member_gpus[member]) == 0)) {
             least = member;
             limit = counts[member];
         }
@@ -62,89 +64,93 @@ static uint32_t least_loaded(const struct reduce_layout_setup *setup, const size
     return least;
 }
 
-static void choose_carriers(struct reduce_layout *reduce_layout,
-                            const struct reduce_layout_setup *setup)
+static void choose_carriers(struct reduce_layout *layout, const struct reduce_layout_setup *setup)
 {
-    const struct exchange *exchange = reduce_layout->exchange;
-    size_t counts[MAX_TRAINERS] = {0};
+    const struct shard_layout *shard_layouts = layout->exchange->layouts;
     size_t total = 0;
-    for (uint32_t shard = 0; shard < reduce_layout->shard_plan_count; shard++)
-        total += exchange->layouts[shard].bucket_count;
-    for (int near = 1; near >= 0; near--) {
-        for (uint32_t shard = 0; shard < reduce_layout->shard_plan_count; shard++) {
-            struct reduce_shard *shard_plan = &reduce_layout->shards[shard];
-            for (size_t bucket = 0; bucket < exchange->layouts[shard].bucket_count; bucket++) {
-                uint32_t *carrier = &shard_plan->carriers[bucket];
-                if (!near && *carrier != NOBODY)
-                    continue;
-                *carrier = near ? least_loaded(setup, counts, setup->shard_gpus[shard],
-                                               total / setup->size)
-                                : least_loaded(setup, counts, NULL, SIZE_MAX);
-                if (*carrier != NOBODY)
-                    counts[*carrier]++;
-                if (*carrier == setup->index)
-                    bits_add(shard_plan->carried, bucket);
+    for (uint32_t shard = 0; shard < layout->shard_count; shard++)
+        total += shard_layouts[shard].bucket_count;
+    size_t counts[MAX_TRAINERS] = {0};
+
+    /* First, members take the buckets of the shards on their own GPUs, up to an even portion. */
+    for (uint32_t shard = 0; shard < layout->shard_count; shard++) {
+        uint32_t *carriers = layout->shards[shard].carriers;
+        for (size_t bucket = 0; bucket < shard_layouts[shard].bucket_count; bucket++) {
+            carriers[bucket] =
+                find_least_loaded(setup, counts, setup->shard_gpus[shard], total / setup->size);
+            if (carriers[bucket] != NO_MEMBER)
+                counts[carriers[bucket]]++;
+        }
+    }
+
+    /* Then each bucket that is left goes to the member that has the fewest. */
+    for (uint32_t shard = 0; shard < layout->shard_count; shard++) {
+        uint32_t *carriers = layout->shards[shard].carriers;
+        for (size_t bucket = 0; bucket < shard_layouts[shard].bucket_count; bucket++) {
+            if (carriers[bucket] == NO_MEMBER) {
+                carriers[bucket] = find_least_loaded(setup, counts, NULL, SIZE_MAX);
+                counts[carriers[bucket]]++;
             }
+            if (carriers[bucket] == setup->index)
+                bits_add(layout->shards[shard].carried, bucket);
         }
     }
 }
 
-static void list_loads(struct reduce_layout *reduce_layout)
+/* Lists the ranges in each member's segment. Buffers have no entries, as they bypass the team. */
+static void list_entries(struct reduce_layout *layout)
 {
-    const struct exchange *exchange = reduce_layout->exchange;
+    const struct exchange *exchange = layout->exchange;
     size_t count = 0;
-    for (uint32_t member = 0; member < reduce_layout->size; member++) {
-        for (uint32_t shard = 0; shard < reduce_layout->shard_plan_count; shard++) {
-            const struct shard_layout *layout = &exchange->layouts[shard];
-            struct reduce_shard *shard_plan = &reduce_layout->shards[shard];
-            for (size_t i = 0; i < layout->range_count; i++) {
-                const struct tensor_range *range = &layout->ranges[i];
-                if (shard_plan->carriers[range->bucket] != member ||
-                    exchange_is_buffer(exchange, range))
+    for (uint32_t member = 0; member < layout->size; member++) {
+        for (uint32_t i = 0; i < layout->shard_count; i++) {
+            const struct shard_layout *shard_layout = &exchange->layouts[i];
+            struct shard_carriers *shard = &layout->shards[i];
+            for (size_t j = 0; j < shard_layout->range_count; j++) {
+                const struct tensor_range *range = &shard_layout->ranges[j];
+                if (shard->carriers[range->bucket] != member || exchange_is_buffer(exchange, range))
                     continue;
-                shard_plan->loads[i] = count;
-                reduce_layout->loads[count++].range = range;
+                shard->entry_indices[j] = count;
+                layout->entries[count++].range = range;
             }
         }
-        reduce_layout->starts[member + 1] = count;
+        layout->first_entries[member + 1] = count;
     }
 }
 
-bool reduce_layout_make(struct reduce_layout *reduce_layout,
-                        const struct reduce_layout_setup *setup, struct status *status)
+bool reduce_layout_make(struct reduce_layout *layout, const struct reduce_layout_setup *setup,
+                        struct status *status)
 {
-    *reduce_layout = (struct reduce_layout){.exchange = setup->exchange, .size = setup->size};
-    if (!allocate(reduce_layout))
+    *layout = (struct reduce_layout){.exchange = setup->exchange, .size = setup->size};
+    if (!allocate(layout))
         return fail_memory(status);
-    choose_carriers(reduce_layout, setup);
-    list_loads(reduce_layout);
+    choose_carriers(layout, setup);
+    list_entries(layout);
     return true;
 }
 
-void reduce_layout_arrange(struct reduce_layout *reduce_layout, const uint8_t *present,
-                           enum dtype dtype)
+void reduce_layout_arrange(struct reduce_layout *layout, const uint8_t *present, enum dtype dtype)
 {
-    reduce_layout->longest = 0;
-    for (uint32_t member = 0; member < reduce_layout->size; member++) {
+    layout->segment_bytes = 0;
+    for (uint32_t member = 0; member < layout->size; member++) {
         uint64_t offset = 0;
-        for (size_t i = reduce_layout->starts[member]; i < reduce_layout->starts[member + 1]; i++) {
-            struct load *load = &reduce_layout->loads[i];
-            uint32_t tensor = load->range->tensor;
-            load->offset = offset;
-            load->dtype = tensor_dtype(reduce_layout->exchange->model->tensors[tensor], dtype);
-            load->bytes =
-                bits_has(present, tensor) ? load->range->count * dtype_bytes(load->dtype) : 0;
-            offset += (load->bytes + ALIGNMENT_BYTES - 1) / ALIGNMENT_BYTES * ALIGNMENT_BYTES;
+        for (size_t i = layout->first_entries[member]; i < layout->first_entries[member + 1]; i++) {
+            struct segment_entry *entry = &layout->entries[i];
+            uint32_t tensor = entry->range->tensor;
+            entry->offset = offset;
+            entry->dtype = tensor_dtype(layout->exchange->model->tensors[tensor], dtype);
+            entry->bytes =
+                bits_has(present, tensor) ? entry->range->count * dtype_bytes(entry->dtype) : 0;
+            offset += (entry->bytes + ALIGNMENT_BYTES - 1) / ALIGNMENT_BYTES * ALIGNMENT_BYTES;
         }
-        if (reduce_layout->longest < offset)
-            reduce_layout->longest = offset;
+        if (layout->segment_bytes < offset)
+            layout->segment_bytes = offset;
     }
 }
 
-const struct load *reduce_layout_find(const struct reduce_layout *reduce_layout, uint32_t shard,
-                                      const struct tensor_range *range)
+const struct segment_entry *reduce_layout_find(const struct reduce_layout *layout, uint32_t shard,
+                                               const struct tensor_range *range)
 {
-    return &reduce_layout
-                ->loads[reduce_layout->shards[shard]
-                            .loads[range - reduce_layout->exchange->layouts[shard].ranges]];
+    ptrdiff_t range_index = range - layout->exchange->layouts[shard].ranges;
+    return &layout->entries[layout->shards[shard].entry_indices[range_index]];
 }

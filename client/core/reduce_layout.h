@@ -1,52 +1,56 @@
-/* Which member of a team carries each bucket, and where each piece lies in its carrier's *line*:
- * the run of memory that NCCL sums into, or spreads from. Every member works out the same. */
+/* The layout of a team's reduce-scatter and all-gather. Every member works out the same layout.
+ *
+ * Each bucket has one *carrier*: the member that pushes the team's sum of the bucket to its shard,
+ * and collects its weights. All that a member carries is packed into that member's *segment*, the
+ * run of memory that NCCL sums into and all-gathers from. */
 #pragma once
 
 #include "client/core/exchange.h"
 
-/* The caller's lists of GPU UUIDs, in which an empty one matches nothing. */
 struct reduce_layout_setup {
     const struct exchange *exchange;
+    /* The UUIDs of the GPUs, by shard and by member. An empty UUID matches nothing. */
     const char *const *shard_gpus;
     const char *const *member_gpus;
-    uint32_t size;
-    uint32_t index; /* of this member */
+    uint32_t size;  /* of the team */
+    uint32_t index; /* of this member in the team */
 };
 
-/* A piece of a parameter. */
-struct load {
+/* The place of one range of a parameter in its carrier's segment. */
+struct segment_entry {
     const struct tensor_range *range;
     uint64_t offset; /* in bytes */
-    uint64_t bytes;  /* 0 if it does not travel */
+    uint64_t bytes;  /* 0 if the range does not travel in this round */
     enum dtype dtype;
 };
 
-/* One shard's part of the lineup. */
-struct reduce_shard {
-    uint32_t *carriers; /* by bucket */
-    uint8_t *carried;   /* the buckets that are this member's */
-    size_t *loads;      /* by piece: its index among the loads */
+/* Who carries each part of one shard's layout. */
+struct shard_carriers {
+    uint32_t *carriers;    /* by bucket */
+    uint8_t *carried;      /* the set of buckets that this member carries */
+    size_t *entry_indices; /* by range: its index in the layout's `entries` */
 };
 
 struct reduce_layout {
     const struct exchange *exchange;
-    uint32_t size;
-    uint32_t shard_plan_count;
-    struct reduce_shard *shards;
-    struct load *loads; /* carrier by carrier, each one's in the order of its line */
-    size_t *starts;     /* by carrier, then the count */
-    uint64_t longest;   /* line, in bytes */
+    uint32_t size; /* of the team */
+    uint32_t shard_count;
+    struct shard_carriers *shards;
+    struct segment_entry *entries; /* grouped by carrier, and in the order of its segment */
+    size_t *first_entries;         /* by carrier, followed by the number of entries */
+    uint64_t segment_bytes;        /* of the longest segment */
 };
 
-/* Gives each member as many buckets as any other, within one, and as far as that allows those of
- * the shard on its own GPU. On failure the lineup still needs freeing. */
-bool reduce_layout_make(struct reduce_layout *reduce_layout,
-                        const struct reduce_layout_setup *setup, struct status *status);
-void reduce_layout_free(struct reduce_layout *reduce_layout);
+/* Chooses the carriers. Each member gets as many buckets as any other, to within one. As far as
+ * that allows, a member carries the buckets of a shard on its own GPU. On failure the layout still
+ * needs freeing. */
+bool reduce_layout_make(struct reduce_layout *layout, const struct reduce_layout_setup *setup,
+                        struct status *status);
+void reduce_layout_free(struct reduce_layout *layout);
 
-/* Packs the `present` parameters, as `dtype` (DTYPE_NONE for each one's own), into the lines. */
-void reduce_layout_arrange(struct reduce_layout *reduce_layout, const uint8_t *present,
-                           enum dtype dtype);
+/* Packs the `present` parameters into the segments, as `dtype`. DTYPE_NONE means each one's own. */
+void reduce_layout_arrange(struct reduce_layout *layout, const uint8_t *present, enum dtype dtype);
 
-const struct load *reduce_layout_find(const struct reduce_layout *reduce_layout, uint32_t shard,
-                                      const struct tensor_range *range);
+/* Returns the entry for `range`, which points into the layout of `shard`. */
+const struct segment_entry *reduce_layout_find(const struct reduce_layout *layout, uint32_t shard,
+                                               const struct tensor_range *range);

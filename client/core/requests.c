@@ -1,32 +1,34 @@
-/* Tells the lead what the call in hand wants, and hears its answers. Those that end several
- * members' calls are kept, for the lead to pass on to a member that has lost its own copy. */
+#include "client/core/requests.h"
+
 #include <math.h>
 
-#include "client/core/state.h"
 #include "common/base/bits.h"
 #include "common/base/checksum.h"
 
-/* ---- Asking */
-
-void requests_name_call(struct trainer *trainer)
+void requests_new_call_id(struct trainer *trainer)
 {
-    const uint64_t seed[] = {trainer->setup.token, trainer->setup.rank, trainer->call};
-    trainer->call = XXH3_64bits(seed, sizeof seed) | 1;
+    const uint64_t seed[] = {trainer->setup.token, trainer->setup.rank, trainer->call_id};
+    trainer->call_id = XXH3_64bits(seed, sizeof seed) | 1;
 }
 
 static bool awaits_weights(const struct trainer *trainer)
 {
-    if (trainer->phase == PHASE_IDLE)
+    switch (trainer->phase) {
+    case PHASE_IDLE:
         return false;
-    /* A step may be left in this phase until the caller next needs its weights. */
-    if (trainer->phase == PHASE_COLLECTING)
+    case PHASE_COLLECTING:
+        /* A step that has all its weights may stay in this phase until the caller needs them. */
         return !trainer_has_weights(trainer, model_of(trainer)->count);
-    return trainer->phase > PHASE_COLLECTING || trainer->goal == WIRE__GOAL__GOAL_UNSPECIFIED;
+    case PHASE_ALL_GATHERING:
+        return true;
+    default:
+        return is_only_pulling(trainer);
+    }
 }
 
-void requests_report_collected(struct trainer *trainer)
+void requests_send_collected(struct trainer *trainer)
 {
-    if (!trainer->owes_collected || !trainer->control.roster || trainer->setup.world_size == 1 ||
+    if (!trainer->owes_collected || !trainer->control.last_open || trainer->setup.world_size == 1 ||
         awaits_weights(trainer))
         return;
     trainer->owes_collected = false;
@@ -35,8 +37,9 @@ void requests_report_collected(struct trainer *trainer)
     frame_send(trainer->control.link, trainer->settled, &collected.base, NULL);
 }
 
-/* No member can have lost an answer, and asked again, in the attempt that it was given in. */
-static Wire__Decision *find_answer_to_offer(const struct trainer *trainer)
+/* Returns the kept Decision that the lead may need to pass on, or NULL. One from the open attempt
+ * is not needed, because a member that lost it can only ask again in a later attempt. */
+static Wire__Decision *find_last_answer(const struct trainer *trainer)
 {
     const struct message *answer =
         trainer->later_answer ? trainer->later_answer : trainer->comparison;
@@ -45,152 +48,85 @@ static Wire__Decision *find_answer_to_offer(const struct trainer *trainer)
     return message_frame(answer)->decision;
 }
 
-/* Asks for the norm of the next clip or, if none is left, for the step. `about` is room for the
- * request to point to. */
-static void ask_for_norm_or_step(struct trainer *trainer, Wire__Ready *ready, Wire__Clip *about)
+/* Makes `ready` ask for the norm of the next clip or, if no clip is left, for the step. `wire_clip`
+ * is storage for `ready` to point to. */
+static void ask_for_norm_or_step(struct trainer *trainer, Wire__Ready *ready, Wire__Clip *wire_clip)
 {
     struct clips *clips = &trainer->clips;
     const struct clip *clip = clips_advance(clips);
     ready->scales = clips->scales;
-    ready->n_scales = clips->shortens ? clips->tensor_count : 0;
+    ready->n_scales = clips->any_scaled ? clips->tensor_count : 0;
     if (!clip) {
         optimizer_spec_fill(trainer->setup.spec, ready);
         ready->overflow = clips->overflow;
         return;
     }
-    about->index = (uint32_t)clips->applied;
-    about->only_measures = isinf(clip->max_norm) != 0;
-    about->ends_call = is_last_clip(trainer);
+    wire_clip->index = (uint32_t)clips->applied;
+    wire_clip->only_measures = isinf(clip->max_norm) != 0;
+    wire_clip->ends_call = is_measuring_own_clip(trainer);
     ready->goal = WIRE__GOAL__GOAL_MEASURE;
-    ready->clip = about;
+    ready->clip = wire_clip;
     ready->norm_type = clip->norm_type;
     ready->selected = (ProtobufCBinaryData){ready->present.len, (uint8_t *)clip->tensors};
 }
 
-void requests_send(struct trainer *trainer)
+void requests_send_ready(struct trainer *trainer)
 {
+    static const uint8_t no_tensors[MAX_TENSORS / 8];
     size_t set_bytes = bits_bytes(model_of(trainer)->count);
-    static const uint8_t none[MAX_TENSORS / 8];
-    Wire__Clip clip = WIRE__CLIP__INIT;
-    Wire__ComparedValue mean_received = WIRE__COMPARED_VALUE__INIT;
-    mean_received.topic = TOPIC_MEAN_RECEIVED;
-    mean_received.value =
-        (ProtobufCBinaryData){sizeof trainer->reduced, (uint8_t *)&trainer->reduced};
+    const uint8_t *present = trainer->phase == PHASE_ASKING ? no_tensors : trainer->present;
     Wire__Ready ready = WIRE__READY__INIT;
     ready.goal = trainer->goal;
-    bool pushes = trainer->phase != PHASE_ASKING;
-    ready.present = (ProtobufCBinaryData){set_bytes, pushes ? trainer->present : (uint8_t *)none};
+    ready.present = (ProtobufCBinaryData){set_bytes, (uint8_t *)present};
     ready.nonfinite = trainer->overflowed;
-    ready.call = trainer->call;
-    ready.last_answer = find_answer_to_offer(trainer);
-    if (ready.goal == WIRE__GOAL__GOAL_MEASURE || ready.goal == WIRE__GOAL__GOAL_STEP)
+    ready.call = trainer->call_id;
+    ready.last_answer = find_last_answer(trainer);
+
+    Wire__Clip clip = WIRE__CLIP__INIT;
+    Wire__ComparedValue mean_received = WIRE__COMPARED_VALUE__INIT;
+    switch (trainer->goal) {
+    case WIRE__GOAL__GOAL_MEASURE:
+    case WIRE__GOAL__GOAL_STEP:
         ask_for_norm_or_step(trainer, &ready, &clip);
-    else if (ready.goal == WIRE__GOAL__GOAL_LOAD)
+        break;
+    case WIRE__GOAL__GOAL_LOAD:
         ready.record = &trainer->upload.record;
-    else if (ready.goal == WIRE__GOAL__GOAL_COMPARE)
-        ready.compared_value =
-            trainer->means ? &mean_received : (Wire__ComparedValue *)trainer->claim->body;
-    else if (ready.goal == WIRE__GOAL__GOAL_STORE)
+        break;
+    case WIRE__GOAL__GOAL_COMPARE:
+        if (trainer->means) {
+            mean_received.topic = TOPIC_MEAN_RECEIVED;
+            mean_received.value =
+                (ProtobufCBinaryData){sizeof trainer->reduced, (uint8_t *)&trainer->reduced};
+            ready.compared_value = &mean_received;
+        } else {
+            ready.compared_value = (Wire__ComparedValue *)trainer->compared_value->body;
+        }
+        break;
+    case WIRE__GOAL__GOAL_STORE:
         ready.store = &trainer->store;
-    else if (trainer->selects)
-        ready.selected = (ProtobufCBinaryData){set_bytes, trainer->selected};
-    requests_report_collected(trainer);
+        break;
+    default:
+        if (trainer->has_selection)
+            ready.selected = (ProtobufCBinaryData){set_bytes, trainer->selected};
+    }
+
+    /* A Collected that is owed must reach the lead before the next Ready. */
+    requests_send_collected(trainer);
     trainer->asked = trainer->control.open;
     frame_send(trainer->control.link, trainer->asked, &ready.base, NULL);
 }
 
-/* No member may return, and overwrite its gradient with the mean, until all have that: one that
- * loses a connection needs the others to push the same gradients again. */
 void requests_confirm_mean(struct trainer *trainer)
 {
     trainer->reduced = trainer->exchange.round_id;
     trainer->goal = WIRE__GOAL__GOAL_COMPARE;
-    trainer->phase = PHASE_RENDEZVOUSING;
-}
-
-/* ---- Hearing */
-
-/* The reduce is made again unless every member has received the same mean. */
-static void finish_reduce(struct trainer *trainer, const Wire__Comparison *comparison)
-{
-    if (comparison->n_silent_ranks > 0 || comparison->n_values > 1) {
-        requests_name_call(trainer);
-        trainer->goal = WIRE__GOAL__GOAL_REDUCE;
-        trainer->phase = PHASE_RENDEZVOUSING;
-        return;
-    }
-    for (size_t i = 0; i < model_of(trainer)->count; i++)
-        if (!bits_has(trainer->planned, i))
-            trainer->means[i] = NULL;
-}
-
-static bool on_comparison(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
-{
-    const Wire__Comparison *comparison = frame->decision->comparison;
-    if (!comparison || comparison->n_values > MAX_DISTINCT_VALUES)
-        return fail_unexpected(status, frame, "with no comparison, or too long a one");
-    uint32_t topic = trainer->means ? TOPIC_MEAN_RECEIVED
-                                    : ((const Wire__ComparedValue *)trainer->claim->body)->topic;
-    if (comparison->topic != topic)
-        return fail_unexpected(status, frame, "for another topic");
-    trainer->phase = PHASE_IDLE;
-    if (trainer->means)
-        finish_reduce(trainer, comparison);
-    return true;
-}
-
-/* Hears the answer to a comparison, or one to a store that needed no round. */
-static bool on_without_push(struct trainer *trainer, const Wire__Frame *frame,
-                            struct status *status)
-{
-    const Wire__Decision *decision = frame->decision;
-    if (!round_id_equal(frame_round_id(frame), trainer->asked))
-        return fail_unexpected(status, frame, "for another round");
-    bool compares = trainer->goal == WIRE__GOAL__GOAL_COMPARE;
-    bool declined = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_DECLINED;
-    if (compares && decision->verdict == WIRE__DECISION__VERDICT__VERDICT_COMPARED)
-        return on_comparison(trainer, frame, status);
-    if (declined && decision->error) {
-        stepping_refuse(trainer, decision->error);
-    } else if (!compares &&
-               (declined || decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)) {
-        trainer->outcome.declined = declined;
-        trainer->phase = PHASE_IDLE;
-    } else {
-        return fail_unexpected(status, frame, "with an unknown verdict or goal");
-    }
-    return true;
-}
-
-bool requests_on_decision(struct trainer *trainer, struct status *status)
-{
-    struct message *message = link_take(trainer->control.link);
-    const Wire__Frame *frame = message_frame(message);
-    const Wire__Decision *decision = frame->decision;
-    uint32_t rank = trainer->setup.rank;
-    bool ends_call = rank < decision->n_calls && decision->calls[rank] == trainer->call;
-    bool ok = trainer->phase == PHASE_ASKING ? on_without_push(trainer, frame, status)
-                                             : stepping_on_decision(trainer, frame, status);
-    if (ok && decision->verdict == WIRE__DECISION__VERDICT__VERDICT_COMPARED) {
-        requests_forget_answers(trainer);
-        trainer->comparison = message;
-    } else if (ok && ends_call) {
-        message_free(trainer->later_answer);
-        trainer->later_answer = message;
-    } else {
-        message_free(message);
-    }
-    return ok;
+    trainer_set_phase(trainer, PHASE_STARTING);
 }
 
 void requests_forget_answers(struct trainer *trainer)
 {
     message_free(trainer->comparison);
     message_free(trainer->later_answer);
-    trainer->comparison = trainer->later_answer = NULL;
-}
-
-const Wire__Comparison *trainer_comparison(const struct trainer *trainer)
-{
-    return trainer->comparison ? message_frame(trainer->comparison)->decision->comparison : NULL;
+    trainer->comparison = NULL;
+    trainer->later_answer = NULL;
 }

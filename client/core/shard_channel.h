@@ -1,115 +1,109 @@
-/* A route is a trainer's way to one shard. It settles on a transport, pushes that shard's share of
- * the gradient, and collects its share of the weights. Each poll does a slice of the work. */
+/* A shard channel is a trainer's connection to one shard. It agrees on a transport with the shard,
+ * pushes that shard's part of the gradient, and collects its part of the weights. Each poll does a
+ * bounded amount of that work. */
 #pragma once
 
 #include "client/core/exchange.h"
 
 enum shard_channel_phase {
-    SHARD_CHANNEL_CALLING,  /* waiting for the ShmOffer */
-    SHARD_CHANNEL_OFFERING, /* trying to pass a region */
-    SHARD_CHANNEL_OFFERED,  /* waiting for Mapped */
+    SHARD_CHANNEL_AWAITING_OFFER,  /* it has sent Attach, and waits for the shard's ShmOffer */
+    SHARD_CHANNEL_PASSING_REGION,  /* it tries to pass a region to the shard's socket */
+    SHARD_CHANNEL_AWAITING_MAPPED, /* it has passed a region, and waits for Mapped */
     SHARD_CHANNEL_IDLE,
+    SHARD_CHANNEL_PUSHING_EARLY, /* it sends only released buckets, which the caller may yet change
+                                  */
     SHARD_CHANNEL_PUSHING,
     SHARD_CHANNEL_COLLECTING,
 };
 
 struct shard_channel {
+    /* The trainer sets these fields, and owns what they point to. */
     uint32_t shard;
     const char *address;
     struct exchange *exchange;
     struct link *link;
     const struct shard_layout *layout;
+
     enum shard_channel_phase phase;
 
+    /* The transport. */
     Wire__Path path;
-    char reason[MAX_REASON_BYTES + 1];
-    struct region *region; /* one of the depot's; NULL for gRPC */
-    bool offers_device;    /* the region to offer next is on the device */
+    char reason[MAX_REASON_BYTES + 1]; /* why a better transport is not used */
+    struct region *region;             /* one of the exchange's regions, or NULL for gRPC */
+    bool tries_device;                 /* the region being tried is the one on the device */
     char socket[FD_PASSING_NAME_BYTES];
     struct ticket ticket;
-    uint64_t offer_deadline_ms;
+    uint64_t attach_deadline_ms;
 
-    size_t next;      /* the bucket to push or collect */
-    size_t end;       /* where that stops, for now */
-    size_t announced; /* the buckets before this have their weights in the region */
-    uint64_t mark;
-    struct pending_payload ahead;
-    bool nonfinite; /* something written to the region was not finite */
+    /* The current push or collection. A push counts the buckets from the shard's last one. */
+    size_t next;      /* the next bucket to push or to collect */
+    size_t end;       /* the bucket at which to stop, for now */
+    size_t announced; /* the shard has delivered the buckets before this one, or put them in the
+                         region */
+    uint64_t mark;    /* of the last work that was queued on the device */
+    struct pending_payload ahead; /* the next message, which the device may be packing already */
+    bool nonfinite;               /* a gradient that was written to the region was not finite */
 
-    /* An early push. */
-    bool early_push;   /* the caller may yet change what is being pushed */
-    size_t unchecked;  /* the buckets before this went as guesses, and have not been compared */
-    uint64_t checksum; /* of those */
+    /* The early push. */
+    size_t unchecked; /* the buckets before this one were sent early, and are still to be checked */
+    uint64_t checksum; /* of what was sent early, combined with what has been checked since */
 
-    /* Early weights, oldest first. They wait here, so a lost bet leaves the model untouched. */
-    struct message *held;
-    struct message *last_held;
-    size_t held_buckets;
-    bool paced; /* the push waits for them */
-    bool confirmed;
+    /* Early weights, oldest first. They wait here until the shard confirms them, so that wrong ones
+     * never touch the model. */
+    struct message *early_weights;
+    struct message *last_early_weights;
+    size_t early_buckets; /* how many buckets of them have arrived */
+    bool early_confirmed;
+    bool paced; /* the push stays within a few messages of the early weights */
 };
 
-/* ---- shard_channel_attach.c */
+static inline bool shard_channel_is_attaching(const struct shard_channel *channel)
+{
+    return channel->phase == SHARD_CHANNEL_AWAITING_OFFER ||
+           channel->phase == SHARD_CHANNEL_PASSING_REGION ||
+           channel->phase == SHARD_CHANNEL_AWAITING_MAPPED;
+}
 
-/* `channel` comes with its first five fields. `gpu` is the shard's. */
+static inline bool shard_channel_is_pushing(const struct shard_channel *channel)
+{
+    return channel->phase == SHARD_CHANNEL_PUSHING || channel->phase == SHARD_CHANNEL_PUSHING_EARLY;
+}
+
+/* Sends Attach, and so begins to agree on a transport. `gpu` is the UUID of the shard's GPU, or is
+ * empty. The channel must be zero but for the fields that the trainer sets. */
 void shard_channel_attach(struct shard_channel *channel, uint64_t session, const char *gpu);
 
-/* shard_channel_poll() for the phases before SHARD_CHANNEL_IDLE. */
-bool shard_channel_negotiate(struct shard_channel *channel, uint64_t now_ms, bool *active,
-                             struct status *status);
-
-/* ---- shard_channel.c */
-
-/* Gives up an unfinished push, and any early weights. */
-void shard_channel_stop(struct shard_channel *channel);
-
-/* Sets `*active` if there was anything to do. */
+/* Does a bounded amount of work, and sets `*active` if there was any. An error names the shard. */
 bool shard_channel_poll(struct shard_channel *channel, uint64_t now_ms, bool *active,
                         struct status *status);
 
-/* For the two files below. */
-struct payload_layout shard_channel_payload_layout(const struct shard_channel *channel,
-                                                   enum dtype dtype, bool backward);
+/* Makes the channel idle. It gives up any unfinished push, and drops any early weights. */
+void shard_channel_stop(struct shard_channel *channel);
 
-/* Where a piece is pushed from or collected into: the team's line, or else the caller's tensor. */
-struct operand shard_channel_locate(const struct shard_channel *channel,
-                                    const struct tensor_range *range, const void *tensor);
+/* ---- Pushing */
 
-/* Idles the route if the device has caught up. */
-bool shard_channel_settle(struct shard_channel *channel, struct status *status);
-
-/* ---- shard_channel_push.c */
-
-/* Begins on what the depot has in hand. The route is idle again when it is done. */
+/* Begins the push that the exchange describes. The channel is idle again when that is done. */
 void shard_channel_push(struct shard_channel *channel);
 
-/* The same, but it pushes only what shard_channel_release() lets go, until
- * shard_channel_stop_early_push(). */
+/* Begins the same push, but sends no bucket until it is released. */
 void shard_channel_push_early(struct shard_channel *channel);
 
-/* Lets go the buckets that need no tensor before `first_tensor`. */
+/* Releases the buckets of an early push that need no tensor before `first_tensor`. */
 void shard_channel_release(struct shard_channel *channel, size_t first_tensor);
-void shard_channel_stop_early_push(struct shard_channel *channel);
 
-/* Compares some more of the guesses with the caller's memory as it now is. They were right if
- * `checksum` is 0 once nothing is `unchecked`. */
+/* Turns the rest of an early push into an ordinary one, now that the gradients are final. */
+void shard_channel_release_all(struct shard_channel *channel);
+
+/* Compares a few more of the buckets that were sent early with the caller's memory as it is now.
+ * They all matched if `checksum` is 0 once `unchecked` is 0. */
 bool shard_channel_check_early_push(struct shard_channel *channel, struct status *status);
 
-bool shard_channel_advance_push(struct shard_channel *channel, bool *active, struct status *status);
+/* ---- Collecting */
 
-/* ---- shard_channel_collect.c */
-
-/* Begins on what the depot has in hand. With `pull`, the shard is asked for weights that no
- * decision has sent. The route is idle again when it is done. */
+/* Begins the collection that the exchange describes. With `pull`, it asks the shard for the
+ * weights, as it must if no decision is sending them. The channel is idle again when they have
+ * arrived. */
 void shard_channel_collect(struct shard_channel *channel, bool pull);
 
-/* Whether a collection is past every tensor before `count`. */
+/* Returns whether the collection has written the shard's part of the first `count` tensors. */
 bool shard_channel_has_collected(const struct shard_channel *channel, size_t count);
-
-/* Takes early weights if those are what is waiting, whatever the phase. Weights of an unknown kind
- * fail. */
-bool shard_channel_hold(struct shard_channel *channel, bool *active, struct status *status);
-void shard_channel_drop_held(struct shard_channel *channel);
-
-bool shard_channel_advance_collection(struct shard_channel *channel, bool *active,
-                                      struct status *status);

@@ -1,9 +1,9 @@
-/* Collects a shard's share of the weights: those that came early, once the shard has confirmed
- * them, and then the rest from the first bucket on. A reduce's mean comes in the same way. */
-#include "client/core/shard_channel.h"
-
+/* Collects a shard's part of the weights. Any early weights come first, once the shard has
+ * confirmed them, and then the rest from the first bucket on. A reduce's mean arrives in the same
+ * way. */
 #include <inttypes.h>
 
+#include "client/core/shard_channel_internal.h"
 #include "common/base/bits.h"
 
 void shard_channel_collect(struct shard_channel *channel, bool pull)
@@ -12,9 +12,10 @@ void shard_channel_collect(struct shard_channel *channel, bool pull)
     channel->announced = 0;
     channel->end = channel->layout->bucket_count;
     channel->phase = channel->end > 0 ? SHARD_CHANNEL_COLLECTING : SHARD_CHANNEL_IDLE;
-    if (pull && channel->phase == SHARD_CHANNEL_COLLECTING)
-        frame_send(channel->link, channel->exchange->round_id, &((Wire__Pull)WIRE__PULL__INIT).base,
-                   NULL);
+    if (pull && channel->phase == SHARD_CHANNEL_COLLECTING) {
+        Wire__Pull request = WIRE__PULL__INIT;
+        frame_send(channel->link, channel->exchange->round_id, &request.base, NULL);
+    }
 }
 
 bool shard_channel_has_collected(const struct shard_channel *channel, size_t count)
@@ -25,67 +26,77 @@ bool shard_channel_has_collected(const struct shard_channel *channel, size_t cou
             layout->ranges[layout->buckets[channel->next]].tensor >= count);
 }
 
-/* From the payload if there is one, or else from the region. */
-static void collect_range(struct shard_channel *channel,
-                          const struct payload_layout *payload_layout,
-                          const struct tensor_range *range, struct payload_reader *reader)
+/* ---- Copying into the caller's memory */
+
+/* Returns where a range is collected into. Its `data` is NULL if the range is not to be written. */
+static struct operand locate_collected(const struct shard_channel *channel,
+                                       const struct tensor_range *range)
 {
-    struct batch *batch = channel->exchange->batch;
-    void **means = channel->exchange->means;
-    void *tensor = (means ? means : channel->exchange->weights)[range->tensor];
-    struct operand weights = shard_channel_locate(
-        channel, range, bits_has(channel->exchange->written, range->tensor) ? tensor : NULL);
-    if (!reader) {
-        struct operand source = region_range(channel->region, means ? REGION_PUSH : REGION_WEIGHTS,
-                                             range, payload_layout_dtype(payload_layout, range));
-        if (weights.data && weights.data != source.data) {
-            batch_add(batch, range->count);
-            batch_source(batch, source);
-            batch_sink(batch, weights);
-        }
-        return;
-    }
-    if (weights.data)
-        batch_unpack(batch, reader, payload_layout_dtype(payload_layout, range), weights,
-                     range->count);
-    else
-        payload_copy(reader, NULL,
-                     range->count * dtype_bytes(payload_layout_dtype(payload_layout, range)));
+    const struct exchange *exchange = channel->exchange;
+    void **tensors = exchange->means ? exchange->means : exchange->weights;
+    void *tensor = bits_has(exchange->written, range->tensor) ? tensors[range->tensor] : NULL;
+    return shard_channel_locate(channel, range, tensor);
 }
 
-static void collect_payload(struct shard_channel *channel,
-                            const struct payload_layout *payload_layout,
-                            const struct message *message)
+/* Copies the buckets in a message's payload, whose size has been checked. */
+static void collect_from_payload(struct shard_channel *channel,
+                                 const struct payload_layout *payloads,
+                                 const struct message *message)
 {
     const Wire__Weights *weights = message_frame(message)->weights;
-    struct tensor_ranges ranges = payload_layout_ranges(payload_layout, weights->first_bucket,
+    struct tensor_ranges ranges = payload_layout_ranges(payloads, weights->first_bucket,
                                                         weights->first_bucket + weights->buckets);
     struct payload_reader reader = {.payload = &message->payload};
-    batch_begin(channel->exchange->batch, (struct operation){.kind = OPERATION_COMBINE});
-    for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++)
-        if (payload_layout_has(payload_layout, range))
-            collect_range(channel, payload_layout, range, &reader);
-    channel->mark = batch_end(channel->exchange->batch);
-}
-
-static void collect_announced(struct shard_channel *channel,
-                              const struct payload_layout *payload_layout)
-{
-    const struct shard_layout *layout = channel->layout;
     struct batch *batch = channel->exchange->batch;
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
-    for (; channel->next < channel->announced && !batch_is_ample(batch); channel->next++)
-        for (size_t i = layout->buckets[channel->next]; i < layout->buckets[channel->next + 1]; i++)
-            if (payload_layout_has(payload_layout, &layout->ranges[i]))
-                collect_range(channel, payload_layout, &layout->ranges[i], NULL);
+    for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
+        if (!payload_layout_has(payloads, range))
+            continue;
+        enum dtype dtype = payload_layout_dtype(payloads, range);
+        struct operand sink = locate_collected(channel, range);
+        if (sink.data)
+            batch_unpack(batch, &reader, dtype, sink, range->count);
+        else
+            payload_copy(&reader, NULL, range->count * dtype_bytes(dtype));
+    }
+    channel->mark = batch_end(batch);
+}
+
+/* Copies one batch of the buckets that the shard has written to the region. */
+static void collect_from_region(struct shard_channel *channel,
+                                const struct payload_layout *payloads)
+{
+    const struct shard_layout *layout = channel->layout;
+    const struct exchange *exchange = channel->exchange;
+    struct batch *batch = exchange->batch;
+    batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
+    for (; channel->next < channel->announced && !batch_is_ample(batch); channel->next++) {
+        size_t end = layout->buckets[channel->next + 1];
+        for (size_t i = layout->buckets[channel->next]; i < end; i++) {
+            const struct tensor_range *range = &layout->ranges[i];
+            if (!payload_layout_has(payloads, range))
+                continue;
+            /* The shard writes a mean over the gradient that was pushed. */
+            struct operand source =
+                region_range(channel->region, exchange->means ? REGION_PUSH : REGION_WEIGHTS, range,
+                             payload_layout_dtype(payloads, range));
+            struct operand sink = locate_collected(channel, range);
+            /* A model that lives in the region needs no copy. */
+            if (!sink.data || sink.data == source.data)
+                continue;
+            batch_add(batch, range->count);
+            batch_source(batch, source);
+            batch_sink(batch, sink);
+        }
+    }
     channel->mark = batch_end(batch);
 }
 
 /* ---- Early weights */
 
-static bool is_early(const Wire__Frame *frame)
+static bool is_about_early_weights(const Wire__Frame *frame)
 {
-    return frame && frame->body_case == WIRE__FRAME__BODY_WEIGHTS &&
+    return frame->body_case == WIRE__FRAME__BODY_WEIGHTS &&
            (frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_EARLY ||
             frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_CALLED_OFF);
 }
@@ -99,126 +110,140 @@ static bool check_kind(const Wire__Frame *frame, struct status *status)
     return fail_unexpected(status, frame, "of an unknown kind");
 }
 
-bool shard_channel_hold(struct shard_channel *channel, bool *active, struct status *status)
+bool shard_channel_poll_early_weights(struct shard_channel *channel, bool *active,
+                                      struct status *status)
 {
     const Wire__Frame *frame = link_peek(channel->link);
-    if (!is_early(frame))
-        return !frame || check_kind(frame, status);
+    if (!frame)
+        return true;
+    if (!is_about_early_weights(frame))
+        return check_kind(frame, status);
     *active = true;
     const Wire__Weights *weights = frame->weights;
     bool current = round_id_equal(frame_round_id(frame), channel->exchange->round_id);
     bool called_off = weights->kind == WIRE__WEIGHTS__KIND__KIND_CALLED_OFF;
-    channel->paced &= !(current && called_off);
-    if (!current || called_off || weights->first_bucket != channel->held_buckets) {
-        link_skip(channel->link); /* the rest of a bet that has been given up */
+    if (current && called_off)
+        channel->paced = false;
+    if (!current || called_off || weights->first_bucket != channel->early_buckets) {
+        /* The shard or the trainer has given these early weights up. */
+        link_skip(channel->link);
         return true;
     }
-    /* Which tensors they should hold is not known until the decision, but their most is. */
+
+    /* Only the decision says which tensors the payload should hold. Until then it is checked
+     * against the size that it would have with all of them, which bounds the memory that is kept.
+     */
     struct payload_layout whole = {channel->layout, .dtype = channel->exchange->dtypes.weight,
                                    .backward = true};
-    size_t first = channel->held_buckets;
+    size_t first = channel->early_buckets;
     if (weights->buckets == 0 || weights->buckets > channel->layout->bucket_count - first ||
         channel->link->waiting->payload.bytes >
             payload_layout_bytes(&whole, first, first + weights->buckets))
         return fail_unexpected(status, frame, "with more than the shard owns");
-    channel->held_buckets += weights->buckets;
+
+    channel->early_buckets += weights->buckets;
     struct message *message = link_take(channel->link);
     message->next = NULL;
-    *(channel->held ? &channel->last_held->next : &channel->held) = message;
-    channel->last_held = message;
+    if (channel->early_weights)
+        channel->last_early_weights->next = message;
+    else
+        channel->early_weights = message;
+    channel->last_early_weights = message;
     return true;
 }
 
-static void drop_oldest(struct shard_channel *channel)
+static void drop_oldest_early_weights(struct shard_channel *channel)
 {
-    struct message *message = channel->held;
-    channel->held = message->next;
+    struct message *message = channel->early_weights;
+    channel->early_weights = message->next;
     message_free(message);
 }
 
-void shard_channel_drop_held(struct shard_channel *channel)
+void shard_channel_drop_early_weights(struct shard_channel *channel)
 {
-    while (channel->held)
-        drop_oldest(channel);
-    channel->held_buckets = 0;
-    channel->confirmed = false;
+    while (channel->early_weights)
+        drop_oldest_early_weights(channel);
+    channel->early_buckets = 0;
+    channel->early_confirmed = false;
 }
 
-static bool collect_held(struct shard_channel *channel, struct status *status)
+static bool collect_oldest_early_weights(struct shard_channel *channel, struct status *status)
 {
-    const Wire__Weights *weights = message_frame(channel->held)->weights;
-    struct payload_layout payload_layout =
+    const Wire__Weights *weights = message_frame(channel->early_weights)->weights;
+    struct payload_layout payloads =
         shard_channel_payload_layout(channel, channel->exchange->dtypes.weight, true);
-    if (!payload_layout_check(&payload_layout, weights->first_bucket, weights->first_bucket,
-                              weights->buckets, false, channel->held->payload.bytes, status))
+    if (!payload_layout_check(&payloads, weights->first_bucket, weights->first_bucket,
+                              weights->buckets, false, channel->early_weights->payload.bytes,
+                              status))
         return false;
-    collect_payload(channel, &payload_layout, channel->held);
-    drop_oldest(channel);
+    collect_from_payload(channel, &payloads, channel->early_weights);
+    drop_oldest_early_weights(channel);
     return true;
 }
 
+/* Accepts the early weights. They are the shard's last buckets, so the final ones stop short. */
 static bool on_confirmation(struct shard_channel *channel, uint64_t buckets, struct status *status)
 {
-    if (channel->announced > 0 || channel->confirmed || buckets != channel->held_buckets)
+    if (channel->announced > 0 || channel->early_confirmed || buckets != channel->early_buckets)
         return fail(status, CODE_INVALID,
                     "it confirms %" PRIu64 " early buckets, but sent %zu; use the same release "
                     "everywhere",
-                    buckets, channel->held_buckets);
-    channel->confirmed = true;
+                    buckets, channel->early_buckets);
+    channel->early_confirmed = true;
     channel->end -= buckets;
     return true;
 }
 
 /* ---- Final weights */
 
-static bool on_weights(struct shard_channel *channel, const struct payload_layout *payload_layout,
+static bool on_weights(struct shard_channel *channel, const struct payload_layout *payloads,
                        struct status *status)
 {
     const struct message *message = channel->link->waiting;
     const Wire__Frame *frame = message_frame(message);
     if (frame->body_case == WIRE__FRAME__BODY_MAPPED)
-        return true; /* too late: gRPC was chosen */
+        return true; /* It came too late, and the channel has chosen gRPC. */
     if (frame->body_case != WIRE__FRAME__BODY_WEIGHTS ||
         !round_id_equal(frame_round_id(frame), channel->exchange->round_id))
         return fail_unexpected(status, frame, "in place of this step's weights");
     if (frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_CONFIRMATION)
         return on_confirmation(channel, frame->weights->buckets, status);
-    if (!payload_layout_check(payload_layout, channel->announced, frame->weights->first_bucket,
+    if (!payload_layout_check(payloads, channel->announced, frame->weights->first_bucket,
                               frame->weights->buckets, channel->region != NULL,
                               message->payload.bytes, status))
         return false;
-    shard_channel_drop_held(channel);
+    /* Confirmed early weights have all been collected by now, so any that are left were wrong. */
+    shard_channel_drop_early_weights(channel);
     channel->announced += frame->weights->buckets;
     if (!channel->region) {
-        collect_payload(channel, payload_layout, message);
+        collect_from_payload(channel, payloads, message);
         channel->next = channel->announced;
     }
     return true;
 }
 
-bool shard_channel_advance_collection(struct shard_channel *channel, bool *active,
-                                      struct status *status)
+bool shard_channel_poll_collect(struct shard_channel *channel, bool *active, struct status *status)
 {
-    if (channel->confirmed && channel->held) {
+    if (channel->early_confirmed && channel->early_weights) {
         *active = true;
-        return collect_held(channel, status);
+        return collect_oldest_early_weights(channel, status);
     }
     struct wire_dtypes dtypes = channel->exchange->dtypes;
-    struct payload_layout payload_layout = shard_channel_payload_layout(
+    struct payload_layout payloads = shard_channel_payload_layout(
         channel, channel->exchange->means ? dtypes.gradient : dtypes.weight, false);
     if (channel->announced < channel->end && channel->link->waiting &&
-        !is_early(link_peek(channel->link))) {
-        if (!on_weights(channel, &payload_layout, status))
+        !is_about_early_weights(link_peek(channel->link))) {
+        if (!on_weights(channel, &payloads, status))
             return false;
         link_skip(channel->link);
         *active = true;
     }
     if (channel->next < channel->announced) {
-        collect_announced(channel, &payload_layout);
+        collect_from_region(channel, &payloads);
         *active = true;
     }
-    if (channel->next < channel->end || channel->held)
+    if (channel->next < channel->end || channel->early_weights)
         return true;
     *active = true;
-    return shard_channel_settle(channel, status);
+    return shard_channel_poll_device(channel, status);
 }

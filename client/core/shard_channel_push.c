@@ -1,18 +1,18 @@
-/* Pushes a shard's share of the gradient, from its last bucket to its first. */
-#include "client/core/shard_channel.h"
-
-#include "client/core/team.h"
+/* Pushes a shard's part of the gradient. Over gRPC it goes from the last bucket to the first, which
+ * is the order in which the backward pass makes them. */
+#include "client/core/shard_channel_internal.h"
 #include "common/base/bits.h"
 #include "common/base/checksum.h"
 
 enum {
-    /* At a time: few enough that their copy stays in a cache. */
+    /* An early push is checked this many buckets at a time, so that their copy stays in a cache. */
     CHECKED_BUCKETS = 2,
-    /* One on its way out, one being summed, and one on its way back. */
+    /* A paced push may have one message on its way out, one being summed, and one on its way back.
+     */
     PACED_MESSAGES = 3,
 };
 
-static struct payload_layout payload_layout_of(const struct shard_channel *channel)
+static struct payload_layout push_payload_layout(const struct shard_channel *channel)
 {
     const struct exchange *exchange = channel->exchange;
     return shard_channel_payload_layout(
@@ -34,61 +34,69 @@ static struct operand locate_pushed(const void *context, const struct tensor_ran
 }
 
 static struct sending sending_of(struct shard_channel *channel,
-                                 const struct payload_layout *payload_layout)
+                                 const struct payload_layout *payloads)
 {
     const struct exchange *exchange = channel->exchange;
     return (struct sending){channel->link,   exchange->round_id,
-                            payload_layout,  {locate_pushed, channel, exchange->refcount},
+                            payloads,        {locate_pushed, channel, exchange->refcount},
                             &channel->ahead, channel->end};
 }
 
 void shard_channel_push(struct shard_channel *channel)
 {
-    shard_channel_drop_held(channel);
-    channel->next = channel->unchecked = 0;
+    shard_channel_drop_early_weights(channel);
+    channel->next = 0;
     channel->end = channel->layout->bucket_count;
+    channel->unchecked = 0;
     channel->checksum = 0;
-    channel->nonfinite = channel->early_push = false;
+    channel->nonfinite = false;
     channel->paced = channel->exchange->expected_plan && !channel->region;
     channel->phase = channel->end > 0 ? SHARD_CHANNEL_PUSHING : SHARD_CHANNEL_IDLE;
 }
 
-/* ---- Guessing */
+/* ---- The early push */
 
 void shard_channel_push_early(struct shard_channel *channel)
 {
     shard_channel_push(channel);
-    channel->early_push = true;
+    if (channel->phase == SHARD_CHANNEL_PUSHING)
+        channel->phase = SHARD_CHANNEL_PUSHING_EARLY;
     channel->end = 0;
 }
 
-/* A region is left until the step: comparing a guess there would cost as much as making it. */
 void shard_channel_release(struct shard_channel *channel, size_t first_tensor)
 {
-    struct payload_layout payload_layout = payload_layout_of(channel);
-    for (; !channel->region && channel->end < channel->layout->bucket_count; channel->end++)
-        if (payload_layout_ranges(&payload_layout, channel->end, channel->end + 1).begin->tensor <
-            first_tensor)
+    /* A region waits for the call, since checking an early copy would cost as much as the copy. */
+    if (channel->region)
+        return;
+    struct payload_layout payloads = push_payload_layout(channel);
+    for (; channel->end < channel->layout->bucket_count; channel->end++) {
+        struct tensor_ranges ranges =
+            payload_layout_ranges(&payloads, channel->end, channel->end + 1);
+        if (ranges.begin->tensor < first_tensor)
             return;
+    }
 }
 
-void shard_channel_stop_early_push(struct shard_channel *channel)
+void shard_channel_release_all(struct shard_channel *channel)
 {
-    channel->early_push = false;
+    if (channel->phase == SHARD_CHANNEL_PUSHING_EARLY)
+        channel->phase = SHARD_CHANNEL_PUSHING;
     channel->end = channel->layout->bucket_count;
 }
 
-/* Packs the buckets and folds them into the checksum, from which the same bytes take themselves out
- * again however they are cut into messages. It is of the copy, so it is of just what is sent. */
+/* Packs the buckets from `first` up to `end`, and XORs a hash of each into the checksum. Packing
+ * the same bytes again therefore cancels them, however they are cut into messages. The hash is of
+ * the packed copy, so it covers exactly what is sent, even if the caller is changing its memory. */
 static struct pending_payload pack_early_push(struct shard_channel *channel,
                                               const struct sending *sending, size_t first,
                                               size_t end)
 {
-    const struct payload_layout *payload_layout = sending->payload_layout;
+    const struct payload_layout *payloads = sending->payload_layout;
     struct pending_payload pending = batch_pack(channel->exchange->batch, sending, first, end);
     const unsigned char *bytes = pending.buffer ? pending.buffer->bytes : NULL;
     for (size_t bucket = end; bytes && bucket-- > first;) {
-        uint64_t size = payload_layout_bytes(payload_layout, bucket, bucket + 1);
+        uint64_t size = payload_layout_bytes(payloads, bucket, bucket + 1);
         channel->checksum ^= XXH3_64bits_withSeed(bytes, size, bucket);
         bytes += size;
     }
@@ -99,8 +107,8 @@ bool shard_channel_check_early_push(struct shard_channel *channel, struct status
 {
     if (channel->unchecked == 0)
         return true;
-    struct payload_layout payload_layout = payload_layout_of(channel);
-    struct sending sending = sending_of(channel, &payload_layout);
+    struct payload_layout payloads = push_payload_layout(channel);
+    struct sending sending = sending_of(channel, &payloads);
     size_t end = channel->unchecked;
     channel->unchecked -= end < CHECKED_BUCKETS ? end : CHECKED_BUCKETS;
     struct pending_payload pending = pack_early_push(channel, &sending, channel->unchecked, end);
@@ -112,9 +120,10 @@ bool shard_channel_check_early_push(struct shard_channel *channel, struct status
 
 /* ---- Sending */
 
-/* `expected_plan` is room for the Push to point to. */
-static Wire__Push new_push(const struct shard_channel *channel, size_t first,
-                           Wire__Ready *expected_plan)
+/* Returns the Push for the buckets from `first` up to the channel's `next`. The first message also
+ * describes the push as a whole. `expected_plan` is storage for the result to point to. */
+static Wire__Push describe_push(const struct shard_channel *channel, size_t first,
+                                Wire__Ready *expected_plan)
 {
     const struct exchange *exchange = channel->exchange;
     Wire__Push push = WIRE__PUSH__INIT;
@@ -141,79 +150,88 @@ static Wire__Push new_push(const struct shard_channel *channel, size_t first,
     return push;
 }
 
-static bool push_by_stream(struct shard_channel *channel,
-                           const struct payload_layout *payload_layout, struct status *status)
+/* Sends the next message of buckets. */
+static bool push_by_stream(struct shard_channel *channel, const struct payload_layout *payloads,
+                           struct status *status)
 {
     struct batch *batch = channel->exchange->batch;
+    bool is_early = channel->phase == SHARD_CHANNEL_PUSHING_EARLY;
     size_t first = channel->next;
-    channel->next = payload_layout_message_end(payload_layout, first, channel->end);
+    channel->next = payload_layout_message_end(payloads, first, channel->end);
     if (channel->next == channel->layout->bucket_count)
         channel->phase = SHARD_CHANNEL_IDLE;
     Wire__Ready expected_plan;
-    Wire__Push push = new_push(channel, first, &expected_plan);
-    struct sending sending = sending_of(channel, payload_layout);
-    if (!channel->early_push)
+    Wire__Push push = describe_push(channel, first, &expected_plan);
+    struct sending sending = sending_of(channel, payloads);
+    if (!is_early)
         return batch_send(batch, &sending, &push.base, first, channel->next, status);
     channel->unchecked = channel->next;
-    return pending_payload_send(pack_early_push(channel, &sending, first, channel->next),
-                                batch->device, &sending, &push.base, status);
+    struct pending_payload pending = pack_early_push(channel, &sending, first, channel->next);
+    return pending_payload_send(pending, batch->device, &sending, &push.base, status);
 }
 
-static void fill_region(struct shard_channel *channel, const struct payload_layout *payload_layout)
+/* Copies one batch of buckets into the region. */
+static void fill_region(struct shard_channel *channel, const struct payload_layout *payloads)
 {
     struct batch *batch = channel->exchange->batch;
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
-    /* Nobody reads it until it is full, so it is filled in the order that suits a prefetcher. */
+    /* The shard reads nothing until the region is full, so it is filled from first to last, which
+     * suits a prefetcher. */
     const struct shard_layout *layout = channel->layout;
     for (; channel->next < layout->bucket_count && !batch_is_ample(batch); channel->next++) {
         for (size_t i = layout->buckets[channel->next]; i < layout->buckets[channel->next + 1];
              i++) {
             const struct tensor_range *range = &layout->ranges[i];
-            if (!payload_layout_has(payload_layout, range))
+            if (!payload_layout_has(payloads, range))
                 continue;
             struct task *task = batch_add(batch, range->count);
             batch_source(batch, locate_pushed(channel, range));
             batch_sink(batch, region_range(channel->region, REGION_PUSH, range,
-                                           payload_layout_dtype(payload_layout, range)));
-            /* The shard will not read these before it votes, so the check is made in passing. */
+                                           payload_layout_dtype(payloads, range)));
+            /* The shard votes without reading the region, so the copy looks for non-finite values.
+             */
             task->nonfinite = is_gradient(channel->exchange, range) ? &channel->nonfinite : NULL;
         }
     }
     channel->mark = batch_end(batch);
 }
 
-static bool push_by_region(struct shard_channel *channel,
-                           const struct payload_layout *payload_layout, struct status *status)
+/* Fills the region, and sends a single Push once the device has finished. */
+static bool push_by_region(struct shard_channel *channel, const struct payload_layout *payloads,
+                           struct status *status)
 {
     if (channel->next < channel->layout->bucket_count)
-        fill_region(channel, payload_layout);
-    if (channel->next == channel->layout->bucket_count && !shard_channel_settle(channel, status))
+        fill_region(channel, payloads);
+    if (channel->next == channel->layout->bucket_count &&
+        !shard_channel_poll_device(channel, status))
         return false;
     if (channel->phase == SHARD_CHANNEL_IDLE) {
         Wire__Ready expected_plan;
-        Wire__Push push = new_push(channel, 0, &expected_plan);
+        Wire__Push push = describe_push(channel, 0, &expected_plan);
         frame_send(channel->link, channel->exchange->round_id, &push.base, NULL);
     }
     return true;
 }
 
-/* Early weights move at the pace of the slowest push to their shard. A push that ran ahead would
- * take its share of the links from that one, and leave the weights to follow at the end. */
-static bool is_ahead(const struct shard_channel *channel,
-                     const struct payload_layout *payload_layout)
+/* Returns whether the push must wait for early weights. Those move at the pace of the slowest push
+ * to their shard. A push that ran ahead would take bandwidth from that slowest one, and so leave
+ * the weights to follow at the end. */
+static bool is_too_far_ahead(const struct shard_channel *channel,
+                             const struct payload_layout *payloads)
 {
-    return channel->paced && channel->next > channel->held_buckets &&
-           payload_layout_bytes(payload_layout, channel->held_buckets, channel->next) >=
-               (uint64_t)PACED_MESSAGES * payload_layout->fusion_bytes;
+    return channel->paced && channel->next > channel->early_buckets &&
+           payload_layout_bytes(payloads, channel->early_buckets, channel->next) >=
+               (uint64_t)PACED_MESSAGES * payloads->fusion_bytes;
 }
 
-bool shard_channel_advance_push(struct shard_channel *channel, bool *active, struct status *status)
+bool shard_channel_poll_push(struct shard_channel *channel, bool *active, struct status *status)
 {
-    struct payload_layout payload_layout = payload_layout_of(channel);
-    if (!link_has_room(channel->link) || (channel->early_push && channel->next == channel->end) ||
-        is_ahead(channel, &payload_layout))
+    struct payload_layout payloads = push_payload_layout(channel);
+    bool awaits_release =
+        channel->phase == SHARD_CHANNEL_PUSHING_EARLY && channel->next == channel->end;
+    if (!link_has_room(channel->link) || awaits_release || is_too_far_ahead(channel, &payloads))
         return true;
     *active = true;
-    return channel->region ? push_by_region(channel, &payload_layout, status)
-                           : push_by_stream(channel, &payload_layout, status);
+    return channel->region ? push_by_region(channel, &payloads, status)
+                           : push_by_stream(channel, &payloads, status);
 }

@@ -1,10 +1,11 @@
-/* A job's state in a caller's host memory: where to consolidate it to, or to restore it from. */
+/* The caller's host memory for a job's state. A consolidation writes it, and a restore reads it. */
 #pragma once
 
 #include "common/model/span_iter.h"
 #include "kernels/rule.h"
 
-/* All of it is the caller's. Any list, or entry of one, may be NULL. */
+/* The caller owns all of this memory. Each list has an entry for each tensor. Any list may be NULL,
+ * and so may any pointer in a list. */
 struct state_buffers {
     uint64_t *step_count;
     uint64_t *steps;
@@ -17,6 +18,7 @@ struct state_buffers {
     float *scalars;
 };
 
-/* The caller's lists, by array. Fails if it names a moment twice, or one that the rule lacks. */
+/* Sorts the caller's lists into `lists` by array: the weights first, and then the rule's moments in
+ * order. Fails if the caller names a moment twice, or names one that the rule lacks. */
 bool state_buffers_arrange(const struct state_buffers *state_buffers, const struct rule *rule,
                            void **lists[static 1 + RULE_MAX_MOMENTS], struct status *status);

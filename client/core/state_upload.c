@@ -14,8 +14,8 @@ void state_upload_clear(struct state_upload *upload)
     *upload = (struct state_upload){0};
 }
 
-static bool describe(struct state_upload *upload, const struct state_buffers *state_buffers,
-                     const struct model *model, struct status *status)
+static bool fill_record(struct state_upload *upload, const struct state_buffers *state_buffers,
+                        const struct model *model, struct status *status)
 {
     Wire__Record *record = &upload->record;
     record->step = *state_buffers->step_count;
@@ -39,9 +39,12 @@ bool state_upload_make(struct state_upload *upload, const struct state_buffers *
                        const struct model *model, const struct rule *rule, struct status *status)
 {
     struct state_upload made = {.record = WIRE__RECORD__INIT};
-    if (!state_buffers_arrange(state_buffers, rule, made.lists, status) ||
-        !describe(&made, state_buffers, model, status) ||
-        !record_check_counters(&made.record, model, rule, status)) {
+    bool ok = state_buffers_arrange(state_buffers, rule, made.lists, status);
+    if (ok)
+        ok = fill_record(&made, state_buffers, model, status);
+    if (ok)
+        ok = record_check_counters(&made.record, model, rule, status);
+    if (!ok) {
         state_upload_clear(&made);
         return false;
     }
@@ -59,12 +62,11 @@ bool state_upload_begin(struct state_upload *upload, const struct model *model,
                                              .tensor_count = model->count,
                                              .arrays = upload->record.arrays.data,
                                              .map = map};
-    Wire__Upload fill = WIRE__UPLOAD__INIT;
-    fill.ticket = ticket;
-    return state_stream_open(&upload->stream, dialler, addresses, &fill.base, status);
+    Wire__Upload opening = WIRE__UPLOAD__INIT;
+    opening.ticket = ticket;
+    return state_stream_open(&upload->stream, dialler, addresses, &opening.base, status);
 }
 
-/* Copied, not lent: a load that fails leaves the caller free to reuse its memory at once. */
 bool state_upload_poll(struct state_upload *upload, bool *active, struct status *status)
 {
     struct span_iter *iter = &upload->stream.iter;
@@ -73,14 +75,15 @@ bool state_upload_poll(struct state_upload *upload, bool *active, struct status 
     struct link *link = state_stream_link(&upload->stream);
     if (link->ended || !link_has_room(link))
         return true;
-    size_t each = dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
+    size_t element_bytes = dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
     uint64_t count = span_iter_portion(iter);
-    struct counted_buffer *buffer = counted_buffer_new(count * each);
+    /* The span is copied, so that the caller can reuse its memory as soon as a load fails. */
+    struct counted_buffer *buffer = counted_buffer_new(count * element_bytes);
     if (!buffer)
         return fail_memory(status);
     const char *array = upload->lists[iter->next.array][iter->next.tensor];
-    memcpy(buffer->bytes, array + iter->next.first * each, count * each);
-    span_iter_send_buffer(iter, link, buffer, count * each);
+    memcpy(buffer->bytes, array + iter->next.first * element_bytes, count * element_bytes);
+    span_iter_send_buffer(iter, link, buffer, count * element_bytes);
     span_iter_advance(iter, count);
     *active = true;
     return true;

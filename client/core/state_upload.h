@@ -1,26 +1,27 @@
-/* The state that a member offers in a load. If it is the lowest rank, it fills the shards with it.
- */
+/* The state that a member brings to a load. Every member describes its state to the lead, and the
+ * one of the lowest rank then uploads the elements to the shards. */
 #pragma once
 
 #include "client/core/state_buffers.h"
 #include "common/model/state_stream.h"
 
-/* Starts zeroed. */
+/* An upload starts as zero. */
 struct state_upload {
-    Wire__Record record; /* as in Ready; it owns the steps, arrays and scalars */
-    void **lists[1 + RULE_MAX_MOMENTS];
+    Wire__Record record; /* sent in the Ready; the upload owns its steps, arrays and scalars */
+    void **lists[1 + RULE_MAX_MOMENTS]; /* the caller's, by array */
     struct state_stream stream;
 };
 
-/* On failure it is as it was. */
+/* Checks the caller's state, and makes `upload` describe it. On failure `upload` is unchanged. */
 bool state_upload_make(struct state_upload *upload, const struct state_buffers *state_buffers,
                        const struct model *model, const struct rule *rule, struct status *status);
 void state_upload_clear(struct state_upload *upload);
 
-/* The map and the addresses must last until state_stream_close(). */
+/* Dials the shards. The map and the addresses must last until the stream is closed. */
 bool state_upload_begin(struct state_upload *upload, const struct model *model,
                         const Wire__Map *map, const struct dialler *dialler,
                         const char *const *addresses, uint64_t ticket, struct status *status);
 
-/* Sets `*active` if there was anything to do. A shard that fails is for the lead to report. */
+/* Sends the next span if there is room for it, and then sets `*active`. It does not fail when a
+ * shard does, because the lead reports that. */
 bool state_upload_poll(struct state_upload *upload, bool *active, struct status *status);

@@ -6,53 +6,104 @@
 #include "common/base/bits.h"
 
 enum {
-    /* NCCL is near its peak at this size, and it is little beside a model. */
-    MAX_WINDOW_BYTES = 64 << 20,
-    SEGMENT_UNIT_BYTES = 4096,
-    /* The lead says when all are present, so this covers only NCCL and the work ahead of it on the
-     * members' streams. A death is learnt from the lead, and far sooner. */
-    TIMEOUT_MS = 120000,
-    CHECK_ELEMENTS = 32,
+    /* NCCL is near its peak speed at this size, which is still small beside a model. */
+    MAX_STAGING_BYTES = 64 << 20,
+    SLICE_UNIT_BYTES = 4096,
+    /* The lead says when all members are present, so this covers only NCCL and the work ahead of it
+     * on the members' streams. The lead also reports a member's death, and does so far sooner. */
+    NCCL_TIMEOUT_MS = 120000,
+    TEST_ELEMENTS = 32,
 };
 
-/* Each call to NCCL is seen through before anything else is queued. Work that queued behind a call
- * which never ends could block this thread, and only this thread can abort that call. */
-enum call {
-    CALL_NONE,
-    CALL_QUEUEING,
-    CALL_RUNNING,
+/* Each call to NCCL finishes before anything else is queued. Work that was queued behind a call
+ * that never ends could block this thread, and only this thread can abort that call. */
+enum collective_call_state {
+    COLLECTIVE_CALL_NONE,
+    COLLECTIVE_CALL_QUEUEING, /* NCCL has yet to put the work on the stream */
+    COLLECTIVE_CALL_RUNNING,  /* the work is on the stream, before the team's `mark` */
 };
 
-struct area {
+/* Memory on the device, which the team owns. */
+struct team_buffer {
     void *memory;
     uint64_t bytes;
 };
 
 struct team {
     uint64_t id;
-    uint32_t index;
+    uint32_t index; /* of this member */
     enum team_phase phase;
     const struct exchange *exchange;
     struct device *device;
     struct collective *collective;
     struct link *lead;
-    struct reduce_layout reduce_layout;
+    struct reduce_layout layout;
 
-    struct area line;
-    struct area window;           /* a segment of each member's line */
-    uint64_t start;               /* of the next segment in the lines, in bytes */
-    uint64_t segment_bytes;       /* of the last call; 0 before the first */
-    size_t cursors[MAX_TRAINERS]; /* by carrier: its first load that is not yet done with */
-    uint64_t spreads;
+    struct team_buffer segment; /* this member's */
+    struct team_buffer staging; /* the current slice of every member's segment, side by side */
+
+    /* The current reduce-scatter or all-gather. One call to NCCL moves one slice. */
+    uint64_t slice_offset;        /* where the current slice starts in each segment, in bytes */
+    uint64_t slice_bytes;         /* 0 before the first slice */
+    size_t cursors[MAX_TRAINERS]; /* by carrier: its first entry that is not yet fully copied */
     const uint8_t *present;
     const uint8_t *own;
     bool nonfinite;
-    bool gathered; /* the round trip has made its second call */
+    uint64_t all_gather_count;
 
-    enum call call;
+    enum collective_call_state call;
     uint64_t mark;
     uint64_t deadline_ms;
 };
+
+/* ---- Memory */
+
+static struct operand at_byte(const struct team_buffer *buffer, uint64_t offset, enum dtype dtype)
+{
+    return (struct operand){(char *)buffer->memory + offset, dtype, true};
+}
+
+static void release_buffer(struct team *team, struct team_buffer *buffer)
+{
+    if (buffer->memory)
+        team->device->ops->release(team->device, buffer->memory, buffer->bytes);
+    *buffer = (struct team_buffer){0};
+}
+
+/* Makes a buffer at least `bytes` long. Its contents are lost if it has to grow. */
+static bool reserve_buffer(struct team *team, struct team_buffer *buffer, uint64_t bytes,
+                           struct status *status)
+{
+    if (bytes <= buffer->bytes)
+        return true;
+    release_buffer(team, buffer);
+    buffer->memory = team->device->ops->allocate(team->device, bytes, status);
+    if (!buffer->memory)
+        return false;
+    buffer->bytes = bytes;
+    return true;
+}
+
+/* Returns the size of the next slice, when `remaining_bytes` of each segment are left. */
+static uint64_t next_slice_bytes(const struct team *team, uint64_t remaining_bytes)
+{
+    uint64_t staging_bytes = team->device->slice_elements * sizeof(float);
+    if (staging_bytes > MAX_STAGING_BYTES)
+        staging_bytes = MAX_STAGING_BYTES;
+    uint64_t units = staging_bytes / SLICE_UNIT_BYTES / team->layout.size;
+    uint64_t max_bytes = (units > 0 ? units : 1) * SLICE_UNIT_BYTES;
+    return remaining_bytes < max_bytes ? remaining_bytes : max_bytes;
+}
+
+static bool reserve_buffers(struct team *team, uint64_t segment_bytes, struct status *status)
+{
+    if (!reserve_buffer(team, &team->segment, segment_bytes, status))
+        return false;
+    uint64_t staging_bytes = team->layout.size * next_slice_bytes(team, segment_bytes);
+    return reserve_buffer(team, &team->staging, staging_bytes, status);
+}
+
+/* ---- Creating, freeing and looking at a team */
 
 struct team *team_new(const struct team_setup *setup, struct status *status)
 {
@@ -62,12 +113,12 @@ struct team *team_new(const struct team_setup *setup, struct status *status)
         return NULL;
     }
     team->id = setup->id;
-    team->index = setup->reduce_layout.index;
-    team->exchange = setup->reduce_layout.exchange;
+    team->index = setup->layout.index;
+    team->exchange = setup->layout.exchange;
     team->device = team->exchange->batch->device;
     team->collective = setup->collective;
     team->lead = setup->lead;
-    if (reduce_layout_make(&team->reduce_layout, &setup->reduce_layout, status))
+    if (reduce_layout_make(&team->layout, &setup->layout, status))
         return team;
     team_free(team);
     return NULL;
@@ -80,13 +131,6 @@ void team_break(struct team *team)
     team->phase = TEAM_BROKEN;
 }
 
-static void release(struct team *team, struct area *area)
-{
-    if (area->memory)
-        team->device->ops->release(team->device, area->memory, area->bytes);
-    *area = (struct area){0};
-}
-
 void team_free(struct team *team)
 {
     if (!team)
@@ -94,9 +138,9 @@ void team_free(struct team *team)
     team_break(team);
     struct status ignored;
     device_wait(team->device, team->device->ops->mark(team->device), &ignored);
-    release(team, &team->line);
-    release(team, &team->window);
-    reduce_layout_free(&team->reduce_layout);
+    release_buffer(team, &team->segment);
+    release_buffer(team, &team->staging);
+    reduce_layout_free(&team->layout);
     free(team);
 }
 
@@ -107,18 +151,13 @@ enum team_phase team_phase(const struct team *team)
 
 const uint8_t *team_carried(const struct team *team, uint32_t shard)
 {
-    return team->reduce_layout.shards[shard].carried;
-}
-
-static struct operand at_byte(const struct area *area, uint64_t offset, enum dtype dtype)
-{
-    return (struct operand){(char *)area->memory + offset, dtype, true};
+    return team->layout.shards[shard].carried;
 }
 
 struct operand team_range(const struct team *team, uint32_t shard, const struct tensor_range *range)
 {
-    const struct load *load = reduce_layout_find(&team->reduce_layout, shard, range);
-    return at_byte(&team->line, load->offset, load->dtype);
+    const struct segment_entry *entry = reduce_layout_find(&team->layout, shard, range);
+    return at_byte(&team->segment, entry->offset, entry->dtype);
 }
 
 bool team_met_nonfinite(const struct team *team)
@@ -126,113 +165,65 @@ bool team_met_nonfinite(const struct team *team)
     return team->nonfinite;
 }
 
-/* ---- Beginning */
-
-static bool reserve(struct team *team, struct area *area, uint64_t bytes, struct status *status)
-{
-    if (bytes <= area->bytes)
-        return true;
-    release(team, area);
-    area->memory = team->device->ops->allocate(team->device, bytes, status);
-    area->bytes = area->memory ? bytes : 0;
-    return area->memory != NULL;
-}
-
-/* The size of the segment at `start` in lines of `bytes`. */
-static uint64_t segment_at(const struct team *team, uint64_t start, uint64_t bytes)
-{
-    uint64_t slice_bytes = team->device->slice_elements * sizeof(float);
-    uint64_t window_bytes = slice_bytes < MAX_WINDOW_BYTES ? slice_bytes : MAX_WINDOW_BYTES;
-    uint64_t units = window_bytes / SEGMENT_UNIT_BYTES / team->reduce_layout.size;
-    uint64_t most = (units > 0 ? units : 1) * SEGMENT_UNIT_BYTES;
-    return bytes - start < most ? bytes - start : most;
-}
-
-static bool make_room(struct team *team, uint64_t line_bytes, struct status *status)
-{
-    return reserve(team, &team->line, line_bytes, status) &&
-           reserve(team, &team->window, team->reduce_layout.size * segment_at(team, 0, line_bytes),
-                   status);
-}
-
-static void enter(struct team *team, enum team_phase phase)
-{
-    team->phase = phase;
-    team->start = 0;
-    team->segment_bytes = 0;
-    memcpy(team->cursors, team->reduce_layout.starts,
-           team->reduce_layout.size * sizeof *team->cursors);
-}
-
-bool team_reduce(struct team *team, const uint8_t *present, const uint8_t *own,
-                 struct status *status)
-{
-    reduce_layout_arrange(&team->reduce_layout, present, DTYPE_F32);
-    team->present = present;
-    team->own = own;
-    team->nonfinite = false;
-    enter(team, TEAM_REDUCING);
-    return make_room(team, team->reduce_layout.longest, status);
-}
-
-/* No weight is wider than its sum, so there is room. */
-void team_expect(struct team *team)
-{
-    reduce_layout_arrange(&team->reduce_layout, team->present, team->exchange->dtypes.weight);
-}
-
-void team_all_gather(struct team *team)
-{
-    enter(team, TEAM_ALL_GATHERING);
-}
-
 /* ---- Calls to NCCL */
 
-static bool await(struct team *team, bool began, uint64_t now_ms)
+/* Enters a phase that works through the segments from their start. */
+static void begin_pass(struct team *team, enum team_phase phase)
 {
-    team->call = CALL_QUEUEING;
-    team->deadline_ms = now_ms + TIMEOUT_MS;
-    return began;
+    team->phase = phase;
+    team->slice_offset = 0;
+    team->slice_bytes = 0;
+    memcpy(team->cursors, team->layout.first_entries, team->layout.size * sizeof *team->cursors);
 }
 
-static bool reduce_segment(struct team *team, uint64_t now_ms, struct status *status)
+static void begin_call(struct team *team, uint64_t now_ms)
 {
-    return await(team,
-                 team->collective->ops->reduce_scatter(
-                     team->collective, team->window.memory,
-                     at_byte(&team->line, team->start, DTYPE_F32).data,
-                     team->segment_bytes / sizeof(float), team->exchange->stream, status),
-                 now_ms);
+    team->call = COLLECTIVE_CALL_QUEUEING;
+    team->deadline_ms = now_ms + NCCL_TIMEOUT_MS;
 }
 
-static bool gather_segment(struct team *team, uint64_t now_ms, struct status *status)
+/* Sums the members' staging buffers, into the current slice of each member's segment. */
+static bool reduce_slice(struct team *team, uint64_t now_ms, struct status *status)
 {
-    return await(team,
-                 team->collective->ops->all_gather(
-                     team->collective, at_byte(&team->line, team->start, DTYPE_U8).data,
-                     team->window.memory, team->segment_bytes, team->exchange->stream, status),
-                 now_ms);
+    float *sums = at_byte(&team->segment, team->slice_offset, DTYPE_F32).data;
+    begin_call(team, now_ms);
+    return team->collective->ops->reduce_scatter(team->collective, team->staging.memory, sums,
+                                                 team->slice_bytes / sizeof(float),
+                                                 team->exchange->stream, status);
 }
 
-static enum device_progress follow_call(struct team *team, struct status *status)
+/* Gathers the current slice of every member's segment into the staging buffer. */
+static bool gather_slice(struct team *team, uint64_t now_ms, struct status *status)
+{
+    const void *slice = at_byte(&team->segment, team->slice_offset, DTYPE_U8).data;
+    begin_call(team, now_ms);
+    return team->collective->ops->all_gather(team->collective, slice, team->staging.memory,
+                                             team->slice_bytes, team->exchange->stream, status);
+}
+
+/* Returns how the last call to NCCL is getting on. */
+static enum device_progress poll_call(struct team *team, struct status *status)
 {
     struct device *device = team->device;
-    /* NCCL is asked last, so that it can own up to an error in work that has completed. */
-    enum device_progress running = team->call == CALL_RUNNING
-                                       ? device->ops->progress(device, team->mark, false, status)
-                                       : DEVICE_WORKING;
-    if (running == DEVICE_BROKEN)
-        return running;
-    enum device_progress queued = team->collective->ops->progress(team->collective, status);
-    if (queued != DEVICE_REACHED)
-        return queued;
-    if (team->call == CALL_QUEUEING)
+    if (team->call == COLLECTIVE_CALL_NONE)
+        return DEVICE_REACHED;
+    enum device_progress on_device = DEVICE_WORKING;
+    if (team->call == COLLECTIVE_CALL_RUNNING)
+        on_device = device->ops->progress(device, team->mark, false, status);
+    if (on_device == DEVICE_BROKEN)
+        return DEVICE_BROKEN;
+
+    /* NCCL is asked after the device, so that it can report an error in work that has completed. */
+    enum device_progress in_nccl = team->collective->ops->progress(team->collective, status);
+    if (in_nccl != DEVICE_REACHED)
+        return in_nccl;
+    if (team->call == COLLECTIVE_CALL_QUEUEING)
         team->mark = device->ops->mark(device);
-    team->call = running == DEVICE_REACHED ? CALL_NONE : CALL_RUNNING;
-    return running;
+    team->call = on_device == DEVICE_REACHED ? COLLECTIVE_CALL_NONE : COLLECTIVE_CALL_RUNNING;
+    return on_device;
 }
 
-/* ---- Forming */
+/* ---- Forming the team, and testing it */
 
 static bool send_rendezvous(struct team *team, struct status *status)
 {
@@ -255,41 +246,43 @@ bool team_on_rendezvous(struct team *team, const Wire__Rendezvous *message, uint
         return fail(status, CODE_INVALID, "the lead's Rendezvous was malformed or not asked for");
     memcpy(&rendezvous, message->rendezvous.data, sizeof rendezvous);
     team->phase = TEAM_FORMING;
-    return make_room(team, CHECK_ELEMENTS * sizeof(float), status) &&
-           await(team,
-                 team->collective->ops->form(team->collective, &rendezvous,
-                                             team->reduce_layout.size, team->index, status),
-                 now_ms);
+    if (!reserve_buffers(team, TEST_ELEMENTS * sizeof(float), status))
+        return false;
+    begin_call(team, now_ms);
+    return team->collective->ops->form(team->collective, &rendezvous, team->layout.size,
+                                       team->index, status);
 }
 
-/* The round trip. Each member gives its own number times the carrier's, so every part shows in
- * every sum, and a sum in the wrong place shows too. All are exact in float32. */
-static bool begin_check(struct team *team, uint64_t now_ms, struct status *status)
+/* Begins the round trip that tests a new team. Each member contributes its own number times the
+ * carrier's. So a missing contribution shows in every sum, and a sum that lands in the wrong place
+ * shows too. All the values are exact in float32. */
+static bool begin_test(struct team *team, uint64_t now_ms, struct status *status)
 {
-    enter(team, TEAM_CHECKING);
-    team->segment_bytes = CHECK_ELEMENTS * sizeof(float);
-    for (uint32_t carrier = 0; carrier < team->reduce_layout.size; carrier++) {
-        float values[CHECK_ELEMENTS];
-        for (size_t i = 0; i < CHECK_ELEMENTS; i++)
+    begin_pass(team, TEAM_TESTING_REDUCE);
+    team->slice_bytes = TEST_ELEMENTS * sizeof(float);
+    for (uint32_t carrier = 0; carrier < team->layout.size; carrier++) {
+        float values[TEST_ELEMENTS];
+        for (size_t i = 0; i < TEST_ELEMENTS; i++)
             values[i] = (float)((team->index + 1) * (carrier % 16 + 1));
-        if (!device_copy(team->device, at_byte(&team->window, carrier * sizeof values, DTYPE_F32),
-                         (struct operand){values, DTYPE_F32, false}, CHECK_ELEMENTS, status))
+        if (!device_copy(team->device, at_byte(&team->staging, carrier * sizeof values, DTYPE_F32),
+                         (struct operand){values, DTYPE_F32, false}, TEST_ELEMENTS, status))
             return false;
     }
-    return reduce_segment(team, now_ms, status);
+    return reduce_slice(team, now_ms, status);
 }
 
-static bool end_check(struct team *team, struct status *status)
+/* Checks the sums that the round trip has brought back, and tells the lead that the team works. */
+static bool finish_test(struct team *team, struct status *status)
 {
-    uint32_t size = team->reduce_layout.size;
+    uint32_t size = team->layout.size;
     for (uint32_t carrier = 0; carrier < size; carrier++) {
-        float values[CHECK_ELEMENTS];
+        float values[TEST_ELEMENTS];
         uint32_t expected = size * (size + 1) / 2 * (carrier % 16 + 1);
         if (!device_copy(team->device, (struct operand){values, DTYPE_F32, false},
-                         at_byte(&team->window, carrier * sizeof values, DTYPE_F32), CHECK_ELEMENTS,
+                         at_byte(&team->staging, carrier * sizeof values, DTYPE_F32), TEST_ELEMENTS,
                          status))
             return false;
-        for (size_t i = 0; i < CHECK_ELEMENTS; i++)
+        for (size_t i = 0; i < TEST_ELEMENTS; i++)
             if (values[i] != (float)expected)
                 return fail(status, CODE_INTERNAL, "NCCL's round trip gave %g in place of %u",
                             (double)values[i], expected);
@@ -301,133 +294,180 @@ static bool end_check(struct team *team, struct status *status)
     return true;
 }
 
-static bool continue_check(struct team *team, uint64_t now_ms, struct status *status)
-{
-    if (team->gathered)
-        return end_check(team, status);
-    team->gathered = true;
-    return gather_segment(team, now_ms, status);
-}
+/* ---- Copying between the caller's memory and the staging buffer */
 
-/* ---- Reducing and spreading */
-
-/* Adds a task for the part of a load that lies in the window, whose place there is `slot`. */
-static void move_part(struct team *team, const struct load *load, uint64_t first, uint64_t count,
-                      struct operand slot)
+/* Adds a task that copies `count` elements of a range, from its element `first` on. A gradient goes
+ * from the caller to `staged`, and weights go the other way. */
+static void add_copy(struct team *team, const struct tensor_range *range, uint64_t first,
+                     uint64_t count, struct operand staged)
 {
     const struct exchange *exchange = team->exchange;
-    uint32_t tensor = load->range->tensor;
+    uint32_t tensor = range->tensor;
     if (team->phase == TEAM_REDUCING) {
+        /* A task with no source writes zeros, which stand for a gradient that this member lacks. */
         struct task *task = batch_add(exchange->batch, count);
         if (bits_has(team->own, tensor)) {
-            struct operand gradient =
-                exchange_range(exchange, load->range, exchange->gradients[tensor]);
+            struct operand gradient = exchange_range(exchange, range, exchange->gradients[tensor]);
             batch_source(exchange->batch, operand_at(gradient, first));
             task->nonfinite = &team->nonfinite;
         }
-        batch_sink(exchange->batch, slot);
+        batch_sink(exchange->batch, staged);
     } else if (exchange->weights[tensor]) {
+        struct operand weights = exchange_range(exchange, range, exchange->weights[tensor]);
         batch_add(exchange->batch, count);
-        batch_source(exchange->batch, slot);
-        batch_sink(
-            exchange->batch,
-            operand_at(exchange_range(exchange, load->range, exchange->weights[tensor]), first));
+        batch_source(exchange->batch, staged);
+        batch_sink(exchange->batch, operand_at(weights, first));
     }
 }
 
-/* Moves the gradients into the window, or the weights out of it. */
-static void move_window(struct team *team)
+/* Copies the current slice's gradients into the staging buffer, or its weights out of there. */
+static void copy_slice(struct team *team)
 {
-    const struct reduce_layout *reduce_layout = &team->reduce_layout;
-    uint64_t end = team->start + team->segment_bytes;
+    const struct reduce_layout *layout = &team->layout;
+    uint64_t slice_start = team->slice_offset;
+    uint64_t slice_end = slice_start + team->slice_bytes;
     batch_begin(team->exchange->batch, (struct operation){.kind = OPERATION_COMBINE});
-    for (uint32_t carrier = 0; carrier < reduce_layout->size; carrier++) {
-        for (size_t *i = &team->cursors[carrier]; *i < reduce_layout->starts[carrier + 1]; ++*i) {
-            const struct load *load = &reduce_layout->loads[*i];
-            uint64_t from = load->offset > team->start ? load->offset : team->start;
-            uint64_t to = load->offset + load->bytes < end ? load->offset + load->bytes : end;
-            uint64_t place = carrier * team->segment_bytes + from - team->start;
-            size_t each = dtype_bytes(load->dtype);
-            if (from < to)
-                move_part(team, load, (from - load->offset) / each, (to - from) / each,
-                          at_byte(&team->window, place, load->dtype));
-            if (load->offset + load->bytes > end)
-                break;
+    for (uint32_t carrier = 0; carrier < layout->size; carrier++) {
+        size_t i = team->cursors[carrier];
+        for (; i < layout->first_entries[carrier + 1]; i++) {
+            const struct segment_entry *entry = &layout->entries[i];
+            uint64_t entry_end = entry->offset + entry->bytes;
+            uint64_t from = entry->offset > slice_start ? entry->offset : slice_start;
+            uint64_t to = entry_end < slice_end ? entry_end : slice_end;
+            if (from < to) {
+                size_t element_bytes = dtype_bytes(entry->dtype);
+                uint64_t staged_at = carrier * team->slice_bytes + from - slice_start;
+                add_copy(team, entry->range, (from - entry->offset) / element_bytes,
+                         (to - from) / element_bytes,
+                         at_byte(&team->staging, staged_at, entry->dtype));
+            }
+            if (entry_end > slice_end)
+                break; /* The next slice goes on with this entry. */
         }
+        team->cursors[carrier] = i;
     }
     batch_end(team->exchange->batch);
 }
 
-/* A member that aborts passes garbage on to its neighbours, whose calls then succeed. It launches
- * nothing afterwards, so a fresh word from each member proves the calls before it whole. A reduce
- * needs no such proof: the member that aborted it never pushes, so the attempt is never decided. */
-static uint64_t seal_of(const struct team *team, uint32_t member)
+/* Moves on to the next slice. Returns false if there is none. */
+static bool advance_slice(struct team *team)
 {
-    return (team->id << 44 ^ team->spreads << 10 ^ member) * UINT64_C(0x9e3779b97f4a7c15);
+    team->slice_offset += team->slice_bytes;
+    team->slice_bytes = next_slice_bytes(team, team->layout.segment_bytes - team->slice_offset);
+    return team->slice_bytes > 0;
 }
 
-static bool begin_seal(struct team *team, uint64_t now_ms, struct status *status)
+/* ---- The reduce-scatter */
+
+bool team_reduce(struct team *team, const uint8_t *present, const uint8_t *own,
+                 struct status *status)
 {
-    team->spreads++;
-    uint64_t seal = seal_of(team, team->index);
-    enter(team, TEAM_SEALING);
-    team->segment_bytes = sizeof seal;
-    return device_copy(team->device, at_byte(&team->line, 0, DTYPE_I64),
-                       (struct operand){&seal, DTYPE_I64, false}, 1, status) &&
-           gather_segment(team, now_ms, status);
+    reduce_layout_arrange(&team->layout, present, DTYPE_F32);
+    team->present = present;
+    team->own = own;
+    team->nonfinite = false;
+    begin_pass(team, TEAM_REDUCING);
+    return reserve_buffers(team, team->layout.segment_bytes, status);
 }
 
-static bool end_seal(struct team *team, struct status *status)
+static bool continue_reduce(struct team *team, uint64_t now_ms, struct status *status)
 {
-    uint64_t seals[MAX_TRAINERS];
-    if (!device_copy(team->device, (struct operand){seals, DTYPE_I64, false},
-                     at_byte(&team->window, 0, DTYPE_I64), team->reduce_layout.size, status))
+    if (!advance_slice(team)) {
+        team->phase = TEAM_IDLE;
+        return true;
+    }
+    copy_slice(team);
+    return reduce_slice(team, now_ms, status);
+}
+
+/* ---- The all-gather */
+
+void team_prepare_for_weights(struct team *team)
+{
+    /* No weight is wider than its float32 sum, so the buffers are large enough already. */
+    reduce_layout_arrange(&team->layout, team->present, team->exchange->dtypes.weight);
+}
+
+void team_all_gather(struct team *team)
+{
+    begin_pass(team, TEAM_ALL_GATHERING);
+}
+
+/* Returns the word that a member contributes after the current all-gather.
+ *
+ * A member that aborts passes garbage on to its neighbours, whose calls then succeed. But it
+ * launches nothing afterwards, so a fresh word from each member proves that the calls before were
+ * whole. A reduce-scatter needs no such proof, because a member that aborted it never pushes, and
+ * so the attempt is never decided. */
+static uint64_t check_word(const struct team *team, uint32_t member)
+{
+    return (team->id << 44 ^ team->all_gather_count << 10 ^ member) * UINT64_C(0x9e3779b97f4a7c15);
+}
+
+static bool continue_all_gather(struct team *team, uint64_t now_ms, struct status *status)
+{
+    if (team->slice_bytes > 0)
+        copy_slice(team);
+    if (advance_slice(team))
+        return gather_slice(team, now_ms, status);
+
+    team->all_gather_count++;
+    uint64_t word = check_word(team, team->index);
+    begin_pass(team, TEAM_VERIFYING);
+    team->slice_bytes = sizeof word;
+    if (!device_copy(team->device, at_byte(&team->segment, 0, DTYPE_I64),
+                     (struct operand){&word, DTYPE_I64, false}, 1, status))
         return false;
-    for (uint32_t member = 0; member < team->reduce_layout.size; member++)
-        if (seals[member] != seal_of(team, member))
-            return fail(status, CODE_ABORTED, "a teammate gave up while the weights were spread");
+    return gather_slice(team, now_ms, status);
+}
+
+static bool verify_check_words(struct team *team, struct status *status)
+{
+    uint64_t words[MAX_TRAINERS];
+    if (!device_copy(team->device, (struct operand){words, DTYPE_I64, false},
+                     at_byte(&team->staging, 0, DTYPE_I64), team->layout.size, status))
+        return false;
+    for (uint32_t member = 0; member < team->layout.size; member++)
+        if (words[member] != check_word(team, member))
+            return fail(status, CODE_ABORTED, "a teammate gave up while the weights were gathered");
     team->phase = TEAM_IDLE;
     return true;
 }
 
-static bool next_segment(struct team *team, uint64_t now_ms, struct status *status)
-{
-    bool all_gathering = team->phase == TEAM_ALL_GATHERING;
-    if (all_gathering && team->segment_bytes > 0)
-        move_window(team);
-    team->start += team->segment_bytes;
-    team->segment_bytes = segment_at(team, team->start, team->reduce_layout.longest);
-    if (all_gathering)
-        return team->segment_bytes > 0 ? gather_segment(team, now_ms, status)
-                                       : begin_seal(team, now_ms, status);
-    if (team->segment_bytes == 0) {
-        team->phase = TEAM_IDLE;
-        return true;
-    }
-    move_window(team);
-    return reduce_segment(team, now_ms, status);
-}
+/* ---- The poll */
 
 bool team_poll(struct team *team, uint64_t now_ms, bool *active, struct status *status)
 {
     if (team->phase == TEAM_RENDEZVOUSING || team->phase == TEAM_IDLE || team->phase == TEAM_BROKEN)
         return true;
     *active = true;
-    enum device_progress progress = team->call ? follow_call(team, status) : DEVICE_REACHED;
+    enum device_progress progress = poll_call(team, status);
     if (progress == DEVICE_WORKING && now_ms >= team->deadline_ms)
-        return fail(status, CODE_DEADLINE, "NCCL did not finish within %d s", TIMEOUT_MS / 1000);
+        return fail(status, CODE_DEADLINE, "NCCL did not finish within %d s",
+                    NCCL_TIMEOUT_MS / 1000);
     if (progress != DEVICE_REACHED)
         return progress == DEVICE_WORKING;
+
     switch (team->phase) {
     case TEAM_NEW:
         return send_rendezvous(team, status);
     case TEAM_FORMING:
-        return begin_check(team, now_ms, status);
-    case TEAM_CHECKING:
-        return continue_check(team, now_ms, status);
-    case TEAM_SEALING:
-        return end_seal(team, status);
-    default:
-        return next_segment(team, now_ms, status);
+        return begin_test(team, now_ms, status);
+    case TEAM_TESTING_REDUCE:
+        team->phase = TEAM_TESTING_ALL_GATHER;
+        return gather_slice(team, now_ms, status);
+    case TEAM_TESTING_ALL_GATHER:
+        return finish_test(team, status);
+    case TEAM_REDUCING:
+        return continue_reduce(team, now_ms, status);
+    case TEAM_ALL_GATHERING:
+        return continue_all_gather(team, now_ms, status);
+    case TEAM_VERIFYING:
+        return verify_check_words(team, status);
+    case TEAM_RENDEZVOUSING:
+    case TEAM_IDLE:
+    case TEAM_BROKEN:
+        break;
     }
+    return true;
 }

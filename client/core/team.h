@@ -1,28 +1,34 @@
-/* A team is the co-located GPU trainers of a job, working as one by NCCL.
+/* A team is the GPU trainers of a job that are on one machine, which use NCCL to act as one.
  *
- * Before a push they *reduce*: each member is left with the team's sum of the buckets that it
- * carries. After a step they *spread* the weights that each has collected. Both go through a window
- * of bounded size, and neither writes a gradient, so a team that fails has cost only time. */
+ * Before a push, a reduce-scatter leaves each member with the team's sum of the buckets that it
+ * carries (see reduce_layout.h). After a step, an all-gather gives every member the weights that
+ * each has collected. Both pass through a staging buffer of bounded size, a slice at a time.
+ * Neither writes to a gradient, so a team that fails has cost only time.
+ *
+ * If a function here fails, the caller must break the team and tell the lead. */
 #pragma once
 
 #include "client/core/collective.h"
 #include "client/core/reduce_layout.h"
 
+/* A team goes through the phases up to TEAM_IDLE once, in order. It can break in any phase. */
 enum team_phase {
     TEAM_NEW,
-    TEAM_RENDEZVOUSING, /* waiting for the lead to say that all are here */
-    TEAM_FORMING,
-    TEAM_CHECKING,
+    TEAM_RENDEZVOUSING,      /* it waits for the lead to say that every member is here */
+    TEAM_FORMING,            /* NCCL connects the members */
+    TEAM_TESTING_REDUCE,     /* known values make a round trip: first a reduce-scatter, */
+    TEAM_TESTING_ALL_GATHER, /* and then an all-gather */
     TEAM_IDLE,
     TEAM_REDUCING,
     TEAM_ALL_GATHERING,
-    TEAM_SEALING, /* making sure that what was spread is whole */
+    TEAM_VERIFYING, /* the members exchange check words, to show that the all-gather was whole */
     TEAM_BROKEN,
 };
 
+/* The exchange, the collective and the link must outlive the team. */
 struct team_setup {
     uint64_t id;
-    struct reduce_layout_setup reduce_layout;
+    struct reduce_layout_setup layout;
     struct collective *collective;
     struct link *lead;
 };
@@ -30,35 +36,39 @@ struct team_setup {
 struct team;
 
 struct team *team_new(const struct team_setup *setup, struct status *status);
+
+/* Breaks the team, waits for the device, and frees the team, which may be NULL. */
 void team_free(struct team *team);
 
-/* Stops NCCL for good. The line stays, for routes that are still using it. */
+/* Aborts NCCL for good. The segment stays allocated, because channels may still be using it. */
 void team_break(struct team *team);
 
 enum team_phase team_phase(const struct team *team);
 
-/* If a function fails, the caller breaks the team and tells the lead. */
+/* Does a bounded amount of work. Sets `*active` if the team should be polled again at once. */
+bool team_poll(struct team *team, uint64_t now_ms, bool *active, struct status *status);
 
-bool team_on_rendezvous(struct team *team, const Wire__Rendezvous *rendezvous, uint64_t now_ms,
+/* Begins to form the team, now that the lead has said that every member is here. */
+bool team_on_rendezvous(struct team *team, const Wire__Rendezvous *message, uint64_t now_ms,
                         struct status *status);
 
-/* Begins to sum the `present` parameters. This member has gradients for those in `own`. Both sets
- * must last until the weights have been spread. */
+/* Begins to sum the `present` parameters, of which this member has gradients for those in `own`.
+ * Both sets must last until the all-gather is over. */
 bool team_reduce(struct team *team, const uint8_t *present, const uint8_t *own,
                  struct status *status);
 
-/* Makes the line ready for the routes to collect those parameters' weights into; then begins to
- * spread them. */
-void team_expect(struct team *team);
+/* Returns whether this member's own gradient was not finite in the last reduce-scatter. */
+bool team_met_nonfinite(const struct team *team);
+
+/* Lays the segment out anew, for the channels to collect the summed parameters' weights into. */
+void team_prepare_for_weights(struct team *team);
+
+/* Begins to all-gather the weights that the channels have collected. */
 void team_all_gather(struct team *team);
 
-/* Sets `*active` if it should be polled again without waiting. */
-bool team_poll(struct team *team, uint64_t now_ms, bool *active, struct status *status);
-
-/* For the routes: what this member carries, and where its sums or its weights are. */
+/* Returns the set of a shard's buckets that this member carries. */
 const uint8_t *team_carried(const struct team *team, uint32_t shard);
+
+/* Returns where the sum or the weights of a carried range lie in this member's segment. */
 struct operand team_range(const struct team *team, uint32_t shard,
                           const struct tensor_range *range);
-
-/* Whether this member's own gradient was not finite in the last reduce. */
-bool team_met_nonfinite(const struct team *team);

@@ -1,7 +1,9 @@
-/* A trainer's core: its side of joining and of each round.
+/* The trainer's core: its side of joining a job, and of each round.
  *
- * It does no I/O and has no thread. Its owner begins a call, then polls it with the time until it
- * is no longer busy. Polling renews its lease; at other times that is up to the owner. */
+ * The core does no I/O and has no thread, and only one thread may use it at a time. Its owner
+ * begins a call, and then polls the core with the time until it is no longer busy. Polling renews
+ * the trainer's lease; between calls the owner must renew it. trainer_state.h lists the files that
+ * implement this header, and phase.h describes the states that a call passes through. */
 #pragma once
 
 #include "client/core/collective.h"
@@ -12,7 +14,7 @@
 #include "common/wire/methods.h"
 #include "common/wire/timeline.h"
 
-/* What these point to must outlive the trainer. */
+/* Whatever these fields point to must outlive the trainer. */
 struct trainer_setup {
     const char *job;
     const char *address; /* the lead's */
@@ -30,15 +32,16 @@ struct trainer_setup {
     struct log log;
 
     struct dialler dialler;
-    fd_passing_function *pass_fd;
+    fd_passing_function *pass_fd; /* NULL to use gRPC only */
 
-    /* With a collective, trainers of the same `place` make a team. A GPU with none has a reason. */
+    /* Trainers that have a collective and give the same `place` form a team. A trainer on a GPU
+     * that has no collective says why in `nccl_reason`. */
     struct collective *collective;
     const char *place;
     const char *nccl_reason;
 };
 
-/* The caller's memory, by tensor, as in stepwell_arrays. */
+/* The caller's memory, as in stepwell_arrays. Each list has an entry for each tensor. */
 struct arrays {
     void *const *weights;
     const void *const *gradients;
@@ -48,36 +51,39 @@ struct arrays {
     bool *missing;
 };
 
-/* A store, as in Store. `dropped` is by tensor, and may be NULL. */
+/* The arguments of a store, as in the Store message. */
 struct store_request {
     uint64_t digest;
     bool unanimous;
-    const bool *dropped;
+    const bool *dropped; /* by tensor; may be NULL */
 };
 
-/* What the calls so far have found. */
+/* The results of the calls so far. */
 struct outcome {
     uint64_t step_count;
     double norm;
     bool applied;
     bool declined;
     bool all_out;
-    bool finite;          /* every member's gradient was, in the last reduce */
-    uint32_t lowest_rank; /* of the members that worked in the last round with an outcome */
-    struct status
-        refusal; /* of the last call, if it failed and yet the trainer is still a member */
+    bool finite;          /* every member's gradient was finite in the last reduce */
+    uint32_t lowest_rank; /* among the members that worked in the last round with an outcome */
+    /* Why the last call failed, if the trainer is nevertheless still a member. */
+    struct status refusal;
+    /* The ranks that worked in the last step. */
     uint32_t rank_count;
     uint32_t ranks[MAX_TRAINERS];
 };
 
 struct trainer;
 
-/* Begins the first call: joining. */
+/* ---- Beginning a call */
+
+/* Creates a trainer and begins its first call, which joins the job. Returns NULL on failure. */
 struct trainer *trainer_join(const struct trainer_setup *setup, const struct arrays *arrays,
                              uint64_t now_ms, struct status *status);
 
-/* Each begins a call on a trainer that is neither busy nor failed. One that is refused changes
- * nothing. */
+/* Each of these functions begins a call on a trainer that is neither busy nor failed. If it returns
+ * false, it has changed nothing. */
 bool trainer_clip(struct trainer *trainer, const struct arrays *arrays, double max_norm,
                   double norm_type, uint64_t now_ms, struct status *status);
 bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
@@ -89,82 +95,108 @@ bool trainer_sit_out(struct trainer *trainer, const struct arrays *arrays, uint6
 bool trainer_load(struct trainer *trainer, const struct arrays *arrays,
                   const struct state_buffers *state_buffers, uint64_t now_ms,
                   struct status *status);
-/* `means` is as for stepwell_reduce_gradients(), and must last until the call is over. */
+
+/* Begins a reduce. `means` is as for stepwell_reduce_gradients(), and must outlive the call. */
 bool trainer_reduce(struct trainer *trainer, const struct arrays *arrays, void **means,
                     uint64_t now_ms, struct status *status);
-/* The claim is copied, and its topic must not be 0. trainer_comparison() then has the answer. */
+
+/* Begins a comparison of a copy of `value`, whose topic must not be 0. When the call is over,
+ * trainer_comparison() returns the answer. */
 bool trainer_compare(struct trainer *trainer, const struct arrays *arrays,
-                     const Wire__ComparedValue *claim, uint64_t now_ms, struct status *status);
-/* Writes the selected weights into the job, with no other member. It may be declined. */
+                     const Wire__ComparedValue *value, uint64_t now_ms, struct status *status);
+
+/* Begins to write the selected weights into the job. No other member takes part, and the lead may
+ * decline. */
 bool trainer_store(struct trainer *trainer, const struct arrays *arrays,
                    const struct store_request *request, uint64_t now_ms, struct status *status);
 
-/* These three need no round. */
+/* ---- Between calls. These functions need no round, and so finish at once. */
 
-/* Has the coming step multiply the selected gradients by `factor`: from 0 to 1, or NaN to skip. */
+/* Has the coming step multiply the selected gradients by `factor`, which is from 0 to 1. A factor
+ * of NaN has the step skipped. */
 bool trainer_scale(struct trainer *trainer, const struct arrays *arrays, double factor,
                    struct status *status);
+
+/* Forgets the current step's clips, and takes back any gradients that have been pushed for it. */
 void trainer_discard(struct trainer *trainer);
+
 bool trainer_set_progress(struct trainer *trainer, const Wire__Progress *progress,
                           struct status *status);
 
-/* The answer to its last comparison; NULL if there has been none since the last step. */
-const Wire__Comparison *trainer_comparison(const struct trainer *trainer);
+/* Does the work of stepwell_share_weights(). The caller must release the result, unless it is
+ * NULL. */
+struct shm *trainer_share_weights(struct trainer *trainer, void **weights);
 
-/* What it last set or was welcomed with; NULL if nothing. */
-const Wire__Progress *trainer_progress(const struct trainer *trainer);
+/* Provides a tensor's gradient, or a buffer's value, for an early push. The elements should be what
+ * the next step will find there, and must last until that call begins or trainer_discard(). */
+void trainer_offer(struct trainer *trainer, size_t tensor, const void *elements, uint64_t now_ms);
 
-/* The same, only if this trainer set it after the last step. */
-const Wire__Progress *trainer_fresh_progress(const struct trainer *trainer);
+/* Returns whether an early push before the next step would be of use. */
+bool trainer_takes_offers(const struct trainer *trainer);
 
-uint64_t trainer_epoch(const struct trainer *trainer);
-
-/* What the lead last said that it was saving or loading. The text stays where it is. */
-const char *trainer_activity(const struct trainer *trainer);
-
-/* Checks that a device can reach a caller's tensor. NULL passes. */
+/* Checks that a device can reach a caller's tensor. A NULL pointer passes. `what` names the memory
+ * in the error, such as "weights". */
 bool tensor_check_pointer(const Wire__Tensor *tensor, struct device *device, const char *what,
                           const void *pointer, struct status *status);
 
-/* As stepwell_share_weights(). The caller drops the backing, if there is one. */
-struct shm *trainer_share_weights(struct trainer *trainer, void **weights);
+/* ---- Polling */
 
-/* Does a bounded amount of work. While it returns true, poll again without waiting. */
+/* Does a bounded amount of work. If it returns true, poll again without waiting. */
 bool trainer_poll(struct trainer *trainer, uint64_t now_ms);
 
-/* Between calls: a tensor's gradient, or a buffer's value, as the next step will probably find it.
- * The memory must last until that call begins, or until trainer_discard(). */
-void trainer_offer(struct trainer *trainer, size_t tensor, const void *elements, uint64_t now_ms);
-
-/* Whether offers before the next step would be of use. */
-bool trainer_takes_offers(const struct trainer *trainer);
-
-/* Whether a step in hand has been decided, and has written the weights of the tensors before
- * `count`. */
-bool trainer_has_weights(const struct trainer *trainer, size_t count);
-
-/* For a caller that comes back to a step, as its time away was no wait. */
-void trainer_renew_deadline(struct trainer *trainer, uint64_t now_ms);
-
-/* As trainer_poll(), while the caller is at its own work: it only moves offered gradients and
- * decided weights, and never logs. It should be polled at least as often as the wait says. */
+/* Polls while the caller is busy with its own work. Unlike trainer_poll(), it only pushes early
+ * gradients and collects decided weights, and it never logs. Call it at least once in every
+ * trainer_fusion_wait_ms(), for as long as trainer_has_quiet_work() is true. */
 bool trainer_poll_quietly(struct trainer *trainer, uint64_t now_ms);
 bool trainer_has_quiet_work(const struct trainer *trainer);
 uint64_t trainer_fusion_wait_ms(const struct trainer *trainer);
 
-/* What renewing its lease takes. False until the lead has said. */
-bool trainer_lease(const struct trainer *trainer, uint64_t *member, uint64_t *period_ms);
+/* Restarts the call's deadline. A caller that returns to a step uses this, because the time that it
+ * spent on its own work was not spent waiting. */
+void trainer_renew_deadline(struct trainer *trainer, uint64_t now_ms);
+
+/* ---- Looking at a trainer. The trainer owns whatever these functions return. */
 
 bool trainer_is_busy(const struct trainer *trainer);
-struct trace_state trainer_trace(const struct trainer *trainer);
+
+/* Returns whether the current step has been decided, and has written the first `count` tensors. */
+bool trainer_has_weights(const struct trainer *trainer, size_t count);
+
 const struct outcome *trainer_outcome(const struct trainer *trainer);
 
-/* NULL while it is a member; otherwise why it no longer is. */
+/* Returns NULL while the trainer is a member, and afterwards the reason why it is not. */
 const struct status *trainer_failure(const struct trainer *trainer);
 
-/* Says goodbye, with a `failure` or NULL, unless it has ended already. With NULL, a step that has
- * been decided is collected first, so that the weights are whole. It is gone once the lead has
- * heard, and the network has let go of the caller's memory. It may be freed before that. */
+/* Returns the answer to the last comparison, or NULL if there has been none since the last step. */
+const Wire__Comparison *trainer_comparison(const struct trainer *trainer);
+
+/* Returns the progress that the caller last set, or else that of the JoinResponse, or else NULL. */
+const Wire__Progress *trainer_progress(const struct trainer *trainer);
+
+/* Returns the progress that the caller has set since the last step, or NULL. */
+const Wire__Progress *trainer_fresh_progress(const struct trainer *trainer);
+
+uint64_t trainer_epoch(const struct trainer *trainer);
+
+/* Returns what the lead last said that it was saving or loading. The pointer stays valid, and the
+ * text behind it follows the lead's later reports. */
+const char *trainer_activity(const struct trainer *trainer);
+
+/* Gives the member id and the period with which to renew the lease. Returns false until the lead
+ * has sent them. */
+bool trainer_lease(const struct trainer *trainer, uint64_t *member, uint64_t *period_ms);
+
+struct trace_state trainer_trace(const struct trainer *trainer);
+
+/* ---- Ending */
+
+/* Leaves the job, unless the trainer has ended already. `failure` is the reason, or NULL. With
+ * NULL, later polls first collect a step that has been decided, so that the weights are whole. */
 void trainer_leave(struct trainer *trainer, const struct status *failure);
+
+/* Returns whether the lead has heard the Leave, and the network has let go of the caller's memory.
+ * The trainer may be freed before that. */
 bool trainer_is_gone(const struct trainer *trainer);
+
+/* Frees the trainer, which may be NULL. */
 void trainer_free(struct trainer *trainer);

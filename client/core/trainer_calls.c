@@ -1,10 +1,14 @@
-/* Checks a call's arguments, and begins it. A call that is refused here has changed nothing. */
-#include <stdlib.h>
+/* Checks a call's arguments, and begins the call. A call that fails here has changed nothing. */
 #include <string.h>
 
-#include "client/core/state.h"
+#include "client/core/join.h"
+#include "client/core/push.h"
+#include "client/core/requests.h"
+#include "client/core/trainer_state.h"
 #include "common/base/bits.h"
 #include "common/model/record.h"
+
+/* ---- Checking the caller's memory */
 
 bool tensor_check_pointer(const Wire__Tensor *tensor, struct device *device, const char *what,
                           const void *pointer, struct status *status)
@@ -23,7 +27,8 @@ bool tensor_check_pointer(const Wire__Tensor *tensor, struct device *device, con
                 tensor->name, device->description);
 }
 
-/* A pointer that the last call gave has been checked already. */
+/* Checks a pointer unless it equals `before`, which an earlier call gave and so has been checked.
+ */
 static bool check_pointer(const struct trainer *trainer, size_t index, const char *what,
                           const void *pointer, const void *before, struct status *status)
 {
@@ -48,11 +53,12 @@ static bool check_weights(const struct trainer *trainer, const struct arrays *ar
 
 static bool check_gradient_list(const struct arrays *arrays, struct status *status)
 {
-    return arrays->gradients ||
-           fail(status, CODE_INVALID, "the list of gradients is NULL; give one for each tensor");
+    if (!arrays->gradients)
+        return fail(status, CODE_INVALID,
+                    "the list of gradients is NULL; give one for each tensor");
+    return true;
 }
 
-/* A clip has pushed the gradients already, so the call that follows cannot bring others. */
 static bool check_gradients(const struct trainer *trainer, const struct arrays *arrays,
                             struct status *status)
 {
@@ -63,100 +69,14 @@ static bool check_gradients(const struct trainer *trainer, const struct arrays *
         if (is_trained(trainer, i) && !check_pointer(trainer, i, "gradients", arrays->gradients[i],
                                                      trainer->exchange.gradients[i], status))
             return false;
-    for (size_t i = 0; trainer->measured && i < model->count; i++)
+    /* After a clip the gradients count as pushed, so a later call cannot bring a different set. */
+    for (size_t i = 0; trainer->gradients_fixed && i < model->count; i++)
         if (has_gradient(trainer, arrays->gradients, i) != bits_has(trainer->with_gradients, i))
             return fail(status, CODE_INVALID,
                         "'%s' has gained or lost its gradient since the clip; clip last, just "
                         "before the step",
                         model->tensors[i]->name);
     return true;
-}
-
-static void fill_set(uint8_t *set, const bool *flags, size_t count)
-{
-    memset(set, 0, bits_bytes(count));
-    for (size_t i = 0; flags && i < count; i++)
-        if (flags[i])
-            bits_add(set, i);
-}
-
-static void begin(struct trainer *trainer, Wire__Goal goal, const struct arrays *arrays,
-                  uint64_t now_ms)
-{
-    size_t count = model_of(trainer)->count;
-    memcpy(trainer->exchange.weights, arrays->weights, count * sizeof(void *));
-    if (goal_takes_gradients(goal))
-        memcpy(trainer->exchange.gradients, arrays->gradients, count * sizeof(void *));
-    trainer->exchange.stream = arrays->stream;
-    trainer->overflowed = goal_takes_gradients(goal) && arrays->overflowed;
-    trainer->selects = goal_assigns(goal) && arrays->selected;
-    if (trainer->selects)
-        fill_set(trainer->selected, arrays->selected, count);
-    trainer->means = NULL;
-    requests_name_call(trainer);
-    trainer->phase = trainer->control.roster ? PHASE_RENDEZVOUSING : PHASE_JOINING;
-    trainer->goal = goal;
-    trainer->joining = false;
-    trainer->deadline = deadline_begin(now_ms, trainer->setup.timeout_ms);
-    trainer->outcome.declined = trainer->outcome.all_out = false;
-    trainer->outcome.refusal.code = CODE_OK;
-    trainer->control.waiting_for[0] = '\0';
-}
-
-static bool add_clip(struct trainer *trainer, const struct arrays *arrays, double max_norm,
-                     double norm_type, struct status *status)
-{
-    if (!check_gradients(trainer, arrays, status))
-        return false;
-    struct clip *clip = clips_add(&trainer->clips, max_norm, norm_type, status);
-    if (!clip)
-        return false;
-    size_t count = model_of(trainer)->count;
-    memset(trainer->with_gradients, 0, bits_bytes(count));
-    for (size_t i = 0; i < count; i++) {
-        if (is_trained(trainer, i) && (!arrays->selected || arrays->selected[i]))
-            bits_add(clip->tensors, i);
-        if (has_gradient(trainer, arrays->gradients, i))
-            bits_add(trainer->with_gradients, i);
-    }
-    trainer->measured = true;
-    return true;
-}
-
-bool trainer_clip(struct trainer *trainer, const struct arrays *arrays, double max_norm,
-                  double norm_type, uint64_t now_ms, struct status *status)
-{
-    if (!(max_norm >= 0))
-        return fail(status, CODE_INVALID, "max_norm is %g; make it 0 or more", max_norm);
-    if (!norm_type_check(norm_type, status) || !check_weights(trainer, arrays, status) ||
-        !add_clip(trainer, arrays, max_norm, norm_type, status))
-        return false;
-    begin(trainer, WIRE__GOAL__GOAL_MEASURE, arrays, now_ms);
-    return true;
-}
-
-bool trainer_scale(struct trainer *trainer, const struct arrays *arrays, double factor,
-                   struct status *status)
-{
-    if (factor < 0 || factor > 1)
-        return fail(status, CODE_INVALID, "a clip's factor is %g; make it from 0 to 1", factor);
-    return add_clip(trainer, arrays, factor, 0, status);
-}
-
-bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
-                  struct status *status)
-{
-    if (!optimizer_spec_check(trainer->setup.spec, status) ||
-        !check_weights(trainer, arrays, status) || !check_gradients(trainer, arrays, status))
-        return false;
-    begin(trainer, WIRE__GOAL__GOAL_STEP, arrays, now_ms);
-    return true;
-}
-
-void trainer_discard(struct trainer *trainer)
-{
-    forget_clips(trainer);
-    stepping_take_back(trainer);
 }
 
 static bool check_means(const struct trainer *trainer, const struct arrays *arrays,
@@ -183,6 +103,103 @@ static bool check_means(const struct trainer *trainer, const struct arrays *arra
     return true;
 }
 
+/* ---- Beginning a call */
+
+/* Fills `set` with the indices of the `flags` that are true. NULL gives the empty set. */
+static void fill_set(uint8_t *set, const bool *flags, size_t count)
+{
+    memset(set, 0, bits_bytes(count));
+    for (size_t i = 0; flags && i < count; i++)
+        if (flags[i])
+            bits_add(set, i);
+}
+
+static void begin_call(struct trainer *trainer, Wire__Goal goal, const struct arrays *arrays,
+                       uint64_t now_ms)
+{
+    size_t count = model_of(trainer)->count;
+    memcpy(trainer->exchange.weights, arrays->weights, count * sizeof(void *));
+    if (goal_takes_gradients(goal))
+        memcpy(trainer->exchange.gradients, arrays->gradients, count * sizeof(void *));
+    trainer->exchange.stream = arrays->stream;
+    trainer->overflowed = goal_takes_gradients(goal) && arrays->overflowed;
+    trainer->has_selection = goal_assigns(goal) && arrays->selected;
+    if (trainer->has_selection)
+        fill_set(trainer->selected, arrays->selected, count);
+    trainer->means = NULL;
+    requests_new_call_id(trainer);
+    trainer_set_phase(trainer, trainer->control.last_open ? PHASE_STARTING : PHASE_JOINING);
+    trainer->goal = goal;
+    trainer->is_first_call = false;
+    trainer->deadline = deadline_begin(now_ms, trainer->setup.timeout_ms);
+    trainer->outcome.declined = false;
+    trainer->outcome.all_out = false;
+    trainer->outcome.refusal.code = CODE_OK;
+    trainer->control.waiting_for[0] = '\0';
+}
+
+struct trainer *trainer_join(const struct trainer_setup *setup, const struct arrays *arrays,
+                             uint64_t now_ms, struct status *status)
+{
+    struct trainer *trainer = trainer_new(setup, status);
+    if (!trainer)
+        return NULL;
+    if (!check_weights(trainer, arrays, status)) {
+        trainer_free(trainer);
+        return NULL;
+    }
+    /* The JoinResponse turns this assignment into a pull if the job has weights already. */
+    begin_call(trainer, WIRE__GOAL__GOAL_ASSIGN, arrays, now_ms);
+    trainer->has_selection = false;
+    trainer->is_first_call = true;
+    join_send(trainer);
+    return trainer;
+}
+
+/* Adds a clip of the selected tensors to the step, and notes which tensors have a gradient. */
+static bool add_clip(struct trainer *trainer, const struct arrays *arrays, double max_norm,
+                     double norm_type, struct status *status)
+{
+    if (!check_gradients(trainer, arrays, status))
+        return false;
+    struct clip *clip = clips_add(&trainer->clips, max_norm, norm_type, status);
+    if (!clip)
+        return false;
+    size_t count = model_of(trainer)->count;
+    memset(trainer->with_gradients, 0, bits_bytes(count));
+    for (size_t i = 0; i < count; i++) {
+        if (is_trained(trainer, i) && (!arrays->selected || arrays->selected[i]))
+            bits_add(clip->tensors, i);
+        if (has_gradient(trainer, arrays->gradients, i))
+            bits_add(trainer->with_gradients, i);
+    }
+    trainer->gradients_fixed = true;
+    return true;
+}
+
+bool trainer_clip(struct trainer *trainer, const struct arrays *arrays, double max_norm,
+                  double norm_type, uint64_t now_ms, struct status *status)
+{
+    if (!(max_norm >= 0))
+        return fail(status, CODE_INVALID, "max_norm is %g; make it 0 or more", max_norm);
+    if (!norm_type_check(norm_type, status) || !check_weights(trainer, arrays, status))
+        return false;
+    if (!add_clip(trainer, arrays, max_norm, norm_type, status))
+        return false;
+    begin_call(trainer, WIRE__GOAL__GOAL_MEASURE, arrays, now_ms);
+    return true;
+}
+
+bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
+                  struct status *status)
+{
+    if (!optimizer_spec_check(trainer->setup.spec, status) ||
+        !check_weights(trainer, arrays, status) || !check_gradients(trainer, arrays, status))
+        return false;
+    begin_call(trainer, WIRE__GOAL__GOAL_STEP, arrays, now_ms);
+    return true;
+}
+
 bool trainer_reduce(struct trainer *trainer, const struct arrays *arrays, void **means,
                     uint64_t now_ms, struct status *status)
 {
@@ -190,9 +207,9 @@ bool trainer_reduce(struct trainer *trainer, const struct arrays *arrays, void *
         !check_means(trainer, arrays, means, status))
         return false;
     trainer_discard(trainer);
-    begin(trainer, WIRE__GOAL__GOAL_REDUCE, arrays, now_ms);
+    begin_call(trainer, WIRE__GOAL__GOAL_REDUCE, arrays, now_ms);
     trainer->means = means;
-    trainer->selects = true;
+    trainer->has_selection = true;
     size_t count = model_of(trainer)->count;
     memset(trainer->selected, 0, bits_bytes(count));
     for (size_t i = 0; i < count; i++)
@@ -205,24 +222,24 @@ bool trainer_reduce(struct trainer *trainer, const struct arrays *arrays, void *
 }
 
 bool trainer_compare(struct trainer *trainer, const struct arrays *arrays,
-                     const Wire__ComparedValue *claim, uint64_t now_ms, struct status *status)
+                     const Wire__ComparedValue *value, uint64_t now_ms, struct status *status)
 {
-    if (claim->topic == TOPIC_MEAN_RECEIVED || claim->value.len > MAX_COMPARED_BYTES)
+    if (value->topic == TOPIC_MEAN_RECEIVED || value->value.len > MAX_COMPARED_BYTES)
         return fail(status, CODE_INVALID,
                     "a comparison needs a topic that is not 0, and a value of at most %u bytes",
                     MAX_COMPARED_BYTES);
     if (!check_weights(trainer, arrays, status))
         return false;
-    struct message *copy = message_clone(&claim->base);
+    struct message *copy = message_clone(&value->base);
     if (!copy)
         return fail_memory(status);
-    message_free(trainer->claim);
-    trainer->claim = copy;
-    /* An early push goes on meanwhile, unless the call takes away a buffer that it needs. */
-    for (size_t i = 0; trainer->early_push.begun && i < model_of(trainer)->count; i++)
+    message_free(trainer->compared_value);
+    trainer->compared_value = copy;
+    /* An early push goes on during the comparison, unless the call lacks a buffer that it needs. */
+    for (size_t i = 0; is_pushing_early(trainer) && i < model_of(trainer)->count; i++)
         if (bits_has(trainer->present, i) && !arrays->weights[i])
-            stepping_take_back(trainer);
-    begin(trainer, WIRE__GOAL__GOAL_COMPARE, arrays, now_ms);
+            push_take_back(trainer);
+    begin_call(trainer, WIRE__GOAL__GOAL_COMPARE, arrays, now_ms);
     return true;
 }
 
@@ -231,12 +248,12 @@ bool trainer_store(struct trainer *trainer, const struct arrays *arrays,
 {
     if (!check_weights(trainer, arrays, status))
         return false;
-    if (trainer->early_push.begun)
-        stepping_take_back(trainer);
+    if (is_pushing_early(trainer))
+        push_take_back(trainer);
     trainer->store.digest = request->digest;
     trainer->store.unanimous = request->unanimous;
     fill_set(trainer->store.dropped.data, request->dropped, model_of(trainer)->count);
-    begin(trainer, WIRE__GOAL__GOAL_STORE, arrays, now_ms);
+    begin_call(trainer, WIRE__GOAL__GOAL_STORE, arrays, now_ms);
     return true;
 }
 
@@ -245,10 +262,11 @@ bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64
 {
     if (!check_weights(trainer, arrays, status))
         return false;
+    /* An assignment of selected tensors is an edit in the middle of a step, whose clips stand. */
     if (!arrays->selected)
         forget_clips(trainer);
-    stepping_take_back(trainer);
-    begin(trainer, WIRE__GOAL__GOAL_ASSIGN, arrays, now_ms);
+    push_take_back(trainer);
+    begin_call(trainer, WIRE__GOAL__GOAL_ASSIGN, arrays, now_ms);
     return true;
 }
 
@@ -258,20 +276,37 @@ bool trainer_sit_out(struct trainer *trainer, const struct arrays *arrays, uint6
     if (!check_weights(trainer, arrays, status))
         return false;
     trainer_discard(trainer);
-    begin(trainer, WIRE__GOAL__GOAL_SIT_OUT, arrays, now_ms);
+    begin_call(trainer, WIRE__GOAL__GOAL_SIT_OUT, arrays, now_ms);
     return true;
 }
 
 bool trainer_load(struct trainer *trainer, const struct arrays *arrays,
                   const struct state_buffers *state_buffers, uint64_t now_ms, struct status *status)
 {
-    if (!check_weights(trainer, arrays, status) ||
-        !state_upload_make(&trainer->upload, state_buffers, model_of(trainer),
+    if (!check_weights(trainer, arrays, status))
+        return false;
+    if (!state_upload_make(&trainer->upload, state_buffers, model_of(trainer),
                            trainer->setup.spec->rule, status))
         return false;
     trainer_discard(trainer);
-    begin(trainer, WIRE__GOAL__GOAL_LOAD, arrays, now_ms);
+    begin_call(trainer, WIRE__GOAL__GOAL_LOAD, arrays, now_ms);
     return true;
+}
+
+/* ---- Calls that need no round */
+
+bool trainer_scale(struct trainer *trainer, const struct arrays *arrays, double factor,
+                   struct status *status)
+{
+    if (factor < 0 || factor > 1)
+        return fail(status, CODE_INVALID, "a clip's factor is %g; make it from 0 to 1", factor);
+    return add_clip(trainer, arrays, factor, 0, status);
+}
+
+void trainer_discard(struct trainer *trainer)
+{
+    forget_clips(trainer);
+    push_take_back(trainer);
 }
 
 bool trainer_set_progress(struct trainer *trainer, const Wire__Progress *progress,
@@ -290,54 +325,18 @@ bool trainer_set_progress(struct trainer *trainer, const Wire__Progress *progres
     return true;
 }
 
-const Wire__Progress *trainer_progress(const struct trainer *trainer)
-{
-    if (trainer->progress)
-        return (const Wire__Progress *)trainer->progress->body;
-    return trainer->join_response ? message_frame(trainer->join_response)->join_response->progress
-                                  : NULL;
-}
-
-const Wire__Progress *trainer_fresh_progress(const struct trainer *trainer)
-{
-    const Wire__Progress *progress = trainer->progress ? trainer_progress(trainer) : NULL;
-    return progress && progress->step == trainer->outcome.step_count ? progress : NULL;
-}
-
-struct trainer *trainer_join(const struct trainer_setup *setup, const struct arrays *arrays,
-                             uint64_t now_ms, struct status *status)
-{
-    struct trainer *trainer = calloc(1, sizeof *trainer);
-    if (!trainer) {
-        status_set_memory(status);
-        return NULL;
-    }
-    trainer->setup = *setup;
-    if (!model_check(model_of(trainer), status) || !optimizer_spec_check(setup->spec, status) ||
-        !joining_equip(trainer, status) || !check_weights(trainer, arrays, status)) {
-        trainer_free(trainer);
-        return NULL;
-    }
-    begin(trainer, WIRE__GOAL__GOAL_ASSIGN, arrays, now_ms);
-    trainer->selects = false;
-    trainer->joining = true;
-    joining_begin(trainer);
-    return trainer;
-}
-
 struct shm *trainer_share_weights(struct trainer *trainer, void **weights)
 {
     const struct model *model = model_of(trainer);
     const struct region *region =
-        trainer->setup.device->host_memory ? trainer->exchange.regions[false] : NULL;
+        trainer->setup.device->host_memory ? trainer->exchange.host_region : NULL;
     for (uint32_t i = 0; i < model->count; i++) {
+        /* A tensor can live in the region only if its weights arrive there in its own type. */
         enum dtype dtype = (enum dtype)model->tensors[i]->dtype;
-        bool fits =
-            region && tensor_dtype(model->tensors[i], trainer->exchange.dtypes.weight) == dtype;
-        weights[i] =
-            fits ? region_range(region, REGION_WEIGHTS, &(struct tensor_range){.tensor = i}, dtype)
-                       .data
-                 : NULL;
+        struct tensor_range start = {.tensor = i};
+        weights[i] = NULL;
+        if (region && tensor_dtype(model->tensors[i], trainer->exchange.dtypes.weight) == dtype)
+            weights[i] = region_range(region, REGION_WEIGHTS, &start, dtype).data;
     }
     if (!region)
         return NULL;

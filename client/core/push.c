@@ -1,0 +1,86 @@
+#include "client/core/push.h"
+
+#include <string.h>
+
+#include "common/base/bits.h"
+
+/* Returns whether the current call pushes a tensor. Only the `lowest` rank's buffers and assigned
+ * weights count, so the other ranks do not send theirs. */
+static bool call_pushes(const struct trainer *trainer, size_t tensor, bool lowest)
+{
+    const struct exchange *exchange = &trainer->exchange;
+    bool selected = !trainer->has_selection || bits_has(trainer->selected, tensor);
+    switch (trainer->goal) {
+    case WIRE__GOAL__GOAL_MEASURE:
+    case WIRE__GOAL__GOAL_STEP:
+        if (trainer->setup.spec->tensor_is_buffer[tensor])
+            return lowest && exchange->weights[tensor];
+        return has_gradient(trainer, exchange->gradients, tensor);
+    case WIRE__GOAL__GOAL_REDUCE:
+        return selected && exchange->gradients[tensor];
+    case WIRE__GOAL__GOAL_ASSIGN:
+        return selected && lowest && exchange->weights[tensor];
+    case WIRE__GOAL__GOAL_STORE:
+        return selected && exchange->weights[tensor];
+    default:
+        return false;
+    }
+}
+
+void push_find_present(const struct trainer *trainer, uint8_t *set)
+{
+    size_t count = model_of(trainer)->count;
+    bool lowest = is_lowest(trainer);
+    memset(set, 0, bits_bytes(count));
+    for (size_t i = 0; i < count; i++)
+        if (call_pushes(trainer, i, lowest))
+            bits_add(set, i);
+}
+
+void push_prepare(struct trainer *trainer, Wire__Goal goal, const uint8_t *present,
+                  struct team *team)
+{
+    struct exchange *exchange = &trainer->exchange;
+    const Wire__Tuning *tuning = &trainer->control.tuning;
+    bool wants_early_weights = tuning->early_weights && !trainer->last_step_clipped &&
+                               !goal_assigns(goal) && goal != WIRE__GOAL__GOAL_REDUCE;
+    exchange->round_id = trainer->pushed;
+    exchange->present = present;
+    exchange->assign = goal_assigns(goal);
+    exchange->team = team;
+    exchange->expected_plan = wants_early_weights ? trainer->setup.spec : NULL;
+    exchange->fusion_bytes = tuning->fusion_bytes;
+}
+
+void push_begin(struct trainer *trainer, const uint8_t *present, struct team *team)
+{
+    push_prepare(trainer, trainer->goal, present, team);
+    for (uint32_t i = 0; i < trainer->channel_count; i++)
+        shard_channel_push(&trainer->channels[i]);
+    trainer_set_phase(trainer, PHASE_PUSHING);
+}
+
+void push_stop_channels(struct trainer *trainer)
+{
+    for (uint32_t i = 0; i < trainer->channel_count; i++)
+        shard_channel_stop(&trainer->channels[i]);
+    if (is_pushing_early(trainer))
+        trainer->early_push.state = EARLY_PUSH_AVAILABLE;
+}
+
+void push_abandon(struct trainer *trainer)
+{
+    state_stream_close(&trainer->upload.stream);
+    push_stop_channels(trainer);
+}
+
+void push_take_back(struct trainer *trainer)
+{
+    if (is_pushing_early(trainer))
+        push_stop_channels(trainer);
+    if (!trainer->control.last_open || !has_pushed(trainer) || trainer->push_is_void)
+        return;
+    trainer->push_is_void = true;
+    Wire__Discard discard = WIRE__DISCARD__INIT;
+    frame_send(trainer->control.link, trainer->pushed, &discard.base, NULL);
+}
