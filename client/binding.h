@@ -26,8 +26,7 @@ struct binding_comparison {
 bool stepwellpy_is_member(stepwell_trainer *trainer);
 
 /* Sends a value to be compared under `topic`, which is not 0, and waits until every trainer is in
- * some call. With an `objection`, all of those calls, including this one, fail with that message.
- */
+ * some call. With an `objection`, all of those calls, this one too, fail with that message. */
 stepwell_code stepwellpy_compare(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                  uint32_t topic, const void *value, size_t bytes,
                                  const char *objection, stepwell_status *status);

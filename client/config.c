@@ -9,8 +9,7 @@
 
 #define DEFAULT_TIMEOUT_MS UINT64_C(1800000)
 
-/* Returns the caller's value, or else the variable's, or else NULL. An empty value counts as none.
- */
+/* Returns the caller's value, or else the variable's, or NULL. An empty value counts as none. */
 static const char *setting(const char *given, const char *variable)
 {
     const char *value = given && *given ? given : getenv(variable);

@@ -247,8 +247,7 @@ struct query_setup driver_query_setup(const struct driver *driver)
                                     driver->trainer ? trainer_activity(driver->trainer) : NULL};
 }
 
-/* Starts the lease's thread once the lead has named the member, and stops it when the trainer ends.
- */
+/* Starts the lease's thread once the member id is known, and stops it when the trainer ends. */
 static void poll_lease(struct driver *driver)
 {
     uint64_t member;

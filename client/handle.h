@@ -48,8 +48,7 @@ bool is_pending(const stepwell_trainer *trainer);
 /* Returns a log that writes to the caller's callback, or else to stderr. */
 struct log log_of(stepwell_trainer *trainer);
 
-/* ---- Returning to the caller. Each function fills `out`, unless it is NULL, and returns the code.
- */
+/* ---- Returning to the caller. Each function also fills `out`, unless that is NULL. */
 
 stepwell_code api_return(stepwell_code code, const char *message, stepwell_status *out);
 stepwell_code api_succeed(stepwell_status *out);
@@ -61,8 +60,7 @@ stepwell_code api_fail(const struct status *failure, stepwell_status *out);
 bool check_size(const void *given, size_t min_size, const char *type, struct status *status);
 
 /* Copies a struct from a caller who may have been built against an older or a newer header. Fields
- * that the caller lacks become zero. It fails if the caller sets a field that this library lacks.
- */
+ * that the caller lacks become zero. Fails if the caller sets a field that we lack. */
 bool read_sized(void *ours, size_t size, const void *given, size_t min_size, const char *type,
                 struct status *status);
 bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, struct status *status);

@@ -20,8 +20,7 @@ struct progress_thread {
     pthread_t id;
     bool resumed; /* only the caller's thread uses this, so that a needless pause takes no lock */
 
-    /* The lock guards the fields below it. It is never held over a poll or a wait for the network.
-     */
+    /* The lock guards the fields below it. It is not held over a poll or a network wait. */
     pthread_mutex_t lock;
     pthread_cond_t changed;
     bool stopping;

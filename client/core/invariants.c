@@ -2,8 +2,7 @@
 
 #include "client/core/trainer_state.h"
 
-/* Each rule below has the same form: `if (a state && !what that state requires) return the rule`.
- */
+/* Each rule below has the form `if (a state && !what that state requires) return the rule`. */
 
 static const char *check_membership(const struct trainer *trainer)
 {

@@ -94,8 +94,7 @@ static bool check_match(const struct read_query *read, const Wire__Tensor *ours,
                 tensor_describe(ours).text, tensor_describe(theirs).text);
 }
 
-/* Finds the job's tensor for the caller's tensor `index`, and notes which of its arrays to fetch.
- */
+/* Finds the job's tensor for the caller's tensor `index`, and notes which arrays to fetch. */
 static bool match_tensor(struct read_query *read, size_t index, const struct names *names,
                          struct status *status)
 {

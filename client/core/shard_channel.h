@@ -10,8 +10,7 @@ enum shard_channel_phase {
     SHARD_CHANNEL_PASSING_REGION,  /* it tries to pass a region to the shard's socket */
     SHARD_CHANNEL_AWAITING_MAPPED, /* it has passed a region, and waits for Mapped */
     SHARD_CHANNEL_IDLE,
-    SHARD_CHANNEL_PUSHING_EARLY, /* it sends only released buckets, which the caller may yet change
-                                  */
+    SHARD_CHANNEL_PUSHING_EARLY, /* it sends only released buckets, which may yet change */
     SHARD_CHANNEL_PUSHING,
     SHARD_CHANNEL_COLLECTING,
 };

@@ -131,8 +131,7 @@ bool shard_channel_poll_early_weights(struct shard_channel *channel, bool *activ
     }
 
     /* Only the decision says which tensors the payload should hold. Until then it is checked
-     * against the size that it would have with all of them, which bounds the memory that is kept.
-     */
+     * against the size that it would have with all of them, which bounds the memory in use. */
     struct payload_layout whole = {channel->layout, .dtype = channel->exchange->dtypes.weight,
                                    .backward = true};
     size_t first = channel->early_buckets;

@@ -27,8 +27,7 @@ static inline struct operand shard_channel_locate(const struct shard_channel *ch
     return tensor ? exchange_range(exchange, range, tensor) : (struct operand){0};
 }
 
-/* Makes the channel idle if the device has finished the channel's work. Fails if the device broke.
- */
+/* Makes the channel idle if the device has finished its work. Fails if the device broke. */
 static inline bool shard_channel_poll_device(struct shard_channel *channel, struct status *status)
 {
     struct device *device = channel->exchange->batch->device;

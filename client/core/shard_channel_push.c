@@ -7,8 +7,7 @@
 enum {
     /* An early push is checked this many buckets at a time, so that their copy stays in a cache. */
     CHECKED_BUCKETS = 2,
-    /* A paced push may have one message on its way out, one being summed, and one on its way back.
-     */
+    /* A paced push has one message going out, one being summed, and one coming back. */
     PACED_MESSAGES = 3,
 };
 
@@ -188,8 +187,7 @@ static void fill_region(struct shard_channel *channel, const struct payload_layo
             batch_source(batch, locate_pushed(channel, range));
             batch_sink(batch, region_range(channel->region, REGION_PUSH, range,
                                            payload_layout_dtype(payloads, range)));
-            /* The shard votes without reading the region, so the copy looks for non-finite values.
-             */
+            /* The shard votes without reading the region, so the copy checks the values. */
             task->nonfinite = is_gradient(channel->exchange, range) ? &channel->nonfinite : NULL;
         }
     }

@@ -20,8 +20,7 @@ static bool allocate_parts(struct trainer *trainer, struct status *status)
     size_t count = model_of(trainer)->count;
     size_t set_bytes = bits_bytes(count);
 
-    /* This buffer is empty. Its refcount counts the messages that point into the caller's memory.
-     */
+    /* This empty buffer's refcount counts the messages that point into the caller's memory. */
     struct counted_buffer *counter = counted_buffer_new(0);
     trainer->exchange = (struct exchange){.model = model_of(trainer),
                                           .dtypes = setup->dtypes,

@@ -27,8 +27,7 @@ bool tensor_check_pointer(const Wire__Tensor *tensor, struct device *device, con
                 tensor->name, device->description);
 }
 
-/* Checks a pointer unless it equals `before`, which an earlier call gave and so has been checked.
- */
+/* Checks a pointer unless it equals `before`, which an earlier call has checked already. */
 static bool check_pointer(const struct trainer *trainer, size_t index, const char *what,
                           const void *pointer, const void *before, struct status *status)
 {

@@ -19,8 +19,7 @@ void trainer_renew_deadline(struct trainer *trainer, uint64_t now_ms)
     trainer->deadline = deadline_begin(now_ms, trainer->setup.timeout_ms);
 }
 
-/* Writes whom the call is waiting for: the first shard that is late, or else whom the lead names.
- */
+/* Writes whom the call is waiting for: the first late shard, or else whom the lead names. */
 static void explain_wait(const struct trainer *trainer, uint64_t now_ms, char *text, size_t size)
 {
     bool awaits_lead = trainer->phase == PHASE_PUSHING || trainer->phase == PHASE_ASKING ||
