@@ -27,7 +27,7 @@ bool checkpoint_parse(const char *text, uint64_t *id, struct status *status)
 }
 
 /* Starts a call straight to the storage. */
-static bool request_from_storage(struct endpoint *endpoint, Wire__StorageRequest__Kind kind,
+static bool request_from_storage(struct cli_endpoint *endpoint, Wire__StorageRequest__Kind kind,
                                  const char *job, uint64_t id, const char *history,
                                  struct status *status)
 {
@@ -40,7 +40,7 @@ static bool request_from_storage(struct endpoint *endpoint, Wire__StorageRequest
 }
 
 /* Starts a ListCheckpoints or a VerifyCheckpoints call. */
-static bool request_from_lead(struct endpoint *endpoint, const struct rpc_method *method,
+static bool request_from_lead(struct cli_endpoint *endpoint, const struct rpc_method *method,
                               const char *job, uint64_t id, struct status *status)
 {
     Wire__CheckpointsRequest request = WIRE__CHECKPOINTS_REQUEST__INIT;
@@ -65,7 +65,7 @@ static bool add(struct checkpoint_list *checkpoints, const Wire__Checkpoint *che
 }
 
 /* Adds the checkpoints with which the current call answers, until the call ends. */
-static bool collect(struct checkpoint_list *checkpoints, struct endpoint *endpoint,
+static bool collect(struct checkpoint_list *checkpoints, struct cli_endpoint *endpoint,
                     struct status *status)
 {
     for (;;) {
@@ -84,7 +84,7 @@ static bool collect(struct checkpoint_list *checkpoints, struct endpoint *endpoi
     }
 }
 
-bool checkpoint_list_fetch(struct checkpoint_list *checkpoints, struct endpoint *endpoint,
+bool checkpoint_list_fetch(struct checkpoint_list *checkpoints, struct cli_endpoint *endpoint,
                            const char *job, uint64_t id, struct status *status)
 {
     progress_bar_say(&endpoint->bar, "listing checkpoints");
@@ -101,7 +101,7 @@ bool checkpoint_list_fetch(struct checkpoint_list *checkpoints, struct endpoint 
     return collect(checkpoints, endpoint, status);
 }
 
-bool checkpoint_list_verify(struct checkpoint_list *checkpoints, struct endpoint *endpoint,
+bool checkpoint_list_verify(struct checkpoint_list *checkpoints, struct cli_endpoint *endpoint,
                             const Wire__Checkpoint *checkpoint, struct status *status)
 {
     bool started;
@@ -116,7 +116,7 @@ bool checkpoint_list_verify(struct checkpoint_list *checkpoints, struct endpoint
     return collect(checkpoints, endpoint, status);
 }
 
-bool checkpoint_list_delete(struct checkpoint_list *deleted, struct endpoint *endpoint,
+bool checkpoint_list_delete(struct checkpoint_list *deleted, struct cli_endpoint *endpoint,
                             const char *job, uint64_t id, const char *history,
                             struct status *status)
 {
@@ -137,8 +137,8 @@ bool checkpoint_list_delete(struct checkpoint_list *deleted, struct endpoint *en
 }
 
 /* Explains why none of the listed checkpoints could be picked. */
-static bool fail_to_find(const struct checkpoint_list *checkpoints, const struct endpoint *endpoint,
-                         uint64_t id, struct status *status)
+static bool fail_to_find(const struct checkpoint_list *checkpoints,
+                         const struct cli_endpoint *endpoint, uint64_t id, struct status *status)
 {
     const char *job = endpoint->arguments->job;
     if (checkpoints->count == 0 && endpoint->service && !job)
@@ -163,7 +163,7 @@ static bool fail_to_find(const struct checkpoint_list *checkpoints, const struct
                 which, id || checkpoints->count == 0 ? "" : " that is not retired");
 }
 
-bool checkpoint_list_pick(struct checkpoint_list *checkpoints, struct endpoint *endpoint,
+bool checkpoint_list_pick(struct checkpoint_list *checkpoints, struct cli_endpoint *endpoint,
                           uint64_t id, struct status *status)
 {
     if (!checkpoint_list_fetch(checkpoints, endpoint, endpoint->arguments->job, 0, status))

@@ -43,7 +43,7 @@ static int run(const struct arguments *arguments, struct status *status)
                    "checkpoint list`");
         return EXIT_USAGE;
     }
-    struct endpoint endpoint;
+    struct cli_endpoint endpoint;
     struct checkpoint_list listed = {0};
     struct checkpoint_list deleted = {0};
     const char *job = arguments->job;

@@ -23,7 +23,7 @@ static void print_log_line(void *bar, enum log_level level, const char *line)
     fprintf(stderr, "stepwell: %s\n", line);
 }
 
-static bool open_storage(struct endpoint *endpoint, struct status *status)
+static bool open_storage(struct cli_endpoint *endpoint, struct status *status)
 {
     const struct arguments *arguments = endpoint->arguments;
     endpoint->service = storage_service_open(arguments->storage,
@@ -38,10 +38,10 @@ static bool open_storage(struct endpoint *endpoint, struct status *status)
                                  &unused, status);
 }
 
-bool endpoint_open(struct endpoint *endpoint, const struct arguments *arguments,
+bool endpoint_open(struct cli_endpoint *endpoint, const struct arguments *arguments,
                    struct status *status)
 {
-    *endpoint = (struct endpoint){.arguments = arguments};
+    *endpoint = (struct cli_endpoint){.arguments = arguments};
     progress_bar_start(&endpoint->bar);
     if (arguments->storage)
         return open_storage(endpoint, status);
@@ -54,14 +54,14 @@ bool endpoint_open(struct endpoint *endpoint, const struct arguments *arguments,
     return true;
 }
 
-static void end_call(struct endpoint *endpoint)
+static void end_call(struct cli_endpoint *endpoint)
 {
     link_close(endpoint->link, NULL);
     link_close(endpoint->probe, NULL);
     endpoint->link = endpoint->probe = NULL;
 }
 
-void endpoint_close(struct endpoint *endpoint)
+void endpoint_close(struct cli_endpoint *endpoint)
 {
     progress_bar_clear(&endpoint->bar);
     end_call(endpoint);
@@ -70,13 +70,13 @@ void endpoint_close(struct endpoint *endpoint)
     storage_service_close(endpoint->service);
 }
 
-static void reset_silence(struct endpoint *endpoint)
+static void reset_silence(struct cli_endpoint *endpoint)
 {
     endpoint->heard_ms = system_now_ms();
     endpoint->probed_ms = 0;
 }
 
-static bool begin_call(struct endpoint *endpoint, struct link *link, struct status *status)
+static bool begin_call(struct cli_endpoint *endpoint, struct link *link, struct status *status)
 {
     end_call(endpoint);
     endpoint->link = link;
@@ -85,7 +85,7 @@ static bool begin_call(struct endpoint *endpoint, struct link *link, struct stat
     return true;
 }
 
-bool call_lead(struct endpoint *endpoint, const struct rpc_method *method,
+bool call_lead(struct cli_endpoint *endpoint, const struct rpc_method *method,
                const ProtobufCMessage *request, struct status *status)
 {
     struct link *link = rpc_dial(endpoint->rpc, endpoint->arguments->address, method, false);
@@ -95,7 +95,7 @@ bool call_lead(struct endpoint *endpoint, const struct rpc_method *method,
     return true;
 }
 
-bool call_storage(struct endpoint *endpoint, const Wire__StorageRequest *request,
+bool call_storage(struct cli_endpoint *endpoint, const Wire__StorageRequest *request,
                   struct status *status)
 {
     if (!begin_call(endpoint, storage_service_call(endpoint->service), status))
@@ -106,7 +106,7 @@ bool call_storage(struct endpoint *endpoint, const Wire__StorageRequest *request
 
 /* ---- Waiting */
 
-static void show_activity(struct endpoint *endpoint, const Wire__GetStatusResponse *cluster)
+static void show_activity(struct cli_endpoint *endpoint, const Wire__GetStatusResponse *cluster)
 {
     const char *name = endpoint->arguments->job;
     for (size_t i = 0; i < cluster->n_jobs; i++) {
@@ -118,7 +118,7 @@ static void show_activity(struct endpoint *endpoint, const Wire__GetStatusRespon
 
 /* Asks the lead for its status. The request names no job, since the command's call may be about a
  * job that the lead does not have. */
-static void start_probe(struct endpoint *endpoint)
+static void start_probe(struct cli_endpoint *endpoint)
 {
     static const Wire__GetStatusRequest request = WIRE__GET_STATUS_REQUEST__INIT;
     endpoint->probe =
@@ -131,7 +131,7 @@ static void start_probe(struct endpoint *endpoint)
 /* Waits briefly for the lead, and returns how long it has been silent. Silence counts from the
  * start of a probe, so that time in which this program was stopped, or was writing, is not held
  * against the lead. */
-static uint64_t wait_for_lead(struct endpoint *endpoint)
+static uint64_t wait_for_lead(struct cli_endpoint *endpoint)
 {
     rpc_wait(endpoint->rpc, LEAD_POLL_MS);
     if (endpoint->probe && endpoint->probe->waiting) {
@@ -149,7 +149,7 @@ static uint64_t wait_for_lead(struct endpoint *endpoint)
 
 /* Waits briefly for the storage. The storage service applies the timeout itself, since only it
  * knows whether the storage is making progress. */
-static void wait_for_storage(struct endpoint *endpoint)
+static void wait_for_storage(struct cli_endpoint *endpoint)
 {
     if (!storage_service_poll(endpoint->service))
         usleep(STORAGE_POLL_MICROSECONDS);
@@ -157,7 +157,7 @@ static void wait_for_storage(struct endpoint *endpoint)
 
 /* Returns whether the lead answers a new probe. That tells the two causes of UNAVAILABLE apart:
  * gRPC uses the code for a broken connection, and the lead for a lost shard or a failed disk. */
-static bool lead_answers(struct endpoint *endpoint)
+static bool lead_answers(struct cli_endpoint *endpoint)
 {
     link_close(endpoint->probe, NULL);
     start_probe(endpoint);
@@ -168,7 +168,7 @@ static bool lead_answers(struct endpoint *endpoint)
     return probe && probe->waiting;
 }
 
-static void explain_end(struct endpoint *endpoint, struct status *status)
+static void explain_end(struct cli_endpoint *endpoint, struct status *status)
 {
     const char *address = endpoint->arguments->address;
     const struct status *cause = &endpoint->link->status;
@@ -183,7 +183,7 @@ static void explain_end(struct endpoint *endpoint, struct status *status)
         status_set(status, cause->code, "%s: %s", address, cause->message);
 }
 
-bool call_next(struct endpoint *endpoint, struct message **answer, struct status *status)
+bool call_next(struct cli_endpoint *endpoint, struct message **answer, struct status *status)
 {
     struct link *link = endpoint->link;
     *answer = NULL;
@@ -209,7 +209,7 @@ bool call_next(struct endpoint *endpoint, struct message **answer, struct status
     return false;
 }
 
-struct message *call_expect(struct endpoint *endpoint, struct status *status)
+struct message *call_expect(struct cli_endpoint *endpoint, struct status *status)
 {
     struct message *answer;
     if (!call_next(endpoint, &answer, status))
@@ -226,7 +226,7 @@ struct message *call_lead_once(const struct arguments *arguments, const char *ac
                                const struct rpc_method *method, const ProtobufCMessage *request,
                                struct status *status)
 {
-    struct endpoint endpoint;
+    struct cli_endpoint endpoint;
     struct message *answer = NULL;
     bool ok = endpoint_open(&endpoint, arguments, status);
     if (ok)

@@ -12,7 +12,7 @@
 #include "stepwell/v1/training.pb-c.h"
 
 /* The lead or the storage that a command calls. An endpoint has one call at a time. */
-struct endpoint {
+struct cli_endpoint {
     const struct arguments *arguments;
     struct credentials credentials;
     struct rpc *rpc;
@@ -26,23 +26,23 @@ struct endpoint {
 };
 
 /* Opens the endpoint that the arguments name. The caller closes it even if this fails. */
-bool endpoint_open(struct endpoint *endpoint, const struct arguments *arguments,
+bool endpoint_open(struct cli_endpoint *endpoint, const struct arguments *arguments,
                    struct status *status);
-void endpoint_close(struct endpoint *endpoint);
+void endpoint_close(struct cli_endpoint *endpoint);
 
 /* These start a call, and cancel the one before it. Use call_storage() if the endpoint has a
  * `service`, and otherwise call_lead(). */
-bool call_lead(struct endpoint *endpoint, const struct rpc_method *method,
+bool call_lead(struct cli_endpoint *endpoint, const struct rpc_method *method,
                const ProtobufCMessage *request, struct status *status);
-bool call_storage(struct endpoint *endpoint, const Wire__StorageRequest *request,
+bool call_storage(struct cli_endpoint *endpoint, const Wire__StorageRequest *request,
                   struct status *status);
 
 /* Waits for the next answer, which the caller frees. The answer is NULL if the call has ended
  * successfully. An error from the lead is prefixed with the lead's address. */
-bool call_next(struct endpoint *endpoint, struct message **answer, struct status *status);
+bool call_next(struct cli_endpoint *endpoint, struct message **answer, struct status *status);
 
 /* As call_next(), but fails if the call ends instead. Returns NULL on failure. */
-struct message *call_expect(struct endpoint *endpoint, struct status *status);
+struct message *call_expect(struct cli_endpoint *endpoint, struct status *status);
 
 /* Connects to the lead, makes a call that has one answer, and disconnects. The progress bar shows
  * `activity` meanwhile. Returns the answer for the caller to free, or NULL on failure. */

@@ -13,7 +13,7 @@ struct export_context {
     uint64_t id;      /* from --checkpoint; 0 for the latest */
     enum dtype dtype; /* from --dtype; DTYPE_NONE for each parameter's own */
     struct atomic_file output;
-    struct endpoint endpoint;
+    struct cli_endpoint endpoint;
     struct checkpoint_list checkpoints;
     struct weight_reader weights;
     struct model_file file;
@@ -37,7 +37,7 @@ static bool parse_flags(struct export_context *context, const struct arguments *
 
 static bool open_weights(struct export_context *context, struct status *status)
 {
-    struct endpoint *endpoint = &context->endpoint;
+    struct cli_endpoint *endpoint = &context->endpoint;
     const Wire__Checkpoint *checkpoint = NULL;
     if (endpoint->arguments->checkpoint || endpoint->service) {
         if (!checkpoint_list_pick(&context->checkpoints, endpoint, context->id, status))

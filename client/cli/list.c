@@ -59,7 +59,7 @@ static void print_table(const struct checkpoint_list *checkpoints)
 
 static int run(const struct arguments *arguments, struct status *status)
 {
-    struct endpoint endpoint;
+    struct cli_endpoint endpoint;
     struct checkpoint_list checkpoints = {0};
     bool ok = endpoint_open(&endpoint, arguments, status);
     if (ok)

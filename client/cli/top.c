@@ -21,7 +21,7 @@ struct status_sample {
     uint64_t time_ms;
 };
 
-static struct message *call_and_wait(struct endpoint *endpoint, const struct rpc_method *method,
+static struct message *call_and_wait(struct cli_endpoint *endpoint, const struct rpc_method *method,
                                      const ProtobufCMessage *request, struct status *status)
 {
     if (!call_lead(endpoint, method, request, status))
@@ -34,7 +34,7 @@ static const Wire__GetStatusResponse *status_of(const struct status_sample *samp
     return (const Wire__GetStatusResponse *)sample->status->body;
 }
 
-static bool take_sample(struct endpoint *endpoint, struct status_sample *sample,
+static bool take_sample(struct cli_endpoint *endpoint, struct status_sample *sample,
                         struct status *status)
 {
     Wire__GetStatusRequest request = WIRE__GET_STATUS_REQUEST__INIT;
@@ -91,7 +91,7 @@ static void print_pace(FILE *out, const Wire__JobStatus *job, const Wire__JobSta
 
 /* Prints a job's largest gradient norms. It prints nothing if the call fails, as it does when the
  * job has gone since the sample. */
-static void print_norms(FILE *out, struct endpoint *endpoint, const Wire__JobStatus *job)
+static void print_norms(FILE *out, struct cli_endpoint *endpoint, const Wire__JobStatus *job)
 {
     Wire__GetGradientNormsRequest request = WIRE__GET_GRADIENT_NORMS_REQUEST__INIT;
     request.job = job->name;
@@ -112,7 +112,7 @@ static void print_norms(FILE *out, struct endpoint *endpoint, const Wire__JobSta
 
 /* Prints one view. The whole view is built in memory first, since each job's norms take a step to
  * arrive. */
-static bool show(struct endpoint *endpoint, const struct status_sample *before,
+static bool show(struct cli_endpoint *endpoint, const struct status_sample *before,
                  const struct status_sample *now, struct status *status)
 {
     char *text = NULL;
@@ -141,7 +141,7 @@ static bool show(struct endpoint *endpoint, const struct status_sample *before,
 
 static int run(const struct arguments *arguments, struct status *status)
 {
-    struct endpoint endpoint;
+    struct cli_endpoint endpoint;
     struct status_sample before = {0};
     struct timespec pause = {(time_t)(arguments->interval_ms / 1000),
                              (long)(arguments->interval_ms % 1000) * 1000000};

@@ -25,7 +25,7 @@ static void report(const Wire__Checkpoint *checkpoint, struct verify_counts *cou
     counts->damaged += checkpoint->damage[0] != '\0';
 }
 
-static bool verify_one(struct endpoint *endpoint, const Wire__Checkpoint *checkpoint,
+static bool verify_one(struct cli_endpoint *endpoint, const Wire__Checkpoint *checkpoint,
                        struct verify_counts *counts, struct status *status)
 {
     struct checkpoint_list verified = {0};
@@ -44,7 +44,7 @@ static bool verify_one(struct endpoint *endpoint, const Wire__Checkpoint *checkp
 }
 
 /* Makes a call for each checkpoint, so that the progress bar can say which one is being read. */
-static bool verify_all(struct endpoint *endpoint, const struct checkpoint_list *checkpoints,
+static bool verify_all(struct cli_endpoint *endpoint, const struct checkpoint_list *checkpoints,
                        struct status *status)
 {
     struct verify_counts counts = {0};
@@ -71,7 +71,7 @@ static int run(const struct arguments *arguments, struct status *status)
     uint64_t id;
     if (!checkpoint_parse(arguments->checkpoint, &id, status))
         return EXIT_USAGE;
-    struct endpoint endpoint;
+    struct cli_endpoint endpoint;
     struct checkpoint_list checkpoints = {0};
     bool ok = endpoint_open(&endpoint, arguments, status);
     if (ok && arguments->checkpoint)

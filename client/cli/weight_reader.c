@@ -7,7 +7,7 @@
 #include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
 
-static bool fail_out_of_order(const struct endpoint *endpoint, const char *expected,
+static bool fail_out_of_order(const struct cli_endpoint *endpoint, const char *expected,
                               struct status *status)
 {
     return fail(status, CODE_INTERNAL,
@@ -52,8 +52,8 @@ static const Wire__StatePart *message_part(const struct message *message)
     return (const Wire__StatePart *)message->body;
 }
 
-static bool read_header(struct weight_reader *reader, struct endpoint *endpoint, uint32_t *tensors,
-                        struct status *status)
+static bool read_header(struct weight_reader *reader, struct cli_endpoint *endpoint,
+                        uint32_t *tensors, struct status *status)
 {
     struct message *message = call_expect(endpoint, status);
     if (!message)
@@ -70,7 +70,7 @@ static bool read_header(struct weight_reader *reader, struct endpoint *endpoint,
     return true;
 }
 
-static bool read_tensors(struct weight_reader *reader, struct endpoint *endpoint,
+static bool read_tensors(struct weight_reader *reader, struct cli_endpoint *endpoint,
                          struct status *status)
 {
     struct message *message = call_expect(endpoint, status);
@@ -91,7 +91,7 @@ static bool read_tensors(struct weight_reader *reader, struct endpoint *endpoint
     return ok;
 }
 
-static bool open_at_lead(struct weight_reader *reader, struct endpoint *endpoint,
+static bool open_at_lead(struct weight_reader *reader, struct cli_endpoint *endpoint,
                          const Wire__Checkpoint *checkpoint, struct status *status)
 {
     Wire__ConsolidateRequest request = WIRE__CONSOLIDATE_REQUEST__INIT;
@@ -114,7 +114,7 @@ static bool open_at_lead(struct weight_reader *reader, struct endpoint *endpoint
 }
 
 /* As span_iter_check(), for a StatePart. */
-static uint64_t check_part(const struct span_iter *iter, const struct endpoint *endpoint,
+static uint64_t check_part(const struct span_iter *iter, const struct cli_endpoint *endpoint,
                            const struct message *message, struct status *status)
 {
     const Wire__StatePart *part = message_part(message);
@@ -131,7 +131,7 @@ static uint64_t check_part(const struct span_iter *iter, const struct endpoint *
 /* ---- From the storage */
 
 /* Takes the model from a checkpoint's record, and starts the call that reads its weights. */
-static bool read_record(struct weight_reader *reader, struct endpoint *endpoint, uint64_t id,
+static bool read_record(struct weight_reader *reader, struct cli_endpoint *endpoint, uint64_t id,
                         const Wire__Record *record, struct status *status)
 {
     text_format(reader->job, sizeof reader->job, "%s", record->job);
@@ -155,7 +155,7 @@ static bool read_record(struct weight_reader *reader, struct endpoint *endpoint,
     return call_storage(endpoint, &request, status);
 }
 
-static bool open_in_storage(struct weight_reader *reader, struct endpoint *endpoint,
+static bool open_in_storage(struct weight_reader *reader, struct cli_endpoint *endpoint,
                             const Wire__Checkpoint *checkpoint, struct status *status)
 {
     Wire__StorageRequest request = WIRE__STORAGE_REQUEST__INIT;
@@ -178,14 +178,14 @@ static bool open_in_storage(struct weight_reader *reader, struct endpoint *endpo
 
 /* ---- From either */
 
-bool weight_reader_open(struct weight_reader *reader, struct endpoint *endpoint,
+bool weight_reader_open(struct weight_reader *reader, struct cli_endpoint *endpoint,
                         const Wire__Checkpoint *checkpoint, struct status *status)
 {
     return endpoint->service ? open_in_storage(reader, endpoint, checkpoint, status)
                              : open_at_lead(reader, endpoint, checkpoint, status);
 }
 
-struct message *weight_reader_next(struct weight_reader *reader, struct endpoint *endpoint,
+struct message *weight_reader_next(struct weight_reader *reader, struct cli_endpoint *endpoint,
                                    struct span *span, struct status *status)
 {
     struct message *message = call_expect(endpoint, status);
@@ -202,7 +202,7 @@ struct message *weight_reader_next(struct weight_reader *reader, struct endpoint
     return message;
 }
 
-bool weight_reader_finish(struct endpoint *endpoint, struct status *status)
+bool weight_reader_finish(struct cli_endpoint *endpoint, struct status *status)
 {
     struct message *extra;
     if (!call_next(endpoint, &extra, status))

@@ -111,8 +111,10 @@ bool batch_send(struct batch *batch, const struct sending *sending, const Protob
     }
     *sending->ahead = (struct pending_payload){0};
     if (pending.buffer && !batch->device->host_memory && end < sending->limit) {
-        size_t next_end = payload_layout_message_end(sending->payload_layout, end, sending->limit);
-        *sending->ahead = batch_pack(batch, sending, end, next_end);
+        size_t next_first = end;
+        size_t next_end =
+            payload_layout_message_end(sending->payload_layout, next_first, sending->limit);
+        *sending->ahead = batch_pack(batch, sending, next_first, next_end);
     }
     return pending_payload_send(pending, batch->device, sending, body, status);
 }
