@@ -1,5 +1,5 @@
-/* What a value of --checkpoint-storage means: where the storage is, how to get in, and what to
- * keep. See docs/storage.md. */
+/* Parses a value of --checkpoint-storage: where the storage is, which credentials reach it, and how
+ * many checkpoints to keep. See docs/storage.md. */
 #pragma once
 
 #include "common/base/status.h"
@@ -10,22 +10,30 @@ enum {
     MAX_SETTINGS = 16,
 };
 
-struct storage_config {
-    char location[MAX_LOCATION_BYTES + 1]; /* an absolute folder or a URL, with no secret */
-    char remote[MAX_LOCATION_BYTES + 16];  /* the same as rclone spells it; empty for a folder */
-    struct setting {
-        char *variable; /* NAME=value, for rclone's environment */
-        bool secret;
-    } settings[MAX_SETTINGS];
-    size_t setting_count;
-    /* The oldest rclone that will do is 1.`minor`, because of `purpose`. */
-    struct rclone_need {
-        unsigned minor;
-        const char *purpose;
-    } rclone;
-    struct retention retention;
+/* One variable of rclone's environment. */
+struct rclone_setting {
+    char *variable; /* NAME=value; the config owns it */
+    bool secret;    /* the value must be masked in error messages */
 };
 
-/* Touches nothing but a file of keys. Even after a failure the config needs freeing. */
+/* A version 1.`minor` of rclone, and the feature that needs it. */
+struct rclone_version {
+    unsigned minor;
+    const char *needed_for;
+};
+
+struct storage_config {
+    char location[MAX_LOCATION_BYTES + 1]; /* an absolute folder or a URL, with no secret */
+    struct retention retention;
+
+    /* The rest are for an object store, and are empty for a folder. */
+    char remote[MAX_LOCATION_BYTES + 16]; /* the location as rclone spells it */
+    struct rclone_setting settings[MAX_SETTINGS];
+    size_t setting_count;
+    struct rclone_version oldest_rclone;
+};
+
+/* Fills the config from a folder's path, a URL, or the path of a file of keys. It reads that file,
+ * but does not open the storage. The config needs freeing even after a failure. */
 bool storage_config_load(struct storage_config *config, const char *value, struct status *status);
 void storage_config_free(struct storage_config *config);

@@ -2,12 +2,19 @@
 
 #include <string.h>
 
+/* The bits of each type's positive infinity. */
+#define F16_INFINITY 0x7c00
+#define BF16_INFINITY 0x7f80
+#define F32_INFINITY 0x7f800000
+#define F64_INFINITY INT64_C(0x7ff0000000000000)
+
 enum {
     BLOCK_ELEMENTS = 64, /* a fixed count, which compilers turn into vector instructions */
 };
 
-/* With its sign dropped, the bits of an infinity are above those of every finite value, and those
- * of a NaN are higher still. */
+/* Defines any_above_BITS(), which returns whether any element's bits, without the sign, are above
+ * `limit` as an integer. Read that way, an infinity is above every finite value, and every NaN is
+ * above an infinity. */
 #define DEFINE_ANY_ABOVE(bits)                                                                 \
     static bool any_above_##bits(const unsigned char *data, size_t count, int##bits##_t limit) \
     {                                                                                          \
@@ -33,17 +40,18 @@ DEFINE_ANY_ABOVE(64)
 bool holds_nonfinite(const Wire__Record *record, const struct span_iter *iter, const void *elements,
                      size_t bytes)
 {
-    int trained =
-        !record->tensors[iter->next.tensor]->buffer && record->steps[iter->next.tensor] > 0;
+    uint32_t tensor = iter->next.tensor;
+    bool trained = !record->tensors[tensor]->buffer && record->steps[tensor] > 0;
     switch (span_iter_dtype(iter, DTYPE_F32)) {
     case DTYPE_F32:
-        return any_above_32(elements, bytes / 4, 0x7f800000 - trained);
+        /* Parameters are always stored as float32, so only this type can have been trained. */
+        return any_above_32(elements, bytes / 4, trained ? F32_INFINITY - 1 : F32_INFINITY);
     case DTYPE_BF16:
-        return any_above_16(elements, bytes / 2, 0x7f80);
+        return any_above_16(elements, bytes / 2, BF16_INFINITY);
     case DTYPE_F16:
-        return any_above_16(elements, bytes / 2, 0x7c00);
+        return any_above_16(elements, bytes / 2, F16_INFINITY);
     case DTYPE_F64:
-        return any_above_64(elements, bytes / 8, INT64_C(0x7ff0000000000000));
+        return any_above_64(elements, bytes / 8, F64_INFINITY);
     default:
         return false;
     }

@@ -1,9 +1,11 @@
-/* Tells whether a state is finite, from its entries as they are written or read. */
+/* Scans a checkpoint's elements, as they are written or read, for signs that training has diverged.
+ */
 #pragma once
 
 #include "common/model/span_iter.h"
 
-/* Whether the elements, which are whole and belong to the walk's next span, hold a NaN or, if the
- * tensor has been trained, an infinity. Masks and observers keep infinities on purpose. */
+/* Returns whether the elements hold a NaN or, if their tensor is a parameter that has been trained,
+ * an infinity. Other tensors, such as masks and observers, keep infinities on purpose. The elements
+ * are whole, and belong to the iterator's next span. */
 bool holds_nonfinite(const Wire__Record *record, const struct span_iter *iter, const void *elements,
                      size_t bytes);

@@ -28,58 +28,76 @@ bool history_ends_at(struct summaries all, const struct summary *summary)
 
 /* ---- The order in which a resume tries checkpoints */
 
-struct rank {
-    uint64_t keys[5]; /* the first that differs decides, and the greater is tried first */
+enum {
+    RANK_KEYS = 5,
 };
 
+/* Ranks are compared key by key, and the checkpoint with the greater rank is tried first. */
+struct resume_rank {
+    uint64_t keys[RANK_KEYS];
+};
+
+/* Returns whether the state with the lineage `own`, which may be NULL, goes on from the checkpoint.
+ */
 static bool is_own(const struct summary *summary, const Wire__Lineage *own)
 {
     return own && summary->lineage->history == own->history &&
            lineage_includes(own, UINT64_MAX, summary->name.id, summary->name.writer);
 }
 
-/* Version 1 records no restores, and its newest checkpoint is the one to resume. So none of that
- * version counts as being further on than a newer one, or than what goes on from a newer one. */
+/* Returns the step by which a checkpoint is ranked. Version 1 records no restores, so of its
+ * checkpoints the newest must win, even at a lower step. One of them therefore counts as no further
+ * on than any newer one, or than anything that goes on from a newer one. */
 static uint64_t step_reached(struct summaries all, const struct summary *summary)
 {
     uint64_t step = summary->step;
-    for (const struct summary *later = summary + 1;
-         is_version_1(summary) && later < all.items + all.count; later++)
+    if (!is_version_1(summary))
+        return step;
+    for (const struct summary *later = summary + 1; later < all.items + all.count; later++)
         if (history_includes(later, summary->name) && later->step < step)
             step = later->step;
     return step;
 }
 
-/* A checkpoint that was copied under a lower id must not outrank the restores that follow it. */
+/* Returns the id of the last restore on the checkpoint's line. That is capped at its own id, so
+ * that a checkpoint which was copied to a lower id cannot outrank the restores that follow it. */
 static uint64_t last_restore(const struct summary *summary)
 {
     uint64_t restore = summary->lineage->restore;
     return restore < summary->name.id ? restore : summary->name.id;
 }
 
-static struct rank rank_of(struct summaries all, const struct summary *summary,
-                           const Wire__Lineage *own)
+static struct resume_rank rank_of(struct summaries all, const struct summary *summary,
+                                  const Wire__Lineage *own)
 {
-    return (struct rank){{is_own(summary, own), last_restore(summary), step_reached(all, summary),
-                          summary->name.id, summary->name.writer}};
+    return (struct resume_rank){{
+        is_own(summary, own),       /* the lead's own line comes first */
+        last_restore(summary),      /* then the branch that the latest restore chose */
+        step_reached(all, summary), /* then the state that got furthest */
+        summary->name.id,
+        summary->name.writer,
+    }};
 }
 
-static bool outranks(struct rank a, struct rank b)
+static bool outranks(struct resume_rank a, struct resume_rank b)
 {
-    for (size_t i = 0; i < sizeof a.keys / sizeof *a.keys; i++)
+    for (size_t i = 0; i < RANK_KEYS; i++)
         if (a.keys[i] != b.keys[i])
             return a.keys[i] > b.keys[i];
     return false;
 }
 
-/* Version 1 records no histories, so its checkpoints neither choose one nor are left out by it. */
+/* Returns the checkpoint that decides which history is resumed, or NULL. Version 1 records no
+ * histories, so its checkpoints do not decide, and are candidates whichever history is chosen. */
 static const struct summary *best_with_a_history(struct summaries all)
 {
     const struct summary *best = NULL;
-    for (const struct summary *each = all.items; each < all.items + all.count; each++)
-        if (!each->retired && !is_version_1(each) &&
-            (!best || outranks(rank_of(all, each, NULL), rank_of(all, best, NULL))))
+    for (const struct summary *each = all.items; each < all.items + all.count; each++) {
+        if (each->retired || is_version_1(each))
+            continue;
+        if (!best || outranks(rank_of(all, each, NULL), rank_of(all, best, NULL)))
             best = each;
+    }
     return best;
 }
 
@@ -90,18 +108,20 @@ const struct summary *history_choose(struct summaries all, struct resume resume)
     uint64_t history = first ? first->lineage->history : 0;
     if (resume.own)
         history = resume.own->history;
-    struct rank limit = {{UINT64_MAX}};
+
+    /* Only checkpoints that rank below the limit are left to try. */
+    struct resume_rank limit = {{UINT64_MAX}};
     for (const struct summary *each = all.items; each < end; each++)
         if (names_equal(each->name, resume.after))
             limit = rank_of(all, each, resume.own);
 
     const struct summary *best = NULL;
-    struct rank best_rank = {{0}};
+    struct resume_rank best_rank = {{0}};
     for (const struct summary *each = all.items; each < end; each++) {
         bool related = is_version_1(each) || each->lineage->history == history;
         if (!is_own(each, resume.own) && (each->retired || !related))
             continue;
-        struct rank rank = rank_of(all, each, resume.own);
+        struct resume_rank rank = rank_of(all, each, resume.own);
         if (outranks(limit, rank) && outranks(rank, best_rank)) {
             best = each;
             best_rank = rank;
@@ -113,7 +133,9 @@ const struct summary *history_choose(struct summaries all, struct resume resume)
 const struct summary *history_find_unrelated(struct summaries all)
 {
     const struct summary *first = best_with_a_history(all);
-    for (size_t i = all.count; first && i-- > 0;) {
+    if (!first)
+        return NULL;
+    for (size_t i = all.count; i-- > 0;) {
         const struct summary *each = &all.items[i];
         if (!each->retired && !is_version_1(each) &&
             each->lineage->history != first->lineage->history &&
@@ -123,7 +145,7 @@ const struct summary *history_find_unrelated(struct summaries all)
     return NULL;
 }
 
-/* ---- What a user is told of */
+/* ---- Branches and rivals, of which users are warned */
 
 const struct summary *history_find_other_branch(struct summaries all, const struct summary *chosen)
 {

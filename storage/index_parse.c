@@ -1,5 +1,6 @@
-/* A checkpoint's tensors from text: the lines of an index, or the list in a manifest of version 1.
- * Each line is parsed and dropped in turn, since JSON takes ten times the room once parsed. */
+/* Parses a checkpoint's tensors: the lines of an index, or the list in a version 1 manifest. Each
+ * line is parsed and dropped in turn, since JSON takes ten times as much memory once it is parsed.
+ */
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,23 +12,27 @@ struct tensor_parser {
     struct parser *parser;
     Wire__Record *record;
     const struct rule *rule;
-    size_t run_room;     /* of the map */
-    uint64_t *checksums; /* of every entry so far, in walking order */
+    size_t run_room;     /* how many runs the map has room for */
+    uint64_t *checksums; /* of every entry so far, in the span iterator's order */
     size_t checksum_count;
     size_t checksum_room;
 };
 
-/* Returns the list, or a larger copy of it, with room for one more. NULL if out of memory. */
-static void *make_room(struct parser *parser, void *list, size_t count, size_t *room, size_t each)
+/* Returns the list, or a larger copy of it, with room for one more item. Returns NULL if out of
+ * memory. */
+static void *make_room(struct parser *parser, void *list, size_t count, size_t *room,
+                       size_t item_bytes)
 {
     if (count < *room)
         return list;
     *room = 2 * count + 16;
-    void *larger = parser_allocate(parser, *room, each);
-    return larger && count > 0 ? memcpy(larger, list, count * each) : larger;
+    void *larger = parser_allocate(parser, *room, item_bytes);
+    if (larger && count > 0)
+        memcpy(larger, list, count * item_bytes);
+    return larger;
 }
 
-static Wire__Tensor *parse_description(struct parser *parser, struct node node)
+static Wire__Tensor *parse_description(struct parser *parser, struct json_node node)
 {
     Wire__Tensor *tensor = parser_new_message(parser, &wire__tensor__descriptor);
     if (!tensor)
@@ -38,18 +43,18 @@ static Wire__Tensor *parse_description(struct parser *parser, struct node node)
     for (enum dtype dtype = DTYPE_F32; dtype < DTYPE_COUNT; dtype++)
         if (strcmp(type, dtype_name(dtype)) == 0)
             tensor->dtype = (Wire__Dtype)dtype;
-    struct node shape = member(node, "shape");
+    struct json_node shape = member(node, "shape");
     tensor->shape = parser_new_array(parser, shape, sizeof(uint64_t), &tensor->n_shape);
     for (size_t i = 0; i < tensor->n_shape; i++)
         tensor->shape[i] = parse_count(parser, element(shape, i));
-    struct node aliases = member(node, "aliases");
+    struct json_node aliases = member(node, "aliases");
     tensor->aliases = parser_new_array(parser, aliases, sizeof(char *), &tensor->n_aliases);
     for (size_t i = 0; i < tensor->n_aliases; i++)
         tensor->aliases[i] = parse_text(parser, element(aliases, i));
     return tensor;
 }
 
-static void parse_runs(struct tensor_parser *tensors, struct node runs)
+static void parse_runs(struct tensor_parser *tensors, struct json_node runs)
 {
     struct parser *parser = tensors->parser;
     Wire__Map *map = tensors->record->map;
@@ -66,21 +71,23 @@ static void parse_runs(struct tensor_parser *tensors, struct node runs)
     }
 }
 
-/* Returns the array's bit in a set of arrays. */
-static uint8_t parse_array_name(const struct tensor_parser *tensors, struct node node)
+/* Parses an array's name, and returns its bit in a set of arrays. */
+static uint8_t parse_array_name(const struct tensor_parser *tensors, struct json_node node)
 {
     const char *name = peek_text(tensors->parser, node);
     uint32_t array = 0;
     struct status unknown;
-    parser_expect(tensors->parser, node,
-                  strcmp(name, "weights") == 0 ||
-                      rule_find_array(tensors->rule, name, &array, &unknown));
+    if (strcmp(name, "weights") != 0) {
+        bool is_moment = rule_find_array(tensors->rule, name, &array, &unknown);
+        parser_expect(tensors->parser, node, is_moment);
+    }
     return (uint8_t)(1U << array);
 }
 
-/* Parses what both versions say alike. `values` is the object that has the rule's scalar. */
-static void parse_tensor(struct tensor_parser *tensors, size_t index, struct node node,
-                         struct node values)
+/* Parses the keys of a tensor that both versions have. `values` is the object that holds the rule's
+ * scalar. */
+static void parse_tensor(struct tensor_parser *tensors, size_t index, struct json_node node,
+                         struct json_node values)
 {
     struct parser *parser = tensors->parser;
     Wire__Record *record = tensors->record;
@@ -93,7 +100,8 @@ static void parse_tensor(struct tensor_parser *tensors, size_t index, struct nod
     parser_expect(parser, member(node, "arrays"), json_is_array(member(node, "arrays").json));
 }
 
-static bool begin(struct tensor_parser *tensors, struct parser *parser, size_t count)
+/* Finds the record's rule, and makes room in the record for `count` tensors. */
+static bool start_tensors(struct tensor_parser *tensors, struct parser *parser, size_t count)
 {
     Wire__Record *record = parser->manifest->record;
     *tensors =
@@ -112,14 +120,14 @@ static bool begin(struct tensor_parser *tensors, struct parser *parser, size_t c
     return !parser->status.code;
 }
 
-void parse_version_1_tensors(struct parser *parser, struct node list)
+void parse_version_1_tensors(struct parser *parser, struct json_node list)
 {
     struct tensor_parser tensors;
     parser_expect(parser, list, json_is_array(list.json));
-    if (parser->status.code || !begin(&tensors, parser, json_array_size(list.json)))
+    if (parser->status.code || !start_tensors(&tensors, parser, json_array_size(list.json)))
         return;
     for (size_t i = 0; !parser->status.code && i < json_array_size(list.json); i++) {
-        struct node arrays = member(element(list, i), "arrays");
+        struct json_node arrays = member(element(list, i), "arrays");
         parse_tensor(&tensors, i, element(list, i), element(list, i));
         for (size_t k = 0; k < json_array_size(arrays.json); k++)
             tensors.record->arrays.data[i] |= parse_array_name(&tensors, element(arrays, k));
@@ -130,8 +138,10 @@ void parse_version_1_tensors(struct parser *parser, struct node list)
 
 /* ---- The index */
 
-/* The format has keys for states that this release cannot hold. To ignore one would lose state. */
-static void refuse_other_keys(struct parser *parser, struct node node, const char *const *known)
+/* Refuses any key of the object that is not in `known`, which ends with NULL. The format has keys
+ * for states that this release cannot hold, and to ignore one of those would lose state. */
+static void refuse_other_keys(struct parser *parser, struct json_node node,
+                              const char *const *known)
 {
     json_t *object = (json_t *)node.json;
     for (void *item = json_object_iter(object); item; item = json_object_iter_next(object, item)) {
@@ -146,7 +156,7 @@ static void refuse_other_keys(struct parser *parser, struct node node, const cha
     }
 }
 
-static void parse_checksums(struct tensor_parser *tensors, struct node list)
+static void parse_checksums(struct tensor_parser *tensors, struct json_node list)
 {
     struct parser *parser = tensors->parser;
     for (size_t i = 0; !parser->status.code && i < json_array_size(list.json); i++) {
@@ -157,21 +167,22 @@ static void parse_checksums(struct tensor_parser *tensors, struct node list)
     }
 }
 
-static void parse_line(struct tensor_parser *tensors, size_t index, struct node line)
+static void parse_line(struct tensor_parser *tensors, size_t index, struct json_node line)
 {
     static const char *const tensor_keys[] = {"name",  "aliases", "dtype", "shape",  "buffer",
                                               "steps", "values",  "runs",  "arrays", NULL};
     static const char *const array_keys[] = {"name", "checksums", NULL};
     struct parser *parser = tensors->parser;
-    struct node arrays = member(line, "arrays");
+    struct json_node arrays = member(line, "arrays");
     refuse_other_keys(parser, line, tensor_keys);
     refuse_other_keys(parser, member(line, "values"),
                       (const char *[]){tensors->rule->scalar, NULL});
     parse_tensor(tensors, index, line, member(line, "values"));
     for (size_t i = 0; i < json_array_size(arrays.json); i++) {
-        struct node array = element(arrays, i);
+        struct json_node array = element(arrays, i);
         refuse_other_keys(parser, array, array_keys);
         uint8_t bit = parse_array_name(tensors, member(array, "name"));
+        /* The arrays must come in the files' order, and each only once. */
         parser_expect(parser, arrays, bit > tensors->record->arrays.data[index]);
         tensors->record->arrays.data[index] |= bit;
         parse_checksums(tensors, member(array, "checksums"));
@@ -179,7 +190,7 @@ static void parse_line(struct tensor_parser *tensors, size_t index, struct node 
 }
 
 /* Gives each shard's receipt the checksums of the entries in its file. */
-static void deal_checksums(const struct tensor_parser *tensors)
+static void distribute_checksums(const struct tensor_parser *tensors)
 {
     struct parser *parser = tensors->parser;
     Wire__Receipt **receipts = parser->manifest->receipts;
@@ -187,10 +198,11 @@ static void deal_checksums(const struct tensor_parser *tensors)
     size_t total = 0;
     struct span_iter all = iter_of(tensors->record);
     span_iter_start(&all);
+    /* Counting stops once it passes the number of checksums, as a damaged shape may be huge. */
     for (struct span_iter iter = all; !span_iter_is_over(&iter) && total <= tensors->checksum_count;
          entry_skip(&iter), total++)
         counts[iter.next.shard]++;
-    parser_expect(parser, (struct node){.key = "checksums"}, total == tensors->checksum_count);
+    parser_expect(parser, (struct json_node){.key = "checksums"}, total == tensors->checksum_count);
     for (uint32_t shard = 0; !parser->status.code && shard < tensors->record->map->shards;
          shard++) {
         uint64_t *checksums = parser_allocate(parser, 1 + counts[shard], sizeof *checksums);
@@ -213,19 +225,19 @@ bool index_parse(struct manifest *manifest, const char *text, size_t bytes, stru
         count++;
     struct parser parser = {.manifest = manifest};
     struct tensor_parser tensors;
-    if (!begin(&tensors, &parser, count))
-        return parser_conclude(&parser, status);
+    if (!start_tensors(&tensors, &parser, count))
+        return parser_finish(&parser, status);
     for (size_t i = 0; !parser.status.code && i < count; i++) {
         const char *line_end = memchr(text, '\n', (size_t)(end - text));
         json_t *line = parser_load(&parser, text, (size_t)(line_end - text), i + 1);
         if (line)
-            parse_line(&tensors, i, (struct node){line, ""});
+            parse_line(&tensors, i, (struct json_node){line, ""});
         json_decref(line);
         text = line_end + 1;
     }
     if (!parser.status.code && record_check(manifest->record, &parser.status))
-        deal_checksums(&tensors);
+        distribute_checksums(&tensors);
     if (!parser.status.code)
         manifest_check_receipts(manifest, &parser.status);
-    return parser_conclude(&parser, status);
+    return parser_finish(&parser, status);
 }

@@ -26,18 +26,20 @@ bool keys_is_file(const char *value)
            has_extension(value, "json");
 }
 
-/* For a key beside the section, where only the rest of an experiment's settings belong. */
-static bool check_outside(const char *key, key_test *is_ours, struct status *status)
+/* Checks a key that stands beside the section, where only an experiment's other settings belong. */
+static bool check_outer_key(const char *key, key_test *is_storage_key, struct status *status)
 {
-    return !is_ours(key) || fail(status, CODE_INVALID,
-                                 "the key '%s' is beside '" SECTION
-                                 "', where it would be ignored; indent it, so that it is inside",
-                                 key);
+    if (is_storage_key(key))
+        return fail(status, CODE_INVALID,
+                    "the key '%s' is beside '" SECTION
+                    "', where it would be ignored; indent it, so that it is inside",
+                    key);
+    return true;
 }
 
 /* ---- JSON */
 
-static bool parse_json(const char *text, size_t bytes, key_test *is_ours, json_t **keys,
+static bool parse_json(const char *text, size_t bytes, key_test *is_storage_key, json_t **keys,
                        struct status *status)
 {
     size_t mark = strlen(BYTE_ORDER_MARK);
@@ -46,6 +48,7 @@ static bool parse_json(const char *text, size_t bytes, key_test *is_ours, json_t
     json_error_t error;
     json_t *root = json_loadb(text + mark, bytes - mark, JSON_REJECT_DUPLICATES, &error);
     if (!root) {
+        /* Jansson quotes the text near the error, which may be a secret. A repeated key is not. */
         char *quotation = strstr(error.text, " near '");
         if (quotation && json_error_code(&error) != json_error_duplicate_key)
             *quotation = '\0';
@@ -54,10 +57,12 @@ static bool parse_json(const char *text, size_t bytes, key_test *is_ours, json_t
     }
     json_t *section = json_object_get(root, SECTION);
     *keys = json_incref(section ? section : root);
-    bool ok = json_is_object(*keys) || fail(status, CODE_INVALID, NOT_A_MAPPING);
+    bool ok = true;
+    if (!json_is_object(*keys))
+        ok = fail(status, CODE_INVALID, NOT_A_MAPPING);
     for (void *item = json_object_iter(root); ok && section && item;
          item = json_object_iter_next(root, item))
-        ok = check_outside(json_object_iter_key(item), is_ours, status);
+        ok = check_outer_key(json_object_iter_key(item), is_storage_key, status);
     json_decref(root);
     return ok;
 }
@@ -69,8 +74,9 @@ static const char *scalar_text(const yaml_node_t *node)
     return node->type == YAML_SCALAR_NODE ? (const char *)node->data.scalar.value : "";
 }
 
-/* libyaml leaves the types of plain scalars to its caller. */
-static json_t *convert(const yaml_node_t *node)
+/* Converts a value to JSON. libyaml leaves it to its caller to decide whether a scalar without
+ * quotes is a null, a number or text. */
+static json_t *yaml_to_json(const yaml_node_t *node)
 {
     if (node->type != YAML_SCALAR_NODE)
         return json_array();
@@ -91,10 +97,12 @@ static bool fail_repeated(const yaml_node_t *key, struct status *status)
                 key->start_mark.line + 1, scalar_text(key));
 }
 
-static bool find_section(yaml_document_t *document, key_test *is_ours, const yaml_node_t **section,
-                         struct status *status)
+/* Finds the mapping that holds the keys: the section if there is one, and otherwise the root. */
+static bool find_section(yaml_document_t *document, key_test *is_storage_key,
+                         const yaml_node_t **section, struct status *status)
 {
-    const yaml_node_t *root = *section = yaml_document_get_root_node(document);
+    const yaml_node_t *root = yaml_document_get_root_node(document);
+    *section = root;
     if (!root || root->type != YAML_MAPPING_NODE)
         return fail(status, CODE_INVALID, NOT_A_MAPPING);
     for (const yaml_node_pair_t *pair = root->data.mapping.pairs.start;
@@ -108,17 +116,19 @@ static bool find_section(yaml_document_t *document, key_test *is_ours, const yam
     }
     for (const yaml_node_pair_t *pair = root->data.mapping.pairs.start;
          *section != root && pair < root->data.mapping.pairs.top; pair++)
-        if (!check_outside(scalar_text(yaml_document_get_node(document, pair->key)), is_ours,
-                           status))
+        if (!check_outer_key(scalar_text(yaml_document_get_node(document, pair->key)),
+                             is_storage_key, status))
             return false;
-    return (*section)->type == YAML_MAPPING_NODE || fail(status, CODE_INVALID, NOT_A_MAPPING);
+    if ((*section)->type != YAML_MAPPING_NODE)
+        return fail(status, CODE_INVALID, NOT_A_MAPPING);
+    return true;
 }
 
-static bool collect(yaml_document_t *document, key_test *is_ours, json_t **keys,
-                    struct status *status)
+static bool collect_keys(yaml_document_t *document, key_test *is_storage_key, json_t **keys,
+                         struct status *status)
 {
     const yaml_node_t *section;
-    if (!find_section(document, is_ours, &section, status))
+    if (!find_section(document, is_storage_key, &section, status))
         return false;
     *keys = json_object();
     for (const yaml_node_pair_t *pair = section->data.mapping.pairs.start;
@@ -130,7 +140,7 @@ static bool collect(yaml_document_t *document, key_test *is_ours, json_t **keys,
             return fail(status, CODE_INVALID, "line %zu: '<<' is not merged; write its keys out",
                         key->start_mark.line + 1);
         if (json_object_set_new(*keys, scalar_text(key),
-                                convert(yaml_document_get_node(document, pair->value))) != 0)
+                                yaml_to_json(yaml_document_get_node(document, pair->value))) != 0)
             return fail_memory(status);
     }
     return true;
@@ -149,8 +159,9 @@ static bool load_document(yaml_parser_t *parser, yaml_document_t *document, stru
                 parser->problem_mark.line + 1, parser->problem);
 }
 
-/* An editor may leave an empty one after a last "---". */
-static bool check_no_more(yaml_parser_t *parser, struct status *status)
+/* Refuses a second document, unless it is the empty one that an editor may leave after a last
+ * "---". */
+static bool check_no_second_document(yaml_parser_t *parser, struct status *status)
 {
     yaml_document_t document;
     if (!load_document(parser, &document, status))
@@ -158,10 +169,12 @@ static bool check_no_more(yaml_parser_t *parser, struct status *status)
     const yaml_node_t *root = yaml_document_get_root_node(&document);
     bool empty = !root || (root->type == YAML_SCALAR_NODE && !*scalar_text(root));
     yaml_document_delete(&document);
-    return empty || fail(status, CODE_INVALID, "it holds more than one YAML document; keep one");
+    if (!empty)
+        return fail(status, CODE_INVALID, "it holds more than one YAML document; keep one");
+    return true;
 }
 
-static bool parse_yaml(const char *text, size_t bytes, key_test *is_ours, json_t **keys,
+static bool parse_yaml(const char *text, size_t bytes, key_test *is_storage_key, json_t **keys,
                        struct status *status)
 {
     yaml_parser_t parser;
@@ -171,7 +184,9 @@ static bool parse_yaml(const char *text, size_t bytes, key_test *is_ours, json_t
     yaml_parser_set_input_string(&parser, (const unsigned char *)text, bytes);
     bool ok = load_document(&parser, &document, status);
     if (ok) {
-        ok = check_no_more(&parser, status) && collect(&document, is_ours, keys, status);
+        ok = check_no_second_document(&parser, status);
+        if (ok)
+            ok = collect_keys(&document, is_storage_key, keys, status);
         yaml_document_delete(&document);
     }
     yaml_parser_delete(&parser);
@@ -180,34 +195,42 @@ static bool parse_yaml(const char *text, size_t bytes, key_test *is_ours, json_t
 
 /* ---- The file */
 
+/* Reads the file into `text`, which has room for MAX_FILE_BYTES + 1. */
 static bool read_file(const char *path, char *text, size_t *bytes, struct status *status)
 {
     FILE *file = fopen(path, "re");
     *bytes = file ? fread(text, 1, MAX_FILE_BYTES + 1, file) : 0;
-    bool ok = (file && !ferror(file)) ||
-              fail(status, CODE_INVALID, "it cannot be read: %s; check its name and permissions",
-                   strerror(errno));
+    bool ok = true;
+    if (!file || ferror(file))
+        ok = fail(status, CODE_INVALID, "it cannot be read: %s; check its name and permissions",
+                  strerror(errno));
+    else if (*bytes > MAX_FILE_BYTES)
+        ok = fail(status, CODE_INVALID,
+                  "it is over the limit of %d MiB; put the keys in a file of their own",
+                  MAX_FILE_BYTES >> 20);
     if (file)
         fclose(file);
-    return ok && (*bytes <= MAX_FILE_BYTES ||
-                  fail(status, CODE_INVALID,
-                       "it is over the limit of %d MiB; put the keys in a file of their own",
-                       MAX_FILE_BYTES >> 20));
+    return ok;
 }
 
-json_t *keys_read(const char *path, key_test *is_ours, struct status *status)
+json_t *keys_read(const char *path, key_test *is_storage_key, struct status *status)
 {
-    json_t *keys = NULL;
-    size_t bytes;
     char *text = malloc(MAX_FILE_BYTES + 1);
     if (!text) {
         status_set_memory(status);
-    } else if (!read_file(path, text, &bytes, status) ||
-               !(has_extension(path, "json") ? parse_json : parse_yaml)(text, bytes, is_ours, &keys,
-                                                                        status)) {
-        json_decref(keys);
-        keys = NULL;
+        return NULL;
     }
+    json_t *keys = NULL;
+    size_t bytes;
+    bool ok = read_file(path, text, &bytes, status);
+    if (ok && has_extension(path, "json"))
+        ok = parse_json(text, bytes, is_storage_key, &keys, status);
+    else if (ok)
+        ok = parse_yaml(text, bytes, is_storage_key, &keys, status);
     free(text);
+    if (!ok) {
+        json_decref(keys);
+        return NULL;
+    }
     return keys;
 }

@@ -6,11 +6,14 @@
 
 #include "common/base/status.h"
 
-/* Whether a value of --checkpoint-storage names such a file. */
+/* Returns whether a value of --checkpoint-storage names such a file, by its extension. */
 bool keys_is_file(const char *value);
 
-/* Whether a key is one of the storage's, which it is an error to have outside their section. */
+/* Returns whether a key belongs in the `checkpoint_storage` section. Such a key is refused if it
+ * stands beside the section, where it would be ignored. */
 typedef bool key_test(const char *key);
 
-/* An object, which the caller frees. Of YAML, any value that is not a scalar becomes an array. */
-json_t *keys_read(const char *path, key_test *is_ours, struct status *status);
+/* Returns the keys as a JSON object, which the caller frees. They are those of the section or, if
+ * the file has none, of the whole file. A YAML value that is not a scalar becomes an empty array.
+ */
+json_t *keys_read(const char *path, key_test *is_storage_key, struct status *status);

@@ -9,21 +9,23 @@
 #include "common/base/text.h"
 
 #define ID_FORMAT "%08" PRIu64
-#define RANDOM_FORMAT "%016" PRIx64
-#define MARKER_PREFIX "retired-"
+#define HEX_ID_FORMAT "%016" PRIx64
+#define RETIRED_PREFIX "retired-"
 #define CLAIM_PREFIX "begun-at-step-"
 #define STORAGE_MARK_PREFIX ".storage-"
 #define SHARD_PREFIX "shard-"
-/* Bytes are escaped with '=', since things in front of object stores decode '%' once too often. */
-#define HASH_MARK "=="
+#define HASH_SEPARATOR "=="
 
 enum {
     HASH_DIGITS = 32,
+    /* A byte is escaped as "=XX". The usual '%' is unsafe, since some proxies in front of object
+     * stores decode it once too often. */
     ESCAPE_BYTES = 3,
 };
 
-/* Dots at either end would hide a folder, leave the storage, or be dropped by Azure. */
-static bool is_plain(const char *job, size_t index)
+/* Returns whether a byte of a job's name may stand as it is. A dot may not at either end, where it
+ * would hide the folder, lead out of the storage, or be dropped by Azure. */
+static bool needs_no_escape(const char *job, size_t index)
 {
     char letter = job[index];
     if (letter == '.')
@@ -35,20 +37,23 @@ static bool is_plain(const char *job, size_t index)
 struct label layout_job_folder(const char *job)
 {
     struct label folder;
-    char whole[ESCAPE_BYTES * MAX_JOB_NAME_BYTES + 1] = "";
-    size_t cut = 0; /* the last edge of a character that leaves room for the hash */
+    char escaped[ESCAPE_BYTES * MAX_JOB_NAME_BYTES + 1] = "";
+    /* A name that is too long is cut here, at the last character that leaves room for its hash. */
+    size_t cut = 0;
     for (size_t i = 0; job[i]; i++) {
-        if ((job[i] & 0xc0) != 0x80 &&
-            strlen(whole) + strlen(HASH_MARK) + HASH_DIGITS < sizeof folder.text)
-            cut = strlen(whole);
-        text_append(whole, sizeof whole, is_plain(job, i) ? "%c" : "=%02X", (unsigned char)job[i]);
+        bool starts_character = (job[i] & 0xc0) != 0x80;
+        if (starts_character &&
+            strlen(escaped) + strlen(HASH_SEPARATOR) + HASH_DIGITS < sizeof folder.text)
+            cut = strlen(escaped);
+        text_append(escaped, sizeof escaped, needs_no_escape(job, i) ? "%c" : "=%02X",
+                    (unsigned char)job[i]);
     }
-    if (strlen(whole) >= sizeof folder.text) {
+    if (strlen(escaped) >= sizeof folder.text) {
         XXH128_hash_t hash = XXH3_128bits(job, strlen(job));
-        text_format(whole + cut, sizeof whole - cut, HASH_MARK "%016" PRIx64 "%016" PRIx64,
+        text_format(escaped + cut, sizeof escaped - cut, HASH_SEPARATOR "%016" PRIx64 "%016" PRIx64,
                     hash.high64, hash.low64);
     }
-    text_format(folder.text, sizeof folder.text, "%s", whole);
+    text_format(folder.text, sizeof folder.text, "%s", escaped);
     return folder;
 }
 
@@ -57,20 +62,21 @@ bool layout_parse_job(const char *folder, struct label *job)
     *job = (struct label){""};
     if (strlen(folder) >= sizeof job->text)
         return false;
-    const char *mark = strstr(folder, HASH_MARK);
+    const char *separator = strstr(folder, HASH_SEPARATOR);
     const char *next = folder;
-    for (char *to = job->text; *next && next != mark; to++) {
-        bool escaped = *next == '=' && strspn(next + 1, "0123456789ABCDEF") >= 2;
-        *to = *next;
-        if (escaped)
+    for (char *to = job->text; *next && next != separator; to++) {
+        if (*next == '=' && strspn(next + 1, "0123456789ABCDEF") >= 2) {
             *to = (char)strtol((char[]){next[1], next[2], '\0'}, NULL, 16);
-        next += escaped ? ESCAPE_BYTES : 1;
+            next += ESCAPE_BYTES;
+        } else {
+            *to = *next++;
+        }
     }
     if (!job->text[0] || !text_is_utf8(job->text))
         return false;
-    if (!mark)
+    if (!separator)
         return strcmp(layout_job_folder(job->text).text, folder) == 0;
-    const char *hash = mark + strlen(HASH_MARK);
+    const char *hash = separator + strlen(HASH_SEPARATOR);
     return strspn(hash, "0123456789abcdef") == HASH_DIGITS && !hash[HASH_DIGITS];
 }
 
@@ -80,7 +86,7 @@ struct path layout_checkpoint(const char *job_folder, struct checkpoint_name nam
     text_format(path.text, sizeof path.text, "%s%s" ID_FORMAT, job_folder, *job_folder ? "/" : "",
                 name.id);
     if (name.writer)
-        text_append(path.text, sizeof path.text, "-" RANDOM_FORMAT, name.writer);
+        text_append(path.text, sizeof path.text, "-" HEX_ID_FORMAT, name.writer);
     return path;
 }
 
@@ -101,7 +107,7 @@ struct label layout_shard_file(uint32_t shard)
 struct label layout_marker(uint64_t retired_id)
 {
     struct label name;
-    text_format(name.text, sizeof name.text, MARKER_PREFIX ID_FORMAT, retired_id);
+    text_format(name.text, sizeof name.text, RETIRED_PREFIX ID_FORMAT, retired_id);
     return name;
 }
 
@@ -115,11 +121,14 @@ struct label layout_claim(uint64_t step)
 struct label layout_storage_mark(uint64_t storage_id)
 {
     struct label name;
-    text_format(name.text, sizeof name.text, STORAGE_MARK_PREFIX RANDOM_FORMAT, storage_id);
+    text_format(name.text, sizeof name.text, STORAGE_MARK_PREFIX HEX_ID_FORMAT, storage_id);
     return name;
 }
 
-/* The number that follows `prefix`; 0 if the name does not start with that. */
+/* ---- Parsing. Each parser prints what it has read and compares that with the name, so that only
+ * Stepwell's own spelling is accepted. */
+
+/* Returns the number that follows `prefix`, or 0 if the name does not start with it. */
 static uint64_t number_after(const char *prefix, const char *name, int base)
 {
     size_t length = strlen(prefix);
@@ -136,9 +145,9 @@ struct checkpoint_name layout_parse_checkpoint(const char *name)
     return parsed;
 }
 
-uint64_t layout_parse_marker(const char *name)
+uint64_t layout_parse_retired_marker(const char *name)
 {
-    uint64_t id = number_after(MARKER_PREFIX, name, 10);
+    uint64_t id = number_after(RETIRED_PREFIX, name, 10);
     return id <= MAX_CHECKPOINT_ID && strcmp(layout_marker(id).text, name) == 0 ? id : 0;
 }
 
@@ -164,9 +173,10 @@ static bool is_whole_or_partial(const char *name, const char *file)
 bool layout_is_ours(const char *name)
 {
     uint64_t shard = number_after(SHARD_PREFIX, name, 10);
+    uint64_t step = number_after(CLAIM_PREFIX, name, 10);
     return is_whole_or_partial(name, MANIFEST_FILE) || is_whole_or_partial(name, INDEX_FILE) ||
            is_whole_or_partial(name, EXTRA_FILE) || is_whole_or_partial(name, FINISHED_FILE) ||
-           is_whole_or_partial(name, layout_claim(number_after(CLAIM_PREFIX, name, 10)).text) ||
+           is_whole_or_partial(name, layout_claim(step).text) ||
            (shard < MAX_SHARDS &&
             is_whole_or_partial(name, layout_shard_file((uint32_t)shard).text));
 }

@@ -1,4 +1,4 @@
-/* Manifests of either version from text. */
+/* Parses a manifest of either version, and checks it. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,26 +9,28 @@
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
-/* A name is there for other readers. None but the usual one is followed, so none can lead out. */
-static void expect_file(struct parser *parser, struct node object, const char *usual)
+/* Checks that an object's `file` is the expected name. The key is there for other programs that
+ * read the format. Stepwell follows no other name, so a manifest cannot lead it out of the folder.
+ */
+static void expect_file(struct parser *parser, struct json_node object, const char *expected)
 {
     const char *name = peek_text(parser, member(object, "file"));
-    if (!parser->status.code && strcmp(name, usual) != 0)
+    if (!parser->status.code && strcmp(name, expected) != 0)
         status_set(&parser->status, CODE_DATA_LOSS,
-                   "it names the file '%.200s' in place of %s in its own folder", name, usual);
+                   "it names the file '%.200s' in place of %s in its own folder", name, expected);
 }
 
-static struct file_check parse_file(struct parser *parser, struct node node, const char *name,
-                                    uint64_t most_bytes)
+static struct file_check parse_file(struct parser *parser, struct json_node node, const char *name,
+                                    uint64_t max_bytes)
 {
     expect_file(parser, node, name);
     struct file_check file = {.bytes = parse_count(parser, member(node, "bytes"))};
     file.checksum = parse_hex(parser, member(node, "checksum"));
-    parser_expect(parser, node, file.bytes > 0 && file.bytes <= most_bytes);
+    parser_expect(parser, node, file.bytes > 0 && file.bytes <= max_bytes);
     return file;
 }
 
-static Wire__Progress *parse_progress(struct parser *parser, struct node node)
+static Wire__Progress *parse_progress(struct parser *parser, struct json_node node)
 {
     Wire__Progress *progress = parser_new_message(parser, &wire__progress__descriptor);
     if (!progress || json_is_null(node.json))
@@ -41,20 +43,20 @@ static Wire__Progress *parse_progress(struct parser *parser, struct node node)
     if (!json_is_null(member(node, "extra").json))
         parser->manifest->extra =
             parse_file(parser, member(node, "extra"), EXTRA_FILE, MAX_EXTRA_BYTES);
-    struct node metrics = member(node, "metrics");
+    struct json_node metrics = member(node, "metrics");
     progress->metrics = parser_new_array(parser, metrics, sizeof(void *), &progress->n_metrics);
     for (size_t i = 0; i < progress->n_metrics; i++) {
-        Wire__Metric *metric = progress->metrics[i] =
-            parser_new_message(parser, &wire__metric__descriptor);
+        Wire__Metric *metric = parser_new_message(parser, &wire__metric__descriptor);
         if (!metric)
             return NULL;
+        progress->metrics[i] = metric;
         metric->name = parse_text(parser, member(element(metrics, i), "name"));
         metric->value = parse_real(parser, member(element(metrics, i), "value"));
     }
     return progress;
 }
 
-static Wire__Outcome *parse_outcome(struct parser *parser, struct node node)
+static Wire__Outcome *parse_outcome(struct parser *parser, struct json_node node)
 {
     Wire__Outcome *last = parser_new_message(parser, &wire__outcome__descriptor);
     if (!last || json_is_null(node.json))
@@ -63,7 +65,7 @@ static Wire__Outcome *parse_outcome(struct parser *parser, struct node node)
     last->step = parse_count(parser, member(node, "step"));
     last->attempt = parse_count(parser, member(node, "attempt"));
     last->skipped = parse_flag(parser, member(node, "skipped"));
-    struct node ranks = member(node, "ranks");
+    struct json_node ranks = member(node, "ranks");
     last->ranks = parser_new_array(parser, ranks, sizeof(uint32_t), &last->n_ranks);
     parser_expect(parser, ranks, last->n_ranks <= MAX_TRAINERS);
     for (size_t i = 0; i < last->n_ranks; i++)
@@ -71,12 +73,17 @@ static Wire__Outcome *parse_outcome(struct parser *parser, struct node node)
     return last;
 }
 
-static Wire__Receipt *parse_receipt(struct parser *parser, struct node node, uint32_t shard)
+/* Parses one of `shards`. Only version 1 has the entries' checksums here; version 2 has them in the
+ * index. */
+static Wire__Receipt *parse_receipt(struct parser *parser, struct json_node node, uint32_t shard)
 {
-    struct node entries = member(node, "entry_checksums");
+    struct json_node entries = member(node, "entry_checksums");
     size_t count = parser->manifest->version == 1 ? 1 + json_array_size(entries.json) : 1;
     Wire__Receipt *receipt = parser_new_message(parser, &wire__receipt__descriptor);
-    if (!receipt || !(receipt->checksums = parser_allocate(parser, count, sizeof(uint64_t))))
+    if (!receipt)
+        return NULL;
+    receipt->checksums = parser_allocate(parser, count, sizeof(uint64_t));
+    if (!receipt->checksums)
         return NULL;
     expect_file(parser, node, layout_shard_file(shard).text);
     receipt->bytes = parse_count(parser, member(node, "bytes"));
@@ -87,15 +94,16 @@ static Wire__Receipt *parse_receipt(struct parser *parser, struct node node, uin
     return receipt;
 }
 
-/* Parses what both versions say alike. */
-static void parse_state(struct parser *parser, struct node root)
+/* Parses the keys that both versions have. */
+static void parse_common_keys(struct parser *parser, struct json_node root)
 {
     struct manifest *manifest = parser->manifest;
-    Wire__Record *record = manifest->record = parser_new_message(parser, &wire__record__descriptor);
+    Wire__Record *record = parser_new_message(parser, &wire__record__descriptor);
     Wire__Map *map = parser_new_message(parser, &wire__map__descriptor);
     Wire__Lineage *lineage = parser_new_message(parser, &wire__lineage__descriptor);
     if (!record || !map || !lineage)
         return;
+    manifest->record = record;
     record->map = map;
     record->lineage = lineage;
     manifest->id = parse_count(parser, member(root, "id"));
@@ -112,23 +120,25 @@ static void parse_state(struct parser *parser, struct node root)
         parse_small_count(parser, member(member(root, "map"), "bucket_elements"));
 
     size_t count;
-    struct node shards = member(root, "shards");
+    struct json_node shards = member(root, "shards");
     manifest->receipts = parser_new_array(parser, shards, sizeof(void *), &count);
     parser_expect(parser, shards, count > 0 && count <= MAX_SHARDS);
     for (; !parser->status.code && map->shards < count; map->shards++)
         manifest->receipts[map->shards] =
             parse_receipt(parser, element(shards, map->shards), map->shards);
-    if (!parser->status.code && name_check("job", record->job, MAX_JOB_NAME_BYTES, &parser->status))
+    if (parser->status.code)
+        return;
+    if (name_check("job", record->job, MAX_JOB_NAME_BYTES, &parser->status))
         progress_check(record->progress, &parser->status);
 }
 
-static void parse_lineage(struct parser *parser, struct node root, Wire__Lineage *lineage)
+static void parse_lineage(struct parser *parser, struct json_node root, Wire__Lineage *lineage)
 {
     lineage->history = parse_hex(parser, member(root, "history"));
     lineage->writer = parse_hex(parser, member(root, "writer"));
     parser_expect(parser, member(root, "writer"), lineage->writer != 0);
     lineage->restore = parse_count(parser, member(root, "restore"));
-    struct node ancestors = member(root, "ancestors");
+    struct json_node ancestors = member(root, "ancestors");
     lineage->ancestors = parser_new_array(parser, ancestors, sizeof(void *), &lineage->n_ancestors);
     parser_expect(parser, ancestors, lineage->n_ancestors <= MAX_ANCESTORS);
     for (size_t i = 0; i < lineage->n_ancestors; i++) {
@@ -141,7 +151,7 @@ static void parse_lineage(struct parser *parser, struct node root, Wire__Lineage
     }
 }
 
-static void parse_version_2(struct parser *parser, struct node root)
+static void parse_version_2(struct parser *parser, struct json_node root)
 {
     struct manifest *manifest = parser->manifest;
     manifest->process = parse_text(parser, member(root, "process"));
@@ -151,25 +161,27 @@ static void parse_version_2(struct parser *parser, struct node root)
     parse_lineage(parser, root, manifest->record->lineage);
 }
 
-/* Nothing says how two checkpoints of version 1 are related, so each begins a history, which is
- * named by its checksum. Where the trainers had set no progress, it has one with just the step. */
-static void parse_version_1(struct parser *parser, struct node root, uint64_t checksum)
+static void parse_version_1(struct parser *parser, struct json_node root, uint64_t checksum)
 {
     Wire__Record *record = parser->manifest->record;
     const Wire__Progress *progress = record->progress;
+    /* Nothing says how two checkpoints of version 1 are related, so each begins a history of its
+     * own, which is named by its checksum. */
     record->lineage->history = checksum;
     record->skipping = record->last && record->last->skipped;
+    /* If the trainers had set no progress, version 1 wrote one that held only the step. */
     if (progress && progress->batches == progress->step && progress->n_metrics == 0 &&
         parser->manifest->extra.bytes == 0 && !*progress->experiment && !*progress->trial)
         record->progress = NULL;
     parse_version_1_tensors(parser, member(root, "tensors"));
 }
 
-/* The version comes before all else: a newer one may have changed even how it is summed. */
-static bool check_envelope(struct parser *parser, json_t *json, uint64_t *stated)
+/* Checks the format, the version and the checksum, and sets `*stated` to that checksum. The version
+ * comes first, since a later one may have changed even how the checksum is computed. */
+static bool check_version_and_checksum(struct parser *parser, json_t *json, uint64_t *stated)
 {
-    struct node root = {json, ""};
-    struct node format = member(root, "format");
+    struct json_node root = {json, ""};
+    struct json_node format = member(root, "format");
     parser_expect(parser, format, strcmp(peek_text(parser, format), MANIFEST_FORMAT) == 0);
     uint64_t version = parse_count(parser, member(root, "version"));
     if (!parser->status.code && version > MANIFEST_VERSION)
@@ -179,18 +191,22 @@ static bool check_envelope(struct parser *parser, json_t *json, uint64_t *stated
                     (unsigned long long)version, MANIFEST_VERSION);
     parser_expect(parser, member(root, "version"), version > 0);
     parser->manifest->version = (uint32_t)version;
+
     *stated = parse_hex(parser, member(root, "checksum"));
     uint64_t actual;
     json_object_del(json, "checksum");
     if (parser->status.code || !manifest_checksum(root.json, &actual, &parser->status))
         return false;
-    /* A file name that leads out says more than a checksum does. */
-    struct node shards = member(root, "shards");
+    /* The file names are checked first, since a wrong name makes a more useful error than a wrong
+     * checksum does. */
+    struct json_node shards = member(root, "shards");
     for (uint32_t shard = 0; shard < json_array_size(shards.json); shard++)
         expect_file(parser, element(shards, shard), layout_shard_file(shard).text);
-    return !parser->status.code &&
-           (actual == *stated ||
-            fail(&parser->status, CODE_DATA_LOSS, "it does not match its own checksum"));
+    if (parser->status.code)
+        return false;
+    if (actual != *stated)
+        return fail(&parser->status, CODE_DATA_LOSS, "it does not match its own checksum");
+    return true;
 }
 
 bool manifest_parse(struct manifest *manifest, const char *text, size_t bytes,
@@ -199,21 +215,22 @@ bool manifest_parse(struct manifest *manifest, const char *text, size_t bytes,
     *manifest = (struct manifest){.process = "", .memory = calloc(1, sizeof *manifest->memory)};
     if (!manifest->memory)
         return fail_memory(status);
+    /* An editor may have added a byte order mark. */
     size_t mark = strlen(BYTE_ORDER_MARK);
     if (bytes < mark || memcmp(text, BYTE_ORDER_MARK, mark) != 0)
         mark = 0;
     struct parser parser = {.manifest = manifest};
     json_t *json = parser_load(&parser, text + mark, bytes - mark, 1);
-    struct node root = {json, ""};
+    struct json_node root = {json, ""};
     uint64_t checksum = 0;
-    if (json && check_envelope(&parser, json, &checksum))
-        parse_state(&parser, root);
+    if (json && check_version_and_checksum(&parser, json, &checksum))
+        parse_common_keys(&parser, root);
     if (!parser.status.code && manifest->version == 1)
         parse_version_1(&parser, root, checksum);
     else if (!parser.status.code)
         parse_version_2(&parser, root);
     json_decref(json);
-    return parser_conclude(&parser, status);
+    return parser_finish(&parser, status);
 }
 
 void manifest_free(struct manifest *manifest)

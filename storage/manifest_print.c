@@ -1,5 +1,5 @@
-/* Manifests and indexes to text. Jansson's builders take NULL and hand it on, so a failed
- * allocation needs looking for only at the top. */
+/* Prints a checkpoint's index and its manifest. Jansson's builders return NULL when they are given
+ * NULL, so a failed allocation needs checking for only at the top of each document. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -14,6 +14,7 @@
 #include "storage/layout.h"
 #include "storage/manifest.h"
 
+/* Appends a value to an array. If that fails, the array is freed and becomes NULL. */
 static void append(json_t **array, json_t *value)
 {
     if (json_array_append_new(*array, value) != 0) {
@@ -27,14 +28,15 @@ static json_t *print_hex(uint64_t value)
     return json_sprintf("%016" PRIx64, value);
 }
 
-/* Many readers of JSON hold numbers as doubles. */
+/* A count above 2^53 is printed as a string, since many readers of JSON hold numbers as doubles. */
 static json_t *print_count(uint64_t value)
 {
     return value <= UINT64_C(1) << 53 ? json_integer((json_int_t)value)
                                       : json_sprintf("%" PRIu64, value);
 }
 
-/* As text, since JSON has no NaN and no one way to spell a fraction. */
+/* A real number is printed as a string, since JSON has no NaN and no single way to spell a
+ * fraction. It gets the fewest digits, from 15 up, that read back exactly. */
 static json_t *print_real(double value)
 {
     char text[32] = "nan";
@@ -48,9 +50,9 @@ static json_t *print_real(double value)
 struct index_printer {
     const struct manifest *manifest;
     const struct rule *rule;
-    Wire__Run *const *run;      /* the next tensor's first */
-    struct span_iter entries;   /* at the next array's first */
-    size_t printed[MAX_SHARDS]; /* by shard: how many of its entries' checksums have been */
+    Wire__Run *const *run;      /* the first run of the next tensor */
+    struct span_iter entries;   /* at the first entry of the next array */
+    size_t printed[MAX_SHARDS]; /* by shard: how many of its entries have been printed */
 };
 
 static json_t *print_array(struct index_printer *printer, uint32_t tensor, uint32_t array)
@@ -60,8 +62,9 @@ static json_t *print_array(struct index_printer *printer, uint32_t tensor, uint3
     for (; !span_iter_is_over(iter) && iter->next.tensor == tensor && iter->next.array == array;
          entry_skip(iter)) {
         uint32_t shard = iter->next.shard;
-        append(&checksums,
-               print_hex(printer->manifest->receipts[shard]->checksums[++printer->printed[shard]]));
+        const Wire__Receipt *receipt = printer->manifest->receipts[shard];
+        size_t entry = printer->printed[shard]++;
+        append(&checksums, print_hex(receipt->checksums[1 + entry])); /* the header's is first */
     }
     return json_pack("{s:s, s:o}", "name", array ? printer->rule->moments[array - 1] : "weights",
                      "checksums", checksums);
@@ -111,20 +114,26 @@ char *index_print(const struct manifest *manifest, size_t *bytes, struct status 
     bool ok = stream != NULL;
     for (uint32_t i = 0; ok && i < record->n_tensors; i++) {
         json_t *line = print_tensor(&printer, i);
-        ok = line && json_dumpf(line, stream, JSON_COMPACT) == 0 && fputc('\n', stream) != EOF;
+        ok = line && json_dumpf(line, stream, JSON_COMPACT) == 0;
+        if (ok)
+            ok = fputc('\n', stream) != EOF;
         json_decref(line);
     }
-    ok &= stream && fclose(stream) == 0 && text;
-    if (ok && *bytes <= MAX_MANIFEST_BYTES)
-        return text;
-    if (ok)
+    if (stream && fclose(stream) != 0)
+        ok = false;
+    if (!ok || !text) {
+        free(text);
+        status_set_memory(status);
+        return NULL;
+    }
+    if (*bytes > MAX_MANIFEST_BYTES) {
+        free(text);
         status_set(status, CODE_OUT_OF_RANGE,
                    INDEX_FILE " would pass the limit of %s; split the model among jobs",
                    text_bytes(MAX_MANIFEST_BYTES).text);
-    else
-        status_set_memory(status);
-    free(text);
-    return NULL;
+        return NULL;
+    }
+    return text;
 }
 
 /* ---- The manifest */
@@ -218,6 +227,8 @@ static json_t *print_document(const struct manifest *manifest)
         {"shards", print_shards(manifest)},
     };
     json_t *json = json_object();
+    /* The loop goes on after a failure, since each call takes over its value and frees it if need
+     * be. */
     bool ok = true;
     for (size_t i = 0; i < sizeof members / sizeof *members; i++)
         ok &= json_object_set_new(json, members[i].key, members[i].value) == 0;
@@ -250,6 +261,7 @@ char *manifest_print(const struct manifest *manifest, size_t *bytes, struct stat
         status_set_memory(status);
         return NULL;
     }
+    /* A newline takes the place of the terminating zero. */
     *bytes = strlen(text) + 1;
     text[*bytes - 1] = '\n';
     return text;

@@ -1,55 +1,69 @@
-/* The errand that opens a checkpoint: one that is named, or the one to resume from. */
+/* Handles the OPEN request, which answers with a checkpoint and its record. The caller either names
+ * the checkpoint, or asks for the one to resume from. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/text.h"
-#include "storage/storage_request.h"
+#include "storage/handlers.h"
 
 enum {
-    /* Another lead's retention may delete a checkpoint between its listing and its reading. */
-    MAX_LISTINGS = 8,
+    /* How often a resume lists the job's folder again because a checkpoint has gone between its
+     * listing and its reading, as happens when another lead applies retention. */
+    MAX_RELISTINGS = 8,
 };
 
-/* Answers with the checkpoint and its record. */
+/* Answers with the checkpoint, and then with its record as the state that goes on from it. */
+static bool answer_with_record(struct storage_request *request, const struct overview_item *item,
+                               struct manifest *manifest, const char *notice, struct status *status)
+{
+    struct lineage *lineage = malloc(sizeof *lineage);
+    if (!lineage)
+        return fail_memory(status);
+    Wire__Record *record = manifest->record;
+    struct checkpoint_name name = item->stored->name;
+    /* The parent's id comes from the manifest and not from the folder. Otherwise a checkpoint that
+     * was copied to a higher id would seem to go on from all that its writer saved in between. */
+    lineage_copy(lineage, record->lineage);
+    lineage_set_parent(lineage, manifest->id, record->lineage->writer);
+    if (lineage->wire.restore > name.id)
+        lineage->wire.restore = name.id;
+    Wire__CheckpointName source = WIRE__CHECKPOINT_NAME__INIT;
+    source.id = name.id;
+    source.writer = name.writer;
+    record->job = request->order->job;
+    record->lineage = &lineage->wire;
+    record->source = &source;
+
+    Wire__Checkpoint checkpoint = *item->checkpoint;
+    checkpoint.notice = notice;
+    bool ok = storage_request_answer(request, &checkpoint.base, NULL, status);
+    if (ok)
+        ok = storage_request_answer(request, &record->base, NULL, status);
+    free(lineage);
+    return ok;
+}
+
+/* Reads a checkpoint's record, and answers with both. It fails with CODE_DATA_LOSS if the
+ * checkpoint is damaged, and with CODE_NOT_FOUND if it has been deleted meanwhile. */
 static bool open_item(struct storage_request *request, const struct overview_item *item,
                       const char *notice, struct status *status)
 {
     const struct stored *stored = item->stored;
     const struct blob_store *blobs = &request->blobs;
     struct manifest manifest;
-    struct lineage *lineage = NULL;
-    bool ok =
-        (stored_read_manifest(stored, blobs, &manifest, status) &&
-         stored_read_index(stored, blobs, &manifest, status) &&
-         stored_read_extra(stored, blobs, &manifest, status) &&
-         (!request->order->checks_files || stored_check_files(stored, blobs, &manifest, status))) ||
+    bool ok = stored_read_record(stored, blobs, &manifest, status);
+    if (ok && request->order->checks_files)
+        ok = stored_check_files(stored, blobs, &manifest, status);
+    if (ok)
+        ok = answer_with_record(request, item, &manifest, notice, status);
+    else
         stored_confirm_damage(stored, blobs, status);
-    if (ok && !(lineage = malloc(sizeof *lineage)))
-        ok = fail_memory(status);
-    if (ok) {
-        Wire__Record *record = manifest.record;
-        /* The parent is what the manifest says it is: a copy under another id is no descendant. */
-        lineage_copy(lineage, record->lineage);
-        lineage_set_parent(lineage, manifest.id, record->lineage->writer);
-        if (lineage->wire.restore > stored->name.id)
-            lineage->wire.restore = stored->name.id;
-        Wire__CheckpointName source = WIRE__CHECKPOINT_NAME__INIT;
-        source.id = stored->name.id;
-        source.writer = stored->name.writer;
-        record->job = request->order->job;
-        record->lineage = &lineage->wire;
-        record->source = &source;
-        Wire__Checkpoint checkpoint = *item->checkpoint;
-        checkpoint.notice = notice;
-        ok = storage_request_answer(request, &checkpoint.base, NULL, status) &&
-             storage_request_answer(request, &record->base, NULL, status);
-    }
-    free(lineage);
     manifest_free(&manifest);
     return ok;
 }
 
+/* Fails with the reason why an item's manifest could not be used. */
 static bool fail_unreadable(const struct overview_item *item, struct status *status)
 {
     return fail(status, item->unsupported ? CODE_UNSUPPORTED : CODE_DATA_LOSS, "%s",
@@ -63,40 +77,51 @@ static bool open_by_id(struct storage_request *request, struct overview *overvie
     const struct blob_store *blobs = &request->blobs;
     uint64_t id = request->order->checkpoint;
     const struct stored *stored = catalog_require(catalog, blobs, id, status);
-    if (!stored || !overview_add(overview, catalog, stored, blobs, NULL, status))
+    if (!stored)
+        return false;
+    if (!overview_add(overview, catalog, stored, blobs, NULL, status))
         return false;
     if (overview->count == 0)
-        return catalog_lacks(catalog, blobs, id, status);
-    if (*overview->items->checkpoint->damage)
-        return fail_unreadable(overview->items, status);
-    return open_item(request, overview->items, "", status);
+        return catalog_fail_not_found(catalog, blobs, id, status);
+    const struct overview_item *item = &overview->items[0];
+    if (*item->checkpoint->damage)
+        return fail_unreadable(item, status);
+    return open_item(request, item, "", status);
 }
 
 /* ---- Resuming */
 
+/* Returns whether the state that the lead has lost goes on from this checkpoint. */
 static bool is_own(struct resume resume, struct checkpoint_name name)
 {
     return resume.own && lineage_includes(resume.own, UINT64_MAX, name.id, name.writer);
 }
 
-/* Whether a checkpoint that has been read ranks above this one, whatever its manifest says. So a
- * first choice costs a manifest for each branch, however many checkpoints are kept. */
+/* Returns whether a manifest need not be read, because a candidate that has been read goes on from
+ * that checkpoint. So a first choice costs one manifest for each branch, however many checkpoints
+ * are kept. */
 static bool is_outranked(const struct overview *overview, struct checkpoint_name name,
                          struct resume resume)
 {
-    for (size_t i = 0; !resume.after.id && i < overview->count; i++) {
+    if (resume.after.id)
+        return false; /* the first choice was damaged, so its ancestors are candidates now */
+    for (size_t i = 0; i < overview->count; i++) {
         const struct summary *read = &overview->items[i].summary;
-        if (read->lineage && (resume.own ? is_own(resume, read->name) : !read->retired) &&
-            history_includes(read, name))
+        if (!read->lineage)
+            continue;
+        bool is_candidate = resume.own ? is_own(resume, read->name) : !read->retired;
+        if (is_candidate && history_includes(read, name))
             return true;
     }
     return false;
 }
 
-/* Leaves the overview by id. Sets `*stale` if a checkpoint that the catalog lists has gone. */
+/* Fills the overview, in order of id, with the checkpoints that a resume might take. Sets `*stale`
+ * if a checkpoint that the catalog lists has gone. */
 static bool read_candidates(struct storage_request *request, struct overview *overview,
                             struct resume resume, bool *stale, struct status *status)
 {
+    /* The newest are read first, since they rule out their ancestors. */
     const struct catalog *catalog = &request->catalog;
     for (size_t i = catalog->count; i-- > 0;) {
         const struct stored *stored = &catalog->checkpoints[i];
@@ -104,23 +129,24 @@ static bool read_candidates(struct storage_request *request, struct overview *ov
         if (!stored_is_finished(stored) || (retired && !is_own(resume, stored->name)) ||
             is_outranked(overview, stored->name, resume))
             continue;
-        size_t before = overview->count;
+        size_t count_before = overview->count;
         if (!overview_add(overview, catalog, stored, &request->blobs, NULL, status))
             return false;
-        *stale |= overview->count == before;
+        if (overview->count == count_before)
+            *stale = true;
     }
     for (size_t i = 0; i < overview->count / 2; i++) {
-        struct overview_item first = overview->items[i];
+        struct overview_item swapped = overview->items[i];
         overview->items[i] = overview->items[overview->count - 1 - i];
-        overview->items[overview->count - 1 - i] = first;
+        overview->items[overview->count - 1 - i] = swapped;
     }
     return true;
 }
 
-/* Announces each checkpoint whose manifest is damaged, if it may have been the better. One
- * that a later release wrote is not passed over. */
-static bool pass_over_unreadable(struct storage_request *request, const struct overview *overview,
-                                 const struct summary *chosen, struct status *status)
+/* Answers with each checkpoint whose manifest is damaged or lost, if it may have been a better
+ * choice than `chosen`. If a later release wrote such a checkpoint, the resume fails instead. */
+static bool report_unreadable(struct storage_request *request, const struct overview *overview,
+                              const struct summary *chosen, struct status *status)
 {
     for (size_t i = overview->count; i-- > 0;) {
         const struct overview_item *item = &overview->items[i];
@@ -134,13 +160,13 @@ static bool pass_over_unreadable(struct storage_request *request, const struct o
     return true;
 }
 
-static bool refuse_unrelated(const struct storage_request *request, const struct overview *overview,
-                             struct status *status)
+/* Fails with CODE_EXISTS, and names the last checkpoint of each history. */
+static bool fail_unrelated(const struct storage_request *request, const struct overview *overview,
+                           struct status *status)
 {
     char list[600] = "";
     for (size_t i = overview->count; i-- > 0;) {
-        const struct overview_item *item = &overview->items[i];
-        const Wire__Checkpoint *each = item->checkpoint;
+        const Wire__Checkpoint *each = overview->items[i].checkpoint;
         if (each->version > 1 && !strstr(list, each->history))
             text_append(list, sizeof list,
                         "%s%s ends at checkpoint %" PRIu64 " (step %" PRIu64 ", by %s)",
@@ -154,63 +180,84 @@ static bool refuse_unrelated(const struct storage_request *request, const struct
         request->order->job, list);
 }
 
+/* Writes a notice if the resume has had to choose between branches. */
 static void describe_choice(struct summaries all, const struct summary *chosen,
                             struct resume resume, char *text, size_t size)
 {
     const struct summary *other = history_find_other_branch(all, chosen);
     if (!other || resume.after.id || is_own(resume, chosen->name))
         return;
+    bool by_restore = chosen->lineage->restore > other->lineage->restore;
     text_format(text, size,
                 "its checkpoints branch, and it goes on from checkpoint %" PRIu64 " (step %" PRIu64
                 "), %s. Another branch ends at checkpoint %" PRIu64 " (step %" PRIu64
                 "), and stays until `stepwell checkpoint delete` removes it",
                 chosen->name.id, chosen->step,
-                chosen->lineage->restore > other->lineage->restore
-                    ? "on the branch that a restore chose"
-                    : "which got furthest",
+                by_restore ? "on the branch that a restore chose" : "which got furthest",
                 other->name.id, other->step);
 }
 
-/* Returns true if it has answered, or if the caller must load the catalog and try `*again`. */
-static bool try_resuming(struct storage_request *request, struct overview *overview,
-                         struct resume *resume, bool *again, struct status *status)
+enum resume_result {
+    RESUME_ANSWERED,
+    RESUME_FAILED,
+    RESUME_TRY_AGAIN, /* with a fresh catalog, since a checkpoint has gone or has proved damaged */
+};
+
+/* Chooses a checkpoint from the catalog, and opens it. If that one proves damaged, this reports it
+ * to the caller and sets `resume->after`, so that the next try takes the next best. */
+static enum resume_result try_resume(struct storage_request *request, struct overview *overview,
+                                     struct resume *resume, struct status *status)
 {
-    if (!read_candidates(request, overview, *resume, again, status))
-        return false;
-    if (*again)
-        return true;
-    struct summaries all = overview_summaries(overview, false);
-    if (!resume->own && history_find_unrelated(all))
-        return refuse_unrelated(request, overview, status);
+    bool stale = false;
+    if (!read_candidates(request, overview, *resume, &stale, status))
+        return RESUME_FAILED;
+    if (stale)
+        return RESUME_TRY_AGAIN;
+
+    struct summaries all = overview_summaries(overview);
+    if (!resume->own && history_find_unrelated(all)) {
+        fail_unrelated(request, overview, status);
+        return RESUME_FAILED;
+    }
     const struct summary *chosen = history_choose(all, *resume);
-    if (!pass_over_unreadable(request, overview, chosen, status))
-        return false;
-    if (!chosen)
-        return fail(
+    if (!report_unreadable(request, overview, chosen, status))
+        return RESUME_FAILED;
+    if (!chosen) {
+        status_set(
             status, CODE_NOT_FOUND,
             "job '%s' has no whole checkpoint to go on from in %s; `stepwell checkpoint list` "
             "shows what there is",
             request->order->job, request->blobs.config->location);
+        return RESUME_FAILED;
+    }
+
     char notice[STATUS_MESSAGE_BYTES] = "";
     describe_choice(all, chosen, *resume, notice, sizeof notice);
     const struct overview_item *item = overview_find(overview, chosen);
     if (open_item(request, item, notice, status))
-        return true;
-    *again = status->code == CODE_NOT_FOUND || status->code == CODE_DATA_LOSS;
+        return RESUME_ANSWERED;
+    if (status->code == CODE_NOT_FOUND)
+        return RESUME_TRY_AGAIN;
     if (status->code != CODE_DATA_LOSS)
-        return *again;
+        return RESUME_FAILED;
+
     resume->after = chosen->name;
     struct status damage = *status;
     Wire__Checkpoint damaged = *item->checkpoint;
     damaged.damage = damage.message;
-    return storage_request_answer(request, &damaged.base, NULL, status);
+    if (!storage_request_answer(request, &damaged.base, NULL, status))
+        return RESUME_FAILED;
+    return RESUME_TRY_AGAIN;
 }
 
-/* A folder that is not mounted looks empty, and a run must not start afresh for that. */
+/* Fails if there is no trace of the job and the storage mark has gone too. A folder that is not
+ * mounted looks empty, and a run must not start afresh for that reason. */
 static bool check_mounted(struct storage_request *request, struct status *status)
 {
     uint64_t storage_id = request->order->storage_id;
-    if (request->catalog.last_id > 0 || !storage_id || storage_request_identify(request, status))
+    if (request->catalog.last_id > 0 || !storage_id)
+        return true;
+    if (storage_on_identify(request, status))
         return true;
     if (status->code == CODE_NOT_FOUND)
         status_set(status, CODE_UNAVAILABLE,
@@ -223,18 +270,19 @@ static bool check_mounted(struct storage_request *request, struct status *status
 static bool open_to_resume(struct storage_request *request, struct overview *overview,
                            struct status *status)
 {
-    const Wire__StorageRequest *order = request->order;
-    struct resume resume = {.own = order->lineage};
-    if (order->after)
-        resume.after = (struct checkpoint_name){order->after->id, order->after->writer};
+    const Wire__StorageRequest *args = request->order;
+    struct resume resume = {.own = args->lineage};
+    if (args->after)
+        resume.after = (struct checkpoint_name){args->after->id, args->after->writer};
     if (!check_mounted(request, status))
         return false;
-    for (size_t left = MAX_LISTINGS + request->catalog.count; left > 0; left--) {
-        bool again = false;
-        if (!try_resuming(request, overview, &resume, &again, status))
-            return false;
-        if (!again)
-            return true;
+
+    /* Each checkpoint may also cost one try by being damaged. */
+    size_t max_tries = MAX_RELISTINGS + request->catalog.count;
+    for (size_t i = 0; i < max_tries; i++) {
+        enum resume_result result = try_resume(request, overview, &resume, status);
+        if (result != RESUME_TRY_AGAIN)
+            return result == RESUME_ANSWERED;
         overview_free(overview);
         if (!catalog_load(&request->catalog, &request->blobs, status))
             return false;
@@ -242,10 +290,10 @@ static bool open_to_resume(struct storage_request *request, struct overview *ove
     return fail(status, CODE_UNAVAILABLE,
                 "the checkpoints of job '%s' keep being deleted as they are read; stop the other "
                 "cluster that saves it",
-                order->job);
+                args->job);
 }
 
-bool storage_request_open(struct storage_request *request, struct status *status)
+bool storage_on_open(struct storage_request *request, struct status *status)
 {
     struct overview overview = {0};
     bool ok = request->order->checkpoint ? open_by_id(request, &overview, status)

@@ -6,15 +6,8 @@
 
 #include "common/base/text.h"
 
-struct history_text history_text(uint64_t history)
-{
-    struct history_text text;
-    text_format(text.text, sizeof text.text, "%016" PRIx64, history);
-    return text;
-}
-
-/* A copy that lasts as long as the overview. NULL if out of memory. */
-static void *keep(struct overview *overview, const ProtobufCMessage *body)
+/* Returns a copy of a message that lasts as long as the overview, or NULL if out of memory. */
+static void *keep_copy(struct overview *overview, const ProtobufCMessage *body)
 {
     struct message *copy = message_clone(body);
     if (!copy)
@@ -24,19 +17,21 @@ static void *keep(struct overview *overview, const ProtobufCMessage *body)
     return copy->body;
 }
 
+/* Returns whether the manifest was written for the job whose folder it is in. */
 static bool is_of_job(const struct manifest *manifest, const struct catalog *catalog)
 {
     return strcmp(layout_job_folder(manifest->record->job).text, catalog->folder.text) == 0;
 }
 
-/* The folder decides the job and the id, so that a checkpoint can be copied to start another
- * job from it. */
+/* Returns `checkpoint` with the manifest's facts added, or NULL if out of memory. The job and the
+ * id stay those of the folder, so that a user can copy a checkpoint to start another job from it.
+ */
 static Wire__Checkpoint *describe(struct overview *overview, const struct catalog *catalog,
                                   Wire__Checkpoint checkpoint, const struct manifest *manifest)
 {
     const Wire__Record *record = manifest->record;
     if (is_of_job(manifest, catalog))
-        checkpoint.job = record->job; /* the folder may have only the start of it */
+        checkpoint.job = record->job; /* the folder may have only the start of a long name */
     checkpoint.step = record->step;
     checkpoint.time = manifest->time;
     checkpoint.bytes = manifest->index.bytes + manifest->extra.bytes;
@@ -48,14 +43,15 @@ static Wire__Checkpoint *describe(struct overview *overview, const struct catalo
         progress = *record->progress;
     progress.extra = (ProtobufCBinaryData){0};
     checkpoint.progress = &progress;
-    struct history_text history = history_text(record->lineage->history);
-    checkpoint.history = history.text;
+    char history[17];
+    text_format(history, sizeof history, "%016" PRIx64, record->lineage->history);
+    checkpoint.history = history;
     checkpoint.parent = lineage_parent(record->lineage);
     checkpoint.writer = manifest->process;
     checkpoint.nonfinite = manifest->nonfinite;
     checkpoint.skipping = record->skipping;
     checkpoint.version = manifest->version;
-    return keep(overview, &checkpoint.base);
+    return keep_copy(overview, &checkpoint.base);
 }
 
 static struct summary summarise(const Wire__Checkpoint *checkpoint, struct checkpoint_name name,
@@ -83,6 +79,7 @@ static struct summary summarise(const Wire__Checkpoint *checkpoint, struct check
     return summary;
 }
 
+/* Makes room for one more item. The arrays double whenever the count is 0 or a power of two. */
 static bool make_room(struct overview *overview)
 {
     if (overview->count & (overview->count - 1))
@@ -93,12 +90,14 @@ static bool make_room(struct overview *overview)
         return false;
     overview->items = items;
     struct summary *summaries = reallocarray(overview->summaries, room, sizeof *summaries);
-    if (summaries)
-        overview->summaries = summaries;
-    return summaries != NULL;
+    if (!summaries)
+        return false;
+    overview->summaries = summaries;
+    return true;
 }
 
-/* Takes either the manifest or the reason why there is none. */
+/* Adds an item from its manifest or, if that is NULL, from the `damage` that says why. Returns
+ * false if out of memory. */
 static bool add_item(struct overview *overview, const struct catalog *catalog,
                      const struct stored *stored, const struct blob_store *blobs,
                      const struct manifest *manifest, const struct status *damage)
@@ -112,18 +111,18 @@ static bool add_item(struct overview *overview, const struct catalog *catalog,
     struct overview_item item = {.stored = stored};
     if (manifest) {
         item.checkpoint = describe(overview, catalog, checkpoint, manifest);
-        const Wire__Lineage *lineage = keep(overview, &manifest->record->lineage->base);
+        const Wire__Lineage *lineage = keep_copy(overview, &manifest->record->lineage->base);
         if (!item.checkpoint || !lineage)
             return false;
         item.summary = summarise(item.checkpoint, stored->name, lineage);
         item.summary.written_id = manifest->id == stored->name.id ? 0 : manifest->id;
         struct status ignored;
-        item.whole =
-            names_equal(stored->name, (struct checkpoint_name){manifest->id, lineage->writer}) &&
-            is_of_job(manifest, catalog) && stored_check_files(stored, blobs, manifest, &ignored);
+        struct checkpoint_name written_name = {manifest->id, lineage->writer};
+        bool is_in_place = names_equal(stored->name, written_name) && is_of_job(manifest, catalog);
+        item.whole = is_in_place && stored_check_files(stored, blobs, manifest, &ignored);
     } else {
         checkpoint.damage = damage->message;
-        item.checkpoint = keep(overview, &checkpoint.base);
+        item.checkpoint = keep_copy(overview, &checkpoint.base);
         item.unsupported = damage->code == CODE_UNSUPPORTED;
     }
     if (!item.checkpoint || !make_room(overview))
@@ -139,40 +138,62 @@ bool overview_add(struct overview *overview, const struct catalog *catalog,
     struct manifest read = {0};
     if (!manifest && stored_read_manifest(stored, blobs, &read, status))
         manifest = &read;
-    if (!manifest)
+    if (!manifest) {
+        manifest_free(&read);
         stored_confirm_damage(stored, blobs, status);
-    bool ok = !manifest && status->code == CODE_NOT_FOUND;
-    if (manifest || status->code == CODE_DATA_LOSS || status->code == CODE_UNSUPPORTED)
-        ok = add_item(overview, catalog, stored, blobs, manifest, status) || fail_memory(status);
+        if (status->code == CODE_NOT_FOUND)
+            return true;
+        if (status->code != CODE_DATA_LOSS && status->code != CODE_UNSUPPORTED)
+            return false;
+    }
+    bool added = add_item(overview, catalog, stored, blobs, manifest, status);
     manifest_free(&read);
-    return ok;
+    if (!added)
+        return fail_memory(status);
+    return true;
 }
 
 bool overview_add_all(struct overview *overview, const struct catalog *catalog,
                       const struct blob_store *blobs, struct status *status)
 {
-    for (size_t i = 0; i < catalog->count; i++)
-        if (stored_is_finished(&catalog->checkpoints[i]) &&
-            !overview_add(overview, catalog, &catalog->checkpoints[i], blobs, NULL, status))
+    for (size_t i = 0; i < catalog->count; i++) {
+        const struct stored *stored = &catalog->checkpoints[i];
+        if (!stored_is_finished(stored))
+            continue;
+        if (!overview_add(overview, catalog, stored, blobs, NULL, status))
             return false;
+    }
     return true;
 }
 
-struct summaries overview_summaries(struct overview *overview, bool whole_only)
+static struct summaries collect_summaries(struct overview *overview, bool whole_only)
 {
-    /* Callers add the count to the pointer, which C does not allow of NULL. */
+    /* Callers add the count to the pointer, which C does not allow if the pointer is NULL. */
     static const struct summary none;
     if (overview->count == 0)
         return (struct summaries){&none, 0};
     size_t count = 0;
-    for (size_t i = 0; i < overview->count; i++)
-        if (whole_only ? overview->items[i].whole : overview->items[i].summary.lineage != NULL)
-            overview->summaries[count++] = overview->items[i].summary;
+    for (size_t i = 0; i < overview->count; i++) {
+        const struct overview_item *item = &overview->items[i];
+        if (item->summary.lineage && (item->whole || !whole_only))
+            overview->summaries[count++] = item->summary;
+    }
     return (struct summaries){overview->summaries, count};
+}
+
+struct summaries overview_summaries(struct overview *overview)
+{
+    return collect_summaries(overview, false);
+}
+
+struct summaries overview_whole_summaries(struct overview *overview)
+{
+    return collect_summaries(overview, true);
 }
 
 struct overview_item *overview_find(const struct overview *overview, const struct summary *summary)
 {
+    /* Each item has its own copy of its lineage, so that pointer identifies it. */
     struct overview_item *item = overview->items;
     while (item->summary.lineage != summary->lineage)
         item++;
@@ -191,9 +212,10 @@ bool overview_may_outrank(const struct overview_item *damaged, const struct summ
 
 void overview_free(struct overview *overview)
 {
-    for (struct message *next; overview->memory; overview->memory = next) {
-        next = overview->memory->next;
+    while (overview->memory) {
+        struct message *next = overview->memory->next;
         message_free(overview->memory);
+        overview->memory = next;
     }
     free(overview->items);
     free(overview->summaries);

@@ -1,6 +1,7 @@
-/* Reads typed values from the JSON of a manifest or an index, into the manifest's memory. The
- * parser notes its first failure and goes on with harmless values, so that its callers can follow
- * the document's shape. */
+/* Reads typed values from the JSON of a manifest or an index, into the manifest's memory.
+ *
+ * A parser records its first failure and goes on returning harmless values. So its callers can
+ * follow the shape of the document, and check for a failure only now and then. */
 #pragma once
 
 #include <jansson.h>
@@ -12,43 +13,52 @@ struct parser {
     struct status status;
 };
 
-/* A value, and the key that it is under. */
-struct node {
+/* A JSON value, which is NULL if it is missing, and the key that names it in errors. */
+struct json_node {
     const json_t *json;
     const char *key;
 };
 
-static inline struct node member(struct node object, const char *key)
+static inline struct json_node member(struct json_node object, const char *key)
 {
-    return (struct node){json_object_get(object.json, key), key};
+    return (struct json_node){json_object_get(object.json, key), key};
 }
 
-static inline struct node element(struct node array, size_t index)
+static inline struct json_node element(struct json_node array, size_t index)
 {
-    return (struct node){json_array_get(array.json, index), array.key};
+    return (struct json_node){json_array_get(array.json, index), array.key};
 }
 
-/* The caller frees the value. `line` is the number of the text's first. */
-json_t *parser_load(struct parser *parser, const char *text, size_t bytes, size_t line);
+/* Parses JSON text that starts at line `first_line` of its file. The caller frees the value. */
+json_t *parser_load(struct parser *parser, const char *text, size_t bytes, size_t first_line);
 
-/* Passes the parser's failure on, in words that follow the file's name. */
-bool parser_conclude(const struct parser *parser, struct status *status);
+/* Returns whether all went well. If not, it sets `status` to a message that is worded to follow the
+ * file's name. */
+bool parser_finish(const struct parser *parser, struct status *status);
 
-void parser_expect(struct parser *parser, struct node node, bool sound);
+/* Records that the node is missing or wrong, unless the condition holds. */
+void parser_expect(struct parser *parser, struct json_node node, bool condition);
 
-/* Each is NULL if out of memory. The last has room for an array's elements, and sets `*count`. */
-void *parser_allocate(struct parser *parser, size_t count, size_t each);
+/* These allocate from the manifest's memory, and return NULL if there is none left. */
+void *parser_allocate(struct parser *parser, size_t count, size_t item_bytes);
 void *parser_new_message(struct parser *parser, const ProtobufCMessageDescriptor *type);
-void *parser_new_array(struct parser *parser, struct node node, size_t each, size_t *count);
+/* This one makes room for an item for each element of a JSON array, and sets `*count`. */
+void *parser_new_array(struct parser *parser, struct json_node node, size_t item_bytes,
+                       size_t *count);
 
-/* The first points into the JSON, and the second is a copy that outlives it. */
-const char *peek_text(struct parser *parser, struct node node);
-const char *parse_text(struct parser *parser, struct node node);
-bool parse_flag(struct parser *parser, struct node node);
-uint64_t parse_hex(struct parser *parser, struct node node);
-uint64_t parse_count(struct parser *parser, struct node node);
-uint32_t parse_small_count(struct parser *parser, struct node node);
-double parse_real(struct parser *parser, struct node node);
+/* Returns a string that points into the JSON. */
+const char *peek_text(struct parser *parser, struct json_node node);
+/* Returns a copy of a string, which outlives the JSON. */
+const char *parse_text(struct parser *parser, struct json_node node);
 
-/* From index_parse.c: the `tensors` of a manifest of version 1, whose other keys are parsed. */
-void parse_version_1_tensors(struct parser *parser, struct node list);
+bool parse_flag(struct parser *parser, struct json_node node);
+uint64_t parse_hex(struct parser *parser, struct json_node node);
+/* A count is a JSON integer or, if it is large, a string of decimal digits. */
+uint64_t parse_count(struct parser *parser, struct json_node node);
+uint32_t parse_small_count(struct parser *parser, struct json_node node);
+/* A real number is always a string. */
+double parse_real(struct parser *parser, struct json_node node);
+
+/* Parses the `tensors` of a version 1 manifest, once its other keys are parsed. index_parse.c
+ * defines this, since the list has much in common with an index. */
+void parse_version_1_tensors(struct parser *parser, struct json_node list);

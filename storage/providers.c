@@ -10,35 +10,34 @@ enum {
     MAX_VALUE_BYTES = 8192
 };
 
-static const char *environment(const char *name, const char *otherwise)
+/* Returns a variable's value, or `otherwise` if it is unset or empty. */
+static const char *getenv_or(const char *name, const char *otherwise)
 {
     const char *value = getenv(name);
     return value && *value ? value : otherwise;
 }
 
-static bool add(struct storage_config *config, const char *name, const char *value, bool secret,
-                struct status *status)
+/* A setting to be passed as RCLONE_<name>. It is left out if its value is NULL. */
+struct provider_setting {
+    const char *name;
+    const char *value;
+    bool secret;
+};
+
+/* Adds the settings to the config. The list ends with one that has no name. */
+static bool add_settings(struct storage_config *config, const struct provider_setting *list,
+                         struct status *status)
 {
-    if (!value)
-        return true;
-    struct setting *setting = &config->settings[config->setting_count];
-    if (asprintf(&setting->variable, "RCLONE_%s=%s", name, value) < 0)
-        return fail_memory(status);
-    setting->secret = secret;
-    config->setting_count++;
+    for (const struct provider_setting *each = list; each->name; each++) {
+        if (!each->value)
+            continue;
+        struct rclone_setting *setting = &config->settings[config->setting_count];
+        if (asprintf(&setting->variable, "RCLONE_%s=%s", each->name, each->value) < 0)
+            return fail_memory(status);
+        setting->secret = each->secret;
+        config->setting_count++;
+    }
     return true;
-}
-
-static bool set(struct storage_config *config, const char *name, const char *value,
-                struct status *status)
-{
-    return add(config, name, value, false, status);
-}
-
-static bool set_secret(struct storage_config *config, const char *name, const char *value,
-                       struct status *status)
-{
-    return add(config, name, value, true, status);
 }
 
 static bool check_url(const char *what, const char *url, struct status *status)
@@ -50,6 +49,8 @@ static bool check_url(const char *what, const char *url, struct status *status)
                 "%s must start with https:// or http://, and hold no user name or password", what);
 }
 
+/* ---- S3 and Google Cloud Storage */
+
 bool provider_s3(struct storage_config *config, const char *endpoint_url, const char *access_key,
                  const char *secret_key, struct status *status)
 {
@@ -59,67 +60,91 @@ bool provider_s3(struct storage_config *config, const char *endpoint_url, const 
                     access_key ? "secret_key" : "access_key");
     const char *endpoint =
         endpoint_url ? endpoint_url
-                     : environment("AWS_ENDPOINT_URL_S3", environment("AWS_ENDPOINT_URL", NULL));
-    const char *region = environment("AWS_REGION", environment("AWS_DEFAULT_REGION", NULL));
-    config->rclone = (struct rclone_need){60, "S3"};
-    if (!access_key && !environment("AWS_ACCESS_KEY_ID", NULL) &&
-        environment("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", NULL))
-        config->rclone = (struct rclone_need){66, "EKS Pod Identity"};
-    return (!endpoint ||
-            check_url(endpoint_url ? "'endpoint_url'" : "AWS_ENDPOINT_URL", endpoint, status)) &&
-           set(config, "S3_PROVIDER", endpoint ? "Other" : "AWS", status) &&
-           set(config, "S3_ENDPOINT", endpoint, status) &&
-           set(config, "S3_REGION", region, status) &&
-           set(config, "CA_CERT", environment("AWS_CA_BUNDLE", NULL), status) &&
-           set(config, "S3_ENV_AUTH", access_key ? "false" : "true", status) &&
-           set_secret(config, "S3_ACCESS_KEY_ID", access_key, status) &&
-           set_secret(config, "S3_SECRET_ACCESS_KEY", secret_key, status);
+                     : getenv_or("AWS_ENDPOINT_URL_S3", getenv_or("AWS_ENDPOINT_URL", NULL));
+    const char *region = getenv_or("AWS_REGION", getenv_or("AWS_DEFAULT_REGION", NULL));
+    config->oldest_rclone = (struct rclone_version){60, "S3"};
+    if (!access_key && !getenv_or("AWS_ACCESS_KEY_ID", NULL) &&
+        getenv_or("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", NULL))
+        config->oldest_rclone = (struct rclone_version){66, "EKS Pod Identity"};
+    if (endpoint &&
+        !check_url(endpoint_url ? "'endpoint_url'" : "AWS_ENDPOINT_URL", endpoint, status))
+        return false;
+    const struct provider_setting settings[] = {
+        {"S3_PROVIDER", .value = endpoint ? "Other" : "AWS"},
+        {"S3_ENDPOINT", .value = endpoint},
+        {"S3_REGION", .value = region},
+        {"CA_CERT", .value = getenv_or("AWS_CA_BUNDLE", NULL)},
+        {"S3_ENV_AUTH", .value = access_key ? "false" : "true"},
+        {"S3_ACCESS_KEY_ID", .value = access_key, .secret = true},
+        {"S3_SECRET_ACCESS_KEY", .value = secret_key, .secret = true},
+        {0},
+    };
+    return add_settings(config, settings, status);
 }
 
-/* Google's own libraries read the same variable, and then send no credentials either. */
 bool provider_gcs(struct storage_config *config, struct status *status)
 {
-    const char *emulator = environment("STORAGE_EMULATOR_HOST", NULL);
-    config->rclone = (struct rclone_need){60, "Google Cloud Storage"};
-    if (!emulator)
-        return set(config, "GCS_ENV_AUTH", "true", status);
+    config->oldest_rclone = (struct rclone_version){60, "Google Cloud Storage"};
+    const char *emulator = getenv_or("STORAGE_EMULATOR_HOST", NULL);
+    if (!emulator) {
+        const struct provider_setting settings[] = {{"GCS_ENV_AUTH", .value = "true"}, {0}};
+        return add_settings(config, settings, status);
+    }
+    /* Google's own libraries read the same variable, and send an emulator no credentials either. */
     char endpoint[MAX_VALUE_BYTES];
     text_format(endpoint, sizeof endpoint, "%s%s/storage/v1/",
                 strstr(emulator, "://") ? "" : "http://", emulator);
-    return set(config, "GCS_ENDPOINT", endpoint, status) &&
-           set(config, "GCS_ANONYMOUS", "true", status);
+    const struct provider_setting settings[] = {
+        {"GCS_ENDPOINT", .value = endpoint},
+        {"GCS_ANONYMOUS", .value = "true"},
+        {0},
+    };
+    return add_settings(config, settings, status);
 }
 
 /* ---- Azure */
 
-struct azure {
+/* How to reach an Azure account, whichever way the user gave it. Any field may be NULL. */
+struct azure_access {
     const char *account;
     const char *endpoint;
     const char *key;
-    const char *signature;
+    const char *signature; /* a SAS token */
 };
 
-static bool set_azure(struct storage_config *config, struct azure azure, struct status *status)
+static bool set_azure(struct storage_config *config, struct azure_access azure,
+                      struct status *status)
 {
-    /* Before 1.61 it sends a key to the wrong host, and makes a container that is missing. */
-    config->rclone = (struct rclone_need){61, "Azure"};
-    if (!azure.key && !azure.signature && environment("AZURE_FEDERATED_TOKEN_FILE", NULL))
-        config->rclone = (struct rclone_need){63, "Azure's workload identity"};
-    char usual[MAX_VALUE_BYTES];
-    text_format(usual, sizeof usual, "https://%s.blob.core.windows.net",
-                azure.account ? azure.account : "");
+    /* Before 1.61 rclone sends a key to the wrong host, and creates a container that is missing. */
+    config->oldest_rclone = (struct rclone_version){61, "Azure"};
+    if (!azure.key && !azure.signature && getenv_or("AZURE_FEDERATED_TOKEN_FILE", NULL))
+        config->oldest_rclone = (struct rclone_version){63, "Azure's workload identity"};
+
     if (azure.signature && !azure.key) {
+        char default_endpoint[MAX_VALUE_BYTES];
+        text_format(default_endpoint, sizeof default_endpoint, "https://%s.blob.core.windows.net",
+                    azure.account ? azure.account : "");
+        const char *query = azure.signature[0] == '?' ? azure.signature + 1 : azure.signature;
         char url[2 * MAX_VALUE_BYTES];
-        text_format(url, sizeof url, "%s?%s", azure.endpoint ? azure.endpoint : usual,
-                    azure.signature + (azure.signature[0] == '?'));
-        return set_secret(config, "AZUREBLOB_SAS_URL", url, status);
+        text_format(url, sizeof url, "%s?%s", azure.endpoint ? azure.endpoint : default_endpoint,
+                    query);
+        const struct provider_setting settings[] = {
+            {"AZUREBLOB_SAS_URL", .value = url, .secret = true},
+            {0},
+        };
+        return add_settings(config, settings, status);
     }
-    return set(config, "AZUREBLOB_ACCOUNT", azure.account, status) &&
-           set(config, "AZUREBLOB_ENDPOINT", azure.endpoint, status) &&
-           set(config, "AZUREBLOB_ENV_AUTH", azure.key ? "false" : "true", status) &&
-           set_secret(config, "AZUREBLOB_KEY", azure.key, status);
+    const struct provider_setting settings[] = {
+        {"AZUREBLOB_ACCOUNT", .value = azure.account},
+        {"AZUREBLOB_ENDPOINT", .value = azure.endpoint},
+        {"AZUREBLOB_ENV_AUTH", .value = azure.key ? "false" : "true"},
+        {"AZUREBLOB_KEY", .value = azure.key, .secret = true},
+        {0},
+    };
+    return add_settings(config, settings, status);
 }
 
+/* Points `*value` into the field if the field is "NAME=value", with a value that is not empty. */
 static void take_field(const char *field, const char *name, const char **value)
 {
     size_t length = strlen(name);
@@ -127,13 +152,14 @@ static void take_field(const char *field, const char *name, const char **value)
         *value = field + length + 1;
 }
 
-/* Only the newest releases of rclone read one for themselves. */
+/* Parses a connection string, which only the newest releases of rclone can do for themselves.
+ * `what` is the key or variable that it came from, for errors. */
 static bool use_connection_string(struct storage_config *config, const char *what,
                                   const char *connection_string, struct status *status)
 {
     char fields[MAX_VALUE_BYTES];
     text_format(fields, sizeof fields, "%s", connection_string);
-    struct azure azure = {0};
+    struct azure_access azure = {0};
     const char *protocol = "https";
     const char *suffix = "core.windows.net";
     for (char *rest = fields, *field; (field = strsep(&rest, "; \r\n"));) {
@@ -144,7 +170,10 @@ static bool use_connection_string(struct storage_config *config, const char *wha
         take_field(field, "DefaultEndpointsProtocol", &protocol);
         take_field(field, "EndpointSuffix", &suffix);
     }
-    if (azure.key ? !azure.account : !azure.signature || (!azure.account && !azure.endpoint))
+    bool is_complete = azure.signature && (azure.account || azure.endpoint);
+    if (azure.key)
+        is_complete = azure.account != NULL;
+    if (!is_complete)
         return fail(status, CODE_INVALID,
                     "%s needs AccountName and AccountKey, or BlobEndpoint and "
                     "SharedAccessSignature; copy all of it from Azure's portal",
@@ -157,7 +186,8 @@ static bool use_connection_string(struct storage_config *config, const char *wha
     return set_azure(config, azure, status);
 }
 
-/* The account is the host's first label or, as emulators have it, the path. */
+/* Parses an account's URL. The account's name is the URL's path if it has one, as an emulator's
+ * does, and otherwise the first label of its host. */
 static bool use_account_url(struct storage_config *config, const char *account_url,
                             const char *credential, struct status *status)
 {
@@ -172,23 +202,26 @@ static bool use_account_url(struct storage_config *config, const char *account_u
     const char *start = path[0] && path[1] ? path + 1 : host;
     char account[256];
     text_format(account, sizeof account, "%.*s", (int)strcspn(start, "./:"), start);
-    struct azure azure = {.account = account, .endpoint = endpoint, .signature = query};
-    if (credential)
-        *(strchr(credential, '&') ? &azure.signature : &azure.key) = credential;
+    struct azure_access azure = {.account = account, .endpoint = endpoint, .signature = query};
+    /* A SAS token is a query of several fields, while a key is base64 and has no '&'. */
+    if (credential && strchr(credential, '&'))
+        azure.signature = credential;
+    else if (credential)
+        azure.key = credential;
     return set_azure(config, azure, status);
 }
 
 static bool use_azure_environment(struct storage_config *config, struct status *status)
 {
-    const char *connection_string = environment("AZURE_STORAGE_CONNECTION_STRING", NULL);
+    const char *connection_string = getenv_or("AZURE_STORAGE_CONNECTION_STRING", NULL);
     if (connection_string)
         return use_connection_string(config, "AZURE_STORAGE_CONNECTION_STRING", connection_string,
                                      status);
-    struct azure azure = {
+    struct azure_access azure = {
         .account =
-            environment("AZURE_STORAGE_ACCOUNT", environment("AZURE_STORAGE_ACCOUNT_NAME", NULL)),
-        .key = environment("AZURE_STORAGE_KEY", NULL),
-        .signature = environment("AZURE_STORAGE_SAS_TOKEN", NULL),
+            getenv_or("AZURE_STORAGE_ACCOUNT", getenv_or("AZURE_STORAGE_ACCOUNT_NAME", NULL)),
+        .key = getenv_or("AZURE_STORAGE_KEY", NULL),
+        .signature = getenv_or("AZURE_STORAGE_SAS_TOKEN", NULL),
     };
     if (!azure.account)
         return fail(status, CODE_INVALID,
@@ -202,6 +235,7 @@ bool provider_azure(struct storage_config *config, const char *connection_string
 {
     if (connection_string)
         return use_connection_string(config, "'connection_string'", connection_string, status);
-    return account_url ? use_account_url(config, account_url, credential, status)
-                       : use_azure_environment(config, status);
+    if (account_url)
+        return use_account_url(config, account_url, credential, status);
+    return use_azure_environment(config, status);
 }

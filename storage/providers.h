@@ -1,5 +1,6 @@
-/* Turns what a user says of an object store into rclone's settings, in the config. What is not
- * given is NULL, and is then looked for in the provider's usual environment variables. */
+/* Turns the user's keys for an object store into rclone's settings, which are added to the config.
+ * An argument is NULL if the user did not give that key. Its value is then taken from the
+ * provider's usual environment variables. */
 #pragma once
 
 #include "storage/config.h"

@@ -1,21 +1,16 @@
-/* Everything that takes checkpoints away: retention, the clearing of unfinished saves, and a user's
- * retiring or deleting.
- *
- * Only a checkpoint that is plainly whole, and is where Stepwell put it, takes part in retention.
- * Any other neither takes a place that a good one could have had, nor is deleted. */
+#include "storage/prune.h"
+
 #include <stdlib.h>
 #include <string.h>
 
-#include "storage/storage_request.h"
-
-static void log_removal(struct storage_request *request, const struct stored *stored,
-                        const char *why)
+void prune_log_removal(struct storage_request *request, const struct stored *stored,
+                       const char *why)
 {
     log_line(&request->log, LOG_INFO, "removed %s, which %s",
              blob_store_locate(&request->blobs, stored->folder.text).text, why);
 }
 
-static void log_failure(struct storage_request *request, const struct status *status)
+void prune_log_failure(struct storage_request *request, const struct status *status)
 {
     if (status->code != CODE_CANCELLED)
         log_line(&request->log, LOG_WARNING, "retention failed: %s", status->message);
@@ -23,7 +18,8 @@ static void log_failure(struct storage_request *request, const struct status *st
 
 /* ---- Unfinished saves */
 
-/* Its writer may still be at work. storage/commit.c says why this order of steps is safe. */
+/* Removes an unfinished folder, unless its writer commits first. The writer may still be at work;
+ * commit.c says why removing the claim and then listing again makes that safe. */
 static bool clear_unfinished(struct storage_request *request, const struct stored *stored,
                              struct status *status)
 {
@@ -35,50 +31,55 @@ static bool clear_unfinished(struct storage_request *request, const struct store
         blob_store_remove_if_empty(blobs, stored->folder.text);
         return true;
     }
+
     uint64_t step;
     const struct item *claim = stored_claim(stored, &step);
-    if (claim &&
-        !blob_store_remove(blobs, stored->folder.text, (const char *[]){claim->name}, 1, status))
+    if (claim && !blob_store_remove_file(blobs, stored->folder.text, claim->name, status))
         return false;
+
     struct listing listing = {0};
     struct stored again;
     bool ok = stored_list_again(stored, blobs, &listing, &again, status);
     if (ok && !stored_has_manifest(&again) && !stored_claim(&again, &step)) {
         ok = stored_remove(&again, blobs, status);
         if (ok)
-            log_removal(request, stored, "was never finished");
+            prune_log_removal(request, stored, "was never finished");
     }
     listing_free(&listing);
     return ok;
 }
 
-void storage_request_clear_unfinished(struct storage_request *request, uint64_t writer)
+void prune_unfinished(struct storage_request *request, uint64_t writer)
 {
     const struct catalog *catalog = &request->catalog;
-    struct status status;
     for (size_t i = 0; i < catalog->count; i++) {
         const struct stored *stored = &catalog->checkpoints[i];
-        if ((!writer || stored->name.writer == writer) && !stored_is_finished(stored) &&
-            !clear_unfinished(request, stored, &status))
-            log_failure(request, &status);
+        if (stored_is_finished(stored) || (writer != ALL_WRITERS && stored->name.writer != writer))
+            continue;
+        struct status status;
+        if (!clear_unfinished(request, stored, &status))
+            prune_log_failure(request, &status);
     }
 }
 
-/* Another writer's save is given up only for a sound checkpoint that is at least as far on, and
- * that goes on from all that the writer has saved before. */
-static bool is_overtaken(const struct catalog *catalog, const struct stored *stored,
+/* Returns whether the checkpoint that was just saved makes an unfinished save pointless. */
+static bool is_overtaken(const struct catalog *catalog, const struct stored *unfinished,
                          const struct summary *saved)
 {
-    uint64_t step;
-    if (stored->name.id >= saved->name.id)
+    if (unfinished->name.id >= saved->name.id)
         return false;
-    if (stored->name.writer == saved->name.writer || stored->name.id <= catalog->retired_id ||
-        !stored_claim(stored, &step))
+    uint64_t step;
+    if (unfinished->name.writer == saved->name.writer ||
+        unfinished->name.id <= catalog->retired_id || !stored_claim(unfinished, &step))
         return true;
+
+    /* Another lead may still be writing it. Its save is given up only for a sound checkpoint that
+     * is at least as far on, and that goes on from all that the other lead has saved before. */
     for (size_t i = 0; i < catalog->count; i++) {
-        struct checkpoint_name name = catalog->checkpoints[i].name;
-        if (name.writer == stored->name.writer && stored_is_finished(&catalog->checkpoints[i]) &&
-            !lineage_includes(saved->lineage, saved->name.id, name.id, name.writer))
+        const struct stored *earlier = &catalog->checkpoints[i];
+        if (earlier->name.writer == unfinished->name.writer && stored_is_finished(earlier) &&
+            !lineage_includes(saved->lineage, saved->name.id, earlier->name.id,
+                              earlier->name.writer))
             return false;
     }
     return saved->health == HEALTH_SOUND && step <= saved->step;
@@ -86,134 +87,84 @@ static bool is_overtaken(const struct catalog *catalog, const struct stored *sto
 
 /* ---- Retention */
 
-/* To miss some of another job's checkpoints can only make more be kept. */
+/* Loads the other jobs' catalogs, and adds their checkpoints to the overview. A job that cannot be
+ * read is skipped, which is safe: missing some checkpoints can only make retention keep more. */
 static void add_other_jobs(struct storage_request *request, struct overview *overview,
-                           struct catalog *others, size_t count)
+                           struct catalog *jobs, size_t job_count)
 {
     const struct blob_store *blobs = &request->blobs;
-    struct status status;
-    for (struct catalog *other = others; other < others + count; other++) {
-        if (strcmp(other->folder.text, request->catalog.folder.text) == 0 ||
-            (catalog_load(other, blobs, &status) &&
-             overview_add_all(overview, other, blobs, &status)))
+    for (struct catalog *job = jobs; job < jobs + job_count; job++) {
+        if (strcmp(job->folder.text, request->catalog.folder.text) == 0)
+            continue;
+        struct status status;
+        bool ok = catalog_load(job, blobs, &status);
+        if (ok)
+            ok = overview_add_all(overview, job, blobs, &status);
+        if (ok)
             continue;
         if (status.code == CODE_CANCELLED)
             return;
-        log_line(&request->log, LOG_WARNING, "retention passes over job '%s': %s", other->job.text,
+        log_line(&request->log, LOG_WARNING, "retention passes over job '%s': %s", job->job.text,
                  status.message);
     }
 }
 
-static bool apply_retention(struct storage_request *request, struct overview *overview,
-                            size_t saved, struct status *status)
+/* Deletes the checkpoints that the counts do not keep. Only a checkpoint that is plainly whole, and
+ * is where Stepwell put it, takes part. Any other neither takes the place of a good one, nor is
+ * deleted. */
+static void apply_retention(struct storage_request *request, struct overview *overview,
+                            size_t saved)
 {
-    struct summaries whole = overview_summaries(overview, true);
+    struct summaries whole = overview_whole_summaries(overview);
     const struct summary *own = whole.items;
     while (own->lineage != overview->items[saved].summary.lineage)
         own++;
+
+    struct status status;
     bool *deletable = calloc(whole.count, sizeof *deletable);
-    bool ok =
-        deletable && retention_decide(request->blobs.config->retention, whole, own, deletable);
-    for (size_t i = 0; ok && i < whole.count; i++) {
+    if (!deletable || !retention_decide(request->blobs.config->retention, whole, own, deletable)) {
+        free(deletable);
+        status_set_memory(&status);
+        prune_log_failure(request, &status);
+        return;
+    }
+    for (size_t i = 0; i < whole.count; i++) {
         if (!deletable[i])
             continue;
         const struct stored *stored = overview_find(overview, &whole.items[i])->stored;
-        if (stored_remove(stored, &request->blobs, status))
-            log_removal(request, stored, "retention no longer keeps");
+        if (stored_remove(stored, &request->blobs, &status))
+            prune_log_removal(request, stored, "retention no longer keeps");
         else
-            log_failure(request, status);
+            prune_log_failure(request, &status);
     }
     free(deletable);
-    return ok || fail_memory(status);
 }
 
-void storage_request_prune(struct storage_request *request, struct overview *overview, size_t saved)
+void prune_after_commit(struct storage_request *request, struct overview *overview, size_t saved)
 {
     const struct catalog *catalog = &request->catalog;
     struct status status;
     for (size_t i = 0; i < catalog->count; i++) {
         const struct stored *stored = &catalog->checkpoints[i];
-        if (!stored_is_finished(stored) &&
-            is_overtaken(catalog, stored, &overview->items[saved].summary) &&
-            !clear_unfinished(request, stored, &status))
-            log_failure(request, &status);
-    }
-    /* No other count compares the checkpoints of different jobs. */
-    size_t count = 0;
-    struct catalog *others = NULL;
-    if (request->blobs.config->retention.experiment_best > 0) {
-        others = catalogs_of_all(&request->blobs, &count, &status);
-        if (others)
-            add_other_jobs(request, overview, others, count);
-        else
-            log_failure(request, &status);
-    }
-    if (!apply_retention(request, overview, saved, &status))
-        log_failure(request, &status);
-    for (size_t i = 0; others && i < count; i++)
-        catalog_free(&others[i]);
-    free(others);
-}
-
-/* ---- At a user's word */
-
-/* The marker outlives the checkpoints, so their ids are never given again. */
-bool storage_request_retire(struct storage_request *request, struct status *status)
-{
-    const struct catalog *catalog = &request->catalog;
-    const struct blob_store *blobs = &request->blobs;
-    if (catalog->last_id == catalog->retired_id)
-        return true;
-    struct path marker = layout_join(catalog->folder.text, layout_marker(catalog->last_id).text);
-    if (!blob_store_put(blobs, marker.text, "", 0, status))
-        return false;
-    struct label old = layout_marker(catalog->retired_id);
-    if (catalog->retired_id > 0 &&
-        !blob_store_remove(blobs, catalog->folder.text, (const char *[]){old.text}, 1, status))
-        log_failure(request, status);
-    storage_request_clear_unfinished(request, 0);
-    return true;
-}
-
-static bool delete_matching(struct storage_request *request, const struct overview *overview,
-                            struct status *status)
-{
-    const Wire__StorageRequest *order = request->order;
-    bool found = false;
-    for (size_t i = 0; i < overview->count; i++) {
-        const struct overview_item *item = &overview->items[i];
-        if ((order->checkpoint && item->checkpoint->id != order->checkpoint) ||
-            (*order->history && strcmp(item->checkpoint->history, order->history) != 0))
+        if (stored_is_finished(stored) ||
+            !is_overtaken(catalog, stored, &overview->items[saved].summary))
             continue;
-        found = true;
-        if (!stored_remove(item->stored, &request->blobs, status))
-            return false;
-        log_removal(request, item->stored, "a user asked to delete");
-        if (!storage_request_answer(request, &item->checkpoint->base, NULL, status))
-            return false;
+        if (!clear_unfinished(request, stored, &status))
+            prune_log_failure(request, &status);
     }
-    return found || fail(status, CODE_NOT_FOUND,
-                         "job '%s' has no such checkpoint in %s; `stepwell checkpoint list` shows "
-                         "the ids and the histories that there are",
-                         order->job, request->blobs.config->location);
-}
 
-bool storage_request_delete(struct storage_request *request, struct status *status)
-{
-    const Wire__StorageRequest *order = request->order;
-    const struct catalog *catalog = &request->catalog;
-    const struct blob_store *blobs = &request->blobs;
-    if (!order->checkpoint && !*order->history)
-        return fail(status, CODE_INVALID, "say what to delete: a checkpoint's id, or a history");
-    struct overview overview = {0};
-    bool ok;
-    if (*order->history) {
-        ok = overview_add_all(&overview, catalog, blobs, status);
-    } else {
-        const struct stored *stored = catalog_require(catalog, blobs, order->checkpoint, status);
-        ok = stored && overview_add(&overview, catalog, stored, blobs, NULL, status);
+    /* Only save_experiment_best compares the checkpoints of different jobs. */
+    struct catalog *jobs = NULL;
+    size_t job_count = 0;
+    if (request->blobs.config->retention.experiment_best > 0) {
+        jobs = catalog_list_jobs(&request->blobs, &job_count, &status);
+        if (jobs)
+            add_other_jobs(request, overview, jobs, job_count);
+        else
+            prune_log_failure(request, &status);
     }
-    ok = ok && delete_matching(request, &overview, status);
-    overview_free(&overview);
-    return ok;
+    apply_retention(request, overview, saved);
+    for (size_t i = 0; jobs && i < job_count; i++)
+        catalog_free(&jobs[i]);
+    free(jobs);
 }

@@ -1,4 +1,5 @@
-/* Secrets reach rclone only through its environment, and are taken out of whatever it says. */
+/* Secrets reach rclone only through its environment, since any user can read its arguments. They
+ * are masked in whatever it prints. */
 #include "storage/rclone.h"
 
 #include <errno.h>
@@ -18,13 +19,13 @@
 #include "common/base/text.h"
 
 enum {
-    STOP_TIMEOUT_MS = 2000, /* for it to take back the parts of an upload */
+    STOP_TIMEOUT_MS = 2000, /* for rclone to abort a multipart upload */
     CANCEL_INTERVAL_MS = 20,
     REAP_INTERVAL_MS = 2,
     MAX_ARGUMENTS = 12,
     LOG_TAIL_BYTES = 16384,
-    CHANNEL_BYTES = 1 << 20,
-    LIFELINE_FILENO = STDERR_FILENO + 1,
+    SOCKET_BUFFER_BYTES = 1 << 20,
+    KILL_PIPE_FILENO = STDERR_FILENO + 1,
 };
 
 static const char *const fixed_settings[] = {
@@ -35,7 +36,7 @@ static const char *const fixed_settings[] = {
     "RCLONE_LOW_LEVEL_RETRIES=4",
     "RCLONE_BUFFER_SIZE=0",
     "RCLONE_USE_SERVER_MODTIME=true",
-    /* So a mistyped name is an error rather than a new bucket, and fewer rights are needed. */
+    /* These make a mistyped name an error rather than a new bucket, and need fewer permissions. */
     "RCLONE_S3_NO_CHECK_BUCKET=true",
     "RCLONE_GCS_NO_CHECK_BUCKET=true",
     "RCLONE_AZUREBLOB_NO_CHECK_CONTAINER=true",
@@ -45,7 +46,7 @@ static const char *const fixed_settings[] = {
     "RCLONE_S3_USE_MULTIPART_ETAG=false",
     "RCLONE_AZUREBLOB_UPLOAD_CONCURRENCY=4",
 };
-#define FIXED_SETTINGS (sizeof fixed_settings / sizeof *fixed_settings)
+#define FIXED_SETTING_COUNT (sizeof fixed_settings / sizeof *fixed_settings)
 
 /* ---- Errors */
 
@@ -65,13 +66,15 @@ static void mask_secrets(char *text, const struct storage_config *config)
     for (size_t i = 0; i < config->setting_count; i++)
         if (config->settings[i].secret)
             mask(text, strchr(config->settings[i].variable, '=') + 1);
-    /* A URL's query may be a signature, spelt otherwise than it was given. */
+    /* A URL's query may be a signature that rclone has encoded in another way, so all are masked.
+     */
     while ((text = strchr(text, '?')))
         memset(text, '*', strcspn(text, " \"\n"));
 }
 
-/* Makes one line of it, without the rules and padding that some providers draw. */
-static void squeeze(char *text)
+/* Makes one line of the text, and shortens the runs of spaces, dashes and stars that some providers
+ * use as rules and padding. */
+static void flatten(char *text)
 {
     char *to = text;
     for (const char *from = text; *from; from++) {
@@ -79,53 +82,59 @@ static void squeeze(char *text)
         if (to == text || letter != to[-1] || !strchr(" -*", letter))
             *to++ = letter;
     }
-    to -= to > text && to[-1] == ' ';
+    if (to > text && to[-1] == ' ')
+        to--;
     *to = '\0';
 }
 
-static bool explain(const struct rclone *rclone, const char *cause, struct status *status)
+static bool fail_with_cause(const struct rclone *rclone, const char *cause, struct status *status)
 {
     return fail(status, CODE_UNAVAILABLE,
                 "cannot %s %s: %s; check the bucket, the endpoint and the credentials",
-                rclone->step, blob_store_locate(rclone->blobs, rclone->path.text).text, cause);
+                rclone->operation, blob_store_locate(rclone->blobs, rclone->path.text).text, cause);
 }
 
-/* Its last words start with "Failed to", and repeat the cause. */
-static bool explain_exit(const struct rclone *rclone, int ending, struct status *status)
+/* Reports how rclone ended, with the end of its log, and returns false. Its final message starts
+ * with "Failed to" and repeats the cause, so only that is quoted. */
+static bool fail_with_exit(const struct rclone *rclone, int wait_status, struct status *status)
 {
     char log[LOG_TAIL_BYTES + 1] = "";
     off_t start = lseek(rclone->log, 0, SEEK_END) - LOG_TAIL_BYTES;
     if (pread(rclone->log, log, LOG_TAIL_BYTES, start > 0 ? start : 0) < 0)
         log[0] = '\0';
     mask_secrets(log, rclone->blobs->config);
-    squeeze(log);
-    const char *words = log;
+    flatten(log);
+    const char *last_error = log;
     for (const char *later = log; (later = strstr(later, "Failed to")); later++)
-        words = later;
+        last_error = later;
     char cause[640];
     text_format(cause, sizeof cause, "rclone %s %d%s",
-                WIFSIGNALED(ending) ? "was ended by signal" : "exited with status",
-                WIFSIGNALED(ending) ? WTERMSIG(ending) : WEXITSTATUS(ending), *words ? ": " : "");
-    text_escape(cause + strlen(cause), sizeof cause - strlen(cause), words);
-    return explain(rclone, cause, status);
+                WIFSIGNALED(wait_status) ? "was ended by signal" : "exited with status",
+                WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : WEXITSTATUS(wait_status),
+                *last_error ? ": " : "");
+    text_escape(cause + strlen(cause), sizeof cause - strlen(cause), last_error);
+    return fail_with_cause(rclone, cause, status);
 }
 
 /* ---- Starting */
 
-/* One of the user's RCLONE_ variables could make every write a dry run. AWS_CA_BUNDLE, which stops
- * Debian 12's rclone from starting, is passed on as a setting. */
+/* Returns whether rclone gets this variable of our environment. The user's RCLONE_ variables are
+ * dropped, as one of them could make every write a dry run. AWS_CA_BUNDLE stops Debian 12's rclone
+ * from starting, so it is passed on as a setting instead. */
 static bool is_inherited(const char *variable)
 {
     return strstr(variable, "RCLONE_") != variable &&
            strstr(variable, "AWS_CA_BUNDLE=") != variable;
 }
 
+/* Returns rclone's environment, or NULL if out of memory. The caller frees the array only. */
 static const char **make_environment(const struct storage_config *config)
 {
     size_t count = 0;
     while (environ[count])
         count++;
-    const char **variables = calloc(count + FIXED_SETTINGS + MAX_SETTINGS + 1, sizeof *variables);
+    const char **variables =
+        calloc(count + FIXED_SETTING_COUNT + MAX_SETTINGS + 1, sizeof *variables);
     if (!variables)
         return NULL;
     const char **next = mempcpy(variables, fixed_settings, sizeof fixed_settings);
@@ -137,9 +146,9 @@ static const char **make_environment(const struct storage_config *config)
     return variables;
 }
 
-/* In a process group of its own, so that Ctrl-C does not cut short a last checkpoint. */
-static int spawn(struct rclone *rclone, const char **arguments, const char **environment,
-                 int channel, int lifeline)
+/* Spawns rclone with the child's ends of the socket and the pipe. Returns 0 or an errno. rclone
+ * gets a process group of its own, so that Ctrl-C does not cut short a last checkpoint. */
+static int spawn(struct rclone *rclone, const char **command, int child_socket, int child_pipe)
 {
     sigset_t none;
     sigset_t all;
@@ -151,99 +160,109 @@ static int spawn(struct rclone *rclone, const char **arguments, const char **env
     posix_spawnattr_setsigdefault(&attributes, &all);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF |
                                               POSIX_SPAWN_SETPGROUP);
+
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
+    int failed = posix_spawn_file_actions_adddup2(&actions, child_socket, STDIN_FILENO);
+    failed |= posix_spawn_file_actions_adddup2(&actions, child_socket, STDOUT_FILENO);
+    failed |= posix_spawn_file_actions_adddup2(&actions, rclone->log, STDERR_FILENO);
+    failed |= posix_spawn_file_actions_adddup2(&actions, child_pipe, KILL_PIPE_FILENO);
+    failed |= posix_spawn_file_actions_addclosefrom_np(&actions, KILL_PIPE_FILENO + 1);
+
+    const char **environment = make_environment(rclone->blobs->config);
     int error = ENOMEM;
-    if (environment && posix_spawn_file_actions_adddup2(&actions, channel, STDIN_FILENO) == 0 &&
-        posix_spawn_file_actions_adddup2(&actions, channel, STDOUT_FILENO) == 0 &&
-        posix_spawn_file_actions_adddup2(&actions, rclone->log, STDERR_FILENO) == 0 &&
-        posix_spawn_file_actions_adddup2(&actions, lifeline, LIFELINE_FILENO) == 0 &&
-        posix_spawn_file_actions_addclosefrom_np(&actions, LIFELINE_FILENO + 1) == 0)
-        error = posix_spawnp(&rclone->pid, "rclone", &actions, &attributes, (char **)arguments,
+    if (environment && !failed)
+        error = posix_spawnp(&rclone->pid, "rclone", &actions, &attributes, (char **)command,
                              (char **)environment);
+    free(environment);
     posix_spawn_file_actions_destroy(&actions);
     posix_spawnattr_destroy(&attributes);
     return error;
 }
 
-/* Has the kernel kill rclone when the pipe loses its writer, so it ends with this process however
- * that ends. An upload is spared, to take back its parts. Failing this, rclone's timeouts end it.
- */
-static void tether(const struct rclone *rclone, int lifeline)
+/* Has the kernel send SIGKILL to the child when the pipe loses its writer, so that the child ends
+ * with this process, however this process ends. If that fails, rclone's own timeouts end it. */
+static void kill_when_pipe_closes(pid_t child, int child_pipe)
 {
-    if (!rclone->uploads && fcntl(lifeline, F_SETOWN, rclone->pid) == 0 &&
-        fcntl(lifeline, F_SETSIG, SIGKILL) == 0)
-        fcntl(lifeline, F_SETFL, O_ASYNC);
+    if (fcntl(child_pipe, F_SETOWN, child) != 0)
+        return;
+    if (fcntl(child_pipe, F_SETSIG, SIGKILL) != 0)
+        return;
+    fcntl(child_pipe, F_SETFL, O_ASYNC);
 }
 
-static int spawn_tethered(struct rclone *rclone, const char **arguments, int channel)
+/* Makes the descriptors and spawns rclone. Returns 0 or an errno. Whatever has been stored in
+ * `rclone` by then is left for rclone_stop(). */
+static int launch(struct rclone *rclone, const char **command)
 {
-    int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0)
-        return errno;
-    rclone->lifeline = ends[1];
-    const char **environment = make_environment(rclone->blobs->config);
-    int error = spawn(rclone, arguments, environment, channel, ends[0]);
-    if (!error)
-        tether(rclone, ends[0]);
-    free(environment);
-    close(ends[0]);
-    return error;
-}
-
-/* If this process is killed, a pipe would show rclone a clean end to its upload. A socket that is
- * closed with a byte unread shows it an error. Returns an errno. */
-static int launch(struct rclone *rclone, const char **arguments)
-{
-    int ends[2];
     rclone->log = memfd_create("rclone", MFD_CLOEXEC);
-    if (rclone->log < 0 || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
+    if (rclone->log < 0)
         return errno;
-    rclone->channel = ends[0];
+    int sockets[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets) != 0)
+        return errno;
+    rclone->socket = sockets[0];
+    int child_socket = sockets[1];
     for (int i = 0; i < 2; i++)
-        setsockopt(ends[i], SOL_SOCKET, SO_SNDBUF, &(int){CHANNEL_BYTES}, sizeof(int));
-    int error = rclone->uploads && write(ends[1], "", 1) != 1
-                    ? errno
-                    : spawn_tethered(rclone, arguments, ends[1]);
-    close(ends[1]);
+        setsockopt(sockets[i], SOL_SOCKET, SO_SNDBUF, &(int){SOCKET_BUFFER_BYTES}, sizeof(int));
+
+    /* If this process is killed, rclone must not see a clean end of its input and complete the
+     * upload. A socket that is closed with a byte unread shows its peer an error instead. So an
+     * upload leaves one byte unread at our end. */
+    int error = 0;
+    int pipe_ends[2];
+    if ((rclone->uploads && write(child_socket, "", 1) != 1) || pipe2(pipe_ends, O_CLOEXEC) != 0) {
+        error = errno;
+    } else {
+        rclone->kill_pipe = pipe_ends[1];
+        error = spawn(rclone, command, child_socket, pipe_ends[0]);
+        /* An upload outlives this process, so that it can abort the parts that it has sent. */
+        if (!error && !rclone->uploads)
+            kill_when_pipe_closes(rclone->pid, pipe_ends[0]);
+        close(pipe_ends[0]);
+    }
+    close(child_socket);
     return error;
 }
 
-/* `line` is the whole command. */
-static bool start(struct rclone *rclone, const char **line, struct status *status)
+/* Starts a whole command line, whose first word is "rclone". */
+static bool start_command(struct rclone *rclone, const char **command, struct status *status)
 {
-    rclone->channel = rclone->lifeline = -1;
-    int error = launch(rclone, line);
+    rclone->socket = rclone->kill_pipe = -1;
+    int error = launch(rclone, command);
     if (!error)
         return true;
     rclone->pid = 0;
     rclone_stop(rclone);
-    return fail(status, error == ENOENT ? CODE_PRECONDITION : CODE_UNAVAILABLE,
+    bool is_missing = error == ENOENT;
+    return fail(status, is_missing ? CODE_PRECONDITION : CODE_UNAVAILABLE,
                 "%s needs rclone, which cannot be run: %s; %s", rclone->blobs->config->location,
                 strerror(error),
-                error == ENOENT ? "install it, and put it on the PATH"
-                                : "check its installation, and the limits on processes and files");
+                is_missing ? "install it, and put it on the PATH"
+                           : "check its installation, and the limits on processes and files");
 }
 
 bool rclone_start(struct rclone *rclone, const char *const *arguments, struct status *status)
 {
+    if (!blob_store_check_not_cancelled(rclone->blobs, status))
+        return false;
     struct location remote;
     text_format(remote.text, sizeof remote.text, "%s/%s", rclone->blobs->config->remote,
                 rclone->path.text);
-    const char *line[MAX_ARGUMENTS + 3] = {"rclone"};
+    const char *command[MAX_ARGUMENTS + 3] = {"rclone"};
     size_t count = 1;
     while (*arguments)
-        line[count++] = *arguments++;
-    line[count] = remote.text;
-    return blob_store_goes_on(rclone->blobs, status) && start(rclone, line, status);
+        command[count++] = *arguments++;
+    command[count] = remote.text;
+    return start_command(rclone, command, status);
 }
 
-/* ---- Talking */
+/* ---- Input and output */
 
-static bool await(const struct rclone *rclone, short events, struct status *status)
+static bool wait_for_socket(const struct rclone *rclone, short events, struct status *status)
 {
-    while (blob_store_goes_on(rclone->blobs, status)) {
-        if (poll(&(struct pollfd){rclone->channel, events, 0}, 1, CANCEL_INTERVAL_MS) > 0) {
+    while (blob_store_check_not_cancelled(rclone->blobs, status)) {
+        if (poll(&(struct pollfd){rclone->socket, events, 0}, 1, CANCEL_INTERVAL_MS) > 0) {
             blob_store_note_progress(rclone->blobs);
             return true;
         }
@@ -254,78 +273,86 @@ static bool await(const struct rclone *rclone, short events, struct status *stat
 bool rclone_send(struct rclone *rclone, const void *data, size_t bytes, struct status *status)
 {
     for (size_t done = 0; done < bytes;) {
-        if (!await(rclone, POLLOUT, status))
+        if (!wait_for_socket(rclone, POLLOUT, status))
             return false;
-        ssize_t count = send(rclone->channel, (const char *)data + done, bytes - done,
+        ssize_t count = send(rclone->socket, (const char *)data + done, bytes - done,
                              MSG_DONTWAIT | MSG_NOSIGNAL);
-        if (count >= 0)
+        if (count >= 0) {
             done += (size_t)count;
-        else if (errno != EAGAIN)
-            return errno == EPIPE || errno == ECONNRESET
-                       ? rclone_wait(rclone, status) && explain(rclone, "rclone left early", status)
-                       : explain(rclone, strerror(errno), status);
+        } else if (errno == EPIPE || errno == ECONNRESET) {
+            /* rclone has exited, and its own error says more than ours. */
+            if (!rclone_wait(rclone, status))
+                return false;
+            return fail_with_cause(rclone, "rclone left early", status);
+        } else if (errno != EAGAIN) {
+            return fail_with_cause(rclone, strerror(errno), status);
+        }
     }
     return true;
 }
 
 void rclone_end_input(struct rclone *rclone)
 {
-    shutdown(rclone->channel, SHUT_WR);
+    shutdown(rclone->socket, SHUT_WR);
 }
 
 bool rclone_receive(struct rclone *rclone, void *data, size_t size, size_t *count,
                     struct status *status)
 {
-    if (!await(rclone, POLLIN, status))
+    if (!wait_for_socket(rclone, POLLIN, status))
         return false;
-    ssize_t received = recv(rclone->channel, data, size, 0);
+    ssize_t received = recv(rclone->socket, data, size, 0);
     *count = received > 0 ? (size_t)received : 0;
-    return received >= 0 || explain(rclone, strerror(errno), status);
+    return received >= 0 || fail_with_cause(rclone, strerror(errno), status);
 }
 
 /* ---- Ending */
 
-/* `*ending` is left alone if the host program has reaped it. */
-static bool reap(struct rclone *rclone, int flags, int *ending)
+/* Reaps rclone if it has exited, without waiting, and returns whether it is gone. `*wait_status` is
+ * left alone if the program that hosts Stepwell has reaped it first. */
+static bool try_reap(struct rclone *rclone, int *wait_status)
 {
-    if (rclone->pid && waitpid(rclone->pid, ending, flags) != 0)
+    if (rclone->pid && waitpid(rclone->pid, wait_status, WNOHANG) != 0)
         rclone->pid = 0;
     return rclone->pid == 0;
 }
 
 bool rclone_wait(struct rclone *rclone, struct status *status)
 {
-    int ending = -1;
-    while (!reap(rclone, WNOHANG, &ending)) {
-        if (!blob_store_goes_on(rclone->blobs, status))
+    int wait_status = -1;
+    while (!try_reap(rclone, &wait_status)) {
+        if (!blob_store_check_not_cancelled(rclone->blobs, status))
             return false;
         poll(NULL, 0, REAP_INTERVAL_MS);
     }
-    if (ending == -1)
+    if (wait_status == -1)
         return fail(status, CODE_PRECONDITION,
                     "rclone's exit status was lost; start Stepwell with SIGCHLD not ignored");
-    return ending == 0 || explain_exit(rclone, ending, status);
+    if (wait_status != 0)
+        return fail_with_exit(rclone, wait_status, status);
+    return true;
 }
 
-/* The channel is closed last, so that a live rclone never takes that for the end of its input. */
 void rclone_stop(struct rclone *rclone)
 {
-    int ending;
-    if (rclone->uploads && !reap(rclone, WNOHANG, &ending)) {
+    int wait_status;
+    if (rclone->uploads && !try_reap(rclone, &wait_status)) {
         kill(rclone->pid, SIGTERM);
-        for (uint64_t deadline_ms = system_now_ms() + STOP_TIMEOUT_MS;
-             !reap(rclone, WNOHANG, &ending) && system_now_ms() < deadline_ms;)
+        uint64_t deadline_ms = system_now_ms() + STOP_TIMEOUT_MS;
+        while (!try_reap(rclone, &wait_status) && system_now_ms() < deadline_ms)
             poll(NULL, 0, REAP_INTERVAL_MS);
     }
-    if (!reap(rclone, WNOHANG, &ending)) {
+    if (!try_reap(rclone, &wait_status)) {
         kill(rclone->pid, SIGKILL);
-        while (waitpid(rclone->pid, &ending, 0) < 0 && errno == EINTR)
+        while (waitpid(rclone->pid, &wait_status, 0) < 0 && errno == EINTR)
             continue;
     }
-    if (rclone->channel >= 0)
-        close(rclone->channel);
-    if (rclone->lifeline >= 0)
-        close(rclone->lifeline);
+    /* The socket is closed only now, since a live rclone could take that for the end of its input.
+     */
+    if (rclone->socket >= 0)
+        close(rclone->socket);
+    if (rclone->kill_pipe >= 0)
+        close(rclone->kill_pipe);
     if (rclone->log >= 0)
         close(rclone->log);
 }
@@ -336,22 +363,29 @@ bool rclone_check_version(const struct blob_store *blobs, struct status *status)
 {
     static const char prefix[] = "rclone v1.";
     const struct storage_config *config = blobs->config;
-    struct rclone rclone = {.blobs = blobs, .step = "reach"};
-    if (!start(&rclone, (const char *[]){"rclone", "version", NULL}, status))
+    struct rclone rclone = {.blobs = blobs, .operation = "reach"};
+    if (!start_command(&rclone, (const char *[]){"rclone", "version", NULL}, status))
         return false;
     char text[1024] = "";
     bool ok = true;
     for (size_t used = 0, count = 1; ok && count > 0; used += count)
         ok = rclone_receive(&rclone, text + used, sizeof text - 1 - used, &count, status);
-    ok = ok && rclone_wait(&rclone, status);
+    if (ok)
+        ok = rclone_wait(&rclone, status);
     rclone_stop(&rclone);
-    /* A build that gives no such version is a later one, or is from source. */
-    if (!ok || strncmp(text, prefix, strlen(prefix)) != 0)
-        return ok;
+    if (!ok)
+        return false;
+
+    /* A build that does not call itself 1.x is a later one, or was built from source. */
+    if (strncmp(text, prefix, strlen(prefix)) != 0)
+        return true;
     unsigned long minor = strtoul(text + strlen(prefix), NULL, 10);
-    return minor >= config->rclone.minor ||
-           fail(status, CODE_PRECONDITION,
-                "%s needs rclone 1.%u or later for %s, and the one on the PATH is 1.%lu; install a "
-                "current one from rclone.org",
-                config->location, config->rclone.minor, config->rclone.purpose, minor);
+    const struct rclone_version *oldest = &config->oldest_rclone;
+    if (minor < oldest->minor)
+        return fail(
+            status, CODE_PRECONDITION,
+            "%s needs rclone 1.%u or later for %s, and the one on the PATH is 1.%lu; install a "
+            "current one from rclone.org",
+            config->location, oldest->minor, oldest->needed_for, minor);
+    return true;
 }

@@ -1,5 +1,7 @@
-/* One run of rclone, as a child process. Every wait ends if the store is cancelled, as it is at
- * the errand's deadline. */
+/* Runs one rclone command as a child process, and exchanges data with it.
+ *
+ * These functions block. Every wait ends once the request is cancelled, which the storage service
+ * also does at the request's deadline. */
 #pragma once
 
 #include <sys/types.h>
@@ -7,34 +9,36 @@
 #include "storage/blob_store.h"
 
 struct rclone {
+    /* The caller sets these before rclone_start(). */
     const struct blob_store *blobs;
-    const char *step; /* such as "write", for errors */
+    const char *operation; /* such as "write", for error messages */
     struct path path;
-    /* Its input is an upload, and must not seem to end unless rclone_end_input() says so. */
+    /* The input is a file to upload, so rclone must see it end only at rclone_end_input(). */
     bool uploads;
 
-    pid_t pid;    /* 0 unless it has yet to be reaped */
-    int channel;  /* its input and its output */
-    int lifeline; /* a pipe that is never written, and closes when this process ends */
-    int log;
+    pid_t pid;     /* 0 once the child has been reaped */
+    int socket;    /* joined to both the child's stdin and its stdout */
+    int kill_pipe; /* never written: the kernel kills the child when this end is closed */
+    int log;       /* a file in memory that takes the child's stderr */
 };
 
-/* Fails unless rclone runs, and is recent enough for the store and its credentials. */
+/* Checks that rclone runs, and is recent enough for the store and its credentials. */
 bool rclone_check_version(const struct blob_store *blobs, struct status *status);
 
-/* Set the first group of fields. `arguments` are a command and its flags, then NULL; the path is
- * added to them. If this succeeds, rclone_stop() must follow. */
+/* Starts rclone. `arguments` are a command and its flags, ended by NULL; the path is added to them.
+ * If this succeeds, the caller must call rclone_stop(). */
 bool rclone_start(struct rclone *rclone, const char *const *arguments, struct status *status);
 
+/* Writes all of the data to rclone's input. */
 bool rclone_send(struct rclone *rclone, const void *data, size_t bytes, struct status *status);
 void rclone_end_input(struct rclone *rclone);
 
-/* `*count` is 0 once the output is over. */
+/* Reads up to `size` bytes of rclone's output. `*count` is 0 once the output has ended. */
 bool rclone_receive(struct rclone *rclone, void *data, size_t size, size_t *count,
                     struct status *status);
 
-/* Waits for it to exit, and fails unless it succeeded. */
+/* Waits for rclone to exit, and fails unless it succeeded. */
 bool rclone_wait(struct rclone *rclone, struct status *status);
 
-/* Ends it if it still runs, and reaps it. */
+/* Ends rclone if it is still running, reaps it, and closes its descriptors. */
 void rclone_stop(struct rclone *rclone);

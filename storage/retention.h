@@ -1,4 +1,5 @@
-/* Which checkpoints may be deleted once another has been saved. It does no I/O. */
+/* Decides which checkpoints may be deleted once another has been saved. It does no I/O. The rules
+ * are in docs/storage.md, under "Retention". */
 #pragma once
 
 #include "storage/history.h"
@@ -10,7 +11,8 @@ struct retention {
     uint64_t trial_latest;
 };
 
-/* Sets `deletable[i]` for each of `whole`, which has each job's checkpoints together and by id.
- * `saved` is one of them. False if out of memory. */
+/* Sets `deletable[i]` for each checkpoint in `whole`. Those may be of several jobs, with each job's
+ * together and in order of id. `saved` points to the one that has just been saved. Returns false if
+ * out of memory. */
 bool retention_decide(struct retention counts, struct summaries whole, const struct summary *saved,
                       bool *deletable);

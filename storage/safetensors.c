@@ -1,4 +1,5 @@
-/* The header is printed as it grows: a tree of a million entries would take ten times the room. */
+/* The header is printed as it grows, since a JSON tree of a million entries would take ten times as
+ * much memory. */
 #include "storage/safetensors.h"
 
 #include <endian.h>
@@ -15,6 +16,7 @@ enum {
     MAX_HEADER_BYTES = 100000000, /* the most that the safetensors library opens */
 };
 
+/* Prints `before` as it is, and then `text` as a JSON string. */
 static void print_string(struct safetensors_header *header, const char *before, const char *text)
 {
     json_t *string = json_string(text);
@@ -31,6 +33,7 @@ void safetensors_begin(struct safetensors_header *header, const char *const *met
         status_set_memory(&header->status);
         return;
     }
+    /* The spaces keep room for the length, which is known only at the end. */
     fprintf(header->stream, "%*s{\"" METADATA_KEY "\":{", LENGTH_BYTES, "");
     for (size_t i = 0; metadata[i]; i += 2) {
         print_string(header, i ? "," : "", metadata[i]);
@@ -68,7 +71,8 @@ void safetensors_add(struct safetensors_header *header, const char *name, enum d
 bool safetensors_end(struct safetensors_header *header, struct status *status)
 {
     if (header->stream) {
-        fprintf(header->stream, "}%*s", (int)(7 - ftell(header->stream) % 8), "");
+        int padding = (int)(7 - ftell(header->stream) % 8); /* to a multiple of 8, with the brace */
+        fprintf(header->stream, "}%*s", padding, "");
         bool failed = ferror(header->stream);
         if (fclose(header->stream) != 0 || failed || !header->bytes)
             status_set_memory(&header->status);

@@ -1,4 +1,5 @@
-/* Writes one shard's file of a checkpoint, from spans as they come. */
+/* Handles the WRITE request, which writes one shard's file of a checkpoint from spans as they
+ * arrive. It answers with a receipt: the file's size and checksums, for the manifest. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -8,38 +9,39 @@
 #include "common/base/text.h"
 #include "storage/entries.h"
 #include "storage/finite.h"
+#include "storage/handlers.h"
 #include "storage/safetensors.h"
-#include "storage/storage_request.h"
 
 enum {
-    /* Training gets nine tenths of a core that the two share, and the save still gets on. */
+    /* On a core that they share, training then gets nine tenths, and the save still progresses. */
     NICENESS = 10,
-    /* Summed and then copied while it is still in the cache. */
-    PIECE_BYTES = 128 << 10,
+    /* Data is scanned, hashed and copied this much at a time, so that it stays in the CPU cache. */
+    BLOCK_BYTES = 128 << 10,
 };
 
-struct writer {
+struct shard_writer {
     struct storage_request *request;
     struct stream *stream;
-    struct span_iter spans;
-    struct span_iter entries;
-    size_t entry_written; /* bytes of the entry in hand */
-    XXH3_state_t *hash;
+    struct span_iter spans;   /* at what the caller must send next */
+    struct span_iter entries; /* at the entry that is being written */
+    size_t entry_written;     /* how many bytes of that entry have been written */
+    XXH3_state_t *hash;       /* of those bytes */
     Wire__Receipt receipt;
 };
 
-/* An entry's name cannot clash with another's, or with "__metadata__", whatever the tensor's is. */
-static bool make_header(const struct writer *writer, struct safetensors_header *header,
-                        size_t *entries, struct status *status)
+/* Makes the safetensors header, and counts the entries. An entry is named <array>/<tensor>/<first
+ * element>, which cannot clash with another entry or with "__metadata__", whatever the tensor is
+ * called. */
+static bool make_header(const struct shard_writer *writer, struct safetensors_header *header,
+                        size_t *entry_count, struct status *status)
 {
     const Wire__Record *record = writer->request->order->record;
     const struct rule *rule = rule_find(record->rule, status);
     if (!rule)
         return false;
     safetensors_begin(header, (const char *[]){"format", "pt", NULL});
-    *entries = 0;
-    for (struct span_iter iter = writer->entries; !span_iter_is_over(&iter);
-         entry_skip(&iter), ++*entries) {
+    *entry_count = 0;
+    for (struct span_iter iter = writer->entries; !span_iter_is_over(&iter); entry_skip(&iter)) {
         const struct span *next = &iter.next;
         char name[MAX_TENSOR_NAME_BYTES + 64];
         text_format(name, sizeof name, "%s/%s/%" PRIu64,
@@ -47,18 +49,20 @@ static bool make_header(const struct writer *writer, struct safetensors_header *
                     record->tensors[next->tensor]->name, next->first);
         safetensors_add(header, name, span_iter_dtype(&iter, DTYPE_F32),
                         (uint64_t[]){entry_elements(&iter)}, 1);
+        ++*entry_count;
     }
     return safetensors_end(header, status);
 }
 
-static bool start_file(struct writer *writer, const struct safetensors_header *header,
-                       size_t entries, struct status *status)
+/* Starts the receipt, creates the file, and writes its header. */
+static bool start_file(struct shard_writer *writer, const struct safetensors_header *header,
+                       size_t entry_count, struct status *status)
 {
-    const Wire__StorageRequest *order = writer->request->order;
+    const Wire__StorageRequest *args = writer->request->order;
     const struct blob_store *blobs = &writer->request->blobs;
     Wire__Receipt *receipt = &writer->receipt;
     receipt->bytes = header->size + header->data_bytes;
-    receipt->checksums = calloc(1 + entries, sizeof *receipt->checksums);
+    receipt->checksums = calloc(1 + entry_count, sizeof *receipt->checksums);
     writer->hash = XXH3_createState();
     if (!receipt->checksums || !writer->hash)
         return fail_memory(status);
@@ -66,82 +70,95 @@ static bool start_file(struct writer *writer, const struct safetensors_header *h
     receipt->checksums[receipt->n_checksums++] = XXH3_64bits(header->bytes, header->size);
     struct path folder = layout_checkpoint(writer->request->catalog.folder.text,
                                            storage_request_checkpoint(writer->request));
-    struct path path = layout_join(folder.text, layout_shard_file(order->shard).text);
+    struct path path = layout_join(folder.text, layout_shard_file(args->shard).text);
     writer->stream = blob_store_create(blobs, path.text, receipt->bytes, status);
-    return writer->stream &&
-           blob_store_write(blobs, writer->stream, header->bytes, header->size, status);
+    if (!writer->stream)
+        return false;
+    return blob_store_write(blobs, writer->stream, header->bytes, header->size, status);
 }
 
-static bool write_payload(struct writer *writer, const struct payload *payload,
+/* Writes a span's elements, and adds the checksum of each entry that they complete to the receipt.
+ */
+static bool write_payload(struct shard_writer *writer, const struct payload *payload,
                           struct status *status)
 {
+    Wire__Receipt *receipt = &writer->receipt;
     struct payload_reader reader = {.payload = payload};
     for (uint64_t left = payload->bytes; left > 0;) {
-        size_t room = entry_bytes(&writer->entries) - writer->entry_written;
-        size_t each = dtype_bytes(span_iter_dtype(&writer->entries, DTYPE_F32));
+        size_t entry_left = entry_bytes(&writer->entries) - writer->entry_written;
+        size_t element_bytes = dtype_bytes(span_iter_dtype(&writer->entries, DTYPE_F32));
+        size_t max_elements = (entry_left < BLOCK_BYTES ? entry_left : BLOCK_BYTES) / element_bytes;
         void *data;
-        size_t bytes =
-            each *
-            payload_borrow(&reader, each, (room < PIECE_BYTES ? room : PIECE_BYTES) / each, &data);
-        uint64_t split; /* an element that lies in two parts of the payload */
+        size_t bytes = element_bytes * payload_borrow(&reader, element_bytes, max_elements, &data);
+        /* An element that straddles two slices of the payload cannot be borrowed, and is copied. */
+        uint64_t straddling;
         if (bytes == 0) {
-            bytes = each;
-            data = &split;
+            bytes = element_bytes;
+            data = &straddling;
             payload_copy(&reader, data, bytes);
         }
-        writer->receipt.nonfinite |=
+
+        receipt->nonfinite |=
             holds_nonfinite(writer->request->order->record, &writer->entries, data, bytes);
         XXH3_64bits_update(writer->hash, data, bytes);
         if (!blob_store_write(&writer->request->blobs, writer->stream, data, bytes, status))
             return false;
         left -= bytes;
         writer->entry_written += bytes;
-        if (bytes < room)
-            continue;
-        writer->receipt.checksums[writer->receipt.n_checksums++] = XXH3_64bits_digest(writer->hash);
-        XXH3_64bits_reset(writer->hash);
-        writer->entry_written = 0;
-        entry_skip(&writer->entries);
+
+        if (bytes == entry_left) {
+            receipt->checksums[receipt->n_checksums++] = XXH3_64bits_digest(writer->hash);
+            XXH3_64bits_reset(writer->hash);
+            writer->entry_written = 0;
+            entry_skip(&writer->entries);
+        }
     }
     return true;
 }
 
-static bool write_spans(struct writer *writer, struct status *status)
+/* Receives and writes all of the shard's spans, makes the file durable, and sends the receipt. */
+static bool write_spans_and_finish(struct shard_writer *writer, struct status *status)
 {
+    struct storage_request *request = writer->request;
     while (!span_iter_is_over(&writer->spans)) {
-        struct message *message = storage_request_receive(writer->request, status);
-        uint64_t count = message ? span_iter_check(&writer->spans, message, DTYPE_F32, status) : 0;
-        bool ok = count > 0 && write_payload(writer, &message->payload, status);
+        struct message *message = storage_request_receive(request, status);
+        if (!message)
+            return false;
+        uint64_t count = span_iter_check(&writer->spans, message, DTYPE_F32, status);
+        bool ok = count > 0;
+        if (ok)
+            ok = write_payload(writer, &message->payload, status);
         message_free(message);
         if (!ok)
             return false;
         span_iter_advance(&writer->spans, count);
     }
-    return true;
+    if (!blob_store_finish(&request->blobs, writer->stream, writer->receipt.bytes, status))
+        return false;
+    return storage_request_answer(request, &writer->receipt.base, NULL, status);
 }
 
-bool storage_request_write(struct storage_request *request, struct status *status)
+bool storage_on_write(struct storage_request *request, struct status *status)
 {
-    const Wire__StorageRequest *order = request->order;
-    if (!record_check(order->record, status))
+    const Wire__StorageRequest *args = request->order;
+    if (!record_check(args->record, status))
         return false;
-    if (!order->record->map || order->shard >= order->record->map->shards)
-        return fail(status, CODE_INVALID, "the state's map has no shard %u", order->shard);
-    /* On Linux this is for the thread alone, and for any rclone that it starts. */
+    if (!args->record->map || args->shard >= args->record->map->shards)
+        return fail(status, CODE_INVALID, "the state's map has no shard %u", args->shard);
+    /* On Linux nice() affects only this thread, and any rclone that the thread starts. */
     if (nice(NICENESS) == -1)
         log_line(&request->log, LOG_INFO, "a checkpoint is being written at training's priority");
 
-    struct writer writer = {.request = request, .receipt = WIRE__RECEIPT__INIT};
-    writer.spans = writer.entries = entries_of_shard(order->record, order->shard);
+    struct shard_writer writer = {.request = request, .receipt = WIRE__RECEIPT__INIT};
+    writer.spans = writer.entries = entries_of_shard(args->record, args->shard);
     struct safetensors_header header;
-    size_t entries;
-    if (!make_header(&writer, &header, &entries, status))
+    size_t entry_count;
+    if (!make_header(&writer, &header, &entry_count, status))
         return false;
-    bool ok = start_file(&writer, &header, entries, status);
+    bool ok = start_file(&writer, &header, entry_count, status);
     free(header.bytes);
-    ok = ok && write_spans(&writer, status) &&
-         blob_store_finish(&request->blobs, writer.stream, writer.receipt.bytes, status) &&
-         storage_request_answer(request, &writer.receipt.base, NULL, status);
+    if (ok)
+        ok = write_spans_and_finish(&writer, status);
     blob_store_close(&request->blobs, writer.stream);
     XXH3_freeState(writer.hash);
     free(writer.receipt.checksums);

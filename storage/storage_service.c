@@ -1,9 +1,9 @@
-/* The carrier of an archive's links: two queues for each, between the caller and a thread. */
+/* Decides when each request starts, times it, and joins its channel to the caller's link. All but
+ * run_request() runs on the thread that owns the service. */
 #include "storage/storage_service.h"
 
 #include <poll.h>
 #include <pthread.h>
-#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -11,13 +11,13 @@
 #include "common/base/limits.h"
 #include "common/base/system.h"
 #include "common/base/text.h"
-#include "storage/storage_request.h"
+#include "storage/request_channel.h"
+
+#define KIND(name) WIRE__STORAGE_REQUEST__KIND__KIND_##name
 
 enum {
-    /* What may wait in each direction: several polls' worth for the fastest disk. */
-    WINDOW_BYTES = 8 << 20,
     MAX_RUNNING_OF_A_KIND = 4,
-    /* What an errand takes at most: its queues and buffers, and the descriptions of its tensors. */
+    /* The most that a request takes: its queues and buffers, rclone, and its tensors' metadata. */
     REQUEST_BYTES = 24 << 20,
     RCLONE_BYTES = 96 << 20,
     BYTES_PER_TENSOR = 3 << 10,
@@ -26,441 +26,307 @@ enum {
     CLOSE_TIMEOUT_SECONDS = 3,
 };
 
-struct queue {
-    struct message *first;
-    struct message *last;
-    uint64_t bytes;
+enum storage_call_state {
+    CALL_WAITING, /* for the caller's StorageRequest, and then for its turn to start */
+    CALL_RUNNING, /* its thread has been started and not yet joined */
+    CALL_DONE,    /* its thread has been joined, or will never start */
 };
 
-struct note {
-    struct note *next;
-    enum log_level level;
-    char line[];
-};
-
-struct call {
-    /* The caller's thread has these to itself. */
-    struct link link;
+/* One link and its request. It is freed once the link is closed and the request is done. */
+struct storage_call {
+    struct link link; /* first, so that the call can be found from it */
     struct storage_service *service;
-    struct call *next;
-    struct message *opening; /* holds the StorageRequest */
+    struct storage_call *next;
+    enum storage_call_state state;
+    struct message *first_message; /* holds the StorageRequest */
+    bool closed;                   /* the caller has closed the link */
+    bool link_changed;             /* since the last poll */
+    bool timed_out;                /* the link ends, though the thread may still be stuck */
+    /* While the call waits: when it arrived, or when a call ahead of it last made progress. */
+    uint64_t waiting_since_ms;
+
     pthread_t thread;
-    bool running; /* started and not yet joined */
-    bool over;    /* joined, or never to start; `outcome` is then the caller's */
-    bool closed;
-    bool changed;
-    bool overdue;      /* its link has been ended, though its thread may not have */
-    uint64_t since_ms; /* while it waits to start: when what it waits for last got on */
-
-    struct storage_request request;
-    struct status outcome;
-    struct watch watch;
-
-    pthread_mutex_t lock; /* for the rest */
-    pthread_cond_t stirred;
-    struct queue input;
-    struct queue output;
-    struct note *notes;
-    bool returned;
+    struct request_channel channel;
+    struct status outcome; /* the request's thread has this to itself while the call is running */
 };
 
 struct storage_service {
     struct storage_config config;
     struct log log;
     struct storage_service_limits limits;
-    struct call *calls; /* oldest first */
+    struct storage_call *calls; /* oldest first */
 };
 
-/* ---- Queues */
-
-static uint64_t weight(const struct message *message)
+/* Returns the call's StorageRequest, or NULL if none has been sent. */
+static const Wire__StorageRequest *args_of(const struct storage_call *call)
 {
-    return message->payload.bytes + message->arena_bytes;
+    return call->channel.request.order;
 }
 
-static void queue_push(struct queue *queue, struct message *message)
+static void cancel(struct storage_call *call)
 {
-    *(queue->first ? &queue->last->next : &queue->first) = message;
-    queue->last = message;
-    queue->bytes += weight(message);
-}
-
-static struct message *queue_pop(struct queue *queue)
-{
-    struct message *message = queue->first;
-    if (message) {
-        queue->first = message->next;
-        queue->bytes -= weight(message);
-        message->next = NULL;
-    }
-    return message;
-}
-
-/* Loans are dropped outside the lock, since their owners may do anything then. */
-static void discard(struct call *call, struct queue *queue)
-{
-    pthread_mutex_lock(&call->lock);
-    struct queue taken = *queue;
-    *queue = (struct queue){0};
-    pthread_mutex_unlock(&call->lock);
-    while (taken.first)
-        message_free(queue_pop(&taken));
-}
-
-/* A copy of the body, which shares the payload. */
-static struct message *wrap(const ProtobufCMessage *body, const struct payload *payload,
-                            struct status *status)
-{
-    size_t header_bytes;
-    struct message *message = NULL;
-    struct counted_buffer *header = message_encode(body, payload->bytes, &header_bytes);
-    struct iovec *parts = calloc(1 + payload->count, sizeof *parts);
-    if (header && parts) {
-        parts[0] = (struct iovec){header->bytes, header_bytes};
-        for (size_t i = 0; i < payload->count; i++)
-            parts[1 + i] = payload->parts[i];
-        struct payload wire = {parts, 1 + payload->count, header_bytes + payload->bytes,
-                               payload->refcount};
-        message = message_decode(&wire__frame__descriptor, &wire, status);
-    } else {
-        status_set_memory(status);
-    }
-    free(header);
-    free(parts);
-    return message;
-}
-
-/* ---- The errand's thread */
-
-static struct call *call_of(struct storage_request *request)
-{
-    return (struct call *)((char *)request - offsetof(struct call, request));
-}
-
-struct message *storage_request_receive(struct storage_request *request, struct status *status)
-{
-    struct call *call = call_of(request);
-    pthread_mutex_lock(&call->lock);
-    bool wanted;
-    while ((wanted = blob_store_goes_on(&request->blobs, status)) && !call->input.first)
-        pthread_cond_wait(&call->stirred, &call->lock);
-    struct message *message = wanted ? queue_pop(&call->input) : NULL;
-    pthread_mutex_unlock(&call->lock);
-    return message;
-}
-
-/* A link on which frame_send() leaves its frame as a message. */
-static void keep_frame(struct link *link, const ProtobufCMessage *body,
-                       const struct payload *payload)
-{
-    link->waiting = wrap(body, payload, &link->status);
-}
-
-bool storage_request_answer(struct storage_request *request, const ProtobufCMessage *body,
-                            const struct payload *payload, struct status *status)
-{
-    static const struct link_carrier keeper = {.send = keep_frame};
-    struct link framed = {.carrier = &keeper};
-    frame_send(&framed, (struct round_id){0}, body, payload);
-    if (!framed.waiting) {
-        *status = framed.status;
-        return false;
-    }
-    struct call *call = call_of(request);
-    pthread_mutex_lock(&call->lock);
-    bool wanted;
-    while ((wanted = blob_store_goes_on(&request->blobs, status)) &&
-           call->output.bytes >= WINDOW_BYTES)
-        pthread_cond_wait(&call->stirred, &call->lock);
-    queue_push(&call->output, framed.waiting);
-    pthread_mutex_unlock(&call->lock);
-    return wanted;
-}
-
-static void keep_note(void *context, enum log_level level, const char *line)
-{
-    struct call *call = context;
-    struct note *note = calloc(1, sizeof *note + strlen(line) + 1);
-    if (!note)
-        return;
-    note->level = level;
-    stpcpy(note->line, line);
-    pthread_mutex_lock(&call->lock);
-    struct note **tail = &call->notes;
-    while (*tail)
-        tail = &(*tail)->next;
-    *tail = note;
-    pthread_mutex_unlock(&call->lock);
-}
-
-static void *run(void *context)
-{
-    struct call *call = context;
-    struct status status;
-    if (storage_request_run(&call->request, &status))
-        status = (struct status){CODE_OK, ""};
-    pthread_mutex_lock(&call->lock);
-    call->outcome = status;
-    call->returned = true;
-    pthread_mutex_unlock(&call->lock);
-    return NULL;
+    if (call->state == CALL_WAITING)
+        call->state = CALL_DONE;
+    request_channel_cancel(&call->channel);
 }
 
 /* ---- The link */
 
-static void cancel(struct call *call)
+/* Returns the backlog that the link shows its caller. A call that is not running shows no room, so
+ * that it gathers no spans while it waits its turn. */
+static uint64_t backlog_of(struct storage_call *call)
 {
-    pthread_mutex_lock(&call->lock);
-    call->watch.cancelled = true;
-    pthread_cond_signal(&call->stirred);
-    pthread_mutex_unlock(&call->lock);
-    call->over |= !call->running;
-    discard(call, &call->input);
-}
-
-/* An errand that has yet to start has no room, so that one which waits its turn holds no spans. */
-static uint64_t backlog_of(const struct call *call)
-{
-    if (!call->running)
+    if (call->state != CALL_RUNNING)
         return LINK_ROOM_BYTES;
-    return call->input.bytes > WINDOW_BYTES ? call->input.bytes - WINDOW_BYTES : 0;
+    return request_channel_excess_input(&call->channel);
 }
 
-static bool accept_message(struct call *call, struct message *message, struct status *status)
+static void on_link_send(struct link *link, const ProtobufCMessage *body,
+                         const struct payload *payload)
 {
-    if (call->opening) {
-        pthread_mutex_lock(&call->lock);
-        queue_push(&call->input, message);
-        call->link.backlog_bytes = backlog_of(call);
-        pthread_cond_signal(&call->stirred);
-        pthread_mutex_unlock(&call->lock);
-        return true;
-    }
-    call->opening = message;
-    const Wire__Frame *frame = message_frame(message);
-    if (frame->body_case != WIRE__FRAME__BODY_STORAGE_REQUEST)
-        return fail_unexpected(status, frame, "in place of a StorageRequest");
-    call->request.order = frame->storage_request;
-    call->link.backlog_bytes = backlog_of(call);
-    return true;
-}
-
-static void call_send(struct link *link, const ProtobufCMessage *body,
-                      const struct payload *payload)
-{
-    struct call *call = (struct call *)link;
-    if (call->over || call->watch.cancelled)
+    struct storage_call *call = (struct storage_call *)link;
+    if (call->state == CALL_DONE || call->channel.watch.cancelled)
         return;
-    struct message *message = wrap(body, payload, &link->status);
-    if (!message || !accept_message(call, message, &link->status))
+    struct message *message = request_channel_copy_frame(body, payload, &link->status);
+    if (!message) {
         cancel(call);
+        return;
+    }
+    if (call->first_message) {
+        request_channel_push_input(&call->channel, message);
+    } else {
+        call->first_message = message;
+        const Wire__Frame *frame = message_frame(message);
+        if (frame->body_case != WIRE__FRAME__BODY_STORAGE_REQUEST) {
+            (void)fail_unexpected(&link->status, frame, "in place of a StorageRequest");
+            cancel(call);
+            return;
+        }
+        call->channel.request.order = frame->storage_request;
+    }
+    link->backlog_bytes = backlog_of(call);
 }
 
-static void deliver(struct link *link)
+/* Moves the request's next answer, if there is one, into the empty link. */
+static void deliver_answer(struct link *link)
 {
-    struct call *call = (struct call *)link;
-    pthread_mutex_lock(&call->lock);
-    link->waiting = queue_pop(&call->output);
+    struct storage_call *call = (struct storage_call *)link;
+    link->waiting = request_channel_pop_output(&call->channel);
     if (link->waiting)
-        pthread_cond_signal(&call->stirred);
-    pthread_mutex_unlock(&call->lock);
-    call->changed |= link->waiting != NULL;
+        call->link_changed = true;
 }
 
-static void call_close(struct link *link, const struct status *status)
+static void on_link_close(struct link *link, const struct status *status)
 {
     (void)status;
-    struct call *call = (struct call *)link;
+    struct storage_call *call = (struct storage_call *)link;
     call->closed = true;
     cancel(call);
 }
 
 struct link *storage_service_call(struct storage_service *service)
 {
-    static const struct link_carrier carrier = {call_send, deliver, call_close};
-    struct call *call = calloc(1, sizeof *call);
+    static const struct link_carrier carrier = {
+        .send = on_link_send, .taken = deliver_answer, .close = on_link_close};
+    struct storage_call *call = calloc(1, sizeof *call);
     if (!call)
         return NULL;
     call->link.carrier = &carrier;
     text_format(call->link.peer, sizeof call->link.peer, "the checkpoint storage");
     call->service = service;
-    call->request.blobs = blob_store_make(&service->config, &call->watch);
-    call->request.log = (struct log){keep_note, call};
-    pthread_mutex_init(&call->lock, NULL);
-    pthread_cond_init(&call->stirred, NULL);
-    struct call **tail = &service->calls;
+    const struct storage_config *config = &service->config;
+    request_channel_init(&call->channel, *config->remote ? &object_store : &folder_store, config);
+
+    struct storage_call **tail = &service->calls;
     while (*tail)
         tail = &(*tail)->next;
     *tail = call;
     return &call->link;
 }
 
-/* ---- Polling */
+/* ---- When a call may start */
 
-static bool changes_catalog(Wire__StorageRequest__Kind kind)
+/* Returns whether a call must wait for an earlier one to end. A job's requests wait for earlier
+ * changes to its folder, or an ABANDON could remove the files from under a COMMIT. They also wait
+ * for a cancelled WRITE to clean up. A call that has timed out may never end, so it delays none. */
+static bool must_follow(const struct storage_call *call, const struct storage_call *earlier)
 {
-    return kind == WIRE__STORAGE_REQUEST__KIND__KIND_BEGIN ||
-           kind == WIRE__STORAGE_REQUEST__KIND__KIND_COMMIT ||
-           kind == WIRE__STORAGE_REQUEST__KIND__KIND_ABANDON ||
-           kind == WIRE__STORAGE_REQUEST__KIND__KIND_RETIRE;
+    if (earlier->timed_out || strcmp(args_of(earlier)->job, args_of(call)->job) != 0)
+        return false;
+    switch (args_of(earlier)->kind) {
+    case KIND(BEGIN):
+    case KIND(COMMIT):
+    case KIND(ABANDON):
+    case KIND(RETIRE):
+        return true;
+    case KIND(WRITE):
+        return earlier->closed;
+    default:
+        return false;
+    }
 }
 
-/* Changes to a job's folder happen in the order asked for, and a cancelled write clears up before
- * the next begins. Otherwise an ABANDON could pull the files from under a COMMIT. An overdue errand
- * is cancelled and may never end, so it holds nothing up. */
-static bool must_follow(const struct call *call, const struct call *earlier)
+/* Returns whether two requests count against the same MAX_RUNNING_OF_A_KIND. Each kind has its own
+ * count, so that no number of listings can delay a save. A READ with no map is for a client, and
+ * lasts as long as that client likes, so it is counted apart from the READ of a load. */
+static bool is_same_kind(const Wire__StorageRequest *a, const Wire__StorageRequest *b)
 {
-    const Wire__StorageRequest *order = earlier->request.order;
-    return !earlier->overdue && strcmp(order->job, call->request.order->job) == 0 &&
-           (changes_catalog(order->kind) ||
-            (order->kind == WIRE__STORAGE_REQUEST__KIND__KIND_WRITE && earlier->closed));
+    bool a_has_map = a->record && a->record->map;
+    bool b_has_map = b->record && b->record->map;
+    return a->kind == b->kind && a_has_map == b_has_map;
 }
 
-/* An errand with no record may meet a checkpoint of any size. */
-static uint64_t estimate_bytes(const struct call *call)
+/* Returns the most memory that the call's request may take. */
+static uint64_t estimate_bytes(const struct storage_call *call)
 {
-    const Wire__StorageRequest *order = call->request.order;
-    bool reads_tensors = order->kind == WIRE__STORAGE_REQUEST__KIND__KIND_OPEN ||
-                         order->kind == WIRE__STORAGE_REQUEST__KIND__KIND_LIST ||
-                         order->kind == WIRE__STORAGE_REQUEST__KIND__KIND_VERIFY;
-    uint64_t tensors = reads_tensors ? MAX_TENSORS : 0;
-    if (order->record)
-        tensors = order->record->n_tensors;
+    const Wire__StorageRequest *args = args_of(call);
+    uint64_t tensors = 0;
+    if (args->record)
+        tensors = args->record->n_tensors;
+    else if (args->kind == KIND(OPEN) || args->kind == KIND(LIST) || args->kind == KIND(VERIFY))
+        tensors = MAX_TENSORS; /* these may meet a checkpoint of any size */
     uint64_t rclone_bytes = *call->service->config.remote ? RCLONE_BYTES : 0;
     return REQUEST_BYTES + rclone_bytes + tensors * BYTES_PER_TENSOR;
 }
 
-/* Up to when the storage is known to have kept this errand going. */
-static uint64_t alive_until_ms(const struct call *call, uint64_t now_ms)
+/* Returns the time from which the call's timeout counts. That is in the future while a large file
+ * may still be flushing. */
+static uint64_t last_progress_ms(const struct storage_call *call, uint64_t now_ms)
 {
-    if (!call->running)
-        return call->since_ms;
-    if (!call->watch.operation)
-        return now_ms;
-    return call->watch.since_ms + call->watch.unsynced_bytes / SLOWEST_FLUSH_BYTES_PER_MS;
+    const struct watch *watch = &call->channel.watch;
+    if (call->state != CALL_RUNNING)
+        return call->waiting_since_ms;
+    if (!watch->operation)
+        return now_ms; /* the request is not waiting for the storage */
+    return watch->since_ms + watch->unsynced_bytes / SLOWEST_FLUSH_BYTES_PER_MS;
 }
 
-/* A READ with no map is a reader's, and lasts for as long as its reader likes. */
-static bool is_same_kind(const Wire__StorageRequest *a, const Wire__StorageRequest *b)
+/* Returns whether a waiting call may start now. It also postpones the call's deadline for as long
+ * as the calls that it waits for make progress. */
+static bool poll_turn(struct storage_call *call, uint64_t now_ms)
 {
-    return a->kind == b->kind && (a->record && a->record->map) == (b->record && b->record->map);
-}
-
-/* Each kind has its own turns, so that no number of listings or readers can keep a save or a load
- * waiting. An errand that waits has its deadline put off for as long as those ahead of it make
- * progress. */
-static bool may_start(struct call *call, uint64_t now_ms)
-{
-    uint64_t bytes = estimate_bytes(call);
-    size_t running = 0;
-    bool has_company = false;
-    bool must_wait = false;
+    uint64_t total_bytes = estimate_bytes(call);
+    size_t running_of_kind = 0;
+    bool is_only_one_of_kind = true; /* leaving out any that have timed out */
+    bool follows_any = false;
     bool is_earlier = true;
-    for (const struct call *other = call->service->calls; other; other = other->next) {
-        is_earlier &= other != call;
-        if (!other->request.order || other->over || other == call)
+    for (const struct storage_call *other = call->service->calls; other; other = other->next) {
+        if (other == call) {
+            is_earlier = false;
             continue;
+        }
+        if (!args_of(other) || other->state == CALL_DONE)
+            continue;
+        bool is_running = other->state == CALL_RUNNING;
         bool follows = is_earlier && must_follow(call, other);
-        bool shares_turns =
-            other->running && is_same_kind(other->request.order, call->request.order);
-        must_wait |= follows;
-        running += shares_turns;
-        has_company |= shares_turns && !other->overdue;
-        bytes += other->running ? estimate_bytes(other) : 0;
-        if ((follows || shares_turns) && alive_until_ms(other, now_ms) > call->since_ms)
-            call->since_ms = alive_until_ms(other, now_ms);
+        bool competes = is_running && is_same_kind(args_of(other), args_of(call));
+        if (is_running)
+            total_bytes += estimate_bytes(other);
+        if (follows)
+            follows_any = true;
+        if (competes)
+            running_of_kind++;
+        if (competes && !other->timed_out)
+            is_only_one_of_kind = false;
+        if (follows || competes) {
+            uint64_t progress_ms = last_progress_ms(other, now_ms);
+            if (progress_ms > call->waiting_since_ms)
+                call->waiting_since_ms = progress_ms;
+        }
     }
-    return !must_wait && running < MAX_RUNNING_OF_A_KIND &&
-           (!has_company || bytes <= call->service->limits.memory_bytes);
+    if (follows_any || running_of_kind >= MAX_RUNNING_OF_A_KIND)
+        return false;
+    return is_only_one_of_kind || total_bytes <= call->service->limits.memory_bytes;
 }
 
-static void check_deadline(struct call *call, uint64_t now_ms)
+/* ---- Running calls */
+
+/* The body of a request's thread. The thread takes no signals, so passing the limit on a file's
+ * size is an error like any other, and not a SIGXFSZ. */
+static void *run_request(void *context)
 {
-    const struct storage_service *service = call->service;
-    const char *operation = call->watch.operation;
-    uint64_t alive_ms = alive_until_ms(call, now_ms);
-    if (now_ms < alive_ms || now_ms - alive_ms < service->limits.timeout_ms)
+    struct storage_call *call = context;
+    if (storage_request_run(&call->channel.request, &call->outcome))
+        call->outcome = (struct status){CODE_OK, ""};
+    request_channel_finish(&call->channel);
+    return NULL;
+}
+
+static void start(struct storage_call *call)
+{
+    struct status cause;
+    if (system_start_thread(&call->thread, run_request, call, &cause)) {
+        call->state = CALL_RUNNING;
+    } else {
+        call->state = CALL_DONE;
+        status_set(&call->outcome, cause.code, "the checkpoint storage %s", cause.message);
+    }
+}
+
+static void poll_deadline(struct storage_call *call, uint64_t now_ms)
+{
+    const struct storage_service_limits *limits = &call->service->limits;
+    const char *operation = call->channel.watch.operation;
+    uint64_t progress_ms = last_progress_ms(call, now_ms);
+    if (now_ms < progress_ms || now_ms - progress_ms < limits->timeout_ms)
         return;
-    const char *job = call->request.order->job;
-    if (!call->link.status.code)
+    if (!call->link.status.code) {
+        struct label folder = layout_job_folder(args_of(call)->job);
         status_set(
             &call->link.status, CODE_DEADLINE,
             "the storage has not answered for %g s, when asked to %s %s; check the storage and "
             "the network, or raise %s",
-            (double)service->limits.timeout_ms / 1000, operation ? operation : "use",
-            blob_store_locate(&call->request.blobs, layout_job_folder(job).text).text,
-            service->limits.timeout_flag);
-    call->overdue = true;
+            (double)limits->timeout_ms / 1000, operation ? operation : "use",
+            blob_store_locate(&call->channel.request.blobs, folder.text).text,
+            limits->timeout_flag);
+    }
+    call->timed_out = true;
     cancel(call);
 }
 
-/* The thread takes no signals, so a file over the size limit is an error like any other. */
-static void start(struct call *call)
+static void poll_call(struct storage_call *call, uint64_t now_ms)
 {
-    struct status cause;
-    call->running = system_start_thread(&call->thread, run, call, &cause);
-    call->over = !call->running;
-    if (call->over)
-        status_set(&call->outcome, cause.code, "the checkpoint storage %s", cause.message);
-}
-
-static void join(struct call *call)
-{
-    pthread_join(call->thread, NULL);
-    call->running = false;
-    call->over = true;
-    discard(call, &call->input);
-}
-
-static void log_notes(struct note *note, const struct log *log)
-{
-    for (struct note *next; note; note = next) {
-        next = note->next;
-        if (log->write)
-            log->write(log->context, note->level, note->line);
-        free(note);
+    if (args_of(call) && call->state == CALL_WAITING) {
+        if (!call->waiting_since_ms)
+            call->waiting_since_ms = now_ms;
+        if (poll_turn(call, now_ms))
+            start(call);
     }
-}
 
-static void poll_call(struct call *call, uint64_t now_ms)
-{
+    /* The log is flushed after this check, so that a finished request's last lines are in it. */
+    bool finished = request_channel_is_finished(&call->channel);
+    uint64_t backlog_bytes = finished ? 0 : backlog_of(call);
+    request_channel_flush_log(&call->channel, &call->service->log);
+    if (finished && call->state == CALL_RUNNING) {
+        pthread_join(call->thread, NULL);
+        call->state = CALL_DONE;
+        request_channel_discard_input(&call->channel);
+    }
+    if (args_of(call) && call->state != CALL_DONE && !call->timed_out)
+        poll_deadline(call, now_ms);
+
     struct link *link = &call->link;
-    if (call->request.order && !call->since_ms)
-        call->since_ms = now_ms;
-    if (call->request.order && !call->running && !call->over && may_start(call, now_ms))
-        start(call);
-    pthread_mutex_lock(&call->lock);
-    bool returned = call->returned;
-    uint64_t backlog_bytes = returned ? 0 : backlog_of(call);
-    struct note *notes = call->notes;
-    call->notes = NULL;
-    pthread_mutex_unlock(&call->lock);
-    log_notes(notes, &call->service->log);
-    if (returned && call->running)
-        join(call);
-    if (call->request.order && !call->over && !call->overdue)
-        check_deadline(call, now_ms);
     if (call->closed || link->ended)
         return;
-    call->changed |= backlog_bytes != link->backlog_bytes;
-    link->backlog_bytes = backlog_bytes;
+    if (backlog_bytes != link->backlog_bytes) {
+        link->backlog_bytes = backlog_bytes;
+        call->link_changed = true;
+    }
     if (!link->waiting)
-        deliver(link);
-    if (!link->waiting && (call->over || call->overdue)) {
+        deliver_answer(link);
+    /* The link ends only once the caller has taken every answer. */
+    if (!link->waiting && (call->state == CALL_DONE || call->timed_out)) {
         if (!link->status.code)
             link->status = call->outcome;
-        call->changed = link->ended = true;
+        link->ended = true;
+        call->link_changed = true;
     }
 }
 
-static void call_free(struct call *call)
+static void call_free(struct storage_call *call)
 {
-    discard(call, &call->input);
-    discard(call, &call->output);
-    log_notes(call->notes, &(struct log){0});
-    message_free(call->opening);
-    pthread_cond_destroy(&call->stirred);
-    pthread_mutex_destroy(&call->lock);
+    request_channel_destroy(&call->channel);
+    message_free(call->first_message);
     free(call);
 }
 
@@ -468,11 +334,14 @@ bool storage_service_poll(struct storage_service *service)
 {
     bool changed = false;
     uint64_t now_ms = system_now_ms();
-    for (struct call **place = &service->calls, *call; (call = *place);) {
+    struct storage_call **place = &service->calls;
+    while (*place) {
+        struct storage_call *call = *place;
         poll_call(call, now_ms);
-        changed |= call->changed && !call->closed;
-        call->changed = false;
-        if (call->closed && call->over) {
+        if (call->link_changed && !call->closed)
+            changed = true;
+        call->link_changed = false;
+        if (call->closed && call->state == CALL_DONE) {
             *place = call->next;
             call_free(call);
         } else {
@@ -484,13 +353,13 @@ bool storage_service_poll(struct storage_service *service)
 
 bool storage_service_is_busy(const struct storage_service *service)
 {
-    for (const struct call *call = service->calls; call; call = call->next)
-        if ((call->opening || call->over) && !call->link.ended)
+    for (const struct storage_call *call = service->calls; call; call = call->next)
+        if ((call->first_message || call->state == CALL_DONE) && !call->link.ended)
             return true;
     return false;
 }
 
-/* ---- The archive */
+/* ---- The service */
 
 struct storage_service *storage_service_open(const char *storage, struct log log,
                                              struct status *status)
@@ -533,7 +402,7 @@ bool storage_service_probe(struct storage_service *service, Wire__StorageRequest
     }
     *status = link->status;
     link_close(link, NULL);
-    storage_service_poll(service);
+    storage_service_poll(service); /* frees the call */
     return status->code == CODE_OK;
 }
 
@@ -541,14 +410,15 @@ void storage_service_close(struct storage_service *service)
 {
     if (!service)
         return;
-    for (struct call *call = service->calls; call; call = call->next)
+    for (struct storage_call *call = service->calls; call; call = call->next)
         cancel(call);
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += CLOSE_TIMEOUT_SECONDS;
-    for (struct call *call; (call = service->calls);) {
-        if (call->running && pthread_timedjoin_np(call->thread, NULL, &deadline) != 0)
-            return;
+    while (service->calls) {
+        struct storage_call *call = service->calls;
+        if (call->state == CALL_RUNNING && pthread_timedjoin_np(call->thread, NULL, &deadline) != 0)
+            return; /* the stuck thread still uses the call and the config */
         service->calls = call->next;
         call_free(call);
     }

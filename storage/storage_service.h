@@ -1,9 +1,9 @@
-/* The checkpoint storage, as cores and commands use it: through links.
+/* The storage service is how cores and commands reach the checkpoint storage: through links.
  *
- * Each link carries one errand (see StorageRequest in training.proto), which a thread of the
- * archive's own runs. So no caller ever waits on a disk. Closing a link cancels its errand, and a
- * link ends with CODE_DEADLINE if the storage leaves its errand without an answer for too long. The
- * archive and its links belong to one thread at a time. */
+ * Each link carries one storage request (see StorageRequest in training.proto), which the service
+ * runs on a thread of its own. So no caller ever waits on a disk. Closing a link cancels its
+ * request. A link ends with CODE_DEADLINE if the storage leaves one of the request's operations
+ * unanswered for too long. The service and its links belong to one thread at a time. */
 #pragma once
 
 #include "common/base/log.h"
@@ -11,38 +11,43 @@
 
 struct storage_service;
 
-/* `storage` is as for --checkpoint-storage. Lines are logged only during storage_service_poll(). */
+/* Opens a service for `storage`, which is a value of --checkpoint-storage. The service writes to
+ * `log` only during storage_service_poll(). */
 struct storage_service *storage_service_open(const char *storage, struct log log,
                                              struct status *status);
 
 struct storage_service_limits {
-    uint64_t timeout_ms; /* for the storage to answer, or to get on with, one operation */
-    /* What all errands together may take. One of each kind may run even if it needs more. */
+    uint64_t timeout_ms; /* for the storage to finish one operation, or to make progress with it */
+    /* What all running requests may take together. One of each kind may run even beyond this. */
     uint64_t memory_bytes;
-    const char *timeout_flag; /* by which a user can raise the timeout */
+    const char *timeout_flag; /* the flag that raises the timeout, for error messages */
 };
 
-/* They may change at any time. At first there is no limit on either. */
+/* Sets the limits, which may change at any time. A new service has none. */
 void storage_service_set_limits(struct storage_service *service,
                                 struct storage_service_limits limits);
 
-/* Runs a CHECK or a PROBE, and waits for it. `*storage_id` is what that answers, or else 0. */
+/* Runs a CHECK or a PROBE request, and blocks until it ends. `*storage_id` is the id that a PROBE
+ * answers with, or else 0. */
 bool storage_service_probe(struct storage_service *service, Wire__StorageRequest__Kind kind,
                            uint64_t *storage_id, struct status *status);
 
-/* Every link must have been closed. NULL is allowed. If a thread is stuck in the storage, it is
- * left behind with the archive's memory, and the process should exit. */
+/* Frees the service, which may be NULL. Every link must have been closed. If a thread is stuck in
+ * the storage, the thread and the service's memory are leaked, and the process should exit. */
 void storage_service_close(struct storage_service *service);
 
-/* Its folder or URL, with no secret in it. */
+/* Returns the storage's folder or URL, with no secret in it. */
 const char *storage_service_location(const struct storage_service *service);
 
-/* A link of Frames, both ways, on which to send an StorageRequest. NULL if out of memory. Payloads
- * are not copied, and their loans are dropped on any thread. */
+/* Returns a new link, or NULL if out of memory. The link carries Frames both ways, and the first
+ * that the caller sends must be a StorageRequest. Payloads are shared rather than copied, and any
+ * thread may release their refcounts. */
 struct link *storage_service_call(struct storage_service *service);
 
-/* Moves messages between the links and the threads, and returns whether any link has changed. */
+/* Starts and times requests, and moves their answers to the links. Returns whether any link has
+ * changed. */
 bool storage_service_poll(struct storage_service *service);
 
-/* While true, poll every millisecond or so: nothing else tells of a thread's progress. */
+/* Returns whether any request is under way. While one is, poll about every millisecond, because
+ * nothing wakes the caller when a thread makes progress. */
 bool storage_service_is_busy(const struct storage_service *service);
