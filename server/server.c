@@ -206,7 +206,8 @@ static void poll_timeline(const struct server *server)
 {
     static struct trace_state states[MAX_JOBS];
     if (server->timeline)
-        timeline_note(server->timeline, states, shard_doings(server->shard, states, MAX_JOBS));
+        timeline_note(server->timeline, states,
+                      shard_trace_states(server->shard, states, MAX_JOBS));
 }
 
 static bool open_tuning_log(struct server *server, struct status *status)

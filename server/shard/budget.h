@@ -1,5 +1,5 @@
-/* Counts a shard's arrays against --max-memory-mib: masters, moments, sums and images, on any
- * device. */
+/* Counts a shard's large arrays against --max-memory-mib: master weights, moments, sums and state
+ * copies, on any device. */
 #pragma once
 
 #include <stdatomic.h>
@@ -7,13 +7,15 @@
 
 #include "common/base/status.h"
 
-/* It must outlive whatever is counted, and so the network. NULL stands for no limit. */
+/* A budget must outlive every array that it counts. The network may still refer to an array after
+ * the shard has gone, so the budget must outlive the network too. A NULL budget has no limit. */
 struct budget {
     uint64_t limit_bytes;
     _Atomic uint64_t spent_bytes;
 };
 
+/* Counts `bytes`, or fails if they would exceed the limit. Only the shard's thread may spend. */
 bool budget_spend(struct budget *budget, uint64_t bytes, struct status *status);
 
-/* From any thread. */
+/* Gives `bytes` back. Any thread may call this. */
 void budget_refund(struct budget *budget, uint64_t bytes);

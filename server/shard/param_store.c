@@ -21,19 +21,27 @@ static uint64_t aligned(uint64_t bytes)
     return (bytes + ALIGNMENT_BYTES - 1) / ALIGNMENT_BYTES * ALIGNMENT_BYTES;
 }
 
+/* ---- Slabs */
+
 void *param_store_allocate(const struct param_store *params, struct device *device, uint64_t bytes,
                            uint64_t *backed_bytes, struct status *status)
 {
     if (!budget_spend(params->budget, bytes, status))
         return NULL;
-    *backed_bytes = device->ops->map ? 0 : bytes;
-    void *memory =
-        (device->ops->map ? device->ops->map : device->ops->allocate)(device, bytes, status);
+    void *memory;
+    if (device->ops->map) {
+        *backed_bytes = 0;
+        memory = device->ops->map(device, bytes, status);
+    } else {
+        *backed_bytes = bytes;
+        memory = device->ops->allocate(device, bytes, status);
+    }
     if (!memory)
         budget_refund(params->budget, bytes);
     return memory;
 }
 
+/* Returns `bytes` of zeros on the device, which last as long as the store. */
 static void *add_slab(struct param_store *params, uint64_t bytes, struct status *status)
 {
     struct slab *slab = malloc(sizeof *slab);
@@ -51,13 +59,20 @@ static void *add_slab(struct param_store *params, uint64_t bytes, struct status 
     return slab->memory;
 }
 
-/* The device knows only of the one allocation that failed. */
-static bool fail_short(const struct param_store *params, const char *what, uint64_t more_bytes,
-                       struct status *status)
+static uint64_t total_slab_bytes(const struct param_store *params)
 {
-    uint64_t held = 0;
+    uint64_t bytes = 0;
     for (const struct slab *slab = params->slabs; slab; slab = slab->next)
-        held += slab->bytes;
+        bytes += slab->bytes;
+    return bytes;
+}
+
+/* Adds what the whole job needs to the error of one allocation, which is all that the device knows
+ * of. Returns false. */
+static bool fail_no_room(const struct param_store *params, const char *what, uint64_t more_bytes,
+                         struct status *status)
+{
+    uint64_t held = total_slab_bytes(params);
     return fail(
         status, status->code,
         "the job needs %s here, %s, and has %s of that: %s; add shards, delete a job, or use "
@@ -81,23 +96,26 @@ bool param_store_is_backed(const struct param_store *params)
 bool param_store_back_slice(struct param_store *params, struct status *status)
 {
     struct slab *slab = first_unbacked(params);
-    if (!slab || params->device->ops->back(params->device, slab->memory, slab->bytes,
-                                           &slab->backed_bytes, status))
+    if (!slab)
         return true;
-    uint64_t needed = 0;
-    for (slab = params->slabs; slab; slab = slab->next)
-        needed += slab->bytes;
+    struct device *device = params->device;
+    if (device->ops->back(device, slab->memory, slab->bytes, &slab->backed_bytes, status))
+        return true;
     return fail(
         status, status->code,
         "the job needs %s here: %s; add shards, delete a job, or use a device with more memory",
-        text_bytes(needed).text, status->message);
+        text_bytes(total_slab_bytes(params)).text, status->message);
 }
 
+/* ---- Making and freeing a store */
+
+/* Returns float32 for a parameter, and its own type for a buffer. */
 static enum dtype master_dtype(const struct param_store *params, size_t tensor)
 {
     return tensor_dtype(params->model.tensors[tensor], DTYPE_F32);
 }
 
+/* Gives each tensor its slot, and allocates the master weights. */
 static bool place_masters(struct param_store *params, const Wire__Map *map, struct status *status)
 {
     const struct shard_layout *layout = &params->layout;
@@ -107,7 +125,7 @@ static bool place_masters(struct param_store *params, const Wire__Map *map, stru
     if (!params->map || !params->slots || !params->positions)
         return fail_memory(status);
     for (size_t i = 0; i < layout->range_count; i++) {
-        struct slot *slot = &params->slots[layout->ranges[i].tensor];
+        struct tensor_slot *slot = &params->slots[layout->ranges[i].tensor];
         params->positions[i] = slot->elements;
         slot->elements += layout->ranges[i].count;
     }
@@ -119,8 +137,26 @@ static bool place_masters(struct param_store *params, const Wire__Map *map, stru
     if (params->bytes == 0)
         return true;
     params->masters = add_slab(params, params->bytes, status);
-    return params->masters ||
-           fail_short(params, "and as much again for each moment", params->bytes, status);
+    if (!params->masters)
+        return fail_no_room(params, "and as much again for each moment", params->bytes, status);
+    return true;
+}
+
+/* Checks the lead's description of the job, and lays the store out for it. */
+static bool set_up(struct param_store *params, const Wire__Create *create, struct status *status)
+{
+    params->rule = rule_find(create->rule, status);
+    if (!params->rule)
+        return false;
+    if (!model_load(&params->model, create->tensors, create->n_tensors, status))
+        return false;
+    if (!map_check(create->map, &params->model, status))
+        return false;
+    if (!shard_layout_make(&params->layout, &params->model, create->map, params->shard, status))
+        return false;
+    if (!tensor_counters_init(&params->counters, &params->model, status))
+        return false;
+    return place_masters(params, create->map, status);
 }
 
 struct param_store *param_store_new(const Wire__Create *create, uint32_t shard,
@@ -136,18 +172,14 @@ struct param_store *param_store_new(const Wire__Create *create, uint32_t shard,
     params->device = device;
     params->budget = budget;
     params->shard = shard;
-    params->rule = rule_find(create->rule, status);
-    if (params->rule && model_load(&params->model, create->tensors, create->n_tensors, status) &&
-        map_check(create->map, &params->model, status) &&
-        shard_layout_make(&params->layout, &params->model, create->map, shard, status) &&
-        tensor_counters_init(&params->counters, &params->model, status) &&
-        place_masters(params, create->map, status))
-        return params;
-    param_store_free(params);
-    return NULL;
+    if (!set_up(params, create, status)) {
+        param_store_free(params);
+        return NULL;
+    }
+    return params;
 }
 
-bool param_store_is_lent(const struct param_store *params)
+bool param_store_is_referenced(const struct param_store *params)
 {
     return atomic_load(&params->refcount.holders) > 1;
 }
@@ -169,15 +201,20 @@ void param_store_free(struct param_store *params)
     free(params);
 }
 
+/* ---- Arrays that are allocated on demand */
+
 bool param_store_reserve_sums(struct param_store *params, struct status *status)
 {
     if (params->sums || params->master_bytes == 0)
         return true;
     params->sums = add_slab(params, params->master_bytes, status);
-    return params->sums ||
-           fail_short(params, "with room for the gradients' sum", params->master_bytes, status);
+    if (!params->sums)
+        return fail_no_room(params, "with room for the gradients' sum", params->master_bytes,
+                            status);
+    return true;
 }
 
+/* Returns how many elements the scratch has for each array. */
 static uint64_t scratch_elements(const struct param_store *params)
 {
     return (uint64_t)SCRATCH_BUCKETS * params->map->bucket_elements;
@@ -191,73 +228,72 @@ bool param_store_reserve_scratch(struct param_store *params, struct status *stat
     return params->scratch != NULL;
 }
 
-struct operand param_store_scratch(const struct param_store *params, uint32_t array,
-                                   uint64_t element)
-{
-    return (struct operand){params->scratch + array * scratch_elements(params) + element, DTYPE_F32,
-                            true};
-}
-
-/* The bytes that a tensor lacks for this moment. */
+/* Returns the size of a tensor's moment if it is in `arrays` and the store lacks it, or else 0. */
 static uint64_t missing_bytes(const struct param_store *params, const uint8_t *arrays,
                               size_t tensor, uint32_t moment)
 {
-    const struct slot *slot = &params->slots[tensor];
+    const struct tensor_slot *slot = &params->slots[tensor];
     if (slot->moments[moment] || !(arrays[tensor] >> (moment + 1) & 1))
         return 0;
     return aligned(slot->elements * sizeof(float));
 }
 
-static bool reserve_moment(struct param_store *params, const uint8_t *arrays, uint32_t moment,
-                           uint64_t total, struct status *status)
+bool param_store_reserve_moments(struct param_store *params, const uint8_t *arrays,
+                                 struct status *status)
 {
-    float *memory = add_slab(params, total, status);
-    if (!memory)
-        return false;
-    params->bytes += total;
-    for (size_t i = 0; i < params->model.count; i++) {
-        uint64_t bytes = missing_bytes(params, arrays, i, moment);
-        if (bytes > 0)
-            params->slots[i].moments[moment] = memory;
-        memory += bytes / sizeof(float);
-    }
-    return true;
-}
-
-bool param_store_reserve(struct param_store *params, const uint8_t *arrays, struct status *status)
-{
-    uint64_t totals[RULE_MAX_MOMENTS] = {0};
-    uint64_t left = 0;
+    uint64_t moment_bytes[RULE_MAX_MOMENTS] = {0};
+    uint64_t needed_bytes = 0;
     for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++) {
         for (size_t i = 0; i < params->model.count; i++)
-            totals[moment] += missing_bytes(params, arrays, i, moment);
-        left += totals[moment];
+            moment_bytes[moment] += missing_bytes(params, arrays, i, moment);
+        needed_bytes += moment_bytes[moment];
     }
-    for (uint32_t moment = 0; left > 0; left -= totals[moment++])
-        if (totals[moment] > 0 && !reserve_moment(params, arrays, moment, totals[moment], status))
-            return fail_short(params, "with its moments", left, status);
+
+    /* Each moment gets one new slab, which all the tensors that lack it share. */
+    for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++) {
+        if (moment_bytes[moment] == 0)
+            continue;
+        float *memory = add_slab(params, moment_bytes[moment], status);
+        if (!memory)
+            return fail_no_room(params, "with its moments", needed_bytes, status);
+        params->bytes += moment_bytes[moment];
+        needed_bytes -= moment_bytes[moment];
+        for (size_t i = 0; i < params->model.count; i++) {
+            uint64_t bytes = missing_bytes(params, arrays, i, moment);
+            if (bytes > 0)
+                params->slots[i].moments[moment] = memory;
+            memory += bytes / sizeof(float);
+        }
+    }
     return true;
 }
 
-static struct operand slot_start(const struct param_store *params, uint32_t tensor, void *slot)
+/* ---- Finding elements */
+
+static struct operand device_operand(const struct param_store *params, uint32_t tensor, void *data)
 {
-    return (struct operand){slot, master_dtype(params, tensor), true};
+    return (struct operand){data, master_dtype(params, tensor), true};
 }
 
 struct operand param_store_array(const struct param_store *params, uint32_t tensor, uint32_t array)
 {
-    const struct slot *slot = &params->slots[tensor];
+    const struct tensor_slot *slot = &params->slots[tensor];
+    void *data = NULL;
     if (array == 0 && slot->elements > 0)
-        return slot_start(params, tensor, params->masters + slot->offset);
-    return slot_start(params, tensor,
-                      array > 0 && array <= RULE_MAX_MOMENTS ? slot->moments[array - 1] : NULL);
+        data = params->masters + slot->offset;
+    else if (array > 0 && array <= RULE_MAX_MOMENTS)
+        data = slot->moments[array - 1];
+    return device_operand(params, tensor, data);
 }
 
+/* Returns where a range lies in an array of its tensor. `array_start` may be NULL. */
 static struct operand locate(const struct param_store *params, const struct tensor_range *range,
-                             void *slot)
+                             void *array_start)
 {
-    struct operand start = slot_start(params, range->tensor, slot);
-    return slot ? operand_at(start, params->positions[range - params->layout.ranges]) : start;
+    struct operand start = device_operand(params, range->tensor, array_start);
+    if (!array_start)
+        return start;
+    return operand_at(start, params->positions[range - params->layout.ranges]);
 }
 
 struct operand param_store_master(const struct param_store *params,
@@ -275,6 +311,13 @@ struct operand param_store_moment(const struct param_store *params,
                                   const struct tensor_range *range, uint32_t moment)
 {
     return locate(params, range, params->slots[range->tensor].moments[moment]);
+}
+
+struct operand param_store_scratch(const struct param_store *params, uint32_t array,
+                                   uint64_t element)
+{
+    return (struct operand){params->scratch + array * scratch_elements(params) + element, DTYPE_F32,
+                            true};
 }
 
 struct span_iter param_store_iter(const struct param_store *params, const uint8_t *arrays)

@@ -1,5 +1,8 @@
-/* A store is one shard's part of one job's state: master weights, moments, and room for a sum, all
- * in the device's memory. */
+/* A param store keeps one shard's part of one job's state in the device's memory: the master
+ * weights, the moments, and room for the sum of the gradients.
+ *
+ * A tensor's arrays are numbered: 0 is its weights, and 1 + i is its moment i. A set of arrays has
+ * one byte for each tensor, with a bit for each array. */
 #pragma once
 
 #include "common/model/payload_io.h"
@@ -10,73 +13,90 @@ enum {
     SCRATCH_BUCKETS = 4
 };
 
-/* A tensor's pieces on this shard lie end to end. */
-struct slot {
-    uint64_t offset; /* in bytes, among the masters and among the sums */
+/* Where one tensor lies in the store. The ranges of it that this shard owns lie end to end. */
+struct tensor_slot {
+    uint64_t offset; /* in bytes, both within `masters` and within `sums` */
     uint64_t elements;
-    float *moments[RULE_MAX_MOMENTS]; /* NULL until a step needs them */
+    float *moments[RULE_MAX_MOMENTS]; /* each is NULL until a step or a load needs it */
 };
 
 struct param_store {
-    struct refcount
-        refcount; /* the masters are lent to the network; the store is its first holder */
-    struct param_store *next;
+    /* Messages point into the store rather than copy from it, and each holds a reference until the
+     * network has sent it. The store's owner holds the first. */
+    struct refcount refcount;
+    struct param_store *next; /* in the shard's list of stores that wait to be freed */
     struct device *device;
     struct budget *budget;
+
     const struct rule *rule;
     struct model model;
     Wire__Map *map;
     uint32_t shard;
     struct shard_layout layout;
     struct tensor_counters counters;
-    struct slot *slots;  /* by tensor */
-    uint64_t *positions; /* by piece: its first element within its slot */
+
+    struct tensor_slot *slots; /* by tensor */
+    uint64_t *positions;       /* by tensor range: where it starts in its slot, in elements */
+    struct slab *slabs;        /* the allocations that hold the moments and the arrays below */
     char *masters;
     char *sums;     /* NULL until a member pushes by gRPC, or a round reduces */
-    float *scratch; /* NULL until a round bets */
+    float *scratch; /* NULL until a round makes early weights */
     uint64_t master_bytes;
-    struct slab *slabs;
-    uint64_t bytes; /* of masters and moments */
+    uint64_t bytes; /* of the master weights and the moments */
 };
 
 struct param_store *param_store_new(const Wire__Create *create, uint32_t shard,
                                     struct device *device, struct budget *budget,
                                     struct status *status);
 
-/* On `device`, within the store's budget. It is mapped if the device can do that, and
- * `*backed_bytes` says how much of it is backed. */
+/* Returns whether the network still refers to the store's arrays. Until it no longer does, the
+ * store must not be freed. */
+bool param_store_is_referenced(const struct param_store *params);
+void param_store_free(struct param_store *params);
+
+/* ---- Memory
+ *
+ * It takes seconds to back a large array with pages, and other jobs must not wait for that. So on a
+ * device that can do it, a new array is only mapped, and is then backed a slice in each poll. The
+ * shard finishes that before it votes. */
+
+/* Allocates `bytes` on `device`, and counts them against the store's budget. The caller owns the
+ * memory, and `*backed_bytes` says how much of it is backed already. */
 void *param_store_allocate(const struct param_store *params, struct device *device, uint64_t bytes,
                            uint64_t *backed_bytes, struct status *status);
 
-/* A large array takes seconds to back with memory, which other jobs must not wait for. So the
- * store's arrays are only mapped at first, and are backed a slice at a time before the shard casts
- * its vote. */
 bool param_store_is_backed(const struct param_store *params);
+
+/* Backs the next slice of the store's arrays, if there is one. Fails if memory is short. */
 bool param_store_back_slice(struct param_store *params, struct status *status);
 
-/* While true, the network still refers to the masters and the store must not be freed. */
-bool param_store_is_lent(const struct param_store *params);
-void param_store_free(struct param_store *params);
+/* Allocates, as zeros, each moment in the set `arrays` that the store lacks. */
+bool param_store_reserve_moments(struct param_store *params, const uint8_t *arrays,
+                                 struct status *status);
 
+/* Allocates the sums, unless the store has them. */
 bool param_store_reserve_sums(struct param_store *params, struct status *status);
 
-/* Room to step a copy of SCRATCH_BUCKETS buckets: so many elements for each array. */
+/* Allocates the scratch, unless the store has it. It holds SCRATCH_BUCKETS buckets of each array,
+ * on which early weights are worked out. */
 bool param_store_reserve_scratch(struct param_store *params, struct status *status);
-struct operand param_store_scratch(const struct param_store *params, uint32_t array,
-                                   uint64_t element);
 
-/* Allocates any moments in the set that it lacks, as zeros, so that writing them cannot fail. */
-bool param_store_reserve(struct param_store *params, const uint8_t *arrays, struct status *status);
+/* ---- Finding elements. A `range` must point into the store's own layout. */
 
 struct operand param_store_master(const struct param_store *params,
                                   const struct tensor_range *range);
 struct operand param_store_sum(const struct param_store *params, const struct tensor_range *range);
-/* Its data is NULL if the tensor has no such moment. */
+
+/* The operand's data is NULL if the tensor has no such moment. */
 struct operand param_store_moment(const struct param_store *params,
                                   const struct tensor_range *range, uint32_t moment);
 
-/* The start of the shard's elements of an array. Its data is NULL if there is no such array. */
+struct operand param_store_scratch(const struct param_store *params, uint32_t array,
+                                   uint64_t element);
+
+/* Returns the start of this shard's elements of one array. The operand's data is NULL if the store
+ * has no such array. */
 struct operand param_store_array(const struct param_store *params, uint32_t tensor, uint32_t array);
 
-/* A walk, not yet started, over the shard's share of a set of arrays. */
+/* Returns an iterator, not yet started, over this shard's spans of the set `arrays`. */
 struct span_iter param_store_iter(const struct param_store *params, const uint8_t *arrays);

@@ -20,10 +20,11 @@ struct partition *partition_new(const char *name, uint64_t epoch, struct param_s
     partition->export = (struct state_export){.context = context, .params = params};
     partition->import = (struct state_import){.context = context, .params = params};
     partition->orders_end = &partition->orders;
-    if (round_init(&partition->round, params, context->batch, status))
-        return partition;
-    partition_free(partition, status);
-    return NULL;
+    if (!round_init(&partition->round, params, context->batch, status)) {
+        partition_free(partition, status);
+        return NULL;
+    }
+    return partition;
 }
 
 static void free_sessions(struct session **sessions, size_t count, const struct status *reason)
@@ -44,6 +45,7 @@ static struct message *take_order(struct partition *partition)
 
 void partition_free(struct partition *partition, const struct status *reason)
 {
+    /* The device may still be using the sessions' regions and the round's memory. */
     struct status ignored;
     device_wait(partition->params->device, partition->round.mark, &ignored);
     while (partition->orders)
@@ -55,8 +57,11 @@ void partition_free(struct partition *partition, const struct status *reason)
     free(partition);
 }
 
+/* ---- Orders from the lead */
+
 void partition_add_order(struct partition *partition, struct message *order)
 {
+    /* The orders that follow a CommitLoad name the job by its new epoch. */
     if (message_frame(order)->body_case == WIRE__FRAME__BODY_COMMIT_LOAD)
         partition->epoch = message_frame(order)->commit_load->epoch;
     order->next = NULL;
@@ -64,9 +69,9 @@ void partition_add_order(struct partition *partition, struct message *order)
     partition->orders_end = &order->next;
 }
 
-/* Moves the member's seat out of the part, or makes one. */
-static struct session *attach_session(struct partition *partition, const Wire__Member *member,
-                                      struct status *status)
+/* Takes the member's session out of the partition's list, or makes one if the member is new. */
+static struct session *take_or_make_session(struct partition *partition, const Wire__Member *member,
+                                            struct status *status)
 {
     for (size_t i = 0; i < partition->session_count; i++) {
         struct session *session = partition->sessions[i];
@@ -78,182 +83,214 @@ static struct session *attach_session(struct partition *partition, const Wire__M
     return session_new(member, partition->params, status);
 }
 
-static bool open_round(struct partition *partition, struct round_id round_id,
-                       const Wire__Open *open, struct status *status)
+/* Fills `sessions` with one for each member that `open` lists. A failure leaves the rest NULL. */
+static bool list_sessions(struct partition *partition, const Wire__Open *open,
+                          struct session **sessions, struct status *status)
+{
+    for (size_t i = 0; i < open->n_members; i++) {
+        const Wire__Member *member = open->members[i];
+        sessions[i] = take_or_make_session(partition, member, status);
+        if (!sessions[i])
+            return false;
+        sessions[i]->sitting_out = member->sitting_out;
+        sessions[i]->absent = open->store && member->rank != open->storing_rank;
+    }
+    return true;
+}
+
+/* Gives up any undecided round, and opens `round_id` with the members that `open` lists. The
+ * sessions of all other trainers end. */
+static bool on_open(struct partition *partition, struct round_id round_id, const Wire__Open *open,
+                    struct status *status)
 {
     size_t count = open->n_members;
     if (count > MAX_TRAINERS)
         return fail(status, CODE_INVALID, "the lead opened a round with too many members");
-    /* The device may still be reading regions and setting flags for the round that this replaces.
-     */
+    /* The device may still be reading regions and setting flags for the old round. */
     if (!device_wait(partition->params->device, partition->round.mark, status))
         return false;
+
     struct session **sessions = calloc(count + 1, sizeof(struct session *));
-    bool ok = sessions || fail_memory(status);
-    for (size_t i = 0; ok && i < count; i++) {
-        sessions[i] = attach_session(partition, open->members[i], status);
-        ok = sessions[i] != NULL;
-        if (ok) {
-            sessions[i]->sitting_out = open->members[i]->sitting_out;
-            sessions[i]->absent = open->store && open->members[i]->rank != open->storing_rank;
-        }
-    }
-    struct status gone;
-    status_set(&gone, CODE_ABORTED, "this trainer is no longer a member of the job");
-    free_sessions(partition->sessions, partition->session_count, &gone);
+    bool listed = sessions ? list_sessions(partition, open, sessions, status) : fail_memory(status);
+
+    struct status removed;
+    status_set(&removed, CODE_ABORTED, "this trainer is no longer a member of the job");
+    free_sessions(partition->sessions, partition->session_count, &removed);
     partition->sessions = sessions;
     partition->session_count = sessions ? count : 0;
-    return ok && round_session(&partition->round, round_id, sessions, count, status);
+    if (!listed)
+        return false;
+    return round_open(&partition->round, round_id, sessions, count, status);
 }
 
-/* A Plan or a Decision. */
-static bool on_round_order(struct round *round, struct message *order, struct status *status)
+/* Makes the loaded state the job's. Its epoch is new, so every session ends. */
+static bool on_commit_load(struct partition *partition, const Wire__CommitLoad *commit,
+                           struct status *status)
 {
-    const Wire__Frame *frame = message_frame(order);
-    if (frame->body_case == WIRE__FRAME__BODY_DECISION &&
-        round_id_compare(frame_round_id(frame), round->round_id) < 0)
-        return true; /* a reminder */
+    const Wire__Open no_members = WIRE__OPEN__INIT;
+    if (!on_open(partition, (struct round_id){.epoch = commit->epoch}, &no_members, status))
+        return false;
+    return state_import_commit(&partition->import, status);
+}
+
+static bool check_round_is_open(const struct round *round, const Wire__Frame *frame,
+                                struct status *status)
+{
     if (!round_id_equal(frame_round_id(frame), round->round_id))
         return fail_unexpected(status, frame, "for a round that is not open");
-    if (frame->body_case == WIRE__FRAME__BODY_DECISION)
-        return decision_check_final(frame, status) && round_decide(round, frame->decision, status);
-    return round_set_plan(round, order, status);
+    return true;
 }
 
+static bool on_decision(struct round *round, const Wire__Frame *frame, struct status *status)
+{
+    /* The lead repeats its last decision to a shard that reconnects, which may have it already. */
+    if (round_id_compare(frame_round_id(frame), round->round_id) < 0)
+        return true;
+    if (!check_round_is_open(round, frame, status) || !decision_check_final(frame, status))
+        return false;
+    return round_on_decision(round, frame->decision, status);
+}
+
+/* Carries out an order, and either frees the message or hands it on. */
 static bool on_order(struct partition *partition, struct message *order, struct status *status)
 {
     const Wire__Frame *frame = message_frame(order);
-    bool ok;
+    bool ok = false;
     switch (frame->body_case) {
     case WIRE__FRAME__BODY_SNAPSHOTS:
-        state_export_set_snapshots(&partition->export, order);
+        state_export_on_snapshots(&partition->export, order);
         return true;
     case WIRE__FRAME__BODY_SAVE:
-        state_export_save(&partition->export, order);
+        state_export_on_save(&partition->export, order);
         return true;
     case WIRE__FRAME__BODY_LOAD:
-        state_import_load(&partition->import, partition->name, order);
+        state_import_on_load(&partition->import, partition->name, order);
         return true;
-    case WIRE__FRAME__BODY_COMMIT_LOAD:
-        ok = open_round(partition, (struct round_id){.epoch = frame->commit_load->epoch},
-                        &(Wire__Open)WIRE__OPEN__INIT, status) &&
-             state_import_commit(&partition->import, status);
+    case WIRE__FRAME__BODY_PLAN:
+        if (!check_round_is_open(&partition->round, frame, status))
+            break;
+        if (round_on_plan(&partition->round, order, status))
+            return true;
         break;
     case WIRE__FRAME__BODY_OPEN:
-        ok = open_round(partition, frame_round_id(frame), frame->open, status);
+        ok = on_open(partition, frame_round_id(frame), frame->open, status);
+        break;
+    case WIRE__FRAME__BODY_DECISION:
+        ok = on_decision(&partition->round, frame, status);
+        break;
+    case WIRE__FRAME__BODY_COMMIT_LOAD:
+        ok = on_commit_load(partition, frame->commit_load, status);
         break;
     default:
-        ok = on_round_order(&partition->round, order, status);
+        status_set_unexpected(status, frame, "from the lead");
     }
-    if (order != partition->round.plan)
-        message_free(order);
+    message_free(order);
     return ok;
 }
 
-static enum push_outcome add_push(struct partition *partition, size_t index, struct status *status)
+/* ---- Messages from trainers
+ *
+ * A handler that is not ready for a message leaves it on the link, which holds the trainer back,
+ * and sees it again at the next poll. A handler fails if the trainer has broken the protocol. */
+
+static void consume_message(struct session *session, bool *active)
 {
-    const struct session *session = partition->sessions[index];
-    size_t first = partition->round.contributions[index].buckets;
-    enum push_outcome outcome =
-        round_add_push(&partition->round, index, session->link->waiting, status);
-    struct payload_layout payload_layout = round_payload_layout(&partition->round, index);
-    partition->context->counts.received_bytes[session_transport(session)] +=
-        payload_layout_bytes(&payload_layout, first, partition->round.contributions[index].buckets);
-    return outcome;
+    link_skip(session->link);
+    *active = true;
 }
 
-static bool cursor(struct partition *partition, size_t index, bool *active, struct status *status)
-{
-    struct session *session = partition->sessions[index];
-    uint64_t *sent = &partition->context->counts.sent_bytes[session_transport(session)];
-    size_t first = session->cursor.next;
-    bool ok = session_send_weights(session, partition->round.batch,
-                                   round_published(&partition->round), active, status);
-    struct payload_layout payload_layout = session_payload_layout(session);
-    *sent += payload_layout_bytes(&payload_layout, first, session->cursor.next);
-    return ok && early_weights_send(&partition->round, index, active, sent, status);
-}
-
-/* A trainer's frame can outrun the lead's word of the round, but by one step at most. */
-static enum push_outcome on_request(struct partition *partition, size_t index,
-                                    struct status *status)
+static bool on_push(struct partition *partition, size_t index, bool *active, struct status *status)
 {
     struct session *session = partition->sessions[index];
     struct round *round = &partition->round;
-    const Wire__Frame *frame = link_peek(session->link);
-    if (frame->step > round->round_id.step + 1) {
-        status_set(status, CODE_OUT_OF_RANGE,
-                   "step %" PRIu64 " is out of range: the job is at step %" PRIu64
-                   "; send the step that the lead names",
-                   frame->step, round->round_id.step);
-        return PUSH_REFUSED;
+    int comparison = round_id_compare(frame_round_id(link_peek(session->link)), round->round_id);
+    /* A push to a past round is dropped, and a push to a future one waits for the lead's Open. */
+    if (comparison < 0) {
+        consume_message(session, active);
+        return true;
     }
-    if (session_is_owed(session) || frame->step > round->round_id.step)
-        return PUSH_EARLY;
-    int order = round_id_compare(frame_round_id(frame), round->round_id);
-    if (frame->body_case == WIRE__FRAME__BODY_PUSH) {
-        if (order != 0)
-            return order < 0 ? PUSH_TAKEN : PUSH_EARLY;
-        if (!session->region && round_is_sending_mean(round))
-            return PUSH_EARLY;
-        return add_push(partition, index, status);
-    }
-    /* A pull waits for any decision that the trainer knows of. The step cannot move while it is
-     * fed, since the next needs this member's push. */
-    if (order > 0 || round->phase == ROUND_APPLYING)
-        return PUSH_EARLY;
-    if (frame->epoch == round->round_id.epoch && frame->step == round->round_id.step)
-        session_owe(session, (struct weight_cursor){.round_id = frame_round_id(frame)}, 0);
-    return PUSH_TAKEN;
+    if (comparison > 0 || (!session->region && round_is_sending_mean(round)))
+        return true;
+
+    size_t first = round->contributions[index].buckets;
+    enum push_outcome outcome = round_add_push(round, index, session->link->waiting, status);
+    struct payload_layout layout = round_push_layout(round, index);
+    partition->context->counts.received_bytes[session_transport(session)] +=
+        payload_layout_bytes(&layout, first, round->contributions[index].buckets);
+    if (outcome == PUSH_TAKEN)
+        consume_message(session, active);
+    else if (outcome == PUSH_PARTLY_TAKEN)
+        *active = true;
+    return outcome != PUSH_REFUSED;
 }
 
-static enum push_outcome on_frame(struct partition *partition, size_t index, struct status *status)
+static void on_pull(const struct round *round, struct session *session, bool *active)
+{
+    struct round_id wanted = frame_round_id(link_peek(session->link));
+    /* A pull waits until every decision that the trainer knows of has been applied. No later step
+     * can change the weights while they are being sent, because it needs this member's push. */
+    if (round_id_compare(wanted, round->round_id) > 0 || round->phase == ROUND_APPLYING)
+        return;
+    if (wanted.epoch == round->round_id.epoch && wanted.step == round->round_id.step) {
+        struct weight_cursor cursor = {.kind = CURSOR_PULLED_WEIGHTS, .round_id = wanted};
+        session_begin_sending(session, cursor, 0);
+    }
+    consume_message(session, active);
+}
+
+static bool on_trainer_message(struct partition *partition, size_t index, bool *active,
+                               struct status *status)
 {
     struct session *session = partition->sessions[index];
     const Wire__Frame *frame = link_peek(session->link);
-    bool invited = session->phase == SESSION_SHM_OFFERED;
-    if (invited && frame->body_case == WIRE__FRAME__BODY_PATH)
-        return session_choose_path(session, frame->path, status) ? PUSH_TAKEN : PUSH_REFUSED;
-    if (!invited &&
-        (frame->body_case == WIRE__FRAME__BODY_PUSH || frame->body_case == WIRE__FRAME__BODY_PULL))
-        return on_request(partition, index, status);
-    status_set_unexpected(status, frame, invited ? "in place of Path" : "in place of Push or Pull");
-    return PUSH_REFUSED;
-}
-
-/* Cuts a member off, and has the lead put it out of the job. */
-static void report_fault(struct partition *partition, struct session *session,
-                         const struct status *status)
-{
-    log_line(&partition->context->setup.log, LOG_WARNING, "job '%s': rank %u: %s", partition->name,
-             session->rank, status->message);
-    Wire__Error error = error_from_status(status);
-    Wire__FaultReport fault_report = WIRE__FAULT_REPORT__INIT;
-    fault_report.session = session->id;
-    fault_report.error = &error;
-    frame_send(partition->context->lead, (struct round_id){.epoch = partition->epoch},
-               &fault_report.base, NULL);
-    session_hang_up(session, status);
-}
-
-/* It takes two looks, so that one that is simply leaving has said so to the lead first. */
-void partition_watch_trainers(struct partition *partition)
-{
-    for (size_t i = 0; i < partition->session_count; i++) {
-        struct session *session = partition->sessions[i];
-        bool orphaned =
-            session->link && session->region && shm_is_orphaned(region_shm(session->region));
-        struct status death;
-        if (orphaned && session->orphaned) {
-            status_set(&death, CODE_UNAVAILABLE, "its process has ended");
-            report_fault(partition, session, &death);
-        }
-        session->orphaned = orphaned;
+    if (session->phase == SESSION_SHM_OFFERED) {
+        if (frame->body_case != WIRE__FRAME__BODY_PATH)
+            return fail_unexpected(status, frame, "in place of Path");
+        if (!session_on_path(session, frame->path, status))
+            return false;
+        consume_message(session, active);
+        return true;
     }
+    if (frame->body_case != WIRE__FRAME__BODY_PUSH && frame->body_case != WIRE__FRAME__BODY_PULL)
+        return fail_unexpected(status, frame, "in place of Push or Pull");
+
+    /* A trainer may hear of a decision before this shard does, so it may be one step ahead. */
+    uint64_t step = partition->round.round_id.step;
+    if (frame->step > step + 1)
+        return fail(status, CODE_OUT_OF_RANGE,
+                    "step %" PRIu64 " is out of range: the job is at step %" PRIu64
+                    "; send the step that the lead names",
+                    frame->step, step);
+    if (session_is_sending(session) || frame->step > step)
+        return true;
+
+    if (frame->body_case == WIRE__FRAME__BODY_PUSH)
+        return on_push(partition, index, active, status);
+    on_pull(&partition->round, session, active);
+    return true;
 }
 
-static bool serve_session(struct partition *partition, size_t index, bool *active,
-                          struct status *status)
+/* Sends a member its next message of final weights, and its next message of early weights. */
+static bool send_weights(struct partition *partition, size_t index, bool *active,
+                         struct status *status)
+{
+    struct session *session = partition->sessions[index];
+    struct round *round = &partition->round;
+    uint64_t *sent_bytes = &partition->context->counts.sent_bytes[session_transport(session)];
+    size_t first = session->cursor.next;
+    bool ok =
+        session_send_weights(session, round->batch, round_final_buckets(round), active, status);
+    struct payload_layout layout = session_cursor_layout(session);
+    *sent_bytes += payload_layout_bytes(&layout, first, session->cursor.next);
+    if (!ok)
+        return false;
+    return early_weights_send(round, index, active, sent_bytes, status);
+}
+
+/* Receives from and sends to one member that has a link. A failure costs the job only that member.
+ */
+static bool poll_session(struct partition *partition, size_t index, bool *active,
+                         struct status *status)
 {
     struct session *session = partition->sessions[index];
     struct link *link = session->link;
@@ -261,18 +298,52 @@ static bool serve_session(struct partition *partition, size_t index, bool *activ
         *status = link->status;
         return false;
     }
-    /* The lead learns of a trainer's death for itself, and says more about it than this could. */
+    /* The shard does not report a trainer that has simply gone. The lead notices that for itself,
+     * and can say more about the cause. */
     if (link->ended || link_drained(link)) {
-        session_hang_up(session, NULL);
+        session_close(session, NULL);
         return true;
     }
-    enum push_outcome outcome = link->waiting ? on_frame(partition, index, status) : PUSH_EARLY;
-    if (outcome == PUSH_TAKEN)
-        link_skip(link);
-    *active |= outcome == PUSH_TAKEN || outcome == PUSH_BEGUN;
-    return outcome != PUSH_REFUSED && cursor(partition, index, active, status);
+    if (link->waiting && !on_trainer_message(partition, index, active, status))
+        return false;
+    return send_weights(partition, index, active, status);
 }
 
+/* Closes a member's link, and has the lead expel it from the job. */
+static void report_member_fault(struct partition *partition, struct session *session,
+                                const struct status *fault)
+{
+    log_line(&partition->context->setup.log, LOG_WARNING, "job '%s': rank %u: %s", partition->name,
+             session->rank, fault->message);
+    Wire__Error error = error_from_status(fault);
+    Wire__FaultReport report = WIRE__FAULT_REPORT__INIT;
+    report.session = session->id;
+    report.error = &error;
+    frame_send(partition->context->lead, (struct round_id){.epoch = partition->epoch}, &report.base,
+               NULL);
+    session_close(session, fault);
+}
+
+void partition_poll_dead_trainers(struct partition *partition)
+{
+    for (size_t i = 0; i < partition->session_count; i++) {
+        struct session *session = partition->sessions[i];
+        bool orphaned =
+            session->link && session->region && shm_is_orphaned(region_shm(session->region));
+        /* A region must be found orphaned twice in a row. That gives a trainer that is leaving in
+         * good order the time to tell the lead first. */
+        if (orphaned && session->was_orphaned) {
+            struct status death;
+            status_set(&death, CODE_UNAVAILABLE, "its process has ended");
+            report_member_fault(partition, session, &death);
+        }
+        session->was_orphaned = orphaned;
+    }
+}
+
+/* ---- Polling */
+
+/* Returns whether the device is partway through the store, so that the next order must wait. */
 static bool is_busy(const struct partition *partition)
 {
     return round_is_busy(&partition->round) || state_export_is_busy(&partition->export) ||
@@ -287,11 +358,14 @@ bool partition_poll(struct partition *partition, bool *active, struct status *st
             return false;
     }
     for (size_t i = 0; i < partition->session_count; i++) {
+        struct session *session = partition->sessions[i];
         struct status fault;
-        if (partition->sessions[i]->link && !serve_session(partition, i, active, &fault))
-            report_fault(partition, partition->sessions[i], &fault);
+        if (session->link && !poll_session(partition, i, active, &fault))
+            report_member_fault(partition, session, &fault);
     }
-    return round_advance(&partition->round, partition->context->lead, active, status) &&
-           state_export_poll(&partition->export, active, status) &&
-           state_import_poll(&partition->import, active, status);
+    if (!round_advance(&partition->round, partition->context->lead, active, status))
+        return false;
+    if (!state_export_poll(&partition->export, active, status))
+        return false;
+    return state_import_poll(&partition->import, active, status);
 }

@@ -1,5 +1,8 @@
-/* A part is one job as one shard sees it. It takes the lead's orders in turn, and brings each
- * seat's messages to the round. */
+/* A partition is one job as one shard sees it. It carries out the lead's orders one after another,
+ * and passes each trainer's messages to the round.
+ *
+ * An *order* is a message that the lead sends about a job between its Create and its Drop: an Open,
+ * Plan, Decision, Snapshots, Save, Load or CommitLoad. */
 #pragma once
 
 #include <sys/queue.h>
@@ -11,7 +14,7 @@
 struct partition {
     LIST_ENTRY(partition) entry;
     char name[MAX_JOB_NAME_BYTES + 1];
-    uint64_t epoch; /* as of the last order to have arrived */
+    uint64_t epoch; /* as of the newest order, which may still be in the queue */
     struct shard_context *context;
     struct param_store *params;
     struct round round;
@@ -19,23 +22,26 @@ struct partition {
     struct state_import import;
     struct session **sessions; /* in rank order, as the round's contributions are */
     size_t session_count;
-    /* Orders wait here while the store is busy, so that other jobs' do not wait behind them. */
+    /* Orders queue here while the partition is busy. If they waited on the lead's link instead,
+     * they would hold up the orders for other jobs. */
     struct message *orders;
     struct message **orders_end;
 };
 
-/* The store stays the caller's, and must outlive the part. */
+/* `params` and `context` stay the caller's, and must outlive the partition. */
 struct partition *partition_new(const char *name, uint64_t epoch, struct param_store *params,
                                 struct shard_context *context, struct status *status);
 
-/* Its trainers are told `reason`. */
+/* Frees the partition, and closes the links of its trainers, readers and saves with `reason`. */
 void partition_free(struct partition *partition, const struct status *reason);
 
-/* Takes anything that the lead says of the job between its Create and its Drop. */
+/* Takes an order, and queues it for a later poll. */
 void partition_add_order(struct partition *partition, struct message *order);
 
-/* Complains of each trainer that has died beside this shard. To be called a few times a second. */
-void partition_watch_trainers(struct partition *partition);
+/* Reports to the lead each co-located trainer whose process has ended. Call this a few times a
+ * second. */
+void partition_poll_dead_trainers(struct partition *partition);
 
-/* Sets `*active` if there was anything to do. After a failure the part can only be freed. */
+/* Does a bounded amount of work, and sets `*active` if there was any. After a failure the job's
+ * state is lost, and the partition can only be freed. */
 bool partition_poll(struct partition *partition, bool *active, struct status *status);

@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const Wire__Ready *plan_of(const struct round *round)
-{
-    return message_frame(round->plan)->plan->ready;
-}
+#include "server/shard/invariants.h"
 
-static void enter(struct round *round, enum round_phase phase)
+/* ---- Phases */
+
+/* Moves the round to `phase`. A return to GATHERING drops the plan, and keeps the pushes. */
+static void set_phase(struct round *round, enum round_phase phase)
 {
     round->phase = phase;
     round->queued = 0;
@@ -21,54 +21,67 @@ static void enter(struct round *round, enum round_phase phase)
     }
 }
 
+/* Begins the round `round_id` with the same members, no plan and no pushes. */
 static void restart(struct round *round, struct round_id round_id)
 {
-    enter(round, ROUND_GATHERING);
+    const struct shard_layout *layout = round_layout(round);
+    set_phase(round, ROUND_GATHERING);
     round->round_id = round_id;
     round->overflow = false;
-    early_weights_end(round);
-    memset(round->summed, 0, round_layout(round)->range_count * sizeof *round->summed);
+    early_weights_clear(round);
+    memset(round->members_in_sum, 0, layout->range_count * sizeof *round->members_in_sum);
     for (size_t i = 0; i < round->count; i++) {
-        bool absent = round->contributions[i].session->absent;
-        round->contributions[i].buckets = absent ? round_layout(round)->bucket_count : 0;
-        round->contributions[i].early = 0;
-        round->contributions[i].bets = round->contributions[i].begun = false;
-        round->contributions[i].nonfinite = false;
+        struct contribution *contribution = &round->contributions[i];
+        /* An absent member counts as having pushed everything, so that nothing waits for it. */
+        contribution->buckets = contribution->session->absent ? layout->bucket_count : 0;
+        contribution->nonfinite = false;
+        contribution->push_checked = false;
+        contribution->wants_early_weights = false;
+        contribution->early_buckets = 0;
     }
+}
+
+/* Begins the round that follows a decided one. */
+static void begin_next_round(struct round *round)
+{
+    restart(round, round_id_after(round->round_id, round_plan(round)->goal));
 }
 
 bool round_init(struct round *round, struct param_store *params, struct batch *batch,
                 struct status *status)
 {
     *round = (struct round){.params = params, .batch = batch};
-    round->summed = calloc(params->layout.range_count + 1, sizeof *round->summed);
+    round->members_in_sum = calloc(params->layout.range_count + 1, sizeof *round->members_in_sum);
     round->steps = calloc(params->model.count, sizeof *round->steps);
-    round->changed = calloc(round_set_bytes(round), 1);
-    return (round->summed && round->steps && round->changed) || fail_memory(status);
+    round->applied_tensors = calloc(round_tensor_set_bytes(round), 1);
+    if (!round->members_in_sum || !round->steps || !round->applied_tensors)
+        return fail_memory(status);
+    return true;
 }
 
 void round_free(struct round *round)
 {
-    early_weights_end(round);
+    early_weights_clear(round);
     message_free(round->plan);
     free(round->tensor_norms);
     free(round->contributions);
-    free(round->changed);
+    free(round->applied_tensors);
     free(round->steps);
-    free(round->summed);
+    free(round->members_in_sum);
 }
 
-bool round_session(struct round *round, struct round_id round_id, struct session *const *sessions,
-                   size_t count, struct status *status)
+bool round_open(struct round *round, struct round_id round_id, struct session *const *sessions,
+                size_t count, struct status *status)
 {
-    struct contribution *contributions =
-        calloc(count + 1, sizeof *contributions + round_set_bytes(round));
+    /* One allocation holds the contributions, and after them their sets of present tensors. */
+    size_t set_bytes = round_tensor_set_bytes(round);
+    struct contribution *contributions = calloc(count + 1, sizeof *contributions + set_bytes);
     if (!contributions)
         return fail_memory(status);
     uint8_t *sets = (uint8_t *)(contributions + count);
     for (size_t i = 0; i < count; i++)
-        contributions[i] = (struct contribution){.session = sessions[i],
-                                                 .present = sets + i * round_set_bytes(round)};
+        contributions[i] =
+            (struct contribution){.session = sessions[i], .present = sets + i * set_bytes};
     free(round->contributions);
     round->contributions = contributions;
     round->count = count;
@@ -76,21 +89,22 @@ bool round_session(struct round *round, struct round_id round_id, struct session
     return true;
 }
 
-/* Whether any member has yet to get what an earlier round sent it. */
+/* Returns whether the results of an earlier round are still being read out of the store, either
+ * for a member that has yet to be sent them or by the network. */
 static bool is_sending(const struct round *round)
 {
     for (size_t i = 0; i < round->count; i++)
-        if (session_is_owed(round->contributions[i].session))
+        if (session_is_sending(round->contributions[i].session))
             return true;
-    return param_store_is_lent(round->params);
+    return param_store_is_referenced(round->params);
 }
 
 bool round_is_sending_mean(const struct round *round)
 {
-    return round->sent_mean && is_sending(round);
+    return round->applied_reduce && is_sending(round);
 }
 
-float round_factor(const struct round *round, double scale)
+float round_mean_factor(const struct round *round, double scale)
 {
     size_t working = 0;
     for (size_t i = 0; i < round->count; i++)
@@ -98,154 +112,212 @@ float round_factor(const struct round *round, double scale)
     return (float)(1.0 / (double)working * scale);
 }
 
-/* ---- Voting */
-
-bool round_set_plan(struct round *round, struct message *message, struct status *status)
-{
-    if (round->plan || round->count == 0)
-        return fail_unexpected(status, message_frame(message), "out of turn");
-    if (!plan_check(message_frame(message)->plan->ready, &round->params->model, round->params->rule,
-                    status))
-        return false;
-    round->plan = message;
-    /* With no memory for one, the vote simply has none. */
-    if (message_frame(message)->plan->tensor_norms)
-        round->tensor_norms = calloc(round->params->model.count, sizeof *round->tensor_norms);
-    round->tensor_norms_measured = !round->tensor_norms;
-    round->measured = plan_of(round)->goal != WIRE__GOAL__GOAL_MEASURE;
-    round->norm = (struct norm){0};
-    return true;
-}
-
-static bool is_pushed(const struct round *round, const struct tensor_range *range)
-{
-    for (size_t i = 0; i < round->count; i++) {
-        struct payload_layout payload_layout = round_payload_layout(round, i);
-        if (payload_layout_has(&payload_layout, range))
-            return true;
-    }
-    return false;
-}
-
-/* Fails if the trainers told the lead one thing and this shard another. */
-static bool check_pushes(const struct round *round, struct status *status)
-{
-    const Wire__Ready *plan = plan_of(round);
-    const struct shard_layout *layout = round_layout(round);
-    bool agree = true;
-    for (const struct tensor_range *range = layout->ranges;
-         range < layout->ranges + layout->range_count; range++)
-        agree &= is_pushed(round, range) == bits_has(plan->present.data, range->tensor);
-    for (size_t i = 0; i < round->count; i++)
-        agree &= round->contributions[i].session->sitting_out ||
-                 round->contributions[i].session->absent ||
-                 round->contributions[i].assign == goal_assigns(plan->goal);
-    if (agree || layout->bucket_count == 0)
-        return true;
-    return fail(
-        status, CODE_INVALID,
-        "the tensors pushed are not those announced to the lead; Push and Ready must agree");
-}
-
-static bool reserve(const struct round *round, struct status *status)
-{
-    struct param_store *params = round->params;
-    if (plan_of(round)->goal == WIRE__GOAL__GOAL_REDUCE)
-        return param_store_reserve_sums(params, status);
-    uint8_t arrays[MAX_TENSORS];
-    for (size_t i = 0; i < params->model.count; i++)
-        arrays[i] = plan_arrays(plan_of(round), &params->model, params->rule, i);
-    return param_store_reserve(params, arrays, status);
-}
-
-static void add_squares(const struct round *round, Wire__Vote *vote)
-{
-    size_t count = round->params->model.count;
-    vote->squares = message_allocate(round->plan, count * sizeof *vote->squares);
-    for (; vote->squares && vote->n_squares < count; vote->n_squares++) {
-        double norm = norm_value(&round->tensor_norms[vote->n_squares], NORM_2);
-        vote->squares[vote->n_squares] = norm * norm;
-    }
-}
-
-static void vote(struct round *round, struct link *lead, const struct status *refusal)
-{
-    uint32_t ranks[MAX_TRAINERS];
-    Wire__Norm norm = WIRE__NORM__INIT;
-    Wire__Error error;
-    Wire__Vote vote = WIRE__VOTE__INIT;
-    vote.bytes = round->params->bytes;
-    vote.nonfinite_ranks = ranks;
-    vote.overflow = !refusal && round->overflow;
-    if (refusal) {
-        error = error_from_status(refusal);
-        vote.error = &error;
-    }
-    for (size_t i = 0; !refusal && i < round->count; i++)
-        if (round->contributions[i].nonfinite)
-            ranks[vote.n_nonfinite_ranks++] = round->contributions[i].session->rank;
-    if (!refusal && plan_of(round)->goal == WIRE__GOAL__GOAL_MEASURE) {
-        norm.words = round->norm.words;
-        norm.n_words = NORM_WORDS;
-        vote.norm = &norm;
-    }
-    if (!refusal && round->tensor_norms)
-        add_squares(round, &vote);
-    frame_send(lead, round->round_id, &vote.base, NULL);
-    bool binding = !refusal && plan_of(round)->goal != WIRE__GOAL__GOAL_MEASURE;
-    enter(round, binding ? ROUND_VOTED : ROUND_GATHERING);
-}
-
-/* Where the next slice of device work on these tensors ends. */
+/* Returns the bucket at which the next slice of device work on `tensors` ends. */
 static size_t slice_end(const struct round *round, const uint8_t *tensors)
 {
     const struct shard_layout *layout = round_layout(round);
     size_t end = round->queued;
-    for (uint64_t elements = 0;
-         end < layout->bucket_count && elements < round->params->device->slice_elements; end++)
+    uint64_t elements = 0;
+    for (; end < layout->bucket_count && elements < round->params->device->slice_elements; end++)
         for (size_t i = layout->buckets[end]; i < layout->buckets[end + 1]; i++)
             if (bits_has(tensors, layout->ranges[i].tensor))
                 elements += layout->ranges[i].count;
     return end;
 }
 
-/* Into the round's norm or, `by_tensor`, into its survey. Returns whether it was the last. */
+/* ---- The first phase of the commit: from the plan to the vote */
+
+bool round_on_plan(struct round *round, struct message *message, struct status *status)
+{
+    const Wire__Frame *frame = message_frame(message);
+    const struct param_store *params = round->params;
+    if (round->plan || round->count == 0)
+        return fail_unexpected(status, frame, "out of turn");
+    if (!plan_check(frame->plan->ready, &params->model, params->rule, status))
+        return false;
+    round->plan = message;
+    round->norm = (struct norm){0};
+    round->norm_measured = round_plan(round)->goal != WIRE__GOAL__GOAL_MEASURE;
+    /* The tensors' norms are only for reports. With no memory for them, the vote goes without. */
+    if (frame->plan->tensor_norms)
+        round->tensor_norms = calloc(params->model.count, sizeof *round->tensor_norms);
+    round->tensor_norms_measured = !round->tensor_norms;
+    return true;
+}
+
+/* Returns whether the round has all that it needs to prepare its vote. */
+static bool has_gathered(const struct round *round)
+{
+    if (!round->plan)
+        return false;
+    if (round_buckets_pushed(round, round->count) < round_layout(round)->bucket_count)
+        return false;
+    /* Weights must not change while they are being sent. In most rounds, each member's push shows
+     * that it has all of the last round's weights. In a store only one member pushes. The lead
+     * waits for the others to collect, but not for a member that has left its step unfinished, so
+     * the shard has to wait too. */
+    return round_plan(round)->goal != WIRE__GOAL__GOAL_STORE || !is_sending(round);
+}
+
+static bool is_pushed_by_any(const struct round *round, const struct tensor_range *range)
+{
+    for (size_t i = 0; i < round->count; i++) {
+        struct payload_layout push = round_push_layout(round, i);
+        if (payload_layout_has(&push, range))
+            return true;
+    }
+    return false;
+}
+
+/* Fails if the trainers announced one thing to the lead, and pushed another to this shard. */
+static bool check_pushes_match_plan(const struct round *round, struct status *status)
+{
+    const Wire__Ready *plan = round_plan(round);
+    const struct shard_layout *layout = round_layout(round);
+    bool match = true;
+    for (size_t i = 0; i < layout->range_count; i++) {
+        const struct tensor_range *range = &layout->ranges[i];
+        match &= is_pushed_by_any(round, range) == bits_has(plan->present.data, range->tensor);
+    }
+    for (size_t i = 0; i < round->count; i++) {
+        const struct contribution *contribution = &round->contributions[i];
+        if (session_is_working(contribution->session))
+            match &= contribution->assign == goal_assigns(plan->goal);
+    }
+    /* A shard that owns no buckets is pushed nothing. */
+    if (match || layout->bucket_count == 0)
+        return true;
+    return fail(
+        status, CODE_INVALID,
+        "the tensors pushed are not those announced to the lead; Push and Ready must agree");
+}
+
+/* Allocates every array that applying the plan will write, so that applying cannot fail. */
+static bool reserve_memory(const struct round *round, struct status *status)
+{
+    struct param_store *params = round->params;
+    const Wire__Ready *plan = round_plan(round);
+    if (plan->goal == WIRE__GOAL__GOAL_REDUCE)
+        return param_store_reserve_sums(params, status);
+    uint8_t arrays[MAX_TENSORS];
+    for (size_t i = 0; i < params->model.count; i++)
+        arrays[i] = plan_arrays(plan, &params->model, params->rule, i);
+    return param_store_reserve_moments(params, arrays, status);
+}
+
+/* Votes against the plan. The state is as it was, and no decision will follow. */
+static void vote_no(struct round *round, struct link *lead, const struct status *reason)
+{
+    Wire__Error error = error_from_status(reason);
+    Wire__Vote vote = WIRE__VOTE__INIT;
+    vote.bytes = round->params->bytes;
+    vote.error = &error;
+    frame_send(lead, round->round_id, &vote.base, NULL);
+    set_phase(round, ROUND_GATHERING);
+}
+
+/* Votes for the plan, which promises that this shard can apply it. The vote reports the norms and
+ * any values that are not finite, from which the lead decides whether to apply or to skip. */
+static void vote_yes(struct round *round, struct link *lead)
+{
+    bool only_measures = round_plan(round)->goal == WIRE__GOAL__GOAL_MEASURE;
+    Wire__Vote vote = WIRE__VOTE__INIT;
+    vote.bytes = round->params->bytes;
+    vote.overflow = round->overflow;
+
+    uint32_t nonfinite_ranks[MAX_TRAINERS];
+    vote.nonfinite_ranks = nonfinite_ranks;
+    for (size_t i = 0; i < round->count; i++)
+        if (round->contributions[i].nonfinite)
+            nonfinite_ranks[vote.n_nonfinite_ranks++] = round->contributions[i].session->rank;
+
+    Wire__Norm norm = WIRE__NORM__INIT;
+    if (only_measures) {
+        norm.words = round->norm.words;
+        norm.n_words = NORM_WORDS;
+        vote.norm = &norm;
+    }
+
+    size_t tensor_count = round->params->model.count;
+    if (round->tensor_norms)
+        vote.squares = message_allocate(round->plan, tensor_count * sizeof *vote.squares);
+    if (vote.squares) {
+        vote.n_squares = tensor_count;
+        for (size_t i = 0; i < tensor_count; i++) {
+            double tensor_norm = norm_value(&round->tensor_norms[i], NORM_2);
+            vote.squares[i] = tensor_norm * tensor_norm;
+        }
+    }
+
+    frame_send(lead, round->round_id, &vote.base, NULL);
+    set_phase(round, only_measures ? ROUND_GATHERING : ROUND_VOTED);
+}
+
+/* Checks the pushes and takes the plan's memory. Memory is backed a slice at a time, so this may
+ * take several polls, and the round stays in GATHERING until the last. */
+static void prepare_vote(struct round *round, struct link *lead)
+{
+    struct status refusal;
+    if (!check_pushes_match_plan(round, &refusal)) {
+        vote_no(round, lead, &refusal);
+        return;
+    }
+    if (!reserve_memory(round, &refusal) || !param_store_back_slice(round->params, &refusal)) {
+        vote_no(round, lead, &refusal);
+        return;
+    }
+    if (param_store_is_backed(round->params))
+        set_phase(round, ROUND_MEASURING);
+}
+
+static void begin_measuring(struct batch *batch, enum norm_kind kind, struct norm *norm)
+{
+    batch_begin(batch, (struct operation){OPERATION_MEASURE, kind, norm, 0});
+}
+
+/* Queues the measuring of the next slice of the summed gradients of `tensors`. The result is added
+ * to the round's norm or, with `by_tensor`, to each tensor's own. Returns whether this slice was
+ * the last. */
 static bool measure_slice(struct round *round, const uint8_t *tensors, enum norm_kind kind,
                           bool by_tensor)
 {
     const struct shard_layout *layout = round_layout(round);
+    const uint8_t *present = round_plan(round)->present.data;
     size_t end = slice_end(round, tensors);
-    batch_begin(round->batch, (struct operation){OPERATION_MEASURE, kind, &round->norm, 0});
+    begin_measuring(round->batch, kind, &round->norm);
     for (size_t i = layout->buckets[round->queued]; i < layout->buckets[end]; i++) {
         const struct tensor_range *range = &layout->ranges[i];
-        if (!bits_has(plan_of(round)->present.data, range->tensor) ||
-            !bits_has(tensors, range->tensor) || round_is_buffer(round, range->tensor))
+        if (!bits_has(present, range->tensor) || !bits_has(tensors, range->tensor) ||
+            round_is_buffer(round, range->tensor))
             continue;
         if (by_tensor && round->batch->operation.norm != &round->tensor_norms[range->tensor]) {
             batch_end(round->batch);
-            batch_begin(round->batch, (struct operation){OPERATION_MEASURE, kind,
-                                                         &round->tensor_norms[range->tensor], 0});
+            begin_measuring(round->batch, kind, &round->tensor_norms[range->tensor]);
         }
         batch_add(round->batch, range->count);
         round_add_sources(round, range, 0, round->count);
     }
     round->mark = batch_end(round->batch);
-    round->queued = end == layout->bucket_count ? 0 : end;
-    return end == layout->bucket_count;
+    bool last = end == layout->bucket_count;
+    round->queued = last ? 0 : end;
+    return last;
 }
 
+/* Queues the next slice of a norm or, once all norms are known, votes. The device has finished the
+ * round's earlier work. */
 static void measure_or_vote(struct round *round, struct link *lead)
 {
-    const Wire__Ready *plan = plan_of(round);
-    if (!round->measured)
-        round->measured = measure_slice(round, plan->selected.data, plan_norm_kind(plan), false);
+    const Wire__Ready *plan = round_plan(round);
+    if (!round->norm_measured)
+        round->norm_measured =
+            measure_slice(round, plan->selected.data, plan_norm_kind(plan), false);
     else if (!round->tensor_norms_measured)
         round->tensor_norms_measured = measure_slice(round, plan->present.data, NORM_2, true);
     else
-        vote(round, lead, NULL);
+        vote_yes(round, lead);
 }
 
-/* ---- Applying */
+/* ---- The second phase of the commit: from the decision to the new weights */
 
 void round_prepare_steps(struct round *round, const Wire__Ready *plan)
 {
@@ -258,83 +330,90 @@ void round_prepare_steps(struct round *round, const Wire__Ready *plan)
     }
 }
 
-/* A store is answered to its sender alone, and a reduce only to those that pushed. */
-static bool is_answered(const struct round *round, const struct session *session)
-{
-    return !session->absent &&
-           !(session->sitting_out && plan_of(round)->goal == WIRE__GOAL__GOAL_REDUCE);
-}
-
+/* Counts the plan as applied, and tells each member's session what to send as it becomes final. */
 static void begin_applying(struct round *round)
 {
-    /* A store's answer has no tensors. It tells the sender that its region has been read. */
-    static const uint8_t none[MAX_TENSORS / 8];
+    static const uint8_t no_tensors[MAX_TENSORS / 8];
     struct param_store *params = round->params;
-    const Wire__Ready *plan = plan_of(round);
-    bool won = early_weights_match_plan(round, plan);
-    round->sent_mean = plan->goal == WIRE__GOAL__GOAL_REDUCE;
-    early_weights_end(round);
+    const Wire__Ready *plan = round_plan(round);
+    bool reduces = plan->goal == WIRE__GOAL__GOAL_REDUCE;
+    bool stores = plan->goal == WIRE__GOAL__GOAL_STORE;
+
+    bool early_weights_stand = early_weights_match_plan(round, plan);
+    early_weights_clear(round);
     round_prepare_steps(round, plan);
     plan_record(plan, &params->model, params->rule, &params->counters);
-    memcpy(round->changed, plan->present.data, plan->present.len);
+    round->applied_reduce = reduces;
+    memcpy(round->applied_tensors, plan->present.data, plan->present.len);
+
     for (size_t i = 0; i < round->count; i++) {
         const struct contribution *contribution = &round->contributions[i];
-        if (!is_answered(round, contribution->session))
+        struct session *session = contribution->session;
+        /* Only the sender of a store is answered, and only the members that pushed to a reduce. */
+        if (session->absent || (reduces && session->sitting_out))
             continue;
-        session_owe(contribution->session,
-                    (struct weight_cursor){
-                        .round_id = round->round_id,
-                        .present = plan->goal == WIRE__GOAL__GOAL_STORE ? none : round->changed,
-                        .carried = contribution->carried,
-                        .in_region = !round->sent_mean,
-                        .mean = round->sent_mean},
-                    won ? contribution->early : 0);
+        struct weight_cursor cursor = {
+            .kind = reduces ? CURSOR_MEAN : CURSOR_NEW_WEIGHTS,
+            .round_id = round->round_id,
+            /* A store's answer has no tensors. It tells the sender that its push has been read. */
+            .present = stores ? no_tensors : round->applied_tensors,
+            .carried = contribution->carried,
+        };
+        session_begin_sending(session, cursor,
+                              early_weights_stand ? contribution->early_buckets : 0);
     }
-    enter(round, ROUND_APPLYING);
+    set_phase(round, ROUND_APPLYING);
 }
 
-bool round_decide(struct round *round, const Wire__Decision *decision, struct status *status)
+bool round_on_decision(struct round *round, const Wire__Decision *decision, struct status *status)
 {
     if (round->phase != ROUND_VOTED)
         return fail(status, CODE_INTERNAL, "the lead decided a round before this shard voted");
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
         begin_applying(round);
     else
-        restart(round, round_id_after(round->round_id, plan_of(round)->goal));
+        begin_next_round(round);
     return true;
 }
 
-/* Gives the batch's newest task each region that awaits the piece's new weights. */
-static void add_sinks(struct round *round, const struct tensor_range *range)
+/* Makes the batch's newest task also write the range's new weights to each member's region that
+ * is to get them. */
+static void add_region_sinks(struct round *round, const struct tensor_range *range)
 {
-    if (plan_of(round)->goal == WIRE__GOAL__GOAL_STORE)
+    if (round_plan(round)->goal == WIRE__GOAL__GOAL_STORE)
         return;
     for (size_t i = 0; i < round->count; i++) {
-        const struct session *session = round->contributions[i].session;
-        struct payload_layout payload_layout = {.layout = round_layout(round),
-                                                .carried = round->contributions[i].carried};
-        if (session->region && payload_layout_has(&payload_layout, range))
-            batch_sink(round->batch, session_weights(session, range));
+        const struct contribution *contribution = &round->contributions[i];
+        struct payload_layout collected = {.layout = round_layout(round),
+                                           .carried = contribution->carried};
+        if (contribution->session->region && payload_layout_has(&collected, range))
+            batch_sink(round->batch, session_region_weights(contribution->session, range));
     }
 }
 
-/* Queues the slice's updates. A call to the device has one scale, so a new scale starts another. */
+static void begin_updating(struct round *round, double scale)
+{
+    batch_begin(round->batch,
+                (struct operation){OPERATION_UPDATE, .scale = round_mean_factor(round, scale)});
+}
+
+/* Queues the optimizer's updates of the buckets up to `end`. Each task sums, scales, updates and
+ * writes the members' regions in one pass. */
 static void update_slice(struct round *round, size_t end)
 {
     const struct shard_layout *layout = round_layout(round);
-    const Wire__Ready *plan = plan_of(round);
+    const Wire__Ready *plan = round_plan(round);
     double scale = 1;
-    batch_begin(round->batch,
-                (struct operation){OPERATION_UPDATE, .scale = round_factor(round, scale)});
+    begin_updating(round, scale);
     for (size_t i = layout->buckets[round->queued]; i < layout->buckets[end]; i++) {
         const struct tensor_range *range = &layout->ranges[i];
         if (!plan_options(plan, layout->model, range->tensor))
             continue;
+        /* A call to the device has one scale, so a tensor with another scale starts a new call. */
         if (plan_scale(plan, range->tensor) != scale) {
             scale = plan_scale(plan, range->tensor);
             batch_end(round->batch);
-            batch_begin(round->batch,
-                        (struct operation){OPERATION_UPDATE, .scale = round_factor(round, scale)});
+            begin_updating(round, scale);
         }
         struct task *task = batch_add(round->batch, range->count);
         round_add_sources(round, range, 0, round->count);
@@ -342,78 +421,76 @@ static void update_slice(struct round *round, size_t end)
         task->weights = param_store_master(round->params, range).data;
         for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++)
             task->moments[moment] = param_store_moment(round->params, range, moment).data;
-        add_sinks(round, range);
+        add_region_sinks(round, range);
     }
     round->mark = batch_end(round->batch);
 }
 
-/* Queues the slice's assignments or, for a reduce, its means. */
+/* Queues the work on the buckets up to `end` that needs no optimizer: the means of a reduce, or
+ * else the assignments of weights and buffers. */
 static void combine_slice(struct round *round, size_t end)
 {
     const struct shard_layout *layout = round_layout(round);
-    float mean = round_factor(round, 1);
+    float mean_factor = round_mean_factor(round, 1);
     batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
     for (size_t i = layout->buckets[round->queued]; i < layout->buckets[end]; i++) {
         const struct tensor_range *range = &layout->ranges[i];
-        if (!bits_has(round->changed, range->tensor) ||
-            plan_options(plan_of(round), layout->model, range->tensor))
+        if (!bits_has(round->applied_tensors, range->tensor) ||
+            plan_options(round_plan(round), layout->model, range->tensor))
             continue;
         struct task *task = batch_add(round->batch, range->count);
         round_add_sources(round, range, 0, round->count);
-        if (round->sent_mean) {
-            task->scale = mean;
+        if (round->applied_reduce) {
+            task->scale = mean_factor;
             batch_sink(round->batch, param_store_sum(round->params, range));
         } else {
             batch_sink(round->batch, param_store_master(round->params, range));
-            add_sinks(round, range);
+            add_region_sinks(round, range);
         }
     }
     round->mark = batch_end(round->batch);
 }
 
+/* Counts the slice that the device has finished, or else queues the next. Doing only one of the two
+ * in a poll lets each slice's weights leave before the next slice is begun. */
 static void apply_or_finish(struct round *round)
 {
-    /* Pausing after each slice lets its weights leave before the next is begun. */
     if (round->applied < round->queued) {
         round->applied = round->queued;
     } else {
-        size_t end = slice_end(round, round->changed);
+        size_t end = slice_end(round, round->applied_tensors);
         update_slice(round, end);
         combine_slice(round, end);
         round->queued = end;
     }
     if (round->applied == round_layout(round)->bucket_count)
-        restart(round, round_id_after(round->round_id, plan_of(round)->goal));
+        begin_next_round(round);
 }
 
-static bool has_gathered(const struct round *round)
-{
-    if (!round->plan || round_summed(round, round->count) < round_layout(round)->bucket_count)
-        return false;
-    /* In any other round, each member's push shows that it has all of the last round's weights. The
-     * lead waits for those too, but not for a member that has left its step unfinished. */
-    return plan_of(round)->goal != WIRE__GOAL__GOAL_STORE || !is_sending(round);
-}
+/* ---- Polling */
 
 bool round_advance(struct round *round, struct link *lead, bool *active, struct status *status)
 {
     if (round->phase == ROUND_GATHERING && has_gathered(round)) {
-        struct status refusal;
-        if (!check_pushes(round, &refusal) || !reserve(round, &refusal) ||
-            !param_store_back_slice(round->params, &refusal))
-            vote(round, lead, &refusal);
-        else if (param_store_is_backed(round->params))
-            enter(round, ROUND_MEASURING);
         *active = true;
+        prepare_vote(round, lead);
     }
     if (!round_is_busy(round))
         return true;
+
     *active = true;
     struct device *device = round->params->device;
     enum device_progress progress = device->ops->progress(device, round->mark, false, status);
-    if (progress == DEVICE_REACHED && round->phase == ROUND_MEASURING)
+    if (progress != DEVICE_REACHED)
+        return progress == DEVICE_WORKING;
+
+    /* Neither a vote nor an update can be taken back, so a round with a broken invariant makes
+     * neither. The shard's check after this poll finds the same invariant, and reports it. */
+    if (round_broken_invariant(round))
+        return true;
+    if (round->phase == ROUND_MEASURING)
         measure_or_vote(round, lead);
-    else if (progress == DEVICE_REACHED)
+    else
         apply_or_finish(round);
-    return progress != DEVICE_BROKEN;
+    return true;
 }

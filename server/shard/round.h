@@ -1,38 +1,52 @@
-/* One shard's side of a round: it sums the members' pushes, votes, and applies the decision.
+/* One shard's side of a round. A round is a two-phase commit in which the lead coordinates and the
+ * shards participate: the lead's Plan is the prepare, each shard answers with a Vote, and the
+ * lead's Decision applies the plan or skips it.
  *
- * Contributions are added in rank order, which is what makes the bits the same on every transport.
- * One that comes by gRPC is added to the store's sum when its turn comes. One in a region is left
- * there, for the update to read in its one pass, unless a later rank's needs it added first.
+ * Only an applied decision changes master weights or moments. The shard takes all the memory that
+ * the plan needs before it votes, so after the vote nothing can fail but the device.
  *
- * Meanwhile it may bet on the decision, and send the weights that would follow as each sum is done.
+ * The plan's goal says what applying it means:
  *
- * Only an applied decision changes masters or moments, and by then nothing can fail but the
- * device. */
+ *   step     Update the weights and moments from the mean gradient, and send the new weights.
+ *   assign   Replace weights with those that the lowest rank pushed, and send them to every member.
+ *   store    Replace weights with those that one member pushed, and only acknowledge that member.
+ *   reduce   Send the mean gradient back, and change no state.
+ *   measure  Nothing. The vote carries a norm, no decision follows, and the round stays open.
+ *
+ * Three files share this header. round.c has the phases, sum.c takes the members' pushes, and
+ * early_weights.c sends a step's likely result before the decision. */
 #pragma once
 
 #include "common/base/bits.h"
 #include "server/shard/session.h"
 
+/* Only set_phase() in round.c changes the phase. The lead's Open starts the round afresh, in
+ * GATHERING. invariants.c says what must be true in each phase.
+ *
+ *   GATHERING -> MEASURING -> VOTED -> APPLYING -> GATHERING, for the next round
+ *                    |          +-> GATHERING, for the next round, if the decision is to skip
+ *                    +-> GATHERING, for the same round, after a vote that only carries a norm */
 enum round_phase {
-    ROUND_GATHERING, /* for the pushes and the plan */
-    ROUND_MEASURING, /* all are in: finding the norms, and letting the device catch up */
-    ROUND_VOTED,
-    ROUND_APPLYING,
+    ROUND_GATHERING, /* waiting for the plan and for every member's push */
+    ROUND_MEASURING, /* waiting for the device to finish the sums, and any norms, for the vote */
+    ROUND_VOTED,     /* waiting for the decision */
+    ROUND_APPLYING,  /* applying the plan, a slice at a time */
 };
 
+/* What one member has pushed to the round. */
 struct contribution {
-    struct session *session;
-    size_t buckets; /* delivered so far */
-    size_t early;   /* those for which it has been sent early weights */
-    uint8_t *present;
-    const uint8_t *carried; /* NULL unless it is a team's sum */
-    bool bets;              /* it has asked for those, and has not been told that the bet is off */
-    bool begun; /* the message that it is offering has been checked, and perhaps partly added */
-    bool assign;
-    bool nonfinite;
+    struct session *session; /* belongs to the partition */
+    size_t buckets;          /* how many buckets the round has taken from the member */
+    uint8_t *present;        /* the tensors that the member pushes, as a bit for each */
+    const uint8_t *carried;  /* the buckets that it pushes for its team; NULL without a team */
+    bool assign;             /* the member pushes weights, not gradients */
+    bool nonfinite;          /* the member pushed a value that is not finite */
+    bool push_checked;       /* the Push that waits on its link is valid, and may be partly added */
+    bool wants_early_weights; /* the member asked for them, and they have not been called off */
+    size_t early_buckets;     /* how many buckets of early weights the member has been sent */
 };
 
-/* One message of early weights. */
+/* One message of early weights, for the buckets in [first, end). */
 struct early_message {
     struct pending_payload pending;
     size_t first;
@@ -41,40 +55,43 @@ struct early_message {
     const uint8_t *carried;
 };
 
-/* Starts zeroed. */
+/* The round's early weights. Only early_weights.c writes this, and it starts zeroed. */
 struct early_weights {
-    struct message *expected_plan; /* a Ready; NULL if there is no bet */
-    bool open;                     /* the forecast has its `present`, and the round its `steps` */
-    bool called_off;
-    struct early_message latest; /* which the other members most likely want too */
+    struct message *expected_plan; /* a Ready; NULL unless early weights are being made */
+    bool open;       /* the expected plan is complete and valid, and the round's `steps` are its */
+    bool called_off; /* no more early weights are made in this round */
+    struct early_message latest; /* kept because the other members most likely need the same */
 };
 
 struct round {
     struct round_id round_id;
     enum round_phase phase;
-    struct param_store *params;
-    struct batch *batch;
-    struct message *plan;
-    struct early_weights early;
-    bool sent_mean; /* the last round to be applied was a reduce */
+    struct param_store *params; /* belongs to the shard */
+    struct batch *batch;        /* belongs to the shard, and is shared by all of its jobs */
+    struct message *plan;       /* NULL until the lead's Plan has come */
 
-    /* By piece: how many contributions the store's sum stands for. */
-    uint32_t *summed;
-    bool overflow;    /* in a team's sum, which is no one member's fault */
-    struct norm norm; /* of the plan's selected tensors, if it measures */
-    bool measured;
-    struct norm *tensor_norms; /* by tensor; NULL unless the plan has one */
+    /* The members' pushes. */
+    size_t count;                       /* of members */
+    struct contribution *contributions; /* in rank order */
+    uint32_t *members_in_sum; /* by tensor range: the store's sum covers this many first members */
+    bool overflow;            /* a team's sum is not finite, which is no one member's fault */
+    struct early_weights early;
+
+    /* The norms that the vote carries. Each flag is also true if the plan asks for no such norm. */
+    struct norm norm; /* of the plan's selected tensors */
+    bool norm_measured;
+    struct norm *tensor_norms; /* by tensor; NULL unless the plan asks for them */
     bool tensor_norms_measured;
 
-    /* Measuring and applying go a slice at a time. */
-    size_t queued;  /* buckets handed to the device */
-    size_t applied; /* buckets that it has finished updating */
-    uint64_t mark;
-    struct rule_step *steps; /* by tensor */
-    uint8_t *changed;        /* the tensors of the last applied plan, which feeds refer to */
+    /* Measuring and applying go a slice of buckets at a time, so that other jobs need not wait. */
+    size_t queued;           /* how many buckets have been handed to the device */
+    size_t applied;          /* how many buckets the device has finished updating */
+    uint64_t mark;           /* the device reaches this once all of the round's work is done */
+    struct rule_step *steps; /* by tensor: the constants of its update */
 
-    size_t count;
-    struct contribution *contributions; /* in rank order */
+    /* These describe the last plan that was applied, whose results may still be going out. */
+    uint8_t *applied_tensors; /* its present tensors; the sessions' cursors point here */
+    bool applied_reduce;      /* it was a reduce, so the store's sums hold the mean */
 };
 
 static inline const struct shard_layout *round_layout(const struct round *round)
@@ -82,7 +99,14 @@ static inline const struct shard_layout *round_layout(const struct round *round)
     return &round->params->layout;
 }
 
-static inline size_t round_set_bytes(const struct round *round)
+/* Returns what the members agreed to do. The round must have its plan. */
+static inline const Wire__Ready *round_plan(const struct round *round)
+{
+    return message_frame(round->plan)->plan->ready;
+}
+
+/* Returns the size of a set that has a bit for each of the model's tensors. */
+static inline size_t round_tensor_set_bytes(const struct round *round)
 {
     return bits_bytes(round->params->model.count);
 }
@@ -94,80 +118,88 @@ static inline bool round_is_buffer(const struct round *round, size_t tensor)
 
 /* ---- round.c */
 
-/* The round has no members until round_session(). On failure it still needs freeing. */
+/* Makes a round with no members. Call round_free() even if this fails. */
 bool round_init(struct round *round, struct param_store *params, struct batch *batch,
                 struct status *status);
 void round_free(struct round *round);
 
-/* Starts afresh at `round_id` with these members. The round must not be busy. */
-bool round_session(struct round *round, struct round_id round_id, struct session *const *sessions,
-                   size_t count, struct status *status);
+/* Gives up whatever the round has gathered, and starts afresh as `round_id` with these members.
+ * The round must not be busy. */
+bool round_open(struct round *round, struct round_id round_id, struct session *const *sessions,
+                size_t count, struct status *status);
 
-/* While true, the lead's next order must wait. */
+/* Returns whether the device is working for the round, so that the lead's next order must wait. */
 static inline bool round_is_busy(const struct round *round)
 {
     return round->phase == ROUND_MEASURING || round->phase == ROUND_APPLYING;
 }
 
-/* The buckets before this one hold their final weights. */
-static inline size_t round_published(const struct round *round)
+/* Returns how many buckets, counted from the first, hold weights that may be sent. */
+static inline size_t round_final_buckets(const struct round *round)
 {
     return round->phase == ROUND_APPLYING ? round->applied : round->params->layout.bucket_count;
 }
 
-/* While true, the store's sums hold a mean that some member has yet to get, so no push may be added
- * to them. */
+/* Returns whether the store's sums still hold a mean that some member has yet to get. No push may
+ * be added to the sums meanwhile. */
 bool round_is_sending_mean(const struct round *round);
 
-/* What the sum of the members' gradients is multiplied by, with a clip's `scale`. */
-float round_factor(const struct round *round, double scale);
+/* Returns the factor that turns the sum of the members' gradients into their mean, multiplied by a
+ * clip's `scale`. */
+float round_mean_factor(const struct round *round, double scale);
 
-/* Takes the message if it succeeds. */
-bool round_set_plan(struct round *round, struct message *message, struct status *status);
-bool round_decide(struct round *round, const Wire__Decision *decision, struct status *status);
+/* Handles the lead's Plan. On success the round owns the message. */
+bool round_on_plan(struct round *round, struct message *message, struct status *status);
 
-/* Does a slice of whatever is due, and votes to `lead` when it can. Sets `*active` if there was
- * anything to do. Fails only if the device does. */
+/* Handles the lead's Decision. Fails if this shard has not voted. */
+bool round_on_decision(struct round *round, const Wire__Decision *decision, struct status *status);
+
+/* Does a slice of whatever work is due, and sends the vote to `lead` when it is ready. Sets
+ * `*active` if there was anything to do. Fails only if the device does. */
 bool round_advance(struct round *round, struct link *lead, bool *active, struct status *status);
 
-/* Works out `steps` for a checked plan. */
+/* Works out the round's `steps` for a plan that has passed plan_check(). */
 void round_prepare_steps(struct round *round, const Wire__Ready *plan);
 
-/* ---- sum.c */
-
-/* What the member at `index` is pushing. */
-struct payload_layout round_payload_layout(const struct round *round, size_t index);
+/* ---- sum.c. A member's `index` is its place in `contributions`. */
 
 enum push_outcome {
-    PUSH_TAKEN,
-    PUSH_EARLY, /* it is not this member's turn: offer it again later */
-    PUSH_BEGUN, /* its turn has come for only some of the buckets: the same */
-    PUSH_REFUSED,
+    PUSH_TAKEN,        /* the round has taken the whole message */
+    PUSH_PARTLY_TAKEN, /* the member's turn has come for only some buckets; try again later */
+    PUSH_AWAITS_TURN,  /* a lower rank has yet to push these buckets; try again later */
+    PUSH_REFUSED,      /* the message is invalid, and the status says why */
 };
 
-/* Offers a Push of this round from the member at `index`. */
+/* Takes as much as it can of a member's Push to this round. The message stays the caller's, who
+ * must pass the same one again until all of it is taken. */
 enum push_outcome round_add_push(struct round *round, size_t index, const struct message *message,
                                  struct status *status);
 
-/* How many buckets the first `count` members have all pushed. */
-size_t round_summed(const struct round *round, size_t count);
+/* Returns the layout of a member's push. */
+struct payload_layout round_push_layout(const struct round *round, size_t index);
 
-/* Gives the batch's newest task the sources that add up to the first `count` contributions to a
- * piece, from its element `offset` on. */
+/* Returns how many buckets every one of the first `count` members has pushed. */
+size_t round_buckets_pushed(const struct round *round, size_t count);
+
+/* Gives the batch's newest task the sources that add up to the first `count` members' pushes of a
+ * tensor range, from its element `offset` on. */
 void round_add_sources(struct round *round, const struct tensor_range *range, uint64_t offset,
                        size_t count);
 
 /* ---- early_weights.c */
 
-/* Takes a member into the bet, which is on the first forecast from one that is not sitting out. */
+/* Notes that a member asks for early weights. All members get those of one expected plan: the first
+ * to come from a member that is not sitting out. */
 void early_weights_on_expected_plan(struct round *round, size_t index,
                                     const Wire__Ready *expected_plan);
 
-/* Sends the member at `index` its next early weights, if there are any and its link has room, and
- * adds their size to `*bytes`. Sets `*fed` if it sent anything. */
-bool early_weights_send(struct round *round, size_t index, bool *fed, uint64_t *bytes,
+/* Sends a member its next message of early weights, if one is due and its link has room. If so,
+ * sets `*sent` and adds the payload's size to `*sent_bytes`. */
+bool early_weights_send(struct round *round, size_t index, bool *sent, uint64_t *sent_bytes,
                         struct status *status);
 
-/* Whether applying the plan gives the weights that were sent early. */
+/* Returns whether applying `plan` gives exactly the weights that were sent early. */
 bool early_weights_match_plan(const struct round *round, const Wire__Ready *plan);
-void early_weights_end(struct round *round);
+
+/* Frees what the early weights hold, and tells no member. */
+void early_weights_clear(struct round *round);

@@ -1,68 +1,74 @@
-/* A seat is one member's place at one shard: its link, its region, and the weights owed to it.
+/* A session is one member's place at one shard: its link, its region, and the weights that it has
+ * yet to be sent.
  *
- * The lead's Open makes and ends seats. One outlives its link, since a round that has been voted
- * on may still read the region of a trainer that has died. */
+ * The lead's Open makes and ends sessions. A session outlives its link, because a round that has
+ * been voted on may still read the region of a trainer that has died. */
 #pragma once
 
 #include "common/model/region.h"
 #include "common/shm/fd_passing.h"
 #include "server/shard/param_store.h"
 
+/* A session passes through these phases in order, and may skip to CLOSED from any of them. Only
+ * session.c changes the phase. */
 enum session_phase {
-    SESSION_DETACHED,    /* waiting for Attach */
-    SESSION_SHM_OFFERED, /* waiting for Path, and perhaps a region first */
-    SESSION_ATTACHED,
-    SESSION_CLOSED,
+    SESSION_DETACHED,    /* waiting for the trainer's Attach */
+    SESSION_SHM_OFFERED, /* waiting for the trainer's Path, and perhaps for its region first */
+    SESSION_ATTACHED,    /* the trainer may push and pull */
+    SESSION_CLOSED,      /* the link is gone, and the trainer needs a new session to come back */
 };
 
-/* Weights, or a mean gradient, on their way to the trainer. */
+enum cursor_kind {
+    CURSOR_PULLED_WEIGHTS, /* the master weights as they stand, in answer to a Pull */
+    CURSOR_NEW_WEIGHTS,    /* a round's result, which the round writes into any region itself */
+    CURSOR_MEAN,           /* a reduce's mean gradient, which lies in the store's sums */
+};
+
+/* What a trainer is being sent, and how far that has got. */
 struct weight_cursor {
+    enum cursor_kind kind;
     struct round_id round_id;
-    const uint8_t *present; /* NULL for all */
-    const uint8_t *carried; /* NULL for all */
-    size_t next;            /* bucket */
-    size_t end;             /* the buckets from here on went early */
-    bool in_region;         /* the update wrote them there, so only word of it is owed */
-    bool mean;              /* it is a reduce's, and lies in the store's sums */
+    const uint8_t *present; /* the tensors to send; NULL for all */
+    const uint8_t *carried; /* the buckets to send; NULL for all */
+    size_t next;            /* the next bucket to send */
+    size_t end;             /* the buckets from here on have gone as early weights */
 };
 
 struct session {
     uint64_t id;
     uint32_t rank;
-    bool sitting_out;
-    bool absent; /* the round is another member's store, so it pushes nothing and is sent nothing */
+    bool sitting_out; /* the member pushes no tensors, but is sent the new weights */
+    bool absent;      /* the round is another member's store, in which this one has no part */
     struct wire_dtypes dtypes;
-    uint32_t fusion_bytes; /* from its latest push */
-    struct param_store *params;
+    struct param_store *params; /* belongs to the shard */
+
     enum session_phase phase;
-    struct link *link; /* NULL unless invited or taken */
-    struct ticket ticket;
+    struct link *link;     /* NULL while DETACHED, and once CLOSED */
+    struct ticket ticket;  /* from the ShmOffer; the trainer's region must come with it */
     struct region *region; /* NULL if payloads go by gRPC */
-    bool orphaned;         /* when last looked at */
+    bool was_orphaned;     /* the trainer's process had let go of the region at the last check */
+
     struct weight_cursor cursor;
-    struct pending_payload ahead;
-    uint8_t carried[]; /* by bucket, from its latest push as a member of a team */
+    struct pending_payload next_payload; /* a GPU makes it while the one before it travels */
+
+    /* These are as in the member's latest Push. */
+    uint32_t fusion_bytes;
+    uint8_t carried[]; /* a bit for each bucket, if the member pushed for a team */
 };
 
 struct session *session_new(const Wire__Member *member, struct param_store *params,
                             struct status *status);
+
+/* Closes the session with `status`, and frees it and its region. NULL is allowed. */
 void session_free(struct session *session, const struct status *status);
 
-/* Closes the link, and keeps the region. */
-void session_hang_up(struct session *session, const struct status *status);
+/* Closes the link with `status`, and keeps the region. */
+void session_close(struct session *session, const struct status *status);
 
-/* The handshake, in order. The region is optional, and its descriptor stays the caller's. */
-void session_offer_shm(struct session *session, struct link *link, struct ticket ticket);
-void session_offer_region(struct session *session, uint32_t shard,
-                          const struct fd_passing *fd_passing);
-bool session_choose_path(struct session *session, const Wire__Path *path, struct status *status);
-
-/* Begins a feed of all but the last `early` buckets, which the trainer has and is told to use. */
-void session_owe(struct session *session, struct weight_cursor cursor, size_t early);
-
-static inline bool session_is_owed(const struct session *session)
+/* Returns whether the member's push counts in the open round. */
+static inline bool session_is_working(const struct session *session)
 {
-    return session->link && session->cursor.next < session->cursor.end;
+    return !session->sitting_out && !session->absent;
 }
 
 static inline Wire__Transport session_transport(const struct session *session)
@@ -70,18 +76,39 @@ static inline Wire__Transport session_transport(const struct session *session)
     return session->region ? region_transport(session->region) : WIRE__TRANSPORT__TRANSPORT_GRPC;
 }
 
-/* What it is being fed. */
-static inline struct payload_layout session_payload_layout(const struct session *session)
+/* ---- The handshake, in order */
+
+/* Takes the trainer's link, on which an ShmOffer with `ticket` has just been sent. */
+void session_on_attach(struct session *session, struct link *link, struct ticket ticket);
+
+/* Maps the region that a co-located trainer has passed, and tells the trainer whether that worked.
+ * A trainer may pass none, or several in turn. The descriptor stays the caller's. */
+void session_on_region(struct session *session, uint32_t shard, const struct fd_passing *passed);
+
+/* Handles the trainer's choice of transport, which ends the handshake. */
+bool session_on_path(struct session *session, const Wire__Path *path, struct status *status);
+
+/* ---- Sending weights */
+
+/* Starts `cursor` at the first bucket. The trainer already has the last `early_buckets` as early
+ * weights, so it is told that those stand, and they are not sent again. */
+void session_begin_sending(struct session *session, struct weight_cursor cursor,
+                           size_t early_buckets);
+
+/* Returns whether the trainer is connected and has yet to be sent some buckets. */
+static inline bool session_is_sending(const struct session *session)
 {
-    enum dtype dtype = session->cursor.mean ? session->dtypes.gradient : session->dtypes.weight;
-    return (struct payload_layout){&session->params->layout, session->cursor.present, dtype,
-                                   session->cursor.carried, .fusion_bytes = session->fusion_bytes};
+    return session->link && session->cursor.next < session->cursor.end;
 }
 
-/* Where a piece's new weights go in the seat's region. */
-struct operand session_weights(const struct session *session, const struct tensor_range *range);
-
-/* Sends some of what is owed, from the buckets before `limit`, if the link has room. Sets `*fed` if
- * it sent anything. */
-bool session_send_weights(struct session *session, struct batch *batch, size_t limit, bool *fed,
+/* Sends the cursor's next message if the link has room, and sets `*sent` if so. Only the buckets
+ * before `limit` are final and may go. */
+bool session_send_weights(struct session *session, struct batch *batch, size_t limit, bool *sent,
                           struct status *status);
+
+/* Returns the layout of what the cursor sends. */
+struct payload_layout session_cursor_layout(const struct session *session);
+
+/* Returns where a range's new weights belong in the session's region. */
+struct operand session_region_weights(const struct session *session,
+                                      const struct tensor_range *range);

@@ -1,6 +1,7 @@
-/* A shard's core: it holds its share of every job, and does as the lead says.
+/* A shard's core. It keeps one partition of every job, and does with them as the lead says.
  *
- * It does no I/O and has no thread. Its owner hands it links, and polls it with the time. */
+ * The core does no I/O and has no thread. Its owner hands it links and polls it with the time, and
+ * must make all of these calls on one thread. */
 #pragma once
 
 #include "common/base/log.h"
@@ -12,65 +13,77 @@
 #include "server/shard/budget.h"
 #include "server/shared/storage.h"
 
-/* What these point to must outlive the shard. */
+/* Whatever these fields point to stays the owner's, and must outlive the shard. */
 struct shard_setup {
     uint32_t index;
     uint32_t shards;
-    const char *address; /* where trainers reach it */
-    const char *socket;  /* where they hand over regions; empty for nowhere */
-    struct device *device;
-    struct device *host; /* a CPU, for snapshots; it may be `device` */
+    const char *address;   /* where trainers reach the shard */
+    const char *socket;    /* where co-located peers pass their shared memory; empty for nowhere */
+    struct device *device; /* keeps and updates the state */
+    struct device *host;   /* a CPU, which keeps copies of the state; it may be `device` */
     struct storage storage;
     struct log log;
     struct entropy entropy;
-    struct budget *budget;
-    uint64_t stop_ms; /* as --stop-seconds */
-    bool final;       /* as in lead_setup: a lead that is lost does not come back */
+    struct budget *budget; /* NULL for no limit */
+    uint64_t stop_ms;      /* how long a drain keeps trying to save, as in --stop-seconds */
+    bool final; /* nobody will restart the lead, so a lost one is not worth waiting for */
 };
 
-/* What a shard has done since it started. The arrays are by Transport. */
+/* What a shard has done since it started. The arrays are indexed by Wire__Transport. */
 struct shard_counts {
     uint64_t received_bytes[4];
     uint64_t sent_bytes[4];
     uint64_t applying_ms;
-    uint64_t held_bytes; /* now: masters and moments */
+    uint64_t held_bytes; /* the master weights and moments that the shard holds now */
 };
 
 struct shard;
 
-/* NULL if out of memory. */
+/* Returns NULL if out of memory. */
 struct shard *shard_new(const struct shard_setup *setup);
 
-/* Asks the lead to let it go, which the lead does once the jobs are in the checkpoint storage. */
-void shard_drain(struct shard *shard, uint64_t now_ms);
-
-/* NULL until it may stop. Then CODE_OK, or else why some job's state was not saved. */
-const struct status *shard_drained(const struct shard *shard);
-
-/* Closes every link. The jobs' memory goes with shard_free(), once the network has let go. */
+/* Closes every link. The network may still refer to the jobs' weights afterwards, so close the
+ * network between this call and shard_free(). */
 void shard_stop(struct shard *shard);
+
+/* Stops the shard if need be, and frees it. NULL is allowed. */
 void shard_free(struct shard *shard);
 
-/* Takes a new Cluster.Follow call, and enlists with the lead through it. */
+/* Does a bounded amount of work. While this returns true, poll again without waiting. */
+bool shard_poll(struct shard *shard, uint64_t now_ms);
+
+/* ---- The lead */
+
+/* Takes a new Cluster.Follow call, and registers with the lead through it. */
 void shard_follow(struct shard *shard, struct link *lead);
 
-/* NULL while the shard has a link to the lead; otherwise why it lost the last one. It keeps its
- * parts meanwhile. */
+/* Returns NULL while the shard has a link to the lead, and otherwise why it lost the last one. The
+ * shard keeps its partitions until the owner gives it a new link. */
 const struct status *shard_lead_lost(const struct shard *shard);
 
-/* Whether its call to the lead has yet to get through. */
+/* Returns whether the shard's call to the lead has yet to get through. */
 bool shard_is_calling(const struct shard *shard);
 
-struct shard_counts shard_count(const struct shard *shard);
+/* Asks the lead for leave to stop, which it gives once the jobs are in the checkpoint storage. */
+void shard_drain(struct shard *shard, uint64_t now_ms);
 
-/* Lists what it is doing for each job, up to `most`, and returns how many. */
-size_t shard_doings(const struct shard *shard, struct trace_state *states, size_t most);
+/* Returns NULL until the shard may stop. After that the status is CODE_OK, or says why some job's
+ * state was not saved. */
+const struct status *shard_drained(const struct shard *shard);
+
+/* ---- Trainers and readers */
 
 /* Takes a Training.Exchange call. */
 void shard_accept(struct shard *shard, struct link *link);
 
-/* A region has arrived. Its descriptor stays the caller's. */
-void shard_offer_region(struct shard *shard, const struct fd_passing *fd_passing);
+/* Handles shared memory that a peer has passed in answer to an ShmOffer: a trainer's region, or a
+ * reader's ring. The descriptor stays the caller's. */
+void shard_offer_region(struct shard *shard, const struct fd_passing *passed);
 
-/* Does a bounded amount of work. While it returns true, poll again without waiting. */
-bool shard_poll(struct shard *shard, uint64_t now_ms);
+/* ---- Reports */
+
+struct shard_counts shard_count(const struct shard *shard);
+
+/* Lists the round and phase of up to `capacity` jobs, for the timeline, and returns how many. The
+ * jobs' names are borrowed until the next poll. */
+size_t shard_trace_states(const struct shard *shard, struct trace_state *states, size_t capacity);

@@ -1,4 +1,4 @@
-/* What all of a shard's parts share. */
+/* What all of a shard's partitions share. It belongs to the shard. */
 #pragma once
 
 #include "common/model/payload_io.h"
@@ -6,30 +6,17 @@
 
 struct shard_context {
     struct shard_setup setup;
-    struct link *lead; /* it may have ended; NULL before the first, and after the last */
+    /* The link to the lead, which may have ended. It is NULL before the first shard_follow(), and
+     * after shard_stop(). */
+    struct link *lead;
     struct shard_counts counts;
-    struct batch *batch;
+    struct batch *batch; /* for building lists of device tasks; each user ends its own list */
 };
 
-/* Sends an ShmOffer, and returns the ticket in it. */
-struct ticket shard_context_offer_shm(const struct shard_context *context, struct link *link);
+/* Sends an ShmOffer, and returns the ticket that the peer must pass with its shared memory. */
+struct ticket shard_context_send_shm_offer(const struct shard_context *context, struct link *link);
 
-/* Tells the lead how far a Save or a Load is. Starts zeroed but for the id. */
-struct transfer_progress {
-    uint64_t id;
-    uint64_t bytes;
-    uint64_t reported_bytes;
-    bool no_copy; /* as in TransferProgress */
-};
-
-void transfer_progress_add(struct transfer_progress *transfer_progress,
-                           const struct shard_context *context, uint64_t bytes);
-
-/* With a `failure`, or else with a Save's receipt or NULL. */
-void transfer_progress_finish(const struct transfer_progress *transfer_progress,
-                              const struct shard_context *context, uint64_t held_bytes,
-                              const struct status *failure, Wire__Receipt *receipt);
-
-/* Sends the checkpoint storage an errand, which is given this shard's index. */
-struct link *shard_context_run_request(const struct shard_context *context,
-                                       Wire__StorageRequest *request, struct status *status);
+/* Puts this shard's index in a request, and sends it to the checkpoint storage. Returns the link on
+ * which the answers come, which the caller must close. */
+struct link *shard_context_call_storage(const struct shard_context *context,
+                                        Wire__StorageRequest *request, struct status *status);

@@ -10,12 +10,13 @@ static void destroy(struct refcount *refcount)
 {
     struct state_copy *copy = (struct state_copy *)refcount;
     if (copy->memory)
-        copy->release(NULL, copy->memory, copy->bytes);
+        copy->release_memory(NULL, copy->memory, copy->bytes);
     budget_refund(copy->budget, copy->bytes);
     free(copy);
 }
 
-/* Places the arrays in `memory`, if that is not NULL, and returns how much they take. */
+/* Points the copy's arrays into `memory`, and returns how many bytes they take. With NULL for
+ * `memory`, it only measures them and leaves the pointers NULL. */
 static uint64_t lay_out(struct state_copy *copy, char *memory, const struct param_store *params,
                         const uint8_t *arrays)
 {
@@ -23,35 +24,24 @@ static uint64_t lay_out(struct state_copy *copy, char *memory, const struct para
     for (uint32_t tensor = 0; tensor < params->model.count; tensor++) {
         for (uint32_t array = 0; array <= RULE_MAX_MOMENTS; array++) {
             struct operand original = param_store_array(params, tensor, array);
-            bool has = original.data && arrays[tensor] >> array & 1;
-            uint64_t bytes = has ? params->slots[tensor].elements * dtype_bytes(original.dtype) : 0;
-            copy->arrays[tensor][array] = has && memory ? memory + used : NULL;
+            bool wanted = original.data && (arrays[tensor] >> array & 1);
+            copy->arrays[tensor][array] = wanted && memory ? memory + used : NULL;
+            if (!wanted)
+                continue;
+            uint64_t bytes = params->slots[tensor].elements * dtype_bytes(original.dtype);
             used += (bytes + ALIGNMENT_BYTES - 1) / ALIGNMENT_BYTES * ALIGNMENT_BYTES;
         }
     }
     return used;
 }
 
-bool state_copy_reuse(struct state_copy *copy, const struct param_store *params,
-                      const uint8_t *arrays)
+/* Adds what the memory was for to the error of an allocation. */
+static void explain_no_room(struct status *status)
 {
-    return lay_out(copy, NULL, params, arrays) <= copy->bytes &&
-           lay_out(copy, copy->memory, params, arrays) > 0;
-}
-
-static bool fail_short(struct status *status)
-{
-    return fail(
-        status, status->code,
-        "there is no room for a second copy of the job's state: %s; add shards, or give them "
-        "more host memory",
-        status->message);
-}
-
-bool state_copy_back_slice(struct state_copy *copy, struct device *host, struct status *status)
-{
-    return host->ops->back(host, copy->memory, copy->bytes, &copy->backed_bytes, status) ||
-           fail_short(status);
+    status_set(status, status->code,
+               "there is no room for a second copy of the job's state: %s; add shards, or give "
+               "them more host memory",
+               status->message);
 }
 
 struct state_copy *state_copy_new(const struct param_store *params, const uint8_t *arrays,
@@ -64,14 +54,14 @@ struct state_copy *state_copy_new(const struct param_store *params, const uint8_
     }
     atomic_init(&copy->refcount.holders, 1);
     copy->refcount.release = destroy;
-    copy->release = host->ops->release;
+    copy->release_memory = host->ops->release;
     copy->budget = params->budget;
     copy->bytes = lay_out(copy, NULL, params, arrays);
     if (copy->bytes == 0)
         return copy;
     copy->memory = param_store_allocate(params, host, copy->bytes, &copy->backed_bytes, status);
     if (!copy->memory) {
-        fail_short(status);
+        explain_no_room(status);
         free(copy);
         return NULL;
     }
@@ -79,10 +69,26 @@ struct state_copy *state_copy_new(const struct param_store *params, const uint8_
     return copy;
 }
 
-void state_copy_drop(struct state_copy *copy)
+void state_copy_release(struct state_copy *copy)
 {
     if (copy)
         refcount_release(&copy->refcount);
+}
+
+bool state_copy_back_slice(struct state_copy *copy, struct device *host, struct status *status)
+{
+    if (host->ops->back(host, copy->memory, copy->bytes, &copy->backed_bytes, status))
+        return true;
+    explain_no_room(status);
+    return false;
+}
+
+bool state_copy_reuse(struct state_copy *copy, const struct param_store *params,
+                      const uint8_t *arrays)
+{
+    if (lay_out(copy, NULL, params, arrays) > copy->bytes)
+        return false;
+    return lay_out(copy, copy->memory, params, arrays) > 0;
 }
 
 struct operand state_copy_span(const struct state_copy *copy, const struct param_store *params,
@@ -94,44 +100,60 @@ struct operand state_copy_span(const struct state_copy *copy, const struct param
     return start.data ? operand_at(start, span->position) : start;
 }
 
-static void add_span(const struct copying *copying, struct batch *batch, uint64_t count)
+/* ---- Copying between a store and a state copy */
+
+void state_copier_start(struct state_copier *copier, enum copier_direction direction,
+                        const struct param_store *params, const struct state_copy *copy,
+                        const uint8_t *arrays)
 {
-    struct operand original = state_copy_span(NULL, copying->params, &copying->iter.next);
-    struct operand copy = {0};
-    if (copying->copy)
-        copy = state_copy_span(copying->copy, copying->params, &copying->iter.next);
-    if (!original.data)
-        return;
-    batch_add(batch, count);
-    if (copy.data)
-        batch_source(batch, copying->inward ? copy : original);
-    batch_sink(batch, copying->inward ? original : copy);
+    *copier = (struct state_copier){.params = params,
+                                    .copy = copy,
+                                    .direction = direction,
+                                    .iter = param_store_iter(params, arrays)};
+    span_iter_start(&copier->iter);
 }
 
-bool copying_advance(struct copying *copying, struct batch *batch, struct status *status)
+/* Adds the task that copies the first `count` elements of the iterator's next span. */
+static void add_copy_task(const struct state_copier *copier, struct batch *batch, uint64_t count)
+{
+    struct operand in_store = state_copy_span(NULL, copier->params, &copier->iter.next);
+    if (!in_store.data)
+        return;
+    struct operand in_copy = {0};
+    if (copier->copy)
+        in_copy = state_copy_span(copier->copy, copier->params, &copier->iter.next);
+    bool into_store = copier->direction == COPY_INTO_STORE;
+    batch_add(batch, count);
+    /* A task with no source writes zeros. */
+    if (in_copy.data)
+        batch_source(batch, into_store ? in_copy : in_store);
+    batch_sink(batch, into_store ? in_store : in_copy);
+}
+
+bool state_copier_poll(struct state_copier *copier, struct batch *batch, struct status *status)
 {
     struct device *device = batch->device;
-    enum device_progress progress = device->ops->progress(device, copying->mark, false, status);
+    enum device_progress progress = device->ops->progress(device, copier->mark, false, status);
     if (progress != DEVICE_REACHED)
         return progress == DEVICE_WORKING;
-    if (span_iter_is_over(&copying->iter)) {
-        *copying = (struct copying){0};
+    if (span_iter_is_over(&copier->iter)) {
+        *copier = (struct state_copier){0};
         return true;
     }
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
-    while (!span_iter_is_over(&copying->iter) && !batch_is_ample(batch)) {
-        uint64_t count = span_iter_portion(&copying->iter);
-        add_span(copying, batch, count);
-        span_iter_advance(&copying->iter, count);
+    while (!span_iter_is_over(&copier->iter) && !batch_is_ample(batch)) {
+        uint64_t count = span_iter_portion(&copier->iter);
+        add_copy_task(copier, batch, count);
+        span_iter_advance(&copier->iter, count);
     }
-    copying->mark = batch_end(batch);
+    copier->mark = batch_end(batch);
     return true;
 }
 
-void copying_stop(struct copying *copying)
+void state_copier_stop(struct state_copier *copier)
 {
     struct status ignored;
-    if (copying_is_busy(copying))
-        device_wait(copying->params->device, copying->mark, &ignored);
-    *copying = (struct copying){0};
+    if (state_copier_is_busy(copier))
+        device_wait(copier->params->device, copier->mark, &ignored);
+    *copier = (struct state_copier){0};
 }

@@ -1,66 +1,83 @@
-/* An image holds some of a store's arrays in host memory: a snapshot that training has moved on
- * from, or a load that waits to be adopted. */
+/* A state copy keeps some of a param store's arrays in host memory. It is either a snapshot that
+ * training has moved on from, or a load that waits to be committed. */
 #pragma once
 
 #include "server/shard/param_store.h"
 
-/* It frees itself when its loan is dropped for the last time. */
+/* Messages point into a copy and hold references to it. The copy frees itself when the last
+ * reference is released, which may happen on any thread and after the shard has gone. */
 struct state_copy {
     struct refcount refcount;
-    void (*release)(struct device *device, void *memory, uint64_t bytes);
+    void (*release_memory)(struct device *device, void *memory, uint64_t bytes);
     struct budget *budget;
     char *memory;
     uint64_t bytes;
     uint64_t backed_bytes;
-    char *arrays[][1 + RULE_MAX_MOMENTS]; /* by tensor; NULL for those that it does not have */
+    char *arrays[][1 + RULE_MAX_MOMENTS]; /* by tensor; NULL for an array that the copy lacks */
 };
 
-/* With room for those of `arrays` that the store has. `host` is a CPU. Back it before use. */
+/* Makes a copy with room for each array in the set `arrays` that the store has. `host` is a CPU.
+ * The copy must be backed before it is used. */
 struct state_copy *state_copy_new(const struct param_store *params, const uint8_t *arrays,
                                   struct device *host, struct status *status);
 
-/* As `back` in device.h. NULL counts as backed. */
+/* Releases the owner's reference. NULL is allowed. */
+void state_copy_release(struct state_copy *copy);
+
+/* Returns whether all of the copy's memory is backed with pages. NULL counts as backed. */
 static inline bool state_copy_is_backed(const struct state_copy *copy)
 {
     return !copy || copy->backed_bytes == copy->bytes;
 }
 
+/* Backs the next slice of the copy's memory. Fails if memory is short. */
 bool state_copy_back_slice(struct state_copy *copy, struct device *host, struct status *status);
 
-/* While true, the network or the storage still refers to it. */
-static inline bool state_copy_is_lent(const struct state_copy *copy)
+/* Returns whether the network or the checkpoint storage still refers to the copy. */
+static inline bool state_copy_is_referenced(const struct state_copy *copy)
 {
     return atomic_load(&copy->refcount.holders) > 1;
 }
 
-/* Gives one that is not lent over to other arrays. False if they do not fit. */
+/* Lays the copy's memory out afresh for another set of arrays. Nothing else may refer to the copy.
+ * Returns false if the arrays do not fit or are empty, and the copy can then only be released. */
 bool state_copy_reuse(struct state_copy *copy, const struct param_store *params,
                       const uint8_t *arrays);
 
-/* NULL is allowed. */
-void state_copy_drop(struct state_copy *copy);
-
-/* Where a span of the store's walk lies in the image or, with no image, in the store. Its data is
- * NULL if it is not there. */
+/* Returns where a span from param_store_iter() lies in the copy or, if `copy` is NULL, in the
+ * store. The operand's data is NULL if the span's array is not there. */
 struct operand state_copy_span(const struct state_copy *copy, const struct param_store *params,
                                const struct span *span);
 
-/* A copy between a store and an image, which goes a slice at a time. All zero is no copy. */
-struct copying {
+/* ---- Copying between a store and a state copy, a slice at a time */
+
+enum copier_direction {
+    COPY_OUT_OF_STORE,
+    COPY_INTO_STORE, /* an array that the state copy lacks becomes zero in the store */
+};
+
+/* All zero while it is idle. */
+struct state_copier {
     const struct param_store *params;
-    const struct state_copy *copy;
-    bool inward; /* into the store, where what the image does not have becomes zero */
+    const struct state_copy *copy; /* may be NULL for COPY_INTO_STORE, and then lacks every array */
+    enum copier_direction direction;
     struct span_iter iter;
     uint64_t mark;
 };
 
-static inline bool copying_is_busy(const struct copying *copying)
+/* Begins to copy the set `arrays`. The store, the copy and the set must last until the copier is
+ * idle again. */
+void state_copier_start(struct state_copier *copier, enum copier_direction direction,
+                        const struct param_store *params, const struct state_copy *copy,
+                        const uint8_t *arrays);
+
+static inline bool state_copier_is_busy(const struct state_copier *copier)
 {
-    return copying->params != NULL;
+    return copier->params != NULL;
 }
 
-/* Fails only if the device does. */
-bool copying_advance(struct copying *copying, struct batch *batch, struct status *status);
+/* Queues the next slice once the device has finished the last. Fails only if the device does. */
+bool state_copier_poll(struct state_copier *copier, struct batch *batch, struct status *status);
 
-/* Must come before the image of an unfinished copy is dropped. */
-void copying_stop(struct copying *copying);
+/* Waits for the slice in hand, and gives up the rest. Call this before releasing the state copy. */
+void state_copier_stop(struct state_copier *copier);

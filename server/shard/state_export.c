@@ -4,58 +4,74 @@
 #include <string.h>
 
 #include "common/shm/shm_ring.h"
+#include "server/shard/transfer_progress.h"
 
 enum {
-    SPANS_AT_ONCE = 16,
-    /* For less than this, a window is not worth its page faults. */
-    SHM_RING_WORTH_BYTES = 2 * SHM_RING_BYTES,
+    MAX_SPANS_PER_POLL = 16,
+    /* For a smaller fetch, a ring's page faults would cost more than the ring saves. */
+    MIN_BYTES_FOR_RING = 2 * SHM_RING_BYTES,
 };
 
-/* One reader's call, or one checkpoint's file. */
+/* The spans of one snapshot on their way to one reader, or to this shard's file of a checkpoint. */
 struct export_stream {
     LIST_ENTRY(export_stream) entry;
     struct link *link;
-    struct message *request; /* a Fetch or a Save, which the walk points into */
-    uint64_t ticket;
-    enum dtype dtype;
+    struct message *request; /* the Fetch or the Save, which `iter` points into */
+    uint64_t snapshot;       /* its ticket */
+    enum dtype dtype;        /* in which parameters and moments are sent */
     struct span_iter iter;
-    struct transfer_progress transfer_progress; /* with an id only for a Save */
-    bool invited;
-    struct ticket shm_offer;
+    struct transfer_progress progress; /* has an id only in a save */
+
+    /* A co-located reader may answer an ShmOffer with a ring, which then carries the elements. */
+    bool shm_offered;
+    struct ticket shm_ticket;
     struct shm_ring ring;
-    uint64_t freed_slots;
+    uint64_t freed_slots; /* how many of the ring's used slots the reader has given back */
 };
 
-static void free_flow(struct export_stream *flow, const struct status *failure)
+static bool is_save(const struct export_stream *stream)
 {
-    LIST_REMOVE(flow, entry);
-    link_close(flow->link, failure);
-    message_free(flow->request);
-    shm_ring_close(&flow->ring);
-    free(flow);
+    return stream->progress.id != 0;
 }
 
-static void end_flow(struct state_export *export, struct export_stream *flow,
-                     const struct status *failure)
+static void free_stream(struct export_stream *stream, const struct status *failure)
 {
-    if (flow->transfer_progress.id) {
-        const Wire__Frame *answer = failure ? NULL : link_peek(flow->link);
-        transfer_progress_finish(&flow->transfer_progress, export->context, export->params->bytes,
-                                 failure, answer ? answer->receipt : NULL);
+    LIST_REMOVE(stream, entry);
+    link_close(stream->link, failure);
+    message_free(stream->request);
+    shm_ring_close(&stream->ring);
+    free(stream);
+}
+
+/* Frees a stream, and tells the lead how it went if it is a save. `failure` is NULL for success. */
+static void end_stream(struct state_export *export, struct export_stream *stream,
+                       const struct status *failure)
+{
+    if (is_save(stream)) {
+        const Wire__Frame *answer = failure ? NULL : link_peek(stream->link);
+        transfer_progress_finish(&stream->progress, export->context, export->params->bytes, failure,
+                                 answer ? answer->receipt : NULL);
     }
-    free_flow(flow, failure);
+    free_stream(stream, failure);
 }
 
-/* ---- Snapshots */
+/* ---- The kept snapshot's copy, and the spare */
 
+static void drop_spare(struct state_export *export)
+{
+    state_copy_release(export->spare);
+    export->spare = NULL;
+}
+
+/* Gives up the kept snapshot's copy, which becomes the spare if one is wanted. */
 static void drop_copy(struct state_export *export)
 {
-    copying_stop(&export->copying);
+    state_copier_stop(&export->copier);
     if (export->keeps_spare && !export->spare) {
         export->spare = export->copy;
-        export->spare_offered = false;
+        export->spare_reclaimable = false;
     } else {
-        state_copy_drop(export->copy);
+        state_copy_release(export->copy);
     }
     message_free(export->order);
     export->copy = NULL;
@@ -64,69 +80,78 @@ static void drop_copy(struct state_export *export)
 
 void state_export_clear(struct state_export *export, const struct status *reason)
 {
-    for (struct export_stream *flow = LIST_FIRST(&export->flows), *next; flow; flow = next) {
-        next = LIST_NEXT(flow, entry);
-        free_flow(flow, reason);
+    for (struct export_stream *stream = LIST_FIRST(&export->streams), *next; stream;
+         stream = next) {
+        next = LIST_NEXT(stream, entry);
+        free_stream(stream, reason);
     }
     drop_copy(export);
-    state_copy_drop(export->spare);
-    export->spare = NULL;
-    export->live = export->kept = 0;
+    drop_spare(export);
+    export->live = 0;
+    export->kept = 0;
 }
 
-static struct state_copy *take_copy(struct state_export *export, const uint8_t *arrays,
-                                    struct status *status)
+/* Returns a copy with room for `arrays`: the spare if that will do, and otherwise a new one. The
+ * export has no spare afterwards. */
+static struct state_copy *reuse_or_make_copy(struct state_export *export, const uint8_t *arrays,
+                                             struct status *status)
 {
     struct state_copy *spare = export->spare;
     export->spare = NULL;
-    if (spare && !state_copy_is_lent(spare) && state_copy_reuse(spare, export->params, arrays))
+    bool spare_is_free = spare && !state_copy_is_referenced(spare);
+    if (spare_is_free && state_copy_reuse(spare, export->params, arrays))
         return spare;
-    state_copy_drop(spare);
+    state_copy_release(spare);
     return state_copy_new(export->params, arrays, export->context->setup.host, status);
 }
 
-/* With no memory for a spare, the first save learns whether there is any for a snapshot. */
+/* Keeps the spare as large as the store, backed, and reclaimable. A lack of memory is no error
+ * here: a save reports it later, if it turns out to need a copy. */
 static void poll_spare(struct state_export *export, bool *active)
 {
-    struct status shortage;
-    if (export->keeps_spare && !export->copy && export->spare_for_bytes != export->params->bytes &&
-        param_store_is_backed(export->params)) {
-        uint8_t all[MAX_TENSORS];
-        memset(all, ARRAYS_WEIGHTS | ARRAYS_MOMENTS, export->params->model.count);
-        export->spare_for_bytes = export->params->bytes;
-        export->spare = take_copy(export, all, &shortage);
-        export->spare_offered = false;
+    const struct param_store *params = export->params;
+    struct status ignored;
+    if (export->keeps_spare && !export->copy && export->spare_for_bytes != params->bytes &&
+        param_store_is_backed(params)) {
+        uint8_t all_arrays[MAX_TENSORS];
+        memset(all_arrays, ARRAYS_WEIGHTS | ARRAYS_MOMENTS, params->model.count);
+        export->spare_for_bytes = params->bytes;
+        export->spare = reuse_or_make_copy(export, all_arrays, &ignored);
+        export->spare_reclaimable = false;
     }
-    if (!state_copy_is_backed(export->spare)) {
+
+    struct state_copy *spare = export->spare;
+    if (!spare)
+        return;
+    if (!state_copy_is_backed(spare)) {
         *active = true;
-        if (!state_copy_back_slice(export->spare, export->context->setup.host, &shortage)) {
-            state_copy_drop(export->spare);
-            export->spare = NULL;
-        }
-    } else if (export->spare && !export->spare_offered && !state_copy_is_lent(export->spare)) {
-        system_offer_memory(export->spare->memory, export->spare->bytes);
-        export->spare_offered = true;
+        if (!state_copy_back_slice(spare, export->context->setup.host, &ignored))
+            drop_spare(export);
+    } else if (!export->spare_reclaimable && !state_copy_is_referenced(spare)) {
+        system_offer_memory(spare->memory, spare->bytes);
+        export->spare_reclaimable = true;
     }
 }
 
+/* Takes a Snapshots that names a new kept snapshot, and begins to copy that out of the store. A
+ * failure is recorded for the snapshot's streams, and does not harm the job. */
 static void begin_copy(struct state_export *export, struct message *order)
 {
     const Wire__Snapshots *snapshots = message_frame(order)->snapshots;
-    const struct param_store *params = export->params;
+    const uint8_t *arrays = snapshots->arrays.data;
     export->order = order;
-    if (snapshots->kept == export->live && snapshots->arrays.len == params->model.count)
-        export->copy = take_copy(export, snapshots->arrays.data, &export->no_copy);
-    else
-        status_set(&export->no_copy, CODE_ABORTED, "the snapshot was not kept; try again");
-    if (!export->copy)
+    /* Only the snapshot that has been live until now is still in the store to be copied. */
+    if (snapshots->kept != export->live || snapshots->arrays.len != export->params->model.count) {
+        status_set(&export->copy_failure, CODE_ABORTED, "the snapshot was not kept; try again");
         return;
-    export->copying = (struct copying){.params = params,
-                                       .copy = export->copy,
-                                       .iter = param_store_iter(params, snapshots->arrays.data)};
-    span_iter_start(&export->copying.iter);
+    }
+    export->copy = reuse_or_make_copy(export, arrays, &export->copy_failure);
+    if (export->copy)
+        state_copier_start(&export->copier, COPY_OUT_OF_STORE, export->params, export->copy,
+                           arrays);
 }
 
-void state_export_set_snapshots(struct state_export *export, struct message *order)
+void state_export_on_snapshots(struct state_export *export, struct message *order)
 {
     const Wire__Snapshots *snapshots = message_frame(order)->snapshots;
     if (snapshots->kept != export->kept) {
@@ -140,10 +165,11 @@ void state_export_set_snapshots(struct state_export *export, struct message *ord
         message_free(order);
 }
 
-/* ---- Beginning flows */
+/* ---- Beginning a stream */
 
-static struct export_stream *add_flow(struct state_export *export, uint64_t ticket,
-                                      ProtobufCBinaryData arrays, struct status *status)
+/* Adds a stream of the set `arrays`. The caller gives it its link and request, and starts it. */
+static struct export_stream *add_stream(struct state_export *export, uint64_t snapshot,
+                                        ProtobufCBinaryData arrays, struct status *status)
 {
     if (arrays.len != export->params->model.count) {
         status_set(status, CODE_INVALID,
@@ -151,186 +177,204 @@ static struct export_stream *add_flow(struct state_export *export, uint64_t tick
                    export->params->model.count);
         return NULL;
     }
-    struct export_stream *flow = malloc(sizeof *flow);
-    if (!flow) {
+    struct export_stream *stream = malloc(sizeof *stream);
+    if (!stream) {
         status_set_memory(status);
         return NULL;
     }
-    *flow = (struct export_stream){.ticket = ticket,
-                                   .dtype = DTYPE_F32,
-                                   .iter = param_store_iter(export->params, arrays.data)};
-    LIST_INSERT_HEAD(&export->flows, flow, entry);
-    return flow;
+    *stream = (struct export_stream){.snapshot = snapshot,
+                                     .dtype = DTYPE_F32,
+                                     .iter = param_store_iter(export->params, arrays.data)};
+    LIST_INSERT_HEAD(&export->streams, stream, entry);
+    return stream;
 }
 
-void state_export_fetch(struct state_export *export, struct link *link)
+void state_export_on_fetch(struct state_export *export, struct link *link)
 {
     const Wire__Fetch *fetch = message_frame(link->waiting)->fetch;
-    struct status status;
-    struct export_stream *flow = NULL;
-    if (wire_dtypes_check((struct wire_dtypes){.weight = (enum dtype)fetch->dtype}, &status))
-        flow = add_flow(export, fetch->ticket, fetch->arrays, &status);
-    if (!flow) {
-        link_close(link, &status);
+    struct status refusal;
+    struct export_stream *stream = NULL;
+    if (wire_dtypes_check((struct wire_dtypes){.weight = (enum dtype)fetch->dtype}, &refusal))
+        stream = add_stream(export, fetch->ticket, fetch->arrays, &refusal);
+    if (!stream) {
+        link_close(link, &refusal);
         return;
     }
-    flow->link = link;
-    flow->request = link_take(link);
-    flow->dtype = fetch->dtype ? (enum dtype)fetch->dtype : DTYPE_F32;
-    flow->iter.first = fetch->first;
-    flow->iter.count = fetch->count;
-    span_iter_start(&flow->iter);
-    flow->invited = fetch->ring && span_iter_bytes(flow->iter) >= SHM_RING_WORTH_BYTES;
-    if (flow->invited)
-        flow->shm_offer = shard_context_offer_shm(export->context, link);
+    stream->link = link;
+    stream->request = link_take(link);
+    if (fetch->dtype)
+        stream->dtype = (enum dtype)fetch->dtype;
+    stream->iter.first = fetch->first;
+    stream->iter.count = fetch->count;
+    span_iter_start(&stream->iter);
+    stream->shm_offered = fetch->ring && span_iter_bytes(stream->iter) >= MIN_BYTES_FOR_RING;
+    if (stream->shm_offered)
+        stream->shm_ticket = shard_context_send_shm_offer(export->context, link);
 }
 
-/* If it is of no use, the spans go on in the stream. */
-void state_export_offer_ring(struct state_export *export, const struct fd_passing *fd_passing)
+void state_export_on_ring(struct state_export *export, const struct fd_passing *passed)
 {
+    /* If the ring cannot be mapped, the elements simply go on travelling in the messages. */
     struct status ignored;
-    struct export_stream *flow;
-    LIST_FOREACH (flow, &export->flows, entry)
-        if (flow->invited && !flow->ring.shm && ticket_equal(&flow->shm_offer, &fd_passing->ticket))
-            flow->ring.shm = shm_adopt(fd_passing->descriptor, SHM_RING_BYTES, &ignored);
+    struct export_stream *stream;
+    LIST_FOREACH (stream, &export->streams, entry)
+        if (stream->shm_offered && !stream->ring.shm &&
+            ticket_equal(&stream->shm_ticket, &passed->ticket))
+            stream->ring.shm = shm_adopt(passed->descriptor, SHM_RING_BYTES, &ignored);
 }
 
-void state_export_save(struct state_export *export, struct message *order)
+void state_export_on_save(struct state_export *export, struct message *order)
 {
     const Wire__Save *save = message_frame(order)->save;
-    struct transfer_progress transfer_progress = {.id = save->id};
-    struct status status;
-    struct export_stream *flow =
-        add_flow(export, save->ticket,
-                 save->record ? save->record->arrays : (ProtobufCBinaryData){0}, &status);
-    if (!flow || !save->record) {
-        transfer_progress_finish(&transfer_progress, export->context, export->params->bytes,
-                                 &status, NULL);
+    Wire__Record *record = save->record;
+    struct transfer_progress progress = {.id = save->id};
+    struct status failure;
+    ProtobufCBinaryData arrays = record ? record->arrays : (ProtobufCBinaryData){0};
+    struct export_stream *stream = add_stream(export, save->ticket, arrays, &failure);
+    if (!stream || !record) {
+        transfer_progress_finish(&progress, export->context, export->params->bytes, &failure, NULL);
         message_free(order);
         return;
     }
-    flow->request = order;
-    flow->transfer_progress = transfer_progress;
-    span_iter_start(&flow->iter);
+    stream->request = order;
+    stream->progress = progress;
+    span_iter_start(&stream->iter);
+
     Wire__StorageRequest request =
-        request_of(WIRE__STORAGE_REQUEST__KIND__KIND_WRITE, save->record->job, save->checkpoint);
-    request.writer = save->record->lineage ? save->record->lineage->writer : 0;
-    request.record = save->record;
-    flow->link = shard_context_run_request(export->context, &request, &status);
-    if (!flow->link)
-        end_flow(export, flow, &status);
+        request_of(WIRE__STORAGE_REQUEST__KIND__KIND_WRITE, record->job, save->checkpoint);
+    request.writer = record->lineage ? record->lineage->writer : 0;
+    request.record = record;
+    stream->link = shard_context_call_storage(export->context, &request, &failure);
+    if (!stream->link)
+        end_stream(export, stream, &failure);
 }
 
-/* ---- Sending */
+/* ---- Sending spans */
 
-/* `*image` is NULL if the flow's snapshot is still in the store. */
-static bool find_snapshot(const struct state_export *export, const struct export_stream *flow,
+/* Finds the stream's snapshot. `*copy` is set to its copy, or to NULL if it is still in the store.
+ */
+static bool find_snapshot(const struct state_export *export, const struct export_stream *stream,
                           struct state_copy **copy, struct status *status)
 {
-    *copy = NULL;
-    if (!state_export_has_ticket(export, flow->ticket))
+    if (!state_export_has_ticket(export, stream->snapshot))
         return fail(status, CODE_ABORTED, "the lead ended the snapshot; try again");
-    if (flow->ticket == export->live)
+    if (stream->snapshot == export->live) {
+        *copy = NULL;
         return true;
-    *copy = export->copy;
-    if (!*copy)
-        *status = export->no_copy;
-    return *copy != NULL;
-}
-
-static bool send_in_ring(struct export_stream *flow, struct device *device, struct operand source,
-                         uint64_t count, struct status *status)
-{
-    struct operand slot = {shm_ring_take_slot(&flow->ring),
-                           span_iter_dtype(&flow->iter, flow->dtype), false};
-    if (!device_copy(device, slot, source, count, status))
+    }
+    if (!export->copy) {
+        *status = export->copy_failure;
         return false;
-    Wire__Span span = span_iter_span(&flow->iter);
-    span.ring_bytes = count * dtype_bytes(slot.dtype);
-    frame_send(flow->link, (struct round_id){0}, &span.base, NULL);
+    }
+    *copy = export->copy;
     return true;
 }
 
-static bool send_copy(struct export_stream *flow, struct device *device, struct operand source,
-                      uint64_t count, struct status *status)
+/* Copies `count` elements into the ring's next slot, and sends a Span that says so. */
+static bool send_through_ring(struct export_stream *stream, struct device *device,
+                              struct operand source, uint64_t count, struct status *status)
 {
-    enum dtype dtype = span_iter_dtype(&flow->iter, flow->dtype);
-    struct counted_buffer *buffer = counted_buffer_new(count * dtype_bytes(dtype));
-    if (!buffer)
-        return fail_memory(status);
-    bool ok =
-        device_copy(device, (struct operand){buffer->bytes, dtype, false}, source, count, status);
-    if (ok)
-        span_iter_send_buffer(&flow->iter, flow->link, buffer, count * dtype_bytes(dtype));
-    else
-        refcount_release(&buffer->refcount);
-    return ok;
+    enum dtype dtype = span_iter_dtype(&stream->iter, stream->dtype);
+    struct operand slot = {shm_ring_take_slot(&stream->ring), dtype, false};
+    if (!device_copy(device, slot, source, count, status))
+        return false;
+    Wire__Span span = span_iter_span(&stream->iter);
+    span.ring_bytes = count * dtype_bytes(dtype);
+    frame_send(stream->link, (struct round_id){0}, &span.base, NULL);
+    return true;
 }
 
-/* An image is lent. The store is not, since a step might change it before the network has read it.
- */
-static bool send_span(struct state_export *export, struct export_stream *flow,
+/* Copies `count` elements into a new buffer, and sends that as a Span's payload. */
+static bool send_in_buffer(struct export_stream *stream, struct device *device,
+                           struct operand source, uint64_t count, struct status *status)
+{
+    enum dtype dtype = span_iter_dtype(&stream->iter, stream->dtype);
+    size_t bytes = count * dtype_bytes(dtype);
+    struct counted_buffer *buffer = counted_buffer_new(bytes);
+    if (!buffer)
+        return fail_memory(status);
+    struct operand sink = {buffer->bytes, dtype, false};
+    if (!device_copy(device, sink, source, count, status)) {
+        refcount_release(&buffer->refcount);
+        return false;
+    }
+    span_iter_send_buffer(&stream->iter, stream->link, buffer, bytes);
+    return true;
+}
+
+/* Sends the stream's next Span from `copy` or, if that is NULL, from the store. */
+static bool send_span(struct state_export *export, struct export_stream *stream,
                       struct state_copy *copy, struct status *status)
 {
-    struct span_iter *iter = &flow->iter;
+    struct span_iter *iter = &stream->iter;
     struct operand source = state_copy_span(copy, export->params, &iter->next);
     if (!source.data)
         return fail(status, CODE_NOT_FOUND, "the snapshot has no array %u of '%s'",
                     iter->next.array, iter->tensors[iter->next.tensor]->name);
+
     struct device *device = copy ? export->context->setup.host : export->params->device;
-    size_t each = dtype_bytes(span_iter_dtype(iter, flow->dtype));
+    enum dtype dtype = span_iter_dtype(iter, stream->dtype);
+    size_t element_bytes = dtype_bytes(dtype);
     uint64_t count = span_iter_portion(iter);
     bool ok = true;
-    if (flow->ring.shm) {
-        count = iter->next.count < SHM_RING_SLOT_BYTES / each ? iter->next.count
-                                                              : SHM_RING_SLOT_BYTES / each;
-        ok = send_in_ring(flow, device, source, count, status);
-    } else if (copy && span_iter_dtype(iter, flow->dtype) == source.dtype) {
-        struct iovec part = {source.data, count * each};
-        span_iter_send(iter, flow->link,
-                       &(struct payload){&part, 1, part.iov_len, &copy->refcount});
+    if (stream->ring.shm) {
+        uint64_t slot_elements = SHM_RING_SLOT_BYTES / element_bytes;
+        count = iter->next.count < slot_elements ? iter->next.count : slot_elements;
+        ok = send_through_ring(stream, device, source, count, status);
+    } else if (copy && dtype == source.dtype) {
+        /* A message may point into a copy. It must not point into the store, which a step could
+         * change before the network has read it. */
+        struct iovec elements = {source.data, count * element_bytes};
+        struct payload payload = {&elements, 1, elements.iov_len, &copy->refcount};
+        span_iter_send(iter, stream->link, &payload);
     } else {
-        ok = send_copy(flow, device, source, count, status);
+        ok = send_in_buffer(stream, device, source, count, status);
     }
     span_iter_advance(iter, count);
-    if (flow->transfer_progress.id)
-        transfer_progress_add(&flow->transfer_progress, export->context, count * each);
+    if (is_save(stream))
+        transfer_progress_add(&stream->progress, export->context, count * element_bytes);
     return ok;
 }
 
-static bool has_room(const struct export_stream *flow)
+static bool can_send(const struct export_stream *stream)
 {
-    return link_has_room(flow->link) && flow->ring.used - flow->freed_slots < SHM_RING_SLOTS;
+    return !span_iter_is_over(&stream->iter) && link_has_room(stream->link) &&
+           stream->ring.used - stream->freed_slots < SHM_RING_SLOTS;
 }
 
-/* A reader's call stays open until its last spans have left, however slowly it reads. */
-static bool is_finished(const struct export_stream *flow)
+/* Returns whether the stream has succeeded. A save needs the storage's receipt. A reader's call
+ * stays open until its last spans have left, however slowly it reads. */
+static bool is_finished(const struct export_stream *stream)
 {
-    if (!span_iter_is_over(&flow->iter))
+    if (!span_iter_is_over(&stream->iter))
         return false;
-    const Wire__Frame *answer = link_peek(flow->link);
-    return flow->transfer_progress.id
-               ? answer && answer->body_case == WIRE__FRAME__BODY_RECEIPT
-               : flow->link->backlog_bytes == 0 && flow->freed_slots == flow->ring.used;
+    if (is_save(stream)) {
+        const Wire__Frame *answer = link_peek(stream->link);
+        return answer && answer->body_case == WIRE__FRAME__BODY_RECEIPT;
+    }
+    return stream->link->backlog_bytes == 0 && stream->freed_slots == stream->ring.used;
 }
 
-static bool pump(struct state_export *export, struct export_stream *flow, bool *active,
-                 struct status *status)
+/* Sends an unfinished stream's next few spans. A failure ends only that stream. */
+static bool poll_stream(struct state_export *export, struct export_stream *stream, bool *active,
+                        struct status *status)
 {
+    if (stream->link->ended)
+        return link_fail(stream->link, status);
     struct state_copy *copy;
-    if (flow->link->ended)
-        return link_fail(flow->link, status);
-    if (!find_snapshot(export, flow, &copy, status)) {
-        flow->transfer_progress.no_copy = status->code == CODE_EXHAUSTED;
+    if (!find_snapshot(export, stream, &copy, status)) {
+        stream->progress.no_copy = status->code == CODE_EXHAUSTED;
         return false;
     }
-    for (; flow->link->waiting && flow->freed_slots < flow->ring.used; *active = true) {
-        flow->freed_slots++;
-        link_skip(flow->link);
-    }
-    for (int i = 0; i < SPANS_AT_ONCE && !span_iter_is_over(&flow->iter) && has_room(flow); i++) {
+    /* Each message from a reader with a ring is a RingSlotFreed. */
+    while (stream->link->waiting && stream->freed_slots < stream->ring.used) {
         *active = true;
-        if (!send_span(export, flow, copy, status))
+        stream->freed_slots++;
+        link_skip(stream->link);
+    }
+    for (int i = 0; i < MAX_SPANS_PER_POLL && can_send(stream); i++) {
+        *active = true;
+        if (!send_span(export, stream, copy, status))
             return false;
     }
     return true;
@@ -338,21 +382,27 @@ static bool pump(struct state_export *export, struct export_stream *flow, bool *
 
 bool state_export_poll(struct state_export *export, bool *active, struct status *status)
 {
+    /* The job waits while a copy is being made, so the copy goes before any stream. */
     if (state_export_is_busy(export)) {
         *active = true;
         if (state_copy_is_backed(export->copy))
-            return copying_advance(&export->copying, export->context->batch, status);
-        if (!state_copy_back_slice(export->copy, export->context->setup.host, &export->no_copy))
+            return state_copier_poll(&export->copier, export->context->batch, status);
+        struct device *host = export->context->setup.host;
+        if (!state_copy_back_slice(export->copy, host, &export->copy_failure))
             drop_copy(export);
         return true;
     }
+
     poll_spare(export, active);
-    for (struct export_stream *flow = LIST_FIRST(&export->flows), *next; flow; flow = next) {
-        next = LIST_NEXT(flow, entry);
+    for (struct export_stream *stream = LIST_FIRST(&export->streams), *next; stream;
+         stream = next) {
+        next = LIST_NEXT(stream, entry);
         struct status failure;
-        bool finished = is_finished(flow);
-        if (finished || !pump(export, flow, active, &failure)) {
-            end_flow(export, flow, finished ? NULL : &failure);
+        if (is_finished(stream)) {
+            end_stream(export, stream, NULL);
+            *active = true;
+        } else if (!poll_stream(export, stream, active, &failure)) {
+            end_stream(export, stream, &failure);
             *active = true;
         }
     }

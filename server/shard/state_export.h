@@ -1,7 +1,9 @@
-/* An outlet gives a part's state out, to readers and to the checkpoint storage.
+/* Sends snapshots of a partition's state to readers and to the checkpoint storage.
  *
- * A snapshot begins as a name for the store as it stands, and costs nothing. Only if training is
- * about to move on while it is still being read does the lead have it copied, into an image. */
+ * The lead names each snapshot by a ticket, and a partition has at most two. The *live* snapshot is
+ * only a name for the store as it stands, and costs nothing. If training is about to move on while
+ * that snapshot is still being read, the lead makes it the *kept* one, and the shard copies it to
+ * host memory. */
 #pragma once
 
 #include <sys/queue.h>
@@ -13,28 +15,31 @@
 struct state_export {
     struct shard_context *context;
     const struct param_store *params;
-    /* Page faults are most of what a copy costs. So for a job that is saved often, an
-     * image stays mapped between snapshots, for the kernel to take back if it has need. */
-    bool keeps_spare;
-    struct state_copy *spare;
-    bool spare_offered;
-    uint64_t spare_for_bytes; /* the store's when it was last sized */
-    uint64_t live;            /* the tickets, as in Snapshots */
+    bool keeps_spare; /* the job is saved often */
+
+    uint64_t live; /* the snapshots' tickets; 0 for none */
     uint64_t kept;
-    struct state_copy *copy;
-    struct status no_copy; /* why `kept` has none */
-    struct message *order; /* that the copy is being made for */
-    struct copying copying;
-    LIST_HEAD(, export_stream) flows;
+    struct state_copy *copy;    /* of the kept snapshot; NULL if there is none */
+    struct status copy_failure; /* why the kept snapshot has no copy */
+    struct message *order;      /* the Snapshots that asked for the copy, and lists its arrays */
+    struct state_copier copier;
+
+    /* Page faults are most of what a copy costs. So a job that is saved often keeps a spare copy
+     * mapped between snapshots, whose pages the kernel may reclaim if it runs short. */
+    struct state_copy *spare;
+    bool spare_reclaimable;   /* the kernel has been told that it may */
+    uint64_t spare_for_bytes; /* the store's size when the spare was last sized */
+
+    LIST_HEAD(, export_stream) streams;
 };
 
-/* Ends every flow with `reason`, and both snapshots. */
+/* Closes every stream with `reason`, and ends both snapshots. */
 void state_export_clear(struct state_export *export, const struct status *reason);
 
-/* While true, the store must not change. */
+/* Returns whether the store is being copied, and so must not change. */
 static inline bool state_export_is_busy(const struct state_export *export)
 {
-    return copying_is_busy(&export->copying);
+    return state_copier_is_busy(&export->copier);
 }
 
 static inline bool state_export_has_ticket(const struct state_export *export, uint64_t ticket)
@@ -42,16 +47,19 @@ static inline bool state_export_has_ticket(const struct state_export *export, ui
     return ticket && (ticket == export->live || ticket == export->kept);
 }
 
-/* Each takes the order: a Snapshots, or a Save. */
-void state_export_set_snapshots(struct state_export *export, struct message *order);
-void state_export_save(struct state_export *export, struct message *order);
+/* Takes the lead's Snapshots, which says what the live and the kept snapshot now are. */
+void state_export_on_snapshots(struct state_export *export, struct message *order);
 
-/* Takes a link whose Fetch is waiting. */
-void state_export_fetch(struct state_export *export, struct link *link);
+/* Takes the lead's Save, and begins to send a snapshot to the checkpoint storage. */
+void state_export_on_save(struct state_export *export, struct message *order);
 
-/* A reader's window has arrived, perhaps for one of these flows. The descriptor stays the caller's.
- */
-void state_export_offer_ring(struct state_export *export, const struct fd_passing *fd_passing);
+/* Takes a reader's link on which a Fetch is waiting, and begins to answer it. */
+void state_export_on_fetch(struct state_export *export, struct link *link);
 
-/* Sets `*active` if there was anything to do. Fails only if the device does. */
+/* Maps a reader's ring, if its ticket is that of one of this export's streams. The descriptor stays
+ * the caller's. */
+void state_export_on_ring(struct state_export *export, const struct fd_passing *passed);
+
+/* Does a bounded amount of work, and sets `*active` if there was any. Fails only if the device
+ * does. */
 bool state_export_poll(struct state_export *export, bool *active, struct status *status);

@@ -1,17 +1,20 @@
-/* An inlet takes a state in, from a peer or from a checkpoint.
+/* Loads a state into a partition, from a peer's upload or from a checkpoint.
  *
- * It waits in an image until the lead, having heard that every shard has its share, says to adopt
- * it. So a load that fails anywhere has changed nothing. A job with no state to lose skips that. */
+ * The new state waits in a copy beside the old one. Only when the lead has heard that every shard
+ * has its part does it send CommitLoad, so a load that fails anywhere has changed nothing. A job
+ * with no state to lose needs no copy, and is loaded in place. */
 #pragma once
 
-#include "server/shard/shard_context.h"
 #include "server/shard/state_copy.h"
+#include "server/shard/transfer_progress.h"
 
+/* An import passes through these phases in order, and then is idle again. A failure, or another
+ * Load, makes it idle at once. Only state_import.c changes the phase. */
 enum state_import_phase {
     STATE_IMPORT_IDLE,
-    STATE_IMPORT_FILLING,
-    STATE_IMPORT_FULL,
-    STATE_IMPORT_COMMITTING,
+    STATE_IMPORT_FILLING,    /* receiving spans */
+    STATE_IMPORT_FULL,       /* waiting for the lead's CommitLoad */
+    STATE_IMPORT_COMMITTING, /* writing the new state into the store, a slice at a time */
 };
 
 /* Starts zeroed but for the first two fields. */
@@ -20,31 +23,32 @@ struct state_import {
     struct param_store *params;
     enum state_import_phase phase;
     struct message *order;   /* the Load */
-    struct link *source;     /* NULL until the Upload comes */
-    struct state_copy *copy; /* NULL if it goes straight into the store */
-    struct span_iter iter;
-    struct transfer_progress transfer_progress;
-    uint8_t *adopted; /* the arrays that adopting writes */
-    struct copying copying;
+    struct link *source;     /* the storage's or the uploader's; NULL until the Upload comes */
+    struct state_copy *copy; /* NULL if the load is in place */
+    struct span_iter iter;   /* the spans that have yet to come */
+    struct transfer_progress progress;
+    uint8_t *committed_arrays; /* the set of arrays that the commit writes */
+    struct state_copier copier;
 };
 
-/* Gives up the load in hand. Its source is told `reason`. */
+/* Gives up any load in progress, and closes its source with `reason`. */
 void state_import_clear(struct state_import *import, const struct status *reason);
 
-/* Takes a Load. */
-void state_import_load(struct state_import *import, const char *job, struct message *order);
+/* Takes the lead's Load, which replaces any load in progress. A failure is reported to the lead. */
+void state_import_on_load(struct state_import *import, const char *job, struct message *order);
 
-static inline bool state_import_awaits(const struct state_import *import, uint64_t ticket)
+static inline bool state_import_awaits_upload(const struct state_import *import, uint64_t ticket)
 {
     return import->phase == STATE_IMPORT_FILLING && !import->source &&
-           import->transfer_progress.id == ticket;
+           import->progress.id == ticket;
 }
 
-/* Takes a link whose Upload is waiting. */
-void state_import_accept_upload(struct state_import *import, struct link *link);
+/* Takes a link on which the awaited Upload is waiting. */
+void state_import_on_upload(struct state_import *import, struct link *link);
 
-/* Fails if the inlet is not full. */
+/* Begins to make the loaded state the job's. Fails unless the import is full. */
 bool state_import_commit(struct state_import *import, struct status *status);
 
-/* Sets `*active` if there was anything to do. Fails only if the device does. */
+/* Does a bounded amount of work, and sets `*active` if there was any. Fails only if the device
+ * does during a commit. */
 bool state_import_poll(struct state_import *import, bool *active, struct status *status);
