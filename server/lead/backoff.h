@@ -21,7 +21,8 @@ static inline void backoff_fail(struct backoff *backoff, uint64_t now_ms)
     backoff->failed_ms = now_ms;
 }
 
-/* The pause doubles with each failure, up to `longest_ms`. */
+/* Returns whether the next attempt may be made. The pause doubles with each failure, up to
+ * `longest_ms`. */
 static inline bool backoff_is_over(const struct backoff *backoff, uint64_t now_ms,
                                    uint64_t longest_ms)
 {

@@ -44,13 +44,15 @@ void cluster_register_shard(struct cluster *cluster, struct link *link,
              cluster->setup.shards);
 }
 
-void cluster_dismiss(struct cluster *cluster, uint32_t shard, const struct status *reason)
+void cluster_dismiss_shard(struct cluster *cluster, uint32_t shard, const struct status *reason)
 {
     struct shard_peer *peer = &cluster->peers[shard];
-    if (cluster->registered == cluster->setup.shards)
-        cluster->lost_ms = cluster->now_ms;
-    cluster->registered -= peer->link != NULL;
-    cluster->draining -= peer->draining;
+    if (cluster_has_all_shards(cluster))
+        cluster->incomplete_ms = cluster->now_ms;
+    if (peer->link)
+        cluster->registered--;
+    if (peer->draining)
+        cluster->drain.count--;
     peer->draining = false;
     link_close(peer->link, reason);
     peer->link = NULL;
@@ -77,17 +79,22 @@ void cluster_report(struct cluster *cluster, const char *job, const char *format
     else
         log_line(&cluster->setup.log, LOG_WARNING, "%s", problem.message);
 
-    /* Peers' words get in here, and a status with bad UTF-8 in it is unreadable to every client. */
+    /* The message may quote a peer, and no client could read a status that holds bad UTF-8. */
     struct problem *kept = &cluster->problems[cluster->problem_count++ % MAX_PROBLEMS];
     *kept = problem;
     text_escape(kept->message, sizeof kept->message, problem.message);
 }
 
+bool shard_set_has(const struct shard_set *set, uint32_t shard)
+{
+    return bits_has(set->bits, shard);
+}
+
 bool shard_set_add(struct shard_set *set, uint32_t shard)
 {
-    if (bits_has(set->answered, shard))
+    if (shard_set_has(set, shard))
         return false;
-    bits_add(set->answered, shard);
+    bits_add(set->bits, shard);
     set->count++;
     return true;
 }
@@ -98,7 +105,7 @@ void cluster_name_absent(const struct cluster *cluster, const struct shard_set *
     uint32_t absent[MAX_SHARDS] = {0};
     size_t count = 0;
     for (uint32_t shard = 0; shard < cluster->setup.shards; shard++)
-        if (!bits_has(set->answered, shard))
+        if (!shard_set_has(set, shard))
             absent[count++] = shard;
     text[0] = '\0';
     text_append_list(text, size, "shard", absent, count);
@@ -113,6 +120,12 @@ void cluster_name_away(const struct cluster *cluster, char *text, size_t size)
         if (cluster->peers[shard].link && !cluster->peers[shard].draining)
             shard_set_add(&here, shard);
     cluster_name_absent(cluster, &here, text, size);
+}
+
+const char *cluster_away_verb(const struct cluster *cluster)
+{
+    uint32_t away = cluster->setup.shards - cluster->registered + cluster->drain.count;
+    return away > 1 ? "were" : "was";
 }
 
 void status_from_shard(struct status *status, uint32_t shard, const Wire__Error *error)

@@ -6,6 +6,7 @@
 #include "common/base/bits.h"
 #include "common/base/text.h"
 #include "common/model/map.h"
+#include "server/lead/job/recovery.h"
 
 struct job *job_table_lookup(const struct cluster *cluster, const char *name)
 {
@@ -41,28 +42,14 @@ void job_table_remove(struct job *job, const struct status *reason)
 {
     TAILQ_REMOVE(&job->cluster->jobs, job, entry);
     job->cluster->job_count--;
-    job_disband(job, reason);
-    message_free(job->checkpoint);
-    message_free(job->progress);
+    recovery_tear_down(job, reason);
+    saves_set_checkpoint(job, NULL);
     tensor_norms_free(&job->tensor_norms);
-    message_free(job->decision);
-    free(job->shard_bytes);
-    tensor_counters_free(&job->counters);
+    job_round_free(&job->round);
+    metadata_free(&job->metadata);
     free(job->map);
     model_free(&job->model);
     free(job);
-}
-
-/* Takes the map, which is NULL if there was no memory for it. */
-static struct job *equip(struct job *job, Wire__Map *map, struct status *status)
-{
-    job->map = map;
-    job->shard_bytes = calloc(job->cluster->setup.shards, sizeof *job->shard_bytes);
-    if (map && job->shard_bytes ? tensor_counters_init(&job->counters, &job->model, status)
-                                : fail_memory(status))
-        return job;
-    job_table_remove(job, status);
-    return NULL;
 }
 
 static bool check_name(const struct lead_setup *setup, const char *name, struct status *status)
@@ -89,15 +76,19 @@ static bool check_limits(const struct cluster *cluster, const char *name,
                     "%zu tensors are over the limit of %u; split the model among jobs, or raise "
                     "--max-tensors",
                     count, setup->max_tensors);
-    bool ok = check_name(setup, name, status);
-    for (size_t i = 0; ok && i < count; i++) {
-        ok = check_name(setup, tensors[i]->name, status);
-        for (size_t k = 0; ok && k < tensors[i]->n_aliases; k++)
-            ok = check_name(setup, tensors[i]->aliases[k], status);
+    if (!check_name(setup, name, status))
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        if (!check_name(setup, tensors[i]->name, status))
+            return false;
+        for (size_t k = 0; k < tensors[i]->n_aliases; k++)
+            if (!check_name(setup, tensors[i]->aliases[k], status))
+                return false;
     }
-    return ok;
+    return true;
 }
 
+/* Adds a job that has everything but its map. */
 static struct job *add(struct cluster *cluster, const char *name, const char *rule,
                        Wire__Tensor *const *tensors, size_t count, struct status *status)
 {
@@ -112,15 +103,25 @@ static struct job *add(struct cluster *cluster, const char *name, const char *ru
     cluster->job_count++;
     job->cluster = cluster;
     text_format(job->name, sizeof job->name, "%s", name);
-    job->round_id.epoch = cluster_draw(cluster);
-    job->last = (Wire__Outcome)WIRE__OUTCOME__INIT;
-    job->last.ranks = job->last_ranks;
-    lineage_begin(&job->lineage, cluster_draw(cluster), 0);
-    job->lineage.wire.writer = cluster_draw(cluster);
-    schedule_restart(job);
+    job_round_draw_epoch(job);
+    metadata_begin_history(job);
+    save_schedule_restart(job, 0, false);
     job->rule = rule_find(rule, status);
-    if (job->rule && model_load(&job->model, tensors, count, status))
+    if (!job->rule || !model_load(&job->model, tensors, count, status) ||
+        !metadata_allocate(job, status)) {
+        job_table_remove(job, status);
+        return NULL;
+    }
+    return job;
+}
+
+/* Takes the map. If there was no memory for one, it removes the job again and returns NULL. */
+static struct job *set_map(struct job *job, Wire__Map *map, struct status *status)
+{
+    job->map = map;
+    if (map)
         return job;
+    status_set_memory(status);
     job_table_remove(job, status);
     return NULL;
 }
@@ -129,12 +130,13 @@ struct job *job_table_add_joined(struct cluster *cluster, const Wire__Join *join
                                  struct status *status)
 {
     struct job *job = add(cluster, join->job, join->rule, join->tensors, join->n_tensors, status);
-    return job ? equip(job, map_make(&job->model, join->trained.data, cluster->setup.shards),
-                       status)
-               : NULL;
+    if (!job)
+        return NULL;
+    return set_map(job, map_make(&job->model, join->trained.data, cluster->setup.shards), status);
 }
 
-/* With the map that a checkpoint was written under, each shard reads just one file. */
+/* Prefers the map that a checkpoint was written under, with which each shard reads just one file.
+ */
 static Wire__Map *map_for(const struct job *job, const Wire__Record *record)
 {
     uint32_t shards = job->cluster->setup.shards;
@@ -152,5 +154,5 @@ struct job *job_table_add_recorded(struct cluster *cluster, const Wire__Record *
 {
     struct job *job =
         add(cluster, record->job, record->rule, record->tensors, record->n_tensors, status);
-    return job ? equip(job, map_for(job, record), status) : NULL;
+    return job ? set_map(job, map_for(job, record), status) : NULL;
 }

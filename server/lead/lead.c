@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "server/lead/job/poll.h"
 #include "server/lead/job_table.h"
 #include "server/lead/rpc/calls.h"
 #include "server/lead/rpc/pending_rpc.h"
@@ -10,7 +11,7 @@
 #include "server/shared/accept_queue.h"
 
 struct lead {
-    struct cluster cluster;
+    struct cluster cluster; /* first, so that a test can reach the jobs */
     struct accept_queue accept_queue;
     const char *addresses[MAX_SHARDS];
     struct shard_peer peers[];
@@ -42,7 +43,7 @@ void lead_free(struct lead *lead)
     while (!TAILQ_EMPTY(&cluster->jobs))
         job_table_remove(TAILQ_FIRST(&cluster->jobs), &stopping);
     for (uint32_t shard = 0; shard < cluster->setup.shards; shard++)
-        cluster_dismiss(cluster, shard, &stopping);
+        cluster_dismiss_shard(cluster, shard, &stopping);
     free(lead);
 }
 
@@ -58,26 +59,28 @@ struct message *lead_observe(struct lead *lead)
 {
     struct job *job;
     TAILQ_FOREACH (job, &lead->cluster.jobs, entry)
-        job->tensor_norms.wanted = true;
+        tensor_norms_request(job);
     struct message *message = calloc(1, sizeof *message);
-    if (message)
-        message->body = (ProtobufCMessage *)report_status(message, &lead->cluster, NULL);
-    if (message && message->body)
-        return message;
-    message_free(message);
-    return NULL;
+    if (!message)
+        return NULL;
+    message->body = (ProtobufCMessage *)report_status(message, &lead->cluster, NULL);
+    if (!message->body) {
+        message_free(message);
+        return NULL;
+    }
+    return message;
 }
 
-static bool admit(void *cluster, struct link *link, int method)
+static bool on_first_message(void *cluster, struct link *link, int method)
 {
-    calls_admit(cluster, link, (size_t)method);
+    calls_accept(cluster, link, (size_t)method);
     return true;
 }
 
 static bool poll_job(struct job *job)
 {
     bool active = job_poll(job);
-    if (job_is_abandoned(job)) {
+    if (job->members.count == 0 && !job->residency.persistent && !job->loading) {
         struct status reason;
         status_set(&reason, CODE_NOT_FOUND, "the job ended before its first step");
         job_table_remove(job, &reason);
@@ -95,5 +98,6 @@ bool lead_poll(struct lead *lead, uint64_t now_ms)
         active |= poll_job(job);
     }
     active |= pending_rpcs_poll(cluster);
-    return accept_queue_poll(&lead->accept_queue, now_ms, admit, cluster) || active;
+    active |= accept_queue_poll(&lead->accept_queue, now_ms, on_first_message, cluster);
+    return active;
 }

@@ -1,8 +1,8 @@
-/* The lead's side of its shards' coming and going.
+/* Keeps the lead's links to its shards: registers them, takes their messages, and notices their
+ * loss.
  *
- * While a shard is away, no job changes. One that comes back with its parts is told again the last
- * thing that changed them. One that comes back without sends every job back to a checkpoint. One
- * that is told to stop stays until each job has a checkpoint of where it stands. */
+ * While a shard is away, no job changes. If it comes back with its partitions, it is sent whatever
+ * it missed. If it comes back without them, every job goes back to its newest checkpoint. */
 #pragma once
 
 #include "server/lead/cluster.h"
@@ -10,5 +10,5 @@
 /* Takes a Follow call, whose first message is waiting, if it succeeds. */
 bool shard_registry_accept(struct cluster *cluster, struct link *link, struct status *status);
 
-/* Hears the shards. Returns whether there was anything to do. */
+/* Takes at most one message from each shard. Returns whether there was anything to do. */
 bool shard_registry_poll(struct cluster *cluster);

@@ -19,7 +19,7 @@ set_tests_properties(simulator PROPERTIES TIMEOUT 300)
 
 stepwell_add_test(planted stepwell_simulator)
 stepwell_wrap(planted_test
-  frame_send batch_end round_add_push job_remind snapshot_pins_prepare_change saves_park deadline_is_due
+  frame_send batch_end round_add_push recovery_catch_up_shard snapshot_pins_prepare_change parking_advance deadline_is_due
   early_weights_match_plan shard_channel_check_early_push shard_channel_has_collected requests_confirm_mean
   answers_pass_on stores_advance round_advance clips_rewind saves_note_edit
   lineage_copy)

@@ -2,7 +2,8 @@
  * __wrap_* functions between the product's files, so the product needs no hooks for this. */
 #include "client/core/state.h"
 #include "common/base/text.h"
-#include "server/lead/job/job.h"
+#include "server/lead/job/answers.h"
+#include "server/lead/job/recovery.h"
 #include "server/shard/round.h"
 #include "tests/check.h"
 #include "tests/simulator/simulation.h"
@@ -42,9 +43,9 @@ static const struct round *advancing; /* during round_advance() */
 WRAP(frame_send);
 WRAP(batch_end);
 WRAP(round_add_push);
-WRAP(job_remind);
+WRAP(recovery_catch_up_shard);
 WRAP(snapshot_pins_prepare_change);
-WRAP(saves_park);
+WRAP(parking_advance);
 WRAP(deadline_is_due);
 WRAP(early_weights_match_plan);
 WRAP(shard_channel_check_early_push);
@@ -122,10 +123,10 @@ enum push_outcome __wrap_round_add_push(struct round *round, size_t index,
     return __real_round_add_push(round, index, message, status);
 }
 
-void __wrap_job_remind(struct job *job, struct link *shard)
+void __wrap_recovery_catch_up_shard(struct job *job, struct link *shard)
 {
     reminding = true;
-    __real_job_remind(job, shard);
+    __real_recovery_catch_up_shard(job, shard);
     reminding = false;
 }
 
@@ -135,9 +136,9 @@ void __wrap_snapshot_pins_prepare_change(struct job *job)
         __real_snapshot_pins_prepare_change(job);
 }
 
-bool __wrap_saves_park(struct job *job)
+bool __wrap_parking_advance(struct job *job)
 {
-    return planted == NOTHING_PARKED || __real_saves_park(job);
+    return planted == NOTHING_PARKED || __real_parking_advance(job);
 }
 
 bool __wrap_deadline_is_due(const struct deadline *deadline, uint64_t now_ms)
@@ -181,13 +182,13 @@ bool __wrap_answers_pass_on(struct job *job)
 }
 
 /* The lead takes every member to have the last outcome's weights. */
-bool __wrap_stores_advance(struct job *job, struct member *asker)
+bool __wrap_stores_advance(struct job *job, struct member *requester)
 {
     bool ignores_pulls = planted == STORE_BEFORE_PULL || planted == STORE_WHILE_SENDING;
-    for (uint32_t rank = 0; ignores_pulls && rank < job->world_size; rank++)
-        if (job->members[rank])
-            job->members[rank]->collected = outcome_round_id(&job->last);
-    return __real_stores_advance(job, asker);
+    FOR_EACH_MEMBER (member, job)
+        if (ignores_pulls)
+            member->collected = job_state_id(job);
+    return __real_stores_advance(job, requester);
 }
 
 /* With STORE_WHILE_SENDING, the shard also overlooks what it has yet to send the other members. */

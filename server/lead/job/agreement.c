@@ -1,12 +1,7 @@
-/* Turns the members' requests into the plan of a round.
- *
- * The oldest member's request is the plan, and any member that disagrees with it is put out. There
- * are two exceptions. A norm is measured for whoever asks, while those that would step wait, since
- * a script may log it on one rank and a newcomer may have a clip to catch up on. And a member that
- * has just joined, and is out of step with the others, is declined and not put out. */
-#include "server/lead/job/job.h"
+#include "server/lead/job/agreement.h"
 
 #include "common/base/bits.h"
+#include "server/lead/job/answers.h"
 
 /* ---- Members that have just joined */
 
@@ -15,27 +10,28 @@ static bool is_newcomer(const struct member *member)
     return member->standing == WIRE__STANDING__STANDING_NEWCOMER;
 }
 
-/* Whether the member has certainly been in every round since the last outcome. A restarted lead
- * cannot know that of any. */
+/* Returns whether the member has certainly been in every round since the last outcome. A restarted
+ * lead cannot know that of any member. */
 static bool has_kept_up(const struct member *member)
 {
     return member->standing == WIRE__STANDING__STANDING_ESTABLISHED && !member->returned;
 }
 
 /* Returns the member whose request decides whether a newcomer may replace the job's state. That is
- * the oldest member that is no newcomer. If none is left, it is a newcomer that was declined
- * earlier and now asks for an ordinary step. NULL if there is none. */
+ * the most senior member that is no newcomer. If none is left, it is a newcomer that was declined
+ * earlier and now asks for an ordinary step. Returns NULL if there is none of those either. */
 static const struct member *find_incumbent(const struct job *job)
 {
-    if (!is_newcomer(members_oldest(job)))
-        return members_oldest(job);
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && !is_newcomer(job->members[rank]))
-            return job->members[rank];
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->was_declined &&
-            !plan_replaces(member_request(job->members[rank])))
-            return job->members[rank];
+    const struct member *senior = members_most_senior(job);
+    if (!is_newcomer(senior))
+        return senior;
+    /* Any member that is no newcomer is sitting out, or it would have been the most senior. */
+    FOR_EACH_MEMBER (member, job)
+        if (!is_newcomer(member))
+            return member;
+    FOR_EACH_MEMBER (member, job)
+        if (member->was_declined && !plan_replaces(member_request(member)))
+            return member;
     return NULL;
 }
 
@@ -45,57 +41,61 @@ static bool is_same_call(const struct job *job, const Wire__Ready *a, const Wire
     return plan_compare(a, 0, b, 0, &job->model, job->rule, &ignored);
 }
 
-/* A trainer that is restarted runs its set-up again, which must not reset a job that has gone on.
- * Nor can it know that the others are about to replace the weights that its gradients are of. */
+/* Returns whether a newcomer's request must give way because one of the two members would replace
+ * the job's state. A restarted trainer runs its set-up again, which must not reset a job that has
+ * gone on. Nor can a newcomer know that the weights which its gradients are of are about to be
+ * replaced. */
 static bool conflicts_over_state(const struct job *job, const struct member *newcomer,
                                  const struct member *incumbent)
 {
-    const Wire__Ready *its = member_request(newcomer);
-    const Wire__Ready *theirs = member_request(incumbent);
-    if (!plan_replaces(its))
-        return plan_replaces(theirs);
-    /* It may join in a call that replaces the state, unless its own would be the one taken. */
-    return !is_same_call(job, its, theirs) || (job->persistent && newcomer == members_lowest(job));
+    const Wire__Ready *newcomers = member_request(newcomer);
+    const Wire__Ready *incumbents = member_request(incumbent);
+    if (!plan_replaces(newcomers))
+        return plan_replaces(incumbents);
+    /* The newcomer may take part in the incumbent's call, unless it is the lowest rank, whose state
+     * would be the one that is taken. */
+    return !is_same_call(job, newcomers, incumbents) ||
+           (job->residency.persistent && newcomer == members_lowest(job));
 }
 
-/* A reduce and an assignment of edits come in the middle of a step, so a member that has just
- * joined may have missed one, or may not have reached it yet. */
+/* Returns whether the member is at another point of the step than the most senior one. A reduce and
+ * an assignment of edits come in the middle of a step, so a member that has just joined may have
+ * missed one, or may not have reached it yet. */
 static bool is_out_of_step(const struct job *job, const struct member *member,
-                           const struct member *oldest)
+                           const struct member *senior)
 {
-    const Wire__Ready *its = member_request(member);
-    const Wire__Ready *theirs = member_request(oldest);
-    bool is_mid_step = its->goal == WIRE__GOAL__GOAL_REDUCE || plan_edits(its) ||
-                       theirs->goal == WIRE__GOAL__GOAL_REDUCE || plan_edits(theirs);
-    return is_mid_step && !has_kept_up(member) && !is_same_call(job, its, theirs);
+    const Wire__Ready *own = member_request(member);
+    const Wire__Ready *seniors = member_request(senior);
+    bool is_mid_step = own->goal == WIRE__GOAL__GOAL_REDUCE || plan_edits(own) ||
+                       seniors->goal == WIRE__GOAL__GOAL_REDUCE || plan_edits(seniors);
+    return is_mid_step && !has_kept_up(member) && !is_same_call(job, own, seniors);
 }
 
-static void decline_latecomers(struct job *job)
+static void decline_late_joiners(struct job *job)
 {
     const struct member *incumbent = find_incumbent(job);
-    const struct member *oldest = members_oldest(job);
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        struct member *member = job->members[rank];
-        if (!member || member->sitting_out)
+    const struct member *senior = members_most_senior(job);
+    FOR_EACH_MEMBER (member, job) {
+        if (member->sitting_out)
             continue;
         if (incumbent && is_newcomer(member) && conflicts_over_state(job, member, incumbent)) {
             if (plan_replaces(member_request(member)))
                 log_line(&job->cluster->setup.log, LOG_WARNING,
                          "job '%s': rank %u has just joined, so it may not replace what the others "
                          "are training",
-                         job->name, rank);
-            job_decline(job, member, member_request(incumbent)->goal, NULL);
-            member->was_declined = true;
-        } else if (is_out_of_step(job, member, oldest)) {
-            job_decline(job, member, member_request(oldest)->goal, NULL);
+                         job->name, member->rank);
+            answers_decline(job, member, member_request(incumbent)->goal, NULL);
+            member_note_declined(member);
+        } else if (is_out_of_step(job, member, senior)) {
+            answers_decline(job, member, member_request(senior)->goal, NULL);
         }
     }
 }
 
 /* ---- The plan */
 
-/* Whether the norm that `a` asks for is measured before that of `b`. The earliest goes first, so
- * that the members reach each clip that they all make at the same time. */
+/* Returns whether the norm that `a` asks for is measured before that of `b`. The earliest clip goes
+ * first, so that the members reach each clip that they all make at the same time. */
 static bool measures_first(const struct member *a, const struct member *b)
 {
     const Wire__Clip *ours = member_request(a)->clip;
@@ -107,28 +107,29 @@ static bool measures_first(const struct member *a, const struct member *b)
     return member_is_senior(a, b);
 }
 
-/* The oldest member, unless it would step or clip while another asks for an earlier norm. A load is
- * the lowest rank's. */
+/* Returns the member whose request becomes the plan. That is the most senior one, unless it would
+ * step or clip while another asks for an earlier norm. A load takes the lowest rank's state, so it
+ * is planned from that member's request. */
 static struct member *find_proposer(const struct job *job)
 {
-    struct member *oldest = members_oldest(job);
-    Wire__Goal goal = member_request(oldest)->goal;
-    if (goal == WIRE__GOAL__GOAL_LOAD && member_request(members_lowest(job))->goal == goal)
-        return members_lowest(job);
-    if (!plan_is_clipped(member_request(oldest)))
-        return oldest;
+    struct member *senior = members_most_senior(job);
+    struct member *lowest = members_lowest(job);
+    Wire__Goal goal = member_request(senior)->goal;
+    if (goal == WIRE__GOAL__GOAL_LOAD && member_request(lowest)->goal == goal)
+        return lowest;
+    if (!plan_is_clipped(member_request(senior)))
+        return senior;
     struct member *first = NULL;
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        struct member *member = job->members[rank];
-        if (member && member_request(member)->goal == WIRE__GOAL__GOAL_MEASURE &&
+    FOR_EACH_MEMBER (member, job)
+        if (member_request(member)->goal == WIRE__GOAL__GOAL_MEASURE &&
             (!first || measures_first(member, first)))
             first = member;
-    }
-    return first ? first : oldest;
+    return first ? first : senior;
 }
 
-/* Whether two requests ask for the same norm. A script may leave out of its list the parameters
- * that have no gradient on its rank, so only a pushed tensor that is left out shows a difference.
+/* Returns whether two requests ask for the same norm. A script may leave out of its list the
+ * parameters that have no gradient on its rank, so only a pushed tensor that is left out shows a
+ * difference.
  */
 static bool is_same_norm(const Wire__Ready *a, const Wire__Ready *b)
 {
@@ -144,7 +145,7 @@ static bool is_same_norm(const Wire__Ready *a, const Wire__Ready *b)
     return true;
 }
 
-/* Whether a member with this request goes on waiting while the plan is carried out. */
+/* Returns whether a member with this request goes on waiting while the plan is carried out. */
 static bool waits_through(const Wire__Ready *request, const Wire__Ready *plan)
 {
     bool sits_out = request->goal == WIRE__GOAL__GOAL_SIT_OUT;
@@ -156,15 +157,19 @@ static bool waits_through(const Wire__Ready *request, const Wire__Ready *plan)
            (request->goal == WIRE__GOAL__GOAL_MEASURE && !is_same_norm(request, plan));
 }
 
-/* Gives the plan the member's scales for the tensors that no earlier member pushes, since their
- * lists may have left those out. With `defers`, the plan keeps any such scale that it has. */
+/* Gives the plan the request's scales for the tensors that no member merged so far pushes, since
+ * those members may have left such tensors out of their clips. With `defers`, the plan keeps any
+ * such scale that it has. Returns false if out of memory. */
 static bool merge_scales(const struct job *job, struct message *proposal,
                          const Wire__Ready *request, bool defers)
 {
     Wire__Ready *plan = message_frame(proposal)->ready;
-    for (size_t i = 0; (plan->n_scales > 0 || request->n_scales > 0) && i < job->model.count; i++) {
-        if (!bits_has(request->present.data, i) || bits_has(plan->present.data, i) ||
-            plan_scale(plan, i) == plan_scale(request, i) || (defers && plan_scale(plan, i) != 1))
+    if (plan->n_scales == 0 && request->n_scales == 0)
+        return true;
+    for (size_t i = 0; i < job->model.count; i++) {
+        if (!bits_has(request->present.data, i) || bits_has(plan->present.data, i))
+            continue;
+        if (plan_scale(plan, i) == plan_scale(request, i) || (defers && plan_scale(plan, i) != 1))
             continue;
         if (plan->n_scales == 0)
             plan->scales = message_allocate(proposal, job->model.count * sizeof *plan->scales);
@@ -183,7 +188,8 @@ static bool merge(struct job *job, const struct member *proposer, const struct m
 {
     Wire__Ready *plan = message_frame(proposer->request)->ready;
     const Wire__Ready *request = member_request(member);
-    /* A factor that the member was given may be of a norm that was measured without the others. */
+    /* A member that has not kept up may have scales from a norm that was measured without the other
+     * members, so it defers to theirs. */
     bool defers = !has_kept_up(member);
     Wire__Ready compared = *request;
     if (defers) {
@@ -202,43 +208,46 @@ static bool merge(struct job *job, const struct member *proposer, const struct m
     return true;
 }
 
-/* Merges the requests of the members that have this standing, and puts out any that disagrees. */
-static void merge_all(struct job *job, const struct member *proposer, Wire__Standing standing)
+/* Merges the planned requests of the members of one standing, and removes any that disagrees. */
+static void merge_standing(struct job *job, const struct member *proposer, Wire__Standing standing)
 {
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        struct member *member = job->members[rank];
+    FOR_EACH_MEMBER (member, job) {
+        if (member == proposer || member->standing != standing || member->state != MEMBER_PLANNED ||
+            member->sitting_out)
+            continue;
         struct status status;
-        if (member && member != proposer && member->standing == standing && member->planned &&
-            !member->sitting_out && !merge(job, proposer, member, &status))
+        if (!merge(job, proposer, member, &status))
             members_remove(job, member, &status);
     }
 }
 
-void agreement_make_plan(struct job *job)
+bool agreement_make_plan(struct job *job)
 {
-    decline_latecomers(job);
-    if (job->needs_new_attempt)
-        return;
+    decline_late_joiners(job);
+    if (job->round.attempt_reasons)
+        return false;
+
     struct member *proposer = find_proposer(job);
     Wire__Ready *plan = message_frame(proposer->request)->ready;
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank])
-            job->members[rank]->planned = !waits_through(member_request(job->members[rank]), plan);
-    merge_all(job, proposer, WIRE__STANDING__STANDING_ESTABLISHED);
-    merge_all(job, proposer, WIRE__STANDING__STANDING_REJOINED);
-    merge_all(job, proposer, WIRE__STANDING__STANDING_NEWCOMER);
-    if (job->needs_new_attempt)
-        return;
+    FOR_EACH_MEMBER (member, job)
+        if (!waits_through(member_request(member), plan))
+            member_plan_request(job, member);
+    merge_standing(job, proposer, WIRE__STANDING__STANDING_ESTABLISHED);
+    merge_standing(job, proposer, WIRE__STANDING__STANDING_REJOINED);
+    merge_standing(job, proposer, WIRE__STANDING__STANDING_NEWCOMER);
+    if (job->round.attempt_reasons)
+        return false;
+
     /* The members that wait through a norm have pushed their gradients too. */
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        const struct member *member = job->members[rank];
-        if (!member || member->sitting_out)
+    FOR_EACH_MEMBER (member, job) {
+        if (member->sitting_out)
             continue;
         bits_add_all(plan->present.data, member_request(member)->present.data, job->model.count);
         if (member_request(member)->nonfinite)
-            bits_add(job->tally.nonfinite, rank);
+            vote_tally_add_nonfinite(&job->round.tally, member->rank);
     }
-    job->tally.overflow = plan->overflow;
-    vote_tally_set_plan(&job->tally, proposer->request, job->model.count);
-    proposer->request = NULL;
+    if (plan->overflow)
+        vote_tally_add_overflow(&job->round.tally);
+    vote_tally_set_plan(&job->round.tally, member_take_request(proposer), job->model.count);
+    return true;
 }

@@ -1,9 +1,45 @@
-/* Passes on the answers that members lose with their connections.
- *
- * A norm, a comparison or an error ends several members' calls at once, and changes nothing in the
- * job. A member that misses it asks again, but the others have gone on to their next calls by then.
- * The lead cannot keep the answer, since it may be restarted, so every member keeps its last. */
-#include "server/lead/job/job.h"
+#include "server/lead/job/answers.h"
+
+/* ---- Declining */
+
+void answers_decline(struct job *job, struct member *member, Wire__Goal others_goal,
+                     Wire__Error *error)
+{
+    Wire__Decision decision = WIRE__DECISION__INIT;
+    decision.verdict = WIRE__DECISION__VERDICT__VERDICT_DECLINED;
+    decision.goal = others_goal;
+    decision.error = error;
+    frame_send(member->link, job->round.id, &decision.base, NULL);
+    /* A member that is declined with no error may go on to pull the weights. */
+    if (!error)
+        member_note_pulling(member);
+    job_round_request_attempt(job, ATTEMPT_CALL_ENDED);
+}
+
+static bool is_working(const struct member *member)
+{
+    return member_is_admitted(member) && !member->sitting_out;
+}
+
+void answers_decline_plan(struct job *job, const struct status *reason)
+{
+    uint64_t calls[MAX_TRAINERS] = {0};
+    FOR_EACH_MEMBER (member, job)
+        if (is_working(member))
+            calls[member->rank] = member->call;
+    Wire__Error error = error_from_status(reason);
+    Wire__Decision decision = WIRE__DECISION__INIT;
+    decision.verdict = WIRE__DECISION__VERDICT__VERDICT_DECLINED;
+    decision.error = &error;
+    decision.calls = calls;
+    decision.n_calls = job->members.world_size;
+    FOR_EACH_MEMBER (member, job)
+        if (is_working(member))
+            frame_send(member->link, job->round.id, &decision.base, NULL);
+    job_round_request_attempt(job, ATTEMPT_CALL_ENDED);
+}
+
+/* ---- Passing on lost answers */
 
 static bool is_sound_comparison(const Wire__Comparison *comparison)
 {
@@ -39,12 +75,13 @@ bool answers_check(const Wire__Decision *answer, struct status *status)
                 "sent; send it back as it came");
 }
 
-/* NULL unless some member has kept an answer to this member's call. */
+/* Returns the answer to this member's call, if some member has kept one, and otherwise NULL. */
 static const Wire__Decision *find_lost_answer(const struct job *job, const struct member *member)
 {
-    for (uint32_t rank = 0; member->call && rank < job->world_size; rank++) {
-        const struct member *other = job->members[rank];
-        const Wire__Decision *answer = other ? member_request(other)->last_answer : NULL;
+    if (!member->call)
+        return NULL;
+    FOR_EACH_MEMBER (other, job) {
+        const Wire__Decision *answer = member_request(other)->last_answer;
         if (answer && member->rank < answer->n_calls && answer->calls[member->rank] == member->call)
             return answer;
     }
@@ -54,15 +91,15 @@ static const Wire__Decision *find_lost_answer(const struct job *job, const struc
 bool answers_pass_on(struct job *job)
 {
     bool any = false;
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        const struct member *member = job->members[rank];
-        const Wire__Decision *lost = member ? find_lost_answer(job, member) : NULL;
+    FOR_EACH_MEMBER (member, job) {
+        const Wire__Decision *lost = find_lost_answer(job, member);
         if (!lost)
             continue;
         Wire__Decision decision = *lost;
         decision.passed_on = true;
-        frame_send(member->link, job->round_id, &decision.base, NULL);
-        any = job->needs_new_attempt = true;
+        frame_send(member->link, job->round.id, &decision.base, NULL);
+        job_round_request_attempt(job, ATTEMPT_CALL_ENDED);
+        any = true;
     }
     return any;
 }

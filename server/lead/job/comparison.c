@@ -1,24 +1,25 @@
-/* Compares a small value among a job's members, for the checks that PyTorch trainers make of each
- * other: which weights each has edited, and how. The values are opaque to the lead.
- *
- * Members that have asked for something else go on waiting, so a comparison that only some ranks
- * make cannot hang. */
-#include "server/lead/job/job.h"
+#include "server/lead/job/comparison.h"
 
 #include <string.h>
 
 #include "common/base/text.h"
+#include "server/lead/job/answers.h"
 
 enum {
     TOPIC_MEAN_RECEIVED = 0 /* as in ComparedValue */
 };
 
-/* NULL unless the member asks for a comparison. */
-static const Wire__ComparedValue *claim_of(const struct member *member)
+/* Returns the value that the member wants compared, or NULL if it asks for something else. */
+static const Wire__ComparedValue *compared_value_of(const struct member *member)
 {
-    if (!member || member_request(member)->goal != WIRE__GOAL__GOAL_COMPARE)
-        return NULL;
-    return member_request(member)->compared_value;
+    const Wire__Ready *request = member_request(member);
+    return request->goal == WIRE__GOAL__GOAL_COMPARE ? request->compared_value : NULL;
+}
+
+static bool asks_about(const struct member *member, uint32_t topic)
+{
+    const Wire__ComparedValue *value = compared_value_of(member);
+    return value && value->topic == topic;
 }
 
 static bool is_listed(const Wire__Comparison *comparison, ProtobufCBinaryData value)
@@ -32,32 +33,26 @@ static bool is_listed(const Wire__Comparison *comparison, ProtobufCBinaryData va
     return false;
 }
 
-static bool asks_about(const struct member *member, uint32_t topic)
+static void send_comparison(struct job *job, Wire__Comparison *comparison)
 {
-    return claim_of(member) && claim_of(member)->topic == topic;
-}
-
-static void answer(struct job *job, Wire__Comparison *comparison)
-{
-    uint64_t calls[MAX_TRAINERS];
-    bool asks[MAX_TRAINERS];
+    uint32_t topic = comparison->topic;
+    uint64_t calls[MAX_TRAINERS] = {0};
+    FOR_EACH_MEMBER (member, job)
+        if (asks_about(member, topic))
+            calls[member->rank] = member->call;
     Wire__Decision decision = WIRE__DECISION__INIT;
     decision.verdict = WIRE__DECISION__VERDICT__VERDICT_COMPARED;
     decision.goal = WIRE__GOAL__GOAL_COMPARE;
     decision.comparison = comparison;
     decision.calls = calls;
-    decision.n_calls = job->world_size;
-    for (size_t rank = 0; rank < decision.n_calls; rank++) {
-        asks[rank] = asks_about(job->members[rank], comparison->topic);
-        calls[rank] = asks[rank] ? job->members[rank]->call : 0;
-    }
-    for (size_t rank = 0; rank < decision.n_calls; rank++)
-        if (asks[rank])
-            frame_send(job->members[rank]->link, job->round_id, &decision.base, NULL);
-    /* The values lie in the requests, so those are freed only once all are answered. */
-    for (size_t rank = 0; rank < decision.n_calls; rank++)
-        if (asks[rank])
-            member_drop_request(job->members[rank]);
+    decision.n_calls = job->members.world_size;
+    FOR_EACH_MEMBER (member, job)
+        if (asks_about(member, topic))
+            frame_send(member->link, job->round.id, &decision.base, NULL);
+    /* The comparison points into the requests, so they are freed only once all are answered. */
+    FOR_EACH_MEMBER (member, job)
+        if (asks_about(member, topic))
+            member_drop_request(job, member);
 }
 
 static void compare(struct job *job, uint32_t topic)
@@ -71,59 +66,63 @@ static void compare(struct job *job, uint32_t topic)
     comparison.values = list;
     comparison.ranks = ranks;
     comparison.silent_ranks = silent_ranks;
-    /* A newcomer needs the mean of a reduce as much as any other member does. */
-    Wire__Standing least = topic == TOPIC_MEAN_RECEIVED ? WIRE__STANDING__STANDING_NEWCOMER
-                                                        : members_oldest(job)->standing;
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        const struct member *member = job->members[rank];
-        if (!member || member->sitting_out || member->standing < least)
+
+    /* Only the members of the highest standing count, so that a newcomer can neither fail nor
+     * overrule them. But a newcomer needs the mean of a reduce as much as any member does. */
+    Wire__Standing least_standing = members_most_senior(job)->standing;
+    if (topic == TOPIC_MEAN_RECEIVED)
+        least_standing = WIRE__STANDING__STANDING_NEWCOMER;
+
+    FOR_EACH_MEMBER (member, job) {
+        if (member->sitting_out || member->standing < least_standing)
             continue;
         if (!asks_about(member, topic)) {
-            silent_ranks[comparison.n_silent_ranks++] = rank;
+            silent_ranks[comparison.n_silent_ranks++] = member->rank;
             continue;
         }
-        ranks[comparison.n_ranks++] = rank;
-        ProtobufCBinaryData claimed = claim_of(member)->value;
-        if (comparison.n_values == MAX_DISTINCT_VALUES || is_listed(&comparison, claimed))
+        ranks[comparison.n_ranks++] = member->rank;
+        ProtobufCBinaryData given = member_request(member)->compared_value->value;
+        if (comparison.n_values == MAX_DISTINCT_VALUES || is_listed(&comparison, given))
             continue;
         Wire__Comparison__Value *value = &values[comparison.n_values];
         *value = (Wire__Comparison__Value)WIRE__COMPARISON__VALUE__INIT;
-        value->rank = rank;
-        value->value = claimed;
+        value->rank = member->rank;
+        value->value = given;
         list[comparison.n_values++] = value;
     }
-    answer(job, &comparison);
+    send_comparison(job, &comparison);
 }
 
-/* A newcomer's objection fails only its own call. */
-static void object(struct job *job, struct member *member)
+/* Fails every member's call with the objection. A newcomer's objection fails only its own call. */
+static void on_objection(struct job *job, struct member *member, const char *objection)
 {
-    struct status status;
-    char text[STATUS_MESSAGE_BYTES];
-    text_escape(text, sizeof text, claim_of(member)->objection);
-    status_set(&status, CODE_INVALID, "%s", text);
-    if (members_counts(job, member)) {
+    struct status status = {.code = CODE_INVALID};
+    text_escape(status.message, sizeof status.message, objection);
+    if (member_has_authority(job, member)) {
         cluster_report(job->cluster, job->name, "%s", status.message);
-        job_decline_plan(job, &status);
-        return;
+        answers_decline_plan(job, &status);
+    } else {
+        Wire__Error error = error_from_status(&status);
+        answers_decline(job, member, WIRE__GOAL__GOAL_UNSPECIFIED, &error);
     }
-    Wire__Error error = error_from_status(&status);
-    job_decline(job, member, WIRE__GOAL__GOAL_UNSPECIFIED, &error);
 }
 
 bool comparison_answer(struct job *job)
 {
     const Wire__ComparedValue *first = NULL;
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        const Wire__ComparedValue *claim = claim_of(job->members[rank]);
-        if (claim && *claim->objection) {
-            object(job, job->members[rank]);
+    FOR_EACH_MEMBER (member, job) {
+        const Wire__ComparedValue *value = compared_value_of(member);
+        if (!value)
+            continue;
+        if (*value->objection) {
+            on_objection(job, member, value->objection);
             return true;
         }
-        if (claim && (!first || claim->topic < first->topic))
-            first = claim;
+        if (!first || value->topic < first->topic)
+            first = value;
     }
-    if (first)
-        compare(job, first->topic);
-    return first != NULL;
+    if (!first)
+        return false;
+    compare(job, first->topic);
+    return true;
 }

@@ -1,96 +1,96 @@
-/* Teams: the members of a job that are on GPUs of one machine, and sum by NCCL before they push.
- *
- * NCCL needs every member to make the same calls in the same order, which an interrupted round
- * cannot promise. So every change of members ends every team, and the next Open names new ones. */
-#include "server/lead/job/job.h"
+#include "server/lead/job/teams.h"
 
 #include <string.h>
 
 #include "common/base/text.h"
+#include "server/lead/job/job.h"
 
-static bool is_willing(const struct member *member)
+void teams_note_join(struct member *member, const Wire__Join *join)
 {
-    return member && member->admitted && !member->sitting_out && *member->place &&
-           member->nccl_fallback == NCCL_FALLBACK_NONE;
+    text_escape(member->nccl.reason, sizeof member->nccl.reason, join->nccl_reason);
 }
 
-static void form_around(struct job *job, struct member *first)
+static bool can_be_in_team(const struct member *member)
+{
+    return member_is_admitted(member) && !member->sitting_out && *member->place &&
+           member->nccl.fallback == NCCL_FALLBACK_NONE;
+}
+
+/* Makes a team of the members in the same place as `first`, if there are at least two. */
+static void form_team(struct job *job, struct member *first)
 {
     struct member *team[MAX_TRAINERS];
     uint32_t size = 0;
-    for (uint32_t rank = first->rank; rank < job->world_size; rank++)
-        if (is_willing(job->members[rank]) && strcmp(job->members[rank]->place, first->place) == 0)
-            team[size++] = job->members[rank];
+    FOR_EACH_MEMBER (member, job)
+        if (can_be_in_team(member) && strcmp(member->place, first->place) == 0)
+            team[size++] = member;
     if (size < 2) {
-        text_format(first->nccl_reason, sizeof first->nccl_reason,
+        text_format(first->nccl.reason, sizeof first->nccl.reason,
                     "no other trainer on its machine or in its pod can");
         return;
     }
-    job->last_team++;
+    job->last_team_id++;
     for (uint32_t i = 0; i < size; i++) {
-        team[i]->team = (struct team_membership){.id = job->last_team, .size = size};
-        team[i]->nccl_reason[0] = '\0';
+        team[i]->nccl.team = (struct team_membership){.id = job->last_team_id, .size = size};
+        team[i]->nccl.reason[0] = '\0';
     }
 }
 
-void teams_assign(struct job *job)
+void teams_assign(struct job *job, bool members_changed)
 {
-    for (uint32_t rank = 0; rank < job->world_size; rank++) {
-        struct member *member = job->members[rank];
-        if (!member)
-            continue;
-        member->team = (struct team_membership){0};
-        if (member->nccl_fallback == NCCL_FALLBACK_TEMPORARY && job->members_changed)
-            member->nccl_fallback = NCCL_FALLBACK_NONE;
+    FOR_EACH_MEMBER (member, job) {
+        member->nccl.team = (struct team_membership){0};
+        if (members_changed && member->nccl.fallback == NCCL_FALLBACK_TEMPORARY)
+            member->nccl.fallback = NCCL_FALLBACK_NONE;
     }
-    for (uint32_t rank = 0; job_is_quorate(job) && rank < job->world_size; rank++)
-        if (is_willing(job->members[rank]) && !job->members[rank]->team.id)
-            form_around(job, job->members[rank]);
+    if (!job_has_quorum(job))
+        return;
+    FOR_EACH_MEMBER (member, job)
+        if (can_be_in_team(member) && !member->nccl.team.id)
+            form_team(job, member);
 }
 
-static size_t list_team(const struct job *job, uint64_t id, struct member **team)
-{
-    size_t count = 0;
-    for (uint32_t rank = 0; id && rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->team.id == id)
-            team[count++] = job->members[rank];
-    return count;
-}
-
-/* Answering only once all have asked lets the trainers put a short deadline on NCCL itself. */
+/* The lead answers only once the whole team has asked. The trainers then know that all are about to
+ * call NCCL, and can put a short deadline on it. */
 bool teams_on_rendezvous(struct job *job, struct member *member, const Wire__Frame *frame,
                          struct status *status)
 {
-    if (frame->rendezvous->rendezvous.len != sizeof member->team.rendezvous)
+    const Wire__Rendezvous *request = frame->rendezvous;
+    struct team_membership *team = &member->nccl.team;
+    if (request->rendezvous.len != sizeof team->rendezvous)
         return fail_unexpected(status, frame, "with a rendezvous of the wrong size");
-    struct member *team[MAX_TRAINERS];
-    size_t count =
-        frame->rendezvous->team == member->team.id ? list_team(job, member->team.id, team) : 0;
-    if (count == 0)
+    if (!team->id || request->team != team->id)
         return true;
-    member->team.rendezvousing = true;
-    memcpy(member->team.rendezvous, frame->rendezvous->rendezvous.data,
-           frame->rendezvous->rendezvous.len);
-    for (size_t i = 0; i < count; i++)
-        if (!team[i]->team.rendezvousing)
+    team->at_rendezvous = true;
+    memcpy(team->rendezvous, request->rendezvous.data, request->rendezvous.len);
+
+    struct member *lowest = member;
+    FOR_EACH_MEMBER (teammate, job) {
+        if (teammate->nccl.team.id != team->id)
+            continue;
+        if (!teammate->nccl.team.at_rendezvous)
             return true;
-    Wire__Rendezvous rendezvous = WIRE__RENDEZVOUS__INIT;
-    rendezvous.team = member->team.id;
-    rendezvous.rendezvous =
-        (ProtobufCBinaryData){sizeof team[0]->team.rendezvous, team[0]->team.rendezvous};
-    for (size_t i = 0; i < count; i++) {
-        team[i]->team.rendezvousing = false;
-        frame_send(team[i]->link, job->round_id, &rendezvous.base, NULL);
+        if (teammate->rank < lowest->rank)
+            lowest = teammate;
+    }
+    Wire__Rendezvous answer = WIRE__RENDEZVOUS__INIT;
+    answer.team = team->id;
+    answer.rendezvous = (ProtobufCBinaryData){RENDEZVOUS_BYTES, lowest->nccl.team.rendezvous};
+    FOR_EACH_MEMBER (teammate, job) {
+        if (teammate->nccl.team.id == team->id) {
+            teammate->nccl.team.at_rendezvous = false;
+            frame_send(teammate->link, job->round.id, &answer.base, NULL);
+        }
     }
     return true;
 }
 
 void teams_on_report(struct job *job, struct member *member, const Wire__TeamReport *report)
 {
-    if (!member->team.id || report->team != member->team.id)
+    if (!report->team || report->team != member->nccl.team.id)
         return;
     if (!*report->failure) {
-        member->team.formed = true;
+        member->nccl.team.formed = true;
         return;
     }
     char reason[MAX_REASON_BYTES + 1];
@@ -99,14 +99,13 @@ void teams_on_report(struct job *job, struct member *member, const Wire__TeamRep
                    "rank %u and those beside it stop using NCCL, and each pushes for itself: %s",
                    member->rank, reason);
     /* A team that once worked has most likely lost a member, which the lead will soon learn. */
-    enum nccl_fallback nccl_fallback =
-        member->team.formed ? NCCL_FALLBACK_TEMPORARY : NCCL_FALLBACK_PERMANENT;
-    struct member *team[MAX_TRAINERS];
-    for (size_t i = list_team(job, member->team.id, team); i-- > 0;) {
-        team[i]->nccl_fallback = nccl_fallback;
-        team[i]->team = (struct team_membership){0};
-        text_format(team[i]->nccl_reason, sizeof team[i]->nccl_reason, "%s", reason);
+    enum nccl_fallback fallback =
+        member->nccl.team.formed ? NCCL_FALLBACK_TEMPORARY : NCCL_FALLBACK_PERMANENT;
+    FOR_EACH_MEMBER (teammate, job) {
+        if (teammate->nccl.team.id == report->team) {
+            teammate->nccl = (struct member_nccl){.fallback = fallback};
+            text_format(teammate->nccl.reason, sizeof teammate->nccl.reason, "%s", reason);
+        }
     }
-    job->teams_changed = true;
-    job->needs_new_attempt = true;
+    job_round_request_attempt(job, ATTEMPT_TEAMS_CHANGED);
 }

@@ -1,27 +1,45 @@
-/* A survey measures each tensor's gradient. It takes the shards a pass of its own, so a step has
- * one only if somebody has asked since the last. */
+/* The norms of a job's mean gradient, for status and for GetGradientNorms.
+ *
+ * Measuring each tensor's norm costs the shards a pass of its own, so a step does that only if
+ * somebody has asked since the last measurement. */
 #pragma once
 
 #include "server/lead/cluster.h"
 
+struct job;
+
 /* Starts zeroed. */
 struct tensor_norms {
     bool wanted;
-    double *squares; /* by tensor, of the votes so far; NULL unless the open round has a survey */
-    double *norms;   /* by tensor, of the last one */
-    double norm;
+    /* By tensor, the sum of the squares in the votes so far. NULL unless the open round measures.
+     */
+    double *squares;
+
+    /* The last measurement. */
+    double *norms; /* by tensor; NULL before the first */
+    double total_norm;
     uint64_t step;
-    uint64_t count; /* so far */
+    uint64_t measurements; /* so far */
+
+    /* The norm of the whole gradient, from that measurement or from a later clip. */
+    double latest_norm;
 };
 
-/* Takes a GetGradientNorms call if it succeeds. */
-bool tensor_norms_accept(struct job *job, struct link *link, struct status *status);
+void tensor_norms_free(struct tensor_norms *norms);
 
-/* Returns whether the plan that is being made has a survey. */
+/* Has the job's next step measure each tensor. */
+void tensor_norms_request(struct job *job);
+
+/* Returns whether the shards are to measure each tensor for this plan. */
 bool tensor_norms_begin(struct job *job, const Wire__Ready *plan);
-void tensor_norms_on(struct job *job, const Wire__Vote *vote);
 
-/* Once the round is decided, for a mean over `members`; or with 0, when it is given up. */
-void tensor_norms_end(struct job *job, uint32_t members);
+void tensor_norms_on_vote(struct job *job, const Wire__Vote *vote);
 
-void tensor_norms_free(struct tensor_norms *tensor_norms);
+/* Ends the open round's measurement, if it has one, with a mean over `members`. */
+void tensor_norms_finish(struct job *job, uint32_t members);
+
+/* Drops the open round's measurement, if it has one. */
+void tensor_norms_cancel(struct job *job);
+
+/* Notes the norm that was measured for a clip. */
+void tensor_norms_note_clip(struct job *job, const Wire__Ready *plan, double norm);

@@ -17,8 +17,8 @@ enum {
 /* Less of a gain than this may be noise. */
 #define WINNING_RATIO 0.97
 
-/* On loopback the processor is the limit, and a bet only gives it more to do. On a network, small
- * messages fill the pipeline sooner. */
+/* On loopback the processor is the limit, and early weights or pushes only give it more to do. On a
+ * network, small messages fill the pipeline sooner. */
 static const struct tuning DEFAULTS[] = {
     [DISTANCE_LOOPBACK] = {FUSION_BYTES, 5, false, false},
     [DISTANCE_NETWORK] = {FUSION_BYTES / FUSION_FACTOR, 5, true, true},
@@ -33,7 +33,8 @@ enum change {
     CHANGE_COUNT,
 };
 
-static struct tuning pin(struct tuning tuning, const struct tuner_setup *setup)
+/* Overrides the settings that the user has fixed. */
+static struct tuning with_fixed_settings(struct tuning tuning, const struct tuner_setup *setup)
 {
     if (setup->fusion_bytes)
         tuning.fusion_bytes = setup->fusion_bytes;
@@ -52,6 +53,7 @@ static bool is_same(struct tuning a, struct tuning b)
            a.early_weights == b.early_weights && a.early_push == b.early_push;
 }
 
+/* Returns the best settings so far with one change, or unchanged if that change is not possible. */
 static struct tuning changed(const struct tuner *tuner, enum change change)
 {
     struct tuning tuning = tuner->best;
@@ -70,7 +72,7 @@ static struct tuning changed(const struct tuner *tuner, enum change change)
                 tuning.fusion_bytes >= BUCKET_ELEMENTS * sizeof(float);
     if (!fits)
         tuning.fusion_bytes = tuner->best.fusion_bytes;
-    return pin(tuning, tuner->setup);
+    return with_fixed_settings(tuning, tuner->setup);
 }
 
 static void begin_trial(struct tuner *tuner, struct tuning tuning, uint32_t warming)
@@ -85,7 +87,8 @@ bool tuner_meet(struct tuner *tuner, const struct tuner_setup *setup, const char
 {
     if (distance <= tuner->distance)
         return false;
-    *tuner = (struct tuner){setup, job, distance, .best = pin(DEFAULTS[distance], setup)};
+    *tuner = (struct tuner){setup, job, distance,
+                            .best = with_fixed_settings(DEFAULTS[distance], setup)};
     begin_trial(tuner, tuner->best, FIRST_WARMING_STEPS);
     return true;
 }

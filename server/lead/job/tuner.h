@@ -1,7 +1,8 @@
-/* Finds how a job's gRPC routes are used best, by trying settings during its first steps.
+/* Finds the fastest settings for a job's pushes over gRPC, by trying them during its first steps.
  *
- * It starts from those that suit the network, changes one at a time, and keeps a change only if
- * steps are faster with it than both before and after. No setting changes a step's bits. */
+ * The tuner starts from the settings that suit the network, and changes one at a time. It keeps a
+ * change only if steps are faster with it than both before and after it. No setting changes a
+ * step's bits. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,14 +16,16 @@ struct tuning {
     bool early_push;
 };
 
+/* How one set of settings fared, for --tuning-log. */
 struct trial {
     const char *job;
-    uint64_t step; /* at which it ended */
+    uint64_t step; /* at which the trial ended */
     struct tuning tuning;
     double step_ms;
-    bool kept; /* this is no new trial, but the best of those before */
+    bool kept; /* this is no new trial, but the final choice among the earlier ones */
 };
 
+/* The values of --early. */
 enum early {
     EARLY_AUTO,
     EARLY_NONE,
@@ -40,7 +43,7 @@ struct tuner_setup {
     void *context;
 };
 
-/* What lies between a job's members and its shards, at the most. */
+/* The slowest kind of path between any of a job's members and any shard. */
 enum distance {
     DISTANCE_NONE, /* only regions, so there is nothing to tune */
     DISTANCE_LOOPBACK,
@@ -60,12 +63,12 @@ struct tuner {
     struct tuning current;
     bool settled;
 
-    uint32_t change; /* the next to try */
-    double best_ms;  /* of a step; 0 until `best` has been tried */
-    struct tuning challenger;
-    double challenger_ms; /* not 0 while `best` is tried again, having lost once */
+    uint32_t change;          /* the next change to try */
+    double best_ms;           /* of a step with `best`; 0 until `best` has been tried */
+    struct tuning challenger; /* settings that have beaten `best` once */
+    double challenger_ms;     /* of a step with those; not 0 while `best` gets its second trial */
 
-    /* The trial in hand. */
+    /* The trial that is under way. */
     uint32_t warming; /* steps still to be passed over */
     uint64_t sample_began_ms;
     uint32_t sample_steps;
@@ -73,8 +76,8 @@ struct tuner {
     double samples_ms[TRIAL_SAMPLES];
 };
 
-/* Starts again if this is farther than before, and says whether it did. What the pointers refer to
- * must outlive the tuner. */
+/* Starts the tuner again if `distance` is greater than any before, and returns whether it did.
+ * `setup` and `job` must outlive the tuner. */
 bool tuner_meet(struct tuner *tuner, const struct tuner_setup *setup, const char *job,
                 enum distance distance);
 

@@ -1,5 +1,4 @@
-/* Keeps a job's members to the settings that its tuner is trying, or has kept. */
-#include "server/lead/job/job.h"
+#include "server/lead/job/tuning.h"
 
 static enum distance distance_of(const struct member *member)
 {
@@ -10,7 +9,7 @@ static enum distance distance_of(const struct member *member)
     return DISTANCE_NONE;
 }
 
-static void tell(const struct job *job, const struct member *member)
+static void send_tuning(const struct job *job, const struct member *member)
 {
     const struct tuning *current = &job->tuner.current;
     Wire__Tuning tuning = WIRE__TUNING__INIT;
@@ -18,26 +17,26 @@ static void tell(const struct job *job, const struct member *member)
     tuning.fusion_wait_ms = current->fusion_wait_ms;
     tuning.early_weights = current->early_weights;
     tuning.early_push = current->early_push && distance_of(member) != DISTANCE_NONE;
-    frame_send(member->link, job->round_id, &tuning.base, NULL);
+    frame_send(member->link, job->round.id, &tuning.base, NULL);
 }
 
-static void tell_all(const struct job *job)
+static void send_tuning_to_all(const struct job *job)
 {
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] && job->members[rank]->paths)
-            tell(job, job->members[rank]);
+    FOR_EACH_MEMBER (member, job)
+        if (member->paths)
+            send_tuning(job, member);
 }
 
-void tuning_meet(struct job *job, const struct member *member)
+void tuning_on_paths(struct job *job, const struct member *member)
 {
     if (tuner_meet(&job->tuner, &job->cluster->setup.tuner, job->name, distance_of(member)))
-        tell_all(job);
+        send_tuning_to_all(job);
     else if (job->tuner.distance != DISTANCE_NONE)
-        tell(job, member);
+        send_tuning(job, member);
 }
 
 void tuning_count_step(struct job *job)
 {
-    if (tuner_count_step(&job->tuner, job->round_id.step + 1, job->cluster->now_ms))
-        tell_all(job);
+    if (tuner_count_step(&job->tuner, job_step(job) + 1, job->cluster->now_ms))
+        send_tuning_to_all(job);
 }

@@ -12,7 +12,7 @@ void vote_tally_clear(struct vote_tally *tally)
     memset(tally, 0, sizeof *tally);
 }
 
-/* The least scale above `floor` of any tensor that the plan measures; infinity if there is none. */
+/* Returns the least scale above `floor` of any tensor that the plan measures, or infinity. */
 static double next_scale(const Wire__Ready *plan, size_t tensor_count, double floor)
 {
     double least = INFINITY;
@@ -29,6 +29,16 @@ void vote_tally_set_plan(struct vote_tally *tally, struct message *request, size
     /* A norm of no tensors has a vote too, so that the pushes are in when the clip returns. */
     if (vote_tally_plan(tally)->goal == WIRE__GOAL__GOAL_MEASURE)
         tally->scale = fmin(1, next_scale(vote_tally_plan(tally), tensor_count, -1));
+}
+
+void vote_tally_add_nonfinite(struct vote_tally *tally, uint32_t rank)
+{
+    bits_add(tally->nonfinite, rank);
+}
+
+void vote_tally_add_overflow(struct vote_tally *tally)
+{
+    tally->overflow = true;
 }
 
 Wire__Ready vote_tally_question(const struct vote_tally *tally, size_t tensor_count,
@@ -50,21 +60,23 @@ Wire__Ready vote_tally_question(const struct vote_tally *tally, size_t tensor_co
 
 static bool is_well_formed(const Wire__Vote *vote, const Wire__Ready *plan)
 {
-    bool ok = plan->goal == WIRE__GOAL__GOAL_MEASURE
-                  ? vote->norm && vote->norm->n_words == NORM_WORDS
-                  : !vote->norm;
+    if (vote->error)
+        return true;
     for (size_t i = 0; i < vote->n_nonfinite_ranks; i++)
-        ok &= vote->nonfinite_ranks[i] < MAX_TRAINERS;
-    return ok;
+        if (vote->nonfinite_ranks[i] >= MAX_TRAINERS)
+            return false;
+    if (plan->goal != WIRE__GOAL__GOAL_MEASURE)
+        return !vote->norm;
+    return vote->norm && vote->norm->n_words == NORM_WORDS;
 }
 
 bool vote_tally_add_vote(struct vote_tally *tally, uint32_t shard, const Wire__Vote *vote,
                          struct status *status)
 {
     const Wire__Ready *plan = vote_tally_plan(tally);
-    if (!plan || !(vote->error || is_well_formed(vote, plan)) ||
-        !shard_set_add(&tally->votes, shard))
+    if (!plan || !is_well_formed(vote, plan) || shard_set_has(&tally->votes, shard))
         return fail(status, CODE_INVALID, "its vote was malformed, repeated or not asked for");
+    shard_set_add(&tally->votes, shard);
     if (vote->error) {
         if (tally->refusal.code == CODE_OK)
             status_from_shard(&tally->refusal, shard, vote->error);
@@ -81,7 +93,7 @@ bool vote_tally_add_vote(struct vote_tally *tally, uint32_t shard, const Wire__V
     return true;
 }
 
-/* The norm of two disjoint parts together. */
+/* Returns the norm of two disjoint parts together. */
 static double join_norms(double a, double b, enum norm_kind kind)
 {
     if (isnan(a) || isnan(b))
@@ -91,7 +103,7 @@ static double join_norms(double a, double b, enum norm_kind kind)
     return kind == NORM_2 ? hypot(a, b) : fmax(a, b);
 }
 
-bool vote_tally_add_part(struct vote_tally *tally, size_t tensor_count, uint32_t members)
+bool vote_tally_finish_part(struct vote_tally *tally, size_t tensor_count, uint32_t members)
 {
     const Wire__Ready *plan = vote_tally_plan(tally);
     enum norm_kind kind = plan_norm_kind(plan);

@@ -1,5 +1,4 @@
-/* The lead's side of a round: it holds the plan, counts the shards' votes, and finds the verdict.
- */
+/* Holds the plan of a round, counts the shards' votes on it, and finds the verdict. */
 #pragma once
 
 #include "kernels/norm.h"
@@ -9,14 +8,14 @@
 struct vote_tally {
     struct message *request; /* the Ready that is the plan; NULL until the members agree */
     struct shard_set votes;
-    struct status refusal; /* the first shard's that could not do as planned */
-    uint8_t nonfinite[MAX_TRAINERS / 8];
-    bool overflow;
+    struct status refusal; /* the error of the first shard that could not do as planned */
+    uint8_t nonfinite[MAX_TRAINERS / 8]; /* the ranks whose gradients are not finite */
+    bool overflow;                       /* a sum is not finite, which is no one rank's fault */
 
-    /* A norm is measured in parts, one for each distinct scale of its tensors, from the least up.
-     */
-    double scale;     /* of the part in hand */
-    struct norm part; /* of the summed gradient, from the votes so far */
+    /* Earlier clips may have given a norm's tensors different scales. So the norm is measured in
+     * parts, with one vote for each distinct scale, from the least up. */
+    double scale;     /* of the part that is being voted on */
+    struct norm part; /* that part's norm of the summed gradient, from the votes so far */
     double norm;      /* of the scaled mean, over the parts that are done */
 };
 
@@ -25,13 +24,18 @@ static inline const Wire__Ready *vote_tally_plan(const struct vote_tally *tally)
     return tally->request ? message_frame(tally->request)->ready : NULL;
 }
 
+/* Frees the plan and forgets the votes. */
 void vote_tally_clear(struct vote_tally *tally);
 
 /* Takes the request, which becomes the plan. */
 void vote_tally_set_plan(struct vote_tally *tally, struct message *request, size_t tensor_count);
 
-/* What the shards are to vote on next. It points into the plan, and into `selected`, which has room
- * for a set of tensors. */
+/* These two count what the members themselves have found, which skips a step as a vote would. */
+void vote_tally_add_nonfinite(struct vote_tally *tally, uint32_t rank);
+void vote_tally_add_overflow(struct vote_tally *tally);
+
+/* Returns what the shards are to vote on next. It points into the plan, and into `selected`, which
+ * has room for a set of tensors. */
 Wire__Ready vote_tally_question(const struct vote_tally *tally, size_t tensor_count,
                                 uint8_t *selected);
 
@@ -39,12 +43,12 @@ Wire__Ready vote_tally_question(const struct vote_tally *tally, size_t tensor_co
 bool vote_tally_add_vote(struct vote_tally *tally, uint32_t shard, const Wire__Vote *vote,
                          struct status *status);
 
-/* These two are for when all have voted and none has refused. */
+/* The remaining two are for when every shard has voted and none has refused. */
 
-/* Adds the part in hand to `norm`. Returns true if that was the last, and otherwise begins the
- * next. */
-bool vote_tally_add_part(struct vote_tally *tally, size_t tensor_count, uint32_t members);
+/* Adds the part that was voted on to `norm`, as a mean over `members`. Returns true if that was the
+ * last part, and otherwise begins the next. */
+bool vote_tally_finish_part(struct vote_tally *tally, size_t tensor_count, uint32_t members);
 
-/* For any plan but a norm. The decision points into the plan and into `ranks`. */
+/* Returns the decision on any plan but a norm. It points into the plan and into `ranks`. */
 Wire__Decision vote_tally_decide(const struct vote_tally *tally,
                                  uint32_t ranks[static MAX_TRAINERS]);

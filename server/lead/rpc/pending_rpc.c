@@ -40,8 +40,10 @@ bool pending_rpcs_poll(struct cluster *cluster)
     for (struct pending_rpc *pending = LIST_FIRST(&cluster->pending_rpcs), *next; pending;
          pending = next) {
         next = LIST_NEXT(pending, entry);
-        if ((pending->link && pending->link->ended) || pending->failure.code != CODE_OK ||
-            !pending->kind->poll(pending, &active)) {
+        bool goes_on = !(pending->link && pending->link->ended) && pending->failure.code == CODE_OK;
+        if (goes_on)
+            goes_on = pending->kind->poll(pending, &active);
+        if (!goes_on) {
             end(pending);
             active = true;
         }

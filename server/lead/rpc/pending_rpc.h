@@ -1,5 +1,5 @@
-/* A duty is a call that the lead cannot answer at once. Each kind is a struct that starts with one.
- */
+/* A pending RPC is a call that the lead cannot answer at once, and so polls until it can. Each kind
+ * is a struct whose first field is a `struct pending_rpc`. */
 #pragma once
 
 #include "server/lead/cluster.h"
@@ -8,22 +8,25 @@ struct pending_rpc {
     LIST_ENTRY(pending_rpc) entry;
     const struct pending_rpc_kind *kind;
     struct cluster *cluster;
-    struct link *link;     /* NULL once it has been passed on */
-    struct status failure; /* what the call ends with */
+    struct link *link;     /* the kind sets it to NULL if it hands the call to someone else */
+    struct status failure; /* what the call ends with; setting an error ends it */
 };
 
 struct pending_rpc_kind {
-    size_t bytes;
-    /* False once the duty is over. Sets `*active` if there was anything to do. */
+    size_t bytes; /* of the kind's struct */
+    /* Returns false once the call is over. Sets `*active` if there was anything to do. */
     bool (*poll)(struct pending_rpc *pending, bool *active);
-    /* Frees what the duty holds, however far it has got. NULL if there is nothing. */
+    /* Frees what the kind's struct holds, however far the call has got. May be NULL. */
     void (*clear)(struct pending_rpc *pending);
 };
 
-/* The rest of the kind's struct is zeroed. Takes the link if it succeeds. */
+/* Returns a struct of the kind, zeroed but for its first field, and takes the link. Returns NULL if
+ * there is no memory, or too many calls are pending. */
 void *pending_rpc_new(struct cluster *cluster, const struct pending_rpc_kind *kind,
                       struct link *link, struct status *status);
 
-/* Returns whether there was anything to do. */
+/* Polls each pending RPC, and ends those that are over. Returns whether there was anything to do.
+ */
 bool pending_rpcs_poll(struct cluster *cluster);
+
 void pending_rpcs_end(struct cluster *cluster, const struct status *reason);

@@ -1,83 +1,90 @@
-/* Hold: keeps one state of a job for a reader that fetches it from the shards itself. */
-#include "server/lead/rpc/read_proxy.h"
+/* A Control call that pins a snapshot for as long as it lasts. Its caller is libstepwell, which
+ * then fetches the state from the shards itself. */
+#include "server/lead/job_table.h"
+#include "server/lead/rpc/handlers.h"
+#include "server/lead/rpc/pending_rpc.h"
 
 enum {
-    WORD_EVERY_MS = 250
+    /* A reader that must wait is told why this often. */
+    NOTICE_PERIOD_MS = 250
 };
 
 struct pin_rpc {
     struct pending_rpc pending;
     struct snapshot_pin pin;
-    bool lent;
-    uint64_t word_ms; /* when next to tell the reader why it waits */
+    bool has_sent_grant;
+    uint64_t next_notice_ms;
 };
 
-static void explain(struct pin_rpc *pin_call)
+static void send_notice(struct pin_rpc *call)
 {
     char text[WAITING_TEXT_BYTES];
-    snapshot_pin_explain(&pin_call->pin, text);
+    waiting_explain_pin(&call->pin, text);
     Wire__PinPending notice = WIRE__PIN_PENDING__INIT;
     notice.waiting_for = text;
-    frame_send(pin_call->pending.link, (struct round_id){0}, &notice.base, NULL);
-    pin_call->word_ms = pin_call->pending.cluster->now_ms + WORD_EVERY_MS;
+    frame_send(call->pending.link, (struct round_id){0}, &notice.base, NULL);
+    call->next_notice_ms = call->pending.cluster->now_ms + NOTICE_PERIOD_MS;
 }
 
-static void lend(struct pin_rpc *pin_call)
+static void send_grant(struct pin_rpc *call)
 {
-    const struct cluster *cluster = pin_call->pending.cluster;
-    Wire__TransferGrant access = WIRE__TRANSFER_GRANT__INIT;
-    access.ticket = pin_call->pin.ticket;
-    access.record = (Wire__Record *)pin_call->pin.record->body;
-    access.addresses = cluster->addresses;
-    access.n_addresses = cluster->setup.shards;
-    frame_send(pin_call->pending.link, (struct round_id){0}, &access.base, NULL);
-    pin_call->lent = true;
+    const struct cluster *cluster = call->pending.cluster;
+    Wire__TransferGrant grant = WIRE__TRANSFER_GRANT__INIT;
+    grant.ticket = call->pin.ticket;
+    grant.record = (Wire__Record *)call->pin.record->body;
+    grant.addresses = cluster->addresses;
+    grant.n_addresses = cluster->setup.shards;
+    frame_send(call->pending.link, (struct round_id){0}, &grant.base, NULL);
+    call->has_sent_grant = true;
 }
 
-static bool poll_pin_call(struct pending_rpc *pending, bool *active)
+static bool poll_pin(struct pending_rpc *pending, bool *active)
 {
-    struct pin_rpc *pin_call = (struct pin_rpc *)pending;
-    if (pin_call->pin.failure.code != CODE_OK) {
-        pending->failure = pin_call->pin.failure;
+    struct pin_rpc *call = (struct pin_rpc *)pending;
+    if (call->pin.failure.code != CODE_OK) {
+        pending->failure = call->pin.failure;
         return false;
     }
     if (pending->link->waiting) {
-        if (pin_call->lent)
-            snapshot_pin_renew(&pin_call->pin);
+        if (call->has_sent_grant)
+            snapshot_pin_renew(&call->pin);
         link_skip(pending->link);
         *active = true;
     }
-    if (!pin_call->lent && pin_call->pin.record)
-        lend(pin_call);
-    else if (!pin_call->lent && pending->cluster->now_ms >= pin_call->word_ms &&
-             pending->link->backlog_bytes == 0)
-        explain(pin_call);
+    if (!call->has_sent_grant) {
+        if (call->pin.record)
+            send_grant(call);
+        else if (pending->cluster->now_ms >= call->next_notice_ms &&
+                 pending->link->backlog_bytes == 0)
+            send_notice(call);
+    }
     return !link_drained(pending->link);
 }
 
-static void clear_pin_call(struct pending_rpc *pending)
+static void clear_pin(struct pending_rpc *pending)
 {
-    struct pin_rpc *pin_call = (struct pin_rpc *)pending;
-    snapshot_pin_release(&pin_call->pin);
-    message_free(pin_call->pin.record);
+    snapshot_pin_free(&((struct pin_rpc *)pending)->pin);
 }
 
-bool pin_rpc_accept(struct job *job, struct link *link, struct status *status)
+bool pin_rpc_accept(struct cluster *cluster, struct link *link, struct status *status)
 {
-    static const struct pending_rpc_kind kind = {sizeof(struct pin_rpc), poll_pin_call,
-                                                 clear_pin_call};
+    static const struct pending_rpc_kind kind = {sizeof(struct pin_rpc), poll_pin, clear_pin};
     const Wire__PinSnapshot *request = message_frame(link->waiting)->pin_snapshot;
-    /* A member must not wait for weights that cannot come until it has joined again. */
-    if (!protocol_check(request->protocol, status) ||
-        ((job->phase == JOB_FAILED || request->member) && !job_check_readable(job, status)))
+    struct job *job = job_table_find(cluster, request->job, status);
+    if (!job || !protocol_check(request->protocol, status))
         return false;
-    struct pin_rpc *pin_call = pending_rpc_new(job->cluster, &kind, link, status);
-    if (!pin_call)
+    /* Other readers may wait for a job's first weights. A member must not, since those cannot come
+     * until it has joined again. */
+    bool may_wait = !request->member && !job_has_failed(job);
+    if (!may_wait && !job_check_readable(job, status))
         return false;
-    pin_call->pin.claim =
+    struct pin_rpc *call = pending_rpc_new(cluster, &kind, link, status);
+    if (!call)
+        return false;
+    call->pin.priority =
         request->member && !link->read_only ? PIN_PRIORITY_MEMBER : PIN_PRIORITY_READER;
-    pin_call->pin.min_step = request->min_step;
-    pin_call->pin.arrays = request->moments ? ARRAYS_WEIGHTS | ARRAYS_MOMENTS : ARRAYS_WEIGHTS;
-    snapshot_pin_begin(&pin_call->pin, job);
+    call->pin.min_step = request->min_step;
+    call->pin.arrays = request->moments ? ARRAYS_WEIGHTS | ARRAYS_MOMENTS : ARRAYS_WEIGHTS;
+    snapshot_pin_begin(&call->pin, job);
     return true;
 }

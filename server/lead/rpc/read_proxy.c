@@ -6,9 +6,9 @@
 #include "common/model/record.h"
 
 enum {
-    /* For a step or a turn, and then for each span. */
-    FIRST_TIMEOUT_MS = 1800000,
-    TIMEOUT_MS = 60000,
+    /* How long a read waits for its snapshot or its manifest, and then for each span. */
+    RECORD_TIMEOUT_MS = 1800000,
+    SPAN_TIMEOUT_MS = 60000,
 };
 
 static bool call_shards(struct read_proxy *proxy, struct status *status)
@@ -49,17 +49,19 @@ static bool begin(struct read_proxy *proxy, const Wire__Record *record, struct s
     if (!proxy->arrays)
         return fail_memory(status);
     for (size_t i = 0; i < record->n_tensors; i++)
-        if (!pin->only || *pin->only == i)
-            proxy->arrays[i] = pin->only ? pin->arrays : pin->arrays & record->arrays.data[i];
+        if (!pin->only_tensor || *pin->only_tensor == i)
+            proxy->arrays[i] =
+                pin->only_tensor ? pin->arrays : pin->arrays & record->arrays.data[i];
     struct span_iter *iter = &proxy->stream.iter;
     *iter = iter_of(record);
     iter->arrays = proxy->arrays;
     iter->first = proxy->first;
     iter->count = proxy->count;
-    if (!(pin->record ? call_shards(proxy, status) : call_storage(proxy, status)))
+    bool has_source = pin->record ? call_shards(proxy, status) : call_storage(proxy, status);
+    if (!has_source)
         return false;
-    proxy->deadline_ms = proxy->pending.cluster->now_ms + TIMEOUT_MS;
-    proxy->style->begin(proxy);
+    proxy->deadline_ms = proxy->pending.cluster->now_ms + SPAN_TIMEOUT_MS;
+    proxy->format->send_header(proxy);
     return true;
 }
 
@@ -69,20 +71,19 @@ static bool await_record(struct read_proxy *proxy, bool *active, struct status *
     struct manifest_fetch *fetch = &proxy->fetch;
     if (fetch->request && !manifest_fetch_poll(fetch, cluster, active, status))
         return false;
-    if (fetch->record || proxy->pin.record) {
+    const Wire__Record *record =
+        proxy->pin.record ? message_record(proxy->pin.record) : manifest_fetch_record(fetch);
+    if (record) {
         *active = true;
-        return begin(proxy,
-                     fetch->record ? message_frame(fetch->record)->record
-                                   : message_record(proxy->pin.record),
-                     status);
+        return begin(proxy, record, status);
     }
     if (cluster->now_ms < proxy->deadline_ms)
         return true;
     char late[WAITING_TEXT_BYTES] = "the checkpoint storage";
     if (proxy->pin.job)
-        snapshot_pin_explain(&proxy->pin, late);
+        waiting_explain_pin(&proxy->pin, late);
     return fail(status, CODE_DEADLINE, "the read waited %d s for %s; try again",
-                FIRST_TIMEOUT_MS / 1000, late);
+                RECORD_TIMEOUT_MS / 1000, late);
 }
 
 static bool check_deadline(const struct read_proxy *proxy, struct status *status)
@@ -94,31 +95,36 @@ static bool check_deadline(const struct read_proxy *proxy, struct status *status
         text_format(late, sizeof late, "the reader");
     else if (proxy->pin.record)
         state_stream_name_next(&proxy->stream, late, sizeof late);
-    return fail(status, CODE_DEADLINE, "the read waited %d s for %s; try again", TIMEOUT_MS / 1000,
-                late);
+    return fail(status, CODE_DEADLINE, "the read waited %d s for %s; try again",
+                SPAN_TIMEOUT_MS / 1000, late);
 }
 
-/* False when there is no more to pass, with `status` untouched if all of it has been. */
+/* Passes on one span, if one is waiting and the client has room. Returns false when the read is
+ * over, and leaves `status` untouched if it has succeeded. */
 static bool pass_span(struct read_proxy *proxy, bool *active, struct status *status)
 {
     struct span_iter *iter = &proxy->stream.iter;
     struct link *request = proxy->fetch.request;
-    if (!request && (span_iter_is_over(iter) || !state_stream_check(&proxy->stream, status)))
+    if (!request) {
+        if (span_iter_is_over(iter) || !state_stream_check(&proxy->stream, status))
+            return false;
+    } else if (link_drained(request)) {
+        /* Only an OK at the end of the storage's answer vouches for what it has sent. */
+        if (!span_iter_is_over(iter) || request->status.code != CODE_OK)
+            link_fail(request, status);
         return false;
-    if (request && link_drained(request))
-        return !(span_iter_is_over(iter) && request->status.code == CODE_OK) &&
-               link_fail(request, status);
+    }
     struct link *source = request ? request : state_stream_link(&proxy->stream);
     if (!source->waiting || !link_has_room(proxy->pending.link))
         return check_deadline(proxy, status);
     uint64_t count = span_iter_check(iter, source->waiting, DTYPE_F32, status);
     if (count == 0)
         return false;
-    proxy->style->pass(proxy, &source->waiting->payload);
+    proxy->format->send_span(proxy, &source->waiting->payload);
     span_iter_advance(iter, count);
     link_skip(source);
     snapshot_pin_renew(&proxy->pin);
-    proxy->deadline_ms = proxy->pending.cluster->now_ms + TIMEOUT_MS;
+    proxy->deadline_ms = proxy->pending.cluster->now_ms + SPAN_TIMEOUT_MS;
     *active = true;
     return true;
 }
@@ -139,20 +145,19 @@ static void clear_proxy(struct pending_rpc *pending)
     struct read_proxy *proxy = (struct read_proxy *)pending;
     state_stream_close(&proxy->stream);
     manifest_fetch_clear(&proxy->fetch);
-    snapshot_pin_release(&proxy->pin);
-    message_free(proxy->pin.record);
+    snapshot_pin_free(&proxy->pin);
     free(proxy->arrays);
 }
 
-struct read_proxy *read_proxy_new(struct cluster *cluster, const struct read_proxy_style *style,
+struct read_proxy *read_proxy_new(struct cluster *cluster, const struct read_proxy_format *format,
                                   struct link *link, struct status *status)
 {
     static const struct pending_rpc_kind kind = {sizeof(struct read_proxy), poll_proxy,
                                                  clear_proxy};
     struct read_proxy *proxy = pending_rpc_new(cluster, &kind, link, status);
     if (proxy) {
-        proxy->style = style;
-        proxy->deadline_ms = cluster->now_ms + FIRST_TIMEOUT_MS;
+        proxy->format = format;
+        proxy->deadline_ms = cluster->now_ms + RECORD_TIMEOUT_MS;
     }
     return proxy;
 }

@@ -1,43 +1,39 @@
-/* The calls that read a job's state. Each takes the link, whose request is waiting, if it succeeds.
+/* Passes a job's state through the lead to a client that is not libstepwell, such as grpcurl. The
+ * spans come from the shards or from a checkpoint, as fast as the client takes them and no faster.
  */
 #pragma once
 
 #include "common/model/state_stream.h"
 #include "server/lead/job/job.h"
 #include "server/lead/rpc/pending_rpc.h"
-#include "server/lead/state/manifest_fetch.h"
 
-/* pin_rpc.c: libstepwell fetches from the shards itself, so the lead only holds the state for it.
- */
-bool pin_rpc_accept(struct job *job, struct link *link, struct status *status);
-
-/* read_tensor.c and consolidate.c: anyone else gets it through the lead, as a reading. */
-bool read_tensor_accept(struct job *job, struct link *link, struct status *status);
-bool consolidate_accept(struct cluster *cluster, struct link *link, struct status *status);
-
-/* A reading passes spans on, from the shards or from a checkpoint, as fast as its caller takes them
- * and no faster. Its request stays in the link. */
+/* The client's request stays in the link. */
 struct read_proxy {
     struct pending_rpc pending;
-    const struct read_proxy_style *style;
-    struct snapshot_pin pin; /* its first fields say what to read, from a checkpoint too */
-    uint32_t tensor;         /* for the hold's `only` */
+    const struct read_proxy_format *format;
+
+    /* What to read. The pin's first fields say that even when the source is a checkpoint. */
+    struct snapshot_pin pin;
+    uint32_t tensor; /* for the pin's `only_tensor` to point to */
     uint64_t first;
     uint64_t count;
-    struct manifest_fetch fetch;
-    const Wire__Record *record; /* NULL until it has begun */
+
+    struct manifest_fetch fetch; /* used only if the source is a checkpoint */
+    const Wire__Record *record;  /* NULL until the pin is granted or the manifest has come */
     const struct rule *rule;
-    uint8_t *arrays;
+    uint8_t *arrays; /* by tensor */
     struct state_stream stream;
     uint64_t deadline_ms;
 };
 
-struct read_proxy_style {
-    void (*begin)(const struct read_proxy *proxy);
-    /* Sends the payload, which is the start of the walk's `next`. */
-    void (*pass)(const struct read_proxy *proxy, const struct payload *payload);
+/* How a method puts the state into its own messages. */
+struct read_proxy_format {
+    /* Sends whatever comes before the elements. */
+    void (*send_header)(const struct read_proxy *proxy);
+    /* Sends a payload, whose elements are the first of the span iterator's `next`. */
+    void (*send_span)(const struct read_proxy *proxy, const struct payload *payload);
 };
 
-/* The caller goes on to begin the hold or the opening. */
-struct read_proxy *read_proxy_new(struct cluster *cluster, const struct read_proxy_style *style,
+/* Takes the link if it succeeds. The caller goes on to begin either the pin or the fetch. */
+struct read_proxy *read_proxy_new(struct cluster *cluster, const struct read_proxy_format *format,
                                   struct link *link, struct status *status);

@@ -4,10 +4,11 @@
 
 #include "common/base/text.h"
 #include "common/model/record.h"
+#include "server/lead/job/admission.h"
 
 enum {
     TENSORS_PER_MESSAGE = 512,
-    /* With the tensor that passes it, still below a stock client's 4 MiB. */
+    /* Even with the tensor that passes this size, a message stays below a stock client's 4 MiB. */
     BYTES_PER_MESSAGE = 1 << 20,
 };
 
@@ -19,14 +20,17 @@ static bool describe_trainer(struct message *memory, const struct member *member
     trainer->device = member->device;
     trainer->late_seconds = (double)member->late_ms / 1000;
     trainer->sitting_out = member->sitting_out;
-    trainer->nccl_ranks = member->team.formed ? member->team.size : 0;
-    trainer->nccl_reason = member->nccl_reason;
+    trainer->nccl_ranks = member->nccl.team.formed ? member->nccl.team.size : 0;
+    trainer->nccl_reason = member->nccl.reason;
     if (!member->paths)
         return true;
     const Wire__Paths *paths = message_frame(member->paths)->paths;
     trainer->paths = message_new_list(memory, &wire__path_status__descriptor,
                                       wire__transport__descriptor.n_values);
-    for (size_t shard = 0; trainer->paths && shard < paths->n_paths; shard++) {
+    if (!trainer->paths)
+        return false;
+    /* Status shows each transport once, with the number of shards that it reaches. */
+    for (size_t shard = 0; shard < paths->n_paths; shard++) {
         size_t i = 0;
         while (i < trainer->n_paths &&
                trainer->paths[i]->path->transport != paths->paths[shard]->transport)
@@ -35,18 +39,19 @@ static bool describe_trainer(struct message *memory, const struct member *member
             trainer->paths[trainer->n_paths++]->path = paths->paths[shard];
         trainer->paths[i]->shards++;
     }
-    return trainer->paths != NULL;
+    return true;
 }
 
 static Wire__JobStatus__Phase phase_of(const struct job *job)
 {
-    if (job->phase == JOB_FAILED)
+    if (job_has_failed(job))
         return WIRE__JOB_STATUS__PHASE__PHASE_FAILED;
-    if (job->stored)
+    if (job_is_stored(job))
         return WIRE__JOB_STATUS__PHASE__PHASE_STORED;
-    if (job->member_count == 0)
+    if (job->members.count == 0)
         return WIRE__JOB_STATUS__PHASE__PHASE_IDLE;
-    if (job->phase == JOB_HELD && job_has_gathered(job) && cluster_is_whole(job->cluster))
+    if (job->partitions.phase == PARTITIONS_READY && admission_has_gathered(job) &&
+        cluster_is_whole(job->cluster))
         return WIRE__JOB_STATUS__PHASE__PHASE_TRAINING;
     return WIRE__JOB_STATUS__PHASE__PHASE_GATHERING;
 }
@@ -69,7 +74,7 @@ static bool describe_job(struct message *memory, const struct job *job, Wire__Jo
     char *waiting_for = message_allocate(memory, WAITING_TEXT_BYTES);
     char *activity = message_allocate(memory, WAITING_TEXT_BYTES);
     out->late_ranks = message_allocate(memory, MAX_TRAINERS * sizeof *out->late_ranks);
-    out->trainers = message_new_list(memory, &wire__trainer_status__descriptor, job->member_count);
+    out->trainers = message_new_list(memory, &wire__trainer_status__descriptor, job->members.count);
     char *save_failure = message_allocate(memory, STATUS_MESSAGE_BYTES);
     out->times = describe_times(memory, job);
     if (!waiting_for || !activity || !save_failure || !out->times || !out->late_ranks ||
@@ -77,35 +82,36 @@ static bool describe_job(struct message *memory, const struct job *job, Wire__Jo
         return false;
     out->name = job->name;
     out->phase = phase_of(job);
-    out->epoch = job->round_id.epoch;
-    out->step = job->round_id.step;
-    out->skipped_steps = job->skipped_steps;
-    out->retries = job->retries;
-    out->gradient_norm = job->gradient_norm;
+    out->epoch = job->round.id.epoch;
+    out->step = job_step(job);
+    out->skipped_steps = job->metadata.skipped_steps;
+    out->retries = job->round.retries;
+    out->gradient_norm = job->tensor_norms.latest_norm;
     out->rule = job->rule->name;
     out->tensors = (uint32_t)job->model.count;
     out->parameters = job->model.parameters;
-    out->world_size = job->world_size;
-    out->min_trainers = job->min_trainers;
-    out->n_late_ranks = job_waiting_for(job, waiting_for, out->late_ranks);
-    if (job->phase == JOB_FAILED)
-        text_escape(waiting_for, WAITING_TEXT_BYTES, job->failure.message);
+    out->world_size = job->members.world_size;
+    out->min_trainers = job->members.min_trainers;
+    out->n_late_ranks = waiting_explain(job, waiting_for, out->late_ranks);
+    if (job_has_failed(job))
+        text_escape(waiting_for, WAITING_TEXT_BYTES, job->residency.failure.message);
     out->waiting_for = waiting_for;
-    job_activity(job, activity);
+    waiting_describe_activity(job, activity);
     out->activity = activity;
-    out->waiting_seconds =
-        job->waiting_since_ms ? (job->cluster->now_ms - job->waiting_since_ms) / 1000 : 0;
-    out->checkpoint = job->checkpoint ? message_frame(job->checkpoint)->checkpoint : NULL;
+    uint64_t since_ms = job->times.waiting_since_ms;
+    out->waiting_seconds = since_ms ? (job->cluster->now_ms - since_ms) / 1000 : 0;
+    out->checkpoint = (Wire__Checkpoint *)saves_checkpoint(&job->saves);
     text_escape(save_failure, STATUS_MESSAGE_BYTES,
                 job->saves.failure.code ? job->saves.failure.message : "");
     out->save_failure = save_failure;
     out->failed_saves = job->saves.failed_count;
-    out->shard_bytes = job->shard_bytes;
+    out->shard_bytes = (uint64_t *)job->partitions.bytes;
     out->n_shard_bytes = job->cluster->setup.shards;
-    for (uint32_t rank = 0; rank < job->world_size; rank++)
-        if (job->members[rank] &&
-            !describe_trainer(memory, job->members[rank], out->trainers[out->n_trainers++]))
+    FOR_EACH_MEMBER (member, job) {
+        Wire__TrainerStatus *trainer = out->trainers[out->n_trainers++];
+        if (!describe_trainer(memory, member, trainer))
             return false;
+    }
     return true;
 }
 
@@ -119,7 +125,7 @@ static void describe_shards(const struct cluster *cluster, Wire__GetStatusRespon
         shard->device = cluster->peers[index].device;
         const struct job *job;
         TAILQ_FOREACH (job, &cluster->jobs, entry)
-            shard->bytes += job->shard_bytes[index];
+            shard->bytes += job->partitions.bytes[index];
     }
 }
 
@@ -155,38 +161,41 @@ Wire__GetStatusResponse *report_status(struct message *memory, const struct clus
     describe_shards(cluster, response);
     describe_problems(cluster, only, response);
     const struct job *job;
-    TAILQ_FOREACH (job, &cluster->jobs, entry)
-        if ((!only || job == only) &&
-            !describe_job(memory, job, response->jobs[response->n_jobs++]))
+    TAILQ_FOREACH (job, &cluster->jobs, entry) {
+        if (only && job != only)
+            continue;
+        Wire__JobStatus *out = response->jobs[response->n_jobs++];
+        if (!describe_job(memory, job, out))
             return NULL;
+    }
     return response;
 }
 
-struct listing {
+struct tensor_entry {
     Wire__TensorStatus status;
     const char *moments[RULE_MAX_MOMENTS];
 };
 
-static void list_tensor(struct listing *listing, const Wire__Record *record, size_t index,
+static void list_tensor(struct tensor_entry *entry, const Wire__Record *record, size_t index,
                         const struct rule *rule, uint8_t mask)
 {
     unsigned arrays = record->arrays.data[index] & mask;
-    Wire__TensorStatus *status = &listing->status;
+    Wire__TensorStatus *status = &entry->status;
     *status = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
     status->tensor = record->tensors[index];
     status->steps = record->steps[index];
     status->scalar = arrays & ARRAYS_MOMENTS ? record_scalar(record, index) : 0;
     status->no_weights = !(arrays & ARRAYS_WEIGHTS);
-    status->moments = listing->moments;
+    status->moments = entry->moments;
     for (uint32_t i = 0; i < RULE_MAX_MOMENTS; i++)
         if (arrays >> (i + 1) & 1)
-            listing->moments[status->n_moments++] = rule->moments[i];
+            entry->moments[status->n_moments++] = rule->moments[i];
 }
 
 void report_tensors(struct link *link, const Wire__Record *record, const struct rule *rule,
-                    uint8_t mask, bool parts)
+                    uint8_t mask, bool as_parts)
 {
-    struct listing listings[TENSORS_PER_MESSAGE];
+    struct tensor_entry entries[TENSORS_PER_MESSAGE];
     Wire__TensorStatus *list[TENSORS_PER_MESSAGE];
     Wire__ListTensorsResponse response = WIRE__LIST_TENSORS_RESPONSE__INIT;
     response.step = record->step;
@@ -196,13 +205,13 @@ void report_tensors(struct link *link, const Wire__Record *record, const struct 
     part.tensors = &response;
     size_t bytes = 0;
     for (size_t i = 0; i < record->n_tensors; i++) {
-        struct listing *listing = &listings[response.n_tensors];
-        list_tensor(listing, record, i, rule, mask);
-        list[response.n_tensors++] = &listing->status;
-        bytes += protobuf_c_message_get_packed_size(&listing->status.base);
+        struct tensor_entry *entry = &entries[response.n_tensors];
+        list_tensor(entry, record, i, rule, mask);
+        list[response.n_tensors++] = &entry->status;
+        bytes += protobuf_c_message_get_packed_size(&entry->status.base);
         if (response.n_tensors == TENSORS_PER_MESSAGE || bytes >= BYTES_PER_MESSAGE ||
             i + 1 == record->n_tensors) {
-            link_send(link, parts ? &part.base : &response.base, NULL);
+            link_send(link, as_parts ? &part.base : &response.base, NULL);
             response.n_tensors = bytes = 0;
         }
     }

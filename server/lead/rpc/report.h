@@ -1,15 +1,16 @@
-/* Answers the State calls that the lead can answer from what it knows. */
+/* Builds the answers that need only what the lead itself knows: the status, and lists of tensors.
+ */
 #pragma once
 
 #include "server/lead/job/job.h"
 #include "stepwell/v1/state.pb-c.h"
 
-/* The status of the cluster and of its jobs, or of `only` if that is not NULL. It lies in `memory`
- * and points into the cluster. NULL if out of memory. */
+/* Returns the status of the cluster and of all its jobs, or of `only` if that is not NULL. The
+ * answer lies in `memory` and points into the cluster. Returns NULL if out of memory. */
 Wire__GetStatusResponse *report_status(struct message *memory, const struct cluster *cluster,
                                        const struct job *only);
 
-/* Lists a record's tensors, as having only those of their arrays that are in `mask`. With `parts`,
- * each message is a StatePart. */
+/* Sends a list of a record's tensors, which shows only those of their arrays that are in `mask`.
+ * The messages are ListTensorsResponses or, with `as_parts`, StateParts that hold those. */
 void report_tensors(struct link *link, const Wire__Record *record, const struct rule *rule,
-                    uint8_t mask, bool parts);
+                    uint8_t mask, bool as_parts);

@@ -3,6 +3,6 @@
 
 #include "server/lead/cluster.h"
 
-/* False if the call needs no search. Otherwise it takes the link, and hands it to calls_handle()
- * once the job is in the cluster or is known not to be in the storage. */
+/* Returns false if the call needs no search. Otherwise it takes the link, and hands it to
+ * calls_dispatch() once the job is in the cluster or is known not to be in the storage. */
 bool search_begin(struct cluster *cluster, struct link *link, size_t method);

@@ -1,37 +1,95 @@
-/* Replaces a job's state: from a checkpoint, from a Restore call, or from the lowest member.
+/* The first phase of replacing a job's state, in which the shards take the new state in.
  *
  * Every shard takes its share in beside the state that it has, while training goes on. Only when
- * all have does the lead tell them to adopt it, under a new epoch, and welcome the members anew. */
+ * all have it does load_commit.c tell them to switch, so a load that fails leaves the job as it
+ * was. */
 #pragma once
 
-#include "server/lead/cluster.h"
+#include "server/lead/state/manifest_fetch.h"
+#include "server/lead/state/restore_relay.h"
+#include "server/lead/state/transfer_tracker.h"
 
-/* Each takes the caller's link if it succeeds, and answers it with a RestoreResponse. With no
- * caller, it is the job that needs the checkpoint. An id of 0 is the one to resume from. */
+struct job;
+
+enum load_source {
+    LOAD_FROM_CHECKPOINT,
+    LOAD_FROM_CALLER, /* of Restore, through the lead */
+    LOAD_FROM_MEMBER, /* the lowest rank, which uploads to the shards itself */
+};
+
+/* Who wants the load. This decides what the members are told, and whether the history branches. */
+enum load_reason {
+    LOAD_PLANNED, /* the members, in the open round */
+    LOAD_ASKED,   /* a caller of Restore or RestoreCheckpoint */
+    LOAD_NEEDED,  /* nobody, but the job is stored and the shards need its state */
+};
+
+struct loading {
+    enum load_source source;
+    struct link *caller; /* NULL unless the load was asked for */
+    /* The job has no state to lose, so the shards write straight into their partitions. No member
+     * can be admitted meanwhile. */
+    bool in_place;
+    struct transfer_tracker transfer;
+
+    /* From a checkpoint. */
+    struct manifest_fetch fetch;
+    bool may_fall_back; /* no id was given, so an older checkpoint will do for a damaged one */
+
+    /* From a caller. */
+    struct message *callers_record;
+    struct restore_relay relay;
+};
+
+/* `loading` may be NULL. */
+static inline bool loading_is_in_place(const struct loading *loading)
+{
+    return loading && loading->in_place;
+}
+
+static inline enum load_reason loading_reason(const struct loading *loading)
+{
+    if (loading->source == LOAD_FROM_MEMBER)
+        return LOAD_PLANNED;
+    return loading->caller ? LOAD_ASKED : LOAD_NEEDED;
+}
+
+/* Begins to load the checkpoint with this id or, for an id of 0, the one to resume from. Takes the
+ * caller's link, which may be NULL, if it succeeds. */
 bool loading_from_checkpoint(struct job *job, uint64_t id, struct link *caller,
                              struct status *status);
 
-/* Takes the checked record too. The elements are the caller's next messages. */
+/* Begins to load a state whose elements are the caller's next messages. Takes the link and the
+ * checked record if it succeeds. */
 bool loading_from_caller(struct job *job, struct message *record, struct link *caller,
                          struct status *status);
 
-/* Carries out the ballot's plan. */
+/* Begins the load that is the open round's plan. */
 bool loading_from_member(struct job *job, struct status *status);
 
-/* Whether the shards are being filled directly, and so can seat nobody. */
-bool loading_is_in_place(const struct job *job);
+/* Returns the record of the state that is being loaded, or NULL while its manifest is being read.
+ */
+const Wire__Record *loading_record(const struct job *job);
 
-void loading_on(struct job *job, uint32_t shard, const Wire__TransferProgress *transfer_progress);
+void loading_on_progress(struct job *job, uint32_t shard, const Wire__TransferProgress *progress);
 
-/* Returns whether there was anything to do. */
-bool loading_poll(struct job *job);
+enum load_progress {
+    LOAD_WAITING,  /* there was nothing to do */
+    LOAD_ADVANCED, /* there was, and there may be more */
+    LOAD_COMPLETE, /* every shard has its share, so the caller must call load_commit() */
+    LOAD_FAILED,   /* the status says why, and the caller must call recovery_on_load_failed() */
+};
 
-/* Gives up the load in hand, and tells whoever needed it. */
-void loading_fail(struct job *job, const struct status *cause);
+/* The job must have a load. */
+enum load_progress loading_poll(struct job *job, struct status *status);
 
-/* Quietly gives up the load in hand, if there is one; with `members_only`, only if it is a
- * member's. */
-void loading_cancel(struct job *job, bool members_only, const struct status *reason);
+/* These two hand over the Frame that describes the loaded checkpoint, and the caller's link. Each
+ * is NULL if the load has none. */
+struct message *loading_take_checkpoint(struct job *job);
+struct link *loading_take_caller(struct job *job);
 
-/* Appends what the load in hand, if any, is doing. */
-void loading_describe(const struct job *job, char *text, size_t size);
+/* Frees a load whose caller has been taken. */
+void loading_free(struct job *job);
+
+/* Gives up the job's load, if it has one, and ends the call of its caller with `reason`. */
+void loading_cancel(struct job *job, const struct status *reason);

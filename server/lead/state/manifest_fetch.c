@@ -13,8 +13,9 @@ void manifest_fetch_clear(struct manifest_fetch *fetch)
     fetch->checkpoint = fetch->record = NULL;
 }
 
-static bool ask(struct manifest_fetch *fetch, const struct cluster *cluster,
-                Wire__StorageRequest request, const Wire__Lineage *lineage, struct status *status)
+static bool send_request(struct manifest_fetch *fetch, const struct cluster *cluster,
+                         Wire__StorageRequest request, const Wire__Lineage *lineage,
+                         struct status *status)
 {
     manifest_fetch_clear(fetch);
     request.storage_id = fetch->storage_id;
@@ -27,8 +28,8 @@ bool manifest_fetch_begin(struct manifest_fetch *fetch, const struct cluster *cl
                           const char *job, uint64_t id, const Wire__Lineage *lineage,
                           struct status *status)
 {
-    return ask(fetch, cluster, request_of(WIRE__STORAGE_REQUEST__KIND__KIND_OPEN, job, id), lineage,
-               status);
+    return send_request(fetch, cluster, request_of(WIRE__STORAGE_REQUEST__KIND__KIND_OPEN, job, id),
+                        lineage, status);
 }
 
 static void note_damage(struct manifest_fetch *fetch, struct cluster *cluster,
@@ -46,10 +47,10 @@ bool manifest_fetch_pass_over(struct manifest_fetch *fetch, struct cluster *clus
                               struct status *status)
 {
     note_damage(fetch, cluster, manifest_fetch_checkpoint(fetch), damage);
-    Wire__CheckpointName damaged = *message_frame(fetch->record)->record->source;
+    Wire__CheckpointName damaged = *manifest_fetch_record(fetch)->source;
     Wire__StorageRequest request = request_of(WIRE__STORAGE_REQUEST__KIND__KIND_OPEN, job, 0);
     request.after = &damaged;
-    return ask(fetch, cluster, request, lineage, status);
+    return send_request(fetch, cluster, request, lineage, status);
 }
 
 bool manifest_fetch_poll(struct manifest_fetch *fetch, struct cluster *cluster, bool *active,
@@ -80,4 +81,11 @@ bool manifest_fetch_poll(struct manifest_fetch *fetch, struct cluster *cluster, 
         return false;
     fetch->record = link_take(request);
     return true;
+}
+
+struct message *manifest_fetch_take_checkpoint(struct manifest_fetch *fetch)
+{
+    struct message *checkpoint = fetch->checkpoint;
+    fetch->checkpoint = NULL;
+    return checkpoint;
 }

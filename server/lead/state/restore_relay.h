@@ -1,27 +1,29 @@
-/* The lead's side of a Restore call: it builds a record from the first messages, and passes the
- * elements that follow on to the shards that own them, holding one message at a time. */
+/* Passes the elements of a Restore call on to the shards that own them. The lead holds only one of
+ * the caller's messages at a time. rpc/restore_rpc.c takes the call's header, which comes before
+ * them. */
 #pragma once
 
 #include "common/model/state_stream.h"
 #include "server/lead/cluster.h"
-#include "stepwell/v1/state.pb-c.h"
 
-/* Takes the call if it succeeds. Once it has the record, it hands the call to the job's loading. */
-bool restore_relay_accept(struct cluster *cluster, struct link *link, struct status *status);
+struct job;
 
 /* Starts zeroed. */
 struct restore_relay {
     const struct job *job;
     struct state_stream stream;
-    uint64_t offset;   /* the bytes of the waiting message that have been passed on */
-    uint64_t moved_ms; /* when any last were */
+    uint64_t offset;          /* the bytes of the waiting message that have been passed on */
+    uint64_t last_message_ms; /* when the caller last had a message waiting */
 };
 
-/* What `record` points to must outlive the upload. */
+/* Calls the shards with the ticket of their Load. What `record` points to must outlive the relay.
+ */
 bool restore_relay_begin(struct restore_relay *relay, const struct job *job,
                          const Wire__Record *record, uint64_t ticket, struct status *status);
 
-/* Sets `*active` if there was anything to do. */
+/* Passes on one span, if it can. Fails if the caller sends anything but the next elements, ends
+ * early or falls silent. Sets `*active` if there was anything to do. */
 bool restore_relay_poll(struct restore_relay *relay, struct link *caller, bool *active,
                         struct status *status);
+
 void restore_relay_clear(struct restore_relay *relay);

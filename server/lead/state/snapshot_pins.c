@@ -1,36 +1,22 @@
 #include "server/lead/state/snapshot_pins.h"
 
-#include <inttypes.h>
-
-#include "common/base/text.h"
 #include "common/model/record.h"
 #include "server/lead/job/job.h"
 
 enum {
-    /* A reader that stands still loses its snapshot after this long; sooner if others need the
-     * room. */
-    STALL_MS = 60000,
-    CONTENDED_STALL_MS = 10000,
-    /* How long readers that are getting on can put off a checkpoint that is due. */
+    /* A reader that makes no progress loses its snapshot after the first of these, or after the
+     * second if another pin is waiting for the room. */
+    STALL_TIMEOUT_MS = 60000,
+    CONTENDED_STALL_TIMEOUT_MS = 10000,
+    /* How long readers that do make progress can put off a checkpoint that is due. */
     DUE_SAVE_TIMEOUT_MS = 60000,
-    /* How long a reader waits for the latest state, before it shares a checkpoint's. */
-    FRESHNESS_MS = 2000,
+    /* How long a reader waits for the latest state, before it settles for a save's snapshot. */
+    FRESHNESS_TIMEOUT_MS = 2000,
 };
-
-static bool is_save(const struct snapshot_pin *pin)
-{
-    return pin->claim >= PIN_PRIORITY_DUE_SAVE;
-}
 
 static uint64_t age_ms(const struct snapshot_pin *pin)
 {
     return pin->job->cluster->now_ms - pin->since_ms;
-}
-
-void snapshot_pin_renew(struct snapshot_pin *pin)
-{
-    if (pin->job)
-        pin->since_ms = pin->job->cluster->now_ms;
 }
 
 void snapshot_pin_begin(struct snapshot_pin *pin, struct job *job)
@@ -40,6 +26,12 @@ void snapshot_pin_begin(struct snapshot_pin *pin, struct job *job)
     LIST_INSERT_HEAD(&job->pins.list, pin, entry);
 }
 
+void snapshot_pin_renew(struct snapshot_pin *pin)
+{
+    if (pin->job)
+        pin->since_ms = pin->job->cluster->now_ms;
+}
+
 void snapshot_pin_release(struct snapshot_pin *pin)
 {
     if (pin->job)
@@ -47,56 +39,65 @@ void snapshot_pin_release(struct snapshot_pin *pin)
     pin->job = NULL;
 }
 
-/* A ticket of 0 ends those that are waiting. */
-static void fail_ticket(struct job *job, uint64_t ticket, const struct status *reason)
+void snapshot_pin_free(struct snapshot_pin *pin)
+{
+    snapshot_pin_release(pin);
+    message_free(pin->record);
+    pin->record = NULL;
+}
+
+const struct snapshot_pin *snapshot_pins_find_holder(const struct job *job, uint64_t ticket)
+{
+    const struct snapshot_pin *holder = NULL;
+    const struct snapshot_pin *pin;
+    LIST_FOREACH (pin, &job->pins.list, entry)
+        if (ticket && pin->ticket == ticket && (!holder || snapshot_pin_is_for_save(pin)))
+            holder = pin;
+    return holder;
+}
+
+/* ---- Ending pins */
+
+static void fail_pin(struct snapshot_pin *pin, const struct status *reason)
+{
+    pin->failure = *reason;
+    snapshot_pin_release(pin);
+}
+
+static void fail_snapshot(struct job *job, uint64_t ticket, const struct status *reason)
 {
     for (struct snapshot_pin *pin = LIST_FIRST(&job->pins.list), *next; pin; pin = next) {
         next = LIST_NEXT(pin, entry);
-        if (pin->ticket == ticket) {
-            pin->failure = *reason;
-            snapshot_pin_release(pin);
-        }
+        if (ticket && pin->ticket == ticket)
+            fail_pin(pin, reason);
     }
 }
 
-static void announce(const struct job *job, const uint8_t *arrays)
+void snapshot_pins_fail_granted(struct job *job, const struct status *reason)
+{
+    fail_snapshot(job, job->pins.live, reason);
+    fail_snapshot(job, job->pins.kept, reason);
+}
+
+void snapshot_pins_fail_all(struct job *job, const struct status *reason)
+{
+    for (struct snapshot_pin *pin = LIST_FIRST(&job->pins.list), *next; pin; pin = next) {
+        next = LIST_NEXT(pin, entry);
+        fail_pin(pin, reason);
+    }
+}
+
+/* ---- Telling the shards */
+
+/* `arrays` is what the shards must copy of each tensor, or NULL if there is nothing to copy. */
+static void send_snapshots(const struct job *job, const uint8_t *arrays)
 {
     Wire__Snapshots snapshots = WIRE__SNAPSHOTS__INIT;
     snapshots.live = job->pins.live;
     snapshots.kept = job->pins.kept;
     if (arrays)
         snapshots.arrays = (ProtobufCBinaryData){job->model.count, (uint8_t *)arrays};
-    cluster_broadcast(job->cluster, job->round_id, &snapshots.base);
-}
-
-void snapshot_pins_fail(struct job *job, bool waiting, const struct status *reason)
-{
-    if (job->pins.live)
-        fail_ticket(job, job->pins.live, reason);
-    if (job->pins.kept)
-        fail_ticket(job, job->pins.kept, reason);
-    if (waiting)
-        fail_ticket(job, 0, reason);
-}
-
-/* A checkpoint's if there is one, or else any; NULL if the snapshot has no hold. */
-static const struct snapshot_pin *chief_of(const struct job *job, uint64_t ticket)
-{
-    const struct snapshot_pin *chief = NULL;
-    const struct snapshot_pin *pin;
-    LIST_FOREACH (pin, &job->pins.list, entry)
-        if (ticket && pin->ticket == ticket && (!chief || is_save(pin)))
-            chief = pin;
-    return chief;
-}
-
-static void displace(struct job *job, uint64_t ticket)
-{
-    struct status reason;
-    status_set(&reason, CODE_ABORTED,
-               "training moved on, and the one snapshot that the job keeps was needed for another "
-               "step; read again");
-    fail_ticket(job, ticket, &reason);
+    cluster_broadcast(job->cluster, job->round.id, &snapshots.base);
 }
 
 void snapshot_pins_prepare_change(struct job *job)
@@ -104,9 +105,18 @@ void snapshot_pins_prepare_change(struct job *job)
     struct snapshot_pins *pins = &job->pins;
     if (!pins->live)
         return;
-    const struct snapshot_pin *chief = chief_of(job, pins->live);
-    if (chief && chief_of(job, pins->kept))
-        displace(job, is_save(chief) ? pins->kept : pins->live);
+
+    /* If both snapshots are pinned, only one can have the copy. A save of the live one wins. */
+    const struct snapshot_pin *live_holder = snapshot_pins_find_holder(job, pins->live);
+    if (live_holder && snapshot_pins_find_holder(job, pins->kept)) {
+        struct status reason;
+        status_set(&reason, CODE_ABORTED,
+                   "training moved on, and the one snapshot that the job keeps was needed for "
+                   "another step; read again");
+        fail_snapshot(job, snapshot_pin_is_for_save(live_holder) ? pins->kept : pins->live,
+                      &reason);
+    }
+
     uint8_t arrays[MAX_TENSORS] = {0};
     const struct snapshot_pin *pin;
     LIST_FOREACH (pin, &pins->list, entry) {
@@ -114,12 +124,28 @@ void snapshot_pins_prepare_change(struct job *job)
             continue;
         pins->kept = pins->live;
         for (size_t i = 0; i < job->model.count; i++)
-            if (!pin->only || *pin->only == i)
-                arrays[i] |= pin->arrays & job->counters.arrays[i];
+            if (!pin->only_tensor || *pin->only_tensor == i)
+                arrays[i] |= pin->arrays & job->metadata.counters.arrays[i];
     }
     pins->live = 0;
-    announce(job, arrays);
+    send_snapshots(job, arrays);
 }
+
+/* Has the shards free any snapshot that has no pin left. Returns whether there was one. */
+static bool free_unpinned(struct job *job)
+{
+    struct snapshot_pins *pins = &job->pins;
+    uint64_t live = snapshot_pins_find_holder(job, pins->live) ? pins->live : 0;
+    uint64_t kept = snapshot_pins_find_holder(job, pins->kept) ? pins->kept : 0;
+    if (live == pins->live && kept == pins->kept)
+        return false;
+    pins->live = live;
+    pins->kept = kept;
+    send_snapshots(job, NULL);
+    return true;
+}
+
+/* ---- Granting and expiring */
 
 static void grant(struct snapshot_pin *pin, uint64_t ticket, const Wire__Record *record)
 {
@@ -132,98 +158,64 @@ static void grant(struct snapshot_pin *pin, uint64_t ticket, const Wire__Record 
     }
 }
 
-static void grant_live(struct job *job, struct snapshot_pin *pin)
+/* Returns false if the pin must wait for the kept snapshot to be let go. */
+static bool try_to_grant(struct job *job, struct snapshot_pin *pin)
 {
-    if (!job->pins.live) {
-        job->pins.live = cluster_draw(job->cluster);
-        announce(job, NULL);
+    const struct snapshot_pin *holder = snapshot_pins_find_holder(job, job->pins.kept);
+    if (holder && pin->priority == PIN_PRIORITY_DUE_SAVE && age_ms(pin) >= DUE_SAVE_TIMEOUT_MS)
+        pin->priority = PIN_PRIORITY_ASKED_SAVE;
+
+    /* A job with no members will not change, so it will need no second copy. */
+    if (!holder || job->members.count == 0 || pin->priority == PIN_PRIORITY_MEMBER ||
+        pin->priority == PIN_PRIORITY_ASKED_SAVE) {
+        if (!job->pins.live) {
+            job->pins.live = cluster_draw(job->cluster);
+            send_snapshots(job, NULL);
+        }
+        Wire__Record record = job_record(job);
+        grant(pin, job->pins.live, &record);
+        return true;
     }
-    Wire__Record record = job_record(job);
-    grant(pin, job->pins.live, &record);
-}
 
-/* Whether nothing but the room for a copy could keep it waiting. */
-static bool is_due(const struct snapshot_pin *pin)
-{
-    return !pin->ticket && !pin->deferred && job_is_readable(pin->job) &&
-           pin->job->round_id.step >= pin->min_step;
-}
-
-static bool try_granting(struct job *job, struct snapshot_pin *pin)
-{
-    const struct snapshot_pin *keeper = chief_of(job, job->pins.kept);
-    if (keeper && pin->claim == PIN_PRIORITY_DUE_SAVE && age_ms(pin) >= DUE_SAVE_TIMEOUT_MS)
-        pin->claim = PIN_PRIORITY_SAVE;
-    if (!keeper || job->member_count == 0 || pin->claim == PIN_PRIORITY_MEMBER ||
-        pin->claim == PIN_PRIORITY_SAVE)
-        grant_live(job, pin);
-    else if (is_save(keeper) && age_ms(pin) >= FRESHNESS_MS &&
-             message_record(keeper->record)->step >= pin->min_step)
-        grant(pin, keeper->ticket, message_record(keeper->record));
-    else
+    /* A save's snapshot has every array, so any reader can share it. */
+    const Wire__Record *kept = message_record(holder->record);
+    if (!snapshot_pin_is_for_save(holder) || age_ms(pin) < FRESHNESS_TIMEOUT_MS ||
+        kept->step < pin->min_step)
         return false;
+    grant(pin, holder->ticket, kept);
     return true;
 }
 
-static void expire(struct job *job, bool contended)
+static void expire_stalled_readers(struct job *job, bool is_contended)
 {
     for (struct snapshot_pin *pin = LIST_FIRST(&job->pins.list), *next; pin; pin = next) {
         next = LIST_NEXT(pin, entry);
-        int limit_ms = contended && pin->ticket == job->pins.kept ? CONTENDED_STALL_MS : STALL_MS;
-        if (!pin->ticket || is_save(pin) || age_ms(pin) < (uint64_t)limit_ms)
+        if (!pin->ticket || snapshot_pin_is_for_save(pin))
+            continue;
+        bool is_in_the_way = is_contended && pin->ticket == job->pins.kept;
+        unsigned timeout_ms = is_in_the_way ? CONTENDED_STALL_TIMEOUT_MS : STALL_TIMEOUT_MS;
+        if (age_ms(pin) < timeout_ms)
             continue;
         status_set(&pin->failure, CODE_ABORTED,
-                   "the read stood still for %d s, so its snapshot was ended; read again",
-                   limit_ms / 1000);
+                   "the read stood still for %u s, so its snapshot was ended; read again",
+                   timeout_ms / 1000);
         snapshot_pin_release(pin);
     }
 }
 
-static bool free_unheld(struct job *job)
-{
-    struct snapshot_pins *pins = &job->pins;
-    uint64_t live = chief_of(job, pins->live) ? pins->live : 0;
-    uint64_t kept = chief_of(job, pins->kept) ? pins->kept : 0;
-    if (live == pins->live && kept == pins->kept)
-        return false;
-    pins->live = live;
-    pins->kept = kept;
-    announce(job, NULL);
-    return true;
-}
-
 bool snapshot_pins_poll(struct job *job)
 {
-    bool active = free_unheld(job);
-    bool contended = false;
+    bool active = free_unpinned(job);
+    bool is_contended = false;
     for (struct snapshot_pin *pin = LIST_FIRST(&job->pins.list), *next; pin; pin = next) {
         next = LIST_NEXT(pin, entry);
-        if (is_due(pin))
-            *(try_granting(job, pin) ? &active : &contended) = true;
+        if (pin->ticket || pin->deferred || !job_is_readable(job) || job_step(job) < pin->min_step)
+            continue;
+        if (try_to_grant(job, pin))
+            active = true;
+        else
+            is_contended = true;
     }
-    expire(job, contended);
+    expire_stalled_readers(job, is_contended);
     return active;
-}
-
-void snapshot_pin_explain(const struct snapshot_pin *pin, char text[static WAITING_TEXT_BYTES])
-{
-    const struct job *job = pin->job;
-    const struct snapshot_pin *keeper = chief_of(job, job->pins.kept);
-    uint32_t ranks[MAX_TRAINERS];
-    char late[WAITING_TEXT_BYTES];
-    job_waiting_for(job, late, ranks);
-    if (!*late && !cluster_is_whole(job->cluster))
-        cluster_name_away(job->cluster, late, sizeof late);
-    if (!job_is_readable(job))
-        text_format(text, WAITING_TEXT_BYTES, "the job's weights, which wait for %s",
-                    *late ? late : "a trainer");
-    else if (job->round_id.step < pin->min_step || !keeper)
-        text_format(text, WAITING_TEXT_BYTES,
-                    "step %" PRIu64 ": the job is at step %" PRIu64 ", with %u trainer%s",
-                    pin->min_step, job->round_id.step, job->member_count,
-                    job->member_count == 1 ? "" : "s");
-    else
-        text_format(text, WAITING_TEXT_BYTES, "%s to finish with step %" PRIu64,
-                    is_save(keeper) ? "a checkpoint" : "another reader",
-                    message_record(keeper->record)->step);
 }

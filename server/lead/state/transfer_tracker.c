@@ -4,7 +4,7 @@
 #include "common/model/span_iter.h"
 
 enum {
-    STALL_MS = 600000
+    STALL_TIMEOUT_MS = 600000
 };
 
 void transfer_tracker_begin(struct transfer_tracker *transfer, const struct cluster *cluster,
@@ -13,31 +13,31 @@ void transfer_tracker_begin(struct transfer_tracker *transfer, const struct clus
     struct span_iter iter = iter_of(record);
     span_iter_start(&iter);
     *transfer = (struct transfer_tracker){.id = cluster_draw(cluster),
-                                          .heard_ms = cluster->now_ms,
+                                          .last_progress_ms = cluster->now_ms,
                                           .total_bytes = span_iter_bytes(iter)};
 }
 
-bool transfer_tracker_on(struct transfer_tracker *transfer, const struct cluster *cluster,
-                         uint32_t shard, const Wire__TransferProgress *transfer_progress)
+bool transfer_tracker_on_progress(struct transfer_tracker *transfer, const struct cluster *cluster,
+                                  uint32_t shard, const Wire__TransferProgress *progress)
 {
-    if (!transfer->id || transfer_progress->id != transfer->id)
+    if (!transfer->id || progress->id != transfer->id)
         return false;
-    transfer->heard_ms = cluster->now_ms;
-    transfer->bytes[shard] = transfer_progress->bytes;
-    if (transfer_progress->error && transfer->failure.code == CODE_OK)
-        status_from_shard(&transfer->failure, shard, transfer_progress->error);
-    return transfer_progress->finished && shard_set_add(&transfer->finished, shard);
+    transfer->last_progress_ms = cluster->now_ms;
+    transfer->bytes[shard] = progress->bytes;
+    if (progress->error && transfer->failure.code == CODE_OK)
+        status_from_shard(&transfer->failure, shard, progress->error);
+    return progress->finished && shard_set_add(&transfer->finished, shard);
 }
 
 bool transfer_tracker_check_stall(struct transfer_tracker *transfer, const struct cluster *cluster)
 {
-    if (cluster->now_ms - transfer->heard_ms < STALL_MS)
+    if (cluster->now_ms - transfer->last_progress_ms < STALL_TIMEOUT_MS)
         return true;
     char late[WAITING_TEXT_BYTES];
     cluster_name_absent(cluster, &transfer->finished, late, sizeof late);
     return fail(&transfer->failure, CODE_DEADLINE,
-                "%s made no headway in %d s; check the storage and the network", late,
-                STALL_MS / 1000);
+                "%s made no progress in %d s; check the storage and the network", late,
+                STALL_TIMEOUT_MS / 1000);
 }
 
 void transfer_tracker_describe(const struct transfer_tracker *transfer,

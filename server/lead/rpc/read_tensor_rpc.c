@@ -4,6 +4,8 @@
 
 #include "common/base/text.h"
 #include "kernels/convert.h"
+#include "server/lead/job_table.h"
+#include "server/lead/rpc/handlers.h"
 #include "server/lead/rpc/read_proxy.h"
 #include "stepwell/v1/state.pb-c.h"
 
@@ -54,23 +56,27 @@ static void send_elements(const struct read_proxy *proxy, uint64_t first, void *
         response.doubles = elements;
         response.n_doubles = count;
     } else if (dtype_is_trainable(dtype)) {
-        for (response.values = wide.values; response.n_values < count; response.n_values++)
-            wide.values[response.n_values] = float_at(elements, dtype, response.n_values);
+        for (size_t i = 0; i < count; i++)
+            wide.values[i] = float_at(elements, dtype, i);
+        response.values = wide.values;
+        response.n_values = count;
     } else {
-        for (response.integers = wide.integers; response.n_integers < count; response.n_integers++)
-            wide.integers[response.n_integers] = integer_at(elements, dtype, response.n_integers);
+        for (size_t i = 0; i < count; i++)
+            wide.integers[i] = integer_at(elements, dtype, i);
+        response.integers = wide.integers;
+        response.n_integers = count;
     }
     link_send(proxy->pending.link, &response.base, NULL);
 }
 
-/* An empty range still says which step it is of. */
-static void begin(const struct read_proxy *proxy)
+/* The answer has no header, but an empty range gets one message, which says which step it is of. */
+static void send_header(const struct read_proxy *proxy)
 {
     if (span_iter_is_over(&proxy->stream.iter))
         send_elements(proxy, proxy->first, NULL, 0);
 }
 
-static void pass(const struct read_proxy *proxy, const struct payload *payload)
+static void send_span(const struct read_proxy *proxy, const struct payload *payload)
 {
     const struct span_iter *iter = &proxy->stream.iter;
     size_t each = dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
@@ -105,15 +111,16 @@ static bool find_array(const struct job *job, uint32_t tensor, const char *momen
     *array = 0;
     char held[128] = "";
     for (uint32_t i = 0; *moment && i < RULE_MAX_MOMENTS; i++) {
-        if (!(job->counters.arrays[tensor] >> (i + 1) & 1))
+        if (!(job->metadata.counters.arrays[tensor] >> (i + 1) & 1))
             continue;
         if (strcmp(job->rule->moments[i], moment) == 0)
             *array = i + 1;
         text_append(held, sizeof held, "%s%s", *held ? ", " : "", job->rule->moments[i]);
     }
-    return !*moment || *array ||
-           fail(status, CODE_NOT_FOUND, "tensor '%s' has no moment '%s'; it has %s",
-                job->model.tensors[tensor]->name, moment, *held ? held : "none");
+    if (*moment && *array == 0)
+        return fail(status, CODE_NOT_FOUND, "tensor '%s' has no moment '%s'; it has %s",
+                    job->model.tensors[tensor]->name, moment, *held ? held : "none");
+    return true;
 }
 
 static bool check_range(const Wire__Tensor *tensor, const Wire__ReadTensorRequest *request,
@@ -127,23 +134,26 @@ static bool check_range(const Wire__Tensor *tensor, const Wire__ReadTensorReques
                 request->count, request->first, tensor->name, tensor->elements);
 }
 
-bool read_tensor_accept(struct job *job, struct link *link, struct status *status)
+bool read_tensor_rpc_accept(struct cluster *cluster, struct link *link, struct status *status)
 {
-    static const struct read_proxy_style style = {begin, pass};
+    static const struct read_proxy_format format = {send_header, send_span};
     const Wire__ReadTensorRequest *request = link_peek(link);
+    struct job *job = job_table_find(cluster, request->job, status);
     uint32_t tensor;
     uint32_t array;
-    if (!job_check_readable(job, status) || !find_tensor(job, request->tensor, &tensor, status) ||
+    if (!job || !job_check_readable(job, status) ||
+        !find_tensor(job, request->tensor, &tensor, status) ||
         !find_array(job, tensor, request->moment, &array, status) ||
         !check_range(job->model.tensors[tensor], request, status))
         return false;
-    struct read_proxy *proxy = read_proxy_new(job->cluster, &style, link, status);
+    struct read_proxy *proxy = read_proxy_new(cluster, &format, link, status);
     if (!proxy)
         return false;
     proxy->tensor = tensor;
     proxy->first = request->first;
     proxy->count = request->count;
-    proxy->pin = (struct snapshot_pin){.arrays = (uint8_t)(1U << array), .only = &proxy->tensor};
+    proxy->pin =
+        (struct snapshot_pin){.arrays = (uint8_t)(1U << array), .only_tensor = &proxy->tensor};
     snapshot_pin_begin(&proxy->pin, job);
     return true;
 }

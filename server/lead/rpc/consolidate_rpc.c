@@ -1,10 +1,11 @@
 /* Consolidate: one whole state of a job, or of a checkpoint, as StateParts. */
 #include "server/lead/job_table.h"
+#include "server/lead/rpc/handlers.h"
 #include "server/lead/rpc/read_proxy.h"
 #include "server/lead/rpc/report.h"
 #include "stepwell/v1/state.pb-c.h"
 
-static void begin(const struct read_proxy *proxy)
+static void send_header(const struct read_proxy *proxy)
 {
     const Wire__Record *record = proxy->record;
     Wire__StateHeader header = WIRE__STATE_HEADER__INIT;
@@ -21,7 +22,7 @@ static void begin(const struct read_proxy *proxy)
     report_tensors(proxy->pending.link, record, proxy->rule, proxy->pin.arrays, true);
 }
 
-static void pass(const struct read_proxy *proxy, const struct payload *payload)
+static void send_span(const struct read_proxy *proxy, const struct payload *payload)
 {
     const struct span *span = &proxy->stream.iter.next;
     Wire__Elements elements = WIRE__ELEMENTS__INIT;
@@ -34,18 +35,19 @@ static void pass(const struct read_proxy *proxy, const struct payload *payload)
     link_send(proxy->pending.link, &part.base, payload);
 }
 
-bool consolidate_accept(struct cluster *cluster, struct link *link, struct status *status)
+bool consolidate_rpc_accept(struct cluster *cluster, struct link *link, struct status *status)
 {
-    static const struct read_proxy_style style = {begin, pass};
+    static const struct read_proxy_format format = {send_header, send_span};
     const Wire__ConsolidateRequest *request = link_peek(link);
     bool needs_job = !request->checkpoint || !*request->job;
     struct job *job = needs_job ? job_table_find(cluster, request->job, status) : NULL;
     if (needs_job && !job)
         return false;
-    if (!request->checkpoint && (request->min_step == 0 || job->phase == JOB_FAILED) &&
+    /* A reader that names a later step may wait for a job that has no weights yet. */
+    if (!request->checkpoint && (request->min_step == 0 || job_has_failed(job)) &&
         !job_check_readable(job, status))
         return false;
-    struct read_proxy *proxy = read_proxy_new(cluster, &style, link, status);
+    struct read_proxy *proxy = read_proxy_new(cluster, &format, link, status);
     if (!proxy)
         return false;
     proxy->pin.min_step = request->min_step;

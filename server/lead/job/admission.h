@@ -1,0 +1,24 @@
+/* Decides whether a trainer may join a job, and when a member is admitted to the job's rounds. */
+#pragma once
+
+#include "server/lead/job/job.h"
+
+/* Checks all that can be checked of a Join without its job. */
+bool admission_check_join(const struct cluster *cluster, const Wire__Join *join,
+                          struct status *status);
+
+/* Checks that a Join may start a job that has no state. A returning trainer may not, since that
+ * would silently reset its training. */
+bool admission_check_fresh_start(const struct cluster *cluster, const Wire__Join *join,
+                                 struct status *status);
+
+/* Makes the sender of a checked Join a member, or gives a member that has called again its new
+ * link. Takes the link if it succeeds. */
+bool admission_join(struct job *job, struct link *link, const Wire__Join *join,
+                    struct status *status);
+
+/* Returns whether enough members have come for the job to start. */
+bool admission_has_gathered(const struct job *job);
+
+/* Returns whether the member needs a JoinResponse and can be given one now. */
+bool admission_can_admit(const struct job *job, const struct member *member);

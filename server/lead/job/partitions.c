@@ -1,0 +1,58 @@
+#include "server/lead/job/partitions.h"
+
+#include <string.h>
+
+#include "server/lead/job/job.h"
+
+enum {
+    /* A job that is saved less often than this keeps no memory mapped for its snapshots. */
+    SELDOM_SAVED_MS = 600000
+};
+
+void partitions_create(struct job *job)
+{
+    const struct lead_setup *setup = &job->cluster->setup;
+    Wire__Create create = WIRE__CREATE__INIT;
+    create.job = job->name;
+    create.rule = job->rule->name;
+    create.tensors = job->model.tensors;
+    create.n_tensors = job->model.count;
+    create.map = job->map;
+    create.saved_often =
+        setup->save_every_steps || (setup->save_every_ms && setup->save_every_ms < SELDOM_SAVED_MS);
+    cluster_broadcast(job->cluster, job->round.id, &create.base);
+    job->partitions.created = (struct shard_set){0};
+    job->partitions.phase = PARTITIONS_CREATING;
+}
+
+bool partitions_on_created(struct job *job, uint32_t shard, const Wire__Frame *frame,
+                           struct status *status)
+{
+    struct partitions *partitions = &job->partitions;
+    if (partitions->phase != PARTITIONS_CREATING || !shard_set_add(&partitions->created, shard))
+        return fail_unexpected(status, frame, "unasked");
+    partitions->bytes[shard] = frame->created->bytes;
+    if (!frame->created->error && partitions->created.count == job->cluster->setup.shards) {
+        partitions->phase = PARTITIONS_READY;
+        job_round_request_attempt(job, ATTEMPT_SHARDS_CHANGED);
+    }
+    return true;
+}
+
+void partitions_note_bytes(struct job *job, uint32_t shard, uint64_t bytes)
+{
+    job->partitions.bytes[shard] = bytes;
+}
+
+void partitions_drop(struct job *job)
+{
+    struct partitions *partitions = &job->partitions;
+    if (partitions->phase != PARTITIONS_NONE) {
+        cluster_broadcast(job->cluster, job->round.id, &((Wire__Drop)WIRE__DROP__INIT).base);
+        job_round_draw_epoch(job);
+        memset(partitions->bytes, 0, sizeof partitions->bytes);
+    }
+    partitions->phase = PARTITIONS_NONE;
+    vote_tally_clear(&job->round.tally);
+    members_detach_all(job);
+}

@@ -1,0 +1,33 @@
+/* A job's partitions as the lead follows them. A partition is the memory that one shard has set
+ * aside for the job. The shards create them all together, and drop them all together. */
+#pragma once
+
+#include "server/lead/cluster.h"
+
+struct job;
+
+enum partitions_phase {
+    PARTITIONS_NONE,     /* no shard knows of the job */
+    PARTITIONS_CREATING, /* the lead has sent Create, and waits for every shard's Created */
+    PARTITIONS_READY,
+};
+
+/* Starts zeroed. */
+struct partitions {
+    enum partitions_phase phase;
+    struct shard_set created;
+    uint64_t bytes[MAX_SHARDS]; /* of weights and moments, as each shard last reported */
+};
+
+void partitions_create(struct job *job);
+
+/* Counts a shard's Created. If that holds an error, the caller goes on to drop the partitions.
+ * Fails if the lead did not ask for it. */
+bool partitions_on_created(struct job *job, uint32_t shard, const Wire__Frame *frame,
+                           struct status *status);
+
+void partitions_note_bytes(struct job *job, uint32_t shard, uint64_t bytes);
+
+/* Has the shards free the job's partitions, if they have any, and detaches the members. New
+ * partitions are created under a new epoch when they are needed. */
+void partitions_drop(struct job *job);

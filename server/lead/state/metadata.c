@@ -1,0 +1,119 @@
+#include "server/lead/state/metadata.h"
+
+#include "server/lead/job/job.h"
+
+void metadata_begin_history(struct job *job)
+{
+    struct job_metadata *metadata = &job->metadata;
+    metadata->last_outcome = (Wire__Outcome)WIRE__OUTCOME__INIT;
+    metadata->last_outcome.ranks = metadata->last_outcome_ranks;
+    lineage_begin(&metadata->lineage, cluster_draw(job->cluster), 0);
+    metadata->lineage.wire.writer = cluster_draw(job->cluster);
+}
+
+bool metadata_allocate(struct job *job, struct status *status)
+{
+    return tensor_counters_init(&job->metadata.counters, &job->model, status);
+}
+
+void metadata_free(struct job_metadata *metadata)
+{
+    message_free(metadata->progress);
+    tensor_counters_free(&metadata->counters);
+}
+
+bool metadata_set_progress(struct job *job, const Wire__Progress *progress, uint32_t rank,
+                           struct status *status)
+{
+    struct message *copy = progress ? message_clone(&progress->base) : NULL;
+    if (progress && !copy)
+        return fail_memory(status);
+    message_free(job->metadata.progress);
+    job->metadata.progress = copy;
+    job->metadata.progress_rank = rank;
+    return true;
+}
+
+/* ---- Rounds */
+
+void metadata_set_outcome(struct job *job)
+{
+    Wire__Outcome *outcome = &job->metadata.last_outcome;
+    outcome_set(outcome, job->round.id);
+    FOR_EACH_MEMBER (member, job)
+        if (!member->sitting_out)
+            outcome->ranks[outcome->n_ranks++] = member->rank;
+}
+
+void metadata_count_step(struct job *job, bool skipped)
+{
+    job->metadata.last_outcome.skipped = skipped;
+    job->metadata.skipping = skipped;
+    job->metadata.skipped_steps += skipped;
+}
+
+void metadata_apply_plan(struct job *job, const Wire__Ready *plan)
+{
+    plan_record(plan, &job->model, job->rule, &job->metadata.counters);
+}
+
+/* ---- Loads and checkpoints */
+
+static bool is_parked(const Wire__Record *record)
+{
+    return record->parked && record->last;
+}
+
+static void copy_outcome(Wire__Outcome *to, const Wire__Outcome *from)
+{
+    outcome_set(to, outcome_round_id(from));
+    to->skipped = from->skipped;
+    to->n_ranks = from->n_ranks;
+    for (size_t i = 0; i < from->n_ranks; i++)
+        to->ranks[i] = from->ranks[i];
+}
+
+void metadata_set_stored(struct job *job, const Wire__Record *record)
+{
+    metadata_load_counts(job, record);
+    if (is_parked(record))
+        copy_outcome(&job->metadata.last_outcome, record->last);
+    lineage_begin(&job->metadata.lineage, record->lineage->history, 0);
+}
+
+void metadata_load_counts(struct job *job, const Wire__Record *record)
+{
+    struct job_metadata *metadata = &job->metadata;
+    /* A tensor that the load brings no weights for keeps those that the shards have, if any. */
+    if (!job_is_resident(job))
+        tensor_counters_clear(&metadata->counters, &job->model);
+    tensor_counters_load(&metadata->counters, record);
+    metadata->skipped_steps = record->skipped_steps;
+}
+
+void metadata_load_outcome(struct job *job, const Wire__Record *resumed, struct round_id first)
+{
+    if (resumed && is_parked(resumed))
+        copy_outcome(&job->metadata.last_outcome, resumed->last);
+    else
+        outcome_set(&job->metadata.last_outcome, first);
+}
+
+void metadata_begin_branch(struct job *job, const Wire__Record *checkpoint, bool is_restore)
+{
+    struct lineage *lineage = &job->metadata.lineage;
+    if (checkpoint)
+        lineage_copy(lineage, checkpoint->lineage);
+    else
+        lineage_begin(lineage, lineage->wire.history, 0);
+    lineage->wire.writer = cluster_draw(job->cluster);
+    if (is_restore)
+        lineage->wire.restore = RESTORE_PENDING;
+    job->metadata.skipping = checkpoint && checkpoint->skipping;
+}
+
+void metadata_note_checkpoint(struct job *job, uint64_t id, uint64_t writer)
+{
+    if (writer == job->metadata.lineage.wire.writer)
+        lineage_set_parent(&job->metadata.lineage, id, writer);
+}
