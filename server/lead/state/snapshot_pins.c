@@ -14,9 +14,9 @@ enum {
     FRESHNESS_TIMEOUT_MS = 2000,
 };
 
-static uint64_t age_ms(const struct snapshot_pin *pin)
+static uint64_t age_ms(const struct job *job, const struct snapshot_pin *pin)
 {
-    return pin->job->cluster->now_ms - pin->since_ms;
+    return job->cluster->now_ms - pin->since_ms;
 }
 
 void snapshot_pin_begin(struct snapshot_pin *pin, struct job *job)
@@ -162,7 +162,7 @@ static void grant(struct snapshot_pin *pin, uint64_t ticket, const Wire__Record 
 static bool try_to_grant(struct job *job, struct snapshot_pin *pin)
 {
     const struct snapshot_pin *holder = snapshot_pins_find_holder(job, job->pins.kept);
-    if (holder && pin->priority == PIN_PRIORITY_DUE_SAVE && age_ms(pin) >= DUE_SAVE_TIMEOUT_MS)
+    if (holder && pin->priority == PIN_PRIORITY_DUE_SAVE && age_ms(job, pin) >= DUE_SAVE_TIMEOUT_MS)
         pin->priority = PIN_PRIORITY_ASKED_SAVE;
 
     /* A job with no members will not change, so it will need no second copy. */
@@ -179,7 +179,7 @@ static bool try_to_grant(struct job *job, struct snapshot_pin *pin)
 
     /* A save's snapshot has every array, so any reader can share it. */
     const Wire__Record *kept = message_record(holder->record);
-    if (!snapshot_pin_is_for_save(holder) || age_ms(pin) < FRESHNESS_TIMEOUT_MS ||
+    if (!snapshot_pin_is_for_save(holder) || age_ms(job, pin) < FRESHNESS_TIMEOUT_MS ||
         kept->step < pin->min_step)
         return false;
     grant(pin, holder->ticket, kept);
@@ -194,7 +194,7 @@ static void expire_stalled_readers(struct job *job, bool is_contended)
             continue;
         bool is_in_the_way = is_contended && pin->ticket == job->pins.kept;
         unsigned timeout_ms = is_in_the_way ? CONTENDED_STALL_TIMEOUT_MS : STALL_TIMEOUT_MS;
-        if (age_ms(pin) < timeout_ms)
+        if (age_ms(job, pin) < timeout_ms)
             continue;
         status_set(&pin->failure, CODE_ABORTED,
                    "the read stood still for %u s, so its snapshot was ended; read again",
