@@ -6,8 +6,8 @@
 #include "common/base/bits.h"
 #include "tests/core/test_cluster.h"
 
-/* Joins all ranks. Ranks 0 to 2 are co-located, and rank 3 is elsewhere. Rank r's gradient is 12(r
- * + 1). */
+/* Joins all ranks. Ranks 0 to 2 are co-located, and rank 3 is elsewhere.
+ * Rank r's gradient is 12(r + 1). */
 static void join_ranks(struct test_cluster *cluster, uint32_t world_size, uint32_t min_trainers,
                        unsigned shared)
 {

@@ -26,7 +26,7 @@ target_link_options(stepwell_kernels INTERFACE
 stepwell_set_for(stepwell_kernels COMPILE_OPTIONS "-O0;-fno-sanitize=fuzzer-no-link,undefined"
   kernels/cpu/portable.c)
 
-add_library(stepwell_fuzz OBJECT edit.c fuzz.c redzones.c)
+add_library(stepwell_fuzz OBJECT edit.c entry_points.c fuzz.c redzones.c)
 target_link_options(stepwell_fuzz INTERFACE LINKER:--wrap=protobuf_c_message_unpack)
 target_link_libraries(stepwell_fuzz PUBLIC stepwell_model stepwell_no_cuda)
 add_library(stepwell_inline_storage OBJECT

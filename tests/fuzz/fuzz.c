@@ -5,12 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <sys/stat.h>
-
 #include "common/base/text.h"
-
-int LLVMFuzzerInitialize(int *count, char ***arguments);
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 static const char *corpus; /* NULL when an input is being replayed */
 
@@ -62,18 +57,7 @@ void seed_add(const void *head, size_t head_size, const void *tail, size_t tail_
     ensure(fclose(file) == 0);
 }
 
-int LLVMFuzzerInitialize(int *count, char ***arguments)
+void corpus_set_folder(const char *folder)
 {
-    const char *last = (*arguments)[*count - 1];
-    struct stat about;
-    if (stat(last, &about) == 0 && S_ISDIR(about.st_mode))
-        corpus = last;
-    target_prepare();
-    return 0;
-}
-
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
-{
-    target_run((struct input){data, size});
-    return 0;
+    corpus = folder;
 }

@@ -32,6 +32,10 @@ _Noreturn void ensure_failed(const char *condition, const char *file, int line);
 /* Prints a line if one input is being replayed, and otherwise nothing. */
 __attribute__((format(printf, 1, 2))) void trace(const char *format, ...);
 
+/* Names the folder that seeds are written to, which also turns the trace off. The string must last.
+ */
+void corpus_set_folder(const char *folder);
+
 /* Adds `head` followed by `tail` to the corpus. */
 void seed_add(const void *head, size_t head_size, const void *tail, size_t tail_size);
 

@@ -33,14 +33,14 @@ void inline_storage_serve(struct link *link, void (*wait)(void))
     static const struct storage_config config = {.location = "/memory",
                                                  .retention = {.trial_best = 1, .trial_latest = 2}};
     static struct watch watch;
-    struct message *order = link_take(link);
-    ensure(order && message_frame(order)->body_case == WIRE__FRAME__BODY_STORAGE_REQUEST);
+    struct message *first = link_take(link);
+    ensure(first && message_frame(first)->body_case == WIRE__FRAME__BODY_STORAGE_REQUEST);
     struct inline_request call = {
-        {.order = message_frame(order)->storage_request, .blobs = {&memory_store, &config, &watch}},
+        {.order = message_frame(first)->storage_request, .blobs = {&memory_store, &config, &watch}},
         link,
         wait};
     struct status status;
     bool ok = storage_request_run(&call.request, &status);
     link_close(link, ok ? NULL : &status);
-    message_free(order);
+    message_free(first);
 }

@@ -14,8 +14,7 @@
 #define KIND(name) WIRE__STORAGE_REQUEST__KIND__KIND_##name
 
 enum {
-
-    MAX_REQUESTS = 64,
+    MAX_REQUESTS = 64
 };
 
 /* A storage request that has been accepted and not yet answered in full. */
@@ -30,7 +29,6 @@ struct open_request {
 
 static struct {
     struct process process;
-
     uint32_t until_failure; /* counted in requests; 0 for never */
     uint64_t outage_ms;     /* every request fails until then */
     uint64_t stale_source;  /* the checkpoint whose state a stale lead has; or 0 */
@@ -39,6 +37,7 @@ static struct {
     struct open_request requests[MAX_REQUESTS]; /* oldest first */
 } fake;
 
+/* Returns summaries of the stored checkpoints, which are valid until the next call. */
 static struct summaries summarise(void)
 {
     static struct summary summaries[MAX_CHECKPOINTS];

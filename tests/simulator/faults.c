@@ -109,7 +109,9 @@ static bool inject(enum sim_event fault)
         return checkpoints_damage_newest();
     case FAULT_SAVE:
     case FAULT_RESTORE_CHECKPOINT:
-        return scenario->storage && reference_now() > 0 && callers_start(fault);
+        if (!scenario->storage || reference_now() == 0)
+            return false;
+        return callers_start(fault);
     default:
         return callers_start(fault);
     }

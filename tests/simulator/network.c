@@ -15,10 +15,10 @@ enum {
 
 /* One end of a connection. A message goes from the sender's outbox to the receiver's inbox, and
  * from there to the receiver's link. */
-struct endpoint {
+struct connection_end {
     struct link link;
     struct connection *connection;
-    struct endpoint *peer;
+    struct connection_end *peer;
     struct process *owner; /* NULL until the call is accepted */
     STAILQ_HEAD(, packet) outbox;
     struct packet *stale;  /* a copy of an earlier frame, to be sent again */
@@ -31,8 +31,8 @@ struct endpoint {
 };
 
 struct connection {
-    struct endpoint dialler;
-    struct endpoint acceptor;
+    struct connection_end dialler;
+    struct connection_end acceptor;
     const struct rpc_method *method;
     char address[sizeof((struct process *)0)->address];
     bool waits_for_ready;
@@ -68,7 +68,7 @@ static uint64_t draw_latency_ms(const struct connection *connection)
 
 /* ---- Ending */
 
-static void drop_outbox(struct endpoint *end)
+static void drop_outbox(struct connection_end *end)
 {
     while (!STAILQ_EMPTY(&end->outbox)) {
         struct packet *packet = STAILQ_FIRST(&end->outbox);
@@ -78,7 +78,7 @@ static void drop_outbox(struct endpoint *end)
     end->link.backlog_bytes = 0;
 }
 
-static void drop_inbox(struct endpoint *end)
+static void drop_inbox(struct connection_end *end)
 {
     for (struct message *next; end->inbox; end->inbox = next) {
         next = end->inbox->next;
@@ -89,7 +89,8 @@ static void drop_inbox(struct endpoint *end)
 
 /* Ends the link after `delay_ms`. The messages in flight to it are lost, unless by luck they arrive
  * before then. */
-static void cut_end(struct endpoint *end, enum code code, const char *reason, uint64_t delay_ms)
+static void cut_end(struct connection_end *end, enum code code, const char *reason,
+                    uint64_t delay_ms)
 {
     if (one_in(2))
         drop_outbox(end->peer);
@@ -112,7 +113,7 @@ static void cut(struct connection *connection, uint32_t max_delay_ms)
 }
 
 /* Ends the call at once, as gRPC's carrier does when it has no memory for a message. */
-static void abandon(struct endpoint *end, const struct status *status)
+static void abandon(struct connection_end *end, const struct status *status)
 {
     cut(end->connection, 1);
     if (end == &end->connection->acceptor)
@@ -132,7 +133,7 @@ static uint64_t backlog_of(const struct packet *packet)
     return bulky ? LINK_ROOM_BYTES : 1 + packet->payload.bytes;
 }
 
-static void enqueue(struct endpoint *end, struct packet *packet)
+static void enqueue(struct connection_end *end, struct packet *packet)
 {
     packet->due_ms = world.now_ms + draw_latency_ms(end->connection);
     STAILQ_INSERT_TAIL(&end->outbox, packet, entry);
@@ -144,7 +145,7 @@ static void enqueue(struct endpoint *end, struct packet *packet)
 
 /* Keeps a copy of the frame, or sends a kept one of an earlier round again. That is done only for
  * the kinds of frame that the protocol drops once their round is past. */
-static void replay_stale_frame(struct endpoint *end, const Wire__Frame *frame,
+static void replay_stale_frame(struct connection_end *end, const Wire__Frame *frame,
                                const struct payload *payload)
 {
     Wire__Frame__BodyCase kind = frame->body_case;
@@ -165,7 +166,7 @@ static void replay_stale_frame(struct endpoint *end, const Wire__Frame *frame,
 }
 
 /* Returns whether the frame tells a trainer of a round that has no outcome. */
-static bool is_answer(const struct endpoint *end, const Wire__Frame *frame)
+static bool is_answer(const struct connection_end *end, const Wire__Frame *frame)
 {
     if (!frame || frame->body_case != WIRE__FRAME__BODY_DECISION ||
         end->connection->method != &METHOD_CONTROL)
@@ -177,7 +178,7 @@ static bool is_answer(const struct endpoint *end, const Wire__Frame *frame)
 static void carrier_send(struct link *link, const ProtobufCMessage *body,
                          const struct payload *payload)
 {
-    struct endpoint *end = (struct endpoint *)link;
+    struct connection_end *end = (struct connection_end *)link;
     struct connection *connection = end->connection;
     const Wire__Frame *frame = body->descriptor == &wire__frame__descriptor ? (void *)body : NULL;
     if (network.answers_to_lose > 0 && is_answer(end, frame) && one_in(2)) {
@@ -206,14 +207,14 @@ static void carrier_send(struct link *link, const ProtobufCMessage *body,
 
 static void carrier_taken(struct link *link)
 {
-    struct endpoint *end = (struct endpoint *)link;
+    struct connection_end *end = (struct connection_end *)link;
     if (end->inbox || end->exhausted || !STAILQ_EMPTY(&end->peer->outbox))
         schedule(end->connection, world.now_ms);
 }
 
 static void carrier_close(struct link *link, const struct status *status)
 {
-    struct endpoint *end = (struct endpoint *)link;
+    struct connection_end *end = (struct connection_end *)link;
     struct connection *connection = end->connection;
     struct packet *packet;
     STAILQ_FOREACH (packet, &end->outbox, entry)
@@ -241,7 +242,8 @@ static void carrier_close(struct link *link, const struct status *status)
 
 /* ---- Dialling */
 
-static void open_end(struct connection *connection, struct endpoint *end, struct endpoint *peer)
+static void open_end(struct connection *connection, struct connection_end *end,
+                     struct connection_end *peer)
 {
     static const struct link_carrier carrier = {carrier_send, carrier_taken, carrier_close};
     end->link.carrier = &carrier;
@@ -291,8 +293,8 @@ struct link *network_connect_locally(struct process *from, struct process *to,
 {
     struct link *link = network_dial(from, "", method, false);
     if (link) {
-        ((struct endpoint *)link)->connection->local = true;
-        establish(((struct endpoint *)link)->connection, to);
+        ((struct connection_end *)link)->connection->local = true;
+        establish(((struct connection_end *)link)->connection, to);
     }
     return link;
 }
@@ -328,21 +330,21 @@ void network_on_listen(void)
 
 void network_finish(struct link *link)
 {
-    ((struct endpoint *)link)->finishing = true;
-    schedule(((struct endpoint *)link)->connection, world.now_ms);
+    ((struct connection_end *)link)->finishing = true;
+    schedule(((struct connection_end *)link)->connection, world.now_ms);
 }
 
 void network_protect_while_new(struct link *link)
 {
-    ((struct endpoint *)link)->connection->is_protected = true;
+    ((struct connection_end *)link)->connection->is_protected = true;
 }
 
 /* ---- Moving messages */
 
 /* Moves the packets that are due from an end's outbox to its peer's inbox. */
-static void transmit(struct endpoint *from)
+static void transmit(struct connection_end *from)
 {
-    struct endpoint *to = from->peer;
+    struct connection_end *to = from->peer;
     for (struct packet *packet; (packet = STAILQ_FIRST(&from->outbox)) && !to->link.ended;) {
         if (packet->due_ms > world.now_ms) {
             schedule(from->connection, packet->due_ms);
@@ -362,7 +364,7 @@ static void transmit(struct endpoint *from)
 }
 
 /* Puts the inbox's next message on the link, and tells the link if its stream has ended. */
-static void deliver(struct endpoint *end)
+static void deliver(struct connection_end *end)
 {
     struct link *link = &end->link;
     if (end->closed || link->ended)
@@ -391,8 +393,8 @@ static void deliver(struct endpoint *end)
 
 static void advance(struct connection *connection)
 {
-    struct endpoint *dialler = &connection->dialler;
-    struct endpoint *acceptor = &connection->acceptor;
+    struct connection_end *dialler = &connection->dialler;
+    struct connection_end *acceptor = &connection->acceptor;
     connection->due_ms = NEVER;
     if (!acceptor->owner && !connection->cut)
         try_connecting(connection);

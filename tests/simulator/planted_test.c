@@ -232,8 +232,8 @@ static bool passes(uint64_t seed, enum core_fault fault)
     return simulation_run();
 }
 
-/* Some seed must fail in the given way, do so again when it is replayed, and pass with only the
- * `lesser` fault. */
+/* Asserts that some seed fails with this symptom, fails the same way when it is replayed, and
+ * passes with only the `lesser` fault. */
 static void assert_found_beyond(enum core_fault fault, enum core_fault lesser, const char *symptom)
 {
     uint64_t seed = 1;

@@ -68,15 +68,25 @@ static void on_frame_sent(struct process *process, const Wire__Frame *frame)
     intents_record(trainer->script.rank, trainer->ready_round, intent);
 }
 
+/* Returns whether the error with which the lead has ended a member's call says that it was
+ * expelled. */
+static bool is_expulsion(const char *message)
+{
+    static const char *const causes[] = {"its lease", "connection closed", " lost over",
+                                         "a duplicate rank", "the same calls"};
+    for (size_t i = 0; i < sizeof causes / sizeof *causes; i++)
+        if (strstr(message, causes[i]))
+            return true;
+    return false;
+}
+
 static void on_control_ended(struct process *process, const struct status *status)
 {
     if (status->code == CODE_OK)
         return;
     require(status->code != CODE_DATA_LOSS || !checkpoints_newest(),
             "there is a whole checkpoint, yet %s is told: %s", process->name, status->message);
-    if (strstr(status->message, "its lease") || strstr(status->message, "connection closed") ||
-        world.short_of_memory || strstr(status->message, " lost over") ||
-        strstr(status->message, "a duplicate rank") || strstr(status->message, "the same calls")) {
+    if (world.short_of_memory || is_expulsion(status->message)) {
         ((struct sim_trainer *)process)->script.was_expelled = true;
         count_event(SEEN_EXPELLED);
     }
@@ -240,14 +250,17 @@ static uint64_t poll_trainer(struct process *process)
     struct sim_trainer *trainer = (struct sim_trainer *)process;
     if (trainer->activity == ABSENT)
         return poll_absent(trainer);
-    bool active = trainer->activity == COMPUTING && script_backward(&trainer->script);
-    if (trainer->activity == COMPUTING && trainer_failure(trainer->script.core)) {
-        trainer->activity = CALLING;
-    } else if (trainer->activity == COMPUTING && world.now_ms >= trainer->until_ms) {
-        script_call(&trainer->script);
-        trainer->activity = trainer_is_busy(trainer->script.core) ? CALLING : QUERYING;
-        if (trainer->script.finished)
-            leave(trainer);
+    bool active = false;
+    if (trainer->activity == COMPUTING) {
+        active = script_backward(&trainer->script);
+        if (trainer_failure(trainer->script.core)) {
+            trainer->activity = CALLING;
+        } else if (world.now_ms >= trainer->until_ms) {
+            script_call(&trainer->script);
+            trainer->activity = trainer_is_busy(trainer->script.core) ? CALLING : QUERYING;
+            if (trainer->script.finished)
+                leave(trainer);
+        }
     }
     if (trainer->activity == OVERLAPPING && world.now_ms >= trainer->until_ms) {
         trainer->activity = CALLING;
@@ -258,8 +271,9 @@ static uint64_t poll_trainer(struct process *process)
         active |= trainer_poll_quietly(trainer->script.core, world.now_ms);
     else if (trainer->activity != COMPUTING)
         active |= poll_core(trainer);
-    bool is_away = trainer->activity == COMPUTING || trainer->activity == OVERLAPPING;
-    uint64_t due_ms = is_away ? trainer->until_ms : world.now_ms + TICK_MS;
+
+    bool is_between_calls = trainer->activity == COMPUTING || trainer->activity == OVERLAPPING;
+    uint64_t due_ms = is_between_calls ? trainer->until_ms : world.now_ms + TICK_MS;
     if (active)
         due_ms = world.now_ms + one_in(16);
     bool member = trainer->script.core && !trainer_failure(trainer->script.core);

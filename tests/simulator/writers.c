@@ -174,7 +174,7 @@ static struct stream *create(const struct blob_store *blobs, const char *path, u
     return memory_store.create(blobs, path, bytes, status);
 }
 
-/* A file may appear although its writer hears of a failure. */
+/* A file may appear although its writer is told of a failure. */
 static bool finish(struct stream *stream, struct status *status)
 {
     if (!survives_faults(writing, status))
@@ -239,16 +239,16 @@ bool storage_request_answer(struct storage_request *request, const ProtobufCMess
 /* Runs a storage request. Returns its last answer, which is valid until the next request, or NULL
  * on failure. */
 static const Wire__Frame *run_request(struct storage_user *lead, Wire__StorageRequest__Kind kind,
-                                      Wire__StorageRequest order)
+                                      Wire__StorageRequest body)
 {
     static const Wire__Frame none = WIRE__FRAME__INIT;
-    order.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__storage_request__descriptor);
-    order.kind = kind;
-    order.job = JOB;
-    order.history = "";
+    body.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__storage_request__descriptor);
+    body.kind = kind;
+    body.job = JOB;
+    body.history = "";
     /* The message is copied because the storage changes it, and it may point into the last answer.
      */
-    struct message *copy = message_clone(&order.base);
+    struct message *copy = message_clone(&body.base);
     drop_all(&lead->output);
     lead->request = (struct storage_request){(Wire__StorageRequest *)copy->body,
                                              {&faulty_store, &model.config, &lead->watch},
@@ -306,13 +306,13 @@ static bool write_and_commit(struct storage_user *lead, struct checkpoint_name n
     span_iter_send(
         &iter, &lead->input,
         &(struct payload){&(struct iovec){weights, sizeof weights}, 1, sizeof weights, NULL});
-    Wire__StorageRequest order = {.checkpoint = name.id, .writer = name.writer, .record = &record};
-    const Wire__Frame *written = run_request(lead, KIND(WRITE), order);
+    Wire__StorageRequest body = {.checkpoint = name.id, .writer = name.writer, .record = &record};
+    const Wire__Frame *written = run_request(lead, KIND(WRITE), body);
     if (!written)
         return false;
-    order.n_receipts = 1;
-    order.receipts = (Wire__Receipt *[]){written->receipt};
-    const Wire__Frame *committed = run_request(lead, KIND(COMMIT), order);
+    body.n_receipts = 1;
+    body.receipts = (Wire__Receipt *[]){written->receipt};
+    const Wire__Frame *committed = run_request(lead, KIND(COMMIT), body);
     writers_seen.stale_saves += committed && *committed->checkpoint->notice;
     return committed != NULL;
 }
