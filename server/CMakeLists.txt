@@ -1,3 +1,4 @@
+# The lead's and the shard's cores do no I/O and link no gRPC, so tests run them in memory.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS lead/*.c shard/*.c shared/*.c)
 add_library(stepwell_server_core STATIC ${core_sources})
 target_link_libraries(stepwell_server_core PUBLIC stepwell_model)

@@ -8,15 +8,17 @@ enum {
     LONGEST_PAUSE_MS = 600000,
 };
 
-static void send_out(struct connect_probe *probe, struct rpc *rpc, const char *lead,
-                     uint64_t now_ms)
+/* Makes a harmless call to the lead in place of any earlier one, and schedules the next. */
+static void start_call(struct connect_probe *probe, struct rpc *rpc, const char *lead,
+                       uint64_t now_ms)
 {
     static const Wire__GetStatusRequest request = WIRE__GET_STATUS_REQUEST__INIT;
     link_close(probe->link, NULL);
     probe->link = rpc_dial(rpc, lead, &METHOD_GET_STATUS, false);
     if (probe->link)
         link_send(probe->link, &request.base, NULL);
-    probe->pause_ms *= probe->pause_ms < LONGEST_PAUSE_MS ? 2 : 1;
+    if (probe->pause_ms < LONGEST_PAUSE_MS)
+        probe->pause_ms *= 2;
     probe->due_ms = now_ms + probe->pause_ms;
 }
 
@@ -36,10 +38,10 @@ void connect_probe_poll(struct connect_probe *probe, struct rpc *rpc, const char
         probe->link = NULL;
     }
     if (now_ms >= probe->due_ms)
-        send_out(probe, rpc, lead, now_ms);
+        start_call(probe, rpc, lead, now_ms);
 }
 
-void connect_probe_recall(struct connect_probe *probe)
+void connect_probe_stop(struct connect_probe *probe)
 {
     link_close(probe->link, NULL);
     *probe = (struct connect_probe){0};

@@ -1,5 +1,7 @@
-/* Finds out why a shard has not reached its lead, and logs it. The shard's own call is patient, so
- * it would wait in silence behind a wrong name, a wrong certificate or a firewall. */
+/* Finds out why a shard has not reached its lead, and logs the reason.
+ *
+ * The shard's own call waits for the lead to come up, so it would wait in silence behind a wrong
+ * name, a wrong certificate or a firewall. The probe makes calls that fail at once instead. */
 #pragma once
 
 #include "common/base/log.h"
@@ -7,14 +9,15 @@
 
 /* Starts zeroed. */
 struct connect_probe {
-    struct link *link;
-    uint64_t due_ms; /* 0 while the shard is not waiting */
+    struct link *link; /* the probe's call, if one is under way */
+    uint64_t due_ms;   /* when to make the next; 0 while the shard is not waiting */
     uint64_t pause_ms;
 };
 
-/* To run every so often while the shard waits. Each report comes twice as late as the last. */
+/* Call this regularly while the shard waits for the lead. The pause between reports doubles each
+ * time, up to a limit. */
 void connect_probe_poll(struct connect_probe *probe, struct rpc *rpc, const char *lead,
                         const struct log *log, uint64_t now_ms);
 
-/* The wait is over. */
-void connect_probe_recall(struct connect_probe *probe);
+/* Cancels any call and resets the probe, because the shard is no longer waiting. */
+void connect_probe_stop(struct connect_probe *probe);

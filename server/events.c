@@ -15,24 +15,30 @@
 #include "server/metrics.h"
 
 enum {
-    MAX_REGIONS_AT_ONCE = 64,
+    MAX_DESCRIPTORS_PER_POLL = 64,
     MAX_HEADER_BYTES = 8192,
     SCRAPE_TIMEOUT_SECONDS = 10,
 };
 
 struct events {
     struct event_base *base;
-    struct event *sources[2];
-    int signals;
-    int listener;
+    int signals; /* a signalfd */
+    struct event *signal_event;
+    int listener; /* the socket that takes shared memory */
     char socket[FD_PASSING_NAME_BYTES];
+    struct event *listener_event;
+    struct evhttp *http; /* NULL unless metrics are served */
     int owner_pid;
-    struct evhttp *http;
+
+    /* The cores, which events_poll() sets for the callbacks. */
     struct shard *shard;
     struct lead *lead;
-    const char *stop;
-    bool insists;
+
+    const char *stop_signal; /* the name of the latest; NULL until one has come */
+    bool interrupted_again;
 };
+
+/* ---- Signals */
 
 static void exit_at_once(int number)
 {
@@ -40,30 +46,30 @@ static void exit_at_once(int number)
     _exit(EXIT_SUCCESS);
 }
 
-static bool heeds_hangup(void)
+static bool stops_on_hangup(void)
 {
     struct sigaction action;
     return sigaction(SIGHUP, NULL, &action) == 0 && action.sa_handler != SIG_IGN;
 }
 
-/* The default action would not do: a container's first process has none. */
 void events_exit_on_signals(void)
 {
+    /* The default action would not do, because a container's first process has none. */
     signal(SIGINT, exit_at_once);
     signal(SIGTERM, exit_at_once);
-    if (heeds_hangup())
+    if (stops_on_hangup())
         signal(SIGHUP, exit_at_once);
 }
 
-/* Signals are read, not handled. A handler would run on any thread of gRPC's or CUDA's, and
- * ThreadSanitizer holds one back for as long as that thread sleeps. */
+/* Returns a descriptor from which the stop signals can be read, or -1. A handler would run on any
+ * of gRPC's or CUDA's threads, and ThreadSanitizer delays a handler while its thread sleeps. */
 static int open_signals(struct status *status)
 {
     sigset_t stops;
     sigemptyset(&stops);
     sigaddset(&stops, SIGINT);
     sigaddset(&stops, SIGTERM);
-    if (heeds_hangup())
+    if (stops_on_hangup())
         sigaddset(&stops, SIGHUP);
     pthread_sigmask(SIG_BLOCK, &stops, NULL);
     int signals = signalfd(-1, &stops, SFD_NONBLOCK | SFD_CLOEXEC);
@@ -80,38 +86,56 @@ static void on_signal(evutil_socket_t signals, short what, void *context)
     struct signalfd_siginfo info;
     if (read(signals, &info, sizeof info) != sizeof info)
         return;
-    events->insists = events->stop && info.ssi_signo == SIGINT;
+    events->interrupted_again = events->stop_signal && info.ssi_signo == SIGINT;
     static const char *const names[] = {
         [SIGHUP] = "SIGHUP", [SIGINT] = "SIGINT", [SIGTERM] = "SIGTERM"};
-    events->stop = names[info.ssi_signo];
+    events->stop_signal = names[info.ssi_signo];
 }
 
-static void on_regions(evutil_socket_t listener, short what, void *context)
+/* ---- Shared memory from co-located peers */
+
+static void on_descriptors(evutil_socket_t listener, short what, void *context)
 {
     (void)what;
     struct events *events = context;
-    struct fd_passing fd_passing;
-    for (int i = 0; i < MAX_REGIONS_AT_ONCE && fd_passing_receive(listener, &fd_passing); i++) {
-        if (fd_passing.descriptor >= 0) {
-            shard_offer_region(events->shard, &fd_passing);
-            close(fd_passing.descriptor);
+    for (int i = 0; i < MAX_DESCRIPTORS_PER_POLL; i++) {
+        struct fd_passing passed;
+        if (!fd_passing_receive(listener, &passed))
+            return;
+        if (passed.descriptor >= 0) {
+            shard_offer_region(events->shard, &passed);
+            close(passed.descriptor);
         }
     }
 }
 
-static bool watch(struct events *events, struct status *status)
+/* ---- Opening and closing */
+
+/* Has libevent call `callback` whenever the descriptor can be read. `*event` must be freed even if
+ * this fails. */
+static bool watch(struct events *events, int descriptor, event_callback_fn callback,
+                  struct event **event, struct status *status)
 {
+    *event = event_new(events->base, descriptor, EV_READ | EV_PERSIST, callback, events);
+    if (!*event || event_add(*event, NULL) != 0)
+        return fail_memory(status);
+    return true;
+}
+
+static bool open_sources(struct events *events, struct status *status)
+{
+    events->signals = open_signals(status);
+    if (events->signals < 0)
+        return false;
+    events->listener = fd_passing_listen(events->socket, status);
+    if (events->listener < 0)
+        return false;
     events->base = event_base_new();
     if (!events->base)
         return fail_memory(status);
-    events->sources[0] =
-        event_new(events->base, events->signals, EV_READ | EV_PERSIST, on_signal, events);
-    events->sources[1] =
-        event_new(events->base, events->listener, EV_READ | EV_PERSIST, on_regions, events);
-    for (size_t i = 0; i < sizeof events->sources / sizeof(struct event *); i++)
-        if (!events->sources[i] || event_add(events->sources[i], NULL) != 0)
-            return fail_memory(status);
-    return true;
+    if (!watch(events, events->signals, on_signal, &events->signal_event, status))
+        return false;
+    return watch(events, events->listener, on_descriptors, &events->listener_event, status);
 }
 
 struct events *events_open(int owner_pid, struct status *status)
@@ -122,21 +146,22 @@ struct events *events_open(int owner_pid, struct status *status)
         return NULL;
     }
     events->owner_pid = owner_pid;
-    events->signals = open_signals(status);
-    events->listener = events->signals < 0 ? -1 : fd_passing_listen(events->socket, status);
-    if (events->listener >= 0 && watch(events, status))
-        return events;
-    events_close(events);
-    return NULL;
+    events->listener = -1;
+    if (!open_sources(events, status)) {
+        events_close(events);
+        return NULL;
+    }
+    return events;
 }
 
 void events_close(struct events *events)
 {
     if (!events)
         return;
-    for (size_t i = 0; i < sizeof events->sources / sizeof(struct event *); i++)
-        if (events->sources[i])
-            event_free(events->sources[i]);
+    if (events->signal_event)
+        event_free(events->signal_event);
+    if (events->listener_event)
+        event_free(events->listener_event);
     if (events->http)
         evhttp_free(events->http);
     if (events->base)
@@ -147,6 +172,13 @@ void events_close(struct events *events)
         close(events->listener);
     free(events);
 }
+
+const char *events_socket(const struct events *events)
+{
+    return events->socket;
+}
+
+/* ---- Metrics */
 
 static void on_scrape(struct evhttp_request *request, void *context)
 {
@@ -162,8 +194,8 @@ static void on_scrape(struct evhttp_request *request, void *context)
 
 int events_serve_metrics(struct events *events, const char *address, struct status *status)
 {
-    struct address place;
-    if (!address_parse(address, &place, status))
+    struct address parsed;
+    if (!address_parse(address, &parsed, status))
         return 0;
     events->http = evhttp_new(events->base);
     if (!events->http || evhttp_set_cb(events->http, "/metrics", on_scrape, events) != 0)
@@ -172,10 +204,14 @@ int events_serve_metrics(struct events *events, const char *address, struct stat
     evhttp_set_max_headers_size(events->http, MAX_HEADER_BYTES);
     evhttp_set_max_body_size(events->http, 0);
     evhttp_set_timeout(events->http, SCRAPE_TIMEOUT_SECONDS);
-    place.host[strcspn(place.host, "]")] = '\0';
+
+    /* libevent takes an IPv6 address without its brackets. */
+    parsed.host[strcspn(parsed.host, "]")] = '\0';
+    const char *host = *parsed.host == '[' ? parsed.host + 1 : parsed.host;
     struct evhttp_bound_socket *bound =
-        evhttp_bind_socket_with_handle(events->http, place.host + (*place.host == '['), place.port);
-    struct sockaddr_in6 own = {0}; /* its port lies where an IPv4 address's does */
+        evhttp_bind_socket_with_handle(events->http, host, parsed.port);
+    /* This type serves for IPv4 too, whose port lies at the same offset. */
+    struct sockaddr_in6 own = {0};
     socklen_t length = sizeof own;
     if (!bound ||
         getsockname(evhttp_bound_socket_get_fd(bound), (struct sockaddr *)&own, &length) != 0)
@@ -185,25 +221,22 @@ int events_serve_metrics(struct events *events, const char *address, struct stat
     return ntohs(own.sin6_port);
 }
 
-const char *events_socket(const struct events *events)
-{
-    return events->socket;
-}
+/* ---- Polling */
 
 const char *events_poll(struct events *events, struct shard *shard, struct lead *lead)
 {
     events->shard = shard;
     events->lead = lead;
     event_base_loop(events->base, EVLOOP_ONCE | EVLOOP_NONBLOCK);
-    return events_is_orphan(events) ? "the end of its owner" : events->stop;
+    return events_owner_has_ended(events) ? "the end of its owner" : events->stop_signal;
 }
 
-bool events_is_orphan(const struct events *events)
+bool events_owner_has_ended(const struct events *events)
 {
     return events->owner_pid && getppid() != events->owner_pid;
 }
 
-bool events_insist(const struct events *events)
+bool events_interrupted_again(const struct events *events)
 {
-    return events->insists;
+    return events->interrupted_again;
 }

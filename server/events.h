@@ -1,7 +1,8 @@
-/* What reaches a server by libevent: signals, regions, scrapes of its metrics, and its owner's end.
+/* Handles what reaches a server outside gRPC: signals, shared memory from co-located peers, scrapes
+ * of its metrics, and the end of the program that owns it.
  *
- * None of it is urgent, so it needs no thread: the server's loop looks in every few milliseconds.
- */
+ * None of these is urgent, so they need no thread. The server's loop polls libevent for them every
+ * few milliseconds. */
 #pragma once
 
 #include "server/lead/lead.h"
@@ -9,26 +10,30 @@
 
 struct events;
 
-/* Until events_open(), the signals that stop a server end the process with 0, whatever it is
- * waiting for. They are SIGINT, SIGTERM, and SIGHUP unless that is ignored, as under nohup. */
+/* Makes the stop signals end the process at once with status 0, until events_open() is called.
+ * They are SIGINT, SIGTERM, and SIGHUP unless that is ignored, as it is under nohup. */
 void events_exit_on_signals(void);
 
-/* Blocks those signals for good. Call it before any thread starts, so that all inherit that.
- * With an `owner_pid`, the server stops once that process is no longer its parent. */
+/* Blocks the stop signals for good, so that events_poll() can read them. Call this before any
+ * thread starts, so that every thread inherits the mask. With an `owner_pid`, the server also stops
+ * once that process is no longer its parent. */
 struct events *events_open(int owner_pid, struct status *status);
+
+/* NULL is allowed. */
 void events_close(struct events *events);
 
-/* Serves /metrics over HTTP at HOST:PORT. Returns the port, or 0 on failure. */
+/* Serves /metrics over HTTP at `address`, a HOST:PORT. Returns the port, or 0 on failure. */
 int events_serve_metrics(struct events *events, const char *address, struct status *status);
 
-/* The name of the socket that takes regions. */
+/* Returns the name of the socket to which co-located peers pass their shared memory. */
 const char *events_socket(const struct events *events);
 
-/* Whether a SIGINT has come after it was told to stop. */
-bool events_insist(const struct events *events);
-
-/* Whether it has an owner, which has ended. */
-bool events_is_orphan(const struct events *events);
-
-/* Handles whatever has happened, without waiting. Returns why the server should stop, or NULL. */
+/* Handles whatever has happened, without waiting. `lead` may be NULL. Returns why the server should
+ * stop, or NULL if it should not. */
 const char *events_poll(struct events *events, struct shard *shard, struct lead *lead);
+
+/* Returns whether a SIGINT has followed an earlier stop signal, which asks for an exit at once. */
+bool events_interrupted_again(const struct events *events);
+
+/* Returns whether the server has an owner, and that process has ended. */
+bool events_owner_has_ended(const struct events *events);

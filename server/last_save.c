@@ -9,56 +9,72 @@
 #include "common/base/text.h"
 
 enum {
-    NOTICE_MS = 100, /* for the other lead to notice that its program has ended */
-    LONGEST_WAIT_MS = 300000,
+    /* The old lead gets this long to notice that its program has ended, and to take the lock. */
+    GRACE_MS = 100,
+    LAST_SAVE_TIMEOUT_MS = 300000,
 };
 
-void last_save_init(struct last_save *last_save, const char *location, uint64_t now_ms)
+void last_save_init(struct last_save_lock *lock, const char *location, uint64_t now_ms)
 {
-    *last_save = (struct last_save){
+    *lock = (struct last_save_lock){
         .name.sun_family = AF_UNIX, .location = location, .socket = -1, .began_ms = now_ms};
-    char *name = last_save->name.sun_path + 1;
-    text_format(name, sizeof last_save->name.sun_path - 1, "stepwell-last-save-%u-%016" PRIx64,
-                getuid(), XXH3_64bits(location, strlen(location)));
-    last_save->name_bytes = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name));
+    /* A name that starts with a zero byte is abstract: it vanishes with the process that has it. */
+    char *name = lock->name.sun_path + 1;
+    text_format(name, sizeof lock->name.sun_path - 1, "stepwell-last-save-%u-%016" PRIx64, getuid(),
+                XXH3_64bits(location, strlen(location)));
+    lock->name_bytes = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name));
 }
 
-/* Returns a socket that is bound or connected to the name, or -1. */
-static int open_socket(const struct last_save *last_save, bool holds)
+static int open_socket(void)
 {
-    const struct sockaddr *name = (const struct sockaddr *)&last_save->name;
-    int descriptor = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (descriptor < 0 || (holds ? bind(descriptor, name, last_save->name_bytes)
-                                 : connect(descriptor, name, last_save->name_bytes)) == 0)
-        return descriptor;
-    close(descriptor);
-    return -1;
+    return socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
 }
 
-void last_save_announce(struct last_save *last_save)
+void last_save_announce(struct last_save_lock *lock)
 {
-    last_save->over = true;
-    if (last_save->socket < 0)
-        last_save->socket = open_socket(last_save, true);
+    lock->wait_is_over = true;
+    if (lock->socket >= 0)
+        return;
+    int descriptor = open_socket();
+    if (descriptor < 0)
+        return;
+    if (bind(descriptor, (const struct sockaddr *)&lock->name, lock->name_bytes) == 0)
+        lock->socket = descriptor;
+    else
+        close(descriptor);
 }
 
-bool last_save_is_awaited(struct last_save *last_save, const struct log *log, uint64_t now_ms)
+static bool is_held(const struct last_save_lock *lock)
 {
-    uint64_t waited_ms = now_ms - last_save->began_ms;
-    if (last_save->over || waited_ms < NOTICE_MS)
-        return !last_save->over;
-    int holder = open_socket(last_save, false);
-    last_save->over = holder < 0 || waited_ms >= LONGEST_WAIT_MS;
-    if (holder < 0)
+    int descriptor = open_socket();
+    if (descriptor < 0)
         return false;
-    close(holder);
-    if (last_save->over)
+    bool held = connect(descriptor, (const struct sockaddr *)&lock->name, lock->name_bytes) == 0;
+    close(descriptor);
+    return held;
+}
+
+bool last_save_must_wait(struct last_save_lock *lock, const struct log *log, uint64_t now_ms)
+{
+    if (lock->wait_is_over)
+        return false;
+    uint64_t waited_ms = now_ms - lock->began_ms;
+    if (waited_ms < GRACE_MS)
+        return true;
+    if (!is_held(lock)) {
+        lock->wait_is_over = true;
+        return false;
+    }
+    if (waited_ms >= LAST_SAVE_TIMEOUT_MS) {
         log_line(log, LOG_WARNING, "that save has not ended in %d s, so it goes on without it",
-                 LONGEST_WAIT_MS / 1000);
-    else if (!last_save->warned)
+                 LAST_SAVE_TIMEOUT_MS / 1000);
+        lock->wait_is_over = true;
+        return false;
+    }
+    if (!lock->warned)
         log_line(log, LOG_WARNING,
                  "waiting for the shards of a program that has ended to finish saving in %s",
-                 last_save->location);
-    last_save->warned = true;
-    return !last_save->over;
+                 lock->location);
+    lock->warned = true;
+    return true;
 }

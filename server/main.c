@@ -1,5 +1,5 @@
-/* stepwell-server: exits with 0 when told to stop, 2 for a bad flag, and 1 for any other failure.
- */
+/* The stepwell-server program: reads the flags, sets up the log, and runs the server. It exits with
+ * 0 when it is told to stop, 2 for a bad flag, and 1 for any other failure. */
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +12,8 @@
 #include "common/process/local_cluster.h"
 #include "server/server.h"
 
-/* The usual soft limit, 1,024 descriptors, would be reached at 500 trainers. */
+/* Raises the limit on open files as far as is allowed. The usual soft limit of 1,024 would be
+ * reached at 500 trainers. */
 static void raise_descriptor_limit(void)
 {
     struct rlimit limit;
@@ -35,8 +36,9 @@ static void log_json(uint32_t shard, enum log_level level, const char *line)
 
 static void write_log(void *context, enum log_level level, const char *line)
 {
-    const struct settings *settings = context;
-    /* A shard that a program started for itself shares that program's terminal. */
+    const struct server_settings *settings = context;
+    /* A shard that a program started for itself shares that program's terminal, so it logs only
+     * trouble. */
     if (settings->owner_pid && level == LOG_INFO)
         return;
     char name[32];
@@ -49,7 +51,7 @@ static void write_log(void *context, enum log_level level, const char *line)
 
 int main(int argc, char **argv)
 {
-    struct settings settings;
+    struct server_settings settings;
     struct status status;
     if (!settings_parse(argc, argv, &settings, &status)) {
         char escaped[STATUS_MESSAGE_BYTES];
@@ -65,7 +67,7 @@ int main(int argc, char **argv)
     bool ok = server_run(&settings, &log, &status);
     if (!ok)
         log_line(&log, LOG_ERROR, "%s", status.message);
-    /* An owner that ignores SIGCHLD never learns the exit status. */
+    /* An owner that ignores SIGCHLD never learns the exit status, so the result is printed too. */
     if (settings.owner_pid)
         printf("%s%s\n", ok ? LAUNCH_STOPPED : LAUNCH_FAILED, ok ? "" : status.message);
     return ok ? 0 : 1;

@@ -1,4 +1,5 @@
-/* A shard's figures, and the lead's of every job, in Prometheus's text format. */
+/* Writes a server's metrics in Prometheus's text format: its shard's and, on shard 0, every job's.
+ */
 #pragma once
 
 #include <event2/buffer.h>
@@ -6,5 +7,5 @@
 #include "server/lead/lead.h"
 #include "server/shard/shard.h"
 
-/* `lead` may be NULL. False if out of memory. */
+/* Appends the metrics to `out`. `lead` may be NULL. Returns false if out of memory. */
 bool metrics_write(struct evbuffer *out, const struct shard *shard, struct lead *lead);

@@ -1,8 +1,11 @@
-/* One shard process: the cores, joined to gRPC and to the machine, and run on one thread. */
+/* One server process. It joins the shard's core, and on shard 0 the lead's, to gRPC, the device and
+ * the checkpoint storage, and polls them all on one thread. */
 #pragma once
 
 #include "common/base/log.h"
 #include "server/settings.h"
 
-/* Serves until told to stop. */
-bool server_run(const struct settings *settings, const struct log *log, struct status *status);
+/* Serves until the process is told to stop. Fails if the server could not start, if the lead
+ * refused it, or if it stopped before its jobs were saved. */
+bool server_run(const struct server_settings *settings, const struct log *log,
+                struct status *status);

@@ -8,7 +8,7 @@
 #include "common/base/options.h"
 #include "common/base/text.h"
 
-#define FIELD(name) offsetof(struct settings, name)
+#define FIELD(name) offsetof(struct server_settings, name)
 #define NOT_GIVEN UINT64_MAX
 
 enum {
@@ -121,7 +121,7 @@ static const struct usage USAGE = {
     .flags = FLAGS,
 };
 
-static bool check_place(const struct settings *settings, struct status *status)
+static bool check_shard_index(const struct server_settings *settings, struct status *status)
 {
     if (settings->shard >= settings->shards)
         return fail(status, CODE_INVALID,
@@ -136,13 +136,13 @@ static bool check_place(const struct settings *settings, struct status *status)
     return true;
 }
 
-static bool check_addresses(const struct settings *settings, struct status *status)
+static bool check_addresses(const struct server_settings *settings, struct status *status)
 {
     struct address address;
     if (!address_parse(settings->listen, &address, status))
         return false;
-    bool guarded = settings->credentials.certificate && settings_admit_few(settings);
-    if (!address_is_loopback(&address) && !guarded && !settings->insecure)
+    bool secured = settings->credentials.certificate && settings_authenticate_callers(settings);
+    if (!address_is_loopback(&address) && !secured && !settings->insecure)
         return fail(status, CODE_INVALID,
                     "--listen %s is beyond loopback, where whoever reaches it could read, change "
                     "and delete every job; give --tls-cert with --token-file or --tls-mutual or, "
@@ -157,7 +157,7 @@ static bool check_addresses(const struct settings *settings, struct status *stat
     return true;
 }
 
-static bool check_credentials(const struct settings *settings, struct status *status)
+static bool check_credentials(const struct server_settings *settings, struct status *status)
 {
     const struct credential_files *files = &settings->credentials;
     if ((files->ca || settings->mutual) && !files->certificate)
@@ -170,47 +170,59 @@ static bool check_credentials(const struct settings *settings, struct status *st
         return fail(status, CODE_INVALID,
                     "--read-token-file means nothing while a caller with no token may write; give "
                     "--token-file too");
-    if (settings_admit_few(settings) && settings->shards > 1 && !files->token)
+    if (settings_authenticate_callers(settings) && settings->shards > 1 && !files->token)
         return fail(
             status, CODE_INVALID,
             "shards could not tell each other from trainers; give all the same --shard-token-file");
     return true;
 }
 
-static bool settle_checkpoints(struct settings *settings, struct status *status)
+/* Supplies the default time between checkpoints, and checks that a schedule has a storage. */
+static bool resolve_checkpoint_schedule(struct server_settings *settings, struct status *status)
 {
     if (settings->checkpoint_every_ms == NOT_GIVEN) {
         bool is_default = settings->checkpoint_storage && !settings->checkpoint_every_steps;
         settings->checkpoint_every_ms = is_default ? DEFAULT_CHECKPOINT_EVERY_MS : 0;
     }
-    if (settings->checkpoint_storage ||
-        !(settings->checkpoint_every_steps || settings->checkpoint_every_ms))
+    bool has_schedule = settings->checkpoint_every_steps || settings->checkpoint_every_ms;
+    if (settings->checkpoint_storage || !has_schedule)
         return true;
     return fail(status, CODE_INVALID,
                 "--checkpoint-every-%s has nowhere to save; give --checkpoint-storage",
                 settings->checkpoint_every_steps ? "steps" : "seconds");
 }
 
-static bool read_early(struct settings *settings, struct status *status)
+static bool parse_early(struct server_settings *settings, struct status *status)
 {
     static const char *const names[] = {[EARLY_AUTO] = "auto",
                                         [EARLY_NONE] = "none",
                                         [EARLY_WEIGHTS] = "weights",
                                         [EARLY_PUSH] = "push",
                                         [EARLY_BOTH] = "both"};
-    for (settings->early = EARLY_AUTO; settings->early <= EARLY_BOTH; settings->early++)
-        if (strcmp(settings->early_name, names[settings->early]) == 0)
+    for (enum early early = EARLY_AUTO; early <= EARLY_BOTH; early++) {
+        if (strcmp(settings->early_name, names[early]) == 0) {
+            settings->early = early;
             return true;
+        }
+    }
     return fail(status, CODE_INVALID, "--early is '%s'; choose auto, none, weights, push or both",
                 settings->early_name);
 }
 
-bool settings_parse(int argc, char **argv, struct settings *settings, struct status *status)
+bool settings_parse(int argc, char **argv, struct server_settings *settings, struct status *status)
 {
-    struct settings parsed = {.checkpoint_every_ms = NOT_GIVEN};
-    if (!options_parse(&USAGE, argc, argv, &parsed, status) || !check_place(&parsed, status) ||
-        !check_credentials(&parsed, status) || !check_addresses(&parsed, status) ||
-        !settle_checkpoints(&parsed, status) || !read_early(&parsed, status))
+    struct server_settings parsed = {.checkpoint_every_ms = NOT_GIVEN};
+    if (!options_parse(&USAGE, argc, argv, &parsed, status))
+        return false;
+    if (!check_shard_index(&parsed, status))
+        return false;
+    if (!check_credentials(&parsed, status))
+        return false;
+    if (!check_addresses(&parsed, status))
+        return false;
+    if (!resolve_checkpoint_schedule(&parsed, status))
+        return false;
+    if (!parse_early(&parsed, status))
         return false;
     if (parsed.shard == 0)
         parsed.lead = NULL;
@@ -218,14 +230,14 @@ bool settings_parse(int argc, char **argv, struct settings *settings, struct sta
     return true;
 }
 
-void settings_address(const struct settings *settings, int port, char *address, size_t size)
+void settings_address(const struct server_settings *settings, int port, char *address, size_t size)
 {
     if (settings->advertise) {
         text_format(address, size, "%s", settings->advertise);
         return;
     }
     struct address own = {0};
-    struct status unused; /* settings_parse() has seen that it parses */
+    struct status unused; /* settings_parse() has checked the address */
     if (address_parse(settings->listen, &own, &unused) && address_is_wildcard(&own))
         gethostname(own.host, sizeof own.host);
     text_format(address, size, "%s:%d", own.host, port);

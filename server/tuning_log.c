@@ -22,9 +22,13 @@ FILE *tuning_log_open(const char *path, struct status *status)
 
 bool tuning_log_write(FILE *file, const struct trial *trial)
 {
+    /* The job's name is quoted, and a quote within it is doubled. */
     fputc('"', file);
-    for (const char *letter = trial->job; *letter; letter++)
-        fprintf(file, *letter == '"' ? "\"%c" : "%c", *letter);
+    for (const char *letter = trial->job; *letter; letter++) {
+        if (*letter == '"')
+            fputc('"', file);
+        fputc(*letter, file);
+    }
     const struct tuning *tuning = &trial->tuning;
     fprintf(file, "\",%" PRIu64 ",%d,%d,%u,%u,%.2f,%s\n", trial->step, tuning->early_weights,
             tuning->early_push, tuning->fusion_bytes >> 10, tuning->fusion_wait_ms, trial->step_ms,

@@ -1,4 +1,4 @@
-/* The tuner's trials, as a CSV file. */
+/* Writes the tuner's trials to the CSV file that --tuning-log names. */
 #pragma once
 
 #include <stdio.h>
@@ -6,8 +6,9 @@
 #include "common/base/status.h"
 #include "server/lead/job/tuner.h"
 
-/* Opens it for appending, and gives an empty one its header. */
+/* Opens the file for appending, and writes the header if the file is empty. The caller closes it.
+ */
 FILE *tuning_log_open(const char *path, struct status *status);
 
-/* If it fails, errno says why. */
+/* Appends one trial. If that fails, errno says why. */
 bool tuning_log_write(FILE *file, const struct trial *trial);

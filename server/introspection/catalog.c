@@ -4,7 +4,7 @@
 
 #include "common/base/text.h"
 
-/* Made by the build. */
+/* A packed FileDescriptorSet of the served files. CMakeLists.txt has protoc make it. */
 extern const unsigned char DESCRIPTOR_SET[];
 extern const size_t DESCRIPTOR_SET_BYTES;
 
@@ -15,7 +15,8 @@ static bool fail_too_many(const char *what, struct status *status)
                 what);
 }
 
-static bool add_file(struct catalog *catalog, ProtobufCBinaryData descriptor, struct status *status)
+static bool add_file(struct proto_catalog *catalog, ProtobufCBinaryData descriptor,
+                     struct status *status)
 {
     if (catalog->file_count == CATALOG_MAX_FILES)
         return fail_too_many(".proto files", status);
@@ -23,7 +24,7 @@ static bool add_file(struct catalog *catalog, ProtobufCBinaryData descriptor, st
         &outline__file__descriptor, NULL, descriptor.len, descriptor.data);
     if (!file)
         return fail_memory(status);
-    catalog->files[catalog->file_count++] = (struct catalog_file){descriptor, file};
+    catalog->files[catalog->file_count++] = (struct proto_file){descriptor, file};
     for (size_t i = 0; i < file->n_services; i++) {
         if (catalog->service_count == CATALOG_MAX_SERVICES)
             return fail_too_many("services", status);
@@ -33,7 +34,7 @@ static bool add_file(struct catalog *catalog, ProtobufCBinaryData descriptor, st
     return true;
 }
 
-bool catalog_open(struct catalog *catalog, struct status *status)
+bool proto_catalog_open(struct proto_catalog *catalog, struct status *status)
 {
     catalog->set = (Outline__Set *)protobuf_c_message_unpack(&outline__set__descriptor, NULL,
                                                              DESCRIPTOR_SET_BYTES, DESCRIPTOR_SET);
@@ -45,7 +46,7 @@ bool catalog_open(struct catalog *catalog, struct status *status)
     return true;
 }
 
-void catalog_unload(struct catalog *catalog)
+void proto_catalog_close(struct proto_catalog *catalog)
 {
     for (size_t i = 0; i < catalog->file_count; i++)
         protobuf_c_message_free_unpacked(&catalog->files[i].outline->base, NULL);
@@ -53,7 +54,7 @@ void catalog_unload(struct catalog *catalog)
         protobuf_c_message_free_unpacked(&catalog->set->base, NULL);
 }
 
-bool catalog_has_service(const struct catalog *catalog, const char *name)
+bool proto_catalog_has_service(const struct proto_catalog *catalog, const char *name)
 {
     for (size_t i = 0; i < catalog->service_count; i++)
         if (strcmp(catalog->services[i], name) == 0)
@@ -61,7 +62,8 @@ bool catalog_has_service(const struct catalog *catalog, const char *name)
     return false;
 }
 
-const struct catalog_file *catalog_find_file(const struct catalog *catalog, const char *name)
+const struct proto_file *proto_catalog_find_file(const struct proto_catalog *catalog,
+                                                 const char *name)
 {
     for (size_t i = 0; i < catalog->file_count; i++)
         if (strcmp(catalog->files[i].outline->name, name) == 0)
@@ -69,12 +71,13 @@ const struct catalog_file *catalog_find_file(const struct catalog *catalog, cons
     return NULL;
 }
 
-/* What follows "`scope`." in `symbol`, or NULL if it does not start so. */
-static const char *within(const char *scope, const char *symbol)
+/* Returns the rest of `symbol` after `scope` and a dot, or NULL if it does not start with those. */
+static const char *strip_scope(const char *scope, const char *symbol)
 {
     size_t length = strlen(scope);
-    return strncmp(symbol, scope, length) == 0 && symbol[length] == '.' ? symbol + length + 1
-                                                                        : NULL;
+    if (strncmp(symbol, scope, length) != 0 || symbol[length] != '.')
+        return NULL;
+    return symbol + length + 1;
 }
 
 static bool members_have(Outline__Member *const *members, size_t count, const char *symbol)
@@ -98,7 +101,7 @@ static bool enums_have(Outline__Group *const *enums, size_t count, const char *s
 static bool services_have(Outline__Group *const *services, size_t count, const char *symbol)
 {
     for (size_t i = 0; i < count; i++) {
-        const char *method = within(services[i]->name, symbol);
+        const char *method = strip_scope(services[i]->name, symbol);
         if (method)
             return members_have(services[i]->members, services[i]->n_members, method);
         if (strcmp(services[i]->name, symbol) == 0)
@@ -107,12 +110,12 @@ static bool services_have(Outline__Group *const *services, size_t count, const c
     return false;
 }
 
-/* It recurses as deep as our own messages nest, whatever the symbol. */
+/* The recursion goes only as deep as the built-in messages nest, whatever symbol a caller sends. */
 static bool messages_have(Outline__Message *const *messages, size_t count, const char *symbol)
 {
     for (size_t i = 0; i < count; i++) {
         const Outline__Message *message = messages[i];
-        const char *inner = within(message->name, symbol);
+        const char *inner = strip_scope(message->name, symbol);
         if (inner)
             return members_have(message->fields, message->n_fields, inner) ||
                    members_have(message->oneofs, message->n_oneofs, inner) ||
@@ -124,11 +127,12 @@ static bool messages_have(Outline__Message *const *messages, size_t count, const
     return false;
 }
 
-const struct catalog_file *catalog_find_symbol(const struct catalog *catalog, const char *symbol)
+const struct proto_file *proto_catalog_find_symbol(const struct proto_catalog *catalog,
+                                                   const char *symbol)
 {
     for (size_t i = 0; i < catalog->file_count; i++) {
         const Outline__File *file = catalog->files[i].outline;
-        const char *inner = within(file->package, symbol);
+        const char *inner = strip_scope(file->package, symbol);
         if (inner && (services_have(file->services, file->n_services, inner) ||
                       messages_have(file->messages, file->n_messages, inner) ||
                       enums_have(file->enums, file->n_enums, inner)))

@@ -1,4 +1,4 @@
-/* The .proto files that were built into the server, and the names that they declare. */
+/* Looks up the .proto files that were built into the server, and the names that they declare. */
 #pragma once
 
 #include "common/base/status.h"
@@ -10,25 +10,28 @@ enum {
     CATALOG_NAME_BYTES = 128,
 };
 
-struct catalog_file {
+struct proto_file {
     ProtobufCBinaryData descriptor; /* a packed FileDescriptorProto */
-    Outline__File *outline;
+    Outline__File *outline;         /* the names in it */
 };
 
-struct catalog {
+struct proto_catalog {
     Outline__Set *set; /* owns the descriptors */
     size_t file_count;
-    struct catalog_file files[CATALOG_MAX_FILES];
+    struct proto_file files[CATALOG_MAX_FILES];
     size_t service_count;
     char services[CATALOG_MAX_SERVICES][CATALOG_NAME_BYTES]; /* such as "stepwell.v1.State" */
 };
 
-/* `catalog` must be zeroed. Unload it even if this fails. */
-bool catalog_open(struct catalog *catalog, struct status *status);
-void catalog_unload(struct catalog *catalog);
+/* Fills a zeroed catalog. Call proto_catalog_close() even if this fails. */
+bool proto_catalog_open(struct proto_catalog *catalog, struct status *status);
+void proto_catalog_close(struct proto_catalog *catalog);
 
-bool catalog_has_service(const struct catalog *catalog, const char *name);
+bool proto_catalog_has_service(const struct proto_catalog *catalog, const char *name);
 
-/* These return NULL if there is no such file. A symbol is given by its full name. */
-const struct catalog_file *catalog_find_file(const struct catalog *catalog, const char *name);
-const struct catalog_file *catalog_find_symbol(const struct catalog *catalog, const char *symbol);
+/* These find a file by its own name, or by the full name of a symbol that it declares. They return
+ * NULL if there is no such file. */
+const struct proto_file *proto_catalog_find_file(const struct proto_catalog *catalog,
+                                                 const char *name);
+const struct proto_file *proto_catalog_find_symbol(const struct proto_catalog *catalog,
+                                                   const char *symbol);

@@ -20,8 +20,8 @@ static const struct responder *const RESPONDERS[INTROSPECTION_ROUTES] = {
     &REFLECTION_V1ALPHA,
 };
 
-/* A route's context. */
-struct entrance {
+/* The context of one method's route. */
+struct responder_route {
     struct introspection *introspection;
     const struct responder *responder;
 };
@@ -33,8 +33,8 @@ struct open_call {
 };
 
 struct introspection {
-    struct catalog catalog;
-    struct entrance entrances[INTROSPECTION_ROUTES];
+    struct proto_catalog catalog;
+    struct responder_route route_contexts[INTROSPECTION_ROUTES];
     size_t call_count;
     struct open_call calls[MAX_CALLS]; /* oldest first */
 };
@@ -46,7 +46,7 @@ struct introspection *introspection_open(struct status *status)
         status_set_memory(status);
         return NULL;
     }
-    if (!catalog_open(&introspection->catalog, status)) {
+    if (!proto_catalog_open(&introspection->catalog, status)) {
         introspection_close(introspection);
         return NULL;
     }
@@ -60,11 +60,12 @@ void introspection_close(struct introspection *introspection)
         return;
     for (size_t i = 0; i < introspection->call_count; i++)
         link_close(introspection->calls[i].link, &stopping);
-    catalog_unload(&introspection->catalog);
+    proto_catalog_close(&introspection->catalog);
     free(introspection);
 }
 
-/* Refusing the newcomer instead would let idle streams fail a liveness probe. */
+/* Makes room for a new call. If the new call were refused instead, idle streams could make a
+ * liveness probe fail. */
 static void evict_oldest(struct introspection *introspection)
 {
     struct status status;
@@ -80,20 +81,20 @@ static void evict_oldest(struct introspection *introspection)
 
 static void accept_call(void *context, struct link *link)
 {
-    const struct entrance *entrance = context;
-    struct introspection *introspection = entrance->introspection;
+    const struct responder_route *route = context;
+    struct introspection *introspection = route->introspection;
     if (introspection->call_count == MAX_CALLS)
         evict_oldest(introspection);
     introspection->calls[introspection->call_count++] =
-        (struct open_call){.link = link, .responder = entrance->responder};
+        (struct open_call){.link = link, .responder = route->responder};
 }
 
 void introspection_routes(struct introspection *introspection, struct rpc_route *routes)
 {
     for (size_t i = 0; i < INTROSPECTION_ROUTES; i++) {
-        struct entrance *entrance = &introspection->entrances[i];
-        *entrance = (struct entrance){introspection, RESPONDERS[i]};
-        routes[i] = (struct rpc_route){&RESPONDERS[i]->method, accept_call, entrance};
+        struct responder_route *route = &introspection->route_contexts[i];
+        *route = (struct responder_route){introspection, RESPONDERS[i]};
+        routes[i] = (struct rpc_route){&RESPONDERS[i]->method, accept_call, route};
     }
 }
 
@@ -115,15 +116,18 @@ static bool check_request(const struct open_call *call, struct status *status)
     return true;
 }
 
-/* Returns whether the waiting request was dealt with. */
-static bool serve_request(const struct catalog *catalog, struct open_call *call)
+/* Answers the call's waiting request, or ends the call. Returns false if the request must wait
+ * until the caller has read more of its earlier answers. */
+static bool on_request(const struct proto_catalog *catalog, struct open_call *call)
 {
     struct status status;
-    bool acceptable = check_request(call, &status);
-    if (acceptable && call->link->backlog_bytes >= MAX_BACKLOG_BYTES)
+    if (!check_request(call, &status)) {
+        end_call(call, &status);
+        return true;
+    }
+    if (call->link->backlog_bytes >= MAX_BACKLOG_BYTES)
         return false;
-    if (!acceptable ||
-        !call->responder->answer(catalog, link_peek(call->link), call->link, &status)) {
+    if (!call->responder->answer(catalog, link_peek(call->link), call->link, &status)) {
         end_call(call, &status);
     } else if (call->responder->streams_responses) {
         call->answered = true;
@@ -134,12 +138,13 @@ static bool serve_request(const struct catalog *catalog, struct open_call *call)
     return true;
 }
 
-static bool serve_call(const struct catalog *catalog, struct open_call *call)
+/* Returns whether there was anything to do for the call. */
+static bool poll_call(const struct proto_catalog *catalog, struct open_call *call)
 {
     static const struct status empty = {CODE_INVALID, "the call had no request; send one"};
     const struct link *link = call->link;
     if (link->waiting && !link->ended)
-        return serve_request(catalog, call);
+        return on_request(catalog, call);
     if (link->ended || (link->finished && call->responder->method.streams_requests))
         end_call(call, NULL);
     else if (link->finished && !call->answered)
@@ -149,14 +154,14 @@ static bool serve_call(const struct catalog *catalog, struct open_call *call)
 
 bool introspection_poll(struct introspection *introspection)
 {
-    bool worked = false;
+    bool active = false;
     size_t kept = 0;
     for (size_t i = 0; i < introspection->call_count; i++) {
         struct open_call *call = &introspection->calls[i];
-        worked |= serve_call(&introspection->catalog, call);
+        active |= poll_call(&introspection->catalog, call);
         if (call->link)
             introspection->calls[kept++] = *call;
     }
     introspection->call_count = kept;
-    return worked;
+    return active;
 }

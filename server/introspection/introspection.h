@@ -1,5 +1,5 @@
-/* gRPC's standard health and reflection services, which its C core does not have. They run on the
- * thread that waits on the `rpc` whose routes they are. */
+/* Serves gRPC's standard health and reflection services, which its C core lacks. All of this runs
+ * on the thread that calls rpc_wait() for the routes. */
 #pragma once
 
 #include "common/grpc/rpc.h"
@@ -12,11 +12,11 @@ struct introspection;
 
 struct introspection *introspection_open(struct status *status);
 
-/* Ends the calls that are open, so it goes before rpc_close(). NULL is allowed. */
+/* Ends the open calls, and so must come before rpc_close(). NULL is allowed. */
 void introspection_close(struct introspection *introspection);
 
 /* Fills INTROSPECTION_ROUTES entries, of which the first is health's Check. */
 void introspection_routes(struct introspection *introspection, struct rpc_route *routes);
 
-/* Answers what has arrived. Returns whether it did anything. */
+/* Answers the requests that have arrived. Returns whether there was anything to do. */
 bool introspection_poll(struct introspection *introspection);

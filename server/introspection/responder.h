@@ -1,4 +1,5 @@
-/* How each method of health and reflection answers a request. */
+/* A responder is one method of the health or reflection service, with the function that answers it.
+ * introspection.c keeps the calls, and passes each request to its responder. */
 #pragma once
 
 #include "common/wire/methods.h"
@@ -7,7 +8,7 @@
 struct responder {
     struct rpc_method method;
     /* Sends the answer to `request`, or fails with the status that should end the call. */
-    bool (*answer)(const struct catalog *catalog, const void *request, struct link *link,
+    bool (*answer)(const struct proto_catalog *catalog, const void *request, struct link *link,
                    struct status *status);
     bool streams_responses; /* otherwise the first answer ends the call */
 };

@@ -2,35 +2,38 @@
 
 #include <stdlib.h>
 
-void accept_queue_add(struct accept_queue *accept_queue, struct link *link, int purpose)
+void accept_queue_add(struct accept_queue *queue, struct link *link, int purpose)
 {
-    struct accepted_link *accepted =
-        accept_queue->count < ACCEPT_QUEUE_CAPACITY ? malloc(sizeof *accepted) : NULL;
+    struct accepted_link *accepted = NULL;
+    if (queue->count < ACCEPT_QUEUE_CAPACITY)
+        accepted = malloc(sizeof *accepted);
     if (!accepted) {
         struct status status;
         status_set(&status, CODE_EXHAUSTED,
                    "there is no room for another new call beside the %zu waiting; try again",
-                   accept_queue->count);
+                   queue->count);
         link_close(link, &status);
         return;
     }
-    struct accepted_link **end = &accept_queue->first;
+    struct accepted_link **end = &queue->first;
     while (*end)
         end = &(*end)->next;
     *accepted = (struct accepted_link){.link = link, .purpose = purpose};
     *end = accepted;
-    accept_queue->count++;
+    queue->count++;
 }
 
-static void leave(struct accept_queue *accept_queue, struct accepted_link **place)
+/* Removes the entry that `*place` points to. Its link has been taken or closed. */
+static void remove_entry(struct accept_queue *queue, struct accepted_link **place)
 {
     struct accepted_link *accepted = *place;
     *place = accepted->next;
-    accept_queue->count--;
+    queue->count--;
     free(accepted);
 }
 
-static bool turn_away(struct accepted_link *accepted, uint64_t now_ms)
+/* Returns whether it closed the link. */
+static bool close_if_ended_or_late(struct accepted_link *accepted, uint64_t now_ms)
 {
     struct status status;
     if (accepted->link->ended || link_drained(accepted->link))
@@ -48,28 +51,30 @@ static bool turn_away(struct accepted_link *accepted, uint64_t now_ms)
     return true;
 }
 
-bool accept_queue_poll(struct accept_queue *accept_queue, uint64_t now_ms,
+bool accept_queue_poll(struct accept_queue *queue, uint64_t now_ms,
                        bool (*admit)(void *context, struct link *link, int purpose), void *context)
 {
-    size_t before = accept_queue->count;
-    for (struct accepted_link **place = &accept_queue->first; *place;) {
+    size_t count_before = queue->count;
+    for (struct accepted_link **place = &queue->first; *place;) {
         struct accepted_link *accepted = *place;
         struct link *link = accepted->link;
         if (!accepted->deadline_ms)
             accepted->deadline_ms = now_ms + ACCEPT_QUEUE_TIMEOUT_MS;
-        if ((link->waiting && !link->ended && admit(context, link, accepted->purpose)) ||
-            turn_away(accepted, now_ms))
-            leave(accept_queue, place);
+        bool admitted = false;
+        if (link->waiting && !link->ended)
+            admitted = admit(context, link, accepted->purpose);
+        if (admitted || close_if_ended_or_late(accepted, now_ms))
+            remove_entry(queue, place);
         else
             place = &accepted->next;
     }
-    return accept_queue->count != before;
+    return queue->count != count_before;
 }
 
-void accept_queue_clear(struct accept_queue *accept_queue, const struct status *status)
+void accept_queue_clear(struct accept_queue *queue, const struct status *status)
 {
-    while (accept_queue->first) {
-        link_close(accept_queue->first->link, status);
-        leave(accept_queue, &accept_queue->first);
+    while (queue->first) {
+        link_close(queue->first->link, status);
+        remove_entry(queue, &queue->first);
     }
 }

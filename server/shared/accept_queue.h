@@ -1,11 +1,12 @@
-/* Where accepted links wait until their first message says what they are for. */
+/* Holds newly accepted links until a core is ready to act on their first message, and bounds how
+ * many may wait and for how long. */
 #pragma once
 
 #include "common/wire/link.h"
 
 enum {
     ACCEPT_QUEUE_TIMEOUT_MS = 30000,
-    /* Every trainer of several full jobs at once. */
+    /* Enough for every trainer of several full jobs to call at once. */
     ACCEPT_QUEUE_CAPACITY = 8192,
 };
 
@@ -18,16 +19,19 @@ struct accepted_link {
 
 /* Starts zeroed. */
 struct accept_queue {
-    struct accepted_link *first;
+    struct accepted_link *first; /* the oldest */
     size_t count;
 };
 
-/* Takes the link. `purpose` is the caller's note of which method it came by. */
-void accept_queue_add(struct accept_queue *accept_queue, struct link *link, int purpose);
+/* Takes the link, or closes it if the queue is full. `purpose` is for the caller's own use, such as
+ * to say which method the link came by, and is passed back to `admit`. */
+void accept_queue_add(struct accept_queue *queue, struct link *link, int purpose);
 
-/* Offers each link whose first message is waiting to `admit`, which returns true if it took the
- * link. Those that end or stay too long are closed. Returns whether any left. */
-bool accept_queue_poll(struct accept_queue *accept_queue, uint64_t now_ms,
+/* Calls `admit` for each link whose first message is waiting. `admit` returns true if it takes the
+ * link, or false to see it again at the next poll. A link that ends or times out in the queue is
+ * closed. Returns whether any link left the queue. */
+bool accept_queue_poll(struct accept_queue *queue, uint64_t now_ms,
                        bool (*admit)(void *context, struct link *link, int purpose), void *context);
 
-void accept_queue_clear(struct accept_queue *accept_queue, const struct status *status);
+/* Closes every link in the queue with `status`. */
+void accept_queue_clear(struct accept_queue *queue, const struct status *status);

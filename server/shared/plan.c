@@ -1,11 +1,11 @@
 #include "server/shared/plan.h"
 
-#include <stdlib.h>
-
 #include "common/base/bits.h"
 #include "common/base/limits.h"
 #include "common/model/record.h"
 #include "common/wire/frame.h"
+
+/* ---- Checking one plan */
 
 static bool check_set(ProtobufCBinaryData set, const char *name, const struct model *model,
                       struct status *status)
@@ -19,17 +19,19 @@ static bool check_set(ProtobufCBinaryData set, const char *name, const struct mo
 
 static bool check_scales(const Wire__Ready *plan, const struct model *model, struct status *status)
 {
-    bool sound = plan->n_scales == 0 || (plan_is_clipped(plan) && plan->n_scales == model->count);
-    for (size_t i = 0; sound && i < plan->n_scales; i++)
-        sound = plan->scales[i] >= 0 && plan->scales[i] <= 1;
-    return sound || fail(status, CODE_INVALID,
-                         "the scales are unsound; send none or, for a step or a norm, one from 0 "
-                         "to 1 for each tensor");
+    bool valid = plan->n_scales == 0 || (plan_is_clipped(plan) && plan->n_scales == model->count);
+    for (size_t i = 0; valid && i < plan->n_scales; i++)
+        valid = plan->scales[i] >= 0 && plan->scales[i] <= 1;
+    if (valid)
+        return true;
+    return fail(status, CODE_INVALID,
+                "the scales are unsound; send none or, for a step or a norm, one from 0 to 1 for "
+                "each tensor");
 }
 
-static bool check_claim(const Wire__ComparedValue *claim, struct status *status)
+static bool check_compared_value(const Wire__ComparedValue *compared, struct status *status)
 {
-    if (claim && claim->value.len <= MAX_COMPARED_BYTES)
+    if (compared && compared->value.len <= MAX_COMPARED_BYTES)
         return true;
     return fail(status, CODE_INVALID, "a comparison needs a claim, of at most %u bytes",
                 MAX_COMPARED_BYTES);
@@ -70,6 +72,7 @@ static bool check_groups(const Wire__Ready *plan, const struct model *model,
     for (size_t i = 0; i < model->count; i++) {
         int64_t group = plan->tensor_groups[i];
         bool stepped = bits_has(plan->present.data, i) && !model->tensors[i]->buffer;
+        /* A tensor that is not stepped may be in no group, which is written as -1. */
         if (group < (stepped ? 0 : -1) || group >= (int64_t)plan->n_groups)
             return fail(status, CODE_OUT_OF_RANGE,
                         "the group %d of tensor '%s' is out of range; use one of the %zu sent",
@@ -83,7 +86,9 @@ bool plan_check(const Wire__Ready *plan, const struct model *model, const struct
 {
     if (!plan || plan->goal < WIRE__GOAL__GOAL_MEASURE || plan->goal > WIRE__GOAL__GOAL_STORE)
         return fail(status, CODE_INVALID, "a round was asked for with no known goal; name one");
-    if (!check_set(plan->present, "present", model, status) || !check_scales(plan, model, status))
+    if (!check_set(plan->present, "present", model, status))
+        return false;
+    if (!check_scales(plan, model, status))
         return false;
     bool selects = plan->goal == WIRE__GOAL__GOAL_MEASURE ||
                    plan->goal == WIRE__GOAL__GOAL_REDUCE || plan->selected.len > 0;
@@ -102,7 +107,7 @@ bool plan_check(const Wire__Ready *plan, const struct model *model, const struct
     case WIRE__GOAL__GOAL_REDUCE:
         return check_reduced(plan, model, status);
     case WIRE__GOAL__GOAL_COMPARE:
-        return check_claim(plan->compared_value, status);
+        return check_compared_value(plan->compared_value, status);
     case WIRE__GOAL__GOAL_STORE:
         return check_store(plan->store, model, status);
     default:
@@ -110,9 +115,12 @@ bool plan_check(const Wire__Ready *plan, const struct model *model, const struct
     }
 }
 
-#define AGREE "; all ranks must make the same calls with the same settings"
+/* ---- Comparing two members' plans */
 
-static const char *goal_call(Wire__Goal goal)
+#define MUST_AGREE "; all ranks must make the same calls with the same settings"
+
+/* Returns the name of the call by which a training script asks for a goal. */
+static const char *call_name(Wire__Goal goal)
 {
     switch (goal) {
     case WIRE__GOAL__GOAL_MEASURE:
@@ -128,11 +136,14 @@ static const char *goal_call(Wire__Goal goal)
     }
 }
 
-/* A member knows nothing of a tensor for which it has no gradient, so only the others count. */
+/* A member knows no scale for a tensor that it has no gradient for, so only the tensors that both
+ * members push are compared. */
 static bool compare_scales(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
                            uint32_t other_rank, const struct model *model, struct status *status)
 {
-    for (size_t i = 0; (plan->n_scales > 0 || other->n_scales > 0) && i < model->count; i++)
+    if (plan->n_scales == 0 && other->n_scales == 0)
+        return true;
+    for (size_t i = 0; i < model->count; i++)
         if (bits_has(plan->present.data, i) && bits_has(other->present.data, i) &&
             plan_scale(plan, i) != plan_scale(other, i))
             return fail(status, CODE_INVALID,
@@ -151,7 +162,7 @@ static bool compare_reduced(const Wire__Ready *plan, uint32_t rank, const Wire__
         bool pushed = bits_has(plan->present.data, i) || bits_has(other->present.data, i);
         if (pushed && bits_has(plan->selected.data, i) != bits_has(other->selected.data, i))
             return fail(status, CODE_INVALID,
-                        "only one of ranks %u and %u reduces the gradient of '%s'" AGREE, rank,
+                        "only one of ranks %u and %u reduces the gradient of '%s'" MUST_AGREE, rank,
                         other_rank, model->tensors[i]->name);
     }
     return true;
@@ -163,12 +174,14 @@ static bool compare_assigned(const Wire__Ready *plan, uint32_t rank, const Wire_
     if (plan_edits(plan) != plan_edits(other))
         return fail(
             status, CODE_INVALID,
-            "rank %u called push_weights for all tensors, but rank %u for a selection" AGREE,
+            "rank %u called push_weights for all tensors, but rank %u for a selection" MUST_AGREE,
             plan_edits(plan) ? other_rank : rank, plan_edits(plan) ? rank : other_rank);
-    for (size_t i = 0; plan_edits(plan) && i < model->count; i++)
+    if (!plan_edits(plan))
+        return true;
+    for (size_t i = 0; i < model->count; i++)
         if (bits_has(plan->selected.data, i) != bits_has(other->selected.data, i))
             return fail(status, CODE_INVALID,
-                        "only one of ranks %u and %u pushes the weights of '%s'" AGREE, rank,
+                        "only one of ranks %u and %u pushes the weights of '%s'" MUST_AGREE, rank,
                         other_rank, model->tensors[i]->name);
     return true;
 }
@@ -181,18 +194,20 @@ static bool compare_groups(const Wire__Ready *plan, uint32_t rank, const Wire__R
         if (plan->tensor_groups[i] != other->tensor_groups[i])
             return fail(status, CODE_INVALID,
                         "'%s' is in group %d on rank %u, but in group %d on rank %u (-1 is "
-                        "frozen)" AGREE,
+                        "frozen)" MUST_AGREE,
                         model->tensors[i]->name, plan->tensor_groups[i], rank,
                         other->tensor_groups[i], other_rank);
-    /* A group that only one has holds no tensor, or the loop above would have stopped. */
+    /* A group that only one plan has can be ignored: if it held a tensor, the loop above would have
+     * failed. */
     for (size_t group = 0; group < plan->n_groups && group < other->n_groups; group++) {
-        const double *a = plan->groups[group]->options;
-        const double *b = other->groups[group]->options;
+        const double *options = plan->groups[group]->options;
+        const double *other_options = other->groups[group]->options;
         for (uint32_t i = 0; i < rule->option_count; i++)
-            if (a[i] != b[i])
+            if (options[i] != other_options[i])
                 return fail(status, CODE_INVALID,
-                            "%s of group %zu is %.16g on rank %u, but %.16g on rank %u" AGREE,
-                            rule->options[i].name, group, a[i], rank, b[i], other_rank);
+                            "%s of group %zu is %.16g on rank %u, but %.16g on rank %u" MUST_AGREE,
+                            rule->options[i].name, group, options[i], rank, other_options[i],
+                            other_rank);
     }
     return true;
 }
@@ -202,8 +217,8 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
                   struct status *status)
 {
     if (plan->goal != other->goal)
-        return fail(status, CODE_INVALID, "rank %u called %s, but rank %u called %s" AGREE, rank,
-                    goal_call(plan->goal), other_rank, goal_call(other->goal));
+        return fail(status, CODE_INVALID, "rank %u called %s, but rank %u called %s" MUST_AGREE,
+                    rank, call_name(plan->goal), other_rank, call_name(other->goal));
     switch (plan->goal) {
     case WIRE__GOAL__GOAL_REDUCE:
         return compare_reduced(plan, rank, other, other_rank, model, status);
@@ -212,12 +227,15 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
     case WIRE__GOAL__GOAL_MEASURE:
         return compare_scales(plan, rank, other, other_rank, model, status);
     case WIRE__GOAL__GOAL_STEP:
-        return compare_groups(plan, rank, other, other_rank, model, rule, status) &&
-               compare_scales(plan, rank, other, other_rank, model, status);
+        if (!compare_groups(plan, rank, other, other_rank, model, rule, status))
+            return false;
+        return compare_scales(plan, rank, other, other_rank, model, status);
     default:
         return true;
     }
 }
+
+/* ---- What applying a plan does */
 
 const double *plan_options(const Wire__Ready *plan, const struct model *model, size_t tensor)
 {
@@ -256,46 +274,10 @@ void plan_record(const Wire__Ready *plan, const struct model *model, const struc
             counters->scalars[i] = next.scalar;
         }
         counters->arrays[i] |= plan_arrays(plan, model, rule, i);
-        /* The moments stay, since a rule expects zeros in one that the tallies do not have. */
+        /* A dropped tensor loses only its weights. Its moments stay counted, because the shards
+         * keep their values, and a rule expects zeros in any moment that is not counted. */
         if (plan->goal == WIRE__GOAL__GOAL_STORE && bits_has(plan->store->dropped.data, i) &&
             model->tensors[i]->elements > 0)
             counters->arrays[i] &= ARRAYS_MOMENTS;
-    }
-}
-
-bool tensor_counters_init(struct tensor_counters *counters, const struct model *model,
-                          struct status *status)
-{
-    counters->steps = calloc(model->count, sizeof *counters->steps);
-    counters->arrays = calloc(model->count, 1);
-    counters->scalars = calloc(model->count, sizeof *counters->scalars);
-    if (!counters->steps || !counters->arrays || !counters->scalars)
-        return fail_memory(status);
-    tensor_counters_clear(counters, model);
-    return true;
-}
-
-void tensor_counters_clear(struct tensor_counters *counters, const struct model *model)
-{
-    for (size_t i = 0; i < model->count; i++) {
-        counters->steps[i] = 0;
-        counters->scalars[i] = 0;
-        counters->arrays[i] = model->tensors[i]->elements == 0 ? ARRAYS_WEIGHTS : 0;
-    }
-}
-
-void tensor_counters_free(struct tensor_counters *counters)
-{
-    free(counters->steps);
-    free(counters->arrays);
-    free(counters->scalars);
-}
-
-void tensor_counters_load(struct tensor_counters *counters, const Wire__Record *record)
-{
-    for (size_t i = 0; i < record->n_steps; i++) {
-        counters->steps[i] = record->steps[i];
-        counters->scalars[i] = record_scalar(record, i);
-        counters->arrays[i] = record->arrays.data[i] | (counters->arrays[i] & ARRAYS_WEIGHTS);
     }
 }

@@ -2,9 +2,11 @@
 
 bool storage_check(const struct storage *storage, struct status *status)
 {
-    return storage->call || fail(status, CODE_PRECONDITION,
-                                 "there is nowhere to keep checkpoints; give every shard the same "
-                                 "--checkpoint-storage, or set STEPWELL_CHECKPOINT_STORAGE");
+    if (storage->call)
+        return true;
+    return fail(status, CODE_PRECONDITION,
+                "there is nowhere to keep checkpoints; give every shard the same "
+                "--checkpoint-storage, or set STEPWELL_CHECKPOINT_STORAGE");
 }
 
 struct link *storage_run(const struct storage *storage, const Wire__StorageRequest *request,
@@ -13,9 +15,10 @@ struct link *storage_run(const struct storage *storage, const Wire__StorageReque
     if (!storage_check(storage, status))
         return NULL;
     struct link *link = storage->call(storage->context);
-    if (link)
-        frame_send(link, (struct round_id){0}, &request->base, NULL);
-    else
+    if (!link) {
         status_set_memory(status);
+        return NULL;
+    }
+    frame_send(link, (struct round_id){0}, &request->base, NULL);
     return link;
 }

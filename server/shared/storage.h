@@ -1,22 +1,25 @@
-/* The checkpoint storage, as a core knows it: something to send errands to. */
+/* The checkpoint storage as the lead and the shard see it: something that takes a StorageRequest on
+ * a new link, and answers on that link. */
 #pragma once
 
 #include "common/wire/frame.h"
 
-/* All zero if there is none. */
+/* All zero if the server has no checkpoint storage. */
 struct storage {
-    struct link *(*call)(void *context); /* as storage_service_call() */
+    struct link *(*call)(void *context); /* opens a link, as storage_service_call() does */
     void *context;
-    uint64_t id;         /* these two are as in RegisterShard */
-    const char *failure; /* may be NULL */
+    uint64_t id;         /* the id that the storage is marked with; 0 if it has no mark */
+    const char *failure; /* why it could not be written at start-up; NULL or empty if it could */
 };
 
+/* Fails if there is no storage. */
 bool storage_check(const struct storage *storage, struct status *status);
 
-/* Returns the link on which the answers come. */
+/* Sends a request. Returns the link on which the answers come, which the caller must close. */
 struct link *storage_run(const struct storage *storage, const Wire__StorageRequest *request,
                          struct status *status);
 
+/* Returns a request with the fields that most kinds need. It borrows `job`. */
 static inline Wire__StorageRequest request_of(Wire__StorageRequest__Kind kind, const char *job,
                                               uint64_t checkpoint)
 {
