@@ -40,18 +40,20 @@ set_tests_properties(standin_without_keys PROPERTIES ENVIRONMENT STANDIN_NO_KEYS
 standin_add_kernels(standin_kernels kernels.cpp)
 stepwell_add_cuda_library(stepwell_cuda_standin ${STEPWELL_CUDA_HOST_SOURCES})
 target_link_libraries(stepwell_cuda_standin PUBLIC standin_kernels)
-# It opens hundreds of devices from one thread: minutes for ThreadSanitizer, and no race to find.
+# These two do all their work on one thread, so they would be slow under ThreadSanitizer with no
+# race to find. That build still runs cuda_test, which covers the one thread that opening a device
+# starts.
 if(NOT STEPWELL_SANITIZE MATCHES thread)
   stepwell_add_test(cuda_failure stepwell_cuda_standin)
-endif()
 
-add_executable(device_standin_test)
-target_link_libraries(device_standin_test PRIVATE device_suite stepwell_cuda_standin)
-set_target_properties(device_standin_test PROPERTIES
-  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-# Not GPU 0, which a call made with no context would reach by luck.
-add_test(NAME device_standin COMMAND device_standin_test cuda:1)
-set_tests_properties(device_standin PROPERTIES TIMEOUT 600)
+  add_executable(device_standin_test)
+  target_link_libraries(device_standin_test PRIVATE device_suite stepwell_cuda_standin)
+  set_target_properties(device_standin_test PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  # It avoids GPU 0, which a call made with no context would reach by luck.
+  add_test(NAME device_standin COMMAND device_standin_test cuda:1)
+  set_tests_properties(device_standin PROPERTIES TIMEOUT 600)
+endif()
 
 # Builds a program or library again as <target>_standin, with only its CUDA exchanged.
 function(standin_add_twin target file)
