@@ -15,7 +15,10 @@ from gpu.machines import Machine
 from gpu.trainer import Fault, Outcome, TrainerSpec
 from gpu.work import Work, assert_right, assert_same_bits
 
-_PROGRAM = "import sys, pathlib, gpu.trainer; gpu.trainer.main(pathlib.Path(sys.argv[1]))"
+# A trainer lives for a few steps, and garbage collection would be much of the cost of its imports.
+_PROGRAM = """import gc; gc.disable()
+import sys, pathlib, gpu.trainer
+gpu.trainer.main(pathlib.Path(sys.argv[1]))"""
 _ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent.parent), "OPENBLAS_NUM_THREADS": "1"}
 # Each process loads NCCL's kernels when it first uses a GPU, and the processes share the card.
 _TIMEOUT_SECONDS = 2 * harness.DEADLINE_SECONDS
