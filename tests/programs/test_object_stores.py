@@ -91,6 +91,7 @@ def test_a_job_is_saved_pruned_and_resumed_in_s3_with_no_secret_shown(
 
     files = (
         "extra.bin",
+        "finished",
         "manifest.json",
         "shard-0.safetensors",
         "shard-1.safetensors",
