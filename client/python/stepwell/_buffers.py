@@ -1,13 +1,13 @@
-"""Buffers, as under DDP: each rank takes the lowest rank's before a forward pass.
+"""Synchronizes buffers as DDP does: each rank takes the lowest rank's before a forward pass.
 
-A step carries the persistent buffers that have changed, since the job stores them. The other ranks
-receive them in copies, which the next forward pass puts in place. That pass then compares all the
-buffers among the ranks, and sends through the lead any that still differ.
+A step pushes the persistent buffers that have changed, since the job stores them. The other ranks
+receive them in copies, which their next forward pass installs. That pass then compares all the
+buffers among the ranks, and sends any that still differ through the lead.
 
 Only a pass in training mode with gradients waits for the other ranks, so that one rank may evaluate
-alone. Any other gets what the last step brought. So where such passes train or change buffers, the
-step brings those that are not persistent too. If Stepwell saw no forward pass since the last step,
-the step itself writes the buffers.
+alone. Any other pass gets the values that the last step brought. So if a script makes such passes
+to train, or to change buffers, the step also brings the buffers that the job does not store. If
+Stepwell has seen no forward pass since the last step, the step writes the buffers itself.
 """
 
 import ctypes
@@ -26,8 +26,8 @@ from stepwell._comparison import Ranks, Topic, digest, pack, unpack
 from stepwell._edits import Checksums, Edits
 from stepwell._library import MAX_COMPARED_BYTES, MAX_DISTINCT_VALUES
 from stepwell._model import Model
-from stepwell._names import Names
-from stepwell._slot import Slot, as_stored, copy_into, from_stored, is_one_array
+from stepwell._names import TensorNames
+from stepwell._tensor_binding import TensorBinding, as_stored, copy_into, from_stored, is_one_array
 from stepwell._trainer import Trainer
 
 _BUFFER = struct.Struct("<QQQ")  # a key for its name, shape and type; its checksum; its bytes
@@ -43,8 +43,10 @@ class _Received(NamedTuple):
 
 
 class Buffers:
+    """Moves the lowest rank's buffers to the job and to the other ranks."""
+
     def __init__(
-        self, names: Names, model: Model, trainer: Trainer, ranks: Ranks, edits: Edits
+        self, names: TensorNames, model: Model, trainer: Trainer, ranks: Ranks, edits: Edits
     ) -> None:
         self._model = model
         self._trainer = trainer
@@ -52,15 +54,19 @@ class Buffers:
         self._edits = edits
         self._ignores = names.make_filter()
         self._tables = [(prefix, _torch.buffer_table(module)) for prefix, module in names.modules]
-        self.lent: dict[Slot, Tensor] = {}
-        """What the coming step reads and writes."""
-        self._copies: dict[Slot, Tensor] = {}
+        self.lent: dict[TensorBinding, Tensor] = {}
+        """The memory that the coming step reads and writes for each buffer."""
+        self._copies: dict[TensorBinding, Tensor] = {}
+        # This rank's checksums of the buffers that the coming step pushes.
         self._at_step: Checksums = {}
+        # The buffers whose new values wait in `_copies`, with this rank's checksums at that step.
         self._arrived: Checksums = {}
-        self._arrived_uncarried: list[_Received] = []
+        self._arrived_outside_job: list[_Received] = []
+        # The kinds of forward pass that there have been since the last step.
         self._saw_forward = False
         self._saw_training = False
         self._saw_rollout = False
+        # Whether the next training pass must compare the buffers among the ranks.
         self._is_due = True
         # A rollout is a pass in training mode under no_grad. This is a digest of the buffers at the
         # start of the first rollout since the last training pass.
@@ -68,52 +74,54 @@ class Buffers:
 
     @property
     def exist(self) -> bool:
-        """A buffer that is None counts, since a forward pass may fill it."""
+        """Whether the model has any buffer, even a None, which a forward pass may fill."""
         names = (prefix + key for prefix, table in self._tables for key in table)
         return not all(map(self._ignores, names))
 
     # ---- With a step
 
     def prepare_step(self) -> None:
+        """Choose the buffers that the coming step pushes and receives, and put them in `lent`."""
         model = self._model
         if not model.buffers:
             return
-        carried = [slot for slot in model.buffers if slot not in model.aliases]
-        self._at_step = self._edits.find_unstored(carried)
+        in_job = [binding for binding in model.buffers if binding not in model.aliases]
+        self._at_step = self._edits.find_unstored(in_job)
         self._arrived = {}
         if self._saw_forward:
-            self.lent = {slot: self._copy(slot) for slot in self._at_step}
+            self.lent = {binding: self._copy(binding) for binding in self._at_step}
         else:
-            # Every rank lends all, as it cannot know which ones the lowest has changed.
-            slots = model.bind_untrained(carried) if self._ranks.are_several else self._at_step
-            self.lent = {slot: slot.dense for slot in slots}
+            # Every rank lends all its buffers, as it cannot know which ones the lowest rank has
+            # changed.
+            bindings = model.bind_untrained(in_job) if self._ranks.are_several else self._at_step
+            self.lent = {binding: binding.dense for binding in bindings}
 
-    def _copy(self, slot: Slot) -> Tensor:
-        if slot not in self._copies:
-            self._copies[slot] = torch.empty_like(slot.dense)
-        return self._copies[slot].copy_(slot.dense)
+    def _copy(self, binding: TensorBinding) -> Tensor:
+        if binding not in self._copies:
+            self._copies[binding] = torch.empty_like(binding.dense)
+        return self._copies[binding].copy_(binding.dense)
 
-    def send_uncarried(self) -> None:
-        """Before a step: send the buffers that it will not carry, unless a forward pass will."""
+    def sync_outside_job(self) -> None:
+        """Synchronize the buffers that the job does not store, unless a forward pass will do so."""
         if not self._ranks.are_several or (self._saw_training and not self._saw_rollout):
             return
-        carried = {id(slot.tensor) for slot in self._model.bind_untrained(self._model.buffers)}
-        received = self._fetch([each for each in self._find_all() if id(each[1]) not in carried])
+        in_job = {id(binding.tensor) for binding in self._model.bind_untrained(self._model.buffers)}
+        received = self._fetch([each for each in self._find_all() if id(each[1]) not in in_job])
         if self._saw_forward:
-            self._arrived_uncarried = received
+            self._arrived_outside_job = received
         else:
             _write(received)
 
     def are_written_in_place(self) -> bool:
-        return not any(slot.staged for slot in self.lent)
+        return not any(binding.staged for binding in self.lent)
 
     def end_step(self) -> None:
         if self._trainer.last_step.applied:
             self._edits.stored |= self._at_step
             if not self._saw_forward:
-                for slot in self.lent:
-                    if slot.staged:
-                        slot.write(slot.dense)
+                for binding in self.lent:
+                    if binding.staged:
+                        binding.write(binding.dense)
             elif not self._trainer.is_lowest:
                 self._arrived = self._at_step
         self._at_step, self.lent = {}, {}
@@ -121,22 +129,24 @@ class Buffers:
         self._is_due, self._before_rollout = True, None
 
     def forget_step(self) -> None:
-        """For when the buffers have been given the job's values in another way."""
-        self._at_step, self._arrived, self._arrived_uncarried, self.lent = {}, {}, [], {}
+        """Drop what the last step brought, as the buffers have since got the job's values."""
+        self._at_step, self._arrived, self._arrived_outside_job, self.lent = {}, {}, [], {}
 
     def install(self) -> None:
-        """Put in place what the last step brought, but for what the script has changed since."""
+        """Write the values that the last step brought, except to buffers changed since then."""
         arrived, self._arrived = self._arrived, {}
-        for slot, checksum in self._model.checksums(self._model.bind_untrained(arrived)).items():
-            if checksum == arrived[slot]:
-                slot.write(self._copies[slot])
-        received, self._arrived_uncarried = self._arrived_uncarried, []
+        for binding, checksum in self._model.checksums(self._model.bind_untrained(arrived)).items():
+            if checksum == arrived[binding]:
+                binding.write(self._copies[binding])
+        received, self._arrived_outside_job = self._arrived_outside_job, []
         checksums = self._model.checksum_tensors(each.tensor for each in received)
-        _write(each for at, each in enumerate(received) if checksums[at] == each.own_checksum)
+        pairs = zip(received, checksums, strict=True)
+        _write(each for each, checksum in pairs if checksum == each.own_checksum)
 
     # ---- With a forward pass
 
     def begin_forward(self, *, is_in_training_mode: bool, accumulates: bool) -> None:
+        """Update the buffers before a forward pass. `accumulates` is true within `no_sync`."""
         self._saw_forward = True
         if _torch.is_in_ddp_forward():
             self._arrived, self._saw_training = {}, True
@@ -153,7 +163,11 @@ class Buffers:
             self._saw_rollout = True
 
     def _were_alike_before_rollout(self) -> bool:
-        """DDP sends the buffers before a pass under no_grad, and then not before the next pass."""
+        """Whether the ranks' buffers were the same before a rollout, if there was one.
+
+        DDP sends the buffers before a pass under no_grad, and then not before the next pass. So the
+        differences that a rollout itself has made must stay.
+        """
         before = self._before_rollout
         return bool(before and self._ranks.is_unanimous(Topic.BUFFERS_BEFORE_ROLLOUT, before))
 
@@ -161,7 +175,8 @@ class Buffers:
         return dict(zip(tensors, self._model.checksum_tensors(tensors.values()), strict=True))
 
     def _find_all(self) -> Iterator[tuple[str, Tensor]]:
-        seen = {id(slot.tensor) for slot in self._model.aliases}
+        """Yield each buffer that can be synchronized, persistent or not, with its name."""
+        seen = {id(binding.tensor) for binding in self._model.aliases}
         for prefix, table in self._tables:
             for key, tensor in table.items():
                 if tensor is None or id(tensor) in seen or self._ignores(prefix + key):
@@ -171,7 +186,7 @@ class Buffers:
                     yield prefix + key, tensor
 
     def _fetch(self, named: list[tuple[str, Tensor]]) -> list[_Received]:
-        """Return the lowest rank's values of the buffers that differ here.
+        """Return the lowest rank's values of the buffers that differ on this rank.
 
         A buffer whose shape differs between ranks is left out. DDP would fail on it.
         """
@@ -239,7 +254,7 @@ class ForwardWatch:
 
     A hook on the model would be copied and pickled with it, and torch.compile would trace it. So
     this uses the hook that all modules share, which also sees a wrapper that torch.compile made.
-    The hook is out while the model runs, so that the modules inside pay nothing.
+    The hook is removed while the model runs, so that the modules inside it pay nothing.
     """
 
     def __init__(self, model: nn.Module, before_forward: Callable[[nn.Module], None]) -> None:
@@ -257,9 +272,9 @@ class ForwardWatch:
     def _arm(self, *_: object) -> None:
         if self._after_forward is not None:
             self._after_forward.remove()
-        _torch.global_forward_pre_hooks()[self._key] = self._hear
+        _torch.global_forward_pre_hooks()[self._key] = self._on_any_forward
 
-    def _hear(self, module: nn.Module, _: object) -> None:
+    def _on_any_forward(self, module: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling():
             return
         if _torch.without_compilation(module) not in self._roots or _is_no_ordinary_pass():
@@ -282,7 +297,7 @@ def _find_roots(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_no_ordinary_pass() -> bool:
-    """True of a pass that is recomputed, transformed, traced or captured."""
+    """Whether this forward pass is being recomputed, transformed, traced or captured."""
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     if is_traced or _torch.current_backward() != -1 or _torch.is_transformed():
         return True

@@ -1,4 +1,4 @@
-"""Closes what a program leaves open, and turns a last save that fails into its exit code."""
+"""Closes the optimizers that a program leaves open, and makes it fail if a last save fails."""
 
 import logging
 import multiprocessing.util
@@ -17,13 +17,16 @@ _LAST_PRIORITY = -sys.maxsize
 
 def close_with(owner: object, close: Callable[[], object]) -> None:
     """Call `close` when `owner` is collected, or else when the process ends."""
-    finalizer = weakref.finalize(owner, close_unasked, close)
+    finalizer = weakref.finalize(owner, close_implicitly, close)
     if _is_forked_child():
         multiprocessing.util.Finalize(None, finalizer, exitpriority=_CLOSING_PRIORITY)
 
 
-def close_unasked(close: Callable[[], object]) -> None:
-    """Close at collection, at exit or on an interrupt, where nobody would catch a DataLoss."""
+def close_implicitly(close: Callable[[], object]) -> None:
+    """Call `close` where nobody would catch a DataLoss, and turn that into the exit code 1.
+
+    This is for a close by garbage collection, at exit or after an interrupt.
+    """
     try:
         close()
     except DataLoss as error:
@@ -34,12 +37,13 @@ def close_unasked(close: Callable[[], object]) -> None:
 
 
 def _is_forked_child() -> bool:
-    """Such a child of multiprocessing ends with `os._exit`, which runs no exit handlers."""
+    """Whether multiprocessing forked this process, which then ends without any exit handlers."""
     is_child = multiprocessing.parent_process() is not None
     return is_child and multiprocessing.get_start_method(allow_none=True) != "spawn"
 
 
 def _fail_forked_child() -> None:
+    """Exit with 1, unless the child is failing already."""
     error = sys.exc_info()[1]
     if error is None or (isinstance(error, SystemExit) and not error.code):
         sys.stdout.flush()

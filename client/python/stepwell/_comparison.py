@@ -1,4 +1,4 @@
-"""Comparisons among the ranks, through the lead: their topics, and the form of their values."""
+"""Comparisons of values among the ranks, made through the lead: their topics and encoding."""
 
 import enum
 import hashlib
@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 from stepwell._errors import Invalid
 from stepwell._library import MAX_COMPARED_BYTES
-from stepwell._trainer import Comparison, Loan, Trainer
+from stepwell._trainer import BorrowedBuffers, Comparison, Trainer
 
 _DIGEST_BYTES = 8
 
 
 class Topic(enum.IntEnum):
-    """In the order in which a step reaches them, since the lead answers the lowest first."""
+    """What is compared. The lead answers the lowest topic first, so these are in a step's order."""
 
     WEIGHTS_ON_SITTING_OUT = enum.auto()
     USED_GRADIENTS = enum.auto()
@@ -33,9 +33,9 @@ class Topic(enum.IntEnum):
 
 
 class Ranks:
-    """The other trainers. A comparison returns once each of them is in some call."""
+    """Compares values with the other trainers. A comparison returns once each is in some call."""
 
-    def __init__(self, trainer: Trainer, lend: Callable[[], Loan]) -> None:
+    def __init__(self, trainer: Trainer, lend: Callable[[], BorrowedBuffers]) -> None:
         self._trainer = trainer
         self._lend = lend
         self.own = trainer.rank
@@ -50,9 +50,9 @@ class Ranks:
         return answer.is_unanimous and value in answer.values.values()
 
     def check_settings(self, settings: str, remedy: str, *, of_newcomers: bool) -> None:
-        """Raise Invalid if another rank has other settings for the call that it is making.
+        """Raise Invalid on every rank if another has other settings for the call that it is making.
 
-        A trainer that has just joined checks its own only with `of_newcomers`.
+        A trainer that has just joined checks its own settings only with `of_newcomers`.
         """
         answer = self.compare(Topic.SETTINGS, settings.encode())
         if not (answer.counts or of_newcomers):
@@ -65,13 +65,13 @@ class Ranks:
                 )
 
     def fail(self, message: str) -> NoReturn:
-        """Raise Invalid here and in the call that each other rank is in. All stay members."""
+        """Raise Invalid here and in the call that each other rank is making. All stay members."""
         self._trainer.compare(self._lend(), Topic.STATE, b"", objection=message)
         raise Invalid(message)
 
 
 def pack(layout: struct.Struct, rows: Iterable[tuple[Any, ...]]) -> bytes:
-    """Return as many rows as a value can hold, and then a digest of them all."""
+    """Encode as many rows as a compared value can hold, followed by a digest of all the rows."""
     whole = b"".join(layout.pack(*row) for row in rows)
     kept = (MAX_COMPARED_BYTES - _DIGEST_BYTES) // layout.size * layout.size
     return whole[:kept] + digest(whole).to_bytes(_DIGEST_BYTES, "little")

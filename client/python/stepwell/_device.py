@@ -1,4 +1,4 @@
-"""Where a call runs: on the model's one device, on a GPU's current stream, and in no graph."""
+"""Where a call runs: on the model's one device and current stream, and outside any graph."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -6,19 +6,19 @@ from typing import Any, TypeVar, cast
 import torch
 
 from stepwell._errors import Unsupported
-from stepwell._names import Names
+from stepwell._names import TensorNames
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def find_device(names: Names) -> torch.device:
-    """Return the device of the first tensor. Each Slot holds its own tensor to that."""
+def find_device(names: TensorNames) -> torch.device:
+    """Return the device of the model's first tensor. TensorBinding refuses any on another."""
     tensors = (named.find() for named in names.parameters + names.buffers)
     return next((tensor.device for tensor in tensors if tensor is not None), torch.device("cpu"))
 
 
 def device_name(device: torch.device) -> str:
-    """Return the library's name for it. Both number the GPUs as CUDA_VISIBLE_DEVICES does."""
+    """Return the library's name for a device. It numbers the GPUs as torch does."""
     return f"cuda:{device.index}" if device.type == "cuda" else "cpu"
 
 
@@ -33,7 +33,10 @@ def uncompiled(function: Function) -> Function:
 
 
 def refuse_capture(device: torch.device) -> None:
-    """Call before queueing or waiting for anything, either of which would spoil the capture."""
+    """Raise Unsupported if a CUDA graph is being captured.
+
+    Call it before queueing or waiting for anything, either of which would spoil the capture.
+    """
     if device.type != "cuda":
         return
     # torch answers for the current device, which need not be the model's.

@@ -1,7 +1,8 @@
-"""Whether the ranks have dropped the same gradients, if a script has looked at them first.
+"""Checks that the ranks drop the same gradients, if a script has read them first.
 
-Under DDP a guard against a NaN or a spike sees the mean, so every rank drops it or none does. Here
-it sees each rank's own gradient. So the ranks count their drops, and compare those before a step.
+Under DDP a guard against a NaN or a spike sees the mean, so every rank drops its gradient or none
+does. Here the guard sees each rank's own gradient. So each rank counts the gradients that it has
+dropped, and the ranks compare those counts before a step.
 """
 
 import struct
@@ -12,12 +13,14 @@ from torch import Tensor
 from stepwell import _torch
 from stepwell._comparison import Ranks, Topic, pack, unpack
 from stepwell._model import Model
-from stepwell._slot import Slot
+from stepwell._tensor_binding import TensorBinding
 
 _COUNT = struct.Struct("<IQ")  # a tensor's index, and how often it was left with no gradient
 
 
-class Drops:
+class DroppedGradients:
+    """Counts how often the script has dropped each gradient since the last step."""
+
     def __init__(self, model: Model, ranks: Ranks) -> None:
         self._model = model
         self._ranks = ranks
@@ -25,33 +28,33 @@ class Drops:
 
     def forget(self) -> None:
         self.begin_pass([])
-        self._counts: Counter[Slot] = Counter()
-        self._dropped_after_reading: set[Slot] = set()
+        self._counts: Counter[TensorBinding] = Counter()
+        self._dropped_after_reading: set[TensorBinding] = set()
 
-    def begin_pass(self, made: list[Slot]) -> None:
+    def begin_pass(self, made: list[TensorBinding]) -> None:
         """Follow the gradients that a backward pass has made, if DDP would have averaged them."""
         self.made = made
         """The parameters that got a gradient in that pass, and still have it."""
-        self._read: dict[Slot, Tensor] = {}
+        self._read: dict[TensorBinding, Tensor] = {}
         self.were_zeroed = False
         """Whether the optimizer's `zero_grad` has filled the gradients with zeros since."""
         self.skips_step = False
         """Whether all must skip the step, as this rank dropped a gradient that was not finite."""
 
-    def hear_read(self, slot: Slot, gradient: Tensor) -> None:
+    def on_read(self, binding: TensorBinding, gradient: Tensor) -> None:
         if self.made:
-            self._read[slot] = gradient
+            self._read[binding] = gradient
 
     def count(self, *, before_step: bool) -> None:
-        """Call before anything uses the gradients, or adds to them."""
+        """Count the gradients dropped since the last pass. Call before any is used or added to."""
         were_zeroed, self.were_zeroed = self.were_zeroed, False
-        dropped = {slot for slot in self.made if were_zeroed or slot.tensor.grad is None}
+        dropped = {binding for binding in self.made if were_zeroed or binding.tensor.grad is None}
         if not dropped:
             return
-        self.made = [slot for slot in self.made if slot not in dropped]
+        self.made = [binding for binding in self.made if binding not in dropped]
         # A parameter that this rank did not use counts too, since another may have dropped it.
         trained = self._model.trained
-        lacking = [slot for slot in trained if were_zeroed or slot.tensor.grad is None]
+        lacking = [binding for binding in trained if were_zeroed or binding.tensor.grad is None]
         self._counts.update(lacking)
         if before_step and len(lacking) == len(trained):
             with _torch.ignoring_subclasses():
@@ -66,7 +69,7 @@ class Drops:
             return
         counts, suspects = self._counts, self._dropped_after_reading
         self._counts, self._dropped_after_reading = Counter(), set()
-        rows = sorted((slot.index, count) for slot, count in counts.items())
+        rows = sorted((binding.index, count) for binding, count in counts.items())
         answer = self._ranks.compare(Topic.DROPPED_GRADIENTS, pack(_COUNT, rows))
         if not answer.counts:
             return
@@ -74,10 +77,13 @@ class Drops:
         if answer.silent_rank is not None:
             others[answer.silent_rank] = {}
         for rank, theirs in others.items():
-            if differing := [slot for slot in suspects if counts[slot] > theirs.get(slot.index, 0)]:
+            if differing := [
+                binding for binding in suspects if counts[binding] > theirs.get(binding.index, 0)
+            ]:
+                first = min(differing, key=lambda binding: binding.index)
                 self._ranks.fail(
                     f"rank {self._ranks.own} looked at its gradients and then dropped that of "
-                    f"{min(differing, key=lambda slot: slot.index).name}, and rank {rank} did not. "
+                    f"{first.name}, and rank {rank} did not. "
                     "Here .grad is each rank's own gradient, not the mean as under DDP, so the "
                     "ranks decide differently; call optimizer.reduce_gradients() on every rank "
                     "before the test, or test the norm that torch's clip_grad_norm_ returns. Put a "

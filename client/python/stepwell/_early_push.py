@@ -1,6 +1,6 @@
-"""Offers gradients to the library as backward finishes them, for as long as it has use for them.
+"""Pushes each gradient as soon as backward has finished it, while the library asks for that.
 
-The library checks every offer at the step, so a wrong one here costs time and nothing else.
+The library checks every early push at the step, so a wrong one costs time and nothing else.
 """
 
 import contextlib
@@ -14,32 +14,37 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from stepwell._model import Model
-from stepwell._slot import Slot, is_plain
+from stepwell._tensor_binding import TensorBinding, is_plain
 from stepwell._trainer import Trainer
 
 
 class EarlyPush:
-    """Learns from each step how often a gradient is added to, and offers it at that last time."""
+    """Learns how many times a step adds to each gradient, and pushes it after the last time."""
 
     def __init__(
-        self, model: Model, trainer: Trainer, before_offers: Callable[[], Mapping[Slot, Tensor]]
+        self,
+        model: Model,
+        trainer: Trainer,
+        before_first_push: Callable[[], Mapping[TensorBinding, Tensor]],
     ) -> None:
-        """`before_offers` returns the buffers that go with the gradients."""
+        """`before_first_push` returns the buffers that go with the gradients."""
         self._model = model
         self._trainer = trainer
-        self._before_offers = before_offers
+        self._before_first_push = before_first_push
         self._hooks: list[RemovableHandle] = []
         self._hooked: object = None
-        self._expected: Counter[Slot] = Counter()
-        self._counted: Counter[Slot] = Counter()
-        self._counted_before: Counter[Slot] = Counter()
+        self._expected: Counter[TensorBinding] = Counter()
+        self._counted: Counter[TensorBinding] = Counter()
+        self._counted_before: Counter[TensorBinding] = Counter()
         self.is_accumulating = False
-        self.has_offered = False
+        self.has_pushed = False
 
     def end_step(self) -> None:
+        """Learn from the step that has ended, and add or remove the hooks as the library asks."""
         if not (self._hooks or self._trainer.wants_early):
             return
-        # The most of two steps: an epoch's last may be short, and an offer too soon is costly.
+        # Expect the larger count of the last two steps. An epoch's last step may have fewer passes,
+        # and a push that comes too soon has to be made again.
         self._expected = self._counted | self._counted_before
         self._counted_before, self._counted = self._counted, Counter()
         if not self._trainer.wants_early:
@@ -49,6 +54,7 @@ class EarlyPush:
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
+        """Enclose the passes of a `no_sync`, whose gradients are neither counted nor pushed."""
         before, self.is_accumulating = self.is_accumulating, True
         try:
             yield
@@ -63,34 +69,37 @@ class EarlyPush:
     def _hook(self) -> None:
         self.release()
         self._hooked = self._model.trained
-        # Weak, or the model would keep its optimizer's trainer open.
-        hear = weakref.WeakMethod(self._hear)
+        # The hooks refer to this object weakly, or the model would keep its optimizer's trainer
+        # open.
+        on_gradient = weakref.WeakMethod(self._on_gradient)
         self._hooks = [
-            slot.tensor.register_post_accumulate_grad_hook(
-                functools.partial(_call_if_alive, hear, slot)
+            binding.tensor.register_post_accumulate_grad_hook(
+                functools.partial(_call_if_alive, on_gradient, binding)
             )
-            for slot in self._model.trained
-            if slot.tensor.requires_grad
+            for binding in self._model.trained
+            if binding.tensor.requires_grad
         ]
 
-    def _hear(self, slot: Slot, parameter: Tensor) -> None:
+    def _on_gradient(self, binding: TensorBinding, parameter: Tensor) -> None:
         if self.is_accumulating:
             return
-        self._counted[slot] += 1
+        self._counted[binding] += 1
         gradient = parameter.grad
-        if self._counted[slot] != self._expected[slot] or gradient is None:
+        if self._counted[binding] != self._expected[binding] or gradient is None:
             return
-        if not self.has_offered:
-            self.has_offered = True
-            for buffer, values in self._before_offers().items():
-                self._offer(buffer, values)
-        fits = gradient.layout is torch.strided and gradient.is_cpu and gradient.dtype is slot.dtype
-        if fits and gradient.numel() == slot.elements and is_plain(gradient):
-            self._offer(slot, gradient.detach())
+        if not self.has_pushed:
+            self.has_pushed = True
+            for buffer, values in self._before_first_push().items():
+                self._push(buffer, values)
+        fits = (
+            gradient.layout is torch.strided and gradient.is_cpu and gradient.dtype is binding.dtype
+        )
+        if fits and gradient.numel() == binding.elements and is_plain(gradient):
+            self._push(binding, gradient.detach())
 
-    def _offer(self, slot: Slot, tensor: Tensor) -> None:
-        if slot.elements:
-            self._trainer.push_early(slot.index, tensor)
+    def _push(self, binding: TensorBinding, tensor: Tensor) -> None:
+        if binding.elements:
+            self._trainer.push_early(binding.index, tensor)
 
 
 def _call_if_alive(method: "weakref.WeakMethod[Callable[..., None]]", *arguments: object) -> None:

@@ -1,9 +1,14 @@
 """Finds the weights that a script has changed outside the optimizer, and gives them to the job.
 
-Each tensor has two checksums: of the value that the ranks last agreed on, and of the value that the
-job holds. A trained tensor that differs from the first is compared among the ranks at the next
-step, and the job takes it if all have made the same edit. A frozen one that differs from the second
-is stored by the lowest rank, and no other rank hears of it.
+Each tensor has two recorded checksums: of the value that the ranks last *agreed* on, and of the
+value that is *stored* in the job.
+
+- A trained tensor that differs from its agreed value is compared among the ranks at the next step.
+  The job takes it if every rank has made the same edit.
+- A frozen tensor that differs from its stored value is stored by the lowest rank, and the other
+  ranks are not told.
+- Before a save or a close, one rank may store trained tensors too. Their agreed values stay as they
+  were, so the next step still compares them.
 """
 
 import contextlib
@@ -16,20 +21,22 @@ from torch import Tensor
 from stepwell._comparison import Ranks, Topic, digest, pack, unpack
 from stepwell._errors import Rejoined
 from stepwell._model import Model, find_untrained
-from stepwell._slot import Slot
 from stepwell._state import fetch_weights
+from stepwell._tensor_binding import TensorBinding
 from stepwell._trainer import Comparison, Trainer
 
-Checksums = dict[Slot, int]
+Checksums = dict[TensorBinding, int]
 
 _EDIT = struct.Struct("<IQ")  # a tensor's index, and its checksum
 
 
-class Overruled(Exception):
-    """This trainer has just joined, and its edits are not those of the trainers that count."""
+class NewcomerDeclined(Exception):
+    """This trainer has just joined, and its edits differ from those of the established members."""
 
 
 class Edits:
+    """Keeps each tensor's agreed and stored checksums, and sends the tensors that differ."""
+
     def __init__(
         self, model: Model, trainer: Trainer, ranks: Ranks, weight_dtype: torch.dtype | None
     ) -> None:
@@ -39,59 +46,72 @@ class Edits:
         self._weight_dtype = weight_dtype
         self._agreed: Checksums = {}
         self.stored: Checksums = {}
-        # What this rank has stored since the last step, which the job loses if it is loaded again.
-        self._stored_alone: set[Slot] = set()
+        # The tensors that this rank has stored since the last step. The job loses these values if
+        # it is loaded again from a checkpoint of that step.
+        self._stored_alone: set[TensorBinding] = set()
         self._epoch = 0
-        self._dropped: set[Slot] = set()
-        # Trained tensors that the call which raised Rejoined may not have written.
-        self._unwritten: list[Slot] = []
+        # The untrained tensors whose values the job has dropped, as they no longer fit it.
+        self._dropped: set[TensorBinding] = set()
+        # The trained tensors that a call which raised Rejoined may have left without the job's
+        # values.
+        self._unwritten: list[TensorBinding] = []
 
     # ---- What the library has written
 
-    def accept(self, slots: Collection[Slot]) -> None:
-        """Note that these tensors hold the job's values."""
-        places = self._model.shared.places
-        checksums = self._model.checksums([slot for slot in slots if slot not in places])
+    def accept(self, bindings: Collection[TensorBinding]) -> None:
+        """Record that these tensors hold the job's values."""
+        resident = self._model.shared.resident
+        checksums = self._model.checksums(
+            [binding for binding in bindings if binding not in resident]
+        )
         self._agreed |= checksums
         self.stored |= checksums
 
     def end_step(self) -> None:
-        """Take in a step's weights."""
+        """Record that the trained parameters hold the weights of the step that has just ended."""
         self._forget_lost_stores()
         self._stored_alone.clear()
         self._model.shared.end_step(self._model.trained)
         self.accept(self._model.trained)
 
     def catch_up(self) -> None:
-        """After Rejoined: give the job's values to the tensors that the call could not write."""
+        """After Rejoined, give the job's values to the tensors that the call could not write."""
         model = self._model
         model.accept(model.trained)
         moved = model.shared.find_edited()
-        moved += [slot for slot in model.trained if not (slot.staged or slot.is_bound())]
+        moved += [
+            binding for binding in model.trained if not (binding.staged or binding.is_bound())
+        ]
         moved += self._unwritten
         self._unwritten = []
         model.shared.evict(moved)
         stale = [*dict.fromkeys(moved), *model.bind_writable()]
-        for slot, master in fetch_weights(self._trainer, stale):
-            slot.write(self._as_sent(slot, master))
+        for binding, master in fetch_weights(self._trainer, stale):
+            binding.write(self._as_sent(binding, master))
         model.bind_trained()
-        model.accept(model.bind_untrained(slot for slot in stale if slot not in model.trained))
+        model.accept(
+            model.bind_untrained(binding for binding in stale if binding not in model.trained)
+        )
         model.shared.move_to_new_region(model.trained)
         self.accept({*model.trained, *stale})
 
-    def _as_sent(self, slot: Slot, master: Tensor) -> Tensor:
-        """Return what a trainer gets of a master."""
-        wire_dtype = self._weight_dtype if slot.can_train else None
-        return master.to(wire_dtype or master.dtype).to(slot.device, slot.dense.dtype)
+    def _as_sent(self, binding: TensorBinding, master: Tensor) -> Tensor:
+        """Return a master as a trainer gets it: rounded to the wire's type, then the model's."""
+        wire_dtype = self._weight_dtype if binding.can_train else None
+        return master.to(wire_dtype or master.dtype).to(binding.device, binding.dense.dtype)
 
     # ---- Trained tensors
 
     def bind_trained(self) -> None:
-        """Make every trained parameter's `dense`, or else its place in the region, its value."""
+        """Bind every trained parameter, so that the memory lent for it holds its present values.
+
+        A parameter that has been edited, or is no longer trained, first leaves shared memory. The
+        region still has its unedited values, so its checksums are taken from there.
+        """
         shared = self._model.shared
-        leaving = [slot for slot in shared.places if slot not in self._model.trained]
+        leaving = [binding for binding in shared.resident if binding not in self._model.trained]
         if leaving := [*dict.fromkeys(leaving + shared.find_edited())]:
-            ranges = [(shared.places[slot], slot.range[1]) for slot in leaving]
+            ranges = [(shared.resident[binding], binding.range[1]) for binding in leaving]
             found = self._trainer.checksums(ranges, self._model.device)
             self._agreed.update(zip(leaving, found, strict=True))
             self.stored.update(zip(leaving, found, strict=True))
@@ -99,17 +119,22 @@ class Edits:
         self._model.bind_trained()
 
     def _checksum_trained(self) -> Checksums:
-        """Return those of the trained parameters that may have changed."""
-        self.bind_trained()
-        places = self._model.shared.places
-        return self._model.checksums([slot for slot in self._model.trained if slot not in places])
+        """Return the checksums of the trained parameters that may have changed.
 
-    def agree(self) -> list[Slot]:
+        A parameter that is still in shared memory has not, so it is not read.
+        """
+        self.bind_trained()
+        resident = self._model.shared.resident
+        return self._model.checksums(
+            [binding for binding in self._model.trained if binding not in resident]
+        )
+
+    def agree(self) -> list[TensorBinding]:
         """Return the trained parameters that every rank has edited alike, for `assign`.
 
         Raises:
             Invalid: On every rank, if the ranks have drifted apart.
-            Overruled: If only this newcomer has.
+            NewcomerDeclined: If this trainer has just joined, and only its weights differ.
         """
         model = self._model
         current = self._checksum_trained()
@@ -119,18 +144,18 @@ class Edits:
         self._forget_lost_stores()
         edited = _differing(current, self._agreed)
         agreed = self._compare(edited) if edited and self._ranks.are_several else edited
-        for slot, checksum in edited.items():
-            if slot not in model.trained:
-                self._agreed[slot] = checksum
-            elif slot not in agreed:
-                self._agreed[slot] = self.stored[slot] = checksum
+        for binding, checksum in edited.items():
+            if binding not in model.trained:
+                self._agreed[binding] = checksum
+            elif binding not in agreed:
+                self._agreed[binding] = self.stored[binding] = checksum
         if edited:
             model.shared.note_edit()
         self._take_back_stores(current)
-        return [slot for slot in agreed if slot in model.trained]
+        return [binding for binding in agreed if binding in model.trained]
 
     def are_shared_on_sitting_out(self) -> bool:
-        """Whether every rank of the last step is sitting out now, with this rank's edits."""
+        """Whether every rank of the last step is now sitting out, with this rank's edits."""
         if not (edited := self.take_back_stores()):
             return False
         answer = self._ranks.compare(Topic.WEIGHTS_ON_SITTING_OUT, _describe(edited))
@@ -138,9 +163,11 @@ class Edits:
         return answer.counts and answer.is_unanimous and answer.rank_count >= expected
 
     def _compare(self, edited: Checksums) -> Checksums:
+        """Return the edits that all ranks share. Raise as `agree` does if the ranks differ."""
         if self._ranks.is_unanimous(Topic.WEIGHTS, _describe(edited)):
             return edited
-        # Adding a rank's own perturbation and taking it away again, as SAM may, leaves rounding.
+        # A rank that adds its own perturbation and subtracts it again, as SAM may, is left with
+        # rounding errors of its own. Those are not edits.
         edited = self._beyond_rounding(edited)
         if not edited:
             return edited
@@ -149,69 +176,79 @@ class Edits:
             return edited
         if not answer.counts:
             self._unwritten = list(edited)
-            raise Overruled
+            raise NewcomerDeclined
         return self._ranks.fail(self._explain_drift(answer))
 
     def _beyond_rounding(self, edited: Checksums) -> Checksums:
         """Return the edits that take a tensor further from the job's value than rounding would."""
         beyond = dict(edited)
-        candidates = [slot for slot in edited if slot.can_train and slot.elements]
-        for slot, master in fetch_weights(self._trainer, candidates):
-            if slot in self._stored_alone and slot in self._model.trained:
+        candidates = [binding for binding in edited if binding.can_train and binding.elements]
+        for binding, master in fetch_weights(self._trainer, candidates):
+            if binding in self._stored_alone and binding in self._model.trained:
                 continue  # the job's value is this rank's own edit
-            theirs = self._as_sent(slot, master).float()
-            # A perturbation of up to the tensor's mean size leaves this much in an element.
+            theirs = self._as_sent(binding, master).float()
+            # This is the rounding error that a perturbation of up to the tensor's mean size can
+            # leave in an element.
             sizes = theirs.abs()
-            limits = torch.finfo(slot.dense.dtype).eps * (sizes + sizes.mean() / 2)
+            limits = torch.finfo(binding.dense.dtype).eps * (sizes + sizes.mean() / 2)
             limits += torch.finfo(torch.float32).eps * (1 + sizes.max())
-            if ((slot.dense - theirs).abs() <= limits).all():
-                del beyond[slot]
+            if ((binding.dense - theirs).abs() <= limits).all():
+                del beyond[binding]
         return beyond
 
     def _explain_drift(self, answer: Comparison) -> str:
+        """Return an error message that names two ranks and the first tensor that differs."""
         edits = {rank: set(unpack(_EDIT, value)) for rank, value in answer.values.items()}
         if answer.silent_rank is not None:
             edits[answer.silent_rank] = set()
         first, second = sorted(edits)[:2]
         differing = edits[first] ^ edits[second] or edits[first]
-        slot = self._model.parameters[min(differing)[0]]
+        binding = self._model.parameters[min(differing)[0]]
         found = f"ranks {first} and {second} have drifted apart: they hold different values of "
-        if slot not in self._model.trained:
+        if binding not in self._model.trained:
             return (
-                f"{found}{slot.name}, which gets gradients but is not in this optimizer, so "
+                f"{found}{binding.name}, which gets gradients but is not in this optimizer, so "
                 "nothing averages them; wrap its optimizer too, as a job of its own, or call "
                 "reduce_gradients() before it steps, or push_weights() to take the lowest rank's"
             )
         return (
-            f"{found}{slot.name}, which was changed outside the optimizer; make the same edit on "
-            "every rank, or call push_weights() on every rank to take the lowest rank's. If "
+            f"{found}{binding.name}, which was changed outside the optimizer; make the same edit "
+            "on every rank, or call push_weights() on every rank to take the lowest rank's. If "
             "another optimizer steps it, wrap that one too"
         )
 
-    def assign(self, slots: list[Slot]) -> None:
+    def assign(self, bindings: list[TensorBinding]) -> None:
         """Make the lowest rank's values of these trained parameters the job's, and every rank's."""
-        with self._sending(slots) as values:
-            self._trainer.push_weights(self._model.lend(values, selected=slots))
-        for slot in slots:
-            if values[slot] is not slot.dense:
-                slot.dense.data.copy_(values[slot])
+        with self._sending(bindings) as values:
+            self._trainer.push_weights(self._model.lend(values, selected=bindings))
+        for binding in bindings:
+            if values[binding] is not binding.dense:
+                binding.dense.data.copy_(values[binding])
         # A newcomer that is the lowest rank sits the round out, and is then sent every weight.
-        written = self._model.trained if self._trainer.declined else slots
+        written = self._model.trained if self._trainer.declined else bindings
         self._model.accept(written)
         self.accept(written)
 
     @contextlib.contextmanager
-    def _sending(self, slots: Iterable[Slot]) -> Iterator[dict[Slot, Tensor]]:
-        """Yield the values to send. Elements that were not edited keep the bits the wire drops."""
-        # A call that ends in Rejoined writes what it was lent, so another optimizer's are copied.
+    def _sending(self, bindings: Iterable[TensorBinding]) -> Iterator[dict[TensorBinding, Tensor]]:
+        """Yield the values to send for these tensors.
+
+        With a 16-bit `weight_dtype`, a float32 parameter holds rounded values. Its unedited
+        elements are sent as the job's masters, so that they keep their full precision.
+        """
+        # A call that ends in Rejoined overwrites the memory that it was lent. So a tensor that
+        # another optimizer trains is sent from a copy.
         foreign = self._model.find_foreign()
-        values = {slot: slot.dense.clone() if slot in foreign else slot.dense for slot in slots}
+        values = {
+            binding: binding.dense.clone() if binding in foreign else binding.dense
+            for binding in bindings
+        }
         is_narrow = self._weight_dtype not in (None, torch.float32)
-        trained = (slot for slot in values if is_narrow and slot in self._model.trained)
-        rounded = [slot for slot in trained if slot.dense.dtype is torch.float32]
-        for slot, master in fetch_weights(self._trainer, rounded):
-            is_unedited = self._as_sent(slot, master) == slot.dense
-            values[slot] = torch.where(is_unedited, master.to(slot.device), slot.dense)
+        trained = (binding for binding in values if is_narrow and binding in self._model.trained)
+        rounded = [binding for binding in trained if binding.dense.dtype is torch.float32]
+        for binding, master in fetch_weights(self._trainer, rounded):
+            is_unedited = self._as_sent(binding, master) == binding.dense
+            values[binding] = torch.where(is_unedited, master.to(binding.device), binding.dense)
         try:
             yield values
         except Rejoined:
@@ -220,13 +257,16 @@ class Edits:
 
     # ---- Stores, in which no other rank takes part
 
-    def find_unstored(self, slots: Iterable[Slot]) -> Checksums:
-        """Return the checksums of those untrained tensors whose values the job does not have."""
+    def find_unstored(self, bindings: Iterable[TensorBinding]) -> Checksums:
+        """Return the checksums of those untrained `bindings` whose values the job does not have."""
         self._forget_lost_stores()
-        return _differing(self._model.checksums(self._model.bind_untrained(slots)), self.stored)
+        return _differing(self._model.checksums(self._model.bind_untrained(bindings)), self.stored)
 
     def store_frozen(self) -> None:
-        """Before a step: bring the job's frozen parameters up to date. The step carries buffers."""
+        """Bring the job's frozen parameters up to date before a step, which sends the buffers.
+
+        The job also drops its values of any untrained tensor that has changed its shape or type.
+        """
         model = self._model
         if not self._trainer.is_lowest or not (model.untrained or model.buffers):
             return
@@ -235,12 +275,16 @@ class Edits:
         self._dropped = unfit
 
     def store_untrained(self) -> None:
-        """Before a save or on leaving: bring the frozen parameters and the buffers up to date."""
+        """Bring the job's frozen parameters and buffers up to date, before a save or a close."""
         if self._trainer.is_lowest:
             self._store(self.find_unstored(self._model.untrained + self._model.buffers))
 
     def store_trained(self, *, if_unanimous: bool) -> None:
-        """Give the job this rank's edits now. The next step still compares them."""
+        """Give the job this rank's edits now. The next step still compares them among the ranks.
+
+        With `if_unanimous`, the job takes them only once every rank of the last step has proposed
+        the same edits.
+        """
         current = self._checksum_and_take_back()
         unstored = _differing(current, self.stored)
         if unstored and if_unanimous:
@@ -253,7 +297,7 @@ class Edits:
         return _differing(self._checksum_and_take_back(), self.stored)
 
     def take_back_stores(self) -> Checksums:
-        """Undo the stores of weights that have been put back, and return this rank's edits."""
+        """Undo the stores of weights that the script has since put back, and return its edits."""
         return _differing(self._checksum_and_take_back(), self._agreed)
 
     def _checksum_and_take_back(self) -> Checksums:
@@ -263,45 +307,58 @@ class Edits:
         return current
 
     def _take_back_stores(self, current: Checksums) -> None:
-        """A script may save while other weights are swapped in, and then put the job's back."""
+        """Store again the weights that are back at their agreed values but not so in the job.
+
+        That happens when a script saves while other weights are swapped in, and then swaps back.
+        """
         self._store(
             {
-                slot: checksum
-                for slot, checksum in _differing(current, self.stored).items()
-                if slot in self._model.trained and checksum == self._agreed.get(slot)
+                binding: checksum
+                for binding, checksum in _differing(current, self.stored).items()
+                if binding in self._model.trained and checksum == self._agreed.get(binding)
             }
         )
 
     def _store(
-        self, checksums: Checksums, *, dropped: Collection[Slot] = (), unanimous: bool = False
+        self,
+        checksums: Checksums,
+        *,
+        dropped: Collection[TensorBinding] = (),
+        unanimous: bool = False,
     ) -> None:
+        """Write the tensors in `checksums` into the job, and remove the `dropped` ones' values."""
         if not (checksums or dropped):
             return
         name = digest(_describe(checksums | dict.fromkeys(dropped, 0)))
         with self._sending(checksums) as values:
-            loan = self._model.lend(values, selected=checksums)
-            self._trainer.store(loan, self._model.flags(dropped), name, unanimous=unanimous)
+            borrowed = self._model.lend(values, selected=checksums)
+            self._trainer.store(borrowed, self._model.flags(dropped), name, unanimous=unanimous)
         if self._trainer.declined:
             return
         self._forget_lost_stores()
         self.stored |= checksums
         self._stored_alone.update(checksums)
-        for slot in dropped:
-            self.stored.pop(slot, None)
+        for binding in dropped:
+            self.stored.pop(binding, None)
 
     def _forget_lost_stores(self) -> None:
-        """The shards may have been restarted from a checkpoint of this step that lacks them."""
+        """Forget this rank's stores if the job was reloaded, as its checkpoint may lack them."""
         if self._epoch != self._trainer.epoch:
             self._epoch = self._trainer.epoch
-            for slot in self._stored_alone:
-                self.stored.pop(slot, None)
+            for binding in self._stored_alone:
+                self.stored.pop(binding, None)
 
 
-def _differing(current: Checksums, before: Mapping[Slot, int]) -> Checksums:
+def _differing(current: Checksums, before: Mapping[TensorBinding, int]) -> Checksums:
     if current.items() <= before.items():
         return {}
-    return {slot: checksum for slot, checksum in current.items() if checksum != before.get(slot)}
+    return {
+        binding: checksum
+        for binding, checksum in current.items()
+        if checksum != before.get(binding)
+    }
 
 
 def _describe(edited: Checksums) -> bytes:
-    return pack(_EDIT, sorted((slot.index, checksum) for slot, checksum in edited.items()))
+    """Return the edits as a value that the ranks can compare."""
+    return pack(_EDIT, sorted((binding.index, checksum) for binding, checksum in edited.items()))

@@ -27,7 +27,7 @@ class Timeout(Error):
 
 
 class Aborted(Error):
-    """Another trainer is gone, or this one was put out of the job."""
+    """Another trainer is gone, or this one was expelled from the job."""
 
 
 class Unavailable(Error):

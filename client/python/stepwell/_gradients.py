@@ -1,14 +1,15 @@
 """Follows each `.grad` from backward to the step, at no cost unless the script touches it.
 
-A gradient is *watched* by giving it a subclass of Tensor, which hears of the first operation on it,
-`.data` included, and then turns back into a plain tensor. That has three uses.
+A gradient is *watched* by changing its class to a subclass of Tensor. That subclass reports the
+first operation on the gradient, `.data` included, and then turns back into a plain tensor. This has
+three uses.
 
-- A clip is applied on the shards, to gradients that have gone there already. `.grad` is multiplied
-  only if the script looks at it, or adds to it. If the script changes it, the clip is withdrawn
-  from the shards, and the step pushes `.grad` as it then is.
+- A clip is applied on the shards, to gradients that have been pushed already. Its factor stays
+  *pending* here, and `.grad` is multiplied only if the script reads it or adds to it. If the script
+  changes `.grad`, the clip is withdrawn from the shards, and the step pushes `.grad` as it then is.
 - A gradient is copied before the script's first edit, so that the ranks can compare their edits.
-- If the script looks at the gradients, the ranks compare what it does next: which gradients it
-  drops, and on which weights it makes another pass.
+- If the script reads the gradients, the ranks compare what it does next: which gradients it drops,
+  and on which weights it makes another pass.
 """
 
 import contextlib
@@ -24,20 +25,21 @@ from torch.utils.hooks import RemovableHandle
 from stepwell import _torch
 from stepwell._comparison import Ranks, Topic
 from stepwell._device import uncompiled
-from stepwell._dropped_gradients import Drops
+from stepwell._dropped_gradients import DroppedGradients
 from stepwell._errors import Invalid
 from stepwell._gradient_edits import BeforeAndAfter, GradientEdits
 from stepwell._model import Model
 from stepwell._perturbations import Perturbations
-from stepwell._slot import Slot, as_stored, from_stored
+from stepwell._tensor_binding import TensorBinding, as_stored, from_stored
 
-# These read no element, and give no way to write one.
+# These operations read no element, and give the script no way to write one.
 _METADATA = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "layout")),
     *(getattr(Tensor, name).__get__ for name in ("requires_grad", "is_sparse", "is_cuda")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous),
 }
-# These read the elements, as logging does, and return nothing that could become a gradient.
+# These operations read the elements, as logging does, but return nothing that could become a
+# gradient.
 _REDUCTIONS = {
     *(getattr(owner, name) for owner in (Tensor, torch) for name in ("norm", "isfinite", "isnan")),
     *(torch.linalg.vector_norm, torch.linalg.norm, _torch.foreach_norm),
@@ -46,6 +48,8 @@ _WATCHERS = "stepwell_watchers"
 
 
 class WatchedGradient(Tensor):
+    """A gradient that reports each operation on it to the Gradients that watch it."""
+
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -58,11 +62,11 @@ def _run_watched(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.ignoring_subclasses():
         if func not in _METADATA:
             for tensor in _find_watched([*args, *kwargs.values()]):
-                for slot, find_owner in vars(tensor)[_WATCHERS].items():
+                for binding, find_owner in vars(tensor)[_WATCHERS].items():
                     if (owner := find_owner()) is None:
                         _stop_watching(tensor)
                     else:
-                        owner.hear_operation(slot, tensor, only_reads=func in _REDUCTIONS)
+                        owner.on_operation(binding, tensor, only_reads=func in _REDUCTIONS)
         return func(*args, **kwargs)
 
 
@@ -85,15 +89,18 @@ class _Copy(NamedTuple):
 
     values: Tensor
     factors: list[float]
-    """By which a clip or a GradScaler has multiplied the gradient since."""
+    """The factors by which a clip or a GradScaler has multiplied the gradient since."""
 
     def unedited(self) -> Tensor:
+        """Return what the gradient would now hold if the script had not edited it."""
         return functools.reduce(torch.mul, self.factors, self.values)
 
 
 class Gradients:
+    """Knows what one job's gradients hold: this rank's own values, edits, clips or the mean."""
+
     _latest_backward = -1
-    """The last backward pass that any job of this process has heard of."""
+    """The id of the last backward pass that any job of this process has seen."""
 
     def __init__(
         self,
@@ -102,7 +109,7 @@ class Gradients:
         discard: Callable[[], None],
         is_in_no_sync: Callable[[], bool],
     ) -> None:
-        """`discard` takes back from the shards whatever has gone ahead of the step."""
+        """`discard` takes back from the shards any gradients that were pushed ahead of the step."""
         self._model = model
         self._ranks = ranks
         self._discard = discard
@@ -112,56 +119,61 @@ class Gradients:
         """Whether the gradients of backward passes are to be averaged with other ranks'."""
         self._is_unscaling = False
         self._hooks: list[RemovableHandle] = []
+        # The model's dict of trained parameters when they were hooked. New groups replace it.
         self._hooked: object = None
         self._backward = -1
         # Whether `.grad` holds what backward made on this rank, so that edits must be compared.
         self._is_from_backward = False
-        self._copies: dict[Slot, _Copy] = {}
-        # The first edits between two backward passes of this step. Only those are compared, since
-        # that takes two more copies of the gradients.
+        self._copies: dict[TensorBinding, _Copy] = {}
+        # The edits made between two backward passes of this step, the first time that there were
+        # any. Later ones are not compared, since each set takes two more copies of the gradients.
         self._earlier_edits: GradientEdits | None = None
-        self.drops = Drops(model, ranks)
+        self.drops = DroppedGradients(model, ranks)
         self._perturbations = Perturbations(model, ranks)
-        # The latest backward pass at the time of the last step, if that step used its gradients.
+        # The id of the latest backward pass at the last step, if that step used the pass's
+        # gradients.
         self._backward_at_step: int | None = None
-        # The tensors that gradients are views of, by their ids.
+        # The watched tensors that gradients are views of, by their ids.
         self._watched_bases: dict[int, Tensor] = {}
-        # From a step's first clip on: each gradient that the shards have, with its version.
-        self._sent: dict[Slot, tuple[Tensor | None, int]] | None = None
+        # Each gradient that the shards have, with its version. None until a step's first clip.
+        self._sent: dict[TensorBinding, tuple[Tensor | None, int]] | None = None
         # The factors of torch's clips that `.grad` has yet to be multiplied by.
-        self._owed: dict[Slot, tuple[weakref.ref[Tensor], float]] = {}
-        # The factor of the optimizer's own clips, which leave `.grad` as it is.
-        self.hidden_factor = 1.0
-        self._means: dict[Slot, weakref.ref[Tensor] | None] = {}
+        self._pending_factors: dict[TensorBinding, tuple[weakref.ref[Tensor], float]] = {}
+        # The factor of the optimizer's own clips, which only the shards apply. `.grad` stays as it
+        # is.
+        self.shard_only_factor = 1.0
+        # The gradient that a reduce left in each `.grad`, or None if it left none.
+        self._means: dict[TensorBinding, weakref.ref[Tensor] | None] = {}
         self.means_are_finite = True
-        """Whether every rank's gradient was, in the reduces since the last backward pass."""
+        """Whether every rank's gradient was finite in the reduces since the last backward pass."""
 
     @property
     def are_sent(self) -> bool:
+        """Whether a clip has pushed the gradients to the shards ahead of the step."""
         return self._sent is not None
 
     @property
     def are_used(self) -> bool:
         """Whether `.grad` still holds the gradients of the last step."""
-        gradients = (slot.tensor.grad for slot in self._model.trained)
+        gradients = (binding.tensor.grad for binding in self._model.trained)
         is_latest = self._backward_at_step == Gradients._latest_backward
         return is_latest and any(gradient is not None for gradient in gradients)
 
     # ---- Backward passes
 
     def hook(self) -> None:
-        """See that backward passes are heard of, if that matters. Call after a change of groups."""
+        """Hook the trained parameters, if backward passes matter. Call after a change of groups."""
         if self._hooked is self._model.trained or not (self.is_averaged or self.are_sent):
             return
         self.unhook()
         self._hooked = self._model.trained
-        # Weak, or the model would keep all of this alive.
+        # The hooks refer to this object weakly, or the model would keep it alive.
         self._hooks = [
-            slot.tensor.register_hook(
-                functools.partial(_hear_backward, self._find_self, slot.index)
+            binding.tensor.register_hook(
+                functools.partial(_on_backward, self._find_self, binding.index)
             )
-            for slot in self._model.trained
-            if slot.tensor.requires_grad
+            for binding in self._model.trained
+            if binding.tensor.requires_grad
         ]
 
     def unhook(self) -> None:
@@ -169,13 +181,13 @@ class Gradients:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def hear_backward(self, index: int) -> None:
-        """Called before backward adds to the gradient of the parameter with this index."""
+    def on_backward(self, index: int) -> None:
+        """Begin a backward pass, at its first hook. `index` is the parameter whose hook that is."""
         if self._backward == (backward := _torch.current_backward()):
             return
         self._backward = Gradients._latest_backward = backward
         if self.drops.made and self._copies:
-            self._perturbations.hear_pass(self._copies)
+            self._perturbations.on_pass(self._copies)
             if not self.drops.were_zeroed:
                 self._keep_edits()
         self.drops.count(before_step=False)
@@ -193,65 +205,75 @@ class Gradients:
             )
 
     def _end_backward(self, has_made_gradients: bool) -> None:
+        """Watch the gradients that a backward pass has made."""
         if not has_made_gradients:
             return
         self._is_from_backward = True
-        made = [slot for slot in self._model.trained if slot.tensor.grad is not None]
+        made = [binding for binding in self._model.trained if binding.tensor.grad is not None]
         self.drops.begin_pass([] if self._is_in_no_sync() else made)
         self._watch(made)
-        learning = (slot for slot in self._model.untrained if slot.tensor.grad is not None)
+        learning = (binding for binding in self._model.untrained if binding.tensor.grad is not None)
         self._model.trained_elsewhere.update(learning)
 
     # ---- The script's operations
 
-    def _watch(self, slots: Iterable[Slot]) -> None:
-        for slot in slots:
-            gradient = slot.tensor.grad
+    def _watch(self, bindings: Iterable[TensorBinding]) -> None:
+        for binding in bindings:
+            gradient = binding.tensor.grad
             if type(gradient) is not Tensor:
                 continue
             # A script may keep all its gradients in one flat tensor, and work on that.
             base = _torch.base_of(gradient)
             if base is not None and type(base) in (Tensor, WatchedGradient):
-                vars(base).setdefault(_WATCHERS, {})[slot] = self._find_self
+                vars(base).setdefault(_WATCHERS, {})[binding] = self._find_self
                 base.__class__ = WatchedGradient
                 self._watched_bases[id(base)] = base
-            vars(gradient)[_WATCHERS] = {slot: self._find_self}
+            vars(gradient)[_WATCHERS] = {binding: self._find_self}
             gradient.__class__ = WatchedGradient
 
-    def hear_operation(self, slot: Slot, tensor: Tensor, *, only_reads: bool = False) -> None:
-        """`tensor` is a gradient of the parameter, or the tensor that its gradient is a view of."""
+    def on_operation(
+        self, binding: TensorBinding, tensor: Tensor, *, only_reads: bool = False
+    ) -> None:
+        """Copy a gradient and apply its pending factor, before the script's operation on it.
+
+        `tensor` is a gradient of the parameter, or the tensor that its gradient is a view of.
+        """
         if self._is_unscaling:
             return
-        gradient = slot.tensor.grad
+        gradient = binding.tensor.grad
         if gradient is None or _torch.base_of(gradient) is not tensor:
             gradient = tensor
-        self.drops.hear_read(slot, gradient)
-        if only_reads and slot not in self._owed:
+        self.drops.on_read(binding, gradient)
+        if only_reads and binding not in self._pending_factors:
             return
         _stop_watching(tensor)
         _stop_watching(gradient)
-        self._copy(slot, gradient)
-        self._pay(slot)
+        self._copy(binding, gradient)
+        self._apply_pending_factor(binding)
 
-    def _copy(self, slot: Slot, gradient: Tensor) -> None:
-        is_kept = gradient is slot.tensor.grad and (self._is_from_backward or self.are_sent)
-        if is_kept and slot not in self._copies and gradient.layout is torch.strided:
-            self._copies[slot] = _Copy(gradient.detach().clone(), [])
+    def _copy(self, binding: TensorBinding, gradient: Tensor) -> None:
+        """Keep the gradient's unedited values, if an edit of it would have to be found later."""
+        is_kept = gradient is binding.tensor.grad and (self._is_from_backward or self.are_sent)
+        if is_kept and binding not in self._copies and gradient.layout is torch.strided:
+            self._copies[binding] = _Copy(gradient.detach().clone(), [])
 
-    def _pay(self, slot: Slot) -> None:
-        find_gradient, factor = self._owed.pop(slot, (None, 1.0))
+    def _apply_pending_factor(self, binding: TensorBinding) -> None:
+        find_gradient, factor = self._pending_factors.pop(binding, (None, 1.0))
         if find_gradient is not None and (gradient := find_gradient()) is not None:
-            self._multiply(slot, gradient, factor)
+            self._multiply(binding, gradient, factor)
 
-    def _multiply(self, slot: Slot, gradient: Tensor, factor: float) -> None:
+    def _multiply(self, binding: TensorBinding, gradient: Tensor, factor: float) -> None:
         with _torch.ignoring_subclasses(), torch.no_grad():
             gradient.mul_(factor)
-        if slot in self._copies:
-            self._copies[slot].factors.append(factor)
+        if binding in self._copies:
+            self._copies[binding].factors.append(factor)
 
     @contextlib.contextmanager
-    def unscaling(self, slots: Iterable[Slot], factor: Tensor) -> Iterator[None]:
-        """Around a GradScaler's work. With a factor of 1 it only looks for an overflow."""
+    def unscaling(self, bindings: Iterable[TensorBinding], factor: Tensor) -> Iterator[None]:
+        """Enclose a GradScaler's unscaling, so that it does not count as an edit.
+
+        With a factor of 1, the scaler is only looking for an overflow.
+        """
         if not self.are_sent or float(factor) != 1:
             self.withdraw()
         self._is_unscaling = True
@@ -259,15 +281,16 @@ class Gradients:
             yield
         finally:
             self._is_unscaling = False
-        for slot in self._copies.keys() & slots:
-            self._copies[slot].factors.append(float(factor))
+        for binding in self._copies.keys() & bindings:
+            self._copies[binding].factors.append(float(factor))
 
-    def hear_zero_grad(self, set_to_none: bool) -> None:
-        self._sent, self.hidden_factor, self._backward_at_step = None, 1.0, None
+    def on_zero_grad(self, set_to_none: bool) -> None:
+        self._sent, self.shard_only_factor, self._backward_at_step = None, 1.0, None
         self._earlier_edits = None
-        self._owed.clear()
+        self._pending_factors.clear()
         self._means.clear()
-        # The script may yet put back what it has made of the gradients, which is then an edit.
+        # After a backward pass, the script may yet assign values that it has worked out from the
+        # gradients. That is an edit, so the copies stay.
         if not self.drops.made:
             self._copies.clear()
         if not set_to_none:
@@ -276,15 +299,16 @@ class Gradients:
 
     # ---- Comparing the ranks
 
-    def _before_and_after(self, slot: Slot) -> BeforeAndAfter | None:
-        if (gradient := slot.tensor.grad) is None:
+    def _before_and_after(self, binding: TensorBinding) -> BeforeAndAfter | None:
+        """Return the flat gradient, if there is one, without and with the script's edits."""
+        if (gradient := binding.tensor.grad) is None:
             return None
         with _torch.ignoring_subclasses():
-            after = as_stored(slot.dense_gradient(gradient).detach()).view(-1)
-        if slot in self._copies:
-            return as_stored(self._copies[slot].unedited()).view(-1), after
-        if slot in self._owed:
-            after = after * self._owed[slot][1]
+            after = as_stored(binding.dense_gradient(gradient).detach()).view(-1)
+        if binding in self._copies:
+            return as_stored(self._copies[binding].unedited()).view(-1), after
+        if binding in self._pending_factors:
+            after = after * self._pending_factors[binding][1]
         return after, after
 
     def _find_edits(self) -> GradientEdits:
@@ -297,7 +321,10 @@ class Gradients:
             self._earlier_edits = edits
 
     def check_edits(self) -> None:
-        """Before the gradients leave: compare any edits, and withdraw the clips before them."""
+        """Compare the ranks' edits before the gradients are pushed.
+
+        If the gradients have changed since a clip pushed them, this withdraws the clip.
+        """
         earlier, self._earlier_edits = self._earlier_edits, None
         self._perturbations.check()
         self.drops.check()
@@ -313,15 +340,15 @@ class Gradients:
             self.withdraw()
 
     def _were_replaced(self) -> bool:
-        """Whether any has changed by a way that was not heard of."""
+        """Whether a gradient has changed since its push, in a way that no watcher reported."""
         assert self._sent is not None
         if self._sent.keys() != self._model.trained.keys():
             return True
         with _torch.ignoring_subclasses():
-            for slot, (gradient, version) in self._sent.items():
-                if slot.tensor.grad is not gradient:
+            for binding, (gradient, version) in self._sent.items():
+                if binding.tensor.grad is not gradient:
                     return True
-                if gradient is None or slot in self._copies:
+                if gradient is None or binding in self._copies:
                     continue
                 if _torch.version(gradient) != version:
                     return True
@@ -329,62 +356,73 @@ class Gradients:
 
     # ---- What the shards have
 
-    def dense(self, slots: Iterable[Slot]) -> dict[Slot, Tensor]:
-        """Return the gradients for the library: as they were sent, if they have been."""
+    def dense(self, bindings: Iterable[TensorBinding]) -> dict[TensorBinding, Tensor]:
+        """Return the gradients for the library to read: after a clip, as that clip pushed them."""
         kept = self._copies if self.are_sent else {}
         with _torch.ignoring_subclasses():
             return {
-                slot: slot.dense_gradient(kept[slot].values if slot in kept else gradient)
-                for slot in slots
-                if (gradient := slot.tensor.grad) is not None
+                binding: binding.dense_gradient(
+                    kept[binding].values if binding in kept else gradient
+                )
+                for binding in bindings
+                if (gradient := binding.tensor.grad) is not None
             }
 
-    def note_clip(self, slots: Collection[Slot] | None, factor: float) -> None:
-        """Note that the shards will apply a factor. With no `slots`, it is the optimizer's own."""
+    def note_clip(self, bindings: Collection[TensorBinding] | None, factor: float) -> None:
+        """Record a factor that the shards will apply. None stands for the optimizer's own clip."""
         if self._sent is None:
             self._copies.clear()
-            gradients = ((slot, slot.tensor.grad) for slot in self._model.trained)
+            gradients = ((binding, binding.tensor.grad) for binding in self._model.trained)
             with _torch.ignoring_subclasses():
                 self._sent = {s: (g, 0 if g is None else _torch.version(g)) for s, g in gradients}
             self._watch(self._model.trained)
             self.hook()
-        if slots is None:
-            self.hidden_factor *= factor
+        if bindings is None:
+            self.shard_only_factor *= factor
         elif factor != 1:
-            for slot in slots:
-                self._owe(slot, factor)
+            for binding in bindings:
+                self._defer_factor(binding, factor)
 
-    def _owe(self, slot: Slot, factor: float) -> None:
-        if (gradient := slot.tensor.grad) is None:
+    def _defer_factor(self, binding: TensorBinding, factor: float) -> None:
+        """Have a gradient multiplied by `factor` when the script next touches it.
+
+        A gradient that cannot be watched is multiplied now.
+        """
+        if (gradient := binding.tensor.grad) is None:
             return
-        self._owed[slot] = weakref.ref(gradient), self._owed.get(slot, (None, 1.0))[1] * factor
+        self._pending_factors[binding] = (
+            weakref.ref(gradient),
+            self._pending_factors.get(binding, (None, 1.0))[1] * factor,
+        )
         with _torch.ignoring_subclasses():
-            # An operation on another view of the same tensor would not be heard.
+            # An operation on another view of the same base would not be reported.
             if type(gradient) is not WatchedGradient or _torch.base_of(gradient) is not None:
                 _stop_watching(gradient)
-                self._copy(slot, gradient)
-                self._pay(slot)
+                self._copy(binding, gradient)
+                self._apply_pending_factor(binding)
 
     def withdraw(self) -> None:
         """Take any clips back from the shards, and apply them to `.grad`."""
         sent, self._sent = self._sent, None
-        hidden_factor, self.hidden_factor = self.hidden_factor, 1.0
+        shard_only_factor, self.shard_only_factor = self.shard_only_factor, 1.0
         if sent is not None:
             self._discard()
-        for slot in list(self._owed):
-            self._pay(slot)
-        if sent is None or hidden_factor == 1:
+        for binding in list(self._pending_factors):
+            self._apply_pending_factor(binding)
+        if sent is None or shard_only_factor == 1:
             return
-        if any(probe.after for probes in self._find_edits().changes.values() for probe in probes):
+        if any(
+            sample.after for samples in self._find_edits().changes.values() for sample in samples
+        ):
             self._copies.clear()
             raise Invalid(
                 "the gradients were edited after the optimizer's clip_grad_norm_, which leaves "
                 ".grad as it is, so that clip has been taken back; clip after the last edit, or "
                 "use torch.nn.utils.clip_grad_norm_"
             )
-        for slot, (gradient, _) in sent.items():
+        for binding, (gradient, _) in sent.items():
             if gradient is not None:
-                self._multiply(slot, gradient, hidden_factor)
+                self._multiply(binding, gradient, shard_only_factor)
 
     def end_step(self) -> None:
         were_from_backward = self._is_from_backward and not self._means
@@ -392,55 +430,60 @@ class Gradients:
         self._backward_at_step = Gradients._latest_backward if were_from_backward else None
 
     def forget(self) -> None:
-        """For when the shards have used the gradients, or dropped them."""
-        self._sent, self.hidden_factor, self._is_from_backward = None, 1.0, False
+        """Forget the gradients, once the shards have used or dropped them."""
+        self._sent, self.shard_only_factor, self._is_from_backward = None, 1.0, False
         self._copies.clear()
         self._means.clear()
         self.forget_history()
         self._stop_watching_all()
 
     def forget_history(self) -> None:
-        """For when what this rank has done since the last step is not to be compared."""
+        """Forget what the script has done since the last step, so that it is not compared."""
         self._earlier_edits = self._backward_at_step = None
         self.drops.forget()
         self._perturbations.forget()
 
     def forget_clips(self) -> None:
-        """For gradients that are about to be replaced."""
-        self._owed.clear()
+        """Forget the gradients and their pending factors, as they are about to be replaced."""
+        self._pending_factors.clear()
         self.forget()
 
     def _stop_watching_all(self) -> None:
         if self._hooks:
-            for slot in self._model.trained.keys() - self._owed.keys():
-                _stop_watching(slot.tensor.grad)
+            for binding in self._model.trained.keys() - self._pending_factors.keys():
+                _stop_watching(binding.tensor.grad)
         while self._watched_bases:
             _stop_watching(self._watched_bases.popitem()[1])
 
     # ---- Means
 
     def accept_means(
-        self, asked: Iterable[Slot], means: Mapping[Slot, Tensor], *, is_finite: bool
+        self,
+        asked: Iterable[TensorBinding],
+        means: Mapping[TensorBinding, Tensor],
+        *,
+        is_finite: bool,
     ) -> None:
+        """Put the `means` that a reduce has returned in `.grad`."""
         self.means_are_finite = is_finite and (self.means_are_finite or not self._means)
         self._earlier_edits = None
-        for slot, mean in means.items():
-            self._copies.pop(slot, None)
-            parameter, values = slot.tensor, from_stored(mean, slot.dtype)
+        for binding, mean in means.items():
+            self._copies.pop(binding, None)
+            parameter, values = binding.tensor, from_stored(mean, binding.dtype)
             _stop_watching(parameter.grad)
             if parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter)
             parameter.grad.detach().copy_(values)
-        for slot in (*asked, *means):
-            gradient = slot.tensor.grad
-            self._means[slot] = None if gradient is None else weakref.ref(gradient)
+        for binding in (*asked, *means):
+            gradient = binding.tensor.grad
+            self._means[binding] = None if gradient is None else weakref.ref(gradient)
 
-    def is_mean(self, slot: Slot) -> bool:
+    def is_mean(self, binding: TensorBinding) -> bool:
         """Whether `.grad` is what a reduce left there, and so the same on every rank."""
-        if slot not in self._means:
+        if binding not in self._means:
             return False
-        find_mean = self._means[slot]
-        return slot.tensor.grad is (None if find_mean is None else find_mean())
+        find_mean = self._means[binding]
+        return binding.tensor.grad is (None if find_mean is None else find_mean())
 
 
 def _identify(gradient: Tensor | None) -> tuple[int, int] | None:
@@ -449,6 +492,6 @@ def _identify(gradient: Tensor | None) -> tuple[int, int] | None:
         return None if gradient is None else (id(gradient), _torch.version(gradient))
 
 
-def _hear_backward(find_gradients: "weakref.ref[Gradients]", index: int, _: Tensor) -> None:
+def _on_backward(find_gradients: "weakref.ref[Gradients]", index: int, _: Tensor) -> None:
     if (gradients := find_gradients()) is not None:
-        gradients.hear_backward(index)
+        gradients.on_backward(index)

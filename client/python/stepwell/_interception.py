@@ -18,14 +18,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stepwell import _torch
 from stepwell._device import uncompiled
-from stepwell._member import Member, averaging, clip_factor
-from stepwell._model import is_awake
-from stepwell._slot import Slot, is_one_array
+from stepwell._member import Member, averaging_members, clip_factor
+from stepwell._model import is_unfrozen
+from stepwell._tensor_binding import TensorBinding, is_one_array
 
 Tensors = Tensor | Iterable[Tensor]
 
-# What torch's functions ran before, by their public names.
-_stock: dict[str, Callable[..., Any]] = {}
+# The original bodies of torch's functions, by their public names.
+_originals: dict[str, Callable[..., Any]] = {}
 
 _SAME_LIMIT = (
     "give every rank the same, or call optimizer.reduce_gradients() first if the limit is worked "
@@ -34,13 +34,16 @@ _SAME_LIMIT = (
 
 
 class _Probe(list[Tensor]):
-    """An empty list of tensors, with which a clip only shows that it has been intercepted."""
+    """An empty list of tensors. A clip that is given one only records that it was intercepted."""
 
     is_reached = False
 
 
 def install() -> None:
-    """Call before a job averages any gradient. It refuses a torch whose clips it cannot reach."""
+    """Intercept torch's functions, and refuse a torch whose clips cannot be reached.
+
+    Call it before a job averages any gradient.
+    """
     clips: dict[str, Callable[..., Any]] = {
         "clip_grad_norm_": _clip_grad_norm,
         "clip_grad_value_": _clip_grad_value,
@@ -48,12 +51,13 @@ def install() -> None:
         "clip_grads_with_norm_": _clip_grads_with_norm,
     }
     for name, clip in clips.items():
-        if name not in _stock:
-            _stock[name] = _torch.intercept_clip(name, _choosing(name, clip))
+        if name not in _originals:
+            _originals[name] = _torch.intercept_clip(name, _make_dispatcher(name, clip))
         probe = _Probe()
         # A function that has replaced torch's need not accept an empty list.
         with contextlib.suppress(Exception):
-            getattr(torch.nn.utils, name)(probe, 1.0, *[torch.ones(())] * ("with_norm" in name))
+            total_norm = [torch.ones(())] if name == "clip_grads_with_norm_" else []
+            getattr(torch.nn.utils, name)(probe, 1.0, *total_norm)
         if not probe.is_reached:
             raise _torch.unreachable_clip(name)
     _install_hooks()
@@ -65,99 +69,107 @@ def _install_hooks() -> None:
     register_optimizer_step_post_hook(_after_any_step)
 
 
-def _choosing(name: str, clip: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that torch.compile can trace for as long as no job averages."""
+def _make_dispatcher(name: str, clip: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that calls `clip` while any job averages, and otherwise the original.
+
+    torch.compile can trace the result for as long as no job averages.
+    """
     clip = uncompiled(clip)
 
-    def choose(*arguments: Any, **keywords: Any) -> Any:
+    def dispatch(*arguments: Any, **keywords: Any) -> Any:
         if arguments and isinstance(arguments[0], _Probe):
             arguments[0].is_reached = True
-        elif averaging:
+            return None
+        if averaging_members:
             return clip(*arguments, **keywords)
-        else:
-            return _stock[name](*arguments, **keywords)
-        return None
+        return _originals[name](*arguments, **keywords)
 
-    return choose
+    return dispatch
 
 
-# ---- Whose the parameters are
+# ---- Finding the job of each parameter
 
 
 class _Split(NamedTuple):
-    on_shards: dict[Member, list[Slot]]
+    """The parameters of a clip, divided by where their gradients' norm is taken."""
+
+    on_shards: dict[Member, list[TensorBinding]]
     """Parameters whose gradients are each rank's own, and which a job's shards will step."""
     local: list[Tensor]
-    """The rest, which torch's own code may handle."""
+    """The other parameters, which torch's own code may handle."""
 
 
 def _listed(tensors: Tensors) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def _find_slots(parameters: list[Tensor]) -> dict[Member, list[Slot]]:
-    """Return each job's parameters whose gradients are not yet the mean, if any job trains one.
+def _find_bindings(parameters: list[Tensor]) -> dict[Member, list[TensorBinding]]:
+    """Return each job's `parameters` whose gradients are not yet the mean.
 
-    A parameter that several jobs hold goes to one that trains it.
+    The result is empty if no job trains any of them. A parameter that several jobs hold goes to a
+    job that trains it.
     """
-    members = sorted(averaging, key=lambda member: member.serial)
+    members = sorted(averaging_members, key=lambda member: member.serial)
     for member in members:
         member.follow_groups()
-    found: dict[Member, list[Slot]] = {member: [] for member in members}
+    found: dict[Member, list[TensorBinding]] = {member: [] for member in members}
     is_any_trained = False
     for parameter in parameters:
-        holders = [(m, slot) for m in members if (slot := m.model.slot_of(parameter))]
-        trainers = [(member, slot) for member, slot in holders if slot in member.model.trained]
+        holders = [(m, binding) for m in members if (binding := m.model.binding_of(parameter))]
+        trainers = [
+            (member, binding) for member, binding in holders if binding in member.model.trained
+        ]
         is_any_trained |= bool(trainers)
-        if not holders or any(member.gradients.is_mean(slot) for member, slot in holders):
+        if not holders or any(member.gradients.is_mean(binding) for member, binding in holders):
             continue
-        member, slot = (trainers or holders)[0]
-        if trainers or (slot.can_train and is_awake(parameter)):
-            found[member].append(slot)
-    return {member: slots for member, slots in found.items() if slots and is_any_trained}
+        member, binding = (trainers or holders)[0]
+        if trainers or (binding.can_train and is_unfrozen(parameter)):
+            found[member].append(binding)
+    return {member: bindings for member, bindings in found.items() if bindings and is_any_trained}
 
 
-def can_measure(slots: Iterable[Slot], norm_type: float) -> bool:
+def can_measure(bindings: Iterable[TensorBinding], norm_type: float) -> bool:
     """Whether the shards have a kernel for this norm. They see a complex number as two."""
     if norm_type == 2:
         return True
-    return norm_type in (1, math.inf) and not any(slot.dtype.is_complex for slot in slots)
+    return norm_type in (1, math.inf) and not any(binding.dtype.is_complex for binding in bindings)
 
 
-def _reduce(member: Member, slots: set[Slot], limit: str | None) -> list[Tensor]:
-    """Return the parameters that only other ranks listed, as they have no gradient on this one.
+def _reduce(member: Member, bindings: set[TensorBinding], limit: str | None) -> list[Tensor]:
+    """Put the mean in `.grad`, so that each rank can clip it by itself.
 
-    Each rank then clips the mean by itself, so all must have the same `limit`.
+    All ranks must have the same `limit`, which describes the clip. Returns the parameters that only
+    other ranks listed, because they had no gradient on this one.
     """
-    with member.deferring():
+    with member.deferring_rejoined():
         if limit is not None:
             with member.calling():
                 member.ranks.check_settings(limit, _SAME_LIMIT, of_newcomers=False)
-        reduced = member.reduce(slots, checks_edits=True)
-        return [slot.tensor for slot in reduced if slot not in slots]
+        reduced = member.reduce(bindings, checks_edits=True)
+        return [binding.tensor for binding in reduced if binding not in bindings]
     return []
 
 
-def _is_trained_only_by(member: Member, slot: Slot) -> bool:
-    """One job's shards cannot clip a gradient that another job may step on."""
-    others = (each.model for each in averaging if each is not member)
-    is_shared = any(model.slot_of(slot.tensor) in model.trained for model in others)
-    return slot in member.model.trained and not is_shared
+def _is_trained_only_by(member: Member, binding: TensorBinding) -> bool:
+    """Whether no other job trains the parameter, as one job's clip would not reach the other's."""
+    others = (each.model for each in averaging_members if each is not member)
+    is_shared = any(model.binding_of(binding.tensor) in model.trained for model in others)
+    return binding in member.model.trained and not is_shared
 
 
 def _split(parameters: list[Tensor], norm_type: float = 2.0, limit: str | None = None) -> _Split:
-    """Reduce the gradients whose norm no shard can measure, and say which are left."""
+    """Reduce the gradients whose norm no shard can measure, and divide up the parameters."""
     on_shards, unlisted = {}, []
-    for member, slots in _find_slots(parameters).items():
-        trained = [slot for slot in slots if _is_trained_only_by(member, slot)]
+    for member, bindings in _find_bindings(parameters).items():
+        trained = [binding for binding in bindings if _is_trained_only_by(member, binding)]
         # torch counts and scales a parameter twice if it is listed twice.
         is_each_once = len(set(trained)) == len(trained)
         kept = trained if is_each_once and can_measure(trained, norm_type) else []
-        if len(kept) < len(slots):
-            unlisted += _reduce(member, set(slots) - set(kept), limit)
+        if len(kept) < len(bindings):
+            unlisted += _reduce(member, set(bindings) - set(kept), limit)
         if kept:
             on_shards[member] = kept
-    left = {id(slot.tensor) for slots in on_shards.values() for slot in slots}
+    left = {id(binding.tensor) for bindings in on_shards.values() for binding in bindings}
     return _Split(on_shards, [each for each in parameters + unlisted if id(each) not in left])
 
 
@@ -168,12 +180,14 @@ def _gradients(parameters: list[Tensor]) -> list[Tensor]:
 # ---- The clips
 
 
-def _norm_on_shards(member: Member, slots: list[Slot], max_norm: float, norm_type: float) -> Tensor:
-    """Return it in the type that torch's would have."""
+def _norm_on_shards(
+    member: Member, bindings: list[TensorBinding], max_norm: float, norm_type: float
+) -> Tensor:
+    """Clip on the shards, and return the norm in the type that torch's function would give."""
     norm = 0.0
-    with member.deferring():
-        norm = member.clip(slots, max_norm, norm_type)
-    dtype = functools.reduce(torch.promote_types, {slot.dense.dtype for slot in slots})
+    with member.deferring_rejoined():
+        norm = member.clip(bindings, max_norm, norm_type)
+    dtype = functools.reduce(torch.promote_types, {binding.dense.dtype for binding in bindings})
     return torch.tensor(norm, dtype=dtype, device="cpu").to(member.model.device, non_blocking=True)
 
 
@@ -186,44 +200,48 @@ def _clip_grad_norm(
 ) -> Any:
     listed = _listed(parameters)
     if not listed and isinstance(parameters, types.GeneratorType):
-        return _stock["clip_grad_norm_"](parameters, max_norm)  # for its warning
+        return _originals["clip_grad_norm_"](parameters, max_norm)  # for its warning
     max_norm, norm_type = float(max_norm), float(norm_type)
     on_shards, local = _split(listed, norm_type, f"a clip with {max_norm=}")
     if not on_shards:
-        total = _stock["get_total_norm"](_gradients(local), norm_type, error_if_nonfinite, foreach)
-        _stock["clip_grads_with_norm_"](local, max_norm, total, foreach)
+        total = _originals["get_total_norm"](
+            _gradients(local), norm_type, error_if_nonfinite, foreach
+        )
+        _originals["clip_grads_with_norm_"](local, max_norm, total, foreach)
         return total
-    # One job's clip is made by the library, which makes it again if the job's members change.
+    # If one job has all the gradients, the library makes the whole clip, and makes it again if the
+    # job's members change. Otherwise the parts' norms are combined here.
     is_one_part = len(on_shards) == 1 and not _gradients(local)
     limit = max_norm if is_one_part else math.inf
     norms = [_norm_on_shards(*part, limit, norm_type) for part in on_shards.items()]
-    total = _stock["get_total_norm"](norms + _gradients(local), norm_type, error_if_nonfinite)
+    total = _originals["get_total_norm"](norms + _gradients(local), norm_type, error_if_nonfinite)
     if not is_one_part:
         _scale(_Split(on_shards, local), max_norm, total, foreach)
     return total
 
 
 def _get_total_norm(tensors: Tensors, norm_type: float = 2.0, *rest: Any, **more: Any) -> Any:
-    """Its arguments are the gradients, so their parameters are found by the memory."""
+    """Replace torch's get_total_norm, which takes gradients: their memory finds the parameters."""
     listed = _listed(tensors)
     with _torch.ignoring_subclasses():
         owners = {
-            _place(gradient): slot.tensor
-            for member in averaging
-            for slot in member.model.parameters
-            if (gradient := slot.tensor.grad) is not None
+            _memory_key(gradient): binding.tensor
+            for member in averaging_members
+            for binding in member.model.parameters
+            if (gradient := binding.tensor.grad) is not None
         }
-        pairs = [(tensor, owners.get(_place(tensor))) for tensor in listed]
+        pairs = [(tensor, owners.get(_memory_key(tensor))) for tensor in listed]
     parameters = [owner for _, owner in pairs if owner is not None]
-    if not _find_slots(parameters):
-        return _stock["get_total_norm"](listed, norm_type, *rest, **more)
+    if not _find_bindings(parameters):
+        return _originals["get_total_norm"](listed, norm_type, *rest, **more)
     on_shards, local = _split(parameters, float(norm_type))
     norms = [_norm_on_shards(*part, math.inf, float(norm_type)) for part in on_shards.items()]
     others = _gradients(local) + [tensor for tensor, owner in pairs if owner is None]
-    return _stock["get_total_norm"](norms + others, norm_type, *rest, **more)
+    return _originals["get_total_norm"](norms + others, norm_type, *rest, **more)
 
 
-def _place(tensor: Tensor) -> object:
+def _memory_key(tensor: Tensor) -> object:
+    """Return a key that is equal for two tensors over the same elements."""
     if not is_one_array(tensor) or not tensor.numel():
         return id(tensor)
     return tensor.data_ptr(), tensor.numel(), tensor.dtype
@@ -236,57 +254,59 @@ def _clip_grads_with_norm(
 
 
 def _scale(split: _Split, max_norm: float, total_norm: Tensor, foreach: bool | None) -> None:
-    for member, slots in split.on_shards.items():
-        with member.deferring():
-            member.scale(slots, clip_factor(max_norm, float(total_norm)))
-    _stock["clip_grads_with_norm_"](split.local, max_norm, total_norm, foreach)
+    for member, bindings in split.on_shards.items():
+        with member.deferring_rejoined():
+            member.scale(bindings, clip_factor(max_norm, float(total_norm)))
+    _originals["clip_grads_with_norm_"](split.local, max_norm, total_norm, foreach)
 
 
 def _clip_grad_value(parameters: Tensors, clip_value: float, *rest: Any, **more: Any) -> None:
     listed = _listed(parameters)
-    for member, slots in _find_slots(listed).items():
-        listed += _reduce(member, set(slots), f"a clip with clip_value={float(clip_value)}")
-    _stock["clip_grad_value_"](listed, clip_value, *rest, **more)
+    for member, bindings in _find_bindings(listed).items():
+        listed += _reduce(member, set(bindings), f"a clip with clip_value={float(clip_value)}")
+    _originals["clip_grad_value_"](listed, clip_value, *rest, **more)
 
 
 # ---- GradScaler, and other optimizers
 
 
-def _find_held(optimizer: Optimizer) -> dict[Member, list[Slot]]:
+def _find_in_jobs(optimizer: Optimizer) -> dict[Member, list[TensorBinding]]:
     """Return the optimizer's parameters that each job's model holds."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     found = {
-        member: [slot for slot in map(member.model.slot_of, parameters) if slot]
-        for member in sorted(averaging, key=lambda member: member.serial)
+        member: [binding for binding in map(member.model.binding_of, parameters) if binding]
+        for member in sorted(averaging_members, key=lambda member: member.serial)
     }
-    return {member: slots for member, slots in found.items() if slots}
+    return {member: bindings for member, bindings in found.items() if bindings}
 
 
 def _unscale(
     work: _torch.Unscale, optimizer: Optimizer, factor: Tensor
 ) -> Mapping[torch.device, Tensor]:
-    """Unscaling is no edit to compare, since the ranks' scales may differ."""
-    held = {
-        member: slots
-        for member, slots in (_find_held(optimizer) if averaging else {}).items()
-        if not member.model.trained.keys().isdisjoint(slots)
+    """Run a GradScaler's unscaling without counting it as an edit, as ranks' scales may differ."""
+    if not averaging_members:
+        return work()
+    trained = {
+        member: bindings
+        for member, bindings in _find_in_jobs(optimizer).items()
+        if not member.model.trained.keys().isdisjoint(bindings)
     }
     with contextlib.ExitStack() as stack:
-        for member, slots in held.items():
-            stack.enter_context(member.gradients.unscaling(slots, factor))
+        for member, bindings in trained.items():
+            stack.enter_context(member.gradients.unscaling(bindings, factor))
         flags = work()
-    for member in held:
+    for member in trained:
         member.overflow_flags = list(flags.values())
     return flags
 
 
 def _after_any_step(optimizer: Optimizer, *_: object) -> None:
-    """An optimizer that is not wrapped steps on each rank's own gradient, so ranks may drift."""
-    if torch.compiler.is_compiling() or not averaging:
+    """Check for drift after a step of an unwrapped optimizer, which used this rank's gradient."""
+    if torch.compiler.is_compiling() or not averaging_members:
         return
     # A wrapper of a job's optimizer, such as Lookahead, has the very same groups.
-    groups = {id(group) for member in averaging for group in member.groups}
+    groups = {id(group) for member in averaging_members for group in member.groups}
     if isinstance(optimizer, _torch.AlwaysStepped) or groups & set(map(id, optimizer.param_groups)):
         return
-    for member, slots in _find_held(optimizer).items():
-        member.check_drift(slots)
+    for member, bindings in _find_in_jobs(optimizer).items():
+        member.check_drift(bindings)

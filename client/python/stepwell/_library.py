@@ -1,4 +1,7 @@
-"""stepwell.h and binding.h in ctypes, and the search for the library. They document each name."""
+"""Declares stepwell.h and binding.h in ctypes, and loads the library.
+
+Those two headers document each name.
+"""
 
 import array
 import ctypes
@@ -210,7 +213,7 @@ def encode(text: str) -> bytes:
 
 
 def whole_number(keyword: str, number: int) -> int:
-    """Return `number` for a uint64_t, to which ctypes would fit any integer."""
+    """Return `number` if it fits a uint64_t. ctypes would silently wrap any other integer."""
     if not (isinstance(number, Integral) and 0 <= number < 2**64):
         raise _errors.Invalid(f"{keyword} is {number!r}; give a whole number that is not negative")
     return int(number)
@@ -221,7 +224,7 @@ class Memory(Protocol):
 
 
 def addresses(count: int, tensors: Iterable[tuple[int, Memory]]) -> "ctypes.Array[c_void_p]":
-    """Return a list that points to each tensor at its index. It does not keep them alive."""
+    """Return an array that points to each tensor at its index. It does not keep them alive."""
     pointers = (c_void_p * count)()
     for index, tensor in tensors:
         pointers[index] = tensor.data_ptr() or EMPTY
@@ -229,12 +232,13 @@ def addresses(count: int, tensors: Iterable[tuple[int, Memory]]) -> "ctypes.Arra
 
 
 def pack_ranges(ranges: Collection[Range]) -> "ctypes.Array[c_uint64]":
-    """Return them as an array of struct byte_range."""
+    """Return the ranges as an array of struct byte_range."""
     words = array.array("Q", itertools.chain.from_iterable(ranges))
     return (c_uint64 * len(words)).from_buffer(words)
 
 
 def find_written(ranges: Collection[Range]) -> list[bool]:
+    """Return whether each range of a copy-on-write view has been written to."""
     written = (c_bool * len(ranges))()
     if ranges:
         load().stepwellpy_find_written(pack_ranges(ranges), len(ranges), written)
@@ -242,6 +246,7 @@ def find_written(ranges: Collection[Range]) -> list[bool]:
 
 
 def revert(address: int, size: int) -> None:
+    """Drop this process's pages for a range, so that it shows the shared memory again."""
     load().stepwellpy_revert(address, size)
 
 

@@ -1,8 +1,8 @@
 """`optimizer.state`, whose entries are fetched when they are read and written back if they change.
 
-Between two steps the entries that were read are kept here, with a fingerprint of each. After a
-step they are let go. Any that the script still refers to are fetched again, into the same tensors,
-as torch's own would have been updated in place.
+Between two steps, the entries that were read are cached here, each with a fingerprint. A step
+empties the cache. Any entry that the script still refers to is then fetched again into the same
+tensors, since torch would have updated its own in place.
 """
 
 import weakref
@@ -17,11 +17,11 @@ from torch import Tensor
 from stepwell._comparison import Ranks, Topic, digest
 from stepwell._model import Model
 from stepwell._rule import all_state_keys
-from stepwell._slot import Slot, as_stored, is_one_array
 from stepwell._state import State
 from stepwell._state_dict import Entry
+from stepwell._state_transfer import StateTransfer
+from stepwell._tensor_binding import TensorBinding, as_stored, is_one_array
 from stepwell._trainer import Trainer
-from stepwell._transfer import Transfer
 
 _Fingerprint = dict[str, object]
 
@@ -43,7 +43,7 @@ class LiveState(MutableMapping[Any, Any]):
 
     def __init__(
         self,
-        transfer: Transfer,
+        transfer: StateTransfer,
         model: Model,
         trainer: Trainer,
         ranks: Ranks,
@@ -55,61 +55,69 @@ class LiveState(MutableMapping[Any, Any]):
         self._ranks = ranks
         self._before_fetch = before_fetch
         # The entries that were read or written since the last step.
-        self._entries: dict[Slot, Entry] = {}
+        self._entries: dict[TensorBinding, Entry] = {}
         self.held = MappingProxyType(self._entries)
-        """What is in this process's memory now. Reading it fetches nothing."""
-        # Of each as the job has it.
-        self._fingerprints: dict[Slot, _Fingerprint] = {}
-        # What scripts keep in the state besides the rule's values. It stays on this rank.
-        self._own_values: dict[Slot, Entry] = {}
+        """The entries that are in this process's memory now. Reading this fetches nothing."""
+        # The fingerprint of each entry as the job has it.
+        self._fingerprints: dict[TensorBinding, _Fingerprint] = {}
+        # A script may keep values of its own in the state, within a parameter's entry or under
+        # another key. Those stay on this rank.
+        self._own_values: dict[TensorBinding, Entry] = {}
         self._own_entries: dict[Any, Any] = {}
 
-    def _slot_of(self, key: object) -> Slot | None:
-        slot = self._model.slot_of(key) if isinstance(key, Tensor) else None
-        return slot if slot and slot.can_train else None
+    def _binding_of(self, key: object) -> TensorBinding | None:
+        binding = self._model.binding_of(key) if isinstance(key, Tensor) else None
+        return binding if binding and binding.can_train else None
 
     # ---- The mapping
 
     def __getitem__(self, key: Any) -> Any:
-        if (slot := self._slot_of(key)) is None:
+        if (binding := self._binding_of(key)) is None:
             return self._own_entries.setdefault(key, {})
-        self._fetch([slot])
-        return self._entries[slot]
+        self._fetch([binding])
+        return self._entries[binding]
 
     def __setitem__(self, key: Any, entry: Any) -> None:
         self._before_fetch()
-        if (slot := self._slot_of(key)) is None:
+        if (binding := self._binding_of(key)) is None:
             self._own_entries[key] = entry
         else:
-            self._entries[slot] = entry
+            self._entries[binding] = entry
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
             raise KeyError(key)
-        if (slot := self._slot_of(key)) is None:
+        if (binding := self._binding_of(key)) is None:
             del self._own_entries[key]
         else:
-            self._entries[slot] = _Entry()
+            self._entries[binding] = _Entry()
 
     def __contains__(self, key: object) -> bool:
-        return bool(self[key]) if self._slot_of(key) else key in self._own_entries
+        return bool(self[key]) if self._binding_of(key) else key in self._own_entries
 
     def __iter__(self) -> Iterator[Any]:
-        self._fetch(self._transfer.slots())
-        slots = sorted(self._entries, key=lambda slot: slot.index)
-        return iter([*(slot.tensor for slot in slots if self._entries[slot]), *self._own_entries])
+        self._fetch(self._transfer.bindings())
+        bindings = sorted(self._entries, key=lambda binding: binding.index)
+        return iter(
+            [
+                *(binding.tensor for binding in bindings if self._entries[binding]),
+                *self._own_entries,
+            ]
+        )
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __bool__(self) -> bool:
-        """torch.distributed.checkpoint asks this for every save, so it fetches little."""
+        """Fetch as little as possible, since torch.distributed.checkpoint asks for every save."""
         if self._own_entries or self._own_values or any(self._entries.values()):
             return True
         self._before_fetch()
-        steps = self._transfer.fetch_steps(self._transfer.slots())
-        unread = [slot for slot, count in steps.items() if count and slot not in self._entries]
-        smallest = min(unread, key=lambda slot: slot.elements, default=None)
+        steps = self._transfer.fetch_steps(self._transfer.bindings())
+        unread = [
+            binding for binding, count in steps.items() if count and binding not in self._entries
+        ]
+        smallest = min(unread, key=lambda binding: binding.elements, default=None)
         return bool(smallest and self[smallest.tensor]) or len(self) > 0
 
     def __repr__(self) -> str:
@@ -136,8 +144,8 @@ class LiveState(MutableMapping[Any, Any]):
     def clear(self) -> None:
         self._before_fetch()
         self._own_entries.clear()
-        slots = (*self._transfer.slots(), *self._own_values, *self._entries)
-        self._entries.update((slot, _Entry()) for slot in slots)
+        bindings = (*self._transfer.bindings(), *self._own_values, *self._entries)
+        self._entries.update((binding, _Entry()) for binding in bindings)
 
     def replace(self, entries: Mapping[Any, Any]) -> None:
         """Do what assigning to `optimizer.state` does."""
@@ -147,15 +155,18 @@ class LiveState(MutableMapping[Any, Any]):
 
     # ---- The job's side
 
-    def _fetch(self, slots: Sequence[Slot]) -> None:
+    def _fetch(self, bindings: Sequence[TensorBinding]) -> None:
         self._before_fetch()
-        if unread := [slot for slot in slots if slot not in self._entries]:
-            for slot, entry in self._transfer.fetch(unread).items():
-                self._entries[slot] = _Entry(entry | self._own_values.get(slot, {}))
-                self._fingerprints[slot] = self._fingerprint(entry)
+        if unread := [binding for binding in bindings if binding not in self._entries]:
+            for binding, entry in self._transfer.fetch(unread).items():
+                self._entries[binding] = _Entry(entry | self._own_values.get(binding, {}))
+                self._fingerprints[binding] = self._fingerprint(entry)
 
     def _fingerprint(self, entry: Entry) -> _Fingerprint:
-        """Moving a moment to another device, or making a count a plain number, is no change."""
+        """Return a value that changes when the rule's part of the entry does.
+
+        Moving a moment to another device, or making a count a plain number, is no change.
+        """
         fingerprint: _Fingerprint = {}
         for name in sorted(entry.keys() & all_state_keys()):
             value = entry[name]
@@ -168,31 +179,40 @@ class LiveState(MutableMapping[Any, Any]):
                 fingerprint[name] = value.shape, self._model.checksum_tensors([dense])
         return fingerprint
 
-    def _find_changes(self) -> dict[Slot, _Fingerprint]:
+    def _find_changes(self) -> dict[TensorBinding, _Fingerprint]:
+        """Return the new fingerprints of the entries that differ from the job's."""
         # What counts as a change must not depend on whether this rank read before it wrote.
-        if unread := [slot for slot in self._entries if slot not in self._fingerprints]:
-            for slot, entry in self._transfer.fetch(unread).items():
-                self._fingerprints[slot] = self._fingerprint(entry)
-        found = {slot: self._fingerprint(entry) for slot, entry in self._entries.items()}
-        return {slot: each for slot, each in found.items() if each != self._fingerprints[slot]}
+        if unread := [binding for binding in self._entries if binding not in self._fingerprints]:
+            for binding, entry in self._transfer.fetch(unread).items():
+                self._fingerprints[binding] = self._fingerprint(entry)
+        found = {binding: self._fingerprint(entry) for binding, entry in self._entries.items()}
+        return {
+            binding: each for binding, each in found.items() if each != self._fingerprints[binding]
+        }
 
     def overrides(self) -> dict[Any, Any]:
         """Return the entries, by key, that a state dict must have in place of the job's."""
         self._fetch(list(self._own_values))
         changed = self._find_changes()
-        slots = (s for s, entry in self._entries.items() if s in changed or _own_part(entry))
-        return {**{slot.tensor: dict(self._entries[slot]) for slot in slots}, **self._own_entries}
+        bindings = (s for s, entry in self._entries.items() if s in changed or _own_part(entry))
+        return {
+            **{binding.tensor: dict(self._entries[binding]) for binding in bindings},
+            **self._own_entries,
+        }
 
     @property
     def is_changed(self) -> bool:
         return bool(self._find_changes())
 
     def agree_on_changes(self) -> State | None:
-        """Return the whole state to load, if the script has changed any of it on every rank."""
+        """Return the whole state to load if the script has changed it, or else None.
+
+        Raises Invalid on every rank unless all have made the same change.
+        """
         if not self._entries or not (changes := self._find_changes()):
             return None
         if self._ranks.are_several:
-            described = sorted((slot.index, repr(each)) for slot, each in changes.items())
+            described = sorted((binding.index, repr(each)) for binding, each in changes.items())
             answer = self._ranks.compare(
                 Topic.STATE, str(digest(repr(described).encode())).encode()
             )
@@ -207,46 +227,55 @@ class LiveState(MutableMapping[Any, Any]):
         return state._replace(step_count=self._trainer.step_count)
 
     def adopt_own_values(self, entries: Mapping[Any, Any]) -> None:
-        """After a load: keep the values of the script's own that were loaded, and no others."""
+        """After a load, replace the script's own values with those in the loaded `entries`."""
         self.refresh()
-        self._own_entries = {k: entry for k, entry in entries.items() if not self._slot_of(k)}
+        self._own_entries = {k: entry for k, entry in entries.items() if not self._binding_of(k)}
         self._own_values = {
-            slot: own
+            binding: own
             for key, entry in entries.items()
-            if (slot := self._slot_of(key)) and (own := _own_part(entry))
+            if (binding := self._binding_of(key)) and (own := _own_part(entry))
         }
-        for slot, entry in self._entries.items():
+        for binding, entry in self._entries.items():
             for name in _own_part(entry):
                 del entry[name]
-            entry.update(self._own_values.get(slot, {}))
+            entry.update(self._own_values.get(binding, {}))
 
     def refresh(self) -> None:
-        """Call when the job's state has changed."""
+        """Empty the cache, and update the entries and tensors that the script still refers to.
+
+        Call it whenever the job's state has changed.
+        """
         if not self._entries:
             return
-        kept = {slot: self._let_go(slot) for slot in list(self._entries)}
+        kept = {binding: self._release_entry(binding) for binding in list(self._entries)}
         self._fingerprints.clear()
-        alive = {slot: each for slot, each in kept.items() if any(r() is not None for r in each[1])}
-        for slot, fetched in (self._transfer.fetch(list(alive)) if alive else {}).items():
-            names, (find_entry, *find_tensors) = alive[slot]
+        alive = {
+            binding: (names, references)
+            for binding, (names, references) in kept.items()
+            if any(find() is not None for find in references)
+        }
+        if not alive:
+            return
+        for binding, fetched in self._transfer.fetch(list(alive)).items():
+            names, (find_entry, *find_tensors) = alive[binding]
             for name, find_tensor in zip(names, find_tensors, strict=True):
                 tensor, new = find_tensor(), fetched.get(name)
                 if tensor is not None and new is not None and tensor.shape == new.shape:
                     tensor.detach().copy_(new)
                     fetched[name] = tensor
-            entry = _Entry() if (held := find_entry()) is None else held
+            entry = _Entry() if (existing := find_entry()) is None else existing
             entry.clear()
-            entry.update(fetched | self._own_values.get(slot, {}))
-            self._entries[slot] = entry
-            self._fingerprints[slot] = self._fingerprint(entry)
+            entry.update(fetched | self._own_values.get(binding, {}))
+            self._entries[binding] = entry
+            self._fingerprints[binding] = self._fingerprint(entry)
 
-    def _let_go(self, slot: Slot) -> tuple[list[str], list[Callable[[], Any]]]:
-        """Return the names of the entry's tensors, and weak references to it and to them."""
-        entry = self._entries.pop(slot)
+    def _release_entry(self, binding: TensorBinding) -> tuple[list[str], list[Callable[[], Any]]]:
+        """Uncache an entry. Return its tensors' names, and weak references to it and to them."""
+        entry = self._entries.pop(binding)
         if own := _own_part(entry):
-            self._own_values[slot] = own
+            self._own_values[binding] = own
         else:
-            self._own_values.pop(slot, None)
+            self._own_values.pop(binding, None)
         names = [n for n in entry.keys() & all_state_keys() if isinstance(entry[n], Tensor)]
         find_entry = weakref.ref(entry) if isinstance(entry, _Entry) else lambda: None
         return names, [find_entry, *(_refer_weakly(entry[name]) for name in names)]
@@ -268,4 +297,5 @@ def _refer_weakly(tensor: Tensor) -> Callable[[], Tensor | None]:
 
 
 def _own_part(entry: Entry) -> Entry:
+    """Return the values of an entry that are the script's own, and no rule's."""
     return {name: value for name, value in entry.items() if name not in all_state_keys()}

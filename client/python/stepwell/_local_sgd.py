@@ -1,8 +1,9 @@
-"""LocalSGD: trainers step by themselves, and meet on the shards only now and then.
+"""LocalSGD: each trainer steps by itself, and the shards combine their weights now and then.
 
-Where a trainer stands follows from the job's count of rounds alone, so one that joins, resumes or
-is rolled back knows what the others will do next. A step of the warm-up reduces the
-gradients, and then makes a round that brings the job's weights up to date.
+One such exchange is a *round*, which is one step of the job. A trainer's place in the schedule
+follows from the job's count of rounds alone, so a trainer that joins, resumes or is rolled back
+knows what the others will do next. Each step of the warm-up reduces the gradients, and then makes a
+round that brings the job's weights up to date.
 """
 
 import contextlib
@@ -17,13 +18,13 @@ from stepwell import _torch
 from stepwell._device import uncompiled
 from stepwell._errors import Invalid, Rejoined, Unsupported
 from stepwell._library import whole_number
-from stepwell._model import Groups, is_awake
-from stepwell._names import Names
+from stepwell._model import Groups, is_unfrozen
+from stepwell._names import TensorNames
 from stepwell._optimizer import ShardedOptimizer
 from stepwell._options import check_each_step, read_limit
+from stepwell._outer_optimizer import AVERAGING, OuterOptimizer
 from stepwell._progress import Progress
-from stepwell._refusals import refuse_unfit_tables
-from stepwell._rounds import AVERAGING, Rounds
+from stepwell._refusals import refuse_unsupported_embeddings
 from stepwell._scaling import Scaling, read_scaling, unscale
 from stepwell._step_guard import StepGuard
 from stepwell._trainer import LastStep
@@ -34,21 +35,24 @@ _OUR_KEY = "local_sgd"
 
 
 class _Schedule(NamedTuple):
+    """When the rounds fall: after each step of the warm-up, `first_period` later, then `every`."""
+
     warmup_steps: int
     first_period: int
     every: int
 
     def steps_after(self, rounds: int) -> int:
+        """Return the number of local steps that have been made when so many rounds are over."""
         later = rounds - self.warmup_steps
         if later <= 0:
             return rounds
         return self.warmup_steps + self.first_period + (later - 1) * self.every
 
     def recount(self, rounds: int) -> int:
-        """Return the count for a state that Stepwell 0.1 saved after a warm-up had begun.
+        """Convert the count of rounds in a state that Stepwell 0.1 saved in or after a warm-up.
 
-        It made two rounds for each step of that, the first of which left a momentum in the job.
-        Averaging leaves none, so a momentum marks such a state.
+        That release made two rounds for each step of the warm-up, and the first left a momentum in
+        the job. Averaging leaves no momentum, so a momentum marks such a state.
         """
         return max(rounds // 2, rounds - self.warmup_steps)
 
@@ -88,7 +92,7 @@ class LocalSGD(_torch.AlwaysStepped):
         warmup_steps = whole_number("warmup_steps", warmup_steps)
         _check_arguments(optimizer, every, warmup_steps, outer)
         self._inner = optimizer
-        # Makes the hooks, without the groups and the state that __init__ would add.
+        # This makes the tables of hooks, without the groups and the state that __init__ would add.
         super().__setstate__({})
         self._averages = outer is None
         self._schedule = _Schedule(warmup_steps, 1 if outer is None else every, every)
@@ -96,58 +100,60 @@ class LocalSGD(_torch.AlwaysStepped):
         self._has_clipped_mean = False
         self._checked_epoch: int | None = None
         if warmup_steps:
-            refuse_unfit_tables(Names(model), filter(is_awake, self._parameters()))
+            refuse_unsupported_embeddings(
+                TensorNames(model), filter(is_unfrozen, self._parameters())
+            )
         if outer is None:
             outer = torch.optim.SGD(self._parameters(), **AVERAGING)
         else:
             _check_covers(outer, self._parameters())
-        self._rounds = Rounds(model, outer, **keywords)
+        self._outer = OuterOptimizer(model, outer, **keywords)
         self._guard = StepGuard(optimizer)
         weakref.finalize(self, self._guard.release)
         self._follow_groups()
         with contextlib.suppress(Rejoined):
             self._follow_job()
 
-    # Properties, because loading a state dict replaces the inner optimizer's.
+    # These are properties because loading a state dict replaces the inner optimizer's attributes.
     @property
     def param_groups(self) -> Groups:  # type: ignore[override]
-        """The inner optimizer's."""
+        """The inner optimizer's parameter groups."""
         return self._inner.param_groups
 
     @property
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
-        """The inner optimizer's."""
+        """The inner optimizer's state."""
         return self._inner.state
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
-        """The inner optimizer's."""
+        """The inner optimizer's default options."""
         return self._inner.defaults
 
     @property
     def rank(self) -> int:
-        """As for ShardedOptimizer."""
-        return self._rounds.rank
+        """This trainer's number, as for ShardedOptimizer."""
+        return self._outer.rank
 
     @property
     def world_size(self) -> int:
-        """As for ShardedOptimizer."""
-        return self._rounds.world_size
+        """The number of trainers, as for ShardedOptimizer."""
+        return self._outer.world_size
 
     @property
     def step_count(self) -> int:
         """The trainers' steps up to the job's last round, and this trainer's since."""
-        return self._schedule.steps_after(self._rounds.step_count) + self._steps_since_round
+        return self._schedule.steps_after(self._outer.step_count) + self._steps_since_round
 
     @property
     def last_step(self) -> LastStep:
         """Whether the last round was `applied`, and the `ranks` whose deltas went into it."""
-        return self._rounds.last_step
+        return self._outer.last_step
 
     @property
     def progress(self) -> Progress | None:
-        """As for ShardedOptimizer. Its `step_count` is in rounds."""
-        return self._rounds.progress
+        """The job's progress, as for ShardedOptimizer. Its `step_count` counts rounds."""
+        return self._outer.progress
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -196,11 +202,11 @@ class LocalSGD(_torch.AlwaysStepped):
         with self._rejoining():
             self._prepare()
             if self._is_warming_up():
-                self._rounds.reduce_gradients()
+                self._outer.reduce_gradients()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._has_clipped_mean = False
-        self._rounds.member.hear_zero_grad(set_to_none)
+        self._outer.member.on_zero_grad(set_to_none)
         self._inner.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -210,7 +216,7 @@ class LocalSGD(_torch.AlwaysStepped):
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Mark backward passes whose gradients are meant to be this rank's own."""
-        return self._rounds.no_sync()
+        return self._outer.no_sync()
 
     def synchronize(self) -> None:
         """Make the next round now, if there have been steps since the last. Every rank calls it.
@@ -230,7 +236,7 @@ class LocalSGD(_torch.AlwaysStepped):
         before = self.step_count
         with contextlib.suppress(Rejoined):
             self.synchronize()
-        self._rounds.follow_others()
+        self._outer.follow_others()
         self._follow_job()
         _torch.note_stepped(self, self._inner)
         if each_step is not None:
@@ -243,18 +249,18 @@ class LocalSGD(_torch.AlwaysStepped):
         Without it an edit is part of this trainer's next delta.
         """
         with self._rejoining():
-            self._rounds.push_weights()
+            self._outer.push_weights()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return this rank's own state, with the job's under one more key. No other takes part."""
+        """Return this rank's own state, with the job's under one more key. No other rank waits."""
         for before in _torch.optimizer_hooks(self, "state_dict", "pre"):
             before(self)
-        anchors = [self._rounds.anchors.get(parameter) for parameter in self._parameters()]
+        anchors = [self._outer.anchors.get(parameter) for parameter in self._parameters()]
         state_dict = self._inner.state_dict()
         state_dict[_OUR_KEY] = {
             "schedule": list(self._schedule),
             "steps_since_round": self._steps_since_round,
-            "outer": self._rounds.state_dict(),
+            "outer": self._outer.state_dict(),
             "weights": [None if each is None else each.to("cpu", copy=True) for each in anchors],
         }
         for after in _torch.optimizer_hooks(self, "state_dict", "post"):
@@ -278,7 +284,7 @@ class LocalSGD(_torch.AlwaysStepped):
         self._follow_groups()
         self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != _OUR_KEY})
         with self._rejoining():
-            loaded = self._rounds.load(outer, {p: w for p, w in pairs if w is not None})
+            loaded = self._outer.load(outer, {p: w for p, w in pairs if w is not None})
             self._follow_job()
         self._steps_since_round = ours["steps_since_round"] if loaded else 0
         for after in _torch.optimizer_hooks(self, "load_state_dict", "post"):
@@ -290,70 +296,71 @@ class LocalSGD(_torch.AlwaysStepped):
 
     def set_progress(self, **progress: Any) -> None:
         """As for ShardedOptimizer. `batches` defaults to the steps up to the last round."""
-        steps = self._schedule.steps_after(self._rounds.step_count)
-        self._rounds.set_progress(**{"batches": steps, **progress})
+        steps = self._schedule.steps_after(self._outer.step_count)
+        self._outer.set_progress(**{"batches": steps, **progress})
 
     def save_checkpoint(self, **progress: Any) -> int:
         """Have the shards save the last round, which has no trainer's inner state."""
-        if progress or self.progress is None or self.progress.step_count != self._rounds.step_count:
+        if progress or self.progress is None or self.progress.step_count != self._outer.step_count:
             self.set_progress(**progress)
-        return self._rounds.save_checkpoint()
+        return self._outer.save_checkpoint()
 
     def close(self) -> None:
-        """Leave the job. It never gets the steps since the last round: see `synchronize`."""
+        """Leave the job, which does not get the steps since the last round: see `synchronize`."""
         self._guard.release()
-        self._rounds.close()
+        self._outer.close()
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _is_warming_up(self) -> bool:
-        return self._rounds.step_count < self._schedule.warmup_steps
+        return self._outer.step_count < self._schedule.warmup_steps
 
     @uncompiled
     def _prepare(self) -> None:
-        if not self._rounds.is_open:
+        if not self._outer.is_open:
             raise Invalid("this optimizer is closed; make a new one, with resume=True to go on")
         self._follow_groups()
 
     def _follow_job(self) -> None:
-        """Call when the job's count of rounds has changed."""
-        rounds = self._rounds
-        if self._schedule.warmup_steps and self._checked_epoch != rounds.member.trainer.epoch:
-            self._checked_epoch = rounds.member.trainer.epoch
-            if rounds.state:
-                rounds.recount(self._schedule.recount(rounds.step_count))
-        rounds.member.set_averaged(self._is_warming_up())
+        """Take in a new count of rounds, which decides whether gradients are still averaged."""
+        outer = self._outer
+        if self._schedule.warmup_steps and self._checked_epoch != outer.member.trainer.epoch:
+            self._checked_epoch = outer.member.trainer.epoch
+            if outer.state:
+                outer.recount(self._schedule.recount(outer.step_count))
+        outer.member.set_averaged(self._is_warming_up())
 
     def _follow_groups(self) -> None:
+        """Make the outer optimizer cover the inner one's parameters, and anchor the new ones."""
         parameters = self._parameters()
         if self._averages:
-            self._rounds.param_groups[0]["params"] = parameters
+            self._outer.param_groups[0]["params"] = parameters
         else:
-            _check_covers(self._rounds, [p for p in parameters if p not in self._rounds.anchors])
-        self._rounds.anchor(parameters, drop_others=self._steps_since_round == 0)
+            _check_covers(self._outer, [p for p in parameters if p not in self._outer.anchors])
+        self._outer.anchor(parameters, drop_others=self._steps_since_round == 0)
 
     def _gradients(self) -> list[Tensor]:
         return [p.grad for p in self._parameters() if p.grad is not None and p.numel()]
 
     def _undo_scaling(self, scaling: Scaling | None) -> bool:
-        """Return whether this trainer's gradient is finite, as far as a scaler has said."""
+        """Unscale this trainer's gradient, and return False if a scaler has found an overflow."""
         if scaling is not None and scaling.scale is not None:
             unscale(self._gradients(), scaling.scale)
         return scaling is None or not scaling.found_inf
 
     @uncompiled
     def _take_mean(self, scaling: Scaling | None) -> bool:
-        """See that `.grad` holds the mean gradient, and return whether that is finite."""
+        """Put the mean gradient in `.grad` if it is not there, and return whether it is finite."""
         if scaling is None:
-            return self._rounds.take_mean()
+            return self._outer.take_mean()
         if scaling.scale is not None and self._has_clipped_mean:
             raise Invalid(
                 "the gradients were clipped while still scaled; call zero_grad(), and from now on "
                 "scaler.unscale_(optimizer) before clip_grad_norm_"
             )
-        is_finite = self._rounds.take_mean(scaling.scale, overflowed=bool(scaling.found_inf))
-        self._rounds.member.share_overflow(not is_finite)
+        is_finite = self._outer.take_mean(scaling.scale, overflowed=bool(scaling.found_inf))
+        self._outer.member.share_overflow(not is_finite)
         return is_finite
 
     @uncompiled
@@ -361,19 +368,20 @@ class LocalSGD(_torch.AlwaysStepped):
         _torch.note_stepped(self._inner)
         self._has_clipped_mean = False
         self._steps_since_round += 1
-        if self.step_count >= self._schedule.steps_after(self._rounds.step_count + 1):
+        if self.step_count >= self._schedule.steps_after(self._outer.step_count + 1):
             self._make_round()
 
     def _make_round(self) -> None:
         with self._rejoining():
             warmup_steps, _, every = self._schedule
-            self._rounds.check_schedule(f"{every=} and {warmup_steps=}")
-            self._rounds.step_on_deltas()
+            self._outer.check_schedule(f"{every=} and {warmup_steps=}")
+            self._outer.step_on_deltas()
             self._steps_since_round = 0
             self._follow_job()
 
     @contextlib.contextmanager
     def _rejoining(self) -> Iterator[None]:
+        """If the body raises Rejoined, go to the job's place in the schedule first."""
         try:
             yield
         except Rejoined:
@@ -411,9 +419,10 @@ def _check_arguments(inner: object, every: int, warmup_steps: int, outer: object
 
 
 def _check_covers(outer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
-    awake = list(filter(is_awake, parameters))
-    covered = {id(p) for group in outer.param_groups for p in group["params"]} if awake else ()
-    for parameter in awake:
+    """Refuse an outer optimizer that lacks any of the unfrozen `parameters`."""
+    unfrozen = list(filter(is_unfrozen, parameters))
+    covered = {id(p) for group in outer.param_groups for p in group["params"]} if unfrozen else ()
+    for parameter in unfrozen:
         if id(parameter) not in covered:
             raise Invalid(
                 f"a parameter of shape {list(parameter.shape)} is trained but is not in outer, so "
@@ -422,6 +431,7 @@ def _check_covers(outer: torch.optim.Optimizer, parameters: list[Tensor]) -> Non
 
 
 def _check_saved(saved: object, schedule: _Schedule, parameters: list[Tensor]) -> Mapping[str, Any]:
+    """Return LocalSGD's own part of a state dict, after checking that it fits this optimizer."""
     if not (isinstance(saved, Mapping) and isinstance(saved.get(_OUR_KEY), Mapping)):
         raise Invalid(
             "this is not the state_dict() of a LocalSGD; load a plain optimizer's into the inner "

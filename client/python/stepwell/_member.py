@@ -1,6 +1,8 @@
-"""One trainer's part in a job: the order in which a clip, a reduce or a step uses the other parts.
+"""One trainer's membership of a job: the order in which each call uses the other modules.
 
-It holds neither the module nor the optimizers, so that they can be collected and it can then close.
+ShardedOptimizer is the public face, and passes each clip, reduce, step, save or close on to its
+Member. A Member holds no reference to the torch module or to the optimizers, so that they can be
+garbage collected, which then closes the Member.
 """
 
 import contextlib
@@ -19,22 +21,23 @@ from stepwell._buffers import Buffers, ForwardWatch
 from stepwell._comparison import Ranks, Topic
 from stepwell._device import refuse_capture, uncompiled
 from stepwell._early_push import EarlyPush
-from stepwell._edits import Edits, Overruled
+from stepwell._edits import Edits, NewcomerDeclined
 from stepwell._errors import Error, Invalid, Rejoined, Timeout
+from stepwell._forward_barrier import ForwardBarrier
 from stepwell._gradients import Gradients
 from stepwell._live_state import LiveState
 from stepwell._model import Groups, Model
-from stepwell._names import Names
-from stepwell._overlap import ForwardGate
+from stepwell._names import TensorNames
 from stepwell._rule import Hyperparameters, find_rule
 from stepwell._scaling import Scaling, unscale
-from stepwell._slot import Slot
 from stepwell._state import State
-from stepwell._trainer import Loan, Trainer, logger
-from stepwell._transfer import Transfer
+from stepwell._state_transfer import StateTransfer
+from stepwell._tensor_binding import TensorBinding
+from stepwell._trainer import BorrowedBuffers, Trainer, logger
 
-# The members whose gradients are averaged with other ranks', so that clips must be of the mean.
-averaging: "weakref.WeakSet[Member]" = weakref.WeakSet()
+# The members of this process whose gradients are averaged with other ranks'. torch's clips must act
+# on the mean of these members' gradients.
+averaging_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 _serials = itertools.count()
 
 # From the lead's answer to a save on a cluster with no storage. Its code is that of a failed save.
@@ -51,10 +54,12 @@ _WAITS_IN_FORWARD = (
 
 
 class Member:
+    """Owns the trainer and the helpers that follow the script, and calls them in order."""
+
     def __init__(
         self,
         module: nn.Module,
-        names: Names,
+        names: TensorNames,
         optimizer: torch.optim.Optimizer,
         options: _library.Options,
         *,
@@ -63,7 +68,11 @@ class Member:
         overlaps_forward: bool,
         owns_weights: bool,
     ) -> None:
-        """With `owns_weights` false, a step overwrites whatever was done to the trained weights."""
+        """Open a trainer and declare the model's tensors to it. `join` then enters the job.
+
+        `owns_weights` is false under local SGD, where the script changes the trained weights
+        between the job's steps. Those changes are then not edits, and a step overwrites them.
+        """
         self.serial = next(_serials)
         """Orders a process's members, so that every rank calls on its jobs in the same order."""
         self.groups: Groups = optimizer.param_groups
@@ -72,7 +81,7 @@ class Member:
         self._deferred: Rejoined | None = None
         self._forward_watch: ForwardWatch | None = None
         self.overflow_flags: list[torch.Tensor] = []
-        """A GradScaler's own, for the gradients that it has checked since the last step."""
+        """A GradScaler's overflow flags for the gradients that it has checked in this step."""
         self.trainer = trainer = Trainer(options)
         self.job_outlives_trainers = trainer.has_lasting_state
         """Whether anyone could read or resume the job after its trainers have closed."""
@@ -83,58 +92,67 @@ class Member:
         self._edits = Edits(model, trainer, ranks, weight_dtype)
         self.buffers = Buffers(names, model, trainer, ranks, self._edits)
         self.gradients = Gradients(model, ranks, self._discard, lambda: self.early.is_accumulating)
-        self.early = EarlyPush(model, trainer, self._prepare_offers)
-        self._gate = ForwardGate(module, model, self._wait_for)
+        self.early = EarlyPush(model, trainer, self._prepare_early_push)
+        self._barrier = ForwardBarrier(module, model, self._wait_for)
         self._hyperparameters = Hyperparameters(optimizer, trainer)
-        self.transfer = Transfer(find_rule(optimizer), self.groups, model, trainer, weight_dtype)
+        self.transfer = StateTransfer(
+            find_rule(optimizer), self.groups, model, trainer, weight_dtype
+        )
         self.state = LiveState(self.transfer, model, trainer, ranks, self.finish_step)
 
     # ---- Joining and leaving
 
     def join(self) -> None:
+        """Enter the job, and give the model the job's weights."""
         self._hyperparameters.update(self.groups)
-        with self._replacing_all() as loan:
-            self.trainer.join(loan)
+        with self._replacing_all() as borrowed:
+            self.trainer.join(borrowed)
         self.model.shared.move_to_new_region(self.model.trained)
 
     def set_averaged(self, is_averaged: bool) -> None:
-        """Say whether backward passes make gradients for the job."""
+        """Set whether the gradients of backward passes are to be averaged with other ranks'."""
         self.gradients.is_averaged = is_averaged and self.trainer.world_size > 1
         if self.gradients.is_averaged:
-            averaging.add(self)
+            averaging_members.add(self)
             self.gradients.hook()
         else:
-            averaging.discard(self)
+            averaging_members.discard(self)
             self.gradients.unhook()
 
     def watch_forward(self, module: nn.Module) -> None:
+        """Synchronize the buffers among the ranks before each forward pass of `module`."""
         if self.trainer.world_size > 1 and self.buffers.exist:
-            self._forward_watch = ForwardWatch(module, self._hear_forward)
+            self._forward_watch = ForwardWatch(module, self._on_forward)
 
     def close(self) -> None:
-        """Give the job the last edits, and leave it. It raises only an interrupt or DataLoss."""
-        with contextlib.ExitStack() as then:
-            then.callback(self._release_model)
-            then.callback(self.trainer.close)
+        """Give the job the last edits and leave it. Raises only an interrupt or DataLoss."""
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._release_model)
+            cleanup.callback(self.trainer.close)
             if self.trainer.is_member:
-                self._wind_up()
+                self._store_last_edits()
 
     def _release_model(self) -> None:
+        """Remove every hook from the model."""
         self.set_averaged(False)
         self.early.release()
-        self._gate.open()
+        self._barrier.disarm()
         watch, self._forward_watch = self._forward_watch, None
         if watch is not None:
             watch.release()
 
-    def _wind_up(self) -> None:
+    def _store_last_edits(self) -> None:
+        """Finish the last step, and store the edits that have followed it if that is safe."""
         failure = _find_failure()
         with _warning_on_error("the model may lack some of the last step's weights"):
             self.finish_step()
         if not self.trainer.is_member:
             return
-        # The model may have been moved or converted once its training was over.
-        has_weights = self._owns_weights and all(slot.is_unchanged() for slot in self.model.trained)
+        # The script may have moved or converted the model after its training. The trained weights
+        # can then no longer be compared with the job's.
+        has_weights = self._owns_weights and all(
+            binding.is_unchanged() for binding in self.model.trained
+        )
         with _warning_on_error("the job may lack the last edits of the model"):
             if failure is not None:
                 self._leave_edits_out(failure, has_weights=has_weights)
@@ -209,7 +227,7 @@ class Member:
         return True
 
     def _leave_edits_out(self, failure: BaseException, *, has_weights: bool) -> None:
-        """A script that is failing may have stopped in the middle of an edit."""
+        """Warn that the edits are not stored, as a failing script may have left them half made."""
         edited = self._edits.find_unstored(self.model.untrained if self.trainer.is_lowest else ())
         if has_weights:
             edited |= self._edits.take_back_stores()
@@ -221,11 +239,15 @@ class Member:
                 type(failure).__name__,
             )
 
-    # ---- When the job has moved
+    # ---- Calls on the job, which may raise Rejoined
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
-        """Around each use of the job. The model is up to date before the caller hears Rejoined."""
+        """Enclose one use of the job.
+
+        This first finishes a step that overlaps forward, and raises any Rejoined that was deferred.
+        If the body raises Rejoined, the model gets the job's weights before the caller sees it.
+        """
         refuse_capture(self.model.device)
         self.finish_step()
         if self._deferred is not None:
@@ -237,17 +259,19 @@ class Member:
             yield
 
     def follow_groups(self) -> None:
+        """Take in any change that the script has made to the parameter groups."""
         self.finish_step()
         self.model.follow(self.groups)
         self.gradients.hook()
 
     @contextlib.contextmanager
     def _catching_up(self) -> Iterator[None]:
+        """If the body raises Rejoined, drop the step under way and take the job's state."""
         try:
             yield
         except Rejoined:
             self.gradients.forget()
-            self.early.has_offered = False
+            self.early.has_pushed = False
             self.buffers.forget_step()
             self.transfer.forget_load()
             self._edits.catch_up()
@@ -255,47 +279,53 @@ class Member:
             raise
 
     @contextlib.contextmanager
-    def deferring(self) -> Iterator[None]:
-        """As `calling`, for torch's functions, whose callers expect Rejoined only from the step."""
+    def deferring_rejoined(self) -> Iterator[None]:
+        """Catch Rejoined, and keep it for the next `calling` to raise.
+
+        This is for code that runs inside torch's functions, because a script expects Rejoined only
+        from the optimizer's own methods.
+        """
         try:
             yield
         except Rejoined as error:
             self._deferred = error
 
     def _discard(self) -> None:
-        self.early.has_offered = False
+        """Take back from the shards any gradients that were pushed ahead of the step."""
+        self.early.has_pushed = False
         if self.trainer.is_member:
             self.trainer.discard()
 
     def _discard_if_sent(self) -> None:
-        if self.gradients.are_sent or self.early.has_offered:
+        if self.gradients.are_sent or self.early.has_pushed:
             self._discard()
 
     def discard_gradients(self) -> None:
         self._discard_if_sent()
         self.gradients.forget_clips()
 
-    def hear_zero_grad(self, set_to_none: bool) -> None:
+    def on_zero_grad(self, set_to_none: bool) -> None:
         self._discard_if_sent()
-        self.gradients.hear_zero_grad(set_to_none)
+        self.gradients.on_zero_grad(set_to_none)
 
     # ---- Forward and backward
 
     @uncompiled
-    def _hear_forward(self, module: nn.Module) -> None:
+    def _on_forward(self, module: nn.Module) -> None:
         self.begin_forward(is_in_training_mode=module.training)
 
     def begin_forward(self, *, is_in_training_mode: bool) -> None:
+        """Give this rank the lowest rank's buffers before a forward pass, as DDP does."""
         if self.trainer.is_member and self.trainer.world_size > 1:
-            with self.deferring(), self.calling(), _explaining_timeout(_WAITS_IN_FORWARD):
+            with self.deferring_rejoined(), self.calling(), _explaining_timeout(_WAITS_IN_FORWARD):
                 self.buffers.begin_forward(
                     is_in_training_mode=is_in_training_mode, accumulates=self.early.is_accumulating
                 )
 
-    def _prepare_offers(self) -> dict[Slot, torch.Tensor]:
-        """Return the buffers that the step will carry."""
+    def _prepare_early_push(self) -> dict[TensorBinding, torch.Tensor]:
+        """Prepare for a step's first early push, and return the buffers that go with it."""
         self.finish_step()
-        # Whatever is wrong is for the step to say.
+        # This runs inside backward. The step meets the same error, and raises it.
         with contextlib.suppress(Error):
             self._hyperparameters.update(self.groups)
             self.buffers.prepare_step()
@@ -304,26 +334,37 @@ class Member:
     # ---- Clips and means
 
     def _lend_gradients(
-        self, selected: Iterable[Slot] | None = None, *, overflowed: bool = False
-    ) -> Loan:
-        """The first push of a step also brings the job's untrained tensors up to date."""
+        self, selected: Iterable[TensorBinding] | None = None, *, overflowed: bool = False
+    ) -> BorrowedBuffers:
+        """Return the memory for a call that pushes the gradients.
+
+        Before a step's first push, this also brings the job's untrained tensors up to date.
+        """
         gradients = self.gradients.dense(self.model.trained)
         if not self.gradients.are_sent:
-            self.buffers.send_uncarried()
+            self.buffers.sync_outside_job()
             self._edits.store_frozen()
             self.buffers.prepare_step()
-        lent, overflowed = self.buffers.lent, overflowed or self.gradients.drops.skips_step
-        return self.model.lend(lent, gradients=gradients, selected=selected, overflowed=overflowed)
+        overflowed = overflowed or self.gradients.drops.skips_step
+        return self.model.lend(
+            self.buffers.lent, gradients=gradients, selected=selected, overflowed=overflowed
+        )
 
-    def clip(self, slots: Collection[Slot] | None, max_norm: float, norm_type: float) -> float:
-        """Clip the mean gradient, and return its norm. With no `slots`, `.grad` is left alone."""
+    def clip(
+        self, bindings: Collection[TensorBinding] | None, max_norm: float, norm_type: float
+    ) -> float:
+        """Clip the mean gradient of `bindings` on the shards, and return its norm.
+
+        None stands for the optimizer's own clip, which covers every trained parameter and leaves
+        `.grad` unscaled.
+        """
         with self.calling(), _explaining_timeout(_WAITS_IN_CLIP):
             if max_norm == math.inf and self.gradients.are_used:
                 self._check_norm_after_step()
             self.gradients.check_edits()
-            norm = self.trainer.clip(self._lend_gradients(slots), max_norm, norm_type)
+            norm = self.trainer.clip(self._lend_gradients(bindings), max_norm, norm_type)
         self.gradients.note_clip(
-            slots, 1.0 if max_norm == math.inf else clip_factor(max_norm, norm)
+            bindings, 1.0 if max_norm == math.inf else clip_factor(max_norm, norm)
         )
         return norm
 
@@ -336,45 +377,53 @@ class Member:
                 f"rank {answer.silent_rank} had gone on; ask before the step, or on every rank"
             )
 
-    def scale(self, slots: Collection[Slot], factor: float) -> None:
+    def scale(self, bindings: Collection[TensorBinding], factor: float) -> None:
+        """Have the shards multiply the mean gradient of `bindings` by a known factor."""
         with self.calling():
             self.gradients.check_edits()
-            self.trainer.scale_gradients(self._lend_gradients(slots), factor)
-        self.gradients.note_clip(slots, factor)
+            self.trainer.scale_gradients(self._lend_gradients(bindings), factor)
+        self.gradients.note_clip(bindings, factor)
 
     def reduce(
-        self, slots: Collection[Slot] | None, *, checks_edits: bool, overflowed: bool = False
-    ) -> Collection[Slot]:
-        """Put the mean in `.grad`, and return the parameters that got one.
+        self,
+        bindings: Collection[TensorBinding] | None,
+        *,
+        checks_edits: bool,
+        overflowed: bool = False,
+    ) -> Collection[TensorBinding]:
+        """Put the mean gradient in `.grad`, and return the parameters that got one.
 
-        With no `slots`, that is of every parameter that may have a gradient on any rank.
+        If `bindings` is None, this covers every parameter that may have a gradient on any rank.
         """
         with self.calling():
             model = self.model
             if checks_edits:
                 self.gradients.check_edits()
             self.gradients.withdraw()
-            if slots is None:
-                others = (slot for slot in model.untrained if slot.tensor.requires_grad)
-                slots = [*model.trained, *(slot for slot in others if slot.can_train)]
+            if bindings is None:
+                others = (binding for binding in model.untrained if binding.tensor.requires_grad)
+                bindings = [*model.trained, *(binding for binding in others if binding.can_train)]
             # A script may list only the parameters that have a gradient on its rank.
-            unused = (slot for slot in model.trained if slot.tensor.grad is None)
-            room = {slot: torch.empty_like(slot.dense) for slot in (*slots, *unused)}
+            unused = (binding for binding in model.trained if binding.tensor.grad is None)
+            outputs = {binding: torch.empty_like(binding.dense) for binding in (*bindings, *unused)}
             overflowed = overflowed or self.gradients.drops.skips_step
-            loan = model.lend(gradients=self.gradients.dense(slots), overflowed=overflowed)
-            means = model.addresses(room)
-            self.early.has_offered = False
-            is_finite = self.trainer.reduce(loan._replace(owners=(loan.owners, room)), means)
-        received = {slot: mean for slot, mean in room.items() if means[slot.index]}
-        self.gradients.accept_means(slots, received, is_finite=is_finite)
+            borrowed = model.lend(gradients=self.gradients.dense(bindings), overflowed=overflowed)
+            means = model.addresses(outputs)
+            self.early.has_pushed = False
+            is_finite = self.trainer.reduce(
+                borrowed._replace(owners=(borrowed.owners, outputs)), means
+            )
+        received = {binding: mean for binding, mean in outputs.items() if means[binding.index]}
+        self.gradients.accept_means(bindings, received, is_finite=is_finite)
         return received
 
     # ---- Steps
 
     def step(self, scaling: Scaling | None) -> None:
+        """Give the job any edits, push the gradients, and take the new weights."""
         with self.calling():
             self._hyperparameters.update(self.groups)
-            if scaling and scaling.scale is not None and self.gradients.hidden_factor != 1:
+            if scaling and scaling.scale is not None and self.gradients.shard_only_factor != 1:
                 self.discard_gradients()
                 raise Invalid(
                     "the gradients were clipped while still scaled, so that clip has been taken "
@@ -386,46 +435,53 @@ class Member:
             else:
                 self.model.bind_trained()
             self._write_back_state()
-            # Last, so that a step that is refused leaves the gradients as its scaler believes.
+            # Unscaling comes after all that can refuse the step, because the scaler takes the
+            # gradients of a refused step to be still scaled.
             if scaling and scaling.scale is not None:
                 self.unscale(scaling.scale)
-            loan = self._lend_gradients(overflowed=bool(scaling and scaling.found_inf))
+            borrowed = self._lend_gradients(overflowed=bool(scaling and scaling.found_inf))
             overlaps = self._overlaps_forward and self._is_written_in_place()
-            (self.trainer.begin_step if overlaps else self.trainer.step)(loan)
+            if overlaps:
+                self.trainer.begin_step(borrowed)
+            else:
+                self.trainer.step(borrowed)
         self.gradients.end_step()
-        self.early.has_offered = False
+        self.early.has_pushed = False
         self.share_overflow(not self.trainer.last_step.applied)
-        # A scaler's gradients are edited after backward, so they would always be pushed twice.
+        # Unscaling changes the gradients after backward, so under a scaler every early push would
+        # have to be made again.
         if self._owns_weights and scaling is None:
             self.early.end_step()
         self.model.accept(self.model.trained)
         if overlaps:
-            self._gate.shut()
+            self._barrier.arm()
         else:
             self._end_step()
 
     def unscale(self, scale: torch.Tensor) -> None:
-        """Undo a GradScaler's scale. Any edits have been checked."""
+        """Divide the gradients by a GradScaler's scale. The caller has checked any edits."""
         self.gradients.withdraw()
         self.gradients.dense(self.model.trained)  # for its refusals
-        if self.early.has_offered:
+        if self.early.has_pushed:
             self._discard()
         with _torch.ignoring_subclasses():
-            gradients = (slot.tensor.grad for slot in self.model.trained if slot.elements)
+            gradients = (binding.tensor.grad for binding in self.model.trained if binding.elements)
             unscale([gradient for gradient in gradients if gradient is not None], scale)
 
     def share_overflow(self, is_skipped: bool) -> None:
         """Have this rank's scaler back off when any rank's does, as under DDP."""
         flags, self.overflow_flags = self.overflow_flags, []
-        for flag in flags if is_skipped else ():
-            flag.fill_(1.0)
+        if is_skipped:
+            for flag in flags:
+                flag.fill_(1.0)
 
     def _is_written_in_place(self) -> bool:
-        staged = any(slot.staged for slot in self.model.trained)
+        """Whether the library writes straight into every tensor, with no staged copy."""
+        staged = any(binding.staged for binding in self.model.trained)
         return not staged and self.buffers.are_written_in_place()
 
     def _end_step(self) -> None:
-        """Call once every weight is in."""
+        """Update the helpers once all of a step's weights have arrived."""
         self.buffers.end_step()
         if self._owns_weights:
             self._edits.end_step()
@@ -433,37 +489,42 @@ class Member:
 
     @uncompiled
     def _wait_for(self, tensors: int) -> None:
-        """Wait for the first so many tensors of a step that has returned."""
+        """Wait until the first `tensors` tensors of a step that overlaps forward have arrived."""
         try:
             with self._catching_up():
                 self.trainer.wait_for(tensors)
         except BaseException:
-            # The step is over, and the model must still be there to save.
-            self._gate.open()
+            # The step cannot go on. The barrier must not keep the script from saving the model.
+            self._barrier.disarm()
             raise
         if tensors == self.model.tensor_count:
-            self._gate.open()
+            self._barrier.disarm()
             self._end_step()
 
     def finish_step(self) -> None:
-        if self._gate.is_shut:
+        """Wait for the rest of the weights, if the last step has returned before they arrived."""
+        if self._barrier.is_armed:
             self._wait_for(self.model.tensor_count)
 
     # ---- Edits
 
     def _take_edits(self) -> None:
+        """Compare the ranks' edits of the trained weights, and give the job those they share."""
         try:
             edited = self._edits.agree()
-        except Overruled:
-            self._give_way()
+        except NewcomerDeclined:
+            self._rejoin_without_edits()
         if edited and self.transfer.has_loaded_masters:
             self._push_all()
         elif edited:
             self._edits.assign(edited)
         self.transfer.forget_load()
 
-    def _give_way(self) -> NoReturn:
-        """Sit out one step, so that the next begins where the other trainers' does."""
+    def _rejoin_without_edits(self) -> NoReturn:
+        """Take the job's weights in place of this newcomer's edits, and raise Rejoined.
+
+        The newcomer sits out one step, so that its next step begins where the other trainers' does.
+        """
         logger.warning(
             "rank %d has joined while others train the job, so its own weights are not loaded",
             self.trainer.rank,
@@ -477,15 +538,18 @@ class Member:
             "other trainers', so this call was not made; go on from the job's step"
         )
 
-    def check_drift(self, slots: Iterable[Slot]) -> None:
-        """After another optimizer has stepped these: see that the ranks still agree."""
+    def check_drift(self, bindings: Iterable[TensorBinding]) -> None:
+        """Check that the ranks still agree on parameters that another optimizer has stepped."""
         if self._owns_weights and self.trainer.is_member and not self.early.is_accumulating:
-            self.model.trained_elsewhere.update(slots)
-            with self.deferring(), self.calling():
+            self.model.trained_elsewhere.update(bindings)
+            with self.deferring_rejoined(), self.calling():
                 self._take_edits()
 
     def _write_back_state(self) -> None:
-        """This gives the model the job's weights, so the job must have taken any edits of those."""
+        """Load the script's changes of `optimizer.state` into the job, if it has made any.
+
+        The load gives the model the job's weights, so the job must already have any edits of them.
+        """
         if (state := self.state.agree_on_changes()) is None:
             return
         self.gradients.withdraw()
@@ -496,7 +560,10 @@ class Member:
         self.state.refresh()
 
     def _check_state_can_be_stored(self) -> None:
-        """A rank cannot do this by itself: another that has yet to read the state would get it."""
+        """Refuse to store a change of `optimizer.state` from one rank of several.
+
+        A rank that had yet to read the state would fetch the changed one, and change it again.
+        """
         if self.trainer.world_size > 1 and self.state.is_changed:
             raise Invalid(
                 "optimizer.state was changed since the last step, and the job takes that only from "
@@ -504,7 +571,7 @@ class Member:
             )
 
     def store_edits(self) -> None:
-        """Before a save: give the job what this rank has changed since the last step."""
+        """Give the job what this rank has changed since the last step, so that a save has it."""
         with self.calling():
             self._check_state_can_be_stored()
             self._edits.store_untrained()
@@ -515,16 +582,17 @@ class Member:
     # ---- Calls that write every tensor
 
     @contextlib.contextmanager
-    def _replacing_all(self) -> Iterator[Loan]:
+    def _replacing_all(self) -> Iterator[BorrowedBuffers]:
+        """Yield the memory for a call that writes every tensor, and then take in what it wrote."""
         self._edits.bind_trained()
         untrained = self.model.bind_writable()
         yield self.model.lend(untrained)
         self.buffers.forget_step()
         self.model.accept([*self.model.trained, *(s for s in untrained if not s.is_buffer)])
         # Buffers keep their versions, as they do when BatchNorm updates them.
-        for slot in untrained:
-            if slot.is_buffer and slot.staged:
-                slot.write(slot.dense)
+        for binding in untrained:
+            if binding.is_buffer and binding.staged:
+                binding.write(binding.dense)
         self._edits.accept([*self.model.trained, *untrained])
 
     def push_weights(self) -> None:
@@ -533,16 +601,17 @@ class Member:
             self._write_back_state()
 
     def _push_all(self) -> None:
+        """Make the lowest rank's weights the job's, with the masters of a load just before."""
         self.gradients.withdraw()
         if self.transfer.has_loaded_masters:
             self._load(self.transfer.loaded_state())
             return
-        self.early.has_offered = False
-        with self._replacing_all() as loan:
-            self.trainer.push_weights(loan)
+        self.early.has_pushed = False
+        with self._replacing_all() as borrowed:
+            self.trainer.push_weights(borrowed)
 
     def load(self, state: State) -> bool:
-        """Make `state` and the model's weights the job's, unless the job declines them."""
+        """Make `state` and the model's weights the job's. Return False if the job declines them."""
         with self.calling():
             self.gradients.withdraw()
             self._load(state)
@@ -551,18 +620,25 @@ class Member:
         return is_taken
 
     def _load(self, state: State) -> None:
-        self.early.has_offered = False
+        self.early.has_pushed = False
         foreign = self.model.find_foreign()
         changed = self._edits.find_unstored(self.model.untrained + self.model.buffers)
-        with self._replacing_all() as loan:
-            slots = [*self.model.trained, *(slot for slot in changed if slot not in foreign)]
-            self.transfer.load(loan, state, slots)
+        with self._replacing_all() as borrowed:
+            bindings = [
+                *self.model.trained,
+                *(binding for binding in changed if binding not in foreign),
+            ]
+            self.transfer.load(borrowed, state, bindings)
         self.model.shared.move_to_new_region(self.model.trained)
 
     # ---- Sitting out
 
     def begin_sitting_out(self) -> None:
-        """The last ranks to sit out give the others the edits that followed their last step."""
+        """Drop this rank's gradients before it sits out.
+
+        The ranks that sit out last also give the job any edits that followed their last step, so
+        that the ranks which are already sitting out get them.
+        """
         with self.calling():
             self.gradients.withdraw()
             self.gradients.forget_history()
@@ -570,32 +646,35 @@ class Member:
                 self._take_edits()
 
     def follow_round(self) -> bool:
-        """Sit out one round of the others. False if there was none, as all are sitting out."""
+        """Sit out one round. Return False if there was none, because every rank is sitting out."""
         with self.calling():
             self.gradients.withdraw()
             return self._follow_round()
 
     def _follow_round(self) -> bool:
-        self.early.has_offered = False
+        self.early.has_pushed = False
         self.buffers.install()
         self._edits.bind_trained()
         untrained = self.model.bind_writable()
         if not self.trainer.sit_out(self.model.lend(untrained)):
             return False
-        self.model.accept([*self.model.trained, *(slot for slot in untrained if slot.staged)])
+        self.model.accept(
+            [*self.model.trained, *(binding for binding in untrained if binding.staged)]
+        )
         self._edits.accept(self.model.trained)
         self.state.refresh()
         return True
 
 
 def clip_factor(max_norm: float, norm: float) -> float:
-    """Return what torch multiplies the gradients by."""
+    """Return the factor by which torch's clip_grad_norm_ multiplies the gradients."""
     factor = max_norm / (norm + 1e-6)
     return factor if math.isnan(factor) else min(1.0, factor)
 
 
 def _find_failure() -> BaseException | None:
-    """At exit the exception is in `last_value`, where an interactive session keeps an old one."""
+    """Return the exception that is being handled or has ended the script, if it is a failure."""
+    # At exit an uncaught exception is in `last_value`, where an interactive session keeps old ones.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     error = sys.exc_info()[1] or uncaught
     if isinstance(error, SystemExit):
@@ -605,7 +684,11 @@ def _find_failure() -> BaseException | None:
 
 @contextlib.contextmanager
 def _explaining_timeout(explanation: str) -> Iterator[None]:
-    """Around a wait that DDP does not have, since the other ranks may be at a barrier."""
+    """Add `explanation` to a Timeout from the body.
+
+    This is for waits that DDP does not have, where a script written for DDP may have sent the other
+    ranks to a barrier.
+    """
     try:
         yield
     except Timeout as error:
@@ -614,6 +697,7 @@ def _explaining_timeout(explanation: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _warning_on_error(consequence: str) -> Iterator[None]:
+    """Turn an error from the body into a warning, and ignore Rejoined."""
     try:
         yield
     except Rejoined:

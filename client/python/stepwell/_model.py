@@ -1,4 +1,4 @@
-"""The model as the job knows it: its tensors, which of them train, and where they are now."""
+"""The model as the job knows it: its tensors, which of them are trained, and where they lie."""
 
 import ctypes
 import threading
@@ -12,15 +12,16 @@ from torch import Tensor
 from stepwell import _library, _torch
 from stepwell._device import current_stream
 from stepwell._errors import Invalid, Unsupported
-from stepwell._names import Names
+from stepwell._names import TensorNames
 from stepwell._refusals import find_aliases
 from stepwell._shared_weights import SharedWeights
-from stepwell._slot import DTYPES, Slot, as_stored
-from stepwell._trainer import Loan, Trainer
+from stepwell._tensor_binding import DTYPES, TensorBinding, as_stored
+from stepwell._trainer import BorrowedBuffers, Trainer
 
 Groups = list[dict[str, Any]]
 
-# Every model in the process, so that optimizers over one module leave each other's parts alone.
+# Every Model in the process, so that two optimizers over one module do not overwrite each other's
+# parameters.
 _models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 _models_lock = threading.Lock()
 
@@ -29,30 +30,43 @@ class Model:
     """Declares a module's tensors to a trainer, and lends it their memory for each call."""
 
     def __init__(
-        self, names: Names, device: torch.device, groups: Groups, trainer: Trainer, *, shares: bool
+        self,
+        names: TensorNames,
+        device: torch.device,
+        groups: Groups,
+        trainer: Trainer,
+        *,
+        shares: bool,
     ) -> None:
         self._trainer = trainer
         self.device = device
         self._ignored = {id(named.find()): named.name for named in names.ignored}
-        self._slots = [
-            Slot(index, named, device, is_buffer=index >= len(names.parameters))
+        self._bindings = [
+            TensorBinding(index, named, device, is_buffer=index >= len(names.parameters))
             for index, named in enumerate(names.parameters + names.buffers)
         ]
-        self.parameters = self._slots[: len(names.parameters)]
-        self.buffers = self._slots[len(names.parameters) :]
+        self.parameters = self._bindings[: len(names.parameters)]
+        self.buffers = self._bindings[len(names.parameters) :]
         self.shared = SharedWeights(trainer if shares else None)
-        # The parameters are kept, so that their ids stay theirs if the module replaces them.
-        self._by_id = {id(slot.tensor): (slot, slot.tensor) for slot in self.parameters}
+        # This holds a reference to each parameter, so that Python cannot reuse its id if the module
+        # replaces it.
+        self._by_id = {id(binding.tensor): (binding, binding.tensor) for binding in self.parameters}
 
-        self.trained: dict[Slot, int] = {}
-        """Each trained parameter's group."""
-        self.trained_elsewhere: set[Slot] = set()
+        self.trained: dict[TensorBinding, int] = {}
+        """The index of each trained parameter's group."""
+        self.trained_elsewhere: set[TensorBinding] = set()
         """Parameters that have had gradients while the job did not train them."""
-        self._adopt(groups, self._assign(groups))
-        for slot in self._slots:
-            idle = _library.BUFFER if slot.is_buffer else _library.FROZEN
-            shape, dtype = slot.dense.shape, DTYPES[slot.dense.dtype]
-            trainer.add_tensor(slot.name, slot.aliases, shape, dtype, self.trained.get(slot, idle))
+        self._adopt(groups, self._assign_groups(groups))
+        for binding in self._bindings:
+            untrained_group = _library.BUFFER if binding.is_buffer else _library.FROZEN
+            shape, dtype = binding.dense.shape, DTYPES[binding.dense.dtype]
+            trainer.add_tensor(
+                binding.name,
+                binding.aliases,
+                shape,
+                dtype,
+                self.trained.get(binding, untrained_group),
+            )
         with _models_lock:
             _models.add(self)
 
@@ -60,35 +74,42 @@ class Model:
 
     def follow(self, groups: Groups) -> None:
         """Tell the trainer of parameters that were added, moved, removed or unfrozen."""
-        if _membership(groups) == self._membership and not any(map(is_awake, self._dormant)):
+        if _membership(groups) == self._membership and not any(
+            map(is_unfrozen, self._frozen_in_groups)
+        ):
             return
         before = self.trained
-        self._adopt(groups, self._assign(groups))
-        for slot in self.parameters:
-            if self.trained.get(slot) != before.get(slot):
-                self._trainer.set_group(slot.index, self.trained.get(slot, _library.FROZEN))
+        self._adopt(groups, self._assign_groups(groups))
+        for binding in self.parameters:
+            if self.trained.get(binding) != before.get(binding):
+                self._trainer.set_group(binding.index, self.trained.get(binding, _library.FROZEN))
 
-    def _assign(self, groups: Groups) -> dict[Slot, int]:
-        """Give each trained parameter its group. One frozen later just has no gradient."""
-        trained: dict[Slot, int] = {}
+    def _assign_groups(self, groups: Groups) -> dict[TensorBinding, int]:
+        """Return the group of each parameter to train, and refuse any that cannot be trained.
+
+        A parameter that is frozen after it has been trained stays in its group, with no gradient.
+        """
+        trained: dict[TensorBinding, int] = {}
         for index, group in enumerate(groups):
             for position, parameter in enumerate(group["params"]):
-                slot = self.slot_of(parameter)
-                if slot is None:
-                    self._check_outsider(parameter, index, position)
-                elif slot in trained:
-                    raise Invalid(f"{slot.name} is in the optimizer twice; list it once")
-                elif slot in self.trained or is_awake(parameter):
-                    if not slot.can_train:
+                binding = self.binding_of(parameter)
+                if binding is None:
+                    self._check_outside_job(parameter, index, position)
+                elif binding in trained:
+                    raise Invalid(f"{binding.name} is in the optimizer twice; list it once")
+                elif binding in self.trained or is_unfrozen(parameter):
+                    if not binding.can_train:
+                        dtype = str(binding.dtype).removeprefix("torch.")
                         raise Unsupported(
-                            f"parameter '{slot.name}' is {str(slot.dtype).removeprefix('torch.')}, "
+                            f"parameter '{binding.name}' is {dtype}, "
                             "which Stepwell cannot train; freeze it, or convert it to float32, "
                             "bfloat16, float16 or complex64"
                         )
-                    trained[slot] = index
+                    trained[binding] = index
         return trained
 
-    def _check_outsider(self, parameter: Tensor, group: int, position: int) -> None:
+    def _check_outside_job(self, parameter: Tensor, group: int, position: int) -> None:
+        """Refuse a parameter that the job does not have, unless it is ignored and frozen."""
         name = self._ignored.get(id(parameter))
         if name is None:
             raise Invalid(
@@ -97,73 +118,74 @@ class Model:
                 "torch.nn.ModuleList of the parts. If it was made later, as a new head is, close "
                 "this optimizer and make another, with another job"
             )
-        if is_awake(parameter):
+        if is_unfrozen(parameter):
             raise Unsupported(
                 f"{name} is ignored, by ignore= or by the model's list for DDP, and yet it is in "
                 "the optimizer; to train it on each rank by itself, give it a plain optimizer"
             )
 
-    def _adopt(self, groups: Groups, trained: dict[Slot, int]) -> None:
-        for slot, parameter in self._by_id.values():
-            if slot in trained:
-                slot.tensor = parameter
-        self.aliases = find_aliases(self._slots, trained)
+    def _adopt(self, groups: Groups, trained: dict[TensorBinding, int]) -> None:
+        """Make `trained` the trained parameters, and work out again all that depends on them."""
+        for binding, parameter in self._by_id.values():
+            if binding in trained:
+                binding.tensor = parameter
+        self.aliases = find_aliases(self._bindings, trained)
         self.trained = trained
-        self.untrained = [slot for slot in self.parameters if slot not in trained]
+        self.untrained = [binding for binding in self.parameters if binding not in trained]
         self._membership = _membership(groups)
-        self._dormant = [
+        self._frozen_in_groups = [
             parameter
             for group in groups
             for parameter in group["params"]
-            if self.slot_of(parameter) not in trained
+            if self.binding_of(parameter) not in trained
         ]
 
-    def slot_of(self, parameter: Tensor) -> Slot | None:
+    def binding_of(self, parameter: Tensor) -> TensorBinding | None:
         found = self._by_id.get(id(parameter))
         return found[0] if found else None
 
-    def slots_of(self, groups: Groups) -> list[Slot | None]:
+    def bindings_of(self, groups: Groups) -> list[TensorBinding | None]:
         """Return the groups' parameters in torch's order, with None for one that is ignored."""
-        self._assign(groups)  # for its refusals
-        return [self.slot_of(parameter) for group in groups for parameter in group["params"]]
+        self._assign_groups(groups)  # for its refusals
+        return [self.binding_of(parameter) for group in groups for parameter in group["params"]]
 
     @property
     def tensor_count(self) -> int:
-        return len(self._slots)
+        return len(self._bindings)
 
     def count_through(self, tensors: Iterable[Tensor]) -> int:
-        """Return how many of the job's tensors must have arrived before these may be read."""
+        """Return how many of the job's tensors must have arrived before `tensors` may be read."""
         wanted = set(map(id, tensors))
-        if any(id(slot.find()) in wanted for slot in self.buffers):
+        if any(id(binding.find()) in wanted for binding in self.buffers):
             return self.tensor_count
         return max((s.index + 1 for s in self.parameters if id(s.tensor) in wanted), default=0)
 
     # ---- Tensors that the job does not train
 
-    def find_foreign(self) -> set[Slot]:
+    def find_foreign(self) -> set[TensorBinding]:
         """Return the tensors that another open optimizer trains, or that alias a trained one.
 
         The job stores them, but no call may write to them.
         """
         with _models_lock:
             others = [model for model in _models if model is not self and model._trainer.is_open]
-        taken = {id(slot.tensor) for model in others for slot in model.trained}
-        return self.aliases | {slot for slot in self.untrained if id(slot.tensor) in taken}
+        taken = {id(binding.tensor) for model in others for binding in model.trained}
+        return self.aliases | {binding for binding in self.untrained if id(binding.tensor) in taken}
 
-    def bind_untrained(self, slots: Iterable[Slot]) -> list[Slot]:
-        """Bind each to what its module now holds, and return those that the job can still store."""
+    def bind_untrained(self, bindings: Iterable[TensorBinding]) -> list[TensorBinding]:
+        """Bind each to the tensor that its module now holds, and return those that fit the job."""
         bound = []
-        for slot in slots:
-            tensor = find_untrained(slot)
-            if tensor is None or not slot.fits(tensor) or tensor.device != self.device:
+        for binding in bindings:
+            tensor = find_untrained(binding)
+            if tensor is None or not binding.fits(tensor) or tensor.device != self.device:
                 continue
-            if tensor is not slot.tensor or not slot.is_bound():
-                slot.tensor = tensor
-                slot.bind()
-            bound.append(slot)
+            if tensor is not binding.tensor or not binding.is_bound():
+                binding.tensor = tensor
+                binding.bind()
+            bound.append(binding)
         return bound
 
-    def bind_writable(self) -> list[Slot]:
+    def bind_writable(self) -> list[TensorBinding]:
         """Bind, and return, the untrained tensors that may be given the job's values."""
         foreign = self.find_foreign()
         return self.bind_untrained(s for s in self.untrained + self.buffers if s not in foreign)
@@ -171,32 +193,33 @@ class Model:
     # ---- Lending
 
     def bind_trained(self) -> None:
-        for slot in self.trained:
-            if slot not in self.shared.places and not slot.is_bound():
-                slot.check_unchanged()
-                slot.bind()
+        """Bind again each trained parameter that has moved or is staged, outside shared memory."""
+        for binding in self.trained:
+            if binding not in self.shared.resident and not binding.is_bound():
+                binding.check_unchanged()
+                binding.bind()
 
     def lend(
         self,
-        others: Mapping[Slot, Tensor] | Collection[Slot] = (),
+        others: Mapping[TensorBinding, Tensor] | Collection[TensorBinding] = (),
         *,
-        gradients: Mapping[Slot, Tensor] | None = None,
-        selected: Iterable[Slot] | None = None,
+        gradients: Mapping[TensorBinding, Tensor] | None = None,
+        selected: Iterable[TensorBinding] | None = None,
         overflowed: bool = False,
-    ) -> Loan:
-        """Lend the trained parameters, as they were last bound, for one call.
+    ) -> BorrowedBuffers:
+        """Return the memory for one call, with the trained parameters as they were last bound.
 
         Args:
-            others: Untrained tensors to lend too, each in its own memory or in the one given.
-            gradients: In the form that the library reads.
-            selected: What a clip, an assignment or a store is of.
+            others: Untrained tensors to lend too, each in its own memory or in the tensor given.
+            gradients: The gradients, in the form that the library reads.
+            selected: The tensors that a clip, an assignment or a store applies to.
             overflowed: Whether every rank must skip the step.
         """
-        memory = {slot: slot.dense for slot in self.trained}
+        memory = {binding: binding.dense for binding in self.trained}
         memory |= others if isinstance(others, Mapping) else {s: s.dense for s in others}
         weights = self.addresses(memory)
-        for slot, address in self.shared.places.items():
-            weights[slot.index] = address
+        for binding, address in self.shared.resident.items():
+            weights[binding.index] = address
         arrays = _library.Arrays(
             weights=weights,
             gradients=self.addresses(gradients or {}),
@@ -204,48 +227,55 @@ class Model:
             selected=None if selected is None else self.flags(selected),
             overflowed=overflowed,
         )
-        return Loan(arrays, (memory, gradients))
+        return BorrowedBuffers(arrays, (memory, gradients))
 
-    def addresses(self, tensors: Mapping[Slot, Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
+    def addresses(self, tensors: Mapping[TensorBinding, Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
+        """Return an array with an entry for each of the job's tensors, pointing at those given."""
         # Taking the address of a watched gradient must not count as the script's use of it.
         with _torch.ignoring_subclasses():
-            return _library.addresses(len(self._slots), ((s.index, t) for s, t in tensors.items()))
+            return _library.addresses(
+                len(self._bindings), ((s.index, t) for s, t in tensors.items())
+            )
 
-    def flags(self, slots: Iterable[Slot]) -> "ctypes.Array[ctypes.c_bool]":
-        flags = (ctypes.c_bool * len(self._slots))()
-        for slot in slots:
-            flags[slot.index] = True
+    def flags(self, bindings: Iterable[TensorBinding]) -> "ctypes.Array[ctypes.c_bool]":
+        """Return an array with an entry for each of the job's tensors, true for those given."""
+        flags = (ctypes.c_bool * len(self._bindings))()
+        for binding in bindings:
+            flags[binding.index] = True
         return flags
 
-    def checksums(self, slots: Collection[Slot]) -> dict[Slot, int]:
-        """Return one for each slot's `dense`."""
-        found = self._trainer.checksums([slot.range for slot in slots], self.device)
-        return dict(zip(slots, found, strict=True))
+    def checksums(self, bindings: Collection[TensorBinding]) -> dict[TensorBinding, int]:
+        """Return the checksum of each binding's `dense`."""
+        found = self._trainer.checksums([binding.range for binding in bindings], self.device)
+        return dict(zip(bindings, found, strict=True))
 
     def checksum_tensors(self, tensors: Iterable[Tensor]) -> list[int]:
-        """Return one for each tensor's values, however they are laid out."""
+        """Return the checksum of each tensor's values, however they are laid out."""
         dense = [as_stored(tensor.detach()) for tensor in tensors]
         ranges = [(each.data_ptr(), each.nbytes) for each in dense]
         return self._trainer.checksums(ranges, self.device)
 
-    def accept(self, slots: Collection[Slot]) -> None:
-        """Take in a call that wrote these tensors in their `dense`."""
-        for slot in slots:
-            if slot.staged:
-                slot.write(slot.dense)
+    def accept(self, bindings: Collection[TensorBinding]) -> None:
+        """Finish a call that wrote each binding's `dense`: copy any staged values back."""
+        for binding in bindings:
+            if binding.staged:
+                binding.write(binding.dense)
         # Autograd must refuse a backward pass through a graph that saved the old values.
-        torch.autograd.graph.increment_version([slot.tensor for slot in slots])
+        torch.autograd.graph.increment_version([binding.tensor for binding in bindings])
 
 
-def find_untrained(slot: Slot) -> Tensor | None:
-    tensor = slot.find()
+def find_untrained(binding: TensorBinding) -> Tensor | None:
+    """Return the tensor that the module now holds for an untrained binding, if any."""
+    tensor = binding.find()
     # Pruning and parametrizations move a parameter to another name.
-    return slot.tensor if tensor is None and not slot.is_buffer else tensor
+    return binding.tensor if tensor is None and not binding.is_buffer else tensor
 
 
 def _membership(groups: Groups) -> list[list[int]]:
+    """Return a value that changes when a parameter joins or leaves any group."""
     return [list(map(id, group["params"])) for group in groups]
 
 
-def is_awake(parameter: Tensor) -> bool:
+def is_unfrozen(parameter: Tensor) -> bool:
+    """Whether torch.optim would step the parameter, now or after a backward pass."""
     return parameter.requires_grad or parameter.grad is not None

@@ -1,4 +1,4 @@
-"""The tensors of a module, each once, under the job's names."""
+"""Lists the tensors of a module, each once, under the names that the job knows them by."""
 
 import fnmatch
 import functools
@@ -11,19 +11,21 @@ from stepwell import _torch
 from stepwell._errors import Invalid
 
 
-class Named(NamedTuple):
+class NamedTensor(NamedTuple):
+    """One tensor's names, and a way to look it up."""
+
     name: str
     aliases: list[str]
-    """Its other names, if it is tied."""
+    """The tensor's other names, if it is tied."""
     find: Callable[[], Tensor | None]
-    """Gives it afresh, since a module may replace a tensor."""
+    """Looks the tensor up again, since a module may replace it."""
 
 
-class Names:
+class TensorNames:
     """A module's tensors, less those that `ignore` names or that the module tells DDP to ignore."""
 
     def __init__(self, model: nn.Module, ignore: str | Iterable[str] | None = None) -> None:
-        self.modules = list(_walk(model))
+        self.modules = list(_prefixed_modules(model))
         self._patterns = read_patterns(ignore)
         self._ignored_by_ddp = {
             prefix + name
@@ -38,14 +40,14 @@ class Names:
         self.all_buffers = [named for named in buffers if not self._is_ignored(named)]
         persistent = _merge_tied(self._find(_torch.buffer_table, _torch.is_persistent))
         self.buffers = [named for named in persistent if not self._is_ignored(named)]
-        """Only the persistent ones, which a `state_dict` has."""
+        """Only the persistent buffers, which a `state_dict` has."""
 
     def make_filter(self) -> Callable[[str], bool]:
         """Return a function that says whether a name is ignored, and that holds no module."""
         by_ddp, patterns = self._ignored_by_ddp, self._patterns
         return lambda name: name in by_ddp or any(_matches(name, each) for each in patterns)
 
-    def _is_ignored(self, named: Named) -> bool:
+    def _is_ignored(self, named: NamedTensor) -> bool:
         return any(map(self.make_filter(), (named.name, *named.aliases)))
 
     def _find(
@@ -59,7 +61,7 @@ class Names:
                 if tensor is not None and is_wanted(module, key):
                     yield prefix + key, functools.partial(table.get, key)
 
-    def _check_patterns(self, tensors: list[Named]) -> None:
+    def _check_patterns(self, tensors: list[NamedTensor]) -> None:
         names = [name for named in tensors for name in (named.name, *named.aliases)]
         for pattern in self._patterns:
             if not any(_matches(name, pattern) for name in names):
@@ -69,10 +71,10 @@ class Names:
                 )
 
 
-def _walk(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yield each module with the start of its tensors' names.
+def _prefixed_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each module with the prefix of its tensors' names.
 
-    A wrapper adds nothing to those, so wrapped and bare models can share a job.
+    A wrapper such as DDP adds nothing to the prefix, so wrapped and bare models can share a job.
     """
     found: dict[str, tuple[str, nn.Module]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
@@ -87,8 +89,11 @@ def _walk(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def read_patterns(ignore: str | Iterable[str] | None) -> list[str]:
+    """Return the `ignore` keyword as a list of strings."""
+    if ignore is None:
+        return []
     is_list = isinstance(ignore, Iterable) and not isinstance(ignore, str)
-    patterns = list(ignore or ()) if is_list or ignore is None else [ignore]
+    patterns = list(ignore or ()) if is_list else [ignore]
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise Invalid(
@@ -99,16 +104,16 @@ def read_patterns(ignore: str | Iterable[str] | None) -> list[str]:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """A pattern that matches a module's name covers all that the module holds."""
+    """Whether `pattern` matches the tensor's name, or that of a module which holds the tensor."""
     if name == pattern or name.startswith(f"{pattern}."):
         return True
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
 
 
-def _merge_tied(found: Iterable[tuple[str, Callable[[], Tensor | None]]]) -> list[Named]:
-    merged: dict[int, Named] = {}
+def _merge_tied(found: Iterable[tuple[str, Callable[[], Tensor | None]]]) -> list[NamedTensor]:
+    merged: dict[int, NamedTensor] = {}
     for name, find in found:
-        named = merged.setdefault(id(find()), Named(name, [], find))
+        named = merged.setdefault(id(find()), NamedTensor(name, [], find))
         if name != named.name and name not in named.aliases:
             named.aliases.append(name)
     return list(merged.values())

@@ -16,10 +16,10 @@ from stepwell._device import find_device, refuse_capture, uncompiled
 from stepwell._errors import Invalid, Rejoined
 from stepwell._member import Member
 from stepwell._model import Groups
-from stepwell._names import Names
+from stepwell._names import TensorNames
 from stepwell._options import check_each_step, make_options, read_limit
 from stepwell._progress import Progress, pack_progress
-from stepwell._refusals import refuse_unfit_tables
+from stepwell._refusals import refuse_unsupported_embeddings
 from stepwell._rule import find_rule
 from stepwell._scaling import read_scaling
 from stepwell._step_guard import StepGuard
@@ -59,7 +59,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         transport: "auto" takes device regions, shared memory and NCCL where it can;
             "grpc" never does.
         gradient_dtype: The gradients' type on the wire. Default: each parameter's own.
-        weight_dtype: The same for weights. Sums and master weights are float32 regardless.
+        weight_dtype: The weights' type on the wire. Sums and master weights are float32 regardless.
         overlap_forward: `step` returns once it is decided, and each module's forward waits for its
             own weights. So do `state_dict`, `to` and a copy of the model; other reads may be stale.
         ignore: Tensors that the job neither stores nor touches: their names, their modules' names,
@@ -69,9 +69,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         stepwell.Error: From here and from every method, with the cause and the remedy.
     """
 
-    # False where the trainers step the weights by themselves, between the job's steps.
+    # False under local SGD, whose trainers step the weights themselves between the job's steps.
     _owns_weights = True
-    # False where the caller says when a forward pass begins.
+    # False in a subclass whose owner reports each forward pass, so that no hook is needed.
     _watches_forward = True
 
     def __init__(
@@ -94,7 +94,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise Invalid(f"the model is a {type(model).__name__}; pass the torch.nn.Module first")
-        names = Names(model, ignore)
+        names = TensorNames(model, ignore)
         device = find_device(names)
         refuse_capture(device)
         options = make_options(
@@ -125,24 +125,28 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             owns_weights=self._owns_weights,
         )
         self._trainer = self._member.trainer
-        self._parts = contextlib.ExitStack()
-        self._parts.callback(self._member.close)
-        close_with(self, self._parts.close)
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self._member.close)
+        close_with(self, self._cleanup.close)
         try:
             self._join(names)
-            # A newcomer must not wait for the others, and gets these with its first forward pass.
+            # A trainer of an elastic job must not wait here for ranks that are already training. It
+            # gets these buffers with its first forward pass instead.
             if self.world_size > 1 and min_trainers is None:
-                self._member.buffers.send_uncarried()
+                self._member.buffers.sync_outside_job()
         except BaseException:
             self.close()
             raise
         if self._watches_forward and not overlap_forward:
             self._member.watch_forward(model)
 
-    def _join(self, names: Names) -> None:
+    def _join(self, names: TensorNames) -> None:
+        """Join the job, move the wrapped optimizer's state there, and share `state` with it."""
         member, wrapped = self._member, self._wrapped
         if self._owns_weights:
-            refuse_unfit_tables(names, (slot.tensor for slot in member.model.trained))
+            refuse_unsupported_embeddings(
+                names, (binding.tensor for binding in member.model.trained)
+            )
         if self.world_size > 1:
             _interception.install()
         # A new Adagrad has state, but none that the shards would not start from anyway.
@@ -160,17 +164,18 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         member.state.adopt_own_values(wrapped.state)
         wrapped.state.clear()
         wrapped.state = member.state  # type: ignore[assignment]
-        self._parts.callback(_unshare_state, weakref.ref(wrapped), member)
-        self._parts.callback(StepGuard(wrapped).release)
-        hook = wrapped.register_load_state_dict_post_hook(_Adopter(wrapped, member))
-        self._parts.callback(hook.remove)
+        self._cleanup.callback(_unshare_state, weakref.ref(wrapped), member)
+        self._cleanup.callback(StepGuard(wrapped).release)
+        hook = wrapped.register_load_state_dict_post_hook(_LoadHook(wrapped, member))
+        self._cleanup.callback(hook.remove)
 
-    # Properties, because scripts assign to both, and the job must go on seeing them. Until there
-    # is a member, they are the plain attributes that Optimizer.__init__ fills.
+    # `param_groups` and `state` are properties because scripts assign to both, and the job must see
+    # the new values. Until there is a member, they are the plain attributes that Optimizer.__init__
+    # fills.
 
     @property
     def param_groups(self) -> Groups:
-        """The wrapped optimizer's."""
+        """The wrapped optimizer's parameter groups."""
         return self._member.groups if hasattr(self, "_member") else vars(self)["param_groups"]
 
     @param_groups.setter
@@ -182,7 +187,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
 
     @property
     def state(self) -> Any:
-        """The job's, fetched when it is read. The next step writes back any change."""
+        """The job's state, fetched when it is read. The next step writes back any change."""
         if not hasattr(self, "_member"):
             return vars(self)["state"]
         _adopt_assignments(self._wrapped, self._member)
@@ -197,12 +202,12 @@ class ShardedOptimizer(_torch.AlwaysStepped):
 
     @property
     def rank(self) -> int:
-        """This trainer's number, wherever that came from."""
+        """This trainer's number, whether it was given or found in the environment."""
         return self._trainer.rank
 
     @property
     def world_size(self) -> int:
-        """The number of trainers, wherever that came from."""
+        """The number of trainers, whether it was given or found in the environment."""
         return self._trainer.world_size
 
     @property
@@ -217,7 +222,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
 
     @property
     def progress(self) -> Progress | None:
-        """What was last set here, or what the job had when this trainer joined or rejoined."""
+        """The progress that this trainer last set, or that the job had when it (re)joined."""
         return self._trainer.progress
 
     @overload
@@ -243,7 +248,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         self._step()
         return loss
 
-    # So a scheduler need not wrap it to see a step, and may be moved here from the wrapped one.
+    # A scheduler then sees the steps without wrapping this method, so a script may move one here
+    # from the wrapped optimizer.
     _torch.notes_its_steps(step)
 
     @uncompiled
@@ -275,7 +281,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             norm = torch.tensor(member.clip(None, max_norm, norm_type), device="cpu")
             return norm.float().to(member.model.device, non_blocking=True)
         member.reduce(member.model.trained, checks_edits=True)
-        parameters = [slot.tensor for slot in member.model.trained]
+        parameters = [binding.tensor for binding in member.model.trained]
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
     @uncompiled
@@ -291,7 +297,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, along with any clip that was asked for since the last step."""
-        self._member.hear_zero_grad(set_to_none)
+        self._member.on_zero_grad(set_to_none)
         super().zero_grad(set_to_none)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -309,7 +315,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
                 needs. Steps that are made again after a rollback do not count twice.
         """
         check_each_step(each_step)
-        # This rank may have had no batch at all.
+        # This rank may have had no batch at all, and its scheduler must not warn of that.
         _torch.note_stepped(self, self._wrapped)
         counted, following = self.step_count, True
         with contextlib.suppress(Rejoined):
@@ -360,10 +366,12 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         if not self._member.load(state):
             return
         self.state.adopt_own_values(_key_by_parameter(state_dict, self.param_groups))
-        # In place, since schedulers and the wrapped optimizer hold these very dicts.
+        # The groups are updated in place, since schedulers and the wrapped optimizer hold these
+        # dicts.
         for group, saved in zip(self.param_groups, options, strict=True):
             group.update(saved)
-        # This is where torch mends a loaded group, as by keeping AdamW's decay decoupled.
+        # torch repairs loaded groups in __setstate__. For example, it keeps AdamW's decay
+        # decoupled.
         self._wrapped.__setstate__({"state": {}})
         self._wrapped.state = self._member.state  # type: ignore[assignment]
         for after in _torch.optimizer_hooks(self, "load_state_dict", "post"):
@@ -377,8 +385,10 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         entries: dict[Any, Any] = defaultdict(dict)
         for key, entry in self.state.items():
             entries[key] = copy.copy(entry)
+            if not isinstance(key, Tensor):
+                continue
             # torch steps only with moments of the parameter's own type.
-            for name in self._member.transfer.rule.moments if isinstance(key, Tensor) else ():
+            for name in self._member.transfer.rule.moments:
                 if name in entry:
                     entries[key][name] = torch.empty_like(key).copy_(entry[name])
         state = {**self._wrapped.__getstate__(), "state": entries}
@@ -396,15 +406,16 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     ) -> None:
         """Say how far training is, after a step, for checkpoints and for trainers that join.
 
-        One rank is enough. If several call it, the lowest counts.
+        One rank is enough. If several call it, the job keeps the lowest rank's.
 
         Args:
-            batches: How many have been processed. Default: `step_count`.
-            metrics: Up to 64 numbers. The first ranks checkpoints.
-            smaller_is_better: Of the first metric.
+            batches: The number of batches processed. Default: `step_count`.
+            metrics: Up to 64 numbers, by name. Retention orders checkpoints by the first.
+            smaller_is_better: Whether a smaller value of the first metric is the better one.
             extra: Up to 1 MiB of your own, such as a scheduler's state. Stepwell never reads it.
-            experiment: Retention compares the checkpoints of one. Default: as before, or "default".
-            trial: One run within the experiment. Default: as before, or the job's name.
+            experiment: Retention compares only the checkpoints of one experiment. Default: as last
+                set, or "default".
+            trial: One run within the experiment. Default: as last set, or the job's name.
         """
         self._member.finish_step()
         last = self.progress
@@ -427,7 +438,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         since the last step stands.
         """
         _adopt_assignments(self._wrapped, self._member)
-        with self._member.deferring():
+        with self._member.deferring_rejoined():
             self._member.store_edits()
         if progress or self.progress is None or self.progress.step_count != self.step_count:
             self.set_progress(**progress)
@@ -445,11 +456,11 @@ class ShardedOptimizer(_torch.AlwaysStepped):
                 process exit with 1.
         """
         self._member.is_close_requested = True
-        self._parts.close()
+        self._cleanup.close()
 
 
 def _adopt_assignments(wrapped: torch.optim.Optimizer, member: Member) -> None:
-    """Follow a script that has assigned to the wrapped optimizer's attributes, or has loaded it."""
+    """Take in new `param_groups` or `state` that a script has given the wrapped optimizer."""
     if not member.trainer.is_open:
         return
     if wrapped.param_groups is not member.groups:
@@ -461,8 +472,8 @@ def _adopt_assignments(wrapped: torch.optim.Optimizer, member: Member) -> None:
         wrapped.state = member.state  # type: ignore[assignment]
 
 
-class _Adopter:
-    """The hook that follows a load of the wrapped optimizer at once, for the schedulers' sake."""
+class _LoadHook:
+    """Takes in a load of the wrapped optimizer at once, so that schedulers see the new groups."""
 
     def __init__(self, wrapped: torch.optim.Optimizer, member: Member) -> None:
         self._wrapped = weakref.ref(wrapped)
@@ -474,6 +485,7 @@ class _Adopter:
 
 
 def _unshare_state(find_wrapped: "weakref.ref[torch.optim.Optimizer]", member: Member) -> None:
+    """Give the wrapped optimizer an empty `state` of its own again, when the job is left."""
     wrapped: Any = find_wrapped()
     if wrapped is not None and wrapped.state is member.state:
         wrapped.state = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""Keywords as stepwell_options, refusing what ctypes would quietly mangle.
+"""Converts keywords to a stepwell_options, and refuses values that ctypes would silently change.
 
 The library checks the rest, and fills each field left at zero from the environment.
 """
@@ -12,9 +12,9 @@ from stepwell import _library
 from stepwell._device import device_name
 from stepwell._errors import Invalid, Unsupported
 from stepwell._library import encode
-from stepwell._slot import DTYPES, WIRE_DTYPES
+from stepwell._tensor_binding import DTYPES, WIRE_DTYPES
 
-# Any longer, and a deadline in nanoseconds would not fit 64 bits.
+# With a longer timeout, a deadline in nanoseconds would not fit 64 bits.
 _LONGEST_TIMEOUT_SECONDS = 2**32
 
 
@@ -35,7 +35,7 @@ def make_options(
 ) -> _library.Options:
     if resume not in (None, False, True):
         raise Invalid(f"resume is {resume!r}; give True or False")
-    rank, world_size = _place(rank, world_size)
+    rank, world_size = _find_rank(rank, world_size)
     return _library.Options(
         rule=encode(rule),
         address=None if address is None else encode(address),
@@ -83,7 +83,8 @@ def check_each_step(each_step: object) -> None:
         )
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Return the rank and the world size, or zeros to have the library read the environment."""
     if rank is None and world_size is None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()

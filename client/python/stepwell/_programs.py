@@ -1,4 +1,4 @@
-"""The commands that pip puts on the PATH. Each becomes the native program in the package."""
+"""The commands that pip puts on the PATH. Each executes a native program in the package."""
 
 import os
 import signal
@@ -7,18 +7,18 @@ from typing import NoReturn
 
 
 def run_cli() -> NoReturn:
-    """Become `stepwell`."""
-    _become("stepwell")
+    """Replace this process with `stepwell`."""
+    _execute("stepwell")
 
 
 def run_server() -> NoReturn:
-    """Become `stepwell-server`."""
-    _become("stepwell-server")
+    """Replace this process with `stepwell-server`."""
+    _execute("stepwell-server")
 
 
-def _become(name: str) -> NoReturn:
+def _execute(name: str) -> NoReturn:
     program = os.path.join(os.path.dirname(__file__), "bin", name)
-    # Python ignores these, and an ignored signal would stay ignored across exec.
+    # Python ignores these signals, and an ignored signal would stay ignored across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:

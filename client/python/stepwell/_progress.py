@@ -1,4 +1,4 @@
-"""What trainers say of how far they are, to and from a stepwell_progress."""
+"""Converts the progress that a trainer reports to and from a stepwell_progress."""
 
 import ctypes
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ class Progress(NamedTuple):
     """The arguments of a `set_progress`, as the job keeps them."""
 
     step_count: int
-    """The job's, when this was set."""
+    """The job's step count when this progress was set."""
     batches: int
     metrics: dict[str, float]
     smaller_is_better: bool
@@ -31,7 +31,7 @@ def pack_progress(
     experiment: str | None,
     trial: str | None,
 ) -> _library.Progress:
-    """Refuse what ctypes would quietly mangle. The library checks the limits."""
+    """Convert the keywords of `set_progress`. The library checks their limits."""
     if smaller_is_better not in (False, True):
         raise Invalid(f"smaller_is_better is {smaller_is_better!r}; give True or False")
     if not isinstance(extra, bytes | bytearray | memoryview | None):
@@ -54,7 +54,7 @@ def pack_progress(
 
 
 def unpack_progress(packed: _library.Progress) -> Progress | None:
-    """Return a copy, or None if nothing was ever set."""
+    """Return a copy of the progress, or None if none was ever set."""
     count = packed.metric_count
     metrics = zip(packed.metric_names[:count], packed.metric_values[:count], strict=True)
     progress = Progress(

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from stepwell import _library
 from stepwell._errors import Invalid
-from stepwell._names import Names
+from stepwell._names import TensorNames
 from stepwell._options import make_reader_options
-from stepwell._slot import DTYPES, as_stored, check_dense, copy_into, from_stored
-from stepwell._trainer import Loan, Trainer, logger
+from stepwell._tensor_binding import DTYPES, as_stored, check_dense, copy_into, from_stored
+from stepwell._trainer import BorrowedBuffers, Trainer, logger
 
 
 def pull_weights(
@@ -52,7 +52,7 @@ def pull_weights(
         missing = (ctypes.c_bool * len(targets))()
         arrays = _library.Arrays(weights=addresses, missing=None if strict else missing)
         try:
-            reader.pull_weights(Loan(arrays, targets), min_step)
+            reader.pull_weights(BorrowedBuffers(arrays, targets), min_step)
         finally:
             torch.autograd.graph.increment_version([each.tensor for each in targets])
     for (_, tensor, host), is_missing in zip(targets, missing, strict=True):
@@ -67,11 +67,12 @@ class _Target(NamedTuple):
     name: str
     tensor: Tensor
     host: Tensor
-    """Where the library writes it: its own memory if possible, or else a copy."""
+    """Where the library writes the tensor: its own memory if possible, or else a copy."""
 
 
 def _declare(model: torch.nn.Module, reader: Trainer) -> list[_Target]:
-    names, targets = Names(model), []
+    """Declare the model's tensors to `reader`, and return them in that order."""
+    names, targets = TensorNames(model), []
     for group, found in {_library.FROZEN: names.parameters, _library.BUFFER: names.buffers}.items():
         for named in found:
             tensor = check_dense(named.name, named.find())

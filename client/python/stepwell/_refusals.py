@@ -1,4 +1,4 @@
-"""Models whose steps on the shards would not be those of torch.optim, refused before any step."""
+"""Refuses, before any step, models whose steps on the shards would differ from torch.optim's."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from stepwell._errors import Unsupported
-from stepwell._names import Names
-from stepwell._slot import Slot
+from stepwell._names import TensorNames
+from stepwell._tensor_binding import TensorBinding
 
 
-def refuse_unfit_tables(names: Names, trained: Iterable[Tensor]) -> None:
+def refuse_unsupported_embeddings(names: TensorNames, trained: Iterable[Tensor]) -> None:
+    """Refuse a trained embedding that has sparse gradients or a `max_norm`."""
     weights = set(map(id, trained))
     for prefix, module in names.modules:
         if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
@@ -30,10 +31,12 @@ def refuse_unfit_tables(names: Names, trained: Iterable[Tensor]) -> None:
             )
 
 
-def find_aliases(slots: Collection[Slot], trained: Collection[Slot]) -> set[Slot]:
+def find_aliases(
+    bindings: Collection[TensorBinding], trained: Collection[TensorBinding]
+) -> set[TensorBinding]:
     """Return the tensors that share memory with a trained one and are not trained themselves."""
     aliases = set()
-    for first, second in _find_overlaps(slots):
+    for first, second in _find_overlaps(bindings):
         if first in trained and second in trained:
             raise Unsupported(
                 f"{first.name} and {second.name} are two parameters over one memory, as tied "
@@ -46,30 +49,40 @@ def find_aliases(slots: Collection[Slot], trained: Collection[Slot]) -> set[Slot
     return aliases
 
 
-def _find_overlaps(slots: Collection[Slot]) -> Iterator[tuple[Slot, Slot]]:
-    spans = {slot: _span(slot.tensor) for slot in slots if slot.fits(slot.tensor) and slot.elements}
-    reaching: list[Slot] = []
-    for slot in sorted(spans, key=lambda each: spans[each].start):
-        reaching = [other for other in reaching if spans[other].stop > spans[slot].start]
-        for other in reaching:
-            if _share_an_element(other.tensor, slot.tensor):
-                yield other, slot
-        reaching.append(slot)
+def _find_overlaps(
+    bindings: Collection[TensorBinding],
+) -> Iterator[tuple[TensorBinding, TensorBinding]]:
+    """Yield each pair of tensors that share an element, by a sweep over their address ranges."""
+    ranges = {
+        binding: _address_range(binding.tensor)
+        for binding in bindings
+        if binding.fits(binding.tensor) and binding.elements
+    }
+    open_ranges: list[TensorBinding] = []
+    for binding in sorted(ranges, key=lambda each: ranges[each].start):
+        open_ranges = [other for other in open_ranges if ranges[other].stop > ranges[binding].start]
+        for other in open_ranges:
+            if _share_an_element(other.tensor, binding.tensor):
+                yield other, binding
+        open_ranges.append(binding)
 
 
-def _span(tensor: Tensor) -> range:
-    """Return the addresses from its first byte to its last."""
+def _address_range(tensor: Tensor) -> range:
+    """Return the addresses from the tensor's first byte to its last."""
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     elements = 1 + sum((size - 1) * stride for size, stride in pairs)
     return range(tensor.data_ptr(), tensor.data_ptr() + elements * tensor.itemsize)
 
 
 def _share_an_element(first: Tensor, second: Tensor) -> bool:
-    """Of two whose spans overlap. Columns of one matrix do so, and yet share nothing."""
+    """Whether two tensors whose address ranges overlap share an element.
+
+    They need not: two columns of one matrix are interleaved, and share nothing.
+    """
     offset, misaligned = divmod(second.data_ptr() - first.data_ptr(), first.itemsize)
     if misaligned or first.itemsize != second.itemsize or first.data_ptr() == second.data_ptr():
         return True
-    end = max(_span(first).stop, _span(second).stop)
+    end = max(_address_range(first).stop, _address_range(second).stop)
     used = torch.zeros((end - first.data_ptr()) // first.itemsize, dtype=torch.bool, device="cpu")
     used.as_strided(first.shape, first.stride()).fill_(True)
     return bool(used.as_strided(second.shape, second.stride(), offset).any())

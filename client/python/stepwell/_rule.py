@@ -33,15 +33,15 @@ _REFUSALS = {
 
 
 class Rule(NamedTuple):
-    """What torch keeps in `optimizer.state` for each parameter, by its keys."""
+    """An update rule, with the keys that torch keeps in `optimizer.state` for each parameter."""
 
     name: str
     moments: dict[str, str | None]
-    """Each with the option that turns it on, unless it is always on."""
+    """Each moment's name, with the option that turns it on, or None if it is always on."""
     scalar: str | None
     counts_steps: bool
     initial: dict[str, float]
-    """What fills the moments that torch makes before any step."""
+    """The initial value of each moment that torch makes before any step."""
 
 
 def find_rule(optimizer: torch.optim.Optimizer) -> Rule:
@@ -92,7 +92,7 @@ def _is_torchs(kind: type) -> bool:
 
 
 def _describe(kind: type) -> _library.Rule | None:
-    """The library names each rule after torch's class."""
+    """Return the library's rule for one of torch's classes, whose name it has, or else None."""
     name, rule = kind.__name__.lower().encode(), _library.Rule()
     if _is_torchs(kind) and _library.load().stepwell_describe_rule(name, rule, None) == _library.OK:
         return rule
@@ -100,6 +100,7 @@ def _describe(kind: type) -> _library.Rule | None:
 
 
 def _refusal(kind: type) -> str:
+    """Return the message that says why the shards cannot run this optimizer, and what to use."""
     if any(base.__name__ in _WRAPPERS for base in kind.__mro__):
         return (
             f"{kind.__name__} wraps an optimizer already; give the plain one in its place, such as "
@@ -159,7 +160,7 @@ def _numbers(key: str, value: Any) -> Iterator[tuple[str, float]]:
 
 
 def _is_constant(value: object) -> bool:
-    """A tensor or a list can change in place, and would still equal itself."""
+    """Whether a value cannot change in place. A tensor or a list can, and still equals itself."""
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
     return isinstance(value, int | float)

@@ -1,9 +1,10 @@
-"""The optimizer's half of torch.amp.GradScaler.step.
+"""The optimizer's side of torch.amp.GradScaler.step.
 
-Left to itself a scaler skips the step on the rank that overflowed, and the others go on without it.
-For an optimizer that asks, it always steps, and sets `grad_scale` and `found_inf` on it meanwhile.
-Each rank has a scaler of its own, so gradients are unscaled before they are summed. A rank that
-overflowed says so with its step, and the shards skip that step on every rank.
+By default a scaler skips the step on the rank that overflowed, and the other ranks would go on
+without it. But if an optimizer asks, the scaler always calls its step, and sets `grad_scale` and
+`found_inf` on it for that call. Each rank has a scaler of its own, so gradients are unscaled before
+they are summed. A rank that overflowed says so with its step, and the shards skip that step on
+every rank.
 """
 
 import contextlib
@@ -19,13 +20,13 @@ from stepwell._errors import Unsupported
 
 class Scaling(NamedTuple):
     scale: Tensor | None
-    """What the gradients are still multiplied by. None after `unscale_`."""
+    """The factor that the gradients are still scaled by, or None after `unscale_`."""
     found_inf: Tensor
 
 
 @contextlib.contextmanager
 def read_scaling(optimizer: torch.optim.Optimizer) -> Iterator[Scaling | None]:
-    """Yield what a scaler has said for this step, if one is making it."""
+    """Yield the values that a scaler has set for this step, or None if no scaler is making it."""
     found_inf = getattr(optimizer, "found_inf", None)
     if found_inf is None:
         yield None

@@ -12,94 +12,103 @@ from collections.abc import Iterable
 import torch
 
 from stepwell import _library, _torch
-from stepwell._slot import Slot, from_stored
+from stepwell._tensor_binding import TensorBinding, from_stored
 from stepwell._trainer import Region, Trainer
 
-_FIRST_PATIENCE_STEPS = 4
+_FIRST_COOLDOWN_STEPS = 4
 
 
 class SharedWeights:
+    """Moves parameters into the trainer's region, and out again when the script edits them."""
+
     def __init__(self, trainer: Trainer | None) -> None:
-        """With no trainer, every parameter stays where it is."""
+        """With no trainer, no parameter ever moves into shared memory."""
         self._trainer = trainer
         self._region: Region | None = None
-        self.places: dict[Slot, int] = {}
-        """The parameters that follow the shards' writes, each with the address of those."""
-        # A parameter that was edited comes back after so many steps with no edit. A script that
-        # edits now and then doubles the number each time, since coming and going costs copies.
-        self._patience = _FIRST_PATIENCE_STEPS
-        self._quiet_steps: int | None = None
-        # The memory that some tensor still uses, by its address.
+        self.resident: dict[TensorBinding, int] = {}
+        """The parameters that are in shared memory, each with the address that the shards write."""
+        # An edited parameter moves back into shared memory after this many steps with no edit. The
+        # number doubles each time, because a script that edits now and then would otherwise pay for
+        # the copies again and again.
+        self._cooldown_steps = _FIRST_COOLDOWN_STEPS
+        self._steps_since_edit: int | None = None
+        # The pieces of the region that some tensor still uses, by their addresses.
         self._in_use: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
-    def find_edited(self) -> list[Slot]:
-        """Return the parameters that have stopped following, and must be given to `evict`."""
-        slots = list(self.places)
-        written = _library.find_written([slot.range for slot in slots])
-        pairs = zip(slots, written, strict=True)
-        return [slot for slot, is_written in pairs if is_written or not slot.is_bound()]
+    def find_edited(self) -> list[TensorBinding]:
+        """Return the parameters that the script has written or rebound, for `evict`."""
+        bindings = list(self.resident)
+        written = _library.find_written([binding.range for binding in bindings])
+        pairs = zip(bindings, written, strict=True)
+        return [binding for binding, is_written in pairs if is_written or not binding.is_bound()]
 
-    def evict(self, slots: Iterable[Slot]) -> None:
-        """Make these ordinary tensors, in place, so that any alias of them stays one."""
-        for slot in slots:
-            if self.places.pop(slot, None) is not None:
-                slot.dense.data.view(-1).view(torch.uint8).add_(0)
+    def evict(self, bindings: Iterable[TensorBinding]) -> None:
+        """Detach these parameters from the shards' writes, by copying each page on write.
+
+        The tensors keep their addresses, so any alias of one stays an alias.
+        """
+        for binding in bindings:
+            if self.resident.pop(binding, None) is not None:
+                binding.dense.data.view(-1).view(torch.uint8).add_(0)
                 self.note_edit()
 
     def note_edit(self) -> None:
-        self._quiet_steps = 0
+        self._steps_since_edit = 0
 
-    def move_to_new_region(self, trained: Iterable[Slot]) -> None:
-        """Call once the trainer has a new place in the job, which may come with a new region."""
+    def move_to_new_region(self, trained: Iterable[TensorBinding]) -> None:
+        """Move parameters into the trainer's region, which may be new after a join or a load."""
         region = self._trainer.share_weights() if self._trainer else None
         if region is None or self._region is None or region.handle != self._region.handle:
-            self.evict(list(self.places))
+            self.evict(list(self.resident))
             self._region = region
-        self._admit(trained)
+        self._move_in(trained)
 
-    def end_step(self, trained: Iterable[Slot]) -> None:
-        if self._quiet_steps is None:
+    def end_step(self, trained: Iterable[TensorBinding]) -> None:
+        """Move evicted parameters back in, once enough steps have passed with no edit."""
+        if self._steps_since_edit is None:
             return
-        self._quiet_steps += 1
-        if self._quiet_steps > self._patience:
-            self._patience *= 2
-            self._admit(trained)
+        self._steps_since_edit += 1
+        if self._steps_since_edit > self._cooldown_steps:
+            self._cooldown_steps *= 2
+            self._move_in(trained)
 
-    def _admit(self, slots: Iterable[Slot]) -> None:
-        self._quiet_steps = None
+    def _move_in(self, bindings: Iterable[TensorBinding]) -> None:
+        """Move into shared memory each of these parameters that can lie there."""
+        self._steps_since_edit = None
         if self._region is None:
             return
-        for slot in slots:
-            shared, size = self._region.addresses[slot.index], slot.dense.nbytes
+        for binding in bindings:
+            shared, size = self._region.addresses[binding.index], binding.dense.nbytes
             # A smaller tensor could share a page with another.
-            if not shared or slot in self.places or size < mmap.PAGESIZE or slot.staged:
+            if not shared or binding in self.resident or size < mmap.PAGESIZE or binding.staged:
                 continue
             private = shared + self._region.view_offset
             # The script may have kept the parameter's earlier `.data`, which lies in this place.
-            if slot.address != private and (private in self._in_use or not _can_move(slot)):
+            if binding.address != private and (private in self._in_use or not _can_move(binding)):
                 continue
-            self._view(shared, slot).copy_(slot.dense)
+            self._view(shared, binding).copy_(binding.dense)
             _library.revert(private, size)
             _library.revert(shared, size)  # or the process's RSS would count each page twice
             if _library.find_written([(private, size)])[0]:
                 continue  # Linux does not drop pages that are locked
-            if slot.address != private:
-                slot.tensor.data = from_stored(self._view(private, slot), slot.dtype)
-                slot.bind()
-            self.places[slot] = shared
+            if binding.address != private:
+                binding.tensor.data = from_stored(self._view(private, binding), binding.dtype)
+                binding.bind()
+            self.resident[binding] = shared
 
-    def _view(self, address: int, slot: Slot) -> torch.Tensor:
+    def _view(self, address: int, binding: TensorBinding) -> torch.Tensor:
         assert self._region is not None
-        self._in_use[address] = buffer = self._region.buffer(address, slot.dense.nbytes)
-        return torch.frombuffer(buffer, dtype=slot.dense.dtype).view(slot.dense.shape)
+        self._in_use[address] = buffer = self._region.buffer(address, binding.dense.nbytes)
+        return torch.frombuffer(buffer, dtype=binding.dense.dtype).view(binding.dense.shape)
 
 
-def _can_move(slot: Slot) -> bool:
-    """Whether the tensor is all of its memory, and no alias would be left behind there."""
-    storage = slot.tensor.untyped_storage()
-    if slot.tensor.nbytes != storage.nbytes() or storage.is_shared():
+def _can_move(binding: TensorBinding) -> bool:
+    """Whether the tensor fills its storage, and moving it would leave no alias behind."""
+    storage = binding.tensor.untyped_storage()
+    if binding.tensor.nbytes != storage.nbytes() or storage.is_shared():
         return False
-    # The slot's own alias is a view of a view if it is complex. A tensor that has moved before is
-    # a view of a buffer, but `.data` does not keep that alive.
-    own = 2 if slot.dense.dtype is slot.dtype else 3
-    return _torch.count_storage_users(slot.tensor) == own
+    # Our own references to the storage are the tensor and `dense`, and one more for a complex
+    # tensor, whose `dense` is a view of a view. A tensor that has moved before is a view of a
+    # buffer, but `.data` does not keep that buffer's tensor alive.
+    own = 2 if binding.dense.dtype is binding.dtype else 3
+    return _torch.count_storage_users(binding.tensor) == own

@@ -1,4 +1,4 @@
-"""A job's state as tensors in host memory, to and from a stepwell_state."""
+"""Moves a job's state between a stepwell_state and tensors in host memory."""
 
 import ctypes
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -8,50 +8,55 @@ import torch
 from torch import Tensor
 
 from stepwell import _library
-from stepwell._slot import Slot, as_stored
-from stepwell._trainer import Loan, Trainer
+from stepwell._tensor_binding import TensorBinding, as_stored
+from stepwell._trainer import BorrowedBuffers, Trainer
 
 # Weights are fetched about this many bytes at a time, as a frozen model may be most of the memory.
 _FETCH_BYTES = 256 << 20
 
 
 class State(NamedTuple):
-    """Tensors that come from the job are in the form that it stores."""
+    """Some or all of a job's state. Tensors from the job are in the form that it stores."""
 
     step_count: int
-    steps: dict[Slot, int]
-    moments: dict[str, dict[Slot, Tensor]]
-    """By torch.optim's names."""
-    weights: dict[Slot, Tensor]
-    scalars: dict[Slot, float]
+    steps: dict[TensorBinding, int]
+    moments: dict[str, dict[TensorBinding, Tensor]]
+    """The moments, by torch.optim's names for them."""
+    weights: dict[TensorBinding, Tensor]
+    scalars: dict[TensorBinding, float]
 
 
 def consolidate(
-    trainer: Trainer, slots: Sequence[Slot], moments: Collection[str], masters: Sequence[Slot]
+    trainer: Trainer,
+    bindings: Sequence[TensorBinding],
+    moments: Collection[str],
+    masters: Sequence[TensorBinding],
 ) -> State:
-    """Return the steps of `slots` and whichever `moments` they have, and the `masters`' weights."""
-    room = State(0, {}, {name: _allocate(slots) for name in moments}, _allocate(masters), {})
-    packed = _pack(room, trainer.tensor_count)
+    """Fetch the step counts, scalars and `moments` of `bindings`, and the weights of `masters`."""
+    outputs = State(0, {}, {name: _allocate(bindings) for name in moments}, _allocate(masters), {})
+    packed = _pack(outputs, trainer.tensor_count)
     trainer.consolidate(packed)
     return State(
         packed.step_count,
-        {slot: packed.steps[slot.index] for slot in slots},
+        {binding: packed.steps[binding.index] for binding in bindings},
         {
-            name: _filled(room.moments[name], packed.moments[position].arrays)
+            name: _filled(outputs.moments[name], packed.moments[position].arrays)
             for position, name in enumerate(moments)
         },
-        _filled(room.weights, packed.weights),
-        {slot: packed.scalars[slot.index] for slot in slots},
+        _filled(outputs.weights, packed.weights),
+        {binding: packed.scalars[binding.index] for binding in bindings},
     )
 
 
-def fetch_weights(trainer: Trainer, slots: Iterable[Slot]) -> Iterator[tuple[Slot, Tensor]]:
+def fetch_weights(
+    trainer: Trainer, bindings: Iterable[TensorBinding]
+) -> Iterator[tuple[TensorBinding, Tensor]]:
     """Yield the job's master of each of these tensors, if it has one."""
-    batch: list[Slot] = []
+    batch: list[TensorBinding] = []
     size = 0
-    for slot in slots:
-        batch.append(slot)
-        size += slot.dense.numel() * slot.stored_dtype.itemsize
+    for binding in bindings:
+        batch.append(binding)
+        size += binding.dense.numel() * binding.stored_dtype.itemsize
         if size >= _FETCH_BYTES:
             yield from consolidate(trainer, [], [], batch).weights.items()
             batch, size = [], 0
@@ -59,37 +64,41 @@ def fetch_weights(trainer: Trainer, slots: Iterable[Slot]) -> Iterator[tuple[Slo
         yield from consolidate(trainer, [], [], batch).weights.items()
 
 
-def restore(trainer: Trainer, loan: Loan, state: State) -> None:
+def restore(trainer: Trainer, borrowed: BorrowedBuffers, state: State) -> None:
     """Make `state` the job's. Its tensors may be of any device, type and layout."""
     dense = state._replace(
         moments={name: _on_host(tensors) for name, tensors in state.moments.items()},
         weights=_on_host(state.weights),
     )
-    trainer.restore(loan, _pack(dense, trainer.tensor_count))
+    trainer.restore(borrowed, _pack(dense, trainer.tensor_count))
 
 
-def _allocate(slots: Sequence[Slot]) -> dict[Slot, Tensor]:
-    """Room for what the job turns out not to have is never touched, so it costs no memory."""
+def _allocate(bindings: Sequence[TensorBinding]) -> dict[TensorBinding, Tensor]:
+    """Return an empty host tensor for each binding.
+
+    A tensor that the job turns out not to have is never written, so it costs no memory.
+    """
     return {
-        slot: torch.empty(slot.dense.shape, dtype=slot.stored_dtype, device="cpu") for slot in slots
+        binding: torch.empty(binding.dense.shape, dtype=binding.stored_dtype, device="cpu")
+        for binding in bindings
     }
 
 
-def _on_host(tensors: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
+def _on_host(tensors: Mapping[TensorBinding, Tensor]) -> dict[TensorBinding, Tensor]:
     return {
-        slot: as_stored(tensor.detach().cpu().to_dense()).to(slot.stored_dtype)
-        for slot, tensor in tensors.items()
+        binding: as_stored(tensor.detach().cpu().to_dense()).to(binding.stored_dtype)
+        for binding, tensor in tensors.items()
     }
 
 
 def _pack(state: State, count: int) -> _library.State:
-    """The result keeps its lists alive, but not the tensors."""
+    """Return `state` for the library. The result keeps its arrays alive, but not the tensors."""
     steps = (ctypes.c_uint64 * count)()
-    for slot, number in state.steps.items():
-        steps[slot.index] = number
+    for binding, number in state.steps.items():
+        steps[binding.index] = number
     scalars = (ctypes.c_float * count)()
-    for slot, scalar in state.scalars.items():
-        scalars[slot.index] = scalar
+    for binding, scalar in state.scalars.items():
+        scalars[binding.index] = scalar
     moments = [
         _library.Moment(name.encode(), _addresses(tensors, count))
         for name, tensors in state.moments.items()
@@ -104,9 +113,16 @@ def _pack(state: State, count: int) -> _library.State:
     )
 
 
-def _addresses(tensors: Mapping[Slot, Tensor], count: int) -> "ctypes.Array[ctypes.c_void_p]":
-    return _library.addresses(count, ((slot.index, tensor) for slot, tensor in tensors.items()))
+def _addresses(
+    tensors: Mapping[TensorBinding, Tensor], count: int
+) -> "ctypes.Array[ctypes.c_void_p]":
+    return _library.addresses(
+        count, ((binding.index, tensor) for binding, tensor in tensors.items())
+    )
 
 
-def _filled(tensors: Mapping[Slot, Tensor], addresses: Sequence[int | None]) -> dict[Slot, Tensor]:
-    return {slot: tensor for slot, tensor in tensors.items() if addresses[slot.index]}
+def _filled(
+    tensors: Mapping[TensorBinding, Tensor], addresses: Sequence[int | None]
+) -> dict[TensorBinding, Tensor]:
+    """Return the tensors that the library has written. It has set the others' addresses to NULL."""
+    return {binding: tensor for binding, tensor in tensors.items() if addresses[binding.index]}

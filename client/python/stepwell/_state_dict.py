@@ -18,8 +18,8 @@ from torch import Tensor
 from stepwell._errors import Invalid
 from stepwell._model import Groups
 from stepwell._rule import Rule, all_state_keys
-from stepwell._slot import Slot, as_stored, has_own_storage_scheme
 from stepwell._state import State
+from stepwell._tensor_binding import TensorBinding, as_stored, has_own_storage_scheme
 
 Entry = dict[str, Any]
 
@@ -32,7 +32,7 @@ def write_state_dict(
     steps: int,
     groups: Groups,
 ) -> dict[str, Any]:
-    """`entries` and `masters` are keyed by parameter, and `steps` is the job's count."""
+    """Return a state dict. `entries` and `masters` are keyed by parameter; `steps` is the job's."""
     parameters = [parameter for group in groups for parameter in group["params"]]
     key_of = {id(parameter): key for key, parameter in enumerate(parameters)}
     keys = itertools.count()
@@ -60,19 +60,21 @@ def _unstored(values: Tensor, parameter: Tensor) -> Tensor:
     return torch.view_as_complex(values) if parameter.is_complex() else values
 
 
-def write_entry(state: State, rule: Rule, slot: Slot) -> Entry:
+def write_entry(state: State, rule: Rule, binding: TensorBinding) -> Entry:
     """Return what torch keeps in `optimizer.state` for one parameter."""
-    stored = {name: tensors[slot] for name, tensors in state.moments.items() if slot in tensors}
+    stored = {
+        name: tensors[binding] for name, tensors in state.moments.items() if binding in tensors
+    }
     stored = stored or {
-        name: torch.full(slot.dense.shape, value, dtype=torch.float32, device="cpu")
+        name: torch.full(binding.dense.shape, value, dtype=torch.float32, device="cpu")
         for name, value in rule.initial.items()
     }
-    entry = {name: _unstored(values, slot.tensor) for name, values in stored.items()}
+    entry = {name: _unstored(values, binding.tensor) for name, values in stored.items()}
     numbers: dict[str, float] = {}
     if entry and rule.counts_steps:
-        numbers["step"] = state.steps[slot]
+        numbers["step"] = state.steps[binding]
     if entry and rule.scalar:
-        numbers[rule.scalar] = state.scalars[slot]
+        numbers[rule.scalar] = state.scalars[binding]
     return {
         name: torch.tensor(number, dtype=torch.float32, device="cpu")
         for name, number in numbers.items()
@@ -80,25 +82,25 @@ def write_entry(state: State, rule: Rule, slot: Slot) -> Entry:
 
 
 def read_state_dict(
-    saved: Mapping[str, Any], rule: Rule, groups: Groups, slots: Sequence[Slot | None]
+    saved: Mapping[str, Any], rule: Rule, groups: Groups, bindings: Sequence[TensorBinding | None]
 ) -> tuple[State, Groups]:
     """Return the state, which borrows the tensors of `saved`, and each group's options."""
     saved_groups = _check_groups(saved, groups)
     keyed = [(key, group) for group in saved_groups for key in group["params"]]
-    slot_of = {key: slot for (key, _), slot in zip(keyed, slots, strict=True)}
+    binding_of = {key: binding for (key, _), binding in zip(keyed, bindings, strict=True)}
     # A script may keep values of its own in an optimizer's state, under any string.
     keyed_entries = _mapping("'state'", saved["state"]).items()
-    by_key = {k: entry for k, entry in keyed_entries if k in slot_of or not isinstance(k, str)}
-    entries = _by_slot("state", by_key, slot_of)
+    by_key = {k: entry for k, entry in keyed_entries if k in binding_of or not isinstance(k, str)}
+    entries = _by_binding("state", by_key, binding_of)
     state = State(0, {}, {name: {} for name in rule.moments}, {}, {})
-    for (_, group), slot in zip(keyed, slots, strict=True):
-        if slot is not None and slot.can_train:
-            entry = _mapping(f"the state of {slot.name}", entries.get(slot, {}))
-            _read_entry(state, rule, slot, entry, group)
+    for (_, group), binding in zip(keyed, bindings, strict=True):
+        if binding is not None and binding.can_train:
+            entry = _mapping(f"the state of {binding.name}", entries.get(binding, {}))
+            _read_entry(state, rule, binding, entry, group)
 
     ours = _mapping(repr(_OUR_KEY), saved.get(_OUR_KEY, {}))
-    for slot, master in _by_slot("masters", ours.get("masters", {}), slot_of).items():
-        state.weights[slot] = _check_tensor("master", slot, master)
+    for binding, master in _by_binding("masters", ours.get("masters", {}), binding_of).items():
+        state.weights[binding] = _check_tensor("master", binding, master)
     largest = max(state.steps.values(), default=0) if rule.counts_steps else 0
     step_count = _count("step_count", ours.get("step_count", largest))
     return state._replace(step_count=step_count), copy.deepcopy(list(map(_options, saved_groups)))
@@ -143,53 +145,67 @@ def _mapping(what: str, value: object) -> Mapping[Any, Any]:
     return value
 
 
-def _by_slot(what: str, values: object, slot_of: Mapping[Any, Slot | None]) -> dict[Slot, Any]:
+def _by_binding(
+    what: str, values: object, binding_of: Mapping[Any, TensorBinding | None]
+) -> dict[TensorBinding, Any]:
     keyed = _mapping(repr(what), values)
     for key in keyed:
-        if key not in slot_of:
+        if key not in binding_of:
             raise Invalid(
                 f"{what!r} has the key {key!r}, which no group lists in its 'params'; pass what "
                 "an optimizer's state_dict() gave"
             )
-    return {slot: value for key, value in keyed.items() if (slot := slot_of[key])}
+    return {binding: value for key, value in keyed.items() if (binding := binding_of[key])}
 
 
 def _read_entry(
-    state: State, rule: Rule, slot: Slot, entry: Mapping[str, Any], group: Mapping[str, Any]
+    state: State,
+    rule: Rule,
+    binding: TensorBinding,
+    entry: Mapping[str, Any],
+    group: Mapping[str, Any],
 ) -> None:
+    """Check one parameter's entry, and add it to `state`."""
     # Older releases of torch's SGD save a momentum_buffer of None.
     entry = {name: value for name, value in entry.items() if value is not None}
     entry = {name: value for name, value in entry.items() if name in all_state_keys()}
     if not entry:
         return
-    _check_keys(rule, slot, entry, group)
-    steps = _count(f"the step of {slot.name}", entry.get("step", 1))
+    _check_keys(rule, binding, entry, group)
+    steps = _count(f"the step of {binding.name}", entry.get("step", 1))
     moments = {
-        name: _check_tensor(name, slot, entry[name]) for name in rule.moments if name in entry
+        name: _check_tensor(name, binding, entry[name]) for name in rule.moments if name in entry
     }
     if steps == 0 and _is_initial(rule, moments):
         return
-    state.steps[slot] = steps
+    state.steps[binding] = steps
     if rule.scalar:
-        state.scalars[slot] = _fraction(f"the {rule.scalar} of {slot.name}", entry[rule.scalar])
+        state.scalars[binding] = _fraction(
+            f"the {rule.scalar} of {binding.name}", entry[rule.scalar]
+        )
     for name, tensor in moments.items():
-        state.moments[name][slot] = tensor
+        state.moments[name][binding] = tensor
 
 
-def _check_keys(rule: Rule, slot: Slot, entry: Mapping[str, Any], group: Mapping[str, Any]) -> None:
+def _check_keys(
+    rule: Rule, binding: TensorBinding, entry: Mapping[str, Any], group: Mapping[str, Any]
+) -> None:
     numbers = filter(None, ("step" if rule.counts_steps else None, rule.scalar))
     known = dict.fromkeys(numbers) | rule.moments
     remedy = f"load the state of an optimizer of the same kind, {rule.name}"
     for name in entry:
         if name not in known:
-            raise Invalid(f"the state of {slot.name} has the unknown key {name!r}; {remedy}")
+            raise Invalid(f"the state of {binding.name} has the unknown key {name!r}; {remedy}")
     for name, option in known.items():
         if name not in entry and (option is None or group.get(option)):
-            raise Invalid(f"the state of {slot.name} has no {name!r}; {remedy}")
+            raise Invalid(f"the state of {binding.name} has no {name!r}; {remedy}")
 
 
 def _is_initial(rule: Rule, moments: Mapping[str, Tensor]) -> bool:
-    """The shards need no memory for such moments until the parameter is stepped, if it ever is."""
+    """Whether the moments are still as torch made them before any step.
+
+    The shards need no memory for such moments until the parameter is stepped, if it ever is.
+    """
     return moments.keys() == rule.initial.keys() and all(
         bool((as_stored(tensor.to_dense()) == rule.initial[name]).all())
         for name, tensor in moments.items()
@@ -214,21 +230,21 @@ def _count(what: str, value: Any) -> int:
     raise Invalid(f"{what} is {value!r}; it must be a whole number that is not negative")
 
 
-def _check_tensor(what: str, slot: Slot, value: object) -> Tensor:
+def _check_tensor(what: str, binding: TensorBinding, value: object) -> Tensor:
     if not isinstance(value, Tensor) or has_own_storage_scheme(value):
         raise Invalid(
-            f"the {what} of {slot.name} is a {type(value).__name__}; give a whole, plain tensor"
+            f"the {what} of {binding.name} is a {type(value).__name__}; give a whole, plain tensor"
         )
-    is_complex = slot.dtype.is_complex
+    is_complex = binding.dtype.is_complex
     if value.is_meta or not (value.is_complex() if is_complex else value.is_floating_point()):
         raise Invalid(
-            f"the {what} of {slot.name} is {value.dtype} on {value.device}; give one that holds "
+            f"the {what} of {binding.name} is {value.dtype} on {value.device}; give one that holds "
             f"{'complex' if is_complex else 'floating-point'} values"
         )
-    if value.shape != slot.shape:
+    if value.shape != binding.shape:
         raise Invalid(
-            f"the {what} of {slot.name} has shape {list(value.shape)} but the parameter has "
-            f"{list(slot.shape)}; load the state of this model, with its parameters in the order "
-            "in which they were saved"
+            f"the {what} of {binding.name} has shape {list(value.shape)} but the parameter has "
+            f"{list(binding.shape)}; load the state of this model, with its parameters in the "
+            "order in which they were saved"
         )
     return value

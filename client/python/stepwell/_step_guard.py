@@ -11,10 +11,11 @@ from stepwell._errors import Invalid
 
 
 class StepGuard:
-    """Such a step would use one rank's own gradient, and the job would never count it."""
+    """A hook that refuses such a step, which would use one rank's gradient and bypass the job."""
 
     def __init__(self, wrapped: Optimizer) -> None:
-        # Weak, or a user's hook that names the wrapper would keep it from being collected.
+        # The reference is weak, or a user's hook that names the wrapper would keep the wrapper from
+        # being collected.
         self._wrapped = weakref.ref(wrapped)
         self._is_allowed = False
         has_hooks = _torch.has_hooks(wrapped)

@@ -17,7 +17,7 @@ from stepwell._errors import Unsupported
 
 # ---- Tensors
 
-# Rises with each edit in place that autograd knows of.
+# A tensor's version, which rises with each edit in place that autograd knows of.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 # A context in which a subclass of Tensor is treated as a plain one.
@@ -52,7 +52,7 @@ def is_transformed() -> bool:
 
 # ---- Backward passes
 
-# A number that is new for each backward pass, and -1 outside any.
+# Returns a number that is new for each backward pass, and -1 outside any.
 current_backward: Callable[[], int] = torch._C._current_graph_task_id
 
 
@@ -130,17 +130,18 @@ class AlwaysStepped(Optimizer):
 
 
 def has_hooks(optimizer: Optimizer) -> bool:
-    """False of a wrapper that never called Optimizer.__init__."""
+    """Whether it has the tables of hooks, which a wrapper that skips Optimizer.__init__ lacks."""
     return hasattr(optimizer, _HOOK_TABLES[0])
 
 
 def share_hooks(optimizer: Optimizer, source: Optimizer) -> None:
+    """Make `optimizer` use the very tables of hooks that `source` has."""
     for name in _HOOK_TABLES:
         setattr(optimizer, name, getattr(source, name))
 
 
 def optimizer_hooks(optimizer: Optimizer, call: str, when: str) -> Iterable[Callable[..., Any]]:
-    """Return those that run "pre" or "post" a "state_dict" or a "load_state_dict"."""
+    """Return the hooks that run "pre" or "post" a "state_dict" or a "load_state_dict"."""
     return list(getattr(optimizer, f"_optimizer_{call}_{when}_hooks").values())
 
 
@@ -159,6 +160,7 @@ def notes_its_steps(step: Callable[..., Any]) -> None:
 
 
 def is_still_scaled(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> bool:
+    """Whether the scaler has yet to unscale this optimizer's gradients in this step."""
     stage = scaler._per_optimizer_states[id(optimizer)]["stage"]
     return stage is torch.amp.grad_scaler.OptState.READY
 
@@ -171,8 +173,8 @@ def intercept_unscaling(
 ) -> None:
     """Have every GradScaler call `replacement` to unscale gradients or to look for an overflow.
 
-    It gets a function that does the work, the optimizer, and the factor. That function returns the
-    scaler's own flags of an overflow, by device.
+    `replacement` gets a function that does the original work, the optimizer, and the factor. That
+    function returns the scaler's own overflow flags, by device.
     """
     original = torch.amp.GradScaler._unscale_grads_
 
@@ -194,7 +196,8 @@ def intercept_clip(name: str, replacement: Callable[..., Any]) -> Callable[..., 
     inside the wrapper, so a script that imported the function earlier gets the replacement too.
     """
     module = sys.modules["torch.nn.utils.clip_grad"]
-    # Two of them are public only under another name, and a library may have wrapped that one.
+    # Two of the functions have a leading underscore in this module, and are public only in
+    # torch.nn.utils, where a library may have wrapped them.
     wrapper = getattr(module, name, None) or getattr(module, f"_{name}", None)
     body = getattr(wrapper, "__wrapped__", None)
     for cell in getattr(wrapper, "__closure__", None) or ():

@@ -1,4 +1,4 @@
-"""A stepwell_trainer with Python's manners: exceptions, Ctrl-C, `logging` and automatic closing."""
+"""Wraps a stepwell_trainer for Python, with exceptions, Ctrl-C, `logging` and automatic closing."""
 
 import contextlib
 import ctypes
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stepwell import _library
-from stepwell._closing import close_unasked, close_with
+from stepwell._closing import close_implicitly, close_with
 from stepwell._device import current_stream
 from stepwell._errors import Error, Invalid, Rejoined
 from stepwell._library import encode
@@ -25,8 +25,8 @@ logger = logging.getLogger("stepwell")
 # The longest that Ctrl-C or a log line waits for Python to get control back.
 _POLL_MS = 100
 
-_GO_ON_IN_A_CLUSTER = "to go on with the job, make a new optimizer with resume=True"
-_GO_ON_IN_PRIVATE = (
+_CLUSTER_REMEDY = "to go on with the job, make a new optimizer with resume=True"
+_PRIVATE_SHARD_REMEDY = (
     "a private shard's state ends with its optimizer, so call state_dict() before close(); for "
     "state that lasts, start stepwell-server and give its address"
 )
@@ -36,8 +36,8 @@ _GO_ON_IN_PRIVATE = (
 _KEEP_LOG_LINE = _library.LogFunction(operator.setitem)
 
 
-class Loan(NamedTuple):
-    """Pointers for one call, with whatever keeps their memory alive."""
+class BorrowedBuffers(NamedTuple):
+    """The pointers that the library borrows for one call, and the objects that own that memory."""
 
     arrays: _library.Arrays
     owners: object
@@ -53,16 +53,21 @@ class LastStep(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """What the trainers said. One that has just joined does not count, unless none has stepped."""
+    """The values that the trainers gave for one topic.
+
+    Only the values of the trainers that *count* are listed. A trainer that has just joined does not
+    count, unless no member has made a step yet.
+    """
 
     values: dict[int, bytes]
-    """The first few distinct values of those that count, by the lowest rank that gave each."""
+    """The first few distinct values of the trainers that count, by the lowest rank that gave each.
+    """
     rank_count: int
-    """How many of those gave a value."""
+    """The number of trainers that count and gave a value."""
     silent_rank: int | None
-    """The lowest that counts and made another call."""
+    """The lowest rank that counts and gave no value, because it made another call."""
     counts: bool
-    """Whether this trainer does."""
+    """Whether this trainer counts."""
 
     @property
     def is_unanimous(self) -> bool:
@@ -70,14 +75,15 @@ class Comparison(NamedTuple):
 
 
 class Region:
-    """Where co-located shards write new weights. It lasts as long as any buffer made from it."""
+    """The shared memory where co-located shards write weights. Each `buffer` keeps it alive."""
 
     def __init__(self, library: ctypes.CDLL, handle: int, addresses: list[int | None]) -> None:
         self.handle = handle
         self.addresses = addresses
         self.view_offset: int = library.stepwellpy_map_private_view(handle)
-        """How far the copy-on-write view lies from `addresses`. 0 if there is none."""
-        # Not at exit, when other handlers may yet save the model.
+        """The distance in bytes from `addresses` to their copy-on-write view, or 0 if it has none.
+        """
+        # The region is not released at exit, because other exit handlers may yet save the model.
         weakref.finalize(self, library.stepwell_release, handle).atexit = False
 
     def buffer(self, address: int, size: int) -> object:
@@ -87,7 +93,10 @@ class Region:
 
 
 class Trainer:
-    """One trainer, closed at the latest when it is collected or the interpreter exits."""
+    """One trainer, whose methods mirror the functions of stepwell.h and binding.h.
+
+    It is closed at the latest when it is collected or the interpreter exits.
+    """
 
     def __init__(self, options: _library.Options) -> None:
         self.tensor_count = 0
@@ -109,7 +118,7 @@ class Trainer:
     @property
     def is_member(self) -> bool:
         """Whether it has joined, and has neither been closed nor lost its membership since."""
-        return self._native.probe(self._library.stepwellpy_is_member)
+        return self._native.query(self._library.stepwellpy_is_member)
 
     @property
     def rank(self) -> int:
@@ -130,7 +139,7 @@ class Trainer:
 
     @property
     def declined(self) -> bool:
-        """Whether the last push, restore or store was not made."""
+        """Whether the job declined this trainer's last push of weights, restore or store."""
         return bool(self._report.declined)
 
     @property
@@ -162,28 +171,35 @@ class Trainer:
     def set_option(self, group: int, name: str, value: float) -> None:
         self._native.call(self._library.stepwell_set_option, group, encode(name), value)
 
-    def join(self, loan: Loan) -> None:
-        self._exchange(self._library.stepwell_join, loan)
+    def join(self, borrowed: BorrowedBuffers) -> None:
+        self._call_borrowing(self._library.stepwell_join, borrowed)
         self._read_progress()
 
-    def clip(self, loan: Loan, max_norm: float, norm_type: float) -> float:
-        self._exchange(self._library.stepwell_clip_grad_norm, loan, max_norm, norm_type)
+    def clip(self, borrowed: BorrowedBuffers, max_norm: float, norm_type: float) -> float:
+        self._call_borrowing(self._library.stepwell_clip_grad_norm, borrowed, max_norm, norm_type)
         return float(self._report.norm)
 
-    def scale_gradients(self, loan: Loan, factor: float) -> None:
-        self._native.call(self._library.stepwellpy_scale_gradients, loan.arrays, factor)
+    def scale_gradients(self, borrowed: BorrowedBuffers, factor: float) -> None:
+        self._native.call(self._library.stepwellpy_scale_gradients, borrowed.arrays, factor)
 
-    def reduce(self, loan: Loan, means: "ctypes.Array[ctypes.c_void_p]") -> bool:
-        """Return whether every rank's gradient was finite."""
-        self._exchange(self._library.stepwell_reduce_gradients, loan, means)
+    def reduce(self, borrowed: BorrowedBuffers, means: "ctypes.Array[ctypes.c_void_p]") -> bool:
+        """Write the mean gradients to `means`, and return whether every rank's was finite."""
+        self._call_borrowing(self._library.stepwell_reduce_gradients, borrowed, means)
         return bool(self._report.finite)
 
-    def compare(self, loan: Loan, topic: int, value: bytes, objection: str = "") -> Comparison:
-        # An early push may go on through a comparison, so what it has borrowed stays lent.
-        lent = self._native.loans.copy()
+    def compare(
+        self, borrowed: BorrowedBuffers, topic: int, value: bytes, objection: str = ""
+    ) -> Comparison:
+        """Compare `value` among the ranks or, with an `objection`, fail every rank's call."""
+        # An early push may go on during a comparison, so the memory that it has borrowed must stay
+        # alive afterwards.
+        kept = self._native.keep_alive.copy()
         text = objection.encode(errors="replace")
-        self._exchange(self._library.stepwellpy_compare, loan, topic, value, len(value), text)
-        self._native.loans += [*lent, loan] if lent else []
+        self._call_borrowing(
+            self._library.stepwellpy_compare, borrowed, topic, value, len(value), text
+        )
+        if kept:
+            self._native.keep_alive += [*kept, borrowed]
         found = _library.Comparison()
         self._native.call(self._library.stepwellpy_get_comparison, found)
         values = found.values[: found.value_count]
@@ -195,9 +211,14 @@ class Trainer:
         )
 
     def store(
-        self, loan: Loan, dropped: "ctypes.Array[ctypes.c_bool]", digest: int, *, unanimous: bool
+        self,
+        borrowed: BorrowedBuffers,
+        dropped: "ctypes.Array[ctypes.c_bool]",
+        digest: int,
+        *,
+        unanimous: bool,
     ) -> None:
-        self._exchange(self._library.stepwellpy_store, loan, dropped, digest, unanimous)
+        self._call_borrowing(self._library.stepwellpy_store, borrowed, dropped, digest, unanimous)
 
     def checksums(self, ranges: Collection[_library.Range], device: torch.device) -> list[int]:
         found = (ctypes.c_uint64 * len(ranges))()
@@ -210,42 +231,42 @@ class Trainer:
 
     def discard(self) -> None:
         self._native.call(self._library.stepwell_discard)
-        self._native.loans.clear()
+        self._native.keep_alive.clear()
 
-    def step(self, loan: Loan) -> None:
-        self._exchange(self._library.stepwell_step, loan)
+    def step(self, borrowed: BorrowedBuffers) -> None:
+        self._call_borrowing(self._library.stepwell_step, borrowed)
 
     def push_early(self, tensor: int, dense: Tensor) -> None:
         if self.is_open:
-            self._native.loans.append(dense)
+            self._native.keep_alive.append(dense)
             self._native.call(self._library.stepwell_push_early, tensor, dense.data_ptr())
 
-    def begin_step(self, loan: Loan) -> None:
-        """Return once the step is decided. It is pending until a wait_for every tensor."""
-        self._native.loans.append(loan)
-        self._native.call(self._library.stepwell_begin_step, loan.arrays)
+    def begin_step(self, borrowed: BorrowedBuffers) -> None:
+        """Return once the step is decided. It is pending until `wait_for` covers every tensor."""
+        self._native.keep_alive.append(borrowed)
+        self._native.call(self._library.stepwell_begin_step, borrowed.arrays)
         self.wait_for(0)
         self._read_report()
 
     def wait_for(self, tensors: int) -> None:
-        with self._noting_moves():
+        with self._reading_on_rejoin():
             self._native.call(self._library.stepwell_wait_for, tensors, repeats=True)
         if tensors == self.tensor_count:
-            self._native.loans.clear()
+            self._native.keep_alive.clear()
 
-    def sit_out(self, loan: Loan) -> bool:
-        """Follow one round of the others. False if there was none, as all are sitting out."""
-        self._exchange(self._library.stepwell_sit_out, loan)
+    def sit_out(self, borrowed: BorrowedBuffers) -> bool:
+        """Sit out one round. Return False if there was none, because every rank is sitting out."""
+        self._call_borrowing(self._library.stepwell_sit_out, borrowed)
         return not self._report.all_out
 
-    def push_weights(self, loan: Loan) -> None:
-        self._exchange(self._library.stepwell_push_weights, loan)
+    def push_weights(self, borrowed: BorrowedBuffers) -> None:
+        self._call_borrowing(self._library.stepwell_push_weights, borrowed)
 
     def consolidate(self, state: _library.State) -> None:
         self._native.call(self._library.stepwell_consolidate, state)
 
-    def restore(self, loan: Loan, state: _library.State) -> None:
-        self._exchange(self._library.stepwell_restore, loan, state)
+    def restore(self, borrowed: BorrowedBuffers, state: _library.State) -> None:
+        self._call_borrowing(self._library.stepwell_restore, borrowed, state)
         self._read_progress()
 
     def set_progress(self, progress: _library.Progress) -> None:
@@ -257,25 +278,29 @@ class Trainer:
         self._read_report()
         return int(self._report.checkpoint)
 
-    def pull_weights(self, loan: Loan, min_step: int) -> None:
-        self._exchange(self._library.stepwell_pull_weights, loan, min_step)
+    def pull_weights(self, borrowed: BorrowedBuffers, min_step: int) -> None:
+        self._call_borrowing(self._library.stepwell_pull_weights, borrowed, min_step)
 
     def share_weights(self) -> Region | None:
-        """Return None if there is no region, or the system can give no view of it."""
+        """Return the trainer's region, or None if it has none with a copy-on-write view."""
         addresses, handle = (ctypes.c_void_p * self.tensor_count)(), ctypes.c_void_p()
         self._native.call(self._library.stepwell_share_weights, addresses, handle)
         region = Region(self._library, handle.value, list(addresses)) if handle.value else None
         return region if region and region.view_offset else None
 
-    def _exchange(self, function: Callable[..., int], loan: Loan, *arguments: object) -> None:
-        self._native.loans.append(loan)
-        with self._noting_moves():
-            self._native.call(function, loan.arrays, *arguments)
-        self._native.loans.clear()
+    def _call_borrowing(
+        self, function: Callable[..., int], borrowed: BorrowedBuffers, *arguments: object
+    ) -> None:
+        """Make a call that borrows memory, and keep that memory alive until the call succeeds."""
+        self._native.keep_alive.append(borrowed)
+        with self._reading_on_rejoin():
+            self._native.call(function, borrowed.arrays, *arguments)
+        self._native.keep_alive.clear()
         self._read_report()
 
     @contextlib.contextmanager
-    def _noting_moves(self) -> Iterator[None]:
+    def _reading_on_rejoin(self) -> Iterator[None]:
+        """If the body raises Rejoined, read the job's step count and progress first."""
         try:
             yield
         except Rejoined:
@@ -284,7 +309,7 @@ class Trainer:
             raise
 
     def _read_report(self) -> None:
-        """Copy it now, because its ranks last only until the next call."""
+        """Copy the library's report now, because its ranks last only until the next call."""
         report = self._report
         self.step_count = report.step_count
         self.last_step = LastStep(report.applied, self._native.copy_ranks())
@@ -296,20 +321,25 @@ class Trainer:
 
 
 class _Native:
-    """The handle and all that C points at, which must outlive a Trainer that is being collected."""
+    """The C handle and everything that C points at.
+
+    These are apart from the Trainer so that its finalizer can still close them once it is
+    collected.
+    """
 
     def __init__(
         self, library: ctypes.CDLL, options: _library.Options, *, has_cluster: bool
     ) -> None:
-        # The memory of a call that failed is the library's until the trainer is closed.
-        self.loans: list[object] = []
+        # The owners of the memory that the library may be using. After a call has failed, it may go
+        # on using that memory until the trainer is closed.
+        self.keep_alive: list[object] = []
         self.report = _library.Report()
-        self._way_to_go_on = _GO_ON_IN_A_CLUSTER if has_cluster else _GO_ON_IN_PRIVATE
+        self._remedy_when_closed = _CLUSTER_REMEDY if has_cluster else _PRIVATE_SHARD_REMEDY
         self._library = library
         self._handle = ctypes.c_void_p()
         self._status = _library.Status()
         self._lines: dict[_library.LogLevel, bytes] = {}
-        # An exit handler, a signal handler or another thread may close it during a wait.
+        # An exit handler, a signal handler or another thread may close the trainer during a wait.
         self._lock = threading.RLock()
         options.poll_ms = _POLL_MS
         options.log = _KEEP_LOG_LINE
@@ -324,7 +354,11 @@ class _Native:
         return bool(self._handle)
 
     def call(self, function: Callable[..., int], *arguments: object, repeats: bool = False) -> None:
-        """See a call through to its end. An interrupted one cannot go on, so that closes."""
+        """Call `function`, and poll until it has finished.
+
+        The polling is by stepwell_wait or, with `repeats`, by `function` itself. An interrupted
+        call cannot be taken up again, so an interrupt closes the trainer.
+        """
         try:
             code = self._poll(function, *arguments)
             if not repeats:
@@ -332,11 +366,12 @@ class _Native:
             while code == _library.PENDING:
                 code = self._poll(function, *arguments)
         except BaseException:
-            close_unasked(self.close)
+            close_implicitly(self.close)
             raise
         self._check(code)
 
-    def probe(self, function: Callable[..., bool]) -> bool:
+    def query(self, function: Callable[..., bool]) -> bool:
+        """Return `function`'s answer for the handle, or False if the trainer is closed."""
         with self._lock:
             return bool(self._handle) and function(self._handle)
 
@@ -348,14 +383,14 @@ class _Native:
         with self._lock:
             handle, self._handle.value = self._handle.value, None
             code = self._library.stepwell_finish(handle, self._status)
-            self.loans.clear()
+            self.keep_alive.clear()
             self._log()
         self._check(code)
 
     def _poll(self, function: Callable[..., int], *arguments: object) -> int:
         with self._lock:
             if not self._handle:
-                raise Invalid(f"this optimizer is closed; {self._way_to_go_on}")
+                raise Invalid(f"this optimizer is closed; {self._remedy_when_closed}")
             code = function(self._handle, *arguments, self._status)
             self._log()
         return code

@@ -1,4 +1,4 @@
-"""What a fit needs of Stepwell's programs: shards on this machine, and the deletion of a job."""
+"""Runs Stepwell's programs for a fit: to start shards on this machine, and to delete a job."""
 
 import contextlib
 import os
@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from stepwell import _library
 from stepwell._errors import Error, Timeout, Unavailable
 
-_GREETING = "listening on "
-_START_SECONDS = 60
-_STOP_SECONDS = 10
+_LISTENING_PREFIX = "listening on "
+_START_TIMEOUT_SECONDS = 60
+_STOP_TIMEOUT_SECONDS = 10
 
-# The rest would give a shard a place in another cluster, or a state that outlasts the fit.
+# The only variables that a local shard inherits. Any other could make it join another cluster, or
+# give it a state that outlasts the fit.
 _SHARD_SETTINGS = ("STEPWELL_THREADS", "STEPWELL_LEASE")
 _CREDENTIALS = ("STEPWELL_TLS_", "STEPWELL_TOKEN_FILE")
 
@@ -47,27 +48,29 @@ class LocalShards:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             text=True,
-            # Out of reach of the terminal's Ctrl-C, after which a callback may yet save the state.
+            # A session of its own keeps the terminal's Ctrl-C from the shard, since a callback may
+            # yet save the state after that.
             start_new_session=True,
         )
         self._processes.append(process)
 
     def _await_address(self, shard: int) -> str:
+        """Wait until a shard is listening, and return the address that it prints."""
         output = self._processes[shard].stdout
         assert output is not None
         with selectors.DefaultSelector() as selector:
             selector.register(output, selectors.EVENT_READ)
-            if not selector.select(_START_SECONDS):
+            if not selector.select(_START_TIMEOUT_SECONDS):
                 raise Timeout(
-                    f"local shard {shard} was not listening after {_START_SECONDS} seconds; see "
-                    "its log on stderr"
+                    f"local shard {shard} was not listening after {_START_TIMEOUT_SECONDS} "
+                    "seconds; see its log on stderr"
                 )
         line: str = output.readline()
-        if not line.startswith(_GREETING):
+        if not line.startswith(_LISTENING_PREFIX):
             raise Unavailable(
                 f"local shard {shard} ended before it was listening; see its log on stderr"
             )
-        return line.removeprefix(_GREETING).strip()
+        return line.removeprefix(_LISTENING_PREFIX).strip()
 
     def stop(self) -> None:
         """End the shards and wait for them, so that their devices' memory is free on return."""
@@ -76,14 +79,14 @@ class LocalShards:
         while self._processes:
             with self._processes.pop() as process:
                 try:
-                    process.wait(_STOP_SECONDS)
+                    process.wait(_STOP_TIMEOUT_SECONDS)
                 except subprocess.TimeoutExpired:
                     process.kill()
 
 
 @contextlib.contextmanager
 def without_credentials() -> Iterator[None]:
-    """Hide those of a cluster from a trainer that is being made. Local shards serve no TLS."""
+    """Hide a cluster's credentials while a trainer is made, since local shards serve no TLS."""
     names = [name for name in os.environ if name.startswith(_CREDENTIALS)]
     hidden = {name: os.environ.pop(name) for name in names}
     try:
@@ -108,7 +111,7 @@ def delete_job(address: str, job: str, *, force: bool) -> None:
 
 
 def _find_program(name: str) -> str:
-    """Look where the library looks for a private shard's server."""
+    """Return a program's path, from where the library looks for a private shard's server."""
     folder = _library.find().resolve().parent
     for place in (folder.parent, folder.parent.parent):
         if os.access(program := place / "bin" / name, os.X_OK):

@@ -15,22 +15,23 @@ from lightning.pytorch.strategies import ParallelStrategy
 from stepwell._errors import Error, Exists, Invalid
 from stepwell._trainer import logger
 from stepwell.lightning._cluster import LocalShards, delete_job, without_credentials
-from stepwell.lightning._optimizer import StandIn, make_stand_in
+from stepwell.lightning._optimizer import LightningShardedOptimizer, wrap_optimizer
 
 Result = TypeVar("Result")
 
 
 class Jobs:
-    """Every rank must make the same calls, but for `close`."""
+    """The jobs of one fit. Every rank must call each method, except for `close`."""
 
     def __init__(self, strategy: ParallelStrategy) -> None:
-        self.optimizers: dict[str, StandIn] = {}
+        self.optimizers: dict[str, LightningShardedOptimizer] = {}
         self._strategy = strategy
         self._address = ""
         self._is_local = False
         self._shards: LocalShards | None = None
 
     def find_cluster(self, address: str | None) -> None:
+        """Use the cluster that is given or in the environment, or else start local shards."""
         self._address = address or os.environ.get("STEPWELL_ADDRESS", "")
         if self._address:
             return
@@ -50,14 +51,17 @@ class Jobs:
         self._shards = LocalShards((gpus or ["cpu"]) if chosen == "auto" else [chosen])
         return self._shards.address
 
-    def open(self, job: str, optimizer: torch.optim.Optimizer, **keywords: Any) -> StandIn:
+    def open(
+        self, job: str, optimizer: torch.optim.Optimizer, **keywords: Any
+    ) -> LightningShardedOptimizer:
+        """Make a job for `optimizer`. With a ckpt_path, it replaces any job of that name."""
         module = self._strategy.lightning_module
         assert module is not None
         # A resume would put the job's weights in place of those that Lightning has loaded.
         keywords.update(address=self._address, job=job, resume=False)
         try:
             with without_credentials() if self._is_local else contextlib.nullcontext():
-                self.optimizers[job] = make_stand_in(module, optimizer, **keywords)
+                self.optimizers[job] = wrap_optimizer(module, optimizer, **keywords)
         except Exists:
             if not module.trainer.ckpt_path:
                 raise Exists(
@@ -66,11 +70,11 @@ class Jobs:
                     "`stepwell delete` on it"
                 ) from None
             self._strategy.barrier()
-            self._on_rank_zero(lambda: self._make_way(job))
-            self.optimizers[job] = make_stand_in(module, optimizer, **keywords)
+            self._on_rank_zero(lambda: self._delete_leftover(job))
+            self.optimizers[job] = wrap_optimizer(module, optimizer, **keywords)
         return self.optimizers[job]
 
-    def _make_way(self, job: str) -> None:
+    def _delete_leftover(self, job: str) -> None:
         delete_job(self._address, job, force=False)
         logger.warning("ckpt_path replaces job %r, which an earlier run left behind", job)
 
@@ -86,7 +90,7 @@ class Jobs:
     def _delete(self) -> None:
         for job, optimizer in self.optimizers.items():
             try:
-                # One that has not stepped goes with its trainers.
+                # A job that has not stepped is gone once its trainers have left.
                 if optimizer.step_count:
                     delete_job(self._address, job, force=True)
             except Error as error:
@@ -105,7 +109,7 @@ class Jobs:
             optimizer.close()
 
     def _on_rank_zero(self, action: Callable[[], Result]) -> Result:
-        """Give every rank the result, or the error."""
+        """Run `action` on rank 0, and give every rank its result or its error."""
         outcome: Any = None
         if self._strategy.is_global_zero:
             try:

@@ -8,8 +8,11 @@ import torch
 from stepwell._optimizer import ShardedOptimizer
 
 
-class StandIn(ShardedOptimizer):
-    """Lightning gives user code a proxy for this, of a subclass that forwards only reads."""
+class LightningShardedOptimizer(ShardedOptimizer):
+    """A ShardedOptimizer that passes assignments to Lightning's proxy on to the real object.
+
+    Lightning gives user code a proxy, made as a subclass of this class, which forwards only reads.
+    """
 
     # The strategy says when a pass begins, since a LightningModule's steps need not call forward.
     _watches_forward = False
@@ -22,13 +25,13 @@ class StandIn(ShardedOptimizer):
             super().__setattr__(name, value)
 
 
-def make_stand_in(
+def wrap_optimizer(
     module: torch.nn.Module, optimizer: torch.optim.Optimizer, **keywords: Any
-) -> StandIn:
+) -> LightningShardedOptimizer:
     return _named(type(optimizer).__name__)(module, optimizer, **keywords)
 
 
 @functools.cache
-def _named(name: str) -> type[StandIn]:
-    """LearningRateMonitor names its metrics after the class."""
-    return type(name, (StandIn,), {"__module__": __name__})
+def _named(name: str) -> type[LightningShardedOptimizer]:
+    """Return a subclass with this name, since LearningRateMonitor names metrics after the class."""
+    return type(name, (LightningShardedOptimizer,), {"__module__": __name__})

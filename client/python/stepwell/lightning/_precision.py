@@ -64,8 +64,9 @@ def step(
 
     def run_and_unscale() -> Any:
         result = closure()
-        # The plugin would leave this to the step, and on_before_optimizer_step see scaled values.
-        # With no loss there is no step, and nothing would tell the scaler to unscale the next.
+        # The plugin would leave unscaling to the step, and on_before_optimizer_step would see
+        # scaled values. But with no loss there is no step, and a scaler that had unscaled would not
+        # do so again for the next batch.
         if result is not None or not module.automatic_optimization:
             _unscale(plugin, optimizer)
         return result
@@ -81,7 +82,7 @@ def _find_scaler(plugin: Precision) -> GradScaler | None:
 def _unscale(plugin: Precision, optimizer: ShardedOptimizer) -> None:
     scaler = _find_scaler(plugin)
     # If the optimizer's own method has clipped scaled gradients, its step must find them so.
-    if scaler is None or optimizer._member.gradients.hidden_factor != 1:
+    if scaler is None or optimizer._member.gradients.shard_only_factor != 1:
         return
     if _torch.is_still_scaled(scaler, optimizer):
         scaler.unscale_(optimizer)

@@ -13,13 +13,13 @@ from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from torch.optim import Optimizer
 
 from stepwell._errors import Invalid
-from stepwell._names import Names, read_patterns
+from stepwell._names import TensorNames, read_patterns
 from stepwell._options import timeout_ms
 from stepwell._rule import find_rule
-from stepwell._slot import as_stored, copy_into, from_stored, is_one_array
+from stepwell._tensor_binding import as_stored, copy_into, from_stored, is_one_array
 from stepwell.lightning import _precision
 from stepwell.lightning._jobs import Jobs
-from stepwell.lightning._optimizer import StandIn
+from stepwell.lightning._optimizer import LightningShardedOptimizer
 
 
 class StepwellStrategy(DDPStrategy):
@@ -74,13 +74,14 @@ class StepwellStrategy(DDPStrategy):
         }
         self._jobs: Jobs | None = None
         self._has_failed = False
-        # On rank 0 after a fit, for save_checkpoint. None if the fit failed before it was read.
+        # Each optimizer's state after a fit, which rank 0 keeps for save_checkpoint. It is None if
+        # the fit failed before the state was read.
         self._last_states: dict[Optimizer, dict[str, Any] | None] = {}
 
     def configure_ddp(self) -> None:
         """Start from rank 0's module, as DDP does, before any callback or optimizer reads it."""
         assert self.model is not None
-        names = Names(self.model, self._ignore)
+        names = TensorNames(self.model, self._ignore)
         for named in names.parameters + names.all_buffers:
             if (tensor := named.find()) is not None and is_one_array(tensor):
                 values = as_stored(tensor.detach())
@@ -95,7 +96,7 @@ class StepwellStrategy(DDPStrategy):
         super().setup_optimizers(trainer)
         if all(isinstance(optimizer, _MockOptimizer) for optimizer in self.optimizers):
             return
-        # What cannot be run is refused before any shard is started.
+        # An optimizer that the shards cannot run is refused before any shard is started.
         for optimizer in self.optimizers:
             find_rule(optimizer)
         self._jobs = jobs = Jobs(self)
@@ -110,7 +111,8 @@ class StepwellStrategy(DDPStrategy):
         _precision.take_over_clipping(self.precision_plugin, trainer.lightning_module)
 
     def _name_job(self, index: int) -> str:
-        # Not "default": a ckpt_path may replace the job, and that one may be a script's only state.
+        # The name is not "default", because a ckpt_path may replace the job, and the job "default"
+        # may hold a script's only state.
         first = self._job or os.environ.get("STEPWELL_JOB") or "lightning"
         return f"{first}-{index}" if index else first
 
@@ -125,18 +127,18 @@ class StepwellStrategy(DDPStrategy):
             scheduler = config.scheduler
             scheduler.optimizer = successors.get(scheduler.optimizer, scheduler.optimizer)
 
-    def _stand_ins(self) -> list[StandIn]:
+    def _sharded_optimizers(self) -> list[LightningShardedOptimizer]:
         return list(self._jobs.optimizers.values()) if self._jobs else []
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Take rank 0's buffers first, as DDP does."""
-        for optimizer in self._stand_ins():
+        for optimizer in self._sharded_optimizers():
             optimizer._member.begin_forward(is_in_training_mode=True)
         return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         """Take rank 0's buffers first, as of the last step."""
-        for optimizer in self._stand_ins():
+        for optimizer in self._sharded_optimizers():
             optimizer._member.begin_forward(is_in_training_mode=False)
         return super().validation_step(*args, **kwargs)
 
@@ -144,7 +146,7 @@ class StepwellStrategy(DDPStrategy):
     def block_backward_sync(self) -> Iterator[None]:
         """Mark a pass that only accumulates."""
         with contextlib.ExitStack() as stack:
-            for optimizer in self._stand_ins():
+            for optimizer in self._sharded_optimizers():
                 stack.enter_context(optimizer.no_sync())
             yield
 
@@ -157,7 +159,7 @@ class StepwellStrategy(DDPStrategy):
     ) -> Any:
         """Step through the precision plugin, which would leave the gradients scaled."""
         step = super().optimizer_step
-        if not isinstance(optimizer, StandIn):
+        if not isinstance(optimizer, LightningShardedOptimizer):
             return step(optimizer, closure, model, **kwargs)
         assert self.lightning_module is not None
         return _precision.step(
@@ -193,17 +195,18 @@ class StepwellStrategy(DDPStrategy):
             return
         self._end_jobs(self._jobs)
         super().teardown()
-        # Only now, or torch would move the state to the parameters' GPU.
+        # The states are loaded only now that the module is on the CPU, or torch would move them to
+        # the parameters' GPU.
         for optimizer, state in self._last_states.items():
             _leave_shared_memory(optimizer)
             if state:
                 optimizer.load_state_dict(state)
 
     def _end_jobs(self, jobs: Jobs) -> None:
-        stand_ins = jobs.optimizers.values()
+        sharded = jobs.optimizers.values()
         self._last_states = {
             each._wrapped: None if self._has_failed else self.optimizer_state(each)
-            for each in stand_ins
+            for each in sharded
         }
         if self._has_failed:
             jobs.close()
@@ -211,11 +214,11 @@ class StepwellStrategy(DDPStrategy):
             jobs.finish()
         self._jobs = None
         # A closed ShardedOptimizer still holds the device memory that the parameters were in.
-        self._replace_optimizers({each: each._wrapped for each in stand_ins})
+        self._replace_optimizers({each: each._wrapped for each in sharded})
         _precision.hand_back_clipping(self.precision_plugin)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy that is made during a fit has no part in its jobs."""
+        """Leave the jobs out, since a copy that is made during a fit has no part in them."""
         return {**super().__getstate__(), "_jobs": None}
 
 
@@ -225,7 +228,7 @@ StrategyRegistry.register(
 
 
 def _leave_shared_memory(optimizer: Optimizer) -> None:
-    """A CPU trainer's whole region stays mapped for as long as any weight is in it."""
+    """Copy the parameters out of the trainer's region, which stays mapped while any is in it."""
     for parameter in _parameters(optimizer):
         if not parameter.untyped_storage().resizable():
             parameter.data = parameter.data.clone()

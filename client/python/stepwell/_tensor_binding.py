@@ -1,11 +1,11 @@
-"""One tensor of the model, as the dense, row-major memory that the library works on."""
+"""Binds one tensor of the model to the dense, row-major memory that the library works on."""
 
 import torch
 from torch import Tensor
 
 from stepwell import _torch
 from stepwell._errors import Invalid, Unsupported
-from stepwell._names import Named
+from stepwell._names import NamedTensor
 
 DTYPES = {
     torch.float32: 1,
@@ -23,10 +23,17 @@ WIRE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _OR_IGNORE = "or, if it is not trained, leave it out of the job with ignore="
 
 
-class Slot:
-    """A parameter or a persistent buffer."""
+class TensorBinding:
+    """A parameter or a persistent buffer, and the memory that the library reads and writes for it.
 
-    def __init__(self, index: int, named: Named, device: torch.device, *, is_buffer: bool) -> None:
+    `tensor` is the script's own. `dense` has its values in row-major order, in a type that the
+    shards know. Where it can, `dense` shares the tensor's memory. Otherwise the binding is
+    `staged`: `dense` is a copy, which must be made again before a call and written back after it.
+    """
+
+    def __init__(
+        self, index: int, named: NamedTensor, device: torch.device, *, is_buffer: bool
+    ) -> None:
         self.index = index
         self.name, self.aliases, self.find = named
         self.is_buffer = is_buffer
@@ -52,14 +59,14 @@ class Slot:
         self.stored_dtype = torch.float32 if self.can_train else self.dense.dtype
 
     def fits(self, tensor: Tensor | None) -> bool:
-        """Whether the job's tensor can hold this one's values, if need be after a conversion."""
+        """Whether the job's tensor can hold the values of `tensor`, perhaps after a conversion."""
         if tensor is None or tensor.shape != self.shape or tensor.layout is not torch.strided:
             return False
         are_floats = tensor.dtype in WIRE_DTYPES and self.dtype in WIRE_DTYPES
         return tensor.dtype is self.dtype or are_floats
 
     def is_unchanged(self) -> bool:
-        """Whether the tensor has been neither moved nor converted, as a trained one must not be."""
+        """Whether the tensor still has its shape, type and device, as a trained one must."""
         tensor = self.tensor
         return self.fits(tensor) and tensor.dtype is self.dtype and tensor.device == self.device
 
@@ -96,7 +103,8 @@ class Slot:
         """Give the tensor these values, which are in the form that the job stores."""
         copy_into(self.tensor, from_stored(stored.to(self.dense.dtype), self.dtype))
         if stored.is_cuda:
-            # Once freed, it could be reused on the stream that made it before this copy ran.
+            # Without this, torch could reuse the memory of `stored` on the stream that allocated it
+            # before the copy has run.
             stored.record_stream(torch.cuda.current_stream(self.device))
 
     def dense_gradient(self, gradient: Tensor) -> Tensor:
@@ -123,15 +131,15 @@ class Slot:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values, in row-major order."""
+    """Whether the tensor's memory holds its values as they are, in row-major order."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def as_stored(tensor: Tensor) -> Tensor:
     """Return the values in row-major order and in a type that the shards know.
 
-    A complex tensor gains a last dimension, for its two parts. So does one of any other type that
-    they do not know, for its bytes. The result shares the tensor's memory if it can.
+    A complex tensor gains a last dimension for its two parts. A tensor of any other type that the
+    shards do not know gains one for its bytes. The result shares the tensor's memory if it can.
     """
     tensor = tensor.resolve_conj().resolve_neg().contiguous()
     if tensor.is_complex():
@@ -147,7 +155,7 @@ def from_stored(stored: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def copy_into(tensor: Tensor, source: Tensor) -> None:
-    """Write through `.data`, which leaves the version alone, as the library's own writes do."""
+    """Copy `source` into `tensor` without raising its version, as the library's own writes do."""
     target = tensor.data
     if not tensor.requires_grad and 0 in target.stride():
         # A constant that was made by `expand` repeats its elements, which copy_ refuses.
@@ -158,7 +166,7 @@ def copy_into(tensor: Tensor, source: Tensor) -> None:
 
 
 def check_dense(name: str, tensor: Tensor | None) -> Tensor:
-    """Return the tensor, if its elements exist and are in one array."""
+    """Return the tensor if its elements exist and lie in one array, and otherwise refuse it."""
     if tensor is None:
         raise Invalid(f"{name} is gone from its module; keep it, {_OR_IGNORE}")
     if torch.nn.parameter.is_lazy(tensor):
@@ -168,7 +176,8 @@ def check_dense(name: str, tensor: Tensor | None) -> Tensor:
             f"{name} is on {tensor.device}, so it has no memory; give it some, as with "
             f"model.to_empty(), on the CPU or on a CUDA device, {_OR_IGNORE}"
         )
-    # By its attribute, because importing the class is slow and needs torch.distributed.
+    # A DTensor is recognised by its attribute, because importing the class is slow and needs
+    # torch.distributed.
     if hasattr(tensor, "device_mesh"):
         raise Unsupported(
             f"{name} is a DTensor, and a trainer needs the whole of each tensor; leave out "
@@ -190,7 +199,7 @@ def check_dense(name: str, tensor: Tensor | None) -> Tensor:
 
 
 def _is_one_ranks_slice(tensor: Tensor) -> bool:
-    """By the marks of FSDP1, Megatron, fairscale, and DeepSpeed's stage 3 and experts."""
+    """Whether it has the mark of FSDP1, Megatron, fairscale, or DeepSpeed's stage 3 or experts."""
     marks = ("tensor_model_parallel", "is_model_parallel", "expert")
     return (
         _torch.is_flattened_by_fsdp(tensor)
@@ -201,10 +210,11 @@ def _is_one_ranks_slice(tensor: Tensor) -> bool:
 
 
 def is_one_array(tensor: Tensor) -> bool:
+    """Whether the tensor's elements are plain values in one strided array."""
     is_strided = tensor.layout is torch.strided and not tensor.is_nested
     return is_strided and not tensor.is_quantized and not has_own_storage_scheme(tensor)
 
 
 def has_own_storage_scheme(tensor: Tensor) -> bool:
-    """True of DTensor and its like, whose data_ptr() does not lead to their elements."""
+    """Whether it is a subclass, such as DTensor, whose data_ptr() does not lead to its elements."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

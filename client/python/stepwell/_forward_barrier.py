@@ -9,13 +9,18 @@ from torch.utils.hooks import RemovableHandle
 from stepwell import _torch
 from stepwell._model import Model
 
-# They read or move every tensor and have no hook: copying, pickling, and `to` and its like.
+# These methods read or move every tensor of a module, and have no hook: copying, pickling, and the
+# one behind `to`, `half` and their like.
 _UNHOOKED_READERS = ("__deepcopy__", "__reduce_ex__", _torch.CONVERTING_METHOD)
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-class ForwardGate:
-    """Is shut from a step's return until all its weights are in."""
+class ForwardBarrier:
+    """Makes whatever reads the model wait for the weights that it needs.
+
+    The barrier is armed from a step's return until all of that step's weights have arrived. They
+    arrive in the job's order, so a module's need is a count of tensors.
+    """
 
     def __init__(self, module: nn.Module, model: Model, wait_for: Callable[[int], None]) -> None:
         self._module = weakref.ref(module)
@@ -23,77 +28,82 @@ class ForwardGate:
         self._wait_for = wait_for
         self._needs: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._forward_hook: RemovableHandle | None = None
-        self._guards: list[RemovableHandle | _Detour] = []
-        self._is_in_guard = False
-        self._passed = 0
+        self._reader_hooks: list[RemovableHandle | _MethodPatch] = []
+        self._is_in_reader_hook = False
+        self._arrived = 0
 
     @property
-    def is_shut(self) -> bool:
+    def is_armed(self) -> bool:
         return self._forward_hook is not None
 
-    def shut(self) -> None:
-        self._passed = 0
-        # For every module there is, so that one which wraps the model is seen too.
+    def arm(self) -> None:
+        self._arrived = 0
+        # This hook is for every module in the process, so that it also sees a module which wraps
+        # the model.
         self._forward_hook = nn.modules.module.register_module_forward_pre_hook(
             self._before_forward
         )
         if (module := self._module()) is None:
             return
-        # Now, because a first call might be torch.func's, which swaps the parameters for others.
-        for part in () if self._needs else module.modules():
-            self._find_need(part)
-        self._guards = self._guards or [
+        # The needs are found now, because a module's first call might come from torch.func, which
+        # swaps the parameters for other tensors.
+        if not self._needs:
+            for part in module.modules():
+                self._find_need(part)
+        self._reader_hooks = self._reader_hooks or [
             module.register_state_dict_pre_hook(self._before_state),
             module.register_load_state_dict_pre_hook(self._before_state),
             *(
-                _Detour(module, name, self._pass_all)
+                _MethodPatch(module, name, self._wait_for_all)
                 for name in _UNHOOKED_READERS
                 if hasattr(module, name)
             ),
         ]
 
-    def open(self) -> None:
+    def disarm(self) -> None:
         hook, self._forward_hook = self._forward_hook, None
         if hook is not None:
             hook.remove()
-        # torch is looping over those hooks then, so they stay until the next opening.
-        while self._guards and not self._is_in_guard:
-            self._guards.pop().remove()
+        # Within a state dict's hook, torch is looping over those hooks, so they stay until the
+        # barrier is next disarmed.
+        while self._reader_hooks and not self._is_in_reader_hook:
+            self._reader_hooks.pop().remove()
 
     def _find_need(self, module: nn.Module) -> int:
+        """Return how many of the job's tensors must have arrived before `module` may run."""
         if module not in self._needs:
             self._needs[module] = self._model.count_through(_tensors_read_by(module))
         return self._needs[module]
 
     def _before_forward(self, module: nn.Module, _: object) -> None:
-        self._pass(self._find_need(module))
+        self._wait_for_first(self._find_need(module))
 
     def _before_state(self, *_: object) -> None:
-        self._is_in_guard = True
+        self._is_in_reader_hook = True
         try:
-            self._pass_all()
+            self._wait_for_all()
         finally:
-            self._is_in_guard = False
+            self._is_in_reader_hook = False
 
-    def _pass_all(self) -> None:
-        self._pass(self._model.tensor_count)
-        self.open()
+    def _wait_for_all(self) -> None:
+        self._wait_for_first(self._model.tensor_count)
+        self.disarm()
 
-    def _pass(self, tensors: int) -> None:
-        if self.is_shut and tensors > self._passed:
+    def _wait_for_first(self, tensors: int) -> None:
+        if self.is_armed and tensors > self._arrived:
             self._wait_for(tensors)
-            self._passed = tensors
+            self._arrived = tensors
 
 
-class _Detour:
-    """Stands in for one module's method until `before`, which must remove it, has been called."""
+class _MethodPatch:
+    """Replaces one method of one module, to call `before` first. `before` must remove the patch."""
 
     def __init__(self, module: nn.Module, name: str, before: Callable[[], None]) -> None:
         self._module = weakref.ref(module)
         self._name = name
         self._before = before
-        # Such as the detour of another optimizer.
-        self._hidden = vars(module).get(name)
+        # The module may have a patch already, such as another optimizer's.
+        self._previous = vars(module).get(name)
         vars(module)[name] = self
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
@@ -101,21 +111,25 @@ class _Detour:
         return getattr(self._module(), self._name)(*arguments, **keywords)
 
     def remove(self) -> None:
+        """Remove this patch, wherever it is in the module's chain of patches for the method."""
         if (module := self._module()) is None:
             return
-        upper = vars(module).get(self._name)
-        if upper is self and self._hidden is None:
+        patch = vars(module).get(self._name)
+        if patch is self and self._previous is None:
             del vars(module)[self._name]
-        elif upper is self:
-            vars(module)[self._name] = self._hidden
-        while isinstance(upper, _Detour):
-            if upper._hidden is self:
-                upper._hidden = self._hidden
-            upper = upper._hidden
+        elif patch is self:
+            vars(module)[self._name] = self._previous
+        while isinstance(patch, _MethodPatch):
+            if patch._previous is self:
+                patch._previous = self._previous
+            patch = patch._previous
 
 
 def _tensors_read_by(module: nn.Module) -> Iterator[Tensor]:
-    """torch's own modules, such as attention, may read a child's tensors without calling it."""
+    """Yield the tensors that a module's own forward may read.
+
+    torch's own modules, such as attention, may read a child's tensors without calling the child.
+    """
     whole = not isinstance(module, nn.Sequential) and any(
         kind.__module__.startswith("torch.") and kind not in _CONTAINERS
         for kind in type(module).__mro__

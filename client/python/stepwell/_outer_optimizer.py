@@ -1,4 +1,4 @@
-"""The job of a LocalSGD: steps on the shards whose gradients are the trainers' weight deltas."""
+"""A LocalSGD's outer optimizer, whose gradients are how far the trainers' weights have moved."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,16 +8,20 @@ import torch
 from torch import Tensor
 
 from stepwell._errors import Rejoined, Unsupported
-from stepwell._model import is_awake
+from stepwell._model import is_unfrozen
 from stepwell._optimizer import ShardedOptimizer
 from stepwell._state import State
 
-# SGD's options for a step to the mean of the trainers' weights.
+# With these options, a step of SGD on the deltas gives the mean of the trainers' weights.
 AVERAGING: dict[str, Any] = {"lr": 1.0, "momentum": 0.0}
 
 
-class Rounds(ShardedOptimizer):
-    """Lets the parameters wander between steps, and keeps the job's weights as their `anchors`."""
+class OuterOptimizer(ShardedOptimizer):
+    """A ShardedOptimizer whose parameters the inner optimizer changes between its steps.
+
+    For each parameter it keeps an *anchor*: a copy of the job's weights as of the last round. The
+    gradient of a round is the anchor less the parameter.
+    """
 
     _owns_weights = False
     _watches_forward = False
@@ -39,9 +43,9 @@ class Rounds(ShardedOptimizer):
         return self._trainer.is_open
 
     def anchor(self, parameters: Iterable[Tensor], *, drop_others: bool) -> None:
-        """Call before any of `parameters` is first changed. A frozen one needs no anchor."""
+        """Anchor each unfrozen parameter that has no anchor. Call before it is first changed."""
         anchors = {} if drop_others else self.anchors
-        for parameter in filter(is_awake, parameters):
+        for parameter in filter(is_unfrozen, parameters):
             kept = self.anchors.get(parameter)
             anchors[parameter] = parameter.detach().clone() if kept is None else kept
         self.anchors = anchors
@@ -50,23 +54,24 @@ class Rounds(ShardedOptimizer):
         """Refuse to make a round of ranks that count their steps differently."""
         if self.world_size == 1:
             return
-        with self._keeping_anchors(), self.member.calling():
+        with self._anchoring_on_rejoin(), self.member.calling():
             self.member.ranks.check_settings(
                 schedule, "make every rank's LocalSGD alike", of_newcomers=True
             )
 
     @torch.no_grad()
     def step_on_deltas(self) -> None:
+        """Make one round. If the job skips it, the parameters go back to their anchors."""
         self._step_on({parameter: anchor - parameter for parameter, anchor in self.anchors.items()})
         if self.last_step.applied:
             self._renew_anchors()
         else:
-            _assign(self.anchors)
+            _set_weights(self.anchors)
 
     def take_mean(self, scale: Tensor | None = None, *, overflowed: bool = False) -> bool:
-        """See that `.grad` holds the mean gradient, unscaled, and return whether that is finite."""
+        """Put the unscaled mean gradient in `.grad`, and return whether it is finite."""
         member = self.member
-        with self._keeping_anchors():
+        with self._anchoring_on_rejoin():
             with member.calling():
                 member.gradients.check_edits()
                 if scale is not None:
@@ -76,51 +81,56 @@ class Rounds(ShardedOptimizer):
         return member.gradients.means_are_finite and not overflowed
 
     def reduce_gradients(self) -> None:
-        with self._keeping_anchors():
+        with self._anchoring_on_rejoin():
             super().reduce_gradients()
 
     def follow_others(self) -> None:
+        """Sit out the other trainers' rounds until every trainer is sitting out."""
         self.sit_out()
         self._renew_anchors()
 
     def push_weights(self) -> None:
-        with self._keeping_anchors():
+        with self._anchoring_on_rejoin():
             super().push_weights()
         self._renew_anchors()
 
     def recount(self, rounds: int) -> None:
-        """Give the job another count of rounds, and no moments. The model has the job's weights."""
+        """Set the job's count of rounds and clear its moments. The model must have its weights."""
         progress = self.progress
-        with self._keeping_anchors():
+        with self._anchoring_on_rejoin():
             self.member.load(State(rounds, {}, {}, {}, {}))
         if progress is not None:
             self.set_progress(**{k: v for k, v in progress._asdict().items() if k != "step_count"})
 
     def load(self, state_dict: dict[str, Any], weights: Mapping[Tensor, Tensor]) -> bool:
-        """Give the job this state and these weights, and keep the model's. False if declined."""
+        """Give the job this state and these weights, while the model keeps its own weights.
+
+        Returns False if the job declines them. The model then has the job's weights.
+        """
         own = _copies(weights)
         try:
-            _assign(weights)
-            with self._keeping_anchors():
+            _set_weights(weights)
+            with self._anchoring_on_rejoin():
                 self.load_state_dict(state_dict)
         except Rejoined:
             raise
         except BaseException:
-            _assign(own)
+            _set_weights(own)
             raise
         self.member.transfer.forget_load()
         self.anchors = _copies({*self.anchors, *weights})
         if not self._trainer.declined:
-            _assign(own)
+            _set_weights(own)
         return not self._trainer.declined
 
     def _step_on(self, gradients: Mapping[Tensor, Tensor]) -> None:
+        """Make the job's step on `gradients`, and leave each `.grad` as it was."""
         self.member.discard_gradients()
         own = {p: p.grad for group in self.param_groups for p in group["params"]}
         try:
             for parameter in own:
                 parameter.grad = gradients.get(parameter)
-            with self._keeping_anchors():
+            with self._anchoring_on_rejoin():
                 self._step()
         finally:
             for parameter, gradient in own.items():
@@ -132,8 +142,8 @@ class Rounds(ShardedOptimizer):
             anchor.copy_(parameter)
 
     @contextlib.contextmanager
-    def _keeping_anchors(self) -> Iterator[None]:
-        """After Rejoined the model has the job's weights."""
+    def _anchoring_on_rejoin(self) -> Iterator[None]:
+        """If the body raises Rejoined, anchor at the job's weights, which the model then has."""
         try:
             yield
         except Rejoined:
@@ -146,6 +156,6 @@ def _copies(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def _assign(weights: Mapping[Tensor, Tensor]) -> None:
+def _set_weights(weights: Mapping[Tensor, Tensor]) -> None:
     for parameter, values in weights.items():
         parameter.copy_(values)
