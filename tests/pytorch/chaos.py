@@ -45,7 +45,7 @@ def train_and_record(rank, address, folder):
 
 
 def replay(history, *, rank, world_size, address):
-    """No rank ever leaves: those that had no part in a step sit it out."""
+    """Replay the steps with no faults. A rank that had no part in a step sits that step out."""
     trainer = elastic.Trainer(rank, world_size, address=address, timeout=DEADLINE_SECONDS)
     for ranks, steps in itertools.groupby(history):
         for _ in steps if rank in ranks else ():
@@ -96,8 +96,8 @@ class Chaos:
 
         wait_until(have_stepped)
 
-    def _inflict(self, faults):
-        """All at about the same time. Then mend them, and see every trainer step again."""
+    def _inject(self, faults):
+        """Inject the faults together, repair them, and wait until every trainer steps again."""
         ranks = self._random.sample(range(TRAINERS), TRAINERS)
         shards = self._random.sample(range(SHARDS), SHARDS)
         victims = {"kill": [], "freeze": [], "stop": []}
@@ -137,7 +137,7 @@ class Chaos:
         while faults:
             count = self._random.randint(1, MOST_AT_ONCE)
             print(f"step {len(self._members)}, {len(faults)} to go:", *faults[:count], flush=True)
-            self._inflict(faults[:count])
+            self._inject(faults[:count])
             del faults[:count]
         (self._folder / "finish").touch()
         for trainer in self._trainers:

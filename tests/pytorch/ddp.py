@@ -43,7 +43,7 @@ class Run:
         self._wrapper = None
         self._jobs = itertools.count()
         self.job = keywords and f"{keywords['job']}-0"
-        """The name of the first that the script makes."""
+        """The name of the first job that the script makes."""
 
     def wrap(self, model, *optimizers, find_unused_parameters=False, **keywords):
         """Return the module to call, and the optimizers to step."""
@@ -92,7 +92,7 @@ class Run:
 
 
 def network(*middle):
-    """Its first matrix is large enough to lie in shared memory, and its last is not."""
+    """Return a model whose first matrix is big enough for shared memory, and whose last is not."""
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(16, 96), *middle, nn.Tanh(), nn.Linear(96, 4))
 
@@ -102,7 +102,7 @@ def sgd(parameters):
 
 
 def adamw(parameters):
-    """With its usual epsilon, Adam would hide a wrong scale, and magnify rounding."""
+    """Return AdamW with a large epsilon. The usual one hides a wrong scale and magnifies noise."""
     return torch.optim.AdamW(parameters, lr=0.05, eps=0.1)
 
 
@@ -164,8 +164,8 @@ def _serve(connection, store, rank, world_size):
         while request := connection.recv():
             script, arguments, folder, keywords = request
             torch.manual_seed(0)
-            run, heard = Run(rank, folder, keywords), _Warnings()
-            logging.getLogger("stepwell").addHandler(heard)
+            run, logged = Run(rank, folder, keywords), _Warnings()
+            logging.getLogger("stepwell").addHandler(logged)
             try:
                 with contextlib.closing(run):
                     answer = script(run, *arguments), None
@@ -173,8 +173,8 @@ def _serve(connection, store, rank, world_size):
                 answer = traceback.format_exc(), error
             except pytest.fail.Exception as failure:
                 answer = traceback.format_exc(), AssertionError(str(failure))
-            logging.getLogger("stepwell").removeHandler(heard)
-            connection.send_bytes(pickle.dumps((*answer, heard.messages)))
+            logging.getLogger("stepwell").removeHandler(logged)
+            connection.send_bytes(pickle.dumps((*answer, logged.messages)))
 
 
 class Ranks:

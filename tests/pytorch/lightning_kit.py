@@ -31,7 +31,7 @@ def ours(**keywords):
 
 
 def batches(world_size):
-    """Lightning deals these out, so a step has the same samples on any number of ranks."""
+    """Return batches for Lightning to divide, so a step's samples do not depend on the ranks."""
     generator = torch.Generator().manual_seed(1)
     inputs, targets = (torch.randn(SAMPLES, size, generator=generator) for size in (6, 2))
     return DataLoader(TensorDataset(inputs, targets), batch_size=BATCH // world_size)
@@ -153,7 +153,7 @@ def scaled_precision(device="cpu"):
 
 
 def shards():
-    """The ids of this process's children, but for those that have been reaped."""
+    """Return the ids of this process's children that have not been reaped."""
     lists = (task.read_text() for task in Path("/proc/self/task").glob("*/children"))
     return " ".join(lists).split()
 

@@ -65,7 +65,7 @@ class Process:
         self.pid = self._process.pid
 
     def log(self):
-        """What it has given to `logging` so far."""
+        """Return what the process has logged so far."""
         return self._log.read_text()
 
     def wait_for_pause(self):
@@ -76,7 +76,7 @@ class Process:
         self._connection.send(None)
 
     def result(self):
-        """Wait for its end, and return what its function returned or raise what it raised."""
+        """Wait for the process to end. Return its function's result, or raise its exception."""
         message = self._receive()
         self._process.join(DEADLINE_SECONDS)
         assert self._process.exitcode == 0, self.log()
@@ -131,6 +131,6 @@ class Processes:
         ]
 
     def run_ranks(self, world_size, function, *arguments, **keywords):
-        """The same, to the end: return each rank's result."""
+        """Run `function` to its end once for each rank, and return the results."""
         ranks = self.start_ranks(world_size, function, *arguments, **keywords)
         return [rank.result() for rank in ranks]

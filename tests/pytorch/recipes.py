@@ -138,7 +138,7 @@ def _clip_exactly(parameters, max_norm, norm_type):
 
 
 def assert_matches(actual, expected):
-    """Equal within float32 rounding. Weights are of order 1, and `atol` is for those near 0."""
+    """Assert equality to float32 rounding. Weights are of order 1; `atol` is for those near 0."""
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6)
 
 

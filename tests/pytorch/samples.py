@@ -41,7 +41,7 @@ def find_blocks():
 
 
 class Model(nn.Module):
-    """It returns a loss, and has the tensor of examples/gpt.py that the pages name."""
+    """A model that returns a loss, and has the tensor of examples/gpt.py that the pages name."""
 
     def __init__(self):
         super().__init__()
@@ -68,7 +68,7 @@ def python_prelude(block):
 
 
 def run_python(blocks, folder):
-    """Return each one's weights or its traceback, and pause after each."""
+    """Run the blocks, pausing after each, and return each block's weights or traceback."""
     os.chdir(folder)
     outcomes = {}
     for block in blocks:
@@ -149,7 +149,7 @@ int main(void)
 
 
 def c_program(code):
-    """The samples leave out the checks of their results, so put those in."""
+    """Return the samples as a program, with the checks of results that they leave out."""
     return C_PROGRAM % re.sub(r"(?m)^ *(stepwell_\w+\([^;]*&status\));", r"MUST(\1);", code)
 
 

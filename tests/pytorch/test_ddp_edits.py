@@ -94,7 +94,7 @@ def test_an_edit_that_every_rank_makes_needs_no_call(edit, moment, transport, ra
 
 
 def reset_one_row_of_a_large_table(run, uses_alias):
-    """It is edited seldom, so it leaves shared memory and comes back several times."""
+    """The table is edited seldom, so it leaves shared memory and comes back several times."""
     model = nn.Embedding(20_000, 32)
     alias = model.weight.detach() if uses_alias else None
     forward, optimizer = run.wrap(model, sgd(model.parameters()))
@@ -172,7 +172,7 @@ def evaluate_an_average_on_one_rank(run):
 
 
 def keep_the_data_that_was_replaced(run):
-    """It runs for long enough that the parameter could move back to shared memory."""
+    """The script runs for long enough that the parameter could move back to shared memory."""
     model = network()
     forward, optimizer = run.wrap(model, sgd(model.parameters()))
     anchor = model[0].weight.data

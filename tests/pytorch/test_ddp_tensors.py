@@ -19,7 +19,7 @@ from pytorch.ddp import STEPS, adamw, network, sgd, train, values
 
 
 class Counting(nn.Module):
-    """Counts its positive inputs, as a router counts tokens, and leans against the counts."""
+    """Counts its positive inputs, as a router counts tokens, and uses the counts as a bias."""
 
     def __init__(self, is_persistent=True, dtype=torch.float32):
         super().__init__()

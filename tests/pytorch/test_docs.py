@@ -81,7 +81,7 @@ def storage(tmp_path_factory):
 
 
 def start_clusters(cleanup, machine, storage, folder):
-    """One on host-a with the job "default", and an empty one on host-b."""
+    """Start a cluster on host-a with the job "default", and an empty one on host-b."""
     flags = ["--checkpoint-storage", str(shutil.copytree(storage, folder / "storage"))]
     for listen, options in [("127.0.0.2:7470", {}), (LEAD, {"flags": flags})]:
         (folder / listen).mkdir()

@@ -23,13 +23,13 @@ LAYER_BYTES = 4 * WIDTH * WIDTH
 
 
 def deep(middle=nn.Identity):
-    """Each of two shards has several buckets."""
+    """Return a model that is large enough to give each of two shards several buckets."""
     hidden = [nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.Tanh()]
     return nn.Sequential(nn.Linear(16, WIDTH), middle(WIDTH), *hidden, nn.Linear(WIDTH, 4))
 
 
 class Attentive(nn.Module):
-    """It reads tensors that belong to modules which it never calls."""
+    """A model that reads the tensors of modules which it never calls."""
 
     def __init__(self):
         super().__init__()
@@ -54,7 +54,7 @@ def autocast(model, rank, step):
 
 
 def edited(model, rank, step):
-    """Through `.data`, which no version shows, and only once the trainer has begun to guess."""
+    """Edit gradients through `.data`, which no version shows, once early pushes have begun."""
     regression(model, rank, step)
     if step == 4:
         model[-1].bias.grad.data[0] += 1
@@ -105,13 +105,13 @@ def train_each(job, **keywords):
 
 
 @pytest.fixture(scope="module")
-def betting(lasting_cluster):
+def early_cluster(lasting_cluster):
     return lasting_cluster(2, flags=["--early=both", "--fusion-kib=256", "--fusion-wait=0.001"])
 
 
-def test_bets_won_or_lost_give_the_bits_of_shared_memory(betting, job, processes):
+def test_right_and_wrong_speculation_gives_the_bits_of_shared_memory(early_cluster, job, processes):
     def run(name, *keywords):
-        common = {"job": f"{job}-{name}", "address": betting.address, "world_size": 2}
+        common = {"job": f"{job}-{name}", "address": early_cluster.address, "world_size": 2}
         ranks = [
             processes.start(train_each, rank=rank, **common, **keywords[rank]) for rank in (0, 1)
         ]
@@ -121,13 +121,13 @@ def test_bets_won_or_lost_give_the_bits_of_shared_memory(betting, job, processes
     overlapping = {"transport": "grpc", "overlap_forward": True}
     assert_same_bits(run("grpc", overlapping, {"transport": "grpc"}), [expected] * 2)
     for name in ("plain", "accumulation", "buffers", "a clip that bites"):
-        assert int(betting.job(f"{job}-grpc-{name}").get("retries", 0)) == 0
+        assert int(early_cluster.job(f"{job}-grpc-{name}").get("retries", 0)) == 0
 
 
 @contextlib.contextmanager
-def guessing(betting, job, **keywords):
+def pushing_early(early_cluster, job, **keywords):
     """Yields a lone trainer that has made enough steps to push early."""
-    keywords = {"address": betting.address, "job": job, "transport": "grpc", **keywords}
+    keywords = {"address": early_cluster.address, "job": job, "transport": "grpc", **keywords}
     with joined(PLAIN, **keywords) as (model, optimizer):
         for step in range(2):
             regression(model, 0, step)
@@ -137,7 +137,7 @@ def guessing(betting, job, **keywords):
 
 
 def await_traffic(before):
-    """Until a hidden layer has gone out and come back."""
+    """Wait until a hidden layer's gradient has been pushed and its weights have come back."""
     wait_until(
         lambda: all(
             now - then > LAYER_BYTES for now, then in zip(tcp_bytes(), before, strict=True)
@@ -145,8 +145,8 @@ def await_traffic(before):
     )
 
 
-def test_gradients_leave_and_weights_return_while_backward_runs(betting, job):
-    with guessing(betting, job) as (model, optimizer):
+def test_gradients_leave_and_weights_return_while_backward_runs(early_cluster, job):
+    with pushing_early(early_cluster, job) as (model, optimizer):
         weights, before = model[4].weight.detach().clone(), tcp_bytes()
         model[0].weight.register_hook(lambda _: await_traffic(before))
         regression(model, 0, 2)
@@ -162,7 +162,7 @@ def test_gradients_leave_and_weights_return_while_backward_runs(betting, job):
 
 
 @pytest.mark.parametrize("spoil", ["edit", "zero_grad"])
-def test_a_gradient_that_has_left_counts_only_as_it_stands_at_the_step(spoil, betting, job):
+def test_a_gradient_that_has_left_counts_only_as_it_stands_at_the_step(spoil, early_cluster, job):
     def finish(model, optimizer, has_left):
         before = tcp_bytes()
         regression(model, 0, 2)
@@ -175,15 +175,15 @@ def test_a_gradient_that_has_left_counts_only_as_it_stands_at_the_step(spoil, be
         optimizer.step()
         return model.state_dict()
 
-    with guessing(betting, f"{job}-shared", transport="auto") as trainer:
+    with pushing_early(early_cluster, f"{job}-shared", transport="auto") as trainer:
         expected = finish(*trainer, lambda _: None)
-    with guessing(betting, job) as trainer:
+    with pushing_early(early_cluster, job) as trainer:
         assert_same_bits(finish(*trainer, await_traffic), expected)
-        assert int(betting.job(job)["retries"]) == 1
+        assert int(early_cluster.job(job)["retries"]) == 1
 
 
-def test_after_a_wrong_guess_a_trainer_stops_guessing(betting, job):
-    with guessing(betting, job) as (model, optimizer):
+def test_after_a_wrong_early_push_a_trainer_stops_pushing_early(early_cluster, job):
+    with pushing_early(early_cluster, job) as (model, optimizer):
         before = tcp_bytes()
         for step in range(2, 6):
             regression(model, 0, step)
@@ -191,28 +191,31 @@ def test_after_a_wrong_guess_a_trainer_stops_guessing(betting, job):
             model[4].weight.grad.data.mul_(0.5)
             optimizer.step()
             optimizer.zero_grad()
-        assert int(betting.job(job)["retries"]) == 1
+        assert int(early_cluster.job(job)["retries"]) == 1
 
 
-def test_an_epochs_short_last_step_leads_to_no_wrong_guess(betting, job, monkeypatch):
-    offered_in = set()
-    with joined(PLAIN, address=betting.address, job=job, transport="grpc") as (model, optimizer):
-        monkeypatch.setattr(Trainer, "push_early", lambda *_: offered_in.add((step, backward)))
+def test_an_epochs_short_last_step_leads_to_no_wrong_early_push(early_cluster, job, monkeypatch):
+    pushed_in = set()
+    with joined(PLAIN, address=early_cluster.address, job=job, transport="grpc") as (
+        model,
+        optimizer,
+    ):
+        monkeypatch.setattr(Trainer, "push_early", lambda *_: pushed_in.add((step, backward)))
         for step, passes in enumerate([2, 2, 2, 1, 2, 2]):
             for backward in range(passes):
                 regression(model, backward, step)
             optimizer.step()
             optimizer.zero_grad()
-    assert offered_in == {(2, 1), (4, 1), (5, 1)}
+    assert pushed_in == {(2, 1), (4, 1), (5, 1)}
 
 
-def test_a_step_that_overlaps_forward_is_whole_for_whoever_reads_the_model(betting, job):
-    with guessing(betting, f"{job}-plain") as (model, _):
+def test_a_step_that_overlaps_forward_is_whole_for_whoever_reads_the_model(early_cluster, job):
+    with pushing_early(early_cluster, f"{job}-plain") as (model, _):
         expected = model.state_dict()
-    with guessing(betting, f"{job}-read", overlap_forward=True) as (model, optimizer):
+    with pushing_early(early_cluster, f"{job}-read", overlap_forward=True) as (model, optimizer):
         assert optimizer.step_count == 2
         assert_same_bits(model.state_dict(), expected)
-    with guessing(betting, f"{job}-closed", overlap_forward=True) as (model, _):
+    with pushing_early(early_cluster, f"{job}-closed", overlap_forward=True) as (model, _):
         pass
     assert_same_bits(dict(model.named_parameters()), dict(expected))
     assert not nn.modules.module._global_forward_pre_hooks
@@ -220,7 +223,7 @@ def test_a_step_that_overlaps_forward_is_whole_for_whoever_reads_the_model(betti
 
 @pytest.fixture
 def waits(monkeypatch):
-    """How many tensors each wait was for. A stale read shows only if it wins a race."""
+    """Record how many tensors each wait was for, since a stale read shows only in a race."""
     counts, wait_for = [], Trainer.wait_for
 
     def record(trainer, tensors):
@@ -307,23 +310,28 @@ def test_a_model_can_be_saved_after_its_forward_was_interrupted(wrap, monkeypatc
     assert len(model.state_dict()) == len(list(model.parameters()))
 
 
-def test_local_sgd_refuses_to_overlap_forward(betting, job):
-    model, keywords = deep(), {"address": betting.address, "job": job, "overlap_forward": True}
+def test_local_sgd_refuses_to_overlap_forward(early_cluster, job):
+    model, keywords = (
+        deep(),
+        {"address": early_cluster.address, "job": job, "overlap_forward": True},
+    )
     with pytest.raises(stepwell.Unsupported, match="leave out overlap_forward"):
         stepwell.LocalSGD(model, ADAMW(model), every=2, **keywords)
 
 
-def test_local_sgd_pushes_no_gradient_early_once_its_rounds_take_deltas(betting, job, monkeypatch):
-    model, keywords = deep(), {"address": betting.address, "job": job, "transport": "grpc"}
+def test_local_sgd_pushes_no_gradient_early_once_its_rounds_take_deltas(
+    early_cluster, job, monkeypatch
+):
+    model, keywords = deep(), {"address": early_cluster.address, "job": job, "transport": "grpc"}
     optimizer = stepwell.LocalSGD(model, ADAMW(model), every=1, warmup_steps=2, **keywords)
-    offered_at = set()
-    monkeypatch.setattr(Trainer, "push_early", lambda *_: offered_at.add(optimizer.step_count))
+    pushed_at = set()
+    monkeypatch.setattr(Trainer, "push_early", lambda *_: pushed_at.add(optimizer.step_count))
     with contextlib.closing(optimizer):
         for step in range(5):
             optimizer.zero_grad()
             regression(model, 0, step)
             optimizer.step()
-    assert offered_at <= {2}
+    assert pushed_at <= {2}
 
 
 def test_the_tuner_logs_its_trials_and_changes_no_bit(cluster, tmp_path):

@@ -281,9 +281,9 @@ def clamp_then_step(pushes, **keywords):
 def test_a_newcomer_joins_trainers_that_edit_before_each_step(pushes, cluster, processes):
     started = cluster(flags=["--lease", "1"])
     start = partial(processes.start, clamp_then_step, pushes, address=started.address, world_size=2)
-    veteran = start(rank=1)
+    established = start(rank=1)
     wait_until(lambda: int((started.job() or {"step": 0})["step"]) > 2)
-    assert_matches(start(rank=0).result(), veteran.result())
+    assert_matches(start(rank=0).result(), established.result())
 
 
 def count_down(resets, **keywords):
@@ -304,8 +304,8 @@ def count_down(resets, **keywords):
 def test_a_newcomers_own_edit_does_not_reset_the_job(cluster, processes):
     started = cluster(flags=["--lease", "1"])
     start = partial(processes.start, count_down, address=started.address, world_size=2)
-    veteran = start(False, rank=1)
+    established = start(False, rank=1)
     wait_until(lambda: int((started.job() or {"step": 0})["step"]) > 2)
     newcomer = start(True, rank=0)
-    assert newcomer.result() == veteran.result() == [0]
+    assert newcomer.result() == established.result() == [0]
     assert "its own weights are not loaded" in newcomer.log()

@@ -30,7 +30,7 @@ def train(pauses=(), *, rank, world_size, address):
 
 
 def plain_weights(steps):
-    """What torch alone makes of them. Each step is its world size and its members."""
+    """Return plain torch's weights after the steps, each given as its world size and members."""
     model, position = elastic.make_model(), 0
     optimizer = torch.optim.AdamW(model.parameters(), lr=elastic.LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, elastic.CYCLE_STEPS)

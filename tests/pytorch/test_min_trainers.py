@@ -54,7 +54,7 @@ def start_all(start, cluster, pauses, **keywords):
 
 
 def assert_follow_their_members(results, recipe=RECIPE):
-    """The first of `results` has made every step."""
+    """Assert that the weights match the steps' members. The first result must have every step."""
     weights, members = results[0]
     assert_matches(weights, reference(recipe, members=members).weights)
     for other_weights, other_members in results[1:]:

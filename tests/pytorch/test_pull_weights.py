@@ -163,7 +163,7 @@ def pull_until_interrupted(**keywords):
 
 
 def is_waiting(thread):
-    """Whether it is in the library, and has been told at least once that the call is pending."""
+    """Whether the thread is in the library, and has been told that its call is pending."""
     frame = sys._current_frames()[thread]
     return (
         frame.f_code.co_name == "_poll" and frame.f_locals["function"].__name__ == "stepwell_wait"

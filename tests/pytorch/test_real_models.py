@@ -38,7 +38,7 @@ def resnet():
     return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=1e-3)
 
 
-def name_the_brightest_colour(model, rank, step):
+def brightest_colour_loss(model, rank, step):
     generator = seeded(rank, step)
     labels = torch.randint(3, (16,), generator=generator)
     images = torch.randn(16, 3, 8, 8, generator=generator) + torch.eye(3)[labels, :, None, None]
@@ -52,7 +52,7 @@ def distilgpt2():
     return model, torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.1, fused=True)
 
 
-def recite(model, rank, step):
+def language_model_loss(model, rank, step):
     tokens = torch.randint(5000, (1, 8), generator=seeded(rank, step % 4))
     return model(tokens, labels=tokens).loss
 
@@ -70,7 +70,7 @@ def follow_the_curve(model, optimizer, clip, loss_of, rank):
 
 
 def clip_exactly(model, max_norm):
-    """With the norm in float64, since over 38M elements torch's float32 drifts."""
+    """Clip with the norm in float64, since over 38M elements torch's float32 norm drifts."""
     norms = [torch.linalg.vector_norm(p.grad, dtype=torch.float64) for p in model.parameters()]
     nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, torch.stack(norms).norm().float())
 
@@ -95,7 +95,10 @@ def train_both_ways(make, loss_of, store, rank, world_size, **keywords):
 
 @pytest.mark.parametrize(
     ("make", "loss_of"),
-    [(resnet, name_the_brightest_colour), pytest.param(distilgpt2, recite, marks=pytest.mark.long)],
+    [
+        (resnet, brightest_colour_loss),
+        pytest.param(distilgpt2, language_model_loss, marks=pytest.mark.long),
+    ],
     ids=["resnet", "distilgpt2"],
 )
 def test_the_loss_curve_is_that_of_ddp(make, loss_of, cluster, processes, tmp_path, monkeypatch):

@@ -43,7 +43,7 @@ def train_each(job, **keywords):
 
 @pytest.fixture(scope="module")
 def baseline():
-    """Filled by the first run: from one shard, over shared memory."""
+    """The expected results, which the first run fills in: one shard, over shared memory."""
     return {}
 
 

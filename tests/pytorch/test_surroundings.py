@@ -33,7 +33,7 @@ def test_giving_up_on_a_cluster_names_its_endpoint():
             train(Recipe(), address=address, timeout=0.5)
 
 
-def deny(name_server):
+def answer_no_such_name(name_server):
     """Answer one DNS query with "no such name"."""
     query, asker = name_server.recvfrom(512)
     name_server.sendto(query[:2] + b"\x81\x83" + query[4:], asker)
@@ -47,10 +47,10 @@ def move_the_name(hosts):
     ):
         name_server.bind(("127.0.0.1", 53))
         pause()
-        deny(name_server)
+        answer_no_such_name(name_server)
         hosts.write_text("127.0.0.2 lead.stepwell.test\n")
         while wrong_machine not in select.select([name_server, wrong_machine], [], [])[0]:
-            deny(name_server)
+            answer_no_such_name(name_server)
         hosts.write_text("127.0.0.3 lead.stepwell.test\n")
 
 

@@ -18,7 +18,7 @@ PACKAGE = harness.ROOT / "client/python/stepwell"
 
 
 def private_attributes(path):
-    """Return those that the file uses, and those that it defines."""
+    """Return the private attributes that a file uses, and those that it defines."""
     used, defined = set(), set()
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Attribute):
