@@ -18,8 +18,8 @@ _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 class ForwardBarrier:
     """Makes whatever reads the model wait for the weights that it needs.
 
-    The barrier is armed from a step's return until all of that step's weights have arrived. They
-    arrive in the job's order, so a module's need is a count of tensors.
+    The barrier is armed from a step's return until all of that step's weights have arrived. The
+    library waits for the job's first so many tensors, so a module's need is a count of tensors.
     """
 
     def __init__(self, module: nn.Module, model: Model, wait_for: Callable[[int], None]) -> None:
