@@ -17,8 +17,7 @@ struct catalog {
 /* Returns the job's catalog, which is empty until it is loaded. It may be freed either way. */
 struct catalog catalog_of(const char *job);
 
-/* Lists the job's folder, in place of any earlier listing. Pointers into that one become invalid.
- */
+/* Lists the job's folder, in place of any earlier listing. Old pointers become invalid. */
 bool catalog_load(struct catalog *catalog, const struct blob_store *blobs, struct status *status);
 
 /* Empties the catalog, which can then be loaded again. */

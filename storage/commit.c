@@ -144,8 +144,7 @@ static bool check_ready_to_commit(const struct storage_request *request,
     if (stored_check_shards(stored, &request->blobs, manifest, status))
         return true;
 
-    /* A shard has just written that file, so the remedy for damage is replaced by a likelier one.
-     */
+    /* A shard has just written that file, so the remedy for damage does not apply. */
     char *remedy = strrchr(status->message, ';');
     if (remedy)
         *remedy = '\0';

@@ -1,5 +1,4 @@
-/* Scans a checkpoint's elements, as they are written or read, for signs that training has diverged.
- */
+/* Scans a checkpoint's elements, as they are written or read, for signs of divergence. */
 #pragma once
 
 #include "common/model/span_iter.h"

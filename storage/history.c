@@ -37,8 +37,7 @@ struct resume_rank {
     uint64_t keys[RANK_KEYS];
 };
 
-/* Returns whether the state with the lineage `own`, which may be NULL, goes on from the checkpoint.
- */
+/* Returns whether the lineage `own`, which may be NULL, goes on from the checkpoint. */
 static bool is_own(const struct summary *summary, const Wire__Lineage *own)
 {
     return own && summary->lineage->history == own->history &&

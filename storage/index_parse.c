@@ -1,6 +1,5 @@
 /* Parses a checkpoint's tensors: the lines of an index, or the list in a version 1 manifest. Each
- * line is parsed and dropped in turn, since JSON takes ten times as much memory once it is parsed.
- */
+ * line is parsed and dropped in turn, since parsed JSON takes ten times as much memory. */
 #include <stdlib.h>
 #include <string.h>
 

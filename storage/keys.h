@@ -14,6 +14,5 @@ bool keys_is_file(const char *value);
 typedef bool key_test(const char *key);
 
 /* Returns the keys as a JSON object, which the caller frees. They are those of the section or, if
- * the file has none, of the whole file. A YAML value that is not a scalar becomes an empty array.
- */
+ * the file has none, of the whole file. A YAML list or mapping becomes an empty array. */
 json_t *keys_read(const char *path, key_test *is_storage_key, struct status *status);

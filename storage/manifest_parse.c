@@ -10,8 +10,7 @@
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 /* Checks that an object's `file` is the expected name. The key is there for other programs that
- * read the format. Stepwell follows no other name, so a manifest cannot lead it out of the folder.
- */
+ * read the format. Stepwell follows no other name, so none can lead out of the folder. */
 static void expect_file(struct parser *parser, struct json_node object, const char *expected)
 {
     const char *name = peek_text(parser, member(object, "file"));

@@ -24,8 +24,7 @@ static bool is_of_job(const struct manifest *manifest, const struct catalog *cat
 }
 
 /* Returns `checkpoint` with the manifest's facts added, or NULL if out of memory. The job and the
- * id stay those of the folder, so that a user can copy a checkpoint to start another job from it.
- */
+ * id stay those of the folder, so that a copy of a checkpoint can start another job. */
 static Wire__Checkpoint *describe(struct overview *overview, const struct catalog *catalog,
                                   Wire__Checkpoint checkpoint, const struct manifest *manifest)
 {

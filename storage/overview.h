@@ -44,8 +44,7 @@ struct summaries overview_whole_summaries(struct overview *overview);
 struct overview_item *overview_find(const struct overview *overview, const struct summary *summary);
 
 /* Returns whether a resume might have taken an item that has `damage` in place of `chosen`, which
- * may be NULL. The item's manifest cannot say, but its folder tells its id, and its claim its step.
- */
+ * may be NULL. With no manifest, it goes by the folder's id and the step in the claim. */
 bool overview_may_outrank(const struct overview_item *damaged, const struct summary *chosen);
 
 /* Empties the overview, which can then be used again. */

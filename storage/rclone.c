@@ -66,8 +66,7 @@ static void mask_secrets(char *text, const struct storage_config *config)
     for (size_t i = 0; i < config->setting_count; i++)
         if (config->settings[i].secret)
             mask(text, strchr(config->settings[i].variable, '=') + 1);
-    /* A URL's query may be a signature that rclone has encoded in another way, so all are masked.
-     */
+    /* A URL's query may be a signature that rclone has encoded anew, so all are masked. */
     while ((text = strchr(text, '?')))
         memset(text, '*', strcspn(text, " \"\n"));
 }
@@ -347,8 +346,7 @@ void rclone_stop(struct rclone *rclone)
         while (waitpid(rclone->pid, &wait_status, 0) < 0 && errno == EINTR)
             continue;
     }
-    /* The socket is closed only now, since a live rclone could take that for the end of its input.
-     */
+    /* The socket is closed last, since a live rclone could take that for the end of input. */
     if (rclone->socket >= 0)
         close(rclone->socket);
     if (rclone->kill_pipe >= 0)

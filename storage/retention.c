@@ -94,8 +94,7 @@ static bool beats(const struct summary *rival, const struct summary *summary)
     if (rival->value != summary->value)
         return (rival->value > summary->value) == summary->larger_is_better;
 
-    /* A tie goes to the earlier. Within a job the ids say which that is, even if a clock went back.
-     */
+    /* A tie goes to the earlier. Within a job the ids decide, since a clock can go back. */
     if (strcmp(rival->job, summary->job) != 0) {
         int by_time = strcmp(rival->time, summary->time);
         if (by_time != 0)

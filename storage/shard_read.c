@@ -77,8 +77,7 @@ static void close_least_recent(struct entry_reader *reader)
         close_file(reader, least_recent);
 }
 
-/* Reads the file up to offset `end`, and keeps only the checksum of those bytes, in `reader->hash`.
- */
+/* Reads the file up to offset `end`, and keeps only those bytes' checksum, in `reader->hash`. */
 static bool hash_up_to(struct entry_reader *reader, struct shard_file *file, uint64_t end,
                        struct status *status)
 {

@@ -77,8 +77,7 @@ static bool start_file(struct shard_writer *writer, const struct safetensors_hea
     return blob_store_write(blobs, writer->stream, header->bytes, header->size, status);
 }
 
-/* Writes a span's elements, and adds the checksum of each entry that they complete to the receipt.
- */
+/* Writes a span's elements, and adds each completed entry's checksum to the receipt. */
 static bool write_payload(struct shard_writer *writer, const struct payload *payload,
                           struct status *status)
 {

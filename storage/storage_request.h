@@ -24,8 +24,7 @@ storage_request_checkpoint(const struct storage_request *request)
 }
 
 /* ---- A handler's input and output. request_channel.c defines these, and both fail once the
- * request has been cancelled. Tests that run requests without the storage service define their own.
- */
+ * request has been cancelled. Tests that have no storage service define their own. */
 
 /* Waits for the caller's next message. The handler frees it. */
 struct message *storage_request_receive(struct storage_request *request, struct status *status);

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.native
 
 
 def file_of(storage, checkpoint, name):
-    """Where the writer of the first checkpoint puts the file."""
+    """Return the path of a checkpoint's file, if the first checkpoint's writer saves it."""
     writer = min((storage / "default").iterdir()).name.partition("-")[2]
     return storage / "default" / f"{checkpoint:08}-{writer}" / name
 
@@ -70,7 +70,7 @@ def test_a_save_gives_up_on_a_lead_that_falls_silent(
 
 
 @pytest.mark.parametrize(
-    ("shard", "call", "checkpoint", "name", "survivor"),
+    ("shard", "call", "checkpoint", "name", "resumed_step"),
     [
         (0, "rename", 3, "begun-at-step-4.partial", 2),
         (1, "open", 3, "shard-1.safetensors.partial", 2),
@@ -86,7 +86,7 @@ def test_a_save_gives_up_on_a_lead_that_falls_silent(
     ],
 )
 def test_a_kill_at_each_phase_of_a_save_leaves_a_whole_checkpoint(
-    saving_cluster, crew, stall, start_cli, storage, shard, call, checkpoint, name, survivor
+    saving_cluster, crew, stall, start_cli, storage, shard, call, checkpoint, name, resumed_step
 ):
     shards = saving_cluster(2)
     trainer = crew(shards)
@@ -105,10 +105,10 @@ def test_a_kill_at_each_phase_of_a_save_leaves_a_whole_checkpoint(
 
     succeed(offline(storage, "checkpoint", "verify"))
     resumed = crew(saving_cluster(), resume=True)
-    assert_same(resumed.consolidate(), state_at(survivor))
+    assert_same(resumed.consolidate(), state_at(resumed_step))
     resumed.train(2)
     resumed.save()
-    assert [each["step"] for each in checkpoints(storage)] == [survivor, survivor + 2]
+    assert [each["step"] for each in checkpoints(storage)] == [resumed_step, resumed_step + 2]
     assert len(list((storage / "default").iterdir())) == 2
 
 
@@ -117,9 +117,13 @@ def truncate(path):
 
 
 def alter(path):
-    """Where a shard's file has weights."""
+    """Flip a bit: among the weights of a shard's file, or in the last byte of a small file."""
     data = bytearray(path.read_bytes())
-    data[8 + int.from_bytes(data[:8], "little") + 1000 if len(data) > 9000 else -1] ^= 1
+    if len(data) > 9000:
+        header_bytes = 8 + int.from_bytes(data[:8], "little")
+        data[header_bytes + 1000] ^= 1
+    else:
+        data[-1] ^= 1
     path.write_bytes(data)
 
 
@@ -200,14 +204,15 @@ def test_with_no_whole_checkpoint_a_resume_fails_and_starts_nothing(
     paths = [file_of(storage, n, f"shard-{shard}.safetensors") for n in (1, 2) for shard in (0, 1)]
     for path in paths:
         alter(path)
-    verdicts = offline(storage, "checkpoint", "verify").stdout
-    assert re.findall(r"shard-\d\.safetensors", verdicts) == [path.name for path in paths]
+    verified = offline(storage, "checkpoint", "verify").stdout
+    assert re.findall(r"shard-\d\.safetensors", verified) == [path.name for path in paths]
     with pytest.raises(c_api.Error, match=r"shard-\d\.safetensors") as caught:
         crew(saving_cluster(), resume=True)
     assert caught.value.args[0] == c_api.DATA_LOSS
 
 
-def entering(server):
+def nsenter_command(server):
+    """Return the prefix that runs a command in the server's own mount namespace."""
     flags = ["--user", "--mount", "--preserve-credentials"]
     return [require("nsenter"), f"--target={server.pid}", *flags]
 
@@ -217,7 +222,7 @@ def test_one_shards_full_or_read_only_disk_is_named_and_costs_only_that_save(
 ):
     shards = saving_cluster(2, wrapper=unshare)
     pid, folder = shards.processes[1].pid, storage / "default"
-    enter = entering(shards.processes[1])
+    enter = nsenter_command(shards.processes[1])
 
     @contextlib.contextmanager
     def mounted(*arguments):
@@ -242,16 +247,16 @@ def test_one_shards_full_or_read_only_disk_is_named_and_costs_only_that_save(
     }
     for cause, fault in faults.items():
         trainer.train(1)
-        complaint = rf"shard 1\b.*{re.escape(str(folder))}.*{cause}"
+        expected_error = rf"shard 1\b.*{re.escape(str(folder))}.*{cause}"
         with fault:
             result = shards.cli("checkpoint", "save")
-            with pytest.raises(c_api.Error, match=complaint):
+            with pytest.raises(c_api.Error, match=expected_error):
                 trainer.save()
-            verdicts = succeed(offline(storage, "checkpoint", "verify"))
+            verified = succeed(offline(storage, "checkpoint", "verify"))
         assert result.returncode == 1
-        assert re.search(complaint, result.stderr), result.stderr
+        assert re.search(expected_error, result.stderr), result.stderr
         assert "cannot reach" not in result.stderr
-        assert re.findall(r"is whole: step (\d)", verdicts)[-1] == str(trainer.step_count() - 1)
+        assert re.findall(r"is whole: step (\d)", verified)[-1] == str(trainer.step_count() - 1)
         trainer.save()
     assert_same(trainer.consolidate(), state_at(4))
 
@@ -260,7 +265,7 @@ def test_a_trainer_whose_storage_turns_read_only_is_told_and_trains_on(
     saving_cluster, crew, storage, unshare
 ):
     shard = saving_cluster(1, "--checkpoint-every-steps", "2", wrapper=unshare)
-    enter = entering(shard.processes[0])
+    enter = nsenter_command(shard.processes[0])
     trainer = crew(shard)
     succeed(run(*enter, "mount", "--bind", "-o", "ro", storage, storage))
     trainer.train(3)

@@ -18,6 +18,7 @@ from programs.state import crash, rejoin, succeed
 
 
 def save_at(trainer, *steps):
+    """Train up to each of the steps in turn, and save there."""
     for step in steps:
         trainer.train(step - trainer.step_count())
         trainer.save()
@@ -79,13 +80,13 @@ def test_two_clusters_with_one_job_name_keep_both_runs_until_a_user_chooses(
     any_storage, cluster, crew
 ):
     clusters = [cluster(flags=any_storage.flags) for _ in range(2)]
-    far, near = map(crew, clusters)
-    save_at(far, 9)
-    save_at(near, 1, 2)
-    near.train(1)
+    further, behind = map(crew, clusters)
+    save_at(further, 9)
+    save_at(behind, 1, 2)
+    behind.train(1)
     assert (
         "which " + any_storage.listed()[0]["writer"] + " saved under the same job name"
-        in near.log()
+        in behind.log()
     )
     for each in clusters:
         crash(each)
@@ -195,11 +196,11 @@ def test_checkpoint_delete_needs_to_be_told_exactly_what(folder, cluster, crew):
     assert [each["job"] for each in folder.listed()] == ["b"]
     shard.stop()
     assert [each["job"] for each in folder.listed()] == ["a", "b"], (
-        "a job that lives is saved again"
+        "a job that the shards still hold is saved again"
     )
 
 
-def step_with(rank, value):
+def step_with_gradient(rank, value):
     rank.backward()
     rank.gradients["w"][:] = value
     rank.trainer.step(rank.arrays())
@@ -213,17 +214,17 @@ def test_saves_of_a_run_that_has_diverged_displace_no_good_checkpoint(any_storag
     shard = cluster(flags=any_storage.flags)
     trainer = crew(shard, [Tensor("w", (100,))])
     save_at(trainer, 1)
-    trainer.apply(step_with, -1e19)
+    trainer.apply(step_with_gradient, -1e19)
     for _ in range(2):
-        trainer.apply(step_with, np.inf)
+        trainer.apply(step_with_gradient, np.inf)
         trainer.save()
     trainer.apply(set_option, "lr", 1e30)
     for _ in range(2):
-        trainer.apply(step_with, 1e30)
+        trainer.apply(step_with_gradient, 1e30)
         trainer.save()
     crash(shard)
-    marks = [(each["step"], each["skipping"], each["nonfinite"]) for each in any_storage.listed()]
-    assert marks == [
+    health = [(each["step"], each["skipping"], each["nonfinite"]) for each in any_storage.listed()]
+    assert health == [
         (1, False, False),
         (3, True, False),
         (4, True, False),
@@ -235,13 +236,15 @@ def test_saves_of_a_run_that_has_diverged_displace_no_good_checkpoint(any_storag
     assert "holds values that are not finite" in trainer.log()
 
 
-def set_weights(rank, name, value):
+def set_first_weight(rank, name, value):
     rank.weights[name][0] = value
 
 
-def test_an_infinity_that_a_mask_keeps_on_purpose_is_no_trouble(folder, cluster, crew):
+def test_an_infinity_in_a_frozen_tensor_does_not_mark_a_checkpoint_as_not_finite(
+    folder, cluster, crew
+):
     trainer = crew(cluster(flags=folder.flags), join=False)
-    trainer.apply(set_weights, "frozen", -np.inf)
+    trainer.apply(set_first_weight, "frozen", -np.inf)
     trainer.join()
     save_at(trainer, 1, 2, 3)
     assert [(each["step"], each["nonfinite"]) for each in folder.listed()] == [
@@ -253,7 +256,7 @@ def test_an_infinity_that_a_mask_keeps_on_purpose_is_no_trouble(folder, cluster,
 def test_a_step_whose_sum_would_overflow_is_skipped(cluster, crew):
     trainers = crew(cluster(), [Tensor("w", (100,))], trainers=2)
     before = trainers.consolidate(moments=())
-    trainers.apply_to_all(step_with, 3e38)
+    trainers.apply_to_all(step_with_gradient, 3e38)
     after = trainers.consolidate(moments=())
     assert (after.step, after.arrays["w", WEIGHTS].tobytes()) == (
         1,
@@ -269,16 +272,16 @@ def test_a_weight_too_large_for_float16_is_an_error_that_names_it(
     model = [Tensor("fine", (3000,), dtype), Tensor("w", (3000,), dtype)]
     trainer = crew(shards := cluster(2), model, transport=transport, weight_dtype=on_the_wire)
     trainer.apply(set_option, "lr", 1)
-    trainer.apply(step_with, -60000)
+    trainer.apply(step_with_gradient, -60000)
     with pytest.raises(c_api.Error, match="a weight of 'w' has grown past 65,504"):
-        trainer.apply(step_with, 0)
+        trainer.apply(step_with_gradient, 0)
     trainer.close()
     resumed = crew(shards, model, transport=transport, weight_dtype=on_the_wire, resume=True)
     with pytest.raises(c_api.Error, match="a weight of 'w' has grown"):
-        resumed.apply(step_with, np.inf)
+        resumed.apply(step_with_gradient, np.inf)
 
 
-def test_by_default_an_older_checkpoint_stands_in_for_a_damaged_one(any_storage, cluster, crew):
+def test_by_default_a_resume_falls_back_from_a_damaged_checkpoint(any_storage, cluster, crew):
     first = cluster(flags=any_storage.flags)
     save_at(crew(first), 1, 2)
     crash(first)

@@ -19,17 +19,17 @@ from programs.state import crash, memory, rejoin, succeed
 from programs.storages import stalling
 
 MIB = 2**20
-PATIENT = ["--stop-seconds", str(DEADLINE_SECONDS)]
+LONG_STOP_FLAGS = ["--stop-seconds", str(DEADLINE_SECONDS)]
 
 
-def metrics_of(cluster):
+def failure_metrics(cluster):
     address = cluster.processes[0].announced("metrics")
     with urllib.request.urlopen(f"http://{address}/metrics", timeout=DEADLINE_SECONDS) as page:
         lines = re.findall(r"(?m)^stepwell_checkpoint_(fail\w+)\S+ (\S+)", page.read().decode())
     return {name: float(value) for name, value in lines}
 
 
-def train_until_told(trainer, words):
+def train_until_logged(trainer, words):
     wait_until(lambda: trainer.train(1) or words in trainer.log(), every=0.05)
 
 
@@ -41,13 +41,13 @@ def test_periodic_saves_that_fail_are_reported_everywhere_and_tried_again(
     trainer = crew(shard, [Tensor("w", (8,))])
     with any_storage.outage():
         trainer.train(1000)
-        train_until_told(trainer, "the checkpoint was not saved: cannot list")
+        train_until_logged(trainer, "the checkpoint was not saved: cannot list")
         assert "cannot list" in shard.job()["save_failure"]
         assert re.search(r"UNSAVED +the checkpoint was not saved", shard.cli("status").stdout)
-        metrics = metrics_of(shard)
+        metrics = failure_metrics(shard)
         assert (metrics["failing"], metrics["failures_total"] > 0) == (1, True)
-    train_until_told(trainer, "saving works again")
-    assert (shard.job()["save_failure"], metrics_of(shard)["failing"]) == ("", 0)
+    train_until_logged(trainer, "saving works again")
+    assert (shard.job()["save_failure"], failure_metrics(shard)["failing"]) == ("", 0)
     crash(shard)
     assert 1000 <= any_storage.steps()[0] < 2000
 
@@ -58,7 +58,7 @@ def test_with_no_memory_for_a_snapshot_training_pauses_to_save(folder, cluster, 
         flags=[*folder.flags, "--checkpoint-every-steps", "2", "--max-memory-mib", "24"]
     )
     trainer = crew(shard, model)
-    train_until_told(trainer, "training will pause for each checkpoint")
+    train_until_logged(trainer, "training will pause for each checkpoint")
     wait_until(lambda: trainer.train(1) or len(folder.steps()) == 2)
     assert shard.job()["failed_saves"] == 0
     trainer.close()
@@ -111,7 +111,7 @@ def test_a_c_program_learns_that_its_private_shard_could_not_save(folder, exampl
 
 
 def test_a_stopping_shard_keeps_trying_through_an_outage(any_storage, cluster, crew):
-    shards = cluster(2, flags=[*any_storage.flags, *PATIENT])
+    shards = cluster(2, flags=[*any_storage.flags, *LONG_STOP_FLAGS])
     trainer = crew(shards)
     trainer.train(3)
     with any_storage.outage():
@@ -125,7 +125,7 @@ def test_a_stopping_shard_keeps_trying_through_an_outage(any_storage, cluster, c
 
 
 def test_a_stopping_shard_waits_for_another_that_is_frozen(folder, cluster, crew):
-    shards = cluster(2, flags=[*folder.flags, *PATIENT])
+    shards = cluster(2, flags=[*folder.flags, *LONG_STOP_FLAGS])
     crew(shards).train(3)
     shards.processes[1].send_signal(signal.SIGSTOP)
     shards.processes[0].terminate()
@@ -134,7 +134,7 @@ def test_a_stopping_shard_waits_for_another_that_is_frozen(folder, cluster, crew
     assert (shards.processes[0].wait(DEADLINE_SECONDS), folder.steps()) == (0, [3])
 
 
-def test_a_hangup_saves_unless_it_is_ignored(folder, cluster, crew):
+def test_sighup_saves_unless_it_is_ignored(folder, cluster, crew):
     shard = cluster(flags=folder.flags, wrapper=["env", "--ignore-signal=HUP"])
     trainer = crew(shard)
     shard.processes[0].send_signal(signal.SIGHUP)
@@ -148,7 +148,7 @@ def test_a_hangup_saves_unless_it_is_ignored(folder, cluster, crew):
 
 
 def saved_and_killed(storage, cluster, crew):
-    """A cluster whose shard 1 has been killed, and a trainer that is at its checkpoint's step."""
+    """Return a cluster whose shard 1 was killed just after a save, and its trainer."""
     shards = cluster(2, flags=storage.flags)
     trainer = crew(shards)
     trainer.train(2)
@@ -159,13 +159,13 @@ def saved_and_killed(storage, cluster, crew):
 
 def test_an_object_that_cannot_be_asked_about_just_now_is_not_damaged(bucket, cluster, crew):
     shards, trainer = saved_and_killed(bucket, cluster, crew)
-    # rclone itself would try 500s again for half a minute.
+    # Only the first refusal is a 500, since rclone would retry those for half a minute.
     statuses = iter([500])
 
     def refusal(request):
-        return (
-            next(statuses, 400) if request.command == "HEAD" and "shard-1" in request.path else None
-        )
+        if request.command == "HEAD" and "shard-1" in request.path:
+            return next(statuses, 400)
+        return None
 
     with bucket.refusing(refusal):
         shards.start_shard(1)
@@ -231,7 +231,7 @@ def test_a_job_is_saved_again_once_its_lead_finds_its_checkpoint_damaged(folder,
     succeed(shard.cli("checkpoint", "verify", "--checkpoint", "latest"))
 
 
-def test_a_save_stands_though_retention_hangs(folder, cluster, crew, tmp_path):
+def test_a_save_succeeds_though_retention_hangs(folder, cluster, crew, tmp_path):
     shard = cluster(flags=[*folder.flags, "--storage-timeout", "2"])
     trainer = crew(shard)
     for _ in range(2):
@@ -278,6 +278,7 @@ def test_a_listing_that_fails_while_trainers_join_is_logged_and_backed_off(
     trainers = crew(shard, trainers=3, join=False)
 
     def failures():
+        """Return the times of the logged failures, once there are four."""
         lines = [
             json.loads(line)
             for line in shard.logs().splitlines()
@@ -311,8 +312,11 @@ def test_many_listings_of_a_job_of_many_tensors_stay_within_the_cap(folder, clus
     assert memory(shard.processes[0].pid) < 256 * MIB
 
 
-def peak_until_exit(process):
-    """`wait4` would also count the memory that the process had from this one before its exec."""
+def peak_memory_until_exit(process):
+    """Poll the process's peak memory until it exits.
+
+    `wait4` would also count the memory that the process shared with pytest before its exec.
+    """
     status, peaks = Path(f"/proc/{process.pid}/status"), []
 
     def has_exited():
@@ -332,7 +336,7 @@ def test_a_stop_with_many_jobs_stays_within_the_cap(folder, cluster, client, tmp
     lead = shard.processes[0]
     before = memory(lead.pid, "VmRSS")
     lead.terminate()
-    peak = peak_until_exit(lead)
+    peak = peak_memory_until_exit(lead)
     assert (lead.wait(DEADLINE_SECONDS), len(folder.listed())) == (0, 80)
     assert peak - before < (400 - 80 * 4) * MIB
 
@@ -386,7 +390,7 @@ def test_a_shard_starts_on_a_full_disk_and_serves_what_is_stored(
         ),
     ],
 )
-def test_a_slip_in_a_file_of_keys_is_named(tmp_path, name, text, words):
+def test_a_mistake_in_a_file_of_keys_is_named(tmp_path, name, text, words):
     (tmp_path / name).write_text(text)
     result = run(CLI, "checkpoint", "list", "--checkpoint-storage", tmp_path / name)
     assert (result.returncode, bool(re.search(words, result.stderr))) == (1, True), result.stderr
@@ -402,7 +406,7 @@ def test_a_shared_file_system_may_give_its_path_in_a_container(cluster, crew, tm
 
 
 def test_a_small_job_steps_on_while_a_large_one_gets_its_moments(cluster, crew):
-    """The shard's memory shows how far the large job's first step is."""
+    """The shard's memory, read after each small step, shows how far the large step has got."""
     shard, moment_bytes = cluster(), 256 * MIB
     small = crew(shard, [Tensor("w", (8,))], job=b"small")
     large = crew(shard, [Tensor("w", (moment_bytes // 4,))], rule="adamw", job=b"large")

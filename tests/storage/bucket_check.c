@@ -1,5 +1,5 @@
-/* StorageRequests against an object store. test_object_stores.py starts one, and passes an empty
- * storage in it. */
+/* Runs storage requests against a real object store. test_object_stores.py starts the store, and
+ * runs this program with an empty storage in it as the argument. */
 #include "tests/storage/rig.h"
 
 #include <errno.h>
@@ -13,7 +13,7 @@
 
 static const char *storage;
 
-static struct rig *open_bucket(void **state)
+static struct storage_rig *open_bucket(void **state)
 {
     rig_open(*state, storage);
     return *state;
@@ -27,17 +27,17 @@ static void assert_no_children(void)
 
 static void checkpoints_are_saved_read_and_pruned(void **state)
 {
-    struct rig *rig = open_bucket(state);
+    struct storage_rig *rig = open_bucket(state);
     const char *job = "../a b/é%";
     if (!rig_probe(rig, &(uint64_t){0}))
         fail_msg("%s", rig->status.message);
     assert_int_equal(rig_run(rig, KIND(OPEN), job, 0), CODE_NOT_FOUND);
-    sample_deal(&rig->sample, 1);
+    sample_set_shards(&rig->sample, 1);
     assert_int_equal(rig_save(rig, job), 1);
     assert_int_equal(rig_save(rig, job), 2);
     sample_make(&rig->sample, 1500000, 2);
     assert_int_equal(rig_save(rig, job), 3);
-    sample_deal(&rig->sample, 3);
+    sample_set_shards(&rig->sample, 3);
     if (rig_read(rig, job, 3, 1) != CODE_OK)
         fail_msg("%s", rig->status.message);
     assert_int_equal(rig_run(rig, KIND(VERIFY), job, 0), CODE_OK);
@@ -49,15 +49,17 @@ static void checkpoints_are_saved_read_and_pruned(void **state)
     assert_no_children();
 }
 
-/* Returns once rclone has taken most of `bytes`, which is less than the whole. */
-static struct link *write_some(struct rig *rig, const char *job, uint64_t elements, uint64_t bytes)
+/* Starts a WRITE and sends `bytes` of it, which is less than the whole. Returns once rclone has
+ * taken most of those. */
+static struct link *write_some(struct storage_rig *rig, const char *job, uint64_t elements,
+                               uint64_t bytes)
 {
     struct span_iter iter;
     sample_make(&rig->sample, elements, 1);
     struct link *link = rig_start_write(rig, job, 1, 0, &iter);
     for (uint64_t total = span_iter_bytes(iter); total - span_iter_bytes(iter) < bytes;)
         rig_send_span(rig, link, &iter, span_iter_portion(&iter));
-    /* An upload that has begun is as far as one can see from here. */
+    /* All that can be seen from here is that the queue has drained and that rclone is running. */
     do
         rig_poll(rig);
     while (!link->ended && (!link_has_room(link) || waitpid(-1, NULL, WNOHANG) != 0));
@@ -65,8 +67,8 @@ static struct link *write_some(struct rig *rig, const char *job, uint64_t elemen
     return link;
 }
 
-/* An id is taken by any object in its folder. */
-static void assert_nothing_stored(struct rig *rig, const char *job)
+/* Any object in a checkpoint's folder takes its id, so BEGIN gets id 1 only if there is none. */
+static void assert_nothing_stored(struct storage_rig *rig, const char *job)
 {
     assert_int_equal(rig_run(rig, KIND(BEGIN), job, 0), CODE_OK);
     assert_int_equal(rig_checkpoint(rig, 0)->id, 1);
@@ -74,16 +76,16 @@ static void assert_nothing_stored(struct rig *rig, const char *job)
 
 static void a_cancelled_upload_leaves_nothing(void **state)
 {
-    struct rig *rig = open_bucket(state);
+    struct storage_rig *rig = open_bucket(state);
     link_close(write_some(rig, "cancelled", 3000000, 24 << 20), NULL);
-    rig_settle(rig);
+    rig_poll_until_idle(rig);
     assert_no_children();
     assert_nothing_stored(rig, "cancelled");
 }
 
 static void the_upload_of_a_killed_process_leaves_nothing(void **state)
 {
-    struct rig *rig = open_bucket(state);
+    struct storage_rig *rig = open_bucket(state);
     assert_int_equal(prctl(PR_SET_CHILD_SUBREAPER, 1), 0); /* to wait for the orphaned rclone */
     const uint64_t sizes[][2] = {{100, 100}, {100000, 500000}, {3000000, 24 << 20}};
     for (size_t i = 0; i < 3; i++) {

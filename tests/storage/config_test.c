@@ -1,4 +1,4 @@
-/* Values of --checkpoint-storage, and files of keys. Nothing here reaches a store. */
+/* Tests the parsing of --checkpoint-storage and of files of keys. Nothing here reaches a store. */
 #include <stdlib.h>
 
 #include "common/base/text.h"
@@ -7,7 +7,8 @@
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-/* Its location, counts and settings, or else why it is refused. Secrets follow a '!'. */
+/* Returns the value's location, retention counts and rclone settings as text, or else why it is
+ * refused. A secret setting is marked with a '!'. */
 static const char *describe(const char *value)
 {
     static char text[2048];
@@ -37,7 +38,7 @@ static const char *describe_file(const char *name, const char *text)
 
 static void a_value_is_a_folder_or_a_url(void **state)
 {
-    const struct rig *rig = *state;
+    const struct storage_rig *rig = *state;
     char relative[128];
     text_format(relative, sizeof relative, "%s/a b 0/1/2", rig->folder);
     assert_string_equal(describe("./a b/"), relative);

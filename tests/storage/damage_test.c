@@ -1,5 +1,5 @@
-/* Checkpoints that have been cut, altered or forged. Each test starts with two, and spoils the
- * second. */
+/* Checkpoints whose files have been truncated, altered, removed or forged. Each test starts with
+ * two checkpoints, and damages the second. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -28,22 +28,24 @@ static int save_two(void **state)
     progress.n_metrics = 1;
     progress.extra = (ProtobufCBinaryData){5, (uint8_t *)"extra"};
     rig_set_up(state);
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     rig->sample.record.progress = &progress;
-    rig_keep(rig, 0, 0, 2);
+    rig_set_retention(rig, 0, 0, 2);
     rig_save(rig, "job");
     rig_save(rig, "job");
     return 0;
 }
 
-static void assert_verify_names(struct rig *rig, const char *words)
+/* Asserts that a VERIFY finds the first checkpoint whole, and says `words` of the second. */
+static void assert_verify_names(struct storage_rig *rig, const char *words)
 {
     assert_int_equal(rig_run(rig, KIND(VERIFY), "job", 0), CODE_OK);
     assert_string_equal(rig_checkpoint(rig, 0)->damage, "");
     assert_contains(rig_checkpoint(rig, 1)->damage, words);
 }
 
-static void assert_shard_refused(struct rig *rig, const char *words)
+/* Asserts damage that reading or verifying finds, and that a listing does not. */
+static void assert_shard_refused(struct storage_rig *rig, const char *words)
 {
     rig_read(rig, "job", 2, 1);
     assert_status(&rig->status, CODE_DATA_LOSS, words);
@@ -51,7 +53,8 @@ static void assert_shard_refused(struct rig *rig, const char *words)
     assert_string_equal(rig_list(rig, "job"), "job:1 job:2");
 }
 
-static void assert_passed_over(struct rig *rig, const char *words)
+/* Asserts damage for which a resume reports the second checkpoint and takes the first. */
+static void assert_passed_over(struct storage_rig *rig, const char *words)
 {
     assert_int_equal(rig_run(rig, KIND(OPEN), "job", 0), CODE_OK);
     assert_int_equal(rig->answer_count, 3);
@@ -63,16 +66,16 @@ static void assert_passed_over(struct rig *rig, const char *words)
     assert_verify_names(rig, words);
 }
 
-static void an_altered_element_is_never_handed_on(void **state)
+static void an_altered_element_is_never_sent(void **state)
 {
-    file_flip(SHARD, -1);
+    file_flip_bit(SHARD, -1);
     assert_shard_refused(*state, SHARD " is damaged: a part of 'counts'");
     assert_int_equal(rig_read(*state, "job", 2, 0), CODE_OK);
 }
 
 static void an_altered_header_is_named(void **state)
 {
-    file_flip(SHARD, 60);
+    file_flip_bit(SHARD, 60);
     assert_shard_refused(*state, SHARD " is damaged: its header");
 }
 
@@ -90,7 +93,7 @@ static void a_file_of_the_wrong_size_or_kind_is_named(void **state)
 
 static void verifying_names_every_damaged_file(void **state)
 {
-    file_flip(NEWEST "shard-0.safetensors", -1);
+    file_flip_bit(NEWEST "shard-0.safetensors", -1);
     assert_int_equal(unlink(SHARD), 0);
     assert_verify_names(*state, "shard-0.safetensors is damaged");
     assert_verify_names(*state, "shard-1.safetensors is damaged too");
@@ -98,7 +101,7 @@ static void verifying_names_every_damaged_file(void **state)
 
 static void steps_are_never_mixed(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     rig->sample.record.step++;
     assert_int_equal(rig_write(rig, "job", 2, 1), CODE_OK);
     assert_shard_refused(rig, SHARD " is damaged");
@@ -106,18 +109,18 @@ static void steps_are_never_mixed(void **state)
 
 static void a_reader_touches_only_the_entries_that_it_needs(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     sample_make(&rig->sample, 1 << 20, 1);
     rig_save(rig, "wide");
-    file_flip("storage/wide/00000001" WRITER "/shard-0.safetensors", 1 << 19);
-    sample_deal(&rig->sample, 4);
+    file_flip_bit("storage/wide/00000001" WRITER "/shard-0.safetensors", 1 << 19);
+    sample_set_shards(&rig->sample, 4);
     assert_int_equal(rig_read(rig, "wide", 1, 0), CODE_DATA_LOSS);
     assert_int_equal(rig_read(rig, "wide", 1, 2), CODE_OK);
 }
 
 static void damaged_extra_bytes_are_passed_over(void **state)
 {
-    file_flip(NEWEST "extra.bin", 0);
+    file_flip_bit(NEWEST "extra.bin", 0);
     assert_passed_over(*state, NEWEST "extra.bin is damaged");
     assert_int_equal(unlink(NEWEST "extra.bin"), 0);
     assert_passed_over(*state, NEWEST "extra.bin is missing");
@@ -125,7 +128,7 @@ static void damaged_extra_bytes_are_passed_over(void **state)
 
 static void a_damaged_index_is_passed_over(void **state)
 {
-    file_flip(INDEX, 10);
+    file_flip_bit(INDEX, 10);
     assert_passed_over(*state, INDEX " is damaged: it does not match its checksum");
     assert_int_equal(unlink(INDEX), 0);
     assert_passed_over(*state, INDEX " is missing");
@@ -148,7 +151,7 @@ static void a_damaged_manifest_is_passed_over(void **state)
 
 static void a_lost_manifest_is_damage_and_is_passed_over(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     assert_int_equal(unlink(MANIFEST), 0);
     assert_string_equal(rig_list(rig, "job"), "job:1 job:2!");
     assert_true(rig_checkpoint(rig, 1)->latest);
@@ -157,12 +160,12 @@ static void a_lost_manifest_is_damage_and_is_passed_over(void **state)
 }
 
 /* Runs every request that clears away unfinished saves. */
-static void clear_unfinished_saves(struct rig *rig)
+static void clear_unfinished_saves(struct storage_rig *rig)
 {
     assert_int_equal(rig_run(rig, KIND(ABANDON), "job", 2), CODE_OK);
     for (int i = 0; i < 3; i++)
         rig_save(rig, "job");
-    Wire__StorageRequest on_a_full_disk = order_of(KIND(BEGIN), "job", 0);
+    Wire__StorageRequest on_a_full_disk = make_request(KIND(BEGIN), "job", 0);
     on_a_full_disk.needs_room = true;
     assert_int_equal(rig_finish(rig, rig_start(rig, &on_a_full_disk)), CODE_OK);
     assert_int_equal(rig_run(rig, KIND(RETIRE), "job", 0), CODE_OK);
@@ -170,7 +173,7 @@ static void clear_unfinished_saves(struct rig *rig)
 
 static void a_checkpoint_that_lost_its_manifest_stays_until_a_user_deletes_it(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     assert_int_equal(rename(MANIFEST, "manifest.json"), 0);
     clear_unfinished_saves(rig);
     assert_string_equal(rig_list(rig, "job"), "job:2r! job:4r job:5r");
@@ -186,7 +189,7 @@ static void a_checkpoint_that_lost_its_manifest_stays_until_a_user_deletes_it(vo
 /* A lead that was frozen in mid-commit can write its marker after the checkpoint was deleted. */
 static void a_finished_marker_alone_is_not_a_checkpoint(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     assert_int_equal(rig_run(rig, KIND(DELETE), "job", 2), CODE_OK);
     assert_int_equal(mkdir(NEWEST, 0700), 0);
     file_write(NEWEST "finished", "");
@@ -197,7 +200,7 @@ static void a_finished_marker_alone_is_not_a_checkpoint(void **state)
 
 static void a_version_1_folder_with_no_manifest_is_kept_unless_it_was_cut_short(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     assert_int_equal(mkdir("storage/job/00000003", 0700), 0);
     file_write("storage/job/00000003/shard-0.safetensors", "whole");
     assert_int_equal(mkdir("storage/job/00000004", 0700), 0);
@@ -214,10 +217,10 @@ static void a_version_1_folder_with_no_manifest_is_kept_unless_it_was_cut_short(
 
 static void damage_on_a_further_branch_with_a_lower_id_is_named(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     rig_resume(rig, "job", 1);
     rig->sample.record.step = 3;
-    file_flip(MANIFEST, 100);
+    file_flip_bit(MANIFEST, 100);
     rig_save(rig, "job");
     assert_int_equal(rig_run(rig, KIND(OPEN), "job", 0), CODE_OK);
     assert_contains(rig_checkpoint(rig, 0)->damage, MANIFEST);
@@ -233,7 +236,7 @@ static void a_file_name_that_leads_out_is_refused(void **state)
 
 static void a_newer_version_is_refused_and_not_passed_over(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     file_replace(MANIFEST, "\"version\": 2", "\"version\": 3");
     rig_run(rig, KIND(OPEN), "job", 0);
     assert_status(&rig->status, CODE_UNSUPPORTED, MANIFEST " has format version 3");
@@ -276,8 +279,9 @@ static void a_manifest_may_be_saved_again_by_an_editor(void **state)
     assert_int_equal(rig_read(*state, "job", 2, 0), CODE_OK);
 }
 
-/* As a faulty writer might leave it: wrong, but with a checksum that agrees. */
-static enum code parse_sealed(json_t *root)
+/* Parses a manifest as a faulty writer might leave it: perhaps wrong, but with a checksum that
+ * agrees. */
+static enum code parse_with_fresh_checksum(json_t *root)
 {
     uint64_t checksum;
     struct status status;
@@ -290,38 +294,43 @@ static enum code parse_sealed(json_t *root)
     return code;
 }
 
-static void spoil_each_value(json_t *root, json_t *node, const json_t *spoilers, size_t *refused)
+/* Puts each bad value in turn under each key below `node`, and counts the manifests that are
+ * refused. */
+static void corrupt_each_value(json_t *root, json_t *node, const json_t *bad_values,
+                               size_t *refused)
 {
     if (json_array_size(node) > 0)
-        spoil_each_value(root, json_array_get(node, json_array_size(node) - 1), spoilers, refused);
+        corrupt_each_value(root, json_array_get(node, json_array_size(node) - 1), bad_values,
+                           refused);
     for (void *item = json_object_iter(node); item; item = json_object_iter_next(node, item)) {
         json_t *value = json_incref(json_object_iter_value(item));
-        for (size_t i = 0; i < json_array_size(spoilers); i++) {
-            json_object_iter_set(node, item, json_array_get(spoilers, i));
-            enum code code = parse_sealed(root);
+        for (size_t i = 0; i < json_array_size(bad_values); i++) {
+            json_object_iter_set(node, item, json_array_get(bad_values, i));
+            enum code code = parse_with_fresh_checksum(root);
             assert_true(code == CODE_OK || code == CODE_DATA_LOSS || code == CODE_UNSUPPORTED);
             *refused += code != CODE_OK;
         }
         json_object_iter_set_new(node, item, value);
-        spoil_each_value(root, value, spoilers, refused);
+        corrupt_each_value(root, value, bad_values, refused);
     }
 }
 
-static void a_sealed_manifest_is_still_checked(void **state)
+static void a_manifest_with_a_right_checksum_is_still_checked(void **state)
 {
     (void)state;
     json_t *root = json_load_file(MANIFEST, 0, NULL);
-    json_t *spoilers =
+    json_t *bad_values =
         json_loads("[null, -1, 0, \"18446744073709551615\", \"../x\", [], [{}]]", 0, NULL);
     json_object_del(root, "checksum");
-    assert_int_equal(parse_sealed(root), CODE_OK);
+    assert_int_equal(parse_with_fresh_checksum(root), CODE_OK);
     size_t refused = 0;
-    spoil_each_value(root, root, spoilers, &refused);
+    corrupt_each_value(root, root, bad_values, &refused);
     assert_in_range(refused, 150, 400);
-    json_decref(spoilers);
+    json_decref(bad_values);
     json_decref(root);
 }
 
+/* Parses the index with one replacement made, and then puts the file back. */
 static enum code parse_index_with(const char *old, const char *new)
 {
     char *sound = file_read(INDEX);
@@ -357,7 +366,7 @@ static void an_index_is_checked_and_what_a_later_release_adds_is_refused(void **
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        DAMAGE_TEST(an_altered_element_is_never_handed_on),
+        DAMAGE_TEST(an_altered_element_is_never_sent),
         DAMAGE_TEST(an_altered_header_is_named),
         DAMAGE_TEST(a_file_of_the_wrong_size_or_kind_is_named),
         DAMAGE_TEST(verifying_names_every_damaged_file),
@@ -375,7 +384,7 @@ int main(void)
         DAMAGE_TEST(a_newer_version_is_refused_and_not_passed_over),
         DAMAGE_TEST(no_flipped_bit_in_a_manifest_goes_unseen),
         DAMAGE_TEST(a_manifest_may_be_saved_again_by_an_editor),
-        DAMAGE_TEST(a_sealed_manifest_is_still_checked),
+        DAMAGE_TEST(a_manifest_with_a_right_checksum_is_still_checked),
         DAMAGE_TEST(an_index_is_checked_and_what_a_later_release_adds_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

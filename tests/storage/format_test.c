@@ -1,6 +1,6 @@
-/* Guards the format. In stored/, checkpoint 1 was written by version 1, and checkpoint 2 is the
- * same state in version 2. Never write them again, but add another beside them for each new
- * version. */
+/* Guards the checkpoint format against accidental change. In stored/, checkpoint 1 is in version 1,
+ * and checkpoint 2 is the same state in version 2. Never write those again; for each new version,
+ * add another beside them. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +10,7 @@
 
 #define JOB "tiny/é"
 
-static const Wire__Record *open_stored(struct rig *rig, uint32_t version)
+static const Wire__Record *open_stored(struct storage_rig *rig, uint32_t version)
 {
     rig_open(rig, HERE "/stored");
     assert_int_equal(rig_run(rig, KIND(OPEN), JOB, version), CODE_OK);
@@ -66,14 +66,14 @@ static void assert_span(const struct message *message, const void *expected, siz
     assert_memory_equal(message->payload.parts[0].iov_base, expected, bytes);
 }
 
-static void assert_gives_elements(struct rig *rig, uint32_t version)
+static void assert_gives_elements(struct storage_rig *rig, uint32_t version)
 {
     Wire__Record record = *open_stored(rig, version);
     record.map = NULL;
-    Wire__StorageRequest order = order_of(KIND(READ), JOB, version);
-    order.writer = record.source->writer;
-    order.record = &record;
-    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_OK);
+    Wire__StorageRequest request = make_request(KIND(READ), JOB, version);
+    request.writer = record.source->writer;
+    request.record = &record;
+    assert_int_equal(rig_finish(rig, rig_start(rig, &request)), CODE_OK);
     assert_int_equal(rig->answer_count, 7);
     float counting[1026];
     for (int i = 0; i < 1026; i++)
@@ -96,7 +96,7 @@ static void the_stored_checkpoints_give_their_elements(void **state)
 /* The stored checkpoints are too small to show this. */
 static void long_runs_are_cut_where_they_always_were(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     sample_make(&rig->sample, 262145, 1);
     rig_save(rig, "job");
     char header[2048] = "";

@@ -12,31 +12,33 @@ enum {
     MAX_FILE_BYTES = 4 << 20,
 };
 
-struct file {
+struct memory_file {
     struct path path;
     struct iovec contents;
 };
 
-/* It has a copy of its own, as an open file outlives its name. */
-struct stream {
-    struct file file;
+/* A stream has its own copy of the file, since an open file outlives its removal. */
+struct memory_stream {
+    struct memory_file file;
     uint64_t position;
 };
 
-static struct file files[MAX_FILES];
+static struct memory_file files[MAX_FILES];
 static size_t file_count;
 
-static struct file *find(const char *path)
+static struct memory_file *find(const char *path)
 {
-    for (struct file *file = files; file < files + file_count; file++)
+    for (struct memory_file *file = files; file < files + file_count; file++)
         if (strcmp(file->path.text, path) == 0)
             return file;
     return NULL;
 }
 
-static struct file file_new(const char *path, const void *data, size_t bytes)
+/* Makes a file, with a copy of `data` unless that is NULL. It aborts on a path that leads out of
+ * the storage. */
+static struct memory_file file_new(const char *path, const void *data, size_t bytes)
 {
-    struct file file = {.contents = {malloc(bytes ? bytes : 1), bytes}};
+    struct memory_file file = {.contents = {malloc(bytes ? bytes : 1), bytes}};
     ensure(file.contents.iov_base && *path != '/' && !strstr(path, "/../") &&
            strncmp(path, "../", 3) != 0);
     text_format(file.path.text, sizeof file.path.text, "%s", path);
@@ -45,7 +47,7 @@ static struct file file_new(const char *path, const void *data, size_t bytes)
     return file;
 }
 
-static void discard(struct file *file)
+static void remove_file(struct memory_file *file)
 {
     if (!file)
         return;
@@ -55,13 +57,13 @@ static void discard(struct file *file)
 
 struct iovec memory_store_get(const char *path)
 {
-    const struct file *file = find(path);
+    const struct memory_file *file = find(path);
     return file ? file->contents : (struct iovec){0};
 }
 
 void memory_store_put(const char *path, const void *data, size_t bytes)
 {
-    discard(find(path));
+    remove_file(find(path));
     ensure(file_count < MAX_FILES);
     files[file_count++] = file_new(path, data, bytes);
 }
@@ -69,17 +71,19 @@ void memory_store_put(const char *path, const void *data, size_t bytes)
 void memory_store_clear(void)
 {
     while (file_count > 0)
-        discard(files);
+        remove_file(files);
 }
 
 void memory_store_damage(size_t choice)
 {
-    struct iovec contents = files[file_count ? choice % file_count : 0].contents;
-    if (file_count > 0 && contents.iov_len > 0)
+    if (file_count == 0)
+        return;
+    struct iovec contents = files[choice % file_count].contents;
+    if (contents.iov_len > 0)
         ((uint8_t *)contents.iov_base)[contents.iov_len / 2]++;
 }
 
-/* ---- As a store */
+/* ---- The blob store's operations */
 
 static bool has_folder(const struct listing *listing, const char *folder)
 {
@@ -94,16 +98,16 @@ static bool list(const struct blob_store *blobs, const char *folder, bool deep,
 {
     (void)blobs;
     size_t length = strlen(folder);
-    for (const struct file *file = files; file < files + file_count; file++) {
+    for (const struct memory_file *file = files; file < files + file_count; file++) {
         struct path path = file->path;
         if (length > 0 && (strncmp(path.text, folder, length) != 0 || path.text[length] != '/'))
             continue;
         char *name = path.text + length + (length > 0);
-        const char *inner = strchr(name, '/') ? strsep(&name, "/") : "";
-        if (*inner && !has_folder(listing, inner))
-            ensure(listing_add(listing, inner, "", 0, status));
-        if (!*inner || deep)
-            ensure(listing_add(listing, inner, name, file->contents.iov_len, status));
+        const char *subfolder = strchr(name, '/') ? strsep(&name, "/") : "";
+        if (*subfolder && !has_folder(listing, subfolder))
+            ensure(listing_add(listing, subfolder, "", 0, status));
+        if (!*subfolder || deep)
+            ensure(listing_add(listing, subfolder, name, file->contents.iov_len, status));
     }
     return true;
 }
@@ -113,7 +117,7 @@ static bool remove_files(const struct blob_store *blobs, const char *folder,
 {
     (void)blobs, (void)status;
     for (size_t i = 0; i < count; i++)
-        discard(find(layout_join(folder, names[i]).text));
+        remove_file(find(layout_join(folder, names[i]).text));
     return true;
 }
 
@@ -122,12 +126,12 @@ static void remove_if_empty(const struct blob_store *blobs, const char *folder)
     (void)blobs, (void)folder;
 }
 
-static struct stream *stream_new(struct file file, uint64_t position)
+static struct stream *stream_new(struct memory_file file, uint64_t position)
 {
-    struct stream *stream = malloc(sizeof *stream);
+    struct memory_stream *stream = malloc(sizeof *stream);
     ensure(stream);
-    *stream = (struct stream){file, position};
-    return stream;
+    *stream = (struct memory_stream){file, position};
+    return (struct stream *)stream;
 }
 
 static struct stream *create(const struct blob_store *blobs, const char *path, uint64_t bytes,
@@ -140,17 +144,19 @@ static struct stream *create(const struct blob_store *blobs, const char *path, u
     return NULL;
 }
 
-static bool write_bytes(struct stream *stream, const void *data, size_t bytes,
+static bool write_bytes(struct stream *handle, const void *data, size_t bytes,
                         struct status *status)
 {
+    struct memory_stream *stream = (struct memory_stream *)handle;
     (void)status;
     memcpy((char *)stream->file.contents.iov_base + stream->position, data, bytes);
     stream->position += bytes;
     return true;
 }
 
-static bool finish(struct stream *stream, struct status *status)
+static bool finish(struct stream *handle, struct status *status)
 {
+    struct memory_stream *stream = (struct memory_stream *)handle;
     (void)status;
     ensure(stream->position == stream->file.contents.iov_len);
     memory_store_put(stream->file.path.text, stream->file.contents.iov_base, stream->position);
@@ -167,8 +173,9 @@ static struct stream *open_file(const struct blob_store *blobs, const char *path
     return NULL;
 }
 
-static bool read_bytes(struct stream *stream, void *data, size_t bytes, struct status *status)
+static bool read_bytes(struct stream *handle, void *data, size_t bytes, struct status *status)
 {
+    struct memory_stream *stream = (struct memory_stream *)handle;
     if (bytes > stream->file.contents.iov_len - stream->position)
         return fail(status, CODE_DATA_LOSS, "%s is truncated", stream->file.path.text);
     memcpy(data, (char *)stream->file.contents.iov_base + stream->position, bytes);
@@ -176,8 +183,9 @@ static bool read_bytes(struct stream *stream, void *data, size_t bytes, struct s
     return true;
 }
 
-static void close_file(struct stream *stream)
+static void close_file(struct stream *handle)
 {
+    struct memory_stream *stream = (struct memory_stream *)handle;
     free(stream->file.contents.iov_base);
     free(stream);
 }

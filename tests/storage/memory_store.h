@@ -1,4 +1,5 @@
-/* A store whose files are in memory, and appear whole as a bucket's do. There is one at a time. */
+/* A blob store for the simulator and the fuzzers. Its files are in memory, and appear whole as
+ * those of an object store do. A process has only one set of files, and no lock guards it. */
 #pragma once
 
 #include <sys/uio.h>
@@ -7,10 +8,11 @@
 
 extern const struct blob_store_kind memory_store;
 
-/* The bytes are the store's, and may be changed. The base is NULL if there is no such file. */
+/* Returns a file's bytes, which the store owns and the caller may change. `iov_base` is NULL if
+ * there is no such file. */
 struct iovec memory_store_get(const char *path);
 void memory_store_put(const char *path, const void *data, size_t bytes);
 void memory_store_clear(void);
 
-/* Changes a byte in the middle of one of the files. */
+/* Changes a byte in the middle of one of the files, which `choice` selects. */
 void memory_store_damage(size_t choice);

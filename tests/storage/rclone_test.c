@@ -1,5 +1,4 @@
-/* How rclone is run, seen from a script that stands in for it. The real one is never on the PATH.
- */
+/* Tests how rclone is run, using a script in its place. The real rclone is never on the PATH. */
 #include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -10,9 +9,10 @@
 #include "common/base/text.h"
 #include "tests/storage/rig.h"
 
-static struct rig *stand_in(void **state, const char *script)
+/* Makes `script` the only rclone on the PATH, and opens an S3 storage that will run it. */
+static struct storage_rig *use_fake_rclone(void **state, const char *script)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     char text[1024];
     text_format(text, sizeof text, "#!/bin/sh\nPATH=/usr/bin:/bin\n%s\n", script);
     file_write("rclone", text);
@@ -32,7 +32,7 @@ static void assert_no_children(void)
 
 static void a_missing_rclone_is_named(void **state)
 {
-    struct rig *rig = stand_in(state, "");
+    struct storage_rig *rig = use_fake_rclone(state, "");
     assert_int_equal(unlink("rclone"), 0);
     assert_false(rig_probe(rig, &(uint64_t){0}));
     assert_status(&rig->status, CODE_PRECONDITION, "needs rclone");
@@ -42,7 +42,8 @@ static void a_missing_rclone_is_named(void **state)
 
 static void secrets_travel_in_the_environment_and_the_users_settings_do_not(void **state)
 {
-    struct rig *rig = stand_in(state, "printf '%s\\n' \"$@\" >arguments; env >environment");
+    struct storage_rig *rig =
+        use_fake_rclone(state, "printf '%s\\n' \"$@\" >arguments; env >environment");
     setenv("RCLONE_DRY_RUN", "true", 1);
     setenv("RCLONE_CONFIG", "/mine", 1);
     assert_int_equal(rig_run(rig, KIND(OPEN), "job", 0), CODE_NOT_FOUND);
@@ -57,10 +58,11 @@ static void secrets_travel_in_the_environment_and_the_users_settings_do_not(void
     free(environment);
 }
 
-static void a_failure_is_told_without_secrets_and_is_not_taken_for_damage(void **state)
+static void a_failure_is_reported_without_secrets_and_is_not_taken_for_damage(void **state)
 {
-    struct rig *rig = stand_in(state, "echo noise >&2; echo \"Failed to go: ACCESS, SECRET,\n"
-                                      "http://h/?sig=hidden denied\" >&2; exit 3");
+    struct storage_rig *rig =
+        use_fake_rclone(state, "echo noise >&2; echo \"Failed to go: ACCESS, SECRET,\n"
+                               "http://h/?sig=hidden denied\" >&2; exit 3");
     rig_run(rig, KIND(OPEN), "job", 0);
     assert_status(&rig->status, CODE_UNAVAILABLE,
                   "cannot list s3://b/$(a); b/job/: rclone exited with status 3: Failed to go: *, "
@@ -69,7 +71,7 @@ static void a_failure_is_told_without_secrets_and_is_not_taken_for_damage(void *
     rig_write(rig, "job", 1, 0);
     assert_status(&rig->status, CODE_UNAVAILABLE, "shard-0.safetensors: rclone exited");
 
-    stand_in(state, "[ $1 = lsf ] && echo '900;00000001/manifest.json' || kill -9 $$");
+    use_fake_rclone(state, "[ $1 = lsf ] && echo '900;00000001/manifest.json' || kill -9 $$");
     rig_run(rig, KIND(OPEN), "job", 0);
     assert_status(&rig->status, CODE_UNAVAILABLE, "manifest.json: rclone was ended by signal 9");
     assert_int_equal(rig->answer_count, 0);
@@ -78,8 +80,9 @@ static void a_failure_is_told_without_secrets_and_is_not_taken_for_damage(void *
 
 static void an_object_that_is_listed_but_not_sent_is_not_damaged(void **state)
 {
-    struct rig *rig = stand_in(state, "case $3 in --recursive) echo '900;00000001/manifest.json';; "
-                                      "*00001/) echo '900;manifest.json';; esac");
+    struct storage_rig *rig =
+        use_fake_rclone(state, "case $3 in --recursive) echo '900;00000001/manifest.json';; "
+                               "*00001/) echo '900;manifest.json';; esac");
     rig_run(rig, KIND(OPEN), "job", 0);
     assert_status(&rig->status, CODE_UNAVAILABLE, "manifest.json: it is listed");
     assert_int_equal(rig->answer_count, 0);
@@ -87,11 +90,11 @@ static void an_object_that_is_listed_but_not_sent_is_not_damaged(void **state)
 
 static void an_old_rclone_is_refused_where_it_cannot_work(void **state)
 {
-    struct rig *rig = stand_in(state, "echo rclone v1.59.2");
+    struct storage_rig *rig = use_fake_rclone(state, "echo rclone v1.59.2");
     rig_run(rig, KIND(CHECK), "", 0);
     assert_status(&rig->status, CODE_PRECONDITION,
                   "needs rclone 1.60 or later for S3, and the one on the PATH is 1.59");
-    stand_in(state, "echo rclone v1.60.1-DEV");
+    use_fake_rclone(state, "echo rclone v1.60.1-DEV");
     assert_int_equal(rig_run(rig, KIND(CHECK), "", 0), CODE_OK);
 
     file_write("azure.yaml",
@@ -110,20 +113,20 @@ static void an_old_rclone_is_refused_where_it_cannot_work(void **state)
 
 static void a_silent_store_costs_a_deadline_and_few_processes(void **state)
 {
-    struct rig *rig = stand_in(state, "echo >>started; exec sleep 600");
-    Wire__StorageRequest order = order_of(KIND(LIST), "job", 0);
+    struct storage_rig *rig = use_fake_rclone(state, "echo >>started; exec sleep 600");
+    Wire__StorageRequest request = make_request(KIND(LIST), "job", 0);
     for (size_t running = 1; running <= 4; running += 3) {
         struct link *links[12];
         uint64_t memory_bytes = running == 1 ? 256 << 20 : UINT64_MAX;
         storage_service_set_limits(
             rig->service, (struct storage_service_limits){UINT64_MAX, memory_bytes, "--flag"});
         for (size_t i = 0; i < 12; i++)
-            links[i] = rig_start(rig, &order);
+            links[i] = rig_start(rig, &request);
         for (struct stat about; stat("started", &about) != 0 || (size_t)about.st_size < running;)
             rig_poll(rig);
-        /* An errand of another kind has its own turn, and shows that the rest have had their
-         * chance. */
-        Wire__StorageRequest opening = order_of(KIND(OPEN), "job", 0);
+        /* A request of another kind need not wait for the listings. Once it has started, every
+         * listing has had its chance to start. */
+        Wire__StorageRequest opening = make_request(KIND(OPEN), "job", 0);
         struct link *other = rig_start(rig, &opening);
         struct stat about;
         while (stat("started", &about) != 0 || (size_t)about.st_size == running)
@@ -145,19 +148,20 @@ static void a_silent_store_costs_a_deadline_and_few_processes(void **state)
 
 static void cancelling_ends_a_child_that_hangs(void **state)
 {
-    struct rig *rig = stand_in(state, "trap '' TERM; : >started; exec sleep 600");
-    Wire__StorageRequest order = order_of(KIND(LIST), "", 0);
-    struct link *link = rig_start(rig, &order);
+    struct storage_rig *rig = use_fake_rclone(state, "trap '' TERM; : >started; exec sleep 600");
+    Wire__StorageRequest request = make_request(KIND(LIST), "", 0);
+    struct link *link = rig_start(rig, &request);
     while (!file_exists("started"))
         rig_poll(rig);
     link_close(link, NULL);
-    rig_settle(rig);
+    rig_poll_until_idle(rig);
     assert_no_children();
 }
 
 static void a_cancelled_upload_never_sees_its_input_end(void **state)
 {
-    struct rig *rig = stand_in(state, ": >started; while read -r line; do :; done; : >uploaded");
+    struct storage_rig *rig =
+        use_fake_rclone(state, ": >started; while read -r line; do :; done; : >uploaded");
     struct span_iter iter;
     struct link *link = rig_start_write(rig, "job", 1, 0, &iter);
     while (!file_exists("started"))
@@ -173,7 +177,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         RIG_TEST(a_missing_rclone_is_named),
         RIG_TEST(secrets_travel_in_the_environment_and_the_users_settings_do_not),
-        RIG_TEST(a_failure_is_told_without_secrets_and_is_not_taken_for_damage),
+        RIG_TEST(a_failure_is_reported_without_secrets_and_is_not_taken_for_damage),
         RIG_TEST(an_object_that_is_listed_but_not_sent_is_not_damaged),
         RIG_TEST(an_old_rclone_is_refused_where_it_cannot_work),
         RIG_TEST(a_silent_store_costs_a_deadline_and_few_processes),

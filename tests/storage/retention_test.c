@@ -1,4 +1,4 @@
-/* The retention rule, and what it deletes from a folder. */
+/* Tests retention: first the rule alone, and then what saves delete from a real folder. */
 #include <math.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -10,12 +10,14 @@
 #include "storage/retention.h"
 #include "tests/storage/rig.h"
 
-#define NONE 99.0
+#define NO_METRIC 99.0
 
 /* Checkpoints 1 to 5 are of one trial, and 6 to 10 of another. */
-static const double losses[] = {NONE, NONE, 0.6, 0.5, 0.4, NONE, 0.2, 0.3, NONE, NONE};
+static const double losses[] = {NO_METRIC, NO_METRIC, 0.6, 0.5,       0.4,
+                                NO_METRIC, 0.2,       0.3, NO_METRIC, NO_METRIC};
 
-/* Those that the counts keep, of one job's line in which the last is never a candidate. */
+/* Returns the ids that the counts keep, as text. The summaries are taken as one job's line of
+ * checkpoints. The last is the one just saved, and is left out of the text. */
 static const char *kept(struct retention counts, struct summary *summaries, size_t count)
 {
     static const Wire__Lineage lineage = {.writer = 1};
@@ -43,7 +45,7 @@ static void the_rule_gives_determineds_examples(void **state)
         struct summary all[11] = {[10] = {.trial = "3"}};
         for (size_t i = 0; i < 10; i++)
             all[i] = (struct summary){.trial = i < 5 ? "1" : "2",
-                                      .metric = losses[i] == NONE ? NULL : "loss",
+                                      .metric = losses[i] == NO_METRIC ? NULL : "loss",
                                       .value = larger ? -losses[i] : losses[i],
                                       .larger_is_better = larger};
         assert_string_equal(kept((struct retention){2, 0, 0}, all, 11), "7 8");
@@ -72,7 +74,7 @@ static void ties_go_to_the_earlier_and_unlike_metrics_are_not_compared(void **st
     assert_string_equal(kept((struct retention){9, 0, 0}, all, 6), "2 3 4 5");
 }
 
-static void a_troubled_save_displaces_only_saves_of_the_same_trouble(void **state)
+static void a_checkpoint_displaces_none_that_is_healthier(void **state)
 {
     (void)state;
     const enum health healths[] = {
@@ -90,8 +92,8 @@ static void a_troubled_save_displaces_only_saves_of_the_same_trouble(void **stat
     assert_string_equal(kept((struct retention){0, 1, 0}, all, 5), "1 2 3");
 }
 
-static void save(struct rig *rig, const char *job, const char *experiment, const char *trial,
-                 double loss)
+static void save_with_loss(struct storage_rig *rig, const char *job, const char *experiment,
+                           const char *trial, double loss)
 {
     Wire__Metric metric = WIRE__METRIC__INIT;
     metric.name = "loss";
@@ -100,24 +102,24 @@ static void save(struct rig *rig, const char *job, const char *experiment, const
     progress.experiment = experiment;
     progress.trial = trial;
     progress.metrics = (Wire__Metric *[]){&metric};
-    progress.n_metrics = loss != NONE;
+    progress.n_metrics = loss != NO_METRIC;
     progress.extra = (ProtobufCBinaryData){1, (uint8_t *)"x"};
-    sample_deal(&rig->sample, 1);
+    sample_set_shards(&rig->sample, 1);
     rig->sample.record.progress = &progress;
     rig_save(rig, job);
     rig->sample.record.progress = NULL;
 }
 
-static void retire(struct rig *rig, const char *job)
+static void retire(struct storage_rig *rig, const char *job)
 {
     assert_int_equal(rig_run(rig, KIND(RETIRE), job, 0), CODE_OK);
 }
 
 static void by_default_each_job_keeps_its_best_and_its_two_latest(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     for (size_t i = 0; i < 10; i++)
-        save(rig, i < 5 ? "a" : "b", "", "", losses[i]);
+        save_with_loss(rig, i < 5 ? "a" : "b", "", "", losses[i]);
     assert_string_equal(rig_list(rig, ""), "a:4 a:5 b:2 b:4 b:5");
     assert_false(file_exists("storage/a/00000003" WRITER));
     assert_contains(rig->log, "storage/a/00000003" WRITER ", which retention no longer keeps");
@@ -125,16 +127,16 @@ static void by_default_each_job_keeps_its_best_and_its_two_latest(void **state)
 
 static void whatever_the_counts_the_last_of_each_history_stays(void **state)
 {
-    struct rig *rig = *state;
-    rig_keep(rig, 2, 0, 0);
-    save(rig, "other", "another experiment", "", 0.1);
+    struct storage_rig *rig = *state;
+    rig_set_retention(rig, 2, 0, 0);
+    save_with_loss(rig, "other", "another experiment", "", 0.1);
     for (size_t i = 0; i < 10; i++)
-        save(rig, i < 5 ? "a" : "b", "", "", losses[i]);
+        save_with_loss(rig, i < 5 ? "a" : "b", "", "", losses[i]);
     assert_string_equal(rig_list(rig, ""), "a:5 b:2 b:3 b:5 other:1");
     retire(rig, "a");
     rig_start_history(rig);
-    save(rig, "a", "", "", NONE);
-    save(rig, "a", "", "", NONE);
+    save_with_loss(rig, "a", "", "", NO_METRIC);
+    save_with_loss(rig, "a", "", "", NO_METRIC);
     assert_string_equal(rig_list(rig, "a"), "a:5r a:7");
     retire(rig, "a");
     assert_false(file_exists("storage/a/retired-00000005"));
@@ -142,21 +144,21 @@ static void whatever_the_counts_the_last_of_each_history_stays(void **state)
 
 static void a_run_never_costs_another_of_its_name_its_best(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     const double runs[][2] = {{0.3, 0.4}, {0.1, 0.2}, {0.5, 0.6}};
-    rig_keep(rig, 0, 1, 1);
+    rig_set_retention(rig, 0, 1, 1);
     for (size_t run = 0; run < 3; run++) {
         retire(rig, "a");
         rig_start_history(rig);
-        save(rig, "a", "", "", runs[run][0]);
-        save(rig, "a", "", "", runs[run][1]);
+        save_with_loss(rig, "a", "", "", runs[run][0]);
+        save_with_loss(rig, "a", "", "", runs[run][1]);
     }
     assert_string_equal(rig_list(rig, ""), "a:1r a:2r a:3r a:4r a:5 a:6");
 }
 
 static void a_branch_is_pruned_only_by_its_own_saves(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     for (int i = 0; i < 3; i++)
         rig_save(rig, "job");
     rig_resume(rig, "job", 2);
@@ -169,7 +171,7 @@ static void a_branch_is_pruned_only_by_its_own_saves(void **state)
 
 static void a_lineage_does_not_grow_with_restarts(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     for (int i = 0; i < 8; i++) {
         rig_save(rig, "job");
         rig_resume(rig, "job", 0);
@@ -180,26 +182,26 @@ static void a_lineage_does_not_grow_with_restarts(void **state)
 
 static void other_jobs_are_not_read_unless_the_counts_need_them(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     char event[sizeof(struct inotify_event) + 256];
-    save(rig, "other", "", "", 1);
-    int watch = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
-    assert_true(inotify_add_watch(watch, "storage/other", IN_OPEN) >= 0);
-    save(rig, "job", "", "", 1);
-    assert_int_equal(read(watch, event, sizeof event), -1);
-    rig_keep(rig, 1, 1, 1);
-    save(rig, "job", "", "", 1);
-    assert_true(read(watch, event, sizeof event) > 0);
-    close(watch);
+    save_with_loss(rig, "other", "", "", 1);
+    int inotify = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
+    assert_true(inotify_add_watch(inotify, "storage/other", IN_OPEN) >= 0);
+    save_with_loss(rig, "job", "", "", 1);
+    assert_int_equal(read(inotify, event, sizeof event), -1);
+    rig_set_retention(rig, 1, 1, 1);
+    save_with_loss(rig, "job", "", "", 1);
+    assert_true(read(inotify, event, sizeof event) > 0);
+    close(inotify);
 }
 
 static void only_stepwells_own_files_are_deleted(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     const char *foreign[] = {
         "storage/notes.txt", "storage/job/notes.txt", "storage/job/00000001" WRITER "/notes.txt",
         "storage/job/00000001" WRITER "/shard-0.safetensors.bak", "storage/job/1/manifest.json"};
-    rig_keep(rig, 1, 0, 0);
+    rig_set_retention(rig, 1, 0, 0);
     rig_save(rig, "job");
     assert_int_equal(mkdir("storage/job/1", 0700), 0);
     for (size_t i = 0; i < 5; i++)
@@ -214,8 +216,8 @@ static void only_stepwells_own_files_are_deleted(void **state)
 
 static void only_this_jobs_older_unfinished_folders_are_cleared(void **state)
 {
-    struct rig *rig = *state;
-    rig_keep(rig, 1, 0, 0);
+    struct storage_rig *rig = *state;
+    rig_set_retention(rig, 1, 0, 0);
     assert_int_equal(rig_write(rig, "other", 1, 0), CODE_OK);
     assert_int_equal(rig_write(rig, "job", rig_begin(rig, "job", 0), 0), CODE_OK);
     file_write("storage/job/00000001" WRITER "/shard-1.safetensors.partial", "cut short");
@@ -229,7 +231,7 @@ static void only_this_jobs_older_unfinished_folders_are_cleared(void **state)
 
 static void another_writers_save_is_cleared_only_once_it_is_overtaken(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     rig_save(rig, "job");
     rig->sample.record.step = 20;
     assert_int_equal(rig_write(rig, "job", rig_begin(rig, "job", 0), 0), CODE_OK);
@@ -244,23 +246,23 @@ static void another_writers_save_is_cleared_only_once_it_is_overtaken(void **sta
 
 static void a_full_disk_or_a_deleted_job_clears_every_unfinished_save(void **state)
 {
-    struct rig *rig = *state;
-    Wire__StorageRequest orders[] = {order_of(KIND(BEGIN), "job", 0),
-                                     order_of(KIND(RETIRE), "job", 0)};
-    orders[0].writer = 2;
-    orders[0].needs_room = true;
+    struct storage_rig *rig = *state;
+    Wire__StorageRequest requests[] = {make_request(KIND(BEGIN), "job", 0),
+                                       make_request(KIND(RETIRE), "job", 0)};
+    requests[0].writer = 2;
+    requests[0].needs_room = true;
     for (size_t i = 0; i < 2; i++) {
         struct path folder =
             layout_checkpoint("storage/job", (struct checkpoint_name){rig_begin(rig, "job", 0), 1});
         assert_true(file_exists(folder.text));
-        assert_int_equal(rig_finish(rig, rig_start(rig, &orders[i])), CODE_OK);
+        assert_int_equal(rig_finish(rig, rig_start(rig, &requests[i])), CODE_OK);
         assert_false(file_exists(folder.text));
     }
 }
 
 static void a_retired_checkpoint_stays_after_it_is_restored(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     rig_save(rig, "job");
     retire(rig, "job");
     rig_resume(rig, "job", 1);
@@ -271,25 +273,25 @@ static void a_retired_checkpoint_stays_after_it_is_restored(void **state)
 
 static void a_damaged_checkpoint_neither_counts_nor_is_deleted(void **state)
 {
-    struct rig *rig = *state;
-    rig_keep(rig, 9, 0, 0);
-    save(rig, "a", "", "", 0.1);
-    save(rig, "a", "", "", 0.2);
-    save(rig, "a", "", "", 0.3);
-    save(rig, "b", "", "", 0.4);
+    struct storage_rig *rig = *state;
+    rig_set_retention(rig, 9, 0, 0);
+    save_with_loss(rig, "a", "", "", 0.1);
+    save_with_loss(rig, "a", "", "", 0.2);
+    save_with_loss(rig, "a", "", "", 0.3);
+    save_with_loss(rig, "b", "", "", 0.4);
     file_replace("storage/a/00000001" WRITER "/manifest.json", "\"version\": 2", "\"version\": 3");
-    file_flip("storage/a/00000002" WRITER "/manifest.json", 100);
+    file_flip_bit("storage/a/00000002" WRITER "/manifest.json", 100);
     assert_int_equal(truncate("storage/a/00000003" WRITER "/shard-0.safetensors", 9), 0);
-    rig_keep(rig, 1, 0, 0);
-    save(rig, "b", "", "", 0.5);
-    save(rig, "a", "", "", 0.6);
+    rig_set_retention(rig, 1, 0, 0);
+    save_with_loss(rig, "b", "", "", 0.5);
+    save_with_loss(rig, "a", "", "", 0.6);
     assert_string_equal(rig_list(rig, ""), "a:1! a:2! a:3 a:4 b:1 b:2");
 }
 
 static void a_failure_to_delete_is_logged_and_the_save_stands(void **state)
 {
-    struct rig *rig = *state;
-    rig_keep(rig, 0, 0, 1);
+    struct storage_rig *rig = *state;
+    rig_set_retention(rig, 0, 0, 1);
     rig_save(rig, "job");
     assert_int_equal(rename("storage/job/00000001" WRITER, "outside"), 0);
     assert_int_equal(symlink("../../outside", "storage/job/00000001" WRITER), 0);
@@ -304,7 +306,7 @@ int main(void)
         cmocka_unit_test(the_rule_gives_determineds_examples),
         cmocka_unit_test(ties_go_to_the_earlier_and_unlike_metrics_are_not_compared),
         RIG_TEST(by_default_each_job_keeps_its_best_and_its_two_latest),
-        cmocka_unit_test(a_troubled_save_displaces_only_saves_of_the_same_trouble),
+        cmocka_unit_test(a_checkpoint_displaces_none_that_is_healthier),
         RIG_TEST(whatever_the_counts_the_last_of_each_history_stays),
         RIG_TEST(a_run_never_costs_another_of_its_name_its_best),
         RIG_TEST(a_branch_is_pruned_only_by_its_own_saves),

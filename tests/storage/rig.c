@@ -14,7 +14,8 @@
 
 /* ---- The sample */
 
-static void add_tensor(struct sample *sample, Wire__Tensor tensor, uint8_t arrays)
+/* Adds a tensor that has these arrays. One with moments counts as trained. */
+static void add_tensor(struct sample_state *sample, Wire__Tensor tensor, uint8_t arrays)
 {
     struct status status;
     sample->steps[sample->model.count] = arrays > 1 ? 3 + sample->model.count : 0;
@@ -28,7 +29,7 @@ static void add_tensor(struct sample *sample, Wire__Tensor tensor, uint8_t array
         .name = (text), .dtype = WIRE__DTYPE__DTYPE_##type, __VA_ARGS__ \
     }
 
-void sample_make(struct sample *sample, uint64_t elements, uint32_t shards)
+void sample_make(struct sample_state *sample, uint64_t elements, uint32_t shards)
 {
     model_free(&sample->model);
     add_tensor(sample, TENSOR("odd", BOOL, .buffer = true, .n_shape = 1, .shape = (uint64_t[]){3}),
@@ -56,16 +57,18 @@ void sample_make(struct sample *sample, uint64_t elements, uint32_t shards)
     record->steps = sample->steps;
     record->n_tensors = record->n_steps = SAMPLE_TENSORS;
     record->arrays = (ProtobufCBinaryData){SAMPLE_TENSORS, sample->arrays};
-    sample_deal(sample, shards);
+    sample_set_shards(sample, shards);
 }
 
-void sample_deal(struct sample *sample, uint32_t shards)
+void sample_set_shards(struct sample_state *sample, uint32_t shards)
 {
     free(sample->record.map);
     sample->record.map = shards ? map_make(&sample->model, (uint8_t[]){0x0e}, shards) : NULL;
 }
 
-static struct counted_buffer *sample_elements(const struct sample *sample,
+/* Returns the first `count` elements of the iterator's next span. Each is made by writing a whole
+ * word, so the buffer has a word to spare. */
+static struct counted_buffer *sample_elements(const struct sample_state *sample,
                                               const struct span_iter *iter, uint64_t count)
 {
     size_t each = dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
@@ -82,21 +85,22 @@ static struct counted_buffer *sample_elements(const struct sample *sample,
 
 /* ---- The rig */
 
-static void keep_line(void *context, enum log_level level, const char *line)
+static void append_log_line(void *context, enum log_level level, const char *line)
 {
-    struct rig *rig = context;
+    struct storage_rig *rig = context;
     text_append(rig->log, sizeof rig->log, "%s%s\n", level == LOG_INFO ? "" : "warning: ", line);
 }
 
-void rig_open(struct rig *rig, const char *storage)
+void rig_open(struct storage_rig *rig, const char *storage)
 {
     storage_service_close(rig->service);
-    rig->service = storage_service_open(storage, (struct log){keep_line, rig}, &rig->status);
+    rig->service = storage_service_open(storage, (struct log){append_log_line, rig}, &rig->status);
     if (!rig->service)
         fail_msg("%s", rig->status.message);
 }
 
-void rig_keep(struct rig *rig, int experiment_best, int trial_best, int trial_latest)
+void rig_set_retention(struct storage_rig *rig, int experiment_best, int trial_best,
+                       int trial_latest)
 {
     char text[256];
     text_format(text, sizeof text,
@@ -109,7 +113,7 @@ void rig_keep(struct rig *rig, int experiment_best, int trial_best, int trial_la
 
 int rig_set_up(void **state)
 {
-    struct rig *rig = *state = calloc(1, sizeof *rig);
+    struct storage_rig *rig = *state = calloc(1, sizeof *rig);
     assert_non_null(rig);
     text_format(rig->folder, sizeof rig->folder, "/tmp/stepwell-test-XXXXXX");
     assert_non_null(mkdtemp(rig->folder));
@@ -120,13 +124,13 @@ int rig_set_up(void **state)
     return 0;
 }
 
-static void drop_answers(struct rig *rig)
+static void free_answers(struct storage_rig *rig)
 {
     while (rig->answer_count > 0)
         message_free(rig->answers[--rig->answer_count]);
 }
 
-static int remove_one(const char *path, const struct stat *about, int type, struct FTW *place)
+static int remove_entry(const char *path, const struct stat *about, int type, struct FTW *place)
 {
     (void)about;
     (void)type;
@@ -136,53 +140,55 @@ static int remove_one(const char *path, const struct stat *about, int type, stru
 
 int rig_tear_down(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     storage_service_close(rig->service);
-    drop_answers(rig);
+    free_answers(rig);
     model_free(&rig->sample.model);
     free(rig->sample.record.map);
-    int result = chdir("/") || nftw(rig->folder, remove_one, 8, FTW_DEPTH | FTW_PHYS);
+    int result = chdir("/");
+    if (result == 0)
+        result = nftw(rig->folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
     free(rig);
     return result;
 }
 
-/* ---- StorageRequests */
+/* ---- Requests */
 
-Wire__StorageRequest order_of(Wire__StorageRequest__Kind kind, const char *job, uint64_t id)
+Wire__StorageRequest make_request(Wire__StorageRequest__Kind kind, const char *job, uint64_t id)
 {
-    Wire__StorageRequest order = WIRE__STORAGE_REQUEST__INIT;
-    order.kind = kind;
-    order.job = job;
-    order.checkpoint = id;
-    order.writer = 1;
-    return order;
+    Wire__StorageRequest request = WIRE__STORAGE_REQUEST__INIT;
+    request.kind = kind;
+    request.job = job;
+    request.checkpoint = id;
+    request.writer = 1;
+    return request;
 }
 
-struct link *rig_start(struct rig *rig, const Wire__StorageRequest *order)
+struct link *rig_start(struct storage_rig *rig, const Wire__StorageRequest *request)
 {
     struct link *link = storage_service_call(rig->service);
     assert_non_null(link);
-    frame_send(link, (struct round_id){0}, &order->base, NULL);
+    frame_send(link, (struct round_id){0}, &request->base, NULL);
     return link;
 }
 
-/* A caller that sleeps once the archive is idle must never be left waiting. */
-void rig_poll(struct rig *rig)
+void rig_poll(struct storage_rig *rig)
 {
+    /* A real caller sleeps once the service is idle, so it must be busy while anyone waits. */
     assert_true(storage_service_is_busy(rig->service));
     if (!storage_service_poll(rig->service))
         poll(NULL, 0, 1);
 }
 
-void rig_settle(struct rig *rig)
+void rig_poll_until_idle(struct storage_rig *rig)
 {
     while (storage_service_is_busy(rig->service))
         rig_poll(rig);
 }
 
-enum code rig_finish(struct rig *rig, struct link *link)
+enum code rig_finish(struct storage_rig *rig, struct link *link)
 {
-    drop_answers(rig);
+    free_answers(rig);
     for (; !link->ended; rig_poll(rig)) {
         while (link->waiting) {
             assert_in_range(rig->answer_count, 0, RIG_MAX_ANSWERS - 1);
@@ -195,15 +201,16 @@ enum code rig_finish(struct rig *rig, struct link *link)
     return rig->status.code;
 }
 
-enum code rig_run(struct rig *rig, Wire__StorageRequest__Kind kind, const char *job, uint64_t id)
+enum code rig_run(struct storage_rig *rig, Wire__StorageRequest__Kind kind, const char *job,
+                  uint64_t id)
 {
-    Wire__StorageRequest order = order_of(kind, job, id);
-    order.writer = rig->sample.lineage.wire.writer;
-    order.step = rig->sample.record.step;
-    return rig_finish(rig, rig_start(rig, &order));
+    Wire__StorageRequest request = make_request(kind, job, id);
+    request.writer = rig->sample.lineage.wire.writer;
+    request.step = rig->sample.record.step;
+    return rig_finish(rig, rig_start(rig, &request));
 }
 
-const Wire__Checkpoint *rig_checkpoint(const struct rig *rig, size_t index)
+const Wire__Checkpoint *rig_checkpoint(const struct storage_rig *rig, size_t index)
 {
     assert_true(index < rig->answer_count);
     const Wire__Frame *frame = message_frame(rig->answers[index]);
@@ -211,10 +218,11 @@ const Wire__Checkpoint *rig_checkpoint(const struct rig *rig, size_t index)
     return frame->checkpoint;
 }
 
-/* In two pieces, which may split an element, as the network's do. */
-void rig_send_span(struct rig *rig, struct link *link, struct span_iter *iter, uint64_t most)
+/* The payload is in two slices, which may split an element, as slices from the network do. */
+void rig_send_span(struct storage_rig *rig, struct link *link, struct span_iter *iter,
+                   uint64_t max_elements)
 {
-    uint64_t count = iter->next.count < most ? iter->next.count : most;
+    uint64_t count = iter->next.count < max_elements ? iter->next.count : max_elements;
     size_t bytes = count * dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
     struct counted_buffer *buffer = sample_elements(&rig->sample, iter, count);
     struct iovec parts[] = {{buffer->bytes, bytes / 3},
@@ -224,29 +232,31 @@ void rig_send_span(struct rig *rig, struct link *link, struct span_iter *iter, u
     span_iter_advance(iter, count);
 }
 
-static struct link *start_iter(struct rig *rig, Wire__StorageRequest order, uint32_t shard,
-                               struct span_iter *iter)
+/* Starts a WRITE or a READ for one shard of the sample, and an iterator over that shard's spans. */
+static struct link *start_shard_request(struct storage_rig *rig, Wire__StorageRequest request,
+                                        uint32_t shard, struct span_iter *iter)
 {
-    order.record = &rig->sample.record;
-    order.shard = shard;
-    order.writer = rig->sample.lineage.wire.writer;
-    *iter = iter_of(order.record);
+    request.record = &rig->sample.record;
+    request.shard = shard;
+    request.writer = rig->sample.lineage.wire.writer;
+    *iter = iter_of(request.record);
     iter->one_shard = true;
     iter->shard = shard;
     span_iter_start(iter);
-    return rig_start(rig, &order);
+    return rig_start(rig, &request);
 }
 
-struct link *rig_start_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard,
+struct link *rig_start_write(struct storage_rig *rig, const char *job, uint64_t id, uint32_t shard,
                              struct span_iter *iter)
 {
-    return start_iter(rig, order_of(KIND(WRITE), job, id), shard, iter);
+    return start_shard_request(rig, make_request(KIND(WRITE), job, id), shard, iter);
 }
 
-enum code rig_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard)
+enum code rig_write(struct storage_rig *rig, const char *job, uint64_t id, uint32_t shard)
 {
     struct span_iter iter;
     struct link *link = rig_start_write(rig, job, id, shard, &iter);
+    /* The spans have uneven sizes, so that they end at many places within entries. */
     for (uint64_t turn = 0; !span_iter_is_over(&iter) && !link->ended;) {
         if (link_has_room(link))
             rig_send_span(rig, link, &iter, 1 + turn++ * 99991 % 300007);
@@ -256,35 +266,35 @@ enum code rig_write(struct rig *rig, const char *job, uint64_t id, uint32_t shar
     return rig_finish(rig, link);
 }
 
-enum code rig_write_and_commit(struct rig *rig, const char *job, uint64_t id)
+enum code rig_write_and_commit(struct storage_rig *rig, const char *job, uint64_t id)
 {
     struct message *written[RIG_MAX_ANSWERS];
     Wire__Receipt *receipts[RIG_MAX_ANSWERS];
-    Wire__StorageRequest order = order_of(KIND(COMMIT), job, id);
-    order.record = &rig->sample.record;
-    order.receipts = receipts;
-    order.writer = rig->sample.lineage.wire.writer;
-    for (uint32_t shard = 0; shard < order.record->map->shards; shard++) {
+    Wire__StorageRequest request = make_request(KIND(COMMIT), job, id);
+    request.record = &rig->sample.record;
+    request.receipts = receipts;
+    request.writer = rig->sample.lineage.wire.writer;
+    for (uint32_t shard = 0; shard < request.record->map->shards; shard++) {
         if (rig_write(rig, job, id, shard) != CODE_OK)
             break;
         written[shard] = rig->answers[--rig->answer_count];
-        receipts[order.n_receipts++] = message_frame(written[shard])->receipt;
+        receipts[request.n_receipts++] = message_frame(written[shard])->receipt;
     }
     if (rig->status.code == CODE_OK)
-        rig_finish(rig, rig_start(rig, &order));
-    for (size_t shard = 0; shard < order.n_receipts; shard++)
+        rig_finish(rig, rig_start(rig, &request));
+    for (size_t shard = 0; shard < request.n_receipts; shard++)
         message_free(written[shard]);
     return rig->status.code;
 }
 
-uint64_t rig_begin(struct rig *rig, const char *job, uint64_t after)
+uint64_t rig_begin(struct storage_rig *rig, const char *job, uint64_t after)
 {
     if (rig_run(rig, KIND(BEGIN), job, after))
         fail_msg("%s", rig->status.message);
     return rig_checkpoint(rig, 0)->id;
 }
 
-uint64_t rig_save(struct rig *rig, const char *job)
+uint64_t rig_save(struct storage_rig *rig, const char *job)
 {
     uint64_t id = rig_begin(rig, job, 0);
     if (rig_write_and_commit(rig, job, id))
@@ -293,13 +303,13 @@ uint64_t rig_save(struct rig *rig, const char *job)
     return id;
 }
 
-void rig_start_history(struct rig *rig)
+void rig_start_history(struct storage_rig *rig)
 {
     uint64_t writer = rig->sample.lineage.wire.writer + 1;
     lineage_begin(&rig->sample.lineage, writer, writer);
 }
 
-void rig_resume(struct rig *rig, const char *job, uint64_t id)
+void rig_resume(struct storage_rig *rig, const char *job, uint64_t id)
 {
     uint64_t writer = rig->sample.lineage.wire.writer + 1;
     if (rig_run(rig, KIND(OPEN), job, id))
@@ -310,28 +320,31 @@ void rig_resume(struct rig *rig, const char *job, uint64_t id)
     rig->sample.record.step = record->step;
 }
 
-bool rig_probe(struct rig *rig, uint64_t *storage_id)
+bool rig_probe(struct storage_rig *rig, uint64_t *storage_id)
 {
     return storage_service_probe(rig->service, KIND(PROBE), storage_id, &rig->status);
 }
 
-static void check_span(struct rig *rig, struct span_iter *iter, const struct message *message)
+static void check_span(struct storage_rig *rig, struct span_iter *iter,
+                       const struct message *message)
 {
     uint64_t count = span_iter_check(iter, message, DTYPE_F32, &rig->status);
     assert_in_range(count, 1, span_iter_portion(iter));
     struct counted_buffer *expected = sample_elements(&rig->sample, iter, count);
     size_t offset = 0;
     for (const struct iovec *part = message->payload.parts; offset < message->payload.bytes;
-         offset += part++->iov_len)
+         part++) {
         assert_true(memcmp(part->iov_base, expected->bytes + offset, part->iov_len) == 0);
+        offset += part->iov_len;
+    }
     refcount_release(&expected->refcount);
     span_iter_advance(iter, count);
 }
 
-enum code rig_read(struct rig *rig, const char *job, uint64_t id, uint32_t shard)
+enum code rig_read(struct storage_rig *rig, const char *job, uint64_t id, uint32_t shard)
 {
     struct span_iter iter;
-    struct link *link = start_iter(rig, order_of(KIND(READ), job, id), shard, &iter);
+    struct link *link = start_shard_request(rig, make_request(KIND(READ), job, id), shard, &iter);
     for (; !link->ended; rig_poll(rig))
         for (; link->waiting; link_skip(link))
             check_span(rig, &iter, link->waiting);
@@ -339,7 +352,7 @@ enum code rig_read(struct rig *rig, const char *job, uint64_t id, uint32_t shard
     return rig_finish(rig, link);
 }
 
-const char *rig_list(struct rig *rig, const char *job)
+const char *rig_list(struct storage_rig *rig, const char *job)
 {
     static char text[4096];
     if (rig_run(rig, KIND(LIST), job, 0))
@@ -387,7 +400,7 @@ void file_replace(const char *path, const char *old, const char *new)
     free(text);
 }
 
-void file_flip(const char *path, long offset)
+void file_flip_bit(const char *path, long offset)
 {
     FILE *file = fopen(path, "r+e");
     assert_non_null(file);

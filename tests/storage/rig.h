@@ -1,4 +1,5 @@
-/* An archive in a temporary folder, a sample state, and errands run to their end. */
+/* The fixture of the storage tests: a storage service over a temporary folder, a sample state to
+ * save, and helpers that run storage requests to their end as a lead or a shard would. */
 #pragma once
 
 #include "common/model/lineage.h"
@@ -8,7 +9,7 @@
 #include "tests/check.h"
 
 #define KIND(name) WIRE__STORAGE_REQUEST__KIND__KIND_##name
-#define WRITER "-0000000000000001" /* as the first writer's folders end */
+#define WRITER "-0000000000000001" /* how the names of the first writer's folders end */
 #define RIG_TEST(test) cmocka_unit_test_setup_teardown(test, rig_set_up, rig_tear_down)
 
 enum {
@@ -16,8 +17,9 @@ enum {
     SAMPLE_TENSORS = 7,
 };
 
-/* Every element is a function of its place and of `record.step`. */
-struct sample {
+/* A job's state with tensors of awkward names, types and sizes. Its elements are not held: each is
+ * a function of its position and of `record.step`. */
+struct sample_state {
     struct model model;
     Wire__Record record;
     struct lineage lineage;
@@ -25,12 +27,12 @@ struct sample {
     uint8_t arrays[SAMPLE_TENSORS];
 };
 
-struct rig {
-    char folder[64]; /* also the current one; the storage is "storage" in it */
+struct storage_rig {
+    char folder[64]; /* also the working directory; the storage is its subfolder "storage" */
     struct storage_service *service;
-    struct sample sample;
+    struct sample_state sample;
     char log[8192];
-    /* Of the last errand. */
+    /* How the last request ended, and what it answered. */
     struct status status;
     struct message *answers[RIG_MAX_ANSWERS];
     size_t answer_count;
@@ -39,52 +41,84 @@ struct rig {
 int rig_set_up(void **state);
 int rig_tear_down(void **state);
 
-/* Opens the archive anew. */
-void rig_open(struct rig *rig, const char *storage);
-void rig_keep(struct rig *rig, int experiment_best, int trial_best, int trial_latest);
+/* Replaces the service with one for `storage`, which is a value of --checkpoint-storage. */
+void rig_open(struct storage_rig *rig, const char *storage);
 
-/* `elements` is the size of its largest tensor. */
-void sample_make(struct sample *sample, uint64_t elements, uint32_t shards);
-void sample_deal(struct sample *sample, uint32_t shards);
+/* Replaces the service with one that has these retention counts, over the usual folder. */
+void rig_set_retention(struct storage_rig *rig, int experiment_best, int trial_best,
+                       int trial_latest);
 
-/* Its writer is the first. The rig's own errands have the sample's. */
-Wire__StorageRequest order_of(Wire__StorageRequest__Kind kind, const char *job, uint64_t id);
-struct link *rig_start(struct rig *rig, const Wire__StorageRequest *order);
-void rig_poll(struct rig *rig);
-void rig_settle(struct rig *rig);
+/* ---- The sample */
 
-/* Collects the answers and closes the link. */
-enum code rig_finish(struct rig *rig, struct link *link);
-enum code rig_run(struct rig *rig, Wire__StorageRequest__Kind kind, const char *job, uint64_t id);
-const Wire__Checkpoint *rig_checkpoint(const struct rig *rig, size_t index);
+/* Makes the sample afresh. `elements` is the size of its largest tensor. */
+void sample_make(struct sample_state *sample, uint64_t elements, uint32_t shards);
 
-/* Sends up to `most` of the sample's elements, as the next Span of the walk. */
-void rig_send_span(struct rig *rig, struct link *link, struct span_iter *iter, uint64_t most);
-struct link *rig_start_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard,
+/* Gives the sample a map for this many shards, or no map for 0. */
+void sample_set_shards(struct sample_state *sample, uint32_t shards);
+
+/* Makes the sample the state of a new, unrelated run. */
+void rig_start_history(struct storage_rig *rig);
+
+/* Makes the sample go on from a checkpoint, under a new writer. An id of 0 means the latest. */
+void rig_resume(struct storage_rig *rig, const char *job, uint64_t id);
+
+/* ---- Requests, step by step */
+
+/* Returns a request from the first writer. The helpers below use the sample's writer instead. */
+Wire__StorageRequest make_request(Wire__StorageRequest__Kind kind, const char *job, uint64_t id);
+
+struct link *rig_start(struct storage_rig *rig, const Wire__StorageRequest *request);
+
+/* Starts a WRITE of one shard of the sample, and sets `*iter` to the first span to send. */
+struct link *rig_start_write(struct storage_rig *rig, const char *job, uint64_t id, uint32_t shard,
                              struct span_iter *iter);
-enum code rig_write(struct rig *rig, const char *job, uint64_t id, uint32_t shard);
-enum code rig_write_and_commit(struct rig *rig, const char *job, uint64_t id);
 
-/* Returns the id that BEGIN claims. */
-uint64_t rig_begin(struct rig *rig, const char *job, uint64_t after);
+/* Sends up to `max_elements` of the iterator's next span, and advances the iterator. */
+void rig_send_span(struct storage_rig *rig, struct link *link, struct span_iter *iter,
+                   uint64_t max_elements);
 
-/* Makes the sample a new run's, or has it go on from a checkpoint under a new writer. */
-void rig_start_history(struct rig *rig);
-void rig_resume(struct rig *rig, const char *job, uint64_t id);
+void rig_poll(struct storage_rig *rig);
+void rig_poll_until_idle(struct storage_rig *rig);
 
-bool rig_probe(struct rig *rig, uint64_t *storage_id);
+/* Waits for a request to end, collects its answers, and closes its link. */
+enum code rig_finish(struct storage_rig *rig, struct link *link);
 
-/* Saves the sample, which must succeed, and returns the id. */
-uint64_t rig_save(struct rig *rig, const char *job);
+/* Returns one of the last request's answers, which must be a Checkpoint. */
+const Wire__Checkpoint *rig_checkpoint(const struct storage_rig *rig, size_t index);
 
-/* Reads a shard's part by the sample's map, and compares each span that comes. */
-enum code rig_read(struct rig *rig, const char *job, uint64_t id, uint32_t shard);
+/* ---- Whole requests */
 
-/* What LIST gives, such as "a:1 a:2r b:1!", where r is retired and ! is damaged. */
-const char *rig_list(struct rig *rig, const char *job);
+enum code rig_run(struct storage_rig *rig, Wire__StorageRequest__Kind kind, const char *job,
+                  uint64_t id);
+bool rig_probe(struct storage_rig *rig, uint64_t *storage_id);
+
+/* Runs a BEGIN, which must succeed, and returns the id that it claimed. That is above `after`. */
+uint64_t rig_begin(struct storage_rig *rig, const char *job, uint64_t after);
+
+enum code rig_write(struct storage_rig *rig, const char *job, uint64_t id, uint32_t shard);
+enum code rig_write_and_commit(struct storage_rig *rig, const char *job, uint64_t id);
+
+/* Saves the sample, which must succeed, and returns the checkpoint's id. */
+uint64_t rig_save(struct storage_rig *rig, const char *job);
+
+/* Reads what a shard owns under the sample's map, and compares each span with the sample. */
+enum code rig_read(struct storage_rig *rig, const char *job, uint64_t id, uint32_t shard);
+
+/* Returns the answers to a LIST as text, such as "a:1 a:2r b:1!". Each is a job and an id, with r
+ * if the checkpoint is retired and ! if it is damaged. The next call overwrites the text. */
+const char *rig_list(struct storage_rig *rig, const char *job);
+
+/* ---- Files */
 
 void file_write(const char *path, const char *text);
+
+/* Returns the file's text, which the caller frees. */
 char *file_read(const char *path);
+
+/* Replaces the first occurrence of `old`, which the file must have. */
 void file_replace(const char *path, const char *old, const char *new);
-void file_flip(const char *path, long offset); /* from the end, if negative */
+
+/* Flips one bit of a byte. A negative offset counts from the end. */
+void file_flip_bit(const char *path, long offset);
+
 bool file_exists(const char *path);

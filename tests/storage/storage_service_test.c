@@ -1,4 +1,5 @@
-/* Checkpoints saved to a folder, found, and read back. */
+/* Tests the storage service over a folder: saving, finding and reading checkpoints, and the order,
+ * flow control and cancellation of requests. */
 #include "tests/storage/rig.h"
 
 #include <math.h>
@@ -18,19 +19,19 @@
 
 static void any_shard_count_reads_what_any_other_wrote(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     const uint32_t counts[] = {1, 3, 11};
     sample_make(&rig->sample, 600001, 1);
     for (size_t writers = 0; writers < 3; writers++) {
-        sample_deal(&rig->sample, counts[writers]);
+        sample_set_shards(&rig->sample, counts[writers]);
         rig->sample.record.step++;
         uint64_t id = rig_save(rig, "job");
         for (size_t readers = 0; readers < 3; readers++) {
-            sample_deal(&rig->sample, counts[readers]);
+            sample_set_shards(&rig->sample, counts[readers]);
             for (uint32_t shard = 0; shard < counts[readers]; shard++)
                 assert_int_equal(rig_read(rig, "job", id, shard), CODE_OK);
         }
-        sample_deal(&rig->sample, 0);
+        sample_set_shards(&rig->sample, 0);
         assert_int_equal(rig_read(rig, "job", id, 0), CODE_OK);
         assert_int_equal(rig_run(rig, KIND(VERIFY), "job", id), CODE_OK);
         assert_string_equal(rig_checkpoint(rig, 0)->damage, "");
@@ -39,16 +40,16 @@ static void any_shard_count_reads_what_any_other_wrote(void **state)
 
 static void a_reader_may_ask_for_some_arrays_only(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     rig_save(rig, "job");
     memcpy(rig->sample.arrays, (uint8_t[]){0, 5, 1, 2, 0, 0, 1}, SAMPLE_TENSORS);
-    sample_deal(&rig->sample, 0);
+    sample_set_shards(&rig->sample, 0);
     assert_int_equal(rig_read(rig, "job", 1, 0), CODE_OK);
 }
 
 static void a_reader_cannot_ask_for_what_is_not_there(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     rig_save(rig, "job");
     assert_int_equal(rig_read(rig, "job", 2, 0), CODE_NOT_FOUND);
     assert_int_equal(rig_read(rig, "job", 1, 2), CODE_INVALID);
@@ -77,13 +78,14 @@ static void assert_same_message(const ProtobufCMessage *a, const ProtobufCMessag
 
 static void the_whole_record_comes_back(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     const double values[] = {NAN, INFINITY, -INFINITY, 0.1 + 0.2, -0.0, 5e-324, 1e308};
     Wire__Metric metrics[7];
     Wire__Progress progress = WIRE__PROGRESS__INIT;
     progress.metrics = (Wire__Metric *[7]){0};
     for (size_t i = 0; i < 7; i++) {
-        wire__metric__init(progress.metrics[progress.n_metrics++] = &metrics[i]);
+        wire__metric__init(&metrics[i]);
+        progress.metrics[progress.n_metrics++] = &metrics[i];
         metrics[i].name = "loss\t\"";
         metrics[i].value = values[i];
     }
@@ -123,7 +125,7 @@ static void the_whole_record_comes_back(void **state)
 
 static void every_job_name_stays_inside_the_storage(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     char longest[2][MAX_JOB_NAME_BYTES + 1] = {""};
     for (int i = 0; i < 2 * 127; i++)
         text_append(longest[i % 2], sizeof longest[0], "é");
@@ -131,7 +133,7 @@ static void every_job_name_stays_inside_the_storage(void **state)
     const char *jobs[] = {"+=2E", "-x",  ".",   "..",   "../out",   "/tmp/out",
                           "a\nb", "a b", "a/b", "a==b", longest[0], longest[1]};
     const size_t count = sizeof jobs / sizeof *jobs;
-    sample_deal(&rig->sample, 1);
+    sample_set_shards(&rig->sample, 1);
     for (size_t i = 0; i < count; i++) {
         assert_int_equal(rig_save(rig, jobs[i]), 1);
         const char *folder = rig_checkpoint(rig, 0)->location + strlen(rig->folder) + 9;
@@ -150,9 +152,9 @@ static void every_job_name_stays_inside_the_storage(void **state)
     assert_int_equal(rig_run(rig, KIND(OPEN), "\xff", 0), CODE_INVALID);
 }
 
-static void looking_creates_nothing(void **state)
+static void requests_on_an_empty_storage_create_nothing(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     assert_int_equal(rig_run(rig, KIND(OPEN), "job", 0), CODE_NOT_FOUND);
     assert_int_equal(rig_run(rig, KIND(OPEN), "job", 1), CODE_NOT_FOUND);
     assert_int_equal(rig_run(rig, KIND(LIST), "job", 1), CODE_NOT_FOUND);
@@ -165,18 +167,18 @@ static void looking_creates_nothing(void **state)
 
 static void the_probe_makes_the_folder_and_leaves_only_its_mark(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     uint64_t id;
     uint64_t again;
     rig_open(rig, "a/b//c/");
     assert_true(rig_probe(rig, &id));
     assert_true(rig_probe(rig, &again));
     assert_int_equal(id, again);
-    Wire__StorageRequest order = order_of(KIND(IDENTIFY), "", 0);
-    order.storage_id = id;
-    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_OK);
+    Wire__StorageRequest request = make_request(KIND(IDENTIFY), "", 0);
+    request.storage_id = id;
+    assert_int_equal(rig_finish(rig, rig_start(rig, &request)), CODE_OK);
     assert_int_equal(unlink(layout_join("a/b/c", layout_storage_mark(id).text).text), 0);
-    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_NOT_FOUND);
+    assert_int_equal(rig_finish(rig, rig_start(rig, &request)), CODE_NOT_FOUND);
     assert_int_equal(rmdir("a/b/c"), 0);
     file_write("a/b/c", "a file");
     assert_false(rig_probe(rig, &id));
@@ -184,14 +186,14 @@ static void the_probe_makes_the_folder_and_leaves_only_its_mark(void **state)
     assert_contains(rig->status.message, storage_service_location(rig->service));
 }
 
-static uint64_t begin(struct rig *rig, uint64_t after)
+static uint64_t begin(struct storage_rig *rig, uint64_t after)
 {
     return rig_begin(rig, "job", after);
 }
 
 static void ids_only_grow(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     assert_int_equal(begin(rig, 0), 1);
     assert_int_equal(begin(rig, 0), 2);
     assert_int_equal(begin(rig, 99999998), 99999999);
@@ -203,8 +205,8 @@ static void ids_only_grow(void **state)
 
 static void open_takes_the_newest_that_is_not_retired(void **state)
 {
-    struct rig *rig = *state;
-    rig_keep(rig, 0, 0, 9);
+    struct storage_rig *rig = *state;
+    rig_set_retention(rig, 0, 0, 9);
     rig_save(rig, "job");
     assert_int_equal(rig_run(rig, KIND(RETIRE), "job", 0), CODE_OK);
     assert_int_equal(rig_run(rig, KIND(OPEN), "job", 0), CODE_NOT_FOUND);
@@ -214,21 +216,21 @@ static void open_takes_the_newest_that_is_not_retired(void **state)
     rig_save(rig, "job");
     assert_int_equal(rig_write(rig, "job", begin(rig, 0), 0), CODE_OK);
     assert_string_equal(rig_list(rig, "job"), "job:1r job:2 job:3");
-    Wire__StorageRequest order = order_of(KIND(OPEN), "job", 0);
+    Wire__StorageRequest request = make_request(KIND(OPEN), "job", 0);
     Wire__CheckpointName damaged = WIRE__CHECKPOINT_NAME__INIT;
     damaged.writer = 1;
-    order.after = &damaged;
+    request.after = &damaged;
     for (uint64_t id = 3; id > 1; damaged.id = id--) {
-        assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_OK);
+        assert_int_equal(rig_finish(rig, rig_start(rig, &request)), CODE_OK);
         assert_int_equal(rig_checkpoint(rig, 0)->id, id);
     }
-    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_NOT_FOUND);
+    assert_int_equal(rig_finish(rig, rig_start(rig, &request)), CODE_NOT_FOUND);
     assert_int_equal(rig_run(rig, KIND(OPEN), "job", 4), CODE_NOT_FOUND);
 }
 
 static void a_copied_job_opens_under_its_new_name(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     rig_save(rig, "job");
     assert_int_equal(rename("storage/job", "storage/fork"), 0);
     assert_int_equal(rig_run(rig, KIND(OPEN), "fork", 0), CODE_OK);
@@ -241,7 +243,7 @@ static void a_copied_job_opens_under_its_new_name(void **state)
 
 static void a_renamed_checkpoint_does_not_hide_its_descendants(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     rig_save(rig, "job");
     rig->sample.record.step++;
     rig_save(rig, "job");
@@ -252,7 +254,7 @@ static void a_renamed_checkpoint_does_not_hide_its_descendants(void **state)
 
 static void abandoning_removes_only_what_is_unfinished(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     rig_save(rig, "job");
     assert_int_equal(rig_write(rig, "job", 2, 0), CODE_OK);
     assert_int_equal(rig_run(rig, KIND(ABANDON), "job", 2), CODE_OK);
@@ -263,33 +265,33 @@ static void abandoning_removes_only_what_is_unfinished(void **state)
 
 static void a_commit_needs_its_claim_and_every_file(void **state)
 {
-    struct rig *rig = *state;
-    sample_deal(&rig->sample, 1);
+    struct storage_rig *rig = *state;
+    sample_set_shards(&rig->sample, 1);
     assert_int_equal(rig_write(rig, "job", begin(rig, 0), 0), CODE_OK);
     struct message *written = rig->answers[--rig->answer_count];
-    Wire__StorageRequest order = order_of(KIND(COMMIT), "job", 1);
-    order.record = &rig->sample.record;
-    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_INVALID);
-    order.receipts = (Wire__Receipt *[]){message_frame(written)->receipt};
-    order.n_receipts = 1;
-    order.receipts[0]->n_checksums--;
-    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_INVALID);
-    order.receipts[0]->n_checksums++;
+    Wire__StorageRequest request = make_request(KIND(COMMIT), "job", 1);
+    request.record = &rig->sample.record;
+    assert_int_equal(rig_finish(rig, rig_start(rig, &request)), CODE_INVALID);
+    request.receipts = (Wire__Receipt *[]){message_frame(written)->receipt};
+    request.n_receipts = 1;
+    request.receipts[0]->n_checksums--;
+    assert_int_equal(rig_finish(rig, rig_start(rig, &request)), CODE_INVALID);
+    request.receipts[0]->n_checksums++;
 
     rig_open(rig, "elsewhere");
-    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_ABORTED);
+    assert_int_equal(rig_finish(rig, rig_start(rig, &request)), CODE_ABORTED);
     begin(rig, 0);
-    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_PRECONDITION);
+    assert_int_equal(rig_finish(rig, rig_start(rig, &request)), CODE_PRECONDITION);
     assert_contains(rig->status.message, "shard-0.safetensors is missing; every shard");
     rig_open(rig, "storage");
-    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_OK);
-    assert_int_equal(rig_finish(rig, rig_start(rig, &order)), CODE_EXISTS);
+    assert_int_equal(rig_finish(rig, rig_start(rig, &request)), CODE_OK);
+    assert_int_equal(rig_finish(rig, rig_start(rig, &request)), CODE_EXISTS);
     message_free(written);
 }
 
 static void a_full_disk_is_named_and_the_last_checkpoint_survives(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     sample_make(&rig->sample, 600000, 1);
     rig_save(rig, "job");
     struct rlimit before;
@@ -306,7 +308,7 @@ static void a_full_disk_is_named_and_the_last_checkpoint_survives(void **state)
 
 static void frames_out_of_place_end_the_request(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     struct span_iter iter;
     struct link *link = rig_start_write(rig, "job", 1, 0, &iter);
     span_iter_advance(&iter, 1);
@@ -321,32 +323,32 @@ static void frames_out_of_place_end_the_request(void **state)
     assert_int_equal(rig_run(rig, KIND(COMMIT), "job", 1), CODE_INVALID);
 }
 
-/* No file is created while a test holds this. */
-static pthread_mutex_t creation = PTHREAD_MUTEX_INITIALIZER;
+/* While a test holds this lock, no request can create a file. */
+static pthread_mutex_t create_lock = PTHREAD_MUTEX_INITIALIZER;
 
 __typeof__(blob_store_create) __real_blob_store_create, __wrap_blob_store_create;
 
 struct stream *__wrap_blob_store_create(const struct blob_store *blobs, const char *path,
                                         uint64_t bytes, struct status *status)
 {
-    pthread_mutex_lock(&creation);
-    pthread_mutex_unlock(&creation);
+    pthread_mutex_lock(&create_lock);
+    pthread_mutex_unlock(&create_lock);
     return __real_blob_store_create(blobs, path, bytes, status);
 }
 
-static void a_writer_is_held_back_and_can_give_up(void **state)
+static void a_write_applies_backpressure_and_can_be_cancelled(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     sample_make(&rig->sample, 2000000, 1);
     struct span_iter iter;
     struct link *link = rig_start_write(rig, "job", 1, 0, &iter);
     uint64_t total = span_iter_bytes(iter);
     assert_false(link_has_room(link));
-    pthread_mutex_lock(&creation);
+    pthread_mutex_lock(&create_lock);
     rig_poll(rig);
     while (link_has_room(link))
         rig_send_span(rig, link, &iter, span_iter_portion(&iter));
-    pthread_mutex_unlock(&creation);
+    pthread_mutex_unlock(&create_lock);
     assert_in_range(total - span_iter_bytes(iter), 4 << 20, 10 << 20);
     while (!link_has_room(link))
         rig_poll(rig);
@@ -354,25 +356,25 @@ static void a_writer_is_held_back_and_can_give_up(void **state)
     link_close(link, NULL);
     assert_int_equal(rig_run(rig, KIND(ABANDON), "job", 1), CODE_OK);
     assert_false(file_exists("storage/job/00000001" WRITER));
-    rig_settle(rig);
+    rig_poll_until_idle(rig);
 }
 
 static void any_request_can_be_cancelled_at_any_point(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     sample_make(&rig->sample, 1500000, 1);
     rig_save(rig, "job");
     const Wire__StorageRequest__Kind kinds[] = {KIND(READ), KIND(WRITE), KIND(VERIFY), KIND(OPEN)};
     for (unsigned turn = 0; turn < 40; turn++) {
-        Wire__StorageRequest order = order_of(kinds[turn % 4], "job", turn % 4 == 1 ? 2 : 1);
-        order.record = &rig->sample.record;
-        struct link *link = rig_start(rig, &order);
+        Wire__StorageRequest request = make_request(kinds[turn % 4], "job", turn % 4 == 1 ? 2 : 1);
+        request.record = &rig->sample.record;
+        struct link *link = rig_start(rig, &request);
         for (unsigned polls = 0; polls < turn / 4 && !link->ended; polls++)
             rig_poll(rig);
         link_close(link, NULL);
         if (turn % 3 == 0)
             rig_open(rig, "storage");
-        rig_settle(rig);
+        rig_poll_until_idle(rig);
     }
     assert_string_equal(rig_list(rig, "job"), "job:1");
     assert_false(file_exists("storage/job/00000002" WRITER "/shard-0.safetensors.partial"));
@@ -380,9 +382,9 @@ static void any_request_can_be_cancelled_at_any_point(void **state)
 
 static void requests_on_one_job_run_in_order(void **state)
 {
-    struct rig *rig = *state;
+    struct storage_rig *rig = *state;
     rig_save(rig, "job");
-    Wire__StorageRequest retire = order_of(KIND(RETIRE), "job", 0);
+    Wire__StorageRequest retire = make_request(KIND(RETIRE), "job", 0);
     struct link *link = rig_start(rig, &retire);
     assert_int_equal(rig_run(rig, KIND(OPEN), "job", 0), CODE_NOT_FOUND);
     assert_int_equal(rig_finish(rig, link), CODE_OK);
@@ -396,7 +398,7 @@ int main(void)
         RIG_TEST(a_reader_cannot_ask_for_what_is_not_there),
         RIG_TEST(the_whole_record_comes_back),
         RIG_TEST(every_job_name_stays_inside_the_storage),
-        RIG_TEST(looking_creates_nothing),
+        RIG_TEST(requests_on_an_empty_storage_create_nothing),
         RIG_TEST(the_probe_makes_the_folder_and_leaves_only_its_mark),
         RIG_TEST(ids_only_grow),
         RIG_TEST(open_takes_the_newest_that_is_not_retired),
@@ -406,7 +408,7 @@ int main(void)
         RIG_TEST(a_commit_needs_its_claim_and_every_file),
         RIG_TEST(a_full_disk_is_named_and_the_last_checkpoint_survives),
         RIG_TEST(frames_out_of_place_end_the_request),
-        RIG_TEST(a_writer_is_held_back_and_can_give_up),
+        RIG_TEST(a_write_applies_backpressure_and_can_be_cancelled),
         RIG_TEST(any_request_can_be_cancelled_at_any_point),
         RIG_TEST(requests_on_one_job_run_in_order),
     };

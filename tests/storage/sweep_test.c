@@ -1,5 +1,5 @@
-/* Fails each write, sync, rename, read and allocation of the errands of a save and of a restore, in
- * turn. The linker sends those calls here. */
+/* Fails each write, sync, rename, read, unlink and allocation in turn, during a save, a restore and
+ * a deletion. The linker sends those calls to the wrappers here. */
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -9,7 +9,7 @@
 #include "storage/layout.h"
 #include "tests/storage/rig.h"
 
-enum call {
+enum swept_call {
     WRITE,
     SYNC,
     RENAME,
@@ -18,9 +18,9 @@ enum call {
     ALLOCATE,
 };
 
-static _Atomic enum call doomed;
-static atomic_int until_failure; /* it has fired once this is 0 or less */
-static _Thread_local bool is_tester;
+static _Atomic enum swept_call failing_call;
+static atomic_int calls_until_failure;    /* 0 or less once the failure has happened */
+static _Thread_local bool is_main_thread; /* only the requests' own threads meet failures */
 
 WRAP(write);
 WRAP(fsync);
@@ -31,9 +31,11 @@ WRAP(malloc);
 WRAP(calloc);
 WRAP(reallocarray);
 
-static bool is_refused(enum call call)
+static bool should_fail(enum swept_call call)
 {
-    if (is_tester || call != doomed || --until_failure != 0)
+    if (is_main_thread || call != failing_call)
+        return false;
+    if (--calls_until_failure != 0)
         return false;
     errno = call == ALLOCATE ? ENOMEM : EIO;
     return true;
@@ -41,58 +43,60 @@ static bool is_refused(enum call call)
 
 ssize_t __wrap_write(int descriptor, const void *data, size_t bytes)
 {
-    return is_refused(WRITE) ? -1 : __real_write(descriptor, data, bytes);
+    return should_fail(WRITE) ? -1 : __real_write(descriptor, data, bytes);
 }
 
-/* No machine crashes here, so a real one would only take time. */
+/* No machine crashes in these tests, so a real fsync would only take time. */
 int __wrap_fsync(int descriptor)
 {
     (void)descriptor;
-    return is_refused(SYNC) ? -1 : 0;
+    return should_fail(SYNC) ? -1 : 0;
 }
 
 int __wrap_rename(const char *from, const char *to)
 {
-    return is_refused(RENAME) ? -1 : __real_rename(from, to);
+    return should_fail(RENAME) ? -1 : __real_rename(from, to);
 }
 
 ssize_t __wrap_read(int descriptor, void *data, size_t bytes)
 {
-    return is_refused(READ) ? -1 : __real_read(descriptor, data, bytes);
+    return should_fail(READ) ? -1 : __real_read(descriptor, data, bytes);
 }
 
 int __wrap_unlink(const char *path)
 {
-    return is_refused(UNLINK) ? -1 : __real_unlink(path);
+    return should_fail(UNLINK) ? -1 : __real_unlink(path);
 }
 
 void *__wrap_malloc(size_t bytes)
 {
-    return is_refused(ALLOCATE) ? NULL : __real_malloc(bytes);
+    return should_fail(ALLOCATE) ? NULL : __real_malloc(bytes);
 }
 
 void *__wrap_calloc(size_t items, size_t bytes)
 {
-    return is_refused(ALLOCATE) ? NULL : __real_calloc(items, bytes);
+    return should_fail(ALLOCATE) ? NULL : __real_calloc(items, bytes);
 }
 
 void *__wrap_reallocarray(void *memory, size_t items, size_t bytes)
 {
-    return is_refused(ALLOCATE) ? NULL : __real_reallocarray(memory, items, bytes);
+    return should_fail(ALLOCATE) ? NULL : __real_reallocarray(memory, items, bytes);
 }
 
-static void arm(enum call call, int turn)
+/* Makes the call fail on its `turn`th use from now, counting from 1. */
+static void arm(enum swept_call call, int turn)
 {
-    doomed = call;
-    until_failure = turn;
+    failing_call = call;
+    calls_until_failure = turn;
 }
 
+/* Cancels the failure, and returns whether it has happened. */
 static bool disarm(void)
 {
-    return atomic_exchange(&until_failure, 0) <= 0;
+    return atomic_exchange(&calls_until_failure, 0) <= 0;
 }
 
-static void assert_names_cause(const char *text, enum call call)
+static void assert_names_cause(const char *text, enum swept_call call)
 {
     assert_contains(text, call == ALLOCATE ? "out of memory" : strerror(EIO));
     if (call != ALLOCATE)
@@ -100,7 +104,7 @@ static void assert_names_cause(const char *text, enum call call)
 }
 
 /* Opens the newest checkpoint, and compares every element with the sample at that step. */
-static enum code restore(struct rig *rig, uint64_t *step)
+static enum code restore(struct storage_rig *rig, uint64_t *step)
 {
     if (rig_run(rig, KIND(OPEN), "job", 0) != CODE_OK)
         return rig->status.code;
@@ -113,8 +117,8 @@ static enum code restore(struct rig *rig, uint64_t *step)
     return rig->status.code;
 }
 
-/* As the lead does it. */
-static struct status save(struct rig *rig, uint64_t step)
+/* Saves the sample at this step as a lead does, abandoning the save if it fails. */
+static struct status save(struct storage_rig *rig, uint64_t step)
 {
     rig->sample.record.step = step;
     if (rig_run(rig, KIND(BEGIN), "job", 0) != CODE_OK)
@@ -127,12 +131,13 @@ static struct status save(struct rig *rig, uint64_t step)
     return failure;
 }
 
-/* Only the newest checkpoint is kept, so each save goes on to delete the one before it. Trouble
- * with that is for the log. A save that fails at its very end may count all the same. */
-static void sweep_saves(struct rig *rig, enum call call)
+/* Only the newest checkpoint is kept, so each save goes on to delete the one before it. A failure
+ * of that deletion goes only to the log. A save that fails at its very end may still leave a whole
+ * checkpoint. */
+static void sweep_saves(struct storage_rig *rig, enum swept_call call)
 {
     uint64_t step = 1;
-    rig_keep(rig, 0, 0, 1);
+    rig_set_retention(rig, 0, 0, 1);
     assert_int_equal(save(rig, step).code, CODE_OK);
     for (int turn = 1;; turn++) {
         uint64_t next = step + 1;
@@ -144,7 +149,8 @@ static void sweep_saves(struct rig *rig, enum call call)
             assert_true(turn > 2);
             return;
         }
-        if (outcome.code || call != ALLOCATE) /* which may have been for a line of the log */
+        /* A failed allocation may have been for a log line, and then leaves no trace. */
+        if (outcome.code || call != ALLOCATE)
             assert_names_cause(outcome.code ? outcome.message : rig->log, call);
         assert_null(strchr(rig_list(rig, "job"), '!'));
         assert_int_equal(restore(rig, &step), CODE_OK);
@@ -154,7 +160,7 @@ static void sweep_saves(struct rig *rig, enum call call)
 }
 
 /* A file that cannot be read just now is not damaged, and no reason to take an older one. */
-static void sweep_restores(struct rig *rig, enum call call)
+static void sweep_restores(struct storage_rig *rig, enum swept_call call)
 {
     assert_int_equal(save(rig, 1).code, CODE_OK);
     assert_int_equal(save(rig, 2).code, CODE_OK);
@@ -175,7 +181,7 @@ static void sweep_restores(struct rig *rig, enum call call)
 
 static void a_save_that_the_disk_fails_names_the_file_and_spares_the_last(void **state)
 {
-    for (enum call call = WRITE; call <= RENAME; call++)
+    for (enum swept_call call = WRITE; call <= RENAME; call++)
         sweep_saves(*state, call);
 }
 
@@ -196,8 +202,8 @@ static void a_restore_without_memory_says_so(void **state)
 
 static void a_deletion_that_is_cut_short_is_no_damage_and_is_finished_later(void **state)
 {
-    struct rig *rig = *state;
-    rig_keep(rig, 0, 0, 1);
+    struct storage_rig *rig = *state;
+    rig_set_retention(rig, 0, 0, 1);
     for (int turn = 1;; turn++) {
         uint64_t id = rig_save(rig, "job");
         struct path folder = layout_checkpoint("storage/job", (struct checkpoint_name){id, 1});
@@ -226,6 +232,6 @@ int main(void)
         RIG_TEST(a_restore_without_memory_says_so),
         RIG_TEST(a_deletion_that_is_cut_short_is_no_damage_and_is_finished_later),
     };
-    is_tester = true;
+    is_main_thread = true;
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
