@@ -108,8 +108,8 @@ class Comparison:
     def judge(
         self, target: float, name: str = "stepwell", peers: Collection[str] = PEERS
     ) -> list[Verdict]:
-        """Compares one system with the fastest of `peers`, if both ran. A tie misses a target of
-        1."""
+        """Compares one system with the fastest of `peers`, if both ran. A target of 1 is met only
+        by a system that is strictly faster."""
         ours, peer = self.fastest([name]), self.fastest(peers)
         if not ours or not peer:
             return []

@@ -48,8 +48,7 @@ class Trial:
 
 
 def step_seconds(ends_by_rank: Iterable[list[float]]) -> list[float]:
-    """Returns each step's duration: from the end of the step before until its last trainer is
-    done."""
+    """Returns each step's duration. A step ends when its last trainer is done."""
     ends = [max(ranks) for ranks in zip(*ends_by_rank, strict=True)]
     return [end - start for start, end in itertools.pairwise(ends)]
 
@@ -98,8 +97,7 @@ class TrialRunner:
         return self.run_interleaved([(system, settings)])[0]
 
     def run_interleaved(self, entries: list[tuple[System, Settings]]) -> list[Trial]:
-        """Runs a trial of each entry. All are set up at once, and then share the machine in time
-        slices."""
+        """Runs a trial of each entry. All are set up at once, and then run in round robin."""
         ranks = self.workload.trainers
         with contextlib.ExitStack() as stack:
             workers = []

@@ -109,8 +109,7 @@ class Run:
         return self.trainers[rank]
 
     def start_all(self, world_size, **keywords):
-        """Start a new set of ranks in place of any earlier ones, and return once they have
-        joined."""
+        """Start new ranks in place of any earlier ones, and return once they have joined."""
         self._options["world_size"], self.trainers = world_size, {}
         for rank in range(world_size):
             self.start(rank, **keywords)
@@ -154,8 +153,7 @@ class Run:
         return self.wait_for_job(lambda job: words in job["waiting_for"])
 
     def check(self):
-        """Assert that every trainer always had NumPy's weights for its step. Return each step's
-        members."""
+        """Assert that each trainer always had NumPy's weights. Return each step's members."""
         members = {}
         for trainer in self._all:
             for event in trainer.events("step"):
@@ -168,8 +166,7 @@ class Run:
         return history
 
     def check_undisturbed(self):
-        """As check(), and also assert that every trainer made every step, once and with no
-        exception."""
+        """As check(), and assert that each trainer made every step, once and with no error."""
         history = self.check()
         assert history == [list(self.trainers)] * len(history)
         for trainer in self.trainers.values():

@@ -15,8 +15,7 @@ LARGE_MODEL_ELEMENTS = 4_000_037
 
 
 def lose_rank_1_in_mid_push(run, lose):
-    """Freeze shard 1, so that each push to it is left unfinished, and then call `lose` on rank
-    1."""
+    """Freeze shard 1, so that no push to it can finish, and then call `lose` on rank 1."""
     run.start_all(3)
     run.train_to(1)
     shard = run.cluster.processes[1]

@@ -45,8 +45,7 @@ class Tensor:
         return np.random.default_rng([zlib.crc32(self.name.encode()), purpose])
 
     def own_weights(self, step: int) -> np.ndarray:
-        """Returns one period of a trainer's first weights or, for a buffer, of its value at
-        `step`."""
+        """Returns one period of a trainer's first weights, or of a buffer's value at `step`."""
         values = self._random(0).uniform(-9, 9, PERIOD)
         return (values + step * (self.group == BUFFER)).astype(self.dtype)
 

@@ -44,8 +44,7 @@ class Rank(subprocess.Popen[bytes]):
         return (self._folder / "log").read_text(errors="replace")
 
     def outcome(self) -> Outcome:
-        """Waits for the trainer's outcome. The trainer stays in its job, where status can see
-        it."""
+        """Waits for the outcome. The trainer then stays in its job, where status can see it."""
         file = self._folder / "outcome"
         harness.wait_until(lambda: self.poll() is not None or file.exists(), _TIMEOUT_SECONDS)
         assert file.exists(), f"the trainer exited with {self.returncode}:\n{self.log()}"

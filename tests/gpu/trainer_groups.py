@@ -67,8 +67,7 @@ class Rank:
         self.trainer.step(self.arrays())
 
     def describe(self, state: State) -> c_api.State:
-        """Returns a stepwell_state that points into the arrays of `state`, which must outlive
-        it."""
+        """Returns a stepwell_state that points into `state`, which must outlive it."""
         lists = {
             kind: self.addresses({n: each for (n, k), each in state.arrays.items() if k == kind})
             for kind in dict.fromkeys([WEIGHTS, *(kind for _, kind in state.arrays)])
@@ -173,8 +172,7 @@ class TrainerGroup:
         return self.step_count()
 
     def apply(self, function: Callable[..., object], *arguments: object) -> object:
-        """Calls a module-level function with rank 0, in the host process, and returns its
-        result."""
+        """Returns the result of a module-level function, called on rank 0 in the host process."""
         return function(self.ranks[0], *arguments)
 
     def apply_to_all(self, function: Callable[..., object], *arguments: object) -> None:

@@ -114,8 +114,7 @@ def s3(tmp_path_factory, no_outside_credentials) -> Iterator[storages.S3]:
 
 @pytest.fixture
 def bucket(s3, tmp_path: Path) -> Iterator[storages.Bucket]:
-    """A prefix in S3. A test must list this fixture before `cluster`, so that it outlives the
-    shards."""
+    """A prefix in S3. List this fixture before `cluster`, so that it outlives the shards."""
     with closing(storages.Bucket(s3, tmp_path)) as made:
         yield made
 

@@ -19,12 +19,12 @@ def read_arrays(folder):
     arrays, entries = {}, [len(file) for file in files]
     for tensor in map(json.loads, (folder / "tensors.jsonl").read_bytes().splitlines()):
         for array in (each["name"] for each in tensor["arrays"]):
-            pieces, first = [], 0
+            spans, first = [], 0
             for run in tensor["runs"]:
                 for start in range(first, first + run["elements"], 262144):
-                    pieces.append(files[run["shard"]].pop(f"{array}/{tensor['name']}/{start}"))
+                    spans.append(files[run["shard"]].pop(f"{array}/{tensor['name']}/{start}"))
                 first += run["elements"]
-            arrays[tensor["name"], array] = np.concatenate(pieces)
+            arrays[tensor["name"], array] = np.concatenate(spans)
     assert not any(files)
     return arrays, entries
 

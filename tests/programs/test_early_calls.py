@@ -25,8 +25,7 @@ def early_cluster(cluster):
 
 
 def push_all_early(rank):
-    """Pushes every gradient early. Returns once some have left, and early weights have come
-    back."""
+    """Pushes every gradient early, and returns once some early weights have come back."""
     assert rank.trainer.report.wants_early
     before = tcp_bytes()
     rank.backward()

@@ -85,8 +85,7 @@ def test_a_checkpoint_gives_the_same_file_with_or_without_a_cluster(
 
 
 def to_bfloat16(values):
-    """Round to 8 significant bits by NumPy's rounding to even, which shares no code with
-    Stepwell's."""
+    """Round to 8 significant bits by NumPy's rounding to even, independently of Stepwell's."""
     _, exponent = np.frexp(values.astype("float64"))
     unit = np.exp2(np.maximum(exponent, -125) - 8.0)
     return ((np.rint(values / unit) * unit).astype("float32").view("uint32") >> 16).astype("uint16")

@@ -18,8 +18,7 @@ WAITER = ("sh", "-c", "echo ready; exec cat")
 
 
 def shards_of(local):
-    """Return the /proc folders of the launcher's shards, once its command has said that it is
-    ready."""
+    """Return the /proc folders of the launcher's shards, once its command says "ready"."""
     assert local.stdout.readline() == "ready\n"
     children = Path(f"/proc/{local.pid}/task/{local.pid}/children").read_text().split()
     folders = [Path("/proc", child) for child in children]

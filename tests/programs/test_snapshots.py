@@ -33,8 +33,7 @@ def is_pending(call, *arguments):
 
 
 def begin_pull(rank):
-    """Starts a pull, and returns at its first weights. The library reads no more until its next
-    call."""
+    """Starts a pull, and returns at its first weights. The library then waits to be called."""
     weights = rank.weights["wide"]
     weights[:] = 0
     rank.pending_arrays = rank.arrays()

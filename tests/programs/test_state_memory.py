@@ -34,8 +34,8 @@ def parts(state_client, model, job):
 
 
 def peak_of_cli(*arguments):
-    """Return the CLI's peak memory. A child's peak starts at its parent's, so a bare Python starts
-    it."""
+    """Return the CLI's peak memory. A bare Python starts the CLI, since a child's peak begins at
+    its parent's."""
     script = """import os, sys
 _, ending, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
 print(usage.ru_maxrss)
