@@ -1,5 +1,4 @@
-/* Writes a server's metrics in Prometheus's text format: its shard's and, on shard 0, every job's.
- */
+/* Writes the shard's metrics, and on shard 0 every job's, in Prometheus's text format. */
 #pragma once
 
 #include <event2/buffer.h>

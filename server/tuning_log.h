@@ -6,8 +6,7 @@
 #include "common/base/status.h"
 #include "server/lead/job/tuner.h"
 
-/* Opens the file for appending, and writes the header if the file is empty. The caller closes it.
- */
+/* Opens the file for appending, and gives an empty one its header. The caller closes it. */
 FILE *tuning_log_open(const char *path, struct status *status);
 
 /* Appends one trial. If that fails, errno says why. */

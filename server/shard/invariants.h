@@ -16,6 +16,6 @@ struct round;
  * that should have been true. */
 const char *partition_broken_invariant(const struct partition *partition);
 
-/* The same for the round's share of those invariants, which the round also checks before it votes
+/* Checks only the round's invariants, in the same way. The round calls this itself before it votes
  * and before it changes the state. */
 const char *round_broken_invariant(const struct round *round);

@@ -287,8 +287,7 @@ static bool send_weights(struct partition *partition, size_t index, bool *active
     return early_weights_send(round, index, active, sent_bytes, status);
 }
 
-/* Receives from and sends to one member that has a link. A failure costs the job only that member.
- */
+/* Receives from and sends to a member that has a link. A failure expels only that member. */
 static bool poll_session(struct partition *partition, size_t index, bool *active,
                          struct status *status)
 {

@@ -21,7 +21,8 @@
 #include "server/shard/session.h"
 
 /* Only set_phase() in round.c changes the phase. The lead's Open starts the round afresh, in
- * GATHERING. invariants.c says what must be true in each phase.
+ * GATHERING, and a vote against the plan leaves it there. invariants.c says what must be true in
+ * each phase.
  *
  *   GATHERING -> MEASURING -> VOTED -> APPLYING -> GATHERING, for the next round
  *                    |          +-> GATHERING, for the next round, if the decision is to skip
@@ -116,6 +117,16 @@ static inline bool round_is_buffer(const struct round *round, size_t tensor)
     return round->params->model.tensors[tensor]->buffer;
 }
 
+/* Returns how many buckets every one of the first `count` members has pushed. */
+static inline size_t round_buckets_pushed(const struct round *round, size_t count)
+{
+    size_t buckets = round_layout(round)->bucket_count;
+    for (size_t i = 0; i < count; i++)
+        if (buckets > round->contributions[i].buckets)
+            buckets = round->contributions[i].buckets;
+    return buckets;
+}
+
 /* ---- round.c */
 
 /* Makes a round with no members. Call round_free() even if this fails. */
@@ -177,9 +188,6 @@ enum push_outcome round_add_push(struct round *round, size_t index, const struct
 
 /* Returns the layout of a member's push. */
 struct payload_layout round_push_layout(const struct round *round, size_t index);
-
-/* Returns how many buckets every one of the first `count` members has pushed. */
-size_t round_buckets_pushed(const struct round *round, size_t count);
 
 /* Gives the batch's newest task the sources that add up to the first `count` members' pushes of a
  * tensor range, from its element `offset` on. */

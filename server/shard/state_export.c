@@ -251,8 +251,7 @@ void state_export_on_save(struct state_export *export, struct message *order)
 
 /* ---- Sending spans */
 
-/* Finds the stream's snapshot. `*copy` is set to its copy, or to NULL if it is still in the store.
- */
+/* Sets `*copy` to the copy of the stream's snapshot, or to NULL if that is still in the store. */
 static bool find_snapshot(const struct state_export *export, const struct export_stream *stream,
                           struct state_copy **copy, struct status *status)
 {

@@ -24,15 +24,6 @@ struct payload_layout round_push_layout(const struct round *round, size_t index)
     };
 }
 
-size_t round_buckets_pushed(const struct round *round, size_t count)
-{
-    size_t buckets = round_layout(round)->bucket_count;
-    for (size_t i = 0; i < count; i++)
-        if (buckets > round->contributions[i].buckets)
-            buckets = round->contributions[i].buckets;
-    return buckets;
-}
-
 void round_add_sources(struct round *round, const struct tensor_range *range, uint64_t offset,
                        size_t count)
 {
