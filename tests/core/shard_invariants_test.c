@@ -131,12 +131,8 @@ static void assert_only_planted_job_fails(struct test_cluster *cluster, const ch
     assert_int_equal(watched.invariant_reports, 1);
     assert_int_equal(watched.votes, 0);
     assert_non_null(strstr(cluster->log, invariant));
-    for (size_t rank = 0; rank < MEMBERS; rank++) {
-        const struct status *failure = trainer_failure(cluster->trainers[rank].core);
-        assert_non_null(failure);
-        assert_non_null(strstr(failure->message, "internal error"));
-        assert_non_null(strstr(failure->message, invariant));
-    }
+    for (size_t rank = 0; rank < MEMBERS; rank++)
+        assert_status(trainer_failure(cluster->trainers[rank].core), CODE_INTERNAL, invariant);
 
     begin_step(cluster, MEMBERS);
     test_cluster_settle(cluster);
