@@ -34,7 +34,7 @@ struct writer_state {
 };
 
 /* An attempt to save, from when it has its id. */
-struct save_attempt {
+struct writer_save {
     struct checkpoint_name name;
     size_t state;
     bool durable;  /* its lead has been told so */
@@ -44,7 +44,7 @@ struct save_attempt {
 static struct {
     struct writer_state states[MAX_STATES];
     size_t state_count;
-    struct save_attempt saves[MAX_STATES];
+    struct writer_save saves[MAX_STATES];
     size_t save_count;
     uint64_t last_random;
     uint32_t outage; /* operations that are still to fail */
@@ -91,7 +91,7 @@ static bool descends(size_t later, size_t earlier)
     return later == earlier;
 }
 
-static bool is_stored(const struct save_attempt *save)
+static bool is_stored(const struct writer_save *save)
 {
     const char *const files[] = {MANIFEST_FILE, INDEX_FILE, "shard-0.safetensors"};
     for (size_t i = 0; i < sizeof files / sizeof *files; i++)
@@ -103,9 +103,9 @@ static bool is_stored(const struct save_attempt *save)
 
 /* Returns a stored checkpoint that has the save's work in it, or NULL. That is one of the same
  * state or of a later one, which is no less healthy. */
-static const struct save_attempt *find_successor(const struct save_attempt *save)
+static const struct writer_save *find_successor(const struct writer_save *save)
 {
-    for (const struct save_attempt *other = model.saves + model.save_count; other-- > model.saves;)
+    for (const struct writer_save *other = model.saves + model.save_count; other-- > model.saves;)
         if (descends(other->state, save->state) &&
             model.states[other->state].health >= model.states[save->state].health &&
             is_stored(other))
@@ -115,7 +115,7 @@ static const struct save_attempt *find_successor(const struct save_attempt *save
 
 static void check_nothing_is_lost(void)
 {
-    for (const struct save_attempt *save = model.saves; save < model.saves + model.save_count;
+    for (const struct writer_save *save = model.saves; save < model.saves + model.save_count;
          save++)
         require(!save->durable || save->released || find_successor(save),
                 "checkpoint %" PRIu64 " is lost: no stored one that is as healthy goes on from it",
@@ -329,8 +329,8 @@ static void save(struct storage_user *lead)
     if (!claimed)
         return;
     lead->last_id = name.id = claimed->checkpoint->id;
-    struct save_attempt *attempt = &model.saves[model.save_count++];
-    *attempt = (struct save_attempt){name, lead->state, false, false};
+    struct writer_save *attempt = &model.saves[model.save_count++];
+    *attempt = (struct writer_save){name, lead->state, false, false};
     if (!write_and_commit(lead, name)) {
         require(!model.faults_over, "a save failed with nothing in its way: %s",
                 lead->status.message);
@@ -342,7 +342,7 @@ static void save(struct storage_user *lead)
     }
     attempt->durable = true;
     check_nothing_is_lost();
-    for (const struct save_attempt *other = model.saves; other < model.saves + model.save_count;
+    for (const struct writer_save *other = model.saves; other < model.saves + model.save_count;
          other++)
         require(other == attempt || other->name.id != name.id || !is_stored(other) ||
                     !is_stored(attempt),
@@ -352,9 +352,9 @@ static void save(struct storage_user *lead)
     writers_seen.unhealthy_saves += model.states[lead->state].health != HEALTH_SOUND;
 }
 
-static const struct save_attempt *find_save(struct checkpoint_name name)
+static const struct writer_save *find_save(struct checkpoint_name name)
 {
-    const struct save_attempt *found = model.saves + model.save_count - 1;
+    const struct writer_save *found = model.saves + model.save_count - 1;
     while (!names_equal(found->name, name))
         found--;
     return found;
@@ -457,11 +457,11 @@ static void act_as_operator(struct storage_user *user)
         writers_seen.deletes += run_request(user, KIND(RETIRE), (Wire__StorageRequest){0}) != NULL;
     } else if (one_in(10) && model.save_count > 0) {
         /* An id can be given again once the highest is deleted, so it must not be the highest. */
-        const struct save_attempt *victim =
+        const struct writer_save *victim =
             &model.saves[coroutines_draw((uint32_t)model.save_count)];
         if (!victim->durable || victim->name.id >= model.saves[model.save_count - 1].name.id)
             return;
-        for (struct save_attempt *each = model.saves; each < model.saves + model.save_count; each++)
+        for (struct writer_save *each = model.saves; each < model.saves + model.save_count; each++)
             each->released |= descends(victim->state, each->state);
         writers_seen.deletes +=
             run_request(user, KIND(DELETE),
@@ -516,7 +516,7 @@ static void check_resume(struct storage_user *lead)
     const struct writer_state *furthest = NULL;
     bool unrelated = false;
     uint64_t retired = retired_id();
-    for (const struct save_attempt *each = model.saves; each < model.saves + model.save_count;
+    for (const struct writer_save *each = model.saves; each < model.saves + model.save_count;
          each++) {
         const struct writer_state *state = &model.states[each->state];
         if (each->name.id <= retired || !is_stored(each))
@@ -538,9 +538,9 @@ static void check_after_faults(void)
 {
     struct storage_user *lead = user_new();
     model.faults_over = true;
-    for (const struct save_attempt *each = model.saves; each < model.saves + model.save_count;
+    for (const struct writer_save *each = model.saves; each < model.saves + model.save_count;
          each++) {
-        const struct save_attempt *successor =
+        const struct writer_save *successor =
             each->durable && !each->released ? find_successor(each) : NULL;
         require(!successor || load(lead, successor->name.id), "a checkpoint cannot be restored: %s",
                 lead->status.message);
@@ -549,7 +549,7 @@ static void check_after_faults(void)
 
     /* A user's restore overrides everything before it, and retention prunes its branch to the
      * count. */
-    const struct save_attempt *chosen =
+    const struct writer_save *chosen =
         model.save_count ? &model.saves[coroutines_draw((uint32_t)model.save_count)] : NULL;
     if (chosen && is_stored(chosen) && load(lead, chosen->name.id)) {
         lead->lineage.wire.restore = RESTORE_PENDING;
