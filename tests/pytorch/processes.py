@@ -4,6 +4,7 @@ They are forked from a server that has imported torch and has never opened a tra
 does not survive a fork. A function must be at the top level of its module.
 """
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -21,6 +22,10 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 _context = multiprocessing.get_context("forkserver")
 # The first optimizer that a process makes imports torch._dynamo, which is as slow as torch.
 _context.set_forkserver_preload(["torch", "torch._dynamo", "torch.testing", "pytest"])
+
+# Each process imports this module before its function's. Without this, its first collections would
+# walk all of torch's objects, and copy their pages from the server that it was forked from.
+gc.freeze()
 
 _to_test: Connection | None = None
 
