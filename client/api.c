@@ -12,17 +12,17 @@ _Static_assert((int)STEPWELL_FROZEN == (int)GROUP_NONE, "a frozen tensor is in n
 _Static_assert((int)STEPWELL_LOG_ERROR == (int)LOG_ERROR, "the log levels are the same");
 
 /* Claims an idle handle that has a rule, whether or not it has joined. */
-static bool claim_trainer(const stepwell_trainer *trainer, struct status *status)
+static bool acquire_trainer(const stepwell_trainer *trainer, struct status *status)
 {
-    if (!claim_idle(trainer, status))
+    if (!acquire_idle(trainer, status))
         return false;
     return check_has_rule(trainer, status);
 }
 
 /* Claims an idle handle that has not yet reached the cluster. */
-static bool claim_unjoined(const stepwell_trainer *trainer, struct status *status)
+static bool acquire_unjoined(const stepwell_trainer *trainer, struct status *status)
 {
-    if (!claim_idle(trainer, status))
+    if (!acquire_idle(trainer, status))
         return false;
     if (trainer->driver)
         return fail(status, CODE_INVALID,
@@ -74,7 +74,7 @@ static bool close_trainer(stepwell_trainer *trainer, bool log_failure, struct st
 {
     if (!trainer || trainer->owner != getpid())
         return true;
-    driver_claim(trainer->driver);
+    driver_acquire(trainer->driver);
     query_free(trainer->query);
     bool saved = driver_stop(trainer->driver, status);
     struct log log = log_of(trainer);
@@ -126,7 +126,7 @@ stepwell_code stepwell_add_tensor(stepwell_trainer *trainer, const stepwell_tens
                                   stepwell_status *status)
 {
     struct status failure;
-    if (!claim_unjoined(trainer, &failure))
+    if (!acquire_unjoined(trainer, &failure))
         return api_fail(&failure, status);
     if (!add_tensor(trainer, tensor, &failure))
         return api_fail(&failure, status);
@@ -137,7 +137,7 @@ stepwell_code stepwell_set_group(stepwell_trainer *trainer, size_t tensor, int32
                                  stepwell_status *status)
 {
     struct status failure;
-    if (!claim_trainer(trainer, &failure))
+    if (!acquire_trainer(trainer, &failure))
         return api_fail(&failure, status);
     if (!optimizer_spec_set_group(&trainer->spec, tensor, group, &failure))
         return api_fail(&failure, status);
@@ -148,7 +148,7 @@ stepwell_code stepwell_set_option(stepwell_trainer *trainer, int32_t group, cons
                                   double value, stepwell_status *status)
 {
     struct status failure;
-    if (!claim_trainer(trainer, &failure))
+    if (!acquire_trainer(trainer, &failure))
         return api_fail(&failure, status);
     if (!optimizer_spec_set_option(&trainer->spec, group, name ? name : "", value, &failure))
         return api_fail(&failure, status);
@@ -162,9 +162,9 @@ stepwell_code stepwell_join(stepwell_trainer *trainer, const stepwell_arrays *ar
 {
     struct status failure;
     struct arrays ours;
-    if (!claim_trainer(trainer, &failure))
+    if (!acquire_trainer(trainer, &failure))
         return api_fail(&failure, status);
-    if (!claim_unjoined(trainer, &failure))
+    if (!acquire_unjoined(trainer, &failure))
         return api_fail(&failure, status);
     if (!read_arrays(arrays, &ours, &failure))
         return api_fail(&failure, status);
@@ -225,7 +225,7 @@ stepwell_code stepwell_begin_step(stepwell_trainer *trainer, const stepwell_arra
 stepwell_code stepwell_wait(stepwell_trainer *trainer, stepwell_status *status)
 {
     struct status failure;
-    if (!claim_handle(trainer, &failure))
+    if (!acquire_handle(trainer, &failure))
         return api_fail(&failure, status);
     if (!is_pending(trainer))
         return api_return(STEPWELL_INVALID, "no call is pending; wait only after STEPWELL_PENDING",
@@ -236,10 +236,10 @@ stepwell_code stepwell_wait(stepwell_trainer *trainer, stepwell_status *status)
 stepwell_code stepwell_wait_for(stepwell_trainer *trainer, size_t tensors, stepwell_status *status)
 {
     struct status failure;
-    if (!claim_handle(trainer, &failure))
+    if (!acquire_handle(trainer, &failure))
         return api_fail(&failure, status);
     if (!is_pending(trainer)) {
-        if (!claim_member(trainer, &failure))
+        if (!acquire_member(trainer, &failure))
             return api_fail(&failure, status);
         return api_succeed(status);
     }
@@ -294,7 +294,7 @@ stepwell_code stepwell_sit_out(stepwell_trainer *trainer, const stepwell_arrays 
 stepwell_code stepwell_discard(stepwell_trainer *trainer, stepwell_status *status)
 {
     struct status failure;
-    if (!claim_member(trainer, &failure))
+    if (!acquire_member(trainer, &failure))
         return api_fail(&failure, status);
     trainer_discard(core_of(trainer));
     return api_succeed(status);
@@ -309,7 +309,7 @@ stepwell_code stepwell_share_weights(stepwell_trainer *trainer, void **weights,
     if (!weights || !memory)
         return api_return(STEPWELL_INVALID, "there is nowhere to put the addresses or the memory",
                           status);
-    if (!claim_member(trainer, &failure))
+    if (!acquire_member(trainer, &failure))
         return api_fail(&failure, status);
     *memory = (stepwell_memory *)trainer_share_weights(core_of(trainer), weights);
     return api_succeed(status);

@@ -50,10 +50,10 @@ stepwell_code stepwell_describe_rule(const char *name, stepwell_rule *rule, step
  * starts its driver. */
 static bool prepare_read(stepwell_trainer *trainer, struct status *status)
 {
-    if (!claim_idle(trainer, status))
+    if (!acquire_idle(trainer, status))
         return false;
     if (trainer->config.rule)
-        return claim_member(trainer, status);
+        return acquire_member(trainer, status);
     if (trainer->driver)
         return true;
     if (!model_check(&trainer->spec.model, status))
@@ -61,7 +61,7 @@ static bool prepare_read(stepwell_trainer *trainer, struct status *status)
     return start_driver(trainer, NULL, status);
 }
 
-static bool begin_read(stepwell_trainer *trainer, struct reading_setup *request,
+static bool begin_read(stepwell_trainer *trainer, struct query_read_setup *request,
                        struct status *status)
 {
     request->model = &trainer->spec.model;
@@ -80,7 +80,7 @@ stepwell_code stepwell_consolidate(stepwell_trainer *trainer, stepwell_state *st
                                    stepwell_status *status)
 {
     struct status failure;
-    struct reading_setup request = {0};
+    struct query_read_setup request = {0};
     if (!prepare_read(trainer, &failure))
         return api_fail(&failure, status);
     if (!read_state(state, &request.state_buffers, &failure))
@@ -95,7 +95,7 @@ stepwell_code stepwell_pull_weights(stepwell_trainer *trainer, const stepwell_ar
 {
     struct status failure;
     struct arrays ours;
-    if (!claim_idle(trainer, &failure))
+    if (!acquire_idle(trainer, &failure))
         return api_fail(&failure, status);
     if (!read_arrays(arrays, &ours, &failure))
         return api_fail(&failure, status);
@@ -103,10 +103,10 @@ stepwell_code stepwell_pull_weights(stepwell_trainer *trainer, const stepwell_ar
         return api_return(STEPWELL_INVALID,
                           "a trainer gets its weights from its steps; open a reader, with no rule",
                           status);
-    struct reading_setup request = {.min_step = min_step,
-                                    .weights = ours.weights,
-                                    .stream = ours.stream,
-                                    .missing = ours.missing};
+    struct query_read_setup request = {.min_step = min_step,
+                                       .weights = ours.weights,
+                                       .stream = ours.stream,
+                                       .missing = ours.missing};
     if (!prepare_read(trainer, &failure))
         return api_fail(&failure, status);
     if (!begin_read(trainer, &request, &failure))
@@ -166,7 +166,7 @@ stepwell_code stepwell_set_progress(stepwell_trainer *trainer, const stepwell_pr
                                     stepwell_status *status)
 {
     struct status failure;
-    if (!claim_member(trainer, &failure))
+    if (!acquire_member(trainer, &failure))
         return api_fail(&failure, status);
     if (!set_progress(trainer, progress, &failure))
         return api_fail(&failure, status);
@@ -197,7 +197,7 @@ stepwell_code stepwell_get_progress(stepwell_trainer *trainer, stepwell_progress
                                     stepwell_status *status)
 {
     struct status failure;
-    if (!claim_idle(trainer, &failure))
+    if (!acquire_idle(trainer, &failure))
         return api_fail(&failure, status);
     if (!check_size(progress, FIRST_PROGRESS_SIZE, "stepwell_progress", &failure))
         return api_fail(&failure, status);
@@ -212,7 +212,7 @@ stepwell_code stepwell_get_progress(stepwell_trainer *trainer, stepwell_progress
 stepwell_code stepwell_save_checkpoint(stepwell_trainer *trainer, stepwell_status *status)
 {
     struct status failure;
-    if (!claim_member(trainer, &failure))
+    if (!acquire_member(trainer, &failure))
         return api_fail(&failure, status);
     struct query_setup setup = driver_query_setup(trainer->driver);
     trainer->query =

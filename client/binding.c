@@ -11,7 +11,7 @@
 bool stepwellpy_is_member(stepwell_trainer *trainer)
 {
     struct status ignored;
-    if (!claim_handle(trainer, &ignored))
+    if (!acquire_handle(trainer, &ignored))
         return false;
     return core_of(trainer) && !trainer_failure(core_of(trainer));
 }
@@ -38,7 +38,7 @@ stepwell_code stepwellpy_get_comparison(stepwell_trainer *trainer,
                                         stepwell_status *status)
 {
     struct status failure;
-    if (!claim_member(trainer, &failure))
+    if (!acquire_member(trainer, &failure))
         return api_fail(&failure, status);
     const Wire__Comparison *answered = trainer_comparison(core_of(trainer));
     if (!answered)
@@ -89,7 +89,7 @@ stepwell_code stepwellpy_checksums(stepwell_trainer *trainer, const struct byte_
                                    stepwell_status *status)
 {
     struct status failure;
-    if (!claim_member(trainer, &failure))
+    if (!acquire_member(trainer, &failure))
         return api_fail(&failure, status);
     struct device *device = driver_device(trainer->driver);
     for (size_t i = 0; device->ops->reaches && i < count; i++)

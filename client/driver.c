@@ -27,7 +27,7 @@ struct driver {
     const struct config *config;
     struct log log;
     struct process_name process;
-    struct launch *launch; /* the private shard, or NULL */
+    struct local_cluster *launch; /* the private shard, or NULL */
     struct device *device;
     struct collective *collective;
     struct status nccl_refusal; /* why a trainer on a GPU has no collective */
@@ -126,10 +126,10 @@ static bool open_resources(struct driver *driver, struct status *status)
     if (*driver->address)
         return true;
     /* A private shard keeps the state where plain torch.optim would: beside the tensors. */
-    driver->launch =
-        launch_start(&(struct launch_plan){.shards = 1, .device = driver->config->device}, status);
+    driver->launch = local_cluster_start(
+        &(struct local_cluster_options){.shards = 1, .device = driver->config->device}, status);
     if (driver->launch)
-        driver->address = launch_address(driver->launch);
+        driver->address = local_cluster_address(driver->launch);
     return driver->launch != NULL;
 }
 
@@ -214,7 +214,7 @@ bool driver_stop(struct driver *driver, struct status *status)
         driver->collective->ops->close(driver->collective);
     if (driver->device)
         driver->device->ops->close(driver->device);
-    bool saved = launch_stop(driver->launch, NULL, status);
+    bool saved = local_cluster_stop(driver->launch, NULL, status);
     if (!saved)
         status->code = CODE_DATA_LOSS;
     pthread_mutex_lock(&drivers_lock);
@@ -302,7 +302,7 @@ struct progress_thread *driver_progress_thread(struct driver *driver)
     return driver->progress_thread;
 }
 
-void driver_claim(struct driver *driver)
+void driver_acquire(struct driver *driver)
 {
     if (driver)
         progress_thread_pause(driver->progress_thread);

@@ -21,7 +21,7 @@ bool driver_stop(struct driver *driver, struct status *status);
 
 /* Takes the trainer back from the progress thread. That must come before any other use of the
  * driver but driver_progress_thread(). The driver may be NULL. */
-void driver_claim(struct driver *driver);
+void driver_acquire(struct driver *driver);
 
 /* Returns the trainer's core, or NULL for a reader. */
 struct trainer *driver_trainer(const struct driver *driver);

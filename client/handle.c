@@ -138,26 +138,26 @@ bool check_owner(const stepwell_trainer *trainer, struct status *status)
     return true;
 }
 
-bool claim_handle(const stepwell_trainer *trainer, struct status *status)
+bool acquire_handle(const stepwell_trainer *trainer, struct status *status)
 {
     if (!check_owner(trainer, status))
         return false;
-    driver_claim(trainer->driver);
+    driver_acquire(trainer->driver);
     return true;
 }
 
-bool claim_idle(const stepwell_trainer *trainer, struct status *status)
+bool acquire_idle(const stepwell_trainer *trainer, struct status *status)
 {
-    if (!claim_handle(trainer, status))
+    if (!acquire_handle(trainer, status))
         return false;
     if (is_pending(trainer))
         return fail(status, CODE_INVALID, "a call is pending; finish it with stepwell_wait()");
     return true;
 }
 
-bool claim_member(const stepwell_trainer *trainer, struct status *status)
+bool acquire_member(const stepwell_trainer *trainer, struct status *status)
 {
-    if (!claim_idle(trainer, status))
+    if (!acquire_idle(trainer, status))
         return false;
     if (!check_has_rule(trainer, status))
         return false;
@@ -172,7 +172,7 @@ bool claim_member(const stepwell_trainer *trainer, struct status *status)
 bool prepare_call(const stepwell_trainer *trainer, const stepwell_arrays *given,
                   struct arrays *arrays, struct status *status)
 {
-    if (!claim_member(trainer, status))
+    if (!acquire_member(trainer, status))
         return false;
     return read_arrays(given, arrays, status);
 }
@@ -200,7 +200,7 @@ void fill_report(const stepwell_trainer *trainer)
         ours.epoch = trainer_epoch(core_of(trainer));
         ours.lowest_rank = outcome->lowest_rank;
         ours.finite = outcome->finite;
-        ours.wants_early = trainer_takes_offers(core_of(trainer));
+        ours.wants_early = trainer_wants_early_push(core_of(trainer));
     }
     memcpy(trainer->report, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
 }

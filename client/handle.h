@@ -75,13 +75,13 @@ bool check_has_rule(const stepwell_trainer *trainer, struct status *status);
 bool check_owner(const stepwell_trainer *trainer, struct status *status);
 
 /* Also takes the core back from the progress thread. */
-bool claim_handle(const stepwell_trainer *trainer, struct status *status);
+bool acquire_handle(const stepwell_trainer *trainer, struct status *status);
 
 /* Also checks that no call is pending. */
-bool claim_idle(const stepwell_trainer *trainer, struct status *status);
+bool acquire_idle(const stepwell_trainer *trainer, struct status *status);
 
 /* Also checks that the trainer has joined, and has not failed. */
-bool claim_member(const stepwell_trainer *trainer, struct status *status);
+bool acquire_member(const stepwell_trainer *trainer, struct status *status);
 
 /* Also reads the call's arrays. */
 bool prepare_call(const stepwell_trainer *trainer, const stepwell_arrays *given,

@@ -65,8 +65,8 @@ static bool check_result(const struct nccl *nccl, ncclResult_t result, struct st
                 (int)result, cause);
 }
 
-static bool invite(struct collective *collective, struct rendezvous *rendezvous,
-                   struct status *status)
+static bool create_rendezvous(struct collective *collective, struct rendezvous *rendezvous,
+                              struct status *status)
 {
     struct nccl *nccl = nccl_of(collective);
     ncclUniqueId id;
@@ -157,7 +157,7 @@ static void close_nccl(struct collective *collective)
 }
 
 static const struct collective_ops OPS = {
-    .invite = invite,
+    .create_rendezvous = create_rendezvous,
     .form = form,
     .reduce_scatter = reduce_scatter,
     .all_gather = all_gather,

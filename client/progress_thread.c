@@ -51,8 +51,8 @@ static void *run_thread(void *context)
     while (!thread->stopping) {
         if (thread->has_turn) {
             for (size_t i = 0; i < thread->queue_count; i++)
-                trainer_offer(thread->trainer, thread->queue[i].tensor, thread->queue[i].elements,
-                              system_now_ms());
+                trainer_push_early(thread->trainer, thread->queue[i].tensor,
+                                   thread->queue[i].elements, system_now_ms());
             thread->queue_count = 0;
             thread->has_turn = trainer_has_quiet_work(thread->trainer);
         }

@@ -20,7 +20,8 @@ void progress_thread_stop(struct progress_thread *thread);
 /* Hands the trainer to the thread. */
 void progress_thread_resume(struct progress_thread *thread);
 
-/* Queues a tensor for trainer_offer(), and hands the trainer to the thread. It does not wait. */
+/* Queues a tensor for trainer_push_early(), and hands the trainer to the thread. It does not wait.
+ */
 void progress_thread_push_early(struct progress_thread *thread, size_t tensor,
                                 const void *elements);
 

@@ -48,7 +48,7 @@ void batch_sink(struct batch *batch, struct operand sink);
 
 /* Returns whether the batch holds enough work that the core should attend to its peers before it
  * adds more. */
-static inline bool batch_is_ample(const struct batch *batch)
+static inline bool batch_fills_slice(const struct batch *batch)
 {
     return batch->elements >= batch->device->slice_elements;
 }

@@ -99,11 +99,11 @@ static void on_descriptors(evutil_socket_t listener, short what, void *context)
     (void)what;
     struct events *events = context;
     for (int i = 0; i < MAX_DESCRIPTORS_PER_POLL; i++) {
-        struct fd_passing passed;
+        struct fd_message passed;
         if (!fd_passing_receive(listener, &passed))
             return;
         if (passed.descriptor >= 0) {
-            shard_offer_region(events->shard, &passed);
+            shard_on_shm(events->shard, &passed);
             close(passed.descriptor);
         }
     }

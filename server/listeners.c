@@ -86,7 +86,7 @@ bool listeners_open(struct listeners *listeners, struct status *status)
         .mutual = settings->mutual,
         /* A shard that belongs to a program must keep that program's connections while it is
          * stopped by Ctrl-Z or by a debugger. */
-        .trusts_silence = settings->owner_pid != 0,
+        .no_keepalive = settings->owner_pid != 0,
         .max_message_mib = settings->max_message_mib,
         .max_connections = settings->max_connections,
         .max_streams = settings->max_streams,

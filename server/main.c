@@ -69,6 +69,6 @@ int main(int argc, char **argv)
         log_line(&log, LOG_ERROR, "%s", status.message);
     /* An owner that ignores SIGCHLD never learns the exit status, so the result is printed too. */
     if (settings.owner_pid)
-        printf("%s%s\n", ok ? LAUNCH_STOPPED : LAUNCH_FAILED, ok ? "" : status.message);
+        printf("%s%s\n", ok ? LOCAL_SHARD_STOPPED : LOCAL_SHARD_FAILED, ok ? "" : status.message);
     return ok ? 0 : 1;
 }

@@ -79,7 +79,7 @@ static void add_by_transport(const struct metrics_page *page, const uint64_t *by
 
 static void write_shard(struct metrics_page *page, const struct shard *shard)
 {
-    struct shard_counts counts = shard_count(shard);
+    struct shard_counts counts = shard_get_counts(shard);
     begin_family(page, "stepwell_received_bytes_total", "counter",
                  "Gradients and weights that trainers have pushed to this shard.");
     add_by_transport(page, counts.received_bytes);

@@ -72,7 +72,7 @@ static struct link *call_storage(void *service)
     return storage_service_call(service);
 }
 
-static void log_trial(void *context, const struct trial *trial)
+static void log_trial(void *context, const struct tuning_trial *trial)
 {
     const struct server *server = context;
     if (server->tuning_log && !tuning_log_write(server->tuning_log, trial))

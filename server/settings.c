@@ -36,7 +36,7 @@ static const struct flag FLAGS[] = {
      .help = "How long a trainer may go unheard before it counts as dead. Trainers renew their "
              "leases in the background, so a slow step does not count."},
     {"early", FLAG_TEXT, FIELD(early_name), "auto|none|weights|push|both", "auto",
-     .help = "What goes over gRPC on a bet: weights before the decision, or gradients during "
+     .help = "What goes over gRPC speculatively: weights before the decision, or gradients during "
              "backward. Unless this and the next two are given, the lead tries each out."},
     {"fusion-kib", FLAG_NUMBER, FIELD(fusion_kib), "N", .least = 64, .most = MAX_FUSION_KIB,
      .help = "The size of a message of gradients or weights."},
@@ -59,10 +59,10 @@ static const struct flag FLAGS[] = {
      .most = 86400,
      .help =
          "How long the checkpoint storage may leave a request without an answer. A transfer that "
-         "is getting on may take longer."},
+         "is making progress may take longer."},
     {"stop-seconds", FLAG_SECONDS, FIELD(stop_ms), "SECONDS", "30", .most = 86400,
      .help = "How long a shard that is told to stop keeps trying to save the jobs, if the storage "
-             "fails or another shard is away. A save that is getting on is not cut short."},
+             "fails or another shard is away. A save that is making progress is not cut short."},
     {"tls-cert", FLAG_TEXT, FIELD(credentials.certificate), "FILE",
      .help = "Serve over TLS with this certificate, in PEM. It is shown to other shards too."},
     {"tls-key", FLAG_TEXT, FIELD(credentials.key), "FILE", .help = "Its key."},

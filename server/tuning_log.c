@@ -20,7 +20,7 @@ FILE *tuning_log_open(const char *path, struct status *status)
     return NULL;
 }
 
-bool tuning_log_write(FILE *file, const struct trial *trial)
+bool tuning_log_write(FILE *file, const struct tuning_trial *trial)
 {
     /* The job's name is quoted, and a quote within it is doubled. */
     fputc('"', file);

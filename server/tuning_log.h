@@ -10,4 +10,4 @@
 FILE *tuning_log_open(const char *path, struct status *status);
 
 /* Appends one trial. If that fails, errno says why. */
-bool tuning_log_write(FILE *file, const struct trial *trial);
+bool tuning_log_write(FILE *file, const struct tuning_trial *trial);

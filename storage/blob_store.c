@@ -58,8 +58,8 @@ bool blob_store_check(const struct blob_store *blobs, struct status *status)
 
 static int compare_items(const void *left, const void *right)
 {
-    const struct item *a = left;
-    const struct item *b = right;
+    const struct listing_item *a = left;
+    const struct listing_item *b = right;
     int order = strcmp(a->folder, b->folder);
     return order ? order : strcmp(a->name, b->name);
 }
@@ -95,18 +95,18 @@ void blob_store_remove_if_empty(const struct blob_store *blobs, const char *fold
     end_operation(blobs);
 }
 
-struct stream *blob_store_create(const struct blob_store *blobs, const char *path, uint64_t bytes,
-                                 struct status *status)
+struct blob_stream *blob_store_create(const struct blob_store *blobs, const char *path,
+                                      uint64_t bytes, struct status *status)
 {
     if (!blob_store_check_not_cancelled(blobs, status))
         return NULL;
     begin_operation(blobs, "create a file in");
-    struct stream *stream = blobs->kind->create(blobs, path, bytes, status);
+    struct blob_stream *stream = blobs->kind->create(blobs, path, bytes, status);
     end_operation(blobs);
     return stream;
 }
 
-bool blob_store_write(const struct blob_store *blobs, struct stream *stream, const void *data,
+bool blob_store_write(const struct blob_store *blobs, struct blob_stream *stream, const void *data,
                       size_t bytes, struct status *status)
 {
     begin_operation(blobs, "write a file in");
@@ -115,7 +115,7 @@ bool blob_store_write(const struct blob_store *blobs, struct stream *stream, con
     return ok;
 }
 
-bool blob_store_finish(const struct blob_store *blobs, struct stream *stream, uint64_t bytes,
+bool blob_store_finish(const struct blob_store *blobs, struct blob_stream *stream, uint64_t bytes,
                        struct status *status)
 {
     blobs->watch->unsynced_bytes = bytes;
@@ -126,16 +126,16 @@ bool blob_store_finish(const struct blob_store *blobs, struct stream *stream, ui
     return ok;
 }
 
-struct stream *blob_store_open(const struct blob_store *blobs, const char *path, uint64_t offset,
-                               struct status *status)
+struct blob_stream *blob_store_open(const struct blob_store *blobs, const char *path,
+                                    uint64_t offset, struct status *status)
 {
     begin_operation(blobs, "open a file in");
-    struct stream *stream = blobs->kind->open(blobs, path, offset, status);
+    struct blob_stream *stream = blobs->kind->open(blobs, path, offset, status);
     end_operation(blobs);
     return stream;
 }
 
-bool blob_store_read(const struct blob_store *blobs, struct stream *stream, void *data,
+bool blob_store_read(const struct blob_store *blobs, struct blob_stream *stream, void *data,
                      size_t bytes, struct status *status)
 {
     begin_operation(blobs, "read a file in");
@@ -144,7 +144,7 @@ bool blob_store_read(const struct blob_store *blobs, struct stream *stream, void
     return ok;
 }
 
-void blob_store_close(const struct blob_store *blobs, struct stream *stream)
+void blob_store_close(const struct blob_store *blobs, struct blob_stream *stream)
 {
     if (!stream)
         return;
@@ -158,7 +158,7 @@ void blob_store_close(const struct blob_store *blobs, struct stream *stream)
 bool blob_store_put(const struct blob_store *blobs, const char *path, const void *data,
                     size_t bytes, struct status *status)
 {
-    struct stream *stream = blob_store_create(blobs, path, bytes, status);
+    struct blob_stream *stream = blob_store_create(blobs, path, bytes, status);
     if (!stream)
         return false;
     bool ok = blob_store_write(blobs, stream, data, bytes, status);
@@ -171,7 +171,7 @@ bool blob_store_put(const struct blob_store *blobs, const char *path, const void
 void *blob_store_get(const struct blob_store *blobs, const char *path, size_t bytes,
                      struct status *status)
 {
-    struct stream *stream = blob_store_open(blobs, path, 0, status);
+    struct blob_stream *stream = blob_store_open(blobs, path, 0, status);
     if (!stream)
         return NULL;
     void *data = malloc(bytes + 1); /* never 0, for which malloc may return NULL */
@@ -198,13 +198,15 @@ bool listing_add(struct listing *listing, const char *folder, const char *name, 
 {
     /* The array doubles whenever the count is 0 or a power of two. */
     if ((listing->count & (listing->count - 1)) == 0) {
-        struct item *grown = reallocarray(listing->items, 2 * listing->count + 1, sizeof *grown);
+        struct listing_item *grown =
+            reallocarray(listing->items, 2 * listing->count + 1, sizeof *grown);
         if (!grown)
             return fail_memory(status);
         listing->items = grown;
     }
     /* Both names share one allocation. */
-    struct item item = {.folder = malloc(strlen(folder) + strlen(name) + 2), .bytes = bytes};
+    struct listing_item item = {.folder = malloc(strlen(folder) + strlen(name) + 2),
+                                .bytes = bytes};
     if (!item.folder)
         return fail_memory(status);
     item.name = stpcpy(item.folder, folder) + 1;
@@ -221,7 +223,7 @@ void listing_free(struct listing *listing)
     *listing = (struct listing){0};
 }
 
-const struct item *listing_find(const struct listing *listing, const char *name)
+const struct listing_item *listing_find(const struct listing *listing, const char *name)
 {
     for (size_t i = 0; i < listing->count; i++)
         if (!*listing->items[i].folder && strcmp(listing->items[i].name, name) == 0)

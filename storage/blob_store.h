@@ -10,7 +10,7 @@
 #include "storage/layout.h"
 
 /* Lets the storage service's thread time a request's operations, and cancel them. */
-struct watch {
+struct blob_watch {
     atomic_bool cancelled;           /* once this is true, every operation fails soon */
     const char *_Atomic operation;   /* the one in progress, such as "list"; otherwise NULL */
     _Atomic uint64_t since_ms;       /* when the operation began, or last made progress */
@@ -19,13 +19,13 @@ struct watch {
 
 /* One request's view of the storage. It owns nothing that it points to. */
 struct blob_store {
-    const struct blob_store_kind *kind;
+    const struct blob_store_ops *kind;
     const struct storage_config *config;
-    struct watch *watch;
+    struct blob_watch *watch;
 };
 
 /* A file or a subfolder in a listing. */
-struct item {
+struct listing_item {
     char *folder; /* a subfolder of the listed folder, or "" for the listed folder itself */
     char *name;   /* a file in `folder`, or "" if the item stands for `folder` */
     uint64_t bytes;
@@ -33,16 +33,16 @@ struct item {
 
 /* The contents of a folder. A listing starts zeroed, and needs freeing even after a failure. */
 struct listing {
-    struct item *items;
+    struct listing_item *items;
     size_t count;
 };
 
 /* A file that is open for reading or for writing. Each back end casts it to a type of its own. */
-struct stream;
+struct blob_stream;
 
 /* The operations of one back end. Call them through the blob_store_*() functions below, which keep
  * the watch up to date. */
-struct blob_store_kind {
+struct blob_store_ops {
     /* Checks that this machine has the tools that the back end needs, and otherwise says what to
      * install. It is NULL if the back end needs none. */
     bool (*check)(const struct blob_store *blobs, struct status *status);
@@ -58,26 +58,27 @@ struct blob_store_kind {
 
     /* These write a file of `bytes`. The file appears, whole and durable, when `finish` is called.
      * If the stream is closed before then, the file never appears. */
-    struct stream *(*create)(const struct blob_store *blobs, const char *path, uint64_t bytes,
-                             struct status *status);
-    bool (*write)(struct stream *stream, const void *data, size_t bytes, struct status *status);
-    bool (*finish)(struct stream *stream, struct status *status);
+    struct blob_stream *(*create)(const struct blob_store *blobs, const char *path, uint64_t bytes,
+                                  struct status *status);
+    bool (*write)(struct blob_stream *stream, const void *data, size_t bytes,
+                  struct status *status);
+    bool (*finish)(struct blob_stream *stream, struct status *status);
 
     /* These read a file from `offset` on. One or the other fails with CODE_DATA_LOSS if the file is
      * missing or ends too soon. An error of the storage itself never has that code. */
-    struct stream *(*open)(const struct blob_store *blobs, const char *path, uint64_t offset,
-                           struct status *status);
-    bool (*read)(struct stream *stream, void *data, size_t bytes, struct status *status);
+    struct blob_stream *(*open)(const struct blob_store *blobs, const char *path, uint64_t offset,
+                                struct status *status);
+    bool (*read)(struct blob_stream *stream, void *data, size_t bytes, struct status *status);
 
     /* Frees a stream of either direction. */
-    void (*close)(struct stream *stream);
+    void (*close)(struct blob_stream *stream);
 
     /* Reading through a gap of up to this size is quicker than opening the file again. */
     uint64_t gap_bytes;
 };
 
-extern const struct blob_store_kind folder_store;
-extern const struct blob_store_kind object_store;
+extern const struct blob_store_ops folder_store;
+extern const struct blob_store_ops object_store;
 
 /* ---- Operations. Each does what the back end's function of the same name does. */
 
@@ -90,21 +91,21 @@ bool blob_store_remove(const struct blob_store *blobs, const char *folder, const
                        size_t count, struct status *status);
 void blob_store_remove_if_empty(const struct blob_store *blobs, const char *folder);
 
-struct stream *blob_store_create(const struct blob_store *blobs, const char *path, uint64_t bytes,
-                                 struct status *status);
-bool blob_store_write(const struct blob_store *blobs, struct stream *stream, const void *data,
+struct blob_stream *blob_store_create(const struct blob_store *blobs, const char *path,
+                                      uint64_t bytes, struct status *status);
+bool blob_store_write(const struct blob_store *blobs, struct blob_stream *stream, const void *data,
                       size_t bytes, struct status *status);
 /* `bytes` is the size of the whole file, which extends the operation's deadline. */
-bool blob_store_finish(const struct blob_store *blobs, struct stream *stream, uint64_t bytes,
+bool blob_store_finish(const struct blob_store *blobs, struct blob_stream *stream, uint64_t bytes,
                        struct status *status);
 
-struct stream *blob_store_open(const struct blob_store *blobs, const char *path, uint64_t offset,
-                               struct status *status);
-bool blob_store_read(const struct blob_store *blobs, struct stream *stream, void *data,
+struct blob_stream *blob_store_open(const struct blob_store *blobs, const char *path,
+                                    uint64_t offset, struct status *status);
+bool blob_store_read(const struct blob_store *blobs, struct blob_stream *stream, void *data,
                      size_t bytes, struct status *status);
 
 /* `stream` may be NULL. */
-void blob_store_close(const struct blob_store *blobs, struct stream *stream);
+void blob_store_close(const struct blob_store *blobs, struct blob_stream *stream);
 
 /* ---- Small files */
 
@@ -146,4 +147,4 @@ bool listing_add(struct listing *listing, const char *folder, const char *name, 
 void listing_free(struct listing *listing);
 
 /* Returns the file of this name that lies directly in the listed folder, or NULL. */
-const struct item *listing_find(const struct listing *listing, const char *name);
+const struct listing_item *listing_find(const struct listing *listing, const char *name);

@@ -14,7 +14,7 @@ struct catalog catalog_of(const char *job)
 }
 
 /* Takes in the listing's next item. The listing is sorted, so each folder's items come together. */
-static void add_item(struct catalog *catalog, const struct item *item)
+static void add_item(struct catalog *catalog, const struct listing_item *item)
 {
     if (!*item->folder) {
         uint64_t retired_id = layout_parse_retired_marker(item->name);
@@ -25,16 +25,17 @@ static void add_item(struct catalog *catalog, const struct item *item)
     struct checkpoint_name name = layout_parse_checkpoint(item->folder);
     if (name.id == 0)
         return;
-    if (catalog->count == 0 || !names_equal(catalog->checkpoints[catalog->count - 1].name, name))
-        catalog->checkpoints[catalog->count++] = (struct stored){
+    if (catalog->count == 0 ||
+        !checkpoint_names_equal(catalog->checkpoints[catalog->count - 1].name, name))
+        catalog->checkpoints[catalog->count++] = (struct stored_checkpoint){
             .name = name, .folder = layout_checkpoint(catalog->folder.text, name), .files = item};
     catalog->checkpoints[catalog->count - 1].file_count++;
 }
 
 static int compare_names(const void *left, const void *right)
 {
-    const struct checkpoint_name *a = &((const struct stored *)left)->name;
-    const struct checkpoint_name *b = &((const struct stored *)right)->name;
+    const struct checkpoint_name *a = &((const struct stored_checkpoint *)left)->name;
+    const struct checkpoint_name *b = &((const struct stored_checkpoint *)right)->name;
     if (a->id != b->id)
         return a->id < b->id ? -1 : 1;
     return (a->writer > b->writer) - (a->writer < b->writer);
@@ -98,10 +99,11 @@ struct catalog *catalog_list_jobs(const struct blob_store *blobs, size_t *count,
     return catalogs;
 }
 
-const struct stored *catalog_find(const struct catalog *catalog, struct checkpoint_name name)
+const struct stored_checkpoint *catalog_find(const struct catalog *catalog,
+                                             struct checkpoint_name name)
 {
     for (size_t i = 0; i < catalog->count; i++)
-        if (names_equal(catalog->checkpoints[i].name, name))
+        if (checkpoint_names_equal(catalog->checkpoints[i].name, name))
             return &catalog->checkpoints[i];
     return NULL;
 }
@@ -115,12 +117,13 @@ bool catalog_fail_not_found(const struct catalog *catalog, const struct blob_sto
                 catalog->job.text, id, blobs->config->location);
 }
 
-const struct stored *catalog_require(const struct catalog *catalog, const struct blob_store *blobs,
-                                     uint64_t id, struct status *status)
+const struct stored_checkpoint *catalog_require(const struct catalog *catalog,
+                                                const struct blob_store *blobs, uint64_t id,
+                                                struct status *status)
 {
-    const struct stored *found = NULL;
+    const struct stored_checkpoint *found = NULL;
     for (size_t i = 0; i < catalog->count; i++) {
-        const struct stored *stored = &catalog->checkpoints[i];
+        const struct stored_checkpoint *stored = &catalog->checkpoints[i];
         if (stored->name.id != id || !stored_is_finished(stored))
             continue;
         if (found) {

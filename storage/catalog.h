@@ -7,9 +7,10 @@
 struct catalog {
     struct label job;
     struct label folder;
-    uint64_t retired_id;        /* checkpoints up to this one are retired */
-    uint64_t last_id;           /* the highest id of any folder or retired marker */
-    struct stored *checkpoints; /* by id and then writer; unfinished folders are included */
+    uint64_t retired_id; /* checkpoints up to this one are retired */
+    uint64_t last_id;    /* the highest id of any folder or retired marker */
+    struct stored_checkpoint
+        *checkpoints; /* by id and then writer; unfinished folders are included */
     size_t count;
     struct listing listing; /* what `checkpoints` point into */
 };
@@ -29,11 +30,13 @@ struct catalog *catalog_list_jobs(const struct blob_store *blobs, size_t *count,
                                   struct status *status);
 
 /* Returns the folder with this name, finished or not, or NULL if there is none. */
-const struct stored *catalog_find(const struct catalog *catalog, struct checkpoint_name name);
+const struct stored_checkpoint *catalog_find(const struct catalog *catalog,
+                                             struct checkpoint_name name);
 
 /* Returns the finished checkpoint with this id. It fails if there is none, or if there are two. */
-const struct stored *catalog_require(const struct catalog *catalog, const struct blob_store *blobs,
-                                     uint64_t id, struct status *status);
+const struct stored_checkpoint *catalog_require(const struct catalog *catalog,
+                                                const struct blob_store *blobs, uint64_t id,
+                                                struct status *status);
 
 /* Reports with CODE_NOT_FOUND that the job has no such checkpoint, and returns false. */
 bool catalog_fail_not_found(const struct catalog *catalog, const struct blob_store *blobs,

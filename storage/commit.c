@@ -52,7 +52,7 @@ static bool is_contested(const struct catalog *catalog, struct checkpoint_name n
 
 bool storage_on_begin(struct storage_request *request, struct status *status)
 {
-    const Wire__StorageRequest *args = request->order;
+    const Wire__StorageRequest *args = request->args;
     const struct blob_store *blobs = &request->blobs;
     struct catalog *catalog = &request->catalog;
     struct checkpoint_name name = storage_request_checkpoint(request);
@@ -102,7 +102,7 @@ static struct path own_folder(const struct storage_request *request)
 }
 
 /* Returns the request's folder as the catalog last listed it, or NULL if it was not there. */
-static const struct stored *find_own(const struct storage_request *request)
+static const struct stored_checkpoint *find_own(const struct storage_request *request)
 {
     return catalog_find(&request->catalog, storage_request_checkpoint(request));
 }
@@ -110,7 +110,7 @@ static const struct stored *find_own(const struct storage_request *request)
 /* Checks that the request's folder is listed and still has its claim. */
 static bool check_claim(const struct storage_request *request, struct status *status)
 {
-    const struct stored *stored = find_own(request);
+    const struct stored_checkpoint *stored = find_own(request);
     uint64_t step;
     if (stored && stored_claim(stored, &step))
         return true;
@@ -125,7 +125,7 @@ static bool check_claim(const struct storage_request *request, struct status *st
 static bool check_ready_to_commit(const struct storage_request *request,
                                   const struct manifest *manifest, struct status *status)
 {
-    const Wire__StorageRequest *args = request->order;
+    const Wire__StorageRequest *args = request->args;
     Wire__Record *record = args->record;
     if (!record_check(record, status))
         return false;
@@ -137,7 +137,7 @@ static bool check_ready_to_commit(const struct storage_request *request,
         return false;
     if (!check_claim(request, status))
         return false;
-    const struct stored *stored = find_own(request);
+    const struct stored_checkpoint *stored = find_own(request);
     if (stored_is_finished(stored))
         return fail(status, CODE_EXISTS, "%s is a checkpoint already",
                     blob_store_locate(&request->blobs, stored->folder.text).text);
@@ -218,7 +218,7 @@ static bool confirm_or_withdraw(struct storage_request *request, const struct ma
     const struct blob_store *blobs = &request->blobs;
     if (!catalog_load(&request->catalog, blobs, status))
         return false;
-    const struct stored *stored = find_own(request);
+    const struct stored_checkpoint *stored = find_own(request);
     if (check_claim(request, status)) {
         if (stored_has_manifest(stored) && stored_check_files(stored, blobs, manifest, status))
             return true;
@@ -286,13 +286,13 @@ static void describe_missing_parent(const struct storage_request *request,
 static void notify_and_prune(struct storage_request *request, const struct manifest *manifest)
 {
     const struct catalog *catalog = &request->catalog;
-    const struct stored *own = find_own(request);
+    const struct stored_checkpoint *own = find_own(request);
     struct overview overview = {0};
     struct status status;
     size_t saved = 0; /* the index of the new checkpoint in the overview */
     bool ok = true;
     for (size_t i = 0; ok && i < catalog->count; i++) {
-        const struct stored *stored = &catalog->checkpoints[i];
+        const struct stored_checkpoint *stored = &catalog->checkpoints[i];
         if (stored == own)
             saved = overview.count;
         if (stored_is_finished(stored))
@@ -327,7 +327,7 @@ static struct label format_time_now(void)
 
 bool storage_on_commit(struct storage_request *request, struct status *status)
 {
-    const Wire__StorageRequest *args = request->order;
+    const Wire__StorageRequest *args = request->args;
     struct label time = format_time_now();
     struct process_name process = system_process_name();
     struct manifest manifest = {.version = MANIFEST_VERSION,
@@ -365,7 +365,7 @@ bool storage_on_abandon(struct storage_request *request, struct status *status)
 {
     /* The COMMIT may have got through although the lead saw it fail. The checkpoint must then stay,
      * since retention may have deleted older ones on the strength of it. */
-    const struct stored *stored = find_own(request);
+    const struct stored_checkpoint *stored = find_own(request);
     if (!stored || stored_is_finished(stored))
         return true;
     return stored_remove(stored, &request->blobs, status);

@@ -13,11 +13,12 @@ bool storage_on_retire(struct storage_request *request, struct status *status)
     const struct blob_store *blobs = &request->blobs;
     if (catalog->last_id == catalog->retired_id)
         return true;
-    struct path marker = layout_join(catalog->folder.text, layout_marker(catalog->last_id).text);
+    struct path marker =
+        layout_join(catalog->folder.text, layout_retired_marker(catalog->last_id).text);
     if (!blob_store_put(blobs, marker.text, "", 0, status))
         return false;
     if (catalog->retired_id > 0) {
-        struct label old_marker = layout_marker(catalog->retired_id);
+        struct label old_marker = layout_retired_marker(catalog->retired_id);
         if (!blob_store_remove_file(blobs, catalog->folder.text, old_marker.text, status))
             prune_log_failure(request, status);
     }
@@ -30,7 +31,7 @@ bool storage_on_retire(struct storage_request *request, struct status *status)
 static bool delete_matching(struct storage_request *request, const struct overview *overview,
                             struct status *status)
 {
-    const Wire__StorageRequest *args = request->order;
+    const Wire__StorageRequest *args = request->args;
     bool found = false;
     for (size_t i = 0; i < overview->count; i++) {
         const struct overview_item *item = &overview->items[i];
@@ -55,7 +56,7 @@ static bool delete_matching(struct storage_request *request, const struct overvi
 
 bool storage_on_delete(struct storage_request *request, struct status *status)
 {
-    const Wire__StorageRequest *args = request->order;
+    const Wire__StorageRequest *args = request->args;
     const struct catalog *catalog = &request->catalog;
     const struct blob_store *blobs = &request->blobs;
     if (!args->checkpoint && !*args->history)
@@ -66,7 +67,8 @@ bool storage_on_delete(struct storage_request *request, struct status *status)
     if (*args->history) {
         ok = overview_add_all(&overview, catalog, blobs, status);
     } else {
-        const struct stored *stored = catalog_require(catalog, blobs, args->checkpoint, status);
+        const struct stored_checkpoint *stored =
+            catalog_require(catalog, blobs, args->checkpoint, status);
         if (!stored)
             return false;
         ok = overview_add(&overview, catalog, stored, blobs, NULL, status);

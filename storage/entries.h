@@ -30,7 +30,7 @@ static inline void entry_skip(struct span_iter *iter)
  * if it has no map. */
 static inline struct span_iter entries_of_shard(const Wire__Record *record, uint32_t shard)
 {
-    struct span_iter iter = iter_of(record);
+    struct span_iter iter = span_iter_from_record(record);
     iter.one_shard = record->map != NULL;
     iter.shard = shard;
     span_iter_start(&iter);

@@ -173,7 +173,7 @@ struct file_stream {
     size_t buffered;
 };
 
-static struct file_stream *file_of(struct stream *stream)
+static struct file_stream *file_of(struct blob_stream *stream)
 {
     return (struct file_stream *)stream;
 }
@@ -200,7 +200,7 @@ static void file_free(struct file_stream *file)
     free(file);
 }
 
-static void folder_close(struct stream *stream)
+static void folder_close(struct blob_stream *stream)
 {
     file_free(file_of(stream));
 }
@@ -235,8 +235,8 @@ static bool create_partial(struct file_stream *file, uint64_t bytes, struct stat
     return true;
 }
 
-static struct stream *folder_create(const struct blob_store *blobs, const char *path,
-                                    uint64_t bytes, struct status *status)
+static struct blob_stream *folder_create(const struct blob_store *blobs, const char *path,
+                                         uint64_t bytes, struct status *status)
 {
     struct file_stream *file = file_new(blobs, path, status);
     if (!file)
@@ -245,7 +245,7 @@ static struct stream *folder_create(const struct blob_store *blobs, const char *
         file_free(file);
         return NULL;
     }
-    return (struct stream *)file;
+    return (struct blob_stream *)file;
 }
 
 static bool write_all(struct file_stream *file, const char *data, size_t bytes,
@@ -265,7 +265,7 @@ static bool write_all(struct file_stream *file, const char *data, size_t bytes,
     return true;
 }
 
-static bool folder_write(struct stream *stream, const void *data, size_t bytes,
+static bool folder_write(struct blob_stream *stream, const void *data, size_t bytes,
                          struct status *status)
 {
     struct file_stream *file = file_of(stream);
@@ -286,7 +286,7 @@ static bool folder_write(struct stream *stream, const void *data, size_t bytes,
     return true;
 }
 
-static bool folder_finish(struct stream *stream, struct status *status)
+static bool folder_finish(struct blob_stream *stream, struct status *status)
 {
     struct file_stream *file = file_of(stream);
     const char *partial = file->partial.text;
@@ -311,8 +311,8 @@ static bool folder_finish(struct stream *stream, struct status *status)
 
 /* ---- Reading */
 
-static struct stream *folder_open(const struct blob_store *blobs, const char *path, uint64_t offset,
-                                  struct status *status)
+static struct blob_stream *folder_open(const struct blob_store *blobs, const char *path,
+                                       uint64_t offset, struct status *status)
 {
     struct file_stream *file = file_new(blobs, path, status);
     if (!file)
@@ -320,7 +320,7 @@ static struct stream *folder_open(const struct blob_store *blobs, const char *pa
     struct location location = blob_store_locate(blobs, path);
     file->descriptor = open(location.text, O_RDONLY | O_CLOEXEC);
     if (file->descriptor >= 0 && lseek(file->descriptor, (off_t)offset, SEEK_SET) >= 0)
-        return (struct stream *)file;
+        return (struct blob_stream *)file;
     if (errno == ENOENT)
         blob_store_damaged(blobs, path, "is missing", status);
     else
@@ -329,7 +329,7 @@ static struct stream *folder_open(const struct blob_store *blobs, const char *pa
     return NULL;
 }
 
-static bool folder_read(struct stream *stream, void *data, size_t bytes, struct status *status)
+static bool folder_read(struct blob_stream *stream, void *data, size_t bytes, struct status *status)
 {
     struct file_stream *file = file_of(stream);
     for (size_t done = 0; done < bytes;) {
@@ -346,7 +346,7 @@ static bool folder_read(struct stream *stream, void *data, size_t bytes, struct 
     return true;
 }
 
-const struct blob_store_kind folder_store = {
+const struct blob_store_ops folder_store = {
     .list = folder_list,
     .remove = folder_remove,
     .remove_if_empty = folder_remove_if_empty,

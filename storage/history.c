@@ -111,7 +111,7 @@ const struct summary *history_choose(struct summaries all, struct resume resume)
     /* Only checkpoints that rank below the limit are left to try. */
     struct resume_rank limit = {{UINT64_MAX}};
     for (const struct summary *each = all.items; each < end; each++)
-        if (names_equal(each->name, resume.after))
+        if (checkpoint_names_equal(each->name, resume.after))
             limit = rank_of(all, each, resume.own);
 
     const struct summary *best = NULL;

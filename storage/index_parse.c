@@ -195,7 +195,7 @@ static void distribute_checksums(const struct tensor_parser *tensors)
     Wire__Receipt **receipts = parser->manifest->receipts;
     size_t counts[MAX_SHARDS] = {0};
     size_t total = 0;
-    struct span_iter all = iter_of(tensors->record);
+    struct span_iter all = span_iter_from_record(tensors->record);
     span_iter_start(&all);
     /* Counting stops once it passes the number of checksums, as a damaged shape may be huge. */
     for (struct span_iter iter = all; !span_iter_is_over(&iter) && total <= tensors->checksum_count;

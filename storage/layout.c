@@ -104,7 +104,7 @@ struct label layout_shard_file(uint32_t shard)
     return name;
 }
 
-struct label layout_marker(uint64_t retired_id)
+struct label layout_retired_marker(uint64_t retired_id)
 {
     struct label name;
     text_format(name.text, sizeof name.text, RETIRED_PREFIX ID_FORMAT, retired_id);
@@ -148,7 +148,7 @@ struct checkpoint_name layout_parse_checkpoint(const char *name)
 uint64_t layout_parse_retired_marker(const char *name)
 {
     uint64_t id = number_after(RETIRED_PREFIX, name, 10);
-    return id <= MAX_CHECKPOINT_ID && strcmp(layout_marker(id).text, name) == 0 ? id : 0;
+    return id <= MAX_CHECKPOINT_ID && strcmp(layout_retired_marker(id).text, name) == 0 ? id : 0;
 }
 
 uint64_t layout_parse_storage_mark(const char *name)

@@ -30,7 +30,7 @@ struct checkpoint_name {
     uint64_t writer;
 };
 
-static inline bool names_equal(struct checkpoint_name a, struct checkpoint_name b)
+static inline bool checkpoint_names_equal(struct checkpoint_name a, struct checkpoint_name b)
 {
     return a.id == b.id && a.writer == b.writer;
 }
@@ -61,7 +61,7 @@ struct checkpoint_name layout_parse_checkpoint(const char *name);
 
 /* Returns the name of the retired marker: the empty file which says that the job's checkpoints up
  * to this id are retired. */
-struct label layout_marker(uint64_t retired_id);
+struct label layout_retired_marker(uint64_t retired_id);
 
 /* Returns the id in a retired marker's name, or 0 for any other name. */
 uint64_t layout_parse_retired_marker(const char *name);

@@ -34,7 +34,7 @@ static void mark_branches(struct overview *overview)
 static bool verify_and_answer(struct storage_request *request, const struct overview_item *item,
                               struct status *status)
 {
-    const struct stored *stored = item->stored;
+    const struct stored_checkpoint *stored = item->stored;
     const struct blob_store *blobs = &request->blobs;
     struct manifest manifest;
     struct status failure;
@@ -66,8 +66,8 @@ static bool list_job(struct storage_request *request, struct catalog *catalog, b
                      struct status *status)
 {
     const struct blob_store *blobs = &request->blobs;
-    uint64_t id = request->order->checkpoint; /* 0 for all */
-    bool verifies = request->order->kind == WIRE__STORAGE_REQUEST__KIND__KIND_VERIFY;
+    uint64_t id = request->args->checkpoint; /* 0 for all */
+    bool verifies = request->args->kind == WIRE__STORAGE_REQUEST__KIND__KIND_VERIFY;
     /* Listing one checkpoint needs the other manifests, to say whether it is the latest. Verifying
      * one does not. */
     bool reads_all = !verifies || !id;
@@ -75,7 +75,7 @@ static bool list_job(struct storage_request *request, struct catalog *catalog, b
     struct overview overview = {0};
     bool ok = catalog_load(catalog, blobs, status);
     for (size_t i = 0; ok && i < catalog->count; i++) {
-        const struct stored *stored = &catalog->checkpoints[i];
+        const struct stored_checkpoint *stored = &catalog->checkpoints[i];
         if (stored_is_finished(stored) && (reads_all || stored->name.id == id))
             ok = overview_add(&overview, catalog, stored, blobs, NULL, status);
     }
@@ -99,9 +99,9 @@ static bool list_job(struct storage_request *request, struct catalog *catalog, b
 
 bool storage_on_list(struct storage_request *request, struct status *status)
 {
-    uint64_t id = request->order->checkpoint;
+    uint64_t id = request->args->checkpoint;
     bool found = false;
-    if (*request->order->job) {
+    if (*request->args->job) {
         if (!list_job(request, &request->catalog, &found, status))
             return false;
         if (id && !found)

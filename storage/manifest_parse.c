@@ -244,7 +244,7 @@ bool manifest_check_receipts(const struct manifest *manifest, struct status *sta
         uint64_t bytes;
         size_t entries;
     } owned[MAX_SHARDS] = {0};
-    struct span_iter iter = iter_of(manifest->record);
+    struct span_iter iter = span_iter_from_record(manifest->record);
     for (span_iter_start(&iter); !span_iter_is_over(&iter); entry_skip(&iter)) {
         owned[iter.next.shard].bytes += entry_bytes(&iter);
         owned[iter.next.shard].entries++;

@@ -105,7 +105,7 @@ char *index_print(const struct manifest *manifest, size_t *bytes, struct status 
 {
     const Wire__Record *record = manifest->record;
     struct index_printer printer = {manifest, rule_find(record->rule, status), record->map->runs,
-                                    .entries = iter_of(record)};
+                                    .entries = span_iter_from_record(record)};
     if (!printer.rule)
         return NULL;
     span_iter_start(&printer.entries);

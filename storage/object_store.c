@@ -114,14 +114,14 @@ struct object_stream {
     uint64_t position; /* in the object, of the next byte to be read */
 };
 
-static struct object_stream *object_of(struct stream *stream)
+static struct object_stream *object_of(struct blob_stream *stream)
 {
     return (struct object_stream *)stream;
 }
 
 /* Starts `rclone COMMAND FLAG=VALUE` for a copy of `initial`, and returns that copy. */
-static struct stream *start_stream(struct object_stream initial, const char *command,
-                                   const char *flag, uint64_t value, struct status *status)
+static struct blob_stream *start_stream(struct object_stream initial, const char *command,
+                                        const char *flag, uint64_t value, struct status *status)
 {
     char option[48];
     text_format(option, sizeof option, "%s=%" PRIu64, flag, value);
@@ -135,32 +135,32 @@ static struct stream *start_stream(struct object_stream initial, const char *com
         free(object);
         return NULL;
     }
-    return (struct stream *)object;
+    return (struct blob_stream *)object;
 }
 
-static struct stream *object_create(const struct blob_store *blobs, const char *path,
-                                    uint64_t bytes, struct status *status)
+static struct blob_stream *object_create(const struct blob_store *blobs, const char *path,
+                                         uint64_t bytes, struct status *status)
 {
     struct rclone upload = {
         .blobs = blobs, .operation = "write", .path = layout_join("", path), .uploads = true};
     return start_stream((struct object_stream){upload, 0}, "rcat", "--size", bytes, status);
 }
 
-static bool object_write(struct stream *stream, const void *data, size_t bytes,
+static bool object_write(struct blob_stream *stream, const void *data, size_t bytes,
                          struct status *status)
 {
     return rclone_send(&object_of(stream)->rclone, data, bytes, status);
 }
 
-static bool object_finish(struct stream *stream, struct status *status)
+static bool object_finish(struct blob_stream *stream, struct status *status)
 {
     struct rclone *rclone = &object_of(stream)->rclone;
     rclone_end_input(rclone);
     return rclone_wait(rclone, status);
 }
 
-static struct stream *object_open(const struct blob_store *blobs, const char *path, uint64_t offset,
-                                  struct status *status)
+static struct blob_stream *object_open(const struct blob_store *blobs, const char *path,
+                                       uint64_t offset, struct status *status)
 {
     struct rclone download = {.blobs = blobs, .operation = "read", .path = layout_join("", path)};
     return start_stream((struct object_stream){download, offset}, "cat", "--offset", offset,
@@ -180,7 +180,7 @@ static bool fail_early_end(const struct object_stream *object, struct status *st
 
     struct listing listing = {0};
     if (object_list(blobs, folder.text, false, &listing, status)) {
-        const struct item *listed = listing_find(&listing, slash ? slash + 1 : path);
+        const struct listing_item *listed = listing_find(&listing, slash ? slash + 1 : path);
         if (listed && listed->bytes > object->position)
             status_set(
                 status, CODE_UNAVAILABLE,
@@ -193,7 +193,7 @@ static bool fail_early_end(const struct object_stream *object, struct status *st
     return false;
 }
 
-static bool object_read(struct stream *stream, void *data, size_t bytes, struct status *status)
+static bool object_read(struct blob_stream *stream, void *data, size_t bytes, struct status *status)
 {
     struct object_stream *object = object_of(stream);
     for (size_t done = 0; done < bytes;) {
@@ -211,14 +211,14 @@ static bool object_read(struct stream *stream, void *data, size_t bytes, struct 
     return true;
 }
 
-static void object_close(struct stream *stream)
+static void object_close(struct blob_stream *stream)
 {
     struct object_stream *object = object_of(stream);
     rclone_stop(&object->rclone);
     free(object);
 }
 
-const struct blob_store_kind object_store = {
+const struct blob_store_ops object_store = {
     .check = rclone_check_version,
     .list = object_list,
     .remove = object_remove,

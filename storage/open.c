@@ -31,7 +31,7 @@ static bool answer_with_record(struct storage_request *request, const struct ove
     Wire__CheckpointName source = WIRE__CHECKPOINT_NAME__INIT;
     source.id = name.id;
     source.writer = name.writer;
-    record->job = request->order->job;
+    record->job = request->args->job;
     record->lineage = &lineage->wire;
     record->source = &source;
 
@@ -49,11 +49,11 @@ static bool answer_with_record(struct storage_request *request, const struct ove
 static bool open_item(struct storage_request *request, const struct overview_item *item,
                       const char *notice, struct status *status)
 {
-    const struct stored *stored = item->stored;
+    const struct stored_checkpoint *stored = item->stored;
     const struct blob_store *blobs = &request->blobs;
     struct manifest manifest;
     bool ok = stored_read_record(stored, blobs, &manifest, status);
-    if (ok && request->order->checks_files)
+    if (ok && request->args->checks_files)
         ok = stored_check_files(stored, blobs, &manifest, status);
     if (ok)
         ok = answer_with_record(request, item, &manifest, notice, status);
@@ -75,8 +75,8 @@ static bool open_by_id(struct storage_request *request, struct overview *overvie
 {
     const struct catalog *catalog = &request->catalog;
     const struct blob_store *blobs = &request->blobs;
-    uint64_t id = request->order->checkpoint;
-    const struct stored *stored = catalog_require(catalog, blobs, id, status);
+    uint64_t id = request->args->checkpoint;
+    const struct stored_checkpoint *stored = catalog_require(catalog, blobs, id, status);
     if (!stored)
         return false;
     if (!overview_add(overview, catalog, stored, blobs, NULL, status))
@@ -124,7 +124,7 @@ static bool read_candidates(struct storage_request *request, struct overview *ov
     /* The newest are read first, since they rule out their ancestors. */
     const struct catalog *catalog = &request->catalog;
     for (size_t i = catalog->count; i-- > 0;) {
-        const struct stored *stored = &catalog->checkpoints[i];
+        const struct stored_checkpoint *stored = &catalog->checkpoints[i];
         bool retired = stored->name.id <= catalog->retired_id;
         if (!stored_is_finished(stored) || (retired && !is_own(resume, stored->name)) ||
             is_outranked(overview, stored->name, resume))
@@ -177,7 +177,7 @@ static bool fail_unrelated(const struct storage_request *request, const struct o
         "unrelated runs have saved job '%s', so it is not clear which to resume. Choose one "
         "with `stepwell checkpoint restore --checkpoint ID`, or remove the others with "
         "`stepwell checkpoint delete --history HISTORY`. The histories: %s",
-        request->order->job, list);
+        request->args->job, list);
 }
 
 /* Writes a notice if the resume has had to choose between branches. */
@@ -227,7 +227,7 @@ static enum resume_result try_resume(struct storage_request *request, struct ove
             status, CODE_NOT_FOUND,
             "job '%s' has no whole checkpoint to go on from in %s; `stepwell checkpoint list` "
             "shows what there is",
-            request->order->job, request->blobs.config->location);
+            request->args->job, request->blobs.config->location);
         return RESUME_FAILED;
     }
 
@@ -254,7 +254,7 @@ static enum resume_result try_resume(struct storage_request *request, struct ove
  * mounted looks empty, and a run must not start afresh for that reason. */
 static bool check_mounted(struct storage_request *request, struct status *status)
 {
-    uint64_t storage_id = request->order->storage_id;
+    uint64_t storage_id = request->args->storage_id;
     if (request->catalog.last_id > 0 || !storage_id)
         return true;
     if (storage_on_identify(request, status))
@@ -270,7 +270,7 @@ static bool check_mounted(struct storage_request *request, struct status *status
 static bool open_to_resume(struct storage_request *request, struct overview *overview,
                            struct status *status)
 {
-    const Wire__StorageRequest *args = request->order;
+    const Wire__StorageRequest *args = request->args;
     struct resume resume = {.own = args->lineage};
     if (args->after)
         resume.after = (struct checkpoint_name){args->after->id, args->after->writer};
@@ -296,8 +296,8 @@ static bool open_to_resume(struct storage_request *request, struct overview *ove
 bool storage_on_open(struct storage_request *request, struct status *status)
 {
     struct overview overview = {0};
-    bool ok = request->order->checkpoint ? open_by_id(request, &overview, status)
-                                         : open_to_resume(request, &overview, status);
+    bool ok = request->args->checkpoint ? open_by_id(request, &overview, status)
+                                        : open_to_resume(request, &overview, status);
     overview_free(&overview);
     return ok;
 }

@@ -98,7 +98,7 @@ static bool make_room(struct overview *overview)
 /* Adds an item from its manifest or, if that is NULL, from the `damage` that says why. Returns
  * false if out of memory. */
 static bool add_item(struct overview *overview, const struct catalog *catalog,
-                     const struct stored *stored, const struct blob_store *blobs,
+                     const struct stored_checkpoint *stored, const struct blob_store *blobs,
                      const struct manifest *manifest, const struct status *damage)
 {
     struct location location = blob_store_locate(blobs, stored->folder.text);
@@ -117,7 +117,8 @@ static bool add_item(struct overview *overview, const struct catalog *catalog,
         item.summary.written_id = manifest->id == stored->name.id ? 0 : manifest->id;
         struct status ignored;
         struct checkpoint_name written_name = {manifest->id, lineage->writer};
-        bool is_in_place = names_equal(stored->name, written_name) && is_of_job(manifest, catalog);
+        bool is_in_place =
+            checkpoint_names_equal(stored->name, written_name) && is_of_job(manifest, catalog);
         item.whole = is_in_place && stored_check_files(stored, blobs, manifest, &ignored);
     } else {
         checkpoint.damage = damage->message;
@@ -131,7 +132,7 @@ static bool add_item(struct overview *overview, const struct catalog *catalog,
 }
 
 bool overview_add(struct overview *overview, const struct catalog *catalog,
-                  const struct stored *stored, const struct blob_store *blobs,
+                  const struct stored_checkpoint *stored, const struct blob_store *blobs,
                   const struct manifest *manifest, struct status *status)
 {
     struct manifest read = {0};
@@ -156,7 +157,7 @@ bool overview_add_all(struct overview *overview, const struct catalog *catalog,
                       const struct blob_store *blobs, struct status *status)
 {
     for (size_t i = 0; i < catalog->count; i++) {
-        const struct stored *stored = &catalog->checkpoints[i];
+        const struct stored_checkpoint *stored = &catalog->checkpoints[i];
         if (!stored_is_finished(stored))
             continue;
         if (!overview_add(overview, catalog, stored, blobs, NULL, status))

@@ -6,7 +6,7 @@
 #include "storage/history.h"
 
 struct overview_item {
-    const struct stored *stored;
+    const struct stored_checkpoint *stored;
     /* The checkpoint as callers are told of it. It has `damage` if the manifest cannot be used. */
     Wire__Checkpoint *checkpoint;
     bool unsupported; /* the manifest cannot be used because a later release wrote it */
@@ -28,7 +28,7 @@ struct overview {
  * NULL, the manifest is read from the storage. Damage is recorded in the item, and is not a
  * failure. */
 bool overview_add(struct overview *overview, const struct catalog *catalog,
-                  const struct stored *stored, const struct blob_store *blobs,
+                  const struct stored_checkpoint *stored, const struct blob_store *blobs,
                   const struct manifest *manifest, struct status *status);
 
 /* Adds all of the job's finished checkpoints, in order of id. */

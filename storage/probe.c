@@ -79,7 +79,7 @@ bool storage_on_identify(struct storage_request *request, struct status *status)
     /* The mark is read by name, since a network file system may list a folder as it was up to a
      * minute ago. */
     const struct blob_store *blobs = &request->blobs;
-    struct label name = layout_storage_mark(request->order->storage_id);
+    struct label name = layout_storage_mark(request->args->storage_id);
     void *contents = blob_store_get(blobs, name.text, 1, status);
     if (contents) {
         free(contents);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-void prune_log_removal(struct storage_request *request, const struct stored *stored,
+void prune_log_removal(struct storage_request *request, const struct stored_checkpoint *stored,
                        const char *why)
 {
     log_line(&request->log, LOG_INFO, "removed %s, which %s",
@@ -20,8 +20,8 @@ void prune_log_failure(struct storage_request *request, const struct status *sta
 
 /* Removes an unfinished folder, unless its writer commits first. The writer may still be at work;
  * commit.c says why removing the claim and then listing again makes that safe. */
-static bool clear_unfinished(struct storage_request *request, const struct stored *stored,
-                             struct status *status)
+static bool clear_unfinished(struct storage_request *request,
+                             const struct stored_checkpoint *stored, struct status *status)
 {
     const struct blob_store *blobs = &request->blobs;
     bool any_ours = false;
@@ -33,14 +33,14 @@ static bool clear_unfinished(struct storage_request *request, const struct store
     }
 
     uint64_t step;
-    const struct item *claim = stored_claim(stored, &step);
+    const struct listing_item *claim = stored_claim(stored, &step);
     if (claim && !blob_store_remove_file(blobs, stored->folder.text, claim->name, status))
         return false;
 
     struct listing listing = {0};
-    struct stored again;
+    struct stored_checkpoint again;
     bool ok = stored_list_again(stored, blobs, &listing, &again, status);
-    if (ok && !stored_has_manifest(&again) && !stored_claim(&again, &step)) {
+    if (ok && !stored_is_finished(&again) && !stored_claim(&again, &step)) {
         ok = stored_remove(&again, blobs, status);
         if (ok)
             prune_log_removal(request, stored, "was never finished");
@@ -53,7 +53,7 @@ void prune_unfinished(struct storage_request *request, uint64_t writer)
 {
     const struct catalog *catalog = &request->catalog;
     for (size_t i = 0; i < catalog->count; i++) {
-        const struct stored *stored = &catalog->checkpoints[i];
+        const struct stored_checkpoint *stored = &catalog->checkpoints[i];
         if (stored_is_finished(stored) || (writer != ALL_WRITERS && stored->name.writer != writer))
             continue;
         struct status status;
@@ -63,7 +63,7 @@ void prune_unfinished(struct storage_request *request, uint64_t writer)
 }
 
 /* Returns whether the checkpoint that was just saved makes an unfinished save pointless. */
-static bool is_overtaken(const struct catalog *catalog, const struct stored *unfinished,
+static bool is_overtaken(const struct catalog *catalog, const struct stored_checkpoint *unfinished,
                          const struct summary *saved)
 {
     if (unfinished->name.id >= saved->name.id)
@@ -76,7 +76,7 @@ static bool is_overtaken(const struct catalog *catalog, const struct stored *unf
     /* Another lead may still be writing it. Its save is given up only for a sound checkpoint that
      * is at least as far on, and that goes on from all that the other lead has saved before. */
     for (size_t i = 0; i < catalog->count; i++) {
-        const struct stored *earlier = &catalog->checkpoints[i];
+        const struct stored_checkpoint *earlier = &catalog->checkpoints[i];
         if (earlier->name.writer == unfinished->name.writer && stored_is_finished(earlier) &&
             !lineage_includes(saved->lineage, saved->name.id, earlier->name.id,
                               earlier->name.writer))
@@ -131,7 +131,7 @@ static void apply_retention(struct storage_request *request, struct overview *ov
     for (size_t i = 0; i < whole.count; i++) {
         if (!deletable[i])
             continue;
-        const struct stored *stored = overview_find(overview, &whole.items[i])->stored;
+        const struct stored_checkpoint *stored = overview_find(overview, &whole.items[i])->stored;
         if (stored_remove(stored, &request->blobs, &status))
             prune_log_removal(request, stored, "retention no longer keeps");
         else
@@ -145,7 +145,7 @@ void prune_after_commit(struct storage_request *request, struct overview *overvi
     const struct catalog *catalog = &request->catalog;
     struct status status;
     for (size_t i = 0; i < catalog->count; i++) {
-        const struct stored *stored = &catalog->checkpoints[i];
+        const struct stored_checkpoint *stored = &catalog->checkpoints[i];
         if (stored_is_finished(stored) ||
             !is_overtaken(catalog, stored, &overview->items[saved].summary))
             continue;

@@ -16,7 +16,7 @@ void prune_unfinished(struct storage_request *request, uint64_t writer);
 void prune_after_commit(struct storage_request *request, struct overview *overview, size_t saved);
 
 /* Logs "removed FOLDER, which WHY". */
-void prune_log_removal(struct storage_request *request, const struct stored *stored,
+void prune_log_removal(struct storage_request *request, const struct stored_checkpoint *stored,
                        const char *why);
 
 /* Logs a failure as a warning, unless it is only that the request was cancelled. */

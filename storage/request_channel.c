@@ -153,7 +153,7 @@ void request_channel_finish(struct request_channel *channel)
 
 /* ---- The service's thread */
 
-void request_channel_init(struct request_channel *channel, const struct blob_store_kind *kind,
+void request_channel_init(struct request_channel *channel, const struct blob_store_ops *kind,
                           const struct storage_config *config)
 {
     channel->request.blobs = (struct blob_store){kind, config, &channel->watch};

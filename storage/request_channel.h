@@ -17,7 +17,7 @@ struct channel_queue {
 
 struct request_channel {
     struct storage_request request; /* first, so that the channel can be found from it */
-    struct watch watch;
+    struct blob_watch watch;
 
     pthread_mutex_t lock; /* guards the fields below */
     pthread_cond_t wake;  /* the request's thread waits on this */
@@ -28,7 +28,7 @@ struct request_channel {
 };
 
 /* Sets up a zeroed channel and its request, all but the request's message. */
-void request_channel_init(struct request_channel *channel, const struct blob_store_kind *kind,
+void request_channel_init(struct request_channel *channel, const struct blob_store_ops *kind,
                           const struct storage_config *config);
 
 /* Frees whatever is still queued. The request's thread must have ended. */

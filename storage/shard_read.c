@@ -26,9 +26,9 @@ enum {
 
 /* The reader's place in one shard's file. */
 struct shard_file {
-    struct stream *stream; /* NULL while the file is closed */
-    uint64_t position;     /* of the stream, in the file */
-    uint64_t used_ms;      /* when the file was last read */
+    struct blob_stream *stream; /* NULL while the file is closed */
+    uint64_t position;          /* of the stream, in the file */
+    uint64_t used_ms;           /* when the file was last read */
     uint64_t header_bytes;
     bool header_checked;
     /* The next entry of this file that the iterator will come to. */
@@ -38,7 +38,7 @@ struct shard_file {
 
 struct entry_reader {
     const struct blob_store *blobs;
-    const struct stored *stored;
+    const struct stored_checkpoint *stored;
     const struct manifest *manifest;
     struct shard_file *files; /* by shard */
     size_t open_count;
@@ -186,7 +186,7 @@ static bool reader_start(struct entry_reader *reader, struct status *status)
     reader->hash = XXH3_createState();
     if (!reader->files || !reader->scratch || !reader->hash)
         return fail_memory(status);
-    reader->entries = iter_of(record);
+    reader->entries = span_iter_from_record(record);
     span_iter_start(&reader->entries);
     /* The header is never parsed. Its size is what is left of the file's without the entries. */
     for (uint32_t shard = 0; shard < record->map->shards; shard++)
@@ -234,7 +234,7 @@ static bool verify_file(struct entry_reader *reader, uint32_t shard, struct stat
     return ok;
 }
 
-bool shard_files_verify(const struct stored *stored, const struct blob_store *blobs,
+bool shard_files_verify(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                         const struct manifest *manifest, bool *nonfinite, struct status *status)
 {
     struct entry_reader reader = {.blobs = blobs, .stored = stored, .manifest = manifest};
@@ -322,8 +322,8 @@ static bool send_next_span(struct storage_request *request, struct entry_reader 
         return false;
     uint64_t skipped = wanted->next.first - reader->entries.next.first;
     uint64_t count = entry_elements(&reader->entries) - skipped;
-    if (count > span_iter_portion(wanted))
-        count = span_iter_portion(wanted);
+    if (count > span_iter_message_elements(wanted))
+        count = span_iter_message_elements(wanted);
     size_t element_bytes = dtype_bytes(span_iter_dtype(wanted, DTYPE_F32));
     struct iovec part = {reader->entry->bytes + skipped * element_bytes, count * element_bytes};
     Wire__Span span = WIRE__SPAN__INIT;
@@ -336,17 +336,17 @@ static bool send_next_span(struct storage_request *request, struct entry_reader 
         status);
 }
 
-static bool send_spans(struct storage_request *request, const struct stored *stored,
+static bool send_spans(struct storage_request *request, const struct stored_checkpoint *stored,
                        const struct manifest *manifest, struct status *status)
 {
-    if (!check_wanted(request->order, manifest->record, status))
+    if (!check_wanted(request->args, manifest->record, status))
         return fail(status, status->code,
                     "the checkpoint in %s does not fit: %s; use one of the same model and rule",
                     blob_store_locate(&request->blobs, stored->folder.text).text, status->message);
     if (!stored_check_shards(stored, &request->blobs, manifest, status))
         return false;
 
-    struct span_iter wanted = entries_of_shard(request->order->record, request->order->shard);
+    struct span_iter wanted = entries_of_shard(request->args->record, request->args->shard);
     struct entry_reader reader = {.blobs = &request->blobs, .stored = stored, .manifest = manifest};
     bool ok = reader_start(&reader, status);
     while (ok && !span_iter_is_over(&wanted))
@@ -358,10 +358,10 @@ static bool send_spans(struct storage_request *request, const struct stored *sto
 bool storage_on_read(struct storage_request *request, struct status *status)
 {
     const struct blob_store *blobs = &request->blobs;
-    const struct stored *stored =
+    const struct stored_checkpoint *stored =
         catalog_find(&request->catalog, storage_request_checkpoint(request));
     if (!stored_is_finished(stored))
-        return catalog_fail_not_found(&request->catalog, blobs, request->order->checkpoint, status);
+        return catalog_fail_not_found(&request->catalog, blobs, request->args->checkpoint, status);
     struct manifest manifest;
     bool ok = stored_read_manifest(stored, blobs, &manifest, status);
     if (ok)

@@ -5,5 +5,5 @@
 
 /* Reads every byte of the shards' files, and checks it against the manifest, whose index must have
  * been read. An error names each damaged file. `*nonfinite` is as in Checkpoint. */
-bool shard_files_verify(const struct stored *stored, const struct blob_store *blobs,
+bool shard_files_verify(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                         const struct manifest *manifest, bool *nonfinite, struct status *status);

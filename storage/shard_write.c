@@ -21,7 +21,7 @@ enum {
 
 struct shard_writer {
     struct storage_request *request;
-    struct stream *stream;
+    struct blob_stream *stream;
     struct span_iter spans;   /* at what the caller must send next */
     struct span_iter entries; /* at the entry that is being written */
     size_t entry_written;     /* how many bytes of that entry have been written */
@@ -35,7 +35,7 @@ struct shard_writer {
 static bool make_header(const struct shard_writer *writer, struct safetensors_header *header,
                         size_t *entry_count, struct status *status)
 {
-    const Wire__Record *record = writer->request->order->record;
+    const Wire__Record *record = writer->request->args->record;
     const struct rule *rule = rule_find(record->rule, status);
     if (!rule)
         return false;
@@ -58,7 +58,7 @@ static bool make_header(const struct shard_writer *writer, struct safetensors_he
 static bool start_file(struct shard_writer *writer, const struct safetensors_header *header,
                        size_t entry_count, struct status *status)
 {
-    const Wire__StorageRequest *args = writer->request->order;
+    const Wire__StorageRequest *args = writer->request->args;
     const struct blob_store *blobs = &writer->request->blobs;
     Wire__Receipt *receipt = &writer->receipt;
     receipt->bytes = header->size + header->data_bytes;
@@ -98,7 +98,7 @@ static bool write_payload(struct shard_writer *writer, const struct payload *pay
         }
 
         receipt->nonfinite |=
-            holds_nonfinite(writer->request->order->record, &writer->entries, data, bytes);
+            holds_nonfinite(writer->request->args->record, &writer->entries, data, bytes);
         XXH3_64bits_update(writer->hash, data, bytes);
         if (!blob_store_write(&writer->request->blobs, writer->stream, data, bytes, status))
             return false;
@@ -139,7 +139,7 @@ static bool write_spans_and_finish(struct shard_writer *writer, struct status *s
 
 bool storage_on_write(struct storage_request *request, struct status *status)
 {
-    const Wire__StorageRequest *args = request->order;
+    const Wire__StorageRequest *args = request->args;
     if (!record_check(args->record, status))
         return false;
     if (!args->record->map || args->shard >= args->record->map->shards)

@@ -32,7 +32,7 @@ static const struct storage_handler {
 
 bool storage_request_run(struct storage_request *request, struct status *status)
 {
-    const Wire__StorageRequest *args = request->order;
+    const Wire__StorageRequest *args = request->args;
     size_t kind = (size_t)args->kind;
     if (kind >= sizeof handlers / sizeof *handlers || !handlers[kind].run)
         return fail(status, CODE_INVALID, "a StorageRequest has the unknown kind %zu", kind);

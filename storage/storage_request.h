@@ -7,7 +7,7 @@
 #include "storage/overview.h"
 
 struct storage_request {
-    Wire__StorageRequest *order; /* the caller's message, which a handler may modify */
+    Wire__StorageRequest *args; /* the caller's message, which a handler may modify */
     struct blob_store blobs;
     struct log log;
     struct catalog catalog; /* of the request's job; loaded only for the kinds that need it */
@@ -20,7 +20,7 @@ bool storage_request_run(struct storage_request *request, struct status *status)
 static inline struct checkpoint_name
 storage_request_checkpoint(const struct storage_request *request)
 {
-    return (struct checkpoint_name){request->order->checkpoint, request->order->writer};
+    return (struct checkpoint_name){request->args->checkpoint, request->args->writer};
 }
 
 /* ---- A handler's input and output. request_channel.c defines these, and both fail once the

@@ -60,7 +60,7 @@ struct storage_service {
 /* Returns the call's StorageRequest, or NULL if none has been sent. */
 static const Wire__StorageRequest *args_of(const struct storage_call *call)
 {
-    return call->channel.request.order;
+    return call->channel.request.args;
 }
 
 static void cancel(struct storage_call *call)
@@ -102,7 +102,7 @@ static void on_link_send(struct link *link, const ProtobufCMessage *body,
             cancel(call);
             return;
         }
-        call->channel.request.order = frame->storage_request;
+        call->channel.request.args = frame->storage_request;
     }
     link->backlog_bytes = backlog_of(call);
 }
@@ -193,7 +193,7 @@ static uint64_t estimate_bytes(const struct storage_call *call)
  * may still be flushing. */
 static uint64_t last_progress_ms(const struct storage_call *call, uint64_t now_ms)
 {
-    const struct watch *watch = &call->channel.watch;
+    const struct blob_watch *watch = &call->channel.watch;
     if (call->state != CALL_RUNNING)
         return call->waiting_since_ms;
     if (!watch->operation)

@@ -9,7 +9,7 @@
 
 /* ---- What the listing shows */
 
-const struct item *stored_claim(const struct stored *stored, uint64_t *step)
+const struct listing_item *stored_claim(const struct stored_checkpoint *stored, uint64_t *step)
 {
     for (size_t i = 0; i < stored->file_count; i++)
         if (layout_parse_claim(stored->files[i].name, step))
@@ -17,7 +17,7 @@ const struct item *stored_claim(const struct stored *stored, uint64_t *step)
     return NULL;
 }
 
-const struct item *stored_file(const struct stored *stored, const char *name)
+const struct listing_item *stored_file(const struct stored_checkpoint *stored, const char *name)
 {
     for (size_t i = 0; i < stored->file_count; i++)
         if (strcmp(stored->files[i].name, name) == 0)
@@ -25,7 +25,7 @@ const struct item *stored_file(const struct stored *stored, const char *name)
     return NULL;
 }
 
-bool stored_is_finished(const struct stored *stored)
+bool stored_is_finished(const struct stored_checkpoint *stored)
 {
     if (!stored)
         return false;
@@ -47,10 +47,10 @@ bool stored_is_finished(const struct stored *stored)
     return stored_file(stored, FINISHED_FILE) && our_files > 1;
 }
 
-bool stored_check_size(const struct stored *stored, const struct blob_store *blobs,
+bool stored_check_size(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                        const char *name, uint64_t bytes, struct status *status)
 {
-    const struct item *file = stored_file(stored, name);
+    const struct listing_item *file = stored_file(stored, name);
     if (file && file->bytes == bytes)
         return true;
     char how[96] = "is missing";
@@ -60,7 +60,7 @@ bool stored_check_size(const struct stored *stored, const struct blob_store *blo
     return blob_store_damaged(blobs, layout_join(stored->folder.text, name).text, how, status);
 }
 
-bool stored_check_shards(const struct stored *stored, const struct blob_store *blobs,
+bool stored_check_shards(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                          const struct manifest *manifest, struct status *status)
 {
     for (uint32_t shard = 0; shard < manifest->record->map->shards; shard++)
@@ -70,7 +70,7 @@ bool stored_check_shards(const struct stored *stored, const struct blob_store *b
     return true;
 }
 
-bool stored_check_files(const struct stored *stored, const struct blob_store *blobs,
+bool stored_check_files(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                         const struct manifest *manifest, struct status *status)
 {
     uint64_t index_bytes = manifest->index.bytes;
@@ -94,7 +94,7 @@ static void add_file_name(const struct blob_store *blobs, const char *path, stru
                    status->message);
 }
 
-bool stored_read_manifest(const struct stored *stored, const struct blob_store *blobs,
+bool stored_read_manifest(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                           struct manifest *manifest, struct status *status)
 {
     *manifest = (struct manifest){0};
@@ -116,7 +116,7 @@ bool stored_read_manifest(const struct stored *stored, const struct blob_store *
 
 /* Returns the contents of a file, which the caller frees, if it has the size and the checksum that
  * the manifest gives. */
-static void *read_checked(const struct stored *stored, const struct blob_store *blobs,
+static void *read_checked(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                           const char *name, struct file_check file, struct status *status)
 {
     struct path path = layout_join(stored->folder.text, name);
@@ -130,7 +130,7 @@ static void *read_checked(const struct stored *stored, const struct blob_store *
     return NULL;
 }
 
-bool stored_read_index(const struct stored *stored, const struct blob_store *blobs,
+bool stored_read_index(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                        struct manifest *manifest, struct status *status)
 {
     if (manifest->index.bytes == 0)
@@ -145,7 +145,7 @@ bool stored_read_index(const struct stored *stored, const struct blob_store *blo
     return ok;
 }
 
-static bool read_extra(const struct stored *stored, const struct blob_store *blobs,
+static bool read_extra(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                        struct manifest *manifest, struct status *status)
 {
     size_t bytes = manifest->extra.bytes;
@@ -163,7 +163,7 @@ static bool read_extra(const struct stored *stored, const struct blob_store *blo
     return true;
 }
 
-bool stored_read_record(const struct stored *stored, const struct blob_store *blobs,
+bool stored_read_record(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                         struct manifest *manifest, struct status *status)
 {
     if (!stored_read_manifest(stored, blobs, manifest, status))
@@ -173,21 +173,23 @@ bool stored_read_record(const struct stored *stored, const struct blob_store *bl
     return read_extra(stored, blobs, manifest, status);
 }
 
-bool stored_list_again(const struct stored *stored, const struct blob_store *blobs,
-                       struct listing *listing, struct stored *again, struct status *status)
+bool stored_list_again(const struct stored_checkpoint *stored, const struct blob_store *blobs,
+                       struct listing *listing, struct stored_checkpoint *again,
+                       struct status *status)
 {
     bool ok = blob_store_list(blobs, stored->folder.text, false, listing, status);
-    *again = (struct stored){stored->name, stored->folder, listing->items, listing->count};
+    *again =
+        (struct stored_checkpoint){stored->name, stored->folder, listing->items, listing->count};
     return ok;
 }
 
-void stored_confirm_damage(const struct stored *stored, const struct blob_store *blobs,
+void stored_confirm_damage(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                            struct status *status)
 {
     if (status->code != CODE_DATA_LOSS)
         return;
     struct listing listing = {0};
-    struct stored again;
+    struct stored_checkpoint again;
     if (stored_list_again(stored, blobs, &listing, &again, status)) {
         /* Listing a folder is not atomic, so a manifest counts as lost only if both listings lack
          * it. If they differ, the caller must look afresh. */
@@ -203,20 +205,20 @@ void stored_confirm_damage(const struct stored *stored, const struct blob_store 
 
 /* Removes the claim and the finished marker. The claim goes too so that a lead which has yet to
  * write its marker withdraws the checkpoint, marker and all. */
-static bool remove_markers(const struct stored *stored, const struct blob_store *blobs,
+static bool remove_markers(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                            struct status *status)
 {
     const char *names[2];
     size_t count = 0;
     uint64_t step;
-    const struct item *claim = stored_claim(stored, &step);
+    const struct listing_item *claim = stored_claim(stored, &step);
     if (claim)
         names[count++] = claim->name;
     names[count++] = FINISHED_FILE;
     return blob_store_remove(blobs, stored->folder.text, names, count, status);
 }
 
-bool stored_remove(const struct stored *stored, const struct blob_store *blobs,
+bool stored_remove(const struct stored_checkpoint *stored, const struct blob_store *blobs,
                    struct status *status)
 {
     const char *folder = stored->folder.text;

@@ -49,7 +49,7 @@ struct arguments {
      .help = "The certificate to present, for mutual TLS."},                             \
     {"tls-key", FLAG_TEXT, ARGUMENT(credentials.key), "FILE", .help = "Its key."},       \
     {"timeout", FLAG_SECONDS, ARGUMENT(timeout_ms), "SECONDS", "10", .least = 0.1,       \
-     .most = 86400, .no_variable = true, .help = "How long a silence to bear. Work may take longer."}
+     .most = 86400, .no_variable = true, .help = "How long to wait with no answer. Work that makes progress may take longer."}
 
 /* This flag has no variable. Shards and their trainers often share an environment, and the shards'
  * STEPWELL_CHECKPOINT_STORAGE must not make a command read checkpoints in place of the live job. */

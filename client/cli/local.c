@@ -107,12 +107,12 @@ static bool keep_waiting_for_save(void *context)
 
 /* Stops the shards. Returns the command's `exit_status`, unless that is 0 and the last save failed,
  * or the save was cut short. */
-static int stop_shards(struct launch *cluster, int exit_status, struct status *status)
+static int stop_shards(struct local_cluster *cluster, int exit_status, struct status *status)
 {
     /* The Ctrl-C that ended the command may have ended a `tee` too. */
     signal(SIGPIPE, SIG_IGN);
     struct save_wait save = {.quiet_until_ms = system_now_ms() + QUIET_SAVE_MS};
-    if (launch_stop(cluster, &(struct save_waiter){keep_waiting_for_save, &save}, status))
+    if (local_cluster_stop(cluster, &(struct save_waiter){keep_waiting_for_save, &save}, status))
         return exit_status;
     if (save.interrupted)
         return EXIT_SIGNALLED + SIGINT;
@@ -140,14 +140,14 @@ static int run(const struct arguments *arguments, struct status *status)
     }
     /* If SIGCHLD was inherited as ignored, the command's exit status would be thrown away. */
     signal(SIGCHLD, SIG_DFL);
-    struct launch_plan plan = {
+    struct local_cluster_options plan = {
         .shards = arguments->shards, .threads = device_host_threads(), .gpus = device_gpu_count()};
-    struct launch *cluster = launch_start(&plan, status);
+    struct local_cluster *cluster = local_cluster_start(&plan, status);
     if (!cluster)
         return EXIT_FAILURE;
     forget_credentials();
     int exit_status = EXIT_FAILURE;
-    if (setenv("STEPWELL_ADDRESS", launch_address(cluster), true) == 0)
+    if (setenv("STEPWELL_ADDRESS", local_cluster_address(cluster), true) == 0)
         exit_status = run_command(arguments->operands, status);
     else
         status_set_memory(status);

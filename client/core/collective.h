@@ -24,8 +24,8 @@ struct collective {
 
 struct collective_ops {
     /* The first member creates the rendezvous, and then every member forms the team with it. */
-    bool (*invite)(struct collective *collective, struct rendezvous *rendezvous,
-                   struct status *status);
+    bool (*create_rendezvous)(struct collective *collective, struct rendezvous *rendezvous,
+                              struct status *status);
     bool (*form)(struct collective *collective, const struct rendezvous *rendezvous, uint32_t size,
                  uint32_t index, struct status *status);
 

@@ -85,7 +85,7 @@ bool connections_poll(struct trainer *trainer, uint64_t now_ms, bool *active, st
         /* The call can finish without a shard that has already delivered its part. */
         bool has_delivered =
             phase_is_receiving(trainer->phase) && channel->phase == SHARD_CHANNEL_IDLE;
-        if (has_delivered || !link_drained(channel->link))
+        if (has_delivered || !link_at_eof(channel->link))
             continue;
         if (!on_channel_lost(trainer, channel, now_ms, status))
             return false;

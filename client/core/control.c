@@ -64,7 +64,7 @@ static bool fail_with_link_status(const struct control *control, struct status *
 bool control_poll(struct control *control, uint64_t now_ms, bool *active, struct status *status)
 {
     struct link *link = control->link;
-    if (link_drained(link))
+    if (link_at_eof(link))
         return fail_with_link_status(control, status);
 
     if (now_ms - control->heartbeat_ms >= control->period_ms && link->backlog_bytes == 0) {

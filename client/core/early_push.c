@@ -14,7 +14,7 @@ enum {
 
 /* ---- Before the call */
 
-bool trainer_takes_offers(const struct trainer *trainer)
+bool trainer_wants_early_push(const struct trainer *trainer)
 {
     return trainer->control.tuning.early_push &&
            trainer->early_push.state != EARLY_PUSH_UNAVAILABLE &&
@@ -24,8 +24,8 @@ bool trainer_takes_offers(const struct trainer *trainer)
 
 static bool can_begin(const struct trainer *trainer)
 {
-    if (has_pushed(trainer) || !trainer_takes_offers(trainer) || own_member(trainer)->sitting_out ||
-        is_store_open(trainer))
+    if (has_pushed(trainer) || !trainer_wants_early_push(trainer) ||
+        own_member(trainer)->sitting_out || is_store_open(trainer))
         return false;
     if (is_lowest(trainer))
         return true;
@@ -54,7 +54,8 @@ static void begin(struct trainer *trainer, uint64_t now_ms)
         shard_channel_push_early(&trainer->channels[i]);
 }
 
-void trainer_offer(struct trainer *trainer, size_t tensor, const void *elements, uint64_t now_ms)
+void trainer_push_early(struct trainer *trainer, size_t tensor, const void *elements,
+                        uint64_t now_ms)
 {
     if (trainer->phase != PHASE_IDLE || !trainer->control.last_open)
         return;

@@ -15,7 +15,7 @@ struct exchange {
     uint32_t shard_count;
 
     /* A function like fd_passing_send(), or NULL to use gRPC only. */
-    fd_passing_function *pass_fd;
+    fd_send_function *pass_fd;
     /* All channels share these regions. The first channel that needs one creates it. */
     struct region *host_region;
     struct region *device_region;

@@ -19,7 +19,7 @@ struct query_setup {
     uint64_t epoch; /* for a member: the job's epoch, as far as the member knows */
     /* For a member: what the lead last said that it was doing. NULL for a reader. */
     const char *activity;
-    fd_passing_function *pass_fd; /* NULL to use gRPC only */
+    fd_send_function *pass_fd; /* NULL to use gRPC only */
 };
 
 /* Each kind of query has a struct of its own, whose first field is this one. */
@@ -43,7 +43,7 @@ struct query_kind {
 
 /* What to read. With `weights`, the tensors of `model` are read into that memory, on `device`.
  * Without, they are consolidated into `state_buffers`. */
-struct reading_setup {
+struct query_read_setup {
     const struct model *model;
     uint64_t min_step;
     struct state_buffers state_buffers;
@@ -54,7 +54,7 @@ struct reading_setup {
 };
 
 /* Begins to read one state of the job. Returns NULL on failure. */
-struct query *query_read(const struct query_setup *setup, const struct reading_setup *request,
+struct query *query_read(const struct query_setup *setup, const struct query_read_setup *request,
                          uint64_t now_ms, struct status *status);
 
 /* Begins to have the lead save a checkpoint. `progress` may be NULL. Returns NULL on failure. */

@@ -40,7 +40,7 @@ struct read_attempt {
 
 struct read_query {
     struct query query;
-    struct reading_setup setup;
+    struct query_read_setup setup;
     struct read_attempt attempt;
     uint64_t retry_delay_ms;
     uint64_t retry_ms;
@@ -195,7 +195,7 @@ static bool on_transfer_grant(struct read_query *read, struct status *status)
     if (!match_tensors(read, status))
         return false;
 
-    attempt->stream.iter = iter_of(grant->record);
+    attempt->stream.iter = span_iter_from_record(grant->record);
     attempt->stream.iter.arrays = attempt->arrays;
     Wire__Fetch fetch = WIRE__FETCH__INIT;
     fetch.ticket = grant->ticket;
@@ -260,7 +260,7 @@ static bool on_shard_frame(struct read_query *read, uint64_t now_ms, struct stat
     struct read_attempt *attempt = &read->attempt;
     struct span_iter *iter = &attempt->stream.iter;
     struct link *link = state_stream_link(&attempt->stream);
-    fd_passing_function *pass_fd = read->query.setup.pass_fd;
+    fd_send_function *pass_fd = read->query.setup.pass_fd;
     bool is_shm_offer = message_frame(link->waiting)->body_case == WIRE__FRAME__BODY_SHM_OFFER;
     if (pass_fd) {
         if (!state_stream_poll_ring(&attempt->stream, pass_fd, status))
@@ -295,7 +295,7 @@ static bool poll_attempt(struct read_query *read, uint64_t now_ms, bool *active,
         return true;
     if (!attempt->lead)
         return request_pin(read, status);
-    if (link_drained(attempt->lead))
+    if (link_at_eof(attempt->lead))
         return link_fail(attempt->lead, status);
     if (attempt->lead->waiting) {
         *active = true;
@@ -373,12 +373,12 @@ static void explain_read(const struct query *query, char *text, size_t size)
 {
     const struct read_query *read = (const struct read_query *)query;
     if (read->attempt.grant)
-        state_stream_name_next(&read->attempt.stream, text, size);
+        state_stream_describe_shard(&read->attempt.stream, text, size);
     else
         text_format(text, size, "%s", read->waiting_for);
 }
 
-struct query *query_read(const struct query_setup *setup, const struct reading_setup *request,
+struct query *query_read(const struct query_setup *setup, const struct query_read_setup *request,
                          uint64_t now_ms, struct status *status)
 {
     static const struct query_kind kind = {poll_read, explain_read, clear_read};

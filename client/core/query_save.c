@@ -43,7 +43,7 @@ static bool poll_save(struct query *query, uint64_t now_ms, bool *active)
         return false;
     }
 
-    if (!link_drained(save->link))
+    if (!link_at_eof(save->link))
         return true;
     if (save->link->status.code != CODE_UNAVAILABLE && save->link->status.code != CODE_CANCELLED)
         return link_fail(save->link, &query->failure);

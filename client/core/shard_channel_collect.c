@@ -70,7 +70,7 @@ static void collect_from_region(struct shard_channel *channel,
     const struct exchange *exchange = channel->exchange;
     struct batch *batch = exchange->batch;
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
-    for (; channel->next < channel->announced && !batch_is_ample(batch); channel->next++) {
+    for (; channel->next < channel->announced && !batch_fills_slice(batch); channel->next++) {
         size_t end = layout->buckets[channel->next + 1];
         for (size_t i = layout->buckets[channel->next]; i < end; i++) {
             const struct tensor_range *range = &layout->ranges[i];

@@ -32,13 +32,13 @@ static struct operand locate_pushed(const void *context, const struct tensor_ran
                                                              : exchange->weights[range->tensor]);
 }
 
-static struct sending sending_of(struct shard_channel *channel,
-                                 const struct payload_layout *payloads)
+static struct payload_sender sending_of(struct shard_channel *channel,
+                                        const struct payload_layout *payloads)
 {
     const struct exchange *exchange = channel->exchange;
-    return (struct sending){channel->link,   exchange->round_id,
-                            payloads,        {locate_pushed, channel, exchange->refcount},
-                            &channel->ahead, channel->end};
+    return (struct payload_sender){channel->link,   exchange->round_id,
+                                   payloads,        {locate_pushed, channel, exchange->refcount},
+                                   &channel->ahead, channel->end};
 }
 
 void shard_channel_push(struct shard_channel *channel)
@@ -88,10 +88,10 @@ void shard_channel_release_all(struct shard_channel *channel)
  * the same bytes again therefore cancels them, however they are cut into messages. The hash is of
  * the packed copy, so it covers exactly what is sent, even if the caller is changing its memory. */
 static struct pending_payload pack_early_push(struct shard_channel *channel,
-                                              const struct sending *sending, size_t first,
+                                              const struct payload_sender *sending, size_t first,
                                               size_t end)
 {
-    const struct payload_layout *payloads = sending->payload_layout;
+    const struct payload_layout *payloads = sending->layout;
     struct pending_payload pending = batch_pack(channel->exchange->batch, sending, first, end);
     const unsigned char *bytes = pending.buffer ? pending.buffer->bytes : NULL;
     for (size_t bucket = end; bytes && bucket-- > first;) {
@@ -107,7 +107,7 @@ bool shard_channel_check_early_push(struct shard_channel *channel, struct status
     if (channel->unchecked == 0)
         return true;
     struct payload_layout payloads = push_payload_layout(channel);
-    struct sending sending = sending_of(channel, &payloads);
+    struct payload_sender sending = sending_of(channel, &payloads);
     size_t end = channel->unchecked;
     channel->unchecked -= end < CHECKED_BUCKETS ? end : CHECKED_BUCKETS;
     struct pending_payload pending = pack_early_push(channel, &sending, channel->unchecked, end);
@@ -161,7 +161,7 @@ static bool push_by_stream(struct shard_channel *channel, const struct payload_l
         channel->phase = SHARD_CHANNEL_IDLE;
     Wire__Ready expected_plan;
     Wire__Push push = describe_push(channel, first, &expected_plan);
-    struct sending sending = sending_of(channel, payloads);
+    struct payload_sender sending = sending_of(channel, payloads);
     if (!is_early)
         return batch_send(batch, &sending, &push.base, first, channel->next, status);
     channel->unchecked = channel->next;
@@ -177,7 +177,7 @@ static void fill_region(struct shard_channel *channel, const struct payload_layo
     /* The shard reads nothing until the region is full, so it is filled from first to last, which
      * suits a prefetcher. */
     const struct shard_layout *layout = channel->layout;
-    for (; channel->next < layout->bucket_count && !batch_is_ample(batch); channel->next++) {
+    for (; channel->next < layout->bucket_count && !batch_fills_slice(batch); channel->next++) {
         for (size_t i = layout->buckets[channel->next]; i < layout->buckets[channel->next + 1];
              i++) {
             const struct tensor_range *range = &layout->ranges[i];

@@ -76,7 +76,7 @@ bool state_upload_poll(struct state_upload *upload, bool *active, struct status 
     if (link->ended || !link_has_room(link))
         return true;
     size_t element_bytes = dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
-    uint64_t count = span_iter_portion(iter);
+    uint64_t count = span_iter_message_elements(iter);
     /* The span is copied, so that the caller can reuse its memory as soon as a load fails. */
     struct counted_buffer *buffer = counted_buffer_new(count * element_bytes);
     if (!buffer)

@@ -170,6 +170,9 @@ bool team_met_nonfinite(const struct team *team)
 /* Enters a phase that works through the segments from their start. */
 static void begin_pass(struct team *team, enum team_phase phase)
 {
+    /* A broken team has no communicator left, so it stays broken until the lead names another. */
+    if (team->phase == TEAM_BROKEN)
+        return;
     team->phase = phase;
     team->slice_offset = 0;
     team->slice_bytes = 0;
@@ -201,7 +204,7 @@ static bool gather_slice(struct team *team, uint64_t now_ms, struct status *stat
                                              team->slice_bytes, team->exchange->stream, status);
 }
 
-/* Returns how the last call to NCCL is getting on. */
+/* Returns the state of the last call to NCCL. */
 static enum device_progress poll_call(struct team *team, struct status *status)
 {
     struct device *device = team->device;
@@ -228,7 +231,8 @@ static enum device_progress poll_call(struct team *team, struct status *status)
 static bool send_rendezvous(struct team *team, struct status *status)
 {
     struct rendezvous rendezvous = {{0}};
-    if (team->index == 0 && !team->collective->ops->invite(team->collective, &rendezvous, status))
+    if (team->index == 0 &&
+        !team->collective->ops->create_rendezvous(team->collective, &rendezvous, status))
         return false;
     Wire__Rendezvous message = WIRE__RENDEZVOUS__INIT;
     message.team = team->id;

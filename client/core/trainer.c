@@ -111,7 +111,7 @@ bool trainer_is_gone(const struct trainer *trainer)
 {
     const struct control *control = &trainer->control;
     bool lead_is_out_of_reach = !control->heard_ms || *control->lost;
-    return trainer->phase == PHASE_ENDED && (link_drained(control->link) || lead_is_out_of_reach) &&
+    return trainer->phase == PHASE_ENDED && (link_at_eof(control->link) || lead_is_out_of_reach) &&
            atomic_load(&trainer->exchange.refcount->holders) == 1;
 }
 

@@ -32,7 +32,7 @@ struct trainer_setup {
     struct log log;
 
     struct dialler dialler;
-    fd_passing_function *pass_fd; /* NULL to use gRPC only */
+    fd_send_function *pass_fd; /* NULL to use gRPC only */
 
     /* Trainers that have a collective and give the same `place` form a team. A trainer on a GPU
      * that has no collective says why in `nccl_reason`. */
@@ -129,10 +129,11 @@ struct shm *trainer_share_weights(struct trainer *trainer, void **weights);
 
 /* Provides a tensor's gradient, or a buffer's value, for an early push. The elements should be what
  * the next step will find there, and must last until that call begins or trainer_discard(). */
-void trainer_offer(struct trainer *trainer, size_t tensor, const void *elements, uint64_t now_ms);
+void trainer_push_early(struct trainer *trainer, size_t tensor, const void *elements,
+                        uint64_t now_ms);
 
 /* Returns whether an early push before the next step would be of use. */
-bool trainer_takes_offers(const struct trainer *trainer);
+bool trainer_wants_early_push(const struct trainer *trainer);
 
 /* Checks that a device can reach a caller's tensor. A NULL pointer passes. `what` names the memory
  * in the error, such as "weights". */

@@ -55,7 +55,7 @@ bool system_start_thread(pthread_t *thread, void *(*run)(void *), void *context,
     return true;
 }
 
-void system_offer_memory(void *memory, uint64_t bytes)
+void system_mark_reclaimable(void *memory, uint64_t bytes)
 {
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     uint64_t before = -(uintptr_t)memory % page;

@@ -29,7 +29,7 @@ bool system_start_thread(pthread_t *thread, void *(*run)(void *), void *context,
 
 /* Tells the kernel that the contents of some private memory no longer matter. The kernel takes the
  * pages back if it needs them, and until then they can be written again without a fault. */
-void system_offer_memory(void *memory, uint64_t bytes);
+void system_mark_reclaimable(void *memory, uint64_t bytes);
 
 /* Makes all threads share one malloc() arena. Only a program's main() should call it. A newer gRPC
  * reads sockets on a pool of threads, and glibc would give each thread an arena that keeps a

@@ -126,7 +126,7 @@ static struct channel_arguments make_arguments(const struct rpc *rpc, uint32_t m
     for (size_t i = 0; i < SETTING_COUNT; i++)
         add_integer(&arguments, SETTINGS[i].key, SETTINGS[i].value);
     add_integer(&arguments, "grpc.http2.bdp_probe", window_grows);
-    bool no_keepalive = rpc->listener.trusts_silence;
+    bool no_keepalive = rpc->listener.no_keepalive;
     add_integer(&arguments, "grpc.keepalive_time_ms",
                 no_keepalive ? INT_MAX : KEEPALIVE_INTERVAL_MS);
     /* A newer gRPC has this timeout in place of keepalive's, and pings for other reasons too. */

@@ -24,7 +24,7 @@ struct rpc_listener {
     bool mutual; /* a caller must have a certificate from the authority */
     /* Turns keepalive off, so that a connection stays however long its peer is stopped. It is meant
      * for peers on this machine, whose death the kernel reports. */
-    bool trusts_silence;
+    bool no_keepalive;
     uint32_t max_message_mib;
     uint32_t max_connections;
     uint32_t max_streams; /* on each connection */

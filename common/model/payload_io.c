@@ -29,20 +29,19 @@ void batch_unpack(struct batch *batch, struct payload_reader *reader, enum dtype
 
 /* Sends the ranges from where they lie. Returns false, having sent nothing, if any of them needs
  * conversion or is in memory that the host cannot address. */
-static bool send_in_place(const struct device *device, const struct sending *sending,
+static bool send_in_place(const struct device *device, const struct payload_sender *sending,
                           const ProtobufCMessage *body, size_t first, size_t end)
 {
-    const struct payload_layout *payload_layout = sending->payload_layout;
+    const struct payload_layout *layout = sending->layout;
     const struct payload_origin *origin = &sending->origin;
     struct iovec parts[MAX_MESSAGE_RANGES];
-    struct payload payload = {parts, 0, payload_layout_bytes(payload_layout, first, end),
-                              origin->refcount};
-    struct tensor_ranges ranges = payload_layout_ranges(payload_layout, first, end);
+    struct payload payload = {parts, 0, payload_layout_bytes(layout, first, end), origin->refcount};
+    struct tensor_ranges ranges = payload_layout_ranges(layout, first, end);
     for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
-        if (!payload_layout_has(payload_layout, range))
+        if (!payload_layout_has(layout, range))
             continue;
         struct operand source = origin->locate(origin->context, range);
-        if (source.dtype != payload_layout_dtype(payload_layout, range) ||
+        if (source.dtype != payload_layout_dtype(layout, range) ||
             (source.on_device && !device->host_memory))
             return false;
         parts[payload.count++] =
@@ -52,21 +51,21 @@ static bool send_in_place(const struct device *device, const struct sending *sen
     return true;
 }
 
-struct pending_payload batch_pack(struct batch *batch, const struct sending *sending, size_t first,
-                                  size_t end)
+struct pending_payload batch_pack(struct batch *batch, const struct payload_sender *sending,
+                                  size_t first, size_t end)
 {
-    const struct payload_layout *payload_layout = sending->payload_layout;
-    uint64_t bytes = payload_layout_bytes(payload_layout, first, end);
+    const struct payload_layout *layout = sending->layout;
+    uint64_t bytes = payload_layout_bytes(layout, first, end);
     struct counted_buffer *buffer = counted_buffer_new(bytes);
     if (!buffer)
         return (struct pending_payload){0};
     void *to = buffer->bytes;
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
-    struct tensor_ranges ranges = payload_layout_ranges(payload_layout, first, end);
+    struct tensor_ranges ranges = payload_layout_ranges(layout, first, end);
     for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
-        if (!payload_layout_has(payload_layout, range))
+        if (!payload_layout_has(layout, range))
             continue;
-        struct operand sink = {to, payload_layout_dtype(payload_layout, range), false};
+        struct operand sink = {to, payload_layout_dtype(layout, range), false};
         batch_add(batch, range->count);
         batch_source(batch, sending->origin.locate(sending->origin.context, range));
         batch_sink(batch, sink);
@@ -86,7 +85,7 @@ void pending_payload_cancel(struct pending_payload *pending, struct device *devi
 }
 
 bool pending_payload_send(struct pending_payload pending, struct device *device,
-                          const struct sending *sending, const ProtobufCMessage *body,
+                          const struct payload_sender *sending, const ProtobufCMessage *body,
                           struct status *status)
 {
     if (!pending.buffer)
@@ -100,8 +99,8 @@ bool pending_payload_send(struct pending_payload pending, struct device *device,
     return ok;
 }
 
-bool batch_send(struct batch *batch, const struct sending *sending, const ProtobufCMessage *body,
-                size_t first, size_t end, struct status *status)
+bool batch_send(struct batch *batch, const struct payload_sender *sending,
+                const ProtobufCMessage *body, size_t first, size_t end, struct status *status)
 {
     struct pending_payload pending = *sending->ahead;
     if (!pending.buffer) {
@@ -112,8 +111,7 @@ bool batch_send(struct batch *batch, const struct sending *sending, const Protob
     *sending->ahead = (struct pending_payload){0};
     if (pending.buffer && !batch->device->host_memory && end < sending->limit) {
         size_t next_first = end;
-        size_t next_end =
-            payload_layout_message_end(sending->payload_layout, next_first, sending->limit);
+        size_t next_end = payload_layout_message_end(sending->layout, next_first, sending->limit);
         *sending->ahead = batch_pack(batch, sending, next_first, next_end);
     }
     return pending_payload_send(pending, batch->device, sending, body, status);

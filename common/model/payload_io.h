@@ -33,10 +33,10 @@ struct pending_payload {
 void pending_payload_cancel(struct pending_payload *pending, struct device *device);
 
 /* What is needed to send the buckets of a payload layout down a link, a message at a time. */
-struct sending {
+struct payload_sender {
     struct link *link;
     struct round_id round_id;
-    const struct payload_layout *payload_layout;
+    const struct payload_layout *layout;
     struct payload_origin origin;
     /* The next message's payload, which a GPU packs while the present message travels. */
     struct pending_payload *ahead;
@@ -45,16 +45,16 @@ struct sending {
 
 /* Queues work on the device that copies the buckets [first, end) into a new buffer, in their types
  * for the wire. */
-struct pending_payload batch_pack(struct batch *batch, const struct sending *sending, size_t first,
-                                  size_t end);
+struct pending_payload batch_pack(struct batch *batch, const struct payload_sender *sending,
+                                  size_t first, size_t end);
 
 /* Waits until the device has packed the payload, sends `body` with it, and releases its buffer. */
 bool pending_payload_send(struct pending_payload pending, struct device *device,
-                          const struct sending *sending, const ProtobufCMessage *body,
+                          const struct payload_sender *sending, const ProtobufCMessage *body,
                           struct status *status);
 
 /* Sends `body` with the buckets [first, end) as its payload, where `end` comes from
  * payload_layout_message_end(). Elements in host memory that need no conversion are sent from where
  * they lie, with no copy. */
-bool batch_send(struct batch *batch, const struct sending *sending, const ProtobufCMessage *body,
-                size_t first, size_t end, struct status *status);
+bool batch_send(struct batch *batch, const struct payload_sender *sending,
+                const ProtobufCMessage *body, size_t first, size_t end, struct status *status);

@@ -4,52 +4,49 @@
 
 #include "common/base/bits.h"
 
-bool payload_layout_has(const struct payload_layout *payload_layout,
-                        const struct tensor_range *range)
+bool payload_layout_has(const struct payload_layout *layout, const struct tensor_range *range)
 {
-    if (payload_layout->present && !bits_has(payload_layout->present, range->tensor))
+    if (layout->present && !bits_has(layout->present, range->tensor))
         return false;
-    return !payload_layout->carried || bits_has(payload_layout->carried, range->bucket) ||
-           payload_layout->layout->model->tensors[range->tensor]->buffer;
+    return !layout->carried || bits_has(layout->carried, range->bucket) ||
+           layout->shard->model->tensors[range->tensor]->buffer;
 }
 
-enum dtype payload_layout_dtype(const struct payload_layout *payload_layout,
+enum dtype payload_layout_dtype(const struct payload_layout *layout,
                                 const struct tensor_range *range)
 {
-    return tensor_dtype(payload_layout->layout->model->tensors[range->tensor],
-                        payload_layout->dtype);
+    return tensor_dtype(layout->shard->model->tensors[range->tensor], layout->dtype);
 }
 
-struct tensor_ranges payload_layout_ranges(const struct payload_layout *payload_layout,
-                                           size_t first, size_t end)
+struct tensor_ranges payload_layout_ranges(const struct payload_layout *layout, size_t first,
+                                           size_t end)
 {
-    const struct shard_layout *layout = payload_layout->layout;
-    size_t low = payload_layout->backward ? layout->bucket_count - end : first;
-    return (struct tensor_ranges){&layout->ranges[layout->buckets[low]],
-                                  &layout->ranges[layout->buckets[low + end - first]]};
+    const struct shard_layout *shard = layout->shard;
+    size_t low = layout->backward ? shard->bucket_count - end : first;
+    return (struct tensor_ranges){&shard->ranges[shard->buckets[low]],
+                                  &shard->ranges[shard->buckets[low + end - first]]};
 }
 
-uint64_t payload_layout_bytes(const struct payload_layout *payload_layout, size_t first, size_t end)
+uint64_t payload_layout_bytes(const struct payload_layout *layout, size_t first, size_t end)
 {
-    struct tensor_ranges ranges = payload_layout_ranges(payload_layout, first, end);
+    struct tensor_ranges ranges = payload_layout_ranges(layout, first, end);
     uint64_t bytes = 0;
     for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++)
-        if (payload_layout_has(payload_layout, range))
-            bytes += range->count * dtype_bytes(payload_layout_dtype(payload_layout, range));
+        if (payload_layout_has(layout, range))
+            bytes += range->count * dtype_bytes(payload_layout_dtype(layout, range));
     return bytes;
 }
 
-size_t payload_layout_message_end(const struct payload_layout *payload_layout, size_t first,
-                                  size_t limit)
+size_t payload_layout_message_end(const struct payload_layout *layout, size_t first, size_t limit)
 {
-    uint64_t most = payload_layout->fusion_bytes ? payload_layout->fusion_bytes : FUSION_BYTES;
+    uint64_t most = layout->fusion_bytes ? layout->fusion_bytes : FUSION_BYTES;
     if (most > MAX_FUSION_KIB << 10)
         most = MAX_FUSION_KIB << 10;
     uint64_t bytes = 0;
     ptrdiff_t count = 0;
     for (; first < limit; first++) {
-        uint64_t more = payload_layout_bytes(payload_layout, first, first + 1);
-        struct tensor_ranges ranges = payload_layout_ranges(payload_layout, first, first + 1);
+        uint64_t more = payload_layout_bytes(layout, first, first + 1);
+        struct tensor_ranges ranges = payload_layout_ranges(layout, first, first + 1);
         count += more ? ranges.end - ranges.begin : 0;
         if (bytes && more && (bytes + more > most || count > MAX_MESSAGE_RANGES))
             break;
@@ -58,11 +55,11 @@ size_t payload_layout_message_end(const struct payload_layout *payload_layout, s
     return first;
 }
 
-bool payload_layout_check(const struct payload_layout *payload_layout, size_t next, uint64_t first,
+bool payload_layout_check(const struct payload_layout *layout, size_t next, uint64_t first,
                           uint64_t count, bool shared, uint64_t payload_bytes,
                           struct status *status)
 {
-    size_t total = payload_layout->layout->bucket_count;
+    size_t total = layout->shard->bucket_count;
     if (first != next)
         return fail(status, CODE_INVALID,
                     "bucket %" PRIu64 " is %s: bucket %zu is next; send each once, in order", first,
@@ -71,7 +68,7 @@ bool payload_layout_check(const struct payload_layout *payload_layout, size_t ne
         return fail(status, CODE_OUT_OF_RANGE,
                     "%" PRIu64 " buckets from bucket %zu are out of range: the shard has %zu",
                     count, next, total);
-    uint64_t expected = shared ? 0 : payload_layout_bytes(payload_layout, next, next + count);
+    uint64_t expected = shared ? 0 : payload_layout_bytes(layout, next, next + count);
     if (payload_bytes != expected)
         return fail(status, CODE_INVALID,
                     "the payload from bucket %zu has %" PRIu64 " bytes, but should have %" PRIu64,

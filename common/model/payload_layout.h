@@ -10,7 +10,7 @@ enum {
 };
 
 struct payload_layout {
-    const struct shard_layout *layout;
+    const struct shard_layout *shard;
     const uint8_t *present; /* a bit for each tensor that travels; NULL for all */
     enum dtype dtype;       /* of parameters; DTYPE_NONE for each one's own */
     const uint8_t *carried; /* a bit for each bucket whose parameters travel; NULL for all */
@@ -25,30 +25,27 @@ struct tensor_ranges {
 
 /* Returns the ranges of the buckets [first, end) in the model's order, whether they travel or
  * not. */
-struct tensor_ranges payload_layout_ranges(const struct payload_layout *payload_layout,
-                                           size_t first, size_t end);
+struct tensor_ranges payload_layout_ranges(const struct payload_layout *layout, size_t first,
+                                           size_t end);
 
 /* Returns whether a range travels. */
-bool payload_layout_has(const struct payload_layout *payload_layout,
-                        const struct tensor_range *range);
+bool payload_layout_has(const struct payload_layout *layout, const struct tensor_range *range);
 
 /* Returns the type in which a range travels. */
-enum dtype payload_layout_dtype(const struct payload_layout *payload_layout,
+enum dtype payload_layout_dtype(const struct payload_layout *layout,
                                 const struct tensor_range *range);
 
 /* Returns the size of the payload that holds the buckets [first, end). */
-uint64_t payload_layout_bytes(const struct payload_layout *payload_layout, size_t first,
-                              size_t end);
+uint64_t payload_layout_bytes(const struct payload_layout *layout, size_t first, size_t end);
 
 /* Returns the bucket at which the message that starts at `first` ends, which is no later than
  * `limit`. The message has at least one bucket with something to carry, if any is left, and as many
  * more as fit. */
-size_t payload_layout_message_end(const struct payload_layout *payload_layout, size_t first,
-                                  size_t limit);
+size_t payload_layout_message_end(const struct payload_layout *layout, size_t first, size_t limit);
 
 /* Checks that a peer's message, which claims `count` buckets from `first`, starts at the bucket
  * `next` and has a payload of the right size. With `shared`, the elements are in a region and the
  * payload must be empty. */
-bool payload_layout_check(const struct payload_layout *payload_layout, size_t next, uint64_t first,
+bool payload_layout_check(const struct payload_layout *layout, size_t next, uint64_t first,
                           uint64_t count, bool shared, uint64_t payload_bytes,
                           struct status *status);

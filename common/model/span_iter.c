@@ -4,7 +4,7 @@
 
 #include "common/base/limits.h"
 
-struct span_iter iter_of(const Wire__Record *record)
+struct span_iter span_iter_from_record(const Wire__Record *record)
 {
     return (struct span_iter){.tensors = record->tensors,
                               .tensor_count = record->n_tensors,
@@ -82,13 +82,13 @@ uint64_t span_iter_bytes(struct span_iter iter)
     return bytes;
 }
 
-uint64_t span_iter_portion(const struct span_iter *iter)
+uint64_t span_iter_message_elements(const struct span_iter *iter)
 {
     const uint64_t most = FUSION_BYTES / sizeof(float);
     return iter->next.count < most ? iter->next.count : most;
 }
 
-Wire__Span span_iter_span(const struct span_iter *iter)
+Wire__Span span_iter_to_wire(const struct span_iter *iter)
 {
     Wire__Span span = WIRE__SPAN__INIT;
     span.tensor = iter->next.tensor;
@@ -99,7 +99,7 @@ Wire__Span span_iter_span(const struct span_iter *iter)
 
 void span_iter_send(const struct span_iter *iter, struct link *link, const struct payload *payload)
 {
-    Wire__Span span = span_iter_span(iter);
+    Wire__Span span = span_iter_to_wire(iter);
     frame_send(link, (struct round_id){0}, &span.base, payload);
 }
 

@@ -42,7 +42,7 @@ struct span_iter {
 };
 
 /* Returns an iterator, not yet started, over all the arrays of a checked record. */
-struct span_iter iter_of(const Wire__Record *record);
+struct span_iter span_iter_from_record(const Wire__Record *record);
 
 void span_iter_start(struct span_iter *iter);
 
@@ -64,10 +64,10 @@ static inline enum dtype span_iter_dtype(const struct span_iter *iter, enum dtyp
 uint64_t span_iter_bytes(struct span_iter iter);
 
 /* Returns how many elements of `next` to put in one message. */
-uint64_t span_iter_portion(const struct span_iter *iter);
+uint64_t span_iter_message_elements(const struct span_iter *iter);
 
 /* Returns the Span message for a payload that starts at `next`. */
-Wire__Span span_iter_span(const struct span_iter *iter);
+Wire__Span span_iter_to_wire(const struct span_iter *iter);
 
 /* Sends a Span whose payload holds the first elements of `next`. The caller advances the
  * iterator. */

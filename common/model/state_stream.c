@@ -44,10 +44,10 @@ void state_stream_close(struct state_stream *stream)
 /* Creates a ring and passes it to the shard, once a probe has shown that the shard is co-located.
  * If it is not, or anything else fails, the spans go on arriving in the gRPC stream. */
 static void answer_shm_offer(struct shm_ring *ring, const Wire__ShmOffer *offer,
-                             fd_passing_function *pass_fd)
+                             fd_send_function *pass_fd)
 {
     struct status ignored;
-    struct fd_passing message = {.descriptor = -1};
+    struct fd_message message = {.descriptor = -1};
     if (ring->shm || offer->ticket.len != sizeof message.ticket)
         return;
     memcpy(&message.ticket, offer->ticket.data, sizeof message.ticket);
@@ -60,7 +60,7 @@ static void answer_shm_offer(struct shm_ring *ring, const Wire__ShmOffer *offer,
     pass_fd(offer->socket, &message, &ignored);
 }
 
-bool state_stream_poll_ring(struct state_stream *stream, fd_passing_function *pass_fd,
+bool state_stream_poll_ring(struct state_stream *stream, fd_send_function *pass_fd,
                             struct status *status)
 {
     struct shm_ring *ring = &stream->rings[stream->iter.next.shard];
@@ -95,7 +95,7 @@ void state_stream_advance(struct state_stream *stream, uint64_t count)
     span_iter_advance(&stream->iter, count);
 }
 
-void state_stream_name_next(const struct state_stream *stream, char *text, size_t size)
+void state_stream_describe_shard(const struct state_stream *stream, char *text, size_t size)
 {
     uint32_t shard = stream->iter.next.shard;
     text_format(text, size, "shard %u (%s)", shard, stream->addresses[shard]);
@@ -103,10 +103,10 @@ void state_stream_name_next(const struct state_stream *stream, char *text, size_
 
 bool state_stream_check(const struct state_stream *stream, struct status *status)
 {
-    if (!link_drained(state_stream_link(stream)))
+    if (!link_at_eof(state_stream_link(stream)))
         return true;
     char shard[600];
-    state_stream_name_next(stream, shard, sizeof shard);
+    state_stream_describe_shard(stream, shard, sizeof shard);
     link_fail(state_stream_link(stream), status);
     return fail(status, status->code, "%s: %s", shard, status->message);
 }

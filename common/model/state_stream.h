@@ -38,7 +38,7 @@ bool state_stream_check(const struct state_stream *stream, struct status *status
 /* Handles the current shard's waiting message, for a Fetch that asked for a ring. An ShmOffer is
  * answered and consumed. A Span whose elements are in the ring gets a payload that points to
  * them. */
-bool state_stream_poll_ring(struct state_stream *stream, fd_passing_function *pass_fd,
+bool state_stream_poll_ring(struct state_stream *stream, fd_send_function *pass_fd,
                             struct status *status);
 
 /* Frees the waiting Span, of `count` elements, once the caller has finished with it, and moves on
@@ -50,4 +50,4 @@ void state_stream_advance(struct state_stream *stream, uint64_t count);
 bool state_stream_check_connections(const struct state_stream *stream, struct status *status);
 
 /* Describes the current shard, such as "shard 2 (10.0.0.7:7470)". */
-void state_stream_name_next(const struct state_stream *stream, char *text, size_t size);
+void state_stream_describe_shard(const struct state_stream *stream, char *text, size_t size);

@@ -40,7 +40,7 @@ struct shard_process {
     int output;      /* its stdout; -1 until it has said that it is listening */
 };
 
-struct launch {
+struct local_cluster {
     pid_t owner;
     uint32_t shards;
     bool saves; /* the shards have checkpoint storage */
@@ -166,7 +166,7 @@ static int spawn(char *const *arguments, char *const *environment, int output, p
     return error;
 }
 
-static int spawn_shard(struct launch *cluster, struct shard_command *command, uint32_t shard,
+static int spawn_shard(struct local_cluster *cluster, struct shard_command *command, uint32_t shard,
                        int output)
 {
     char index[FLAG_BYTES];
@@ -251,7 +251,7 @@ static bool explain_failed_start(struct shard_process *child, uint32_t shard, ui
                 killed ? WTERMSIG(child->wait_status) : WEXITSTATUS(child->wait_status));
 }
 
-static bool await_listening(struct launch *cluster, uint32_t shard, int input,
+static bool await_listening(struct local_cluster *cluster, uint32_t shard, int input,
                             struct status *status)
 {
     uint64_t deadline_ms = system_now_ms() + START_TIMEOUT_MS;
@@ -265,8 +265,8 @@ static bool await_listening(struct launch *cluster, uint32_t shard, int input,
     return true;
 }
 
-static bool start_shard(struct launch *cluster, struct shard_command *command, uint32_t shard,
-                        struct status *status)
+static bool start_shard(struct local_cluster *cluster, struct shard_command *command,
+                        uint32_t shard, struct status *status)
 {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
@@ -291,7 +291,7 @@ static bool start_shard(struct launch *cluster, struct shard_command *command, u
 
 /* ---- The cluster */
 
-static bool start_shards(struct launch *cluster, const struct launch_plan *plan,
+static bool start_shards(struct local_cluster *cluster, const struct local_cluster_options *plan,
                          struct status *status)
 {
     struct shard_command command = {.threads = threads_for_each(plan->shards, plan->threads)};
@@ -312,9 +312,11 @@ static bool start_shards(struct launch *cluster, const struct launch_plan *plan,
     return started;
 }
 
-struct launch *launch_start(const struct launch_plan *plan, struct status *status)
+struct local_cluster *local_cluster_start(const struct local_cluster_options *plan,
+                                          struct status *status)
 {
-    struct launch *cluster = calloc(1, sizeof *cluster + plan->shards * sizeof *cluster->children);
+    struct local_cluster *cluster =
+        calloc(1, sizeof *cluster + plan->shards * sizeof *cluster->children);
     if (!cluster) {
         status_set_memory(status);
         return NULL;
@@ -325,7 +327,7 @@ struct launch *launch_start(const struct launch_plan *plan, struct status *statu
         cluster->children[shard].output = -1;
     if (!start_shards(cluster, plan, status)) {
         struct status ignored;
-        launch_stop(cluster, NULL, &ignored);
+        local_cluster_stop(cluster, NULL, &ignored);
         return NULL;
     }
     const char *storage = getenv("STEPWELL_CHECKPOINT_STORAGE");
@@ -333,14 +335,14 @@ struct launch *launch_start(const struct launch_plan *plan, struct status *statu
     return cluster;
 }
 
-const char *launch_address(const struct launch *cluster)
+const char *local_cluster_address(const struct local_cluster *cluster)
 {
     return cluster->address;
 }
 
 /* Signals the shards, waits for them, and returns whether all have exited. A process id is
  * signalled only after waitpid() has shown that it is still our child's. */
-static bool end_children(struct launch *cluster, int signal_number,
+static bool end_children(struct local_cluster *cluster, int signal_number,
                          const struct save_waiter *waiter)
 {
     for (uint32_t shard = cluster->shards; shard-- > 0;)
@@ -355,19 +357,19 @@ static bool end_children(struct launch *cluster, int signal_number,
 }
 
 /* Checks from their last lines that the shards, which have exited, saved their jobs. */
-static bool check_saved(const struct launch *cluster, struct status *status)
+static bool check_saved(const struct local_cluster *cluster, struct status *status)
 {
     for (uint32_t shard = 0; shard < cluster->shards; shard++) {
-        char line[STATUS_MESSAGE_BYTES + sizeof LAUNCH_FAILED] = "";
+        char line[STATUS_MESSAGE_BYTES + sizeof LOCAL_SHARD_FAILED] = "";
         read_line(cluster->children[shard].output, system_now_ms() + STOP_TIMEOUT_MS, line,
                   sizeof line - 1);
-        if (strcmp(line, LAUNCH_STOPPED) == 0)
+        if (strcmp(line, LOCAL_SHARD_STOPPED) == 0)
             continue;
         status_set(status, CODE_DATA_LOSS,
                    "the last save failed, so the steps since the last checkpoint are lost: ");
-        if (strncmp(line, LAUNCH_FAILED, strlen(LAUNCH_FAILED)) == 0)
+        if (strncmp(line, LOCAL_SHARD_FAILED, strlen(LOCAL_SHARD_FAILED)) == 0)
             text_append(status->message, sizeof status->message, "%s",
-                        line + strlen(LAUNCH_FAILED));
+                        line + strlen(LOCAL_SHARD_FAILED));
         else
             text_append(status->message, sizeof status->message,
                         "local shard %u was killed; `stepwell checkpoint list` shows what is saved",
@@ -377,7 +379,7 @@ static bool check_saved(const struct launch *cluster, struct status *status)
     return true;
 }
 
-static void free_cluster(struct launch *cluster)
+static void free_cluster(struct local_cluster *cluster)
 {
     for (uint32_t shard = 0; cluster && shard < cluster->shards; shard++)
         if (cluster->children[shard].output >= 0)
@@ -385,7 +387,8 @@ static void free_cluster(struct launch *cluster)
     free(cluster);
 }
 
-bool launch_stop(struct launch *cluster, const struct save_waiter *waiter, struct status *status)
+bool local_cluster_stop(struct local_cluster *cluster, const struct save_waiter *waiter,
+                        struct status *status)
 {
     if (!cluster || cluster->owner != getpid()) {
         free_cluster(cluster);

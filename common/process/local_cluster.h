@@ -8,13 +8,13 @@
 
 /* A shard that has an owner ends its output with one of these lines. The second is followed by the
  * cause. */
-#define LAUNCH_STOPPED "stopped"
-#define LAUNCH_FAILED "failed: "
+#define LOCAL_SHARD_STOPPED "stopped"
+#define LOCAL_SHARD_FAILED "failed: "
 
-struct launch;
+struct local_cluster;
 
 /* STEPWELL_THREADS and STEPWELL_DEVICE, if they are set, overrule all but `shards`. */
-struct launch_plan {
+struct local_cluster_options {
     uint32_t shards;
     uint32_t threads;   /* to divide among the shards, at least one each; 0 lets each choose */
     const char *device; /* for every shard; may be NULL */
@@ -24,10 +24,11 @@ struct launch_plan {
 /* Starts servers on free ports and returns once each is listening. The server is the one installed
  * beside the program or library that holds this code. The shards end with this process, however it
  * ends, and do not get the terminal's Ctrl-C. */
-struct launch *launch_start(const struct launch_plan *plan, struct status *status);
+struct local_cluster *local_cluster_start(const struct local_cluster_options *plan,
+                                          struct status *status);
 
 /* Returns the lead's HOST:PORT. */
-const char *launch_address(const struct launch *cluster);
+const char *local_cluster_address(const struct local_cluster *cluster);
 
 /* Lets the caller give up on the shards' last save. `keep_waiting` is called every few milliseconds
  * while they save their jobs, and returns false to have them killed. */
@@ -40,4 +41,5 @@ struct save_waiter {
  * fails unless all of them report that the jobs are saved: with CODE_CANCELLED if the waiter gave
  * up or the time ran out, and otherwise with CODE_DATA_LOSS. The cluster and the waiter may each be
  * NULL. In a forked child, this leaves the shards running. */
-bool launch_stop(struct launch *cluster, const struct save_waiter *waiter, struct status *status);
+bool local_cluster_stop(struct local_cluster *cluster, const struct save_waiter *waiter,
+                        struct status *status);

@@ -52,7 +52,7 @@ int fd_passing_listen(char name[static FD_PASSING_NAME_BYTES], struct status *st
     return -1;
 }
 
-bool fd_passing_receive(int listener, struct fd_passing *message)
+bool fd_passing_receive(int listener, struct fd_message *message)
 {
     struct datagram datagram = {0};
     union descriptor_control control;
@@ -65,7 +65,7 @@ bool fd_passing_receive(int listener, struct fd_passing *message)
     ssize_t bytes = recvmsg(listener, &header, MSG_CMSG_CLOEXEC);
     if (bytes < 0)
         return false;
-    *message = (struct fd_passing){datagram.ticket, datagram.on_device != 0, -1};
+    *message = (struct fd_message){datagram.ticket, datagram.on_device != 0, -1};
     struct cmsghdr *rights = CMSG_FIRSTHDR(&header);
     if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof(int)))
         memcpy(&message->descriptor, CMSG_DATA(rights), sizeof(int));
@@ -76,7 +76,7 @@ bool fd_passing_receive(int listener, struct fd_passing *message)
     return true;
 }
 
-bool fd_passing_send(const char *name, const struct fd_passing *message, struct status *status)
+bool fd_passing_send(const char *name, const struct fd_message *message, struct status *status)
 {
     struct datagram datagram = {message->ticket, message->on_device};
     union descriptor_control control = {.bytes = {0}};

@@ -21,13 +21,13 @@ struct ticket {
 };
 
 /* What one datagram carries. */
-struct fd_passing {
+struct fd_message {
     struct ticket ticket;
     bool on_device;
     int descriptor; /* -1 for a probe, which only finds out whether the shard is co-located */
 };
 
-static inline struct ticket ticket_draw(const struct entropy *entropy)
+static inline struct ticket ticket_random(const struct entropy *entropy)
 {
     uint64_t first = entropy->next(entropy->context);
     return (struct ticket){{first, entropy->next(entropy->context)}};
@@ -44,14 +44,14 @@ int fd_passing_listen(char name[static FD_PASSING_NAME_BYTES], struct status *st
 
 /* Receives one datagram, or returns false if none is waiting. The caller closes the descriptor. A
  * malformed datagram reads as a probe. */
-bool fd_passing_receive(int listener, struct fd_passing *message);
+bool fd_passing_receive(int listener, struct fd_message *message);
 
 /* Sends one datagram to the socket `name`. Fails with CODE_NOT_FOUND if the shard is not
  * co-located, and with CODE_UNAVAILABLE if its socket is full for the moment. Cores are given a
  * pointer to such a function, so that tests can replace it. */
-typedef bool fd_passing_function(const char *name, const struct fd_passing *message,
-                                 struct status *status);
-fd_passing_function fd_passing_send;
+typedef bool fd_send_function(const char *name, const struct fd_message *message,
+                              struct status *status);
+fd_send_function fd_passing_send;
 
 /* Writes a name for this process's machine and network namespace. Two processes get the same name
  * only if they are co-located. */

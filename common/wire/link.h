@@ -45,7 +45,7 @@ struct message *link_take(struct link *link);
 void link_skip(struct link *link);
 
 /* Returns whether every message that will ever arrive has been taken. */
-static inline bool link_drained(const struct link *link)
+static inline bool link_at_eof(const struct link *link)
 {
     return !link->waiting && (link->ended || link->finished);
 }

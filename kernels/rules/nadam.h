@@ -52,7 +52,7 @@ KERNEL_INLINE void nadam_element(const struct rule_step *step, uint32_t set, flo
 /* Returns 0.96 to a power that is not negative, with the same bits on every host. The whole part of
  * the power is taken by squaring, and the rest by the series for exp(), whose tenth term is too
  * small to count. */
-static inline double nadam_fade(double exponent)
+static inline double nadam_decay(double exponent)
 {
     const double log_of_base = -0.040821994520255166;
     if (exponent > 1024) /* too small to change a sum with 1 */
@@ -68,7 +68,7 @@ static inline double nadam_fade(double exponent)
 static inline double nadam_mu(const double *options, uint64_t step)
 {
     return options[NADAM_BETA1] *
-           (1 - nadam_fade((double)step * options[NADAM_MOMENTUM_DECAY]) / 2);
+           (1 - nadam_decay((double)step * options[NADAM_MOMENTUM_DECAY]) / 2);
 }
 
 /* Returns the product of every step's mu so far, in float32 as torch keeps it. It is flushed by

@@ -74,7 +74,7 @@ static inline bool cluster_is_whole(const struct cluster *cluster)
 }
 
 /* Returns a random number that is never 0, for an id, an epoch or a ticket. */
-static inline uint64_t cluster_draw(const struct cluster *cluster)
+static inline uint64_t cluster_random_id(const struct cluster *cluster)
 {
     return cluster->setup.entropy.next(cluster->setup.entropy.context);
 }

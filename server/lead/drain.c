@@ -20,7 +20,7 @@ void cluster_drain_begin(struct cluster *cluster, uint32_t shard, const Wire__Dr
     cluster->peers[shard].draining = true;
 }
 
-/* Returns true once the job is saved, or there is no more hope of saving it. */
+/* Returns true once the job is saved, or can no longer be. */
 static bool poll_final_save(struct job *job)
 {
     struct cluster *cluster = job->cluster;

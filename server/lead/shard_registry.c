@@ -139,7 +139,7 @@ static bool poll_storage_check(struct pending_rpc *pending, bool *active)
 {
     (void)active;
     const struct link *request = ((struct storage_check_rpc *)pending)->request;
-    if (!link_drained(request))
+    if (!link_at_eof(request))
         return true;
     /* Only a mark that is known to be absent refuses the shard. An outage does not. */
     if (request->status.code == CODE_NOT_FOUND) {
@@ -190,9 +190,10 @@ bool shard_registry_accept(struct cluster *cluster, struct link *link, struct st
     struct storage_check_rpc *check = pending_rpc_new(cluster, &kind, link, status);
     if (!check)
         return false;
-    Wire__StorageRequest request = request_of(WIRE__STORAGE_REQUEST__KIND__KIND_IDENTIFY, "", 0);
+    Wire__StorageRequest request =
+        storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_IDENTIFY, "", 0);
     request.storage_id = registration->storage_id;
-    check->request = storage_run(storage, &request, &check->pending.failure);
+    check->request = storage_call(storage, &request, &check->pending.failure);
     return true;
 }
 
@@ -231,7 +232,7 @@ static bool poll_shard(struct cluster *cluster, uint32_t shard)
     struct link *link = cluster->peers[shard].link;
     if (!link)
         return false;
-    if (link_drained(link)) {
+    if (link_at_eof(link)) {
         on_shard_lost(cluster, shard, &link->status);
         return true;
     }

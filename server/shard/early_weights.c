@@ -215,7 +215,7 @@ bool early_weights_send(struct round *round, size_t index, bool *sent, uint64_t 
     }
 
     struct payload_layout layout = {
-        .layout = round_layout(round),
+        .shard = round_layout(round),
         .present = expected_plan_of(round)->present.data,
         .dtype = session->dtypes.weight,
         .carried = contribution->carried,
@@ -237,7 +237,7 @@ bool early_weights_send(struct round *round, size_t index, bool *sent, uint64_t 
     *sent_bytes += message->pending.bytes;
     /* Sending releases a reference, and the round keeps its own for the next member. */
     refcount_acquire(&message->pending.buffer->refcount);
-    struct sending sending = {.link = session->link, .round_id = round->round_id};
+    struct payload_sender sending = {.link = session->link, .round_id = round->round_id};
     return pending_payload_send(message->pending, round->params->device, &sending, &weights.base,
                                 status);
 }

@@ -299,7 +299,7 @@ static bool poll_session(struct partition *partition, size_t index, bool *active
     }
     /* The shard does not report a trainer that has simply gone. The lead notices that for itself,
      * and can say more about the cause. */
-    if (link->ended || link_drained(link)) {
+    if (link->ended || link_at_eof(link)) {
         session_close(session, NULL);
         return true;
     }

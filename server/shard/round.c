@@ -342,7 +342,7 @@ static void begin_applying(struct round *round)
     bool early_weights_stand = early_weights_match_plan(round, plan);
     early_weights_clear(round);
     round_prepare_steps(round, plan);
-    plan_record(plan, &params->model, params->rule, &params->counters);
+    plan_update_counters(plan, &params->model, params->rule, &params->counters);
     round->applied_reduce = reduces;
     memcpy(round->applied_tensors, plan->present.data, plan->present.len);
 
@@ -384,7 +384,7 @@ static void add_region_sinks(struct round *round, const struct tensor_range *ran
         return;
     for (size_t i = 0; i < round->count; i++) {
         const struct contribution *contribution = &round->contributions[i];
-        struct payload_layout collected = {.layout = round_layout(round),
+        struct payload_layout collected = {.shard = round_layout(round),
                                            .carried = contribution->carried};
         if (contribution->session->region && payload_layout_has(&collected, range))
             batch_sink(round->batch, session_region_weights(contribution->session, range));

@@ -63,7 +63,7 @@ static bool answer_probe(struct region *region, uint32_t shard, struct status *s
     return region_write_probe(region, shard, ~word, status);
 }
 
-void session_on_region(struct session *session, uint32_t shard, const struct fd_passing *passed)
+void session_on_region(struct session *session, uint32_t shard, const struct fd_message *passed)
 {
     struct region_setup setup = {&session->params->model, session->dtypes, session->params->device,
                                  passed->on_device};
@@ -111,7 +111,7 @@ struct payload_layout session_cursor_layout(const struct session *session)
 {
     const struct weight_cursor *cursor = &session->cursor;
     return (struct payload_layout){
-        .layout = &session->params->layout,
+        .shard = &session->params->layout,
         .present = cursor->present,
         .dtype = cursor->kind == CURSOR_MEAN ? session->dtypes.gradient : session->dtypes.weight,
         .carried = cursor->carried,
@@ -147,7 +147,7 @@ static bool fill_region(const struct session *session, struct batch *batch, size
     enum region_area area = session->cursor.kind == CURSOR_MEAN ? REGION_PUSH : REGION_WEIGHTS;
     size_t bucket = session->cursor.next;
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
-    for (; bucket < *end && !batch_is_ample(batch); bucket++) {
+    for (; bucket < *end && !batch_fills_slice(batch); bucket++) {
         for (size_t i = layout->buckets[bucket]; i < layout->buckets[bucket + 1]; i++) {
             const struct tensor_range *range = &layout->ranges[i];
             if (!payload_layout_has(&sent, range))
@@ -188,10 +188,10 @@ bool session_send_weights(struct session *session, struct batch *batch, size_t l
         frame_send(session->link, cursor->round_id, &weights.base, NULL);
         return true;
     }
-    struct sending sending = {
+    struct payload_sender sending = {
         .link = session->link,
         .round_id = cursor->round_id,
-        .payload_layout = &layout,
+        .layout = &layout,
         .origin = {locate_source, session, &session->params->refcount},
         .ahead = &session->next_payload,
         .limit = limit,

@@ -83,7 +83,7 @@ void session_on_attach(struct session *session, struct link *link, struct ticket
 
 /* Maps the region that a co-located trainer has passed, and tells the trainer whether that worked.
  * A trainer may pass none, or several in turn. The descriptor stays the caller's. */
-void session_on_region(struct session *session, uint32_t shard, const struct fd_passing *passed);
+void session_on_region(struct session *session, uint32_t shard, const struct fd_message *passed);
 
 /* Handles the trainer's choice of transport, which ends the handshake. */
 bool session_on_path(struct session *session, const Wire__Path *path, struct status *status);

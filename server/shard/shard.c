@@ -319,7 +319,7 @@ static bool poll_lead(struct shard *shard, uint64_t now_ms)
         shard->lead_heard_ms = now_ms;
         on_lead_message(shard, link_take(lead));
     }
-    if (shard->contact != CONTACT_LOST && link_drained(lead)) {
+    if (shard->contact != CONTACT_LOST && link_at_eof(lead)) {
         shard->lead_loss = lead->status;
         shard->contact = CONTACT_LOST;
     }
@@ -423,7 +423,7 @@ static struct session *find_session_awaiting_region(const struct shard *shard,
     return NULL;
 }
 
-void shard_offer_region(struct shard *shard, const struct fd_passing *passed)
+void shard_on_shm(struct shard *shard, const struct fd_message *passed)
 {
     struct session *session = find_session_awaiting_region(shard, &passed->ticket);
     if (session)
@@ -446,7 +446,7 @@ static void count_applying_time(struct shard *shard, uint64_t now_ms)
         shard->context.counts.applying_ms += now_ms - shard->polled_ms;
 }
 
-struct shard_counts shard_count(const struct shard *shard)
+struct shard_counts shard_get_counts(const struct shard *shard)
 {
     struct shard_counts counts = shard->context.counts;
     const struct partition *partition;

@@ -78,11 +78,11 @@ void shard_accept(struct shard *shard, struct link *link);
 
 /* Handles shared memory that a peer has passed in answer to an ShmOffer: a trainer's region, or a
  * reader's ring. The descriptor stays the caller's. */
-void shard_offer_region(struct shard *shard, const struct fd_passing *passed);
+void shard_on_shm(struct shard *shard, const struct fd_message *passed);
 
 /* ---- Reports */
 
-struct shard_counts shard_count(const struct shard *shard);
+struct shard_counts shard_get_counts(const struct shard *shard);
 
 /* Lists the round and phase of up to `capacity` jobs, for the timeline, and returns how many. The
  * jobs' names are borrowed until the next poll. */

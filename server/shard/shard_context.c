@@ -2,7 +2,7 @@
 
 struct ticket shard_context_send_shm_offer(const struct shard_context *context, struct link *link)
 {
-    struct ticket ticket = ticket_draw(&context->setup.entropy);
+    struct ticket ticket = ticket_random(&context->setup.entropy);
     Wire__ShmOffer offer = WIRE__SHM_OFFER__INIT;
     offer.socket = context->setup.socket;
     offer.ticket = (ProtobufCBinaryData){sizeof ticket, (uint8_t *)&ticket};
@@ -14,5 +14,5 @@ struct link *shard_context_call_storage(const struct shard_context *context,
                                         Wire__StorageRequest *request, struct status *status)
 {
     request->shard = context->setup.index;
-    return storage_run(&context->setup.storage, request, status);
+    return storage_call(&context->setup.storage, request, status);
 }

@@ -141,8 +141,8 @@ bool state_copier_poll(struct state_copier *copier, struct batch *batch, struct 
         return true;
     }
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
-    while (!span_iter_is_over(&copier->iter) && !batch_is_ample(batch)) {
-        uint64_t count = span_iter_portion(&copier->iter);
+    while (!span_iter_is_over(&copier->iter) && !batch_fills_slice(batch)) {
+        uint64_t count = span_iter_message_elements(&copier->iter);
         add_copy_task(copier, batch, count);
         span_iter_advance(&copier->iter, count);
     }

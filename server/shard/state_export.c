@@ -128,7 +128,7 @@ static void poll_spare(struct state_export *export, bool *active)
         if (!state_copy_back_slice(spare, export->context->setup.host, &ignored))
             drop_spare(export);
     } else if (!export->spare_reclaimable && !state_copy_is_referenced(spare)) {
-        system_offer_memory(spare->memory, spare->bytes);
+        system_mark_reclaimable(spare->memory, spare->bytes);
         export->spare_reclaimable = true;
     }
 }
@@ -212,7 +212,7 @@ void state_export_on_fetch(struct state_export *export, struct link *link)
         stream->shm_ticket = shard_context_send_shm_offer(export->context, link);
 }
 
-void state_export_on_ring(struct state_export *export, const struct fd_passing *passed)
+void state_export_on_ring(struct state_export *export, const struct fd_message *passed)
 {
     /* If the ring cannot be mapped, the elements simply go on travelling in the messages. */
     struct status ignored;
@@ -241,7 +241,7 @@ void state_export_on_save(struct state_export *export, struct message *order)
     span_iter_start(&stream->iter);
 
     Wire__StorageRequest request =
-        request_of(WIRE__STORAGE_REQUEST__KIND__KIND_WRITE, record->job, save->checkpoint);
+        storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_WRITE, record->job, save->checkpoint);
     request.writer = record->lineage ? record->lineage->writer : 0;
     request.record = record;
     stream->link = shard_context_call_storage(export->context, &request, &failure);
@@ -277,7 +277,7 @@ static bool send_through_ring(struct export_stream *stream, struct device *devic
     struct operand slot = {shm_ring_take_slot(&stream->ring), dtype, false};
     if (!device_copy(device, slot, source, count, status))
         return false;
-    Wire__Span span = span_iter_span(&stream->iter);
+    Wire__Span span = span_iter_to_wire(&stream->iter);
     span.ring_bytes = count * dtype_bytes(dtype);
     frame_send(stream->link, (struct round_id){0}, &span.base, NULL);
     return true;
@@ -314,7 +314,7 @@ static bool send_span(struct state_export *export, struct export_stream *stream,
     struct device *device = copy ? export->context->setup.host : export->params->device;
     enum dtype dtype = span_iter_dtype(iter, stream->dtype);
     size_t element_bytes = dtype_bytes(dtype);
-    uint64_t count = span_iter_portion(iter);
+    uint64_t count = span_iter_message_elements(iter);
     bool ok = true;
     if (stream->ring.shm) {
         uint64_t slot_elements = SHM_RING_SLOT_BYTES / element_bytes;

@@ -58,7 +58,7 @@ void state_export_on_fetch(struct state_export *export, struct link *link);
 
 /* Maps a reader's ring, if its ticket is that of one of this export's streams. The descriptor stays
  * the caller's. */
-void state_export_on_ring(struct state_export *export, const struct fd_passing *passed);
+void state_export_on_ring(struct state_export *export, const struct fd_message *passed);
 
 /* Does a bounded amount of work, and sets `*active` if there was any. Fails only if the device
  * does. */

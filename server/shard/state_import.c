@@ -43,7 +43,7 @@ static bool request_checkpoint(struct state_import *import, const char *job, str
     record.n_tensors = params->model.count;
     record.map = params->map;
     Wire__StorageRequest request =
-        request_of(WIRE__STORAGE_REQUEST__KIND__KIND_READ, job, load->checkpoint->id);
+        storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_READ, job, load->checkpoint->id);
     request.writer = load->checkpoint->writer;
     request.record = &record;
     import->source = shard_context_call_storage(import->context, &request, status);
@@ -131,7 +131,7 @@ static bool has_all_spans(const struct state_import *import)
         return false;
     if (!load_of(import)->checkpoint)
         return true;
-    return link_drained(import->source) && import->source->status.code == CODE_OK;
+    return link_at_eof(import->source) && import->source->status.code == CODE_OK;
 }
 
 /* Backs the next slice of the load's memory or, once all is backed, takes the next span. A failure
@@ -155,7 +155,7 @@ static bool poll_filling(struct state_import *import, bool *active, struct statu
     }
 
     struct link *source = import->source;
-    if (!source || !(source->waiting || link_drained(source)))
+    if (!source || !(source->waiting || link_at_eof(source)))
         return true;
     *active = true;
     if (!source->waiting)

@@ -16,7 +16,7 @@ struct payload_layout round_push_layout(const struct round *round, size_t index)
 {
     const struct contribution *contribution = &round->contributions[index];
     return (struct payload_layout){
-        .layout = round_layout(round),
+        .shard = round_layout(round),
         .present = contribution->present,
         .dtype = contribution->assign ? DTYPE_NONE : contribution->session->dtypes.gradient,
         .carried = contribution->carried,

@@ -36,7 +36,7 @@ static void remove_entry(struct accept_queue *queue, struct accepted_link **plac
 static bool close_if_ended_or_late(struct accepted_link *accepted, uint64_t now_ms)
 {
     struct status status;
-    if (accepted->link->ended || link_drained(accepted->link))
+    if (accepted->link->ended || link_at_eof(accepted->link))
         status_set(&status, CODE_INVALID, "the call ended with no request; send one");
     else if (now_ms < accepted->deadline_ms)
         return false;

@@ -33,7 +33,7 @@ static bool check_compared_value(const Wire__ComparedValue *compared, struct sta
 {
     if (compared && compared->value.len <= MAX_COMPARED_BYTES)
         return true;
-    return fail(status, CODE_INVALID, "a comparison needs a claim, of at most %u bytes",
+    return fail(status, CODE_INVALID, "a comparison needs a value, of at most %u bytes",
                 MAX_COMPARED_BYTES);
 }
 
@@ -262,8 +262,8 @@ uint8_t plan_arrays(const Wire__Ready *plan, const struct model *model, const st
     return writes && bits_has(plan->present.data, tensor) ? ARRAYS_WEIGHTS : 0;
 }
 
-void plan_record(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
-                 struct tensor_counters *counters)
+void plan_update_counters(const Wire__Ready *plan, const struct model *model,
+                          const struct rule *rule, struct tensor_counters *counters)
 {
     for (size_t i = 0; i < model->count; i++) {
         const double *options = plan_options(plan, model, i);

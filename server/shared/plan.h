@@ -54,5 +54,5 @@ uint8_t plan_arrays(const Wire__Ready *plan, const struct model *model, const st
                     size_t tensor);
 
 /* Updates the counters for a plan that has been applied. */
-void plan_record(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
-                 struct tensor_counters *counters);
+void plan_update_counters(const Wire__Ready *plan, const struct model *model,
+                          const struct rule *rule, struct tensor_counters *counters);

@@ -9,8 +9,8 @@ bool storage_check(const struct storage *storage, struct status *status)
                 "--checkpoint-storage, or set STEPWELL_CHECKPOINT_STORAGE");
 }
 
-struct link *storage_run(const struct storage *storage, const Wire__StorageRequest *request,
-                         struct status *status)
+struct link *storage_call(const struct storage *storage, const Wire__StorageRequest *request,
+                          struct status *status)
 {
     if (!storage_check(storage, status))
         return NULL;

@@ -16,12 +16,12 @@ struct storage {
 bool storage_check(const struct storage *storage, struct status *status);
 
 /* Sends a request. Returns the link on which the answers come, which the caller must close. */
-struct link *storage_run(const struct storage *storage, const Wire__StorageRequest *request,
-                         struct status *status);
+struct link *storage_call(const struct storage *storage, const Wire__StorageRequest *request,
+                          struct status *status);
 
 /* Returns a request with the fields that most kinds need. It borrows `job`. */
-static inline Wire__StorageRequest request_of(Wire__StorageRequest__Kind kind, const char *job,
-                                              uint64_t checkpoint)
+static inline Wire__StorageRequest storage_request_of(Wire__StorageRequest__Kind kind,
+                                                      const char *job, uint64_t checkpoint)
 {
     Wire__StorageRequest request = WIRE__STORAGE_REQUEST__INIT;
     request.kind = kind;

@@ -2,8 +2,8 @@
 
 #include "tests/check.h"
 
-static bool invite(struct collective *collective, struct rendezvous *rendezvous,
-                   struct status *status)
+static bool create_rendezvous(struct collective *collective, struct rendezvous *rendezvous,
+                              struct status *status)
 {
     (void)collective;
     (void)status;
@@ -102,7 +102,7 @@ static void leave_team(struct collective *collective)
 
 void fake_collective_init(struct fake_collective *fake, struct fake_collective *all)
 {
-    static const struct collective_ops ops = {invite,   form,       reduce_scatter, all_gather,
-                                              progress, leave_team, leave_team};
+    static const struct collective_ops ops = {
+        create_rendezvous, form, reduce_scatter, all_gather, progress, leave_team, leave_team};
     *fake = (struct fake_collective){.collective.ops = &ops, .all = all};
 }

@@ -22,12 +22,6 @@ static Wire__StorageRequest__Kind latest_storage_request(void)
     return message_frame(storage_request->waiting)->storage_request->kind;
 }
 
-/* A lead's first field is its cluster. */
-static struct job *job_of(const struct test_cluster *cluster)
-{
-    return TAILQ_FIRST(&((struct cluster *)cluster->lead)->jobs);
-}
-
 static void begin_step(struct test_cluster *cluster)
 {
     for (size_t rank = 0; rank < 2; rank++) {
@@ -44,7 +38,7 @@ static struct test_cluster *cluster_at_step_one(void)
     begin_step(cluster);
     test_cluster_settle(cluster);
     assert_job_has(cluster, 1, 99);
-    job_of(cluster)->cluster->setup.storage.call = call_storage;
+    test_cluster_job(cluster)->cluster->setup.storage.call = call_storage;
     return cluster;
 }
 
@@ -127,7 +121,7 @@ static void each_illegal_state_fails_the_job_and_is_named(void **state)
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         struct test_cluster *cluster = cluster_at_step_one();
-        cases[i].plant(job_of(cluster));
+        cases[i].plant(test_cluster_job(cluster));
         begin_step(cluster);
         assert_job_failed(cluster, cases[i].invariant);
         free_cluster(cluster);
@@ -138,7 +132,7 @@ static void a_step_is_not_decided_without_every_vote(void **state)
 {
     (void)state;
     struct test_cluster *cluster = cluster_at_step_one();
-    struct job *job = job_of(cluster);
+    struct job *job = test_cluster_job(cluster);
     begin_step(cluster);
     while (!job_plan(job))
         test_cluster_poll(cluster);
@@ -154,7 +148,7 @@ static struct link *ask_for_checkpoint(struct test_cluster *cluster)
     Wire__SaveCheckpointRequest request = WIRE__SAVE_CHECKPOINT_REQUEST__INIT;
     struct link *call = test_cluster_call_lead(cluster, &METHOD_SAVE_CHECKPOINT, &request.base);
     lead_poll(cluster->lead, cluster->now_ms);
-    assert_int_equal(job_of(cluster)->save_callers.count, 1);
+    assert_int_equal(test_cluster_job(cluster)->save_callers.count, 1);
     assert_null(storage_request);
     return call;
 }
@@ -171,7 +165,7 @@ static void a_broken_job_is_not_saved(void **state)
 
     cluster = cluster_at_step_one();
     call = ask_for_checkpoint(cluster);
-    plant_vote_without_plan(job_of(cluster));
+    plant_vote_without_plan(test_cluster_job(cluster));
     test_cluster_pass_time(cluster, 60000);
     assert_null(storage_request);
     assert_status(&call->status, CODE_INTERNAL, "a vote is on a plan");
@@ -183,7 +177,7 @@ static void a_resume_of_a_broken_job_opens_its_checkpoint(void **state)
 {
     (void)state;
     struct test_cluster *cluster = cluster_at_step_one();
-    plant_vote_without_plan(job_of(cluster));
+    plant_vote_without_plan(test_cluster_job(cluster));
     begin_step(cluster);
     assert_job_failed(cluster, "start its trainers with resume");
     test_cluster_join(cluster, (struct test_join_options){.world_size = 1, .resume = true});

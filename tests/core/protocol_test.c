@@ -289,7 +289,7 @@ static void bad_reduces_comparisons_and_stores_are_refused(void **state)
     assert_request_refused(&ready, "selected tensors has 2 bytes");
 
     ready = bare_ready(WIRE__GOAL__GOAL_COMPARE);
-    assert_request_refused(&ready, "a comparison needs a claim");
+    assert_request_refused(&ready, "a comparison needs a value");
     ready.compared_value = &(Wire__ComparedValue)WIRE__COMPARED_VALUE__INIT;
     ready.compared_value->value = (ProtobufCBinaryData){sizeof long_value, long_value};
     assert_request_refused(&ready, "of at most 524288 bytes");
@@ -425,10 +425,10 @@ static void a_region_needs_the_ticket_and_the_seal(void **state)
     (void)state;
     struct scripted_peer peer = peer_with_shm_offer();
     int unsealed = memfd_create("unsealed", MFD_CLOEXEC);
-    shard_offer_region(peer.cluster->shards[0],
-                       &(struct fd_passing){{{peer.ticket.words[0]}}, false, unsealed});
+    shard_on_shm(peer.cluster->shards[0],
+                 &(struct fd_message){{{peer.ticket.words[0]}}, false, unsealed});
     assert_null(peer.exchange->waiting);
-    shard_offer_region(peer.cluster->shards[0], &(struct fd_passing){peer.ticket, false, unsealed});
+    shard_on_shm(peer.cluster->shards[0], &(struct fd_message){peer.ticket, false, unsealed});
     close(unsealed);
     assert_contains(((const Wire__Frame *)link_peek(peer.exchange))->mapped->refusal, "sealed");
     choose_transport(&peer, WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY);

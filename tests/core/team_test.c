@@ -3,7 +3,9 @@
 #include <stdlib.h>
 
 #include "client/core/reduce_layout.h"
+#include "client/core/trainer_state.h"
 #include "common/base/bits.h"
+#include "server/lead/job/job.h"
 #include "tests/core/test_cluster.h"
 
 /* Joins all ranks. Ranks 0 to 2 are co-located, and rank 3 is elsewhere.
@@ -385,6 +387,41 @@ static void a_lost_norm_reaches_a_teammate_that_waits_for_the_plan(void **state)
     test_cluster_free(cluster);
 }
 
+/* A faulty lead breaks rank 0's team with a Rendezvous that nobody asked for. That arrives just
+ * ahead of the Plan, or else just ahead of the Decision. */
+static void a_broken_team_makes_no_more_calls_to_nccl(void **state)
+{
+    (void)state;
+    const enum trainer_phase phases[] = {PHASE_PLANNING, PHASE_PUSHING};
+    for (size_t i = 0; i < 2; i++) {
+        struct test_cluster *cluster = test_cluster_new(2, 0);
+        join_ranks(cluster, 2, 0, 0);
+        test_cluster_settle(cluster);
+        step_all(cluster);
+        begin_steps(cluster);
+        for (int polls = 0; cluster->trainers[0].core->phase != phases[i]; polls++) {
+            assert_in_range(polls, 0, 1000);
+            test_cluster_poll(cluster);
+        }
+        const struct job *job = test_cluster_job(cluster);
+        const struct member *member = job->members.by_rank[0];
+        Wire__Rendezvous stray = WIRE__RENDEZVOUS__INIT;
+        stray.team = member->nccl.team.id;
+        frame_send(member->link, job->round.id, &stray.base, NULL);
+        uint64_t calls = cluster->collectives[0].calls;
+
+        /* Rank 0 takes nothing more until the lead's next message is behind the Rendezvous. */
+        cluster->trainers[0].frozen = phases[i] == PHASE_PLANNING;
+        for (int polls = 0; polls < 100; polls++)
+            test_cluster_poll(cluster);
+        cluster->trainers[0].frozen = false;
+        test_cluster_settle(cluster);
+        assert_int_equal(cluster->collectives[0].calls, calls);
+        assert_all_trainers_have(cluster, 2, 64);
+        test_cluster_free(cluster);
+    }
+}
+
 static void a_job_starts_with_ranks_missing_only_after_a_lease(void **state)
 {
     (void)state;
@@ -458,6 +495,7 @@ int main(void)
         cmocka_unit_test(teammates_compare_while_another_waits_for_the_plan),
         cmocka_unit_test(a_team_clips_overlapping_subsets),
         cmocka_unit_test(a_lost_norm_reaches_a_teammate_that_waits_for_the_plan),
+        cmocka_unit_test(a_broken_team_makes_no_more_calls_to_nccl),
         cmocka_unit_test(a_job_starts_with_ranks_missing_only_after_a_lease),
         cmocka_unit_test(carrying_is_even_and_prefers_the_shards_own_gpu),
     };

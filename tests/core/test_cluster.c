@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "common/base/text.h"
+#include "server/lead/cluster.h"
 #include "tests/core/test_cluster.h"
 
 static const char *const ADDRESSES[TEST_MAX_SHARDS] = {"s:1", "s:2", "s:3", "s:4", "s:5"};
@@ -94,11 +95,11 @@ static struct link *dial(void *cluster, const char *address, const struct rpc_me
     return test_cluster_call_lead(cluster, method, NULL);
 }
 
-static bool pass_fd(const char *socket, const struct fd_passing *passed, struct status *status)
+static bool pass_fd(const char *socket, const struct fd_message *passed, struct status *status)
 {
     (void)status;
     if (passed->descriptor >= 0)
-        shard_offer_region(current->shards[shard_at(socket)], passed);
+        shard_on_shm(current->shards[shard_at(socket)], passed);
     return true;
 }
 
@@ -381,6 +382,12 @@ void assert_trainer_has(const struct test_trainer *trainer, uint64_t step_count,
     assert_int_equal(trainer_outcome(trainer->core)->step_count, step_count);
     for (size_t i = 0; i < TEST_TENSOR_COUNT; i++)
         assert_all_equal(trainer->weights[i], TEST_ELEMENTS[i], weight);
+}
+
+struct job *test_cluster_job(const struct test_cluster *cluster)
+{
+    /* A lead's first field is its cluster. */
+    return TAILQ_FIRST(&((struct cluster *)cluster->lead)->jobs);
 }
 
 struct message *test_cluster_status(struct test_cluster *cluster)

@@ -106,6 +106,9 @@ struct link *test_cluster_call_shard(struct test_cluster *cluster, uint32_t shar
 /* Returns the lead's GetStatusResponse, which the caller frees. */
 struct message *test_cluster_status(struct test_cluster *cluster);
 
+/* Returns the lead's first job, for a test that plants a fault in it. */
+struct job *test_cluster_job(const struct test_cluster *cluster);
+
 /* ---- A trainer's calls */
 
 /* Sets every element of the trainer's gradients. */

@@ -9,8 +9,8 @@ static struct tuning tune_until_settled(enum distance distance, struct tuner_set
                                         cost_function *cost)
 {
     struct tuner tuner = {0};
-    assert_true(tuner_meet(&tuner, &setup, "job", distance));
-    assert_false(tuner_meet(&tuner, &setup, "job", distance));
+    assert_true(tuner_note_distance(&tuner, &setup, "job", distance));
+    assert_false(tuner_note_distance(&tuner, &setup, "job", distance));
     uint64_t now_ms = 1;
     for (uint64_t step = 0; !tuner.settled; step++) {
         assert_in_range(step, 0, 50);

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from deploy.manifests import CHART
-from gpu.course import MODEL, Tensor
+from gpu.reference_state import MODEL, Tensor
 from gpu.trainer_groups import closing_factory, host_process
 from harness import DEADLINE_SECONDS, LIBRARY, require, run, wait_until
 

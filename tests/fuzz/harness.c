@@ -102,12 +102,12 @@ struct link *harness_dial(void *context, const char *address, const struct rpc_m
     return dialler;
 }
 
-bool harness_pass_fd(const char *socket, const struct fd_passing *passed, struct status *status)
+bool harness_pass_fd(const char *socket, const struct fd_message *passed, struct status *status)
 {
     if (!shard_at(socket))
         return fail(status, CODE_NOT_FOUND, "the shard is elsewhere");
     if (passed->descriptor >= 0)
-        shard_offer_region(shard_at(socket), passed);
+        shard_on_shm(shard_at(socket), passed);
     return true;
 }
 

@@ -32,7 +32,7 @@ void harness_skip_ids(void);
 
 /* These are the functions of a `struct dialler` and of `pass_fd`. */
 struct link *harness_dial(void *context, const char *address, const struct rpc_method *method);
-fd_passing_function harness_pass_fd;
+fd_send_function harness_pass_fd;
 
 /* Serves a storage request if one waits, and polls every core. Returns whether there was anything
  * to do. */

@@ -8,7 +8,7 @@ struct inline_request {
     void (*wait)(void);
 };
 
-/* This function and the next stand in for those of storage/storage_service.c. */
+/* This function and the next stand in for those of storage/request_channel.c. */
 struct message *storage_request_receive(struct storage_request *request, struct status *status)
 {
     struct inline_request *call = (struct inline_request *)request;
@@ -32,11 +32,11 @@ void inline_storage_serve(struct link *link, void (*wait)(void))
 {
     static const struct storage_config config = {.location = "/memory",
                                                  .retention = {.trial_best = 1, .trial_latest = 2}};
-    static struct watch watch;
+    static struct blob_watch watch;
     struct message *first = link_take(link);
     ensure(first && message_frame(first)->body_case == WIRE__FRAME__BODY_STORAGE_REQUEST);
     struct inline_request call = {
-        {.order = message_frame(first)->storage_request, .blobs = {&memory_store, &config, &watch}},
+        {.args = message_frame(first)->storage_request, .blobs = {&memory_store, &config, &watch}},
         link,
         wait};
     struct status status;

@@ -17,8 +17,8 @@ static struct lenient_member {
     } call;
 } members[LENIENT_MEMBERS];
 
-static bool invite(struct collective *collective, struct rendezvous *rendezvous,
-                   struct status *status)
+static bool create_rendezvous(struct collective *collective, struct rendezvous *rendezvous,
+                              struct status *status)
 {
     (void)status;
     *rendezvous = (struct rendezvous){{(uint8_t)((struct lenient_member *)collective - members)}};
@@ -95,8 +95,8 @@ static void leave(struct collective *collective)
 
 struct collective *lenient_collective_open(size_t slot)
 {
-    static const struct collective_ops ops = {invite,   form,  reduce_scatter, all_gather,
-                                              progress, leave, leave};
+    static const struct collective_ops ops = {create_rendezvous, form,  reduce_scatter, all_gather,
+                                              progress,          leave, leave};
     members[slot] = (struct lenient_member){.collective.ops = &ops};
     return &members[slot].collective;
 }

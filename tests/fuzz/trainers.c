@@ -146,7 +146,8 @@ static void begin_query(struct fuzz_trainer *trainer, enum trainer_command comma
                                 .pass_fd = variant & 1 ? harness_pass_fd : NULL};
     if (command == COMMAND_SAVE || variant & 8)
         setup.activity = trainer_activity(trainer->core);
-    struct reading_setup reading = {&trainer->spec.model, variant >> 4, .device = harness.device};
+    struct query_read_setup reading = {&trainer->spec.model, variant >> 4,
+                                       .device = harness.device};
     if (variant & 4) {
         reading.weights = trainer->arrays[WEIGHTS];
     } else {
@@ -181,8 +182,8 @@ static void offer(struct fuzz_trainer *trainer, size_t first)
 {
     for (size_t i = TENSORS; i-- > first;) {
         const void *gradient = trainer->arrays[GRADIENTS][i];
-        trainer_offer(trainer->core, i, gradient ? gradient : trainer->arrays[WEIGHTS][i],
-                      harness.now_ms);
+        trainer_push_early(trainer->core, i, gradient ? gradient : trainer->arrays[WEIGHTS][i],
+                           harness.now_ms);
     }
     while (trainer_poll_quietly(trainer->core, harness.now_ms))
         continue;

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu.course import assert_same, state_at
+from gpu.reference_state import assert_same, state_at
 from gpu.trainer_groups import closing_factory, host_process
 
 

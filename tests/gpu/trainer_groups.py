@@ -21,7 +21,7 @@ import pytest
 
 import harness
 from gpu import c_api
-from gpu.course import MODEL, MOMENTS, OPTIONS, WEIGHTS, State, Tensor
+from gpu.reference_state import MODEL, MOMENTS, OPTIONS, WEIGHTS, State, Tensor
 from gpu.work import BUFFER
 
 

@@ -99,9 +99,9 @@ static void nadams_powers_stay_accurate(void **state)
     (void)state;
     for (int i = 0; i < 2000; i++) {
         double exponent = 1e-9 * pow(1.02, i);
-        assert_true(fabs(nadam_fade(exponent) - pow(0.96, exponent)) < 1e-15);
+        assert_true(fabs(nadam_decay(exponent) - pow(0.96, exponent)) < 1e-15);
     }
-    assert_true(nadam_fade(0) == 1 && nadam_fade(1e54) == 0);
+    assert_true(nadam_decay(0) == 1 && nadam_decay(1e54) == 0);
 }
 
 static void nadams_product_is_never_a_denormal(void **state)

@@ -63,11 +63,11 @@ def trainer_host() -> Iterator[Callable[..., trainer_groups.TrainerGroup]]:
 
 
 @pytest.fixture
-def crew(trainer_host, cluster) -> Iterator[Callable[..., trainer_groups.TrainerGroup]]:
-    """`crew(cluster, model, trainers=1, ...)` joins a TrainerGroup, which leaves before the
-    clusters stop."""
-    with trainer_groups.closing_factory(trainer_host) as new_trainers:
-        yield new_trainers
+def new_trainers(trainer_host, cluster) -> Iterator[Callable[..., trainer_groups.TrainerGroup]]:
+    """`new_trainers(cluster, model, trainers=1, ...)` joins a TrainerGroup, which leaves before
+    the clusters stop."""
+    with trainer_groups.closing_factory(trainer_host) as factory:
+        yield factory
 
 
 @pytest.fixture

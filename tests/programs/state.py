@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 from gpu import c_api
-from gpu.course import MODEL, WEIGHTS, State, Tensor, assert_same_arrays, weights_at
+from gpu.reference_state import MODEL, WEIGHTS, State, Tensor, assert_same_arrays, weights_at
 from gpu.work import BUFFER
 from harness import CLI, DEADLINE_SECONDS, Cluster, run
 

@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from gpu import c_api
-from gpu.course import assert_same, state_at
+from gpu.reference_state import assert_same, state_at
 from harness import CLI, DEADLINE_SECONDS, require, run, wait_until
 from programs.state import assert_exported, checkpoints, crash, keep_all, offline, succeed
 from programs.storages import stalling
@@ -34,10 +34,10 @@ def start_cli(spawn):
 
 
 def test_a_slow_save_is_of_one_step_and_shows_progress_while_training_goes_on(
-    saving_cluster, crew, client, stall, start_cli, storage
+    saving_cluster, new_trainers, client, stall, start_cli, storage
 ):
     shards = saving_cluster(2)
-    trainers = crew(shards, trainers=2)
+    trainers = new_trainers(shards, trainers=2)
     trainers.train(9)
     trainers.save()
     trainers.train(1)
@@ -55,10 +55,10 @@ def test_a_slow_save_is_of_one_step_and_shows_progress_while_training_goes_on(
 
 
 def test_a_save_gives_up_on_a_lead_that_falls_silent(
-    saving_cluster, crew, stall, start_cli, storage
+    saving_cluster, new_trainers, stall, start_cli, storage
 ):
     shards = saving_cluster(2)
-    crew(shards).save()
+    new_trainers(shards).save()
     slow = file_of(storage, 2, "shard-1.safetensors.partial")
     with stall(shards.processes[1], "open", slow) as stuck:
         saving = start_cli(shards, "checkpoint", "save", "--timeout", "1")
@@ -86,10 +86,19 @@ def test_a_save_gives_up_on_a_lead_that_falls_silent(
     ],
 )
 def test_a_kill_at_each_phase_of_a_save_leaves_a_whole_checkpoint(
-    saving_cluster, crew, stall, start_cli, storage, shard, call, checkpoint, name, resumed_step
+    saving_cluster,
+    new_trainers,
+    stall,
+    start_cli,
+    storage,
+    shard,
+    call,
+    checkpoint,
+    name,
+    resumed_step,
 ):
     shards = saving_cluster(2)
-    trainer = crew(shards)
+    trainer = new_trainers(shards)
     for _ in range(2):
         trainer.train(1)
         trainer.save()
@@ -104,7 +113,7 @@ def test_a_kill_at_each_phase_of_a_save_leaves_a_whole_checkpoint(
     crash(shards)
 
     succeed(offline(storage, "checkpoint", "verify"))
-    resumed = crew(saving_cluster(), resume=True)
+    resumed = new_trainers(saving_cluster(), resume=True)
     assert_same(resumed.consolidate(), state_at(resumed_step))
     resumed.train(2)
     resumed.save()
@@ -142,10 +151,10 @@ def remove(path):
 
 
 @pytest.fixture
-def two_checkpoints(cluster, crew, storage):
+def two_checkpoints(cluster, new_trainers, storage):
     """A cluster at step 5, with checkpoints of steps 2 and 4, and its trainer."""
     shards = cluster(2, flags=keep_all(storage))
-    trainer = crew(shards)
+    trainer = new_trainers(shards)
     for _ in range(2):
         trainer.train(2)
         trainer.set_progress(extra=b"position")
@@ -167,7 +176,9 @@ DAMAGE = [
 ]
 
 
-def test_a_damaged_file_is_named_and_never_used(two_checkpoints, saving_cluster, crew, storage):
+def test_a_damaged_file_is_named_and_never_used(
+    two_checkpoints, saving_cluster, new_trainers, storage
+):
     shards, trainer = two_checkpoints
     output = storage.with_name("out") / "model"
     output.parent.mkdir()
@@ -189,7 +200,7 @@ def test_a_damaged_file_is_named_and_never_used(two_checkpoints, saving_cluster,
         assert_same(trainer.consolidate(), state_at(5))
 
         other = saving_cluster()
-        assert_same(crew(other, resume=True).consolidate(), state_at(2))
+        assert_same(new_trainers(other, resume=True).consolidate(), state_at(2))
         assert str(path) in other.logs()
         assert any(str(path) in each["message"] for each in other.status()["problems"])
         crash(other)
@@ -198,7 +209,7 @@ def test_a_damaged_file_is_named_and_never_used(two_checkpoints, saving_cluster,
 
 
 def test_with_no_whole_checkpoint_a_resume_fails_and_starts_nothing(
-    two_checkpoints, saving_cluster, crew, storage
+    two_checkpoints, saving_cluster, new_trainers, storage
 ):
     crash(two_checkpoints[0])
     paths = [file_of(storage, n, f"shard-{shard}.safetensors") for n in (1, 2) for shard in (0, 1)]
@@ -207,7 +218,7 @@ def test_with_no_whole_checkpoint_a_resume_fails_and_starts_nothing(
     verified = offline(storage, "checkpoint", "verify").stdout
     assert re.findall(r"shard-\d\.safetensors", verified) == [path.name for path in paths]
     with pytest.raises(c_api.Error, match=r"shard-\d\.safetensors") as caught:
-        crew(saving_cluster(), resume=True)
+        new_trainers(saving_cluster(), resume=True)
     assert caught.value.args[0] == c_api.DATA_LOSS
 
 
@@ -218,7 +229,7 @@ def nsenter_command(server):
 
 
 def test_one_shards_full_or_read_only_disk_is_named_and_costs_only_that_save(
-    saving_cluster, crew, storage, unshare
+    saving_cluster, new_trainers, storage, unshare
 ):
     shards = saving_cluster(2, wrapper=unshare)
     pid, folder = shards.processes[1].pid, storage / "default"
@@ -237,7 +248,7 @@ def test_one_shards_full_or_read_only_disk_is_named_and_costs_only_that_save(
         yield
         resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
 
-    trainer = crew(shards)
+    trainer = new_trainers(shards)
     trainer.train(1)
     trainer.save()
     faults = {
@@ -262,11 +273,11 @@ def test_one_shards_full_or_read_only_disk_is_named_and_costs_only_that_save(
 
 
 def test_a_trainer_whose_storage_turns_read_only_is_told_and_trains_on(
-    saving_cluster, crew, storage, unshare
+    saving_cluster, new_trainers, storage, unshare
 ):
     shard = saving_cluster(1, "--checkpoint-every-steps", "2", wrapper=unshare)
     enter = nsenter_command(shard.processes[0])
-    trainer = crew(shard)
+    trainer = new_trainers(shard)
     succeed(run(*enter, "mount", "--bind", "-o", "ro", storage, storage))
     trainer.train(3)
     wait_until(lambda: "Read-only file system" in shard.cli("status").stdout)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from gpu.course import WEIGHTS, State, Tensor
+from gpu.reference_state import WEIGHTS, State, Tensor
 from gpu.work import BUFFER
 from programs.state import crash
 

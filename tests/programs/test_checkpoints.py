@@ -7,17 +7,19 @@ import pytest
 import safetensors.numpy
 
 from gpu import c_api
-from gpu.course import assert_same, assert_same_arrays, state_at, weights_at, wide
+from gpu.reference_state import assert_same, assert_same_arrays, state_at, weights_at, wide
 from harness import CLI, DEADLINE_SECONDS, run, wait_until
 from programs.state import checkpoints, crash, keep_all, offline, succeed
 
 pytestmark = pytest.mark.native
 
 
-def test_a_job_resumes_with_other_numbers_of_trainers_and_shards(saving_cluster, crew, storage):
+def test_a_job_resumes_with_other_numbers_of_trainers_and_shards(
+    saving_cluster, new_trainers, storage
+):
     model = wide(60_000)
     first = saving_cluster(3)
-    trainers = crew(first, model, trainers=4)
+    trainers = new_trainers(first, model, trainers=4)
     trainers.train(3)
     trainers.save(rank=2)
     crash(first)
@@ -28,7 +30,7 @@ def test_a_job_resumes_with_other_numbers_of_trainers_and_shards(saving_cluster,
 
     for trainer_count, shard_count in [(2, 1), (3, 5)]:
         shards = saving_cluster(shard_count)
-        trainers = crew(shards, model, trainers=trainer_count, resume=True)
+        trainers = new_trainers(shards, model, trainers=trainer_count, resume=True)
         assert_same(trainers.consolidate(), state_at(3, model))
         assert_same_arrays(trainers.weights(trainer_count - 1), weights_at(3, model))
         shard_bytes = shards.job()["shard_bytes"]
@@ -38,32 +40,32 @@ def test_a_job_resumes_with_other_numbers_of_trainers_and_shards(saving_cluster,
         crash(shards)
 
 
-def test_a_resumed_run_of_adamw_equals_an_unbroken_one(saving_cluster, crew):
+def test_a_resumed_run_of_adamw_equals_an_unbroken_one(saving_cluster, new_trainers):
     first = saving_cluster(2)
-    unbroken = crew(first, trainers=2, rule="adamw")
+    unbroken = new_trainers(first, trainers=2, rule="adamw")
     unbroken.train(5)
     unbroken.save()
     unbroken.train(6)
     expected = unbroken.consolidate()
     crash(first)
 
-    resumed = crew(saving_cluster(3), trainers=2, rule="adamw", resume=True)
+    resumed = new_trainers(saving_cluster(3), trainers=2, rule="adamw", resume=True)
     assert resumed.step_count() == 5
     resumed.train(6)
     assert_same(resumed.consolidate(), expected)
     assert_same_arrays(resumed.weights(), unbroken.weights())
 
 
-def test_a_stored_job_needs_resume_and_a_read_loads_it(saving_cluster, crew, client):
+def test_a_stored_job_needs_resume_and_a_read_loads_it(saving_cluster, new_trainers, client):
     first = saving_cluster()
-    trainers = crew(first)
+    trainers = new_trainers(first)
     trainers.train(2)
     trainers.save()
     crash(first)
 
     shards = saving_cluster(2)
     with pytest.raises(c_api.Error, match=r"resume.*stepwell delete") as caught:
-        crew(shards)
+        new_trainers(shards)
     assert caught.value.args[0] == c_api.EXISTS
     assert shards.job()["phase"] == "PHASE_STORED"
     report = shards.cli("status").stdout
@@ -72,10 +74,10 @@ def test_a_stored_job_needs_resume_and_a_read_loads_it(saving_cluster, crew, cli
     assert_same(client(shards).consolidate(job="default"), state_at(2))
 
 
-def test_checkpoints_come_every_so_many_steps_with_progress(cluster, crew, client, storage):
+def test_checkpoints_come_every_so_many_steps_with_progress(cluster, new_trainers, client, storage):
     flags = [*keep_all(storage), "--checkpoint-every-steps", "3"]
     shards = cluster(2, flags=flags)
-    trainers = crew(shards, trainers=2)
+    trainers = new_trainers(shards, trainers=2)
     progress = {"experiment": "sweep", "trial": "seven", "extra": b"\0\x80 position"}
     for step in (3, 6):
         for batches in range(10 * step - 20, 10 * step + 1, 10):
@@ -92,16 +94,16 @@ def test_checkpoints_come_every_so_many_steps_with_progress(cluster, crew, clien
     assert_same(client(shards).consolidate(checkpoint=1), state_at(3))
     crash(shards)
 
-    resumed = crew(cluster(flags=flags), trainers=2, resume=True)
+    resumed = new_trainers(cluster(flags=flags), trainers=2, resume=True)
     assert resumed.step_count() == 6
     expected = {"step_count": 6, "batches": 60, "metrics": {"loss": 1 / 6}, **progress}
     assert resumed.progress(rank=1) == {**expected, "larger_is_better": False}
 
 
 @pytest.mark.parametrize("killed", [0, 1])
-def test_a_shard_that_cannot_save_as_it_stops_exits_with_1(saving_cluster, crew, killed):
+def test_a_shard_that_cannot_save_as_it_stops_exits_with_1(saving_cluster, new_trainers, killed):
     shards = saving_cluster(2)
-    trainers = crew(shards)
+    trainers = new_trainers(shards)
     trainers.train(1)
     shards.processes[killed].kill()
     stopped = shards.processes[1 - killed]
@@ -110,9 +112,11 @@ def test_a_shard_that_cannot_save_as_it_stops_exits_with_1(saving_cluster, crew,
     assert "go back to" in stopped.log()
 
 
-def test_checkpoints_come_every_so_many_seconds_each_of_one_step(cluster, crew, client, storage):
+def test_checkpoints_come_every_so_many_seconds_each_of_one_step(
+    cluster, new_trainers, client, storage
+):
     shards = cluster(2, flags=[*keep_all(storage), "--checkpoint-every-seconds", "1"])
-    trainers = crew(shards)
+    trainers = new_trainers(shards)
     trainers.start()
     first, second, *_ = wait_until(lambda: len(listed := checkpoints(shards)) > 1 and listed)
     trainers.stop()
@@ -121,11 +125,11 @@ def test_checkpoints_come_every_so_many_seconds_each_of_one_step(cluster, crew, 
         assert_same(client(shards).consolidate(checkpoint=each["id"]), state_at(each["step"]))
 
 
-def test_the_commands_save_list_verify_and_restore(cluster, crew, storage):
+def test_the_commands_save_list_verify_and_restore(cluster, new_trainers, storage):
     shards = cluster(2, flags=keep_all(storage))
     assert succeed(shards.cli("checkpoint", "list")) == "No checkpoints.\n"
     assert checkpoints(shards) == []
-    trainers = crew(shards)
+    trainers = new_trainers(shards)
     for number in (1, 2):
         trainers.train(2)
         trainers.set_progress(batches=7, metrics={"loss\x1b": 0.25, "gone": float("nan")})
@@ -163,16 +167,18 @@ def test_the_commands_save_list_verify_and_restore(cluster, crew, storage):
     assert_same(trainers.consolidate(), state_at(4))
 
 
-def test_a_deleted_jobs_checkpoint_is_retired_but_can_be_restored(saving_cluster, crew, client):
+def test_a_deleted_jobs_checkpoint_is_retired_but_can_be_restored(
+    saving_cluster, new_trainers, client
+):
     shards = saving_cluster()
-    trainers = crew(shards)
+    trainers = new_trainers(shards)
     trainers.train(2)
     trainers.save()
     assert "kept, but retired" in succeed(shards.cli("delete", "--force"))
     assert "retired" in succeed(shards.cli("checkpoint", "list"))
     assert shards.cli("checkpoint", "restore", "--job", "default").returncode == 1
     trainers.close()
-    afresh = crew(shards, resume=True)
+    afresh = new_trainers(shards, resume=True)
     assert afresh.step_count() == 0
     succeed(shards.cli("delete", "--force"))
 
@@ -180,9 +186,9 @@ def test_a_deleted_jobs_checkpoint_is_retired_but_can_be_restored(saving_cluster
     assert_same(client(shards).consolidate(), state_at(2))
 
 
-def test_a_cluster_with_no_storage_says_what_to_start_it_with(cluster, crew):
+def test_a_cluster_with_no_storage_says_what_to_start_it_with(cluster, new_trainers):
     shard = cluster()
-    trainers = crew(shard)
+    trainers = new_trainers(shard)
     trainers.train(1)
     for command in ("save", "list", "verify", "restore"):
         result = shard.cli("checkpoint", command)

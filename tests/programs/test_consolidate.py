@@ -12,7 +12,7 @@ import pytest
 from google.protobuf import json_format
 
 from gpu import c_api
-from gpu.course import MODEL, assert_same, assert_same_arrays, state_at, weights_at, wide
+from gpu.reference_state import MODEL, assert_same, assert_same_arrays, state_at, weights_at, wide
 from harness import DEADLINE_SECONDS, require, wait_until
 from programs.state import assemble, checkpoints, succeed, weights_of
 
@@ -40,9 +40,9 @@ def grpcurl(cluster, method, text):
 
 
 def test_grpcurl_copies_one_step_of_a_training_job_to_other_shards(
-    shards, cluster, crew, client, stubs, job
+    shards, cluster, new_trainers, client, stubs, job
 ):
-    trainers = crew(shards, trainers=2, job=job)
+    trainers = new_trainers(shards, trainers=2, job=job)
     trainers.start()
     output = grpcurl(shards, "Consolidate", json.dumps({"job": job, "min_step": 5}))
     trainers.stop()
@@ -54,13 +54,13 @@ def test_grpcurl_copies_one_step_of_a_training_job_to_other_shards(
     other = cluster(2)
     assert json.loads(grpcurl(other, "Restore", output)) == {"job": job, "step": str(state.step)}
     assert_same(client(other).consolidate(), state)
-    crew(other, job=job, resume=True).train(2)
+    new_trainers(other, job=job, resume=True).train(2)
     assert_same(client(other).consolidate(), state_at(state.step + 2))
 
 
-def test_readers_at_once_each_get_one_step(shards, crew, client, job):
+def test_readers_at_once_each_get_one_step(shards, new_trainers, client, job):
     model = wide(300_000)
-    trainers, reader = crew(shards, model, trainers=2, job=job), client(shards)
+    trainers, reader = new_trainers(shards, model, trainers=2, job=job), client(shards)
     trainers.start()
     streams = [reader.parts(job=job, min_step=step, weights_only=step == 4) for step in (2, 4, 8)]
     with ThreadPoolExecutor(len(streams)) as threads:
@@ -79,10 +79,10 @@ def test_a_tensor_of_eight_megabytes_fits_a_stock_clients_limits(shards, client,
 
 
 def test_stalled_and_killed_readers_hold_up_neither_training_nor_a_save(
-    saving_cluster, crew, client, spawn
+    saving_cluster, new_trainers, client, spawn
 ):
     shards = saving_cluster(2)
-    trainers = crew(shards, LARGE)
+    trainers = new_trainers(shards, LARGE)
     trainers.train(1)
     stalled = client(shards, options=[("grpc.http2.bdp_probe", 0)]).parts()
     assert next(stalled).header.step == 1
@@ -101,8 +101,8 @@ def test_stalled_and_killed_readers_hold_up_neither_training_nor_a_save(
     stalled.cancel()
 
 
-def test_a_restore_under_trainers_makes_them_rejoin(shards, crew, client, job):
-    trainers, state_client = crew(shards, trainers=2, job=job), client(shards)
+def test_a_restore_under_trainers_makes_them_rejoin(shards, new_trainers, client, job):
+    trainers, state_client = new_trainers(shards, trainers=2, job=job), client(shards)
     trainers.train(2)
     assert state_client.restore(state_client.split(state_at(7), job=job)).step == 7
     with pytest.raises(c_api.Error) as caught:
@@ -194,8 +194,8 @@ BAD_INPUTS = {
 }
 
 
-def test_bad_input_is_named_and_leaves_the_live_job_as_it_was(shards, crew, client, job):
-    trainers, state_client = crew(shards, trainers=2, job=job), client(shards)
+def test_bad_input_is_named_and_leaves_the_live_job_as_it_was(shards, new_trainers, client, job):
+    trainers, state_client = new_trainers(shards, trainers=2, job=job), client(shards)
     epoch = shards.job(job)["epoch"]
     for step, (spoil, complaint) in enumerate(BAD_INPUTS.items(), 1):
         trainers.train(1)
@@ -210,8 +210,8 @@ def test_bad_input_is_named_and_leaves_the_live_job_as_it_was(shards, crew, clie
     assert shards.job(job)["epoch"] == epoch
 
 
-def test_a_restore_whose_sender_goes_away_changes_nothing(shards, crew, client, job):
-    trainers, state_client = crew(shards, job=job), client(shards)
+def test_a_restore_whose_sender_goes_away_changes_nothing(shards, new_trainers, client, job):
+    trainers, state_client = new_trainers(shards, job=job), client(shards)
     trainers.train(2)
     gone = threading.Event()
 
@@ -228,9 +228,11 @@ def test_a_restore_whose_sender_goes_away_changes_nothing(shards, crew, client, 
     assert_same(state_client.consolidate(job=job), state_at(3))
 
 
-def test_a_trainer_that_waits_for_a_lost_jobs_restore_hears_when_that_fails(cluster, crew, client):
+def test_a_trainer_that_waits_for_a_lost_jobs_restore_hears_when_that_fails(
+    cluster, new_trainers, client
+):
     started = cluster(2)
-    trainer, state_client = crew(started), client(started)
+    trainer, state_client = new_trainers(started), client(started)
     trainer.train(1)
     trainer.close()
     started.processes[1].kill()
@@ -245,7 +247,7 @@ def test_a_trainer_that_waits_for_a_lost_jobs_restore_hears_when_that_fails(clus
     call = state_client.stub.Restore.future(all_but_the_last_part())
     wait_until(lambda: started.job()["activity"])
     with ThreadPoolExecutor() as threads:
-        joining = threads.submit(crew(started, resume=True, join=False).join)
+        joining = threads.submit(new_trainers(started, resume=True, join=False).join)
         wait_until(lambda: started.job()["trainers"])
         call.cancel()
         gone.set()

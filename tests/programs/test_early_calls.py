@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gpu import c_api
-from gpu.course import MODEL, Tensor, assert_same_arrays, weights_at
+from gpu.reference_state import MODEL, Tensor, assert_same_arrays, weights_at
 from harness import wait_until
 from pytorch.traffic import tcp_bytes
 
@@ -46,8 +46,10 @@ def split_step(rank, steps):
             assert np.array_equal(rank.weights[tensor.name], expected[tensor.name]), tensor.name
 
 
-def test_a_split_step_after_an_early_push_gives_the_weights_of_a_plain_one(early_cluster, crew):
-    trainer = crew(early_cluster, STEADY, transport="grpc")
+def test_a_split_step_after_an_early_push_gives_the_weights_of_a_plain_one(
+    early_cluster, new_trainers
+):
+    trainer = new_trainers(early_cluster, STEADY, transport="grpc")
     trainer.train(2)
     trainer.apply(split_step, 5)
     assert_same_arrays(trainer.weights(), weights_at(7, STEADY))
@@ -67,8 +69,12 @@ def step_with_pauses(rank, seconds):
 
 
 @pytest.mark.long
-def test_the_time_between_a_split_steps_calls_does_not_count_towards_the_timeout(cluster, crew):
-    trainer = crew(cluster(2, flags=["--early=none"]), LAYERS, transport="grpc", timeout_ms=3000)
+def test_the_time_between_a_split_steps_calls_does_not_count_towards_the_timeout(
+    cluster, new_trainers
+):
+    trainer = new_trainers(
+        cluster(2, flags=["--early=none"]), LAYERS, transport="grpc", timeout_ms=3000
+    )
     trainer.apply(step_with_pauses, 3.1)
     assert_same_arrays(trainer.weights(), weights_at(1, LAYERS))
 
@@ -82,27 +88,33 @@ def step_on_other_gradients(rank):
     return rank.trainer.report.applied, rank.trainer.report.wants_early
 
 
-def test_a_step_takes_the_gradients_that_it_is_given_and_not_those_that_left(early_cluster, crew):
-    trainer = crew(early_cluster, LAYERS, transport="grpc")
+def test_a_step_takes_the_gradients_that_it_is_given_and_not_those_that_left(
+    early_cluster, new_trainers
+):
+    trainer = new_trainers(early_cluster, LAYERS, transport="grpc")
     trainer.train(2)
     assert trainer.apply(step_on_other_gradients) == (False, False)
     assert_same_arrays(trainer.weights(), weights_at(2, LAYERS))
 
 
-def test_a_trainer_may_close_in_the_midst_of_an_early_push(early_cluster, crew):
-    trainer = crew(early_cluster, STEADY, transport="grpc")
+def test_a_trainer_may_close_in_the_midst_of_an_early_push(early_cluster, new_trainers):
+    trainer = new_trainers(early_cluster, STEADY, transport="grpc")
     trainer.train(2)
     trainer.apply(push_all_early)
     trainer.close()
-    assert_same_arrays(crew(early_cluster, STEADY, resume=True).weights(), weights_at(2, STEADY))
+    assert_same_arrays(
+        new_trainers(early_cluster, STEADY, resume=True).weights(), weights_at(2, STEADY)
+    )
 
 
 def push_unknown_early(rank):
     rank.trainer.call("push_early", c_size_t(len(rank.model)), byref(c_size_t()))
 
 
-def test_an_early_push_of_no_known_tensor_is_refused_and_training_goes_on(early_cluster, crew):
-    trainer = crew(early_cluster, STEADY, transport="grpc")
+def test_an_early_push_of_no_known_tensor_is_refused_and_training_goes_on(
+    early_cluster, new_trainers
+):
+    trainer = new_trainers(early_cluster, STEADY, transport="grpc")
     with pytest.raises(c_api.Error, match="the index of one of its tensors"):
         trainer.apply(push_unknown_early)
     trainer.train(1)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors
 
-from gpu.course import MODEL, WEIGHTS, State, Tensor, state_at
+from gpu.reference_state import MODEL, WEIGHTS, State, Tensor, state_at
 from gpu.work import BUFFER
 from harness import CLI, DEADLINE_SECONDS, require, run, wait_until
 from programs.state import assert_exported, keep_all, offline, succeed
@@ -51,8 +51,8 @@ def silent_address():
         yield f"127.0.0.1:{listener.getsockname()[1]}"
 
 
-def test_a_training_job_is_exported_under_all_its_names(shards, crew, export, job, output):
-    trainers = crew(shards, trainers=2, job=job)
+def test_a_training_job_is_exported_under_all_its_names(shards, new_trainers, export, job, output):
+    trainers = new_trainers(shards, trainers=2, job=job)
     trainers.train(2)
     trainers.start()
     result = export()
@@ -62,9 +62,9 @@ def test_a_training_job_is_exported_under_all_its_names(shards, crew, export, jo
 
 
 def test_a_checkpoint_gives_the_same_file_with_or_without_a_cluster(
-    shards, stored, crew, export, job, output
+    shards, stored, new_trainers, export, job, output
 ):
-    trainers = crew(shards, job=job)
+    trainers = new_trainers(shards, job=job)
     for _ in range(2):
         trainers.train(2)
         trainers.save()
@@ -77,7 +77,7 @@ def test_a_checkpoint_gives_the_same_file_with_or_without_a_cluster(
         succeed(offline(stored, "export", "--output", output, "--job", job, "--checkpoint", choice))
         assert output.read_bytes() == through_the_lead
 
-    crew(shards, job="another").save()
+    new_trainers(shards, job="another").save()
     ambiguous = offline(stored, "export", "--output", output)
     assert (ambiguous.returncode, "--job" in ambiguous.stderr) == (1, True)
     assert "checkpoint 9 of job" in export("--checkpoint", "9").stderr
@@ -124,8 +124,8 @@ def test_parameters_are_rounded_to_nearest_even_and_buffers_keep_their_types(
             assert (found[name]["dtype"], same) == (code, True), (dtype, name)
 
 
-def test_a_tensor_with_no_weights_is_named(shards, stored, crew, export, job, output):
-    crew(shards, job=job, unsent=["frozen"]).save()
+def test_a_tensor_with_no_weights_is_named(shards, stored, new_trainers, export, job, output):
+    new_trainers(shards, job=job, unsent=["frozen"]).save()
     for result in (export(), offline(stored, "export", "--output", output, "--job", job)):
         assert result.returncode == 1
         assert "no weights for 'frozen'" in result.stderr

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from gpu import c_api
-from gpu.course import WEIGHTS, Tensor, assert_same, state_at
+from gpu.reference_state import WEIGHTS, Tensor, assert_same, state_at
 from harness import DEADLINE_SECONDS, wait_until
 from programs.state import crash, rejoin, succeed
 
@@ -46,16 +46,16 @@ def test_a_rerun_waits_for_the_killed_runs_last_save_and_goes_on_from_it(
 
 
 def test_a_stale_lead_neither_deletes_nor_outranks_the_state_that_got_further(
-    any_storage, cluster, crew
+    any_storage, cluster, new_trainers
 ):
     stale = cluster(flags=any_storage.flags)
-    left_behind = crew(stale)
+    left_behind = new_trainers(stale)
     save_at(left_behind, 1)
     left_behind.train(1)
     stale.processes[0].send_signal(signal.SIGSTOP)
 
     successor = cluster(flags=any_storage.flags)
-    save_at(crew(successor, resume=True), 5, 6)
+    save_at(new_trainers(successor, resume=True), 5, 6)
     crash(successor)
     stale.processes[0].terminate()
     stale.processes[0].send_signal(signal.SIGCONT)
@@ -68,7 +68,7 @@ def test_a_stale_lead_neither_deletes_nor_outranks_the_state_that_got_further(
     ] == [(5, False, False), (6, True, True), (2, False, True)]
 
     third = cluster(flags=any_storage.flags)
-    resumed = crew(third, resume=True)
+    resumed = new_trainers(third, resume=True)
     assert_same(resumed.consolidate(), state_at(6))
     assert re.search(
         r"checkpoint 3 \(step 6\), which got furthest.* checkpoint 4 \(step 2\)", resumed.log()
@@ -77,10 +77,10 @@ def test_a_stale_lead_neither_deletes_nor_outranks_the_state_that_got_further(
 
 
 def test_two_clusters_with_one_job_name_keep_both_runs_until_a_user_chooses(
-    any_storage, cluster, crew
+    any_storage, cluster, new_trainers
 ):
     clusters = [cluster(flags=any_storage.flags) for _ in range(2)]
-    further, behind = map(crew, clusters)
+    further, behind = map(new_trainers, clusters)
     save_at(further, 9)
     save_at(behind, 1, 2)
     behind.train(1)
@@ -93,7 +93,7 @@ def test_two_clusters_with_one_job_name_keep_both_runs_until_a_user_chooses(
 
     shard = cluster(flags=any_storage.flags)
     with pytest.raises(c_api.Error, match="unrelated runs") as refused:
-        crew(shard, resume=True)
+        new_trainers(shard, resume=True)
     histories = [each["history"] for each in any_storage.listed()]
     assert all(history in refused.value.args[1] for history in histories)
     assert (
@@ -102,26 +102,26 @@ def test_two_clusters_with_one_job_name_keep_both_runs_until_a_user_chooses(
     )
     deleted = succeed(shard.cli("checkpoint", "delete", "--history", histories[-1]))
     assert re.findall(r"Deleted checkpoint (\d)", deleted) == ["2", "3"]
-    assert_same(crew(shard, resume=True).consolidate(), state_at(9))
+    assert_same(new_trainers(shard, resume=True).consolidate(), state_at(9))
     crash(shard)
 
 
-def test_a_restore_chooses_between_unrelated_histories(folder, cluster, crew):
+def test_a_restore_chooses_between_unrelated_histories(folder, cluster, new_trainers):
     clusters = [cluster(flags=folder.flags) for _ in range(2)]
-    for trainer, step in zip(list(map(crew, clusters)), (2, 9), strict=True):
+    for trainer, step in zip(list(map(new_trainers, clusters)), (2, 9), strict=True):
         save_at(trainer, step)
     for each in clusters:
         crash(each)
     chooser = cluster(flags=folder.flags)
     succeed(chooser.cli("checkpoint", "restore", "--job", "default", "--checkpoint", "1"))
     crash(chooser)
-    assert crew(cluster(flags=folder.flags), resume=True).step_count() == 2
+    assert new_trainers(cluster(flags=folder.flags), resume=True).step_count() == 2
     assert 9 in folder.steps()
 
 
-def test_a_job_that_loses_a_shard_goes_back_along_its_own_line(folder, cluster, crew):
+def test_a_job_that_loses_a_shard_goes_back_along_its_own_line(folder, cluster, new_trainers):
     own, other = cluster(2, flags=folder.flags), cluster(flags=folder.flags)
-    trainer, rival = crew(own), crew(other)
+    trainer, rival = new_trainers(own), new_trainers(other)
     save_at(trainer, 2)
     save_at(rival, 9)
     own.processes[1].kill()
@@ -131,13 +131,15 @@ def test_a_job_that_loses_a_shard_goes_back_along_its_own_line(folder, cluster, 
     assert_same(trainer.consolidate(), state_at(3))
 
 
-def test_a_deleted_jobs_last_steps_stay_until_a_user_removes_them(any_storage, cluster, crew):
+def test_a_deleted_jobs_last_steps_stay_until_a_user_removes_them(
+    any_storage, cluster, new_trainers
+):
     shard = cluster(flags=any_storage.flags)
-    finished = crew(shard)
+    finished = new_trainers(shard)
     finished.train(7)
     finished.close()
     succeed(shard.cli("delete"))
-    save_at(crew(shard), 1, 2, 3)
+    save_at(new_trainers(shard), 1, 2, 3)
     crash(shard)
     assert [(each["step"], each["retired"]) for each in any_storage.listed()] == [
         (7, True),
@@ -150,14 +152,16 @@ def test_a_deleted_jobs_last_steps_stay_until_a_user_removes_them(any_storage, c
     assert any_storage.steps() == [2, 3]
 
 
-def test_a_restore_survives_a_crash_and_spares_the_branch_that_it_left(any_storage, cluster, crew):
+def test_a_restore_survives_a_crash_and_spares_the_branch_that_it_left(
+    any_storage, cluster, new_trainers
+):
     first = cluster(flags=any_storage.flags)
-    save_at(crew(first), 1, 9)
+    save_at(new_trainers(first), 1, 9)
     succeed(first.cli("checkpoint", "restore", "--checkpoint", "1"))
     crash(first)
 
     second = cluster(flags=any_storage.flags)
-    resumed = crew(second, resume=True)
+    resumed = new_trainers(second, resume=True)
     assert resumed.step_count() == 1
     assert "on the branch that a restore chose" in resumed.log()
     save_at(resumed, 2, 3)
@@ -165,8 +169,10 @@ def test_a_restore_survives_a_crash_and_spares_the_branch_that_it_left(any_stora
     assert any_storage.steps() == [9, 2, 3]
 
 
-def test_a_trainers_load_branches_only_if_it_leaves_saved_work_behind(folder, cluster, crew):
-    trainer = crew(cluster(flags=folder.flags))
+def test_a_trainers_load_branches_only_if_it_leaves_saved_work_behind(
+    folder, cluster, new_trainers
+):
+    trainer = new_trainers(cluster(flags=folder.flags))
     for step in (1, 2, 3):
         save_at(trainer, step)
         trainer.restore(state_at(step))
@@ -176,10 +182,10 @@ def test_a_trainers_load_branches_only_if_it_leaves_saved_work_behind(folder, cl
     assert folder.steps() == [2, 3, 4, 5]
 
 
-def test_checkpoint_delete_needs_to_be_told_exactly_what(folder, cluster, crew):
+def test_checkpoint_delete_needs_to_be_told_exactly_what(folder, cluster, new_trainers):
     shard = cluster(flags=folder.flags)
     for job in ("a", "b"):
-        trainer = crew(shard, job=job.encode())
+        trainer = new_trainers(shard, job=job.encode())
         save_at(trainer, 1)
         trainer.close()
     refusals = {
@@ -210,9 +216,11 @@ def set_option(rank, name, value):
     rank.trainer.set_option(name, value)
 
 
-def test_saves_of_a_run_that_has_diverged_displace_no_good_checkpoint(any_storage, cluster, crew):
+def test_saves_of_a_run_that_has_diverged_displace_no_good_checkpoint(
+    any_storage, cluster, new_trainers
+):
     shard = cluster(flags=any_storage.flags)
-    trainer = crew(shard, [Tensor("w", (100,))])
+    trainer = new_trainers(shard, [Tensor("w", (100,))])
     save_at(trainer, 1)
     trainer.apply(step_with_gradient, -1e19)
     for _ in range(2):
@@ -241,9 +249,9 @@ def set_first_weight(rank, name, value):
 
 
 def test_an_infinity_in_a_frozen_tensor_does_not_mark_a_checkpoint_as_not_finite(
-    folder, cluster, crew
+    folder, cluster, new_trainers
 ):
-    trainer = crew(cluster(flags=folder.flags), join=False)
+    trainer = new_trainers(cluster(flags=folder.flags), join=False)
     trainer.apply(set_first_weight, "frozen", -np.inf)
     trainer.join()
     save_at(trainer, 1, 2, 3)
@@ -253,8 +261,8 @@ def test_an_infinity_in_a_frozen_tensor_does_not_mark_a_checkpoint_as_not_finite
     ]
 
 
-def test_a_step_whose_sum_would_overflow_is_skipped(cluster, crew):
-    trainers = crew(cluster(), [Tensor("w", (100,))], trainers=2)
+def test_a_step_whose_sum_would_overflow_is_skipped(cluster, new_trainers):
+    trainers = new_trainers(cluster(), [Tensor("w", (100,))], trainers=2)
     before = trainers.consolidate(moments=())
     trainers.apply_to_all(step_with_gradient, 3e38)
     after = trainers.consolidate(moments=())
@@ -267,37 +275,43 @@ def test_a_step_whose_sum_would_overflow_is_skipped(cluster, crew):
 @pytest.mark.parametrize("transport", [b"auto", b"grpc"])
 @pytest.mark.parametrize(("dtype", "on_the_wire"), [("float16", 0), ("float32", 3)])
 def test_a_weight_too_large_for_float16_is_an_error_that_names_it(
-    cluster, crew, transport, dtype, on_the_wire
+    cluster, new_trainers, transport, dtype, on_the_wire
 ):
     model = [Tensor("fine", (3000,), dtype), Tensor("w", (3000,), dtype)]
-    trainer = crew(shards := cluster(2), model, transport=transport, weight_dtype=on_the_wire)
+    trainer = new_trainers(
+        shards := cluster(2), model, transport=transport, weight_dtype=on_the_wire
+    )
     trainer.apply(set_option, "lr", 1)
     trainer.apply(step_with_gradient, -60000)
     with pytest.raises(c_api.Error, match="a weight of 'w' has grown past 65,504"):
         trainer.apply(step_with_gradient, 0)
     trainer.close()
-    resumed = crew(shards, model, transport=transport, weight_dtype=on_the_wire, resume=True)
+    resumed = new_trainers(
+        shards, model, transport=transport, weight_dtype=on_the_wire, resume=True
+    )
     with pytest.raises(c_api.Error, match="a weight of 'w' has grown"):
         resumed.apply(step_with_gradient, np.inf)
 
 
-def test_by_default_a_resume_falls_back_from_a_damaged_checkpoint(any_storage, cluster, crew):
+def test_by_default_a_resume_falls_back_from_a_damaged_checkpoint(
+    any_storage, cluster, new_trainers
+):
     first = cluster(flags=any_storage.flags)
-    save_at(crew(first), 1, 2)
+    save_at(new_trainers(first), 1, 2)
     crash(first)
     any_storage.flip_a_bit(any_storage.listed()[-1])
     second = cluster(flags=any_storage.flags)
-    resumed = crew(second, resume=True)
+    resumed = new_trainers(second, resume=True)
     assert_same(resumed.consolidate(), state_at(1))
     assert "goes on from checkpoint 1 (step 1), as a later one is damaged" in resumed.log()
     crash(second)
 
 
 def test_a_checkpoint_that_has_lost_its_manifest_is_reported_and_kept(
-    any_storage, cluster, crew, request
+    any_storage, cluster, new_trainers, request
 ):
     first = cluster(flags=any_storage.flags)
-    save_at(crew(first), 1, 2)
+    save_at(new_trainers(first), 1, 2)
     crash(first)
     manifest = any_storage.listed()[-1]["location"] + "/manifest.json"
     if manifest.startswith("s3://"):
@@ -308,7 +322,7 @@ def test_a_checkpoint_that_has_lost_its_manifest_is_reported_and_kept(
     assert (verified.returncode, f"{manifest} is missing" in verified.stdout) == (1, True)
 
     second = cluster(flags=any_storage.flags)
-    resumed = crew(second, resume=True)
+    resumed = new_trainers(second, resume=True)
     assert "goes on from checkpoint 1 (step 1), as a later one is damaged" in resumed.log()
     save_at(resumed, 3)
     crash(second)
@@ -318,50 +332,52 @@ def test_a_checkpoint_that_has_lost_its_manifest_is_reported_and_kept(
     assert any_storage.steps() == [1, 3]
 
 
-def test_a_job_is_saved_when_its_last_trainer_leaves(any_storage, cluster, crew):
+def test_a_job_is_saved_when_its_last_trainer_leaves(any_storage, cluster, new_trainers):
     shards = cluster(2, flags=any_storage.flags)
     assert "jobs are saved every 600 s" in shards.logs()
-    trainers = crew(shards, trainers=2)
+    trainers = new_trainers(shards, trainers=2)
     trainers.train(3)
     trainers.close()
     wait_until(lambda: shards.job()["checkpoint"])
     shards.processes[1].kill()
     shards.start_shard(1)
-    assert_same(crew(shards, resume=True).consolidate(), state_at(3))
+    assert_same(new_trainers(shards, resume=True).consolidate(), state_at(3))
     crash(shards)
 
 
-def test_with_no_period_a_job_is_saved_only_when_it_must_be(folder, cluster, crew):
+def test_with_no_period_a_job_is_saved_only_when_it_must_be(folder, cluster, new_trainers):
     shard = cluster(flags=[*folder.flags, "--checkpoint-every-seconds", "0"])
-    trainer = crew(shard)
+    trainer = new_trainers(shard)
     trainer.train(1)
     trainer.close()
     succeed(shard.cli("delete"))
     assert folder.steps() == []
 
 
-def test_an_elastic_run_on_a_shared_cluster_must_name_its_job_or_ask_to_resume(cluster, crew):
+def test_an_elastic_run_on_a_shared_cluster_must_name_its_job_or_ask_to_resume(
+    cluster, new_trainers
+):
     shard = cluster()
-    first = crew(shard, min_trainers=1, resume=True)
+    first = new_trainers(shard, min_trainers=1, resume=True)
     first.train(1)
     first.close()
     with pytest.raises(c_api.Error, match=r"could take over another's.*STEPWELL_JOB.*resume"):
-        crew(shard, min_trainers=1)
-    crew(shard, min_trainers=1, job=b"second").train(1)
+        new_trainers(shard, min_trainers=1)
+    new_trainers(shard, min_trainers=1, job=b"second").train(1)
     assert shard.job()["step"] == 1
 
 
-def test_an_elastic_run_needs_no_name_on_shards_of_its_own(cluster, crew):
-    crew(cluster(flags=["--owner-pid", str(os.getpid())]), min_trainers=1).train(1)
+def test_an_elastic_run_needs_no_name_on_shards_of_its_own(cluster, new_trainers):
+    new_trainers(cluster(flags=["--owner-pid", str(os.getpid())]), min_trainers=1).train(1)
 
 
 @pytest.mark.parametrize("batches", [3, 0])
-def test_progress_comes_back_as_it_was_set_or_not_at_all(folder, cluster, crew, batches):
+def test_progress_comes_back_as_it_was_set_or_not_at_all(folder, cluster, new_trainers, batches):
     first = cluster(flags=folder.flags)
-    trainer = crew(first)
+    trainer = new_trainers(first)
     trainer.train(3)
     if batches:
         trainer.set_progress(batches=batches)
     trainer.save()
     crash(first)
-    assert crew(cluster(flags=folder.flags), resume=True).progress()["batches"] == batches
+    assert new_trainers(cluster(flags=folder.flags), resume=True).progress()["batches"] == batches

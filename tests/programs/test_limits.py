@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from gpu import c_api
-from gpu.course import Tensor, assert_same, state_at
+from gpu.reference_state import Tensor, assert_same, state_at
 from harness import DEADLINE_SECONDS, require, wait_until
 from programs.state import memory
 
@@ -26,11 +26,11 @@ LIMITS = {
 
 
 @pytest.fixture
-def shard(cluster, crew):
+def shard(cluster, new_trainers):
     flags = [f"--max-{name}={value}" for name, value in LIMITS.items()]
     capped = [require("prlimit"), f"--data={512 * MIB}"]
     started = cluster(flags=[*flags, "--threads=1"], wrapper=capped)
-    healthy = crew(started, job="healthy")
+    healthy = new_trainers(started, job="healthy")
     healthy.start()
     yield started
     step = healthy.stop()
@@ -77,34 +77,34 @@ def test_a_message_that_is_too_large(shard):
     ],
     ids=["tensors", "name", "memory"],
 )
-def test_a_model_that_is_too_large(shard, crew, model, flag):
+def test_a_model_that_is_too_large(shard, new_trainers, model, flag):
     with pytest.raises(c_api.Error, match=flag):
-        crew(shard, model, job="large")
+        new_trainers(shard, model, job="large")
 
 
-def test_a_job_name_that_is_too_long(shard, crew):
+def test_a_job_name_that_is_too_long(shard, new_trainers):
     with pytest.raises(c_api.Error, match="--max-name-bytes"):
-        crew(shard, job="j" * 41)
+        new_trainers(shard, job="j" * 41)
 
 
-def test_a_model_whose_description_is_too_large_a_message(shard, crew):
+def test_a_model_whose_description_is_too_large_a_message(shard, new_trainers):
     model = [Tensor(f"{index:01000}", (1,)) for index in range(4300)]
     with pytest.raises(c_api.Error, match="--max-message-mib"):
-        crew(shard, model, job="large")
+        new_trainers(shard, model, job="large")
 
 
-def test_memory_is_there_again_once_a_job_is_deleted(shard, crew):
+def test_memory_is_there_again_once_a_job_is_deleted(shard, new_trainers):
     for job in ("first", "second", "third"):
-        trainers = crew(shard, [Tensor("w", (3 * MIB,))], job=job)
+        trainers = new_trainers(shard, [Tensor("w", (3 * MIB,))], job=job)
         trainers.train(1)
         trainers.close()
         assert shard.cli("delete", "--job", job, "--force").returncode == 0
 
 
-def test_a_job_too_many(shard, crew):
-    crew(shard, job="second")
+def test_a_job_too_many(shard, new_trainers):
+    new_trainers(shard, job="second")
     with pytest.raises(c_api.Error, match="--max-jobs"):
-        crew(shard, job="third")
+        new_trainers(shard, job="third")
 
 
 def test_a_call_too_many_on_one_connection(watch):

@@ -19,7 +19,7 @@ from urllib.parse import parse_qsl
 
 import pytest
 
-from gpu.course import assert_same, state_at
+from gpu.reference_state import assert_same, state_at
 from harness import BUILD, CLI, DEADLINE_SECONDS, SERVER, require, run
 from programs.state import checkpoints, crash, offline
 from programs.storages import ACCESS_KEY, S3, SECRET_KEY, free_ports, serving
@@ -79,12 +79,12 @@ def save_with_losses(trainers, losses):
 
 
 def test_a_job_is_saved_pruned_and_resumed_in_s3_with_no_secret_shown(
-    s3, cluster, crew, client, keys_file, rclone_arguments, tmp_path
+    s3, cluster, new_trainers, client, keys_file, rclone_arguments, tmp_path
 ):
     (tmp_path / "notes.txt").write_text("not Stepwell's")
     s3.rclone("copy", tmp_path / "notes.txt", ":s3:bucket/team/run/default/00000001")
     first = cluster(2, flags=["--checkpoint-storage", keys_file(**s3.keys, prefix="team/run")])
-    save_with_losses(crew(first), [0.2, 0.3, 0.4, 0.5])
+    save_with_losses(new_trainers(first), [0.2, 0.3, 0.4, 0.5])
     shown = [Path(f"/proc/{server.pid}/cmdline").read_text() for server in first.processes]
     shown += [json.dumps(first.status())]
     crash(first)
@@ -108,7 +108,7 @@ def test_a_job_is_saved_pruned_and_resumed_in_s3_with_no_secret_shown(
     ]
 
     second = cluster(flags=["--checkpoint-storage", "s3://bucket/team/run"], env=s3.env)
-    trainers = crew(second, resume=True)
+    trainers = new_trainers(second, resume=True)
     assert trainers.progress()["extra"] == b"scheduler"
     trainers.train(2)
     assert_same(client(second).consolidate(), state_at(6))
@@ -127,7 +127,7 @@ def test_a_wrong_key_stops_the_server_at_start_up(s3, keys_file):
     assert SECRET_KEY not in result.stderr
 
 
-def test_a_bucket_whose_etags_are_no_checksums_can_be_saved_to(bucket, cluster, crew):
+def test_a_bucket_whose_etags_are_no_checksums_can_be_saved_to(bucket, cluster, new_trainers):
     """ETags are not checksums under KMS encryption."""
 
     def rewrite(request, name, value):
@@ -136,7 +136,7 @@ def test_a_bucket_whose_etags_are_no_checksums_can_be_saved_to(bucket, cluster, 
 
     bucket.rewrite = rewrite
     shard = cluster(flags=bucket.flags)
-    trainer = crew(shard)
+    trainer = new_trainers(shard)
     trainer.train(1)
     assert trainer.save() == 1
     crash(shard)
@@ -179,14 +179,14 @@ def test_large_cancelled_and_orphaned_uploads_in_gcs(gcs):
 
 
 @pytest.mark.long
-def test_a_job_is_saved_pruned_and_resumed_in_gcs(gcs, cluster, crew, client, keys_file):
+def test_a_job_is_saved_pruned_and_resumed_in_gcs(gcs, cluster, new_trainers, client, keys_file):
     storage = keys_file(type="gcs", bucket="bucket", prefix="run")
     first = cluster(2, flags=["--checkpoint-storage", storage], env=gcs)
-    save_with_losses(crew(first), [0.2, 0.3, 0.4])
+    save_with_losses(new_trainers(first), [0.2, 0.3, 0.4])
     crash(first)
     second = cluster(3, flags=["--checkpoint-storage", "gs://bucket/run"], env=gcs)
     assert [each["id"] for each in checkpoints(second)] == [1, 2, 3]
-    crew(second, resume=True).train(2)
+    new_trainers(second, resume=True).train(2)
     assert_same(client(second).consolidate(), state_at(5))
     crash(second)
 

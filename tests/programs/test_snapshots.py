@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gpu import c_api
-from gpu.course import MODEL, PERIOD, assert_same, state_at, weights_at, wide
+from gpu.reference_state import MODEL, PERIOD, assert_same, state_at, weights_at, wide
 from harness import wait_until
 from programs.state import checkpoints, keep_all
 
@@ -57,14 +57,14 @@ def finish_pull(rank, step):
     return rings > 0
 
 
-def test_a_ring_gives_what_grpc_does_whether_or_not_training_moves_on(saving_cluster, crew):
+def test_a_ring_gives_what_grpc_does_whether_or_not_training_moves_on(saving_cluster, new_trainers):
     # With periodic checkpoints on, though none falls due, each snapshot reuses the last one's
     # memory.
     shards = saving_cluster(2, "--checkpoint-every-steps", "1000")
-    trainer = crew(shards, LARGE)
+    trainer = new_trainers(shards, LARGE)
     for transport, dtype in [("auto", "float32"), ("auto", "float16"), ("grpc", "float16")]:
         model = [replace(tensor, dtype=dtype) for tensor in LARGE]
-        reader = crew(shards, model, rule=None, transport=transport, poll_ms=1)
+        reader = new_trainers(shards, model, rule=None, transport=transport, poll_ms=1)
         for steps_meanwhile in (1, 0):
             step = trainer.step_count()
             reader.apply(begin_pull)
@@ -76,11 +76,11 @@ def test_a_ring_gives_what_grpc_does_whether_or_not_training_moves_on(saving_clu
 
 @pytest.mark.native
 def test_each_periodic_checkpoint_is_of_its_own_step_as_moments_come_and_go(
-    cluster, crew, client, storage
+    cluster, new_trainers, client, storage
 ):
     model = (*MODEL, *wide(50_000))
     shards = cluster(2, flags=[*keep_all(storage), "--checkpoint-every-steps", "1"])
-    trainer = crew(shards, model)
+    trainer = new_trainers(shards, model)
     for _ in range(2):
         wanted = len(checkpoints(shards)) + 3
         trainer.start()

@@ -8,7 +8,15 @@ from dataclasses import replace
 import pytest
 
 from gpu import c_api
-from gpu.course import MODEL, WEIGHTS, Tensor, assert_same, assert_same_arrays, state_at, weights_at
+from gpu.reference_state import (
+    MODEL,
+    WEIGHTS,
+    Tensor,
+    assert_same,
+    assert_same_arrays,
+    state_at,
+    weights_at,
+)
 
 pytestmark = pytest.mark.native
 
@@ -23,15 +31,17 @@ def job(request):
     return request.node.name
 
 
-def test_one_rank_consolidates_without_the_others(shards, crew, job):
-    trainers = crew(shards, trainers=3, job=job)
+def test_one_rank_consolidates_without_the_others(shards, new_trainers, job):
+    trainers = new_trainers(shards, trainers=3, job=job)
     for step in (0, 1, 2):
         assert_same(trainers.consolidate(rank=2), state_at(step))
         trainers.train(1)
 
 
-def test_a_restore_gives_every_rank_the_weights_and_keeps_those_not_given(shards, crew, job):
-    trainers = crew(shards, trainers=2, job=job)
+def test_a_restore_gives_every_rank_the_weights_and_keeps_those_not_given(
+    shards, new_trainers, job
+):
+    trainers = new_trainers(shards, trainers=2, job=job)
     trainers.train(2)
     state = state_at(9)
     del state.arrays["frozen", WEIGHTS]
@@ -43,26 +53,26 @@ def test_a_restore_gives_every_rank_the_weights_and_keeps_those_not_given(shards
     assert_same(trainers.consolidate(), state_at(1))
 
 
-def test_a_reader_waits_for_its_step_and_takes_tensors_by_name(shards, crew, job):
+def test_a_reader_waits_for_its_step_and_takes_tensors_by_name(shards, new_trainers, job):
     some = [replace(MODEL[1], dtype="float32"), Tensor("head.weight", MODEL[0].shape, "float16")]
-    reader = crew(shards, some, rule=None, job=job)
+    reader = new_trainers(shards, some, rule=None, job=job)
     with ThreadPoolExecutor() as threads:
         pulled = threads.submit(reader.pull, 3)
-        crew(shards, job=job).train(3)
+        new_trainers(shards, job=job).train(3)
         assert pulled.result() == 3
     masters = state_at(3).arrays
     head = masters["embedding.weight", WEIGHTS].astype("float16")
     assert_same_arrays(reader.weights(), {"half": masters["half", WEIGHTS], "head.weight": head})
 
 
-def test_a_reader_is_told_what_does_not_fit_and_what_it_waited_for(shards, crew, job):
-    crew(shards, job=job).train(1)
+def test_a_reader_is_told_what_does_not_fit_and_what_it_waited_for(shards, new_trainers, job):
+    new_trainers(shards, job=job).train(1)
     for tensor in (Tensor("stranger", (3,)), Tensor("expert", (4098,))):
         with pytest.raises(c_api.Error, match=tensor.name) as caught:
-            crew(shards, [tensor], rule=None, job=job).pull()
+            new_trainers(shards, [tensor], rule=None, job=job).pull()
         assert caught.value.args[0] == c_api.INVALID
     with pytest.raises(c_api.Error, match="at step 1, with 1 trainer;") as caught:
-        crew(shards, rule=None, job=job, timeout_ms=500).pull(2)
+        new_trainers(shards, rule=None, job=job, timeout_ms=500).pull(2)
     assert caught.value.args[0] == c_api.TIMEOUT
 
 
@@ -125,8 +135,11 @@ def not_for_readers(rank):
     yield "NULL", "pull_weights", None, c_uint64(0)
 
 
-def test_a_refused_call_changes_nothing(shards, crew, job):
-    trainer, reader = crew(shards, job=job, join=False), crew(shards, job=job, rule=None)
+def test_a_refused_call_changes_nothing(shards, new_trainers, job):
+    trainer, reader = (
+        new_trainers(shards, job=job, join=False),
+        new_trainers(shards, job=job, rule=None),
+    )
     assert trainer.apply(wrong_refusals, before_joining) == []
     trainer.join()
     trainer.train(2)

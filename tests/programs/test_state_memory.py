@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors
 
-from gpu.course import WEIGHTS, State, Tensor, wide
+from gpu.reference_state import WEIGHTS, State, Tensor, wide
 from harness import CLI, run
 from programs.state import PART_ELEMENTS, crash, memory, offline, succeed
 
@@ -86,9 +86,9 @@ def test_restore_and_export_take_no_more_at_ten_times_the_size(saving_cluster, c
     assert [key for key in small if large[key] > small[key] + SLACK] == []
 
 
-def test_ten_saves_take_no_more_than_two(saving_cluster, crew, client):
+def test_ten_saves_take_no_more_than_two(saving_cluster, new_trainers, client):
     shard = saving_cluster()
-    trainer, state_client, peaks = crew(shard, wide(MIB)), client(shard), []
+    trainer, state_client, peaks = new_trainers(shard, wide(MIB)), client(shard), []
     for _ in range(10):
         trainer.train(1)
         saving = state_client.start_save()
@@ -133,9 +133,9 @@ def test_a_tensor_over_two_gibibytes_keeps_every_bit(saving_cluster, client, sto
     output.unlink()
 
 
-def test_steady_steps_over_grpc_fault_no_buffer_in_again(cluster, crew):
+def test_steady_steps_over_grpc_fault_no_buffer_in_again(cluster, new_trainers):
     shard = cluster(flags=["--early=none", "--fusion-kib=2048", "--fusion-wait=1"])
-    trainer = crew(shard, wide(MIB), transport="grpc")
+    trainer = new_trainers(shard, wide(MIB), transport="grpc")
     pid = shard.processes[0].pid
 
     def repeated_faults_after_step():

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from gpu import c_api
-from gpu.course import WEIGHTS, State, Tensor, assert_same, state_at
+from gpu.reference_state import WEIGHTS, State, Tensor, assert_same, state_at
 from harness import CLI, DEADLINE_SECONDS, SERVER, run, wait_until
 from programs.state import crash, memory, rejoin, succeed
 from programs.storages import stalling
@@ -34,11 +34,11 @@ def train_until_logged(trainer, words):
 
 
 def test_periodic_saves_that_fail_are_reported_everywhere_and_tried_again(
-    any_storage, cluster, crew
+    any_storage, cluster, new_trainers
 ):
     flags = ["--checkpoint-every-steps", "1000", "--metrics-listen", "127.0.0.1:0"]
     shard = cluster(flags=[*any_storage.flags, *flags])
-    trainer = crew(shard, [Tensor("w", (8,))])
+    trainer = new_trainers(shard, [Tensor("w", (8,))])
     with any_storage.outage():
         trainer.train(1000)
         train_until_logged(trainer, "the checkpoint was not saved: cannot list")
@@ -52,12 +52,14 @@ def test_periodic_saves_that_fail_are_reported_everywhere_and_tried_again(
     assert 1000 <= any_storage.steps()[0] < 2000
 
 
-def test_with_no_memory_for_a_snapshot_training_pauses_to_save(folder, cluster, crew, client):
+def test_with_no_memory_for_a_snapshot_training_pauses_to_save(
+    folder, cluster, new_trainers, client
+):
     model = [Tensor("w", (2 * MIB,))]
     shard = cluster(
         flags=[*folder.flags, "--checkpoint-every-steps", "2", "--max-memory-mib", "24"]
     )
-    trainer = crew(shard, model)
+    trainer = new_trainers(shard, model)
     train_until_logged(trainer, "training will pause for each checkpoint")
     wait_until(lambda: trainer.train(1) or len(folder.steps()) == 2)
     assert shard.job()["failed_saves"] == 0
@@ -110,9 +112,9 @@ def test_a_c_program_learns_that_its_private_shard_could_not_save(folder, exampl
     assert re.search("error: the last save failed.*has run out of ids", result.stderr)
 
 
-def test_a_stopping_shard_keeps_trying_through_an_outage(any_storage, cluster, crew):
+def test_a_stopping_shard_keeps_trying_through_an_outage(any_storage, cluster, new_trainers):
     shards = cluster(2, flags=[*any_storage.flags, *LONG_STOP_FLAGS])
-    trainer = crew(shards)
+    trainer = new_trainers(shards)
     trainer.train(3)
     with any_storage.outage():
         shards.processes[1].terminate()
@@ -124,9 +126,9 @@ def test_a_stopping_shard_keeps_trying_through_an_outage(any_storage, cluster, c
     crash(shards)
 
 
-def test_a_stopping_shard_waits_for_another_that_is_frozen(folder, cluster, crew):
+def test_a_stopping_shard_waits_for_another_that_is_frozen(folder, cluster, new_trainers):
     shards = cluster(2, flags=[*folder.flags, *LONG_STOP_FLAGS])
-    crew(shards).train(3)
+    new_trainers(shards).train(3)
     shards.processes[1].send_signal(signal.SIGSTOP)
     shards.processes[0].terminate()
     wait_until(lambda: "waiting for shard 1" in shards.job()["activity"])
@@ -134,31 +136,33 @@ def test_a_stopping_shard_waits_for_another_that_is_frozen(folder, cluster, crew
     assert (shards.processes[0].wait(DEADLINE_SECONDS), folder.steps()) == (0, [3])
 
 
-def test_sighup_saves_unless_it_is_ignored(folder, cluster, crew):
+def test_sighup_saves_unless_it_is_ignored(folder, cluster, new_trainers):
     shard = cluster(flags=folder.flags, wrapper=["env", "--ignore-signal=HUP"])
-    trainer = crew(shard)
+    trainer = new_trainers(shard)
     shard.processes[0].send_signal(signal.SIGHUP)
     trainer.train(100)
     crash(shard)
 
     shard = cluster(flags=folder.flags, wrapper=["env", "--default-signal=HUP"])
-    crew(shard).train(3)
+    new_trainers(shard).train(3)
     shard.processes[0].send_signal(signal.SIGHUP)
     assert (shard.processes[0].wait(DEADLINE_SECONDS), folder.steps()) == (0, [3])
 
 
-def saved_and_killed(storage, cluster, crew):
+def saved_and_killed(storage, cluster, new_trainers):
     """Return a cluster whose shard 1 was killed just after a save, and its trainer."""
     shards = cluster(2, flags=storage.flags)
-    trainer = crew(shards)
+    trainer = new_trainers(shards)
     trainer.train(2)
     trainer.save()
     shards.processes[1].kill()
     return shards, trainer
 
 
-def test_an_object_that_cannot_be_asked_about_just_now_is_not_damaged(bucket, cluster, crew):
-    shards, trainer = saved_and_killed(bucket, cluster, crew)
+def test_an_object_that_cannot_be_asked_about_just_now_is_not_damaged(
+    bucket, cluster, new_trainers
+):
+    shards, trainer = saved_and_killed(bucket, cluster, new_trainers)
     # Only the first refusal is a 500, since rclone would retry those for half a minute.
     statuses = iter([500])
 
@@ -177,8 +181,8 @@ def test_an_object_that_cannot_be_asked_about_just_now_is_not_damaged(bucket, cl
     crash(shards)
 
 
-def test_a_job_waits_for_a_folder_that_is_not_mounted(folder, cluster, crew):
-    shards, trainer = saved_and_killed(folder, cluster, crew)
+def test_a_job_waits_for_a_folder_that_is_not_mounted(folder, cluster, new_trainers):
+    shards, trainer = saved_and_killed(folder, cluster, new_trainers)
     away = (folder.path / "default").rename(folder.path / "away")
     shards.start_shard(1)
     wait_until(lambda: "mount the storage again" in shards.logs())
@@ -188,14 +192,16 @@ def test_a_job_waits_for_a_folder_that_is_not_mounted(folder, cluster, crew):
     assert_same(trainer.consolidate(), state_at(3))
 
 
-def test_a_resume_does_not_start_afresh_on_a_folder_that_is_not_mounted(folder, cluster, crew):
+def test_a_resume_does_not_start_afresh_on_a_folder_that_is_not_mounted(
+    folder, cluster, new_trainers
+):
     first = cluster(flags=folder.flags)
-    trainer = crew(first)
+    trainer = new_trainers(first)
     trainer.train(2)
     trainer.save()
     second = cluster(flags=folder.flags)
     away = folder.path.rename(folder.path.with_name("away"))
-    resumed = crew(second, resume=True, join=False)
+    resumed = new_trainers(second, resume=True, join=False)
     with ThreadPoolExecutor() as threads:
         joining = threads.submit(resumed.join)
         wait_until(lambda: "mount it again" in second.logs())
@@ -207,9 +213,9 @@ def test_a_resume_does_not_start_afresh_on_a_folder_that_is_not_mounted(folder, 
     assert "has none of the job's earlier checkpoints" in first.logs()
 
 
-def test_a_job_whose_last_steps_cannot_be_saved_is_not_deleted(folder, cluster, crew):
+def test_a_job_whose_last_steps_cannot_be_saved_is_not_deleted(folder, cluster, new_trainers):
     shard = cluster(flags=folder.flags)
-    trainer = crew(shard)
+    trainer = new_trainers(shard)
     trainer.train(7)
     with folder.outage():
         trainer.close()
@@ -219,9 +225,11 @@ def test_a_job_whose_last_steps_cannot_be_saved_is_not_deleted(folder, cluster, 
     assert folder.steps() == [7]
 
 
-def test_a_job_is_saved_again_once_its_lead_finds_its_checkpoint_damaged(folder, cluster, crew):
+def test_a_job_is_saved_again_once_its_lead_finds_its_checkpoint_damaged(
+    folder, cluster, new_trainers
+):
     shard = cluster(flags=folder.flags)
-    trainer = crew(shard)
+    trainer = new_trainers(shard)
     trainer.train(2)
     succeed(shard.cli("checkpoint", "save"))
     (path,) = Path(folder.flags[-1]).glob("*/*/shard-0.safetensors")
@@ -231,9 +239,9 @@ def test_a_job_is_saved_again_once_its_lead_finds_its_checkpoint_damaged(folder,
     succeed(shard.cli("checkpoint", "verify", "--checkpoint", "latest"))
 
 
-def test_a_save_succeeds_though_retention_hangs(folder, cluster, crew, tmp_path):
+def test_a_save_succeeds_though_retention_hangs(folder, cluster, new_trainers, tmp_path):
     shard = cluster(flags=[*folder.flags, "--storage-timeout", "2"])
-    trainer = crew(shard)
+    trainer = new_trainers(shard)
     for _ in range(2):
         trainer.save()
     oldest = Path(folder.listed()[0]["location"]) / "manifest.json"
@@ -242,22 +250,26 @@ def test_a_save_succeeds_though_retention_hangs(folder, cluster, crew, tmp_path)
     assert "retention failed: the storage has not answered" in shard.logs()
 
 
-def test_a_job_that_failed_on_damage_recovers_once_a_good_copy_is_back(folder, cluster, crew):
-    shards, trainer = saved_and_killed(folder, cluster, crew)
+def test_a_job_that_failed_on_damage_recovers_once_a_good_copy_is_back(
+    folder, cluster, new_trainers
+):
+    shards, trainer = saved_and_killed(folder, cluster, new_trainers)
     trainer.close()
     (saved,) = folder.listed()
     folder.flip_a_bit(saved)
     shards.start_shard(1)
     wait_until(lambda: shards.job()["phase"] == "PHASE_FAILED")
     with pytest.raises(c_api.Error, match="lost its state"):
-        crew(shards, resume=True)
+        new_trainers(shards, resume=True)
     folder.flip_a_bit(saved)
-    assert_same(crew(shards, resume=True).consolidate(), state_at(2))
+    assert_same(new_trainers(shards, resume=True).consolidate(), state_at(2))
 
 
-def test_a_request_that_hangs_meets_its_deadline_and_is_made_again(any_storage, cluster, crew):
+def test_a_request_that_hangs_meets_its_deadline_and_is_made_again(
+    any_storage, cluster, new_trainers
+):
     shard = cluster(flags=[*any_storage.flags, "--storage-timeout", "2"])
-    trainer = crew(shard)
+    trainer = new_trainers(shard)
     trainer.train(1)
     with ThreadPoolExecutor() as threads:
         with any_storage.hang(shard.processes[0].pid):
@@ -272,10 +284,10 @@ def test_a_request_that_hangs_meets_its_deadline_and_is_made_again(any_storage, 
 
 
 def test_a_listing_that_fails_while_trainers_join_is_logged_and_backed_off(
-    any_storage, cluster, crew
+    any_storage, cluster, new_trainers
 ):
     shard = cluster(flags=[*any_storage.flags, "--log-json"])
-    trainers = crew(shard, trainers=3, join=False)
+    trainers = new_trainers(shard, trainers=3, join=False)
 
     def failures():
         """Return the times of the logged failures, once there are four."""
@@ -342,10 +354,10 @@ def test_a_stop_with_many_jobs_stays_within_the_cap(folder, cluster, client, tmp
 
 
 def test_a_shard_starts_on_a_full_disk_and_serves_what_is_stored(
-    folder, cluster, crew, unshare, tmp_path
+    folder, cluster, new_trainers, unshare, tmp_path
 ):
     first = cluster(flags=folder.flags)
-    trainer = crew(first)
+    trainer = new_trainers(first)
     trainer.train(2)
     trainer.save()
     crash(first)
@@ -359,7 +371,7 @@ def test_a_shard_starts_on_a_full_disk_and_serves_what_is_stored(
         0, wrapper=[*unshare, "sh", "-c", script, folder.value, str(full)]
     ).address
     assert re.search("cannot save checkpoints for now: .*No space left", shards.logs())
-    assert_same(crew(shards, resume=True).consolidate(), state_at(2))
+    assert_same(new_trainers(shards, resume=True).consolidate(), state_at(2))
     assert "No space left" in shards.status()["problems"][0]["message"]
     crash(shards)
 
@@ -396,20 +408,20 @@ def test_a_mistake_in_a_file_of_keys_is_named(tmp_path, name, text, words):
     assert (result.returncode, bool(re.search(words, result.stderr))) == (1, True), result.stderr
 
 
-def test_a_shared_file_system_may_give_its_path_in_a_container(cluster, crew, tmp_path):
+def test_a_shared_file_system_may_give_its_path_in_a_container(cluster, new_trainers, tmp_path):
     keys = tmp_path / "keys.yaml"
     keys.write_text(
         f"type: shared_fs\nhost_path: {tmp_path}\ncontainer_path: /determined_shared_fs\n"
     )
-    crew(cluster(flags=["--checkpoint-storage", str(keys)])).save()
+    new_trainers(cluster(flags=["--checkpoint-storage", str(keys)])).save()
     assert (tmp_path / "default").is_dir()
 
 
-def test_a_small_job_steps_on_while_a_large_one_gets_its_moments(cluster, crew):
+def test_a_small_job_steps_on_while_a_large_one_gets_its_moments(cluster, new_trainers):
     """The shard's memory, read after each small step, shows how far the large step has got."""
     shard, moment_bytes = cluster(), 256 * MIB
-    small = crew(shard, [Tensor("w", (8,))], job=b"small")
-    large = crew(shard, [Tensor("w", (moment_bytes // 4,))], rule="adamw", job=b"large")
+    small = new_trainers(shard, [Tensor("w", (8,))], job=b"small")
+    large = new_trainers(shard, [Tensor("w", (moment_bytes // 4,))], rule="adamw", job=b"large")
     small.train(1)
     pid, sizes = shard.processes[0].pid, []
     before = memory(pid, "RssAnon")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu.course import Tensor, assert_same, assert_same_arrays, state_at, weights_at
+from gpu.reference_state import Tensor, assert_same, assert_same_arrays, state_at, weights_at
 from gpu.work import BUFFER
 from programs.state import checkpoints, crash, offline, succeed
 
@@ -34,12 +34,12 @@ def ids_and_versions(storage, job):
 @pytest.mark.parametrize(
     ("job", "step"), [("periodic", 4), ("stopped", 5), ("retired", 3), ("restored", 2)]
 )
-def test_a_job_goes_on_with_the_same_bits(saving_cluster, crew, storage, job, step):
+def test_a_job_goes_on_with_the_same_bits(saving_cluster, new_trainers, storage, job, step):
     shards = saving_cluster(3)
     if job == "retired":
         assert shards.cli("checkpoint", "restore", "--job", job).returncode == 1
         succeed(shards.cli("checkpoint", "restore", "--job", job, "--checkpoint", "1"))
-    trainers = crew(shards, MODEL, trainers=2, job=job.encode(), resume=True)
+    trainers = new_trainers(shards, MODEL, trainers=2, job=job.encode(), resume=True)
     assert_same(trainers.consolidate(), state_at(step, MODEL))
     assert_same_arrays(trainers.weights(1), weights_at(step, MODEL))
     trainers.train(2)
@@ -47,16 +47,18 @@ def test_a_job_goes_on_with_the_same_bits(saving_cluster, crew, storage, job, st
     crash(shards)
 
     succeed(offline(storage, "checkpoint", "verify"))
-    again = crew(saving_cluster(), MODEL, job=job.encode(), resume=True)
+    again = new_trainers(saving_cluster(), MODEL, job=job.encode(), resume=True)
     assert_same(again.consolidate(), state_at(step + 2, MODEL))
 
 
-def test_retention_deletes_only_the_one_that_the_job_went_on_from(saving_cluster, crew, storage):
+def test_retention_deletes_only_the_one_that_the_job_went_on_from(
+    saving_cluster, new_trainers, storage
+):
     shards = saving_cluster()
     before = {job: ids_and_versions(storage, job) for job in ("restored", "retired")}
     assert before == {"restored": [(1, 1), (2, 1), (3, 1)], "retired": [(1, 1)]}
     for job in before:
-        trainer = crew(shards, MODEL, job=job.encode(), resume=True)
+        trainer = new_trainers(shards, MODEL, job=job.encode(), resume=True)
         for _ in range(3):
             trainer.train(1)
             trainer.save()

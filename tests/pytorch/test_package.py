@@ -209,9 +209,9 @@ def test_a_type_checker_sees_the_installed_types(installed, tmp_path):
     (tmp_path / "script.py").write_text(TYPED_SCRIPT)
     (tmp_path / "mypy.ini").write_text(MYPY_SETTINGS)
     mypy = (installed.python, "-m", "mypy", "--strict", "--cache-dir", os.devnull, "script.py")
-    patience = 5 * harness.DEADLINE_SECONDS  # it reads all of torch's types
+    timeout = 5 * harness.DEADLINE_SECONDS  # it reads all of torch's types
     result = harness.run(
-        "env", "--chdir", tmp_path, *mypy, env=installed.variables, timeout=patience
+        "env", "--chdir", tmp_path, *mypy, env=installed.variables, timeout=timeout
     )
     errors = re.findall(r"^script.py:(\d+): error: .*\[(.*)\]$", result.stdout, re.M)
     assert errors == [("5", "arg-type"), ("6", "assignment"), ("7", "return-value")], result

@@ -29,8 +29,8 @@ def step_before_and_after_a_pause(**keywords):
 def test_a_stopped_trainer_keeps_its_shard_for_longer_than_a_cluster_would_wait(cluster, processes):
     other = cluster()
     private = processes.start(step_before_and_after_a_pause, env={"STEPWELL_LEASE": "1"})
-    witness = processes.start(step_before_and_after_a_pause, address=other.address)
-    for trainer in (private, witness):
+    bystander = processes.start(step_before_and_after_a_pause, address=other.address)
+    for trainer in (private, bystander):
         trainer.wait_for_pause()
         os.kill(trainer.pid, signal.SIGSTOP)
     wait_until(lambda: "is gone" in other.logs())

@@ -25,8 +25,8 @@ void checked_query_begin(struct checked_query *query, const struct model *model,
     query->began_ms = world.now_ms;
     query->min_step = !activity && one_in(4) ? reference_state(query->start_state)->step + 1 : 0;
     state_view(&query->answer, true, &query->view);
-    struct reading_setup reading = {model, query->min_step, query->view.state_buffers,
-                                    .device = world.device};
+    struct query_read_setup reading = {model, query->min_step, query->view.state_buffers,
+                                       .device = world.device};
     if (model)
         query->core = query_read(&setup, &reading, world.now_ms, &status);
     else

@@ -3,15 +3,15 @@
 #include <inttypes.h>
 #include <string.h>
 
-struct stored_checkpoints checkpoints;
+struct saved_checkpoints checkpoints;
 
 uint64_t checkpoints_add(void)
 {
     require(checkpoints.last_id < MAX_CHECKPOINTS, "no progress in %d saves", MAX_CHECKPOINTS);
     if (checkpoints.last_id < MAX_CHECKPOINTS)
         checkpoints.last_id++;
-    struct stored_checkpoint *checkpoint = &checkpoints.by_id[checkpoints.last_id];
-    memset(checkpoint, 0, offsetof(struct stored_checkpoint, contents));
+    struct saved_checkpoint *checkpoint = &checkpoints.by_id[checkpoints.last_id];
+    memset(checkpoint, 0, offsetof(struct saved_checkpoint, contents));
     state_clear(&checkpoint->contents);
     return checkpoints.last_id;
 }
@@ -72,7 +72,7 @@ void checkpoints_check_choice(uint64_t id)
     if (id == newest || newest == 0 || events[FAULT_RESTORE_CHECKPOINT])
         return;
 
-    const struct stored_checkpoint *chosen = &checkpoints.by_id[id];
+    const struct saved_checkpoint *chosen = &checkpoints.by_id[id];
     bool is_as_far = chosen->contents.step >= checkpoints.by_id[newest].contents.step;
     bool is_newer = id > newest && !chosen->is_stale;
     bool may_have_lost_lead = events[FAULT_KILL_LEAD] || world.short_of_memory ||

@@ -7,7 +7,7 @@ enum {
     MAX_CHECKPOINTS = 512
 };
 
-struct stored_checkpoint {
+struct saved_checkpoint {
     struct message *record; /* NULL unless it is committed */
     size_t state;           /* its index in the reference */
     uint32_t files;         /* a bit for each shard whose file is complete */
@@ -17,13 +17,13 @@ struct stored_checkpoint {
     struct model_state contents;
 };
 
-struct stored_checkpoints {
+struct saved_checkpoints {
     uint64_t last_id;    /* ids count from 1 */
     uint64_t retired_id; /* the checkpoints up to this id are retired */
-    struct stored_checkpoint by_id[MAX_CHECKPOINTS + 1];
+    struct saved_checkpoint by_id[MAX_CHECKPOINTS + 1];
 };
 
-extern struct stored_checkpoints checkpoints;
+extern struct saved_checkpoints checkpoints;
 
 /* Adds an empty checkpoint that is not yet committed, and returns its id. */
 uint64_t checkpoints_add(void);

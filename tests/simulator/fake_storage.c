@@ -75,7 +75,7 @@ static void prune(uint64_t id)
     for (size_t i = 0; i < all.count; i++) {
         if (!deletable[i])
             continue;
-        struct stored_checkpoint *victim = &checkpoints.by_id[all.items[i].name.id];
+        struct saved_checkpoint *victim = &checkpoints.by_id[all.items[i].name.id];
         bool superseded = false;
         for (size_t k = 0; k < all.count; k++)
             superseded |=
@@ -106,13 +106,13 @@ static void send_checkpoint(const struct open_request *request, uint64_t id)
     frame_send(request->link, (struct round_id){0}, &checkpoint.base, NULL);
 }
 
-static float *span_in(struct stored_checkpoint *checkpoint, const struct span *span)
+static float *span_in(struct saved_checkpoint *checkpoint, const struct span *span)
 {
     return state_array(&checkpoint->contents, span->tensor, span->array) + span->first;
 }
 
 /* Takes the next span of a shard's file. Returns whether the file is complete. */
-static bool write_file(struct open_request *request, struct stored_checkpoint *checkpoint)
+static bool write_file(struct open_request *request, struct saved_checkpoint *checkpoint)
 {
     struct span_iter *iter = &request->iter;
     const struct message *message = request->link->waiting;
@@ -133,7 +133,7 @@ static bool write_file(struct open_request *request, struct stored_checkpoint *c
     return true;
 }
 
-static void commit(const struct open_request *request, struct stored_checkpoint *checkpoint)
+static void commit(const struct open_request *request, struct saved_checkpoint *checkpoint)
 {
     const Wire__Record *record = body_of(request)->record;
     struct model_state *contents = &checkpoint->contents;
@@ -165,7 +165,7 @@ static void lineage_after(struct lineage *lineage, uint64_t id)
 static void save_for_stale_lead(void)
 {
     static struct lineage lineage;
-    const struct stored_checkpoint *source = &checkpoints.by_id[fake.stale_source];
+    const struct saved_checkpoint *source = &checkpoints.by_id[fake.stale_source];
     lineage_after(&lineage, fake.stale_source);
     lineage.wire.writer = draw_word() | 1;
     Wire__Record record = *message_record(source->record);
@@ -214,7 +214,7 @@ static void open_checkpoint(const struct open_request *request, struct status *s
 }
 
 /* As with a checksum, damage shows only after the spans have been sent. */
-static void read_file(struct open_request *request, struct stored_checkpoint *checkpoint,
+static void read_file(struct open_request *request, struct saved_checkpoint *checkpoint,
                       struct status *status)
 {
     for (struct span_iter *iter = &request->iter; !span_iter_is_over(iter);) {
@@ -234,7 +234,7 @@ static void read_file(struct open_request *request, struct stored_checkpoint *ch
 static bool carry_out(struct open_request *request, struct status *status)
 {
     const Wire__StorageRequest *body = body_of(request);
-    struct stored_checkpoint *checkpoint = &checkpoints.by_id[body->checkpoint];
+    struct saved_checkpoint *checkpoint = &checkpoints.by_id[body->checkpoint];
     switch (body->kind) {
     case KIND(BEGIN):
         send_checkpoint(request, checkpoints_add());
@@ -279,7 +279,7 @@ static void take_first_message(struct open_request *request)
     request->is_to_fail |= request->in_outage;
     const Wire__StorageRequest *body = body_of(request);
     if (body->kind == KIND(WRITE) || body->kind == KIND(READ)) {
-        request->iter = iter_of(body->record);
+        request->iter = span_iter_from_record(body->record);
         request->iter.one_shard = true;
         request->iter.shard = body->shard;
         span_iter_start(&request->iter);

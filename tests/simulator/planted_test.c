@@ -1,6 +1,7 @@
 /* Plants faults in the cores, and requires that the simulator finds each. The linker puts the
  * __wrap_* functions between the product's files, so the product needs no hooks for this. */
-#include "client/core/state.h"
+#include "client/core/requests.h"
+#include "client/core/trainer_state.h"
 #include "common/base/text.h"
 #include "server/lead/job/answers.h"
 #include "server/lead/job/recovery.h"

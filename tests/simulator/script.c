@@ -392,7 +392,7 @@ void script_compute(struct script *script)
 {
     script->unoffered = 0;
     if (script->current_state == NO_STATE || script->has_gradient ||
-        !trainer_takes_offers(script->core) || one_in(4))
+        !trainer_wants_early_push(script->core) || one_in(4))
         return;
     /* Most steps have gradients for the same tensors as the step before. */
     bool had_rare = script->gradients[RARE] != NULL;
@@ -413,7 +413,7 @@ bool script_backward(struct script *script)
         const void *elements =
             tensor == BUFFER ? script->weights[BUFFER] : script->gradients[tensor];
         if (elements)
-            trainer_offer(script->core, tensor, elements, world.now_ms);
+            trainer_push_early(script->core, tensor, elements, world.now_ms);
     }
     return trainer_poll_quietly(script->core, world.now_ms) || offers;
 }

@@ -272,13 +272,13 @@ uint32_t servers_lead_starts(void)
 
 /* The last of SHARDS shards is taken to be on another machine, so it cannot be passed a descriptor.
  */
-bool server_pass_fd(const char *socket, const struct fd_passing *passed, struct status *status)
+bool server_pass_fd(const char *socket, const struct fd_message *passed, struct status *status)
 {
     for (uint32_t i = 0; i < world.scenario.shards && i + 1 < SHARDS; i++) {
         if (strcmp(servers[i].process.address, socket) != 0)
             continue;
         if (passed->descriptor >= 0) {
-            shard_offer_region(servers[i].shard, passed);
+            shard_on_shm(servers[i].shard, passed);
             count_event(SEEN_REGION);
         }
         return true;

@@ -14,7 +14,7 @@ bool server_stop(uint32_t shard);
 bool server_kill(uint32_t shard);
 
 /* Stands in for fd_passing_send(). */
-bool server_pass_fd(const char *socket, const struct fd_passing *passed, struct status *status);
+bool server_pass_fd(const char *socket, const struct fd_message *passed, struct status *status);
 
 /* Returns how many times a lead has started in this run. */
 uint32_t servers_lead_starts(void);

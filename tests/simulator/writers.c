@@ -59,7 +59,7 @@ struct writers_seen writers_seen;
 /* A user of the storage: a lead, or the operator. */
 struct storage_user {
     struct storage_request request; /* first, so that callbacks can find the rest */
-    struct watch watch;
+    struct blob_watch watch;
     bool is_dead;
     size_t state; /* 0 while it has no job */
     struct lineage lineage;
@@ -167,15 +167,15 @@ static bool remove_files(const struct blob_store *blobs, const char *folder,
 
 static _Thread_local const struct blob_store *writing;
 
-static struct stream *create(const struct blob_store *blobs, const char *path, uint64_t bytes,
-                             struct status *status)
+static struct blob_stream *create(const struct blob_store *blobs, const char *path, uint64_t bytes,
+                                  struct status *status)
 {
     writing = blobs;
     return memory_store.create(blobs, path, bytes, status);
 }
 
 /* A file may appear although its writer is told of a failure. */
-static bool finish(struct stream *stream, struct status *status)
+static bool finish(struct blob_stream *stream, struct status *status)
 {
     if (!survives_faults(writing, status))
         return false;
@@ -184,15 +184,15 @@ static bool finish(struct stream *stream, struct status *status)
     return one_in(8) ? survives_faults(writing, status) : true;
 }
 
-static struct stream *open_file(const struct blob_store *blobs, const char *path, uint64_t offset,
-                                struct status *status)
+static struct blob_stream *open_file(const struct blob_store *blobs, const char *path,
+                                     uint64_t offset, struct status *status)
 {
     return survives_faults(blobs, status) ? memory_store.open(blobs, path, offset, status) : NULL;
 }
 
-static struct blob_store_kind faulty_store;
+static struct blob_store_ops faulty_store;
 
-/* ---- In place of storage/storage_service.c */
+/* ---- In place of storage/request_channel.c */
 
 static void queue_message(struct link *link, const ProtobufCMessage *body,
                           const struct payload *payload)
@@ -301,7 +301,7 @@ static bool write_and_commit(struct storage_user *lead, struct checkpoint_name n
     Wire__Record record = make_record(lead);
     float weights[] = {(float)lead->state,
                        model.states[lead->state].health == HEALTH_NONFINITE ? NAN : 0};
-    struct span_iter iter = iter_of(&record);
+    struct span_iter iter = span_iter_from_record(&record);
     span_iter_start(&iter);
     span_iter_send(
         &iter, &lead->input,
@@ -355,7 +355,7 @@ static void save(struct storage_user *lead)
 static const struct writer_save *find_save(struct checkpoint_name name)
 {
     const struct writer_save *found = model.saves + model.save_count - 1;
-    while (!names_equal(found->name, name))
+    while (!checkpoint_names_equal(found->name, name))
         found--;
     return found;
 }
@@ -505,7 +505,7 @@ static uint64_t retired_id(void)
 {
     uint64_t retired = 0;
     for (uint64_t id = 1; id < 4 * (uint64_t)MAX_STATES; id++)
-        if (memory_store_get(layout_join(JOB, layout_marker(id).text).text).iov_base)
+        if (memory_store_get(layout_join(JOB, layout_retired_marker(id).text).text).iov_base)
             retired = id;
     return retired;
 }

@@ -50,13 +50,19 @@ bool __wrap_catalog_load(struct catalog *catalog, const struct blob_store *blobs
 }
 
 /* The second listing misses a manifest that has been written since the job's folder was listed. */
-bool __wrap_stored_list_again(const struct stored *stored, const struct blob_store *blobs,
-                              struct listing *listing, struct stored *again, struct status *status)
+bool __wrap_stored_list_again(const struct stored_checkpoint *stored,
+                              const struct blob_store *blobs, struct listing *listing,
+                              struct stored_checkpoint *again, struct status *status)
 {
     bool ok = __real_stored_list_again(stored, blobs, listing, again, status);
-    struct item *manifest = (struct item *)stored_file(again, MANIFEST_FILE);
-    if (planted == CLEARING_UNCHECKED && manifest && !stored_is_finished(stored))
-        manifest->name[0] = '.';
+    if (planted != CLEARING_UNCHECKED || stored_is_finished(stored))
+        return ok;
+    const char *const signs_of_commit[] = {MANIFEST_FILE, FINISHED_FILE};
+    for (size_t i = 0; i < 2; i++) {
+        struct listing_item *file = (struct listing_item *)stored_file(again, signs_of_commit[i]);
+        if (file)
+            file->name[0] = '.';
+    }
     return ok;
 }
 

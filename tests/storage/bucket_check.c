@@ -58,7 +58,7 @@ static struct link *write_some(struct storage_rig *rig, const char *job, uint64_
     sample_make(&rig->sample, elements, 1);
     struct link *link = rig_start_write(rig, job, 1, 0, &iter);
     for (uint64_t total = span_iter_bytes(iter); total - span_iter_bytes(iter) < bytes;)
-        rig_send_span(rig, link, &iter, span_iter_portion(&iter));
+        rig_send_span(rig, link, &iter, span_iter_message_elements(&iter));
     /* All that can be seen from here is that the queue has drained and that rclone is running. */
     do
         rig_poll(rig);

@@ -126,16 +126,16 @@ static void remove_if_empty(const struct blob_store *blobs, const char *folder)
     (void)blobs, (void)folder;
 }
 
-static struct stream *stream_new(struct memory_file file, uint64_t position)
+static struct blob_stream *stream_new(struct memory_file file, uint64_t position)
 {
     struct memory_stream *stream = malloc(sizeof *stream);
     ensure(stream);
     *stream = (struct memory_stream){file, position};
-    return (struct stream *)stream;
+    return (struct blob_stream *)stream;
 }
 
-static struct stream *create(const struct blob_store *blobs, const char *path, uint64_t bytes,
-                             struct status *status)
+static struct blob_stream *create(const struct blob_store *blobs, const char *path, uint64_t bytes,
+                                  struct status *status)
 {
     (void)blobs;
     if (bytes <= MAX_FILE_BYTES && file_count < MAX_FILES)
@@ -144,7 +144,7 @@ static struct stream *create(const struct blob_store *blobs, const char *path, u
     return NULL;
 }
 
-static bool write_bytes(struct stream *handle, const void *data, size_t bytes,
+static bool write_bytes(struct blob_stream *handle, const void *data, size_t bytes,
                         struct status *status)
 {
     struct memory_stream *stream = (struct memory_stream *)handle;
@@ -154,7 +154,7 @@ static bool write_bytes(struct stream *handle, const void *data, size_t bytes,
     return true;
 }
 
-static bool finish(struct stream *handle, struct status *status)
+static bool finish(struct blob_stream *handle, struct status *status)
 {
     struct memory_stream *stream = (struct memory_stream *)handle;
     (void)status;
@@ -163,8 +163,8 @@ static bool finish(struct stream *handle, struct status *status)
     return true;
 }
 
-static struct stream *open_file(const struct blob_store *blobs, const char *path, uint64_t offset,
-                                struct status *status)
+static struct blob_stream *open_file(const struct blob_store *blobs, const char *path,
+                                     uint64_t offset, struct status *status)
 {
     struct iovec contents = memory_store_get(path);
     if (contents.iov_base && offset <= contents.iov_len)
@@ -173,7 +173,7 @@ static struct stream *open_file(const struct blob_store *blobs, const char *path
     return NULL;
 }
 
-static bool read_bytes(struct stream *handle, void *data, size_t bytes, struct status *status)
+static bool read_bytes(struct blob_stream *handle, void *data, size_t bytes, struct status *status)
 {
     struct memory_stream *stream = (struct memory_stream *)handle;
     if (bytes > stream->file.contents.iov_len - stream->position)
@@ -183,14 +183,14 @@ static bool read_bytes(struct stream *handle, void *data, size_t bytes, struct s
     return true;
 }
 
-static void close_file(struct stream *handle)
+static void close_file(struct blob_stream *handle)
 {
     struct memory_stream *stream = (struct memory_stream *)handle;
     free(stream->file.contents.iov_base);
     free(stream);
 }
 
-const struct blob_store_kind memory_store = {
+const struct blob_store_ops memory_store = {
     .list = list,
     .remove = remove_files,
     .remove_if_empty = remove_if_empty,

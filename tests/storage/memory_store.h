@@ -6,7 +6,7 @@
 
 #include "storage/blob_store.h"
 
-extern const struct blob_store_kind memory_store;
+extern const struct blob_store_ops memory_store;
 
 /* Returns a file's bytes, which the store owns and the caller may change. `iov_base` is NULL if
  * there is no such file. */

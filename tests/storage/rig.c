@@ -239,7 +239,7 @@ static struct link *start_shard_request(struct storage_rig *rig, Wire__StorageRe
     request.record = &rig->sample.record;
     request.shard = shard;
     request.writer = rig->sample.lineage.wire.writer;
-    *iter = iter_of(request.record);
+    *iter = span_iter_from_record(request.record);
     iter->one_shard = true;
     iter->shard = shard;
     span_iter_start(iter);
@@ -329,7 +329,7 @@ static void check_span(struct storage_rig *rig, struct span_iter *iter,
                        const struct message *message)
 {
     uint64_t count = span_iter_check(iter, message, DTYPE_F32, &rig->status);
-    assert_in_range(count, 1, span_iter_portion(iter));
+    assert_in_range(count, 1, span_iter_message_elements(iter));
     struct counted_buffer *expected = sample_elements(&rig->sample, iter, count);
     size_t offset = 0;
     for (const struct iovec *part = message->payload.parts; offset < message->payload.bytes;

@@ -328,8 +328,8 @@ static pthread_mutex_t create_lock = PTHREAD_MUTEX_INITIALIZER;
 
 __typeof__(blob_store_create) __real_blob_store_create, __wrap_blob_store_create;
 
-struct stream *__wrap_blob_store_create(const struct blob_store *blobs, const char *path,
-                                        uint64_t bytes, struct status *status)
+struct blob_stream *__wrap_blob_store_create(const struct blob_store *blobs, const char *path,
+                                             uint64_t bytes, struct status *status)
 {
     pthread_mutex_lock(&create_lock);
     pthread_mutex_unlock(&create_lock);
@@ -347,7 +347,7 @@ static void a_write_applies_backpressure_and_can_be_cancelled(void **state)
     pthread_mutex_lock(&create_lock);
     rig_poll(rig);
     while (link_has_room(link))
-        rig_send_span(rig, link, &iter, span_iter_portion(&iter));
+        rig_send_span(rig, link, &iter, span_iter_message_elements(&iter));
     pthread_mutex_unlock(&create_lock);
     assert_in_range(total - span_iter_bytes(iter), 4 << 20, 10 << 20);
     while (!link_has_room(link))

@@ -190,7 +190,7 @@ class Model:
         foreign = self.find_foreign()
         return self.bind_untrained(s for s in self.untrained + self.buffers if s not in foreign)
 
-    # ---- Lending
+    # ---- Memory that the library borrows
 
     def bind_trained(self) -> None:
         """Bind again each trained parameter that has moved or is staged, outside shared memory."""

@@ -45,7 +45,7 @@ void lease_note_control_message(struct job *job, struct member *member)
 static bool is_disconnected(const struct member *member)
 {
     const struct link *renewals = member->lease.renewals;
-    return link_drained(member->link) && (!renewals || link_drained(renewals));
+    return link_at_eof(member->link) && (!renewals || link_at_eof(renewals));
 }
 
 static bool fail_disconnected(const struct member *member, struct status *status)
@@ -75,7 +75,7 @@ bool lease_poll(struct job *job, struct member *member, struct status *status)
 
     /* Any other code means that the lead's side ended the call for a message which it could not
      * take. Calling again would not mend that. */
-    enum code end = link_drained(member->link) ? member->link->status.code : CODE_OK;
+    enum code end = link_at_eof(member->link) ? member->link->status.code : CODE_OK;
     if (end != CODE_OK && end != CODE_CANCELLED && end != CODE_UNAVAILABLE)
         return fail_disconnected(member, status);
 
@@ -97,7 +97,7 @@ bool lease_poll(struct job *job, struct member *member, struct status *status)
     /* UNAVAILABLE has a trainer that wakes up call again, which is of use only in an elastic job.
      */
     return fail(status, job->members.min_trainers ? CODE_UNAVAILABLE : CODE_ABORTED,
-                "rank %u was silent for its lease of %g s, so it was put out as "
+                "rank %u was silent for its lease of %g s, so it was expelled as "
                 "frozen or cut off (STEPWELL_LEASE, on the lead, sets the time)",
                 member->rank, (double)cluster->setup.lease_ms / 1000);
 }
@@ -121,7 +121,7 @@ bool lease_check_reach(const struct job *job, struct member *member, bool attach
         return true;
     /* ABORTED is final. If the trainer called again, it would hold the other members up again. */
     return fail(status, CODE_ABORTED,
-                "for %g s rank %u could not reach a shard that the others do, so it was put out; "
+                "for %g s rank %u could not reach a shard that the others do, so it was expelled; "
                 "check its network",
                 (double)timeout_ms / 1000, member->rank);
 }

@@ -124,7 +124,7 @@ struct member *members_add(struct job *job, struct link *link, const Wire__Join 
         return NULL;
     }
     *member = (struct member){
-        .id = join->member ? join->member : cluster_draw(job->cluster),
+        .id = join->member ? join->member : cluster_random_id(job->cluster),
         .token = join->token,
         .rank = join->rank,
         .arrival = members->arrivals++,
@@ -224,7 +224,7 @@ void members_forget_departure(struct job *job)
 
 void member_admit(struct job *job, struct member *member)
 {
-    member->session = cluster_draw(job->cluster);
+    member->session = cluster_random_id(job->cluster);
     set_state(job, member, MEMBER_COMPUTING);
 }
 

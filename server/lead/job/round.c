@@ -44,7 +44,7 @@ void job_round_move_past(struct job *job, Wire__Goal goal)
 
 void job_round_draw_epoch(struct job *job)
 {
-    job->round.id.epoch = cluster_draw(job->cluster);
+    job->round.id.epoch = cluster_random_id(job->cluster);
     job->round.former_epoch = 0;
 }
 

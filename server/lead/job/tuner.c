@@ -82,8 +82,8 @@ static void begin_trial(struct tuner *tuner, struct tuning tuning, uint32_t warm
     tuner->sample_steps = tuner->sample_count = 0;
 }
 
-bool tuner_meet(struct tuner *tuner, const struct tuner_setup *setup, const char *job,
-                enum distance distance)
+bool tuner_note_distance(struct tuner *tuner, const struct tuner_setup *setup, const char *job,
+                         enum distance distance)
 {
     if (distance <= tuner->distance)
         return false;
@@ -95,7 +95,7 @@ bool tuner_meet(struct tuner *tuner, const struct tuner_setup *setup, const char
 
 static void report(const struct tuner *tuner, uint64_t step, double step_ms)
 {
-    struct trial trial = {tuner->job, step, tuner->current, step_ms, tuner->settled};
+    struct tuning_trial trial = {tuner->job, step, tuner->current, step_ms, tuner->settled};
     if (tuner->setup->report)
         tuner->setup->report(tuner->setup->context, &trial);
 }

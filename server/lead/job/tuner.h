@@ -17,7 +17,7 @@ struct tuning {
 };
 
 /* How one set of settings fared, for --tuning-log. */
-struct trial {
+struct tuning_trial {
     const char *job;
     uint64_t step; /* at which the trial ended */
     struct tuning tuning;
@@ -39,7 +39,7 @@ struct tuner_setup {
     uint32_t fusion_bytes;
     uint32_t fusion_wait_ms;
     enum early early;
-    void (*report)(void *context, const struct trial *trial); /* may be NULL */
+    void (*report)(void *context, const struct tuning_trial *trial); /* may be NULL */
     void *context;
 };
 
@@ -78,8 +78,8 @@ struct tuner {
 
 /* Starts the tuner again if `distance` is greater than any before, and returns whether it did.
  * `setup` and `job` must outlive the tuner. */
-bool tuner_meet(struct tuner *tuner, const struct tuner_setup *setup, const char *job,
-                enum distance distance);
+bool tuner_note_distance(struct tuner *tuner, const struct tuner_setup *setup, const char *job,
+                         enum distance distance);
 
 /* Counts an applied step. Returns whether `current` has changed. */
 bool tuner_count_step(struct tuner *tuner, uint64_t step, uint64_t now_ms);

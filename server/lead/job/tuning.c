@@ -29,7 +29,8 @@ static void send_tuning_to_all(const struct job *job)
 
 void tuning_on_paths(struct job *job, const struct member *member)
 {
-    if (tuner_meet(&job->tuner, &job->cluster->setup.tuner, job->name, distance_of(member)))
+    if (tuner_note_distance(&job->tuner, &job->cluster->setup.tuner, job->name,
+                            distance_of(member)))
         send_tuning_to_all(job);
     else if (job->tuner.distance != DISTANCE_NONE)
         send_tuning(job, member);

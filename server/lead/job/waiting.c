@@ -11,7 +11,7 @@ static bool is_kept_waiting(const struct member *member)
 {
     bool has_asked =
         member->request || member->nccl.team.at_rendezvous || !member_is_admitted(member);
-    return has_asked && !link_drained(member->link);
+    return has_asked && !link_at_eof(member->link);
 }
 
 static void name_late_shards(const struct job *job, const struct shard_set *answered,

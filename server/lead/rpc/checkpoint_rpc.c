@@ -60,7 +60,7 @@ static bool poll_call(struct pending_rpc *pending, bool *active)
         link_skip(request);
         *active = true;
     }
-    if (!link_drained(request))
+    if (!link_at_eof(request))
         return true;
     pending->failure = request->status;
     if (*call->retired_job && request->status.code == CODE_OK)
@@ -84,7 +84,7 @@ static struct checkpoint_rpc *forward(struct cluster *cluster, struct link *link
                                                  clear_call};
     struct checkpoint_rpc *call = pending_rpc_new(cluster, &kind, link, status);
     if (call)
-        call->request = storage_run(&cluster->setup.storage, request, &call->pending.failure);
+        call->request = storage_call(&cluster->setup.storage, request, &call->pending.failure);
     return call;
 }
 
@@ -94,7 +94,7 @@ static bool forward_listing(struct cluster *cluster, struct link *link,
     const Wire__CheckpointsRequest *request = link_peek(link);
     if (*request->job && !name_check("job", request->job, MAX_JOB_NAME_BYTES, status))
         return false;
-    Wire__StorageRequest to_storage = request_of(kind, request->job, request->id);
+    Wire__StorageRequest to_storage = storage_request_of(kind, request->job, request->id);
     return forward(cluster, link, &to_storage, status) != NULL;
 }
 
@@ -116,7 +116,8 @@ bool checkpoint_rpc_retire(struct cluster *cluster, struct link *link, const cha
         link_close(link, NULL);
         return true;
     }
-    Wire__StorageRequest to_storage = request_of(WIRE__STORAGE_REQUEST__KIND__KIND_RETIRE, job, 0);
+    Wire__StorageRequest to_storage =
+        storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_RETIRE, job, 0);
     struct checkpoint_rpc *call = forward(cluster, link, &to_storage, status);
     if (call) {
         text_format(call->retired_job, sizeof call->retired_job, "%s", job);
@@ -129,7 +130,7 @@ bool checkpoint_rpc_delete(struct cluster *cluster, struct link *link, struct st
 {
     const Wire__DeleteCheckpointsRequest *request = link_peek(link);
     Wire__StorageRequest to_storage =
-        request_of(WIRE__STORAGE_REQUEST__KIND__KIND_DELETE, request->job, request->id);
+        storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_DELETE, request->job, request->id);
     to_storage.history = request->history;
     if (!name_check("job", request->job, MAX_JOB_NAME_BYTES, status))
         return false;

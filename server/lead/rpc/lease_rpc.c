@@ -38,7 +38,7 @@ static bool poll_orphan(struct pending_rpc *pending, bool *active)
         link_skip(pending->link);
         *active = true;
     }
-    if (link_drained(pending->link) || cluster->now_ms - call->renewed_ms > cluster->setup.lease_ms)
+    if (link_at_eof(pending->link) || cluster->now_ms - call->renewed_ms > cluster->setup.lease_ms)
         return fail(&pending->failure, CODE_NOT_FOUND,
                     "there is no such member, so no lease to renew; join first");
     return true;

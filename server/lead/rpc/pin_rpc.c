@@ -58,7 +58,7 @@ static bool poll_pin(struct pending_rpc *pending, bool *active)
                  pending->link->backlog_bytes == 0)
             send_notice(call);
     }
-    return !link_drained(pending->link);
+    return !link_at_eof(pending->link);
 }
 
 static void clear_pin(struct pending_rpc *pending)

@@ -31,12 +31,12 @@ static bool call_storage(struct read_proxy *proxy, struct status *status)
     record.map = NULL;
     proxy->stream.iter.map = NULL;
     span_iter_start(&proxy->stream.iter);
-    Wire__StorageRequest request = request_of(WIRE__STORAGE_REQUEST__KIND__KIND_READ, record.job,
-                                              manifest_fetch_checkpoint(fetch)->id);
+    Wire__StorageRequest request = storage_request_of(
+        WIRE__STORAGE_REQUEST__KIND__KIND_READ, record.job, manifest_fetch_checkpoint(fetch)->id);
     request.writer = record.source->writer;
     request.record = &record;
     link_close(fetch->request, NULL);
-    fetch->request = storage_run(&proxy->pending.cluster->setup.storage, &request, status);
+    fetch->request = storage_call(&proxy->pending.cluster->setup.storage, &request, status);
     return fetch->request != NULL;
 }
 
@@ -53,7 +53,7 @@ static bool begin(struct read_proxy *proxy, const Wire__Record *record, struct s
             proxy->arrays[i] =
                 pin->only_tensor ? pin->arrays : pin->arrays & record->arrays.data[i];
     struct span_iter *iter = &proxy->stream.iter;
-    *iter = iter_of(record);
+    *iter = span_iter_from_record(record);
     iter->arrays = proxy->arrays;
     iter->first = proxy->first;
     iter->count = proxy->count;
@@ -94,7 +94,7 @@ static bool check_deadline(const struct read_proxy *proxy, struct status *status
     if (!link_has_room(proxy->pending.link))
         text_format(late, sizeof late, "the reader");
     else if (proxy->pin.record)
-        state_stream_name_next(&proxy->stream, late, sizeof late);
+        state_stream_describe_shard(&proxy->stream, late, sizeof late);
     return fail(status, CODE_DEADLINE, "the read waited %d s for %s; try again",
                 SPAN_TIMEOUT_MS / 1000, late);
 }
@@ -108,7 +108,7 @@ static bool pass_span(struct read_proxy *proxy, bool *active, struct status *sta
     if (!request) {
         if (span_iter_is_over(iter) || !state_stream_check(&proxy->stream, status))
             return false;
-    } else if (link_drained(request)) {
+    } else if (link_at_eof(request)) {
         /* Only an OK at the end of the storage's answer vouches for what it has sent. */
         if (!span_iter_is_over(iter) || request->status.code != CODE_OK)
             link_fail(request, status);

@@ -125,7 +125,7 @@ static bool poll_header(struct pending_rpc *pending, bool *active)
         restore->deadline_ms = now_ms + SILENCE_TIMEOUT_MS;
         return on_part(restore, &pending->failure);
     }
-    if (link_drained(pending->link) || now_ms >= restore->deadline_ms)
+    if (link_at_eof(pending->link) || now_ms >= restore->deadline_ms)
         return fail(&pending->failure, CODE_INVALID,
                     "the state stopped after %zu of its tensors; " EXPECTED_ORDER,
                     restore->model.count);

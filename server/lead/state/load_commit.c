@@ -70,7 +70,7 @@ static void commit_state(struct job *job, const Wire__Record *record, enum load_
 
     snapshot_pins_prepare_change(job);
     Wire__CommitLoad commit = WIRE__COMMIT_LOAD__INIT;
-    commit.epoch = cluster_draw(job->cluster);
+    commit.epoch = cluster_random_id(job->cluster);
     cluster_broadcast(job->cluster, job->round.id, &commit.base);
 
     struct round_id first = {commit.epoch, record->step, 0};

@@ -197,7 +197,7 @@ static enum load_progress poll_transfer(struct job *job, struct status *status)
         if (!restore_relay_poll(&loading->relay, loading->caller, &active, status))
             return LOAD_FAILED;
         /* Until the caller has ended its stream, it may yet send too much or be cut off. */
-        has_source_ended = link_drained(loading->caller);
+        has_source_ended = link_at_eof(loading->caller);
     }
     if (has_source_ended && transfer->finished.count == job->cluster->setup.shards &&
         cluster_is_whole(job->cluster))

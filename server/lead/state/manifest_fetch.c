@@ -20,7 +20,7 @@ static bool send_request(struct manifest_fetch *fetch, const struct cluster *clu
     manifest_fetch_clear(fetch);
     request.storage_id = fetch->storage_id;
     request.lineage = (Wire__Lineage *)lineage;
-    fetch->request = storage_run(&cluster->setup.storage, &request, status);
+    fetch->request = storage_call(&cluster->setup.storage, &request, status);
     return fetch->request != NULL;
 }
 
@@ -28,7 +28,8 @@ bool manifest_fetch_begin(struct manifest_fetch *fetch, const struct cluster *cl
                           const char *job, uint64_t id, const Wire__Lineage *lineage,
                           struct status *status)
 {
-    return send_request(fetch, cluster, request_of(WIRE__STORAGE_REQUEST__KIND__KIND_OPEN, job, id),
+    return send_request(fetch, cluster,
+                        storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_OPEN, job, id),
                         lineage, status);
 }
 
@@ -48,7 +49,8 @@ bool manifest_fetch_pass_over(struct manifest_fetch *fetch, struct cluster *clus
 {
     note_damage(fetch, cluster, manifest_fetch_checkpoint(fetch), damage);
     Wire__CheckpointName damaged = *manifest_fetch_record(fetch)->source;
-    Wire__StorageRequest request = request_of(WIRE__STORAGE_REQUEST__KIND__KIND_OPEN, job, 0);
+    Wire__StorageRequest request =
+        storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_OPEN, job, 0);
     request.after = &damaged;
     return send_request(fetch, cluster, request, lineage, status);
 }
@@ -58,7 +60,7 @@ bool manifest_fetch_poll(struct manifest_fetch *fetch, struct cluster *cluster, 
 {
     struct link *request = fetch->request;
     Wire__Frame *frame = (Wire__Frame *)link_peek(request);
-    if (fetch->record || (!frame && !link_drained(request)))
+    if (fetch->record || (!frame && !link_at_eof(request)))
         return true;
     *active = true;
     if (!frame && request->status.code == CODE_NOT_FOUND && fetch->damage.code != CODE_OK) {

@@ -7,8 +7,8 @@ void metadata_begin_history(struct job *job)
     struct job_metadata *metadata = &job->metadata;
     metadata->last_outcome = (Wire__Outcome)WIRE__OUTCOME__INIT;
     metadata->last_outcome.ranks = metadata->last_outcome_ranks;
-    lineage_begin(&metadata->lineage, cluster_draw(job->cluster), 0);
-    metadata->lineage.wire.writer = cluster_draw(job->cluster);
+    lineage_begin(&metadata->lineage, cluster_random_id(job->cluster), 0);
+    metadata->lineage.wire.writer = cluster_random_id(job->cluster);
 }
 
 bool metadata_allocate(struct job *job, struct status *status)
@@ -54,7 +54,7 @@ void metadata_count_step(struct job *job, bool skipped)
 
 void metadata_apply_plan(struct job *job, const Wire__Ready *plan)
 {
-    plan_record(plan, &job->model, job->rule, &job->metadata.counters);
+    plan_update_counters(plan, &job->model, job->rule, &job->metadata.counters);
 }
 
 /* ---- Loads and checkpoints */
@@ -106,7 +106,7 @@ void metadata_begin_branch(struct job *job, const Wire__Record *checkpoint, bool
         lineage_copy(lineage, checkpoint->lineage);
     else
         lineage_begin(lineage, lineage->wire.history, 0);
-    lineage->wire.writer = cluster_draw(job->cluster);
+    lineage->wire.writer = cluster_random_id(job->cluster);
     if (is_restore)
         lineage->wire.restore = RESTORE_PENDING;
     job->metadata.skipping = checkpoint && checkpoint->skipping;

@@ -25,15 +25,15 @@ static bool poll_confirmation(struct job *job)
     if (!parking->confirmation) {
         struct status ignored;
         Wire__StorageRequest request =
-            request_of(WIRE__STORAGE_REQUEST__KIND__KIND_OPEN, job->name, checkpoint->id);
+            storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_OPEN, job->name, checkpoint->id);
         request.checks_files = true;
-        parking->confirmation = storage_run(&job->cluster->setup.storage, &request, &ignored);
+        parking->confirmation = storage_call(&job->cluster->setup.storage, &request, &ignored);
         parking->confirmation_began_ms = now_ms;
         return parking->confirmation == NULL;
     }
     while (link_peek(parking->confirmation))
         link_skip(parking->confirmation);
-    if (!link_drained(parking->confirmation))
+    if (!link_at_eof(parking->confirmation))
         return now_ms - parking->confirmation_began_ms >= CONFIRMATION_TIMEOUT_MS;
     enum code code = parking->confirmation->status.code;
     if (code == CODE_NOT_FOUND || code == CODE_DATA_LOSS)

@@ -13,8 +13,9 @@ bool restore_relay_begin(struct restore_relay *relay, const struct job *job,
                          const Wire__Record *record, uint64_t ticket, struct status *status)
 {
     const struct cluster *cluster = job->cluster;
-    *relay = (struct restore_relay){
-        .job = job, .stream.iter = iter_of(record), .last_message_ms = cluster->now_ms};
+    *relay = (struct restore_relay){.job = job,
+                                    .stream.iter = span_iter_from_record(record),
+                                    .last_message_ms = cluster->now_ms};
     Wire__Upload upload = WIRE__UPLOAD__INIT;
     upload.ticket = ticket;
     return state_stream_open(&relay->stream, &cluster->setup.dialler, cluster->addresses,
@@ -69,7 +70,8 @@ static bool pass_on(struct restore_relay *relay, struct link *caller, struct sta
     const struct payload *payload = &caller->waiting->payload;
     size_t element_bytes = dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
     uint64_t left = (payload->bytes - relay->offset) / element_bytes;
-    uint64_t count = left < span_iter_portion(iter) ? left : span_iter_portion(iter);
+    uint64_t count =
+        left < span_iter_message_elements(iter) ? left : span_iter_message_elements(iter);
     struct counted_buffer *buffer = counted_buffer_new(count * element_bytes);
     if (!buffer)
         return fail_memory(status);
@@ -91,7 +93,7 @@ bool restore_relay_poll(struct restore_relay *relay, struct link *caller, bool *
     uint64_t now_ms = relay->job->cluster->now_ms;
     if (!state_stream_check_connections(stream, status))
         return false;
-    if (link_drained(caller)) {
+    if (link_at_eof(caller)) {
         if (span_iter_is_over(&stream->iter))
             return true;
         return fail_expecting(relay, CODE_INVALID, "the state ends", status);

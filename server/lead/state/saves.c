@@ -164,7 +164,7 @@ static bool ask_storage(struct job *job, Wire__StorageRequest request, enum save
     struct save_attempt *attempt = job->saves.attempt;
     request.writer = snapshot_of(attempt)->lineage->writer;
     link_close(attempt->request, NULL);
-    attempt->request = storage_run(&job->cluster->setup.storage, &request, status);
+    attempt->request = storage_call(&job->cluster->setup.storage, &request, status);
     attempt->phase = phase;
     return attempt->request != NULL;
 }
@@ -192,7 +192,7 @@ static bool poll_pinning(struct job *job, bool *active, struct status *status)
     if (snapshot->lineage->writer == job->metadata.lineage.wire.writer)
         saves->ancestor_step = snapshot->step;
     Wire__StorageRequest request =
-        request_of(WIRE__STORAGE_REQUEST__KIND__KIND_BEGIN, job->name, saves->last_id);
+        storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_BEGIN, job->name, saves->last_id);
     request.step = snapshot->step;
     request.needs_room = saves->failure.code == CODE_EXHAUSTED;
     return ask_storage(job, request, SAVE_CLAIMING, status);
@@ -260,8 +260,8 @@ static bool start_commit(struct job *job, struct status *status)
     Wire__Receipt *receipts[MAX_SHARDS];
     for (uint32_t shard = 0; shard < job->cluster->setup.shards; shard++)
         receipts[shard] = (Wire__Receipt *)attempt->receipts[shard]->body;
-    Wire__StorageRequest request =
-        request_of(WIRE__STORAGE_REQUEST__KIND__KIND_COMMIT, job->name, attempt->checkpoint_id);
+    Wire__StorageRequest request = storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_COMMIT,
+                                                      job->name, attempt->checkpoint_id);
     request.record = &record;
     request.receipts = receipts;
     request.n_receipts = job->cluster->setup.shards;
@@ -333,7 +333,7 @@ static bool poll_storage(struct job *job, bool *active, struct status *status)
 {
     struct save_attempt *attempt = job->saves.attempt;
     const Wire__Frame *frame = link_peek(attempt->request);
-    if (!frame && !link_drained(attempt->request))
+    if (!frame && !link_at_eof(attempt->request))
         return true;
     *active = true;
     if (attempt->phase == SAVE_ABANDONING) {
@@ -415,8 +415,8 @@ static void on_failure(struct job *job, const struct status *cause)
     bool has_files = attempt && attempt->phase != SAVE_PINNING && attempt->phase != SAVE_CLAIMING;
     if (has_files && cause->code != CODE_DEADLINE) {
         snapshot_pin_release(&attempt->pin);
-        Wire__StorageRequest request = request_of(WIRE__STORAGE_REQUEST__KIND__KIND_ABANDON,
-                                                  job->name, attempt->checkpoint_id);
+        Wire__StorageRequest request = storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_ABANDON,
+                                                          job->name, attempt->checkpoint_id);
         if (ask_storage(job, request, SAVE_ABANDONING, &failure))
             return;
     }

@@ -169,7 +169,7 @@ static bool try_to_grant(struct job *job, struct snapshot_pin *pin)
     if (!holder || job->members.count == 0 || pin->priority == PIN_PRIORITY_MEMBER ||
         pin->priority == PIN_PRIORITY_ASKED_SAVE) {
         if (!job->pins.live) {
-            job->pins.live = cluster_draw(job->cluster);
+            job->pins.live = cluster_random_id(job->cluster);
             send_snapshots(job, NULL);
         }
         Wire__Record record = job_record(job);

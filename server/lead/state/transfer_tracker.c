@@ -10,9 +10,9 @@ enum {
 void transfer_tracker_begin(struct transfer_tracker *transfer, const struct cluster *cluster,
                             const Wire__Record *record)
 {
-    struct span_iter iter = iter_of(record);
+    struct span_iter iter = span_iter_from_record(record);
     span_iter_start(&iter);
-    *transfer = (struct transfer_tracker){.id = cluster_draw(cluster),
+    *transfer = (struct transfer_tracker){.id = cluster_random_id(cluster),
                                           .last_progress_ms = cluster->now_ms,
                                           .total_bytes = span_iter_bytes(iter)};
 }

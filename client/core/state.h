@@ -1,2 +1,0 @@
-#include "client/core/requests.h"
-#include "client/core/trainer_state.h"
