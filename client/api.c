@@ -11,7 +11,7 @@ _Static_assert((int)STEPWELL_BOOL == (int)DTYPE_BOOL, "stepwell_dtype follows en
 _Static_assert((int)STEPWELL_FROZEN == (int)GROUP_NONE, "a frozen tensor is in no group");
 _Static_assert((int)STEPWELL_LOG_ERROR == (int)LOG_ERROR, "the log levels are the same");
 
-/* Claims an idle handle that has a rule, whether or not it has joined. */
+/* Acquires an idle handle that has a rule, whether or not it has joined. */
 static bool acquire_trainer(const stepwell_trainer *trainer, struct status *status)
 {
     if (!acquire_idle(trainer, status))
@@ -19,7 +19,7 @@ static bool acquire_trainer(const stepwell_trainer *trainer, struct status *stat
     return check_has_rule(trainer, status);
 }
 
-/* Claims an idle handle that has not yet reached the cluster. */
+/* Acquires an idle handle that has not yet reached the cluster. */
 static bool acquire_unjoined(const stepwell_trainer *trainer, struct status *status)
 {
     if (!acquire_idle(trainer, status))
@@ -252,7 +252,7 @@ stepwell_code stepwell_push_early(stepwell_trainer *trainer, size_t tensor, cons
                                   stepwell_status *status)
 {
     struct status failure;
-    /* The core is not claimed, so that the progress thread goes on pushing meanwhile. */
+    /* The core is not acquired, so that the progress thread goes on pushing meanwhile. */
     if (!check_owner(trainer, &failure))
         return api_fail(&failure, status);
     if (!core_of(trainer) || tensor >= trainer->spec.model.count || !elements)

@@ -46,8 +46,8 @@ stepwell_code stepwell_describe_rule(const char *name, stepwell_rule *rule, step
     return api_succeed(status);
 }
 
-/* Claims the handle for a read. A trainer must have joined. A reader has no join, so its first read
- * starts its driver. */
+/* Acquires the handle for a read. A trainer must have joined. A reader has no join, so its first
+ * read starts its driver. */
 static bool prepare_read(stepwell_trainer *trainer, struct status *status)
 {
     if (!acquire_idle(trainer, status))
