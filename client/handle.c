@@ -189,17 +189,17 @@ void fill_report(const stepwell_trainer *trainer)
                             .rank = trainer->config.rank,
                             .world_size = trainer->config.world_size};
     if (core_of(trainer)) {
-        const struct outcome *outcome = trainer_outcome(core_of(trainer));
-        ours.step_count = outcome->step_count;
-        ours.norm = outcome->norm;
-        ours.ranks = outcome->ranks;
-        ours.rank_count = outcome->rank_count;
-        ours.applied = outcome->applied;
-        ours.declined = outcome->declined;
-        ours.all_out = outcome->all_out;
+        const struct call_result *result = trainer_result(core_of(trainer));
+        ours.step_count = result->step_count;
+        ours.norm = result->norm;
+        ours.ranks = result->ranks;
+        ours.rank_count = result->rank_count;
+        ours.applied = result->applied;
+        ours.declined = result->declined;
+        ours.all_out = result->all_out;
         ours.epoch = trainer_epoch(core_of(trainer));
-        ours.lowest_rank = outcome->lowest_rank;
-        ours.finite = outcome->finite;
+        ours.lowest_rank = result->lowest_rank;
+        ours.finite = result->finite;
         ours.wants_early = trainer_wants_early_push(core_of(trainer));
     }
     memcpy(trainer->report, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
@@ -247,7 +247,7 @@ stepwell_code run_call_until(stepwell_trainer *trainer, size_t tensors, stepwell
     const struct status *failure = trainer_failure(core_of(trainer));
     if (failure)
         return api_fail(failure, out);
-    const struct status *refusal = &trainer_outcome(core_of(trainer))->refusal;
+    const struct status *refusal = &trainer_result(core_of(trainer))->refusal;
     return refusal->code == CODE_OK ? api_succeed(out) : api_fail(refusal, out);
 }
 

@@ -197,6 +197,33 @@ static void describe_choice(struct summaries all, const struct summary *chosen,
                 other->name.id, other->step);
 }
 
+/* Warns of the newest folder after `chosen` that may have been a checkpoint of version 1. The
+ * warning is added to the notice or, if `chosen` is NULL and so there is no notice, is logged. */
+static void warn_of_missing_manifest(const struct storage_request *request,
+                                     const struct summary *chosen, char *notice, size_t size)
+{
+    const struct catalog *catalog = &request->catalog;
+    for (size_t i = catalog->count; i-- > 0;) {
+        const struct stored_checkpoint *stored = &catalog->checkpoints[i];
+        if (stored->name.id <= catalog->retired_id ||
+            (chosen && stored->name.id <= chosen->name.id))
+            return;
+        if (!stored_may_have_lost_manifest(stored))
+            continue;
+        char warning[STATUS_MESSAGE_BYTES];
+        text_format(
+            warning, sizeof warning,
+            "%s has no manifest, so it is passed over; put the manifest back or, if that save "
+            "never finished, remove the folder",
+            blob_store_locate(&request->blobs, stored->folder.text).text);
+        if (chosen)
+            text_append(notice, size, "%s%s", *notice ? ". " : "", warning);
+        else
+            log_line(&request->log, LOG_WARNING, "%s", warning);
+        return;
+    }
+}
+
 enum resume_result {
     RESUME_ANSWERED,
     RESUME_FAILED,
@@ -222,6 +249,10 @@ static enum resume_result try_resume(struct storage_request *request, struct ove
     const struct summary *chosen = history_choose(all, *resume);
     if (!report_unreadable(request, overview, chosen, status))
         return RESUME_FAILED;
+    char notice[STATUS_MESSAGE_BYTES] = "";
+    if (chosen)
+        describe_choice(all, chosen, *resume, notice, sizeof notice);
+    warn_of_missing_manifest(request, chosen, notice, sizeof notice);
     if (!chosen) {
         status_set(
             status, CODE_NOT_FOUND,
@@ -231,8 +262,6 @@ static enum resume_result try_resume(struct storage_request *request, struct ove
         return RESUME_FAILED;
     }
 
-    char notice[STATUS_MESSAGE_BYTES] = "";
-    describe_choice(all, chosen, *resume, notice, sizeof notice);
     const struct overview_item *item = overview_find(overview, chosen);
     if (open_item(request, item, notice, status))
         return RESUME_ANSWERED;

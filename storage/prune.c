@@ -24,6 +24,8 @@ static bool clear_unfinished(struct storage_request *request,
                              const struct stored_checkpoint *stored, struct status *status)
 {
     const struct blob_store *blobs = &request->blobs;
+    if (stored_may_have_lost_manifest(stored))
+        return true;
     bool any_ours = false;
     for (size_t i = 0; i < stored->file_count; i++)
         any_ours |= layout_is_ours(stored->files[i].name);

@@ -52,9 +52,11 @@ static const char *const fixed_settings[] = {
 
 static void mask(char *text, const char *secret)
 {
-    size_t length = secret ? strlen(secret) : 0;
-    for (; length > 0 && (text = strstr(text, secret)); text += length)
-        memset(text, '*', length);
+    if (!secret || !*secret)
+        return;
+    size_t length = strlen(secret);
+    for (char *found = strstr(text, secret); found; found = strstr(found + length, secret))
+        memset(found, '*', length);
 }
 
 static void mask_secrets(char *text, const struct storage_config *config)

@@ -25,26 +25,32 @@ const struct listing_item *stored_file(const struct stored_checkpoint *stored, c
     return NULL;
 }
 
+static size_t count_our_files(const struct stored_checkpoint *stored)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < stored->file_count; i++)
+        count += layout_is_ours(stored->files[i].name);
+    return count;
+}
+
 bool stored_is_finished(const struct stored_checkpoint *stored)
 {
     if (!stored)
         return false;
     if (stored_has_manifest(stored))
         return true;
-    size_t our_files = 0;
-    bool any_partial = false;
-    for (size_t i = 0; i < stored->file_count; i++) {
-        const char *name = stored->files[i].name;
-        if (layout_is_ours(name)) {
-            our_files++;
-            any_partial |= layout_is_partial(name);
-        }
-    }
-    /* Version 1 has no markers, so only a partial file proves that its save never finished. */
-    if (stored->name.writer == 0)
-        return our_files > 0 && !any_partial;
     /* A marker with nothing beside it was written by a stalled lead, after a deletion. */
-    return stored_file(stored, FINISHED_FILE) && our_files > 1;
+    return stored_file(stored, FINISHED_FILE) && count_our_files(stored) > 1;
+}
+
+bool stored_may_have_lost_manifest(const struct stored_checkpoint *stored)
+{
+    if (stored->name.writer != 0 || stored_is_finished(stored))
+        return false;
+    for (size_t i = 0; i < stored->file_count; i++)
+        if (layout_is_ours(stored->files[i].name) && layout_is_partial(stored->files[i].name))
+            return false;
+    return count_our_files(stored) > 0;
 }
 
 bool stored_check_size(const struct stored_checkpoint *stored, const struct blob_store *blobs,

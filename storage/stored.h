@@ -31,6 +31,12 @@ static inline bool stored_has_manifest(const struct stored_checkpoint *stored)
  * Any other folder is what an unfinished save or deletion has left. `stored` may be NULL. */
 bool stored_is_finished(const struct stored_checkpoint *stored);
 
+/* Returns whether the folder is of version 1, has no manifest, and has no partial file to prove
+ * that its save was cut short. That version has no markers, so it may be either an unfinished save
+ * or a checkpoint that has lost its manifest. It does not count as a checkpoint, but is never
+ * cleared. */
+bool stored_may_have_lost_manifest(const struct stored_checkpoint *stored);
+
 /* These fail with CODE_DATA_LOSS unless the listing has the right files at the right sizes: one
  * file, every shard's file, or every file that the manifest names. They read nothing. */
 bool stored_check_size(const struct stored_checkpoint *stored, const struct blob_store *blobs,

@@ -91,7 +91,7 @@ bool attempt_on_plan(struct trainer *trainer, const Wire__Frame *frame, struct s
     for (size_t i = 0; i < model->count; i++)
         if (bits_has(model->tensors[i]->buffer ? trainer->present : plan->present.data, i))
             bits_add(trainer->planned, i);
-    trainer_set_phase(trainer, PHASE_REDUCING);
+    trainer_set_phase(trainer, PHASE_TEAM_SUMMING);
     struct status failure;
     if (!team_reduce(trainer->team, trainer->planned, trainer->present, &failure))
         trainer_team_give_up(trainer, &failure);
@@ -144,9 +144,9 @@ static void poll_all_gathering(struct trainer *trainer, uint64_t now_ms, bool *a
 
 void attempt_pull_if_declined(struct trainer *trainer)
 {
-    if (trainer->phase != PHASE_IDLE || !trainer->outcome.declined || !is_sitting_out(trainer))
+    if (trainer->phase != PHASE_IDLE || !trainer->result.declined || !is_sitting_out(trainer))
         return;
-    trainer->outcome.all_out = false;
+    trainer->result.all_out = false;
     trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
     trainer_set_phase(trainer, PHASE_STARTING);
 }
@@ -171,7 +171,7 @@ void attempt_poll(struct trainer *trainer, bool channels_idle, uint64_t now_ms, 
         if (!round_id_equal(trainer->asked, trainer->control.open))
             trainer_set_phase(trainer, PHASE_STARTING);
         break;
-    case PHASE_REDUCING:
+    case PHASE_TEAM_SUMMING:
         if (trainer_team_poll(trainer, now_ms, active))
             push_begin(trainer, trainer->planned, trainer->team);
         break;

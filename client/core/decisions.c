@@ -19,8 +19,8 @@ void decisions_earn_standing(struct trainer *trainer)
 
 bool decisions_count_step(struct trainer *trainer, const char *skip_reason, struct status *status)
 {
-    trainer->outcome.step_count++;
-    trainer->outcome.applied = !skip_reason;
+    trainer->result.step_count++;
+    trainer->result.applied = !skip_reason;
     if (!skip_reason) {
         trainer->skips_in_a_row = 0;
         return true;
@@ -40,12 +40,12 @@ bool decisions_count_step(struct trainer *trainer, const char *skip_reason, stru
 static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
                         struct status *status)
 {
-    struct outcome *outcome = &trainer->outcome;
+    struct call_result *result = &trainer->result;
     const Wire__Open *open = control_last_open(&trainer->control);
-    outcome->rank_count = 0;
+    result->rank_count = 0;
     for (size_t i = 0; i < open->n_members; i++)
         if (!open->members[i]->sitting_out)
-            outcome->ranks[outcome->rank_count++] = open->members[i]->rank;
+            result->ranks[result->rank_count++] = open->members[i]->rank;
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
         return decisions_count_step(trainer, NULL, status);
     char reason[256];
@@ -73,7 +73,7 @@ static bool on_outcome(struct trainer *trainer, const Wire__Decision *decision,
     }
     trainer->float16_check_due = is_step;
     decisions_earn_standing(trainer);
-    trainer->outcome.lowest_rank = lowest_member(trainer)->rank;
+    trainer->result.lowest_rank = lowest_member(trainer)->rank;
     settle_round(trainer);
     trainer->control.open = round_id_after(trainer->pushed, decision->goal);
 
@@ -101,7 +101,7 @@ static void on_reduced_or_stored(struct trainer *trainer, const Wire__Decision *
         /* No tensor comes back. Each shard only says that it has finished reading the region. */
         memset(trainer->planned, 0, decision->present.len);
     } else {
-        trainer->outcome.finite = decision->n_nonfinite_ranks == 0;
+        trainer->result.finite = decision->n_nonfinite_ranks == 0;
         memcpy(trainer->planned, decision->present.data, decision->present.len);
     }
     collect_begin(trainer);
@@ -115,8 +115,7 @@ static bool on_apply_or_skip(struct trainer *trainer, const Wire__Frame *frame,
         return false;
     if (decision->present.len != bits_bytes(model_of(trainer)->count))
         return fail_unexpected(status, frame, "for another model");
-    bool has_outcome =
-        decision->goal == WIRE__GOAL__GOAL_STEP || decision->goal == WIRE__GOAL__GOAL_ASSIGN;
+    bool has_outcome = goal_traits(decision->goal)->is_outcome;
     if (decision->goal != trainer->goal && !(has_outcome && is_sitting_out(trainer)))
         return fail_unexpected(status, frame, "for another call");
     if (has_outcome)
@@ -138,8 +137,8 @@ static void on_all_out(struct trainer *trainer)
 {
     void_push(trainer);
     settle_round(trainer);
-    trainer->outcome.all_out = true;
-    trainer->outcome.lowest_rank = control_last_open(&trainer->control)->members[0]->rank;
+    trainer->result.all_out = true;
+    trainer->result.lowest_rank = control_last_open(&trainer->control)->members[0]->rank;
     trainer_set_phase(trainer, PHASE_IDLE);
 }
 
@@ -147,7 +146,7 @@ static void on_all_out(struct trainer *trainer)
 static void on_refused(struct trainer *trainer, const Wire__Error *error)
 {
     void_push(trainer);
-    status_from_error(&trainer->outcome.refusal, error);
+    status_from_error(&trainer->result.refusal, error);
     if (trainer->goal == WIRE__GOAL__GOAL_MEASURE)
         clips_remove_last(&trainer->clips);
     trainer->gradients_fixed = trainer->clips.count > 0;
@@ -163,12 +162,12 @@ static void on_declined(struct trainer *trainer, const Wire__Decision *decision)
     trainer_set_phase(trainer, PHASE_STARTING);
 
     if (goal_takes_gradients(trainer->goal)) {
-        status_set(&trainer->outcome.refusal, CODE_REJOINED,
+        status_set(&trainer->result.refusal, CODE_REJOINED,
                    "rank %u joined job '%s' just as the others replaced its weights or state, or "
                    "reduced their gradients, so this call was not made; go on from the job's step",
                    trainer->setup.rank, trainer->setup.job);
-        trainer->outcome.applied = false;
-        trainer->outcome.rank_count = 0;
+        trainer->result.applied = false;
+        trainer->result.rank_count = 0;
         forget_clips(trainer);
         /* By sitting out the other members' next round, the trainer receives their weights. */
         trainer->goal = WIRE__GOAL__GOAL_SIT_OUT;
@@ -180,8 +179,8 @@ static void on_declined(struct trainer *trainer, const Wire__Decision *decision)
              "on from the job's step %" PRIu64,
              trainer->setup.rank, trainer->setup.job,
              trainer->goal == WIRE__GOAL__GOAL_LOAD ? "state is" : "weights are",
-             trainer->outcome.step_count);
-    trainer->outcome.declined = true;
+             trainer->result.step_count);
+    trainer->result.declined = true;
     /* If the other members are making the same call, this one sits their round out. It then ends
      * when theirs do, which keeps the scripts in step. Otherwise it only pulls. */
     trainer->goal =
@@ -215,7 +214,7 @@ static bool on_norm(struct trainer *trainer, const Wire__Frame *frame, struct st
         clips_remove_last(clips);
     else if (!decision->passed_on)
         clips_apply_norm(clips, decision->norm);
-    trainer->outcome.norm = decision->norm;
+    trainer->result.norm = decision->norm;
     trainer_set_phase(trainer, PHASE_IDLE);
     return true;
 }
@@ -273,7 +272,7 @@ static bool on_decision_without_push(struct trainer *trainer, const Wire__Frame 
         return true;
     }
     if (!compares && (declined || decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)) {
-        trainer->outcome.declined = declined;
+        trainer->result.declined = declined;
         trainer_set_phase(trainer, PHASE_IDLE);
         return true;
     }

@@ -19,7 +19,7 @@ bool trainer_wants_early_push(const struct trainer *trainer)
     return trainer->control.tuning.early_push &&
            trainer->early_push.state != EARLY_PUSH_UNAVAILABLE &&
            trainer->setup.device->host_memory && !trainer->team_id &&
-           trainer->outcome.step_count >= trainer->early_push.resume_step;
+           trainer->result.step_count >= trainer->early_push.resume_step;
 }
 
 static bool can_begin(const struct trainer *trainer)
@@ -93,8 +93,8 @@ static void take_back(struct trainer *trainer, const char *reason)
 {
     log_line(&trainer->setup.log, LOG_INFO,
              "step %" PRIu64 " is pushed again, as %s after the early push; the next %d make none",
-             trainer->outcome.step_count, reason, STEPS_AFTER_WRONG_EARLY_PUSH);
-    trainer->early_push.resume_step = trainer->outcome.step_count + STEPS_AFTER_WRONG_EARLY_PUSH;
+             trainer->result.step_count, reason, STEPS_AFTER_WRONG_EARLY_PUSH);
+    trainer->early_push.resume_step = trainer->result.step_count + STEPS_AFTER_WRONG_EARLY_PUSH;
     push_take_back(trainer);
 }
 

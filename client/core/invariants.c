@@ -74,7 +74,7 @@ static const char *check_early_push(const struct trainer *trainer)
 static const char *check_team(const struct trainer *trainer)
 {
     enum trainer_phase phase = trainer->phase;
-    bool sums = phase == PHASE_PLANNING || phase == PHASE_REDUCING;
+    bool sums = phase == PHASE_PLANNING || phase == PHASE_TEAM_SUMMING;
     if (trainer->exchange.team && trainer->exchange.team != trainer->team)
         return "the channels use no team but the trainer's own";
     if ((sums || phase == PHASE_ALL_GATHERING) && !trainer->team)
@@ -97,7 +97,7 @@ static const char *check_team(const struct trainer *trainer)
         break;
     case TEAM_REDUCING:
         /* If the lead gives up the attempt, the team finishes its sum before the next begins. */
-        if (phase != PHASE_REDUCING && phase != PHASE_STARTING)
+        if (phase != PHASE_TEAM_SUMMING && phase != PHASE_STARTING)
             return "a team finishes its sum before the trainer pushes";
         break;
     case TEAM_ALL_GATHERING:

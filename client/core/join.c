@@ -110,12 +110,12 @@ static void report_rejoined(struct trainer *trainer, uint64_t step)
 {
     lose_standing(trainer);
     status_set(
-        &trainer->outcome.refusal, CODE_REJOINED,
+        &trainer->result.refusal, CODE_REJOINED,
         "job '%s' moved without rank %u, from step %" PRIu64 " to step %" PRIu64
         ": it was expelled, or the job was restored or rolled back; go on from the job's step",
-        trainer->setup.job, trainer->setup.rank, trainer->outcome.step_count, step);
-    trainer->outcome.applied = false;
-    trainer->outcome.rank_count = 0;
+        trainer->setup.job, trainer->setup.rank, trainer->result.step_count, step);
+    trainer->result.applied = false;
+    trainer->result.rank_count = 0;
     drop_progress(trainer);
 }
 
@@ -124,16 +124,16 @@ static bool record_missed_outcome(struct trainer *trainer, const Wire__Frame *fr
                                   struct status *status)
 {
     const Wire__Outcome *last = frame->join_response->last;
-    struct outcome *outcome = &trainer->outcome;
-    if (is_sitting_out(trainer) && frame->step != outcome->step_count + 1) {
-        outcome->all_out = last->n_ranks == 0;
+    struct call_result *result = &trainer->result;
+    if (is_sitting_out(trainer) && frame->step != result->step_count + 1) {
+        result->all_out = last->n_ranks == 0;
         return true;
     }
     if (trainer->goal != WIRE__GOAL__GOAL_STEP && !is_sitting_out(trainer))
         return true;
-    outcome->rank_count = (uint32_t)last->n_ranks;
+    result->rank_count = (uint32_t)last->n_ranks;
     for (size_t i = 0; i < last->n_ranks; i++)
-        outcome->ranks[i] = last->ranks[i];
+        result->ranks[i] = last->ranks[i];
     const char *skip_reason = last->skipped ? "a gradient was not finite" : NULL;
     return decisions_count_step(trainer, skip_reason, status);
 }
@@ -156,24 +156,29 @@ static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct s
     bool is_pushed_round = round_id_equal(last, trainer->pushed);
     if (trainer->pushed.epoch && is_pushed_round && !is_settled_round)
         decisions_earn_standing(trainer);
-    if (!trainer->is_first_call && is_settled_round && !is_receiving_weights(trainer))
-        return true;
 
-    uint64_t old_step_count = trainer->outcome.step_count;
+    uint64_t old_step_count = trainer->result.step_count;
     bool ok = true;
-    if (!trainer->is_first_call && !is_settled_round) {
-        if (is_pushed_round)
-            ok = record_missed_outcome(trainer, frame, status);
-        else
-            report_rejoined(trainer, frame->step);
+    if (trainer->is_first_call) {
+        /* The trainer has no weights of the job's yet, whatever has happened. */
+    } else if (is_settled_round) {
+        /* A call that was cut off while it collected that round's weights has only to pull them. */
+        if (!is_receiving_weights(trainer))
+            return true;
+    } else if (is_pushed_round) {
+        ok = record_missed_outcome(trainer, frame, status);
+    } else {
+        report_rejoined(trainer, frame->step);
     }
-    /* Clips outlast an assignment of edits, but not the step that they are for. */
-    if (frame->step != old_step_count || trainer->outcome.refusal.code == CODE_REJOINED)
+
+    /* All that is left of the call is to pull. Clips outlast an assignment of edits, but not the
+     * step that they are for. */
+    if (frame->step != old_step_count || trainer->result.refusal.code == CODE_REJOINED)
         forget_clips(trainer);
     requests_forget_answers(trainer);
     trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;
     trainer->settled = last;
-    trainer->outcome.step_count = frame->step;
+    trainer->result.step_count = frame->step;
     return ok;
 }
 
@@ -190,7 +195,7 @@ bool join_on_response(struct trainer *trainer, struct status *status)
 
     connections_close(trainer);
     /* A shard that the job has left behind may still write to the old regions. */
-    if (trainer->outcome.refusal.code == CODE_REJOINED)
+    if (trainer->result.refusal.code == CODE_REJOINED)
         connections_free_regions(trainer);
     message_free(trainer->join_response);
     trainer->join_response = link_take(trainer->control.link);
@@ -219,7 +224,7 @@ void join_finish_attaching(struct trainer *trainer)
     frame_send(trainer->control.link, trainer->control.open, &paths.base, NULL);
 
     log_line(&setup->log, LOG_INFO, "joined job '%s' at step %" PRIu64 " as rank %u of %u",
-             setup->job, trainer->outcome.step_count, setup->rank, setup->world_size);
+             setup->job, trainer->result.step_count, setup->rank, setup->world_size);
     if (trainer->is_first_call && setup->resume && trainer->goal == WIRE__GOAL__GOAL_ASSIGN) {
         /* With min_trainers, resuming is the default, so the user may well expect a new job. */
         log_line(&setup->log, setup->min_trainers ? LOG_INFO : LOG_WARNING,
@@ -227,7 +232,7 @@ void join_finish_attaching(struct trainer *trainer)
                  setup->address);
     }
     if (trainer->is_first_call || is_only_pulling(trainer))
-        trainer->outcome.lowest_rank = lowest_member(trainer)->rank;
+        trainer->result.lowest_rank = lowest_member(trainer)->rank;
     connections_review_transports(trainer);
     if (setup->nccl_reason)
         log_line(&setup->log, LOG_INFO, "NCCL is not used, because %s", setup->nccl_reason);

@@ -43,11 +43,11 @@ static const struct {
         TO(STARTING) |            /* Another round is open, or a reduce must be repeated. */
         INTERRUPTIONS},
     [PHASE_PLANNING] = {"planning",
-        TO(REDUCING) |            /* The Plan has arrived. */
+        TO(TEAM_SUMMING) |            /* The Plan has arrived. */
         TO(STARTING) |            /* The lead opened another attempt, or declined the call. */
         TO(IDLE) |                /* The lead refused the call, or passed on its lost answer. */
         INTERRUPTIONS},
-    [PHASE_REDUCING] = {"reducing",
+    [PHASE_TEAM_SUMMING] = {"reducing",
         TO(PUSHING) |             /* The team has its sums. */
         TO(STARTING) |            /* The lead opened another attempt. */
         INTERRUPTIONS},

@@ -4,7 +4,7 @@
  *
  *     IDLE -> STARTING -> PUSHING -> COLLECTING -> IDLE
  *
- * A member of a team also passes through PLANNING and REDUCING before it pushes, and through
+ * A member of a team also passes through PLANNING and TEAM_SUMMING before it pushes, and through
  * ALL_GATHERING after it collects. Until the lead has decided the round, a new attempt sends the
  * trainer back to STARTING. The table in phase.c lists every legal move with its cause. */
 #pragma once
@@ -29,7 +29,7 @@ enum trainer_phase {
     /* A member of a team has sent its Ready, and waits for the Plan, which says what to sum. */
     PHASE_PLANNING,
     /* The team sums its gradients with a reduce-scatter. */
-    PHASE_REDUCING,
+    PHASE_TEAM_SUMMING,
     /* The trainer has sent its Ready. It pushes to the shards, and waits for the Decision. */
     PHASE_PUSHING,
     /* The shards send the weights or, in a reduce, the mean gradient. */
@@ -62,7 +62,7 @@ static inline bool phase_is_in_round(enum trainer_phase phase)
 static inline bool phase_is_contributing(enum trainer_phase phase)
 {
     return phase == PHASE_CHECKING_EARLY_PUSH || phase == PHASE_PLANNING ||
-           phase == PHASE_REDUCING || phase == PHASE_PUSHING;
+           phase == PHASE_TEAM_SUMMING || phase == PHASE_PUSHING;
 }
 
 /* Returns whether the trainer is receiving the result of a decided round, or of a pull. */

@@ -42,8 +42,10 @@ void push_prepare(struct trainer *trainer, Wire__Goal goal, const uint8_t *prese
 {
     struct exchange *exchange = &trainer->exchange;
     const Wire__Tuning *tuning = &trainer->control.tuning;
-    bool wants_early_weights = tuning->early_weights && !trainer->last_step_clipped &&
-                               !goal_assigns(goal) && goal != WIRE__GOAL__GOAL_REDUCE;
+    bool may_end_in_step = goal == WIRE__GOAL__GOAL_STEP || goal == WIRE__GOAL__GOAL_MEASURE ||
+                           goal == WIRE__GOAL__GOAL_SIT_OUT;
+    bool wants_early_weights =
+        may_end_in_step && tuning->early_weights && !trainer->last_step_clipped;
     exchange->round_id = trainer->pushed;
     exchange->present = present;
     exchange->assign = goal_assigns(goal);

@@ -149,9 +149,9 @@ bool trainer_is_busy(const struct trainer *trainer)
     return phase_is_busy(trainer->phase);
 }
 
-const struct outcome *trainer_outcome(const struct trainer *trainer)
+const struct call_result *trainer_result(const struct trainer *trainer)
 {
-    return &trainer->outcome;
+    return &trainer->result;
 }
 
 const struct status *trainer_failure(const struct trainer *trainer)
@@ -176,7 +176,7 @@ const Wire__Progress *trainer_fresh_progress(const struct trainer *trainer)
     if (!trainer->progress)
         return NULL;
     const Wire__Progress *progress = trainer_progress(trainer);
-    return progress->step == trainer->outcome.step_count ? progress : NULL;
+    return progress->step == trainer->result.step_count ? progress : NULL;
 }
 
 uint64_t trainer_epoch(const struct trainer *trainer)

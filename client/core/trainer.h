@@ -59,7 +59,7 @@ struct store_request {
 };
 
 /* The results of the calls so far. */
-struct outcome {
+struct call_result {
     uint64_t step_count;
     double norm;
     bool applied;
@@ -163,7 +163,7 @@ bool trainer_is_busy(const struct trainer *trainer);
 /* Returns whether the current step has been decided, and has written the first `count` tensors. */
 bool trainer_has_weights(const struct trainer *trainer, size_t count);
 
-const struct outcome *trainer_outcome(const struct trainer *trainer);
+const struct call_result *trainer_result(const struct trainer *trainer);
 
 /* Returns NULL while the trainer is a member, and afterwards the reason why it is not. */
 const struct status *trainer_failure(const struct trainer *trainer);

@@ -131,9 +131,9 @@ static void begin_call(struct trainer *trainer, Wire__Goal goal, const struct ar
     trainer->goal = goal;
     trainer->is_first_call = false;
     trainer->deadline = deadline_begin(now_ms, trainer->setup.timeout_ms);
-    trainer->outcome.declined = false;
-    trainer->outcome.all_out = false;
-    trainer->outcome.refusal.code = CODE_OK;
+    trainer->result.declined = false;
+    trainer->result.all_out = false;
+    trainer->result.refusal.code = CODE_OK;
     trainer->control.waiting_for[0] = '\0';
 }
 
@@ -215,8 +215,8 @@ bool trainer_reduce(struct trainer *trainer, const struct arrays *arrays, void *
         if (means[i])
             bits_add(trainer->selected, i);
     /* The next step most likely begins with a reduce too, which would take an early push back. */
-    if (trainer->early_push.resume_step < trainer->outcome.step_count + 2)
-        trainer->early_push.resume_step = trainer->outcome.step_count + 2;
+    if (trainer->early_push.resume_step < trainer->result.step_count + 2)
+        trainer->early_push.resume_step = trainer->result.step_count + 2;
     return true;
 }
 
@@ -314,7 +314,7 @@ bool trainer_set_progress(struct trainer *trainer, const Wire__Progress *progres
     if (!progress_check(progress, status))
         return false;
     Wire__Progress dated = *progress;
-    dated.step = trainer->outcome.step_count;
+    dated.step = trainer->result.step_count;
     struct message *copy = message_clone(&dated.base);
     if (!copy)
         return fail_memory(status);

@@ -156,8 +156,9 @@ static bool poll_member(struct trainer *trainer, uint64_t now_ms, bool *active,
     trainer->control.attaching = trainer->phase == PHASE_ATTACHING;
     if (!control_poll(&trainer->control, now_ms, active, status))
         return on_control_failure(trainer, now_ms, status);
-    /* News from the lead ends this poll, because it may make the work needless, or let the owner
-     * start renewing the lease. Other frames wait for a call, which brings the caller's memory. */
+    /* Return at once if the lead has sent anything, since that may make the work below needless, or
+     * let the owner start renewing the lease. Other frames wait for a call, which brings the
+     * caller's memory. */
     if (*active || trainer->phase == PHASE_IDLE)
         return true;
 

@@ -27,7 +27,7 @@ static enum trace_phase trace_phase_of(const struct trainer *trainer)
         return TRACE_WAITING;
     case PHASE_PLANNING:
         return TRACE_PLANNING;
-    case PHASE_REDUCING:
+    case PHASE_TEAM_SUMMING:
         return TRACE_REDUCING;
     case PHASE_CHECKING_EARLY_PUSH:
     case PHASE_PUSHING:

@@ -88,9 +88,8 @@ bool decision_check_final(const Wire__Frame *frame, struct status *status)
     const Wire__Decision *decision = frame->decision;
     bool applies = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY;
     bool skips = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
-    bool is_voted_on = decision->goal == WIRE__GOAL__GOAL_STEP ||
-                       decision->goal == WIRE__GOAL__GOAL_REDUCE || goal_assigns(decision->goal);
-    if ((applies && is_voted_on) || (skips && decision->goal == WIRE__GOAL__GOAL_STEP))
+    if ((applies && goal_traits(decision->goal)->is_applied) ||
+        (skips && decision->goal == WIRE__GOAL__GOAL_STEP))
         return true;
     return fail_unexpected(status, frame, "with an unknown verdict or goal");
 }

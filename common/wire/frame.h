@@ -2,6 +2,7 @@
  * carry. */
 #pragma once
 
+#include "common/wire/goal.h"
 #include "common/wire/link.h"
 #include "stepwell/v1/training.pb-c.h"
 
@@ -63,19 +64,6 @@ void status_set_unexpected(struct status *status, const Wire__Frame *frame, cons
 bool protocol_check(uint32_t version, struct status *status);
 bool rank_check(uint32_t rank, uint32_t world_size, uint32_t min_trainers, struct status *status);
 bool norm_type_check(double norm_type, struct status *status);
-
-/* Returns whether the members push gradients to a round with this goal. */
-static inline bool goal_takes_gradients(Wire__Goal goal)
-{
-    return goal == WIRE__GOAL__GOAL_STEP || goal == WIRE__GOAL__GOAL_MEASURE ||
-           goal == WIRE__GOAL__GOAL_REDUCE;
-}
-
-/* Returns whether one member pushes weights to a round with this goal. */
-static inline bool goal_assigns(Wire__Goal goal)
-{
-    return goal == WIRE__GOAL__GOAL_ASSIGN || goal == WIRE__GOAL__GOAL_STORE;
-}
 
 /* Checks that the frame's Decision is one that ends a round: it either skips a step, or applies a
  * plan of a kind that the shards vote on. */

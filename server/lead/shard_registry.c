@@ -199,6 +199,20 @@ bool shard_registry_accept(struct cluster *cluster, struct link *link, struct st
 
 /* ---- The shards' messages */
 
+/* A frame names its job by the epoch, and is dropped if no job has that. */
+static bool may_concern(const Wire__Frame *frame, const struct job *job)
+{
+    /* A save can outlast an epoch, so every job is shown a TransferProgress, and knows its own by
+     * the id. */
+    if (frame->body_case == WIRE__FRAME__BODY_TRANSFER_PROGRESS ||
+        frame->epoch == job->round.id.epoch)
+        return true;
+    /* A shard may lose its partition before it has read the lead's CommitLoad. */
+    bool reports_loss =
+        frame->body_case == WIRE__FRAME__BODY_FAULT_REPORT && !frame->fault_report->session;
+    return reports_loss && frame->epoch && frame->epoch == job->round.former_epoch;
+}
+
 static bool on_message(struct cluster *cluster, uint32_t shard, const Wire__Frame *frame,
                        struct status *status)
 {
@@ -214,12 +228,9 @@ static bool on_message(struct cluster *cluster, uint32_t shard, const Wire__Fram
     default:
         return fail_unexpected(status, frame, "from a shard");
     }
-    /* A frame names its job by the epoch, and is dropped if no job has that. A save can outlast an
-     * epoch, so every job is shown a TransferProgress, and knows its own by the id. */
-    bool is_for_any_job = frame->body_case == WIRE__FRAME__BODY_TRANSFER_PROGRESS;
     struct job *job;
     TAILQ_FOREACH (job, &cluster->jobs, entry) {
-        if (!is_for_any_job && job->round.id.epoch != frame->epoch)
+        if (!may_concern(frame, job))
             continue;
         if (!job_on_shard_message(job, shard, frame, status))
             return false;

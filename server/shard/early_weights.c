@@ -85,8 +85,8 @@ static bool open_expected_plan(struct round *round)
     return true;
 }
 
-/* Queues a copy of the weights and moments of `ranges` to the scratch. A moment that the store has
- * yet to allocate has no source, and so becomes zero. */
+/* Queues a copy of the weights and moments of `ranges` to the scratch. A moment that the param
+ * store has yet to allocate has no source, and so becomes zero. */
 static void copy_to_scratch(struct round *round, const struct payload_layout *layout,
                             struct tensor_ranges ranges)
 {

@@ -2,7 +2,7 @@
 
 #include "server/shard/partition.h"
 
-/* The store allocates its sums on demand, and needs none if it owns no elements. */
+/* The param store allocates its sums on demand, and needs none if it owns no elements. */
 static bool has_room_for_sums(const struct param_store *params)
 {
     return params->sums || params->master_bytes == 0;
@@ -146,7 +146,7 @@ static const char *broken_in_import(const struct state_import *import)
     bool idle = import->phase == STATE_IMPORT_IDLE;
     bool committing = import->phase == STATE_IMPORT_COMMITTING;
     if (committing != state_copier_is_busy(&import->copier))
-        return "a loaded state is copied into the store only while it is committed";
+        return "a loaded state is copied into the param store only while it is committed";
     if (idle && (import->order || import->source || import->copy))
         return "an idle import holds nothing";
     if (idle)
@@ -163,7 +163,7 @@ static const char *broken_in_import(const struct state_import *import)
 
 /* ---- The partition */
 
-/* Which of the round, the export and the import may use the store at the same time. */
+/* Which of the round, the export and the import may use the param store at the same time. */
 static const char *broken_between_users_of_store(const struct partition *partition)
 {
     bool applying = partition->round.phase == ROUND_APPLYING;

@@ -342,7 +342,8 @@ void partition_poll_dead_trainers(struct partition *partition)
 
 /* ---- Polling */
 
-/* Returns whether the device is partway through the store, so that the next order must wait. */
+/* Returns whether the device is partway through the param store, so that the next order must wait.
+ */
 static bool is_busy(const struct partition *partition)
 {
     return round_is_busy(&partition->round) || state_export_is_busy(&partition->export) ||

@@ -89,8 +89,8 @@ bool round_open(struct round *round, struct round_id round_id, struct session *c
     return true;
 }
 
-/* Returns whether the results of an earlier round are still being read out of the store, either
- * for a member that has yet to be sent them or by the network. */
+/* Returns whether the results of an earlier round are still being read out of the param store,
+ * either for a member that has yet to be sent them or by the network. */
 static bool is_sending(const struct round *round)
 {
     for (size_t i = 0; i < round->count; i++)

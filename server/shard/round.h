@@ -74,8 +74,9 @@ struct round {
     /* The members' pushes. */
     size_t count;                       /* of members */
     struct contribution *contributions; /* in rank order */
-    uint32_t *members_in_sum; /* by tensor range: the store's sum covers this many first members */
-    bool overflow;            /* a team's sum is not finite, which is no one member's fault */
+    uint32_t
+        *members_in_sum; /* by tensor range: the param store's sum covers this many first members */
+    bool overflow;       /* a team's sum is not finite, which is no one member's fault */
     struct early_weights early;
 
     /* The norms that the vote carries. Each flag is also true if the plan asks for no such norm. */
@@ -92,7 +93,7 @@ struct round {
 
     /* These describe the last plan that was applied, whose results may still be going out. */
     uint8_t *applied_tensors; /* its present tensors; the sessions' cursors point here */
-    bool applied_reduce;      /* it was a reduce, so the store's sums hold the mean */
+    bool applied_reduce;      /* it was a reduce, so the param store's sums hold the mean */
 };
 
 static inline const struct shard_layout *round_layout(const struct round *round)
@@ -151,8 +152,8 @@ static inline size_t round_final_buckets(const struct round *round)
     return round->phase == ROUND_APPLYING ? round->applied : round->params->layout.bucket_count;
 }
 
-/* Returns whether the store's sums still hold a mean that some member has yet to get. No push may
- * be added to the sums meanwhile. */
+/* Returns whether the param store's sums still hold a mean that some member has yet to get. No push
+ * may be added to the sums meanwhile. */
 bool round_is_sending_mean(const struct round *round);
 
 /* Returns the factor that turns the sum of the members' gradients into their mean, multiplied by a

@@ -127,7 +127,8 @@ struct operand session_region_weights(const struct session *session,
     return region_range(session->region, REGION_WEIGHTS, range, dtype);
 }
 
-/* Returns where the store keeps a range of what the cursor sends. `context` is the session. */
+/* Returns where the param store keeps a range of what the cursor sends. `context` is the session.
+ */
 static struct operand locate_source(const void *context, const struct tensor_range *range)
 {
     const struct session *session = context;

@@ -21,7 +21,7 @@ enum session_phase {
 enum cursor_kind {
     CURSOR_PULLED_WEIGHTS, /* the master weights as they stand, in answer to a Pull */
     CURSOR_NEW_WEIGHTS,    /* a round's result, which the round writes into any region itself */
-    CURSOR_MEAN,           /* a reduce's mean gradient, which lies in the store's sums */
+    CURSOR_MEAN,           /* a reduce's mean gradient, which lies in the param store's sums */
 };
 
 /* What a trainer is being sent, and how far that has got. */

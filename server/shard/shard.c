@@ -57,7 +57,7 @@ static struct partition *find_partition(const struct shard *shard, uint64_t epoc
     return NULL;
 }
 
-/* Queues a store to be freed. Messages that are still in the network may point into it. */
+/* Queues a param store to be freed. Messages that are still in the network may point into it. */
 static void drop_store(struct shard *shard, struct param_store *params)
 {
     params->next = shard->dropped_stores;

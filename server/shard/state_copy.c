@@ -100,7 +100,7 @@ struct operand state_copy_span(const struct state_copy *copy, const struct param
     return start.data ? operand_at(start, span->position) : start;
 }
 
-/* ---- Copying between a store and a state copy */
+/* ---- Copying between a param store and a state copy */
 
 void state_copier_start(struct state_copier *copier, enum copier_direction direction,
                         const struct param_store *params, const struct state_copy *copy,

@@ -16,8 +16,8 @@ struct state_copy {
     char *arrays[][1 + RULE_MAX_MOMENTS]; /* by tensor; NULL for an array that the copy lacks */
 };
 
-/* Makes a copy with room for each array in the set `arrays` that the store has. `host` is a CPU.
- * The copy must be backed before it is used. */
+/* Makes a copy with room for each array in the set `arrays` that the param store has. `host` is a
+ * CPU. The copy must be backed before it is used. */
 struct state_copy *state_copy_new(const struct param_store *params, const uint8_t *arrays,
                                   struct device *host, struct status *status);
 
@@ -49,11 +49,11 @@ bool state_copy_reuse(struct state_copy *copy, const struct param_store *params,
 struct operand state_copy_span(const struct state_copy *copy, const struct param_store *params,
                                const struct span *span);
 
-/* ---- Copying between a store and a state copy, a slice at a time */
+/* ---- Copying between a param store and a state copy, a slice at a time */
 
 enum copier_direction {
     COPY_OUT_OF_STORE,
-    COPY_INTO_STORE, /* an array that the state copy lacks becomes zero in the store */
+    COPY_INTO_STORE, /* an array that the state copy lacks becomes zero in the param store */
 };
 
 /* All zero while it is idle. */
@@ -65,8 +65,8 @@ struct state_copier {
     uint64_t mark;
 };
 
-/* Begins to copy the set `arrays`. The store, the copy and the set must last until the copier is
- * idle again. */
+/* Begins to copy the set `arrays`. The param store, the copy and the set must last until the copier
+ * is idle again. */
 void state_copier_start(struct state_copier *copier, enum copier_direction direction,
                         const struct param_store *params, const struct state_copy *copy,
                         const uint8_t *arrays);

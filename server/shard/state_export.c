@@ -105,8 +105,8 @@ static struct state_copy *reuse_or_make_copy(struct state_export *export, const 
     return state_copy_new(export->params, arrays, export->context->setup.host, status);
 }
 
-/* Keeps the spare as large as the store, backed, and reclaimable. A lack of memory is no error
- * here: a save reports it later, if it turns out to need a copy. */
+/* Keeps the spare as large as the param store, backed, and reclaimable. A lack of memory is no
+ * error here: a save reports it later, if it turns out to need a copy. */
 static void poll_spare(struct state_export *export, bool *active)
 {
     const struct param_store *params = export->params;
@@ -133,14 +133,14 @@ static void poll_spare(struct state_export *export, bool *active)
     }
 }
 
-/* Takes a Snapshots that names a new kept snapshot, and begins to copy that out of the store. A
- * failure is recorded for the snapshot's streams, and does not harm the job. */
+/* Takes a Snapshots that names a new kept snapshot, and begins to copy that out of the param store.
+ * A failure is recorded for the snapshot's streams, and does not harm the job. */
 static void begin_copy(struct state_export *export, struct message *order)
 {
     const Wire__Snapshots *snapshots = message_frame(order)->snapshots;
     const uint8_t *arrays = snapshots->arrays.data;
     export->order = order;
-    /* Only the snapshot that has been live until now is still in the store to be copied. */
+    /* Only the snapshot that has been live until now is still in the param store to be copied. */
     if (snapshots->kept != export->live || snapshots->arrays.len != export->params->model.count) {
         status_set(&export->copy_failure, CODE_ABORTED, "the snapshot was not kept; try again");
         return;
@@ -251,7 +251,8 @@ void state_export_on_save(struct state_export *export, struct message *order)
 
 /* ---- Sending spans */
 
-/* Sets `*copy` to the copy of the stream's snapshot, or to NULL if that is still in the store. */
+/* Sets `*copy` to the copy of the stream's snapshot, or to NULL if that is still in the param
+ * store. */
 static bool find_snapshot(const struct state_export *export, const struct export_stream *stream,
                           struct state_copy **copy, struct status *status)
 {
@@ -301,7 +302,7 @@ static bool send_in_buffer(struct export_stream *stream, struct device *device,
     return true;
 }
 
-/* Sends the stream's next Span from `copy` or, if that is NULL, from the store. */
+/* Sends the stream's next Span from `copy` or, if that is NULL, from the param store. */
 static bool send_span(struct state_export *export, struct export_stream *stream,
                       struct state_copy *copy, struct status *status)
 {
@@ -321,8 +322,8 @@ static bool send_span(struct state_export *export, struct export_stream *stream,
         count = iter->next.count < slot_elements ? iter->next.count : slot_elements;
         ok = send_through_ring(stream, device, source, count, status);
     } else if (copy && dtype == source.dtype) {
-        /* A message may point into a copy. It must not point into the store, which a step could
-         * change before the network has read it. */
+        /* A message may point into a copy. It must not point into the param store, which a step
+         * could change before the network has read it. */
         struct iovec elements = {source.data, count * element_bytes};
         struct payload payload = {&elements, 1, elements.iov_len, &copy->refcount};
         span_iter_send(iter, stream->link, &payload);

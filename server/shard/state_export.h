@@ -1,9 +1,9 @@
 /* Sends snapshots of a partition's state to readers and to the checkpoint storage.
  *
  * The lead names each snapshot by a ticket, and a partition has at most two. The *live* snapshot is
- * only a name for the store as it stands, and costs nothing. If training is about to move on while
- * that snapshot is still being read, the lead makes it the *kept* one, and the shard copies it to
- * host memory. */
+ * only a name for the param store as it stands, and costs nothing. If training is about to move on
+ * while that snapshot is still being read, the lead makes it the *kept* one, and the shard copies
+ * it to host memory. */
 #pragma once
 
 #include <sys/queue.h>
@@ -28,7 +28,7 @@ struct state_export {
      * mapped between snapshots, whose pages the kernel may reclaim if it runs short. */
     struct state_copy *spare;
     bool spare_reclaimable;   /* the kernel has been told that it may */
-    uint64_t spare_for_bytes; /* the store's size when the spare was last sized */
+    uint64_t spare_for_bytes; /* the param store's size when the spare was last sized */
 
     LIST_HEAD(, export_stream) streams;
 };
@@ -36,7 +36,7 @@ struct state_export {
 /* Closes every stream with `reason`, and ends both snapshots. */
 void state_export_clear(struct state_export *export, const struct status *reason);
 
-/* Returns whether the store is being copied, and so must not change. */
+/* Returns whether the param store is being copied, and so must not change. */
 static inline bool state_export_is_busy(const struct state_export *export)
 {
     return state_copier_is_busy(&export->copier);

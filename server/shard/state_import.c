@@ -101,7 +101,8 @@ void state_import_on_upload(struct state_import *import, struct link *link)
 
 /* ---- Filling */
 
-/* Checks that a message is the next Span, and writes it to the copy or, in place, to the store. */
+/* Checks that a message is the next Span, and writes it to the copy or, in place, to the param
+ * store. */
 static bool on_span(struct state_import *import, const struct message *message,
                     struct status *status)
 {

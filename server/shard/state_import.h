@@ -14,7 +14,7 @@ enum state_import_phase {
     STATE_IMPORT_IDLE,
     STATE_IMPORT_FILLING,    /* receiving spans */
     STATE_IMPORT_FULL,       /* waiting for the lead's CommitLoad */
-    STATE_IMPORT_COMMITTING, /* writing the new state into the store, a slice at a time */
+    STATE_IMPORT_COMMITTING, /* writing the new state into the param store, a slice at a time */
 };
 
 /* Starts zeroed but for the first two fields. */

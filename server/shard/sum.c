@@ -1,8 +1,8 @@
 /* Takes the members' pushes into a round, and adds them in rank order.
  *
  * The fixed order is what gives the same bits on every transport. A push that comes by gRPC is
- * added to the store's sum once every lower rank has pushed the same buckets, and until then it
- * waits on its link. A push in a region is left there for the update to read in its one pass,
+ * added to the param store's sum once every lower rank has pushed the same buckets, and until then
+ * it waits on its link. A push in a region is left there for the update to read in its one pass,
  * unless a higher rank's push comes by gRPC and needs it added first. */
 #include "server/shard/round.h"
 
@@ -42,8 +42,8 @@ void round_add_sources(struct round *round, const struct tensor_range *range, ui
     }
 }
 
-/* Adds a member's next buckets, up to `end`, to the store's sum. The device reads them straight
- * from the message's payload. */
+/* Adds a member's next buckets, up to `end`, to the param store's sum. The device reads them
+ * straight from the message's payload. */
 static void add_payload(struct round *round, size_t index, size_t end,
                         const struct message *message)
 {

@@ -84,7 +84,7 @@ static bool check_groups(const Wire__Ready *plan, const struct model *model,
 bool plan_check(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
                 struct status *status)
 {
-    if (!plan || plan->goal < WIRE__GOAL__GOAL_MEASURE || plan->goal > WIRE__GOAL__GOAL_STORE)
+    if (!plan || !goal_traits(plan->goal)->call)
         return fail(status, CODE_INVALID, "a round was asked for with no known goal; name one");
     if (!check_set(plan->present, "present", model, status))
         return false;
@@ -118,23 +118,6 @@ bool plan_check(const Wire__Ready *plan, const struct model *model, const struct
 /* ---- Comparing two members' plans */
 
 #define MUST_AGREE "; all ranks must make the same calls with the same settings"
-
-/* Returns the name of the call by which a training script asks for a goal. */
-static const char *call_name(Wire__Goal goal)
-{
-    switch (goal) {
-    case WIRE__GOAL__GOAL_MEASURE:
-        return "clip_grad_norm";
-    case WIRE__GOAL__GOAL_STEP:
-        return "step";
-    case WIRE__GOAL__GOAL_ASSIGN:
-        return "push_weights";
-    case WIRE__GOAL__GOAL_REDUCE:
-        return "reduce_gradients";
-    default:
-        return "load_state_dict";
-    }
-}
 
 /* A member knows no scale for a tensor that it has no gradient for, so only the tensors that both
  * members push are compared. */
@@ -218,7 +201,8 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
 {
     if (plan->goal != other->goal)
         return fail(status, CODE_INVALID, "rank %u called %s, but rank %u called %s" MUST_AGREE,
-                    rank, call_name(plan->goal), other_rank, call_name(other->goal));
+                    rank, goal_traits(plan->goal)->call, other_rank,
+                    goal_traits(other->goal)->call);
     switch (plan->goal) {
     case WIRE__GOAL__GOAL_REDUCE:
         return compare_reduced(plan, rank, other, other_rank, model, status);

@@ -133,7 +133,7 @@ static void a_newcomers_objection_fails_only_its_own_call(void **state)
     test_trainer_step(cluster, &cluster->trainers[1]);
     test_trainer_compare(cluster, newcomer, "", "it has drifted");
     test_cluster_settle(cluster);
-    assert_status(&trainer_outcome(newcomer->core)->refusal, CODE_INVALID, "it has drifted");
+    assert_status(&trainer_result(newcomer->core)->refusal, CODE_INVALID, "it has drifted");
     test_trainer_step(cluster, newcomer);
     test_cluster_settle(cluster);
     for (size_t i = 0; i < 3; i++)
@@ -148,7 +148,7 @@ static void a_newcomers_store_is_declined_while_an_established_member_works(void
     struct test_trainer *newcomer = add_newcomer(cluster);
     test_trainer_store(cluster, newcomer, ALL_TENSORS, 50);
     test_cluster_settle(cluster);
-    assert_true(trainer_outcome(newcomer->core)->declined);
+    assert_true(trainer_result(newcomer->core)->declined);
     assert_job_has(cluster, 0, 101);
     test_cluster_free(cluster);
 }
@@ -163,7 +163,7 @@ static void a_newcomers_set_up_is_not_taken_for_the_others_edit(void **state)
     test_trainer_edit(cluster, &cluster->trainers[0], LARGE_TENSOR, 50);
     test_trainer_edit(cluster, &cluster->trainers[1], LARGE_TENSOR, 50);
     test_cluster_settle(cluster);
-    assert_true(trainer_outcome(newcomer->core)->declined);
+    assert_true(trainer_result(newcomer->core)->declined);
     assert_all_equal(newcomer->weights[0], TEST_ELEMENTS[0], 50);
     assert_all_equal(newcomer->weights[1], TEST_ELEMENTS[1], 101);
     assert_job_has(cluster, 0, 50);
@@ -248,7 +248,7 @@ static void a_clip_that_an_objection_fails_leaves_the_gradients_free(void **stat
     test_trainer_clip(cluster, &cluster->trainers[0], 1, 2);
     test_trainer_compare(cluster, &cluster->trainers[1], "", "stop");
     test_cluster_settle(cluster);
-    assert_status(&trainer_outcome(cluster->trainers[0].core)->refusal, CODE_INVALID, "stop");
+    assert_status(&trainer_result(cluster->trainers[0].core)->refusal, CODE_INVALID, "stop");
     cluster->trainers[0].gradients[1] = NULL;
     step_all(cluster);
     assert_all_equal(cluster->trainers[0].weights[0], TEST_ELEMENTS[0], 94);

@@ -1,5 +1,6 @@
 /* Plants illegal states in a job at the lead, and requires that an invariant fails the job before
  * the shards or the storage are told to change anything. */
+#include "server/lead/drain.h"
 #include "server/lead/job/job.h"
 #include "tests/core/test_cluster.h"
 
@@ -88,6 +89,11 @@ static void plant_wrong_member_count(struct job *job)
     job->members.count--;
 }
 
+static void plant_wrong_rank(struct job *job)
+{
+    job->members.by_rank[0]->rank = 1;
+}
+
 static void plant_lost_session(struct job *job)
 {
     job->members.by_rank[0]->session = 0;
@@ -115,6 +121,7 @@ static void each_illegal_state_fails_the_job_and_is_named(void **state)
         {plant_return_to_empty, "a job's state changes only by the listed transitions"},
         {plant_plan_without_request, "a member's state changes only by the listed transitions"},
         {plant_wrong_member_count, "the count of members is that of the table"},
+        {plant_wrong_rank, "a member is listed under its own rank"},
         {plant_lost_session, "a member has a session id once it has been admitted"},
         {plant_vote_without_plan, "a vote is on a plan"},
         {plant_repeated_round, "the open round comes after the last decided one"},
@@ -186,6 +193,74 @@ static void a_resume_of_a_broken_job_opens_its_checkpoint(void **state)
     free_cluster(cluster);
 }
 
+static void a_stop_that_meets_a_broken_job_reports_it(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = cluster_at_step_one();
+    plant_vote_without_plan(test_cluster_job(cluster));
+    Wire__Drain drain = WIRE__DRAIN__INIT;
+    drain.timeout_ms = 1000;
+    struct cluster *lead = test_cluster_job(cluster)->cluster;
+    cluster_drain_begin(lead, 1, &drain);
+    lead_poll(cluster->lead, cluster->now_ms);
+    assert_status(&lead->drain.failure, CODE_INTERNAL, "a vote is on a plan");
+    free_cluster(cluster);
+}
+
+static const uint64_t FORMER_EPOCH = 77;
+
+static void turn_vote_into_fault_report(Wire__Frame *frame)
+{
+    static Wire__Error error = WIRE__ERROR__INIT;
+    static Wire__FaultReport report = WIRE__FAULT_REPORT__INIT;
+    assert_int_equal(frame->body_case, WIRE__FRAME__BODY_VOTE);
+    error.code = CODE_INTERNAL;
+    error.message = "a shard's invariant";
+    report.error = &error;
+    report.broken_invariant = true;
+    frame->epoch = FORMER_EPOCH;
+    frame->body_case = WIRE__FRAME__BODY_FAULT_REPORT;
+    frame->fault_report = &report;
+}
+
+/* The shard has dropped its partition before it has read the lead's CommitLoad. */
+static void a_shards_fault_counts_under_the_former_epoch(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = cluster_at_step_one();
+    test_cluster_job(cluster)->round.former_epoch = FORMER_EPOCH;
+    struct link *link = test_cluster_job(cluster)->cluster->peers[0].link;
+    begin_step(cluster);
+    for (int polls = 0; !link->waiting; polls++) {
+        assert_in_range(polls, 0, 1000);
+        if (!job_plan(test_cluster_job(cluster)))
+            lead_poll(cluster->lead, cluster->now_ms);
+        for (size_t rank = 0; rank < 2; rank++)
+            trainer_poll(cluster->trainers[rank].core, cluster->now_ms);
+        shard_poll(cluster->shards[0], cluster->now_ms);
+    }
+    turn_vote_into_fault_report((Wire__Frame *)link->waiting->body);
+    assert_job_failed(cluster, "a shard's invariant");
+    free_cluster(cluster);
+}
+
+static void a_vote_on_a_load_is_refused(void **state)
+{
+    (void)state;
+    Wire__Ready ready = WIRE__READY__INIT;
+    ready.goal = WIRE__GOAL__GOAL_LOAD;
+    Wire__Frame frame = WIRE__FRAME__INIT;
+    frame.body_case = WIRE__FRAME__BODY_READY;
+    frame.ready = &ready;
+    struct vote_tally tally = {0};
+    vote_tally_set_plan(&tally, message_clone(&frame.base), TEST_TENSOR_COUNT);
+    Wire__Vote vote = WIRE__VOTE__INIT;
+    struct status status;
+    assert_false(vote_tally_add_vote(&tally, 0, &vote, &status));
+    assert_status(&status, CODE_INVALID, "not asked for");
+    vote_tally_clear(&tally);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -193,6 +268,9 @@ int main(void)
         cmocka_unit_test(a_step_is_not_decided_without_every_vote),
         cmocka_unit_test(a_broken_job_is_not_saved),
         cmocka_unit_test(a_resume_of_a_broken_job_opens_its_checkpoint),
+        cmocka_unit_test(a_stop_that_meets_a_broken_job_reports_it),
+        cmocka_unit_test(a_shards_fault_counts_under_the_former_epoch),
+        cmocka_unit_test(a_vote_on_a_load_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -132,7 +132,7 @@ static void a_trainer_interrupted_at_any_point_is_left_with_the_jobs_step(void *
         trainer_leave(trainer->core, NULL);
         test_cluster_settle(cluster);
         assert_true(trainer_is_gone(trainer->core));
-        uint64_t steps = trainer_outcome(trainer->core)->step_count;
+        uint64_t steps = trainer_result(trainer->core)->step_count;
         assert_job_has(cluster, steps, 100 - (float)steps);
         for (uint64_t i = 0; i < TEST_ELEMENTS[0]; i++)
             assert_true(trainer->weights[0][i] == 100 - (float)steps);
@@ -346,7 +346,7 @@ static void a_newcomers_weights_are_declined_though_it_is_the_oldest_member(void
     test_cluster_pass_time(cluster, TEST_LEASE_MS);
     push_weights(cluster, newcomer, 7);
     test_cluster_settle(cluster);
-    assert_true(trainer_outcome(newcomer->core)->declined);
+    assert_true(trainer_result(newcomer->core)->declined);
     test_trainer_step(cluster, newcomer);
     test_cluster_settle(cluster);
     assert_trainer_has(established, 2, 99);
@@ -374,7 +374,7 @@ static void a_newcomers_weights_are_declined_though_the_others_push_theirs_too(v
     push_weights(cluster, &cluster->trainers[0], 7);
     push_weights(cluster, &cluster->trainers[1], 8);
     test_cluster_settle(cluster);
-    assert_true(trainer_outcome(cluster->trainers[1].core)->declined);
+    assert_true(trainer_result(cluster->trainers[1].core)->declined);
     assert_trainer_has(&cluster->trainers[1], 1, 7);
     test_cluster_free(cluster);
 }
@@ -388,14 +388,14 @@ static void a_newcomer_that_was_declined_prevails_over_the_next(void **state)
     cluster->trainers[0].frozen = true;
     push_weights(cluster, &cluster->trainers[1], 7);
     test_cluster_settle(cluster);
-    assert_true(trainer_outcome(cluster->trainers[1].core)->declined);
+    assert_true(trainer_result(cluster->trainers[1].core)->declined);
     test_trainer_kill(&cluster->trainers[0]);
     struct test_trainer *next = join_elastic(cluster, 1, false);
     test_cluster_settle(cluster);
     push_weights(cluster, next, 8);
     test_trainer_step(cluster, &cluster->trainers[1]);
     test_cluster_settle(cluster);
-    assert_true(trainer_outcome(next->core)->declined);
+    assert_true(trainer_result(next->core)->declined);
     test_trainer_step(cluster, next);
     test_cluster_settle(cluster);
     assert_trainer_has(next, 2, 99);
@@ -412,7 +412,7 @@ static void a_newcomer_whose_step_meets_the_others_push_gets_their_weights(void 
         test_trainer_step(cluster, newcomer);
         push_weights(cluster, established, 7);
         test_cluster_settle(cluster);
-        assert_status(&trainer_outcome(newcomer->core)->refusal, CODE_REJOINED, "replaced");
+        assert_status(&trainer_result(newcomer->core)->refusal, CODE_REJOINED, "replaced");
         assert_trainer_has(newcomer, 1, 7);
 
         /* The newcomer's training loop may go on to the push that follows a step. */

@@ -84,7 +84,7 @@ static void one_bad_value_skips_the_step_on_every_shard(void **state)
         cluster->trainers[1].gradient_buffers[1][1030] = NAN;
         step_all(cluster);
         assert_trainer_has(&cluster->trainers[0], 1, 100);
-        assert_false(trainer_outcome(cluster->trainers[0].core)->applied);
+        assert_false(trainer_result(cluster->trainers[0].core)->applied);
         assert_contains(cluster->log,
                         "step 0 is skipped: rank 1 sent a gradient that is not finite");
         assert_job_has(cluster, 1, 100);
@@ -119,9 +119,9 @@ static void clips_compound_and_the_step_takes_the_latest_options(void **state)
     test_trainer_fill(&cluster->trainers[0], 0x1p40F);
     test_trainer_fill(&cluster->trainers[1], 0x3p40F);
     clip_all(cluster, 0x1p40, INFINITY);
-    assert_true(trainer_outcome(cluster->trainers[1].core)->norm == 0x2p40);
+    assert_true(trainer_result(cluster->trainers[1].core)->norm == 0x2p40);
     clip_all(cluster, 301032 * 0x1p39, 1);
-    assert_true(trainer_outcome(cluster->trainers[1].core)->norm == 301032 * 0x1p40);
+    assert_true(trainer_result(cluster->trainers[1].core)->norm == 301032 * 0x1p40);
     struct status status;
     for (size_t rank = 0; rank < 2; rank++)
         assert_true(
@@ -139,7 +139,7 @@ static void a_discarded_push_leaves_no_trace(void **state)
         test_cluster_join_all(cluster, 2, shared);
         test_trainer_fill(&cluster->trainers[0], NAN);
         clip_all(cluster, 1, 2);
-        assert_true(isnan(trainer_outcome(cluster->trainers[1].core)->norm));
+        assert_true(isnan(trainer_result(cluster->trainers[1].core)->norm));
         for (size_t rank = 0; rank < 2; rank++) {
             trainer_discard(cluster->trainers[rank].core);
             test_trainer_fill(&cluster->trainers[rank], 5);
@@ -161,7 +161,7 @@ static void a_read_in_the_middle_of_an_update_is_of_one_step(void **state)
     struct test_trainer *trainer = &cluster->trainers[0];
     test_trainer_fill(trainer, 1);
     test_trainer_step(cluster, trainer);
-    for (int poll = 0; trainer_outcome(trainer->core)->step_count == 0; poll++) {
+    for (int poll = 0; trainer_result(trainer->core)->step_count == 0; poll++) {
         assert_true(poll < 1000);
         test_cluster_poll(cluster);
     }

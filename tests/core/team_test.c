@@ -71,7 +71,7 @@ static void a_team_and_an_outsider_step_on_the_mean_of_all(void **state)
         for (size_t rank = 0; rank < 4; rank++)
             test_trainer_clip(cluster, &cluster->trainers[rank], INFINITY, INFINITY);
         test_cluster_settle(cluster);
-        assert_true(trainer_outcome(cluster->trainers[0].core)->norm == 24);
+        assert_true(trainer_result(cluster->trainers[0].core)->norm == 24);
         step_all(cluster);
         assert_all_trainers_have(cluster, 2, 46);
         assert_teamed(cluster, 0, 3, "");
@@ -161,7 +161,7 @@ static void survivors_go_on_whenever_a_teammate_dies(void **state)
              cluster->now_ms += 10)
             test_cluster_poll(cluster);
         test_cluster_settle(cluster);
-        bool counted = trainer_outcome(cluster->trainers[(victim + 1) % 3].core)->rank_count == 3;
+        bool counted = trainer_result(cluster->trainers[(victim + 1) % 3].core)->rank_count == 3;
         float without = 30 - 6 * (float)victim;
         float weight = 100 - (counted ? 24 : without);
         assert_all_trainers_have(cluster, 1, weight);
@@ -216,7 +216,7 @@ static void a_newcomer_can_clip_after_the_others_have(void **state)
         test_trainer_fill(newcomer, 2);
         test_trainer_clip(cluster, newcomer, INFINITY, INFINITY);
         test_cluster_settle(cluster);
-        assert_true(trainer_outcome(newcomer->core)->norm == 4);
+        assert_true(trainer_result(newcomer->core)->norm == 4);
         test_trainer_step(cluster, newcomer);
         test_cluster_settle(cluster);
         assert_all_trainers_have(cluster, 1, 97 - (float)rank);
@@ -314,7 +314,7 @@ static void teammates_compare_while_another_waits_for_the_plan(void **state)
     test_trainer_step(cluster, &cluster->trainers[2]);
     test_cluster_settle(cluster);
     for (size_t rank = 0; rank < 3; rank++)
-        assert_status(&trainer_outcome(cluster->trainers[rank].core)->refusal, CODE_INVALID,
+        assert_status(&trainer_result(cluster->trainers[rank].core)->refusal, CODE_INVALID,
                       "they differ");
     step_all(cluster);
     assert_all_trainers_have(cluster, 1, 76);
@@ -337,7 +337,7 @@ static void a_team_clips_overlapping_subsets(void **state)
         for (size_t rank = 0; rank < 3; rank += 2)
             test_trainer_clip_some(cluster, &cluster->trainers[rank], ALL_TENSORS, (24 + 1e-6) / 2);
         test_cluster_settle(cluster);
-        assert_true(trainer_outcome(cluster->trainers[1].core)->norm == 12);
+        assert_true(trainer_result(cluster->trainers[1].core)->norm == 12);
         test_trainer_clip_some(cluster, &cluster->trainers[1], ALL_TENSORS, (24 + 1e-6) / 2);
         test_cluster_settle(cluster);
         step_all(cluster);
@@ -378,7 +378,7 @@ static void a_lost_norm_reaches_a_teammate_that_waits_for_the_plan(void **state)
     assert_true(trainer_is_busy(cluster->trainers[0].core));
     test_trainer_edit(cluster, &cluster->trainers[1], ALL_TENSORS, 50);
     test_cluster_settle(cluster);
-    assert_true(trainer_outcome(cluster->trainers[0].core)->norm == 18);
+    assert_true(trainer_result(cluster->trainers[0].core)->norm == 18);
     test_trainer_edit(cluster, &cluster->trainers[0], ALL_TENSORS, 50);
     test_cluster_settle(cluster);
     step_all(cluster);

@@ -379,7 +379,7 @@ void assert_trainer_has(const struct test_trainer *trainer, uint64_t step_count,
     if (trainer_failure(trainer->core))
         fail_msg("%s", trainer_failure(trainer->core)->message);
     assert_false(trainer_is_busy(trainer->core));
-    assert_int_equal(trainer_outcome(trainer->core)->step_count, step_count);
+    assert_int_equal(trainer_result(trainer->core)->step_count, step_count);
     for (size_t i = 0; i < TEST_TENSOR_COUNT; i++)
         assert_all_equal(trainer->weights[i], TEST_ELEMENTS[i], weight);
 }

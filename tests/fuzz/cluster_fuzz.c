@@ -194,7 +194,7 @@ static void check_new_job_trains(void)
     harness_settle();
     const struct trainer *trainer = trainers_core(NEW_JOB_TRAINER);
     const struct status *failure = trainer_failure(trainer);
-    ensure(failure ? failure->code == CODE_EXHAUSTED : trainer_outcome(trainer)->step_count == 1);
+    ensure(failure ? failure->code == CODE_EXHAUSTED : trainer_result(trainer)->step_count == 1);
 }
 
 void target_run(struct input input)

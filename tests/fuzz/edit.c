@@ -30,7 +30,9 @@ static void *resize(struct message *memory, const void *old, size_t old_bytes, s
     void *fresh = message_allocate(memory, bytes);
     ensure(fresh);
     memset(fresh, 0, bytes);
-    return old_bytes ? memcpy(fresh, old, old_bytes < bytes ? old_bytes : bytes) : fresh;
+    if (old_bytes > 0)
+        memcpy(fresh, old, old_bytes < bytes ? old_bytes : bytes);
+    return fresh;
 }
 
 static ProtobufCMessage *blank_body(struct message *memory, const ProtobufCMessageDescriptor *type)

@@ -356,17 +356,17 @@ static void take_mean(struct script *script, size_t reduction)
 
 void script_finish_call(struct script *script)
 {
-    const struct outcome *outcome = trainer_outcome(script->core);
+    const struct call_result *result = trainer_result(script->core);
     struct gradient *gradient = &script->intent.gradient;
     size_t before = script->current_state;
     size_t reduction = script_check_return(script);
     if (script->current_state == NO_STATE)
         return;
-    bool failed = outcome->refusal.code != CODE_OK;
+    bool failed = result->refusal.code != CODE_OK;
     if (script->goal == WIRE__GOAL__GOAL_MEASURE &&
         (failed || isinf(gradient->clips[gradient->clip_count - 1].max_norm)))
         gradient->clip_count--;
-    if (before == NO_STATE || outcome->refusal.code == CODE_REJOINED ||
+    if (before == NO_STATE || result->refusal.code == CODE_REJOINED ||
         !reference_same_origin(before, script->current_state)) {
         if (gradient->clip_count > 0 && script->intent.edits)
             trainer_discard(script->core);
@@ -381,8 +381,8 @@ void script_finish_call(struct script *script)
             script->next++;
     }
     if (script_replaces(script))
-        script->was_declined = outcome->declined && !script->is_stray_push && !failed;
-    script->all_out |= outcome->all_out;
+        script->was_declined = result->declined && !script->is_stray_push && !failed;
+    script->all_out |= result->all_out;
     script->wants_query = script->goal == WIRE__GOAL__GOAL_STORE && one_in(4);
 }
 

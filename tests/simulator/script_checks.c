@@ -26,12 +26,12 @@ static size_t find_own_round(const struct script *script)
 
 /* ---- Weights */
 
-static bool must_have_pulled(const struct script *script, const struct outcome *outcome)
+static bool must_have_pulled(const struct script *script, const struct call_result *result)
 {
-    if (outcome->refusal.code != CODE_OK)
-        return outcome->refusal.code == CODE_REJOINED && !sat_out_instead(script);
+    if (result->refusal.code != CODE_OK)
+        return result->refusal.code == CODE_REJOINED && !sat_out_instead(script);
     return script->goal == WIRE__GOAL__GOAL_LOAD ||
-           (script->goal == WIRE__GOAL__GOAL_ASSIGN && outcome->declined);
+           (script->goal == WIRE__GOAL__GOAL_ASSIGN && result->declined);
 }
 
 /* Returns whether the trainer has pulled the weights of state `index`. A member may get another's
@@ -48,19 +48,23 @@ static bool has_pulled(const struct script *script, size_t index)
            (world.disrupted || state_same_values(&script->memory, &script->before, ~assigned));
 }
 
-/* Returns whether the call has written just what one round sent it, or has written nothing while
- * the job has had no outcome. */
-static bool has_followed(const struct script *script, size_t index)
+/* Returns whether the call has written nothing, and the job has had no outcome since it began. */
+static bool wrote_nothing(const struct script *script, size_t index)
+{
+    size_t base = script->intent.base_state;
+    /* A call that failed may have been in a round that the job has since gone back on. */
+    bool has_outcome =
+        trainer_result(script->core)->refusal.code == CODE_OK && find_own_round(script) != NO_STATE;
+    return base != NO_STATE && !has_outcome && reference_same_outcome(base, index) &&
+           state_same_values(&script->memory, &script->before, ALL_TENSORS);
+}
+
+/* Returns whether the call has written just what the job's next outcome sent it. */
+static bool wrote_next_outcome(const struct script *script, size_t index)
 {
     size_t base = script->intent.base_state;
     size_t last = reference_transition(index)->outcome;
     const struct transition *transition = reference_transition(last);
-    /* A call that failed may have been in a round that the job has since gone back on. */
-    bool has_outcome = trainer_outcome(script->core)->refusal.code == CODE_OK &&
-                       find_own_round(script) != NO_STATE;
-    if (base != NO_STATE && !has_outcome && reference_same_outcome(base, index) &&
-        state_same_values(&script->memory, &script->before, ALL_TENSORS))
-        return true;
     bool is_next = transition->calls[script->rank] == script->intent.call;
     if (base != NO_STATE)
         is_next =
@@ -70,12 +74,17 @@ static bool has_followed(const struct script *script, size_t index)
            state_same_values(&script->memory, &script->before, ~transition->written);
 }
 
-/* Returns the state that explains the trainer's weights after the call, or NO_STATE. */
-static size_t find_current_state(const struct script *script, const struct outcome *outcome)
+static bool has_followed(const struct script *script, size_t index)
 {
-    bool must_pull = must_have_pulled(script, outcome);
+    return wrote_nothing(script, index) || wrote_next_outcome(script, index);
+}
+
+/* Returns the state that explains the trainer's weights after the call, or NO_STATE. */
+static size_t find_current_state(const struct script *script, const struct call_result *result)
+{
+    bool must_pull = must_have_pulled(script, result);
     for (size_t i = reference_now(); i >= script->start_state && i > 0; i--) {
-        if (reference_state(i)->step != outcome->step_count)
+        if (reference_state(i)->step != result->step_count)
             continue;
         if ((must_pull || script->attached) && has_pulled(script, i))
             return i;
@@ -87,7 +96,7 @@ static size_t find_current_state(const struct script *script, const struct outco
 
 /* ---- Each kind of call */
 
-static void check_step(const struct script *script, const struct outcome *outcome)
+static void check_step(const struct script *script, const struct call_result *result)
 {
     const char *name = script->process->name;
     size_t index = find_own_round(script);
@@ -101,44 +110,44 @@ static void check_step(const struct script *script, const struct outcome *outcom
                                                  transition->written & 1U << i),
                 "%s's forward read '%s' before it had come", name, TENSOR_NAMES[i]);
     uint32_t count = 0;
-    bool same = outcome->applied != transition->skipped;
+    bool same = result->applied != transition->skipped;
     for (uint32_t rank = 0; rank < RANKS; rank++) {
         if (!transition->calls[rank])
             continue;
-        same &= count < outcome->rank_count && outcome->ranks[count] == rank;
+        same &= count < result->rank_count && result->ranks[count] == rank;
         count++;
     }
-    require(same && count == outcome->rank_count, "%s's report of step %" PRIu64 " is wrong", name,
-            outcome->step_count);
+    require(same && count == result->rank_count, "%s's report of step %" PRIu64 " is wrong", name,
+            result->step_count);
 }
 
-static bool has_mean(const struct script *script, const struct outcome *outcome,
+static bool has_mean(const struct script *script, const struct call_result *result,
                      const struct reduction *reduction)
 {
     unsigned received = 0;
     for (size_t i = 0; i < TENSORS; i++)
         received |= script->means[i] ? 1U << i : 0;
     return reduction->calls[script->rank] == script->intent.call &&
-           reduction->finite == outcome->finite && received == state_assigned(&reduction->mean) &&
+           reduction->finite == result->finite && received == state_assigned(&reduction->mean) &&
            state_same_values(&script->scratch, &reduction->mean, received);
 }
 
 /* Returns the reduction whose mean the call got, or 0 if there is none. */
-static size_t check_reduce(const struct script *script, const struct outcome *outcome)
+static size_t check_reduce(const struct script *script, const struct call_result *result)
 {
     size_t index = gradients_latest_reduction();
-    while (index > 0 && !has_mean(script, outcome, gradients_reduction(index)))
+    while (index > 0 && !has_mean(script, result, gradients_reduction(index)))
         index--;
     require(index > 0, "%s's reduce returned what is not the mean of one set of members",
             script->process->name);
     return index;
 }
 
-static void check_store(const struct script *script, const struct outcome *outcome)
+static void check_store(const struct script *script, const struct call_result *result)
 {
     const struct intent *intent = &script->intent;
     const char *name = script->process->name;
-    if (outcome->declined) {
+    if (result->declined) {
         require(intent->unanimous || (world.scenario.world_size > 1 &&
                                       intent->standing != WIRE__STANDING__STANDING_ESTABLISHED),
                 "%s's store was declined for no reason", name);
@@ -153,9 +162,9 @@ static void check_store(const struct script *script, const struct outcome *outco
     require(made, "%s's store succeeded, and the job never had its values", name);
 }
 
-static void check_assignment(const struct script *script, const struct outcome *outcome)
+static void check_assignment(const struct script *script, const struct call_result *result)
 {
-    if (outcome->declined) {
+    if (result->declined) {
         count_event(script->intent.edits ? SEEN_EDIT_DECLINED : SEEN_DECLINED);
         require(world.disrupted, "%s's call was declined for no reason", script->process->name);
     } else if (script->intent.base_state != NO_STATE) {
@@ -180,9 +189,9 @@ static void check_rejoined(const struct script *script, const struct status *ref
 
 /* Returns the fingerprint of the answer that the call got, or 0 if it is of a kind that gets none.
  */
-static uint64_t check_result(const struct script *script, const struct outcome *outcome)
+static uint64_t check_result(const struct script *script, const struct call_result *result)
 {
-    const struct status *refusal = &outcome->refusal;
+    const struct status *refusal = &result->refusal;
     if (refusal->code == CODE_INVALID && strstr(refusal->message, OBJECTION))
         return fingerprint_error(refusal->message);
     if (refusal->code == CODE_REJOINED) {
@@ -195,39 +204,39 @@ static uint64_t check_result(const struct script *script, const struct outcome *
     }
     switch (script->goal) {
     case WIRE__GOAL__GOAL_MEASURE:
-        return fingerprint_norm(outcome->norm);
+        return fingerprint_norm(result->norm);
     case WIRE__GOAL__GOAL_COMPARE:
         return fingerprint_comparison(trainer_comparison(script->core));
     case WIRE__GOAL__GOAL_REDUCE:
-        return check_reduce(script, outcome);
+        return check_reduce(script, result);
     case WIRE__GOAL__GOAL_STEP:
-        check_step(script, outcome);
+        check_step(script, result);
         return 0;
     case WIRE__GOAL__GOAL_STORE:
-        check_store(script, outcome);
+        check_store(script, result);
         return 0;
     case WIRE__GOAL__GOAL_SIT_OUT:
-        count_event(outcome->all_out ? SEEN_ALL_OUT : SEEN_SAT_OUT);
+        count_event(result->all_out ? SEEN_ALL_OUT : SEEN_SAT_OUT);
         return 0;
     default:
-        check_assignment(script, outcome);
+        check_assignment(script, result);
         return 0;
     }
 }
 
 /* ---- Standing */
 
-static void track_standing(struct script *script, const struct outcome *outcome)
+static void track_standing(struct script *script, const struct call_result *result)
 {
     size_t index = script->intent.edits ? NO_STATE : find_own_round(script);
     script->may_have_worked |= index != NO_STATE;
     /* A join succeeds whatever has become of its round. */
     bool is_sure = script->intent.base_state != NO_STATE || !world.disrupted;
-    if (index != NO_STATE && outcome->refusal.code == CODE_OK) {
+    if (index != NO_STATE && result->refusal.code == CODE_OK) {
         script->has_worked |= is_sure;
         script->fell_behind = false;
     }
-    script->fell_behind |= outcome->refusal.code == CODE_REJOINED && !sat_out_instead(script);
+    script->fell_behind |= result->refusal.code == CODE_REJOINED && !sat_out_instead(script);
 }
 
 void script_check_standing(const struct script *script)
@@ -247,19 +256,19 @@ void script_check_standing(const struct script *script)
 
 size_t script_check_return(struct script *script)
 {
-    const struct outcome *outcome = trainer_outcome(script->core);
+    const struct call_result *result = trainer_result(script->core);
     const char *name = script->process->name;
-    script->current_state = find_current_state(script, outcome);
-    trace(name, "returns %d at step %" PRIu64 ", with state %zd", outcome->refusal.code,
-          outcome->step_count, script->current_state);
+    script->current_state = find_current_state(script, result);
+    trace(name, "returns %d at step %" PRIu64 ", with state %zd", result->refusal.code,
+          result->step_count, script->current_state);
     if (script->current_state == NO_STATE) {
         report_violation("%s holds weights that are not the job's at step %" PRIu64, name,
-                         outcome->step_count);
+                         result->step_count);
         return 0;
     }
-    uint64_t fingerprint = check_result(script, outcome);
+    uint64_t fingerprint = check_result(script, result);
     answers_check_return(name, script->rank, script->intent.call, fingerprint);
-    track_standing(script, outcome);
-    bool has_reduced = script->goal == WIRE__GOAL__GOAL_REDUCE && outcome->refusal.code == CODE_OK;
+    track_standing(script, result);
+    bool has_reduced = script->goal == WIRE__GOAL__GOAL_REDUCE && result->refusal.code == CODE_OK;
     return has_reduced ? (size_t)fingerprint : 0;
 }

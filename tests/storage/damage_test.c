@@ -206,13 +206,23 @@ static void a_version_1_folder_with_no_manifest_is_kept_unless_it_was_cut_short(
     assert_int_equal(mkdir("storage/job/00000004", 0700), 0);
     file_write("storage/job/00000004/shard-0.safetensors", "whole");
     file_write("storage/job/00000004/shard-1.safetensors.partial", "cut short");
-    assert_string_equal(rig_list(rig, "job"), "job:1 job:2 job:3!");
+    assert_string_equal(rig_list(rig, "job"), "job:1 job:2");
+    assert_true(rig_checkpoint(rig, 1)->latest);
+    assert_int_equal(rig_run(rig, KIND(OPEN), "job", 0), CODE_OK);
+    assert_int_equal(rig_checkpoint(rig, 0)->id, 2);
+    assert_contains(rig_checkpoint(rig, 0)->notice, "job/00000003 has no manifest");
 
     clear_unfinished_saves(rig);
+    rig_save(rig, "job");
     assert_true(file_exists("storage/job/00000003/shard-0.safetensors"));
     assert_false(file_exists("storage/job/00000004"));
-    assert_int_equal(rig_run(rig, KIND(DELETE), "job", 3), CODE_OK);
-    assert_false(file_exists("storage/job/00000003"));
+
+    /* If that was a job's first save, the job starts afresh, as it did in that release. */
+    assert_int_equal(mkdir("storage/other", 0700), 0);
+    assert_int_equal(mkdir("storage/other/00000001", 0700), 0);
+    file_write("storage/other/00000001/shard-0.safetensors", "whole");
+    assert_int_equal(rig_run(rig, KIND(OPEN), "other", 0), CODE_NOT_FOUND);
+    assert_contains(rig->log, "other/00000001 has no manifest");
 }
 
 static void damage_on_a_further_branch_with_a_lower_id_is_named(void **state)

@@ -43,8 +43,7 @@ static bool is_same_call(const struct job *job, const Wire__Ready *a, const Wire
 
 /* Returns whether a newcomer's request must give way because one of the two members would replace
  * the job's state. A restarted trainer runs its set-up again, which must not reset a job that has
- * gone on. Nor can a newcomer know that the weights which its gradients are of are about to be
- * replaced. */
+ * gone on. And if the incumbent is replacing the weights, the newcomer's gradients are stale. */
 static bool conflicts_over_state(const struct job *job, const struct member *newcomer,
                                  const struct member *incumbent)
 {
@@ -158,10 +157,10 @@ static bool waits_through(const Wire__Ready *request, const Wire__Ready *plan)
 }
 
 /* Gives the plan the request's scales for the tensors that no member merged so far pushes, since
- * those members may have left such tensors out of their clips. With `defers`, the plan keeps any
- * such scale that it has. Returns false if out of memory. */
+ * those members may have left such tensors out of their clips. With `keeps_plan_scales`, the plan
+ * keeps any such scale that it has. Returns false if out of memory. */
 static bool merge_scales(const struct job *job, struct message *proposal,
-                         const Wire__Ready *request, bool defers)
+                         const Wire__Ready *request, bool keeps_plan_scales)
 {
     Wire__Ready *plan = message_frame(proposal)->ready;
     if (plan->n_scales == 0 && request->n_scales == 0)
@@ -169,7 +168,8 @@ static bool merge_scales(const struct job *job, struct message *proposal,
     for (size_t i = 0; i < job->model.count; i++) {
         if (!bits_has(request->present.data, i) || bits_has(plan->present.data, i))
             continue;
-        if (plan_scale(plan, i) == plan_scale(request, i) || (defers && plan_scale(plan, i) != 1))
+        if (plan_scale(plan, i) == plan_scale(request, i) ||
+            (keeps_plan_scales && plan_scale(plan, i) != 1))
             continue;
         if (plan->n_scales == 0)
             plan->scales = message_allocate(proposal, job->model.count * sizeof *plan->scales);
@@ -190,21 +190,21 @@ static bool merge(struct job *job, const struct member *proposer, const struct m
     const Wire__Ready *request = member_request(member);
     /* A member that has not kept up may have scales from a norm that was measured without the other
      * members, so it defers to theirs. */
-    bool defers = !has_kept_up(member);
+    bool keeps_plan_scales = !has_kept_up(member);
     Wire__Ready compared = *request;
-    if (defers) {
+    if (keeps_plan_scales) {
         compared.scales = plan->scales;
         compared.n_scales = plan->n_scales;
     }
     if (!plan_compare(&compared, member->rank, plan, proposer->rank, &job->model, job->rule,
                       status))
         return false;
-    if (!merge_scales(job, proposer->request, request, defers))
+    if (!merge_scales(job, proposer->request, request, keeps_plan_scales))
         return fail_memory(status);
     if (plan->goal == WIRE__GOAL__GOAL_MEASURE)
         bits_add_all(plan->selected.data, request->selected.data, job->model.count);
     bits_add_all(plan->present.data, request->present.data, job->model.count);
-    plan->overflow |= request->overflow && !defers;
+    plan->overflow |= request->overflow && has_kept_up(member);
     return true;
 }
 

@@ -4,7 +4,7 @@
  * The modules call each other in one direction. From the top:
  *
  *   poll.c              Runs all of the following, and then checks invariants.c.
- *   trainer_session.c   Handles the members' messages.
+ *   member_messages.c   Handles the members' messages.
  *   two_phase_commit.c  Turns the members' requests into a plan, and the votes into a decision.
  *   attempts.c          Opens the round again when its members have changed.
  *   recovery.c          Deals with lost shards and failed loads.
@@ -146,7 +146,7 @@ bool job_check_record(const struct job *job, const Wire__Record *record, const c
                       struct status *status);
 
 /* Records the open round as the job's last *outcome*: a round that all members took part in, and
- * that each of them must learn the result of. Steps, assignments and loads are outcomes. */
+ * that each of them must learn the result of. See Outcome in training.proto. */
 void job_set_outcome(struct job *job);
 
 /* Reports a problem to the log, to status and to the job's trainers. */

@@ -73,7 +73,7 @@ bool lease_poll(struct job *job, struct member *member, struct status *status)
         link_skip(lease->renewals);
     }
 
-    /* Any other code means that the lead's side ended the call for a message which it could not
+    /* Any other code means that the lead's side ended the stream for a message which it could not
      * take. Calling again would not mend that. */
     enum code end = link_at_eof(member->link) ? member->link->status.code : CODE_OK;
     if (end != CODE_OK && end != CODE_CANCELLED && end != CODE_UNAVAILABLE)

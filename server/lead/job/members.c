@@ -208,9 +208,15 @@ void members_clear(struct job *job, const struct status *status)
 {
     if (job->members.count > 0)
         cluster_report(job->cluster, job->name, "%s", status->message);
-    FOR_EACH_MEMBER (member, job)
-        members_dismiss(job, member, status);
-    /* A broken invariant clears the members too, and must leave a sound table behind. */
+    /* A broken invariant clears the members too. So this trusts neither their ranks nor their
+     * count, and leaves a sound table behind. */
+    for (uint32_t rank = 0; rank < job->members.world_size; rank++) {
+        struct member *member = job->members.by_rank[rank];
+        if (member) {
+            member->rank = rank;
+            members_dismiss(job, member, status);
+        }
+    }
     job->members.count = 0;
     job->members.made_illegal_transition = false;
 }

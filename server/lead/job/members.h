@@ -1,5 +1,5 @@
 /* The table of a job's members: which trainers are in the job, and where each stands in the open
- * round. admission.c decides who may join, and trainer_session.c handles what members send. */
+ * round. admission.c decides who may join, and member_messages.c handles what members send. */
 #pragma once
 
 #include "server/lead/job/leases.h"
@@ -32,7 +32,7 @@ struct member {
     struct wire_dtypes dtypes;
 
     enum member_state state;
-    struct link *link;     /* the control call; it may have ended while the member lives */
+    struct link *link;     /* the control stream; it may have ended while the member lives */
     uint64_t session;      /* from the latest JoinResponse; 0 before the first */
     struct message *paths; /* for status and tuning; NULL until the member has attached */
 
@@ -128,7 +128,7 @@ void member_notify(const struct member *member, const char *text);
 struct member *members_add(struct job *job, struct link *link, const Wire__Join *join,
                            struct status *status);
 
-/* Takes the new control call of a member that has called again, and detaches the member. */
+/* Takes the new control stream of a member that has called again, and detaches the member. */
 void member_replace_link(struct job *job, struct member *member, struct link *link);
 
 /* Ends a membership, and tells only the member why. */

@@ -3,8 +3,8 @@
 #include "server/lead/job/admission.h"
 #include "server/lead/job/attempts.h"
 #include "server/lead/job/invariants.h"
+#include "server/lead/job/member_messages.h"
 #include "server/lead/job/recovery.h"
-#include "server/lead/job/trainer_session.h"
 #include "server/lead/job/two_phase_commit.h"
 #include "server/lead/state/load_commit.h"
 
@@ -131,7 +131,7 @@ static void check_invariants(struct job *job)
 bool job_poll(struct job *job)
 {
     waiting_count_time(job);
-    bool active = trainer_sessions_poll(job);
+    bool active = member_messages_poll(job);
     active |= advance_fully(job);
 
     active |= poll_loading(job);

@@ -109,6 +109,10 @@ void recovery_fail_internally(struct job *job, const struct status *error)
                job->cluster->setup.storage.call
                    ? "start its trainers with resume to go on from its newest checkpoint"
                    : "run `stepwell delete` on it, and start again");
+    /* A stop that is under way must not pass for a clean one. */
+    if (job->cluster->drain.count > 0)
+        status_set(&job->cluster->drain.failure, CODE_INTERNAL, "job '%s': %s", job->name,
+                   failure.message);
     residency_set_loss(job, "it met an internal error");
     fail_job(job, JOB_FAILED, &failure);
 }

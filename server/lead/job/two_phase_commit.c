@@ -179,14 +179,15 @@ static void on_all_votes(struct job *job)
         return;
     }
 
-    /* This is the commit point. From here on the decision reaches every shard that keeps its
-     * partition, either now or when the shard comes back (recovery_catch_up_shard()). */
     uint32_t nonfinite_ranks[MAX_TRAINERS];
     Wire__Decision decision = vote_tally_decide(&job->round.tally, nonfinite_ranks);
     if (!job_round_keep_decision(job, &decision)) {
         job_round_request_attempt(job, ATTEMPT_PLAN_FAILED);
         return;
     }
+
+    /* This is the commit point. From here on the decision reaches every shard that keeps its
+     * partition, either now or when the shard comes back (recovery_catch_up_shard()). */
     if (plan->goal != WIRE__GOAL__GOAL_REDUCE)
         snapshot_pins_prepare_change(job);
     cluster_broadcast(job->cluster, job->round.id, &decision.base);
@@ -224,6 +225,7 @@ bool two_phase_commit_advance(struct job *job)
             answers_decline_plan(job, &status);
         return true;
     }
+    /* A shard has voted against, and would do so again. The job keeps its state. */
     if (tally->refusal.code != CODE_OK) {
         members_clear(job, &tally->refusal);
         return true;

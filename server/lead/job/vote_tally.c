@@ -74,7 +74,8 @@ bool vote_tally_add_vote(struct vote_tally *tally, uint32_t shard, const Wire__V
                          struct status *status)
 {
     const Wire__Ready *plan = vote_tally_plan(tally);
-    if (!plan || !is_well_formed(vote, plan) || shard_set_has(&tally->votes, shard))
+    bool is_asked_for = plan && plan->goal != WIRE__GOAL__GOAL_LOAD;
+    if (!is_asked_for || !is_well_formed(vote, plan) || shard_set_has(&tally->votes, shard))
         return fail(status, CODE_INVALID, "its vote was malformed, repeated or not asked for");
     shard_set_add(&tally->votes, shard);
     if (vote->error) {

@@ -1,4 +1,4 @@
-#include "server/lead/job/trainer_session.h"
+#include "server/lead/job/member_messages.h"
 
 #include "common/base/bits.h"
 #include "common/model/record.h"
@@ -172,7 +172,7 @@ static bool on_message(struct job *job, struct member *member, struct status *st
     }
 }
 
-bool trainer_sessions_poll(struct job *job)
+bool member_messages_poll(struct job *job)
 {
     bool active = false;
     FOR_EACH_MEMBER (member, job) {
