@@ -81,7 +81,8 @@ KERNEL_INLINE float quotient(float dividend, float divisor)
 /* Returns the larger value, or NaN if either is NaN, like torch.maximum. */
 KERNEL_INLINE float larger(float left, float right)
 {
-    return flush(left != left ? left : left > right ? left : right);
+    float ordered = left > right ? left : right;
+    return flush(left != left ? left : ordered);
 }
 
 /* Selects without a branch, for a condition that is the same through a whole loop. Given `?:`, a

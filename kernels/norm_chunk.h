@@ -45,7 +45,8 @@ KERNEL_INLINE double norm_join(double left, double right, enum norm_kind kind)
 {
     if (kind != NORM_INFINITY)
         return left + right;
-    return left != left ? left : left > right ? left : right;
+    double ordered = left > right ? left : right;
+    return left != left ? left : ordered;
 }
 
 /* What one chunk does to the words: it raises word 0 to `largest`, and adds `digits` to the words

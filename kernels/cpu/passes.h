@@ -197,9 +197,13 @@ static void measure_range(const struct task_range *range, enum norm_kind kind, s
                        chunk);
         memset(chunk + count, 0, (CHUNK_ELEMENTS - count) * sizeof *chunk);
         /* Spelt out so that each kind gets loops of its own. */
-        double result = kind == NORM_1   ? reduce_chunk(chunk, NORM_1)
-                        : kind == NORM_2 ? reduce_chunk(chunk, NORM_2)
-                                         : reduce_chunk(chunk, NORM_INFINITY);
+        double result;
+        if (kind == NORM_1)
+            result = reduce_chunk(chunk, NORM_1);
+        else if (kind == NORM_2)
+            result = reduce_chunk(chunk, NORM_2);
+        else
+            result = reduce_chunk(chunk, NORM_INFINITY);
         norm_enter(norm, norm_entry_of(result, kind));
     }
 }
