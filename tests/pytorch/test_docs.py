@@ -22,6 +22,7 @@ from pytorch.processes import Processes
 NOT_RUN = {
     ("README.md", "scripts/test "): "it would run these tests",
     ("README.md", "pip install"): "minutes long; test_package.py and test_gpt.py do each part",
+    ("architecture.md", "commit point"): "a picture, not code",
     ("c.md", "cmake --build"): "a whole build; test_c_example.py and test_install.py do the rest",
     ("checkpoint-format.md", "shard-1.safetensors"): "a listing, not code",
     ("failures.md", "scripts/chaos"): "minutes long; test_elastic.py makes a shorter run",
