@@ -173,16 +173,70 @@ def named_checkpoint(warnings):
     return found
 
 
-def test_close_saves_the_trained_weights_before_it_stores_an_edit(storage, tmp_path, caplog):
+def exported_weight(storage, checkpoint):
+    output = storage.parent / "exported"
+    flags = ["--checkpoint-storage", storage, "--checkpoint", str(checkpoint), "--output", output]
+    exported = harness.run(harness.CLI, "export", *flags)
+    assert exported.returncode == 0, exported.stderr
+    return load_file(output)["weight"]
+
+
+def test_close_saves_the_trained_weights_before_it_stores_an_edit(storage, caplog):
     model, optimizer = resume()
     trained = train(model, optimizer, 2)
     model.weight.data.fill_(7.0)
     optimizer.close()
     assert_resumes_with(model.weight, 2)
-    flags = ["--checkpoint-storage", storage, "--checkpoint", named_checkpoint(caplog.text)]
-    exported = harness.run(harness.CLI, "export", *flags, "--output", tmp_path / "exported")
-    assert exported.returncode == 0, exported.stderr
-    assert torch.equal(load_file(tmp_path / "exported")["weight"], trained)
+    assert torch.equal(exported_weight(storage, named_checkpoint(caplog.text)), trained)
+
+
+def test_close_names_the_scripts_own_checkpoint_and_retention_keeps_it(storage, caplog):
+    model, optimizer = resume()
+    trained = train(model, optimizer, 2)
+    saved = optimizer.save_checkpoint()
+    model.weight.data.fill_(7.0)
+    optimizer.close()
+    assert named_checkpoint(caplog.text) == str(saved)
+    assert torch.equal(exported_weight(storage, saved), trained)
+    assert_resumes_with(model.weight, 2)
+
+
+@pytest.mark.parametrize("change", ["step", "overlapped step", "store", "load", "push"])
+def test_close_saves_again_if_the_job_has_changed_since_its_checkpoint(change, storage, caplog):
+    model, optimizer = resume(overlap_forward=change == "overlapped step")
+    trained = train(model, optimizer, 2)
+    if change == "store":
+        model.weight.data.fill_(3.0)
+    saved = optimizer.save_checkpoint()
+    if change == "store":
+        model.weight.data.copy_(trained)  # The close stores this weight again.
+    elif change == "load":
+        state = optimizer.state_dict()
+        optimizer.load_state_dict(state)
+    elif change == "push":
+        model.weight.data.fill_(3.0)
+        optimizer.push_weights()
+    else:
+        train(model, optimizer, 1)
+    expected = model.state_dict()["weight"].clone()
+    model.bias.data.fill_(7.0)
+    optimizer.close()
+    assert int(named_checkpoint(caplog.text)) > saved
+    assert torch.equal(exported_weight(storage, named_checkpoint(caplog.text)), expected)
+
+
+def test_close_says_that_keeping_one_checkpoint_loses_the_trained_weights(
+    storage, tmp_path, monkeypatch, caplog
+):
+    config = tmp_path / "storage.yaml"
+    config.write_text(f"type: shared_fs\nhost_path: '{storage}'\nsave_trial_latest: 1\n")
+    monkeypatch.setenv("STEPWELL_CHECKPOINT_STORAGE", str(config))
+    model, optimizer = resume()
+    train(model, optimizer, 2)
+    model.weight.data.fill_(7.0)
+    optimizer.close()
+    assert len(list(storage.glob("*/*/shard-0.safetensors"))) == 1
+    assert "save_trial_latest is below its default of 2" in caplog.text
 
 
 def test_close_leaves_an_edit_out_if_the_trained_weights_cannot_be_saved(cluster, storage, caplog):
@@ -251,6 +305,59 @@ def test_several_ranks_save_the_trained_weights_once(first, ranks, tmp_path):
     exported = harness.run(harness.CLI, "export", *flags, "--output", tmp_path / "exported")
     assert exported.returncode == 0, exported.stderr
     torch.testing.assert_close(load_file(tmp_path / "exported"), trained, rtol=0, atol=0)
+
+
+def swap_and_close_in_turn(run, first, case):
+    """Return the model's values before and after a swap, and the job's once both ranks are gone."""
+
+    def network():
+        model = ddp.network(torch.nn.BatchNorm1d(96))
+        model[0].bias.requires_grad_(False)
+        return model
+
+    model = network()
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    _, optimizer = run.wrap(model, ddp.sgd(trainable))
+    run.loss(model, 0).backward()
+    optimizer.step()
+    trained = ddp.values(model)
+    if run.rank == 0 or case != "rank 0 swaps":
+        model[0].weight.data.fill_(7.0)
+    if case != "all swap only weights" and (run.rank == 0 or case.startswith("all swap")):
+        model[0].bias.data.fill_(7.0)
+        model[1].running_mean.fill_(7.0 + run.rank)
+    swapped = ddp.values(model)
+    for rank in (first, 1 - first):
+        if run.rank == rank == 1 and case == "all swap, rank 1 exits":
+            with contextlib.suppress(SystemExit), contextlib.closing(optimizer):
+                sys.exit()
+        elif run.rank == rank:
+            optimizer.close()
+        torch.distributed.barrier()
+    return trained, swapped, run.read_job(model, network())
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("case", ["rank 0 swaps", "rank 0 swaps more", "all swap, rank 1 exits"])
+def test_buffers_and_frozen_parameters_stay_out_with_declined_weights(case, first, ranks):
+    (trained, _, job), _ = ranks.under_stepwell(swap_and_close_in_turn, first, case)
+    torch.testing.assert_close(job, trained, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_swap_on_every_rank_is_stored_whole_from_the_last_to_close(first, ranks):
+    results = ranks.under_stepwell(swap_and_close_in_turn, first, "all swap")
+    _, swapped, job = results[1 - first]
+    for name in ("0.weight", "0.bias", "1.running_mean"):
+        assert torch.equal(job[name], swapped[name])
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_buffers_that_differ_by_rank_do_not_keep_an_edit_of_weights_out(first, ranks):
+    (_, swapped, job), _ = ranks.under_stepwell(
+        swap_and_close_in_turn, first, "all swap only weights"
+    )
+    torch.testing.assert_close(job, swapped, rtol=0, atol=0)
 
 
 def train_two_ranks(run):

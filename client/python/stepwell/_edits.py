@@ -279,18 +279,35 @@ class Edits:
         if self._trainer.is_lowest:
             self._store(self.find_unstored(self._model.untrained + self._model.buffers))
 
-    def store_trained(self, *, if_unanimous: bool) -> None:
-        """Give the job this rank's edits now. The next step still compares them among the ranks.
+    def store_trained(self) -> None:
+        """Give the job this rank's edits now. The next step still compares them among the ranks."""
+        self._store(self.find_unstored_trained())
 
-        With `if_unanimous`, the job takes them only once every rank of the last step has proposed
-        the same edits.
+    def store_on_close(self) -> None:
+        """Give the job this rank's last edits, of trained and untrained tensors, or none of them.
+
+        Other weights that are swapped in bring their own buffers, so one store carries both. Among
+        several ranks, the job takes that store only once every rank of the last step has proposed
+        it, and the values are those of the last rank to do so.
         """
         current = self._checksum_and_take_back()
-        unstored = _differing(current, self.stored)
-        if unstored and if_unanimous:
-            # Every rank must propose the same tensors, whatever it has stored by itself.
-            unstored |= _differing(current, self._agreed)
-        self._store(unstored, unanimous=if_unanimous)
+        trained = _differing(current, self.stored)
+        if not trained:
+            self.store_untrained()
+            return
+        untrained = self.find_unstored(self._model.untrained + self._model.buffers)
+        # A lone trainer must not wait for the ranks that an earlier run stepped with.
+        if not self._ranks.are_several:
+            self._store(trained | untrained)
+            return
+        # Every rank must propose the same tensors, whatever it has stored by itself.
+        trained |= _differing(current, self._agreed)
+        # Only the lowest rank knows which untrained values the job has, so each rank reads them.
+        for binding, master in fetch_weights(self._trainer, list(untrained)):
+            if _have_same_bytes(self._as_sent(binding, master), binding.dense):
+                del untrained[binding]
+        # Buffers rightly differ among the ranks, so the ranks need only have edited the same ones.
+        self._store(trained | untrained, proposal=trained | dict.fromkeys(untrained, 0))
 
     def find_unstored_trained(self) -> Checksums:
         """Return the checksums of the trained parameters whose values the job does not have."""
@@ -324,12 +341,16 @@ class Edits:
         checksums: Checksums,
         *,
         dropped: Collection[TensorBinding] = (),
-        unanimous: bool = False,
+        proposal: Checksums | None = None,
     ) -> None:
-        """Write the tensors in `checksums` into the job, and remove the `dropped` ones' values."""
+        """Write the tensors in `checksums` into the job, and remove the `dropped` ones' values.
+
+        With a `proposal`, the job declines unless every rank of the last step has made the same.
+        """
         if not (checksums or dropped):
             return
-        name = digest(_describe(checksums | dict.fromkeys(dropped, 0)))
+        unanimous = proposal is not None
+        name = digest(_describe(proposal or checksums | dict.fromkeys(dropped, 0)))
         with self._sending(checksums) as values:
             borrowed = self._model.lend(values, selected=checksums)
             self._trainer.store(borrowed, self._model.flags(dropped), name, unanimous=unanimous)
@@ -357,6 +378,11 @@ def _differing(current: Checksums, before: Mapping[TensorBinding, int]) -> Check
         for binding, checksum in current.items()
         if checksum != before.get(binding)
     }
+
+
+def _have_same_bytes(first: Tensor, second: Tensor) -> bool:
+    """Unlike torch.equal, this takes a NaN to be the same as itself."""
+    return torch.equal(*(each.reshape(-1).view(torch.uint8) for each in (first, second)))
 
 
 def _describe(edited: Checksums) -> bytes:

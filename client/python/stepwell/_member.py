@@ -158,13 +158,12 @@ class Member:
                 self._leave_edits_out(failure, has_weights=has_weights)
                 return
             self.buffers.install()
-            # A swap for an evaluation reaches the buffers too, so they stay out with the weights.
-            if has_weights and not self._may_replace_trained_weights():
+            if not has_weights:
+                self._edits.store_untrained()
+            elif self._may_replace_trained_weights():
+                self._edits.store_on_close()
+            else:
                 return
-            self._edits.store_untrained()
-            if has_weights:
-                # A lone trainer must not wait for the ranks that an earlier run stepped with.
-                self._edits.store_trained(if_unanimous=self.ranks.are_several)
             self._check_state_can_be_stored()
             self._write_back_state()
 
@@ -202,8 +201,11 @@ class Member:
         stored = f"close() gives the job the edit of {name} since the last step"
         if trainer.world_size > 1:
             stored += ", if every rank of that step closes with the same edit"
+        # A needless save would push the script's own checkpoint out of retention. Only a lone
+        # trainer knows that the job is unchanged, since another rank may store without telling it.
+        current = None if self.ranks.are_several else trainer.current_checkpoint
         try:
-            checkpoint = trainer.save_checkpoint()
+            checkpoint = current or trainer.save_checkpoint()
         except Error as error:
             if _NO_STORAGE not in str(error):
                 logger.warning("%s, as those could not be saved first: %s", left_out, error)
@@ -216,9 +218,11 @@ class Member:
             )
             return True
         logger.warning(
-            "%s, so later checkpoints and a resume have it. Until retention removes it, checkpoint "
-            "%d holds the weights of step %d as the job had them; if other weights were only "
-            "swapped in, go back with `stepwell checkpoint restore --checkpoint %d`",
+            "%s, so later checkpoints and a resume have it; checkpoint %d holds the weights of "
+            "step %d as the job had them. If other weights were only swapped in, go back with "
+            "`stepwell checkpoint restore --checkpoint %d` before you resume, as later saves "
+            "remove that checkpoint. If save_trial_latest is below its default of 2, the save at "
+            "the end of this run already removes it, and those weights are lost",
             stored,
             checkpoint,
             step,
@@ -576,7 +580,7 @@ class Member:
             self._check_state_can_be_stored()
             self._edits.store_untrained()
             if self._owns_weights:
-                self._edits.store_trained(if_unanimous=False)
+                self._edits.store_trained()
             self._write_back_state()
 
     # ---- Calls that write every tensor

@@ -448,8 +448,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         """Leave the job, whose state stays on the shards. Collection and exit do this too.
 
         Only this call gives the job an edit of the trained weights since the last step. It first
-        saves the unedited weights as a checkpoint, which a warning names. Collection, exit and a
-        call during an exception leave such an edit out, with a warning.
+        makes sure that a checkpoint holds the unedited weights, and a warning names that one.
+        Collection, exit and a call during an exception leave such an edit out, with a warning.
 
         Raises:
             DataLoss: A private shard could not save the job. At collection or exit, that makes the

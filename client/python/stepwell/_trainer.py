@@ -103,6 +103,8 @@ class Trainer:
         self.step_count = 0
         self.progress: Progress | None = None
         self.last_step = LastStep(applied=False, ranks=())
+        self.current_checkpoint: int | None = None
+        """The checkpoint that this trainer saved, until it makes a call that may change the job."""
         self._library = _library.load()
         has_cluster = bool(options.address or os.environ.get("STEPWELL_ADDRESS"))
         self.has_lasting_state = has_cluster or bool(os.environ.get("STEPWELL_CHECKPOINT_STORAGE"))
@@ -243,6 +245,7 @@ class Trainer:
 
     def begin_step(self, borrowed: BorrowedBuffers) -> None:
         """Return once the step is decided. It is pending until `wait_for` covers every tensor."""
+        self.current_checkpoint = None
         self._native.keep_alive.append(borrowed)
         self._native.call(self._library.stepwell_begin_step, borrowed.arrays)
         self.wait_for(0)
@@ -276,7 +279,8 @@ class Trainer:
     def save_checkpoint(self) -> int:
         self._native.call(self._library.stepwell_save_checkpoint)
         self._read_report()
-        return int(self._report.checkpoint)
+        self.current_checkpoint = int(self._report.checkpoint)
+        return self.current_checkpoint
 
     def pull_weights(self, borrowed: BorrowedBuffers, min_step: int) -> None:
         self._call_borrowing(self._library.stepwell_pull_weights, borrowed, min_step)
@@ -292,6 +296,7 @@ class Trainer:
         self, function: Callable[..., int], borrowed: BorrowedBuffers, *arguments: object
     ) -> None:
         """Make a call that borrows memory, and keep that memory alive until the call succeeds."""
+        self.current_checkpoint = None
         self._native.keep_alive.append(borrowed)
         with self._reading_on_rejoin():
             self._native.call(function, borrowed.arrays, *arguments)
