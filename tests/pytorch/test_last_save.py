@@ -239,6 +239,20 @@ def test_close_says_that_keeping_one_checkpoint_loses_the_trained_weights(
     assert "save_trial_latest is below its default of 2" in caplog.text
 
 
+def test_a_model_that_is_converted_during_a_swap_leaves_its_buffers_out_too():
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("statistic", torch.ones(()))
+    reader = copy.deepcopy(model)
+    _, optimizer = resume(model)
+    trained = train(model, optimizer, 2)
+    model.weight.data.fill_(7.0)
+    model.statistic.fill_(7.0)
+    model.half()
+    optimizer.close()
+    resume(reader)[1].close()
+    assert (torch.equal(reader.weight, trained), reader.statistic.item()) == (True, 1)
+
+
 def test_close_leaves_an_edit_out_if_the_trained_weights_cannot_be_saved(cluster, storage, caplog):
     started = cluster(flags=["--checkpoint-storage", str(storage)])
     model, optimizer = resume(address=started.address, job="run")
@@ -358,6 +372,23 @@ def test_buffers_that_differ_by_rank_do_not_keep_an_edit_of_weights_out(first, r
         swap_and_close_in_turn, first, "all swap only weights"
     )
     torch.testing.assert_close(job, swapped, rtol=0, atol=0)
+
+
+def edit_frozen_then_step_then_edit_trained(run):
+    model = ddp.network()
+    model.requires_grad_(False)
+    model[0].weight.requires_grad_(True)
+    _, optimizer = run.wrap(model, ddp.sgd([model[0].weight]), weight_dtype=torch.bfloat16)
+    model[0].bias.data.fill_(0.1)
+    run.loss(model, 0).backward()
+    optimizer.step()
+    model[0].weight.data.fill_(7.0)
+    optimizer.close()
+    return run.read_job(model, ddp.network())["0.weight"].unique().tolist()
+
+
+def test_an_earlier_edit_of_a_frozen_parameter_does_not_keep_the_last_edit_out(ranks):
+    assert ranks.under_stepwell(edit_frozen_then_step_then_edit_trained) == [[7], [7]]
 
 
 def train_two_ranks(run):

@@ -304,7 +304,7 @@ class Edits:
         trained |= _differing(current, self._agreed)
         # Only the lowest rank knows which untrained values the job has, so each rank reads them.
         for binding, master in fetch_weights(self._trainer, list(untrained)):
-            if _have_same_bytes(self._as_sent(binding, master), binding.dense):
+            if _have_same_bytes(master.to(binding.dense), binding.dense):
                 del untrained[binding]
         # Buffers rightly differ among the ranks, so the ranks need only have edited the same ones.
         self._store(trained | untrained, proposal=trained | dict.fromkeys(untrained, 0))

@@ -158,12 +158,13 @@ class Member:
                 self._leave_edits_out(failure, has_weights=has_weights)
                 return
             self.buffers.install()
-            if not has_weights:
+            # A swap for an evaluation reaches the buffers too, so they stay out with the weights.
+            if not self._owns_weights:
                 self._edits.store_untrained()
-            elif self._may_replace_trained_weights():
+            elif has_weights:
+                if not self._may_replace_trained_weights():
+                    return
                 self._edits.store_on_close()
-            else:
-                return
             self._check_state_can_be_stored()
             self._write_back_state()
 
