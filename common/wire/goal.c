@@ -1,7 +1,7 @@
 #include "common/wire/goal.h"
 
 static const struct goal_traits GOALS[] = {
-    [WIRE__GOAL__GOAL_UNSPECIFIED] = {NULL},
+    [WIRE__GOAL__GOAL_UNSPECIFIED] = {.call = NULL},
     [WIRE__GOAL__GOAL_MEASURE] = {"clip_grad_norm", .payload = GOAL_PUSHES_GRADIENTS},
     [WIRE__GOAL__GOAL_STEP] = {"step", GOAL_PUSHES_GRADIENTS, .is_applied = true,
                                .is_outcome = true},
