@@ -75,8 +75,9 @@ def storage(tmp_path_factory):
         model(torch.randn(32)).backward()
         optimizer.step()
         state = optimizer.state_dict()
+        # A load into a job that has checkpoints is followed by a save, which would take an id.
+        optimizer.load_state_dict({**state, "stepwell": {"step_count": 1000}})
         for index in range(1, 8):
-            optimizer.load_state_dict({**state, "stepwell": {"step_count": 993 + index}})
             assert optimizer.save_checkpoint() == index
     return folder
 
