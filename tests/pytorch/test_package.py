@@ -27,10 +27,10 @@ def train(model: torch.nn.Module, adam: torch.optim.Adam) -> str:
     step: str = stepwell.pull_weights(model)
     return optimizer.last_step.ranks
 """
-# Reading torch's types takes half a minute. scripts/lint checks the package against them.
+# Reading torch's and Lightning's types takes a minute. scripts/lint checks the package against them.
 MYPY_SETTINGS = """
 [mypy]
-[mypy-torch.*]
+[mypy-torch.*,lightning.*]
 follow_imports = skip
 follow_imports_for_stubs = True
 """
@@ -209,10 +209,7 @@ def test_a_type_checker_sees_the_installed_types(installed, tmp_path):
     (tmp_path / "script.py").write_text(TYPED_SCRIPT)
     (tmp_path / "mypy.ini").write_text(MYPY_SETTINGS)
     mypy = (installed.python, "-m", "mypy", "--strict", "--cache-dir", os.devnull, "script.py")
-    timeout = 5 * harness.DEADLINE_SECONDS  # it reads all of torch's types
-    result = harness.run(
-        "env", "--chdir", tmp_path, *mypy, env=installed.variables, timeout=timeout
-    )
+    result = harness.run("env", "--chdir", tmp_path, *mypy, env=installed.variables)
     errors = re.findall(r"^script.py:(\d+): error: .*\[(.*)\]$", result.stdout, re.M)
     assert errors == [("5", "arg-type"), ("6", "assignment"), ("7", "return-value")], result
 

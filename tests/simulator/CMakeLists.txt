@@ -17,12 +17,15 @@ endif()
 add_test(NAME simulator COMMAND simulate --seeds 1 ${seeds})
 set_tests_properties(simulator PROPERTIES TIMEOUT 300)
 
-stepwell_add_test(planted stepwell_simulator)
-stepwell_wrap(planted_test
-  frame_send batch_end round_add_push recovery_catch_up_shard snapshot_pins_prepare_change parking_advance deadline_is_due
-  early_weights_match_plan shard_channel_check_early_push shard_channel_has_collected requests_confirm_mean
-  answers_pass_on stores_advance round_advance clips_rewind saves_note_edit
-  lineage_copy)
+# This tests the simulator's checks and not the product, so a sanitizer would add only time.
+if(NOT STEPWELL_SANITIZE)
+  stepwell_add_test(planted stepwell_simulator)
+  stepwell_wrap(planted_test
+    frame_send batch_end round_add_push recovery_catch_up_shard snapshot_pins_prepare_change
+    parking_advance deadline_is_due early_weights_match_plan shard_channel_check_early_push
+    shard_channel_has_collected requests_confirm_mean answers_pass_on stores_advance round_advance
+    clips_rewind saves_note_edit lineage_copy)
+endif()
 
 stepwell_add_test(allocation stepwell_simulator)
 stepwell_wrap(allocation_test malloc calloc realloc reallocarray aligned_alloc free)
