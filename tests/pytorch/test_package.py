@@ -27,7 +27,7 @@ def train(model: torch.nn.Module, adam: torch.optim.Adam) -> str:
     step: str = stepwell.pull_weights(model)
     return optimizer.last_step.ranks
 """
-# Reading torch's and Lightning's types takes a minute. scripts/lint checks the package against them.
+# Reading torch's and Lightning's types takes a minute. scripts/lint checks the package with them.
 MYPY_SETTINGS = """
 [mypy]
 [mypy-torch.*,lightning.*]
