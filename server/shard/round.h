@@ -13,8 +13,8 @@
  *   reduce   Send the mean gradient back, and change no state.
  *   measure  Nothing. The vote carries a norm, no decision follows, and the round stays open.
  *
- * Three files share this header. round.c has the phases, sum.c takes the members' pushes, and
- * early_weights.c sends a step's likely result before the decision. */
+ * Four files share this header. round.c has the phases, sum.c takes the members' pushes, apply.c
+ * applies the plan, and early_weights.c sends a step's likely result before the decision. */
 #pragma once
 
 #include "common/base/bits.h"
@@ -169,6 +169,14 @@ bool round_on_decision(struct round *round, const Wire__Decision *decision, stru
 /* Does a slice of whatever work is due, and sends the vote to `lead` when it is ready. Sets
  * `*active` if there was anything to do. Fails only if the device does. */
 bool round_advance(struct round *round, struct link *lead, bool *active, struct status *status);
+
+/* ---- apply.c */
+
+/* Counts the plan as applied, and tells each member's session what to send as it becomes final. */
+void apply_begin(struct round *round);
+
+/* Queues the plan's work on the buckets up to `end`. */
+void apply_slice(struct round *round, size_t end);
 
 /* Works out the round's `steps` for a plan that has passed plan_check(). */
 void round_prepare_steps(struct round *round, const Wire__Ready *plan);
