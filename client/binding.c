@@ -16,6 +16,17 @@ bool stepwellpy_is_member(stepwell_trainer *trainer)
     return core_of(trainer) && !trainer_failure(core_of(trainer));
 }
 
+stepwell_code stepwellpy_describe_storage(stepwell_trainer *trainer,
+                                          struct binding_storage *storage, stepwell_status *status)
+{
+    struct status failure;
+    if (!acquire_member(trainer, &failure))
+        return api_fail(&failure, status);
+    const struct call_result *result = trainer_result(core_of(trainer));
+    *storage = (struct binding_storage){result->has_storage, result->save_trial_latest};
+    return api_succeed(status);
+}
+
 stepwell_code stepwellpy_compare(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                  uint32_t topic, const void *value, size_t bytes,
                                  const char *objection, stepwell_status *status)

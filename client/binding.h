@@ -21,9 +21,19 @@ struct binding_comparison {
     bool counts;         /* whether this trainer counts */
 };
 
+/* The lead's checkpoint storage. */
+struct binding_storage {
+    bool exists;
+    uint64_t save_trial_latest; /* how many of a trial's latest checkpoints retention keeps */
+};
+
 /* Returns whether the trainer belongs to this process, has joined, and has not failed. It may be
  * asked while a call is pending. */
 bool stepwellpy_is_member(stepwell_trainer *trainer);
+
+/* Gives what the lead said of its storage when the trainer last joined. It waits for nobody. */
+stepwell_code stepwellpy_describe_storage(stepwell_trainer *trainer,
+                                          struct binding_storage *storage, stepwell_status *status);
 
 /* Sends a value to be compared under `topic`, which is not 0, and waits until every trainer is in
  * some call. With an `objection`, all of those calls, this one too, fail with that message. */

@@ -240,6 +240,8 @@ static bool start_cores(struct server *server, struct status *status)
                               .context = server->storage,
                               .id = server->storage_id,
                               .failure = server->storage_failure};
+    if (server->storage)
+        storage.save_trial_latest = storage_service_trial_latest(server->storage);
     server->shard = shard_new(&(struct shard_setup){
         .index = settings->shard,
         .shards = settings->shards,

@@ -430,3 +430,8 @@ const char *storage_service_location(const struct storage_service *service)
 {
     return service->config.location;
 }
+
+uint64_t storage_service_trial_latest(const struct storage_service *service)
+{
+    return service->config.retention.trial_latest;
+}

@@ -39,6 +39,9 @@ void storage_service_close(struct storage_service *service);
 /* Returns the storage's folder or URL, with no secret in it. */
 const char *storage_service_location(const struct storage_service *service);
 
+/* Returns how many of a trial's latest checkpoints retention keeps. */
+uint64_t storage_service_trial_latest(const struct storage_service *service);
+
 /* Returns a new link, or NULL if out of memory. The link carries Frames both ways, and the first
  * that the caller sends must be a StorageRequest. Payloads are shared rather than copied, and any
  * thread may release their refcounts. */

@@ -192,6 +192,8 @@ bool join_on_response(struct trainer *trainer, struct status *status)
     if (frame->join_response->was_absent)
         lose_standing(trainer);
     trainer->owes_collected = true;
+    trainer->result.has_storage = frame->join_response->has_storage;
+    trainer->result.save_trial_latest = frame->join_response->save_trial_latest;
 
     connections_close(trainer);
     /* A shard that the job has left behind may still write to the old regions. */

@@ -67,6 +67,9 @@ struct call_result {
     bool all_out;
     bool finite;          /* every member's gradient was finite in the last reduce */
     uint32_t lowest_rank; /* among the members that worked in the last round with an outcome */
+    /* The lead's checkpoint storage, as the last JoinResponse described it. */
+    bool has_storage;
+    uint64_t save_trial_latest;
     /* Why the last call failed, if the trainer is nevertheless still a member. */
     struct status refusal;
     /* The ranks that worked in the last step. */

@@ -10,6 +10,8 @@ struct storage {
     void *context;
     uint64_t id;         /* the id that the storage is marked with; 0 if it has no mark */
     const char *failure; /* why it could not be written at start-up; NULL or empty if it could */
+    /* How many of a trial's latest checkpoints retention keeps. */
+    uint64_t save_trial_latest;
 };
 
 /* Fails if there is no storage. */

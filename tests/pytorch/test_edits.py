@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.optim import SGD
 
+import harness
 import stepwell
 from harness import wait_until
 from pytorch.recipes import (
@@ -183,45 +184,44 @@ def test_a_save_after_a_reset_of_the_state_keeps_an_edit_of_the_weights(wrap, ra
     assert torch.cat([model[0], reader[0]]).unique().tolist() == [7]
 
 
-def test_an_export_has_the_last_edits_of_a_script_that_has_ended(shared, wrap, job, tmp_path):
+def test_an_export_has_the_last_edits_of_a_script_that_has_ended(ranks, wrap, job, tmp_path):
     model = zeros((3,), (3,))
     model[1].requires_grad_(False)
-    optimizer = stepped(wrap, model)
+    optimizer = stepped(wrap, model, address=ranks.address)
     average_and_clamp(model)
     model[0].data[0] = 9
     optimizer.close()
-    exported = shared(2).cli(
-        "export", "--job", job, "--output", str(tmp_path / "weights.safetensors")
-    )
+    flags = ["--address", ranks.address, "--job", job, "--output", tmp_path / "weights.safetensors"]
+    exported = harness.run(harness.CLI, "export", *flags)
     assert exported.returncode == 0, exported.stderr
     assert_same_bits(load_file(tmp_path / "weights.safetensors"), dict(model.state_dict()))
 
 
 @pytest.mark.parametrize("is_interactive", [False, True])
 def test_a_script_that_fails_leaves_its_last_edit_out(
-    is_interactive, shared, wrap, job, monkeypatch, caplog
+    is_interactive, ranks, wrap, job, monkeypatch, caplog
 ):
     model = zeros((3,))
-    optimizer = stepped(wrap, model)
+    optimizer = stepped(wrap, model, address=ranks.address)
     model[0].data[0] = 9
     monkeypatch.setattr(sys, "last_value", ZeroDivisionError(), raising=False)
     if is_interactive:
         monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
     optimizer.close()
-    stepwell.pull_weights(model, shared(2).address, job)
+    stepwell.pull_weights(model, ranks.address, job)
     assert model[0][0] == (9 if is_interactive else -1)
     assert ("closed during a ZeroDivisionError" in caplog.text) != is_interactive
 
 
-def test_the_end_of_an_iterator_is_no_failure(shared, wrap, job):
+def test_the_end_of_an_iterator_is_no_failure(ranks, wrap, job):
     model = zeros((3,))
-    optimizer = stepped(wrap, model)
+    optimizer = stepped(wrap, model, address=ranks.address)
     model[0].data[0] = 9
     try:
         next(iter([]))
     except StopIteration:
         optimizer.close()
-    stepwell.pull_weights(model, shared(2).address, job)
+    stepwell.pull_weights(model, ranks.address, job)
     assert model[0][0] == 9
 
 

@@ -225,18 +225,22 @@ def test_close_saves_again_if_the_job_has_changed_since_its_checkpoint(change, s
     assert torch.equal(exported_weight(storage, named_checkpoint(caplog.text)), expected)
 
 
-def test_close_says_that_keeping_one_checkpoint_loses_the_trained_weights(
-    storage, tmp_path, monkeypatch, caplog
+@pytest.mark.parametrize("count", [0, 1])
+def test_close_leaves_an_edit_out_if_retention_would_remove_the_trained_weights(
+    count, storage, tmp_path, monkeypatch, caplog
 ):
     config = tmp_path / "storage.yaml"
-    config.write_text(f"type: shared_fs\nhost_path: '{storage}'\nsave_trial_latest: 1\n")
+    config.write_text(f"type: shared_fs\nhost_path: '{storage}'\nsave_trial_latest: {count}\n")
     monkeypatch.setenv("STEPWELL_CHECKPOINT_STORAGE", str(config))
     model, optimizer = resume()
-    train(model, optimizer, 2)
+    trained = train(model, optimizer, 2)
+    optimizer.save_checkpoint()
     model.weight.data.fill_(7.0)
     optimizer.close()
-    assert len(list(storage.glob("*/*/shard-0.safetensors"))) == 1
-    assert "save_trial_latest is below its default of 2" in caplog.text
+    assert_resumes_with(trained, 2)
+    assert re.search(
+        r"does not get the edit of weight.*save_trial_latest.*push_weights", caplog.text
+    )
 
 
 def test_a_model_that_is_converted_during_a_swap_leaves_its_buffers_out_too():
@@ -267,23 +271,56 @@ def test_close_leaves_an_edit_out_if_the_trained_weights_cannot_be_saved(cluster
     assert "the job does not get the edit of weight" in caplog.text
 
 
-def test_with_no_storage_close_says_that_an_edit_replaces_the_trained_weights(
-    cluster, monkeypatch, caplog
-):
-    monkeypatch.delenv("STEPWELL_CHECKPOINT_STORAGE")
-    started = cluster()
-    model, optimizer = resume(address=started.address, job="run")
-    train(model, optimizer, 2)
-    model.weight.data.fill_(7.0)
+def swap_and_close(run, pushes):
+    """Return the model's values before and after a swap, and the job's after the close."""
+    model, reader = (ddp.network(torch.nn.BatchNorm1d(96)) for _ in range(2))
+    _, optimizer = run.wrap(model, ddp.sgd(model.parameters()))
+    run.loss(model, 0).backward()
+    optimizer.step()
+    trained = ddp.values(model)
+    model[0].weight.data.fill_(7.0)
+    model[1].running_mean.fill_(7.0)
+    swapped = ddp.values(model)
+    if pushes:
+        optimizer.push_weights()
     optimizer.close()
-    stepwell.pull_weights(reader := torch.nn.Linear(2, 2), started.address, "run")
-    assert reader.weight.unique().tolist() == [7]
-    assert "no checkpoint holds the weights of step 2" in caplog.text
+    return trained, swapped, run.read_job(model, reader)
 
 
-@pytest.mark.parametrize("case", ["no storage", "no step", "saved already"])
+@pytest.fixture
+def address_with_no_storage(shared, monkeypatch):
+    monkeypatch.delenv("STEPWELL_CHECKPOINT_STORAGE")
+    return shared(2).address
+
+
+@pytest.mark.parametrize("pushes", [False, True])
+def test_with_no_storage_only_a_push_replaces_the_trained_weights(
+    pushes, address_with_no_storage, job, caplog
+):
+    model, optimizer = resume(address=address_with_no_storage, job=job)
+    trained = train(model, optimizer, 2)
+    model.weight.data.fill_(7.0)
+    if pushes:
+        optimizer.push_weights()
+    optimizer.close()
+    stepwell.pull_weights(reader := torch.nn.Linear(2, 2), address_with_no_storage, job)
+    assert torch.equal(reader.weight, torch.full((2, 2), 7.0) if pushes else trained)
+    warnings = re.findall(r"edit of weight.*no --checkpoint-storage.*push_weights", caplog.text)
+    assert len(warnings) == (0 if pushes else 1)
+
+
+@pytest.mark.parametrize("pushes", [False, True])
+def test_with_no_storage_several_ranks_need_a_push_too(pushes, address_with_no_storage, ranks):
+    first, second = ranks.try_stepwell(swap_and_close, pushes, address=address_with_no_storage)
+    trained, swapped, job = first.result
+    torch.testing.assert_close(job, swapped if pushes else trained, rtol=0, atol=0)
+    warnings = first.warnings + second.warnings
+    assert ["push_weights()" in each for each in warnings] == ([] if pushes else [True])
+
+
+@pytest.mark.parametrize("case", ["private", "private, failing", "no step", "saved already"])
 def test_close_is_silent_about_an_edit_that_puts_no_work_at_risk(case, monkeypatch, caplog):
-    if case == "no storage":
+    if case.startswith("private"):
         monkeypatch.delenv("STEPWELL_CHECKPOINT_STORAGE")
     model = torch.nn.Linear(2, 2)
     optimizer = stepwell.ShardedOptimizer(model, torch.optim.SGD(model.parameters(), lr=0.1))
@@ -291,8 +328,11 @@ def test_close_is_silent_about_an_edit_that_puts_no_work_at_risk(case, monkeypat
     model.weight.data.fill_(7.0)
     if case == "saved already":
         optimizer.save_checkpoint()
+    if case == "private, failing":
+        monkeypatch.setattr(sys, "last_value", ZeroDivisionError(), raising=False)
     optimizer.close()
     assert "edit" not in caplog.text
+    assert model.weight.unique().tolist() == [7]
 
 
 def close_in_turn_after_an_edit(run, first):

@@ -148,6 +148,10 @@ class ComparedValue(ctypes.Structure):
     _fields_ = (("rank", c_uint32), ("data", c_void_p), ("bytes", c_uint64))
 
 
+class Storage(ctypes.Structure):
+    _fields_ = (("exists", c_bool), ("save_trial_latest", c_uint64))
+
+
 class Comparison(ctypes.Structure):
     _fields_ = (
         ("values", ComparedValue * MAX_DISTINCT_VALUES),
@@ -274,6 +278,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_share_weights": (POINTER(c_void_p), POINTER(c_void_p)),
     "stepwell_wait": (),
     "stepwell_finish": (),
+    "stepwellpy_describe_storage": (POINTER(Storage),),
     "stepwellpy_compare": (POINTER(Arrays), c_uint32, c_char_p, c_size_t, c_char_p),
     "stepwellpy_get_comparison": (POINTER(Comparison),),
     "stepwellpy_store": (POINTER(Arrays), POINTER(c_bool), c_uint64, c_bool),

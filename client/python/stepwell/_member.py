@@ -8,7 +8,6 @@ garbage collected, which then closes the Member.
 import contextlib
 import itertools
 import math
-import sys
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from typing import NoReturn
@@ -25,6 +24,7 @@ from stepwell._edits import Edits, NewcomerDeclined
 from stepwell._errors import Error, Invalid, Rejoined, Timeout
 from stepwell._forward_barrier import ForwardBarrier
 from stepwell._gradients import Gradients
+from stepwell._last_edits import LastEdits
 from stepwell._live_state import LiveState
 from stepwell._model import Groups, Model
 from stepwell._names import TensorNames
@@ -39,9 +39,6 @@ from stepwell._trainer import BorrowedBuffers, Trainer, logger
 # on the mean of these members' gradients.
 averaging_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 _serials = itertools.count()
-
-# From the lead's answer to a save on a cluster with no storage. Its code is that of a failed save.
-_NO_STORAGE = "there is nowhere to keep checkpoints"
 
 _WAITS_IN_CLIP = (
     "This rank was in a clip or a norm of the gradients, which waits until every rank has pushed; "
@@ -83,14 +80,13 @@ class Member:
         self.overflow_flags: list[torch.Tensor] = []
         """A GradScaler's overflow flags for the gradients that it has checked in this step."""
         self.trainer = trainer = Trainer(options)
-        self.job_outlives_trainers = trainer.has_lasting_state
-        """Whether anyone could read or resume the job after its trainers have closed."""
-        self.is_close_requested = False
-        """Whether the script itself has called `close`, rather than exit or garbage collection."""
         self.model = model = Model(names, device, self.groups, trainer, shares=owns_weights)
         self.ranks = ranks = Ranks(trainer, lambda: model.lend(self.buffers.lent))
         self._edits = Edits(model, trainer, ranks, weight_dtype)
         self.buffers = Buffers(names, model, trainer, ranks, self._edits)
+        self.last_edits = LastEdits(
+            model, trainer, ranks, self._edits, self.buffers, owns_weights=owns_weights
+        )
         self.gradients = Gradients(model, ranks, self._discard, lambda: self.early.is_accumulating)
         self.early = EarlyPush(model, trainer, self._prepare_early_push)
         self._barrier = ForwardBarrier(module, model, self._wait_for)
@@ -129,8 +125,16 @@ class Member:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._release_model)
             cleanup.callback(self.trainer.close)
-            if self.trainer.is_member:
-                self._store_last_edits()
+            if not self.trainer.is_member:
+                return
+            with _warning_on_error("the model may lack some of the last step's weights"):
+                self.finish_step()
+            if not self.trainer.is_member:
+                return
+            with _warning_on_error("the job may lack the last edits of the model"):
+                if self.last_edits.store():
+                    self._check_state_can_be_stored()
+                    self._write_back_state()
 
     def _release_model(self) -> None:
         """Remove every hook from the model."""
@@ -140,109 +144,6 @@ class Member:
         watch, self._forward_watch = self._forward_watch, None
         if watch is not None:
             watch.release()
-
-    def _store_last_edits(self) -> None:
-        """Finish the last step, and store the edits that have followed it if that is safe."""
-        failure = _find_failure()
-        with _warning_on_error("the model may lack some of the last step's weights"):
-            self.finish_step()
-        if not self.trainer.is_member:
-            return
-        # The script may have moved or converted the model after its training. The trained weights
-        # can then no longer be compared with the job's.
-        has_weights = self._owns_weights and all(
-            binding.is_unchanged() for binding in self.model.trained
-        )
-        with _warning_on_error("the job may lack the last edits of the model"):
-            if failure is not None:
-                self._leave_edits_out(failure, has_weights=has_weights)
-                return
-            self.buffers.install()
-            # A swap for an evaluation reaches the buffers too, so they stay out with the weights.
-            if not self._owns_weights:
-                self._edits.store_untrained()
-            elif has_weights:
-                if not self._may_replace_trained_weights():
-                    return
-                self._edits.store_on_close()
-            self._check_state_can_be_stored()
-            self._write_back_state()
-
-    def _may_replace_trained_weights(self) -> bool:
-        """Return whether this close may store its edits over the weights of the last step.
-
-        A deliberate last edit looks just like other weights that were swapped in for an evaluation
-        when the script was stopped. So only a call of `close` stores an edit of a trained weight,
-        and only once a checkpoint holds what the edit replaces. A warning gives the outcome.
-        """
-        trainer = self.trainer
-        if not self.job_outlives_trainers or trainer.step_count == 0:
-            return True
-        edited = self._edits.find_unstored_trained()
-        if not edited:
-            return True
-        is_deliberate = self.is_close_requested and not isinstance(sys.exc_info()[1], SystemExit)
-        # The job takes the edit only once every rank has proposed it. So the lowest rank decides
-        # and warns for all, and its checkpoint is durable before the weights can change.
-        if not trainer.is_lowest:
-            return is_deliberate
-
-        name, step = next(iter(edited)).name, trainer.step_count
-        left_out = (
-            f"the job does not get the edit of {name}, or any other since the last step, and keeps "
-            f"the weights of step {step}"
-        )
-        if not is_deliberate:
-            logger.warning(
-                "%s: the optimizer is closed by an exit or by garbage collection, when other "
-                "weights may be swapped in; to keep a last edit, call close() after it",
-                left_out,
-            )
-            return False
-        stored = f"close() gives the job the edit of {name} since the last step"
-        if trainer.world_size > 1:
-            stored += ", if every rank of that step closes with the same edit"
-        # A needless save would push the script's own checkpoint out of retention. Only a lone
-        # trainer knows that the job is unchanged, since another rank may store without telling it.
-        current = None if self.ranks.are_several else trainer.current_checkpoint
-        try:
-            checkpoint = current or trainer.save_checkpoint()
-        except Error as error:
-            if _NO_STORAGE not in str(error):
-                logger.warning("%s, as those could not be saved first: %s", left_out, error)
-                return False
-            logger.warning(
-                "%s; no checkpoint holds the weights of step %d without it, as the cluster has no "
-                "--checkpoint-storage",
-                stored,
-                step,
-            )
-            return True
-        logger.warning(
-            "%s, so later checkpoints and a resume have it; checkpoint %d holds the weights of "
-            "step %d as the job had them. If other weights were only swapped in, go back with "
-            "`stepwell checkpoint restore --checkpoint %d` before you resume, as later saves "
-            "remove that checkpoint. If save_trial_latest is below its default of 2, the save at "
-            "the end of this run already removes it, and those weights are lost",
-            stored,
-            checkpoint,
-            step,
-            checkpoint,
-        )
-        return True
-
-    def _leave_edits_out(self, failure: BaseException, *, has_weights: bool) -> None:
-        """Warn that the edits are not stored, as a failing script may have left them half made."""
-        edited = self._edits.find_unstored(self.model.untrained if self.trainer.is_lowest else ())
-        if has_weights:
-            edited |= self._edits.take_back_stores()
-        if edited:
-            logger.warning(
-                "the job does not get the edit of %s since the last step, as the optimizer is "
-                "closed during a %s; if the edit is whole, close it after the exception's handler",
-                next(iter(edited)).name,
-                type(failure).__name__,
-            )
 
     # ---- Calls on the job, which may raise Rejoined
 
@@ -675,16 +576,6 @@ def clip_factor(max_norm: float, norm: float) -> float:
     """Return the factor by which torch's clip_grad_norm_ multiplies the gradients."""
     factor = max_norm / (norm + 1e-6)
     return factor if math.isnan(factor) else min(1.0, factor)
-
-
-def _find_failure() -> BaseException | None:
-    """Return the exception that is being handled or has ended the script, if it is a failure."""
-    # At exit an uncaught exception is in `last_value`, where an interactive session keeps old ones.
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    error = sys.exc_info()[1] or uncaught
-    if isinstance(error, SystemExit):
-        return error if error.code else None
-    return None if isinstance(error, StopIteration | GeneratorExit) else error
 
 
 @contextlib.contextmanager

@@ -448,14 +448,15 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         """Leave the job, whose state stays on the shards. Collection and exit do this too.
 
         Only this call gives the job an edit of the trained weights since the last step. It first
-        makes sure that a checkpoint holds the unedited weights, and a warning names that one.
-        Collection, exit and a call during an exception leave such an edit out, with a warning.
+        makes sure that a checkpoint keeps the unedited weights, and a warning names that one. If
+        none can, as on a cluster with no storage, the edit is left out with a warning. So it is by
+        collection, exit and a call during an exception. `push_weights` stores an edit in any case.
 
         Raises:
             DataLoss: A private shard could not save the job. At collection or exit, that makes the
                 process exit with 1.
         """
-        self._member.is_close_requested = True
+        self._member.last_edits.is_close_requested = True
         self._cleanup.close()
 
 

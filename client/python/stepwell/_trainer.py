@@ -152,6 +152,12 @@ class Trainer:
     def close(self) -> None:
         self._native.close()
 
+    def describe_storage(self) -> _library.Storage:
+        """Return what the lead said of its checkpoint storage when this trainer last joined."""
+        storage = _library.Storage()
+        self._native.call(self._library.stepwellpy_describe_storage, storage)
+        return storage
+
     def add_tensor(
         self, name: str, aliases: Sequence[str], shape: Sequence[int], dtype: int, group: int
     ) -> None:

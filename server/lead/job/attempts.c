@@ -22,6 +22,8 @@ static void send_join_response(const struct job *job, const struct member *membe
     response.n_addresses = response.n_gpus = cluster->setup.shards;
     response.last = (Wire__Outcome *)&job->metadata.last_outcome;
     response.progress = (Wire__Progress *)job_progress(job);
+    response.has_storage = cluster->setup.storage.call != NULL;
+    response.save_trial_latest = cluster->setup.storage.save_trial_latest;
     frame_send(member->link, job->round.id, &response.base, NULL);
 }
 

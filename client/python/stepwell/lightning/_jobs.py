@@ -104,8 +104,8 @@ class Jobs:
 
     def _leave(self) -> None:
         for optimizer in self.optimizers.values():
-            # No fit resumes a job, so weights that a callback has swapped in need no checkpoint.
-            optimizer._member.job_outlives_trainers = False
+            # No fit resumes a job, so weights that a callback has swapped in are simply left out.
+            optimizer._member.last_edits.job_outlives_trainers = False
             optimizer.close()
 
     def _on_rank_zero(self, action: Callable[[], Result]) -> Result:
