@@ -153,6 +153,17 @@ typedef struct stepwell_tensor {
     size_t alias_count;
 } stepwell_tensor;
 
+/* One tensor of the *optimizer state*: what an optimizer that runs in the trainers keeps from step
+ * to step. The job stores it, and never looks at its elements. */
+typedef struct stepwell_state_tensor {
+    const char *name; /* differs from those of the other state tensors and of the model's tensors */
+    const uint64_t *shape;
+    size_t dimensions;    /* 0 for a scalar */
+    stepwell_dtype dtype; /* any; default float32 */
+    bool on_device;       /* `data` is on the trainer's GPU, and not in host memory */
+    void *data;           /* dense and row-major */
+} stepwell_state_tensor;
+
 /* Where the tensors are, in the order that they were added, each dense and row-major. The lists are
  * copied. The memory that they point to, and the stream, are the library's until the call has
  * succeeded or, if it fails, until stepwell_close() has returned. */
@@ -175,6 +186,11 @@ typedef struct stepwell_arrays {
     /* This rank's gradient overflowed, whatever its values now are, so every rank skips the step.
      */
     bool overflowed;
+    /* For stepwell_step() and stepwell_restore(): a list that replaces the job's optimizer state,
+     * together with its weights. NULL keeps the job's, and an empty list clears it. The job takes
+     * the lowest working rank's, and as that may change during the call, every rank gives one. */
+    const stepwell_state_tensor *optimizer_state;
+    size_t optimizer_state_count;
 } stepwell_arrays;
 
 /* What a rule keeps for each tensor, under torch.optim's names. The strings are never freed. */
