@@ -1,7 +1,8 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c rules/*.c)
 add_library(stepwell_kernels STATIC ${sources}
-  cpu/cpu.c cpu/host_limits.c cpu/isa.c cpu/memory.c cpu/portable.c cpu/thread_pool.c)
-target_link_libraries(stepwell_kernels PUBLIC stepwell_base m PRIVATE Threads::Threads)
+  cpu/blas.c cpu/cpu.c cpu/host_limits.c cpu/isa.c cpu/memory.c cpu/portable.c cpu/products.c
+  cpu/thread_pool.c)
+target_link_libraries(stepwell_kernels PUBLIC stepwell_base m PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # The loops are plain C, left to the vectoriser whatever the build type. No flag here lets the
 # compiler change a result: they only free it from keeping errno and the exception flags.

@@ -1,4 +1,5 @@
-/* A device holds arrays and does arithmetic on them. Every device gives the same bits.
+/* A device holds arrays and does arithmetic on them. Every device gives the same bits, except for
+ * matrix products.
  *
  * Work is queued in order and may finish later. To find out when, take a *mark* after queueing it:
  * once the device has reached the mark, the work's sinks, flags, norms and checksums are final. Any
@@ -19,6 +20,11 @@
 #include "common/shm/shm.h"
 #include "kernels/norm.h"
 #include "kernels/rule.h"
+
+/* stage.h defines these. */
+struct elementwise;
+struct reduction;
+struct matrix_product;
 
 /* Contiguous elements, which a task reads as a *source* or writes as a *sink*. In host memory they
  * may have any alignment. */
@@ -66,6 +72,7 @@ struct device {
     bool host_memory;      /* the host can address what it allocates */
     /* A few milliseconds' worth of work. A core queues this much, and then attends to its peers. */
     uint64_t slice_elements;
+    enum dtype product_dtype; /* of the matrices that it multiplies */
 };
 
 struct device_ops {
@@ -104,6 +111,20 @@ struct device_ops {
      * on the range's bytes and length, as checksum_block.h defines it. Ranges may overlap. */
     void (*checksum)(struct device *device, const struct byte_range *ranges, size_t count,
                      uint64_t *checksums);
+
+    /* The stages of a whole-tensor update, which tensor_update.h queues. The first two do the part
+     * from `begin` up to `end` of a stage's positions, or of its sums. */
+    void (*elementwise)(struct device *device, const struct elementwise *stage, uint64_t begin,
+                        uint64_t end);
+    void (*reduce)(struct device *device, const struct reduction *stage, uint64_t begin,
+                   uint64_t end);
+    /* Loads the library that `multiply` needs, unless that has been done. An error is a clause with
+     * a remedy, and does not break the device. */
+    bool (*ready_products)(struct device *device, struct status *status);
+    /* Queues the next part of a product, adds that work to `*queued_elements`, and returns whether
+     * it was the last part. `*position` is 0 at first, and is the device's to keep count in. */
+    bool (*multiply)(struct device *device, const struct matrix_product *product,
+                     uint64_t *position, uint64_t *queued_elements);
 
     /* Returns a mark for all the work that has been queued so far. */
     uint64_t (*mark)(struct device *device);

@@ -1,11 +1,15 @@
 /* Finds rules by name, checks their options and prepares their steps. */
 #include "kernels/rule.h"
 
+#include "common/base/limits.h"
 #include "common/base/text.h"
 #include "kernels/rules/all.h"
+#include "kernels/rules/whole.h"
 
 #define RULE_ADDRESS(name, fixed_moments, all_moments) &name##_rule,
-static const struct rule *const rules[] = {FOR_EACH_RULE(RULE_ADDRESS)};
+#define WHOLE_RULE_ADDRESS(name) &name##_rule,
+static const struct rule *const rules[] = {FOR_EACH_RULE(RULE_ADDRESS)
+                                               FOR_EACH_WHOLE_RULE(WHOLE_RULE_ADDRESS)};
 
 enum {
     RULE_COUNT = sizeof rules / sizeof rules[0],
@@ -57,6 +61,12 @@ static const char *unmet_range(enum rule_range range, double value)
         return value >= 0 && value <= 1 ? NULL : "at least 0 and at most 1";
     case RULE_BELOW_ONE:
         return value >= 0 && value < 1 ? NULL : "at least 0 and less than 1";
+    case RULE_FINITE:
+        return fabs(value) <= (double)FLT_MAX ? NULL : "finite in float32";
+    case RULE_NOT_POSITIVE:
+        return value <= 0 && value >= -(double)FLT_MAX ? NULL : "at most 0 and finite in float32";
+    case RULE_AT_LEAST_ONE:
+        return value >= 1 ? NULL : "at least 1";
     case RULE_NOT_NEGATIVE:
         break;
     }
@@ -109,4 +119,52 @@ struct rule_history rule_advance(const struct rule *rule, const double *options,
         .moments = past.moments | rule_moments(rule, options),
         .scalar = rule->next_scalar ? rule->next_scalar(options, past) : 0,
     };
+}
+
+uint64_t tensor_shape_elements(struct tensor_shape shape)
+{
+    uint64_t elements = 1;
+    for (size_t i = 0; i < shape.dimensions; i++)
+        elements *= shape.sizes[i];
+    return elements;
+}
+
+bool rule_check_shape(const struct rule *rule, struct tensor_shape shape, struct status *status)
+{
+    if (!rule_is_whole(rule))
+        return true;
+    /* A size of 0 is passed over, since a moment may leave that dimension out. */
+    uint64_t room = MAX_MODEL_ELEMENTS;
+    for (size_t i = 0; i < shape.dimensions; i++)
+        room /= shape.sizes[i] ? shape.sizes[i] : 1;
+    if (room == 0)
+        return fail(status, CODE_INVALID,
+                    "this tensor is too large for %s: its sizes, apart from any 0, multiply to "
+                    "more than 2^40; split it",
+                    rule->name);
+    return !rule->whole->check_shape || rule->whole->check_shape(shape, status);
+}
+
+uint32_t rule_shape_moments(const struct rule *rule, struct tensor_shape shape)
+{
+    if (rule_is_whole(rule) && rule->whole->shape_moments)
+        return rule->whole->shape_moments(shape);
+    uint32_t set = 0;
+    for (uint32_t i = 0; i < RULE_MAX_MOMENTS && rule->moments[i]; i++)
+        set |= 1U << i;
+    return set;
+}
+
+uint64_t rule_moment_elements(const struct rule *rule, uint32_t moment, struct tensor_shape shape)
+{
+    if (!has_moment(rule_shape_moments(rule, shape), moment))
+        return 0;
+    if (rule_is_whole(rule) && rule->whole->moment_elements)
+        return rule->whole->moment_elements(moment, shape);
+    return tensor_shape_elements(shape);
+}
+
+uint64_t rule_work(const struct rule *rule, struct tensor_shape shape)
+{
+    return rule_is_whole(rule) ? rule->whole->work(shape) : tensor_shape_elements(shape);
 }

@@ -1,6 +1,7 @@
 /* The update rules: their names, options and moments. The maths is in rules/. */
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 #include "common/base/status.h"
@@ -10,6 +11,9 @@ enum {
     RULE_MAX_MOMENTS = 3,
     RULE_MAX_CONSTANTS = 12,
     RULE_ALWAYS = 0, /* in `switches`; option 0 is "lr", which turns no moment on */
+    /* A CPU makes about this many of a matrix product's multiplications in the time that it takes
+     * to update one element by AdamW. That time is the unit of work. */
+    CPU_MULTIPLICATIONS_PER_ELEMENT = 48,
 };
 
 enum rule_range {
@@ -17,6 +21,9 @@ enum rule_range {
     RULE_NOT_NEGATIVE, /* and finite in float32 */
     RULE_UP_TO_ONE,    /* [0, 1] */
     RULE_BELOW_ONE,    /* [0, 1) */
+    RULE_FINITE,       /* in float32 */
+    RULE_NOT_POSITIVE, /* and finite in float32 */
+    RULE_AT_LEAST_ONE, /* infinity included */
 };
 
 struct rule_option {
@@ -51,6 +58,25 @@ struct rule_step {
     float constants[RULE_MAX_CONSTANTS];
 };
 
+/* The sizes are borrowed, and may be NULL if there are no dimensions. */
+struct tensor_shape {
+    const uint64_t *sizes;
+    size_t dimensions;
+};
+
+struct stages;
+
+/* Private: a whole-tensor rule's own part of the functions below, and of tensor_update.h. */
+struct whole_rule {
+    bool multiplies; /* it needs the device's matrix products */
+    uint64_t (*work)(struct tensor_shape shape);
+    void (*list_stages)(struct stages *stages);
+    /* The rest may be NULL, for a rule that takes any shape and whose moments all have it. */
+    bool (*check_shape)(struct tensor_shape shape, struct status *status);
+    uint32_t (*shape_moments)(struct tensor_shape shape);
+    uint64_t (*moment_elements)(uint32_t moment, struct tensor_shape shape);
+};
+
 /* Hyperparameters are an array of doubles in the order of `options`, whose first is "lr". */
 struct rule {
     const char *name; /* torch.optim's class, in small letters */
@@ -62,7 +88,8 @@ struct rule {
     /* The name of a number from 0 to 1 that each tensor carries from step to step, or NULL. */
     const char *scalar;
 
-    /* Private: the rule's own part of the functions below. Only `prepare` is required. */
+    /* Private: the rule's own part of the functions below. A rule has `prepare` or `whole`. */
+    const struct whole_rule *whole;
     bool (*check)(const double *options, struct status *status);
     void (*prepare)(const double *options, struct rule_history past, struct rule_step *prepared);
     float (*next_scalar)(const double *options, struct rule_history past);
@@ -80,7 +107,8 @@ bool rule_check_option(const struct rule *rule, uint32_t index, double value,
                        struct status *status);
 bool rule_check(const struct rule *rule, const double *options, struct status *status);
 
-/* Returns the set of moments that these options use. */
+/* Returns the set of moments that these options use. A tensor has only those of them that are in
+ * rule_shape_moments() too. */
 uint32_t rule_moments(const struct rule *rule, const double *options);
 
 /* rule_prepare() works out the step that follows `past`, and rule_advance() the history that the
@@ -89,3 +117,29 @@ void rule_prepare(const struct rule *rule, const double *options, struct rule_hi
                   struct rule_step *prepared);
 struct rule_history rule_advance(const struct rule *rule, const double *options,
                                  struct rule_history past);
+
+/* ---- Shapes. Most rules step each element by itself, in the device's `update`. A *whole-tensor*
+ * rule needs all of a tensor on one device. It is run by tensor_update.h, not rule_prepare(). */
+
+static inline bool rule_is_whole(const struct rule *rule)
+{
+    return rule->whole != NULL;
+}
+
+/* Returns the number of elements. The caller has checked that it does not overflow. */
+uint64_t tensor_shape_elements(struct tensor_shape shape);
+
+/* Checks that the rule can step a tensor of this shape. The error has a remedy, and says "this
+ * tensor", so the caller adds the name. The functions below need a shape that has passed. */
+bool rule_check_shape(const struct rule *rule, struct tensor_shape shape, struct status *status);
+
+/* Returns the set of moments that a tensor of this shape can have, under any options. */
+uint32_t rule_shape_moments(const struct rule *rule, struct tensor_shape shape);
+
+/* Returns a moment's length, which is 0 if the shape does not have that moment. Only for a tensor
+ * with no elements can it be more than the tensor's. */
+uint64_t rule_moment_elements(const struct rule *rule, uint32_t moment, struct tensor_shape shape);
+
+/* Estimates the time that a CPU takes for one step, in units of one element's AdamW update. The
+ * estimates for all of a model's tensors add up to less than 2^60. */
+uint64_t rule_work(const struct rule *rule, struct tensor_shape shape);

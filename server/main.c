@@ -10,6 +10,7 @@
 #include "common/base/system.h"
 #include "common/base/text.h"
 #include "common/process/local_cluster.h"
+#include "kernels/cpu/blas.h"
 #include "server/server.h"
 
 /* Raises the limit on open files as far as is allowed. The usual soft limit of 1,024 would be
@@ -62,6 +63,7 @@ int main(int argc, char **argv)
     signal(SIGPIPE, SIG_IGN);
     raise_descriptor_limit();
     system_use_one_heap();
+    blas_prepare_environment();
 
     struct log log = {write_log, &settings};
     bool ok = server_run(&settings, &log, &status);

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #include "kernels/cpu/passes.h"
+#include "kernels/cpu/stage_loops.h"
 
 static inline void stream_line(char *to, const char *from)
 {
@@ -13,5 +14,5 @@ static void fence(void)
     _mm_sfence();
 }
 
-const struct isa isa_avx512 = {"avx512",     combine_range,   measure_range,
-                               update_range, checksum_blocks, fence};
+const struct isa isa_avx512 = {"avx512",        combine_range,     measure_range, update_range,
+                               checksum_blocks, elementwise_range, reduce_range,  fence};

@@ -2,7 +2,8 @@
  *
  * The tasks' chunks are numbered as if laid end to end, and threads take runs of them from a
  * counter. So a long task is split and short ones are grouped, with no list to build. The blocks of
- * a checksum's ranges are divided in the same way. */
+ * a checksum's ranges, and the items of a whole-tensor update's stages, are divided in the same
+ * way. */
 #include "kernels/cpu/cpu.h"
 
 #include <pthread.h>
@@ -17,6 +18,7 @@
 #include "kernels/cpu/host_limits.h"
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/memory.h"
+#include "kernels/cpu/products.h"
 #include "kernels/cpu/thread_pool.h"
 
 enum {
@@ -37,6 +39,7 @@ struct cpu {
     struct thread_pool *pool;
     struct cpu_memory memory;
     pthread_mutex_t norm_lock;
+    struct blas blas; /* zeroed until it is loaded */
 };
 
 enum cpu_pass {
@@ -253,6 +256,72 @@ static void cpu_checksum(struct device *device, const struct byte_range *ranges,
     thread_pool_run(cpu->pool, threads - 1, take_checksum_runs, &call);
 }
 
+/* One call of elementwise or reduce. It lies on the caller's stack, and threads change only
+ * `next`. */
+struct stage_call {
+    const struct isa *isa;
+    const struct elementwise *elementwise; /* one of these two is NULL */
+    const struct reduction *reduction;
+    uint64_t end;
+    uint64_t run_items;
+    _Atomic uint64_t next;
+};
+
+/* As take_runs(), for a stage's positions or sums. */
+static void take_stage_runs(void *context)
+{
+    struct stage_call *call = context;
+    struct float_mode previous = float_mode_enter();
+    uint64_t begin;
+    while ((begin = atomic_fetch_add(&call->next, call->run_items)) < call->end) {
+        uint64_t end = least(begin + call->run_items, call->end);
+        if (call->elementwise)
+            call->isa->elementwise(call->elementwise, begin, end);
+        else
+            call->isa->reduce(call->reduction, begin, end);
+    }
+    float_mode_restore(previous);
+}
+
+static void run_stage(struct cpu *cpu, struct stage_call *call, uint64_t item_bytes)
+{
+    uint64_t items = call->end - call->next;
+    uint64_t threads = threads_for(cpu, items * item_bytes);
+    call->isa = cpu->isa;
+    call->run_items = run_length(items, threads);
+    thread_pool_run(cpu->pool, threads - 1, take_stage_runs, call);
+}
+
+static void cpu_elementwise(struct device *device, const struct elementwise *stage, uint64_t begin,
+                            uint64_t end)
+{
+    /* Most such stages read two floats and write one. */
+    struct stage_call call = {.elementwise = stage, .next = begin, .end = end};
+    run_stage((struct cpu *)device, &call, 3 * sizeof(float));
+}
+
+static void cpu_reduce(struct device *device, const struct reduction *stage, uint64_t begin,
+                       uint64_t end)
+{
+    struct stage_call call = {.reduction = stage, .next = begin, .end = end};
+    run_stage((struct cpu *)device, &call, stage->length / stage->lanes * sizeof(float));
+}
+
+static bool cpu_ready_products(struct device *device, struct status *status)
+{
+    struct cpu *cpu = (struct cpu *)device;
+    if (cpu->blas.sgemm)
+        return true;
+    return blas_load(&cpu->blas, status);
+}
+
+static bool cpu_multiply(struct device *device, const struct matrix_product *product,
+                         uint64_t *position, uint64_t *queued_elements)
+{
+    struct cpu *cpu = (struct cpu *)device;
+    return products_multiply(&cpu->blas, cpu->pool, product, position, queued_elements);
+}
+
 static uint64_t cpu_mark(struct device *device)
 {
     (void)device;
@@ -306,6 +375,10 @@ static const struct device_ops cpu_ops = {
     .measure = cpu_measure,
     .update = cpu_update,
     .checksum = cpu_checksum,
+    .elementwise = cpu_elementwise,
+    .reduce = cpu_reduce,
+    .ready_products = cpu_ready_products,
+    .multiply = cpu_multiply,
     .mark = cpu_mark,
     .progress = cpu_progress,
 };
@@ -328,6 +401,7 @@ static bool cpu_start(struct cpu *cpu, uint32_t threads, struct status *status)
         .ops = &cpu_ops,
         .host_memory = true,
         .slice_elements = (uint64_t)threads * SLICE_ELEMENTS_PER_THREAD,
+        .product_dtype = DTYPE_F32,
     };
     text_format(cpu->device.description, sizeof cpu->device.description, "cpu (%s, %u thread%s)",
                 cpu->isa->name, threads, threads == 1 ? "" : "s");
@@ -336,7 +410,7 @@ static bool cpu_start(struct cpu *cpu, uint32_t threads, struct status *status)
 
 struct device *cpu_open(uint32_t threads, struct status *status)
 {
-    struct cpu *cpu = malloc(sizeof *cpu);
+    struct cpu *cpu = calloc(1, sizeof *cpu);
     if (!cpu) {
         status_set_memory(status);
         return NULL;

@@ -15,8 +15,8 @@ struct task_range {
     bool streaming; /* sinks may be written past the caches; the caller fences afterwards */
 };
 
-/* One instruction set's functions. Those that take a task range expect the floating-point mode of
- * float_mode.h. */
+/* One instruction set's functions. Those that take a task range or a stage expect the
+ * floating-point mode of float_mode.h. */
 struct isa {
     const char *name;
     void (*combine)(const struct task_range *range);
@@ -26,6 +26,8 @@ struct isa {
      * keys of a block's words. */
     uint64_t (*checksum)(struct byte_range range, uint64_t first, uint64_t end,
                          const uint64_t *keys);
+    void (*elementwise)(const struct elementwise *stage, uint64_t begin, uint64_t end);
+    void (*reduce)(const struct reduction *stage, uint64_t begin, uint64_t end);
     void (*fence)(void);
 };
 

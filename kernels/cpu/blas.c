@@ -1,0 +1,67 @@
+#include "kernels/cpu/blas.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/text.h"
+
+enum {
+    /* OpenBLAS lends each call a buffer from a table, which has 50 in the smallest build. */
+    MAX_CALLERS = 48,
+    QUOTE_BYTES = 300,
+};
+
+#define BLAS_LIBRARY "libopenblas.so.0"
+
+void blas_prepare_environment(void)
+{
+    setenv("OPENBLAS_NUM_THREADS", "1", true);
+#ifdef __x86_64__
+    /* An OpenBLAS that is older than the processor does not know its model number, and falls back
+     * on kernels for SSE3. So its kernels are chosen here, by the instructions that they use. */
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        setenv("OPENBLAS_CORETYPE", "SkylakeX", false);
+    else if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        setenv("OPENBLAS_CORETYPE", "Haswell", false);
+#endif
+}
+
+static bool fail_to_load(struct status *status)
+{
+    char cause[QUOTE_BYTES];
+    const char *error = dlerror();
+    text_escape(cause, sizeof cause, error ? error : "no reason was given");
+    return fail(status, CODE_PRECONDITION,
+                "OpenBLAS cannot be loaded (%s); install it where the shards run (on Debian or "
+                "Ubuntu, apt-get install libopenblas0), or use Stepwell's wheel or image, which "
+                "have it",
+                cause);
+}
+
+static bool look_up(void *library, const char *name, void *function)
+{
+    void *address = dlsym(library, name);
+    memcpy(function, &address, sizeof address);
+    return address != NULL;
+}
+
+bool blas_load(struct blas *blas, struct status *status)
+{
+    void (*set_threads)(int count);
+    int (*is_threaded)(void);
+    void *library = dlopen(BLAS_LIBRARY, RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return fail_to_load(status);
+    if (!look_up(library, "openblas_set_num_threads", &set_threads))
+        return fail_to_load(status);
+    if (!look_up(library, "openblas_get_parallel", &is_threaded))
+        return fail_to_load(status);
+    if (!look_up(library, "cblas_sgemm", &blas->sgemm))
+        return fail_to_load(status);
+    set_threads(1);
+    /* A build that has no threads of its own may have no locks either. */
+    blas->max_callers = is_threaded() ? MAX_CALLERS : 1;
+    return true;
+}
