@@ -1,5 +1,6 @@
 #include "common/model/map.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/base/bits.h"
@@ -12,12 +13,43 @@ enum {
     MIN_STRIPE_BYTES = 1 << 20,
 };
 
-/* Lays tensors end to end, cuts them into equal stripes, and gives the stripes to the shards in
- * turn. */
+/* What a shard has been given. */
+struct shard_load {
+    double work;    /* of whole tensors */
+    uint64_t bytes; /* of whole tensors, less what the stripes have made up for on other shards */
+};
+
+struct whole_tensor {
+    uint32_t index;
+    uint64_t work;
+    uint64_t bytes;
+    double size; /* the larger of its shares of all the work and of all the bytes */
+};
+
+/* Lays tensors end to end, cuts them into stripes, and gives the stripes to the shards in turn. A
+ * shard's stripes are just long enough to bring its bytes up to a level that is common to all. A
+ * shard that is above the level already gets none. */
 struct striper {
-    uint64_t total_bytes;
     uint64_t assigned_bytes;
-    uint64_t stripes;
+    uint64_t turns; /* how many stripes each shard gets */
+    uint32_t shards;
+    uint64_t sharers; /* how many shards get stripes */
+    /* These count in units of 1 / (turns * sharers) bytes, in which all are whole numbers. */
+    uint64_t lengths[MAX_SHARDS]; /* of each shard's stripes */
+    uint64_t stripe_end;
+    uint32_t shard; /* whose stripe that is */
+};
+
+/* Divides a model in two parts: first the trained tensors, and then all the rest. */
+struct divider {
+    const struct model *model;
+    const uint8_t *trained;
+    const uint64_t *work;
+    uint32_t shards;
+    struct shard_load loads[MAX_SHARDS];
+    struct striper stripers[2]; /* the second has the trained tensors */
+    uint32_t *owners;           /* by tensor: the shard of a whole tensor */
+    struct whole_tensor *sorted;
 };
 
 static uint64_t master_bytes(const Wire__Tensor *tensor)
@@ -25,35 +57,127 @@ static uint64_t master_bytes(const Wire__Tensor *tensor)
     return dtype_bytes(tensor_dtype(tensor, DTYPE_F32));
 }
 
-static void plan_stripes(struct striper *striper, uint32_t shards)
+static bool is_whole(const struct divider *divider, size_t tensor)
 {
-    uint64_t each = striper->total_bytes / shards / MIN_STRIPE_BYTES;
-    if (each < 1)
-        each = 1;
-    if (each > MAX_STRIPES_PER_SHARD)
-        each = MAX_STRIPES_PER_SHARD;
-    striper->stripes = each * shards;
+    return divider->work && divider->work[tensor] > 0 &&
+           divider->model->tensors[tensor]->elements > 0;
+}
+
+/* ---- Whole tensors */
+
+static int compare_largest_first(const void *left, const void *right)
+{
+    const struct whole_tensor *a = left;
+    const struct whole_tensor *b = right;
+    if (a->size != b->size)
+        return a->size > b->size ? -1 : 1;
+    return a->index < b->index ? -1 : 1;
+}
+
+/* Gives the first `count` tensors of `sorted` to the shards, the largest first. Each goes where it
+ * adds least to the sum of the squares of the shards' shares, both of work and of bytes. The total
+ * of bytes includes the striped ones, so the more those can make up for, the more the work alone
+ * decides. */
+static void place_whole(struct divider *divider, size_t count, uint64_t striped_bytes)
+{
+    struct shard_load *loads = divider->loads;
+    double total_work = 0;
+    double total_bytes = (double)striped_bytes;
+    for (uint32_t shard = 0; shard < divider->shards; shard++) {
+        total_work += loads[shard].work;
+        total_bytes += (double)loads[shard].bytes;
+    }
+    struct whole_tensor *end = divider->sorted + count;
+    for (const struct whole_tensor *tensor = divider->sorted; tensor < end; tensor++) {
+        total_work += (double)tensor->work;
+        total_bytes += (double)tensor->bytes;
+    }
+    for (struct whole_tensor *tensor = divider->sorted; tensor < end; tensor++) {
+        double work_share = (double)tensor->work / total_work;
+        double byte_share = (double)tensor->bytes / total_bytes;
+        tensor->size = work_share > byte_share ? work_share : byte_share;
+    }
+    qsort(divider->sorted, count, sizeof *divider->sorted, compare_largest_first);
+
+    for (const struct whole_tensor *tensor = divider->sorted; tensor < end; tensor++) {
+        double work_price = (double)tensor->work / total_work / total_work;
+        double byte_price = (double)tensor->bytes / total_bytes / total_bytes;
+        uint32_t best = 0;
+        double least = INFINITY;
+        for (uint32_t shard = 0; shard < divider->shards; shard++) {
+            double cost = work_price * loads[shard].work + byte_price * (double)loads[shard].bytes;
+            /* A tie goes to the later shard, since the first is also the lead. */
+            if (cost <= least) {
+                least = cost;
+                best = shard;
+            }
+        }
+        divider->owners[tensor->index] = best;
+        loads[best].work += (double)tensor->work;
+        loads[best].bytes += tensor->bytes;
+    }
+}
+
+/* ---- Stripes */
+
+/* Plans stripes of `total_bytes` in all, and takes the level that they reach off each load. */
+static void plan_stripes(struct striper *striper, uint64_t total_bytes, struct shard_load *loads,
+                         uint32_t shards)
+{
+    /* The level is `pooled` / `sharers`. Leaving out a shard that is above the level lowers it,
+     * which may leave out another. The least loaded shard is never above it. */
+    uint64_t pooled = 0;
+    uint64_t sharers = 0;
+    for (uint64_t former = UINT64_MAX; sharers != former;) {
+        uint64_t former_pooled = pooled;
+        former = sharers;
+        pooled = total_bytes;
+        sharers = 0;
+        for (uint32_t shard = 0; shard < shards; shard++) {
+            if (loads[shard].bytes * former <= former_pooled) {
+                pooled += loads[shard].bytes;
+                sharers++;
+            }
+        }
+    }
+
+    uint64_t turns = total_bytes / sharers / MIN_STRIPE_BYTES;
+    if (turns < 1)
+        turns = 1;
+    if (turns > MAX_STRIPES_PER_SHARD)
+        turns = MAX_STRIPES_PER_SHARD;
+    *striper = (struct striper){.turns = turns, .shards = shards, .sharers = sharers};
+    for (uint32_t shard = 0; shard < shards; shard++) {
+        uint64_t held = loads[shard].bytes * sharers;
+        striper->lengths[shard] = held < pooled ? pooled - held : 0;
+        loads[shard].bytes = held > pooled ? (held - pooled) / sharers : 0;
+    }
+    striper->stripe_end = striper->lengths[0];
 }
 
 /* Returns the next run of a tensor that has `left` elements still to assign. The run has the chunks
  * whose middles lie in one stripe. */
-static Wire__Run next_run(struct striper *striper, uint64_t left, uint64_t element_bytes,
-                          uint32_t shards)
+static Wire__Run next_run(struct striper *striper, uint64_t left, uint64_t element_bytes)
 {
+    uint64_t units = striper->turns * striper->sharers;
     uint64_t first_chunk = left < CHUNK_ELEMENTS ? left : CHUNK_ELEMENTS;
     uint64_t middle = striper->assigned_bytes + first_chunk * element_bytes / 2;
-    uint64_t stripe = middle * striper->stripes / striper->total_bytes;
-    uint64_t stripe_end =
-        ((stripe + 1) * striper->total_bytes + striper->stripes - 1) / striper->stripes;
+    while (striper->stripe_end <= middle * units) {
+        striper->shard = (striper->shard + 1) % striper->shards;
+        striper->stripe_end += striper->lengths[striper->shard];
+    }
+    uint64_t end_byte = (striper->stripe_end + units - 1) / units;
     uint64_t chunk_bytes = CHUNK_ELEMENTS * element_bytes;
-    uint64_t elements = (stripe_end - middle + chunk_bytes - 1) / chunk_bytes * CHUNK_ELEMENTS;
+    uint64_t elements = (end_byte - middle + chunk_bytes - 1) / chunk_bytes * CHUNK_ELEMENTS;
 
     Wire__Run run = WIRE__RUN__INIT;
-    run.shard = (uint32_t)(stripe % shards);
+    run.shard = striper->shard;
     run.elements = elements < left ? elements : left;
     striper->assigned_bytes += run.elements * element_bytes;
     return run;
 }
+
+/* ---- Maps */
 
 /* Allocates a map together with `most_runs` runs. `runs` already points to them all, but `n_runs`
  * is 0. */
@@ -88,32 +212,82 @@ Wire__Map *map_copy(const Wire__Map *map)
     return copy;
 }
 
-Wire__Map *map_make(const struct model *model, const uint8_t *trained, uint32_t shards)
+/* Places the whole tensors of one part of the model, and plans the stripes of the others. */
+static void plan_part(struct divider *divider, bool trained)
 {
-    /* The second striper has the trained tensors, and the first has all the rest. */
-    struct striper stripers[2] = {{0}};
-    for (size_t i = 0; i < model->count; i++)
-        stripers[bits_has(trained, i)].total_bytes +=
-            model->tensors[i]->elements * master_bytes(model->tensors[i]);
-    plan_stripes(&stripers[0], shards);
-    plan_stripes(&stripers[1], shards);
+    size_t whole_count = 0;
+    uint64_t striped_bytes = 0;
+    for (uint32_t i = 0; i < divider->model->count; i++) {
+        if (bits_has(divider->trained, i) != trained)
+            continue;
+        const Wire__Tensor *tensor = divider->model->tensors[i];
+        uint64_t bytes = tensor->elements * master_bytes(tensor);
+        if (is_whole(divider, i))
+            divider->sorted[whole_count++] =
+                (struct whole_tensor){.index = i, .work = divider->work[i], .bytes = bytes};
+        else
+            striped_bytes += bytes;
+    }
+    place_whole(divider, whole_count, striped_bytes);
+    plan_stripes(&divider->stripers[trained], striped_bytes, divider->loads, divider->shards);
+}
+
+static Wire__Map *divide(struct divider *divider)
+{
+    const struct model *model = divider->model;
+    struct striper *stripers = divider->stripers;
+    plan_part(divider, true);
+    plan_part(divider, false);
 
     /* A run ends with its stripe or its tensor, whose short last chunk may need one more. */
-    Wire__Map *map = new_map(2 * model->count + stripers[0].stripes + stripers[1].stripes);
+    size_t stripes = (stripers[0].turns + stripers[1].turns) * divider->shards;
+    Wire__Map *map = new_map(2 * model->count + stripes);
     if (!map)
         return NULL;
     map->version = 1;
-    map->shards = shards;
+    map->shards = divider->shards;
     map->bucket_elements = BUCKET_ELEMENTS;
     for (size_t i = 0; i < model->count; i++) {
         const Wire__Tensor *tensor = model->tensors[i];
         for (uint64_t left = tensor->elements; left > 0;) {
             Wire__Run *run = map->runs[map->n_runs++];
-            *run = next_run(&stripers[bits_has(trained, i)], left, master_bytes(tensor), shards);
+            if (is_whole(divider, i)) {
+                run->shard = divider->owners[i];
+                run->elements = left;
+            } else {
+                *run =
+                    next_run(&stripers[bits_has(divider->trained, i)], left, master_bytes(tensor));
+            }
             left -= run->elements;
         }
     }
     return map;
+}
+
+Wire__Map *map_make(const struct model *model, const uint8_t *trained, const uint64_t *work,
+                    uint32_t shards)
+{
+    struct divider divider = {.model = model, .trained = trained, .work = work, .shards = shards};
+    divider.owners = calloc(model->count + 1, sizeof *divider.owners);
+    divider.sorted = calloc(model->count + 1, sizeof *divider.sorted);
+    Wire__Map *map = divider.owners && divider.sorted ? divide(&divider) : NULL;
+    free(divider.sorted);
+    free(divider.owners);
+    return map;
+}
+
+bool map_keeps_whole(const Wire__Map *map, const struct model *model, const uint64_t *work)
+{
+    Wire__Run *const *run = map->runs;
+    for (size_t i = 0; i < model->count; i++) {
+        Wire__Run *const *first = run;
+        for (uint64_t left = model->tensors[i]->elements; left > 0; run++) {
+            if (work[i] > 0 && (*run)->shard != (*first)->shard)
+                return false;
+            left -= (*run)->elements;
+        }
+    }
+    return true;
 }
 
 static bool covers(const Wire__Map *map, const struct model *model)

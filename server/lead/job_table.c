@@ -132,7 +132,8 @@ struct job *job_table_add_joined(struct cluster *cluster, const Wire__Join *join
     struct job *job = add(cluster, join->job, join->rule, join->tensors, join->n_tensors, status);
     if (!job)
         return NULL;
-    return set_map(job, map_make(&job->model, join->trained.data, cluster->setup.shards), status);
+    return set_map(job, map_make(&job->model, join->trained.data, NULL, cluster->setup.shards),
+                   status);
 }
 
 /* Prefers the map that a checkpoint was written under, with which each shard reads just one file.
@@ -146,7 +147,7 @@ static Wire__Map *map_for(const struct job *job, const Wire__Record *record)
     for (size_t i = 0; i < record->n_tensors; i++)
         if (record->steps[i] > 0 || record->arrays.data[i] & ARRAYS_MOMENTS)
             bits_add(trained, i);
-    return map_make(&job->model, trained, shards);
+    return map_make(&job->model, trained, NULL, shards);
 }
 
 struct job *job_table_add_recorded(struct cluster *cluster, const Wire__Record *record,

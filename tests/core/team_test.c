@@ -446,7 +446,7 @@ static void count_carried(const char *const *shard_gpus, uint32_t index, size_t 
     tensor.shape = (uint64_t[]){UINT64_C(40) * BUCKET_ELEMENTS};
     tensor.n_shape = 1;
     assert_true(model_add(&model, &tensor, &status));
-    Wire__Map *map = map_make(&model, (const uint8_t[]){1}, 4);
+    Wire__Map *map = map_make(&model, (const uint8_t[]){1}, NULL, 4);
     struct shard_layout layouts[4];
     for (uint32_t shard = 0; shard < 4; shard++)
         assert_true(shard_layout_make(&layouts[shard], &model, map, shard, &status));

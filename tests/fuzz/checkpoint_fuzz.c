@@ -326,7 +326,7 @@ static void add_seed(const char *rule, uint8_t arrays, uint32_t shards)
     record.steps = (uint64_t[]){0, 7};
     record.scalars = (float[]){1, 0.5F};
     record.arrays = (ProtobufCBinaryData){model.count, (uint8_t[]){ARRAYS_WEIGHTS, arrays}};
-    record.map = map_make(&model, (uint8_t[]){false, true}, shards);
+    record.map = map_make(&model, (uint8_t[]){false, true}, NULL, shards);
     record.progress = &progress;
     record.last = &last;
     ensure(record.map);

@@ -36,9 +36,10 @@ static struct sim_server servers[SHARDS];
  */
 __typeof__(map_make) __real_map_make, __wrap_map_make;
 
-Wire__Map *__wrap_map_make(const struct model *model, const uint8_t *trained, uint32_t shards)
+Wire__Map *__wrap_map_make(const struct model *model, const uint8_t *trained, const uint64_t *work,
+                           uint32_t shards)
 {
-    Wire__Map *map = __real_map_make(model, trained, shards);
+    Wire__Map *map = __real_map_make(model, trained, work, shards);
     if (map)
         map->bucket_elements = CHUNK_ELEMENTS;
     return map;

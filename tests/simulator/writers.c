@@ -287,7 +287,7 @@ static Wire__Record make_record(struct storage_user *lead)
         tensor =
             (Wire__Tensor){tensor.base, "w", WIRE__DTYPE__DTYPE_FLOAT32, 1, shape, .elements = 2};
         struct model tensor_model = {.tensors = tensors, .count = 1, .parameters = 2};
-        map = map_make(&tensor_model, arrays, 1);
+        map = map_make(&tensor_model, arrays, NULL, 1);
     }
     record.map = map;
     record.step = model.states[lead->state].step;

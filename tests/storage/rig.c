@@ -63,7 +63,7 @@ void sample_make(struct sample_state *sample, uint64_t elements, uint32_t shards
 void sample_set_shards(struct sample_state *sample, uint32_t shards)
 {
     free(sample->record.map);
-    sample->record.map = shards ? map_make(&sample->model, (uint8_t[]){0x0e}, shards) : NULL;
+    sample->record.map = shards ? map_make(&sample->model, (uint8_t[]){0x0e}, NULL, shards) : NULL;
 }
 
 /* Returns the first `count` elements of the iterator's next span. Each is made by writing a whole
