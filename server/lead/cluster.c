@@ -99,6 +99,12 @@ bool shard_set_add(struct shard_set *set, uint32_t shard)
     return true;
 }
 
+void shard_set_remove(struct shard_set *set, uint32_t shard)
+{
+    set->count -= shard_set_has(set, shard);
+    bits_remove(set->bits, shard);
+}
+
 void cluster_name_absent(const struct cluster *cluster, const struct shard_set *set, char *text,
                          size_t size)
 {

@@ -107,6 +107,7 @@ bool shard_set_has(const struct shard_set *set, uint32_t shard);
 
 /* Returns false if the shard was in the set already. */
 bool shard_set_add(struct shard_set *set, uint32_t shard);
+void shard_set_remove(struct shard_set *set, uint32_t shard);
 
 /* Names the shards that are not in the set, as in "shard 2 (10.0.0.7:7470)". */
 void cluster_name_absent(const struct cluster *cluster, const struct shard_set *set, char *text,

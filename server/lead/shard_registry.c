@@ -222,6 +222,7 @@ static bool on_message(struct cluster *cluster, uint32_t shard, const Wire__Fram
         return true;
     case WIRE__FRAME__BODY_CREATED:
     case WIRE__FRAME__BODY_VOTE:
+    case WIRE__FRAME__BODY_APPLYING:
     case WIRE__FRAME__BODY_FAULT_REPORT:
     case WIRE__FRAME__BODY_TRANSFER_PROGRESS:
         break;

@@ -5,6 +5,10 @@
 
 #include "common/base/text.h"
 
+enum {
+    APPLYING_NOTICE_PERIOD_MS = 250
+};
+
 struct partition *partition_new(const char *name, uint64_t epoch, struct param_store *params,
                                 struct shard_context *context, struct status *status)
 {
@@ -350,7 +354,29 @@ static bool is_busy(const struct partition *partition)
            partition->import.phase == STATE_IMPORT_COMMITTING;
 }
 
-bool partition_poll(struct partition *partition, bool *active, struct status *status)
+/* Keeps the lead told of an update that takes long. */
+static void report_applying(struct partition *partition, uint64_t now_ms)
+{
+    Wire__Applying applying = WIRE__APPLYING__INIT;
+    applying.finished = partition->round.phase != ROUND_APPLYING;
+    bool is_due;
+    if (applying.finished) {
+        is_due = partition->has_sent_applying;
+        partition->applying_notice_ms = 0;
+    } else {
+        is_due = partition->applying_notice_ms && now_ms >= partition->applying_notice_ms;
+        if (is_due || !partition->applying_notice_ms)
+            partition->applying_notice_ms = now_ms + APPLYING_NOTICE_PERIOD_MS;
+    }
+    if (!is_due)
+        return;
+    partition->has_sent_applying = !applying.finished;
+    frame_send(partition->context->lead, (struct round_id){.epoch = partition->epoch},
+               &applying.base, NULL);
+}
+
+bool partition_poll(struct partition *partition, uint64_t now_ms, bool *active,
+                    struct status *status)
 {
     while (partition->orders && !is_busy(partition)) {
         *active = true;
@@ -365,6 +391,7 @@ bool partition_poll(struct partition *partition, bool *active, struct status *st
     }
     if (!round_advance(&partition->round, partition->context->lead, active, status))
         return false;
+    report_applying(partition, now_ms);
     if (!state_export_poll(&partition->export, active, status))
         return false;
     return state_import_poll(&partition->import, active, status);

@@ -26,6 +26,8 @@ struct partition {
      * they would hold up the orders for other jobs. */
     struct message *orders;
     struct message **orders_end;
+    uint64_t applying_notice_ms; /* when the next Applying is due; 0 unless the round is applying */
+    bool has_sent_applying;      /* the lead has been told of the present update */
 };
 
 /* `params` and `context` stay the caller's, and must outlive the partition. */
@@ -44,4 +46,5 @@ void partition_poll_dead_trainers(struct partition *partition);
 
 /* Does a bounded amount of work, and sets `*active` if there was any. After a failure the job's
  * state is lost, and the partition can only be freed. */
-bool partition_poll(struct partition *partition, bool *active, struct status *status);
+bool partition_poll(struct partition *partition, uint64_t now_ms, bool *active,
+                    struct status *status);

@@ -108,7 +108,7 @@ static bool poll_partition(struct shard *shard, struct partition *partition)
 {
     bool active = false;
     struct status failure;
-    if (!partition_poll(partition, &active, &failure)) {
+    if (!partition_poll(partition, shard->polled_ms, &active, &failure)) {
         abandon_partition(shard, partition, &failure, false);
         return active;
     }
@@ -435,15 +435,25 @@ void shard_on_shm(struct shard *shard, const struct fd_message *passed)
 
 /* ---- Reports */
 
-/* Counts the time since the last poll as spent on updates, if any job is applying a decision. */
+/* Counts the time since the last poll as spent on updates, if any job is applying a decision. An
+ * order that waits behind the update may be the one that announces a waiting call, so that time
+ * does not count against the calls. */
 static void count_applying_time(struct shard *shard, uint64_t now_ms)
 {
     bool applying = false;
+    bool delays_orders = false;
     const struct partition *partition;
-    LIST_FOREACH (partition, &shard->partitions, entry)
-        applying |= partition->round.phase == ROUND_APPLYING;
+    LIST_FOREACH (partition, &shard->partitions, entry) {
+        if (partition->round.phase != ROUND_APPLYING)
+            continue;
+        applying = true;
+        delays_orders |= partition->orders != NULL;
+    }
+    uint64_t elapsed_ms = now_ms - shard->polled_ms;
     if (applying)
-        shard->context.counts.applying_ms += now_ms - shard->polled_ms;
+        shard->context.counts.applying_ms += elapsed_ms;
+    if (delays_orders)
+        accept_queue_extend(&shard->accept_queue, elapsed_ms);
 }
 
 struct shard_counts shard_get_counts(const struct shard *shard)

@@ -71,6 +71,13 @@ bool accept_queue_poll(struct accept_queue *queue, uint64_t now_ms,
     return queue->count != count_before;
 }
 
+void accept_queue_extend(struct accept_queue *queue, uint64_t ms)
+{
+    for (struct accepted_link *accepted = queue->first; accepted; accepted = accepted->next)
+        if (accepted->deadline_ms)
+            accepted->deadline_ms += ms;
+}
+
 void accept_queue_clear(struct accept_queue *queue, const struct status *status)
 {
     while (queue->first) {

@@ -33,5 +33,8 @@ void accept_queue_add(struct accept_queue *queue, struct link *link, int purpose
 bool accept_queue_poll(struct accept_queue *queue, uint64_t now_ms,
                        bool (*admit)(void *context, struct link *link, int purpose), void *context);
 
+/* Gives every link in the queue `ms` longer. */
+void accept_queue_extend(struct accept_queue *queue, uint64_t ms);
+
 /* Closes every link in the queue with `status`. */
 void accept_queue_clear(struct accept_queue *queue, const struct status *status);

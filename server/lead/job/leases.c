@@ -109,7 +109,7 @@ bool lease_check_reach(const struct job *job, struct member *member, bool attach
     struct member_lease *lease = &member->lease;
     uint32_t min_trainers = job->members.min_trainers;
     bool is_blocking = attaching && min_trainers && cluster_is_whole(cluster) &&
-                       members_count_requests(job) >= min_trainers;
+                       !partitions_are_applying(job) && members_count_requests(job) >= min_trainers;
     if (!is_blocking) {
         lease->blocking_ms = 0;
         return true;

@@ -6,7 +6,9 @@
 
 enum {
     /* A job that is saved less often than this keeps no memory mapped for its snapshots. */
-    SELDOM_SAVED_MS = 600000
+    SELDOM_SAVED_MS = 600000,
+    /* A shard that has said nothing of its update for this long may be frozen or cut off. */
+    APPLYING_SILENCE_TIMEOUT_MS = 5000,
 };
 
 void partitions_create(struct job *job)
@@ -44,6 +46,25 @@ void partitions_note_bytes(struct job *job, uint32_t shard, uint64_t bytes)
     job->partitions.bytes[shard] = bytes;
 }
 
+void partitions_on_applying(struct job *job, uint32_t shard, const Wire__Applying *applying)
+{
+    struct partitions *partitions = &job->partitions;
+    if (!partitions_are_applying(job))
+        partitions->applying = (struct shard_set){0};
+    partitions->applying_heard_ms = job->cluster->now_ms;
+    if (applying->finished)
+        shard_set_remove(&partitions->applying, shard);
+    else
+        shard_set_add(&partitions->applying, shard);
+}
+
+bool partitions_are_applying(const struct job *job)
+{
+    const struct partitions *partitions = &job->partitions;
+    return partitions->applying.count > 0 &&
+           job->cluster->now_ms - partitions->applying_heard_ms < APPLYING_SILENCE_TIMEOUT_MS;
+}
+
 void partitions_drop(struct job *job)
 {
     struct partitions *partitions = &job->partitions;
@@ -53,6 +74,7 @@ void partitions_drop(struct job *job)
         memset(partitions->bytes, 0, sizeof partitions->bytes);
     }
     partitions->phase = PARTITIONS_NONE;
+    partitions->applying = (struct shard_set){0};
     vote_tally_clear(&job->round.tally);
     members_detach_all(job);
 }

@@ -17,6 +17,8 @@ struct partitions {
     enum partitions_phase phase;
     struct shard_set created;
     uint64_t bytes[MAX_SHARDS]; /* of weights and moments, as each shard last reported */
+    struct shard_set applying;  /* the shards that say that they are in a long update */
+    uint64_t applying_heard_ms; /* when any of them last said so */
 };
 
 void partitions_create(struct job *job);
@@ -27,6 +29,13 @@ bool partitions_on_created(struct job *job, uint32_t shard, const Wire__Frame *f
                            struct status *status);
 
 void partitions_note_bytes(struct job *job, uint32_t shard, uint64_t bytes);
+
+void partitions_on_applying(struct job *job, uint32_t shard, const Wire__Applying *applying);
+
+/* Returns whether some shard is in a long update, and is getting on with it. The job's trainers
+ * wait for that shard then, and so does every order that the lead has sent it since the decision.
+ * So no deadline may count this time against them. */
+bool partitions_are_applying(const struct job *job);
 
 /* Has the shards free the job's partitions, if they have any, and detaches the members. New
  * partitions are created under a new epoch when they are needed. */

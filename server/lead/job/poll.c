@@ -65,6 +65,9 @@ bool job_on_shard_message(struct job *job, uint32_t shard, const Wire__Frame *fr
         return on_created(job, shard, frame, status);
     case WIRE__FRAME__BODY_VOTE:
         return on_vote(job, shard, frame, status);
+    case WIRE__FRAME__BODY_APPLYING:
+        partitions_on_applying(job, shard, frame->applying);
+        return true;
     case WIRE__FRAME__BODY_FAULT_REPORT:
         return on_fault_report(job, shard, frame, status);
     case WIRE__FRAME__BODY_TRANSFER_PROGRESS:

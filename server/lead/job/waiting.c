@@ -21,6 +21,15 @@ static void name_late_shards(const struct job *job, const struct shard_set *answ
     text_append(text, WAITING_TEXT_BYTES, " to %s", task);
 }
 
+static void name_applying_shards(const struct job *job, char text[static WAITING_TEXT_BYTES])
+{
+    struct shard_set finished = {0};
+    for (uint32_t shard = 0; shard < job->cluster->setup.shards; shard++)
+        if (!shard_set_has(&job->partitions.applying, shard))
+            shard_set_add(&finished, shard);
+    name_late_shards(job, &finished, "finish updating the weights", text);
+}
+
 /* Names the ranks that the job is waiting for, and returns how many there are. */
 static size_t name_late_ranks(const struct job *job, char text[static WAITING_TEXT_BYTES],
                               uint32_t ranks[static MAX_TRAINERS])
@@ -72,6 +81,10 @@ size_t waiting_explain(const struct job *job, char text[static WAITING_TEXT_BYTE
         bool were_up = job_is_resident(job) || *job->residency.loss;
         cluster_name_away(cluster, text, WAITING_TEXT_BYTES);
         text_append(text, WAITING_TEXT_BYTES, " to %s", were_up ? "come back" : "start");
+        return 0;
+    }
+    if (partitions_are_applying(job)) {
+        name_applying_shards(job, text);
         return 0;
     }
     size_t count = name_late_ranks(job, text, ranks);

@@ -88,7 +88,10 @@ static bool await_record(struct read_proxy *proxy, bool *active, struct status *
 
 static bool check_deadline(const struct read_proxy *proxy, struct status *status)
 {
-    if (proxy->pending.cluster->now_ms < proxy->deadline_ms)
+    uint64_t now_ms = proxy->pending.cluster->now_ms;
+    /* The lead itself renews a pin that waits for a long update. */
+    bool was_renewed = proxy->pin.job && now_ms - proxy->pin.since_ms < SPAN_TIMEOUT_MS;
+    if (now_ms < proxy->deadline_ms || was_renewed)
         return true;
     char late[600] = "the checkpoint storage";
     if (!link_has_room(proxy->pending.link))

@@ -187,7 +187,7 @@ static enum load_progress poll_transfer(struct job *job, struct status *status)
     struct loading *loading = job->loading;
     struct transfer_tracker *transfer = &loading->transfer;
     if (transfer->failure.code == CODE_OK)
-        transfer_tracker_check_stall(transfer, job->cluster);
+        transfer_tracker_check_stall(transfer, job);
     if (transfer->failure.code != CODE_OK)
         return fall_back(job, status) ? LOAD_ADVANCED : LOAD_FAILED;
 

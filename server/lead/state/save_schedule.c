@@ -72,7 +72,8 @@ bool save_schedule_poll(struct job *job)
     uint64_t now_ms = job->cluster->now_ms;
     if (!save_schedule_is_due(job))
         return false;
-    if (!schedule->due_ms)
+    /* The trainers can set nothing before their step has returned. */
+    if (!schedule->due_ms || partitions_are_applying(job))
         schedule->due_ms = now_ms;
     const Wire__Ready *plan = job_plan(job);
     if ((plan && plan->goal == WIRE__GOAL__GOAL_STEP) || job->members.count == 0)

@@ -275,7 +275,7 @@ static bool poll_writing(struct job *job, bool *active, struct status *status)
 {
     struct transfer_tracker *transfer = &job->saves.attempt->transfer;
     if (transfer->finished.count < job->cluster->setup.shards &&
-        transfer_tracker_check_stall(transfer, job->cluster))
+        transfer_tracker_check_stall(transfer, job))
         return true;
     *active = true;
     if (transfer->failure.code != CODE_OK) {

@@ -192,6 +192,9 @@ static void expire_stalled_readers(struct job *job, bool is_contended)
         next = LIST_NEXT(pin, entry);
         if (!pin->ticket || snapshot_pin_is_for_save(pin))
             continue;
+        /* The live snapshot is of the state that an update is still making. */
+        if (pin->ticket == job->pins.live && partitions_are_applying(job))
+            snapshot_pin_renew(pin);
         bool is_in_the_way = is_contended && pin->ticket == job->pins.kept;
         unsigned timeout_ms = is_in_the_way ? CONTENDED_STALL_TIMEOUT_MS : STALL_TIMEOUT_MS;
         if (age_ms(job, pin) < timeout_ms)

@@ -2,6 +2,7 @@
 
 #include "common/base/text.h"
 #include "common/model/span_iter.h"
+#include "server/lead/job/job.h"
 
 enum {
     STALL_TIMEOUT_MS = 600000
@@ -29,8 +30,11 @@ bool transfer_tracker_on_progress(struct transfer_tracker *transfer, const struc
     return progress->finished && shard_set_add(&transfer->finished, shard);
 }
 
-bool transfer_tracker_check_stall(struct transfer_tracker *transfer, const struct cluster *cluster)
+bool transfer_tracker_check_stall(struct transfer_tracker *transfer, const struct job *job)
 {
+    const struct cluster *cluster = job->cluster;
+    if (partitions_are_applying(job))
+        transfer->last_progress_ms = cluster->now_ms;
     if (cluster->now_ms - transfer->last_progress_ms < STALL_TIMEOUT_MS)
         return true;
     char late[WAITING_TEXT_BYTES];

@@ -4,6 +4,8 @@
 
 #include "server/lead/cluster.h"
 
+struct job;
+
 /* All zero until the transfer begins. */
 struct transfer_tracker {
     uint64_t id;
@@ -25,7 +27,7 @@ bool transfer_tracker_on_progress(struct transfer_tracker *transfer, const struc
 
 /* If no shard has reported for ten minutes, sets `failure` to name those that are late, and returns
  * false. */
-bool transfer_tracker_check_stall(struct transfer_tracker *transfer, const struct cluster *cluster);
+bool transfer_tracker_check_stall(struct transfer_tracker *transfer, const struct job *job);
 
 /* Appends how far the transfer is, and which shards it is waiting for. */
 void transfer_tracker_describe(const struct transfer_tracker *transfer,
