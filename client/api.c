@@ -144,6 +144,17 @@ stepwell_code stepwell_set_group(stepwell_trainer *trainer, size_t tensor, int32
     return api_succeed(status);
 }
 
+stepwell_code stepwell_set_rule(stepwell_trainer *trainer, int32_t group, const char *rule,
+                                stepwell_status *status)
+{
+    struct status failure;
+    if (!acquire_trainer(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!optimizer_spec_set_rule(&trainer->spec, group, rule ? rule : "", &failure))
+        return api_fail(&failure, status);
+    return api_succeed(status);
+}
+
 stepwell_code stepwell_set_option(stepwell_trainer *trainer, int32_t group, const char *name,
                                   double value, stepwell_status *status)
 {

@@ -14,15 +14,29 @@ static bool read_state(stepwell_state *given, struct state_buffers *state_buffer
     stepwell_state ours;
     if (!read_sized(&ours, sizeof ours, given, FIRST_STATE_SIZE, "stepwell_state", status))
         return false;
-    *state_buffers = (struct state_buffers){&given->step_count, ours.steps, ours.weights,
-                                            .moment_count = ours.moments ? ours.moment_count : 0,
-                                            .scalars = ours.scalars};
-    if (state_buffers->moment_count > RULE_MAX_MOMENTS)
-        return fail(status, CODE_INVALID, "the state has %zu moments, and no rule has over %d",
-                    ours.moment_count, RULE_MAX_MOMENTS);
-    for (size_t i = 0; i < state_buffers->moment_count; i++) {
+    size_t moment_count = ours.moments ? ours.moment_count : 0;
+    size_t scalar_count = ours.named_scalars ? ours.named_scalar_count : 0;
+    if (moment_count > MAX_STATE_NAMES || scalar_count >= MAX_STATE_NAMES)
+        return fail(status, CODE_INVALID,
+                    "the state has %zu moments and %zu scalars, which is more than all the rules "
+                    "have; give each once",
+                    moment_count, scalar_count);
+    *state_buffers = (struct state_buffers){&given->step_count,
+                                            ours.steps,
+                                            ours.weights,
+                                            ours.rules,
+                                            .moment_count = moment_count,
+                                            .scalar_count = scalar_count + 1};
+    for (size_t i = 0; i < moment_count; i++) {
         state_buffers->moments[i].name = ours.moments[i].name ? ours.moments[i].name : "";
         state_buffers->moments[i].arrays = (void **)ours.moments[i].arrays;
+    }
+    state_buffers->scalars[0].name = UNNAMED_SCALAR;
+    state_buffers->scalars[0].values = ours.scalars;
+    for (size_t i = 0; i < scalar_count; i++) {
+        const stepwell_scalar *scalar = &ours.named_scalars[i];
+        state_buffers->scalars[1 + i].name = scalar->name ? scalar->name : "";
+        state_buffers->scalars[1 + i].values = scalar->values;
     }
     return true;
 }
@@ -33,7 +47,7 @@ stepwell_code stepwell_describe_rule(const char *name, stepwell_rule *rule, step
     const struct rule *found = rule_find(name ? name : "", &failure);
     if (!found || !check_size(rule, FIRST_RULE_SIZE, "stepwell_rule", &failure))
         return api_fail(&failure, status);
-    stepwell_rule ours = {.size = rule->size, .scalar = found->scalar};
+    stepwell_rule ours = {.size = rule->size, .scalar_count = found->scalar_count};
     static_assert(RULE_MAX_MOMENTS <= sizeof ours.moments / sizeof ours.moments[0],
                   "a stepwell_rule has room for every moment");
     for (size_t i = 0; i < RULE_MAX_MOMENTS && found->moments[i]; i++) {
@@ -41,6 +55,13 @@ stepwell_code stepwell_describe_rule(const char *name, stepwell_rule *rule, step
         ours.moments[i].name = found->moments[i];
         ours.moments[i].option =
             found->switches[i] ? found->options[found->switches[i]].name : NULL;
+    }
+    static_assert(RULE_MAX_SCALARS <= sizeof ours.scalars / sizeof ours.scalars[0],
+                  "a stepwell_rule has room for every scalar");
+    for (size_t i = 0; i < found->scalar_count; i++) {
+        ours.scalars[i] = found->scalars[i].name;
+        if (strcmp(ours.scalars[i], UNNAMED_SCALAR) == 0)
+            ours.scalar = ours.scalars[i];
     }
     memcpy(rule, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
     return api_succeed(status);
@@ -65,6 +86,7 @@ static bool begin_read(stepwell_trainer *trainer, struct query_read_setup *reque
                        struct status *status)
 {
     request->model = &trainer->spec.model;
+    request->rules = optimizer_spec_rules(&trainer->spec);
     request->device = driver_device(trainer->driver);
     for (size_t i = 0; request->weights && i < request->model->count; i++)
         if (!tensor_check_pointer(request->model->tensors[i], request->device, "weights",

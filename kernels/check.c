@@ -358,7 +358,7 @@ static bool prepare_rule(const struct rule *rule, uint32_t changed, struct check
     /* The step is late enough that RAdam adapts with its default beta2, and does not with
      * OTHER_VALUE. */
     struct rule_history past = {
-        .steps = 7, .moments = rule_moments(rule, options), .scalar = 0.25F};
+        .steps = 7, .moments = rule_moments(rule, options), .scalars = {0.25F, 0.5F}};
     rule_prepare(rule, options, past, &test->step);
     return true;
 }

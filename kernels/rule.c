@@ -33,6 +33,20 @@ const struct rule *rule_find(const char *name, struct status *status)
     return NULL;
 }
 
+uint8_t rule_number(const struct rule *rule)
+{
+    _Static_assert((int)RULE_COUNT <= (int)MAX_RULES, "a set of rules has a bit for each");
+    uint8_t number = 0;
+    while (rules[number] != rule)
+        number++;
+    return number;
+}
+
+const struct rule *rule_at(uint32_t number)
+{
+    return number < RULE_COUNT ? rules[number] : NULL;
+}
+
 bool rule_find_option(const struct rule *rule, const char *name, uint32_t *index,
                       struct status *status)
 {
@@ -51,8 +65,7 @@ bool rule_find_option(const struct rule *rule, const char *name, uint32_t *index
                 names);
 }
 
-/* Returns NULL if the value is in range, which NaN never is. Otherwise describes the range. */
-static const char *unmet_range(enum rule_range range, double value)
+const char *rule_unmet_range(enum rule_range range, double value)
 {
     switch (range) {
     case RULE_FLAG:
@@ -76,7 +89,7 @@ static const char *unmet_range(enum rule_range range, double value)
 bool rule_check_option(const struct rule *rule, uint32_t index, double value, struct status *status)
 {
     const struct rule_option *option = &rule->options[index];
-    const char *range = unmet_range(option->range, value);
+    const char *range = rule_unmet_range(option->range, value);
     if (range)
         return fail(status, CODE_INVALID, "%s's %s is %.15g; it must be %s", rule->name,
                     option->name, value, range);
@@ -105,20 +118,21 @@ uint32_t rule_moments(const struct rule *rule, const double *options)
 void rule_prepare(const struct rule *rule, const double *options, struct rule_history past,
                   struct rule_step *prepared)
 {
-    *prepared = (struct rule_step){.moments = rule_moments(rule, options)};
-    while (rules[prepared->kernel] != rule)
-        prepared->kernel++;
+    *prepared =
+        (struct rule_step){.kernel = rule_number(rule), .moments = rule_moments(rule, options)};
     rule->prepare(options, past, prepared);
 }
 
 struct rule_history rule_advance(const struct rule *rule, const double *options,
                                  struct rule_history past)
 {
-    return (struct rule_history){
+    struct rule_history next = {
         .steps = past.steps + 1,
         .moments = past.moments | rule_moments(rule, options),
-        .scalar = rule->next_scalar ? rule->next_scalar(options, past) : 0,
     };
+    if (rule->next_scalars)
+        rule->next_scalars(options, past, next.scalars);
+    return next;
 }
 
 uint64_t tensor_shape_elements(struct tensor_shape shape)

@@ -7,8 +7,10 @@
 #include "common/base/status.h"
 
 enum {
+    MAX_RULES = 32,
     RULE_MAX_OPTIONS = 12,
     RULE_MAX_MOMENTS = 3,
+    RULE_MAX_SCALARS = 2,
     RULE_MAX_CONSTANTS = 12,
     RULE_ALWAYS = 0, /* in `switches`; option 0 is "lr", which turns no moment on */
     /* A CPU makes about this many of a matrix product's multiplications in the time that it takes
@@ -32,12 +34,18 @@ struct rule_option {
     enum rule_range range;
 };
 
+/* A number that each tensor carries from step to step. */
+struct rule_scalar {
+    const char *name; /* torch.optim's */
+    enum rule_range range;
+};
+
 /* What a tensor's earlier steps have left, besides the elements. A *set* of moments has a bit for
  * each, by its place in the rule's list. */
 struct rule_history {
     uint64_t steps;
-    uint32_t moments; /* the set that has been written; the rest are zero */
-    float scalar;     /* means nothing while that set is empty */
+    uint32_t moments;                /* the set that has been written; the rest are zero */
+    float scalars[RULE_MAX_SCALARS]; /* they mean nothing while that set is empty */
 };
 
 enum rule_flag {
@@ -85,14 +93,14 @@ struct rule {
     const char *moments[RULE_MAX_MOMENTS]; /* torch.optim's names; NULL past the last */
     /* By moment: the option that turns it on by not being 0, or RULE_ALWAYS. */
     uint32_t switches[RULE_MAX_MOMENTS];
-    /* The name of a number from 0 to 1 that each tensor carries from step to step, or NULL. */
-    const char *scalar;
+    uint32_t scalar_count;
+    struct rule_scalar scalars[RULE_MAX_SCALARS];
 
     /* Private: the rule's own part of the functions below. A rule has `prepare` or `whole`. */
     const struct whole_rule *whole;
     bool (*check)(const double *options, struct status *status);
     void (*prepare)(const double *options, struct rule_history past, struct rule_step *prepared);
-    float (*next_scalar)(const double *options, struct rule_history past);
+    void (*next_scalars)(const double *options, struct rule_history past, float *scalars);
 };
 
 /* These find a rule, and one of a rule's options, by name. On failure the error lists the valid
@@ -100,6 +108,15 @@ struct rule {
 const struct rule *rule_find(const char *name, struct status *status);
 bool rule_find_option(const struct rule *rule, const char *name, uint32_t *index,
                       struct status *status);
+
+/* A rule's number is its place in the table of rules, and is below MAX_RULES. Messages name rules
+ * by number, so a change to the table is a change of protocol. rule_at() returns NULL if no rule
+ * has the number. */
+uint8_t rule_number(const struct rule *rule);
+const struct rule *rule_at(uint32_t number);
+
+/* Returns NULL if the value is in range, which NaN never is. Otherwise describes the range. */
+const char *rule_unmet_range(enum rule_range range, double value);
 
 /* rule_check_option() checks one value's range. rule_check() checks every value, and that the
  * values suit each other. */

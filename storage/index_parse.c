@@ -10,9 +10,10 @@
 struct tensor_parser {
     struct parser *parser;
     Wire__Record *record;
-    const struct rule *rule;
-    size_t run_room;     /* how many runs the map has room for */
-    uint64_t *checksums; /* of every entry so far, in the span iterator's order */
+    const struct rule *manifest_rule;
+    const struct rule *rule; /* of the tensor that is being parsed */
+    size_t run_room;         /* how many runs the map has room for */
+    uint64_t *checksums;     /* of every entry so far, in the span iterator's order */
     size_t checksum_count;
     size_t checksum_room;
 };
@@ -84,7 +85,7 @@ static uint8_t parse_array_name(const struct tensor_parser *tensors, struct json
 }
 
 /* Parses the keys of a tensor that both versions have. `values` is the object that holds the rule's
- * scalar. */
+ * scalars. */
 static void parse_tensor(struct tensor_parser *tensors, size_t index, struct json_node node,
                          struct json_node values)
 {
@@ -93,28 +94,44 @@ static void parse_tensor(struct tensor_parser *tensors, size_t index, struct jso
     record->tensors[index] = parse_description(parser, node);
     record->steps[index] = parse_count(parser, member(node, "steps"));
     record->arrays.data[index] = 0;
-    if (tensors->rule->scalar)
-        record->scalars[index] = (float)parse_real(parser, member(values, tensors->rule->scalar));
+    record->rules.data[index] = rule_number(tensors->rule);
+    for (uint32_t i = 0; i < RULE_MAX_SCALARS; i++) {
+        const char *name = tensors->rule->scalars[i].name;
+        record->scalars[index * RULE_MAX_SCALARS + i] =
+            name ? (float)parse_real(parser, member(values, name)) : 0;
+    }
     parse_runs(tensors, member(node, "runs"));
     parser_expect(parser, member(node, "arrays"), json_is_array(member(node, "arrays").json));
 }
 
-/* Finds the record's rule, and makes room in the record for `count` tensors. */
+/* Returns NULL if this release has no such rule, or if the parser has failed. */
+static const struct rule *find_rule(struct parser *parser, const char *name)
+{
+    if (parser->status.code)
+        return NULL;
+    const struct rule *rule = rule_find(name, &parser->status);
+    if (!rule)
+        status_set(&parser->status, CODE_UNSUPPORTED,
+                   "is for the rule '%.64s', which Stepwell " STEPWELL_VERSION
+                   " does not have; use the release that wrote it",
+                   name);
+    return rule;
+}
+
+/* Finds the manifest's rule, and makes room in the record for `count` tensors. */
 static bool start_tensors(struct tensor_parser *tensors, struct parser *parser, size_t count)
 {
     Wire__Record *record = parser->manifest->record;
-    *tensors =
-        (struct tensor_parser){parser, record, .rule = rule_find(record->rule, &parser->status)};
-    if (!tensors->rule)
-        return fail(&parser->status, CODE_UNSUPPORTED,
-                    "is for the rule '%.64s', which Stepwell " STEPWELL_VERSION
-                    " does not have; use the release that wrote it",
-                    record->rule);
-    record->n_tensors = record->n_steps = record->arrays.len = count;
-    record->n_scalars = tensors->rule->scalar ? count : 0;
+    const struct rule *rule = find_rule(parser, parser->manifest->rule);
+    *tensors = (struct tensor_parser){parser, record, .manifest_rule = rule, .rule = rule};
+    if (!rule)
+        return false;
+    record->n_tensors = record->n_steps = record->arrays.len = record->rules.len = count;
+    record->n_scalars = count * RULE_MAX_SCALARS;
     record->tensors = parser_allocate(parser, count, sizeof(void *));
     record->steps = parser_allocate(parser, count, sizeof(uint64_t));
     record->arrays.data = parser_allocate(parser, count, 1);
+    record->rules.data = parser_allocate(parser, count, 1);
     record->scalars = parser_allocate(parser, record->n_scalars, sizeof(float));
     return !parser->status.code;
 }
@@ -168,14 +185,22 @@ static void parse_checksums(struct tensor_parser *tensors, struct json_node list
 
 static void parse_line(struct tensor_parser *tensors, size_t index, struct json_node line)
 {
-    static const char *const tensor_keys[] = {"name",  "aliases", "dtype", "shape",  "buffer",
-                                              "steps", "values",  "runs",  "arrays", NULL};
+    static const char *const tensor_keys[] = {"name",   "aliases", "dtype", "shape",
+                                              "buffer", "rule",    "steps", "values",
+                                              "runs",   "arrays",  NULL};
     static const char *const array_keys[] = {"name", "checksums", NULL};
     struct parser *parser = tensors->parser;
     struct json_node arrays = member(line, "arrays");
     refuse_other_keys(parser, line, tensor_keys);
-    refuse_other_keys(parser, member(line, "values"),
-                      (const char *[]){tensors->rule->scalar, NULL});
+    tensors->rule = tensors->manifest_rule;
+    if (member(line, "rule").json)
+        tensors->rule = find_rule(parser, peek_text(parser, member(line, "rule")));
+    if (!tensors->rule)
+        return;
+    const char *value_keys[RULE_MAX_SCALARS + 1] = {0};
+    for (uint32_t i = 0; i < tensors->rule->scalar_count; i++)
+        value_keys[i] = tensors->rule->scalars[i].name;
+    refuse_other_keys(parser, member(line, "values"), value_keys);
     parse_tensor(tensors, index, line, member(line, "values"));
     for (size_t i = 0; i < json_array_size(arrays.json); i++) {
         struct json_node array = element(arrays, i);

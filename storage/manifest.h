@@ -24,6 +24,7 @@ struct manifest {
     uint64_t id;
     const char *time;
     const char *process;
+    const char *rule; /* once parsed: the name of the rule of each tensor that names none */
     bool nonfinite;
     /* The record always has a map and a lineage. It has no tensors, and its map has no runs, until
      * the index is parsed. The bytes of its progress's `extra` come from a file of their own. */

@@ -108,7 +108,7 @@ static void parse_common_keys(struct parser *parser, struct json_node root)
     manifest->id = parse_count(parser, member(root, "id"));
     manifest->time = parse_text(parser, member(root, "time"));
     record->job = parse_text(parser, member(root, "job"));
-    record->rule = parse_text(parser, member(root, "rule"));
+    manifest->rule = parse_text(parser, member(root, "rule"));
     record->step = parse_count(parser, member(root, "step"));
     record->skipped_steps = parse_count(parser, member(root, "skipped_steps"));
     record->parked = parse_flag(parser, member(root, "parked"));

@@ -49,10 +49,10 @@ static json_t *print_real(double value)
 
 struct index_printer {
     const struct manifest *manifest;
-    const struct rule *rule;
-    Wire__Run *const *run;      /* the first run of the next tensor */
-    struct span_iter entries;   /* at the first entry of the next array */
-    size_t printed[MAX_SHARDS]; /* by shard: how many of its entries have been printed */
+    const struct rule *first_rule; /* which the manifest names */
+    Wire__Run *const *run;         /* the first run of the next tensor */
+    struct span_iter entries;      /* at the first entry of the next array */
+    size_t printed[MAX_SHARDS];    /* by shard: how many of its entries have been printed */
 };
 
 static json_t *print_array(struct index_printer *printer, uint32_t tensor, uint32_t array)
@@ -66,8 +66,23 @@ static json_t *print_array(struct index_printer *printer, uint32_t tensor, uint3
         size_t entry = printer->printed[shard]++;
         append(&checksums, print_hex(receipt->checksums[1 + entry])); /* the header's is first */
     }
-    return json_pack("{s:s, s:o}", "name", array ? printer->rule->moments[array - 1] : "weights",
-                     "checksums", checksums);
+    return json_pack("{s:s, s:o}", "name",
+                     array_name(record_rule(printer->manifest->record, tensor), array), "checksums",
+                     checksums);
+}
+
+static json_t *print_values(const Wire__Record *record, uint32_t tensor)
+{
+    const struct rule *rule = record_rule(record, tensor);
+    json_t *values = json_object();
+    for (uint32_t i = 0; i < rule->scalar_count; i++) {
+        json_t *value = print_real((double)record_scalar(record, tensor, i));
+        if (json_object_set_new(values, rule->scalars[i].name, value) != 0) {
+            json_decref(values);
+            return NULL;
+        }
+    }
+    return values;
 }
 
 static json_t *print_tensor(struct index_printer *printer, uint32_t index)
@@ -91,23 +106,21 @@ static json_t *print_tensor(struct index_printer *printer, uint32_t index)
     for (uint32_t array = 0; array <= RULE_MAX_MOMENTS; array++)
         if (record->arrays.data[index] >> array & 1)
             append(&arrays, print_array(printer, index, array));
-    const char *scalar = printer->rule->scalar;
-    json_t *values =
-        scalar ? json_pack("{s:o}", scalar, print_real((double)record_scalar(record, index)))
-               : json_object();
-    return json_pack("{s:s, s:o, s:s, s:o, s:b, s:o, s:o, s:o, s:o}", "name", tensor->name,
+    const struct rule *rule = record_rule(record, index);
+    bool names_rule = rule != printer->first_rule && !tensor->buffer;
+    /* The `*` leaves a key out if its value is NULL. */
+    return json_pack("{s:s, s:o, s:s, s:o, s:b, s:s*, s:o, s:o, s:o, s:o}", "name", tensor->name,
                      "aliases", aliases, "dtype", dtype_name((enum dtype)tensor->dtype), "shape",
-                     shape, "buffer", tensor->buffer, "steps", print_count(record->steps[index]),
-                     "values", values, "runs", runs, "arrays", arrays);
+                     shape, "buffer", tensor->buffer, "rule", names_rule ? rule->name : NULL,
+                     "steps", print_count(record->steps[index]), "values",
+                     print_values(record, index), "runs", runs, "arrays", arrays);
 }
 
 char *index_print(const struct manifest *manifest, size_t *bytes, struct status *status)
 {
     const Wire__Record *record = manifest->record;
-    struct index_printer printer = {manifest, rule_find(record->rule, status), record->map->runs,
+    struct index_printer printer = {manifest, record_first_rule(record), record->map->runs,
                                     .entries = span_iter_from_record(record)};
-    if (!printer.rule)
-        return NULL;
     span_iter_start(&printer.entries);
     char *text = NULL;
     FILE *stream = open_memstream(&text, bytes);
@@ -213,7 +226,7 @@ static json_t *print_document(const struct manifest *manifest)
         {"process", json_string(manifest->process)},
         {"ancestors", print_ancestors(lineage)},
         {"restore", print_count(lineage->restore)},
-        {"rule", json_string(record->rule)},
+        {"rule", json_string(record_first_rule(record)->name)},
         {"step", print_count(record->step)},
         {"skipped_steps", print_count(record->skipped_steps)},
         {"finite", json_boolean(!manifest->nonfinite)},

@@ -279,6 +279,8 @@ static bool check_wanted(const Wire__StorageRequest *args, const Wire__Record *s
     if (!wanted || wanted->arrays.len != wanted->n_tensors || wanted->n_tensors != saved->n_tensors)
         return fail(status, CODE_INVALID, "it has %zu tensors, and %zu were asked for",
                     saved->n_tensors, wanted ? wanted->arrays.len : 0);
+    if (!rules_check(wanted->rules, wanted->n_tensors, status))
+        return false;
     for (size_t i = 0; i < saved->n_tensors; i++) {
         Wire__Tensor *tensor = wanted->tensors[i];
         if (!same_tensor(tensor, saved->tensors[i]))
@@ -287,10 +289,10 @@ static bool check_wanted(const Wire__StorageRequest *args, const Wire__Record *s
                         saved->tensors[i]->name, tensor->name);
         if (wanted->arrays.data[i] & ~saved->arrays.data[i])
             return fail(status, CODE_INVALID, "it lacks weights or moments of '%s'", tensor->name);
-        if (wanted->arrays.data[i] & ARRAYS_MOMENTS && wanted->rule[0] &&
-            strcmp(wanted->rule, saved->rule) != 0)
-            return fail(status, CODE_INVALID, "its moments are for %s, not %s", saved->rule,
-                        wanted->rule);
+        if (wanted->arrays.data[i] & ARRAYS_MOMENTS &&
+            record_rule(wanted, i) != record_rule(saved, i))
+            return fail(status, CODE_INVALID, "its moments of '%s' are for %s, not %s",
+                        tensor->name, record_rule(saved, i)->name, record_rule(wanted, i)->name);
         tensor->elements = saved->tensors[i]->elements;
     }
     if (!wanted->map)

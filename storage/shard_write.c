@@ -36,16 +36,13 @@ static bool make_header(const struct shard_writer *writer, struct safetensors_he
                         size_t *entry_count, struct status *status)
 {
     const Wire__Record *record = writer->request->args->record;
-    const struct rule *rule = rule_find(record->rule, status);
-    if (!rule)
-        return false;
     safetensors_begin(header, (const char *[]){"format", "pt", NULL});
     *entry_count = 0;
     for (struct span_iter iter = writer->entries; !span_iter_is_over(&iter); entry_skip(&iter)) {
         const struct span *next = &iter.next;
         char name[MAX_TENSOR_NAME_BYTES + 64];
         text_format(name, sizeof name, "%s/%s/%" PRIu64,
-                    next->array ? rule->moments[next->array - 1] : "weights",
+                    array_name(record_rule(record, next->tensor), next->array),
                     record->tensors[next->tensor]->name, next->first);
         safetensors_add(header, name, span_iter_dtype(&iter, DTYPE_F32),
                         (uint64_t[]){entry_elements(&iter)}, 1);

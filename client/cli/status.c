@@ -95,9 +95,12 @@ static void print_job(const Wire__JobStatus *job)
     uint64_t bytes = 0;
     for (size_t i = 0; i < job->n_shard_bytes; i++)
         bytes += job->shard_bytes[i];
-    printf("\n  model     %" PRIu64 " parameter%s in %u tensor%s; %s with %s's state\n",
-           job->parameters, plural(job->parameters), job->tensors, plural(job->tensors),
-           text_bytes(bytes).text, safe(job->rule).text);
+    printf("\n  model     %" PRIu64 " parameter%s in %u tensor%s; %s with ", job->parameters,
+           plural(job->parameters), job->tensors, plural(job->tensors), text_bytes(bytes).text);
+    printf("%s's", safe(job->rule).text);
+    for (size_t i = 1; i < job->n_rules; i++)
+        printf("%s%s's", i + 1 < job->n_rules ? ", " : " and ", safe(job->rules[i]).text);
+    printf(" state\n");
     if (job->waiting_for[0]) {
         bool failed = job->phase == WIRE__JOB_STATUS__PHASE__PHASE_FAILED;
         printf("  %-9s %s", failed ? "cause" : "waits for", safe(job->waiting_for).text);

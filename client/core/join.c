@@ -18,9 +18,13 @@ void join_send(struct trainer *trainer)
     const struct trainer_setup *setup = &trainer->setup;
     const struct model *model = model_of(trainer);
     uint8_t trained[MAX_TENSORS / 8] = {0};
-    for (size_t i = 0; i < model->count; i++)
+    uint8_t rules[MAX_TENSORS];
+    struct rule_set declared = optimizer_spec_rules(setup->spec);
+    for (size_t i = 0; i < model->count; i++) {
+        rules[i] = rule_number(optimizer_spec_tensor_rule(setup->spec, &declared, i));
         if (is_trained(trainer, i))
             bits_add(trained, i);
+    }
     Wire__Join join = WIRE__JOIN__INIT;
     join.protocol = PROTOCOL_VERSION;
     join.job = setup->job;
@@ -32,7 +36,7 @@ void join_send(struct trainer *trainer)
     join.returning = trainer->settled.epoch != 0;
     join.token = setup->token;
     join.process = setup->process;
-    join.rule = setup->spec->rule->name;
+    join.rules = (ProtobufCBinaryData){model->count, rules};
     join.tensors = model->tensors;
     join.n_tensors = model->count;
     join.trained = (ProtobufCBinaryData){bits_bytes(model->count), trained};

@@ -14,18 +14,16 @@ void optimizer_spec_free(struct optimizer_spec *spec)
     model_free(&spec->model);
 }
 
-/* Returns a group with the rule's default options, in one allocation, or NULL. */
-static Wire__Group *new_group(const struct rule *rule)
+/* Gives a group the rule, and the rule's default options. These follow the group in its allocation,
+ * which has room for any rule's. */
+static void reset_group(Wire__Group *group, const struct rule *rule)
 {
-    Wire__Group *group = malloc(sizeof *group + rule->option_count * sizeof(double));
-    if (!group)
-        return NULL;
     *group = (Wire__Group)WIRE__GROUP__INIT;
+    group->rule = rule_number(rule);
     group->options = (double *)(group + 1);
     group->n_options = rule->option_count;
     for (size_t i = 0; i < rule->option_count; i++)
         group->options[i] = rule->options[i].initial;
-    return group;
 }
 
 /* Creates every group up to and including `group` that does not exist yet. */
@@ -42,9 +40,10 @@ static bool ensure_group(struct optimizer_spec *spec, int32_t group, struct stat
         return fail_memory(status);
     spec->groups = groups;
     for (; spec->group_count < count; spec->group_count++) {
-        groups[spec->group_count] = new_group(spec->rule);
+        groups[spec->group_count] = malloc(sizeof(Wire__Group) + RULE_MAX_OPTIONS * sizeof(double));
         if (!groups[spec->group_count])
             return fail_memory(status);
+        reset_group(groups[spec->group_count], spec->rule);
     }
     return true;
 }
@@ -84,13 +83,31 @@ bool optimizer_spec_set_group(struct optimizer_spec *spec, size_t tensor, int32_
     return true;
 }
 
+bool optimizer_spec_set_rule(struct optimizer_spec *spec, int32_t group, const char *name,
+                             struct status *status)
+{
+    const struct rule *rule = rule_find(name, status);
+    if (!rule || !ensure_group(spec, group, status))
+        return false;
+    reset_group(spec->groups[group], rule);
+    return true;
+}
+
+/* Returns the rule of a group, which need not exist yet. */
+static const struct rule *group_rule(const struct optimizer_spec *spec, int32_t group)
+{
+    bool exists = group >= 0 && (size_t)group < spec->group_count;
+    return exists ? rule_at(spec->groups[group]->rule) : spec->rule;
+}
+
 bool optimizer_spec_set_option(struct optimizer_spec *spec, int32_t group, const char *name,
                                double value, struct status *status)
 {
+    const struct rule *rule = group_rule(spec, group);
     uint32_t index;
-    if (!rule_find_option(spec->rule, name, &index, status))
+    if (!rule_find_option(rule, name, &index, status))
         return false;
-    if (!rule_check_option(spec->rule, index, value, status))
+    if (!rule_check_option(rule, index, value, status))
         return false;
     if (!ensure_group(spec, group, status))
         return false;
@@ -101,9 +118,40 @@ bool optimizer_spec_set_option(struct optimizer_spec *spec, int32_t group, const
 bool optimizer_spec_check(const struct optimizer_spec *spec, struct status *status)
 {
     for (size_t i = 0; i < spec->group_count; i++)
-        if (!rule_check(spec->rule, spec->groups[i]->options, status))
+        if (!rule_check(rule_at(spec->groups[i]->rule), spec->groups[i]->options, status))
             return fail(status, status->code, "group %zu: %s", i, status->message);
+    for (size_t i = 0; i < spec->model.count; i++) {
+        int32_t group = spec->tensor_groups[i];
+        if (group != GROUP_NONE &&
+            !tensor_check_shape(spec->model.tensors[i], group_rule(spec, group), status))
+            return false;
+    }
     return true;
+}
+
+struct rule_set optimizer_spec_rules(const struct optimizer_spec *spec)
+{
+    struct rule_set rules = {0};
+    for (size_t i = 0; i < spec->group_count; i++)
+        rule_set_add(&rules, rule_at(spec->groups[i]->rule));
+    if (rules.count == 0 && spec->rule)
+        rule_set_add(&rules, spec->rule);
+    return rules;
+}
+
+const struct rule *optimizer_spec_tensor_rule(const struct optimizer_spec *spec,
+                                              const struct rule_set *rules, size_t tensor)
+{
+    if (spec->tensor_groups[tensor] != GROUP_NONE)
+        return group_rule(spec, spec->tensor_groups[tensor]);
+    /* The shards place a tensor whole if its rule needs that, and any rule can take it from there.
+     */
+    struct tensor_shape shape = tensor_shape_of(spec->model.tensors[tensor]);
+    struct status ignored;
+    for (size_t i = 0; i < rules->count; i++)
+        if (rule_is_whole(rules->rules[i]) && rule_check_shape(rules->rules[i], shape, &ignored))
+            return rules->rules[i];
+    return rules->rules[0];
 }
 
 void optimizer_spec_fill(const struct optimizer_spec *spec, Wire__Ready *ready)

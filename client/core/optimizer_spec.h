@@ -1,8 +1,7 @@
-/* What a trainer's caller has declared: the model, the rule, and each group's hyperparameters. */
+/* What a trainer's caller has declared: the model, and each group's rule and hyperparameters. */
 #pragma once
 
-#include "common/model/model.h"
-#include "kernels/rule.h"
+#include "common/model/tensor_rules.h"
 #include "stepwell/v1/training.pb-c.h"
 
 enum {
@@ -12,7 +11,7 @@ enum {
 /* A spec starts as zero but for its rule. It owns its lists, and keeps them in the form in which a
  * Ready sends them. */
 struct optimizer_spec {
-    const struct rule *rule;
+    const struct rule *rule; /* of a group that has been given no other; NULL for a reader */
     struct model model;
     int32_t *tensor_groups; /* by tensor: its index in `groups`, or GROUP_NONE */
     /* By tensor: whether the caller declared it as a buffer, whose value travels with each step.
@@ -25,17 +24,28 @@ struct optimizer_spec {
 
 void optimizer_spec_free(struct optimizer_spec *spec);
 
-/* These three functions create a group, with the default options, when it is first named. If one
- * fails, it has changed no tensor and no option. */
+/* These four functions create a group, with the spec's rule and its default options, when it is
+ * first named. If one fails, it has changed no tensor and no option. */
 bool optimizer_spec_add_tensor(struct optimizer_spec *spec, const Wire__Tensor *tensor,
                                int32_t group, struct status *status);
 bool optimizer_spec_set_group(struct optimizer_spec *spec, size_t tensor, int32_t group,
                               struct status *status);
+bool optimizer_spec_set_rule(struct optimizer_spec *spec, int32_t group, const char *name,
+                             struct status *status);
 bool optimizer_spec_set_option(struct optimizer_spec *spec, int32_t group, const char *name,
                                double value, struct status *status);
+
+/* Returns the groups' rules in order or, if there is no group, the spec's own. */
+struct rule_set optimizer_spec_rules(const struct optimizer_spec *spec);
+
+/* Returns the rule that a tensor starts under, given the spec's `rules`. That is its group's, if it
+ * is in one. Otherwise it is the first whole-tensor rule that takes its shape, or else the first
+ * rule. */
+const struct rule *optimizer_spec_tensor_rule(const struct optimizer_spec *spec,
+                                              const struct rule_set *rules, size_t tensor);
 
 /* Points a step's Ready at the spec's hyperparameters. */
 void optimizer_spec_fill(const struct optimizer_spec *spec, Wire__Ready *ready);
 
-/* Checks that each group's options are valid together. */
+/* Checks that each group's options are valid together, and that its rule can step its tensors. */
 bool optimizer_spec_check(const struct optimizer_spec *spec, struct status *status);

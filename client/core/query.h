@@ -50,7 +50,8 @@ struct query_read_setup {
     void *const *weights;
     struct device *device;
     void *stream;
-    bool *missing; /* as in stepwell_arrays */
+    bool *missing;         /* as in stepwell_arrays */
+    struct rule_set rules; /* the caller's, whose moments it may name although no tensor has them */
 };
 
 /* Begins to read one state of the job. Returns NULL on failure. */

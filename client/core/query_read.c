@@ -24,8 +24,7 @@ struct read_attempt {
     struct link *lead;
     struct message *grant; /* the lead's TransferGrant, once it has arrived */
     const char *addresses[MAX_SHARDS];
-    void **lists[1 + RULE_MAX_MOMENTS]; /* the caller's memory, by array and then by tensor */
-    uint8_t *arrays;                    /* by the job's tensor: the set of arrays to fetch */
+    uint8_t *arrays; /* by the job's tensor: the set of arrays to fetch */
 
     /* Several of the caller's tensors match one of the job's if the job's is tied and the caller's
      * are not. So each of the job's tensors has a list of matches, which ends with NO_TENSOR. */
@@ -68,9 +67,12 @@ static void clear_read(struct query *query)
 
 /* ---- Matching the caller's tensors with the job's */
 
-static bool is_wanted(const struct read_attempt *attempt, size_t tensor, size_t array)
+/* Returns where the caller's tensor `ours` takes an array of the job's tensor `theirs`, or NULL if
+ * it does not want that array. */
+static void *find_sink(const struct read_query *read, size_t ours, size_t theirs, uint32_t array)
 {
-    return attempt->lists[array] && attempt->lists[array][tensor];
+    const struct rule *rule = record_rule(record_of(&read->attempt), theirs);
+    return state_buffers_array(&read->setup.state_buffers, ours, rule, array);
 }
 
 static bool check_match(const struct read_query *read, const Wire__Tensor *ours,
@@ -120,8 +122,8 @@ static bool match_tensor(struct read_query *read, size_t index, const struct nam
     if (read->setup.weights && !(job_arrays & ARRAYS_WEIGHTS))
         return fail(status, CODE_PRECONDITION,
                     "the job has no weights for '%s'; have its trainers push them", ours->name);
-    for (size_t array = 0; array <= RULE_MAX_MOMENTS; array++)
-        if (is_wanted(attempt, index, array))
+    for (uint32_t array = 0; array <= RULE_MAX_MOMENTS; array++)
+        if (find_sink(read, index, name->tensor, array))
             attempt->arrays[name->tensor] |= (uint8_t)(job_arrays & 1U << array);
     attempt->next_match[index] = attempt->first_match[name->tensor];
     attempt->first_match[name->tensor] = (int32_t)index;
@@ -189,8 +191,10 @@ static bool on_transfer_grant(struct read_query *read, struct status *status)
     if (!addresses_resolve(attempt->addresses, grant->addresses, grant->n_addresses, setup->address,
                            status))
         return false;
-    const struct rule *rule = rule_find(grant->record->rule, status);
-    if (!state_buffers_arrange(&read->setup.state_buffers, rule, attempt->lists, status))
+    struct rule_set rules = read->setup.rules;
+    for (size_t i = 0; i < grant->record->n_tensors; i++)
+        rule_set_add(&rules, record_rule(grant->record, i));
+    if (!state_buffers_check(&read->setup.state_buffers, &rules, status))
         return false;
     if (!match_tensors(read, status))
         return false;
@@ -201,6 +205,7 @@ static bool on_transfer_grant(struct read_query *read, struct status *status)
     fetch.ticket = grant->ticket;
     fetch.ring = setup->pass_fd != NULL;
     fetch.arrays = (ProtobufCBinaryData){grant->record->n_tensors, attempt->arrays};
+    fetch.rules = grant->record->rules;
     fetch.dtype = (Wire__Dtype)attempt->dtype;
     return state_stream_open(&attempt->stream, &setup->dialler, attempt->addresses, &fetch.base,
                              status);
@@ -226,7 +231,8 @@ static bool copy_span(struct read_query *read, size_t tensor, const struct paylo
     const struct read_attempt *attempt = &read->attempt;
     const struct span_iter *iter = &attempt->stream.iter;
     enum dtype dtype = span_iter_dtype(iter, attempt->dtype);
-    struct operand sink = {attempt->lists[iter->next.array][tensor], dtype, true};
+    struct operand sink = {find_sink(read, tensor, iter->next.tensor, iter->next.array), dtype,
+                           true};
     struct payload_reader reader = {.payload = payload};
     struct device *device = read->setup.device;
     /* A consolidation copies from host to host, in which a GPU has no part. A CPU device is used,
@@ -273,7 +279,7 @@ static bool on_shard_frame(struct read_query *read, uint64_t now_ms, struct stat
         return false;
     for (int32_t i = attempt->first_match[iter->next.tensor]; i != NO_TENSOR;
          i = attempt->next_match[i]) {
-        if (!is_wanted(attempt, (size_t)i, iter->next.array))
+        if (!find_sink(read, (size_t)i, iter->next.tensor, iter->next.array))
             continue;
         if (!copy_span(read, (size_t)i, &link->waiting->payload, count, status))
             return false;
@@ -313,8 +319,34 @@ static bool poll_attempt(struct read_query *read, uint64_t now_ms, bool *active,
 
 /* ---- The query */
 
-/* Gives the caller the step counts and the scalars, and sets to NULL each of the caller's arrays
- * that the job does not have. */
+/* Gives the caller's tensor `ours` the counters of the job's tensor `theirs`, and sets to NULL each
+ * of its arrays that the job does not have. */
+static void report_tensor(const struct state_buffers *state_buffers, size_t ours,
+                          const Wire__Record *record, size_t theirs)
+{
+    const struct rule *rule = record_rule(record, theirs);
+    unsigned arrays = record->arrays.data[theirs];
+    uint32_t index;
+    struct status ignored;
+    if (state_buffers->rules)
+        state_buffers->rules[ours] = record->tensors[theirs]->buffer ? NULL : rule->name;
+    if (state_buffers->steps)
+        state_buffers->steps[ours] = record->steps[theirs];
+    if (state_buffers->weights && !(arrays & ARRAYS_WEIGHTS))
+        state_buffers->weights[ours] = NULL;
+    for (size_t i = 0; i < state_buffers->moment_count; i++) {
+        bool is_of_rule = rule_find_array(rule, state_buffers->moments[i].name, &index, &ignored);
+        if (state_buffers->moments[i].arrays && !(is_of_rule && arrays >> index & 1))
+            state_buffers->moments[i].arrays[ours] = NULL;
+    }
+    for (size_t i = 0; i < state_buffers->scalar_count; i++) {
+        bool is_of_rule = rule_find_scalar(rule, state_buffers->scalars[i].name, &index, &ignored);
+        if (state_buffers->scalars[i].values)
+            state_buffers->scalars[i].values[ours] =
+                is_of_rule ? record_scalar(record, theirs, index) : 0;
+    }
+}
+
 static void report_counts(struct read_query *read)
 {
     const struct read_attempt *attempt = &read->attempt;
@@ -324,17 +356,9 @@ static void report_counts(struct read_query *read)
     if (read->setup.weights)
         return;
     *state_buffers->step_count = record->step;
-    for (size_t tensor = 0; tensor < record->n_tensors; tensor++) {
-        for (int32_t i = attempt->first_match[tensor]; i != NO_TENSOR; i = attempt->next_match[i]) {
-            if (state_buffers->steps)
-                state_buffers->steps[i] = record->steps[tensor];
-            if (state_buffers->scalars)
-                state_buffers->scalars[i] = record_scalar(record, tensor);
-            for (size_t array = 0; array <= RULE_MAX_MOMENTS; array++)
-                if (attempt->lists[array] && !(record->arrays.data[tensor] >> array & 1))
-                    attempt->lists[array][i] = NULL;
-        }
-    }
+    for (size_t tensor = 0; tensor < record->n_tensors; tensor++)
+        for (int32_t i = attempt->first_match[tensor]; i != NO_TENSOR; i = attempt->next_match[i])
+            report_tensor(state_buffers, (size_t)i, record, tensor);
 }
 
 /* Returns whether another attempt may succeed. Only a reader waits for a job to come into being. */

@@ -8,42 +8,110 @@
 void state_upload_clear(struct state_upload *upload)
 {
     state_stream_close(&upload->stream);
+    free(upload->record.rules.data);
     free(upload->record.steps);
     free(upload->record.scalars);
     free(upload->record.arrays.data);
     *upload = (struct state_upload){0};
 }
 
-static bool fill_record(struct state_upload *upload, const struct state_buffers *state_buffers,
-                        const struct model *model, struct status *status)
+/* Fails if the caller gives a tensor a moment that the rule lacks. */
+static bool check_moments(const struct state_buffers *given, size_t tensor, const struct rule *rule,
+                          struct status *status)
 {
-    Wire__Record *record = &upload->record;
-    record->step = *state_buffers->step_count;
-    record->steps = calloc(model->count, sizeof *record->steps);
-    record->arrays = (ProtobufCBinaryData){model->count, calloc(model->count, 1)};
-    record->scalars = calloc(model->count, sizeof *record->scalars);
-    if (!record->steps || !record->arrays.data || !record->scalars)
-        return fail_memory(status);
-    for (size_t i = 0; i < model->count; i++) {
-        record->steps[record->n_steps++] = state_buffers->steps ? state_buffers->steps[i] : 0;
-        if (state_buffers->scalars)
-            record->scalars[record->n_scalars++] = state_buffers->scalars[i];
-        for (size_t array = 0; array <= RULE_MAX_MOMENTS; array++)
-            if (upload->lists[array] && upload->lists[array][i])
-                record->arrays.data[i] |= (uint8_t)(1U << array);
+    for (size_t i = 0; i < given->moment_count; i++) {
+        uint32_t array;
+        bool is_given = given->moments[i].arrays && given->moments[i].arrays[tensor];
+        if (is_given && !rule_find_array(rule, given->moments[i].name, &array, status))
+            return false;
     }
     return true;
 }
 
-bool state_upload_make(struct state_upload *upload, const struct state_buffers *state_buffers,
-                       const struct model *model, const struct rule *rule, struct status *status)
+/* Returns the rule that a tensor is to be loaded under, or NULL on failure. */
+static const struct rule *choose_rule(const struct state_buffers *given,
+                                      const struct optimizer_spec *spec,
+                                      const struct rule_set *declared, size_t tensor,
+                                      struct status *status)
 {
-    struct state_upload made = {.record = WIRE__RECORD__INIT};
-    bool ok = state_buffers_arrange(state_buffers, rule, made.lists, status);
+    const struct rule *rule = optimizer_spec_tensor_rule(spec, declared, tensor);
+    bool is_frozen = spec->tensor_groups[tensor] == GROUP_NONE;
+    if (given->rules && given->rules[tensor])
+        return rule_find(given->rules[tensor], status);
+    /* A frozen parameter has no group to say which rule its moments are of. */
+    struct status ignored;
+    for (size_t i = 0; is_frozen && i < declared->count; i++)
+        if (!check_moments(given, tensor, rule, &ignored))
+            rule = declared->rules[i];
+    return rule;
+}
+
+static bool describe_tensor(struct state_upload *upload, const struct optimizer_spec *spec,
+                            const struct rule_set *declared, size_t tensor, struct status *status)
+{
+    const struct state_buffers *given = &upload->state_buffers;
+    Wire__Record *record = &upload->record;
+    const char *name = spec->model.tensors[tensor]->name;
+    const struct rule *rule = choose_rule(given, spec, declared, tensor, status);
+    if (!rule || !check_moments(given, tensor, rule, status))
+        return fail(status, CODE_INVALID, "tensor '%s': %s", name, status->message);
+    record->rules.data[tensor] = rule_number(rule);
+    record->steps[tensor] = given->steps ? given->steps[tensor] : 0;
+    for (uint32_t array = 0; array <= RULE_MAX_MOMENTS; array++)
+        if (state_buffers_array(given, tensor, rule, array))
+            record->arrays.data[tensor] |= (uint8_t)(1U << array);
+
+    const struct rule *group_rule = optimizer_spec_tensor_rule(spec, declared, tensor);
+    if (spec->tensor_groups[tensor] != GROUP_NONE && rule != group_rule &&
+        record_has_state(record, tensor))
+        return fail(status, CODE_INVALID,
+                    "the state of '%s' is of %s, but its group has %s; set the group's rule first",
+                    name, rule->name, group_rule->name);
+
+    for (uint32_t i = 0; i < rule->scalar_count; i++) {
+        const float *values = state_buffers_scalars(given, rule->scalars[i].name);
+        if (values)
+            record->scalars[tensor * RULE_MAX_SCALARS + i] = values[tensor];
+        else if (record->arrays.data[tensor] & ARRAYS_MOMENTS)
+            return fail(status, CODE_INVALID, "the state of '%s' lacks '%s'; give all of it", name,
+                        rule->scalars[i].name);
+    }
+    return true;
+}
+
+static bool fill_record(struct state_upload *upload, const struct optimizer_spec *spec,
+                        struct status *status)
+{
+    const struct state_buffers *given = &upload->state_buffers;
+    size_t count = spec->model.count;
+    Wire__Record *record = &upload->record;
+    record->step = *given->step_count;
+    record->rules = (ProtobufCBinaryData){count, calloc(count, 1)};
+    record->arrays = (ProtobufCBinaryData){count, calloc(count, 1)};
+    record->n_steps = count;
+    record->steps = calloc(count, sizeof *record->steps);
+    record->n_scalars = count * RULE_MAX_SCALARS;
+    record->scalars = calloc(record->n_scalars, sizeof *record->scalars);
+    if (!record->rules.data || !record->arrays.data || !record->steps || !record->scalars)
+        return fail_memory(status);
+
+    struct rule_set declared = optimizer_spec_rules(spec);
+    struct rule_set known = declared;
+    for (size_t i = 0; i < count; i++) {
+        if (!describe_tensor(upload, spec, &declared, i, status))
+            return false;
+        rule_set_add(&known, record_rule(record, i));
+    }
+    return state_buffers_check(given, &known, status);
+}
+
+bool state_upload_make(struct state_upload *upload, const struct state_buffers *state_buffers,
+                       const struct optimizer_spec *spec, struct status *status)
+{
+    struct state_upload made = {.record = WIRE__RECORD__INIT, .state_buffers = *state_buffers};
+    bool ok = fill_record(&made, spec, status);
     if (ok)
-        ok = fill_record(&made, state_buffers, model, status);
-    if (ok)
-        ok = record_check_counters(&made.record, model, rule, status);
+        ok = record_check_counters(&made.record, &spec->model, status);
     if (!ok) {
         state_upload_clear(&made);
         return false;
@@ -61,6 +129,7 @@ bool state_upload_begin(struct state_upload *upload, const struct model *model,
     upload->stream.iter = (struct span_iter){.tensors = model->tensors,
                                              .tensor_count = model->count,
                                              .arrays = upload->record.arrays.data,
+                                             .rules = upload->record.rules.data,
                                              .map = map};
     Wire__Upload opening = WIRE__UPLOAD__INIT;
     opening.ticket = ticket;
@@ -81,8 +150,11 @@ bool state_upload_poll(struct state_upload *upload, bool *active, struct status 
     struct counted_buffer *buffer = counted_buffer_new(count * element_bytes);
     if (!buffer)
         return fail_memory(status);
-    const char *array = upload->lists[iter->next.array][iter->next.tensor];
-    memcpy(buffer->bytes, array + iter->next.first * element_bytes, count * element_bytes);
+    const struct span *next = &iter->next;
+    const char *array =
+        state_buffers_array(&upload->state_buffers, next->tensor,
+                            record_rule(&upload->record, next->tensor), next->array);
+    memcpy(buffer->bytes, array + next->first * element_bytes, count * element_bytes);
     span_iter_send_buffer(iter, link, buffer, count * element_bytes);
     span_iter_advance(iter, count);
     *active = true;

@@ -2,19 +2,20 @@
  * one of the lowest rank then uploads the elements to the shards. */
 #pragma once
 
+#include "client/core/optimizer_spec.h"
 #include "client/core/state_buffers.h"
 #include "common/model/state_stream.h"
 
 /* An upload starts as zero. */
 struct state_upload {
-    Wire__Record record; /* sent in the Ready; the upload owns its steps, arrays and scalars */
-    void **lists[1 + RULE_MAX_MOMENTS]; /* the caller's, by array */
+    Wire__Record record; /* sent in the Ready; the upload owns its lists */
+    struct state_buffers state_buffers;
     struct state_stream stream;
 };
 
 /* Checks the caller's state, and makes `upload` describe it. On failure `upload` is unchanged. */
 bool state_upload_make(struct state_upload *upload, const struct state_buffers *state_buffers,
-                       const struct model *model, const struct rule *rule, struct status *status);
+                       const struct optimizer_spec *spec, struct status *status);
 void state_upload_clear(struct state_upload *upload);
 
 /* Dials the shards. The map and the addresses must last until the stream is closed. */

@@ -284,8 +284,7 @@ bool trainer_load(struct trainer *trainer, const struct arrays *arrays,
 {
     if (!check_weights(trainer, arrays, status))
         return false;
-    if (!state_upload_make(&trainer->upload, state_buffers, model_of(trainer),
-                           trainer->setup.spec->rule, status))
+    if (!state_upload_make(&trainer->upload, state_buffers, trainer->setup.spec, status))
         return false;
     trainer_discard(trainer);
     begin_call(trainer, WIRE__GOAL__GOAL_LOAD, arrays, now_ms);

@@ -201,14 +201,23 @@ typedef struct stepwell_rule {
         const char *option; /* the one that turns it on by not being 0; NULL if it is always on */
     } moments[8];
     size_t moment_count;
-    const char *scalar; /* one number beside the moments, as nadam's "mu_product" is; or NULL */
+    const char *scalar;     /* "mu_product" for nadam, and otherwise NULL */
+    const char *scalars[4]; /* the numbers that it keeps beside the moments, `scalar` among them */
+    size_t scalar_count;
 } stepwell_rule;
 
-/* One of the rule's moments, for every tensor. */
+/* One moment, for every tensor whose rule has it. A moment has its tensor's shape, except that
+ * adafactor's "row_var" has a last dimension of 1, and its "col_var" a last but one of 1. */
 typedef struct stepwell_moment {
     const char *name; /* torch.optim's, such as "exp_avg" */
     float **arrays;   /* by tensor */
 } stepwell_moment;
+
+/* One scalar, for every tensor whose rule has it. It counts only for a tensor that has moments. */
+typedef struct stepwell_scalar {
+    const char *name; /* torch.optim's, such as "eta" */
+    float *values;    /* by tensor */
+} stepwell_scalar;
 
 /* A job's state in host memory, dense and row-major. Any list, or entry of one, may be NULL. The
  * struct, its lists and their memory are the library's for as long as the call is pending. */
@@ -219,7 +228,13 @@ typedef struct stepwell_state {
     void **weights;  /* by tensor: float32 masters, and buffers in their own types */
     const stepwell_moment *moments;
     size_t moment_count;
-    float *scalars; /* by tensor: the rule's scalar, for those that have moments */
+    float *scalars; /* by tensor: short for the named scalar "mu_product" */
+    const stepwell_scalar *named_scalars;
+    size_t named_scalar_count;
+    /* By tensor: its rule's name, or NULL for a buffer. A consolidation's strings are never freed.
+     * In a restore, NULL means the group's rule or, for a frozen parameter, the first that has the
+     * moments given. */
+    const char **rules;
 } stepwell_state;
 
 /* How far training is. The job keeps the latest, for its checkpoints and for trainers that join. */
@@ -263,6 +278,12 @@ stepwell_code stepwell_add_tensor(stepwell_trainer *trainer, const stepwell_tens
 /* Moves a parameter, by its index, to a group or to STEPWELL_FROZEN. */
 stepwell_code stepwell_set_group(stepwell_trainer *trainer, size_t tensor, int32_t group,
                                  stepwell_status *status);
+
+/* Gives a group a rule, with that rule's default options. Until then a group has the rule of
+ * stepwell_options. A tensor that has been stepped keeps its rule until a stepwell_restore() gives
+ * it another, and a step by any other rule is an error. All ranks must agree. */
+stepwell_code stepwell_set_rule(stepwell_trainer *trainer, int32_t group, const char *rule,
+                                stepwell_status *status);
 
 /* Sets a hyperparameter for the coming steps. Names and defaults are those of torch.optim, with
  * "beta1" and "beta2" for `betas`, and 0 and 1 for false and true. All ranks must agree. */

@@ -1,75 +1,77 @@
 #include "common/model/record.h"
 
-#include <string.h>
-
 #include "common/base/limits.h"
-#include "common/base/text.h"
 #include "common/model/map.h"
 #include "common/model/span_iter.h"
 
 /* This is far beyond any run, and far enough below 2^64 that counting on from it cannot wrap. */
 #define MAX_STEPS (UINT64_C(1) << 53)
 
-bool rule_find_array(const struct rule *rule, const char *moment, uint32_t *array,
-                     struct status *status)
+bool record_has_state(const Wire__Record *record, size_t tensor)
 {
-    char names[128] = "";
-    for (uint32_t i = 0; i < RULE_MAX_MOMENTS && rule->moments[i]; i++) {
-        if (strcmp(rule->moments[i], moment) == 0) {
-            *array = i + 1;
-            return true;
-        }
-        text_append(names, sizeof names, "%s%s", i ? ", " : "", rule->moments[i]);
-    }
-    return fail(status, CODE_NOT_FOUND, "%s has no moment '%s'; it has %s", rule->name, moment,
-                names);
+    return record->steps[tensor] > 0 || record->arrays.data[tensor] & ARRAYS_MOMENTS;
 }
 
 static bool check_moments(const Wire__Tensor *tensor, unsigned moments, const struct rule *rule,
                           struct status *status)
 {
-    if (moments && tensor->buffer)
+    if (moments == 0)
+        return true;
+    if (tensor->buffer)
         return fail(status, CODE_INVALID, "'%s' is a buffer, which has no moments; give it none",
                     tensor->name);
+    if (!tensor_check_shape(tensor, rule, status))
+        return false;
+    uint32_t allowed = rule_shape_moments(rule, tensor_shape_of(tensor));
     uint32_t count = 0;
-    for (; count < RULE_MAX_MOMENTS && rule->moments[count]; count++)
-        if (moments && rule->switches[count] == RULE_ALWAYS && !(moments >> count & 1))
+    for (; count < RULE_MAX_MOMENTS && rule->moments[count]; count++) {
+        bool has = moments >> count & 1;
+        if (has && !(allowed >> count & 1))
+            return fail(status, CODE_INVALID, "%s keeps no '%s' for %s; leave it out", rule->name,
+                        rule->moments[count], tensor_describe(tensor).text);
+        if (!has && allowed >> count & 1 && rule->switches[count] == RULE_ALWAYS)
             return fail(status, CODE_INVALID, "the state of '%s' lacks '%s'; give all of it",
                         tensor->name, rule->moments[count]);
+    }
     if (moments >> count != 0)
         return fail(status, CODE_INVALID, "'%s' has more moments than %s does", tensor->name,
                     rule->name);
     return true;
 }
 
-static bool check_scalar(const Wire__Record *record, size_t index, const char *tensor,
-                         const struct rule *rule, struct status *status)
+static bool check_scalars(const Wire__Record *record, size_t tensor, const char *name,
+                          struct status *status)
 {
-    if (!rule->scalar)
-        return true;
-    if (record->n_scalars == 0 && record->arrays.data[index] & ARRAYS_MOMENTS)
-        return fail(status, CODE_INVALID, "the state of '%s' lacks '%s'; give all of it", tensor,
-                    rule->scalar);
-    float scalar = record_scalar(record, index);
-    if (scalar >= 0 && scalar <= 1)
-        return true;
-    return fail(status, CODE_INVALID, "the %s of '%s' is %g; it must be from 0 to 1", rule->scalar,
-                tensor, (double)scalar);
+    const struct rule *rule = record_rule(record, tensor);
+    for (uint32_t i = 0; i < rule->scalar_count; i++) {
+        if (record->n_scalars == 0 && record->arrays.data[tensor] & ARRAYS_MOMENTS)
+            return fail(status, CODE_INVALID, "the state of '%s' lacks '%s'; give all of it", name,
+                        rule->scalars[i].name);
+        double value = (double)record_scalar(record, tensor, i);
+        const char *range = rule_unmet_range(rule->scalars[i].range, value);
+        if (range)
+            return fail(status, CODE_INVALID, "the %s of '%s' is %g; it must be %s",
+                        rule->scalars[i].name, name, value, range);
+    }
+    return true;
 }
 
 bool record_check_counters(const Wire__Record *record, const struct model *model,
-                           const struct rule *rule, struct status *status)
+                           struct status *status)
 {
     if (!record || record->n_steps != model->count || record->arrays.len != model->count ||
-        (record->n_scalars != 0 && record->n_scalars != model->count))
+        (record->n_scalars != 0 && record->n_scalars != model->count * RULE_MAX_SCALARS))
         return fail(status, CODE_INVALID,
                     "the state must give the steps and the arrays of each of %zu tensors",
                     model->count);
+    if (!rules_check(record->rules, model->count, status))
+        return false;
     bool in_range = record->step <= MAX_STEPS && record->skipped_steps <= MAX_STEPS;
     for (size_t i = 0; i < model->count; i++) {
         in_range &= record->steps[i] <= MAX_STEPS;
-        if (!check_moments(model->tensors[i], record->arrays.data[i] >> 1U, rule, status) ||
-            !check_scalar(record, i, model->tensors[i]->name, rule, status))
+        if (!check_moments(model->tensors[i], record->arrays.data[i] >> 1U, record_rule(record, i),
+                           status) ||
+            !check_scalars(record, i, model->tensors[i]->name, status))
             return false;
     }
     if (!in_range)
@@ -104,25 +106,24 @@ bool progress_check(const Wire__Progress *progress, struct status *status)
 /* Loads a record's tensors into `model`, which the caller frees, and checks the fields that depend
  * on them. */
 static bool check_against_model(const Wire__Record *record, struct model *model,
-                                const struct rule *rule, struct status *status)
+                                struct status *status)
 {
     if (!model_load(model, record->tensors, record->n_tensors, status))
         return false;
     if (record->map && !map_check(record->map, model, status))
         return false;
-    return record_check_counters(record, model, rule, status);
+    return record_check_counters(record, model, status);
 }
 
 bool record_check(Wire__Record *record, struct status *status)
 {
     if (!record)
         return fail(status, CODE_INVALID, "the state has no record");
-    const struct rule *rule = rule_find(record->rule, status);
-    if (!rule || !name_check("job", record->job, MAX_JOB_NAME_BYTES, status))
+    if (!name_check("job", record->job, MAX_JOB_NAME_BYTES, status))
         return false;
 
     struct model model = {0};
-    bool ok = check_against_model(record, &model, rule, status);
+    bool ok = check_against_model(record, &model, status);
     if (ok)
         ok = progress_check(record->progress, status);
     for (size_t i = 0; ok && i < model.count; i++)
@@ -141,4 +142,10 @@ bool record_check(Wire__Record *record, struct status *status)
 struct model record_model(const Wire__Record *record)
 {
     return (struct model){.tensors = record->tensors, .count = record->n_tensors};
+}
+
+const struct rule *record_first_rule(const Wire__Record *record)
+{
+    struct model model = record_model(record);
+    return rules_in_use(&model, record->rules.data).rules[0];
 }

@@ -2,9 +2,8 @@
  * its arrays. */
 #pragma once
 
-#include "common/model/model.h"
+#include "common/model/tensor_rules.h"
 #include "common/wire/message.h"
-#include "kernels/rule.h"
 #include "stepwell/v1/training.pb-c.h"
 
 static inline const Wire__Record *message_record(const struct message *message)
@@ -12,27 +11,34 @@ static inline const Wire__Record *message_record(const struct message *message)
     return (const Wire__Record *)message->body;
 }
 
-static inline float record_scalar(const Wire__Record *record, size_t tensor)
+static inline const struct rule *record_rule(const Wire__Record *record, size_t tensor)
 {
-    return record->n_scalars ? record->scalars[tensor] : 0;
+    return rule_at(record->rules.data[tensor]);
 }
+
+static inline float record_scalar(const Wire__Record *record, size_t tensor, uint32_t index)
+{
+    return record->n_scalars ? record->scalars[tensor * RULE_MAX_SCALARS + index] : 0;
+}
+
+/* Returns whether a tensor has anything that only its own rule can go on from. */
+bool record_has_state(const Wire__Record *record, size_t tensor);
 
 /* Checks a whole record from a peer or a file, and works out each tensor's `elements`. A NULL
  * record fails, but a record with no map is allowed. */
 bool record_check(Wire__Record *record, struct status *status);
 
-/* Checks only the step counts, `arrays` and `scalars`, against a model and a rule that are known to
- * be valid. */
+/* Checks only `rules`, the step counts, `arrays` and `scalars`, against a model that is known to be
+ * valid. */
 bool record_check_counters(const Wire__Record *record, const struct model *model,
-                           const struct rule *rule, struct status *status);
+                           struct status *status);
 
 /* Returns a model that borrows a checked record's tensors. The caller must not free it. */
 struct model record_model(const Wire__Record *record);
 
+/* Returns the rule that a header or a manifest names, for a checked record. It is that of every
+ * tensor that names none of its own. */
+const struct rule *record_first_rule(const Wire__Record *record);
+
 /* Checks a progress's names and sizes. NULL is allowed. */
 bool progress_check(const Wire__Progress *progress, struct status *status);
-
-/* Finds the number of a moment's array, given torch.optim's name for the moment. The moments'
- * arrays count from 1, since array 0 is the weights. */
-bool rule_find_array(const struct rule *rule, const char *moment, uint32_t *array,
-                     struct status *status);

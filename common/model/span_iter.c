@@ -9,7 +9,16 @@ struct span_iter span_iter_from_record(const Wire__Record *record)
     return (struct span_iter){.tensors = record->tensors,
                               .tensor_count = record->n_tensors,
                               .arrays = record->arrays.data,
+                              .rules = record->rules.data,
                               .map = record->map};
+}
+
+uint64_t span_iter_array_elements(const struct span_iter *iter)
+{
+    const Wire__Tensor *tensor = iter->tensors[iter->next.tensor];
+    if (!iter->rules)
+        return tensor->elements;
+    return array_elements(tensor, rule_at(iter->rules[iter->next.tensor]), iter->next.array);
 }
 
 static void enter_array(struct span_iter *iter, uint32_t array)
@@ -28,6 +37,12 @@ static void take_run(struct span_iter *iter)
     uint64_t start = iter->run_first;
     uint64_t end = start + (run ? run->elements : iter->tensors[next->tensor]->elements);
     iter->run_first = end;
+    uint64_t length = span_iter_array_elements(iter);
+    if (length < iter->tensors[next->tensor]->elements) {
+        if (start > 0)
+            return;
+        end = length;
+    }
     next->shard = run ? run->shard : 0;
     if (iter->one_shard && next->shard != iter->shard)
         return;

@@ -1,9 +1,12 @@
 /* Iterates over a job's state in the one order in which it always travels: by tensor, then by
  * array, then by element. The sender and the receiver each run an iterator, so both know which span
- * comes next. */
+ * comes next.
+ *
+ * The map's runs divide an array that is as long as its tensor. A shorter one belongs whole to the
+ * shard of the tensor's first run. */
 #pragma once
 
-#include "common/model/model.h"
+#include "common/model/tensor_rules.h"
 #include "common/wire/frame.h"
 
 /* A set of arrays has a byte for each tensor, with these bits. */
@@ -28,6 +31,7 @@ struct span_iter {
     Wire__Tensor *const *tensors;
     size_t tensor_count;
     const uint8_t *arrays; /* the set of arrays to visit */
+    const uint8_t *rules;  /* checked; NULL is as if every moment were as long as its tensor */
     const Wire__Map *map;  /* checked; NULL is as if shard 0 owned everything */
     bool one_shard;        /* leave out all but `shard`; only then is `position` known */
     uint32_t shard;
@@ -48,6 +52,9 @@ void span_iter_start(struct span_iter *iter);
 
 /* Passes over the first `count` elements of `next`. */
 void span_iter_advance(struct span_iter *iter, uint64_t count);
+
+/* Returns the length of the array that `next` is of. */
+uint64_t span_iter_array_elements(const struct span_iter *iter);
 
 static inline bool span_iter_is_over(const struct span_iter *iter)
 {

@@ -76,8 +76,14 @@ static inline double nadam_mu(const double *options, uint64_t step)
 static inline float nadam_mu_product(const double *options, struct rule_history past)
 {
     float mu = (float)nadam_mu(options, past.steps + 1);
-    double exact = (past.moments ? (double)past.scalar : 1) * (double)mu;
+    double exact = (past.moments ? (double)past.scalars[0] : 1) * (double)mu;
     return exact < (double)FLT_MIN ? 0 : (float)exact;
+}
+
+static inline void nadam_next_scalars(const double *options, struct rule_history past,
+                                      float *scalars)
+{
+    scalars[0] = nadam_mu_product(options, past);
 }
 
 static inline void nadam_prepare(const double *options, struct rule_history past,
@@ -119,7 +125,8 @@ static const struct rule nadam_rule = {
     .option_count = NADAM_OPTIONS,
     .options = nadam_options,
     .moments = {"exp_avg", "exp_avg_sq"},
-    .scalar = "mu_product",
+    .scalar_count = 1,
+    .scalars = {{"mu_product", RULE_UP_TO_ONE}},
     .prepare = nadam_prepare,
-    .next_scalar = nadam_mu_product,
+    .next_scalars = nadam_next_scalars,
 };

@@ -6,6 +6,7 @@
 #include "common/base/bits.h"
 #include "common/base/text.h"
 #include "common/model/map.h"
+#include "common/model/record.h"
 #include "server/lead/job/recovery.h"
 
 struct job *job_table_lookup(const struct cluster *cluster, const char *name)
@@ -89,7 +90,7 @@ static bool check_limits(const struct cluster *cluster, const char *name,
 }
 
 /* Adds a job that has everything but its map. */
-static struct job *add(struct cluster *cluster, const char *name, const char *rule,
+static struct job *add(struct cluster *cluster, const char *name, ProtobufCBinaryData rules,
                        Wire__Tensor *const *tensors, size_t count, struct status *status)
 {
     if (!check_limits(cluster, name, tensors, count, status))
@@ -106,9 +107,8 @@ static struct job *add(struct cluster *cluster, const char *name, const char *ru
     job_round_draw_epoch(job);
     metadata_begin_history(job);
     save_schedule_restart(job, 0, false);
-    job->rule = rule_find(rule, status);
-    if (!job->rule || !model_load(&job->model, tensors, count, status) ||
-        !metadata_allocate(job, status)) {
+    if (!model_load(&job->model, tensors, count, status) ||
+        !metadata_allocate(job, rules, status)) {
         job_table_remove(job, status);
         return NULL;
     }
@@ -129,7 +129,7 @@ static struct job *set_map(struct job *job, Wire__Map *map, struct status *statu
 struct job *job_table_add_joined(struct cluster *cluster, const Wire__Join *join,
                                  struct status *status)
 {
-    struct job *job = add(cluster, join->job, join->rule, join->tensors, join->n_tensors, status);
+    struct job *job = add(cluster, join->job, join->rules, join->tensors, join->n_tensors, status);
     if (!job)
         return NULL;
     return set_map(job, map_make(&job->model, join->trained.data, NULL, cluster->setup.shards),
@@ -145,7 +145,7 @@ static Wire__Map *map_for(const struct job *job, const Wire__Record *record)
         return map_copy(record->map);
     uint8_t trained[MAX_TENSORS / 8] = {0};
     for (size_t i = 0; i < record->n_tensors; i++)
-        if (record->steps[i] > 0 || record->arrays.data[i] & ARRAYS_MOMENTS)
+        if (record_has_state(record, i))
             bits_add(trained, i);
     return map_make(&job->model, trained, NULL, shards);
 }
@@ -154,6 +154,6 @@ struct job *job_table_add_recorded(struct cluster *cluster, const Wire__Record *
                                    struct status *status)
 {
     struct job *job =
-        add(cluster, record->job, record->rule, record->tensors, record->n_tensors, status);
+        add(cluster, record->job, record->rules, record->tensors, record->n_tensors, status);
     return job ? set_map(job, map_for(job, record), status) : NULL;
 }

@@ -9,7 +9,7 @@ void round_prepare_steps(struct round *round, const Wire__Ready *plan)
     for (size_t i = 0; i < params->model.count; i++) {
         const double *options = plan_options(plan, &params->model, i);
         if (options && params->slots[i].elements > 0)
-            rule_prepare(params->rule, options, tensor_counters_history(&params->counters, i),
+            rule_prepare(plan_rule(plan, i), options, tensor_counters_history(&params->counters, i),
                          &round->steps[i]);
     }
 }
@@ -25,7 +25,7 @@ void apply_begin(struct round *round)
     bool early_weights_stand = early_weights_match_plan(round, plan);
     early_weights_clear(round);
     round_prepare_steps(round, plan);
-    plan_update_counters(plan, &params->model, params->rule, &params->counters);
+    plan_update_counters(plan, &params->model, &params->counters);
     round->applied_reduce = reduces;
     memcpy(round->applied_tensors, plan->present.data, plan->present.len);
 

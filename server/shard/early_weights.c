@@ -76,7 +76,7 @@ static bool open_expected_plan(struct round *round)
     struct status ignored;
     if (working == 0 || expected_plan->goal != WIRE__GOAL__GOAL_STEP)
         return false;
-    if (!plan_check(expected_plan, &params->model, params->rule, &ignored))
+    if (!plan_check(expected_plan, &params->model, &params->counters, &ignored))
         return false;
     if (!param_store_reserve_scratch(params, &ignored))
         return false;
@@ -252,8 +252,12 @@ bool early_weights_match_plan(const struct round *round, const Wire__Ready *plan
         if (bits_has(plan->present.data, i) != bits_has(expected_plan->present.data, i))
             return false;
         const double *options = plan_options(plan, &params->model, i);
-        if (options && memcmp(options, plan_options(expected_plan, &params->model, i),
-                              params->rule->option_count * sizeof *options) != 0)
+        if (!options)
+            continue;
+        const struct rule *rule = plan_rule(plan, i);
+        if (rule != plan_rule(expected_plan, i) ||
+            memcmp(options, plan_options(expected_plan, &params->model, i),
+                   rule->option_count * sizeof *options) != 0)
             return false;
     }
     return true;

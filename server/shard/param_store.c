@@ -127,6 +127,7 @@ static bool place_masters(struct param_store *params, const Wire__Map *map, stru
     for (size_t i = 0; i < layout->range_count; i++) {
         struct tensor_slot *slot = &params->slots[layout->ranges[i].tensor];
         params->positions[i] = slot->elements;
+        slot->has_first_element |= layout->ranges[i].first == 0;
         slot->elements += layout->ranges[i].count;
     }
     for (size_t i = 0; i < params->model.count; i++) {
@@ -145,16 +146,13 @@ static bool place_masters(struct param_store *params, const Wire__Map *map, stru
 /* Checks the lead's description of the job, and lays the store out for it. */
 static bool set_up(struct param_store *params, const Wire__Create *create, struct status *status)
 {
-    params->rule = rule_find(create->rule, status);
-    if (!params->rule)
-        return false;
     if (!model_load(&params->model, create->tensors, create->n_tensors, status))
         return false;
     if (!map_check(create->map, &params->model, status))
         return false;
     if (!shard_layout_make(&params->layout, &params->model, create->map, params->shard, status))
         return false;
-    if (!tensor_counters_init(&params->counters, &params->model, status))
+    if (!tensor_counters_init(&params->counters, &params->model, create->rules, status))
         return false;
     return place_masters(params, create->map, status);
 }
@@ -228,24 +226,52 @@ bool param_store_reserve_scratch(struct param_store *params, struct status *stat
     return params->scratch != NULL;
 }
 
-/* Returns the size of a tensor's moment if it is in `arrays` and the store lacks it, or else 0. */
-static uint64_t missing_bytes(const struct param_store *params, const uint8_t *arrays,
-                              size_t tensor, uint32_t moment)
+/* Returns how many elements this shard owns of a tensor's moment, under `rule`. */
+static uint64_t owned_elements(const struct param_store *params, size_t tensor,
+                               const struct rule *rule, uint32_t moment)
 {
     const struct tensor_slot *slot = &params->slots[tensor];
-    if (slot->moments[moment] || !(arrays[tensor] >> (moment + 1) & 1))
+    const Wire__Tensor *description = params->model.tensors[tensor];
+    uint64_t length = array_elements(description, rule, 1 + moment);
+    if (length == description->elements)
+        return slot->elements;
+    return slot->has_first_element ? length : 0;
+}
+
+/* Returns the room that a tensor's moment needs if it is in `arrays` and has too little, or else 0.
+ */
+static uint64_t missing_room(const struct param_store *params, const uint8_t *arrays,
+                             const uint8_t *rules, size_t tensor, uint32_t moment)
+{
+    if (!(arrays[tensor] >> (moment + 1) & 1))
         return 0;
-    return aligned(slot->elements * sizeof(float));
+    uint64_t elements = owned_elements(params, tensor, rule_at(rules[tensor]), moment);
+    return elements > params->slots[tensor].moment_room[moment] ? elements : 0;
+}
+
+/* Moves a moment to `memory`, which is zeros. A moment that has room already grows only when its
+ * tensor changes rules. It must keep its values, since the load that changes them may yet fail. */
+static bool place_moment(struct param_store *params, struct tensor_slot *slot, uint32_t moment,
+                         float *memory, uint64_t room, struct status *status)
+{
+    struct operand from = {slot->moments[moment], DTYPE_F32, true};
+    struct operand to = {memory, DTYPE_F32, true};
+    if (from.data && !device_copy(params->device, to, from, slot->moment_room[moment], status))
+        return false;
+    slot->moments[moment] = memory;
+    slot->moment_room[moment] = room;
+    return true;
 }
 
 bool param_store_reserve_moments(struct param_store *params, const uint8_t *arrays,
-                                 struct status *status)
+                                 const uint8_t *rules, struct status *status)
 {
     uint64_t moment_bytes[RULE_MAX_MOMENTS] = {0};
     uint64_t needed_bytes = 0;
     for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++) {
         for (size_t i = 0; i < params->model.count; i++)
-            moment_bytes[moment] += missing_bytes(params, arrays, i, moment);
+            moment_bytes[moment] +=
+                aligned(missing_room(params, arrays, rules, i, moment) * sizeof(float));
         needed_bytes += moment_bytes[moment];
     }
 
@@ -259,10 +285,10 @@ bool param_store_reserve_moments(struct param_store *params, const uint8_t *arra
         params->bytes += moment_bytes[moment];
         needed_bytes -= moment_bytes[moment];
         for (size_t i = 0; i < params->model.count; i++) {
-            uint64_t bytes = missing_bytes(params, arrays, i, moment);
-            if (bytes > 0)
-                params->slots[i].moments[moment] = memory;
-            memory += bytes / sizeof(float);
+            uint64_t room = missing_room(params, arrays, rules, i, moment);
+            if (room > 0 && !place_moment(params, &params->slots[i], moment, memory, room, status))
+                return false;
+            memory += aligned(room * sizeof(float)) / sizeof(float);
         }
     }
     return true;
@@ -284,6 +310,14 @@ struct operand param_store_array(const struct param_store *params, uint32_t tens
     else if (array > 0 && array <= RULE_MAX_MOMENTS)
         data = slot->moments[array - 1];
     return device_operand(params, tensor, data);
+}
+
+uint64_t param_store_room(const struct param_store *params, uint32_t tensor, uint32_t array)
+{
+    const struct tensor_slot *slot = &params->slots[tensor];
+    if (array == 0)
+        return slot->elements;
+    return array <= RULE_MAX_MOMENTS ? slot->moment_room[array - 1] : 0;
 }
 
 /* Returns where a range lies in an array of its tensor. `array_start` may be NULL. */
@@ -320,11 +354,13 @@ struct operand param_store_scratch(const struct param_store *params, uint32_t ar
                             true};
 }
 
-struct span_iter param_store_iter(const struct param_store *params, const uint8_t *arrays)
+struct span_iter param_store_iter(const struct param_store *params, const uint8_t *arrays,
+                                  const uint8_t *rules)
 {
     return (struct span_iter){.tensors = params->model.tensors,
                               .tensor_count = params->model.count,
                               .arrays = arrays,
+                              .rules = rules,
                               .map = params->map,
                               .one_shard = true,
                               .shard = params->shard};

@@ -17,7 +17,11 @@ enum {
 struct tensor_slot {
     uint64_t offset; /* in bytes, both within `masters` and within `sums` */
     uint64_t elements;
+    bool has_first_element;           /* and so any moment that is shorter than the tensor */
     float *moments[RULE_MAX_MOMENTS]; /* each is NULL until a step or a load needs it */
+    /* How many elements each moment has room for. That is the most that any of the tensor's rules
+     * has needed, and what its present rule does not use is zero. */
+    uint64_t moment_room[RULE_MAX_MOMENTS];
 };
 
 struct param_store {
@@ -28,7 +32,6 @@ struct param_store {
     struct device *device;
     struct budget *budget;
 
-    const struct rule *rule;
     struct model model;
     Wire__Map *map;
     uint32_t shard;
@@ -70,9 +73,10 @@ bool param_store_is_backed(const struct param_store *params);
 /* Backs the next slice of the store's arrays, if there is one. Fails if memory is short. */
 bool param_store_back_slice(struct param_store *params, struct status *status);
 
-/* Allocates, as zeros, each moment in the set `arrays` that the store lacks. */
+/* Makes room for each moment in the set `arrays`, at the length that it has under `rules`. New room
+ * is zeros, and a moment that has to grow keeps its values. */
 bool param_store_reserve_moments(struct param_store *params, const uint8_t *arrays,
-                                 struct status *status);
+                                 const uint8_t *rules, struct status *status);
 
 /* Allocates the sums, unless the store has them. */
 bool param_store_reserve_sums(struct param_store *params, struct status *status);
@@ -98,5 +102,10 @@ struct operand param_store_scratch(const struct param_store *params, uint32_t ar
  * has no such array. */
 struct operand param_store_array(const struct param_store *params, uint32_t tensor, uint32_t array);
 
-/* Returns an iterator, not yet started, over this shard's spans of the set `arrays`. */
-struct span_iter param_store_iter(const struct param_store *params, const uint8_t *arrays);
+/* Returns how many elements that array has room for. */
+uint64_t param_store_room(const struct param_store *params, uint32_t tensor, uint32_t array);
+
+/* Returns an iterator, not yet started, over this shard's spans of the set `arrays`. `rules` is as
+ * in a span_iter. */
+struct span_iter param_store_iter(const struct param_store *params, const uint8_t *arrays,
+                                  const uint8_t *rules);

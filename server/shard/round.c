@@ -133,7 +133,7 @@ bool round_on_plan(struct round *round, struct message *message, struct status *
     const struct param_store *params = round->params;
     if (round->plan || round->count == 0)
         return fail_unexpected(status, frame, "out of turn");
-    if (!plan_check(frame->plan->ready, &params->model, params->rule, status))
+    if (!plan_check(frame->plan->ready, &params->model, &params->counters, status))
         return false;
     round->plan = message;
     round->norm = (struct norm){0};
@@ -200,9 +200,13 @@ static bool reserve_memory(const struct round *round, struct status *status)
     if (plan->goal == WIRE__GOAL__GOAL_REDUCE)
         return param_store_reserve_sums(params, status);
     uint8_t arrays[MAX_TENSORS];
-    for (size_t i = 0; i < params->model.count; i++)
-        arrays[i] = plan_arrays(plan, &params->model, params->rule, i);
-    return param_store_reserve_moments(params, arrays, status);
+    uint8_t rules[MAX_TENSORS];
+    for (size_t i = 0; i < params->model.count; i++) {
+        arrays[i] = plan_arrays(plan, &params->model, i);
+        bool is_stepped = plan_options(plan, &params->model, i) != NULL;
+        rules[i] = is_stepped ? rule_number(plan_rule(plan, i)) : params->counters.rules[i];
+    }
+    return param_store_reserve_moments(params, arrays, rules, status);
 }
 
 /* Votes against the plan. The state is as it was, and no decision will follow. */

@@ -3,7 +3,8 @@
 #include <stdlib.h>
 
 enum {
-    ALIGNMENT_BYTES = 64
+    ALIGNMENT_BYTES = 64,
+    MAX_TASK_ELEMENTS = FUSION_BYTES / sizeof(float),
 };
 
 static void destroy(struct refcount *refcount)
@@ -23,12 +24,14 @@ static uint64_t lay_out(struct state_copy *copy, char *memory, const struct para
     uint64_t used = 0;
     for (uint32_t tensor = 0; tensor < params->model.count; tensor++) {
         for (uint32_t array = 0; array <= RULE_MAX_MOMENTS; array++) {
-            struct operand original = param_store_array(params, tensor, array);
-            bool wanted = original.data && (arrays[tensor] >> array & 1);
-            copy->arrays[tensor][array] = wanted && memory ? memory + used : NULL;
-            if (!wanted)
+            struct copied_array *copied = &copy->arrays[tensor][array];
+            *copied = (struct copied_array){0};
+            if (!(arrays[tensor] >> array & 1))
                 continue;
-            uint64_t bytes = params->slots[tensor].elements * dtype_bytes(original.dtype);
+            copied->data = memory ? memory + used : NULL;
+            copied->elements = param_store_room(params, tensor, array);
+            enum dtype dtype = param_store_array(params, tensor, array).dtype;
+            uint64_t bytes = copied->elements * dtype_bytes(dtype);
             used += (bytes + ALIGNMENT_BYTES - 1) / ALIGNMENT_BYTES * ALIGNMENT_BYTES;
         }
     }
@@ -95,9 +98,15 @@ struct operand state_copy_span(const struct state_copy *copy, const struct param
                                const struct span *span)
 {
     struct operand start = param_store_array(params, span->tensor, span->array);
-    if (copy && start.data)
-        start = (struct operand){copy->arrays[span->tensor][span->array], start.dtype, false};
-    return start.data ? operand_at(start, span->position) : start;
+    uint64_t elements = param_store_room(params, span->tensor, span->array);
+    if (copy && start.data) {
+        const struct copied_array *copied = &copy->arrays[span->tensor][span->array];
+        start = (struct operand){copied->data, start.dtype, false};
+        elements = copied->elements;
+    }
+    if (span->position + span->count > elements)
+        return (struct operand){0};
+    return operand_at(start, span->position);
 }
 
 /* ---- Copying between a param store and a state copy */
@@ -106,28 +115,49 @@ void state_copier_start(struct state_copier *copier, enum copier_direction direc
                         const struct param_store *params, const struct state_copy *copy,
                         const uint8_t *arrays)
 {
-    *copier = (struct state_copier){.params = params,
-                                    .copy = copy,
-                                    .direction = direction,
-                                    .iter = param_store_iter(params, arrays)};
-    span_iter_start(&copier->iter);
+    *copier = (struct state_copier){
+        .params = params, .copy = copy, .direction = direction, .arrays = arrays};
 }
 
-/* Adds the task that copies the first `count` elements of the iterator's next span. */
-static void add_copy_task(const struct state_copier *copier, struct batch *batch, uint64_t count)
+static bool is_over(const struct state_copier *copier)
 {
-    struct operand in_store = state_copy_span(NULL, copier->params, &copier->iter.next);
-    if (!in_store.data)
-        return;
-    struct operand in_copy = {0};
-    if (copier->copy)
-        in_copy = state_copy_span(copier->copy, copier->params, &copier->iter.next);
+    return copier->tensor == copier->params->model.count;
+}
+
+/* Adds the task that copies the next few elements or, at the end of an array, moves to the next. */
+static void advance(struct state_copier *copier, struct batch *batch)
+{
+    const struct param_store *params = copier->params;
     bool into_store = copier->direction == COPY_INTO_STORE;
-    batch_add(batch, count);
+    struct copied_array copied = {0};
+    if (copier->copy)
+        copied = copier->copy->arrays[copier->tensor][copier->array];
+    bool is_in_copy = copier->position < copied.elements;
+    uint64_t end = copied.elements;
+    if (into_store && !is_in_copy && copier->arrays[copier->tensor] >> copier->array & 1)
+        end = param_store_room(params, copier->tensor, copier->array);
+    if (copier->position >= end) {
+        copier->position = 0;
+        copier->array = (copier->array + 1) % (1 + RULE_MAX_MOMENTS);
+        copier->tensor += copier->array == 0;
+        return;
+    }
+
+    uint64_t left = end - copier->position;
+    struct span span = {.tensor = copier->tensor,
+                        .array = copier->array,
+                        .count = left < MAX_TASK_ELEMENTS ? left : MAX_TASK_ELEMENTS,
+                        .position = copier->position};
+    struct operand in_store = state_copy_span(NULL, params, &span);
+    struct operand in_copy = {0};
+    if (is_in_copy)
+        in_copy = state_copy_span(copier->copy, params, &span);
+    batch_add(batch, span.count);
     /* A task with no source writes zeros. */
-    if (in_copy.data)
+    if (is_in_copy)
         batch_source(batch, into_store ? in_copy : in_store);
     batch_sink(batch, into_store ? in_store : in_copy);
+    copier->position += span.count;
 }
 
 bool state_copier_poll(struct state_copier *copier, struct batch *batch, struct status *status)
@@ -136,16 +166,13 @@ bool state_copier_poll(struct state_copier *copier, struct batch *batch, struct 
     enum device_progress progress = device->ops->progress(device, copier->mark, false, status);
     if (progress != DEVICE_REACHED)
         return progress == DEVICE_WORKING;
-    if (span_iter_is_over(&copier->iter)) {
+    if (is_over(copier)) {
         *copier = (struct state_copier){0};
         return true;
     }
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
-    while (!span_iter_is_over(&copier->iter) && !batch_fills_slice(batch)) {
-        uint64_t count = span_iter_message_elements(&copier->iter);
-        add_copy_task(copier, batch, count);
-        span_iter_advance(&copier->iter, count);
-    }
+    while (!is_over(copier) && !batch_fills_slice(batch))
+        advance(copier, batch);
     copier->mark = batch_end(batch);
     return true;
 }

@@ -4,6 +4,13 @@
 
 #include "server/shard/param_store.h"
 
+/* A copy of all the room that an array had when the copy was laid out. So a copy needs to know
+ * nothing of the rules. */
+struct copied_array {
+    char *data;
+    uint64_t elements; /* 0 for an array that the copy lacks */
+};
+
 /* Messages point into a copy and hold references to it. The copy frees itself when the last
  * reference is released, which may happen on any thread and after the shard has gone. */
 struct state_copy {
@@ -13,7 +20,7 @@ struct state_copy {
     char *memory;
     uint64_t bytes;
     uint64_t backed_bytes;
-    char *arrays[][1 + RULE_MAX_MOMENTS]; /* by tensor; NULL for an array that the copy lacks */
+    struct copied_array arrays[][1 + RULE_MAX_MOMENTS]; /* by tensor */
 };
 
 /* Makes a copy with room for each array in the set `arrays` that the param store has. `host` is a
@@ -45,7 +52,7 @@ bool state_copy_reuse(struct state_copy *copy, const struct param_store *params,
                       const uint8_t *arrays);
 
 /* Returns where a span from param_store_iter() lies in the copy or, if `copy` is NULL, in the
- * store. The operand's data is NULL if the span's array is not there. */
+ * store. The operand's data is NULL if any of the span is not there. */
 struct operand state_copy_span(const struct state_copy *copy, const struct param_store *params,
                                const struct span *span);
 
@@ -53,7 +60,7 @@ struct operand state_copy_span(const struct state_copy *copy, const struct param
 
 enum copier_direction {
     COPY_OUT_OF_STORE,
-    COPY_INTO_STORE, /* an array that the state copy lacks becomes zero in the param store */
+    COPY_INTO_STORE, /* whatever the state copy lacks becomes zero in the param store */
 };
 
 /* All zero while it is idle. */
@@ -61,7 +68,11 @@ struct state_copier {
     const struct param_store *params;
     const struct state_copy *copy; /* may be NULL for COPY_INTO_STORE, and then lacks every array */
     enum copier_direction direction;
-    struct span_iter iter;
+    const uint8_t *arrays;
+    /* The next element to copy. */
+    uint32_t tensor;
+    uint32_t array;
+    uint64_t position;
     uint64_t mark;
 };
 

@@ -169,7 +169,8 @@ void state_export_on_snapshots(struct state_export *export, struct message *orde
 
 /* Adds a stream of the set `arrays`. The caller gives it its link and request, and starts it. */
 static struct export_stream *add_stream(struct state_export *export, uint64_t snapshot,
-                                        ProtobufCBinaryData arrays, struct status *status)
+                                        ProtobufCBinaryData arrays, ProtobufCBinaryData rules,
+                                        struct status *status)
 {
     if (arrays.len != export->params->model.count) {
         status_set(status, CODE_INVALID,
@@ -177,14 +178,17 @@ static struct export_stream *add_stream(struct state_export *export, uint64_t sn
                    export->params->model.count);
         return NULL;
     }
+    if (!rules_check(rules, arrays.len, status))
+        return NULL;
     struct export_stream *stream = malloc(sizeof *stream);
     if (!stream) {
         status_set_memory(status);
         return NULL;
     }
-    *stream = (struct export_stream){.snapshot = snapshot,
-                                     .dtype = DTYPE_F32,
-                                     .iter = param_store_iter(export->params, arrays.data)};
+    *stream =
+        (struct export_stream){.snapshot = snapshot,
+                               .dtype = DTYPE_F32,
+                               .iter = param_store_iter(export->params, arrays.data, rules.data)};
     LIST_INSERT_HEAD(&export->streams, stream, entry);
     return stream;
 }
@@ -195,7 +199,7 @@ void state_export_on_fetch(struct state_export *export, struct link *link)
     struct status refusal;
     struct export_stream *stream = NULL;
     if (wire_dtypes_check((struct wire_dtypes){.weight = (enum dtype)fetch->dtype}, &refusal))
-        stream = add_stream(export, fetch->ticket, fetch->arrays, &refusal);
+        stream = add_stream(export, fetch->ticket, fetch->arrays, fetch->rules, &refusal);
     if (!stream) {
         link_close(link, &refusal);
         return;
@@ -230,7 +234,8 @@ void state_export_on_save(struct state_export *export, struct message *order)
     struct transfer_progress progress = {.id = save->id};
     struct status failure;
     ProtobufCBinaryData arrays = record ? record->arrays : (ProtobufCBinaryData){0};
-    struct export_stream *stream = add_stream(export, save->ticket, arrays, &failure);
+    ProtobufCBinaryData rules = record ? record->rules : (ProtobufCBinaryData){0};
+    struct export_stream *stream = add_stream(export, save->ticket, arrays, rules, &failure);
     if (!stream || !record) {
         transfer_progress_finish(&progress, export->context, export->params->bytes, &failure, NULL);
         message_free(order);

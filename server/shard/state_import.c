@@ -38,7 +38,6 @@ static bool request_checkpoint(struct state_import *import, const char *job, str
     const struct param_store *params = import->params;
     Wire__Record record = *load->record;
     record.job = job;
-    record.rule = params->rule->name;
     record.tensors = params->model.tensors;
     record.n_tensors = params->model.count;
     record.map = params->map;
@@ -55,20 +54,21 @@ static bool prepare_load(struct state_import *import, const char *job, struct st
 {
     const Wire__Load *load = load_of(import);
     struct param_store *params = import->params;
-    if (!record_check_counters(load->record, &params->model, params->rule, status))
+    if (!record_check_counters(load->record, &params->model, status))
         return false;
     const uint8_t *arrays = load->record->arrays.data;
+    const uint8_t *rules = load->record->rules.data;
     import->committed_arrays = malloc(params->model.count);
     if (!import->committed_arrays)
         return fail_memory(status);
-    if (!param_store_reserve_moments(params, arrays, status))
+    if (!param_store_reserve_moments(params, arrays, rules, status))
         return false;
     if (!load->in_place) {
         import->copy = state_copy_new(params, arrays, import->context->setup.host, status);
         if (!import->copy)
             return false;
     }
-    import->iter = param_store_iter(params, arrays);
+    import->iter = param_store_iter(params, arrays, rules);
     span_iter_start(&import->iter);
     if (load->checkpoint)
         return request_checkpoint(import, job, status);

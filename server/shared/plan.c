@@ -53,22 +53,46 @@ static bool check_reduced(const Wire__Ready *plan, const struct model *model, st
     return true;
 }
 
+static bool check_group(const Wire__Group *group, size_t index, struct status *status)
+{
+    const struct rule *rule = rule_at(group->rule);
+    if (!rule)
+        return fail(status, CODE_UNSUPPORTED,
+                    "group %zu has the unknown rule %u; use the same release everywhere", index,
+                    group->rule);
+    if (group->n_options != rule->option_count)
+        return fail(status, CODE_INVALID,
+                    "group %zu has %zu options, but %s has %u; use the same release everywhere",
+                    index, group->n_options, rule->name, rule->option_count);
+    if (!rule_check(rule, group->options, status))
+        return fail(status, status->code, "group %zu: %s", index, status->message);
+    return true;
+}
+
+static bool check_rule(const Wire__Ready *plan, const struct model *model,
+                       const struct tensor_counters *counters, size_t tensor, struct status *status)
+{
+    const struct rule *rule = plan_rule(plan, tensor);
+    if (!tensor_counters_allow(counters, tensor, rule))
+        return fail(status, CODE_PRECONDITION,
+                    "'%s' has the state of %s, so %s cannot step it; keep its optimizer, or first "
+                    "load a state that is of the new one",
+                    model->tensors[tensor]->name, tensor_counters_rule(counters, tensor)->name,
+                    rule->name);
+    return tensor_check_shape(model->tensors[tensor], rule, status);
+}
+
 static bool check_groups(const Wire__Ready *plan, const struct model *model,
-                         const struct rule *rule, struct status *status)
+                         const struct tensor_counters *counters, struct status *status)
 {
     if (plan->n_groups > MAX_GROUPS || plan->n_tensor_groups != model->count)
         return fail(status, CODE_INVALID,
                     "a step names %zu groups for %zu tensors; name at most %u, and one for each of "
                     "the model's %zu",
                     plan->n_groups, plan->n_tensor_groups, MAX_GROUPS, model->count);
-    for (size_t i = 0; i < plan->n_groups; i++) {
-        if (plan->groups[i]->n_options != rule->option_count)
-            return fail(status, CODE_INVALID,
-                        "group %zu has %zu options, but %s has %u; use the same release everywhere",
-                        i, plan->groups[i]->n_options, rule->name, rule->option_count);
-        if (!rule_check(rule, plan->groups[i]->options, status))
-            return fail(status, status->code, "group %zu: %s", i, status->message);
-    }
+    for (size_t i = 0; i < plan->n_groups; i++)
+        if (!check_group(plan->groups[i], i, status))
+            return false;
     for (size_t i = 0; i < model->count; i++) {
         int64_t group = plan->tensor_groups[i];
         bool stepped = bits_has(plan->present.data, i) && !model->tensors[i]->buffer;
@@ -77,12 +101,14 @@ static bool check_groups(const Wire__Ready *plan, const struct model *model,
             return fail(status, CODE_OUT_OF_RANGE,
                         "the group %d of tensor '%s' is out of range; use one of the %zu sent",
                         (int)group, model->tensors[i]->name, plan->n_groups);
+        if (stepped && !check_rule(plan, model, counters, i, status))
+            return false;
     }
     return true;
 }
 
-bool plan_check(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
-                struct status *status)
+bool plan_check(const Wire__Ready *plan, const struct model *model,
+                const struct tensor_counters *counters, struct status *status)
 {
     if (!plan || !goal_traits(plan->goal)->call)
         return fail(status, CODE_INVALID, "a round was asked for with no known goal; name one");
@@ -101,9 +127,9 @@ bool plan_check(const Wire__Ready *plan, const struct model *model, const struct
                         "a norm was asked for with no clip; say which it is for");
         return norm_type_check(plan->norm_type, status);
     case WIRE__GOAL__GOAL_STEP:
-        return check_groups(plan, model, rule, status);
+        return check_groups(plan, model, counters, status);
     case WIRE__GOAL__GOAL_LOAD:
-        return record_check_counters(plan->record, model, rule, status);
+        return record_check_counters(plan->record, model, status);
     case WIRE__GOAL__GOAL_REDUCE:
         return check_reduced(plan, model, status);
     case WIRE__GOAL__GOAL_COMPARE:
@@ -170,8 +196,7 @@ static bool compare_assigned(const Wire__Ready *plan, uint32_t rank, const Wire_
 }
 
 static bool compare_groups(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
-                           uint32_t other_rank, const struct model *model, const struct rule *rule,
-                           struct status *status)
+                           uint32_t other_rank, const struct model *model, struct status *status)
 {
     for (size_t i = 0; i < model->count; i++)
         if (plan->tensor_groups[i] != other->tensor_groups[i])
@@ -183,6 +208,12 @@ static bool compare_groups(const Wire__Ready *plan, uint32_t rank, const Wire__R
     /* A group that only one plan has can be ignored: if it held a tensor, the loop above would have
      * failed. */
     for (size_t group = 0; group < plan->n_groups && group < other->n_groups; group++) {
+        const struct rule *rule = rule_at(plan->groups[group]->rule);
+        const struct rule *other_rule = rule_at(other->groups[group]->rule);
+        if (rule != other_rule)
+            return fail(status, CODE_INVALID,
+                        "the optimizer of group %zu is %s on rank %u, but %s on rank %u" MUST_AGREE,
+                        group, rule->name, rank, other_rule->name, other_rank);
         const double *options = plan->groups[group]->options;
         const double *other_options = other->groups[group]->options;
         for (uint32_t i = 0; i < rule->option_count; i++)
@@ -196,8 +227,7 @@ static bool compare_groups(const Wire__Ready *plan, uint32_t rank, const Wire__R
 }
 
 bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
-                  uint32_t other_rank, const struct model *model, const struct rule *rule,
-                  struct status *status)
+                  uint32_t other_rank, const struct model *model, struct status *status)
 {
     if (plan->goal != other->goal)
         return fail(status, CODE_INVALID, "rank %u called %s, but rank %u called %s" MUST_AGREE,
@@ -211,7 +241,7 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
     case WIRE__GOAL__GOAL_MEASURE:
         return compare_scales(plan, rank, other, other_rank, model, status);
     case WIRE__GOAL__GOAL_STEP:
-        if (!compare_groups(plan, rank, other, other_rank, model, rule, status))
+        if (!compare_groups(plan, rank, other, other_rank, model, status))
             return false;
         return compare_scales(plan, rank, other, other_rank, model, status);
     default:
@@ -236,28 +266,26 @@ enum norm_kind plan_norm_kind(const Wire__Ready *plan)
     return kind;
 }
 
-uint8_t plan_arrays(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
-                    size_t tensor)
+uint8_t plan_arrays(const Wire__Ready *plan, const struct model *model, size_t tensor)
 {
     const double *options = plan_options(plan, model, tensor);
-    if (options)
-        return (uint8_t)(ARRAYS_WEIGHTS | rule_moments(rule, options) << 1);
+    if (options) {
+        const struct rule *rule = plan_rule(plan, tensor);
+        uint32_t of_shape = rule_shape_moments(rule, tensor_shape_of(model->tensors[tensor]));
+        return (uint8_t)(ARRAYS_WEIGHTS | (rule_moments(rule, options) & of_shape) << 1);
+    }
     bool writes = plan->goal == WIRE__GOAL__GOAL_STEP || goal_assigns(plan->goal);
     return writes && bits_has(plan->present.data, tensor) ? ARRAYS_WEIGHTS : 0;
 }
 
 void plan_update_counters(const Wire__Ready *plan, const struct model *model,
-                          const struct rule *rule, struct tensor_counters *counters)
+                          struct tensor_counters *counters)
 {
     for (size_t i = 0; i < model->count; i++) {
         const double *options = plan_options(plan, model, i);
-        if (options) {
-            struct rule_history next =
-                rule_advance(rule, options, tensor_counters_history(counters, i));
-            counters->steps[i] = next.steps;
-            counters->scalars[i] = next.scalar;
-        }
-        counters->arrays[i] |= plan_arrays(plan, model, rule, i);
+        if (options)
+            tensor_counters_step(counters, i, plan_rule(plan, i), options);
+        counters->arrays[i] |= plan_arrays(plan, model, i);
         /* A dropped tensor loses only its weights. Its moments stay counted, because the shards
          * keep their values, and a rule expects zeros in any moment that is not counted. */
         if (plan->goal == WIRE__GOAL__GOAL_STORE && bits_has(plan->store->dropped.data, i) &&

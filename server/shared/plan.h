@@ -6,16 +6,16 @@
 #include "kernels/norm.h"
 #include "server/shared/tensor_counters.h"
 
-/* Checks every field of a plan that came from a peer. `plan` may be NULL, which fails. The other
- * functions here take only plans that have passed. */
-bool plan_check(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
-                struct status *status);
+/* Checks every field of a plan that came from a peer, and that the job's counters allow the rule of
+ * each tensor that it steps. `plan` may be NULL, which fails. The other functions here take only
+ * plans that have passed. */
+bool plan_check(const Wire__Ready *plan, const struct model *model,
+                const struct tensor_counters *counters, struct status *status);
 
 /* Fails if two members' plans differ in anything that members must agree on. The error says how,
  * and names the members by the ranks given. */
 bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
-                  uint32_t other_rank, const struct model *model, const struct rule *rule,
-                  struct status *status);
+                  uint32_t other_rank, const struct model *model, struct status *status);
 
 /* Returns whether the step's clips so far apply to the plan. */
 static inline bool plan_is_clipped(const Wire__Ready *plan)
@@ -46,13 +46,18 @@ static inline bool plan_edits(const Wire__Ready *plan)
  * step, if the tensor has no gradient, or if it is a buffer. */
 const double *plan_options(const Wire__Ready *plan, const struct model *model, size_t tensor);
 
+/* Returns the rule by which the plan steps a tensor, for which plan_options() is not NULL. */
+static inline const struct rule *plan_rule(const Wire__Ready *plan, size_t tensor)
+{
+    return rule_at(plan->groups[plan->tensor_groups[tensor]]->rule);
+}
+
 /* Returns which norm a plan that measures asks for. */
 enum norm_kind plan_norm_kind(const Wire__Ready *plan);
 
 /* Returns the arrays of a tensor that applying the plan writes, as a bit for each. */
-uint8_t plan_arrays(const Wire__Ready *plan, const struct model *model, const struct rule *rule,
-                    size_t tensor);
+uint8_t plan_arrays(const Wire__Ready *plan, const struct model *model, size_t tensor);
 
 /* Updates the counters for a plan that has been applied. */
 void plan_update_counters(const Wire__Ready *plan, const struct model *model,
-                          const struct rule *rule, struct tensor_counters *counters);
+                          struct tensor_counters *counters);

@@ -23,6 +23,15 @@ enum {
 
 static uint8_t all_present[] = {0x0f};
 
+/* Returns a list that gives each tensor this rule. It lasts until the next call. */
+static ProtobufCBinaryData all_under(const char *rule)
+{
+    static uint8_t rules[TEST_TENSOR_COUNT];
+    struct status status;
+    memset(rules, rule_number(rule_find(rule, &status)), sizeof rules);
+    return (ProtobufCBinaryData){sizeof rules, rules};
+}
+
 static Wire__Join valid_join(const struct test_cluster *cluster)
 {
     Wire__Join join = WIRE__JOIN__INIT;
@@ -30,7 +39,7 @@ static Wire__Join valid_join(const struct test_cluster *cluster)
     join.job = "job";
     join.world_size = 1;
     join.resume = true;
-    join.rule = "sgd";
+    join.rules = all_under("sgd");
     join.tensors = cluster->trainers[0].spec.model.tensors;
     join.n_tensors = TEST_TENSOR_COUNT;
     join.trained = (ProtobufCBinaryData){1, all_present};
@@ -362,7 +371,7 @@ static void bad_joins_are_refused(void **state)
     assert_join_refused(cluster, &join, "rank 1 is out of range");
     join.world_size = UINT32_MAX;
     assert_join_refused(cluster, &join, "over the limit of 1024");
-    join.rule = "adam";
+    join.rules = all_under("adam");
     assert_join_refused(cluster, &join, "adam on rank 0, but sgd on the shards");
     join.weight_dtype = WIRE__DTYPE__DTYPE_INT8;
     assert_join_refused(cluster, &join, "weight_dtype");
@@ -393,6 +402,7 @@ static void a_job_too_large_for_a_shard_costs_other_jobs_nothing(void **state)
     join.job = "huge";
     join.tensors = &(Wire__Tensor *){&tensor};
     join.n_tensors = 1;
+    join.rules.len = 1;
     struct link *link = test_cluster_call_lead(cluster, &METHOD_CONTROL, NULL);
     frame_send(link, (struct round_id){0}, &join.base, NULL);
     assert_ends(cluster, link, CODE_EXHAUSTED, "4.0 TiB");

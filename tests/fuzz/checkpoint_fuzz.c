@@ -320,11 +320,13 @@ static void add_seed(const char *rule, uint8_t arrays, uint32_t shards)
     last.ranks = &shards;
     Wire__Record record = WIRE__RECORD__INIT;
     record.job = "job";
-    record.rule = rule;
-    record.n_tensors = record.n_steps = record.n_scalars = model.count;
+    uint8_t rules[] = {0, rule_number(rule_find(rule, &status))};
+    record.rules = (ProtobufCBinaryData){model.count, rules};
+    record.n_tensors = record.n_steps = model.count;
+    record.n_scalars = model.count * RULE_MAX_SCALARS;
     record.tensors = model.tensors;
     record.steps = (uint64_t[]){0, 7};
-    record.scalars = (float[]){1, 0.5F};
+    record.scalars = (float[]){0, 0, 0.5F, 0.25F};
     record.arrays = (ProtobufCBinaryData){model.count, (uint8_t[]){ARRAYS_WEIGHTS, arrays}};
     record.map = map_make(&model, (uint8_t[]){false, true}, NULL, shards);
     record.progress = &progress;

@@ -128,8 +128,12 @@ static struct state_buffers state_buffers_of(struct fuzz_trainer *trainer, bool 
                                     .steps = trainer->steps,
                                     .weights = trainer->arrays[MASTERS],
                                     .moment_count = moments ? 2 : 0,
-                                    .scalars = rule->scalar ? scalars : NULL};
+                                    .scalar_count = rule->scalar_count};
     memset(scalars, 0, sizeof scalars);
+    for (size_t i = 0; i < buffers.scalar_count; i++) {
+        buffers.scalars[i].name = rule->scalars[i].name;
+        buffers.scalars[i].values = scalars;
+    }
     for (size_t i = 0; i < buffers.moment_count; i++) {
         buffers.moments[i].name = rule->moments[i];
         buffers.moments[i].arrays = trainer->arrays[MOMENTS];

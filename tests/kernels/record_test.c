@@ -19,7 +19,8 @@ static struct status check(const char *rule, uint32_t moments, float *scalars, s
     record.scalars = scalars;
     record.n_scalars = scalar_count;
     struct status status = {0};
-    bool passed = record_check_counters(&record, &model, rule_find(rule, &status), &status);
+    record.rules = (ProtobufCBinaryData){1, &(uint8_t){rule_number(rule_find(rule, &status))}};
+    bool passed = record_check_counters(&record, &model, &status);
     assert_int_equal(passed, status.code == 0);
     return status;
 }
@@ -44,11 +45,11 @@ static void a_scalar_comes_with_the_moments_and_in_range(void **state)
 {
     (void)state;
     assert_int_equal(check("nadam", 0, NULL, 0).code, 0);
-    assert_int_equal(check("nadam", 3, &(float){0.5F}, 1).code, 0);
+    assert_int_equal(check("nadam", 3, (float[]){0.5F, 0}, 2).code, 0);
     assert_says(check("nadam", 3, NULL, 0), "'w' lacks 'mu_product'");
-    assert_says(check("nadam", 3, &(float){1.5F}, 1), "mu_product of 'w' is 1.5");
-    assert_says(check("nadam", 3, &(float){NAN}, 1), "from 0 to 1");
-    assert_says(check("nadam", 3, (float[]){0, 0}, 2), "each of 1 tensors");
+    assert_says(check("nadam", 3, (float[]){1.5F, 0}, 2), "mu_product of 'w' is 1.5");
+    assert_says(check("nadam", 3, (float[]){NAN, 0}, 2), "at least 0 and at most 1");
+    assert_says(check("nadam", 3, &(float){0}, 1), "each of 1 tensors");
 }
 
 int main(void)

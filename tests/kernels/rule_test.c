@@ -49,7 +49,7 @@ static void check_row(const char *name, uint32_t fixed_moments, uint32_t all_mom
     const struct rule *rule = configure_rule(name, "", options);
     assert_true(rule_check(rule, options, &status));
     assert_string_equal(rule->options[0].name, "lr");
-    assert_int_equal(!rule->scalar, !rule->next_scalar);
+    assert_int_equal(!rule->scalar_count, !rule->next_scalars);
     for (uint32_t i = 0; i < rule->option_count; i++) {
         for (size_t j = 0; j < COUNT_OF(always_invalid); j++)
             assert_false(rule_check_option(rule, i, always_invalid[j], &status));
@@ -112,9 +112,9 @@ static void nadams_product_is_never_a_denormal(void **state)
     struct rule_history history = {0};
     while (history.steps < 200) {
         history = rule_advance(rule, options, history);
-        assert_int_not_equal(fpclassify(history.scalar), FP_SUBNORMAL);
+        assert_int_not_equal(fpclassify(history.scalars[0]), FP_SUBNORMAL);
     }
-    assert_true(history.scalar == 0);
+    assert_true(history.scalars[0] == 0);
 }
 
 static void only_three_norms_exist(void **state)

@@ -66,8 +66,9 @@ void state_view(struct model_state *state, bool all, struct state_view *view)
         for (size_t i = 0; i < TENSORS; i++)
             view->lists[array][i] =
                 all || state->arrays[i] >> array & 1 ? state_array(state, i, array) : NULL;
-    view->state_buffers = (struct state_buffers){
-        &state->step, state->steps, view->lists[0], 1, {{MOMENT, view->lists[1]}}, NULL};
+    view->state_buffers =
+        (struct state_buffers){&state->step, state->steps, view->lists[0], .moment_count = 1,
+                               .moments = {{MOMENT, view->lists[1]}}};
 }
 
 static bool same_bits(const void *a, const void *b, size_t elements)

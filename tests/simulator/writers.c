@@ -276,9 +276,10 @@ static Wire__Record make_record(struct storage_user *lead)
     static Wire__Map *map;
     static uint64_t steps[] = {1};
     static uint8_t arrays[] = {ARRAYS_WEIGHTS};
+    static uint8_t rules[] = {0};
     Wire__Record record = WIRE__RECORD__INIT;
     record.job = JOB;
-    record.rule = "sgd";
+    record.rules = (ProtobufCBinaryData){1, rules};
     record.tensors = tensors;
     record.steps = steps;
     record.n_tensors = record.n_steps = 1;

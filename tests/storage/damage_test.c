@@ -367,7 +367,7 @@ static void an_index_is_checked_and_what_a_later_release_adds_is_refused(void **
     assert_int_equal(parse_index_with("\"checksums\":[", "\"checksums\":[\"0\","), CODE_DATA_LOSS);
     assert_int_equal(parse_index_with("\"exp_avg\"", "\"weights\""), CODE_DATA_LOSS);
     assert_int_equal(parse_index_with("\"shard\":0", "\"shard\":2"), CODE_DATA_LOSS);
-    assert_int_equal(parse_index_with("{", "{\"rule\":\"muon\","), CODE_UNSUPPORTED);
+    assert_int_equal(parse_index_with("{", "{\"rule\":\"lion\","), CODE_UNSUPPORTED);
     assert_int_equal(parse_index_with("\"values\":{", "\"values\":{\"k\":1"), CODE_UNSUPPORTED);
     assert_int_equal(parse_index_with("\"checksums\"", "\"shape\":[1],\"checksums\""),
                      CODE_UNSUPPORTED);

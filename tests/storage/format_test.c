@@ -21,7 +21,7 @@ static const Wire__Record *open_stored(struct storage_rig *rig, uint32_t version
 
 static void assert_describes_job(const Wire__Record *record)
 {
-    assert_string_equal(record->rule, "sgd");
+    assert_string_equal(record_first_rule(record)->name, "sgd");
     assert_int_equal(record->step, 7);
     assert_int_equal(record->map->shards, 2);
 

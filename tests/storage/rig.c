@@ -29,6 +29,12 @@ static void add_tensor(struct sample_state *sample, Wire__Tensor tensor, uint8_t
         .name = (text), .dtype = WIRE__DTYPE__DTYPE_##type, __VA_ARGS__ \
     }
 
+uint8_t number_of_rule(const char *name)
+{
+    struct status status;
+    return rule_number(rule_find(name, &status));
+}
+
 void sample_make(struct sample_state *sample, uint64_t elements, uint32_t shards)
 {
     model_free(&sample->model);
@@ -50,7 +56,10 @@ void sample_make(struct sample_state *sample, uint64_t elements, uint32_t shards
     Wire__Record *record = &sample->record;
     wire__record__init(record);
     record->job = "job";
-    record->rule = "adamw";
+    record->rules = (ProtobufCBinaryData){SAMPLE_TENSORS, sample->rules};
+    memset(sample->rules, number_of_rule("adamw"), SAMPLE_TENSORS);
+    record->scalars = memset(sample->scalars, 0, sizeof sample->scalars);
+    record->n_scalars = sizeof sample->scalars / sizeof *sample->scalars;
     record->step = 10;
     record->lineage = &sample->lineage.wire;
     record->tensors = sample->model.tensors;

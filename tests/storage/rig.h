@@ -25,6 +25,8 @@ struct sample_state {
     struct lineage lineage;
     uint64_t steps[SAMPLE_TENSORS];
     uint8_t arrays[SAMPLE_TENSORS];
+    uint8_t rules[SAMPLE_TENSORS];
+    float scalars[SAMPLE_TENSORS * RULE_MAX_SCALARS];
 };
 
 struct storage_rig {
@@ -55,6 +57,8 @@ void sample_make(struct sample_state *sample, uint64_t elements, uint32_t shards
 
 /* Gives the sample a map for this many shards, or no map for 0. */
 void sample_set_shards(struct sample_state *sample, uint32_t shards);
+
+uint8_t number_of_rule(const char *name);
 
 /* Makes the sample the state of a new, unrelated run. */
 void rig_start_history(struct storage_rig *rig);

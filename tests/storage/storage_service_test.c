@@ -53,7 +53,7 @@ static void a_reader_cannot_ask_for_what_is_not_there(void **state)
     rig_save(rig, "job");
     assert_int_equal(rig_read(rig, "job", 2, 0), CODE_NOT_FOUND);
     assert_int_equal(rig_read(rig, "job", 1, 2), CODE_INVALID);
-    rig->sample.record.rule = "sgd";
+    memset(rig->sample.rules, number_of_rule("sgd"), SAMPLE_TENSORS);
     assert_int_equal(rig_read(rig, "job", 1, 0), CODE_INVALID);
     assert_contains(rig->status.message, "adamw");
     sample_make(&rig->sample, 5001, 2);

@@ -31,7 +31,7 @@ bool admission_check_join(const struct cluster *cluster, const Wire__Join *join,
         return fail(status, CODE_INVALID,
                     "the set of trained tensors has %zu bytes; send %zu for %zu tensors",
                     join->trained.len, bits_bytes(join->n_tensors), join->n_tensors);
-    return true;
+    return rules_check(join->rules, join->n_tensors, status);
 }
 
 bool admission_check_fresh_start(const struct cluster *cluster, const Wire__Join *join,
@@ -97,34 +97,47 @@ static bool check_settings(const struct job *job, const Wire__Join *join, struct
     return true;
 }
 
-static bool check_model(const struct job *job, const struct model *model, const struct rule *rule,
-                        uint32_t rank, struct status *status)
+/* Returns whether the job takes this rule for a tensor that the sender trains. A tensor with no
+ * state may change its rule in a step, but the ranks that start a job together must agree. */
+static bool accepts_rule(const struct job *job, size_t tensor, const struct rule *rule)
+{
+    const struct tensor_counters *counters = &job->metadata.counters;
+    if (job->residency.state == JOB_EMPTY && !job->loading)
+        return rule == tensor_counters_rule(counters, tensor);
+    return tensor_counters_allow(counters, tensor, rule);
+}
+
+static bool check_model(const struct job *job, const struct model *model, const Wire__Join *join,
+                        struct status *status)
 {
     char ours[32];
     char theirs[32] = "the shards";
-    text_format(ours, sizeof ours, "rank %u", rank);
+    text_format(ours, sizeof ours, "rank %u", join->rank);
     if (job->members.count > 0)
         text_format(theirs, sizeof theirs, "rank %u", members_most_senior(job)->rank);
-    if (rule != job->rule)
-        return fail(status, CODE_INVALID,
-                    "the optimizer is %s on %s, but %s on %s; use the same one, or another job",
-                    rule->name, ours, job->rule->name, theirs);
-    return model_compare(model, ours, &job->model, theirs, status);
+    if (!model_compare(model, ours, &job->model, theirs, status))
+        return false;
+    for (size_t i = 0; i < model->count; i++) {
+        const struct rule *rule = rule_at(join->rules.data[i]);
+        if (bits_has(join->trained.data, i) && !accepts_rule(job, i, rule))
+            return fail(status, CODE_INVALID,
+                        "the optimizer is %s on %s, but %s on %s, for '%s'; use the same one, or "
+                        "another job",
+                        rule->name, ours, tensor_counters_rule(&job->metadata.counters, i)->name,
+                        theirs, model->tensors[i]->name);
+    }
+    return true;
 }
 
 static bool check_new_member(struct job *job, const Wire__Join *join, struct status *status)
 {
-    const struct rule *rule = rule_find(join->rule, status);
-    if (!rule)
-        return false;
     struct model model = {0};
     if (!model_load(&model, join->tensors, join->n_tensors, status) ||
         !check_job_state(job, join, status)) {
         model_free(&model);
         return false;
     }
-    bool agrees =
-        check_settings(job, join, status) && check_model(job, &model, rule, join->rank, status);
+    bool agrees = check_settings(job, join, status) && check_model(job, &model, join, status);
     model_free(&model);
     /* Before the job has any state, neither side of a disagreement is the right one, and the
      * members would wait in vain for this rank. So they all get the error. */

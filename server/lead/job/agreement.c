@@ -38,7 +38,7 @@ static const struct member *find_incumbent(const struct job *job)
 static bool is_same_call(const struct job *job, const Wire__Ready *a, const Wire__Ready *b)
 {
     struct status ignored;
-    return plan_compare(a, 0, b, 0, &job->model, job->rule, &ignored);
+    return plan_compare(a, 0, b, 0, &job->model, &ignored);
 }
 
 /* Returns whether a newcomer's request must give way because one of the two members would replace
@@ -196,8 +196,7 @@ static bool merge(struct job *job, const struct member *proposer, const struct m
         compared.scales = plan->scales;
         compared.n_scales = plan->n_scales;
     }
-    if (!plan_compare(&compared, member->rank, plan, proposer->rank, &job->model, job->rule,
-                      status))
+    if (!plan_compare(&compared, member->rank, plan, proposer->rank, &job->model, status))
         return false;
     if (!merge_scales(job, proposer->request, request, keeps_plan_scales))
         return fail_memory(status);

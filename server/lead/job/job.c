@@ -1,7 +1,5 @@
 #include "server/lead/job/job.h"
 
-#include <string.h>
-
 #include "common/base/text.h"
 #include "common/model/record.h"
 
@@ -24,7 +22,7 @@ Wire__Record job_record(const struct job *job)
     const struct job_metadata *metadata = &job->metadata;
     Wire__Record record = WIRE__RECORD__INIT;
     record.job = job->name;
-    record.rule = job->rule->name;
+    record.rules = (ProtobufCBinaryData){job->model.count, metadata->counters.rules};
     record.tensors = job->model.tensors;
     record.n_tensors = record.n_steps = job->model.count;
     record.map = job->map;
@@ -32,7 +30,7 @@ Wire__Record job_record(const struct job *job)
     record.skipped_steps = metadata->skipped_steps;
     record.steps = metadata->counters.steps;
     record.scalars = metadata->counters.scalars;
-    record.n_scalars = job->rule->scalar ? job->model.count : 0;
+    record.n_scalars = job->model.count * RULE_MAX_SCALARS;
     record.arrays = (ProtobufCBinaryData){job->model.count, metadata->counters.arrays};
     record.progress = (Wire__Progress *)job_progress(job);
     record.last = (Wire__Outcome *)&metadata->last_outcome;
@@ -44,12 +42,18 @@ Wire__Record job_record(const struct job *job)
 bool job_check_record(const struct job *job, const Wire__Record *record, const char *name,
                       struct status *status)
 {
-    if (strcmp(record->rule, job->rule->name) != 0)
-        return fail(status, CODE_INVALID,
-                    "%s is of %s, but the job uses %s; delete the job, or use another", name,
-                    record->rule, job->rule->name);
+    const struct tensor_counters *counters = &job->metadata.counters;
     struct model model = record_model(record);
-    return model_compare(&model, name, &job->model, "the shards", status);
+    if (!model_compare(&model, name, &job->model, "the shards", status))
+        return false;
+    for (size_t i = 0; i < model.count; i++)
+        if (!model.tensors[i]->buffer && record_has_state(record, i) &&
+            !tensor_counters_allow(counters, i, record_rule(record, i)))
+            return fail(status, CODE_INVALID,
+                        "%s is of %s, but the job uses %s for '%s'; delete the job, or use another",
+                        name, record_rule(record, i)->name, tensor_counters_rule(counters, i)->name,
+                        model.tensors[i]->name);
+    return true;
 }
 
 void job_set_outcome(struct job *job)

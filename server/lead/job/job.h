@@ -37,7 +37,6 @@ struct job {
     TAILQ_ENTRY(job) entry;
     struct cluster *cluster;
     char name[MAX_JOB_NAME_BYTES + 1];
-    const struct rule *rule;
     struct model model;
     Wire__Map *map;
 
@@ -140,8 +139,8 @@ bool job_check_readable(const struct job *job, struct status *status);
 /* Describes the job's state as it stands. The record points into the job. */
 Wire__Record job_record(const struct job *job);
 
-/* Checks that a record, which has passed record_check(), is of the job's rule and model. An error
- * calls the record `name`. */
+/* Checks that a record, which has passed record_check(), is of the job's model, and that no tensor
+ * has state under one rule there and under another in the job. An error calls the record `name`. */
 bool job_check_record(const struct job *job, const Wire__Record *record, const char *name,
                       struct status *status);
 

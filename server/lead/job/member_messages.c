@@ -94,7 +94,7 @@ static bool on_ready_or_discard(struct job *job, struct member *member, const Wi
     const Wire__Ready *ready = frame->ready;
     if (member->request || job_plan(job) || !stores_allow_request(job, member, ready))
         return fail(status, CODE_INVALID, "Ready was repeated; wait for the lead's decision");
-    if (!plan_check(ready, &job->model, job->rule, status) ||
+    if (!plan_check(ready, &job->model, &job->metadata.counters, status) ||
         !answers_check(ready->last_answer, status) || !check_weights_exist(job, ready, status))
         return false;
     member_set_request(job, member, link_take(member->link));

@@ -16,7 +16,7 @@ void partitions_create(struct job *job)
     const struct lead_setup *setup = &job->cluster->setup;
     Wire__Create create = WIRE__CREATE__INIT;
     create.job = job->name;
-    create.rule = job->rule->name;
+    create.rules = (ProtobufCBinaryData){job->model.count, job->metadata.counters.rules};
     create.tensors = job->model.tensors;
     create.n_tensors = job->model.count;
     create.map = job->map;

@@ -69,7 +69,7 @@ static bool on_list_tensors(struct cluster *cluster, struct link *link, struct s
     if (!job)
         return false;
     Wire__Record record = job_record(job);
-    report_tensors(link, &record, job->rule, ARRAYS_WEIGHTS | ARRAYS_MOMENTS, false);
+    report_tensors(link, &record, ARRAYS_WEIGHTS | ARRAYS_MOMENTS, false);
     link_close(link, NULL);
     return true;
 }

@@ -1,4 +1,5 @@
 /* Consolidate: one whole state of a job, or of a checkpoint, as StateParts. */
+#include "common/model/record.h"
 #include "server/lead/job_table.h"
 #include "server/lead/rpc/handlers.h"
 #include "server/lead/rpc/read_proxy.h"
@@ -10,7 +11,7 @@ static void send_header(const struct read_proxy *proxy)
     const Wire__Record *record = proxy->record;
     Wire__StateHeader header = WIRE__STATE_HEADER__INIT;
     header.job = record->job;
-    header.rule = record->rule;
+    header.rule = record_first_rule(record)->name;
     header.step = record->step;
     header.skipped_steps = record->skipped_steps;
     header.tensors = (uint32_t)record->n_tensors;
@@ -19,7 +20,7 @@ static void send_header(const struct read_proxy *proxy)
     part.part_case = WIRE__STATE_PART__PART_HEADER;
     part.header = &header;
     link_send(proxy->pending.link, &part.base, NULL);
-    report_tensors(proxy->pending.link, record, proxy->rule, proxy->pin.arrays, true);
+    report_tensors(proxy->pending.link, record, proxy->pin.arrays, true);
 }
 
 static void send_span(const struct read_proxy *proxy, const struct payload *payload)
@@ -27,7 +28,8 @@ static void send_span(const struct read_proxy *proxy, const struct payload *payl
     const struct span *span = &proxy->stream.iter.next;
     Wire__Elements elements = WIRE__ELEMENTS__INIT;
     elements.tensor = proxy->record->tensors[span->tensor]->name;
-    elements.moment = span->array ? proxy->rule->moments[span->array - 1] : "";
+    if (span->array > 0)
+        elements.moment = array_name(record_rule(proxy->record, span->tensor), span->array);
     elements.first = span->first;
     Wire__StatePart part = WIRE__STATE_PART__INIT;
     part.part_case = WIRE__STATE_PART__PART_ELEMENTS;

@@ -17,6 +17,7 @@ static bool call_shards(struct read_proxy *proxy, struct status *status)
     Wire__Fetch fetch = WIRE__FETCH__INIT;
     fetch.ticket = proxy->pin.ticket;
     fetch.arrays = (ProtobufCBinaryData){proxy->record->n_tensors, proxy->arrays};
+    fetch.rules = proxy->record->rules;
     fetch.first = proxy->first;
     fetch.count = proxy->count;
     return state_stream_open(&proxy->stream, &cluster->setup.dialler, cluster->addresses,
@@ -44,7 +45,6 @@ static bool begin(struct read_proxy *proxy, const Wire__Record *record, struct s
 {
     const struct snapshot_pin *pin = &proxy->pin;
     proxy->record = record;
-    proxy->rule = rule_find(record->rule, status);
     proxy->arrays = calloc(record->n_tensors, 1);
     if (!proxy->arrays)
         return fail_memory(status);

@@ -20,8 +20,7 @@ struct read_proxy {
 
     struct manifest_fetch fetch; /* used only if the source is a checkpoint */
     const Wire__Record *record;  /* NULL until the pin is granted or the manifest has come */
-    const struct rule *rule;
-    uint8_t *arrays; /* by tensor */
+    uint8_t *arrays;             /* by tensor */
     struct state_stream stream;
     uint64_t deadline_ms;
 };

@@ -108,14 +108,15 @@ static bool find_tensor(const struct job *job, const char *name, uint32_t *tenso
 static bool find_array(const struct job *job, uint32_t tensor, const char *moment, uint32_t *array,
                        struct status *status)
 {
+    const struct rule *rule = tensor_counters_rule(&job->metadata.counters, tensor);
     *array = 0;
     char held[128] = "";
     for (uint32_t i = 0; *moment && i < RULE_MAX_MOMENTS; i++) {
         if (!(job->metadata.counters.arrays[tensor] >> (i + 1) & 1))
             continue;
-        if (strcmp(job->rule->moments[i], moment) == 0)
+        if (strcmp(rule->moments[i], moment) == 0)
             *array = i + 1;
-        text_append(held, sizeof held, "%s%s", *held ? ", " : "", job->rule->moments[i]);
+        text_append(held, sizeof held, "%s%s", *held ? ", " : "", rule->moments[i]);
     }
     if (*moment && *array == 0)
         return fail(status, CODE_NOT_FOUND, "tensor '%s' has no moment '%s'; it has %s",
@@ -123,15 +124,18 @@ static bool find_array(const struct job *job, uint32_t tensor, const char *momen
     return true;
 }
 
-static bool check_range(const Wire__Tensor *tensor, const Wire__ReadTensorRequest *request,
-                        struct status *status)
+static bool check_range(const struct job *job, uint32_t index, uint32_t array,
+                        const Wire__ReadTensorRequest *request, struct status *status)
 {
-    if (request->first <= tensor->elements && request->count <= tensor->elements - request->first)
+    const Wire__Tensor *tensor = job->model.tensors[index];
+    const struct rule *rule = tensor_counters_rule(&job->metadata.counters, index);
+    uint64_t elements = array_elements(tensor, rule, array);
+    if (request->first <= elements && request->count <= elements - request->first)
         return true;
     return fail(status, CODE_OUT_OF_RANGE,
                 "%" PRIu64 " elements from element %" PRIu64
-                " are out of range: tensor '%s' has %" PRIu64,
-                request->count, request->first, tensor->name, tensor->elements);
+                " are out of range: tensor '%s' has %" PRIu64 " in its %s",
+                request->count, request->first, tensor->name, elements, array_name(rule, array));
 }
 
 bool read_tensor_rpc_accept(struct cluster *cluster, struct link *link, struct status *status)
@@ -144,7 +148,7 @@ bool read_tensor_rpc_accept(struct cluster *cluster, struct link *link, struct s
     if (!job || !job_check_readable(job, status) ||
         !find_tensor(job, request->tensor, &tensor, status) ||
         !find_array(job, tensor, request->moment, &array, status) ||
-        !check_range(job->model.tensors[tensor], request, status))
+        !check_range(job, tensor, array, request, status))
         return false;
     struct read_proxy *proxy = read_proxy_new(cluster, &format, link, status);
     if (!proxy)

@@ -77,8 +77,9 @@ static bool describe_job(struct message *memory, const struct job *job, Wire__Jo
     out->trainers = message_new_list(memory, &wire__trainer_status__descriptor, job->members.count);
     char *save_failure = message_allocate(memory, STATUS_MESSAGE_BYTES);
     out->times = describe_times(memory, job);
+    out->rules = message_allocate(memory, MAX_RULES * sizeof *out->rules);
     if (!waiting_for || !activity || !save_failure || !out->times || !out->late_ranks ||
-        !out->trainers)
+        !out->trainers || !out->rules)
         return false;
     out->name = job->name;
     out->phase = phase_of(job);
@@ -87,7 +88,10 @@ static bool describe_job(struct message *memory, const struct job *job, Wire__Jo
     out->skipped_steps = job->metadata.skipped_steps;
     out->retries = job->round.retries;
     out->gradient_norm = job->tensor_norms.latest_norm;
-    out->rule = job->rule->name;
+    struct rule_set rules = rules_in_use(&job->model, job->metadata.counters.rules);
+    for (size_t i = 0; i < rules.count; i++)
+        out->rules[out->n_rules++] = rules.rules[i]->name;
+    out->rule = out->rules[0];
     out->tensors = (uint32_t)job->model.count;
     out->parameters = job->model.parameters;
     out->world_size = job->members.world_size;
@@ -174,17 +178,42 @@ Wire__GetStatusResponse *report_status(struct message *memory, const struct clus
 struct tensor_entry {
     Wire__TensorStatus status;
     const char *moments[RULE_MAX_MOMENTS];
+    Wire__NamedScalar scalars[RULE_MAX_SCALARS];
+    Wire__NamedScalar *scalar_list[RULE_MAX_SCALARS];
 };
 
-static void list_tensor(struct tensor_entry *entry, const Wire__Record *record, size_t index,
-                        const struct rule *rule, uint8_t mask)
+static void list_scalars(struct tensor_entry *entry, const Wire__Record *record, size_t index)
 {
+    const struct rule *rule = record_rule(record, index);
+    Wire__TensorStatus *status = &entry->status;
+    status->named_scalars = entry->scalar_list;
+    for (uint32_t i = 0; i < rule->scalar_count; i++) {
+        if (strcmp(rule->scalars[i].name, UNNAMED_SCALAR) == 0) {
+            status->scalar = record_scalar(record, index, i);
+            continue;
+        }
+        Wire__NamedScalar *scalar = &entry->scalars[i];
+        *scalar = (Wire__NamedScalar)WIRE__NAMED_SCALAR__INIT;
+        scalar->name = rule->scalars[i].name;
+        scalar->value = record_scalar(record, index, i);
+        status->named_scalars[status->n_named_scalars++] = scalar;
+    }
+}
+
+/* The entry leaves out its rule if that is `implied`, which may be NULL. */
+static void list_tensor(struct tensor_entry *entry, const Wire__Record *record, size_t index,
+                        const struct rule *implied, uint8_t mask)
+{
+    const struct rule *rule = record_rule(record, index);
     unsigned arrays = record->arrays.data[index] & mask;
     Wire__TensorStatus *status = &entry->status;
     *status = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
     status->tensor = record->tensors[index];
     status->steps = record->steps[index];
-    status->scalar = arrays & ARRAYS_MOMENTS ? record_scalar(record, index) : 0;
+    if (rule != implied && !status->tensor->buffer)
+        status->rule = rule->name;
+    if (arrays & ARRAYS_MOMENTS)
+        list_scalars(entry, record, index);
     status->no_weights = !(arrays & ARRAYS_WEIGHTS);
     status->moments = entry->moments;
     for (uint32_t i = 0; i < RULE_MAX_MOMENTS; i++)
@@ -192,9 +221,9 @@ static void list_tensor(struct tensor_entry *entry, const Wire__Record *record, 
             entry->moments[status->n_moments++] = rule->moments[i];
 }
 
-void report_tensors(struct link *link, const Wire__Record *record, const struct rule *rule,
-                    uint8_t mask, bool as_parts)
+void report_tensors(struct link *link, const Wire__Record *record, uint8_t mask, bool as_parts)
 {
+    const struct rule *implied = as_parts ? record_first_rule(record) : NULL;
     struct tensor_entry entries[TENSORS_PER_MESSAGE];
     Wire__TensorStatus *list[TENSORS_PER_MESSAGE];
     Wire__ListTensorsResponse response = WIRE__LIST_TENSORS_RESPONSE__INIT;
@@ -206,7 +235,7 @@ void report_tensors(struct link *link, const Wire__Record *record, const struct 
     size_t bytes = 0;
     for (size_t i = 0; i < record->n_tensors; i++) {
         struct tensor_entry *entry = &entries[response.n_tensors];
-        list_tensor(entry, record, i, rule, mask);
+        list_tensor(entry, record, i, implied, mask);
         list[response.n_tensors++] = &entry->status;
         bytes += protobuf_c_message_get_packed_size(&entry->status.base);
         if (response.n_tensors == TENSORS_PER_MESSAGE || bytes >= BYTES_PER_MESSAGE ||

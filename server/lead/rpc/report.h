@@ -12,5 +12,4 @@ Wire__GetStatusResponse *report_status(struct message *memory, const struct clus
 
 /* Sends a list of a record's tensors, which shows only those of their arrays that are in `mask`.
  * The messages are ListTensorsResponses or, with `as_parts`, StateParts that hold those. */
-void report_tensors(struct link *link, const Wire__Record *record, const struct rule *rule,
-                    uint8_t mask, bool as_parts);
+void report_tensors(struct link *link, const Wire__Record *record, uint8_t mask, bool as_parts);

@@ -14,17 +14,66 @@ enum {
 struct restore_rpc {
     struct pending_rpc pending;
     struct message *header;
-    const struct rule *rule;
+    const struct rule *rule; /* the header's */
     struct model model;
     uint64_t deadline_ms;
     uint64_t steps[MAX_TENSORS];
-    float scalars[MAX_TENSORS];
+    float scalars[MAX_TENSORS * RULE_MAX_SCALARS];
+    uint8_t rules[MAX_TENSORS];
     uint8_t arrays[MAX_TENSORS];
 };
 
 static const Wire__StateHeader *header_of(const struct restore_rpc *restore)
 {
     return ((const Wire__StatePart *)restore->header->body)->header;
+}
+
+/* Takes the scalars of a tensor that has moments, and so must have them all. */
+static bool take_scalars(float *scalars, const struct rule *rule, const Wire__TensorStatus *entry,
+                         struct status *status)
+{
+    bool given[RULE_MAX_SCALARS] = {0};
+    uint32_t index;
+    struct status ignored;
+    if (rule_find_scalar(rule, UNNAMED_SCALAR, &index, &ignored)) {
+        scalars[index] = entry->scalar;
+        given[index] = true;
+    }
+    for (size_t i = 0; i < entry->n_named_scalars; i++) {
+        if (!rule_find_scalar(rule, entry->named_scalars[i]->name, &index, status))
+            return false;
+        scalars[index] = entry->named_scalars[i]->value;
+        given[index] = true;
+    }
+    for (uint32_t i = 0; i < rule->scalar_count; i++)
+        if (!given[i])
+            return fail(status, CODE_INVALID, "its state lacks '%s'; give all of it",
+                        rule->scalars[i].name);
+    return true;
+}
+
+static bool take_counters(struct restore_rpc *restore, size_t index,
+                          const Wire__TensorStatus *entry, struct status *status)
+{
+    const struct rule *rule = *entry->rule ? rule_find(entry->rule, status) : restore->rule;
+    if (!rule)
+        return false;
+    restore->rules[index] = rule_number(rule);
+    restore->arrays[index] = entry->no_weights ? 0 : ARRAYS_WEIGHTS;
+    for (size_t i = 0; i < entry->n_moments; i++) {
+        uint32_t array;
+        if (!rule_find_array(rule, entry->moments[i], &array, status))
+            return false;
+        restore->arrays[index] |= (uint8_t)(1U << array);
+    }
+    if (entry->n_moments > 0) {
+        restore->steps[index] = entry->steps;
+        return take_scalars(&restore->scalars[index * RULE_MAX_SCALARS], rule, entry, status);
+    }
+    /* Moments that start again from zero need the bias correction of a first step. */
+    bool needs_moments = rule->moments[0] && rule->switches[0] == RULE_ALWAYS;
+    restore->steps[index] = needs_moments ? 0 : entry->steps;
+    return true;
 }
 
 static bool add_tensor(struct restore_rpc *restore, const Wire__TensorStatus *entry,
@@ -37,21 +86,8 @@ static bool add_tensor(struct restore_rpc *restore, const Wire__TensorStatus *en
                     header_of(restore)->tensors);
     if (!model_add(&restore->model, entry->tensor, status))
         return false;
-    restore->steps[index] = entry->steps;
-    restore->scalars[index] = entry->scalar;
-    restore->arrays[index] = entry->no_weights ? 0 : ARRAYS_WEIGHTS;
-    for (size_t i = 0; i < entry->n_moments; i++) {
-        uint32_t array;
-        if (!rule_find_array(restore->rule, entry->moments[i], &array, status))
-            return fail(status, CODE_INVALID, "tensor '%s': %s", entry->tensor->name,
-                        status->message);
-        restore->arrays[index] |= (uint8_t)(1U << array);
-    }
-    /* Moments that start again from zero need the bias correction of a first step. */
-    if (entry->n_moments == 0 && restore->rule->switches[0] == RULE_ALWAYS) {
-        restore->steps[index] = 0;
-        restore->scalars[index] = 0;
-    }
+    if (!take_counters(restore, index, entry, status))
+        return fail(status, CODE_INVALID, "tensor '%s': %s", entry->tensor->name, status->message);
     return true;
 }
 
@@ -85,14 +121,14 @@ static bool begin_load(struct restore_rpc *restore, struct status *status)
         return job_table_find(cluster, "", status) != NULL;
     Wire__Record record = WIRE__RECORD__INIT;
     record.job = job ? job->name : header->job;
-    record.rule = header->rule;
+    record.rules = (ProtobufCBinaryData){restore->model.count, restore->rules};
     record.tensors = restore->model.tensors;
     record.n_tensors = record.n_steps = restore->model.count;
     record.step = header->step;
     record.skipped_steps = header->skipped_steps;
     record.steps = restore->steps;
     record.scalars = restore->scalars;
-    record.n_scalars = restore->rule->scalar ? restore->model.count : 0;
+    record.n_scalars = restore->model.count * RULE_MAX_SCALARS;
     record.arrays = (ProtobufCBinaryData){restore->model.count, restore->arrays};
     record.progress = header->progress;
     if (!record_check(&record, status))

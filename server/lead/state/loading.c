@@ -127,9 +127,11 @@ static bool start_transfer(struct job *job, struct status *status)
     /* The spans that will travel are the record's arrays, under the job's own map. */
     Wire__Record spans = job_record(job);
     spans.arrays = record->arrays;
+    spans.rules = record->rules;
     transfer_tracker_begin(&loading->transfer, job->cluster, &spans);
 
     Wire__Record counters = WIRE__RECORD__INIT;
+    counters.rules = record->rules;
     counters.steps = record->steps;
     counters.n_steps = record->n_steps;
     counters.scalars = record->scalars;

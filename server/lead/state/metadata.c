@@ -11,9 +11,9 @@ void metadata_begin_history(struct job *job)
     metadata->lineage.wire.writer = cluster_random_id(job->cluster);
 }
 
-bool metadata_allocate(struct job *job, struct status *status)
+bool metadata_allocate(struct job *job, ProtobufCBinaryData rules, struct status *status)
 {
-    return tensor_counters_init(&job->metadata.counters, &job->model, status);
+    return tensor_counters_init(&job->metadata.counters, &job->model, rules, status);
 }
 
 void metadata_free(struct job_metadata *metadata)
@@ -54,7 +54,7 @@ void metadata_count_step(struct job *job, bool skipped)
 
 void metadata_apply_plan(struct job *job, const Wire__Ready *plan)
 {
-    plan_update_counters(plan, &job->model, job->rule, &job->metadata.counters);
+    plan_update_counters(plan, &job->model, &job->metadata.counters);
 }
 
 /* ---- Loads and checkpoints */

@@ -25,7 +25,7 @@ struct job_metadata {
 
 /* These two set up a new job. The second needs its model, and on failure still needs freeing. */
 void metadata_begin_history(struct job *job);
-bool metadata_allocate(struct job *job, struct status *status);
+bool metadata_allocate(struct job *job, ProtobufCBinaryData rules, struct status *status);
 void metadata_free(struct job_metadata *metadata);
 
 /* Keeps a copy of `progress`, or forgets the job's progress if that is NULL. */

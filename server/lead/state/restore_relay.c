@@ -29,8 +29,9 @@ void restore_relay_clear(struct restore_relay *relay)
 
 static const char *next_moment(const struct restore_relay *relay)
 {
-    uint32_t array = relay->stream.iter.next.array;
-    return array ? relay->job->rule->moments[array - 1] : "";
+    const struct span_iter *iter = &relay->stream.iter;
+    const struct span *next = &iter->next;
+    return next->array ? array_name(rule_at(iter->rules[next->tensor]), next->array) : "";
 }
 
 /* Fails with `trouble`, and says which elements the caller should have sent. */
@@ -41,11 +42,11 @@ static bool fail_expecting(const struct restore_relay *relay, enum code code, co
     if (span_iter_is_over(iter))
         return fail(status, code, "%s after the last tensor; end the stream there", trouble);
     const Wire__Tensor *tensor = iter->tensors[iter->next.tensor];
-    return fail(status, code,
-                "%s where the %s of '%s' should go on, from element %" PRIu64 " of %" PRIu64
-                ", as %s",
-                trouble, iter->next.array ? next_moment(relay) : "weights", tensor->name,
-                iter->next.first, tensor->elements, dtype_name(span_iter_dtype(iter, DTYPE_F32)));
+    return fail(
+        status, code,
+        "%s where the %s of '%s' should go on, from element %" PRIu64 " of %" PRIu64 ", as %s",
+        trouble, iter->next.array ? next_moment(relay) : "weights", tensor->name, iter->next.first,
+        span_iter_array_elements(iter), dtype_name(span_iter_dtype(iter, DTYPE_F32)));
 }
 
 static bool is_expected(const struct restore_relay *relay, const struct message *message)
@@ -60,7 +61,7 @@ static bool is_expected(const struct restore_relay *relay, const struct message 
     return strcmp(part->elements->tensor, tensor->name) == 0 &&
            strcmp(part->elements->moment, next_moment(relay)) == 0 &&
            part->elements->first == iter->next.first && bytes > 0 && bytes % element_bytes == 0 &&
-           bytes / element_bytes <= tensor->elements - iter->next.first;
+           bytes / element_bytes <= span_iter_array_elements(iter) - iter->next.first;
 }
 
 /* Passes on as much of the caller's waiting message as one span takes. */
