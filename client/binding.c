@@ -7,6 +7,7 @@
 #include "client/handle.h"
 #include "common/base/system.h"
 #include "common/shm/private_view.h"
+#include "kernels/rule.h"
 
 bool stepwellpy_is_member(stepwell_trainer *trainer)
 {
@@ -141,6 +142,14 @@ static void exit_with_failure(int exit_status, void *owner)
         fflush(NULL);
         _exit(EXIT_FAILURE);
     }
+}
+
+bool stepwellpy_has_option(const char *rule, const char *name)
+{
+    struct status ignored;
+    uint32_t index;
+    const struct rule *found = rule_find(rule, &ignored);
+    return found && rule_find_option(found, name, &index, &ignored);
 }
 
 void stepwellpy_fail_at_exit(void)

@@ -68,6 +68,9 @@ ptrdiff_t stepwellpy_map_private_view(stepwell_memory *memory);
 void stepwellpy_find_written(const struct byte_range *ranges, size_t count, bool *written);
 void stepwellpy_revert(const void *data, uint64_t bytes);
 
+/* Returns whether the library has this rule, and the rule has this option. */
+bool stepwellpy_has_option(const char *rule, const char *name);
+
 /* Has the process exit with 1 where it would exit with 0. The package needs this because Python
  * ignores an exception that is raised at exit. */
 void stepwellpy_fail_at_exit(void);

@@ -18,8 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stepwell import _torch
 from stepwell._device import uncompiled
+from stepwell._groups import is_unfrozen
 from stepwell._member import Member, averaging_members, clip_factor
-from stepwell._model import is_unfrozen
 from stepwell._tensor_binding import TensorBinding, is_one_array
 
 Tensors = Tensor | Iterable[Tensor]
@@ -305,7 +305,7 @@ def _after_any_step(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling() or not averaging_members:
         return
     # A wrapper of a job's optimizer, such as Lookahead, has the very same groups.
-    groups = {id(group) for member in averaging_members for group in member.groups}
+    groups = {id(group) for member in averaging_members for group in member.wrapped.groups}
     if isinstance(optimizer, _torch.AlwaysStepped) or groups & set(map(id, optimizer.param_groups)):
         return
     for member, bindings in _find_in_jobs(optimizer).items():

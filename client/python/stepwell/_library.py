@@ -303,6 +303,8 @@ def load() -> ctypes.CDLL:
         ) from None
     library.stepwell_open.argtypes = (POINTER(Options), POINTER(c_void_p), POINTER(Status))
     library.stepwell_describe_rule.argtypes = (c_char_p, POINTER(Rule), POINTER(Status))
+    library.stepwellpy_has_option.argtypes = (c_char_p, c_char_p)
+    library.stepwellpy_has_option.restype = c_bool
     library.stepwellpy_fail_at_exit.argtypes = ()
     library.stepwellpy_fail_at_exit.restype = None
     library.stepwell_release.argtypes = (c_void_p,)

@@ -6,7 +6,6 @@ tensors, since torch would have updated its own in place.
 """
 
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -16,12 +15,12 @@ from torch import Tensor
 
 from stepwell._comparison import Ranks, Topic, digest
 from stepwell._model import Model
-from stepwell._rule import all_state_keys
-from stepwell._state import State
-from stepwell._state_dict import Entry
+from stepwell._state import State, fetch_steps
+from stepwell._state_dict import Entry, reduce_mapping
 from stepwell._state_transfer import StateTransfer
 from stepwell._tensor_binding import TensorBinding, as_stored, is_one_array
 from stepwell._trainer import Trainer
+from stepwell._wrapped import Wrapped, WrappedOptimizers
 
 _Fingerprint = dict[str, object]
 
@@ -30,29 +29,30 @@ class _Entry(dict[str, Any]):
     """A dict that can be weakly referred to."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reduce(self)
-
-
-def _reduce(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:
-    """Copy and pickle as an OrderedDict, since torch.load refuses to call `dict` itself."""
-    return OrderedDict, (), None, None, iter(dict(mapping).items())
+        return reduce_mapping(self)
 
 
 class LiveState(MutableMapping[Any, Any]):
-    """Behaves as torch's defaultdict, except that a parameter with an empty entry is not a key."""
+    """The `state` of one optimizer that the shards run.
+
+    It behaves as torch's defaultdict, except that a parameter with an empty entry is not a key.
+    """
 
     def __init__(
         self,
+        wrapped: Wrapped,
+        optimizers: WrappedOptimizers,
         transfer: StateTransfer,
         model: Model,
         trainer: Trainer,
-        ranks: Ranks,
         before_fetch: Callable[[], None],
     ) -> None:
+        self._wrapped = wrapped
+        self._optimizers = optimizers
+        self._rule = optimizers.on_shards[wrapped]
         self._transfer = transfer
         self._model = model
         self._trainer = trainer
-        self._ranks = ranks
         self._before_fetch = before_fetch
         # The entries that were read or written since the last step.
         self._entries: dict[TensorBinding, Entry] = {}
@@ -67,7 +67,13 @@ class LiveState(MutableMapping[Any, Any]):
 
     def _binding_of(self, key: object) -> TensorBinding | None:
         binding = self._model.binding_of(key) if isinstance(key, Tensor) else None
-        return binding if binding and binding.can_train else None
+        if binding is None or not binding.can_train:
+            return None
+        if binding in self._entries:
+            return binding
+        return (
+            binding if self._optimizers.owner_of(binding.tensor) in (self._wrapped, None) else None
+        )
 
     # ---- The mapping
 
@@ -96,7 +102,7 @@ class LiveState(MutableMapping[Any, Any]):
         return bool(self[key]) if self._binding_of(key) else key in self._own_entries
 
     def __iter__(self) -> Iterator[Any]:
-        self._fetch(self._transfer.bindings())
+        self._fetch(self._transfer.bindings(self._wrapped))
         bindings = sorted(self._entries, key=lambda binding: binding.index)
         return iter(
             [
@@ -113,7 +119,7 @@ class LiveState(MutableMapping[Any, Any]):
         if self._own_entries or self._own_values or any(self._entries.values()):
             return True
         self._before_fetch()
-        steps = self._transfer.fetch_steps(self._transfer.bindings())
+        steps = fetch_steps(self._trainer, self._transfer.bindings(self._wrapped))
         unread = [
             binding for binding, count in steps.items() if count and binding not in self._entries
         ]
@@ -124,7 +130,7 @@ class LiveState(MutableMapping[Any, Any]):
         return repr(dict(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reduce(self)
+        return reduce_mapping(self)
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
@@ -144,7 +150,7 @@ class LiveState(MutableMapping[Any, Any]):
     def clear(self) -> None:
         self._before_fetch()
         self._own_entries.clear()
-        bindings = (*self._transfer.bindings(), *self._own_values, *self._entries)
+        bindings = (*self._transfer.bindings(self._wrapped), *self._own_values, *self._entries)
         self._entries.update((binding, _Entry()) for binding in bindings)
 
     def replace(self, entries: Mapping[Any, Any]) -> None:
@@ -158,7 +164,7 @@ class LiveState(MutableMapping[Any, Any]):
     def _fetch(self, bindings: Sequence[TensorBinding]) -> None:
         self._before_fetch()
         if unread := [binding for binding in bindings if binding not in self._entries]:
-            for binding, entry in self._transfer.fetch(unread).items():
+            for binding, entry in self._transfer.fetch(self._wrapped, unread).items():
                 self._entries[binding] = _Entry(entry | self._own_values.get(binding, {}))
                 self._fingerprints[binding] = self._fingerprint(entry)
 
@@ -168,22 +174,22 @@ class LiveState(MutableMapping[Any, Any]):
         Moving a moment to another device, or making a count a plain number, is no change.
         """
         fingerprint: _Fingerprint = {}
-        for name in sorted(entry.keys() & all_state_keys()):
+        for name in sorted(entry.keys() & self._rule.reserved_keys):
             value = entry[name]
             if not isinstance(value, Tensor) or not is_one_array(value) or value.is_meta:
                 fingerprint[name] = float(value) if isinstance(value, int) else value
-            elif name not in self._transfer.rule.moments and value.numel() == 1:
+            elif name not in self._rule.moments and value.numel() == 1:
                 fingerprint[name] = float(value)
             else:
                 dense = as_stored(value.detach()).to(self._model.device, torch.float32)
                 fingerprint[name] = value.shape, self._model.checksum_tensors([dense])
         return fingerprint
 
-    def _find_changes(self) -> dict[TensorBinding, _Fingerprint]:
+    def find_changes(self) -> dict[TensorBinding, _Fingerprint]:
         """Return the new fingerprints of the entries that differ from the job's."""
         # What counts as a change must not depend on whether this rank read before it wrote.
         if unread := [binding for binding in self._entries if binding not in self._fingerprints]:
-            for binding, entry in self._transfer.fetch(unread).items():
+            for binding, entry in self._transfer.fetch(self._wrapped, unread).items():
                 self._fingerprints[binding] = self._fingerprint(entry)
         found = {binding: self._fingerprint(entry) for binding, entry in self._entries.items()}
         return {
@@ -193,38 +199,14 @@ class LiveState(MutableMapping[Any, Any]):
     def overrides(self) -> dict[Any, Any]:
         """Return the entries, by key, that a state dict must have in place of the job's."""
         self._fetch(list(self._own_values))
-        changed = self._find_changes()
-        bindings = (s for s, entry in self._entries.items() if s in changed or _own_part(entry))
+        changed = self.find_changes()
+        bindings = (
+            s for s, entry in self._entries.items() if s in changed or self._own_part(entry)
+        )
         return {
             **{binding.tensor: dict(self._entries[binding]) for binding in bindings},
             **self._own_entries,
         }
-
-    @property
-    def is_changed(self) -> bool:
-        return bool(self._find_changes())
-
-    def agree_on_changes(self) -> State | None:
-        """Return the whole state to load if the script has changed it, or else None.
-
-        Raises Invalid on every rank unless all have made the same change.
-        """
-        if not self._entries or not (changes := self._find_changes()):
-            return None
-        if self._ranks.are_several:
-            described = sorted((binding.index, repr(each)) for binding, each in changes.items())
-            answer = self._ranks.compare(
-                Topic.STATE, str(digest(repr(described).encode())).encode()
-            )
-            if answer.counts and not answer.is_unanimous:
-                self._ranks.fail(
-                    f"optimizer.state was changed for {next(iter(changes)).name} on rank "
-                    f"{self._ranks.own}, and not in the same way on every other; make the same "
-                    "change on every rank, or call load_state_dict() on every rank to take the "
-                    "lowest rank's"
-                )
-        state = self._transfer.read_entries(dict(self))
-        return state._replace(step_count=self._trainer.step_count)
 
     def adopt_own_values(self, entries: Mapping[Any, Any]) -> None:
         """After a load, replace the script's own values with those in the loaded `entries`."""
@@ -233,10 +215,10 @@ class LiveState(MutableMapping[Any, Any]):
         self._own_values = {
             binding: own
             for key, entry in entries.items()
-            if (binding := self._binding_of(key)) and (own := _own_part(entry))
+            if (binding := self._binding_of(key)) and (own := self._own_part(entry))
         }
         for binding, entry in self._entries.items():
-            for name in _own_part(entry):
+            for name in self._own_part(entry):
                 del entry[name]
             entry.update(self._own_values.get(binding, {}))
 
@@ -256,7 +238,7 @@ class LiveState(MutableMapping[Any, Any]):
         }
         if not alive:
             return
-        for binding, fetched in self._transfer.fetch(list(alive)).items():
+        for binding, fetched in self._transfer.fetch(self._wrapped, list(alive)).items():
             names, (find_entry, *find_tensors) = alive[binding]
             for name, find_tensor in zip(names, find_tensors, strict=True):
                 tensor, new = find_tensor(), fetched.get(name)
@@ -272,13 +254,71 @@ class LiveState(MutableMapping[Any, Any]):
     def _release_entry(self, binding: TensorBinding) -> tuple[list[str], list[Callable[[], Any]]]:
         """Uncache an entry. Return its tensors' names, and weak references to it and to them."""
         entry = self._entries.pop(binding)
-        if own := _own_part(entry):
+        if own := self._own_part(entry):
             self._own_values[binding] = own
         else:
             self._own_values.pop(binding, None)
-        names = [n for n in entry.keys() & all_state_keys() if isinstance(entry[n], Tensor)]
+        names = [n for n in entry.keys() & self._rule.reserved_keys if isinstance(entry[n], Tensor)]
         find_entry = weakref.ref(entry) if isinstance(entry, _Entry) else lambda: None
         return names, [find_entry, *(_refer_weakly(entry[name]) for name in names)]
+
+    def _own_part(self, entry: Entry) -> Entry:
+        """Return the values of an entry that are the script's own, and no rule's."""
+        return {name: entry[name] for name in entry if name not in self._rule.reserved_keys}
+
+
+class LiveStates(dict[Wrapped, LiveState]):
+    """The LiveState of each optimizer that the shards run. The job takes their changes as one."""
+
+    def __init__(
+        self,
+        optimizers: WrappedOptimizers,
+        transfer: StateTransfer,
+        model: Model,
+        trainer: Trainer,
+        ranks: Ranks,
+        before_fetch: Callable[[], None],
+    ) -> None:
+        for wrapped in optimizers.on_shards:
+            self[wrapped] = LiveState(wrapped, optimizers, transfer, model, trainer, before_fetch)
+        self._transfer = transfer
+        self._trainer = trainer
+        self._ranks = ranks
+
+    def refresh(self) -> None:
+        for state in self.values():
+            state.refresh()
+
+    def _find_changes(self) -> dict[TensorBinding, _Fingerprint]:
+        changes: dict[TensorBinding, _Fingerprint] = {}
+        for state in self.values():
+            changes |= state.find_changes()
+        return changes
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self._find_changes())
+
+    def agree_on_changes(self) -> State | None:
+        """Return the whole state to load if the script has changed it, or else None.
+
+        Raises Invalid on every rank unless all have made the same change.
+        """
+        if not (changes := self._find_changes()):
+            return None
+        if self._ranks.are_several:
+            described = sorted((binding.index, repr(each)) for binding, each in changes.items())
+            answer = self._ranks.compare(
+                Topic.STATE, str(digest(repr(described).encode())).encode()
+            )
+            if answer.counts and not answer.is_unanimous:
+                self._ranks.fail(
+                    f"optimizer.state was changed for {next(iter(changes)).name} on rank "
+                    f"{self._ranks.own}, and not in the same way on every other; make the same "
+                    "change on every rank, or call load_state_dict() on every rank to take the "
+                    "lowest rank's"
+                )
+        return self._transfer.read_entries(self)._replace(step_count=self._trainer.step_count)
 
 
 def _refer_weakly(tensor: Tensor) -> Callable[[], Tensor | None]:
@@ -294,8 +334,3 @@ def _refer_weakly(tensor: Tensor) -> Callable[[], Tensor | None]:
         return empty.set_(storage, *layout) if found is None and storage is not None else found
 
     return find
-
-
-def _own_part(entry: Entry) -> Entry:
-    """Return the values of an entry that are the script's own, and no rule's."""
-    return {name: value for name, value in entry.items() if name not in all_state_keys()}

@@ -17,8 +17,8 @@ from torch import Tensor
 from stepwell import _torch
 from stepwell._device import uncompiled
 from stepwell._errors import Invalid, Rejoined, Unsupported
+from stepwell._groups import Groups, is_unfrozen
 from stepwell._library import whole_number
-from stepwell._model import Groups, is_unfrozen
 from stepwell._names import TensorNames
 from stepwell._optimizer import ShardedOptimizer
 from stepwell._options import check_each_step, read_limit

@@ -24,16 +24,17 @@ from stepwell._edits import Edits, NewcomerDeclined
 from stepwell._errors import Error, Invalid, Rejoined, Timeout
 from stepwell._forward_barrier import ForwardBarrier
 from stepwell._gradients import Gradients
+from stepwell._hyperparameters import Hyperparameters
 from stepwell._last_edits import LastEdits
-from stepwell._live_state import LiveState
-from stepwell._model import Groups, Model
+from stepwell._live_state import LiveStates
+from stepwell._model import Model
 from stepwell._names import TensorNames
-from stepwell._rule import Hyperparameters, find_rule
 from stepwell._scaling import Scaling, unscale
 from stepwell._state import State
 from stepwell._state_transfer import StateTransfer
 from stepwell._tensor_binding import TensorBinding
 from stepwell._trainer import BorrowedBuffers, Trainer, logger
+from stepwell._wrapped import WrappedOptimizers
 
 # The members of this process whose gradients are averaged with other ranks'. torch's clips must act
 # on the mean of these members' gradients.
@@ -57,7 +58,7 @@ class Member:
         self,
         module: nn.Module,
         names: TensorNames,
-        optimizer: torch.optim.Optimizer,
+        wrapped: WrappedOptimizers,
         options: _library.Options,
         *,
         device: torch.device,
@@ -72,7 +73,7 @@ class Member:
         """
         self.serial = next(_serials)
         """Orders a process's members, so that every rank calls on its jobs in the same order."""
-        self.groups: Groups = optimizer.param_groups
+        self.wrapped = wrapped
         self._overlaps_forward = overlaps_forward
         self._owns_weights = owns_weights
         self._deferred: Rejoined | None = None
@@ -80,7 +81,7 @@ class Member:
         self.overflow_flags: list[torch.Tensor] = []
         """A GradScaler's overflow flags for the gradients that it has checked in this step."""
         self.trainer = trainer = Trainer(options)
-        self.model = model = Model(names, device, self.groups, trainer, shares=owns_weights)
+        self.model = model = Model(names, device, wrapped, trainer, shares=owns_weights)
         self.ranks = ranks = Ranks(trainer, lambda: model.lend(self.buffers.lent))
         self._edits = Edits(model, trainer, ranks, weight_dtype)
         self.buffers = Buffers(names, model, trainer, ranks, self._edits)
@@ -90,17 +91,15 @@ class Member:
         self.gradients = Gradients(model, ranks, self._discard, lambda: self.early.is_accumulating)
         self.early = EarlyPush(model, trainer, self._prepare_early_push)
         self._barrier = ForwardBarrier(module, model, self._wait_for)
-        self._hyperparameters = Hyperparameters(optimizer, trainer)
-        self.transfer = StateTransfer(
-            find_rule(optimizer), self.groups, model, trainer, weight_dtype
-        )
-        self.state = LiveState(self.transfer, model, trainer, ranks, self.finish_step)
+        self._hyperparameters = Hyperparameters(wrapped, trainer)
+        self.transfer = StateTransfer(wrapped, model, trainer, weight_dtype)
+        self.states = LiveStates(wrapped, self.transfer, model, trainer, ranks, self.finish_step)
 
     # ---- Joining and leaving
 
     def join(self) -> None:
         """Enter the job, and give the model the job's weights."""
-        self._hyperparameters.update(self.groups)
+        self._hyperparameters.update()
         with self._replacing_all() as borrowed:
             self.trainer.join(borrowed)
         self.model.shared.move_to_new_region(self.model.trained)
@@ -167,7 +166,7 @@ class Member:
     def follow_groups(self) -> None:
         """Take in any change that the script has made to the parameter groups."""
         self.finish_step()
-        self.model.follow(self.groups)
+        self.model.follow_groups()
         self.gradients.hook()
 
     @contextlib.contextmanager
@@ -181,7 +180,7 @@ class Member:
             self.buffers.forget_step()
             self.transfer.forget_load()
             self._edits.catch_up()
-            self.state.refresh()
+            self.states.refresh()
             raise
 
     @contextlib.contextmanager
@@ -233,7 +232,7 @@ class Member:
         self.finish_step()
         # This runs inside backward. The step meets the same error, and raises it.
         with contextlib.suppress(Error):
-            self._hyperparameters.update(self.groups)
+            self._hyperparameters.update()
             self.buffers.prepare_step()
         return self.buffers.lent
 
@@ -328,7 +327,7 @@ class Member:
     def step(self, scaling: Scaling | None) -> None:
         """Give the job any edits, push the gradients, and take the new weights."""
         with self.calling():
-            self._hyperparameters.update(self.groups)
+            self._hyperparameters.update()
             if scaling and scaling.scale is not None and self.gradients.shard_only_factor != 1:
                 self.discard_gradients()
                 raise Invalid(
@@ -391,7 +390,7 @@ class Member:
         self.buffers.end_step()
         if self._owns_weights:
             self._edits.end_step()
-        self.state.refresh()
+        self.states.refresh()
 
     @uncompiled
     def _wait_for(self, tensors: int) -> None:
@@ -456,21 +455,21 @@ class Member:
 
         The load gives the model the job's weights, so the job must already have any edits of them.
         """
-        if (state := self.state.agree_on_changes()) is None:
+        if (state := self.states.agree_on_changes()) is None:
             return
         self.gradients.withdraw()
         self._edits.bind_trained()
         self.transfer.load(self.model.lend(), state, [])
         self.model.accept(self.model.trained)
         self._edits.accept(self.model.trained)
-        self.state.refresh()
+        self.states.refresh()
 
     def _check_state_can_be_stored(self) -> None:
         """Refuse to store a change of `optimizer.state` from one rank of several.
 
         A rank that had yet to read the state would fetch the changed one, and change it again.
         """
-        if self.trainer.world_size > 1 and self.state.is_changed:
+        if self.trainer.world_size > 1 and self.states.is_changed:
             raise Invalid(
                 "optimizer.state was changed since the last step, and the job takes that only from "
                 "all ranks together; call push_weights() on every rank after the change"
@@ -522,7 +521,7 @@ class Member:
             self.gradients.withdraw()
             self._load(state)
             is_taken = not self.trainer.declined
-            self.state.refresh()
+            self.states.refresh()
         return is_taken
 
     def _load(self, state: State) -> None:
@@ -568,7 +567,7 @@ class Member:
             [*self.model.trained, *(binding for binding in untrained if binding.staged)]
         )
         self._edits.accept(self.model.trained)
-        self.state.refresh()
+        self.states.refresh()
         return True
 
 

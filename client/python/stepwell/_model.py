@@ -4,7 +4,6 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +11,13 @@ from torch import Tensor
 from stepwell import _library, _torch
 from stepwell._device import current_stream
 from stepwell._errors import Invalid, Unsupported
+from stepwell._groups import Groups, is_unfrozen
 from stepwell._names import TensorNames
 from stepwell._refusals import find_aliases
 from stepwell._shared_weights import SharedWeights
 from stepwell._tensor_binding import DTYPES, TensorBinding, as_stored
 from stepwell._trainer import BorrowedBuffers, Trainer
-
-Groups = list[dict[str, Any]]
+from stepwell._wrapped import WrappedOptimizers
 
 # Every Model in the process, so that two optimizers over one module do not overwrite each other's
 # parameters.
@@ -33,12 +32,13 @@ class Model:
         self,
         names: TensorNames,
         device: torch.device,
-        groups: Groups,
+        optimizers: WrappedOptimizers,
         trainer: Trainer,
         *,
         shares: bool,
     ) -> None:
         self._trainer = trainer
+        self._optimizers = optimizers
         self.device = device
         self._ignored = {id(named.find()): named.name for named in names.ignored}
         self._bindings = [
@@ -56,7 +56,7 @@ class Model:
         """The index of each trained parameter's group."""
         self.trained_elsewhere: set[TensorBinding] = set()
         """Parameters that have had gradients while the job did not train them."""
-        self._adopt(groups, self._assign_groups(groups))
+        self._adopt_groups()
         for binding in self._bindings:
             untrained_group = _library.BUFFER if binding.is_buffer else _library.FROZEN
             shape, dtype = binding.dense.shape, DTYPES[binding.dense.dtype]
@@ -72,14 +72,14 @@ class Model:
 
     # ---- Groups
 
-    def follow(self, groups: Groups) -> None:
+    def follow_groups(self) -> None:
         """Tell the trainer of parameters that were added, moved, removed or unfrozen."""
-        if _membership(groups) == self._membership and not any(
+        if _membership(self._optimizers.groups) == self._membership and not any(
             map(is_unfrozen, self._frozen_in_groups)
         ):
             return
         before = self.trained
-        self._adopt(groups, self._assign_groups(groups))
+        self._adopt_groups()
         for binding in self.parameters:
             if self.trained.get(binding) != before.get(binding):
                 self._trainer.set_group(binding.index, self.trained.get(binding, _library.FROZEN))
@@ -124,8 +124,11 @@ class Model:
                 "the optimizer; to train it on each rank by itself, give it a plain optimizer"
             )
 
-    def _adopt(self, groups: Groups, trained: dict[TensorBinding, int]) -> None:
-        """Make `trained` the trained parameters, and work out again all that depends on them."""
+    def _adopt_groups(self) -> None:
+        """Find the trained parameters, and work out again all that depends on them."""
+        groups = self._optimizers.groups
+        self._optimizers.check_parameters(self._name_of)
+        trained = self._assign_groups(groups)
         for binding, parameter in self._by_id.values():
             if binding in trained:
                 binding.tensor = parameter
@@ -143,6 +146,10 @@ class Model:
     def binding_of(self, parameter: Tensor) -> TensorBinding | None:
         found = self._by_id.get(id(parameter))
         return found[0] if found else None
+
+    def _name_of(self, parameter: Tensor) -> str:
+        binding = self.binding_of(parameter)
+        return binding.name if binding else f"a parameter of shape {list(parameter.shape)}"
 
     def bindings_of(self, groups: Groups) -> list[TensorBinding | None]:
         """Return the groups' parameters in torch's order, with None for one that is ignored."""
@@ -274,8 +281,3 @@ def find_untrained(binding: TensorBinding) -> Tensor | None:
 def _membership(groups: Groups) -> list[list[int]]:
     """Return a value that changes when a parameter joins or leaves any group."""
     return [list(map(id, group["params"])) for group in groups]
-
-
-def is_unfrozen(parameter: Tensor) -> bool:
-    """Whether torch.optim would step the parameter, now or after a backward pass."""
-    return parameter.requires_grad or parameter.grad is not None

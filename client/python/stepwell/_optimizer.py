@@ -1,29 +1,33 @@
 """ShardedOptimizer: the torch.optim.Optimizer whose steps are made on the shards."""
 
 import contextlib
-import copy
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat, SupportsIndex, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from stepwell import _interception, _torch
+from stepwell._attachment import Attachment, run_hooks
 from stepwell._closing import close_with
 from stepwell._device import find_device, refuse_capture, uncompiled
 from stepwell._errors import Invalid, Rejoined
+from stepwell._groups import Groups
+from stepwell._joined import (
+    AMBIGUOUS_GROUPS,
+    JoinedState,
+    copy_state_dict,
+    join_state_dicts,
+    split_state_dict,
+)
 from stepwell._member import Member
-from stepwell._model import Groups
 from stepwell._names import TensorNames
 from stepwell._options import check_each_step, make_options, read_limit
 from stepwell._progress import Progress, pack_progress
 from stepwell._refusals import refuse_unsupported_embeddings
-from stepwell._rule import find_rule
 from stepwell._scaling import read_scaling
-from stepwell._step_guard import StepGuard
 from stepwell._trainer import LastStep, logger
+from stepwell._wrapped import WrappedOptimizers
 
 Loss = TypeVar("Loss")
 
@@ -42,9 +46,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     Args:
         model: Holds every parameter of `optimizer`, on the CPU or on one CUDA device. The shards
             store its other parameters and its persistent buffers too.
-        optimizer: A torch.optim.SGD, Adam, AdamW, Adamax, NAdam, RAdam, RMSprop, Adagrad or
-            Adadelta. The two share `param_groups` and `state`, so a scheduler may be bound to
-            either. Any state that it has moves to the shards of a new job.
+        optimizer: A torch.optim.Optimizer, or a list of them with no parameter in common, which
+            are then clipped, stepped and saved as one. `param_groups` and `state` are shared with
+            them, so a scheduler may be bound to any. Their state moves to the shards of a new job.
         address: The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private
             shard that ends with the optimizer.
         rank: This trainer's number. Default: from an initialised torch.distributed, then from the
@@ -77,7 +81,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     def __init__(
         self,
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         *,
         address: str | None = None,
         rank: int | None = None,
@@ -97,8 +101,10 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         names = TensorNames(model, ignore)
         device = find_device(names)
         refuse_capture(device)
+        optimizers: list[Any] = [*optimizer] if isinstance(optimizer, list | tuple) else [optimizer]
+        wrapped = WrappedOptimizers(optimizers)
         options = make_options(
-            rule=find_rule(optimizer).name,
+            rule=wrapped.rule_name,
             device=device,
             address=address,
             rank=rank,
@@ -111,13 +117,18 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             gradient_dtype=gradient_dtype,
             weight_dtype=weight_dtype,
         )
-        super().__init__(optimizer.param_groups, optimizer.defaults)
-        self._wrapped = optimizer
-        _torch.share_hooks(self, optimizer)
+        # This makes the tables of hooks, without the groups and the state that __init__ would add.
+        super().__setstate__({"defaults": {}})
+        self.defaults = wrapped.find_defaults()
+        self._optimizers: list[torch.optim.Optimizer] = optimizers
+        self._attachments: list[Attachment] = []
+        self._joined_state = JoinedState(optimizers)
+        if wrapped.shares_hooks:
+            _torch.share_hooks(self, optimizers[0])
         self._member = Member(
             model,
             names,
-            optimizer,
+            wrapped,
             options,
             device=device,
             weight_dtype=weight_dtype,
@@ -141,8 +152,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             self._member.watch_forward(model)
 
     def _join(self, names: TensorNames) -> None:
-        """Join the job, move the wrapped optimizer's state there, and share `state` with it."""
-        member, wrapped = self._member, self._wrapped
+        """Join the job, move the wrapped optimizers' state there, and share `state` with them."""
+        member = self._member
         if self._owns_weights:
             refuse_unsupported_embeddings(
                 names, (binding.tensor for binding in member.model.trained)
@@ -150,7 +161,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         if self.world_size > 1:
             _interception.install()
         # A new Adagrad has state, but none that the shards would not start from anyway.
-        state = member.transfer.read_entries(wrapped.state)
+        state = member.transfer.read_entries(
+            {each: each.optimizer.state for each in member.wrapped.on_shards}
+        )
         member.join()
         member.set_averaged(self._owns_weights)
         if state.steps and self.step_count == 0:
@@ -161,44 +174,44 @@ class ShardedOptimizer(_torch.AlwaysStepped):
                 "to replace it, call load_state_dict() on every rank",
                 self.step_count,
             )
-        member.state.adopt_own_values(wrapped.state)
-        wrapped.state.clear()
-        wrapped.state = member.state  # type: ignore[assignment]
-        self._cleanup.callback(_unshare_state, weakref.ref(wrapped), member)
-        self._cleanup.callback(StepGuard(wrapped).release)
-        hook = wrapped.register_load_state_dict_post_hook(_LoadHook(wrapped, member))
-        self._cleanup.callback(hook.remove)
+        for wrapped in member.wrapped:
+            self._attachments.append(attachment := Attachment(wrapped, member))
+            self._cleanup.callback(attachment.release)
+
+    def _adopt_assignments(self) -> None:
+        for attachment in self._attachments:
+            attachment.adopt_assignments()
 
     # `param_groups` and `state` are properties because scripts assign to both, and the job must see
-    # the new values. Until there is a member, they are the plain attributes that Optimizer.__init__
-    # fills.
+    # the new values.
 
     @property
     def param_groups(self) -> Groups:
-        """The wrapped optimizer's parameter groups."""
-        return self._member.groups if hasattr(self, "_member") else vars(self)["param_groups"]
+        """The wrapped optimizers' parameter groups, in order."""
+        return self._member.wrapped.groups
 
     @param_groups.setter
     def param_groups(self, groups: Groups) -> None:
-        if hasattr(self, "_member"):
-            self._member.groups[:] = groups
-        else:
-            vars(self)["param_groups"] = groups
+        if list(map(id, groups)) != list(map(id, self.param_groups)):
+            self.param_groups[:] = groups
 
     @property
     def state(self) -> Any:
         """The job's state, fetched when it is read. The next step writes back any change."""
-        if not hasattr(self, "_member"):
-            return vars(self)["state"]
-        _adopt_assignments(self._wrapped, self._member)
-        return self._member.state
+        self._adopt_assignments()
+        lone = self._member.wrapped.lone
+        return self._member.states[lone] if lone else self._joined_state
 
     @state.setter
     def state(self, entries: Mapping[Any, Any]) -> None:
-        if hasattr(self, "_member"):
-            self.state.replace(entries)
-        else:
-            vars(self)["state"] = entries
+        self.state.replace(entries)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group to the wrapped optimizer. With several, call the method of one instead."""
+        if not self._member.wrapped.lone:
+            raise Invalid(AMBIGUOUS_GROUPS)
+        self._adopt_assignments()
+        self._optimizers[0].add_param_group(param_group)
 
     @property
     def rank(self) -> int:
@@ -245,7 +258,11 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        for attachment in self._attachments:
+            attachment.run_step_hooks("pre")
         self._step()
+        for attachment in self._attachments:
+            attachment.run_step_hooks("post")
         return loss
 
     # A scheduler then sees the steps without wrapping this method, so a script may move one here
@@ -255,9 +272,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     @uncompiled
     def _step(self) -> None:
         with read_scaling(self) as scaling:
-            _adopt_assignments(self._wrapped, self._member)
+            self._adopt_assignments()
             self._member.step(scaling)
-        _torch.note_stepped(self, self._wrapped)
+        _torch.note_stepped(self, *self._optimizers)
 
     @uncompiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -316,7 +333,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         """
         check_each_step(each_step)
         # This rank may have had no batch at all, and its scheduler must not warn of that.
-        _torch.note_stepped(self, self._wrapped)
+        _torch.note_stepped(self, *self._optimizers)
         counted, following = self.step_count, True
         with contextlib.suppress(Rejoined):
             self._member.begin_sitting_out()
@@ -334,65 +351,68 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         Every rank must call it. An edit that all ranks make alike needs no call. It also writes
         back any change of `state`, which would otherwise wait for the next step.
         """
-        _adopt_assignments(self._wrapped, self._member)
+        self._adopt_assignments()
         self._member.push_weights()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole state in torch.optim's format, on the CPU. No other rank takes part."""
-        self._member.finish_step()
-        for before in _torch.optimizer_hooks(self, "state_dict", "pre"):
-            before(self)
-        state_dict = self._member.transfer.save(self.state.overrides())
-        for after in _torch.optimizer_hooks(self, "state_dict", "post"):
-            result = after(self, state_dict)
-            state_dict = state_dict if result is None else result
+        member = self._member
+        member.finish_step()
+        run_hooks(self, "state_dict", "pre")
+        for attachment in self._attachments:
+            attachment.run_hooks("state_dict", "pre")
+        self._adopt_assignments()
+        saved = member.transfer.save(
+            {each: state.overrides() for each, state in member.states.items()}
+        )
+        parts = [
+            each.run_hooks("state_dict", "post", saved[each.wrapped]) for each in self._attachments
+        ]
+        joined = join_state_dicts(parts, [each.groups for each in member.wrapped])
+        state_dict: dict[str, Any] = run_hooks(self, "state_dict", "post", joined)
         return state_dict
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any] | Sequence[dict[str, Any]]) -> None:
         """Make the lowest rank's `state_dict` the job's, along with its model's weights.
 
         Every rank must call it, before or after it loads the model. In a trainer that has just
         joined others that are stepping, it warns and changes nothing.
+
+        Args:
+            state_dict: What `state_dict` returned, or a list with each wrapped optimizer's own.
         """
-        if not isinstance(state_dict, Mapping):
-            raise Invalid(f"the state is a {type(state_dict).__name__}; pass a state_dict()")
-        state_dict = dict(state_dict)
-        for before in _torch.optimizer_hooks(self, "load_state_dict", "pre"):
-            result = before(self, state_dict)
-            state_dict = state_dict if result is None else result
-        _adopt_assignments(self._wrapped, self._member)
-        self._member.finish_step()
-        state, options = self._member.transfer.read(state_dict)
-        if not self._member.load(state):
+        member = self._member
+        self._adopt_assignments()
+        groups = [each.groups for each in member.wrapped]
+        if isinstance(state_dict, list | tuple):
+            state_dict = join_state_dicts(state_dict, groups)
+        joined = run_hooks(self, "load_state_dict", "pre", copy_state_dict(state_dict))
+        member.finish_step()
+        split = split_state_dict(joined, groups)
+        parts = {
+            each.wrapped: each.run_hooks("load_state_dict", "pre", part)
+            for each, part in zip(self._attachments, split, strict=True)
+        }
+        state, options = member.transfer.read(parts)
+        if not member.load(state):
             return
-        self.state.adopt_own_values(_key_by_parameter(state_dict, self.param_groups))
-        # The groups are updated in place, since schedulers and the wrapped optimizer hold these
-        # dicts.
-        for group, saved in zip(self.param_groups, options, strict=True):
-            group.update(saved)
-        # torch repairs loaded groups in __setstate__. For example, it keeps AdamW's decay
-        # decoupled.
-        self._wrapped.__setstate__({"state": {}})
-        self._wrapped.state = self._member.state  # type: ignore[assignment]
-        for after in _torch.optimizer_hooks(self, "load_state_dict", "post"):
-            after(self)
+        for each in self._attachments:
+            each.finish_load(parts[each.wrapped], options[each.wrapped])
+        for each in self._attachments:
+            each.run_hooks("load_state_dict", "post")
+        run_hooks(self, "load_state_dict", "post")
 
     def consolidate_state_dict(self, to: int = 0, *, recipient_rank: int = 0) -> None:
         """Do nothing. Scripts for ZeroRedundancyOptimizer and OSS call it before `state_dict`."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        """Pickle and copy as the wrapped optimizer would, had it made the steps itself."""
-        entries: dict[Any, Any] = defaultdict(dict)
-        for key, entry in self.state.items():
-            entries[key] = copy.copy(entry)
-            if not isinstance(key, Tensor):
-                continue
-            # torch steps only with moments of the parameter's own type.
-            for name in self._member.transfer.rule.moments:
-                if name in entry:
-                    entries[key][name] = torch.empty_like(key).copy_(entry[name])
-        state = {**self._wrapped.__getstate__(), "state": entries}
-        return object.__new__, (type(self._wrapped),), state
+        """Pickle and copy as the wrapped optimizer would, had it made the steps itself.
+
+        Several give a list of such optimizers.
+        """
+        self._adopt_assignments()
+        copies = [each.reduce() for each in self._attachments]
+        return copies[0] if len(copies) == 1 else (list, ([_Reduced(each) for each in copies],))
 
     def set_progress(
         self,
@@ -437,7 +457,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         were at the last step. The keywords are those of `set_progress`. With none, whatever was set
         since the last step stands.
         """
-        _adopt_assignments(self._wrapped, self._member)
+        self._adopt_assignments()
         with self._member.deferring_rejoined():
             self._member.store_edits()
         if progress or self.progress is None or self.progress.step_count != self.step_count:
@@ -460,40 +480,11 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         self._cleanup.close()
 
 
-def _adopt_assignments(wrapped: torch.optim.Optimizer, member: Member) -> None:
-    """Take in new `param_groups` or `state` that a script has given the wrapped optimizer."""
-    if not member.trainer.is_open:
-        return
-    if wrapped.param_groups is not member.groups:
-        member.groups[:] = wrapped.param_groups
-        wrapped.param_groups = member.groups
-    entries: Any = wrapped.state
-    if entries is not member.state:
-        member.state.replace(entries)
-        wrapped.state = member.state  # type: ignore[assignment]
+class _Reduced:
+    """Pickles and copies as the object that a result of `__reduce__` describes."""
 
+    def __init__(self, reduced: tuple[Any, ...]) -> None:
+        self._reduced = reduced
 
-class _LoadHook:
-    """Takes in a load of the wrapped optimizer at once, so that schedulers see the new groups."""
-
-    def __init__(self, wrapped: torch.optim.Optimizer, member: Member) -> None:
-        self._wrapped = weakref.ref(wrapped)
-        self._member = member
-
-    def __call__(self, optimizer: torch.optim.Optimizer) -> None:
-        if optimizer is self._wrapped():
-            _adopt_assignments(optimizer, self._member)
-
-
-def _unshare_state(find_wrapped: "weakref.ref[torch.optim.Optimizer]", member: Member) -> None:
-    """Give the wrapped optimizer an empty `state` of its own again, when the job is left."""
-    wrapped: Any = find_wrapped()
-    if wrapped is not None and wrapped.state is member.state:
-        wrapped.state = defaultdict(dict)
-
-
-def _key_by_parameter(state_dict: Mapping[str, Any], groups: Groups) -> dict[Any, Any]:
-    """Return the entries of a checked state dict, keyed as an optimizer's `state` is."""
-    keys = (key for group in state_dict["param_groups"] for key in group["params"])
-    parameter_of = dict(zip(keys, (p for group in groups for p in group["params"]), strict=True))
-    return {parameter_of.get(key, key): entry for key, entry in state_dict["state"].items()}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced

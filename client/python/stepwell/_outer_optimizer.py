@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepwell._errors import Rejoined, Unsupported
-from stepwell._model import is_unfrozen
+from stepwell._groups import is_unfrozen
 from stepwell._optimizer import ShardedOptimizer
 from stepwell._state import State
 

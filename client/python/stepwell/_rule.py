@@ -1,35 +1,27 @@
-"""A torch optimizer as the shards see it: a rule's name, and numbers for each parameter group."""
+"""Finds the rule that does on the shards what a torch optimizer's `step` would do."""
 
 import functools
 import inspect
-import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
 from stepwell import _library
 from stepwell._errors import Invalid, Unsupported
-from stepwell._trainer import Trainer
+from stepwell._groups import is_unfrozen
 
 # These choose among torch's implementations of a rule, and leave its maths alone.
 _IMPLEMENTATION_KEYS = {"capturable", "differentiable", "foreach", "fused"}
 # Adagrad reads this from `defaults`, whatever a group says, and fills its "sum" when it is made.
 _INITIAL_SUM = "initial_accumulator_value"
+# The values of Muon's adjust_lr_fn, as the library numbers them.
+_ADJUSTMENTS = {None: 0, "original": 0, "match_rms_adamw": 1, "spectral_unclamped": 2}
+# A script may well keep a value of its own under one of these words. So each is reserved only in
+# the state of the rule that uses it.
+_COMMON_WORDS = {"ax", "col_var", "eta", "mu", "prev", "row_var", "step_size", "variance"}
 _WRAPPERS = {"LocalSGD", "OSS", "ShardedOptimizer", "ZeroRedundancyOptimizer"}
-_REFUSALS = {
-    "LBFGS": "it evaluates the loss many times in a step, and works on the whole model at once; "
-    "use Adam, or finish with LBFGS in one process",
-    "Muon": "it orthogonalizes whole matrices, and a shard holds only parts of them; use AdamW, "
-    "or keep Muon under DistributedDataParallel",
-    "Adafactor": "it averages over whole rows and columns, and a shard holds only parts of them; "
-    "use AdamW, whose moments take the shards' memory and none of the trainers'",
-    "SparseAdam": "they take only dense gradients; make the embeddings with sparse=False, and use "
-    "Adam",
-    "ASGD": "they keep no average of the weights; use SGD, and average with "
-    "torch.optim.swa_utils.AveragedModel",
-    "Rprop": "they have no such rule; use RMSprop, which is its counterpart for mini-batches",
-}
 
 
 class Rule(NamedTuple):
@@ -38,129 +30,194 @@ class Rule(NamedTuple):
     name: str
     moments: dict[str, str | None]
     """Each moment's name, with the option that turns it on, or None if it is always on."""
-    scalar: str | None
-    counts_steps: bool
+    scalars: tuple[str, ...]
     initial: dict[str, float]
     """The initial value of each moment that torch makes before any step."""
+    reserved_keys: frozenset[str]
+    """The rule's keys, and those that would show an entry to be another rule's.
+
+    Any other key of an entry is a script's own.
+    """
+
+    @property
+    def counts_steps(self) -> bool:
+        return self.name not in ("sgd", "muon")
+
+    @property
+    def takes_complex(self) -> bool:
+        return self.name not in ("adafactor", "muon")
+
+    def moment_shapes(self, shape: torch.Size) -> dict[str, torch.Size]:
+        """Return the shape of each moment that a parameter of this shape can have."""
+        if self.name != "adafactor":
+            return dict.fromkeys(self.moments, shape)
+        if len(shape) < 2:
+            return {"variance": shape}
+        *batch, rows, columns = shape
+        return {
+            "row_var": torch.Size((*batch, rows, 1)),
+            "col_var": torch.Size((*batch, 1, columns)),
+        }
 
 
-def find_rule(optimizer: torch.optim.Optimizer) -> Rule:
-    """Return the rule that does what `optimizer.step` would."""
+def find_rule(optimizer: Optimizer) -> Rule | str:
+    """Return the rule that does what `optimizer.step` would, or else the reason that none does."""
+    _check_optimizer(optimizer)
+    kind = type(optimizer)
+    base: Any = next(filter(_describe, kind.__mro__), None)
+    if base is None:
+        return f"the shards have no rule for {kind.__name__}"
+    if method := _find_replaced_method(optimizer, base):
+        return f"this {kind.__name__} has a {method} of its own, in place of {base.__name__}'s"
+    described: Any = _describe(base)
+    rule = Rule(
+        name=base.__name__.lower(),
+        moments={
+            moment.name.decode(): moment.option and moment.option.decode()
+            for moment in described.moments[: described.moment_count]
+        },
+        scalars=_scalar_names(described),
+        initial={"sum": optimizer.defaults[_INITIAL_SUM]} if base is torch.optim.Adagrad else {},
+        reserved_keys=_state_keys(described) | (_all_state_keys() - _COMMON_WORDS),
+    )
+    return _find_foreign_option(optimizer, rule) or rule
+
+
+def _check_optimizer(optimizer: object) -> None:
+    """Refuse what is not an optimizer, and an optimizer that no job could follow."""
     if isinstance(optimizer, type):
         raise Invalid(
             f"the optimizer is the class {optimizer.__name__}; pass an instance, such as "
             f"{optimizer.__name__}(model.parameters(), lr=1e-3)"
         )
     kind = type(optimizer)
-    base: Any = next(filter(_describe, kind.__mro__), None)
-    if base is None:
-        raise Unsupported(_refusal(kind))
-    # torch wraps `step` on each class that it makes an instance of.
-    if inspect.unwrap(kind.step) is not inspect.unwrap(base.step):
+    if any(base.__name__ in _WRAPPERS for base in kind.__mro__):
         raise Unsupported(
-            f"{kind.__name__} has a step of its own, which the shards cannot run; use "
-            f"torch.optim.{base.__name__}, and do the rest before or after the step"
+            f"{kind.__name__} wraps an optimizer already; give the plain one in its place, such as "
+            "torch.optim.AdamW(model.parameters(), lr=1e-3)"
+        )
+    if not isinstance(optimizer, Optimizer):
+        raise Unsupported(
+            f"the optimizer is a {kind.__name__}; pass a torch.optim.Optimizer, or one list of them"
         )
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise Unsupported("autograd cannot follow a step on the shards; use differentiable=False")
-    described: Any = _describe(base)
-    return Rule(
-        name=base.__name__.lower(),
-        moments={
-            moment.name.decode(): moment.option and moment.option.decode()
-            for moment in described.moments[: described.moment_count]
-        },
-        scalar=described.scalar and described.scalar.decode(),
-        counts_steps=base is not torch.optim.SGD,
-        initial={"sum": optimizer.defaults[_INITIAL_SUM]} if base is torch.optim.Adagrad else {},
-    )
 
 
-@functools.cache
-def all_state_keys() -> frozenset[str]:
-    """Return the keys that any rule keeps for a parameter. Any other key is a script's own."""
-    keys = {"step"}
-    for _, kind in inspect.getmembers(torch.optim, inspect.isclass):
-        if rule := _describe(kind):
-            names = (*(moment.name for moment in rule.moments[: rule.moment_count]), rule.scalar)
-            keys.update(name.decode() for name in names if name)
-    return frozenset(keys)
+def _find_replaced_method(optimizer: Optimizer, base: type[Optimizer]) -> str | None:
+    """Return the name of `step`, or of a helper of it, if this optimizer's is not torch's."""
+    classes = base.__mro__[: base.__mro__.index(Optimizer)]
+    names = {name for each in classes for name in vars(each) if name.startswith("_")}
+    for name in ("step", *sorted(name for name in names if not name.endswith("__"))):
+        if _body(getattr(optimizer, name)) is not _body(getattr(base, name)):
+            return name
+    return None
 
 
-def _is_torchs(kind: type) -> bool:
-    return getattr(torch.optim, kind.__name__, None) is kind
+def _body(function: Any) -> object:
+    """Return a method without the wrappers that torch adds for hooks, schedulers and the like."""
+    while True:
+        function = getattr(function, "__func__", function)
+        # A wrapper copies the `__module__` of what it wraps, so only its globals tell who made it.
+        module = getattr(function, "__globals__", {}).get("__name__", "")
+        if not (module.startswith("torch.") and hasattr(function, "__wrapped__")):
+            return function
+        function = function.__wrapped__
+
+
+def _find_foreign_option(optimizer: Optimizer, rule: Rule) -> str | None:
+    """Return the reason, if the optimizer has an option that the rule cannot follow."""
+    has_option = _library.load().stepwellpy_has_option
+    for group in optimizer.param_groups:
+        for key in option_keys(optimizer.defaults):
+            try:
+                names = [name for name, _ in read_option(rule, key, optimizer.defaults, group)]
+            except Unsupported as error:
+                return str(error).partition(";")[0]
+            if not all(has_option(rule.name.encode(), name.encode()) for name in names):
+                return f"the shards' {rule.name} has no option {key!r}"
+    return None
+
+
+# ---- The library's description of a rule
 
 
 def _describe(kind: type) -> _library.Rule | None:
     """Return the library's rule for one of torch's classes, whose name it has, or else None."""
+    if getattr(torch.optim, kind.__name__, None) is not kind:
+        return None
     name, rule = kind.__name__.lower().encode(), _library.Rule()
-    if _is_torchs(kind) and _library.load().stepwell_describe_rule(name, rule, None) == _library.OK:
-        return rule
-    return None
+    return rule if _library.load().stepwell_describe_rule(name, rule, None) == _library.OK else None
 
 
-def _refusal(kind: type) -> str:
-    """Return the message that says why the shards cannot run this optimizer, and what to use."""
-    if any(base.__name__ in _WRAPPERS for base in kind.__mro__):
-        return (
-            f"{kind.__name__} wraps an optimizer already; give the plain one in its place, such as "
-            "torch.optim.AdamW(model.parameters(), lr=1e-3)"
-        )
-    for base in filter(_is_torchs, kind.__mro__):
-        if base.__name__ in _REFUSALS:
-            return f"the shards cannot run {kind.__name__}: {_REFUSALS[base.__name__]}"
-    classes = inspect.getmembers(torch.optim, inspect.isclass)
-    known = ", ".join(name for name, each in classes if _describe(each))
-    return f"the shards cannot run {kind.__name__}; use one of torch.optim's {known}"
+def _scalar_names(rule: _library.Rule) -> tuple[str, ...]:
+    return (rule.scalar.decode(),) if rule.scalar else ()
 
 
-class Hyperparameters:
-    """Passes the rule's values in `param_groups` to the trainer, when they have changed."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._keys = [key for key in optimizer.defaults if key not in _IMPLEMENTATION_KEYS]
-        self._read = operator.itemgetter(*self._keys)
-        self._defaults = optimizer.defaults
-        self._passed: dict[tuple[int, str], float] = {}
-        self._unchanged: dict[int, tuple[object, ...]] = {}
-
-    def update(self, groups: list[dict[str, Any]]) -> None:
-        for index, group in enumerate(groups):
-            try:
-                values = self._read(group)
-            except KeyError as key:
-                raise Invalid(f"parameter group {index} has no {key}; give it a value") from None
-            if values != self._unchanged.get(index):
-                self._update_group(index, values)
-
-    def _update_group(self, group: int, values: tuple[object, ...]) -> None:
-        self._unchanged.pop(group, None)
-        for key, value in zip(self._keys, values, strict=True):
-            for name, number in _numbers(
-                key, self._defaults[key] if key == _INITIAL_SUM else value
-            ):
-                if number != self._passed.get((group, name)):
-                    self._trainer.set_option(group, name, number)
-                    self._passed[group, name] = number
-        if _is_constant(values):
-            self._unchanged[group] = values
+def _state_keys(rule: _library.Rule) -> frozenset[str]:
+    moments = (moment.name.decode() for moment in rule.moments[: rule.moment_count])
+    return frozenset(("step", *moments, *_scalar_names(rule)))
 
 
-def _numbers(key: str, value: Any) -> Iterator[tuple[str, float]]:
-    """Yield a value under the library's names, where `betas` is beta1 and beta2."""
-    if isinstance(value, tuple | list):
+@functools.cache
+def _all_state_keys() -> frozenset[str]:
+    rules = (_describe(kind) for _, kind in inspect.getmembers(torch.optim, inspect.isclass))
+    return frozenset(key for rule in rules if rule for key in _state_keys(rule))
+
+
+# ---- Options
+
+
+def option_keys(defaults: Mapping[str, Any]) -> list[str]:
+    """Return the keys of a parameter group that decide the maths of its step."""
+    return [key for key in defaults if key not in _IMPLEMENTATION_KEYS]
+
+
+def read_option(
+    rule: Rule, key: str, defaults: Mapping[str, Any], group: Mapping[str, Any]
+) -> Iterator[tuple[str, Any]]:
+    """Yield a group's value under the library's names, where `betas` is beta1 and beta2."""
+    value = defaults[key] if key == _INITIAL_SUM else group.get(key)
+    if key == "adjust_lr_fn" and rule.name == "muon":
+        yield key, _number_adjustment(value)
+    elif key == "eps" and rule.name == "adafactor" and isinstance(value, tuple | list):
         for position, item in enumerate(value, start=1):
-            yield from _numbers(f"{key.removesuffix('s')}{position}", item)
-        return
+            is_default = position == 1 and item is None
+            yield f"eps{position}", _machine_epsilon(group) if is_default else item
+    elif isinstance(value, tuple | list):
+        for position, item in enumerate(value, start=1):
+            yield f"{key.removesuffix('s')}{position}", item
+    else:
+        yield key, value
+
+
+def _number_adjustment(name: object) -> int:
+    if isinstance(name, str | None) and name in _ADJUSTMENTS and _has_adjustment(name):
+        return _ADJUSTMENTS[name]
+    known = ", ".join(repr(each) for each in _ADJUSTMENTS if _has_adjustment(each))
+    raise Unsupported(f"the shards' muon has no adjust_lr_fn {name!r}; give one of {known}")
+
+
+@functools.cache
+def _has_adjustment(name: str | None) -> bool:
+    """Whether this release of torch knows the name. In a group it would ignore one silently."""
     try:
-        yield key, float(value)
-    except (TypeError, ValueError):
-        raise Unsupported(f"the option {key!r} is {value!r}; the shards take numbers") from None
+        torch.optim.Muon([torch.zeros(1, 1, device="cpu")], adjust_lr_fn=name)
+    except ValueError:
+        return False
+    return True
 
 
-def _is_constant(value: object) -> bool:
-    """Whether a value cannot change in place. A tensor or a list can, and still equals itself."""
-    if isinstance(value, tuple):
-        return all(map(_is_constant, value))
-    return isinstance(value, int | float)
+def _machine_epsilon(group: Mapping[str, Any]) -> float:
+    """Return what torch's Adafactor takes for an eps1 of None: the epsilon of the group's type.
+
+    With several types torch takes that of whichever parameter first has a gradient in each step.
+    """
+    trained = (each for each in group["params"] if is_unfrozen(each) and each.is_floating_point())
+    dtype, *others = {parameter.dtype for parameter in trained} or {torch.float32}
+    if others:
+        raise Unsupported(
+            "Adafactor's eps[0] is None in a group with parameters of several types, so it has no "
+            "one value; give it a number, or give each type a group of its own"
+        )
+    return torch.finfo(dtype).eps

@@ -1,13 +1,14 @@
 """Moves a job's state between a stepwell_state and tensors in host memory."""
 
 import ctypes
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from stepwell import _library
+from stepwell._rule import Rule
 from stepwell._tensor_binding import TensorBinding, as_stored
 from stepwell._trainer import BorrowedBuffers, Trainer
 
@@ -23,29 +24,56 @@ class State(NamedTuple):
     moments: dict[str, dict[TensorBinding, Tensor]]
     """The moments, by torch.optim's names for them."""
     weights: dict[TensorBinding, Tensor]
-    scalars: dict[TensorBinding, float]
+    scalars: dict[str, dict[TensorBinding, float]]
+
+
+def merge(states: Iterable[State]) -> State:
+    """Return the states of several optimizers, which share no parameter, as one."""
+    merged = State(0, {}, {}, {}, {})
+    for state in states:
+        merged = merged._replace(step_count=max(merged.step_count, state.step_count))
+        merged.steps.update(state.steps)
+        merged.weights.update(state.weights)
+        for name, tensors in state.moments.items():
+            merged.moments.setdefault(name, {}).update(tensors)
+        for name, scalars in state.scalars.items():
+            merged.scalars.setdefault(name, {}).update(scalars)
+    return merged
 
 
 def consolidate(
-    trainer: Trainer,
-    bindings: Sequence[TensorBinding],
-    moments: Collection[str],
-    masters: Sequence[TensorBinding],
+    trainer: Trainer, rules: Mapping[TensorBinding, Rule], masters: Sequence[TensorBinding]
 ) -> State:
-    """Fetch the step counts, scalars and `moments` of `bindings`, and the weights of `masters`."""
-    outputs = State(0, {}, {name: _allocate(bindings) for name in moments}, _allocate(masters), {})
+    """Fetch the state that each parameter has under its rule, and the weights of `masters`."""
+    outputs = State(0, {}, {}, {each: _allocate(each, each.shape) for each in masters}, {})
+    for binding, rule in rules.items():
+        for name in rule.moments:
+            outputs.moments.setdefault(name, {})
+        for name, shape in rule.moment_shapes(binding.shape).items():
+            outputs.moments[name][binding] = _allocate(binding, shape)
+        for name in rule.scalars:
+            outputs.scalars.setdefault(name, {})[binding] = 0.0
     packed = _pack(outputs, trainer.tensor_count)
     trainer.consolidate(packed)
     return State(
         packed.step_count,
-        {binding: packed.steps[binding.index] for binding in bindings},
+        {binding: packed.steps[binding.index] for binding in rules},
         {
-            name: _filled(outputs.moments[name], packed.moments[position].arrays)
-            for position, name in enumerate(moments)
+            name: _filled(tensors, packed.moments[position].arrays)
+            for position, (name, tensors) in enumerate(outputs.moments.items())
         },
         _filled(outputs.weights, packed.weights),
-        {binding: packed.scalars[binding.index] for binding in bindings},
+        {
+            name: {each: packed.scalars[each.index] for each in bindings}
+            for position, (name, bindings) in enumerate(outputs.scalars.items())
+        },
     )
+
+
+def fetch_steps(trainer: Trainer, bindings: Iterable[TensorBinding]) -> dict[TensorBinding, int]:
+    packed = _pack(State(0, {}, {}, {}, {}), trainer.tensor_count)
+    trainer.consolidate(packed)
+    return {binding: packed.steps[binding.index] for binding in bindings}
 
 
 def fetch_weights(
@@ -58,10 +86,10 @@ def fetch_weights(
         batch.append(binding)
         size += binding.dense.numel() * binding.stored_dtype.itemsize
         if size >= _FETCH_BYTES:
-            yield from consolidate(trainer, [], [], batch).weights.items()
+            yield from consolidate(trainer, {}, batch).weights.items()
             batch, size = [], 0
     if batch:
-        yield from consolidate(trainer, [], [], batch).weights.items()
+        yield from consolidate(trainer, {}, batch).weights.items()
 
 
 def restore(trainer: Trainer, borrowed: BorrowedBuffers, state: State) -> None:
@@ -73,15 +101,13 @@ def restore(trainer: Trainer, borrowed: BorrowedBuffers, state: State) -> None:
     trainer.restore(borrowed, _pack(dense, trainer.tensor_count))
 
 
-def _allocate(bindings: Sequence[TensorBinding]) -> dict[TensorBinding, Tensor]:
-    """Return an empty host tensor for each binding.
+def _allocate(binding: TensorBinding, shape: torch.Size) -> Tensor:
+    """Return an empty host tensor for the binding's weights, or for a moment of this shape.
 
     A tensor that the job turns out not to have is never written, so it costs no memory.
     """
-    return {
-        binding: torch.empty(binding.dense.shape, dtype=binding.stored_dtype, device="cpu")
-        for binding in bindings
-    }
+    stored_shape = (*shape, *binding.dense.shape[len(binding.shape) :])
+    return torch.empty(stored_shape, dtype=binding.stored_dtype, device="cpu")
 
 
 def _on_host(tensors: Mapping[TensorBinding, Tensor]) -> dict[TensorBinding, Tensor]:
@@ -97,7 +123,7 @@ def _pack(state: State, count: int) -> _library.State:
     for binding, number in state.steps.items():
         steps[binding.index] = number
     scalars = (ctypes.c_float * count)()
-    for binding, scalar in state.scalars.items():
+    for binding, scalar in state.scalars.get("mu_product", {}).items():
         scalars[binding.index] = scalar
     moments = [
         _library.Moment(name.encode(), _addresses(tensors, count))

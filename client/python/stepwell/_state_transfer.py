@@ -11,27 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell._model import Groups, Model
+from stepwell._groups import Groups
+from stepwell._model import Model
 from stepwell._rule import Rule
-from stepwell._state import State, consolidate, fetch_weights, restore
+from stepwell._state import State, consolidate, fetch_weights, merge, restore
 from stepwell._state_dict import Entry, read_state_dict, write_entry, write_state_dict
 from stepwell._tensor_binding import WIRE_DTYPES, TensorBinding, as_stored
 from stepwell._trainer import BorrowedBuffers, Trainer
+from stepwell._wrapped import Wrapped, WrappedOptimizers
 
 
 class StateTransfer:
-    """Saves, fetches and loads the state of one optimizer's parameters."""
+    """Saves, fetches and loads the state of the optimizers that the shards run."""
 
     def __init__(
         self,
-        rule: Rule,
-        groups: Groups,
+        optimizers: WrappedOptimizers,
         model: Model,
         trainer: Trainer,
         weight_dtype: torch.dtype | None,
     ) -> None:
-        self.rule = rule
-        self._groups = groups
+        self._rules = optimizers.on_shards
         self._model = model
         self._trainer = trainer
         self._weight_dtype = weight_dtype
@@ -39,60 +39,79 @@ class StateTransfer:
         # load the model's weights, which they belong to.
         self._loaded: dict[TensorBinding, Tensor] = {}
 
-    def bindings(self) -> list[TensorBinding]:
-        """Return the optimizer's parameters that can have state."""
-        return [
-            binding
-            for binding in self._model.bindings_of(self._groups)
-            if binding and binding.can_train
-        ]
+    def bindings(self, wrapped: Wrapped) -> list[TensorBinding]:
+        """Return an optimizer's parameters that can have state."""
+        listed = self._model.bindings_of(wrapped.groups)
+        return [binding for binding in listed if binding and binding.can_train]
 
-    def save(self, overrides: Mapping[Any, Entry | None]) -> dict[str, Any]:
-        """Return a state dict. `overrides` has entries, by parameter, that replace the job's."""
-        bindings = self.bindings()
-        rounded = [
-            binding
-            for binding in bindings
-            if binding in self._model.trained and self._is_rounded(binding)
-        ]
-        state = consolidate(self._trainer, bindings, self.rule.moments, rounded)
-        entries = {binding.tensor: write_entry(state, self.rule, binding) for binding in bindings}
-        masters = {binding.tensor: master for binding, master in state.weights.items()}
-        return write_state_dict({**entries, **overrides}, masters, state.step_count, self._groups)
+    def _find_rules(self) -> dict[TensorBinding, Rule]:
+        return {each: rule for owner, rule in self._rules.items() for each in self.bindings(owner)}
 
-    def fetch(self, bindings: Sequence[TensorBinding]) -> dict[TensorBinding, Entry]:
+    def save(
+        self, overrides: Mapping[Wrapped, Mapping[Any, Entry | None]]
+    ) -> dict[Wrapped, dict[str, Any]]:
+        """Return each optimizer's state dict. Its `overrides` replace the job's entries."""
+        rules = self._find_rules()
+        rounded = [each for each in rules if each in self._model.trained and self._is_rounded(each)]
+        state = consolidate(self._trainer, rules, rounded)
+        state_dicts = {}
+        for wrapped, rule in self._rules.items():
+            bindings = self.bindings(wrapped)
+            entries = {binding.tensor: write_entry(state, rule, binding) for binding in bindings}
+            masters = {
+                each.tensor: state.weights[each] for each in bindings if each in state.weights
+            }
+            state_dicts[wrapped] = write_state_dict(
+                {**entries, **overrides[wrapped]}, masters, state.step_count, wrapped.groups
+            )
+        return state_dicts
+
+    def fetch(
+        self, wrapped: Wrapped, bindings: Sequence[TensorBinding]
+    ) -> dict[TensorBinding, Entry]:
         """Return what torch would keep for these parameters, and where it would keep it."""
-        state = consolidate(self._trainer, bindings, self.rule.moments, [])
+        rule = self._rules[wrapped]
+        state = consolidate(self._trainer, dict.fromkeys(bindings, rule), [])
         counts_on_device = {
             id(parameter)
-            for group in self._groups
-            if group.get("fused") or group.get("capturable")
+            for group in wrapped.groups
+            if group.get("fused") or group.get("capturable") or rule.name == "asgd"
             for parameter in group["params"]
         }
         return {
             binding: {
                 name: value.to(binding.device)
-                if name in self.rule.moments or id(binding.tensor) in counts_on_device
+                if name in rule.moments or id(binding.tensor) in counts_on_device
                 else value
-                for name, value in write_entry(state, self.rule, binding).items()
+                for name, value in write_entry(state, rule, binding).items()
             }
             for binding in bindings
         }
 
-    def fetch_steps(self, bindings: Sequence[TensorBinding]) -> dict[TensorBinding, int]:
-        return consolidate(self._trainer, bindings, [], []).steps
+    def read(
+        self, saved: Mapping[Wrapped, Mapping[str, Any]]
+    ) -> tuple[State, dict[Wrapped, Groups]]:
+        """Check each optimizer's state dict, and return the state and the groups' options.
 
-    def read(self, saved: Mapping[str, Any]) -> tuple[State, Groups]:
-        """Check a state dict, and return its state and its groups' options. Nothing changes."""
-        return read_state_dict(
-            saved, self.rule, self._groups, self._model.bindings_of(self._groups)
-        )
+        Nothing changes.
+        """
+        states, options = [], {}
+        for wrapped, rule in self._rules.items():
+            bindings = self._model.bindings_of(wrapped.groups)
+            state, options[wrapped] = read_state_dict(
+                saved[wrapped], rule, wrapped.groups, bindings
+            )
+            states.append(state)
+        return merge(states), options
 
-    def read_entries(self, entries: Mapping[Any, Any]) -> State:
-        """Check and return the state in an optimizer's `state`, which is keyed by parameter."""
-        listed = {id(parameter) for group in self._groups for parameter in group["params"]}
-        state = {key: entry for key, entry in entries.items() if id(key) in listed}
-        return self.read({"state": state, "param_groups": self._groups})[0]
+    def read_entries(self, entries: Mapping[Wrapped, Mapping[Any, Any]]) -> State:
+        """Check and return the state in each optimizer's `state`, which is keyed by parameter."""
+        saved = {}
+        for wrapped, own in entries.items():
+            listed = set(map(id, wrapped.parameters()))
+            state = {key: entry for key, entry in own.items() if id(key) in listed}
+            saved[wrapped] = {"state": state, "param_groups": wrapped.groups}
+        return self.read(saved)[0]
 
     def load(
         self, borrowed: BorrowedBuffers, state: State, bindings: Collection[TensorBinding]
@@ -110,7 +129,7 @@ class StateTransfer:
 
     def loaded_state(self) -> State:
         """Return the job's state with the last load's masters, to load again after the model."""
-        state = consolidate(self._trainer, self.bindings(), self.rule.moments, [])
+        state = consolidate(self._trainer, self._find_rules(), [])
         return state._replace(weights=self._loaded)
 
     def forget_load(self) -> None:

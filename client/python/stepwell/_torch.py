@@ -141,7 +141,7 @@ def share_hooks(optimizer: Optimizer, source: Optimizer) -> None:
 
 
 def optimizer_hooks(optimizer: Optimizer, call: str, when: str) -> Iterable[Callable[..., Any]]:
-    """Return the hooks that run "pre" or "post" a "state_dict" or a "load_state_dict"."""
+    """Return the hooks that run "pre" or "post" a "step", "state_dict" or "load_state_dict"."""
     return list(getattr(optimizer, f"_optimizer_{call}_{when}_hooks").values())
 
 

@@ -17,6 +17,11 @@ class LightningShardedOptimizer(ShardedOptimizer):
     # The strategy says when a pass begins, since a LightningModule's steps need not call forward.
     _watches_forward = False
 
+    @property
+    def original(self) -> torch.optim.Optimizer:
+        """The module's own optimizer. Lightning steps each by itself, so each is a job."""
+        return self._optimizers[0]
+
     def __setattr__(self, name: str, value: Any) -> None:
         proxied = vars(self).get("_optimizer")
         if proxied is not None and name in vars(proxied):

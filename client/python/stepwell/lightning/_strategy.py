@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from stepwell._errors import Invalid
 from stepwell._names import TensorNames, read_patterns
 from stepwell._options import timeout_ms
-from stepwell._rule import find_rule
 from stepwell._tensor_binding import as_stored, copy_into, from_stored, is_one_array
+from stepwell._wrapped import WrappedOptimizers
 from stepwell.lightning import _precision
 from stepwell.lightning._jobs import Jobs
 from stepwell.lightning._optimizer import LightningShardedOptimizer
@@ -98,7 +98,7 @@ class StepwellStrategy(DDPStrategy):
             return
         # An optimizer that the shards cannot run is refused before any shard is started.
         for optimizer in self.optimizers:
-            find_rule(optimizer)
+            WrappedOptimizers([optimizer])
         self._jobs = jobs = Jobs(self)
         jobs.find_cluster(self._address)
         keywords = {**self._keywords, "weight_dtype": self._choose_weight_dtype()}
@@ -205,7 +205,7 @@ class StepwellStrategy(DDPStrategy):
     def _end_jobs(self, jobs: Jobs) -> None:
         sharded = jobs.optimizers.values()
         self._last_states = {
-            each._wrapped: None if self._has_failed else self.optimizer_state(each)
+            each.original: None if self._has_failed else self.optimizer_state(each)
             for each in sharded
         }
         if self._has_failed:
@@ -214,7 +214,7 @@ class StepwellStrategy(DDPStrategy):
             jobs.finish()
         self._jobs = None
         # A closed ShardedOptimizer still holds the device memory that the parameters were in.
-        self._replace_optimizers({each: each._wrapped for each in sharded})
+        self._replace_optimizers({each: each.original for each in sharded})
         _precision.hand_back_clipping(self.precision_plugin)
 
     def __getstate__(self) -> dict[str, Any]:
