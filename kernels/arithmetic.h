@@ -49,6 +49,12 @@ KERNEL_INLINE float flush(float value)
     return fabsf(value) < FLT_MIN ? 0.0F : value;
 }
 
+/* Rounds to float32, and flushes by hand, since not every thread's conversions do. */
+KERNEL_INLINE float f64_narrow(double value)
+{
+    return fabs(value) < (double)FLT_MIN ? 0.0F : (float)value;
+}
+
 KERNEL_INLINE float canonical(float value)
 {
     return value != value ? float_from_bits(F32_NAN) : value;

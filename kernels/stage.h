@@ -44,16 +44,11 @@ struct elementwise {
     uint64_t arguments[ELEMENTWISE_ARGUMENT_WORDS]; /* a copy of the function's struct */
 };
 
-/* These convert between float32 and float64 with the same bits on every device. No float64 that a
+/* This and f64_narrow() convert with the same bits on every device. No float64 that a
  * stage works with is small enough to be a denormal. */
 KERNEL_INLINE double f32_widen(float value)
 {
     return (double)flush(value);
-}
-
-KERNEL_INLINE float f64_narrow(double value)
-{
-    return fabs(value) < (double)FLT_MIN ? 0.0F : (float)value;
 }
 
 /* ---- Reductions */

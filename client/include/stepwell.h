@@ -96,8 +96,9 @@ typedef struct stepwell_report {
 
 typedef struct stepwell_options {
     size_t size;
-    /* "sgd", "adam", "adamw", "adamax", "nadam", "radam", "rmsprop", "adagrad" or "adadelta", with
-     * the maths of torch.optim. NULL makes a *reader*, which never joins, and can call
+    /* The rule of each group that stepwell_set_rule() gives no other: "sgd", "adam", "adamw",
+     * "adamax", "nadam", "radam", "rmsprop", "adagrad", "adadelta", "asgd", "rprop", "adafactor" or
+     * "muon", with the maths of torch.optim. NULL makes a *reader*, which never joins, and can call
      * stepwell_pull_weights() and stepwell_consolidate(). */
     const char *rule;
     /* The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private shard.
@@ -285,8 +286,9 @@ stepwell_code stepwell_set_group(stepwell_trainer *trainer, size_t tensor, int32
 stepwell_code stepwell_set_rule(stepwell_trainer *trainer, int32_t group, const char *rule,
                                 stepwell_status *status);
 
-/* Sets a hyperparameter for the coming steps. Names and defaults are those of torch.optim, with
- * "beta1" and "beta2" for `betas`, and 0 and 1 for false and true. All ranks must agree. */
+/* Sets a hyperparameter for the coming steps. Names and defaults are those of torch.optim, with a
+ * tuple's members numbered, as "beta1" and "beta2" for `betas`, and 0 and 1 for false and true. All
+ * ranks must agree. */
 stepwell_code stepwell_set_option(stepwell_trainer *trainer, int32_t group, const char *name,
                                   double value, stepwell_status *status);
 

@@ -12,9 +12,11 @@
 #include "kernels/rules/adam.h"
 #include "kernels/rules/adamax.h"
 #include "kernels/rules/adamw.h"
+#include "kernels/rules/asgd.h"
 #include "kernels/rules/nadam.h"
 #include "kernels/rules/radam.h"
 #include "kernels/rules/rmsprop.h"
+#include "kernels/rules/rprop.h"
 #include "kernels/rules/sgd.h"
 
 #define FOR_EACH_RULE(ROW) \
@@ -26,7 +28,9 @@
     ROW(radam, 2, 2)       \
     ROW(rmsprop, 1, 3)     \
     ROW(adagrad, 1, 1)     \
-    ROW(adadelta, 2, 2)
+    ROW(adadelta, 2, 2)    \
+    ROW(asgd, 1, 1)        \
+    ROW(rprop, 2, 2)
 
 /* Whether a row's rule can ask for this set of moments. */
 #define ROW_ALLOWS(set, fixed, all) ((set) < 1U << (all) && ((set) + 1) % (1U << (fixed)) == 0)

@@ -128,13 +128,38 @@ static double adadelta(const struct reference *reference, double gradient, doubl
     return delta;
 }
 
+static double rprop(const struct reference *reference, double gradient, double *moments)
+{
+    double size = reference->step == 1 ? option(reference, "lr") : moments[1];
+    if (gradient * moments[0] > 0)
+        size *= option(reference, "eta2");
+    if (gradient * moments[0] < 0) {
+        size *= option(reference, "eta1");
+        gradient = 0;
+    }
+    moments[0] = gradient;
+    moments[1] = fmin(fmax(size, option(reference, "step_size1")), option(reference, "step_size2"));
+    return gradient == 0 ? 0 : copysign(moments[1], gradient) / option(reference, "lr");
+}
+
+/* ASGD averages the new weight, so it is given the whole state. */
+static void asgd_step(const struct reference *reference, double gradient, double *state)
+{
+    double lr = option(reference, "lr");
+    double lambd = option(reference, "lambd");
+    double earlier = (double)(reference->step - 1);
+    double eta = lr / pow(1 + lambd * lr * earlier, option(reference, "alpha"));
+    state[0] -= eta * (lambd * state[0] + gradient);
+    state[1] += (state[0] - state[1]) / fmax(1, earlier - option(reference, "t0"));
+}
+
 static const struct {
     const char *name;
     double (*step)(const struct reference *reference, double gradient, double *moments);
 } rules[] = {
-    {"sgd", sgd},         {"adam", adam},       {"adamw", adam},
-    {"adamax", adamax},   {"nadam", nadam},     {"radam", radam},
-    {"rmsprop", rmsprop}, {"adagrad", adagrad}, {"adadelta", adadelta},
+    {"sgd", sgd},           {"adam", adam},   {"adamw", adam},      {"adamax", adamax},
+    {"nadam", nadam},       {"radam", radam}, {"rmsprop", rmsprop}, {"adagrad", adagrad},
+    {"adadelta", adadelta}, {"rprop", rprop},
 };
 
 void reference_step(const struct reference *reference, double gradient, double *state)
@@ -146,6 +171,8 @@ void reference_step(const struct reference *reference, double gradient, double *
         state[0] -= lr * decay;
     else
         gradient += decay;
+    if (strcmp(reference->rule->name, "asgd") == 0)
+        asgd_step(reference, gradient, state);
     for (size_t i = 0; i < COUNT_OF(rules); i++) {
         if (strcmp(rules[i].name, reference->rule->name) == 0)
             state[0] -= lr * rules[i].step(reference, gradient, state + 1);

@@ -43,7 +43,7 @@ static void defaults_are_torchs(void **state)
 
 static void check_row(const char *name, uint32_t fixed_moments, uint32_t all_moments)
 {
-    static const double always_invalid[] = {NAN, INFINITY, -INFINITY, -1e-300, 1e39};
+    static const double always_invalid[] = {NAN, INFINITY, -INFINITY, 1e39};
     double options[RULE_MAX_OPTIONS];
     struct status status;
     const struct rule *rule = configure_rule(name, "", options);
@@ -53,6 +53,8 @@ static void check_row(const char *name, uint32_t fixed_moments, uint32_t all_mom
     for (uint32_t i = 0; i < rule->option_count; i++) {
         for (size_t j = 0; j < COUNT_OF(always_invalid); j++)
             assert_false(rule_check_option(rule, i, always_invalid[j], &status));
+        assert_int_equal(rule_check_option(rule, i, -1e-300, &status),
+                         strcmp(rule->options[i].name, "t0") == 0);
     }
     /* There would be no kernel for a set of moments that the row does not allow. */
     for (uint32_t switched_on = 0; switched_on < 1U << rule->option_count; switched_on++) {
@@ -77,6 +79,11 @@ static void ranges_name_the_option_and_the_remedy(void **state)
                    "sgd's dampening is 1.5; it must be at least 0 and at most 1");
     assert_refused("adam", "beta2=1", "adam's beta2 is 1; it must be at least 0 and less than 1");
     assert_refused("adamw", "amsgrad=0.5", "adamw's amsgrad is 0.5; it must be 0 or 1");
+    assert_refused("rprop", "eta2=1",
+                   "rprop's eta1 is 0.5 and its eta2 is 1; make the first more than 0, and the "
+                   "second more than 1");
+    assert_refused("rprop", "step_size1=60",
+                   "rprop's step_size1 is 60 and its step_size2 is 50; give the smaller first");
     assert_refused("sgd", "nesterov=1",
                    "sgd's nesterov is set with momentum 0 and dampening 0; give it a momentum "
                    "above 0 and a dampening of 0, or turn it off");

@@ -42,6 +42,10 @@ static const struct rule_setting {
     {"adagrad", "lr=0.1 lr_decay=0.3 initial_accumulator_value=0.5 weight_decay=0.2 maximize=1"},
     {"adadelta", ""},
     {"adadelta", "lr=0.5 rho=0.3 eps=0.01 weight_decay=0.2 maximize=1"},
+    {"asgd", ""},
+    {"asgd", "lr=0.1 lambd=0.7 alpha=0.4 t0=0.5 weight_decay=0.2 maximize=1"},
+    {"rprop", ""},
+    {"rprop", "lr=0.1 eta1=0.3 eta2=1.7 step_size1=0.04 step_size2=0.2 maximize=1"},
 };
 
 enum {
