@@ -14,8 +14,9 @@
 #include "storage/storage_service.h"
 
 enum {
-    /* How long the loop waits on gRPC when the cores have nothing to do. The storage's threads do
-     * not end that wait, so it is short while they are working, and while the server stops. */
+    /* How long the loop waits on gRPC when the cores have nothing to do. Neither the storage's
+     * threads nor a GPU can end that wait, so it is short while they are working, and while the
+     * server stops. */
     IDLE_WAIT_MS = 20,
     SHORT_WAIT_MS = 1,
     EVENTS_INTERVAL_MS = 5,
@@ -365,7 +366,8 @@ static bool serve(struct server *server, struct status *status)
             active |= poll_storage(server, now_ms);
 
         bool storage_is_busy = server->storage && storage_service_is_busy(server->storage);
-        uint64_t wait_ms = storage_is_busy || server->stopping ? SHORT_WAIT_MS : IDLE_WAIT_MS;
+        bool expects_work = storage_is_busy || shard_is_applying(server->shard) || server->stopping;
+        uint64_t wait_ms = expects_work ? SHORT_WAIT_MS : IDLE_WAIT_MS;
         rpc_wait(server->listeners.rpc, active ? 0 : wait_ms);
     }
 }

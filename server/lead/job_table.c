@@ -126,28 +126,45 @@ static struct job *set_map(struct job *job, Wire__Map *map, struct status *statu
     return NULL;
 }
 
+/* Returns a map for the job's tensors under their rules, or NULL if out of memory. It prefers the
+ * map that a checkpoint was `saved` under, with which each shard reads just one file. */
+static Wire__Map *choose_map(const struct job *job, const uint8_t *trained, const Wire__Map *saved)
+{
+    const struct model *model = &job->model;
+    uint64_t *work = calloc(model->count, sizeof *work);
+    if (!work)
+        return NULL;
+    for (size_t i = 0; i < model->count; i++) {
+        const struct rule *rule = tensor_counters_rule(&job->metadata.counters, i);
+        struct tensor_shape shape = tensor_shape_of(model->tensors[i]);
+        struct status ignored;
+        if (rule_is_whole(rule) && !model->tensors[i]->buffer &&
+            rule_check_shape(rule, shape, &ignored))
+            work[i] = rule_work(rule, shape);
+    }
+    uint32_t shards = job->cluster->setup.shards;
+    bool fits = saved && saved->shards == shards && map_keeps_whole(saved, model, work);
+    Wire__Map *map = fits ? map_copy(saved) : map_make(model, trained, work, shards);
+    free(work);
+    return map;
+}
+
 struct job *job_table_add_joined(struct cluster *cluster, const Wire__Join *join,
                                  struct status *status)
 {
     struct job *job = add(cluster, join->job, join->rules, join->tensors, join->n_tensors, status);
     if (!job)
         return NULL;
-    return set_map(job, map_make(&job->model, join->trained.data, NULL, cluster->setup.shards),
-                   status);
+    return set_map(job, choose_map(job, join->trained.data, NULL), status);
 }
 
-/* Prefers the map that a checkpoint was written under, with which each shard reads just one file.
- */
 static Wire__Map *map_for(const struct job *job, const Wire__Record *record)
 {
-    uint32_t shards = job->cluster->setup.shards;
-    if (record->map && record->map->shards == shards)
-        return map_copy(record->map);
     uint8_t trained[MAX_TENSORS / 8] = {0};
     for (size_t i = 0; i < record->n_tensors; i++)
         if (record_has_state(record, i))
             bits_add(trained, i);
-    return map_make(&job->model, trained, NULL, shards);
+    return choose_map(job, trained, record->map);
 }
 
 struct job *job_table_add_recorded(struct cluster *cluster, const Wire__Record *record,

@@ -1,14 +1,25 @@
-/* Applies a plan that the lead has decided on: the second phase of a round's commit. */
+/* Applies a plan that the lead has decided on: the second phase of a round's commit.
+ *
+ * The work goes to the device in the order of the shard's ranges, a slice at a time, and a bucket's
+ * weights may leave as soon as all of its ranges are finished. A slice may hold many tensors, and
+ * one whole tensor may take many slices. */
 #include "server/shard/round.h"
 
 #include <string.h>
+
+bool round_steps_whole(const struct round *round, const Wire__Ready *plan, size_t tensor)
+{
+    const struct param_store *params = round->params;
+    return params->slots[tensor].elements > 0 && plan_options(plan, &params->model, tensor) &&
+           rule_is_whole(plan_rule(plan, tensor));
+}
 
 void round_prepare_steps(struct round *round, const Wire__Ready *plan)
 {
     const struct param_store *params = round->params;
     for (size_t i = 0; i < params->model.count; i++) {
         const double *options = plan_options(plan, &params->model, i);
-        if (options && params->slots[i].elements > 0)
+        if (options && params->slots[i].elements > 0 && !round_steps_whole(round, plan, i))
             rule_prepare(plan_rule(plan, i), options, tensor_counters_history(&params->counters, i),
                          &round->steps[i]);
     }
@@ -17,7 +28,6 @@ void round_prepare_steps(struct round *round, const Wire__Ready *plan)
 void apply_begin(struct round *round)
 {
     static const uint8_t no_tensors[MAX_TENSORS / 8];
-    struct param_store *params = round->params;
     const Wire__Ready *plan = round_plan(round);
     bool reduces = plan->goal == WIRE__GOAL__GOAL_REDUCE;
     bool stores = plan->goal == WIRE__GOAL__GOAL_STORE;
@@ -25,7 +35,7 @@ void apply_begin(struct round *round)
     bool early_weights_stand = early_weights_match_plan(round, plan);
     early_weights_clear(round);
     round_prepare_steps(round, plan);
-    plan_update_counters(plan, &params->model, &params->counters);
+    round->applying = (struct applying){0};
     round->applied_reduce = reduces;
     memcpy(round->applied_tensors, plan->present.data, plan->present.len);
 
@@ -47,20 +57,28 @@ void apply_begin(struct round *round)
     }
 }
 
+static bool collects_by_region(const struct round *round, size_t index,
+                               const struct tensor_range *range)
+{
+    const struct contribution *contribution = &round->contributions[index];
+    struct payload_layout collected = {.shard = round_layout(round),
+                                       .carried = contribution->carried};
+    return contribution->session->region && payload_layout_has(&collected, range);
+}
+
 /* Makes the batch's newest task also write the range's new weights to each member's region that
  * is to get them. */
 static void add_region_sinks(struct round *round, const struct tensor_range *range)
 {
     if (round_plan(round)->goal == WIRE__GOAL__GOAL_STORE)
         return;
-    for (size_t i = 0; i < round->count; i++) {
-        const struct contribution *contribution = &round->contributions[i];
-        struct payload_layout collected = {.shard = round_layout(round),
-                                           .carried = contribution->carried};
-        if (contribution->session->region && payload_layout_has(&collected, range))
-            batch_sink(round->batch, session_region_weights(contribution->session, range));
-    }
+    for (size_t i = 0; i < round->count; i++)
+        if (collects_by_region(round, i, range))
+            batch_sink(round->batch,
+                       session_region_weights(round->contributions[i].session, range));
 }
+
+/* ---- Ranges that are applied element by element */
 
 static void begin_updating(struct round *round, double scale)
 {
@@ -68,16 +86,15 @@ static void begin_updating(struct round *round, double scale)
                 (struct operation){OPERATION_UPDATE, .scale = round_mean_factor(round, scale)});
 }
 
-/* Queues the optimizer's updates of the buckets up to `end`. Each task sums, scales, updates and
+/* Queues the optimizer's updates of `ranges`. Each task sums, scales, updates and
  * writes the members' regions in one pass. */
-static void update_slice(struct round *round, size_t end)
+static void update_slice(struct round *round, struct tensor_ranges ranges)
 {
     const struct shard_layout *layout = round_layout(round);
     const Wire__Ready *plan = round_plan(round);
     double scale = 1;
     begin_updating(round, scale);
-    for (size_t i = layout->buckets[round->queued]; i < layout->buckets[end]; i++) {
-        const struct tensor_range *range = &layout->ranges[i];
+    for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
         if (!plan_options(plan, layout->model, range->tensor))
             continue;
         /* A call to the device has one scale, so a tensor with another scale starts a new call. */
@@ -94,18 +111,17 @@ static void update_slice(struct round *round, size_t end)
             task->moments[moment] = param_store_moment(round->params, range, moment).data;
         add_region_sinks(round, range);
     }
-    round->mark = batch_end(round->batch);
+    batch_end(round->batch);
 }
 
-/* Queues the work on the buckets up to `end` that needs no optimizer: the means of a reduce, or
+/* Queues the work on `ranges` that needs no optimizer: the means of a reduce, or
  * else the assignments of weights and buffers. */
-static void combine_slice(struct round *round, size_t end)
+static void combine_slice(struct round *round, struct tensor_ranges ranges)
 {
     const struct shard_layout *layout = round_layout(round);
     float mean_factor = round_mean_factor(round, 1);
     batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
-    for (size_t i = layout->buckets[round->queued]; i < layout->buckets[end]; i++) {
-        const struct tensor_range *range = &layout->ranges[i];
+    for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
         if (!bits_has(round->applied_tensors, range->tensor) ||
             plan_options(round_plan(round), layout->model, range->tensor))
             continue;
@@ -119,12 +135,159 @@ static void combine_slice(struct round *round, size_t end)
             add_region_sinks(round, range);
         }
     }
-    round->mark = batch_end(round->batch);
+    batch_end(round->batch);
 }
 
-void apply_slice(struct round *round, size_t end)
+/* Queues the next ranges, up to a whole tensor or to the end of the bucket that fills the slice.
+ * `*work` is what the slice holds, in elements. */
+static void queue_elementwise(struct round *round, uint64_t *work)
 {
-    update_slice(round, end);
-    combine_slice(round, end);
-    round->queued = end;
+    const struct shard_layout *layout = round_layout(round);
+    size_t first = round->applying.next_range;
+    size_t end = first;
+    for (; end < layout->range_count; end++) {
+        const struct tensor_range *range = &layout->ranges[end];
+        bool is_full = *work >= round->params->device->slice_elements;
+        if ((is_full && end == layout->buckets[range->bucket]) ||
+            round_steps_whole(round, round_plan(round), range->tensor))
+            break;
+        if (bits_has(round->applied_tensors, range->tensor))
+            *work += range->count;
+    }
+    struct tensor_ranges ranges = {&layout->ranges[first], &layout->ranges[end]};
+    update_slice(round, ranges);
+    combine_slice(round, ranges);
+    round->applying.next_range = end;
+}
+
+/* ---- Whole tensors */
+
+static void add_averaging(struct round *round, const struct tensor_range *range)
+{
+    struct task *task = batch_add(round->batch, range->count);
+    task->scale = round_mean_factor(round, plan_scale(round_plan(round), range->tensor));
+    /* To the device a scale of 0 means none. A task with no sources writes the zeros instead. */
+    if (task_is_scaled(task))
+        round_add_sources(round, range, 0, round->count);
+    struct operand gradient = {round->params->workspace, DTYPE_F32, true};
+    batch_sink(round->batch, operand_at(gradient, range->first));
+}
+
+static void add_publishing(struct round *round, const struct tensor_range *range)
+{
+    size_t member = 0;
+    while (member < round->count && !collects_by_region(round, member, range))
+        member++;
+    if (member == round->count)
+        return;
+    batch_add(round->batch, range->count);
+    batch_source(round->batch, param_store_master(round->params, range));
+    add_region_sinks(round, range);
+}
+
+/* Queues the present stage's task for as many of the tensor's ranges as the slice has room for.
+ * Returns whether the stage has got through them all. */
+static bool queue_stage(struct round *round,
+                        void (*add_task)(struct round *round, const struct tensor_range *range),
+                        uint64_t *work)
+{
+    struct applying *applying = &round->applying;
+    const struct tensor_range *ranges = &round_layout(round)->ranges[applying->next_range];
+    uint64_t elements = round->params->slots[ranges->tensor].elements;
+    bool is_last = false;
+    batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
+    while (!is_last && *work + round->batch->elements < round->params->device->slice_elements) {
+        const struct tensor_range *range = &ranges[applying->stage_ranges++];
+        add_task(round, range);
+        is_last = range->first + range->count == elements;
+    }
+    *work += round->batch->elements;
+    batch_end(round->batch);
+    return is_last;
+}
+
+static void begin_whole_update(struct round *round, uint32_t tensor)
+{
+    const struct param_store *params = round->params;
+    tensor_update_begin(
+        &round->applying.update, params->device, plan_rule(round_plan(round), tensor),
+        plan_options(round_plan(round), &params->model, tensor),
+        tensor_counters_history(&params->counters, tensor),
+        tensor_shape_of(params->model.tensors[tensor]), param_store_array(params, tensor, 0).data,
+        params->slots[tensor].moments, params->workspace);
+}
+
+/* Queues more of the present stage of the whole tensor at the next range. */
+static void queue_whole(struct round *round, uint64_t *work)
+{
+    struct applying *applying = &round->applying;
+    switch (applying->stage) {
+    case WHOLE_AVERAGING:
+        if (!queue_stage(round, add_averaging, work))
+            return;
+        begin_whole_update(round, round_layout(round)->ranges[applying->next_range].tensor);
+        applying->stage = WHOLE_UPDATING;
+        break;
+    case WHOLE_UPDATING:
+        if (!tensor_update_advance(&applying->update, work))
+            return;
+        applying->stage = WHOLE_PUBLISHING;
+        break;
+    case WHOLE_PUBLISHING:
+        if (!queue_stage(round, add_publishing, work))
+            return;
+        applying->next_range += applying->stage_ranges;
+        applying->stage = WHOLE_AVERAGING;
+        break;
+    }
+    applying->stage_ranges = 0;
+}
+
+/* ---- Slices */
+
+static void queue_slice(struct round *round)
+{
+    const struct shard_layout *layout = round_layout(round);
+    struct applying *applying = &round->applying;
+    struct device *device = round->params->device;
+    uint64_t work = 0;
+    while (applying->next_range < layout->range_count && work < device->slice_elements) {
+        uint32_t tensor = layout->ranges[applying->next_range].tensor;
+        if (round_steps_whole(round, round_plan(round), tensor))
+            queue_whole(round, &work);
+        else
+            queue_elementwise(round, &work);
+    }
+    round->queued = layout->bucket_count;
+    if (applying->next_range < layout->range_count)
+        round->queued = layout->ranges[applying->next_range].bucket;
+    round->mark = device->ops->mark(device);
+    applying->pending[applying->pending_count++] =
+        (struct pending_slice){round->mark, round->queued};
+}
+
+bool apply_advance(struct round *round, bool *active, struct status *status)
+{
+    struct applying *applying = &round->applying;
+    struct device *device = round->params->device;
+    if (applying->pending_count > 0) {
+        enum device_progress progress =
+            device->ops->progress(device, applying->pending[0].mark, false, status);
+        if (progress == DEVICE_BROKEN)
+            return false;
+        if (progress == DEVICE_REACHED) {
+            *active = true;
+            round->applied = applying->pending[0].buckets;
+            applying->pending_count--;
+            memmove(applying->pending, applying->pending + 1,
+                    applying->pending_count * sizeof *applying->pending);
+            return true;
+        }
+        if (applying->pending_count == MAX_PENDING_SLICES ||
+            round->queued == round_layout(round)->bucket_count)
+            return true;
+    }
+    *active = true;
+    queue_slice(round);
+    return true;
 }

@@ -19,8 +19,8 @@ void early_weights_clear(struct round *round)
     round->early = (struct early_weights){0};
 }
 
-/* Gives up early weights for this round, because the expected plan is invalid or memory is short.
- * The members that asked for them must be told, since they pace their pushes by them. */
+/* Gives up early weights for this round, because the expected plan does not allow them or memory is
+ * short. The members that asked for them must be told, since they pace their pushes by them. */
 static void call_off(struct round *round)
 {
     early_weights_clear(round);
@@ -78,6 +78,10 @@ static bool open_expected_plan(struct round *round)
         return false;
     if (!plan_check(expected_plan, &params->model, &params->counters, &ignored))
         return false;
+    /* A whole tensor's update needs all of its gradient, and costs too much to be made twice. */
+    for (size_t i = 0; i < params->model.count; i++)
+        if (round_steps_whole(round, expected_plan, i))
+            return false;
     if (!param_store_reserve_scratch(params, &ignored))
         return false;
     round_prepare_steps(round, expected_plan);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/base/text.h"
+#include "kernels/tensor_update.h"
 
 enum {
     ALIGNMENT_BYTES = 64
@@ -59,6 +60,16 @@ static void *add_slab(struct param_store *params, uint64_t bytes, struct status 
     return slab->memory;
 }
 
+/* Frees the slab that `*place` points to, and takes it out of the store's list. */
+static void remove_slab(struct param_store *params, struct slab **place)
+{
+    struct slab *slab = *place;
+    *place = slab->next;
+    params->device->ops->release(params->device, slab->memory, slab->bytes);
+    budget_refund(params->budget, slab->bytes);
+    free(slab);
+}
+
 static uint64_t total_slab_bytes(const struct param_store *params)
 {
     uint64_t bytes = 0;
@@ -67,17 +78,58 @@ static uint64_t total_slab_bytes(const struct param_store *params)
     return bytes;
 }
 
+/* Returns all that one tensor needs here under a whole-tensor rule, or 0 if it is not such a one.
+ */
+static uint64_t whole_tensor_bytes(const struct param_store *params, size_t tensor)
+{
+    const struct rule *rule = tensor_counters_rule(&params->counters, tensor);
+    struct tensor_shape shape = tensor_shape_of(params->model.tensors[tensor]);
+    uint64_t elements = params->slots[tensor].elements;
+    struct status ignored;
+    if (elements == 0 || params->model.tensors[tensor]->buffer || !rule_is_whole(rule) ||
+        !rule_check_shape(rule, shape, &ignored))
+        return 0;
+    if (params->sums)
+        elements *= 2;
+    for (uint32_t moment = 0; moment < RULE_MAX_MOMENTS; moment++)
+        elements += rule_moment_elements(rule, moment, shape);
+    return elements * sizeof(float) + tensor_update_workspace_bytes(params->device, rule, shape);
+}
+
+/* Adds the remedy to an error for lack of memory, and returns false. More shards do not make a
+ * whole tensor's share smaller, so the error names the largest of those. */
+static bool add_remedy(const struct param_store *params, struct status *status)
+{
+    size_t largest = 0;
+    uint64_t most_bytes = 0;
+    for (size_t i = 0; i < params->model.count; i++) {
+        uint64_t bytes = whole_tensor_bytes(params, i);
+        if (bytes > most_bytes) {
+            largest = i;
+            most_bytes = bytes;
+        }
+    }
+    if (most_bytes == 0)
+        return fail(status, status->code,
+                    "%s; add shards, delete a job, or use a device with more memory",
+                    status->message);
+    return fail(status, status->code,
+                "%s. '%.200s' alone needs %s, as %s needs it whole on one shard. Give the shards "
+                "more memory, delete a job, or train that tensor by a rule that shards can divide, "
+                "such as adamw; more shards would take over only the other tensors",
+                status->message, params->model.tensors[largest]->name, text_bytes(most_bytes).text,
+                tensor_counters_rule(&params->counters, largest)->name);
+}
+
 /* Adds what the whole job needs to the error of one allocation, which is all that the device knows
  * of. Returns false. */
 static bool fail_no_room(const struct param_store *params, const char *what, uint64_t more_bytes,
                          struct status *status)
 {
     uint64_t held = total_slab_bytes(params);
-    return fail(
-        status, status->code,
-        "the job needs %s here, %s, and has %s of that: %s; add shards, delete a job, or use "
-        "a device with more memory",
-        text_bytes(held + more_bytes).text, what, text_bytes(held).text, status->message);
+    status_set(status, status->code, "the job needs %s here, %s, and has %s of that: %s",
+               text_bytes(held + more_bytes).text, what, text_bytes(held).text, status->message);
+    return add_remedy(params, status);
 }
 
 static struct slab *first_unbacked(const struct param_store *params)
@@ -101,10 +153,9 @@ bool param_store_back_slice(struct param_store *params, struct status *status)
     struct device *device = params->device;
     if (device->ops->back(device, slab->memory, slab->bytes, &slab->backed_bytes, status))
         return true;
-    return fail(
-        status, status->code,
-        "the job needs %s here: %s; add shards, delete a job, or use a device with more memory",
-        text_bytes(total_slab_bytes(params)).text, status->message);
+    status_set(status, status->code, "the job needs %s here: %s",
+               text_bytes(total_slab_bytes(params)).text, status->message);
+    return add_remedy(params, status);
 }
 
 /* ---- Making and freeing a store */
@@ -184,12 +235,8 @@ bool param_store_is_referenced(const struct param_store *params)
 
 void param_store_free(struct param_store *params)
 {
-    for (struct slab *slab = params->slabs, *next; slab; slab = next) {
-        next = slab->next;
-        params->device->ops->release(params->device, slab->memory, slab->bytes);
-        budget_refund(params->budget, slab->bytes);
-        free(slab);
-    }
+    while (params->slabs)
+        remove_slab(params, &params->slabs);
     free(params->positions);
     free(params->slots);
     free(params->map);
@@ -224,6 +271,37 @@ bool param_store_reserve_scratch(struct param_store *params, struct status *stat
         params->scratch = add_slab(
             params, (1 + RULE_MAX_MOMENTS) * scratch_elements(params) * sizeof(float), status);
     return params->scratch != NULL;
+}
+
+bool param_store_reserve_workspace(struct param_store *params, uint64_t bytes,
+                                   struct status *status)
+{
+    if (bytes <= params->workspace_bytes)
+        return true;
+    if (params->workspace) {
+        struct slab **place = &params->slabs;
+        while ((*place)->memory != params->workspace)
+            place = &(*place)->next;
+        remove_slab(params, place);
+    }
+    params->workspace = add_slab(params, bytes, status);
+    params->workspace_bytes = params->workspace ? bytes : 0;
+    if (!params->workspace)
+        return fail_no_room(params, "with room to update its largest tensor", bytes, status);
+    return true;
+}
+
+bool param_store_check_whole(const struct param_store *params, size_t tensor,
+                             const struct rule *rule, struct status *status)
+{
+    uint64_t owned = params->slots[tensor].elements;
+    if (!rule_is_whole(rule) || owned == 0 || owned == params->model.tensors[tensor]->elements)
+        return true;
+    return fail(status, CODE_PRECONDITION,
+                "%s needs '%.200s' whole on one shard, but the job divided it among the shards, as "
+                "it had no such rule when the job was made; start a new job that has %s among its "
+                "optimizers from the first, and load the state into that",
+                rule->name, params->model.tensors[tensor]->name, rule->name);
 }
 
 /* Returns how many elements this shard owns of a tensor's moment, under `rule`. */

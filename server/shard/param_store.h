@@ -42,8 +42,10 @@ struct param_store {
     uint64_t *positions;       /* by tensor range: where it starts in its slot, in elements */
     struct slab *slabs;        /* the allocations that hold the moments and the arrays below */
     char *masters;
-    char *sums;     /* NULL until a member pushes by gRPC, or a round reduces */
-    float *scratch; /* NULL until a round makes early weights */
+    char *sums;      /* NULL until a member pushes by gRPC, or a round reduces */
+    float *scratch;  /* NULL until a round makes early weights */
+    void *workspace; /* NULL until a round steps a whole tensor; each takes it in turn */
+    uint64_t workspace_bytes;
     uint64_t master_bytes;
     uint64_t bytes; /* of the master weights and the moments */
 };
@@ -84,6 +86,14 @@ bool param_store_reserve_sums(struct param_store *params, struct status *status)
 /* Allocates the scratch, unless the store has it. It holds SCRATCH_BUCKETS buckets of each array,
  * on which early weights are worked out. */
 bool param_store_reserve_scratch(struct param_store *params, struct status *status);
+
+/* Makes the workspace at least `bytes` long. The device must have finished with the old one. */
+bool param_store_reserve_workspace(struct param_store *params, uint64_t bytes,
+                                   struct status *status);
+
+/* Fails if `rule` needs the tensor whole, and this shard has only a part of it. */
+bool param_store_check_whole(const struct param_store *params, size_t tensor,
+                             const struct rule *rule, struct status *status);
 
 /* ---- Finding elements. A `range` must point into the store's own layout. */
 

@@ -392,6 +392,9 @@ bool partition_poll(struct partition *partition, uint64_t now_ms, bool *active,
     if (!round_advance(&partition->round, partition->context->lead, active, status))
         return false;
     report_applying(partition, now_ms);
+    /* Sleeping would add much to a short wait for the device, and nothing to a long update. */
+    if (round_is_busy(&partition->round) && !partition->has_sent_applying)
+        *active = true;
     if (!state_export_poll(&partition->export, active, status))
         return false;
     return state_import_poll(&partition->import, active, status);

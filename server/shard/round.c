@@ -192,6 +192,26 @@ static bool check_pushes_match_plan(const struct round *round, struct status *st
         "the tensors pushed are not those announced to the lead; Push and Ready must agree");
 }
 
+/* Readies the device for the plan's whole-tensor rules, and claims a workspace that is large enough
+ * for each of their tensors in turn. */
+static bool reserve_for_whole_tensors(const struct round *round, struct status *status)
+{
+    struct param_store *params = round->params;
+    uint64_t workspace_bytes = 0;
+    for (size_t i = 0; i < params->model.count; i++) {
+        if (!round_steps_whole(round, round_plan(round), i))
+            continue;
+        const struct rule *rule = plan_rule(round_plan(round), i);
+        if (!tensor_update_ready(params->device, rule, status))
+            return false;
+        uint64_t bytes = tensor_update_workspace_bytes(params->device, rule,
+                                                       tensor_shape_of(params->model.tensors[i]));
+        if (workspace_bytes < bytes)
+            workspace_bytes = bytes;
+    }
+    return param_store_reserve_workspace(params, workspace_bytes, status);
+}
+
 /* Allocates every array that applying the plan will write, so that applying cannot fail. */
 static bool reserve_memory(const struct round *round, struct status *status)
 {
@@ -199,6 +219,10 @@ static bool reserve_memory(const struct round *round, struct status *status)
     const Wire__Ready *plan = round_plan(round);
     if (plan->goal == WIRE__GOAL__GOAL_REDUCE)
         return param_store_reserve_sums(params, status);
+    for (size_t i = 0; i < params->model.count; i++)
+        if (round_steps_whole(round, plan, i) &&
+            !param_store_check_whole(params, i, plan_rule(plan, i), status))
+            return false;
     uint8_t arrays[MAX_TENSORS];
     uint8_t rules[MAX_TENSORS];
     for (size_t i = 0; i < params->model.count; i++) {
@@ -206,7 +230,9 @@ static bool reserve_memory(const struct round *round, struct status *status)
         bool is_stepped = plan_options(plan, &params->model, i) != NULL;
         rules[i] = is_stepped ? rule_number(plan_rule(plan, i)) : params->counters.rules[i];
     }
-    return param_store_reserve_moments(params, arrays, rules, status);
+    if (!param_store_reserve_moments(params, arrays, rules, status))
+        return false;
+    return reserve_for_whole_tensors(round, status);
 }
 
 /* Votes against the plan. The state is as it was, and no decision will follow. */
@@ -321,7 +347,7 @@ static void measure_or_vote(struct round *round, struct link *lead)
         vote_yes(round, lead);
 }
 
-/* ---- The second phase of the commit: from the decision to the new weights */
+/* ---- The second phase of the commit, which apply.c carries out */
 
 bool round_on_decision(struct round *round, const Wire__Decision *decision, struct status *status)
 {
@@ -336,16 +362,12 @@ bool round_on_decision(struct round *round, const Wire__Decision *decision, stru
     return true;
 }
 
-/* Counts the slice that the device has finished, or else queues the next. Doing only one of the two
- * in a poll lets each slice's weights leave before the next slice is begun. */
-static void apply_or_finish(struct round *round)
+/* The counters change last, because a whole tensor's update reads them only when its turn comes. */
+static void finish_applying(struct round *round)
 {
-    if (round->applied < round->queued)
-        round->applied = round->queued;
-    else
-        apply_slice(round, slice_end(round, round->applied_tensors));
-    if (round->applied == round_layout(round)->bucket_count)
-        begin_next_round(round);
+    struct param_store *params = round->params;
+    plan_update_counters(round_plan(round), &params->model, &params->counters);
+    begin_next_round(round);
 }
 
 /* ---- Polling */
@@ -359,19 +381,25 @@ bool round_advance(struct round *round, struct link *lead, bool *active, struct 
     if (!round_is_busy(round))
         return true;
 
-    *active = true;
+    /* Neither a vote nor an update can be taken back, so a round with a broken invariant makes
+     * neither. The shard's check after this poll finds the same invariant, and reports it. */
+    if (round_broken_invariant(round)) {
+        *active = true;
+        return true;
+    }
+    if (round->phase == ROUND_APPLYING) {
+        if (!apply_advance(round, active, status))
+            return false;
+        if (round->applied == round_layout(round)->bucket_count)
+            finish_applying(round);
+        return true;
+    }
+
     struct device *device = round->params->device;
     enum device_progress progress = device->ops->progress(device, round->mark, false, status);
     if (progress != DEVICE_REACHED)
         return progress == DEVICE_WORKING;
-
-    /* Neither a vote nor an update can be taken back, so a round with a broken invariant makes
-     * neither. The shard's check after this poll finds the same invariant, and reports it. */
-    if (round_broken_invariant(round))
-        return true;
-    if (round->phase == ROUND_MEASURING)
-        measure_or_vote(round, lead);
-    else
-        apply_or_finish(round);
+    *active = true;
+    measure_or_vote(round, lead);
     return true;
 }

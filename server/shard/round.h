@@ -18,6 +18,7 @@
 #pragma once
 
 #include "common/base/bits.h"
+#include "kernels/tensor_update.h"
 #include "server/shard/session.h"
 
 /* Only set_phase() in round.c changes the phase. The lead's Open starts the round afresh, in
@@ -64,6 +65,35 @@ struct early_weights {
     struct early_message latest; /* kept because the other members most likely need the same */
 };
 
+enum {
+    /* A GPU works on one slice while the next waits, so the shard need not watch it closely. */
+    MAX_PENDING_SLICES = 2
+};
+
+/* A tensor under a whole-tensor rule goes through these stages, each of which may take many slices.
+ */
+enum whole_stage {
+    WHOLE_AVERAGING, /* writing the scaled mean of the gradients to the workspace */
+    WHOLE_UPDATING,
+    WHOLE_PUBLISHING, /* writing the new weights to the members' regions */
+};
+
+/* How far the applying of a plan has got. Only apply.c writes this. */
+struct applying {
+    size_t next_range; /* the first of the layout's ranges that is not all queued */
+
+    /* These are of the whole tensor that begins at `next_range`, if one does. */
+    enum whole_stage stage;
+    size_t stage_ranges; /* how many of its ranges the stage has queued */
+    struct tensor_update update;
+
+    struct pending_slice {
+        uint64_t mark;
+        size_t buckets; /* how many are final once the device has reached the mark */
+    } pending[MAX_PENDING_SLICES];
+    size_t pending_count;
+};
+
 struct round {
     struct round_id round_id;
     enum round_phase phase;
@@ -86,9 +116,10 @@ struct round {
     bool tensor_norms_measured;
 
     /* Measuring and applying go a slice of buckets at a time, so that other jobs need not wait. */
-    size_t queued;           /* how many buckets have been handed to the device */
-    size_t applied;          /* how many buckets the device has finished updating */
-    uint64_t mark;           /* the device reaches this once all of the round's work is done */
+    size_t queued;  /* how many buckets have been handed to the device */
+    size_t applied; /* how many buckets the device has finished updating */
+    uint64_t mark;  /* the device reaches this once all of the round's work is done */
+    struct applying applying;
     struct rule_step *steps; /* by tensor: the constants of its update */
 
     /* These describe the last plan that was applied, whose results may still be going out. */
@@ -167,18 +198,24 @@ bool round_on_plan(struct round *round, struct message *message, struct status *
 bool round_on_decision(struct round *round, const Wire__Decision *decision, struct status *status);
 
 /* Does a slice of whatever work is due, and sends the vote to `lead` when it is ready. Sets
- * `*active` if there was anything to do. Fails only if the device does. */
+ * `*active` if there was anything to do but wait for the device. Fails only if the device does. */
 bool round_advance(struct round *round, struct link *lead, bool *active, struct status *status);
 
 /* ---- apply.c */
 
-/* Counts the plan as applied, and tells each member's session what to send as it becomes final. */
+/* Tells each member's session what to send as it becomes final. */
 void apply_begin(struct round *round);
 
-/* Queues the plan's work on the buckets up to `end`. */
-void apply_slice(struct round *round, size_t end);
+/* Counts a slice that the device has finished, or else queues the next, and sets `*active` if it
+ * did either. Doing only one of the two in a poll lets each slice's weights leave before the next
+ * slice is begun. All is done once `applied` has every bucket. Fails only if the device does. */
+bool apply_advance(struct round *round, bool *active, struct status *status);
 
-/* Works out the round's `steps` for a plan that has passed plan_check(). */
+/* Returns whether a plan that has passed plan_check() steps the tensor by a whole-tensor rule, and
+ * this shard owns any of it. */
+bool round_steps_whole(const struct round *round, const Wire__Ready *plan, size_t tensor);
+
+/* Works out the round's `steps` for such a plan. */
 void round_prepare_steps(struct round *round, const Wire__Ready *plan);
 
 /* ---- sum.c. A member's `index` is its place in `contributions`. */

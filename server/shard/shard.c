@@ -435,22 +435,26 @@ void shard_on_shm(struct shard *shard, const struct fd_message *passed)
 
 /* ---- Reports */
 
+bool shard_is_applying(const struct shard *shard)
+{
+    const struct partition *partition;
+    LIST_FOREACH (partition, &shard->partitions, entry)
+        if (partition->round.phase == ROUND_APPLYING)
+            return true;
+    return false;
+}
+
 /* Counts the time since the last poll as spent on updates, if any job is applying a decision. An
  * order that waits behind the update may be the one that announces a waiting call, so that time
  * does not count against the calls. */
 static void count_applying_time(struct shard *shard, uint64_t now_ms)
 {
-    bool applying = false;
     bool delays_orders = false;
     const struct partition *partition;
-    LIST_FOREACH (partition, &shard->partitions, entry) {
-        if (partition->round.phase != ROUND_APPLYING)
-            continue;
-        applying = true;
-        delays_orders |= partition->orders != NULL;
-    }
+    LIST_FOREACH (partition, &shard->partitions, entry)
+        delays_orders |= partition->round.phase == ROUND_APPLYING && partition->orders;
     uint64_t elapsed_ms = now_ms - shard->polled_ms;
-    if (applying)
+    if (shard_is_applying(shard))
         shard->context.counts.applying_ms += elapsed_ms;
     if (delays_orders)
         accept_queue_extend(&shard->accept_queue, elapsed_ms);

@@ -52,6 +52,10 @@ void shard_free(struct shard *shard);
 /* Does a bounded amount of work. While this returns true, poll again without waiting. */
 bool shard_poll(struct shard *shard, uint64_t now_ms);
 
+/* Returns whether the device is applying a decision. Nothing tells the owner when it needs more
+ * work, so the owner should wait no more than a millisecond between polls. */
+bool shard_is_applying(const struct shard *shard);
+
 /* ---- The lead */
 
 /* Takes a new Cluster.Follow call, and registers with the lead through it. */

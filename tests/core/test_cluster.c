@@ -118,12 +118,13 @@ struct test_cluster *test_cluster_new(uint32_t shards, uint64_t seed)
     assert_non_null(cluster->device);
     /* The slices are short, so that other cores are polled in the middle of a shard's update. */
     cluster->device->slice_elements = 100000;
+    cluster->budget.limit_bytes = UINT64_MAX;
     cluster->lead = lead_new(&(struct lead_setup){shards, TEST_LEASE_MS, .log = log,
                                                   .entropy = entropy, .dialler = {dial, cluster}});
     for (uint32_t i = 0; i < shards; i++) {
-        cluster->shards[i] =
-            shard_new(&(struct shard_setup){i, shards, ADDRESSES[i], ADDRESSES[i], cluster->device,
-                                            cluster->device, .log = log, .entropy = entropy});
+        cluster->shards[i] = shard_new(&(struct shard_setup){
+            i, shards, ADDRESSES[i], ADDRESSES[i], cluster->device, cluster->device, .log = log,
+            .entropy = entropy, .budget = &cluster->budget});
         shard_follow(cluster->shards[i], test_cluster_call_lead(cluster, &METHOD_FOLLOW, NULL));
     }
     return cluster;
@@ -169,12 +170,21 @@ static void declare_model(struct test_trainer *trainer, struct test_join_options
         tensor.dtype = WIRE__DTYPE__DTYPE_FLOAT32;
         tensor.shape = &elements;
         tensor.n_shape = elements != 1;
-        assert_true(optimizer_spec_add_tensor(&trainer->spec, &tensor, 0, &status));
+        bool is_matrix = options.matrix_rule && i < 2;
+        uint64_t rows = i == 0 ? 20 : 1;
+        uint64_t sizes[] = {rows, elements / rows};
+        if (is_matrix) {
+            tensor.shape = sizes;
+            tensor.n_shape = 2;
+        }
+        assert_true(optimizer_spec_add_tensor(&trainer->spec, &tensor, is_matrix, &status));
         trainer->weights[i] = calloc(elements + 1, sizeof(float));
         trainer->gradients[i] = trainer->gradient_buffers[i] = calloc(elements + 1, sizeof(float));
         for (uint64_t k = 0; k < elements; k++)
             trainer->weights[i][k] = 100.0F + (float)options.rank;
     }
+    if (options.matrix_rule)
+        assert_true(optimizer_spec_set_rule(&trainer->spec, 1, options.matrix_rule, &status));
     if (options.freezes_odd_tensor) {
         assert_true(optimizer_spec_set_group(&trainer->spec, 1, GROUP_NONE, &status));
         free(trainer->weights[1]);
@@ -202,7 +212,7 @@ struct test_trainer *test_cluster_join(struct test_cluster *cluster,
                                   .collective = options.place ? &collective->collective : NULL,
                                   .place = options.place,
                                   .resume = options.resume,
-                                  .timeout_ms = TEST_TIMEOUT_MS,
+                                  .timeout_ms = options.is_patient ? UINT32_MAX : TEST_TIMEOUT_MS,
                                   .spec = &trainer->spec,
                                   .device = cluster->device,
                                   .log = {append_to_log, cluster},

@@ -50,6 +50,7 @@ struct test_cluster {
     uint64_t random;
     uint64_t now_ms;
     struct device *device;
+    struct budget budget; /* of all the shards together; it has no limit at first */
     struct lead *lead;
     uint32_t shard_count;
     struct shard *shards[TEST_MAX_SHARDS]; /* NULL once killed */
@@ -73,6 +74,9 @@ struct test_join_options {
     const char *place;       /* trainers in one place form a team; NULL to join none */
     bool freezes_odd_tensor; /* the odd tensor is not trained, and has no weights */
     uint64_t extra_elements; /* added to the declared length of the empty tensor */
+    /* If not NULL, the large and the odd tensor are matrices, in a group 1 that has this rule. */
+    const char *matrix_rule;
+    bool is_patient; /* its calls may take far longer than TEST_TIMEOUT_MS */
 };
 
 /* ---- The cluster */
