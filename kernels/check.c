@@ -9,6 +9,8 @@
 #include "kernels/convert.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/rules/all.h"
+#include "kernels/rules/whole.h"
+#include "kernels/tensor_update.h"
 
 /* The bits of edge values: zeros, denormals, ties, and either side of each type's overflow. */
 static const uint32_t edges[] = {
@@ -72,6 +74,11 @@ struct check_case {
     uint32_t first_source; /* sources and sinks cycle through the types from these */
     uint32_t first_sink;
     uint32_t source_count;
+
+    /* If there is a rule here, the case is one step of one tensor by it, and has no tasks. */
+    const struct rule *whole_rule;
+    struct tensor_shape shape;
+    uint32_t first_element;
 };
 
 struct checker {
@@ -172,24 +179,64 @@ static struct task make_task(struct check_side *side, const struct check_case *t
     return task;
 }
 
-static bool run_case(struct check_side *side, struct check_data *start,
-                     const struct check_case *test, struct status *status)
+static void run_tasks(struct check_side *side, const struct check_case *test)
 {
     struct device *device = side->device;
     struct task tasks[TASKS];
     struct operand operands[TASKS][2 * TYPES];
     for (uint32_t i = 0; i < TASKS; i++)
         tasks[i] = make_task(side, test, i, operands[i]);
-    memset(side->flags, 0, sizeof side->flags);
-    side->norm = (struct norm){0};
-
-    copy_data(device, side->memory, start, true);
     if (test->operation.kind == OPERATION_COMBINE)
         device->ops->combine(device, tasks, TASKS);
     else if (test->operation.kind == OPERATION_MEASURE)
         device->ops->measure(device, tasks, TASKS, test->operation.norm_kind, &side->norm);
     else
         device->ops->update(device, tasks, TASKS, SCALE);
+}
+
+static bool run_whole_update(struct check_side *side, const struct check_case *test,
+                             struct status *status)
+{
+    struct device *device = side->device;
+    const struct rule *rule = test->whole_rule;
+    uint64_t bytes = tensor_update_workspace_bytes(device, rule, test->shape);
+    struct operand workspace = {device->ops->allocate(device, bytes, status), DTYPE_F32, true};
+    if (!workspace.data)
+        return false;
+    struct operand gradient = operand_of(side, SOURCES, test->first_element);
+    struct task task = {tensor_shape_elements(test->shape), &gradient, .source_count = 1,
+                        .sink_count = 1, .sinks = &workspace};
+    device->ops->combine(device, &task, 1);
+
+    double options[RULE_MAX_OPTIONS];
+    for (uint32_t i = 0; i < rule->option_count; i++)
+        options[i] = rule->options[i].initial;
+    float *moments[RULE_MAX_MOMENTS];
+    for (uint32_t i = 0; i < RULE_MAX_MOMENTS; i++)
+        moments[i] = operand_of(side, MOMENTS + i, test->first_element).data;
+    struct tensor_update update;
+    tensor_update_begin(&update, device, rule, options, (struct rule_history){.steps = 7},
+                        test->shape, operand_of(side, WEIGHTS, test->first_element).data, moments,
+                        workspace.data);
+    bool queued = false;
+    while (!queued)
+        queued = tensor_update_advance(&update, &(uint64_t){0});
+    bool finished = device_wait(device, device->ops->mark(device), status);
+    device->ops->release(device, workspace.data, bytes);
+    return finished;
+}
+
+static bool run_case(struct check_side *side, struct check_data *start,
+                     const struct check_case *test, struct status *status)
+{
+    struct device *device = side->device;
+    memset(side->flags, 0, sizeof side->flags);
+    side->norm = (struct norm){0};
+    copy_data(device, side->memory, start, true);
+    if (!test->whole_rule)
+        run_tasks(side, test);
+    else if (!run_whole_update(side, test, status))
+        return false;
     copy_data(device, &side->data, side->memory, false);
     return device_wait(device, device->ops->mark(device), status);
 }
@@ -414,6 +461,45 @@ static bool check_rules(struct checker *checker, struct status *status)
     return true;
 }
 
+/* Steps a vector and a batch of matrices, among the ordinary values and among the edges. A rule
+ * that multiplies matrices is left out, since its bits may differ between devices. */
+static bool check_whole_rule(struct checker *checker, const struct rule *rule,
+                             struct status *status)
+{
+    static const uint64_t vector[] = {LONG_TASK_ELEMENTS};
+    static const uint64_t large_matrices[] = {1, 67, 71};
+    static const uint64_t small_matrices[] = {CHUNK_ELEMENTS / 4, 2, 2};
+    static const struct {
+        struct tensor_shape shape;
+        uint32_t first_element;
+    } tensors[] = {{{vector, 1}, CHUNK_ELEMENTS},
+                   {{large_matrices, 3}, CHUNK_ELEMENTS},
+                   {{vector, 1}, 0},
+                   {{small_matrices, 3}, 0}};
+    if (rule->whole->multiplies)
+        return true;
+    for (size_t i = 0; i < sizeof tensors / sizeof tensors[0]; i++) {
+        struct check_case test = {.whole_rule = rule,
+                                  .shape = tensors[i].shape,
+                                  .first_element = tensors[i].first_element};
+        text_format(test.name, sizeof test.name, "%s on a %zu-dimensional tensor", rule->name,
+                    test.shape.dimensions);
+        if (!compare_case(checker, &test, status))
+            return false;
+    }
+    return true;
+}
+
+static bool check_whole_rules(struct checker *checker, struct status *status)
+{
+    static const struct rule *const rules[] = {FOR_EACH_WHOLE_RULE(WHOLE_RULE_ADDRESS)};
+    for (size_t i = 0; i < sizeof rules / sizeof rules[0]; i++) {
+        if (!check_whole_rule(checker, rules[i], status))
+            return false;
+    }
+    return true;
+}
+
 static bool open_side(struct check_side *side, struct device *device, struct status *status)
 {
     side->device = device;
@@ -439,6 +525,8 @@ static bool check_all(struct checker *checker, struct device *device, struct dev
     if (!check_measure(checker, status))
         return false;
     if (!check_rules(checker, status))
+        return false;
+    if (!check_whole_rules(checker, status))
         return false;
     return check_checksums(checker, status);
 }

@@ -195,8 +195,8 @@ struct device *device_open(const char *name, uint32_t threads, struct status *st
  * CUDA. */
 uint32_t device_gpu_count(void);
 
-/* Runs every rule, sum, norm, conversion and checksum on the device and on the CPU. Fails, naming
- * the first difference, if any bit differs. */
+/* Runs every sum, norm, conversion and checksum, and every rule that multiplies no matrices, on the
+ * device and on the CPU. Fails, naming the first difference, if any bit differs. */
 bool device_check(struct device *device, struct status *status);
 
 /* Returns how many threads this process may run at once: its CPU affinity, capped by its cgroup's

@@ -7,7 +7,6 @@
 #include "kernels/rules/whole.h"
 
 #define RULE_ADDRESS(name, fixed_moments, all_moments) &name##_rule,
-#define WHOLE_RULE_ADDRESS(name) &name##_rule,
 static const struct rule *const rules[] = {FOR_EACH_RULE(RULE_ADDRESS)
                                                FOR_EACH_WHOLE_RULE(WHOLE_RULE_ADDRESS)};
 

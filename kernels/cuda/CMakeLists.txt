@@ -2,15 +2,15 @@
 # stepwell_cuda, which is the real one wherever it can be built, or one that tests make.
 function(stepwell_add_cuda_library name)
   add_library(${name} STATIC ${ARGN})
-  target_link_libraries(${name} PUBLIC stepwell_kernels PRIVATE Threads::Threads)
+  target_link_libraries(${name} PUBLIC stepwell_kernels PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
   # The linker meets this library before the caller in stepwell_kernels, and would pass it by.
   target_link_options(${name} INTERFACE LINKER:--undefined=cuda_open)
 endfunction()
 
-set(host_sources cuda_device.c gpu.c memory.c pins.c plan.c queue.c shared_memory.c)
+set(host_sources cublas.c cuda_device.c gpu.c memory.c pins.c plan.c queue.c shared_memory.c
+  stage_queue.c)
 list(TRANSFORM host_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(STEPWELL_CUDA_HOST_SOURCES ${host_sources} CACHE INTERNAL "")
-set(STEPWELL_CUDA_KERNEL_SOURCE ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu CACHE INTERNAL "")
 set(STEPWELL_CUDA_INCLUDE_DIRS "${CUDAToolkit_INCLUDE_DIRS}" CACHE INTERNAL "")
 
 stepwell_add_cuda_library(stepwell_no_cuda absent.c)
@@ -29,19 +29,22 @@ if(STEPWELL_GPU_CODE)
   set(gpu_code ${STEPWELL_GPU_CODE})
 endif()
 
-# Enabling CUDA as a language would take longer than compiling this one file does, and would link
+# Enabling CUDA as a language would take longer than compiling these files does, and would link
 # every program as C++. The arithmetic flags are those that arithmetic.h asks for, and -O2 drops the
-# host's half of each rule, which this file includes and must not link.
-add_custom_command(OUTPUT kernels.o
-  COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++17 -O2 -I ${PROJECT_SOURCE_DIR}
-    --gpu-architecture=compute_80 --gpu-code=${gpu_code}
-    --fmad=false --ftz=true --prec-div=true --prec-sqrt=true
-    -Werror all-warnings -Xptxas --warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
-    -Xcompiler -fPIC,-fno-exceptions,-fno-threadsafe-statics
-    -MD -MF kernels.d -MT ${CMAKE_CURRENT_BINARY_DIR}/kernels.o
-    -c ${STEPWELL_CUDA_KERNEL_SOURCE} -o kernels.o
-  DEPENDS ${STEPWELL_CUDA_KERNEL_SOURCE} DEPFILE kernels.d
-  COMMENT "Building CUDA kernels for ${gpu_code}" VERBATIM)
+# host's half of each rule, which kernels.cu includes and must not link.
+foreach(name kernels stages)
+  add_custom_command(OUTPUT ${name}.o
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++17 -O2 -I ${PROJECT_SOURCE_DIR}
+      --gpu-architecture=compute_80 --gpu-code=${gpu_code}
+      --fmad=false --ftz=true --prec-div=true --prec-sqrt=true
+      -Werror all-warnings -Xptxas --warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
+      -Xcompiler -fPIC,-fno-exceptions,-fno-threadsafe-statics
+      -MD -MF ${name}.d -MT ${CMAKE_CURRENT_BINARY_DIR}/${name}.o
+      -c ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cu -o ${name}.o
+    DEPENDS ${name}.cu DEPFILE ${name}.d
+    COMMENT "Building ${name}.cu for ${gpu_code}" VERBATIM)
+  list(APPEND gpu_objects ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
+endforeach()
 
-stepwell_add_cuda_library(stepwell_cuda ${host_sources} ${CMAKE_CURRENT_BINARY_DIR}/kernels.o)
+stepwell_add_cuda_library(stepwell_cuda ${host_sources} ${gpu_objects})
 target_link_libraries(stepwell_cuda PRIVATE CUDA::cudart_static)

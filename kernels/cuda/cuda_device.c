@@ -8,10 +8,13 @@
 #include "kernels/cuda/memory.h"
 #include "kernels/cuda/plan.h"
 #include "kernels/cuda/shared_memory.h"
+#include "kernels/cuda/stage_queue.h"
 
 enum {
     /* AdamW moves 28 bytes for each element, so this is about a millisecond at 3 TB/s. */
     SLICE_ELEMENTS = 128 << 20,
+    /* Tensor cores make about this many multiplications in the time of one such element. */
+    MULTIPLICATIONS_PER_ELEMENT = 2048,
 };
 
 struct cuda {
@@ -20,6 +23,7 @@ struct cuda {
     struct launch_queue queue;
     struct pins pins;
     struct planner planner;
+    struct cublas cublas;
     bool borrowed; /* borrow() has made the GPU current */
 };
 
@@ -71,6 +75,53 @@ static void cuda_checksum(struct device *device, const struct byte_range *ranges
         return;
     plan_checksums(&cuda->queue, ranges, count, checksums);
     gpu_leave(&cuda->gpu);
+}
+
+static void run_stage(struct cuda *cuda, enum stage_kernel kernel, struct stage_launch launch)
+{
+    if (gpu_is_broken(&cuda->gpu) || !gpu_enter(&cuda->gpu))
+        return;
+    stage_queue_kernel(&cuda->queue, kernel, launch);
+    gpu_leave(&cuda->gpu);
+}
+
+static void cuda_elementwise(struct device *device, const struct elementwise *stage, uint64_t begin,
+                             uint64_t end)
+{
+    run_stage(cuda_of(device), STAGE_KERNEL_ELEMENTWISE,
+              (struct stage_launch){begin, end, .elementwise = *stage});
+}
+
+static void cuda_reduce(struct device *device, const struct reduction *stage, uint64_t begin,
+                        uint64_t end)
+{
+    run_stage(cuda_of(device), STAGE_KERNEL_REDUCE,
+              (struct stage_launch){begin, end, .reduction = *stage});
+}
+
+static bool cuda_ready_products(struct device *device, struct status *status)
+{
+    struct cuda *cuda = cuda_of(device);
+    if (!enter_unless_broken(cuda, status))
+        return false;
+    bool ready = cublas_open(&cuda->cublas, &cuda->queue, status);
+    gpu_leave(&cuda->gpu);
+    return ready;
+}
+
+/* The host does not wait for a product, so it has only one part, however large it is. */
+static bool cuda_multiply(struct device *device, const struct matrix_product *product,
+                          uint64_t *position, uint64_t *queued_elements)
+{
+    struct cuda *cuda = cuda_of(device);
+    ++*position;
+    *queued_elements +=
+        product->rows * product->columns * product->depth / MULTIPLICATIONS_PER_ELEMENT;
+    if (gpu_is_broken(&cuda->gpu) || !gpu_enter(&cuda->gpu))
+        return true;
+    stage_queue_product(&cuda->queue, &cuda->cublas, product);
+    gpu_leave(&cuda->gpu);
+    return true;
 }
 
 static uint64_t cuda_mark(struct device *device)
@@ -194,6 +245,7 @@ static void cuda_close(struct device *device)
 {
     struct cuda *cuda = cuda_of(device);
     if (gpu_enter(&cuda->gpu)) {
+        cublas_close(&cuda->cublas, &cuda->queue);
         queue_close(&cuda->queue);
         pins_clear(&cuda->pins);
         gpu_leave(&cuda->gpu);
@@ -209,6 +261,10 @@ static const struct device_ops cuda_ops = {
     .measure = cuda_measure,
     .update = cuda_update,
     .checksum = cuda_checksum,
+    .elementwise = cuda_elementwise,
+    .reduce = cuda_reduce,
+    .ready_products = cuda_ready_products,
+    .multiply = cuda_multiply,
     .mark = cuda_mark,
     .progress = cuda_progress,
     .borrow = cuda_borrow,
@@ -238,28 +294,39 @@ static bool describe(struct cuda *cuda, struct status *status)
     return true;
 }
 
+static bool load_kernel(struct cuda *cuda, const void *address, struct status *status)
+{
+    struct cudaFuncAttributes attributes;
+    cudaError_t error = cudaFuncGetAttributes(&attributes, address);
+    if (error == cudaErrorMemoryAllocation)
+        return gpu_fail_memory(&cuda->gpu, 2 * STAGING_RING_BYTES, status);
+    if (error != cudaSuccess)
+        return fail(status, CODE_UNSUPPORTED,
+                    "this build has no kernels that %s can run: %s; use a GPU of sm_80 or newer "
+                    "with a current driver, or ask for the CPU by name (for a shard, --device cpu)",
+                    cuda->device.description, cudaGetErrorString(error));
+    return true;
+}
+
 /* Loads the kernels now. CUDA would otherwise load each at its first launch, stalling the GPU in
  * the middle of a step. */
 static bool load_kernels(struct cuda *cuda, struct status *status)
 {
     for (enum kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
-        struct cudaFuncAttributes attributes;
-        cudaError_t error = cudaFuncGetAttributes(&attributes, cuda_kernel_address(kernel));
-        if (error == cudaErrorMemoryAllocation)
-            return gpu_fail_memory(&cuda->gpu, 2 * STAGING_RING_BYTES, status);
-        if (error != cudaSuccess)
-            return fail(status, CODE_UNSUPPORTED,
-                        "this build has no kernels that %s can run: %s; use a GPU of sm_80 or "
-                        "newer with a current driver, or ask for the CPU by name (for a shard, "
-                        "--device cpu)",
-                        cuda->device.description, cudaGetErrorString(error));
+        if (!load_kernel(cuda, cuda_kernel_address(kernel), status))
+            return false;
+    }
+    for (enum stage_kernel kernel = 0; kernel < STAGE_KERNEL_COUNT; kernel++) {
+        if (!load_kernel(cuda, cuda_stage_kernel_address(kernel), status))
+            return false;
     }
     return true;
 }
 
 static bool start(struct cuda *cuda, struct status *status)
 {
-    cuda->device = (struct device){.ops = &cuda_ops, .slice_elements = SLICE_ELEMENTS};
+    cuda->device = (struct device){
+        .ops = &cuda_ops, .slice_elements = SLICE_ELEMENTS, .product_dtype = DTYPE_BF16};
     cuda->planner.queue = &cuda->queue;
     cuda->planner.pins = &cuda->pins;
     if (!enter_unless_broken(cuda, status))

@@ -11,3 +11,5 @@
 #define FOR_EACH_WHOLE_RULE(ROW) \
     ROW(adafactor)               \
     ROW(muon)
+
+#define WHOLE_RULE_ADDRESS(name) &name##_rule,

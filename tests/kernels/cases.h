@@ -48,6 +48,15 @@ void products_round_before_they_flush(void **state);
 void a_sink_may_be_one_of_the_sources(void **state);
 void tensors_with_different_rules_share_a_call(void **state);
 
+void adafactor_matches_the_reference(void **state);
+void adafactor_gives_the_baseline_bits_however_sliced(void **state);
+void a_large_adafactor_step_gives_the_baseline_bits(void **state);
+void adafactor_gives_the_baseline_bits_for_any_values(void **state);
+void muon_matches_the_reference(void **state);
+void muon_gives_the_same_bits_however_sliced_or_placed(void **state);
+void updates_in_a_row_may_share_a_workspace(void **state);
+void stages_reach_past_2_to_the_32_elements(void **state);
+
 void host_operands_may_be_of_any_size(void **state);
 void norms_take_the_most_sources_from_the_host(void **state);
 void calls_take_any_number_of_tasks(void **state);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cpu/blas.h"
 #include "tests/kernels/cases.h"
 
 enum {
@@ -119,6 +120,14 @@ static int run_cases(struct fixture *fixture)
         CASE(products_round_before_they_flush),
         CASE(a_sink_may_be_one_of_the_sources),
         CASE(tensors_with_different_rules_share_a_call),
+        CASE(adafactor_matches_the_reference),
+        CASE(adafactor_gives_the_baseline_bits_however_sliced),
+        CASE(a_large_adafactor_step_gives_the_baseline_bits),
+        CASE(adafactor_gives_the_baseline_bits_for_any_values),
+        CASE(muon_matches_the_reference),
+        CASE(muon_gives_the_same_bits_however_sliced_or_placed),
+        CASE(updates_in_a_row_may_share_a_workspace),
+        CASE(stages_reach_past_2_to_the_32_elements),
         CASE(host_operands_may_be_of_any_size),
         CASE(norms_take_the_most_sources_from_the_host),
         CASE(calls_take_any_number_of_tasks),
@@ -172,6 +181,7 @@ static int test_named(const char *name)
 
 int main(int count, char **arguments)
 {
+    blas_prepare_environment();
     if (count > 1)
         return test_named(arguments[1]);
     int failures = 0;

@@ -40,6 +40,7 @@ set_tests_properties(standin_without_keys PROPERTIES ENVIRONMENT STANDIN_NO_KEYS
 standin_add_kernels(standin_kernels kernels.cpp)
 stepwell_add_cuda_library(stepwell_cuda_standin ${STEPWELL_CUDA_HOST_SOURCES})
 target_link_libraries(stepwell_cuda_standin PUBLIC standin_kernels)
+add_subdirectory(cublas)
 # These two do all their work on one thread, so they would be slow under ThreadSanitizer with no
 # race to find. That build still runs cuda_test, which covers the one thread that opening a device
 # starts.
@@ -53,6 +54,8 @@ if(NOT STEPWELL_SANITIZE MATCHES thread)
   # It avoids GPU 0, which a call made with no context would reach by luck.
   add_test(NAME device_standin COMMAND device_standin_test cuda:1)
   set_tests_properties(device_standin PROPERTIES TIMEOUT 600)
+  set_tests_properties(cuda_failure device_standin PROPERTIES
+    ENVIRONMENT STEPWELL_CUBLAS_LIBRARY=${standin_cublas_path})
 endif()
 
 # Builds a program or library again as <target>_standin, with only its CUDA exchanged.

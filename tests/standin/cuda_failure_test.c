@@ -2,10 +2,12 @@
  * the cause, keep working if it can, and leave nothing behind. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "kernels/batch.h"
 #include "kernels/device.h"
+#include "kernels/tensor_update.h"
 #include "tests/standin/standin.h"
 
 #include "tests/check.h"
@@ -204,6 +206,7 @@ static void the_self_check_catches_one_wrong_bit_from_any_kernel(void **state)
     static const char *const kernels[][2] = {{"combine", "for a conversion"},
                                              {"measure", "for the 1-norm"},
                                              {"update", "for sgd"},
+                                             {"run_elementwise", "for adafactor"},
                                              {"checksum", "for a checksum"}};
     for (size_t i = 0; i < sizeof kernels / sizeof *kernels; i++) {
         simulate("STANDIN_WRONG_BIT", kernels[i][0]);
@@ -231,6 +234,79 @@ static bool takes_a_checksum(struct device *device)
     return taken;
 }
 
+static bool has_cublas_standin(void)
+{
+    const char *library = getenv("STEPWELL_CUBLAS_LIBRARY");
+    return library && strcmp(library, "none") != 0;
+}
+
+static bool steps_by_muon(struct device *device)
+{
+    static const uint64_t sizes[] = {2, 3};
+    const struct tensor_shape shape = {sizes, 2};
+    const struct rule *rule = rule_find("muon", &status);
+    double options[RULE_MAX_OPTIONS];
+    for (uint32_t i = 0; i < rule->option_count; i++)
+        options[i] = strcmp(rule->options[i].name, "ns_steps") == 0 ? 1 : rule->options[i].initial;
+    if (!tensor_update_ready(device, rule, &status))
+        return false;
+    uint64_t bytes = 2 * BYTES + tensor_update_workspace_bytes(device, rule, shape);
+    float *memory = device->ops->allocate(device, bytes, &status);
+    if (!memory)
+        return false;
+    struct tensor_update update;
+    tensor_update_begin(&update, device, rule, options, (struct rule_history){0}, shape, memory,
+                        (float *[]){memory + ELEMENTS}, memory + 2 * ELEMENTS);
+    assert_true(tensor_update_advance(&update, &(uint64_t){0}));
+    bool finished = device_wait(device, device->ops->mark(device), &status);
+    device->ops->release(device, memory, bytes);
+    return finished;
+}
+
+static void a_gpu_without_cublas_runs_the_other_rules(void **state)
+{
+    (void)state;
+    if (!has_cublas_standin())
+        skip();
+    static const struct {
+        const char *variable, *value, *cause, *remedy;
+    } machines[] = {
+        {"STEPWELL_CUBLAS_LIBRARY", "/absent/libcublas.so", "cannot be loaded (/absent/",
+         "install"},
+        {"STEPWELL_CUBLAS_LIBRARY", "libm.so.6", "cublasCreate_v2", "install"},
+        {"STANDIN_CUBLAS_FAIL", "cublasCreate_v2", "not initialized", "nvidia-smi"},
+        {"STANDIN_CUBLAS_FAIL", "cublasSetMathMode", "does not start", "nvidia-smi"},
+        {"STANDIN_MEMORY_MIB", "60", "32.0 MiB of memory is needed", "free some"},
+    };
+    char library[4096];
+    snprintf(library, sizeof library, "%s", getenv("STEPWELL_CUBLAS_LIBRARY"));
+    for (size_t i = 0; i < sizeof machines / sizeof *machines; i++) {
+        simulate(machines[i].variable, machines[i].value);
+        struct device *device = open_gpu("cuda:0");
+        assert_false(steps_by_muon(device));
+        assert_contains(status.message, "muon multiplies matrices, but cuBLAS");
+        assert_contains(status.message, machines[i].cause);
+        assert_contains(status.message, machines[i].remedy);
+        assert_true(tensor_update_ready(device, rule_find("adafactor", &status), &status));
+        assert_true(works(device));
+        close_gpu(device);
+        simulate(NULL, NULL);
+        setenv("STEPWELL_CUBLAS_LIBRARY", library, true);
+    }
+}
+
+static void a_product_that_fails_breaks_the_gpu(void **state)
+{
+    (void)state;
+    if (!has_cublas_standin())
+        skip();
+    simulate("STANDIN_CUBLAS_FAIL", "cublasGemmEx");
+    struct device *device = open_gpu("cuda:0");
+    assert_false(steps_by_muon(device));
+    assert_status(&status, CODE_INTERNAL, "while multiplying matrices: the kernel did not launch");
+    close_gpu(device);
+}
+
 static bool shares(struct device *device)
 {
     struct shm *made = device->ops->create_shm(device, BYTES, &status);
@@ -255,6 +331,8 @@ static bool open_use_and_close(void)
         succeeded = shares(device);
     if (succeeded)
         succeeded = takes_a_checksum(device);
+    if (succeeded && has_cublas_standin())
+        succeeded = steps_by_muon(device);
     device->ops->close(device);
     return succeeded;
 }
@@ -289,6 +367,8 @@ int main(void)
         cmocka_unit_test(a_region_that_cannot_be_adopted_breaks_nothing),
         cmocka_unit_test(a_gpu_that_cannot_share_still_works),
         cmocka_unit_test(the_self_check_catches_one_wrong_bit_from_any_kernel),
+        cmocka_unit_test(a_gpu_without_cublas_runs_the_other_rules),
+        cmocka_unit_test(a_product_that_fails_breaks_the_gpu),
         cmocka_unit_test(any_one_call_may_fail),
     };
     return cmocka_run_group_tests(cases, NULL, NULL);

@@ -1,0 +1,170 @@
+#include "kernels/cuda/cublas.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+
+#include "common/base/text.h"
+#include "kernels/cuda/memory.h"
+
+/* cuBLAS's constants. */
+enum {
+    CUBLAS_SUCCESS = 0,
+    CUBLAS_NO_TRANSPOSE = 0,
+    CUBLAS_TRANSPOSE = 1,
+    CUBLAS_SUMS_IN_FLOAT32 = 68,
+    CUBLAS_PARTIAL_SUMS_IN_FLOAT32 = 16,
+    CUBLAS_ANY_ALGORITHM = -1,
+};
+
+enum {
+    /* NVIDIA recommends this much for its largest GPUs. cuBLAS then allocates none of its own. */
+    WORKSPACE_BYTES = 32 << 20,
+    QUOTE_BYTES = 300,
+};
+
+#define LIBRARY_VARIABLE "STEPWELL_CUBLAS_LIBRARY"
+
+/* Where to look if that variable is not set: beside the Python package that holds this program, as
+ * PyTorch's wheels install it; wherever the loader looks; and in the toolkit. */
+static const char *const library_paths[] = {
+#if CUDART_VERSION >= 13000
+    "$ORIGIN/../../nvidia/cu13/lib/libcublas.so.13",   "libcublas.so.13",
+    "/usr/local/cuda/lib64/libcublas.so.13",
+#endif
+    "$ORIGIN/../../nvidia/cublas/lib/libcublas.so.12", "libcublas.so.12",
+    "/usr/local/cuda/lib64/libcublas.so.12",
+};
+
+static bool fail_to_load(struct status *status)
+{
+    char cause[QUOTE_BYTES];
+    const char *error = dlerror();
+    text_escape(cause, sizeof cause, error ? error : "no reason was given");
+    return fail(status, CODE_PRECONDITION,
+                "cuBLAS cannot be loaded (%s); where the shards run, install CUDA's cuBLAS or "
+                "PyTorch's CUDA wheels, or set " LIBRARY_VARIABLE " to the path of libcublas.so, "
+                "or start the shards with --device cpu",
+                cause);
+}
+
+static void *find_library(void)
+{
+    const char *chosen = getenv(LIBRARY_VARIABLE);
+    if (chosen && *chosen)
+        return dlopen(chosen, RTLD_NOW | RTLD_LOCAL);
+    void *library = NULL;
+    for (size_t i = 0; !library && i < sizeof library_paths / sizeof *library_paths; i++)
+        library = dlopen(library_paths[i], RTLD_NOW | RTLD_LOCAL);
+    return library;
+}
+
+/* The library stays for the life of the process. */
+static bool load(struct cublas_functions *functions, struct status *status)
+{
+    const struct {
+        const char *name;
+        void *function;
+    } wanted[] = {
+        {"cublasCreate_v2", &functions->create},
+        {"cublasDestroy_v2", &functions->destroy},
+        {"cublasSetMathMode", &functions->set_math_mode},
+        {"cublasSetStream_v2", &functions->set_stream},
+        {"cublasSetWorkspace_v2", &functions->set_workspace},
+        {"cublasGemmEx", &functions->gemm},
+        {"cublasGetStatusString", &functions->status_string},
+    };
+    void *library = find_library();
+    if (!library)
+        return fail_to_load(status);
+    for (size_t i = 0; i < sizeof wanted / sizeof *wanted; i++) {
+        void *address = dlsym(library, wanted[i].name);
+        if (!address)
+            return fail_to_load(status);
+        memcpy(wanted[i].function, &address, sizeof address);
+    }
+    return true;
+}
+
+bool cublas_open(struct cublas *cublas, struct launch_queue *queue, struct status *status)
+{
+    const struct cublas_functions *functions = &cublas->functions;
+    if (cublas->handle)
+        return true;
+    if (!load(&cublas->functions, status))
+        return false;
+    cublas->workspace = memory_allocate(queue, WORKSPACE_BYTES, status);
+    if (!cublas->workspace) {
+        if (status->code == CODE_EXHAUSTED)
+            status_set(status, CODE_EXHAUSTED,
+                       "cuBLAS has no room: %s; free some, or start the shards with --device cpu",
+                       status->message);
+        return false;
+    }
+
+    void *handle = NULL;
+    int result = functions->create(&handle);
+    if (result == CUBLAS_SUCCESS) {
+        cublas->handle = handle;
+        result = functions->set_math_mode(handle, CUBLAS_PARTIAL_SUMS_IN_FLOAT32);
+    }
+    if (result == CUBLAS_SUCCESS)
+        return true;
+    cublas_close(cublas, queue);
+    return fail(status, CODE_PRECONDITION,
+                "cuBLAS does not start on cuda:%d: %s; see in nvidia-smi whether the GPU is full, "
+                "or set " LIBRARY_VARIABLE " to a libcublas.so that the driver can run",
+                queue->gpu->ordinal, functions->status_string(result));
+}
+
+void cublas_close(struct cublas *cublas, struct launch_queue *queue)
+{
+    if (cublas->workspace)
+        memory_release(queue, cublas->workspace);
+    if (cublas->handle)
+        cublas->functions.destroy(cublas->handle);
+    cublas->workspace = NULL;
+    cublas->handle = NULL;
+}
+
+static int transposition(struct matrix_operand operand)
+{
+    return operand.transposed ? CUBLAS_TRANSPOSE : CUBLAS_NO_TRANSPOSE;
+}
+
+/* cuBLAS is column-major, so it sees each of our matrices as its transpose. It is therefore asked
+ * for the transpose of the result, which is the product of the operands in the other order. */
+static int call_gemm(const struct cublas *cublas, const struct matrix_product *product)
+{
+    int rows = (int)product->rows;
+    int columns = (int)product->columns;
+    int depth = (int)product->depth;
+    float beta = product->addend ? product->beta : 0;
+    return cublas->functions.gemm(
+        cublas->handle, transposition(product->right), transposition(product->left), columns, rows,
+        depth, &product->alpha, product->right.data, CUDA_R_16BF,
+        product->right.transposed ? depth : columns, product->left.data, CUDA_R_16BF,
+        product->left.transposed ? rows : depth, &beta, product->result, CUDA_R_16BF, columns,
+        CUBLAS_SUMS_IN_FLOAT32, CUBLAS_ANY_ALGORITHM);
+}
+
+void cublas_multiply(struct cublas *cublas, struct launch_queue *queue,
+                     const struct matrix_product *product)
+{
+    const struct cublas_functions *functions = &cublas->functions;
+    const char *activity = "multiplying matrices";
+    if (product->addend) {
+        uint64_t bytes = product->rows * product->columns * dtype_bytes(DTYPE_BF16);
+        cudaError_t error = cudaMemcpyAsync(product->result, product->addend, bytes,
+                                            cudaMemcpyDeviceToDevice, queue->stream);
+        if (!gpu_expect(queue->gpu, error, activity))
+            return;
+    }
+    /* Setting the stream makes cuBLAS forget its workspace. */
+    int result = functions->set_stream(cublas->handle, queue->stream);
+    if (result == CUBLAS_SUCCESS)
+        result = functions->set_workspace(cublas->handle, cublas->workspace, WORKSPACE_BYTES);
+    if (result == CUBLAS_SUCCESS)
+        result = call_gemm(cublas, product);
+    if (result != CUBLAS_SUCCESS)
+        gpu_break(queue->gpu, activity, functions->status_string(result));
+}
