@@ -13,10 +13,11 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import ASGD, SGD, Adafactor, Adam, AdamW, Muon, Rprop
 
 import stepwell
 from gpu import machines
+from pytorch.muon import InTurn, assert_near, exact_pair, muon_and_adamw
 from pytorch.processes import Processes, pause
 from pytorch.recipes import (
     AWKWARD_SHAPES,
@@ -43,12 +44,18 @@ NESTEROV = rule(SGD, lr=0.02, momentum=0.8, nesterov=True, weight_decay=0.1, max
 # With its usual epsilon, Adam would magnify the rounding of a sum that NCCL makes in its own order.
 AMSGRAD = rule(Adam, lr=0.02, betas=(0.9, 0.5), eps=0.01, amsgrad=True, weight_decay=0.1)
 CLIPPED = Recipe(optimizer=AMSGRAD, steps=3, clips=((1e5, 1.0), (50.0, 2.0), (0.1, math.inf)))
+# A simulated GPU is slow, so the rules with more arithmetic get smaller tensors.
+SMALL = partial(tensors, (), (7,), (33, 31), (1025,), (40, 130), (70, 9), (2, 3, 5))
+PAIR = Recipe(SMALL, muon_and_adamw, steps=3, clips=((20.0, 2.0),))
 RECIPES = [
     Recipe(optimizer=rule(SGD, lr=0.02), steps=3),
     Recipe(optimizer=NESTEROV, steps=3),
     Recipe(optimizer=rule(Adam, lr=0.02), steps=3),
     Recipe(optimizer=rule(AdamW, lr=0.02, weight_decay=0.1), steps=3),
     CLIPPED,
+    Recipe(SMALL, rule(ASGD, lr=0.02, lambd=0.5, t0=1, weight_decay=0.1), steps=4),
+    Recipe(SMALL, rule(Rprop), steps=3),
+    Recipe(SMALL, rule(Adafactor, lr=0.02, weight_decay=0.1), steps=3),
 ]
 
 _job_numbers = itertools.count()
@@ -116,6 +123,19 @@ def train_each(recipes, job, **keywords):
     return [train(each, job=f"{job}-{index}", **keywords) for index, each in enumerate(recipes)]
 
 
+def assert_pair_matches(outcomes):
+    """A GPU multiplies Muon's matrices in bfloat16. All else matches to float32 rounding."""
+    for outcome in outcomes[1:]:
+        assert_same_bits(outcome, outcomes[0])
+    weights, norms = outcomes[0]
+    exact = reference(PAIR._replace(optimizer=exact_pair), len(outcomes))
+    assert_near(weights, exact.weights, PAIR.make_model().state_dict())
+    assert_matches(norms, exact.norms)
+    for name, expected in exact.weights.items():
+        if expected.dim() != 2:
+            assert_matches(weights[name], expected)
+
+
 @pytest.mark.parametrize(
     ("shard", "asked", "taken"),
     [
@@ -125,11 +145,13 @@ def train_each(recipes, job, **keywords):
     ],
 )
 def test_each_rule_and_clip_matches_torch(machine, shards, start, job, shard, asked, taken):
-    recipes = [RECIPES[0]._replace(schedule=pause_after_the_second_step), *RECIPES[1:]]
+    recipes = [RECIPES[0]._replace(schedule=pause_after_the_second_step), *RECIPES[1:], PAIR]
     ranks = start(shards(shard), 2, train_each, recipes, transport=asked, env=NO_NCCL)
     first, _ = status_at_pause(ranks, shards(shard), f"{job}-0")
-    for recipe, *outcomes in zip(RECIPES, *results(ranks), strict=True):
+    *plain, pair = zip(*results(ranks), strict=True)
+    for recipe, outcomes in zip(RECIPES, plain, strict=True):
         assert_all_match(outcomes, recipe)
+    assert_pair_matches(pair)
     if not machine.real:
         taken = taken.replace("DEVICE", "SHARED")
     assert [each["path"]["transport"] for each in first["paths"]] == [f"TRANSPORT_{taken}"]
@@ -138,9 +160,11 @@ def test_each_rule_and_clip_matches_torch(machine, shards, start, job, shard, as
 @pytest.mark.parametrize(("world_size", "shard"), [(2, "cuda:0"), (3, "cuda:0"), (2, "cpu")])
 def test_ranks_that_sum_by_nccl_match_torch(machine, shards, start, job, world_size, shard):
     recipe = CLIPPED._replace(schedule=pause_after_the_second_step)
-    ranks = start(shards(shard), world_size, train, recipe)
-    trainers = status_at_pause(ranks, shards(shard), job)
-    assert_all_match(results(ranks), CLIPPED)
+    ranks = start(shards(shard), world_size, train_each, [recipe, PAIR])
+    trainers = status_at_pause(ranks, shards(shard), f"{job}-0")
+    clipped, pair = zip(*results(ranks), strict=True)
+    assert_all_match(clipped, CLIPPED)
+    assert_pair_matches(pair)
     for trainer in trainers:
         assert trainer["nccl_ranks"] == (world_size if machine.real else 0), trainer["nccl_reason"]
 
@@ -345,8 +369,25 @@ def test_a_split_model_a_graph_capture_and_a_moved_model_are_refused(on_hardware
     assert on_hardware(make_each_mistake_then_step) == 1
 
 
+def move_a_lists_state(device, job, **keywords):
+    """Each value of each rule comes back on the device where torch keeps it."""
+
+    def make(model):
+        pairs = ((Muon, [2]), (Adafactor, [1, 4]), (ASGD, [0, 3]), (Rprop, [5, 6]))
+        return InTurn(kind([model[index] for index in indexes]) for kind, indexes in pairs)
+
+    recipe = Recipe(SMALL, make)
+    model_there = recipe.make_model().to(device)
+    run(model_there, there := make(model_there), range(2))
+    with joined(recipe, device, job=f"{job}-list", **keywords) as (_, optimizer):
+        optimizer.load_state_dict([each.state_dict() for each in there])
+        for ours, theirs in zip(copy.deepcopy(optimizer), there, strict=True):
+            assert_same_bits(ours.state_dict()["state"], theirs.state_dict()["state"])
+
+
 def move_state_by_way_of_the_gpu(device, **keywords):
     """Return the weights after a step from torch's fused state: ours, a reader's and torch's."""
+    move_a_lists_state(device, **keywords)
     model_there = make_model().to(device)
     there = adamw(model_there, fused=True)
     run(model_there, there, range(2))

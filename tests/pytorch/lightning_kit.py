@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from pytorch.muon import ExactMuon, muon_and_adamw
 from stepwell.lightning import StepwellStrategy
 
 __all__ = ["Callback", "DDPStrategy", "callbacks", "plugins"]
@@ -108,6 +109,25 @@ class TwoOptimizers(Net):
         first = self.make_optimizer(self.head.parameters())
         second = torch.optim.SGD(self.body.parameters(), lr=0.1, momentum=0.9)
         return [first, second], [torch.optim.lr_scheduler.ExponentialLR(first, 0.9)]
+
+
+class MuonAndAdamW(Net):
+    """Both optimizers step with every batch, under one clip. DDP gets the reference's Muon."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+    def configure_optimizers(self):
+        is_ours = isinstance(self.trainer.strategy, StepwellStrategy)
+        return muon_and_adamw(self, torch.optim.Muon if is_ours else ExactMuon)
 
 
 def make_trainer(strategy, **flags):

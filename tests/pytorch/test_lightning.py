@@ -121,6 +121,19 @@ def test_layers_are_converted_for_shared_statistics_before_the_job_is_made(kit):
 
 
 @on_ranks(2)
+def test_muon_beside_adamw_and_adafactor_alone_match(kit):
+    class Factored(kit.Net):
+        def make_optimizer(self, parameters):
+            return torch.optim.Adafactor(parameters)
+
+    for make_module in (kit.MuonAndAdamW, Factored):
+        actual, expected = kit.fit_both(make_module)
+        if kit.rank() == 0:
+            for ours, theirs in zip(actual.optimizers, expected.optimizers, strict=True):
+                assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+
+
+@on_ranks(2)
 def test_each_of_several_optimizers_has_a_job(kit, address, job):
     class ThroughTheProxy(kit.TwoOptimizers):
         def clip(self, optimizer):

@@ -13,6 +13,7 @@ from torch.optim import LBFGS, SGD, AdamW
 
 import stepwell
 from harness import DEADLINE_SECONDS, wait_until
+from pytorch.muon import muon_and_adamw
 from pytorch.peers import process_group
 from pytorch.processes import pause
 from pytorch.recipes import (
@@ -176,6 +177,19 @@ def test_diloco_matches_a_plain_reference(transport, shared, job, processes):
     results = processes.run_ranks(3, take_part, ADAMW, NESTEROV, **keywords)
     assert_matches(results[0][0], reference(ADAMW, NESTEROV, whole_periods(*[range(3)] * 4)))
     assert_same_bits(results[1][0], results[0][0])
+
+
+def test_the_outer_rule_may_work_on_whole_tensors_but_may_not_be_a_list(start, job):
+    outer = rule(torch.optim.Adafactor, lr=0.02)
+    model, optimizer = start(PLAIN, outer)
+    run(PLAIN, model, optimizer, 2 * EVERY)
+    assert_matches(model.state_dict(), reference(PLAIN, outer, whole_periods([0], [0])))
+    for recipe, outer in (
+        (PLAIN, muon_and_adamw),
+        (PLAIN._replace(optimizer=muon_and_adamw), None),
+    ):
+        with pytest.raises(stepwell.Unsupported, match="no list; make a LocalSGD"):
+            start(recipe, outer, job=f"{job}-list")
 
 
 def test_diloco_exchanges_one_in_h_of_the_bytes(start, wrap, job):

@@ -1,5 +1,6 @@
 """What cannot be done is refused, as early as possible, with its cause and its remedy."""
 
+import functools
 import math
 
 import pytest
@@ -9,11 +10,33 @@ from torch.optim import SGD, AdamW
 
 import stepwell
 from pytorch.recipes import network, tensors, zeros
+from stepwell._rule import find_rule
 
 
 class OwnStep(AdamW):
     def step(self, closure=None):
         return super().step(closure)
+
+
+class DisguisedStep(AdamW):
+    @functools.wraps(AdamW.step)
+    def step(self, closure=None):
+        return None
+
+
+class OwnHelper(AdamW):
+    def _init_group(self, *arguments):
+        return False
+
+
+def with_a_patched_step(parameters):
+    optimizer = AdamW(parameters)
+    optimizer.step = lambda closure=None: None
+    return optimizer
+
+
+def with_an_unknown_adjustment(parameters):
+    return torch.optim.Muon([{"params": [next(parameters)], "adjust_lr_fn": "mine"}])
 
 
 class OwnOption(AdamW):
@@ -55,6 +78,20 @@ def test_an_optimizer_is_refused_at_set_up(make, message, wrap):
     with pytest.raises(stepwell.Error, match=message):
         wrap(model, make(model.parameters()))
     assert wrap(model).step_count == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (DisguisedStep, "has a step of its own"),
+        (OwnHelper, "has a _init_group of its own"),
+        (with_a_patched_step, "has a step of its own"),
+        (with_an_unknown_adjustment, "no adjust_lr_fn 'mine'"),
+        (lambda each: torch.optim.Adafactor([*each, nn.Parameter(torch.ones(2).half())]), "types"),
+    ],
+)
+def test_no_rule_stands_in_for_an_optimizer_that_steps_otherwise(make, reason):
+    assert reason in find_rule(make(network().parameters()))
 
 
 def test_a_subclass_that_keeps_the_step_is_accepted(wrap):

@@ -6,22 +6,42 @@ import json
 import grpc
 import pytest
 import torch
-from torch.optim import Adadelta, Adagrad, Adamax, NAdam, RAdam, RMSprop
+from torch.optim import (
+    ASGD,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adamax,
+    Muon,
+    NAdam,
+    RAdam,
+    RMSprop,
+    Rprop,
+)
 
 import stepwell
 from harness import DEADLINE_SECONDS
 from pytorch.recipes import assert_matches, assert_same_bits, random_gradients, rule
 from pytorch.states import assert_same_state, assert_state_matches, make_model, saved
 
+
+def adafactor(model):
+    """torch's cannot step an empty tensor."""
+    return Adafactor([each for each in model if each.numel()], lr=0.02)
+
+
 RULES = {
     "adadelta": rule(Adadelta),
+    "adafactor": adafactor,
     "adagrad": rule(Adagrad, lr_decay=0.1, initial_accumulator_value=0.3),
     "adamax": rule(Adamax),
+    "asgd": rule(ASGD, lambd=0.5, t0=1),
     "nadam": rule(NAdam, lr=0.02),
     "radam": rule(RAdam, lr=0.02),
     "rmsprop": rule(RMSprop),
     "rmsprop-centered": rule(RMSprop, centered=True),
     "rmsprop-both": rule(RMSprop, alpha=0.5, eps=1.0, centered=True, momentum=0.5),
+    "rprop": rule(Rprop),
 }
 
 
@@ -70,6 +90,29 @@ def test_state_goes_out_to_torch_and_back(make, wrap, job):
     assert_matches(optimizer_copy.state_dict()["state"], unbroken.state_dict()["state"])
 
 
+def test_muons_state_goes_out_to_torch_and_back(wrap, job):
+    """Its momentum does not depend on the weights, which torch steps in a lower precision."""
+
+    def make(model):
+        return Muon([model[2], model[3]])
+
+    model = make_model()
+    optimizer = wrap(model, make(model))
+    run(model, optimizer, range(3))
+    state = saved(optimizer.state_dict())
+    assert_state_matches(state, {**plain(make, 3)[1].state_dict(), "stepwell": {"step_count": 3}})
+    optimizer.close()
+    there = make(model)
+    there.load_state_dict(state)
+    run(model, there, [3, 4])
+
+    optimizer = wrap(model, make(model), job=f"{job}-back")
+    optimizer.load_state_dict(saved(there.state_dict()))
+    assert_same_state(optimizer.state_dict(), there.state_dict())
+    run(model, optimizer, [5, 6])
+    assert_matches(optimizer.state_dict()["state"], plain(make, 7)[1].state_dict()["state"])
+
+
 def copy_job(stubs, source, target, job):
     with grpc.insecure_channel(source) as there, grpc.insecure_channel(target) as here:
         request = stubs.state_pb2.ConsolidateRequest(job=job)
@@ -77,7 +120,7 @@ def copy_job(stubs, source, target, job):
         stubs.state_pb2_grpc.StateStub(here).Restore(parts, timeout=DEADLINE_SECONDS)
 
 
-@pytest.mark.parametrize("name", ["adagrad", "nadam", "rmsprop-centered"])
+@pytest.mark.parametrize("name", ["adafactor", "adagrad", "asgd", "nadam", "rmsprop-centered"])
 def test_a_checkpoint_and_a_copy_by_grpc_keep_every_bit(
     name, wrap, cluster, shared, stubs, job, tmp_path
 ):
@@ -144,6 +187,10 @@ def test_a_sum_that_was_edited_before_the_first_step_is_kept(wrap):
         ("nadam", lambda entry: entry.pop("mu_product"), "state of 4 has no 'mu_product'"),
         ("nadam", lambda entry: entry.update(mu_product=torch.nan), "mu_product of 4 is nan"),
         ("nadam", lambda entry: entry.update(mu_product=torch.ones(7)), "from 0 to 1"),
+        ("asgd", lambda entry: entry.pop("eta"), "state of 4 has no 'eta'"),
+        ("asgd", lambda entry: entry.update(eta=torch.inf), "eta of 4 is inf"),
+        ("adafactor", lambda entry: entry.pop("variance"), "state of 5 has no 'variance'"),
+        ("adafactor", lambda entry: entry.update(row_var=torch.ones(1)), "unknown key 'row_var'"),
         ("radam", lambda entry: entry.update(mu_product=0.5), "unknown key 'mu_product'"),
         ("rmsprop-centered", lambda entry: entry.pop("grad_avg"), "state of 4 has no 'grad_avg'"),
     ],

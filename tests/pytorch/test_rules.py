@@ -5,7 +5,20 @@ from functools import partial
 
 import pytest
 import torch
-from torch.optim import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop
+from torch.optim import (
+    ASGD,
+    SGD,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    NAdam,
+    RAdam,
+    RMSprop,
+    Rprop,
+)
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -54,7 +67,7 @@ CASES = [
     *((kind, options) for kind in (Adam, AdamW) for options in ADAM_OPTIONS),
     (Adam, {"weight_decay": 0.1, "decoupled_weight_decay": True}),
     # test_drawn_trainings.py tries the options of these.
-    *((kind, {}) for kind in (Adadelta, Adamax, NAdam, RAdam)),
+    *((kind, {}) for kind in (Adadelta, Adafactor, Adamax, ASGD, NAdam, RAdam, Rprop)),
     (Adagrad, {"fused": True}),
     (RMSprop, {"lr": 0.002, "centered": True}),
 ]

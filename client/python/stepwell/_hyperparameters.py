@@ -18,15 +18,20 @@ class Hyperparameters:
         self._trainer = trainer
         self._groups: dict[int, _PassedGroup] = {}
 
+    def update_rules(self) -> None:
+        """Pass only the rules. A group added to one optimizer renumbers those of the later ones."""
+        owners = (wrapped for wrapped in self._optimizers for _ in wrapped.groups)
+        for index, wrapped in enumerate(owners):
+            if index not in self._groups or self._groups[index].wrapped is not wrapped:
+                self._trainer.set_rule(index, wrapped.rule_name)
+                self._groups[index] = _PassedGroup(self._trainer, index, wrapped)
+
     def update(self) -> None:
-        owned = ((wrapped, group) for wrapped in self._optimizers for group in wrapped.groups)
-        for index, (wrapped, group) in enumerate(owned):
-            passed = self._groups.get(index)
-            # A group that is added to one optimizer renumbers the groups of those after it.
-            if passed is None or passed.wrapped is not wrapped:
-                passed = self._groups[index] = _PassedGroup(self._trainer, index, wrapped)
-            if wrapped.rule is not None:
-                passed.update(wrapped.rule, group)
+        self.update_rules()
+        for index, group in enumerate(self._optimizers.groups):
+            passed = self._groups[index]
+            if passed.wrapped.rule is not None:
+                passed.update(passed.wrapped.rule, group)
 
 
 class _PassedGroup:

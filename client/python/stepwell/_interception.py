@@ -20,6 +20,7 @@ from stepwell import _torch
 from stepwell._device import uncompiled
 from stepwell._groups import is_unfrozen
 from stepwell._member import Member, averaging_members, clip_factor
+from stepwell._step_guard import refuse_unscaling
 from stepwell._tensor_binding import TensorBinding, is_one_array
 
 Tensors = Tensor | Iterable[Tensor]
@@ -60,12 +61,17 @@ def install() -> None:
             getattr(torch.nn.utils, name)(probe, 1.0, *total_norm)
         if not probe.is_reached:
             raise _torch.unreachable_clip(name)
-    _install_hooks()
+    _install_step_hook()
 
 
 @functools.cache
-def _install_hooks() -> None:
+def install_unscaling() -> None:
+    """Intercept GradScaler's unscaling, which even a lone trainer must see."""
     _torch.intercept_unscaling(_unscale)
+
+
+@functools.cache
+def _install_step_hook() -> None:
     register_optimizer_step_post_hook(_after_any_step)
 
 
@@ -284,6 +290,7 @@ def _unscale(
     work: _torch.Unscale, optimizer: Optimizer, factor: Tensor
 ) -> Mapping[torch.device, Tensor]:
     """Run a GradScaler's unscaling without counting it as an edit, as ranks' scales may differ."""
+    refuse_unscaling(optimizer)
     if not averaging_members:
         return work()
     trained = {

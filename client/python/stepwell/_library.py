@@ -172,11 +172,17 @@ class Rule(_Sized):
         ("moments", RuleMoment * 8),
         ("moment_count", c_size_t),
         ("scalar", c_char_p),
+        ("scalars", c_char_p * 4),
+        ("scalar_count", c_size_t),
     )
 
 
 class Moment(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("arrays", POINTER(c_void_p)))
+
+
+class Scalar(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("values", POINTER(c_float)))
 
 
 class State(_Sized):
@@ -188,6 +194,9 @@ class State(_Sized):
         ("moments", POINTER(Moment)),
         ("moment_count", c_size_t),
         ("scalars", POINTER(c_float)),
+        ("named_scalars", POINTER(Scalar)),
+        ("named_scalar_count", c_size_t),
+        ("rules", POINTER(c_char_p)),
     )
 
 
@@ -258,6 +267,7 @@ def revert(address: int, size: int) -> None:
 _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_add_tensor": (POINTER(Tensor),),
     "stepwell_set_group": (c_size_t, c_int32),
+    "stepwell_set_rule": (c_int32, c_char_p),
     "stepwell_set_option": (c_int32, c_char_p, c_double),
     "stepwell_join": (POINTER(Arrays),),
     "stepwell_clip_grad_norm": (POINTER(Arrays), c_double, c_double),

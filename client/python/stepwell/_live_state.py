@@ -208,6 +208,11 @@ class LiveState(MutableMapping[Any, Any]):
             **self._own_entries,
         }
 
+    def disown(self, binding: TensorBinding) -> None:
+        """Have the job's entry, which is another optimizer's, replaced by this one's, if any."""
+        self._entries.setdefault(binding, _Entry())
+        self._fingerprints[binding] = {"owner": "another optimizer"}
+
     def adopt_own_values(self, entries: Mapping[Any, Any]) -> None:
         """After a load, replace the script's own values with those in the loaded `entries`."""
         self.refresh()
@@ -284,12 +289,33 @@ class LiveStates(dict[Wrapped, LiveState]):
         self._transfer = transfer
         self._trainer = trainer
         self._ranks = ranks
+        self._model = model
+        # The last optimizer of each parameter, as of the groups that gave `_trained`.
+        self._owners = self._find_owners()
+        self._trained = model.trained
 
     def refresh(self) -> None:
         for state in self.values():
             state.refresh()
 
+    def _find_owners(self) -> dict[TensorBinding, Wrapped]:
+        return {each: wrapped for wrapped in self for each in self._transfer.bindings(wrapped)}
+
+    def _follow_owners(self) -> None:
+        """Drop the state of a parameter that has moved to another optimizer, as torch would."""
+        owners = self._find_owners()
+        moved = [
+            each for each in owners if self._owners.get(each, owners[each]) is not owners[each]
+        ]
+        for binding, steps in fetch_steps(self._trainer, moved).items() if moved else ():
+            if steps:
+                self[owners[binding]].disown(binding)
+        self._owners |= owners
+        self._trained = self._model.trained
+
     def _find_changes(self) -> dict[TensorBinding, _Fingerprint]:
+        if self._trained is not self._model.trained:
+            self._follow_owners()
         changes: dict[TensorBinding, _Fingerprint] = {}
         for state in self.values():
             changes |= state.find_changes()

@@ -392,6 +392,11 @@ class LocalSGD(_torch.AlwaysStepped):
 
 
 def _check_arguments(inner: object, every: int, warmup_steps: int, outer: object) -> None:
+    if isinstance(inner, list | tuple) or isinstance(outer, list | tuple):
+        raise Unsupported(
+            "a LocalSGD takes one inner and one outer optimizer, and no list; make a LocalSGD "
+            "with its own job for each, or use a ShardedOptimizer"
+        )
     if not isinstance(inner, torch.optim.Optimizer) or isinstance(
         inner, ShardedOptimizer | LocalSGD
     ):

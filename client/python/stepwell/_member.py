@@ -166,7 +166,9 @@ class Member:
     def follow_groups(self) -> None:
         """Take in any change that the script has made to the parameter groups."""
         self.finish_step()
-        self.model.follow_groups()
+        if not self.model.has_current_groups:
+            self.model.follow_groups()
+            self._hyperparameters.update_rules()
         self.gradients.hook()
 
     @contextlib.contextmanager
@@ -232,7 +234,8 @@ class Member:
         self.finish_step()
         # This runs inside backward. The step meets the same error, and raises it.
         with contextlib.suppress(Error):
-            self._hyperparameters.update()
+            if self.model.has_current_groups:
+                self._hyperparameters.update()
             self.buffers.prepare_step()
         return self.buffers.lent
 

@@ -72,12 +72,14 @@ class Model:
 
     # ---- Groups
 
+    @property
+    def has_current_groups(self) -> bool:
+        """Whether no parameter has been added, moved, removed or unfrozen since the last look."""
+        is_same = _membership(self._optimizers.groups) == self._membership
+        return is_same and not any(map(is_unfrozen, self._frozen_in_groups))
+
     def follow_groups(self) -> None:
-        """Tell the trainer of parameters that were added, moved, removed or unfrozen."""
-        if _membership(self._optimizers.groups) == self._membership and not any(
-            map(is_unfrozen, self._frozen_in_groups)
-        ):
-            return
+        """Tell the trainer of each parameter whose group has changed."""
         before = self.trained
         self._adopt_groups()
         for binding in self.parameters:

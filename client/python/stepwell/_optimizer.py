@@ -158,6 +158,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             refuse_unsupported_embeddings(
                 names, (binding.tensor for binding in member.model.trained)
             )
+        _interception.install_unscaling()
         if self.world_size > 1:
             _interception.install()
         # A new Adagrad has state, but none that the shards would not start from anyway.

@@ -10,7 +10,7 @@ from torch import Tensor
 from stepwell._errors import Rejoined, Unsupported
 from stepwell._groups import is_unfrozen
 from stepwell._optimizer import ShardedOptimizer
-from stepwell._state import State
+from stepwell._state import empty_state
 
 # With these options, a step of SGD on the deltas gives the mean of the trainers' weights.
 AVERAGING: dict[str, Any] = {"lr": 1.0, "momentum": 0.0}
@@ -98,7 +98,7 @@ class OuterOptimizer(ShardedOptimizer):
         """Set the job's count of rounds and clear its moments. The model must have its weights."""
         progress = self.progress
         with self._anchoring_on_rejoin():
-            self.member.load(State(rounds, {}, {}, {}, {}))
+            self.member.load(empty_state(rounds))
         if progress is not None:
             self.set_progress(**{k: v for k, v in progress._asdict().items() if k != "step_count"})
 

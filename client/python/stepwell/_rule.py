@@ -151,7 +151,7 @@ def _describe(kind: type) -> _library.Rule | None:
 
 
 def _scalar_names(rule: _library.Rule) -> tuple[str, ...]:
-    return (rule.scalar.decode(),) if rule.scalar else ()
+    return tuple(name.decode() for name in rule.scalars[: rule.scalar_count])
 
 
 def _state_keys(rule: _library.Rule) -> frozenset[str]:

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,14 +25,21 @@ class State(NamedTuple):
     """The moments, by torch.optim's names for them."""
     weights: dict[TensorBinding, Tensor]
     scalars: dict[str, dict[TensorBinding, float]]
+    rules: dict[TensorBinding, str]
+    """The rule of each parameter that has been stepped. A frozen one has no group to say it."""
+
+
+def empty_state(step_count: int = 0) -> State:
+    return State(step_count, {}, {}, {}, {}, {})
 
 
 def merge(states: Iterable[State]) -> State:
     """Return the states of several optimizers, which share no parameter, as one."""
-    merged = State(0, {}, {}, {}, {})
+    merged = empty_state()
     for state in states:
         merged = merged._replace(step_count=max(merged.step_count, state.step_count))
         merged.steps.update(state.steps)
+        merged.rules.update(state.rules)
         merged.weights.update(state.weights)
         for name, tensors in state.moments.items():
             merged.moments.setdefault(name, {}).update(tensors)
@@ -45,7 +52,9 @@ def consolidate(
     trainer: Trainer, rules: Mapping[TensorBinding, Rule], masters: Sequence[TensorBinding]
 ) -> State:
     """Fetch the state that each parameter has under its rule, and the weights of `masters`."""
-    outputs = State(0, {}, {}, {each: _allocate(each, each.shape) for each in masters}, {})
+    outputs = empty_state()._replace(
+        weights={each: _allocate(each, each.shape) for each in masters}
+    )
     for binding, rule in rules.items():
         for name in rule.moments:
             outputs.moments.setdefault(name, {})
@@ -64,14 +73,15 @@ def consolidate(
         },
         _filled(outputs.weights, packed.weights),
         {
-            name: {each: packed.scalars[each.index] for each in bindings}
+            name: {each: packed.named_scalars[position].values[each.index] for each in bindings}
             for position, (name, bindings) in enumerate(outputs.scalars.items())
         },
+        {binding: rule.name for binding, rule in rules.items() if packed.steps[binding.index]},
     )
 
 
 def fetch_steps(trainer: Trainer, bindings: Iterable[TensorBinding]) -> dict[TensorBinding, int]:
-    packed = _pack(State(0, {}, {}, {}, {}), trainer.tensor_count)
+    packed = _pack(empty_state(), trainer.tensor_count)
     trainer.consolidate(packed)
     return {binding: packed.steps[binding.index] for binding in bindings}
 
@@ -119,24 +129,33 @@ def _on_host(tensors: Mapping[TensorBinding, Tensor]) -> dict[TensorBinding, Ten
 
 def _pack(state: State, count: int) -> _library.State:
     """Return `state` for the library. The result keeps its arrays alive, but not the tensors."""
-    steps = (ctypes.c_uint64 * count)()
-    for binding, number in state.steps.items():
-        steps[binding.index] = number
-    scalars = (ctypes.c_float * count)()
-    for binding, scalar in state.scalars.get("mu_product", {}).items():
-        scalars[binding.index] = scalar
+    rules = {binding: name.encode() for binding, name in state.rules.items()}
+    scalars = [
+        _library.Scalar(name.encode(), _by_tensor(ctypes.c_float, count, values))
+        for name, values in state.scalars.items()
+    ]
     moments = [
         _library.Moment(name.encode(), _addresses(tensors, count))
         for name, tensors in state.moments.items()
     ]
     return _library.State(
         step_count=state.step_count,
-        steps=steps,
+        steps=_by_tensor(ctypes.c_uint64, count, state.steps),
         weights=_addresses(state.weights, count),
         moments=(_library.Moment * len(moments))(*moments),
         moment_count=len(moments),
-        scalars=scalars,
+        named_scalars=(_library.Scalar * len(scalars))(*scalars),
+        named_scalar_count=len(scalars),
+        rules=_by_tensor(ctypes.c_char_p, count, rules),
     )
+
+
+def _by_tensor(kind: Any, count: int, values: Mapping[TensorBinding, object]) -> Any:
+    """Return a C array with an entry for each tensor, which is 0 if it is not given."""
+    array = (kind * count)()
+    for binding, value in values.items():
+        array[binding.index] = value
+    return array
 
 
 def _addresses(

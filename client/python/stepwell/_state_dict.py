@@ -19,7 +19,7 @@ from torch import Tensor
 from stepwell._errors import Invalid
 from stepwell._groups import Groups
 from stepwell._rule import Rule
-from stepwell._state import State
+from stepwell._state import State, empty_state
 from stepwell._tensor_binding import TensorBinding, as_stored, has_own_storage_scheme
 
 Entry = dict[str, Any]
@@ -113,7 +113,7 @@ def read_state_dict(
     keyed_entries = check_mapping("'state'", saved["state"]).items()
     by_key = {k: entry for k, entry in keyed_entries if k in binding_of or not isinstance(k, str)}
     entries = _by_binding("state", by_key, binding_of)
-    state = State(0, {}, {name: {} for name in rule.moments}, {}, {n: {} for n in rule.scalars})
+    state = empty_state()
     for (_, group), binding in zip(keyed, bindings, strict=True):
         if binding is not None and binding.can_train:
             entry = check_mapping(f"the state of {binding.name}", entries.get(binding, {}))
@@ -206,10 +206,11 @@ def _read_entry(
     if steps == 0 and _is_initial(rule, moments):
         return
     state.steps[binding] = steps
+    state.rules[binding] = rule.name
     for name in rule.scalars:
-        state.scalars[name][binding] = _check_scalar(name, binding, entry[name])
+        state.scalars.setdefault(name, {})[binding] = _check_scalar(name, binding, entry[name])
     for name, tensor in moments.items():
-        state.moments[name][binding] = tensor
+        state.moments.setdefault(name, {})[binding] = tensor
 
 
 def _check_keys(

@@ -1,4 +1,4 @@
-"""Refuses the steps of an optimizer that one of Stepwell's has wrapped."""
+"""Refuses to step, or to unscale for, an optimizer that one of Stepwell's has wrapped."""
 
 import contextlib
 import weakref
@@ -8,6 +8,8 @@ from torch.optim import Optimizer
 
 from stepwell import _torch
 from stepwell._errors import Invalid
+
+_guards: "weakref.WeakSet[StepGuard]" = weakref.WeakSet()
 
 
 class StepGuard:
@@ -20,8 +22,10 @@ class StepGuard:
         self._is_allowed = False
         has_hooks = _torch.has_hooks(wrapped)
         self._hook = wrapped.register_step_pre_hook(self._refuse) if has_hooks else None
+        _guards.add(self)
 
     def release(self) -> None:
+        _guards.discard(self)
         if self._hook is not None:
             self._hook.remove()
 
@@ -33,11 +37,27 @@ class StepGuard:
         finally:
             self._is_allowed = False
 
+    def is_for(self, optimizer: Optimizer) -> bool:
+        return optimizer is self._wrapped()
+
     def _refuse(self, optimizer: Optimizer, *_: object) -> None:
         # A ShardedOptimizer shares the hooks of the optimizer that it wraps.
-        if optimizer is self._wrapped() and not self._is_allowed:
+        if self.is_for(optimizer) and not self._is_allowed:
             raise Invalid(
                 f"this {type(optimizer).__name__} is wrapped, and its own steps would not reach "
                 "the job; step only the ShardedOptimizer or the LocalSGD, or in Lightning "
                 "self.optimizers()"
             )
+
+
+def refuse_unscaling(optimizer: Optimizer) -> None:
+    """Refuse a GradScaler's call for a wrapped optimizer.
+
+    The scaler would not know of it when it steps the wrapper, and would unscale a second time.
+    """
+    if any(guard.is_for(optimizer) for guard in _guards):
+        raise Invalid(
+            f"this {type(optimizer).__name__} is wrapped, so its gradients would be unscaled "
+            "twice; give the GradScaler's unscale_ and step only the ShardedOptimizer or the "
+            "LocalSGD"
+        )

@@ -176,6 +176,9 @@ class Trainer:
     def set_group(self, tensor: int, group: int) -> None:
         self._native.call(self._library.stepwell_set_group, tensor, group)
 
+    def set_rule(self, group: int, rule: str) -> None:
+        self._native.call(self._library.stepwell_set_rule, group, encode(rule))
+
     def set_option(self, group: int, name: str, value: float) -> None:
         self._native.call(self._library.stepwell_set_option, group, encode(name), value)
 

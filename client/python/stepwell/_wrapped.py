@@ -56,8 +56,6 @@ class WrappedOptimizers:
             raise Invalid("an optimizer is in the list twice; list it once")
         for wrapped in self._all:
             _refuse_without_rule(wrapped)
-        if len({wrapped.rule_name for wrapped in self._all}) > 1:
-            raise Unsupported("the optimizers are of several kinds; give each a job of its own")
         self.on_shards = {wrapped: wrapped.rule for wrapped in self._all if wrapped.rule}
         """The optimizers that the shards run, each with its rule."""
         self.lone = self._all[0] if len(self._all) == 1 else None
