@@ -16,6 +16,8 @@ struct tensor_parser {
     uint64_t *checksums;     /* of every entry so far, in the span iterator's order */
     size_t checksum_count;
     size_t checksum_room;
+    /* By tensor and array: the length of the array's own run, or 0 if it has none. */
+    uint64_t (*own_lengths)[1 + RULE_MAX_MOMENTS];
 };
 
 /* Returns the list, or a larger copy of it, with room for one more item. Returns NULL if out of
@@ -71,8 +73,8 @@ static void parse_runs(struct tensor_parser *tensors, struct json_node runs)
     }
 }
 
-/* Parses an array's name, and returns its bit in a set of arrays. */
-static uint8_t parse_array_name(const struct tensor_parser *tensors, struct json_node node)
+/* Parses an array's name, and returns its number. */
+static uint32_t parse_array_name(const struct tensor_parser *tensors, struct json_node node)
 {
     const char *name = peek_text(tensors->parser, node);
     uint32_t array = 0;
@@ -81,7 +83,7 @@ static uint8_t parse_array_name(const struct tensor_parser *tensors, struct json
         bool is_moment = rule_find_array(tensors->rule, name, &array, &unknown);
         parser_expect(tensors->parser, node, is_moment);
     }
-    return (uint8_t)(1U << array);
+    return array;
 }
 
 /* Parses the keys of a tensor that both versions have. `values` is the object that holds the rule's
@@ -146,7 +148,8 @@ void parse_version_1_tensors(struct parser *parser, struct json_node list)
         struct json_node arrays = member(element(list, i), "arrays");
         parse_tensor(&tensors, i, element(list, i), element(list, i));
         for (size_t k = 0; k < json_array_size(arrays.json); k++)
-            tensors.record->arrays.data[i] |= parse_array_name(&tensors, element(arrays, k));
+            tensors.record->arrays.data[i] |=
+                (uint8_t)(1U << parse_array_name(&tensors, element(arrays, k)));
     }
     if (!parser->status.code && record_check(tensors.record, &parser->status))
         manifest_check_receipts(parser->manifest, &parser->status);
@@ -183,15 +186,43 @@ static void parse_checksums(struct tensor_parser *tensors, struct json_node list
     }
 }
 
+/* Returns the length of an array that has runs of its own. It must have just one, in the shard of
+ * its tensor's first run. */
+static uint64_t parse_own_run(struct parser *parser, struct json_node runs,
+                              struct json_node tensor_runs)
+{
+    uint32_t shard = parse_small_count(parser, member(element(runs, 0), "shard"));
+    uint32_t first_shard = parse_small_count(parser, member(element(tensor_runs, 0), "shard"));
+    parser_expect(parser, runs, json_array_size(runs.json) == 1 && shard == first_shard);
+    return parse_count(parser, member(element(runs, 0), "elements"));
+}
+
+/* Checks that just those moments have runs of their own that their rules make shorter than their
+ * tensors, and that the lengths agree. The record has been checked. */
+static void check_own_lengths(const struct tensor_parser *tensors)
+{
+    const Wire__Record *record = tensors->record;
+    for (size_t i = 0; i < record->n_tensors; i++) {
+        for (uint32_t array = 0; array <= RULE_MAX_MOMENTS; array++) {
+            uint64_t length = array_elements(record->tensors[i], record_rule(record, i), array);
+            bool is_short =
+                record->arrays.data[i] >> array & 1 && length < record->tensors[i]->elements;
+            parser_expect(tensors->parser, (struct json_node){.key = "runs"},
+                          tensors->own_lengths[i][array] == (is_short ? length : 0));
+        }
+    }
+}
+
 static void parse_line(struct tensor_parser *tensors, size_t index, struct json_node line)
 {
     static const char *const tensor_keys[] = {"name",   "aliases", "dtype", "shape",
                                               "buffer", "rule",    "steps", "values",
                                               "runs",   "arrays",  NULL};
-    static const char *const array_keys[] = {"name", "checksums", NULL};
+    static const char *const array_keys[] = {"name", "runs", "checksums", NULL};
     struct parser *parser = tensors->parser;
     struct json_node arrays = member(line, "arrays");
     refuse_other_keys(parser, line, tensor_keys);
+    memset(tensors->own_lengths[index], 0, sizeof *tensors->own_lengths);
     tensors->rule = tensors->manifest_rule;
     if (member(line, "rule").json)
         tensors->rule = find_rule(parser, peek_text(parser, member(line, "rule")));
@@ -205,10 +236,14 @@ static void parse_line(struct tensor_parser *tensors, size_t index, struct json_
     for (size_t i = 0; i < json_array_size(arrays.json); i++) {
         struct json_node array = element(arrays, i);
         refuse_other_keys(parser, array, array_keys);
-        uint8_t bit = parse_array_name(tensors, member(array, "name"));
+        uint32_t number = parse_array_name(tensors, member(array, "name"));
+        uint8_t bit = (uint8_t)(1U << number);
         /* The arrays must come in the files' order, and each only once. */
         parser_expect(parser, arrays, bit > tensors->record->arrays.data[index]);
         tensors->record->arrays.data[index] |= bit;
+        if (member(array, "runs").json)
+            tensors->own_lengths[index][number] =
+                parse_own_run(parser, member(array, "runs"), member(line, "runs"));
         parse_checksums(tensors, member(array, "checksums"));
     }
 }
@@ -251,6 +286,7 @@ bool index_parse(struct manifest *manifest, const char *text, size_t bytes, stru
     struct tensor_parser tensors;
     if (!start_tensors(&tensors, &parser, count))
         return parser_finish(&parser, status);
+    tensors.own_lengths = parser_allocate(&parser, count, sizeof *tensors.own_lengths);
     for (size_t i = 0; !parser.status.code && i < count; i++) {
         const char *line_end = memchr(text, '\n', (size_t)(end - text));
         json_t *line = parser_load(&parser, text, (size_t)(line_end - text), i + 1);
@@ -260,6 +296,8 @@ bool index_parse(struct manifest *manifest, const char *text, size_t bytes, stru
         text = line_end + 1;
     }
     if (!parser.status.code && record_check(manifest->record, &parser.status))
+        check_own_lengths(&tensors);
+    if (!parser.status.code)
         distribute_checksums(&tensors);
     if (!parser.status.code)
         manifest_check_receipts(manifest, &parser.status);

@@ -55,9 +55,18 @@ struct index_printer {
     size_t printed[MAX_SHARDS];    /* by shard: how many of its entries have been printed */
 };
 
+static json_t *print_run(uint32_t shard, uint64_t elements)
+{
+    return json_pack("{s:o, s:o}", "shard", print_count(shard), "elements", print_count(elements));
+}
+
 static json_t *print_array(struct index_printer *printer, uint32_t tensor, uint32_t array)
 {
     struct span_iter *iter = &printer->entries;
+    const Wire__Record *record = printer->manifest->record;
+    const struct rule *rule = record_rule(record, tensor);
+    uint64_t elements = array_elements(record->tensors[tensor], rule, array);
+    uint32_t first_shard = iter->next.shard;
     json_t *checksums = json_array();
     for (; !span_iter_is_over(iter) && iter->next.tensor == tensor && iter->next.array == array;
          entry_skip(iter)) {
@@ -66,9 +75,10 @@ static json_t *print_array(struct index_printer *printer, uint32_t tensor, uint3
         size_t entry = printer->printed[shard]++;
         append(&checksums, print_hex(receipt->checksums[1 + entry])); /* the header's is first */
     }
-    return json_pack("{s:s, s:o}", "name",
-                     array_name(record_rule(printer->manifest->record, tensor), array), "checksums",
-                     checksums);
+    if (elements < record->tensors[tensor]->elements)
+        return json_pack("{s:s, s:[o], s:o}", "name", array_name(rule, array), "runs",
+                         print_run(first_shard, elements), "checksums", checksums);
+    return json_pack("{s:s, s:o}", "name", array_name(rule, array), "checksums", checksums);
 }
 
 static json_t *print_values(const Wire__Record *record, uint32_t tensor)
@@ -98,8 +108,7 @@ static json_t *print_tensor(struct index_printer *printer, uint32_t index)
     json_t *runs = json_array();
     for (uint64_t left = tensor->elements; left > 0; printer->run++) {
         const Wire__Run *run = *printer->run;
-        append(&runs, json_pack("{s:o, s:o}", "shard", print_count(run->shard), "elements",
-                                print_count(run->elements)));
+        append(&runs, print_run(run->shard, run->elements));
         left -= run->elements;
     }
     json_t *arrays = json_array();

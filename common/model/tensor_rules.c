@@ -12,7 +12,7 @@ bool rules_check(ProtobufCBinaryData rules, size_t count, struct status *status)
                     count);
     for (size_t i = 0; i < count; i++)
         if (!rule_at(rules.data[i]))
-            return fail(status, CODE_UNSUPPORTED,
+            return fail(status, CODE_INVALID,
                         "tensor %zu has the unknown rule %u; use the same release everywhere", i,
                         rules.data[i]);
     return true;

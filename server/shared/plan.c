@@ -57,7 +57,7 @@ static bool check_group(const Wire__Group *group, size_t index, struct status *s
 {
     const struct rule *rule = rule_at(group->rule);
     if (!rule)
-        return fail(status, CODE_UNSUPPORTED,
+        return fail(status, CODE_INVALID,
                     "group %zu has the unknown rule %u; use the same release everywhere", index,
                     group->rule);
     if (group->n_options != rule->option_count)

@@ -373,6 +373,10 @@ static void bad_joins_are_refused(void **state)
     assert_join_refused(cluster, &join, "over the limit of 1024");
     join.rules = all_under("adam");
     assert_join_refused(cluster, &join, "adam on rank 0, but sgd on the shards");
+    join.rules.len = 3;
+    assert_join_refused(cluster, &join, "the list of rules has 3 bytes");
+    join.rules.data[2] = 200;
+    assert_join_refused(cluster, &join, "tensor 2 has the unknown rule 200");
     join.weight_dtype = WIRE__DTYPE__DTYPE_INT8;
     assert_join_refused(cluster, &join, "weight_dtype");
     join.trained.len = 0;

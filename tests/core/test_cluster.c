@@ -185,6 +185,11 @@ static void declare_model(struct test_trainer *trainer, struct test_join_options
     }
     if (options.matrix_rule)
         assert_true(optimizer_spec_set_rule(&trainer->spec, 1, options.matrix_rule, &status));
+    if (options.odd_rule) {
+        assert_true(optimizer_spec_set_rule(&trainer->spec, 1, options.odd_rule, &status));
+        assert_true(optimizer_spec_set_option(&trainer->spec, 1, "lr", 0.25, &status));
+        assert_true(optimizer_spec_set_group(&trainer->spec, 1, 1, &status));
+    }
     if (options.freezes_odd_tensor) {
         assert_true(optimizer_spec_set_group(&trainer->spec, 1, GROUP_NONE, &status));
         free(trainer->weights[1]);

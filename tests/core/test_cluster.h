@@ -73,6 +73,7 @@ struct test_join_options {
     uint32_t min_trainers;
     const char *place;       /* trainers in one place form a team; NULL to join none */
     bool freezes_odd_tensor; /* the odd tensor is not trained, and has no weights */
+    const char *odd_rule; /* if not NULL, the odd tensor is in group 1, with this rule at lr 0.25 */
     uint64_t extra_elements; /* added to the declared length of the empty tensor */
     /* If not NULL, the large and the odd tensor are matrices, in a group 1 that has this rule. */
     const char *matrix_rule;

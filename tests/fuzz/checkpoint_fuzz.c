@@ -354,4 +354,6 @@ void target_prepare(void)
     add_seed("sgd", 1, 1);
     add_seed("nadam", 7, 2);
     add_seed("rmsprop", 15, 10);
+    add_seed("asgd", 3, 1);
+    add_seed("adafactor", 7, 2);
 }

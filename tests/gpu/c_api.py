@@ -140,6 +140,33 @@ class State(_Sized):
         )
 
 
+class Scalar(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("values", POINTER(ctypes.c_float)))
+
+
+class MixedState(State):
+    """A stepwell_state with the fields that were added after the first release."""
+
+    _fields_ = (
+        ("scalars", POINTER(ctypes.c_float)),
+        ("named_scalars", POINTER(Scalar)),
+        ("named_scalar_count", c_size_t),
+        ("rules", POINTER(c_char_p)),
+    )
+
+    def __init__(
+        self, *arguments, scalars: Mapping[str, Sequence[float]], rules: Sequence[str | None]
+    ) -> None:
+        super().__init__(*arguments)
+        # ctypes keeps a field's list alive under the field's index, which restarts in a subclass.
+        self._inherited_lists = list(self._objects.values())
+        named = [
+            Scalar(name.encode(), _list(ctypes.c_float, each)) for name, each in scalars.items()
+        ]
+        self.named_scalars, self.named_scalar_count = _list(Scalar, named), len(named)
+        self.rules = _list(c_char_p, [rule and rule.encode() for rule in rules])
+
+
 class Progress(_Sized):
     _fields_ = (
         *((name, c_char_p) for name in ("experiment", "trial")),
@@ -208,8 +235,14 @@ class Trainer:
         )
         self.call("add_tensor", byref(tensor))
 
-    def set_option(self, name: str, value: float) -> None:
-        self.call("set_option", 0, name.encode(), c_double(value))
+    def set_rule(self, group: int, rule: str) -> None:
+        self.call("set_rule", group, rule.encode())
+
+    def set_group(self, tensor: int, group: int) -> None:
+        self.call("set_group", c_size_t(tensor), group)
+
+    def set_option(self, name: str, value: float, group: int = 0) -> None:
+        self.call("set_option", group, name.encode(), c_double(value))
 
     def join(self, arrays: Arrays) -> None:
         self.call("join", byref(arrays))

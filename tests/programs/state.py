@@ -146,6 +146,23 @@ def assert_exported(path: Path, model: Sequence[Tensor] = MODEL) -> int:
     return step
 
 
+def read_arrays(folder: Path):
+    """Return a checkpoint's arrays, and each file's count of entries, as the format says."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    files = [safetensors.numpy.load_file(folder / shard["file"]) for shard in manifest["shards"]]
+    arrays, entries = {}, [len(file) for file in files]
+    for tensor in map(json.loads, (folder / "tensors.jsonl").read_bytes().splitlines()):
+        for described in tensor["arrays"]:
+            array, spans, first = described["name"], [], 0
+            for part in described.get("runs", tensor["runs"]):
+                for start in range(first, first + part["elements"], 262144):
+                    spans.append(files[part["shard"]].pop(f"{array}/{tensor['name']}/{start}"))
+                first += part["elements"]
+            arrays[tensor["name"], array] = np.concatenate(spans)
+    assert not any(files)
+    return arrays, entries
+
+
 def memory(pid: int, field: str = "VmHWM") -> int:
     """Return a process's resident bytes: by default, at their peak."""
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])

@@ -1,32 +1,13 @@
 """Checkpoints as another program sees them: with json, safetensors and the format's page alone."""
 
-import json
-
 import numpy as np
 import pytest
-import safetensors.numpy
 
 from gpu.reference_state import WEIGHTS, State, Tensor
 from gpu.work import BUFFER
-from programs.state import crash
+from programs.state import crash, read_arrays
 
 TYPES = ("bool", "float64", "int8", "int64", "uint8", "int32", "float16", "int16")
-
-
-def read_arrays(folder):
-    manifest = json.loads((folder / "manifest.json").read_text())
-    files = [safetensors.numpy.load_file(folder / shard["file"]) for shard in manifest["shards"]]
-    arrays, entries = {}, [len(file) for file in files]
-    for tensor in map(json.loads, (folder / "tensors.jsonl").read_bytes().splitlines()):
-        for array in (each["name"] for each in tensor["arrays"]):
-            spans, first = [], 0
-            for run in tensor["runs"]:
-                for start in range(first, first + run["elements"], 262144):
-                    spans.append(files[run["shard"]].pop(f"{array}/{tensor['name']}/{start}"))
-                first += run["elements"]
-            arrays[tensor["name"], array] = np.concatenate(spans)
-    assert not any(files)
-    return arrays, entries
 
 
 @pytest.mark.parametrize("elements", [1, 900_000])

@@ -373,6 +373,29 @@ static void an_index_is_checked_and_what_a_later_release_adds_is_refused(void **
                      CODE_UNSUPPORTED);
 }
 
+static void an_index_must_agree_with_each_tensors_rule(void **state)
+{
+    struct storage_rig *rig = *state;
+    sample_mix_rules(&rig->sample);
+    rig_save(rig, "job");
+    rig_save(rig, "job");
+    static const char *const damage[][2] = {
+        {"\"rule\":\"asgd\"", "\"rule\":7"},
+        {"\"rule\":\"adafactor\"", "\"rule\":\"adamw\""},
+        {"\"row_var\"", "\"variance\""},
+        {"\"shape\":[50,61]", "\"shape\":[61,50]"},
+        {"\"shape\":[50,61]", "\"shape\":[3050]"},
+        {"\"elements\":50}", "\"elements\":51}"},
+        {"\"elements\":50}", "\"elements\":50},{\"shard\":0,\"elements\":1}"},
+        {"\"mu\":\"0.25\"", "\"mu\":\"2\""},
+        {",\"mu\":\"0.25\"", ""},
+    };
+    assert_int_equal(parse_index_with("{", "{ "), CODE_OK);
+    for (size_t i = 0; i < sizeof damage / sizeof *damage; i++)
+        assert_int_equal(parse_index_with(damage[i][0], damage[i][1]), CODE_DATA_LOSS);
+    assert_int_equal(parse_index_with("\"asgd\"", "\"sgd\""), CODE_UNSUPPORTED);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -381,6 +404,7 @@ int main(void)
         DAMAGE_TEST(a_file_of_the_wrong_size_or_kind_is_named),
         DAMAGE_TEST(verifying_names_every_damaged_file),
         DAMAGE_TEST(steps_are_never_mixed),
+        RIG_TEST(an_index_must_agree_with_each_tensors_rule),
         DAMAGE_TEST(a_reader_touches_only_the_entries_that_it_needs),
         DAMAGE_TEST(damaged_extra_bytes_are_passed_over),
         DAMAGE_TEST(a_damaged_index_is_passed_over),

@@ -69,6 +69,22 @@ void sample_make(struct sample_state *sample, uint64_t elements, uint32_t shards
     sample_set_shards(sample, shards);
 }
 
+void sample_mix_rules(struct sample_state *sample)
+{
+    for (size_t i = 0; i < SAMPLE_TENSORS; i++) {
+        const Wire__Tensor *tensor = sample->model.tensors[i];
+        if (tensor->n_shape == 2) {
+            sample->rules[i] = number_of_rule("adafactor");
+            sample->arrays[i] = 7; /* the weights, row_var and col_var */
+        } else if (tensor->n_shape == 0) {
+            sample->rules[i] = number_of_rule("asgd");
+            sample->arrays[i] = 3;
+            sample->scalars[i * RULE_MAX_SCALARS] = 0.1F;
+            sample->scalars[i * RULE_MAX_SCALARS + 1] = 0.25F;
+        }
+    }
+}
+
 void sample_set_shards(struct sample_state *sample, uint32_t shards)
 {
     free(sample->record.map);

@@ -58,6 +58,9 @@ void sample_make(struct sample_state *sample, uint64_t elements, uint32_t shards
 /* Gives the sample a map for this many shards, or no map for 0. */
 void sample_set_shards(struct sample_state *sample, uint32_t shards);
 
+/* Gives the sample's matrices adafactor, and its scalar asgd. The rest keep adamw. */
+void sample_mix_rules(struct sample_state *sample);
+
 uint8_t number_of_rule(const char *name);
 
 /* Makes the sample the state of a new, unrelated run. */

@@ -22,6 +22,7 @@ static void any_shard_count_reads_what_any_other_wrote(void **state)
     struct storage_rig *rig = *state;
     const uint32_t counts[] = {1, 3, 11};
     sample_make(&rig->sample, 600001, 1);
+    sample_mix_rules(&rig->sample);
     for (size_t writers = 0; writers < 3; writers++) {
         sample_set_shards(&rig->sample, counts[writers]);
         rig->sample.record.step++;
@@ -103,6 +104,7 @@ static void the_whole_record_comes_back(void **state)
     last.ranks = (uint32_t[]){0, 3};
     last.n_ranks = 2;
     Wire__Record *record = &rig->sample.record;
+    sample_mix_rules(&rig->sample);
     record->progress = &progress;
     record->last = &last;
     record->parked = record->skipping = true;

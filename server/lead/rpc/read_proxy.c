@@ -45,6 +45,9 @@ static bool begin(struct read_proxy *proxy, const Wire__Record *record, struct s
 {
     const struct snapshot_pin *pin = &proxy->pin;
     proxy->record = record;
+    if (proxy->moment_rule && proxy->moment_rule != record_rule(record, proxy->tensor))
+        return fail(status, CODE_ABORTED, "a restore has given '%s' another rule; read again",
+                    record->tensors[proxy->tensor]->name);
     proxy->arrays = calloc(record->n_tensors, 1);
     if (!proxy->arrays)
         return fail_memory(status);

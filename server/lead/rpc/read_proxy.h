@@ -14,7 +14,8 @@ struct read_proxy {
 
     /* What to read. The pin's first fields say that even when the source is a checkpoint. */
     struct snapshot_pin pin;
-    uint32_t tensor; /* for the pin's `only_tensor` to point to */
+    uint32_t tensor;                /* for the pin's `only_tensor` to point to */
+    const struct rule *moment_rule; /* if one moment of it is read: the rule that numbered that */
     uint64_t first;
     uint64_t count;
 

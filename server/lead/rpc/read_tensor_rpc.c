@@ -154,6 +154,8 @@ bool read_tensor_rpc_accept(struct cluster *cluster, struct link *link, struct s
     if (!proxy)
         return false;
     proxy->tensor = tensor;
+    if (array > 0)
+        proxy->moment_rule = tensor_counters_rule(&job->metadata.counters, tensor);
     proxy->first = request->first;
     proxy->count = request->count;
     proxy->pin =
