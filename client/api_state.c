@@ -112,6 +112,22 @@ stepwell_code stepwell_consolidate(stepwell_trainer *trainer, stepwell_state *st
     return run_call(trainer, status);
 }
 
+stepwell_code stepwell_fetch_optimizer_state(stepwell_trainer *trainer,
+                                             const stepwell_state_tensor **tensors, size_t *count,
+                                             stepwell_memory **memory, stepwell_status *status)
+{
+    struct status failure;
+    struct query_read_setup request = {.optimizer = {tensors, count, memory}};
+    if (!tensors || !count || !memory)
+        return api_return(STEPWELL_INVALID,
+                          "there is nowhere to put the tensors, their count or the memory", status);
+    if (!prepare_read(trainer, &failure))
+        return api_fail(&failure, status);
+    if (!begin_read(trainer, &request, &failure))
+        return api_fail(&failure, status);
+    return run_call(trainer, status);
+}
+
 stepwell_code stepwell_pull_weights(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                     uint64_t min_step, stepwell_status *status)
 {

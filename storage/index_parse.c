@@ -41,6 +41,8 @@ static Wire__Tensor *parse_description(struct parser *parser, struct json_node n
         return NULL;
     tensor->name = parse_text(parser, member(node, "name"));
     tensor->buffer = parse_flag(parser, member(node, "buffer"));
+    if (member(node, "optimizer").json)
+        tensor->optimizer = parse_flag(parser, member(node, "optimizer"));
     const char *type = peek_text(parser, member(node, "dtype"));
     for (enum dtype dtype = DTYPE_F32; dtype < DTYPE_COUNT; dtype++)
         if (strcmp(type, dtype_name(dtype)) == 0)
@@ -215,9 +217,9 @@ static void check_own_lengths(const struct tensor_parser *tensors)
 
 static void parse_line(struct tensor_parser *tensors, size_t index, struct json_node line)
 {
-    static const char *const tensor_keys[] = {"name",   "aliases", "dtype", "shape",
-                                              "buffer", "rule",    "steps", "values",
-                                              "runs",   "arrays",  NULL};
+    static const char *const tensor_keys[] = {"name",   "aliases", "dtype",     "shape",
+                                              "buffer", "rule",    "steps",     "values",
+                                              "runs",   "arrays",  "optimizer", NULL};
     static const char *const array_keys[] = {"name", "runs", "checksums", NULL};
     struct parser *parser = tensors->parser;
     struct json_node arrays = member(line, "arrays");

@@ -118,11 +118,12 @@ static json_t *print_tensor(struct index_printer *printer, uint32_t index)
     const struct rule *rule = record_rule(record, index);
     bool names_rule = rule != printer->first_rule && !tensor->buffer;
     /* The `*` leaves a key out if its value is NULL. */
-    return json_pack("{s:s, s:o, s:s, s:o, s:b, s:s*, s:o, s:o, s:o, s:o}", "name", tensor->name,
-                     "aliases", aliases, "dtype", dtype_name((enum dtype)tensor->dtype), "shape",
-                     shape, "buffer", tensor->buffer, "rule", names_rule ? rule->name : NULL,
-                     "steps", print_count(record->steps[index]), "values",
-                     print_values(record, index), "runs", runs, "arrays", arrays);
+    return json_pack("{s:s, s:o, s:s, s:o, s:b, s:o*, s:s*, s:o, s:o, s:o, s:o}", "name",
+                     tensor->name, "aliases", aliases, "dtype",
+                     dtype_name((enum dtype)tensor->dtype), "shape", shape, "buffer",
+                     tensor->buffer, "optimizer", tensor->optimizer ? json_true() : NULL, "rule",
+                     names_rule ? rule->name : NULL, "steps", print_count(record->steps[index]),
+                     "values", print_values(record, index), "runs", runs, "arrays", arrays);
 }
 
 char *index_print(const struct manifest *manifest, size_t *bytes, struct status *status)

@@ -297,7 +297,7 @@ static bool check_wanted(const Wire__StorageRequest *args, const Wire__Record *s
     }
     if (!wanted->map)
         return true;
-    struct model model = record_model(saved);
+    struct model model = {.tensors = saved->tensors, .count = saved->n_tensors};
     if (!map_check(wanted->map, &model, status))
         return false;
     if (args->shard >= wanted->map->shards)

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/base/text.h"
+#include "common/model/optimizer_state.h"
 #include "common/wire/methods.h"
 #include "stepwell/v1/state.pb-c.h"
 
@@ -136,14 +137,15 @@ static bool read_record(struct weight_reader *reader, struct cli_endpoint *endpo
 {
     text_format(reader->job, sizeof reader->job, "%s", record->job);
     reader->step = record->step;
-    for (size_t i = 0; i < record->n_tensors; i++)
+    size_t count = record_model_count(record);
+    for (size_t i = 0; i < count; i++)
         if (!add_tensor(reader, record->tensors[i], record->arrays.data[i] & ARRAYS_WEIGHTS,
                         status))
             return false;
     if (!start_iter(reader, status))
         return false;
     for (size_t i = 0; i < record->n_tensors; i++)
-        record->arrays.data[i] &= ARRAYS_WEIGHTS;
+        record->arrays.data[i] &= i < count ? ARRAYS_WEIGHTS : 0;
     Wire__Record wanted = *record;
     wanted.map = NULL; /* with no map, the storage sends every shard's spans */
     Wire__StorageRequest request = WIRE__STORAGE_REQUEST__INIT;

@@ -103,7 +103,7 @@ bool attempt_on_transfer_grant(struct trainer *trainer, const Wire__Frame *frame
 {
     if (trainer->phase != PHASE_PUSHING || trainer->goal != WIRE__GOAL__GOAL_LOAD)
         return fail_unexpected(status, frame, "unasked");
-    return state_upload_begin(&trainer->upload, model_of(trainer), join_response_of(trainer)->map,
+    return state_upload_begin(&trainer->upload, &trainer->exchange, join_response_of(trainer)->map,
                               &trainer->setup.dialler, trainer->addresses,
                               frame->transfer_grant->ticket, status);
 }

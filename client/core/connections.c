@@ -154,6 +154,7 @@ void connections_close(struct trainer *trainer)
     while (trainer->channel_count > 0) {
         struct shard_channel *channel = &trainer->channels[--trainer->channel_count];
         shard_channel_stop(channel);
+        shm_ring_close(&channel->state.ring);
         link_close(channel->link, NULL);
     }
     while (exchange->shard_count > 0)

@@ -2,6 +2,7 @@
  * memory, and the arguments of the current push or collection. The trainer owns it and fills it. */
 #pragma once
 
+#include "client/core/optimizer_source.h"
 #include "client/core/optimizer_spec.h"
 #include "common/model/payload_io.h"
 #include "common/model/region.h"
@@ -24,6 +25,7 @@ struct exchange {
     void **weights;
     const void **gradients;
     void **means; /* where a reduce's result goes; NULL while weights are collected */
+    struct optimizer_source optimizer; /* of the last step or load that was begun */
     void *stream;
     struct refcount *refcount;
 

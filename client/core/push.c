@@ -62,6 +62,26 @@ void push_begin(struct trainer *trainer, const uint8_t *present, struct team *te
     trainer_set_phase(trainer, PHASE_PUSHING);
 }
 
+bool push_poll_optimizer_state(struct trainer *trainer, bool *active, struct status *status)
+{
+    const Wire__OptimizerState *state = optimizer_source_state(&trainer->exchange.optimizer);
+    if (!state || trainer->goal != WIRE__GOAL__GOAL_STEP || trainer->phase != PHASE_PUSHING ||
+        !has_pushed(trainer) || trainer->push_is_void || !is_lowest(trainer))
+        return true;
+    if (!round_id_equal(trainer->state_pushed, trainer->pushed)) {
+        trainer->state_pushed = trainer->pushed;
+        optimizer_layout_free(&trainer->state_layout);
+        if (!optimizer_layout_make(&trainer->state_layout, state, trainer->channel_count, status))
+            return false;
+        for (uint32_t i = 0; i < trainer->channel_count; i++)
+            shard_channel_begin_state(&trainer->channels[i], &trainer->state_layout);
+    }
+    for (uint32_t i = 0; i < trainer->channel_count; i++)
+        if (!shard_channel_push_state(&trainer->channels[i], active, status))
+            return false;
+    return true;
+}
+
 void push_stop_channels(struct trainer *trainer)
 {
     for (uint32_t i = 0; i < trainer->channel_count; i++)

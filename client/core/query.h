@@ -3,6 +3,7 @@
 #pragma once
 
 #include "client/core/deadline.h"
+#include "client/core/optimizer_copy.h"
 #include "client/core/state_buffers.h"
 #include "common/base/log.h"
 #include "common/shm/fd_passing.h"
@@ -41,8 +42,16 @@ struct query_kind {
     void (*clear)(struct query *query);
 };
 
+/* Where to put the job's optimizer state, as for stepwell_fetch_optimizer_state(). */
+struct optimizer_outputs {
+    const stepwell_state_tensor **tensors;
+    size_t *count;
+    stepwell_memory **memory;
+};
+
 /* What to read. With `weights`, the tensors of `model` are read into that memory, on `device`.
- * Without, they are consolidated into `state_buffers`. */
+ * With `optimizer`, only the optimizer state is read. With neither, the tensors are consolidated
+ * into `state_buffers`. */
 struct query_read_setup {
     const struct model *model;
     uint64_t min_step;
@@ -52,6 +61,7 @@ struct query_read_setup {
     void *stream;
     bool *missing;         /* as in stepwell_arrays */
     struct rule_set rules; /* the caller's, whose moments it may name although no tensor has them */
+    struct optimizer_outputs optimizer;
 };
 
 /* Begins to read one state of the job. Returns NULL on failure. */

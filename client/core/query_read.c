@@ -31,6 +31,8 @@ struct read_attempt {
     int32_t *first_match; /* by the job's tensor */
     int32_t *next_match;  /* by the caller's tensor */
 
+    struct optimizer_copy *optimizer; /* NULL unless that state is what is read */
+
     enum dtype dtype; /* in which parameters travel */
     struct batch *batch;
     struct state_stream stream;
@@ -58,6 +60,8 @@ static void clear_read(struct query *query)
     state_stream_close(&attempt->stream);
     link_close(attempt->lead, NULL);
     message_free(attempt->grant);
+    if (attempt->optimizer)
+        shm_release(&attempt->optimizer->memory);
     free(attempt->batch);
     free(attempt->arrays);
     free(attempt->first_match);
@@ -140,7 +144,7 @@ static bool match_tensors(struct read_query *read, struct status *status)
 {
     struct read_attempt *attempt = &read->attempt;
     struct model theirs = record_model(record_of(attempt));
-    attempt->arrays = calloc(theirs.count, 1);
+    attempt->arrays = calloc(record_of(attempt)->n_tensors, 1);
     attempt->first_match = calloc(theirs.count, sizeof *attempt->first_match);
     attempt->next_match = calloc(read->setup.model->count, sizeof *attempt->next_match);
     attempt->batch = batch_new(read->setup.device);
@@ -158,6 +162,20 @@ static bool match_tensors(struct read_query *read, struct status *status)
     return ok;
 }
 
+/* Makes room for the job's optimizer state, and notes its tensors as the arrays to fetch. */
+static bool choose_optimizer_state(struct read_attempt *attempt, struct status *status)
+{
+    const Wire__Record *record = record_of(attempt);
+    Wire__OptimizerState state = record_optimizer_state(record);
+    attempt->dtype = DTYPE_F32;
+    attempt->arrays = calloc(record->n_tensors, 1);
+    if (!attempt->arrays)
+        return fail_memory(status);
+    memset(attempt->arrays + record_model_count(record), ARRAYS_WEIGHTS, state.n_tensors);
+    attempt->optimizer = optimizer_copy_new(&state, status);
+    return attempt->optimizer != NULL;
+}
+
 /* ---- One attempt */
 
 static bool request_pin(struct read_query *read, struct status *status)
@@ -171,6 +189,7 @@ static bool request_pin(struct read_query *read, struct status *status)
     request.job = setup->job;
     request.min_step = read->setup.min_step;
     request.moments = read->setup.state_buffers.moment_count > 0;
+    request.optimizer_state = read->setup.optimizer.memory != NULL;
     request.member = setup->activity != NULL;
     frame_send(read->attempt.lead, (struct round_id){0}, &request.base, NULL);
     return true;
@@ -192,11 +211,14 @@ static bool on_transfer_grant(struct read_query *read, struct status *status)
                            status))
         return false;
     struct rule_set rules = read->setup.rules;
-    for (size_t i = 0; i < grant->record->n_tensors; i++)
+    size_t model_count = record_model_count(grant->record);
+    for (size_t i = 0; i < model_count; i++)
         rule_set_add(&rules, record_rule(grant->record, i));
     if (!state_buffers_check(&read->setup.state_buffers, &rules, status))
         return false;
-    if (!match_tensors(read, status))
+    bool is_chosen = read->setup.optimizer.memory ? choose_optimizer_state(attempt, status)
+                                                  : match_tensors(read, status);
+    if (!is_chosen)
         return false;
 
     attempt->stream.iter = span_iter_from_record(grant->record);
@@ -261,6 +283,30 @@ static bool copy_span(struct read_query *read, size_t tensor, const struct paylo
     return ok;
 }
 
+/* Copies the current span, of `count` elements, to every place that is to get it. */
+static bool deliver_span(struct read_query *read, const struct payload *payload, uint64_t count,
+                         struct status *status)
+{
+    const struct read_attempt *attempt = &read->attempt;
+    const struct span_iter *iter = &attempt->stream.iter;
+    if (attempt->optimizer) {
+        size_t first_tensor = iter->tensor_count - attempt->optimizer->count;
+        struct operand sink = {attempt->optimizer->tensors[iter->next.tensor - first_tensor].data,
+                               span_iter_dtype(iter, DTYPE_F32), false};
+        struct payload_reader reader = {.payload = payload};
+        payload_copy(&reader, operand_at(sink, iter->next.first).data, payload->bytes);
+        return true;
+    }
+    for (int32_t i = attempt->first_match[iter->next.tensor]; i != NO_TENSOR;
+         i = attempt->next_match[i]) {
+        if (!find_sink(read, (size_t)i, iter->next.tensor, iter->next.array))
+            continue;
+        if (!copy_span(read, (size_t)i, payload, count, status))
+            return false;
+    }
+    return true;
+}
+
 static bool on_shard_frame(struct read_query *read, uint64_t now_ms, struct status *status)
 {
     struct read_attempt *attempt = &read->attempt;
@@ -275,15 +321,8 @@ static bool on_shard_frame(struct read_query *read, uint64_t now_ms, struct stat
             return true;
     }
     uint64_t count = span_iter_check(iter, link->waiting, attempt->dtype, status);
-    if (count == 0)
+    if (count == 0 || !deliver_span(read, &link->waiting->payload, count, status))
         return false;
-    for (int32_t i = attempt->first_match[iter->next.tensor]; i != NO_TENSOR;
-         i = attempt->next_match[i]) {
-        if (!find_sink(read, (size_t)i, iter->next.tensor, iter->next.array))
-            continue;
-        if (!copy_span(read, (size_t)i, &link->waiting->payload, count, status))
-            return false;
-    }
     state_stream_advance(&attempt->stream, count);
     if (now_ms - attempt->renewed_ms >= RENEW_PIN_PERIOD_MS) {
         attempt->renewed_ms = now_ms;
@@ -352,13 +391,25 @@ static void report_counts(struct read_query *read)
     const struct read_attempt *attempt = &read->attempt;
     const struct state_buffers *state_buffers = &read->setup.state_buffers;
     const Wire__Record *record = record_of(attempt);
-    read->query.answer = record->step;
-    if (read->setup.weights)
-        return;
     *state_buffers->step_count = record->step;
-    for (size_t tensor = 0; tensor < record->n_tensors; tensor++)
+    size_t count = record_model_count(record);
+    for (size_t tensor = 0; tensor < count; tensor++)
         for (int32_t i = attempt->first_match[tensor]; i != NO_TENSOR; i = attempt->next_match[i])
             report_tensor(state_buffers, (size_t)i, record, tensor);
+}
+
+static void finish_read(struct read_query *read)
+{
+    struct read_attempt *attempt = &read->attempt;
+    read->query.answer = record_of(attempt)->step;
+    if (attempt->optimizer) {
+        *read->setup.optimizer.tensors = attempt->optimizer->tensors;
+        *read->setup.optimizer.count = attempt->optimizer->count;
+        *read->setup.optimizer.memory = (stepwell_memory *)&attempt->optimizer->memory;
+        attempt->optimizer = NULL;
+    } else if (!read->setup.weights) {
+        report_counts(read);
+    }
 }
 
 /* Returns whether another attempt may succeed. Only a reader waits for a job to come into being. */
@@ -376,7 +427,7 @@ static bool poll_read(struct query *query, uint64_t now_ms, bool *active)
     if (poll_attempt(read, now_ms, active, &status)) {
         bool is_complete = read->attempt.grant && span_iter_is_over(&read->attempt.stream.iter);
         if (is_complete)
-            report_counts(read);
+            finish_read(read);
         return !is_complete;
     }
     if (!is_transient(read, status.code)) {

@@ -6,6 +6,7 @@ static bool poll_phase(struct shard_channel *channel, uint64_t now_ms, bool *act
 {
     if (shard_channel_is_attaching(channel))
         return shard_channel_poll_attach(channel, now_ms, active, status);
+    shard_channel_poll_ring(channel, active);
     if (!shard_channel_poll_early_weights(channel, active, status))
         return false;
     if (shard_channel_is_pushing(channel))

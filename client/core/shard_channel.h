@@ -4,6 +4,7 @@
 #pragma once
 
 #include "client/core/exchange.h"
+#include "common/shm/shm_ring.h"
 
 enum shard_channel_phase {
     SHARD_CHANNEL_AWAITING_OFFER,  /* it has sent Attach, and waits for the shard's ShmOffer */
@@ -13,6 +14,15 @@ enum shard_channel_phase {
     SHARD_CHANNEL_PUSHING_EARLY, /* it sends only released buckets, which may yet change */
     SHARD_CHANNEL_PUSHING,
     SHARD_CHANNEL_COLLECTING,
+};
+
+/* The push of a step's optimizer state. The ring lasts as long as the channel. */
+struct state_push {
+    struct span_iter iter; /* over what is left of the shard's share */
+    uint64_t sent_bytes;
+    struct shm_ring ring;
+    bool ring_is_mapped;  /* by the shard */
+    uint64_t freed_slots; /* how many of the ring's used slots the shard has given back */
 };
 
 struct shard_channel {
@@ -42,6 +52,8 @@ struct shard_channel {
     uint64_t mark;    /* of the last work that was queued on the device */
     struct pending_payload ahead; /* the next message, which the device may be packing already */
     bool nonfinite;               /* a gradient that was written to the region was not finite */
+
+    struct state_push state;
 
     /* The early push. */
     size_t unchecked; /* the buckets before this one were sent early, and are still to be checked */
@@ -96,6 +108,13 @@ void shard_channel_release_all(struct shard_channel *channel);
 /* Compares a few more of the buckets that were sent early with the caller's memory as it is now.
  * They all matched if `checksum` is 0 once `unchecked` is 0. */
 bool shard_channel_check_early_push(struct shard_channel *channel, struct status *status);
+
+/* Begins to push the exchange's optimizer state. The layout must last until the next such call. */
+void shard_channel_begin_state(struct shard_channel *channel,
+                               const struct optimizer_layout *layout);
+
+/* Sends the next message of that state, if the channel has finished its push and has room. */
+bool shard_channel_push_state(struct shard_channel *channel, bool *active, struct status *status);
 
 /* ---- Collecting */
 

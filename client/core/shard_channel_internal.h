@@ -1,5 +1,5 @@
-/* What the files of a shard channel share. shard_channel.c polls, and each of the other three files
- * has the phases of its name: attaching, pushing and collecting. */
+/* What the files of a shard channel share. shard_channel.c polls, and each of the other files has
+ * the work of its name: attaching, pushing, pushing optimizer state, and collecting. */
 #pragma once
 
 #include "client/core/shard_channel.h"
@@ -41,6 +41,9 @@ bool shard_channel_poll_attach(struct shard_channel *channel, uint64_t now_ms, b
                                struct status *status);
 bool shard_channel_poll_push(struct shard_channel *channel, bool *active, struct status *status);
 bool shard_channel_poll_collect(struct shard_channel *channel, bool *active, struct status *status);
+
+/* Takes the shard's answers about the ring from the link. They can arrive in any phase. */
+void shard_channel_poll_ring(struct shard_channel *channel, bool *active);
 
 /* Takes early weights from the link, if they are the next message. They can arrive in any phase
  * after attaching. Fails on weights of an unknown kind. */

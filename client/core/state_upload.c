@@ -8,6 +8,7 @@
 void state_upload_clear(struct state_upload *upload)
 {
     state_stream_close(&upload->stream);
+    message_free(upload->spans);
     free(upload->record.rules.data);
     free(upload->record.steps);
     free(upload->record.scalars);
@@ -121,22 +122,48 @@ bool state_upload_make(struct state_upload *upload, const struct state_buffers *
     return true;
 }
 
-bool state_upload_begin(struct state_upload *upload, const struct model *model,
+bool state_upload_begin(struct state_upload *upload, const struct exchange *exchange,
                         const Wire__Map *map, const struct dialler *dialler,
                         const char *const *addresses, uint64_t ticket, struct status *status)
 {
     state_stream_close(&upload->stream);
-    upload->stream.iter = (struct span_iter){.tensors = model->tensors,
-                                             .tensor_count = model->count,
-                                             .arrays = upload->record.arrays.data,
-                                             .rules = upload->record.rules.data,
-                                             .map = map};
+    Wire__Record record = upload->record;
+    record.tensors = exchange->model->tensors;
+    record.n_tensors = exchange->model->count;
+    record.map = (Wire__Map *)map;
+    message_free(upload->spans);
+    upload->spans =
+        record_with_optimizer_state(&record, optimizer_source_state(&exchange->optimizer));
+    if (!upload->spans)
+        return fail_memory(status);
+    upload->stream.iter = span_iter_from_record(message_record(upload->spans));
     Wire__Upload opening = WIRE__UPLOAD__INIT;
     opening.ticket = ticket;
     return state_stream_open(&upload->stream, dialler, addresses, &opening.base, status);
 }
 
-bool state_upload_poll(struct state_upload *upload, bool *active, struct status *status)
+/* Copies the first `count` elements of the next span to host memory. */
+static bool copy_span(const struct state_upload *upload, const struct exchange *exchange, void *to,
+                      uint64_t count, struct status *status)
+{
+    const struct span *next = &upload->stream.iter.next;
+    enum dtype dtype = span_iter_dtype(&upload->stream.iter, DTYPE_F32);
+    struct operand source = {.dtype = dtype};
+    if (next->tensor < exchange->model->count)
+        source.data = state_buffers_array(&upload->state_buffers, next->tensor,
+                                          record_rule(&upload->record, next->tensor), next->array);
+    else
+        source = exchange->optimizer.tensors[next->tensor - exchange->model->count];
+    source = operand_at(source, next->first);
+    if (source.on_device)
+        return device_copy(exchange->batch->device, (struct operand){to, dtype, false}, source,
+                           count, status);
+    memcpy(to, source.data, count * dtype_bytes(dtype));
+    return true;
+}
+
+bool state_upload_poll(struct state_upload *upload, const struct exchange *exchange, bool *active,
+                       struct status *status)
 {
     struct span_iter *iter = &upload->stream.iter;
     if (span_iter_is_over(iter))
@@ -150,11 +177,10 @@ bool state_upload_poll(struct state_upload *upload, bool *active, struct status 
     struct counted_buffer *buffer = counted_buffer_new(count * element_bytes);
     if (!buffer)
         return fail_memory(status);
-    const struct span *next = &iter->next;
-    const char *array =
-        state_buffers_array(&upload->state_buffers, next->tensor,
-                            record_rule(&upload->record, next->tensor), next->array);
-    memcpy(buffer->bytes, array + next->first * element_bytes, count * element_bytes);
+    if (!copy_span(upload, exchange, buffer->bytes, count, status)) {
+        refcount_release(&buffer->refcount);
+        return false;
+    }
     span_iter_send_buffer(iter, link, buffer, count * element_bytes);
     span_iter_advance(iter, count);
     *active = true;

@@ -2,7 +2,7 @@
  * one of the lowest rank then uploads the elements to the shards. */
 #pragma once
 
-#include "client/core/optimizer_spec.h"
+#include "client/core/exchange.h"
 #include "client/core/state_buffers.h"
 #include "common/model/state_stream.h"
 
@@ -10,6 +10,7 @@
 struct state_upload {
     Wire__Record record; /* sent in the Ready; the upload owns its lists */
     struct state_buffers state_buffers;
+    struct message *spans; /* a Record of all that the stream sends, with any optimizer state */
     struct state_stream stream;
 };
 
@@ -18,11 +19,12 @@ bool state_upload_make(struct state_upload *upload, const struct state_buffers *
                        const struct optimizer_spec *spec, struct status *status);
 void state_upload_clear(struct state_upload *upload);
 
-/* Dials the shards. The map and the addresses must last until the stream is closed. */
-bool state_upload_begin(struct state_upload *upload, const struct model *model,
+/* Dials the shards. The addresses must last until the stream is closed. */
+bool state_upload_begin(struct state_upload *upload, const struct exchange *exchange,
                         const Wire__Map *map, const struct dialler *dialler,
                         const char *const *addresses, uint64_t ticket, struct status *status);
 
 /* Sends the next span if there is room for it, and then sets `*active`. It does not fail when a
  * shard does, because the lead reports that. */
-bool state_upload_poll(struct state_upload *upload, bool *active, struct status *status);
+bool state_upload_poll(struct state_upload *upload, const struct exchange *exchange, bool *active,
+                       struct status *status);

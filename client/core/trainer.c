@@ -125,6 +125,8 @@ void trainer_free(struct trainer *trainer)
     control_forget_open(&trainer->control);
     if (trainer->exchange.refcount)
         refcount_release(trainer->exchange.refcount);
+    optimizer_source_free(&trainer->exchange.optimizer);
+    optimizer_layout_free(&trainer->state_layout);
     free(trainer->exchange.batch);
     free(trainer->exchange.weights);
     free(trainer->exchange.gradients);

@@ -49,6 +49,8 @@ struct arrays {
     const bool *selected; /* NULL for all */
     bool overflowed;
     bool *missing;
+    const stepwell_state_tensor *optimizer_state;
+    size_t optimizer_state_count;
 };
 
 /* The arguments of a store, as in the Store message. */

@@ -189,11 +189,26 @@ bool trainer_clip(struct trainer *trainer, const struct arrays *arrays, double m
     return true;
 }
 
+/* Takes the call's optimizer state, or the lack of one, in place of the last call's. */
+static bool take_optimizer_state(struct trainer *trainer, const struct arrays *arrays,
+                                 struct status *status)
+{
+    struct optimizer_source source;
+    if (!optimizer_source_make(&source, arrays->optimizer_state, arrays->optimizer_state_count,
+                               model_of(trainer), trainer->setup.device, status))
+        return false;
+    optimizer_source_free(&trainer->exchange.optimizer);
+    trainer->exchange.optimizer = source;
+    return true;
+}
+
 bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
                   struct status *status)
 {
     if (!optimizer_spec_check(trainer->setup.spec, status) ||
         !check_weights(trainer, arrays, status) || !check_gradients(trainer, arrays, status))
+        return false;
+    if (!take_optimizer_state(trainer, arrays, status))
         return false;
     begin_call(trainer, WIRE__GOAL__GOAL_STEP, arrays, now_ms);
     return true;
@@ -283,6 +298,8 @@ bool trainer_load(struct trainer *trainer, const struct arrays *arrays,
                   const struct state_buffers *state_buffers, uint64_t now_ms, struct status *status)
 {
     if (!check_weights(trainer, arrays, status))
+        return false;
+    if (!take_optimizer_state(trainer, arrays, status))
         return false;
     if (!state_upload_make(&trainer->upload, state_buffers, trainer->setup.spec, status))
         return false;

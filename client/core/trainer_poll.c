@@ -7,6 +7,7 @@
 #include "client/core/float16.h"
 #include "client/core/invariants.h"
 #include "client/core/join.h"
+#include "client/core/push.h"
 #include "client/core/requests.h"
 #include "client/core/trainer_state.h"
 #include "client/core/trainer_team.h"
@@ -125,7 +126,9 @@ static bool poll_call(struct trainer *trainer, uint64_t now_ms, bool *active, st
         channels_idle = connections_are_idle(trainer);
     }
 
-    if (!state_upload_poll(&trainer->upload, active, status))
+    if (!push_poll_optimizer_state(trainer, active, status))
+        return false;
+    if (!state_upload_poll(&trainer->upload, &trainer->exchange, active, status))
         return false;
     /* A shard that never received the Upload cannot report that, so ask for another attempt. */
     struct status ignored;

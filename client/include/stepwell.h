@@ -354,12 +354,19 @@ stepwell_code stepwell_push_weights(stepwell_trainer *trainer, const stepwell_ar
 stepwell_code stepwell_describe_rule(const char *name, stepwell_rule *rule,
                                      stepwell_status *status);
 
-/* The next five leave the trainer usable if they fail, unless it lost its membership meanwhile. */
+/* The next six leave the trainer usable if they fail, unless it lost its membership meanwhile. */
 
 /* Copies one step's state into the arrays that are given, and sets to NULL the entries of those
  * that the job does not have. No other trainer takes part. */
 stepwell_code stepwell_consolidate(stepwell_trainer *trainer, stepwell_state *state,
                                    stepwell_status *status);
+
+/* Gives a copy of the job's optimizer state, in host memory that lasts until `*memory` is released.
+ * A trainer fetches it after joining and after STEPWELL_REJOINED, and no other takes part. The
+ * outputs are the library's while the call is pending, and are written only if it succeeds. */
+stepwell_code stepwell_fetch_optimizer_state(stepwell_trainer *trainer,
+                                             const stepwell_state_tensor **tensors, size_t *count,
+                                             stepwell_memory **memory, stepwell_status *status);
 
 /* Replaces the job's state with the lowest rank's `state`, or fails and changes nothing. A tensor
  * keeps its weights if none are given, and has only the moments that are. Every rank must call it,

@@ -38,6 +38,9 @@ static bool check_dtype(const Wire__Tensor *tensor, struct status *status)
     if (dtype <= DTYPE_NONE || dtype >= DTYPE_COUNT)
         return fail(status, CODE_INVALID, "tensor '%s' has the unknown type %d; give it a real one",
                     tensor->name, dtype);
+    if (tensor->optimizer && !tensor->buffer)
+        return fail(status, CODE_INVALID, "tensor '%s' is marked `optimizer`; mark it `buffer` too",
+                    tensor->name);
     if (!tensor->buffer && !dtype_is_trainable((enum dtype)dtype))
         return fail(status, CODE_UNSUPPORTED,
                     "parameter '%s' is %s, which Stepwell cannot train; convert it to float32, "
@@ -90,6 +93,7 @@ static Wire__Tensor *copy_tensor(const Wire__Tensor *tensor, uint64_t elements)
     *copy = (Wire__Tensor)WIRE__TENSOR__INIT;
     copy->dtype = tensor->dtype;
     copy->buffer = tensor->buffer;
+    copy->optimizer = tensor->optimizer;
     copy->elements = elements;
     copy->shape = (uint64_t *)(copy + 1);
     copy->n_shape = tensor->n_shape;

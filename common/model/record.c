@@ -2,7 +2,7 @@
 
 #include "common/base/limits.h"
 #include "common/model/map.h"
-#include "common/model/span_iter.h"
+#include "common/model/optimizer_state.h"
 
 /* This is far beyond any run, and far enough below 2^64 that counting on from it cannot wrap. */
 #define MAX_STEPS (UINT64_C(1) << 53)
@@ -103,6 +103,23 @@ bool progress_check(const Wire__Progress *progress, struct status *status)
            check_label("trial", progress->trial, status);
 }
 
+/* Checks that any tensors of the optimizer state follow the model's, and have their elements. */
+static bool check_optimizer_tensors(const Wire__Record *record, struct status *status)
+{
+    size_t model_count = record_model_count(record);
+    for (size_t i = 0; i < record->n_tensors; i++) {
+        const Wire__Tensor *tensor = record->tensors[i];
+        if (!tensor->optimizer)
+            continue;
+        if (i < model_count || model_count == 0 || record->arrays.data[i] != ARRAYS_WEIGHTS)
+            return fail(status, CODE_INVALID,
+                        "'%s' is optimizer state; list it after the model's tensors, and give its "
+                        "elements",
+                        tensor->name);
+    }
+    return true;
+}
+
 /* Loads a record's tensors into `model`, which the caller frees, and checks the fields that depend
  * on them. */
 static bool check_against_model(const Wire__Record *record, struct model *model,
@@ -112,7 +129,9 @@ static bool check_against_model(const Wire__Record *record, struct model *model,
         return false;
     if (record->map && !map_check(record->map, model, status))
         return false;
-    return record_check_counters(record, model, status);
+    if (!record_check_counters(record, model, status))
+        return false;
+    return check_optimizer_tensors(record, status);
 }
 
 bool record_check(Wire__Record *record, struct status *status)
@@ -141,7 +160,7 @@ bool record_check(Wire__Record *record, struct status *status)
 
 struct model record_model(const Wire__Record *record)
 {
-    return (struct model){.tensors = record->tensors, .count = record->n_tensors};
+    return (struct model){.tensors = record->tensors, .count = record_model_count(record)};
 }
 
 const struct rule *record_first_rule(const Wire__Record *record)

@@ -33,7 +33,8 @@ bool record_check(Wire__Record *record, struct status *status);
 bool record_check_counters(const Wire__Record *record, const struct model *model,
                            struct status *status);
 
-/* Returns a model that borrows a checked record's tensors. The caller must not free it. */
+/* Returns a model that borrows a checked record's tensors, without those of any optimizer state.
+ * The caller must not free it. */
 struct model record_model(const Wire__Record *record);
 
 /* Returns the rule that a header or a manifest names, for a checked record. It is that of every

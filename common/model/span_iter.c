@@ -106,7 +106,7 @@ uint64_t span_iter_message_elements(const struct span_iter *iter)
 Wire__Span span_iter_to_wire(const struct span_iter *iter)
 {
     Wire__Span span = WIRE__SPAN__INIT;
-    span.tensor = iter->next.tensor;
+    span.tensor = iter->first_tensor + iter->next.tensor;
     span.array = iter->next.array;
     span.first = iter->next.first;
     return span;
@@ -138,9 +138,9 @@ uint64_t span_iter_check(const struct span_iter *iter, const struct message *mes
         return fail_unexpected(status, frame, "in place of a Span");
     size_t element_bytes = dtype_bytes(span_iter_dtype(iter, parameter_dtype));
     uint64_t count = message->payload.bytes / element_bytes;
-    if (frame->span->tensor != next->tensor || frame->span->array != next->array ||
-        frame->span->first != next->first || message->payload.bytes % element_bytes != 0 ||
-        count == 0 || count > next->count)
+    if (frame->span->tensor != iter->first_tensor + next->tensor ||
+        frame->span->array != next->array || frame->span->first != next->first ||
+        message->payload.bytes % element_bytes != 0 || count == 0 || count > next->count)
         return fail(status, CODE_INVALID,
                     "a Span is out of order or of the wrong size: up to %" PRIu64
                     " elements of array %u of '%s' are next, from element %" PRIu64,

@@ -37,6 +37,7 @@ struct span_iter {
     uint32_t shard;
     uint64_t first; /* the range within each array; a count of 0 means all */
     uint64_t count;
+    uint32_t first_tensor; /* the number by which a Span calls the first of `tensors` */
 
     struct span next;
     size_t tensor_run;     /* the index in the map of the tensor's first run */

@@ -1,6 +1,7 @@
-/* A small ring of shared memory, through which a shard sends state to a reader on its machine. It
- * avoids the two copies that the kernel makes for a socket. A slot is large enough to be written
- * past the caches, which is quicker than taking its cache lines back from the reader's core. */
+/* A small ring of shared memory, through which state passes between a shard and a reader or a
+ * trainer on its machine. It avoids the two copies that the kernel makes for a socket. A slot is
+ * large enough to be written past the caches, which is quicker than taking its cache lines back
+ * from the reader's core. */
 #pragma once
 
 #include "common/shm/shm.h"
@@ -13,7 +14,7 @@ enum {
 
 /* One end of a ring. It starts zeroed. */
 struct shm_ring {
-    struct shm *shm; /* NULL until the reader has passed its memory to the shard */
+    struct shm *shm; /* NULL until the shard's peer has made the memory and passed it on */
     uint64_t used;   /* how many slots have been taken so far */
 };
 

@@ -139,3 +139,33 @@ void status_from_shard(struct status *status, uint32_t shard, const Wire__Error 
     status_from_error(status, error);
     status_set(status, status->code, "shard %u: %s", shard, status->message);
 }
+
+bool cluster_check_name(const struct cluster *cluster, const char *name, struct status *status)
+{
+    const struct lead_setup *setup = &cluster->setup;
+    if (!setup->max_name_bytes || strlen(name) <= setup->max_name_bytes)
+        return true;
+    return fail(
+        status, CODE_EXHAUSTED,
+        "the name '%.40s...' is over the limit of %u bytes; shorten it, or raise --max-name-bytes",
+        name, setup->max_name_bytes);
+}
+
+bool cluster_check_tensors(const struct cluster *cluster, size_t other_count,
+                           Wire__Tensor *const *tensors, size_t count, struct status *status)
+{
+    uint32_t max_tensors = cluster->setup.max_tensors;
+    if (max_tensors && other_count + count > max_tensors)
+        return fail(status, CODE_EXHAUSTED,
+                    "%zu tensors are over the limit of %u; split the model among jobs, or raise "
+                    "--max-tensors",
+                    other_count + count, max_tensors);
+    for (size_t i = 0; i < count; i++) {
+        if (!cluster_check_name(cluster, tensors[i]->name, status))
+            return false;
+        for (size_t k = 0; k < tensors[i]->n_aliases; k++)
+            if (!cluster_check_name(cluster, tensors[i]->aliases[k], status))
+                return false;
+    }
+    return true;
+}

@@ -53,16 +53,6 @@ void job_table_remove(struct job *job, const struct status *reason)
     free(job);
 }
 
-static bool check_name(const struct lead_setup *setup, const char *name, struct status *status)
-{
-    if (!setup->max_name_bytes || strlen(name) <= setup->max_name_bytes)
-        return true;
-    return fail(
-        status, CODE_EXHAUSTED,
-        "the name '%.40s...' is over the limit of %u bytes; shorten it, or raise --max-name-bytes",
-        name, setup->max_name_bytes);
-}
-
 static bool check_limits(const struct cluster *cluster, const char *name,
                          Wire__Tensor *const *tensors, size_t count, struct status *status)
 {
@@ -72,21 +62,13 @@ static bool check_limits(const struct cluster *cluster, const char *name,
                     "the cluster has its limit of %zu jobs; run `stepwell delete` on one, or raise "
                     "--max-jobs",
                     cluster->job_count);
-    if (setup->max_tensors && count > setup->max_tensors)
-        return fail(status, CODE_EXHAUSTED,
-                    "%zu tensors are over the limit of %u; split the model among jobs, or raise "
-                    "--max-tensors",
-                    count, setup->max_tensors);
-    if (!check_name(setup, name, status))
+    for (size_t i = 0; i < count; i++)
+        if (tensors[i]->optimizer)
+            return fail(status, CODE_INVALID, "'%.40s' is optimizer state, and no part of a model",
+                        tensors[i]->name);
+    if (!cluster_check_name(cluster, name, status))
         return false;
-    for (size_t i = 0; i < count; i++) {
-        if (!check_name(setup, tensors[i]->name, status))
-            return false;
-        for (size_t k = 0; k < tensors[i]->n_aliases; k++)
-            if (!check_name(setup, tensors[i]->aliases[k], status))
-                return false;
-    }
-    return true;
+    return cluster_check_tensors(cluster, 0, tensors, count, status);
 }
 
 /* Adds a job that has everything but its map. */
@@ -170,7 +152,8 @@ static Wire__Map *map_for(const struct job *job, const Wire__Record *record)
 struct job *job_table_add_recorded(struct cluster *cluster, const Wire__Record *record,
                                    struct status *status)
 {
-    struct job *job =
-        add(cluster, record->job, record->rules, record->tensors, record->n_tensors, status);
-    return job ? set_map(job, map_for(job, record), status) : NULL;
+    Wire__Map map;
+    Wire__Record part = record_without_optimizer_state(record, &map);
+    struct job *job = add(cluster, part.job, part.rules, part.tensors, part.n_tensors, status);
+    return job ? set_map(job, map_for(job, &part), status) : NULL;
 }

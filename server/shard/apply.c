@@ -35,6 +35,8 @@ void apply_begin(struct round *round)
     bool early_weights_stand = early_weights_match_plan(round, plan);
     early_weights_clear(round);
     round_prepare_steps(round, plan);
+    optimizer_store_commit(round->optimizer, round->new_state);
+    round->new_state = NULL;
     round->applying = (struct applying){0};
     round->applied_reduce = reduces;
     memcpy(round->applied_tensors, plan->present.data, plan->present.len);

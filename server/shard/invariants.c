@@ -56,6 +56,9 @@ static const char *broken_for_vote(const struct round *round)
         return "a vote needs every member's whole push";
     if (round_plan(round)->goal == WIRE__GOAL__GOAL_REDUCE && !has_room_for_sums(round->params))
         return "a vote for a reduce needs room for the mean";
+    bool has_state = round->new_state && optimizer_share_is_full(round->new_state);
+    if (round_plan(round)->optimizer_state && round->phase != ROUND_APPLYING && !has_state)
+        return "a vote needs the step's whole optimizer state";
     return NULL;
 }
 
@@ -147,7 +150,7 @@ static const char *broken_in_import(const struct state_import *import)
     bool committing = import->phase == STATE_IMPORT_COMMITTING;
     if (committing != state_copier_is_busy(&import->copier))
         return "a loaded state is copied into the param store only while it is committed";
-    if (idle && (import->order || import->source || import->copy))
+    if (idle && (import->order || import->source || import->copy || import->new_state))
         return "an idle import holds nothing";
     if (idle)
         return NULL;
@@ -156,7 +159,8 @@ static const char *broken_in_import(const struct state_import *import)
         return "an import needs the lead's Load";
     if (!import->copy && !message_frame(import->order)->load->in_place)
         return "a load waits in a copy unless the job has no state to lose";
-    if (import->phase != STATE_IMPORT_FILLING && !span_iter_is_over(&import->iter))
+    if (import->phase != STATE_IMPORT_FILLING &&
+        (!span_iter_is_over(&import->iter) || !optimizer_share_is_full(import->new_state)))
         return "a load is complete only with all of its spans";
     return NULL;
 }

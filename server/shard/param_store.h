@@ -47,8 +47,15 @@ struct param_store {
     void *workspace; /* NULL until a round steps a whole tensor; each takes it in turn */
     uint64_t workspace_bytes;
     uint64_t master_bytes;
-    uint64_t bytes; /* of the master weights and the moments */
+    uint64_t bytes;           /* of the master weights and the moments */
+    uint64_t optimizer_bytes; /* that the partition's optimizer store holds */
 };
+
+/* Returns the size of the job's state on this shard, for status. */
+static inline uint64_t param_store_held_bytes(const struct param_store *params)
+{
+    return params->bytes + params->optimizer_bytes;
+}
 
 struct param_store *param_store_new(const Wire__Create *create, uint32_t shard,
                                     struct device *device, struct budget *budget,

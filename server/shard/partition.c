@@ -21,13 +21,18 @@ struct partition *partition_new(const char *name, uint64_t epoch, struct param_s
     partition->epoch = epoch;
     partition->context = context;
     partition->params = params;
-    partition->export = (struct state_export){.context = context, .params = params};
-    partition->import = (struct state_import){.context = context, .params = params};
+    struct optimizer_store *optimizer = &partition->optimizer;
+    *optimizer = (struct optimizer_store){.params = params, .host = context->setup.host};
+    partition->export =
+        (struct state_export){.context = context, .params = params, .optimizer = optimizer};
+    partition->import =
+        (struct state_import){.context = context, .params = params, .optimizer = optimizer};
     partition->orders_end = &partition->orders;
     if (!round_init(&partition->round, params, context->batch, status)) {
         partition_free(partition, status);
         return NULL;
     }
+    partition->round.optimizer = optimizer;
     return partition;
 }
 
@@ -58,6 +63,7 @@ void partition_free(struct partition *partition, const struct status *reason)
     state_export_clear(&partition->export, reason);
     state_import_clear(&partition->import, reason);
     round_free(&partition->round);
+    optimizer_store_free(&partition->optimizer);
     free(partition);
 }
 
@@ -228,6 +234,40 @@ static bool on_push(struct partition *partition, size_t index, bool *active, str
     return outcome != PUSH_REFUSED;
 }
 
+/* A StatePush waits until the round has room for the state. One of a past round is dropped. */
+static bool on_state_push(struct partition *partition, size_t index, bool *active,
+                          struct status *status)
+{
+    struct session *session = partition->sessions[index];
+    struct round *round = &partition->round;
+    const struct message *message = session->link->waiting;
+    const Wire__StatePush *push = message_frame(message)->state_push;
+    int comparison = round_id_compare(frame_round_id(message_frame(message)), round->round_id);
+    if (comparison > 0 || (comparison == 0 && !round_is_ready_for_state(round)))
+        return true;
+
+    struct payload payload = message->payload;
+    struct iovec slot = {.iov_len = push->ring_bytes};
+    if (push->ring_bytes > 0) {
+        if (!session->ring.shm || push->ring_bytes > SHM_RING_SLOT_BYTES || payload.bytes > 0)
+            return fail_unexpected(status, message_frame(message),
+                                   "for a ring that is not there, or is smaller");
+        slot.iov_base = shm_ring_take_slot(&session->ring);
+        payload = (struct payload){&slot, 1, slot.iov_len, NULL};
+    }
+    if (comparison == 0 && !round_add_state(round, index, push->first_byte, &payload, status))
+        return false;
+    Wire__Transport transport =
+        slot.iov_base ? WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY : WIRE__TRANSPORT__TRANSPORT_GRPC;
+    partition->context->counts.received_bytes[transport] += payload.bytes;
+    if (slot.iov_base) {
+        Wire__RingSlotFreed freed = WIRE__RING_SLOT_FREED__INIT;
+        frame_send(session->link, (struct round_id){0}, &freed.base, NULL);
+    }
+    consume_message(session, active);
+    return true;
+}
+
 static void on_pull(const struct round *round, struct session *session, bool *active)
 {
     struct round_id wanted = frame_round_id(link_peek(session->link));
@@ -255,7 +295,8 @@ static bool on_trainer_message(struct partition *partition, size_t index, bool *
         consume_message(session, active);
         return true;
     }
-    if (frame->body_case != WIRE__FRAME__BODY_PUSH && frame->body_case != WIRE__FRAME__BODY_PULL)
+    if (frame->body_case != WIRE__FRAME__BODY_PUSH && frame->body_case != WIRE__FRAME__BODY_PULL &&
+        frame->body_case != WIRE__FRAME__BODY_STATE_PUSH)
         return fail_unexpected(status, frame, "in place of Push or Pull");
 
     /* A trainer may hear of a decision before this shard does, so it may be one step ahead. */
@@ -270,6 +311,10 @@ static bool on_trainer_message(struct partition *partition, size_t index, bool *
 
     if (frame->body_case == WIRE__FRAME__BODY_PUSH)
         return on_push(partition, index, active, status);
+    if (frame->body_case == WIRE__FRAME__BODY_STATE_PUSH) {
+        /* A trainer that never read the answers would otherwise fill the shard with them. */
+        return !link_has_room(session->link) || on_state_push(partition, index, active, status);
+    }
     on_pull(&partition->round, session, active);
     return true;
 }

@@ -17,6 +17,7 @@ struct partition {
     uint64_t epoch; /* as of the newest order, which may still be in the queue */
     struct shard_context *context;
     struct param_store *params;
+    struct optimizer_store optimizer;
     struct round round;
     struct state_export export;
     struct state_import import;

@@ -18,6 +18,8 @@ static void set_phase(struct round *round, enum round_phase phase)
         round->plan = NULL;
         free(round->tensor_norms);
         round->tensor_norms = NULL;
+        optimizer_store_drop(round->optimizer, round->new_state);
+        round->new_state = NULL;
     }
 }
 
@@ -62,6 +64,7 @@ bool round_init(struct round *round, struct param_store *params, struct batch *b
 void round_free(struct round *round)
 {
     early_weights_clear(round);
+    optimizer_store_drop(round->optimizer, round->new_state);
     message_free(round->plan);
     free(round->tensor_norms);
     free(round->contributions);
@@ -152,6 +155,8 @@ static bool has_gathered(const struct round *round)
         return false;
     if (round_buckets_pushed(round, round->count) < round_layout(round)->bucket_count)
         return false;
+    if (round_is_ready_for_state(round) && !optimizer_share_is_full(round->new_state))
+        return false;
     /* Weights must not change while they are being sent. In most rounds, each member's push shows
      * that it has all of the last round's weights. In a store only one member pushes. The lead
      * waits for the others to collect, but not for a member that has left its step unfinished, so
@@ -235,12 +240,26 @@ static bool reserve_memory(const struct round *round, struct status *status)
     return reserve_for_whole_tensors(round, status);
 }
 
+/* Takes the memory for the step's optimizer state, if it has one, and backs a slice of it. */
+static bool reserve_optimizer_state(struct round *round, struct status *status)
+{
+    const Wire__OptimizerState *state = round_plan(round)->optimizer_state;
+    if (state && !round->new_state) {
+        round->new_state = optimizer_store_begin_step(round->optimizer, state, status);
+        if (!round->new_state)
+            return false;
+    }
+    if (optimizer_share_is_backed(round->new_state))
+        return true;
+    return optimizer_store_back_slice(round->optimizer, round->new_state, status);
+}
+
 /* Votes against the plan. The state is as it was, and no decision will follow. */
 static void vote_no(struct round *round, struct link *lead, const struct status *reason)
 {
     Wire__Error error = error_from_status(reason);
     Wire__Vote vote = WIRE__VOTE__INIT;
-    vote.bytes = round->params->bytes;
+    vote.bytes = param_store_held_bytes(round->params);
     vote.error = &error;
     frame_send(lead, round->round_id, &vote.base, NULL);
     set_phase(round, ROUND_GATHERING);
@@ -252,7 +271,7 @@ static void vote_yes(struct round *round, struct link *lead)
 {
     bool only_measures = round_plan(round)->goal == WIRE__GOAL__GOAL_MEASURE;
     Wire__Vote vote = WIRE__VOTE__INIT;
-    vote.bytes = round->params->bytes;
+    vote.bytes = param_store_held_bytes(round->params);
     vote.overflow = round->overflow;
 
     uint32_t nonfinite_ranks[MAX_TRAINERS];
@@ -296,7 +315,11 @@ static void prepare_vote(struct round *round, struct link *lead)
         vote_no(round, lead, &refusal);
         return;
     }
-    if (param_store_is_backed(round->params))
+    if (!reserve_optimizer_state(round, &refusal)) {
+        vote_no(round, lead, &refusal);
+        return;
+    }
+    if (param_store_is_backed(round->params) && optimizer_share_is_full(round->new_state))
         set_phase(round, ROUND_MEASURING);
 }
 

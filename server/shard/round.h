@@ -19,6 +19,7 @@
 
 #include "common/base/bits.h"
 #include "kernels/tensor_update.h"
+#include "server/shard/optimizer_store.h"
 #include "server/shard/session.h"
 
 /* Only set_phase() in round.c changes the phase. The lead's Open starts the round afresh, in
@@ -108,6 +109,10 @@ struct round {
         *members_in_sum; /* by tensor range: the param store's sum covers this many first members */
     bool overflow;       /* a team's sum is not finite, which is no one member's fault */
     struct early_weights early;
+
+    struct optimizer_store *optimizer; /* belongs to the partition */
+    /* The step's optimizer state. It is NULL until the round has the plan and all other pushes. */
+    struct optimizer_share *new_state;
 
     /* The norms that the vote carries. Each flag is also true if the plan asks for no such norm. */
     struct norm norm; /* of the plan's selected tensors */
@@ -231,6 +236,16 @@ enum push_outcome {
  * must pass the same one again until all of it is taken. */
 enum push_outcome round_add_push(struct round *round, size_t index, const struct message *message,
                                  struct status *status);
+
+/* Returns whether the round has taken the memory for its step's optimizer state. */
+static inline bool round_is_ready_for_state(const struct round *round)
+{
+    return round->new_state && optimizer_share_is_backed(round->new_state);
+}
+
+/* Takes the next bytes of that state from a member. Fails if they are not the member's to send. */
+bool round_add_state(struct round *round, size_t index, uint64_t first_byte,
+                     const struct payload *payload, struct status *status);
 
 /* Returns the layout of a member's push. */
 struct payload_layout round_push_layout(const struct round *round, size_t index);

@@ -32,6 +32,7 @@ void session_close(struct session *session, const struct status *status)
     link_close(session->link, status);
     session->link = NULL;
     session->phase = SESSION_CLOSED;
+    shm_ring_close(&session->ring);
     pending_payload_cancel(&session->next_payload, session->params->device);
 }
 
@@ -90,6 +91,15 @@ bool session_on_path(struct session *session, const Wire__Path *path, struct sta
     }
     session->phase = SESSION_ATTACHED;
     return true;
+}
+
+void session_on_ring(struct session *session, const struct fd_message *passed)
+{
+    struct status ignored;
+    session->ring.shm = shm_adopt(passed->descriptor, SHM_RING_BYTES, &ignored);
+    Wire__Mapped mapped = WIRE__MAPPED__INIT;
+    if (session->ring.shm)
+        frame_send(session->link, (struct round_id){0}, &mapped.base, NULL);
 }
 
 /* ---- Sending weights */

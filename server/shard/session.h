@@ -7,6 +7,7 @@
 
 #include "common/model/region.h"
 #include "common/shm/fd_passing.h"
+#include "common/shm/shm_ring.h"
 #include "server/shard/param_store.h"
 
 /* A session passes through these phases in order, and may skip to CLOSED from any of them. Only
@@ -46,6 +47,7 @@ struct session {
     struct link *link;     /* NULL while DETACHED, and once CLOSED */
     struct ticket ticket;  /* from the ShmOffer; the trainer's region must come with it */
     struct region *region; /* NULL if payloads go by gRPC */
+    struct shm_ring ring;  /* for optimizer state, if the trainer has passed one */
     bool was_orphaned;     /* the trainer's process had let go of the region at the last check */
 
     struct weight_cursor cursor;
@@ -87,6 +89,15 @@ void session_on_region(struct session *session, uint32_t shard, const struct fd_
 
 /* Handles the trainer's choice of transport, which ends the handshake. */
 bool session_on_path(struct session *session, const Wire__Path *path, struct status *status);
+
+/* Returns whether what a trainer now passes with the session's ticket is a ring. */
+static inline bool session_awaits_ring(const struct session *session)
+{
+    return session->phase == SESSION_ATTACHED && session->region && !session->ring.shm;
+}
+
+/* Maps that ring, and tells the trainer if it worked. The descriptor stays the caller's. */
+void session_on_ring(struct session *session, const struct fd_message *passed);
 
 /* ---- Sending weights */
 

@@ -409,14 +409,14 @@ static bool on_first_message(void *shard, struct link *link, int purpose)
     return true;
 }
 
-static struct session *find_session_awaiting_region(const struct shard *shard,
-                                                    const struct ticket *ticket)
+static struct session *find_session_by_ticket(const struct shard *shard,
+                                              const struct ticket *ticket)
 {
     const struct partition *partition;
     LIST_FOREACH (partition, &shard->partitions, entry) {
         for (size_t i = 0; i < partition->session_count; i++) {
             struct session *session = partition->sessions[i];
-            if (session->phase == SESSION_SHM_OFFERED && ticket_equal(&session->ticket, ticket))
+            if (session->link && ticket_equal(&session->ticket, ticket))
                 return session;
         }
     }
@@ -425,9 +425,11 @@ static struct session *find_session_awaiting_region(const struct shard *shard,
 
 void shard_on_shm(struct shard *shard, const struct fd_message *passed)
 {
-    struct session *session = find_session_awaiting_region(shard, &passed->ticket);
-    if (session)
+    struct session *session = find_session_by_ticket(shard, &passed->ticket);
+    if (session && session->phase == SESSION_SHM_OFFERED)
         session_on_region(session, shard->context.setup.index, passed);
+    else if (session && session_awaits_ring(session))
+        session_on_ring(session, passed);
     struct partition *partition;
     LIST_FOREACH (partition, &shard->partitions, entry)
         state_export_on_ring(&partition->export, passed);
@@ -465,7 +467,7 @@ struct shard_counts shard_get_counts(const struct shard *shard)
     struct shard_counts counts = shard->context.counts;
     const struct partition *partition;
     LIST_FOREACH (partition, &shard->partitions, entry)
-        counts.held_bytes += partition->params->bytes;
+        counts.held_bytes += param_store_held_bytes(partition->params);
     return counts;
 }
 

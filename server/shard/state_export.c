@@ -20,6 +20,11 @@ struct export_stream {
     uint64_t snapshot;       /* its ticket */
     enum dtype dtype;        /* in which parameters and moments are sent */
     struct span_iter iter;
+    /* Any spans of the optimizer state follow those of `iter`. This iterator points into the share
+     * with that id, so it is used only while that share is still the snapshot's. */
+    struct span_iter state_iter;
+    uint64_t share_id;
+    bool wants_state;
     struct transfer_progress progress; /* has an id only in a save */
 
     /* A co-located reader may answer an ShmOffer with a ring, which then carries the elements. */
@@ -32,6 +37,11 @@ struct export_stream {
 static bool is_save(const struct export_stream *stream)
 {
     return stream->progress.id != 0;
+}
+
+static bool has_sent_all(const struct export_stream *stream)
+{
+    return span_iter_is_over(&stream->iter) && span_iter_is_over(&stream->state_iter);
 }
 
 static void free_stream(struct export_stream *stream, const struct status *failure)
@@ -49,7 +59,8 @@ static void end_stream(struct state_export *export, struct export_stream *stream
 {
     if (is_save(stream)) {
         const Wire__Frame *answer = failure ? NULL : link_peek(stream->link);
-        transfer_progress_finish(&stream->progress, export->context, export->params->bytes, failure,
+        transfer_progress_finish(&stream->progress, export->context,
+                                 param_store_held_bytes(export->params), failure,
                                  answer ? answer->receipt : NULL);
     }
     free_stream(stream, failure);
@@ -73,6 +84,7 @@ static void drop_copy(struct state_export *export)
     } else {
         state_copy_release(export->copy);
     }
+    optimizer_store_keep(export->optimizer, false);
     message_free(export->order);
     export->copy = NULL;
     export->order = NULL;
@@ -146,9 +158,10 @@ static void begin_copy(struct state_export *export, struct message *order)
         return;
     }
     export->copy = reuse_or_make_copy(export, arrays, &export->copy_failure);
-    if (export->copy)
-        state_copier_start(&export->copier, COPY_OUT_OF_STORE, export->params, export->copy,
-                           arrays);
+    if (!export->copy)
+        return;
+    optimizer_store_keep(export->optimizer, snapshots->optimizer_state);
+    state_copier_start(&export->copier, COPY_OUT_OF_STORE, export->params, export->copy, arrays);
 }
 
 void state_export_on_snapshots(struct state_export *export, struct message *order)
@@ -167,12 +180,44 @@ void state_export_on_snapshots(struct state_export *export, struct message *orde
 
 /* ---- Beginning a stream */
 
+static const struct optimizer_share *share_of(const struct state_export *export, uint64_t snapshot)
+{
+    return snapshot == export->live ? export->optimizer->current : export->optimizer->kept;
+}
+
+/* Prepares a stream for the part of `arrays` that follows the model's. If the snapshot has no such
+ * state, the stream fails when it is polled. */
+static void add_optimizer_state(const struct state_export *export, struct export_stream *stream,
+                                ProtobufCBinaryData arrays)
+{
+    size_t first = export->params->model.count;
+    for (size_t i = first; i < arrays.len; i++)
+        stream->wants_state |= arrays.data[i] != 0;
+    const struct optimizer_share *share = share_of(export, stream->snapshot);
+    if (!stream->wants_state || !share)
+        return;
+    struct span_iter iter = optimizer_store_iter(export->optimizer, share);
+    if (iter.tensor_count != arrays.len - first)
+        return;
+    iter.arrays = arrays.data + first;
+    stream->state_iter = iter;
+    stream->share_id = share->id;
+}
+
+static void start_stream(struct export_stream *stream, uint64_t first, uint64_t count)
+{
+    stream->iter.first = stream->state_iter.first = first;
+    stream->iter.count = stream->state_iter.count = count;
+    span_iter_start(&stream->iter);
+    span_iter_start(&stream->state_iter);
+}
+
 /* Adds a stream of the set `arrays`. The caller gives it its link and request, and starts it. */
 static struct export_stream *add_stream(struct state_export *export, uint64_t snapshot,
                                         ProtobufCBinaryData arrays, ProtobufCBinaryData rules,
                                         struct status *status)
 {
-    if (arrays.len != export->params->model.count) {
+    if (arrays.len < export->params->model.count) {
         status_set(status, CODE_INVALID,
                    "the set of arrays has %zu bytes; send one for each of %zu tensors", arrays.len,
                    export->params->model.count);
@@ -189,6 +234,7 @@ static struct export_stream *add_stream(struct state_export *export, uint64_t sn
         (struct export_stream){.snapshot = snapshot,
                                .dtype = DTYPE_F32,
                                .iter = param_store_iter(export->params, arrays.data, rules.data)};
+    add_optimizer_state(export, stream, arrays);
     LIST_INSERT_HEAD(&export->streams, stream, entry);
     return stream;
 }
@@ -208,10 +254,9 @@ void state_export_on_fetch(struct state_export *export, struct link *link)
     stream->request = link_take(link);
     if (fetch->dtype)
         stream->dtype = (enum dtype)fetch->dtype;
-    stream->iter.first = fetch->first;
-    stream->iter.count = fetch->count;
-    span_iter_start(&stream->iter);
-    stream->shm_offered = fetch->ring && span_iter_bytes(stream->iter) >= MIN_BYTES_FOR_RING;
+    start_stream(stream, fetch->first, fetch->count);
+    uint64_t bytes = span_iter_bytes(stream->iter) + span_iter_bytes(stream->state_iter);
+    stream->shm_offered = fetch->ring && bytes >= MIN_BYTES_FOR_RING;
     if (stream->shm_offered)
         stream->shm_ticket = shard_context_send_shm_offer(export->context, link);
 }
@@ -237,13 +282,14 @@ void state_export_on_save(struct state_export *export, struct message *order)
     ProtobufCBinaryData rules = record ? record->rules : (ProtobufCBinaryData){0};
     struct export_stream *stream = add_stream(export, save->ticket, arrays, rules, &failure);
     if (!stream || !record) {
-        transfer_progress_finish(&progress, export->context, export->params->bytes, &failure, NULL);
+        transfer_progress_finish(&progress, export->context, param_store_held_bytes(export->params),
+                                 &failure, NULL);
         message_free(order);
         return;
     }
     stream->request = order;
     stream->progress = progress;
-    span_iter_start(&stream->iter);
+    start_stream(stream, 0, 0);
 
     Wire__StorageRequest request =
         storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_WRITE, record->job, save->checkpoint);
@@ -275,15 +321,36 @@ static bool find_snapshot(const struct state_export *export, const struct export
     return true;
 }
 
+/* Checks that the snapshot still has any optimizer state that the stream asks for. */
+static bool check_share(const struct state_export *export, const struct export_stream *stream,
+                        struct status *status)
+{
+    const struct optimizer_share *share = share_of(export, stream->snapshot);
+    if (!stream->wants_state || (share && share->id == stream->share_id))
+        return true;
+    if (stream->share_id && span_iter_is_over(&stream->state_iter))
+        return true;
+    if (share || stream->snapshot == export->live)
+        return fail(status, CODE_NOT_FOUND, "the snapshot has no such optimizer state");
+    *status = export->optimizer->kept_failure;
+    return false;
+}
+
+/* Returns the iterator that has the stream's next span. */
+static struct span_iter *next_iter(struct export_stream *stream)
+{
+    return span_iter_is_over(&stream->iter) ? &stream->state_iter : &stream->iter;
+}
+
 /* Copies `count` elements into the ring's next slot, and sends a Span that says so. */
 static bool send_through_ring(struct export_stream *stream, struct device *device,
                               struct operand source, uint64_t count, struct status *status)
 {
-    enum dtype dtype = span_iter_dtype(&stream->iter, stream->dtype);
+    enum dtype dtype = span_iter_dtype(next_iter(stream), stream->dtype);
     struct operand slot = {shm_ring_take_slot(&stream->ring), dtype, false};
     if (!device_copy(device, slot, source, count, status))
         return false;
-    Wire__Span span = span_iter_to_wire(&stream->iter);
+    Wire__Span span = span_iter_to_wire(next_iter(stream));
     span.ring_bytes = count * dtype_bytes(dtype);
     frame_send(stream->link, (struct round_id){0}, &span.base, NULL);
     return true;
@@ -293,7 +360,7 @@ static bool send_through_ring(struct export_stream *stream, struct device *devic
 static bool send_in_buffer(struct export_stream *stream, struct device *device,
                            struct operand source, uint64_t count, struct status *status)
 {
-    enum dtype dtype = span_iter_dtype(&stream->iter, stream->dtype);
+    enum dtype dtype = span_iter_dtype(next_iter(stream), stream->dtype);
     size_t bytes = count * dtype_bytes(dtype);
     struct counted_buffer *buffer = counted_buffer_new(bytes);
     if (!buffer)
@@ -303,7 +370,7 @@ static bool send_in_buffer(struct export_stream *stream, struct device *device,
         refcount_release(&buffer->refcount);
         return false;
     }
-    span_iter_send_buffer(&stream->iter, stream->link, buffer, bytes);
+    span_iter_send_buffer(next_iter(stream), stream->link, buffer, bytes);
     return true;
 }
 
@@ -311,13 +378,18 @@ static bool send_in_buffer(struct export_stream *stream, struct device *device,
 static bool send_span(struct state_export *export, struct export_stream *stream,
                       struct state_copy *copy, struct status *status)
 {
-    struct span_iter *iter = &stream->iter;
-    struct operand source = state_copy_span(copy, export->params, &iter->next);
+    struct span_iter *iter = next_iter(stream);
+    bool is_state = iter == &stream->state_iter;
+    struct operand source = {0};
+    if (!is_state)
+        source = state_copy_span(copy, export->params, &iter->next);
+    else if (iter->next.array == 0)
+        source = optimizer_share_span(share_of(export, stream->snapshot), iter);
     if (!source.data)
         return fail(status, CODE_NOT_FOUND, "the snapshot has no array %u of '%s'",
                     iter->next.array, iter->tensors[iter->next.tensor]->name);
 
-    struct device *device = copy ? export->context->setup.host : export->params->device;
+    struct device *device = copy || is_state ? export->context->setup.host : export->params->device;
     enum dtype dtype = span_iter_dtype(iter, stream->dtype);
     size_t element_bytes = dtype_bytes(dtype);
     uint64_t count = span_iter_message_elements(iter);
@@ -326,9 +398,9 @@ static bool send_span(struct state_export *export, struct export_stream *stream,
         uint64_t slot_elements = SHM_RING_SLOT_BYTES / element_bytes;
         count = iter->next.count < slot_elements ? iter->next.count : slot_elements;
         ok = send_through_ring(stream, device, source, count, status);
-    } else if (copy && dtype == source.dtype) {
-        /* A message may point into a copy. It must not point into the param store, which a step
-         * could change before the network has read it. */
+    } else if (copy && !is_state && dtype == source.dtype) {
+        /* A message may point into a copy. It must not point into the param store or a share,
+         * which a step could overwrite before the network has read it. */
         struct iovec elements = {source.data, count * element_bytes};
         struct payload payload = {&elements, 1, elements.iov_len, &copy->refcount};
         span_iter_send(iter, stream->link, &payload);
@@ -343,7 +415,7 @@ static bool send_span(struct state_export *export, struct export_stream *stream,
 
 static bool can_send(const struct export_stream *stream)
 {
-    return !span_iter_is_over(&stream->iter) && link_has_room(stream->link) &&
+    return !has_sent_all(stream) && link_has_room(stream->link) &&
            stream->ring.used - stream->freed_slots < SHM_RING_SLOTS;
 }
 
@@ -351,7 +423,7 @@ static bool can_send(const struct export_stream *stream)
  * stays open until its last spans have left, however slowly it reads. */
 static bool is_finished(const struct export_stream *stream)
 {
-    if (!span_iter_is_over(&stream->iter))
+    if (!has_sent_all(stream) || (stream->wants_state && !stream->share_id))
         return false;
     if (is_save(stream)) {
         const Wire__Frame *answer = link_peek(stream->link);
@@ -367,7 +439,7 @@ static bool poll_stream(struct state_export *export, struct export_stream *strea
     if (stream->link->ended)
         return link_fail(stream->link, status);
     struct state_copy *copy;
-    if (!find_snapshot(export, stream, &copy, status)) {
+    if (!find_snapshot(export, stream, &copy, status) || !check_share(export, stream, status)) {
         stream->progress.no_copy = status->code == CODE_EXHAUSTED;
         return false;
     }

@@ -3,18 +3,20 @@
  * The lead names each snapshot by a ticket, and a partition has at most two. The *live* snapshot is
  * only a name for the param store as it stands, and costs nothing. If training is about to move on
  * while that snapshot is still being read, the lead makes it the *kept* one, and the shard copies
- * it to host memory. */
+ * it to host memory. Its optimizer state needs no copy, and is only kept. */
 #pragma once
 
 #include <sys/queue.h>
 
+#include "server/shard/optimizer_store.h"
 #include "server/shard/shard_context.h"
 #include "server/shard/state_copy.h"
 
-/* Starts zeroed but for the first three fields. */
+/* Starts zeroed but for the first four fields. */
 struct state_export {
     struct shard_context *context;
     const struct param_store *params;
+    struct optimizer_store *optimizer;
     bool keeps_spare; /* the job is saved often */
 
     uint64_t live; /* the snapshots' tickets; 0 for none */

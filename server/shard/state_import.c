@@ -14,17 +14,20 @@ void state_import_clear(struct state_import *import, const struct status *reason
     state_copier_stop(&import->copier);
     link_close(import->source, reason);
     state_copy_release(import->copy);
+    optimizer_store_drop(import->optimizer, import->new_state);
     message_free(import->order);
     free(import->committed_arrays);
-    *import = (struct state_import){
-        .context = import->context, .params = import->params, .phase = STATE_IMPORT_IDLE};
+    *import = (struct state_import){.context = import->context,
+                                    .params = import->params,
+                                    .optimizer = import->optimizer,
+                                    .phase = STATE_IMPORT_IDLE};
 }
 
 /* Tells the lead that the load has failed, and gives it up. */
 static void abort_load(struct state_import *import, const struct status *failure)
 {
-    transfer_progress_finish(&import->progress, import->context, import->params->bytes, failure,
-                             NULL);
+    transfer_progress_finish(&import->progress, import->context,
+                             param_store_held_bytes(import->params), failure, NULL);
     state_import_clear(import, failure);
 }
 
@@ -41,12 +44,31 @@ static bool request_checkpoint(struct state_import *import, const char *job, str
     record.tensors = params->model.tensors;
     record.n_tensors = params->model.count;
     record.map = params->map;
+    struct message *whole = record_with_optimizer_state(&record, load->optimizer_state);
+    if (!whole)
+        return fail_memory(status);
     Wire__StorageRequest request =
         storage_request_of(WIRE__STORAGE_REQUEST__KIND__KIND_READ, job, load->checkpoint->id);
     request.writer = load->checkpoint->writer;
-    request.record = &record;
+    request.record = (Wire__Record *)whole->body;
     import->source = shard_context_call_storage(import->context, &request, status);
+    message_free(whole);
     return import->source != NULL;
+}
+
+static bool prepare_optimizer_state(struct state_import *import, struct status *status)
+{
+    const Wire__OptimizerState *state = load_of(import)->optimizer_state;
+    if (!state)
+        return true;
+    if (!optimizer_state_check(state, &import->params->model, status))
+        return false;
+    import->new_state = optimizer_store_begin_load(import->optimizer, state, status);
+    if (!import->new_state)
+        return false;
+    import->state_iter = optimizer_store_iter(import->optimizer, import->new_state);
+    span_iter_start(&import->state_iter);
+    return true;
 }
 
 /* Checks the Load, and takes all the memory that it needs now, so that the commit cannot fail. */
@@ -72,6 +94,8 @@ static bool prepare_load(struct state_import *import, const char *job, struct st
         if (!import->copy)
             return false;
     }
+    if (!prepare_optimizer_state(import, status))
+        return false;
     import->iter = param_store_iter(params, arrays, rules);
     span_iter_start(&import->iter);
     if (load->checkpoint)
@@ -105,11 +129,25 @@ void state_import_on_upload(struct state_import *import, struct link *link)
 
 /* ---- Filling */
 
+static bool on_optimizer_span(struct state_import *import, const struct message *message,
+                              struct status *status)
+{
+    uint64_t count = span_iter_check(&import->state_iter, message, DTYPE_F32, status);
+    if (count == 0)
+        return false;
+    span_iter_advance(&import->state_iter, count);
+    transfer_progress_add(&import->progress, import->context, message->payload.bytes);
+    optimizer_share_append(import->new_state, &message->payload);
+    return true;
+}
+
 /* Checks that a message is the next Span, and writes it to the copy or, in place, to the param
  * store. */
 static bool on_span(struct state_import *import, const struct message *message,
                     struct status *status)
 {
+    if (span_iter_is_over(&import->iter))
+        return on_optimizer_span(import, message, status);
     uint64_t count = span_iter_check(&import->iter, message, DTYPE_F32, status);
     if (count == 0)
         return false;
@@ -132,7 +170,7 @@ static bool on_span(struct state_import *import, const struct message *message,
  * ended its stream with success, which says that their checksums were right. */
 static bool has_all_spans(const struct state_import *import)
 {
-    if (!span_iter_is_over(&import->iter))
+    if (!span_iter_is_over(&import->iter) || !span_iter_is_over(&import->state_iter))
         return false;
     if (!load_of(import)->checkpoint)
         return true;
@@ -151,11 +189,15 @@ static bool poll_filling(struct state_import *import, bool *active, struct statu
         *active = true;
         return state_copy_back_slice(import->copy, import->context->setup.host, status);
     }
+    if (!optimizer_share_is_backed(import->new_state)) {
+        *active = true;
+        return optimizer_store_back_slice(import->optimizer, import->new_state, status);
+    }
     if (has_all_spans(import)) {
         *active = true;
         import->phase = STATE_IMPORT_FULL;
-        transfer_progress_finish(&import->progress, import->context, import->params->bytes, NULL,
-                                 NULL);
+        transfer_progress_finish(&import->progress, import->context,
+                                 param_store_held_bytes(import->params), NULL, NULL);
         return true;
     }
 
@@ -189,6 +231,8 @@ bool state_import_commit(struct state_import *import, struct status *status)
         import->committed_arrays[i] = import->copy ? zeroed | loaded : zeroed;
     }
     tensor_counters_load(&params->counters, record);
+    optimizer_store_commit(import->optimizer, import->new_state);
+    import->new_state = NULL;
     state_copier_start(&import->copier, COPY_INTO_STORE, params, import->copy,
                        import->committed_arrays);
     import->phase = STATE_IMPORT_COMMITTING;

@@ -5,6 +5,7 @@
  * with no state to lose needs no copy, and is loaded in place. */
 #pragma once
 
+#include "server/shard/optimizer_store.h"
 #include "server/shard/state_copy.h"
 #include "server/shard/transfer_progress.h"
 
@@ -17,15 +18,18 @@ enum state_import_phase {
     STATE_IMPORT_COMMITTING, /* writing the new state into the param store, a slice at a time */
 };
 
-/* Starts zeroed but for the first two fields. */
+/* Starts zeroed but for the first three fields. */
 struct state_import {
     struct shard_context *context;
     struct param_store *params;
+    struct optimizer_store *optimizer;
     enum state_import_phase phase;
     struct message *order;   /* the Load */
     struct link *source;     /* the storage's or the uploader's; NULL until the Upload comes */
     struct state_copy *copy; /* NULL if the load is in place */
     struct span_iter iter;   /* the spans that have yet to come */
+    struct optimizer_share *new_state; /* NULL if the job keeps its optimizer state */
+    struct span_iter state_iter;       /* its spans, which follow those of `iter` */
     struct transfer_progress progress;
     uint8_t *committed_arrays; /* the set of arrays that the commit writes */
     struct state_copier copier;

@@ -6,6 +6,7 @@
  * unless a higher rank's push comes by gRPC and needs it added first. */
 #include "server/shard/round.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "kernels/convert.h"
@@ -166,4 +167,21 @@ enum push_outcome round_add_push(struct round *round, size_t index, const struct
         return PUSH_PARTLY_TAKEN;
     contribution->push_checked = false;
     return PUSH_TAKEN;
+}
+
+bool round_add_state(struct round *round, size_t index, uint64_t first_byte,
+                     const struct payload *payload, struct status *status)
+{
+    struct optimizer_share *share = round->new_state;
+    if (!session_is_working(round->contributions[index].session) ||
+        !is_lowest_working_member(round, index))
+        return fail(status, CODE_INVALID, "only the lowest rank may push optimizer state");
+    uint64_t left = share->bytes - share->filled_bytes;
+    if (first_byte != share->filled_bytes || payload->bytes == 0 || payload->bytes > left)
+        return fail(status, CODE_INVALID,
+                    "a push of optimizer state is out of order or of the wrong size: up to %" PRIu64
+                    " bytes are next, from byte %" PRIu64,
+                    left, share->filled_bytes);
+    optimizer_share_append(share, payload);
+    return true;
 }

@@ -2,6 +2,7 @@
 
 #include "common/base/bits.h"
 #include "common/base/limits.h"
+#include "common/model/optimizer_state.h"
 #include "common/model/record.h"
 #include "common/wire/frame.h"
 
@@ -107,6 +108,15 @@ static bool check_groups(const Wire__Ready *plan, const struct model *model,
     return true;
 }
 
+static bool check_optimizer_state(const Wire__Ready *plan, const struct model *model,
+                                  struct status *status)
+{
+    if (plan->optimizer_state && plan->goal != WIRE__GOAL__GOAL_STEP &&
+        plan->goal != WIRE__GOAL__GOAL_LOAD)
+        return fail(status, CODE_INVALID, "only a step or a load may bring optimizer state");
+    return optimizer_state_check(plan->optimizer_state, model, status);
+}
+
 bool plan_check(const Wire__Ready *plan, const struct model *model,
                 const struct tensor_counters *counters, struct status *status)
 {
@@ -114,7 +124,7 @@ bool plan_check(const Wire__Ready *plan, const struct model *model,
         return fail(status, CODE_INVALID, "a round was asked for with no known goal; name one");
     if (!check_set(plan->present, "present", model, status))
         return false;
-    if (!check_scales(plan, model, status))
+    if (!check_scales(plan, model, status) || !check_optimizer_state(plan, model, status))
         return false;
     bool selects = plan->goal == WIRE__GOAL__GOAL_MEASURE ||
                    plan->goal == WIRE__GOAL__GOAL_REDUCE || plan->selected.len > 0;
@@ -226,6 +236,19 @@ static bool compare_groups(const Wire__Ready *plan, uint32_t rank, const Wire__R
     return true;
 }
 
+/* Any member may become the lowest, so all must have the state, or a step could commit weights
+ * without it. A member whose gradient overflowed has the step skipped, and needs none. */
+static bool compare_optimizer_states(const Wire__Ready *plan, uint32_t rank,
+                                     const Wire__Ready *other, uint32_t other_rank,
+                                     struct status *status)
+{
+    if (!plan->optimizer_state == !other->optimizer_state || plan->nonfinite || other->nonfinite)
+        return true;
+    return fail(status, CODE_INVALID,
+                "only one of ranks %u and %u gives its step an optimizer state" MUST_AGREE, rank,
+                other_rank);
+}
+
 bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
                   uint32_t other_rank, const struct model *model, struct status *status)
 {
@@ -242,6 +265,8 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
         return compare_scales(plan, rank, other, other_rank, model, status);
     case WIRE__GOAL__GOAL_STEP:
         if (!compare_groups(plan, rank, other, other_rank, model, status))
+            return false;
+        if (!compare_optimizer_states(plan, rank, other, other_rank, status))
             return false;
         return compare_scales(plan, rank, other, other_rank, model, status);
     default:

@@ -95,6 +95,11 @@ static struct link *dial(void *cluster, const char *address, const struct rpc_me
     return test_cluster_call_lead(cluster, method, NULL);
 }
 
+struct dialler test_cluster_dialler(struct test_cluster *cluster)
+{
+    return (struct dialler){dial, cluster};
+}
+
 static bool pass_fd(const char *socket, const struct fd_message *passed, struct status *status)
 {
     (void)status;

@@ -108,6 +108,9 @@ struct link *test_cluster_call_lead(struct test_cluster *cluster, const struct r
                                     const ProtobufCMessage *request);
 struct link *test_cluster_call_shard(struct test_cluster *cluster, uint32_t shard);
 
+/* Returns the dialler with which the cores call each other. */
+struct dialler test_cluster_dialler(struct test_cluster *cluster);
+
 /* Returns the lead's GetStatusResponse, which the caller frees. */
 struct message *test_cluster_status(struct test_cluster *cluster);
 

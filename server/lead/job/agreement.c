@@ -247,6 +247,13 @@ bool agreement_make_plan(struct job *job)
     }
     if (plan->overflow)
         vote_tally_add_overflow(&job->round.tally);
+    /* The lowest member need not be the proposer, so its description is copied into the plan. */
+    const Wire__OptimizerState *state = member_request(members_lowest(job))->optimizer_state;
     vote_tally_set_plan(&job->round.tally, member_take_request(proposer), job->model.count);
+    if (plan->goal == WIRE__GOAL__GOAL_STEP &&
+        !vote_tally_set_optimizer_state(&job->round.tally, state)) {
+        job_round_request_attempt(job, ATTEMPT_PLAN_FAILED);
+        return false;
+    }
     return true;
 }

@@ -39,6 +39,13 @@ Wire__Record job_record(const struct job *job)
     return record;
 }
 
+struct message *job_copy_whole_record(const struct job *job)
+{
+    Wire__Record record = job_record(job);
+    return record_with_optimizer_state(&record,
+                                       message_optimizer_state(job->metadata.optimizer_state));
+}
+
 bool job_check_record(const struct job *job, const Wire__Record *record, const char *name,
                       struct status *status)
 {

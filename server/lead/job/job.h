@@ -136,8 +136,12 @@ static inline bool job_has_quorum(const struct job *job)
 /* Passes if the job's state is readable, or will become so without any trainer's help. */
 bool job_check_readable(const struct job *job, struct status *status);
 
-/* Describes the job's state as it stands. The record points into the job. */
+/* Describes the job's state as it stands, but for any optimizer state. The record points into the
+ * job. */
 Wire__Record job_record(const struct job *job);
+
+/* Returns a copy of that record with the optimizer state, or NULL if out of memory. */
+struct message *job_copy_whole_record(const struct job *job);
 
 /* Checks that a record, which has passed record_check(), is of the job's model, and that no tensor
  * has state under one rule there and under another in the job. An error calls the record `name`. */

@@ -117,6 +117,7 @@ static void record_step(struct job *job, const Wire__Ready *plan, const Wire__De
     residency_make_persistent(job);
     if (!skipped) {
         metadata_apply_plan(job, plan);
+        metadata_replace_optimizer_state(job, vote_tally_take_optimizer_state(&job->round.tally));
         return;
     }
     char cause[WAITING_TEXT_BYTES];

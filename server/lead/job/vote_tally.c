@@ -4,11 +4,13 @@
 #include <string.h>
 
 #include "common/base/bits.h"
+#include "common/model/optimizer_state.h"
 #include "server/shared/plan.h"
 
 void vote_tally_clear(struct vote_tally *tally)
 {
     message_free(tally->request);
+    message_free(tally->optimizer_state);
     memset(tally, 0, sizeof *tally);
 }
 
@@ -29,6 +31,21 @@ void vote_tally_set_plan(struct vote_tally *tally, struct message *request, size
     /* A norm of no tensors has a vote too, so that the pushes are in when the clip returns. */
     if (vote_tally_plan(tally)->goal == WIRE__GOAL__GOAL_MEASURE)
         tally->scale = fmin(1, next_scale(vote_tally_plan(tally), tensor_count, -1));
+}
+
+bool vote_tally_set_optimizer_state(struct vote_tally *tally, const Wire__OptimizerState *state)
+{
+    tally->optimizer_state = state ? message_clone(&state->base) : NULL;
+    message_frame(tally->request)->ready->optimizer_state =
+        message_optimizer_state(tally->optimizer_state);
+    return !state || tally->optimizer_state;
+}
+
+struct message *vote_tally_take_optimizer_state(struct vote_tally *tally)
+{
+    struct message *state = tally->optimizer_state;
+    tally->optimizer_state = NULL;
+    return state;
 }
 
 void vote_tally_add_nonfinite(struct vote_tally *tally, uint32_t rank)

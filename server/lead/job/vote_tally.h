@@ -6,7 +6,8 @@
 
 /* Starts zeroed, with no plan. */
 struct vote_tally {
-    struct message *request; /* the Ready that is the plan; NULL until the members agree */
+    struct message *request;         /* the Ready that is the plan; NULL until the members agree */
+    struct message *optimizer_state; /* that a step's plan points to, or NULL */
     struct shard_set votes;
     struct status refusal; /* the error of the first shard that could not do as planned */
     uint8_t nonfinite[MAX_TRAINERS / 8]; /* the ranks whose gradients are not finite */
@@ -29,6 +30,13 @@ void vote_tally_clear(struct vote_tally *tally);
 
 /* Takes the request, which becomes the plan. */
 void vote_tally_set_plan(struct vote_tally *tally, struct message *request, size_t tensor_count);
+
+/* Gives the plan a copy of `state`, which may be NULL, in place of its own. Returns false if out of
+ * memory. */
+bool vote_tally_set_optimizer_state(struct vote_tally *tally, const Wire__OptimizerState *state);
+
+/* Hands that copy over, once the plan is decided. Returns NULL if the plan has none. */
+struct message *vote_tally_take_optimizer_state(struct vote_tally *tally);
 
 /* These two count what the members themselves have found, which skips a step as a vote would. */
 void vote_tally_add_nonfinite(struct vote_tally *tally, uint32_t rank);

@@ -1,5 +1,6 @@
 #include "server/lead/rpc/calls.h"
 
+#include "common/model/record.h"
 #include "common/wire/methods.h"
 #include "server/lead/job/admission.h"
 #include "server/lead/job_table.h"
@@ -68,8 +69,11 @@ static bool on_list_tensors(struct cluster *cluster, struct link *link, struct s
     const struct job *job = job_table_find(cluster, request->job, status);
     if (!job)
         return false;
-    Wire__Record record = job_record(job);
-    report_tensors(link, &record, ARRAYS_WEIGHTS | ARRAYS_MOMENTS, false);
+    struct message *record = job_copy_whole_record(job);
+    if (!record)
+        return fail_memory(status);
+    report_tensors(link, message_record(record), ARRAYS_WEIGHTS | ARRAYS_MOMENTS, false);
+    message_free(record);
     link_close(link, NULL);
     return true;
 }

@@ -8,7 +8,9 @@
 
 static void send_header(const struct read_proxy *proxy)
 {
-    const Wire__Record *record = proxy->record;
+    Wire__Map map;
+    Wire__Record model_part = record_without_optimizer_state(proxy->record, &map);
+    const Wire__Record *record = proxy->pin.optimizer_state ? proxy->record : &model_part;
     Wire__StateHeader header = WIRE__STATE_HEADER__INIT;
     header.job = record->job;
     header.rule = record_first_rule(record)->name;
@@ -39,7 +41,7 @@ static void send_span(const struct read_proxy *proxy, const struct payload *payl
 
 bool consolidate_rpc_accept(struct cluster *cluster, struct link *link, struct status *status)
 {
-    static const struct read_proxy_format format = {send_header, send_span};
+    static const struct read_proxy_format format = {NULL, send_header, send_span};
     const Wire__ConsolidateRequest *request = link_peek(link);
     bool needs_job = !request->checkpoint || !*request->job;
     struct job *job = needs_job ? job_table_find(cluster, request->job, status) : NULL;
@@ -54,6 +56,7 @@ bool consolidate_rpc_accept(struct cluster *cluster, struct link *link, struct s
         return false;
     proxy->pin.min_step = request->min_step;
     proxy->pin.arrays = request->weights_only ? ARRAYS_WEIGHTS : ARRAYS_WEIGHTS | ARRAYS_MOMENTS;
+    proxy->pin.optimizer_state = !request->weights_only;
     if (request->checkpoint)
         manifest_fetch_begin(&proxy->fetch, cluster, job ? job->name : request->job,
                              request->checkpoint, NULL, &proxy->pending.failure);

@@ -48,10 +48,13 @@ static bool begin(struct read_proxy *proxy, const Wire__Record *record, struct s
     if (proxy->moment_rule && proxy->moment_rule != record_rule(record, proxy->tensor))
         return fail(status, CODE_ABORTED, "a restore has given '%s' another rule; read again",
                     record->tensors[proxy->tensor]->name);
+    if (proxy->format->on_record && !proxy->format->on_record(proxy, status))
+        return false;
     proxy->arrays = calloc(record->n_tensors, 1);
     if (!proxy->arrays)
         return fail_memory(status);
-    for (size_t i = 0; i < record->n_tensors; i++)
+    size_t count = pin->optimizer_state ? record->n_tensors : record_model_count(record);
+    for (size_t i = 0; i < count; i++)
         if (!pin->only_tensor || *pin->only_tensor == i)
             proxy->arrays[i] =
                 pin->only_tensor ? pin->arrays : pin->arrays & record->arrays.data[i];

@@ -28,6 +28,8 @@ struct read_proxy {
 
 /* How a method puts the state into its own messages. */
 struct read_proxy_format {
+    /* If not NULL, settles what to read once the record is known. */
+    bool (*on_record)(struct read_proxy *proxy, struct status *status);
     /* Sends whatever comes before the elements. */
     void (*send_header)(const struct read_proxy *proxy);
     /* Sends a payload, whose elements are the first of the span iterator's `next`. */

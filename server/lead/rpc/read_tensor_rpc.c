@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/base/text.h"
+#include "common/model/record.h"
 #include "kernels/convert.h"
 #include "server/lead/job_table.h"
 #include "server/lead/rpc/handlers.h"
@@ -90,11 +91,11 @@ static void send_span(const struct read_proxy *proxy, const struct payload *payl
     }
 }
 
-static bool find_tensor(const struct job *job, const char *name, uint32_t *tensor,
-                        struct status *status)
+static bool find_tensor(const char *job, Wire__Tensor *const *tensors, size_t count,
+                        const char *name, uint32_t *tensor, struct status *status)
 {
-    for (*tensor = 0; *tensor < job->model.count; ++*tensor) {
-        const Wire__Tensor *candidate = job->model.tensors[*tensor];
+    for (*tensor = 0; *tensor < count; ++*tensor) {
+        const Wire__Tensor *candidate = tensors[*tensor];
         bool named = strcmp(candidate->name, name) == 0;
         for (size_t i = 0; i < candidate->n_aliases; i++)
             named |= strcmp(candidate->aliases[i], name) == 0;
@@ -102,7 +103,7 @@ static bool find_tensor(const struct job *job, const char *name, uint32_t *tenso
             return true;
     }
     return fail(status, CODE_NOT_FOUND, "job '%s' has no tensor '%s'; ListTensors gives the names",
-                job->name, name);
+                job, name);
 }
 
 static bool find_array(const struct job *job, uint32_t tensor, const char *moment, uint32_t *array,
@@ -124,11 +125,9 @@ static bool find_array(const struct job *job, uint32_t tensor, const char *momen
     return true;
 }
 
-static bool check_range(const struct job *job, uint32_t index, uint32_t array,
+static bool check_range(const Wire__Tensor *tensor, const struct rule *rule, uint32_t array,
                         const Wire__ReadTensorRequest *request, struct status *status)
 {
-    const Wire__Tensor *tensor = job->model.tensors[index];
-    const struct rule *rule = tensor_counters_rule(&job->metadata.counters, index);
     uint64_t elements = array_elements(tensor, rule, array);
     if (request->first <= elements && request->count <= elements - request->first)
         return true;
@@ -138,18 +137,44 @@ static bool check_range(const struct job *job, uint32_t index, uint32_t array,
                 request->count, request->first, tensor->name, elements, array_name(rule, array));
 }
 
+/* The optimizer state may change with every step, so a tensor of it is looked for in the snapshot
+ * that is read. */
+static bool on_record(struct read_proxy *proxy, struct status *status)
+{
+    if (!proxy->pin.optimizer_state)
+        return true;
+    const Wire__ReadTensorRequest *request = link_peek(proxy->pending.link);
+    const Wire__Record *record = proxy->record;
+    if (!find_tensor(record->job, record->tensors, record->n_tensors, request->tensor,
+                     &proxy->tensor, status))
+        return false;
+    if (*request->moment)
+        return fail(status, CODE_NOT_FOUND, "tensor '%s' is optimizer state, and has no moments",
+                    request->tensor);
+    return check_range(record->tensors[proxy->tensor], record_rule(record, proxy->tensor), 0,
+                       request, status);
+}
+
 bool read_tensor_rpc_accept(struct cluster *cluster, struct link *link, struct status *status)
 {
-    static const struct read_proxy_format format = {send_header, send_span};
+    static const struct read_proxy_format format = {on_record, send_header, send_span};
     const Wire__ReadTensorRequest *request = link_peek(link);
     struct job *job = job_table_find(cluster, request->job, status);
     uint32_t tensor;
-    uint32_t array;
-    if (!job || !job_check_readable(job, status) ||
-        !find_tensor(job, request->tensor, &tensor, status) ||
-        !find_array(job, tensor, request->moment, &array, status) ||
-        !check_range(job, tensor, array, request, status))
+    uint32_t array = 0;
+    if (!job || !job_check_readable(job, status))
         return false;
+    bool in_model = find_tensor(job->name, job->model.tensors, job->model.count, request->tensor,
+                                &tensor, status);
+    const Wire__OptimizerState *state = message_optimizer_state(job->metadata.optimizer_state);
+    if (in_model) {
+        const struct rule *rule = tensor_counters_rule(&job->metadata.counters, tensor);
+        if (!find_array(job, tensor, request->moment, &array, status) ||
+            !check_range(job->model.tensors[tensor], rule, array, request, status))
+            return false;
+    } else if (!state || state->n_tensors == 0) {
+        return false;
+    }
     struct read_proxy *proxy = read_proxy_new(cluster, &format, link, status);
     if (!proxy)
         return false;
@@ -158,8 +183,9 @@ bool read_tensor_rpc_accept(struct cluster *cluster, struct link *link, struct s
         proxy->moment_rule = tensor_counters_rule(&job->metadata.counters, tensor);
     proxy->first = request->first;
     proxy->count = request->count;
-    proxy->pin =
-        (struct snapshot_pin){.arrays = (uint8_t)(1U << array), .only_tensor = &proxy->tensor};
+    proxy->pin = (struct snapshot_pin){.arrays = (uint8_t)(1U << array),
+                                       .only_tensor = &proxy->tensor,
+                                       .optimizer_state = !in_model};
     snapshot_pin_begin(&proxy->pin, job);
     return true;
 }

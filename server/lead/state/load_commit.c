@@ -90,6 +90,7 @@ static void commit_state(struct job *job, const Wire__Record *record, enum load_
 
     job_round_start_epoch(job, first);
     metadata_load_counts(job, record);
+    metadata_replace_optimizer_state(job, loading_take_optimizer_state(job));
     residency_set_state(job, JOB_RESIDENT, NULL);
     if (reason != LOAD_PLANNED || record->step > 0)
         residency_make_persistent(job);

@@ -84,6 +84,13 @@ struct link *loading_take_caller(struct job *job)
     return caller;
 }
 
+struct message *loading_take_optimizer_state(struct job *job)
+{
+    struct message *state = job->loading->optimizer_state;
+    job->loading->optimizer_state = NULL;
+    return state;
+}
+
 void loading_free(struct job *job)
 {
     struct loading *loading = job->loading;
@@ -91,6 +98,8 @@ void loading_free(struct job *job)
     manifest_fetch_clear(&loading->fetch);
     restore_relay_clear(&loading->relay);
     message_free(loading->callers_record);
+    message_free(loading->optimizer_state);
+    message_free(loading->spans);
     free(loading);
 }
 
@@ -119,16 +128,43 @@ void loading_cancel(struct job *job, const struct status *reason)
 
 /* ---- The transfer */
 
+/* Copies the description of the optimizer state that the load brings. A member may bring none, and
+ * a job that has a state then keeps it. */
+static bool copy_optimizer_state(struct job *job, struct status *status)
+{
+    struct loading *loading = job->loading;
+    Wire__OptimizerState recorded = WIRE__OPTIMIZER_STATE__INIT;
+    const Wire__OptimizerState *state = &recorded;
+    if (loading->source != LOAD_FROM_MEMBER)
+        recorded = record_optimizer_state(loading_record(job));
+    else if (job_plan(job)->optimizer_state || job_is_resident(job))
+        state = job_plan(job)->optimizer_state;
+    message_free(loading->optimizer_state);
+    loading->optimizer_state = state ? message_clone(&state->base) : NULL;
+    if (state && !loading->optimizer_state)
+        return fail_memory(status);
+    return true;
+}
+
 /* Sends the shards a Load, and sets the state's source going. */
 static bool start_transfer(struct job *job, struct status *status)
 {
     struct loading *loading = job->loading;
-    const Wire__Record *record = loading_record(job);
+    if (!copy_optimizer_state(job, status))
+        return false;
+    Wire__OptimizerState *state = message_optimizer_state(loading->optimizer_state);
+    Wire__Map map;
+    const Wire__Record model_part = record_without_optimizer_state(loading_record(job), &map);
+    const Wire__Record *record = &model_part;
     /* The spans that will travel are the record's arrays, under the job's own map. */
     Wire__Record spans = job_record(job);
     spans.arrays = record->arrays;
     spans.rules = record->rules;
-    transfer_tracker_begin(&loading->transfer, job->cluster, &spans);
+    message_free(loading->spans);
+    loading->spans = record_with_optimizer_state(&spans, state);
+    if (!loading->spans)
+        return fail_memory(status);
+    transfer_tracker_begin(&loading->transfer, job->cluster, message_record(loading->spans));
 
     Wire__Record counters = WIRE__RECORD__INIT;
     counters.rules = record->rules;
@@ -142,10 +178,12 @@ static bool start_transfer(struct job *job, struct status *status)
     load.record = &counters;
     load.checkpoint = loading->source == LOAD_FROM_CHECKPOINT ? record->source : NULL;
     load.in_place = loading->in_place;
+    load.optimizer_state = state;
     cluster_broadcast(job->cluster, job->round.id, &load.base);
 
     if (loading->source == LOAD_FROM_CALLER)
-        return restore_relay_begin(&loading->relay, job, &spans, load.id, status);
+        return restore_relay_begin(&loading->relay, job, message_record(loading->spans), load.id,
+                                   status);
     if (loading->source == LOAD_FROM_MEMBER) {
         Wire__TransferGrant grant = WIRE__TRANSFER_GRANT__INIT;
         grant.ticket = load.id;

@@ -31,6 +31,9 @@ struct loading {
      * can be admitted meanwhile. */
     bool in_place;
     struct transfer_tracker transfer;
+    /* These two are of the latest transfer. */
+    struct message *optimizer_state; /* NULL if the job keeps its own */
+    struct message *spans;           /* a Record of all that travels, under the job's map */
 
     /* From a checkpoint. */
     struct manifest_fetch fetch;
@@ -87,6 +90,9 @@ enum load_progress loading_poll(struct job *job, struct status *status);
  * is NULL if the load has none. */
 struct message *loading_take_checkpoint(struct job *job);
 struct link *loading_take_caller(struct job *job);
+
+/* Hands over the description of the loaded optimizer state, or NULL if the job keeps its own. */
+struct message *loading_take_optimizer_state(struct job *job);
 
 /* Frees a load whose caller has been taken. */
 void loading_free(struct job *job);

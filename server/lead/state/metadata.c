@@ -19,6 +19,7 @@ bool metadata_allocate(struct job *job, ProtobufCBinaryData rules, struct status
 void metadata_free(struct job_metadata *metadata)
 {
     message_free(metadata->progress);
+    message_free(metadata->optimizer_state);
     tensor_counters_free(&metadata->counters);
 }
 
@@ -32,6 +33,14 @@ bool metadata_set_progress(struct job *job, const Wire__Progress *progress, uint
     job->metadata.progress = copy;
     job->metadata.progress_rank = rank;
     return true;
+}
+
+void metadata_replace_optimizer_state(struct job *job, struct message *state)
+{
+    if (!state)
+        return;
+    message_free(job->metadata.optimizer_state);
+    job->metadata.optimizer_state = state;
 }
 
 /* ---- Rounds */
@@ -76,6 +85,9 @@ static void copy_outcome(Wire__Outcome *to, const Wire__Outcome *from)
 void metadata_set_stored(struct job *job, const Wire__Record *record)
 {
     metadata_load_counts(job, record);
+    /* This copy only serves ListTensors until the load, so the job can do without it. */
+    Wire__OptimizerState state = record_optimizer_state(record);
+    metadata_replace_optimizer_state(job, message_clone(&state.base));
     if (is_parked(record))
         copy_outcome(&job->metadata.last_outcome, record->last);
     lineage_begin(&job->metadata.lineage, record->lineage->history, 0);
@@ -87,7 +99,9 @@ void metadata_load_counts(struct job *job, const Wire__Record *record)
     /* A tensor that the load brings no weights for keeps those that the shards have, if any. */
     if (!job_is_resident(job))
         tensor_counters_clear(&metadata->counters, &job->model);
-    tensor_counters_load(&metadata->counters, record);
+    Wire__Map map;
+    Wire__Record model_part = record_without_optimizer_state(record, &map);
+    tensor_counters_load(&metadata->counters, &model_part);
     metadata->skipped_steps = record->skipped_steps;
 }
 

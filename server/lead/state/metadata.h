@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/model/lineage.h"
+#include "common/model/optimizer_state.h"
 #include "server/lead/cluster.h"
 #include "server/shared/plan.h"
 
@@ -11,6 +12,7 @@ struct job;
 /* It points into itself, so it is never copied. */
 struct job_metadata {
     struct tensor_counters counters;
+    struct message *optimizer_state; /* its description; NULL until a step or a load brings one */
     uint64_t skipped_steps;
     bool skipping; /* the last step was skipped */
 
@@ -31,6 +33,9 @@ void metadata_free(struct job_metadata *metadata);
 /* Keeps a copy of `progress`, or forgets the job's progress if that is NULL. */
 bool metadata_set_progress(struct job *job, const Wire__Progress *progress, uint32_t rank,
                            struct status *status);
+
+/* Takes the description of the job's new optimizer state. For NULL, the job keeps what it has. */
+void metadata_replace_optimizer_state(struct job *job, struct message *state);
 
 /* ---- Rounds */
 

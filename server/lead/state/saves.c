@@ -123,6 +123,7 @@ static bool begin_attempt(struct job *job, bool is_asked_for, struct status *sta
     attempt->is_parked = job->parking.wants_save;
     attempt->pin.priority = is_asked_for ? PIN_PRIORITY_ASKED_SAVE : PIN_PRIORITY_DUE_SAVE;
     attempt->pin.arrays = ARRAYS_WEIGHTS | ARRAYS_MOMENTS;
+    attempt->pin.optimizer_state = true;
     snapshot_pin_begin(&attempt->pin, job);
     return true;
 }

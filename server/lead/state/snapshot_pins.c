@@ -90,11 +90,12 @@ void snapshot_pins_fail_all(struct job *job, const struct status *reason)
 /* ---- Telling the shards */
 
 /* `arrays` is what the shards must copy of each tensor, or NULL if there is nothing to copy. */
-static void send_snapshots(const struct job *job, const uint8_t *arrays)
+static void send_snapshots(const struct job *job, const uint8_t *arrays, bool optimizer_state)
 {
     Wire__Snapshots snapshots = WIRE__SNAPSHOTS__INIT;
     snapshots.live = job->pins.live;
     snapshots.kept = job->pins.kept;
+    snapshots.optimizer_state = optimizer_state;
     if (arrays)
         snapshots.arrays = (ProtobufCBinaryData){job->model.count, (uint8_t *)arrays};
     cluster_broadcast(job->cluster, job->round.id, &snapshots.base);
@@ -118,17 +119,19 @@ void snapshot_pins_prepare_change(struct job *job)
     }
 
     uint8_t arrays[MAX_TENSORS] = {0};
+    bool optimizer_state = false;
     const struct snapshot_pin *pin;
     LIST_FOREACH (pin, &pins->list, entry) {
         if (pin->ticket != pins->live)
             continue;
         pins->kept = pins->live;
+        optimizer_state |= pin->optimizer_state;
         for (size_t i = 0; i < job->model.count; i++)
             if (!pin->only_tensor || *pin->only_tensor == i)
                 arrays[i] |= pin->arrays & job->metadata.counters.arrays[i];
     }
     pins->live = 0;
-    send_snapshots(job, arrays);
+    send_snapshots(job, arrays, optimizer_state);
 }
 
 /* Has the shards free any snapshot that has no pin left. Returns whether there was one. */
@@ -141,16 +144,17 @@ static bool free_unpinned(struct job *job)
         return false;
     pins->live = live;
     pins->kept = kept;
-    send_snapshots(job, NULL);
+    send_snapshots(job, NULL, false);
     return true;
 }
 
 /* ---- Granting and expiring */
 
-static void grant(struct snapshot_pin *pin, uint64_t ticket, const Wire__Record *record)
+/* Takes the record, which is NULL if there was no memory for it. */
+static void grant(struct snapshot_pin *pin, uint64_t ticket, struct message *record)
 {
     pin->ticket = ticket;
-    pin->record = message_clone(&record->base);
+    pin->record = record;
     snapshot_pin_renew(pin);
     if (!pin->record) {
         status_set_memory(&pin->failure);
@@ -170,10 +174,9 @@ static bool try_to_grant(struct job *job, struct snapshot_pin *pin)
         pin->priority == PIN_PRIORITY_ASKED_SAVE) {
         if (!job->pins.live) {
             job->pins.live = cluster_random_id(job->cluster);
-            send_snapshots(job, NULL);
+            send_snapshots(job, NULL, false);
         }
-        Wire__Record record = job_record(job);
-        grant(pin, job->pins.live, &record);
+        grant(pin, job->pins.live, job_copy_whole_record(job));
         return true;
     }
 
@@ -182,7 +185,7 @@ static bool try_to_grant(struct job *job, struct snapshot_pin *pin)
     if (!snapshot_pin_is_for_save(holder) || age_ms(job, pin) < FRESHNESS_TIMEOUT_MS ||
         kept->step < pin->min_step)
         return false;
-    grant(pin, holder->ticket, kept);
+    grant(pin, holder->ticket, message_clone(&kept->base));
     return true;
 }
 

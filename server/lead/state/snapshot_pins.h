@@ -24,6 +24,7 @@ struct snapshot_pin {
     uint64_t min_step;
     uint8_t arrays;              /* that the owner will read, of each tensor */
     const uint32_t *only_tensor; /* NULL to read all tensors */
+    bool optimizer_state;        /* the owner will read that too */
     bool deferred;               /* the owner does not want the state as it stands just now */
 
     /* The owner looks at `failure` and `record` when it is polled. */

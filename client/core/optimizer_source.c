@@ -1,0 +1,80 @@
+#include "client/core/optimizer_source.h"
+
+#include <stdlib.h>
+
+#include "client/core/trainer.h"
+
+/* Checks one of the caller's tensors, and adds its description to `described`. */
+static bool add_tensor(struct model *described, const stepwell_state_tensor *given,
+                       struct device *device, struct status *status)
+{
+    if (given->dimensions > 0 && !given->shape)
+        return fail(status, CODE_INVALID, "a tensor has dimensions but no shape; point to one");
+    Wire__Tensor tensor = WIRE__TENSOR__INIT;
+    tensor.name = given->name;
+    tensor.dtype = (Wire__Dtype)(given->dtype ? given->dtype : STEPWELL_FLOAT32);
+    tensor.shape = (uint64_t *)given->shape;
+    tensor.n_shape = given->dimensions;
+    tensor.buffer = true;
+    tensor.optimizer = true;
+    if (!model_add(described, &tensor, status))
+        return false;
+    const Wire__Tensor *added = described->tensors[described->count - 1];
+    if (!given->data && added->elements > 0)
+        return fail(status, CODE_INVALID, "the elements of '%s' are NULL; point to them",
+                    added->name);
+    if (!given->on_device)
+        return true;
+    if (!*device->gpu && device->host_memory)
+        return fail(status, CODE_INVALID,
+                    "'%s' is on a device, but the trainer is on the CPU; move it to host memory",
+                    added->name);
+    return tensor_check_pointer(added, device, "elements", given->data, status);
+}
+
+static bool fill(struct optimizer_source *source, struct model *described,
+                 const stepwell_state_tensor *tensors, size_t count, const struct model *model,
+                 struct device *device, struct status *status)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!add_tensor(described, &tensors[i], device, status))
+            return fail(status, status->code, "in the optimizer state, %s", status->message);
+    Wire__OptimizerState state = WIRE__OPTIMIZER_STATE__INIT;
+    state.tensors = described->tensors;
+    state.n_tensors = count;
+    if (!optimizer_state_check(&state, model, status))
+        return false;
+    source->state = message_clone(&state.base);
+    source->tensors = calloc(count + 1, sizeof *source->tensors);
+    if (!source->state || !source->tensors)
+        return fail_memory(status);
+    for (size_t i = 0; i < count; i++)
+        source->tensors[i] = (struct operand){tensors[i].data, (enum dtype)state.tensors[i]->dtype,
+                                              tensors[i].on_device};
+    return true;
+}
+
+bool optimizer_source_make(struct optimizer_source *source, const stepwell_state_tensor *tensors,
+                           size_t count, const struct model *model, struct device *device,
+                           struct status *status)
+{
+    *source = (struct optimizer_source){0};
+    if (!tensors && count > 0)
+        return fail(status, CODE_INVALID,
+                    "the optimizer state counts tensors, but its list is NULL; point to it");
+    if (!tensors)
+        return true;
+    struct model described = {0};
+    bool ok = fill(source, &described, tensors, count, model, device, status);
+    model_free(&described);
+    if (!ok)
+        optimizer_source_free(source);
+    return ok;
+}
+
+void optimizer_source_free(struct optimizer_source *source)
+{
+    message_free(source->state);
+    free(source->tensors);
+    *source = (struct optimizer_source){0};
+}
