@@ -6,9 +6,11 @@
 #include "kernels/rules/all.h"
 #include "kernels/rules/whole.h"
 
+const struct rule trainer_rule = {.name = "trainer"};
+
 #define RULE_ADDRESS(name, fixed_moments, all_moments) &name##_rule,
-static const struct rule *const rules[] = {FOR_EACH_RULE(RULE_ADDRESS)
-                                               FOR_EACH_WHOLE_RULE(WHOLE_RULE_ADDRESS)};
+static const struct rule *const rules[] = {FOR_EACH_RULE(RULE_ADDRESS) FOR_EACH_WHOLE_RULE(
+    WHOLE_RULE_ADDRESS) RULE_ADDRESS(trainer, 0, 0)};
 
 enum {
     RULE_COUNT = sizeof rules / sizeof rules[0],
@@ -55,6 +57,8 @@ bool rule_find_option(const struct rule *rule, const char *name, uint32_t *index
             return true;
         }
     }
+    if (rule->option_count == 0)
+        return fail(status, CODE_INVALID, "the rule \"%s\" has no options; set none", rule->name);
     char shown[SHOWN_NAME_BYTES];
     char names[NAME_LIST_BYTES] = "";
     text_escape(shown, sizeof shown, name);

@@ -103,6 +103,10 @@ struct rule {
     void (*next_scalars)(const double *options, struct rule_history past, float *scalars);
 };
 
+/* The rule of tensors that an optimizer in the trainers steps. It has no options, no moments and no
+ * maths: the shards only take the new weights. */
+extern const struct rule trainer_rule;
+
 /* These find a rule, and one of a rule's options, by name. On failure the error lists the valid
  * names. */
 const struct rule *rule_find(const char *name, struct status *status);

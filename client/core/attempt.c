@@ -25,8 +25,10 @@ static void begin_attempt(struct trainer *trainer)
     if (trainer->goal == WIRE__GOAL__GOAL_LOAD) {
         /* A load uses no channel. The lead sends a TransferGrant to the member that must upload. */
         trainer_set_phase(trainer, PHASE_PUSHING);
-    } else if (trainer->team && steps && model_of(trainer)->parameters > 0) {
-        /* A reduce does not use the team, as each member gets the whole mean from the shards. */
+    } else if (trainer->team && steps && model_of(trainer)->parameters > 0 &&
+               !optimizer_spec_trainer_steps_any(trainer->setup.spec)) {
+        /* A reduce does not use the team, as each member gets the whole mean from the shards. Nor
+         * does a step that takes one member's weights, as the team could only sum them. */
         trainer_set_phase(trainer, PHASE_PLANNING);
     } else {
         push_begin(trainer, trainer->present, NULL);

@@ -19,7 +19,8 @@ bool trainer_wants_early_push(const struct trainer *trainer)
     return trainer->control.tuning.early_push &&
            trainer->early_push.state != EARLY_PUSH_UNAVAILABLE &&
            trainer->setup.device->host_memory && !trainer->team_id &&
-           trainer->result.step_count >= trainer->early_push.resume_step;
+           trainer->result.step_count >= trainer->early_push.resume_step &&
+           !optimizer_spec_trainer_steps_any(trainer->setup.spec);
 }
 
 static bool can_begin(const struct trainer *trainer)
@@ -102,6 +103,10 @@ void early_push_begin_check(struct trainer *trainer)
 {
     if (!has_pushed(trainer)) {
         push_stop_channels(trainer); /* The lead has given up the attempt that was pushed to. */
+        return;
+    }
+    if (optimizer_spec_trainer_steps_any(trainer->setup.spec)) {
+        take_back(trainer, "a tensor was given to the trainers' optimizer");
         return;
     }
     /* Nothing else needs `planned` until the Plan or the Decision, so it serves as scratch. */

@@ -33,6 +33,7 @@ struct exchange {
     struct round_id round_id;
     const uint8_t *present;                     /* the set of tensors that travel; NULL for all */
     const uint8_t *written;                     /* the set of tensors that a collection writes */
+    const uint8_t *assigned;                    /* as in Push; NULL for none */
     bool assign;                                /* the push is of weights, and not of gradients */
     struct team *team;                          /* NULL unless the parameters go through a team */
     const struct optimizer_spec *expected_plan; /* NULL unless the push asks for early weights */

@@ -10,6 +10,7 @@ static bool arrives_as_float16(const struct trainer *trainer, size_t tensor)
     bool is_float16 =
         (enum dtype)description->dtype == DTYPE_F16 || trainer->setup.dtypes.weight == DTYPE_F16;
     return is_float16 && description->elements > 0 && is_trained(trainer, tensor) &&
+           !optimizer_spec_trainer_steps(trainer->setup.spec, tensor) &&
            bits_has(trainer->planned, tensor) && trainer->exchange.weights[tensor];
 }
 

@@ -154,6 +154,39 @@ const struct rule *optimizer_spec_tensor_rule(const struct optimizer_spec *spec,
     return rules->rules[0];
 }
 
+bool optimizer_spec_trainer_steps(const struct optimizer_spec *spec, size_t tensor)
+{
+    int32_t group = spec->tensor_groups[tensor];
+    return group != GROUP_NONE && group_rule(spec, group) == &trainer_rule;
+}
+
+bool optimizer_spec_trainer_steps_any(const struct optimizer_spec *spec)
+{
+    /* The groups are few, so most jobs need not look through their tensors. */
+    bool has_group = false;
+    for (size_t i = 0; i < spec->group_count; i++)
+        has_group |= rule_at(spec->groups[i]->rule) == &trainer_rule;
+    for (size_t i = 0; has_group && i < spec->model.count; i++)
+        if (optimizer_spec_trainer_steps(spec, i))
+            return true;
+    return false;
+}
+
+bool optimizer_spec_check_weight_dtype(const struct optimizer_spec *spec, enum dtype weight_dtype,
+                                       struct status *status)
+{
+    if (weight_dtype == DTYPE_NONE || weight_dtype == DTYPE_F32)
+        return true;
+    for (size_t i = 0; i < spec->model.count; i++)
+        if (optimizer_spec_trainer_steps(spec, i) &&
+            (enum dtype)spec->model.tensors[i]->dtype != weight_dtype)
+            return fail(status, CODE_UNSUPPORTED,
+                        "%s is stepped in the trainers, so a weight_dtype of %s would round it "
+                        "after every step; leave weight_dtype unset",
+                        tensor_describe(spec->model.tensors[i]).text, dtype_name(weight_dtype));
+    return true;
+}
+
 void optimizer_spec_fill(const struct optimizer_spec *spec, Wire__Ready *ready)
 {
     ready->groups = spec->groups;

@@ -44,6 +44,14 @@ struct rule_set optimizer_spec_rules(const struct optimizer_spec *spec);
 const struct rule *optimizer_spec_tensor_rule(const struct optimizer_spec *spec,
                                               const struct rule_set *rules, size_t tensor);
 
+/* These return whether the trainers' own optimizer steps a tensor, and whether it steps any. */
+bool optimizer_spec_trainer_steps(const struct optimizer_spec *spec, size_t tensor);
+bool optimizer_spec_trainer_steps_any(const struct optimizer_spec *spec);
+
+/* Checks that the tensors which the trainers step come back unrounded as `weight_dtype`. */
+bool optimizer_spec_check_weight_dtype(const struct optimizer_spec *spec, enum dtype weight_dtype,
+                                       struct status *status);
+
 /* Points a step's Ready at the spec's hyperparameters. */
 void optimizer_spec_fill(const struct optimizer_spec *spec, Wire__Ready *ready);
 

@@ -4,8 +4,8 @@
 
 #include "common/base/bits.h"
 
-/* Returns whether the current call pushes a tensor. Only the `lowest` rank's buffers and assigned
- * weights count, so the other ranks do not send theirs. */
+/* Returns whether the current call pushes a tensor. Only the `lowest` rank's buffers and weights
+ * count, so the other ranks do not send theirs. */
 static bool call_pushes(const struct trainer *trainer, size_t tensor, bool lowest)
 {
     const struct exchange *exchange = &trainer->exchange;
@@ -15,6 +15,8 @@ static bool call_pushes(const struct trainer *trainer, size_t tensor, bool lowes
     case WIRE__GOAL__GOAL_STEP:
         if (trainer->setup.spec->tensor_is_buffer[tensor])
             return lowest && exchange->weights[tensor];
+        if (!lowest && optimizer_spec_trainer_steps(trainer->setup.spec, tensor))
+            return false;
         return has_gradient(trainer, exchange->gradients, tensor);
     case WIRE__GOAL__GOAL_REDUCE:
         return selected && exchange->gradients[tensor];
@@ -37,6 +39,22 @@ void push_find_present(const struct trainer *trainer, uint8_t *set)
             bits_add(set, i);
 }
 
+/* Returns the set of the `present` tensors that the trainer has stepped itself, or NULL if there
+ * are none. */
+static const uint8_t *find_assigned(const struct trainer *trainer, const uint8_t *present)
+{
+    size_t count = model_of(trainer)->count;
+    bool any = false;
+    memset(trainer->assigned, 0, bits_bytes(count));
+    for (size_t i = 0; i < count; i++) {
+        if (bits_has(present, i) && optimizer_spec_trainer_steps(trainer->setup.spec, i)) {
+            bits_add(trainer->assigned, i);
+            any = true;
+        }
+    }
+    return any ? trainer->assigned : NULL;
+}
+
 void push_prepare(struct trainer *trainer, Wire__Goal goal, const uint8_t *present,
                   struct team *team)
 {
@@ -44,11 +62,13 @@ void push_prepare(struct trainer *trainer, Wire__Goal goal, const uint8_t *prese
     const Wire__Tuning *tuning = &trainer->control.tuning;
     bool may_end_in_step = goal == WIRE__GOAL__GOAL_STEP || goal == WIRE__GOAL__GOAL_MEASURE ||
                            goal == WIRE__GOAL__GOAL_SIT_OUT;
+    bool trainer_steps = may_end_in_step && optimizer_spec_trainer_steps_any(trainer->setup.spec);
     bool wants_early_weights =
-        may_end_in_step && tuning->early_weights && !trainer->last_step_clipped;
+        may_end_in_step && tuning->early_weights && !trainer->last_step_clipped && !trainer_steps;
     exchange->round_id = trainer->pushed;
     exchange->present = present;
     exchange->assign = goal_assigns(goal);
+    exchange->assigned = trainer_steps ? find_assigned(trainer, present) : NULL;
     exchange->team = team;
     exchange->expected_plan = wants_early_weights ? trainer->setup.spec : NULL;
     exchange->fusion_bytes = tuning->fusion_bytes;

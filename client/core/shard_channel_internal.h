@@ -11,8 +11,8 @@ shard_channel_payload_layout(const struct shard_channel *channel, enum dtype dty
 {
     const struct exchange *exchange = channel->exchange;
     const uint8_t *carried = exchange->team ? team_carried(exchange->team, channel->shard) : NULL;
-    return (struct payload_layout){channel->layout, exchange->present, dtype,
-                                   carried,         backward,          exchange->fusion_bytes};
+    return (struct payload_layout){channel->layout, exchange->present,      dtype, carried,
+                                   backward,        exchange->fusion_bytes, NULL};
 }
 
 /* Returns where a range is pushed from or collected into. For a team's parameters that is this

@@ -14,13 +14,16 @@ enum {
 static struct payload_layout push_payload_layout(const struct shard_channel *channel)
 {
     const struct exchange *exchange = channel->exchange;
-    return shard_channel_payload_layout(
+    struct payload_layout layout = shard_channel_payload_layout(
         channel, exchange->assign ? DTYPE_NONE : exchange->dtypes.gradient, true);
+    layout.assigned = exchange->assigned;
+    return layout;
 }
 
 static bool is_gradient(const struct exchange *exchange, const struct tensor_range *range)
 {
-    return !exchange->assign && !exchange_is_buffer(exchange, range);
+    bool is_assigned = exchange->assigned && bits_has(exchange->assigned, range->tensor);
+    return !exchange->assign && !is_assigned && !exchange_is_buffer(exchange, range);
 }
 
 static struct operand locate_pushed(const void *context, const struct tensor_range *range)
@@ -135,6 +138,8 @@ static Wire__Push describe_push(const struct shard_channel *channel, size_t firs
     push.present =
         (ProtobufCBinaryData){bits_bytes(exchange->model->count), (uint8_t *)exchange->present};
     push.assign = exchange->assign;
+    if (exchange->assigned)
+        push.assigned = (ProtobufCBinaryData){push.present.len, (uint8_t *)exchange->assigned};
     push.fusion_bytes = exchange->fusion_bytes;
     if (exchange->team)
         push.carried =

@@ -30,6 +30,7 @@ static bool allocate_parts(struct trainer *trainer, struct status *status)
                                           .gradients = calloc(count, sizeof(void *)),
                                           .refcount = counter ? &counter->refcount : NULL};
     trainer->present = calloc(set_bytes, 1);
+    trainer->assigned = calloc(set_bytes, 1);
     trainer->planned = calloc(set_bytes, 1);
     trainer->selected = calloc(set_bytes, 1);
     trainer->with_gradients = calloc(set_bytes, 1);
@@ -45,9 +46,9 @@ static bool allocate_parts(struct trainer *trainer, struct status *status)
     trainer->control.link = dialler_call(&setup->dialler, setup->address, &METHOD_CONTROL);
 
     if (!counter || !trainer->exchange.batch || !trainer->exchange.weights ||
-        !trainer->exchange.gradients || !trainer->present || !trainer->planned ||
-        !trainer->selected || !trainer->with_gradients || !trainer->store.dropped.data ||
-        !trainer->early_push.provided || !trainer->control.link)
+        !trainer->exchange.gradients || !trainer->present || !trainer->assigned ||
+        !trainer->planned || !trainer->selected || !trainer->with_gradients ||
+        !trainer->store.dropped.data || !trainer->early_push.provided || !trainer->control.link)
         return fail_memory(status);
     return clips_init(&trainer->clips, count, status);
 }
@@ -60,8 +61,9 @@ struct trainer *trainer_new(const struct trainer_setup *setup, struct status *st
         return NULL;
     }
     trainer->setup = *setup;
-    bool is_valid =
-        model_check(model_of(trainer), status) && optimizer_spec_check(setup->spec, status);
+    bool is_valid = model_check(model_of(trainer), status) &&
+                    optimizer_spec_check(setup->spec, status) &&
+                    optimizer_spec_check_weight_dtype(setup->spec, setup->dtypes.weight, status);
     if (is_valid && allocate_parts(trainer, status))
         return trainer;
     trainer_free(trainer);
@@ -131,6 +133,7 @@ void trainer_free(struct trainer *trainer)
     free(trainer->exchange.weights);
     free(trainer->exchange.gradients);
     free(trainer->present);
+    free(trainer->assigned);
     free(trainer->planned);
     free(trainer->selected);
     free(trainer->with_gradients);

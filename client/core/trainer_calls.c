@@ -65,8 +65,9 @@ static bool check_gradients(const struct trainer *trainer, const struct arrays *
     if (!check_gradient_list(arrays, status))
         return false;
     for (size_t i = 0; i < model->count; i++)
-        if (is_trained(trainer, i) && !check_pointer(trainer, i, "gradients", arrays->gradients[i],
-                                                     trainer->exchange.gradients[i], status))
+        if (is_trained(trainer, i) && !optimizer_spec_trainer_steps(trainer->setup.spec, i) &&
+            !check_pointer(trainer, i, "gradients", arrays->gradients[i],
+                           trainer->exchange.gradients[i], status))
             return false;
     /* After a clip the gradients count as pushed, so a later call cannot bring a different set. */
     for (size_t i = 0; trainer->gradients_fixed && i < model->count; i++)
@@ -176,12 +177,30 @@ static bool add_clip(struct trainer *trainer, const struct arrays *arrays, doubl
     return true;
 }
 
+/* A clip pushes for the step that follows it, when the new weights of a tensor that the trainers
+ * step are not known yet. Nor could the shards scale the gradient that the trainers step by. */
+static bool check_shards_can_clip(const struct trainer *trainer, const struct arrays *arrays,
+                                  struct status *status)
+{
+    if (!check_gradient_list(arrays, status))
+        return false;
+    for (size_t i = 0; i < model_of(trainer)->count; i++)
+        if (arrays->gradients[i] && optimizer_spec_trainer_steps(trainer->setup.spec, i))
+            return fail(status, CODE_UNSUPPORTED,
+                        "'%s' is stepped in the trainers, so the shards cannot clip this step; "
+                        "reduce the gradients, and clip their means",
+                        model_of(trainer)->tensors[i]->name);
+    return true;
+}
+
 bool trainer_clip(struct trainer *trainer, const struct arrays *arrays, double max_norm,
                   double norm_type, uint64_t now_ms, struct status *status)
 {
     if (!(max_norm >= 0))
         return fail(status, CODE_INVALID, "max_norm is %g; make it 0 or more", max_norm);
     if (!norm_type_check(norm_type, status) || !check_weights(trainer, arrays, status))
+        return false;
+    if (!check_shards_can_clip(trainer, arrays, status))
         return false;
     if (!add_clip(trainer, arrays, max_norm, norm_type, status))
         return false;
@@ -207,6 +226,9 @@ bool trainer_step(struct trainer *trainer, const struct arrays *arrays, uint64_t
 {
     if (!optimizer_spec_check(trainer->setup.spec, status) ||
         !check_weights(trainer, arrays, status) || !check_gradients(trainer, arrays, status))
+        return false;
+    if (!optimizer_spec_check_weight_dtype(trainer->setup.spec, trainer->setup.dtypes.weight,
+                                           status))
         return false;
     if (!take_optimizer_state(trainer, arrays, status))
         return false;

@@ -110,6 +110,7 @@ struct trainer {
     struct round_id pushed; /* the round that the trainer last pushed to */
     bool push_is_void;      /* that push must not be used, so the trainer awaits another attempt */
     uint8_t *present;       /* the set of tensors that this trainer has for the round */
+    uint8_t *assigned;      /* those of them that it has stepped itself, and pushes as weights */
     uint8_t *planned;       /* the set that the team pushes, and later the set that is collected */
     struct clips clips;
     bool gradients_fixed; /* a clip has pushed the gradients, or the step will push them for it */

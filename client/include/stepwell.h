@@ -282,7 +282,12 @@ stepwell_code stepwell_set_group(stepwell_trainer *trainer, size_t tensor, int32
 
 /* Gives a group a rule, with that rule's default options. Until then a group has the rule of
  * stepwell_options. A tensor that has been stepped keeps its rule until a stepwell_restore() gives
- * it another, and a step by any other rule is an error. All ranks must agree. */
+ * it another, and a step by any other rule is an error. All ranks must agree.
+ *
+ * The rule "trainer" is for an optimizer that every trainer runs itself, on the mean from
+ * stepwell_reduce_gradients(). It has no options. With the next step, each of its tensors whose
+ * gradient is not NULL takes the lowest working rank's weights; the gradient is not read. A step
+ * that is skipped takes and writes nothing, so it does not undo what the trainer has done. */
 stepwell_code stepwell_set_rule(stepwell_trainer *trainer, int32_t group, const char *rule,
                                 stepwell_status *status);
 

@@ -12,10 +12,17 @@ bool payload_layout_has(const struct payload_layout *layout, const struct tensor
            layout->shard->model->tensors[range->tensor]->buffer;
 }
 
+bool payload_layout_is_assigned(const struct payload_layout *layout,
+                                const struct tensor_range *range)
+{
+    return layout->assigned && bits_has(layout->assigned, range->tensor);
+}
+
 enum dtype payload_layout_dtype(const struct payload_layout *layout,
                                 const struct tensor_range *range)
 {
-    return tensor_dtype(layout->shard->model->tensors[range->tensor], layout->dtype);
+    enum dtype dtype = payload_layout_is_assigned(layout, range) ? DTYPE_NONE : layout->dtype;
+    return tensor_dtype(layout->shard->model->tensors[range->tensor], dtype);
 }
 
 struct tensor_ranges payload_layout_ranges(const struct payload_layout *layout, size_t first,

@@ -11,11 +11,12 @@ enum {
 
 struct payload_layout {
     const struct shard_layout *shard;
-    const uint8_t *present; /* a bit for each tensor that travels; NULL for all */
-    enum dtype dtype;       /* of parameters; DTYPE_NONE for each one's own */
-    const uint8_t *carried; /* a bit for each bucket whose parameters travel; NULL for all */
-    bool backward;          /* the functions below number the buckets from the shard's last */
-    uint32_t fusion_bytes;  /* as in Tuning; 0 for FUSION_BYTES */
+    const uint8_t *present;  /* a bit for each tensor that travels; NULL for all */
+    enum dtype dtype;        /* of parameters; DTYPE_NONE for each one's own */
+    const uint8_t *carried;  /* a bit for each bucket whose parameters travel; NULL for all */
+    bool backward;           /* the functions below number the buckets from the shard's last */
+    uint32_t fusion_bytes;   /* as in Tuning; 0 for FUSION_BYTES */
+    const uint8_t *assigned; /* as in Push, for tensors that keep their own type; NULL for none */
 };
 
 struct tensor_ranges {
@@ -30,6 +31,10 @@ struct tensor_ranges payload_layout_ranges(const struct payload_layout *layout, 
 
 /* Returns whether a range travels. */
 bool payload_layout_has(const struct payload_layout *layout, const struct tensor_range *range);
+
+/* Returns whether a range holds new weights although the push is of gradients. */
+bool payload_layout_is_assigned(const struct payload_layout *layout,
+                                const struct tensor_range *range);
 
 /* Returns the type in which a range travels. */
 enum dtype payload_layout_dtype(const struct payload_layout *layout,

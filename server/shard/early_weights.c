@@ -67,7 +67,7 @@ static bool open_expected_plan(struct round *round)
     uint32_t working = 0;
     for (size_t i = 0; i < round->count; i++) {
         const struct contribution *contribution = &round->contributions[i];
-        if (contribution->assign)
+        if (contribution->assign || contribution->assigned)
             return false;
         bits_add_all(present, contribution->present, params->model.count);
         working += !contribution->session->sitting_out;
@@ -81,6 +81,9 @@ static bool open_expected_plan(struct round *round)
     /* A whole tensor's update needs all of its gradient, and costs too much to be made twice. */
     for (size_t i = 0; i < params->model.count; i++)
         if (round_steps_whole(round, expected_plan, i))
+            return false;
+    for (size_t i = 0; i < params->model.count; i++)
+        if (plan_takes_weights(expected_plan, &params->model, i))
             return false;
     if (!param_store_reserve_scratch(params, &ignored))
         return false;

@@ -30,12 +30,14 @@ static void restart(struct round *round, struct round_id round_id)
     set_phase(round, ROUND_GATHERING);
     round->round_id = round_id;
     round->overflow = false;
+    memset(round->assigned, 0, round_tensor_set_bytes(round));
     early_weights_clear(round);
     memset(round->members_in_sum, 0, layout->range_count * sizeof *round->members_in_sum);
     for (size_t i = 0; i < round->count; i++) {
         struct contribution *contribution = &round->contributions[i];
         /* An absent member counts as having pushed everything, so that nothing waits for it. */
         contribution->buckets = contribution->session->absent ? layout->bucket_count : 0;
+        contribution->assigned = NULL;
         contribution->nonfinite = false;
         contribution->push_checked = false;
         contribution->wants_early_weights = false;
@@ -56,7 +58,8 @@ bool round_init(struct round *round, struct param_store *params, struct batch *b
     round->members_in_sum = calloc(params->layout.range_count + 1, sizeof *round->members_in_sum);
     round->steps = calloc(params->model.count, sizeof *round->steps);
     round->applied_tensors = calloc(round_tensor_set_bytes(round), 1);
-    if (!round->members_in_sum || !round->steps || !round->applied_tensors)
+    round->assigned = calloc(round_tensor_set_bytes(round), 1);
+    if (!round->members_in_sum || !round->steps || !round->applied_tensors || !round->assigned)
         return fail_memory(status);
     return true;
 }
@@ -69,6 +72,7 @@ void round_free(struct round *round)
     free(round->tensor_norms);
     free(round->contributions);
     free(round->applied_tensors);
+    free(round->assigned);
     free(round->steps);
     free(round->members_in_sum);
 }
@@ -174,6 +178,23 @@ static bool is_pushed_by_any(const struct round *round, const struct tensor_rang
     return false;
 }
 
+/* Returns whether a range has been pushed as the plan takes it: as new weights if the trainers step
+ * its tensor, and otherwise not. A norm leaves such weights alone, so it takes either. */
+static bool is_pushed_as_planned(const struct round *round, const struct tensor_range *range)
+{
+    const Wire__Ready *plan = round_plan(round);
+    if (plan->goal == WIRE__GOAL__GOAL_MEASURE)
+        return true;
+    bool takes_weights = plan_takes_weights(plan, &round->params->model, range->tensor);
+    for (size_t i = 0; i < round->count; i++) {
+        struct payload_layout push = round_push_layout(round, i);
+        if (payload_layout_has(&push, range) &&
+            payload_layout_is_assigned(&push, range) != takes_weights)
+            return false;
+    }
+    return true;
+}
+
 /* Fails if the trainers announced one thing to the lead, and pushed another to this shard. */
 static bool check_pushes_match_plan(const struct round *round, struct status *status)
 {
@@ -183,6 +204,7 @@ static bool check_pushes_match_plan(const struct round *round, struct status *st
     for (size_t i = 0; i < layout->range_count; i++) {
         const struct tensor_range *range = &layout->ranges[i];
         match &= is_pushed_by_any(round, range) == bits_has(plan->present.data, range->tensor);
+        match &= is_pushed_as_planned(round, range);
     }
     for (size_t i = 0; i < round->count; i++) {
         const struct contribution *contribution = &round->contributions[i];
@@ -341,7 +363,7 @@ static bool measure_slice(struct round *round, const uint8_t *tensors, enum norm
     for (size_t i = layout->buckets[round->queued]; i < layout->buckets[end]; i++) {
         const struct tensor_range *range = &layout->ranges[i];
         if (!bits_has(present, range->tensor) || !bits_has(tensors, range->tensor) ||
-            round_is_buffer(round, range->tensor))
+            round_is_buffer(round, range->tensor) || bits_has(round->assigned, range->tensor))
             continue;
         if (by_tensor && round->batch->operation.norm != &round->tensor_norms[range->tensor]) {
             batch_end(round->batch);

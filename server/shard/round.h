@@ -8,6 +8,7 @@
  * The plan's goal says what applying it means:
  *
  *   step     Update the weights and moments from the mean gradient, and send the new weights.
+ *            A tensor that the trainers step takes the lowest rank's weights, as a buffer does.
  *   assign   Replace weights with those that the lowest rank pushed, and send them to every member.
  *   store    Replace weights with those that one member pushed, and only acknowledge that member.
  *   reduce   Send the mean gradient back, and change no state.
@@ -42,6 +43,7 @@ struct contribution {
     size_t buckets;          /* how many buckets the round has taken from the member */
     uint8_t *present;        /* the tensors that the member pushes, as a bit for each */
     const uint8_t *carried;  /* the buckets that it pushes for its team; NULL without a team */
+    const uint8_t *assigned; /* the tensors that it has stepped itself; NULL for none */
     bool assign;             /* the member pushes weights, not gradients */
     bool nonfinite;          /* the member pushed a value that is not finite */
     bool push_checked;       /* the Push that waits on its link is valid, and may be partly added */
@@ -108,6 +110,7 @@ struct round {
     uint32_t
         *members_in_sum; /* by tensor range: the param store's sum covers this many first members */
     bool overflow;       /* a team's sum is not finite, which is no one member's fault */
+    uint8_t *assigned;   /* the lowest working member's contribution may point here */
     struct early_weights early;
 
     struct optimizer_store *optimizer; /* belongs to the partition */

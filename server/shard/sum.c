@@ -22,6 +22,7 @@ struct payload_layout round_push_layout(const struct round *round, size_t index)
         .dtype = contribution->assign ? DTYPE_NONE : contribution->session->dtypes.gradient,
         .carried = contribution->carried,
         .backward = true,
+        .assigned = contribution->assigned,
     };
 }
 
@@ -70,7 +71,8 @@ static void add_payload(struct round *round, size_t index, size_t end,
             round_add_sources(round, range, offset, index);
             batch_source_payload(round->batch, &reader, payload_layout_dtype(&layout, range));
             batch_sink(round->batch, operand_at(param_store_sum(round->params, range), offset));
-            if (!contribution->assign && !round_is_buffer(round, range->tensor))
+            if (!contribution->assign && !round_is_buffer(round, range->tensor) &&
+                !payload_layout_is_assigned(&layout, range))
                 task->nonfinite = nonfinite;
             offset += task->count;
         }
@@ -102,6 +104,14 @@ static bool begin_contribution(struct round *round, size_t index, const Wire__Pu
                 return fail(status, CODE_INVALID, "only the lowest rank may assign tensor '%s'",
                             model->tensors[i]->name);
     bool for_team = push->carried.len > 0;
+    bool has_assigned = push->assigned.len > 0;
+    if (has_assigned && (push->assigned.len != push->present.len || for_team ||
+                         !session_is_working(round->contributions[index].session) ||
+                         !is_lowest_working_member(round, index)))
+        return fail(status, CODE_INVALID,
+                    "only the lowest rank may push the weights that it has stepped, and it must "
+                    "list them in %zu bytes and push for no team",
+                    push->present.len);
     size_t carried_bytes = bits_bytes(round_layout(round)->bucket_count);
     if (for_team && (push->carried.len != carried_bytes || push->assign))
         return fail(status, CODE_INVALID,
@@ -112,6 +122,8 @@ static bool begin_contribution(struct round *round, size_t index, const Wire__Pu
     struct session *session = contribution->session;
     memcpy(contribution->present, push->present.data, push->present.len);
     contribution->assign = push->assign;
+    if (has_assigned)
+        contribution->assigned = memcpy(round->assigned, push->assigned.data, push->assigned.len);
     session->fusion_bytes = push->fusion_bytes;
     if (push->expected_plan)
         early_weights_on_expected_plan(round, index, push->expected_plan);

@@ -276,10 +276,20 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
 
 /* ---- What applying a plan does */
 
+bool plan_steps(const Wire__Ready *plan, const struct model *model, size_t tensor)
+{
+    return plan->goal == WIRE__GOAL__GOAL_STEP && bits_has(plan->present.data, tensor) &&
+           !model->tensors[tensor]->buffer;
+}
+
+bool plan_takes_weights(const Wire__Ready *plan, const struct model *model, size_t tensor)
+{
+    return plan_steps(plan, model, tensor) && plan_rule(plan, tensor) == &trainer_rule;
+}
+
 const double *plan_options(const Wire__Ready *plan, const struct model *model, size_t tensor)
 {
-    if (plan->goal != WIRE__GOAL__GOAL_STEP || !bits_has(plan->present.data, tensor) ||
-        model->tensors[tensor]->buffer)
+    if (!plan_steps(plan, model, tensor) || plan_takes_weights(plan, model, tensor))
         return NULL;
     return plan->groups[plan->tensor_groups[tensor]]->options;
 }
@@ -307,9 +317,8 @@ void plan_update_counters(const Wire__Ready *plan, const struct model *model,
                           struct tensor_counters *counters)
 {
     for (size_t i = 0; i < model->count; i++) {
-        const double *options = plan_options(plan, model, i);
-        if (options)
-            tensor_counters_step(counters, i, plan_rule(plan, i), options);
+        if (plan_steps(plan, model, i))
+            tensor_counters_step(counters, i, plan_rule(plan, i), plan_options(plan, model, i));
         counters->arrays[i] |= plan_arrays(plan, model, i);
         /* A dropped tensor loses only its weights. Its moments stay counted, because the shards
          * keep their values, and a rule expects zeros in any moment that is not counted. */

@@ -42,11 +42,17 @@ static inline bool plan_edits(const Wire__Ready *plan)
     return plan->goal == WIRE__GOAL__GOAL_ASSIGN && plan->selected.len > 0;
 }
 
-/* Returns the hyperparameters with which the plan steps a tensor. Returns NULL if the plan is not a
- * step, if the tensor has no gradient, or if it is a buffer. */
+/* Returns whether the plan is a step of this tensor, which then has a gradient and is no buffer. */
+bool plan_steps(const Wire__Ready *plan, const struct model *model, size_t tensor);
+
+/* Returns whether the plan is a step of this tensor that the trainers have made themselves. */
+bool plan_takes_weights(const Wire__Ready *plan, const struct model *model, size_t tensor);
+
+/* Returns the hyperparameters with which the shards step a tensor. Returns NULL if the plan does
+ * not step it, or if the trainers have done so. */
 const double *plan_options(const Wire__Ready *plan, const struct model *model, size_t tensor);
 
-/* Returns the rule by which the plan steps a tensor, for which plan_options() is not NULL. */
+/* Returns the rule by which the plan steps a tensor, for which plan_steps() is true. */
 static inline const struct rule *plan_rule(const Wire__Ready *plan, size_t tensor)
 {
     return rule_at(plan->groups[plan->tensor_groups[tensor]]->rule);
