@@ -123,6 +123,13 @@ static void two_trainers_join_step_and_are_read(void **state)
           (enum sim_event[]){SEEN_STEP, SEEN_REGION, SEEN_READ, EVENTS});
 }
 
+static void whole_tensors_are_placed_and_stepped(void **state)
+{
+    (void)state;
+    sweep((struct scenario){.shards = 2, .world_size = 1, .whole_tensors = 9, .unusual_odds = 1000},
+          (enum sim_event[]){SEEN_WHOLE_TENSOR, EVENTS});
+}
+
 static void a_job_is_saved_restarted_and_restored(void **state)
 {
     (void)state;
@@ -165,6 +172,7 @@ int main(int count, char **arguments)
     traced = count > 1 ? strtoull(arguments[1], NULL, 10) : 0;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(two_trainers_join_step_and_are_read),
+        cmocka_unit_test(whole_tensors_are_placed_and_stepped),
         cmocka_unit_test(a_job_is_saved_restarted_and_restored),
         cmocka_unit_test(a_member_clips_and_loads_while_saves_fall_due),
         cmocka_unit_test(two_trainers_reduce_compare_store_and_edit),

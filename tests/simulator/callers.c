@@ -56,6 +56,7 @@ static void send_header_and_tensors(struct link *link, const struct model_state 
     for (size_t i = 0; i < TENSORS; i++) {
         tensors[i] = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
         tensors[i].tensor = spec.model.tensors[i];
+        tensors[i].rule = (char *)tensor_rule_name(i);
         tensors[i].steps = state->steps[i];
         tensors[i].moments = moments;
         tensors[i].n_moments = state->arrays[i] >> 1;

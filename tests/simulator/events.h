@@ -32,6 +32,8 @@ enum sim_event {
     /* What comes of the faults, and of the trainers' work. */
     SEEN_STEP,
     SEEN_STEP_WITHOUT_RANK,
+    SEEN_WHOLE_TENSOR,
+    SEEN_LONG_UPDATE,
     SEEN_SKIP,
     SEEN_OVERFLOWED,
     SEEN_CLIP,

@@ -230,6 +230,11 @@ static bool passes(uint64_t seed, enum core_fault fault)
     planted = fault;
     last_session = 0;
     simulation_begin(seed, false);
+    /* Only one seed in thousands both restores a checkpoint and then saves often enough. */
+    if (fault == RESTORE_UNBRANCHED && world.scenario.storage) {
+        world.scenario.save_every_steps = 1;
+        world.scenario.fault_kinds = 1U << FAULT_RESTORE_CHECKPOINT;
+    }
     return simulation_run();
 }
 

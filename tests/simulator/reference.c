@@ -1,6 +1,7 @@
 #include "tests/simulator/reference.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 #include "tests/simulator/answers.h"
@@ -135,28 +136,71 @@ static void make_origin(struct transition *transition, bool replaced)
 
 /* ---- Steps */
 
-/* Applies SGD, with the same float32 operations as the shards. */
+/* The two rules use the same float32 operations as the shards. The gradient is `factor` times
+ * `sum`.
+ */
+static void apply_sgd(struct model_state *state, size_t tensor, float rate, float factor,
+                      const float *sum)
+{
+    float *weights = state_array(state, tensor, 0);
+    float *moments = state_array(state, tensor, 1);
+    bool started = state->arrays[tensor] & ARRAYS_MOMENTS;
+    for (size_t k = 0, count = tensor_elements(tensor); k < count; k++) {
+        float change = factor * sum[k];
+        if (world.scenario.momentum) {
+            moments[k] = (started ? 0.5F * moments[k] : 0.0F) + change;
+            change = moments[k];
+        }
+        weights[k] -= rate * change;
+    }
+    state->arrays[tensor] |= world.scenario.momentum ? 2 : 0;
+}
+
+/* Adds in the order that kernels/stages.c lays down for at most 4,096 terms. */
+static double sum_of_squares(const float *values, size_t count)
+{
+    size_t lanes = count <= 64 ? 1 : (count + 1023) / 1024 * 16;
+    double total = 0;
+    for (size_t lane = 0; lane < lanes; lane++) {
+        double part = 0;
+        for (size_t k = lane; k < count; k += lanes)
+            part += (double)values[k] * (double)values[k];
+        total += part;
+    }
+    return total;
+}
+
+static void apply_muon(struct model_state *state, size_t tensor, float rate, float factor,
+                       const float *sum)
+{
+    float *weights = state_array(state, tensor, 0);
+    float *moments = state_array(state, tensor, 1);
+    bool started = state->arrays[tensor] & ARRAYS_MOMENTS;
+    size_t count = tensor_elements(tensor);
+    for (size_t k = 0; k < count; k++) {
+        float gradient = factor * sum[k];
+        moments[k] = gradient - 0.5F * (gradient - (started ? moments[k] : 0.0F));
+    }
+    double scale = 1 / fmax(sqrt(sum_of_squares(moments, count)), 1e-7);
+    for (size_t k = 0; k < count; k++)
+        weights[k] -= rate * (float)((double)moments[k] * scale);
+    state->arrays[tensor] |= 2;
+    count_event(SEEN_WHOLE_TENSOR);
+}
+
 static void update(struct model_state *state, const struct participants *participants,
                    const struct model_state *sums)
 {
+    float rate = participants->lowest->gradient.rate;
     for (size_t i = 0; i < TENSORS; i++) {
         if (!sums->arrays[i])
             continue;
         float factor = (float)(1.0 / participants->count * reference.scales[i]);
-        const float *sum = state_array(sums, i, 0);
-        float *weights = state_array(state, i, 0);
-        float *moments = state_array(state, i, 1);
-        bool started = state->arrays[i] & ARRAYS_MOMENTS;
-        for (size_t k = 0, count = tensor_elements(i); k < count; k++) {
-            float change = factor * sum[k];
-            if (world.scenario.momentum) {
-                moments[k] = (started ? 0.5F * moments[k] : 0.0F) + change;
-                change = moments[k];
-            }
-            weights[k] -= participants->lowest->gradient.rate * change;
-        }
+        if (world.scenario.whole_tensors >> i & 1)
+            apply_muon(state, i, rate, factor, state_array(sums, i, 0));
+        else
+            apply_sgd(state, i, rate, factor, state_array(sums, i, 0));
         state->steps[i]++;
-        state->arrays[i] |= world.scenario.momentum ? 2 : 0;
     }
     nonce_assign(participants->lowest->gradient.nonce, 1U << BUFFER, state);
 }

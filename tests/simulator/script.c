@@ -134,7 +134,7 @@ static bool step(struct script *script, struct status *status)
     if (script->intent.gradient.overflowed)
         count_event(SEEN_OVERFLOWED);
     struct arrays arrays = begin_call(script);
-    if (!optimizer_spec_set_option(&script->spec, 0, "lr", script->intent.gradient.rate, status))
+    if (!model_set_rate(&script->spec, script->intent.gradient.rate, status))
         return false;
     return trainer_step(script->core, &arrays, world.now_ms, status);
 }
@@ -401,7 +401,7 @@ void script_compute(struct script *script)
     while (had_rare != (script->gradients[RARE] != NULL) && !one_in(12));
     struct status ignored; /* the step sets it again */
     if (!one_in(4))
-        optimizer_spec_set_option(&script->spec, 0, "lr", script->intent.gradient.rate, &ignored);
+        model_set_rate(&script->spec, script->intent.gradient.rate, &ignored);
     script->unoffered = TENSORS;
 }
 

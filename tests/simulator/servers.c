@@ -57,6 +57,8 @@ static void on_frame_sent(struct process *process, const Wire__Frame *frame)
     if (kind == WIRE__FRAME__BODY_VOTE && frame->vote->error)
         require(world.short_of_memory, "%s refuses: %s", process->name,
                 frame->vote->error->message);
+    if (kind == WIRE__FRAME__BODY_APPLYING && frame->applying->finished)
+        count_event(SEEN_LONG_UPDATE);
     if (kind == WIRE__FRAME__BODY_SNAPSHOTS && frame->snapshots->arrays.len > 0)
         count_event(SEEN_SNAPSHOT_COPIED);
     if (kind == WIRE__FRAME__BODY_COMMIT_LOAD && server->last_sent == WIRE__FRAME__BODY_DECISION &&
@@ -213,6 +215,8 @@ static uint64_t poll_server(struct process *process)
     active |= shard_poll(server->shard, world.now_ms);
     if (!poll_lead_link(server))
         end(server);
+    else if (world.scenario.slice_ms && shard_is_applying(server->shard))
+        return world.now_ms + world.scenario.slice_ms;
     return world.now_ms + (active ? one_in(16) : TICK_MS);
 }
 

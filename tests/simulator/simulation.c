@@ -63,6 +63,8 @@ static void draw_scenario(struct scenario *scenario)
     scenario->fault_count = 1 + draw(one_in(50) ? 40 : 6);
     if (benign && !scenario->storage)
         scenario->fault_kinds &= ~(1U << FAULT_STOP | 1U << FAULT_STOP_ALL);
+    scenario->whole_tensors = one_in(4) ? 1 + draw(TRAINED_TENSORS) : 0;
+    scenario->slice_ms = scenario->whole_tensors && !scenario->short_timeout && one_in(4) ? 20 : 0;
 }
 
 void simulation_begin(uint64_t seed, bool tracing)
@@ -76,8 +78,6 @@ void simulation_begin(uint64_t seed, bool tracing)
                            .now_ms = START_MS,
                            .tracing = tracing,
                            .device = device};
-    /* The shards update one bucket in each poll, so that faults land in the middle of an update. */
-    device->slice_elements = 1;
     draw_scenario(&world.scenario);
 }
 
@@ -155,6 +155,9 @@ bool simulation_run(void)
     trace("world", "%u shards, %u trainers, min_trainers %u, %s storage, timeout %" PRIu64 " ms",
           scenario->shards, scenario->world_size, scenario->min_trainers,
           scenario->storage ? "a" : "no", scenario->timeout_ms);
+    /* The shards update a bucket, or a part of a whole tensor, in each poll. So faults land in the
+     * middle of an update. */
+    world.device->slice_elements = scenario->whole_tensors ? tensor_elements(0) : 1;
     reference_begin();
     network_begin();
     fake_storage_begin();

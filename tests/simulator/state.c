@@ -3,7 +3,8 @@
 #include <string.h>
 
 enum {
-    STEP_BITS = 12
+    STEP_BITS = 12,
+    MUON_GROUP = 1,
 };
 
 const char *const TENSOR_NAMES[TENSORS] = {"first", "second", "third", "rare", "frozen", "buffer"};
@@ -22,22 +23,54 @@ size_t tensor_elements(size_t tensor)
     return start_of(tensor + 1) - start_of(tensor);
 }
 
+const char *tensor_rule_name(size_t tensor)
+{
+    return world.scenario.whole_tensors >> tensor & 1 ? "muon" : "sgd";
+}
+
+/* With no steps of its iteration, Muon moves along its normalized momentum. Each element then
+ * depends on the whole tensor, but on no matrix product, whose last bits only a BLAS knows. */
+static bool declare_muon(struct optimizer_spec *spec, struct status *status)
+{
+    static const struct {
+        const char *name;
+        double value;
+    } options[] = {{"momentum", 0.5}, {"nesterov", 0}, {"weight_decay", 0}, {"ns_steps", 0}};
+    if (!optimizer_spec_set_rule(spec, MUON_GROUP, "muon", status))
+        return false;
+    for (size_t i = 0; i < sizeof options / sizeof *options; i++)
+        if (!optimizer_spec_set_option(spec, MUON_GROUP, options[i].name, options[i].value, status))
+            return false;
+    return true;
+}
+
 bool model_declare(struct optimizer_spec *spec, struct status *status)
 {
     *spec = (struct optimizer_spec){.rule = rule_find("sgd", status)};
     for (size_t i = 0; i < TENSORS; i++) {
-        uint64_t elements = tensor_elements(i);
+        uint64_t shape[] = {1, tensor_elements(i)};
         Wire__Tensor tensor = WIRE__TENSOR__INIT;
         tensor.name = TENSOR_NAMES[i];
         tensor.dtype = WIRE__DTYPE__DTYPE_FLOAT32;
-        tensor.shape = &elements;
-        tensor.n_shape = 1;
+        tensor.shape = shape;
+        tensor.n_shape = 2;
         tensor.buffer = i == BUFFER;
-        if (!optimizer_spec_add_tensor(spec, &tensor, i < FROZEN ? 0 : GROUP_NONE, status))
+        int32_t group = world.scenario.whole_tensors >> i & 1 ? MUON_GROUP : 0;
+        if (!optimizer_spec_add_tensor(spec, &tensor, i < FROZEN ? group : GROUP_NONE, status))
             return false;
     }
+    if (world.scenario.whole_tensors && !declare_muon(spec, status))
+        return false;
     return optimizer_spec_set_option(spec, 0, "momentum", world.scenario.momentum ? 0.5 : 0,
                                      status);
+}
+
+bool model_set_rate(struct optimizer_spec *spec, double rate, struct status *status)
+{
+    if (!optimizer_spec_set_option(spec, 0, "lr", rate, status))
+        return false;
+    return !world.scenario.whole_tensors ||
+           optimizer_spec_set_option(spec, MUON_GROUP, "lr", rate, status);
 }
 
 float *state_array(const struct model_state *state, size_t tensor, size_t array)
@@ -139,8 +172,10 @@ void nonce_state(uint64_t nonce, struct model_state *state)
     state_clear(state);
     state->step = nonce & ((1U << STEP_BITS) - 1);
     state->steps[0] = nonce;
+    /* A restore clears the count of steps of a tensor that Muon steps, if that has no moment. */
+    uint64_t with_moments = mix(nonce) | (world.scenario.whole_tensors & 1);
     for (size_t i = 0; i < TENSORS; i++) {
-        state->arrays[i] = i < FROZEN && mix(nonce) >> i & 1 ? 3 : 1;
+        state->arrays[i] = i < FROZEN && with_moments >> i & 1 ? 3 : 1;
         for (size_t array = 0; array < ARRAYS; array++)
             if (state->arrays[i] >> array & 1)
                 nonce_fill(nonce, i, array, state_array(state, i, array));

@@ -45,6 +45,12 @@ extern const char *const TENSOR_NAMES[TENSORS];
 size_t tensor_elements(size_t tensor);
 bool model_declare(struct optimizer_spec *spec, struct status *status);
 
+/* Returns the name of a tensor's rule. */
+const char *tensor_rule_name(size_t tensor);
+
+/* Sets the learning rate of every group. */
+bool model_set_rate(struct optimizer_spec *spec, double rate, struct status *status);
+
 float *state_array(const struct model_state *state, size_t tensor, size_t array);
 void state_clear(struct model_state *state);
 void state_copy(struct model_state *to, const struct model_state *from);
