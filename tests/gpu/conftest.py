@@ -31,10 +31,11 @@ def machine(request):
     return getattr(machines, request.param)()
 
 
-def _start_shards(start, machine, device, count=1, *, flags=(), **options):
+def _start_shards(start, machine, device, count=1, *, flags=(), env=None, **options):
+    env = {"STEPWELL_CUBLAS_LIBRARY": machine.cublas, **(env or {})}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(harness, "SERVER", machine.server)
-        return start(count, flags=["--device", device, *flags], **options)
+        return start(count, flags=["--device", device, *flags], env=env, **options)
 
 
 @pytest.fixture

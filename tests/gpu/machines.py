@@ -35,6 +35,7 @@ class Machine:
     build: Path
     runtime: str  # the CUDA runtime with which a trainer manages its own memory
     nccl: str
+    cublas: str  # empty if the shards are to look for it themselves
     gpus: int
     real: bool
 
@@ -61,7 +62,8 @@ def standin() -> Machine:
     runtime, nccl = build / "lib" / "libstandin_cuda.so", build / "lib" / "libstandin_nccl.so"
     if not (runtime.exists() and nccl.exists()):
         harness.unavailable(f"the stand-in is not in {build}: it needs CUDA's and NCCL's headers")
-    return Machine(build, str(runtime), str(nccl), gpus=4, real=False)
+    cublas = build / "lib" / "libstandin_cublas.so"
+    return Machine(build, str(runtime), str(nccl), str(cublas), gpus=4, real=False)
 
 
 def hardware() -> Machine:
@@ -69,7 +71,8 @@ def hardware() -> Machine:
     if gpus == 0:
         pytest.skip("there is no GPU here, or no CUDA runtime that can use it")
     nccl = next(_from_wheels("libnccl.so.2"), "libnccl.so.2")
-    return Machine(harness.BUILD, runtime, nccl, gpus, real=True)
+    cublas = next(_from_wheels("libcublas.so.*"), "")
+    return Machine(harness.BUILD, runtime, nccl, cublas, gpus, real=True)
 
 
 def _from_wheels(pattern: str):

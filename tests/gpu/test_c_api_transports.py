@@ -25,7 +25,7 @@ WORKS = {
 def cpu_steps(lasting_cluster, tmp_path_factory):
     """`cpu_steps[name]` are the steps of the real build with no GPU in use, on one shard."""
     cluster = lasting_cluster(flags=["--device", "cpu"])
-    host = Machine(harness.BUILD, runtime="", nccl="none", gpus=1, real=True)
+    host = Machine(harness.BUILD, runtime="", nccl="none", cublas="", gpus=1, real=True)
     steps = {}
     for name, work in WORKS.items():
         job = Job(tmp_path_factory.mktemp(name), host, cluster, work, ["cpu"] * RANKS)

@@ -78,6 +78,16 @@ def slowing_after_backward(model, optimizer):
     optimizer.register_step_pre_hook(slow_down)
 
 
+def two_optimizers(model):
+    return [torch.optim.Adafactor([model[0].weight]), torch.optim.Rprop(model[2:].parameters())]
+
+
+def adding_a_group(model, optimizer):
+    """The first optimizer gains a group, which renumbers the second one's."""
+    first = optimizer._optimizers[0]
+    return lambda step: step == 3 and first.add_param_group({"params": [model[0].bias]})
+
+
 PLAIN = Recipe(deep, ADAMW, regression)
 TRAININGS = {
     "plain": (PLAIN, {}),
@@ -93,6 +103,7 @@ TRAININGS = {
     "unused tensors": (PLAIN._replace(backward=sometimes_unused), {}),
     "a skip": (PLAIN._replace(backward=overflowing), {}),
     "a late learning rate": (PLAIN._replace(schedule=slowing_after_backward), {}),
+    "a list": (PLAIN._replace(optimizer=two_optimizers, schedule=adding_a_group), {}),
     "attention": (PLAIN._replace(model=Attentive), {}),
 }
 
