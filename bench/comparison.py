@@ -119,9 +119,10 @@ class Comparison:
 
     def tabulate(self, note: str, verdicts: list[Verdict]) -> Section:
         workload, results = self.workload, self.results.values()
+        rule = "Muon" if workload.muon else "AdamW"
         place = "hosts of their own" if workload.link_rate else "the same machine"
         return Section(
-            f"One AdamW step: {workload.describe()}. Stepwell's {workload.shards} shards are on "
+            f"One {rule} step: {workload.describe()}. Stepwell's {workload.shards} shards are on "
             f"{place}. {note} The median step.",
             COLUMNS,
             [result.row(self.fastest(PEERS)) for result in results],

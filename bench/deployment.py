@@ -44,8 +44,8 @@ class Trainer:
         backward_end = time.monotonic()
         if self.workload.clipped:
             self.setup.clip(self.workload.max_norm)
-        if self.setup.optimizer is not None:
-            self.setup.optimizer.step()
+        for optimizer in self.setup.optimizers:
+            optimizer.step()
         return Step(backward_start, backward_end, time.monotonic())
 
     def train(self) -> list[Step]:
@@ -81,8 +81,9 @@ class Deployment:
             setup = self.join(rank, settings)
             result = script(Trainer(rank, self.workload, setup, barrier))
             barrier.wait()
-            if isinstance(setup.optimizer, stepwell.ShardedOptimizer):
-                setup.optimizer.close()
+            for optimizer in setup.optimizers:
+                if isinstance(optimizer, stepwell.ShardedOptimizer):
+                    optimizer.close()
             return result
 
         return worker

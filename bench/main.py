@@ -31,6 +31,7 @@ WORKS: dict[str, Callable[[Options], Section]] = {
     "links-bf16": steps.run_links_bf16,
     "links-clip": steps.run_links_clip,
     "tiny": steps.run_tiny,
+    "muon": steps.run_muon,
     "gpt": steps.run_gpt,
     "gpt-links": steps.run_gpt_links,
     "transport": transport.run,

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
 
+from bench.muon import MUON, Float32Muon, split_parameters
 from bench.processes import TrialError
 from bench.workload import ADAMW, Workload
 
@@ -18,11 +20,14 @@ def tolerance_for(workload: Workload) -> float:
     return BF16_TOLERANCE_PER_STEP * workload.steps if workload.bf16 else TOLERANCE
 
 
-def reference_optimizer(workload: Workload) -> torch.optim.Optimizer:
+def train_reference(workload: Workload) -> tuple[nn.Module, list[Optimizer]]:
     model = workload.model.build()
-    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+    optimizers: list[Optimizer] = [AdamW(model.parameters(), **ADAMW)]
+    if workload.muon:
+        matrices, rest = split_parameters(model)
+        optimizers = [Float32Muon(matrices, **MUON), AdamW(rest, **ADAMW)]
     for step in range(workload.steps):
-        optimizer.zero_grad()
+        model.zero_grad()
         for rank in range(workload.trainers):
             model(workload.model.batch(rank, step)).sum().backward()
         for weight in model.parameters():
@@ -31,12 +36,14 @@ def reference_optimizer(workload: Workload) -> torch.optim.Optimizer:
         if workload.clipped:
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), workload.max_norm)
             assert norm > workload.max_norm, "the clip must be active on every step"
-        optimizer.step()
-    return optimizer
+        for optimizer in optimizers:
+            optimizer.step()
+    return model, optimizers
 
 
 def reference_weights(workload: Workload) -> list[Tensor]:
-    return [weight.detach() for weight in reference_optimizer(workload).param_groups[0]["params"]]
+    model, _ = train_reference(workload)
+    return [weight.detach() for weight in model.parameters()]
 
 
 @torch.no_grad()

@@ -1,11 +1,11 @@
 """The systems under test: how each one takes over a model, and the settings worth trying.
 
-Every peer runs fused AdamW over gloo. Which of its settings is best depends on the work and on the
-machine, so each run tries them all.
+Every peer runs over gloo, with fused AdamW. Which of its settings is best depends on the work and
+on the machine, so each run tries them all.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
 import stepwell
+from bench.muon import MUON, Float32Muon, split_parameters
 from bench.workload import ADAMW
 
 Settings = dict[str, Any]
@@ -29,14 +30,14 @@ class TrainingSetup:
     """What a training loop calls, and where this process keeps optimizer state."""
 
     model: nn.Module
-    optimizer: Optimizer | None
-    state: Mapping[Any, Any]
+    optimizers: list[Optimizer]
+    states: list[Mapping[Any, Any]]
     own_clip: Callable[[float], object] | None = None
 
     def clip(self, max_norm: float) -> None:
         if self.own_clip:
             self.own_clip(max_norm)
-        elif self.optimizer:
+        elif self.optimizers:
             nn.utils.clip_grad_norm_(self.model.parameters(), max_norm, foreach=True)
 
 
@@ -57,7 +58,7 @@ def set_up_stepwell(model: nn.Module, bf16: bool = False, **settings: Any) -> Tr
     if bf16:
         settings |= {"gradient_dtype": torch.bfloat16, "weight_dtype": torch.bfloat16}
     optimizer = stepwell.ShardedOptimizer(model, AdamW(model.parameters(), **ADAMW), **settings)
-    return TrainingSetup(model, optimizer, optimizer.state.held)
+    return TrainingSetup(model, [optimizer], [optimizer.state.held])
 
 
 def replicate(model: nn.Module, bf16: bool = False, **settings: Any) -> nn.Module:
@@ -71,7 +72,7 @@ def replicate(model: nn.Module, bf16: bool = False, **settings: Any) -> nn.Modul
 
 def set_up_ddp(model: nn.Module, **settings: Any) -> TrainingSetup:
     optimizer = AdamW(model.parameters(), fused=True, **ADAMW)
-    return TrainingSetup(replicate(model, **settings), optimizer, optimizer.state)
+    return TrainingSetup(replicate(model, **settings), [optimizer], [optimizer.state])
 
 
 def set_up_zero(model: nn.Module, **settings: Any) -> TrainingSetup:
@@ -80,7 +81,7 @@ def set_up_zero(model: nn.Module, **settings: Any) -> TrainingSetup:
     optimizer = ZeroRedundancyOptimizer(
         model.parameters(), AdamW, parameters_as_bucket_view=True, fused=True, **ADAMW
     )
-    return TrainingSetup(replica, optimizer, optimizer.optim.state)
+    return TrainingSetup(replica, [optimizer], [optimizer.optim.state])
 
 
 def set_up_oss(model: nn.Module, **settings: Any) -> TrainingSetup:
@@ -92,7 +93,7 @@ def set_up_oss(model: nn.Module, **settings: Any) -> TrainingSetup:
     sharded = ShardedDataParallel(
         model, optimizer, broadcast_buffers=False, auto_refresh_trainable=False, **settings
     )
-    return TrainingSetup(sharded, optimizer, optimizer.optim.state, optimizer.clip_grad_norm)
+    return TrainingSetup(sharded, [optimizer], [optimizer.optim.state], optimizer.clip_grad_norm)
 
 
 def set_up_fsdp2(model: nn.Module, shard_each_block: bool) -> TrainingSetup:
@@ -101,12 +102,35 @@ def set_up_fsdp2(model: nn.Module, shard_each_block: bool) -> TrainingSetup:
     for module in [*model.children(), model] if shard_each_block else [model]:
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
     optimizer = AdamW(model.parameters(), fused=True, **ADAMW)
-    return TrainingSetup(model, optimizer, optimizer.state)
+    return TrainingSetup(model, [optimizer], [optimizer.state])
 
 
 def set_up_floor(model: nn.Module) -> TrainingSetup:
     """Forward and backward alone: the part of every other row that no system can save."""
-    return TrainingSetup(model, None, {})
+    return TrainingSetup(model, [], [])
+
+
+def set_up_stepwell_muon(model: nn.Module) -> TrainingSetup:
+    matrices, rest = split_parameters(model)
+    optimizers = [torch.optim.Muon(matrices, **MUON), AdamW(rest, **ADAMW)]
+    optimizer = stepwell.ShardedOptimizer(model, optimizers)
+    return TrainingSetup(model, [optimizer], [optimizer.state.held])
+
+
+def set_up_ddp_muon(model: nn.Module, **settings: Any) -> TrainingSetup:
+    matrices, rest = split_parameters(model)
+    optimizers = [Float32Muon(matrices, **MUON), AdamW(rest, fused=True, **ADAMW)]
+    return TrainingSetup(replicate(model, **settings), optimizers, [o.state for o in optimizers])
+
+
+def set_up_zero_muon(model: nn.Module, **settings: Any) -> TrainingSetup:
+    replica = replicate(model, **settings)
+    matrices, rest = split_parameters(model)
+    muon = ZeroRedundancyOptimizer(matrices, Float32Muon, parameters_as_bucket_view=True, **MUON)
+    adamw = ZeroRedundancyOptimizer(
+        rest, AdamW, parameters_as_bucket_view=True, fused=True, **ADAMW
+    )
+    return TrainingSetup(replica, [muon, adamw], [muon.optim.state, adamw.optim.state])
 
 
 SYSTEMS = {
@@ -134,4 +158,9 @@ SYSTEMS = {
         "FSDP2", "peer", set_up_fsdp2, ({"shard_each_block": True}, {"shard_each_block": False})
     ),
     "floor": System("No exchange, no update", "floor", set_up_floor),
+}
+MUON_SYSTEMS = {
+    "stepwell": replace(SYSTEMS["stepwell"], set_up=set_up_stepwell_muon),
+    "ddp": replace(SYSTEMS["ddp"], set_up=set_up_ddp_muon),
+    "zero": replace(SYSTEMS["zero"], set_up=set_up_zero_muon),
 }

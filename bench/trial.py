@@ -62,14 +62,15 @@ def format_settings(settings: Settings) -> str:
 
 
 def state_bytes(setup: TrainingSetup) -> int:
-    tensors = (tensor for entry in setup.state.values() for tensor in entry.values())
+    entries = (entry for state in setup.states for entry in state.values())
+    tensors = (tensor for entry in entries for tensor in entry.values())
     return sum((each.to_local() if isinstance(each, DTensor) else each).nbytes for each in tensors)
 
 
 def weight_error(trainer: Trainer, reference: Path) -> float:
-    optimizer, parameters = trainer.setup.optimizer, trainer.setup.model.parameters()
-    if optimizer is None:
+    if not trainer.setup.optimizers:
         return 0
+    optimizer, parameters = trainer.setup.optimizers[0], trainer.setup.model.parameters()
     if isinstance(optimizer, stepwell.ShardedOptimizer):
         # This waits for weights that `overlap_forward` left on their way.
         trainer.setup.model.state_dict()

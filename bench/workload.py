@@ -28,6 +28,7 @@ class Workload:
     link_rate: float | None = None  # bits a second, each way; None for one machine
     bf16: bool = False  # on the wire
     clipped: bool = False
+    muon: bool = False  # for the layers' matrices, in place of AdamW
     early: str = "none"  # what Stepwell sends early over gRPC
     fusion_kib: int = 512
 
@@ -84,6 +85,13 @@ HOST = Workload(
     finalists=1,
 )
 TINY = Workload(HOST.model.shrink(), timed_steps=50, warmup_steps=10, rounds=20)
+HOST_MUON = Workload(
+    GptShapes(layers=2, width=768, vocabulary=8192, context=1024),
+    timed_steps=3,
+    rounds=3,
+    finalists=2,
+    muon=True,
+)
 # The links set the pace, so few steps are enough, and a comparison needs no final.
 LINKS = Workload(
     GptShapes(layers=6, width=256, vocabulary=8192, context=1024),

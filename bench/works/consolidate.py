@@ -12,7 +12,7 @@ from torch import Tensor
 from bench.deployment import Trainer, deploy
 from bench.options import Options
 from bench.processes import TrialError, run_in_worker, scratch_folder
-from bench.reference import check_error, largest_error, reference_optimizer
+from bench.reference import check_error, largest_error, train_reference
 from bench.report import Section, Verdict, milliseconds, progress
 from bench.systems import SYSTEMS
 from bench.workload import HOST, Workload
@@ -39,8 +39,13 @@ def moments(state_dict: dict[str, Any]) -> list[Tensor]:
     return [entry[name] for entry in entries for name in ("step", "exp_avg", "exp_avg_sq")]
 
 
+def reference_moments(workload: Workload) -> list[Tensor]:
+    _, (adamw,) = train_reference(workload)
+    return moments(adamw.state_dict())
+
+
 def gather(trainer: Trainer, count: int, reference: Path) -> Samples:
-    optimizer: Any = trainer.setup.optimizer
+    optimizer: Any = trainer.setup.optimizers[0]
     trainer.train()
     seconds = []
     for _ in range(count):
@@ -77,7 +82,7 @@ def run(options: Options) -> Section:
     results = {}
     with scratch_folder() as folder:
         file = folder / "reference.pt"
-        run_in_worker(lambda: torch.save(moments(reference_optimizer(workload).state_dict()), file))
+        run_in_worker(lambda: torch.save(reference_moments(workload), file))
         for name in (name for name in SAMPLES if name in options.systems):
             try:
                 results[name] = measure(workload, name, file, options)

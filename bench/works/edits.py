@@ -35,8 +35,7 @@ SCRIPTS: dict[str, Callable[[list[nn.Parameter]], object]] = {
 
 def time_scripts(trainer: Trainer) -> tuple[dict[str, float], float]:
     """Returns each script's median time from backward to the step's end, and the weights' sum."""
-    model, optimizer = trainer.setup.model, trainer.setup.optimizer
-    assert optimizer is not None
+    model, optimizer = trainer.setup.model, trainer.setup.optimizers[0]
     parameters, medians = list(model.parameters()), {}
     for name, script in SCRIPTS.items():
         seconds = []

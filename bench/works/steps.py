@@ -9,8 +9,8 @@ from bench.gpt import TOKENS, Gpt
 from bench.network import crossing_seconds
 from bench.options import Options
 from bench.report import Section, Verdict, milliseconds
-from bench.systems import SYSTEMS
-from bench.workload import HOST, LINKS, TINY, Workload
+from bench.systems import MUON_SYSTEMS, SYSTEMS
+from bench.workload import HOST, HOST_MUON, LINKS, TINY, Workload
 
 ONE_MACHINE_ROWS = ["stepwell", "stepwell-grpc", *PEERS, "floor"]
 GPT_ROWS = ["stepwell", *PEERS, "floor"]
@@ -40,6 +40,13 @@ def run_host(options: Options) -> Section:
 def run_tiny(options: Options) -> Section:
     comparison = compare_systems(options.adjust(TINY), ONE_MACHINE_ROWS, options)
     return comparison.tabulate("The time is nearly all overhead.", comparison.judge(2))
+
+
+def run_muon(options: Options) -> Section:
+    comparison = compare_systems(options.adjust(HOST_MUON), MUON_SYSTEMS, options, MUON_SYSTEMS)
+    verdicts = comparison.judge(1.5, peers=["ddp"]) + comparison.judge(1, peers=["zero"])
+    note = "AdamW steps the embeddings and vectors, and every system multiplies in float32."
+    return comparison.tabulate(note, verdicts)
 
 
 def run_links(options: Options) -> Section:

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from bench.__main__ import ENVIRONMENT
+from bench.muon import MUON, Float32Muon
 from bench.reference import TOLERANCE, largest_error, reference_weights, tolerance_for
 from bench.report import Verdict
 from bench.workload import ADAMW, LINKS, TINY
@@ -63,6 +64,7 @@ def test_every_system_ends_at_the_reference_weights(tmp_path: Path):
         ("links", 6, 2),
         ("links-bf16", 2, 1),
         ("links-clip", 5, 1),
+        ("muon", 3, 2),
         ("gpt", 6, 1),
         ("gpt-links", 6, 1),
     ],
@@ -207,6 +209,21 @@ def test_wrong_training_is_beyond_the_tolerance(fault):
     assert error_after_training(**fault) > max(
         10 * TOLERANCE, tolerance_for(dataclasses.replace(WORK, bf16=True))
     )
+
+
+def test_the_peers_muon_is_torchs_but_for_bfloat16s_rounding():
+    def move(kind):
+        generator = torch.Generator().manual_seed(0)
+        weights = [torch.zeros(shape, requires_grad=True) for shape in ((48, 96), (96, 48))]
+        optimizer = kind(weights, **MUON)
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn(weight.shape, generator=generator)
+            optimizer.step()
+        return torch.cat([weight.detach().flatten() for weight in weights])
+
+    ours, theirs = move(Float32Muon), move(torch.optim.Muon)
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 def test_a_missing_clip_is_beyond_the_tolerance():
