@@ -2,6 +2,7 @@
 
     python examples/gpt.py                                                     # one trainer
     stepwell local --shards 2 -- torchrun --nproc-per-node 2 examples/gpt.py   # two, on two shards
+    python examples/gpt.py --muon                            # with Muon for the blocks' matrices
 
 It is an ordinary single-process script but for one line, marked in train(). The rate and the data
 follow from the step's number, so on a cluster STEPWELL_RESUME=1 goes on where a run was stopped.
@@ -68,12 +69,20 @@ class GPT(nn.Module):
         return scores
 
 
-def train(model: GPT, tokens: Tensor, steps: int) -> int:
-    """Returns this trainer's rank."""
-    adamw = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.99))
+def make_optimizers(model: GPT, *, muon: bool) -> list[torch.optim.Optimizer]:
+    """Muon is for the blocks' matrices alone, so AdamW always trains the rest."""
+    matrices = [each for each in model.blocks.parameters() if muon and each.dim() == 2]
+    rest = [each for each in model.parameters() if not any(each is taken for taken in matrices)]
+    adamw = torch.optim.AdamW(rest, lr=LEARNING_RATE, betas=(0.9, 0.99))
+    if not muon:
+        return [adamw]
+    return [torch.optim.Muon(matrices, lr=LEARNING_RATE, adjust_lr_fn="match_rms_adamw"), adamw]
 
+
+def train(model: GPT, tokens: Tensor, steps: int, *, muon: bool = False) -> int:
+    """Returns this trainer's rank."""
     # ---- The Stepwell line. Each step now averages all trainers' gradients, on the shards. ----
-    optimizer = stepwell.ShardedOptimizer(model, adamw)
+    optimizer = stepwell.ShardedOptimizer(model, make_optimizers(model, muon=muon))
 
     if optimizer.rank == 0:
         size = sum(parameter.numel() for parameter in model.parameters())
@@ -158,7 +167,10 @@ def parse_arguments() -> argparse.Namespace:
         "--text", type=read_text, metavar="FILE", help="UTF-8 text (default: Python's manual)"
     )
     parser.add_argument("--steps", type=int, default=STEPS, help="(default: %(default)s)")
+    parser.add_argument("--muon", action="store_true", help="train with Muon beside AdamW")
     arguments = parser.parse_args()
+    if arguments.muon and not hasattr(torch.optim, "Muon"):
+        parser.error("--muon needs PyTorch 2.9 or newer")
     if arguments.steps < 1:
         parser.error("--steps must be 1 or more")
     return arguments
@@ -173,7 +185,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     model = GPT(len(alphabet)).to(DEVICE)
-    if train(model, tokens, arguments.steps) == 0:
+    if train(model, tokens, arguments.steps, muon=arguments.muon) == 0:
         written = "".join(alphabet[code] for code in sample(model, tokens[:4].tolist(), 500))
         show("\nThe model writes:\n")
         for line in written.splitlines():

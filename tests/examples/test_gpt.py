@@ -39,27 +39,40 @@ def test_two_trainers_lower_the_loss(cluster):
     assert int(shards.job()["step"]) == 120
 
 
-def test_a_run_that_was_stopped_goes_on_as_if_it_had_not_been(cluster, monkeypatch):
-    def train(job, stop_at=None):
-        def record(_, step, _loss):
+@pytest.mark.parametrize("muon", [False, True], ids=["AdamW", "Muon and AdamW"])
+def test_a_stopped_run_goes_on_from_its_checkpoint_on_other_shards(
+    cluster, monkeypatch, tmp_path, muon
+):
+    losses = []
+
+    def train(shards, job, stop_at=None):
+        def record(_, step, loss):
+            losses.append(loss)
             if step == stop_at:
                 raise KeyboardInterrupt
 
         monkeypatch.setattr(gpt.Progress, "record", record)
+        monkeypatch.setenv("STEPWELL_ADDRESS", shards.address)
         monkeypatch.setenv("STEPWELL_JOB", job)
         torch.manual_seed(0)
         model = gpt.GPT(10).to(gpt.DEVICE)
         with contextlib.suppress(KeyboardInterrupt):
-            gpt.train(model, torch.randint(10, (500,)), 40)
+            gpt.train(model, torch.arange(500) % 10, 20, muon=muon)
         return model.state_dict()
 
     monkeypatch.setenv("STEPWELL_LIBRARY", str(harness.LIBRARY))
-    monkeypatch.setenv("STEPWELL_ADDRESS", cluster().address)
-    unbroken = train("unbroken")
-    train("stopped", stop_at=7)
+    flags = ["--checkpoint-storage", str(tmp_path)]
+    first = cluster(2, flags=flags)
+    unbroken = train(first, "unbroken")
+    assert losses[-1] < losses[0] / 10
+    train(first, "stopped", stop_at=7)
     gc.collect()
+    first.stop()
+
     monkeypatch.setenv("STEPWELL_RESUME", "1")
-    torch.testing.assert_close(train("stopped"), unbroken)
+    resumed = train(cluster(3, flags=flags), "stopped")
+    assert len(losses) == 2 * 20
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
 def test_it_runs_alone_on_a_users_text(tmp_path: Path):
