@@ -19,7 +19,7 @@ struct shard_load {
     uint64_t bytes; /* of whole tensors, less what the stripes have made up for on other shards */
 };
 
-struct whole_tensor {
+struct tensor_cost {
     uint32_t index;
     uint64_t work;
     uint64_t bytes;
@@ -49,7 +49,7 @@ struct divider {
     struct shard_load loads[MAX_SHARDS];
     struct striper stripers[2]; /* the second has the trained tensors */
     uint32_t *owners;           /* by tensor: the shard of a whole tensor */
-    struct whole_tensor *sorted;
+    struct tensor_cost *sorted;
 };
 
 static uint64_t master_bytes(const Wire__Tensor *tensor)
@@ -67,8 +67,8 @@ static bool is_whole(const struct divider *divider, size_t tensor)
 
 static int compare_largest_first(const void *left, const void *right)
 {
-    const struct whole_tensor *a = left;
-    const struct whole_tensor *b = right;
+    const struct tensor_cost *a = left;
+    const struct tensor_cost *b = right;
     if (a->size != b->size)
         return a->size > b->size ? -1 : 1;
     return a->index < b->index ? -1 : 1;
@@ -87,19 +87,19 @@ static void place_whole(struct divider *divider, size_t count, uint64_t striped_
         total_work += loads[shard].work;
         total_bytes += (double)loads[shard].bytes;
     }
-    struct whole_tensor *end = divider->sorted + count;
-    for (const struct whole_tensor *tensor = divider->sorted; tensor < end; tensor++) {
+    struct tensor_cost *end = divider->sorted + count;
+    for (const struct tensor_cost *tensor = divider->sorted; tensor < end; tensor++) {
         total_work += (double)tensor->work;
         total_bytes += (double)tensor->bytes;
     }
-    for (struct whole_tensor *tensor = divider->sorted; tensor < end; tensor++) {
+    for (struct tensor_cost *tensor = divider->sorted; tensor < end; tensor++) {
         double work_share = (double)tensor->work / total_work;
         double byte_share = (double)tensor->bytes / total_bytes;
         tensor->size = work_share > byte_share ? work_share : byte_share;
     }
     qsort(divider->sorted, count, sizeof *divider->sorted, compare_largest_first);
 
-    for (const struct whole_tensor *tensor = divider->sorted; tensor < end; tensor++) {
+    for (const struct tensor_cost *tensor = divider->sorted; tensor < end; tensor++) {
         double work_price = (double)tensor->work / total_work / total_work;
         double byte_price = (double)tensor->bytes / total_bytes / total_bytes;
         uint32_t best = 0;
@@ -125,19 +125,21 @@ static void plan_stripes(struct striper *striper, uint64_t total_bytes, struct s
                          uint32_t shards)
 {
     /* The level is `pooled` / `sharers`. Leaving out a shard that is above the level lowers it,
-     * which may leave out another. The least loaded shard is never above it. */
-    uint64_t pooled = 0;
-    uint64_t sharers = 0;
-    for (uint64_t former = UINT64_MAX; sharers != former;) {
-        uint64_t former_pooled = pooled;
-        former = sharers;
-        pooled = total_bytes;
-        sharers = 0;
-        for (uint32_t shard = 0; shard < shards; shard++) {
-            if (loads[shard].bytes * former <= former_pooled) {
-                pooled += loads[shard].bytes;
-                sharers++;
-            }
+     * which may leave out another. */
+    uint64_t pooled = total_bytes + loads[0].bytes;
+    uint64_t sharers = 1;
+    for (; sharers < shards; sharers++)
+        pooled += loads[sharers].bytes;
+    bool is_above[MAX_SHARDS] = {0};
+    for (bool has_fallen = true; has_fallen;) {
+        has_fallen = false;
+        for (uint32_t shard = 0; shard < shards && sharers > 1; shard++) {
+            if (is_above[shard] || loads[shard].bytes * sharers <= pooled)
+                continue;
+            is_above[shard] = true;
+            has_fallen = true;
+            pooled -= loads[shard].bytes;
+            sharers--;
         }
     }
 
@@ -224,7 +226,7 @@ static void plan_part(struct divider *divider, bool trained)
         uint64_t bytes = tensor->elements * master_bytes(tensor);
         if (is_whole(divider, i))
             divider->sorted[whole_count++] =
-                (struct whole_tensor){.index = i, .work = divider->work[i], .bytes = bytes};
+                (struct tensor_cost){.index = i, .work = divider->work[i], .bytes = bytes};
         else
             striped_bytes += bytes;
     }

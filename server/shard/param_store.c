@@ -78,8 +78,7 @@ static uint64_t total_slab_bytes(const struct param_store *params)
     return bytes;
 }
 
-/* Returns all that one tensor needs here under a whole-tensor rule, or 0 if it is not such a one.
- */
+/* Returns all the memory that a tensor needs here if its rule needs it whole, or else 0. */
 static uint64_t whole_tensor_bytes(const struct param_store *params, size_t tensor)
 {
     const struct rule *rule = tensor_counters_rule(&params->counters, tensor);

@@ -111,14 +111,6 @@ bool round_is_sending_mean(const struct round *round)
     return round->applied_reduce && is_sending(round);
 }
 
-float round_mean_factor(const struct round *round, double scale)
-{
-    size_t working = 0;
-    for (size_t i = 0; i < round->count; i++)
-        working += !round->contributions[i].session->sitting_out;
-    return (float)(1.0 / (double)working * scale);
-}
-
 /* Returns the bucket at which the next slice of device work on `tensors` ends. */
 static size_t slice_end(const struct round *round, const uint8_t *tensors)
 {

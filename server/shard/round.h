@@ -73,8 +73,7 @@ enum {
     MAX_PENDING_SLICES = 2
 };
 
-/* A tensor under a whole-tensor rule goes through these stages, each of which may take many slices.
- */
+/* A whole tensor goes through these stages, each of which may take many slices. */
 enum whole_stage {
     WHOLE_AVERAGING, /* writing the scaled mean of the gradients to the workspace */
     WHOLE_UPDATING,
@@ -195,10 +194,6 @@ static inline size_t round_final_buckets(const struct round *round)
  * may be added to the sums meanwhile. */
 bool round_is_sending_mean(const struct round *round);
 
-/* Returns the factor that turns the sum of the members' gradients into their mean, multiplied by a
- * clip's `scale`. */
-float round_mean_factor(const struct round *round, double scale);
-
 /* Handles the lead's Plan. On success the round owns the message. */
 bool round_on_plan(struct round *round, struct message *message, struct status *status);
 
@@ -257,6 +252,10 @@ struct payload_layout round_push_layout(const struct round *round, size_t index)
  * tensor range, from its element `offset` on. */
 void round_add_sources(struct round *round, const struct tensor_range *range, uint64_t offset,
                        size_t count);
+
+/* Returns the factor that turns the sum of the members' gradients into their mean, multiplied by a
+ * clip's `scale`. */
+float round_mean_factor(const struct round *round, double scale);
 
 /* ---- early_weights.c */
 

@@ -78,15 +78,15 @@ static bool prepare_load(struct state_import *import, const char *job, struct st
     struct param_store *params = import->params;
     if (!record_check_counters(load->record, &params->model, status))
         return false;
-    for (size_t i = 0; i < params->model.count; i++)
-        if (record_has_state(load->record, i) && !params->model.tensors[i]->buffer &&
-            !param_store_check_whole(params, i, record_rule(load->record, i), status))
-            return false;
     const uint8_t *arrays = load->record->arrays.data;
     const uint8_t *rules = load->record->rules.data;
     import->committed_arrays = malloc(params->model.count);
     if (!import->committed_arrays)
         return fail_memory(status);
+    for (size_t i = 0; i < params->model.count; i++)
+        if (record_has_state(load->record, i) && !params->model.tensors[i]->buffer &&
+            !param_store_check_whole(params, i, record_rule(load->record, i), status))
+            return false;
     if (!param_store_reserve_moments(params, arrays, rules, status))
         return false;
     if (!load->in_place) {

@@ -44,6 +44,14 @@ void round_add_sources(struct round *round, const struct tensor_range *range, ui
     }
 }
 
+float round_mean_factor(const struct round *round, double scale)
+{
+    size_t working = 0;
+    for (size_t i = 0; i < round->count; i++)
+        working += !round->contributions[i].session->sitting_out;
+    return (float)(1.0 / (double)working * scale);
+}
+
 /* Adds a member's next buckets, up to `end`, to the param store's sum. The device reads them
  * straight from the message's payload. */
 static void add_payload(struct round *round, size_t index, size_t end,
