@@ -6,7 +6,7 @@ enum {
     MAX_REDUCTIONS = 1024
 };
 
-static struct reduction reductions[MAX_REDUCTIONS];
+static struct reduce_round reductions[MAX_REDUCTIONS];
 static size_t latest;
 
 void gradients_begin(void)
@@ -136,7 +136,7 @@ void gradients_reduce(const struct participants *participants, struct round_id r
     require(latest + 1 < MAX_REDUCTIONS, "no progress in %d reduces", MAX_REDUCTIONS);
     if (latest + 1 < MAX_REDUCTIONS)
         latest++;
-    struct reduction *reduction = &reductions[latest];
+    struct reduce_round *reduction = &reductions[latest];
     reduction->round_id = round_id;
     for (uint32_t rank = 0; rank < RANKS; rank++) {
         const struct intent *intent = participants->intents[rank];
@@ -159,7 +159,7 @@ size_t gradients_latest_reduction(void)
     return latest;
 }
 
-const struct reduction *gradients_reduction(size_t index)
+const struct reduce_round *gradients_reduction(size_t index)
 {
     return &reductions[index];
 }

@@ -6,7 +6,7 @@
 #include "tests/simulator/intents.h"
 
 /* A reduce that the lead has decided. */
-struct reduction {
+struct reduce_round {
     struct round_id round_id;
     uint64_t calls[RANKS];
     bool finite;
@@ -36,4 +36,4 @@ void gradients_reduce(const struct participants *participants, struct round_id r
 
 /* Reductions count from 1, up to the latest. */
 size_t gradients_latest_reduction(void);
-const struct reduction *gradients_reduction(size_t index);
+const struct reduce_round *gradients_reduction(size_t index);

@@ -122,7 +122,7 @@ static void check_step(const struct script *script, const struct call_result *re
 }
 
 static bool has_mean(const struct script *script, const struct call_result *result,
-                     const struct reduction *reduction)
+                     const struct reduce_round *reduction)
 {
     unsigned received = 0;
     for (size_t i = 0; i < TENSORS; i++)
