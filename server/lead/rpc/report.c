@@ -200,9 +200,8 @@ static void list_scalars(struct tensor_entry *entry, const Wire__Record *record,
     }
 }
 
-/* The entry leaves out its rule if that is `implied`, which may be NULL. */
 static void list_tensor(struct tensor_entry *entry, const Wire__Record *record, size_t index,
-                        const struct rule *implied, uint8_t mask)
+                        bool names_rule, uint8_t mask)
 {
     const struct rule *rule = record_rule(record, index);
     unsigned arrays = record->arrays.data[index] & mask;
@@ -210,7 +209,7 @@ static void list_tensor(struct tensor_entry *entry, const Wire__Record *record, 
     *status = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
     status->tensor = record->tensors[index];
     status->steps = record->steps[index];
-    if (rule != implied && !status->tensor->buffer)
+    if (names_rule && !status->tensor->buffer)
         status->rule = rule->name;
     if (arrays & ARRAYS_MOMENTS)
         list_scalars(entry, record, index);
@@ -223,7 +222,7 @@ static void list_tensor(struct tensor_entry *entry, const Wire__Record *record, 
 
 void report_tensors(struct link *link, const Wire__Record *record, uint8_t mask, bool as_parts)
 {
-    const struct rule *implied = as_parts ? record_first_rule(record) : NULL;
+    const struct rule *headers_rule = record_first_rule(record);
     struct tensor_entry entries[TENSORS_PER_MESSAGE];
     Wire__TensorStatus *list[TENSORS_PER_MESSAGE];
     Wire__ListTensorsResponse response = WIRE__LIST_TENSORS_RESPONSE__INIT;
@@ -235,7 +234,8 @@ void report_tensors(struct link *link, const Wire__Record *record, uint8_t mask,
     size_t bytes = 0;
     for (size_t i = 0; i < record->n_tensors; i++) {
         struct tensor_entry *entry = &entries[response.n_tensors];
-        list_tensor(entry, record, i, implied, mask);
+        bool names_rule = !as_parts || record_rule(record, i) != headers_rule;
+        list_tensor(entry, record, i, names_rule, mask);
         list[response.n_tensors++] = &entry->status;
         bytes += protobuf_c_message_get_packed_size(&entry->status.base);
         if (response.n_tensors == TENSORS_PER_MESSAGE || bytes >= BYTES_PER_MESSAGE ||
