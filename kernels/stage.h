@@ -108,5 +108,7 @@ struct matrix_product {
     float beta;
     const void *addend; /* or NULL */
     void *result;
-    bool symmetric; /* the result is known to be, so a device may work out only half of it */
+    /* `right` is the transpose of `left`, and any addend is symmetric. So the result is too, and a
+     * device may work out only half of it. */
+    bool symmetric;
 };

@@ -10,6 +10,8 @@ enum {
 
     /* Queueing a stage takes some time however small it is, so a slice holds at most this many. */
     MAX_SLICE_STAGES = 256,
+    /* Starting a row of a grid, or a group of a reduction, costs as much as this many elements. */
+    ROW_ELEMENTS = 8,
 };
 
 static uint64_t divide_up(uint64_t count, uint64_t unit)
@@ -81,7 +83,7 @@ void stages_elementwise_bytes(struct stages *stages, enum elementwise_kind kind,
     memcpy(stage.arguments, arguments, bytes);
     struct device *device = stages->update->device;
     uint64_t begin = stages->update->position;
-    uint64_t end = take_items(stages, rows * columns, 1);
+    uint64_t end = take_items(stages, rows * columns, 1 + ROW_ELEMENTS / columns);
     device->ops->elementwise(device, &stage, begin, end);
 }
 
@@ -91,8 +93,8 @@ static void reduce(struct stages *stages, const struct reduction *stage, uint64_
         return;
     struct device *device = stages->update->device;
     uint64_t begin = stages->update->position;
-    uint64_t end =
-        take_items(stages, groups * stage->lanes, divide_up(stage->length, stage->lanes));
+    uint64_t sum_elements = divide_up(stage->length + ROW_ELEMENTS, stage->lanes);
+    uint64_t end = take_items(stages, groups * stage->lanes, sum_elements);
     device->ops->reduce(device, stage, begin, end);
 }
 

@@ -13,6 +13,8 @@ enum {
 };
 
 #define BLAS_LIBRARY "libopenblas.so.0"
+/* The wheel has its own copy here. */
+#define OWN_BLAS_LIBRARY "$ORIGIN/../lib/" BLAS_LIBRARY
 
 void blas_prepare_environment(void)
 {
@@ -51,12 +53,16 @@ bool blas_load(struct blas *blas, struct status *status)
 {
     void (*set_threads)(int count);
     int (*is_threaded)(void);
-    void *library = dlopen(BLAS_LIBRARY, RTLD_NOW | RTLD_LOCAL);
+    void *library = dlopen(OWN_BLAS_LIBRARY, RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        library = dlopen(BLAS_LIBRARY, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return fail_to_load(status);
     if (!look_up(library, "openblas_set_num_threads", &set_threads))
         return fail_to_load(status);
     if (!look_up(library, "openblas_get_parallel", &is_threaded))
+        return fail_to_load(status);
+    if (!look_up(library, "cblas_ssyrk", &blas->ssyrk))
         return fail_to_load(status);
     if (!look_up(library, "cblas_sgemm", &blas->sgemm))
         return fail_to_load(status);

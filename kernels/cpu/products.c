@@ -1,7 +1,7 @@
 /* A product's result is cut into tiles, and its depth into panels. One call of the BLAS, on one
  * thread, adds one panel's part to one tile, and takes a few milliseconds at most. The cuts depend
  * only on the product's sides, and each tile gets its panels in order. So the bits do not depend on
- * the threads. Of a symmetric result, the tiles above the diagonal are copied from those below. */
+ * the threads. Of a symmetric result, what lies above the diagonal is copied from below. */
 #include "kernels/cpu/products.h"
 
 #include <stdatomic.h>
@@ -10,10 +10,9 @@
 #include "kernels/rule.h"
 
 enum {
-    TILE_SIDE = 384,
-    SYMMETRIC_TILE_SIDE = 192,
-    /* A call of the BLAS makes at most this many multiplications. */
-    MAX_CALL_MULTIPLICATIONS = 1 << 27,
+    /* Smaller tiles would spend more of their time on the copies that a BLAS makes of operands. */
+    TILE_SIDE = 256,
+    PANEL_DEPTH = 2048,
     MIRROR_BLOCK_SIDE = 16,
 };
 
@@ -21,7 +20,6 @@ enum {
 struct panel_call {
     const struct blas *blas;
     const struct matrix_product *product;
-    uint64_t tile_side;
     uint64_t first_depth;
     uint64_t depth;
     uint64_t end_tile;
@@ -45,15 +43,15 @@ static uint64_t divide_up(uint64_t count, uint64_t unit)
     return (count + unit - 1) / unit;
 }
 
-static uint64_t count_tiles(const struct matrix_product *product, uint64_t side)
+static uint64_t count_tiles(const struct matrix_product *product)
 {
-    uint64_t down = divide_up(product->rows, side);
-    return product->symmetric ? down * (down + 1) / 2 : down * divide_up(product->columns, side);
+    uint64_t down = divide_up(product->rows, TILE_SIDE);
+    return product->symmetric ? down * (down + 1) / 2
+                              : down * divide_up(product->columns, TILE_SIDE);
 }
 
 /* Tiles are numbered row by row. A symmetric result's rows end at the diagonal. */
-static struct result_tile find_tile(const struct matrix_product *product, uint64_t side,
-                                    uint64_t number)
+static struct result_tile find_tile(const struct matrix_product *product, uint64_t number)
 {
     uint64_t row = 0;
     uint64_t column = number;
@@ -61,11 +59,12 @@ static struct result_tile find_tile(const struct matrix_product *product, uint64
         while (column > row)
             column -= ++row;
     } else {
-        row = number / divide_up(product->columns, side);
-        column = number % divide_up(product->columns, side);
+        row = number / divide_up(product->columns, TILE_SIDE);
+        column = number % divide_up(product->columns, TILE_SIDE);
     }
-    return (struct result_tile){row * side, column * side, least(side, product->rows - row * side),
-                                least(side, product->columns - column * side)};
+    return (struct result_tile){row * TILE_SIDE, column * TILE_SIDE,
+                                least(TILE_SIDE, product->rows - row * TILE_SIDE),
+                                least(TILE_SIDE, product->columns - column * TILE_SIDE)};
 }
 
 /* Returns the address of an element of a `rows` by `columns` operand, and the distance between the
@@ -78,16 +77,21 @@ static const float *locate(struct matrix_operand operand, uint64_t rows, uint64_
     return (const float *)operand.data + index;
 }
 
-/* Copies a tile to its place on the other side of the diagonal. */
+/* Copies a tile's elements that are below the diagonal to their places above it. */
 static void mirror(float *matrix, uint64_t side, struct result_tile tile)
 {
     for (uint64_t first = tile.row; first < tile.row + tile.rows; first += MIRROR_BLOCK_SIDE) {
         uint64_t end = least(first + MIRROR_BLOCK_SIDE, tile.row + tile.rows);
         for (uint64_t column = tile.column; column < tile.column + tile.columns; column++) {
-            for (uint64_t row = first; row < end; row++)
+            for (uint64_t row = first > column ? first : column + 1; row < end; row++)
                 matrix[column * side + row] = matrix[row * side + column];
         }
     }
+}
+
+static int transposition(struct matrix_operand operand)
+{
+    return operand.transposed ? BLAS_TRANSPOSE : BLAS_NO_TRANSPOSE;
 }
 
 static void multiply_tile(const struct panel_call *call, struct result_tile tile)
@@ -110,13 +114,17 @@ static void multiply_tile(const struct panel_call *call, struct result_tile tile
                                call->first_depth, &left_stride);
     const float *right = locate(product->right, product->depth, product->columns, call->first_depth,
                                 tile.column, &right_stride);
-    call->blas->sgemm(BLAS_ROW_MAJOR, product->left.transposed ? BLAS_TRANSPOSE : BLAS_NO_TRANSPOSE,
-                      product->right.transposed ? BLAS_TRANSPOSE : BLAS_NO_TRANSPOSE,
-                      (int)tile.rows, (int)tile.columns, (int)call->depth, product->alpha, left,
-                      left_stride, right, right_stride, beta, result, (int)product->columns);
+    if (product->symmetric && tile.row == tile.column)
+        call->blas->ssyrk(BLAS_ROW_MAJOR, BLAS_LOWER, transposition(product->left), (int)tile.rows,
+                          (int)call->depth, product->alpha, left, left_stride, beta, result,
+                          (int)product->columns);
+    else
+        call->blas->sgemm(BLAS_ROW_MAJOR, transposition(product->left),
+                          transposition(product->right), (int)tile.rows, (int)tile.columns,
+                          (int)call->depth, product->alpha, left, left_stride, right, right_stride,
+                          beta, result, (int)product->columns);
 
-    bool finished = call->first_depth + call->depth == product->depth;
-    if (finished && product->symmetric && tile.row != tile.column)
+    if (product->symmetric && call->first_depth + call->depth == product->depth)
         mirror(product->result, product->columns, tile);
 }
 
@@ -127,7 +135,7 @@ static void take_tiles(void *context)
     struct float_mode previous = float_mode_enter();
     uint64_t number;
     while ((number = atomic_fetch_add(&call->next_tile, 1)) < call->end_tile)
-        multiply_tile(call, find_tile(call->product, call->tile_side, number));
+        multiply_tile(call, find_tile(call->product, number));
     float_mode_restore(previous);
 }
 
@@ -136,29 +144,27 @@ bool products_multiply(const struct blas *blas, struct thread_pool *pool,
                        const struct matrix_product *product, uint64_t *position,
                        uint64_t *queued_elements)
 {
-    uint64_t side = product->symmetric ? SYMMETRIC_TILE_SIDE : TILE_SIDE;
-    uint64_t tile_count = count_tiles(product, side);
-    uint64_t tile_elements = least(side, product->rows) * least(side, product->columns);
-    uint64_t panel_depth = MAX_CALL_MULTIPLICATIONS / (side * side);
+    uint64_t tile_count = count_tiles(product);
     uint64_t first_tile = *position % tile_count;
     uint64_t threads = least(thread_pool_size(pool), blas->max_callers);
     uint64_t tiles = least(threads, tile_count - first_tile);
     struct panel_call call = {
         .blas = blas,
         .product = product,
-        .tile_side = side,
-        .first_depth = *position / tile_count * panel_depth,
+        .first_depth = *position / tile_count * PANEL_DEPTH,
         .end_tile = first_tile + tiles,
         .next_tile = first_tile,
     };
-    call.depth = least(panel_depth, product->depth - call.first_depth);
+    call.depth = least(PANEL_DEPTH, product->depth - call.first_depth);
     thread_pool_run(pool, tiles - 1, take_tiles, &call);
 
-    /* A thin product is limited by memory, and not by its multiplications. */
-    uint64_t elements = tile_elements * call.depth / CPU_MULTIPLICATIONS_PER_ELEMENT + call.depth +
-                        tile_elements / 2;
+    /* The second term is for a thin product, whose time goes on moving its matrices. */
+    uint64_t rows = least(TILE_SIDE, product->rows);
+    uint64_t columns = least(TILE_SIDE, product->columns);
+    uint64_t elements = rows * columns * call.depth / CPU_MULTIPLICATIONS_PER_ELEMENT +
+                        (rows + columns) * (call.depth + 2) / 2;
     /* A thread that had no tile was idle for just as long. */
     *queued_elements += thread_pool_size(pool) * elements;
     *position += tiles;
-    return *position == tile_count * divide_up(product->depth, panel_depth);
+    return *position == tile_count * divide_up(product->depth, PANEL_DEPTH);
 }

@@ -312,8 +312,8 @@ void muon_matches_the_reference(void **state)
         {"muon", "lr=0.1", 2, {16, 40}, 2, 1e37F},
         {"muon", "lr=0.1 weight_decay=2 eps=0", 2, {16, 40}, 2, 0},
         /* On a CPU, these have several tiles each way and several panels. */
-        {"muon", "lr=1 ns_steps=1", 2, {391, 401}, 1, 1},
-        {"muon", "lr=1 ns_steps=1", 2, {401, 199}, 1, 1},
+        {"muon", "lr=1 ns_steps=1", 2, {259, 270}, 1, 1},
+        {"muon", "lr=1 ns_steps=1", 2, {270, 259}, 1, 1},
         {"muon", "lr=0.1 ns_steps=2", 2, {5, 9001}, 1, 1},
         {"muon", "lr=0.1 ns_steps=2", 2, {9001, 5}, 1, 1},
     };
@@ -331,7 +331,7 @@ void muon_gives_the_same_bits_however_sliced_or_placed(void **state)
     static const struct whole_case tests[] = {
         {"muon", "", 2, {64, 128}, 2, 1},
         {"muon", "", 2, {71, 33}, 2, 1},
-        {"muon", "ns_steps=1", 2, {391, 401}, 1, 1},
+        {"muon", "ns_steps=1", 2, {259, 270}, 1, 1},
         {"muon", "ns_steps=2", 2, {5, 9001}, 1, 1},
     };
     const struct fixture *fixture = *state;
