@@ -3,17 +3,19 @@
 #   docker build --file deploy/Dockerfile --tag stepwell:0.1.0 .
 #   docker build --file deploy/Dockerfile --build-arg VARIANT=cuda --tag stepwell:0.1.0-cuda .
 #
-# CUDA's runtime is linked statically, so the two variants differ only in how they are built.
+# CUDA's runtime is linked statically, so the CUDA variant adds only cuBLAS, which Muon needs.
 ARG VARIANT=cpu
 
 FROM nvidia/cuda:13.0.0-devel-ubuntu24.04 AS toolkit
 
 FROM debian:12-slim AS cpu
 ENV CUDA=OFF
+RUN mkdir /cublas
 
 FROM debian:12-slim AS cuda
 COPY --from=toolkit /usr/local/cuda-13.0 /usr/local/cuda
 ENV CUDA=ON PATH=/usr/local/cuda/bin:$PATH
+RUN mkdir /cublas && cp /usr/local/cuda/lib64/libcublas.so.13 /usr/local/cuda/lib64/libcublasLt.so.13 /cublas
 
 FROM $VARIANT AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends \
@@ -35,12 +37,13 @@ RUN cmake -S . -B /build -G Ninja -DCMAKE_BUILD_TYPE=Release -DSTEPWELL_CUDA=$CU
 FROM debian:12-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends \
         libgrpc29 libevent-core-2.1-7 libevent-extra-2.1-7 libjansson4 libprotobuf-c1 \
-        libxxhash0 libyaml-0-2 ca-certificates \
+        libopenblas0-pthread libxxhash0 libyaml-0-2 ca-certificates \
     && rm -rf /var/lib/apt/lists/* \
     && install --directory --owner=65532 --group=65532 /var/lib/stepwell
 # Debian 12's rclone is too old for Azure and for EKS Pod Identity. This build of rclone is
 # statically linked, so it needs no libraries.
 COPY --from=rclone/rclone:1.73.3 /usr/local/bin/rclone /usr/local/bin/
+COPY --from=build /cublas/ /usr/lib/
 COPY --from=build /stepwell/bin/ /usr/local/bin/
 # The user is given by number, so that Kubernetes can tell that it is not root.
 USER 65532:65532

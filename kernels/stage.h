@@ -86,11 +86,12 @@ KERNEL_INLINE double reduction_term(enum reduction_terms terms, const void *elem
 #define MAX_MATRIX_SIDE ((uint64_t)INT32_MAX)
 
 enum {
-    /* A library may choose its method by its operands' alignment, up to this many bytes. */
+    /* A library may choose its method by its operands' alignment, up to this many bytes. So a
+     * rule's matrices all have this alignment, wherever the workspace lies. */
     MATRIX_ALIGNMENT = 256,
 };
 
-/* A contiguous row-major matrix of the device's `product_dtype`, aligned to MATRIX_ALIGNMENT. */
+/* A contiguous row-major matrix of the device's `product_dtype`. */
 struct matrix_operand {
     const void *data;
     bool transposed; /* the product takes the transpose of what is stored */

@@ -10,3 +10,10 @@ install(PROGRAMS ${STEPWELL_BUILD}/lib/libstepwell.so.${SKBUILD_PROJECT_VERSION}
         DESTINATION stepwell/lib RENAME libstepwell.so COMPONENT python)
 install(PROGRAMS ${STEPWELL_BUILD}/bin/stepwell-server ${STEPWELL_BUILD}/bin/stepwell
         DESTINATION stepwell/bin COMPONENT python)
+
+# The server loads OpenBLAS by name, which auditwheel cannot see. So scripts/wheel names the file.
+set(STEPWELL_BLAS "" CACHE FILEPATH "An OpenBLAS for the package to carry")
+if(STEPWELL_BLAS)
+  install(PROGRAMS ${STEPWELL_BLAS} DESTINATION stepwell/lib RENAME libopenblas.so.0
+          COMPONENT python)
+endif()

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <link.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
@@ -22,6 +23,7 @@
 #include "common/grpc/credentials.h"
 
 #define SERVER "stepwell-server"
+#define CUBLAS_VARIABLE "STEPWELL_CUBLAS_LIBRARY"
 #define LISTENING_PREFIX "listening on "
 
 enum {
@@ -52,7 +54,8 @@ struct local_cluster {
 struct shard_command {
     char server[PATH_MAX];
     char **environment;
-    uint32_t threads; /* for each; 0 leaves it to the shard */
+    char cublas_entry[sizeof CUBLAS_VARIABLE + PATH_MAX]; /* `environment` may point to this */
+    uint32_t threads;                                     /* for each; 0 leaves it to the shard */
     const char *device;
     uint32_t gpus;
 };
@@ -115,15 +118,33 @@ static bool is_placement(const char *entry)
     return false;
 }
 
+/* This is called for each library of this process, until it returns 1 for cuBLAS. */
+static int note_cublas(struct dl_phdr_info *library, size_t size, void *context)
+{
+    (void)size;
+    struct shard_command *command = context;
+    if (!strstr(library->dlpi_name, "/libcublas.so"))
+        return 0;
+    text_format(command->cublas_entry, sizeof command->cublas_entry, CUBLAS_VARIABLE "=%s",
+                library->dlpi_name);
+    return 1;
+}
+
 /* Returns this process's environment without the variables that are meant for another cluster, or
  * NULL if out of memory. The caller frees the list, but not its entries. */
-static char **shard_environment(void)
+static char **shard_environment(struct shard_command *command)
 {
     size_t count = 0;
     while (environ && environ[count])
         count++;
-    char **kept = calloc(count + 1, sizeof *kept);
-    for (size_t from = 0, to = 0; kept && from < count; from++)
+    char **kept = calloc(count + 2, sizeof *kept);
+    if (!kept)
+        return NULL;
+    size_t to = 0;
+    /* A trainer's PyTorch has found cuBLAS wherever it is installed, which a shard may not. */
+    if (!getenv(CUBLAS_VARIABLE) && dl_iterate_phdr(note_cublas, command))
+        kept[to++] = command->cublas_entry;
+    for (size_t from = 0; from < count; from++)
         if (!is_placement(environ[from]) && !is_credential_variable(environ[from]))
             kept[to++] = environ[from];
     return kept;
@@ -302,7 +323,7 @@ static bool start_shards(struct local_cluster *cluster, const struct local_clust
     }
     if (!find_server(command.server, sizeof command.server, status))
         return false;
-    command.environment = shard_environment();
+    command.environment = shard_environment(&command);
     if (!command.environment)
         return fail_memory(status);
     bool started = true;

@@ -20,8 +20,8 @@ void blas_prepare_environment(void)
 {
     setenv("OPENBLAS_NUM_THREADS", "1", true);
 #ifdef __x86_64__
-    /* An OpenBLAS that is older than the processor does not know its model number, and falls back
-     * on kernels for SSE3. So its kernels are chosen here, by the instructions that they use. */
+    /* An OpenBLAS that is older than the processor does not know its model number, and may pick
+     * slow or faulty kernels. So its kernels are chosen here, by the instructions that they use. */
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
         setenv("OPENBLAS_CORETYPE", "SkylakeX", false);

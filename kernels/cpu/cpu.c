@@ -312,7 +312,7 @@ static bool cpu_ready_products(struct device *device, struct status *status)
     struct cpu *cpu = (struct cpu *)device;
     if (cpu->blas.sgemm)
         return true;
-    return blas_load(&cpu->blas, status);
+    return products_load(&cpu->blas, cpu->pool, status);
 }
 
 static bool cpu_multiply(struct device *device, const struct matrix_product *product,

@@ -5,6 +5,7 @@
 #include "kernels/cpu/products.h"
 
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #include "kernels/cpu/float_mode.h"
 #include "kernels/rule.h"
@@ -167,4 +168,96 @@ bool products_multiply(const struct blas *blas, struct thread_pool *pool,
     *queued_elements += thread_pool_size(pool) * elements;
     *position += tiles;
     return *position == tile_count * divide_up(product->depth, PANEL_DEPTH);
+}
+
+/* ---- Loading. Some releases of OpenBLAS have given wrong results on processors that were newer
+ * than they were. So each way in which it is called is tried on small whole numbers, whose sums are
+ * exact in any order. */
+
+enum {
+    TRIAL_SIDE = TILE_SIDE + 37,
+    TRIAL_ELEMENTS = TRIAL_SIDE * TRIAL_SIDE,
+};
+
+struct product_trial {
+    float operand[TRIAL_ELEMENTS];
+    float result[TRIAL_ELEMENTS];
+};
+
+/* Multiplies a square matrix, or its transpose, by a vector. */
+static void times_vector(struct matrix_operand matrix, const double *vector, double *result)
+{
+    for (uint64_t row = 0; row < TRIAL_SIDE; row++) {
+        result[row] = 0;
+        for (uint64_t column = 0; column < TRIAL_SIDE; column++) {
+            int stride;
+            const float *element = locate(matrix, TRIAL_SIDE, TRIAL_SIDE, row, column, &stride);
+            result[row] += (double)*element * vector[column];
+        }
+    }
+}
+
+/* This is Freivalds' test: the result times a vector must equal left * (right * vector). */
+static bool product_is_right(const struct matrix_product *product)
+{
+    double vector[TRIAL_SIDE];
+    double partial[TRIAL_SIDE];
+    double expected[TRIAL_SIDE];
+    double actual[TRIAL_SIDE];
+    for (size_t i = 0; i < TRIAL_SIDE; i++)
+        vector[i] = (double)i + 1;
+    times_vector(product->right, vector, partial);
+    times_vector(product->left, partial, expected);
+    times_vector((struct matrix_operand){.data = product->result}, vector, actual);
+    for (size_t i = 0; i < TRIAL_SIDE; i++) {
+        if (actual[i] != expected[i])
+            return false;
+    }
+    return true;
+}
+
+static bool passes_trials(const struct blas *blas, struct thread_pool *pool,
+                          struct product_trial *trial)
+{
+    static const bool transposed[][2] = {{false, false}, {false, true}, {true, false}};
+    for (uint32_t i = 0; i < TRIAL_ELEMENTS; i++)
+        trial->operand[i] = (float)(i * 2654435761U >> 28) - 8;
+    for (size_t i = 0; i < sizeof transposed / sizeof *transposed; i++) {
+        struct matrix_product product = {
+            .rows = TRIAL_SIDE,
+            .columns = TRIAL_SIDE,
+            .depth = TRIAL_SIDE,
+            .alpha = 1,
+            .left = {trial->operand, transposed[i][0]},
+            .right = {trial->operand, transposed[i][1]},
+            .result = trial->result,
+            .symmetric = transposed[i][0] != transposed[i][1],
+        };
+        uint64_t position = 0;
+        bool finished = false;
+        while (!finished)
+            finished = products_multiply(blas, pool, &product, &position, &(uint64_t){0});
+        if (!product_is_right(&product))
+            return false;
+    }
+    return true;
+}
+
+bool products_load(struct blas *blas, struct thread_pool *pool, struct status *status)
+{
+    struct blas loaded;
+    if (!blas_load(&loaded, status))
+        return false;
+    struct product_trial *trial = calloc(1, sizeof *trial);
+    if (!trial)
+        return fail_memory(status);
+    bool passed = passes_trials(&loaded, pool, trial);
+    free(trial);
+    if (!passed)
+        return fail(status, CODE_PRECONDITION,
+                    "OpenBLAS gives a wrong result on this processor; install a newer one, or have "
+                    "it use other kernels by setting OPENBLAS_CORETYPE, such as to Haswell, and "
+                    "start the shards again");
+    *blas = loaded;
+    return true;
 }

@@ -1,6 +1,8 @@
 add_library(kernels_fixture STATIC fixture.c)
 target_link_libraries(kernels_fixture PUBLIC stepwell_model PkgConfig::CMOCKA)
 
+stepwell_add_test(blas kernels_fixture stepwell_no_cuda)
+stepwell_wrap(blas_test dlopen dlsym)
 stepwell_add_test(check kernels_fixture stepwell_no_cuda)
 stepwell_add_test(cpu kernels_fixture stepwell_no_cuda Threads::Threads)
 stepwell_add_test(host_limits kernels_fixture stepwell_no_cuda)

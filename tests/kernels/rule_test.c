@@ -2,7 +2,9 @@
 #include <math.h>
 #include <string.h>
 
+#include "kernels/power.h"
 #include "kernels/rules/all.h"
+#include "kernels/tensor_update.h"
 #include "tests/kernels/fixture.h"
 
 static void assert_refused(const char *name, const char *settings, const char *message)
@@ -124,6 +126,93 @@ static void nadams_product_is_never_a_denormal(void **state)
     assert_true(history.scalars[0] == 0);
 }
 
+static void real_powers_stay_accurate(void **state)
+{
+    (void)state;
+    static const double exponents[] = {-1e-9, -0.3, -0.8, -1, -4.5};
+    for (uint64_t step = 1; step < UINT64_MAX / 3; step += step / 2 + 1) {
+        for (size_t i = 0; i < COUNT_OF(exponents); i++) {
+            double expected = pow((double)step, exponents[i]);
+            assert_true(fabs(real_power((double)step, exponents[i]) - expected) < 1e-13 * expected);
+        }
+        assert_true(real_power((double)step, 0) == 1);
+    }
+    assert_true(real_power(1, -1e38) == 1 && real_power(2, -1e38) == 0);
+}
+
+static void whole_rules_refuse_bad_options(void **state)
+{
+    (void)state;
+    assert_refused("muon", "ns_steps=100",
+                   "muon's ns_steps is 100; it must be a whole number from 0 to 99");
+    assert_refused("muon", "ns_steps=2.5",
+                   "muon's ns_steps is 2.5; it must be a whole number from 0 to 99");
+    assert_refused("muon", "adjust_lr_fn=3",
+                   "muon's adjust_lr_fn is 3; it must be 0 (original), 1 (match_rms_adamw) or 2 "
+                   "(spectral_unclamped)");
+    assert_refused("muon", "ns_coefficient2=nan",
+                   "muon's ns_coefficient2 is nan; it must be finite in float32");
+    assert_refused("adafactor", "d=0.5", "adafactor's d is 0.5; it must be at least 1");
+    assert_refused("adafactor", "beta2_decay=0.1",
+                   "adafactor's beta2_decay is 0.1; it must be at most 0 and finite in float32");
+}
+
+#define SHAPE(...) \
+    ((struct tensor_shape){(uint64_t[]){__VA_ARGS__}, COUNT_OF(((uint64_t[]){__VA_ARGS__}))})
+
+static void assert_shape_refused(const char *name, struct tensor_shape shape, const char *cause)
+{
+    struct status status;
+    assert_false(rule_check_shape(rule_find(name, &status), shape, &status));
+    assert_non_null(strstr(status.message, cause));
+}
+
+static void whole_rules_refuse_shapes_that_they_cannot_step(void **state)
+{
+    (void)state;
+    const uint64_t huge = UINT64_C(1) << 32;
+    assert_shape_refused("muon", SHAPE(7), "has 1 dimension; give it to another optimizer");
+    assert_shape_refused("muon", SHAPE(2, 3, 4), "has 3 dimensions");
+    assert_shape_refused("muon", SHAPE(1, huge / 2), "fewer than 2^31 rows and columns");
+    assert_shape_refused("adafactor", SHAPE(huge, huge, 0), "too large for adafactor");
+}
+
+static void assert_adafactors_moments(struct tensor_shape shape, uint64_t row_var, uint64_t col_var,
+                                      uint64_t variance)
+{
+    struct status status;
+    const struct rule *rule = rule_find("adafactor", &status);
+    assert_true(rule_check_shape(rule, shape, &status));
+    assert_int_equal(rule_shape_moments(rule, shape), shape.dimensions < 2 ? 4 : 3);
+    assert_int_equal(rule_moment_elements(rule, 0, shape), row_var);
+    assert_int_equal(rule_moment_elements(rule, 1, shape), col_var);
+    assert_int_equal(rule_moment_elements(rule, 2, shape), variance);
+}
+
+static void adafactors_moments_have_torchs_lengths(void **state)
+{
+    (void)state;
+    assert_adafactors_moments((struct tensor_shape){NULL, 0}, 0, 0, 1);
+    assert_adafactors_moments(SHAPE(7), 0, 0, 7);
+    assert_adafactors_moments(SHAPE(3, 5), 3, 5, 0);
+    assert_adafactors_moments(SHAPE(0, 5), 0, 5, 0);
+    assert_adafactors_moments(SHAPE(2, 7, 3, 5), 42, 70, 0);
+}
+
+static void the_largest_matrix_overflows_no_size(void **state)
+{
+    (void)state;
+    struct status status;
+    const uint64_t side = 1 << 20;
+    const struct rule *muon = rule_find("muon", &status);
+    struct device *device = open_device("cpu", NULL, 1);
+    assert_true(rule_check_shape(muon, SHAPE(side, side), &status));
+    assert_in_range(rule_work(muon, SHAPE(side, side)), UINT64_C(1) << 56, UINT64_C(1) << 60);
+    assert_in_range(tensor_update_workspace_bytes(device, muon, SHAPE(side, side)),
+                    16 * side * side, 17 * side * side);
+    device->ops->close(device);
+}
+
 static void only_three_norms_exist(void **state)
 {
     (void)state;
@@ -158,6 +247,11 @@ int main(void)
         cmocka_unit_test(whole_powers_stay_accurate),
         cmocka_unit_test(nadams_powers_stay_accurate),
         cmocka_unit_test(nadams_product_is_never_a_denormal),
+        cmocka_unit_test(real_powers_stay_accurate),
+        cmocka_unit_test(whole_rules_refuse_bad_options),
+        cmocka_unit_test(whole_rules_refuse_shapes_that_they_cannot_step),
+        cmocka_unit_test(adafactors_moments_have_torchs_lengths),
+        cmocka_unit_test(the_largest_matrix_overflows_no_size),
         cmocka_unit_test(only_three_norms_exist),
         cmocka_unit_test(no_words_make_a_negative_norm),
     };

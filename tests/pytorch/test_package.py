@@ -17,6 +17,7 @@ from pytorch import namespace
 
 WHEEL = harness.ROOT / "scripts" / "wheel"
 MANYLINUX_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|z|gcc_s|stdc\+\+)\.so")
+BLAS = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH"), "libopenblas.so.0").resolve()
 PYTHONS_LIBRARY = re.compile(r"lib(ssl|crypto)\.so")
 
 TYPED_SCRIPT = """
@@ -86,9 +87,10 @@ def installed(wheel, tmp_path_factory):
 @pytest.fixture(scope="module")
 def bare_machine():
     """The command that runs another where the libraries that the build linked are empty files."""
+    linked = libraries_of(harness.SERVER, harness.CLI, harness.LIBRARY, BLAS)
     hide = [
         f"mount --bind /dev/null {path}"
-        for name, path in libraries_of(harness.SERVER, harness.CLI, harness.LIBRARY).items()
+        for name, path in {**linked, BLAS.name: BLAS}.items()
         if not (MANYLINUX_LIBRARY.match(name) or PYTHONS_LIBRARY.match(name))
     ]
     with namespace.private_machine(*hide) as holder:
@@ -100,7 +102,8 @@ def bare_machine():
 def test_it_takes_from_the_system_only_what_its_tag_promises(wheel, installed):
     glibc = re.fullmatch(r"stepwell-[\d.]+-py3-none-manylinux_2_(\d+)_\w+\.whl", wheel.name)[1]
     ours = [*installed.packages.glob("stepwell/bin/*"), *installed.packages.glob("stepwell/lib/*")]
-    assert {file.name for file in ours} == {"stepwell", "stepwell-server", "libstepwell.so"}
+    names = {"stepwell", "stepwell-server", "libstepwell.so", "libopenblas.so.0"}
+    assert {file.name for file in ours} == names
     for name, path in libraries_of(*ours).items():
         assert MANYLINUX_LIBRARY.match(name) or Path(path).is_relative_to(installed.packages)
     headers = output_of("objdump", "-p", *ours, *installed.packages.glob("stepwell.libs/*"))
@@ -116,7 +119,7 @@ def test_each_library_that_it_carries_has_its_notice(wheel):
         }
     carried = [
         Path(path).resolve()
-        for name, path in libraries_of(harness.SERVER).items()
+        for name, path in {**libraries_of(harness.SERVER, BLAS), BLAS.name: BLAS}.items()
         if not MANYLINUX_LIBRARY.match(name)
     ]
     for package in re.findall(r"^[^:]+", output_of("dpkg", "--search", *carried), re.M):
@@ -156,6 +159,37 @@ def test_the_installed_command_finds_the_installed_server(installed, bare_machin
 
 def test_the_wheel_trains_the_example(installed, bare_machine, tmp_path):
     installed.check_training(tmp_path, bare_machine)
+
+
+def step_by_muon(packages):
+    """Step on a shard of this process's own. Return the weights, and what the shard has mapped."""
+    sys.path.insert(0, str(packages))
+    stepwell = importlib.import_module("stepwell")
+    model = torch.nn.ParameterList([torch.zeros(2, 2)])
+    muon = torch.optim.Muon(model.parameters(), lr=1, ns_steps=1, ns_coefficients=(1, 1, 1))
+    optimizer = stepwell.ShardedOptimizer(model, muon)
+    model[0].sum().backward()
+    optimizer.step()
+    children = "".join(each.read_text() for each in Path("/proc/self/task").glob("*/children"))
+    shard = Path("/proc", children.split()[0])
+    return (
+        model[0].flatten().tolist(),
+        (shard / "maps").read_text(),
+        (shard / "environ").read_text(),
+        Path("/proc/self/maps").read_text(),
+    )
+
+
+def test_its_shards_run_muon_by_its_own_openblas(installed, processes):
+    started = processes.start(step_by_muon, installed.packages, env=installed.variables)
+    weights, shard_maps, shard_variables, trainer_maps = started.result()
+    assert weights == pytest.approx([-1.5] * 4)
+    assert f"{installed.packages}/stepwell/lib/libopenblas.so.0" in shard_maps
+    assert f"{installed.packages}/stepwell.libs/libgfortran-" in shard_maps
+    # A shard on a GPU would use the trainer's cuBLAS, if its PyTorch has one.
+    told = re.findall(r"STEPWELL_CUBLAS_LIBRARY=([^\0]+)", shard_variables)
+    loaded = set(re.findall(r"/.*/libcublas\.so.*", trainer_maps))
+    assert {os.path.realpath(path) for path in told} == loaded
 
 
 @pytest.mark.long
