@@ -24,14 +24,14 @@ enum {
 
 #define LIBRARY_VARIABLE "STEPWELL_CUBLAS_LIBRARY"
 
-/* Where to look if that variable is not set: beside the Python package that holds this program, as
- * PyTorch's wheels install it; wherever the loader looks; and in the toolkit. */
+/* Where to look if that variable is not set. The Python package's commands set it to PyTorch's
+ * copy, and so does a trainer for the shards that it starts. */
 static const char *const library_paths[] = {
 #if CUDART_VERSION >= 13000
-    "$ORIGIN/../../nvidia/cu13/lib/libcublas.so.13",   "libcublas.so.13",
+    "libcublas.so.13",
     "/usr/local/cuda/lib64/libcublas.so.13",
 #endif
-    "$ORIGIN/../../nvidia/cublas/lib/libcublas.so.12", "libcublas.so.12",
+    "libcublas.so.12",
     "/usr/local/cuda/lib64/libcublas.so.12",
 };
 
@@ -40,11 +40,11 @@ static bool fail_to_load(struct status *status)
     char cause[QUOTE_BYTES];
     const char *error = dlerror();
     text_escape(cause, sizeof cause, error ? error : "no reason was given");
-    return fail(status, CODE_PRECONDITION,
-                "cuBLAS cannot be loaded (%s); where the shards run, install CUDA's cuBLAS or "
-                "PyTorch's CUDA wheels, or set " LIBRARY_VARIABLE " to the path of libcublas.so, "
-                "or start the shards with --device cpu",
-                cause);
+    return fail(
+        status, CODE_PRECONDITION,
+        "cuBLAS cannot be loaded (%s); where the shards run, install it, or set " LIBRARY_VARIABLE
+        " to the path of a libcublas.so, such as PyTorch's, or start the shards with --device cpu",
+        cause);
 }
 
 static void *find_library(void)

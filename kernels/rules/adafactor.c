@@ -38,32 +38,32 @@ static void divide_by_factors(struct stages *stages, struct adafactor_step *step
 {
     const struct tensor_update *update = stages->update;
     uint64_t matrices = matrices_in(update->shape);
-    uint64_t rows = update->shape.sizes[update->shape.dimensions - 2];
-    uint64_t columns = update->shape.sizes[update->shape.dimensions - 1];
+    uint64_t height = update->shape.sizes[update->shape.dimensions - 2];
+    uint64_t width = update->shape.sizes[update->shape.dimensions - 1];
 
     struct adafactor_factor by_row = {
         .means = update->moments[ADAFACTOR_ROW_VAR],
-        .squares = stages_sum(stages, REDUCE_SQUARES, step->direction, matrices * rows, columns, 1),
-        .terms = (double)columns,
+        .squares = stages_sum(stages, REDUCE_SQUARES, step->direction, matrices * height, width, 1),
+        .terms = (double)width,
         .one_minus_beta2 = step->one_minus_beta2,
     };
-    stages_elementwise(stages, ADAFACTOR_AVERAGE, &by_row, 1, matrices * rows);
+    stages_elementwise(stages, ADAFACTOR_AVERAGE, &by_row, 1, matrices * height);
     struct adafactor_factor by_column = {
         .means = update->moments[ADAFACTOR_COL_VAR],
-        .squares = stages_sum(stages, REDUCE_SQUARES, step->direction, matrices, rows, columns),
-        .terms = (double)rows,
+        .squares = stages_sum(stages, REDUCE_SQUARES, step->direction, matrices, height, width),
+        .terms = (double)height,
         .one_minus_beta2 = step->one_minus_beta2,
     };
-    stages_elementwise(stages, ADAFACTOR_AVERAGE, &by_column, 1, matrices * columns);
+    stages_elementwise(stages, ADAFACTOR_AVERAGE, &by_column, 1, matrices * width);
 
-    step->rows = rows;
-    step->columns = columns;
+    step->rows = height;
+    step->columns = width;
     step->row_means = by_row.means;
     step->column_means = by_column.means;
-    step->row_totals = stages_sum(stages, REDUCE_FLOATS, by_row.means, matrices, rows, 1);
-    step->row_shares = stages_take(stages, matrices * rows, sizeof *step->row_shares);
-    stages_elementwise(stages, ADAFACTOR_ROW_SHARE, step, matrices, rows);
-    stages_elementwise(stages, ADAFACTOR_FACTORED, step, matrices * rows, columns);
+    step->row_totals = stages_sum(stages, REDUCE_FLOATS, by_row.means, matrices, height, 1);
+    step->row_shares = stages_take(stages, matrices * height, sizeof *step->row_shares);
+    stages_elementwise(stages, ADAFACTOR_ROW_SHARE, step, matrices, height);
+    stages_elementwise(stages, ADAFACTOR_FACTORED, step, matrices * height, width);
 }
 
 static void list_stages(struct stages *stages)

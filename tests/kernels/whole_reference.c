@@ -37,8 +37,10 @@ static double norm_of(const double *values, size_t count)
 static double *transpose(const double *matrix, size_t rows, size_t columns)
 {
     double *result = zeros(rows * columns);
-    for (size_t i = 0; i < rows * columns; i++)
-        result[i % columns * rows + i / columns] = matrix[i];
+    for (size_t i = 0; i < rows; i++) {
+        for (size_t j = 0; j < columns; j++)
+            result[j * rows + i] = matrix[i * columns + j];
+    }
     return result;
 }
 
@@ -56,17 +58,17 @@ static double *times(const double *left, const double *right, size_t rows, size_
 }
 
 /* X = a X + b (X X') X + c (X X')^2 X, for an X that is no taller than it is wide. */
-static void newton_schulz(struct named_options options, double *x, size_t rows, size_t columns)
+static void newton_schulz(struct named_options options, double *x, size_t shorter, size_t longer)
 {
     double a = option(options, "ns_coefficient1");
     double b = option(options, "ns_coefficient2");
     double c = option(options, "ns_coefficient3");
     for (int step = 0; step < (int)option(options, "ns_steps"); step++) {
-        double *turned = transpose(x, rows, columns);
-        double *gram = times(x, turned, rows, columns, rows);
-        double *cubic = times(gram, x, rows, rows, columns);
-        double *quintic = times(gram, cubic, rows, rows, columns);
-        for (size_t i = 0; i < rows * columns; i++)
+        double *turned = transpose(x, shorter, longer);
+        double *gram = times(x, turned, shorter, longer, shorter);
+        double *cubic = times(gram, x, shorter, shorter, longer);
+        double *quintic = times(gram, cubic, shorter, shorter, longer);
+        for (size_t i = 0; i < shorter * longer; i++)
             x[i] = a * x[i] + b * cubic[i] + c * quintic[i];
         free(turned);
         free(gram);
@@ -122,16 +124,20 @@ static void factor_variance(double *by_row, size_t rows, double *by_column, size
         by_row[i] *= beta2;
     for (size_t j = 0; j < columns; j++)
         by_column[j] *= beta2;
-    for (size_t i = 0; i < rows * columns; i++) {
-        double fresh = (1 - beta2) * (double)gradient[i] * (double)gradient[i];
-        by_row[i / columns] += fresh / (double)columns;
-        by_column[i % columns] += fresh / (double)rows;
+    for (size_t i = 0; i < rows; i++) {
+        for (size_t j = 0; j < columns; j++) {
+            double fresh = (1 - beta2) * pow((double)gradient[i * columns + j], 2);
+            by_row[i] += fresh / (double)columns;
+            by_column[j] += fresh / (double)rows;
+        }
     }
     double mean = 0;
     for (size_t i = 0; i < rows; i++)
         mean += by_row[i] / (double)rows;
-    for (size_t i = 0; i < rows * columns; i++)
-        variance[i] = by_row[i / columns] * by_column[i % columns] / fmax(mean, eps1);
+    for (size_t i = 0; i < rows; i++) {
+        for (size_t j = 0; j < columns; j++)
+            variance[i * columns + j] = by_row[i] * by_column[j] / fmax(mean, eps1);
+    }
 }
 
 static void adafactor(struct named_options options, struct reference_tensor *tensor,

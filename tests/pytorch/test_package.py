@@ -157,6 +157,15 @@ def test_the_installed_command_finds_the_installed_server(installed, bare_machin
     assert output_of(*bare_machine, *command, env=installed.variables).count("cpu (") == 2
 
 
+def test_the_installed_command_tells_shards_where_pytorchs_cublas_is(installed, tmp_path):
+    library = tmp_path / "nvidia" / "cu13" / "lib" / "libcublas.so.13"
+    library.parent.mkdir(parents=True)
+    library.touch()
+    command = ("stepwell", "local", "--", "printenv", "STEPWELL_CUBLAS_LIBRARY")
+    env = {**installed.variables, "PYTHONPATH": str(tmp_path)}
+    assert str(library) in output_of(*command, env=env).splitlines()
+
+
 def test_the_wheel_trains_the_example(installed, bare_machine, tmp_path):
     installed.check_training(tmp_path, bare_machine)
 

@@ -1,8 +1,10 @@
 """The commands that pip puts on the PATH. Each executes a native program in the package."""
 
+import importlib.util
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 
@@ -16,7 +18,18 @@ def run_server() -> NoReturn:
     _execute("stepwell-server")
 
 
+def _name_cublas() -> None:
+    """Tell shards where PyTorch's wheels have put cuBLAS, which Muon needs on a GPU."""
+    package = importlib.util.find_spec("nvidia")
+    if package is None:
+        return
+    for folder in package.submodule_search_locations or ():
+        for library in sorted(Path(folder).glob("*/lib/libcublas.so.*")):
+            os.environ.setdefault("STEPWELL_CUBLAS_LIBRARY", str(library))
+
+
 def _execute(name: str) -> NoReturn:
+    _name_cublas()
     program = os.path.join(os.path.dirname(__file__), "bin", name)
     # Python ignores these signals, and an ignored signal would stay ignored across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
