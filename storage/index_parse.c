@@ -99,8 +99,9 @@ static void parse_tensor(struct tensor_parser *tensors, size_t index, struct jso
     record->steps[index] = parse_count(parser, member(node, "steps"));
     record->arrays.data[index] = 0;
     record->rules.data[index] = rule_number(tensors->rule);
+    bool is_buffer = record->tensors[index] && record->tensors[index]->buffer;
     for (uint32_t i = 0; i < RULE_MAX_SCALARS; i++) {
-        const char *name = tensors->rule->scalars[i].name;
+        const char *name = is_buffer ? NULL : tensors->rule->scalars[i].name;
         record->scalars[index * RULE_MAX_SCALARS + i] =
             name ? (float)parse_real(parser, member(values, name)) : 0;
     }

@@ -85,7 +85,9 @@ static json_t *print_values(const Wire__Record *record, uint32_t tensor)
 {
     const struct rule *rule = record_rule(record, tensor);
     json_t *values = json_object();
-    for (uint32_t i = 0; i < rule->scalar_count; i++) {
+    /* A buffer's rule is not written, so a reader could not tell which values it should have. */
+    uint32_t count = record->tensors[tensor]->buffer ? 0 : rule->scalar_count;
+    for (uint32_t i = 0; i < count; i++) {
         json_t *value = print_real((double)record_scalar(record, tensor, i));
         if (json_object_set_new(values, rule->scalars[i].name, value) != 0) {
             json_decref(values);
