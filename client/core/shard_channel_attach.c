@@ -74,7 +74,7 @@ static bool pass_region(struct shard_channel *channel, struct status *status)
 {
     struct exchange *exchange = channel->exchange;
     struct region **region = region_being_tried(channel);
-    struct fd_message fd_passing = {channel->ticket, channel->tries_device, -1};
+    struct fd_message fd_passing = {channel->ticket, channel->tries_device, -1, false};
     if (!*region) {
         /* A message with no descriptor tests the socket first, so that no memory is allocated for
          * a shard on another machine. */

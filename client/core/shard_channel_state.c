@@ -24,8 +24,8 @@ static void offer_ring(struct shard_channel *channel)
     push->ring.shm = shm_create(SHM_RING_BYTES, &ignored);
     if (!push->ring.shm)
         return;
-    struct fd_message message = {.ticket = channel->ticket,
-                                 .descriptor = push->ring.shm->descriptor};
+    struct fd_message message = {
+        .ticket = channel->ticket, .descriptor = push->ring.shm->descriptor, .is_ring = true};
     channel->exchange->pass_fd(channel->socket, &message, &ignored);
 }
 

@@ -16,7 +16,8 @@
 
 struct datagram {
     struct ticket ticket;
-    uint64_t on_device;
+    uint32_t on_device;
+    uint32_t is_ring;
 };
 
 /* The ancillary data that carries one descriptor, suitably aligned. */
@@ -65,7 +66,8 @@ bool fd_passing_receive(int listener, struct fd_message *message)
     ssize_t bytes = recvmsg(listener, &header, MSG_CMSG_CLOEXEC);
     if (bytes < 0)
         return false;
-    *message = (struct fd_message){datagram.ticket, datagram.on_device != 0, -1};
+    *message =
+        (struct fd_message){datagram.ticket, datagram.on_device != 0, -1, datagram.is_ring != 0};
     struct cmsghdr *rights = CMSG_FIRSTHDR(&header);
     if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof(int)))
         memcpy(&message->descriptor, CMSG_DATA(rights), sizeof(int));
@@ -78,7 +80,7 @@ bool fd_passing_receive(int listener, struct fd_message *message)
 
 bool fd_passing_send(const char *name, const struct fd_message *message, struct status *status)
 {
-    struct datagram datagram = {message->ticket, message->on_device};
+    struct datagram datagram = {message->ticket, message->on_device, message->is_ring};
     union descriptor_control control = {.bytes = {0}};
     control.rights.cmsg_len = CMSG_LEN(sizeof(int));
     control.rights.cmsg_level = SOL_SOCKET;

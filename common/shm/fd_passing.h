@@ -25,6 +25,7 @@ struct fd_message {
     struct ticket ticket;
     bool on_device;
     int descriptor; /* -1 for a probe, which only finds out whether the shard is co-located */
+    bool is_ring;   /* the memory is a session's ring, and not its region */
 };
 
 static inline struct ticket ticket_random(const struct entropy *entropy)

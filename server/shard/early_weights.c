@@ -67,7 +67,7 @@ static bool open_expected_plan(struct round *round)
     uint32_t working = 0;
     for (size_t i = 0; i < round->count; i++) {
         const struct contribution *contribution = &round->contributions[i];
-        if (contribution->assign || contribution->assigned)
+        if (contribution->assign)
             return false;
         bits_add_all(present, contribution->present, params->model.count);
         working += !contribution->session->sitting_out;

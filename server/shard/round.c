@@ -30,14 +30,12 @@ static void restart(struct round *round, struct round_id round_id)
     set_phase(round, ROUND_GATHERING);
     round->round_id = round_id;
     round->overflow = false;
-    memset(round->assigned, 0, round_tensor_set_bytes(round));
     early_weights_clear(round);
     memset(round->members_in_sum, 0, layout->range_count * sizeof *round->members_in_sum);
     for (size_t i = 0; i < round->count; i++) {
         struct contribution *contribution = &round->contributions[i];
         /* An absent member counts as having pushed everything, so that nothing waits for it. */
         contribution->buckets = contribution->session->absent ? layout->bucket_count : 0;
-        contribution->assigned = NULL;
         contribution->nonfinite = false;
         contribution->push_checked = false;
         contribution->wants_early_weights = false;
@@ -58,8 +56,7 @@ bool round_init(struct round *round, struct param_store *params, struct batch *b
     round->members_in_sum = calloc(params->layout.range_count + 1, sizeof *round->members_in_sum);
     round->steps = calloc(params->model.count, sizeof *round->steps);
     round->applied_tensors = calloc(round_tensor_set_bytes(round), 1);
-    round->assigned = calloc(round_tensor_set_bytes(round), 1);
-    if (!round->members_in_sum || !round->steps || !round->applied_tensors || !round->assigned)
+    if (!round->members_in_sum || !round->steps || !round->applied_tensors)
         return fail_memory(status);
     return true;
 }
@@ -72,7 +69,6 @@ void round_free(struct round *round)
     free(round->tensor_norms);
     free(round->contributions);
     free(round->applied_tensors);
-    free(round->assigned);
     free(round->steps);
     free(round->members_in_sum);
 }
@@ -80,15 +76,16 @@ void round_free(struct round *round)
 bool round_open(struct round *round, struct round_id round_id, struct session *const *sessions,
                 size_t count, struct status *status)
 {
-    /* One allocation holds the contributions, and after them their sets of present tensors. */
+    /* One allocation holds the contributions, and after them their two sets of tensors. */
     size_t set_bytes = round_tensor_set_bytes(round);
-    struct contribution *contributions = calloc(count + 1, sizeof *contributions + set_bytes);
+    struct contribution *contributions = calloc(count + 1, sizeof *contributions + 2 * set_bytes);
     if (!contributions)
         return fail_memory(status);
     uint8_t *sets = (uint8_t *)(contributions + count);
     for (size_t i = 0; i < count; i++)
-        contributions[i] =
-            (struct contribution){.session = sessions[i], .present = sets + i * set_bytes};
+        contributions[i] = (struct contribution){.session = sessions[i],
+                                                 .present = sets + 2 * i * set_bytes,
+                                                 .assigned = sets + (2 * i + 1) * set_bytes};
     free(round->contributions);
     round->contributions = contributions;
     round->count = count;
@@ -337,6 +334,14 @@ static void prepare_vote(struct round *round, struct link *lead)
         set_phase(round, ROUND_MEASURING);
 }
 
+static bool is_assigned_by_any(const struct round *round, size_t tensor)
+{
+    for (size_t i = 0; i < round->count; i++)
+        if (bits_has(round->contributions[i].assigned, tensor))
+            return true;
+    return false;
+}
+
 static void begin_measuring(struct batch *batch, enum norm_kind kind, struct norm *norm)
 {
     batch_begin(batch, (struct operation){OPERATION_MEASURE, kind, norm, 0});
@@ -355,7 +360,7 @@ static bool measure_slice(struct round *round, const uint8_t *tensors, enum norm
     for (size_t i = layout->buckets[round->queued]; i < layout->buckets[end]; i++) {
         const struct tensor_range *range = &layout->ranges[i];
         if (!bits_has(present, range->tensor) || !bits_has(tensors, range->tensor) ||
-            round_is_buffer(round, range->tensor) || bits_has(round->assigned, range->tensor))
+            round_is_buffer(round, range->tensor) || is_assigned_by_any(round, range->tensor))
             continue;
         if (by_tensor && round->batch->operation.norm != &round->tensor_norms[range->tensor]) {
             batch_end(round->batch);

@@ -43,7 +43,7 @@ struct contribution {
     size_t buckets;          /* how many buckets the round has taken from the member */
     uint8_t *present;        /* the tensors that the member pushes, as a bit for each */
     const uint8_t *carried;  /* the buckets that it pushes for its team; NULL without a team */
-    const uint8_t *assigned; /* the tensors that it has stepped itself; NULL for none */
+    uint8_t *assigned;       /* those that it has stepped itself, and pushes as weights */
     bool assign;             /* the member pushes weights, not gradients */
     bool nonfinite;          /* the member pushed a value that is not finite */
     bool push_checked;       /* the Push that waits on its link is valid, and may be partly added */
@@ -109,7 +109,6 @@ struct round {
     uint32_t
         *members_in_sum; /* by tensor range: the param store's sum covers this many first members */
     bool overflow;       /* a team's sum is not finite, which is no one member's fault */
-    uint8_t *assigned;   /* the lowest working member's contribution may point here */
     struct early_weights early;
 
     struct optimizer_store *optimizer; /* belongs to the partition */

@@ -95,6 +95,8 @@ bool session_on_path(struct session *session, const Wire__Path *path, struct sta
 
 void session_on_ring(struct session *session, const struct fd_message *passed)
 {
+    if (!session->region || session->ring.shm)
+        return;
     struct status ignored;
     session->ring.shm = shm_adopt(passed->descriptor, SHM_RING_BYTES, &ignored);
     Wire__Mapped mapped = WIRE__MAPPED__INIT;

@@ -90,13 +90,8 @@ void session_on_region(struct session *session, uint32_t shard, const struct fd_
 /* Handles the trainer's choice of transport, which ends the handshake. */
 bool session_on_path(struct session *session, const Wire__Path *path, struct status *status);
 
-/* Returns whether what a trainer now passes with the session's ticket is a ring. */
-static inline bool session_awaits_ring(const struct session *session)
-{
-    return session->phase == SESSION_ATTACHED && session->region && !session->ring.shm;
-}
-
-/* Maps that ring, and tells the trainer if it worked. The descriptor stays the caller's. */
+/* Maps the ring that a trainer with a region has passed, and tells the trainer if that worked. The
+ * ring may overtake the trainer's Path. The descriptor stays the caller's. */
 void session_on_ring(struct session *session, const struct fd_message *passed);
 
 /* ---- Sending weights */

@@ -426,10 +426,10 @@ static struct session *find_session_by_ticket(const struct shard *shard,
 void shard_on_shm(struct shard *shard, const struct fd_message *passed)
 {
     struct session *session = find_session_by_ticket(shard, &passed->ticket);
-    if (session && session->phase == SESSION_SHM_OFFERED)
-        session_on_region(session, shard->context.setup.index, passed);
-    else if (session && session_awaits_ring(session))
+    if (session && passed->is_ring)
         session_on_ring(session, passed);
+    else if (session && session->phase == SESSION_SHM_OFFERED)
+        session_on_region(session, shard->context.setup.index, passed);
     struct partition *partition;
     LIST_FOREACH (partition, &shard->partitions, entry)
         state_export_on_ring(&partition->export, passed);

@@ -114,7 +114,6 @@ static bool begin_contribution(struct round *round, size_t index, const Wire__Pu
     bool for_team = push->carried.len > 0;
     bool has_assigned = push->assigned.len > 0;
     if (has_assigned && (push->assigned.len != push->present.len || for_team ||
-                         !session_is_working(round->contributions[index].session) ||
                          !is_lowest_working_member(round, index)))
         return fail(status, CODE_INVALID,
                     "only the lowest rank may push the weights that it has stepped, and it must "
@@ -130,8 +129,9 @@ static bool begin_contribution(struct round *round, size_t index, const Wire__Pu
     struct session *session = contribution->session;
     memcpy(contribution->present, push->present.data, push->present.len);
     contribution->assign = push->assign;
+    memset(contribution->assigned, 0, push->present.len);
     if (has_assigned)
-        contribution->assigned = memcpy(round->assigned, push->assigned.data, push->assigned.len);
+        memcpy(contribution->assigned, push->assigned.data, push->assigned.len);
     session->fusion_bytes = push->fusion_bytes;
     if (push->expected_plan)
         early_weights_on_expected_plan(round, index, push->expected_plan);

@@ -440,9 +440,10 @@ static void a_region_needs_the_ticket_and_the_seal(void **state)
     struct scripted_peer peer = peer_with_shm_offer();
     int unsealed = memfd_create("unsealed", MFD_CLOEXEC);
     shard_on_shm(peer.cluster->shards[0],
-                 &(struct fd_message){{{peer.ticket.words[0]}}, false, unsealed});
+                 &(struct fd_message){{{peer.ticket.words[0]}}, false, unsealed, false});
     assert_null(peer.exchange->waiting);
-    shard_on_shm(peer.cluster->shards[0], &(struct fd_message){peer.ticket, false, unsealed});
+    shard_on_shm(peer.cluster->shards[0],
+                 &(struct fd_message){peer.ticket, false, unsealed, false});
     close(unsealed);
     assert_contains(((const Wire__Frame *)link_peek(peer.exchange))->mapped->refusal, "sealed");
     choose_transport(&peer, WIRE__TRANSPORT__TRANSPORT_SHARED_MEMORY);
