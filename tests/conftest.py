@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import importlib
 import os
+import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -14,7 +15,7 @@ from typing import Any
 import pytest
 
 import harness
-from harness import Cluster
+from harness import SANITIZER_REPORT, Cluster
 
 
 def pytest_configure() -> None:
@@ -97,3 +98,23 @@ def _import_stubs(package: Path) -> SimpleNamespace:
         return SimpleNamespace(
             **{name: importlib.import_module(f"stepwell.v1.{name}") for name in names}
         )
+
+
+@pytest.fixture
+def spawn() -> Iterator[Callable[..., subprocess.Popen[str]]]:
+    """`spawn(*command, env=...)` starts a program, on pipes, that lasts until the test ends."""
+    processes: list[subprocess.Popen[str]] = []
+
+    def start(*command: str | Path, env: Mapping[str, str] | None = None) -> subprocess.Popen[str]:
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        environment = {**os.environ, **(env or {})}
+        processes.append(subprocess.Popen(command, env=environment, text=True, **pipes))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+    for process in processes:
+        with process:
+            errors = "" if process.stderr.closed else process.stderr.read()
+        assert not SANITIZER_REPORT.search(errors), errors

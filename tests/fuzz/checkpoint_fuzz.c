@@ -12,6 +12,7 @@
 
 #include "client/cli/model_file.h"
 #include "common/model/map.h"
+#include "common/model/optimizer_state.h"
 #include "storage/entries.h"
 #include "storage/layout.h"
 #include "storage/manifest.h"
@@ -161,7 +162,7 @@ static enum code read_back(Wire__Record record, enum dtype dtype)
         const struct payload *payload = &link->waiting->payload;
         ensure(span.count > 0 &&
                memcmp(payload->parts->iov_base, elements + span.first, payload->bytes) == 0);
-        if (exporting && span.array == 0)
+        if (exporting && span.array == 0 && span.tensor < model.count)
             ensure(model_file_write(&exported, span, payload, &status));
         span_iter_advance(&iter, span.count);
     }
@@ -332,7 +333,18 @@ static void add_seed(const char *rule, uint8_t arrays, uint32_t shards)
     record.progress = &progress;
     record.last = &last;
     ensure(record.map);
-    save(&record);
+    Wire__Tensor text = WIRE__TENSOR__INIT;
+    text.name = "text";
+    text.dtype = WIRE__DTYPE__DTYPE_UINT8;
+    text.elements = 1;
+    text.buffer = text.optimizer = true;
+    Wire__OptimizerState state = WIRE__OPTIMIZER_STATE__INIT;
+    state.tensors = (Wire__Tensor *[]){&text};
+    state.n_tensors = shards == 2;
+    struct message *whole = record_with_optimizer_state(&record, &state);
+    ensure(whole);
+    save((Wire__Record *)whole->body);
+    message_free(whole);
     add_stored_as_seed();
     memory_store_clear();
     free(record.map);

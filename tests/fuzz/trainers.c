@@ -39,6 +39,9 @@ struct fuzz_trainer {
     void *arrays[ARRAYS][TENSORS];
     void *lists[3][TENSORS]; /* for a read, which clears the entries that the job lacks */
     void *means[TENSORS];    /* likewise, for a reduce */
+    const stepwell_state_tensor *fetched; /* these three are a fetch's outputs */
+    size_t fetched_count;
+    stepwell_memory *fetched_memory;
     uint64_t step_count;
     uint64_t steps[TENSORS];
 };
@@ -152,7 +155,10 @@ static void begin_query(struct fuzz_trainer *trainer, enum trainer_command comma
         setup.activity = trainer_activity(trainer->core);
     struct query_read_setup reading = {&trainer->spec.model, variant >> 4,
                                        .device = harness.device};
-    if (variant & 4) {
+    if ((variant & 6) == 6) {
+        reading.optimizer = (struct optimizer_outputs){&trainer->fetched, &trainer->fetched_count,
+                                                       &trainer->fetched_memory};
+    } else if (variant & 4) {
         reading.weights = trainer->arrays[WEIGHTS];
     } else {
         reading.state_buffers = state_buffers_of(trainer, !(variant & 2));
@@ -221,7 +227,29 @@ static void store(struct fuzz_trainer *trainer, const struct arrays *arrays, uin
     ensure(trainer_store(trainer->core, arrays, &request, harness.now_ms, &status));
 }
 
-/* Begins a training call. If bit 2 of `variant` is set, bits 3 to 5 select the tensors. */
+/* Gives a step or a load an optimizer state, whose form bits 3 to 5 of `variant` choose. Bit 6
+ * hands the narrow tensor to the trainer's own optimizer. */
+static void give_optimizer_state(struct fuzz_trainer *trainer, struct arrays *arrays,
+                                 uint8_t variant)
+{
+    static const uint64_t shapes[] = {2050, 7, 0};
+    static stepwell_state_tensor tensors[3];
+    void *elements = trainer->arrays[MOMENTS][0];
+    tensors[0] = (stepwell_state_tensor){"text", &shapes[variant >> 5 & 1], 1, STEPWELL_UINT8,
+                                         .data = elements};
+    tensors[1] = (stepwell_state_tensor){"moment", shapes, 1, STEPWELL_FLOAT32, .data = elements};
+    tensors[2] = (stepwell_state_tensor){"none", shapes + 1, 2, STEPWELL_INT64, .data = NULL};
+    arrays->optimizer_state = tensors;
+    arrays->optimizer_state_count = 3 - (variant >> 3 & 3U);
+    struct status status;
+    if (variant & 64) {
+        ensure(optimizer_spec_set_rule(&trainer->spec, 1, "trainer", &status));
+        ensure(optimizer_spec_set_group(&trainer->spec, 1, 1, &status));
+    }
+}
+
+/* Begins a training call. If bit 2 of `variant` is set, bits 3 to 5 select the tensors. Bit 0 gives
+ * a step or a load an optimizer state. */
 static void begin_call(struct fuzz_trainer *trainer, enum trainer_command command, uint8_t variant)
 {
     static const double norm_types[] = {2, 1, INFINITY};
@@ -233,6 +261,8 @@ static void begin_call(struct fuzz_trainer *trainer, enum trainer_command comman
     struct state_buffers buffers = state_buffers_of(trainer, !(variant & 2));
     struct status status;
     *(float *)trainer->arrays[GRADIENTS][0] = variant >= 224 ? INFINITY : 1;
+    if (variant & 1 && (command == COMMAND_STEP || command == COMMAND_LOAD))
+        give_optimizer_state(trainer, &arrays, variant);
     switch (command) {
     case COMMAND_STEP:
         trainer_step(core, &arrays, harness.now_ms, &status);
@@ -308,6 +338,9 @@ bool trainers_poll(void)
         if (trainer->query->over) {
             query_free(trainer->query);
             trainer->query = NULL;
+            if (trainer->fetched_memory)
+                shm_release((struct shm *)trainer->fetched_memory);
+            trainer->fetched_memory = NULL;
         }
     }
     return active;

@@ -19,10 +19,12 @@ from ctypes import (
     c_void_p,
 )
 
+import numpy as np
+
 PENDING, INVALID, UNSUPPORTED, EXISTS, TIMEOUT, ABORTED = 1, 2, 3, 4, 5, 6
 EXHAUSTED, DATA_LOSS, REJOINED = 8, 9, 11
 RESUME_YES = 2
-DTYPES = {None: 0, "float32": 1, "bfloat16": 2, "float16": 3, "int64": 5}
+DTYPES = {None: 0, "float32": 1, "bfloat16": 2, "float16": 3, "float64": 4, "int64": 5, "uint8": 9}
 
 _Log = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 
@@ -108,6 +110,52 @@ class Arrays(_Sized):
         pointers = c_void_p * len(weights)
         super().__init__(weights=pointers(*weights), gradients=pointers(*gradients), stream=stream)
         self.selected = selected and _list(c_bool, selected)
+
+
+class StateTensor(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("shape", POINTER(c_uint64)),
+        ("dimensions", c_size_t),
+        ("dtype", c_int),
+        ("on_device", c_bool),
+        ("data", c_void_p),
+    )
+
+    def copy(self) -> np.ndarray:
+        dtype = np.dtype(next(name for name, number in DTYPES.items() if number == self.dtype))
+        array = np.empty(self.shape[: self.dimensions], dtype)
+        ctypes.memmove(array.ctypes.data, self.data, array.nbytes)
+        return array
+
+
+class StateArrays(Arrays):
+    """A stepwell_arrays with an optimizer state. `on_device` has the addresses of those of its
+    tensors that are on the GPU, and the others must outlive it."""
+
+    _fields_ = (
+        ("missing", POINTER(c_bool)),
+        ("overflowed", c_bool),
+        ("optimizer_state", POINTER(StateTensor)),
+        ("optimizer_state_count", c_size_t),
+    )
+
+    def __init__(self, *arguments, state: Mapping[str, np.ndarray], on_device: Mapping[str, int]):
+        super().__init__(*arguments)
+        # ctypes keeps a field's list alive under the field's index, which restarts in a subclass.
+        self._inherited_lists = list(self._objects.values())
+        tensors = [
+            StateTensor(
+                name.encode(),
+                _list(c_uint64, array.shape),
+                array.ndim,
+                DTYPES[array.dtype.name],
+                name in on_device,
+                on_device.get(name, array.ctypes.data),
+            )
+            for name, array in state.items()
+        ]
+        self.optimizer_state, self.optimizer_state_count = _list(StateTensor, tensors), len(tensors)
 
 
 class Moment(ctypes.Structure):
@@ -278,6 +326,13 @@ class Trainer:
 
     def restore(self, arrays: Arrays, state: State) -> None:
         self.call("restore", byref(arrays), byref(state))
+
+    def fetch_optimizer_state(self) -> dict[str, np.ndarray]:
+        tensors, count, memory = POINTER(StateTensor)(), c_size_t(), c_void_p()
+        self.call("fetch_optimizer_state", byref(tensors), byref(count), byref(memory))
+        state = {tensor.name.decode(): tensor.copy() for tensor in tensors[: count.value]}
+        self._library.stepwell_release(memory)
+        return state
 
     def set_progress(self, progress: Progress) -> None:
         self.call("set_progress", byref(progress))

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
 from gpu import trainer_groups
-from harness import BUILD, LIBRARY, SANITIZER_REPORT, Cluster, require, run, unavailable
+from harness import BUILD, LIBRARY, Cluster, require, run, unavailable
 from programs import storages
 from programs.state import StateClient
 
@@ -22,26 +21,6 @@ PROVIDERS_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "RCLONE_", "STORAGE_EMULATOR"
 def example() -> Path:
     """The C example, which is these tests' trainer."""
     return BUILD / "bin" / "stepwell-example-mlp"
-
-
-@pytest.fixture
-def spawn() -> Iterator[Callable[..., subprocess.Popen[str]]]:
-    """`spawn(*command, env=...)` starts a program, on pipes, that lasts until the test ends."""
-    processes: list[subprocess.Popen[str]] = []
-
-    def start(*command: str | Path, env: Mapping[str, str] | None = None) -> subprocess.Popen[str]:
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        environment = {**os.environ, **(env or {})}
-        processes.append(subprocess.Popen(command, env=environment, text=True, **pipes))
-        return processes[-1]
-
-    yield start
-    for process in processes:
-        process.kill()
-    for process in processes:
-        with process:
-            errors = "" if process.stderr.closed else process.stderr.read()
-        assert not SANITIZER_REPORT.search(errors), errors
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 add_library(stepwell_simulator STATIC answers.c call_checks.c callers.c checked_query.c
-  checkpoints.c clone.c events.c fake_storage.c faults.c gradients.c intents.c network.c packet.c
-  reference.c schedule.c script.c script_checks.c servers.c simulation.c state.c trainers.c world.c)
+  checkpoints.c clone.c events.c fake_storage.c faults.c gradients.c intents.c network.c
+  optimizer_state.c packet.c reference.c schedule.c script.c script_checks.c servers.c
+  simulation.c state.c trainers.c world.c)
 target_link_libraries(stepwell_simulator PUBLIC
   stepwell_server_core stepwell_client_core stepwell_storage stepwell_no_cuda m)
 target_compile_options(stepwell_simulator PRIVATE -ffp-contract=off -fno-strict-aliasing)

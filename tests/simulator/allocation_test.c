@@ -130,6 +130,22 @@ static void whole_tensors_are_placed_and_stepped(void **state)
           (enum sim_event[]){SEEN_WHOLE_TENSOR, EVENTS});
 }
 
+static void optimizer_state_is_committed_saved_loaded_and_read(void **state)
+{
+    (void)state;
+    static const enum sim_event scripted_faults[] = {FAULT_SAVE, FAULT_RESTORE_CHECKPOINT,
+                                                     FAULT_READ};
+    sweep((struct scenario){.shards = 1,
+                            .world_size = 1,
+                            .regions = true,
+                            .trainer_tensors = 3,
+                            .optimizer_state = true,
+                            .unusual_odds = 6,
+                            .scripted_faults = scripted_faults,
+                            .fault_count = 3},
+          (enum sim_event[]){SEEN_STATE_RING, SEEN_ROLLBACK, SEEN_LOAD, SEEN_STATE_FETCH, EVENTS});
+}
+
 static void a_job_is_saved_restarted_and_restored(void **state)
 {
     (void)state;
@@ -173,6 +189,7 @@ int main(int count, char **arguments)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(two_trainers_join_step_and_are_read),
         cmocka_unit_test(whole_tensors_are_placed_and_stepped),
+        cmocka_unit_test(optimizer_state_is_committed_saved_loaded_and_read),
         cmocka_unit_test(a_job_is_saved_restarted_and_restored),
         cmocka_unit_test(a_member_clips_and_loads_while_saves_fall_due),
         cmocka_unit_test(two_trainers_reduce_compare_store_and_edit),

@@ -19,7 +19,8 @@ struct caller {
     struct process process;
     struct link *link; /* of a stock call */
     const struct rpc_method *method;
-    size_t listed; /* the tensors that a Consolidate call has listed so far */
+    size_t listed;        /* the tensors that a Consolidate call has listed so far */
+    uint64_t state_bytes; /* that it has sent of the present tensor of the optimizer state */
     struct checked_query query;
 };
 
@@ -38,20 +39,21 @@ static void call(struct caller *caller, const struct rpc_method *method,
 
 /* ---- Restore */
 
-static void send_header_and_tensors(struct link *link, const struct model_state *state)
+static void send_header_and_tensors(struct link *link, const struct model_state *state,
+                                    const struct sim_optimizer_state *optimizer)
 {
     Wire__StateHeader header = WIRE__STATE_HEADER__INIT;
     header.job = JOB;
     header.rule = "sgd";
     header.step = state->step;
-    header.tensors = TENSORS;
+    header.tensors = TENSORS + (uint32_t)optimizer->count;
     Wire__StatePart part = WIRE__STATE_PART__INIT;
     part.part_case = WIRE__STATE_PART__PART_HEADER;
     part.header = &header;
     link_send(link, &part.base, NULL);
 
-    Wire__TensorStatus tensors[TENSORS];
-    Wire__TensorStatus *list[TENSORS];
+    Wire__TensorStatus tensors[TENSORS + MAX_STATE_TENSORS];
+    Wire__TensorStatus *list[TENSORS + MAX_STATE_TENSORS];
     const char *moments[] = {MOMENT};
     for (size_t i = 0; i < TENSORS; i++) {
         tensors[i] = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
@@ -62,24 +64,31 @@ static void send_header_and_tensors(struct link *link, const struct model_state 
         tensors[i].n_moments = state->arrays[i] >> 1;
         list[i] = &tensors[i];
     }
+    Wire__Tensor descriptions[MAX_STATE_TENSORS];
+    for (size_t i = 0; i < optimizer->count; i++) {
+        descriptions[i] = sim_optimizer_state_describe(optimizer, i);
+        tensors[TENSORS + i] = (Wire__TensorStatus)WIRE__TENSOR_STATUS__INIT;
+        tensors[TENSORS + i].tensor = &descriptions[i];
+        list[TENSORS + i] = &tensors[TENSORS + i];
+    }
     Wire__ListTensorsResponse listing = WIRE__LIST_TENSORS_RESPONSE__INIT;
     listing.tensors = list;
-    listing.n_tensors = TENSORS;
+    listing.n_tensors = header.tensors;
     part.part_case = WIRE__STATE_PART__PART_TENSORS;
     part.tensors = &listing;
     link_send(link, &part.base, NULL);
 }
 
-static void send_array(struct link *link, const struct model_state *state, size_t tensor,
-                       size_t array)
+static void send_array(struct link *link, const char *tensor, const char *moment, const void *data,
+                       size_t bytes)
 {
-    size_t bytes = tensor_elements(tensor) * sizeof(float);
+    if (bytes == 0)
+        return;
     struct counted_buffer *buffer = counted_buffer_new(bytes);
-    struct iovec part_bytes = {memcpy(buffer->bytes, state_array(state, tensor, array), bytes),
-                               bytes};
+    struct iovec part_bytes = {memcpy(buffer->bytes, data, bytes), bytes};
     Wire__Elements elements = WIRE__ELEMENTS__INIT;
-    elements.tensor = TENSOR_NAMES[tensor];
-    elements.moment = array ? MOMENT : "";
+    elements.tensor = tensor;
+    elements.moment = moment;
     Wire__StatePart part = WIRE__STATE_PART__INIT;
     part.part_case = WIRE__STATE_PART__PART_ELEMENTS;
     part.elements = &elements;
@@ -94,11 +103,17 @@ static void restore(struct caller *caller)
     call(caller, &METHOD_RESTORE, NULL);
     if (!caller->link)
         return;
-    send_header_and_tensors(caller->link, state);
+    static struct sim_optimizer_state optimizer;
+    sim_optimizer_state_make(&optimizer, state->optimizer_nonce);
+    send_header_and_tensors(caller->link, state, &optimizer);
     for (size_t i = 0; i < TENSORS; i++)
         for (size_t array = 0; array < ARRAYS; array++)
             if (state->arrays[i] >> array & 1)
-                send_array(caller->link, state, i, array);
+                send_array(caller->link, TENSOR_NAMES[i], array ? MOMENT : "",
+                           state_array(state, i, array), tensor_elements(i) * sizeof(float));
+    for (size_t i = 0; i < optimizer.count; i++)
+        send_array(caller->link, optimizer.tensors[i].name, "", optimizer.words[i],
+                   optimizer.elements[i] * dtype_bytes((enum dtype)optimizer.tensors[i].dtype));
     network_finish(caller->link);
 }
 
@@ -112,8 +127,20 @@ static void on_state_part(struct caller *caller, const struct message *message)
         state_clear(state);
         state->step = part->header->step;
     } else if (part->part_case == WIRE__STATE_PART__PART_TENSORS) {
-        for (size_t i = 0; i < part->tensors->n_tensors; i++)
-            state->steps[caller->listed++] = part->tensors->tensors[i]->steps;
+        for (size_t i = 0; i < part->tensors->n_tensors; i++) {
+            const Wire__TensorStatus *entry = part->tensors->tensors[i];
+            if (entry->tensor->optimizer)
+                state->optimizer_digest += digest_of_description(entry->tensor);
+            else
+                state->steps[caller->listed++] = entry->steps;
+        }
+    } else if (strlen(part->elements->tensor) == 1) {
+        /* Only the optimizer state's tensors have names of one letter, and they come in order. */
+        if (part->elements->first == 0)
+            caller->state_bytes = 0;
+        state->optimizer_digest +=
+            digest_of_payload(part->elements->tensor, caller->state_bytes, &message->payload);
+        caller->state_bytes += message->payload.bytes;
     } else {
         size_t tensor = 0;
         while (tensor < BUFFER && strcmp(TENSOR_NAMES[tensor], part->elements->tensor) != 0)

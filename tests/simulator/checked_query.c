@@ -27,12 +27,30 @@ void checked_query_begin(struct checked_query *query, const struct model *model,
     state_view(&query->answer, true, &query->view);
     struct query_read_setup reading = {model, query->min_step, query->view.state_buffers,
                                        .device = world.device};
+    query->answer.optimizer_unread = true;
+    query->fetches = model && world.scenario.optimizer_state && one_in(2);
+    if (query->fetches)
+        reading = (struct query_read_setup){
+            model, query->min_step, .optimizer = {&query->tensors, &query->count, &query->memory}};
     if (model)
         query->core = query_read(&setup, &reading, world.now_ms, &status);
     else
         query->core = query_save(&setup, NULL, world.now_ms, &status);
     if (!query->core)
         check_error(process, &status);
+}
+
+static void check_fetched(struct checked_query *query, size_t since)
+{
+    uint64_t digest = digest_of_list(query->tensors, query->count);
+    shm_release((struct shm *)query->memory);
+    bool found = false;
+    for (size_t i = since; i <= reference_now(); i++)
+        found |= reference_state(i)->step == query->core->answer &&
+                 reference_state(i)->optimizer_digest == digest;
+    require(found, "%s fetched an optimizer state that is not of its step", query->process->name);
+    count_event(SEEN_STATE_FETCH);
+    count_event(SEEN_READ);
 }
 
 static void check_answer(struct checked_query *query)
@@ -50,10 +68,14 @@ static void check_answer(struct checked_query *query)
     for (size_t i = 0; i < TENSORS; i++)
         answer->arrays[i] =
             (uint8_t)((query->view.lists[0][i] ? 1 : 0) | (query->view.lists[1][i] ? 2 : 0));
-    require(answer->step >= query->min_step, "%s read a step before its min_step", name);
+    require(query->core->answer >= query->min_step, "%s read a step before its min_step", name);
     /* A reader that has waited long may be given a checkpoint's snapshot, which can be older. */
     bool waited = world.now_ms - query->began_ms >= 2000;
-    check_read(query->process, answer, waited ? 0 : query->start_state);
+    size_t since = waited ? 0 : query->start_state;
+    if (query->fetches)
+        check_fetched(query, since);
+    else
+        check_read(query->process, answer, since);
 }
 
 bool checked_query_poll(struct checked_query *query)

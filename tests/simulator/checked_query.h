@@ -9,6 +9,10 @@ struct checked_query {
     struct process *process;
     struct query *core; /* NULL between queries */
     bool saves;
+    bool fetches; /* it reads the optimizer state, into the next three fields */
+    const stepwell_state_tensor *tensors;
+    size_t count;
+    stepwell_memory *memory;
     size_t start_state; /* the reference's latest state when the query began */
     uint64_t began_ms;
     uint64_t min_step;
@@ -16,7 +20,8 @@ struct checked_query {
     struct model_state answer;
 };
 
-/* Begins to read `model` or, if that is NULL, to save. `activity` is as in query_setup. */
+/* Begins to read `model`, or sometimes the optimizer state, or to save if `model` is NULL.
+ * `activity` is as in query_setup. */
 void checked_query_begin(struct checked_query *query, const struct model *model,
                          const char *activity);
 

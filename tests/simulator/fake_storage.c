@@ -111,6 +111,11 @@ static float *span_in(struct saved_checkpoint *checkpoint, const struct span *sp
     return state_array(&checkpoint->contents, span->tensor, span->array) + span->first;
 }
 
+static uint64_t first_byte_of(const struct span_iter *iter)
+{
+    return iter->next.first * dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
+}
+
 /* Takes the next span of a shard's file. Returns whether the file is complete. */
 static bool write_file(struct open_request *request, struct saved_checkpoint *checkpoint)
 {
@@ -120,8 +125,12 @@ static bool write_file(struct open_request *request, struct saved_checkpoint *ch
     if (message) {
         uint64_t count = span_iter_check(iter, message, DTYPE_F32, &status);
         require(count > 0, "a shard wrote the wrong span: %s", status.message);
-        payload_copy(&(struct payload_reader){.payload = &message->payload},
-                     span_in(checkpoint, &iter->next), count * sizeof(float));
+        if (iter->next.tensor < TENSORS)
+            payload_copy(&(struct payload_reader){.payload = &message->payload},
+                         span_in(checkpoint, &iter->next), count * sizeof(float));
+        else
+            checkpoint->contents.optimizer_digest += digest_of_payload(
+                iter->tensors[iter->next.tensor]->name, first_byte_of(iter), &message->payload);
         span_iter_advance(iter, count);
         link_skip(request->link);
     }
@@ -140,6 +149,8 @@ static void commit(const struct open_request *request, struct saved_checkpoint *
     contents->step = record->step;
     memcpy(contents->steps, record->steps, sizeof contents->steps);
     memcpy(contents->arrays, record->arrays.data, sizeof contents->arrays);
+    for (size_t i = TENSORS; i < record->n_tensors; i++)
+        contents->optimizer_digest += digest_of_description(record->tensors[i]);
     checkpoint->state = reference_find(contents, 0);
     require(checkpoint->files + 1 == 1U << world.scenario.shards && checkpoint->state != NO_STATE,
             "a checkpoint of step %" PRIu64 " is of no one state", record->step);
@@ -217,12 +228,20 @@ static void open_checkpoint(const struct open_request *request, struct status *s
 static void read_file(struct open_request *request, struct saved_checkpoint *checkpoint,
                       struct status *status)
 {
+    /* The optimizer state is kept only as its digest, so it is made again. */
+    static struct sim_optimizer_state optimizer;
+    sim_optimizer_state_make(&optimizer, reference_state(checkpoint->state)->optimizer_nonce);
     for (struct span_iter *iter = &request->iter; !span_iter_is_over(iter);) {
-        size_t bytes = iter->next.count * sizeof(float);
+        size_t bytes = iter->next.count * dtype_bytes(span_iter_dtype(iter, DTYPE_F32));
         struct counted_buffer *buffer = counted_buffer_new(bytes);
-        memcpy(buffer->bytes, span_in(checkpoint, &iter->next), bytes);
+        if (iter->next.tensor < TENSORS)
+            memcpy(buffer->bytes, span_in(checkpoint, &iter->next), bytes);
+        else
+            memcpy(buffer->bytes,
+                   (char *)optimizer.words[iter->next.tensor - TENSORS] + first_byte_of(iter),
+                   bytes);
         if (checkpoint->damaged && body_of(request)->shard == 0)
-            buffer->bytes[2] ^= 1;
+            buffer->bytes[bytes / 2] ^= 1;
         span_iter_send_buffer(iter, request->link, buffer, bytes);
         span_iter_advance(iter, iter->next.count);
     }

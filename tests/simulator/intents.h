@@ -34,9 +34,10 @@ struct intent {
     Wire__Standing standing;
     struct gradient gradient;
 
-    unsigned selected; /* the tensors to assign, to store or to reduce */
-    uint64_t nonce;    /* of the weights to assign or to store, or of the state to load */
-    bool edits;        /* the assignment is of selected tensors, in the middle of a step */
+    unsigned selected;          /* the tensors to assign, to store or to reduce */
+    uint64_t nonce;             /* of the weights to assign or to store, or of the state to load */
+    bool keeps_optimizer_state; /* the step gives no list */
+    bool edits;                 /* the assignment is of selected tensors, in the middle of a step */
 
     /* For a store. */
     uint64_t digest;

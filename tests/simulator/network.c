@@ -150,8 +150,11 @@ static void replay_stale_frame(struct connection_end *end, const Wire__Frame *fr
 {
     Wire__Frame__BodyCase kind = frame->body_case;
     bool to_shard = end->connection->method == &METHOD_FOLLOW;
-    if (kind != WIRE__FRAME__BODY_PUSH && kind != WIRE__FRAME__BODY_READY &&
-        kind != WIRE__FRAME__BODY_VOTE && !(kind == WIRE__FRAME__BODY_DECISION && to_shard))
+    /* A ring's slots are counted, so only a push that has none can be repeated. */
+    bool is_push = kind == WIRE__FRAME__BODY_PUSH ||
+                   (kind == WIRE__FRAME__BODY_STATE_PUSH && frame->state_push->ring_bytes == 0);
+    if (!is_push && kind != WIRE__FRAME__BODY_READY && kind != WIRE__FRAME__BODY_VOTE &&
+        !(kind == WIRE__FRAME__BODY_DECISION && to_shard))
         return;
     if (!end->stale) {
         end->stale = packet_new(&frame->base, payload);

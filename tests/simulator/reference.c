@@ -205,6 +205,23 @@ static void update(struct model_state *state, const struct participants *partici
     nonce_assign(participants->lowest->gradient.nonce, 1U << BUFFER, state);
 }
 
+/* Takes what the lowest member's own optimizer has made. Returns the tensors that it has stepped.
+ */
+static unsigned take_trainers_step(struct model_state *state, const struct intent *lowest)
+{
+    unsigned tensors = gradient_trainer_tensors(&lowest->gradient);
+    nonce_assign(lowest->gradient.nonce, tensors, state);
+    for (size_t i = 0; i < TENSORS; i++)
+        state->steps[i] += tensors >> i & 1;
+    if (tensors)
+        count_event(SEEN_TRAINER_TENSOR);
+    if (world.scenario.optimizer_state && !lowest->keeps_optimizer_state) {
+        nonce_assign_optimizer(lowest->gradient.nonce, state);
+        count_event(SEEN_OPTIMIZER_STATE);
+    }
+    return tensors;
+}
+
 static void check_gradient_is_fresh(uint32_t rank, const struct intent *intent)
 {
     require(intent->goal == WIRE__GOAL__GOAL_STEP, "rank %u did not ask for the step", rank);
@@ -246,7 +263,8 @@ static void step(const struct participants *participants, struct round_id round_
             check_gradient_is_fresh(rank, participants->intents[rank]);
     require(round_id.epoch == reference.epoch && round_id.step == states[reference.now].step,
             "step %" PRIu64 " was decided out of turn", round_id.step);
-    bool finite = gradients_sum(participants, TRAINED_TENSORS, &sums);
+    bool finite =
+        gradients_sum(participants, TRAINED_TENSORS & ~world.scenario.trainer_tensors, &sums);
     require(finite ? is_clipped_correctly(participants, &sums, skipped) : skipped,
             "step %" PRIu64 " has the wrong verdict or the wrong scales", round_id.step);
     struct transition *transition = add_outcome(reference.now, round_id, participants);
@@ -259,6 +277,7 @@ static void step(const struct participants *participants, struct round_id round_
     if (!skipped) {
         transition->written = state_assigned(&sums) | 1U << BUFFER;
         update(&states[reference.now], participants, &sums);
+        transition->written |= take_trainers_step(&states[reference.now], participants->lowest);
     }
     count_event(skipped ? SEEN_SKIP : SEEN_STEP);
     if (participants->count < world.scenario.world_size)

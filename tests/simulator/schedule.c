@@ -78,7 +78,9 @@ static struct schedule_entry *add_measured_clip(struct chooser *chooser, unsigne
                                                 unsigned tensors, double max_norm)
 {
     static const double norm_types[] = {1, 2, INFINITY};
-    struct schedule_entry *entry = add(chooser, ACTION_CLIP, ranks);
+    /* The shards cannot measure a step of which the trainers make a part. */
+    struct schedule_entry *entry =
+        add(chooser, ACTION_CLIP, world.scenario.trainer_tensors ? 0 : ranks);
     entry->tensors = tensors;
     entry->max_norm = max_norm;
     entry->norm_type = norm_types[choose(chooser, 3)];
@@ -169,4 +171,5 @@ void schedule_make(struct schedule *schedule, uint64_t step)
     if (has_call(chooser, CALLS_STORE) && choose(chooser, 2))
         add_store(chooser, false);
     add(chooser, ACTION_STEP, ALL_RANKS);
+    schedule->keeps_optimizer_state = is_unusual(chooser);
 }

@@ -127,13 +127,28 @@ bool script_join(struct script *script)
     return script->core != NULL;
 }
 
+static void give_optimizer_state(struct script *script, uint64_t nonce, struct arrays *arrays)
+{
+    if (!world.scenario.optimizer_state)
+        return;
+    sim_optimizer_state_make(&script->optimizer, nonce);
+    arrays->optimizer_state = script->optimizer.tensors;
+    arrays->optimizer_state_count = script->optimizer.count;
+}
+
 static bool step(struct script *script, struct status *status)
 {
     begin_intent(script, WIRE__GOAL__GOAL_STEP);
     use_gradient(script);
     if (script->intent.gradient.overflowed)
         count_event(SEEN_OVERFLOWED);
+    /* Each rank's own optimizer gives other results, so that the job shows whose it has taken. */
+    const struct gradient *gradient = &script->intent.gradient;
+    nonce_assign(gradient->nonce, gradient_trainer_tensors(gradient), &script->memory);
     struct arrays arrays = begin_call(script);
+    script->intent.keeps_optimizer_state = script->schedule.keeps_optimizer_state;
+    if (!script->intent.keeps_optimizer_state)
+        give_optimizer_state(script, gradient->nonce, &arrays);
     if (!model_set_rate(&script->spec, script->intent.gradient.rate, status))
         return false;
     return trainer_step(script->core, &arrays, world.now_ms, status);
@@ -243,6 +258,7 @@ static bool load(struct script *script, uint64_t step_count, struct status *stat
     nonce_state(script->intent.nonce, &script->scratch);
     state_view(&script->scratch, false, &script->load_view);
     struct arrays arrays = begin_call(script);
+    give_optimizer_state(script, script->intent.nonce, &arrays);
     return trainer_load(script->core, &arrays, &script->load_view.state_buffers, world.now_ms,
                         status);
 }

@@ -53,8 +53,9 @@ struct script {
     struct state_view load_view; /* of `scratch` */
 
     struct checked_query query;
-    struct model_state memory;          /* its weights, with its gradients in place of moments */
-    struct model_state before;          /* its weights when the call began */
+    struct sim_optimizer_state optimizer; /* of the step or the load */
+    struct model_state memory;            /* its weights, with its gradients in place of moments */
+    struct model_state before;            /* its weights when the call began */
     struct model_state scratch;         /* the state that it loads, or room for a reduce's means */
     struct model_state forward_weights; /* the weights that the forward pass has read */
 };

@@ -59,6 +59,8 @@ static void on_frame_sent(struct process *process, const Wire__Frame *frame)
                 frame->vote->error->message);
     if (kind == WIRE__FRAME__BODY_APPLYING && frame->applying->finished)
         count_event(SEEN_LONG_UPDATE);
+    if (kind == WIRE__FRAME__BODY_RING_SLOT_FREED)
+        count_event(SEEN_STATE_RING);
     if (kind == WIRE__FRAME__BODY_SNAPSHOTS && frame->snapshots->arrays.len > 0)
         count_event(SEEN_SNAPSHOT_COPIED);
     if (kind == WIRE__FRAME__BODY_COMMIT_LOAD && server->last_sent == WIRE__FRAME__BODY_DECISION &&

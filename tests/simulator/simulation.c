@@ -64,6 +64,9 @@ static void draw_scenario(struct scenario *scenario)
     if (benign && !scenario->storage)
         scenario->fault_kinds &= ~(1U << FAULT_STOP | 1U << FAULT_STOP_ALL);
     scenario->whole_tensors = one_in(4) ? 1 + draw(TRAINED_TENSORS) : 0;
+    scenario->optimizer_state = one_in(3);
+    if (scenario->optimizer_state && one_in(2))
+        scenario->trainer_tensors = (1 + draw(TRAINED_TENSORS)) & ~scenario->whole_tensors;
     scenario->slice_ms = scenario->whole_tensors && !scenario->short_timeout && one_in(4) ? 20 : 0;
 }
 

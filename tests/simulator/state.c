@@ -5,6 +5,7 @@
 enum {
     STEP_BITS = 12,
     MUON_GROUP = 1,
+    TRAINER_GROUP = 2,
 };
 
 const char *const TENSOR_NAMES[TENSORS] = {"first", "second", "third", "rare", "frozen", "buffer"};
@@ -25,6 +26,8 @@ size_t tensor_elements(size_t tensor)
 
 const char *tensor_rule_name(size_t tensor)
 {
+    if (world.scenario.trainer_tensors >> tensor & 1)
+        return "trainer";
     return world.scenario.whole_tensors >> tensor & 1 ? "muon" : "sgd";
 }
 
@@ -56,9 +59,14 @@ bool model_declare(struct optimizer_spec *spec, struct status *status)
         tensor.n_shape = 2;
         tensor.buffer = i == BUFFER;
         int32_t group = world.scenario.whole_tensors >> i & 1 ? MUON_GROUP : 0;
+        if (world.scenario.trainer_tensors >> i & 1)
+            group = TRAINER_GROUP;
         if (!optimizer_spec_add_tensor(spec, &tensor, i < FROZEN ? group : GROUP_NONE, status))
             return false;
     }
+    if (world.scenario.trainer_tensors &&
+        !optimizer_spec_set_rule(spec, TRAINER_GROUP, "trainer", status))
+        return false;
     if (world.scenario.whole_tensors && !declare_muon(spec, status))
         return false;
     return optimizer_spec_set_option(spec, 0, "momentum", world.scenario.momentum ? 0.5 : 0,
@@ -134,7 +142,8 @@ bool state_same_weights(const struct model_state *a, const struct model_state *b
 
 bool state_same(const struct model_state *a, const struct model_state *b)
 {
-    bool same = state_same_weights(a, b);
+    bool same = state_same_weights(a, b) && (a->optimizer_unread || b->optimizer_unread ||
+                                             a->optimizer_digest == b->optimizer_digest);
     for (size_t i = 0; same && i < TENSORS; i++)
         same = a->steps[i] == b->steps[i] && a->arrays[i] == b->arrays[i] &&
                (!(a->arrays[i] & ARRAYS_MOMENTS) ||
@@ -167,6 +176,12 @@ void nonce_assign(uint64_t nonce, unsigned tensors, struct model_state *state)
     }
 }
 
+void nonce_assign_optimizer(uint64_t nonce, struct model_state *state)
+{
+    state->optimizer_nonce = world.scenario.optimizer_state ? nonce : 0;
+    state->optimizer_digest = digest_of_nonce(state->optimizer_nonce);
+}
+
 void nonce_state(uint64_t nonce, struct model_state *state)
 {
     state_clear(state);
@@ -174,6 +189,8 @@ void nonce_state(uint64_t nonce, struct model_state *state)
     state->steps[0] = nonce;
     /* A restore clears the count of steps of a tensor that Muon steps, if that has no moment. */
     uint64_t with_moments = mix(nonce) | (world.scenario.whole_tensors & 1);
+    with_moments &= ~(uint64_t)world.scenario.trainer_tensors;
+    nonce_assign_optimizer(nonce, state);
     for (size_t i = 0; i < TENSORS; i++) {
         state->arrays[i] = i < FROZEN && with_moments >> i & 1 ? 3 : 1;
         for (size_t array = 0; array < ARRAYS; array++)

@@ -4,6 +4,7 @@
 
 #include "client/core/optimizer_spec.h"
 #include "client/core/state_buffers.h"
+#include "tests/simulator/optimizer_state.h"
 #include "tests/simulator/world.h"
 
 #define MOMENT "momentum_buffer"
@@ -29,7 +30,10 @@ enum {
 struct model_state {
     uint64_t step;
     uint64_t steps[TENSORS];
-    uint8_t arrays[TENSORS]; /* a bit for each array that the tensor has */
+    uint8_t arrays[TENSORS];  /* a bit for each array that the tensor has */
+    uint64_t optimizer_nonce; /* known only in a state that was made, and not read */
+    uint64_t optimizer_digest;
+    bool optimizer_unread; /* the state was read by a call that leaves the optimizer state out */
     float values[ARRAYS * MAX_ELEMENTS];
 };
 
@@ -76,6 +80,9 @@ void nonce_fill(uint64_t nonce, size_t tensor, size_t array, float *values);
 
 /* Gives a set of tensors the weights of this nonce. */
 void nonce_assign(uint64_t nonce, unsigned tensors, struct model_state *state);
+
+/* Gives a state the optimizer state of this nonce, if the scenario has any. */
+void nonce_assign_optimizer(uint64_t nonce, struct model_state *state);
 
 /* Makes a whole state to load. Its first tensor's count of steps is the nonce, which lets the
  * reference tell from the lead's Load which state that is. */

@@ -54,14 +54,16 @@ struct scenario {
     bool storage;
     uint64_t save_every_steps;
     uint64_t timeout_ms;
-    bool short_timeout;     /* `timeout_ms` is shorter than some faults last */
-    bool regions;           /* some trainers share memory with some shards */
-    bool large_model;       /* each shard has several buckets */
-    bool narrow_links;      /* a link has room for one payload */
-    bool replays_frames;    /* frames of past rounds are delivered again */
-    bool momentum;          /* of SGD */
-    unsigned whole_tensors; /* a bit for each trained tensor that Muon steps, and not SGD */
-    uint32_t slice_ms;      /* how long a shard takes over each slice of an update */
+    bool short_timeout;       /* `timeout_ms` is shorter than some faults last */
+    bool regions;             /* some trainers share memory with some shards */
+    bool large_model;         /* each shard has several buckets */
+    bool narrow_links;        /* a link has room for one payload */
+    bool replays_frames;      /* frames of past rounds are delivered again */
+    bool momentum;            /* of SGD */
+    unsigned whole_tensors;   /* a bit for each trained tensor that Muon steps, and not SGD */
+    unsigned trainer_tensors; /* a bit for each other one that the trainers step */
+    bool optimizer_state;     /* steps and loads bring one */
+    uint32_t slice_ms;        /* how long a shard takes over each slice of an update */
     uint32_t latency_ms;
     uint32_t unusual_odds; /* one call in this many is of each unusual kind */
     uint32_t call_kinds;   /* a bit for each `enum call_kind` */
