@@ -5,6 +5,13 @@
 #include "client/handle.h"
 #include "common/base/system.h"
 
+#define SAME_PLACE(field) \
+    (offsetof(stepwell_state_tensor, field) == offsetof(struct state_tensor, field))
+static_assert(sizeof(stepwell_state_tensor) == sizeof(struct state_tensor) && SAME_PLACE(name) &&
+                  SAME_PLACE(shape) && SAME_PLACE(dimensions) && SAME_PLACE(dtype) &&
+                  SAME_PLACE(on_device) && SAME_PLACE(data),
+              "the core's state tensor has the layout of the public one");
+
 /* ---- Reading and restoring state */
 
 /* Points `state_buffers` at the memory that the caller's stepwell_state describes. */
@@ -117,7 +124,8 @@ stepwell_code stepwell_fetch_optimizer_state(stepwell_trainer *trainer,
                                              stepwell_memory **memory, stepwell_status *status)
 {
     struct status failure;
-    struct query_read_setup request = {.optimizer = {tensors, count, memory}};
+    struct query_read_setup request = {
+        .optimizer = {(const struct state_tensor **)tensors, count, (struct shm **)memory}};
     if (!tensors || !count || !memory)
         return api_return(STEPWELL_INVALID,
                           "there is nowhere to put the tensors, their count or the memory", status);

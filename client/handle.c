@@ -112,9 +112,14 @@ bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, struct sta
         return false;
     if (!ours.weights)
         return fail(status, CODE_INVALID, "the list of weights is NULL; give one for each tensor");
-    *arrays = (struct arrays){
-        ours.weights,    ours.gradients, ours.stream,          ours.selected,
-        ours.overflowed, ours.missing,   ours.optimizer_state, ours.optimizer_state_count};
+    *arrays = (struct arrays){ours.weights,
+                              ours.gradients,
+                              ours.stream,
+                              ours.selected,
+                              ours.overflowed,
+                              ours.missing,
+                              (const struct state_tensor *)ours.optimizer_state,
+                              ours.optimizer_state_count};
     return true;
 }
 

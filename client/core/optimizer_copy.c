@@ -47,11 +47,11 @@ struct optimizer_copy *optimizer_copy_new(const Wire__OptimizerState *state, str
     char *data = copy->memory.base;
     for (; copy->count < state->n_tensors; copy->count++) {
         const Wire__Tensor *tensor = message_optimizer_state(copy->state)->tensors[copy->count];
-        copy->tensors[copy->count] = (stepwell_state_tensor){.name = tensor->name,
-                                                             .shape = tensor->shape,
-                                                             .dimensions = tensor->n_shape,
-                                                             .dtype = (stepwell_dtype)tensor->dtype,
-                                                             .data = data};
+        copy->tensors[copy->count] = (struct state_tensor){.name = tensor->name,
+                                                           .shape = tensor->shape,
+                                                           .dimensions = tensor->n_shape,
+                                                           .dtype = (enum dtype)tensor->dtype,
+                                                           .data = data};
         data += slot_bytes(tensor);
     }
     return copy;

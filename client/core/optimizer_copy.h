@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "client/include/stepwell.h"
+#include "client/core/state_tensor.h"
 #include "common/model/optimizer_state.h"
 #include "common/shm/shm.h"
 
@@ -12,7 +12,7 @@ struct optimizer_copy {
     struct shm memory;
     struct message *state; /* holds the tensors' names and shapes */
     size_t count;
-    stepwell_state_tensor tensors[];
+    struct state_tensor tensors[];
 };
 
 /* Returns a copy whose elements have yet to be written, or NULL on failure. */

@@ -2,17 +2,17 @@
 
 #include <stdlib.h>
 
-#include "client/core/trainer.h"
+#include "client/core/pointer_check.h"
 
 /* Checks one of the caller's tensors, and adds its description to `described`. */
-static bool add_tensor(struct model *described, const stepwell_state_tensor *given,
+static bool add_tensor(struct model *described, const struct state_tensor *given,
                        struct device *device, struct status *status)
 {
     if (given->dimensions > 0 && !given->shape)
         return fail(status, CODE_INVALID, "a tensor has dimensions but no shape; point to one");
     Wire__Tensor tensor = WIRE__TENSOR__INIT;
     tensor.name = given->name;
-    tensor.dtype = (Wire__Dtype)(given->dtype ? given->dtype : STEPWELL_FLOAT32);
+    tensor.dtype = (Wire__Dtype)(given->dtype ? given->dtype : DTYPE_F32);
     tensor.shape = (uint64_t *)given->shape;
     tensor.n_shape = given->dimensions;
     tensor.buffer = true;
@@ -25,7 +25,7 @@ static bool add_tensor(struct model *described, const stepwell_state_tensor *giv
                     added->name);
     if (!given->on_device)
         return true;
-    if (!*device->gpu && device->host_memory)
+    if (device->host_memory)
         return fail(status, CODE_INVALID,
                     "'%s' is on a device, but the trainer is on the CPU; move it to host memory",
                     added->name);
@@ -33,7 +33,7 @@ static bool add_tensor(struct model *described, const stepwell_state_tensor *giv
 }
 
 static bool fill(struct optimizer_source *source, struct model *described,
-                 const stepwell_state_tensor *tensors, size_t count, const struct model *model,
+                 const struct state_tensor *tensors, size_t count, const struct model *model,
                  struct device *device, struct status *status)
 {
     for (size_t i = 0; i < count; i++)
@@ -54,7 +54,7 @@ static bool fill(struct optimizer_source *source, struct model *described,
     return true;
 }
 
-bool optimizer_source_make(struct optimizer_source *source, const stepwell_state_tensor *tensors,
+bool optimizer_source_make(struct optimizer_source *source, const struct state_tensor *tensors,
                            size_t count, const struct model *model, struct device *device,
                            struct status *status)
 {

@@ -2,7 +2,7 @@
  * elements are. See common/model/optimizer_state.h. */
 #pragma once
 
-#include "client/include/stepwell.h"
+#include "client/core/state_tensor.h"
 #include "common/model/optimizer_state.h"
 #include "kernels/batch.h"
 
@@ -14,7 +14,7 @@ struct optimizer_source {
 
 /* Checks the caller's list, which may be NULL, and makes a source of it. A failure leaves
  * the source zeroed. */
-bool optimizer_source_make(struct optimizer_source *source, const stepwell_state_tensor *tensors,
+bool optimizer_source_make(struct optimizer_source *source, const struct state_tensor *tensors,
                            size_t count, const struct model *model, struct device *device,
                            struct status *status);
 void optimizer_source_free(struct optimizer_source *source);

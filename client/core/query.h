@@ -44,9 +44,9 @@ struct query_kind {
 
 /* Where to put the job's optimizer state, as for stepwell_fetch_optimizer_state(). */
 struct optimizer_outputs {
-    const stepwell_state_tensor **tensors;
+    const struct state_tensor **tensors;
     size_t *count;
-    stepwell_memory **memory;
+    struct shm **memory;
 };
 
 /* What to read. With `weights`, the tensors of `model` are read into that memory, on `device`.

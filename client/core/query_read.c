@@ -405,7 +405,7 @@ static void finish_read(struct read_query *read)
     if (attempt->optimizer) {
         *read->setup.optimizer.tensors = attempt->optimizer->tensors;
         *read->setup.optimizer.count = attempt->optimizer->count;
-        *read->setup.optimizer.memory = (stepwell_memory *)&attempt->optimizer->memory;
+        *read->setup.optimizer.memory = &attempt->optimizer->memory;
         attempt->optimizer = NULL;
     } else if (!read->setup.weights) {
         report_counts(read);

@@ -8,6 +8,7 @@
 
 #include "client/core/collective.h"
 #include "client/core/optimizer_spec.h"
+#include "client/core/pointer_check.h"
 #include "client/core/shard_channel.h"
 #include "client/core/state_buffers.h"
 #include "common/base/log.h"
@@ -49,7 +50,7 @@ struct arrays {
     const bool *selected; /* NULL for all */
     bool overflowed;
     bool *missing;
-    const stepwell_state_tensor *optimizer_state;
+    const struct state_tensor *optimizer_state;
     size_t optimizer_state_count;
 };
 
@@ -139,11 +140,6 @@ void trainer_push_early(struct trainer *trainer, size_t tensor, const void *elem
 
 /* Returns whether an early push before the next step would be of use. */
 bool trainer_wants_early_push(const struct trainer *trainer);
-
-/* Checks that a device can reach a caller's tensor. A NULL pointer passes. `what` names the memory
- * in the error, such as "weights". */
-bool tensor_check_pointer(const Wire__Tensor *tensor, struct device *device, const char *what,
-                          const void *pointer, struct status *status);
 
 /* ---- Polling */
 

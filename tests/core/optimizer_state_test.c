@@ -15,13 +15,13 @@ enum {
 /* A state whose every byte follows from its seed, and which has every kind of shape. */
 struct test_state {
     uint64_t shapes[STATE_TENSORS][2];
-    stepwell_state_tensor tensors[STATE_TENSORS];
+    struct state_tensor tensors[STATE_TENSORS];
     size_t count;
 };
 
-static uint64_t bytes_of(const stepwell_state_tensor *tensor)
+static uint64_t bytes_of(const struct state_tensor *tensor)
 {
-    uint64_t bytes = dtype_bytes((enum dtype)tensor->dtype);
+    uint64_t bytes = dtype_bytes(tensor->dtype);
     for (size_t i = 0; i < tensor->dimensions; i++)
         bytes *= tensor->shape[i];
     return bytes;
@@ -33,10 +33,10 @@ static struct test_state *state_new(uint64_t seed, uint64_t elements)
     assert_non_null(state);
     *state = (struct test_state){
         {{3 + seed}, {elements / 4, 4}, {0}, {0}},
-        {{"text", state->shapes[0], 1, STEPWELL_UINT8, false, NULL},
-         {"moment", state->shapes[1], 2, STEPWELL_FLOAT32, false, NULL},
-         {"nothing", state->shapes[2], 1, STEPWELL_BFLOAT16, false, NULL},
-         {"count", NULL, 0, STEPWELL_FLOAT64, false, NULL}},
+        {{"text", state->shapes[0], 1, DTYPE_U8, false, NULL},
+         {"moment", state->shapes[1], 2, DTYPE_F32, false, NULL},
+         {"nothing", state->shapes[2], 1, DTYPE_BF16, false, NULL},
+         {"count", NULL, 0, DTYPE_F64, false, NULL}},
         STATE_TENSORS - seed % 2,
     };
     /* Random bytes include NaNs and infinities, which must pass like any other value. */
@@ -74,9 +74,9 @@ static void step_with(struct test_cluster *cluster, size_t index, const struct t
 
 struct fetch {
     struct query *query;
-    const stepwell_state_tensor *tensors;
+    const struct state_tensor *tensors;
     size_t count;
-    stepwell_memory *memory;
+    struct shm *memory;
 };
 
 static void fetch_begin(struct fetch *fetch, struct test_cluster *cluster)
@@ -104,14 +104,14 @@ static void assert_fetches(struct fetch *fetch, struct test_cluster *cluster, ui
     assert_int_equal(fetch->query->answer, step);
     assert_int_equal(fetch->count, expected ? expected->count : 0);
     for (size_t i = 0; expected && i < fetch->count; i++) {
-        const stepwell_state_tensor *ours = &expected->tensors[i];
+        const struct state_tensor *ours = &expected->tensors[i];
         assert_string_equal(fetch->tensors[i].name, ours->name);
         assert_int_equal(fetch->tensors[i].dtype, ours->dtype);
         assert_int_equal(fetch->tensors[i].dimensions, ours->dimensions);
         assert_int_equal(bytes_of(&fetch->tensors[i]), bytes_of(ours));
         assert_int_equal(memcmp(fetch->tensors[i].data, ours->data, bytes_of(ours)), 0);
     }
-    shm_release((struct shm *)fetch->memory);
+    shm_release(fetch->memory);
     query_free(fetch->query);
     test_cluster_settle(cluster);
 }
@@ -365,7 +365,7 @@ static void a_callers_bad_list_is_refused_and_the_trainer_goes_on(void **unused)
     static float value;
     static const uint64_t huge[] = {UINT64_C(1) << 32, UINT64_C(1) << 32};
     static const struct {
-        stepwell_state_tensor tensor;
+        struct state_tensor tensor;
         const char *message;
     } cases[] = {
         {{.data = &value}, "has no name"},
@@ -373,7 +373,7 @@ static void a_callers_bad_list_is_refused_and_the_trainer_goes_on(void **unused)
         {{"large", .data = &value}, "two tensors are named 'large'"},
         {{"x", .dimensions = 1, .data = &value}, "dimensions but no shape"},
         {{"x", huge, 2, .data = &value}, "past the limit"},
-        {{"x", .dtype = (stepwell_dtype)11, .data = &value}, "unknown type"},
+        {{"x", .dtype = (enum dtype)11, .data = &value}, "unknown type"},
         {{"x", .data = NULL}, "are NULL"},
         {{"x", .on_device = true, .data = &value}, "the trainer is on the CPU"},
     };
@@ -386,7 +386,7 @@ static void a_callers_bad_list_is_refused_and_the_trainer_goes_on(void **unused)
     assert_false(trainer_step(trainer->core, &arrays, cluster->now_ms, &status));
     assert_status(&status, CODE_INVALID, "its list is NULL");
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
-        const stepwell_state_tensor list[] = {{"good", .data = &value}, cases[i].tensor};
+        const struct state_tensor list[] = {{"good", .data = &value}, cases[i].tensor};
         arrays.optimizer_state = list;
         assert_false(trainer_step(trainer->core, &arrays, cluster->now_ms, &status));
         assert_status(&status, CODE_INVALID, cases[i].message);

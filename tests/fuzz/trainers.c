@@ -39,9 +39,9 @@ struct fuzz_trainer {
     void *arrays[ARRAYS][TENSORS];
     void *lists[3][TENSORS]; /* for a read, which clears the entries that the job lacks */
     void *means[TENSORS];    /* likewise, for a reduce */
-    const stepwell_state_tensor *fetched; /* these three are a fetch's outputs */
+    const struct state_tensor *fetched; /* these three are a fetch's outputs */
     size_t fetched_count;
-    stepwell_memory *fetched_memory;
+    struct shm *fetched_memory;
     uint64_t step_count;
     uint64_t steps[TENSORS];
 };
@@ -233,12 +233,12 @@ static void give_optimizer_state(struct fuzz_trainer *trainer, struct arrays *ar
                                  uint8_t variant)
 {
     static const uint64_t shapes[] = {2050, 7, 0};
-    static stepwell_state_tensor tensors[3];
+    static struct state_tensor tensors[3];
     void *elements = trainer->arrays[MOMENTS][0];
-    tensors[0] = (stepwell_state_tensor){"text", &shapes[variant >> 5 & 1], 1, STEPWELL_UINT8,
-                                         .data = elements};
-    tensors[1] = (stepwell_state_tensor){"moment", shapes, 1, STEPWELL_FLOAT32, .data = elements};
-    tensors[2] = (stepwell_state_tensor){"none", shapes + 1, 2, STEPWELL_INT64, .data = NULL};
+    tensors[0] =
+        (struct state_tensor){"text", &shapes[variant >> 5 & 1], 1, DTYPE_U8, .data = elements};
+    tensors[1] = (struct state_tensor){"moment", shapes, 1, DTYPE_F32, .data = elements};
+    tensors[2] = (struct state_tensor){"none", shapes + 1, 2, DTYPE_I64, .data = NULL};
     arrays->optimizer_state = tensors;
     arrays->optimizer_state_count = 3 - (variant >> 3 & 3U);
     struct status status;
@@ -339,7 +339,7 @@ bool trainers_poll(void)
             query_free(trainer->query);
             trainer->query = NULL;
             if (trainer->fetched_memory)
-                shm_release((struct shm *)trainer->fetched_memory);
+                shm_release(trainer->fetched_memory);
             trainer->fetched_memory = NULL;
         }
     }

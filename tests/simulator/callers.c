@@ -113,7 +113,7 @@ static void restore(struct caller *caller)
                            state_array(state, i, array), tensor_elements(i) * sizeof(float));
     for (size_t i = 0; i < optimizer.count; i++)
         send_array(caller->link, optimizer.tensors[i].name, "", optimizer.words[i],
-                   optimizer.elements[i] * dtype_bytes((enum dtype)optimizer.tensors[i].dtype));
+                   optimizer.elements[i] * dtype_bytes(optimizer.tensors[i].dtype));
     network_finish(caller->link);
 }
 

@@ -43,7 +43,7 @@ void checked_query_begin(struct checked_query *query, const struct model *model,
 static void check_fetched(struct checked_query *query, size_t since)
 {
     uint64_t digest = digest_of_list(query->tensors, query->count);
-    shm_release((struct shm *)query->memory);
+    shm_release(query->memory);
     bool found = false;
     for (size_t i = since; i <= reference_now(); i++)
         found |= reference_state(i)->step == query->core->answer &&

@@ -10,9 +10,9 @@ struct checked_query {
     struct query *core; /* NULL between queries */
     bool saves;
     bool fetches; /* it reads the optimizer state, into the next three fields */
-    const stepwell_state_tensor *tensors;
+    const struct state_tensor *tensors;
     size_t count;
-    stepwell_memory *memory;
+    struct shm *memory;
     size_t start_state; /* the reference's latest state when the query began */
     uint64_t began_ms;
     uint64_t min_step;

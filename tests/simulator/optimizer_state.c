@@ -5,24 +5,23 @@
 void sim_optimizer_state_make(struct sim_optimizer_state *state, uint64_t nonce)
 {
     static const char *const names[] = {"a", "b", "c", "d"};
-    static const stepwell_dtype dtypes[] = {STEPWELL_UINT8, STEPWELL_FLOAT16, STEPWELL_FLOAT32,
-                                            STEPWELL_INT64};
+    static const enum dtype dtypes[] = {DTYPE_U8, DTYPE_F16, DTYPE_F32, DTYPE_I64};
     state->count = mix(nonce) % (MAX_STATE_TENSORS + 1);
     for (size_t i = 0; i < state->count; i++) {
         uint64_t bits = mix(nonce + i + 1);
-        stepwell_dtype dtype = dtypes[bits % 4];
+        enum dtype dtype = dtypes[bits % 4];
         state->elements[i] = (bits >> 8) % (world.scenario.large_model ? MAX_STATE_ELEMENTS : 6);
-        state->tensors[i] = (stepwell_state_tensor){.name = names[(nonce / 4096 + i) % 4],
-                                                    .shape = &state->elements[i],
-                                                    .dimensions = 1,
-                                                    .dtype = dtype,
-                                                    .data = state->words[i]};
-        for (size_t k = 0; 8 * k < state->elements[i] * dtype_bytes((enum dtype)dtype); k++)
+        state->tensors[i] = (struct state_tensor){.name = names[(nonce / 4096 + i) % 4],
+                                                  .shape = &state->elements[i],
+                                                  .dimensions = 1,
+                                                  .dtype = dtype,
+                                                  .data = state->words[i]};
+        for (size_t k = 0; 8 * k < state->elements[i] * dtype_bytes(dtype); k++)
             state->words[i][k] = mix(bits + k);
     }
 }
 
-static Wire__Tensor describe(const stepwell_state_tensor *given)
+static Wire__Tensor describe(const struct state_tensor *given)
 {
     Wire__Tensor tensor = WIRE__TENSOR__INIT;
     tensor.name = given->name;
@@ -54,7 +53,7 @@ uint64_t digest_of_payload(const char *name, uint64_t first_byte, const struct p
     return digest;
 }
 
-uint64_t digest_of_list(const stepwell_state_tensor *tensors, size_t count)
+uint64_t digest_of_list(const struct state_tensor *tensors, size_t count)
 {
     uint64_t digest = 0;
     for (size_t i = 0; i < count; i++) {

@@ -5,7 +5,7 @@
  * reader adds each piece as it comes, in any order. A state with no tensors has the digest 0. */
 #pragma once
 
-#include "client/include/stepwell.h"
+#include "client/core/state_tensor.h"
 #include "common/model/span_iter.h"
 
 enum {
@@ -15,7 +15,7 @@ enum {
 
 struct sim_optimizer_state {
     size_t count;
-    stepwell_state_tensor tensors[MAX_STATE_TENSORS];
+    struct state_tensor tensors[MAX_STATE_TENSORS];
     uint64_t elements[MAX_STATE_TENSORS];
     uint64_t words[MAX_STATE_TENSORS][MAX_STATE_ELEMENTS];
 };
@@ -27,7 +27,7 @@ void sim_optimizer_state_make(struct sim_optimizer_state *state, uint64_t nonce)
 Wire__Tensor sim_optimizer_state_describe(const struct sim_optimizer_state *state, size_t index);
 
 uint64_t digest_of_nonce(uint64_t nonce);
-uint64_t digest_of_list(const stepwell_state_tensor *tensors, size_t count);
+uint64_t digest_of_list(const struct state_tensor *tensors, size_t count);
 
 /* These return the terms of a tensor's description, and of some of its bytes. */
 uint64_t digest_of_description(const Wire__Tensor *tensor);
