@@ -6,9 +6,9 @@
 
 /* A stage's calls are independent, which a compiler cannot see through its pointers. */
 #ifdef __clang__
-#define INDEPENDENT_ITERATIONS
+#define INDEPENDENT_CALLS
 #else
-#define INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#define INDEPENDENT_CALLS _Pragma("GCC ivdep")
 #endif
 
 enum {
@@ -29,7 +29,7 @@ enum {
         for (uint64_t row = begin / columns, index = begin; index < end; row++) {               \
             uint64_t first = row * columns;                                                     \
             uint64_t row_end = end - first < columns ? end : first + columns;                   \
-            INDEPENDENT_ITERATIONS                                                              \
+            INDEPENDENT_CALLS                                                                   \
             for (; index < row_end; index++)                                                    \
                 function(&arguments, (struct position){row, index - first, index});             \
         }                                                                                       \
@@ -66,7 +66,7 @@ KERNEL_INLINE void reduce_lanes(const struct reduction *stage, enum reduction_te
     for (uint64_t at = first; at < group_end; at += stage->lanes) {
         if (count > group_end - at)
             count = group_end - at;
-        INDEPENDENT_ITERATIONS
+        INDEPENDENT_CALLS
         for (uint64_t i = 0; i < count; i++)
             sums[i] += reduction_term(terms, elements, at + i);
     }
