@@ -110,6 +110,10 @@ def test_a_complex_parameter_is_refused_as_torch_refuses_it(kind, wrap):
         wrap(model, kind(model.parameters()))
     model[1].requires_grad_(False)
     optimizer = wrap(model, kind(model.parameters()))
+    name, shape = ("momentum_buffer", (3, 2)) if kind is Muon else ("row_var", (3, 1))
+    state = {1: {name: torch.ones(shape, dtype=torch.complex64)}}
+    with pytest.raises(stepwell.Invalid, match=f"state of 1 has the unknown key '{name}'"):
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
     model[1].requires_grad_(True)
     with pytest.raises(stepwell.Unsupported, match="1 is complex"):
         optimizer.step()

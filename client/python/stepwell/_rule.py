@@ -47,8 +47,10 @@ class Rule(NamedTuple):
     def takes_complex(self) -> bool:
         return self.name not in ("adafactor", "muon")
 
-    def moment_shapes(self, shape: torch.Size) -> dict[str, torch.Size]:
-        """Return the shape of each moment that a parameter of this shape can have."""
+    def moment_shapes(self, shape: torch.Size, dtype: torch.dtype) -> dict[str, torch.Size]:
+        """Return the shape of each moment that a parameter of this shape and type can have."""
+        if dtype.is_complex and not self.takes_complex:
+            return {}
         if self.name != "adafactor":
             return dict.fromkeys(self.moments, shape)
         if len(shape) < 2:

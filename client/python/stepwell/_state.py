@@ -58,7 +58,7 @@ def consolidate(
     for binding, rule in rules.items():
         for name in rule.moments:
             outputs.moments.setdefault(name, {})
-        for name, shape in rule.moment_shapes(binding.shape).items():
+        for name, shape in rule.moment_shapes(binding.shape, binding.dtype).items():
             outputs.moments[name][binding] = _allocate(binding, shape)
         for name in rule.scalars:
             outputs.scalars.setdefault(name, {})[binding] = 0.0

@@ -200,7 +200,7 @@ def _read_entry(
     steps = _count(f"the step of {binding.name}", entry.get("step", 1))
     moments = {
         name: _check_tensor(name, binding, shape, entry[name])
-        for name, shape in rule.moment_shapes(binding.shape).items()
+        for name, shape in rule.moment_shapes(binding.shape, binding.dtype).items()
         if name in entry
     }
     if steps == 0 and _is_initial(rule, moments):
@@ -217,7 +217,9 @@ def _check_keys(
     rule: Rule, binding: TensorBinding, entry: Mapping[str, Any], group: Mapping[str, Any]
 ) -> None:
     numbers = ("step", *rule.scalars) if rule.counts_steps else rule.scalars
-    moments = {name: rule.moments[name] for name in rule.moment_shapes(binding.shape)}
+    moments = {
+        name: rule.moments[name] for name in rule.moment_shapes(binding.shape, binding.dtype)
+    }
     known = dict.fromkeys(numbers) | moments
     remedy = f"load the state of an optimizer of the same kind, {rule.name}"
     for name in entry:
