@@ -28,6 +28,7 @@ struct cublasContext {
     cudaStream_t stream;
     void *workspace;
     size_t workspace_bytes;
+    struct gemm_call *calls; /* the newest; each has the one before in its `context` */
 };
 
 /* A column-major matrix as it is stored. */
@@ -38,7 +39,7 @@ struct stored_matrix {
     size_t stride;
 };
 
-/* One call of cublasGemmEx(). It is freed when it has run on its stream. */
+/* One call of cublasGemmEx(). It is freed with its handle, since a broken GPU never runs it. */
 struct gemm_call {
     struct cublasContext context;
     bool transpose_a;
@@ -85,6 +86,12 @@ cublasStatus_t cublasCreate_v2(cublasHandle_t *handle)
 cublasStatus_t cublasDestroy_v2(cublasHandle_t handle)
 {
     require_own_gpu(handle);
+    cudaDeviceSynchronize();
+    while (handle->calls) {
+        struct gemm_call *call = handle->calls;
+        handle->calls = call->context.calls;
+        free(call);
+    }
     free(handle);
     return CUBLAS_STATUS_SUCCESS;
 }
@@ -180,7 +187,6 @@ static bool run_gemm(void *context)
     free(sums);
     free(a);
     free(b);
-    free(call);
     return true;
 }
 
@@ -232,6 +238,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa,
         return CUBLAS_STATUS_INVALID_VALUE;
     if (overlap(call.a, call.c) || overlap(call.b, call.c))
         misuse("the result of a product overlaps one of its operands");
-    standin_enqueue(handle->stream, run_gemm, memcpy(allocate(1, sizeof call), &call, sizeof call));
+    handle->calls = memcpy(allocate(1, sizeof call), &call, sizeof call);
+    standin_enqueue(handle->stream, run_gemm, handle->calls);
     return CUBLAS_STATUS_SUCCESS;
 }
