@@ -146,7 +146,13 @@ static void poll_all_gathering(struct trainer *trainer, uint64_t now_ms, bool *a
 
 void attempt_pull_if_declined(struct trainer *trainer)
 {
-    if (trainer->phase != PHASE_IDLE || !trainer->result.declined || !is_sitting_out(trainer))
+    if (trainer->phase != PHASE_IDLE || !is_sitting_out(trainer))
+        return;
+    /* The trainer's own optimizer may have changed weights for a step that was then declined, and
+     * the round that the trainer sat out instead need not have written them. */
+    bool may_have_stepped = trainer->result.refusal.code == CODE_REJOINED &&
+                            optimizer_spec_trainer_steps_any(trainer->setup.spec);
+    if (!trainer->result.declined && !may_have_stepped)
         return;
     trainer->result.all_out = false;
     trainer->goal = WIRE__GOAL__GOAL_UNSPECIFIED;

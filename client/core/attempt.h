@@ -20,5 +20,6 @@ bool attempt_on_transfer_grant(struct trainer *trainer, const Wire__Frame *frame
                                struct status *status);
 
 /* Has a call that was declined, and has now sat its round out, go on to pull every weight. The
- * round may have written only some tensors, and the rest still hold the caller's own values. */
+ * round may have written only some tensors, and the rest still hold the caller's own values. So
+ * may the weights of a declined step, if the trainer has stepped some tensors itself. */
 void attempt_pull_if_declined(struct trainer *trainer);

@@ -98,8 +98,9 @@ typedef struct stepwell_options {
     size_t size;
     /* The rule of each group that stepwell_set_rule() gives no other: "sgd", "adam", "adamw",
      * "adamax", "nadam", "radam", "rmsprop", "adagrad", "adadelta", "asgd", "rprop", "adafactor" or
-     * "muon", with the maths of torch.optim. NULL makes a *reader*, which never joins, and can call
-     * stepwell_pull_weights() and stepwell_consolidate(). */
+     * "muon", with the maths of torch.optim, or "trainer" for the caller's own optimizer. NULL
+     * makes a *reader*, which never joins, and can call stepwell_pull_weights(),
+     * stepwell_consolidate() and stepwell_fetch_optimizer_state(). */
     const char *rule;
     /* The lead's HOST:PORT. Default: STEPWELL_ADDRESS or, for a lone trainer, a private shard.
      * Credentials for it come from STEPWELL_TOKEN_FILE and the STEPWELL_TLS_* variables. */
@@ -305,7 +306,8 @@ stepwell_code stepwell_join(stepwell_trainer *trainer, const stepwell_arrays *ar
 /* Pushes the gradients, and has the coming step scale their mean down to `max_norm` if it is
  * longer. `norm_type` is 1, 2 or INFINITY; the report gives the norm. The gradients must
  * stay as they are until the step, or until stepwell_discard(). Every rank must call it, unless
- * `max_norm` is INFINITY. Clips compound, and only the first of a step moves any gradient. */
+ * `max_norm` is INFINITY. Clips compound, and only the first of a step moves any gradient. It is
+ * refused while a tensor of the rule "trainer" has a gradient. */
 stepwell_code stepwell_clip_grad_norm(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                       double max_norm, double norm_type, stepwell_status *status);
 

@@ -167,19 +167,24 @@ static bool is_pushed_by_any(const struct round *round, const struct tensor_rang
     return false;
 }
 
-/* Returns whether a range has been pushed as the plan takes it: as new weights if the trainers step
- * its tensor, and otherwise not. A norm leaves such weights alone, so it takes either. */
-static bool is_pushed_as_planned(const struct round *round, const struct tensor_range *range)
+/* Returns whether the members have pushed new weights for just those of their tensors that the plan
+ * has the trainers step. A norm leaves such weights alone, so it takes any. */
+static bool are_assigned_as_planned(const struct round *round)
 {
     const Wire__Ready *plan = round_plan(round);
+    const struct model *model = &round->params->model;
     if (plan->goal == WIRE__GOAL__GOAL_MEASURE)
         return true;
-    bool takes_weights = plan_takes_weights(plan, &round->params->model, range->tensor);
+    uint8_t planned[MAX_TENSORS / 8];
+    memset(planned, 0, round_tensor_set_bytes(round));
+    for (size_t i = 0; i < model->count; i++)
+        if (plan_takes_weights(plan, model, i))
+            bits_add(planned, i);
     for (size_t i = 0; i < round->count; i++) {
-        struct payload_layout push = round_push_layout(round, i);
-        if (payload_layout_has(&push, range) &&
-            payload_layout_is_assigned(&push, range) != takes_weights)
-            return false;
+        const struct contribution *contribution = &round->contributions[i];
+        for (size_t k = 0; k < round_tensor_set_bytes(round); k++)
+            if (contribution->present[k] & (contribution->assigned[k] ^ planned[k]))
+                return false;
     }
     return true;
 }
@@ -189,11 +194,10 @@ static bool check_pushes_match_plan(const struct round *round, struct status *st
 {
     const Wire__Ready *plan = round_plan(round);
     const struct shard_layout *layout = round_layout(round);
-    bool match = true;
+    bool match = are_assigned_as_planned(round);
     for (size_t i = 0; i < layout->range_count; i++) {
         const struct tensor_range *range = &layout->ranges[i];
         match &= is_pushed_by_any(round, range) == bits_has(plan->present.data, range->tensor);
-        match &= is_pushed_as_planned(round, range);
     }
     for (size_t i = 0; i < round->count; i++) {
         const struct contribution *contribution = &round->contributions[i];

@@ -103,6 +103,26 @@ static void a_skipped_step_and_a_missing_gradient_leave_the_jobs_weights(void **
     test_cluster_free(cluster);
 }
 
+/* The newcomer sits out an edit instead, and that writes only the odd tensor. */
+static void a_newcomers_declined_step_does_not_leave_it_with_its_own_weights(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = test_cluster_new(2, 0);
+    struct test_trainer *trainers = cluster->trainers;
+    test_cluster_join(cluster, (struct test_join_options){0, 2, .min_trainers = 1});
+    test_cluster_pass_time(cluster, TEST_LEASE_MS + 100);
+    test_cluster_join(cluster, (struct test_join_options){1, 2, .resume = true, .min_trainers = 1});
+    test_cluster_settle(cluster);
+    for (size_t rank = 0; rank < 2; rank++)
+        hand_over_large_tensor(&trainers[rank]);
+    step_to(cluster, 1, 6, 1);
+    test_trainer_edit(cluster, &trainers[0], ODD_TENSOR, 50);
+    test_cluster_settle(cluster);
+    assert_int_equal(trainer_result(trainers[1].core)->refusal.code, CODE_REJOINED);
+    assert_has(&trainers[1], 100, 50);
+    test_cluster_free(cluster);
+}
+
 static void a_clip_an_option_and_a_rounding_weight_dtype_are_refused(void **state)
 {
     (void)state;
@@ -137,14 +157,43 @@ static void a_tensor_that_the_trainers_have_stepped_takes_no_other_rule(void **s
     test_cluster_free(cluster);
 }
 
+static void give_the_trainers_group_to_sgd(Wire__Frame *frame)
+{
+    if (frame->body_case == WIRE__FRAME__BODY_PLAN)
+        frame->plan->ready->tensor_groups[0] = 0;
+}
+
+static void a_shard_takes_no_pushed_weights_for_a_gradient(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = test_cluster_new(1, 0);
+    test_cluster_join_all(cluster, 1, 0);
+    test_trainer_fill(&cluster->trainers[0], 1);
+    cluster->trainers[0].gradients[0] = NULL;
+    test_trainer_step(cluster, &cluster->trainers[0]);
+    test_cluster_settle(cluster);
+    cluster->trainers[0].gradients[0] = cluster->trainers[0].gradient_buffers[0];
+    hand_over_large_tensor(&cluster->trainers[0]);
+    cluster->tampered_method = &METHOD_FOLLOW;
+    cluster->tamper = give_the_trainers_group_to_sgd;
+    step_to(cluster, 0, 5, 1);
+    test_cluster_settle(cluster);
+    assert_status(trainer_failure(cluster->trainers[0].core), CODE_INVALID,
+                  "Push and Ready must agree");
+    assert_job_has(cluster, 1, 100);
+    test_cluster_free(cluster);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_member_gets_the_lowest_ranks_weights_even_if_they_are_not_finite),
         cmocka_unit_test(the_next_rank_stands_in_for_one_that_sits_out_or_dies),
         cmocka_unit_test(a_skipped_step_and_a_missing_gradient_leave_the_jobs_weights),
+        cmocka_unit_test(a_newcomers_declined_step_does_not_leave_it_with_its_own_weights),
         cmocka_unit_test(a_clip_an_option_and_a_rounding_weight_dtype_are_refused),
         cmocka_unit_test(a_tensor_that_the_trainers_have_stepped_takes_no_other_rule),
+        cmocka_unit_test(a_shard_takes_no_pushed_weights_for_a_gradient),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

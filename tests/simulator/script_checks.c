@@ -29,7 +29,8 @@ static size_t find_own_round(const struct script *script)
 static bool must_have_pulled(const struct script *script, const struct call_result *result)
 {
     if (result->refusal.code != CODE_OK)
-        return result->refusal.code == CODE_REJOINED && !sat_out_instead(script);
+        return result->refusal.code == CODE_REJOINED &&
+               (!sat_out_instead(script) || world.scenario.trainer_tensors);
     return script->goal == WIRE__GOAL__GOAL_LOAD ||
            (script->goal == WIRE__GOAL__GOAL_ASSIGN && result->declined);
 }
