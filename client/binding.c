@@ -70,6 +70,18 @@ stepwell_code stepwellpy_get_comparison(stepwell_trainer *trainer,
     return api_succeed(status);
 }
 
+stepwell_code stepwellpy_get_reduced_ranks(stepwell_trainer *trainer, const uint32_t **ranks,
+                                           uint32_t *count, stepwell_status *status)
+{
+    struct status failure;
+    if (!acquire_member(trainer, &failure))
+        return api_fail(&failure, status);
+    const struct call_result *result = trainer_result(core_of(trainer));
+    *ranks = result->reduced_ranks;
+    *count = result->reduced_rank_count;
+    return api_succeed(status);
+}
+
 stepwell_code stepwellpy_store(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                const bool *dropped, uint64_t digest, bool unanimous,
                                stepwell_status *status)

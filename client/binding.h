@@ -44,9 +44,14 @@ stepwell_code stepwellpy_get_comparison(stepwell_trainer *trainer,
                                         struct binding_comparison *comparison,
                                         stepwell_status *status);
 
-/* Writes the selected weights into the job, and drops its values of the `dropped` tensors. No other
- * trainer takes part or is told. `digest` names the values. If `unanimous`, the store is declined
- * unless every other trainer of the last step has asked for the same digest. */
+/* Gives the ranks whose gradients went into the last reduce. The list lasts until the next call. */
+stepwell_code stepwellpy_get_reduced_ranks(stepwell_trainer *trainer, const uint32_t **ranks,
+                                           uint32_t *count, stepwell_status *status);
+
+/* Writes the selected weights and any optimizer state into the job, and drops its values of the
+ * `dropped` tensors. No other trainer takes part or is told. `digest` names the values. If
+ * `unanimous`, the store is declined unless every other trainer of the last step has asked for the
+ * same digest. */
 stepwell_code stepwellpy_store(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                const bool *dropped, uint64_t digest, bool unanimous,
                                stepwell_status *status);

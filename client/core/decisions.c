@@ -36,16 +36,23 @@ bool decisions_count_step(struct trainer *trainer, const char *skip_reason, stru
                 MAX_SKIPS_IN_A_ROW, skip_reason);
 }
 
+/* Lists the ranks that worked in the round that has just been decided, and returns their count. */
+static uint32_t list_working_ranks(const struct trainer *trainer, uint32_t ranks[MAX_TRAINERS])
+{
+    const Wire__Open *open = control_last_open(&trainer->control);
+    uint32_t count = 0;
+    for (size_t i = 0; i < open->n_members; i++)
+        if (!open->members[i]->sitting_out)
+            ranks[count++] = open->members[i]->rank;
+    return count;
+}
+
 /* Counts a decided step, and notes which ranks worked in it. */
 static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
                         struct status *status)
 {
     struct call_result *result = &trainer->result;
-    const Wire__Open *open = control_last_open(&trainer->control);
-    result->rank_count = 0;
-    for (size_t i = 0; i < open->n_members; i++)
-        if (!open->members[i]->sitting_out)
-            result->ranks[result->rank_count++] = open->members[i]->rank;
+    result->rank_count = list_working_ranks(trainer, result->ranks);
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
         return decisions_count_step(trainer, NULL, status);
     char reason[256];
@@ -101,7 +108,9 @@ static void on_reduced_or_stored(struct trainer *trainer, const Wire__Decision *
         /* No tensor comes back. Each shard only says that it has finished reading the region. */
         memset(trainer->planned, 0, decision->present.len);
     } else {
-        trainer->result.finite = decision->n_nonfinite_ranks == 0;
+        struct call_result *result = &trainer->result;
+        result->finite = decision->n_nonfinite_ranks == 0;
+        result->reduced_rank_count = list_working_ranks(trainer, result->reduced_ranks);
         memcpy(trainer->planned, decision->present.data, decision->present.len);
     }
     collect_begin(trainer);

@@ -25,7 +25,7 @@ struct exchange {
     void **weights;
     const void **gradients;
     void **means; /* where a reduce's result goes; NULL while weights are collected */
-    struct optimizer_source optimizer; /* of the last step or load that was begun */
+    struct optimizer_source optimizer; /* of the last call that could bring one */
     void *stream;
     struct refcount *refcount;
 

@@ -85,8 +85,8 @@ void push_begin(struct trainer *trainer, const uint8_t *present, struct team *te
 bool push_poll_optimizer_state(struct trainer *trainer, bool *active, struct status *status)
 {
     const Wire__OptimizerState *state = optimizer_source_state(&trainer->exchange.optimizer);
-    if (!state || trainer->goal != WIRE__GOAL__GOAL_STEP || trainer->phase != PHASE_PUSHING ||
-        !has_pushed(trainer) || trainer->push_is_void || !is_lowest(trainer))
+    if (!state || !goal_pushes_optimizer_state(trainer->goal) || trainer->phase != PHASE_PUSHING ||
+        !has_pushed(trainer) || trainer->push_is_void || !gives_optimizer_state(trainer))
         return true;
     if (!round_id_equal(trainer->state_pushed, trainer->pushed)) {
         trainer->state_pushed = trainer->pushed;

@@ -14,7 +14,7 @@ void push_prepare(struct trainer *trainer, Wire__Goal goal, const uint8_t *prese
 /* Starts the current call's push on every channel, and moves to PHASE_PUSHING. */
 void push_begin(struct trainer *trainer, const uint8_t *present, struct team *team);
 
-/* Sends the next messages of a step's optimizer state, if that is this trainer's to push. They
+/* Sends the next messages of the call's optimizer state, if that is this trainer's to push. They
  * follow each channel's push. */
 bool push_poll_optimizer_state(struct trainer *trainer, bool *active, struct status *status);
 

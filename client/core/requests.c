@@ -112,8 +112,8 @@ void requests_send_ready(struct trainer *trainer)
 
     Wire__OptimizerState no_state_tensors = WIRE__OPTIMIZER_STATE__INIT;
     Wire__OptimizerState *state = optimizer_source_state(&trainer->exchange.optimizer);
-    if (state && (ready.goal == WIRE__GOAL__GOAL_STEP || ready.goal == WIRE__GOAL__GOAL_LOAD))
-        ready.optimizer_state = is_lowest(trainer) ? state : &no_state_tensors;
+    if (state && (goal_pushes_optimizer_state(ready.goal) || ready.goal == WIRE__GOAL__GOAL_LOAD))
+        ready.optimizer_state = gives_optimizer_state(trainer) ? state : &no_state_tensors;
 
     /* A Collected that is owed must reach the lead before the next Ready. */
     requests_send_collected(trainer);

@@ -78,6 +78,9 @@ struct call_result {
     /* The ranks that worked in the last step. */
     uint32_t rank_count;
     uint32_t ranks[MAX_TRAINERS];
+    /* The ranks whose gradients went into the last reduce. */
+    uint32_t reduced_rank_count;
+    uint32_t reduced_ranks[MAX_TRAINERS];
 };
 
 struct trainer;

@@ -265,7 +265,7 @@ bool trainer_compare(struct trainer *trainer, const struct arrays *arrays,
 bool trainer_store(struct trainer *trainer, const struct arrays *arrays,
                    const struct store_request *request, uint64_t now_ms, struct status *status)
 {
-    if (!check_weights(trainer, arrays, status))
+    if (!check_weights(trainer, arrays, status) || !take_optimizer_state(trainer, arrays, status))
         return false;
     if (is_pushing_early(trainer))
         push_take_back(trainer);
@@ -279,7 +279,7 @@ bool trainer_store(struct trainer *trainer, const struct arrays *arrays,
 bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
                     struct status *status)
 {
-    if (!check_weights(trainer, arrays, status))
+    if (!check_weights(trainer, arrays, status) || !take_optimizer_state(trainer, arrays, status))
         return false;
     /* An assignment of selected tensors is an edit in the middle of a step, whose clips stand. */
     if (!arrays->selected)

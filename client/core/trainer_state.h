@@ -176,6 +176,12 @@ static inline bool is_lowest(const struct trainer *trainer)
     return lowest_member(trainer) == own_member(trainer);
 }
 
+/* Returns whether the job would take this trainer's optimizer state from the current call. */
+static inline bool gives_optimizer_state(const struct trainer *trainer)
+{
+    return trainer->goal == WIRE__GOAL__GOAL_STORE || is_lowest(trainer);
+}
+
 /* Returns whether the open round is a store, in which only the storing member may send a Ready. */
 static inline bool is_store_open(const struct trainer *trainer)
 {

@@ -188,9 +188,10 @@ typedef struct stepwell_arrays {
     /* This rank's gradient overflowed, whatever its values now are, so every rank skips the step.
      */
     bool overflowed;
-    /* For stepwell_step() and stepwell_restore(): a list that replaces the job's optimizer state,
-     * together with its weights. NULL keeps the job's, and an empty list clears it. The job takes
-     * the lowest working rank's, and as that may change during the call, every rank gives one. */
+    /* For stepwell_step(), stepwell_push_weights() and stepwell_restore(): a list that replaces the
+     * job's optimizer state, together with its weights. NULL keeps the job's, and an empty list
+     * clears it. The job takes the lowest working rank's, and as that may change during the call,
+     * every rank gives one. */
     const stepwell_state_tensor *optimizer_state;
     size_t optimizer_state_count;
 } stepwell_arrays;

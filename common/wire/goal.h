@@ -26,6 +26,12 @@ static inline bool goal_takes_gradients(Wire__Goal goal)
     return goal_traits(goal)->payload == GOAL_PUSHES_GRADIENTS;
 }
 
+/* Returns whether the round may replace the optimizer state, which is then pushed with it. */
+static inline bool goal_pushes_optimizer_state(Wire__Goal goal)
+{
+    return goal == WIRE__GOAL__GOAL_STEP || goal_traits(goal)->payload == GOAL_PUSHES_WEIGHTS;
+}
+
 static inline bool goal_assigns(Wire__Goal goal)
 {
     return goal_traits(goal)->payload == GOAL_PUSHES_WEIGHTS;

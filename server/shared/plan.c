@@ -111,9 +111,10 @@ static bool check_groups(const Wire__Ready *plan, const struct model *model,
 static bool check_optimizer_state(const Wire__Ready *plan, const struct model *model,
                                   struct status *status)
 {
-    if (plan->optimizer_state && plan->goal != WIRE__GOAL__GOAL_STEP &&
+    if (plan->optimizer_state && !goal_pushes_optimizer_state(plan->goal) &&
         plan->goal != WIRE__GOAL__GOAL_LOAD)
-        return fail(status, CODE_INVALID, "only a step or a load may bring optimizer state");
+        return fail(status, CODE_INVALID,
+                    "only a round that writes weights may bring optimizer state");
     return optimizer_state_check(plan->optimizer_state, model, status);
 }
 
@@ -245,7 +246,7 @@ static bool compare_optimizer_states(const Wire__Ready *plan, uint32_t rank,
     if (!plan->optimizer_state == !other->optimizer_state || plan->nonfinite || other->nonfinite)
         return true;
     return fail(status, CODE_INVALID,
-                "only one of ranks %u and %u gives its step an optimizer state" MUST_AGREE, rank,
+                "only one of ranks %u and %u gives its call an optimizer state" MUST_AGREE, rank,
                 other_rank);
 }
 
@@ -260,6 +261,8 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
     case WIRE__GOAL__GOAL_REDUCE:
         return compare_reduced(plan, rank, other, other_rank, model, status);
     case WIRE__GOAL__GOAL_ASSIGN:
+        if (!compare_optimizer_states(plan, rank, other, other_rank, status))
+            return false;
         return compare_assigned(plan, rank, other, other_rank, model, status);
     case WIRE__GOAL__GOAL_MEASURE:
         return compare_scales(plan, rank, other, other_rank, model, status);

@@ -397,6 +397,39 @@ static void a_callers_bad_list_is_refused_and_the_trainer_goes_on(void **unused)
     test_cluster_free(cluster);
 }
 
+static void an_assignment_and_any_ranks_store_replace_the_state_too(void **unused)
+{
+    (void)unused;
+    for (unsigned colocated = 0; colocated <= 1; colocated++) {
+        struct test_cluster *cluster = test_cluster_new(2, 0);
+        struct test_trainer *trainers = cluster->trainers;
+        struct test_state *lowest = state_new(1, SMALL_ELEMENTS);
+        struct test_state *other = state_new(2, SMALL_ELEMENTS + 4);
+        struct status status;
+        test_cluster_join_all(cluster, 2, colocated);
+        give(&trainers[0], lowest);
+        give(&trainers[1], other);
+        for (size_t i = 0; i < 2; i++)
+            assert_true(
+                trainer_assign(trainers[i].core, &trainers[i].arrays, cluster->now_ms, &status));
+        test_cluster_settle(cluster);
+        assert_job_has_state(cluster, 0, lowest);
+
+        /* The store interrupts a step whose state is on its way already. */
+        step_with(cluster, 0, lowest);
+        test_cluster_settle(cluster);
+        test_trainer_store(cluster, &trainers[1], 1, 100);
+        test_cluster_settle(cluster);
+        assert_job_has_state(cluster, 0, other);
+        step_with(cluster, 1, other);
+        test_cluster_settle(cluster);
+        assert_job_has_state(cluster, 1, lowest);
+        state_free(lowest);
+        state_free(other);
+        test_cluster_free(cluster);
+    }
+}
+
 static void ranks_must_agree_on_whether_a_step_has_a_state(void **unused)
 {
     (void)unused;
@@ -407,7 +440,7 @@ static void ranks_must_agree_on_whether_a_step_has_a_state(void **unused)
     step_with(cluster, 1, NULL);
     test_cluster_settle(cluster);
     assert_status(trainer_failure(cluster->trainers[1].core), CODE_INVALID,
-                  "only one of ranks 1 and 0 gives its step an optimizer state");
+                  "only one of ranks 1 and 0 gives its call an optimizer state");
     state_free(state);
     test_cluster_free(cluster);
 }
@@ -451,6 +484,7 @@ int main(void)
         cmocka_unit_test(a_snapshot_keeps_its_state_unless_a_step_needs_the_memory),
         cmocka_unit_test(a_state_that_does_not_fit_is_refused_and_changes_nothing),
         cmocka_unit_test(a_callers_bad_list_is_refused_and_the_trainer_goes_on),
+        cmocka_unit_test(an_assignment_and_any_ranks_store_replace_the_state_too),
         cmocka_unit_test(ranks_must_agree_on_whether_a_step_has_a_state),
         cmocka_unit_test(a_push_of_more_than_the_planned_state_expels_its_sender),
     };

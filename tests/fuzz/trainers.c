@@ -227,7 +227,7 @@ static void store(struct fuzz_trainer *trainer, const struct arrays *arrays, uin
     ensure(trainer_store(trainer->core, arrays, &request, harness.now_ms, &status));
 }
 
-/* Gives a step or a load an optimizer state, whose form bits 3 to 5 of `variant` choose. Bit 6
+/* Gives a call an optimizer state, whose form bits 3 to 5 of `variant` choose. Bit 6
  * hands the narrow tensor to the trainer's own optimizer. */
 static void give_optimizer_state(struct fuzz_trainer *trainer, struct arrays *arrays,
                                  uint8_t variant)
@@ -249,7 +249,7 @@ static void give_optimizer_state(struct fuzz_trainer *trainer, struct arrays *ar
 }
 
 /* Begins a training call. If bit 2 of `variant` is set, bits 3 to 5 select the tensors. Bit 0 gives
- * a step or a load an optimizer state. */
+ * an optimizer state to a call that writes weights. */
 static void begin_call(struct fuzz_trainer *trainer, enum trainer_command command, uint8_t variant)
 {
     static const double norm_types[] = {2, 1, INFINITY};
@@ -261,7 +261,9 @@ static void begin_call(struct fuzz_trainer *trainer, enum trainer_command comman
     struct state_buffers buffers = state_buffers_of(trainer, !(variant & 2));
     struct status status;
     *(float *)trainer->arrays[GRADIENTS][0] = variant >= 224 ? INFINITY : 1;
-    if (variant & 1 && (command == COMMAND_STEP || command == COMMAND_LOAD))
+    bool writes_weights = command == COMMAND_STEP || command == COMMAND_ASSIGN ||
+                          command == COMMAND_STORE || command == COMMAND_LOAD;
+    if (variant & 1 && writes_weights)
         give_optimizer_state(trainer, &arrays, variant);
     switch (command) {
     case COMMAND_STEP:

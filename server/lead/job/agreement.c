@@ -250,7 +250,7 @@ bool agreement_make_plan(struct job *job)
     /* The lowest member need not be the proposer, so its description is copied into the plan. */
     const Wire__OptimizerState *state = member_request(members_lowest(job))->optimizer_state;
     vote_tally_set_plan(&job->round.tally, member_take_request(proposer), job->model.count);
-    if (plan->goal == WIRE__GOAL__GOAL_STEP &&
+    if (goal_pushes_optimizer_state(plan->goal) &&
         !vote_tally_set_optimizer_state(&job->round.tally, state)) {
         job_round_request_attempt(job, ATTEMPT_PLAN_FAILED);
         return false;

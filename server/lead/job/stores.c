@@ -71,7 +71,10 @@ bool stores_advance(struct job *job, struct member *requester)
     struct stores *stores = &job->stores;
     if (stores->phase == STORE_OPEN) {
         member_plan_request(job, requester);
+        const Wire__OptimizerState *state = member_request(requester)->optimizer_state;
         vote_tally_set_plan(&job->round.tally, member_take_request(requester), job->model.count);
+        if (!vote_tally_set_optimizer_state(&job->round.tally, state))
+            job_round_request_attempt(job, ATTEMPT_PLAN_FAILED);
         return true;
     }
     FOR_EACH_MEMBER (member, job)

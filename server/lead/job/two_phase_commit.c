@@ -109,6 +109,13 @@ static void decide_norm(struct job *job)
     end_vote(job);
 }
 
+/* Notes what an applied plan has written: its tensors, and any optimizer state. */
+static void record_writes(struct job *job, const Wire__Ready *plan)
+{
+    metadata_apply_plan(job, plan);
+    metadata_replace_optimizer_state(job, vote_tally_take_optimizer_state(&job->round.tally));
+}
+
 static void record_step(struct job *job, const Wire__Ready *plan, const Wire__Decision *decision)
 {
     bool skipped = decision->verdict == WIRE__DECISION__VERDICT__VERDICT_SKIP;
@@ -116,8 +123,7 @@ static void record_step(struct job *job, const Wire__Ready *plan, const Wire__De
     metadata_count_step(job, skipped);
     residency_make_persistent(job);
     if (!skipped) {
-        metadata_apply_plan(job, plan);
-        metadata_replace_optimizer_state(job, vote_tally_take_optimizer_state(&job->round.tally));
+        record_writes(job, plan);
         return;
     }
     char cause[WAITING_TEXT_BYTES];
@@ -146,13 +152,13 @@ static void record_decision(struct job *job, const Wire__Ready *plan,
         break;
     case WIRE__GOAL__GOAL_ASSIGN:
         job_set_outcome(job);
-        metadata_apply_plan(job, plan);
+        record_writes(job, plan);
         residency_set_state(job, JOB_RESIDENT, NULL);
         if (plan_edits(plan))
             saves_note_edit(job);
         break;
     case WIRE__GOAL__GOAL_STORE:
-        metadata_apply_plan(job, plan);
+        record_writes(job, plan);
         stores_note_store(job, plan->store);
         saves_note_edit(job);
         reopen_for_all(job);
@@ -210,7 +216,7 @@ bool two_phase_commit_advance(struct job *job)
         struct member *storer = stores_find_requester(job);
         if (storer) {
             bool advanced = stores_advance(job, storer);
-            if (job_plan(job))
+            if (job_plan(job) && !job->round.attempt_reasons)
                 send_plan(job);
             return advanced;
         }
