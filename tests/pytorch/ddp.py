@@ -44,6 +44,7 @@ class Run:
         self._jobs = itertools.count()
         self.job = keywords and f"{keywords['job']}-0"
         """The name of the first job that the script makes."""
+        self.last_job = None
 
     def wrap(self, model, *optimizers, find_unused_parameters=False, **keywords):
         """Return the module to call, and the optimizers to step."""
@@ -59,6 +60,7 @@ class Run:
     def shard(self, model, optimizer, kind=None, **keywords):
         job = f"{self.keywords['job']}-{next(self._jobs)}"
         keywords = {**self.keywords, "job": job, **keywords}
+        self.last_job = keywords["job"]
         sharded = (kind or stepwell.ShardedOptimizer)(model, optimizer, **keywords)
         self._cleanup.callback(sharded.close)
         return sharded

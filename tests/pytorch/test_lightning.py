@@ -17,10 +17,12 @@ from unittest import mock
 
 import pytest
 import torch
+from schedulefree import AdamWScheduleFree
 from torch.testing import assert_close
 
 import harness
 import stepwell
+from pytorch.custom_optimizers import Lamb
 from pytorch.lightning_ranks import on_ranks, start_host
 
 
@@ -131,6 +133,39 @@ def test_muon_beside_adamw_and_adafactor_alone_match(kit):
         if kit.rank() == 0:
             for ours, theirs in zip(actual.optimizers, expected.optimizers, strict=True):
                 assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+
+
+@on_ranks(2)
+def test_an_optimizer_that_runs_in_the_trainers_matches_through_a_checkpoint(kit):
+    class Custom(kit.Overflowing):
+        def make_optimizer(self, parameters):
+            return Lamb(parameters)
+
+    class Finite(Custom):
+        training_step = kit.Net.training_step
+
+    kit.fit_both(Custom, plugins=kit.scaled_precision(), gradient_clip_val=0.1)
+    flags = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}
+    actual, expected = kit.fit_both(Finite, **flags)
+    assert_close(*(each.optimizers[0].state_dict()["state"] for each in (actual, expected)))
+    actual.save_checkpoint("custom.ckpt")
+    kit.fit_both(Finite, ckpt_path="custom.ckpt", max_epochs=3, **flags)
+
+
+@on_ranks(2)
+def test_schedule_free_is_switched_through_lightnings_proxy(kit):
+    class ScheduleFree(kit.Net):
+        def configure_optimizers(self):
+            return AdamWScheduleFree(self.parameters(), lr=0.05, eps=0.1)
+
+        def on_train_batch_start(self, *_):
+            self.optimizers().train()
+
+        def on_validation_start(self):
+            self.optimizers().eval()
+
+    actual, expected = kit.fit_both(ScheduleFree, limit_val_batches=2)
+    assert_close(actual.callback_metrics, expected.callback_metrics)
 
 
 @on_ranks(2)

@@ -61,12 +61,7 @@ class OwnDefaults(SGD):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (torch.optim.LBFGS, r"no rule for LBFGS"),
-        (torch.optim.SparseAdam, r"no rule for SparseAdam"),
-        (Namesake, r"no rule for RAdam"),
         (lambda _: AdamW, r"the class AdamW; pass an instance"),
-        (OwnStep, r"OwnStep has a step of its own"),
-        (OwnOption, r"no option 'caution'"),
         (lambda parameters: SGD(parameters, differentiable=True), "differentiable=False"),
         (lambda parameters: SGD([*parameters, torch.ones(2, 9)]), r"\[2, 9\].*not in the model"),
         (lambda parameters: SGD([{"params": parameters, "lr": -1}]), r"lr.*-1"),
@@ -83,6 +78,9 @@ def test_an_optimizer_is_refused_at_set_up(make, message, wrap):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
+        (Namesake, "no rule for RAdam"),
+        (OwnStep, "OwnStep has a step of its own"),
+        (OwnOption, "no option 'caution'"),
         (DisguisedStep, "has a step of its own"),
         (OwnHelper, "has a _init_group of its own"),
         (with_a_patched_step, "has a step of its own"),

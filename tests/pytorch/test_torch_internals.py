@@ -195,6 +195,27 @@ def test_hooks_are_shared_and_listed():
             assert _torch.optimizer_hooks(sharer, call, when) == [print]
 
 
+def test_the_hooks_of_state_dicts_can_be_held_off():
+    optimizer, heard = torch.optim.SGD([torch.ones(1)]), []
+    for call in ("state_dict", "load_state_dict"):
+        for when in ("pre", "post"):
+            getattr(optimizer, f"register_{call}_{when}_hook")(lambda *_: heard.append(1))
+    with _torch.without_state_dict_hooks([optimizer]):
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert heard == []
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert len(heard) == 4
+
+
+def test_a_scheduled_step_changes_only_attributes_that_are_known_as_torchs():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    before = set(vars(optimizer))
+    optimizer.step()
+    added = set(vars(optimizer)) - before
+    assert set(map(_torch.is_optimizer_bookkeeping, added)) == {True}
+
+
 def test_a_scheduler_is_told_of_steps_and_wraps_nothing():
     optimizer = Recording()
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)

@@ -1,4 +1,4 @@
-"""What a ShardedOptimizer does to each optimizer that it wraps, and does in its name."""
+"""What a ShardedOptimizer does to a wrapped optimizer that the shards run, and in its name."""
 
 import copy
 from collections import defaultdict
@@ -71,6 +71,9 @@ class Attachment:
         optimizer = self.wrapped.optimizer
         optimizer.__setstate__({"state": {}})
         optimizer.state = self._state  # type: ignore[assignment]
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        Optimizer.zero_grad(self.wrapped.optimizer, set_to_none)
 
     def reduce(self) -> tuple[Any, ...]:
         """Return what the optimizer's `__reduce__` would, had it made the steps itself."""

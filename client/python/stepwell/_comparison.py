@@ -29,7 +29,13 @@ class Topic(enum.IntEnum):
     GRADIENTS = enum.auto()
     WEIGHTS = enum.auto()
     WEIGHTS_BEYOND_ROUNDING = enum.auto()
+    CARRIED_STATE = enum.auto()
     STATE = enum.auto()
+    OPTIONS = enum.auto()
+
+
+class NewcomerDeclined(Exception):
+    """This trainer has just joined, and its edits differ from those of the established members."""
 
 
 class Ranks:

@@ -9,6 +9,7 @@ value that is *stored* in the job.
   ranks are not told.
 - Before a save or a close, one rank may store trained tensors too. Their agreed values stay as they
   were, so the next step still compares them.
+- The weights and the state of optimizers that run in the trainers go to the job all together.
 """
 
 import contextlib
@@ -18,31 +19,34 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from stepwell._comparison import Ranks, Topic, digest, pack, unpack
+from stepwell._carried_state import CarriedState
+from stepwell._comparison import NewcomerDeclined, Ranks, Topic, digest, pack, unpack
 from stepwell._errors import Rejoined
 from stepwell._model import Model, find_untrained
 from stepwell._state import fetch_weights
 from stepwell._tensor_binding import TensorBinding
-from stepwell._trainer import Comparison, Trainer
+from stepwell._trainer import BorrowedBuffers, Comparison, Trainer
 
 Checksums = dict[TensorBinding, int]
 
 _EDIT = struct.Struct("<IQ")  # a tensor's index, and its checksum
 
 
-class NewcomerDeclined(Exception):
-    """This trainer has just joined, and its edits differ from those of the established members."""
-
-
 class Edits:
     """Keeps each tensor's agreed and stored checksums, and sends the tensors that differ."""
 
     def __init__(
-        self, model: Model, trainer: Trainer, ranks: Ranks, weight_dtype: torch.dtype | None
+        self,
+        model: Model,
+        trainer: Trainer,
+        ranks: Ranks,
+        carried: CarriedState,
+        weight_dtype: torch.dtype | None,
     ) -> None:
         self._model = model
         self._trainer = trainer
         self._ranks = ranks
+        self._carried = carried
         self._weight_dtype = weight_dtype
         self._agreed: Checksums = {}
         self.stored: Checksums = {}
@@ -71,7 +75,7 @@ class Edits:
         """Record that the trained parameters hold the weights of the step that has just ended."""
         self._forget_lost_stores()
         self._stored_alone.clear()
-        self._model.shared.end_step(self._model.trained)
+        self._model.shared.end_step(self._model.stepped_on_shards)
         self.accept(self._model.trained)
 
     def catch_up(self) -> None:
@@ -92,8 +96,18 @@ class Edits:
         model.accept(
             model.bind_untrained(binding for binding in stale if binding not in model.trained)
         )
-        model.shared.move_to_new_region(model.trained)
+        model.shared.move_to_new_region(model.stepped_on_shards)
         self.accept({*model.trained, *stale})
+
+    def overwrite(self, values: Iterable[tuple[TensorBinding, Tensor]]) -> None:
+        """Give parameters that are not in shared memory these values, which are the job's."""
+        written = []
+        for binding, stored in values:
+            binding.write(stored)
+            written.append(binding)
+        self._model.bind_trained()
+        self._model.accept(written)
+        self.accept(written)
 
     def _as_sent(self, binding: TensorBinding, master: Tensor) -> Tensor:
         """Return a master as a trainer gets it: rounded to the wire's type, then the model's."""
@@ -219,8 +233,9 @@ class Edits:
 
     def assign(self, bindings: list[TensorBinding]) -> None:
         """Make the lowest rank's values of these trained parameters the job's, and every rank's."""
-        with self._sending(bindings) as values:
-            self._trainer.push_weights(self._model.lend(values, selected=bindings))
+        bindings = [*dict.fromkeys(bindings + self._find_companions(bindings))]
+        with self._sending(bindings) as values, self._lending(values, alone=False) as borrowed:
+            self._trainer.push_weights(borrowed)
         for binding in bindings:
             if values[binding] is not binding.dense:
                 binding.dense.data.copy_(values[binding])
@@ -228,6 +243,20 @@ class Edits:
         written = self._model.trained if self._trainer.declined else bindings
         self._model.accept(written)
         self.accept(written)
+
+    def _find_companions(self, bindings: Iterable[TensorBinding]) -> list[TensorBinding]:
+        """Return every parameter that is stepped in the trainers, if any of `bindings` is."""
+        local = self._model.stepped_locally
+        return [] if set(local).isdisjoint(bindings) else local
+
+    def _lending(
+        self, values: Mapping[TensorBinding, Tensor], *, alone: bool
+    ) -> contextlib.AbstractContextManager[BorrowedBuffers]:
+        """Lend the memory for sending `values`, with the state that belongs to them."""
+        borrowed = self._model.lend(values, selected=values)
+        if self._find_companions(values):
+            return self._carried.sending(borrowed, alone=alone)
+        return contextlib.nullcontext(borrowed)
 
     @contextlib.contextmanager
     def _sending(self, bindings: Iterable[TensorBinding]) -> Iterator[dict[TensorBinding, Tensor]]:
@@ -282,6 +311,12 @@ class Edits:
     def store_trained(self) -> None:
         """Give the job this rank's edits now. The next step still compares them among the ranks."""
         self._store(self.find_unstored_trained())
+
+    def store_carried_state(self) -> None:
+        """Store any change of the state of the optimizers that run in the trainers."""
+        if self._carried.is_unstored:
+            self.bind_trained()
+            self._store(self._model.checksums(self._model.stepped_locally))
 
     def store_on_close(self) -> None:
         """Give the job this rank's last edits, of trained and untrained tensors, or none of them.
@@ -350,9 +385,13 @@ class Edits:
         if not (checksums or dropped):
             return
         unanimous = proposal is not None
-        name = digest(_describe(proposal or checksums | dict.fromkeys(dropped, 0)))
-        with self._sending(checksums) as values:
-            borrowed = self._model.lend(values, selected=checksums)
+        described = _describe(proposal or checksums | dict.fromkeys(dropped, 0))
+        # The job skips a store that has the last one's name, though the state may have changed.
+        if self._find_companions(checksums) and not unanimous:
+            described += self._carried.describe()
+        name = digest(described)
+        checksums = checksums | self._model.checksums(self._find_companions(checksums))
+        with self._sending(checksums) as values, self._lending(values, alone=True) as borrowed:
             self._trainer.store(borrowed, self._model.flags(dropped), name, unanimous=unanimous)
         if self._trainer.declined:
             return

@@ -144,6 +144,8 @@ class Gradients:
         self.shard_only_factor = 1.0
         # The gradient that a reduce left in each `.grad`, or None if it left none.
         self._means: dict[TensorBinding, weakref.ref[Tensor] | None] = {}
+        # The means that the last step left in `.grad`, each with its version then.
+        self._used_means: dict[TensorBinding, tuple[weakref.ref[Tensor] | None, int]] = {}
         self.means_are_finite = True
         """Whether every rank's gradient was finite in the reduces since the last backward pass."""
 
@@ -196,6 +198,7 @@ class Gradients:
         self.withdraw()
         self._copies.clear()
         self._means.clear()
+        self._used_means.clear()
         if self.is_averaged:
             parameter = self._model.parameters[index].tensor
             before = _identify(parameter.grad)
@@ -289,6 +292,7 @@ class Gradients:
         self._earlier_edits = None
         self._pending_factors.clear()
         self._means.clear()
+        self._used_means.clear()
         # After a backward pass, the script may yet assign values that it has worked out from the
         # gradients. That is an edit, so the copies stay.
         if not self.drops.made:
@@ -426,7 +430,9 @@ class Gradients:
 
     def end_step(self) -> None:
         were_from_backward = self._is_from_backward and not self._means
+        means = {s: (find, _version(s)) for s, find in self._means.items() if self.is_mean(s)}
         self.forget()
+        self._used_means = means
         self._backward_at_step = Gradients._latest_backward if were_from_backward else None
 
     def forget(self) -> None:
@@ -434,6 +440,7 @@ class Gradients:
         self._sent, self.shard_only_factor, self._is_from_backward = None, 1.0, False
         self._copies.clear()
         self._means.clear()
+        self._used_means.clear()
         self.forget_history()
         self._stop_watching_all()
 
@@ -480,10 +487,26 @@ class Gradients:
 
     def is_mean(self, binding: TensorBinding) -> bool:
         """Whether `.grad` is what a reduce left there, and so the same on every rank."""
-        if binding not in self._means:
+        return binding in self._means and _is_gradient(binding, self._means[binding])
+
+    def is_used_mean(self, binding: TensorBinding) -> bool:
+        """Whether `.grad` is still the mean that the last step used."""
+        if binding not in self._used_means:
             return False
-        find_mean = self._means[binding]
-        return binding.tensor.grad is (None if find_mean is None else find_mean())
+        find_mean, version = self._used_means[binding]
+        return _is_gradient(binding, find_mean) and _version(binding) == version
+
+
+def _is_gradient(binding: TensorBinding, find: "weakref.ref[Tensor] | None") -> bool:
+    """Whether `.grad` is the tensor that `find` refers to, or is None as `find` is."""
+    gradient = binding.tensor.grad
+    return find is None if gradient is None else find is not None and find() is gradient
+
+
+def _version(binding: TensorBinding) -> int:
+    gradient = binding.tensor.grad
+    with _torch.ignoring_subclasses():
+        return 0 if gradient is None else _torch.version(gradient)
 
 
 def _identify(gradient: Tensor | None) -> tuple[int, int] | None:

@@ -126,7 +126,7 @@ def _find_bindings(parameters: list[Tensor]) -> dict[Member, list[TensorBinding]
             (member, binding) for member, binding in holders if binding in member.model.trained
         ]
         is_any_trained |= bool(trainers)
-        if not holders or any(member.gradients.is_mean(binding) for member, binding in holders):
+        if not holders or any(_holds_mean(*holder) for holder in holders):
             continue
         member, binding = (trainers or holders)[0]
         if trainers or (binding.can_train and is_unfrozen(parameter)):
@@ -134,8 +134,14 @@ def _find_bindings(parameters: list[Tensor]) -> dict[Member, list[TensorBinding]
     return {member: bindings for member, bindings in found.items() if bindings and is_any_trained}
 
 
-def can_measure(bindings: Iterable[TensorBinding], norm_type: float) -> bool:
-    """Whether the shards have a kernel for this norm. They see a complex number as two."""
+def _holds_mean(member: Member, binding: TensorBinding) -> bool:
+    return member.gradients.is_mean(binding) or member.gradients.is_used_mean(binding)
+
+
+def can_measure(member: Member, bindings: Iterable[TensorBinding], norm_type: float) -> bool:
+    """Whether the shards are to take this norm. They see a complex number as two."""
+    if member.carried:
+        return False  # The step needs the mean in the trainers anyway.
     if norm_type == 2:
         return True
     return norm_type in (1, math.inf) and not any(binding.dtype.is_complex for binding in bindings)
@@ -170,7 +176,7 @@ def _split(parameters: list[Tensor], norm_type: float = 2.0, limit: str | None =
         trained = [binding for binding in bindings if _is_trained_only_by(member, binding)]
         # torch counts and scales a parameter twice if it is listed twice.
         is_each_once = len(set(trained)) == len(trained)
-        kept = trained if is_each_once and can_measure(trained, norm_type) else []
+        kept = trained if is_each_once and can_measure(member, trained, norm_type) else []
         if len(kept) < len(bindings):
             unlisted += _reduce(member, set(bindings) - set(kept), limit)
         if kept:
@@ -314,6 +320,9 @@ def _after_any_step(optimizer: Optimizer, *_: object) -> None:
     # A wrapper of a job's optimizer, such as Lookahead, has the very same groups.
     groups = {id(group) for member in averaging_members for group in member.wrapped.groups}
     if isinstance(optimizer, _torch.AlwaysStepped) or groups & set(map(id, optimizer.param_groups)):
+        return
+    states = (state for member in averaging_members for state in member.carried.states)
+    if any(optimizer is part for state in states for part in state.parts):
         return
     for member, bindings in _find_in_jobs(optimizer).items():
         member.check_drift(bindings)

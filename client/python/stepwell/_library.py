@@ -132,6 +132,17 @@ class Tensor(_Sized):
     )
 
 
+class StateTensor(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("shape", POINTER(c_uint64)),
+        ("dimensions", c_size_t),
+        ("dtype", c_int),
+        ("on_device", c_bool),
+        ("data", c_void_p),
+    )
+
+
 class Arrays(_Sized):
     _fields_ = (
         ("size", c_size_t),
@@ -141,6 +152,8 @@ class Arrays(_Sized):
         ("selected", POINTER(c_bool)),
         ("missing", POINTER(c_bool)),
         ("overflowed", c_bool),
+        ("optimizer_state", POINTER(StateTensor)),
+        ("optimizer_state_count", c_size_t),
     )
 
 
@@ -280,6 +293,11 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_sit_out": (POINTER(Arrays),),
     "stepwell_push_weights": (POINTER(Arrays),),
     "stepwell_consolidate": (POINTER(State),),
+    "stepwell_fetch_optimizer_state": (
+        POINTER(POINTER(StateTensor)),
+        POINTER(c_size_t),
+        POINTER(c_void_p),
+    ),
     "stepwell_restore": (POINTER(Arrays), POINTER(State)),
     "stepwell_set_progress": (POINTER(Progress),),
     "stepwell_get_progress": (POINTER(Progress),),
@@ -291,6 +309,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwellpy_describe_storage": (POINTER(Storage),),
     "stepwellpy_compare": (POINTER(Arrays), c_uint32, c_char_p, c_size_t, c_char_p),
     "stepwellpy_get_comparison": (POINTER(Comparison),),
+    "stepwellpy_get_reduced_ranks": (POINTER(POINTER(c_uint32)), POINTER(c_uint32)),
     "stepwellpy_store": (POINTER(Arrays), POINTER(c_bool), c_uint64, c_bool),
     "stepwellpy_scale_gradients": (POINTER(Arrays), c_double),
     "stepwellpy_checksums": (POINTER(c_uint64), c_size_t, c_void_p, POINTER(c_uint64)),

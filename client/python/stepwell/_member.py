@@ -9,31 +9,33 @@ import contextlib
 import itertools
 import math
 import weakref
-from collections.abc import Collection, Iterable, Iterator
-from typing import NoReturn
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from stepwell import _library, _torch
 from stepwell._buffers import Buffers, ForwardWatch
-from stepwell._comparison import Ranks, Topic
+from stepwell._carried_state import CarriedState, Snapshot
+from stepwell._comparison import NewcomerDeclined, Ranks, Topic
 from stepwell._device import refuse_capture, uncompiled
 from stepwell._early_push import EarlyPush
-from stepwell._edits import Edits, NewcomerDeclined
+from stepwell._edits import Edits
 from stepwell._errors import Error, Invalid, Rejoined, Timeout
 from stepwell._forward_barrier import ForwardBarrier
 from stepwell._gradients import Gradients
 from stepwell._hyperparameters import Hyperparameters
 from stepwell._last_edits import LastEdits
 from stepwell._live_state import LiveStates
+from stepwell._local_state import LocalState
 from stepwell._model import Model
 from stepwell._names import TensorNames
 from stepwell._scaling import Scaling, unscale
-from stepwell._state import State
+from stepwell._state import State, fetch_weights
 from stepwell._state_transfer import StateTransfer
 from stepwell._tensor_binding import TensorBinding
-from stepwell._trainer import BorrowedBuffers, Trainer, logger
+from stepwell._trainer import BorrowedBuffers, LastStep, Trainer, logger
 from stepwell._wrapped import WrappedOptimizers
 
 # The members of this process whose gradients are averaged with other ranks'. torch's clips must act
@@ -83,7 +85,11 @@ class Member:
         self.trainer = trainer = Trainer(options)
         self.model = model = Model(names, device, wrapped, trainer, shares=owns_weights)
         self.ranks = ranks = Ranks(trainer, lambda: model.lend(self.buffers.lent))
-        self._edits = Edits(model, trainer, ranks, weight_dtype)
+        self.carried = CarriedState(list(wrapped.in_trainers.values()), model, trainer)
+        self._lacks_carried_state = False
+        # The ranks of the mean that this trainer last stepped on, by the job's epoch and step.
+        self._mean_ranks: dict[tuple[int, int], tuple[int, ...]] = {}
+        self._edits = Edits(model, trainer, ranks, self.carried, weight_dtype)
         self.buffers = Buffers(names, model, trainer, ranks, self._edits)
         self.last_edits = LastEdits(
             model, trainer, ranks, self._edits, self.buffers, owns_weights=owns_weights
@@ -102,7 +108,7 @@ class Member:
         self._hyperparameters.update()
         with self._replacing_all() as borrowed:
             self.trainer.join(borrowed)
-        self.model.shared.move_to_new_region(self.model.trained)
+        self.model.shared.move_to_new_region(self.model.stepped_on_shards)
 
     def set_averaged(self, is_averaged: bool) -> None:
         """Set whether the gradients of backward passes are to be averaged with other ranks'."""
@@ -134,6 +140,7 @@ class Member:
                 if self.last_edits.store():
                     self._check_state_can_be_stored()
                     self._write_back_state()
+                    self._edits.store_carried_state()
 
     def _release_model(self) -> None:
         """Remove every hook from the model."""
@@ -161,6 +168,8 @@ class Member:
             raise deferred
         with self._catching_up():
             self.follow_groups()
+            if self._lacks_carried_state:
+                self.take_carried_state()
             yield
 
     def follow_groups(self) -> None:
@@ -183,6 +192,7 @@ class Member:
             self.transfer.forget_load()
             self._edits.catch_up()
             self.states.refresh()
+            self.take_carried_state()
             raise
 
     @contextlib.contextmanager
@@ -248,7 +258,9 @@ class Member:
 
         Before a step's first push, this also brings the job's untrained tensors up to date.
         """
-        gradients = self.gradients.dense(self.model.trained)
+        gradients = self.gradients.dense(self.model.stepped_on_shards)
+        # For these the library sends the weights, and only needs a pointer that is not NULL.
+        gradients |= {binding: binding.dense for binding in self.model.stepped_locally}
         if not self.gradients.are_sent:
             self.buffers.sync_outside_job()
             self._edits.store_frozen()
@@ -325,46 +337,61 @@ class Member:
         self.gradients.accept_means(bindings, received, is_finite=is_finite)
         return received
 
+    def take_mean(self, *, overflowed: bool = False) -> bool:
+        """Reduce the gradients that are still this rank's own. Return False if there are none."""
+        own = [binding for binding in self.model.trained if not self.gradients.is_mean(binding)]
+        if not (own and self.ranks.are_several):
+            return False
+        self.reduce(own, checks_edits=False, overflowed=overflowed)
+        return True
+
     # ---- Steps
 
     def step(self, scaling: Scaling | None) -> None:
         """Give the job any edits, push the gradients, and take the new weights."""
         with self.calling():
-            self._hyperparameters.update()
-            if scaling and scaling.scale is not None and self.gradients.shard_only_factor != 1:
-                self.discard_gradients()
-                raise Invalid(
-                    "the gradients were clipped while still scaled, so that clip has been taken "
-                    "back; call scaler.unscale_(optimizer) before clip_grad_norm_"
-                )
-            self.gradients.check_edits()
-            if self._owns_weights:
-                self._take_edits()
-            else:
-                self.model.bind_trained()
-            self._write_back_state()
-            # Unscaling comes after all that can refuse the step, because the scaler takes the
-            # gradients of a refused step to be still scaled.
-            if scaling and scaling.scale is not None:
-                self.unscale(scaling.scale)
+            self.prepare_step(scaling)
             borrowed = self._lend_gradients(overflowed=bool(scaling and scaling.found_inf))
             overlaps = self._overlaps_forward and self._is_written_in_place()
             if overlaps:
                 self.trainer.begin_step(borrowed)
             else:
                 self.trainer.step(borrowed)
-        self.gradients.end_step()
-        self.early.has_pushed = False
-        self.share_overflow(not self.trainer.last_step.applied)
+        self._note_decision()
         # Unscaling changes the gradients after backward, so under a scaler every early push would
         # have to be made again.
         if self._owns_weights and scaling is None:
             self.early.end_step()
-        self.model.accept(self.model.trained)
         if overlaps:
             self._barrier.arm()
         else:
             self._end_step()
+
+    def prepare_step(self, scaling: Scaling | None) -> None:
+        """Give the job any edits, and unscale the gradients. Call within `calling`."""
+        self._hyperparameters.update()
+        if scaling and scaling.scale is not None and self.gradients.shard_only_factor != 1:
+            self.discard_gradients()
+            raise Invalid(
+                "the gradients were clipped while still scaled, so that clip has been taken "
+                "back; call scaler.unscale_(optimizer) before clip_grad_norm_"
+            )
+        self.gradients.check_edits()
+        if self._owns_weights:
+            self._take_edits()
+        else:
+            self.model.bind_trained()
+        self._write_back_state()
+        # Unscaling comes after all that can refuse the step, because the scaler takes the
+        # gradients of a refused step to be still scaled.
+        if scaling and scaling.scale is not None:
+            self.unscale(scaling.scale)
+
+    def _note_decision(self) -> None:
+        self.gradients.end_step()
+        self.early.has_pushed = False
+        self.share_overflow(not self.trainer.last_step.applied)
+        self.model.accept(self.model.trained)
 
     def unscale(self, scale: torch.Tensor) -> None:
         """Divide the gradients by a GradScaler's scale. The caller has checked any edits."""
@@ -414,18 +441,95 @@ class Member:
         if self._barrier.is_armed:
             self._wait_for(self.model.tensor_count)
 
+    # ---- Optimizers that run in the trainers
+
+    @property
+    def last_step(self) -> LastStep:
+        """A rank that is lost between the reduce and the commit has its gradient in the step."""
+        trainer = self.trainer
+        ranks = self._mean_ranks.get((trainer.epoch, trainer.step_count))
+        return trainer.last_step._replace(ranks=ranks) if ranks else trainer.last_step
+
+    def commit(self, snapshot: Snapshot | None, *, overflowed: bool, sends_state: bool) -> None:
+        """Make the job's step, with the weights and the state that those optimizers have left."""
+        with self.calling():
+            self.model.bind_trained()
+            borrowed = self._lend_gradients(overflowed=overflowed)
+            if sends_state:
+                with self.carried.sending(borrowed, snapshot) as with_state:
+                    self.trainer.step(with_state)
+            else:
+                self.trainer.step(borrowed)
+                self.carried.note_unsent_step()
+        trainer = self.trainer
+        self._mean_ranks = {(trainer.epoch, trainer.step_count): trainer.find_reduced_ranks()}
+        self._note_decision()
+        self._end_step()
+
+    def undo_local_step(self, weights: Mapping[TensorBinding, torch.Tensor]) -> None:
+        """Put back these weights from before a step that was not applied, and the state too."""
+        if not self.trainer.is_member:
+            for binding, values in weights.items():
+                binding.write(values)
+            self.carried.drop()
+            return
+        self._edits.overwrite(weights.items())
+        if self.carried.is_in_job:
+            with self._catching_up():
+                self.take_carried_state()
+
+    def take_carried_state(
+        self, modes: Iterable[bool | None] | None = None, *, with_weights: bool = False
+    ) -> None:
+        """Give those optimizers the job's state, and `with_weights` unless the model has those.
+
+        Each schedule-free optimizer is then put back in the mode that the script had chosen, or
+        else in that of `modes`, where None stands for the job's.
+        """
+        states = self.carried.states
+        if not states:
+            return
+        modes = [state.mode for state in states] if modes is None else modes
+        # If the fetch fails and the trainer stays usable, its next call must try again.
+        self._lacks_carried_state = True
+        # An earlier change of mode may have edited weights that no round has written since.
+        if with_weights or any(state.mode is not None for state in states):
+            self._fetch_local_weights()
+        with self.carried.fetching() as fetched:
+            if fetched.is_stored_alone:
+                self._fetch_local_weights()
+            self.carried.restore(fetched)
+        self._lacks_carried_state = False
+        for state, mode in zip(states, modes, strict=True):
+            if mode is not None and mode != state.mode:
+                state.set_mode(mode)
+
+    def _fetch_local_weights(self) -> None:
+        self._edits.overwrite(fetch_weights(self.trainer, self.model.stepped_locally))
+
+    def _take_lowest_ranks_state(self) -> None:
+        """Follow a call that gave the job the lowest rank's weights and state, unless declined."""
+        if self.trainer.declined:
+            self.take_carried_state()
+        elif self.ranks.are_several:
+            self.take_carried_state(modes=[None] * len(self.carried.states))
+
     # ---- Edits
 
     def _take_edits(self) -> None:
         """Compare the ranks' edits of the trained weights, and give the job those they share."""
         try:
             edited = self._edits.agree()
+            if self.carried.agree_on_edits(self.ranks):
+                edited += self.model.stepped_locally
         except NewcomerDeclined:
             self._rejoin_without_edits()
         if edited and self.transfer.has_loaded_masters:
             self._push_all()
         elif edited:
             self._edits.assign(edited)
+            if self.trainer.declined:
+                self.take_carried_state()
         self.transfer.forget_load()
 
     def _rejoin_without_edits(self) -> NoReturn:
@@ -485,6 +589,7 @@ class Member:
             self._edits.store_untrained()
             if self._owns_weights:
                 self._edits.store_trained()
+                self._edits.store_carried_state()
             self._write_back_state()
 
     # ---- Calls that write every tensor
@@ -513,31 +618,40 @@ class Member:
         self.gradients.withdraw()
         if self.transfer.has_loaded_masters:
             self._load(self.transfer.loaded_state())
-            return
-        self.early.has_pushed = False
-        with self._replacing_all() as borrowed:
-            self.trainer.push_weights(borrowed)
+        else:
+            self.early.has_pushed = False
+            with self._replacing_all() as borrowed, self.carried.sending(borrowed) as with_state:
+                self.trainer.push_weights(with_state)
+        self._take_lowest_ranks_state()
 
-    def load(self, state: State) -> bool:
-        """Make `state` and the model's weights the job's. Return False if the job declines them."""
+    def load(self, state: State, local: Mapping[LocalState, dict[str, Any]] | None = None) -> bool:
+        """Make `state` and the model's weights the job's. Return False if the job declines them.
+
+        `local` has state dicts for the optimizers that run in the trainers.
+        """
         with self.calling():
             self.gradients.withdraw()
-            self._load(state)
-            is_taken = not self.trainer.declined
+            with contextlib.ExitStack() as undo:
+                for each, state_dict in (local or {}).items():
+                    each.load(state_dict, undo)
+                self._load(state)
+                if is_taken := not self.trainer.declined:
+                    undo.pop_all()
             self.states.refresh()
+            self._take_lowest_ranks_state()
         return is_taken
 
     def _load(self, state: State) -> None:
         self.early.has_pushed = False
         foreign = self.model.find_foreign()
         changed = self._edits.find_unstored(self.model.untrained + self.model.buffers)
-        with self._replacing_all() as borrowed:
+        with self._replacing_all() as lent, self.carried.sending(lent) as borrowed:
             bindings = [
                 *self.model.trained,
                 *(binding for binding in changed if binding not in foreign),
             ]
             self.transfer.load(borrowed, state, bindings)
-        self.model.shared.move_to_new_region(self.model.trained)
+        self.model.shared.move_to_new_region(self.model.stepped_on_shards)
 
     # ---- Sitting out
 
@@ -571,6 +685,7 @@ class Member:
         )
         self._edits.accept(self.model.trained)
         self.states.refresh()
+        self.take_carried_state()
         return True
 
 

@@ -11,7 +11,7 @@ from stepwell import _interception, _torch
 from stepwell._attachment import Attachment, run_hooks
 from stepwell._closing import close_with
 from stepwell._device import find_device, refuse_capture, uncompiled
-from stepwell._errors import Invalid, Rejoined
+from stepwell._errors import Invalid, Rejoined, Unsupported
 from stepwell._groups import Groups
 from stepwell._joined import (
     AMBIGUOUS_GROUPS,
@@ -20,11 +20,13 @@ from stepwell._joined import (
     join_state_dicts,
     split_state_dict,
 )
+from stepwell._local_attachment import LocalAttachment, split_step_count
+from stepwell._local_step import LocalStep
 from stepwell._member import Member
 from stepwell._names import TensorNames
 from stepwell._options import check_each_step, make_options, read_limit
 from stepwell._progress import Progress, pack_progress
-from stepwell._refusals import refuse_unsupported_embeddings
+from stepwell._refusals import refuse_unsupported_embeddings, refuse_unsupported_optimizer
 from stepwell._scaling import read_scaling
 from stepwell._trainer import LastStep, logger
 from stepwell._wrapped import WrappedOptimizers
@@ -33,7 +35,10 @@ Loss = TypeVar("Loss")
 
 
 class ShardedOptimizer(_torch.AlwaysStepped):
-    """Does what `optimizer` would, on the mean of all trainers' gradients, with no state here.
+    """Does what `optimizer` would, on the mean of all trainers' gradients.
+
+    The shards run torch.optim's own classes, and no state is then kept here. Any other class runs
+    in every trainer, and its own methods and attributes are reachable through this object.
 
     It is the whole change to a single-process script: the model needs no wrapper and the trainers
     no process group. Making it waits for the cluster and for every rank, and leaves them all with
@@ -122,6 +127,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         self.defaults = wrapped.find_defaults()
         self._optimizers: list[torch.optim.Optimizer] = optimizers
         self._attachments: list[Attachment] = []
+        self._local_attachments: list[LocalAttachment] = []
         self._joined_state = JoinedState(optimizers)
         if wrapped.shares_hooks:
             _torch.share_hooks(self, optimizers[0])
@@ -158,6 +164,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             refuse_unsupported_embeddings(
                 names, (binding.tensor for binding in member.model.trained)
             )
+        self._check_local_optimizers()
         _interception.install_unscaling()
         if self.world_size > 1:
             _interception.install()
@@ -167,21 +174,63 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         )
         member.join()
         member.set_averaged(self._owns_weights)
-        if state.steps and self.step_count == 0:
+        has_state = bool(state.steps) or member.carried.has_entries
+        is_new = self.step_count == 0
+        if has_state and is_new:
             member.load(state)
-        elif state.steps:
+        elif member.carried:
+            # A schedule-free optimizer is made in eval mode, so that is not the script's choice.
+            with member.deferring_rejoined(), member.calling():
+                member.take_carried_state([each.mode or None for each in member.carried.states])
+        if has_state and not is_new:
             logger.warning(
                 "the job goes on from its own state at step %d, not from the wrapped optimizer's; "
                 "to replace it, call load_state_dict() on every rank",
                 self.step_count,
             )
-        for wrapped in member.wrapped:
+        for wrapped in member.wrapped.on_shards:
             self._attachments.append(attachment := Attachment(wrapped, member))
             self._cleanup.callback(attachment.release)
+        for wrapped, own in member.wrapped.in_trainers.items():
+            self._local_attachments.append(local := LocalAttachment(wrapped, own))
+            self._cleanup.callback(local.release)
+            logger.info(
+                "%s runs in every trainer, and its state is not sharded, because %s",
+                wrapped.class_name,
+                wrapped.why_no_rule,
+            )
+
+    def _check_local_optimizers(self) -> None:
+        for wrapped, state in self._member.wrapped.in_trainers.items():
+            if not self._owns_weights:
+                raise Unsupported(
+                    f"the outer optimizer must run on the shards, and {wrapped.why_no_rule}; use "
+                    "one of torch.optim's, such as SGD with nesterov=True"
+                )
+            for part in state.parts:
+                refuse_unsupported_optimizer(part, self.world_size)
 
     def _adopt_assignments(self) -> None:
         for attachment in self._attachments:
             attachment.adopt_assignments()
+        for local in self._local_attachments:
+            local.adopt_assignments()
+
+    def __getattr__(self, name: str) -> Any:
+        """Return what an optimizer that runs in the trainers has, such as a `train` method.
+
+        If several have a method of that name, the result calls each.
+        """
+        attachments = () if name.startswith("_") else vars(self).get("_local_attachments", ())
+        optimizers = (each.wrapped.optimizer for each in attachments)
+        found = [getattr(optimizer, name) for optimizer in optimizers if hasattr(optimizer, name)]
+        if len(found) == 1:
+            return found[0]
+        if found and all(map(callable, found)):
+            return lambda *arguments, **keywords: [each(*arguments, **keywords) for each in found]
+        if found:
+            raise AttributeError(f"several optimizers have {name!r}; ask the one that is meant")
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     # `param_groups` and `state` are properties because scripts assign to both, and the job must see
     # the new values.
@@ -200,12 +249,16 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     def state(self) -> Any:
         """The job's state, fetched when it is read. The next step writes back any change."""
         self._adopt_assignments()
-        lone = self._member.wrapped.lone
-        return self._member.states[lone] if lone else self._joined_state
+        if (lone := self._member.wrapped.lone) is None:
+            return self._joined_state
+        return self._member.states[lone] if lone.rule else self._optimizers[0].state
 
     @state.setter
     def state(self, entries: Mapping[Any, Any]) -> None:
-        self.state.replace(entries)
+        if self._member.wrapped.lone and self._local_attachments:
+            self._optimizers[0].state = entries  # type: ignore[assignment]
+        else:
+            self.state.replace(entries)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group to the wrapped optimizer. With several, call the method of one instead."""
@@ -232,7 +285,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     @property
     def last_step(self) -> LastStep:
         """Whether the last step was `applied`, and the `ranks` whose gradients went into it."""
-        return self._trainer.last_step
+        return self._member.last_step
 
     @property
     def progress(self) -> Progress | None:
@@ -240,12 +293,12 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         return self._trainer.progress
 
     @overload
-    def step(self, closure: None = None) -> None: ...
+    def step(self, closure: None = None, **keywords: Any) -> None: ...
 
     @overload
-    def step(self, closure: Callable[[], Loss]) -> Loss: ...
+    def step(self, closure: Callable[[], Loss], **keywords: Any) -> Loss: ...
 
-    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+    def step(self, closure: Callable[[], Loss] | None = None, **keywords: Any) -> Loss | None:
         """Make one step on the mean of all ranks' gradients, and bring the new weights back.
 
         If any gradient is not finite, every rank skips the step: see `last_step`. So they do under
@@ -253,15 +306,21 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         the last step are compared among the ranks, and the job takes them first.
 
         Args:
-            closure: Called first, to compute the gradients. What it returns is returned.
+            closure: Called first, to compute the gradients. What it returns is returned. A lone
+                optimizer that runs in the trainers is handed it, to call when it chooses.
+            **keywords: For the `step` of the optimizers that run in the trainers.
         """
+        if keywords and not self._local_attachments:
+            raise TypeError(f"step() got an unexpected keyword argument {next(iter(keywords))!r}")
+        if self._local_attachments and self._member.wrapped.lone:
+            return self._step(closure, keywords)  # type: ignore[no-any-return]
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         for attachment in self._attachments:
             attachment.run_step_hooks("pre")
-        self._step()
+        self._step(None, keywords)
         for attachment in self._attachments:
             attachment.run_step_hooks("post")
         return loss
@@ -271,18 +330,28 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     _torch.notes_its_steps(step)
 
     @uncompiled
-    def _step(self) -> None:
+    def _step(
+        self, closure: Callable[[], Any] | None = None, keywords: Mapping[str, Any] | None = None
+    ) -> Any:
+        loss = None
         with read_scaling(self) as scaling:
             self._adopt_assignments()
-            self._member.step(scaling)
+            if self._local_attachments:
+                loss = LocalStep(self._member, self._local_attachments, keywords or {}).make(
+                    scaling, closure
+                )
+            else:
+                self._member.step(scaling)
         _torch.note_stepped(self, *self._optimizers)
+        return loss
 
     @uncompiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Have the coming step scale the mean gradient down to `max_norm`, if it is longer.
 
         Every rank must call it, after its last edit of the gradients, a GradScaler's `unscale_`
-        included. `.grad` is left as it is. To go without the step, call `zero_grad`.
+        included. `.grad` is left as it is, unless an optimizer runs in the trainers: it then gets
+        the clipped mean. To go without the step, call `zero_grad`.
 
         Args:
             max_norm: The longest that the mean gradient may be.
@@ -295,10 +364,13 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         max_norm, norm_type = read_limit(max_norm, norm_type)
         member = self._member
         member.follow_groups()
-        if _interception.can_measure(member.model.trained, norm_type):
+        if _interception.can_measure(member, member.model.trained, norm_type):
             norm = torch.tensor(member.clip(None, max_norm, norm_type), device="cpu")
             return norm.float().to(member.model.device, non_blocking=True)
-        member.reduce(member.model.trained, checks_edits=True)
+        with member.calling():
+            member.gradients.check_edits()
+            member.gradients.withdraw()
+        member.take_mean()
         parameters = [binding.tensor for binding in member.model.trained]
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
@@ -316,7 +388,10 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, along with any clip that was asked for since the last step."""
         self._member.on_zero_grad(set_to_none)
-        super().zero_grad(set_to_none)
+        for attachment in self._attachments:
+            attachment.zero_grad(set_to_none)
+        for local in self._local_attachments:
+            local.zero_grad(set_to_none)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Mark passes whose gradients and buffers are meant to be a rank's own, as under DDP."""
@@ -363,12 +438,13 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         for attachment in self._attachments:
             attachment.run_hooks("state_dict", "pre")
         self._adopt_assignments()
-        saved = member.transfer.save(
-            {each: state.overrides() for each, state in member.states.items()}
-        )
-        parts = [
-            each.run_hooks("state_dict", "post", saved[each.wrapped]) for each in self._attachments
-        ]
+        overrides = {each: state.overrides() for each, state in member.states.items()}
+        saved = member.transfer.save(overrides) if overrides else {}
+        for each in self._attachments:
+            saved[each.wrapped] = each.run_hooks("state_dict", "post", saved[each.wrapped])
+        for local in self._local_attachments:
+            saved[local.wrapped] = local.state_dict(self.step_count)
+        parts = [saved[each] for each in member.wrapped]
         joined = join_state_dicts(parts, [each.groups for each in member.wrapped])
         state_dict: dict[str, Any] = run_hooks(self, "state_dict", "post", joined)
         return state_dict
@@ -389,13 +465,15 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             state_dict = join_state_dicts(state_dict, groups)
         joined = run_hooks(self, "load_state_dict", "pre", copy_state_dict(state_dict))
         member.finish_step()
-        split = split_state_dict(joined, groups)
-        parts = {
-            each.wrapped: each.run_hooks("load_state_dict", "pre", part)
-            for each, part in zip(self._attachments, split, strict=True)
-        }
+        parts = dict(zip(member.wrapped, split_state_dict(joined, groups), strict=True))
+        for each in self._attachments:
+            parts[each.wrapped] = each.run_hooks("load_state_dict", "pre", parts[each.wrapped])
         state, options = member.transfer.read(parts)
-        if not member.load(state):
+        local = {}
+        for wrapped, own in member.wrapped.in_trainers.items():
+            local[own], step_count = split_step_count(parts[wrapped])
+            state = state._replace(step_count=max(state.step_count, step_count))
+        if not member.load(state, local):
             return
         for each in self._attachments:
             each.finish_load(parts[each.wrapped], options[each.wrapped])
@@ -412,7 +490,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         Several give a list of such optimizers.
         """
         self._adopt_assignments()
-        copies = [each.reduce() for each in self._attachments]
+        reduced = {each.wrapped: each.reduce() for each in self._attachments}
+        reduced |= {each.wrapped: each.reduce() for each in self._local_attachments}
+        copies = [reduced[each] for each in self._member.wrapped]
         return copies[0] if len(copies) == 1 else (list, ([_Reduced(each) for each in copies],))
 
     def set_progress(

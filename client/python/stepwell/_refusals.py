@@ -1,4 +1,4 @@
-"""Refuses, before any step, models whose steps on the shards would differ from torch.optim's."""
+"""Refuses, before any step, models and optimizers whose steps would differ from DDP's."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -8,6 +8,32 @@ from torch import Tensor, nn
 from stepwell._errors import Unsupported
 from stepwell._names import TensorNames
 from stepwell._tensor_binding import TensorBinding
+
+REMEDY_FOR_GRAPHS = "use a first-order optimizer with a plain backward(), or use one trainer"
+REMEDY_FOR_REEVALUATION = (
+    "each rank would steer by its own loss, so use one trainer, or an optimizer that takes one "
+    "gradient for each step"
+)
+
+
+def refuse_unsupported_optimizer(optimizer: torch.optim.Optimizer, world_size: int) -> None:
+    """Refuse an optimizer whose class shows that it cannot run in the trainers."""
+    name = type(optimizer).__name__
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise Unsupported(
+            f"{name} needs sparse gradients, and the shards take dense ones; make the embeddings "
+            "with sparse=False, and use Adam"
+        )
+    if world_size > 1 and isinstance(optimizer, torch.optim.LBFGS):
+        raise Unsupported(
+            f"{name} evaluates the loss many times in a step; {REMEDY_FOR_REEVALUATION}"
+        )
+    # This is timm's mark.
+    if world_size > 1 and getattr(optimizer, "is_second_order", False):
+        raise Unsupported(
+            f"{name} differentiates the gradients, and each rank has the graph of its own only; "
+            f"{REMEDY_FOR_GRAPHS}"
+        )
 
 
 def refuse_unsupported_embeddings(names: TensorNames, trained: Iterable[Tensor]) -> None:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from stepwell import _library
 from stepwell._errors import Invalid, Unsupported
 from stepwell._groups import is_unfrozen
+from stepwell._local_state import find_parts, is_optimizer
 
 # These choose among torch's implementations of a rule, and leave its maths alone.
 _IMPLEMENTATION_KEYS = {"capturable", "differentiable", "foreach", "fused"}
@@ -21,7 +22,13 @@ _ADJUSTMENTS = {None: 0, "original": 0, "match_rms_adamw": 1, "spectral_unclampe
 # A script may well keep a value of its own under one of these words. So each is reserved only in
 # the state of the rule that uses it.
 _COMMON_WORDS = {"ax", "col_var", "eta", "mu", "prev", "row_var", "step_size", "variance"}
-_WRAPPERS = {"LocalSGD", "OSS", "ShardedOptimizer", "ZeroRedundancyOptimizer"}
+_WRAPPERS = {
+    "LocalSGD",
+    "OSS",
+    "PostLocalSGDOptimizer",
+    "ShardedOptimizer",
+    "ZeroRedundancyOptimizer",
+}
 
 
 class Rule(NamedTuple):
@@ -92,15 +99,16 @@ def _check_optimizer(optimizer: object) -> None:
             f"the optimizer is the class {optimizer.__name__}; pass an instance, such as "
             f"{optimizer.__name__}(model.parameters(), lr=1e-3)"
         )
-    kind = type(optimizer)
-    if any(base.__name__ in _WRAPPERS for base in kind.__mro__):
+    for part in find_parts(optimizer) if is_optimizer(optimizer) else [optimizer]:
+        if any(base.__name__ in _WRAPPERS for base in type(part).__mro__):
+            raise Unsupported(
+                f"{type(part).__name__} wraps an optimizer already; give the plain one in its "
+                "place, such as torch.optim.AdamW(model.parameters(), lr=1e-3)"
+            )
+    if not is_optimizer(optimizer):
         raise Unsupported(
-            f"{kind.__name__} wraps an optimizer already; give the plain one in its place, such as "
-            "torch.optim.AdamW(model.parameters(), lr=1e-3)"
-        )
-    if not isinstance(optimizer, Optimizer):
-        raise Unsupported(
-            f"the optimizer is a {kind.__name__}; pass a torch.optim.Optimizer, or one list of them"
+            f"the optimizer is a {type(optimizer).__name__}; pass a torch.optim.Optimizer, or one "
+            "list of them"
         )
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise Unsupported("autograd cannot follow a step on the shards; use differentiable=False")

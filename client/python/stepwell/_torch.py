@@ -3,10 +3,12 @@
 No other module of the package may use one, so this is the one file to check against a new torch.
 """
 
+import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -129,9 +131,25 @@ class AlwaysStepped(Optimizer):
     _step_supports_amp_scaling = True
 
 
-def has_hooks(optimizer: Optimizer) -> bool:
-    """Whether it has the tables of hooks, which a wrapper that skips Optimizer.__init__ lacks."""
-    return hasattr(optimizer, _HOOK_TABLES[0])
+def has_hooks(optimizer: Optimizer, call: str = "step") -> bool:
+    """Whether it has a call's hooks, which a wrapper that skips Optimizer.__init__ may lack."""
+    return hasattr(optimizer, f"_optimizer_{call}_pre_hooks")
+
+
+@contextlib.contextmanager
+def without_state_dict_hooks(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Enclose calls of `state_dict` and `load_state_dict` that are to run none of their hooks."""
+    with contextlib.ExitStack() as stack:
+        for attributes in map(vars, optimizers):
+            for name in attributes.keys() & _HOOK_TABLES[2:]:
+                stack.callback(attributes.__setitem__, name, attributes[name])
+                attributes[name] = OrderedDict()
+        yield
+
+
+def is_optimizer_bookkeeping(name: str) -> bool:
+    """Whether torch itself keeps this attribute on an optimizer, for hooks or for schedulers."""
+    return name in _HOOK_TABLES or name in ("_opt_called", "_warned_capturable_if_run_uncaptured")
 
 
 def share_hooks(optimizer: Optimizer, source: Optimizer) -> None:

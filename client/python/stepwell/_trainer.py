@@ -198,6 +198,12 @@ class Trainer:
         self._call_borrowing(self._library.stepwell_reduce_gradients, borrowed, means)
         return bool(self._report.finite)
 
+    def find_reduced_ranks(self) -> tuple[int, ...]:
+        """Return the ranks whose gradients went into the last reduce."""
+        ranks, count = ctypes.POINTER(ctypes.c_uint32)(), ctypes.c_uint32()
+        self._native.call(self._library.stepwellpy_get_reduced_ranks, ranks, count)
+        return tuple(ranks[: count.value])
+
     def compare(
         self, borrowed: BorrowedBuffers, topic: int, value: bytes, objection: str = ""
     ) -> Comparison:
@@ -276,6 +282,18 @@ class Trainer:
 
     def consolidate(self, state: _library.State) -> None:
         self._native.call(self._library.stepwell_consolidate, state)
+
+    @contextlib.contextmanager
+    def fetch_optimizer_state(self) -> Iterator[list[_library.StateTensor]]:
+        """Yield the job's optimizer state, whose memory lasts until the body ends."""
+        tensors = ctypes.POINTER(_library.StateTensor)()
+        count, memory = ctypes.c_size_t(), ctypes.c_void_p()
+        with self._reading_on_rejoin():
+            self._native.call(self._library.stepwell_fetch_optimizer_state, tensors, count, memory)
+        try:
+            yield tensors[: count.value] if count.value else []
+        finally:
+            self._library.stepwell_release(memory)
 
     def restore(self, borrowed: BorrowedBuffers, state: _library.State) -> None:
         self._call_borrowing(self._library.stepwell_restore, borrowed, state)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from stepwell._errors import Invalid, Unsupported
 from stepwell._groups import Groups, is_unfrozen
 from stepwell._joined import JoinedGroups
+from stepwell._local_state import LocalState, find_parts
 from stepwell._rule import Rule, find_rule
 
 # The library's rule for a group whose new weights come from the trainers.
@@ -31,7 +32,9 @@ class Wrapped:
         self.rule_name = self.rule.name if self.rule else _TRAINER_RULE
         self.class_name = type(optimizer).__name__
         self.groups: Groups = optimizer.param_groups
-        self.defaults = optimizer.defaults
+        # A wrapper that is no torch.optim.Optimizer may leave these to the optimizer inside it.
+        holders = (part for part in find_parts(optimizer) if hasattr(part, "defaults"))
+        self.defaults: dict[str, Any] = next((part.defaults for part in holders), {})
         self.find = weakref.ref(optimizer)
 
     @property
@@ -54,10 +57,10 @@ class WrappedOptimizers:
         self._all = [Wrapped(optimizer) for optimizer in optimizers]
         if len(set(map(id, optimizers))) < len(optimizers):
             raise Invalid("an optimizer is in the list twice; list it once")
-        for wrapped in self._all:
-            _refuse_without_rule(wrapped)
         self.on_shards = {wrapped: wrapped.rule for wrapped in self._all if wrapped.rule}
         """The optimizers that the shards run, each with its rule."""
+        self.in_trainers = {each: LocalState(each.optimizer) for each in self if not each.rule}
+        """The optimizers that run in the trainers, each with its state."""
         self.lone = self._all[0] if len(self._all) == 1 else None
         """The optimizer, if there is only one."""
         self.shares_hooks = self.lone in self.on_shards
@@ -111,8 +114,3 @@ class WrappedOptimizers:
                         f"{name_of(parameter)} is complex, which {wrapped.class_name} cannot step; "
                         "give it to another optimizer, such as AdamW, and wrap the two as a list"
                     )
-
-
-def _refuse_without_rule(wrapped: Wrapped) -> None:
-    if wrapped.rule is None:
-        raise Unsupported(f"{wrapped.why_no_rule}; use one of torch.optim's, such as AdamW")

@@ -38,7 +38,8 @@ class StepwellStrategy(DDPStrategy):
             "grpc" never does.
         gradient_dtype: The gradients' type on the wire. Default: each parameter's own.
         weight_dtype: The same for weights, except that on several nodes mixed precision makes its
-            16-bit type the default. Master weights are float32 regardless.
+            16-bit type the default for an optimizer that the shards run. Master weights are
+            float32 regardless.
         ignore: Tensors that the jobs neither store nor touch, as for ShardedOptimizer.
         start_method: How Lightning starts the other ranks.
         process_group_backend: Default: NCCL on GPUs, and gloo on the CPU.
@@ -96,15 +97,18 @@ class StepwellStrategy(DDPStrategy):
         super().setup_optimizers(trainer)
         if all(isinstance(optimizer, _MockOptimizer) for optimizer in self.optimizers):
             return
-        # An optimizer that the shards cannot run is refused before any shard is started.
-        for optimizer in self.optimizers:
-            WrappedOptimizers([optimizer])
+        # An optimizer that no job can follow is refused before any shard is started.
+        on_shards = {each for each in self.optimizers if WrappedOptimizers([each]).on_shards}
         self._jobs = jobs = Jobs(self)
         jobs.find_cluster(self._address)
-        keywords = {**self._keywords, "weight_dtype": self._choose_weight_dtype()}
         self._replace_optimizers(
             {
-                optimizer: jobs.open(self._name_job(index), optimizer, **keywords)
+                optimizer: jobs.open(
+                    self._name_job(index),
+                    optimizer,
+                    weight_dtype=self._choose_weight_dtype(is_on_shards=optimizer in on_shards),
+                    **self._keywords,
+                )
                 for index, optimizer in enumerate(self.optimizers)
             }
         )
@@ -116,8 +120,9 @@ class StepwellStrategy(DDPStrategy):
         first = self._job or os.environ.get("STEPWELL_JOB") or "lightning"
         return f"{first}-{index}" if index else first
 
-    def _choose_weight_dtype(self) -> torch.dtype | None:
-        if self._weight_dtype is None and self.num_nodes > 1:
+    def _choose_weight_dtype(self, *, is_on_shards: bool) -> torch.dtype | None:
+        # An optimizer that runs in the trainers steps their weights, which must thus be exact.
+        if self._weight_dtype is None and self.num_nodes > 1 and is_on_shards:
             return _precision.autocast_dtype(self.precision_plugin)
         return self._weight_dtype
 

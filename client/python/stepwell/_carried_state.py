@@ -1,0 +1,358 @@
+"""Moves the state of the optimizers that run in the trainers to the job, and back.
+
+The job holds that state as named tensors, one of which is JSON that says what the others are. Each
+call that changes those optimizers' weights carries their state too, so the job never has one
+without the other.
+"""
+
+import contextlib
+import ctypes
+import json
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepwell import _library
+from stepwell._comparison import NewcomerDeclined, Ranks, Topic, digest
+from stepwell._encoding import Decoder, Encoder, Json, NotPlain
+from stepwell._errors import Invalid, Unsupported
+from stepwell._local_state import LocalState, Place, Values
+from stepwell._model import Model
+from stepwell._tensor_binding import DTYPES
+from stepwell._trainer import BorrowedBuffers, Trainer
+
+_INDEX_NAME = "optimizer.json"
+_FORMAT_VERSION = 1
+
+Fingerprints = dict[str, str]
+"""For the path of each value, a text that changes when the value does."""
+
+
+class _Item(NamedTuple):
+    """One encoded value of one optimizer."""
+
+    optimizer: int
+    place: Place
+    path: str
+    encoded: Json
+    """The place and the value."""
+    tensors: list[str]
+    """The names of the tensors that no earlier item has."""
+
+
+class Snapshot(NamedTuple):
+    """Encoded values. The tensors are the optimizers' own, so it lasts only until they step."""
+
+    items: list[_Item]
+    tensors: dict[str, Tensor]
+
+
+class Fetched(NamedTuple):
+    """The job's state, in host memory."""
+
+    contents: dict[str, Any]
+    """The JSON, or nothing if the job has no state."""
+    tensors: dict[str, Tensor]
+
+    @property
+    def is_stored_alone(self) -> bool:
+        """Whether one rank wrote it between two rounds, so its weights may be new to this one."""
+        return bool(self.contents.get("stored_alone"))
+
+
+class CarriedState:
+    """The state of a job's optimizers that run in the trainers, of which it may have none."""
+
+    def __init__(self, states: Sequence[LocalState], model: Model, trainer: Trainer) -> None:
+        self.states = states
+        self._model = model
+        self._trainer = trainer
+        # These are the values from before any step, for a rollback to then. `state` is not among
+        # them, because a job is given any that the optimizers have at its start.
+        snapshot = self._encode(state.read_all() | state.read_extras() for state in states)
+        copies = {name: each.to("cpu", copy=True) for name, each in snapshot.tensors.items()}
+        self._initial = snapshot._replace(tensors=copies)
+        # The state as of the last round, and as this rank last knew the job to have it. They are
+        # None while the job has an older state, because nothing could read it.
+        self._agreed: Fingerprints | None = None
+        self._stored: Fingerprints | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.states)
+
+    @property
+    def is_in_job(self) -> bool:
+        """Whether the job has the state of the last step."""
+        return self._agreed is not None
+
+    @property
+    def has_entries(self) -> bool:
+        """Whether any optimizer has something in its `state`, or weights of its own."""
+        places = (place for state in self.states for place in state.read_own())
+        return any(place.kind in ("state", "master") for place in places)
+
+    def _exist(self) -> bool:
+        """Whether the optimizers do, as they may not in a close by the garbage collector."""
+        return all(state.exists for state in self.states)
+
+    # ---- Encoding
+
+    def _name_parameters(self) -> tuple[dict[str, Tensor], list[str]]:
+        """Return every parameter by a name that all ranks give it, and the names of the job's."""
+        named = {}
+        for index, state in enumerate(self.states):
+            for position, parameter in enumerate(state.find_parameters()):
+                if self._model.binding_of(parameter) is None:
+                    named[f"optimizer.{index}/parameter.{position}"] = parameter
+        weights = {binding.name: binding.tensor for binding in self._model.parameters}
+        return named | weights, list(weights)
+
+    def _encode(self, values: Iterable[Values], *, is_strict: bool = False) -> Snapshot:
+        """Encode each optimizer's values. One that is not plain is left out, unless `is_strict`."""
+        if not self._exist():
+            raise Invalid("the wrapped optimizer is gone; close() before you drop the optimizers")
+        encoder, items = Encoder(*self._name_parameters()), []
+        for index, own in enumerate(values):
+            for place, value in own.items():
+                path = f"optimizer.{index}{place.describe(encoder.name_key(place.key))}"
+                encoded: Json
+                try:
+                    encoded = [encoder.encode_key(place.key, path), encoder.encode(value, path)]
+                except NotPlain as error:
+                    if is_strict:
+                        raise _refuse(self.states[index], error) from None
+                    # An attribute that holds code, such as a compiled function, is no state.
+                    encoded = None if error.is_code else repr(error)
+                items.append(_Item(index, place, path, encoded, encoder.take_new_names()))
+        return Snapshot(items, encoder.tensors)
+
+    def capture(self) -> Snapshot:
+        """Return the state as it is now, or raise Unsupported if the job could not hold it."""
+        return self._encode((state.read_own() for state in self.states), is_strict=True)
+
+    def _fingerprint(self, snapshot: Snapshot) -> Fingerprints:
+        """Fingerprint every value but the mode, which matters only when it changes the weights."""
+        tensors, device = snapshot.tensors, self._model.device
+        on_device = [name for name in tensors if tensors[name].device == device]
+        checksums = {name: _checksum(tensors[name]) for name in tensors.keys() - set(on_device)}
+        found = self._model.checksum_tensors(tensors[name] for name in on_device)
+        checksums.update(zip(on_device, found, strict=True))
+        return {
+            item.path: repr((item.encoded, [checksums[name] for name in item.tensors]))
+            for item in snapshot.items
+            if not item.place.is_mode and item.encoded is not None
+        }
+
+    def describe(self) -> bytes:
+        """Return a value that changes when the state does."""
+        modes = [state.mode for state in self.states]
+        return repr((modes, self._fingerprint(self.capture()))).encode()
+
+    # ---- Changes
+
+    def fingerprint_others(self) -> Fingerprints:
+        """Fingerprint the values that are not known to be the optimizers' own, for `claim`."""
+        return self._fingerprint(self._encode(state.read_others() for state in self.states))
+
+    def claim_changed(self, before: Fingerprints) -> None:
+        """Count as the optimizers' own each value that their steps have changed since `before`."""
+        snapshot = self._encode(state.read_others() for state in self.states)
+        changed = _differing(self._fingerprint(snapshot), before)
+        for item in snapshot.items:
+            if item.path in changed and item.encoded is not None:
+                self.states[item.optimizer].claim([item.place])
+
+    def _find_edits(self) -> Fingerprints:
+        """Return the values that the script has changed since the last round."""
+        if not self.states or self._agreed is None:
+            return {}
+        return _differing(self._fingerprint(self.capture()), self._agreed)
+
+    @property
+    def is_unstored(self) -> bool:
+        """Whether the script has changed the state since this rank last gave or got it."""
+        if not self.states or self._stored is None or not self._exist():
+            return False
+        return self._fingerprint(self.capture()) != self._stored
+
+    def agree_on_edits(self, ranks: Ranks) -> bool:
+        """Return whether the script has changed the state, which all ranks must have done alike.
+
+        Raises as `Edits.agree` does if they have not.
+        """
+        edits = self._find_edits()
+        if edits and ranks.are_several:
+            value = str(digest(repr(edits).encode())).encode()
+            answer = ranks.compare(Topic.CARRIED_STATE, value)
+            if answer.is_unanimous and value in answer.values.values():
+                return True
+            if not answer.counts:
+                raise NewcomerDeclined
+            ranks.fail(
+                f"{next(iter(edits))} was changed outside the step on rank {ranks.own}, and not in "
+                "the same way on every other; make the same change on every rank, after "
+                "reduce_gradients() if it uses .grad, or call push_weights() on every rank to take "
+                "the lowest rank's"
+            )
+        return bool(edits)
+
+    # ---- To the job
+
+    @contextlib.contextmanager
+    def sending(
+        self, borrowed: BorrowedBuffers, snapshot: Snapshot | None = None, *, alone: bool = False
+    ) -> Iterator[BorrowedBuffers]:
+        """Yield `borrowed` with the state added, for one call. `alone` is for a store."""
+        if not self.states:
+            yield borrowed
+            return
+        snapshot = snapshot or self.capture()
+        fingerprints = self._fingerprint(snapshot)
+        index = self._write_index(snapshot) | {"stored_alone": alone}
+        text = bytearray(json.dumps(index, separators=(",", ":"), allow_nan=False).encode())
+        tensors = {_INDEX_NAME: torch.frombuffer(text, dtype=torch.uint8), **snapshot.tensors}
+        yield _add_state(borrowed, tensors, self._model.device)
+        if not alone:
+            self._agreed = self._stored = fingerprints
+        elif not self._trainer.declined:
+            self._stored = fingerprints
+
+    def note_unsent_step(self) -> None:
+        self._agreed = self._stored = None
+
+    def _write_index(self, snapshot: Snapshot) -> dict[str, Any]:
+        return {
+            "version": _FORMAT_VERSION,
+            "classes": [state.class_names for state in self.states],
+            "device": self._model.device.type,
+            "values": [
+                [item.optimizer, item.place.part, item.place.kind, item.place.group, *item.encoded]
+                for item in snapshot.items
+                if isinstance(item.encoded, list)
+            ],
+        }
+
+    # ---- From the job
+
+    @contextlib.contextmanager
+    def fetching(self) -> Iterator[Fetched]:
+        """Yield the job's state, whose memory lasts until the body ends."""
+        with self._trainer.fetch_optimizer_state() as described:
+            tensors = {each.name.decode(errors="replace"): _view(each) for each in described}
+            yield Fetched(self._read_index(tensors) if tensors else {}, tensors)
+
+    def _read_index(self, tensors: Mapping[str, Tensor]) -> Any:
+        """Return the JSON, after a check that it is of these optimizers."""
+        with _reading():
+            text = tensors[_INDEX_NAME]
+            index = json.loads(ctypes.string_at(text.data_ptr(), text.nbytes))
+            if index["version"] != _FORMAT_VERSION:
+                raise ValueError(f"its version is {index['version']!r}")
+            theirs, ours = index["classes"], [state.class_names for state in self.states]
+            if theirs != ours:
+                raise Invalid(
+                    f"the job has the state of {', '.join(theirs)}, and this trainer runs "
+                    f"{', '.join(ours)}; use the same optimizers, or start another job, whose "
+                    "model can take this one's weights with pull_weights"
+                )
+        return index
+
+    def restore(self, fetched: Fetched) -> None:
+        """Give the optimizers the job's state, in place of their own."""
+        self._write(fetched)
+        self._agreed = self._stored = self._fingerprint(self.capture())
+
+    def drop(self) -> None:
+        """Empty the optimizers' state, which is ahead of a job that is out of reach."""
+        self._write(Fetched({}, {}))
+        for state in self.states:
+            state.is_lost = True
+
+    def _write(self, fetched: Fetched) -> None:
+        reusable = self._encode(state.read_own() for state in self.states).tensors
+        with _reading():
+            # The job's values come second, since both may go into the same memory.
+            initial = self._decode(
+                self._write_index(self._initial), self._initial.tensors, reusable
+            )
+            values = self._decode(fetched.contents, fetched.tensors, reusable)
+            for state, own, before in zip(self.states, values, initial, strict=True):
+                state.write(own, before)
+
+    def _decode(
+        self, index: Mapping[str, Any], tensors: dict[str, Tensor], reusable: dict[str, Tensor]
+    ) -> list[Values]:
+        values: list[Values] = [{} for _ in self.states]
+        if index:
+            parameters, _ = self._name_parameters()
+            decoder = Decoder(tensors, parameters, self._model.device, index["device"], reusable)
+            for optimizer, part, kind, group, key, value in index["values"]:
+                place = Place(part, kind, decoder.decode(key), group)
+                values[optimizer][place] = decoder.decode(value)
+        return values
+
+
+def _differing(current: Fingerprints, before: Fingerprints) -> Fingerprints:
+    """Return the new fingerprints. That of a value which is gone is empty."""
+    paths = sorted(current.keys() | before.keys())
+    return {path: current.get(path, "") for path in paths if current.get(path) != before.get(path)}
+
+
+def _checksum(tensor: Tensor) -> int:
+    """Return a checksum of a dense tensor that is not on the trainer's device."""
+    host = tensor.cpu()
+    return zlib.crc32((ctypes.c_char * host.nbytes).from_address(host.data_ptr() or _library.EMPTY))
+
+
+def _add_state(
+    borrowed: BorrowedBuffers, tensors: Mapping[str, Tensor], device: torch.device
+) -> BorrowedBuffers:
+    reachable = {name: t if t.device == device else t.cpu() for name, t in tensors.items()}
+    described = [
+        _library.StateTensor(
+            name=name.encode(),
+            shape=(ctypes.c_uint64 * tensor.ndim)(*tensor.shape),
+            dimensions=tensor.ndim,
+            dtype=DTYPES[tensor.dtype],
+            on_device=tensor.is_cuda,
+            data=tensor.data_ptr() or _library.EMPTY,
+        )
+        for name, tensor in reachable.items()
+    ]
+    borrowed.arrays.optimizer_state = (_library.StateTensor * len(described))(*described)
+    borrowed.arrays.optimizer_state_count = len(described)
+    return borrowed._replace(owners=(borrowed.owners, reachable, described))
+
+
+def _view(described: _library.StateTensor) -> Tensor:
+    dtype = next(dtype for dtype, number in DTYPES.items() if number == described.dtype)
+    shape = described.shape[: described.dimensions] if described.dimensions else []
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = (ctypes.c_char * size).from_address(described.data)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def _refuse(state: LocalState, error: NotPlain) -> Unsupported:
+    return Unsupported(
+        f"the job cannot hold the state of {state.class_names}, since {error}; keep only tensors, "
+        "numbers, strings and None there, in any lists, tuples and dicts, and build other objects "
+        "from those within the step"
+    )
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """Enclose the reading of a state that a C trainer, or a later release, may have written."""
+    try:
+        yield
+    except (AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
+        raise Invalid(
+            f"the job's optimizer state does not fit these optimizers ({error!r}); use the "
+            "optimizers and the release of Stepwell that wrote it, or start another job, whose "
+            "model can take this one's weights with pull_weights"
+        ) from error
