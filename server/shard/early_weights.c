@@ -78,12 +78,11 @@ static bool open_expected_plan(struct round *round)
         return false;
     if (!plan_check(expected_plan, &params->model, &params->counters, &ignored))
         return false;
-    /* A whole tensor's update needs all of its gradient, and costs too much to be made twice. */
+    /* A whole tensor's update needs all of its gradient, and costs too much to be made twice. A
+     * tensor that the trainers step has no update here at all. */
     for (size_t i = 0; i < params->model.count; i++)
-        if (round_steps_whole(round, expected_plan, i))
-            return false;
-    for (size_t i = 0; i < params->model.count; i++)
-        if (plan_takes_weights(expected_plan, &params->model, i))
+        if (round_steps_whole(round, expected_plan, i) ||
+            plan_takes_weights(expected_plan, &params->model, i))
             return false;
     if (!param_store_reserve_scratch(params, &ignored))
         return false;
@@ -93,7 +92,7 @@ static bool open_expected_plan(struct round *round)
 }
 
 /* Queues a copy of the weights and moments of `ranges` to the scratch. A moment that the param
- * store has yet to allocate has no source, and so becomes zero. */
+ * store has yet to make room for has no source, and so becomes zero. */
 static void copy_to_scratch(struct round *round, const struct payload_layout *layout,
                             struct tensor_ranges ranges)
 {

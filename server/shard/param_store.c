@@ -315,8 +315,7 @@ static uint64_t owned_elements(const struct param_store *params, size_t tensor,
     return slot->has_first_element ? length : 0;
 }
 
-/* Returns the room that a tensor's moment needs if it is in `arrays` and has too little, or else 0.
- */
+/* Returns the room that a moment of `arrays` needs if it has too little, or else 0. */
 static uint64_t missing_room(const struct param_store *params, const uint8_t *arrays,
                              const uint8_t *rules, size_t tensor, uint32_t moment)
 {
@@ -421,7 +420,9 @@ struct operand param_store_sum(const struct param_store *params, const struct te
 struct operand param_store_moment(const struct param_store *params,
                                   const struct tensor_range *range, uint32_t moment)
 {
-    return locate(params, range, params->slots[range->tensor].moments[moment]);
+    const struct tensor_slot *slot = &params->slots[range->tensor];
+    bool is_long_enough = slot->moment_room[moment] >= slot->elements;
+    return locate(params, range, is_long_enough ? slot->moments[moment] : NULL);
 }
 
 struct operand param_store_scratch(const struct param_store *params, uint32_t array,

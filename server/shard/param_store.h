@@ -108,7 +108,8 @@ struct operand param_store_master(const struct param_store *params,
                                   const struct tensor_range *range);
 struct operand param_store_sum(const struct param_store *params, const struct tensor_range *range);
 
-/* The operand's data is NULL if the tensor has no such moment. */
+/* The operand's data is NULL unless the moment has room for each of the tensor's elements. A rule
+ * that the tensor had before may have left it shorter. */
 struct operand param_store_moment(const struct param_store *params,
                                   const struct tensor_range *range, uint32_t moment);
 

@@ -60,6 +60,27 @@ def test_a_load_that_needs_a_striped_tensor_whole_is_refused(cluster, new_traine
     assert (anew.consolidate().arrays["wide", "momentum_buffer"] == 1).all()
 
 
+def restore_with_no_state(rank):
+    state = State(0, {}, {})
+    rank.trainer.restore(rank.arrays(), rank.describe(state))
+
+
+def test_early_weights_are_right_after_a_change_to_a_rule_with_longer_moments(
+    cluster, new_trainers
+):
+    model = [Tensor("matrix", (512, 2048), group=MATRICES)]
+    results = []
+    for early in ("none", "weights"):
+        shard = cluster(flags=[f"--early={early}"])
+        group = whole_tensors.join(new_trainers, shard, "adafactor", model, transport="grpc")
+        group.train(2)
+        group.apply_to_all(whole_tensors.choose_rule, "adam", {})
+        group.apply_to_all(restore_with_no_state)
+        group.train(2)
+        results.append(group.weights())
+    whole_tensors.assert_same_bits(results)
+
+
 def test_status_and_another_job_go_on_during_a_long_update(cluster, new_trainers):
     shard = cluster(flags=["--threads", "1"])
     # This step would take minutes.
