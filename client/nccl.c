@@ -8,12 +8,12 @@
 
 #ifdef STEPWELL_HAS_NCCL
 
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include <nccl.h>
 
+#include "common/base/dynamic_library.h"
 #include "common/base/text.h"
 
 enum {
@@ -195,21 +195,15 @@ static void *load_library(struct status *status)
         library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
     if (library)
         return library;
-    char cause[QUOTE_BYTES];
-    text_escape(cause, sizeof cause, dlerror());
     status_set(status, CODE_UNSUPPORTED,
-               "cannot load NCCL (%s); install it, or set STEPWELL_NCCL_LIBRARY to its path",
-               cause);
+               "cannot load NCCL (%.*s); install it, or set STEPWELL_NCCL_LIBRARY to its path",
+               QUOTE_BYTES, dynamic_library_error().text);
     return NULL;
 }
 
-/* Looks a function up, and stores it in the function pointer at `function`. It is copied there
- * because ISO C has no cast from dlsym's result to a function pointer. */
 static bool find_function(void *library, const char *name, void *function, struct status *status)
 {
-    void *address = dlsym(library, name);
-    memcpy(function, &address, sizeof address);
-    if (address)
+    if (dynamic_library_find(library, name, function))
         return true;
     return fail(status, CODE_UNSUPPORTED,
                 "the library loaded as NCCL has no %s; set STEPWELL_NCCL_LIBRARY to NCCL's path",

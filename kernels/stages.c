@@ -1,6 +1,8 @@
 /* Queues the stages of a whole-tensor update, as far as a slice has room for them. */
 #include "kernels/stages.h"
 
+#include "common/base/integers.h"
+
 enum {
     /* A reduction adds at most this many terms into each sum, so that a GPU has many sums to work
      * on at once. A longer sum takes several reductions. These two numbers fix the order of the
@@ -13,11 +15,6 @@ enum {
     /* Starting a row of a grid, or a group of a reduction, costs as much as this many elements. */
     ROW_ELEMENTS = 8,
 };
-
-static uint64_t divide_up(uint64_t count, uint64_t unit)
-{
-    return (count + unit - 1) / unit;
-}
 
 /* Offsets count from the workspace's first aligned address. */
 static void *workspace_at(const struct stages *stages, uint64_t offset)
@@ -35,7 +32,7 @@ void *stages_reuse_gradient(const struct stages *stages)
 
 void *stages_take(struct stages *stages, uint64_t count, uint64_t element_bytes)
 {
-    uint64_t offset = divide_up(stages->workspace_bytes, MATRIX_ALIGNMENT) * MATRIX_ALIGNMENT;
+    uint64_t offset = round_up(stages->workspace_bytes, MATRIX_ALIGNMENT);
     stages->workspace_bytes = offset + count * element_bytes;
     return workspace_at(stages, offset);
 }
@@ -64,9 +61,7 @@ static uint64_t take_items(struct stages *stages, uint64_t count, uint64_t item_
 {
     struct tensor_update *update = stages->update;
     uint64_t room = update->device->slice_elements - *stages->queued_elements;
-    uint64_t end = update->position + divide_up(room, item_elements);
-    if (end > count)
-        end = count;
+    uint64_t end = least(update->position + divide_up(room, item_elements), count);
     *stages->queued_elements += (end - update->position) * item_elements;
     update->position = end;
     if (end == count)
@@ -105,7 +100,7 @@ const double *stages_sum(struct stages *stages, enum reduction_terms terms, cons
     do {
         uint64_t parts = divide_up(length, MAX_TERMS);
         if (parts > 1)
-            parts = divide_up(parts, PARTIAL_SUM_MULTIPLE) * PARTIAL_SUM_MULTIPLE;
+            parts = round_up(parts, PARTIAL_SUM_MULTIPLE);
         stage.length = length * inner;
         stage.lanes = parts * inner;
         stage.sums = stages_take(stages, outer * stage.lanes, sizeof(double));

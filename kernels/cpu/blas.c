@@ -1,15 +1,12 @@
 #include "kernels/cpu/blas.h"
 
-#include <dlfcn.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "common/base/text.h"
+#include "common/base/dynamic_library.h"
 
 enum {
     /* OpenBLAS lends each call a buffer from a table, which has 50 in the smallest build. */
     MAX_CALLERS = 48,
-    QUOTE_BYTES = 300,
 };
 
 #define BLAS_LIBRARY "libopenblas.so.0"
@@ -32,21 +29,11 @@ void blas_prepare_environment(void)
 
 static bool fail_to_load(struct status *status)
 {
-    char cause[QUOTE_BYTES];
-    const char *error = dlerror();
-    text_escape(cause, sizeof cause, error ? error : "no reason was given");
     return fail(status, CODE_PRECONDITION,
                 "OpenBLAS cannot be loaded (%s); install it where the shards run (on Debian or "
                 "Ubuntu, apt-get install libopenblas0), or use Stepwell's wheel or image, which "
                 "have it",
-                cause);
-}
-
-static bool look_up(void *library, const char *name, void *function)
-{
-    void *address = dlsym(library, name);
-    memcpy(function, &address, sizeof address);
-    return address != NULL;
+                dynamic_library_error().text);
 }
 
 bool blas_load(struct blas *blas, struct status *status)
@@ -58,13 +45,13 @@ bool blas_load(struct blas *blas, struct status *status)
         library = dlopen(BLAS_LIBRARY, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return fail_to_load(status);
-    if (!look_up(library, "openblas_set_num_threads", &set_threads))
+    if (!dynamic_library_find(library, "openblas_set_num_threads", &set_threads))
         return fail_to_load(status);
-    if (!look_up(library, "openblas_get_parallel", &is_threaded))
+    if (!dynamic_library_find(library, "openblas_get_parallel", &is_threaded))
         return fail_to_load(status);
-    if (!look_up(library, "cblas_ssyrk", &blas->ssyrk))
+    if (!dynamic_library_find(library, "cblas_ssyrk", &blas->ssyrk))
         return fail_to_load(status);
-    if (!look_up(library, "cblas_sgemm", &blas->sgemm))
+    if (!dynamic_library_find(library, "cblas_sgemm", &blas->sgemm))
         return fail_to_load(status);
     set_threads(1);
     /* A build that has no threads of its own may have no locks either. */

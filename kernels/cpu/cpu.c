@@ -11,6 +11,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "common/base/integers.h"
 #include "common/base/limits.h"
 #include "common/base/text.h"
 #include "kernels/checksum_block.h"
@@ -73,11 +74,6 @@ struct cpu_worker {
     uint64_t task_first_chunk;
     struct norm norm;
 };
-
-static uint64_t least(uint64_t left, uint64_t right)
-{
-    return left < right ? left : right;
-}
 
 static uint64_t chunks_in(const struct task *task)
 {

@@ -9,6 +9,7 @@
 
 #include <linux/limits.h>
 
+#include "common/base/integers.h"
 #include "common/base/text.h"
 
 #define UNLIMITED UINT64_MAX
@@ -28,11 +29,6 @@ struct cgroup {
     char folder[PATH_MAX];
     size_t mount_length; /* how much of `folder` is the mount point, above which nothing shows */
 };
-
-static uint64_t least(uint64_t left, uint64_t right)
-{
-    return left < right ? left : right;
-}
 
 static FILE *open_in(const char *folder, const char *name)
 {

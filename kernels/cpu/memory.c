@@ -10,6 +10,7 @@
 
 #include <sys/mman.h>
 
+#include "common/base/integers.h"
 #include "common/base/text.h"
 #include "kernels/cpu/host_limits.h"
 #include "kernels/cpu/isa.h"
@@ -27,11 +28,6 @@ enum {
     STAGGER_BYTES = LEAST_PAGE_BYTES + 9 * CACHE_LINE_BYTES,
     STAGGER_POSITIONS = 7,
 };
-
-static uint64_t round_up(uint64_t bytes, uint64_t unit)
-{
-    return (bytes + unit - 1) / unit * unit;
-}
 
 /* Checks that there is room for an array of `bytes`, of which `touched` are resident already. */
 static bool check_room(const struct cpu_memory *memory, uint64_t bytes, uint64_t touched,

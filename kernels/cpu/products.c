@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "common/base/integers.h"
 #include "kernels/cpu/float_mode.h"
 #include "kernels/rule.h"
 
@@ -33,16 +34,6 @@ struct result_tile {
     uint64_t rows;
     uint64_t columns;
 };
-
-static uint64_t least(uint64_t left, uint64_t right)
-{
-    return left < right ? left : right;
-}
-
-static uint64_t divide_up(uint64_t count, uint64_t unit)
-{
-    return (count + unit - 1) / unit;
-}
 
 static uint64_t count_tiles(const struct matrix_product *product)
 {

@@ -1,9 +1,8 @@
 #include "kernels/cuda/cublas.h"
 
-#include <dlfcn.h>
 #include <stdlib.h>
 
-#include "common/base/text.h"
+#include "common/base/dynamic_library.h"
 #include "kernels/cuda/memory.h"
 
 /* cuBLAS's constants. */
@@ -19,7 +18,9 @@ enum {
 enum {
     /* NVIDIA recommends this much for its largest GPUs. cuBLAS then allocates none of its own. */
     WORKSPACE_BYTES = 32 << 20,
-    QUOTE_BYTES = 300,
+    /* The two matrices of the trial products follow the workspace. */
+    TRIAL_SIDE = 64,
+    TRIAL_MATRIX_BYTES = TRIAL_SIDE * TRIAL_SIDE * sizeof(uint16_t),
 };
 
 #define LIBRARY_VARIABLE "STEPWELL_CUBLAS_LIBRARY"
@@ -37,14 +38,11 @@ static const char *const library_paths[] = {
 
 static bool fail_to_load(struct status *status)
 {
-    char cause[QUOTE_BYTES];
-    const char *error = dlerror();
-    text_escape(cause, sizeof cause, error ? error : "no reason was given");
     return fail(
         status, CODE_PRECONDITION,
         "cuBLAS cannot be loaded (%s); where the shards run, install it, or set " LIBRARY_VARIABLE
         " to the path of a libcublas.so, such as PyTorch's, or start the shards with --device cpu",
-        cause);
+        dynamic_library_error().text);
 }
 
 static void *find_library(void)
@@ -76,55 +74,13 @@ static bool load(struct cublas_functions *functions, struct status *status)
     void *library = find_library();
     if (!library)
         return fail_to_load(status);
-    for (size_t i = 0; i < sizeof wanted / sizeof *wanted; i++) {
-        void *address = dlsym(library, wanted[i].name);
-        if (!address)
+    for (size_t i = 0; i < sizeof wanted / sizeof *wanted; i++)
+        if (!dynamic_library_find(library, wanted[i].name, wanted[i].function))
             return fail_to_load(status);
-        memcpy(wanted[i].function, &address, sizeof address);
-    }
     return true;
 }
 
-bool cublas_open(struct cublas *cublas, struct launch_queue *queue, struct status *status)
-{
-    const struct cublas_functions *functions = &cublas->functions;
-    if (cublas->handle)
-        return true;
-    if (!load(&cublas->functions, status))
-        return false;
-    cublas->workspace = memory_allocate(queue, WORKSPACE_BYTES, status);
-    if (!cublas->workspace) {
-        if (status->code == CODE_EXHAUSTED)
-            status_set(status, CODE_EXHAUSTED,
-                       "cuBLAS has no room: %s; free some, or start the shards with --device cpu",
-                       status->message);
-        return false;
-    }
-
-    void *handle = NULL;
-    int result = functions->create(&handle);
-    if (result == CUBLAS_SUCCESS) {
-        cublas->handle = handle;
-        result = functions->set_math_mode(handle, CUBLAS_PARTIAL_SUMS_IN_FLOAT32);
-    }
-    if (result == CUBLAS_SUCCESS)
-        return true;
-    cublas_close(cublas, queue);
-    return fail(status, CODE_PRECONDITION,
-                "cuBLAS does not start on cuda:%d: %s; see in nvidia-smi whether the GPU is full, "
-                "or set " LIBRARY_VARIABLE " to a libcublas.so that the driver can run",
-                queue->gpu->ordinal, functions->status_string(result));
-}
-
-void cublas_close(struct cublas *cublas, struct launch_queue *queue)
-{
-    if (cublas->workspace)
-        memory_release(queue, cublas->workspace);
-    if (cublas->handle)
-        cublas->functions.destroy(cublas->handle);
-    cublas->workspace = NULL;
-    cublas->handle = NULL;
-}
+/* ---- Products */
 
 static int transposition(struct matrix_operand operand)
 {
@@ -133,8 +89,17 @@ static int transposition(struct matrix_operand operand)
 
 /* cuBLAS is column-major, so it sees each of our matrices as its transpose. It is therefore asked
  * for the transpose of the result, which is the product of the operands in the other order. */
-static int call_gemm(const struct cublas *cublas, const struct matrix_product *product)
+static int call_gemm(const struct cublas *cublas, cudaStream_t stream,
+                     const struct matrix_product *product)
 {
+    /* Setting the stream makes cuBLAS forget its workspace. */
+    int result = cublas->functions.set_stream(cublas->handle, stream);
+    if (result == CUBLAS_SUCCESS)
+        result =
+            cublas->functions.set_workspace(cublas->handle, cublas->workspace, WORKSPACE_BYTES);
+    if (result != CUBLAS_SUCCESS)
+        return result;
+
     int rows = (int)product->rows;
     int columns = (int)product->columns;
     int depth = (int)product->depth;
@@ -150,7 +115,6 @@ static int call_gemm(const struct cublas *cublas, const struct matrix_product *p
 void cublas_multiply(struct cublas *cublas, struct launch_queue *queue,
                      const struct matrix_product *product)
 {
-    const struct cublas_functions *functions = &cublas->functions;
     const char *activity = "multiplying matrices";
     if (product->addend) {
         uint64_t bytes = product->rows * product->columns * dtype_bytes(DTYPE_BF16);
@@ -159,12 +123,86 @@ void cublas_multiply(struct cublas *cublas, struct launch_queue *queue,
         if (!gpu_expect(queue->gpu, error, activity))
             return;
     }
-    /* Setting the stream makes cuBLAS forget its workspace. */
-    int result = functions->set_stream(cublas->handle, queue->stream);
-    if (result == CUBLAS_SUCCESS)
-        result = functions->set_workspace(cublas->handle, cublas->workspace, WORKSPACE_BYTES);
-    if (result == CUBLAS_SUCCESS)
-        result = call_gemm(cublas, product);
+    int result = call_gemm(cublas, queue->stream, product);
     if (result != CUBLAS_SUCCESS)
-        gpu_break(queue->gpu, activity, functions->status_string(result));
+        gpu_break(queue->gpu, activity, cublas->functions.status_string(result));
+}
+
+/* ---- Opening and closing */
+
+/* Makes a product of zeros in each of the forms that a rule uses. cuBLAS loads its kernels only at
+ * its first products, which takes memory and fails if it has none for this GPU. After a shard's
+ * vote such a failure would break the GPU, and so cost every job on it its state. */
+static int try_products(const struct cublas *cublas, struct launch_queue *queue)
+{
+    static const bool transposed[][2] = {{false, false}, {false, true}, {true, false}};
+    char *zeros = (char *)cublas->workspace + WORKSPACE_BYTES;
+    int result = CUBLAS_SUCCESS;
+    for (size_t i = 0; result == CUBLAS_SUCCESS && i < sizeof transposed / sizeof *transposed;
+         i++) {
+        struct matrix_product product = {
+            .rows = TRIAL_SIDE,
+            .columns = TRIAL_SIDE,
+            .depth = TRIAL_SIDE,
+            .alpha = 1,
+            .left = {zeros, transposed[i][0]},
+            .right = {zeros, transposed[i][1]},
+            .result = zeros + TRIAL_MATRIX_BYTES,
+        };
+        result = call_gemm(cublas, queue->stream, &product);
+    }
+    gpu_expect(queue->gpu, cudaStreamSynchronize(queue->stream), "trying cuBLAS");
+    return result;
+}
+
+static bool start(struct cublas *cublas, struct launch_queue *queue, struct status *status)
+{
+    const struct cublas_functions *functions = &cublas->functions;
+    void *handle = NULL;
+    int result = functions->create(&handle);
+    if (result == CUBLAS_SUCCESS) {
+        cublas->handle = handle;
+        result = functions->set_math_mode(handle, CUBLAS_PARTIAL_SUMS_IN_FLOAT32);
+    }
+    if (result == CUBLAS_SUCCESS)
+        result = try_products(cublas, queue);
+    if (gpu_is_broken(queue->gpu))
+        return gpu_fail_broken(queue->gpu, status);
+    if (result != CUBLAS_SUCCESS)
+        return fail(
+            status, CODE_PRECONDITION,
+            "cuBLAS does not start on cuda:%d: %s; see in nvidia-smi whether the GPU is full, "
+            "or set " LIBRARY_VARIABLE " to a libcublas.so that the driver can run",
+            queue->gpu->ordinal, functions->status_string(result));
+    return true;
+}
+
+bool cublas_open(struct cublas *cublas, struct launch_queue *queue, struct status *status)
+{
+    if (cublas->handle)
+        return true;
+    if (!load(&cublas->functions, status))
+        return false;
+    cublas->workspace = memory_allocate(queue, WORKSPACE_BYTES + 2 * TRIAL_MATRIX_BYTES, status);
+    if (!cublas->workspace) {
+        if (status->code == CODE_EXHAUSTED)
+            status_set(status, CODE_EXHAUSTED,
+                       "cuBLAS has no room: %s; free some, or start the shards with --device cpu",
+                       status->message);
+        return false;
+    }
+    if (start(cublas, queue, status))
+        return true;
+    cublas_close(cublas, queue);
+    return false;
+}
+
+void cublas_close(struct cublas *cublas, struct launch_queue *queue)
+{
+    if (cublas->workspace)
+        memory_release(queue, cublas->workspace);
+    if (cublas->handle)
+        cublas->functions.destroy(cublas->handle);
+    cublas->workspace = NULL;
+    cublas->handle = NULL;
 }

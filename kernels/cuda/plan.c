@@ -2,6 +2,7 @@
 
 #include <assert.h>
 
+#include "common/base/integers.h"
 #include "common/base/limits.h"
 
 enum {
@@ -44,11 +45,6 @@ struct staged_bytes {
     uint64_t up;
     uint64_t down;
 };
-
-static uint64_t least(uint64_t left, uint64_t right)
-{
-    return left < right ? left : right;
-}
 
 /* ---- Operands in host memory */
 

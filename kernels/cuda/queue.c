@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <string.h>
 
+#include "common/base/integers.h"
 #include "common/base/text.h"
 #include "kernels/cuda/memory.h"
 
@@ -31,11 +32,6 @@ static_assert(sizeof(struct delivery) + ITEM_ALIGNMENT <= ITEM_OVERHEAD_BYTES,
               "an item's overhead covers its delivery and its padding");
 static_assert(STAGING_AREA_BYTES % STAGING_AREA_ALIGNMENT == 0,
               "rounding stays within a staging area");
-
-static uint64_t round_up(uint64_t bytes, uint64_t unit)
-{
-    return (bytes + unit - 1) / unit * unit;
-}
 
 static struct pending_launch *pending_at(struct launch_queue *queue, uint64_t number)
 {

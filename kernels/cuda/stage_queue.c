@@ -1,5 +1,7 @@
 #include "kernels/cuda/stage_queue.h"
 
+#include "common/base/integers.h"
+
 enum {
     /* A thread takes this many positions, so that finding its place is a small part of its work. */
     POSITIONS_PER_THREAD = 4,
@@ -31,8 +33,8 @@ void stage_queue_kernel(struct launch_queue *queue, enum stage_kernel kernel,
     uint64_t block_items = BLOCK_THREADS;
     if (kernel == STAGE_KERNEL_ELEMENTWISE)
         block_items *= POSITIONS_PER_THREAD;
-    uint64_t blocks = (launch.end - launch.begin + block_items - 1) / block_items;
-    dim3 grid = {blocks < MAX_BLOCKS ? (uint32_t)blocks : MAX_BLOCKS, 1, 1};
+    uint64_t blocks = divide_up(launch.end - launch.begin, block_items);
+    dim3 grid = {(uint32_t)least(blocks, MAX_BLOCKS), 1, 1};
     cudaError_t error =
         cudaLaunchKernel(cuda_stage_kernel_address(kernel), grid, (dim3){BLOCK_THREADS, 1, 1},
                          (void *[]){&launch}, 0, queue->stream);

@@ -276,6 +276,7 @@ static void a_gpu_without_cublas_runs_the_other_rules(void **state)
         {"STEPWELL_CUBLAS_LIBRARY", "libm.so.6", "cublasCreate_v2", "install"},
         {"STANDIN_CUBLAS_FAIL", "cublasCreate_v2", "not initialized", "nvidia-smi"},
         {"STANDIN_CUBLAS_FAIL", "cublasSetMathMode", "does not start", "nvidia-smi"},
+        {"STANDIN_CUBLAS_FAIL", "cublasGemmEx", "the kernel did not launch", "nvidia-smi"},
         {"STANDIN_MEMORY_MIB", "60", "32.0 MiB of memory is needed", "free some"},
     };
     char library[4096];
@@ -300,9 +301,12 @@ static void a_product_that_fails_breaks_the_gpu(void **state)
     (void)state;
     if (!has_cublas_standin())
         skip();
-    simulate("STANDIN_CUBLAS_FAIL", "cublasGemmEx");
+    simulate(NULL, NULL);
     struct device *device = open_gpu("cuda:0");
+    assert_true(steps_by_muon(device));
+    setenv("STANDIN_CUBLAS_FAIL", "cublasGemmEx", true);
     assert_false(steps_by_muon(device));
+    unsetenv("STANDIN_CUBLAS_FAIL");
     assert_status(&status, CODE_INTERNAL, "while multiplying matrices: the kernel did not launch");
     close_gpu(device);
 }
