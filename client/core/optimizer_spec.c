@@ -144,8 +144,7 @@ const struct rule *optimizer_spec_tensor_rule(const struct optimizer_spec *spec,
 {
     if (spec->tensor_groups[tensor] != GROUP_NONE)
         return group_rule(spec, spec->tensor_groups[tensor]);
-    /* The shards place a tensor whole if its rule needs that, and any rule can take it from there.
-     */
+    /* A frozen tensor prefers a rule that has it placed whole, since any rule can then train it. */
     struct tensor_shape shape = tensor_shape_of(spec->model.tensors[tensor]);
     struct status ignored;
     for (size_t i = 0; i < rules->count; i++)

@@ -194,6 +194,7 @@ enum ready_flaw {
     READY_NO_SELECTED,
     READY_TOO_FEW_GROUPS,
     READY_UNKNOWN_GROUP,
+    READY_UNKNOWN_RULE,
     READY_TOO_FEW_OPTIONS,
     READY_REPEATED,
     READY_FUTURE_ATTEMPT,
@@ -223,6 +224,9 @@ static void assert_flawed_ready_refused(enum ready_flaw flaw, enum code code, co
     case READY_UNKNOWN_GROUP:
         ready.tensor_groups[1] = 1;
         break;
+    case READY_UNKNOWN_RULE:
+        group.rule = 256;
+        break;
     case READY_TOO_FEW_OPTIONS:
         group.n_options = 2;
         break;
@@ -249,6 +253,7 @@ static void bad_requests_are_refused(void **state)
     assert_flawed_ready_refused(READY_NO_SELECTED, CODE_INVALID, "selected tensors has 0 bytes");
     assert_flawed_ready_refused(READY_TOO_FEW_GROUPS, CODE_INVALID, "names 1 groups");
     assert_flawed_ready_refused(READY_UNKNOWN_GROUP, CODE_OUT_OF_RANGE, "group 1 of tensor 'odd'");
+    assert_flawed_ready_refused(READY_UNKNOWN_RULE, CODE_INVALID, "the unknown rule 256");
     assert_flawed_ready_refused(READY_TOO_FEW_OPTIONS, CODE_INVALID, "group 0 has 2 options");
     assert_flawed_ready_refused(READY_REPEATED, CODE_INVALID, "Ready was repeated");
     assert_flawed_ready_refused(READY_FUTURE_ATTEMPT, CODE_INVALID, "not open yet");

@@ -220,6 +220,148 @@ static void the_workspace_grows_for_a_larger_tensor(void **state)
     test_cluster_free(cluster);
 }
 
+/* ---- A restore that gives a tensor a rule with a longer moment */
+
+static struct link *read_row_variance(struct test_cluster *cluster)
+{
+    Wire__ReadTensorRequest request = WIRE__READ_TENSOR_REQUEST__INIT;
+    request.tensor = "large";
+    request.moment = "row_var";
+    return test_cluster_call_lead(cluster, &METHOD_READ_TENSOR, &request.base);
+}
+
+/* Returns a cluster whose one trainer has stepped by Adafactor, which leaves row variances of 9. */
+static struct test_cluster *cluster_with_variances(void)
+{
+    struct test_cluster *cluster = test_cluster_new(2, 0);
+    struct test_trainer *trainer = test_cluster_join(cluster, whole("adafactor", 0, 1));
+    test_cluster_settle(cluster);
+    test_trainer_fill(trainer, 3);
+    begin_steps(cluster, 1);
+    test_cluster_settle(cluster);
+    assert_has_stepped(trainer, 1);
+    return cluster;
+}
+
+/* The momentum is the trainer's gradients, and takes the place of the row variances. */
+static void begin_restore_under_muon(struct test_cluster *cluster)
+{
+    static uint64_t step_count = 5;
+    static void *momentum[TEST_TENSOR_COUNT];
+    struct test_trainer *trainer = &cluster->trainers[0];
+    momentum[LARGE] = trainer->gradient_buffers[LARGE];
+    struct state_buffers buffers = {&step_count, .moment_count = 1,
+                                    .moments = {{"momentum_buffer", momentum}}};
+    struct status status;
+    assert_true(optimizer_spec_set_rule(&trainer->spec, 1, "muon", &status));
+    assert_true(trainer_load(trainer->core, &trainer->arrays, &buffers, cluster->now_ms, &status));
+}
+
+static void a_moment_that_has_grown_for_a_failed_load_keeps_its_values(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = cluster_with_variances();
+    /* The longer moment fits, but the copy in which the load would wait does not. */
+    uint64_t grown_bytes = cluster->budget.spent_bytes + TEST_ELEMENTS[LARGE] * sizeof(float);
+    cluster->budget.limit_bytes = grown_bytes + 100000;
+    begin_restore_under_muon(cluster);
+    test_cluster_settle(cluster);
+    assert_status(&trainer_result(cluster->trainers[0].core)->refusal, CODE_EXHAUSTED,
+                  "a second copy");
+    assert_true(cluster->budget.spent_bytes >= grown_bytes);
+
+    struct link *reader = read_row_variance(cluster);
+    test_cluster_settle(cluster);
+    const Wire__ReadTensorResponse *response = link_peek(reader);
+    assert_non_null(response);
+    assert_int_equal(response->step, 1);
+    assert_int_equal(response->n_values, 20);
+    assert_all_equal(response->values, response->n_values, 9);
+    link_close(reader, NULL);
+    test_cluster_free(cluster);
+}
+
+static void a_read_that_waits_for_the_restore_gets_no_other_moment(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = cluster_with_variances();
+    /* A pin on an earlier step holds the job's one copy, so the reader has to wait its turn. */
+    Wire__PinSnapshot pin = WIRE__PIN_SNAPSHOT__INIT;
+    pin.protocol = PROTOCOL_VERSION;
+    pin.job = "job";
+    struct link *holder = test_cluster_call_lead(cluster, &METHOD_CONTROL, NULL);
+    frame_send(holder, (struct round_id){0}, &pin.base, NULL);
+    test_cluster_settle(cluster);
+    begin_steps(cluster, 1);
+    test_cluster_settle(cluster);
+    struct link *reader = read_row_variance(cluster);
+    test_cluster_settle(cluster);
+
+    begin_restore_under_muon(cluster);
+    test_cluster_settle(cluster);
+    assert_has_stepped(&cluster->trainers[0], 5);
+    link_close(holder, NULL);
+    test_cluster_settle(cluster);
+    assert_null(link_peek(reader));
+    assert_status(&reader->status, CODE_ABORTED, "a restore has given 'large' another rule");
+    link_close(reader, NULL);
+    test_cluster_free(cluster);
+}
+
+/* ---- A library that is slow to load */
+
+/* A device that holds its shard's thread while it loads its library. The trainers go on meanwhile,
+ * and so does the lead unless it shares that thread. */
+static struct {
+    struct test_cluster *cluster;
+    const struct device_ops *real;
+    uint64_t delay_ms;
+    bool holds_lead;
+} slow;
+
+static bool load_slowly(struct device *device, struct status *status)
+{
+    struct test_cluster *cluster = slow.cluster;
+    for (; slow.delay_ms > 0; slow.delay_ms -= POLL_PERIOD_MS) {
+        cluster->now_ms += POLL_PERIOD_MS;
+        for (size_t i = 0; i < cluster->trainer_count; i++)
+            trainer_poll(cluster->trainers[i].core, cluster->now_ms);
+        while (!slow.holds_lead && lead_poll(cluster->lead, cluster->now_ms))
+            continue;
+    }
+    return slow.real->ready_products(device, status);
+}
+
+static void loading_a_library_costs_no_member_its_lease(void **state)
+{
+    (void)state;
+    static const uint64_t delays_ms[] = {TEST_LEASE_MS / 2, TEST_LEASE_MS, 10 * TEST_LEASE_MS};
+    for (unsigned seed = 0; seed < 6; seed++) {
+        struct test_cluster *cluster = test_cluster_new(2, seed);
+        for (uint32_t rank = 0; rank < 2; rank++) {
+            struct test_join_options options = whole("muon", rank, 2);
+            options.min_trainers = 1;
+            test_cluster_join(cluster, options);
+        }
+        test_cluster_pass_time(cluster, TEST_LEASE_MS);
+        slow.cluster = cluster;
+        slow.real = cluster->device->ops;
+        slow.delay_ms = delays_ms[seed / 2];
+        slow.holds_lead = seed % 2;
+        struct device_ops ops = *slow.real;
+        ops.ready_products = load_slowly;
+        cluster->device->ops = &ops;
+        begin_steps(cluster, 2);
+        test_cluster_pass_time(cluster, TEST_LEASE_MS);
+        assert_int_equal(slow.delay_ms, 0);
+        assert_int_equal(test_cluster_job(cluster)->members.count, 2);
+        assert_int_equal(test_cluster_job(cluster)->round.retries, 0);
+        for (size_t rank = 0; rank < 2; rank++)
+            assert_has_stepped(&cluster->trainers[rank], 1);
+        test_cluster_free(cluster);
+    }
+}
+
 /* ---- A long update */
 
 /* Returns a cluster of one shard, whose one trainer's first step is being applied. */
@@ -401,6 +543,9 @@ int main(void)
         cmocka_unit_test(a_striped_tensor_is_not_stepped_as_a_whole),
         cmocka_unit_test(a_matrix_that_does_not_fit_is_refused_by_name),
         cmocka_unit_test(the_workspace_grows_for_a_larger_tensor),
+        cmocka_unit_test(a_moment_that_has_grown_for_a_failed_load_keeps_its_values),
+        cmocka_unit_test(a_read_that_waits_for_the_restore_gets_no_other_moment),
+        cmocka_unit_test(loading_a_library_costs_no_member_its_lease),
         cmocka_unit_test(a_finished_tensor_leaves_while_the_next_is_updated),
         cmocka_unit_test(a_reader_and_a_newcomer_outwait_a_long_update),
         cmocka_unit_test(the_lead_names_the_shard_only_while_it_updates),

@@ -10,7 +10,7 @@ import pytest
 import harness
 from gpu import c_api
 from gpu.trainer import Fault
-from gpu.work import EVERY_KIND_OF_ROUND, MAX_NORM, WIDE_MODEL, Tensor, Work
+from gpu.work import EVERY_KIND_OF_ROUND, MATRIX_MODEL, MAX_NORM, WIDE_MODEL, Tensor, Work
 
 
 def team_sizes(job):
@@ -34,6 +34,7 @@ def assert_gave_up_nccl(job, reason):
         pytest.param(2, "cuda:0", Work(model=WIDE_MODEL), id="two"),
         pytest.param(3, "cuda:0", Work(max_norm=MAX_NORM), id="three, clipped"),
         pytest.param(3, "cpu", Work(), id="three, offload"),
+        pytest.param(3, "cuda:0", Work(model=MATRIX_MODEL), id="three, whole tensors"),
         pytest.param(2, "cuda:0", EVERY_KIND_OF_ROUND, id="two, reduced and edited"),
         pytest.param(
             2, "cpu", Work(gradient_dtype="bfloat16", weight_dtype="bfloat16"), id="two, narrow"

@@ -7,7 +7,7 @@ from gpu import c_api
 from gpu.jobs import Job
 from gpu.machines import Machine
 from gpu.trainer import Fault
-from gpu.work import EVERY_KIND_OF_ROUND, MAX_NORM, WIDE_MODEL, Work, assert_same_bits
+from gpu.work import EVERY_KIND_OF_ROUND, MATRIX_MODEL, MAX_NORM, WIDE_MODEL, Work, assert_same_bits
 
 NO_NCCL = {"STEPWELL_NCCL_LIBRARY": "none"}
 
@@ -18,6 +18,7 @@ WORKS = {
     "clipped": Work(max_norm=MAX_NORM, gradient_dtype="bfloat16", weight_dtype="float16"),
     "reduced and edited": EVERY_KIND_OF_ROUND,
     "wide": Work(2, WIDE_MODEL, gradient_dtype="float16", weight_dtype="bfloat16"),
+    "whole tensors": Work(model=MATRIX_MODEL, max_norm=MAX_NORM),
 }
 
 

@@ -12,10 +12,8 @@ def new_trainers(machine):
         yield factory
 
 
-def test_gpu_shards_step_whole_tensors_to_the_same_bits(machine, own_shards, shards, new_trainers):
-    standin = machine.build / "lib" / "libstandin_cublas.so"
-    env = {} if machine.real else {"STEPWELL_CUBLAS_LIBRARY": str(standin)}
-    one, two = (own_shards("cuda:0", count, env=env) for count in (1, 2))
+def test_gpu_shards_step_whole_tensors_to_the_same_bits(own_shards, shards, new_trainers):
+    one, two = (own_shards("cuda:0", count) for count in (1, 2))
     results = {
         rule: [
             whole_tensors.train(new_trainers, cluster, rule, job=f"whole-{rule}", transport=path)

@@ -20,7 +20,7 @@ import numpy as np
 
 from gpu import c_api
 from gpu.memory import Gpu, Host
-from gpu.work import ADAMW, BUFFER, Step, Work
+from gpu.work import ADAMW, BUFFER, MATRICES, RATE, Step, Work
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,10 @@ def declare(spec: TrainerSpec) -> c_api.Trainer:
         **spec.options,
     )
     for tensor in spec.work.model:
-        trainer.add_tensor(tensor.name, [tensor.elements], tensor.dtype, tensor.group)
+        trainer.add_tensor(tensor.name, tensor.shape, tensor.dtype, tensor.group)
+    if any(tensor.rows for tensor in spec.work.model):
+        trainer.set_rule(MATRICES, "adafactor")
+        trainer.set_option("lr", RATE, group=MATRICES)
     for name, value in {**ADAMW, **spec.work.options}.items():
         trainer.set_option(name, value)
     return trainer

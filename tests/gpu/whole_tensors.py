@@ -12,9 +12,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gpu.reference_state import OPTIONS, Tensor
-from gpu.work import BUFFER, FROZEN
+from gpu.work import BUFFER, FROZEN, MATRICES, RATE, adafactor
 
-MATRICES = 1  # the group that the whole-tensor rule steps
 MODEL = (
     Tensor("embedding", (301, 40)),
     Tensor("wide", (24, 1500), group=MATRICES),
@@ -29,7 +28,6 @@ MODEL = (
 LARGE_MODEL = (*MODEL, Tensor("large", (200, 800), group=MATRICES))
 RANKS = 2
 STEPS = 3
-RATE = 0.125
 MAX_NORM = 50.0  # well below the gradients' norm
 
 
@@ -97,17 +95,6 @@ def _muon(weights, mean, state, _step):
     return (1 - RATE * 0.1) * weights - RATE * max(1, rows / columns) ** 0.5 * left * values @ right
 
 
-def _adafactor(weights, mean, state, step):
-    def size(array):
-        return np.sqrt(np.mean(array**2))
-
-    for axis in (0, 1):
-        former = state.get(axis, 0)
-        state[axis] = former + (step + 1) ** -0.8 * (np.mean(mean**2, axis, keepdims=True) - former)
-    direction = mean / np.sqrt(state[1] * state[0] / state[1].mean())
-    return weights - RATE * size(weights) * direction / max(1, size(direction))
-
-
 def assert_right(
     rule: str, weights: Mapping[str, np.ndarray], tolerance: float, model=MODEL
 ) -> None:
@@ -123,7 +110,7 @@ def assert_right(
         }
         scale = MAX_NORM / np.sqrt(sum(np.sum(mean**2) for mean in means.values()))
         for tensor, mean in means.items():
-            update = {"muon": _muon, "adafactor": _adafactor}[rule] if tensor.group else _sgd
+            update = {"muon": _muon, "adafactor": adafactor}[rule] if tensor.group else _sgd
             clipped = scale * mean.reshape(tensor.shape)
             expected[tensor] = update(expected[tensor], clipped, states[tensor], step)
     for tensor in trained:

@@ -9,9 +9,11 @@ import numpy as np
 
 FROZEN = -1
 BUFFER = -2
+MATRICES = 1  # the group that a whole-tensor rule steps
 
 # With the usual tiny eps, AdamW ignores a gradient's scale, and so would hide a wrong mean.
 ADAMW = {"lr": 0.125, "beta1": 0.5, "beta2": 0.75, "eps": 1.0, "weight_decay": 0.0625}
+RATE = 0.125  # of the group MATRICES
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class Tensor:
     elements: int
     dtype: str = "float32"
     group: int = 0
+    rows: int | None = None  # of a matrix, which is in the group MATRICES and stepped by Adafactor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows, self.elements // self.rows) if self.rows else (self.elements,)
 
 
 MODEL = (
@@ -35,7 +42,15 @@ MODEL = (
 )
 # This model gives each of three shards more than one bucket, and is slow on the stand-in.
 WIDE_MODEL = (Tensor("embedding", 400_003), *MODEL[1:])
-# This is well below the norm of either model's gradients, so the clip is active.
+# Each matrix is whole on one shard, and the first fills more than one bucket there.
+MATRIX_MODEL = (
+    Tensor("wide", 35_000, group=MATRICES, rows=25),
+    *MODEL[:5],
+    Tensor("expert", 4100, group=MATRICES, rows=100),
+    Tensor("tall", 1206, "float16", MATRICES, rows=134),
+    *MODEL[6:],
+)
+# This is well below the norm of each model's gradients, so the clip is active.
 MAX_NORM = 50.0
 
 
@@ -108,6 +123,36 @@ class _AdamW:
         self.weights = self.weights * (1 - lr * weight_decay) - lr * change
 
 
+def adafactor(weights: np.ndarray, mean: np.ndarray, state: dict, step: int) -> np.ndarray:
+    """Returns a matrix's next weights, and updates its state."""
+
+    def size(array):
+        return np.sqrt(np.mean(array**2))
+
+    for axis in (0, 1):
+        former = state.get(axis, 0)
+        state[axis] = former + (step + 1) ** -0.8 * (np.mean(mean**2, axis, keepdims=True) - former)
+    direction = mean / np.sqrt(state[1] * state[0] / state[1].mean())
+    return weights - RATE * size(weights) * direction / max(1, size(direction))
+
+
+class _Adafactor:
+    def __init__(self, weights: np.ndarray, shape: tuple[int, ...]) -> None:
+        self.weights, self.shape = weights.astype(np.float64), shape
+        self.state: dict[int, np.ndarray] = {}
+        self.steps = 0
+
+    def step(self, gradient: np.ndarray) -> None:
+        matrices = self.weights.reshape(self.shape), gradient.reshape(self.shape)
+        self.weights = adafactor(*matrices, self.state, self.steps).ravel()
+        self.steps += 1
+
+
+def _first_state(work: Work, tensor: Tensor) -> _AdamW | _Adafactor:
+    weights = work.values(tensor, 0, -1)
+    return _Adafactor(weights, tensor.shape) if tensor.rows else _AdamW(weights)
+
+
 def _mean_gradients(work: Work, ranks: list[int], step: int) -> dict[str, np.ndarray]:
     means = {}
     for tensor in work.model:
@@ -121,7 +166,7 @@ def reference(work: Work, members: Iterable[list[int]]) -> Iterator[Step]:
     """Yields the expected steps. `members` has the list of ranks that made each step."""
     parameters = [tensor for tensor in work.model if tensor.group != BUFFER]
     buffers = [tensor for tensor in work.model if tensor.group == BUFFER]
-    states = {tensor.name: _AdamW(work.values(tensor, 0, -1)) for tensor in parameters}
+    states = {tensor.name: _first_state(work, tensor) for tensor in parameters}
     for step, ranks in enumerate(members):
         means = _mean_gradients(work, ranks, step)
         clipped = [name for name in means if work.clipped is None or name in work.clipped]
