@@ -152,6 +152,12 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(make, unscales, ranks):
     ranks.assert_matches(scaled_loop, make, unscales, warns="step 1 is skipped")
 
 
+def test_the_rank_whose_own_gradient_was_not_finite_says_so(ranks):
+    outcomes = ranks.try_stepwell(closure_loop, Lion, 2)
+    warnings = [[each for each in one.warnings if "own gradient" in each] for one in outcomes]
+    assert warnings == [[], ["step 2 is skipped for rank 1's own gradient, which was not finite"]]
+
+
 def closure_loop(run, make, poisoned=None):
     """Under DDP the `poisoned` step is left out. Under Stepwell rank 1 makes it a NaN."""
     model, losses = network(), []

@@ -45,6 +45,8 @@ _REDUCTIONS = {
     *(torch.linalg.vector_norm, torch.linalg.norm, _torch.foreach_norm),
 }
 _WATCHERS = "stepwell_watchers"
+# The shards skip a step for any larger element, since the sum over the ranks could overflow.
+_LARGEST_ELEMENT = torch.finfo(torch.float32).max / 1024
 
 
 class WatchedGradient(Tensor):
@@ -148,6 +150,8 @@ class Gradients:
         self._used_means: dict[TensorBinding, tuple[weakref.ref[Tensor] | None, int]] = {}
         self.means_are_finite = True
         """Whether every rank's gradient was finite in the reduces since the last backward pass."""
+        self.has_spoiled_means = False
+        """Whether this rank's own gradient was not finite in one of those reduces."""
 
     @property
     def are_sent(self) -> bool:
@@ -372,6 +376,14 @@ class Gradients:
                 if (gradient := binding.tensor.grad) is not None
             }
 
+    def are_finite(self, bindings: Iterable[TensorBinding]) -> bool:
+        """Whether the shards would step on these gradients as they now are."""
+        gradients = self.dense(bindings).values()
+        with _torch.ignoring_subclasses():
+            stored = (as_stored(gradient.detach()) for gradient in gradients if gradient.numel())
+            extremes = [extreme for each in stored for extreme in torch.aminmax(each)]
+        return not extremes or float(torch.stack(extremes).abs().max()) <= _LARGEST_ELEMENT
+
     def note_clip(self, bindings: Collection[TensorBinding] | None, factor: float) -> None:
         """Record a factor that the shards will apply. None stands for the optimizer's own clip."""
         if self._sent is None:
@@ -472,7 +484,11 @@ class Gradients:
         is_finite: bool,
     ) -> None:
         """Put the `means` that a reduce has returned in `.grad`."""
-        self.means_are_finite = is_finite and (self.means_are_finite or not self._means)
+        if not self._means:
+            self.means_are_finite, self.has_spoiled_means = True, False
+        if not is_finite:
+            self.means_are_finite = False
+            self.has_spoiled_means |= not self.are_finite(means)
         self._earlier_edits = None
         for binding, mean in means.items():
             self._copies.pop(binding, None)

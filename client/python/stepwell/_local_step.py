@@ -11,10 +11,8 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from stepwell import _torch
 from stepwell._carried_state import Fingerprints, Snapshot
 from stepwell._comparison import Topic, digest
 from stepwell._errors import Rejoined, Unsupported
@@ -22,12 +20,11 @@ from stepwell._local_attachment import LocalAttachment
 from stepwell._member import Member
 from stepwell._refusals import REMEDY_FOR_GRAPHS, REMEDY_FOR_REEVALUATION
 from stepwell._scaling import Scaling
-from stepwell._tensor_binding import TensorBinding, as_stored
+from stepwell._tensor_binding import TensorBinding
+from stepwell._trainer import logger
 
 Closure = Callable[[], Any]
 
-# The shards skip a step for any larger element, since the sum over the ranks could overflow.
-_LARGEST_GRADIENT = torch.finfo(torch.float32).max / 1024
 _SHOWN_CHARACTERS = 80
 
 
@@ -87,7 +84,16 @@ class LocalStep:
             overflowed = not member.gradients.means_are_finite
         # This comes after the reduce, so that it reaches a trainer which has joined just in time.
         self._compare_options()
-        return not overflowed and self._is_finite()
+        if not overflowed and member.gradients.are_finite(self._model.trained):
+            return True
+        # Every rank will ask for the skip, so the library's warning cannot name the cause.
+        if member.gradients.has_spoiled_means:
+            logger.warning(
+                "step %d is skipped for rank %d's own gradient, which was not finite",
+                member.trainer.step_count,
+                member.ranks.own,
+            )
+        return False
 
     def _prepare_for_closure(self) -> None:
         # A rank that has edits to compare must not wait for one that is already in the closure,
@@ -97,13 +103,6 @@ class LocalStep:
         if self._member.gradients.drops.made:
             self._refuse_graphs()
             self._member.take_mean()
-
-    def _is_finite(self) -> bool:
-        gradients = self._member.gradients.dense(self._model.trained).values()
-        with _torch.ignoring_subclasses():
-            stored = (as_stored(gradient.detach()) for gradient in gradients if gradient.numel())
-            extremes = [extreme for each in stored for extreme in torch.aminmax(each)]
-        return not extremes or float(torch.stack(extremes).abs().max()) <= _LARGEST_GRADIENT
 
     def _refuse_graphs(self) -> None:
         if not self._member.ranks.are_several:
