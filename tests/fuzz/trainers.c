@@ -26,8 +26,9 @@ enum trainer_array {
 static const struct {
     const char *name;
     enum dtype dtype;
-    uint64_t elements;
-} MODEL[TENSORS] = {{"wide", DTYPE_F32, 2050}, {"narrow", DTYPE_BF16, 6}, {"count", DTYPE_I64, 1}};
+    uint64_t shape[2];
+} MODEL[TENSORS] = {
+    {"wide", DTYPE_F32, {2, 1025}}, {"narrow", DTYPE_BF16, {3, 2}}, {"count", DTYPE_I64, {1, 1}}};
 
 struct fuzz_trainer {
     const char *job;
@@ -59,8 +60,9 @@ static void declare_model(struct fuzz_trainer *trainer, const char *rule)
         Wire__Tensor tensor = WIRE__TENSOR__INIT;
         tensor.name = MODEL[i].name;
         tensor.dtype = (Wire__Dtype)MODEL[i].dtype;
-        tensor.shape = (uint64_t *)&MODEL[i].elements;
-        tensor.n_shape = 1;
+        tensor.shape = (uint64_t *)MODEL[i].shape;
+        tensor.n_shape = 2;
+        uint64_t elements = tensor.shape[0] * tensor.shape[1];
         tensor.aliases = (const char *[]){"tied"};
         tensor.n_aliases = i == 0;
         tensor.buffer = MODEL[i].dtype == DTYPE_I64;
@@ -69,7 +71,7 @@ static void declare_model(struct fuzz_trainer *trainer, const char *rule)
         for (enum trainer_array array = 0; array < ARRAYS; array++) {
             enum dtype dtype = tensor_dtype(&tensor, array < MASTERS ? DTYPE_NONE : DTYPE_F32);
             if (array == WEIGHTS || array == MASTERS || !tensor.buffer)
-                trainer->arrays[array][i] = calloc(MODEL[i].elements, dtype_bytes(dtype));
+                trainer->arrays[array][i] = calloc(elements, dtype_bytes(dtype));
         }
     }
 }
@@ -85,7 +87,8 @@ void trainers_join(size_t index, const char *job, uint32_t rank, uint8_t options
     struct fuzz_trainer *trainer = &trainers[index];
     trainers_command(index, COMMAND_DIE, 0);
     trainer->job = job;
-    declare_model(trainer, options & 8 ? "nadam" : "rmsprop");
+    static const char *const rules[2][2] = {{"rmsprop", "nadam"}, {"rprop", "adafactor"}};
+    declare_model(trainer, rules[options >> 6 & 1][options >> 3 & 1]);
     struct trainer_setup setup = {.job = job,
                                   .address = "s:1",
                                   .process = "fuzz",
