@@ -15,8 +15,10 @@ static bool call_pushes(const struct trainer *trainer, size_t tensor, bool lowes
     case WIRE__GOAL__GOAL_STEP:
         if (trainer->setup.spec->tensor_is_buffer[tensor])
             return lowest && exchange->weights[tensor];
-        if (!lowest && optimizer_spec_trainer_steps(trainer->setup.spec, tensor))
-            return false;
+        /* The trainers step by the mean, so this rank's own gradient says nothing of whether they
+         * have changed a tensor. */
+        if (optimizer_spec_trainer_steps(trainer->setup.spec, tensor))
+            return lowest;
         return has_gradient(trainer, exchange->gradients, tensor);
     case WIRE__GOAL__GOAL_REDUCE:
         return selected && exchange->gradients[tensor];

@@ -162,13 +162,10 @@ static bool add_clip(struct trainer *trainer, const struct arrays *arrays, doubl
 
 /* A clip pushes for the step that follows it, when the new weights of a tensor that the trainers
  * step are not known yet. Nor could the shards scale the gradient that the trainers step by. */
-static bool check_shards_can_clip(const struct trainer *trainer, const struct arrays *arrays,
-                                  struct status *status)
+static bool check_shards_can_clip(const struct trainer *trainer, struct status *status)
 {
-    if (!check_gradient_list(arrays, status))
-        return false;
     for (size_t i = 0; i < model_of(trainer)->count; i++)
-        if (arrays->gradients[i] && optimizer_spec_trainer_steps(trainer->setup.spec, i))
+        if (optimizer_spec_trainer_steps(trainer->setup.spec, i))
             return fail(status, CODE_UNSUPPORTED,
                         "'%s' is stepped in the trainers, so the shards cannot clip this step; "
                         "reduce the gradients, and clip their means",
@@ -183,7 +180,7 @@ bool trainer_clip(struct trainer *trainer, const struct arrays *arrays, double m
         return fail(status, CODE_INVALID, "max_norm is %g; make it 0 or more", max_norm);
     if (!norm_type_check(norm_type, status) || !check_weights(trainer, arrays, status))
         return false;
-    if (!check_shards_can_clip(trainer, arrays, status))
+    if (!check_shards_can_clip(trainer, status))
         return false;
     if (!add_clip(trainer, arrays, max_norm, norm_type, status))
         return false;
@@ -201,6 +198,7 @@ static bool take_optimizer_state(struct trainer *trainer, const struct arrays *a
         return false;
     optimizer_source_free(&trainer->exchange.optimizer);
     trainer->exchange.optimizer = source;
+    trainer->state_pushed = (struct round_id){0}; /* The layout pointed to the last call's. */
     return true;
 }
 
@@ -265,7 +263,9 @@ bool trainer_compare(struct trainer *trainer, const struct arrays *arrays,
 bool trainer_store(struct trainer *trainer, const struct arrays *arrays,
                    const struct store_request *request, uint64_t now_ms, struct status *status)
 {
-    if (!check_weights(trainer, arrays, status) || !take_optimizer_state(trainer, arrays, status))
+    if (!check_weights(trainer, arrays, status))
+        return false;
+    if (!take_optimizer_state(trainer, arrays, status))
         return false;
     if (is_pushing_early(trainer))
         push_take_back(trainer);
@@ -279,7 +279,9 @@ bool trainer_store(struct trainer *trainer, const struct arrays *arrays,
 bool trainer_assign(struct trainer *trainer, const struct arrays *arrays, uint64_t now_ms,
                     struct status *status)
 {
-    if (!check_weights(trainer, arrays, status) || !take_optimizer_state(trainer, arrays, status))
+    if (!check_weights(trainer, arrays, status))
+        return false;
+    if (!take_optimizer_state(trainer, arrays, status))
         return false;
     /* An assignment of selected tensors is an edit in the middle of a step, whose clips stand. */
     if (!arrays->selected)

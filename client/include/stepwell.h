@@ -287,9 +287,9 @@ stepwell_code stepwell_set_group(stepwell_trainer *trainer, size_t tensor, int32
  * it another, and a step by any other rule is an error. All ranks must agree.
  *
  * The rule "trainer" is for an optimizer that every trainer runs itself, on the mean from
- * stepwell_reduce_gradients(). It has no options. With the next step, each of its tensors whose
- * gradient is not NULL takes the lowest working rank's weights; the gradient is not read. A step
- * that is skipped takes and writes nothing, so it does not undo what the trainer has done. */
+ * stepwell_reduce_gradients(). It has no options. With every step, each of its tensors takes the
+ * lowest working rank's weights, whether or not it has a gradient. A step that is skipped takes and
+ * writes nothing, so it does not undo what the trainer has done. */
 stepwell_code stepwell_set_rule(stepwell_trainer *trainer, int32_t group, const char *rule,
                                 stepwell_status *status);
 
@@ -308,7 +308,7 @@ stepwell_code stepwell_join(stepwell_trainer *trainer, const stepwell_arrays *ar
  * longer. `norm_type` is 1, 2 or INFINITY; the report gives the norm. The gradients must
  * stay as they are until the step, or until stepwell_discard(). Every rank must call it, unless
  * `max_norm` is INFINITY. Clips compound, and only the first of a step moves any gradient. It is
- * refused while a tensor of the rule "trainer" has a gradient. */
+ * refused while any tensor has the rule "trainer". */
 stepwell_code stepwell_clip_grad_norm(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                       double max_norm, double norm_type, stepwell_status *status);
 
@@ -370,8 +370,9 @@ stepwell_code stepwell_consolidate(stepwell_trainer *trainer, stepwell_state *st
                                    stepwell_status *status);
 
 /* Gives a copy of the job's optimizer state, in host memory that lasts until `*memory` is released.
- * A trainer fetches it after joining and after STEPWELL_REJOINED, and no other takes part. The
- * outputs are the library's while the call is pending, and are written only if it succeeds. */
+ * A trainer fetches it after joining, after sitting out and after STEPWELL_REJOINED. No other takes
+ * part. The outputs are the library's while the call is pending, and are written only on success.
+ */
 stepwell_code stepwell_fetch_optimizer_state(stepwell_trainer *trainer,
                                              const stepwell_state_tensor **tensors, size_t *count,
                                              stepwell_memory **memory, stepwell_status *status);

@@ -84,7 +84,7 @@ static void the_next_rank_stands_in_for_one_that_sits_out_or_dies(void **state)
     test_cluster_free(cluster);
 }
 
-static void a_skipped_step_and_a_missing_gradient_leave_the_jobs_weights(void **state)
+static void a_skipped_step_leaves_the_jobs_weights(void **state)
 {
     (void)state;
     struct test_cluster *cluster = start(2, 1, NULL);
@@ -93,13 +93,19 @@ static void a_skipped_step_and_a_missing_gradient_leave_the_jobs_weights(void **
     test_cluster_settle(cluster);
     assert_false(trainer_result(cluster->trainers[0].core)->applied);
     assert_job_has(cluster, 1, 100);
-    for (size_t rank = 0; rank < 3; rank++) {
-        cluster->trainers[rank].gradients[0] = NULL;
+    test_cluster_free(cluster);
+}
+
+/* Every rank has stepped the tensor by the mean, although rank 0's own batch did not reach it. */
+static void the_weights_are_taken_even_if_the_lowest_rank_has_no_gradient(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = start(2, 1, NULL);
+    cluster->trainers[0].gradients[0] = NULL;
+    for (size_t rank = 0; rank < 3; rank++)
         step_to(cluster, rank, 6, 1);
-    }
     test_cluster_settle(cluster);
-    assert_true(trainer_result(cluster->trainers[0].core)->applied);
-    assert_job_has(cluster, 2, 100);
+    assert_job_has(cluster, 1, 6);
     test_cluster_free(cluster);
 }
 
@@ -189,7 +195,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_member_gets_the_lowest_ranks_weights_even_if_they_are_not_finite),
         cmocka_unit_test(the_next_rank_stands_in_for_one_that_sits_out_or_dies),
-        cmocka_unit_test(a_skipped_step_and_a_missing_gradient_leave_the_jobs_weights),
+        cmocka_unit_test(a_skipped_step_leaves_the_jobs_weights),
+        cmocka_unit_test(the_weights_are_taken_even_if_the_lowest_rank_has_no_gradient),
         cmocka_unit_test(a_newcomers_declined_step_does_not_leave_it_with_its_own_weights),
         cmocka_unit_test(a_clip_an_option_and_a_rounding_weight_dtype_are_refused),
         cmocka_unit_test(a_tensor_that_the_trainers_have_stepped_takes_no_other_rule),

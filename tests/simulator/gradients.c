@@ -37,16 +37,6 @@ bool gradient_fill(const struct gradient *gradient, size_t tensor, float *elemen
     return true;
 }
 
-unsigned gradient_trainer_tensors(const struct gradient *gradient)
-{
-    static float elements[MAX_ELEMENTS];
-    unsigned tensors = 0;
-    for (size_t i = 0; i < TENSORS; i++)
-        if (world.scenario.trainer_tensors >> i & 1 && gradient_fill(gradient, i, elements))
-            tensors |= 1U << i;
-    return tensors;
-}
-
 bool gradients_sum(const struct participants *participants, unsigned tensors,
                    struct model_state *sums)
 {

@@ -18,9 +18,6 @@ void gradients_begin(void);
 /* Returns whether the gradient has the tensor, and if so writes its elements. */
 bool gradient_fill(const struct gradient *gradient, size_t tensor, float *elements);
 
-/* Returns the set of tensors that the gradient has, and that the trainers step. */
-unsigned gradient_trainer_tensors(const struct gradient *gradient);
-
 /* Sums a set of tensors in rank order. Returns whether no gradient overflowed. */
 bool gradients_sum(const struct participants *participants, unsigned tensors,
                    struct model_state *sums);

@@ -209,7 +209,7 @@ static void update(struct model_state *state, const struct participants *partici
  */
 static unsigned take_trainers_step(struct model_state *state, const struct intent *lowest)
 {
-    unsigned tensors = gradient_trainer_tensors(&lowest->gradient);
+    unsigned tensors = world.scenario.trainer_tensors;
     nonce_assign(lowest->gradient.nonce, tensors, state);
     for (size_t i = 0; i < TENSORS; i++)
         state->steps[i] += tensors >> i & 1;
@@ -301,6 +301,8 @@ static void assign(const struct participants *participants, struct round_id roun
         add_outcome(anew ? NO_STATE : reference.now, round_id, participants);
     transition->written = lowest->selected;
     nonce_assign(lowest->nonce, lowest->selected, &states[reference.now]);
+    if (lowest->base_state != NO_STATE) /* A join brings no optimizer state. */
+        nonce_assign_optimizer(lowest->nonce, &states[reference.now]);
     if (lowest->edits)
         reference.edits_until = round_id.step + 2;
     else
@@ -323,6 +325,7 @@ static void store(const struct participants *participants, struct round_id round
     transition->digest = intent->digest;
     struct model_state *state = &states[reference.now];
     nonce_assign(intent->nonce, intent->selected, state);
+    nonce_assign_optimizer(intent->nonce, state);
     for (size_t i = 0; i < TENSORS; i++)
         if (intent->dropped >> i & 1)
             state->arrays[i] &= ARRAYS_MOMENTS;

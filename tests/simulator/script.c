@@ -144,7 +144,7 @@ static bool step(struct script *script, struct status *status)
         count_event(SEEN_OVERFLOWED);
     /* Each rank's own optimizer gives other results, so that the job shows whose it has taken. */
     const struct gradient *gradient = &script->intent.gradient;
-    nonce_assign(gradient->nonce, gradient_trainer_tensors(gradient), &script->memory);
+    nonce_assign(gradient->nonce, world.scenario.trainer_tensors, &script->memory);
     struct arrays arrays = begin_call(script);
     script->intent.keeps_optimizer_state = script->schedule.keeps_optimizer_state;
     if (!script->intent.keeps_optimizer_state)
@@ -238,6 +238,7 @@ static bool store(struct script *script, const struct schedule_entry *entry, str
                                     to_flags(intent->dropped, dropped)};
     struct arrays arrays = begin_call(script);
     arrays.selected = to_flags(intent->selected, selected);
+    give_optimizer_state(script, intent->nonce, &arrays);
     return trainer_store(script->core, &arrays, &request, world.now_ms, status);
 }
 
@@ -249,6 +250,7 @@ static bool assign(struct script *script, unsigned edited, struct status *status
     bool flags[TENSORS];
     struct arrays arrays = begin_call(script);
     arrays.selected = edited ? to_flags(edited, flags) : NULL;
+    give_optimizer_state(script, script->intent.nonce, &arrays);
     return trainer_assign(script->core, &arrays, world.now_ms, status);
 }
 

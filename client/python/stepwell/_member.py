@@ -259,8 +259,6 @@ class Member:
         Before a step's first push, this also brings the job's untrained tensors up to date.
         """
         gradients = self.gradients.dense(self.model.stepped_on_shards)
-        # For these the library sends the weights, and only needs a pointer that is not NULL.
-        gradients |= {binding: binding.dense for binding in self.model.stepped_locally}
         if not self.gradients.are_sent:
             self.buffers.sync_outside_job()
             self._edits.store_frozen()
