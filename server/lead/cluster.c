@@ -151,8 +151,9 @@ bool cluster_check_name(const struct cluster *cluster, const char *name, struct 
         name, setup->max_name_bytes);
 }
 
-bool cluster_check_tensors(const struct cluster *cluster, size_t other_count,
-                           Wire__Tensor *const *tensors, size_t count, struct status *status)
+/* Applies the limits to tensors that a job is to have beside `other_count` others. */
+static bool check_tensors(const struct cluster *cluster, size_t other_count,
+                          Wire__Tensor *const *tensors, size_t count, struct status *status)
 {
     uint32_t max_tensors = cluster->setup.max_tensors;
     if (max_tensors && other_count + count > max_tensors)
@@ -168,4 +169,23 @@ bool cluster_check_tensors(const struct cluster *cluster, size_t other_count,
                 return false;
     }
     return true;
+}
+
+bool cluster_check_model(const struct cluster *cluster, Wire__Tensor *const *tensors, size_t count,
+                         struct status *status)
+{
+    for (size_t i = 0; i < count; i++)
+        if (tensors[i]->optimizer)
+            return fail(status, CODE_INVALID,
+                        "'%.40s' is marked `optimizer`; leave such tensors out of a model",
+                        tensors[i]->name);
+    return check_tensors(cluster, 0, tensors, count, status);
+}
+
+bool cluster_check_optimizer_state(const struct cluster *cluster, size_t model_count,
+                                   const Wire__OptimizerState *state, struct status *status)
+{
+    if (!state || check_tensors(cluster, model_count, state->tensors, state->n_tensors, status))
+        return true;
+    return fail(status, status->code, "with the optimizer state, %s", status->message);
 }

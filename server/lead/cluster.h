@@ -122,8 +122,10 @@ const char *cluster_away_verb(const struct cluster *cluster);
 /* Fills `status` from an error that a shard sent. */
 void status_from_shard(struct status *status, uint32_t shard, const Wire__Error *error);
 
-/* These apply the limits that the lead's flags set: to a name, and to tensors that a job is to have
- * beside `other_count` others. */
+/* These apply the limits that the lead's flags set: to a name, to a model's tensors, and to the
+ * optimizer state, which may be NULL, of a model that has `model_count` tensors. */
 bool cluster_check_name(const struct cluster *cluster, const char *name, struct status *status);
-bool cluster_check_tensors(const struct cluster *cluster, size_t other_count,
-                           Wire__Tensor *const *tensors, size_t count, struct status *status);
+bool cluster_check_model(const struct cluster *cluster, Wire__Tensor *const *tensors, size_t count,
+                         struct status *status);
+bool cluster_check_optimizer_state(const struct cluster *cluster, size_t model_count,
+                                   const Wire__OptimizerState *state, struct status *status);

@@ -62,13 +62,9 @@ static bool check_limits(const struct cluster *cluster, const char *name,
                     "the cluster has its limit of %zu jobs; run `stepwell delete` on one, or raise "
                     "--max-jobs",
                     cluster->job_count);
-    for (size_t i = 0; i < count; i++)
-        if (tensors[i]->optimizer)
-            return fail(status, CODE_INVALID, "'%.40s' is optimizer state, and no part of a model",
-                        tensors[i]->name);
     if (!cluster_check_name(cluster, name, status))
         return false;
-    return cluster_check_tensors(cluster, 0, tensors, count, status);
+    return cluster_check_model(cluster, tensors, count, status);
 }
 
 /* Adds a job that has everything but its map. */

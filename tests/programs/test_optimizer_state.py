@@ -154,7 +154,7 @@ def test_checkpoints_and_the_state_service_have_the_state_and_exports_do_not(
 
 
 def test_a_restore_that_lists_the_state_wrongly_is_refused(cluster, start, client):
-    shards = cluster()
+    shards = cluster(flags=["--max-name-bytes", "20"])
     finish(start(shards, until=2))
     service = client(shards)
 
@@ -169,6 +169,7 @@ def test_a_restore_that_lists_the_state_wrongly_is_refused(cluster, start, clien
         (lambda parts: setattr(first_of_state(parts), "no_weights", True), "give its elements"),
         (lambda parts: setattr(first_of_state(parts).tensor, "buffer", False), "`buffer` too"),
         (lambda parts: setattr(first_of_state(parts).tensor, "name", "own"), "two tensors"),
+        (lambda parts: setattr(first_of_state(parts).tensor, "name", "x" * 21), "--max-name-bytes"),
         (lambda parts: parts.pop(), "the state ends where the weights of 'limit'"),
     ]:
         parts = list(service.parts())

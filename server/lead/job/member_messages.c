@@ -97,10 +97,9 @@ static bool on_ready_or_discard(struct job *job, struct member *member, const Wi
     if (!plan_check(ready, &job->model, &job->metadata.counters, status) ||
         !answers_check(ready->last_answer, status) || !check_weights_exist(job, ready, status))
         return false;
-    const Wire__OptimizerState *state = ready->optimizer_state;
-    if (state && !cluster_check_tensors(job->cluster, job->model.count, state->tensors,
-                                        state->n_tensors, status))
-        return fail(status, status->code, "with the optimizer state, %s", status->message);
+    if (!cluster_check_optimizer_state(job->cluster, job->model.count, ready->optimizer_state,
+                                       status))
+        return false;
     member_set_request(job, member, link_take(member->link));
     return true;
 }

@@ -133,6 +133,9 @@ static bool begin_load(struct restore_rpc *restore, struct status *status)
     record.progress = header->progress;
     if (!record_check(&record, status))
         return false;
+    Wire__OptimizerState state = record_optimizer_state(&record);
+    if (!cluster_check_optimizer_state(cluster, record_model_count(&record), &state, status))
+        return false;
     if (!job)
         job = job_table_add_recorded(cluster, &record, status);
     if (!job)
