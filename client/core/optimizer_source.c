@@ -32,26 +32,23 @@ static bool add_tensor(struct model *described, const struct state_tensor *given
     return tensor_check_pointer(added, device, "elements", given->data, status);
 }
 
-static bool fill(struct optimizer_source *source, struct model *described,
-                 const struct state_tensor *tensors, size_t count, const struct model *model,
-                 struct device *device, struct status *status)
+static bool fill(struct optimizer_source *source, const struct state_tensor *tensors, size_t count,
+                 const struct model *model, struct device *device, struct status *status)
 {
     for (size_t i = 0; i < count; i++)
-        if (!add_tensor(described, &tensors[i], device, status))
+        if (!add_tensor(&source->described, &tensors[i], device, status))
             return fail(status, status->code, "in the optimizer state, %s", status->message);
-    Wire__OptimizerState state = WIRE__OPTIMIZER_STATE__INIT;
-    state.tensors = described->tensors;
-    state.n_tensors = count;
-    if (!optimizer_state_check(&state, model, status))
-        return false;
-    source->state = message_clone(&state.base);
+    Wire__OptimizerState *state = &source->state;
+    *state = (Wire__OptimizerState)WIRE__OPTIMIZER_STATE__INIT;
+    state->tensors = source->described.tensors;
+    state->n_tensors = count;
     source->tensors = calloc(count + 1, sizeof *source->tensors);
-    if (!source->state || !source->tensors)
+    if (!source->tensors)
         return fail_memory(status);
     for (size_t i = 0; i < count; i++)
-        source->tensors[i] = (struct operand){tensors[i].data, (enum dtype)state.tensors[i]->dtype,
+        source->tensors[i] = (struct operand){tensors[i].data, (enum dtype)state->tensors[i]->dtype,
                                               tensors[i].on_device};
-    return true;
+    return optimizer_state_check(state, model, status);
 }
 
 bool optimizer_source_make(struct optimizer_source *source, const struct state_tensor *tensors,
@@ -64,9 +61,7 @@ bool optimizer_source_make(struct optimizer_source *source, const struct state_t
                     "the optimizer state counts tensors, but its list is NULL; point to it");
     if (!tensors)
         return true;
-    struct model described = {0};
-    bool ok = fill(source, &described, tensors, count, model, device, status);
-    model_free(&described);
+    bool ok = fill(source, tensors, count, model, device, status);
     if (!ok)
         optimizer_source_free(source);
     return ok;
@@ -74,7 +69,7 @@ bool optimizer_source_make(struct optimizer_source *source, const struct state_t
 
 void optimizer_source_free(struct optimizer_source *source)
 {
-    message_free(source->state);
+    model_free(&source->described);
     free(source->tensors);
     *source = (struct optimizer_source){0};
 }

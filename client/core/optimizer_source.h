@@ -1,5 +1,5 @@
-/* The optimizer state that a caller has given to a step or a load: its description, and where its
- * elements are. See common/model/optimizer_state.h. */
+/* The optimizer state that a caller has given to a call: its description, and where its elements
+ * are. See common/model/optimizer_state.h. */
 #pragma once
 
 #include "client/core/state_tensor.h"
@@ -8,8 +8,9 @@
 
 /* A source starts zeroed, which means that the caller has given no list. */
 struct optimizer_source {
-    struct message *state;
-    struct operand *tensors; /* the caller's memory; the source owns the list */
+    struct model described;     /* owns the tensors' descriptions */
+    Wire__OptimizerState state; /* lists the same ones */
+    struct operand *tensors;    /* the caller's memory; the source owns the list */
 };
 
 /* Checks the caller's list, which may be NULL, and makes a source of it. A failure leaves
@@ -20,7 +21,8 @@ bool optimizer_source_make(struct optimizer_source *source, const struct state_t
 void optimizer_source_free(struct optimizer_source *source);
 
 /* Returns the state's description, or NULL if the caller has given no list. */
-static inline Wire__OptimizerState *optimizer_source_state(const struct optimizer_source *source)
+static inline const Wire__OptimizerState *
+optimizer_source_state(const struct optimizer_source *source)
 {
-    return message_optimizer_state(source->state);
+    return source->tensors ? &source->state : NULL;
 }

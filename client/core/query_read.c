@@ -189,7 +189,7 @@ static bool request_pin(struct read_query *read, struct status *status)
     request.job = setup->job;
     request.min_step = read->setup.min_step;
     request.moments = read->setup.state_buffers.moment_count > 0;
-    request.optimizer_state = read->setup.optimizer.memory != NULL;
+    request.only_optimizer_state = read->setup.optimizer.memory != NULL;
     request.member = setup->activity != NULL;
     frame_send(read->attempt.lead, (struct round_id){0}, &request.base, NULL);
     return true;

@@ -110,10 +110,13 @@ void requests_send_ready(struct trainer *trainer)
             ready.selected = (ProtobufCBinaryData){set_bytes, trainer->selected};
     }
 
-    Wire__OptimizerState no_state_tensors = WIRE__OPTIMIZER_STATE__INIT;
-    Wire__OptimizerState *state = optimizer_source_state(&trainer->exchange.optimizer);
-    if (state && (goal_pushes_optimizer_state(ready.goal) || ready.goal == WIRE__GOAL__GOAL_LOAD))
-        ready.optimizer_state = gives_optimizer_state(trainer) ? state : &no_state_tensors;
+    Wire__OptimizerState state = WIRE__OPTIMIZER_STATE__INIT;
+    const Wire__OptimizerState *given = optimizer_source_state(&trainer->exchange.optimizer);
+    if (given && (goal_pushes_optimizer_state(ready.goal) || ready.goal == WIRE__GOAL__GOAL_LOAD)) {
+        ready.optimizer_state = &state;
+        if (gives_optimizer_state(trainer))
+            state = *given;
+    }
 
     /* A Collected that is owed must reach the lead before the next Ready. */
     requests_send_collected(trainer);

@@ -16,7 +16,7 @@ enum shard_channel_phase {
     SHARD_CHANNEL_COLLECTING,
 };
 
-/* The push of a step's optimizer state. The ring lasts as long as the channel. */
+/* The push of a call's optimizer state. The ring lasts as long as the channel. */
 struct state_push {
     struct span_iter iter; /* over what is left of the shard's share */
     uint64_t sent_bytes;

@@ -1,4 +1,4 @@
-/* Pushes a shard's share of a step's optimizer state. A co-located shard is offered a ring of
+/* Pushes a shard's share of a call's optimizer state. A co-located shard is offered a ring of
  * shared memory with the first share, and the elements go through that once the shard has mapped
  * it. */
 #include <string.h>
@@ -80,8 +80,8 @@ static void take_pieces(struct shard_channel *channel, uint64_t most_bytes,
     }
 }
 
-/* Copies the pieces end to end into host memory, and waits for that. A GPU is given only those that
- * lie in its own memory. */
+/* Copies the pieces end to end into host memory, and waits for that. Those in host memory bypass
+ * the device, which would write them past the caches that the shard is about to read from. */
 static bool pack(struct batch *batch, const struct state_pieces *pieces, unsigned char *to,
                  struct status *status)
 {
@@ -89,7 +89,7 @@ static bool pack(struct batch *batch, const struct state_pieces *pieces, unsigne
     for (size_t i = 0; i < pieces->count; i++) {
         struct operand source = pieces->sources[i];
         size_t bytes = pieces->parts[i].iov_len;
-        if (source.on_device || batch->device->host_memory) {
+        if (source.on_device) {
             batch_add(batch, bytes / dtype_bytes(source.dtype));
             batch_source(batch, source);
             batch_sink(batch, (struct operand){to, source.dtype, false});

@@ -116,7 +116,7 @@ struct trainer {
     bool gradients_fixed; /* a clip has pushed the gradients, or the step will push them for it */
     uint8_t *with_gradients; /* the set of tensors that had a gradient at that clip */
     struct early_push early_push;
-    /* The round to which the step's optimizer state is being pushed, and how it is divided. */
+    /* The round to which the call's optimizer state is being pushed, and how it is divided. */
     struct round_id state_pushed;
     struct optimizer_layout state_layout;
 

@@ -112,15 +112,21 @@ static Wire__Tensor *copy_tensor(const Wire__Tensor *tensor, uint64_t elements)
     return copy;
 }
 
-bool model_add(struct model *model, const Wire__Tensor *tensor, struct status *status)
+bool model_check_next(const struct model *model, const Wire__Tensor *tensor, uint64_t *elements,
+                      struct status *status)
 {
     if (model->count == MAX_TENSORS)
         return fail(status, CODE_INVALID,
                     "a job may have at most %u tensors; split the model among jobs", MAX_TENSORS);
     if (!check_names(tensor, status) || !check_dtype(tensor, status))
         return false;
+    return count_elements(model, tensor, elements, status);
+}
+
+bool model_add(struct model *model, const Wire__Tensor *tensor, struct status *status)
+{
     uint64_t elements;
-    if (!count_elements(model, tensor, &elements, status))
+    if (!model_check_next(model, tensor, &elements, status))
         return false;
     /* The list grows whenever its length is 0 or a power of two. */
     if ((model->count & (model->count - 1)) == 0) {
@@ -166,13 +172,19 @@ static int compare_names_unwrapped(const void *a, const void *b)
     return compare_unwrapped(((const struct name *)a)->text, ((const struct name *)b)->text);
 }
 
+static int compare_names_exactly(const void *a, const void *b)
+{
+    return strcmp(((const struct name *)a)->text, ((const struct name *)b)->text);
+}
+
 static int compare_names(const void *a, const void *b)
 {
     int order = compare_names_unwrapped(a, b);
-    return order ? order : strcmp(((const struct name *)a)->text, ((const struct name *)b)->text);
+    return order ? order : compare_names_exactly(a, b);
 }
 
-bool names_make(struct names *names, const struct model *model, struct status *status)
+static bool sort_names(struct names *names, const struct model *model,
+                       int (*compare)(const void *, const void *), struct status *status)
 {
     size_t count = model->count;
     for (size_t i = 0; i < model->count; i++)
@@ -186,8 +198,13 @@ bool names_make(struct names *names, const struct model *model, struct status *s
         for (size_t k = 0; k < tensor->n_aliases; k++)
             names->sorted[names->count++] = (struct name){tensor->aliases[k], i};
     }
-    qsort(names->sorted, count, sizeof(struct name), compare_names);
+    qsort(names->sorted, count, sizeof(struct name), compare);
     return true;
+}
+
+bool names_make(struct names *names, const struct model *model, struct status *status)
+{
+    return sort_names(names, model, compare_names, status);
 }
 
 const struct name *names_find(const struct names *names, const char *text)
@@ -214,9 +231,9 @@ bool model_check(const struct model *model, struct status *status)
     if (model->count == 0)
         return fail(status, CODE_INVALID, "the model has no tensors; add them first");
     struct names names;
-    bool ok = names_make(&names, model, status);
+    bool ok = sort_names(&names, model, compare_names_exactly, status);
     for (size_t i = 1; ok && i < names.count; i++)
-        if (compare_names(&names.sorted[i - 1], &names.sorted[i]) == 0)
+        if (compare_names_exactly(&names.sorted[i - 1], &names.sorted[i]) == 0)
             ok = fail(status, CODE_INVALID, "two tensors are named '%s'; rename one",
                       names.sorted[i].text);
     free(names.sorted);

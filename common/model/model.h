@@ -14,6 +14,10 @@ struct model {
     uint64_t parameters; /* elements that are not in buffers */
 };
 
+/* Checks a tensor that is to follow the model's, and works out its elements from its shape. */
+bool model_check_next(const struct model *model, const Wire__Tensor *tensor, uint64_t *elements,
+                      struct status *status);
+
 /* Checks a tensor, and appends a copy of it with `elements` worked out from the shape. */
 bool model_add(struct model *model, const Wire__Tensor *tensor, struct status *status);
 

@@ -6,22 +6,22 @@
 #include "common/base/limits.h"
 #include "common/model/map.h"
 
-/* Adds the model's tensors and then the state's to `whole`. Checking them together keeps their
- * names apart, and keeps a record of both within the limits of a model. */
-static bool check_together(struct model *whole, const Wire__OptimizerState *state,
-                           const struct model *model, struct status *status)
+/* Checks the state's tensors as if they were added to `whole`, which borrows them and has room for
+ * them. That keeps their names apart from the model's, and a record of both within its limits. */
+static bool check_after_model(struct model *whole, const Wire__OptimizerState *state,
+                              struct status *status)
 {
-    for (size_t i = 0; i < model->count; i++)
-        if (!model_add(whole, model->tensors[i], status))
-            return false;
     for (size_t i = 0; i < state->n_tensors; i++) {
-        const Wire__Tensor *tensor = state->tensors[i];
-        if (!model_add(whole, tensor, status))
+        Wire__Tensor *tensor = state->tensors[i];
+        uint64_t elements;
+        if (!model_check_next(whole, tensor, &elements, status))
             return false;
-        if (!tensor->optimizer || tensor->elements != whole->tensors[whole->count - 1]->elements)
+        if (!tensor->optimizer || tensor->elements != elements)
             return fail(status, CODE_INVALID,
                         "tensor '%s' must be marked `optimizer`, and count its shape's elements",
                         tensor->name);
+        whole->tensors[whole->count++] = tensor;
+        whole->elements += elements;
     }
     return model_check(whole, status);
 }
@@ -31,9 +31,13 @@ bool optimizer_state_check(const Wire__OptimizerState *state, const struct model
 {
     if (!state || state->n_tensors == 0)
         return true;
-    struct model whole = {0};
-    bool ok = check_together(&whole, state, model, status);
-    model_free(&whole);
+    struct model whole = *model;
+    whole.tensors = calloc(model->count + state->n_tensors, sizeof(void *));
+    if (!whole.tensors)
+        return fail_memory(status);
+    memcpy(whole.tensors, model->tensors, model->count * sizeof(void *));
+    bool ok = check_after_model(&whole, state, status);
+    free(whole.tensors);
     if (!ok)
         return fail(status, status->code, "with the optimizer state, %s", status->message);
     return true;
@@ -51,9 +55,9 @@ static Wire__Map *make_map(const Wire__OptimizerState *state, uint32_t shards)
 bool optimizer_layout_make(struct optimizer_layout *layout, const Wire__OptimizerState *state,
                            uint32_t shards, struct status *status)
 {
-    *layout = (struct optimizer_layout){message_clone(&state->base), make_map(state, shards),
-                                        malloc(state->n_tensors + 1)};
-    if (!layout->state || !layout->map || !layout->arrays)
+    *layout =
+        (struct optimizer_layout){state, make_map(state, shards), malloc(state->n_tensors + 1)};
+    if (!layout->map || !layout->arrays)
         return fail_memory(status);
     memset(layout->arrays, ARRAYS_WEIGHTS, state->n_tensors);
     return true;
@@ -61,7 +65,6 @@ bool optimizer_layout_make(struct optimizer_layout *layout, const Wire__Optimize
 
 void optimizer_layout_free(struct optimizer_layout *layout)
 {
-    message_free(layout->state);
     free(layout->map);
     free(layout->arrays);
     *layout = (struct optimizer_layout){0};
@@ -69,9 +72,8 @@ void optimizer_layout_free(struct optimizer_layout *layout)
 
 struct span_iter optimizer_layout_iter(const struct optimizer_layout *layout, uint32_t shard)
 {
-    const Wire__OptimizerState *state = message_optimizer_state(layout->state);
-    return (struct span_iter){.tensors = state->tensors,
-                              .tensor_count = state->n_tensors,
+    return (struct span_iter){.tensors = layout->state->tensors,
+                              .tensor_count = layout->state->n_tensors,
                               .arrays = layout->arrays,
                               .map = layout->map,
                               .one_shard = true,
@@ -117,51 +119,53 @@ Wire__Record record_without_optimizer_state(const Wire__Record *record, Wire__Ma
 
 /* Returns a list of `bytes` from `first` and then `more_bytes` from `more`, or zeros if that is
  * NULL. Returns NULL if out of memory. */
-static void *join_lists(struct message *memory, const void *first, size_t bytes, const void *more,
-                        size_t more_bytes)
+static void *join_lists(const void *first, size_t bytes, const void *more, size_t more_bytes)
 {
-    char *list = message_allocate(memory, bytes + more_bytes + 1);
+    char *list = calloc(bytes + more_bytes + 1, 1);
     if (!list)
         return NULL;
     if (bytes > 0)
         memcpy(list, first, bytes);
     if (more)
         memcpy(list + bytes, more, more_bytes);
-    else
-        memset(list + bytes, 0, more_bytes);
     return list;
 }
 
-/* The longer lists are built in the layout's message, and the result is then copied out. */
 static struct message *join_record(const Wire__Record *record,
                                    const struct optimizer_layout *layout)
 {
-    struct message *memory = layout->state;
-    const Wire__OptimizerState *state = message_optimizer_state(memory);
+    const Wire__OptimizerState *state = layout->state;
     size_t count = record->n_tensors;
     size_t more = state->n_tensors;
     size_t more_scalars = record->n_scalars / count * more;
 
     Wire__Map map = *record->map;
-    map.runs = join_lists(memory, map.runs, map.n_runs * sizeof(void *), layout->map->runs,
+    map.runs = join_lists(map.runs, map.n_runs * sizeof(void *), layout->map->runs,
                           layout->map->n_runs * sizeof(void *));
     map.n_runs += layout->map->n_runs;
     Wire__Record whole = *record;
     whole.map = &map;
     whole.n_tensors = whole.n_steps = whole.arrays.len = whole.rules.len = count + more;
     whole.n_scalars += more_scalars;
-    whole.tensors = join_lists(memory, record->tensors, count * sizeof(void *), state->tensors,
-                               more * sizeof(void *));
+    whole.tensors =
+        join_lists(record->tensors, count * sizeof(void *), state->tensors, more * sizeof(void *));
     whole.steps =
-        join_lists(memory, record->steps, count * sizeof(uint64_t), NULL, more * sizeof(uint64_t));
-    whole.arrays.data = join_lists(memory, record->arrays.data, count, layout->arrays, more);
-    whole.rules.data = join_lists(memory, record->rules.data, count, NULL, more);
-    whole.scalars = join_lists(memory, record->scalars, record->n_scalars * sizeof(float), NULL,
+        join_lists(record->steps, count * sizeof(uint64_t), NULL, more * sizeof(uint64_t));
+    whole.arrays.data = join_lists(record->arrays.data, count, layout->arrays, more);
+    whole.rules.data = join_lists(record->rules.data, count, NULL, more);
+    whole.scalars = join_lists(record->scalars, record->n_scalars * sizeof(float), NULL,
                                more_scalars * sizeof(float));
-    if (!map.runs || !whole.tensors || !whole.steps || !whole.arrays.data || !whole.rules.data ||
-        !whole.scalars)
-        return NULL;
-    return message_clone(&whole.base);
+
+    void *lists[] = {map.runs,          whole.tensors,    whole.steps,
+                     whole.arrays.data, whole.rules.data, whole.scalars};
+    size_t list_count = sizeof lists / sizeof *lists;
+    bool has_all = true;
+    for (size_t i = 0; i < list_count; i++)
+        has_all &= lists[i] != NULL;
+    struct message *copy = has_all ? message_clone(&whole.base) : NULL;
+    for (size_t i = 0; i < list_count; i++)
+        free(lists[i]);
+    return copy;
 }
 
 struct message *record_with_optimizer_state(const Wire__Record *record,

@@ -1,5 +1,6 @@
 /* The *optimizer state* is what an optimizer that runs in the trainers keeps from step to step: a
- * list of named tensors, which any step may replace with another list. The shards only store it.
+ * list of named tensors. Any round that writes weights may replace it with another list, and the
+ * shards only store it.
  *
  * The state is no part of the job's model, which is fixed. It has a map of its own, which everyone
  * works out from its tensors. A record lists those tensors after the model's, as buffers that are
@@ -22,9 +23,9 @@ static inline Wire__OptimizerState *message_optimizer_state(const struct message
 /* ---- How a state is divided among the shards */
 
 /* A shard's *share* of a state is the elements that it owns, end to end in the order of its spans.
- * A layout starts zeroed, and owns all that it points to. */
+ * A layout starts zeroed. */
 struct optimizer_layout {
-    struct message *state;
+    const Wire__OptimizerState *state; /* is borrowed, and must outlast any use of the layout */
     Wire__Map *map;
     uint8_t *arrays; /* the set of all the state's arrays */
 };

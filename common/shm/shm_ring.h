@@ -1,7 +1,7 @@
 /* A small ring of shared memory, through which state passes between a shard and a reader or a
  * trainer on its machine. It avoids the two copies that the kernel makes for a socket. A slot is
- * large enough to be written past the caches, which is quicker than taking its cache lines back
- * from the reader's core. */
+ * large enough for a shard to write it past the caches, which is quicker than taking its cache
+ * lines back from the reader's core. */
 #pragma once
 
 #include "common/shm/shm.h"

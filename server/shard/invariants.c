@@ -58,7 +58,7 @@ static const char *broken_for_vote(const struct round *round)
         return "a vote for a reduce needs room for the mean";
     bool has_state = round->new_state && optimizer_share_is_full(round->new_state);
     if (round_plan(round)->optimizer_state && round->phase != ROUND_APPLYING && !has_state)
-        return "a vote needs the step's whole optimizer state";
+        return "a vote needs the plan's whole optimizer state";
     return NULL;
 }
 

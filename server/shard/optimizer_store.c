@@ -49,55 +49,6 @@ static bool allocate_block(struct optimizer_store *store, struct optimizer_share
     return true;
 }
 
-bool optimizer_store_back_slice(const struct optimizer_store *store, struct optimizer_share *share,
-                                struct status *status)
-{
-    struct host_block *block = &share->block;
-    struct device *host = store->host;
-    if (host->ops->back(host, block->memory, block->bytes, &block->backed_bytes, status))
-        return true;
-    return fail_no_room(share, status);
-}
-
-/* ---- The life of a share */
-
-void optimizer_store_drop(struct optimizer_store *store, struct optimizer_share *share)
-{
-    if (!share || share == store->current || share == store->kept)
-        return;
-    if (store->spare.memory)
-        free_block(store, &share->block);
-    else
-        store->spare = share->block;
-    optimizer_layout_free(&share->layout);
-    free(share);
-}
-
-/* Returns a share that has no memory yet. */
-static struct optimizer_share *lay_out(struct optimizer_store *store,
-                                       const Wire__OptimizerState *state, struct status *status)
-{
-    struct optimizer_share *share =
-        calloc(1, sizeof *share + state->n_tensors * sizeof *share->offsets);
-    if (!share) {
-        status_set_memory(status);
-        return NULL;
-    }
-    share->id = ++store->last_id;
-    if (!optimizer_layout_make(&share->layout, state, store->params->map->shards, status)) {
-        optimizer_store_drop(store, share);
-        return NULL;
-    }
-    struct span_iter iter = optimizer_store_iter(store, share);
-    for (span_iter_start(&iter); !span_iter_is_over(&iter);
-         span_iter_advance(&iter, iter.next.count)) {
-        if (iter.next.position == 0)
-            share->offsets[iter.next.tensor] = share->bytes;
-        share->bytes += iter.next.count * dtype_bytes(span_iter_dtype(&iter, DTYPE_F32));
-    }
-    return share;
-}
-
 /* Gives the share the spare block if that is about the right size, and otherwise a new one. */
 static bool reuse_or_allocate_block(struct optimizer_store *store, struct optimizer_share *share,
                                     struct status *status)
@@ -111,31 +62,97 @@ static bool reuse_or_allocate_block(struct optimizer_store *store, struct optimi
     return true;
 }
 
-struct optimizer_share *optimizer_store_begin_step(struct optimizer_store *store,
-                                                   const Wire__OptimizerState *state,
-                                                   struct status *status)
+/* Handles a lack of memory for an empty share, which `status` describes. Training never waits for a
+ * reader, so a round's share takes the kept snapshot's memory. Returns whether it has got that. */
+static bool reclaim_block(struct optimizer_store *store, struct optimizer_share *share,
+                          struct status *status)
 {
-    struct optimizer_share *share = lay_out(store, state, status);
-    if (!share || reuse_or_allocate_block(store, share, status))
-        return share;
+    if (share->source != SHARE_FROM_ROUND)
+        return false;
     if (store->kept && store->kept != store->current) {
         optimizer_store_keep(store, false);
         status_set(&store->kept_failure, CODE_EXHAUSTED,
                    "training moved on, and there is no room to keep the snapshot's optimizer state "
                    "too; add shards, or give them more host memory");
-        if (reuse_or_allocate_block(store, share, status))
-            return share;
     }
-    optimizer_store_drop(store, share);
-    return NULL;
+    if (!store->spare.memory)
+        return false;
+    free_block(store, &share->block);
+    return reuse_or_allocate_block(store, share, status);
 }
 
-struct optimizer_share *optimizer_store_begin_load(struct optimizer_store *store,
-                                                   const Wire__OptimizerState *state,
-                                                   struct status *status)
+bool optimizer_store_back_slice(struct optimizer_store *store, struct optimizer_share *share,
+                                struct status *status)
 {
-    struct optimizer_share *share = lay_out(store, state, status);
-    if (!share || allocate_block(store, share, status))
+    struct host_block *block = &share->block;
+    struct device *host = store->host;
+    if (host->ops->back(host, block->memory, block->bytes, &block->backed_bytes, status))
+        return true;
+    fail_no_room(share, status);
+    return reclaim_block(store, share, status);
+}
+
+/* ---- The life of a share */
+
+void optimizer_store_drop(struct optimizer_store *store, struct optimizer_share *share)
+{
+    if (!share || share == store->current || share == store->kept)
+        return;
+    if (store->spare.memory)
+        free_block(store, &share->block);
+    else
+        store->spare = share->block;
+    optimizer_layout_free(&share->layout);
+    message_free(share->description);
+    free(share);
+}
+
+/* Copies the state's description into the share, and works out where its elements will lie. */
+static bool lay_out(const struct optimizer_store *store, struct optimizer_share *share,
+                    const Wire__OptimizerState *state, struct status *status)
+{
+    share->description = message_clone(&state->base);
+    if (!share->description)
+        return fail_memory(status);
+    if (!optimizer_layout_make(&share->layout, message_optimizer_state(share->description),
+                               store->params->map->shards, status))
+        return false;
+    struct span_iter iter = optimizer_store_iter(store, share);
+    for (span_iter_start(&iter); !span_iter_is_over(&iter);
+         span_iter_advance(&iter, iter.next.count)) {
+        if (iter.next.position == 0)
+            share->offsets[iter.next.tensor] = share->bytes;
+        share->bytes += iter.next.count * dtype_bytes(span_iter_dtype(&iter, DTYPE_F32));
+    }
+    return true;
+}
+
+static bool take_block(struct optimizer_store *store, struct optimizer_share *share,
+                       struct status *status)
+{
+    if (share->source == SHARE_FROM_LOAD)
+        return allocate_block(store, share, status);
+    if (reuse_or_allocate_block(store, share, status))
+        return true;
+    return reclaim_block(store, share, status);
+}
+
+struct optimizer_share *optimizer_store_begin(struct optimizer_store *store,
+                                              const Wire__OptimizerState *state,
+                                              enum share_source source, struct status *status)
+{
+    struct optimizer_share *share =
+        calloc(1, sizeof *share + state->n_tensors * sizeof *share->offsets);
+    if (!share) {
+        status_set_memory(status);
+        return NULL;
+    }
+    share->id = ++store->last_id;
+    share->source = source;
+    bool ok = lay_out(store, share, state, status);
+    if (ok)
+        ok = take_block(store, share, status);
+    if (ok)
         return share;
     optimizer_store_drop(store, share);
     return NULL;

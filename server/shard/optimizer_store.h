@@ -15,8 +15,17 @@ struct host_block {
     uint64_t backed_bytes;
 };
 
+enum share_source {
+    /* A round's share takes the spare memory and, if there is no other, the kept snapshot's. */
+    SHARE_FROM_ROUND,
+    /* A load's takes neither, as steps may go on meanwhile. */
+    SHARE_FROM_LOAD,
+};
+
 struct optimizer_share {
     uint64_t id; /* differs from those of the store's other shares, past and present */
+    enum share_source source;
+    struct message *description; /* an OptimizerState, which the layout points to */
     struct optimizer_layout layout;
     struct host_block block;
     uint64_t bytes;
@@ -28,7 +37,7 @@ struct optimizer_share {
 struct optimizer_store {
     struct param_store *params;
     struct device *host;
-    struct optimizer_share *current; /* NULL until a step or a load has brought a state */
+    struct optimizer_share *current; /* NULL until a round or a load has brought a state */
     struct optimizer_share *kept;    /* of the kept snapshot; may be `current`, or NULL */
     struct status kept_failure;      /* why `kept` is NULL */
     struct host_block spare;
@@ -38,18 +47,14 @@ struct optimizer_store {
 /* Frees the store. Any share that is being filled must have been dropped. */
 void optimizer_store_free(struct optimizer_store *store);
 
-/* These return an empty share of `state`, which the caller must back and fill, and then commit or
- * drop. A step's share takes the spare memory, and that of the kept snapshot if there is no other,
- * since training never waits for a reader. A load's takes neither, as steps may go on meanwhile. */
-struct optimizer_share *optimizer_store_begin_step(struct optimizer_store *store,
-                                                   const Wire__OptimizerState *state,
-                                                   struct status *status);
-struct optimizer_share *optimizer_store_begin_load(struct optimizer_store *store,
-                                                   const Wire__OptimizerState *state,
-                                                   struct status *status);
+/* Returns an empty share of `state`, which the caller must back, then fill, and then commit or
+ * drop. Returns NULL if memory is short. */
+struct optimizer_share *optimizer_store_begin(struct optimizer_store *store,
+                                              const Wire__OptimizerState *state,
+                                              enum share_source source, struct status *status);
 
 /* Backs the next slice of a share's memory. Fails if memory is short. */
-bool optimizer_store_back_slice(const struct optimizer_store *store, struct optimizer_share *share,
+bool optimizer_store_back_slice(struct optimizer_store *store, struct optimizer_share *share,
                                 struct status *status);
 
 /* These two take a share. The first makes it the job's. Both do nothing for NULL. */

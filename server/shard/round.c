@@ -255,12 +255,12 @@ static bool reserve_memory(const struct round *round, struct status *status)
     return reserve_for_whole_tensors(round, status);
 }
 
-/* Takes the memory for the step's optimizer state, if it has one, and backs a slice of it. */
+/* Takes the memory for the plan's optimizer state, if it has one, and backs a slice of it. */
 static bool reserve_optimizer_state(struct round *round, struct status *status)
 {
     const Wire__OptimizerState *state = round_plan(round)->optimizer_state;
     if (state && !round->new_state) {
-        round->new_state = optimizer_store_begin_step(round->optimizer, state, status);
+        round->new_state = optimizer_store_begin(round->optimizer, state, SHARE_FROM_ROUND, status);
         if (!round->new_state)
             return false;
     }

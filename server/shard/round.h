@@ -112,7 +112,7 @@ struct round {
     struct early_weights early;
 
     struct optimizer_store *optimizer; /* belongs to the partition */
-    /* The step's optimizer state. It is NULL until the round has the plan and all other pushes. */
+    /* The plan's optimizer state. It is NULL until the round has the plan and all other pushes. */
     struct optimizer_share *new_state;
 
     /* The norms that the vote carries. Each flag is also true if the plan asks for no such norm. */
@@ -234,7 +234,7 @@ enum push_outcome {
 enum push_outcome round_add_push(struct round *round, size_t index, const struct message *message,
                                  struct status *status);
 
-/* Returns whether the round has taken the memory for its step's optimizer state. */
+/* Returns whether the round has taken the memory for its plan's optimizer state. */
 static inline bool round_is_ready_for_state(const struct round *round)
 {
     return round->new_state && optimizer_share_is_backed(round->new_state);

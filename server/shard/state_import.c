@@ -63,7 +63,7 @@ static bool prepare_optimizer_state(struct state_import *import, struct status *
         return true;
     if (!optimizer_state_check(state, &import->params->model, status))
         return false;
-    import->new_state = optimizer_store_begin_load(import->optimizer, state, status);
+    import->new_state = optimizer_store_begin(import->optimizer, state, SHARE_FROM_LOAD, status);
     if (!import->new_state)
         return false;
     import->state_iter = optimizer_store_iter(import->optimizer, import->new_state);

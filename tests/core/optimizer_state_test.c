@@ -91,6 +91,16 @@ static void fetch_begin(struct fetch *fetch, struct test_cluster *cluster)
     assert_non_null(fetch->query);
 }
 
+/* Begins a fetch, and polls it only until it has its snapshot and the first spans. */
+static void fetch_and_stall(struct fetch *fetch, struct test_cluster *cluster)
+{
+    fetch_begin(fetch, cluster);
+    for (int i = 0; i < 3; i++) {
+        query_poll(fetch->query, cluster->now_ms);
+        test_cluster_settle(cluster);
+    }
+}
+
 /* Finishes the fetch, and asserts what it has found. `expected` is NULL for no state. */
 static void assert_fetches(struct fetch *fetch, struct test_cluster *cluster, uint64_t step,
                            const struct test_state *expected)
@@ -286,37 +296,53 @@ static void a_load_replaces_the_state_unless_it_has_no_list(void **unused)
     test_cluster_free(cluster);
 }
 
-/* A reader stalls in step 1's state while two more steps are made. With `is_short`, there is then
+enum shortage {
+    SHORT_OF_NOTHING,
+    SHORT_OF_BUDGET,
+    SHORT_OF_PAGES, /* the memory can be mapped, but not backed */
+};
+
+static bool refuse_to_back(struct device *device, void *memory, uint64_t bytes,
+                           uint64_t *backed_bytes, struct status *status)
+{
+    (void)device, (void)memory, (void)bytes, (void)backed_bytes;
+    status_set(status, CODE_EXHAUSTED, "the machine is full");
+    return false;
+}
+
+/* A reader stalls in step 1's state while two more steps are made. With a shortage, there is then
  * no memory for a third share, so the reader loses its snapshot and the steps go on. */
-static void read_while_training(bool is_short)
+static void read_while_training(enum shortage shortage)
 {
     struct test_cluster *cluster = test_cluster_new(1, 0);
+    const struct device_ops *real_ops = cluster->device->ops;
+    struct device_ops full_ops = *real_ops;
+    full_ops.back = refuse_to_back;
     test_cluster_join_all(cluster, 1, 0);
     struct test_state *states[3];
     struct fetch fetch;
     for (uint64_t step = 1; step <= 3; step++) {
         states[step - 1] = state_new(step, 4 * SMALL_ELEMENTS);
-        if (step == 3 && is_short)
+        if (step == 3 && shortage == SHORT_OF_BUDGET)
             cluster->budget.limit_bytes = cluster->budget.spent_bytes;
+        if (step == 3 && shortage == SHORT_OF_PAGES)
+            cluster->device->ops = &full_ops;
         step_with(cluster, 0, states[step - 1]);
         test_cluster_settle(cluster);
         assert_trainer_has(&cluster->trainers[0], step, 100 - (float)step);
         if (step == 1)
-            fetch_begin(&fetch, cluster);
-        for (int i = 0; step == 1 && i < 3; i++) {
-            query_poll(fetch.query, cluster->now_ms);
-            test_cluster_settle(cluster);
-        }
+            fetch_and_stall(&fetch, cluster);
     }
-    if (is_short) {
+    cluster->device->ops = real_ops;
+    if (shortage == SHORT_OF_NOTHING) {
+        assert_fetches(&fetch, cluster, 1, states[0]);
+    } else {
         for (int i = 0; i < 100; i++) {
             query_poll(fetch.query, cluster->now_ms);
             test_cluster_settle(cluster);
         }
         assert_status(&fetch.query->failure, CODE_EXHAUSTED, "no room to keep the snapshot's");
         query_free(fetch.query);
-    } else {
-        assert_fetches(&fetch, cluster, 1, states[0]);
     }
     assert_job_has_state(cluster, 3, states[2]);
     for (size_t i = 0; i < 3; i++)
@@ -327,8 +353,28 @@ static void read_while_training(bool is_short)
 static void a_snapshot_keeps_its_state_unless_a_step_needs_the_memory(void **unused)
 {
     (void)unused;
-    read_while_training(false);
-    read_while_training(true);
+    read_while_training(SHORT_OF_NOTHING);
+    read_while_training(SHORT_OF_BUDGET);
+    read_while_training(SHORT_OF_PAGES);
+}
+
+static void a_snapshot_of_the_state_alone_needs_no_copy_of_the_weights(void **unused)
+{
+    (void)unused;
+    struct test_cluster *cluster = test_cluster_new(1, 0);
+    struct test_state *state = state_new(1, 4 * SMALL_ELEMENTS);
+    test_cluster_join_all(cluster, 1, 0);
+    step_with(cluster, 0, state);
+    test_cluster_settle(cluster);
+    struct fetch fetch;
+    fetch_and_stall(&fetch, cluster);
+    cluster->budget.limit_bytes = cluster->budget.spent_bytes;
+    step_with(cluster, 0, NULL);
+    test_cluster_settle(cluster);
+    assert_trainer_has(&cluster->trainers[0], 2, 98);
+    assert_fetches(&fetch, cluster, 1, state);
+    state_free(state);
+    test_cluster_free(cluster);
 }
 
 /* ---- Refusals */
@@ -482,6 +528,7 @@ int main(void)
         cmocka_unit_test(a_step_has_the_state_of_its_lowest_member_whenever_that_dies),
         cmocka_unit_test(a_load_replaces_the_state_unless_it_has_no_list),
         cmocka_unit_test(a_snapshot_keeps_its_state_unless_a_step_needs_the_memory),
+        cmocka_unit_test(a_snapshot_of_the_state_alone_needs_no_copy_of_the_weights),
         cmocka_unit_test(a_state_that_does_not_fit_is_refused_and_changes_nothing),
         cmocka_unit_test(a_callers_bad_list_is_refused_and_the_trainer_goes_on),
         cmocka_unit_test(an_assignment_and_any_ranks_store_replace_the_state_too),

@@ -7,7 +7,7 @@
 /* Starts zeroed, with no plan. */
 struct vote_tally {
     struct message *request;         /* the Ready that is the plan; NULL until the members agree */
-    struct message *optimizer_state; /* that a step's plan points to, or NULL */
+    struct message *optimizer_state; /* that the plan points to, or NULL */
     struct shard_set votes;
     struct status refusal; /* the error of the first shard that could not do as planned */
     uint8_t nonfinite[MAX_TRAINERS / 8]; /* the ranks whose gradients are not finite */

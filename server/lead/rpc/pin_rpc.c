@@ -84,8 +84,10 @@ bool pin_rpc_accept(struct cluster *cluster, struct link *link, struct status *s
     call->pin.priority =
         request->member && !link->read_only ? PIN_PRIORITY_MEMBER : PIN_PRIORITY_READER;
     call->pin.min_step = request->min_step;
-    call->pin.arrays = request->moments ? ARRAYS_WEIGHTS | ARRAYS_MOMENTS : ARRAYS_WEIGHTS;
-    call->pin.optimizer_state = request->optimizer_state;
+    if (request->only_optimizer_state)
+        call->pin.optimizer_state = true;
+    else
+        call->pin.arrays = request->moments ? ARRAYS_WEIGHTS | ARRAYS_MOMENTS : ARRAYS_WEIGHTS;
     snapshot_pin_begin(&call->pin, job);
     return true;
 }

@@ -12,7 +12,7 @@ struct job;
 /* It points into itself, so it is never copied. */
 struct job_metadata {
     struct tensor_counters counters;
-    struct message *optimizer_state; /* its description; NULL until a step or a load brings one */
+    struct message *optimizer_state; /* its description; NULL until a round or a load brings one */
     uint64_t skipped_steps;
     bool skipping; /* the last step was skipped */
 
