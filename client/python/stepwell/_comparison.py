@@ -29,7 +29,7 @@ class Topic(enum.IntEnum):
     GRADIENTS = enum.auto()
     WEIGHTS = enum.auto()
     WEIGHTS_BEYOND_ROUNDING = enum.auto()
-    CARRIED_STATE = enum.auto()
+    TRAINER_SIDE_STATE = enum.auto()
     STATE = enum.auto()
     OPTIONS = enum.auto()
 

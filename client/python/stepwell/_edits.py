@@ -19,13 +19,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from stepwell._carried_state import CarriedState
 from stepwell._comparison import NewcomerDeclined, Ranks, Topic, digest, pack, unpack
 from stepwell._errors import Rejoined
 from stepwell._model import Model, find_untrained
 from stepwell._state import fetch_weights
 from stepwell._tensor_binding import TensorBinding
 from stepwell._trainer import BorrowedBuffers, Comparison, Trainer
+from stepwell._trainer_side_state import TrainerSideState
 
 Checksums = dict[TensorBinding, int]
 
@@ -40,13 +40,13 @@ class Edits:
         model: Model,
         trainer: Trainer,
         ranks: Ranks,
-        carried: CarriedState,
+        trainer_side: TrainerSideState,
         weight_dtype: torch.dtype | None,
     ) -> None:
         self._model = model
         self._trainer = trainer
         self._ranks = ranks
-        self._carried = carried
+        self._trainer_side = trainer_side
         self._weight_dtype = weight_dtype
         self._agreed: Checksums = {}
         self.stored: Checksums = {}
@@ -246,8 +246,8 @@ class Edits:
 
     def _find_companions(self, bindings: Iterable[TensorBinding]) -> list[TensorBinding]:
         """Return every parameter that is stepped in the trainers, if any of `bindings` is."""
-        local = self._model.stepped_locally
-        return [] if set(local).isdisjoint(bindings) else local
+        companions = self._model.stepped_in_trainers
+        return [] if set(companions).isdisjoint(bindings) else companions
 
     def _lending(
         self, values: Mapping[TensorBinding, Tensor], *, alone: bool
@@ -255,7 +255,7 @@ class Edits:
         """Lend the memory for sending `values`, with the state that belongs to them."""
         borrowed = self._model.lend(values, selected=values)
         if self._find_companions(values):
-            return self._carried.sending(borrowed, alone=alone)
+            return self._trainer_side.sending(borrowed, alone=alone)
         return contextlib.nullcontext(borrowed)
 
     @contextlib.contextmanager
@@ -312,11 +312,11 @@ class Edits:
         """Give the job this rank's edits now. The next step still compares them among the ranks."""
         self._store(self.find_unstored_trained())
 
-    def store_carried_state(self) -> None:
+    def store_trainer_side_state(self) -> None:
         """Store any change of the state of the optimizers that run in the trainers."""
-        if self._carried.is_unstored:
+        if self._trainer_side.is_unstored:
             self.bind_trained()
-            self._store(self._model.checksums(self._model.stepped_locally))
+            self._store(self._model.checksums(self._model.stepped_in_trainers))
 
     def store_on_close(self) -> None:
         """Give the job this rank's last edits, of trained and untrained tensors, or none of them.
@@ -388,7 +388,7 @@ class Edits:
         described = _describe(proposal or checksums | dict.fromkeys(dropped, 0))
         # The job skips a store that has the last one's name, though the state may have changed.
         if self._find_companions(checksums) and not unanimous:
-            described += self._carried.describe()
+            described += self._trainer_side.describe()
         name = digest(described)
         checksums = checksums | self._model.checksums(self._find_companions(checksums))
         with self._sending(checksums) as values, self._lending(values, alone=True) as borrowed:

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from stepwell import _torch
+from stepwell import _means, _torch
 from stepwell._device import uncompiled
 from stepwell._groups import is_unfrozen
-from stepwell._member import Member, averaging_members, clip_factor
+from stepwell._member import Member, averaging_members
 from stepwell._step_guard import refuse_unscaling
 from stepwell._tensor_binding import TensorBinding, is_one_array
 
@@ -140,7 +140,7 @@ def _holds_mean(member: Member, binding: TensorBinding) -> bool:
 
 def can_measure(member: Member, bindings: Iterable[TensorBinding], norm_type: float) -> bool:
     """Whether the shards are to take this norm. They see a complex number as two."""
-    if member.carried:
+    if member.trainer_side:
         return False  # The step needs the mean in the trainers anyway.
     if norm_type == 2:
         return True
@@ -157,7 +157,7 @@ def _reduce(member: Member, bindings: set[TensorBinding], limit: str | None) -> 
         if limit is not None:
             with member.calling():
                 member.ranks.check_settings(limit, _SAME_LIMIT, of_newcomers=False)
-        reduced = member.reduce(bindings, checks_edits=True)
+        reduced = _means.reduce(member, bindings, checks_edits=True)
         return [binding.tensor for binding in reduced if binding not in bindings]
     return []
 
@@ -198,7 +198,7 @@ def _norm_on_shards(
     """Clip on the shards, and return the norm in the type that torch's function would give."""
     norm = 0.0
     with member.deferring_rejoined():
-        norm = member.clip(bindings, max_norm, norm_type)
+        norm = _means.clip(member, bindings, max_norm, norm_type)
     dtype = functools.reduce(torch.promote_types, {binding.dense.dtype for binding in bindings})
     return torch.tensor(norm, dtype=dtype, device="cpu").to(member.model.device, non_blocking=True)
 
@@ -268,7 +268,7 @@ def _clip_grads_with_norm(
 def _scale(split: _Split, max_norm: float, total_norm: Tensor, foreach: bool | None) -> None:
     for member, bindings in split.on_shards.items():
         with member.deferring_rejoined():
-            member.scale(bindings, clip_factor(max_norm, float(total_norm)))
+            _means.scale(member, bindings, _means.clip_factor(max_norm, float(total_norm)))
     _originals["clip_grads_with_norm_"](split.local, max_norm, total_norm, foreach)
 
 
@@ -321,7 +321,7 @@ def _after_any_step(optimizer: Optimizer, *_: object) -> None:
     groups = {id(group) for member in averaging_members for group in member.wrapped.groups}
     if isinstance(optimizer, _torch.AlwaysStepped) or groups & set(map(id, optimizer.param_groups)):
         return
-    states = (state for member in averaging_members for state in member.carried.states)
+    states = (state for member in averaging_members for state in member.trainer_side.states)
     if any(optimizer is part for state in states for part in state.parts):
         return
     for member, bindings in _find_in_jobs(optimizer).items():

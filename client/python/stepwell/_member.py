@@ -1,24 +1,21 @@
 """One trainer's membership of a job: the order in which each call uses the other modules.
 
-ShardedOptimizer is the public face, and passes each clip, reduce, step, save or close on to its
-Member. A Member holds no reference to the torch module or to the optimizers, so that they can be
-garbage collected, which then closes the Member.
+ShardedOptimizer is the public face. Its Member joins, steps and leaves, and every other use of the
+job is made within `Member.calling`. A Member holds no reference to the torch module or to the
+optimizers, so that they can be garbage collected, which then closes the Member.
 """
 
 import contextlib
 import itertools
-import math
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import nn
 
 from stepwell import _library, _torch
 from stepwell._buffers import Buffers, ForwardWatch
-from stepwell._carried_state import CarriedState, Snapshot
-from stepwell._comparison import NewcomerDeclined, Ranks, Topic
+from stepwell._comparison import Ranks
 from stepwell._device import refuse_capture, uncompiled
 from stepwell._early_push import EarlyPush
 from stepwell._edits import Edits
@@ -28,14 +25,14 @@ from stepwell._gradients import Gradients
 from stepwell._hyperparameters import Hyperparameters
 from stepwell._last_edits import LastEdits
 from stepwell._live_state import LiveStates
-from stepwell._local_state import LocalState
 from stepwell._model import Model
 from stepwell._names import TensorNames
 from stepwell._scaling import Scaling, unscale
-from stepwell._state import State, fetch_weights
 from stepwell._state_transfer import StateTransfer
+from stepwell._synchronizer import Synchronizer
 from stepwell._tensor_binding import TensorBinding
 from stepwell._trainer import BorrowedBuffers, LastStep, Trainer, logger
+from stepwell._trainer_side_state import Snapshot, TrainerSideState
 from stepwell._wrapped import WrappedOptimizers
 
 # The members of this process whose gradients are averaged with other ranks'. torch's clips must act
@@ -43,10 +40,6 @@ from stepwell._wrapped import WrappedOptimizers
 averaging_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 _serials = itertools.count()
 
-_WAITS_IN_CLIP = (
-    "This rank was in a clip or a norm of the gradients, which waits until every rank has pushed; "
-    "if the others are in a call of torch.distributed, take the norm on every rank"
-)
 _WAITS_IN_FORWARD = (
     "This rank was beginning a training pass, which waits for the other ranks' buffers; run a pass "
     "that one rank makes alone under torch.no_grad() or model.eval()"
@@ -85,11 +78,10 @@ class Member:
         self.trainer = trainer = Trainer(options)
         self.model = model = Model(names, device, wrapped, trainer, shares=owns_weights)
         self.ranks = ranks = Ranks(trainer, lambda: model.lend(self.buffers.lent))
-        self.carried = CarriedState(list(wrapped.in_trainers.values()), model, trainer)
-        self._lacks_carried_state = False
+        self.trainer_side = TrainerSideState(list(wrapped.in_trainers.values()), model, trainer)
         # The ranks of the mean that this trainer last stepped on, by the job's epoch and step.
         self._mean_ranks: dict[tuple[int, int], tuple[int, ...]] = {}
-        self._edits = Edits(model, trainer, ranks, self.carried, weight_dtype)
+        self._edits = Edits(model, trainer, ranks, self.trainer_side, weight_dtype)
         self.buffers = Buffers(names, model, trainer, ranks, self._edits)
         self.last_edits = LastEdits(
             model, trainer, ranks, self._edits, self.buffers, owns_weights=owns_weights
@@ -100,15 +92,26 @@ class Member:
         self._hyperparameters = Hyperparameters(wrapped, trainer)
         self.transfer = StateTransfer(wrapped, model, trainer, weight_dtype)
         self.states = LiveStates(wrapped, self.transfer, model, trainer, ranks, self.finish_step)
+        self.sync = Synchronizer(
+            model,
+            trainer,
+            ranks,
+            edits=self._edits,
+            buffers=self.buffers,
+            gradients=self.gradients,
+            early=self.early,
+            transfer=self.transfer,
+            states=self.states,
+            trainer_side=self.trainer_side,
+            owns_weights=owns_weights,
+        )
 
     # ---- Joining and leaving
 
     def join(self) -> None:
         """Enter the job, and give the model the job's weights."""
         self._hyperparameters.update()
-        with self._replacing_all() as borrowed:
-            self.trainer.join(borrowed)
-        self.model.shared.move_to_new_region(self.model.stepped_on_shards)
+        self.sync.join()
 
     def set_averaged(self, is_averaged: bool) -> None:
         """Set whether the gradients of backward passes are to be averaged with other ranks'."""
@@ -138,9 +141,7 @@ class Member:
                 return
             with _warning_on_error("the job may lack the last edits of the model"):
                 if self.last_edits.store():
-                    self._check_state_can_be_stored()
-                    self._write_back_state()
-                    self._edits.store_carried_state()
+                    self.sync.store_state()
 
     def _release_model(self) -> None:
         """Remove every hook from the model."""
@@ -168,8 +169,8 @@ class Member:
             raise deferred
         with self._catching_up():
             self.follow_groups()
-            if self._lacks_carried_state:
-                self.take_carried_state()
+            if self.sync.lacks_trainer_side_state:
+                self.sync.take_trainer_side_state()
             yield
 
     def follow_groups(self) -> None:
@@ -186,13 +187,7 @@ class Member:
         try:
             yield
         except Rejoined:
-            self.gradients.forget()
-            self.early.has_pushed = False
-            self.buffers.forget_step()
-            self.transfer.forget_load()
-            self._edits.catch_up()
-            self.states.refresh()
-            self.take_carried_state()
+            self.sync.catch_up()
             raise
 
     @contextlib.contextmanager
@@ -234,7 +229,7 @@ class Member:
     def begin_forward(self, *, is_in_training_mode: bool) -> None:
         """Give this rank the lowest rank's buffers before a forward pass, as DDP does."""
         if self.trainer.is_member and self.trainer.world_size > 1:
-            with self.deferring_rejoined(), self.calling(), _explaining_timeout(_WAITS_IN_FORWARD):
+            with self.deferring_rejoined(), self.calling(), explaining_timeout(_WAITS_IN_FORWARD):
                 self.buffers.begin_forward(
                     is_in_training_mode=is_in_training_mode, accumulates=self.early.is_accumulating
                 )
@@ -249,9 +244,9 @@ class Member:
             self.buffers.prepare_step()
         return self.buffers.lent
 
-    # ---- Clips and means
+    # ---- Steps
 
-    def _lend_gradients(
+    def lend_gradients(
         self, selected: Iterable[TensorBinding] | None = None, *, overflowed: bool = False
     ) -> BorrowedBuffers:
         """Return the memory for a call that pushes the gradients.
@@ -268,88 +263,11 @@ class Member:
             self.buffers.lent, gradients=gradients, selected=selected, overflowed=overflowed
         )
 
-    def clip(
-        self, bindings: Collection[TensorBinding] | None, max_norm: float, norm_type: float
-    ) -> float:
-        """Clip the mean gradient of `bindings` on the shards, and return its norm.
-
-        None stands for the optimizer's own clip, which covers every trained parameter and leaves
-        `.grad` unscaled.
-        """
-        with self.calling(), _explaining_timeout(_WAITS_IN_CLIP):
-            if max_norm == math.inf and self.gradients.are_used:
-                self._check_norm_after_step()
-            self.gradients.check_edits()
-            norm = self.trainer.clip(self._lend_gradients(bindings), max_norm, norm_type)
-        self.gradients.note_clip(
-            bindings, 1.0 if max_norm == math.inf else clip_factor(max_norm, norm)
-        )
-        return norm
-
-    def _check_norm_after_step(self) -> None:
-        """Fail if another rank has gone on, since the norm would be of its next gradient."""
-        answer = self.ranks.compare(Topic.USED_GRADIENTS, b"")
-        if answer.counts and answer.silent_rank is not None:
-            self.ranks.fail(
-                f"rank {self.ranks.own} asked for the norm of the gradients after their step, when "
-                f"rank {answer.silent_rank} had gone on; ask before the step, or on every rank"
-            )
-
-    def scale(self, bindings: Collection[TensorBinding], factor: float) -> None:
-        """Have the shards multiply the mean gradient of `bindings` by a known factor."""
-        with self.calling():
-            self.gradients.check_edits()
-            self.trainer.scale_gradients(self._lend_gradients(bindings), factor)
-        self.gradients.note_clip(bindings, factor)
-
-    def reduce(
-        self,
-        bindings: Collection[TensorBinding] | None,
-        *,
-        checks_edits: bool,
-        overflowed: bool = False,
-    ) -> Collection[TensorBinding]:
-        """Put the mean gradient in `.grad`, and return the parameters that got one.
-
-        If `bindings` is None, this covers every parameter that may have a gradient on any rank.
-        """
-        with self.calling():
-            model = self.model
-            if checks_edits:
-                self.gradients.check_edits()
-            self.gradients.withdraw()
-            if bindings is None:
-                others = (binding for binding in model.untrained if binding.tensor.requires_grad)
-                bindings = [*model.trained, *(binding for binding in others if binding.can_train)]
-            # A script may list only the parameters that have a gradient on its rank.
-            unused = (binding for binding in model.trained if binding.tensor.grad is None)
-            outputs = {binding: torch.empty_like(binding.dense) for binding in (*bindings, *unused)}
-            overflowed = overflowed or self.gradients.drops.skips_step
-            borrowed = model.lend(gradients=self.gradients.dense(bindings), overflowed=overflowed)
-            means = model.addresses(outputs)
-            self.early.has_pushed = False
-            is_finite = self.trainer.reduce(
-                borrowed._replace(owners=(borrowed.owners, outputs)), means
-            )
-        received = {binding: mean for binding, mean in outputs.items() if means[binding.index]}
-        self.gradients.accept_means(bindings, received, is_finite=is_finite)
-        return received
-
-    def take_mean(self, *, overflowed: bool = False) -> bool:
-        """Reduce the gradients that are still this rank's own. Return False if there are none."""
-        own = [binding for binding in self.model.trained if not self.gradients.is_mean(binding)]
-        if not (own and self.ranks.are_several):
-            return False
-        self.reduce(own, checks_edits=False, overflowed=overflowed)
-        return True
-
-    # ---- Steps
-
     def step(self, scaling: Scaling | None) -> None:
         """Give the job any edits, push the gradients, and take the new weights."""
         with self.calling():
             self.prepare_step(scaling)
-            borrowed = self._lend_gradients(overflowed=bool(scaling and scaling.found_inf))
+            borrowed = self.lend_gradients(overflowed=bool(scaling and scaling.found_inf))
             overlaps = self._overlaps_forward and self._is_written_in_place()
             if overlaps:
                 self.trainer.begin_step(borrowed)
@@ -376,10 +294,10 @@ class Member:
             )
         self.gradients.check_edits()
         if self._owns_weights:
-            self._take_edits()
+            self.sync.take_edits()
         else:
             self.model.bind_trained()
-        self._write_back_state()
+        self.sync.write_back_state()
         # Unscaling comes after all that can refuse the step, because the scaler takes the
         # gradients of a refused step to be still scaled.
         if scaling and scaling.scale is not None:
@@ -452,206 +370,31 @@ class Member:
         """Make the job's step, with the weights and the state that those optimizers have left."""
         with self.calling():
             self.model.bind_trained()
-            borrowed = self._lend_gradients(overflowed=overflowed)
+            borrowed = self.lend_gradients(overflowed=overflowed)
             if sends_state:
-                with self.carried.sending(borrowed, snapshot) as with_state:
+                with self.trainer_side.sending(borrowed, snapshot) as with_state:
                     self.trainer.step(with_state)
             else:
                 self.trainer.step(borrowed)
-                self.carried.note_unsent_step()
+                self.trainer_side.note_unsent_step()
         trainer = self.trainer
         self._mean_ranks = {(trainer.epoch, trainer.step_count): trainer.find_reduced_ranks()}
         self._note_decision()
         self._end_step()
 
-    def undo_local_step(self, weights: Mapping[TensorBinding, torch.Tensor]) -> None:
-        """Put back these weights from before a step that was not applied, and the state too."""
-        if not self.trainer.is_member:
-            for binding, values in weights.items():
-                binding.write(values)
-            self.carried.drop()
-            return
-        self._edits.overwrite(weights.items())
-        if self.carried.is_in_job:
-            with self._catching_up():
-                self.take_carried_state()
+    def undo_step(self, weights: Mapping[TensorBinding, torch.Tensor]) -> None:
+        """Undo those optimizers' step. Unlike `calling`, this raises no deferred Rejoined."""
+        with self._catching_up():
+            self.sync.undo_step(weights)
 
-    def take_carried_state(
-        self, modes: Iterable[bool | None] | None = None, *, with_weights: bool = False
-    ) -> None:
-        """Give those optimizers the job's state, and `with_weights` unless the model has those.
-
-        Each schedule-free optimizer is then put back in the mode that the script had chosen, or
-        else in that of `modes`, where None stands for the job's.
-        """
-        states = self.carried.states
-        if not states:
-            return
-        modes = [state.mode for state in states] if modes is None else modes
-        # If the fetch fails and the trainer stays usable, its next call must try again.
-        self._lacks_carried_state = True
-        # An earlier change of mode may have edited weights that no round has written since.
-        if with_weights or any(state.mode is not None for state in states):
-            self._fetch_local_weights()
-        with self.carried.fetching() as fetched:
-            if fetched.is_stored_alone:
-                self._fetch_local_weights()
-            self.carried.restore(fetched)
-        self._lacks_carried_state = False
-        for state, mode in zip(states, modes, strict=True):
-            if mode is not None and mode != state.mode:
-                state.set_mode(mode)
-
-    def _fetch_local_weights(self) -> None:
-        self._edits.overwrite(fetch_weights(self.trainer, self.model.stepped_locally))
-
-    def _take_lowest_ranks_state(self) -> None:
-        """Follow a call that gave the job the lowest rank's weights and state, unless declined."""
-        if self.trainer.declined:
-            self.take_carried_state()
-        elif self.ranks.are_several:
-            self.take_carried_state(modes=[None] * len(self.carried.states))
-
-    # ---- Edits
-
-    def _take_edits(self) -> None:
-        """Compare the ranks' edits of the trained weights, and give the job those they share."""
-        try:
-            edited = self._edits.agree()
-            if self.carried.agree_on_edits(self.ranks):
-                edited += self.model.stepped_locally
-        except NewcomerDeclined:
-            self._rejoin_without_edits()
-        if edited and self.transfer.has_loaded_masters:
-            self._push_all()
-        elif edited:
-            self._edits.assign(edited)
-            if self.trainer.declined:
-                self.take_carried_state()
-        self.transfer.forget_load()
-
-    def _rejoin_without_edits(self) -> NoReturn:
-        """Take the job's weights in place of this newcomer's edits, and raise Rejoined.
-
-        The newcomer sits out one step, so that its next step begins where the other trainers' does.
-        """
-        logger.warning(
-            "rank %d has joined while others train the job, so its own weights are not loaded",
-            self.trainer.rank,
-        )
-        self.gradients.withdraw()
-        before = self.trainer.step_count
-        while self.trainer.step_count == before and self._follow_round():
-            pass
-        raise Rejoined(
-            f"rank {self.trainer.rank} has just joined, and its edits of the weights are not the "
-            "other trainers', so this call was not made; go on from the job's step"
-        )
+    # ---- Between steps
 
     def check_drift(self, bindings: Iterable[TensorBinding]) -> None:
         """Check that the ranks still agree on parameters that another optimizer has stepped."""
         if self._owns_weights and self.trainer.is_member and not self.early.is_accumulating:
             self.model.trained_elsewhere.update(bindings)
             with self.deferring_rejoined(), self.calling():
-                self._take_edits()
-
-    def _write_back_state(self) -> None:
-        """Load the script's changes of `optimizer.state` into the job, if it has made any.
-
-        The load gives the model the job's weights, so the job must already have any edits of them.
-        """
-        if (state := self.states.agree_on_changes()) is None:
-            return
-        self.gradients.withdraw()
-        self._edits.bind_trained()
-        self.transfer.load(self.model.lend(), state, [])
-        self.model.accept(self.model.trained)
-        self._edits.accept(self.model.trained)
-        self.states.refresh()
-
-    def _check_state_can_be_stored(self) -> None:
-        """Refuse to store a change of `optimizer.state` from one rank of several.
-
-        A rank that had yet to read the state would fetch the changed one, and change it again.
-        """
-        if self.trainer.world_size > 1 and self.states.is_changed:
-            raise Invalid(
-                "optimizer.state was changed since the last step, and the job takes that only from "
-                "all ranks together; call push_weights() on every rank after the change"
-            )
-
-    def store_edits(self) -> None:
-        """Give the job what this rank has changed since the last step, so that a save has it."""
-        with self.calling():
-            self._check_state_can_be_stored()
-            self._edits.store_untrained()
-            if self._owns_weights:
-                self._edits.store_trained()
-                self._edits.store_carried_state()
-            self._write_back_state()
-
-    # ---- Calls that write every tensor
-
-    @contextlib.contextmanager
-    def _replacing_all(self) -> Iterator[BorrowedBuffers]:
-        """Yield the memory for a call that writes every tensor, and then take in what it wrote."""
-        self._edits.bind_trained()
-        untrained = self.model.bind_writable()
-        yield self.model.lend(untrained)
-        self.buffers.forget_step()
-        self.model.accept([*self.model.trained, *(s for s in untrained if not s.is_buffer)])
-        # Buffers keep their versions, as they do when BatchNorm updates them.
-        for binding in untrained:
-            if binding.is_buffer and binding.staged:
-                binding.write(binding.dense)
-        self._edits.accept([*self.model.trained, *untrained])
-
-    def push_weights(self) -> None:
-        with self.calling():
-            self._push_all()
-            self._write_back_state()
-
-    def _push_all(self) -> None:
-        """Make the lowest rank's weights the job's, with the masters of a load just before."""
-        self.gradients.withdraw()
-        if self.transfer.has_loaded_masters:
-            self._load(self.transfer.loaded_state())
-        else:
-            self.early.has_pushed = False
-            with self._replacing_all() as borrowed, self.carried.sending(borrowed) as with_state:
-                self.trainer.push_weights(with_state)
-        self._take_lowest_ranks_state()
-
-    def load(self, state: State, local: Mapping[LocalState, dict[str, Any]] | None = None) -> bool:
-        """Make `state` and the model's weights the job's. Return False if the job declines them.
-
-        `local` has state dicts for the optimizers that run in the trainers.
-        """
-        with self.calling():
-            self.gradients.withdraw()
-            with contextlib.ExitStack() as undo:
-                for each, state_dict in (local or {}).items():
-                    each.load(state_dict, undo)
-                self._load(state)
-                if is_taken := not self.trainer.declined:
-                    undo.pop_all()
-            self.states.refresh()
-            self._take_lowest_ranks_state()
-        return is_taken
-
-    def _load(self, state: State) -> None:
-        self.early.has_pushed = False
-        foreign = self.model.find_foreign()
-        changed = self._edits.find_unstored(self.model.untrained + self.model.buffers)
-        with self._replacing_all() as lent, self.carried.sending(lent) as borrowed:
-            bindings = [
-                *self.model.trained,
-                *(binding for binding in changed if binding not in foreign),
-            ]
-            self.transfer.load(borrowed, state, bindings)
-        self.model.shared.move_to_new_region(self.model.stepped_on_shards)
-
-    # ---- Sitting out
+                self.sync.take_edits()
 
     def begin_sitting_out(self) -> None:
         """Drop this rank's gradients before it sits out.
@@ -663,38 +406,17 @@ class Member:
             self.gradients.withdraw()
             self.gradients.forget_history()
             if self._owns_weights and self._edits.are_shared_on_sitting_out():
-                self._take_edits()
+                self.sync.take_edits()
 
     def follow_round(self) -> bool:
         """Sit out one round. Return False if there was none, because every rank is sitting out."""
         with self.calling():
             self.gradients.withdraw()
-            return self._follow_round()
-
-    def _follow_round(self) -> bool:
-        self.early.has_pushed = False
-        self.buffers.install()
-        self._edits.bind_trained()
-        untrained = self.model.bind_writable()
-        if not self.trainer.sit_out(self.model.lend(untrained)):
-            return False
-        self.model.accept(
-            [*self.model.trained, *(binding for binding in untrained if binding.staged)]
-        )
-        self._edits.accept(self.model.trained)
-        self.states.refresh()
-        self.take_carried_state()
-        return True
-
-
-def clip_factor(max_norm: float, norm: float) -> float:
-    """Return the factor by which torch's clip_grad_norm_ multiplies the gradients."""
-    factor = max_norm / (norm + 1e-6)
-    return factor if math.isnan(factor) else min(1.0, factor)
+            return self.sync.follow_round()
 
 
 @contextlib.contextmanager
-def _explaining_timeout(explanation: str) -> Iterator[None]:
+def explaining_timeout(explanation: str) -> Iterator[None]:
     """Add `explanation` to a Timeout from the body.
 
     This is for waits that DDP does not have, where a script written for DDP may have sent the other

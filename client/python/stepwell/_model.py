@@ -136,9 +136,11 @@ class Model:
                 binding.tensor = parameter
         self.aliases = find_aliases(self._bindings, trained)
         self.trained = trained
-        is_local = [each.rule is None for each in self._optimizers for _ in each.groups]
-        self.stepped_locally = [binding for binding in trained if is_local[trained[binding]]]
-        self.stepped_on_shards = [binding for binding in trained if not is_local[trained[binding]]]
+        in_trainers = [each.rule is None for each in self._optimizers for _ in each.groups]
+        self.stepped_in_trainers = [binding for binding in trained if in_trainers[trained[binding]]]
+        self.stepped_on_shards = [
+            binding for binding in trained if not in_trainers[trained[binding]]
+        ]
         self.untrained = [binding for binding in self.parameters if binding not in trained]
         self._membership = _membership(groups)
         self._frozen_in_groups = [

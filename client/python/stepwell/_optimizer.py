@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat, SupportsIndex, TypeVar, overload
 import torch
 from torch import Tensor
 
-from stepwell import _interception, _torch
+from stepwell import _interception, _means, _torch
 from stepwell._attachment import Attachment, run_hooks
 from stepwell._closing import close_with
 from stepwell._device import find_device, refuse_capture, uncompiled
@@ -20,8 +20,6 @@ from stepwell._joined import (
     join_state_dicts,
     split_state_dict,
 )
-from stepwell._local_attachment import LocalAttachment, split_step_count
-from stepwell._local_step import LocalStep
 from stepwell._member import Member
 from stepwell._names import TensorNames
 from stepwell._options import check_each_step, make_options, read_limit
@@ -29,6 +27,8 @@ from stepwell._progress import Progress, pack_progress
 from stepwell._refusals import refuse_unsupported_embeddings, refuse_unsupported_optimizer
 from stepwell._scaling import read_scaling
 from stepwell._trainer import LastStep, logger
+from stepwell._trainer_side_attachment import TrainerSideAttachment, split_step_count
+from stepwell._trainer_side_step import TrainerSideStep
 from stepwell._wrapped import WrappedOptimizers
 
 Loss = TypeVar("Loss")
@@ -127,7 +127,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         self.defaults = wrapped.find_defaults()
         self._optimizers: list[torch.optim.Optimizer] = optimizers
         self._attachments: list[Attachment] = []
-        self._local_attachments: list[LocalAttachment] = []
+        self._trainer_side_attachments: list[TrainerSideAttachment] = []
         self._joined_state = JoinedState(optimizers)
         if wrapped.shares_hooks:
             _torch.share_hooks(self, optimizers[0])
@@ -164,7 +164,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             refuse_unsupported_embeddings(
                 names, (binding.tensor for binding in member.model.trained)
             )
-        self._check_local_optimizers()
+        self._check_trainer_side_optimizers()
         _interception.install_unscaling()
         if self.world_size > 1:
             _interception.install()
@@ -174,14 +174,17 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         )
         member.join()
         member.set_averaged(self._owns_weights)
-        has_state = bool(state.steps) or member.carried.has_entries
+        has_state = bool(state.steps) or member.trainer_side.has_entries
         is_new = self.step_count == 0
         if has_state and is_new:
-            member.load(state)
-        elif member.carried:
+            with member.calling():
+                member.sync.load(state)
+        elif member.trainer_side:
             # A schedule-free optimizer is made in eval mode, so that is not the script's choice.
             with member.deferring_rejoined(), member.calling():
-                member.take_carried_state([each.mode or None for each in member.carried.states])
+                member.sync.take_trainer_side_state(
+                    [each.mode or None for each in member.trainer_side.states]
+                )
         if has_state and not is_new:
             logger.warning(
                 "the job goes on from its own state at step %d, not from the wrapped optimizer's; "
@@ -192,15 +195,17 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             self._attachments.append(attachment := Attachment(wrapped, member))
             self._cleanup.callback(attachment.release)
         for wrapped, own in member.wrapped.in_trainers.items():
-            self._local_attachments.append(local := LocalAttachment(wrapped, own))
-            self._cleanup.callback(local.release)
+            self._trainer_side_attachments.append(
+                trainer_side := TrainerSideAttachment(wrapped, own)
+            )
+            self._cleanup.callback(trainer_side.release)
             logger.info(
                 "%s runs in every trainer, and its state is not sharded, because %s",
                 wrapped.class_name,
                 wrapped.why_no_rule,
             )
 
-    def _check_local_optimizers(self) -> None:
+    def _check_trainer_side_optimizers(self) -> None:
         for wrapped, state in self._member.wrapped.in_trainers.items():
             if not self._owns_weights:
                 raise Unsupported(
@@ -213,15 +218,17 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     def _adopt_assignments(self) -> None:
         for attachment in self._attachments:
             attachment.adopt_assignments()
-        for local in self._local_attachments:
-            local.adopt_assignments()
+        for trainer_side in self._trainer_side_attachments:
+            trainer_side.adopt_assignments()
 
     def __getattr__(self, name: str) -> Any:
         """Return what an optimizer that runs in the trainers has, such as a `train` method.
 
         If several have a method of that name, the result calls each.
         """
-        attachments = () if name.startswith("_") else vars(self).get("_local_attachments", ())
+        attachments = (
+            () if name.startswith("_") else vars(self).get("_trainer_side_attachments", ())
+        )
         optimizers = (each.wrapped.optimizer for each in attachments)
         found = [getattr(optimizer, name) for optimizer in optimizers if hasattr(optimizer, name)]
         if len(found) == 1:
@@ -255,7 +262,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
 
     @state.setter
     def state(self, entries: Mapping[Any, Any]) -> None:
-        if self._member.wrapped.lone and self._local_attachments:
+        if self._member.wrapped.lone and self._trainer_side_attachments:
             self._optimizers[0].state = entries  # type: ignore[assignment]
         else:
             self.state.replace(entries)
@@ -310,9 +317,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
                 optimizer that runs in the trainers is handed it, to call when it chooses.
             **keywords: For the `step` of the optimizers that run in the trainers.
         """
-        if keywords and not self._local_attachments:
+        if keywords and not self._trainer_side_attachments:
             raise TypeError(f"step() got an unexpected keyword argument {next(iter(keywords))!r}")
-        if self._local_attachments and self._member.wrapped.lone:
+        if self._trainer_side_attachments and self._member.wrapped.lone:
             return self._step(closure, keywords)  # type: ignore[no-any-return]
         loss = None
         if closure is not None:
@@ -336,10 +343,10 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         loss = None
         with read_scaling(self) as scaling:
             self._adopt_assignments()
-            if self._local_attachments:
-                loss = LocalStep(self._member, self._local_attachments, keywords or {}).make(
-                    scaling, closure
-                )
+            if self._trainer_side_attachments:
+                loss = TrainerSideStep(
+                    self._member, self._trainer_side_attachments, keywords or {}
+                ).make(scaling, closure)
             else:
                 self._member.step(scaling)
         _torch.note_stepped(self, *self._optimizers)
@@ -365,12 +372,12 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         member = self._member
         member.follow_groups()
         if _interception.can_measure(member, member.model.trained, norm_type):
-            norm = torch.tensor(member.clip(None, max_norm, norm_type), device="cpu")
+            norm = torch.tensor(_means.clip(member, None, max_norm, norm_type), device="cpu")
             return norm.float().to(member.model.device, non_blocking=True)
         with member.calling():
             member.gradients.check_edits()
             member.gradients.withdraw()
-        member.take_mean()
+        _means.take_mean(member)
         parameters = [binding.tensor for binding in member.model.trained]
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
@@ -382,7 +389,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         covers every parameter of the model that requires a gradient.
         """
         if self.world_size > 1:
-            self._member.reduce(None, checks_edits=False)
+            _means.reduce(self._member, None, checks_edits=False)
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -390,8 +397,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         self._member.on_zero_grad(set_to_none)
         for attachment in self._attachments:
             attachment.zero_grad(set_to_none)
-        for local in self._local_attachments:
-            local.zero_grad(set_to_none)
+        for trainer_side in self._trainer_side_attachments:
+            trainer_side.zero_grad(set_to_none)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Mark passes whose gradients and buffers are meant to be a rank's own, as under DDP."""
@@ -428,7 +435,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         back any change of `state`, which would otherwise wait for the next step.
         """
         self._adopt_assignments()
-        self._member.push_weights()
+        with self._member.calling():
+            self._member.sync.push_weights()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole state in torch.optim's format, on the CPU. No other rank takes part."""
@@ -442,8 +450,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         saved = member.transfer.save(overrides) if overrides else {}
         for each in self._attachments:
             saved[each.wrapped] = each.run_hooks("state_dict", "post", saved[each.wrapped])
-        for local in self._local_attachments:
-            saved[local.wrapped] = local.state_dict(self.step_count)
+        for trainer_side in self._trainer_side_attachments:
+            saved[trainer_side.wrapped] = trainer_side.state_dict(self.step_count)
         parts = [saved[each] for each in member.wrapped]
         joined = join_state_dicts(parts, [each.groups for each in member.wrapped])
         state_dict: dict[str, Any] = run_hooks(self, "state_dict", "post", joined)
@@ -469,12 +477,13 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         for each in self._attachments:
             parts[each.wrapped] = each.run_hooks("load_state_dict", "pre", parts[each.wrapped])
         state, options = member.transfer.read(parts)
-        local = {}
+        own_dicts = {}
         for wrapped, own in member.wrapped.in_trainers.items():
-            local[own], step_count = split_step_count(parts[wrapped])
+            own_dicts[own], step_count = split_step_count(parts[wrapped])
             state = state._replace(step_count=max(state.step_count, step_count))
-        if not member.load(state, local):
-            return
+        with member.calling():
+            if not member.sync.load(state, own_dicts):
+                return
         for each in self._attachments:
             each.finish_load(parts[each.wrapped], options[each.wrapped])
         for each in self._attachments:
@@ -491,7 +500,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         """
         self._adopt_assignments()
         reduced = {each.wrapped: each.reduce() for each in self._attachments}
-        reduced |= {each.wrapped: each.reduce() for each in self._local_attachments}
+        reduced |= {each.wrapped: each.reduce() for each in self._trainer_side_attachments}
         copies = [reduced[each] for each in self._member.wrapped]
         return copies[0] if len(copies) == 1 else (list, ([_Reduced(each) for each in copies],))
 
@@ -539,8 +548,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         since the last step stands.
         """
         self._adopt_assignments()
-        with self._member.deferring_rejoined():
-            self._member.store_edits()
+        with self._member.deferring_rejoined(), self._member.calling():
+            self._member.sync.store_edits()
         if progress or self.progress is None or self.progress.step_count != self.step_count:
             self.set_progress(**progress)
         return self._trainer.save_checkpoint()

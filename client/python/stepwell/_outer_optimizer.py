@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell import _means
 from stepwell._errors import Rejoined, Unsupported
 from stepwell._groups import is_unfrozen
 from stepwell._optimizer import ShardedOptimizer
@@ -77,7 +78,9 @@ class OuterOptimizer(ShardedOptimizer):
                 if scale is not None:
                     member.unscale(scale)
             if not all(map(member.gradients.is_mean, member.model.trained)):
-                member.reduce(member.model.trained, checks_edits=False, overflowed=overflowed)
+                _means.reduce(
+                    member, member.model.trained, checks_edits=False, overflowed=overflowed
+                )
         return member.gradients.means_are_finite and not overflowed
 
     def reduce_gradients(self) -> None:
@@ -97,8 +100,8 @@ class OuterOptimizer(ShardedOptimizer):
     def recount(self, rounds: int) -> None:
         """Set the job's count of rounds and clear its moments. The model must have its weights."""
         progress = self.progress
-        with self._anchoring_on_rejoin():
-            self.member.load(empty_state(rounds))
+        with self._anchoring_on_rejoin(), self.member.calling():
+            self.member.sync.load(empty_state(rounds))
         if progress is not None:
             self.set_progress(**{k: v for k, v in progress._asdict().items() if k != "step_count"})
 

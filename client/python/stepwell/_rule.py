@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from stepwell import _library
 from stepwell._errors import Invalid, Unsupported
 from stepwell._groups import is_unfrozen
-from stepwell._local_state import find_parts, is_optimizer
+from stepwell._optimizer_values import find_parts, is_optimizer
 
 # These choose among torch's implementations of a rule, and leave its maths alone.
 _IMPLEMENTATION_KEYS = {"capturable", "differentiable", "foreach", "fused"}

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from stepwell._errors import Invalid, Unsupported
 from stepwell._groups import Groups, is_unfrozen
 from stepwell._joined import JoinedGroups
-from stepwell._local_state import LocalState, find_parts
+from stepwell._optimizer_values import OptimizerValues, find_parts
 from stepwell._rule import Rule, find_rule
 
 # The library's rule for a group whose new weights come from the trainers.
@@ -59,7 +59,7 @@ class WrappedOptimizers:
             raise Invalid("an optimizer is in the list twice; list it once")
         self.on_shards = {wrapped: wrapped.rule for wrapped in self._all if wrapped.rule}
         """The optimizers that the shards run, each with its rule."""
-        self.in_trainers = {each: LocalState(each.optimizer) for each in self if not each.rule}
+        self.in_trainers = {each: OptimizerValues(each.optimizer) for each in self if not each.rule}
         """The optimizers that run in the trainers, each with its state."""
         self.lone = self._all[0] if len(self._all) == 1 else None
         """The optimizer, if there is only one."""

@@ -80,7 +80,7 @@ def _contents(value: object) -> Iterable[Any]:
     return value if isinstance(value, list | tuple) else (value,)
 
 
-class LocalState:
+class OptimizerValues:
     """Reads and writes the values that are one optimizer's own."""
 
     def __init__(self, optimizer: Optimizer) -> None:

@@ -20,8 +20,8 @@ from stepwell import _library
 from stepwell._comparison import NewcomerDeclined, Ranks, Topic, digest
 from stepwell._encoding import Decoder, Encoder, Json, NotPlain
 from stepwell._errors import Invalid, Unsupported
-from stepwell._local_state import LocalState, Place, Values
 from stepwell._model import Model
+from stepwell._optimizer_values import OptimizerValues, Place, Values
 from stepwell._tensor_binding import DTYPES
 from stepwell._trainer import BorrowedBuffers, Trainer
 
@@ -64,10 +64,10 @@ class Fetched(NamedTuple):
         return bool(self.contents.get("stored_alone"))
 
 
-class CarriedState:
+class TrainerSideState:
     """The state of a job's optimizers that run in the trainers, of which it may have none."""
 
-    def __init__(self, states: Sequence[LocalState], model: Model, trainer: Trainer) -> None:
+    def __init__(self, states: Sequence[OptimizerValues], model: Model, trainer: Trainer) -> None:
         self.states = states
         self._model = model
         self._trainer = trainer
@@ -187,7 +187,7 @@ class CarriedState:
         edits = self._find_edits()
         if edits and ranks.are_several:
             value = str(digest(repr(edits).encode())).encode()
-            answer = ranks.compare(Topic.CARRIED_STATE, value)
+            answer = ranks.compare(Topic.TRAINER_SIDE_STATE, value)
             if answer.is_unanimous and value in answer.values.values():
                 return True
             if not answer.counts:
@@ -337,7 +337,7 @@ def _view(described: _library.StateTensor) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
-def _refuse(state: LocalState, error: NotPlain) -> Unsupported:
+def _refuse(state: OptimizerValues, error: NotPlain) -> Unsupported:
     return Unsupported(
         f"the job cannot hold the state of {state.class_names}, since {error}; keep only tensors, "
         "numbers, strings and None there, in any lists, tuples and dicts, and build other objects "

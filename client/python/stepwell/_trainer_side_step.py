@@ -13,15 +13,16 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell._carried_state import Fingerprints, Snapshot
+from stepwell import _means
 from stepwell._comparison import Topic, digest
 from stepwell._errors import Rejoined, Unsupported
-from stepwell._local_attachment import LocalAttachment
 from stepwell._member import Member
 from stepwell._refusals import REMEDY_FOR_GRAPHS, REMEDY_FOR_REEVALUATION
 from stepwell._scaling import Scaling
 from stepwell._tensor_binding import TensorBinding
 from stepwell._trainer import logger
+from stepwell._trainer_side_attachment import TrainerSideAttachment
+from stepwell._trainer_side_state import Fingerprints, Snapshot
 
 Closure = Callable[[], Any]
 
@@ -32,16 +33,19 @@ class _NotFinite(BaseException):
     """Leaves an optimizer's `step` from within its closure, past any handler of the optimizer's."""
 
 
-class LocalStep:
+class TrainerSideStep:
     """One such step."""
 
     def __init__(
-        self, member: Member, optimizers: Sequence[LocalAttachment], keywords: Mapping[str, Any]
+        self,
+        member: Member,
+        optimizers: Sequence[TrainerSideAttachment],
+        keywords: Mapping[str, Any],
     ) -> None:
         """`keywords` are for each optimizer's own `step`."""
         self._member = member
         self._model = member.model
-        self._carried = member.carried
+        self._trainer_side = member.trainer_side
         self._optimizers = optimizers
         self._keywords = keywords
         self._weights_before: dict[TensorBinding, Tensor] = {}
@@ -70,7 +74,7 @@ class LocalStep:
             self._undo()
         elif snapshot is None and is_applied:
             with member.calling():
-                member.take_carried_state()
+                member.sync.take_trainer_side_state()
         return self._loss
 
     # ---- The mean gradient
@@ -80,7 +84,7 @@ class LocalStep:
         member = self._member
         self._refuse_graphs()
         overflowed = overflowed or member.gradients.drops.skips_step
-        if member.take_mean(overflowed=overflowed):
+        if _means.take_mean(member, overflowed=overflowed):
             overflowed = not member.gradients.means_are_finite
         # This comes after the reduce, so that it reaches a trainer which has joined just in time.
         self._compare_options()
@@ -102,12 +106,12 @@ class LocalStep:
         # An optimizer such as SAM reads the gradients of an earlier pass before it evaluates.
         if self._member.gradients.drops.made:
             self._refuse_graphs()
-            self._member.take_mean()
+            _means.take_mean(self._member)
 
     def _refuse_graphs(self) -> None:
         if not self._member.ranks.are_several:
             return
-        for binding in self._model.stepped_locally:
+        for binding in self._model.stepped_in_trainers:
             if binding.tensor.grad is not None and binding.tensor.grad.requires_grad:
                 raise Unsupported(
                     f"the gradient of {binding.name} was made with create_graph=True, and that "
@@ -121,7 +125,7 @@ class LocalStep:
             return
         own = {
             f"{name} of optimizer {index}": _summarize(values)
-            for index, state in enumerate(self._carried.states)
+            for index, state in enumerate(self._trainer_side.states)
             for name, values in state.read_options().items()
         }
         with self._member.calling():
@@ -141,15 +145,17 @@ class LocalStep:
     def _run(self, closure: Closure | None) -> Snapshot | None:
         """Step the optimizers, and return their state. None means that the step is skipped."""
         self._model.bind_trained()
-        self._weights_before = {each: each.dense.clone() for each in self._model.stepped_locally}
-        self._others_before = self._carried.fingerprint_others()
+        self._weights_before = {
+            each: each.dense.clone() for each in self._model.stepped_in_trainers
+        }
+        self._others_before = self._trainer_side.fingerprint_others()
         evaluate = closure and functools.partial(self._evaluate, closure)
         try:
             self._step_each(evaluate)
         except _NotFinite:
             self._undo()
             return None
-        return self._carried.capture()
+        return self._trainer_side.capture()
 
     def _step_each(self, closure: Closure | None) -> None:
         try:
@@ -157,7 +163,7 @@ class LocalStep:
                 self._loss = optimizer.step(closure, self._keywords)
         finally:
             # An undo must reach what a step changed before it failed.
-            self._carried.claim_changed(self._others_before)
+            self._trainer_side.claim_changed(self._others_before)
 
     def _evaluate(self, closure: Closure) -> Any:
         """Run the script's closure for the optimizer, which then finds the mean in `.grad`."""
@@ -165,15 +171,15 @@ class LocalStep:
         is_first, self._has_evaluated = not self._has_evaluated, True
         if member.ranks.are_several and not is_first:
             raise Unsupported(
-                f"{self._carried.states[0].class_names} evaluates its closure more than once in a "
-                f"step; {REMEDY_FOR_REEVALUATION}"
+                f"{self._trainer_side.states[0].class_names} evaluates its closure more than once "
+                f"in a step; {REMEDY_FOR_REEVALUATION}"
             )
         # What the closure changes, such as a learning rate, is the script's doing.
-        self._carried.claim_changed(self._others_before)
+        self._trainer_side.claim_changed(self._others_before)
         try:
             self._loss = closure()
         finally:
-            self._others_before = self._carried.fingerprint_others()
+            self._others_before = self._trainer_side.fingerprint_others()
         # A line search deals with its own overflows.
         if is_first:
             with member.calling():
@@ -191,18 +197,18 @@ class LocalStep:
         except Rejoined:
             # An optimizer may have gone on after the model took the job's values.
             with self._member.calling():
-                self._member.take_carried_state(with_weights=True)
+                self._member.sync.take_trainer_side_state(with_weights=True)
             raise
         except BaseException:
             # If the job has no state to go back to, the weights must stay with the newer state.
-            if self._carried.is_in_job or not self._member.trainer.is_member:
+            if self._trainer_side.is_in_job or not self._member.trainer.is_member:
                 self._undo()
             raise
 
     def _undo(self) -> None:
         weights, self._weights_before = self._weights_before, {}
         if weights:
-            self._member.undo_local_step(weights)
+            self._member.undo_step(weights)
 
 
 def _summarize(values: list[Any]) -> str:

@@ -13,16 +13,16 @@ from torch import Tensor
 
 from stepwell import _torch
 from stepwell._errors import Invalid
-from stepwell._local_state import LocalState
+from stepwell._optimizer_values import OptimizerValues
 from stepwell._state_dict import OUR_KEY, read_step_count, with_our_key
 from stepwell._step_guard import StepGuard
 from stepwell._wrapped import Wrapped
 
 
-class LocalAttachment:
+class TrainerSideAttachment:
     """Ties one such optimizer to a job that has been joined, until `release`."""
 
-    def __init__(self, wrapped: Wrapped, state: LocalState) -> None:
+    def __init__(self, wrapped: Wrapped, state: OptimizerValues) -> None:
         self.wrapped = wrapped
         self._state = state
         self._guards = [StepGuard(part) for part in state.parts]
@@ -92,7 +92,7 @@ class LocalAttachment:
 
 
 def split_step_count(saved: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
-    """Undo what `LocalAttachment.state_dict` adds: return the class's own dict, and the steps."""
+    """Undo what an attachment's `state_dict` adds: return the class's own dict, and the steps."""
     counted = saved if _has_torchs_format(saved) else {**saved, "state": {}, "param_groups": []}
     try:
         step_count = read_step_count(counted)
