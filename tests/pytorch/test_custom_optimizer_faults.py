@@ -41,9 +41,10 @@ def unbroken(make, members):
     return reference(Recipe(network, make_plain, regression, len(members)), members=members).weights
 
 
-def train(make, before=(), within=(), *, rank, **keywords):
-    """Pause once before each step in `before`, and after the local step of each in `within`.
+def train(make, before=(), within=(), *, clipped=(), rank, **keywords):
+    """Pause once before each step in `before`, and after the class's own step in each of `within`.
 
+    In each step of `clipped`, clip one layer's gradients, to no effect, and then pause rank 0.
     Returns the weights, each step's ranks, and the steps at which it rejoined.
     """
     torch.manual_seed(rank)
@@ -63,6 +64,10 @@ def train(make, before=(), within=(), *, rank, **keywords):
         pause_once(before)
         optimizer.zero_grad()
         regression(model, rank, step)
+        if step in clipped:
+            torch.nn.utils.clip_grad_norm_(model[0].parameters(), 1e9)
+            if rank == 0:
+                pause()
         try:
             optimizer.step()
             members[step] = optimizer.last_step.ranks
@@ -120,7 +125,17 @@ def test_the_ranks_of_a_step_are_those_of_its_mean(shared, job, processes):
     assert list(members.values()) == [BOTH] * 4 + [ONE] * 6
 
 
-def test_a_trainer_that_was_expelled_after_its_local_step_takes_the_jobs_state(cluster, processes):
+def test_a_step_never_has_a_part_of_a_lost_ranks_gradient(shared, job, processes):
+    keywords = {"address": shared(2).address, "job": job, "clipped": [3]}
+    lost, survivor = processes.start_ranks(2, train, scattered, **keywords)
+    kill_at_pause(lost)
+    weights, members, rejoins = survivor.result()
+    expected = [BOTH] * 3 + [ONE] * 7
+    assert_same_bits(weights, unbroken(scattered, expected))
+    assert (list(members.values()), rejoins) == (expected, [3])
+
+
+def test_a_trainer_that_was_expelled_after_its_own_step_takes_the_jobs_state(cluster, processes):
     keywords = {"address": cluster(2, flags=["--lease", "1"]).address}
     frozen = processes.start(train, scattered, [5], [2], rank=0, **keywords)
     survivor = processes.start(train, scattered, [5], rank=1, **keywords)

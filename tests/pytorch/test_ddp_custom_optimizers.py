@@ -5,8 +5,10 @@ import gc
 import logging
 import math
 import pickle
+import types
 from functools import partial
 
+import numpy
 import pytest
 import torch
 from schedulefree import AdamWScheduleFree, AdamWScheduleFreeClosure, ScheduleFreeWrapper
@@ -352,6 +354,92 @@ def test_a_value_that_only_a_load_has_set_is_restored_too(wrap):
     step_alone(model, optimizer, range(1))
     optimizer.close()
     assert wrap(model, Estimating(model.parameters()), resume=True).param_groups[0]["d"] == 0.25
+
+
+class Decay:
+    """It reads its rate from a scheduler on an optimizer of its own, as SPAM's warm-up does."""
+
+    def __init__(self):
+        self.sgd = SGD([nn.Parameter(torch.zeros(1))], lr=1.0)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.sgd, 0.5)
+
+    def __call__(self):
+        self.sgd.step()
+        self.scheduler.step()
+        return self.sgd.param_groups[0]["lr"]
+
+
+class WithHelpers(Lion):
+    """Its step changes objects that its state dict leaves out."""
+
+    def __init__(self, parameters, model=None):
+        super().__init__(parameters)
+        self.model, self.log, self.decay = model, logging.getLogger("test"), Decay()
+        self.trackers = {0: [types.SimpleNamespace(total=torch.ones(()), owner=self, gain=1.0)]}
+        self.param_groups[0]["tracker"] = types.SimpleNamespace()
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step(closure)
+        (group,), (tracker,) = self.param_groups, self.trackers[0]
+        tracker.total += self.decay()
+        group["tracker"].count = getattr(group["tracker"], "count", 0) + 1
+        group["params"][0].add_(tracker.gain * tracker.total / group["tracker"].count, alpha=0.01)
+
+
+def test_an_undone_step_and_a_resume_restore_what_the_step_changes_in_helper_objects(wrap):
+    expected, model, resumed = network(), network(), network()
+    step_alone(expected, plain := WithHelpers(expected.parameters()), range(2))
+    plain.trackers[0][0].gain = 2.0
+    step_alone(expected, plain, range(2, 4))
+    optimizer = wrap(model, made := WithHelpers(model.parameters(), model))
+    for step in range(2):
+        with made.register_step_post_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+            step_alone(model, optimizer, [step])
+        step_alone(model, optimizer, [step])
+    optimizer.close()
+    made = WithHelpers(resumed.parameters(), resumed)
+    made.trackers[0][0].gain = 2.0
+    step_alone(resumed, wrap(resumed, made, resume=True), range(2, 4))
+    assert_same_bits(values(resumed), values(expected))
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (partial(numpy.zeros, 2), lambda array: array.fill(1)),
+        (partial(numpy.random.default_rng, 0), lambda source: source.random()),
+    ],
+)
+def test_a_step_that_changes_an_object_which_the_job_cannot_hold_is_refused(make, change, wrap):
+    model = network()
+    made = Lion(model.parameters())
+    made.opaque = make()
+    step_alone(model, optimizer := wrap(model, made), range(1))
+    made.register_step_post_hook(lambda *_: change(made.opaque))
+    with pytest.raises(stepwell.Unsupported, match=r"attribute/opaque is a .*keep only tensors"):
+        step_alone(model, optimizer, range(1))
+
+
+class Eager(Lion):
+    """Its constructor makes state: zeros, a constant, a copy of the weights and a mask."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        for each in self.param_groups[0]["params"]:
+            zeros, start = torch.zeros_like(each), each.detach().clone()
+            self.state[each].update(exp_avg=zeros, sum=zeros + 0.1, start=start, mask=start > 0)
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+@pytest.mark.parametrize("make", [Eager, WithMasters])
+def test_a_resume_warns_only_of_state_that_steps_have_made(make, has_stepped, wrap, caplog):
+    model, resumed = network(), network()
+    step_alone(model, optimizer := wrap(model, make(model.parameters())), range(1))
+    optimizer.close()
+    step_alone(resumed, made := make(resumed.parameters()), range(has_stepped))
+    wrap(resumed, made, resume=True)
+    assert ("not from the wrapped optimizer's" in caplog.text) == has_stepped
 
 
 # ---- Schedule-free

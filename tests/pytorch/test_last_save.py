@@ -309,6 +309,22 @@ def test_with_no_storage_only_a_push_replaces_the_trained_weights(
     assert len(warnings) == (0 if pushes else 1)
 
 
+@pytest.mark.parametrize("fault", ["checkpoint-storage", "give a string"])
+def test_a_save_that_is_refused_leaves_swapped_weights_out(
+    fault, address_with_no_storage, ranks, job
+):
+    has_storage = fault != "checkpoint-storage"
+    address = ranks.address if has_storage else address_with_no_storage
+    model, optimizer = resume(address=address, job=job)
+    with contextlib.closing(optimizer):
+        trained = train(model, optimizer, 2)
+        model.weight.data.fill_(7.0)
+        with pytest.raises(stepwell.Error, match=fault):
+            optimizer.save_checkpoint(trial=7 if has_storage else None)
+        stepwell.pull_weights(reader := torch.nn.Linear(2, 2), address, job)
+    assert torch.equal(reader.weight, trained)
+
+
 @pytest.mark.parametrize("pushes", [False, True])
 def test_with_no_storage_several_ranks_need_a_push_too(pushes, address_with_no_storage, ranks):
     first, second = ranks.try_stepwell(swap_and_close, pushes, address=address_with_no_storage)

@@ -49,7 +49,7 @@ def make_schedule_free(kind, model):
 
 
 def make_model():
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     convolution = nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 4, 3), nn.Flatten()
     return nn.Sequential(*convolution, nn.Tanh(), nn.Linear(16, 4))
 
@@ -64,7 +64,8 @@ def train(run, name, forward, optimizer, steps):
     if hasattr(optimizer, "train"):
         optimizer.train()
     for step in steps:
-        torch.manual_seed(step)  # Kron draws from torch's own generator.
+        # Kron draws from this generator. torch.manual_seed would take as long as the step.
+        torch.default_generator.manual_seed(step)
         if "Closure" in name:
             optimizer.step(closure)
         else:

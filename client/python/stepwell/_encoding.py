@@ -33,7 +33,7 @@ class NotPlain(Exception):
 
     def __init__(self, message: str, value: object = None) -> None:
         super().__init__(message)
-        self.is_code = callable(value)
+        self.value = value
 
 
 class Encoder:
@@ -74,6 +74,8 @@ class Encoder:
         """Return the part of a path that stands for a key."""
         if isinstance(key, Tensor):
             return self._names.get(id(key), "tensor")
+        if isinstance(key, tuple):
+            return "/".join(map(self.name_key, key))
         return str(key) if isinstance(key, str | int) else type(key).__name__
 
     def _encode(self, value: Any, path: str) -> Json:

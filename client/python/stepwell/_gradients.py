@@ -152,6 +152,8 @@ class Gradients:
         """Whether every rank's gradient was finite in the reduces since the last backward pass."""
         self.has_spoiled_means = False
         """Whether this rank's own gradient was not finite in one of those reduces."""
+        self.reduced_ranks: set[int] = set()
+        """The ranks that have had a share in any reduce of this step's gradients."""
 
     @property
     def are_sent(self) -> bool:
@@ -293,7 +295,7 @@ class Gradients:
 
     def on_zero_grad(self, set_to_none: bool) -> None:
         self._sent, self.shard_only_factor, self._backward_at_step = None, 1.0, None
-        self._earlier_edits = None
+        self._earlier_edits, self.reduced_ranks = None, set()
         self._pending_factors.clear()
         self._means.clear()
         self._used_means.clear()
@@ -459,6 +461,7 @@ class Gradients:
     def forget_history(self) -> None:
         """Forget what the script has done since the last step, so that it is not compared."""
         self._earlier_edits = self._backward_at_step = None
+        self.reduced_ranks = set()
         self.drops.forget()
         self._perturbations.forget()
 

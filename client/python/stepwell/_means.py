@@ -6,6 +6,7 @@ from collections.abc import Collection
 import torch
 
 from stepwell._comparison import Topic
+from stepwell._errors import Rejoined
 from stepwell._member import Member, explaining_timeout
 from stepwell._tensor_binding import TensorBinding
 
@@ -87,9 +88,26 @@ def reduce(
         is_finite = member.trainer.reduce(
             borrowed._replace(owners=(borrowed.owners, outputs)), means
         )
+        if member.trainer_side and member.trainer.is_elastic:
+            _check_no_rank_is_lost(member)
     received = {binding: mean for binding, mean in outputs.items() if means[binding.index]}
     member.gradients.accept_means(bindings, received, is_finite=is_finite)
     return received
+
+
+def _check_no_rank_is_lost(member: Member) -> None:
+    """Give up a step whose earlier reduce had a rank that the latest one lacks.
+
+    A step must have all of a rank's gradient or none, and the earlier mean has replaced the other
+    ranks' own gradients. They all see the same ranks, so they all give up.
+    """
+    ranks = set(member.trainer.find_reduced_ranks())
+    if lost := member.gradients.reduced_ranks - ranks:
+        raise Rejoined(
+            f"rank {min(lost)} was lost when only a part of its gradient was in the mean, so this "
+            "step was not made; go on from the job's step"
+        )
+    member.gradients.reduced_ranks = ranks
 
 
 def take_mean(member: Member, *, overflowed: bool = False) -> bool:

@@ -172,9 +172,10 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         state = member.transfer.read_entries(
             {each: each.optimizer.state for each in member.wrapped.on_shards}
         )
+        has_state = bool(state.steps) or member.trainer_side.has_entries
+        was_trained = bool(state.steps) or member.trainer_side.seems_trained
         member.join()
         member.set_averaged(self._owns_weights)
-        has_state = bool(state.steps) or member.trainer_side.has_entries
         is_new = self.step_count == 0
         if has_state and is_new:
             with member.calling():
@@ -185,7 +186,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
                 member.sync.take_trainer_side_state(
                     [each.mode or None for each in member.trainer_side.states]
                 )
-        if has_state and not is_new:
+        if was_trained and not is_new:
             logger.warning(
                 "the job goes on from its own state at step %d, not from the wrapped optimizer's; "
                 "to replace it, call load_state_dict() on every rank",
@@ -548,8 +549,15 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         since the last step stands.
         """
         self._adopt_assignments()
-        with self._member.deferring_rejoined(), self._member.calling():
-            self._member.sync.store_edits()
+        # The edits may be weights that are only swapped in, so a save that is sure to be refused
+        # must not store them.
+        self._member.finish_step()
+        if progress:
+            self.set_progress(**progress)
+        if self._trainer.describe_storage().exists:
+            with self._member.deferring_rejoined(), self._member.calling():
+                self._member.sync.store_edits()
+        # A store of `state` is a load, which drops the progress.
         if progress or self.progress is None or self.progress.step_count != self.step_count:
             self.set_progress(**progress)
         return self._trainer.save_checkpoint()

@@ -1,7 +1,8 @@
 """Finds all that an optimizer which runs in the trainers keeps from step to step, and restores it.
 
 `state_dict` alone would not do: torch's load converts tensors to their parameters' types, and
-classes leave attributes out. So this reads the object itself, and any optimizers inside it.
+classes leave attributes out. So this reads the object itself, any optimizers inside it, and the
+attributes of any helper objects that those hold, such as a schedule.
 
 A value in `param_groups`, or an attribute, may be the optimizer's or the script's. A step count is
 the optimizer's, and a resume must bring it back. A learning rate is the script's, and a resume must
@@ -15,11 +16,13 @@ holds:
 
 import contextlib
 import inspect
+import sys
+import types
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwell import _torch
@@ -36,13 +39,19 @@ class Place(NamedTuple):
     part: int
     """The optimizer's index in `find_parts`."""
     kind: str
-    """One of "state", "group", "attribute", "master" and "state_dict"."""
+    """One of "state", "group", "attribute", "helper", "master" and "state_dict"."""
     key: Any
+    """For "helper", the attributes, keys and indices that lead to the value from the optimizer."""
     group: int = 0
 
     @property
     def is_mode(self) -> bool:
         return self.kind in ("group", "attribute") and self.key == _MODE
+
+    @property
+    def last_key(self) -> Any:
+        """The value's key in the container that holds it."""
+        return self.key[-1] if self.kind == "helper" else self.key
 
     def describe(self, key: str) -> str:
         """Return the end of a path to the value. `key` stands for the place's key."""
@@ -78,6 +87,32 @@ def _contents(value: object) -> Iterable[Any]:
     if isinstance(value, dict):
         return value.values()
     return value if isinstance(value, list | tuple) else (value,)
+
+
+def _holds_helper(value: object, outer: set[int]) -> bool:
+    """Whether it is, or contains, an object whose attributes may hold an optimizer's state.
+
+    The standard library's objects, such as loggers and functions, hold none. Nor does a
+    ShardedOptimizer, or the object of the script's that owns one.
+    """
+    if isinstance(value, dict | list | tuple):
+        inner = outer | {id(value)}
+        return id(value) not in outer and any(_holds_helper(v, inner) for v in _contents(value))
+    if not hasattr(value, "__dict__") or isinstance(value, Tensor | type | types.ModuleType):
+        return False
+    if any(isinstance(each, _torch.AlwaysStepped) for each in (value, *vars(value).values())):
+        return False
+    package = type(value).__module__.partition(".")[0]
+    return isinstance(value, types.SimpleNamespace) or package not in sys.stdlib_module_names
+
+
+def _as_table(holder: Any) -> Any:
+    return holder if isinstance(holder, dict | list | tuple) else vars(holder)
+
+
+def _items(holder: object) -> Iterable[tuple[Any, Any]]:
+    table = _as_table(holder)
+    return table.items() if isinstance(table, dict) else enumerate(table)
 
 
 class OptimizerValues:
@@ -148,7 +183,8 @@ class OptimizerValues:
 
     def claim(self, places: Iterable[Place]) -> None:
         """Count these values as the optimizer's from now on, in every group."""
-        self._own.update(place[:3] for place in places if place.kind in ("group", "attribute"))
+        kinds = ("group", "attribute", "helper")
+        self._own.update(place[:3] for place in places if place.kind in kinds)
 
     def _is_own(self, place: Place) -> bool:
         return place.is_mode or place[:3] in self._own
@@ -185,6 +221,29 @@ class OptimizerValues:
                 self.claim(
                     Place(index, "group", k) for k in hidden if _differ(group[k], defaults[k])
                 )
+        return values | self._read_helpers(values, shared | seen | set(map(id, parts)))
+
+    def _read_helpers(self, holders: Values, seen: set[int]) -> Values:
+        """Return the values within the helper objects that `holders` lead to, and `seen` lacks."""
+        parameters = set(map(id, self.find_parameters()))
+
+        def walk(path: tuple[Any, ...], value: object) -> Iterator[tuple[tuple[Any, ...], Any]]:
+            if id(value) in seen or not _holds_helper(value, set()):
+                return
+            seen.add(id(value))
+            # The job has the tensors of the model already.
+            if isinstance(value, nn.Module) and parameters & set(map(id, value.parameters())):
+                return
+            for key, each in _items(value):
+                if id(each) not in seen and not _torch.is_optimizer_bookkeeping(key):
+                    yield (*path, key), each
+                    yield from walk((*path, key), each)
+
+        values: Values = {}
+        for place, holder in holders.items():
+            group = ("param_groups", place.group) if place.kind == "group" else ()
+            for path, value in walk((*group, place.key), holder):
+                values[Place(place.part, "helper", path)] = value
         return values
 
     def read_extras(self) -> Values:
@@ -257,17 +316,25 @@ class OptimizerValues:
                 part.param_groups = groups
 
     def _find_table(self, place: Place) -> Any:
-        """Return the mapping that holds the place, or None if its group does not exist."""
+        """Return the container that holds the place, or None if its group does not exist."""
         part = self.parts[place.part]
         if place.kind == "group":
             return part.param_groups[place.group] if place.group < len(part.param_groups) else None
-        return part.state if place.kind == "state" else vars(part)
+        if place.kind != "helper":
+            return part.state if place.kind == "state" else vars(part)
+        name, *keys, _ = place.key
+        if name == "param_groups" and keys[0] >= len(part.param_groups):
+            return None
+        holder = getattr(part, name)
+        for key in keys:
+            holder = _as_table(holder)[key]
+        return _as_table(holder)
 
     def _put(self, place: Place, value: object) -> None:
         if (table := self._find_table(place)) is None:
             self._of_later_groups[place] = value
         else:
-            table[place.key] = value
+            table[place.last_key] = value
 
     def _reset(self, place: Place, initial: Mapping[Place, Any]) -> None:
         defaults = getattr(self.parts[place.part], "defaults", {})
@@ -276,7 +343,7 @@ class OptimizerValues:
         elif place.kind == "group" and place.key in defaults:
             self._put(place, defaults[place.key])
         elif not place.is_mode:
-            del self._find_table(place)[place.key]
+            del self._find_table(place)[place.last_key]
 
     def _place_later_groups(self) -> None:
         waiting, self._of_later_groups = self._of_later_groups, {}

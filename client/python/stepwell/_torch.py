@@ -147,7 +147,7 @@ def without_state_dict_hooks(optimizers: Iterable[Optimizer]) -> Iterator[None]:
         yield
 
 
-def is_optimizer_bookkeeping(name: str) -> bool:
+def is_optimizer_bookkeeping(name: object) -> bool:
     """Whether torch itself keeps this attribute on an optimizer, for hooks or for schedulers."""
     return name in _HOOK_TABLES or name in ("_opt_called", "_warned_capturable_if_run_uncaptured")
 

@@ -109,6 +109,7 @@ class Trainer:
         has_cluster = bool(options.address or os.environ.get("STEPWELL_ADDRESS"))
         self.has_lasting_state = has_cluster or bool(os.environ.get("STEPWELL_CHECKPOINT_STORAGE"))
         """False on a private shard with no storage, whose state ends with this trainer."""
+        self.is_elastic = bool(options.min_trainers)
         self._native = _Native(self._library, options, has_cluster=has_cluster)
         self._report = self._native.report
         close_with(self, self._native.close)

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import json
 import math
+import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from stepwell._encoding import Decoder, Encoder, Json, NotPlain
 from stepwell._errors import Invalid, Unsupported
 from stepwell._model import Model
 from stepwell._optimizer_values import OptimizerValues, Place, Values
-from stepwell._tensor_binding import DTYPES
+from stepwell._tensor_binding import DTYPES, is_one_array
 from stepwell._trainer import BorrowedBuffers, Trainer
 
 _INDEX_NAME = "optimizer.json"
@@ -95,6 +96,12 @@ class TrainerSideState:
         places = (place for state in self.states for place in state.read_own())
         return any(place.kind in ("state", "master") for place in places)
 
+    @property
+    def seems_trained(self) -> bool:
+        """Whether any `state` has what a step, or a load, leaves and a constructor does not."""
+        entries = (item for state in self.states for item in state.read_own().items())
+        return any(_is_learned(value, at.key) for at, value in entries if at.kind == "state")
+
     def _exist(self) -> bool:
         """Whether the optimizers do, as they may not in a close by the garbage collector."""
         return all(state.exists for state in self.states)
@@ -125,8 +132,7 @@ class TrainerSideState:
                 except NotPlain as error:
                     if is_strict:
                         raise _refuse(self.states[index], error) from None
-                    # An attribute that holds code, such as a compiled function, is no state.
-                    encoded = None if error.is_code else repr(error)
+                    encoded = _describe_unheld(self.states[index], error)
                 items.append(_Item(index, place, path, encoded, encoder.take_new_names()))
         return Snapshot(items, encoder.tensors)
 
@@ -300,6 +306,34 @@ def _differing(current: Fingerprints, before: Fingerprints) -> Fingerprints:
     """Return the new fingerprints. That of a value which is gone is empty."""
     paths = sorted(current.keys() | before.keys())
     return {path: current.get(path, "") for path in paths if current.get(path) != before.get(path)}
+
+
+def _describe_unheld(state: OptimizerValues, error: NotPlain) -> str | None:
+    """Return a text that changes with a value which the job cannot hold, so a change is refused.
+
+    Code, such as a compiled function, is no state, and gives None.
+    """
+    if callable(error.value):
+        return None
+    # An object with attributes is read through those. Others, such as NumPy's arrays and random
+    # generators, show their contents only to pickle, and may be what a class's `state_dict` saves.
+    if not (hasattr(error.value, "__dict__") or state.read_extras()):
+        with contextlib.suppress(Exception):
+            return f"{error} {zlib.crc32(pickle.dumps(error.value))}"
+    return str(error)
+
+
+def _is_learned(value: object, parameter: object) -> bool:
+    """Whether an entry has a tensor of numbers that is neither a constant nor its parameter."""
+    if isinstance(value, dict | list | tuple):
+        contents = value.values() if isinstance(value, dict) else value
+        return any(_is_learned(each, parameter) for each in contents)
+    if not (isinstance(value, Tensor) and is_one_array(value)):
+        return False
+    if not (value.is_floating_point() or value.is_complex()):
+        return False
+    is_copy = isinstance(parameter, Tensor) and torch.equal(value, parameter.detach().to(value))
+    return not is_copy and bool((value != value.flatten()[:1]).any())
 
 
 def _checksum(tensor: Tensor) -> int:
