@@ -152,6 +152,20 @@ def test_a_parameter_that_moves_to_another_optimizer_starts_afresh(kind, wrap):
     assert_matches(move(model, partial(wrap, model)), move(make_model(), InTurn))
 
 
+def test_a_whole_group_that_moves_starts_afresh_even_if_the_order_of_all_groups_stays(wrap):
+    def move(model, wrap):
+        first = SGD([{"params": model[0]}, {"params": model[1]}], lr=0.1, momentum=0.5)
+        second = SGD([model[2]], lr=0.1, momentum=0.5)
+        optimizer = wrap([first, second])
+        run(model, optimizer, range(2))
+        second.param_groups.insert(0, first.param_groups.pop())
+        run(model, optimizer, range(2, 4))
+        return model.state_dict()
+
+    model = make_model()
+    assert_matches(move(model, partial(wrap, model)), move(make_model(), InTurn))
+
+
 def test_a_change_of_the_wrappers_list_of_groups_is_refused_as_ambiguous(start):
     model, optimizer, *_ = start()
     groups = optimizer.param_groups

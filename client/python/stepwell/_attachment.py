@@ -96,10 +96,9 @@ class Attachment:
     def run_step_hooks(self, when: str) -> None:
         """Run the hooks that the optimizer's own `step` would have run."""
         optimizer = self.wrapped.optimizer
-        if not self._shares_hooks:
-            with self.guard.allowing():
-                for hook in _torch.optimizer_hooks(optimizer, "step", when):
-                    hook(optimizer, (optimizer,), {})
+        with self.guard.allowing():
+            for hook in _torch.optimizer_hooks(optimizer, "step", when):
+                hook(optimizer, (optimizer,), {})
 
 
 def run_hooks(optimizer: Optimizer, call: str, when: str, *state_dict: Any) -> Any:

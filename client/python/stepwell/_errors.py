@@ -45,6 +45,8 @@ class DataLoss(Error):
 class Rejoined(Error):
     """The job moved without this trainer, so the call was not made. The optimizer stays usable.
 
+    It is also raised for a step that had only a part of a lost trainer's gradient.
+
     The model's weights, `step_count` and `progress` are the job's already: go on from those, with
     new gradients.
     """

@@ -27,7 +27,7 @@ class Hyperparameters:
                 self._groups[index] = _PassedGroup(self._trainer, index, wrapped)
 
     def update(self) -> None:
-        self.update_rules()
+        """Pass the options. `update_rules` must have followed any change of the groups."""
         for index, group in enumerate(self._optimizers.groups):
             passed = self._groups[index]
             if passed.wrapped.rule is not None:

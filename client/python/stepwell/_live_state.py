@@ -187,6 +187,8 @@ class LiveState(MutableMapping[Any, Any]):
 
     def find_changes(self) -> dict[TensorBinding, _Fingerprint]:
         """Return the new fingerprints of the entries that differ from the job's."""
+        if not self._entries:
+            return {}
         # What counts as a change must not depend on whether this rank read before it wrote.
         if unread := [binding for binding in self._entries if binding not in self._fingerprints]:
             for binding, entry in self._transfer.fetch(self._wrapped, unread).items():

@@ -110,6 +110,7 @@ class Member:
 
     def join(self) -> None:
         """Enter the job, and give the model the job's weights."""
+        self._hyperparameters.update_rules()
         self._hyperparameters.update()
         self.sync.join()
 
@@ -177,8 +178,8 @@ class Member:
         """Take in any change that the script has made to the parameter groups."""
         self.finish_step()
         if not self.model.has_current_groups:
-            self.model.follow_groups()
             self._hyperparameters.update_rules()
+            self.model.follow_groups()
         self.gradients.hook()
 
     @contextlib.contextmanager

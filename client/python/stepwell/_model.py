@@ -75,7 +75,7 @@ class Model:
     @property
     def has_current_groups(self) -> bool:
         """Whether no parameter has been added, moved, removed or unfrozen since the last look."""
-        is_same = _membership(self._optimizers.groups) == self._membership
+        is_same = _membership(self._optimizers) == self._membership
         return is_same and not any(map(is_unfrozen, self._frozen_in_groups))
 
     def follow_groups(self) -> None:
@@ -142,7 +142,7 @@ class Model:
             binding for binding in trained if not in_trainers[trained[binding]]
         ]
         self.untrained = [binding for binding in self.parameters if binding not in trained]
-        self._membership = _membership(groups)
+        self._membership = _membership(self._optimizers)
         self._frozen_in_groups = [
             parameter
             for group in groups
@@ -248,7 +248,7 @@ class Model:
         # Taking the address of a watched gradient must not count as the script's use of it.
         with _torch.ignoring_subclasses():
             return _library.addresses(
-                len(self._bindings), ((s.index, t) for s, t in tensors.items())
+                len(self._bindings), [(s.index, t) for s, t in tensors.items()]
             )
 
     def flags(self, bindings: Iterable[TensorBinding]) -> "ctypes.Array[ctypes.c_bool]":
@@ -285,6 +285,6 @@ def find_untrained(binding: TensorBinding) -> Tensor | None:
     return binding.tensor if tensor is None and not binding.is_buffer else tensor
 
 
-def _membership(groups: Groups) -> list[list[int]]:
-    """Return a value that changes when a parameter joins or leaves any group."""
-    return [list(map(id, group["params"])) for group in groups]
+def _membership(optimizers: WrappedOptimizers) -> list[tuple[object, ...]]:
+    """Return a value that changes when a parameter joins or leaves any group or optimizer."""
+    return [(each, *map(id, group["params"])) for each in optimizers for group in each.groups]

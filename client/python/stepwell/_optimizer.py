@@ -227,11 +227,10 @@ class ShardedOptimizer(_torch.AlwaysStepped):
 
         If several have a method of that name, the result calls each.
         """
-        attachments = (
-            () if name.startswith("_") else vars(self).get("_trainer_side_attachments", ())
-        )
-        optimizers = (each.wrapped.optimizer for each in attachments)
-        found = [getattr(optimizer, name) for optimizer in optimizers if hasattr(optimizer, name)]
+        found = []
+        for each in vars(self).get("_trainer_side_attachments", ()):
+            if not name.startswith("_") and hasattr(each.wrapped.optimizer, name):
+                found.append(getattr(each.wrapped.optimizer, name))
         if len(found) == 1:
             return found[0]
         if found and all(map(callable, found)):
@@ -326,10 +325,12 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for attachment in self._attachments:
+        # Hooks that this object shares with the wrapped optimizer are run by torch.
+        hooked = () if self._member.wrapped.shares_hooks else self._attachments
+        for attachment in hooked:
             attachment.run_step_hooks("pre")
         self._step(None, keywords)
-        for attachment in self._attachments:
+        for attachment in hooked:
             attachment.run_step_hooks("post")
         return loss
 

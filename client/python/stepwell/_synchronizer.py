@@ -64,7 +64,7 @@ class Synchronizer:
         """Compare the ranks' edits of the trained weights, and give the job those they share."""
         try:
             edited = self._edits.agree()
-            if self._trainer_side.agree_on_edits(self._ranks):
+            if self._trainer_side.states and self._trainer_side.agree_on_edits(self._ranks):
                 edited += self._model.stepped_in_trainers
         except NewcomerDeclined:
             self._rejoin_without_edits()

@@ -174,7 +174,7 @@ class TrainerSideState:
 
     def _find_edits(self) -> Fingerprints:
         """Return the values that the script has changed since the last round."""
-        if not self.states or self._agreed is None:
+        if self._agreed is None:
             return {}
         return _differing(self._fingerprint(self.capture()), self._agreed)
 
