@@ -421,6 +421,31 @@ def test_a_step_that_changes_an_object_which_the_job_cannot_hold_is_refused(make
         step_alone(model, optimizer, range(1))
 
 
+class KeyedByIdentity(Lion):
+    """It keys a table by each parameter's id, as Magma does, and `state` by its address."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.totals = {}
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for each in self.param_groups[0]["params"]:
+            total = self.totals.setdefault(id(each), torch.zeros_like(each)).add_(each.grad)
+            count = self.state[each.data_ptr()] = self.state.get(each.data_ptr(), 0) + 1
+            each.sub_(total, alpha=0.1 / count)
+
+
+def test_a_resume_restores_state_that_is_keyed_by_a_parameters_id_or_address(wrap):
+    expected, model, resumed = network(), network(), network()
+    step_alone(expected, KeyedByIdentity(expected.parameters()), range(4))
+    step_alone(model, optimizer := wrap(model, KeyedByIdentity(model.parameters())), range(2))
+    optimizer.close()
+    optimizer = wrap(resumed, KeyedByIdentity(resumed.parameters()), resume=True)
+    step_alone(resumed, optimizer, range(2, 4))
+    assert_same_bits(values(resumed), values(expected))
+
+
 class Eager(Lion):
     """Its constructor makes state: zeros, a constant, a copy of the weights and a mask."""
 

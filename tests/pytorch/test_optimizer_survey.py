@@ -111,8 +111,9 @@ def survey(run, left_out):
 
 
 def test_each_follows_ddp_or_is_refused(ranks, shared):
-    # This cluster has no storage, so leaving a job costs no checkpoint.
-    ours = ranks.try_stepwell(survey, (), address=shared(2).address)
+    # A job is cheapest to join and leave on one shard, with no shared memory and no storage. Other
+    # tests run such optimizers on several shards and on both transports.
+    ours = ranks.try_stepwell(survey, (), address=shared(1).address, transport="grpc")
     theirs = ranks.under_ddp(survey, REFUSED)
     for (actual, error, _), expected in zip(ours, theirs, strict=True):
         if error is not None:

@@ -2,7 +2,8 @@
 
 None, booleans, integers, strings, lists and finite floats are JSON's own. Any other value is an
 object whose first key gives its kind, as in {"tuple": [1, 2]}. A tensor is a view of a named
-storage, so its strides come back, and so does any memory that it shares with other tensors.
+storage, so its strides come back, and so does any memory that it shares with other tensors. A
+parameter, its `id` and its address are written as the parameter's name.
 """
 
 import math
@@ -25,6 +26,7 @@ _SEQUENCES: dict[str, Callable[[Iterable[Any]], Any]] = {
 }
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, defaultdict)}
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
+_NUMBERS_OF_PARAMETERS: dict[str, Callable[[Tensor], int]] = {"id": id, "data_ptr": Tensor.data_ptr}
 _NAME_CHARACTERS = 200
 
 
@@ -46,6 +48,13 @@ class Encoder:
         """
         self._parameters = parameters
         self._names = {id(tensor): name for name, tensor in parameters.items()}
+        # A class may key its state by these numbers, which are others in the next process.
+        self._numbers = {
+            number: (kind, name)
+            for name, tensor in parameters.items()
+            for kind, find in _NUMBERS_OF_PARAMETERS.items()
+            if is_one_array(tensor) and (number := find(tensor))
+        }
         self._owners = {_storage_key(parameters[name]): name for name in weights}
         self._storages: dict[object, str] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -76,10 +85,14 @@ class Encoder:
             return self._names.get(id(key), "tensor")
         if isinstance(key, tuple):
             return "/".join(map(self.name_key, key))
+        if type(key) is int and key in self._numbers:
+            return ".".join(self._numbers[key])
         return str(key) if isinstance(key, str | int) else type(key).__name__
 
     def _encode(self, value: Any, path: str) -> Json:
         kind = type(value)
+        if kind is int and value in self._numbers:
+            return dict([self._numbers[value]])
         if value is None or kind in (bool, int, str):
             return value
         if kind is float:
@@ -193,6 +206,8 @@ class Decoder:
         kind, content = next(iter(value.items()))
         if kind in _SEQUENCES:
             return _SEQUENCES[kind](self.decode(content))
+        if kind in _NUMBERS_OF_PARAMETERS:
+            return _NUMBERS_OF_PARAMETERS[kind](self._parameters[content])
         if kind in _MAPPINGS:
             mapping = _MAPPINGS[kind]()
             mapping.update(self.decode(content))
