@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import harness
 import stepwell
 from pytorch import ddp
+from pytorch.custom_optimizers import Lion
 
 SCRIPT = """
 import os, shutil, torch, stepwell
@@ -428,6 +429,25 @@ def test_buffers_that_differ_by_rank_do_not_keep_an_edit_of_weights_out(first, r
         swap_and_close_in_turn, first, "all swap only weights"
     )
     torch.testing.assert_close(job, swapped, rtol=0, atol=0)
+
+
+def swap_on_one_rank_with_a_backup_in_the_state(run, swapping):
+    model = ddp.network()
+    _, optimizer = run.wrap(model, Lion(model.parameters()))
+    run.loss(model, 0).backward()
+    optimizer.step()
+    trained = ddp.values(model)
+    if run.rank == swapping:
+        optimizer.state[model[0].weight]["backup"] = trained["0.weight"]
+        model[0].weight.data.fill_(7.0)
+    optimizer.close()
+    return trained, run.read_job(model, ddp.network())
+
+
+@pytest.mark.parametrize("swapping", [0, 1])
+def test_a_change_of_the_trainers_state_does_not_bring_declined_weights_in(swapping, ranks):
+    (trained, job), _ = ranks.under_stepwell(swap_on_one_rank_with_a_backup_in_the_state, swapping)
+    torch.testing.assert_close(job, trained, rtol=0, atol=0)
 
 
 def edit_frozen_then_step_then_edit_trained(run):

@@ -318,23 +318,23 @@ class Edits:
             self.bind_trained()
             self._store(self._model.checksums(self._model.stepped_in_trainers))
 
-    def store_on_close(self) -> None:
+    def store_on_close(self) -> bool:
         """Give the job this rank's last edits, of trained and untrained tensors, or none of them.
 
         Other weights that are swapped in bring their own buffers, so one store carries both. Among
         several ranks, the job takes that store only once every rank of the last step has proposed
-        it, and the values are those of the last rank to do so.
+        it, and the values are those of the last rank to do so. Returns whether the job took them.
         """
         current = self._checksum_and_take_back()
         trained = _differing(current, self.stored)
         if not trained:
             self.store_untrained()
-            return
+            return True
         untrained = self.find_unstored(self._model.untrained + self._model.buffers)
         # A lone trainer must not wait for the ranks that an earlier run stepped with.
         if not self._ranks.are_several:
             self._store(trained | untrained)
-            return
+            return not self._trainer.declined
         # Every rank must propose the same tensors, whatever it has stored by itself.
         trained |= _differing(current, self._agreed)
         # Only the lowest rank knows which untrained values the job has, so each rank reads them.
@@ -343,6 +343,7 @@ class Edits:
                 del untrained[binding]
         # Buffers rightly differ among the ranks, so the ranks need only have edited the same ones.
         self._store(trained | untrained, proposal=trained | dict.fromkeys(untrained, 0))
+        return not self._trainer.declined
 
     def find_unstored_trained(self) -> Checksums:
         """Return the checksums of the trained parameters whose values the job does not have."""

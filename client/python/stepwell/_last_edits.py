@@ -62,7 +62,7 @@ class LastEdits:
         elif has_weights:
             if not self._may_replace_trained():
                 return False
-            self._edits.store_on_close()
+            return self._edits.store_on_close()
         return True
 
     def _leave_out_after(self, failure: BaseException, *, has_weights: bool) -> None:
