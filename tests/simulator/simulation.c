@@ -142,6 +142,8 @@ static void run_to_end(void)
     uint32_t lead_starts = servers_lead_starts();
     world.last_step = reference_state(reference_now())->step + 1;
     faults_resume_benign();
+    if (one_in(2))
+        trainers_reopen_after_leaving();
     while (!*world.violation && !trainers_have_left()) {
         require(world.now_ms - began_ms < 2 * RECOVERY_TIMEOUT_MS,
                 "no progress: the trainers never finish");

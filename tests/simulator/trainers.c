@@ -1,4 +1,5 @@
 #include "tests/simulator/trainers.h"
+#include "tests/simulator/servers.h"
 
 #include <string.h>
 
@@ -35,6 +36,7 @@ struct sim_trainer {
     uint64_t redial_ms;
     uint64_t ready_call;         /* the call that its last Ready was for */
     struct round_id ready_round; /* and that Ready's round */
+    bool has_reopened;           /* it has finished and joined again, and makes no other call */
     struct script script;
 };
 
@@ -42,6 +44,14 @@ struct sim_trainer {
 static struct sim_trainer trainers[RANKS + 1];
 static struct sim_trainer *by_rank[RANKS];
 static struct sim_trainer *spare;
+
+/* Whether the ranks open the job again once they have left, and the counts when that was decided.
+ */
+static struct {
+    bool is_due;
+    uint64_t unanimous_stores;
+    uint32_t lead_starts;
+} reopening;
 
 /* ---- Observing what a trainer sends and is told */
 
@@ -157,7 +167,7 @@ static void start(struct sim_trainer *trainer, uint32_t rank)
     memset(script, 0, offsetof(struct script, query));
     script->process = &trainer->process;
     script->rank = rank;
-    script->resumes = world.disrupted || world.scenario.min_trainers;
+    script->resumes = world.disrupted || world.scenario.min_trainers || trainer->has_reopened;
     trainer->activity = CALLING;
     if (!script_join(script))
         end(trainer);
@@ -166,8 +176,14 @@ static void start(struct sim_trainer *trainer, uint32_t rank)
 static uint64_t poll_absent(struct sim_trainer *trainer)
 {
     for (uint32_t rank = 0; rank < world.scenario.world_size; rank++) {
-        if (by_rank[rank] != trainer || trainer->script.finished)
+        if (by_rank[rank] != trainer || trainer->has_reopened)
             continue;
+        if (trainer->script.finished && !reopening.is_due)
+            continue;
+        if (trainer->script.finished) {
+            trainer->has_reopened = true;
+            trainer->until_ms = world.now_ms;
+        }
         if (world.now_ms >= trainer->until_ms)
             start(trainer, rank);
         return trainer->until_ms;
@@ -207,6 +223,19 @@ static void kill_stray_pushers(const struct sim_trainer *victim)
             kill_trainer(trainer);
 }
 
+/* A rank that opens the job again must not get its weights before the other ranks have stored the
+ * edit that all closed with. Only a restarted lead may forget that they are closing. */
+static void check_reopened(const struct sim_trainer *trainer)
+{
+    if (trainer_is_busy(trainer->script.core) || servers_lead_starts() != reopening.lead_starts)
+        return;
+    const struct status *failure = trainer_failure(trainer->script.core);
+    require(!failure, "%s cannot reopen the job: %s", trainer->process.name,
+            failure ? failure->message : "");
+    require(world.events[SEEN_UNANIMOUS_STORE] > reopening.unanimous_stores,
+            "%s has reopened the job ahead of the last edit", trainer->process.name);
+}
+
 /* Polls a trainer that is in a call, and moves on if the call has returned. */
 static bool poll_core(struct sim_trainer *trainer)
 {
@@ -217,6 +246,8 @@ static bool poll_core(struct sim_trainer *trainer)
     if (trainer->activity == LEAVING) {
         if (trainer_is_gone(script->core) || world.now_ms >= trainer->until_ms)
             end(trainer);
+    } else if (trainer->has_reopened) {
+        check_reopened(trainer);
     } else if (failure) {
         check_error(&trainer->process, failure);
         if (failure->code == CODE_DATA_LOSS)
@@ -337,13 +368,21 @@ bool trainers_have_reached(size_t round)
 bool trainers_have_left(void)
 {
     for (uint32_t rank = 0; rank < world.scenario.world_size; rank++)
-        if (by_rank[rank]->activity != ABSENT)
+        if (by_rank[rank]->activity != ABSENT && !by_rank[rank]->has_reopened)
             return false;
     return true;
 }
 
+void trainers_reopen_after_leaving(void)
+{
+    reopening.is_due = true;
+    reopening.unanimous_stores = world.events[SEEN_UNANIMOUS_STORE];
+    reopening.lead_starts = servers_lead_starts();
+}
+
 void trainers_begin(void)
 {
+    reopening.is_due = false;
     for (size_t i = 0; i <= RANKS; i++) {
         struct sim_trainer *trainer = &trainers[i];
         memset(trainer, 0, offsetof(struct sim_trainer, script));

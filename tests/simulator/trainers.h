@@ -23,3 +23,6 @@ void trainers_resize(void);
 /* Returns whether every rank has a state of this round of the reference, or of a later one. */
 bool trainers_have_reached(size_t round);
 bool trainers_have_left(void);
+
+/* Has each rank join the job again as soon as it has finished and left. */
+void trainers_reopen_after_leaving(void);

@@ -218,11 +218,22 @@ bool admission_has_gathered(const struct job *job)
     return waited_ms >= RECONNECT_MS && has_returned_member(job) && has_ranks_of_last_outcome(job);
 }
 
+/* A script may close a job and at once open it again, and its ranks do not do so together. If the
+ * first were admitted beside the old run's last, it would miss the edits which that one stores, and
+ * would take its leave for the end of the new run. The wait costs no step, since no round can be
+ * decided before every member has made a request. */
+bool admission_awaits_closes(const struct job *job, const struct member *member)
+{
+    return member->state == MEMBER_JOINING && !member->returned && members_any_may_be_closing(job);
+}
+
 bool admission_can_admit(const struct job *job, const struct member *member)
 {
     const struct cluster *cluster = job->cluster;
     if (member_is_admitted(member) || !cluster_is_whole(cluster) || job_is_stored(job) ||
         loading_is_in_place(job->loading))
+        return false;
+    if (admission_awaits_closes(job, member))
         return false;
     /* A trainer that has been a member is admitted again even if the other ranks have left, since
      * it may still have weights to pull or edits to store. */

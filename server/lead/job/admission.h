@@ -20,5 +20,8 @@ bool admission_join(struct job *job, struct link *link, const Wire__Join *join,
 /* Returns whether enough members have come for the job to start. */
 bool admission_has_gathered(const struct job *job);
 
+/* Returns whether a new member must wait for those of an earlier run to leave or to go on. */
+bool admission_awaits_closes(const struct job *job, const struct member *member);
+
 /* Returns whether the member needs a JoinResponse and can be given one now. */
 bool admission_can_admit(const struct job *job, const struct member *member);

@@ -37,6 +37,8 @@ static const char *find_broken_in_members(const struct job *job)
             return "a member has a session id once it has been admitted";
         if (member_is_admitted(member) && !can_have_sessions)
             return "members are admitted only to partitions that hold the job's state or await it";
+        if (member->state == MEMBER_JOINING && member->may_be_closing)
+            return "a new member waits only for members that have been admitted";
         if (member->state == MEMBER_COMPUTING && member->request)
             return "a member that is computing has no request";
         if (member->state == MEMBER_WAITING && !member->request)

@@ -168,6 +168,7 @@ static bool on_message(struct job *job, struct member *member, struct status *st
         link_skip(member->link);
         return true;
     case WIRE__FRAME__BODY_LEAVE:
+        members_note_leave(job, member);
         return fail(status, *frame->leave->reason ? CODE_ABORTED : CODE_OK, "%s",
                     frame->leave->reason);
     default:

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "common/base/bits.h"
 #include "common/base/text.h"
 #include "server/lead/job/job.h"
 
@@ -104,6 +105,14 @@ bool members_have_started(const struct job *job)
     return false;
 }
 
+bool members_any_may_be_closing(const struct job *job)
+{
+    FOR_EACH_MEMBER (member, job)
+        if (member->may_be_closing)
+            return true;
+    return false;
+}
+
 void member_notify(const struct member *member, const char *text)
 {
     Wire__Notice notice = WIRE__NOTICE__INIT;
@@ -185,6 +194,15 @@ void members_dismiss(struct job *job, struct member *member, const struct status
     free(member);
 }
 
+static void expect_closes(struct job *job, const struct member *leaver)
+{
+    if (leaver->state == MEMBER_JOINING)
+        return;
+    FOR_EACH_MEMBER (member, job)
+        if (member->state != MEMBER_JOINING)
+            member->may_be_closing = true;
+}
+
 void members_remove(struct job *job, struct member *member, const struct status *status)
 {
     struct status departure;
@@ -201,6 +219,9 @@ void members_remove(struct job *job, struct member *member, const struct status 
     /* Only the first departure is kept, since it is the cause of those that follow. */
     if (member->state != MEMBER_JOINING && job->members.departure.code == CODE_OK)
         job->members.departure = departure;
+    /* A member proposes a store as it closes, and the others complete the store as they do. */
+    if (bits_has(job->stores.proposers, member->rank))
+        expect_closes(job, member);
     members_dismiss(job, member, status);
 }
 
@@ -219,6 +240,14 @@ void members_clear(struct job *job, const struct status *status)
     }
     job->members.count = 0;
     job->members.made_illegal_transition = false;
+}
+
+/* The members of an elastic job come and go one by one, so a leave there says nothing of the rest.
+ */
+void members_note_leave(struct job *job, const struct member *leaver)
+{
+    if (!job->members.min_trainers)
+        expect_closes(job, leaver);
 }
 
 void members_forget_departure(struct job *job)
@@ -266,6 +295,8 @@ void member_set_request(struct job *job, struct member *member, struct message *
     if (member->sitting_out != sitting_out)
         job_round_request_attempt(job, ATTEMPT_TEAMS_CHANGED);
     member->sitting_out = sitting_out;
+    if (ready->goal != WIRE__GOAL__GOAL_STORE)
+        member->may_be_closing = false;
     member->call = ready->call;
     member->awaits_norm = ready->clip && ready->clip->ends_call;
     member->request = request;

@@ -48,6 +48,8 @@ struct member {
     bool returned;     /* it was a member before, and the job has had no outcome since it joined */
     bool was_absent;   /* as in JoinResponse, until the member has acknowledged that */
     bool was_declined; /* one of its calls was declined, or may have been by an earlier lead */
+    /* Another member has closed, and this one has asked for nothing but stores since. */
+    bool may_be_closing;
 
     struct member_lease lease; /* written by leases.c */
     struct member_nccl nccl;   /* written by teams.c */
@@ -118,6 +120,8 @@ bool members_any_admitted(const struct job *job);
 /* Returns whether this lead has ever admitted any of the present members. */
 bool members_have_started(const struct job *job);
 
+bool members_any_may_be_closing(const struct job *job);
+
 /* Sends a warning for the member's log. */
 void member_notify(const struct member *member, const char *text);
 
@@ -140,6 +144,9 @@ void members_remove(struct job *job, struct member *member, const struct status 
 
 /* Reports `status` once, and ends every membership with it. */
 void members_clear(struct job *job, const struct status *status);
+
+/* Notes that the member is leaving of its own accord, so the others may be about to. */
+void members_note_leave(struct job *job, const struct member *leaver);
 
 /* Forgets the `departure`, once the job has enough members again. */
 void members_forget_departure(struct job *job);

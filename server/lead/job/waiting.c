@@ -30,6 +30,14 @@ static void name_applying_shards(const struct job *job, char text[static WAITING
     name_late_shards(job, &finished, "finish updating the weights", text);
 }
 
+static bool keeps_newcomer_out(const struct job *job)
+{
+    FOR_EACH_MEMBER (member, job)
+        if (admission_awaits_closes(job, member))
+            return true;
+    return false;
+}
+
 /* Names the ranks that the job is waiting for, and returns how many there are. */
 static size_t name_late_ranks(const struct job *job, char text[static WAITING_TEXT_BYTES],
                               uint32_t ranks[static MAX_TRAINERS])
@@ -48,6 +56,15 @@ static size_t name_late_ranks(const struct job *job, char text[static WAITING_TE
     }
     if (stores_is_open(job))
         return 0;
+    if (keeps_newcomer_out(job)) {
+        FOR_EACH_MEMBER (member, job)
+            if (member->may_be_closing)
+                ranks[count++] = member->rank;
+        text_append_list(text, WAITING_TEXT_BYTES, "rank", ranks, count);
+        text_append(text, WAITING_TEXT_BYTES,
+                    " to close too or to push, since another rank has closed");
+        return count;
+    }
 
     bool is_gathering = members->count > 0 && !admission_has_gathered(job);
     if (is_gathering) {
