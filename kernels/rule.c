@@ -18,6 +18,11 @@ enum {
     NAME_LIST_BYTES = 512,
 };
 
+const char *rule_describe(const struct rule *rule)
+{
+    return rule == &trainer_rule ? "an optimizer that runs in the trainers" : rule->name;
+}
+
 const struct rule *rule_find(const char *name, struct status *status)
 {
     for (size_t i = 0; i < RULE_COUNT; i++) {

@@ -107,6 +107,10 @@ struct rule {
  * maths: the shards only take the new weights. */
 extern const struct rule trainer_rule;
 
+/* Returns what a sentence calls the rule's optimizer. That is the rule's name, except that the bare
+ * word "trainer" would read as the name of an optimizer. */
+const char *rule_describe(const struct rule *rule);
+
 /* These find a rule, and one of a rule's options, by name. On failure the error lists the valid
  * names. */
 const struct rule *rule_find(const char *name, struct status *status);

@@ -292,7 +292,8 @@ static bool check_wanted(const Wire__StorageRequest *args, const Wire__Record *s
         if (wanted->arrays.data[i] & ARRAYS_MOMENTS &&
             record_rule(wanted, i) != record_rule(saved, i))
             return fail(status, CODE_INVALID, "its moments of '%s' are for %s, not %s",
-                        tensor->name, record_rule(saved, i)->name, record_rule(wanted, i)->name);
+                        tensor->name, rule_describe(record_rule(saved, i)),
+                        rule_describe(record_rule(wanted, i)));
         tensor->elements = saved->tensors[i]->elements;
     }
     if (!wanted->map)

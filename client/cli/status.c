@@ -1,11 +1,13 @@
 /* stepwell status: shows what a cluster is doing, as a report or as JSON. */
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "client/cli/endpoint.h"
 #include "client/cli/json.h"
 #include "client/cli/safe.h"
 #include "common/wire/methods.h"
+#include "kernels/rule.h"
 #include "stepwell/v1/state.pb-c.h"
 
 static const char *plural(uint64_t count)
@@ -86,6 +88,14 @@ static void print_saving(const Wire__JobStatus *job)
         printf("  busy      %s\n", safe(job->activity).text);
 }
 
+static void print_owner_of_state(const char *separator, const char *rule)
+{
+    if (strcmp(rule, trainer_rule.name) == 0)
+        printf("%sa trainer-side optimizer's", separator);
+    else
+        printf("%s%s's", separator, safe(rule).text);
+}
+
 static void print_job(const Wire__JobStatus *job)
 {
     printf("\nJob '%s': %s, at step %" PRIu64, safe(job->name).text, phase_name(job->phase),
@@ -97,9 +107,9 @@ static void print_job(const Wire__JobStatus *job)
         bytes += job->shard_bytes[i];
     printf("\n  model     %" PRIu64 " parameter%s in %u tensor%s; %s with ", job->parameters,
            plural(job->parameters), job->tensors, plural(job->tensors), text_bytes(bytes).text);
-    printf("%s's", safe(job->rule).text);
+    print_owner_of_state("", job->rule);
     for (size_t i = 1; i < job->n_rules; i++)
-        printf("%s%s's", i + 1 < job->n_rules ? ", " : " and ", safe(job->rules[i]).text);
+        print_owner_of_state(i + 1 < job->n_rules ? ", " : " and ", job->rules[i]);
     printf(" state\n");
     if (job->waiting_for[0]) {
         bool failed = job->phase == WIRE__JOB_STATUS__PHASE__PHASE_FAILED;

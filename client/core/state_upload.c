@@ -67,7 +67,7 @@ static bool describe_tensor(struct state_upload *upload, const struct optimizer_
         record_has_state(record, tensor))
         return fail(status, CODE_INVALID,
                     "the state of '%s' is of %s, but its group has %s; set the group's rule first",
-                    name, rule->name, group_rule->name);
+                    name, rule_describe(rule), rule_describe(group_rule));
 
     for (uint32_t i = 0; i < rule->scalar_count; i++) {
         const float *values = state_buffers_scalars(given, rule->scalars[i].name);

@@ -35,7 +35,7 @@ static bool check_moments(const Wire__Tensor *tensor, unsigned moments, const st
     }
     if (moments >> count != 0)
         return fail(status, CODE_INVALID, "'%s' has more moments than %s does", tensor->name,
-                    rule->name);
+                    rule_describe(rule));
     return true;
 }
 

@@ -54,6 +54,14 @@ uint64_t array_elements(const Wire__Tensor *tensor, const struct rule *rule, uin
     return rule_moment_elements(rule, array - 1, tensor_shape_of(tensor));
 }
 
+static bool fail_kept_apart(const char *kind, const char *name, struct status *status)
+{
+    return fail(status, CODE_NOT_FOUND,
+                "%s has no %s '%s' on the shards; its state is in the tensors that ListTensors "
+                "marks `optimizer`",
+                rule_describe(&trainer_rule), kind, name);
+}
+
 bool rule_find_array(const struct rule *rule, const char *moment, uint32_t *array,
                      struct status *status)
 {
@@ -65,6 +73,8 @@ bool rule_find_array(const struct rule *rule, const char *moment, uint32_t *arra
         }
         text_append(names, sizeof names, "%s%s", i ? ", " : "", rule->moments[i]);
     }
+    if (rule == &trainer_rule)
+        return fail_kept_apart("moment", moment, status);
     return fail(status, CODE_NOT_FOUND, "%s has no moment '%s'; it has %s", rule->name, moment,
                 *names ? names : "none");
 }
@@ -80,6 +90,8 @@ bool rule_find_scalar(const struct rule *rule, const char *name, uint32_t *index
         }
         text_append(names, sizeof names, "%s%s", i ? ", " : "", rule->scalars[i].name);
     }
+    if (rule == &trainer_rule)
+        return fail_kept_apart("scalar", name, status);
     return fail(status, CODE_NOT_FOUND, "%s has no scalar '%s'; it has %s", rule->name, name,
                 *names ? names : "none");
 }

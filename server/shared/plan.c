@@ -64,7 +64,7 @@ static bool check_group(const Wire__Group *group, size_t index, struct status *s
     if (group->n_options != rule->option_count)
         return fail(status, CODE_INVALID,
                     "group %zu has %zu options, but %s has %u; use the same release everywhere",
-                    index, group->n_options, rule->name, rule->option_count);
+                    index, group->n_options, rule_describe(rule), rule->option_count);
     if (!rule_check(rule, group->options, status))
         return fail(status, status->code, "group %zu: %s", index, status->message);
     return true;
@@ -78,8 +78,8 @@ static bool check_rule(const Wire__Ready *plan, const struct model *model,
         return fail(status, CODE_PRECONDITION,
                     "'%s' has the state of %s, so %s cannot step it; keep its optimizer, or first "
                     "load a state that is of the new one",
-                    model->tensors[tensor]->name, tensor_counters_rule(counters, tensor)->name,
-                    rule->name);
+                    model->tensors[tensor]->name,
+                    rule_describe(tensor_counters_rule(counters, tensor)), rule_describe(rule));
     return tensor_check_shape(model->tensors[tensor], rule, status);
 }
 
@@ -223,8 +223,8 @@ static bool compare_groups(const Wire__Ready *plan, uint32_t rank, const Wire__R
         const struct rule *other_rule = rule_at(other->groups[group]->rule);
         if (rule != other_rule)
             return fail(status, CODE_INVALID,
-                        "the optimizer of group %zu is %s on rank %u, but %s on rank %u" MUST_AGREE,
-                        group, rule->name, rank, other_rule->name, other_rank);
+                        "rank %u steps group %zu with %s, but rank %u with %s" MUST_AGREE, rank,
+                        group, rule_describe(rule), other_rank, rule_describe(other_rule));
         const double *options = plan->groups[group]->options;
         const double *other_options = other->groups[group]->options;
         for (uint32_t i = 0; i < rule->option_count; i++)

@@ -377,7 +377,7 @@ static void bad_joins_are_refused(void **state)
     join.world_size = UINT32_MAX;
     assert_join_refused(cluster, &join, "over the limit of 1024");
     join.rules = all_under("adam");
-    assert_join_refused(cluster, &join, "adam on rank 0, but sgd on the shards");
+    assert_join_refused(cluster, &join, "with adam, but the job has sgd for it");
     join.rules.len = 3;
     assert_join_refused(cluster, &join, "the list of rules has 3 bytes");
     join.rules.data[2] = 200;

@@ -99,7 +99,7 @@ static void ranks_that_start_with_different_rules_are_all_refused(void **state)
     join_two(cluster, "rprop", "asgd");
     for (size_t rank = 0; rank < 2; rank++)
         assert_status(trainer_failure(cluster->trainers[rank].core), CODE_INVALID,
-                      "asgd on rank 1, but rprop on rank 0, for 'odd'");
+                      "rank 1 steps 'odd' with asgd, but rank 0 has rprop for it");
     test_cluster_free(cluster);
 }
 
@@ -112,7 +112,7 @@ static void ranks_that_come_to_differ_make_no_step(void **state)
     assert_true(optimizer_spec_set_rule(&cluster->trainers[1].spec, 1, "adamw", &status));
     step_all(cluster, 1);
     assert_status(trainer_failure(cluster->trainers[1].core), CODE_INVALID,
-                  "the optimizer of group 1 is adamw on rank 1, but adam on rank 0");
+                  "rank 1 steps group 1 with adamw, but rank 0 with adam");
     assert_non_null(trainer_failure(cluster->trainers[0].core));
     test_cluster_free(cluster);
 }
@@ -131,7 +131,7 @@ static void a_resume_must_keep_the_rule_of_each_tensor_that_has_state(void **sta
     trainer = test_cluster_join(cluster, (struct test_join_options){0, 1, .resume = true});
     test_cluster_settle(cluster);
     assert_status(trainer_failure(trainer->core), CODE_INVALID,
-                  "sgd on rank 0, but rprop on the shards, for 'odd'");
+                  "rank 0 steps 'odd' with sgd, but the job has rprop for it");
     trainer = test_cluster_join(cluster, options);
     test_cluster_settle(cluster);
     assert_weights(trainer, 98, 99.75F);

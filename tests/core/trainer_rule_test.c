@@ -158,7 +158,8 @@ static void a_tensor_that_the_trainers_have_stepped_takes_no_other_rule(void **s
     assert_true(optimizer_spec_set_group(&trainer->spec, 0, 0, &status));
     step_to(cluster, 0, 6, 1);
     test_cluster_settle(cluster);
-    assert_status(trainer_failure(trainer->core), CODE_PRECONDITION, "has the state of trainer");
+    assert_status(trainer_failure(trainer->core), CODE_PRECONDITION,
+                  "has the state of an optimizer that runs in the trainers");
     assert_job_has(cluster, 1, 5);
     test_cluster_free(cluster);
 }
@@ -190,6 +191,68 @@ static void a_shard_takes_no_pushed_weights_for_a_gradient(void **state)
     test_cluster_free(cluster);
 }
 
+/* Reduces a gradient of 2 for the large tensor. */
+static void reduce_on_all(struct test_cluster *cluster)
+{
+    for (size_t rank = 0; rank < 3; rank++) {
+        test_trainer_fill(&cluster->trainers[rank], 1 + (float)rank);
+        test_trainer_reduce(cluster, &cluster->trainers[rank], LARGE_TENSOR);
+    }
+    test_cluster_settle(cluster);
+}
+
+static void step_on_all(struct test_cluster *cluster)
+{
+    for (size_t rank = 0; rank < 3; rank++)
+        step_to(cluster, rank, 7, 1);
+    test_cluster_settle(cluster);
+}
+
+/* A request that comes after a step's reduce is answered by the next step. */
+static void the_gradient_norms_include_those_of_the_reduce(void **state)
+{
+    (void)state;
+    for (uint64_t step = 1; step <= 2; step++) {
+        struct test_cluster *cluster = start(2, 2, NULL);
+        if (step == 2)
+            reduce_on_all(cluster);
+        Wire__GetGradientNormsRequest request = WIRE__GET_GRADIENT_NORMS_REQUEST__INIT;
+        struct link *call =
+            test_cluster_call_lead(cluster, &METHOD_GET_GRADIENT_NORMS, &request.base);
+        test_cluster_settle(cluster);
+        if (step == 2)
+            step_on_all(cluster);
+        reduce_on_all(cluster);
+        step_on_all(cluster);
+
+        assert_non_null(call->waiting);
+        const Wire__GetGradientNormsResponse *norms = link_peek(call);
+        double large_square = 4 * (double)TEST_ELEMENTS[0];
+        double other_squares = (double)(TEST_ELEMENTS[1] + TEST_ELEMENTS[2]);
+        assert_int_equal(norms->step, step);
+        assert_string_equal(norms->tensors[0]->tensor, "large");
+        assert_true(fabs(norms->tensors[0]->norm - sqrt(large_square)) < 1e-6);
+        assert_true(fabs(norms->norm - sqrt(large_square + other_squares)) < 1e-6);
+        link_close(call, NULL);
+        test_cluster_free(cluster);
+    }
+}
+
+static void a_read_of_a_moment_is_told_where_the_state_is(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = start(1, 0, NULL);
+    step_on_all(cluster);
+    Wire__ReadTensorRequest request = WIRE__READ_TENSOR_REQUEST__INIT;
+    request.tensor = "large";
+    request.moment = "z";
+    struct link *call = test_cluster_call_lead(cluster, &METHOD_READ_TENSOR, &request.base);
+    test_cluster_settle(cluster);
+    assert_status(&call->status, CODE_NOT_FOUND, "tensors that ListTensors marks `optimizer`");
+    link_close(call, NULL);
+    test_cluster_free(cluster);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -201,6 +264,8 @@ int main(void)
         cmocka_unit_test(a_clip_an_option_and_a_rounding_weight_dtype_are_refused),
         cmocka_unit_test(a_tensor_that_the_trainers_have_stepped_takes_no_other_rule),
         cmocka_unit_test(a_shard_takes_no_pushed_weights_for_a_gradient),
+        cmocka_unit_test(the_gradient_norms_include_those_of_the_reduce),
+        cmocka_unit_test(a_read_of_a_moment_is_told_where_the_state_is),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

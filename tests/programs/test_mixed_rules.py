@@ -156,7 +156,7 @@ def test_a_resume_on_other_shards_and_a_restore_keep_every_bit(join, saving_clus
     saved.trainer.save_checkpoint()
     crash(first)
     second = saving_cluster(1)
-    with pytest.raises(c_api.Error, match="adam on rank 0, but adamw on the shards, for 'bias'"):
+    with pytest.raises(c_api.Error, match="'bias' with adam, but the job has adamw for it"):
         join(second, rules=("adam", *RULES[1:]))
     resumed = join(second)
     restored = join(job="restored")

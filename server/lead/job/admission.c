@@ -121,10 +121,11 @@ static bool check_model(const struct job *job, const struct model *model, const 
         const struct rule *rule = rule_at(join->rules.data[i]);
         if (bits_has(join->trained.data, i) && !accepts_rule(job, i, rule))
             return fail(status, CODE_INVALID,
-                        "the optimizer is %s on %s, but %s on %s, for '%s'; use the same one, or "
+                        "%s steps '%s' with %s, but %s has %s for it; use the same optimizer, or "
                         "another job",
-                        rule->name, ours, tensor_counters_rule(&job->metadata.counters, i)->name,
-                        theirs, model->tensors[i]->name);
+                        ours, model->tensors[i]->name, rule_describe(rule),
+                        job->members.count > 0 ? theirs : "the job",
+                        rule_describe(tensor_counters_rule(&job->metadata.counters, i)));
     }
     return true;
 }

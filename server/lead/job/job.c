@@ -58,8 +58,8 @@ bool job_check_record(const struct job *job, const Wire__Record *record, const c
             !tensor_counters_allow(counters, i, record_rule(record, i)))
             return fail(status, CODE_INVALID,
                         "%s is of %s, but the job uses %s for '%s'; delete the job, or use another",
-                        name, record_rule(record, i)->name, tensor_counters_rule(counters, i)->name,
-                        model.tensors[i]->name);
+                        name, rule_describe(record_rule(record, i)),
+                        rule_describe(tensor_counters_rule(counters, i)), model.tensors[i]->name);
     return true;
 }
 

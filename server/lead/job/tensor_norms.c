@@ -9,6 +9,7 @@
 void tensor_norms_free(struct tensor_norms *norms)
 {
     free(norms->squares);
+    free(norms->reduced);
     free(norms->norms);
 }
 
@@ -17,11 +18,36 @@ void tensor_norms_request(struct job *job)
     job->tensor_norms.wanted = true;
 }
 
+static bool is_stepped_by_trainers(const struct job *job, const Wire__Ready *plan, size_t tensor)
+{
+    return bits_has(plan->present.data, tensor) && !job->model.tensors[tensor]->buffer &&
+           plan_rule(plan, tensor) == &trainer_rule;
+}
+
+static bool needs_reduce(const struct job *job, const Wire__Ready *plan)
+{
+    for (size_t i = 0; i < job->model.count; i++)
+        if (is_stepped_by_trainers(job, plan, i))
+            return true;
+    return false;
+}
+
+/* A step whose reduce was needed and missed leaves the measurement to the next step. */
+static bool should_measure(const struct job *job, const Wire__Ready *plan)
+{
+    const struct tensor_norms *norms = &job->tensor_norms;
+    if (!norms->wanted)
+        return false;
+    if (plan->goal == WIRE__GOAL__GOAL_STEP)
+        return !(norms->missed_reduce && needs_reduce(job, plan));
+    return plan->goal == WIRE__GOAL__GOAL_REDUCE;
+}
+
 bool tensor_norms_begin(struct job *job, const Wire__Ready *plan)
 {
     struct tensor_norms *norms = &job->tensor_norms;
-    /* If there is no memory for the sums, the step goes ahead without a measurement. */
-    if (norms->wanted && plan->goal == WIRE__GOAL__GOAL_STEP)
+    /* If there is no memory for the sums, the round goes ahead without a measurement. */
+    if (should_measure(job, plan))
         norms->squares = calloc(job->model.count, sizeof *norms->squares);
     return norms->squares != NULL;
 }
@@ -39,23 +65,50 @@ void tensor_norms_on_vote(struct job *job, const Wire__Vote *vote)
         squares[i] += vote->squares[i];
 }
 
-void tensor_norms_finish(struct job *job, uint32_t members)
+static void finish_reduce(struct job *job, const Wire__Ready *plan, uint32_t members)
 {
     struct tensor_norms *norms = &job->tensor_norms;
-    if (!norms->squares)
+    if (norms->squares && !norms->reduced)
+        norms->reduced = calloc(job->model.count, sizeof *norms->reduced);
+    norms->missed_reduce = !norms->squares || !norms->reduced;
+    if (norms->missed_reduce)
         return;
+    for (size_t i = 0; i < job->model.count; i++)
+        if (bits_has(plan->present.data, i))
+            norms->reduced[i] = sqrt(norms->squares[i]) / members;
+}
+
+static void finish_step(struct job *job, const Wire__Ready *plan, uint32_t members)
+{
+    struct tensor_norms *norms = &job->tensor_norms;
     free(norms->norms);
     norms->norms = norms->squares;
     norms->squares = NULL;
     double total = 0;
     for (size_t i = 0; i < job->model.count; i++) {
-        total += norms->norms[i];
-        norms->norms[i] = sqrt(norms->norms[i]) / members;
+        bool was_reduced = norms->reduced && is_stepped_by_trainers(job, plan, i);
+        norms->norms[i] = was_reduced ? norms->reduced[i] : sqrt(norms->norms[i]) / members;
+        total += norms->norms[i] * norms->norms[i];
     }
-    norms->total_norm = norms->latest_norm = sqrt(total) / members;
+    norms->total_norm = norms->latest_norm = sqrt(total);
     norms->step = job_step(job);
     norms->measurements++;
     norms->wanted = false;
+}
+
+void tensor_norms_finish(struct job *job, const Wire__Ready *plan, uint32_t members)
+{
+    struct tensor_norms *norms = &job->tensor_norms;
+    if (plan->goal == WIRE__GOAL__GOAL_REDUCE) {
+        finish_reduce(job, plan, members);
+    } else if (plan->goal == WIRE__GOAL__GOAL_STEP) {
+        if (norms->squares)
+            finish_step(job, plan, members);
+        free(norms->reduced);
+        norms->reduced = NULL;
+        norms->missed_reduce = false;
+    }
+    tensor_norms_cancel(job);
 }
 
 void tensor_norms_cancel(struct job *job)

@@ -1,7 +1,8 @@
 /* The norms of a job's mean gradient, for status and for GetGradientNorms.
  *
  * Measuring each tensor's norm costs the shards a pass of its own, so a step does that only if
- * somebody has asked since the last measurement. */
+ * somebody has asked since the last measurement. A step carries no gradient for a tensor that the
+ * trainers step, so such a tensor's norm is taken from the reduce that comes before the step. */
 #pragma once
 
 #include "server/lead/cluster.h"
@@ -14,6 +15,10 @@ struct tensor_norms {
     /* By tensor, the sum of the squares in the votes so far. NULL unless the open round measures.
      */
     double *squares;
+
+    /* What the open step's reduces have given. */
+    double *reduced;    /* by tensor, the norm in the last reduce that had it; NULL if none has */
+    bool missed_reduce; /* the last reduce was not measured */
 
     /* The last measurement. */
     double *norms; /* by tensor; NULL before the first */
@@ -35,8 +40,8 @@ bool tensor_norms_begin(struct job *job, const Wire__Ready *plan);
 
 void tensor_norms_on_vote(struct job *job, const Wire__Vote *vote);
 
-/* Ends the open round's measurement, if it has one, with a mean over `members`. */
-void tensor_norms_finish(struct job *job, uint32_t members);
+/* Follows the decision on a plan, and ends any measurement of it with a mean over `members`. */
+void tensor_norms_finish(struct job *job, const Wire__Ready *plan, uint32_t members);
 
 /* Drops the open round's measurement, if it has one. */
 void tensor_norms_cancel(struct job *job);

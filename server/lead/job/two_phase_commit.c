@@ -204,7 +204,7 @@ static void on_all_votes(struct job *job)
         tuning_count_step(job);
     answer_planned_members(job, &decision);
     record_decision(job, plan, &decision);
-    tensor_norms_finish(job, members_count_working(job));
+    tensor_norms_finish(job, plan, members_count_working(job));
     end_vote(job);
 }
 

@@ -119,6 +119,11 @@ static bool find_array(const struct job *job, uint32_t tensor, const char *momen
             *array = i + 1;
         text_append(held, sizeof held, "%s%s", *held ? ", " : "", rule->moments[i]);
     }
+    if (*moment && rule == &trainer_rule && !job->model.tensors[tensor]->buffer)
+        return fail(status, CODE_NOT_FOUND,
+                    "tensor '%s' has no moment '%s' on the shards, as it is stepped by %s; read "
+                    "that state from the tensors that ListTensors marks `optimizer`",
+                    job->model.tensors[tensor]->name, moment, rule_describe(rule));
     if (*moment && *array == 0)
         return fail(status, CODE_NOT_FOUND, "tensor '%s' has no moment '%s'; it has %s",
                     job->model.tensors[tensor]->name, moment, *held ? held : "none");
