@@ -1,7 +1,10 @@
 """The job keeps the state of an optimizer that runs in the trainers, whoever dies and when."""
 
+import contextlib
+import itertools
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from pytorch.custom_optimizers import Scattered, lamb_and_adamw
 from pytorch.muon import InTurn
 from pytorch.processes import pause
 from pytorch.recipes import Recipe, assert_matches, assert_same_bits, network, reference, regression
+from stepwell._trainer_side_state import TrainerSideState
 
 STEPS = 10
 BOTH, ZERO, ONE = (0, 1), (0,), (1,)
@@ -171,6 +175,64 @@ def test_a_rollback_takes_the_state_back_with_the_weights(make, cluster, process
     assert rejoins == [3]
     steps = [{**others, **members}[step] for step in range(STEPS)]
     assert_same_bits(weights, unbroken(make, steps))
+
+
+def save_in_both_modes(*, saves, **keywords):
+    """Step alone, and then at each pause change the mode and save, which stores the state."""
+    torch.manual_seed(0)
+    model = network()
+    optimizer = stepwell.ShardedOptimizer(model, made := schedule_free(model), **keywords)
+    for step in range(3):
+        optimizer.zero_grad()
+        regression(model, 0, step)
+        optimizer.step()
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for change_mode in [made.eval, made.train][:saves]:
+        pause()
+        change_mode()
+        optimizer.save_checkpoint()
+    pause()
+    return weights
+
+
+def join_between_stores(*, saves, **keywords):
+    """Pause before the first fetch of the state, and with two saves after it too."""
+    fetching, fetches = TrainerSideState.fetching, itertools.count()
+
+    @contextlib.contextmanager
+    def fetching_slowly(self):
+        is_first = next(fetches) == 0
+        if is_first:
+            pause()
+        with fetching(self) as fetched:
+            if is_first and saves == 2:
+                pause()
+            yield fetched
+
+    model = network()
+    with mock.patch.object(TrainerSideState, "fetching", fetching_slowly):
+        stepwell.ShardedOptimizer(model, schedule_free(model), **keywords)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("saves", [1, 2])
+def test_a_newcomers_weights_match_its_state_whatever_is_stored_as_it_joins(
+    saves, cluster, processes, tmp_path
+):
+    started = cluster(1, flags=["--checkpoint-storage", str(tmp_path), "--lease", "1"])
+    keywords = {"address": started.address, "job": "job", "world_size": 2, "min_trainers": 1}
+    keywords["saves"] = saves
+    saver = processes.start(save_in_both_modes, rank=0, **keywords)
+    saver.wait_for_pause()
+    newcomer = processes.start(join_between_stores, rank=1, **keywords)
+    for _ in range(saves):
+        newcomer.wait_for_pause()
+        saver.proceed()
+        saver.wait_for_pause()
+        newcomer.proceed()
+    weights = newcomer.result()
+    saver.proceed()
+    assert_matches(weights, saver.result())
 
 
 def step_until_aborted(*, rank, **keywords):

@@ -261,10 +261,16 @@ class Synchronizer:
         # An earlier change of mode may have edited weights that no round has written since.
         if with_weights or any(state.mode is not None for state in states):
             self._fetch_trainer_side_weights()
-        with self._trainer_side.fetching() as fetched:
-            if fetched.is_stored_alone:
-                self._fetch_trainer_side_weights()
-            self._trainer_side.restore(fetched)
+        # Another rank may store weights and a state at any time. The weights here are a store's
+        # only if the job had that store's state both before and after they were fetched.
+        store_id = None
+        while True:
+            with self._trainer_side.fetching() as fetched:
+                if fetched.store_id == store_id:
+                    self._trainer_side.restore(fetched)
+                    break
+                store_id = fetched.store_id
+            self._fetch_trainer_side_weights()
         self.lacks_trainer_side_state = False
         for state, mode in zip(states, modes, strict=True):
             if mode is not None and mode != state.mode:

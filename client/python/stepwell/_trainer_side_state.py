@@ -10,6 +10,7 @@ import ctypes
 import json
 import math
 import pickle
+import secrets
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -60,9 +61,9 @@ class Fetched(NamedTuple):
     tensors: dict[str, Tensor]
 
     @property
-    def is_stored_alone(self) -> bool:
-        """Whether one rank wrote it between two rounds, so its weights may be new to this one."""
-        return bool(self.contents.get("stored_alone"))
+    def store_id(self) -> str | None:
+        """Names the store by which one rank wrote it between two rounds, if one did."""
+        return self.contents.get("store_id")
 
 
 class TrainerSideState:
@@ -218,7 +219,7 @@ class TrainerSideState:
             return
         snapshot = snapshot or self.capture()
         fingerprints = self._fingerprint(snapshot)
-        index = self._write_index(snapshot) | {"stored_alone": alone}
+        index = self._write_index(snapshot) | {"store_id": secrets.token_hex(8) if alone else None}
         text = bytearray(json.dumps(index, separators=(",", ":"), allow_nan=False).encode())
         tensors = {_INDEX_NAME: torch.frombuffer(text, dtype=torch.uint8), **snapshot.tensors}
         yield _add_state(borrowed, tensors, self._model.device)
