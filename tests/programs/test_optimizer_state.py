@@ -105,6 +105,7 @@ def test_checkpoints_and_the_state_service_have_the_state_and_exports_do_not(
     saved = service.start_save().result()
     assert not saved.nonfinite
     succeed(shards.cli("checkpoint", "verify"))
+    assert "a trainer-side optimizer's" in succeed(shards.cli("status"))
 
     folder = next(storage.glob(f"default/{saved.id:08}-*"))
     lines = [json.loads(line) for line in (folder / "tensors.jsonl").read_text().splitlines()]
