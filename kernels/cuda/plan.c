@@ -4,6 +4,7 @@
 
 #include "common/base/integers.h"
 #include "common/base/limits.h"
+#include "kernels/arithmetic.h"
 
 enum {
     /* This is within a grid's limit, and leaves room to number the chunks in 32 bits. */
@@ -249,11 +250,58 @@ static bool add_task(struct launch_builder *builder, const struct task *task)
     return true;
 }
 
+/* ---- Merging tasks
+ *
+ * A core makes a task of each bucket, so a tensor comes as many tasks that lie end to end. As one
+ * segment they cost the host one entry, and each of the kernel's blocks a shorter search. */
+
+static bool operands_continue(const struct operand *operands, const struct operand *next,
+                              uint32_t count, uint64_t elements)
+{
+    for (uint32_t i = 0; i < count; i++) {
+        if (!operands[i].on_device || !next[i].on_device || operands[i].dtype != next[i].dtype ||
+            (char *)operands[i].data + elements * dtype_bytes(next[i].dtype) != next[i].data)
+            return false;
+    }
+    return true;
+}
+
+static bool state_continues(const struct task *task, const struct task *next)
+{
+    if (task->step != next->step || task->weights + task->count != next->weights)
+        return false;
+    for (uint32_t i = 0; i < RULE_MAX_MOMENTS; i++) {
+        if (task->step->moments >> i & 1 && task->moments[i] + task->count != next->moments[i])
+            return false;
+    }
+    return true;
+}
+
+/* Returns whether `next` does to the elements that follow those of `task` just what `task` does. */
+static bool task_continues(enum kernel kernel, const struct task *task, const struct task *next)
+{
+    if (task->count == 0 || task->count % CHUNK_ELEMENTS != 0 || next->count == 0)
+        return false;
+    if (task->source_count != next->source_count ||
+        !operands_continue(task->sources, next->sources, task->source_count, task->count))
+        return false;
+    if (kernel == KERNEL_MEASURE)
+        return true;
+    if (task->sink_count != next->sink_count ||
+        !operands_continue(task->sinks, next->sinks, task->sink_count, task->count))
+        return false;
+    if (kernel == KERNEL_UPDATE)
+        return state_continues(task, next);
+    return task->nonfinite == next->nonfinite && float_bits(task->scale) == float_bits(next->scale);
+}
+
 void plan_call(struct planner *planner, const struct gpu_call *call)
 {
     struct launch_builder builder = {.planner = planner, .call = call};
-    for (size_t i = 0; i < call->task_count; i++) {
-        struct task task = call->tasks[i];
+    for (size_t i = 0; i < call->task_count;) {
+        struct task task = call->tasks[i++];
+        while (i < call->task_count && task_continues(call->kernel, &task, &call->tasks[i]))
+            task.count += call->tasks[i++].count;
         if (call->kernel == KERNEL_MEASURE)
             task.sink_count = 0;
         if (task.count > 0 && !add_task(&builder, &task))

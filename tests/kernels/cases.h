@@ -57,6 +57,8 @@ void muon_gives_the_same_bits_however_sliced_or_placed(void **state);
 void updates_in_a_row_may_share_a_workspace(void **state);
 void stages_reach_past_2_to_the_32_elements(void **state);
 
+void tasks_that_lie_end_to_end_keep_their_own_settings(void **state);
+
 void host_operands_may_be_of_any_size(void **state);
 void norms_take_the_most_sources_from_the_host(void **state);
 void calls_take_any_number_of_tasks(void **state);

@@ -1,4 +1,5 @@
-/* The suite that every device must pass: `device_test [DEVICE]`. */
+/* The suite that every device must pass: `device_test [DEVICE [PATTERN]]`. The pattern, such as
+ * "norms_*", chooses among the cases. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -128,6 +129,7 @@ static int run_cases(struct fixture *fixture)
         CASE(muon_gives_the_same_bits_however_sliced_or_placed),
         CASE(updates_in_a_row_may_share_a_workspace),
         CASE(stages_reach_past_2_to_the_32_elements),
+        CASE(tasks_that_lie_end_to_end_keep_their_own_settings),
         CASE(host_operands_may_be_of_any_size),
         CASE(norms_take_the_most_sources_from_the_host),
         CASE(calls_take_any_number_of_tasks),
@@ -182,6 +184,8 @@ static int test_named(const char *name)
 int main(int count, char **arguments)
 {
     blas_prepare_environment();
+    if (count > 2)
+        cmocka_set_test_filter(arguments[2]);
     if (count > 1)
         return test_named(arguments[1]);
     int failures = 0;
