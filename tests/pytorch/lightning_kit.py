@@ -9,6 +9,7 @@ import lightning
 import torch
 import torch.distributed.nn.functional
 from lightning.pytorch import Callback, LightningModule, callbacks, plugins
+from lightning.pytorch.plugins.environments import MPIEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -21,6 +22,9 @@ __all__ = ["Callback", "DDPStrategy", "callbacks", "plugins"]
 SAMPLES, BATCH = 24, 8
 warnings.filterwarnings("ignore", module="lightning")
 warnings.filterwarnings("error", message=r".*optimizer\.step\(\)")
+# Where mpi4py is installed, each Trainer would start MPI to look for a launcher. MPI ends the
+# process if it cannot start its daemon.
+MPIEnvironment.detect = staticmethod(lambda: False)
 
 
 def rank():
