@@ -1,5 +1,6 @@
-"""Times Stepwell on one GPU against its targets: the AdamW pass, and then a whole step."""
+"""Times Stepwell on one GPU against its targets: the AdamW pass, and then whole steps."""
 
+import contextlib
 import json
 import statistics
 import subprocess
@@ -8,9 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+from torch.optim import AdamW, Optimizer
 
 import stepwell
 from bench.model import Model
+from bench.muon import MUON, split_parameters
 from bench.network import LOOPBACK
 from bench.options import Options
 from bench.processes import TrialError, start_shards
@@ -52,6 +55,8 @@ class Figures:
     torch_pass_seconds: list[float] = field(default_factory=list)
     step_seconds: list[float] = field(default_factory=list)
     torch_step_seconds: list[float] = field(default_factory=list)
+    muon_seconds: list[float] = field(default_factory=list)
+    torch_muon_seconds: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Result:
     ours: float
     peer: str
     theirs: float
-    target: float  # for ours over theirs: the least for a bandwidth, and the most for a time
+    target: float | None  # for ours over theirs: the least for a bandwidth, and the most for a time
 
     @property
     def ratio(self) -> float:
@@ -69,15 +74,18 @@ class Result:
 
     @property
     def met(self) -> bool:
+        if self.target is None:
+            return True
         return self.ratio <= self.target if self.unit == "ms" else self.ratio >= self.target
 
     def row(self, *, judged: bool) -> list[str]:
         ours, theirs = (f"{figure:,.2f} {self.unit}" for figure in (self.ours, self.theirs))
+        cells = [self.measure, ours, self.peer, theirs, f"{self.ratio:.2f}x"]
+        if self.target is None:
+            return cells
         target = f"at {'most' if self.unit == 'ms' else 'least'} {self.target:.2f}x"
         result = "met" if self.met else "**missed**"
-        if not judged:
-            result = "not a GPU"
-        return [self.measure, ours, self.peer, theirs, f"{self.ratio:.2f}x", target, result]
+        return [*cells, target, result if judged else "not a GPU"]
 
 
 def time_calls(call: Callable[[], object], device: torch.device, calls: int = 1) -> float:
@@ -110,7 +118,7 @@ def time_copy(elements: int, device: torch.device, timings: int) -> list[float]:
 def time_torch_pass(elements: int, device: torch.device, timings: int) -> list[float]:
     weight = torch.rand(elements, device=device, requires_grad=True)
     weight.grad = torch.rand_like(weight)
-    return time_peer(torch.optim.AdamW([weight], fused=True).step, device, timings)
+    return time_peer(AdamW([weight], fused=True).step, device, timings)
 
 
 def measure_passes(figures: Figures, size: Size, device: torch.device, options: Options) -> None:
@@ -128,13 +136,17 @@ def measure_passes(figures: Figures, size: Size, device: torch.device, options: 
 
 
 def time_steps(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer, batches: list[torch.Tensor]
+    model: torch.nn.Module, optimizers: list[Optimizer], batches: list[torch.Tensor]
 ) -> list[float]:
+    def step() -> None:
+        for optimizer in optimizers:
+            optimizer.step()
+
     seconds = []
     for batch in batches:
-        optimizer.zero_grad()
+        model.zero_grad()
         model(batch).sum().backward()
-        seconds.append(time_calls(optimizer.step, batch.device))
+        seconds.append(time_calls(step, batch.device))
     return seconds[WARMUPS:]
 
 
@@ -145,25 +157,49 @@ def transport_taken(address: str, options: Options) -> str:
     return name.removeprefix("TRANSPORT_").replace("_", " ").lower()
 
 
+def time_sharded_steps(
+    model: torch.nn.Module,
+    optimizers: list[Optimizer],
+    batches: list[torch.Tensor],
+    options: Options,
+) -> tuple[list[float], str]:
+    """Returns each step's seconds with one shard on the model's device, and the transport."""
+    with start_shards(options.programs, [LOOPBACK], device=options.device) as shards:
+        optimizer = stepwell.ShardedOptimizer(
+            model, optimizers, address=shards.address, rank=0, world_size=1, timeout=60
+        )
+        with contextlib.closing(optimizer):
+            return time_steps(model, [optimizer], batches), transport_taken(shards.address, options)
+
+
+def muon_and_adamw(model: torch.nn.Module) -> list[Optimizer]:
+    matrices, rest = split_parameters(model)
+    return [torch.optim.Muon(matrices, **MUON), AdamW(rest, fused=True, **ADAMW)]
+
+
 def measure_steps(figures: Figures, size: Size, device: torch.device, options: Options) -> None:
     progress("gpu: the whole step")
     steps = WARMUPS + (options.rounds or ROUNDS) * (options.steps or TIMINGS)
     batches = [size.model.batch(0, step).to(device) for step in range(steps)]
     ours, theirs = (size.model.build().to(device) for _ in range(2))
-    fused = torch.optim.AdamW(theirs.parameters(), fused=True, **ADAMW)
-    figures.torch_step_seconds = time_steps(theirs, fused, batches)
-    with start_shards(options.programs, [LOOPBACK], device=options.device) as shards:
-        wrapped = torch.optim.AdamW(ours.parameters(), **ADAMW)
-        optimizer = stepwell.ShardedOptimizer(
-            ours, wrapped, address=shards.address, rank=0, world_size=1, timeout=60
-        )
-        try:
-            figures.step_seconds = time_steps(ours, optimizer, batches)
-            figures.transport = transport_taken(shards.address, options)
-        finally:
-            optimizer.close()
+    fused = AdamW(theirs.parameters(), fused=True, **ADAMW)
+    figures.torch_step_seconds = time_steps(theirs, [fused], batches)
+    figures.step_seconds, figures.transport = time_sharded_steps(
+        ours, [AdamW(ours.parameters(), **ADAMW)], batches, options
+    )
     figures.parameters = sum(weight.numel() for weight in ours.parameters())
     figures.error = largest_error(ours.parameters(), theirs.parameters())
+
+    # These weights are not compared. The gradients have a rank of 2, so most of an update in
+    # bfloat16 is magnified rounding error. The tests in tests/gpu check Muon's results.
+    if hasattr(torch.optim, "Muon"):
+        progress("gpu: the whole step with Muon")
+        figures.torch_muon_seconds = time_steps(theirs, muon_and_adamw(theirs), batches)
+        figures.muon_seconds, _ = time_sharded_steps(ours, muon_and_adamw(ours), batches, options)
+
+
+def median_ms(seconds: list[float]) -> float:
+    return 1e3 * statistics.median(seconds)
 
 
 def compare(figures: Figures, size: Size) -> list[Result]:
@@ -172,14 +208,16 @@ def compare(figures: Figures, size: Size) -> list[Result]:
         gigabytes / statistics.median(each)
         for each in (figures.pass_seconds, figures.copy_seconds, figures.torch_pass_seconds)
     )
-    step, alone = (
-        1e3 * statistics.median(each) for each in (figures.step_seconds, figures.torch_step_seconds)
-    )
-    return [
+    step, alone = median_ms(figures.step_seconds), median_ms(figures.torch_step_seconds)
+    results = [
         Result("AdamW pass", "GB/s", ours, "a copy", copy, SHARE_OF_COPY),
         Result("AdamW pass", "GB/s", ours, "torch's fused pass", fused, 1.0),
         Result("Whole step", "ms", step, "torch's fused step", alone, MAX_TORCH_STEPS),
     ]
+    if figures.muon_seconds:
+        step, alone = median_ms(figures.muon_seconds), median_ms(figures.torch_muon_seconds)
+        results.append(Result("Whole step with Muon", "ms", step, "torch's steps", alone, None))
+    return results
 
 
 def tabulate(figures: Figures, size: Size, *, on_gpu: bool) -> Section:
