@@ -26,6 +26,7 @@ from pytorch.processes import Processes, RemoteTraceback
 from pytorch.recipes import seeded
 from pytorch.traffic import bytes_during
 
+NOT_SHARDED = "its state is not sharded"
 STEPS = 4
 # Every script that edits its weights after its last step gets this warning as it closes.
 LAST_EDIT = "close() gives the job the edit of"
@@ -237,7 +238,7 @@ class Ranks:
         for outcome in outcomes:
             if outcome.error is not None:
                 raise outcome.error
-            expected = (LAST_EDIT, warns) if warns else (LAST_EDIT,)
+            expected = (LAST_EDIT, NOT_SHARDED, warns) if warns else (LAST_EDIT, NOT_SHARDED)
             assert [each for each in outcome.warnings if not any(t in each for t in expected)] == []
         assert not warns or any(warns in each for one in outcomes for each in one.warnings)
         return [outcome.result for outcome in outcomes]

@@ -69,7 +69,7 @@ def train(make, before=(), within=(), *, clipped=(), rank, **keywords):
         optimizer.zero_grad()
         regression(model, rank, step)
         if step in clipped:
-            torch.nn.utils.clip_grad_norm_(model[0].parameters(), 1e9)
+            torch.nn.utils.clip_grad_value_(model[0].parameters(), 1e9)
             if rank == 0:
                 pause()
         try:
@@ -129,13 +129,18 @@ def test_the_ranks_of_a_step_are_those_of_its_mean(shared, job, processes):
     assert list(members.values()) == [BOTH] * 4 + [ONE] * 6
 
 
-def test_a_step_never_has_a_part_of_a_lost_ranks_gradient(shared, job, processes):
+def on_shards(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+
+
+@pytest.mark.parametrize("make", [scattered, on_shards])
+def test_a_step_never_has_a_part_of_a_lost_ranks_gradient(make, shared, job, processes):
     keywords = {"address": shared(2).address, "job": job, "clipped": [3]}
-    lost, survivor = processes.start_ranks(2, train, scattered, **keywords)
+    lost, survivor = processes.start_ranks(2, train, make, **keywords)
     kill_at_pause(lost)
     weights, members, rejoins = survivor.result()
     expected = [BOTH] * 3 + [ONE] * 7
-    assert_same_bits(weights, unbroken(scattered, expected))
+    (assert_matches if make is on_shards else assert_same_bits)(weights, unbroken(make, expected))
     assert (list(members.values()), rejoins) == (expected, [3])
 
 

@@ -18,7 +18,7 @@ from torch.optim import LBFGS, SGD, AdamW
 
 import stepwell
 from pytorch.custom_optimizers import Lamb, Lion, Sam, Scattered, WithMasters, lamb_and_adamw
-from pytorch.ddp import STEPS, assert_close, network, train, values
+from pytorch.ddp import NOT_SHARDED, STEPS, assert_close, network, train, values
 from pytorch.muon import InTurn
 from pytorch.recipes import assert_same_bits, regression
 from pytorch.traffic import bytes_during
@@ -340,6 +340,75 @@ def test_a_resume_restores_what_the_optimizer_changes_and_leaves_the_scripts_opt
         wrap(model, Lion(model.parameters()), resume=True)
 
 
+def by_layer(model, order):
+    return [{"params": model[index].parameters()} for index in order]
+
+
+def in_order(model, order):
+    return [each for index in order for each in model[index].parameters()]
+
+
+@pytest.mark.parametrize(
+    ("level", "make"),
+    [
+        ("optimizer 1", lambda model, order: [Lion([each]) for each in by_layer(model, order)]),
+        ("group 1", lambda model, order: AdamWScheduleFreeClosure(by_layer(model, order))),
+        ("position 2", lambda model, order: WithMasters(in_order(model, order))),
+    ],
+)
+def test_a_resume_in_another_order_is_refused_and_loses_nothing(level, make, wrap):
+    def fit(order, steps, **keywords):
+        optimizer = wrap(model := network(), make(model, order), **keywords)
+        for step in steps:
+            if level != "group 1":
+                step_alone(model, optimizer, [step])
+            else:
+                optimizer.step(lambda step=step: model.zero_grad() or regression(model, 0, step))
+        optimizer.close()
+        return values(model)
+
+    fit((0, 2), range(2))
+    with pytest.raises(stepwell.Invalid, match=rf"2\.weight at [^;]*{level}, and.*former order"):
+        fit((2, 0), (), resume=True)
+    assert_same_bits(fit((0, 2), range(2, 4), resume=True), fit((0, 2), range(4), job=level[:5]))
+
+
+def test_state_that_is_only_by_parameter_resumes_in_any_groups(wrap):
+    expected, model = network(), network()
+    step_alone(expected, Lion(expected.parameters()), range(4))
+    step_alone(model, optimizer := wrap(model, Lion(model.parameters())), range(2))
+    optimizer.close()
+    step_alone(model, wrap(model, Lion(by_layer(model, (2, 0))), resume=True), range(2, 4))
+    assert_same_bits(values(model), values(expected))
+
+
+def test_groups_that_are_added_after_a_resume_must_keep_their_order(wrap):
+    model = network()
+    first, *later = model.parameters()
+    optimizer = wrap(model, Lamb([{"params": each} for each in (first, *later)]))
+    step_alone(model, optimizer, range(1))
+    optimizer.close()
+    optimizer = wrap(model, Lamb([first]), resume=True)
+    optimizer.add_param_group({"params": later[-1]})
+    with pytest.raises(stepwell.Invalid, match=r"2\.bias at .*group 3, and.*group 1"):
+        step_alone(model, optimizer, range(1))
+
+
+def test_a_class_is_known_by_its_name_and_its_installed_package(wrap):
+    def resume(module, job):
+        model = network()
+        made = type("Lion", (Lion,), {"__module__": module})(model.parameters())
+        step_alone(model, optimizer := wrap(model, made, job=job, resume=True), range(1))
+        optimizer.close()
+        return optimizer.step_count
+
+    assert [resume(each, "own-class") for each in ("__main__", "renamed")] == [1, 2]
+    assert [resume(each, "moved-class") for each in ("torch.optim", "torch.nn")] == [1, 2]
+    for module in ("schedulefree", "__main__"):
+        with pytest.raises(stepwell.Invalid, match=rf"\(from torch\).*Lion \(from {module}\)"):
+            resume(module, "moved-class")
+
+
 def test_a_value_that_only_a_load_has_set_is_restored_too(wrap):
     class Estimating(Lion):
         def __init__(self, parameters):
@@ -562,12 +631,23 @@ def test_the_class_is_reachable_through_the_wrapper_and_the_log_says_where_it_ru
         rich.step(batch_size=1)
 
 
+def two_lions(run):
+    model = network()
+    run.wrap(model, [Lion([each]) for each in by_layer(model, (0, 2))])
+
+
+def test_only_rank_zero_warns_that_the_state_is_not_sharded(ranks):
+    warnings = [outcome.warnings for outcome in ranks.try_stepwell(two_lions)]
+    assert [[NOT_SHARDED in each for each in own] for own in warnings] == [[True], []]
+
+
 def test_it_is_collected_with_no_warning_even_in_a_cycle(shared, job, caplog):
     model = network()
     made = Lion(model.parameters())
     made.owner = stepwell.ShardedOptimizer(model, made, address=shared(2).address, job=job)
     step_alone(model, made.owner, range(1))
     trainer = made.owner._trainer
+    caplog.clear()
     del made
     gc.collect()
     assert (trainer.is_open, caplog.text) == (False, "")
@@ -675,6 +755,26 @@ def with_hook(run, before_step):
     return train(run, before_step, make=Lion)
 
 
+class Divided(Eager):
+    """Each rank steps a share of the parameters. A real class would then gather the weights."""
+
+    def step(self, closure=None):
+        for each in self.param_groups[0]["params"][torch.distributed.get_rank() :: 2]:
+            each.grad = None
+        super().step(closure)
+
+
+class LazilyDivided(Divided):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.state.clear()
+
+
+def step_the_base(run):
+    model = network()
+    run.wrap(model, Sam(model.parameters()))[1].base.step()
+
+
 def hidden_wrapper(parameters):
     optimizer = Lion(parameters)
     optimizer.inner = type("OSS", (Lion,), {})(optimizer.param_groups)
@@ -691,6 +791,9 @@ def hidden_wrapper(parameters):
         ("sparse gradient.*sparse=False", (sparse_gradients,)),
         ("SparseAdam needs sparse.*use Adam", (plain_loop, torch.optim.SparseAdam)),
         ("weight_dtype", (partial(train, make=Lion, weight_dtype=torch.bfloat16),)),
+        ("Divided keeps state for different.*single-device", (plain_loop, Divided)),
+        ("Divided keeps state for different.*single-device", (plain_loop, LazilyDivided)),
+        (r"SGD is wrapped.*step of Sam.*step\(closure\)", (step_the_base,)),
         ("OSS wraps an optimizer already", (plain_loop, hidden_wrapper)),
         (r"lr of optimizer 0 is \d\.5 on rank \d and \d\.5", (with_hook, rate_by_rank)),
         (r"state/0\.bias was changed.*reduce_gradients", (with_hook, state_from_own_gradient)),

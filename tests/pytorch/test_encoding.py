@@ -65,6 +65,13 @@ def test_tensors_that_shared_memory_still_do():
     assert keyed[PARAMETER].data_ptr() == PARAMETER[1].data_ptr()
 
 
+def test_a_view_from_no_grad_mode_may_outlast_a_change_of_its_base():
+    with torch.no_grad():
+        view = PARAMETER.view(-1)
+        PARAMETER.add_(1)
+    assert round_trip(view).data_ptr() == PARAMETER.data_ptr()
+
+
 def contains_itself():
     loop = []
     loop.append(loop)

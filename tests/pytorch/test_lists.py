@@ -350,3 +350,12 @@ def test_a_wrong_list_is_refused(make, message, shared, job):
     model = make_model()
     with pytest.raises(stepwell.Error, match=message):
         stepwell.ShardedOptimizer(model, make(model), address=shared(2).address, job=job)
+
+
+def test_no_scheduler_cycles_momentum_in_place_of_betas(wrap):
+    model = torch.nn.Linear(2, 2)
+    both = torch.optim.AdamW([model.bias])
+    both.defaults["momentum"] = both.param_groups[0]["momentum"] = 0.5
+    optimizer = wrap(model, [torch.optim.SGD([model.weight]), both])
+    with pytest.raises(ValueError, match="cycle_momentum"):
+        OneCycleLR(optimizer, 0.05, total_steps=9)

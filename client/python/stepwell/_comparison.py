@@ -32,6 +32,7 @@ class Topic(enum.IntEnum):
     TRAINER_SIDE_STATE = enum.auto()
     STATE = enum.auto()
     OPTIONS = enum.auto()
+    CHANGED_ENTRIES = enum.auto()
 
 
 class NewcomerDeclined(Exception):

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell import _torch
 from stepwell._tensor_binding import DTYPES, is_one_array
 
 Json = Any
@@ -146,7 +147,7 @@ class Encoder:
                 f"{path} is a {type(tensor).__name__} with layout {tensor.layout} on "
                 f"{tensor.device}, whose values are not in one array"
             )
-        learns = tensor.requires_grad and tensor.is_leaf
+        learns = _is_learning_leaf(tensor)
         tensor = tensor.detach().resolve_conj().resolve_neg()
         key, offset = _storage_key(tensor), tensor.storage_offset() * tensor.itemsize
         if key in self._owners:
@@ -274,6 +275,12 @@ class Decoder:
         if target is None or (target.shape, target.dtype, target.device) != wanted:
             return source.to(device, copy=True)
         return target.copy_(source)
+
+
+def _is_learning_leaf(tensor: Tensor) -> bool:
+    # `is_leaf` raises for a view that was made under no_grad of a tensor that has changed since.
+    base = _torch.base_of(tensor)
+    return tensor.requires_grad and not (base is not None and base.requires_grad) and tensor.is_leaf
 
 
 def _storage_key(tensor: Tensor) -> object:

@@ -88,7 +88,7 @@ def reduce(
         is_finite = member.trainer.reduce(
             borrowed._replace(owners=(borrowed.owners, outputs)), means
         )
-        if member.trainer_side and member.trainer.is_elastic:
+        if member.trainer.is_elastic:
             _check_no_rank_is_lost(member)
     received = {binding: mean for binding, mean in outputs.items() if means[binding.index]}
     member.gradients.accept_means(bindings, received, is_finite=is_finite)
@@ -110,10 +110,20 @@ def _check_no_rank_is_lost(member: Member) -> None:
     member.gradients.reduced_ranks = ranks
 
 
-def take_mean(member: Member, *, overflowed: bool = False) -> bool:
+def complete_mean(member: Member) -> None:
+    """Before an elastic job's step, reduce the gradients that an earlier reduce has left out.
+
+    The step itself would go on without a lost rank, and keep that rank's share of the earlier mean.
+    """
+    if member.gradients.reduced_ranks:
+        member.follow_groups()
+        take_mean(member, checks_edits=True)
+
+
+def take_mean(member: Member, *, checks_edits: bool = False, overflowed: bool = False) -> bool:
     """Reduce the gradients that are still this rank's own. Return False if there are none."""
     own = [binding for binding in member.model.trained if not member.gradients.is_mean(binding)]
     if not (own and member.ranks.are_several):
         return False
-    reduce(member, own, checks_edits=False, overflowed=overflowed)
+    reduce(member, own, checks_edits=checks_edits, overflowed=overflowed)
     return True

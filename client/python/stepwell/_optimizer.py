@@ -200,10 +200,15 @@ class ShardedOptimizer(_torch.AlwaysStepped):
                 trainer_side := TrainerSideAttachment(wrapped, own)
             )
             self._cleanup.callback(trainer_side.release)
-            logger.info(
-                "%s runs in every trainer, and its state is not sharded, because %s",
-                wrapped.class_name,
-                wrapped.why_no_rule,
+        self._warn_of_unsharded_state()
+
+    def _warn_of_unsharded_state(self) -> None:
+        if self.rank != 0:
+            return
+        reasons = ((each.class_name, each.why_no_rule) for each in self._member.wrapped.in_trainers)
+        for name, reason in dict.fromkeys(reasons):
+            logger.warning(
+                "%s runs in every trainer, and its state is not sharded, because %s", name, reason
             )
 
     def _check_trainer_side_optimizers(self) -> None:
@@ -350,6 +355,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
                     self._member, self._trainer_side_attachments, keywords or {}
                 ).make(scaling, closure)
             else:
+                _means.complete_mean(self._member)
                 self._member.step(scaling)
         _torch.note_stepped(self, *self._optimizers)
         return loss

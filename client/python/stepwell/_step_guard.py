@@ -9,16 +9,21 @@ from torch.optim import Optimizer
 from stepwell import _torch
 from stepwell._errors import Invalid
 
+_STEP_THE_WRAPPER = (
+    "step only the ShardedOptimizer or the LocalSGD, or in Lightning self.optimizers()"
+)
+
 _guards: "weakref.WeakSet[StepGuard]" = weakref.WeakSet()
 
 
 class StepGuard:
     """A hook that refuses such a step, which would use one rank's gradient and bypass the job."""
 
-    def __init__(self, wrapped: Optimizer) -> None:
+    def __init__(self, wrapped: Optimizer, remedy: str = _STEP_THE_WRAPPER) -> None:
         # The reference is weak, or a user's hook that names the wrapper would keep the wrapper from
         # being collected.
         self._wrapped = weakref.ref(wrapped)
+        self._remedy = remedy
         self._is_allowed = False
         has_hooks = _torch.has_hooks(wrapped)
         self._hook = wrapped.register_step_pre_hook(self._refuse) if has_hooks else None
@@ -45,8 +50,7 @@ class StepGuard:
         if self.is_for(optimizer) and not self._is_allowed:
             raise Invalid(
                 f"this {type(optimizer).__name__} is wrapped, and its own steps would not reach "
-                "the job; step only the ShardedOptimizer or the LocalSGD, or in Lightning "
-                "self.optimizers()"
+                f"the job; {self._remedy}"
             )
 
 

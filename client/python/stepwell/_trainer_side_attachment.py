@@ -25,7 +25,13 @@ class TrainerSideAttachment:
     def __init__(self, wrapped: Wrapped, state: OptimizerValues) -> None:
         self.wrapped = wrapped
         self._state = state
-        self._guards = [StepGuard(part) for part in state.parts]
+        outer, *inner = state.parts
+        remedy = (
+            f"only the step of {wrapped.class_name} may step it, so call the ShardedOptimizer's "
+            "step. In place of SAM's first_step and second_step, make the first pass and then call "
+            "step(closure), with a closure that makes the second"
+        )
+        self._guards = [StepGuard(outer), *(StepGuard(part, remedy) for part in inner)]
         # A script may load the optimizer itself, and a scheduler must then see the new groups.
         self._load_hooks = [
             part.register_load_state_dict_post_hook(self._after_own_load)

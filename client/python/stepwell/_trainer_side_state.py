@@ -7,6 +7,7 @@ without the other.
 
 import contextlib
 import ctypes
+import dataclasses
 import json
 import math
 import pickle
@@ -26,6 +27,14 @@ from stepwell._model import Model
 from stepwell._optimizer_values import OptimizerValues, Place, Values
 from stepwell._tensor_binding import DTYPES, is_one_array
 from stepwell._trainer import BorrowedBuffers, Trainer
+from stepwell._trainer_side_layout import (
+    ANOTHER_JOB,
+    ClassName,
+    Layout,
+    check_classes,
+    check_layout,
+    count_levels,
+)
 
 _INDEX_NAME = "optimizer.json"
 _FORMAT_VERSION = 1
@@ -46,11 +55,14 @@ class _Item(NamedTuple):
     """The names of the tensors that no earlier item has."""
 
 
-class Snapshot(NamedTuple):
+@dataclasses.dataclass
+class Snapshot:
     """Encoded values. The tensors are the optimizers' own, so it lasts only until they step."""
 
     items: list[_Item]
     tensors: dict[str, Tensor]
+    fingerprints: Fingerprints | None = None
+    """They are kept once they are known, since finding them reads every tensor."""
 
 
 class Fetched(NamedTuple):
@@ -77,11 +89,17 @@ class TrainerSideState:
         # them, because a job is given any that the optimizers have at its start.
         snapshot = self._encode(state.read_all() | state.read_extras() for state in states)
         copies = {name: each.to("cpu", copy=True) for name, each in snapshot.tensors.items()}
-        self._initial = snapshot._replace(tensors=copies)
+        self._initial = Snapshot(snapshot.items, copies)
         # The state as of the last round, and as this rank last knew the job to have it. They are
         # None while the job has an older state, because nothing could read it.
         self._agreed: Fingerprints | None = None
         self._stored: Fingerprints | None = None
+        self._classes = [[ClassName.of(type(part)) for part in state.parts] for state in states]
+        # The layouts that this trainer has sent. It may go back to one, although the script has
+        # moved a group since.
+        self._sent_layouts: list[Layout] = []
+        # A restored layout with its levels, while the script has yet to add some of its groups.
+        self._awaited: tuple[Layout, list[int]] | None = None
 
     def __bool__(self) -> bool:
         return bool(self.states)
@@ -119,6 +137,31 @@ class TrainerSideState:
         weights = {binding.name: binding.tensor for binding in self._model.parameters}
         return named | weights, list(weights)
 
+    def _find_layout(self) -> Layout:
+        """Return the optimizers' groups, followed by any that the script has yet to add again."""
+        names = {id(tensor): name for name, tensor in self._name_parameters()[0].items()}
+        layout = [
+            [[names[id(each)] for each in group["params"]] for group in state.parts[0].param_groups]
+            for state in self.states
+        ]
+        if self._awaited:
+            present = {name for groups in layout for group in groups for name in group}
+            for groups, stored in zip(layout, self._awaited[0], strict=True):
+                groups += [[n for n in each if n not in present] for each in stored[len(groups) :]]
+        return layout
+
+    def check_added_groups(self) -> None:
+        """Refuse groups that the script has added since a restore in another order than before."""
+        if self._awaited:
+            layout, levels = self._awaited
+            check_layout(layout, self._find_layout(), levels)
+            self._await_groups(layout, levels)
+
+    def _await_groups(self, layout: Layout, levels: list[int]) -> None:
+        pairs = zip(self.states, layout, strict=True)
+        lacks_some = any(len(state.parts[0].param_groups) < len(groups) for state, groups in pairs)
+        self._awaited = (layout, levels) if lacks_some else None
+
     def _encode(self, values: Iterable[Values], *, is_strict: bool = False) -> Snapshot:
         """Encode each optimizer's values. One that is not plain is left out, unless `is_strict`."""
         if not self._exist():
@@ -143,16 +186,19 @@ class TrainerSideState:
 
     def _fingerprint(self, snapshot: Snapshot) -> Fingerprints:
         """Fingerprint every value but the mode, which matters only when it changes the weights."""
+        if snapshot.fingerprints is not None:
+            return snapshot.fingerprints
         tensors, device = snapshot.tensors, self._model.device
         on_device = [name for name in tensors if tensors[name].device == device]
         checksums = {name: _checksum(tensors[name]) for name in tensors.keys() - set(on_device)}
         found = self._model.checksum_tensors(tensors[name] for name in on_device)
         checksums.update(zip(on_device, found, strict=True))
-        return {
+        snapshot.fingerprints = {
             item.path: repr((item.encoded, [checksums[name] for name in item.tensors]))
             for item in snapshot.items
             if not item.place.is_mode and item.encoded is not None
         }
+        return snapshot.fingerprints
 
     def describe(self) -> bytes:
         """Return a value that changes when the state does."""
@@ -172,6 +218,15 @@ class TrainerSideState:
         for item in snapshot.items:
             if item.path in changed and item.encoded is not None:
                 self.states[item.optimizer].claim([item.place])
+
+    def digest_changed_entries(self, snapshot: Snapshot) -> list[int]:
+        """Digest, for each optimizer, which entries of `state` are new since the last round."""
+        changed = _differing(self._fingerprint(snapshot), self._agreed or {})
+        paths: list[list[str]] = [[] for _ in self.states]
+        for item in snapshot.items:
+            if item.place.kind == "state" and item.path in changed:
+                paths[item.optimizer].append(item.path)
+        return [digest(repr(sorted(each)).encode()) for each in paths]
 
     def _find_edits(self) -> Fingerprints:
         """Return the values that the script has changed since the last round."""
@@ -219,7 +274,10 @@ class TrainerSideState:
             return
         snapshot = snapshot or self.capture()
         fingerprints = self._fingerprint(snapshot)
-        index = self._write_index(snapshot) | {"store_id": secrets.token_hex(8) if alone else None}
+        index = self._write_index(snapshot)
+        index["store_id"] = secrets.token_hex(8) if alone else None
+        if index["layout"] not in self._sent_layouts:
+            self._sent_layouts.append(index["layout"])
         text = bytearray(json.dumps(index, separators=(",", ":"), allow_nan=False).encode())
         tensors = {_INDEX_NAME: torch.frombuffer(text, dtype=torch.uint8), **snapshot.tensors}
         yield _add_state(borrowed, tensors, self._model.device)
@@ -234,7 +292,8 @@ class TrainerSideState:
     def _write_index(self, snapshot: Snapshot) -> dict[str, Any]:
         return {
             "version": _FORMAT_VERSION,
-            "classes": [state.class_names for state in self.states],
+            "classes": self._classes,
+            "layout": self._find_layout(),
             "device": self._model.device.type,
             "values": [
                 [item.optimizer, item.place.part, item.place.kind, item.place.group, *item.encoded]
@@ -259,13 +318,10 @@ class TrainerSideState:
             index = json.loads(ctypes.string_at(text.data_ptr(), text.nbytes))
             if index["version"] != _FORMAT_VERSION:
                 raise ValueError(f"its version is {index['version']!r}")
-            theirs, ours = index["classes"], [state.class_names for state in self.states]
-            if theirs != ours:
-                raise Invalid(
-                    f"the job has the state of {', '.join(theirs)}, and this trainer runs "
-                    f"{', '.join(ours)}; use the same optimizers, or start another job, whose "
-                    "model can take this one's weights with pull_weights"
-                )
+            check_classes(index["classes"], self._classes)
+            if index["layout"] not in self._sent_layouts:
+                self._await_groups(index["layout"], levels := count_levels(index))
+                check_layout(index["layout"], self._find_layout(), levels)
         return index
 
     def restore(self, fetched: Fetched) -> None:
@@ -333,6 +389,7 @@ def _is_learned(value: object, parameter: object) -> bool:
         return False
     if not (value.is_floating_point() or value.is_complex()):
         return False
+    value = value.detach()
     is_copy = isinstance(parameter, Tensor) and torch.equal(value, parameter.detach().to(value))
     return not is_copy and bool((value != value.flatten()[:1]).any())
 
@@ -388,6 +445,5 @@ def _reading() -> Iterator[None]:
     except (AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
         raise Invalid(
             f"the job's optimizer state does not fit these optimizers ({error!r}); use the "
-            "optimizers and the release of Stepwell that wrote it, or start another job, whose "
-            "model can take this one's weights with pull_weights"
+            f"optimizers and the release of Stepwell that wrote it, or {ANOTHER_JOB}"
         ) from error

@@ -57,6 +57,7 @@ class TrainerSideStep:
         """Make the step, and return the loss. Only a job's lone optimizer is given a closure."""
         member = self._member
         with member.calling():
+            self._trainer_side.check_added_groups()
             member.prepare_step(scaling)
         if closure is None:
             is_finite = self._take_mean(overflowed=bool(scaling and scaling.found_inf))
@@ -155,7 +156,27 @@ class TrainerSideStep:
         except _NotFinite:
             self._undo()
             return None
-        return self._trainer_side.capture()
+        snapshot = self._trainer_side.capture()
+        self._refuse_divided_state(snapshot)
+        return snapshot
+
+    def _refuse_divided_state(self, snapshot: Snapshot) -> None:
+        """Fail if the ranks have updated different entries, as the job keeps only one rank's."""
+        ranks = self._member.ranks
+        if not ranks.are_several:
+            return
+        own = self._trainer_side.digest_changed_entries(snapshot)
+        with self._member.calling():
+            answer = ranks.compare(Topic.CHANGED_ENTRIES, json.dumps(own).encode())
+            for rank, value in answer.values.items():
+                rows = zip(self._trainer_side.states, own, json.loads(value), strict=False)
+                if state := next((each for each, ours, theirs in rows if ours != theirs), None):
+                    ranks.fail(
+                        f"{state.class_names} keeps state for different parameters on ranks "
+                        f"{ranks.own} and {rank}, and the job would hold only one rank's; use a "
+                        "form of it that does not divide its work among the ranks, such as its "
+                        "single-device class, or for Muon torch.optim.Muon"
+                    )
 
     def _step_each(self, closure: Closure | None) -> None:
         try:

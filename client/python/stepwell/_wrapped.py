@@ -88,7 +88,11 @@ class WrappedOptimizers:
         first, *others = (wrapped.defaults for wrapped in self._all)
         if not others:
             return first
-        return {key: first[key] for key in first if all(key in other for other in others)}
+        shared = {key: first[key] for key in first if all(key in other for other in others)}
+        # A scheduler would cycle `momentum` in an optimizer for which it should cycle `betas`.
+        if "betas" not in shared and any("betas" in each for each in (first, *others)):
+            shared.pop("momentum", None)
+        return shared
 
     def owner_of(self, parameter: Tensor) -> Wrapped | None:
         """Return the optimizer that lists the parameter. A lone one answers for any parameter."""
