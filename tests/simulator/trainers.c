@@ -36,7 +36,7 @@ struct sim_trainer {
     uint64_t redial_ms;
     uint64_t ready_call;         /* the call that its last Ready was for */
     struct round_id ready_round; /* and that Ready's round */
-    bool has_reopened;           /* it has finished and joined again, and makes no other call */
+    bool has_reopened;           /* it has finished and joined again, only to leave once more */
     struct script script;
 };
 
@@ -227,7 +227,7 @@ static void kill_stray_pushers(const struct sim_trainer *victim)
  * edit that all closed with. Only a restarted lead may forget that they are closing. */
 static void check_reopened(const struct sim_trainer *trainer)
 {
-    if (trainer_is_busy(trainer->script.core) || servers_lead_starts() != reopening.lead_starts)
+    if (servers_lead_starts() != reopening.lead_starts)
         return;
     const struct status *failure = trainer_failure(trainer->script.core);
     require(!failure, "%s cannot reopen the job: %s", trainer->process.name,
@@ -247,7 +247,10 @@ static bool poll_core(struct sim_trainer *trainer)
         if (trainer_is_gone(script->core) || world.now_ms >= trainer->until_ms)
             end(trainer);
     } else if (trainer->has_reopened) {
-        check_reopened(trainer);
+        if (!trainer_is_busy(script->core)) {
+            check_reopened(trainer);
+            leave(trainer);
+        }
     } else if (failure) {
         check_error(&trainer->process, failure);
         if (failure->code == CODE_DATA_LOSS)

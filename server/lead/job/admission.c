@@ -158,6 +158,18 @@ static struct member *find_sender(const struct job *job, const Wire__Join *join)
     return members_find(job, join->member);
 }
 
+/* A run that is killed and started again at once must not be compared with its dead self. But a
+ * member that may be closing keeps its grace if the sender would only wait for it, since it may
+ * have lost no more than its connections, and have edits to store. */
+static void remove_dead_run(struct job *job, const Wire__Join *join)
+{
+    struct status ignored;
+    bool would_wait = job->residency.persistent && check_settings(job, join, &ignored);
+    FOR_EACH_MEMBER (member, job)
+        if (!would_wait || !member->may_be_closing || member->rank == join->rank)
+            lease_remove_if_disconnected(job, member);
+}
+
 bool admission_join(struct job *job, struct link *link, const Wire__Join *join,
                     struct status *status)
 {
@@ -167,9 +179,8 @@ bool admission_join(struct job *job, struct link *link, const Wire__Join *join,
         lease_note_control_message(job, member);
         return true;
     }
-    /* A run that is killed and started again at once must not be compared with its dead self. */
     if (!join->member)
-        leases_remove_disconnected(job);
+        remove_dead_run(job, join);
     if (!check_new_member(job, join, status))
         return false;
     member = members_add(job, link, join, status);

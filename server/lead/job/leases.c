@@ -126,15 +126,13 @@ bool lease_check_reach(const struct job *job, struct member *member, bool attach
                 (double)timeout_ms / 1000, member->rank);
 }
 
-void leases_remove_disconnected(struct job *job)
+void lease_remove_if_disconnected(struct job *job, struct member *member)
 {
-    FOR_EACH_MEMBER (member, job) {
-        if (!is_disconnected(member))
-            continue;
-        struct status status;
-        fail_disconnected(member, &status);
-        members_remove(job, member, &status);
-    }
+    if (!is_disconnected(member))
+        return;
+    struct status status;
+    fail_disconnected(member, &status);
+    members_remove(job, member, &status);
 }
 
 bool leases_expect_more(const struct job *job)

@@ -50,8 +50,8 @@ bool lease_poll(struct job *job, struct member *member, struct status *status);
 bool lease_check_reach(const struct job *job, struct member *member, bool attaching,
                        struct status *status);
 
-/* Removes at once the members whose streams have both closed. */
-void leases_remove_disconnected(struct job *job);
+/* Removes the member, with no grace, if its connections have closed. */
+void lease_remove_if_disconnected(struct job *job, struct member *member);
 
 /* Returns whether a trainer of this job is known to be alive but has yet to join again. */
 bool leases_expect_more(const struct job *job);

@@ -61,7 +61,8 @@ bool delete_job_rpc_accept(struct cluster *cluster, struct link *link, struct st
     struct job *job = job_table_find(cluster, request->job, status);
     if (!job)
         return false;
-    leases_remove_disconnected(job);
+    FOR_EACH_MEMBER (member, job)
+        lease_remove_if_disconnected(job, member);
     if (!saves_is_finishing(job))
         return delete_now(job, link, status);
     saves_skip_backoff(job);
