@@ -9,10 +9,10 @@ from faults.runs import FOREVER
 from harness import wait_until
 
 # Each kind of connection to the lead, by its first bytes. A lease's is a Control call that names no
-# rule.
+# process.
 KINDS = {
-    "control": lambda first_bytes: b"/Control" in first_bytes and b"sgd" in first_bytes,
-    "lease": lambda first_bytes: b"/Control" in first_bytes and b"sgd" not in first_bytes,
+    "control": lambda first_bytes: b"/Control" in first_bytes and b", pid " in first_bytes,
+    "lease": lambda first_bytes: b"/Control" in first_bytes and b", pid " not in first_bytes,
     "exchange": lambda first_bytes: b"/Exchange" in first_bytes,
     "follow": lambda first_bytes: b"/Follow" in first_bytes,
     "all": lambda _: True,
