@@ -1,3 +1,6 @@
+# The cores start no thread, so ThreadSanitizer has nothing to find in these tests.
+set_property(DIRECTORY PROPERTY LABELS one_thread)
+
 add_library(stepwell_test_cluster STATIC fake_collective.c test_cluster.c)
 target_link_libraries(stepwell_test_cluster
   PUBLIC stepwell_server_core stepwell_client_core PkgConfig::CMOCKA)

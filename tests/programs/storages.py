@@ -12,6 +12,8 @@ import threading
 import uuid
 from pathlib import Path
 
+import pytest
+
 from harness import DEADLINE_SECONDS, require, run, unavailable, wait_until
 from programs.state import offline, succeed
 
@@ -41,6 +43,13 @@ def serving(command, folder, port):
     finally:
         server.kill()
         server.wait()
+
+
+# For a test of `any_storage` whose subject does not depend on the kind of storage. A bucket is many
+# times slower than a folder, so only the long run repeats the test on one.
+bucket_is_long = pytest.mark.parametrize(
+    "any_storage", ["folder", pytest.param("bucket", marks=pytest.mark.long)], indirect=True
+)
 
 
 class S3:

@@ -15,6 +15,7 @@ from gpu import c_api
 from gpu.reference_state import WEIGHTS, Tensor, assert_same, state_at
 from harness import DEADLINE_SECONDS, wait_until
 from programs.state import crash, rejoin, succeed
+from programs.storages import bucket_is_long
 
 
 def save_at(trainer, *steps):
@@ -24,6 +25,7 @@ def save_at(trainer, *steps):
         trainer.save()
 
 
+@bucket_is_long
 def test_a_rerun_waits_for_the_killed_runs_last_save_and_goes_on_from_it(
     any_storage, example, spawn
 ):
@@ -76,6 +78,7 @@ def test_a_stale_lead_neither_deletes_nor_outranks_the_state_that_got_further(
     crash(third)
 
 
+@bucket_is_long
 def test_two_clusters_with_one_job_name_keep_both_runs_until_a_user_chooses(
     any_storage, cluster, new_trainers
 ):
@@ -131,6 +134,7 @@ def test_a_job_that_loses_a_shard_goes_back_along_its_own_line(folder, cluster, 
     assert_same(trainer.consolidate(), state_at(3))
 
 
+@bucket_is_long
 def test_a_deleted_jobs_last_steps_stay_until_a_user_removes_them(
     any_storage, cluster, new_trainers
 ):
@@ -152,6 +156,7 @@ def test_a_deleted_jobs_last_steps_stay_until_a_user_removes_them(
     assert any_storage.steps() == [2, 3]
 
 
+@bucket_is_long
 def test_a_restore_survives_a_crash_and_spares_the_branch_that_it_left(
     any_storage, cluster, new_trainers
 ):
@@ -216,6 +221,7 @@ def set_option(rank, name, value):
     rank.trainer.set_option(name, value)
 
 
+@bucket_is_long
 def test_saves_of_a_run_that_has_diverged_displace_no_good_checkpoint(
     any_storage, cluster, new_trainers
 ):
@@ -307,6 +313,7 @@ def test_by_default_a_resume_falls_back_from_a_damaged_checkpoint(
     crash(second)
 
 
+@bucket_is_long
 def test_a_checkpoint_that_has_lost_its_manifest_is_reported_and_kept(
     any_storage, cluster, new_trainers, request
 ):

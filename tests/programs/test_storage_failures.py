@@ -16,7 +16,7 @@ from gpu import c_api
 from gpu.reference_state import WEIGHTS, State, Tensor, assert_same, state_at
 from harness import CLI, DEADLINE_SECONDS, SERVER, run, wait_until
 from programs.state import crash, memory, rejoin, succeed
-from programs.storages import stalling
+from programs.storages import bucket_is_long, stalling
 
 MIB = 2**20
 LONG_STOP_FLAGS = ["--stop-seconds", str(DEADLINE_SECONDS)]
@@ -33,6 +33,7 @@ def train_until_logged(trainer, words):
     wait_until(lambda: trainer.train(1) or words in trainer.log(), every=0.05)
 
 
+@bucket_is_long
 def test_periodic_saves_that_fail_are_reported_everywhere_and_tried_again(
     any_storage, cluster, new_trainers
 ):

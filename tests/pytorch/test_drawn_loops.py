@@ -253,7 +253,7 @@ def run_loop(run, seed):
     return values(loop.model), {key: entry for key, entry in entries.items() if entry}, seen
 
 
-BATCHES = [*range(2), *(pytest.param(batch, marks=pytest.mark.long) for batch in range(2, 40))]
+BATCHES = [0, *(pytest.param(batch, marks=pytest.mark.long) for batch in range(1, 40))]
 
 
 @pytest.mark.parametrize("batch", BATCHES)

@@ -158,7 +158,14 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
+# Each case imports torch in a new process, so the quick run has only the first two.
+@pytest.mark.parametrize(
+    "ending",
+    [
+        *list(ENDINGS)[:2],
+        *(pytest.param(each, marks=pytest.mark.long) for each in list(ENDINGS)[2:]),
+    ],
+)
 def test_a_script_that_ends_during_a_swap_resumes_from_its_last_step(ending):
     result = harness.run(sys.executable, "-c", SWAP + ENDINGS[ending])
     model = torch.nn.Linear(2, 2)

@@ -16,7 +16,7 @@ if(STEPWELL_SANITIZE)
   set(seeds 500)
 endif()
 add_test(NAME simulator COMMAND simulate --seeds 1 ${seeds})
-set_tests_properties(simulator PROPERTIES TIMEOUT 300)
+set_tests_properties(simulator PROPERTIES TIMEOUT 300 LABELS one_thread)
 
 # This tests the simulator's checks and not the product, so a sanitizer would add only time.
 if(NOT STEPWELL_SANITIZE)
@@ -30,6 +30,7 @@ endif()
 
 stepwell_add_test(allocation stepwell_simulator)
 stepwell_wrap(allocation_test malloc calloc realloc reallocarray aligned_alloc free)
+set_tests_properties(allocation PROPERTIES LABELS one_thread)
 
 stepwell_add_test(writers stepwell_storage stepwell_no_cuda Threads::Threads)
 target_sources(writers_test PRIVATE writers.c coroutines.c
