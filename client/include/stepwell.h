@@ -92,6 +92,11 @@ typedef struct stepwell_report {
     uint64_t epoch;       /* changes whenever the shards load the job's state */
     uint32_t lowest_rank; /* of the trainers that worked in the last step, or are about to */
     bool finite;          /* every rank's gradient was, in the last stepwell_reduce_gradients() */
+    uint64_t data_epoch;  /* how many passes over the data the job's steps have completed */
+    uint64_t samples_used; /* by the job's steps, of the pass that comes after those */
+    /* The last step, or the last `all_out`, gave another rank a share of the data. After `all_out`
+     * that rank goes back to work, as it sat out only to get its share. */
+    bool others_have_shares;
 } stepwell_report;
 
 typedef struct stepwell_options {
@@ -194,7 +199,38 @@ typedef struct stepwell_arrays {
      * every rank gives one. */
     const stepwell_state_tensor *optimizer_state;
     size_t optimizer_state_count;
+    /* For clips, reduces and steps. With `weighted`, the mean gradient is sum(w * g) / sum(w) over
+     * the working ranks, and this rank's w is `gradient_weight`, such as its count of tokens,
+     * rounded to float32. It is 0, or from 2^-40 to 2^40. With 0, `gradients` and `overflowed`
+     * count for nothing. Every rank that has a gradient gives a weight, or none does. If a call's
+     * weight differs from that of the step's clips, the gradients are pushed and measured again. */
+    bool weighted;
+    double gradient_weight;
 } stepwell_arrays;
+
+/* A data set, whose samples the job divides among its trainers so that each sample goes into
+ * exactly one step of each *data epoch*. The ranks may differ only in `batch_size`. */
+typedef struct stepwell_sampler {
+    size_t size;
+    uint64_t length; /* the number of samples */
+    uint64_t batch_size;
+    uint64_t seed; /* with `shuffle`, it and the data epoch determine the order */
+    bool shuffle;
+} stepwell_sampler;
+
+/* Which samples the job's steps have used. A *position* is a sample's turn in the order, counted
+ * from 0 through all data epochs. */
+typedef struct stepwell_cursor {
+    uint64_t length; /* as in stepwell_sampler, or 0 if the job has never had one */
+    uint64_t seed;
+    bool shuffle;
+    uint64_t data_epoch; /* as in stepwell_report */
+    uint64_t first;      /* the first position of that data epoch; all earlier ones are used */
+    /* The later positions that are used, as ascending pairs of a range's first position and its
+     * end. A consolidation's list is valid until the next call. */
+    const uint64_t *used;
+    size_t range_count;
+} stepwell_cursor;
 
 /* What a rule keeps for each tensor, under torch.optim's names. The strings are never freed. */
 typedef struct stepwell_rule {
@@ -238,6 +274,9 @@ typedef struct stepwell_state {
      * In a restore, NULL means the group's rule or, for a frozen parameter, the first that has the
      * moments given. */
     const char **rules;
+    /* A restore keeps the job's cursor if this is NULL or has a `length` of 0. Otherwise every rank
+     * gives one, and its batches are returned. */
+    stepwell_cursor *cursor;
 } stepwell_state;
 
 /* How far training is. The job keeps the latest, for its checkpoints and for trainers that join. */
@@ -350,6 +389,32 @@ stepwell_code stepwell_wait_for(stepwell_trainer *trainer, size_t tensors, stepw
  * Every rank calls it again and again after its last batch, until the report says `all_out`. */
 stepwell_code stepwell_sit_out(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                stepwell_status *status);
+
+/* Has the trainer want a share of the data, after joining. Each step, and each `all_out`, divides
+ * the samples that are left among the ranks that want one. With NULL it wants none. NULL, or
+ * another data set, returns the batches that are drawn and not used. The job takes another data set
+ * only between data epochs. */
+stepwell_code stepwell_set_sampler(stepwell_trainer *trainer, const stepwell_sampler *sampler,
+                                   stepwell_status *status);
+
+/* Writes the indices of the next batch of this trainer's share, at most `batch_size` of them,
+ * unless that batch is of a later data epoch than `last_data_epoch`. It never waits, and may be
+ * called while a step is pending. If `*count` is 0, step with the batches that are drawn already,
+ * or else call stepwell_sit_out() once and draw again. No other rank gets a batch that is drawn,
+ * until it is returned or this trainer is gone. STEPWELL_REJOINED returns every batch, drawn or
+ * used. */
+stepwell_code stepwell_draw_batch(stepwell_trainer *trainer, uint64_t last_data_epoch,
+                                  uint64_t *indices, size_t *count, stepwell_status *status);
+
+/* Says that the oldest batch that is drawn and not used is in the gradient of the next step. That
+ * step uses its samples up, whether it is applied or skipped. If a step is pending, the batch goes
+ * into the one after it. */
+stepwell_code stepwell_use_batch(stepwell_trainer *trainer, stepwell_status *status);
+
+/* Returns the batches that are drawn and not used, so that they go out again. With `used_too` it
+ * also returns those that were to go into the next step, whose gradient the caller must drop. */
+stepwell_code stepwell_return_batches(stepwell_trainer *trainer, bool used_too,
+                                      stepwell_status *status);
 
 /* Replaces the job's weights with the lowest rank's and keeps the moments. Every rank must call
  * it. Without it, the next step overwrites whatever a trainer did to its own weights. Without
