@@ -29,6 +29,17 @@
 #define MAX_CLIPS 16384U
 #define MAX_SKIPS_IN_A_ROW 100U
 
+/* A gradient's weight is 0 or lies between these, far from where float32 overflows or vanishes. */
+#define MIN_GRADIENT_WEIGHT 0x1p-40
+#define MAX_GRADIENT_WEIGHT 0x1p40
+
+/* The limits of a sampler. A position takes at most 8 bytes on the wire, so a set of them takes at
+ * most 512 KiB. */
+#define MAX_DATA_LENGTH (UINT64_C(1) << 48)
+#define MAX_BATCH_SIZE (UINT64_C(1) << 24)
+#define MAX_POSITION (UINT64_C(1) << 55)
+#define MAX_POSITION_RANGES 32768U
+
 /* These limits keep a comparison's answer, with one more value beside it, within any
  * --max-message-mib. */
 #define MAX_COMPARED_BYTES (512U << 10)
