@@ -21,6 +21,7 @@ from stepwell._early_push import EarlyPush
 from stepwell._edits import Edits
 from stepwell._errors import Error, Invalid, Rejoined, Timeout
 from stepwell._forward_barrier import ForwardBarrier
+from stepwell._frozen_base import FrozenBase
 from stepwell._gradients import Gradients
 from stepwell._hyperparameters import Hyperparameters
 from stepwell._last_edits import LastEdits
@@ -60,6 +61,7 @@ class Member:
         weight_dtype: torch.dtype | None,
         overlaps_forward: bool,
         owns_weights: bool,
+        frozen_base: FrozenBase | None,
     ) -> None:
         """Open a trainer and declare the model's tensors to it. `join` then enters the job.
 
@@ -71,6 +73,7 @@ class Member:
         self.wrapped = wrapped
         self._overlaps_forward = overlaps_forward
         self._owns_weights = owns_weights
+        self._frozen_base = frozen_base
         self._deferred: Rejoined | None = None
         self._forward_watch: ForwardWatch | None = None
         self.overflow_flags: list[torch.Tensor] = []
@@ -113,6 +116,8 @@ class Member:
         self._hyperparameters.update_rules()
         self._hyperparameters.update()
         self.sync.join()
+        if self._frozen_base:
+            self._frozen_base.check()
 
     def set_averaged(self, is_averaged: bool) -> None:
         """Set whether the gradients of backward passes are to be averaged with other ranks'."""
@@ -257,6 +262,8 @@ class Member:
         gradients = self.gradients.dense(self.model.stepped_on_shards)
         if not self.gradients.are_sent:
             self.buffers.sync_outside_job()
+            if self._frozen_base:
+                self._frozen_base.check()
             self._edits.store_frozen()
             self.buffers.prepare_step()
         overflowed = overflowed or self.gradients.drops.skips_step

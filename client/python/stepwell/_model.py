@@ -122,8 +122,10 @@ class Model:
             )
         if is_unfrozen(parameter):
             raise Unsupported(
-                f"{name} is ignored, by ignore= or by the model's list for DDP, and yet it is in "
-                "the optimizer; to train it on each rank by itself, give it a plain optimizer"
+                f"{name} is ignored, by ignore=, by the model's list for DDP or as part of a PEFT "
+                "model's frozen base, and yet it is in the optimizer; to train it in the job, pass "
+                "an ignore= that lacks it, and to train it on each rank by itself, give it a plain "
+                "optimizer"
             )
 
     def _adopt_groups(self) -> None:

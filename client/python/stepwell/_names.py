@@ -26,7 +26,6 @@ class TensorNames:
 
     def __init__(self, model: nn.Module, ignore: str | Iterable[str] | None = None) -> None:
         self.modules = list(_prefixed_modules(model))
-        self._patterns = read_patterns(ignore)
         self._ignored_by_ddp = {
             prefix + name
             for prefix, module in self.modules
@@ -34,7 +33,13 @@ class TensorNames:
         }
         parameters = _merge_tied(self._find(_torch.parameter_table))
         buffers = _merge_tied(self._find(_torch.buffer_table))
-        self._check_patterns(parameters + buffers)
+        names = [name for named in parameters + buffers for name in (named.name, *named.aliases)]
+        # A list may name each of a thousand tensors, so exact names are looked up and not matched.
+        patterns = read_patterns(ignore)
+        self._exact = set(patterns).intersection(names)
+        self._patterns = [pattern for pattern in patterns if pattern not in self._exact]
+        self._check_patterns(names)
+        self._ignores = self.make_filter()
         self.ignored = [named for named in parameters + buffers if self._is_ignored(named)]
         self.parameters = [named for named in parameters if not self._is_ignored(named)]
         self.all_buffers = [named for named in buffers if not self._is_ignored(named)]
@@ -44,11 +49,11 @@ class TensorNames:
 
     def make_filter(self) -> Callable[[str], bool]:
         """Return a function that says whether a name is ignored, and that holds no module."""
-        by_ddp, patterns = self._ignored_by_ddp, self._patterns
-        return lambda name: name in by_ddp or any(_matches(name, each) for each in patterns)
+        exact, patterns = self._ignored_by_ddp | self._exact, self._patterns
+        return lambda name: name in exact or any(_matches(name, each) for each in patterns)
 
     def _is_ignored(self, named: NamedTensor) -> bool:
-        return any(map(self.make_filter(), (named.name, *named.aliases)))
+        return any(map(self._ignores, (named.name, *named.aliases)))
 
     def _find(
         self,
@@ -61,8 +66,7 @@ class TensorNames:
                 if tensor is not None and is_wanted(module, key):
                     yield prefix + key, functools.partial(table.get, key)
 
-    def _check_patterns(self, tensors: list[NamedTensor]) -> None:
-        names = [name for named in tensors for name in (named.name, *named.aliases)]
+    def _check_patterns(self, names: list[str]) -> None:
         for pattern in self._patterns:
             if not any(_matches(name, pattern) for name in names):
                 raise Invalid(

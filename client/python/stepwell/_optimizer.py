@@ -12,6 +12,7 @@ from stepwell._attachment import Attachment, run_hooks
 from stepwell._closing import close_with
 from stepwell._device import find_device, refuse_capture, uncompiled
 from stepwell._errors import Invalid, Rejoined, Unsupported
+from stepwell._frozen_base import FrozenBase
 from stepwell._groups import Groups
 from stepwell._joined import (
     AMBIGUOUS_GROUPS,
@@ -104,6 +105,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         if not isinstance(model, torch.nn.Module):
             raise Invalid(f"the model is a {type(model).__name__}; pass the torch.nn.Module first")
         names = TensorNames(model, ignore)
+        base = ignore if isinstance(ignore, FrozenBase) and ignore else None
+        if base:
+            names.parameters.append(base.checksums)
         device = find_device(names)
         refuse_capture(device)
         optimizers: list[Any] = [*optimizer] if isinstance(optimizer, list | tuple) else [optimizer]
@@ -140,6 +144,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             weight_dtype=weight_dtype,
             overlaps_forward=overlap_forward,
             owns_weights=self._owns_weights,
+            frozen_base=base,
         )
         self._trainer = self._member.trainer
         self._cleanup = contextlib.ExitStack()
