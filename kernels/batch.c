@@ -59,9 +59,18 @@ struct task *batch_add(struct batch *batch, uint64_t count)
 void batch_source(struct batch *batch, struct operand source)
 {
     struct task *task = &batch->tasks[batch->task_count - 1];
+    batch->source_weights[batch->operand_count] = 1;
     batch->operands[batch->operand_count++] = source;
     task->source_count++;
     task->sinks++;
+}
+
+void batch_weigh_source(struct batch *batch, float weight)
+{
+    struct task *task = &batch->tasks[batch->task_count - 1];
+    float *weights = &batch->source_weights[task->sources - batch->operands];
+    weights[task->source_count - 1] = weight;
+    task->source_weights = weights;
 }
 
 void batch_sink(struct batch *batch, struct operand sink)

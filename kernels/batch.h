@@ -31,6 +31,7 @@ struct batch {
     size_t operand_count;
     struct task tasks[BATCH_TASKS];
     struct operand operands[BATCH_OPERANDS];
+    float source_weights[BATCH_OPERANDS]; /* by operand */
     /* By task: room for a copy of an element that is split between two parts of a payload. */
     uint64_t split_elements[BATCH_TASKS];
 };
@@ -45,6 +46,10 @@ void batch_begin(struct batch *batch, struct operation operation);
 struct task *batch_add(struct batch *batch, uint64_t count);
 void batch_source(struct batch *batch, struct operand source);
 void batch_sink(struct batch *batch, struct operand sink);
+
+/* Gives the newest source a weight. The task's other sources have a weight of 1 unless they too are
+ * given one. */
+void batch_weigh_source(struct batch *batch, float weight);
 
 /* Returns whether the batch holds enough work that the core should attend to its peers before it
  * adds more. */

@@ -22,6 +22,9 @@ static const uint32_t edges[] = {
 /* Times this, 0x00fffffe rounds up to FLT_MIN and 0x00fffffc does not. */
 #define SCALE 0x1.000002p-1F
 
+/* The first is SCALE, for the edges' sake, and the second takes some of them past FLT_MAX. */
+static const float source_weights[] = {SCALE, 1000, 0.1F};
+
 /* The value to try for an option that is a number. It is within every range and, unlike the default
  * betas, it is under a half, so between() starts from its other end. */
 #define OTHER_VALUE 0.375
@@ -71,6 +74,7 @@ struct check_case {
     struct operation operation;
     struct rule_step step;
     float combine_scale;
+    bool weighted;
     uint32_t first_source; /* sources and sinks cycle through the types from these */
     uint32_t first_sink;
     uint32_t source_count;
@@ -169,7 +173,9 @@ static struct task make_task(struct check_side *side, const struct check_case *t
         .source_count = edge ? 1 : test->source_count,
         .sinks = &operands[SINKS],
         .sink_count = TYPES,
+        .source_weights = test->weighted ? source_weights : NULL,
         .nonfinite = &side->flags[number],
+        .headroom_bits = test->weighted ? weight_headroom_bits(MAX_GRADIENT_WEIGHT) : 0,
         .scale = test->combine_scale,
         .step = &test->step,
         .weights = operand_of(side, WEIGHTS, first).data,
@@ -500,6 +506,34 @@ static bool check_whole_rules(struct checker *checker, struct status *status)
     return true;
 }
 
+static bool check_weighted_sums(struct checker *checker, struct status *status)
+{
+    struct check_case test = {.weighted = true};
+    for (test.source_count = 1; test.source_count <= TYPES; test.source_count++) {
+        test.first_source = test.source_count - 1;
+        test.combine_scale = test.source_count == TYPES ? SCALE : 0;
+        text_format(test.name, sizeof test.name, "a weighted sum of %u source%s", test.source_count,
+                    test.source_count == 1 ? "" : "s");
+        if (!compare_case(checker, &test, status))
+            return false;
+    }
+
+    test.source_count = TYPES;
+    test.operation = (struct operation){OPERATION_MEASURE, .norm_kind = NORM_2};
+    text_format(test.name, sizeof test.name, "the 2-norm of a weighted sum");
+    if (!compare_case(checker, &test, status))
+        return false;
+
+    /* Every rule gets its sum from the same code, so one rule is enough. */
+    const struct rule *rule = rule_find("adamw", status);
+    if (!rule)
+        return false;
+    test.operation = (struct operation){.kind = OPERATION_UPDATE};
+    prepare_rule(rule, 0, &test);
+    text_append(test.name, sizeof test.name, " on a weighted sum");
+    return compare_case(checker, &test, status);
+}
+
 static bool open_side(struct check_side *side, struct device *device, struct status *status)
 {
     side->device = device;
@@ -525,6 +559,8 @@ static bool check_all(struct checker *checker, struct device *device, struct dev
     if (!check_measure(checker, status))
         return false;
     if (!check_rules(checker, status))
+        return false;
+    if (!check_weighted_sums(checker, status))
         return false;
     if (!check_whole_rules(checker, status))
         return false;

@@ -61,13 +61,15 @@ KERNEL_INLINE uint16_t f16_narrow(float value)
 #define SUM_HEADROOM_BITS 10U
 
 /* The least magnitude, in the bits of type `from`, that is too large to add to others once it is
- * rounded to type `to`. The update sums and steps in one pass, so it cannot check the sum. */
-KERNEL_INLINE uint32_t least_unsummable_bits(enum dtype from, enum dtype to)
+ * rounded to type `to` and multiplied by up to 2^`weight_bits`. The update sums and steps in one
+ * pass, so it cannot check the sum. No weight takes a finite float16 anywhere near the limit. */
+KERNEL_INLINE uint32_t least_unsummable_bits(enum dtype from, enum dtype to, uint32_t weight_bits)
 {
     if (from == DTYPE_F16)
         return F16_INFINITY;
     uint32_t least = F32_OVERFLOWS_F16;
     if (to != DTYPE_F16)
-        least = (to == DTYPE_BF16 ? F32_OVERFLOWS_BF16 : F32_INFINITY) - (SUM_HEADROOM_BITS << 23);
+        least = (to == DTYPE_BF16 ? F32_OVERFLOWS_BF16 : F32_INFINITY) -
+                ((SUM_HEADROOM_BITS + weight_bits) << 23);
     return from == DTYPE_BF16 ? (least + 0xffff) >> 16 : least;
 }

@@ -11,6 +11,7 @@
  * broken, and says so when it is asked about a mark. One thread at a time may use a device. */
 #pragma once
 
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -43,10 +44,17 @@ struct task {
     uint32_t sink_count;
     const struct operand *sinks;
 
+    /* If not NULL, the sum is weighted: each source is multiplied by its entry here, and rounded to
+     * float32, before it is added. All the task's operands are then of trainable types. */
+    const float *source_weights;
+
     /* For combine, if not NULL: set, and never cleared, if the last source holds a value that is
      * not finite, or is 2^118 or more, once rounded to the first sink's type (float32 if there is
      * no sink). Only trainable types are looked at. Tasks may share a flag. */
     bool *nonfinite;
+    /* The flag's limit is halved this many times, at most 64, to leave room for a weight by which
+     * this task or a later one multiplies the source. See weight_headroom_bits(). */
+    uint32_t headroom_bits;
 
     /* For combine, if not 0: the sinks get `scale` times the sum, multiplied as update does it. The
      * flag still looks at the unscaled source. A task is not scaled unless all its operands are of
@@ -94,8 +102,8 @@ struct device_ops {
     void (*release)(struct device *device, void *memory, uint64_t bytes);
 
     /* Writes each task's sum to its sinks, rounded to their types. A sink may be the first source,
-     * with the same type. Unless the task has a scale, a lone source is copied bit for bit to sinks
-     * of its own type, which may then be any type. */
+     * with the same type. Unless the task is scaled or weighted, a lone source is copied bit for
+     * bit to sinks of its own type, which may then be any type. */
     void (*combine)(struct device *device, const struct task *tasks, size_t count);
 
     /* Adds each task's sum to `norm`. A task starts at a chunk's edge, and ends at one or at its
@@ -172,6 +180,14 @@ static inline bool task_is_scaled(const struct task *task)
     for (uint32_t i = 0; scaled && i < task->sink_count; i++)
         scaled = dtype_is_trainable(task->sinks[i].dtype);
     return scaled;
+}
+
+/* Returns a task's `headroom_bits` for a gradient with this weight: the exponent of the least power
+ * of two that is at least the weight, and at least 1. A limit that is a power of two is the same
+ * before and after a gradient is rounded for the wire, so trainers and shards find the same. */
+static inline uint32_t weight_headroom_bits(float weight)
+{
+    return weight > 1 ? (uint32_t)ilogbf(nextafterf(weight, 0)) + 1 : 0;
 }
 
 /* These call `borrow` and `give_back`, and do nothing on a device that lacks them. */

@@ -85,12 +85,36 @@ KERNEL_INLINE const unaligned_f32 *widen(struct block block, const struct operan
     return buffer;
 }
 
-/* Returns the task's sum, which is in `buffer` unless it is a lone float32 source. */
+KERNEL_INLINE const unaligned_f32 *sum_weighted_sources(struct block block, float *buffer)
+{
+    const struct task *task = block.task;
+    for (uint32_t source = 0; source < task->source_count; source++) {
+        alignas(CACHE_LINE_BYTES) float widened[BLOCK_ELEMENTS];
+        const unaligned_f32 *values = widen(block, &task->sources[source], widened);
+        const float weight = task->source_weights[source];
+        /* Adding the first product to zero would lose the sign of its zeros. */
+        if (source == 0) {
+            INDEPENDENT_ITERATIONS
+            for (size_t i = 0; i < block.count; i++)
+                buffer[i] = product(weight, values[i]);
+        } else {
+            INDEPENDENT_ITERATIONS
+            for (size_t i = 0; i < block.count; i++)
+                buffer[i] += product(weight, values[i]);
+        }
+    }
+    return buffer;
+}
+
+/* Returns the task's sum, which is in `buffer` unless it is a lone float32 source with no weight.
+ */
 KERNEL_INLINE const unaligned_f32 *sum_sources(struct block block, float *buffer)
 {
     const struct task *task = block.task;
     if (task->source_count == 0)
         return memset(buffer, 0, block.count * sizeof *buffer);
+    if (task->source_weights)
+        return sum_weighted_sources(block, buffer);
     const unaligned_f32 *sum = widen(block, &task->sources[0], buffer);
     for (uint32_t source = 1; source < task->source_count; source++) {
         alignas(CACHE_LINE_BYTES) float widened[BLOCK_ELEMENTS];

@@ -56,7 +56,7 @@ static uint64_t copy_lines(const struct task_range *range, bool *nonfinite)
     unaligned_u32 *to = (unaligned_u32 *)range->task->sinks[0].data + range->begin;
     uint64_t quarters = (range->end - range->begin) / STRIPES / QUARTER_ELEMENTS;
     uint64_t stripe = quarters > 0 ? ((quarters - 1) | 1) * QUARTER_ELEMENTS : 0;
-    const uint32_t least = least_unsummable_bits(DTYPE_F32, DTYPE_F32);
+    const uint32_t least = least_unsummable_bits(DTYPE_F32, DTYPE_F32, range->task->headroom_bits);
     vector_u32 differences = {0}; /* as in reaches_magnitude() */
     for (uint64_t along = 0; along < stripe; along += TURN_ELEMENTS) {
         for (uint64_t turn = along; turn < STRIPES * stripe; turn += stripe) {
@@ -90,6 +90,30 @@ KERNEL_INLINE void sum_line(const struct task *task, uint64_t first, vector_f32 
         line = source_line(&task->sources[source], first);
         for (size_t i = 0; i < LINE_VECTORS; i++)
             sum[i] += line[i];
+    }
+}
+
+KERNEL_INLINE vector_f32 weigh(float weight, vector_f32 values)
+{
+#ifdef __AVX2__
+    /* Here product() is a plain multiplication. */
+    return weight * values;
+#else
+    for (size_t i = 0; i < LINE_ELEMENTS / LINE_VECTORS; i++)
+        values[i] = product(weight, values[i]);
+    return values;
+#endif
+}
+
+KERNEL_INLINE void sum_weighted_line(const struct task *task, uint64_t first, vector_f32 *sum)
+{
+    const vector_f32 *line = source_line(&task->sources[0], first);
+    for (size_t i = 0; i < LINE_VECTORS; i++)
+        sum[i] = weigh(task->source_weights[0], line[i]);
+    for (uint32_t source = 1; source < task->source_count; source++) {
+        line = source_line(&task->sources[source], first);
+        for (size_t i = 0; i < LINE_VECTORS; i++)
+            sum[i] += weigh(task->source_weights[source], line[i]);
     }
 }
 

@@ -50,6 +50,7 @@ KERNEL_INLINE void for_each_block(const struct task_range *range, block_function
 struct combining {
     bool copies;               /* every sink takes the lone source's bits, so no sum is needed */
     uint32_t least_unsummable; /* 0 if the task has no `nonfinite` flag to set */
+    float scale;
     bool nonfinite;
 };
 
@@ -86,22 +87,23 @@ KERNEL_INLINE void scale_block(struct block block, void *context)
                                                   combining->least_unsummable);
     alignas(CACHE_LINE_BYTES) float buffer[BLOCK_ELEMENTS];
     const unaligned_f32 *sum = sum_sources(block, buffer);
-    const float scale = task->scale;
+    const float scale = combining->scale;
     INDEPENDENT_ITERATIONS
     for (size_t i = 0; i < block.count; i++)
         buffer[i] = product(scale, sum[i]);
     write_sinks(block, buffer, NULL);
 }
 
-/* Scaling has loops of its own, so that a task with no scale pays nothing for it. */
+/* Scaled and weighted tasks have loops of their own, so that the others pay nothing for them. A
+ * weighted sum holds no denormal, so a scale of 1 leaves it as it is. */
 static void scale_range(const struct task_range *range)
 {
     const struct task *task = range->task;
-    struct combining combining = {0};
+    struct combining combining = {.scale = task_is_scaled(task) ? task->scale : 1};
     if (task->nonfinite && task->source_count > 0)
-        combining.least_unsummable =
-            least_unsummable_bits(task->sources[task->source_count - 1].dtype,
-                                  task->sink_count > 0 ? task->sinks[0].dtype : DTYPE_F32);
+        combining.least_unsummable = least_unsummable_bits(
+            task->sources[task->source_count - 1].dtype,
+            task->sink_count > 0 ? task->sinks[0].dtype : DTYPE_F32, task->headroom_bits);
     for_each_block(range, scale_block, &combining);
     if (combining.nonfinite && task->nonfinite)
         __atomic_store_n(task->nonfinite, true, __ATOMIC_RELAXED);
@@ -119,7 +121,7 @@ static void clear_sinks(const struct task_range *range)
 static void combine_range(const struct task_range *range)
 {
     const struct task *task = range->task;
-    if (task_is_scaled(task)) {
+    if (task_is_scaled(task) || task->source_weights) {
         scale_range(range);
         return;
     }
@@ -133,7 +135,7 @@ static void combine_range(const struct task_range *range)
     for (uint32_t i = 0; i < task->sink_count; i++)
         combining.copies &= task->sinks[i].dtype == from;
     if (task->nonfinite && dtype_is_trainable(from))
-        combining.least_unsummable = least_unsummable_bits(from, to);
+        combining.least_unsummable = least_unsummable_bits(from, to, task->headroom_bits);
 
     /* A payload's slices end anywhere, so a copy may have some way to go to a line's start. */
     struct task_range head = *range;
@@ -303,7 +305,10 @@ KERNEL_INLINE void update_block(struct block block, void *scale)
 KERNEL_INLINE void step_line(const struct task *task, uint64_t first, float scale)
 {
     alignas(CACHE_LINE_BYTES) vector_f32 sum[LINE_VECTORS];
-    sum_line(task, first, sum);
+    if (task->source_weights)
+        sum_weighted_line(task, first, sum);
+    else
+        sum_line(task, first, sum);
     fetch_ahead(task->weights + first);
     fetch_ahead(task->moments[ADAM_MEAN] + first);
     fetch_ahead(task->moments[ADAM_SQUARE] + first);

@@ -178,13 +178,29 @@ template <int COUNT> DEVICE_INLINE pack<COUNT> add(pack<COUNT> sum, const pack<C
     return sum;
 }
 
+template <int COUNT> DEVICE_INLINE pack<COUNT> multiply(float factor, const pack<COUNT> &values)
+{
+    return convert_each(values, DTYPE_F32, [factor](uint32_t bits) {
+        return float_bits(product(factor, float_from_bits(bits)));
+    });
+}
+
+/* Returns what a source adds to the segment's sum, in float32. */
+template <int COUNT>
+DEVICE_INLINE pack<COUNT> addend_of(const pack<COUNT> &loaded, const segment &segment,
+                                    uint32_t source)
+{
+    const auto values = widen(loaded);
+    return segment.source_weights ? multiply(segment.source_weights[source], values) : values;
+}
+
 /* Returns the sum of the segment's first `count` sources, in float32. */
 template <typename At> DEVICE_INLINE auto sum_sources(At at, const segment &segment, uint32_t count)
 {
     pack<At::COUNT> sum = {{}, DTYPE_F32};
 #pragma unroll 1
     for (uint32_t source = 0; source < count; source++) {
-        const auto addend = widen(load(at, segment.operands[source]));
+        const auto addend = addend_of(load(at, segment.operands[source]), segment, source);
         /* Adding the first to zero would lose its denormals, and the sign of its zeros. */
         sum = source == 0 ? addend : add(sum, addend);
     }
@@ -217,10 +233,11 @@ DEVICE_INLINE void write_sinks(At at, const segment &segment, const pack<At::COU
 
 /* ---- Combine */
 
-template <int COUNT> DEVICE_INLINE bool overflows(const pack<COUNT> &source, enum dtype to)
+template <int COUNT>
+DEVICE_INLINE bool overflows(const pack<COUNT> &source, enum dtype to, uint32_t headroom_bits)
 {
     const uint32_t magnitude = source.dtype == DTYPE_F32 ? F32_MAGNITUDE : 0x7fff;
-    const uint32_t least = least_unsummable_bits(source.dtype, to);
+    const uint32_t least = least_unsummable_bits(source.dtype, to, headroom_bits);
     bool found = false;
     for (int i = 0; i < COUNT; i++)
         found |= (source.bits[i] & magnitude) >= least;
@@ -231,7 +248,8 @@ template <typename At> DEVICE_INLINE auto load_last_and_flag(At at, const segmen
 {
     const gpu_operand *sinks = segment.operands + segment.source_count;
     const auto last = load(at, sinks[-1]);
-    if (segment.nonfinite && overflows(last, segment.sink_count > 0 ? sinks[0].dtype : DTYPE_F32))
+    if (segment.nonfinite &&
+        overflows(last, segment.sink_count > 0 ? sinks[0].dtype : DTYPE_F32, segment.headroom_bits))
         *segment.nonfinite = true;
     return last;
 }
@@ -250,14 +268,10 @@ template <typename At> DEVICE_INLINE void scale_elements(At at, const segment &s
 {
     pack<At::COUNT> sum = {{}, DTYPE_F32};
     if (segment.source_count > 0)
-        sum = widen(load_last_and_flag(at, segment));
+        sum = addend_of(load_last_and_flag(at, segment), segment, segment.source_count - 1);
     if (segment.source_count > 1)
         sum = add(sum_sources(at, segment, segment.source_count - 1), sum);
-    const float scale = segment.scale;
-    const auto scaled = convert_each(sum, DTYPE_F32, [scale](uint32_t bits) {
-        return float_bits(canonical(product(scale, float_from_bits(bits))));
-    });
-    write_sinks(at, segment, scaled);
+    write_sinks(at, segment, narrow(multiply(segment.scale, sum), DTYPE_F32));
 }
 
 /* Copies the words [first, end), or writes zeros if `from` is null. */

@@ -46,9 +46,11 @@ struct segment {
     bool opaque;         /* there is no sum: the sinks get a lone source's bytes, or zeros */
     uint64_t count;
     const struct gpu_operand *operands; /* the sources, then the sinks */
+    const float *source_weights;        /* NULL unless the sum is weighted */
 
     bool *nonfinite;
-    bool scaled; /* combine multiplies the sum by `scale` */
+    uint8_t headroom_bits;
+    bool scaled; /* combine multiplies the sum by `scale`, which is 1 if it is only weighted */
     float scale;
     const struct rule_step *step;
     float *weights;

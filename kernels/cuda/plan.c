@@ -11,12 +11,12 @@ enum {
     MAX_TILES = 1 << 29,
     /* A task is cut at a multiple of this, which keeps every type's vectors aligned. */
     CUT_ELEMENTS = 16,
-    /* The room to keep for the segments, the norm, and the newest segment's operand list, step and
-     * flag. */
-    TABLE_ITEMS = 5,
+    /* The room to keep for the segments, the norm, and the newest segment's operand list, source
+     * weights, step and flag. */
+    TABLE_ITEMS = 6,
     TABLE_BYTES = MAX_SEGMENTS * sizeof(struct segment) + sizeof(struct norm) +
                   sizeof(struct rule_step) + TABLE_ITEMS * ITEM_OVERHEAD_BYTES,
-    OPERAND_OVERHEAD_BYTES = sizeof(struct gpu_operand) + ITEM_OVERHEAD_BYTES,
+    OPERAND_OVERHEAD_BYTES = sizeof(struct gpu_operand) + sizeof(float) + ITEM_OVERHEAD_BYTES,
 };
 
 static_assert(TILE_ELEMENTS % CHUNK_ELEMENTS == 0, "no chunk lies in two tiles");
@@ -157,8 +157,9 @@ static void add_combine_fields(struct launch_builder *builder, const struct task
                                struct segment *segment)
 {
     bool has_values = task->source_count > 0 && dtype_is_trainable(task->sources[0].dtype);
-    segment->scaled = task_is_scaled(task);
-    segment->scale = task->scale;
+    segment->scaled = task_is_scaled(task) || task->source_weights;
+    segment->scale = task_is_scaled(task) ? task->scale : 1;
+    segment->headroom_bits = (uint8_t)task->headroom_bits;
     segment->opaque = !has_values && !segment->scaled;
     if (!has_values || !task->nonfinite)
         return;
@@ -201,6 +202,9 @@ static void add_segment(struct launch_builder *builder, const struct task *task,
     };
     builder->launch.tile_count += (uint32_t)((count + TILE_ELEMENTS - 1) / TILE_ELEMENTS);
     add_operands(builder, task, first, segment);
+    if (task->source_weights && task->source_count > 0)
+        segment->source_weights = queue_upload(builder->planner->queue, task->source_weights,
+                                               task->source_count * sizeof(float));
     if (builder->call->kernel == KERNEL_COMBINE)
         add_combine_fields(builder, task, segment);
     else if (builder->call->kernel == KERNEL_UPDATE)
@@ -266,6 +270,17 @@ static bool operands_continue(const struct operand *operands, const struct opera
     return true;
 }
 
+static bool have_same_source_weights(const struct task *task, const struct task *next)
+{
+    if (!task->source_weights || !next->source_weights)
+        return task->source_weights == next->source_weights;
+    for (uint32_t i = 0; i < task->source_count; i++) {
+        if (float_bits(task->source_weights[i]) != float_bits(next->source_weights[i]))
+            return false;
+    }
+    return true;
+}
+
 static bool state_continues(const struct task *task, const struct task *next)
 {
     if (task->step != next->step || task->weights + task->count != next->weights)
@@ -282,7 +297,7 @@ static bool task_continues(enum kernel kernel, const struct task *task, const st
 {
     if (task->count == 0 || task->count % CHUNK_ELEMENTS != 0 || next->count == 0)
         return false;
-    if (task->source_count != next->source_count ||
+    if (task->source_count != next->source_count || !have_same_source_weights(task, next) ||
         !operands_continue(task->sources, next->sources, task->source_count, task->count))
         return false;
     if (kernel == KERNEL_MEASURE)
@@ -292,7 +307,8 @@ static bool task_continues(enum kernel kernel, const struct task *task, const st
         return false;
     if (kernel == KERNEL_UPDATE)
         return state_continues(task, next);
-    return task->nonfinite == next->nonfinite && float_bits(task->scale) == float_bits(next->scale);
+    return task->nonfinite == next->nonfinite && task->headroom_bits == next->headroom_bits &&
+           float_bits(task->scale) == float_bits(next->scale);
 }
 
 void plan_call(struct planner *planner, const struct gpu_call *call)

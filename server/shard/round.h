@@ -45,6 +45,8 @@ struct contribution {
     const uint8_t *carried;  /* the buckets that it pushes for its team; NULL without a team */
     uint8_t *assigned;       /* those that it has stepped itself, and pushes as weights */
     bool assign;             /* the member pushes weights, not gradients */
+    bool weighted;           /* the member gave its gradients a weight */
+    float weight;            /* that weight, if it did */
     bool nonfinite;          /* the member pushed a value that is not finite */
     bool push_checked;       /* the Push that waits on its link is valid, and may be partly added */
     bool wants_early_weights; /* the member asked for them, and they have not been called off */
@@ -253,7 +255,7 @@ void round_add_sources(struct round *round, const struct tensor_range *range, ui
                        size_t count);
 
 /* Returns the factor that turns the sum of the members' gradients into their mean, multiplied by a
- * clip's `scale`. */
+ * clip's `scale`. Every member must have begun its push. */
 float round_mean_factor(const struct round *round, double scale);
 
 /* ---- early_weights.c */

@@ -3,7 +3,8 @@
  * The fixed order is what gives the same bits on every transport. A push that comes by gRPC is
  * added to the param store's sum once every lower rank has pushed the same buckets, and until then
  * it waits on its link. A push in a region is left there for the update to read in its one pass,
- * unless a higher rank's push comes by gRPC and needs it added first. */
+ * unless a higher rank's push comes by gRPC and needs it added first. Either way, a
+ * gradient is multiplied by its member's weight, if it has one, just as it is added. */
 #include "server/shard/round.h"
 
 #include <inttypes.h>
@@ -26,6 +27,21 @@ struct payload_layout round_push_layout(const struct round *round, size_t index)
     };
 }
 
+static bool is_gradient(const struct round *round, size_t index, const struct tensor_range *range)
+{
+    const struct contribution *contribution = &round->contributions[index];
+    return !contribution->assign && !round_is_buffer(round, range->tensor) &&
+           !bits_has(contribution->assigned, range->tensor);
+}
+
+/* Gives the batch's newest source, which is a member's push of `range`, that member's weight. */
+static void weigh_source(struct round *round, size_t index, const struct tensor_range *range)
+{
+    const struct contribution *contribution = &round->contributions[index];
+    if (contribution->weighted && is_gradient(round, index, range))
+        batch_weigh_source(round->batch, contribution->weight);
+}
+
 void round_add_sources(struct round *round, const struct tensor_range *range, uint64_t offset,
                        size_t count)
 {
@@ -41,15 +57,27 @@ void round_add_sources(struct round *round, const struct tensor_range *range, ui
         struct operand source =
             region_range(region, REGION_PUSH, range, payload_layout_dtype(&push, range));
         batch_source(round->batch, operand_at(source, offset));
+        weigh_source(round, i, range);
     }
 }
 
 float round_mean_factor(const struct round *round, double scale)
 {
-    size_t working = 0;
-    for (size_t i = 0; i < round->count; i++)
-        working += !round->contributions[i].session->sitting_out;
-    return (float)(1.0 / (double)working * scale);
+    double total = 0;
+    size_t unweighted = 0;
+    for (size_t i = 0; i < round->count; i++) {
+        const struct contribution *contribution = &round->contributions[i];
+        if (contribution->session->sitting_out)
+            continue;
+        if (contribution->weighted)
+            total += (double)contribution->weight;
+        else
+            unweighted++;
+    }
+    /* Beside a positive weight, a member that gives none has no gradient, and so has no share. */
+    if (total == 0)
+        total = (double)unweighted;
+    return total > 0 ? (float)(1.0 / total * scale) : 0;
 }
 
 /* Adds a member's next buckets, up to `end`, to the param store's sum. The device reads them
@@ -62,6 +90,8 @@ static void add_payload(struct round *round, size_t index, size_t end,
     struct payload_layout layout = round_push_layout(round, index);
     struct tensor_ranges ranges = payload_layout_ranges(&layout, contribution->buckets, end);
     bool *nonfinite = contribution->carried ? &round->overflow : &contribution->nonfinite;
+    uint32_t headroom_bits =
+        contribution->weighted ? weight_headroom_bits(contribution->weight) : 0;
 
     /* A push counts its buckets from the last, but its payload is in the model's order. So the
      * buckets whose turn has not come lie at the front of the payload, and are skipped. */
@@ -78,10 +108,10 @@ static void add_payload(struct round *round, size_t index, size_t end,
             struct task *task = batch_add(round->batch, range->count - offset);
             round_add_sources(round, range, offset, index);
             batch_source_payload(round->batch, &reader, payload_layout_dtype(&layout, range));
+            weigh_source(round, index, range);
             batch_sink(round->batch, operand_at(param_store_sum(round->params, range), offset));
-            if (!contribution->assign && !round_is_buffer(round, range->tensor) &&
-                !payload_layout_is_assigned(&layout, range))
-                task->nonfinite = nonfinite;
+            task->nonfinite = is_gradient(round, index, range) ? nonfinite : NULL;
+            task->headroom_bits = headroom_bits;
             offset += task->count;
         }
         round->members_in_sum[range - round_layout(round)->ranges] = (uint32_t)index + 1;
@@ -95,6 +125,16 @@ static bool is_lowest_working_member(const struct round *round, size_t index)
         if (session_is_working(round->contributions[i].session))
             return false;
     return true;
+}
+
+static bool check_weight(float weight, bool for_team, struct status *status)
+{
+    /* A team gives the mean of its members' weights, of which all but one may be 0. */
+    double least = MIN_GRADIENT_WEIGHT / (for_team ? MAX_TRAINERS : 1);
+    if (weight == 0 || ((double)weight >= least && (double)weight <= MAX_GRADIENT_WEIGHT))
+        return true;
+    return fail(status, CODE_INVALID, "a gradient's weight must be 0 or from %g to %g, not %g",
+                least, MAX_GRADIENT_WEIGHT, (double)weight);
 }
 
 /* Checks and records the fields of a member's first Push, which describe all that it will push. */
@@ -124,11 +164,15 @@ static bool begin_contribution(struct round *round, size_t index, const Wire__Pu
         return fail(status, CODE_INVALID,
                     "a team's gradient must list its buckets in %zu bytes, and weights none",
                     carried_bytes);
+    if (push->weight && !check_weight(push->weight->value, for_team, status))
+        return false;
 
     struct contribution *contribution = &round->contributions[index];
     struct session *session = contribution->session;
     memcpy(contribution->present, push->present.data, push->present.len);
     contribution->assign = push->assign;
+    contribution->weighted = push->weight != NULL;
+    contribution->weight = push->weight ? push->weight->value : 0;
     memset(contribution->assigned, 0, push->present.len);
     if (has_assigned)
         memcpy(contribution->assigned, push->assigned.data, push->assigned.len);

@@ -12,7 +12,7 @@ stepwell_add_test(rule kernels_fixture stepwell_no_cuda)
 # The suite that every device must pass. With no argument it runs on each form of the CPU device.
 add_library(device_suite OBJECT
   device_test.c adjacent_cases.c checksum_cases.c combine_cases.c measure_cases.c queue_cases.c sharing_cases.c
-  update_cases.c reference.c whole_cases.c whole_reference.c)
+  update_cases.c reference.c weighted_cases.c whole_cases.c whole_reference.c)
 # Its matrix products would otherwise be most of the suite's time.
 set_source_files_properties(whole_reference.c PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 target_link_libraries(device_suite PUBLIC kernels_fixture)

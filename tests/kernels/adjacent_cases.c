@@ -18,6 +18,9 @@ enum discontinuity {
     OTHER_SINK_COUNT,
     OTHER_SINK_TYPE,
     OTHER_SCALE,
+    OTHER_SOURCE_WEIGHT,
+    ONLY_ONE_WEIGHTED,
+    OTHER_HEADROOM,
     OTHER_FLAG,
     OTHER_STEP,
     SHORT_CHUNK_BEFORE,
@@ -43,6 +46,8 @@ static void run_adjacent_tasks(struct device *device, struct operation operation
     float *values = random_values(&seed, ALL_ELEMENTS);
     if (discontinuity == OTHER_FLAG)
         values[CHUNK_ELEMENTS] = INFINITY;
+    if (discontinuity == OTHER_HEADROOM)
+        values[CHUNK_ELEMENTS] = 0x1p117F;
     struct test_array memory = array_of(device, ON_DEVICE, DTYPE_F32, ALL_ELEMENTS, values);
     free(values);
     memset(results, 0, sizeof *results);
@@ -68,6 +73,7 @@ static void run_adjacent_tasks(struct device *device, struct operation operation
             .sinks = &operands[i][GAP_IN_SINK],
             .sink_count = i == 1 && discontinuity == OTHER_SINK_COUNT ? 0 : 1,
             .nonfinite = &results->flags[discontinuity == OTHER_FLAG ? i : 0],
+            .headroom_bits = i == 1 && discontinuity == OTHER_HEADROOM ? 1 : 0,
             .scale = i == 1 && discontinuity == OTHER_SCALE ? 3.0F : 0.0F,
             .step = &steps[discontinuity == OTHER_STEP ? i : 0],
             .weights = operands[i][GAP_IN_WEIGHTS].data,
@@ -76,6 +82,11 @@ static void run_adjacent_tasks(struct device *device, struct operation operation
     }
     if (discontinuity == OTHER_SINK_TYPE)
         operands[1][GAP_IN_SINK].dtype = DTYPE_BF16;
+    static const float source_weights[] = {3, 5};
+    if (discontinuity == OTHER_SOURCE_WEIGHT)
+        tasks[0].source_weights = &source_weights[0];
+    if (discontinuity == OTHER_SOURCE_WEIGHT || discontinuity == ONLY_ONE_WEIGHTED)
+        tasks[1].source_weights = &source_weights[1];
 
     if (operation.kind == OPERATION_COMBINE)
         device->ops->combine(device, tasks, 2);

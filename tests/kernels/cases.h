@@ -20,6 +20,8 @@ void rounds_either_side_of_every_tie(void **state);
 void flags_what_is_not_finite_in_the_first_sink(void **state);
 void flags_only_the_last_source_and_never_clears(void **state);
 void scales_sums_at_any_length_type_and_place(void **state);
+void weighs_each_source_before_it_is_added(void **state);
+void flags_leave_room_for_a_weight(void **state);
 void each_task_has_its_own_scale(void **state);
 void flags_look_at_the_source_before_it_is_scaled(void **state);
 
@@ -56,6 +58,8 @@ void muon_matches_the_reference(void **state);
 void muon_gives_the_same_bits_however_sliced_or_placed(void **state);
 void updates_in_a_row_may_share_a_workspace(void **state);
 void stages_reach_past_2_to_the_32_elements(void **state);
+
+void norms_and_updates_take_the_weighted_sum_that_combine_gives(void **state);
 
 void tasks_that_lie_end_to_end_keep_their_own_settings(void **state);
 

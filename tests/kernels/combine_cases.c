@@ -228,14 +228,22 @@ void rounds_either_side_of_every_tie(void **state)
 /* Copies `value`, at `position` among zeros, and returns whether it was flagged as not finite.
  * There is no sink if `to` is DTYPE_NONE. */
 static bool is_flagged(struct device *device, float value, enum dtype from, enum dtype to,
-                       uint64_t count, uint64_t position)
+                       uint64_t count, uint64_t position, float weight)
 {
     float *values = calloc(count, sizeof *values);
     values[position] = value;
     struct test_array source = array_of(device, ON_HOST_MISALIGNED, from, count, values);
     struct test_array sink = array_new(device, ON_DEVICE, to ? to : DTYPE_F32, count, NULL);
     bool nonfinite = false;
-    combine(&source, 1, &sink, to ? 1 : 0, &nonfinite);
+    struct task task = {count,
+                        &source.operand,
+                        1,
+                        to ? 1 : 0,
+                        &sink.operand,
+                        .nonfinite = &nonfinite,
+                        .headroom_bits = weight_headroom_bits(weight)};
+    device->ops->combine(device, &task, 1);
+    finish(device);
     array_free(&source);
     array_free(&sink);
     free(values);
@@ -264,16 +272,16 @@ void flags_what_is_not_finite_in_the_first_sink(void **state)
             for (size_t i = 0; i < 2 * COUNT_OF(edges); i++) {
                 float value = i % 2 ? -edges[i / 2] : edges[i / 2];
                 uint64_t position = random_bits(&seed) % 199;
-                assert_int_equal(is_flagged(device_of(state), value, from, to, 199, position),
+                assert_int_equal(is_flagged(device_of(state), value, from, to, 199, position, 1),
                                  !(fabsf(rounded_to(to, rounded_to(from, value))) < 0x1p118F));
             }
         }
     }
     for (uint64_t position = 0; position < LONG_LENGTH; position += LONG_LENGTH / 10)
         assert_true(is_flagged(device_of(state), position % 2 ? NAN : -0x1p118F, DTYPE_F32,
-                               DTYPE_F32, LONG_LENGTH, position));
+                               DTYPE_F32, LONG_LENGTH, position, 1));
     assert_false(
-        is_flagged(device_of(state), -0x1.fffffep117F, DTYPE_F32, DTYPE_F32, LONG_LENGTH, 9));
+        is_flagged(device_of(state), -0x1.fffffep117F, DTYPE_F32, DTYPE_F32, LONG_LENGTH, 9, 1));
 }
 
 void flags_only_the_last_source_and_never_clears(void **state)
@@ -314,7 +322,7 @@ static float reference_product(float scale, float sum)
 /* The sinks are one of each type, and then the first source. `variant` rotates the operands through
  * the types and places. */
 static void check_scaled(struct device *device, uint64_t count, uint32_t source_count, float scale,
-                         uint32_t variant)
+                         const float *weights, uint32_t variant)
 {
     enum {
         TYPES = COUNT_OF(trainable_dtypes),
@@ -333,11 +341,13 @@ static void check_scaled(struct device *device, uint64_t count, uint32_t source_
     }
     for (uint32_t i = 0; i < source_count; i++) {
         float *values = array_values(&arrays[TYPES + i]);
-        for (uint64_t j = 0; j < count; j++)
-            expected[j] = i == 0 ? values[j] : flushed(expected[j]) + flushed(values[j]);
+        for (uint64_t j = 0; j < count; j++) {
+            float addend = weights ? reference_product(weights[i], values[j]) : values[j];
+            expected[j] = i == 0 ? addend : flushed(flushed(expected[j]) + flushed(addend));
+        }
         free(values);
     }
-    for (uint64_t j = 0; j < count; j++)
+    for (uint64_t j = 0; j < count && scale != 0; j++)
         expected[j] = reference_product(scale, expected[j]);
 
     struct task task = {
@@ -346,6 +356,7 @@ static void check_scaled(struct device *device, uint64_t count, uint32_t source_
         .source_count = source_count,
         .sinks = operands,
         .sink_count = TYPES + (source_count > 0),
+        .source_weights = weights,
         .scale = scale,
     };
     device->ops->combine(device, &task, 1);
@@ -366,11 +377,48 @@ void scales_sums_at_any_length_type_and_place(void **state)
         for (uint32_t variant = 0; variant < 12; variant++) {
             for (uint32_t source_count = 0; source_count <= 3; source_count++)
                 check_scaled(device_of(state), odd_lengths[i], source_count,
-                             scales[draw++ % COUNT_OF(scales)], variant);
+                             scales[draw++ % COUNT_OF(scales)], NULL, variant);
         }
     }
-    check_scaled(device_of(state), LONG_LENGTH, 1, 1.0F / 3, 0);
-    check_scaled(device_of(state), LONG_LENGTH, 2, 1.0F / 7, 9);
+    check_scaled(device_of(state), LONG_LENGTH, 1, 1.0F / 3, NULL, 0);
+    check_scaled(device_of(state), LONG_LENGTH, 2, 1.0F / 7, NULL, 9);
+}
+
+void weighs_each_source_before_it_is_added(void **state)
+{
+    static const float weights[] = {1.0F / 3, 1, 0x1p-40F, 1237, 0, 0x1p40F, 0.7F, 3, 11};
+    uint32_t draw = 0;
+    for (size_t i = 0; i < COUNT_OF(odd_lengths); i++) {
+        for (uint32_t variant = 0; variant < 12; variant++, draw++)
+            check_scaled(device_of(state), odd_lengths[i], draw % 5 % 4, i % 2 ? 0 : 0.3F,
+                         &weights[draw % (COUNT_OF(weights) - 2)], variant);
+    }
+}
+
+void flags_leave_room_for_a_weight(void **state)
+{
+    static const struct {
+        float weight;
+        float limit;
+    } rows[] = {{0, 0x1p118F}, {0x1p-40F, 0x1p118F}, {1, 0x1p118F},     {1.5F, 0x1p117F},
+                {2, 0x1p117F}, {1025, 0x1p107F},     {0x1p40F, 0x1p78F}};
+    struct device *device = device_of(state);
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        for (enum dtype from = DTYPE_F32; from <= DTYPE_BF16; from++) {
+            for (enum dtype to = DTYPE_F32; to <= DTYPE_BF16; to++) {
+                /* The second is under the limit only as a float32, and the third in either type. */
+                static const float shares[] = {-1, 0x1.ffp-1F, 0x1.fep-1F};
+                for (size_t share = 0; share < COUNT_OF(shares); share++) {
+                    float value = shares[share] * rows[i].limit;
+                    assert_int_equal(is_flagged(device, value, from, to, 199, 77, rows[i].weight),
+                                     fabsf(rounded_to(to, rounded_to(from, value))) >=
+                                         rows[i].limit);
+                }
+            }
+        }
+    }
+    assert_true(is_flagged(device, 0x1p108F, DTYPE_F32, DTYPE_F32, LONG_LENGTH, 9000, 1024));
+    assert_false(is_flagged(device, 65504, DTYPE_F32, DTYPE_F16, 199, 77, 0x1p40F));
 }
 
 void each_task_has_its_own_scale(void **state)
@@ -419,8 +467,13 @@ void flags_look_at_the_source_before_it_is_scaled(void **state)
         struct test_array source = array_of(device, ON_HOST, DTYPE_F32, 1, &rows[i].value);
         struct test_array sink = array_new(device, ON_DEVICE, DTYPE_F16, 1, NULL);
         bool nonfinite = false;
-        struct task task = {1,          &source.operand,       1, 1, &sink.operand,
-                            &nonfinite, .scale = rows[i].scale};
+        struct task task = {1,
+                            &source.operand,
+                            1,
+                            1,
+                            &sink.operand,
+                            .nonfinite = &nonfinite,
+                            .scale = rows[i].scale};
         device->ops->combine(device, &task, 1);
         finish(device);
         assert_int_equal(nonfinite, rows[i].nonfinite);
