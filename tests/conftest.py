@@ -30,7 +30,7 @@ def pytest_configure() -> None:
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """Spare `-m native` the import of torch that collecting some suites would cost."""
     name = collection_path.name
-    needs_torch = name in ("examples", "pytorch") or name.startswith("test_torch")
+    needs_torch = name in ("examples", "huggingface", "pytorch") or name.startswith("test_torch")
     if config.getoption("markexpr") == "native" and needs_torch:
         return True
     return None

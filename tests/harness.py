@@ -20,6 +20,8 @@ BUILD = Path(os.environ.get("STEPWELL_TEST_BUILD", ROOT / "build")).resolve()
 SERVER = BUILD / "bin" / "stepwell-server"
 CLI = BUILD / "bin" / "stepwell"
 LIBRARY = BUILD / "lib" / "libstepwell.so"
+# For a Python process that a test starts, and that imports the package.
+PYTHON_PATH = f"{ROOT / 'client' / 'python'}:{ROOT / 'tests' / 'site'}"
 # The device of every shard that is not given one, so that a test means the same on a machine with a
 # GPU.
 DEVICE = os.environ.get("STEPWELL_TEST_DEVICE", "cpu")

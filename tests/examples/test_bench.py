@@ -28,7 +28,7 @@ def run_benchmark(tmp_path: Path, *launch: str, systems: str = "stepwell", work=
         *(f"--programs={harness.CLI.parent}", f"--json={report}"),
         env={
             **ENVIRONMENT,
-            "PYTHONPATH": f"{harness.ROOT}:{harness.ROOT / 'client' / 'python'}",
+            "PYTHONPATH": f"{harness.ROOT}:{harness.PYTHON_PATH}",
             "STEPWELL_LIBRARY": str(harness.LIBRARY),
         },
         timeout=10 * harness.DEADLINE_SECONDS,

@@ -14,7 +14,7 @@ import harness
 from examples import gpt
 
 ENVIRONMENT = {
-    "PYTHONPATH": str(harness.ROOT / "client" / "python"),
+    "PYTHONPATH": harness.PYTHON_PATH,
     "STEPWELL_LIBRARY": str(harness.LIBRARY),
     "OMP_NUM_THREADS": "1",
 }

@@ -203,7 +203,7 @@ optimizer.step()
 
 def test_exit_closes_the_optimizer_but_a_forked_childs_exit_does_not(cluster):
     started = cluster()
-    env = {"STEPWELL_ADDRESS": started.address, "PYTHONPATH": str(harness.ROOT / "client/python")}
+    env = {"STEPWELL_ADDRESS": started.address, "PYTHONPATH": harness.PYTHON_PATH}
     result = harness.run(sys.executable, "-c", FORK_AND_EXIT, env=env)
     assert result.returncode == 0, result.stderr
     assert "fork" in result.stdout

@@ -30,7 +30,7 @@ open(storage, "w").close()
 def storage(tmp_path, monkeypatch):
     monkeypatch.setenv("STEPWELL_CHECKPOINT_STORAGE", str(tmp_path / "storage"))
     monkeypatch.setenv("STEPWELL_STOP_SECONDS", "0")
-    monkeypatch.setenv("PYTHONPATH", str(harness.ROOT / "client/python"))
+    monkeypatch.setenv("PYTHONPATH", harness.PYTHON_PATH)
     return tmp_path / "storage"
 
 

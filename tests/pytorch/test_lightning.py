@@ -588,7 +588,7 @@ def test_the_sample_in_the_docs_launches_its_ranks_and_matches(kit):
     reference = sample.replace("stepwell.lightning.StepwellStrategy()", "'ddp'")
     assert reference != sample
     Path("train.py").write_text(f"{sample}\nfirst = trainer\n{reference}")
-    os.environ["PYTHONPATH"] = str(harness.ROOT / "client/python")
+    os.environ["PYTHONPATH"] = harness.PYTHON_PATH
     names = runpy.run_path("train.py", run_name="__main__")
     actual, expected = names["first"], names["trainer"]
     assert [child.wait() for child in actual.strategy.launcher.procs] == [0]
@@ -598,7 +598,7 @@ def test_the_sample_in_the_docs_launches_its_ranks_and_matches(kit):
 def test_lightning_is_imported_only_when_it_is_named():
     script = "import stepwell; print('imported'); stepwell.lightning"
     # -S hides every installed package.
-    env = {"PYTHONPATH": str(harness.ROOT / "client/python")}
+    env = {"PYTHONPATH": harness.PYTHON_PATH}
     result = harness.run(sys.executable, "-S", "-c", script, env=env)
     assert result.stdout == "imported\n"
     assert "run `pip install lightning`" in result.stderr
