@@ -4,11 +4,12 @@ add_library(stepwell_client_core STATIC ${core_sources})
 target_link_libraries(stepwell_client_core PUBLIC stepwell_model PRIVATE PkgConfig::XXHASH)
 
 add_library(stepwell SHARED
-  api.c api_state.c binding.c config.c driver.c handle.c lease.c nccl.c progress_thread.c)
+  api.c api_sampler.c api_state.c binding.c config.c driver.c handle.c lease.c nccl.c
+  progress_thread.c run.c)
 add_library(stepwell::stepwell ALIAS stepwell)
 target_include_directories(stepwell PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(stepwell PRIVATE
-  stepwell_client_core stepwell_grpc stepwell_cuda Threads::Threads)
+  stepwell_client_core stepwell_grpc stepwell_cuda PkgConfig::XXHASH Threads::Threads)
 # The library is never unloaded (nodelete), because gRPC's threads may still release a message's
 # memory, and so run this code, after a dlclose.
 target_link_options(stepwell PRIVATE

@@ -1,10 +1,12 @@
-/* The functions of stepwell.h that set a trainer up and train it. api_state.c has the rest. */
+/* The functions of stepwell.h that set a trainer up and train it. api_sampler.c and api_state.c
+ * have the rest. */
 #include "stepwell.h"
 
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "client/handle.h"
+#include "client/run.h"
 #include "common/base/system.h"
 
 _Static_assert((int)STEPWELL_BOOL == (int)DTYPE_BOOL, "stepwell_dtype follows enum dtype");
@@ -76,11 +78,14 @@ static bool close_trainer(stepwell_trainer *trainer, bool log_failure, struct st
         return true;
     driver_acquire(trainer->driver);
     query_free(trainer->query);
+    if (trainer->config.run && core_of(trainer) && trainer_result(core_of(trainer))->step_count > 0)
+        run_note_finished(trainer->config.job, trainer->config.rank);
     bool saved = driver_stop(trainer->driver, status);
     struct log log = log_of(trainer);
     if (!saved && log_failure)
         log_line(&log, LOG_ERROR, "%s", status->message);
     optimizer_spec_free(&trainer->spec);
+    data_cursor_free(&trainer->cursor_read);
     free(trainer);
     return saved;
 }

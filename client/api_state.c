@@ -14,9 +14,10 @@ static_assert(sizeof(stepwell_state_tensor) == sizeof(struct state_tensor) && SA
 
 /* ---- Reading and restoring state */
 
-/* Points `state_buffers` at the memory that the caller's stepwell_state describes. */
+/* Points `state_buffers` at the memory that the caller's stepwell_state describes, and gives its
+ * `cursor`. */
 static bool read_state(stepwell_state *given, struct state_buffers *state_buffers,
-                       struct status *status)
+                       stepwell_cursor **cursor, struct status *status)
 {
     stepwell_state ours;
     if (!read_sized(&ours, sizeof ours, given, FIRST_STATE_SIZE, "stepwell_state", status))
@@ -45,6 +46,7 @@ static bool read_state(stepwell_state *given, struct state_buffers *state_buffer
         state_buffers->scalars[1 + i].name = scalar->name ? scalar->name : "";
         state_buffers->scalars[1 + i].values = scalar->values;
     }
+    *cursor = ours.cursor;
     return true;
 }
 
@@ -112,10 +114,13 @@ stepwell_code stepwell_consolidate(stepwell_trainer *trainer, stepwell_state *st
     struct query_read_setup request = {0};
     if (!prepare_read(trainer, &failure))
         return api_fail(&failure, status);
-    if (!read_state(state, &request.state_buffers, &failure))
+    stepwell_cursor *cursor;
+    if (!read_state(state, &request.state_buffers, &cursor, &failure))
         return api_fail(&failure, status);
+    request.cursor = cursor ? &trainer->cursor_read : NULL;
     if (!begin_read(trainer, &request, &failure))
         return api_fail(&failure, status);
+    trainer->cursor_out = cursor;
     return run_call(trainer, status);
 }
 
@@ -160,17 +165,41 @@ stepwell_code stepwell_pull_weights(stepwell_trainer *trainer, const stepwell_ar
     return run_call(trainer, status);
 }
 
+static bool begin_restore(stepwell_trainer *trainer, const struct arrays *arrays,
+                          const stepwell_state *state, struct status *status)
+{
+    struct state_buffers state_buffers;
+    stepwell_cursor *given;
+    if (!read_state((stepwell_state *)state, &state_buffers, &given, status))
+        return false;
+    Wire__DataOrder order = WIRE__DATA_ORDER__INIT;
+    Wire__DataCursor cursor = WIRE__DATA_CURSOR__INIT;
+    if (given && given->length > 0) {
+        if (given->range_count > MAX_POSITION_RANGES || (given->range_count > 0 && !given->used))
+            return fail(status, CODE_INVALID,
+                        "the cursor counts %zu ranges; point to them, and give at most %u",
+                        given->range_count, MAX_POSITION_RANGES);
+        order.length = given->length;
+        order.seed = given->seed;
+        order.shuffle = given->shuffle;
+        cursor.order = &order;
+        cursor.data_epoch = given->data_epoch;
+        cursor.first = given->first;
+        cursor.used = (uint64_t *)given->used;
+        cursor.n_used = 2 * given->range_count;
+        state_buffers.cursor = &cursor;
+    }
+    return trainer_load(core_of(trainer), arrays, &state_buffers, system_now_ms(), status);
+}
+
 stepwell_code stepwell_restore(stepwell_trainer *trainer, const stepwell_arrays *arrays,
                                const stepwell_state *state, stepwell_status *status)
 {
     struct status failure;
     struct arrays ours;
-    struct state_buffers state_buffers;
     if (!prepare_call(trainer, arrays, &ours, &failure))
         return api_fail(&failure, status);
-    if (!read_state((stepwell_state *)state, &state_buffers, &failure))
-        return api_fail(&failure, status);
-    if (!trainer_load(core_of(trainer), &ours, &state_buffers, system_now_ms(), &failure))
+    if (!begin_restore(trainer, &ours, state, &failure))
         return api_fail(&failure, status);
     return run_call(trainer, status);
 }

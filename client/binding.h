@@ -48,6 +48,10 @@ stepwell_code stepwellpy_get_comparison(stepwell_trainer *trainer,
 stepwell_code stepwellpy_get_reduced_ranks(stepwell_trainer *trainer, const uint32_t **ranks,
                                            uint32_t *count, stepwell_status *status);
 
+/* Returns the batches that were to go into the next step, and keeps the others that are drawn. The
+ * returned ones go out again after that step, or after the next `all_out`. */
+stepwell_code stepwellpy_return_used_batches(stepwell_trainer *trainer, stepwell_status *status);
+
 /* Writes the selected weights and any optimizer state into the job, and drops its values of the
  * `dropped` tensors. No other trainer takes part or is told. `digest` names the values. If
  * `unanimous`, the store is declined unless every other trainer of the last step has asked for the

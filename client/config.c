@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/run.h"
 #include "common/base/address.h"
 #include "common/base/text.h"
 #include "common/wire/frame.h"
@@ -143,6 +144,8 @@ static bool resolve_resume(struct config *config, stepwell_resume given, struct 
     config->anonymous &= config->resume && given == STEPWELL_RESUME_DEFAULT && !text;
     if (text && !text_to_switch(text, &config->resume))
         return fail(status, CODE_INVALID, "STEPWELL_RESUME is '%s'; make it 1 or 0", text);
+    bool is_refused = !config->resume && (text || given == STEPWELL_RESUME_NO);
+    config->run = is_refused ? 0 : run_identify(config->job, config->rank);
     if (config->resume && !*config->address && (text || given == STEPWELL_RESUME_YES) &&
         !setting(NULL, "STEPWELL_CHECKPOINT_STORAGE"))
         return fail(status, CODE_INVALID,

@@ -21,6 +21,7 @@ struct config {
     char device[32];
     bool resume;
     bool anonymous; /* as in Join */
+    uint64_t run;   /* as in Join */
     bool grpc_only;
     struct wire_dtypes dtypes;
     uint64_t timeout_ms;

@@ -148,6 +148,7 @@ static bool join_job(struct driver *driver, const struct optimizer_spec *spec,
         .min_trainers = config->min_trainers,
         .resume = config->resume,
         .anonymous = config->anonymous,
+        .run = config->run,
         .timeout_ms = config->timeout_ms,
         .dtypes = config->dtypes,
         .spec = spec,
@@ -300,6 +301,13 @@ struct progress_thread *driver_progress_thread(struct driver *driver)
         driver->progress_thread =
             progress_thread_start(driver->trainer, driver->tensor_count, driver->rpc, &ignored);
     return driver->progress_thread;
+}
+
+void driver_resume_progress(struct driver *driver)
+{
+    struct progress_thread *thread = driver_progress_thread(driver);
+    if (thread)
+        progress_thread_resume(thread);
 }
 
 void driver_acquire(struct driver *driver)

@@ -42,3 +42,6 @@ void driver_run(struct driver *driver, struct query *query, size_t tensors, uint
  * does so for tensors on a GPU, where the thread would use the caller's stream without its
  * knowledge. */
 struct progress_thread *driver_progress_thread(struct driver *driver);
+
+/* Hands the trainer to the progress thread, if it can have one. */
+void driver_resume_progress(struct driver *driver);

@@ -119,7 +119,9 @@ bool read_arrays(const stepwell_arrays *given, struct arrays *arrays, struct sta
                               ours.overflowed,
                               ours.missing,
                               (const struct state_tensor *)ours.optimizer_state,
-                              ours.optimizer_state_count};
+                              ours.optimizer_state_count,
+                              ours.weighted,
+                              ours.gradient_weight};
     return true;
 }
 
@@ -207,6 +209,11 @@ void fill_report(const stepwell_trainer *trainer)
         ours.lowest_rank = result->lowest_rank;
         ours.finite = result->finite;
         ours.wants_early = trainer_wants_early_push(core_of(trainer));
+        struct sampler *sampler = trainer_sampler(core_of(trainer));
+        const Wire__DataCursor *cursor = data_cursor_wire(&sampler->cursor);
+        ours.data_epoch = cursor ? cursor->data_epoch : 0;
+        ours.samples_used = cursor ? data_cursor_samples_used(cursor) : 0;
+        ours.others_have_shares = sampler->others_have_shares;
     }
     memcpy(trainer->report, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
 }
@@ -218,6 +225,17 @@ bool start_driver(stepwell_trainer *trainer, const struct arrays *arrays, struct
     return trainer->driver != NULL;
 }
 
+static stepwell_cursor describe_cursor(const struct data_cursor *cursor)
+{
+    return (stepwell_cursor){.length = cursor->order.length,
+                             .seed = cursor->order.seed,
+                             .shuffle = cursor->order.shuffle,
+                             .data_epoch = cursor->wire.data_epoch,
+                             .first = cursor->wire.first,
+                             .used = cursor->wire.used,
+                             .range_count = cursor->wire.n_used / 2};
+}
+
 static stepwell_code finish_query(stepwell_trainer *trainer, stepwell_status *out)
 {
     struct query *query = trainer->query;
@@ -225,6 +243,9 @@ static stepwell_code finish_query(stepwell_trainer *trainer, stepwell_status *ou
     stepwell_code code = ok ? api_succeed(out) : api_fail(&query->failure, out);
     if (ok)
         *trainer->query_answer = query->answer;
+    if (ok && trainer->cursor_out)
+        *trainer->cursor_out = describe_cursor(&trainer->cursor_read);
+    trainer->cursor_out = NULL;
     trainer->query = NULL;
     query_free(query);
     fill_report(trainer);
@@ -243,9 +264,7 @@ stepwell_code run_call_until(stepwell_trainer *trainer, size_t tensors, stepwell
     fill_report(trainer);
     if (tensors != ALL_TENSORS && trainer_has_weights(core_of(trainer), tensors)) {
         trainer->caller_is_away = true;
-        struct progress_thread *thread = driver_progress_thread(trainer->driver);
-        if (thread)
-            progress_thread_resume(thread);
+        driver_resume_progress(trainer->driver);
         return api_succeed(out);
     }
     if (is_pending(trainer))

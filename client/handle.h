@@ -15,6 +15,7 @@
 #define FIRST_RULE_SIZE SIZE_THROUGH(stepwell_rule, scalar)
 #define FIRST_STATE_SIZE SIZE_THROUGH(stepwell_state, moment_count)
 #define FIRST_PROGRESS_SIZE SIZE_THROUGH(stepwell_progress, extra_bytes)
+#define FIRST_SAMPLER_SIZE SIZE_THROUGH(stepwell_sampler, shuffle)
 
 struct stepwell_trainer {
     pid_t owner; /* the process that opened the handle */
@@ -29,6 +30,9 @@ struct stepwell_trainer {
     uint64_t *query_answer;  /* points to `step_read` or to `checkpoint` */
     uint64_t step_read;
     uint64_t checkpoint;
+    /* The cursor that the last consolidation read, and where a pending one is to describe it. */
+    struct data_cursor cursor_read;
+    stepwell_cursor *cursor_out;
     /* A step from stepwell_begin_step() is pending while the caller does its own work. */
     bool caller_is_away;
     /* stepwell_get_progress() returns pointers to these lists. */

@@ -79,6 +79,33 @@ static void poll_starting(struct trainer *trainer, uint64_t now_ms, bool *active
 
 /* ---- The lead's messages before the Decision */
 
+/* Works out the team's weights from those that the Plan gives by rank. */
+static bool find_team_weights(const struct trainer *trainer, const Wire__Frame *frame,
+                              struct team_weights *weights, struct status *status)
+{
+    const Wire__Plan *plan = frame->plan;
+    const Wire__Open *open = control_last_open(&trainer->control);
+    *weights = (struct team_weights){0};
+    if (plan->n_weights == 0)
+        return true;
+    double sum = 0;
+    uint32_t size = 0;
+    for (size_t i = 0; i < open->n_members; i++) {
+        const Wire__Member *member = open->members[i];
+        if (member->team != trainer->team_id)
+            continue;
+        float weight = member->rank < plan->n_weights ? plan->weights[member->rank] : -1;
+        if (!(weight >= 0 && weight <= MAX_GRADIENT_WEIGHT))
+            return fail_unexpected(status, frame, "without a weight for each member of the team");
+        if (member->rank == trainer->setup.rank)
+            weights->own = weight;
+        sum += weight;
+        size++;
+    }
+    weights->mean = (struct gradient_weight){true, (float)(sum / size)};
+    return true;
+}
+
 bool attempt_on_plan(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
 {
     const struct model *model = model_of(trainer);
@@ -87,6 +114,9 @@ bool attempt_on_plan(struct trainer *trainer, const Wire__Frame *frame, struct s
         return true; /* The trainer has pushed already. */
     if (!plan || plan->present.len != bits_bytes(model->count))
         return fail_unexpected(status, frame, "for another model");
+    struct team_weights weights;
+    if (!find_team_weights(trainer, frame, &weights, status))
+        return false;
 
     /* The team sums every parameter that any member has. Buffers bypass the team. */
     memset(trainer->planned, 0, plan->present.len);
@@ -95,7 +125,7 @@ bool attempt_on_plan(struct trainer *trainer, const Wire__Frame *frame, struct s
             bits_add(trainer->planned, i);
     trainer_set_phase(trainer, PHASE_TEAM_SUMMING);
     struct status failure;
-    if (!team_reduce(trainer->team, trainer->planned, trainer->present, &failure))
+    if (!team_reduce(trainer->team, trainer->planned, trainer->present, weights, &failure))
         trainer_team_give_up(trainer, &failure);
     return true;
 }

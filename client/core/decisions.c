@@ -47,12 +47,17 @@ static uint32_t list_working_ranks(const struct trainer *trainer, uint32_t ranks
     return count;
 }
 
-/* Counts a decided step, and notes which ranks worked in it. */
+/* Counts a decided step, notes which ranks worked in it, and takes its Assignment. */
 static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
                         struct status *status)
 {
     struct call_result *result = &trainer->result;
     result->rank_count = list_working_ranks(trainer, result->ranks);
+    if (!is_sitting_out(trainer))
+        sampler_forget_used(&trainer->sampler);
+    if (!sampler_on_assignment(&trainer->sampler, decision->assignment, trainer->setup.rank,
+                               status))
+        return false;
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
         return decisions_count_step(trainer, NULL, status);
     char reason[256];
@@ -130,7 +135,7 @@ static bool on_apply_or_skip(struct trainer *trainer, const Wire__Frame *frame,
     if (has_outcome)
         return on_outcome(trainer, decision, status);
     on_reduced_or_stored(trainer, decision);
-    return true;
+    return sampler_on_reduced(&trainer->sampler, POSITIONS(decision, reduced), status);
 }
 
 /* ---- A round that ends in some other way */
@@ -178,6 +183,7 @@ static void on_declined(struct trainer *trainer, const Wire__Decision *decision)
         trainer->result.applied = false;
         trainer->result.rank_count = 0;
         forget_clips(trainer);
+        sampler_give_up(&trainer->sampler);
         /* By sitting out the other members' next round, the trainer receives their weights. */
         trainer->goal = WIRE__GOAL__GOAL_SIT_OUT;
         return;
@@ -231,19 +237,21 @@ static bool on_norm(struct trainer *trainer, const Wire__Frame *frame, struct st
 /* ---- Comparisons */
 
 /* Ends a reduce if every member has received the same mean, and otherwise starts it again. */
-static void finish_reduce(struct trainer *trainer, const Wire__Comparison *comparison)
+static bool finish_reduce(struct trainer *trainer, const Wire__Comparison *comparison,
+                          struct status *status)
 {
     if (comparison->n_silent_ranks > 0 || comparison->n_values > 1) {
         requests_new_call_id(trainer);
         trainer->goal = WIRE__GOAL__GOAL_REDUCE;
         trainer_set_phase(trainer, PHASE_STARTING);
-        return;
+        return true;
     }
     /* A NULL tells the caller that no member had a gradient for the tensor. */
     for (size_t i = 0; i < model_of(trainer)->count; i++)
         if (!bits_has(trainer->planned, i))
             trainer->means[i] = NULL;
     trainer_set_phase(trainer, PHASE_IDLE);
+    return sampler_confirm_reduced(&trainer->sampler, status);
 }
 
 static bool on_comparison(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
@@ -257,9 +265,8 @@ static bool on_comparison(struct trainer *trainer, const Wire__Frame *frame, str
     if (comparison->topic != topic)
         return fail_unexpected(status, frame, "for another topic");
     if (trainer->means)
-        finish_reduce(trainer, comparison);
-    else
-        trainer_set_phase(trainer, PHASE_IDLE);
+        return finish_reduce(trainer, comparison, status);
+    trainer_set_phase(trainer, PHASE_IDLE);
     return true;
 }
 
@@ -312,7 +319,8 @@ static bool on_decision_after_push(struct trainer *trainer, const Wire__Frame *f
         return true;
     case WIRE__DECISION__VERDICT__VERDICT_ALL_OUT:
         on_all_out(trainer);
-        return true;
+        return sampler_on_assignment(&trainer->sampler, decision->assignment, trainer->setup.rank,
+                                     status);
     default:
         return on_apply_or_skip(trainer, frame, status);
     }

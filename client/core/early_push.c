@@ -16,7 +16,8 @@ enum {
 
 bool trainer_wants_early_push(const struct trainer *trainer)
 {
-    return trainer->control.tuning.early_push &&
+    /* A push names its weight first, and the next step's is not known until its call. */
+    return trainer->control.tuning.early_push && !trainer->weight.is_given &&
            trainer->early_push.state != EARLY_PUSH_UNAVAILABLE &&
            trainer->setup.device->host_memory && !trainer->team_id &&
            trainer->result.step_count >= trainer->early_push.resume_step &&

@@ -8,6 +8,21 @@
 #include "common/model/region.h"
 #include "common/shm/fd_passing.h"
 
+/* A member's share of the mean gradient. {0} stands for the plain mean. */
+struct gradient_weight {
+    bool is_given;
+    float value;
+};
+
+/* Returns the weight as a message in `storage`, or NULL for the plain mean. */
+static inline Wire__GradientWeight *gradient_weight_describe(struct gradient_weight weight,
+                                                             Wire__GradientWeight *storage)
+{
+    *storage = (Wire__GradientWeight)WIRE__GRADIENT_WEIGHT__INIT;
+    storage->value = weight.value;
+    return weight.is_given ? storage : NULL;
+}
+
 struct exchange {
     const struct model *model;
     struct wire_dtypes dtypes;
@@ -38,6 +53,7 @@ struct exchange {
     struct team *team;                          /* NULL unless the parameters go through a team */
     const struct optimizer_spec *expected_plan; /* NULL unless the push asks for early weights */
     uint32_t fusion_bytes;
+    struct gradient_weight weight; /* as in Push */
 };
 
 static inline bool exchange_is_buffer(const struct exchange *exchange,

@@ -32,6 +32,7 @@ void join_send(struct trainer *trainer)
     join.world_size = setup->world_size;
     join.resume = setup->resume;
     join.anonymous = setup->anonymous;
+    join.run = setup->run;
     join.member = trainer->control.member;
     join.returning = trainer->settled.epoch != 0;
     join.token = setup->token;
@@ -93,7 +94,7 @@ static bool check_response(const struct trainer *trainer, const Wire__Frame *fra
         response->last->n_ranks > MAX_TRAINERS)
         return fail_unexpected(status, frame,
                                "without a word on each shard and on the last outcome");
-    return true;
+    return assignment_check(response->assignment, status);
 }
 
 /* Lowers the trainer's standing, because other members may be further on in the step than it is. */
@@ -121,6 +122,7 @@ static void report_rejoined(struct trainer *trainer, uint64_t step)
     trainer->result.applied = false;
     trainer->result.rank_count = 0;
     drop_progress(trainer);
+    sampler_give_up(&trainer->sampler);
 }
 
 /* Records the outcome of the round that the trainer pushed to, whose Decision it has missed. */
@@ -140,6 +142,31 @@ static bool record_missed_outcome(struct trainer *trainer, const Wire__Frame *fr
         result->ranks[i] = last->ranks[i];
     const char *skip_reason = last->skipped ? "a gradient was not finite" : NULL;
     return decisions_count_step(trainer, skip_reason, status);
+}
+
+/* Brings the sampler up to date with the round that the trainer pushed to, whose Decision it has
+ * missed. A load has no Decision, and so always ends here. */
+static bool catch_up_sampler(struct trainer *trainer, const Wire__Frame *frame,
+                             struct status *status)
+{
+    const Wire__JoinResponse *response = frame->join_response;
+    struct sampler *sampler = &trainer->sampler;
+    bool worked = trainer->goal == WIRE__GOAL__GOAL_STEP;
+    bool is_step_or_all_out =
+        frame->step == trainer->result.step_count + 1 || response->last->n_ranks == 0;
+    if (worked)
+        sampler_forget_used(sampler);
+    if (worked || (is_sitting_out(trainer) && is_step_or_all_out)) {
+        /* In another epoch, the round may be a load, which leaves an earlier round's Assignment. */
+        if (frame->epoch != trainer->pushed.epoch)
+            return sampler_take_cursor(sampler, response->assignment, status);
+        return sampler_on_assignment(sampler, response->assignment, trainer->setup.rank, status);
+    }
+    bool gave_cursor = trainer->goal == WIRE__GOAL__GOAL_LOAD && trainer->upload.record.cursor;
+    if (!gave_cursor && sampler_has_cursor(sampler, response->assignment))
+        return true;
+    sampler_give_up(sampler);
+    return sampler_take_cursor(sampler, response->assignment, status);
 }
 
 /* Works out what is left of the current call, from the round that left the job's state as it is:
@@ -165,14 +192,18 @@ static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct s
     bool ok = true;
     if (trainer->is_first_call) {
         /* The trainer has no weights of the job's yet, whatever has happened. */
+        ok = sampler_take_cursor(&trainer->sampler, frame->join_response->assignment, status);
     } else if (is_settled_round) {
         /* A call that was cut off while it collected that round's weights has only to pull them. */
         if (!is_receiving_weights(trainer))
             return true;
     } else if (is_pushed_round) {
-        ok = record_missed_outcome(trainer, frame, status);
+        ok = catch_up_sampler(trainer, frame, status);
+        if (ok)
+            ok = record_missed_outcome(trainer, frame, status);
     } else {
         report_rejoined(trainer, frame->step);
+        ok = sampler_take_cursor(&trainer->sampler, frame->join_response->assignment, status);
     }
 
     /* All that is left of the call is to pull. Clips outlast an assignment of edits, but not the
@@ -237,6 +268,10 @@ void join_finish_attaching(struct trainer *trainer)
                  "job '%s' is new at %s, so there is nothing to resume", setup->job,
                  setup->address);
     }
+    if (trainer->is_first_call && !setup->resume && setup->run && trainer->result.step_count > 0)
+        log_line(&setup->log, LOG_WARNING,
+                 "rank %u resumes job '%s' at step %" PRIu64 ", as that job is of this same run",
+                 setup->rank, setup->job, trainer->result.step_count);
     if (trainer->is_first_call || is_only_pulling(trainer))
         trainer->result.lowest_rank = lowest_member(trainer)->rank;
     connections_review_transports(trainer);

@@ -19,9 +19,9 @@ static bool call_pushes(const struct trainer *trainer, size_t tensor, bool lowes
          * have changed a tensor. */
         if (optimizer_spec_trainer_steps(trainer->setup.spec, tensor))
             return lowest;
-        return has_gradient(trainer, exchange->gradients, tensor);
+        return has_gradient(trainer, exchange->gradients, tensor) && !has_zero_weight(trainer);
     case WIRE__GOAL__GOAL_REDUCE:
-        return selected && exchange->gradients[tensor];
+        return selected && exchange->gradients[tensor] && !has_zero_weight(trainer);
     case WIRE__GOAL__GOAL_ASSIGN:
         return selected && lowest && exchange->weights[tensor];
     case WIRE__GOAL__GOAL_STORE:
@@ -72,6 +72,9 @@ void push_prepare(struct trainer *trainer, Wire__Goal goal, const uint8_t *prese
     exchange->assign = goal_assigns(goal);
     exchange->assigned = trainer_steps ? find_assigned(trainer, present) : NULL;
     exchange->team = team;
+    exchange->weight = (struct gradient_weight){0};
+    if (goal_takes_gradients(goal))
+        exchange->weight = team ? team_weight(team) : trainer->weight;
     exchange->expected_plan = wants_early_weights ? trainer->setup.spec : NULL;
     exchange->fusion_bytes = tuning->fusion_bytes;
 }

@@ -6,6 +6,7 @@
 #include "client/core/optimizer_copy.h"
 #include "client/core/state_buffers.h"
 #include "common/base/log.h"
+#include "common/model/data_cursor.h"
 #include "common/shm/fd_passing.h"
 #include "common/wire/methods.h"
 #include "kernels/device.h"
@@ -62,6 +63,7 @@ struct query_read_setup {
     bool *missing;         /* as in stepwell_arrays */
     struct rule_set rules; /* the caller's, whose moments it may name although no tensor has them */
     struct optimizer_outputs optimizer;
+    struct data_cursor *cursor; /* if not NULL, it gets a copy of the job's */
 };
 
 /* Begins to read one state of the job. Returns NULL on failure. */

@@ -220,6 +220,8 @@ static bool on_transfer_grant(struct read_query *read, struct status *status)
                                                   : match_tensors(read, status);
     if (!is_chosen)
         return false;
+    if (read->setup.cursor && !data_cursor_copy(read->setup.cursor, grant->record->cursor))
+        return fail_memory(status);
 
     attempt->stream.iter = span_iter_from_record(grant->record);
     attempt->stream.iter.arrays = attempt->arrays;

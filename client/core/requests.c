@@ -82,6 +82,10 @@ void requests_send_ready(struct trainer *trainer)
     ready.call = trainer->call_id;
     ready.last_answer = find_last_answer(trainer);
 
+    Wire__GradientWeight weight;
+    if (goal_takes_gradients(trainer->goal))
+        ready.weight = gradient_weight_describe(trainer->weight, &weight);
+
     Wire__Clip clip = WIRE__CLIP__INIT;
     Wire__ComparedValue mean_received = WIRE__COMPARED_VALUE__INIT;
     switch (trainer->goal) {
@@ -109,6 +113,12 @@ void requests_send_ready(struct trainer *trainer)
         if (trainer->has_selection)
             ready.selected = (ProtobufCBinaryData){set_bytes, trainer->selected};
     }
+
+    Wire__Batches batches;
+    bool tells_of_batches = ready.goal == WIRE__GOAL__GOAL_STEP ||
+                            ready.goal == WIRE__GOAL__GOAL_REDUCE || is_sitting_out(trainer);
+    if (tells_of_batches && sampler_describe(&trainer->sampler, &batches))
+        ready.batches = &batches;
 
     Wire__OptimizerState state = WIRE__OPTIMIZER_STATE__INIT;
     const Wire__OptimizerState *given = optimizer_source_state(&trainer->exchange.optimizer);

@@ -122,10 +122,16 @@ bool shard_channel_check_early_push(struct shard_channel *channel, struct status
 
 /* ---- Sending */
 
+/* The messages that a Push points to. */
+struct push_parts {
+    Wire__Ready expected_plan;
+    Wire__GradientWeight weight;
+};
+
 /* Returns the Push for the buckets from `first` up to the channel's `next`. The first message also
- * describes the push as a whole. `expected_plan` is storage for the result to point to. */
+ * describes the push as a whole. `parts` is storage for the result to point to. */
 static Wire__Push describe_push(const struct shard_channel *channel, size_t first,
-                                Wire__Ready *expected_plan)
+                                struct push_parts *parts)
 {
     const struct exchange *exchange = channel->exchange;
     Wire__Push push = WIRE__PUSH__INIT;
@@ -145,11 +151,12 @@ static Wire__Push describe_push(const struct shard_channel *channel, size_t firs
         push.carried =
             (ProtobufCBinaryData){bits_bytes(channel->layout->bucket_count),
                                   (uint8_t *)team_carried(exchange->team, channel->shard)};
+    push.weight = gradient_weight_describe(exchange->weight, &parts->weight);
     if (exchange->expected_plan) {
-        *expected_plan = (Wire__Ready)WIRE__READY__INIT;
-        expected_plan->goal = WIRE__GOAL__GOAL_STEP;
-        optimizer_spec_fill(exchange->expected_plan, expected_plan);
-        push.expected_plan = expected_plan;
+        parts->expected_plan = (Wire__Ready)WIRE__READY__INIT;
+        parts->expected_plan.goal = WIRE__GOAL__GOAL_STEP;
+        optimizer_spec_fill(exchange->expected_plan, &parts->expected_plan);
+        push.expected_plan = &parts->expected_plan;
     }
     return push;
 }
@@ -164,8 +171,8 @@ static bool push_by_stream(struct shard_channel *channel, const struct payload_l
     channel->next = payload_layout_message_end(payloads, first, channel->end);
     if (channel->next == channel->layout->bucket_count)
         channel->phase = SHARD_CHANNEL_IDLE;
-    Wire__Ready expected_plan;
-    Wire__Push push = describe_push(channel, first, &expected_plan);
+    struct push_parts parts;
+    Wire__Push push = describe_push(channel, first, &parts);
     struct payload_sender sending = sending_of(channel, payloads);
     if (!is_early)
         return batch_send(batch, &sending, &push.base, first, channel->next, status);
@@ -194,6 +201,7 @@ static void fill_region(struct shard_channel *channel, const struct payload_layo
                                            payload_layout_dtype(payloads, range)));
             /* The shard votes without reading the region, so the copy checks the values. */
             task->nonfinite = is_gradient(channel->exchange, range) ? &channel->nonfinite : NULL;
+            task->headroom_bits = weight_headroom_bits(channel->exchange->weight.value);
         }
     }
     channel->mark = batch_end(batch);
@@ -209,8 +217,8 @@ static bool push_by_region(struct shard_channel *channel, const struct payload_l
         !shard_channel_poll_device(channel, status))
         return false;
     if (channel->phase == SHARD_CHANNEL_IDLE) {
-        Wire__Ready expected_plan;
-        Wire__Push push = describe_push(channel, 0, &expected_plan);
+        struct push_parts parts;
+        Wire__Push push = describe_push(channel, 0, &parts);
         frame_send(channel->link, channel->exchange->round_id, &push.base, NULL);
     }
     return true;

@@ -24,6 +24,7 @@ struct state_buffers {
         const char *name;
         float *values;
     } scalars[MAX_STATE_NAMES];
+    const Wire__DataCursor *cursor; /* for a restore, which copies it; NULL keeps the job's */
 };
 
 /* Fails if the caller gives a name twice, a moment that none of `rules` has, or a scalar that no

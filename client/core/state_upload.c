@@ -3,12 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/model/data_cursor.h"
 #include "common/model/record.h"
 
 void state_upload_clear(struct state_upload *upload)
 {
     state_stream_close(&upload->stream);
     message_free(upload->spans);
+    message_free(upload->cursor);
     free(upload->record.rules.data);
     free(upload->record.steps);
     free(upload->record.scalars);
@@ -106,6 +108,21 @@ static bool fill_record(struct state_upload *upload, const struct optimizer_spec
     return state_buffers_check(given, &known, status);
 }
 
+static bool copy_cursor(struct state_upload *upload, struct status *status)
+{
+    const Wire__DataCursor *given = upload->state_buffers.cursor;
+    if (!given)
+        return true;
+    if (!data_cursor_check(given, status))
+        return false;
+    upload->cursor = message_clone(&given->base);
+    if (!upload->cursor)
+        return fail_memory(status);
+    upload->record.cursor = (Wire__DataCursor *)upload->cursor->body;
+    upload->state_buffers.cursor = upload->record.cursor;
+    return true;
+}
+
 bool state_upload_make(struct state_upload *upload, const struct state_buffers *state_buffers,
                        const struct optimizer_spec *spec, struct status *status)
 {
@@ -113,6 +130,8 @@ bool state_upload_make(struct state_upload *upload, const struct state_buffers *
     bool ok = fill_record(&made, spec, status);
     if (ok)
         ok = record_check_counters(&made.record, &spec->model, status);
+    if (ok)
+        ok = copy_cursor(&made, status);
     if (!ok) {
         state_upload_clear(&made);
         return false;

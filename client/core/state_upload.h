@@ -10,7 +10,8 @@
 struct state_upload {
     Wire__Record record; /* sent in the Ready; the upload owns its lists */
     struct state_buffers state_buffers;
-    struct message *spans; /* a Record of all that the stream sends, with any optimizer state */
+    struct message *cursor; /* the copy that `record` points to, or NULL */
+    struct message *spans;  /* a Record of all that the stream sends, with any optimizer state */
     struct state_stream stream;
 };
 

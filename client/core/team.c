@@ -48,6 +48,7 @@ struct team {
     size_t cursors[MAX_TRAINERS]; /* by carrier: its first entry that is not yet fully copied */
     const uint8_t *present;
     const uint8_t *own;
+    struct team_weights weights;
     bool nonfinite;
     uint64_t all_gather_count;
 
@@ -158,6 +159,11 @@ struct operand team_range(const struct team *team, uint32_t shard, const struct 
 {
     const struct segment_entry *entry = reduce_layout_find(&team->layout, shard, range);
     return at_byte(&team->segment, entry->offset, entry->dtype);
+}
+
+struct gradient_weight team_weight(const struct team *team)
+{
+    return team->weights.mean;
 }
 
 bool team_met_nonfinite(const struct team *team)
@@ -314,6 +320,9 @@ static void add_copy(struct team *team, const struct tensor_range *range, uint64
             struct operand gradient = exchange_range(exchange, range, exchange->gradients[tensor]);
             batch_source(exchange->batch, operand_at(gradient, first));
             task->nonfinite = &team->nonfinite;
+            task->headroom_bits = weight_headroom_bits(team->weights.own);
+            if (team->weights.mean.value > 0)
+                task->scale = team->weights.own / team->weights.mean.value;
         }
         batch_sink(exchange->batch, staged);
     } else if (exchange->weights[tensor]) {
@@ -364,11 +373,12 @@ static bool advance_slice(struct team *team)
 /* ---- The reduce-scatter */
 
 bool team_reduce(struct team *team, const uint8_t *present, const uint8_t *own,
-                 struct status *status)
+                 struct team_weights weights, struct status *status)
 {
     reduce_layout_arrange(&team->layout, present, DTYPE_F32);
     team->present = present;
     team->own = own;
+    team->weights = weights;
     team->nonfinite = false;
     begin_pass(team, TEAM_REDUCING);
     return reserve_buffers(team, team->layout.segment_bytes, status);

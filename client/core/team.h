@@ -33,6 +33,14 @@ struct team_setup {
     struct link *lead;
 };
 
+/* The weights of a reduce-scatter. A shard multiplies all that a member pushes by one weight, so
+ * each member pushes with the team's mean, and scales its own gradient to make up the difference.
+ */
+struct team_weights {
+    struct gradient_weight mean;
+    float own;
+};
+
 struct team;
 
 struct team *team_new(const struct team_setup *setup, struct status *status);
@@ -55,7 +63,10 @@ bool team_on_rendezvous(struct team *team, const Wire__Rendezvous *message, uint
 /* Begins to sum the `present` parameters, of which this member has gradients for those in `own`.
  * Both sets must last until the all-gather is over. */
 bool team_reduce(struct team *team, const uint8_t *present, const uint8_t *own,
-                 struct status *status);
+                 struct team_weights weights, struct status *status);
+
+/* Returns the weight with which to push the sums of the last reduce-scatter. */
+struct gradient_weight team_weight(const struct team *team);
 
 /* Returns whether this member's own gradient was not finite in the last reduce-scatter. */
 bool team_met_nonfinite(const struct team *team);

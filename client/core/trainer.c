@@ -140,6 +140,7 @@ void trainer_free(struct trainer *trainer)
     free(trainer->store.dropped.data);
     free(trainer->early_push.provided);
     clips_free(&trainer->clips);
+    sampler_free(&trainer->sampler);
     message_free(trainer->compared_value);
     requests_forget_answers(trainer);
     message_free(trainer->progress);
@@ -152,6 +153,11 @@ void trainer_free(struct trainer *trainer)
 bool trainer_is_busy(const struct trainer *trainer)
 {
     return phase_is_busy(trainer->phase);
+}
+
+struct sampler *trainer_sampler(struct trainer *trainer)
+{
+    return &trainer->sampler;
 }
 
 const struct call_result *trainer_result(const struct trainer *trainer)

@@ -9,6 +9,7 @@
 #include "client/core/collective.h"
 #include "client/core/optimizer_spec.h"
 #include "client/core/pointer_check.h"
+#include "client/core/sampler.h"
 #include "client/core/shard_channel.h"
 #include "client/core/state_buffers.h"
 #include "common/base/log.h"
@@ -26,6 +27,7 @@ struct trainer_setup {
     uint32_t min_trainers;
     bool resume;
     bool anonymous; /* as in Join */
+    uint64_t run;   /* as in Join */
     uint64_t timeout_ms;
     struct wire_dtypes dtypes;
     const struct optimizer_spec *spec;
@@ -52,6 +54,8 @@ struct arrays {
     bool *missing;
     const struct state_tensor *optimizer_state;
     size_t optimizer_state_count;
+    bool weighted;
+    double gradient_weight;
 };
 
 /* The arguments of a store, as in the Store message. */
@@ -143,6 +147,10 @@ void trainer_push_early(struct trainer *trainer, size_t tensor, const void *elem
 
 /* Returns whether an early push before the next step would be of use. */
 bool trainer_wants_early_push(const struct trainer *trainer);
+
+/* Returns the trainer's sampler. The caller may change it only while the trainer is idle, or once
+ * trainer_has_weights() says that the step has been decided. */
+struct sampler *trainer_sampler(struct trainer *trainer);
 
 /* ---- Polling */
 

@@ -1,4 +1,5 @@
 /* Checks a call's arguments, and begins the call. A call that fails here has changed nothing. */
+#include <math.h>
 #include <string.h>
 
 #include "client/core/join.h"
@@ -33,8 +34,19 @@ static bool check_weights(const struct trainer *trainer, const struct arrays *ar
     return true;
 }
 
+/* Checks what every call that brings gradients has: their list, and their weight. */
 static bool check_gradient_list(const struct arrays *arrays, struct status *status)
 {
+    double weight = arrays->gradient_weight;
+    if (!arrays->weighted && weight != 0)
+        return fail(status, CODE_INVALID,
+                    "`gradient_weight` is %g but `weighted` is false; set both, or neither",
+                    weight);
+    if (weight != 0 && !(weight >= MIN_GRADIENT_WEIGHT && weight <= MAX_GRADIENT_WEIGHT))
+        return fail(status, CODE_INVALID,
+                    "the gradient's weight is %g; make it 0, or from 2^-40 to 2^40, such as the "
+                    "count of tokens that the loss is a mean of",
+                    weight);
     if (!arrays->gradients)
         return fail(status, CODE_INVALID,
                     "the list of gradients is NULL; give one for each tensor");
@@ -53,7 +65,8 @@ static bool check_gradients(const struct trainer *trainer, const struct arrays *
                            trainer->exchange.gradients[i], status))
             return false;
     /* After a clip the gradients count as pushed, so a later call cannot bring a different set. */
-    for (size_t i = 0; trainer->gradients_fixed && i < model->count; i++)
+    bool is_left_out = arrays->weighted && arrays->gradient_weight == 0;
+    for (size_t i = 0; trainer->gradients_fixed && !is_left_out && i < model->count; i++)
         if (has_gradient(trainer, arrays->gradients, i) != bits_has(trainer->with_gradients, i))
             return fail(status, CODE_INVALID,
                         "'%s' has gained or lost its gradient since the clip; clip last, just "
@@ -97,15 +110,28 @@ static void fill_set(uint8_t *set, const bool *flags, size_t count)
             bits_add(set, i);
 }
 
+/* Takes the call's weight. The shards have summed any earlier push of this step by the weight that
+ * came with it, so another weight needs another attempt, which measures the clips again. */
+static void take_weight(struct trainer *trainer, const struct arrays *arrays)
+{
+    struct gradient_weight weight = {arrays->weighted, fabsf((float)arrays->gradient_weight)};
+    if (weight.is_given != trainer->weight.is_given || weight.value != trainer->weight.value)
+        push_take_back(trainer);
+    trainer->weight = weight;
+}
+
 static void begin_call(struct trainer *trainer, Wire__Goal goal, const struct arrays *arrays,
                        uint64_t now_ms)
 {
     size_t count = model_of(trainer)->count;
     memcpy(trainer->exchange.weights, arrays->weights, count * sizeof(void *));
-    if (goal_takes_gradients(goal))
+    if (goal_takes_gradients(goal)) {
         memcpy(trainer->exchange.gradients, arrays->gradients, count * sizeof(void *));
+        take_weight(trainer, arrays);
+    }
     trainer->exchange.stream = arrays->stream;
-    trainer->overflowed = goal_takes_gradients(goal) && arrays->overflowed;
+    trainer->overflowed =
+        goal_takes_gradients(goal) && arrays->overflowed && !has_zero_weight(trainer);
     trainer->has_selection = goal_assigns(goal) && arrays->selected;
     if (trainer->has_selection)
         fill_set(trainer->selected, arrays->selected, count);

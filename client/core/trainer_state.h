@@ -74,6 +74,7 @@ struct trainer {
     /* The progress that the caller has set, or NULL. It is dropped if the job moves on without
      * this trainer. */
     struct message *progress;
+    struct sampler sampler;
 
     /* The connections to the shards, and the team. */
     const char *addresses[MAX_SHARDS];
@@ -112,6 +113,7 @@ struct trainer {
     uint8_t *present;       /* the set of tensors that this trainer has for the round */
     uint8_t *assigned;      /* those of them that it has stepped itself, and pushes as weights */
     uint8_t *planned;       /* the set that the team pushes, and later the set that is collected */
+    struct gradient_weight weight; /* of the last call that brought gradients */
     struct clips clips;
     bool gradients_fixed; /* a clip has pushed the gradients, or the step will push them for it */
     uint8_t *with_gradients; /* the set of tensors that had a gradient at that clip */
@@ -201,6 +203,12 @@ static inline uint8_t *assigned_tensors(const struct trainer *trainer)
 static inline bool has_pushed(const struct trainer *trainer)
 {
     return round_id_equal(trainer->pushed, trainer->control.open);
+}
+
+/* Returns whether the trainer's gradients are left out of the mean, and so are not pushed. */
+static inline bool has_zero_weight(const struct trainer *trainer)
+{
+    return trainer->weight.is_given && trainer->weight.value == 0;
 }
 
 static inline bool is_pushing_early(const struct trainer *trainer)
