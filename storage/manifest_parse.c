@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/base/limits.h"
+#include "common/model/data_cursor.h"
 #include "storage/entries.h"
 #include "storage/layout.h"
 #include "storage/parser.h"
@@ -150,6 +151,29 @@ static void parse_lineage(struct parser *parser, struct json_node root, Wire__Li
     }
 }
 
+static Wire__DataCursor *parse_cursor(struct parser *parser, struct json_node node)
+{
+    if (!node.json || json_is_null(node.json))
+        return NULL;
+    Wire__DataCursor *cursor = parser_new_message(parser, &wire__data_cursor__descriptor);
+    Wire__DataOrder *order = parser_new_message(parser, &wire__data_order__descriptor);
+    if (!cursor || !order)
+        return NULL;
+    order->length = parse_count(parser, member(node, "length"));
+    order->shuffle = parse_flag(parser, member(node, "shuffle"));
+    order->seed = parse_count(parser, member(node, "seed"));
+    cursor->order = order;
+    cursor->data_epoch = parse_count(parser, member(node, "data_epoch"));
+    cursor->first = parse_count(parser, member(node, "first"));
+    struct json_node used = member(node, "used");
+    cursor->used = parser_new_array(parser, used, sizeof *cursor->used, &cursor->n_used);
+    for (size_t i = 0; i < cursor->n_used; i++)
+        cursor->used[i] = parse_count(parser, element(used, i));
+    if (!parser->status.code)
+        data_cursor_check(cursor, &parser->status);
+    return cursor;
+}
+
 static void parse_version_2(struct parser *parser, struct json_node root)
 {
     struct manifest *manifest = parser->manifest;
@@ -157,6 +181,9 @@ static void parse_version_2(struct parser *parser, struct json_node root)
     manifest->nonfinite = !parse_flag(parser, member(root, "finite"));
     manifest->record->skipping = parse_flag(parser, member(root, "skipping"));
     manifest->index = parse_file(parser, member(root, "index"), INDEX_FILE, MAX_MANIFEST_BYTES);
+    manifest->record->cursor = parse_cursor(parser, member(root, "cursor"));
+    if (member(root, "run").json)
+        manifest->record->run = parse_hex(parser, member(root, "run"));
     parse_lineage(parser, root, manifest->record->lineage);
 }
 

@@ -199,6 +199,20 @@ static json_t *print_outcome(const Wire__Outcome *last)
                      last->skipped, "ranks", ranks);
 }
 
+static json_t *print_cursor(const Wire__DataCursor *cursor)
+{
+    if (!cursor)
+        return json_null();
+    json_t *used = json_array();
+    for (size_t i = 0; i < cursor->n_used; i++)
+        append(&used, print_count(cursor->used[i]));
+    const Wire__DataOrder *order = cursor->order;
+    return json_pack("{s:o, s:b, s:o, s:o, s:o, s:o}", "length", print_count(order->length),
+                     "shuffle", order->shuffle, "seed", print_count(order->seed), "data_epoch",
+                     print_count(cursor->data_epoch), "first", print_count(cursor->first), "used",
+                     used);
+}
+
 static json_t *print_shards(const struct manifest *manifest)
 {
     json_t *shards = json_array();
@@ -245,6 +259,8 @@ static json_t *print_document(const struct manifest *manifest)
         {"skipping", json_boolean(record->skipping)},
         {"parked", json_boolean(record->parked)},
         {"progress", print_progress(manifest)},
+        {"cursor", print_cursor(record->cursor)},
+        {"run", print_hex(record->run)},
         {"last", print_outcome(record->last)},
         {"map", json_pack("{s:o, s:o}", "version", print_count(record->map->version),
                           "bucket_elements", print_count(record->map->bucket_elements))},

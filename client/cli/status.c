@@ -111,6 +111,9 @@ static void print_job(const Wire__JobStatus *job)
     for (size_t i = 1; i < job->n_rules; i++)
         print_owner_of_state(i + 1 < job->n_rules ? ", " : " and ", job->rules[i]);
     printf(" state\n");
+    if (job->data && job->data->order)
+        printf("  data      epoch %" PRIu64 ", with %" PRIu64 " of %" PRIu64 " samples used\n",
+               job->data->data_epoch, job->data->samples_used, job->data->order->length);
     if (job->waiting_for[0]) {
         bool failed = job->phase == WIRE__JOB_STATUS__PHASE__PHASE_FAILED;
         printf("  %-9s %s", failed ? "cause" : "waits for", safe(job->waiting_for).text);

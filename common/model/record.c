@@ -1,6 +1,7 @@
 #include "common/model/record.h"
 
 #include "common/base/limits.h"
+#include "common/model/data_cursor.h"
 #include "common/model/map.h"
 #include "common/model/optimizer_state.h"
 
@@ -155,7 +156,7 @@ bool record_check(Wire__Record *record, struct status *status)
         return fail(status, CODE_INVALID, "the state has too many ancestors");
     if (record->last && record->last->n_ranks > MAX_TRAINERS)
         return fail(status, CODE_INVALID, "the last step has too many members");
-    return true;
+    return data_cursor_check(record->cursor, status);
 }
 
 struct model record_model(const Wire__Record *record)

@@ -46,6 +46,7 @@ void job_table_remove(struct job *job, const struct status *reason)
     recovery_tear_down(job, reason);
     saves_set_checkpoint(job, NULL);
     tensor_norms_free(&job->tensor_norms);
+    sampling_free(&job->sampling);
     job_round_free(&job->round);
     metadata_free(&job->metadata);
     free(job->map);

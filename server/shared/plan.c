@@ -2,6 +2,7 @@
 
 #include "common/base/bits.h"
 #include "common/base/limits.h"
+#include "common/model/data_cursor.h"
 #include "common/model/optimizer_state.h"
 #include "common/model/record.h"
 #include "common/wire/frame.h"
@@ -140,7 +141,9 @@ bool plan_check(const Wire__Ready *plan, const struct model *model,
     case WIRE__GOAL__GOAL_STEP:
         return check_groups(plan, model, counters, status);
     case WIRE__GOAL__GOAL_LOAD:
-        return record_check_counters(plan->record, model, status);
+        if (!record_check_counters(plan->record, model, status))
+            return false;
+        return data_cursor_check(plan->record->cursor, status);
     case WIRE__GOAL__GOAL_REDUCE:
         return check_reduced(plan, model, status);
     case WIRE__GOAL__GOAL_COMPARE:
@@ -250,6 +253,17 @@ static bool compare_optimizer_states(const Wire__Ready *plan, uint32_t rank,
                 other_rank);
 }
 
+/* A member that gives no cursor goes on with the batches that it has drawn. */
+static bool compare_cursors(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
+                            uint32_t other_rank, struct status *status)
+{
+    if (!plan->record->cursor == !other->record->cursor)
+        return true;
+    return fail(status, CODE_INVALID,
+                "only one of ranks %u and %u loads a state that has a sampler's cursor" MUST_AGREE,
+                rank, other_rank);
+}
+
 bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *other,
                   uint32_t other_rank, const struct model *model, struct status *status)
 {
@@ -264,6 +278,8 @@ bool plan_compare(const Wire__Ready *plan, uint32_t rank, const Wire__Ready *oth
         if (!compare_optimizer_states(plan, rank, other, other_rank, status))
             return false;
         return compare_assigned(plan, rank, other, other_rank, model, status);
+    case WIRE__GOAL__GOAL_LOAD:
+        return compare_cursors(plan, rank, other, other_rank, status);
     case WIRE__GOAL__GOAL_MEASURE:
         return compare_scales(plan, rank, other, other_rank, model, status);
     case WIRE__GOAL__GOAL_STEP:

@@ -47,6 +47,11 @@ bool admission_check_fresh_start(const struct cluster *cluster, const Wire__Join
         join->job, cluster->setup.storage.call ? "" : " (the cluster has no --checkpoint-storage)");
 }
 
+bool admission_may_resume(const struct job *job, const Wire__Join *join)
+{
+    return join->resume || (join->run && join->run == job->metadata.run);
+}
+
 /* Checks that the sender may take up the job where it stands. */
 static bool check_job_state(const struct job *job, const Wire__Join *join, struct status *status)
 {
@@ -61,7 +66,7 @@ static bool check_job_state(const struct job *job, const Wire__Join *join, struc
         return fail(status, CODE_ABORTED,
                     "while it was away, another rank %u joined from %s and took its place",
                     join->rank, job->members.by_rank[join->rank]->process);
-    if (job->residency.persistent && !join->resume && !join->member)
+    if (job->residency.persistent && !admission_may_resume(job, join) && !join->member)
         return fail(status, CODE_EXISTS,
                     "job '%s' is already at step %" PRIu64
                     "; to go on with its weights and moments set resume (or STEPWELL_RESUME=1), or "
@@ -239,6 +244,15 @@ bool admission_awaits_closes(const struct job *job, const struct member *member)
     return member->state == MEMBER_JOINING && !member->returned && members_any_may_be_closing(job);
 }
 
+/* A rank that is restarted just as the others finish has no step left to make, and must be able to
+ * find that out alone. It still waits for the members of an earlier lead's, which may be further on
+ * than the checkpoint that the job has come from. */
+bool admission_is_early(const struct job *job, const struct member *member)
+{
+    return job->members.min_trainers && job_step(job) > 0 && !member->returned &&
+           !leases_expect_more(job) && !admission_has_gathered(job);
+}
+
 bool admission_can_admit(const struct job *job, const struct member *member)
 {
     const struct cluster *cluster = job->cluster;
@@ -249,7 +263,8 @@ bool admission_can_admit(const struct job *job, const struct member *member)
         return false;
     /* A trainer that has been a member is admitted again even if the other ranks have left, since
      * it may still have weights to pull or edits to store. */
-    if (member->state == MEMBER_DETACHED || admission_has_gathered(job))
+    if (member->state == MEMBER_DETACHED || admission_has_gathered(job) ||
+        admission_is_early(job, member))
         return true;
     /* So is a member of an earlier lead's, once the other ranks have had a lease to return. */
     return member->returned && !leases_expect_more(job) &&

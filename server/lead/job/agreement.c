@@ -59,15 +59,21 @@ static bool conflicts_over_state(const struct job *job, const struct member *new
 
 /* Returns whether the member is at another point of the step than the most senior one. A reduce and
  * an assignment of edits come in the middle of a step, so a member that has just joined may have
- * missed one, or may not have reached it yet. */
+ * missed one, or may not have reached it yet. The same goes for a clip of the plain mean, in a
+ * script that gives its weight only to the step. */
 static bool is_out_of_step(const struct job *job, const struct member *member,
                            const struct member *senior)
 {
     const Wire__Ready *own = member_request(member);
     const Wire__Ready *seniors = member_request(senior);
+    if (has_kept_up(member))
+        return false;
+    struct status ignored;
+    if (own->goal == WIRE__GOAL__GOAL_MEASURE && plan_is_clipped(seniors))
+        return !gradient_weights_compare(&job->model, member, senior, &ignored);
     bool is_mid_step = own->goal == WIRE__GOAL__GOAL_REDUCE || plan_edits(own) ||
                        seniors->goal == WIRE__GOAL__GOAL_REDUCE || plan_edits(seniors);
-    return is_mid_step && !has_kept_up(member) && !is_same_call(job, own, seniors);
+    return is_mid_step && !is_same_call(job, own, seniors);
 }
 
 static void decline_late_joiners(struct job *job)
@@ -234,8 +240,11 @@ bool agreement_make_plan(struct job *job)
     merge_standing(job, proposer, WIRE__STANDING__STANDING_ESTABLISHED);
     merge_standing(job, proposer, WIRE__STANDING__STANDING_REJOINED);
     merge_standing(job, proposer, WIRE__STANDING__STANDING_NEWCOMER);
-    if (job->round.attempt_reasons)
+    if (!job->round.attempt_reasons)
+        gradient_weights_remove_misfits(job);
+    if (job->round.attempt_reasons || !sampling_plan(job, plan->goal))
         return false;
+    gradient_weights_collect(job, &job->round.tally.weights);
 
     /* The members that wait through a norm have pushed their gradients too. */
     FOR_EACH_MEMBER (member, job) {

@@ -24,6 +24,7 @@ static void send_join_response(const struct job *job, const struct member *membe
     response.progress = (Wire__Progress *)job_progress(job);
     response.has_storage = cluster->setup.storage.call != NULL;
     response.save_trial_latest = cluster->setup.storage.save_trial_latest;
+    response.assignment = message_assignment(job->sampling.assignment);
     frame_send(member->link, job->round.id, &response.base, NULL);
 }
 
@@ -85,7 +86,7 @@ static void open_next_attempt(struct job *job)
         members_forget_departure(job);
     FOR_EACH_MEMBER (member, job) {
         if (admission_can_admit(job, member)) {
-            member_admit(job, member);
+            member_admit(job, member, admission_is_early(job, member));
             send_join_response(job, member);
         }
     }
@@ -119,6 +120,8 @@ static bool dismiss_stranded_members(struct job *job)
 
 bool attempts_advance(struct job *job)
 {
+    if (admission_has_gathered(job))
+        members_note_gathered(job);
     if (job->round.attempt_reasons) {
         open_next_attempt(job);
         return true;

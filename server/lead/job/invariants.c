@@ -63,6 +63,14 @@ static const char *find_broken_in_round(const struct job *job)
     return NULL;
 }
 
+static const char *find_broken_in_sampling(const struct job *job)
+{
+    const Wire__Assignment *assignment = message_assignment(job->sampling.assignment);
+    if (assignment && !(assignment->cursor && assignment->cursor->order))
+        return "an assignment has a cursor";
+    return NULL;
+}
+
 static const char *find_broken_in_pins(const struct job *job)
 {
     const struct snapshot_pin *pin;
@@ -84,6 +92,8 @@ static const char *find_broken_in_job(const struct job *job)
         broken = find_broken_in_members(job);
     if (!broken)
         broken = find_broken_in_round(job);
+    if (!broken)
+        broken = find_broken_in_sampling(job);
     if (!broken)
         broken = find_broken_in_pins(job);
     return broken;
@@ -108,7 +118,13 @@ static const char *find_broken_in_plan(const struct job *job)
         return NULL;
     if (!job_has_quorum(job))
         return "a round has a quorum of members";
+    if (!(job->round.tally.weights.divisor > 0))
+        return "the divisor of the mean gradient is positive";
+    if (plan->goal == WIRE__GOAL__GOAL_STEP && job->sampling.assignment && !job->sampling.planned)
+        return "a step of a job that has a cursor leaves it with one";
     FOR_EACH_MEMBER (member, job) {
+        if (member->is_early)
+            return "no round is planned before the job has gathered";
         if (member->state != MEMBER_WAITING && member->state != MEMBER_PLANNED)
             return "a plan has a request from every member";
         if (plan->goal == WIRE__GOAL__GOAL_STEP && member->state != MEMBER_PLANNED)

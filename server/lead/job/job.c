@@ -36,6 +36,8 @@ Wire__Record job_record(const struct job *job)
     record.last = (Wire__Outcome *)&metadata->last_outcome;
     record.lineage = (Wire__Lineage *)&metadata->lineage.wire;
     record.skipping = metadata->skipping;
+    record.cursor = sampling_cursor(&job->sampling);
+    record.run = metadata->run;
     return record;
 }
 

@@ -21,6 +21,7 @@
 #include "server/lead/job/partitions.h"
 #include "server/lead/job/residency.h"
 #include "server/lead/job/round.h"
+#include "server/lead/job/sampling.h"
 #include "server/lead/job/stores.h"
 #include "server/lead/job/tensor_norms.h"
 #include "server/lead/job/waiting.h"
@@ -44,6 +45,7 @@ struct job {
     struct members members;
     struct job_round round;
     struct stores stores;
+    struct sampling sampling;
     uint64_t lease_heard_ms; /* leases.c: when any member last renewed its lease */
     uint64_t last_team_id;   /* teams.c */
 

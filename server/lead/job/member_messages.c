@@ -97,6 +97,9 @@ static bool on_ready_or_discard(struct job *job, struct member *member, const Wi
     if (!plan_check(ready, &job->model, &job->metadata.counters, status) ||
         !answers_check(ready->last_answer, status) || !check_weights_exist(job, ready, status))
         return false;
+    if (!gradient_weights_check(&job->model, ready, status) ||
+        !sampling_check_batches(job, ready->batches, status))
+        return false;
     if (!cluster_check_optimizer_state(job->cluster, job->model.count, ready->optimizer_state,
                                        status))
         return false;

@@ -100,7 +100,7 @@ bool members_any_admitted(const struct job *job)
 bool members_have_started(const struct job *job)
 {
     FOR_EACH_MEMBER (member, job)
-        if (member->state != MEMBER_JOINING)
+        if (member->state != MEMBER_JOINING && !member->is_early)
             return true;
     return false;
 }
@@ -135,6 +135,7 @@ struct member *members_add(struct job *job, struct link *link, const Wire__Join 
     *member = (struct member){
         .id = join->member ? join->member : cluster_random_id(job->cluster),
         .token = join->token,
+        .run = join->run,
         .rank = join->rank,
         .arrival = members->arrivals++,
         .dtypes = join_dtypes(join),
@@ -257,10 +258,18 @@ void members_forget_departure(struct job *job)
 
 /* ---- Sessions at the shards */
 
-void member_admit(struct job *job, struct member *member)
+void member_admit(struct job *job, struct member *member, bool is_early)
 {
+    if (member->state == MEMBER_JOINING)
+        member->is_early = is_early;
     member->session = cluster_random_id(job->cluster);
     set_state(job, member, MEMBER_COMPUTING);
+}
+
+void members_note_gathered(struct job *job)
+{
+    FOR_EACH_MEMBER (member, job)
+        member->is_early = false;
 }
 
 void member_detach(struct job *job, struct member *member)

@@ -23,6 +23,7 @@ struct member {
     /* Who the member is, as its Join said. */
     uint64_t id;
     uint64_t token;
+    uint64_t run;
     uint32_t rank;
     uint64_t arrival; /* counts the job's joins, so the oldest member has the least */
     char process[128];
@@ -50,6 +51,8 @@ struct member {
     bool was_declined; /* one of its calls was declined, or may have been by an earlier lead */
     /* Another member has closed, and this one has asked for nothing but stores since. */
     bool may_be_closing;
+    /* It was admitted ahead of the other ranks, and the job's rounds still wait for those. */
+    bool is_early;
 
     struct member_lease lease; /* written by leases.c */
     struct member_nccl nccl;   /* written by teams.c */
@@ -112,12 +115,12 @@ bool member_has_authority(const struct job *job, const struct member *member);
 
 uint32_t members_count_requests(const struct job *job);
 
-/* Counts the members that do not sit out, which is the divisor of the mean gradient. */
+/* Counts the members that do not sit out. */
 uint32_t members_count_working(const struct job *job);
 
 bool members_any_admitted(const struct job *job);
 
-/* Returns whether this lead has ever admitted any of the present members. */
+/* Returns whether this lead has ever admitted any of the present members, other than early. */
 bool members_have_started(const struct job *job);
 
 bool members_any_may_be_closing(const struct job *job);
@@ -154,7 +157,10 @@ void members_forget_departure(struct job *job);
 /* ---- Sessions at the shards */
 
 /* Gives the member a new session. The caller sends the JoinResponse. */
-void member_admit(struct job *job, struct member *member);
+void member_admit(struct job *job, struct member *member, bool is_early);
+
+/* Notes that enough members have come for the job's rounds to start, so that none is early. */
+void members_note_gathered(struct job *job);
 
 /* These two end sessions, so that the next attempt begins with new JoinResponses. */
 void member_detach(struct job *job, struct member *member);

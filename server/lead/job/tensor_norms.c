@@ -65,7 +65,7 @@ void tensor_norms_on_vote(struct job *job, const Wire__Vote *vote)
         squares[i] += vote->squares[i];
 }
 
-static void finish_reduce(struct job *job, const Wire__Ready *plan, uint32_t members)
+static void finish_reduce(struct job *job, const Wire__Ready *plan, double divisor)
 {
     struct tensor_norms *norms = &job->tensor_norms;
     if (norms->squares && !norms->reduced)
@@ -75,10 +75,10 @@ static void finish_reduce(struct job *job, const Wire__Ready *plan, uint32_t mem
         return;
     for (size_t i = 0; i < job->model.count; i++)
         if (bits_has(plan->present.data, i))
-            norms->reduced[i] = sqrt(norms->squares[i]) / members;
+            norms->reduced[i] = sqrt(norms->squares[i]) / divisor;
 }
 
-static void finish_step(struct job *job, const Wire__Ready *plan, uint32_t members)
+static void finish_step(struct job *job, const Wire__Ready *plan, double divisor)
 {
     struct tensor_norms *norms = &job->tensor_norms;
     free(norms->norms);
@@ -87,7 +87,7 @@ static void finish_step(struct job *job, const Wire__Ready *plan, uint32_t membe
     double total = 0;
     for (size_t i = 0; i < job->model.count; i++) {
         bool was_reduced = norms->reduced && is_stepped_by_trainers(job, plan, i);
-        norms->norms[i] = was_reduced ? norms->reduced[i] : sqrt(norms->norms[i]) / members;
+        norms->norms[i] = was_reduced ? norms->reduced[i] : sqrt(norms->norms[i]) / divisor;
         total += norms->norms[i] * norms->norms[i];
     }
     norms->total_norm = norms->latest_norm = sqrt(total);
@@ -96,14 +96,14 @@ static void finish_step(struct job *job, const Wire__Ready *plan, uint32_t membe
     norms->wanted = false;
 }
 
-void tensor_norms_finish(struct job *job, const Wire__Ready *plan, uint32_t members)
+void tensor_norms_finish(struct job *job, const Wire__Ready *plan, double divisor)
 {
     struct tensor_norms *norms = &job->tensor_norms;
     if (plan->goal == WIRE__GOAL__GOAL_REDUCE) {
-        finish_reduce(job, plan, members);
+        finish_reduce(job, plan, divisor);
     } else if (plan->goal == WIRE__GOAL__GOAL_STEP) {
         if (norms->squares)
-            finish_step(job, plan, members);
+            finish_step(job, plan, divisor);
         free(norms->reduced);
         norms->reduced = NULL;
         norms->missed_reduce = false;

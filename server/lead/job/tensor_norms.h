@@ -40,8 +40,9 @@ bool tensor_norms_begin(struct job *job, const Wire__Ready *plan);
 
 void tensor_norms_on_vote(struct job *job, const Wire__Vote *vote);
 
-/* Follows the decision on a plan, and ends any measurement of it with a mean over `members`. */
-void tensor_norms_finish(struct job *job, const Wire__Ready *plan, uint32_t members);
+/* Follows the decision on a plan, and ends any measurement of it. `divisor` turns the summed
+ * gradient into the mean. */
+void tensor_norms_finish(struct job *job, const Wire__Ready *plan, double divisor);
 
 /* Drops the open round's measurement, if it has one. */
 void tensor_norms_cancel(struct job *job);

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "server/lead/job/admission.h"
 #include "server/lead/job/agreement.h"
 #include "server/lead/job/answers.h"
 #include "server/lead/job/comparison.h"
@@ -25,6 +26,8 @@ static void send_plan(struct job *job)
     Wire__Plan plan = WIRE__PLAN__INIT;
     plan.ready = &question;
     plan.tensor_norms = tensor_norms_begin(job, ready);
+    plan.weights = job->round.tally.weights.by_rank;
+    plan.n_weights = job->round.tally.weights.given ? job->members.world_size : 0;
     cluster_broadcast(job->cluster, job->round.id, &plan.base);
 
     /* A team sums its gradients before it pushes them, and the plan tells it which there are. */
@@ -39,8 +42,11 @@ static void send_plan(struct job *job)
  * that a member which misses the decision can learn of it from its next JoinResponse. */
 static void end_sitting_out(struct job *job)
 {
+    if (!sampling_plan(job, WIRE__GOAL__GOAL_SIT_OUT))
+        return;
     Wire__Decision decision = WIRE__DECISION__INIT;
     decision.verdict = WIRE__DECISION__VERDICT__VERDICT_ALL_OUT;
+    sampling_commit(job, WIRE__GOAL__GOAL_SIT_OUT, &decision);
     job_set_outcome(job);
     FOR_EACH_MEMBER (member, job)
         frame_send(member->link, job->round.id, &decision.base, NULL);
@@ -88,7 +94,7 @@ static void end_vote(struct job *job)
 static void decide_norm(struct job *job)
 {
     struct vote_tally *tally = &job->round.tally;
-    if (!vote_tally_finish_part(tally, job->model.count, members_count_working(job))) {
+    if (!vote_tally_finish_part(tally, job->model.count)) {
         send_plan(job);
         return;
     }
@@ -202,9 +208,10 @@ static void on_all_votes(struct job *job)
     if (plan->goal == WIRE__GOAL__GOAL_STEP &&
         decision.verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
         tuning_count_step(job);
+    sampling_commit(job, plan->goal, &decision);
     answer_planned_members(job, &decision);
     record_decision(job, plan, &decision);
-    tensor_norms_finish(job, plan, members_count_working(job));
+    tensor_norms_finish(job, plan, job->round.tally.weights.divisor);
     end_vote(job);
 }
 
@@ -220,7 +227,7 @@ bool two_phase_commit_advance(struct job *job)
                 send_plan(job);
             return advanced;
         }
-        if (!job_has_quorum(job) || members_count_requests(job) < job->members.count)
+        if (!admission_has_gathered(job) || members_count_requests(job) < job->members.count)
             return false;
         on_all_requests(job);
         return true;

@@ -63,7 +63,10 @@ Wire__Ready vote_tally_question(const struct vote_tally *tally, size_t tensor_co
 {
     const Wire__Ready *plan = vote_tally_plan(tally);
     Wire__Ready question = *plan;
+    /* These are only one member's. */
     question.last_answer = NULL;
+    question.weight = NULL;
+    question.batches = NULL;
     if (plan->goal != WIRE__GOAL__GOAL_MEASURE)
         return question;
     memset(selected, 0, plan->selected.len);
@@ -121,11 +124,11 @@ static double join_norms(double a, double b, enum norm_kind kind)
     return kind == NORM_2 ? hypot(a, b) : fmax(a, b);
 }
 
-bool vote_tally_finish_part(struct vote_tally *tally, size_t tensor_count, uint32_t members)
+bool vote_tally_finish_part(struct vote_tally *tally, size_t tensor_count)
 {
     const Wire__Ready *plan = vote_tally_plan(tally);
     enum norm_kind kind = plan_norm_kind(plan);
-    double mean = 1.0 / members * norm_value(&tally->part, kind);
+    double mean = 1.0 / tally->weights.divisor * norm_value(&tally->part, kind);
     tally->norm = join_norms(tally->norm, tally->scale * mean, kind);
     tally->scale = next_scale(plan, tensor_count, tally->scale);
     tally->part = (struct norm){0};

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "kernels/norm.h"
-#include "server/lead/cluster.h"
+#include "server/lead/job/gradient_weights.h"
 
 /* Starts zeroed, with no plan. */
 struct vote_tally {
     struct message *request;         /* the Ready that is the plan; NULL until the members agree */
     struct message *optimizer_state; /* that the plan points to, or NULL */
+    struct gradient_weights weights;
     struct shard_set votes;
     struct status refusal; /* the error of the first shard that could not do as planned */
     uint8_t nonfinite[MAX_TRAINERS / 8]; /* the ranks whose gradients are not finite */
@@ -53,9 +54,9 @@ bool vote_tally_add_vote(struct vote_tally *tally, uint32_t shard, const Wire__V
 
 /* The remaining two are for when every shard has voted and none has refused. */
 
-/* Adds the part that was voted on to `norm`, as a mean over `members`. Returns true if that was the
- * last part, and otherwise begins the next. */
-bool vote_tally_finish_part(struct vote_tally *tally, size_t tensor_count, uint32_t members);
+/* Adds the part that was voted on to `norm`. Returns true if that was the last part, and otherwise
+ * begins the next. */
+bool vote_tally_finish_part(struct vote_tally *tally, size_t tensor_count);
 
 /* Returns the decision on any plan but a norm. It points into the plan and into `ranks`. */
 Wire__Decision vote_tally_decide(const struct vote_tally *tally,

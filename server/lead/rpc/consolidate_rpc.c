@@ -18,6 +18,7 @@ static void send_header(const struct read_proxy *proxy)
     header.skipped_steps = record->skipped_steps;
     header.tensors = (uint32_t)record->n_tensors;
     header.progress = record->progress;
+    header.cursor = record->cursor;
     Wire__StatePart part = WIRE__STATE_PART__INIT;
     part.part_case = WIRE__STATE_PART__PART_HEADER;
     part.header = &header;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/base/text.h"
+#include "common/model/data_cursor.h"
 #include "common/model/record.h"
 #include "server/lead/job/admission.h"
 
@@ -69,6 +70,21 @@ static Wire__StepTimes *describe_times(struct message *memory, const struct job 
     return times;
 }
 
+static bool describe_data(struct message *memory, const struct job *job, Wire__JobStatus *out)
+{
+    const Wire__DataCursor *cursor = sampling_cursor(&job->sampling);
+    if (!cursor)
+        return true;
+    out->data = message_allocate(memory, sizeof *out->data);
+    if (!out->data)
+        return false;
+    *out->data = (Wire__DataStatus)WIRE__DATA_STATUS__INIT;
+    out->data->order = cursor->order;
+    out->data->data_epoch = cursor->data_epoch;
+    out->data->samples_used = data_cursor_samples_used(cursor);
+    return true;
+}
+
 static bool describe_job(struct message *memory, const struct job *job, Wire__JobStatus *out)
 {
     char *waiting_for = message_allocate(memory, WAITING_TEXT_BYTES);
@@ -116,7 +132,7 @@ static bool describe_job(struct message *memory, const struct job *job, Wire__Jo
         if (!describe_trainer(memory, member, trainer))
             return false;
     }
-    return true;
+    return describe_data(memory, job, out);
 }
 
 static void describe_shards(const struct cluster *cluster, Wire__GetStatusResponse *response)

@@ -131,6 +131,7 @@ static bool begin_load(struct restore_rpc *restore, struct status *status)
     record.n_scalars = restore->model.count * RULE_MAX_SCALARS;
     record.arrays = (ProtobufCBinaryData){restore->model.count, restore->arrays};
     record.progress = header->progress;
+    record.cursor = header->cursor;
     if (!record_check(&record, status))
         return false;
     Wire__OptimizerState state = record_optimizer_state(&record);

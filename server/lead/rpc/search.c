@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/wire/methods.h"
+#include "server/lead/job/admission.h"
 #include "server/lead/job/recovery.h"
 #include "server/lead/job_table.h"
 #include "server/lead/rpc/calls.h"
@@ -50,13 +51,15 @@ static struct search_target target_of(const struct rpc_method *method, const voi
 }
 
 /* Returns whether the call would go on from the job's state, rather than replace it or only look.
- */
-static bool needs_state(const struct rpc_method *method, const void *request)
+ * `job` is NULL if the lead does not have it. */
+static bool needs_state(const struct rpc_method *method, const void *request, const struct job *job)
 {
     const Wire__Frame *frame = request;
-    if (method == &METHOD_CONTROL)
-        return frame->body_case == WIRE__FRAME__BODY_PIN_SNAPSHOT || frame->join->resume;
-    return method == &METHOD_CONSOLIDATE || method == &METHOD_READ_TENSOR;
+    if (method == &METHOD_CONTROL && frame->body_case == WIRE__FRAME__BODY_JOIN)
+        return job ? admission_may_resume(job, frame->join)
+                   : frame->join->resume || frame->join->run;
+    return method == &METHOD_CONTROL || method == &METHOD_CONSOLIDATE ||
+           method == &METHOD_READ_TENSOR;
 }
 
 struct search {
@@ -193,7 +196,7 @@ bool search_begin(struct cluster *cluster, struct link *link, size_t method)
     if (!cluster->setup.storage.call || !name_check("job", target.job, MAX_JOB_NAME_BYTES, &status))
         return false;
     struct job *job = job_table_lookup(cluster, target.job);
-    bool wants_state = needs_state(lead_method(method), link_peek(link));
+    bool wants_state = needs_state(lead_method(method), link_peek(link), job);
     if (job) {
         if (wants_state)
             recovery_retry_failed(job);

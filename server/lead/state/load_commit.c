@@ -34,6 +34,16 @@ static void load_progress(struct job *job, const Wire__Record *record, enum load
     }
 }
 
+/* The members keep their shares through a load that they do not notice, and through one of their
+ * own that has no cursor, as when they edit a moment. */
+static void load_cursor(struct job *job, const Wire__Record *record, enum load_reason reason,
+                        bool is_same_state)
+{
+    bool keeps_shares = is_same_state || (reason == LOAD_PLANNED && !record->cursor);
+    if (!keeps_shares || !job->sampling.assignment)
+        sampling_replace(job, loading_take_assignment(job));
+}
+
 /* Decides where the state stands in the job's history. */
 static void place_in_history(struct job *job, const Wire__Record *record, enum load_reason reason)
 {
@@ -87,6 +97,7 @@ static void commit_state(struct job *job, const Wire__Record *record, enum load_
     if (reason == LOAD_NEEDED)
         saves_note_reload(job, record->parked);
     stores_note_load(job, is_same_state);
+    load_cursor(job, record, reason, is_same_state);
 
     job_round_start_epoch(job, first);
     metadata_load_counts(job, record);

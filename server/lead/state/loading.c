@@ -91,6 +91,13 @@ struct message *loading_take_optimizer_state(struct job *job)
     return state;
 }
 
+struct message *loading_take_assignment(struct job *job)
+{
+    struct message *assignment = job->loading->assignment;
+    job->loading->assignment = NULL;
+    return assignment;
+}
+
 void loading_free(struct job *job)
 {
     struct loading *loading = job->loading;
@@ -99,6 +106,7 @@ void loading_free(struct job *job)
     restore_relay_clear(&loading->relay);
     message_free(loading->callers_record);
     message_free(loading->optimizer_state);
+    message_free(loading->assignment);
     message_free(loading->spans);
     free(loading);
 }
@@ -146,11 +154,22 @@ static bool copy_optimizer_state(struct job *job, struct status *status)
     return true;
 }
 
+static bool copy_cursor(struct job *job, struct status *status)
+{
+    struct loading *loading = job->loading;
+    const Wire__DataCursor *cursor = loading_record(job)->cursor;
+    message_free(loading->assignment);
+    loading->assignment = cursor ? sampling_new_assignment(cursor) : NULL;
+    if (cursor && !loading->assignment)
+        return fail_memory(status);
+    return true;
+}
+
 /* Sends the shards a Load, and sets the state's source going. */
 static bool start_transfer(struct job *job, struct status *status)
 {
     struct loading *loading = job->loading;
-    if (!copy_optimizer_state(job, status))
+    if (!copy_optimizer_state(job, status) || !copy_cursor(job, status))
         return false;
     Wire__OptimizerState *state = message_optimizer_state(loading->optimizer_state);
     Wire__Map map;

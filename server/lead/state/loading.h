@@ -33,6 +33,7 @@ struct loading {
     struct transfer_tracker transfer;
     /* These two are of the latest transfer. */
     struct message *optimizer_state; /* NULL if the job keeps its own */
+    struct message *assignment;      /* with the cursor that the load brings, or NULL */
     struct message *spans;           /* a Record of all that travels, under the job's map */
 
     /* From a checkpoint. */
@@ -93,6 +94,9 @@ struct link *loading_take_caller(struct job *job);
 
 /* Hands over the description of the loaded optimizer state, or NULL if the job keeps its own. */
 struct message *loading_take_optimizer_state(struct job *job);
+
+/* Hands over an Assignment with the loaded cursor, or NULL if the state has none. */
+struct message *loading_take_assignment(struct job *job);
 
 /* Frees a load whose caller has been taken. */
 void loading_free(struct job *job);

@@ -52,6 +52,8 @@ void metadata_set_outcome(struct job *job)
     FOR_EACH_MEMBER (member, job)
         if (!member->sitting_out)
             outcome->ranks[outcome->n_ranks++] = member->rank;
+    if (outcome->n_ranks > 0)
+        job->metadata.run = members_most_senior(job)->run;
 }
 
 void metadata_count_step(struct job *job, bool skipped)
@@ -85,7 +87,10 @@ static void copy_outcome(Wire__Outcome *to, const Wire__Outcome *from)
 void metadata_set_stored(struct job *job, const Wire__Record *record)
 {
     metadata_load_counts(job, record);
-    /* This copy only serves ListTensors until the load, so the job can do without it. */
+    job->metadata.run = record->run;
+    /* These copies only serve ListTensors and status until the load, so the job can do without
+     * them. */
+    sampling_replace(job, record->cursor ? sampling_new_assignment(record->cursor) : NULL);
     Wire__OptimizerState state = record_optimizer_state(record);
     metadata_replace_optimizer_state(job, message_clone(&state.base));
     if (is_parked(record))

@@ -15,6 +15,7 @@ struct job_metadata {
     struct message *optimizer_state; /* its description; NULL until a round or a load brings one */
     uint64_t skipped_steps;
     bool skipping; /* the last step was skipped */
+    uint64_t run;  /* as in Record */
 
     Wire__Outcome last_outcome;
     uint32_t last_outcome_ranks[MAX_TRAINERS];
