@@ -76,17 +76,18 @@ void gradient_weights_remove_misfits(struct job *job)
 void gradient_weights_collect(const struct job *job, struct gradient_weights *weights)
 {
     *weights = (struct gradient_weights){0};
-    uint32_t plain_count = 0;
+    float plain_weight = 1;
+    FOR_EACH_MEMBER (member, job)
+        if (has_positive_weight(member))
+            plain_weight = 0;
     FOR_EACH_MEMBER (member, job) {
+        if (member->sitting_out)
+            continue;
         const Wire__GradientWeight *weight = member_request(member)->weight;
-        if (weight) {
-            weights->given = true;
-            weights->by_rank[member->rank] = weight->value;
-            weights->divisor += (double)weight->value;
-        } else if (!member->sitting_out) {
-            plain_count++;
-        }
+        weights->given |= weight != NULL;
+        weights->by_rank[member->rank] = weight ? weight->value : plain_weight;
+        weights->divisor += (double)weights->by_rank[member->rank];
     }
     if (weights->divisor == 0)
-        weights->divisor = plain_count > 0 ? plain_count : 1;
+        weights->divisor = 1;
 }

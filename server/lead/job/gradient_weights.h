@@ -7,7 +7,7 @@
 /* The weights of one plan. */
 struct gradient_weights {
     bool given;                  /* some working member gives a weight */
-    float by_rank[MAX_TRAINERS]; /* 0 for a rank that gives none, sits out or is absent */
+    float by_rank[MAX_TRAINERS]; /* as in Plan */
     double divisor;              /* turns the summed gradient into the mean, and is never 0 */
 };
 
