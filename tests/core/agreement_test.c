@@ -124,6 +124,94 @@ static void a_newcomers_factor_binds_no_established_member(void **state)
     test_cluster_free(cluster);
 }
 
+static void give_weight(struct test_trainer *trainer, double weight)
+{
+    trainer->arrays.weighted = true;
+    trainer->arrays.gradient_weight = weight;
+}
+
+static void a_gradient_with_no_weight_beside_a_weighted_one_names_both(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = two_established_members(2, 0);
+    give_weight(&cluster->trainers[0], 2.5);
+    step_all(cluster);
+    assert_mismatch(cluster,
+                    "rank 0 called step with a weight of 2.5, but rank 1 called step with none");
+
+    /* A member that waits through a norm has its gradient in that mean too. */
+    cluster = two_established_members(2, 0);
+    give_weight(&cluster->trainers[1], 3);
+    test_trainer_clip(cluster, &cluster->trainers[0], INFINITY, 2);
+    test_trainer_step(cluster, &cluster->trainers[1]);
+    assert_mismatch(cluster, "but rank 0 called clip_grad_norm with none");
+}
+
+/* The shards divide the gradients, and the lead divides their norms. */
+static void norms_are_of_the_same_mean_as_the_step(void **state)
+{
+    (void)state;
+    const struct {
+        double weights[2]; /* negative for none */
+        bool second_has_gradients;
+        float mean;
+    } cases[] = {
+        {{1, 3}, true, 3},     {{0.5, 0}, true, 6},   {{-1, 0}, true, 6},
+        {{0.5, -1}, false, 6}, {{1, 3}, false, 1.5F}, {{0, 0}, true, 0},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        struct test_cluster *cluster = two_established_members(2, 0);
+        test_trainer_fill(&cluster->trainers[1], 2);
+        for (size_t tensor = 0; !cases[i].second_has_gradients && tensor < TEST_TENSOR_COUNT;
+             tensor++)
+            cluster->trainers[1].gradients[tensor] = NULL;
+        for (size_t rank = 0; rank < 2; rank++) {
+            if (cases[i].weights[rank] >= 0)
+                give_weight(&cluster->trainers[rank], cases[i].weights[rank]);
+            test_trainer_clip(cluster, &cluster->trainers[rank], 100, INFINITY);
+        }
+        Wire__GetGradientNormsRequest request = WIRE__GET_GRADIENT_NORMS_REQUEST__INIT;
+        struct link *call =
+            test_cluster_call_lead(cluster, &METHOD_GET_GRADIENT_NORMS, &request.base);
+        test_cluster_settle(cluster);
+        double mean = (double)cases[i].mean;
+        assert_true(trainer_result(cluster->trainers[0].core)->norm == mean);
+        step_all(cluster);
+        assert_trainer_has(&cluster->trainers[1], 1, 100 - cases[i].mean);
+        const Wire__GetGradientNormsResponse *norms = link_peek(call);
+        double elements = (double)(TEST_ELEMENTS[0] + TEST_ELEMENTS[1] + TEST_ELEMENTS[2]);
+        assert_true(fabs(norms->norm - mean * sqrt(elements)) < 1e-6);
+        link_close(call, NULL);
+        test_cluster_free(cluster);
+    }
+}
+
+static void a_newcomer_with_no_weight_gives_way(void **state)
+{
+    (void)state;
+    for (int clips = 0; clips < 2; clips++) {
+        struct test_cluster *cluster = two_established_members(3, 1);
+        struct test_trainer *newcomer = add_newcomer(cluster);
+        for (size_t i = 0; i < 2; i++) {
+            give_weight(&cluster->trainers[i], 2);
+            test_trainer_step(cluster, &cluster->trainers[i]);
+        }
+        /* A script may give its weight only to the step, so a plain clip is just late. */
+        if (clips)
+            test_trainer_clip(cluster, newcomer, 1, 2);
+        else
+            test_trainer_step(cluster, newcomer);
+        test_cluster_settle(cluster);
+        assert_trainer_has(&cluster->trainers[0], 1, 95);
+        if (clips)
+            assert_status(&trainer_result(newcomer->core)->refusal, CODE_REJOINED, "was not made");
+        else
+            assert_status(trainer_failure(newcomer->core), CODE_INVALID,
+                          "rank 0 called step with none");
+        test_cluster_free(cluster);
+    }
+}
+
 static void a_newcomers_objection_fails_only_its_own_call(void **state)
 {
     (void)state;
@@ -263,6 +351,9 @@ int main(void)
         cmocka_unit_test(selections_that_differ_name_a_tensor),
         cmocka_unit_test(clips_that_differ_name_a_tensor_and_both_factors),
         cmocka_unit_test(a_newcomers_factor_binds_no_established_member),
+        cmocka_unit_test(a_gradient_with_no_weight_beside_a_weighted_one_names_both),
+        cmocka_unit_test(norms_are_of_the_same_mean_as_the_step),
+        cmocka_unit_test(a_newcomer_with_no_weight_gives_way),
         cmocka_unit_test(a_newcomers_objection_fails_only_its_own_call),
         cmocka_unit_test(a_newcomers_store_is_declined_while_an_established_member_works),
         cmocka_unit_test(a_newcomers_set_up_is_not_taken_for_the_others_edit),

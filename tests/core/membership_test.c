@@ -202,6 +202,63 @@ static void a_job_that_has_stepped_is_joined_only_to_resume(void **state)
     test_cluster_free(cluster);
 }
 
+/* Has a lone trainer of this run join and, if it may, make a step. Returns the join's error. */
+static enum code step_in_run(struct test_cluster *cluster, uint64_t run, bool resume)
+{
+    struct test_trainer *trainer = test_cluster_join(
+        cluster, (struct test_join_options){.world_size = 1, .resume = resume, .run = run});
+    test_cluster_settle(cluster);
+    if (trainer_failure(trainer->core))
+        return trainer_failure(trainer->core)->code;
+    test_trainer_step(cluster, trainer);
+    test_cluster_settle(cluster);
+    test_trainer_kill(trainer);
+    return CODE_OK;
+}
+
+static void a_job_belongs_to_the_run_that_last_stepped_it(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = test_cluster_new(1, 0);
+    assert_int_equal(step_in_run(cluster, 7, false), CODE_OK);
+    assert_int_equal(step_in_run(cluster, 8, false), CODE_EXISTS);
+    assert_int_equal(step_in_run(cluster, 7, false), CODE_OK);
+    assert_int_equal(step_in_run(cluster, 8, true), CODE_OK);
+    assert_int_equal(step_in_run(cluster, 7, false), CODE_EXISTS);
+    assert_job_has(cluster, 3, 100);
+    test_cluster_free(cluster);
+}
+
+static struct test_trainer *join_needing_two(struct test_cluster *cluster, uint32_t rank)
+{
+    struct test_trainer *trainer = test_cluster_join(
+        cluster, (struct test_join_options){rank, 3, .resume = true, .min_trainers = 2});
+    test_trainer_fill(trainer, 1);
+    test_cluster_settle(cluster);
+    return trainer;
+}
+
+static void a_job_that_has_stepped_admits_at_once_and_only_its_steps_wait(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = stepped_cluster(0);
+    leave_all(cluster);
+    test_cluster_pass_time(cluster, TEST_LEASE_MS);
+    struct test_trainer *first = join_needing_two(cluster, 2);
+    assert_trainer_has(first, 1, 99);
+    test_trainer_step(cluster, first);
+    test_cluster_pass_time(cluster, 2 * (uint64_t)TEST_LEASE_MS);
+    assert_true(trainer_is_busy(first->core));
+
+    /* With a quorum, the third rank still has a lease in which to come for the first step. */
+    test_trainer_step(cluster, join_needing_two(cluster, 0));
+    test_cluster_pass_time(cluster, TEST_LEASE_MS / 2);
+    assert_true(trainer_is_busy(first->core));
+    test_cluster_pass_time(cluster, TEST_LEASE_MS / 2);
+    assert_trainer_has(first, 2, 98);
+    test_cluster_free(cluster);
+}
+
 static void a_job_that_never_stepped_goes_with_its_trainers(void **state)
 {
     (void)state;
@@ -463,6 +520,8 @@ int main(void)
         cmocka_unit_test(a_tensor_that_the_job_never_received_is_neither_pulled_nor_stepped),
         cmocka_unit_test(a_timeout_names_the_missing_ranks),
         cmocka_unit_test(a_job_that_has_stepped_is_joined_only_to_resume),
+        cmocka_unit_test(a_job_belongs_to_the_run_that_last_stepped_it),
+        cmocka_unit_test(a_job_that_has_stepped_admits_at_once_and_only_its_steps_wait),
         cmocka_unit_test(a_job_that_never_stepped_goes_with_its_trainers),
         cmocka_unit_test(a_new_trainer_takes_over_a_rank_in_the_middle_of_a_round),
         cmocka_unit_test(a_different_model_is_refused_and_the_job_goes_on),

@@ -291,6 +291,55 @@ static void bad_norms_are_refused(void **state)
     }
 }
 
+static void bad_weights_are_refused(void **state)
+{
+    (void)state;
+    Wire__GradientWeight weight = WIRE__GRADIENT_WEIGHT__INIT;
+    Wire__Ready ready = bare_ready(WIRE__GOAL__GOAL_REDUCE);
+    ready.weight = &weight;
+    assert_request_refused(&ready, "a weight of 0; push none");
+    const float values[] = {-1, NAN, 0x1p-41F, 0x1p41F};
+    for (size_t i = 0; i < sizeof values / sizeof *values; i++) {
+        weight.value = values[i];
+        assert_request_refused(&ready, "it must be 0, or from 2^-40 to 2^40");
+    }
+    weight.value = 1;
+    ready.goal = WIRE__GOAL__GOAL_SIT_OUT;
+    assert_request_refused(&ready, "only a step, a norm or a reduce may have a weight");
+}
+
+static void bad_batches_and_cursors_are_refused(void **state)
+{
+    (void)state;
+    Wire__Batches batches = WIRE__BATCHES__INIT;
+    Wire__Ready ready = bare_ready(WIRE__GOAL__GOAL_SIT_OUT);
+    ready.batches = &batches;
+    batches.batch_size = MAX_BATCH_SIZE + 1;
+    struct scripted_peer peer = attached_peer();
+    frame_send(peer.control, peer.round_id, &ready.base, NULL);
+    assert_expelled(peer, CODE_OUT_OF_RANGE, "the batch size is 16777217");
+    batches.batch_size = 1;
+    assert_request_refused(&ready, "the samples have no order");
+    batches.order = &(Wire__DataOrder)WIRE__DATA_ORDER__INIT;
+    assert_request_refused(&ready, "the data set has 0 samples");
+    batches.order->length = 5;
+    batches.drawn = (uint64_t[]){0, 2};
+    batches.n_drawn = 1;
+    assert_request_refused(&ready, "the drawn positions are unsound");
+    batches.n_drawn = 2;
+    assert_request_refused(&ready, "the job has given out none");
+
+    Wire__Record record = WIRE__RECORD__INIT;
+    record.steps = (uint64_t[TEST_TENSOR_COUNT]){0};
+    record.n_steps = TEST_TENSOR_COUNT;
+    record.arrays = (ProtobufCBinaryData){TEST_TENSOR_COUNT, (uint8_t[TEST_TENSOR_COUNT]){0}};
+    record.rules = all_under("sgd");
+    record.cursor = &(Wire__DataCursor)WIRE__DATA_CURSOR__INIT;
+    ready = bare_ready(WIRE__GOAL__GOAL_LOAD);
+    ready.record = &record;
+    assert_request_refused(&ready, "the samples have no order");
+}
+
 static void bad_reduces_comparisons_and_stores_are_refused(void **state)
 {
     (void)state;
@@ -462,6 +511,8 @@ int main(void)
         cmocka_unit_test(frames_from_the_past_are_dropped),
         cmocka_unit_test(bad_requests_are_refused),
         cmocka_unit_test(bad_norms_are_refused),
+        cmocka_unit_test(bad_weights_are_refused),
+        cmocka_unit_test(bad_batches_and_cursors_are_refused),
         cmocka_unit_test(bad_reduces_comparisons_and_stores_are_refused),
         cmocka_unit_test(a_bad_last_answer_is_refused),
         cmocka_unit_test(an_unknown_standing_is_refused),

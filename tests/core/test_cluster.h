@@ -78,6 +78,7 @@ struct test_join_options {
     /* If not NULL, the large and the odd tensor are matrices, in a group 1 that has this rule. */
     const char *matrix_rule;
     bool is_patient; /* its calls may take far longer than TEST_TIMEOUT_MS */
+    uint64_t run;
 };
 
 /* ---- The cluster */

@@ -30,6 +30,7 @@ static int save_two(void **state)
     rig_set_up(state);
     struct storage_rig *rig = *state;
     rig->sample.record.progress = &progress;
+    rig->sample.record.cursor = sample_cursor();
     rig_set_retention(rig, 0, 0, 2);
     rig_save(rig, "job");
     rig_save(rig, "job");

@@ -69,6 +69,22 @@ void sample_make(struct sample_state *sample, uint64_t elements, uint32_t shards
     sample_set_shards(sample, shards);
 }
 
+Wire__DataCursor *sample_cursor(void)
+{
+    static uint64_t used[] = {300, 320, UINT64_C(1) << 54, (UINT64_C(1) << 54) + 1};
+    static Wire__DataOrder order = WIRE__DATA_ORDER__INIT;
+    static Wire__DataCursor cursor = WIRE__DATA_CURSOR__INIT;
+    order.length = 100;
+    order.shuffle = true;
+    order.seed = UINT64_MAX;
+    cursor.order = &order;
+    cursor.data_epoch = 3;
+    cursor.first = 300;
+    cursor.used = used;
+    cursor.n_used = sizeof used / sizeof *used;
+    return &cursor;
+}
+
 void sample_mix_rules(struct sample_state *sample)
 {
     for (size_t i = 0; i < SAMPLE_TENSORS; i++) {

@@ -61,6 +61,9 @@ void sample_set_shards(struct sample_state *sample, uint32_t shards);
 /* Gives the sample's matrices adafactor, and its scalar asgd. The rest keep adamw. */
 void sample_mix_rules(struct sample_state *sample);
 
+/* Returns a data cursor for a record. Some of its numbers are too large for a JSON number. */
+Wire__DataCursor *sample_cursor(void);
+
 uint8_t number_of_rule(const char *name);
 
 /* Makes the sample the state of a new, unrelated run. */

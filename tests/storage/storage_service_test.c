@@ -109,6 +109,8 @@ static void the_whole_record_comes_back(void **state)
     record->last = &last;
     record->parked = record->skipping = true;
     record->skipped_steps = 4;
+    record->cursor = sample_cursor();
+    record->run = UINT64_MAX - 2;
 
     rig_save(rig, "job");
     struct message *committed = rig->answers[--rig->answer_count];
