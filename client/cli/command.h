@@ -27,6 +27,8 @@ struct arguments {
     uint64_t interval_ms;
     uint32_t count;
     uint32_t shards;
+    uint32_t trainers; /* 0 if the command is run once, as it is */
+    uint32_t max_restarts;
     bool json;
     bool force;
     char **operands; /* ends with NULL */

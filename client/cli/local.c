@@ -1,26 +1,20 @@
-/* stepwell local: runs a command with a cluster of its own, and otherwise stays out of its way. */
-#include <errno.h>
+/* stepwell local: runs a command with a cluster of its own. Without --trainers it runs the command
+ * once, and otherwise stays out of its way. */
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include <sys/wait.h>
 
+#include "client/cli/child.h"
 #include "client/cli/command.h"
+#include "client/cli/launcher.h"
 #include "common/base/system.h"
 #include "common/grpc/credentials.h"
 #include "common/process/local_cluster.h"
 #include "kernels/device.h"
-
-/* The exit statuses that a shell gives in the same cases. */
-enum {
-    EXIT_CANNOT_RUN = 126,
-    EXIT_NOT_FOUND = 127,
-    EXIT_SIGNALLED = 128,
-};
 
 enum {
     /* How long the last save may take before the user is told what the wait is for. */
@@ -57,8 +51,7 @@ static int supervise(pid_t command, const sigset_t *blocked)
         if (info.si_signo != SIGCHLD && !is_from_keyboard(&info))
             kill(command, info.si_signo);
     }
-    return WIFSIGNALED(wait_status) ? EXIT_SIGNALLED + WTERMSIG(wait_status)
-                                    : WEXITSTATUS(wait_status);
+    return child_exit_status(wait_status);
 }
 
 static int run_command(char **command, struct status *status)
@@ -73,12 +66,9 @@ static int run_command(char **command, struct status *status)
     pid_t pid;
     int error = posix_spawnp(&pid, command[0], NULL, &attributes, command, environ);
     posix_spawnattr_destroy(&attributes);
-    if (!error)
-        return supervise(pid, &blocked);
-    status_set(status, CODE_INVALID,
-               "cannot run \"%s\": %s; give a program that is on the PATH, or its path", command[0],
-               strerror(error));
-    return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
+    if (error)
+        return child_explain_error(command[0], error, status);
+    return supervise(pid, &blocked);
 }
 
 struct save_wait {
@@ -131,6 +121,18 @@ static void forget_credentials(void)
     *kept = NULL;
 }
 
+/* Counts the GPUs with the signals blocked. CUDA starts threads, which inherit the mask, and which
+ * would otherwise take signals that this program waits for. */
+static uint32_t count_gpus(void)
+{
+    sigset_t blocked;
+    sigset_t previous;
+    block_signals(&blocked, &previous);
+    uint32_t gpus = device_gpu_count();
+    sigprocmask(SIG_SETMASK, &previous, NULL);
+    return gpus;
+}
+
 static int run(const struct arguments *arguments, struct status *status)
 {
     if (!arguments->operands[0]) {
@@ -141,22 +143,29 @@ static int run(const struct arguments *arguments, struct status *status)
     /* If SIGCHLD was inherited as ignored, the command's exit status would be thrown away. */
     signal(SIGCHLD, SIG_DFL);
     struct local_cluster_options plan = {
-        .shards = arguments->shards, .threads = device_host_threads(), .gpus = device_gpu_count()};
+        .shards = arguments->shards, .threads = device_host_threads(), .gpus = count_gpus()};
     struct local_cluster *cluster = local_cluster_start(&plan, status);
     if (!cluster)
         return EXIT_FAILURE;
     forget_credentials();
     int exit_status = EXIT_FAILURE;
-    if (setenv("STEPWELL_ADDRESS", local_cluster_address(cluster), true) == 0)
-        exit_status = run_command(arguments->operands, status);
-    else
+    if (setenv("STEPWELL_ADDRESS", local_cluster_address(cluster), true) != 0)
         status_set_memory(status);
+    else if (arguments->trainers > 0)
+        exit_status = launcher_run(arguments, cluster, status);
+    else
+        exit_status = run_command(arguments->operands, status);
     return stop_shards(cluster, exit_status, status);
 }
 
 static const struct flag FLAGS[] = {
     {"shards", FLAG_NUMBER, ARGUMENT(shards), "N", "1", .least = 1, .most = MAX_SHARDS,
      .help = "How many shards to start. They share the cores, and take the GPUs in turn."},
+    {"trainers", FLAG_NUMBER, ARGUMENT(trainers), "N", .least = 1, .most = MAX_TRAINERS,
+     .no_variable = true,
+     .help = "Run COMMAND as N ranks, with torchrun's variables, and restart a rank that fails."},
+    {"max-restarts", FLAG_NUMBER, ARGUMENT(max_restarts), "N", "10", .most = 1000000,
+     .help = "With --trainers: how many times each rank may be restarted."},
     {0},
 };
 
@@ -168,7 +177,7 @@ const struct command COMMAND_LOCAL = {
     .usage.summary =
         "Starts shards on free loopback ports, runs COMMAND with STEPWELL_ADDRESS "
         "set, stops the shards, and exits as COMMAND did, unless their last save fails or is "
-        "cut short. The shards follow "
+        "cut short. With --trainers, it exits with 0 once every rank has. The shards follow "
         "STEPWELL_DEVICE, STEPWELL_THREADS, STEPWELL_LEASE, STEPWELL_TIMELINE, "
         "STEPWELL_STOP_SECONDS, STEPWELL_CHECKPOINT_STORAGE and the STEPWELL_CHECKPOINT_EVERY_* "
         "variables.",

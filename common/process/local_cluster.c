@@ -361,6 +361,14 @@ const char *local_cluster_address(const struct local_cluster *cluster)
     return cluster->address;
 }
 
+bool local_cluster_is_whole(struct local_cluster *cluster)
+{
+    for (uint32_t shard = 0; shard < cluster->shards; shard++)
+        if (reap(&cluster->children[shard], 0, NULL))
+            return false;
+    return true;
+}
+
 /* Signals the shards, waits for them, and returns whether all have exited. A process id is
  * signalled only after waitpid() has shown that it is still our child's. */
 static bool end_children(struct local_cluster *cluster, int signal_number,

@@ -30,6 +30,9 @@ struct local_cluster *local_cluster_start(const struct local_cluster_options *pl
 /* Returns the lead's HOST:PORT. */
 const char *local_cluster_address(const struct local_cluster *cluster);
 
+/* Returns whether every shard is still running. Nothing replaces one that has ended. */
+bool local_cluster_is_whole(struct local_cluster *cluster);
+
 /* Lets the caller give up on the shards' last save. `keep_waiting` is called every few milliseconds
  * while they save their jobs, and returns false to have them killed. */
 struct save_waiter {

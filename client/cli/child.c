@@ -1,0 +1,111 @@
+#include "client/cli/child.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <spawn.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+int child_exit_status(int wait_status)
+{
+    return WIFSIGNALED(wait_status) ? EXIT_SIGNALLED + WTERMSIG(wait_status)
+                                    : WEXITSTATUS(wait_status);
+}
+
+int child_explain_error(const char *program, int error, struct status *status)
+{
+    status_set(status, CODE_INVALID,
+               "cannot run \"%s\": %s; give a program that is on the PATH, or its path", program,
+               strerror(error));
+    return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
+}
+
+/* Runs in a fork of a program that may have threads, so it makes only system calls. */
+static _Noreturn void run_watchdog(pid_t group, int input)
+{
+    sigset_t all;
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, NULL);
+    /* Under this program's name, `killall -9 stepwell` would take the watchdog too. */
+    prctl(PR_SET_NAME, "rank-watchdog");
+    dup2(input, STDIN_FILENO);
+    closefrom(STDIN_FILENO + 1);
+    char unused;
+    if (read(STDIN_FILENO, &unused, 1) == 0)
+        kill(-group, SIGKILL);
+    _exit(EXIT_FAILURE);
+}
+
+static int start_watchdog(struct child *child)
+{
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return errno;
+    pid_t watchdog = fork();
+    if (watchdog == 0)
+        run_watchdog(child->pid, ends[0]);
+    int error = errno;
+    close(ends[0]);
+    if (watchdog < 0) {
+        close(ends[1]);
+        return error;
+    }
+    setpgid(watchdog, child->pid);
+    child->watchdog = watchdog;
+    child->pipe = ends[1];
+    return 0;
+}
+
+static int spawn(pid_t *pid, char *const *command, char *const *environment, const sigset_t *mask)
+{
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+    posix_spawnattr_setsigmask(&attributes, mask);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    int error = posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+    if (!error)
+        error = posix_spawnp(pid, command[0], &actions, &attributes, command, environment);
+    posix_spawn_file_actions_destroy(&actions);
+    posix_spawnattr_destroy(&attributes);
+    return error;
+}
+
+int child_start(struct child *child, char *const *command, char *const *environment,
+                const sigset_t *mask)
+{
+    struct child started = {0};
+    int error = spawn(&started.pid, command, environment, mask);
+    if (error)
+        return error;
+    error = start_watchdog(&started);
+    if (error) {
+        kill(-started.pid, SIGKILL);
+        waitpid(started.pid, NULL, 0);
+        return error;
+    }
+    *child = started;
+    return 0;
+}
+
+void child_signal(const struct child *child, int signal_number)
+{
+    if (child->pid)
+        kill(-child->pid, signal_number);
+}
+
+bool child_reap(struct child *child, int *wait_status)
+{
+    if (!child->pid || waitpid(child->pid, wait_status, WNOHANG) == 0)
+        return false;
+    kill(-child->pid, SIGKILL);
+    close(child->pipe);
+    waitpid(child->watchdog, NULL, 0);
+    *child = (struct child){0};
+    return true;
+}
