@@ -13,8 +13,13 @@ import torch
 from lightning.pytorch.strategies import ParallelStrategy
 
 from stepwell._errors import Error, Exists, Invalid
+from stepwell._local_cluster import (
+    LocalShards,
+    choose_shard_devices,
+    delete_job,
+    without_credentials,
+)
 from stepwell._trainer import logger
-from stepwell.lightning._cluster import LocalShards, delete_job, without_credentials
 from stepwell.lightning._optimizer import LightningShardedOptimizer, wrap_optimizer
 
 Result = TypeVar("Result")
@@ -45,10 +50,7 @@ class Jobs:
         self._address = self._on_rank_zero(lambda: self._start_shards(devices))
 
     def _start_shards(self, devices: Sequence[torch.device]) -> str:
-        chosen = os.environ.get("STEPWELL_DEVICE") or "auto"
-        # One shard can use all the cores, so only GPUs get one each.
-        gpus = list(dict.fromkeys(str(device) for device in devices if device.type == "cuda"))
-        self._shards = LocalShards((gpus or ["cpu"]) if chosen == "auto" else [chosen])
+        self._shards = LocalShards(choose_shard_devices(devices))
         return self._shards.address
 
     def open(

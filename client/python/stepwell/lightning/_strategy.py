@@ -13,9 +13,9 @@ from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from torch.optim import Optimizer
 
 from stepwell._errors import Invalid
-from stepwell._names import TensorNames, read_patterns
+from stepwell._names import read_patterns
 from stepwell._options import timeout_ms
-from stepwell._tensor_binding import as_stored, copy_into, from_stored, is_one_array
+from stepwell._replicas import broadcast_model, leave_shared_memory
 from stepwell._wrapped import WrappedOptimizers
 from stepwell.lightning import _precision
 from stepwell.lightning._jobs import Jobs
@@ -82,12 +82,7 @@ class StepwellStrategy(DDPStrategy):
     def configure_ddp(self) -> None:
         """Start from rank 0's module, as DDP does, before any callback or optimizer reads it."""
         assert self.model is not None
-        names = TensorNames(self.model, self._ignore)
-        for named in names.parameters + names.all_buffers:
-            if (tensor := named.find()) is not None and is_one_array(tensor):
-                values = as_stored(tensor.detach())
-                torch.distributed.broadcast(values.view(-1).view(torch.uint8), 0)
-                copy_into(tensor, from_stored(values, tensor.dtype))
+        broadcast_model(self.model, self._ignore)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         """Make the module's optimizers, and put a ShardedOptimizer in the place of each."""
@@ -203,7 +198,7 @@ class StepwellStrategy(DDPStrategy):
         # The states are loaded only now that the module is on the CPU, or torch would move them to
         # the parameters' GPU.
         for optimizer, state in self._last_states.items():
-            _leave_shared_memory(optimizer)
+            leave_shared_memory(optimizer)
             if state:
                 optimizer.load_state_dict(state)
 
@@ -230,14 +225,3 @@ class StepwellStrategy(DDPStrategy):
 StrategyRegistry.register(
     "stepwell", StepwellStrategy, "DDP's result, with the optimizer on Stepwell", override=True
 )
-
-
-def _leave_shared_memory(optimizer: Optimizer) -> None:
-    """Copy the parameters out of the trainer's region, which stays mapped while any is in it."""
-    for parameter in _parameters(optimizer):
-        if not parameter.untyped_storage().resizable():
-            parameter.data = parameter.data.clone()
-
-
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,10 +1,12 @@
-"""Runs Stepwell's programs for a fit: to start shards on this machine, and to delete a job."""
+"""Runs Stepwell's programs for a framework: to start shards on this machine, or to delete a job."""
 
 import contextlib
 import os
 import selectors
 import subprocess
 from collections.abc import Iterator, Sequence
+
+import torch
 
 from stepwell import _library
 from stepwell._errors import Error, Timeout, Unavailable
@@ -14,7 +16,7 @@ _START_TIMEOUT_SECONDS = 60
 _STOP_TIMEOUT_SECONDS = 10
 
 # The only variables that a local shard inherits. Any other could make it join another cluster, or
-# give it a state that outlasts the fit.
+# give it a state that outlasts the run.
 _SHARD_SETTINGS = ("STEPWELL_THREADS", "STEPWELL_LEASE")
 _CREDENTIALS = ("STEPWELL_TLS_", "STEPWELL_TOKEN_FILE")
 
@@ -82,6 +84,15 @@ class LocalShards:
                     process.wait(_STOP_TIMEOUT_SECONDS)
                 except subprocess.TimeoutExpired:
                     process.kill()
+
+
+def choose_shard_devices(trainer_devices: Sequence[torch.device]) -> list[str]:
+    """Return each shard's device. One shard can use all the cores, so only GPUs get one each."""
+    chosen = os.environ.get("STEPWELL_DEVICE") or "auto"
+    if chosen != "auto":
+        return [chosen]
+    gpus = (str(device) for device in trainer_devices if device.type == "cuda")
+    return list(dict.fromkeys(gpus)) or ["cpu"]
 
 
 @contextlib.contextmanager
