@@ -104,6 +104,11 @@ static void plant_vote_without_plan(struct job *job)
     shard_set_add(&job->round.tally.votes, 0);
 }
 
+static void plant_assignment_without_cursor(struct job *job)
+{
+    sampling_replace(job, sampling_new_assignment(NULL));
+}
+
 static void plant_repeated_round(struct job *job)
 {
     job->round.last_decision_id = job->round.id;
@@ -124,6 +129,7 @@ static void each_illegal_state_fails_the_job_and_is_named(void **state)
         {plant_wrong_rank, "a member is listed under its own rank"},
         {plant_lost_session, "a member has a session id once it has been admitted"},
         {plant_vote_without_plan, "a vote is on a plan"},
+        {plant_assignment_without_cursor, "an assignment has a cursor"},
         {plant_repeated_round, "the open round comes after the last decided one"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
