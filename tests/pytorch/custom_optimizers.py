@@ -137,3 +137,10 @@ def lamb_and_adamw(parameters, lamb=Lamb):
     matrices = [each for each in parameters if each.ndim == 2]
     others = [each for each in parameters if each.ndim != 2]
     return [lamb(matrices), torch.optim.AdamW(others, lr=0.05, eps=0.1)]
+
+
+class OwnSGD(torch.optim.SGD):
+    """torch's SGD with a `step` of its own, so that it runs in the trainers."""
+
+    def step(self, closure=None):
+        return super().step(closure)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 import harness
 import stepwell
@@ -256,3 +257,41 @@ def intercept_each_clip():
 @pytest.mark.parametrize("script", [intercept_a_scaler, intercept_each_clip])
 def test_torchs_functions_can_be_intercepted(script, processes):
     processes.start(script).result()
+
+
+# ---- DataLoader
+
+
+class Refillable:
+    """A batch sampler that may have more after it has run out, and that finds its loader."""
+
+    def __init__(self):
+        self.batches = [[0]]
+
+    def __iter__(self):
+        self.loader = _torch.LoaderIterator.find_caller()
+        return self
+
+    def __next__(self):
+        if not self.batches:
+            raise StopIteration
+        return self.batches.pop(0)
+
+
+def test_a_loader_with_workers_is_found_refilled_and_intercepted():
+    sampler = Refillable()
+    assert iter(sampler).loader is None
+    alone = iter(DataLoader(range(9), batch_sampler=sampler))
+    assert (sampler.loader.reads(sampler), sampler.loader.has_workers) == (True, False)
+    assert not sampler.loader.reads(alone)
+
+    keywords = {"num_workers": 1, "prefetch_factor": 2, "multiprocessing_context": "fork"}
+    batches = iter(DataLoader(range(9), batch_sampler=sampler, **keywords))
+    loader = sampler.loader
+    assert (loader.reads(sampler), loader.has_workers, loader.is_in_order) == (True, True, True)
+    loader.intercept_delivery(lambda: 10 + loader.deliver())
+    assert (next(batches), loader.delivered) == (10, 1)
+    sampler.batches = [[1], [2], [3]]
+    loader.prefetch()
+    assert sampler.batches == [[3]]
+    assert list(batches) == [11, 12, 13]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from stepwell._local_sgd import LocalSGD
     from stepwell._optimizer import ShardedOptimizer
     from stepwell._reader import pull_weights
+    from stepwell._sampler import ElasticSampler
 else:
 
     def __getattr__(name):
@@ -34,6 +35,10 @@ else:
             from stepwell._local_sgd import LocalSGD
 
             return LocalSGD
+        if name == "ElasticSampler":
+            from stepwell._sampler import ElasticSampler
+
+            return ElasticSampler
         if name == "pull_weights":
             from stepwell._reader import pull_weights
 
@@ -53,6 +58,7 @@ else:
 __all__ = [
     "Aborted",
     "DataLoss",
+    "ElasticSampler",
     "Error",
     "Exhausted",
     "Exists",

@@ -154,6 +154,8 @@ class Gradients:
         """Whether this rank's own gradient was not finite in one of those reduces."""
         self.reduced_ranks: set[int] = set()
         """The ranks that have had a share in any reduce of this step's gradients."""
+        self.depend_on_mean = False
+        """Whether a mean, or a clip that cannot be measured again, is part of the gradients."""
 
     @property
     def are_sent(self) -> bool:
@@ -202,6 +204,8 @@ class Gradients:
         self.drops.begin_pass([])
         follows_a_pass, self._is_from_backward = self._is_from_backward, False
         self.withdraw()
+        if self.depend_on_mean and self._were_cleared():
+            self.depend_on_mean = False
         self._copies.clear()
         self._means.clear()
         self._used_means.clear()
@@ -212,6 +216,11 @@ class Gradients:
                 # torch.autograd.grad runs the hooks too, but leaves `.grad` alone.
                 lambda: self._end_backward(follows_a_pass or _identify(parameter.grad) != before)
             )
+
+    def _were_cleared(self) -> bool:
+        gradients = (binding.tensor.grad for binding in self._model.trained)
+        with _torch.ignoring_subclasses():
+            return not any(each is not None and each.any() for each in gradients)
 
     def _end_backward(self, has_made_gradients: bool) -> None:
         """Watch the gradients that a backward pass has made."""
@@ -295,7 +304,7 @@ class Gradients:
 
     def on_zero_grad(self, set_to_none: bool) -> None:
         self._sent, self.shard_only_factor, self._backward_at_step = None, 1.0, None
-        self._earlier_edits, self.reduced_ranks = None, set()
+        self._earlier_edits, self.reduced_ranks, self.depend_on_mean = None, set(), False
         self._pending_factors.clear()
         self._means.clear()
         self._used_means.clear()
@@ -424,6 +433,7 @@ class Gradients:
         sent, self._sent = self._sent, None
         shard_only_factor, self.shard_only_factor = self.shard_only_factor, 1.0
         if sent is not None:
+            self.depend_on_mean = True
             self._discard()
         for binding in list(self._pending_factors):
             self._apply_pending_factor(binding)
@@ -452,6 +462,7 @@ class Gradients:
     def forget(self) -> None:
         """Forget the gradients, once the shards have used or dropped them."""
         self._sent, self.shard_only_factor, self._is_from_backward = None, 1.0, False
+        self.depend_on_mean = False
         self._copies.clear()
         self._means.clear()
         self._used_means.clear()
@@ -469,6 +480,16 @@ class Gradients:
         """Forget the gradients and their pending factors, as they are about to be replaced."""
         self._pending_factors.clear()
         self.forget()
+
+    def clear(self, bindings: Iterable[TensorBinding]) -> None:
+        """Clear gradients that must reach no step. A view stays, as the script may use its base."""
+        with _torch.ignoring_subclasses():
+            for binding in bindings:
+                gradient = binding.tensor.grad
+                if gradient is not None and _torch.base_of(gradient) is not None:
+                    gradient.detach().zero_()
+                else:
+                    binding.tensor.grad = None
 
     def _stop_watching_all(self) -> None:
         if self._hooks:
@@ -492,7 +513,7 @@ class Gradients:
         if not is_finite:
             self.means_are_finite = False
             self.has_spoiled_means |= not self.are_finite(means)
-        self._earlier_edits = None
+        self._earlier_edits, self.depend_on_mean = None, True
         for binding, mean in means.items():
             self._copies.pop(binding, None)
             parameter, values = binding.tensor, from_stored(mean, binding.dtype)

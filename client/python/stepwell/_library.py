@@ -51,6 +51,10 @@ FROZEN = -1
 BUFFER = -2
 MAX_COMPARED_BYTES = 512 << 10
 MAX_DISTINCT_VALUES = 4
+MIN_WEIGHT = 2.0**-40
+MAX_WEIGHT = 2.0**40
+MAX_DATA_LENGTH = 2**48
+MAX_BATCH_SIZE = 2**24
 # An address for an empty tensor. torch gives it NULL, which would mean that it is absent.
 _NOTHING = c_double()
 EMPTY = ctypes.addressof(_NOTHING)
@@ -94,6 +98,9 @@ class Report(_Sized):
         ("epoch", c_uint64),
         ("lowest_rank", c_uint32),
         ("finite", c_bool),
+        ("data_epoch", c_uint64),
+        ("samples_used", c_uint64),
+        ("others_have_shares", c_bool),
     )
 
 
@@ -154,6 +161,30 @@ class Arrays(_Sized):
         ("overflowed", c_bool),
         ("optimizer_state", POINTER(StateTensor)),
         ("optimizer_state_count", c_size_t),
+        ("weighted", c_bool),
+        ("gradient_weight", c_double),
+    )
+
+
+class Sampler(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("length", c_uint64),
+        ("batch_size", c_uint64),
+        ("seed", c_uint64),
+        ("shuffle", c_bool),
+    )
+
+
+class Cursor(ctypes.Structure):
+    _fields_ = (
+        ("length", c_uint64),
+        ("seed", c_uint64),
+        ("shuffle", c_bool),
+        ("data_epoch", c_uint64),
+        ("first", c_uint64),
+        ("used", POINTER(c_uint64)),
+        ("range_count", c_size_t),
     )
 
 
@@ -210,6 +241,7 @@ class State(_Sized):
         ("named_scalars", POINTER(Scalar)),
         ("named_scalar_count", c_size_t),
         ("rules", POINTER(c_char_p)),
+        ("cursor", POINTER(Cursor)),
     )
 
 
@@ -291,6 +323,10 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwell_begin_step": (POINTER(Arrays),),
     "stepwell_wait_for": (c_size_t,),
     "stepwell_sit_out": (POINTER(Arrays),),
+    "stepwell_set_sampler": (POINTER(Sampler),),
+    "stepwell_draw_batch": (c_uint64, POINTER(c_uint64), POINTER(c_size_t)),
+    "stepwell_use_batch": (),
+    "stepwell_return_batches": (c_bool,),
     "stepwell_push_weights": (POINTER(Arrays),),
     "stepwell_consolidate": (POINTER(State),),
     "stepwell_fetch_optimizer_state": (
@@ -310,6 +346,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "stepwellpy_compare": (POINTER(Arrays), c_uint32, c_char_p, c_size_t, c_char_p),
     "stepwellpy_get_comparison": (POINTER(Comparison),),
     "stepwellpy_get_reduced_ranks": (POINTER(POINTER(c_uint32)), POINTER(c_uint32)),
+    "stepwellpy_return_used_batches": (),
     "stepwellpy_store": (POINTER(Arrays), POINTER(c_bool), c_uint64, c_bool),
     "stepwellpy_scale_gradients": (POINTER(Arrays), c_double),
     "stepwellpy_checksums": (POINTER(c_uint64), c_size_t, c_void_p, POINTER(c_uint64)),

@@ -161,12 +161,16 @@ class LocalSGD(_torch.AlwaysStepped):
     @overload
     def step(self, closure: Callable[[], Loss]) -> Loss: ...
 
-    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+    def step(
+        self, closure: Callable[[], Loss] | None = None, *, weight: None = None
+    ) -> Loss | None:
         """Make one step of the inner optimizer, and then a round if one is due.
 
         Args:
             closure: Computes the gradients. What it returns is returned.
+            weight: Refused here and in the other methods, since rounds take the plain mean.
         """
+        _refuse_weight(weight)
         loss: Loss | None = None
         with read_scaling(self) as scaling, self._rejoining(), self._guard.allowing():
             self._prepare()
@@ -181,11 +185,14 @@ class LocalSGD(_torch.AlwaysStepped):
             self._end_step()
         return loss
 
-    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, *, weight: None = None
+    ) -> Tensor:
         """Clip the gradient that the step will use, in place, and return its norm.
 
         In the warm-up that is the mean, so every rank must call it. Later it is this trainer's own.
         """
+        _refuse_weight(weight)
         max_norm, norm_type = read_limit(max_norm, norm_type)
         with self._rejoining():
             self._prepare()
@@ -194,11 +201,12 @@ class LocalSGD(_torch.AlwaysStepped):
                 self._has_clipped_mean = True
         return torch.nn.utils.clip_grad_norm_(self._parameters(), max_norm, norm_type)
 
-    def reduce_gradients(self) -> None:
+    def reduce_gradients(self, *, weight: None = None) -> None:
         """In the warm-up, put the mean gradient in `.grad`. Every rank must call it.
 
         Later it does nothing, since each trainer then steps on its own gradient.
         """
+        _refuse_weight(weight)
         with self._rejoining():
             self._prepare()
             if self._is_warming_up():
@@ -420,6 +428,14 @@ def _check_arguments(inner: object, every: int, warmup_steps: int, outer: object
         raise Unsupported(
             "LBFGS needs several gradients in a step, and the warm-up averages one; use "
             "warmup_steps=0"
+        )
+
+
+def _refuse_weight(weight: object) -> None:
+    if weight is not None:
+        raise Unsupported(
+            "a LocalSGD takes no weight, since each trainer steps on its own gradient and a round "
+            "takes their plain mean; leave it out, or use a ShardedOptimizer"
         )
 
 

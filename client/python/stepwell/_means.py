@@ -30,7 +30,7 @@ def clip(
     None stands for the optimizer's own clip, which covers every trained parameter and leaves
     `.grad` unscaled.
     """
-    with member.calling(), explaining_timeout(_WAITS_IN_CLIP):
+    with member.pushing(), explaining_timeout(_WAITS_IN_CLIP):
         if max_norm == math.inf and member.gradients.are_used:
             _check_norm_after_step(member)
         member.gradients.check_edits()
@@ -53,9 +53,10 @@ def _check_norm_after_step(member: Member) -> None:
 
 def scale(member: Member, bindings: Collection[TensorBinding], factor: float) -> None:
     """Have the shards multiply the mean gradient of `bindings` by a known factor."""
-    with member.calling():
+    with member.pushing():
         member.gradients.check_edits()
         member.trainer.scale_gradients(member.lend_gradients(bindings), factor)
+    member.gradients.depend_on_mean = True
     member.gradients.note_clip(bindings, factor)
 
 
@@ -70,7 +71,7 @@ def reduce(
 
     If `bindings` is None, this covers every parameter that may have a gradient on any rank.
     """
-    with member.calling():
+    with member.pushing():
         model = member.model
         if checks_edits:
             member.gradients.check_edits()
@@ -82,7 +83,9 @@ def reduce(
         unused = (binding for binding in model.trained if binding.tensor.grad is None)
         outputs = {binding: torch.empty_like(binding.dense) for binding in (*bindings, *unused)}
         overflowed = overflowed or member.gradients.drops.skips_step
-        borrowed = model.lend(gradients=member.gradients.dense(bindings), overflowed=overflowed)
+        gradients, weight = member.gradients.dense(bindings), member.weight.for_push()
+        borrowed = model.lend(gradients=gradients, overflowed=overflowed, weight=weight)
+        member.batches.take()
         means = model.addresses(outputs)
         member.early.has_pushed = False
         is_finite = member.trainer.reduce(
@@ -91,6 +94,9 @@ def reduce(
         if member.trainer.is_elastic:
             _check_no_rank_is_lost(member)
     received = {binding: mean for binding, mean in outputs.items() if means[binding.index]}
+    if weight == 0:
+        # Where no rank that counts has a gradient, this rank's own must not pass for the mean.
+        member.gradients.clear(outputs.keys() - received.keys())
     member.gradients.accept_means(bindings, received, is_finite=is_finite)
     return received
 
@@ -123,6 +129,8 @@ def complete_mean(member: Member) -> None:
 def take_mean(member: Member, *, checks_edits: bool = False, overflowed: bool = False) -> bool:
     """Reduce the gradients that are still this rank's own. Return False if there are none."""
     own = [binding for binding in member.model.trained if not member.gradients.is_mean(binding)]
+    if member.weight.is_zero and not member.ranks.are_several:
+        member.gradients.clear(own)
     if not (own and member.ranks.are_several):
         return False
     reduce(member, own, checks_edits=checks_edits, overflowed=overflowed)

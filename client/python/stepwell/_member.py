@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from stepwell import _library, _torch
+from stepwell._batches import Batches
 from stepwell._buffers import Buffers, ForwardWatch
 from stepwell._comparison import Ranks
 from stepwell._device import refuse_capture, uncompiled
@@ -30,6 +31,7 @@ from stepwell._model import Model
 from stepwell._names import TensorNames
 from stepwell._scaling import Scaling, unscale
 from stepwell._state_transfer import StateTransfer
+from stepwell._step_weight import StepWeight, Weight
 from stepwell._synchronizer import Synchronizer
 from stepwell._tensor_binding import TensorBinding
 from stepwell._trainer import BorrowedBuffers, LastStep, Trainer, logger
@@ -90,6 +92,8 @@ class Member:
             model, trainer, ranks, self._edits, self.buffers, owns_weights=owns_weights
         )
         self.gradients = Gradients(model, ranks, self._discard, lambda: self.early.is_accumulating)
+        self.weight = StepWeight(model, ranks, self.gradients)
+        self.batches = Batches(trainer, model, self._drop_gradients)
         self.early = EarlyPush(model, trainer, self._prepare_early_push)
         self._barrier = ForwardBarrier(module, model, self._wait_for)
         self._hyperparameters = Hyperparameters(wrapped, trainer)
@@ -145,6 +149,7 @@ class Member:
                 self.finish_step()
             if not self.trainer.is_member:
                 return
+            self.batches.warn_of_last_batches()
             with _warning_on_error("the job may lack the last edits of the model"):
                 if self.last_edits.store():
                     self.sync.store_state()
@@ -179,6 +184,29 @@ class Member:
                 self.sync.take_trainer_side_state()
             yield
 
+    @contextlib.contextmanager
+    def pushing(self) -> Iterator[None]:
+        """Enclose a use of the job that pushes the gradients, which must be of no stale batch."""
+        self.finish_step()
+        if self._deferred is None:
+            self.batches.check_step()
+        with self.calling():
+            yield
+
+    @contextlib.contextmanager
+    def working_on_step(self, weight: Weight | None = None) -> Iterator[None]:
+        """Enclose the script's own call of a clip, a reduce or a step.
+
+        If that raises Rejoined, the script starts its step again, with a new batch.
+        """
+        self.weight.give(weight)
+        try:
+            yield
+        except Rejoined:
+            self.weight.forget()
+            self.batches.abandon_step()
+            raise
+
     def follow_groups(self) -> None:
         """Take in any change that the script has made to the parameter groups."""
         self.finish_step()
@@ -193,6 +221,7 @@ class Member:
         try:
             yield
         except Rejoined:
+            self.batches.give_back_all()
             self.sync.catch_up()
             raise
 
@@ -221,6 +250,10 @@ class Member:
     def discard_gradients(self) -> None:
         self._discard_if_sent()
         self.gradients.forget_clips()
+
+    def _drop_gradients(self) -> None:
+        self.discard_gradients()
+        self.gradients.clear(self.model.trained)
 
     def on_zero_grad(self, set_to_none: bool) -> None:
         self._discard_if_sent()
@@ -253,13 +286,19 @@ class Member:
     # ---- Steps
 
     def lend_gradients(
-        self, selected: Iterable[TensorBinding] | None = None, *, overflowed: bool = False
+        self,
+        selected: Iterable[TensorBinding] | None = None,
+        *,
+        overflowed: bool = False,
+        are_means: bool = False,
     ) -> BorrowedBuffers:
         """Return the memory for a call that pushes the gradients.
 
         Before a step's first push, this also brings the job's untrained tensors up to date.
+        `are_means` says that every rank has the same gradients, so that weights no longer matter.
         """
         gradients = self.gradients.dense(self.model.stepped_on_shards)
+        weight = None if are_means else self.weight.for_push()
         if not self.gradients.are_sent:
             self.buffers.sync_outside_job()
             if self._frozen_base:
@@ -268,14 +307,19 @@ class Member:
             self.buffers.prepare_step()
         overflowed = overflowed or self.gradients.drops.skips_step
         return self.model.lend(
-            self.buffers.lent, gradients=gradients, selected=selected, overflowed=overflowed
+            self.buffers.lent,
+            gradients=gradients,
+            selected=selected,
+            overflowed=overflowed,
+            weight=weight,
         )
 
     def step(self, scaling: Scaling | None) -> None:
         """Give the job any edits, push the gradients, and take the new weights."""
-        with self.calling():
+        with self.pushing():
             self.prepare_step(scaling)
             borrowed = self.lend_gradients(overflowed=bool(scaling and scaling.found_inf))
+            self.batches.take()
             overlaps = self._overlaps_forward and self._is_written_in_place()
             if overlaps:
                 self.trainer.begin_step(borrowed)
@@ -315,6 +359,8 @@ class Member:
         self.gradients.end_step()
         self.early.has_pushed = False
         self.share_overflow(not self.trainer.last_step.applied)
+        self.weight.end_step()
+        self.batches.end_step()
         self.model.accept(self.model.trained)
 
     def unscale(self, scale: torch.Tensor) -> None:
@@ -328,11 +374,11 @@ class Member:
             unscale([gradient for gradient in gradients if gradient is not None], scale)
 
     def share_overflow(self, is_skipped: bool) -> None:
-        """Have this rank's scaler back off when any rank's does, as under DDP."""
+        """Have this rank's scaler back off when, and only when, the others' do, as under DDP."""
         flags, self.overflow_flags = self.overflow_flags, []
-        if is_skipped:
+        if is_skipped or self.weight.is_zero:
             for flag in flags:
-                flag.fill_(1.0)
+                flag.fill_(float(is_skipped))
 
     def _is_written_in_place(self) -> bool:
         """Whether the library writes straight into every tensor, with no staged copy."""
@@ -376,9 +422,10 @@ class Member:
 
     def commit(self, snapshot: Snapshot | None, *, overflowed: bool, sends_state: bool) -> None:
         """Make the job's step, with the weights and the state that those optimizers have left."""
-        with self.calling():
+        with self.pushing():
             self.model.bind_trained()
-            borrowed = self.lend_gradients(overflowed=overflowed)
+            borrowed = self.lend_gradients(overflowed=overflowed, are_means=True)
+            self.batches.take()
             if sends_state:
                 with self.trainer_side.sending(borrowed, snapshot) as with_state:
                     self.trainer.step(with_state)

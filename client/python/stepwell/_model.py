@@ -222,6 +222,7 @@ class Model:
         gradients: Mapping[TensorBinding, Tensor] | None = None,
         selected: Iterable[TensorBinding] | None = None,
         overflowed: bool = False,
+        weight: float | None = None,
     ) -> BorrowedBuffers:
         """Return the memory for one call, with the trained parameters as they were last bound.
 
@@ -230,6 +231,7 @@ class Model:
             gradients: The gradients, in the form that the library reads.
             selected: The tensors that a clip, an assignment or a store applies to.
             overflowed: Whether every rank must skip the step.
+            weight: This rank's share of the mean, or None for the plain mean.
         """
         memory = {binding: binding.dense for binding in self.trained}
         memory |= others if isinstance(others, Mapping) else {s: s.dense for s in others}
@@ -242,6 +244,8 @@ class Model:
             stream=current_stream(self.device),
             selected=None if selected is None else self.flags(selected),
             overflowed=overflowed,
+            weighted=weight is not None,
+            gradient_weight=weight or 0,
         )
         return BorrowedBuffers(arrays, (memory, gradients))
 

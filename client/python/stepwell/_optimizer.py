@@ -7,28 +7,24 @@ from typing import Any, SupportsFloat, SupportsIndex, TypeVar, overload
 import torch
 from torch import Tensor
 
-from stepwell import _interception, _means, _torch
+from stepwell import _interception, _means, _save_and_load, _torch
 from stepwell._attachment import Attachment, run_hooks
 from stepwell._closing import close_with
 from stepwell._device import find_device, refuse_capture, uncompiled
-from stepwell._errors import Invalid, Rejoined, Unsupported
+from stepwell._errors import Invalid, Unsupported
 from stepwell._frozen_base import FrozenBase
 from stepwell._groups import Groups
-from stepwell._joined import (
-    AMBIGUOUS_GROUPS,
-    JoinedState,
-    copy_state_dict,
-    join_state_dicts,
-    split_state_dict,
-)
+from stepwell._joined import AMBIGUOUS_GROUPS, JoinedState
 from stepwell._member import Member
 from stepwell._names import TensorNames
 from stepwell._options import check_each_step, make_options, read_limit
 from stepwell._progress import Progress, pack_progress
 from stepwell._refusals import refuse_unsupported_embeddings, refuse_unsupported_optimizer
 from stepwell._scaling import read_scaling
+from stepwell._sitting_out import follow_rounds
+from stepwell._step_weight import Weight
 from stepwell._trainer import LastStep, logger
-from stepwell._trainer_side_attachment import TrainerSideAttachment, split_step_count
+from stepwell._trainer_side_attachment import TrainerSideAttachment
 from stepwell._trainer_side_step import TrainerSideStep
 from stepwell._wrapped import WrappedOptimizers
 
@@ -310,12 +306,22 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         return self._trainer.progress
 
     @overload
-    def step(self, closure: None = None, **keywords: Any) -> None: ...
+    def step(
+        self, closure: None = None, *, weight: Weight | None = None, **keywords: Any
+    ) -> None: ...
 
     @overload
-    def step(self, closure: Callable[[], Loss], **keywords: Any) -> Loss: ...
+    def step(
+        self, closure: Callable[[], Loss], *, weight: Weight | None = None, **keywords: Any
+    ) -> Loss: ...
 
-    def step(self, closure: Callable[[], Loss] | None = None, **keywords: Any) -> Loss | None:
+    def step(
+        self,
+        closure: Callable[[], Loss] | None = None,
+        *,
+        weight: Weight | None = None,
+        **keywords: Any,
+    ) -> Loss | None:
         """Make one step on the mean of all ranks' gradients, and bring the new weights back.
 
         If any gradient is not finite, every rank skips the step: see `last_step`. So they do under
@@ -325,10 +331,15 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         Args:
             closure: Called first, to compute the gradients. What it returns is returned. A lone
                 optimizer that runs in the trainers is handed it, to call when it chooses.
+            weight: This trainer's share of the mean, such as the count of tokens that its loss is
+                the mean over. It is 0, or from 2**-40 to 2**40. With 0, this trainer's gradient
+                counts for nothing, even if it is not finite. Every rank gives one, or none does.
+                Default: the weight that this step's clip or reduce was given, if any.
             **keywords: For the `step` of the optimizers that run in the trainers.
         """
         if keywords and not self._trainer_side_attachments:
             raise TypeError(f"step() got an unexpected keyword argument {next(iter(keywords))!r}")
+        self._set_weight(weight)
         if self._trainer_side_attachments and self._member.wrapped.lone:
             return self._step(closure, keywords)  # type: ignore[no-any-return]
         loss = None
@@ -353,7 +364,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         self, closure: Callable[[], Any] | None = None, keywords: Mapping[str, Any] | None = None
     ) -> Any:
         loss = None
-        with read_scaling(self) as scaling:
+        with read_scaling(self) as scaling, self._member.working_on_step():
             self._adopt_assignments()
             if self._trainer_side_attachments:
                 loss = TrainerSideStep(
@@ -362,11 +373,18 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             else:
                 _means.complete_mean(self._member)
                 self._member.step(scaling)
-        _torch.note_stepped(self, *self._optimizers)
+        self._note_stepped()
         return loss
 
     @uncompiled
-    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    def _set_weight(self, weight: Weight | None) -> None:
+        """Give the coming step its `weight`, for an owner whose calls cannot pass it on."""
+        self._member.weight.give(weight)
+
+    @uncompiled
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, *, weight: Weight | None = None
+    ) -> Tensor:
         """Have the coming step scale the mean gradient down to `max_norm`, if it is longer.
 
         Every rank must call it, after its last edit of the gradients, a GradScaler's `unscale_`
@@ -376,6 +394,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         Args:
             max_norm: The longest that the mean gradient may be.
             norm_type: 1, 2 or infinity. Any other takes a `reduce_gradients`, and scales `.grad`.
+            weight: As for `step`. It holds for the rest of the step.
 
         Returns:
             The norm of the mean gradient before this clip, the same on every rank, on the
@@ -383,26 +402,31 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         """
         max_norm, norm_type = read_limit(max_norm, norm_type)
         member = self._member
-        member.follow_groups()
-        if _interception.can_measure(member, member.model.trained, norm_type):
-            norm = torch.tensor(_means.clip(member, None, max_norm, norm_type), device="cpu")
-            return norm.float().to(member.model.device, non_blocking=True)
-        with member.calling():
-            member.gradients.check_edits()
-            member.gradients.withdraw()
-        _means.take_mean(member)
+        with member.working_on_step(weight):
+            member.follow_groups()
+            if _interception.can_measure(member, member.model.trained, norm_type):
+                norm = torch.tensor(_means.clip(member, None, max_norm, norm_type), device="cpu")
+                return norm.float().to(member.model.device, non_blocking=True)
+            with member.calling():
+                member.gradients.check_edits()
+                member.gradients.withdraw()
+            _means.take_mean(member)
         parameters = [binding.tensor for binding in member.model.trained]
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
     @uncompiled
-    def reduce_gradients(self) -> None:
+    def reduce_gradients(self, *, weight: Weight | None = None) -> None:
         """Put the mean of all ranks' gradients in `.grad`, as DDP's backward pass does.
 
         Every rank must call it. It is for code that reads or edits the gradients by hand, and it
         covers every parameter of the model that requires a gradient.
+
+        Args:
+            weight: As for `step`. It holds for the rest of the step.
         """
-        if self.world_size > 1:
-            _means.reduce(self._member, None, checks_edits=False)
+        with self._member.working_on_step(weight):
+            if self.world_size > 1:
+                _means.reduce(self._member, None, checks_edits=False)
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -421,24 +445,24 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         """Keep up with the others' steps, and return once every trainer has called this.
 
         For uneven inputs: every rank calls it after its last batch. Each step meanwhile takes the
-        mean over the trainers that are still working. It never raises Rejoined.
+        mean over the trainers that are still working. It never raises Rejoined. It ends a pass over
+        an ElasticSampler, whose batches that are in no step go to the other trainers.
 
         Args:
             each_step: Called once for each step that `step_count` gains, as a scheduler's `step`
                 needs. Steps that are made again after a rollback do not count twice.
         """
         check_each_step(each_step)
-        # This rank may have had no batch at all, and its scheduler must not warn of that.
+        self._note_stepped()
+        self._member.weight.forget()
+        self._member.batches.stop()
+        for others_work in follow_rounds(self._member, each_step):
+            if not others_work:
+                return
+
+    def _note_stepped(self) -> None:
+        """Keep a scheduler from warning, even on a rank that has only sat steps out."""
         _torch.note_stepped(self, *self._optimizers)
-        counted, following = self.step_count, True
-        with contextlib.suppress(Rejoined):
-            self._member.begin_sitting_out()
-        while following:
-            with contextlib.suppress(Rejoined):
-                following = self._member.follow_round()
-            while each_step and counted < self.step_count:
-                counted += 1
-                each_step()
 
     @uncompiled
     def push_weights(self) -> None:
@@ -453,20 +477,14 @@ class ShardedOptimizer(_torch.AlwaysStepped):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole state in torch.optim's format, on the CPU. No other rank takes part."""
-        member = self._member
-        member.finish_step()
+        self._member.finish_step()
         run_hooks(self, "state_dict", "pre")
         for attachment in self._attachments:
             attachment.run_hooks("state_dict", "pre")
         self._adopt_assignments()
-        overrides = {each: state.overrides() for each, state in member.states.items()}
-        saved = member.transfer.save(overrides) if overrides else {}
-        for each in self._attachments:
-            saved[each.wrapped] = each.run_hooks("state_dict", "post", saved[each.wrapped])
-        for trainer_side in self._trainer_side_attachments:
-            saved[trainer_side.wrapped] = trainer_side.state_dict(self.step_count)
-        parts = [saved[each] for each in member.wrapped]
-        joined = join_state_dicts(parts, [each.groups for each in member.wrapped])
+        joined = _save_and_load.save(
+            self._member, self._attachments, self._trainer_side_attachments
+        )
         state_dict: dict[str, Any] = run_hooks(self, "state_dict", "post", joined)
         return state_dict
 
@@ -479,29 +497,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         Args:
             state_dict: What `state_dict` returned, or a list with each wrapped optimizer's own.
         """
-        member = self._member
         self._adopt_assignments()
-        groups = [each.groups for each in member.wrapped]
-        if isinstance(state_dict, list | tuple):
-            state_dict = join_state_dicts(state_dict, groups)
-        joined = run_hooks(self, "load_state_dict", "pre", copy_state_dict(state_dict))
-        member.finish_step()
-        parts = dict(zip(member.wrapped, split_state_dict(joined, groups), strict=True))
-        for each in self._attachments:
-            parts[each.wrapped] = each.run_hooks("load_state_dict", "pre", parts[each.wrapped])
-        state, options = member.transfer.read(parts)
-        own_dicts = {}
-        for wrapped, own in member.wrapped.in_trainers.items():
-            own_dicts[own], step_count = split_step_count(parts[wrapped])
-            state = state._replace(step_count=max(state.step_count, step_count))
-        with member.calling():
-            if not member.sync.load(state, own_dicts):
-                return
-        for each in self._attachments:
-            each.finish_load(parts[each.wrapped], options[each.wrapped])
-        for each in self._attachments:
-            each.run_hooks("load_state_dict", "post")
-        run_hooks(self, "load_state_dict", "post")
+        _save_and_load.load(self, self._member, self._attachments, state_dict)
 
     def consolidate_state_dict(self, to: int = 0, *, recipient_rank: int = 0) -> None:
         """Do nothing. Scripts for ZeroRedundancyOptimizer and OSS call it before `state_dict`."""

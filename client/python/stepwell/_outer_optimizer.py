@@ -12,6 +12,7 @@ from stepwell._errors import Rejoined, Unsupported
 from stepwell._groups import is_unfrozen
 from stepwell._optimizer import ShardedOptimizer
 from stepwell._state import empty_state
+from stepwell._step_weight import Weight
 
 # With these options, a step of SGD on the deltas gives the mean of the trainers' weights.
 AVERAGING: dict[str, Any] = {"lr": 1.0, "momentum": 0.0}
@@ -83,9 +84,9 @@ class OuterOptimizer(ShardedOptimizer):
                 )
         return member.gradients.means_are_finite and not overflowed
 
-    def reduce_gradients(self) -> None:
+    def reduce_gradients(self, *, weight: Weight | None = None) -> None:
         with self._anchoring_on_rejoin():
-            super().reduce_gradients()
+            super().reduce_gradients(weight=weight)
 
     def follow_others(self) -> None:
         """Sit out the other trainers' rounds until every trainer is sitting out."""

@@ -27,6 +27,8 @@ class State(NamedTuple):
     scalars: dict[str, dict[TensorBinding, float]]
     rules: dict[TensorBinding, str]
     """The rule of each parameter that has been stepped. A frozen one has no group to say it."""
+    cursor: _library.Cursor | None = None
+    """The job's place in the data. A load without one keeps the job's."""
 
 
 def empty_state(step_count: int = 0) -> State:
@@ -49,11 +51,17 @@ def merge(states: Iterable[State]) -> State:
 
 
 def consolidate(
-    trainer: Trainer, rules: Mapping[TensorBinding, Rule], masters: Sequence[TensorBinding]
+    trainer: Trainer,
+    rules: Mapping[TensorBinding, Rule],
+    masters: Sequence[TensorBinding],
+    cursor: _library.Cursor | None = None,
 ) -> State:
-    """Fetch the state that each parameter has under its rule, and the weights of `masters`."""
+    """Fetch the state that each parameter has under its rule, and the weights of `masters`.
+
+    This fills any `cursor` too, whose list lasts until the trainer's next call.
+    """
     outputs = empty_state()._replace(
-        weights={each: _allocate(each, each.shape) for each in masters}
+        weights={each: _allocate(each, each.shape) for each in masters}, cursor=cursor
     )
     for binding, rule in rules.items():
         for name in rule.moments:
@@ -147,6 +155,7 @@ def _pack(state: State, count: int) -> _library.State:
         named_scalars=(_library.Scalar * len(scalars))(*scalars),
         named_scalar_count=len(scalars),
         rules=_by_tensor(ctypes.c_char_p, count, rules),
+        cursor=None if state.cursor is None else ctypes.pointer(state.cursor),
     )
 
 

@@ -2,7 +2,7 @@
 
 What that format has no place for goes under one more top-level key, which torch ignores:
 
-    "stepwell": {"step_count": 12, "masters": {0: tensor, ...}}
+    "stepwell": {"step_count": 12, "masters": {0: tensor, ...}, "cursor": {...}}
 
 Each part is there only if it is needed. Masters are keyed as "state" is.
 """

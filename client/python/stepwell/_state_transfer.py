@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell import _library
+from stepwell._cursor import unpack_cursor
 from stepwell._groups import Groups
 from stepwell._model import Model
 from stepwell._rule import Rule
@@ -49,11 +51,17 @@ class StateTransfer:
 
     def save(
         self, overrides: Mapping[Wrapped, Mapping[Any, Entry | None]]
-    ) -> dict[Wrapped, dict[str, Any]]:
-        """Return each optimizer's state dict. Its `overrides` replace the job's entries."""
+    ) -> tuple[dict[Wrapped, dict[str, Any]], dict[str, Any] | None]:
+        """Return each optimizer's state dict, and the cursor of the same step if the job has one.
+
+        An optimizer's `overrides` replace the job's entries.
+        """
         rules = self._find_rules()
         rounded = [each for each in rules if each in self._model.trained and self._is_rounded(each)]
-        state = consolidate(self._trainer, rules, rounded)
+        packed_cursor = _library.Cursor()
+        with self._trainer.lock:
+            state = consolidate(self._trainer, rules, rounded, packed_cursor)
+            cursor = unpack_cursor(packed_cursor)
         state_dicts = {}
         for wrapped, rule in self._rules.items():
             bindings = self.bindings(wrapped)
@@ -64,7 +72,7 @@ class StateTransfer:
             state_dicts[wrapped] = write_state_dict(
                 {**entries, **overrides[wrapped]}, masters, state.step_count, wrapped.groups
             )
-        return state_dicts
+        return state_dicts, cursor
 
     def fetch(
         self, wrapped: Wrapped, bindings: Sequence[TensorBinding]

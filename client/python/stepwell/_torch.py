@@ -5,8 +5,11 @@ No other module of the package may use one, so this is the one file to check aga
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
+import traceback
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -14,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import dataloader
 
 from stepwell._errors import Unsupported
 
@@ -231,3 +235,62 @@ def unreachable_clip(name: str) -> Unsupported:
         f"{torch.__version__}, so it would clip each rank's own; upgrade Stepwell, use an earlier "
         "torch, or undo whatever has replaced that function"
     )
+
+
+# ---- DataLoader
+
+
+class LoaderIterator:
+    """The object that `iter(loader)` returns, held weakly so that its workers end with it."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator: Any = weakref.proxy(iterator)
+        self._find = weakref.ref(iterator)
+        self.has_workers = type(iterator) is dataloader._MultiProcessingDataLoaderIter
+        self._is_torchs = (
+            self.has_workers or type(iterator) is dataloader._SingleProcessDataLoaderIter
+        )
+
+    @classmethod
+    def find_caller(cls) -> "LoaderIterator | None":
+        """Return the iterator that is starting its sampler, or asking it for indices, if any is."""
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            is_in_loader = frame.f_globals is vars(dataloader)
+            if is_in_loader and frame.f_code.co_name in ("__init__", "_reset", "_next_index"):
+                caller = frame.f_locals.get("self")
+                if isinstance(caller, dataloader._BaseDataLoaderIter):
+                    return cls(caller)
+        return None
+
+    def reads(self, sampler: object) -> bool:
+        """Whether it is of torch's own classes, and makes one batch of each item of `sampler`."""
+        return self._is_torchs and self._iterator._index_sampler is sampler
+
+    # The rest is for an iterator that has workers, from when it first asks for indices.
+
+    @property
+    def is_in_order(self) -> bool:
+        return bool(self._iterator._in_order)
+
+    @property
+    def delivered(self) -> int:
+        """How many batches of this pass it has returned, or has raised the data set's error for."""
+        return int(self._iterator._rcvd_idx)
+
+    def intercept_delivery(self, replacement: Callable[[], Any]) -> None:
+        """Have the iterator call `replacement` for each batch, in place of `deliver`."""
+        self._iterator._next_data = replacement
+
+    def deliver(self) -> Any:
+        """Return the oldest batch, and ask the sampler for one more. With none, end the pass."""
+        iterator: Any = self._find()
+        return type(iterator)._next_data(iterator)
+
+    def prefetch(self) -> None:
+        """Give the workers more batches, until they have their fill or the sampler has none."""
+        iterator = self._iterator
+        most = iterator._prefetch_factor * iterator._num_workers
+        while (sent := iterator._send_idx) - iterator._rcvd_idx < most:
+            iterator._try_put_index()
+            if iterator._send_idx == sent:
+                return

@@ -112,6 +112,8 @@ class Trainer:
         self.is_elastic = bool(options.min_trainers)
         self._native = _Native(self._library, options, has_cluster=has_cluster)
         self._report = self._native.report
+        self.lock = self._native.call_lock
+        """Held for the whole of each call. A sampler's calls may come from another thread."""
         close_with(self, self._native.close)
 
     @property
@@ -139,6 +141,18 @@ class Trainer:
     @property
     def epoch(self) -> int:
         return int(self._report.epoch)
+
+    @property
+    def data_epoch(self) -> int:
+        return int(self._report.data_epoch)
+
+    @property
+    def samples_used(self) -> int:
+        return int(self._report.samples_used)
+
+    @property
+    def others_have_shares(self) -> bool:
+        return bool(self._report.others_have_shares)
 
     @property
     def declined(self) -> bool:
@@ -263,8 +277,9 @@ class Trainer:
         """Return once the step is decided. It is pending until `wait_for` covers every tensor."""
         self.current_checkpoint = None
         self._native.keep_alive.append(borrowed)
-        self._native.call(self._library.stepwell_begin_step, borrowed.arrays)
-        self.wait_for(0)
+        with self.lock:
+            self._native.call(self._library.stepwell_begin_step, borrowed.arrays)
+            self.wait_for(0)
         self._read_report()
 
     def wait_for(self, tensors: int) -> None:
@@ -277,6 +292,23 @@ class Trainer:
         """Sit out one round. Return False if there was none, because every rank is sitting out."""
         self._call_borrowing(self._library.stepwell_sit_out, borrowed)
         return not self._report.all_out
+
+    def set_sampler(self, sampler: _library.Sampler | None) -> None:
+        self._native.call(self._library.stepwell_set_sampler, sampler)
+
+    def draw_batch(self, last_data_epoch: int, batch_size: int) -> list[int]:
+        indices, count = (ctypes.c_uint64 * batch_size)(), ctypes.c_size_t()
+        self._native.call(self._library.stepwell_draw_batch, last_data_epoch, indices, count)
+        return indices[: count.value]
+
+    def use_batch(self) -> None:
+        self._native.call(self._library.stepwell_use_batch)
+
+    def return_batches(self, *, used_too: bool) -> None:
+        self._native.call(self._library.stepwell_return_batches, used_too)
+
+    def return_used_batches(self) -> None:
+        self._native.call(self._library.stepwellpy_return_used_batches)
 
     def push_weights(self, borrowed: BorrowedBuffers) -> None:
         self._call_borrowing(self._library.stepwell_push_weights, borrowed)
@@ -374,6 +406,7 @@ class _Native:
         self._lines: dict[_library.LogLevel, bytes] = {}
         # An exit handler, a signal handler or another thread may close the trainer during a wait.
         self._lock = threading.RLock()
+        self.call_lock = threading.RLock()
         options.poll_ms = _POLL_MS
         options.log = _KEEP_LOG_LINE
         options.log_context = self._lines
@@ -392,16 +425,17 @@ class _Native:
         The polling is by stepwell_wait or, with `repeats`, by `function` itself. An interrupted
         call cannot be taken up again, so an interrupt closes the trainer.
         """
-        try:
-            code = self._poll(function, *arguments)
-            if not repeats:
-                function, arguments = self._library.stepwell_wait, ()
-            while code == _library.PENDING:
+        with self.call_lock:
+            try:
                 code = self._poll(function, *arguments)
-        except BaseException:
-            close_implicitly(self.close)
-            raise
-        self._check(code)
+                if not repeats:
+                    function, arguments = self._library.stepwell_wait, ()
+                while code == _library.PENDING:
+                    code = self._poll(function, *arguments)
+            except BaseException:
+                close_implicitly(self.close)
+                raise
+            self._check(code)
 
     def query(self, function: Callable[..., bool]) -> bool:
         """Return `function`'s answer for the handle, or False if the trainer is closed."""

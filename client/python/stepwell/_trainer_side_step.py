@@ -56,7 +56,7 @@ class TrainerSideStep:
     def make(self, scaling: Scaling | None, closure: Closure | None) -> Any:
         """Make the step, and return the loss. Only a job's lone optimizer is given a closure."""
         member = self._member
-        with member.calling():
+        with member.pushing():
             self._trainer_side.check_added_groups()
             member.prepare_step(scaling)
         if closure is None:
@@ -84,7 +84,7 @@ class TrainerSideStep:
         """Put the mean in `.grad`, and return whether the optimizers may step on it."""
         member = self._member
         self._refuse_graphs()
-        overflowed = overflowed or member.gradients.drops.skips_step
+        overflowed = (overflowed or member.gradients.drops.skips_step) and not member.weight.is_zero
         if _means.take_mean(member, overflowed=overflowed):
             overflowed = not member.gradients.means_are_finite
         # This comes after the reduce, so that it reaches a trainer which has joined just in time.
