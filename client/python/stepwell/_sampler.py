@@ -58,6 +58,7 @@ class ElasticSampler(torch.utils.data.Sampler[list[int]]):
         self._member = optimizer._member
         self._batches_per_step = batches_per_step
         self._each_step = each_step
+        self._rounds: Iterator[bool] = iter(())
         self._options = _library.Sampler(
             length=_count("length", length, _library.MAX_DATA_LENGTH),
             batch_size=_count("batch_size", batch_size, _library.MAX_BATCH_SIZE),
@@ -114,6 +115,14 @@ class ElasticSampler(torch.utils.data.Sampler[list[int]]):
             )
         return _PrefetchedPass(self, loader) if loader.has_workers else _Pass(self)
 
+    def _begin_wait(self) -> None:
+        self._rounds = follow_rounds(self._member, self._each_step)
+
+    def _sit_out_round(self) -> None:
+        """Sit out one round. Every wait of a pass is made of these, so a subclass can follow it."""
+        self._optimizer._note_stepped()
+        next(self._rounds)
+
 
 class _Pass(Iterator[list[int]]):
     """A pass in which each batch goes straight to the loop."""
@@ -147,11 +156,9 @@ class _Pass(Iterator[list[int]]):
         if self._has_ended:
             return
         yield
-        sampler = self._sampler
-        rounds = follow_rounds(sampler._member, sampler._each_step)
+        self._sampler._begin_wait()
         while self._batches.may_wait(self.record):
-            sampler._optimizer._note_stepped()
-            next(rounds)
+            self._sampler._sit_out_round()
             yield
         self._has_ended = True
         self._batches.end_pass(self.record)
