@@ -23,7 +23,7 @@ import numpy as np
 
 PENDING, INVALID, UNSUPPORTED, EXISTS, TIMEOUT, ABORTED = 1, 2, 3, 4, 5, 6
 EXHAUSTED, DATA_LOSS, REJOINED = 8, 9, 11
-RESUME_YES = 2
+RESUME_NO, RESUME_YES = 1, 2
 DTYPES = {None: 0, "float32": 1, "bfloat16": 2, "float16": 3, "float64": 4, "int64": 5, "uint8": 9}
 
 _Log = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
@@ -62,6 +62,12 @@ class Report(_Sized):
         ("all_out", c_bool),
         ("checkpoint", c_uint64),
         ("wants_early", c_bool),
+        ("epoch", c_uint64),
+        ("lowest_rank", c_uint32),
+        ("finite", c_bool),
+        ("data_epoch", c_uint64),
+        ("samples_used", c_uint64),
+        ("others_have_shares", c_bool),
     )
 
 
@@ -158,6 +164,41 @@ class StateArrays(Arrays):
         self.optimizer_state, self.optimizer_state_count = _list(StateTensor, tensors), len(tensors)
 
 
+class WeightedArrays(Arrays):
+    """A stepwell_arrays with the same lists as `arrays`, and a weight."""
+
+    _fields_ = (*StateArrays._fields_, ("weighted", c_bool), ("gradient_weight", c_double))
+
+    def __init__(self, arrays: Arrays, weight: float | None):
+        ctypes.memmove(byref(self), byref(arrays), ctypes.sizeof(Arrays))
+        self._lists, self.size = arrays, ctypes.sizeof(self)
+        self.weighted, self.gradient_weight = weight is not None, weight or 0
+
+
+class Sampler(_Sized):
+    _fields_ = (
+        *((name, c_uint64) for name in ("length", "batch_size", "seed")),
+        ("shuffle", c_bool),
+    )
+
+
+class Cursor(ctypes.Structure):
+    _fields_ = (
+        *((name, c_uint64) for name in ("length", "seed")),
+        ("shuffle", c_bool),
+        *((name, c_uint64) for name in ("data_epoch", "first")),
+        ("used", POINTER(c_uint64)),
+        ("range_count", c_size_t),
+    )
+
+    def __init__(self, used: Sequence[int] = (), **fields: object):
+        super().__init__(used=_list(c_uint64, used), range_count=len(used) // 2, **fields)
+
+    def as_dict(self) -> dict[str, object]:
+        numbers = {name: getattr(self, name) for name, _ in self._fields_[:5]}
+        return {**numbers, "used": self.used[: 2 * self.range_count]}
+
+
 class Moment(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("arrays", POINTER(c_void_p)))
 
@@ -213,6 +254,15 @@ class MixedState(State):
         ]
         self.named_scalars, self.named_scalar_count = _list(Scalar, named), len(named)
         self.rules = _list(c_char_p, [rule and rule.encode() for rule in rules])
+
+
+class CursorState(State):
+    """A stepwell_state that has only a step count and a cursor."""
+
+    _fields_ = (*MixedState._fields_, ("cursor", POINTER(Cursor)))
+
+    def __init__(self, step_count: int, cursor: Cursor | None) -> None:
+        _Sized.__init__(self, step_count=step_count, cursor=cursor and ctypes.pointer(cursor))
 
 
 class Progress(_Sized):
@@ -320,6 +370,14 @@ class Trainer:
 
     def sit_out(self, arrays: Arrays) -> None:
         self.call("sit_out", byref(arrays))
+
+    def set_sampler(self, sampler: Sampler | None) -> None:
+        self.call("set_sampler", sampler and byref(sampler))
+
+    def draw_batch(self, last_data_epoch: int, room: int = 64) -> list[int]:
+        indices, count = (c_uint64 * room)(), c_size_t()
+        self.call("draw_batch", c_uint64(last_data_epoch), indices, byref(count))
+        return indices[: count.value]
 
     def consolidate(self, state: State) -> None:
         self.call("consolidate", byref(state))

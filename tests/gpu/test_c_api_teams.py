@@ -10,7 +10,16 @@ import pytest
 import harness
 from gpu import c_api
 from gpu.trainer import Fault
-from gpu.work import EVERY_KIND_OF_ROUND, MATRIX_MODEL, MAX_NORM, WIDE_MODEL, Tensor, Work
+from gpu.work import (
+    EVERY_KIND_OF_ROUND,
+    MATRIX_MODEL,
+    MAX_NORM,
+    WEIGHTED,
+    WEIGHTED_AND_CLIPPED,
+    WIDE_MODEL,
+    Tensor,
+    Work,
+)
 
 
 def team_sizes(job):
@@ -35,6 +44,7 @@ def assert_gave_up_nccl(job, reason):
         pytest.param(3, "cuda:0", Work(max_norm=MAX_NORM), id="three, clipped"),
         pytest.param(3, "cpu", Work(), id="three, offload"),
         pytest.param(3, "cuda:0", Work(model=MATRIX_MODEL), id="three, whole tensors"),
+        pytest.param(3, "cuda:0", WEIGHTED_AND_CLIPPED, id="three, weighted"),
         pytest.param(2, "cuda:0", EVERY_KIND_OF_ROUND, id="two, reduced and edited"),
         pytest.param(
             2, "cpu", Work(gradient_dtype="bfloat16", weight_dtype="bfloat16"), id="two, narrow"
@@ -49,6 +59,15 @@ def test_a_team_steps_on_the_mean_of_its_members(shards, start_job, size, shard,
 
 def test_a_team_shares_its_job_with_a_trainer_on_the_cpu(machine, shards, start_job):
     job = start_job(shards("cuda:0"), devices=[machine.device(0), "cpu", machine.device(2)])
+    job.check()
+    assert team_sizes(job) == [2, 0, 2]
+
+
+def test_a_team_weighs_its_members_beside_a_trainer_on_the_cpu(machine, shards, start_job):
+    """In the last two steps, the team's mean weight is below any that a rank may give, then 0."""
+    weights = {**WEIGHTED.weights, 5: (2**-40, 2**-40, 0), 6: (0, 7, 0)}
+    work = dataclasses.replace(WEIGHTED, steps=7, weights=weights)
+    job = start_job(shards("cpu"), work, [machine.device(0), "cpu", machine.device(2)])
     job.check()
     assert team_sizes(job) == [2, 0, 2]
 

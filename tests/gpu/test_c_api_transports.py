@@ -7,7 +7,16 @@ from gpu import c_api
 from gpu.jobs import Job
 from gpu.machines import Machine
 from gpu.trainer import Fault
-from gpu.work import EVERY_KIND_OF_ROUND, MATRIX_MODEL, MAX_NORM, WIDE_MODEL, Work, assert_same_bits
+from gpu.work import (
+    EVERY_KIND_OF_ROUND,
+    MATRIX_MODEL,
+    MAX_NORM,
+    WEIGHTED,
+    WEIGHTED_AND_CLIPPED,
+    WIDE_MODEL,
+    Work,
+    assert_same_bits,
+)
 
 NO_NCCL = {"STEPWELL_NCCL_LIBRARY": "none"}
 
@@ -19,6 +28,7 @@ WORKS = {
     "reduced and edited": EVERY_KIND_OF_ROUND,
     "wide": Work(2, WIDE_MODEL, gradient_dtype="float16", weight_dtype="bfloat16"),
     "whole tensors": Work(model=MATRIX_MODEL, max_norm=MAX_NORM),
+    "weighted": WEIGHTED_AND_CLIPPED,
 }
 
 
@@ -68,6 +78,11 @@ def test_early_weights_from_a_gpu_give_the_bits_of_the_cpu(own_shards, start_job
     cluster = own_shards("cuda:0", flags=["--early=weights", "--fusion-kib=128"])
     job = start_job(cluster, WORKS[work], RANKS, transport="grpc")
     assert_same_bits(job.check().steps, cpu_steps[work])
+
+
+def test_early_weights_are_of_the_weighted_mean(own_shards, start_job):
+    cluster = own_shards("cuda:0", flags=["--early=weights", "--fusion-kib=128"])
+    start_job(cluster, WEIGHTED, RANKS, transport="grpc").check()
 
 
 def test_trainers_on_gpus_and_on_the_cpu_share_a_job(shards, start_job, cpu_steps):

@@ -83,6 +83,10 @@ class Training:
             None if selected is None else [tensor.name in selected for tensor in self.work.model],
         )
 
+    def weigh(self, arrays: c_api.Arrays, step: int) -> c_api.Arrays:
+        weights = self.work.weights.get(step)
+        return c_api.WeightedArrays(arrays, weights[self.rank]) if weights else arrays
+
     def run(self) -> None:
         self.memory.begin_step(-1)
         for tensor, array in self.weights.items():
@@ -93,12 +97,15 @@ class Training:
             gradients = self.backward(step)
             self.inject_fault(step, gradients)
             if self.work.reduces:
-                self.reduce(gradients)
+                self.reduce(self.weigh(self.arrays(gradients), step))
             if self.work.max_norm:
-                self.trainer.clip(self.arrays(gradients, self.work.clipped), self.work.max_norm)
+                arrays = self.arrays(gradients, self.work.clipped)
+                if step not in self.work.clipped_with_no_weight:
+                    arrays = self.weigh(arrays, step)
+                self.trainer.clip(arrays, self.work.max_norm)
             if self.work.edited:
                 self.edit(step)
-            self.trainer.step(self.arrays(gradients))
+            self.trainer.step(self.weigh(self.arrays(gradients), step))
             self.record()
 
     def backward(self, step: int) -> dict[str, int]:
@@ -113,11 +120,11 @@ class Training:
                 addresses[tensor.name] = array.address
         return addresses
 
-    def reduce(self, gradients: Mapping[str, int]) -> None:
+    def reduce(self, arrays: c_api.Arrays) -> None:
         destinations = [
             None if tensor.group < 0 else array.address for tensor, array in self.means.items()
         ]
-        written = self.trainer.reduce(self.arrays(gradients), destinations)
+        written = self.trainer.reduce(arrays, destinations)
         for (tensor, array), address in zip(self.means.items(), written, strict=True):
             if address or not tensor.elements:
                 self.recorded[f"mean of {tensor.name}"] = self.memory.read(array)

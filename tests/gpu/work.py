@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -71,6 +71,12 @@ class Work:
     edited: str | None = None
     # Options that differ from those in ADAMW, for a training that is meant to go wrong.
     options: Mapping[str, float] = field(default_factory=dict)
+    # By step, each rank's weight in the mean. The other steps take the plain mean.
+    weights: Mapping[int, Sequence[float]] = field(default_factory=dict)
+    # The steps whose weights come only after the clip.
+    clipped_with_no_weight: tuple[int, ...] = ()
+    # By step, the rank whose gradient is finite, but too large for a weight of 2**30.
+    near_overflows: Mapping[int, int] = field(default_factory=dict)
 
     def values(self, tensor: Tensor, rank: int, step: int) -> np.ndarray:
         """Returns a rank's gradient or buffer at a step. Step -1 gives its first weights."""
@@ -87,11 +93,29 @@ class Work:
         values = self.values(tensor, rank, step)
         if tensor == self.model[0] and self.overflows.get(step) == rank:
             values[-1] = np.inf
+        if tensor == self.model[0] and self.near_overflows.get(step) == rank:
+            values[-1] = 2.0**100
         return values
 
 
 EVERY_KIND_OF_ROUND = Work(
     max_norm=MAX_NORM, clipped=("embedding", "expert"), reduces=True, edited="bias"
+)
+# A rank with a weight of 0 may have any gradient. One step between the weighted ones is plain.
+WEIGHTED = Work(
+    steps=6,
+    weights={
+        0: (3, 0.7, 120),
+        1: (0, 5, 2),
+        2: (0, 0, 0),
+        3: (1, 2**30, 2**-40),
+        5: (2**40, 3 * 2**38, 0),
+    },
+    overflows={1: 0},
+    near_overflows={3: 1},
+)
+WEIGHTED_AND_CLIPPED = replace(
+    WEIGHTED, max_norm=MAX_NORM, reduces=True, clipped_with_no_weight=(0,)
 )
 
 
@@ -153,13 +177,22 @@ def _first_state(work: Work, tensor: Tensor) -> _AdamW | _Adafactor:
     return _Adafactor(weights, tensor.shape) if tensor.rows else _AdamW(weights)
 
 
-def _mean_gradients(work: Work, ranks: list[int], step: int) -> dict[str, np.ndarray]:
+def _mean_gradients(work: Work, weights: Mapping[int, float], step: int) -> dict[str, np.ndarray]:
+    """`weights` has the weight of each rank that made the step."""
     means = {}
     for tensor in work.model:
-        given = [each for rank in ranks if (each := work.gradient(tensor, rank, step)) is not None]
+        given = [
+            weight * each.astype(np.float64)
+            for rank, weight in weights.items()
+            if weight and (each := work.gradient(tensor, rank, step)) is not None
+        ]
         if given:
-            means[tensor.name] = np.sum(given, axis=0, dtype=np.float64) / len(ranks)
+            means[tensor.name] = np.sum(given, axis=0) / sum(weights.values())
     return means
+
+
+def _norm(means: Mapping[str, np.ndarray], names: Iterable[str]) -> float:
+    return float(np.sqrt(sum(np.sum(means[name] ** 2) for name in names)))
 
 
 def reference(work: Work, members: Iterable[list[int]]) -> Iterator[Step]:
@@ -168,10 +201,12 @@ def reference(work: Work, members: Iterable[list[int]]) -> Iterator[Step]:
     buffers = [tensor for tensor in work.model if tensor.group == BUFFER]
     states = {tensor.name: _first_state(work, tensor) for tensor in parameters}
     for step, ranks in enumerate(members):
-        means = _mean_gradients(work, ranks, step)
+        plain = dict.fromkeys(ranks, 1)
+        given = work.weights.get(step, plain)
+        means = _mean_gradients(work, {rank: given[rank] for rank in ranks}, step)
         clipped = [name for name in means if work.clipped is None or name in work.clipped]
-        norm = float(np.sqrt(sum(np.sum(means[name] ** 2) for name in clipped)))
-        applied, weights = bool(np.isfinite(norm)), {}
+        norm = _norm(means, clipped)
+        applied, weights = bool(np.isfinite(norm)) and step not in work.near_overflows, {}
         for tensor in parameters:
             if tensor.name == work.edited:
                 states[tensor.name].weights = work.values(tensor, ranks[0], step).astype(np.float64)
@@ -181,7 +216,9 @@ def reference(work: Work, members: Iterable[list[int]]) -> Iterator[Step]:
                 states[name].step(mean * (scale if name in clipped else 1))
             weights = {tensor.name: work.values(tensor, ranks[0], step) for tensor in buffers}
         weights |= {name: state.weights for name, state in states.items()}
-        if work.reduces:
+        if step in work.clipped_with_no_weight:
+            norm = _norm(_mean_gradients(work, plain, step), clipped)
+        if work.reduces and applied:
             weights |= {f"mean of {name}": mean for name, mean in means.items()}
         yield Step(applied, ranks, norm, weights)
 
