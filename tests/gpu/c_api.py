@@ -23,7 +23,7 @@ import numpy as np
 
 PENDING, INVALID, UNSUPPORTED, EXISTS, TIMEOUT, ABORTED = 1, 2, 3, 4, 5, 6
 EXHAUSTED, DATA_LOSS, REJOINED = 8, 9, 11
-RESUME_NO, RESUME_YES = 1, 2
+RESUME_YES = 2
 DTYPES = {None: 0, "float32": 1, "bfloat16": 2, "float16": 3, "float64": 4, "int64": 5, "uint8": 9}
 
 _Log = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)

@@ -73,15 +73,12 @@ def test_each_path_gives_the_bits_of_the_cpu(
     assert all(each["device"].startswith(shard) for each in job.cluster.status()["shards"])
 
 
-@pytest.mark.parametrize("work", ["wide", "clipped"], ids=["confirmed", "discarded"])
-def test_early_weights_from_a_gpu_give_the_bits_of_the_cpu(own_shards, start_job, cpu_steps, work):
+def test_early_weights_from_a_gpu_give_the_bits_of_the_cpu(own_shards, start_job, cpu_steps):
     cluster = own_shards("cuda:0", flags=["--early=weights", "--fusion-kib=128"])
-    job = start_job(cluster, WORKS[work], RANKS, transport="grpc")
-    assert_same_bits(job.check().steps, cpu_steps[work])
-
-
-def test_early_weights_are_of_the_weighted_mean(own_shards, start_job):
-    cluster = own_shards("cuda:0", flags=["--early=weights", "--fusion-kib=128"])
+    # The first job's early weights are confirmed, and the second's are discarded.
+    for work in ("wide", "clipped"):
+        job = start_job(cluster, WORKS[work], RANKS, transport="grpc")
+        assert_same_bits(job.check().steps, cpu_steps[work])
     start_job(cluster, WEIGHTED, RANKS, transport="grpc").check()
 
 

@@ -1,0 +1,252 @@
+/* A property test of whole jobs that draw from a sampler while trainers die, return and lose their
+ * connections. Each sample has an element of its own in the odd tensor, and is that element's only
+ * gradient. So the weights show which samples the steps have used, whatever the sampler believes.
+ */
+#include <math.h>
+
+#include "client/core/trainer_state.h"
+#include "tests/core/test_cluster.h"
+
+enum {
+    RANKS = 3,
+    EPOCHS = 3,
+    MAX_LENGTH = 60,
+    MAX_BATCH = 4,
+    MAX_HELD = 8,
+    ODD = 1,
+};
+
+struct held_batch {
+    size_t count;
+    uint64_t elements[MAX_BATCH];
+};
+
+/* What a training script keeps. */
+struct script {
+    struct test_trainer *trainer;
+    Wire__Goal call; /* the last one that it began */
+    size_t held_count;
+    size_t used_count;
+    struct held_batch held[MAX_HELD];
+};
+
+struct run {
+    uint64_t random;
+    struct test_cluster *cluster;
+    Wire__DataOrder order;
+    bool reduces;
+    struct script scripts[RANKS];
+    uint64_t step_count;
+    float weights[EPOCHS * MAX_LENGTH]; /* after that many steps */
+};
+
+/* How often each fault has fired, over all seeds. */
+static unsigned kills, rejoins, missed_steps;
+
+static uint64_t pick(struct run *run, uint64_t count)
+{
+    return next_random(&run->random) % count;
+}
+
+static void start_script(struct run *run, uint32_t rank)
+{
+    struct test_join_options options = {rank, RANKS, pick(run, 2), .resume = true,
+                                        .min_trainers = 1};
+    run->scripts[rank] = (struct script){.trainer = test_cluster_join(run->cluster, options)};
+    for (size_t i = 0; i < TEST_TENSOR_COUNT; i++)
+        run->scripts[rank].trainer->gradients[i] = NULL;
+}
+
+/* Draws batches until the script holds `count`, or its share has no more in the job's next two data
+ * epochs. */
+static void draw_ahead(struct run *run, struct script *script, size_t count)
+{
+    struct sampler *sampler = trainer_sampler(script->trainer->core);
+    uint64_t last_epoch = sampler->cursor.wire.data_epoch + pick(run, 2);
+    while (script->held_count < count) {
+        struct status status;
+        struct held_batch *batch = &script->held[script->held_count];
+        assert_true(sampler_draw(sampler, last_epoch < EPOCHS ? last_epoch : EPOCHS - 1,
+                                 batch->elements, &batch->count, &status));
+        if (batch->count == 0)
+            return;
+        uint64_t epoch = sampler->batches[sampler->drawn_end - 1].data_epoch;
+        for (size_t i = 0; i < batch->count; i++)
+            batch->elements[i] += epoch * run->order.length;
+        script->held_count++;
+    }
+}
+
+/* Uses one or two batches, and makes the gradient of their mean loss. */
+static void backward(struct run *run, struct script *script)
+{
+    struct test_trainer *trainer = script->trainer;
+    struct status status;
+    size_t samples = 0;
+    script->used_count = script->held_count > 1 ? 1 + pick(run, 2) : 1;
+    for (size_t i = 0; i < script->used_count; i++) {
+        assert_true(sampler_use(trainer_sampler(trainer->core), &status));
+        samples += script->held[i].count;
+    }
+    memset(trainer->gradient_buffers[ODD], 0, sizeof run->weights);
+    for (size_t i = 0; i < script->used_count; i++)
+        for (size_t k = 0; k < script->held[i].count; k++)
+            trainer->gradient_buffers[ODD][script->held[i].elements[k]] += 1 / (float)samples;
+    trainer->gradients[ODD] = trainer->gradient_buffers[ODD];
+    trainer->arrays.weighted = true;
+    trainer->arrays.gradient_weight = (double)samples;
+}
+
+/* Takes the result of an idle script's last call, and begins its next. */
+static void advance_script(struct run *run, struct script *script)
+{
+    struct test_trainer *trainer = script->trainer;
+    struct sampler *sampler = trainer_sampler(trainer->core);
+    const struct status *refusal = &trainer_result(trainer->core)->refusal;
+    struct status status;
+    if (refusal->code != CODE_OK) {
+        assert_status(refusal, CODE_REJOINED, "go on from the job's step");
+        script->held_count = 0;
+        rejoins++;
+    } else if (script->call == WIRE__GOAL__GOAL_REDUCE) {
+        trainer->gradients[ODD] = trainer->means[ODD];
+        script->call = WIRE__GOAL__GOAL_STEP;
+        test_trainer_step(run->cluster, trainer);
+        return;
+    } else if (script->call == WIRE__GOAL__GOAL_STEP) {
+        script->held_count -= script->used_count;
+        memmove(script->held, script->held + script->used_count,
+                script->held_count * sizeof *script->held);
+    }
+
+    if (sampler->batch_size == 0 || pick(run, 30) == 0)
+        assert_true(sampler_set(sampler, &run->order, 1 + pick(run, MAX_BATCH), &status));
+    draw_ahead(run, script, 1 + pick(run, MAX_HELD));
+    if (pick(run, 10) == 0) {
+        sampler_return(sampler, false);
+        script->held_count = 0;
+        draw_ahead(run, script, pick(run, 3));
+    }
+    if (script->held_count == 0 || pick(run, 20) == 0) {
+        script->call = WIRE__GOAL__GOAL_SIT_OUT;
+        assert_true(
+            trainer_sit_out(trainer->core, &trainer->arrays, run->cluster->now_ms, &status));
+        return;
+    }
+    backward(run, script);
+    script->call = run->reduces ? WIRE__GOAL__GOAL_REDUCE : WIRE__GOAL__GOAL_STEP;
+    if (run->reduces)
+        test_trainer_reduce(run->cluster, trainer, ODD_TENSOR);
+    else
+        test_trainer_step(run->cluster, trainer);
+}
+
+/* Ends a trainer's call to the lead, and loses whatever the trainer has not yet read from it. */
+static void cut_connection(struct trainer *core)
+{
+    struct link *far;
+    struct status status;
+    const Wire__Frame *unread = link_peek(core->control.link);
+    missed_steps +=
+        unread && unread->body_case == WIRE__FRAME__BODY_DECISION && unread->decision->assignment;
+    link_close(core->control.link, NULL);
+    assert_true(
+        link_pair(METHOD_CONTROL.request, METHOD_CONTROL.response, &core->control.link, &far));
+    status_set(&status, CODE_UNAVAILABLE, "the test cut the connection");
+    link_close(far, &status);
+}
+
+static void inject_fault(struct run *run)
+{
+    uint32_t rank = (uint32_t)pick(run, RANKS);
+    struct test_trainer *victim = run->scripts[rank].trainer;
+    bool awaits_decision = pick(run, 2);
+    for (uint64_t polls = awaits_decision ? 30 : pick(run, 8); polls > 0; polls--) {
+        const Wire__Frame *unread = link_peek(victim->core->control.link);
+        if (unread && unread->body_case == WIRE__FRAME__BODY_DECISION)
+            break;
+        test_cluster_poll(run->cluster);
+    }
+    if (pick(run, 2) && run->cluster->trainer_count < TEST_MAX_TRAINERS) {
+        test_trainer_kill(victim);
+        test_cluster_settle(run->cluster);
+        start_script(run, rank);
+        kills++;
+    } else {
+        cut_connection(victim->core);
+    }
+}
+
+/* Checks the step that has just been made, if any. Its samples must be new, and weigh the same. */
+static void check_new_step(struct run *run, const struct test_trainer *trainer)
+{
+    uint64_t step_count = trainer_result(trainer->core)->step_count;
+    if (step_count <= run->step_count)
+        return;
+    assert_int_equal(step_count, ++run->step_count);
+    const float *weights = trainer->weights[ODD];
+    size_t count = sizeof run->weights / sizeof *run->weights;
+    float samples = 0;
+    for (size_t i = 0; i < count; i++)
+        samples += weights[i] != run->weights[i];
+    for (size_t i = 0; i < count; i++) {
+        if (weights[i] == run->weights[i])
+            continue;
+        assert_true(run->weights[i] == 100);
+        assert_true(fabsf(100 - weights[i] - 1 / samples) < 1e-4F);
+        run->weights[i] = weights[i];
+    }
+}
+
+static void run_job(uint64_t seed)
+{
+    struct run run = {seed, test_cluster_new(2, seed), WIRE__DATA_ORDER__INIT,
+                      .reduces = seed % 3 == 0};
+    run.order.length = 1 + pick(&run, MAX_LENGTH);
+    run.order.shuffle = true;
+    run.order.seed = seed;
+    for (size_t i = 0; i < sizeof run.weights / sizeof *run.weights; i++)
+        run.weights[i] = 100;
+    for (uint32_t rank = 0; rank < RANKS; rank++)
+        start_script(&run, rank);
+    test_cluster_settle(run.cluster);
+
+    for (unsigned turn = 0, epoch = 0; epoch < EPOCHS; turn++) {
+        if (turn == 1000)
+            fail_msg("seed %u makes no progress:\n%s", (unsigned)seed, run.cluster->log);
+        for (struct script *script = run.scripts; script < run.scripts + RANKS; script++)
+            if (!trainer_is_busy(script->trainer->core))
+                advance_script(&run, script);
+        if (pick(&run, 5) == 0)
+            inject_fault(&run);
+        test_cluster_pass_time(run.cluster, 100);
+        for (struct script *script = run.scripts; script < run.scripts + RANKS; script++) {
+            struct trainer *core = script->trainer->core;
+            if (trainer_failure(core))
+                fail_msg("seed %u: %s", (unsigned)seed, trainer_failure(core)->message);
+            if (trainer_is_busy(core))
+                continue;
+            check_new_step(&run, script->trainer);
+            epoch = (unsigned)trainer_sampler(core)->cursor.wire.data_epoch;
+        }
+    }
+    for (size_t i = 0; i < EPOCHS * run.order.length; i++)
+        assert_true(run.weights[i] < 100);
+    test_cluster_free(run.cluster);
+}
+
+static void each_sample_goes_into_one_step_of_each_data_epoch(void **state)
+{
+    (void)state;
+    for (uint64_t seed = 0; seed < 600; seed++)
+        run_job(seed);
+    assert_true(kills > 0 && rejoins > 0 && missed_steps > 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(each_sample_goes_into_one_step_of_each_data_epoch),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
