@@ -40,7 +40,7 @@ static bool is_slurm_task(void)
 
 /* The variables that launchers set. The innermost launcher comes first, since srun may start
  * mpirun's daemons, and either may start torchrun. */
-static const struct launcher {
+static const struct launcher_variables {
     const char *rank;
     const char *world_size;
     bool (*has_started_this)(void); /* NULL if the variables alone show that */
@@ -87,7 +87,7 @@ static bool resolve_rank(struct config *config, const stepwell_options *options,
                     has_rank ? "RANK" : "WORLD_SIZE", has_rank ? "WORLD_SIZE" : "RANK");
     }
     for (size_t i = 0; i < sizeof LAUNCHERS / sizeof *LAUNCHERS; i++) {
-        const struct launcher *launcher = &LAUNCHERS[i];
+        const struct launcher_variables *launcher = &LAUNCHERS[i];
         const char *rank = setting(NULL, launcher->rank);
         const char *world_size = setting(NULL, launcher->world_size);
         if (!rank || !world_size || (launcher->has_started_this && !launcher->has_started_this()))

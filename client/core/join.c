@@ -144,6 +144,21 @@ static bool record_missed_outcome(struct trainer *trainer, const Wire__Frame *fr
     return decisions_count_step(trainer, skip_reason, status);
 }
 
+static bool gives_cursor(const struct trainer *trainer)
+{
+    return trainer->goal == WIRE__GOAL__GOAL_LOAD && trainer->upload.record.cursor;
+}
+
+/* Returns whether the round that the trainer pushed to has replaced the job's cursor without the
+ * caller's knowing, while the caller holds batches that the old cursor gave it. */
+static bool has_lost_batches(const struct trainer *trainer, const Wire__Frame *frame)
+{
+    bool may_be_load =
+        frame->epoch != trainer->pushed.epoch && trainer->goal != WIRE__GOAL__GOAL_STEP;
+    return may_be_load && !gives_cursor(trainer) && trainer->sampler.drawn_end > 0 &&
+           !sampler_has_cursor(&trainer->sampler, frame->join_response->assignment);
+}
+
 /* Brings the sampler up to date with the round that the trainer pushed to, whose Decision it has
  * missed. A load has no Decision, and so always ends here. */
 static bool catch_up_sampler(struct trainer *trainer, const Wire__Frame *frame,
@@ -154,18 +169,16 @@ static bool catch_up_sampler(struct trainer *trainer, const Wire__Frame *frame,
     bool worked = trainer->goal == WIRE__GOAL__GOAL_STEP;
     bool is_step_or_all_out =
         frame->step == trainer->result.step_count + 1 || response->last->n_ranks == 0;
+    bool ends_shares = worked || (is_sitting_out(trainer) && is_step_or_all_out);
     if (worked)
         sampler_forget_used(sampler);
-    if (worked || (is_sitting_out(trainer) && is_step_or_all_out)) {
-        /* In another epoch, the round may be a load, which leaves an earlier round's Assignment. */
-        if (frame->epoch != trainer->pushed.epoch)
-            return sampler_take_cursor(sampler, response->assignment, status);
+    /* In another epoch the round may be a load, which leaves an earlier round's Assignment. */
+    if (ends_shares && frame->epoch == trainer->pushed.epoch)
         return sampler_on_assignment(sampler, response->assignment, trainer->setup.rank, status);
-    }
-    bool gave_cursor = trainer->goal == WIRE__GOAL__GOAL_LOAD && trainer->upload.record.cursor;
-    if (!gave_cursor && sampler_has_cursor(sampler, response->assignment))
+    if (gives_cursor(trainer))
+        sampler_give_up(sampler);
+    if (!ends_shares && sampler_has_cursor(sampler, response->assignment))
         return true;
-    sampler_give_up(sampler);
     return sampler_take_cursor(sampler, response->assignment, status);
 }
 
@@ -173,7 +186,8 @@ static bool catch_up_sampler(struct trainer *trainer, const Wire__Frame *frame,
  *
  * - If that is the round that the trainer last saw settled, the whole call is made again.
  * - If it is the round that the trainer pushed to, the trainer counts the step and pulls.
- * - If it is any other round, the trainer pulls and reports CODE_REJOINED.
+ * - If it is any other round, or a load that cost the trainer its batches, the trainer pulls and
+ *   reports CODE_REJOINED.
  *
  * The first call assigns its own weights to a job that has none, and otherwise pulls. */
 static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct status *status)
@@ -197,7 +211,7 @@ static bool catch_up(struct trainer *trainer, const Wire__Frame *frame, struct s
         /* A call that was cut off while it collected that round's weights has only to pull them. */
         if (!is_receiving_weights(trainer))
             return true;
-    } else if (is_pushed_round) {
+    } else if (is_pushed_round && !has_lost_batches(trainer, frame)) {
         ok = catch_up_sampler(trainer, frame, status);
         if (ok)
             ok = record_missed_outcome(trainer, frame, status);

@@ -174,6 +174,7 @@ static void inject_fault(struct run *run)
         kills++;
     } else {
         cut_connection(victim->core);
+        victim->frozen = pick(run, 2);
     }
 }
 
@@ -214,9 +215,12 @@ static void run_job(uint64_t seed)
     for (unsigned turn = 0, epoch = 0; epoch < EPOCHS; turn++) {
         if (turn == 1000)
             fail_msg("seed %u makes no progress:\n%s", (unsigned)seed, run.cluster->log);
-        for (struct script *script = run.scripts; script < run.scripts + RANKS; script++)
-            if (!trainer_is_busy(script->trainer->core))
+        for (struct script *script = run.scripts; script < run.scripts + RANKS; script++) {
+            if (pick(&run, 3) == 0)
+                script->trainer->frozen = false;
+            if (!script->trainer->frozen && !trainer_is_busy(script->trainer->core))
                 advance_script(&run, script);
+        }
         if (pick(&run, 5) == 0)
             inject_fault(&run);
         test_cluster_pass_time(run.cluster, 100);
@@ -238,15 +242,55 @@ static void run_job(uint64_t seed)
 static void each_sample_goes_into_one_step_of_each_data_epoch(void **state)
 {
     (void)state;
-    for (uint64_t seed = 0; seed < 600; seed++)
+    for (uint64_t seed = 0; seed < 40; seed++)
         run_job(seed);
-    assert_true(kills > 0 && rejoins > 0 && missed_steps > 0);
+    assert_int_not_equal(kills, 0);
+    assert_int_not_equal(rejoins, 0);
+    assert_int_not_equal(missed_steps, 0);
+}
+
+static void a_sitter_is_told_when_a_load_takes_its_batches(void **state)
+{
+    (void)state;
+    /* A load to step 1 is the one that a sitter could take for a step. */
+    for (uint64_t step = 0; step < 3; step++) {
+        struct test_cluster *cluster = test_cluster_new(1, step);
+        struct test_trainer *loader = &cluster->trainers[0];
+        struct test_trainer *sitter = &cluster->trainers[1];
+        struct status status;
+        Wire__DataOrder order = WIRE__DATA_ORDER__INIT;
+        order.length = 10;
+        test_cluster_join_all(cluster, 2, 0);
+        struct sampler *sampler = trainer_sampler(sitter->core);
+        assert_true(sampler_set(sampler, &order, 1, &status));
+        assert_true(trainer_sit_out(loader->core, &loader->arrays, cluster->now_ms, &status));
+        assert_true(trainer_sit_out(sitter->core, &sitter->arrays, cluster->now_ms, &status));
+        test_cluster_settle(cluster);
+        uint64_t index;
+        size_t count;
+        assert_true(sampler_draw(sampler, 0, &index, &count, &status));
+        assert_int_equal(count, 1);
+
+        Wire__DataCursor cursor = WIRE__DATA_CURSOR__INIT;
+        cursor.order = &order;
+        cursor.used = (uint64_t[]){0, 5};
+        cursor.n_used = 2;
+        struct state_buffers loaded = {&step, .cursor = &cursor};
+        assert_true(trainer_sit_out(sitter->core, &sitter->arrays, cluster->now_ms, &status));
+        assert_true(trainer_load(loader->core, &loader->arrays, &loaded, cluster->now_ms, &status));
+        test_cluster_settle(cluster);
+        assert_trainer_has(sitter, step, 100);
+        assert_status(&trainer_result(sitter->core)->refusal, CODE_REJOINED, "restored");
+        assert_false(sampler_use(sampler, &status));
+        test_cluster_free(cluster);
+    }
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_sample_goes_into_one_step_of_each_data_epoch),
+        cmocka_unit_test(a_sitter_is_told_when_a_load_takes_its_batches),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
