@@ -259,6 +259,31 @@ static void a_job_that_has_stepped_admits_at_once_and_only_its_steps_wait(void *
     test_cluster_free(cluster);
 }
 
+static void a_survivors_comparison_needs_no_quorum_but_the_first_to_gather_waits(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = stepped_cluster(0);
+    leave_all(cluster);
+    struct test_trainer *survivor = join_needing_two(cluster, 0);
+    test_trainer_compare(cluster, survivor, "value", "");
+    test_cluster_pass_time(cluster, 2 * (uint64_t)TEST_LEASE_MS);
+    assert_true(trainer_is_busy(survivor->core));
+    struct test_trainer *victim = join_needing_two(cluster, 1);
+    test_trainer_compare(cluster, victim, "value", "");
+    test_cluster_pass_time(cluster, TEST_LEASE_MS);
+    assert_int_equal(trainer_comparison(survivor->core)->n_ranks, 2);
+
+    test_trainer_kill(victim);
+    test_trainer_compare(cluster, survivor, "value", "");
+    test_cluster_pass_time(cluster, TEST_LEASE_MS);
+    assert_trainer_has(survivor, 1, 99);
+    assert_int_equal(trainer_comparison(survivor->core)->n_ranks, 1);
+    test_trainer_step(cluster, survivor);
+    test_cluster_pass_time(cluster, TEST_LEASE_MS);
+    assert_true(trainer_is_busy(survivor->core));
+    test_cluster_free(cluster);
+}
+
 static void a_job_that_never_stepped_goes_with_its_trainers(void **state)
 {
     (void)state;
@@ -522,6 +547,7 @@ int main(void)
         cmocka_unit_test(a_job_that_has_stepped_is_joined_only_to_resume),
         cmocka_unit_test(a_job_belongs_to_the_run_that_last_stepped_it),
         cmocka_unit_test(a_job_that_has_stepped_admits_at_once_and_only_its_steps_wait),
+        cmocka_unit_test(a_survivors_comparison_needs_no_quorum_but_the_first_to_gather_waits),
         cmocka_unit_test(a_job_that_never_stepped_goes_with_its_trainers),
         cmocka_unit_test(a_new_trainer_takes_over_a_rank_in_the_middle_of_a_round),
         cmocka_unit_test(a_different_model_is_refused_and_the_job_goes_on),

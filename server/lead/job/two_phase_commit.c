@@ -53,18 +53,33 @@ static void end_sitting_out(struct job *job)
     members_end_sitting_out(job);
 }
 
-/* Runs once every member has made a request. What needs no shard is answered first. */
+/* Answers the requests that need no shard and change no state. Returns whether there were any. */
+static bool answer_without_shards(struct job *job)
+{
+    if (members_count_working(job) == 0)
+        return false;
+    if (answers_pass_on(job))
+        return true;
+    return comparison_answer(job);
+}
+
+/* Returns whether an elastic job has lost its quorum in the course of training. The ranks that are
+ * left may have made their last step, so only what changes the job waits for more. Ranks that are
+ * still gathering are another matter, as each would be silent in the comparisons of the next. */
+static bool has_lost_quorum(const struct job *job)
+{
+    return job->members.min_trainers && job_step(job) > 0 && members_have_started(job) &&
+           !job_has_quorum(job);
+}
+
+/* Runs once every member has made a request. */
 static void on_all_requests(struct job *job)
 {
     if (members_count_working(job) == 0) {
         end_sitting_out(job);
         return;
     }
-    if (answers_pass_on(job))
-        return;
-    if (comparison_answer(job))
-        return;
-    if (!agreement_make_plan(job))
+    if (answer_without_shards(job) || !agreement_make_plan(job))
         return;
     /* A load takes no votes. It has two phases of its own, which loading.c runs. */
     if (job_plan(job)->goal != WIRE__GOAL__GOAL_LOAD)
@@ -227,7 +242,11 @@ bool two_phase_commit_advance(struct job *job)
                 send_plan(job);
             return advanced;
         }
-        if (!admission_has_gathered(job) || members_count_requests(job) < job->members.count)
+        if (members_count_requests(job) < job->members.count)
+            return false;
+        if (has_lost_quorum(job))
+            return answer_without_shards(job);
+        if (!admission_has_gathered(job))
             return false;
         on_all_requests(job);
         return true;
