@@ -192,8 +192,9 @@ static void a_newcomer_with_no_weight_gives_way(void **state)
     for (int clips = 0; clips < 2; clips++) {
         struct test_cluster *cluster = two_established_members(3, 1);
         struct test_trainer *newcomer = add_newcomer(cluster);
+        /* The most senior member has a weight of 0, which goes with the plain mean too. */
         for (size_t i = 0; i < 2; i++) {
-            give_weight(&cluster->trainers[i], 2);
+            give_weight(&cluster->trainers[i], i == 0 ? 0 : 2);
             test_trainer_step(cluster, &cluster->trainers[i]);
         }
         /* A script may give its weight only to the step, so a plain clip is just late. */

@@ -68,9 +68,11 @@ static bool is_out_of_step(const struct job *job, const struct member *member,
     const Wire__Ready *seniors = member_request(senior);
     if (has_kept_up(member))
         return false;
-    struct status ignored;
-    if (own->goal == WIRE__GOAL__GOAL_MEASURE && plan_is_clipped(seniors))
-        return !gradient_weights_compare(&job->model, member, senior, &ignored);
+    if (own->goal == WIRE__GOAL__GOAL_MEASURE && plan_is_clipped(seniors)) {
+        const struct member *other = gradient_weights_find_senior(job);
+        struct status ignored;
+        return other && !gradient_weights_compare(&job->model, member, other, &ignored);
+    }
     bool is_mid_step = own->goal == WIRE__GOAL__GOAL_REDUCE || plan_edits(own) ||
                        seniors->goal == WIRE__GOAL__GOAL_REDUCE || plan_edits(seniors);
     return is_mid_step && !is_same_call(job, own, seniors);

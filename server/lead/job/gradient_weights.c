@@ -57,7 +57,7 @@ bool gradient_weights_compare(const struct model *model, const struct member *me
                 goal_traits(member_request(plain)->goal)->call);
 }
 
-void gradient_weights_remove_misfits(struct job *job)
+const struct member *gradient_weights_find_senior(const struct job *job)
 {
     /* A member with a weight of 0, or with neither a weight nor gradients, goes with any other. */
     const struct member *senior = NULL;
@@ -65,6 +65,12 @@ void gradient_weights_remove_misfits(struct job *job)
         if ((!senior || member_is_senior(member, senior)) &&
             (has_positive_weight(member) || lacks_weight(&job->model, member)))
             senior = member;
+    return senior;
+}
+
+void gradient_weights_remove_misfits(struct job *job)
+{
+    const struct member *senior = gradient_weights_find_senior(job);
     FOR_EACH_MEMBER (member, job) {
         struct status status;
         if (senior && !gradient_weights_compare(&job->model, member, senior, &status))

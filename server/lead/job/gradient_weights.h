@@ -19,6 +19,10 @@ bool gradient_weights_check(const struct model *model, const Wire__Ready *reques
 bool gradient_weights_compare(const struct model *model, const struct member *member,
                               const struct member *other, struct status *status);
 
+/* Returns the member whose request settles whether the mean is weighted, or NULL if none does.
+ * Every member must have a request. */
+const struct member *gradient_weights_find_senior(const struct job *job);
+
 /* Removes each working member whose weight does not go with that of a more senior one. Every member
  * must have a request. */
 void gradient_weights_remove_misfits(struct job *job);
