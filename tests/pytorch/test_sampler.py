@@ -126,7 +126,7 @@ def test_a_loader_delivers_the_samplers_batches_through_peeks_and_breaks(
     loader = loader_of(counter.sampler, **keywords)
     assert next(iter(loader)).tolist() == expected[0]
     seen = counter.train(batch for _, batch in zip(range(2), loader, strict=False))
-    assert (counter.sampler.samples_used, counter.sampler.epoch_fraction) == (8, 8 / LENGTH)
+    assert (counter.sampler.samples_used, counter.sampler.epochs_done) == (8, 8 / LENGTH)
     while counter.sampler.epoch < 2:
         seen += counter.train(loader)
     assert (seen, counter.counts()) == (expected, [2] * LENGTH)
@@ -172,6 +172,7 @@ def test_an_epochs_last_batches_go_into_a_step_after_the_loop_or_in_the_next_pas
             if index % 4 == 3:
                 counter.step()
         assert counter.sampler.pending_batches == 2
+        assert counter.sampler.epochs_done == passes - 1 + 16 / LENGTH
         if flushes:
             counter.step()
     assert passes == 2

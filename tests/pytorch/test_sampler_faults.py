@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import stepwell
-from harness import DEADLINE_SECONDS, wait_until
+from harness import DEADLINE_SECONDS
 from pytorch.custom_optimizers import OwnSGD
 from pytorch.processes import pause
 from pytorch.recipes import zeros
@@ -56,7 +56,7 @@ class Trainer:
     def check_counts(self):
         """Each sample is in one step of each complete epoch, and in at most one of this epoch."""
         counts = self.model[0].detach().sort().values
-        epoch, used = self.optimizer._trainer.data_epoch, self.sampler.samples_used
+        epoch, used = int(self.sampler.epochs_done), self.sampler.samples_used
         expected = torch.tensor([epoch + 0.0] * (len(counts) - used) + [epoch + 1.0] * used)
         torch.testing.assert_close(counts, expected, rtol=0, atol=1e-3)
 
@@ -125,10 +125,11 @@ LENGTH = 100
 EPOCHS = 5
 
 
-def train(*stops, announces=False, **keywords):
-    """Pause with a gradient in hand at each (epoch, samples used) of `stops`, or soon after it.
+def train(*stops, announces=False, until=EPOCHS, **keywords):
+    """Pause with a gradient in hand as soon as each of `stops`, in epochs, is done.
 
-    With `announces`, also pause after joining and after the first Rejoined.
+    With `announces`, also pause after joining and after the first Rejoined. Leave when
+    `until` epochs are done.
     """
     trainer, stops, rejoins = Trainer(LENGTH, 4, job="counts", **keywords), list(stops), 0
     sampler = trainer.sampler
@@ -138,7 +139,9 @@ def train(*stops, announces=False, **keywords):
     for epoch in range(sampler.epoch, EPOCHS):
         for batch in loader:
             trainer.backward(batch)
-            if stops and (sampler.epoch, sampler.samples_used) >= stops[0]:
+            if sampler.epochs_done >= until:
+                return trainer.optimizer.close()
+            if stops and sampler.epochs_done >= stops[0]:
                 del stops[0]
                 pause()
             if not trainer.step():
@@ -157,15 +160,15 @@ def test_kills_a_newcomer_a_freeze_a_rollback_and_a_resume(cluster, processes, t
         keywords |= {"rank": rank, "world_size": 3, "address": started.address}
         return processes.start(train, *stops, **keywords)
 
-    first = start(0, (0, 24))
-    survivor = start(1, (0, 40), (2, 60), (3, 20), (3, 50))
+    first = start(0, 0.2)
+    survivor = start(1, 0.4, 2.6, 3.2, until=3.5)
     # Eight steps of three batches leave four samples for the epoch's last step.
-    last = start(2, (1, 96))
+    last = start(2, 1.95)
     first.wait_for_pause()
     first.kill()
 
     survivor.wait_for_pause()
-    newcomer = start(0, (2, 16), announces=True)
+    newcomer = start(0, 2.1, announces=True, until=3.5)
     newcomer.wait_for_pause()
     newcomer.proceed()
     survivor.proceed()
@@ -189,11 +192,9 @@ def test_kills_a_newcomer_a_freeze_a_rollback_and_a_resume(cluster, processes, t
     started.start_shard(1)
     survivor.proceed()
 
-    survivor.wait_for_pause()
+    survivor.result()
+    newcomer.result()
     assert "it went back from step" in started.processes[0].log()
-    newcomer.kill()
-    survivor.kill()
-    wait_until(lambda: started.processes[0].log().count(" is gone: ") == 5)
     assert processes.run_ranks(4, train, address=started.address) == [[EPOCHS] * LENGTH] * 4
 
 

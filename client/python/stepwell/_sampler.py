@@ -95,6 +95,11 @@ class ElasticSampler(torch.utils.data.Sampler[list[int]]):
         return self.samples_used / self.length
 
     @property
+    def epochs_done(self) -> float:
+        """The samples in the job's steps, in epochs. It is alike on all ranks, for a schedule."""
+        return self._member.trainer.data_epoch + self.samples_used / self.length
+
+    @property
     def pending_batches(self) -> int:
         """How many batches the loop has received that are in no step yet."""
         return self._member.batches.pending
