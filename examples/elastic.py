@@ -1,30 +1,30 @@
-"""Trains a small network while trainers come and go, and while shards are restarted.
+"""Trains a small network on each sample once in each epoch, while trainers come and go.
 
-    stepwell-server --checkpoint-storage /tmp/elastic --checkpoint-every-steps 500 &
-    export STEPWELL_ADDRESS=127.0.0.1:7470 WORLD_SIZE=2
-    RANK=0 python examples/elastic.py &
-    RANK=1 python examples/elastic.py
+    stepwell local --trainers 3 -- python examples/elastic.py
 
-Kill any of the three and start it again. The shards keep the weights and the moments. What only a
-script knows, here its schedule and its place in the data, it leaves with them as `progress`.
+Kill any trainer: the others go on with its batches, and the launcher starts it again. The job keeps
+the weights, the moments and the place in the data, so the script has nothing to save or to load.
 """
 
 import argparse
-import json
+import math
 import os
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import stepwell
 
+JOB = "elastic"
 FEATURES = 8
 WIDTH = 64
+SAMPLES = 2_040
 BATCH = 32  # samples in each trainer's step
 LEARNING_RATE = 0.01
 CYCLE_STEPS = 200  # after which the rate starts again from the top
-STEPS = 20_000
+EPOCHS = 500
 
 
 def make_model() -> nn.Module:
@@ -32,76 +32,59 @@ def make_model() -> nn.Module:
     return nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.Tanh(), nn.Linear(WIDTH, FEATURES))
 
 
-def read_batch(position: int) -> tuple[Tensor, Tensor]:
-    """Stands in for a data set that can be read from any position."""
-    inputs = torch.randn(BATCH, FEATURES, generator=torch.Generator().manual_seed(position))
-    return inputs, inputs.roll(1, dims=1).sin()
+def make_dataset() -> TensorDataset:
+    inputs = torch.randn(SAMPLES, FEATURES, generator=torch.Generator().manual_seed(0))
+    return TensorDataset(inputs, inputs.roll(1, dims=1).sin())
 
 
-class Trainer:
-    def __init__(self, rank: int, world_size: int, **keywords: Any) -> None:
-        self.rank, self.world_size = rank, world_size
-        self.model = make_model()
-        adamw = torch.optim.AdamW(self.model.parameters(), lr=LEARNING_RATE)
-        self.optimizer = stepwell.ShardedOptimizer(
-            self.model, adamw, rank=rank, world_size=world_size, **keywords
-        )
-        self.scheduler = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(adamw, CYCLE_STEPS)
-        self.position = 0
-        self.beginning = self.describe_place()
-        self.find_place()
+def join_job(job: str = JOB, **keywords: Any) -> tuple[nn.Module, stepwell.ShardedOptimizer]:
+    model = make_model()
+    adamw = torch.optim.AdamW(model.parameters())
+    return model, stepwell.ShardedOptimizer(model, adamw, job=job, min_trainers=1, **keywords)
 
-    def step(self) -> float | None:
-        """Returns the loss, or None if the job has moved without this trainer."""
-        inputs, targets = read_batch(self.position + self.rank * BATCH)
-        self.optimizer.zero_grad()
-        loss = nn.functional.mse_loss(self.model(inputs), targets)
-        loss.backward()
-        try:
-            self.optimizer.clip_grad_norm_(1.0)
-            self.optimizer.step()
-        except stepwell.Rejoined:
-            self.find_place()
-            return None
-        self.advance()
-        # Every rank sets the progress, since any of them may be the one that survives.
-        self.optimizer.set_progress(extra=self.describe_place())
-        return loss.item()
 
-    def advance(self) -> None:
-        """Moves on by one step. The batch of a rank that is away is passed over."""
-        self.scheduler.step()
-        self.position += self.world_size * BATCH
+def rate_at(step: int) -> float:
+    return LEARNING_RATE * (1 + math.cos(math.pi * (step % CYCLE_STEPS) / CYCLE_STEPS)) / 2
 
-    def describe_place(self) -> bytes:
-        rate = self.optimizer.param_groups[0]["lr"]
-        return json.dumps([self.position, rate, self.scheduler.state_dict()]).encode()
 
-    def find_place(self) -> None:
-        progress = self.optimizer.progress
-        self.position, rate, schedule = json.loads(progress.extra if progress else self.beginning)
-        self.optimizer.param_groups[0]["lr"] = rate
-        self.scheduler.load_state_dict(schedule)
-        # This trainer may have joined between a step and the set_progress that follows it.
-        for _ in range(progress.step_count if progress else 0, self.optimizer.step_count):
-            self.advance()
+def train_step(
+    model: nn.Module, optimizer: stepwell.ShardedOptimizer, inputs: Tensor, targets: Tensor
+) -> float | None:
+    """Return the loss, or None if the job has moved without this trainer."""
+    # The rate follows from the job's step, so it is right in a trainer that has missed some.
+    optimizer.param_groups[0]["lr"] = rate_at(optimizer.step_count)
+    optimizer.zero_grad()
+    loss = nn.functional.mse_loss(model(inputs), targets)
+    loss.backward()
+    try:
+        # An epoch's last batches are short, and the weight gives each sample an equal share.
+        optimizer.clip_grad_norm_(1.0, weight=len(inputs))
+        optimizer.step()
+    except stepwell.Rejoined:
+        return None
+    return loss.item()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train through the loss of trainers and shards.")
-    parser.add_argument("--steps", type=int, default=STEPS, help="(default: %(default)s)")
-    steps = parser.parse_args().steps
-    rank, world_size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    trainer = Trainer(rank, world_size, min_trainers=1, resume=True)
-    optimizer = trainer.optimizer
+    parser.add_argument("--epochs", type=int, default=EPOCHS, help="(default: %(default)s)")
+    epochs = parser.parse_args().epochs
+    model, optimizer = join_job(os.environ.get("STEPWELL_JOB", JOB))
+    dataset = make_dataset()
+    sampler = stepwell.ElasticSampler(optimizer, len(dataset), BATCH)
+    loader = DataLoader(dataset, batch_sampler=sampler)
+    rank = optimizer.rank
     print(f"rank {rank} joined at step {optimizer.step_count}", flush=True)
-    while optimizer.step_count < steps:
-        loss = trainer.step()
-        if loss is None:
-            print(f"rank {rank} rejoined at step {optimizer.step_count}", flush=True)
-        elif optimizer.step_count % CYCLE_STEPS == 0 and rank == optimizer.last_step.ranks[0]:
-            ranks = list(optimizer.last_step.ranks)
-            print(f"step {optimizer.step_count}  loss {loss:.5f}  ranks {ranks}", flush=True)
+    while sampler.epoch < epochs:
+        for inputs, targets in loader:
+            loss = train_step(model, optimizer, inputs, targets)
+            step, ranks = optimizer.step_count, list(optimizer.last_step.ranks)
+            if loss is None:
+                print(f"rank {rank} rejoined at step {step}", flush=True)
+            elif sampler.samples_used == 0 and rank == ranks[0]:
+                epoch = sampler.epoch
+                print(f"epoch {epoch}  step {step}  loss {loss:.5f}  ranks {ranks}", flush=True)
+    optimizer.close()
 
 
 if __name__ == "__main__":

@@ -33,31 +33,59 @@ LEAD_HOST = "127.0.0.2"
 
 
 def train_and_record(rank, address, folder):
-    trainer = elastic.Trainer(
-        rank, TRAINERS, address=address, min_trainers=1, resume=True, timeout=DEADLINE_SECONDS
+    """Record each batch before its step, which may outlive this trainer, and the members after."""
+    model, optimizer = elastic.join_job(
+        rank=rank, world_size=TRAINERS, address=address, timeout=DEADLINE_SECONDS
     )
-    with (folder / "members").open("ab", buffering=0) as record:
-        while not (folder / "finish").exists():
-            if trainer.step() is not None:
-                line = [rank, trainer.optimizer.step_count, trainer.optimizer.last_step.ranks]
-                record.write(f"{json.dumps(line)}\n".encode())
-    trainer.optimizer.close()
+    dataset = elastic.make_dataset()
+    sampler = stepwell.ElasticSampler(optimizer, len(dataset), elastic.BATCH)
+    endless = (indices for _ in itertools.count() for indices in sampler)
+    with (
+        (folder / "batches").open("ab", buffering=0) as batches,
+        (folder / "members").open("ab", buffering=0) as members,
+    ):
+        for indices in itertools.takewhile(lambda _: not (folder / "finish").exists(), endless):
+            batches.write(f"{json.dumps([rank, optimizer.step_count, indices])}\n".encode())
+            if elastic.train_step(model, optimizer, *dataset[indices]) is not None:
+                line = [rank, optimizer.step_count, optimizer.last_step.ranks]
+                members.write(f"{json.dumps(line)}\n".encode())
+    optimizer.close()
 
 
-def replay(history, *, rank, world_size, address):
+def read_batches(folder, history):
+    """Return each step's batches by rank. A rank's last batch for a step is the one in it."""
+    lines = map(json.loads, (folder / "batches").read_bytes().splitlines())
+    drawn = {(step, rank): indices for rank, step, indices in lines}
+    return [{rank: drawn[step, rank] for rank in ranks} for step, ranks in enumerate(history)]
+
+
+def check_samples(steps):
+    """Each epoch's steps must have each sample once."""
+    left = set()
+    for step, batches in enumerate(steps):
+        left = left or set(range(elastic.SAMPLES))
+        for index in itertools.chain(*batches.values()):
+            assert index in left, f"step {step} repeats sample {index}, or an earlier one was lost"
+            left.remove(index)
+
+
+def replay(steps, *, rank, world_size, address):
     """Replay the steps with no faults. A rank that had no part in a step sits that step out."""
-    trainer = elastic.Trainer(rank, world_size, address=address, timeout=DEADLINE_SECONDS)
-    for ranks, steps in itertools.groupby(history):
-        for _ in steps if rank in ranks else ():
-            assert trainer.step() is not None
-            assert list(trainer.optimizer.last_step.ranks) == ranks
-        trainer.optimizer.sit_out(trainer.advance)
-    trainer.optimizer.close()
+    model, optimizer = elastic.join_job(
+        rank=rank, world_size=world_size, address=address, timeout=DEADLINE_SECONDS
+    )
+    dataset = elastic.make_dataset()
+    for ranks, alike in itertools.groupby(steps, list):
+        for batches in alike if rank in ranks else ():
+            assert elastic.train_step(model, optimizer, *dataset[batches[rank]]) is not None
+            assert list(optimizer.last_step.ranks) == ranks
+        optimizer.sit_out()
+    optimizer.close()
 
 
 def read_weights(address):
     model = elastic.make_model()
-    return stepwell.pull_weights(model, address=address), model.state_dict()
+    return stepwell.pull_weights(model, address=address, job=elastic.JOB), model.state_dict()
 
 
 class Chaos:
@@ -160,8 +188,10 @@ def check(folder, processes, *, seed, trainer_faults, shard_stops):
         storage = ("--checkpoint-storage", str(folder / "checkpoints"))
         shaken, calm = start("shaken", SHARDS, "--lease", "1", *storage), start("calm", 1)
         history = Chaos(shaken, processes, folder, seed).run(trainer_faults, shard_stops)
+        steps = read_batches(folder, history)
+        check_samples(steps)
         print(f"Replaying {len(history)} steps", flush=True)
-        for rank in processes.start_ranks(TRAINERS, replay, history, address=calm.address):
+        for rank in processes.start_ranks(TRAINERS, replay, steps, address=calm.address):
             wait_until(lambda rank=rank: not rank.is_running(), DEADLINE_SECONDS + len(history))
             rank.result()
         actual, expected = (
@@ -185,6 +215,7 @@ def main():
         history = check(folder, processes, **vars(arguments))
     shutil.rmtree(folder)
     changes = len(list(itertools.groupby(history))) - 1
+    print("No sample was lost or repeated")
     print(f"The same bits, after {len(history)} steps and {changes} changes of members")
 
 
