@@ -59,10 +59,11 @@ def python_prelude(block):
     names = {module.__name__: module for module in (contextlib, io, safetensors, stepwell, torch)}
     names |= {"model": model, "adamw": adamw, "batches": batches, "loss": 0.5}
     names |= {"rank": 0, "steps": 3, "epochs": 2}
-    names |= {"rate_at": lambda step: 0.1 / (step + 1), "batch_at": lambda step, _: batches[step]}
+    names |= {"rate_at": lambda step: 0.1 / (step + 1), "dataset": batches[:, 0]}
     if not re.search(r"^ *optimizer = ", block.code, re.M):
         names["optimizer"] = stepwell.ShardedOptimizer(model, adamw, job=f"prelude of {block}")
         names["scheduler"] = torch.optim.lr_scheduler.StepLR(names["optimizer"], 1)
+    names["DataLoader"] = torch.utils.data.DataLoader
     safetensors.torch.save_file(model.state_dict(), "model.safetensors")
     return names
 
