@@ -11,7 +11,7 @@ import torch
 
 import harness
 from gpu import machines
-from pytorch.lightning_ranks import on_ranks, start_host
+from pytorch.hosted_ranks import on_ranks, start_host
 
 pytestmark = pytest.mark.gpu
 
@@ -27,7 +27,7 @@ def host(tmp_path_factory):
         **machines.NCCL_ON_LOOPBACK,
         **({"STEPWELL_NCCL_LIBRARY": "none"} if machine.gpus < 2 else {}),
     }
-    with start_host(tmp_path_factory.mktemp("lightning"), env) as run:
+    with start_host(tmp_path_factory.mktemp("lightning"), "pytorch.lightning_kit", env) as run:
         yield run
 
 

@@ -23,12 +23,12 @@ from torch.testing import assert_close
 import harness
 import stepwell
 from pytorch.custom_optimizers import Lamb
-from pytorch.lightning_ranks import on_ranks, start_host
+from pytorch.hosted_ranks import on_ranks, start_host
 
 
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
-    with start_host(tmp_path_factory.mktemp("lightning")) as run:
+    with start_host(tmp_path_factory.mktemp("lightning"), "pytorch.lightning_kit") as run:
         yield run
 
 

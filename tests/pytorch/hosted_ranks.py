@@ -1,10 +1,11 @@
-"""Runs a test's body on each rank of a process group, in processes that have Lightning already.
+"""Runs a test's body on each rank of a process group, in processes that have a framework.
 
-Importing it takes seconds, which collection must not pay. So one host process does, and forks the
+Importing one takes seconds, which collection must not pay. So one host process does, and forks the
 ranks of each test. The host never opens a trainer, because gRPC does not survive a fork.
 """
 
 import contextlib
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -23,9 +24,9 @@ _bodies = {}
 
 
 def on_ranks(count):
-    """Decorate a test. Its first argument is the module lightning_kit, and the rest are pickled.
+    """Decorate a test. Its first argument is the host's kit, and the rest are pickled.
 
-    A count of 0 gives one process with no group, from which Lightning can launch its own ranks.
+    A count of 0 gives one process with no group, from which a framework can launch its own ranks.
     The test's module must have a fixture `host`, made by `start_host`.
     """
 
@@ -45,7 +46,8 @@ def on_ranks(count):
 
 
 @contextlib.contextmanager
-def start_host(folder, env=None):
+def start_host(folder, kit, env=None):
+    """`kit` is the name of a module that imports the framework."""
     ours, theirs = multiprocessing.Pipe()
 
     def run(*request):
@@ -55,13 +57,14 @@ def start_host(folder, env=None):
             raise AssertionError("a rank failed") from RemoteTraceback(failure)
 
     with Processes(folder) as processes:
-        host = processes.start(_serve, theirs, folder, env=env)
+        host = processes.start(_serve, theirs, folder, kit, env=env)
         theirs.close()
         yield run
 
 
-def _serve(connection, root):
-    importlib.import_module("pytorch.lightning_kit")
+def _serve(connection, root, kit):
+    importlib.import_module(kit)
+    gc.freeze()
     while True:
         key, count, keywords = connection.recv()
         importlib.import_module(key[0])
@@ -69,27 +72,27 @@ def _serve(connection, root):
         failure = None
         with Processes(folder, multiprocessing.get_context("fork")) as processes:
             try:
-                processes.run_ranks(count or 1, _run_rank, key, folder, keywords, count > 0)
+                processes.run_ranks(count or 1, _run_rank, kit, key, folder, keywords, count > 0)
             except BaseException:
                 logs = (log.read_text() for log in sorted(folder.glob("*.log")))
                 failure = "\n".join([traceback.format_exc(), *logs])
         connection.send_bytes(pickle.dumps(failure))
 
 
-def _run_rank(key, folder, keywords, grouped, *, rank, world_size):
+def _run_rank(kit, key, folder, keywords, grouped, *, rank, world_size):
     os.chdir(folder)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if grouped:
-        # With LOCAL_RANK set, Lightning starts no process, and it takes the group that it finds.
+        # With LOCAL_RANK set, a framework starts no process, and it takes the group that it finds.
         os.environ["LOCAL_RANK"] = str(rank)
         torch.distributed.init_process_group(
             "gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size
         )
     try:
-        _bodies[key](importlib.import_module("pytorch.lightning_kit"), **keywords)
+        _bodies[key](importlib.import_module(kit), **keywords)
     except BaseException:
         # The other rank then fails too, for want of this one, and may be the one that is reported.
         (folder / f"failure-{rank}.log").write_text(traceback.format_exc())
         raise
-    if grouped:
+    if grouped and torch.distributed.is_initialized():
         torch.distributed.barrier()
