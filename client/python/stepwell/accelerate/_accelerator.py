@@ -10,19 +10,22 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.data_loader import BatchSamplerShard
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import InitProcessGroupKwargs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stepwell._errors import Invalid
+from stepwell._errors import Invalid, Unsupported
 from stepwell._optimizer import ShardedOptimizer
-from stepwell._replicas import broadcast_model
+from stepwell._sampler import ElasticSampler
 from stepwell.accelerate import _processes
+from stepwell.accelerate._loader import ElasticLoader
 from stepwell.accelerate._models import PreparedModels, find_loose
 from stepwell.accelerate._optimizer import PreparedOptimizer
 from stepwell.accelerate._refusals import refuse_communication_hook, refuse_other_engines
+from stepwell.accelerate._uneven_inputs import UnevenInputs
 
 _JOB_KEYWORDS = [
     name
@@ -72,6 +75,7 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
         self._prepared_models = PreparedModels(
             self._job_keywords.pop("ignore", None), shares_buffers=shares_buffers
         )
+        self._uneven_inputs: UnevenInputs | None = None
         self.may_replace_jobs = False
         """Whether a named job that has no trainers gives way, as it must for a checkpoint."""
         if self._has_peers:
@@ -119,7 +123,7 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
             return model
         self._prepared_models.add(model)
         if self.num_processes > 1 and any(each.requires_grad for each in model.parameters()):
-            broadcast_model(model, self._prepared_models.find_patterns(model))
+            self._prepared_models.broadcast(model)
         self._open_ready_jobs()
         return model
 
@@ -146,6 +150,19 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
         known = (each for each in self._optimizers if each.original is optimizer)
         return next(known, None) or PreparedOptimizer(optimizer, self.scaler, self._before_step)
 
+    def prepare_data_loader(
+        self,
+        data_loader: Any,
+        device_placement: bool | None = None,
+        slice_fn_for_dispatch: Any = None,
+    ) -> Any:
+        """Prepare as Accelerator does, unless an ElasticSampler already divides the data."""
+        if not isinstance(getattr(data_loader, "batch_sampler", None), ElasticSampler):
+            return super().prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch)
+        is_placed = self.device_placement if device_placement is None else device_placement
+        device = self.device if is_placed else None
+        return ElasticLoader(data_loader, device, non_blocking=self.non_blocking)
+
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
         # accelerate looks for the scheduler's optimizer where the ShardedOptimizer now is.
@@ -162,7 +179,7 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
                 self._open_job(optimizer)
 
     def _find_models(self, optimizer: PreparedOptimizer) -> list[nn.Module]:
-        # An optimizer may be used again after free_memory, which forgets the models.
+        # An optimizer may be prepared again after free_memory, which forgets the models.
         return self._prepared_models.find_holders(optimizer) or optimizer.models
 
     def _open_job(self, optimizer: PreparedOptimizer) -> None:
@@ -178,7 +195,7 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
         keywords = {
             **self._job_keywords,
             "job": self._name_job(optimizer),
-            "ignore": ignore or None,
+            "ignore": ignore,
         }
         optimizer.open(model, keywords, may_replace=self.may_replace_jobs)
         optimizer.models = models
@@ -192,13 +209,20 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
         return first
 
     def _ensure_job(self, optimizer: PreparedOptimizer) -> None:
-        if optimizer.job is None:
-            self.prepare_optimizer(optimizer)
-        if optimizer.job is None:
-            self._open_job(optimizer)
+        if optimizer.job is not None:
+            return
+        # A clip that has just been made would have been of this rank's own gradient.
+        if optimizer.models and self._has_peers:
+            raise Invalid(
+                "this optimizer's job ended with free_memory, end_training or Trainer.train; to "
+                "train on, pass the optimizer to accelerator.prepare again on every rank"
+            )
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+        self._open_job(optimizer)
 
     def close_jobs(self) -> None:
-        """Leave every job, and stop any shards that were started. A later step makes a new job."""
+        """Leave every job, and stop any shards that were started. `prepare` makes new jobs."""
         with contextlib.ExitStack() as stack:
             for optimizer in self._optimizers:
                 stack.callback(optimizer.close)
@@ -223,7 +247,41 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
                     stack.enter_context(optimizer.job.optimizer.no_sync())
             yield
 
+    @contextlib.contextmanager
+    def join_uneven_inputs(
+        self, joinables: Any, even_batches: bool | None = None
+    ) -> Iterator[None]:
+        """Have a rank that leaves this context early follow the other ranks' steps."""
+        with contextlib.ExitStack() as stack:
+            for loader in self._dataloaders if even_batches is not None else ():
+                if isinstance(sampler := loader.batch_sampler, BatchSamplerShard):
+                    stack.callback(setattr, sampler, "even_batches", sampler.even_batches)
+                    sampler.even_batches = even_batches
+            is_even = self.even_batches if even_batches is None else even_batches
+            if self.num_processes > 1 and not is_even:
+                stack.enter_context(self._join(joinables))
+            yield
+
+    def _join(self, joinables: Any) -> contextlib.AbstractContextManager[None]:
+        optimizers = [
+            optimizer
+            for optimizer in self._optimizers
+            if optimizer in joinables or any(model in joinables for model in optimizer.models)
+        ]
+        if len(optimizers) != 1:
+            raise Unsupported(
+                f"join_uneven_inputs was given the models of {len(optimizers)} prepared "
+                "optimizers, and a rank can follow the steps of exactly one; train them with one "
+                "optimizer, or leave even_batches on"
+            )
+        self._ensure_job(optimizer := optimizers[0])
+        self._uneven_inputs = self._uneven_inputs or UnevenInputs()
+        schedulers = [each for each in self._schedulers if optimizer in each.optimizers]
+        return self._uneven_inputs.joining(optimizer.optimizer, schedulers)
+
     def backward(self, loss: Tensor, **keywords: Any) -> None:
+        if self._uneven_inputs and self._uneven_inputs.is_active:
+            loss = loss * self._uneven_inputs.find_working_share()
         super().backward(loss, **keywords)
         if not self._optimizers and self._has_peers and self._prepared_models.has_gradients():
             raise Invalid(f"no optimizer has been prepared, so {_PREPARE_THE_OPTIMIZER}")
@@ -245,6 +303,11 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
     def _before_step(self, optimizer: PreparedOptimizer) -> None:
         self._ensure_job(optimizer)
         self._prepared_models.check_patterns()
+        if self._is_elastic and self._has_peers and self.gradient_state.in_dataloader:
+            raise Invalid(
+                "with min_trainers, accelerate cannot divide a DataLoader among the ranks, so each "
+                "would train on all of it; give it a stepwell.ElasticSampler as batch_sampler"
+            )
 
     def _check_is_in_job(self, optimizer: Optimizer) -> None:
         """Refuse a step of a prepared model by an optimizer that was not prepared."""

@@ -88,7 +88,7 @@ class Job:
         if may_replace:
             # A resume would put the job's weights in place of those that the script has loaded.
             keywords["resume"] = False
-        with without_credentials() if self._is_local else contextlib.nullcontext():
+        with self._connecting():
             try:
                 return ShardedOptimizer(model, optimizer, **keywords)
             except Exists:
@@ -98,6 +98,9 @@ class Job:
             state.wait_for_everyone()
             on_rank_zero(self._delete_leftover)
             return ShardedOptimizer(model, optimizer, **keywords)
+
+    def _connecting(self) -> contextlib.AbstractContextManager[None]:
+        return without_credentials() if self._is_local else contextlib.nullcontext()
 
     def _start_shards(self) -> str:
         places = gather((socket.gethostname(), PartialState().device))
@@ -134,7 +137,8 @@ class Job:
             self.optimizer.close()
             # A job that has not stepped is gone once its trainers have left.
             if self._is_rank_zero and self.optimizer.step_count:
-                self._delete_once_left()
+                with self._connecting():
+                    self._delete_once_left()
         finally:
             self._release()
 

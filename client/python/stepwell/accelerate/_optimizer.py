@@ -51,12 +51,18 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     ) -> None:
         """Make the job, and move rank 0's state there. Every rank must call it."""
         original = self.original
+        # Such an optimizer keeps its state here, and the model may have moved since that was made.
+        if not self.runs_on_shards and original.state:
+            original.load_state_dict(original.state_dict())
         # A ShardedOptimizer would load the state by itself, but only if every rank had some.
         have_state = gather(bool(original.state))
         saved = original.state_dict() if have_state[0] and not all(have_state) else None
-        if saved:
-            original.state.clear()
-        job = Job(model, original, keywords, may_replace=may_replace or self._has_had_job)
+        with contextlib.ExitStack() as undo:
+            if saved:
+                undo.callback(original.state.update, dict(original.state))
+                original.state.clear()
+            job = Job(model, original, keywords, may_replace=may_replace or self._has_had_job)
+            undo.pop_all()
         self.job, self.optimizer, self._has_had_job = job, job.optimizer, True
         # A job holds its model weakly, and this one may have been made only for the job.
         self._job_model = model
@@ -93,7 +99,9 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self.scaler.step(self.optimizer, closure, **keywords)
         self.scaler.update()
         # The scaler always calls a ShardedOptimizer's step, and it is the job that skips.
-        self._is_overflow = not self.optimizer.last_step.applied
+        # accelerate never sees a fused optimizer skip either, so that one's schedule goes on.
+        is_fused = self.original.defaults.get("fused")
+        self._is_overflow = not (self.optimizer.last_step.applied or is_fused)
 
     @contextlib.contextmanager
     def withholding_state(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.utils import check_torch_load_is_safe
 
-from stepwell._errors import Invalid
+from stepwell._errors import Exists, Invalid
 from stepwell.accelerate._accelerator import StepwellAccelerator, take_job_keywords
 from stepwell.transformers._refusals import refuse_unsupported_arguments
 
@@ -74,9 +74,17 @@ class StepwellTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         if self.model_wrapped is not self.model:
             self.accelerator.prepare_model(self.model_wrapped)
         self.accelerator.may_replace_jobs |= resume_from_checkpoint is not None
-        prepared = super()._prepare_for_training(
-            max_steps, train_dataloader, resume_from_checkpoint
-        )
+        try:
+            prepared = super()._prepare_for_training(
+                max_steps, train_dataloader, resume_from_checkpoint
+            )
+        except Exists as error:
+            if self.accelerator.may_replace_jobs or self._stepwell_keywords.get("min_trainers"):
+                raise
+            raise Exists(
+                "the job is another run's, or is left from an earlier one; choose another job "
+                "name, give train a resume_from_checkpoint to replace it, or run `stepwell delete`"
+            ) from error
         # With model_init, the next call has a new optimizer, which must get this job's name.
         self.accelerator.may_replace_jobs = True
         return prepared
