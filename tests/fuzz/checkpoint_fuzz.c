@@ -319,6 +319,16 @@ static void add_seed(const char *rule, uint8_t arrays, uint32_t shards)
     Wire__Outcome last = WIRE__OUTCOME__INIT;
     last.n_ranks = 1;
     last.ranks = &shards;
+    Wire__DataOrder order = WIRE__DATA_ORDER__INIT;
+    order.length = 10;
+    order.shuffle = true;
+    order.seed = UINT64_MAX;
+    Wire__DataCursor cursor = WIRE__DATA_CURSOR__INIT;
+    cursor.order = &order;
+    cursor.data_epoch = 2;
+    cursor.first = 20;
+    cursor.used = (uint64_t[]){20, 23, 28, 31};
+    cursor.n_used = 4;
     Wire__Record record = WIRE__RECORD__INIT;
     record.job = "job";
     uint8_t rules[] = {0, rule_number(rule_find(rule, &status))};
@@ -332,6 +342,8 @@ static void add_seed(const char *rule, uint8_t arrays, uint32_t shards)
     record.map = map_make(&model, (uint8_t[]){false, true}, NULL, shards);
     record.progress = &progress;
     record.last = &last;
+    record.cursor = shards > 1 ? &cursor : NULL;
+    record.run = shards - 1;
     ensure(record.map);
     Wire__Tensor text = WIRE__TENSOR__INIT;
     text.name = "text";

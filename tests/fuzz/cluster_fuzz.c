@@ -42,7 +42,7 @@ enum cluster_op {
 enum {
     OP_BYTES = 12,
     MAX_OPS = 24,
-    SCENARIO_OPS = 4,
+    SCENARIO_OPS = 8,
     CHECK_NEW_JOB = 128, /* a bit of the cluster's options */
     CALLS = 4,
     NEW_JOB_TRAINER = FUZZ_TRAINERS - 1,
@@ -314,6 +314,23 @@ void target_prepare(void)
         {BOTH(SAVE, 0), {OP_KILL, 0}, {OP_WAIT, 0}, BOTH(STEP, 0)},
         {BOTH(SAVE, 0), {OP_DAMAGE, 2}, {OP_KILL, 1}, BOTH(STEP, 0)},
         {BOTH(SAVE, 0), {OP_DAMAGE, 0}, {OP_KILL, 1}, BOTH(STEP, 0)},
+        {BOTH(CLIP, 0), BOTH(WEIGH, 0), BOTH(STEP, 0), BOTH(WEIGH, 2), BOTH(STEP, 0)},
+        {BOTH(SAMPLE, 0),
+         BOTH(SIT_OUT, 0),
+         BOTH(SAMPLE, 3 | 4),
+         BOTH(STEP, 0),
+         BOTH(READ, 0),
+         BOTH(LOAD, 0),
+         BOTH(SAVE, 0),
+         {OP_KILL, 1}},
+        {BOTH(SAMPLE, 0),
+         BOTH(WEIGH, 1),
+         BOTH(STEP, 0),
+         BOTH(SAMPLE, 2 | 4),
+         BOTH(REDUCE, 0),
+         BOTH(STEP, 0),
+         {OP_COPY},
+         {OP_FINISH}},
     };
     for (size_t i = 0; i < COUNT(scenarios); i++)
         add_seed(scenarios[i]);

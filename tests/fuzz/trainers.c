@@ -43,6 +43,9 @@ struct fuzz_trainer {
     const struct state_tensor *fetched; /* these three are a fetch's outputs */
     size_t fetched_count;
     struct shm *fetched_memory;
+    struct data_cursor cursor; /* a read fills it, and a load may bring it */
+    bool weighted;
+    double gradient_weight;
     uint64_t step_count;
     uint64_t steps[TENSORS];
 };
@@ -79,7 +82,9 @@ static void declare_model(struct fuzz_trainer *trainer, const char *rule)
 static struct arrays arrays_of(const struct fuzz_trainer *trainer)
 {
     return (struct arrays){.weights = trainer->arrays[WEIGHTS],
-                           .gradients = (const void *const *)trainer->arrays[GRADIENTS]};
+                           .gradients = (const void *const *)trainer->arrays[GRADIENTS],
+                           .weighted = trainer->weighted,
+                           .gradient_weight = trainer->gradient_weight};
 }
 
 void trainers_join(size_t index, const char *job, uint32_t rank, uint8_t options)
@@ -97,6 +102,7 @@ void trainers_join(size_t index, const char *job, uint32_t rank, uint8_t options
                                   .world_size = 1 + (options & 3U) % 3,
                                   .min_trainers = options >> 2 & 1,
                                   .resume = !(options & 128),
+                                  .run = options >> 3 & 1,
                                   .timeout_ms = TIMEOUT_MS,
                                   .dtypes.gradient = options & 64 ? DTYPE_F16 : DTYPE_NONE,
                                   .spec = &trainer->spec,
@@ -117,6 +123,7 @@ static void kill_trainer(struct fuzz_trainer *trainer)
     query_free(trainer->query);
     trainer_free(trainer->core);
     optimizer_spec_free(&trainer->spec);
+    data_cursor_free(&trainer->cursor);
     for (size_t i = 0; i < TENSORS; i++)
         for (enum trainer_array array = 0; array < ARRAYS; array++)
             free(trainer->arrays[array][i]);
@@ -156,8 +163,8 @@ static void begin_query(struct fuzz_trainer *trainer, enum trainer_command comma
                                 .pass_fd = variant & 1 ? harness_pass_fd : NULL};
     if (command == COMMAND_SAVE || variant & 8)
         setup.activity = trainer_activity(trainer->core);
-    struct query_read_setup reading = {&trainer->spec.model, variant >> 4,
-                                       .device = harness.device};
+    struct query_read_setup reading = {&trainer->spec.model, variant >> 4, .device = harness.device,
+                                       .cursor = &trainer->cursor};
     if ((variant & 6) == 6) {
         reading.optimizer = (struct optimizer_outputs){&trainer->fetched, &trainer->fetched_count,
                                                        &trainer->fetched_memory};
@@ -189,6 +196,42 @@ static void set_progress(struct fuzz_trainer *trainer, uint8_t variant)
     progress.extra = (ProtobufCBinaryData){1, &variant};
     struct status status;
     ensure(trainer_set_progress(trainer->core, &progress, &status));
+}
+
+/* Each trainer takes another entry of the list, so that one command gives them unequal weights. */
+static void set_weight(struct fuzz_trainer *trainer, uint8_t variant)
+{
+    static const double weights[] = {3, 5, 0, 0, 0x1p40, 0x1p-40, -1, NAN};
+    trainer->weighted = !(variant & 8);
+    trainer->gradient_weight = weights[(variant + (size_t)(trainer - trainers)) % COUNT(weights)];
+}
+
+/* Bits 0 and 1 of `variant` count the batches to draw, and bit 2 uses the oldest. Bit 3 returns
+ * them all. Bits 4 and 5 choose the data set, or none, and the rest choose the batch size. */
+static void sample(struct fuzz_trainer *trainer, uint8_t variant)
+{
+    static const uint64_t lengths[] = {11, 1, MAX_DATA_LENGTH, 0};
+    struct sampler *sampler = trainer_sampler(trainer->core);
+    Wire__DataOrder order = WIRE__DATA_ORDER__INIT;
+    order.length = lengths[variant >> 4 & 3];
+    order.shuffle = true;
+    uint64_t batch_size = 2 + (variant >> 6);
+    struct status status;
+    if (!sampler_set(sampler, order.length ? &order : NULL, batch_size, &status))
+        return;
+    uint64_t *indices = calloc(batch_size, sizeof *indices);
+    ensure(indices);
+    for (int draws = variant & 3; draws > 0; draws--) {
+        size_t count = 0;
+        sampler_draw(sampler, UINT64_MAX, indices, &count, &status);
+        for (size_t i = 0; i < count; i++)
+            ensure(indices[i] < order.length);
+    }
+    free(indices);
+    if (variant & 4)
+        sampler_use(sampler, &status);
+    if (variant & 8)
+        sampler_return(sampler, true);
 }
 
 static void offer(struct fuzz_trainer *trainer, size_t first)
@@ -280,6 +323,7 @@ static void begin_call(struct fuzz_trainer *trainer, enum trainer_command comman
         trainer_assign(core, &arrays, harness.now_ms, &status);
         break;
     case COMMAND_LOAD:
+        buffers.cursor = data_cursor_wire(&trainer->cursor);
         trainer_load(core, &arrays, &buffers, harness.now_ms, &status);
         break;
     case COMMAND_SIT_OUT:
@@ -302,6 +346,12 @@ static void begin_call(struct fuzz_trainer *trainer, enum trainer_command comman
         break;
     case COMMAND_DISCARD:
         trainer_discard(core);
+        break;
+    case COMMAND_WEIGH:
+        set_weight(trainer, variant);
+        break;
+    case COMMAND_SAMPLE:
+        sample(trainer, variant);
         break;
     default:
         set_progress(trainer, variant);

@@ -20,6 +20,8 @@ enum trainer_command {
     COMMAND_OFFER, /* offers gradients ahead of their step */
     COMMAND_DISCARD,
     COMMAND_PROGRESS,
+    COMMAND_WEIGH,  /* sets the weight of the later calls */
+    COMMAND_SAMPLE, /* sets a sampler, and draws, uses and returns batches */
     COMMAND_READ,
     COMMAND_SAVE,
     COMMAND_FREEZE, /* or thaws a frozen trainer */

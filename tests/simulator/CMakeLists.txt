@@ -1,7 +1,7 @@
 add_library(stepwell_simulator STATIC answers.c call_checks.c callers.c checked_query.c
-  checkpoints.c clone.c events.c fake_storage.c faults.c gradients.c intents.c network.c
-  optimizer_state.c packet.c reference.c schedule.c script.c script_checks.c servers.c
-  simulation.c state.c trainers.c world.c)
+  checkpoints.c clone.c events.c fake_storage.c faults.c gradients.c intents.c loader.c
+  network.c optimizer_state.c packet.c reference.c samples.c schedule.c script.c script_checks.c
+  servers.c simulation.c state.c trainers.c world.c)
 target_link_libraries(stepwell_simulator PUBLIC
   stepwell_server_core stepwell_client_core stepwell_storage stepwell_no_cuda m)
 target_compile_options(stepwell_simulator PRIVATE -ffp-contract=off -fno-strict-aliasing)
@@ -25,7 +25,8 @@ if(NOT STEPWELL_SANITIZE)
     frame_send batch_end round_add_push recovery_catch_up_shard snapshot_pins_prepare_change
     parking_advance deadline_is_due early_weights_match_plan shard_channel_check_early_push
     shard_channel_has_collected requests_confirm_mean answers_pass_on stores_advance round_advance
-    clips_rewind saves_note_edit lineage_copy)
+    clips_rewind saves_note_edit lineage_copy batch_weigh_source sampler_give_up
+    sampler_confirm_reduced sampling_replace)
 endif()
 
 stepwell_add_test(allocation stepwell_simulator)

@@ -153,6 +153,8 @@ static void a_job_is_saved_restarted_and_restored(void **state)
         FAULT_SAVE, FAULT_STOP, FAULT_RESTORE_CHECKPOINT, FAULT_RESTORE, FAULT_CONSOLIDATE};
     sweep((struct scenario){.shards = 2,
                             .world_size = 1,
+                            .data_length = 2,
+                            .data_epochs = 1,
                             .unusual_odds = 1000,
                             .scripted_faults = scripted_faults,
                             .fault_count = 5},
@@ -183,6 +185,19 @@ static void two_trainers_reduce_compare_store_and_edit(void **state)
                            SEEN_LATER_CLIP, EVENTS});
 }
 
+static void a_trainer_draws_batches_and_weighs_its_gradients(void **state)
+{
+    (void)state;
+    sweep((struct scenario){.shards = 1,
+                            .world_size = 1,
+                            .weighted = true,
+                            .data_length = 12,
+                            .data_epochs = 1,
+                            .unusual_odds = 1000,
+                            .call_kinds = 1U << CALLS_REDUCE},
+          (enum sim_event[]){SEEN_WEIGHTED_STEP, SEEN_REDUCE, SEEN_PREFETCHED, EVENTS});
+}
+
 int main(int count, char **arguments)
 {
     traced = count > 1 ? strtoull(arguments[1], NULL, 10) : 0;
@@ -193,6 +208,7 @@ int main(int count, char **arguments)
         cmocka_unit_test(a_job_is_saved_restarted_and_restored),
         cmocka_unit_test(a_member_clips_and_loads_while_saves_fall_due),
         cmocka_unit_test(two_trainers_reduce_compare_store_and_edit),
+        cmocka_unit_test(a_trainer_draws_batches_and_weighs_its_gradients),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

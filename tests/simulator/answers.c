@@ -87,6 +87,7 @@ static bool is_norm_of_last_clip(const struct participants *participants,
                                  double norm)
 {
     size_t last = gradient->clip_count - 1;
+    double total_weight = gradients_total_weight(participants);
     /* What a newcomer measures alone follows from its own factors and from the others' norms. */
     if (gradient->has_own_factor && isinf(gradient->clips[last].max_norm))
         return true;
@@ -96,10 +97,10 @@ static bool is_norm_of_last_clip(const struct participants *participants,
         double scales[TENSORS];
         /* A step with a factor that is not a number is skipped, so its later norms are of no
          * consequence. */
-        if (!gradients_clip(&participants->intents[rank]->gradient, last, sums, participants->count,
+        if (!gradients_clip(&participants->intents[rank]->gradient, last, sums, total_weight,
                             scales))
             return true;
-        double expected = gradients_norm(&gradient->clips[last], sums, participants->count, scales);
+        double expected = gradients_norm(&gradient->clips[last], sums, total_weight, scales);
         if (fingerprint_norm(expected) == fingerprint_norm(norm))
             return true;
     }

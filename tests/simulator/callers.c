@@ -9,6 +9,7 @@
 #include "tests/simulator/checked_query.h"
 #include "tests/simulator/checkpoints.h"
 #include "tests/simulator/network.h"
+#include "tests/simulator/samples.h"
 
 enum {
     CALLERS = 3,
@@ -47,6 +48,9 @@ static void send_header_and_tensors(struct link *link, const struct model_state 
     header.rule = "sgd";
     header.step = state->step;
     header.tensors = TENSORS + (uint32_t)optimizer->count;
+    struct sim_cursor cursor;
+    if (nonce_has_cursor(state->steps[0]))
+        header.cursor = cursor_make(&cursor, state->steps[0]);
     Wire__StatePart part = WIRE__STATE_PART__INIT;
     part.part_case = WIRE__STATE_PART__PART_HEADER;
     part.header = &header;
@@ -99,7 +103,8 @@ static void send_array(struct link *link, const char *tensor, const char *moment
 static void restore(struct caller *caller)
 {
     struct model_state *state = &caller->query.answer;
-    nonce_state(nonce_draw(draw(8)), state);
+    uint64_t step = draw(8);
+    nonce_state(nonce_draw_state(step, one_in(2)), state);
     call(caller, &METHOD_RESTORE, NULL);
     if (!caller->link)
         return;
@@ -126,6 +131,7 @@ static void on_state_part(struct caller *caller, const struct message *message)
     if (part->part_case == WIRE__STATE_PART__PART_HEADER) {
         state_clear(state);
         state->step = part->header->step;
+        state->samples = samples_of_cursor(part->header->cursor);
     } else if (part->part_case == WIRE__STATE_PART__PART_TENSORS) {
         for (size_t i = 0; i < part->tensors->n_tensors; i++) {
             const Wire__TensorStatus *entry = part->tensors->tensors[i];

@@ -3,6 +3,7 @@
 #include "tests/simulator/call_checks.h"
 #include "tests/simulator/checkpoints.h"
 #include "tests/simulator/network.h"
+#include "tests/simulator/samples.h"
 #include "tests/simulator/servers.h"
 
 void checked_query_begin(struct checked_query *query, const struct model *model,
@@ -26,7 +27,7 @@ void checked_query_begin(struct checked_query *query, const struct model *model,
     query->min_step = !activity && one_in(4) ? reference_state(query->start_state)->step + 1 : 0;
     state_view(&query->answer, true, &query->view);
     struct query_read_setup reading = {model, query->min_step, query->view.state_buffers,
-                                       .device = world.device};
+                                       .device = world.device, .cursor = &query->cursor};
     query->answer.optimizer_unread = true;
     query->fetches = model && world.scenario.optimizer_state && one_in(2);
     if (query->fetches)
@@ -68,6 +69,7 @@ static void check_answer(struct checked_query *query)
     for (size_t i = 0; i < TENSORS; i++)
         answer->arrays[i] =
             (uint8_t)((query->view.lists[0][i] ? 1 : 0) | (query->view.lists[1][i] ? 2 : 0));
+    answer->samples = samples_of_cursor(data_cursor_wire(&query->cursor));
     require(query->core->answer >= query->min_step, "%s read a step before its min_step", name);
     /* A reader that has waited long may be given a checkpoint's snapshot, which can be older. */
     bool waited = world.now_ms - query->began_ms >= 2000;
@@ -100,4 +102,5 @@ void checked_query_end(struct checked_query *query)
 {
     query_free(query->core);
     query->core = NULL;
+    data_cursor_free(&query->cursor);
 }

@@ -16,6 +16,7 @@ struct checked_query {
     size_t start_state; /* the reference's latest state when the query began */
     uint64_t began_ms;
     uint64_t min_step;
+    struct data_cursor cursor;
     struct state_view view; /* of `answer` */
     struct model_state answer;
 };

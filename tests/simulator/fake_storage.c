@@ -10,6 +10,7 @@
 #include "tests/simulator/checkpoints.h"
 #include "tests/simulator/network.h"
 #include "tests/simulator/reference.h"
+#include "tests/simulator/samples.h"
 
 #define KIND(name) WIRE__STORAGE_REQUEST__KIND__KIND_##name
 
@@ -147,6 +148,7 @@ static void commit(const struct open_request *request, struct saved_checkpoint *
     const Wire__Record *record = body_of(request)->record;
     struct model_state *contents = &checkpoint->contents;
     contents->step = record->step;
+    contents->samples = samples_of_cursor(record->cursor);
     memcpy(contents->steps, record->steps, sizeof contents->steps);
     memcpy(contents->arrays, record->arrays.data, sizeof contents->arrays);
     for (size_t i = TENSORS; i < record->n_tensors; i++)

@@ -11,10 +11,12 @@
 #include "tests/simulator/trainers.h"
 
 static struct {
-    size_t first_state;  /* no fault comes before the reference has reached this state */
-    uint32_t polls_left; /* until the next fault */
-    size_t decisions;    /* the reference's count of decisions at the last poll */
-    bool healed;         /* the last fault has been injected, and its effects have ended */
+    size_t first_state;   /* no fault comes before the reference has reached this state */
+    uint32_t polls_left;  /* until the next fault */
+    size_t decisions;     /* the reference's count of decisions at the last poll */
+    uint64_t reduces;     /* likewise, the count of reduces */
+    bool aims_at_trainer; /* the next fault is to kill a trainer */
+    bool healed;          /* the last fault has been injected, and its effects have ended */
 } faults;
 
 static uint32_t draw_gap(void)
@@ -119,6 +121,10 @@ static bool inject(enum sim_event fault)
 
 static enum sim_event draw_fault(void)
 {
+    if (faults.aims_at_trainer) {
+        faults.aims_at_trainer = false;
+        return FAULT_KILL_TRAINER;
+    }
     enum sim_event fault;
     do
         fault = (enum sim_event)draw(FAULTS);
@@ -138,7 +144,8 @@ void faults_begin(void)
     faults.polls_left = draw_gap();
     faults.first_state = draw(4);
     world.healed_ms = world.now_ms;
-    world.fault_round = faults.decisions = 0;
+    world.fault_round = faults.decisions = faults.reduces = 0;
+    faults.aims_at_trainer = false;
     faults.healed = false;
 }
 
@@ -170,6 +177,14 @@ void faults_poll(void)
     if (faults.decisions != reference_decisions() && one_in(4))
         faults.polls_left = 1 + draw(3);
     faults.decisions = reference_decisions();
+    /* So is the time from a reduce to its step, when one trainer's samples are in the others'
+     * means. */
+    bool may_kill = scenario->fault_kinds >> FAULT_KILL_TRAINER & 1;
+    if (faults.reduces != world.events[SEEN_REDUCE] && may_kill && one_in(2)) {
+        faults.aims_at_trainer = true;
+        faults.polls_left = 10 + draw(40);
+    }
+    faults.reduces = world.events[SEEN_REDUCE];
     enum sim_event fault;
     if (scenario->scripted_faults) {
         if (reference_rounds_since_fault() < 1 || !callers_are_idle())

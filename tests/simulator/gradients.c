@@ -33,8 +33,42 @@ bool gradient_fill(const struct gradient *gradient, size_t tensor, float *elemen
     for (size_t i = 0; !gradient->whole && i < count; i++)
         elements[i] *= 0.1F;
     if ((bits >> 8) % (16 * world.scenario.unusual_odds) == tensor)
-        elements[0] = INFINITY;
+        elements[0] = gradient->weight == HUGE_WEIGHT ? 0x1p100F : INFINITY;
     return true;
+}
+
+double gradients_total_weight(const struct participants *participants)
+{
+    double total = 0;
+    for (uint32_t rank = 0; rank < RANKS; rank++) {
+        const struct intent *intent = participants->intents[rank];
+        if (intent)
+            total += intent->gradient.weighted ? (double)intent->gradient.weight : 1;
+    }
+    return total;
+}
+
+uint64_t gradients_samples(const struct participants *participants)
+{
+    uint64_t own = 0;
+    uint64_t reduced = 0;
+    uint64_t unreduced = 0;
+    for (uint32_t rank = 0; rank < RANKS; rank++) {
+        if (!participants->intents[rank])
+            continue;
+        const struct gradient *gradient = &participants->intents[rank]->gradient;
+        require(!(own & gradient->samples), "rank %u has a sample that a lower rank has", rank);
+        own |= gradient->samples;
+        uint64_t in_means = 0;
+        for (size_t i = 0; i < TENSORS; i++)
+            in_means |= gradient->means[i] ? reductions[gradient->means[i]].samples : 0;
+        /* An optimizer in the trainer steps by the mean, whatever the trainer's weight. */
+        if (gradient_counts(gradient) || world.scenario.trainer_tensors)
+            reduced |= in_means;
+        unreduced |= gradient->samples & ~in_means;
+    }
+    require(!(reduced & unreduced), "a sample is in one rank's gradient and in another's mean");
+    return own | reduced;
 }
 
 bool gradients_sum(const struct participants *participants, unsigned tensors,
@@ -43,9 +77,11 @@ bool gradients_sum(const struct participants *participants, unsigned tensors,
     bool finite = true;
     state_clear(sums);
     for (uint32_t rank = 0; rank < RANKS; rank++) {
-        if (!participants->intents[rank])
+        if (!participants->intents[rank] ||
+            !gradient_counts(&participants->intents[rank]->gradient))
             continue;
         const struct gradient *gradient = &participants->intents[rank]->gradient;
+        float weight = gradient->weighted ? gradient->weight : 1;
         finite &= !gradient->overflowed;
         for (size_t i = 0; i < TENSORS; i++) {
             float *elements = state_array(sums, i, 1);
@@ -53,9 +89,9 @@ bool gradients_sum(const struct participants *participants, unsigned tensors,
             if (!(tensors >> i & 1) || !gradient_fill(gradient, i, elements))
                 continue;
             sums->arrays[i] = ARRAYS_WEIGHTS;
-            finite &= isfinite(elements[0]) != 0;
+            finite &= isfinite(weight * elements[0]) != 0;
             for (size_t k = 0, count = tensor_elements(i); k < count; k++)
-                sum[k] += elements[k];
+                sum[k] += weight * elements[k];
         }
     }
     return finite;
@@ -92,7 +128,7 @@ static double norm_of_sums(const struct model_state *sums, unsigned tensors, dou
 /* Like the trainer, this takes the tensors one scale at a time, from the least up. That order
  * decides the norm's last bits. */
 double gradients_norm(const struct clip_intent *clip, const struct model_state *sums,
-                      uint32_t member_count, const double scales[static TENSORS])
+                      double total_weight, const double scales[static TENSORS])
 {
     double type = clip->norm_type;
     double norm = 0;
@@ -103,7 +139,7 @@ double gradients_norm(const struct clip_intent *clip, const struct model_state *
         unsigned tensors = 0;
         for (size_t i = 0; i < TENSORS; i++)
             tensors |= scales[i] == least ? left & 1U << i : 0;
-        double part = least * (1.0 / member_count * norm_of_sums(sums, tensors, type));
+        double part = least * (1.0 / total_weight * norm_of_sums(sums, tensors, type));
         if (!isfinite(part))
             return part;
         norm = join_norms(norm, part, type);
@@ -113,7 +149,7 @@ double gradients_norm(const struct clip_intent *clip, const struct model_state *
 }
 
 bool gradients_clip(const struct gradient *gradient, size_t count, const struct model_state *sums,
-                    uint32_t member_count, double scales[static TENSORS])
+                    double total_weight, double scales[static TENSORS])
 {
     bool sound = true;
     for (size_t i = 0; i < TENSORS; i++)
@@ -121,7 +157,7 @@ bool gradients_clip(const struct gradient *gradient, size_t count, const struct 
     for (const struct clip_intent *clip = gradient->clips; clip < gradient->clips + count; clip++) {
         double factor = clip->max_norm;
         if (clip->norm_type != 0) {
-            double norm = gradients_norm(clip, sums, member_count, scales);
+            double norm = gradients_norm(clip, sums, total_weight, scales);
             factor = isfinite(norm) ? clip->max_norm / (norm + 1e-6) : NAN;
         }
         sound &= !isnan(factor);
@@ -147,7 +183,8 @@ void gradients_reduce(const struct participants *participants, struct round_id r
     }
     reduction->finite =
         gradients_sum(participants, participants->lowest->selected, &reduction->mean);
-    float factor = (float)(1.0 / participants->count);
+    reduction->samples = gradients_samples(participants);
+    float factor = (float)(1.0 / gradients_total_weight(participants));
     for (float *mean = reduction->mean.values; mean < state_array(&reduction->mean, BUFFER, 0);
          mean++)
         *mean *= factor;

@@ -18,8 +18,11 @@ struct clip_intent {
 struct gradient {
     uint64_t nonce; /* of its elements, and of the buffer's value */
     float rate;
-    bool whole;            /* its elements are whole numbers, so that a norm of them is exact */
-    bool overflowed;       /* as in stepwell_arrays */
+    bool whole;      /* its elements are whole numbers, so that a norm of them is exact */
+    bool overflowed; /* as in stepwell_arrays */
+    bool weighted;
+    float weight;
+    uint64_t samples;      /* that the trainer has itself computed it from, as in samples.h */
     size_t means[TENSORS]; /* the reduction whose mean has replaced each tensor; 0 for none */
     struct clip_intent clips[MAX_STEP_CLIPS];
     size_t clip_count;

@@ -7,6 +7,7 @@
 #include "server/lead/job/recovery.h"
 #include "server/shard/round.h"
 #include "tests/check.h"
+#include "tests/simulator/schedule.h"
 #include "tests/simulator/simulation.h"
 #include "tests/simulator/state.h"
 
@@ -33,6 +34,10 @@ static enum core_fault {
     STALE_CLIP,
     EDIT_UNSAVED,
     RESTORE_UNBRANCHED,
+    WEIGHT_IGNORED,
+    STALE_BATCHES,
+    MEAN_WITHOUT_SAMPLES,
+    CURSOR_NOT_RESTORED,
     INVARIANT_DROPPED,
     INTERNAL_ERROR_DROPPED,
 } planted;
@@ -58,6 +63,10 @@ WRAP(round_advance);
 WRAP(clips_rewind);
 WRAP(saves_note_edit);
 WRAP(lineage_copy);
+WRAP(batch_weigh_source);
+WRAP(sampler_give_up);
+WRAP(sampler_confirm_reduced);
+WRAP(sampling_replace);
 
 /* A state that is loaded from a checkpoint claims every checkpoint of the same writer as an
  * ancestor. */
@@ -225,11 +234,43 @@ void __wrap_saves_note_edit(struct job *job)
         __real_saves_note_edit(job);
 }
 
+void __wrap_batch_weigh_source(struct batch *batch, float weight)
+{
+    __real_batch_weigh_source(batch, planted == WEIGHT_IGNORED ? 1 : weight);
+}
+
+/* A trainer that has been left behind keeps its batches, and they go into its next step. */
+void __wrap_sampler_give_up(struct sampler *sampler)
+{
+    if (planted != STALE_BATCHES)
+        __real_sampler_give_up(sampler);
+}
+
+bool __wrap_sampler_confirm_reduced(struct sampler *sampler, struct status *status)
+{
+    return planted == MEAN_WITHOUT_SAMPLES || __real_sampler_confirm_reduced(sampler, status);
+}
+
+void __wrap_sampling_replace(struct job *job, struct message *assignment)
+{
+    if (planted == CURSOR_NOT_RESTORED && job->sampling.assignment)
+        message_free(assignment);
+    else
+        __real_sampling_replace(job, assignment);
+}
+
 static bool passes(uint64_t seed, enum core_fault fault)
 {
     planted = fault;
     last_session = 0;
     simulation_begin(seed, false);
+    /* Only one in a thousand loses a trainer that has samples between a reduce and its step. */
+    if (fault == MEAN_WITHOUT_SAMPLES) {
+        if (world.scenario.data_length == 0 || world.scenario.min_trainers != 1)
+            return true;
+        world.scenario.call_kinds = 1U << CALLS_REDUCE;
+        world.scenario.fault_kinds = 1U << FAULT_KILL_TRAINER;
+    }
     /* Only one seed in thousands both restores a checkpoint and then saves often enough. */
     if (fault == RESTORE_UNBRANCHED && world.scenario.storage) {
         world.scenario.save_every_steps = 1;
@@ -370,6 +411,20 @@ static void a_lineage_that_claims_an_abandoned_branch_is_found(void **state)
     assert_found(RESTORE_UNBRANCHED, "from which no other goes on");
 }
 
+static void a_weight_that_is_ignored_is_found(void **state)
+{
+    (void)state;
+    assert_found(WEIGHT_IGNORED, "holds weights that are not the job's");
+}
+
+static void samples_that_are_lost_or_repeated_are_found(void **state)
+{
+    (void)state;
+    assert_found(STALE_BATCHES, "sample");
+    assert_found(MEAN_WITHOUT_SAMPLES, "does not have the samples of the job's steps");
+    assert_found(CURSOR_NOT_RESTORED, "does not have the samples of the job's steps");
+}
+
 static void an_internal_error_is_found_even_if_nobody_reports_it(void **state)
 {
     (void)state;
@@ -397,6 +452,8 @@ int main(void)
         cmocka_unit_test(a_clip_that_is_not_measured_again_is_found),
         cmocka_unit_test(a_checkpoint_that_lacks_a_store_is_found),
         cmocka_unit_test(a_lineage_that_claims_an_abandoned_branch_is_found),
+        cmocka_unit_test(a_weight_that_is_ignored_is_found),
+        cmocka_unit_test(samples_that_are_lost_or_repeated_are_found),
         cmocka_unit_test(an_internal_error_is_found_even_if_nobody_reports_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

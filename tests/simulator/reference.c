@@ -7,6 +7,7 @@
 #include "tests/simulator/answers.h"
 #include "tests/simulator/checkpoints.h"
 #include "tests/simulator/gradients.h"
+#include "tests/simulator/samples.h"
 
 enum {
     MAX_STATES = 2048
@@ -195,7 +196,7 @@ static void update(struct model_state *state, const struct participants *partici
     for (size_t i = 0; i < TENSORS; i++) {
         if (!sums->arrays[i])
             continue;
-        float factor = (float)(1.0 / participants->count * reference.scales[i]);
+        float factor = (float)(1.0 / gradients_total_weight(participants) * reference.scales[i]);
         if (world.scenario.whole_tensors >> i & 1)
             apply_muon(state, i, rate, factor, state_array(sums, i, 0));
         else
@@ -245,7 +246,7 @@ static bool is_clipped_correctly(const struct participants *participants,
             continue;
         double scales[TENSORS];
         bool sound = gradients_clip(&intent->gradient, intent->gradient.clip_count, sums,
-                                    participants->count, scales);
+                                    gradients_total_weight(participants), scales);
         bool same = skipped != sound;
         for (size_t i = 0; !skipped && i < TENSORS; i++)
             same &= !sums->arrays[i] || scales[i] == reference.scales[i];
@@ -253,6 +254,22 @@ static bool is_clipped_correctly(const struct participants *participants,
             return true;
     }
     return false;
+}
+
+/* A step uses up its samples whether it is applied or skipped. */
+static void take_samples(struct model_state *state, const struct participants *participants)
+{
+    uint64_t samples = gradients_samples(participants);
+    require(!(state->samples & samples), "step %" PRIu64 " repeats the samples 0x%" PRIx64,
+            state->step, state->samples & samples);
+    if (samples_complete_epochs(state->samples | samples) > samples_complete_epochs(state->samples))
+        count_event(SEEN_DATA_EPOCH);
+    state->samples |= samples;
+    for (uint32_t rank = 0; rank < RANKS; rank++)
+        if (participants->intents[rank])
+            samples &= ~participants->intents[rank]->gradient.samples;
+    if (samples)
+        count_event(SEEN_SAMPLES_BY_MEAN);
 }
 
 static void step(const struct participants *participants, struct round_id round_id, bool skipped)
@@ -273,6 +290,7 @@ static void step(const struct participants *participants, struct round_id round_
         transition->nonces[rank] =
             participants->intents[rank] ? participants->intents[rank]->gradient.nonce : 0;
     transition->skipped = skipped;
+    take_samples(&states[reference.now], participants);
     states[reference.now].step++;
     if (!skipped) {
         transition->written = state_assigned(&sums) | 1U << BUFFER;
@@ -280,6 +298,9 @@ static void step(const struct participants *participants, struct round_id round_
         transition->written |= take_trainers_step(&states[reference.now], participants->lowest);
     }
     count_event(skipped ? SEEN_SKIP : SEEN_STEP);
+    if (participants->lowest->gradient.weighted)
+        count_event(gradients_total_weight(participants) > 0 ? SEEN_WEIGHTED_STEP
+                                                             : SEEN_WEIGHTLESS_STEP);
     if (participants->count < world.scenario.world_size)
         count_event(SEEN_STEP_WITHOUT_RANK);
 }
@@ -381,6 +402,8 @@ static void on_checkpoint_loaded(struct round_id round, struct round_id start)
             states[before].step, states[saved].step);
     checkpoints_check_choice(reference.load_checkpoint);
     count_event(same ? SEEN_RELOAD : SEEN_ROLLBACK);
+    if (states[before].samples & ~states[saved].samples)
+        count_event(SEEN_SAMPLES_ROLLED_BACK);
     add_state(saved, start)->round++;
     if (shards_have_state)
         keep_unsaved_weights(&states[before], &states[reference.now]);
@@ -397,10 +420,19 @@ static void on_commit_load(struct round_id round, uint64_t epoch)
     bool by_member = participants.lowest && participants.lowest->nonce == reference.load_nonce;
     count_event(by_member ? SEEN_LOAD : SEEN_RESTORE);
     require(world.disrupted || by_member, "a load took a state that was not the lowest rank's");
+    uint64_t kept_samples = by_member ? states[reference.now].samples : 0;
     make_origin(add_outcome(NO_STATE, start, by_member ? &participants : &(struct participants){0}),
                 true);
     transitions[reference.now].replaces = by_member ? reference.now - 1 : 0;
     nonce_state(reference.load_nonce, &states[reference.now]);
+    states[reference.now].samples = kept_samples;
+    if (nonce_has_cursor(reference.load_nonce)) {
+        struct sim_cursor cursor;
+        states[reference.now].samples =
+            samples_of_cursor(cursor_make(&cursor, reference.load_nonce));
+        transitions[reference.now].loads_cursor = true;
+        count_event(SEEN_CURSOR_LOADED);
+    }
 }
 
 /* ---- The lead's frames. The lead sends each to several peers, and sends some again later. */

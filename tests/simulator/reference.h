@@ -17,6 +17,7 @@ struct transition {
     uint64_t nonces[RANKS]; /* of a step's gradients; 0 for a rank that gave none */
     unsigned written;       /* the tensors that its round sends the members */
     bool skipped;
+    bool loads_cursor;
     uint64_t digest; /* of a store */
 
     /* A state inherits these from its parent, which for a reload is the state that was saved. */

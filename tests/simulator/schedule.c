@@ -3,7 +3,9 @@
 #include <math.h>
 
 enum {
-    ALL_RANKS = (1 << RANKS) - 1
+    ALL_RANKS = (1 << RANKS) - 1,
+    /* A cursor may undo the run's progress through its data, so only these first steps load one. */
+    CURSOR_LOAD_STEPS = 6,
 };
 
 /* A random stream that is the same for every rank, and separate from the world's own. */
@@ -153,7 +155,8 @@ void schedule_make(struct schedule *schedule, uint64_t step)
         add_comparison(chooser, 1);
     if (has_call(chooser, CALLS_OBJECT))
         add(chooser, ACTION_OBJECT, choose_few_ranks(chooser))->topic = 3;
-    if (has_call(chooser, CALLS_REDUCE))
+    bool reduces = has_call(chooser, CALLS_REDUCE);
+    if (reduces)
         add_reduces(chooser);
 
     bool compares = has_call(chooser, CALLS_COMPARE);
@@ -172,4 +175,14 @@ void schedule_make(struct schedule *schedule, uint64_t step)
         add_store(chooser, false);
     add(chooser, ACTION_STEP, ALL_RANKS);
     schedule->keeps_optimizer_state = is_unusual(chooser);
+    schedule->loads_cursor = step < CURSOR_LOAD_STEPS && choose(chooser, 2);
+    schedule->weighted = world.scenario.weighted && choose(chooser, 6) > 0;
+    schedule->weighs_late = schedule->weighted && !reduces && choose(chooser, 4) == 0;
+
+    /* A rank that clips the plain mean by itself would disagree with the others' weighted step. */
+    schedule->clips_plain_mean = schedule->weighs_late && choose(chooser, 2);
+    for (size_t i = schedule->first_clip; i < schedule->count; i++)
+        if (schedule->entries[i].action == ACTION_CLIP && schedule->entries[i].ranks != ALL_RANKS)
+            schedule->clips_plain_mean = false;
+    schedule->may_repeat &= !schedule->clips_plain_mean;
 }

@@ -46,8 +46,12 @@ struct schedule {
     unsigned sitting_out; /* a bit for each rank */
     bool assigns;
     bool loads;
-    bool measures;  /* the step takes a norm, so its gradients must be whole numbers */
-    bool own_lists; /* a rank's clips leave out the tensors for which it has no gradient */
+    bool loads_cursor;
+    bool weighted;
+    bool weighs_late;      /* the step gives another weight than its clips did */
+    bool clips_plain_mean; /* those gave none at all */
+    bool measures;         /* the step takes a norm, so its gradients must be whole numbers */
+    bool own_lists;        /* a rank's clips leave out the tensors for which it has no gradient */
     bool keeps_optimizer_state; /* the step gives no list */
     bool may_repeat;            /* a rank may take back its clips and make them again by itself */
     size_t first_clip;

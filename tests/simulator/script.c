@@ -29,8 +29,10 @@ static struct intent *begin_intent(struct script *script, Wire__Goal goal)
  * to find them. */
 static struct arrays begin_call(struct script *script)
 {
+    const struct gradient *gradient = &script->intent.gradient;
     script->goal = script->intent.goal;
-    trace(script->process->name, "calls for goal %d", script->goal);
+    trace(script->process->name, "calls for goal %d, with weight %g", script->goal,
+          gradient->weighted ? (double)gradient->weight : 1);
     script->attached = false;
     script->forward_count = 0;
     script->previous_start_state = script->start_state;
@@ -39,7 +41,9 @@ static struct arrays begin_call(struct script *script)
     state_copy(&script->before, &script->memory);
     return (struct arrays){.weights = script->weights,
                            .gradients = script->gradients,
-                           .overflowed = script->intent.gradient.overflowed};
+                           .overflowed = gradient->overflowed,
+                           .weighted = gradient->weighted,
+                           .gradient_weight = (double)gradient->weight};
 }
 
 static const bool *to_flags(unsigned tensors, bool flags[static TENSORS])
@@ -66,6 +70,19 @@ static void fill_gradients(struct script *script)
     nonce_assign(script->intent.gradient.nonce, 1U << BUFFER, &script->memory);
 }
 
+/* Gives the gradient a weight if it is to have one. A weight of 0 goes with the plain mean too. */
+static void draw_weight(struct gradient *gradient, bool weighted)
+{
+    bool is_zero = world.scenario.weighted && one_in(weighted ? 4 : 8);
+    gradient->weighted = weighted || is_zero;
+    if (!weighted || is_zero)
+        gradient->weight = 0;
+    else if (gradient->whole)
+        gradient->weight = (float)(1 + draw(8));
+    else
+        gradient->weight = one_in(8) ? HUGE_WEIGHT : 0.1F * (float)(1 + draw(100));
+}
+
 static void make_gradient(struct script *script)
 {
     uint64_t step = reference_state(script->current_state)->step;
@@ -74,6 +91,8 @@ static void make_gradient(struct script *script)
                           .rate = 0.25F / (float)(1 + step % 3),
                           .whole = script->schedule.measures,
                           .overflowed = one_in(16 * world.scenario.unusual_odds)};
+    draw_weight(&script->intent.gradient,
+                script->schedule.weighted && !script->schedule.clips_plain_mean);
     fill_gradients(script);
     script->has_gradient = true;
 }
@@ -88,6 +107,7 @@ static void use_gradient(struct script *script)
     if (edits || !script->has_gradient)
         make_gradient(script);
     nonce_assign(script->intent.gradient.nonce, 1U << BUFFER, &script->memory);
+    script->intent.gradient.samples = script->loader.used;
     script->gradient_in_use = true;
 }
 
@@ -103,6 +123,7 @@ bool script_join(struct script *script)
                                   .world_size = scenario->world_size,
                                   .min_trainers = scenario->min_trainers,
                                   .resume = script->resumes,
+                                  .run = scenario->same_run ? 1 : 0,
                                   .timeout_ms = scenario->timeout_ms,
                                   .spec = &script->spec,
                                   .device = world.device,
@@ -124,6 +145,7 @@ bool script_join(struct script *script)
         script->core = trainer_join(&setup, &arrays, world.now_ms, &status);
     if (!script->core)
         check_error(process, &status);
+    loader_begin(&script->loader, process, script->core);
     return script->core != NULL;
 }
 
@@ -140,6 +162,12 @@ static bool step(struct script *script, struct status *status)
 {
     begin_intent(script, WIRE__GOAL__GOAL_STEP);
     use_gradient(script);
+    if (script->schedule.weighs_late) {
+        draw_weight(&script->intent.gradient, true);
+        fill_gradients(script);
+        if (script->intent.gradient.clip_count > 0)
+            count_event(SEEN_LATE_WEIGHT);
+    }
     if (script->intent.gradient.overflowed)
         count_event(SEEN_OVERFLOWED);
     /* Each rank's own optimizer gives other results, so that the job shows whose it has taken. */
@@ -256,9 +284,13 @@ static bool assign(struct script *script, unsigned edited, struct status *status
 
 static bool load(struct script *script, uint64_t step_count, struct status *status)
 {
-    begin_intent(script, WIRE__GOAL__GOAL_LOAD)->nonce = nonce_draw(step_count + draw(3));
+    begin_intent(script, WIRE__GOAL__GOAL_LOAD)->nonce =
+        nonce_draw_state(step_count + draw(3), script->schedule.loads_cursor);
     nonce_state(script->intent.nonce, &script->scratch);
     state_view(&script->scratch, false, &script->load_view);
+    if (nonce_has_cursor(script->intent.nonce))
+        script->load_view.state_buffers.cursor =
+            cursor_make(&script->load_cursor, script->intent.nonce);
     struct arrays arrays = begin_call(script);
     give_optimizer_state(script, script->intent.nonce, &arrays);
     return trainer_load(script->core, &arrays, &script->load_view.state_buffers, world.now_ms,
@@ -288,13 +320,18 @@ static bool open_step(struct script *script, struct status *status)
     const struct schedule *schedule = &script->schedule;
     uint64_t step_count = reference_state(script->current_state)->step;
     bool replaced = reference_transition(script->current_state)->replaced || script->was_declined;
-    if (schedule->sitting_out >> script->rank & 1 && !script->all_out)
+    if (schedule->sitting_out >> script->rank & 1 && !script->all_out) {
+        loader_pause(&script->loader);
         return sit_out(script, status);
+    }
     if (!replaced && schedule->assigns)
         return assign(script, 0, status);
     if (!replaced && schedule->loads)
         return load(script, step_count, status);
-    return true;
+    if (loader_use_batches(&script->loader))
+        return true;
+    count_event(SEEN_NO_SHARE);
+    return sit_out(script, status);
 }
 
 /* Discards the step's clips, to make them again on a new gradient. After a reduce the gradient is
@@ -372,6 +409,21 @@ static void take_mean(struct script *script, size_t reduction)
     fill_gradients(script);
 }
 
+/* Takes note of what the call has done with the trainer's batches. `before` is the state that the
+ * trainer had when the call began. */
+static void follow_batches(struct script *script, size_t before, const struct call_result *result)
+{
+    bool succeeded = result->refusal.code == CODE_OK && !result->declined;
+    bool gave_cursor =
+        script->goal == WIRE__GOAL__GOAL_LOAD && nonce_has_cursor(script->intent.nonce);
+    if (result->refusal.code == CODE_REJOINED || (succeeded && gave_cursor))
+        loader_forget(&script->loader);
+    else if (succeeded && script->goal == WIRE__GOAL__GOAL_STEP)
+        script->loader.used &= ~script->intent.gradient.samples;
+    else if (before != NO_STATE && !reference_same_origin(before, script->current_state))
+        loader_drop_used(&script->loader);
+}
+
 void script_finish_call(struct script *script)
 {
     const struct call_result *result = trainer_result(script->core);
@@ -381,6 +433,7 @@ void script_finish_call(struct script *script)
     if (script->current_state == NO_STATE)
         return;
     bool failed = result->refusal.code != CODE_OK;
+    follow_batches(script, before, result);
     if (script->goal == WIRE__GOAL__GOAL_MEASURE &&
         (failed || isinf(gradient->clips[gradient->clip_count - 1].max_norm)))
         gradient->clip_count--;
@@ -438,6 +491,8 @@ bool script_backward(struct script *script)
 
 void script_forward(struct script *script)
 {
+    if (script->forward_count == 0 && trainer_has_weights(script->core, 1))
+        loader_run_ahead(&script->loader);
     for (; script->forward_count < TENSORS &&
            trainer_has_weights(script->core, script->forward_count + 1);
          script->forward_count++) {

@@ -7,6 +7,7 @@
 
 #include "client/core/trainer.h"
 #include "tests/simulator/checked_query.h"
+#include "tests/simulator/loader.h"
 #include "tests/simulator/schedule.h"
 
 /* Before script_join(), the owner zeroes the fields up to `query`, and then sets `process`, `rank`
@@ -16,6 +17,7 @@ struct script {
     uint32_t rank;
     struct optimizer_spec spec;
     struct trainer *core;
+    struct loader loader;
     size_t current_state; /* that the trainer has caught up with; NO_STATE until it has joined */
     bool resumes;
     bool newcomer;        /* it has made no call but its join */
@@ -51,6 +53,7 @@ struct script {
     const void *gradients[TENSORS];
     void *means[TENSORS];
     struct state_view load_view; /* of `scratch` */
+    struct sim_cursor load_cursor;
 
     struct checked_query query;
     struct sim_optimizer_state optimizer; /* of the step or the load */

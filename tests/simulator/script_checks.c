@@ -175,9 +175,23 @@ static void check_assignment(const struct script *script, const struct call_resu
     }
 }
 
+/* Returns whether the other members have loaded a cursor while the trainer sat out with batches. */
+static bool has_lost_batches_to_load(const struct script *script)
+{
+    bool loaded = false;
+    for (size_t i = script->start_state + 1; i <= reference_now(); i++)
+        loaded |= reference_transition(i)->loads_cursor;
+    return loaded && script->goal == WIRE__GOAL__GOAL_SIT_OUT &&
+           loader_held_samples(&script->loader);
+}
+
 static void check_rejoined(const struct script *script, const struct status *refusal)
 {
     count_event(SEEN_REJOINED);
+    if (has_lost_batches_to_load(script)) {
+        world.disrupted = true;
+        return;
+    }
     if (script->goal == WIRE__GOAL__GOAL_REDUCE && sat_out_instead(script))
         count_event(SEEN_REDUCE_DECLINED);
     bool epoch_changed = script->intent.base_state == NO_STATE ||
@@ -225,6 +239,17 @@ static uint64_t check_result(const struct script *script, const struct call_resu
     }
 }
 
+static void check_cursor(const struct script *script)
+{
+    struct data_cursor *cursor = &trainer_sampler(script->core)->cursor;
+    uint64_t samples = reference_state(script->current_state)->samples;
+    uint64_t used = cursor->wire.order ? data_cursor_samples_used(&cursor->wire) : 0;
+    require(samples_of_cursor(data_cursor_wire(cursor)) == samples &&
+                used == samples_in_current_epoch(samples),
+            "%s's cursor does not have the samples of the job's steps, 0x%" PRIx64,
+            script->process->name, samples);
+}
+
 /* ---- Standing */
 
 static void track_standing(struct script *script, const struct call_result *result)
@@ -269,6 +294,7 @@ size_t script_check_return(struct script *script)
     }
     uint64_t fingerprint = check_result(script, result);
     answers_check_return(name, script->rank, script->intent.call, fingerprint);
+    check_cursor(script);
     track_standing(script, result);
     bool has_reduced = script->goal == WIRE__GOAL__GOAL_REDUCE && result->refusal.code == CODE_OK;
     return has_reduced ? (size_t)fingerprint : 0;

@@ -8,6 +8,7 @@
 #include "tests/simulator/faults.h"
 #include "tests/simulator/network.h"
 #include "tests/simulator/reference.h"
+#include "tests/simulator/samples.h"
 #include "tests/simulator/schedule.h"
 #include "tests/simulator/servers.h"
 #include "tests/simulator/trainers.h"
@@ -40,6 +41,22 @@ static uint32_t draw_call_kinds(void)
     return kinds;
 }
 
+static void draw_data(struct scenario *scenario, bool benign)
+{
+    scenario->data_epochs = 1 + draw(MAX_DATA_EPOCHS);
+    scenario->data_length = 1 + draw(MAX_SAMPLES / MAX_DATA_EPOCHS);
+    scenario->shuffle = !one_in(4);
+    if (benign || one_in(2))
+        return;
+    /* Samples are most at risk in a job that outlives its trainers, or goes back to a checkpoint.
+     */
+    scenario->world_size = 2 + draw(RANKS - 1);
+    scenario->min_trainers = 1;
+    scenario->fault_kinds |= 1U << FAULT_KILL_TRAINER | 1U << FAULT_KILL_SHARD;
+    scenario->fault_count += 4;
+    scenario->call_kinds |= one_in(2) ? 1U << CALLS_REDUCE : 0;
+}
+
 static void draw_scenario(struct scenario *scenario)
 {
     bool benign = one_in(3);
@@ -68,6 +85,10 @@ static void draw_scenario(struct scenario *scenario)
     if (scenario->optimizer_state && one_in(2))
         scenario->trainer_tensors = (1 + draw(TRAINED_TENSORS)) & ~scenario->whole_tensors;
     scenario->slice_ms = scenario->whole_tensors && !scenario->short_timeout && one_in(4) ? 20 : 0;
+    scenario->weighted = one_in(3);
+    scenario->same_run = one_in(4) && !(scenario->fault_kinds >> FAULT_RESTORE & 1);
+    if (one_in(4))
+        draw_data(scenario, benign);
 }
 
 void simulation_begin(uint64_t seed, bool tracing)
@@ -107,8 +128,8 @@ static void poll_due_processes(void)
     }
 }
 
-/* Runs until the faults are over, every rank has got through two more rounds, and a reader has
- * succeeded after that. */
+/* Runs until the faults are over, every rank has got through two more rounds, all data epochs are
+ * complete, and a reader has succeeded after that. */
 static void run_to_recovery(void)
 {
     size_t goal = NO_STATE;
@@ -124,6 +145,9 @@ static void run_to_recovery(void)
         if (goal == NO_STATE)
             goal = reference_round() + 2;
         if (reference_round() < goal || !trainers_have_reached(goal) || !callers_are_idle())
+            continue;
+        if (samples_complete_epochs(reference_state(reference_now())->samples) <
+            world.scenario.data_epochs)
             continue;
         if (world.events[SEEN_READ] > reads)
             return;

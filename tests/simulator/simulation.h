@@ -4,10 +4,13 @@
  * The files form layers, and each calls only those that are listed after it.
  *
  * The run
- *   simulation.c     draws the scenario, polls the processes, and requires progress after the
- * faults faults.c         decides what goes wrong, and when The processes trainers.c       a
- * trainer's process, with its lease thread script.c         the calls that a trainer makes
+ *   simulation.c     draws the scenario, polls the processes, and requires progress after faults
+ *   faults.c         decides what goes wrong, and when
+ * The processes
+ *   trainers.c       a trainer's process, with its lease thread
+ *   script.c         the calls that a trainer makes
  *   script_checks.c  checks what each of those calls returns
+ *   loader.c         draws a trainer's batches, and holds them until a step takes them
  *   schedule.c       lists the calls of each step
  *   callers.c        readers, and an operator who saves, restores and deletes
  *   checked_query.c  a read or a save through the library
@@ -20,6 +23,7 @@
  *   gradients.c      sums, means, norms and clips
  *   intents.c        what each trainer asked of each round
  *   checkpoints.c    the checkpoints that are stored
+ *   samples.c        the data set, and sets of its samples
  *   state.c          the model, and one state of it
  * The base
  *   network.c        carries links as gRPC does, with packet.c and clone.c

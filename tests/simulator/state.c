@@ -4,6 +4,7 @@
 
 enum {
     STEP_BITS = 12,
+    CURSOR_BIT = STEP_BITS + 1,
     MUON_GROUP = 1,
     TRAINER_GROUP = 2,
 };
@@ -144,6 +145,7 @@ bool state_same(const struct model_state *a, const struct model_state *b)
 {
     bool same = state_same_weights(a, b) && (a->optimizer_unread || b->optimizer_unread ||
                                              a->optimizer_digest == b->optimizer_digest);
+    same &= a->samples == b->samples;
     for (size_t i = 0; same && i < TENSORS; i++)
         same = a->steps[i] == b->steps[i] && a->arrays[i] == b->arrays[i] &&
                (!(a->arrays[i] & ARRAYS_MOMENTS) ||
@@ -154,6 +156,17 @@ bool state_same(const struct model_state *a, const struct model_state *b)
 uint64_t nonce_draw(uint64_t step)
 {
     return (draw_word() >> 24 | 1) << STEP_BITS | step;
+}
+
+uint64_t nonce_draw_state(uint64_t step, bool with_cursor)
+{
+    uint64_t bit = UINT64_C(1) << CURSOR_BIT;
+    return with_cursor ? nonce_draw(step) | bit : nonce_draw(step) & ~bit;
+}
+
+bool nonce_has_cursor(uint64_t nonce)
+{
+    return world.scenario.data_length > 0 && nonce >> CURSOR_BIT & 1;
 }
 
 void nonce_fill(uint64_t nonce, size_t tensor, size_t array, float *values)

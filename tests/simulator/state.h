@@ -34,6 +34,7 @@ struct model_state {
     uint64_t optimizer_nonce; /* known only in a state that was made, and not read */
     uint64_t optimizer_digest;
     bool optimizer_unread; /* the state was read by a call that leaves the optimizer state out */
+    uint64_t samples;      /* that have gone into its steps, as in samples.h */
     float values[ARRAYS * MAX_ELEMENTS];
 };
 
@@ -74,6 +75,10 @@ bool state_same(const struct model_state *a, const struct model_state *b);
 
 /* Returns a fresh nonce. A state that is made from it has this step count. */
 uint64_t nonce_draw(uint64_t step);
+
+/* As nonce_draw(), for a state to load, which may bring a cursor of its own. */
+uint64_t nonce_draw_state(uint64_t step, bool with_cursor);
+bool nonce_has_cursor(uint64_t nonce);
 
 /* Fills one array with the nonce's values, which are small integers. */
 void nonce_fill(uint64_t nonce, size_t tensor, size_t array, float *values);

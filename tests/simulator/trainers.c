@@ -167,7 +167,8 @@ static void start(struct sim_trainer *trainer, uint32_t rank)
     memset(script, 0, offsetof(struct script, query));
     script->process = &trainer->process;
     script->rank = rank;
-    script->resumes = world.disrupted || world.scenario.min_trainers || trainer->has_reopened;
+    script->resumes = !world.scenario.same_run &&
+                      (world.disrupted || world.scenario.min_trainers || trainer->has_reopened);
     trainer->activity = CALLING;
     if (!script_join(script))
         end(trainer);
@@ -206,6 +207,8 @@ static void compute(struct sim_trainer *trainer)
 {
     bool fast =
         reference_rounds_since_fault() < FAST_ROUNDS || script_is_mid_step(&trainer->script);
+    /* A run with a sampler goes on until its data epochs are complete, which takes many steps. */
+    fast |= world.scenario.data_length > 0 && world.now_ms >= world_healed_ms();
     uint32_t max_ms = fast ? 4 : 600;
     if (one_in(200))
         max_ms = 3 * LEASE_MS / 2;

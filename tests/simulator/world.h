@@ -63,7 +63,12 @@ struct scenario {
     unsigned whole_tensors;   /* a bit for each trained tensor that Muon steps, and not SGD */
     unsigned trainer_tensors; /* a bit for each other one that the trainers step */
     bool optimizer_state;     /* steps and loads bring one */
-    uint32_t slice_ms;        /* how long a shard takes over each slice of an update */
+    bool weighted;            /* most steps give their gradients weights */
+    uint32_t data_length;     /* how many samples there are; 0 if the trainers use no sampler */
+    uint32_t data_epochs;     /* the trainers' later steps take no samples */
+    bool shuffle;
+    bool same_run;     /* restarted trainers resume by the id of their run alone */
+    uint32_t slice_ms; /* how long a shard takes over each slice of an update */
     uint32_t latency_ms;
     uint32_t unusual_odds; /* one call in this many is of each unusual kind */
     uint32_t call_kinds;   /* a bit for each `enum call_kind` */
