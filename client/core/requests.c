@@ -119,6 +119,10 @@ void requests_send_ready(struct trainer *trainer)
                             ready.goal == WIRE__GOAL__GOAL_REDUCE || is_sitting_out(trainer);
     if (tells_of_batches && sampler_describe(&trainer->sampler, &batches))
         ready.batches = &batches;
+    /* With a weight of 0, the trainer's mean reaches the step only through an optimizer of its own.
+     * If the members that do push that mean are lost, their samples must go out again. */
+    if (has_zero_weight(trainer) && !optimizer_spec_trainer_steps_any(trainer->setup.spec))
+        batches.n_reduced = 0;
 
     Wire__OptimizerState state = WIRE__OPTIMIZER_STATE__INIT;
     const Wire__OptimizerState *given = optimizer_source_state(&trainer->exchange.optimizer);
