@@ -149,14 +149,14 @@ static bool gives_cursor(const struct trainer *trainer)
     return trainer->goal == WIRE__GOAL__GOAL_LOAD && trainer->upload.record.cursor;
 }
 
-/* Returns whether the round that the trainer pushed to has replaced the job's cursor without the
- * caller's knowing, while the caller holds batches that the old cursor gave it. */
+/* Returns whether the round that the trainer pushed to has loaded a cursor, without the caller's
+ * knowing, under which the caller cannot keep its batches. */
 static bool has_lost_batches(const struct trainer *trainer, const Wire__Frame *frame)
 {
     bool may_be_load =
         frame->epoch != trainer->pushed.epoch && trainer->goal != WIRE__GOAL__GOAL_STEP;
-    return may_be_load && !gives_cursor(trainer) && trainer->sampler.drawn_end > 0 &&
-           !sampler_has_cursor(&trainer->sampler, frame->join_response->assignment);
+    return may_be_load && !gives_cursor(trainer) &&
+           !sampler_can_keep_batches(&trainer->sampler, frame->join_response->assignment);
 }
 
 /* Brings the sampler up to date with the round that the trainer pushed to, whose Decision it has

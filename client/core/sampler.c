@@ -277,3 +277,20 @@ bool sampler_has_cursor(const struct sampler *sampler, const Wire__Assignment *a
     return ours->n_used == 0 ||
            memcmp(ours->used, theirs->used, ours->n_used * sizeof *ours->used) == 0;
 }
+
+bool sampler_can_keep_batches(const struct sampler *sampler, const Wire__Assignment *assignment)
+{
+    if (sampler->drawn_end == 0)
+        return true;
+    if (!assignment || !data_order_equal(assignment->cursor->order, &sampler->order))
+        return false;
+    const Wire__DataCursor *cursor = assignment->cursor;
+    for (size_t i = 0; i < sampler->drawn_end; i++) {
+        const struct sample_batch *batch = &sampler->batches[i];
+        uint64_t epochs_ahead = batch->data_epoch - cursor->data_epoch;
+        if (data_cursor_has_used(cursor, batch->positions, NULL) ||
+            batch->epoch_first != cursor->first + epochs_ahead * cursor->order->length)
+            return false;
+    }
+    return true;
+}

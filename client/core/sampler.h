@@ -76,5 +76,9 @@ bool sampler_take_cursor(struct sampler *sampler, const Wire__Assignment *assign
 /* Returns whether the sampler has the same cursor as a checked Assignment, which may be NULL. */
 bool sampler_has_cursor(const struct sampler *sampler, const Wire__Assignment *assignment);
 
+/* Returns whether the drawn and used batches are the same samples, and still unused, under the
+ * cursor of a checked Assignment, which may be NULL. */
+bool sampler_can_keep_batches(const struct sampler *sampler, const Wire__Assignment *assignment);
+
 /* Gives up the share and every batch, as the job may have given them to other members. */
 void sampler_give_up(struct sampler *sampler);

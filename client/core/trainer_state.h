@@ -15,6 +15,7 @@
  *   connections.c     Opens and closes the channels to the shards.
  *   phase.c           Moves the trainer from one phase to the next.
  *
+ * sampler.c and clips.c keep parts of this state, and know nothing of the rest.
  * invariants.c says which states may occur together. */
 #pragma once
 

@@ -70,7 +70,9 @@ typedef enum stepwell_log_level {
 } stepwell_log_level;
 
 typedef enum stepwell_resume {
-    STEPWELL_RESUME_DEFAULT = 0, /* as STEPWELL_RESUME says, or else yes only with `min_trainers` */
+    /* As STEPWELL_RESUME says, or else yes with `min_trainers`, or for a job that has stepped in
+     * the same run of a launcher, which STEPWELL_RUN_ID may name. */
+    STEPWELL_RESUME_DEFAULT = 0,
     STEPWELL_RESUME_NO = 1,
     STEPWELL_RESUME_YES = 2,
 } stepwell_resume;
@@ -411,8 +413,9 @@ stepwell_code stepwell_draw_batch(stepwell_trainer *trainer, uint64_t last_data_
  * into the one after it. */
 stepwell_code stepwell_use_batch(stepwell_trainer *trainer, stepwell_status *status);
 
-/* Returns the batches that are drawn and not used, so that they go out again. With `used_too` it
- * also returns those that were to go into the next step, whose gradient the caller must drop. */
+/* Returns the batches that are drawn and not used. They go out again after the next step or
+ * `all_out`, unless this trainer draws them again before that. With `used_too` it also returns
+ * those that were to go into the next step, whose gradient the caller must drop. */
 stepwell_code stepwell_return_batches(stepwell_trainer *trainer, bool used_too,
                                       stepwell_status *status);
 

@@ -89,6 +89,7 @@ enum {
     EPOCHS = 3,
     MAX_LENGTH = 40,
     MAX_RANKS = 5,
+    MAX_BATCH = 6,
     NOBODY = -1,
 };
 
@@ -118,7 +119,7 @@ static void make_random_example(struct example *example, uint64_t *random)
     example->cursor.data_epoch = next_random(random) % 4;
     example->cursor.first = example->cursor.data_epoch * (1 + next_random(random) % 50);
     for (size_t rank = 0; rank < MAX_RANKS; rank++)
-        example->batch_sizes[rank] = next_random(random) % 7;
+        example->batch_sizes[rank] = next_random(random) % (MAX_BATCH + 1);
 
     struct position_set used = {0};
     struct position_set drawn = {0};
@@ -150,10 +151,11 @@ static void deal_epoch(const struct example *example, uint64_t epoch, int *owner
     }
     for (size_t row = epoch * MAX_LENGTH; row < (epoch + 1) * MAX_LENGTH; row++) {
         uint64_t sizes[MAX_RANKS] = {0};
-        for (size_t turn = 0; left > 0 && turn < 6 * ranks; turn++) {
-            if (sizes[turn % ranks] < example->batch_sizes[turn % ranks]) {
-                sizes[turn % ranks]++;
-                left--;
+        for (size_t turn = 0; turn < MAX_BATCH; turn++) {
+            for (size_t rank = 0; left > 0 && rank < ranks; rank++) {
+                bool has_room = sizes[rank] < example->batch_sizes[rank];
+                sizes[rank] += has_room;
+                left -= has_room;
             }
         }
         for (size_t rank = 0; rank < ranks; rank++) {

@@ -22,7 +22,7 @@ struct held_batch {
 };
 
 /* What a training script keeps. */
-struct script {
+struct sampling_script {
     struct test_trainer *trainer;
     Wire__Goal call; /* the last one that it began */
     size_t held_count;
@@ -30,12 +30,12 @@ struct script {
     struct held_batch held[MAX_HELD];
 };
 
-struct run {
+struct trial {
     uint64_t random;
     struct test_cluster *cluster;
     Wire__DataOrder order;
     bool reduces;
-    struct script scripts[RANKS];
+    struct sampling_script scripts[RANKS];
     uint64_t step_count;
     float weights[EPOCHS * MAX_LENGTH]; /* after that many steps */
 };
@@ -43,26 +43,27 @@ struct run {
 /* How often each fault has fired, over all seeds. */
 static unsigned kills, rejoins, missed_steps;
 
-static uint64_t pick(struct run *run, uint64_t count)
+static uint64_t pick(struct trial *trial, uint64_t count)
 {
-    return next_random(&run->random) % count;
+    return next_random(&trial->random) % count;
 }
 
-static void start_script(struct run *run, uint32_t rank)
+static void start_script(struct trial *trial, uint32_t rank)
 {
-    struct test_join_options options = {rank, RANKS, pick(run, 2), .resume = true,
+    struct test_join_options options = {rank, RANKS, pick(trial, 2), .resume = true,
                                         .min_trainers = 1};
-    run->scripts[rank] = (struct script){.trainer = test_cluster_join(run->cluster, options)};
+    trial->scripts[rank] =
+        (struct sampling_script){.trainer = test_cluster_join(trial->cluster, options)};
     for (size_t i = 0; i < TEST_TENSOR_COUNT; i++)
-        run->scripts[rank].trainer->gradients[i] = NULL;
+        trial->scripts[rank].trainer->gradients[i] = NULL;
 }
 
 /* Draws batches until the script holds `count`, or its share has no more in the job's next two data
  * epochs. */
-static void draw_ahead(struct run *run, struct script *script, size_t count)
+static void draw_ahead(struct trial *trial, struct sampling_script *script, size_t count)
 {
     struct sampler *sampler = trainer_sampler(script->trainer->core);
-    uint64_t last_epoch = sampler->cursor.wire.data_epoch + pick(run, 2);
+    uint64_t last_epoch = sampler->cursor.wire.data_epoch + pick(trial, 2);
     while (script->held_count < count) {
         struct status status;
         struct held_batch *batch = &script->held[script->held_count];
@@ -72,23 +73,23 @@ static void draw_ahead(struct run *run, struct script *script, size_t count)
             return;
         uint64_t epoch = sampler->batches[sampler->drawn_end - 1].data_epoch;
         for (size_t i = 0; i < batch->count; i++)
-            batch->elements[i] += epoch * run->order.length;
+            batch->elements[i] += epoch * trial->order.length;
         script->held_count++;
     }
 }
 
 /* Uses one or two batches, and makes the gradient of their mean loss. */
-static void backward(struct run *run, struct script *script)
+static void backward(struct trial *trial, struct sampling_script *script)
 {
     struct test_trainer *trainer = script->trainer;
     struct status status;
     size_t samples = 0;
-    script->used_count = script->held_count > 1 ? 1 + pick(run, 2) : 1;
+    script->used_count = script->held_count > 1 ? 1 + pick(trial, 2) : 1;
     for (size_t i = 0; i < script->used_count; i++) {
         assert_true(sampler_use(trainer_sampler(trainer->core), &status));
         samples += script->held[i].count;
     }
-    memset(trainer->gradient_buffers[ODD], 0, sizeof run->weights);
+    memset(trainer->gradient_buffers[ODD], 0, sizeof trial->weights);
     for (size_t i = 0; i < script->used_count; i++)
         for (size_t k = 0; k < script->held[i].count; k++)
             trainer->gradient_buffers[ODD][script->held[i].elements[k]] += 1 / (float)samples;
@@ -98,7 +99,7 @@ static void backward(struct run *run, struct script *script)
 }
 
 /* Takes the result of an idle script's last call, and begins its next. */
-static void advance_script(struct run *run, struct script *script)
+static void advance_script(struct trial *trial, struct sampling_script *script)
 {
     struct test_trainer *trainer = script->trainer;
     struct sampler *sampler = trainer_sampler(trainer->core);
@@ -111,7 +112,7 @@ static void advance_script(struct run *run, struct script *script)
     } else if (script->call == WIRE__GOAL__GOAL_REDUCE) {
         trainer->gradients[ODD] = trainer->means[ODD];
         script->call = WIRE__GOAL__GOAL_STEP;
-        test_trainer_step(run->cluster, trainer);
+        test_trainer_step(trial->cluster, trainer);
         return;
     } else if (script->call == WIRE__GOAL__GOAL_STEP) {
         script->held_count -= script->used_count;
@@ -119,26 +120,26 @@ static void advance_script(struct run *run, struct script *script)
                 script->held_count * sizeof *script->held);
     }
 
-    if (sampler->batch_size == 0 || pick(run, 30) == 0)
-        assert_true(sampler_set(sampler, &run->order, 1 + pick(run, MAX_BATCH), &status));
-    draw_ahead(run, script, 1 + pick(run, MAX_HELD));
-    if (pick(run, 10) == 0) {
+    if (sampler->batch_size == 0 || pick(trial, 30) == 0)
+        assert_true(sampler_set(sampler, &trial->order, 1 + pick(trial, MAX_BATCH), &status));
+    draw_ahead(trial, script, 1 + pick(trial, MAX_HELD));
+    if (pick(trial, 10) == 0) {
         sampler_return(sampler, false);
         script->held_count = 0;
-        draw_ahead(run, script, pick(run, 3));
+        draw_ahead(trial, script, pick(trial, 3));
     }
-    if (script->held_count == 0 || pick(run, 20) == 0) {
+    if (script->held_count == 0 || pick(trial, 20) == 0) {
         script->call = WIRE__GOAL__GOAL_SIT_OUT;
         assert_true(
-            trainer_sit_out(trainer->core, &trainer->arrays, run->cluster->now_ms, &status));
+            trainer_sit_out(trainer->core, &trainer->arrays, trial->cluster->now_ms, &status));
         return;
     }
-    backward(run, script);
-    script->call = run->reduces ? WIRE__GOAL__GOAL_REDUCE : WIRE__GOAL__GOAL_STEP;
-    if (run->reduces)
-        test_trainer_reduce(run->cluster, trainer, ODD_TENSOR);
+    backward(trial, script);
+    script->call = trial->reduces ? WIRE__GOAL__GOAL_REDUCE : WIRE__GOAL__GOAL_STEP;
+    if (trial->reduces)
+        test_trainer_reduce(trial->cluster, trainer, ODD_TENSOR);
     else
-        test_trainer_step(run->cluster, trainer);
+        test_trainer_step(trial->cluster, trainer);
 }
 
 /* Ends a trainer's call to the lead, and loses whatever the trainer has not yet read from it. */
@@ -156,105 +157,109 @@ static void cut_connection(struct trainer *core)
     link_close(far, &status);
 }
 
-static void inject_fault(struct run *run)
+static void inject_fault(struct trial *trial)
 {
-    uint32_t rank = (uint32_t)pick(run, RANKS);
-    struct test_trainer *victim = run->scripts[rank].trainer;
-    bool awaits_decision = pick(run, 2);
-    for (uint64_t polls = awaits_decision ? 30 : pick(run, 8); polls > 0; polls--) {
+    uint32_t rank = (uint32_t)pick(trial, RANKS);
+    struct test_trainer *victim = trial->scripts[rank].trainer;
+    bool awaits_decision = pick(trial, 2);
+    for (uint64_t polls = awaits_decision ? 30 : pick(trial, 8); polls > 0; polls--) {
         const Wire__Frame *unread = link_peek(victim->core->control.link);
         if (unread && unread->body_case == WIRE__FRAME__BODY_DECISION)
             break;
-        test_cluster_poll(run->cluster);
+        test_cluster_poll(trial->cluster);
     }
-    if (pick(run, 2) && run->cluster->trainer_count < TEST_MAX_TRAINERS) {
+    if (pick(trial, 2) && trial->cluster->trainer_count < TEST_MAX_TRAINERS) {
         test_trainer_kill(victim);
-        test_cluster_settle(run->cluster);
-        start_script(run, rank);
+        test_cluster_settle(trial->cluster);
+        start_script(trial, rank);
         kills++;
     } else {
         cut_connection(victim->core);
-        victim->frozen = pick(run, 2);
+        victim->frozen = pick(trial, 2);
     }
 }
 
 /* Checks the step that has just been made, if any. Its samples must be new, and weigh the same. */
-static void check_new_step(struct run *run, const struct test_trainer *trainer)
+static void check_new_step(struct trial *trial, const struct test_trainer *trainer)
 {
     uint64_t step_count = trainer_result(trainer->core)->step_count;
-    if (step_count <= run->step_count)
+    if (step_count <= trial->step_count)
         return;
-    assert_int_equal(step_count, ++run->step_count);
+    assert_int_equal(step_count, ++trial->step_count);
     const float *weights = trainer->weights[ODD];
-    size_t count = sizeof run->weights / sizeof *run->weights;
+    size_t count = sizeof trial->weights / sizeof *trial->weights;
     float samples = 0;
     for (size_t i = 0; i < count; i++)
-        samples += weights[i] != run->weights[i];
+        samples += weights[i] != trial->weights[i];
     for (size_t i = 0; i < count; i++) {
-        if (weights[i] == run->weights[i])
+        if (weights[i] == trial->weights[i])
             continue;
-        assert_true(run->weights[i] == 100);
+        assert_true(trial->weights[i] == 100);
         assert_true(fabsf(100 - weights[i] - 1 / samples) < 1e-4F);
-        run->weights[i] = weights[i];
+        trial->weights[i] = weights[i];
     }
 }
 
-static void run_job(uint64_t seed)
+static void run_trial(uint64_t seed)
 {
-    struct run run = {seed, test_cluster_new(2, seed), WIRE__DATA_ORDER__INIT,
-                      .reduces = seed % 3 == 0};
-    run.order.length = 1 + pick(&run, MAX_LENGTH);
-    run.order.shuffle = true;
-    run.order.seed = seed;
-    for (size_t i = 0; i < sizeof run.weights / sizeof *run.weights; i++)
-        run.weights[i] = 100;
+    struct trial trial = {seed, test_cluster_new(2, seed), WIRE__DATA_ORDER__INIT,
+                          .reduces = seed % 3 == 0};
+    trial.order.length = 1 + pick(&trial, MAX_LENGTH);
+    trial.order.shuffle = true;
+    trial.order.seed = seed;
+    for (size_t i = 0; i < sizeof trial.weights / sizeof *trial.weights; i++)
+        trial.weights[i] = 100;
     for (uint32_t rank = 0; rank < RANKS; rank++)
-        start_script(&run, rank);
-    test_cluster_settle(run.cluster);
+        start_script(&trial, rank);
+    test_cluster_settle(trial.cluster);
 
     for (unsigned turn = 0, epoch = 0; epoch < EPOCHS; turn++) {
         if (turn == 1000)
-            fail_msg("seed %u makes no progress:\n%s", (unsigned)seed, run.cluster->log);
-        for (struct script *script = run.scripts; script < run.scripts + RANKS; script++) {
-            if (pick(&run, 3) == 0)
+            fail_msg("seed %u makes no progress:\n%s", (unsigned)seed, trial.cluster->log);
+        for (struct sampling_script *script = trial.scripts; script < trial.scripts + RANKS;
+             script++) {
+            if (pick(&trial, 3) == 0)
                 script->trainer->frozen = false;
             if (!script->trainer->frozen && !trainer_is_busy(script->trainer->core))
-                advance_script(&run, script);
+                advance_script(&trial, script);
         }
-        if (pick(&run, 5) == 0)
-            inject_fault(&run);
-        test_cluster_pass_time(run.cluster, 100);
-        for (struct script *script = run.scripts; script < run.scripts + RANKS; script++) {
+        if (pick(&trial, 5) == 0)
+            inject_fault(&trial);
+        test_cluster_pass_time(trial.cluster, 100);
+        for (struct sampling_script *script = trial.scripts; script < trial.scripts + RANKS;
+             script++) {
             struct trainer *core = script->trainer->core;
             if (trainer_failure(core))
                 fail_msg("seed %u: %s", (unsigned)seed, trainer_failure(core)->message);
             if (trainer_is_busy(core))
                 continue;
-            check_new_step(&run, script->trainer);
+            check_new_step(&trial, script->trainer);
             epoch = (unsigned)trainer_sampler(core)->cursor.wire.data_epoch;
         }
     }
-    for (size_t i = 0; i < EPOCHS * run.order.length; i++)
-        assert_true(run.weights[i] < 100);
-    test_cluster_free(run.cluster);
+    for (size_t i = 0; i < EPOCHS * trial.order.length; i++)
+        assert_true(trial.weights[i] < 100);
+    test_cluster_free(trial.cluster);
 }
 
 static void each_sample_goes_into_one_step_of_each_data_epoch(void **state)
 {
     (void)state;
     for (uint64_t seed = 0; seed < 40; seed++)
-        run_job(seed);
+        run_trial(seed);
     assert_int_not_equal(kills, 0);
     assert_int_not_equal(rejoins, 0);
     assert_int_not_equal(missed_steps, 0);
 }
 
-static void a_sitter_is_told_when_a_load_takes_its_batches(void **state)
+static void a_sitter_keeps_its_batch_through_a_load_or_else_is_told(void **state)
 {
     (void)state;
     /* A load to step 1 is the one that a sitter could take for a step. */
-    for (uint64_t step = 0; step < 3; step++) {
-        struct test_cluster *cluster = test_cluster_new(1, step);
+    for (uint64_t seed = 0; seed < 6; seed++) {
+        uint64_t step = seed / 2;
+        bool uses_batch = seed % 2;
+        struct test_cluster *cluster = test_cluster_new(1, seed);
         struct test_trainer *loader = &cluster->trainers[0];
         struct test_trainer *sitter = &cluster->trainers[1];
         struct status status;
@@ -273,15 +278,16 @@ static void a_sitter_is_told_when_a_load_takes_its_batches(void **state)
 
         Wire__DataCursor cursor = WIRE__DATA_CURSOR__INIT;
         cursor.order = &order;
-        cursor.used = (uint64_t[]){0, 5};
+        cursor.used = (uint64_t[]){uses_batch ? 0 : 1, 5};
         cursor.n_used = 2;
         struct state_buffers loaded = {&step, .cursor = &cursor};
         assert_true(trainer_sit_out(sitter->core, &sitter->arrays, cluster->now_ms, &status));
         assert_true(trainer_load(loader->core, &loader->arrays, &loaded, cluster->now_ms, &status));
         test_cluster_settle(cluster);
         assert_trainer_has(sitter, step, 100);
-        assert_status(&trainer_result(sitter->core)->refusal, CODE_REJOINED, "restored");
-        assert_false(sampler_use(sampler, &status));
+        assert_int_equal(trainer_result(sitter->core)->refusal.code,
+                         uses_batch ? CODE_REJOINED : CODE_OK);
+        assert_int_equal(sampler_use(sampler, &status), !uses_batch);
         test_cluster_free(cluster);
     }
 }
@@ -290,7 +296,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_sample_goes_into_one_step_of_each_data_epoch),
-        cmocka_unit_test(a_sitter_is_told_when_a_load_takes_its_batches),
+        cmocka_unit_test(a_sitter_keeps_its_batch_through_a_load_or_else_is_told),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
