@@ -401,10 +401,10 @@ stepwell_code stepwell_set_sampler(stepwell_trainer *trainer, const stepwell_sam
 
 /* Writes the indices of the next batch of this trainer's share, at most `batch_size` of them,
  * unless that batch is of a later data epoch than `last_data_epoch`. It never waits, and may be
- * called while a step is pending. If `*count` is 0, step with the batches that are drawn already,
- * or else call stepwell_sit_out() once and draw again. No other rank gets a batch that is drawn,
- * until it is returned or this trainer is gone. STEPWELL_REJOINED returns every batch, drawn or
- * used. */
+ * called during a step once stepwell_wait_for() has succeeded. If `*count` is 0, step with the
+ * batches that are drawn already, or else call stepwell_sit_out() once and draw again. No other
+ * rank gets a batch that is drawn, until it is returned or this trainer is gone. STEPWELL_REJOINED
+ * returns every batch, drawn or used. */
 stepwell_code stepwell_draw_batch(stepwell_trainer *trainer, uint64_t last_data_epoch,
                                   uint64_t *indices, size_t *count, stepwell_status *status);
 
