@@ -85,7 +85,7 @@ static bool find_team_weights(const struct trainer *trainer, const Wire__Frame *
 {
     const Wire__Plan *plan = frame->plan;
     const Wire__Open *open = control_last_open(&trainer->control);
-    *weights = (struct team_weights){0};
+    *weights = (struct team_weights){.pushed = trainer->weight};
     if (plan->n_weights == 0)
         return true;
     double sum = 0;
@@ -102,7 +102,7 @@ static bool find_team_weights(const struct trainer *trainer, const Wire__Frame *
         sum += weight;
         size++;
     }
-    weights->mean = (struct gradient_weight){true, (float)(sum / size)};
+    weights->pushed = (struct gradient_weight){true, (float)(sum / size)};
     return true;
 }
 

@@ -163,7 +163,7 @@ struct operand team_range(const struct team *team, uint32_t shard, const struct 
 
 struct gradient_weight team_weight(const struct team *team)
 {
-    return team->weights.mean;
+    return team->weights.pushed;
 }
 
 bool team_met_nonfinite(const struct team *team)
@@ -321,8 +321,8 @@ static void add_copy(struct team *team, const struct tensor_range *range, uint64
             batch_source(exchange->batch, operand_at(gradient, first));
             task->nonfinite = &team->nonfinite;
             task->headroom_bits = weight_headroom_bits(team->weights.own);
-            if (team->weights.mean.value > 0)
-                task->scale = team->weights.own / team->weights.mean.value;
+            if (team->weights.pushed.value > 0)
+                task->scale = team->weights.own / team->weights.pushed.value;
         }
         batch_sink(exchange->batch, staged);
     } else if (exchange->weights[tensor]) {

@@ -35,9 +35,9 @@ struct team_setup {
 
 /* The weights of a reduce-scatter. A shard multiplies all that a member pushes by one weight, so
  * each member pushes with the team's mean, and scales its own gradient to make up the difference.
- */
+ * For the plain mean nothing is scaled, and each member pushes with its own weight: 0, or none. */
 struct team_weights {
-    struct gradient_weight mean;
+    struct gradient_weight pushed;
     float own;
 };
 

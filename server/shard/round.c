@@ -37,6 +37,7 @@ static void restart(struct round *round, struct round_id round_id)
         /* An absent member counts as having pushed everything, so that nothing waits for it. */
         contribution->buckets = contribution->session->absent ? layout->bucket_count : 0;
         contribution->weighted = false;
+        contribution->weight = 0;
         contribution->nonfinite = false;
         contribution->push_checked = false;
         contribution->wants_early_weights = false;

@@ -46,7 +46,7 @@ struct contribution {
     uint8_t *assigned;       /* those that it has stepped itself, and pushes as weights */
     bool assign;             /* the member pushes weights, not gradients */
     bool weighted;           /* the member gave its gradients a weight */
-    float weight;            /* that weight, if it did */
+    float weight;            /* that weight, or else 0 */
     bool nonfinite;          /* the member pushed a value that is not finite */
     bool push_checked;       /* the Push that waits on its link is valid, and may be partly added */
     bool wants_early_weights; /* the member asked for them, and they have not been called off */

@@ -34,11 +34,12 @@ static bool is_gradient(const struct round *round, size_t index, const struct te
            !bits_has(contribution->assigned, range->tensor);
 }
 
-/* Gives the batch's newest source, which is a member's push of `range`, that member's weight. */
+/* Gives the batch's newest source, which is a member's push of `range`, that member's weight. A
+ * member whose weight is 0 has no gradient, so whatever it pushes is its teammates' plain sum. */
 static void weigh_source(struct round *round, size_t index, const struct tensor_range *range)
 {
     const struct contribution *contribution = &round->contributions[index];
-    if (contribution->weighted && is_gradient(round, index, range))
+    if (contribution->weight > 0 && is_gradient(round, index, range))
         batch_weigh_source(round->batch, contribution->weight);
 }
 
@@ -90,8 +91,7 @@ static void add_payload(struct round *round, size_t index, size_t end,
     struct payload_layout layout = round_push_layout(round, index);
     struct tensor_ranges ranges = payload_layout_ranges(&layout, contribution->buckets, end);
     bool *nonfinite = contribution->carried ? &round->overflow : &contribution->nonfinite;
-    uint32_t headroom_bits =
-        contribution->weighted ? weight_headroom_bits(contribution->weight) : 0;
+    uint32_t headroom_bits = weight_headroom_bits(contribution->weight);
 
     /* A push counts its buckets from the last, but its payload is in the model's order. So the
      * buckets whose turn has not come lie at the front of the payload, and are skipped. */

@@ -79,6 +79,43 @@ static void a_team_and_an_outsider_step_on_the_mean_of_all(void **state)
     }
 }
 
+/* A weight of 0 goes with the plain mean too, whichever side of the team its member is on. */
+static void a_team_and_an_outsider_step_on_the_weighted_mean_of_all(void **state)
+{
+    (void)state;
+    enum {
+        NONE = -1
+    };
+    static const struct {
+        int weights[4];
+        float mean;
+    } cases[] = {
+        {{1, 2, 0, 5}, 37.5F},       {{0, 0, 0, 2}, 48},       {{NONE, NONE, NONE, 0}, 24},
+        {{NONE, 0, NONE, NONE}, 32}, {{0, NONE, 0, NONE}, 36}, {{0, 0, 0, NONE}, 48},
+    };
+    for (unsigned shared = 0; shared < 16; shared += 15) {
+        struct test_cluster *cluster = test_cluster_new(3, shared);
+        join_ranks(cluster, 4, 0, shared);
+        test_cluster_settle(cluster);
+        float weight = 100;
+        for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+            for (size_t rank = 0; rank < 4; rank++) {
+                struct test_trainer *trainer = &cluster->trainers[rank];
+                trainer->arrays.weighted = cases[i].weights[rank] != NONE;
+                trainer->arrays.gradient_weight = fmax(cases[i].weights[rank], 0);
+                test_trainer_clip(cluster, trainer, INFINITY, INFINITY);
+            }
+            test_cluster_settle(cluster);
+            assert_true(trainer_result(cluster->trainers[0].core)->norm == cases[i].mean);
+            step_all(cluster);
+            weight -= cases[i].mean;
+            assert_all_trainers_have(cluster, i + 1, weight);
+        }
+        assert_teamed(cluster, 0, 3, "");
+        test_cluster_free(cluster);
+    }
+}
+
 static void every_element_comes_back_to_its_own_place(void **state)
 {
     (void)state;
@@ -483,6 +520,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_team_and_an_outsider_step_on_the_mean_of_all),
+        cmocka_unit_test(a_team_and_an_outsider_step_on_the_weighted_mean_of_all),
         cmocka_unit_test(every_element_comes_back_to_its_own_place),
         cmocka_unit_test(the_sender_of_a_bad_value_is_named_and_not_its_carrier),
         cmocka_unit_test(a_failure_at_any_call_costs_no_step),

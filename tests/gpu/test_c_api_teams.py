@@ -64,9 +64,10 @@ def test_a_team_shares_its_job_with_a_trainer_on_the_cpu(machine, shards, start_
 
 
 def test_a_team_weighs_its_members_beside_a_trainer_on_the_cpu(machine, shards, start_job):
-    """In the last two steps, the team's mean weight is below any that a rank may give, then 0."""
-    weights = {**WEIGHTED.weights, 5: (2**-40, 2**-40, 0), 6: (0, 7, 0)}
-    work = dataclasses.replace(WEIGHTED, steps=7, weights=weights)
+    """In the last three steps, the team's mean weight is below any that a rank may give, then it
+    is 0, and then a teammate with a weight of 0 is left out of the plain mean."""
+    weights = {**WEIGHTED.weights, 5: (2**-40, 2**-40, 0), 6: (0, 7, 0), 7: (0, None, None)}
+    work = dataclasses.replace(WEIGHTED, steps=8, weights=weights)
     job = start_job(shards("cpu"), work, [machine.device(0), "cpu", machine.device(2)])
     job.check()
     assert team_sizes(job) == [2, 0, 2]

@@ -71,8 +71,9 @@ class Work:
     edited: str | None = None
     # Options that differ from those in ADAMW, for a training that is meant to go wrong.
     options: Mapping[str, float] = field(default_factory=dict)
-    # By step, each rank's weight in the mean. The other steps take the plain mean.
-    weights: Mapping[int, Sequence[float]] = field(default_factory=dict)
+    # By step, each rank's weight in the mean, or None if it gives none. The other steps take the
+    # plain mean.
+    weights: Mapping[int, Sequence[float | None]] = field(default_factory=dict)
     # The steps whose weights come only after the clip.
     clipped_with_no_weight: tuple[int, ...] = ()
     # By step, the rank whose gradient is finite, but too large for a weight of 2**30.
@@ -203,7 +204,8 @@ def reference(work: Work, members: Iterable[list[int]]) -> Iterator[Step]:
     for step, ranks in enumerate(members):
         plain = dict.fromkeys(ranks, 1)
         given = work.weights.get(step, plain)
-        means = _mean_gradients(work, {rank: given[rank] for rank in ranks}, step)
+        shares = {rank: 1 if given[rank] is None else given[rank] for rank in ranks}
+        means = _mean_gradients(work, shares, step)
         clipped = [name for name in means if work.clipped is None or name in work.clipped]
         norm = _norm(means, clipped)
         applied, weights = bool(np.isfinite(norm)) and step not in work.near_overflows, {}

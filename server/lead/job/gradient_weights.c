@@ -82,15 +82,13 @@ void gradient_weights_remove_misfits(struct job *job)
 void gradient_weights_collect(const struct job *job, struct gradient_weights *weights)
 {
     *weights = (struct gradient_weights){0};
-    float plain_weight = 1;
     FOR_EACH_MEMBER (member, job)
-        if (has_positive_weight(member))
-            plain_weight = 0;
+        weights->any_positive |= has_positive_weight(member);
+    float plain_weight = weights->any_positive ? 0 : 1;
     FOR_EACH_MEMBER (member, job) {
         if (member->sitting_out)
             continue;
         const Wire__GradientWeight *weight = member_request(member)->weight;
-        weights->given |= weight != NULL;
         weights->by_rank[member->rank] = weight ? weight->value : plain_weight;
         weights->divisor += (double)weights->by_rank[member->rank];
     }

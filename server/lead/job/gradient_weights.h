@@ -6,7 +6,7 @@
 
 /* The weights of one plan. */
 struct gradient_weights {
-    bool given;                  /* some working member gives a weight */
+    bool any_positive;           /* otherwise the mean is plain, over those that give no weight */
     float by_rank[MAX_TRAINERS]; /* as in Plan */
     double divisor;              /* turns the summed gradient into the mean, and is never 0 */
 };

@@ -27,7 +27,7 @@ static void send_plan(struct job *job)
     plan.ready = &question;
     plan.tensor_norms = tensor_norms_begin(job, ready);
     plan.weights = job->round.tally.weights.by_rank;
-    plan.n_weights = job->round.tally.weights.given ? job->members.world_size : 0;
+    plan.n_weights = job->round.tally.weights.any_positive ? job->members.world_size : 0;
     cluster_broadcast(job->cluster, job->round.id, &plan.base);
 
     /* A team sums its gradients before it pushes them, and the plan tells it which there are. */
