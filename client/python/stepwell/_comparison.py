@@ -33,6 +33,7 @@ class Topic(enum.IntEnum):
     STATE = enum.auto()
     OPTIONS = enum.auto()
     CHANGED_ENTRIES = enum.auto()
+    TRAINER_CONTROL = enum.auto()
 
 
 class NewcomerDeclined(Exception):

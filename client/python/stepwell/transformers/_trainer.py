@@ -2,7 +2,7 @@
 
 import functools
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers import Trainer
@@ -11,16 +11,11 @@ from transformers.utils import check_torch_load_is_safe
 
 from stepwell._errors import Exists, Invalid
 from stepwell.accelerate._accelerator import StepwellAccelerator, take_job_keywords
+from stepwell.transformers._elastic import ElasticTrainerMixin
 from stepwell.transformers._refusals import refuse_unsupported_arguments
 
-# The mixin is checked as a Trainer, but at run time it leaves the choice of one to its subclass.
-if TYPE_CHECKING:
-    _Base = Trainer
-else:
-    _Base = object
 
-
-class StepwellTrainerMixin(_Base):  # type: ignore[misc, valid-type]
+class StepwellTrainerMixin(ElasticTrainerMixin):
     """Makes a subclass of Trainer train on Stepwell. List it first among the bases:
 
         class StepwellSFTTrainer(StepwellTrainerMixin, SFTTrainer):
