@@ -20,6 +20,8 @@ import peft
 import pytest
 import tokenizers
 import torch
+from accelerate import AutocastKwargs
+from schedulefree import AdamWScheduleFree
 from transformers import (
     EarlyStoppingCallback,
     PreTrainedTokenizerFast,
@@ -143,6 +145,17 @@ def make_trainer(model, arguments, **keywords):
     args = TrainingArguments(**arguments)
     data = {"train_dataset": SAMPLES, "eval_dataset": SAMPLES[1:5], "data_collator": collate}
     return PausingTrainer(model, args, **data, **keywords)
+
+
+def make_scaling_trainer(model, arguments, **keywords):
+    """accelerate makes a scaler only for a GPU. This one overflows at first, and soon grows."""
+    trainer = make_trainer(model, {**arguments, "fp16": True}, **keywords)
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**60, 2, 2.0**-55, 2)
+    trainer.accelerator.native_amp = True
+    # The arithmetic stays in float32, as the replay's is, but a large gradient is infinite.
+    trainer.accelerator.autocast_handler = AutocastKwargs(enabled=False)
+    model.lm_head.weight.register_hook(lambda grad: grad.where(grad.abs() < 65504, math.inf))
+    return trainer
 
 
 def make_sft_trainer(model, arguments, **keywords):
@@ -275,10 +288,12 @@ def find_rates(steps, world_sizes):
     return rates
 
 
-def replay(steps, rates, checkpoint=None, lora=False):
+def replay(steps, rates, checkpoint=None, lora=False, kind=torch.optim.AdamW):
     """Return the weights after one process has made these steps, and the loss of each."""
     model, losses = make_model(lora), []
-    optimizer = torch.optim.AdamW(model.parameters(), eps=EPSILON, weight_decay=0)
+    optimizer = kind(model.parameters(), eps=EPSILON, weight_decay=0)
+    if kind is AdamWScheduleFree:
+        optimizer.train()
     if checkpoint:
         model.load_state_dict(type(model).from_pretrained(checkpoint).state_dict())
         # Trainer puts the norms' weights and the biases in a second group.
@@ -294,6 +309,8 @@ def replay(steps, rates, checkpoint=None, lora=False):
             torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
             optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
+    if kind is AdamWScheduleFree:
+        optimizer.eval()
     return model.state_dict(), losses
 
 
@@ -387,6 +404,10 @@ REFUSED = {
     "dataloader_drop_last": {"args": {"dataloader_drop_last": True}},
     "dataloader_in_order": {"args": {"dataloader_in_order": False}},
     "auto_find_batch_size": {"args": {"auto_find_batch_size": True}},
+    "ignore_data_skip": {"args": {"ignore_data_skip": True}},
+    "enable_jit_checkpoint": {"args": {"enable_jit_checkpoint": True}},
+    "save_on_each_node": {"args": {"save_on_each_node": True}},
+    "dispatch_batches": {"args": {"accelerator_config": {"dispatch_batches": True}}},
     "split_batches": {"args": {"accelerator_config": {"split_batches": True}}},
     "has no checkpoint": {"resume": True},
     "should_epoch_stop": {"callbacks": [SkipsEpochs()]},

@@ -4,12 +4,15 @@ Each test runs in one process that has imported transformers, and forks its rank
 """
 
 import itertools
+import os
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 
 import harness
+from pytorch import samples
 from pytorch.hosted_ranks import on_ranks, start_host
 
 
@@ -24,7 +27,7 @@ def address(shared):
     return shared(2).address
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.long)])
 @on_ranks(0)
 def test_rank_zero_is_killed_and_comes_back(kit, address, job, workers):
     run = kit.Run(address, job, 3, dataloader_num_workers=workers)
@@ -171,6 +174,30 @@ def test_a_rollback_takes_the_schedule_and_the_logs_back_too(kit, job):
     )
 
 
+@pytest.mark.long
+@on_ranks(0)
+def test_a_chief_that_freezes_is_replaced_and_then_trains_on(kit, job):
+    shards = harness.Cluster(Path.cwd(), flags=["--lease", "3"])
+    kit.at_exit(shards.stop)
+    shards.start()
+    run = kit.Run(shards.address, job, 2, save_strategy="steps", save_steps=2)
+    first, second = run.start_all({0: [("saving", 2), ("stepped", 5)], 1: [("stepped", 5)]})
+    first.wait_for_pause()
+    os.kill(first.pid, signal.SIGSTOP)
+    second.wait_for_pause()
+    os.kill(first.pid, signal.SIGCONT)
+    first.proceed()
+    first.wait_for_pause()
+    for rank in first, second:
+        rank.proceed()
+    results = [first.result(), second.result()]
+
+    steps, losses = kit.assert_is_a_replay(run, results, itertools.repeat(2))
+    kit.assert_losses(results, losses)
+    assert [result.is_chief for result in results] == [False, True]
+    assert [sorted(steps[index]) for index in (1, 2, -2)] == [[0, 1], [1], [0, 1]]
+
+
 @on_ranks(0)
 def test_a_stock_checkpoint_goes_on_from_the_start_of_its_epoch(kit, address, job):
     checkpoint = Path.cwd() / "stock" / "checkpoint-18"
@@ -203,6 +230,46 @@ def test_max_steps_counts_steps_and_the_loss_is_that_of_all_trainers(kit, addres
     weights, losses = kit.replay(steps, [kit.RATE * (4 - step) / 4 for step in range(4)])
     kit.assert_same(run.load_weights(), weights, 1e-5)
     kit.assert_losses(results, losses)
+
+
+# Three trainers take 45 of an epoch's 46 samples at once, so two of them sit the next step out.
+WITH_SITTING_OUT = {
+    "per_device_train_batch_size": 15,
+    "gradient_accumulation_steps": 1,
+    "lr_scheduler_type": "constant",
+    "num_train_epochs": 4,
+}
+
+
+@on_ranks(0)
+def test_a_schedule_free_optimizer_steps_on_after_each_evaluation(kit, address, job):
+    arguments = {"optim": "schedule_free_adamw", "eval_strategy": "steps", **WITH_SITTING_OUT}
+    run = kit.Run(address, job, 3, **arguments)
+    first, *others = run.start_all({0: [("evaluating", 3)], 1: [("stepped", 4)]})
+    kit.kill_at_pause(first)
+    others[0].wait_for_pause()
+    again = run.start_alone(0, pauses=[("joined", None)])
+    again.wait_for_pause()
+    for rank in again, others[0]:
+        rank.proceed()
+    results = [rank.result() for rank in (again, *others)]
+
+    steps = run.find_steps()
+    kit.assert_whole_epochs(steps, epochs=4)
+    weights, _ = kit.replay(steps, [kit.RATE] * len(steps), kind=kit.AdamWScheduleFree)
+    for result in results:
+        kit.assert_same(result.weights, weights, 1e-5)
+
+
+@on_ranks(0)
+def test_a_scaler_skips_one_step_and_holds_for_trainers_that_sit_out(kit, address, job):
+    run = kit.Run(address, job, 3, logging_strategy="no", **WITH_SITTING_OUT)
+    results = [rank.result() for rank in run.start_all(make=kit.make_scaling_trainer)]
+    steps = run.find_steps()
+    kit.assert_whole_epochs(steps, epochs=4)
+    weights, _ = kit.replay(steps[1:], [kit.RATE] * len(steps[1:]))
+    for result in results:
+        kit.assert_same(result.weights, weights, 1e-5)
 
 
 @on_ranks(0)
@@ -246,6 +313,16 @@ def test_uneven_batches_are_weighted_by_their_samples(kit, address, job):
 def test_what_cannot_hold_is_refused_by_name(kit, address, job):
     run = kit.Run(address, job, 1)
     run.start_alone(0, function=kit.try_refused).result()
+
+
+@on_ranks(0)
+def test_the_sample_of_the_docs_runs(kit):
+    (block,) = [each for each in samples.find_blocks() if each.page == "elastic-trainer.md"]
+    names = {"model": kit.make_model(), "dataset": kit.SAMPLES, "collator": kit.collate}
+    exec(block.code, names)
+    assert names["trainer"].state.epoch == 1
+    saved = type(names["model"]).from_pretrained("out")
+    kit.assert_same(saved.state_dict(), names["model"].state_dict())
 
 
 @on_ranks(0)
