@@ -5,9 +5,9 @@ weights count the samples, whatever the sampler believes.
 """
 
 import collections
+import contextlib
 import io
 import itertools
-import logging
 import queue
 import threading
 
@@ -75,6 +75,16 @@ def buffering(batches):
     for batch in batches:
         held.append(batch)
         if len(held) > 2:
+            yield held.popleft()
+    yield from held
+
+
+def ramping_up(batches):
+    """Hold no batch for the first two steps, and one from then on."""
+    held = collections.deque()
+    for index, batch in enumerate(batches):
+        held.append(batch)
+        if index != 2:
             yield held.popleft()
     yield from held
 
@@ -155,15 +165,13 @@ def test_a_pass_that_only_reads_uses_no_sample(wrap):
 
 
 def test_a_batch_that_the_loop_skips_is_not_handed_out_again(wrap):
-    counter = Counter(wrap, shuffle=False)
+    counter = Counter(wrap, shuffle=False, batches_per_step="all")
     counter.train(batch for batch in counter.sampler if 0 not in batch)
     assert (counter.counts(), counter.sampler.epoch) == ([0] * 4 + [1] * (LENGTH - 4), 1)
 
 
 @pytest.mark.parametrize("flushes", [False, True])
-def test_an_epochs_last_batches_go_into_a_step_after_the_loop_or_in_the_next_pass(
-    wrap, caplog, flushes
-):
+def test_an_epochs_last_batches_go_into_a_step_after_the_loop_or_in_the_next_pass(wrap, flushes):
     counter, passes = Counter(wrap), 0
     while counter.sampler.epoch < 2:
         passes += 1
@@ -176,14 +184,63 @@ def test_an_epochs_last_batches_go_into_a_step_after_the_loop_or_in_the_next_pas
         if flushes:
             counter.step()
     assert passes == 2
-    with caplog.at_level(logging.WARNING, "stepwell"):
+    unstepped = pytest.raises(stepwell.DataLoss, match=r"last 2 batches is in no step.*epoch 1")
+    with contextlib.nullcontext() if flushes else unstepped:
         counter.optimizer.close()
-    assert ("the last 2 batches of rank 0 are in no step" in caplog.text) != flushes
     assert sorted(counter.counts()) == ([2] * LENGTH if flushes else [1] * 7 + [2] * 16)
 
 
+def accumulate_a_pass(counter, wrapper=iter):
+    for index, batch in enumerate(wrapper(counter.sampler), 1):
+        counter.backward(batch)
+        if index % 4 == 0:
+            counter.step()
+
+
+@pytest.mark.parametrize(("wrapper", "per_step"), [(iter, None), (buffering, 4)])
+def test_sitting_out_cannot_take_the_place_of_a_passs_last_step(wrap, wrapper, per_step):
+    counter = Counter(wrap, batches_per_step=per_step)
+    accumulate_a_pass(counter, wrapper)
+    with pytest.raises(stepwell.Invalid, match=r"would drop the gradient.*call optimizer\.step"):
+        counter.optimizer.sit_out()
+    counter.step()
+    counter.optimizer.sit_out()
+    assert (counter.counts(), counter.sampler.epoch) == ([1] * LENGTH, 1)
+
+
+def test_a_close_adds_no_error_to_a_scripts_own_and_a_resume_gets_the_last_batches(wrap):
+    counter = Counter(wrap)
+    accumulate_a_pass(counter)
+    with pytest.raises(KeyboardInterrupt), contextlib.closing(counter.optimizer):
+        raise KeyboardInterrupt
+    resumed = Counter(wrap, job_keywords={"resume": True})
+    resumed.train(resumed.sampler)
+    assert resumed.counts() == [1] * LENGTH
+
+
+def test_a_run_may_end_while_a_wrapper_holds_its_passs_last_batch(wrap):
+    counter = Counter(wrap, batches_per_step=4)
+    accumulate_a_pass(counter, lambda batches: itertools.islice(buffering(batches), 5))
+    counter.optimizer.close()
+    assert sum(counter.counts()) == 16
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_gradients_of_zeros_and_gradients_made_by_hand_may_be_accumulated(wrap, by_hand):
+    counter = Counter(wrap)
+    parameter = counter.model[0]
+    parameter.grad = torch.zeros(LENGTH)
+    for batch in counter.sampler:
+        if by_hand:
+            parameter.grad[batch] -= 1
+        else:
+            (0 * parameter[batch].sum()).backward()
+    counter.step()
+    assert (counter.counts(), counter.sampler.epochs_done) == ([by_hand] * LENGTH, 1)
+
+
 def test_a_loop_may_collect_a_steps_batches_across_passes(wrap):
-    counter = Counter(wrap, batch_size=12)
+    counter = Counter(wrap, batch_size=12, batches_per_step="all")
     endless = (batch for _ in itertools.count() for batch in counter.sampler)
     for _ in range(2):
         for batch in list(itertools.islice(endless, 3)):
@@ -201,7 +258,7 @@ class Flawed:
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_batch_that_cannot_be_read_counts_as_skipped(wrap, workers):
-    counter = Counter(wrap, shuffle=False)
+    counter = Counter(wrap, shuffle=False, batches_per_step="all")
     batches = iter(loader_of(counter.sampler, workers, Flawed()))
     with pytest.raises(ValueError, match="a flawed sample"):
         counter.train(batches)
@@ -220,7 +277,7 @@ def test_another_data_set_may_follow_between_epochs(wrap):
 # ---- Wrappers that look ahead
 
 
-@pytest.mark.parametrize("wrapper", [prefetching, buffering, in_a_thread])
+@pytest.mark.parametrize("wrapper", [prefetching, buffering, ramping_up, in_a_thread])
 def test_with_batches_per_step_a_step_takes_only_what_it_trained_on(wrap, wrapper):
     counter = Counter(wrap, batches_per_step=1)
     while counter.sampler.epoch < 2:
@@ -256,22 +313,49 @@ def test_under_a_wrapper_a_loop_that_never_steps_on_the_last_batches_is_refused(
 
     def make_passes():
         for _ in range(3):
-            for index, batch in enumerate(prefetching(counter.sampler), 1):
-                counter.backward(batch)
-                if index % 4 == 0:
-                    counter.step()
+            accumulate_a_pass(counter, prefetching)
 
     with pytest.raises(stepwell.Invalid, match="no more batches until"):
         make_passes()
     assert sum(counter.counts()) == counter.sampler.samples_used == 16
 
 
-@pytest.mark.parametrize(("wrapper", "steps"), [(prefetching, 0), (in_a_thread, 0), (buffering, 4)])
-def test_without_it_such_a_wrapper_is_refused(wrap, wrapper, steps):
+@pytest.mark.parametrize("wrapper", [prefetching, buffering, ramping_up, in_a_thread])
+def test_without_it_no_step_counts_a_batch_that_a_wrapper_holds(wrap, wrapper):
     counter = Counter(wrap)
     with pytest.raises(stepwell.Invalid, match=AHEAD):
         counter.train(wrapper(loader_of(counter.sampler)))
-    assert counter.optimizer.step_count == steps
+    trained = 8 if wrapper is ramping_up else 0
+    assert counter.sampler.samples_used == sum(counter.counts()) == trained
+
+
+def test_a_wrapper_is_refused_even_if_its_first_pass_has_one_batch(wrap):
+    counter = Counter(wrap, batch_size=LENGTH)
+    endless = (batch for _ in itertools.count() for batch in counter.sampler)
+    with pytest.raises(stepwell.Invalid, match=AHEAD):
+        counter.train(itertools.islice(prefetching(endless), 2))
+    assert counter.sampler.epochs_done == 0
+
+
+def test_a_loop_that_fetches_its_next_batch_before_it_steps_is_refused(wrap):
+    counter = Counter(wrap)
+    batches = iter(counter.sampler)
+    counter.backward(next(batches))
+    next(batches)
+    torch.nn.utils.clip_grad_norm_(counter.model.parameters(), 0.1)
+    with pytest.raises(stepwell.Invalid, match=AHEAD):
+        counter.step()
+    assert counter.sampler.samples_used == 0
+
+
+def test_a_wrapper_is_refused_even_if_its_first_step_meets_a_load(wrap):
+    counter = Counter(wrap)
+    counter.train([next(iter(counter.sampler))])
+    batches = buffering(counter.sampler)
+    counter.backward(next(batches))
+    counter.optimizer.load_state_dict(counter.optimizer.state_dict())
+    with pytest.raises(stepwell.Invalid, match=AHEAD):
+        counter.step()
 
 
 @pytest.mark.parametrize("per_step", [1, 2, 3])
@@ -401,6 +485,8 @@ def test_bad_arguments_are_refused(wrap):
     for keyword, value in bad:
         with pytest.raises(stepwell.Invalid, match=f"^{keyword} is .*; give"):
             ElasticSampler(optimizer, **{"length": 9, "batch_size": 2, keyword: value})
+    with pytest.raises(stepwell.Invalid, match=r"^batches_per_step is 'any'; give.*or 'all'"):
+        ElasticSampler(optimizer, 9, 2, batches_per_step="any")
     with pytest.raises(stepwell.Unsupported, match="is a SGD"):
         ElasticSampler(torch.optim.SGD(zeros(1)), 9, 2)
 

@@ -74,7 +74,11 @@ def run_drawn_loop(trainer, own, per_step, wrapper):
         if event == "vanish":
             return False
         if event == "sit out":
-            trainer.optimizer.sit_out()
+            try:
+                trainer.optimizer.sit_out()
+            except stepwell.Invalid as error:
+                assert "a pass's last batches" in str(error)  # noqa: PT017
+                trainer.step()
             return True
         if index % per_step == 0:
             trainer.step()
@@ -98,7 +102,8 @@ def run_drawn_jobs(seeds, *, rank, world_size, address, job):
             per_step, wrapper = own.randint(1, 3), own.choice([iter, iter, prefetching, buffering])
             sampling = order | {"batches_per_step": None if wrapper is iter else per_step}
             trainer = Trainer(length, own.randint(1, 5), sampling=sampling, **keywords)
-            with contextlib.closing(trainer.optimizer):
+            # A trainer that vanishes with the gradient of a pass's last batches is told so.
+            with contextlib.suppress(stepwell.DataLoss), contextlib.closing(trainer.optimizer):
                 is_done = True
                 while is_done and trainer.sampler.epoch < epochs:
                     is_done = run_drawn_loop(trainer, own, per_step, wrapper)

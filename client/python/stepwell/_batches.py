@@ -15,13 +15,23 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
+from typing import Literal
 
 from stepwell import _library
-from stepwell._errors import Invalid, Rejoined
-from stepwell._gradient_marks import GradientMark
-from stepwell._look_ahead import CallSite, find_call_site, find_wrappers, is_called_by, looks_ahead
+from stepwell._errors import DataLoss, Invalid, Rejoined
+from stepwell._gradient_marks import BackwardCounter, GradientMark
+from stepwell._look_ahead import (
+    CallSite,
+    find_call_site,
+    find_wrappers,
+    is_called_by,
+    is_iterator,
+    looks_ahead,
+)
 from stepwell._model import Model
-from stepwell._trainer import Trainer, logger
+from stepwell._trainer import Trainer
+
+BatchesPerStep = int | Literal["all"] | None
 
 _STEP_AFTER_PASS = "after each pass, call optimizer.step() if sampler.pending_batches"
 
@@ -38,6 +48,9 @@ class _Receipt:
     batch: Batch
     thread: int
     mark: GradientMark
+    backward_count: int
+    is_trained: bool = False
+    """Whether a gradient was made between this receipt and the next. It is set by the next."""
 
 
 @dataclasses.dataclass
@@ -46,18 +59,19 @@ class PassRecord:
 
     sampler: _library.Sampler
     batches_per_step: int | None
+    may_skip: bool
+    """Whether a step may take batches that have had no backward pass of their own."""
     epoch: int
     """The pass ends when the job has completed this data epoch."""
     site: CallSite
     find_iterator: Callable[[], object]
     """Returns None once the script has let go of the pass."""
-    first_receipt_site: CallSite = ()
     receipts: int = 0
     has_stepped: bool = False
     mark_at_end: GradientMark | None = None
     """None unless the pass has come to its end."""
     wrappers: list[FrameType] = dataclasses.field(default_factory=list)
-    """With `batches_per_step`: what may hold the batches that were pending at the pass's end."""
+    """What may hold the batches that were pending at the pass's end."""
 
 
 class Batches:
@@ -75,6 +89,10 @@ class Batches:
         # cannot complete the earlier one before those batches' step, which may need more batches.
         self._next_epoch = 0
         self._stepping_thread: int | None = None
+        self._backward = BackwardCounter(model)
+        self._backward_count_at_step = 0
+        # Whether the script has had an error about its pending batches, so that a close adds none.
+        self._has_refused = False
         self.were_drawn = False
 
     @property
@@ -100,7 +118,7 @@ class Batches:
     # ---- Passes
 
     def begin_pass(
-        self, iterator: object, sampler: _library.Sampler, batches_per_step: int | None
+        self, iterator: object, sampler: _library.Sampler, batches_per_step: BatchesPerStep
     ) -> PassRecord:
         """Begin a pass, which ends any earlier one."""
         site = find_call_site()
@@ -110,7 +128,9 @@ class Batches:
             self._trainer.set_sampler(sampler)
             self.were_drawn = True
             epoch = max(self._trainer.data_epoch, self._next_epoch)
-            self._pass = PassRecord(sampler, batches_per_step, epoch, site, weakref.ref(iterator))
+            limit = batches_per_step if isinstance(batches_per_step, int) else None
+            may_skip = batches_per_step == "all"
+            self._pass = PassRecord(sampler, limit, may_skip, epoch, site, weakref.ref(iterator))
             return self._pass
 
     def _settle(self, last: PassRecord, site: CallSite) -> None:
@@ -118,11 +138,11 @@ class Batches:
         if last.mark_at_end is None or self._only_read(last, site):
             # Under a wrapper, there is no telling which of the batches are in the gradient.
             self._keep(0 if last.batches_per_step else self._count_in_gradient())
-        elif last.wrappers and not is_called_by(last.wrappers):
+        elif last.batches_per_step and last.wrappers and not is_called_by(last.wrappers):
             # The loop may have broken off while its wrapper still held the pass's last batches.
             is_repeated = site == last.site and not last.has_stepped
             if is_repeated and self._count_in_gradient() and self.epoch > self._trainer.data_epoch:
-                raise _needs_step()
+                raise self._needs_step()
             self._keep(0)
 
     def _is_idle(self) -> bool:
@@ -132,10 +152,13 @@ class Batches:
     def _only_read(self, last: PassRecord, site: CallSite) -> bool:
         """Whether a whole pass was made for something other than training, such as statistics.
 
-        A loop that comes round to the same line is still collecting the batches of one step.
+        A loop that comes round to the same line is still collecting the batches of one step. So is
+        an iterator that goes on from one pass into the next.
         """
+        if site == last.site or is_called_by([each for each in last.wrappers if is_iterator(each)]):
+            return False
         exceeds_a_step = len(self._received) > (last.batches_per_step or 0)
-        return site != last.site and exceeds_a_step and self._is_idle()
+        return exceeds_a_step and self._is_idle()
 
     def _count_in_gradient(self) -> int:
         """Return how many of the oldest pending batches were received before the last backward."""
@@ -154,8 +177,15 @@ class Batches:
         if self._count_in_gradient():
             self._drop_gradients()
         self.give_back_all()
-        self._taken.clear()
+        self._forget_taken()
         self._received.clear()
+        if self._pass is not None:
+            self._pass.wrappers.clear()
+
+    def _forget_taken(self) -> None:
+        self._taken.clear()
+        self._backward_count_at_step = self._backward.count
+        self._has_refused = False
 
     def draw(self, record: PassRecord) -> Batch | None:
         """Return the next batch of this trainer's share, if it has one for this pass."""
@@ -181,24 +211,15 @@ class Batches:
             self._check_is_latest(record)
             if self.is_stale(batch):
                 return False
-            if record.batches_per_step is None and record.receipts < 2:
-                self._check_first_receipts(record)
+            self._backward.hook()
+            count = self._backward.count
+            if record.batches_per_step is None and (earlier := self._received or self._taken):
+                last = earlier[-1]
+                last.is_trained = count > last.backward_count or last.mark.has_new_gradient()
             record.receipts += 1
-            self._received.append(_Receipt(batch, threading.get_ident(), GradientMark(self._model)))
+            mark = GradientMark(self._model)
+            self._received.append(_Receipt(batch, threading.get_ident(), mark, count))
             return True
-
-    def _check_first_receipts(self, record: PassRecord) -> None:
-        """Refuse a wrapper that fetches one batch to begin with, and then always the next."""
-        site = find_call_site()
-        if record.receipts == 0:
-            record.first_receipt_site = site
-            return
-        is_unused = self._received and not self._received[-1].mark.has_new_gradient()
-        if is_unused and site != record.first_receipt_site:
-            raise looks_ahead(
-                "a pass's second batch was asked for before any backward pass on its first, and "
-                "from another line of code"
-            )
 
     def may_wait(self, record: PassRecord) -> bool:
         """Whether a pass that has nothing to draw is to sit out until it has, and not to end."""
@@ -212,12 +233,12 @@ class Batches:
     def end_pass(self, record: PassRecord) -> None:
         with self._trainer.lock:
             record.mark_at_end = GradientMark(self._model)
-            if record.batches_per_step and self._received:
+            if self._received:
                 record.wrappers = find_wrappers()
             if not self.pending:
                 return
             if not record.receipts and self._next_epoch > self._trainer.data_epoch:
-                raise _needs_step()
+                raise self._needs_step()
             self._next_epoch = self._last_epoch(record) + 1
 
     # ---- Steps
@@ -245,22 +266,47 @@ class Batches:
         with self._trainer.lock:
             receipts = self._in_step()
             if record.batches_per_step is None:
-                self._check_receipts(record, receipts)
                 if record.mark_at_end is None and record.find_iterator() is None and receipts:
                     # The loop may have broken off before it used its last batch.
                     self._keep(self._count_in_gradient() or len(receipts))
-                    return
+                    receipts = self._in_step()
+                self._check_receipts(record, receipts)
             self._take(len(receipts))
 
     def _check_receipts(self, record: PassRecord, receipts: list[_Receipt]) -> None:
+        """Refuse a step that would count a batch which the loop has yet to train on."""
         if any(each.thread != threading.get_ident() for each in receipts):
-            raise looks_ahead("a batch was fetched by another thread than the one that steps")
+            raise self._looks_ahead("a batch was fetched by another thread than the one that steps")
+        if len(receipts) > 1 and not record.may_skip and not self._are_trained(receipts):
+            raise self._looks_ahead(
+                f"this step would take {len(receipts)} batches, and one of them was not followed "
+                "by a backward pass of its own",
+                otherwise="if nothing does, and the loop skips batches or collects a step's "
+                "batches before it trains on them, give batches_per_step='all'",
+            )
         if not receipts and record.mark_at_end and record.mark_at_end.has_new_gradient():
-            raise looks_ahead(
+            raise self._looks_ahead(
                 "this step has a new gradient, though its pass has ended and earlier steps have "
                 "taken every batch",
                 otherwise="to train on other data, call optimizer.sit_out() on every rank first",
             )
+
+    def _looks_ahead(self, evidence: str, otherwise: str = "") -> Invalid:
+        self._has_refused = True
+        return looks_ahead(evidence, otherwise)
+
+    def _are_trained(self, receipts: list[_Receipt]) -> bool:
+        """Whether each receipt was followed by a gradient before the next one.
+
+        From here, a loop that skips a batch looks just like a wrapper that holds it for later.
+        """
+        *earlier, last = receipts
+        if not all(each.is_trained for each in earlier):
+            return False
+        # A clip changes `.grad` too, so the mark decides only for gradients that are made by hand.
+        if self._backward.count == receipts[0].backward_count:
+            return last.mark.has_new_gradient()
+        return self._backward.count > last.backward_count
 
     def _take(self, count: int) -> None:
         while len(self._taken) < count:
@@ -274,7 +320,7 @@ class Batches:
         with self._trainer.lock:
             self._pass.has_stepped = True
             self._stepping_thread = threading.get_ident()
-            self._taken.clear()
+            self._forget_taken()
             if not self._received:
                 self._next_epoch = 0
                 self._pass.wrappers.clear()
@@ -284,8 +330,10 @@ class Batches:
         if self._pass is None:
             return
         with self._trainer.lock:
-            self._take(len(self._in_step()))
-            self._taken.clear()
+            # This checks the batches as a step does. Once they are forgotten, nothing would show
+            # that a wrapper still holds some.
+            self.take()
+            self._forget_taken()
             self._next_epoch = 0
             self._trainer.return_used_batches()
         self._drop_gradients()
@@ -304,25 +352,42 @@ class Batches:
         """End any pass, give back every batch, and want no share until the next pass."""
         with self._trainer.lock:
             if self._pass is not None:
+                # Every rank might give its last batches back, and the epoch would never end.
+                if self._lacks_last_step():
+                    raise self._needs_step(
+                        "sit_out() would drop the gradient of a pass's last batches"
+                    )
                 self._keep(0)
+                self._backward.unhook()
                 self._trainer.set_sampler(None)
                 self._pass = None
 
-    def warn_of_last_batches(self) -> None:
-        """Before a close, warn if the script's loop has left an epoch's last batches unstepped."""
-        if self.epoch > self._trainer.data_epoch:
-            logger.warning(
-                "the last %d batches of rank %d are in no step, so the job has not completed epoch "
-                "%d; %s",
-                self.pending,
-                self._trainer.rank,
-                self._trainer.data_epoch,
-                _STEP_AFTER_PASS,
+    def release(self) -> None:
+        """Remove every hook from the model."""
+        self._backward.unhook()
+
+    # ---- A pass's last batches
+
+    def _lacks_last_step(self) -> bool:
+        """Whether the loop has trained on all of a pass, and has made no step on its end."""
+        record = self._pass
+        if record is None or record.mark_at_end is None or not self._count_in_gradient():
+            return False
+        backward_count = self._backward.count - self._backward_count_at_step
+        wrapper_holds_some = record.batches_per_step and backward_count < self.pending
+        return self.epoch > self._trainer.data_epoch and not wrapper_holds_some
+
+    def check_close(self) -> None:
+        """Raise DataLoss if the script takes an epoch for complete whose last step it left out."""
+        if self._lacks_last_step() and not self._has_refused:
+            raise DataLoss(
+                f"the gradient of rank {self._trainer.rank}'s last {self.pending} batches is in no "
+                f"step, so the job has not completed epoch {self._trainer.data_epoch}, and hands "
+                f"them out again if it goes on; {_STEP_AFTER_PASS}"
             )
 
-
-def _needs_step() -> Invalid:
-    return Invalid(
-        "this trainer gets no more batches until those that it has received are in a step; "
-        f"{_STEP_AFTER_PASS}"
-    )
+    def _needs_step(
+        self, cause: str = "this trainer gets no more batches until its pending ones are in a step"
+    ) -> Invalid:
+        self._has_refused = True
+        return Invalid(f"{cause}; {_STEP_AFTER_PASS}")

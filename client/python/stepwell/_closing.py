@@ -1,4 +1,4 @@
-"""Closes the optimizers that a program leaves open, and makes it fail if a last save fails."""
+"""Closes the optimizers that a program leaves open, and makes it fail if a close loses work."""
 
 import logging
 import multiprocessing.util

@@ -52,7 +52,7 @@ class LastEdits:
         has_weights = self._owns_weights and all(
             binding.is_unchanged() for binding in self._model.trained
         )
-        if (failure := _find_failure()) is not None:
+        if (failure := find_failure()) is not None:
             self._leave_out_after(failure, has_weights=has_weights)
             return False
         self._buffers.install()
@@ -142,7 +142,7 @@ class LastEdits:
         )
 
 
-def _find_failure() -> BaseException | None:
+def find_failure() -> BaseException | None:
     """Return the exception that is being handled or has ended the script, if it is a failure."""
     # At exit an uncaught exception is in `last_value`, where an interactive session keeps old ones.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

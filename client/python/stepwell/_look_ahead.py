@@ -1,8 +1,7 @@
 """Tells from the call stack what kind of loop, or of wrapper, is asking a sampler for batches.
 
 Under a wrapper that fetches ahead, a step could count a batch whose gradient it lacks, and that
-batch would be lost with its trainer. A loop that skips a batch, or collects several for one step,
-also gets two batches with no backward pass between. But it asks for all of them from one place.
+batch would be lost with its trainer.
 """
 
 import inspect
@@ -32,12 +31,12 @@ def find_call_site() -> CallSite:
 def find_wrappers() -> list[FrameType]:
     """Return the calling frames that may hold batches: the innermost, and those of iterators."""
     return [
-        frame
-        for depth, frame in enumerate(_find_callers())
-        if depth == 0
-        or frame.f_code.co_flags & inspect.CO_GENERATOR
-        or frame.f_code.co_name == "__next__"
+        frame for depth, frame in enumerate(_find_callers()) if depth == 0 or is_iterator(frame)
     ]
+
+
+def is_iterator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR) or frame.f_code.co_name == "__next__"
 
 
 def is_called_by(frames: Collection[FrameType]) -> bool:

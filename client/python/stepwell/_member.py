@@ -25,7 +25,7 @@ from stepwell._forward_barrier import ForwardBarrier
 from stepwell._frozen_base import FrozenBase
 from stepwell._gradients import Gradients
 from stepwell._hyperparameters import Hyperparameters
-from stepwell._last_edits import LastEdits
+from stepwell._last_edits import LastEdits, find_failure
 from stepwell._live_state import LiveStates
 from stepwell._model import Model
 from stepwell._names import TensorNames
@@ -149,15 +149,17 @@ class Member:
                 self.finish_step()
             if not self.trainer.is_member:
                 return
-            self.batches.warn_of_last_batches()
             with _warning_on_error("the job may lack the last edits of the model"):
                 if self.last_edits.store():
                     self.sync.store_state()
+            if find_failure() is None:
+                self.batches.check_close()
 
     def _release_model(self) -> None:
         """Remove every hook from the model."""
         self.set_averaged(False)
         self.early.release()
+        self.batches.release()
         self._barrier.disarm()
         watch, self._forward_watch = self._forward_watch, None
         if watch is not None:

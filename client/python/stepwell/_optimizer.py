@@ -453,9 +453,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
                 needs. Steps that are made again after a rollback do not count twice.
         """
         check_each_step(each_step)
+        self._member.batches.stop()
         self._note_stepped()
         self._member.weight.forget()
-        self._member.batches.stop()
         for others_work in follow_rounds(self._member, each_step):
             if not others_work:
                 return
@@ -580,8 +580,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         collection, exit and a call during an exception. `push_weights` stores an edit in any case.
 
         Raises:
-            DataLoss: A private shard could not save the job. At collection or exit, that makes the
-                process exit with 1.
+            DataLoss: A private shard could not save the job, or the script made no step on the
+                last batches of a sampler's pass. At collection or exit, that makes the process
+                exit with 1.
         """
         self._member.last_edits.is_close_requested = True
         self._cleanup.close()

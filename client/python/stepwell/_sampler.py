@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stepwell import _library, _torch
-from stepwell._batches import Batch, PassRecord
+from stepwell._batches import Batch, BatchesPerStep, PassRecord
 from stepwell._device import uncompiled
 from stepwell._errors import Invalid, Unsupported
 from stepwell._optimizer import ShardedOptimizer
@@ -21,8 +21,9 @@ class ElasticSampler(torch.utils.data.Sampler[list[int]]):
 
     Give it to a DataLoader as `batch_sampler`, or iterate over it for lists of indices. One pass is
     this trainer's part of what is left of the job's current epoch. A step takes every batch that
-    the loop has received since the last step. A trainer that has no batch sits the others' steps
-    out, within its loop's request for the next one.
+    the loop has received since the last step, and each must have had its backward pass before the
+    next was received. A trainer that has no batch sits the others' steps out, within its loop's
+    request for the next one.
 
     Args:
         optimizer: The ShardedOptimizer whose steps use the batches, or Accelerate's wrapper of it.
@@ -31,7 +32,8 @@ class ElasticSampler(torch.utils.data.Sampler[list[int]]):
         shuffle: Whether each epoch has an order of its own, which `seed` determines.
         seed: A whole number from 0 to 2**64 - 1.
         batches_per_step: Each step takes this many of the oldest batches, and no others. Give it if
-            anything but the DataLoader itself fetches batches ahead of the loop.
+            anything but the DataLoader itself fetches batches ahead of the loop. "all" is for a
+            loop that has no such wrapper, and skips batches or collects several before backward.
         each_step: Called once for each step that this trainer sits out, as in `sit_out`.
 
     Raises:
@@ -47,13 +49,13 @@ class ElasticSampler(torch.utils.data.Sampler[list[int]]):
         shuffle: bool = True,
         seed: int = 0,
         *,
-        batches_per_step: int | None = None,
+        batches_per_step: BatchesPerStep = None,
         each_step: Callable[[], object] | None = None,
     ) -> None:
         optimizer = _unwrap(optimizer)
         check_each_step(each_step)
-        if batches_per_step is not None:
-            batches_per_step = _count("batches_per_step", batches_per_step, 2**32)
+        if batches_per_step not in (None, "all"):
+            batches_per_step = _count("batches_per_step", batches_per_step, 2**32, ", or 'all'")
         self._optimizer = optimizer
         self._member = optimizer._member
         self._batches_per_step = batches_per_step
@@ -228,8 +230,10 @@ def _unwrap(optimizer: object) -> ShardedOptimizer:
     return found
 
 
-def _count(keyword: str, number: object, largest: int) -> int:
+def _count(keyword: str, number: object, largest: int, other: str = "") -> int:
     if not (isinstance(number, Integral) and 1 <= int(number) <= largest):
-        shown = repr(number) if isinstance(number, int | float) else f"a {type(number).__name__}"
-        raise Invalid(f"{keyword} is {shown}; give a whole number from 1 to {largest:,}")
+        shown = (
+            repr(number) if isinstance(number, int | float | str) else f"a {type(number).__name__}"
+        )
+        raise Invalid(f"{keyword} is {shown}; give a whole number from 1 to {largest:,}{other}")
     return int(number)
