@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import stepwell
+from pytorch import samples
 from pytorch.recipes import assert_matches, seeded
 from stepwell._frozen_base import FrozenBase
 
@@ -88,6 +89,26 @@ def test_unfreezing_the_base_is_refused(join):
     model.requires_grad_(True)
     with pytest.raises(stepwell.Unsupported, match=r"frozen base.*pass an ignore="):
         train(model, optimizer, range(1))
+
+
+def test_the_docs_recipe_for_a_plain_optimizer_stores_no_base(shared, job, monkeypatch):
+    blocks = [each.code for each in samples.find_blocks() if each.page == "pytorch.md"]
+    (recipe,) = [code for code in blocks if "ignore=base" in code]
+    monkeypatch.setenv("STEPWELL_ADDRESS", shared(2).address)
+    monkeypatch.setenv("STEPWELL_JOB", job)
+    model, plain = lora_model(), lora_model()
+    exec(recipe, names := {"stepwell": stepwell, "model": model, "adamw": adamw(model)})
+    train(model, names["optimizer"], range(3))
+    names["optimizer"].close()
+    train(plain, adamw(plain), range(3))
+    assert_matches(model.state_dict(), plain.state_dict())
+
+    reader = lora_model(seed=1)
+    with pytest.raises(stepwell.Invalid, match="no values for base_model"):
+        stepwell.pull_weights(reader)
+    stepwell.pull_weights(reader, strict=False)
+    base = {name: lora_model(seed=1).get_parameter(name).detach() for name in names["base"]}
+    assert_matches(reader.state_dict(), plain.state_dict() | base)
 
 
 def test_a_model_with_no_adapter_has_no_base():
