@@ -65,6 +65,11 @@ def train_step(
     return loss.item()
 
 
+def say(line: str) -> None:
+    """Print the line in one write, so that the ranks' lines do not mix."""
+    print(f"{line}\n", end="", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train through the loss of trainers and shards.")
     parser.add_argument("--epochs", type=int, default=EPOCHS, help="(default: %(default)s)")
@@ -74,16 +79,16 @@ def main() -> None:
     sampler = stepwell.ElasticSampler(optimizer, len(dataset), BATCH)
     loader = DataLoader(dataset, batch_sampler=sampler)
     rank = optimizer.rank
-    print(f"rank {rank} joined at step {optimizer.step_count}", flush=True)
+    say(f"rank {rank} joined at step {optimizer.step_count}")
     while sampler.epoch < epochs:
         for inputs, targets in loader:
             loss = train_step(model, optimizer, inputs, targets)
             step, ranks = optimizer.step_count, list(optimizer.last_step.ranks)
             if loss is None:
-                print(f"rank {rank} rejoined at step {step}", flush=True)
+                say(f"rank {rank} rejoined at step {step}")
             elif sampler.samples_used == 0 and rank == ranks[0]:
                 epoch = sampler.epoch
-                print(f"epoch {epoch}  step {step}  loss {loss:.5f}  ranks {ranks}", flush=True)
+                say(f"epoch {epoch}  step {step}  loss {loss:.5f}  ranks {ranks}")
     optimizer.close()
 
 
