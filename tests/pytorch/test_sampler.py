@@ -184,7 +184,7 @@ def test_an_epochs_last_batches_go_into_a_step_after_the_loop_or_in_the_next_pas
         if flushes:
             counter.step()
     assert passes == 2
-    unstepped = pytest.raises(stepwell.DataLoss, match=r"last 2 batches is in no step.*epoch 1")
+    unstepped = pytest.raises(stepwell.DataLoss, match=r"last batches is in no step.*epoch 1")
     with contextlib.nullcontext() if flushes else unstepped:
         counter.optimizer.close()
     assert sorted(counter.counts()) == ([2] * LENGTH if flushes else [1] * 7 + [2] * 16)

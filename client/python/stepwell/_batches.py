@@ -381,9 +381,9 @@ class Batches:
         """Raise DataLoss if the script takes an epoch for complete whose last step it left out."""
         if self._lacks_last_step() and not self._has_refused:
             raise DataLoss(
-                f"the gradient of rank {self._trainer.rank}'s last {self.pending} batches is in no "
-                f"step, so the job has not completed epoch {self._trainer.data_epoch}, and hands "
-                f"them out again if it goes on; {_STEP_AFTER_PASS}"
+                f"the gradient of rank {self._trainer.rank}'s last batches is in no step, so the "
+                f"job has not completed epoch {self._trainer.data_epoch}, and hands them out "
+                f"again if it goes on; {_STEP_AFTER_PASS}"
             )
 
     def _needs_step(
