@@ -1,6 +1,7 @@
 """An ordinary Accelerate script in parts, which runs with either class of accelerator."""
 
 import accelerate
+import datasets  # noqa: F401, as accelerate would otherwise import it in every forked rank.
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState

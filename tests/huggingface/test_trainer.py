@@ -92,6 +92,9 @@ def test_a_model_in_bfloat16_resumes_to_the_same_bits(kit):
         return kit.weights(trainer)
 
     torch.testing.assert_close(train(), train("StepwellTrainer/checkpoint-2"), rtol=0, atol=0)
+    stock = kit.make(kit.Trainer, lambda: kit.model().bfloat16())
+    stock.train("StepwellTrainer/checkpoint-2")
+    assert {int(entry["step"]) for entry in stock.optimizer.state.values()} == {4}
 
 
 @pytest.mark.long
@@ -122,6 +125,61 @@ def test_lora_matches_from_a_base_that_differs_between_ranks(kit):
 
 
 @on_ranks(2)
+def test_lora_with_a_new_head_ends_with_the_best_adapter_and_head(kit):
+    def make_model():
+        config = kit.model().config
+        config.pad_token_id = 0
+        torch.manual_seed(rank())
+        return kit.with_lora(kit.transformers.GPT2ForSequenceClassification(config), "SEQ_CLS")
+
+    def collate(samples):
+        batch = kit.collate(samples)
+        return {**batch, "labels": batch["input_ids"][:, 0] % 2}
+
+    def build(kind, arguments):
+        scores = iter([3.0, 1.0])
+        keywords = {"data_collator": collate, "compute_metrics": lambda _: {"score": next(scores)}}
+        return kit.make(kind, make_model, arguments, **keywords)
+
+    twice = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+    assert kit.compare(build=build, **twice, **best).state.best_global_step == 2
+
+
+@on_ranks(2)
+def test_a_job_holds_the_frozen_base_only_if_asked_and_a_reader_gets_the_adapter(kit, address, job):
+    for name, keywords in [(f"{job}-adapter", {}), (f"{job}-whole", {"ignore": ()})]:
+        trainer = kit.make(make_model=kit.with_lora, address=address, job=name, **keywords)
+        trainer.train()
+        reader = kit.with_lora()
+        reader.get_input_embeddings().weight.data.zero_()
+        stepwell.pull_weights(reader, address=address, job=name)
+        assert bool(reader.get_input_embeddings().weight.any()) == bool(keywords)
+        adapters = map(kit.peft.get_peft_model_state_dict, (reader, trainer.model))
+        assert_close(*adapters)
+
+
+@on_ranks(2)
+def test_a_stream_with_no_length_matches_between_evaluations(kit):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({"input_ids": each["input_ids"][:3]} for each in kit.sequences())
+
+    def run(trainer):
+        trainer.evaluate()
+        # After that evaluation the stock class would leave out DDP, and its ranks would drift.
+        if type(trainer) is kit.Trainer:
+            del trainer.model._is_accelerate_prepared
+        trainer.train()
+        trainer.evaluate()
+
+    plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps"}
+    plateau["lr_scheduler_kwargs"] = {"patience": 0, "threshold": 0.5}
+    trainer = kit.compare(run, kit.building(train_dataset=Stream()), **plateau)
+    assert trainer.optimizer.param_groups[0]["lr"] < 1e-3
+
+
+@on_ranks(2)
 def test_no_gradient_crosses_the_process_group(kit):
     def measure(kind):
         counts = []
@@ -140,12 +198,10 @@ def test_no_gradient_crosses_the_process_group(kit):
 @pytest.mark.parametrize(
     "names",
     [
-        ["sgd", "adafactor", "schedule_free_adamw"],
-        pytest.param(["adamw_torch", "adamw_torch_fused", "adagrad"], marks=pytest.mark.long),
-        pytest.param(["schedule_free_radam", "schedule_free_sgd"], marks=pytest.mark.long),
-        pytest.param(["rmsprop"], marks=pytest.mark.long),
+        ["adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop"],
+        ["adafactor", "schedule_free_adamw", "schedule_free_radam", "schedule_free_sgd"],
     ],
-    ids="-".join,
+    ids=["on the shards", "in the trainers"],
 )
 @on_ranks(2)
 def test_each_optim_matches_through_evaluation_and_a_resume(kit, names):
@@ -170,9 +226,14 @@ def test_each_optim_matches_through_evaluation_and_a_resume(kit, names):
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @on_ranks(2)
 def test_checkpoints_resume_in_both_directions_and_only_rank_0_reads_the_state(kit, lora):
+    def check_holds_no_state(_, optimizer, **__):
+        assert not optimizer.original.state.held
+
     def train(kind, source=None):
         saves = {} if source else {"save_strategy": "steps", "save_steps": 2}
         trainer = kit.make(kind, kit.with_lora if lora else kit.model, saves)
+        if kind is kit.StepwellTrainer:
+            trainer.add_callback(kit.on("step_begin", check_holds_no_state))
         trainer.train(source and f"{source.__name__}/checkpoint-2")
         trainer.accelerator.wait_for_everyone()
         return kit.weights(trainer)
@@ -328,23 +389,57 @@ trainer.save_model()
 """
 
 
+TORCHRUN_OPTIONS = (
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+    "--max-restarts=1",
+)
+LAUNCHERS = {
+    "stepwell": [harness.CLI, "local", "--trainers=2", "--", sys.executable],
+    "torchrun": [sys.executable, "-m", "torch.distributed.run", *TORCHRUN_OPTIONS],
+}
+
+
+@pytest.fixture(params=LAUNCHERS)
+def restarted(request, tmp_path):
+    """The output of a launched run, which is not told to use the CPU, and whose rank 1 died."""
+    (script := tmp_path / "script.py").write_text(RESTARTED)
+    env = {"PYTHONPATH": f"{harness.PYTHON_PATH}:{harness.ROOT / 'tests'}"}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    result = harness.run(*LAUNCHERS[request.param], script, tmp_path, env=env, timeout=300)
+    assert result.returncode == 0, result.stderr
+    return tmp_path
+
+
 @pytest.mark.long
 @on_ranks(2)
-def test_ranks_that_the_launcher_restarts_end_as_an_unbroken_run_does(kit):
-    if rank() == 0:
-        launch = harness.CLI, "local", "--trainers", "2", "--", sys.executable, "-c", RESTARTED
-        path = f"{harness.PYTHON_PATH}:{harness.ROOT / 'tests'}"
-        result = harness.run(*launch, "restarted", env={"PYTHONPATH": path}, timeout=110)
-        assert result.returncode == 0, result.stderr
-    torch.distributed.barrier()
+def test_ranks_that_a_launcher_restarts_end_as_an_unbroken_run_does(kit, restarted):
     (expected := kit.make(kit.Trainer)).train()
-    saved = kit.GPT2LMHeadModel.from_pretrained("restarted")
+    saved = kit.GPT2LMHeadModel.from_pretrained(restarted)
     assert_close(saved.state_dict(), kit.weights(expected))
 
 
 @pytest.fixture
 def stored(cluster, tmp_path):
     return cluster(flags=["--checkpoint-storage", str(tmp_path)]).address, tmp_path
+
+
+@on_ranks(2)
+def test_a_restore_of_the_job_fails_the_run_on_every_rank(kit, stored):
+    def restore(state, optimizer, **_):
+        if state.global_step == 1:
+            optimizer.optimizer.save_checkpoint()
+        torch.distributed.barrier()
+        if (state.global_step, rank()) == (2, 0):
+            options = "--address", stored[0], "--job", "restored"
+            result = harness.run(harness.CLI, "checkpoint", "restore", *options)
+            assert result.returncode == 0, result.stderr
+        torch.distributed.barrier()
+
+    trainer = kit.make(address=stored[0], job="restored", callbacks=[kit.on("step_end", restore)])
+    with pytest.raises(stepwell.Rejoined):
+        trainer.train()
 
 
 @on_ranks(0)

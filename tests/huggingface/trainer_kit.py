@@ -56,8 +56,8 @@ def model(width=32, tokens=TOKENS):
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
 
 
-def with_lora(base=None):
-    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True)
+def with_lora(base=None, task="CAUSAL_LM"):
+    config = peft.LoraConfig(task_type=task, target_modules=["c_attn"], fan_in_fan_out=True)
     return peft.get_peft_model(model() if base is None else base, config)
 
 

@@ -110,6 +110,14 @@ def test_it_takes_from_the_system_only_what_its_tag_promises(wheel, installed):
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", headers))) <= int(glibc)
 
 
+def test_it_has_every_module_of_the_package_and_its_subpackages(wheel):
+    source = harness.ROOT / "client" / "python"
+    modules = {str(file.relative_to(source)) for file in source.glob("stepwell/**/*.py")}
+    assert {"stepwell/accelerate/__init__.py", "stepwell/transformers/__init__.py"} <= modules
+    with zipfile.ZipFile(wheel) as archive:
+        assert modules <= set(archive.namelist())
+
+
 def test_each_library_that_it_carries_has_its_notice(wheel):
     with zipfile.ZipFile(wheel) as archive:
         notices = {
