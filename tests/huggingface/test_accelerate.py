@@ -290,9 +290,10 @@ def test_an_elastic_loop_forms_no_group_and_steps_on_each_sample_once(kit, addre
                 accelerator.backward(model(samples).sum())
                 optimizer.step()
                 optimizer.zero_grad()
-    if sampler.pending_batches:
-        accelerator.sync_gradients = True
-        optimizer.step()
+        if sampler.pending_batches:
+            accelerator.sync_gradients, accelerator.step = True, 0
+            optimizer.step()
+            optimizer.zero_grad()
     optimizer.optimizer.sit_out()
     store.set(str(own), json.dumps(moved.flatten().tolist()))
     assert_close(

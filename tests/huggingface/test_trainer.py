@@ -360,15 +360,16 @@ def test_seq2seq_trainer_matches_through_the_mixin(kit):
 
 
 @on_ranks(0)
-def test_the_samples_of_the_docs_run(kit):
+def test_the_samples_of_the_docs_run(kit, address):
+    os.environ["STEPWELL_ADDRESS"] = address
     blocks = [block for block in samples.find_blocks() if block.page == "hugging-face.md"]
-    for words in ("StepwellTrainer(", "StepwellAccelerator()", "StepwellSFTTrainer"):
+    for words in ("StepwellTrainer(", "StepwellAccelerator()", "StepwellSFT", "min_trainers"):
         code = next(block.code for block in blocks if words in block.code)
         kit.forget_state()
         names = {"model": kit.model(), "dataset": kit.sequences(), "collator": kit.collate}
         exec(code, names)
         is_trained = largest_change(names["model"].state_dict(), kit.model()) > 0
-        assert is_trained or issubclass(names[words], kit.SFTTrainer)
+        assert is_trained or issubclass(names["StepwellSFTTrainer"], kit.SFTTrainer)
 
 
 RESTARTED = """

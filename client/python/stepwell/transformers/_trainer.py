@@ -39,6 +39,7 @@ class StepwellTrainerMixin(ElasticTrainerMixin):
         super().__init__(*arguments, **keywords)
 
     def create_accelerator_and_postprocess(self) -> None:
+        """Refuse what cannot run beside Stepwell, and give the trainer a StepwellAccelerator."""
         refuse_unsupported_arguments(self.args, self.model, self._stepwell_keywords)
         # Trainer names the class that it makes, so its accelerator is replaced afterwards.
         super().create_accelerator_and_postprocess()
