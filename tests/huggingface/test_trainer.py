@@ -408,6 +408,8 @@ def restarted(request, tmp_path):
     (script := tmp_path / "script.py").write_text(RESTARTED)
     env = {"PYTHONPATH": f"{harness.PYTHON_PATH}:{harness.ROOT / 'tests'}"}
     env |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    # torchrun's store would outlive the ranks, and give restarted ones the old addresses.
+    env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     result = harness.run(*LAUNCHERS[request.param], script, tmp_path, env=env, timeout=300)
     assert result.returncode == 0, result.stderr
     return tmp_path
