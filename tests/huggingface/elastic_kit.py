@@ -158,6 +158,14 @@ def make_scaling_trainer(model, arguments, **keywords):
     return trainer
 
 
+def make_late_trainer(model, arguments, **keywords):
+    """Rank 1 still needs its connection to rank 0, as one does that is slow to form the group."""
+    TrainingArguments(**arguments)
+    if torch.distributed.get_rank() == 1:
+        torch.distributed.all_reduce(torch.zeros(1))
+    return make_trainer(model, arguments, **keywords)
+
+
 def make_sft_trainer(model, arguments, **keywords):
     rows = [{"input_ids": sample["input_ids"].tolist()} for sample in SAMPLES]
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"0": 0}, "0"))

@@ -300,6 +300,13 @@ def test_a_newcomer_gets_the_rate_that_evaluations_have_decided(kit, address, jo
 
 
 @on_ranks(0)
+def test_no_rank_leaves_the_process_group_while_another_is_forming_it(kit, address, job):
+    run = kit.Run(address, job, 2, min_trainers=2, max_steps=1)
+    ranks = run.start_all(make=kit.make_late_trainer)
+    assert [rank.result().state.global_step for rank in reversed(ranks)] == [1, 1]
+
+
+@on_ranks(0)
 def test_uneven_batches_are_weighted_by_their_samples(kit, address, job):
     run = kit.Run(address, job, 2, optim="sgd", max_grad_norm=0, num_train_epochs=1)
     model, data = kit.make_regression()

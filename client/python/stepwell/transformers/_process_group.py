@@ -6,6 +6,7 @@ with, and its launcher says so by leaving MASTER_ADDR unset. accelerate would fa
 the only case in which this module changes what the stock classes do.
 """
 
+import contextlib
 import functools
 import os
 from typing import Any
@@ -53,7 +54,7 @@ def allow_starting_alone() -> None:
 
 
 def leave_process_group(*, cpu: bool) -> None:
-    """End this rank's part in the process group, if there is one, with no wait for the others."""
+    """End this rank's part in the process group, if there is one."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         os.environ["RANK"] = str(torch.distributed.get_rank())
         os.environ["WORLD_SIZE"] = str(torch.distributed.get_world_size())
@@ -62,6 +63,11 @@ def leave_process_group(*, cpu: bool) -> None:
                 "the ranks have formed a process group, and one that is restarted alone would wait "
                 "for it in vain; start the ranks of an elastic run with MASTER_ADDR unset"
             )
+        # A slower rank fails if this one closes their gloo connection while that is being made.
+        # The call itself fails if a rank is gone, which an elastic run can bear.
+        if "cpu:gloo" in torch.distributed.get_backend_config():
+            with contextlib.suppress(RuntimeError):
+                torch.distributed.all_reduce(torch.zeros(1, device="cpu"))
         _stores.append(torch.distributed.group.WORLD.get_group_store())  # type: ignore[union-attr]
         torch.distributed.destroy_process_group()
     # Any TrainingArguments that is made later would otherwise form the group again.
