@@ -417,19 +417,20 @@ REFUSED = {
     "save_on_each_node": {"args": {"save_on_each_node": True}},
     "dispatch_batches": {"args": {"accelerator_config": {"dispatch_batches": True}}},
     "split_batches": {"args": {"accelerator_config": {"split_batches": True}}},
+    "hyperparameter search": {"trial": {}},
     "has no checkpoint": {"resume": True},
     "should_epoch_stop": {"callbacks": [SkipsEpochs()]},
 }
 
 
 def try_refused(folder, keywords, _):
-    def attempt(kind=StepwellTrainer, args=(), resume=None, **given):
+    def attempt(kind=StepwellTrainer, args=(), resume=None, trial=None, **given):
         kind(
             model=make_model(),
             args=TrainingArguments(folder, **{**ARGUMENTS, **dict(args)}),
             data_collator=collate,
             **{"train_dataset": SAMPLES, **keywords, **given},
-        ).train(resume)
+        ).train(resume, trial)
 
     for cause, options in REFUSED.items():
         with pytest.raises(stepwell.Error, match=cause):
