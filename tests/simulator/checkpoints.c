@@ -22,6 +22,7 @@ void checkpoints_clear(void)
         message_free(checkpoints.by_id[id].record);
     checkpoints.last_id = 0;
     checkpoints.retired_id = 0;
+    checkpoints.listed_id = 0;
 }
 
 static bool is_committed(uint64_t id)
@@ -45,6 +46,14 @@ uint64_t checkpoints_newest(void)
     while (id > 0 && !is_usable(id))
         id--;
     return id;
+}
+
+bool checkpoints_can_be_found(void)
+{
+    for (uint64_t id = checkpoints.last_id; id > 0; id--)
+        if (is_usable(id) && (id <= checkpoints.listed_id || !checkpoints.by_id[id].is_stale))
+            return true;
+    return false;
 }
 
 size_t checkpoints_state(uint64_t id)

@@ -20,6 +20,7 @@ struct saved_checkpoint {
 struct saved_checkpoints {
     uint64_t last_id;    /* ids count from 1 */
     uint64_t retired_id; /* the checkpoints up to this id are retired */
+    uint64_t listed_id;  /* `last_id` when a lead last began to look for one to resume from */
     struct saved_checkpoint by_id[MAX_CHECKPOINTS + 1];
 };
 
@@ -34,6 +35,10 @@ bool checkpoints_has(uint64_t id);
 
 /* Returns the newest checkpoint that is whole and not retired, or 0 if there is none. */
 uint64_t checkpoints_newest(void);
+
+/* Returns whether a lead's last search for a whole checkpoint should have found one. It need not
+ * see what a stale lead has saved since it began. */
+bool checkpoints_can_be_found(void);
 
 /* Returns the checkpoint's index in the reference, or NO_STATE unless it was committed. */
 size_t checkpoints_state(uint64_t id);

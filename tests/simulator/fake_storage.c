@@ -203,6 +203,8 @@ static uint64_t choose(const Wire__StorageRequest *body)
     struct resume resume = {.own = body->lineage};
     if (body->after)
         resume.after = (struct checkpoint_name){body->after->id, body->after->writer};
+    else
+        checkpoints.listed_id = checkpoints.last_id;
     const struct summary *chosen = history_choose(all, resume);
     if (chosen && history_find_other_branch(all, chosen))
         count_event(SEEN_BRANCHES);

@@ -174,11 +174,16 @@ void gradients_reduce(const struct participants *participants, struct round_id r
         latest++;
     struct reduce_round *reduction = &reductions[latest];
     reduction->round_id = round_id;
+    /* The members' selections may differ in the tensors that none of them pushes. */
+    bool any_pushes = false;
+    for (uint32_t rank = 0; rank < RANKS; rank++)
+        any_pushes |=
+            participants->intents[rank] && gradient_counts(&participants->intents[rank]->gradient);
     for (uint32_t rank = 0; rank < RANKS; rank++) {
         const struct intent *intent = participants->intents[rank];
         reduction->calls[rank] = intent ? intent->call : 0;
         require(!intent || (intent->goal == WIRE__GOAL__GOAL_REDUCE &&
-                            intent->selected == participants->lowest->selected),
+                            (!any_pushes || intent->selected == participants->lowest->selected)),
                 "rank %u did not ask for the reduce", rank);
     }
     reduction->finite =

@@ -94,7 +94,7 @@ static void on_control_ended(struct process *process, const struct status *statu
 {
     if (status->code == CODE_OK)
         return;
-    require(status->code != CODE_DATA_LOSS || !checkpoints_newest(),
+    require(status->code != CODE_DATA_LOSS || !checkpoints_can_be_found(),
             "there is a whole checkpoint, yet %s is told: %s", process->name, status->message);
     if (world.short_of_memory || is_expulsion(status->message)) {
         ((struct sim_trainer *)process)->script.was_expelled = true;
