@@ -47,6 +47,37 @@ static uint32_t list_working_ranks(const struct trainer *trainer, uint32_t ranks
     return count;
 }
 
+bool decisions_spoil_gradient(const struct trainer *trainer, const Wire__Assignment *assignment)
+{
+    const struct sampler *sampler = &trainer->sampler;
+    if (!assignment || !is_sitting_out(trainer))
+        return false;
+    /* The samples of a mean are held only until the next Assignment. A caller that chooses to sit
+     * out has given up its mean, but one whose call was declined would go on to step by it. */
+    if (trainer->result.declined && sampler->reduced.bound_count > 0)
+        return true;
+    /* The others may have stepped by a mean that has this trainer's samples. */
+    return data_cursor_has_used(assignment->cursor, sampler->used, NULL);
+}
+
+/* Takes the Assignment, if any, that comes with a step or with the end of everyone's sitting out.
+ */
+static bool take_assignment(struct trainer *trainer, const Wire__Assignment *assignment,
+                            struct status *status)
+{
+    if (!assignment_check(assignment, status))
+        return false;
+    if (decisions_spoil_gradient(trainer, assignment)) {
+        status_set(&trainer->result.refusal, CODE_REJOINED,
+                   "job '%s' divided its samples anew while rank %u sat out between a reduce and "
+                   "its step; drop that gradient, and draw again",
+                   trainer->setup.job, trainer->setup.rank);
+        forget_clips(trainer);
+        sampler_give_up(&trainer->sampler);
+    }
+    return sampler_on_assignment(&trainer->sampler, assignment, trainer->setup.rank, status);
+}
+
 /* Counts a decided step, notes which ranks worked in it, and takes its Assignment. */
 static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
                         struct status *status)
@@ -55,8 +86,7 @@ static bool record_step(struct trainer *trainer, const Wire__Decision *decision,
     result->rank_count = list_working_ranks(trainer, result->ranks);
     if (!is_sitting_out(trainer))
         sampler_forget_used(&trainer->sampler);
-    if (!sampler_on_assignment(&trainer->sampler, decision->assignment, trainer->setup.rank,
-                               status))
+    if (!take_assignment(trainer, decision->assignment, status))
         return false;
     if (decision->verdict == WIRE__DECISION__VERDICT__VERDICT_APPLY)
         return decisions_count_step(trainer, NULL, status);
@@ -319,8 +349,7 @@ static bool on_decision_after_push(struct trainer *trainer, const Wire__Frame *f
         return true;
     case WIRE__DECISION__VERDICT__VERDICT_ALL_OUT:
         on_all_out(trainer);
-        return sampler_on_assignment(&trainer->sampler, decision->assignment, trainer->setup.rank,
-                                     status);
+        return take_assignment(trainer, decision->assignment, status);
     default:
         return on_apply_or_skip(trainer, frame, status);
     }

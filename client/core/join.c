@@ -149,14 +149,17 @@ static bool gives_cursor(const struct trainer *trainer)
     return trainer->goal == WIRE__GOAL__GOAL_LOAD && trainer->upload.record.cursor;
 }
 
-/* Returns whether the round that the trainer pushed to has loaded a cursor, without the caller's
- * knowing, under which the caller cannot keep its batches. */
+/* Returns whether the caller cannot keep its batches after the round that the trainer pushed to,
+ * and does not know. That round may have loaded a cursor, for one. */
 static bool has_lost_batches(const struct trainer *trainer, const Wire__Frame *frame)
 {
+    const Wire__Assignment *assignment = frame->join_response->assignment;
+    if (decisions_spoil_gradient(trainer, assignment))
+        return true;
     bool may_be_load =
         frame->epoch != trainer->pushed.epoch && trainer->goal != WIRE__GOAL__GOAL_STEP;
     return may_be_load && !gives_cursor(trainer) &&
-           !sampler_can_keep_batches(&trainer->sampler, frame->join_response->assignment);
+           !sampler_can_keep_batches(&trainer->sampler, assignment);
 }
 
 /* Brings the sampler up to date with the round that the trainer pushed to, whose Decision it has
@@ -186,7 +189,7 @@ static bool catch_up_sampler(struct trainer *trainer, const Wire__Frame *frame,
  *
  * - If that is the round that the trainer last saw settled, the whole call is made again.
  * - If it is the round that the trainer pushed to, the trainer counts the step and pulls.
- * - If it is any other round, or a load that cost the trainer its batches, the trainer pulls and
+ * - If it is any other round, or one that cost the trainer its batches, the trainer pulls and
  *   reports CODE_REJOINED.
  *
  * The first call assigns its own weights to a job that has none, and otherwise pulls. */

@@ -253,8 +253,6 @@ bool sampler_on_assignment(struct sampler *sampler, const Wire__Assignment *assi
         end_assignment(sampler);
         return true;
     }
-    if (!assignment_check(assignment, status))
-        return false;
     if (!sampler_take_cursor(sampler, assignment, status))
         return false;
     for (size_t other = 0; other < assignment->n_batch_sizes; other++)

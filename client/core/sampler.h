@@ -63,8 +63,8 @@ bool sampler_on_reduced(struct sampler *sampler, struct position_set reduced,
                         struct status *status);
 bool sampler_confirm_reduced(struct sampler *sampler, struct status *status);
 
-/* Takes the Assignment that ends a round for which the trainer has sent a Ready. If it is NULL,
- * nobody has a share. */
+/* Takes the checked Assignment that ends a round for which the trainer has sent a Ready. If it is
+ * NULL, nobody has a share. */
 bool sampler_on_assignment(struct sampler *sampler, const Wire__Assignment *assignment,
                            uint32_t rank, struct status *status);
 

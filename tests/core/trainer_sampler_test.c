@@ -292,11 +292,100 @@ static void a_sitter_keeps_its_batch_through_a_load_or_else_is_told(void **state
     }
 }
 
+static void sit_out(struct test_cluster *cluster, struct test_trainer *trainer)
+{
+    struct status status;
+    assert_true(trainer_sit_out(trainer->core, &trainer->arrays, cluster->now_ms, &status));
+}
+
+/* Returns a job in which rank 1 has stepped and rank 0 is a newcomer. Each has used one sample, and
+ * has the mean of both. */
+static struct test_cluster *reduce_beside_newcomer(uint64_t seed)
+{
+    struct test_cluster *cluster = test_cluster_new(1, seed);
+    struct test_trainer *trainers = cluster->trainers;
+    test_cluster_join(cluster, (struct test_join_options){1, 2, .min_trainers = 1});
+    test_cluster_pass_time(cluster, TEST_LEASE_MS + 100);
+    test_trainer_step(cluster, &trainers[0]);
+    test_cluster_settle(cluster);
+    test_cluster_join(cluster, (struct test_join_options){0, 2, .resume = true, .min_trainers = 1});
+    test_cluster_settle(cluster);
+
+    struct status status;
+    Wire__DataOrder order = WIRE__DATA_ORDER__INIT;
+    order.length = 10;
+    for (size_t i = 0; i < 2; i++) {
+        assert_true(sampler_set(trainer_sampler(trainers[i].core), &order, 1, &status));
+        sit_out(cluster, &trainers[i]);
+    }
+    test_cluster_settle(cluster);
+    for (size_t i = 0; i < 2; i++) {
+        uint64_t index;
+        size_t count;
+        assert_true(sampler_draw(trainer_sampler(trainers[i].core), 0, &index, &count, &status));
+        assert_true(sampler_use(trainer_sampler(trainers[i].core), &status));
+        test_trainer_reduce(cluster, &trainers[i], ODD_TENSOR);
+    }
+    test_cluster_settle(cluster);
+    return cluster;
+}
+
+/* The newcomer sits out in place of its push, and so all do once the other rank is gone. That frees
+ * the other's sample, which the newcomer's mean would put into a step as well. */
+static void a_declined_push_says_when_the_samples_of_its_mean_go_out_again(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = reduce_beside_newcomer(0);
+    struct test_trainer *incumbent = &cluster->trainers[0];
+    struct test_trainer *newcomer = &cluster->trainers[1];
+    struct status status;
+    assert_true(trainer_assign(incumbent->core, &incumbent->arrays, cluster->now_ms, &status));
+    assert_true(trainer_assign(newcomer->core, &newcomer->arrays, cluster->now_ms, &status));
+    while (!trainer_result(newcomer->core)->declined)
+        assert_true(test_cluster_poll(cluster));
+    test_trainer_kill(incumbent);
+    test_cluster_pass_time(cluster, TEST_LEASE_MS + 100);
+    assert_false(trainer_is_busy(newcomer->core));
+    assert_status(&trainer_result(newcomer->core)->refusal, CODE_REJOINED, "draw again");
+    assert_int_equal(trainer_sampler(newcomer->core)->used_end, 0);
+    test_cluster_free(cluster);
+}
+
+static void a_sitter_is_told_when_anothers_step_uses_its_batch_through_a_mean(void **state)
+{
+    (void)state;
+    for (int misses_decision = 0; misses_decision < 2; misses_decision++) {
+        struct test_cluster *cluster = reduce_beside_newcomer(1);
+        struct test_trainer *worker = &cluster->trainers[0];
+        struct test_trainer *sitter = &cluster->trainers[1];
+        sit_out(cluster, sitter);
+        test_cluster_settle(cluster);
+        sitter->frozen = misses_decision;
+        test_trainer_step(cluster, worker);
+        test_cluster_settle(cluster);
+        if (misses_decision)
+            cut_connection(sitter->core);
+        sitter->frozen = false;
+        test_cluster_pass_time(cluster, 200);
+        assert_int_equal(trainer_result(sitter->core)->step_count, 2);
+        assert_int_equal(trainer_result(sitter->core)->refusal.code, CODE_REJOINED);
+
+        sit_out(cluster, sitter);
+        sit_out(cluster, worker);
+        test_cluster_settle(cluster);
+        assert_true(trainer_result(sitter->core)->all_out);
+        assert_int_equal(data_cursor_samples_used(&trainer_sampler(sitter->core)->cursor.wire), 2);
+        test_cluster_free(cluster);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_sample_goes_into_one_step_of_each_data_epoch),
         cmocka_unit_test(a_sitter_keeps_its_batch_through_a_load_or_else_is_told),
+        cmocka_unit_test(a_declined_push_says_when_the_samples_of_its_mean_go_out_again),
+        cmocka_unit_test(a_sitter_is_told_when_anothers_step_uses_its_batch_through_a_mean),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

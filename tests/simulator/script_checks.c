@@ -30,7 +30,7 @@ static bool must_have_pulled(const struct script *script, const struct call_resu
 {
     if (result->refusal.code != CODE_OK)
         return result->refusal.code == CODE_REJOINED &&
-               (!sat_out_instead(script) || world.scenario.trainer_tensors);
+               (!sat_out_instead(script) || result->declined || world.scenario.trainer_tensors);
     return script->goal == WIRE__GOAL__GOAL_LOAD ||
            (script->goal == WIRE__GOAL__GOAL_ASSIGN && result->declined);
 }
