@@ -35,6 +35,8 @@ def find_jobs(address, prefix):
 
 def bytes_sent():
     """Return the bytes that this rank has sent by TCP, which only gloo uses beside local shards."""
+    # The kernel counts bytes once they are acknowledged, as they are by the peer's next message.
+    torch.distributed.barrier()
     return tcp_bytes()[0]
 
 
