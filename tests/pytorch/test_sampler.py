@@ -197,6 +197,33 @@ def accumulate_a_pass(counter, wrapper=iter):
             counter.step()
 
 
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("after_fetching", [False, True])
+def test_no_step_counts_a_batch_whose_gradient_was_cleared(wrap, after_fetching, set_to_none):
+    counter = Counter(wrap)
+    accumulate_a_pass(counter)
+    batches = iter(counter.sampler)
+    if after_fetching:
+        batches = itertools.chain([next(batches)], batches)
+    counter.model.zero_grad(set_to_none)
+    with pytest.raises(stepwell.Invalid, match=r"has cleared the gradient.*after each pass"):
+        counter.train(batches)
+    assert sum(counter.counts()) == counter.sampler.samples_used == 16
+
+
+def test_a_loop_may_clear_a_gradient_that_it_then_makes_again(wrap):
+    counter = Counter(wrap)
+    for batch in counter.sampler:
+        if counter.sampler.pending_batches == 1:
+            counter.backward(batch)
+            counter.model.zero_grad()
+        counter.backward(batch)
+        if counter.sampler.pending_batches == 2:
+            counter.optimizer.step()
+            counter.model.zero_grad(set_to_none=False)
+    assert counter.counts() == [1] * LENGTH
+
+
 @pytest.mark.parametrize(("wrapper", "per_step"), [(iter, None), (buffering, 4)])
 def test_sitting_out_cannot_take_the_place_of_a_passs_last_step(wrap, wrapper, per_step):
     counter = Counter(wrap, batches_per_step=per_step)
@@ -272,6 +299,25 @@ def test_another_data_set_may_follow_between_epochs(wrap):
     for sampler in (counter.sampler, shorter, counter.sampler):
         counter.train(sampler)
     assert (counter.counts(), shorter.epoch) == ([3] * 5 + [2] * (LENGTH - 5), 3)
+
+
+def test_replaying_a_pass_with_cycle_is_refused_by_name(wrap):
+    counter = Counter(wrap)
+    with pytest.raises(stepwell.Invalid, match=r"in place of itertools\.cycle"):
+        counter.train(itertools.islice(itertools.cycle(counter.sampler), 7))
+    assert counter.counts() == [1] * LENGTH
+
+
+@pytest.mark.parametrize("reads_epoch", [False, True])
+def test_a_late_trainer_is_warned_unless_it_asks_for_the_epoch(wrap, caplog, reads_epoch):
+    first = Counter(wrap, job_keywords={"min_trainers": 1})
+    first.train(first.sampler)
+    first.train(first.sampler)
+    first.optimizer.close()
+    late = Counter(wrap, job_keywords={"min_trainers": 1})
+    for _ in range(late.sampler.epoch if reads_epoch else 2, 4):
+        late.train(late.sampler)
+    assert caplog.text.count("counts its own passes") == (not reads_epoch)
 
 
 # ---- Wrappers that look ahead
@@ -462,6 +508,25 @@ def test_ranks_share_an_epoch_and_one_with_no_batch_sits_out(ranks):
 def test_a_rank_that_sits_out_leaves_its_batches_to_the_others(ranks, length):
     first, second = ranks.under_stepwell(share_an_epoch, length, True)
     assert (sum(first[0]), second) == (length - 4, ([4], 0, 1))
+
+
+def step_a_second_job(run, job, within_pass):
+    model, other_model = zeros(8), zeros(1)
+    optimizer = run.shard(model, torch.optim.SGD(model, lr=1.0))
+    other = run.shard(other_model, torch.optim.SGD(other_model, lr=1.0), job=job, timeout=5)
+    # Rank 1 has no batch in the second step.
+    for batch in ElasticSampler(optimizer, 8, 3 + run.rank):
+        model[0][batch].sum().backward()
+        optimizer.step()
+        if within_pass:
+            other.step()
+    other.step()
+    return other.step_count
+
+
+def test_a_second_job_may_step_between_passes_and_not_within_one(ranks, job):
+    assert ranks.under_stepwell(step_a_second_job, f"{job}-between", False) == [1, 1]
+    ranks.assert_refused("within a pass over another", step_a_second_job, f"{job}-within", True)
 
 
 def disagree_on_the_seed(run):

@@ -95,6 +95,15 @@ def accumulate(model, optimizer, tokens):
     optimizer.step(weight=len(tokens) / 1000)
 
 
+def divide_afterwards(model, optimizer, tokens, clips=False):
+    summed_loss(model, tokens).backward()
+    for parameter in model.parameters():
+        parameter.grad /= max(1, len(tokens))
+    norm = optimizer.clip_grad_norm_(0.5, weight=len(tokens)) if clips else None
+    optimizer.step(weight=len(tokens))
+    return norm
+
+
 def own_clip(model, optimizer, tokens, norm_type=2.0):
     mean_loss(model, tokens).backward()
     norm = optimizer.clip_grad_norm_(0.5, norm_type, weight=len(tokens))
@@ -150,6 +159,8 @@ LOOPS = {
     "nan": (spoil_empty_batches, None),
     "closure": (with_a_closure, None),
     "accumulation": (accumulate, None),
+    "sum": (divide_afterwards, None),
+    "sum and clip": (partial(divide_afterwards, clips=True), clip_norm),
     "own clip": (own_clip, clip_norm),
     "own clip, 3-norm": (partial(own_clip, norm_type=3.0), partial(clip_norm, norm_type=3.0)),
     "torch's clip": (partial(torchs_clip, clip_norm), clip_norm),
@@ -217,9 +228,21 @@ def weigh_on_one_rank(model, optimizer, tokens):
     optimizer.step(weight=2 if optimizer.rank else None)
 
 
+def clip_by_hand(model, optimizer, tokens):
+    mean_loss(model, tokens).backward()
+    norm = read_norm(model)
+    for parameter in model.parameters():
+        parameter.grad /= norm
+    optimizer.step(weight=len(tokens))
+
+
 @pytest.mark.parametrize(
     ("finish", "message"),
-    [(change_on_one_rank, "rank 1 has weight=3 now"), (weigh_on_one_rank, "weight")],
+    [
+        (change_on_one_rank, "rank 1 has weight=3 now"),
+        (weigh_on_one_rank, "weight"),
+        (clip_by_hand, "not in the same way"),
+    ],
 )
 def test_one_ranks_mistake_is_an_error_on_every_rank(ranks, finish, message):
     ranks.assert_refused(message, train, sgd, finish)

@@ -112,6 +112,12 @@ class Batches:
             per_step = self._pass.batches_per_step
             return job_epoch if per_step and self.pending >= per_step else self._next_epoch
 
+    @property
+    def is_in_pass(self) -> bool:
+        """Whether a pass has begun, and has neither ended nor been broken off."""
+        record = self._pass
+        return bool(record and record.mark_at_end is None and record.find_iterator() is not None)
+
     def is_stale(self, batch: Batch) -> bool:
         return batch.generation != self._generation
 
@@ -185,6 +191,7 @@ class Batches:
     def _forget_taken(self) -> None:
         self._taken.clear()
         self._backward_count_at_step = self._backward.count
+        self._backward.expects_accumulation = self._backward.was_cleared = False
         self._has_refused = False
 
     def draw(self, record: PassRecord) -> Batch | None:
@@ -216,6 +223,7 @@ class Batches:
             if record.batches_per_step is None and (earlier := self._received or self._taken):
                 last = earlier[-1]
                 last.is_trained = count > last.backward_count or last.mark.has_new_gradient()
+                self._backward.expects_accumulation = not record.may_skip
             record.receipts += 1
             mark = GradientMark(self._model)
             self._received.append(_Receipt(batch, threading.get_ident(), mark, count))
@@ -266,7 +274,7 @@ class Batches:
         with self._trainer.lock:
             receipts = self._in_step()
             if record.batches_per_step is None:
-                if record.mark_at_end is None and record.find_iterator() is None and receipts:
+                if record.mark_at_end is None and not self.is_in_pass and receipts:
                     # The loop may have broken off before it used its last batch.
                     self._keep(self._count_in_gradient() or len(receipts))
                     receipts = self._in_step()
@@ -284,11 +292,20 @@ class Batches:
                 otherwise="if nothing does, and the loop skips batches or collects a step's "
                 "batches before it trains on them, give batches_per_step='all'",
             )
+        if self._backward.was_cleared:
+            self._has_refused = True
+            raise Invalid(
+                "the script has cleared the gradient of a batch that is in no step yet, so this "
+                f"step would count samples that it has not trained on; {_STEP_AFTER_PASS}. To skip "
+                "batches on purpose, give the ElasticSampler batches_per_step='all'"
+            )
         if not receipts and record.mark_at_end and record.mark_at_end.has_new_gradient():
             raise self._looks_ahead(
                 "this step has a new gradient, though its pass has ended and earlier steps have "
                 "taken every batch",
-                otherwise="to train on other data, call optimizer.sit_out() on every rank first",
+                otherwise="in place of itertools.cycle, which replays old batches, loop over the "
+                "loader again; or, to train on other data, call optimizer.sit_out() on every rank "
+                "first",
             )
 
     def _looks_ahead(self, evidence: str, otherwise: str = "") -> Invalid:

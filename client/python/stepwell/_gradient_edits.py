@@ -4,6 +4,8 @@ Under DDP a script edits the mean. Here it edits each rank's own gradient, which
 if the edit is a factor, a mask or an added term that all ranks share. A hand-written clip is none
 of these. So each rank publishes samples of the elements that it changed, and every rank checks
 those against its own elements at the same positions.
+
+In a weighted step each rank may also divide by its own weight, to turn a sum into a mean.
 """
 
 import math
@@ -22,6 +24,8 @@ from stepwell._tensor_binding import TensorBinding
 
 _SAMPLE = struct.Struct("<IQdd")  # a tensor's index, and then a Sample
 _SAMPLED_RANGES = 16
+# A row with this index holds the rank's weight, in place of an element after its edit.
+_WEIGHT_ROW = 2**32 - 1
 
 
 class Sample(NamedTuple):
@@ -62,9 +66,18 @@ class GradientEdits:
                 kept[binding] = before, after.clone() if binding in self.changes else before
         self._find = kept.get
 
-    def compare(self, ranks: Ranks, topic: Topic, parameters: Sequence[TensorBinding]) -> bool:
+    def compare(
+        self,
+        ranks: Ranks,
+        topic: Topic,
+        parameters: Sequence[TensorBinding],
+        weight: float | None = None,
+    ) -> bool:
         """Return whether any rank has changed a gradient. Fail unless all did so in one way."""
-        own = _pack({binding.index: samples for binding, samples in self.changes.items()})
+        changes = {binding.index: samples for binding, samples in self.changes.items()}
+        if changes and weight is not None:
+            changes = {_WEIGHT_ROW: [Sample(0, 0, weight)], **changes}
+        own = _pack(changes)
         answer = ranks.compare(topic, own)
         is_edited = bool(self.changes)
         if not answer.counts:
@@ -74,14 +87,22 @@ class GradientEdits:
         for rank, value in answer.values.items():
             if value == own:
                 continue
-            for index, theirs in _unpack(value).items():
+            their_changes = _unpack(value)
+            their_weight = next((row.after for row in their_changes.pop(_WEIGHT_ROW, ())), None)
+            for index, theirs in their_changes.items():
                 is_edited = True
                 binding = parameters[index]
                 pair = self._find(binding)
                 ours = (
                     _take_samples(*pair, [sample.position for sample in theirs]) if pair else None
                 )
-                if not _is_shared_edit(theirs, ours, binding.dense.dtype):
+                dtype = binding.dense.dtype
+                if _is_shared_edit(theirs, ours, dtype):
+                    continue
+                if ours is None or weight is None or their_weight is None:
+                    _fail(ranks, binding, rank)
+                weighted = _weigh(theirs, their_weight), _weigh(ours, weight)
+                if weight and their_weight and not _is_shared_edit(*weighted, dtype):
                     _fail(ranks, binding, rank)
         return is_edited
 
@@ -91,8 +112,13 @@ def _fail(ranks: Ranks, binding: TensorBinding, rank: int) -> NoReturn:
         f"the gradient of {binding.name} was edited after backward, and not in the same way on "
         f"rank {rank} as on rank {ranks.own}. Here .grad is each rank's own gradient, not the "
         "mean as under DDP, so a hand-written clip gives other weights; call "
-        "optimizer.reduce_gradients() on every rank before the edit, or use torch's own clips"
+        "optimizer.reduce_gradients() on every rank before the edit, or use torch's own clips. "
+        "To divide by a rank's own count, give that count as weight= to the next clip or step"
     )
+
+
+def _weigh(samples: list[Sample], weight: float) -> list[Sample]:
+    return [each._replace(after=each.after * weight) for each in samples]
 
 
 def _sample_changes(before: Tensor, after: Tensor) -> list[Sample]:

@@ -38,6 +38,7 @@ class BackwardCounter:
     """Counts the backward passes that add to `.grad`.
 
     Unlike a GradientMark, this sees a gradient of zeros, and does not take a clip for a gradient.
+    On request, it also notices if the script clears `.grad` between two of those passes.
     """
 
     def __init__(self, model: Model) -> None:
@@ -47,6 +48,12 @@ class BackwardCounter:
         self._hooked: object = None
         self._latest = -1
         self.count = 0
+        # The parameter that last got a gradient, and that gradient's identity and version then.
+        self._last_added: tuple[Tensor, tuple[int, int] | None] | None = None
+        self.expects_accumulation = False
+        """Whether each backward pass is to add to what the earlier ones have left."""
+        self.was_cleared = False
+        """Whether such a pass has found that the script had cleared the gradients."""
 
     def hook(self) -> None:
         """Hook the parameters that are now trained, unless they are hooked already."""
@@ -55,28 +62,51 @@ class BackwardCounter:
         self.unhook()
         self._hooked = self._model.trained
         # The hooks refer to this object weakly, or the model would keep it alive.
-        hook = functools.partial(_on_gradient, weakref.ref(self))
-        self._hooks = [
-            each.tensor.register_post_accumulate_grad_hook(hook)
-            for each in self._model.trained
-            if each.tensor.requires_grad
-        ]
+        before = functools.partial(_before_gradient, weakref.ref(self))
+        after = functools.partial(_on_gradient, weakref.ref(self))
+        for each in self._model.trained:
+            if each.tensor.requires_grad:
+                self._hooks.append(each.tensor.register_hook(before))
+                self._hooks.append(each.tensor.register_post_accumulate_grad_hook(after))
 
     def unhook(self) -> None:
         self._hooked = None
         while self._hooks:
             self._hooks.pop().remove()
 
-    def on_gradient(self) -> None:
+    def before_gradient(self) -> None:
+        last_added, self._last_added = self._last_added, None
+        if last_added is None or not self.expects_accumulation:
+            return
+        # Reading the elements waits for a GPU, so it is done only if the script has changed one.
+        parameter, identity = last_added
+        if identify_gradient(parameter.grad) != identity:
+            with _torch.ignoring_subclasses():
+                self.was_cleared |= not any(each.any() for each in _gradients(self._model))
+
+    def on_gradient(self, parameter: Tensor) -> None:
+        self._last_added = parameter, identify_gradient(parameter.grad)
         if self._latest != (backward := _torch.current_backward()):
             self._latest = backward
             self.count += 1
 
 
 @uncompiled
-def _on_gradient(find_counter: "weakref.ref[BackwardCounter]", _: Tensor) -> None:
+def _before_gradient(find_counter: "weakref.ref[BackwardCounter]", _: Tensor) -> None:
     if (counter := find_counter()) is not None:
-        counter.on_gradient()
+        counter.before_gradient()
+
+
+@uncompiled
+def _on_gradient(find_counter: "weakref.ref[BackwardCounter]", parameter: Tensor) -> None:
+    if (counter := find_counter()) is not None:
+        counter.on_gradient(parameter)
+
+
+def identify_gradient(gradient: Tensor | None) -> tuple[int, int] | None:
+    """Return a value that changes when the gradient is changed or replaced."""
+    with _torch.ignoring_subclasses():
+        return None if gradient is None else (id(gradient), _torch.version(gradient))
 
 
 def _gradients(model: Model) -> list[Tensor]:

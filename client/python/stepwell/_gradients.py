@@ -28,6 +28,7 @@ from stepwell._device import uncompiled
 from stepwell._dropped_gradients import DroppedGradients
 from stepwell._errors import Invalid
 from stepwell._gradient_edits import BeforeAndAfter, GradientEdits
+from stepwell._gradient_marks import identify_gradient
 from stepwell._model import Model
 from stepwell._perturbations import Perturbations
 from stepwell._tensor_binding import TensorBinding, as_stored, from_stored
@@ -110,12 +111,14 @@ class Gradients:
         ranks: Ranks,
         discard: Callable[[], None],
         is_in_no_sync: Callable[[], bool],
+        find_weight: Callable[[], float | None],
     ) -> None:
         """`discard` takes back from the shards any gradients that were pushed ahead of the step."""
         self._model = model
         self._ranks = ranks
         self._discard = discard
         self._is_in_no_sync = is_in_no_sync
+        self._find_weight = find_weight
         self._find_self = weakref.ref(self)
         self.is_averaged = False
         """Whether the gradients of backward passes are to be averaged with other ranks'."""
@@ -211,10 +214,12 @@ class Gradients:
         self._used_means.clear()
         if self.is_averaged:
             parameter = self._model.parameters[index].tensor
-            before = _identify(parameter.grad)
+            before = identify_gradient(parameter.grad)
             _torch.call_after_backward(
                 # torch.autograd.grad runs the hooks too, but leaves `.grad` alone.
-                lambda: self._end_backward(follows_a_pass or _identify(parameter.grad) != before)
+                lambda: self._end_backward(
+                    follows_a_pass or identify_gradient(parameter.grad) != before
+                )
             )
 
     def _were_cleared(self) -> bool:
@@ -352,7 +357,9 @@ class Gradients:
         is_edited = False
         if self._copies and self._is_from_backward:
             edits = self._find_edits()
-            is_edited = edits.compare(self._ranks, Topic.GRADIENTS, self._model.parameters)
+            is_edited = edits.compare(
+                self._ranks, Topic.GRADIENTS, self._model.parameters, self._find_weight()
+            )
         elif self._copies and self.are_sent:
             is_edited = bool(self._find_edits().changes)
         if not self.are_sent or is_edited or self._were_replaced():
@@ -547,12 +554,6 @@ def _version(binding: TensorBinding) -> int:
     gradient = binding.tensor.grad
     with _torch.ignoring_subclasses():
         return 0 if gradient is None else _torch.version(gradient)
-
-
-def _identify(gradient: Tensor | None) -> tuple[int, int] | None:
-    """Return a value that changes when backward adds to the gradient or replaces it."""
-    with _torch.ignoring_subclasses():
-        return None if gradient is None else (id(gradient), _torch.version(gradient))
 
 
 def _on_backward(find_gradients: "weakref.ref[Gradients]", index: int, _: Tensor) -> None:

@@ -20,7 +20,7 @@ from stepwell._comparison import Ranks
 from stepwell._device import refuse_capture, uncompiled
 from stepwell._early_push import EarlyPush
 from stepwell._edits import Edits
-from stepwell._errors import Error, Invalid, Rejoined, Timeout
+from stepwell._errors import Error, Invalid, Rejoined, Timeout, Unsupported
 from stepwell._forward_barrier import ForwardBarrier
 from stepwell._frozen_base import FrozenBase
 from stepwell._gradients import Gradients
@@ -91,8 +91,14 @@ class Member:
         self.last_edits = LastEdits(
             model, trainer, ranks, self._edits, self.buffers, owns_weights=owns_weights
         )
-        self.gradients = Gradients(model, ranks, self._discard, lambda: self.early.is_accumulating)
-        self.weight = StepWeight(model, ranks, self.gradients)
+        self.gradients = Gradients(
+            model,
+            ranks,
+            self._discard,
+            lambda: self.early.is_accumulating,
+            lambda: self.weight.value,
+        )
+        self.weight: StepWeight = StepWeight(model, ranks, self.gradients)
         self.batches = Batches(trainer, model, self._drop_gradients)
         self.early = EarlyPush(model, trainer, self._prepare_early_push)
         self._barrier = ForwardBarrier(module, model, self._wait_for)
@@ -189,11 +195,26 @@ class Member:
     @contextlib.contextmanager
     def pushing(self) -> Iterator[None]:
         """Enclose a use of the job that pushes the gradients, which must be of no stale batch."""
+        self._refuse_within_another_jobs_pass()
         self.finish_step()
         if self._deferred is None:
             self.batches.check_step()
         with self.calling():
             yield
+
+    def _refuse_within_another_jobs_pass(self) -> None:
+        """A rank with no batch sits out only its sampler's job, so this job would wait for it."""
+        if not self.ranks.are_several:
+            return
+        for other in list(averaging_members):
+            # One process may hold several ranks of a job.
+            if other is not self and other.ranks.own == self.ranks.own and other.batches.is_in_pass:
+                raise Unsupported(
+                    "this optimizer is used within a pass over another optimizer's ElasticSampler, "
+                    "and would wait for ever for a rank that has no batch; give one "
+                    "ShardedOptimizer a list of the optimizers and step them together, or use a "
+                    "sampler of torch's"
+                )
 
     @contextlib.contextmanager
     def working_on_step(self, weight: Weight | None = None) -> Iterator[None]:

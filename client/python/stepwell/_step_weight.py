@@ -37,6 +37,11 @@ class StepWeight:
         self._has_warned = False
 
     @property
+    def value(self) -> float | None:
+        """The weight that has been given for the coming step, if any."""
+        return self._value
+
+    @property
     def is_zero(self) -> bool:
         """Whether this rank's own gradient counts for nothing, even if it is not finite."""
         return self._value == 0
