@@ -186,6 +186,25 @@ static void norms_are_of_the_same_mean_as_the_step(void **state)
     }
 }
 
+/* Two members that push nothing agree on any reduce, so only a third shows that one is late. */
+static void a_newcomers_earlier_reduce_is_declined_beside_a_senior_of_weight_0(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = two_established_members(3, 1);
+    struct test_trainer *newcomer = add_newcomer(cluster);
+    for (size_t i = 0; i < 2; i++) {
+        give_weight(&cluster->trainers[i], i == 0 ? 0 : 2);
+        test_trainer_reduce(cluster, &cluster->trainers[i], ODD_TENSOR);
+    }
+    give_weight(newcomer, 0);
+    test_trainer_reduce(cluster, newcomer, LARGE_TENSOR);
+    test_cluster_settle(cluster);
+    assert_null(trainer_failure(newcomer->core));
+    assert_status(&trainer_result(newcomer->core)->refusal, CODE_REJOINED, "was not made");
+    assert_false(trainer_is_busy(cluster->trainers[0].core));
+    test_cluster_free(cluster);
+}
+
 static void a_newcomer_with_no_weight_gives_way(void **state)
 {
     (void)state;
@@ -354,6 +373,7 @@ int main(void)
         cmocka_unit_test(a_newcomers_factor_binds_no_established_member),
         cmocka_unit_test(a_gradient_with_no_weight_beside_a_weighted_one_names_both),
         cmocka_unit_test(norms_are_of_the_same_mean_as_the_step),
+        cmocka_unit_test(a_newcomers_earlier_reduce_is_declined_beside_a_senior_of_weight_0),
         cmocka_unit_test(a_newcomer_with_no_weight_gives_way),
         cmocka_unit_test(a_newcomers_objection_fails_only_its_own_call),
         cmocka_unit_test(a_newcomers_store_is_declined_while_an_established_member_works),

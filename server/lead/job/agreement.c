@@ -57,6 +57,18 @@ static bool conflicts_over_state(const struct job *job, const struct member *new
            (job->residency.persistent && newcomer == members_lowest(job));
 }
 
+/* Returns whether a more senior member reduces other tensors. Only pushed tensors show that, and
+ * the most senior member may push none. */
+static bool reduces_unlike_seniors(const struct job *job, const struct member *junior)
+{
+    FOR_EACH_MEMBER (senior, job)
+        if (member_request(senior)->goal == WIRE__GOAL__GOAL_REDUCE &&
+            member_is_senior(senior, junior) &&
+            !is_same_call(job, member_request(junior), member_request(senior)))
+            return true;
+    return false;
+}
+
 /* Returns whether the member is at another point of the step than the most senior one. A reduce and
  * an assignment of edits come in the middle of a step, so a member that has just joined may have
  * missed one, or may not have reached it yet. The same goes for a clip of the plain mean, in a
@@ -73,6 +85,8 @@ static bool is_out_of_step(const struct job *job, const struct member *member,
         struct status ignored;
         return other && !gradient_weights_compare(&job->model, member, other, &ignored);
     }
+    if (own->goal == WIRE__GOAL__GOAL_REDUCE && reduces_unlike_seniors(job, member))
+        return true;
     bool is_mid_step = own->goal == WIRE__GOAL__GOAL_REDUCE || plan_edits(own) ||
                        seniors->goal == WIRE__GOAL__GOAL_REDUCE || plan_edits(seniors);
     return is_mid_step && !is_same_call(job, own, seniors);
