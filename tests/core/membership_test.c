@@ -1,4 +1,5 @@
 /* Tests of joining, leaving, leases and lost shards. */
+#include "server/lead/job/job.h"
 #include "tests/core/test_cluster.h"
 
 /* Returns a cluster of two shards and two trainers that have made one step, from 100 to 99. */
@@ -65,6 +66,28 @@ static void a_frozen_trainer_is_named_when_its_lease_ends(void **state)
     test_cluster_settle(cluster);
     assert_status(trainer_failure(cluster->trainers[1].core), CODE_ABORTED, "lease");
     assert_job_has(cluster, 1, 99);
+    test_cluster_free(cluster);
+}
+
+static void a_frozen_elastic_trainer_returns_to_a_lead_that_nobody_would_restart(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = test_cluster_new(1, 0);
+    struct test_trainer *trainers = cluster->trainers;
+    for (uint32_t rank = 0; rank < 2; rank++)
+        test_cluster_join(cluster, (struct test_join_options){rank, 2, .min_trainers = 1});
+    test_cluster_settle(cluster);
+    test_cluster_job(cluster)->cluster->setup.final = true;
+    test_cluster_pass_time(cluster, TEST_LEASE_MS);
+    trainers[1].frozen = true;
+    test_trainer_step(cluster, &trainers[0]);
+    test_cluster_pass_time(cluster, UINT64_C(2) * TEST_LEASE_MS);
+
+    trainers[1].frozen = false;
+    test_trainer_step(cluster, &trainers[1]);
+    test_cluster_pass_time(cluster, 200);
+    assert_null(trainer_failure(trainers[1].core));
+    assert_status(&trainer_result(trainers[1].core)->refusal, CODE_REJOINED, "to step 1");
     test_cluster_free(cluster);
 }
 
@@ -537,6 +560,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_trainer_killed_at_any_point_leaves_a_whole_step),
         cmocka_unit_test(a_frozen_trainer_is_named_when_its_lease_ends),
+        cmocka_unit_test(a_frozen_elastic_trainer_returns_to_a_lead_that_nobody_would_restart),
         cmocka_unit_test(a_slow_trainer_is_waited_for_and_named_but_not_expelled),
         cmocka_unit_test(a_lead_that_was_itself_stopped_expels_nobody),
         cmocka_unit_test(trainers_that_are_all_stopped_together_stay_members),

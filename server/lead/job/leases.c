@@ -64,6 +64,16 @@ static uint64_t grace_ms(const struct job *job)
     return grace_ms < setup->lease_ms ? grace_ms : setup->lease_ms;
 }
 
+/* Takes back the word that this lead is final, from which the member would conclude that a call
+ * that ends is a lead that is gone for good. */
+static void invite_back(const struct job *job, const struct member *member)
+{
+    Wire__HeartbeatReply reply = WIRE__HEARTBEAT_REPLY__INIT;
+    reply.member = member->id;
+    reply.lease_ms = job->cluster->setup.lease_ms;
+    frame_send(member->link, job->round.id, &reply.base, NULL);
+}
+
 bool lease_poll(struct job *job, struct member *member, struct status *status)
 {
     const struct cluster *cluster = job->cluster;
@@ -96,6 +106,8 @@ bool lease_poll(struct job *job, struct member *member, struct status *status)
         return true;
     /* UNAVAILABLE has a trainer that wakes up call again, which is of use only in an elastic job.
      */
+    if (job->members.min_trainers && cluster->setup.final)
+        invite_back(job, member);
     return fail(status, job->members.min_trainers ? CODE_UNAVAILABLE : CODE_ABORTED,
                 "rank %u was silent for its lease of %g s, so it was expelled as "
                 "frozen or cut off (STEPWELL_LEASE, on the lead, sets the time)",
