@@ -24,14 +24,32 @@ int child_explain_error(const char *program, int error, struct status *status)
     return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
 }
 
-/* Runs in a fork of a program that may have threads, so it makes only system calls. */
+/* Replaces this process's name and the command line that it shows. Under this program's, a
+ * `killall -9` or a `pkill -9 -f` of the program would take the watchdog too. */
+static void rename_as_watchdog(void)
+{
+    static const char name[] = "rank-watchdog";
+    prctl(PR_SET_NAME, name);
+    int file = open("/proc/self/cmdline", O_RDONLY | O_CLOEXEC);
+    if (file < 0)
+        return;
+    size_t size = 0;
+    char block[4096];
+    for (ssize_t got; (got = read(file, block, sizeof block)) > 0;)
+        size += (size_t)got;
+    close(file);
+    /* The kernel shows the memory that starts at argv[0]. */
+    if (size >= sizeof name)
+        strncpy(program_invocation_name, name, size);
+}
+
+/* Runs in a fork of a program that may have threads, so it takes no lock. */
 static _Noreturn void run_watchdog(pid_t group, int input)
 {
     sigset_t all;
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, NULL);
-    /* Under this program's name, `killall -9 stepwell` would take the watchdog too. */
-    prctl(PR_SET_NAME, "rank-watchdog");
+    rename_as_watchdog();
     dup2(input, STDIN_FILENO);
     closefrom(STDIN_FILENO + 1);
     char unused;

@@ -54,6 +54,9 @@ static void add_variables(struct added_entries *added, const struct rank_variabl
         add(added, "STEPWELL_RUN_ID=%016" PRIx64, variables->run);
     if (!is_set("OMP_NUM_THREADS"))
         add(added, "OMP_NUM_THREADS=%u", variables->threads);
+    /* torchrun runs `python -u`. Output to a file would otherwise be late, and lost in a kill. */
+    if (!getenv("PYTHONUNBUFFERED"))
+        add(added, "PYTHONUNBUFFERED=1");
 }
 
 static bool is_replaced(const char *entry, const struct added_entries *added)

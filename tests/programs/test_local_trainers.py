@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -238,10 +239,23 @@ def test_sigusr1_is_passed_on_and_an_ignored_sighup_is_not(launch):
     assert launcher.finish() == 0
 
 
+def test_a_killed_python_rank_keeps_what_it_has_printed():
+    script = "import os; print('last words'); os.kill(os.getpid(), 9)"
+    local = ("env", "--unset=PYTHONUNBUFFERED", CLI, "local", "--trainers=1", "--max-restarts=0")
+    result = run(*local, "--", sys.executable, "-c", script)
+    assert (result.returncode, result.stdout) == (128 + signal.SIGKILL, "last words\n")
+
+
 def test_nothing_outlives_a_killed_launcher(launch):
     launcher = launch(2)
     pid = launcher.process.pid
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    # A kill by command line, as `pkill -f` makes it, must not take the watchdogs too.
+    wait_until(
+        lambda: all(
+            b"--trainers" not in Path(f"/proc/{it}/cmdline").read_bytes() for it in children
+        )
+    )
     launcher.process.kill()
     await_end(*launcher.ranks)
     wait_until(lambda: all(has_ended(Path("/proc", child)) for child in children))
