@@ -25,6 +25,7 @@ NOT_RUN = {
     ("architecture.md", "commit point"): "a picture, not code",
     ("c.md", "cmake --build"): "a whole build; test_c_example.py and test_install.py do the rest",
     ("checkpoint-format.md", "shard-1.safetensors"): "a listing, not code",
+    ("clusters.md", "#SBATCH"): "it needs Slurm",
     ("elastic-trainer.md", "min_trainers=1"): "test_elastic_trainer.py runs it",
     ("failures.md", "scripts/chaos"): "minutes long; test_elastic.py makes a shorter run",
     ("gpu.md", "scripts/test-gpu"): "it needs a GPU; test_bundle.py runs it without one",

@@ -1,8 +1,13 @@
-"""The variables of torchrun, MPI and Slurm say who is which rank, so none trains alone unasked."""
+"""The variables of torchrun, MPI and Slurm say who is which rank, so none trains alone unasked.
+Ranks that a launcher restarts go on with their job."""
+
+import re
+import sys
 
 import pytest
 import torch
 
+import harness
 import stepwell
 from pytorch.recipes import zeros
 
@@ -87,3 +92,79 @@ def test_a_rank_that_would_train_alone_is_refused(text, message, wrap, monkeypat
     with pytest.raises(stepwell.Invalid, match=message):
         wrap(zeros(()), address=None)
     assert wrap(zeros(()), address=None, rank=0, world_size=1).world_size == 1
+
+
+# The C example as a worker, since it starts at once. On the first attempt rank 0 is killed at its
+# second report, which is at step 50 of 300.
+WORKER = """exec >>"$1" 2>&1
+test "$RANK$TORCHELASTIC_RESTART_COUNT" = 00 || exec "$0"
+"$0" | { read -r line; echo "$line"; read -r line; kill -KILL 0; }"""
+
+
+def torchrun(flags, log):
+    """Return whether the run succeeded."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    example = harness.BUILD / "bin" / "stepwell-example-mlp"
+    flags = [*flags.split(), "--nproc-per-node=2", "--max-restarts=2", "--local-addr=127.0.0.1"]
+    flags += ["--monitor-interval=0.02", f"--log-dir={log.parent}", "--no-python"]
+    try:
+        run.main([*flags, "sh", "-c", WORKER, str(example), str(log)])
+    except ChildFailedError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--standalone", "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --rdzv-id=123"],
+    ids=["a random id", "an id that is used again"],
+)
+def test_torchrun_resumes_its_own_job_and_no_other(flags, shared, job, processes, tmp_path):
+    cluster = shared(2)
+    env = {"STEPWELL_ADDRESS": cluster.address, "STEPWELL_JOB": job}
+    first, second = tmp_path / "first", tmp_path / "second"
+    assert processes.start(torchrun, flags, first, env=env).result(), first.read_text()
+    assert len(re.findall(r"step +1 ", first.read_text())) == 1
+    assert int(cluster.job(job)["step"]) == 300
+
+    assert not processes.start(torchrun, flags, second, env=env).result()
+    assert second.read_text().count("is already at step 300") >= 2
+    assert "checksum" not in second.read_text()
+
+
+WITH_A_GROUP = """
+import os, sys, torch, stepwell
+from torch import distributed
+
+distributed.init_process_group("gloo")
+model = torch.nn.Linear(1, 1)
+inner = torch.optim.SGD(model.parameters(), lr=0.1)
+optimizer = stepwell.ShardedOptimizer(model, inner, min_trainers=int(sys.argv[1]) or None)
+first = optimizer.step_count
+while optimizer.step_count < 6:
+    if (optimizer.step_count, optimizer.rank, first) == (3, 0, 0):
+        os.kill(os.getpid(), 9)
+    distributed.barrier()
+    optimizer.zero_grad()
+    model(torch.ones(1)).backward()
+    optimizer.step()
+os.write(1, f"from {first} to {optimizer.step_count}\\n".encode())
+distributed.barrier()
+distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("min_trainers", ["0", "2"])
+def test_stepwell_local_restarts_ranks_that_need_their_process_group(min_trainers):
+    env = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": str(harness.ROOT / "client" / "python"),
+        "STEPWELL_LIBRARY": str(harness.LIBRARY),
+    }
+    command = (sys.executable, "-c", WITH_A_GROUP, min_trainers)
+    local = (harness.CLI, "local", "--trainers=2", "--")
+    result = harness.run(*local, *command, env=env, timeout=3 * harness.DEADLINE_SECONDS)
+    assert (result.returncode, result.stdout) == (0, "from 3 to 6\n" * 2), result.stderr
