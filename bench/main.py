@@ -24,6 +24,7 @@ from bench.works import (
     steps,
     transport,
 )
+from bench.works.kills import work as kills
 
 WORKS: dict[str, Callable[[Options], Section]] = {
     "host": steps.run_host,
@@ -42,6 +43,7 @@ WORKS: dict[str, Callable[[Options], Section]] = {
     "shards": scaling.run_shards,
     "checkpoint": checkpoint.run,
     "recovery": recovery.run,
+    "kills": kills.run,
     "consolidate": consolidate.run,
     # This work is last, since it computes in this process, which then cannot fork workers.
     "gpu": gpu.run,
@@ -67,7 +69,7 @@ def save(machine: dict[str, str], sections: dict[str, Section], options: Options
 
 
 def main() -> int:
-    options = parse_options(WORKS, [*SYSTEMS, "deepspeed"])
+    options = parse_options(WORKS, [*SYSTEMS, "deepspeed", "torchft"])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that shards are stopped
     machine = report.describe_machine(options.programs)
     print(report.format_machine(machine), flush=True)

@@ -62,8 +62,17 @@ def keep_namespaces(unshare: list[str]) -> Iterator[int]:
         assert holder.stdout is not None
         if not holder.stdout.readline():
             reason = holder.communicate()[1].strip()
-            raise OSError(f"links need user and network namespaces; allow them here: {reason}")
+            raise OSError(f"this work needs user and network namespaces; allow them here: {reason}")
         yield holder.pid
+
+
+@contextlib.contextmanager
+def isolated_host() -> Iterator[Host]:
+    """Yields a host that has only loopback, for programs that insist on listening everywhere."""
+    with keep_namespaces(["unshare", "--map-root-user", "--net"]) as holder:
+        host = Host(LOOPBACK.address, LOOPBACK.interface, holder)
+        host.configure("ip link set lo up")
+        yield host
 
 
 def connect_to_switch(host: Host, switch: Host, port: str, link_rate: float) -> None:

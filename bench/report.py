@@ -85,6 +85,7 @@ def describe_machine(programs: Path) -> dict[str, str]:
         "PyTorch": torch.__version__,
         "fairscale": installed_version("fairscale"),
         "DeepSpeed": installed_version("deepspeed"),
+        "torchft": installed_version("torchft"),
         "Stepwell": version.split()[-1],
     }
 

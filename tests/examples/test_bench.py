@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -19,6 +20,8 @@ from bench.works.steps import GPT
 import harness
 
 WORK = dataclasses.replace(TINY, warmup_steps=3, timed_steps=2)
+# `scripts/install long` puts torchft here.
+TORCHFT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stepwell", "torchft")
 
 
 def run_benchmark(tmp_path: Path, *launch: str, systems: str = "stepwell", work=("tiny",)):
@@ -28,7 +31,8 @@ def run_benchmark(tmp_path: Path, *launch: str, systems: str = "stepwell", work=
         *(f"--programs={harness.CLI.parent}", f"--json={report}"),
         env={
             **ENVIRONMENT,
-            "PYTHONPATH": f"{harness.ROOT}:{harness.PYTHON_PATH}",
+            "PYTHONPATH": f"{harness.ROOT}:{harness.PYTHON_PATH}"
+            + f":{TORCHFT}" * ("kills" in work),
             "STEPWELL_LIBRARY": str(harness.LIBRARY),
         },
         timeout=10 * harness.DEADLINE_SECONDS,
@@ -135,6 +139,17 @@ def test_each_recovery_is_followed_to_its_next_step(tmp_path: Path):
     result, report = run_benchmark(tmp_path, "-m", "bench", systems="stepwell,ddp", work=work)
     assert result.returncode == 0, result.stderr
     assert [len(rounds) for rounds in measured(report, "recovery").values()] == [1, 1, 1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("system", ["stepwell", "ddp", "torchft"])
+def test_each_system_finishes_its_run_through_a_kill(tmp_path: Path, system):
+    work = ("kills", "--rehearse", "--steps=800")
+    result, report = run_benchmark(tmp_path, "-m", "bench", systems=system, work=work)
+    assert result.returncode == 0, result.stderr
+    (runs,) = measured(report, "kills").values()
+    assert (runs["undisturbed"]["kills"], bool(runs["killed"]["kills"])) == ([], True)
+    assert all(run["samples_by_time"][-1][1] >= 4 * 800 for run in runs.values())
 
 
 def test_a_run_fails_if_the_weights_differ(tmp_path: Path):
