@@ -300,9 +300,78 @@ def test_an_elastic_loop_forms_no_group_and_steps_on_each_sample_once(kit, addre
         moved.flatten() + torch.tensor(json.loads(store.get(str(1 - own)))), torch.full([22], 2.0)
     )
     assert (model.weight < before).all()
-    accelerator.sync_gradients = True
+
+
+def prepare_elastic(kit, address, job, **keywords):
+    """Return an accelerator, a weight for each of 5 samples, its optimizer and a scheduler."""
+    accelerator = kit.make(address=address, job=job, **keywords)
+    model = nn.Embedding.from_pretrained(torch.zeros(5, 1), freeze=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    return accelerator, *accelerator.prepare(model, optimizer, scheduler)
+
+
+@on_ranks(2)
+def test_an_elastic_schedule_follows_the_job_on_a_rank_that_sits_out(kit, address, job):
+    os.environ.update(RANK=str(rank()), WORLD_SIZE="2")
+    torch.distributed.destroy_process_group()
+    accelerator, model, optimizer, scheduler = prepare_elastic(kit, address, job, min_trainers=2)
+    evaluation = accelerator.prepare(DataLoader(range(5)))
     with pytest.raises(stepwell.Invalid, match="each would train on all of it"):
-        [optimizer.step() for _ in accelerator.prepare(kit.loader())]
+        [optimizer.step() for _ in evaluation]
+    # Rank 1 has no batch in each epoch's second step.
+    sampler = stepwell.ElasticSampler(optimizer, 5, 2, shuffle=False)
+    while sampler.epoch < 2:
+        for samples in sampler:
+            accelerator.backward(-model(torch.tensor(samples)).sum())
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+            next(iter(evaluation))
+    assert model.weight.flatten().tolist() == [(1 + 1 / 4) / 2] * 4 + [1 / 2 + 1 / 8]
+
+
+@on_ranks(0)
+def test_an_elastic_schedule_follows_a_restart_and_a_load(kit, address, job):
+    def train(steps):
+        for _ in range(steps):
+            accelerator.backward(-model.weight.sum())
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        return model.weight[0].item()
+
+    accelerator, model, optimizer, scheduler = prepare_elastic(kit, address, job, min_trainers=1)
+    train(1)
+    accelerator.save_state("saved")
+    train(1)
+    accelerator.end_training()
+    accelerator, model, optimizer, scheduler = prepare_elastic(kit, address, job, min_trainers=1)
+    assert train(1) == 1 + 1 / 2 + 1 / 4
+    accelerator.load_state("saved")
+    assert train(1) == 1 + 1 / 2
+    with pytest.raises(stepwell.Invalid, match="saved scheduler has made 9 steps and the job 2"):
+        scheduler.load_state_dict({"last_epoch": 9})
+    with pytest.raises(stepwell.Unsupported, match="one prepared scheduler"):
+        accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    with pytest.raises(stepwell.Invalid, match="step_scheduler_with_optimizer=False"):
+        [optimizer.step() for _ in range(3)]
+
+
+@on_ranks(0)
+def test_a_scaled_loop_goes_on_after_rejoined(kit, address, job):
+    _, model, optimizer, _ = prepare_elastic(kit, address, job, min_trainers=1)
+    scaler = optimizer.scaler = torch.amp.GradScaler("cpu")
+    sampler = stepwell.ElasticSampler(optimizer, 5, 5)
+    for attempt, samples in enumerate(sampler):
+        scaler.scale(-model(torch.tensor(samples)).sum()).backward()
+        scaler.unscale_(optimizer.optimizer)
+        if attempt == 0:
+            # A load gives the batch back, as a rollback does.
+            optimizer.load_state_dict(optimizer.state_dict())
+        with pytest.raises(stepwell.Rejoined) if attempt == 0 else contextlib.nullcontext():
+            optimizer.step()
+    assert model.weight.flatten().tolist() == [1] * 5
 
 
 @on_ranks(2)

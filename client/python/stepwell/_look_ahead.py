@@ -49,7 +49,7 @@ def looks_ahead(evidence: str, otherwise: str = "") -> Invalid:
         "steps"
     )
     return Invalid(
-        f"{evidence}. It seems that something fetches batches ahead of the loop, as a prefetcher, "
-        "Accelerate and Lightning do, so a step would count samples that it has not trained on; "
+        f"{evidence}. It seems that something fetches batches ahead of the loop, as a prefetcher "
+        "does, so a step would count samples that it has not trained on; "
         + "; or, ".join(filter(None, (remedy, otherwise)))
     )

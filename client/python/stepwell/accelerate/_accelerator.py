@@ -25,6 +25,8 @@ from stepwell.accelerate._loader import ElasticLoader
 from stepwell.accelerate._models import PreparedModels, find_loose
 from stepwell.accelerate._optimizer import PreparedOptimizer
 from stepwell.accelerate._refusals import refuse_communication_hook, refuse_other_engines
+from stepwell.accelerate._schedule import follows_metric
+from stepwell.accelerate._scheduler import ElasticScheduler
 from stepwell.accelerate._uneven_inputs import UnevenInputs
 
 _JOB_KEYWORDS = [
@@ -164,12 +166,37 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
         return ElasticLoader(data_loader, device, non_blocking=self.non_blocking)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
-        prepared = super().prepare_scheduler(scheduler)
+        """Prepare as Accelerator does. With `min_trainers`, the schedule follows the job."""
         # accelerate looks for the scheduler's optimizer where the ShardedOptimizer now is.
-        for optimizer in self._optimizers:
-            if optimizer.original is getattr(scheduler, "optimizer", None):
-                prepared.optimizers = [optimizer]
+        bound = getattr(scheduler, "optimizer", None)
+        optimizer = next(
+            (each for each in self._optimizers if bound in (each, each.original, each.optimizer)),
+            None,
+        )
+        counts_steps = self.step_scheduler_with_optimizer and not follows_metric(scheduler)
+        if self._is_elastic and counts_steps and optimizer is not None:
+            return self._prepare_elastic_scheduler(scheduler, optimizer)
+        prepared = super().prepare_scheduler(scheduler)
+        if optimizer is not None:
+            prepared.optimizers = [optimizer]
         return prepared
+
+    def _prepare_elastic_scheduler(
+        self, scheduler: Any, optimizer: PreparedOptimizer
+    ) -> ElasticScheduler:
+        is_late = optimizer.own_steps or getattr(scheduler, "last_epoch", 0) > 0
+        if is_late or self._find_elastic_scheduler(optimizer):
+            raise Unsupported(
+                "with min_trainers, an optimizer has one prepared scheduler, which counts from the "
+                "job's first step; join the schedules with torch's SequentialLR or "
+                "ChainedScheduler, and prepare that before any step or load"
+            )
+        self._schedulers.append(prepared := ElasticScheduler(scheduler, optimizer))
+        return prepared
+
+    def _find_elastic_scheduler(self, optimizer: PreparedOptimizer) -> ElasticScheduler | None:
+        elastic = (each for each in self._schedulers if isinstance(each, ElasticScheduler))
+        return next((each for each in elastic if optimizer in each.optimizers), None)
 
     # ---- Jobs
 
@@ -303,7 +330,13 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
     def _before_step(self, optimizer: PreparedOptimizer) -> None:
         self._ensure_job(optimizer)
         self._prepared_models.check_patterns()
-        if self._is_elastic and self._has_peers and self.gradient_state.in_dataloader:
+        if not self._is_elastic:
+            return
+        if scheduler := self._find_elastic_scheduler(optimizer):
+            scheduler.before_step()
+        # A loader counts as active even after a break, as out of an evaluation.
+        has_sampler = optimizer.optimizer._member.batches.were_drawn
+        if self._has_peers and self.gradient_state.in_dataloader and not has_sampler:
             raise Invalid(
                 "with min_trainers, accelerate cannot divide a DataLoader among the ranks, so each "
                 "would train on all of it; give it a stepwell.ElasticSampler as batch_sampler"

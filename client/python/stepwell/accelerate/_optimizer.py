@@ -11,7 +11,7 @@ from accelerate.state import PartialState
 from torch.amp.grad_scaler import GradScaler
 
 from stepwell._closing import close_with
-from stepwell._errors import Error
+from stepwell._errors import Error, Rejoined
 from stepwell._replicas import leave_shared_memory, list_parameters
 from stepwell._trainer import logger
 from stepwell._wrapped import WrappedOptimizers
@@ -41,6 +41,8 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self.models: list[torch.nn.Module] = []
         """The prepared models that hold this optimizer's parameters, once it has had a job."""
         self.job: Job | None = None
+        self.own_steps = 0
+        """The steps that the script has made through this object."""
         self._job_model: torch.nn.Module | None = None
         self._has_had_job = False
         self._gives_state = True
@@ -95,8 +97,17 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self.before_step(self)
         if self.scaler is None:
             self.optimizer.step(closure, **keywords)
-            return
-        self.scaler.step(self.optimizer, closure, **keywords)
+        else:
+            self._step_scaled(closure, keywords)
+        self.own_steps += 1
+
+    def _step_scaled(self, closure: Callable[[], Any] | None, keywords: Mapping[str, Any]) -> None:
+        try:
+            self.scaler.step(self.optimizer, closure, **keywords)
+        except Rejoined:
+            # The scaler refuses to unscale again before an update. This one keeps the scale.
+            self.scaler.update(self.scaler.get_scale())
+            raise
         self.scaler.update()
         # The scaler always calls a ShardedOptimizer's step, and it is the job that skips.
         # accelerate never sees a fused optimizer skip either, so that one's schedule goes on.

@@ -23,12 +23,13 @@ from stepwell._optimizer import ShardedOptimizer
 from stepwell._progress import Progress
 from stepwell._trainer import logger
 from stepwell.accelerate._processes import count_launched_ranks
+from stepwell.accelerate._schedule import Schedule
 from stepwell.transformers import _chief
 from stepwell.transformers._elastic_data import TrainingData
 from stepwell.transformers._elastic_step import Sums, make_step, notify
 from stepwell.transformers._process_group import set_process_index
 from stepwell.transformers._run_state import RunState, to_json
-from stepwell.transformers._schedule import Plan, Schedule
+from stepwell.transformers._schedule import Plan
 
 # The chief's actions are TrainerControl's flags, and these two.
 _FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")

@@ -14,7 +14,7 @@ from transformers.trainer_callback import ExportableState
 
 from stepwell._errors import Exhausted, Invalid
 from stepwell._library import MAX_COMPARED_BYTES
-from stepwell.transformers._schedule import Schedule
+from stepwell.accelerate._schedule import Schedule
 
 # The history is sent at every logging step, so only its newest entries are.
 MAX_SHARED_LOG_ENTRIES = 4096
