@@ -272,7 +272,7 @@ def test_an_elastic_loop_forms_no_group_and_steps_on_each_sample_once(kit, addre
     own, store = rank(), torch.distributed.FileStore("results", 2)
     torch.distributed.destroy_process_group()
     os.environ.update(RANK=str(own), WORLD_SIZE="2")
-    accelerator = kit.make(address=address, job=job, min_trainers=2, gradient_accumulation_steps=2)
+    accelerator = kit.make(address=address, job=job, min_trainers=2, gradient_accumulation_steps=4)
     assert not torch.distributed.is_initialized()
     assert accelerator.is_main_process == (own == 0)
     model = nn.Embedding(22, 1)
@@ -281,19 +281,16 @@ def test_an_elastic_loop_forms_no_group_and_steps_on_each_sample_once(kit, addre
     sampler = stepwell.ElasticSampler(optimizer, 22, 2)
     loader = accelerator.prepare(DataLoader(range(22), batch_sampler=sampler, num_workers=own))
     assert (len(loader), loader.batch_sampler) == (6, sampler)
-    # Accumulation halves the gradient, which is otherwise the number of times that a sample came.
+    # Accumulation quarters the gradient, which is otherwise the number of times that a sample came.
     moved = torch.zeros(22, 1)
-    optimizer.optimizer.register_step_post_hook(lambda *_: moved.add_(2 * model.weight.grad))
+    optimizer.optimizer.register_step_post_hook(lambda *_: moved.add_(4 * model.weight.grad))
     while sampler.epoch < 2:
         for samples in loader:
             with accelerator.accumulate(model):
                 accelerator.backward(model(samples).sum())
                 optimizer.step()
                 optimizer.zero_grad()
-        if sampler.pending_batches:
-            accelerator.sync_gradients, accelerator.step = True, 0
-            optimizer.step()
-            optimizer.zero_grad()
+        assert not sampler.pending_batches
     optimizer.optimizer.sit_out()
     store.set(str(own), json.dumps(moved.flatten().tolist()))
     assert_close(

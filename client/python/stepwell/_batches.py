@@ -113,10 +113,10 @@ class Batches:
             return job_epoch if per_step and self.pending >= per_step else self._next_epoch
 
     @property
-    def is_in_pass(self) -> bool:
-        """Whether a pass has begun, and has neither ended nor been broken off."""
+    def current_pass(self) -> object:
+        """The iterator of a pass that has neither ended nor been broken off, or None."""
         record = self._pass
-        return bool(record and record.mark_at_end is None and record.find_iterator() is not None)
+        return record.find_iterator() if record and record.mark_at_end is None else None
 
     def is_stale(self, batch: Batch) -> bool:
         return batch.generation != self._generation
@@ -274,7 +274,7 @@ class Batches:
         with self._trainer.lock:
             receipts = self._in_step()
             if record.batches_per_step is None:
-                if record.mark_at_end is None and not self.is_in_pass and receipts:
+                if record.mark_at_end is None and not self.current_pass and receipts:
                     # The loop may have broken off before it used its last batch.
                     self._keep(self._count_in_gradient() or len(receipts))
                     receipts = self._in_step()

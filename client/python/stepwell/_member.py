@@ -208,7 +208,11 @@ class Member:
             return
         for other in list(averaging_members):
             # One process may hold several ranks of a job.
-            if other is not self and other.ranks.own == self.ranks.own and other.batches.is_in_pass:
+            if (
+                other is not self
+                and other.ranks.own == self.ranks.own
+                and other.batches.current_pass
+            ):
                 raise Unsupported(
                     "this optimizer is used within a pass over another optimizer's ElasticSampler, "
                     "and would wait for ever for a rank that has no batch; give one "

@@ -155,6 +155,7 @@ class _Pass(Iterator[list[int]]):
         self._batches = sampler._member.batches
         self._record: PassRecord | None = None
         self._has_ended = False
+        self._drawn_ahead: Batch | None = None
 
     @property
     def record(self) -> PassRecord:
@@ -169,10 +170,19 @@ class _Pass(Iterator[list[int]]):
     @uncompiled
     def __next__(self) -> list[int]:
         for _ in self._attempts():
-            batch = self._batches.draw(self.record)
+            batch, self._drawn_ahead = self._peek(), None
             if batch is not None and self._batches.receive(self.record, batch):
                 return list(batch.indices)
         raise StopIteration
+
+    def has_next(self) -> bool:
+        """Whether the loop can get another batch without making a step first."""
+        return self._peek() is not None
+
+    def _peek(self) -> Batch | None:
+        if self._drawn_ahead is None or self._batches.is_stale(self._drawn_ahead):
+            self._drawn_ahead = self._batches.draw(self.record)
+        return self._drawn_ahead
 
     def _attempts(self) -> Iterator[None]:
         """Yield whenever there may be a batch to draw, until the pass ends."""
@@ -210,6 +220,10 @@ class _PrefetchedPass(_Pass):
         self._with_workers.append(batch)
         return batch.indices
 
+    def has_next(self) -> bool:
+        self._loader.prefetch()
+        return not all(map(self._batches.is_stale, self._with_workers))
+
     @uncompiled
     def _deliver(self) -> Any:
         """Return the data of the next batch that is not stale."""
@@ -232,6 +246,15 @@ class _PrefetchedPass(_Pass):
             if self._loader.delivered > before:
                 is_received = self._batches.receive(self.record, self._with_workers.popleft())
         return is_received, data
+
+
+def is_at_last_batch(optimizer: ShardedOptimizer) -> bool:
+    """Whether the loop holds the last batch of its pass. Under a wrapper there is no telling."""
+    batches = optimizer._member.batches
+    current = batches.current_pass
+    if not isinstance(current, _Pass) or current.record.batches_per_step or not batches.pending:
+        return False
+    return not current.has_next()
 
 
 def _unwrap(optimizer: object) -> ShardedOptimizer:

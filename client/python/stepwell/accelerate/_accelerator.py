@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stepwell._errors import Invalid, Unsupported
 from stepwell._optimizer import ShardedOptimizer
-from stepwell._sampler import ElasticSampler
+from stepwell._sampler import ElasticSampler, is_at_last_batch
 from stepwell.accelerate import _processes
 from stepwell.accelerate._loader import ElasticLoader
 from stepwell.accelerate._models import PreparedModels, find_loose
@@ -264,6 +264,19 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
         super().end_training()
 
     # ---- Steps
+
+    @contextlib.contextmanager
+    def accumulate(self, *models: nn.Module) -> Iterator[None]:
+        """Accumulate as Accelerator does, and step on the last batch of an ElasticSampler too."""
+        jobs = (each.job.optimizer for each in self._optimizers if each.job is not None)
+        ends_with_pass = (
+            self.gradient_accumulation_steps > 1 and self.gradient_state.sync_with_dataloader
+        )
+        if ends_with_pass and any(map(is_at_last_batch, jobs)):
+            # accelerate adds one to this count, and steps if the accumulation steps divide it.
+            self.step = -1
+        with super().accumulate(*models):
+            yield
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
