@@ -1,7 +1,10 @@
 """Each private name of torch that the package uses still means what stepwell._torch assumes."""
 
 import ast
+import importlib.util
+import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,12 +39,33 @@ def private_attributes(path):
     return {name for name in used if name.startswith("_") and not name.endswith("__")}, defined
 
 
+def find_hugging_face_names():
+    """Return the private names in the installed modules that the integrations build on."""
+    modules = {
+        "accelerate": ("accelerator", "state"),
+        "transformers": ("trainer", "training_args", "integrations/integration_utils"),
+    }
+    names = set()
+    for package, files in modules.items():
+        folder = Path(importlib.util.find_spec(package).origin).parent
+        for file in files:
+            names.update(
+                re.findall(r"(?:def |self\.|State\.)(_\w+)", (folder / f"{file}.py").read_text())
+            )
+    return names
+
+
 def test_no_other_module_uses_a_private_name_that_the_package_does_not_define():
     files = [path for path in PACKAGE.rglob("*.py") if path.name != "_torch.py"]
     found = {str(path.relative_to(PACKAGE)): private_attributes(path) for path in files}
     public_in_python = {"_asdict", "_replace", "_fields", "_fields_", "_exit"}
     known = public_in_python.union(*(defined for _, defined in found.values()))
-    assert {name: used - known for name, (used, _) in found.items() if used - known} == {}
+    unknown = {name: used - known for name, (used, _) in found.items()}
+    hugging_face = find_hugging_face_names()
+    for name in unknown:
+        if name.startswith(("accelerate/", "transformers/")):
+            unknown[name] -= hugging_face
+    assert {name: used for name, used in unknown.items() if used} == {}
 
 
 def test_every_name_of_the_module_is_tested_here():
