@@ -263,7 +263,7 @@ def test_launched_ranks_on_a_cpu_train_together_without_being_told(kit):
     os.environ.update(RANK=str(own), WORLD_SIZE="2", LOCAL_RANK=str(own), LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(ports[0]))
     kit.forget_state()
-    assert kit.StepwellAccelerator(rank=0, world_size=1).num_processes == 1
+    assert kit.StepwellAccelerator(cpu=True, rank=0, world_size=1).num_processes == 1
     assert_close(script(kit.StepwellAccelerator()), expected)
 
 

@@ -90,7 +90,9 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
         """Have accelerate's state hold the processes that are to train together."""
         if self._is_elastic:
             _processes.stay_out_of_groups(cpu=given.get("cpu", False))
-        elif self._job_keywords.get("world_size") != 1:
+        elif self._job_keywords.get("world_size") == 1:
+            _processes.train_alone(cpu=given.get("cpu", False))
+        else:
             handlers = given.get("kwargs_handlers") or ()
             found = (each for each in handlers if isinstance(each, InitProcessGroupKwargs))
             _processes.include_cpu_ranks(**next(found, InitProcessGroupKwargs()).to_kwargs())

@@ -62,19 +62,32 @@ def stay_out_of_groups(*, cpu: bool) -> None:
             "accelerate has already formed a process group, which cannot lose or gain a rank; with "
             "min_trainers, make the StepwellAccelerator before any Accelerator or PartialState"
         )
-    if PartialState._shared_state:
-        return
+    if not PartialState._shared_state:
+        state = _make_lone_state(cpu=cpu)
+        state.process_index = int(os.environ.get("RANK") or 0)
+        state.local_process_index = int(os.environ.get("LOCAL_RANK") or 0)
+
+
+def train_alone(*, cpu: bool) -> None:
+    """Keep accelerate from forming a group for a launched process that is to train by itself."""
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not (PartialState._shared_state or has_group):
+        _make_lone_state(cpu=cpu)
+
+
+def _make_lone_state(*, cpu: bool) -> Any:
+    """Make accelerate's state as if no launcher had started this process, but on its own GPU."""
     names = [name for name in ("LOCAL_RANK", *_WORLD_SIZE_VARIABLES) if name in os.environ]
     hidden = {name: os.environ.pop(name) for name in names}
     try:
         state = PartialState(cpu=cpu)
     finally:
         os.environ.update(hidden)
-    state.process_index = int(os.environ.get("RANK") or 0)
-    state.local_process_index = int(os.environ.get("LOCAL_RANK") or 0)
     if state.device.type == "cuda":
-        state.device = torch.device("cuda", state.local_process_index % torch.cuda.device_count())
+        local_rank = int(os.environ.get("LOCAL_RANK") or 0)
+        state.device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(state.device)
+    return state
 
 
 def gather(value: Result) -> list[Result]:
