@@ -19,7 +19,7 @@ static struct position_set set_of_bits(uint64_t bits, uint64_t bounds[static 65]
 
 static void assert_set_is(struct position_set set, uint64_t bits)
 {
-    uint64_t bounds[65];
+    uint64_t bounds[65] = {0};
     struct position_set expected = set_of_bits(bits, bounds);
     assert_int_equal(set.bound_count, expected.bound_count);
     for (size_t i = 0; i < set.bound_count; i++)
