@@ -97,6 +97,19 @@ def test_evaluations_saves_and_early_stopping_outlive_each_chief(kit, address, j
 
 
 @on_ranks(0)
+def test_a_loss_that_died_with_its_trainer_is_not_logged_as_zero(kit, address, job):
+    run = kit.Run(address, job, 1, max_steps=4, save_strategy="steps", save_steps=2)
+    for step in 2, 4:
+        kit.kill_at_pause(run.start_alone(0, pauses=[("saving", step)]))
+    result = run.start_alone(0).result()
+
+    _, losses = kit.replay(run.find_steps(), [kit.RATE * left / 4 for left in (4, 3, 2, 1)])
+    assert kit.logged(result, "loss") == pytest.approx({1: losses[0], 3: losses[2]})
+    # Step 3's loss stands for step 2's, and the mean of the three for step 4's.
+    assert kit.logged(result, "train_loss") == pytest.approx({4: (losses[0] + 2 * losses[2]) / 3})
+
+
+@on_ranks(0)
 def test_a_checkpoint_resumes_in_a_new_job_with_fewer_trainers(kit, address, job):
     run = kit.Run(address, job, 3, save_strategy="steps", save_steps=2)
     ranks = run.start_all({0: [("clipped", 2)]})
@@ -295,8 +308,9 @@ def test_a_newcomer_gets_the_rate_that_evaluations_have_decided(kit, address, jo
     again.proceed()
     result = again.result()
     assert kit.logged(result, "eval_score") == dict(enumerate(scores))
-    rates = [kit.RATE / divisor for divisor in (1, 1, 2, 4, 8, 8)]
-    assert list(kit.logged(result, "learning_rate").values()) == rates
+    # The only trainer of step 3 died before it could report, so that step has no entry.
+    rates = {step: kit.RATE / divisor for step, divisor in {1: 1, 2: 1, 4: 4, 5: 8, 6: 8}.items()}
+    assert kit.logged(result, "learning_rate") == rates
 
 
 @on_ranks(0)

@@ -268,6 +268,7 @@ class ElasticLoop:
 
     def add_report(self, report: dict[str, Any]) -> None:
         state, run = self._trainer.state, self._run
+        run.has_unlogged_steps |= report["steps"] > 0
         run.loss_sum += report["loss_sum"]
         run.loss_weight += report["loss_weight"]
         state.total_flos += report["flos"]
@@ -333,6 +334,7 @@ class ElasticLoop:
     def _log_evaluate_and_save(self) -> None:
         trainer, run = self._trainer, self._run
         last_logged = trainer._globalstep_last_logged
+        trainer.control.should_log &= run.has_unlogged_steps
         trainer._maybe_log_save_evaluate(
             self._find_unlogged_loss(),
             self._grad_norm,
@@ -345,11 +347,17 @@ class ElasticLoop:
         )
         if trainer._globalstep_last_logged != last_logged:
             run.loss_sum = run.loss_weight = 0.0
+            run.has_unlogged_steps = False
 
     def _find_unlogged_loss(self) -> torch.Tensor:
         """Return the loss in Trainer's form, which is a sum over the steps since the last log."""
         trainer, run = self._trainer, self._run
-        mean = run.loss_sum / run.loss_weight if run.loss_weight else 0.0
+        if run.has_unlogged_steps:
+            mean = run.loss_sum / run.loss_weight if run.loss_weight else 0.0
+        else:
+            # The losses were lost with their trainers, so the run's mean stays as it is.
+            logged_steps = trainer._globalstep_last_logged - trainer._initial_global_step
+            mean = trainer._total_loss_scalar / max(logged_steps, 1)
         steps = trainer.state.global_step - trainer._globalstep_last_logged
         return torch.tensor(mean * steps, device=trainer.args.device)
 

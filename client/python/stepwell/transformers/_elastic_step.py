@@ -13,6 +13,7 @@ from stepwell._optimizer import ShardedOptimizer
 class Sums:
     """What a trainer's steps have added up to since it last reported to the others."""
 
+    steps: int = 0
     loss_sum: float = 0.0
     loss_weight: float = 0.0
     flos: float = 0.0
@@ -63,6 +64,7 @@ def make_step(
     if weight and (math.isfinite(loss) or not args.logging_nan_inf_filter):
         sums.loss_sum += loss * weight
         sums.loss_weight += weight
+    sums.steps += 1
     sums.flos += flos
     sums.tokens += tokens
     sums.grad_norm = None if norm is None else float(norm)

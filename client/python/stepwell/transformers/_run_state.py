@@ -53,6 +53,8 @@ class RunState:
     loss_sum: float = 0.0
     loss_weight: float = 0.0
     """With `loss_sum`, the mean of the losses that have been reported and not yet logged."""
+    has_unlogged_steps: bool = False
+    """Whether any step has been reported since the last log. A lost trainer reports none."""
     start_time: float = dataclasses.field(default_factory=time.time)
 
     def save(self, trainer: Any, schedule: Schedule) -> bytes:
