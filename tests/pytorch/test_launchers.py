@@ -1,6 +1,7 @@
 """The variables of torchrun, MPI and Slurm say who is which rank, so none trains alone unasked.
 Ranks that a launcher restarts go on with their job."""
 
+import contextlib
 import re
 import sys
 
@@ -92,6 +93,46 @@ def test_a_rank_that_would_train_alone_is_refused(text, message, wrap, monkeypat
     with pytest.raises(stepwell.Invalid, match=message):
         wrap(zeros(()), address=None)
     assert wrap(zeros(()), address=None, rank=0, world_size=1).world_size == 1
+
+
+def start_script(address, job, kind):
+    """Return a model whose weight counts the steps, its optimizer, and the loop's body."""
+    model = zeros(())
+    inner = torch.optim.SGD(model.parameters(), lr=1.0)
+    if kind == "local":
+        optimizer = stepwell.LocalSGD(model, inner, every=1, address=address, job=job)
+    else:
+        optimizer = stepwell.ShardedOptimizer(model, inner, address=address, job=job)
+
+    def step():
+        model[0].grad = torch.tensor(-1.0)
+        optimizer.step()
+
+    return model, optimizer, step
+
+
+def count_to_four(address, job, kind, start, stop=4):
+    model, optimizer, step = start_script(address, job, kind)
+    other = start_script(address, f"{job}-other", "sharded")[1:]
+    with contextlib.closing(optimizer), contextlib.closing(other[0]):
+        try:
+            for _ in range(optimizer.step_count if start == "job" else start, stop):
+                step()
+                other[1]()
+        except stepwell.Invalid as error:
+            return str(error)
+        return model[0].item()
+
+
+@pytest.mark.parametrize("kind", ["sharded", "local"])
+def test_a_restarted_script_steps_only_if_it_asks_where_the_job_is(kind, shared, job, processes):
+    def attempt(*arguments):
+        address, env = shared(2).address, {"STEPWELL_RUN_ID": job}
+        return processes.start(count_to_four, address, job, kind, *arguments, env=env).result()
+
+    assert attempt(0, 2) == 2
+    assert re.search(r"restarted.*step 2.*start the loop at optimizer\.step_count", attempt(0))
+    assert attempt("job") == 4
 
 
 # The C example as a worker, since it starts at once. On the first attempt rank 0 is killed at its

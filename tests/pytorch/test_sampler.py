@@ -308,15 +308,27 @@ def test_replaying_a_pass_with_cycle_is_refused_by_name(wrap):
     assert counter.counts() == [1] * LENGTH
 
 
-@pytest.mark.parametrize("reads_epoch", [False, True])
-def test_a_late_trainer_is_warned_unless_it_asks_for_the_epoch(wrap, caplog, reads_epoch):
+def join_after_two_epochs(wrap):
     first = Counter(wrap, job_keywords={"min_trainers": 1})
     first.train(first.sampler)
     first.train(first.sampler)
     first.optimizer.close()
-    late = Counter(wrap, job_keywords={"min_trainers": 1})
-    for _ in range(late.sampler.epoch if reads_epoch else 2, 4):
+    return Counter(wrap, job_keywords={"min_trainers": 1})
+
+
+def test_a_late_trainer_that_counts_its_own_epochs_makes_no_step(wrap):
+    late = join_after_two_epochs(wrap)
+    with pytest.raises(stepwell.Invalid, match=r"missed whole epochs.*loop on sampler\.epoch"):
         late.train(late.sampler)
+    assert late.counts() == [2] * LENGTH
+
+
+@pytest.mark.parametrize("reads_epoch", [False, True])
+def test_a_late_trainer_that_asks_only_for_the_step_is_warned(wrap, caplog, reads_epoch):
+    late = join_after_two_epochs(wrap)
+    for _ in range(late.sampler.epoch if reads_epoch else late.optimizer.step_count // 6, 4):
+        late.train(late.sampler)
+    assert late.counts() == [4] * LENGTH
     assert caplog.text.count("counts its own passes") == (not reads_epoch)
 
 

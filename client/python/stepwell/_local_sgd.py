@@ -143,7 +143,8 @@ class LocalSGD(_torch.AlwaysStepped):
     @property
     def step_count(self) -> int:
         """The trainers' steps up to the job's last round, and this trainer's since."""
-        return self._schedule.steps_after(self._outer.step_count) + self._steps_since_round
+        self._outer.member.position.note_read()
+        return self._count_steps()
 
     @property
     def last_step(self) -> LastStep:
@@ -241,14 +242,14 @@ class LocalSGD(_torch.AlwaysStepped):
             each_step: Called at the end, once for each step that `step_count` has gained.
         """
         check_each_step(each_step)
-        before = self.step_count
+        before = self._count_steps()
         with contextlib.suppress(Rejoined):
             self.synchronize()
         self._outer.follow_others()
         self._follow_job()
         _torch.note_stepped(self, self._inner)
         if each_step is not None:
-            for _ in range(before, self.step_count):
+            for _ in range(before, self._count_steps()):
                 each_step()
 
     def push_weights(self) -> None:
@@ -304,12 +305,13 @@ class LocalSGD(_torch.AlwaysStepped):
 
     def set_progress(self, **progress: Any) -> None:
         """As for ShardedOptimizer. `batches` defaults to the steps up to the last round."""
-        steps = self._schedule.steps_after(self._outer.step_count)
+        steps = self._schedule.steps_after(self._outer.rounds)
         self._outer.set_progress(**{"batches": steps, **progress})
 
     def save_checkpoint(self, **progress: Any) -> int:
         """Have the shards save the last round, which has no trainer's inner state."""
-        if progress or self.progress is None or self.progress.step_count != self._outer.step_count:
+        last = self._outer.member.trainer.progress
+        if progress or last is None or last.step_count != self._outer.rounds:
             self.set_progress(**progress)
         return self._outer.save_checkpoint()
 
@@ -321,8 +323,11 @@ class LocalSGD(_torch.AlwaysStepped):
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
+    def _count_steps(self) -> int:
+        return self._schedule.steps_after(self._outer.rounds) + self._steps_since_round
+
     def _is_warming_up(self) -> bool:
-        return self._outer.step_count < self._schedule.warmup_steps
+        return self._outer.rounds < self._schedule.warmup_steps
 
     @uncompiled
     def _prepare(self) -> None:
@@ -336,7 +341,7 @@ class LocalSGD(_torch.AlwaysStepped):
         if self._schedule.warmup_steps and self._checked_epoch != outer.member.trainer.epoch:
             self._checked_epoch = outer.member.trainer.epoch
             if outer.state:
-                outer.recount(self._schedule.recount(outer.step_count))
+                outer.recount(self._schedule.recount(outer.rounds))
         outer.member.set_averaged(self._is_warming_up())
 
     def _follow_groups(self) -> None:
@@ -376,7 +381,7 @@ class LocalSGD(_torch.AlwaysStepped):
         _torch.note_stepped(self._inner)
         self._has_clipped_mean = False
         self._steps_since_round += 1
-        if self.step_count >= self._schedule.steps_after(self._outer.step_count + 1):
+        if self._count_steps() >= self._schedule.steps_after(self._outer.rounds + 1):
             self._make_round()
 
     def _make_round(self) -> None:

@@ -29,6 +29,7 @@ from stepwell._last_edits import LastEdits, find_failure
 from stepwell._live_state import LiveStates
 from stepwell._model import Model
 from stepwell._names import TensorNames
+from stepwell._position import Position
 from stepwell._scaling import Scaling, unscale
 from stepwell._state_transfer import StateTransfer
 from stepwell._step_weight import StepWeight, Weight
@@ -99,6 +100,7 @@ class Member:
             lambda: self.weight.value,
         )
         self.weight: StepWeight = StepWeight(model, ranks, self.gradients)
+        self.position = Position(trainer)
         self.batches = Batches(trainer, model, self._drop_gradients)
         self.early = EarlyPush(model, trainer, self._prepare_early_push)
         self._barrier = ForwardBarrier(module, model, self._wait_for)
@@ -195,6 +197,7 @@ class Member:
     @contextlib.contextmanager
     def pushing(self) -> Iterator[None]:
         """Enclose a use of the job that pushes the gradients, which must be of no stale batch."""
+        self.position.check_step()
         self._refuse_within_another_jobs_pass()
         self.finish_step()
         if self._deferred is None:

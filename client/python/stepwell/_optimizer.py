@@ -1,6 +1,7 @@
 """ShardedOptimizer: the torch.optim.Optimizer whose steps are made on the shards."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat, SupportsIndex, TypeVar, overload
 
@@ -147,7 +148,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         self._cleanup.callback(self._member.close)
         close_with(self, self._cleanup.close)
         try:
-            self._join(names)
+            asks_to_resume = resume or min_trainers is not None or os.getenv("STEPWELL_RESUME")
+            self._join(names, asks_to_resume=bool(asks_to_resume))
             # A trainer of an elastic job must not wait here for ranks that are already training. It
             # gets these buffers with its first forward pass instead.
             if self.world_size > 1 and min_trainers is None:
@@ -158,7 +160,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         if self._watches_forward and not overlap_forward:
             self._member.watch_forward(model)
 
-    def _join(self, names: TensorNames) -> None:
+    def _join(self, names: TensorNames, *, asks_to_resume: bool) -> None:
         """Join the job, move the wrapped optimizers' state there, and share `state` with them."""
         member = self._member
         if self._owns_weights:
@@ -177,7 +179,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         was_trained = bool(state.steps) or member.trainer_side.seems_trained
         member.join()
         member.set_averaged(self._owns_weights)
-        is_new = self.step_count == 0
+        is_new = self._trainer.step_count == 0
+        if not is_new and not asks_to_resume:
+            member.position.note_restart()
         if has_state and is_new:
             with member.calling():
                 member.sync.load(state)
@@ -191,7 +195,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             logger.warning(
                 "the job goes on from its own state at step %d, not from the wrapped optimizer's; "
                 "to replace it, call load_state_dict() on every rank",
-                self.step_count,
+                self._trainer.step_count,
             )
         for wrapped in member.wrapped.on_shards:
             self._attachments.append(attachment := Attachment(wrapped, member))
@@ -293,6 +297,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     @property
     def step_count(self) -> int:
         """The job's steps so far, applied or skipped, those before a resume included."""
+        self._member.position.note_read()
         return self._trainer.step_count
 
     @property
@@ -303,6 +308,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
     @property
     def progress(self) -> Progress | None:
         """The progress that this trainer last set, or that the job had when it (re)joined."""
+        self._member.position.note_read()
         return self._trainer.progress
 
     @overload
@@ -499,6 +505,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
         """
         self._adopt_assignments()
         _save_and_load.load(self, self._member, self._attachments, state_dict)
+        self._member.position.note_read()
 
     def consolidate_state_dict(self, to: int = 0, *, recipient_rank: int = 0) -> None:
         """Do nothing. Scripts for ZeroRedundancyOptimizer and OSS call it before `state_dict`."""
@@ -538,9 +545,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             trial: One run within the experiment. Default: as last set, or the job's name.
         """
         self._member.finish_step()
-        last = self.progress
+        last = self._trainer.progress
         progress = pack_progress(
-            batches=self.step_count if batches is None else batches,
+            batches=self._trainer.step_count if batches is None else batches,
             metrics=metrics,
             smaller_is_better=smaller_is_better,
             extra=extra,
@@ -567,7 +574,8 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             with self._member.deferring_rejoined(), self._member.calling():
                 self._member.sync.store_edits()
         # A store of `state` is a load, which drops the progress.
-        if progress or self.progress is None or self.progress.step_count != self.step_count:
+        last = self._trainer.progress
+        if progress or last is None or last.step_count != self._trainer.step_count:
             self.set_progress(**progress)
         return self._trainer.save_checkpoint()
 

@@ -44,6 +44,11 @@ class OuterOptimizer(ShardedOptimizer):
     def is_open(self) -> bool:
         return self._trainer.is_open
 
+    @property
+    def rounds(self) -> int:
+        """The job's step count. Reading it does not count as the script's asking for it."""
+        return self._trainer.step_count
+
     def anchor(self, parameters: Iterable[Tensor], *, drop_others: bool) -> None:
         """Anchor each unfrozen parameter that has no anchor. Call before it is first changed."""
         anchors = {} if drop_others else self.anchors
@@ -100,7 +105,7 @@ class OuterOptimizer(ShardedOptimizer):
 
     def recount(self, rounds: int) -> None:
         """Set the job's count of rounds and clear its moments. The model must have its weights."""
-        progress = self.progress
+        progress = self._trainer.progress
         with self._anchoring_on_rejoin(), self.member.calling():
             self.member.sync.load(empty_state(rounds))
         if progress is not None:

@@ -14,7 +14,6 @@ from stepwell._errors import Invalid, Unsupported
 from stepwell._optimizer import ShardedOptimizer
 from stepwell._options import check_each_step
 from stepwell._sitting_out import follow_rounds
-from stepwell._trainer import logger
 
 
 class ElasticSampler(torch.utils.data.Sampler[list[int]]):
@@ -61,7 +60,6 @@ class ElasticSampler(torch.utils.data.Sampler[list[int]]):
         self._member = optimizer._member
         self._batches_per_step = batches_per_step
         self._each_step = each_step
-        self._has_given_epoch = False
         self._rounds: Iterator[bool] = iter(())
         self._options = _library.Sampler(
             length=_count("length", length, _library.MAX_DATA_LENGTH),
@@ -86,12 +84,13 @@ class ElasticSampler(torch.utils.data.Sampler[list[int]]):
 
         If a pass has ended with `pending_batches`, its epoch counts as complete until their step.
         """
-        self._has_given_epoch = True
+        self._member.position.note_read(of_epoch=True)
         return self._member.batches.epoch
 
     @property
     def samples_used(self) -> int:
         """How many samples of the job's current epoch are in its steps."""
+        self._member.position.note_read()
         return self._member.trainer.samples_used
 
     @property
@@ -114,7 +113,6 @@ class ElasticSampler(torch.utils.data.Sampler[list[int]]):
         return -(-self.length // (self.batch_size * self._optimizer.world_size))
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._warn_if_epochs_were_missed()
         loader = _torch.LoaderIterator.find_caller()
         if loader is None:
             return _Pass(self)
@@ -125,18 +123,6 @@ class ElasticSampler(torch.utils.data.Sampler[list[int]]):
                 "torch.utils.data.DataLoader, as batch_sampler"
             )
         return _PrefetchedPass(self, loader) if loader.has_workers else _Pass(self)
-
-    def _warn_if_epochs_were_missed(self) -> None:
-        """This is no error, as a loop that counts passes looks just like one that counts steps."""
-        trainer = self._member.trainer
-        is_late = trainer.is_elastic and trainer.data_epoch and not self._member.batches.were_drawn
-        if is_late and not self._has_given_epoch:
-            logger.warning(
-                "rank %d begins in the job's epoch %d, so a loop that counts its own passes or "
-                "steps would train too long; loop on sampler.epoch or on optimizer.step_count",
-                trainer.rank,
-                self.epoch,
-            )
 
     def _begin_wait(self) -> None:
         self._rounds = follow_rounds(self._member, self._each_step)
@@ -165,6 +151,7 @@ class _Pass(Iterator[list[int]]):
             self._record = self._batches.begin_pass(
                 self, sampler._options, sampler._batches_per_step
             )
+            sampler._member.position.note_pass(self._record.epoch)
         return self._record
 
     @uncompiled

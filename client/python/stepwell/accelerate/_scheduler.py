@@ -51,5 +51,5 @@ class ElasticScheduler(AcceleratedScheduler):  # type: ignore[misc]
     def _seek(self) -> None:
         if (job := self._optimizer.job) is not None:
             # A run that loses trainers takes more steps than planned, which OneCycleLR refuses.
-            step = job.optimizer.step_count
+            step = job.optimizer._trainer.step_count
             self._schedule.seek(min(step, getattr(self.scheduler, "total_steps", step)))
