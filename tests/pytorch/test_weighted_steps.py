@@ -10,6 +10,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_no
 import stepwell
 from pytorch.custom_optimizers import OwnSGD
 from pytorch.ddp import adamw, assert_close, network, sgd, values
+from pytorch.muon import ExactMuon
 from pytorch.recipes import assert_same_bits, seeded, zeros
 
 # Each step's tokens on ranks 0 and 1. A batch with none has a loss of NaN.
@@ -24,6 +25,11 @@ def own_sgd(parameters):
 def both_kinds(parameters):
     first, *rest = parameters
     return [own_sgd([first]), sgd(rest)]
+
+
+def muon_and_sgd(parameters, muon=torch.optim.Muon):
+    matrices, others = ([each for each in parameters if each.dim() == count] for count in (2, 1))
+    return [muon(matrices, lr=0.02), sgd(others)]
 
 
 def tokens_of(rank, step):
@@ -180,6 +186,11 @@ def test_a_loop_matches_one_process_with_all_the_tokens(ranks, loop, make):
     first, second = ranks.under_stepwell(train, make, finish)
     assert_same_bits(first[0], second[0])
     assert_close(first, in_one_process(make, clip))
+
+
+def test_a_rule_over_whole_matrices_gets_the_weighted_mean(ranks):
+    first, _ = ranks.under_stepwell(train, muon_and_sgd, own_clip)
+    assert_close(first, in_one_process(partial(muon_and_sgd, muon=ExactMuon), clip_norm))
 
 
 def test_every_transport_gives_the_same_bits(ranks):
