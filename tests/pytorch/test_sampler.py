@@ -301,6 +301,25 @@ def test_another_data_set_may_follow_between_epochs(wrap):
     assert (counter.counts(), shorter.epoch) == ([3] * 5 + [2] * (LENGTH - 5), 3)
 
 
+@pytest.mark.parametrize("first_step_is_made", [True, False])
+def test_a_second_step_on_one_batch_is_refused(wrap, first_step_is_made):
+    counter = Counter(wrap)
+    batches = iter(counter.sampler)
+    counter.train([next(batches)])
+    batch = next(batches)
+    counter.backward(batch)
+    if first_step_is_made:
+        counter.step()
+    else:
+        counter.optimizer.load_state_dict(counter.optimizer.state_dict())
+        with pytest.raises(stepwell.Rejoined):
+            counter.step()
+    counter.backward(batch)
+    with pytest.raises(stepwell.Invalid, match="step once on each batch"):
+        counter.step()
+    assert sum(counter.counts()) == len(batch) * (1 + first_step_is_made)
+
+
 def test_replaying_a_pass_with_cycle_is_refused_by_name(wrap):
     counter = Counter(wrap)
     with pytest.raises(stepwell.Invalid, match=r"in place of itertools\.cycle"):

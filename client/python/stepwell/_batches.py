@@ -299,6 +299,14 @@ class Batches:
                 f"step would count samples that it has not trained on; {_STEP_AFTER_PASS}. To skip "
                 "batches on purpose, give the ElasticSampler batches_per_step='all'"
             )
+        has_new_backward = self._backward.count > self._backward_count_at_step
+        if not receipts and has_new_backward and self.current_pass:
+            # A rank that has joined or sat out would make its first step with the others' second.
+            raise Invalid(
+                "this step has a new gradient and no batch, since the loop's last batch is in an "
+                "earlier step or was given back when Rejoined was raised; step once on each batch "
+                "of an ElasticSampler, or use a sampler of torch's"
+            )
         if not receipts and record.mark_at_end and record.mark_at_end.has_new_gradient():
             raise self._looks_ahead(
                 "this step has a new gradient, though its pass has ended and earlier steps have "
