@@ -448,6 +448,12 @@ def test_what_cannot_be_done_is_refused_on_every_rank(kit):
             trainer.optimizers = [torch.optim.SGD(module.parameters(), lr=0.1)]
             trainer.strategy.lr_scheduler_configs = []
 
+    class Sampling(kit.Net):
+        def on_train_start(self):
+            stepwell.ElasticSampler(self.optimizers(), 9, 4)
+
+    with pytest.raises(stepwell.Unsupported, match="same number of batches"):
+        kit.fit(kit.ours(), Sampling())
     with pytest.raises(stepwell.Unsupported, match="LBFGS"):
         kit.fit(kit.ours(), Quasi())
     with pytest.raises(stepwell.Invalid, match="drifted apart"):

@@ -466,6 +466,9 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             if not others_work:
                 return
 
+    def _check_may_sit_out(self) -> None:
+        """A subclass raises here if its loop cannot follow a sampler that has ranks sit out."""
+
     def _note_stepped(self) -> None:
         """Keep a scheduler from warning, even on a rank that has only sat steps out."""
         _torch.note_stepped(self, *self._optimizers)

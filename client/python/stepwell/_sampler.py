@@ -53,6 +53,7 @@ class ElasticSampler(torch.utils.data.Sampler[list[int]]):
         each_step: Callable[[], object] | None = None,
     ) -> None:
         optimizer = _unwrap(optimizer)
+        optimizer._check_may_sit_out()
         check_each_step(each_step)
         if batches_per_step not in (None, "all"):
             batches_per_step = _count("batches_per_step", batches_per_step, 2**32, ", or 'all'")

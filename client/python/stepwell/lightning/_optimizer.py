@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from stepwell._errors import Unsupported
 from stepwell._optimizer import ShardedOptimizer
 
 
@@ -21,6 +22,12 @@ class LightningShardedOptimizer(ShardedOptimizer):
     def original(self) -> torch.optim.Optimizer:
         """The module's own optimizer. Lightning steps each by itself, so each is a job."""
         return self._optimizers[0]
+
+    def _check_may_sit_out(self) -> None:
+        raise Unsupported(
+            "Lightning's loop needs the same number of batches on every rank, which an "
+            "ElasticSampler does not give; use a sampler of torch's, or a loop of your own"
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         proxied = vars(self).get("_optimizer")
