@@ -301,9 +301,10 @@ def test_another_data_set_may_follow_between_epochs(wrap):
     assert (counter.counts(), shorter.epoch) == ([3] * 5 + [2] * (LENGTH - 5), 3)
 
 
+@pytest.mark.parametrize("per_step", [None, 1])
 @pytest.mark.parametrize("first_step_is_made", [True, False])
-def test_a_second_step_on_one_batch_is_refused(wrap, first_step_is_made):
-    counter = Counter(wrap)
+def test_a_second_step_on_one_batch_is_refused(wrap, first_step_is_made, per_step):
+    counter = Counter(wrap, batches_per_step=per_step)
     batches = iter(counter.sampler)
     counter.train([next(batches)])
     batch = next(batches)
@@ -318,6 +319,19 @@ def test_a_second_step_on_one_batch_is_refused(wrap, first_step_is_made):
     with pytest.raises(stepwell.Invalid, match="step once on each batch"):
         counter.step()
     assert sum(counter.counts()) == len(batch) * (1 + first_step_is_made)
+
+
+def test_a_step_on_other_data_after_a_break_is_told_to_sit_out_first(wrap):
+    counter = Counter(wrap)
+    # Persistent workers keep the pass alive after the loop has left it.
+    loader = loader_of(counter.sampler, 1, persistent_workers=True)
+    counter.train(itertools.islice(loader, 1))
+    with pytest.raises(stepwell.Invalid, match=r"on other data, call optimizer\.sit_out"):
+        counter.train([[0]])
+    counter.optimizer.zero_grad()
+    counter.optimizer.sit_out()
+    counter.train([[0]])
+    assert sum(counter.counts()) == 5
 
 
 def test_replaying_a_pass_with_cycle_is_refused_by_name(wrap):

@@ -279,7 +279,19 @@ class Batches:
                     self._keep(self._count_in_gradient() or len(receipts))
                     receipts = self._in_step()
                 self._check_receipts(record, receipts)
+            if not receipts:
+                self._check_step_without_batch()
             self._take(len(receipts))
+
+    def _check_step_without_batch(self) -> None:
+        if self._backward.count > self._backward_count_at_step and self.current_pass:
+            # A rank that has joined or sat out would make its first step with the others' second.
+            raise Invalid(
+                "this step has a new gradient and no batch, since the loop's last batch is in an "
+                "earlier step or was given back when Rejoined was raised; step once on each batch "
+                "of an ElasticSampler, or use a sampler of torch's. To leave the pass and train "
+                "on other data, call optimizer.sit_out() on every rank first"
+            )
 
     def _check_receipts(self, record: PassRecord, receipts: list[_Receipt]) -> None:
         """Refuse a step that would count a batch which the loop has yet to train on."""
@@ -298,14 +310,6 @@ class Batches:
                 "the script has cleared the gradient of a batch that is in no step yet, so this "
                 f"step would count samples that it has not trained on; {_STEP_AFTER_PASS}. To skip "
                 "batches on purpose, give the ElasticSampler batches_per_step='all'"
-            )
-        has_new_backward = self._backward.count > self._backward_count_at_step
-        if not receipts and has_new_backward and self.current_pass:
-            # A rank that has joined or sat out would make its first step with the others' second.
-            raise Invalid(
-                "this step has a new gradient and no batch, since the loop's last batch is in an "
-                "earlier step or was given back when Rejoined was raised; step once on each batch "
-                "of an ElasticSampler, or use a sampler of torch's"
             )
         if not receipts and record.mark_at_end and record.mark_at_end.has_new_gradient():
             raise self._looks_ahead(
