@@ -2,6 +2,7 @@
 Ranks that a launcher restarts go on with their job."""
 
 import contextlib
+import itertools
 import re
 import sys
 
@@ -131,8 +132,39 @@ def test_a_restarted_script_steps_only_if_it_asks_where_the_job_is(kind, shared,
         return processes.start(count_to_four, address, job, kind, *arguments, env=env).result()
 
     assert attempt(0, 2) == 2
-    assert re.search(r"restarted.*step 2.*start the loop at optimizer\.step_count", attempt(0))
+    remedies = r"start the loop at optimizer\.step_count.*optimizer\.load_state_dict"
+    assert re.search(f"restarted.*step 2.*{remedies}", attempt(0))
     assert attempt("job") == 4
+
+
+def make_one_pass(address, job, steps=None, has_scheduler=False):
+    """Return how often each of three samples has been trained on, or the error."""
+    model = zeros(3)
+    inner = torch.optim.SGD(model.parameters(), lr=1.0)
+    with contextlib.closing(
+        stepwell.ShardedOptimizer(model, inner, address=address, job=job)
+    ) as optimizer:
+        if has_scheduler:
+            torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        try:
+            for batch in itertools.islice(stepwell.ElasticSampler(optimizer, 3, 1), steps):
+                optimizer.zero_grad()
+                (-model[0][batch].sum()).backward()
+                optimizer.step()
+        except stepwell.Invalid as error:
+            return str(error)
+        return model[0].tolist()
+
+
+def test_a_restarted_script_may_finish_its_first_pass_over_a_sampler(shared, job, processes):
+    def attempt(*arguments):
+        address, env = shared(2).address, {"STEPWELL_RUN_ID": job}
+        return processes.start(make_one_pass, address, job, *arguments, env=env).result()
+
+    assert sum(attempt(1)) == 1
+    assert re.search(r"repeat its schedule.*scheduler to optimizer\.step_count", attempt(1, True))
+    assert attempt() == [1, 1, 1]
+    assert re.search(r"epoch 1.*loop on sampler\.epoch", attempt())
 
 
 # The C example as a worker, since it starts at once. On the first attempt rank 0 is killed at its
