@@ -2,7 +2,9 @@
 Ranks that a launcher restarts go on with their job."""
 
 import contextlib
+import io
 import itertools
+import logging
 import re
 import sys
 
@@ -96,9 +98,9 @@ def test_a_rank_that_would_train_alone_is_refused(text, message, wrap, monkeypat
     assert wrap(zeros(()), address=None, rank=0, world_size=1).world_size == 1
 
 
-def start_script(address, job, kind):
+def start_script(address, job, kind, shape=()):
     """Return a model whose weight counts the steps, its optimizer, and the loop's body."""
-    model = zeros(())
+    model = zeros(shape)
     inner = torch.optim.SGD(model.parameters(), lr=1.0)
     if kind == "local":
         optimizer = stepwell.LocalSGD(model, inner, every=1, address=address, job=job)
@@ -156,6 +158,16 @@ def make_one_pass(address, job, steps=None, has_scheduler=False):
         return model[0].tolist()
 
 
+def log_the_step_and_begin_a_pass(address, job):
+    """Return the package's log."""
+    model, optimizer, _ = start_script(address, job, "sharded", shape=3)
+    logging.getLogger("stepwell").addHandler(logging.StreamHandler(log := io.StringIO()))
+    with contextlib.closing(optimizer):
+        print(optimizer.step_count, model[0].tolist(), file=log)
+        next(iter(stepwell.ElasticSampler(optimizer, 3, 1)))
+    return log.getvalue()
+
+
 def test_a_restarted_script_may_finish_its_first_pass_over_a_sampler(shared, job, processes):
     def attempt(*arguments):
         address, env = shared(2).address, {"STEPWELL_RUN_ID": job}
@@ -165,6 +177,9 @@ def test_a_restarted_script_may_finish_its_first_pass_over_a_sampler(shared, job
     assert re.search(r"repeat its schedule.*scheduler to optimizer\.step_count", attempt(1, True))
     assert attempt() == [1, 1, 1]
     assert re.search(r"epoch 1.*loop on sampler\.epoch", attempt())
+    env = {"STEPWELL_RUN_ID": job}
+    warnings = processes.start(log_the_step_and_begin_a_pass, shared(2).address, job, env=env)
+    assert "counts its own passes" in warnings.result()
 
 
 # The C example as a worker, since it starts at once. On the first attempt rank 0 is killed at its

@@ -50,13 +50,8 @@ class Position:
             f"would {consequence}"
         )
 
-    def _judge_pass_after_restart(self, epoch: int, has_scheduler: bool) -> str | None:
-        """Return any refusal. The sampler goes on from the job's place within the epoch."""
-        if epoch:
-            return self._describe_restart(
-                f"take the job's epoch {epoch} for its first, and train too long; loop on "
-                "sampler.epoch, and work any schedule out from optimizer.step_count"
-            )
+    def _judge_rest_of_first_epoch(self, has_scheduler: bool) -> str | None:
+        """Return any refusal of a restarted script whose sampler repeats no data."""
         if has_scheduler:
             return self._describe_restart(
                 "repeat its schedule on those weights; advance the scheduler to "
@@ -74,10 +69,11 @@ class Position:
 
     def note_pass(self, epoch: int, *, has_scheduler: bool) -> None:
         """Note that a pass over a sampler begins in the job's `epoch`."""
-        if self._awaits_pass_after_restart:
-            self._awaits_pass_after_restart = False
-            self._refusal = self._judge_pass_after_restart(epoch, has_scheduler)
-        has_missed_epochs = self._trainer.is_elastic and epoch > self._next_epoch
+        follows_restart, self._awaits_pass_after_restart = self._awaits_pass_after_restart, False
+        if follows_restart and epoch == 0:
+            self._refusal = self._judge_rest_of_first_epoch(has_scheduler)
+        may_miss_epochs = self._trainer.is_elastic or follows_restart
+        has_missed_epochs = may_miss_epochs and epoch > self._next_epoch
         self._next_epoch = epoch + 1
         if not has_missed_epochs or self._was_epoch_read:
             return
