@@ -321,10 +321,11 @@ def test_a_second_step_on_one_batch_is_refused(wrap, first_step_is_made, per_ste
     assert sum(counter.counts()) == len(batch) * (1 + first_step_is_made)
 
 
-def test_a_step_on_other_data_after_a_break_is_told_to_sit_out_first(wrap):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_step_on_other_data_after_a_break_is_told_to_sit_out_first(wrap, workers):
     counter = Counter(wrap)
     # Persistent workers keep the pass alive after the loop has left it.
-    loader = loader_of(counter.sampler, 1, persistent_workers=True)
+    loader = loader_of(counter.sampler, workers, persistent_workers=bool(workers))
     counter.train(itertools.islice(loader, 1))
     with pytest.raises(stepwell.Invalid, match=r"on other data, call optimizer\.sit_out"):
         counter.train([[0]])

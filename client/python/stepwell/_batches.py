@@ -284,12 +284,12 @@ class Batches:
             self._take(len(receipts))
 
     def _check_step_without_batch(self) -> None:
-        if self._backward.count > self._backward_count_at_step and self.current_pass:
+        if self._backward.count > self._backward_count_at_step:
             # A rank that has joined or sat out would make its first step with the others' second.
             raise Invalid(
                 "this step has a new gradient and no batch, since the loop's last batch is in an "
                 "earlier step or was given back when Rejoined was raised; step once on each batch "
-                "of an ElasticSampler, or use a sampler of torch's. To leave the pass and train "
+                "of an ElasticSampler, or use a sampler of torch's. To go on and train "
                 "on other data, call optimizer.sit_out() on every rank first"
             )
 

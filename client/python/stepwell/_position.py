@@ -2,8 +2,7 @@
 
 A restarted script runs from its first line. If it counts its own steps or epochs, it would repeat
 its data and its schedule on weights that have had them. Whether a loop follows the job cannot be
-seen, but one that has never asked where the job is does not, unless a sampler gives it the rest of
-the first epoch.
+seen, but one that has never asked where the job is certainly does not.
 """
 
 import weakref
@@ -22,7 +21,6 @@ class Position:
         self._trainer = trainer
         self._was_epoch_read = False
         self._next_epoch = 0
-        self._awaits_pass_after_restart = False
         self._refusal: str | None = None
 
     @property
@@ -36,44 +34,16 @@ class Position:
 
     def note_restart(self) -> None:
         """Note that this trainer goes on with a job that its script has not asked to resume."""
-        self._awaits_pass_after_restart = True
-        self._refusal = self._describe_restart(
-            "repeat its data and its schedule on those weights; start the loop at "
-            "optimizer.step_count, or load a checkpoint of the script's own into the model and "
-            "with optimizer.load_state_dict()"
-        )
-
-    def _describe_restart(self, consequence: str) -> str:
-        return (
+        self._refusal = (
             f"rank {self._trainer.rank} was restarted, and the job has the weights of step "
             f"{self._trainer.step_count}, but the script has not asked where the job is, so it "
-            f"would {consequence}"
+            "would repeat its data and its schedule on those weights; start the loop at "
+            "optimizer.step_count, or load a checkpoint of the script's own with load_state_dict()"
         )
 
-    def _judge_rest_of_first_epoch(self, has_scheduler: bool) -> str | None:
-        """Return any refusal of a restarted script whose sampler repeats no data."""
-        if has_scheduler:
-            return self._describe_restart(
-                "repeat its schedule on those weights; advance the scheduler to "
-                "optimizer.step_count before the loop"
-            )
-        if not self._was_read:
-            logger.warning(
-                "rank %d was restarted, and its sampler goes on from step %d, but any count of the "
-                "script's own starts again; work a schedule or a limit out from "
-                "optimizer.step_count",
-                self._trainer.rank,
-                self._trainer.step_count,
-            )
-        return None
-
-    def note_pass(self, epoch: int, *, has_scheduler: bool) -> None:
+    def note_pass(self, epoch: int) -> None:
         """Note that a pass over a sampler begins in the job's `epoch`."""
-        follows_restart, self._awaits_pass_after_restart = self._awaits_pass_after_restart, False
-        if follows_restart and epoch == 0:
-            self._refusal = self._judge_rest_of_first_epoch(has_scheduler)
-        may_miss_epochs = self._trainer.is_elastic or follows_restart
-        has_missed_epochs = may_miss_epochs and epoch > self._next_epoch
+        has_missed_epochs = self._trainer.is_elastic and epoch > self._next_epoch
         self._next_epoch = epoch + 1
         if not has_missed_epochs or self._was_epoch_read:
             return

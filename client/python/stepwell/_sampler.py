@@ -152,9 +152,7 @@ class _Pass(Iterator[list[int]]):
             self._record = self._batches.begin_pass(
                 self, sampler._options, sampler._batches_per_step
             )
-            # Every scheduler that counts steps leaves this key in the groups.
-            has_scheduler = any("initial_lr" in group for group in sampler._optimizer.param_groups)
-            sampler._member.position.note_pass(self._record.epoch, has_scheduler=has_scheduler)
+            sampler._member.position.note_pass(self._record.epoch)
         return self._record
 
     @uncompiled
