@@ -210,7 +210,7 @@ def test_a_script_that_fails_leaves_its_last_edit_out(
     optimizer.close()
     stepwell.pull_weights(model, ranks.address, job)
     assert model[0][0] == (9 if is_interactive else -1)
-    assert ("closed during a ZeroDivisionError" in caplog.text) != is_interactive
+    assert ("closed after ZeroDivisionError" in caplog.text) != is_interactive
 
 
 def test_the_end_of_an_iterator_is_no_failure(ranks, wrap, job):

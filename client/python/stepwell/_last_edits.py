@@ -72,7 +72,7 @@ class LastEdits:
         if has_weights:
             edited |= self._edits.take_back_stores()
         if edited and self.job_outlives_trainers:
-            self._warn_left_out(edited, f"it is closed during a {type(failure).__name__}")
+            self._warn_left_out(edited, f"it is closed after {type(failure).__name__} was raised")
 
     def _may_replace_trained(self) -> bool:
         """Return whether the edits may replace the last step's weights, and first save those."""
