@@ -228,11 +228,11 @@ def test_only_a_named_job_outlasts_its_run(kit, address, job):
         accelerator = kit.make(address=address, **keywords)
         parts = kit.prepare(accelerator)
         kit.run_epoch(accelerator, *parts)
-        return accelerator, parts[1].optimizer
+        return accelerator, parts[1]
 
     # This one leaves its job behind, as a run does that is killed.
     _, killed = train(job="huggingface")
-    killed.close()
+    killed.optimizer.close()
     accelerator, optimizer = train()
     assert optimizer.step_count == 6
     second, _ = train()

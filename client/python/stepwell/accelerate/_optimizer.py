@@ -90,6 +90,11 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         parameters = dict(enumerate(list_parameters(self.original)))
         self.original.state.update({parameters.get(key, key): entries[key] for key in entries})
 
+    @property
+    def step_count(self) -> int:
+        """The job's steps so far, from which a restarted loop goes on."""
+        return int(self.optimizer.step_count)
+
     def step(self, closure: Callable[[], Any] | None = None, **keywords: Any) -> None:
         """Step unless gradients are accumulating. The keywords are for ShardedOptimizer.step."""
         if not self.gradient_state.sync_gradients:
