@@ -13,6 +13,7 @@ import torch
 
 import harness
 import stepwell
+from pytorch.custom_optimizers import OwnSGD
 from pytorch.recipes import zeros
 
 # Rank {r} of two. The outer launcher's variables say something else.
@@ -139,17 +140,35 @@ def test_a_restarted_script_steps_only_if_it_asks_where_the_job_is(kind, shared,
     assert attempt("job") == 4
 
 
-def make_one_pass(address, job, steps=None, has_scheduler=False):
+def load_and_step(address, job, kind):
+    """Resume as a script for DDP does, which knows only of the wrapped optimizer."""
+    model = zeros(())
+    inner = kind(model.parameters(), lr=1.0)
+    saved = inner.state_dict()
+    optimizer = stepwell.ShardedOptimizer(model, inner, address=address, job=job)
+    with contextlib.closing(optimizer):
+        model.load_state_dict({"0": torch.tensor(5.0)})
+        inner.load_state_dict(saved)
+        model[0].grad = torch.tensor(-1.0)
+        optimizer.step()
+        return model[0].item()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, OwnSGD])
+def test_a_restarted_script_may_load_its_wrapped_optimizer(kind, shared, job, processes):
+    address, env = shared(2).address, {"STEPWELL_RUN_ID": job}
+    for _ in range(2):
+        assert processes.start(load_and_step, address, job, kind, env=env).result() == 6
+
+
+def make_one_pass(address, job, steps=None, asks=False):
     """Return how often each of three samples has been trained on, or the error."""
-    model = zeros(3)
-    inner = torch.optim.SGD(model.parameters(), lr=1.0)
-    with contextlib.closing(
-        stepwell.ShardedOptimizer(model, inner, address=address, job=job)
-    ) as optimizer:
-        if has_scheduler:
-            torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    model, optimizer, _ = start_script(address, job, "sharded", shape=3)
+    sampler = stepwell.ElasticSampler(optimizer, 3, 1)
+    with contextlib.closing(optimizer):
+        assert not asks or sampler.epoch == 0
         try:
-            for batch in itertools.islice(stepwell.ElasticSampler(optimizer, 3, 1), steps):
+            for batch in itertools.islice(sampler, steps):
                 optimizer.zero_grad()
                 (-model[0][batch].sum()).backward()
                 optimizer.step()
@@ -168,14 +187,14 @@ def log_the_step_and_begin_a_pass(address, job):
     return log.getvalue()
 
 
-def test_a_restarted_script_may_finish_its_first_pass_over_a_sampler(shared, job, processes):
+def test_a_restarted_script_with_a_sampler_is_told_to_loop_on_its_epoch(shared, job, processes):
     def attempt(*arguments):
         address, env = shared(2).address, {"STEPWELL_RUN_ID": job}
         return processes.start(make_one_pass, address, job, *arguments, env=env).result()
 
     assert sum(attempt(1)) == 1
-    assert re.search(r"repeat its schedule.*scheduler to optimizer\.step_count", attempt(1, True))
-    assert attempt() == [1, 1, 1]
+    assert re.search(r"restarted.*loop on sampler\.epoch", attempt())
+    assert attempt(None, True) == [1, 1, 1]
     assert re.search(r"epoch 1.*loop on sampler\.epoch", attempt())
     env = {"STEPWELL_RUN_ID": job}
     warnings = processes.start(log_the_step_and_begin_a_pass, shared(2).address, job, env=env)

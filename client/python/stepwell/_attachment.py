@@ -23,6 +23,7 @@ class Attachment:
     def __init__(self, wrapped: Wrapped, member: Member) -> None:
         self.wrapped = wrapped
         self._trainer = member.trainer
+        self._position = member.position
         self._state: LiveState = member.states[wrapped]
         self._shares_hooks = member.wrapped.shares_hooks
         optimizer = wrapped.optimizer
@@ -56,6 +57,7 @@ class Attachment:
         """Take in a load of the optimizer itself at once, so that schedulers see the new groups."""
         if optimizer is self.wrapped.find():
             self.adopt_assignments()
+            self._position.note_read()
 
     def finish_load(self, state_dict: Mapping[str, Any], options: Groups) -> None:
         """Take the options and the script's own values from a state dict that was loaded."""

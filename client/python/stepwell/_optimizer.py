@@ -202,7 +202,7 @@ class ShardedOptimizer(_torch.AlwaysStepped):
             self._cleanup.callback(attachment.release)
         for wrapped, own in member.wrapped.in_trainers.items():
             self._trainer_side_attachments.append(
-                trainer_side := TrainerSideAttachment(wrapped, own)
+                trainer_side := TrainerSideAttachment(wrapped, own, member.position)
             )
             self._cleanup.callback(trainer_side.release)
         self._warn_of_unsharded_state()

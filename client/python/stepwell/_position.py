@@ -21,6 +21,7 @@ class Position:
         self._trainer = trainer
         self._was_epoch_read = False
         self._next_epoch = 0
+        self._was_restarted = False
         self._refusal: str | None = None
 
     @property
@@ -34,16 +35,19 @@ class Position:
 
     def note_restart(self) -> None:
         """Note that this trainer goes on with a job that its script has not asked to resume."""
+        self._was_restarted = True
         self._refusal = (
             f"rank {self._trainer.rank} was restarted, and the job has the weights of step "
             f"{self._trainer.step_count}, but the script has not asked where the job is, so it "
-            "would repeat its data and its schedule on those weights; start the loop at "
-            "optimizer.step_count, or load a checkpoint of the script's own with load_state_dict()"
+            "would repeat its data or its schedule on those weights; start the loop at "
+            "optimizer.step_count, or loop on sampler.epoch if it has an ElasticSampler, or load a "
+            "checkpoint of the script's own into the model and with optimizer.load_state_dict()"
         )
 
     def note_pass(self, epoch: int) -> None:
         """Note that a pass over a sampler begins in the job's `epoch`."""
-        has_missed_epochs = self._trainer.is_elastic and epoch > self._next_epoch
+        may_miss_epochs = self._trainer.is_elastic or self._was_restarted
+        has_missed_epochs = may_miss_epochs and epoch > self._next_epoch
         self._next_epoch = epoch + 1
         if not has_missed_epochs or self._was_epoch_read:
             return

@@ -14,6 +14,7 @@ from torch import Tensor
 from stepwell import _torch
 from stepwell._errors import Invalid
 from stepwell._optimizer_values import OptimizerValues
+from stepwell._position import Position
 from stepwell._state_dict import OUR_KEY, read_step_count, with_our_key
 from stepwell._step_guard import StepGuard
 from stepwell._wrapped import Wrapped
@@ -22,9 +23,10 @@ from stepwell._wrapped import Wrapped
 class TrainerSideAttachment:
     """Ties one such optimizer to a job that has been joined, until `release`."""
 
-    def __init__(self, wrapped: Wrapped, state: OptimizerValues) -> None:
+    def __init__(self, wrapped: Wrapped, state: OptimizerValues, position: Position) -> None:
         self.wrapped = wrapped
         self._state = state
+        self._position = position
         outer, *inner = state.parts
         remedy = (
             f"only the step of {wrapped.class_name} may step it, so call the ShardedOptimizer's "
@@ -59,6 +61,7 @@ class TrainerSideAttachment:
     def _after_own_load(self, _: object) -> None:
         if not self._state.is_loading:
             self.adopt_assignments()
+            self._position.note_read()
 
     def step(self, closure: Callable[[], Any] | None, keywords: Mapping[str, Any]) -> Any:
         step: Callable[..., Any] = self.wrapped.optimizer.step
