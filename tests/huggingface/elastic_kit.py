@@ -435,3 +435,10 @@ def try_refused(folder, keywords, _):
     for cause, options in REFUSED.items():
         with pytest.raises(stepwell.Error, match=cause):
             attempt(**options)
+
+    # A run that has failed may go on, but one that has ended must not stand in for the next.
+    attempt(args={"max_steps": 2})
+    for steps in 2, 3:
+        with pytest.raises(stepwell.Exists, match="earlier call of train"):
+            attempt(args={"max_steps": steps})
+    attempt(args={"max_steps": 1}, job=f"{keywords['job']}-next")

@@ -18,7 +18,7 @@ from transformers.trainer import OPTIMIZER_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
 from stepwell._comparison import digest
-from stepwell._errors import Invalid, Rejoined, Unsupported
+from stepwell._errors import Exists, Invalid, Rejoined, Unsupported
 from stepwell._optimizer import ShardedOptimizer
 from stepwell._progress import Progress
 from stepwell._trainer import logger
@@ -35,6 +35,9 @@ from stepwell.transformers._schedule import Plan
 _FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
 _BEGIN = "begin"
 _END_EPOCH = "end_epoch"
+
+# The runs that this process has seen to their end. A run's start time is alike on all its trainers.
+_ended_runs: set[float] = set()
 
 
 class _Finished(Exception):
@@ -71,6 +74,12 @@ class ElasticLoop:
         self._run = self._start_run(checkpoint)
         self._first_state = self._run.save(trainer, self._schedule)
         self._load_progress()
+        if self._run.start_time in _ended_runs:
+            raise Exists(
+                "the job holds the run that an earlier call of train has ended in this process, so "
+                "this call would take that run's weights and its place in the data; make a Trainer "
+                "for each run, and give each a name of its own with job="
+            )
         self._update_position()
 
         # Whoever was the chief of a finished run does what its script leaves to process zero.
@@ -97,6 +106,7 @@ class ElasticLoop:
             while not self._is_finished:
                 self._make_pass()
 
+        _ended_runs.add(self._run.start_time)
         self.final_state_name = repr(self._job_state)
         # The job keeps the weights of its last step, whatever the model loads from here on.
         trainer.accelerator.close_jobs()
