@@ -419,6 +419,7 @@ REFUSED = {
     "split_batches": {"args": {"accelerator_config": {"split_batches": True}}},
     "hyperparameter search": {"trial": {}},
     "has no checkpoint": {"resume": True},
+    "save did not finish": {"resume": "unfinished"},
     "should_epoch_stop": {"callbacks": [SkipsEpochs()]},
 }
 
@@ -432,6 +433,7 @@ def try_refused(folder, keywords, _):
             **{"train_dataset": SAMPLES, **keywords, **given},
         ).train(resume, trial)
 
+    make_model().save_pretrained("unfinished")
     for cause, options in REFUSED.items():
         with pytest.raises(stepwell.Error, match=cause):
             attempt(**options)

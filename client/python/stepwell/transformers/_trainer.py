@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from transformers import Trainer
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.utils import check_torch_load_is_safe
 
 from stepwell._errors import Exists, Invalid
@@ -84,6 +84,18 @@ class StepwellTrainerMixin(ElasticTrainerMixin):
         # With model_init, the next call has a new optimizer, which must get this job's name.
         self.accelerator.may_replace_jobs = True
         return prepared
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """Load as Trainer does, but resume only from a folder that has the file it writes last."""
+        folder = resume_from_checkpoint
+        has_state = os.path.isfile(os.path.join(folder, TRAINER_STATE_NAME))
+        if self.is_in_train and os.path.isdir(folder) and not has_state:
+            raise Invalid(
+                f"{folder} has no {TRAINER_STATE_NAME}, so its save did not finish or it holds "
+                "only a model; delete an unfinished checkpoint and resume from the one before, or "
+                "load a model with from_pretrained and leave out resume_from_checkpoint"
+            )
+        super()._load_from_checkpoint(folder, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Load as Trainer does, except that only rank 0 reads the state, and to host memory."""
