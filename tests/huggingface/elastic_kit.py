@@ -399,6 +399,18 @@ class OwnSampler(StepwellTrainer):
         return range(3)
 
 
+class Annotating(Trainer):
+    """Adds a file to each checkpoint, in the place where the stock class has the checkpoint."""
+
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+        Path(self.args.output_dir, f"checkpoint-{self.state.global_step}", "note").touch()
+
+
+class StepwellAnnotating(StepwellTrainerMixin, Annotating):
+    pass
+
+
 class SkipsEpochs(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         control.should_epoch_stop = True
@@ -421,6 +433,10 @@ REFUSED = {
     "has no checkpoint": {"resume": True},
     "save did not finish": {"resume": "unfinished"},
     "should_epoch_stop": {"callbacks": [SkipsEpochs()]},
+    "_get_output_dir": {
+        "kind": StepwellAnnotating,
+        "args": {"save_strategy": "steps", "save_steps": 1},
+    },
 }
 
 

@@ -363,3 +363,20 @@ def test_a_frozen_chief_does_not_replace_its_successors_checkpoint(kit):
 
     assert not write_folder(target, write_with_a_freeze)
     assert sorted(target.parent.rglob("*")) == [target, target / "whole"]
+
+
+@on_ranks(0)
+def test_a_checkpoint_keeps_the_files_that_the_script_has_put_in_its_folder(kit):
+    from stepwell.transformers._saves import write_folder
+
+    target = Path.cwd() / "output" / "checkpoint-1"
+
+    def write(staged):
+        for folder, names in (target, ["weights", "predictions"]), (staged, ["weights"]):
+            folder.mkdir()
+            for name in names:
+                (folder / name).write_text("new" if folder == staged else "old")
+
+    assert write_folder(target, write)
+    found = {each.name: each.read_text() for each in target.iterdir()}
+    assert found == {"weights": "new", "predictions": "old"}

@@ -476,7 +476,7 @@ def test_what_cannot_be_right_is_refused_with_its_cause(kit):
     refused("'galore_adamw_layerwise' steps during", optim="galore_adamw_layerwise")
     refused("resume_from_checkpoint", keywords={"resume": True})
     kit.model().save_pretrained("StepwellTrainer/checkpoint-1")
-    with pytest.raises(stepwell.Invalid, match="checkpoint-1 has no trainer_state.*delete"):
+    with pytest.raises(stepwell.Invalid, match=r"checkpoint-1 has no trainer_state.*delete"):
         kit.make().train(resume_from_checkpoint=True)
     with pytest.raises(stepwell.Invalid, match="list StepwellTrainerMixin first"):
         type("Backwards", (kit.Trainer, kit.StepwellTrainerMixin), {})

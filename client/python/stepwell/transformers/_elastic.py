@@ -95,6 +95,14 @@ class ElasticTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             self._staging_folder = staged.parent
             try:
                 save(model, trial)
+            except (OSError, RuntimeError) as error:
+                if target.exists() or str(target) not in str(error).replace(str(staged), ""):
+                    raise
+                raise Unsupported(
+                    f"{type(self).__name__} has used {target} while saving, but with min_trainers "
+                    "a checkpoint gets that name only once it is whole; in _save_checkpoint, use "
+                    "self._get_output_dir(trial) in place of args.output_dir"
+                ) from error
             finally:
                 args.push_to_hub, self._staging_folder = pushes, None
             # Trainer has looked for the best checkpoint in the staging folder.

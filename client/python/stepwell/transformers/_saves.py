@@ -24,6 +24,8 @@ _LOCK_POLL_SECONDS = 0.05
 def write_folder(target: Path, write: Callable[[Path], None]) -> bool:
     """Have `write` fill a new folder of the same name elsewhere, and then rename that to `target`.
 
+    Files that only `target` has are kept, as they would be if `write` had filled that.
+
     This removes whatever an earlier writer has left unfinished. That writer may only have been
     frozen, and it then returns False.
     """
@@ -34,13 +36,16 @@ def write_folder(target: Path, write: Callable[[Path], None]) -> bool:
     # `write` may make the folder again after it was removed, but not this file.
     proof = staging / "intact"
     proof.touch()
+    staged, replaced = staging / target.name, staging / "replaced"
     try:
-        write(staging / target.name)
+        write(staged)
         if not proof.exists():
             return False
         with contextlib.suppress(FileNotFoundError):
-            target.rename(staging / "replaced")
-        (staging / target.name).rename(target)
+            target.rename(replaced)
+            for name in set(os.listdir(replaced)) - set(os.listdir(staged)):
+                (replaced / name).rename(staged / name)
+        staged.rename(target)
     except Exception:
         if proof.exists():
             raise
