@@ -354,6 +354,14 @@ def test_an_elastic_schedule_follows_a_restart_and_a_load(kit, address, job):
     with pytest.raises(stepwell.Invalid, match="step_scheduler_with_optimizer=False"):
         [optimizer.step() for _ in range(3)]
 
+    # The same optimizer goes on with its job, and another must not get that job's weights.
+    accelerator.free_memory()
+    accelerator.prepare(model, optimizer)
+    accelerator.free_memory()
+    other = copy.deepcopy(model)
+    with pytest.raises(stepwell.Exists, match="another optimizer"):
+        accelerator.prepare(other, type(optimizer.original)(other.parameters(), lr=1.0))
+
 
 @on_ranks(0)
 def test_a_scaled_loop_goes_on_after_rejoined(kit, address, job):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stepwell._errors import Invalid, Unsupported
+from stepwell._errors import Exists, Invalid, Unsupported
 from stepwell._optimizer import ShardedOptimizer
 from stepwell._sampler import ElasticSampler, is_at_last_batch
 from stepwell.accelerate import _processes
@@ -78,6 +78,8 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
             self._job_keywords.pop("ignore", None), shares_buffers=shares_buffers
         )
         self._uneven_inputs: UnevenInputs | None = None
+        # The script's optimizer in each elastic job that the script has ended, by the job's name.
+        self._ended_jobs: dict[str | None, weakref.ref[Optimizer]] = {}
         self.may_replace_jobs = False
         """Whether a named job that has no trainers gives way, as it must for a checkpoint."""
         if self._has_peers:
@@ -227,6 +229,15 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
             "ignore": ignore,
         }
         optimizer.open(model, keywords, may_replace=self.may_replace_jobs)
+        earlier = self._ended_jobs.get(keywords["job"])
+        is_anothers = earlier is not None and earlier() is not optimizer.original
+        if is_anothers and optimizer.optimizer.step_count and not keywords.get("resume"):
+            optimizer.close()
+            raise Exists(
+                "the job is that of another optimizer, from before free_memory, so this one would "
+                "take its weights and its place in the data; make a StepwellAccelerator for each "
+                "run, with a name of its own as job=, or pass resume=True to go on with the job"
+            )
         optimizer.models = models
 
     def _name_job(self, optimizer: PreparedOptimizer) -> str | None:
@@ -256,13 +267,19 @@ class StepwellAccelerator(Accelerator):  # type: ignore[misc]
             for optimizer in self._optimizers:
                 stack.callback(optimizer.close)
 
-    def free_memory(self, *objects: Any) -> Any:
+    def _end_jobs(self) -> None:
+        for optimizer in self._optimizers:
+            if self._is_elastic and optimizer.job is not None:
+                self._ended_jobs[self._name_job(optimizer)] = weakref.ref(optimizer.original)
         self.close_jobs()
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._end_jobs()
         self._prepared_models.clear()
         return super().free_memory(*objects)
 
     def end_training(self) -> None:
-        self.close_jobs()
+        self._end_jobs()
         super().end_training()
 
     # ---- Steps
