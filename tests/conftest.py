@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import importlib
 import os
+import select
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import IO, Any
 
 import pytest
 
@@ -116,5 +117,12 @@ def spawn() -> Iterator[Callable[..., subprocess.Popen[str]]]:
         process.kill()
     for process in processes:
         with process:
-            errors = "" if process.stderr.closed else process.stderr.read()
+            errors = "" if process.stderr.closed else _read_to_the_end(process.stderr)
         assert not SANITIZER_REPORT.search(errors), errors
+
+
+def _read_to_the_end(pipe: IO[str]) -> str:
+    hangup = select.poll()
+    hangup.register(pipe, select.POLLHUP)
+    assert hangup.poll(harness.DEADLINE_SECONDS * 1000), "a descendant has outlived the program"
+    return pipe.read()

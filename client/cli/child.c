@@ -2,12 +2,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 int child_exit_status(int wait_status)
@@ -78,37 +78,71 @@ static int start_watchdog(struct child *child)
     return 0;
 }
 
-static int spawn(pid_t *pid, char *const *command, char *const *environment, const sigset_t *mask)
+/* Runs in a fork too. It waits for a byte from the parent, so that the command never runs without
+ * its watchdog, and answers with an errno value if the command cannot be run. */
+static _Noreturn void run_command(int parent, char *const *command, char *const *environment,
+                                  const sigset_t *mask)
 {
-    posix_spawnattr_t attributes;
-    posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
-    posix_spawnattr_setsigmask(&attributes, mask);
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    int error = posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-    if (!error)
-        error = posix_spawnp(pid, command[0], &actions, &attributes, command, environment);
-    posix_spawn_file_actions_destroy(&actions);
-    posix_spawnattr_destroy(&attributes);
-    return error;
+    char unused;
+    if (read(parent, &unused, 1) != 1)
+        _exit(EXIT_FAILURE);
+    sigprocmask(SIG_SETMASK, mask, NULL);
+    close(STDIN_FILENO);
+    if (open("/dev/null", O_RDONLY) == STDIN_FILENO)
+        execvpe(command[0], command, environment);
+    int error = errno;
+    send(parent, &error, sizeof error, MSG_NOSIGNAL);
+    _exit(EXIT_FAILURE);
+}
+
+/* Lets run_command() go on, and returns its answer. An exec that succeeds closes the socket. */
+static int await_exec(int socket)
+{
+    int error;
+    send(socket, "", 1, MSG_NOSIGNAL);
+    return recv(socket, &error, sizeof error, 0) == sizeof error ? error : 0;
+}
+
+/* Kills the group, and reaps its watchdog. */
+static void end_group(struct child *child)
+{
+    kill(-child->pid, SIGKILL);
+    if (child->watchdog) {
+        close(child->pipe);
+        waitpid(child->watchdog, NULL, 0);
+    }
+    *child = (struct child){0};
 }
 
 int child_start(struct child *child, char *const *command, char *const *environment,
                 const sigset_t *mask)
 {
-    struct child started = {0};
-    int error = spawn(&started.pid, command, environment, mask);
-    if (error)
-        return error;
-    error = start_watchdog(&started);
-    if (error) {
-        kill(-started.pid, SIGKILL);
-        waitpid(started.pid, NULL, 0);
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
+        return errno;
+    pid_t pid = fork();
+    if (pid == 0) {
+        close(ends[0]);
+        run_command(ends[1], command, environment, mask);
+    }
+    int error = errno;
+    close(ends[1]);
+    if (pid < 0) {
+        close(ends[0]);
         return error;
     }
-    *child = started;
-    return 0;
+
+    setpgid(pid, pid);
+    *child = (struct child){.pid = pid};
+    error = start_watchdog(child);
+    if (!error)
+        error = await_exec(ends[0]);
+    close(ends[0]);
+    if (error) {
+        end_group(child);
+        waitpid(pid, NULL, 0);
+    }
+    return error;
 }
 
 void child_signal(const struct child *child, int signal_number)
@@ -121,9 +155,6 @@ bool child_reap(struct child *child, int *wait_status)
 {
     if (!child->pid || waitpid(child->pid, wait_status, WNOHANG) == 0)
         return false;
-    kill(-child->pid, SIGKILL);
-    close(child->pipe);
-    waitpid(child->watchdog, NULL, 0);
-    *child = (struct child){0};
+    end_group(child);
     return true;
 }

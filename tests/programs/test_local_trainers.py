@@ -261,6 +261,14 @@ def test_nothing_outlives_a_killed_launcher(launch):
     wait_until(lambda: all(has_ended(Path("/proc", child)) for child in children))
 
 
+def test_a_rank_ends_with_a_launcher_that_is_killed_as_the_rank_starts(spawn):
+    script = "echo $$; kill -KILL $PPID; exec sleep 600"
+    for _ in range(10):
+        launcher = spawn(CLI, "local", "--trainers=1", "--", "sh", "-c", script)
+        rank = int(launcher.stdout.readline())
+        await_end(SimpleNamespace(pid=rank, helper=rank))
+
+
 def test_restarted_trainers_resume_and_end_with_the_same_weights(example):
     def checksums(script):
         result = run(CLI, "local", "--trainers=2", "--", "sh", "-c", script, example)
