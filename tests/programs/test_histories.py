@@ -47,6 +47,7 @@ def test_a_rerun_waits_for_the_killed_runs_last_save_and_goes_on_from_it(
     succeed(any_storage.cli("checkpoint", "verify"))
 
 
+@bucket_is_long
 def test_a_stale_lead_neither_deletes_nor_outranks_the_state_that_got_further(
     any_storage, cluster, new_trainers
 ):

@@ -113,6 +113,7 @@ def test_a_c_program_learns_that_its_private_shard_could_not_save(folder, exampl
     assert re.search("error: the last save failed.*has run out of ids", result.stderr)
 
 
+@bucket_is_long
 def test_a_stopping_shard_keeps_trying_through_an_outage(any_storage, cluster, new_trainers):
     shards = cluster(2, flags=[*any_storage.flags, *LONG_STOP_FLAGS])
     trainer = new_trainers(shards)
@@ -312,6 +313,7 @@ def weights_only(model):
     return State(1, {}, {(each.name, WEIGHTS): np.ones(each.elements, "float32") for each in model})
 
 
+@pytest.mark.long
 def test_many_listings_of_a_job_of_many_tensors_stay_within_the_cap(folder, cluster, client):
     shard = cluster(flags=[*folder.flags, "--max-memory-mib", "256"])
     state = client(shard)

@@ -253,12 +253,12 @@ def run_loop(run, seed):
     return values(loop.model), {key: entry for key, entry in entries.items() if entry}, seen
 
 
-BATCHES = [0, *(pytest.param(batch, marks=pytest.mark.long) for batch in range(1, 40))]
+BATCHES = [0, *(pytest.param(batch, marks=pytest.mark.long) for batch in range(1, 80))]
 
 
 @pytest.mark.parametrize("batch", BATCHES)
 def test_a_drawn_loop_matches_ddp_or_fails_on_every_rank(batch, ranks):
-    for seed in range(40 * batch, 40 * (batch + 1)):
+    for seed in range(20 * batch, 20 * (batch + 1)):
         print(f"seed {seed}, whose record is the file named loop in the newest script folders")
         outcomes = ranks.try_stepwell(run_loop, seed, transport=("auto", "grpc")[batch % 2])
         errors = [outcome.error for outcome in outcomes if outcome.error]

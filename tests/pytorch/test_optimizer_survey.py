@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 
@@ -110,6 +111,7 @@ def survey(run, left_out):
     return outcomes
 
 
+@pytest.mark.long
 def test_each_follows_ddp_or_is_refused(ranks, shared):
     # A job is cheapest to join and leave on one shard, with no shared memory and no storage. Other
     # tests run such optimizers on several shards and on both transports.
