@@ -300,6 +300,7 @@ def test_a_weight_too_large_for_float16_is_an_error_that_names_it(
         resumed.apply(step_with_gradient, np.inf)
 
 
+@bucket_is_long
 def test_by_default_a_resume_falls_back_from_a_damaged_checkpoint(
     any_storage, cluster, new_trainers
 ):

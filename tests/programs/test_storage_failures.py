@@ -91,6 +91,7 @@ def test_shards_that_each_marked_the_storage_still_share_it(folder, cluster):
     wait_until(lambda: "2 of 2 are up" in shards.logs())
 
 
+@bucket_is_long
 def test_a_last_save_that_fails_is_a_failure_of_the_program(any_storage, example, spawn):
     env = {"STEPWELL_CHECKPOINT_STORAGE": any_storage.value, "STEPWELL_STOP_SECONDS": "0.3"}
     env["STEPWELL_CHECKPOINT_EVERY_SECONDS"] = "0"

@@ -163,7 +163,7 @@ def assert_matches_torch(seed, weights, state, world_size):
             assert_matches({name: state[key][name] / size}, {name: moment / size})
 
 
-BATCHES = [*range(5), *(pytest.param(batch, marks=pytest.mark.long) for batch in range(5, 60))]
+BATCHES = [*range(3), *(pytest.param(batch, marks=pytest.mark.long) for batch in range(3, 60))]
 
 
 @pytest.mark.parametrize("batch", BATCHES)
