@@ -20,7 +20,7 @@ RUN mkdir /cublas && cp /usr/local/cuda/lib64/libcublas.so.13 /usr/local/cuda/li
 FROM $VARIANT AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends \
         gcc g++ libc6-dev cmake ninja-build pkg-config \
-        grpc-proto libgrpc-dev libevent-dev libjansson-dev libxxhash-dev libyaml-dev \
+        grpc-proto libgrpc-dev libevent-dev libjansson-dev libxxhash-dev libyaml-dev libzstd-dev \
         libprotobuf-c-dev libprotobuf-dev protobuf-c-compiler protobuf-compiler
 WORKDIR /source
 COPY CMakeLists.txt ./
@@ -37,7 +37,7 @@ RUN cmake -S . -B /build -G Ninja -DCMAKE_BUILD_TYPE=Release -DSTEPWELL_CUDA=$CU
 FROM debian:12-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends \
         libgrpc29 libevent-core-2.1-7 libevent-extra-2.1-7 libjansson4 libprotobuf-c1 \
-        libopenblas0-pthread libxxhash0 libyaml-0-2 ca-certificates \
+        libopenblas0-pthread libxxhash0 libyaml-0-2 libzstd1 ca-certificates \
     && rm -rf /var/lib/apt/lists/* \
     && install --directory --owner=65532 --group=65532 /var/lib/stepwell
 # Debian 12's rclone is too old for Azure and for EKS Pod Identity. This build of rclone is

@@ -84,8 +84,14 @@ static void write_shard(struct metrics_page *page, const struct shard *shard)
                  "Gradients and weights that trainers have pushed to this shard.");
     add_by_transport(page, counts.received_bytes);
     begin_family(page, "stepwell_sent_bytes_total", "counter",
-                 "Weights that this shard has given trainers.");
+                 "Weights that this shard has given trainers, with differences at their own size.");
     add_by_transport(page, counts.sent_bytes);
+    begin_family(page, "stepwell_read_bytes_total", "counter",
+                 "State that this shard has given readers, with differences at their own size.");
+    add_sample(page, NULL, "", (double)counts.read_bytes);
+    begin_family(page, "stepwell_refused_differences_total", "counter",
+                 "Times that a trainer could not use a difference, and was sent whole weights.");
+    add_sample(page, NULL, "", (double)counts.refused_differences);
     begin_family(page, "stepwell_applying_seconds_total", "counter",
                  "Time that this shard has spent on updates.");
     add_sample(page, NULL, "", (double)counts.applying_ms / 1000);

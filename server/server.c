@@ -272,7 +272,9 @@ static bool start_cores(struct server *server, struct status *status)
             .max_tensors = settings->max_tensors,
             .max_name_bytes = settings->max_name_bytes,
             .tuner = {settings->fusion_kib << 10, (uint32_t)settings->fusion_wait_ms,
-                      settings->early, log_trial, server},
+                      settings->early, settings->autotune || settings->tuning_log, log_trial,
+                      server},
+            .difference_mode = settings->difference_mode,
         });
     if (!server->shard || (settings->shard == 0 && !server->lead))
         return fail_memory(status);

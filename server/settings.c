@@ -35,15 +35,21 @@ static const struct flag FLAGS[] = {
     {"lease", FLAG_SECONDS, FIELD(lease_ms), "SECONDS", "10", .least = 0.5, .most = 86400,
      .help = "How long a trainer may go unheard before it counts as dead. Trainers renew their "
              "leases in the background, so a slow step does not count."},
+    {"differences", FLAG_TEXT, FIELD(differences_name), "auto|on|off", "auto",
+     .help = "Whether weights go over gRPC as exact differences from those that the receiver has. "
+             "auto sends them beyond loopback, wherever that proves faster."},
     {"early", FLAG_TEXT, FIELD(early_name), "auto|none|weights|push|both", "auto",
      .help = "What goes over gRPC speculatively: weights before the decision, or gradients during "
-             "backward. Unless this and the next two are given, the lead tries each out."},
+             "backward. auto is both beyond loopback."},
     {"fusion-kib", FLAG_NUMBER, FIELD(fusion_kib), "N", .least = 64, .most = MAX_FUSION_KIB,
      .help = "The size of a message of gradients or weights."},
     {"fusion-wait", FLAG_SECONDS, FIELD(fusion_wait_ms), "SECONDS", .least = 0.001, .most = 1,
      .help = "The longest that an early gradient waits for others to fill its message."},
+    {"autotune", FLAG_SWITCH, FIELD(autotune),
+     .help = "Try other values in each job's first steps, for those of the last three that are not "
+             "given, and keep the fastest."},
     {"tuning-log", FLAG_TEXT, FIELD(tuning_log), "FILE",
-     .help = "Append each trial of those three to this CSV file."},
+     .help = "Autotune, and append each trial to this CSV file."},
     {"checkpoint-storage", FLAG_TEXT, FIELD(checkpoint_storage), "DIR|URL|FILE",
      .help = "Where checkpoints are kept: a folder that all shards share, an s3://, gs:// or "
              "azure:// URL, or a YAML or JSON file that describes one."},
@@ -192,21 +198,34 @@ static bool resolve_checkpoint_schedule(struct server_settings *settings, struct
                 settings->checkpoint_every_steps ? "steps" : "seconds");
 }
 
-static bool parse_early(struct server_settings *settings, struct status *status)
+/* Returns the index of a flag's `value` in `names`, which ends with NULL, or -1 if it is not there.
+ */
+static int parse_choice(const char *flag, const char *value, const char *const *names,
+                        struct status *status)
 {
-    static const char *const names[] = {[EARLY_AUTO] = "auto",
-                                        [EARLY_NONE] = "none",
-                                        [EARLY_WEIGHTS] = "weights",
-                                        [EARLY_PUSH] = "push",
-                                        [EARLY_BOTH] = "both"};
-    for (enum early early = EARLY_AUTO; early <= EARLY_BOTH; early++) {
-        if (strcmp(settings->early_name, names[early]) == 0) {
-            settings->early = early;
-            return true;
-        }
+    char choices[64] = "";
+    for (int i = 0; names[i]; i++) {
+        if (strcmp(value, names[i]) == 0)
+            return i;
+        const char *separator = names[i + 1] ? ", " : " or ";
+        text_append(choices, sizeof choices, "%s%s", i > 0 ? separator : "", names[i]);
     }
-    return fail(status, CODE_INVALID, "--early is '%s'; choose auto, none, weights, push or both",
-                settings->early_name);
+    status_set(status, CODE_INVALID, "--%s is '%s'; choose %s", flag, value, choices);
+    return -1;
+}
+
+static bool parse_choices(struct server_settings *settings, struct status *status)
+{
+    /* Each list is in the order of its enum. */
+    static const char *const earlies[] = {"auto", "none", "weights", "push", "both", NULL};
+    static const char *const modes[] = {"auto", "on", "off", NULL};
+    int early = parse_choice("early", settings->early_name, earlies, status);
+    int mode = parse_choice("differences", settings->differences_name, modes, status);
+    if (early < 0 || mode < 0)
+        return false;
+    settings->early = (enum early)early;
+    settings->difference_mode = (Wire__DifferenceMode)mode;
+    return true;
 }
 
 bool settings_parse(int argc, char **argv, struct server_settings *settings, struct status *status)
@@ -222,7 +241,7 @@ bool settings_parse(int argc, char **argv, struct server_settings *settings, str
         return false;
     if (!resolve_checkpoint_schedule(&parsed, status))
         return false;
-    if (!parse_early(&parsed, status))
+    if (!parse_choices(&parsed, status))
         return false;
     if (parsed.shard == 0)
         parsed.lead = NULL;

@@ -6,6 +6,7 @@
 
 #include "common/grpc/credentials.h"
 #include "server/lead/job/tuner.h"
+#include "stepwell/v1/training.pb-c.h"
 
 /* FLAGS in settings.c describes each field. The strings live as long as the process, and are NULL
  * for a flag that has no default and was not given. */
@@ -24,8 +25,11 @@ struct server_settings {
     uint32_t threads; /* 0 for as many as the process may run */
     const char *early_name;
     enum early early;
-    uint32_t fusion_kib;     /* 0 leaves it to the tuner */
-    uint64_t fusion_wait_ms; /* 0 leaves it to the tuner */
+    uint32_t fusion_kib;     /* 0 unless it is given */
+    uint64_t fusion_wait_ms; /* 0 unless it is given */
+    bool autotune;
+    const char *differences_name;
+    Wire__DifferenceMode difference_mode;
 
     /* Checkpoints. */
     const char *checkpoint_storage;

@@ -4,6 +4,7 @@
 
 #include "client/core/optimizer_source.h"
 #include "client/core/optimizer_spec.h"
+#include "common/model/difference.h"
 #include "common/model/payload_io.h"
 #include "common/model/region.h"
 #include "common/shm/fd_passing.h"
@@ -27,6 +28,7 @@ struct exchange {
     const struct model *model;
     struct wire_dtypes dtypes;
     struct batch *batch;
+    struct difference_codec codec;
     struct shard_layout *layouts; /* by shard */
     uint32_t shard_count;
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "client/core/query.h"
+#include "client/core/read_differences.h"
 #include "common/base/address.h"
 #include "common/base/text.h"
 #include "common/model/payload_io.h"
@@ -33,7 +34,8 @@ struct read_attempt {
 
     struct optimizer_copy *optimizer; /* NULL unless that state is what is read */
 
-    enum dtype dtype; /* in which parameters travel */
+    uint8_t *dtypes;         /* as in Fetch; NULL if the optimizer state is what is read */
+    struct read_bases bases; /* all zero unless the shards may send differences */
     struct batch *batch;
     struct state_stream stream;
     uint64_t renewed_ms;
@@ -45,6 +47,7 @@ struct read_query {
     struct read_attempt attempt;
     uint64_t retry_delay_ms;
     uint64_t retry_ms;
+    bool has_refused_difference; /* so later attempts ask for whole weights */
     char waiting_for[600];
     void *weights[]; /* a copy of the caller's list */
 };
@@ -62,6 +65,8 @@ static void clear_read(struct query *query)
     message_free(attempt->grant);
     if (attempt->optimizer)
         shm_release(&attempt->optimizer->memory);
+    difference_codec_free(&attempt->bases.codec);
+    free(attempt->dtypes);
     free(attempt->batch);
     free(attempt->arrays);
     free(attempt->first_match);
@@ -129,14 +134,14 @@ static bool match_tensor(struct read_query *read, size_t index, const struct nam
     for (uint32_t array = 0; array <= RULE_MAX_MOMENTS; array++)
         if (find_sink(read, index, name->tensor, array))
             attempt->arrays[name->tensor] |= (uint8_t)(job_arrays & 1U << array);
+    /* A parameter travels in 16 bits only if all of its matches are to be rounded alike. */
+    enum dtype dtype = (enum dtype)ours->dtype;
+    uint8_t *travels_as = &attempt->dtypes[name->tensor];
+    bool all_alike = attempt->first_match[name->tensor] == NO_TENSOR || *travels_as == dtype;
+    *travels_as =
+        read->setup.weights && all_alike && dtype_is_trainable(dtype) ? (uint8_t)dtype : DTYPE_F32;
     attempt->next_match[index] = attempt->first_match[name->tensor];
     attempt->first_match[name->tensor] = (int32_t)index;
-    /* Parameters travel in 16 bits only if all of them are to be rounded alike. */
-    if (read->setup.weights && !record->tensors[name->tensor]->buffer) {
-        enum dtype dtype = (enum dtype)ours->dtype;
-        bool all_alike = attempt->dtype == DTYPE_NONE || attempt->dtype == dtype;
-        attempt->dtype = all_alike ? dtype : DTYPE_F32;
-    }
     return true;
 }
 
@@ -147,9 +152,12 @@ static bool match_tensors(struct read_query *read, struct status *status)
     attempt->arrays = calloc(record_of(attempt)->n_tensors, 1);
     attempt->first_match = calloc(theirs.count, sizeof *attempt->first_match);
     attempt->next_match = calloc(read->setup.model->count, sizeof *attempt->next_match);
+    attempt->dtypes = malloc(theirs.count);
     attempt->batch = batch_new(read->setup.device);
-    if (!attempt->batch || !attempt->arrays || !attempt->first_match || !attempt->next_match)
+    if (!attempt->batch || !attempt->dtypes || !attempt->arrays || !attempt->first_match ||
+        !attempt->next_match)
         return fail_memory(status);
+    memset(attempt->dtypes, DTYPE_F32, theirs.count);
     for (size_t i = 0; i < theirs.count; i++)
         attempt->first_match[i] = NO_TENSOR;
     struct names names;
@@ -157,8 +165,6 @@ static bool match_tensors(struct read_query *read, struct status *status)
     for (size_t i = 0; ok && i < read->setup.model->count; i++)
         ok = match_tensor(read, i, &names, status);
     free(names.sorted);
-    if (!dtype_is_trainable(attempt->dtype))
-        attempt->dtype = DTYPE_F32;
     return ok;
 }
 
@@ -167,7 +173,6 @@ static bool choose_optimizer_state(struct read_attempt *attempt, struct status *
 {
     const Wire__Record *record = record_of(attempt);
     Wire__OptimizerState state = record_optimizer_state(record);
-    attempt->dtype = DTYPE_F32;
     attempt->arrays = calloc(record->n_tensors, 1);
     if (!attempt->arrays)
         return fail_memory(status);
@@ -193,6 +198,53 @@ static bool request_pin(struct read_query *read, struct status *status)
     request.member = setup->activity != NULL;
     frame_send(read->attempt.lead, (struct round_id){0}, &request.base, NULL);
     return true;
+}
+
+/* Returns the type in which the iterator's next span travels, if it is of a parameter. */
+static enum dtype parameter_dtype(const struct read_attempt *attempt, const struct span_iter *iter)
+{
+    return attempt->dtypes ? (enum dtype)attempt->dtypes[iter->next.tensor] : DTYPE_F32;
+}
+
+/* Returns the caller's elements of a span, as for read_bases. `context` is the read. */
+static struct operand locate_base(const void *context, const struct span_iter *iter)
+{
+    const struct read_query *read = context;
+    int32_t ours = read->attempt.first_match[iter->next.tensor];
+    struct operand base = {read->weights[ours], parameter_dtype(&read->attempt, iter), true};
+    if (iter->tensors[iter->next.tensor]->buffer ||
+        (enum dtype)read->setup.model->tensors[ours]->dtype != base.dtype)
+        return (struct operand){0};
+    return operand_at(base, iter->next.first);
+}
+
+/* Calls the shards, and asks each for its spans of the pinned snapshot. */
+static bool fetch_spans(struct read_query *read, struct status *status)
+{
+    const struct query_setup *setup = &read->query.setup;
+    struct read_attempt *attempt = &read->attempt;
+    const Wire__TransferGrant *grant = message_frame(attempt->grant)->transfer_grant;
+    attempt->stream.iter = span_iter_from_record(grant->record);
+    attempt->stream.iter.arrays = attempt->arrays;
+    Wire__Fetch fetch = WIRE__FETCH__INIT;
+    fetch.ticket = grant->ticket;
+    fetch.ring = setup->pass_fd != NULL;
+    fetch.arrays = (ProtobufCBinaryData){grant->record->n_tensors, attempt->arrays};
+    fetch.rules = grant->record->rules;
+    if (attempt->dtypes)
+        fetch.dtypes = (ProtobufCBinaryData){record_model_count(grant->record), attempt->dtypes};
+    if (!grant->differences || !read->setup.weights || read->has_refused_difference)
+        return state_stream_open(&attempt->stream, &setup->dialler, attempt->addresses, &fetch.base,
+                                 status);
+
+    if (!state_stream_open(&attempt->stream, &setup->dialler, attempt->addresses, NULL, status))
+        return false;
+    struct device *device = read->setup.device;
+    attempt->bases = (struct read_bases){.locate = locate_base, .context = read, .device = device};
+    device_borrow(device, read->setup.stream);
+    bool ok = read_differences_send_fetches(&attempt->bases, &attempt->stream, fetch, status);
+    device_give_back(device);
+    return ok;
 }
 
 /* Matches the tensors, and asks the shards for the spans of the pinned snapshot. */
@@ -222,17 +274,7 @@ static bool on_transfer_grant(struct read_query *read, struct status *status)
         return false;
     if (read->setup.cursor && !data_cursor_copy(read->setup.cursor, grant->record->cursor))
         return fail_memory(status);
-
-    attempt->stream.iter = span_iter_from_record(grant->record);
-    attempt->stream.iter.arrays = attempt->arrays;
-    Wire__Fetch fetch = WIRE__FETCH__INIT;
-    fetch.ticket = grant->ticket;
-    fetch.ring = setup->pass_fd != NULL;
-    fetch.arrays = (ProtobufCBinaryData){grant->record->n_tensors, attempt->arrays};
-    fetch.rules = grant->record->rules;
-    fetch.dtype = (Wire__Dtype)attempt->dtype;
-    return state_stream_open(&attempt->stream, &setup->dialler, attempt->addresses, &fetch.base,
-                             status);
+    return fetch_spans(read, status);
 }
 
 static bool on_lead_frame(struct read_query *read, struct status *status)
@@ -254,7 +296,7 @@ static bool copy_span(struct read_query *read, size_t tensor, const struct paylo
 {
     const struct read_attempt *attempt = &read->attempt;
     const struct span_iter *iter = &attempt->stream.iter;
-    enum dtype dtype = span_iter_dtype(iter, attempt->dtype);
+    enum dtype dtype = span_iter_dtype(iter, parameter_dtype(attempt, iter));
     struct operand sink = {find_sink(read, tensor, iter->next.tensor, iter->next.array), dtype,
                            true};
     struct payload_reader reader = {.payload = payload};
@@ -309,6 +351,21 @@ static bool deliver_span(struct read_query *read, const struct payload *payload,
     return true;
 }
 
+/* Decodes the waiting Span's difference. If that fails, the next attempt reads whole weights. */
+static bool decode_span(struct read_query *read, struct status *status)
+{
+    struct read_attempt *attempt = &read->attempt;
+    if (!attempt->bases.locate)
+        return fail_unexpected(status, link_peek(state_stream_link(&attempt->stream)),
+                               "with a difference that was not asked for");
+    device_borrow(read->setup.device, read->setup.stream);
+    read->has_refused_difference = !read_differences_decode(&attempt->bases, &attempt->stream);
+    device_give_back(read->setup.device);
+    if (read->has_refused_difference)
+        return fail(status, CODE_ABORTED, "a difference did not give its checksum");
+    return true;
+}
+
 static bool on_shard_frame(struct read_query *read, uint64_t now_ms, struct status *status)
 {
     struct read_attempt *attempt = &read->attempt;
@@ -322,7 +379,11 @@ static bool on_shard_frame(struct read_query *read, uint64_t now_ms, struct stat
         if (is_shm_offer)
             return true;
     }
-    uint64_t count = span_iter_check(iter, link->waiting, attempt->dtype, status);
+    const Wire__Frame *frame = link_peek(link);
+    bool is_difference = frame->body_case == WIRE__FRAME__BODY_SPAN && frame->span->difference;
+    if (is_difference && !decode_span(read, status))
+        return false;
+    uint64_t count = span_iter_check(iter, link->waiting, parameter_dtype(attempt, iter), status);
     if (count == 0 || !deliver_span(read, &link->waiting->payload, count, status))
         return false;
     state_stream_advance(&attempt->stream, count);

@@ -1,15 +1,23 @@
 /* Collects a shard's part of the weights. Any early weights come first, once the shard has
  * confirmed them, and then the rest from the first bucket on. A reduce's mean arrives in the same
- * way. */
+ * way.
+ *
+ * Differences are applied to a copy of the caller's weights, and only a result with the right
+ * checksum is written back. Otherwise the shard is asked for those weights whole. */
 #include <inttypes.h>
 
 #include "client/core/shard_channel_internal.h"
 #include "common/base/bits.h"
+#include "common/model/payload_difference.h"
 
 void shard_channel_collect(struct shard_channel *channel, bool pull)
 {
     channel->next = 0;
     channel->announced = 0;
+    channel->has_differences = false;
+    channel->corrects = false;
+    channel->refused = false;
+    channel->owes_acknowledgement = false;
     channel->end = channel->layout->bucket_count;
     channel->phase = channel->end > 0 ? SHARD_CHANNEL_COLLECTING : SHARD_CHANNEL_IDLE;
     if (pull && channel->phase == SHARD_CHANNEL_COLLECTING) {
@@ -38,15 +46,13 @@ static struct operand locate_collected(const struct shard_channel *channel,
     return shard_channel_locate(channel, range, tensor);
 }
 
-/* Copies the buckets in a message's payload, whose size has been checked. */
+/* Copies the buckets [first, end) from a whole payload, whose size has been checked. */
 static void collect_from_payload(struct shard_channel *channel,
-                                 const struct payload_layout *payloads,
-                                 const struct message *message)
+                                 const struct payload_layout *payloads, size_t first, size_t end,
+                                 const struct payload *payload)
 {
-    const Wire__Weights *weights = message_frame(message)->weights;
-    struct tensor_ranges ranges = payload_layout_ranges(payloads, weights->first_bucket,
-                                                        weights->first_bucket + weights->buckets);
-    struct payload_reader reader = {.payload = &message->payload};
+    struct tensor_ranges ranges = payload_layout_ranges(payloads, first, end);
+    struct payload_reader reader = {.payload = payload};
     struct batch *batch = channel->exchange->batch;
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
     for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
@@ -60,6 +66,71 @@ static void collect_from_payload(struct shard_channel *channel,
             payload_copy(&reader, NULL, range->count * dtype_bytes(dtype));
     }
     channel->mark = batch_end(batch);
+}
+
+/* Returns where the base of a range's difference is. `context` is the channel. */
+static struct operand locate_base(const void *context, const struct tensor_range *range)
+{
+    const struct shard_channel *channel = context;
+    const struct exchange *exchange = channel->exchange;
+    struct payload_layout layout = {channel->layout, .dtype = exchange->dtypes.weight};
+    if (!payload_difference_has_base(&layout, range))
+        return (struct operand){0};
+    /* A team collects into its segment, so that is where its early weights are. */
+    if (channel->corrects && channel->early_weights == NULL)
+        return locate_collected(channel, range);
+    const void *tensor = exchange->weights[range->tensor];
+    return tensor ? exchange_range(exchange, range, tensor) : (struct operand){0};
+}
+
+/* Collects the buckets [first, end) from their differences. Returns false, having written nothing,
+ * if those do not apply. A device that has broken is reported when the collection ends. */
+static bool collect_from_differences(struct shard_channel *channel,
+                                     const struct payload_layout *payloads, size_t first,
+                                     size_t end, const struct payload *payload)
+{
+    struct exchange *exchange = channel->exchange;
+    struct device *device = exchange->batch->device;
+    struct payload_sender bases = {.layout = payloads, .origin = {locate_base, channel, NULL}};
+    struct pending_payload values = batch_pack(exchange->batch, &bases, first, end);
+    struct status ignored;
+    bool ok = values.buffer && device_wait(device, values.mark, &ignored) &&
+              payload_difference_apply(&exchange->codec, payloads, first, end, payload,
+                                       values.buffer->bytes);
+    if (ok) {
+        struct iovec part = {values.buffer->bytes, values.bytes};
+        collect_from_payload(channel, payloads, first, end,
+                             &(struct payload){&part, 1, values.bytes, NULL});
+    }
+    pending_payload_cancel(&values, device);
+    return ok;
+}
+
+/* Checks that a message has the buckets from `next` on, and collects any payload that it has. */
+static bool collect_from_message(struct shard_channel *channel,
+                                 const struct payload_layout *payloads, size_t next,
+                                 const struct message *message, struct status *status)
+{
+    const Wire__Weights *weights = message_frame(message)->weights;
+    size_t first = weights->first_bucket;
+    size_t end = first + weights->buckets;
+    if (!weights->differences) {
+        if (!payload_layout_check(payloads, next, first, weights->buckets, channel->region != NULL,
+                                  message->payload.bytes, status))
+            return false;
+        if (!channel->region && !channel->refused)
+            collect_from_payload(channel, payloads, first, end, &message->payload);
+        return true;
+    }
+    if (channel->region || channel->exchange->means || !channel->owes_acknowledgement)
+        return fail_unexpected(status, message_frame(message), "with differences out of place");
+    if (!payload_layout_check_buckets(payloads, next, first, weights->buckets, status))
+        return false;
+    channel->has_differences = true;
+    if (!channel->refused)
+        channel->refused =
+            !collect_from_differences(channel, payloads, first, end, &message->payload);
+    return true;
 }
 
 /* Copies one batch of the buckets that the shard has written to the region. */
@@ -131,13 +202,13 @@ bool shard_channel_poll_early_weights(struct shard_channel *channel, bool *activ
     }
 
     /* Only the decision says which tensors the payload should hold. Until then it is checked
-     * against the size that it would have with all of them, which bounds the memory in use. */
+     * against the most that it could take with all of them, which bounds the memory in use. */
     struct payload_layout whole = {channel->layout, .dtype = channel->exchange->dtypes.weight,
                                    .backward = true};
     size_t first = channel->early_buckets;
     if (weights->buckets == 0 || weights->buckets > channel->layout->bucket_count - first ||
         channel->link->waiting->payload.bytes >
-            payload_layout_bytes(&whole, first, first + weights->buckets))
+            payload_difference_bound(&whole, first, first + weights->buckets))
         return fail_unexpected(status, frame, "with more than the shard owns");
 
     channel->early_buckets += weights->buckets;
@@ -171,25 +242,28 @@ static bool collect_oldest_early_weights(struct shard_channel *channel, struct s
     const Wire__Weights *weights = message_frame(channel->early_weights)->weights;
     struct payload_layout payloads =
         shard_channel_payload_layout(channel, channel->exchange->dtypes.weight, true);
-    if (!payload_layout_check(&payloads, weights->first_bucket, weights->first_bucket,
-                              weights->buckets, false, channel->early_weights->payload.bytes,
+    if (!collect_from_message(channel, &payloads, weights->first_bucket, channel->early_weights,
                               status))
         return false;
-    collect_from_payload(channel, &payloads, channel->early_weights);
     drop_oldest_early_weights(channel);
     return true;
 }
 
-/* Accepts the early weights. They are the shard's last buckets, so the final ones stop short. */
-static bool on_confirmation(struct shard_channel *channel, uint64_t buckets, struct status *status)
+/* Accepts the early weights. They are the shard's last buckets, so the final ones stop short,
+ * unless they are to correct them. */
+static bool on_confirmation(struct shard_channel *channel, const Wire__Weights *weights,
+                            struct status *status)
 {
+    uint64_t buckets = weights->buckets;
     if (channel->announced > 0 || channel->early_confirmed || buckets != channel->early_buckets)
         return fail(status, CODE_INVALID,
                     "it confirms %" PRIu64 " early buckets, but sent %zu; use the same release "
                     "everywhere",
                     buckets, channel->early_buckets);
     channel->early_confirmed = true;
-    channel->end -= buckets;
+    channel->corrects = weights->kind == WIRE__WEIGHTS__KIND__KIND_CORRECTION;
+    if (!channel->corrects)
+        channel->end -= buckets;
     return true;
 }
 
@@ -205,20 +279,33 @@ static bool on_weights(struct shard_channel *channel, const struct payload_layou
     if (frame->body_case != WIRE__FRAME__BODY_WEIGHTS ||
         !round_id_equal(frame_round_id(frame), channel->exchange->round_id))
         return fail_unexpected(status, frame, "in place of this step's weights");
-    if (frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_CONFIRMATION)
-        return on_confirmation(channel, frame->weights->buckets, status);
-    if (!payload_layout_check(payloads, channel->announced, frame->weights->first_bucket,
-                              frame->weights->buckets, channel->region != NULL,
-                              message->payload.bytes, status))
-        return false;
+    channel->owes_acknowledgement |= frame->weights->acknowledge;
+    if (frame->weights->kind != WIRE__WEIGHTS__KIND__KIND_FINAL)
+        return on_confirmation(channel, frame->weights, status);
     /* Confirmed early weights have all been collected by now, so any that are left were wrong. */
     shard_channel_drop_early_weights(channel);
+    if (!collect_from_message(channel, payloads, channel->announced, message, status))
+        return false;
     channel->announced += frame->weights->buckets;
-    if (!channel->region) {
-        collect_from_payload(channel, payloads, message);
+    if (!channel->region && !channel->refused)
         channel->next = channel->announced;
-    }
     return true;
+}
+
+/* Tells the shard that all its messages have been read. If a difference was refused, the collection
+ * starts again from the first bucket that it lacks. */
+static void acknowledge(struct shard_channel *channel)
+{
+    Wire__Acknowledgement acknowledgement = WIRE__ACKNOWLEDGEMENT__INIT;
+    if (channel->refused) {
+        acknowledgement.refused = true;
+        acknowledgement.first_bucket = channel->next;
+        channel->announced = channel->next;
+        channel->end = channel->layout->bucket_count;
+    }
+    frame_send(channel->link, channel->exchange->round_id, &acknowledgement.base, NULL);
+    channel->refused = false;
+    channel->owes_acknowledgement = false;
 }
 
 bool shard_channel_poll_collect(struct shard_channel *channel, bool *active, struct status *status)
@@ -237,8 +324,13 @@ bool shard_channel_poll_collect(struct shard_channel *channel, bool *active, str
         link_skip(channel->link);
         *active = true;
     }
-    if (channel->next < channel->announced) {
+    if (channel->region && channel->next < channel->announced) {
         collect_from_region(channel, &payloads);
+        *active = true;
+    }
+    if (channel->owes_acknowledgement && channel->announced >= channel->end &&
+        !channel->early_weights) {
+        acknowledge(channel);
         *active = true;
     }
     if (channel->next < channel->end || channel->early_weights)

@@ -129,6 +129,7 @@ void trainer_free(struct trainer *trainer)
         refcount_release(trainer->exchange.refcount);
     optimizer_source_free(&trainer->exchange.optimizer);
     optimizer_layout_free(&trainer->state_layout);
+    difference_codec_free(&trainer->exchange.codec);
     free(trainer->exchange.batch);
     free(trainer->exchange.weights);
     free(trainer->exchange.gradients);

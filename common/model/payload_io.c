@@ -66,8 +66,10 @@ struct pending_payload batch_pack(struct batch *batch, const struct payload_send
         if (!payload_layout_has(layout, range))
             continue;
         struct operand sink = {to, payload_layout_dtype(layout, range), false};
+        struct operand source = sending->origin.locate(sending->origin.context, range);
         batch_add(batch, range->count);
-        batch_source(batch, sending->origin.locate(sending->origin.context, range));
+        if (source.data)
+            batch_source(batch, source);
         batch_sink(batch, sink);
         to = operand_at(sink, range->count).data;
     }
@@ -102,6 +104,10 @@ bool pending_payload_send(struct pending_payload pending, struct device *device,
 bool batch_send(struct batch *batch, const struct payload_sender *sending,
                 const ProtobufCMessage *body, size_t first, size_t end, struct status *status)
 {
+    /* If more buckets have become ready since, this message is longer than the one packed ahead. */
+    if (sending->ahead->buffer &&
+        sending->ahead->bytes != payload_layout_bytes(sending->layout, first, end))
+        pending_payload_cancel(sending->ahead, batch->device);
     struct pending_payload pending = *sending->ahead;
     if (!pending.buffer) {
         if (send_in_place(batch->device, sending, body, first, end))

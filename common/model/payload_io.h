@@ -44,7 +44,7 @@ struct payload_sender {
 };
 
 /* Queues work on the device that copies the buckets [first, end) into a new buffer, in their types
- * for the wire. */
+ * for the wire. A range that the origin locates at NULL becomes zeros. */
 struct pending_payload batch_pack(struct batch *batch, const struct payload_sender *sending,
                                   size_t first, size_t end);
 

@@ -2,13 +2,11 @@
 
 #include <inttypes.h>
 
-#include "common/base/bits.h"
-
 bool payload_layout_has(const struct payload_layout *layout, const struct tensor_range *range)
 {
     if (layout->present && !bits_has(layout->present, range->tensor))
         return false;
-    return !layout->carried || bits_has(layout->carried, range->bucket) ||
+    return payload_layout_carries(layout, range->bucket) ||
            layout->shard->model->tensors[range->tensor]->buffer;
 }
 
@@ -44,11 +42,15 @@ uint64_t payload_layout_bytes(const struct payload_layout *layout, size_t first,
     return bytes;
 }
 
+uint64_t payload_layout_fusion_bytes(const struct payload_layout *layout)
+{
+    uint64_t bytes = layout->fusion_bytes ? layout->fusion_bytes : FUSION_BYTES;
+    return bytes < MAX_FUSION_KIB << 10 ? bytes : MAX_FUSION_KIB << 10;
+}
+
 size_t payload_layout_message_end(const struct payload_layout *layout, size_t first, size_t limit)
 {
-    uint64_t most = layout->fusion_bytes ? layout->fusion_bytes : FUSION_BYTES;
-    if (most > MAX_FUSION_KIB << 10)
-        most = MAX_FUSION_KIB << 10;
+    uint64_t most = payload_layout_fusion_bytes(layout);
     uint64_t bytes = 0;
     ptrdiff_t count = 0;
     for (; first < limit; first++) {
@@ -62,9 +64,8 @@ size_t payload_layout_message_end(const struct payload_layout *layout, size_t fi
     return first;
 }
 
-bool payload_layout_check(const struct payload_layout *layout, size_t next, uint64_t first,
-                          uint64_t count, bool shared, uint64_t payload_bytes,
-                          struct status *status)
+bool payload_layout_check_buckets(const struct payload_layout *layout, size_t next, uint64_t first,
+                                  uint64_t count, struct status *status)
 {
     size_t total = layout->shard->bucket_count;
     if (first != next)
@@ -75,6 +76,15 @@ bool payload_layout_check(const struct payload_layout *layout, size_t next, uint
         return fail(status, CODE_OUT_OF_RANGE,
                     "%" PRIu64 " buckets from bucket %zu are out of range: the shard has %zu",
                     count, next, total);
+    return true;
+}
+
+bool payload_layout_check(const struct payload_layout *layout, size_t next, uint64_t first,
+                          uint64_t count, bool shared, uint64_t payload_bytes,
+                          struct status *status)
+{
+    if (!payload_layout_check_buckets(layout, next, first, count, status))
+        return false;
     uint64_t expected = shared ? 0 : payload_layout_bytes(layout, next, next + count);
     if (payload_bytes != expected)
         return fail(status, CODE_INVALID,

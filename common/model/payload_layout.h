@@ -3,6 +3,7 @@
  * each work it out, so a payload holds nothing but elements. */
 #pragma once
 
+#include "common/base/bits.h"
 #include "common/model/shard_layout.h"
 
 enum {
@@ -29,6 +30,20 @@ struct tensor_ranges {
 struct tensor_ranges payload_layout_ranges(const struct payload_layout *layout, size_t first,
                                            size_t end);
 
+/* Returns the bucket that has place `index` in the payload of the buckets [first, end). A payload
+ * is in the model's order even if its buckets are numbered from the last. */
+static inline size_t payload_layout_bucket_at(const struct payload_layout *layout, size_t first,
+                                              size_t end, size_t index)
+{
+    return layout->backward ? end - 1 - index : first + index;
+}
+
+/* Returns whether the parameters of a bucket travel. It is numbered from the shard's first. */
+static inline bool payload_layout_carries(const struct payload_layout *layout, size_t bucket)
+{
+    return !layout->carried || bits_has(layout->carried, bucket);
+}
+
 /* Returns whether a range travels. */
 bool payload_layout_has(const struct payload_layout *layout, const struct tensor_range *range);
 
@@ -43,14 +58,21 @@ enum dtype payload_layout_dtype(const struct payload_layout *layout,
 /* Returns the size of the payload that holds the buckets [first, end). */
 uint64_t payload_layout_bytes(const struct payload_layout *layout, size_t first, size_t end);
 
+/* Returns the most payload in a message of more than one bucket. */
+uint64_t payload_layout_fusion_bytes(const struct payload_layout *layout);
+
 /* Returns the bucket at which the message that starts at `first` ends, which is no later than
  * `limit`. The message has at least one bucket with something to carry, if any is left, and as many
  * more as fit. */
 size_t payload_layout_message_end(const struct payload_layout *layout, size_t first, size_t limit);
 
 /* Checks that a peer's message, which claims `count` buckets from `first`, starts at the bucket
- * `next` and has a payload of the right size. With `shared`, the elements are in a region and the
- * payload must be empty. */
+ * `next` and ends within the shard's. */
+bool payload_layout_check_buckets(const struct payload_layout *layout, size_t next, uint64_t first,
+                                  uint64_t count, struct status *status);
+
+/* Checks the same, and that the message has a payload of the right size. With `shared`, the
+ * elements are in a region and the payload must be empty. */
 bool payload_layout_check(const struct payload_layout *layout, size_t next, uint64_t first,
                           uint64_t count, bool shared, uint64_t payload_bytes,
                           struct status *status);

@@ -25,7 +25,8 @@ bool state_stream_open(struct state_stream *stream, const struct dialler *dialle
         *link = dialler_call(dialler, addresses[iter.next.shard], &METHOD_EXCHANGE);
         if (!*link)
             return fail_memory(status);
-        frame_send(*link, (struct round_id){0}, request, NULL);
+        if (request)
+            frame_send(*link, (struct round_id){0}, request, NULL);
     }
     return true;
 }

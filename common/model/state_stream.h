@@ -18,9 +18,10 @@ struct state_stream {
     struct shm_ring *rings; /* by shard */
 };
 
-/* Calls the shards, and sends each the `request`, which is a Fetch or an Upload. There is an
- * address for each shard of the iterator's map, and the addresses must outlive the stream. The
- * caller closes the stream even if this fails. */
+/* Calls the shards that own any of the spans. There is an address for each shard of the iterator's
+ * map, and the addresses must outlive the stream. The caller closes the stream even if this fails.
+ * Each shard is sent the `request`, which is a Fetch or an Upload. If that is NULL, the caller
+ * sends each its own. */
 bool state_stream_open(struct state_stream *stream, const struct dialler *dialler,
                        const char *const *addresses, const ProtobufCMessage *request,
                        struct status *status);

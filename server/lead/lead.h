@@ -33,6 +33,7 @@ struct lead_setup {
     uint32_t max_tensors;
     uint32_t max_name_bytes;
     struct tuner_setup tuner;
+    Wire__DifferenceMode difference_mode;
 };
 
 enum {

@@ -25,6 +25,27 @@ void round_prepare_steps(struct round *round, const Wire__Ready *plan)
     }
 }
 
+/* Keeps a step's clip factors, as the guess for the next step's early weights. */
+static void remember_clip(struct round *round, const Wire__Ready *plan)
+{
+    round->was_clipped = plan->n_scales > 0;
+    if (round->was_clipped)
+        memcpy(round->clip_scales, plan->scales, plan->n_scales * sizeof *plan->scales);
+}
+
+/* Tells each member whether its early weights stand, or are the base of its differences. */
+static void settle_early_weights(struct round *round, bool stand, bool are_bases)
+{
+    for (size_t i = 0; i < round->count; i++) {
+        struct session *session = round->contributions[i].session;
+        size_t buckets = round->contributions[i].early_buckets;
+        if (stand)
+            session_settle_early_weights(session, WIRE__WEIGHTS__KIND__KIND_CONFIRMATION, buckets);
+        else if (are_bases && session->cursor.differences)
+            session_settle_early_weights(session, WIRE__WEIGHTS__KIND__KIND_CORRECTION, buckets);
+    }
+}
+
 void apply_begin(struct round *round)
 {
     static const uint8_t no_tensors[MAX_TENSORS / 8];
@@ -32,8 +53,11 @@ void apply_begin(struct round *round)
     bool reduces = plan->goal == WIRE__GOAL__GOAL_REDUCE;
     bool stores = plan->goal == WIRE__GOAL__GOAL_STORE;
 
-    bool early_weights_stand = early_weights_match_plan(round, plan);
+    enum early_outcome early = early_weights_judge(round, plan);
+    bool early_weights_stand = early == EARLY_WEIGHTS_RIGHT;
     early_weights_clear(round);
+    if (plan->goal == WIRE__GOAL__GOAL_STEP)
+        remember_clip(round, plan);
     round_prepare_steps(round, plan);
     optimizer_store_commit(round->optimizer, round->new_state);
     round->new_state = NULL;
@@ -57,6 +81,8 @@ void apply_begin(struct round *round)
         session_begin_sending(session, cursor,
                               early_weights_stand ? contribution->early_buckets : 0);
     }
+    bool corrects = differences_begin(round, early);
+    settle_early_weights(round, early_weights_stand, corrects);
 }
 
 static bool collects_by_region(const struct round *round, size_t index,
@@ -82,10 +108,19 @@ static void add_region_sinks(struct round *round, const struct tensor_range *ran
 
 /* ---- Ranges that are applied element by element */
 
-static void begin_updating(struct round *round, double scale)
+void round_begin_updating(struct round *round, double scale)
 {
     batch_begin(round->batch,
                 (struct operation){OPERATION_UPDATE, .scale = round_mean_factor(round, scale)});
+}
+
+void round_rescale_updates(struct round *round, double *scale, double new_scale)
+{
+    if (new_scale == *scale)
+        return;
+    *scale = new_scale;
+    batch_end(round->batch);
+    round_begin_updating(round, new_scale);
 }
 
 /* Queues the optimizer's updates of `ranges`. Each task sums, scales, updates and
@@ -95,16 +130,11 @@ static void update_slice(struct round *round, struct tensor_ranges ranges)
     const struct shard_layout *layout = round_layout(round);
     const Wire__Ready *plan = round_plan(round);
     double scale = 1;
-    begin_updating(round, scale);
+    round_begin_updating(round, scale);
     for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
         if (!plan_options(plan, layout->model, range->tensor))
             continue;
-        /* A call to the device has one scale, so a tensor with another scale starts a new call. */
-        if (plan_scale(plan, range->tensor) != scale) {
-            scale = plan_scale(plan, range->tensor);
-            batch_end(round->batch);
-            begin_updating(round, scale);
-        }
+        round_rescale_updates(round, &scale, plan_scale(plan, range->tensor));
         struct task *task = batch_add(round->batch, range->count);
         round_add_sources(round, range, 0, round->count);
         task->step = &round->steps[range->tensor];
@@ -157,6 +187,7 @@ static void queue_elementwise(struct round *round, uint64_t *work)
             *work += range->count;
     }
     struct tensor_ranges ranges = {&layout->ranges[first], &layout->ranges[end]};
+    differences_save_bases(round, end);
     update_slice(round, ranges);
     combine_slice(round, ranges);
     round->applying.next_range = end;
@@ -224,12 +255,15 @@ static void queue_whole(struct round *round, uint64_t *work)
 {
     struct applying *applying = &round->applying;
     switch (applying->stage) {
-    case WHOLE_AVERAGING:
-        if (!queue_stage(round, add_averaging, work))
+    case WHOLE_AVERAGING: {
+        bool is_averaged = queue_stage(round, add_averaging, work);
+        differences_save_bases(round, applying->next_range + applying->stage_ranges);
+        if (!is_averaged)
             return;
         begin_whole_update(round, round_layout(round)->ranges[applying->next_range].tensor);
         applying->stage = WHOLE_UPDATING;
         break;
+    }
     case WHOLE_UPDATING:
         if (!tensor_update_advance(&applying->update, work))
             return;

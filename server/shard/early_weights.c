@@ -2,10 +2,13 @@
  * leave while later gradients are still coming in, so that a gRPC link is used both ways at once.
  *
  * The real update makes them, on a scratch copy of the state. So they have the same bits as the
- * final weights, and there is nothing to undo if the lead decides on something else. */
+ * final weights, and there is nothing to undo if the lead decides on something else. Under a clip
+ * they are made with the last step's factors, and a small difference then corrects them. */
 #include "server/shard/round.h"
 
 #include <string.h>
+
+#include "common/model/payload_difference.h"
 
 static Wire__Ready *expected_plan_of(const struct round *round)
 {
@@ -45,7 +48,7 @@ void early_weights_on_expected_plan(struct round *round, size_t index,
     if (!contribution->wants_early_weights || contribution->session->sitting_out ||
         early->expected_plan)
         return;
-    if (!early->called_off)
+    if (!early->called_off && differences_allow_early_weights(round))
         early->expected_plan = message_clone(&expected_plan->base);
     if (!early->expected_plan)
         call_off(round);
@@ -63,6 +66,8 @@ static bool open_expected_plan(struct round *round)
         return false;
     memset(present, 0, set_bytes);
     expected_plan->present = (ProtobufCBinaryData){set_bytes, present};
+    expected_plan->scales = round->clip_scales;
+    expected_plan->n_scales = round->was_clipped ? params->model.count : 0;
 
     uint32_t working = 0;
     for (size_t i = 0; i < round->count; i++) {
@@ -130,11 +135,11 @@ static uint64_t fill_payload(struct round *round, enum payload_pass pass,
                              void *payload)
 {
     uint64_t scratch_offset = 0;
-    struct operation operation = {
-        .kind = pass == PASS_STEP_PARAMETERS ? OPERATION_UPDATE : OPERATION_COMBINE,
-        .scale = round_mean_factor(round, 1),
-    };
-    batch_begin(round->batch, operation);
+    double scale = 1;
+    if (pass == PASS_STEP_PARAMETERS)
+        round_begin_updating(round, scale);
+    else
+        batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
     for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
         if (!payload_layout_has(layout, range))
             continue;
@@ -143,6 +148,9 @@ static uint64_t fill_payload(struct round *round, enum payload_pass pass,
         bool is_buffer = round_is_buffer(round, range->tensor);
         if (is_buffer != (pass == PASS_ASSIGN_BUFFERS))
             continue;
+        if (!is_buffer)
+            round_rescale_updates(round, &scale,
+                                  plan_scale(expected_plan_of(round), range->tensor));
         struct task *task = batch_add(round->batch, range->count);
         round_add_sources(round, range, 0, round->count);
         batch_sink(round->batch, sink);
@@ -182,25 +190,68 @@ static struct pending_payload make_payload(struct round *round, const struct pay
     return pending;
 }
 
+/* Returns where the members' copy of a range is, as far as the shard knows. */
+static struct operand locate_base(const void *context, const struct tensor_range *range)
+{
+    const struct round *round = context;
+    struct payload_layout layout = {round_layout(round), .dtype = round->early.latest.dtype};
+    if (!payload_difference_has_base(&layout, range))
+        return (struct operand){0};
+    return param_store_master(round->params, range);
+}
+
+/* Replaces the latest message's finished payload with its differences from the weights as they
+ * stand. If memory is short, the payload stays whole. */
+static void encode_latest(struct round *round, const struct payload_layout *layout)
+{
+    struct early_message *latest = &round->early.latest;
+    struct device *device = round->params->device;
+    struct payload_sender bases = {.layout = layout, .origin = {locate_base, round, NULL}};
+    struct pending_payload base = batch_pack(round->batch, &bases, latest->first, latest->end);
+    struct pending_payload encoded = {
+        .buffer = counted_buffer_new(payload_difference_bound(layout, latest->first, latest->end))};
+    struct status ignored;
+    if (base.buffer && encoded.buffer && device_wait(device, base.mark, &ignored))
+        encoded.bytes = payload_difference_encode(
+            &round->context->codec, layout, latest->first, latest->end, encoded.buffer->bytes,
+            base.buffer->bytes, latest->pending.buffer->bytes);
+    pending_payload_cancel(&base, device);
+    latest->has_differences = encoded.bytes > 0;
+    pending_payload_cancel(latest->has_differences ? &latest->pending : &encoded, device);
+    if (latest->has_differences)
+        latest->pending = encoded;
+}
+
 /* Returns a message of early weights that starts at bucket `first` and ends by `limit`, or NULL if
- * memory is short. The latest message is used again if it fits, as it does for most members. */
+ * memory is short or the device has broken. The latest message is used again if it fits, as it does
+ * for most members. */
 static const struct early_message *find_or_make_message(struct round *round,
                                                         const struct payload_layout *layout,
-                                                        size_t first, size_t limit)
+                                                        size_t first, size_t limit,
+                                                        bool wants_differences)
 {
     struct early_message *latest = &round->early.latest;
     size_t end = payload_layout_message_end(layout, first, limit);
-    bool fits = latest->pending.buffer && latest->first == first && latest->end <= end &&
-                latest->dtype == layout->dtype && latest->carried == layout->carried;
-    if (!fits) {
-        pending_payload_cancel(&latest->pending, round->params->device);
-        *latest = (struct early_message){.pending = make_payload(round, layout, first, end),
-                                         .first = first,
-                                         .end = end,
-                                         .dtype = layout->dtype,
-                                         .carried = layout->carried};
-    }
-    return latest->pending.buffer ? latest : NULL;
+    if (latest->pending.buffer && latest->first == first && latest->end <= end &&
+        latest->dtype == layout->dtype && latest->carried == layout->carried &&
+        latest->wanted_differences == wants_differences)
+        return latest;
+
+    pending_payload_cancel(&latest->pending, round->params->device);
+    *latest = (struct early_message){.pending = make_payload(round, layout, first, end),
+                                     .first = first,
+                                     .end = end,
+                                     .dtype = layout->dtype,
+                                     .carried = layout->carried,
+                                     .wanted_differences = wants_differences};
+    struct status ignored;
+    if (!latest->pending.buffer ||
+        !device_wait(round->params->device, latest->pending.mark, &ignored))
+        return NULL;
+    differences_keep_early_weights(round, layout, first, end, latest->pending.buffer->bytes);
+    if (wants_differences)
+        encode_latest(round, layout);
+    return latest;
 }
 
 bool early_weights_send(struct round *round, size_t index, bool *sent, uint64_t *sent_bytes,
@@ -228,7 +279,8 @@ bool early_weights_send(struct round *round, size_t index, bool *sent, uint64_t 
         .backward = true,
         .fusion_bytes = session->fusion_bytes,
     };
-    const struct early_message *message = find_or_make_message(round, &layout, first, summed);
+    const struct early_message *message = find_or_make_message(
+        round, &layout, first, summed, differences_suit_early_weights(round, session));
     if (!message) {
         call_off(round);
         return true;
@@ -238,6 +290,8 @@ bool early_weights_send(struct round *round, size_t index, bool *sent, uint64_t 
     weights.kind = WIRE__WEIGHTS__KIND__KIND_EARLY;
     weights.first_bucket = first;
     weights.buckets = message->end - first;
+    weights.differences = message->has_differences;
+    contribution->has_early_differences |= message->has_differences;
     contribution->early_buckets = message->end;
     *sent = true;
     *sent_bytes += message->pending.bytes;
@@ -248,23 +302,32 @@ bool early_weights_send(struct round *round, size_t index, bool *sent, uint64_t 
                                 status);
 }
 
-bool early_weights_match_plan(const struct round *round, const Wire__Ready *plan)
+/* Returns whether two plans of the same tensors step one of them alike. */
+static bool steps_alike(const Wire__Ready *plan, const Wire__Ready *other,
+                        const struct model *model, size_t tensor)
 {
-    if (!round->early.open || plan->n_scales > 0 || plan->goal != WIRE__GOAL__GOAL_STEP)
-        return false;
-    const struct param_store *params = round->params;
+    const double *options = plan_options(plan, model, tensor);
+    if (!options)
+        return true;
+    const struct rule *rule = plan_rule(plan, tensor);
+    return rule == plan_rule(other, tensor) &&
+           plan_scale(plan, tensor) == plan_scale(other, tensor) &&
+           memcmp(options, plan_options(other, model, tensor),
+                  rule->option_count * sizeof *options) == 0;
+}
+
+enum early_outcome early_weights_judge(const struct round *round, const Wire__Ready *plan)
+{
+    if (!round->early.open || plan->goal != WIRE__GOAL__GOAL_STEP)
+        return EARLY_WEIGHTS_USELESS;
+    const struct model *model = &round->params->model;
     const Wire__Ready *expected_plan = expected_plan_of(round);
-    for (size_t i = 0; i < params->model.count; i++) {
+    enum early_outcome outcome = EARLY_WEIGHTS_RIGHT;
+    for (size_t i = 0; i < model->count; i++) {
         if (bits_has(plan->present.data, i) != bits_has(expected_plan->present.data, i))
-            return false;
-        const double *options = plan_options(plan, &params->model, i);
-        if (!options)
-            continue;
-        const struct rule *rule = plan_rule(plan, i);
-        if (rule != plan_rule(expected_plan, i) ||
-            memcmp(options, plan_options(expected_plan, &params->model, i),
-                   rule->option_count * sizeof *options) != 0)
-            return false;
+            return EARLY_WEIGHTS_USELESS;
+        if (!steps_alike(plan, expected_plan, model, i))
+            outcome = EARLY_WEIGHTS_CLOSE;
     }
-    return true;
+    return outcome;
 }

@@ -24,8 +24,8 @@ static uint64_t aligned(uint64_t bytes)
 
 /* ---- Slabs */
 
-void *param_store_allocate(const struct param_store *params, struct device *device, uint64_t bytes,
-                           uint64_t *backed_bytes, struct status *status)
+static void *try_to_allocate(const struct param_store *params, struct device *device,
+                             uint64_t bytes, uint64_t *backed_bytes, struct status *status)
 {
     if (!budget_spend(params->budget, bytes, status))
         return NULL;
@@ -39,6 +39,18 @@ void *param_store_allocate(const struct param_store *params, struct device *devi
     }
     if (!memory)
         budget_refund(params->budget, bytes);
+    return memory;
+}
+
+void *param_store_allocate(const struct param_store *params, struct device *device, uint64_t bytes,
+                           uint64_t *backed_bytes, struct status *status)
+{
+    struct status shortage;
+    void *memory = try_to_allocate(params, device, bytes, backed_bytes, &shortage);
+    if (!memory && cache_pool_reclaim(params->caches))
+        memory = try_to_allocate(params, device, bytes, backed_bytes, &shortage);
+    if (!memory)
+        *status = shortage;
     return memory;
 }
 
@@ -208,8 +220,7 @@ static bool set_up(struct param_store *params, const Wire__Create *create, struc
 }
 
 struct param_store *param_store_new(const Wire__Create *create, uint32_t shard,
-                                    struct device *device, struct budget *budget,
-                                    struct status *status)
+                                    struct cache_pool *caches, struct status *status)
 {
     struct param_store *params = calloc(1, sizeof *params);
     if (!params) {
@@ -217,8 +228,9 @@ struct param_store *param_store_new(const Wire__Create *create, uint32_t shard,
         return NULL;
     }
     atomic_init(&params->refcount.holders, 1);
-    params->device = device;
-    params->budget = budget;
+    params->device = caches->device;
+    params->budget = caches->budget;
+    params->caches = caches;
     params->shard = shard;
     if (!set_up(params, create, status)) {
         param_store_free(params);
@@ -415,6 +427,26 @@ struct operand param_store_master(const struct param_store *params,
 struct operand param_store_sum(const struct param_store *params, const struct tensor_range *range)
 {
     return locate(params, range, params->sums + params->slots[range->tensor].offset);
+}
+
+static struct operand locate_master(const void *params, const struct tensor_range *range)
+{
+    return param_store_master(params, range);
+}
+
+static struct operand locate_sum(const void *params, const struct tensor_range *range)
+{
+    return param_store_sum(params, range);
+}
+
+struct payload_origin param_store_master_origin(struct param_store *params)
+{
+    return (struct payload_origin){locate_master, params, &params->refcount};
+}
+
+struct payload_origin param_store_sum_origin(struct param_store *params)
+{
+    return (struct payload_origin){locate_sum, params, &params->refcount};
 }
 
 struct operand param_store_moment(const struct param_store *params,

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/model/payload_io.h"
-#include "server/shard/budget.h"
+#include "server/shard/cache_memory.h"
 #include "server/shared/plan.h"
 
 enum {
@@ -31,6 +31,7 @@ struct param_store {
     struct param_store *next; /* in the shard's list of stores that wait to be freed */
     struct device *device;
     struct budget *budget;
+    struct cache_pool *caches; /* belongs to the shard */
 
     struct model model;
     Wire__Map *map;
@@ -57,9 +58,9 @@ static inline uint64_t param_store_held_bytes(const struct param_store *params)
     return params->bytes + params->optimizer_bytes;
 }
 
+/* The store is on the device of the shard's `caches`, and counts against the same budget. */
 struct param_store *param_store_new(const Wire__Create *create, uint32_t shard,
-                                    struct device *device, struct budget *budget,
-                                    struct status *status);
+                                    struct cache_pool *caches, struct status *status);
 
 /* Returns whether the network still refers to the store's arrays. Until it no longer does, the
  * store must not be freed. */
@@ -72,8 +73,9 @@ void param_store_free(struct param_store *params);
  * device that can do it, a new array is only mapped, and is then backed a slice in each poll. The
  * shard finishes that before it votes. */
 
-/* Allocates `bytes` on `device`, and counts them against the store's budget. The caller owns the
- * memory, and `*backed_bytes` says how much of it is backed already. */
+/* Allocates `bytes` on `device`, and counts them against the store's budget. The shard's caches
+ * give way if need be. The caller owns the memory, and `*backed_bytes` says how much of it is
+ * backed already. */
 void *param_store_allocate(const struct param_store *params, struct device *device, uint64_t bytes,
                            uint64_t *backed_bytes, struct status *status);
 
@@ -107,6 +109,10 @@ bool param_store_check_whole(const struct param_store *params, size_t tensor,
 struct operand param_store_master(const struct param_store *params,
                                   const struct tensor_range *range);
 struct operand param_store_sum(const struct param_store *params, const struct tensor_range *range);
+
+/* These two are where a payload of the master weights, or of the sums, is read from. */
+struct payload_origin param_store_master_origin(struct param_store *params);
+struct payload_origin param_store_sum_origin(struct param_store *params);
 
 /* The operand's data is NULL unless the moment has room for each of the tensor's elements. A rule
  * that the tensor had before may have left it shorter. */

@@ -9,26 +9,31 @@ enum {
     APPLYING_NOTICE_PERIOD_MS = 250
 };
 
-struct partition *partition_new(const char *name, uint64_t epoch, struct param_store *params,
-                                struct shard_context *context, struct status *status)
+struct partition *partition_new(const Wire__Create *create, uint64_t epoch,
+                                struct param_store *params, struct shard_context *context,
+                                struct status *status)
 {
     struct partition *partition = calloc(1, sizeof *partition);
     if (!partition) {
         status_set_memory(status);
         return NULL;
     }
-    text_format(partition->name, sizeof partition->name, "%s", name);
+    text_format(partition->name, sizeof partition->name, "%s", create->job);
     partition->epoch = epoch;
     partition->context = context;
     partition->params = params;
     struct optimizer_store *optimizer = &partition->optimizer;
     *optimizer = (struct optimizer_store){.params = params, .host = context->setup.host};
     partition->export =
-        (struct state_export){.context = context, .params = params, .optimizer = optimizer};
+        (struct state_export){.context = context,
+                              .params = params,
+                              .optimizer = optimizer,
+                              .keeps_spare = create->saved_often,
+                              .span_cache.trials = difference_trials_new(create->difference_mode)};
     partition->import =
         (struct state_import){.context = context, .params = params, .optimizer = optimizer};
     partition->orders_end = &partition->orders;
-    if (!round_init(&partition->round, params, context->batch, status)) {
+    if (!round_init(&partition->round, params, context, create->difference_mode, status)) {
         partition_free(partition, status);
         return NULL;
     }
@@ -295,6 +300,12 @@ static bool on_trainer_message(struct partition *partition, size_t index, bool *
         consume_message(session, active);
         return true;
     }
+    if (frame->body_case == WIRE__FRAME__BODY_ACKNOWLEDGEMENT) {
+        if (!differences_on_acknowledgement(&partition->round, session, frame, status))
+            return false;
+        consume_message(session, active);
+        return true;
+    }
     if (frame->body_case != WIRE__FRAME__BODY_PUSH && frame->body_case != WIRE__FRAME__BODY_PULL &&
         frame->body_case != WIRE__FRAME__BODY_STATE_PUSH)
         return fail_unexpected(status, frame, "in place of Push or Pull");
@@ -326,12 +337,7 @@ static bool send_weights(struct partition *partition, size_t index, bool *active
     struct session *session = partition->sessions[index];
     struct round *round = &partition->round;
     uint64_t *sent_bytes = &partition->context->counts.sent_bytes[session_transport(session)];
-    size_t first = session->cursor.next;
-    bool ok =
-        session_send_weights(session, round->batch, round_final_buckets(round), active, status);
-    struct payload_layout layout = session_cursor_layout(session);
-    *sent_bytes += payload_layout_bytes(&layout, first, session->cursor.next);
-    if (!ok)
+    if (!differences_send(round, session, active, sent_bytes, status))
         return false;
     return early_weights_send(round, index, active, sent_bytes, status);
 }

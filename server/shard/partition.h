@@ -32,8 +32,9 @@ struct partition {
 };
 
 /* `params` and `context` stay the caller's, and must outlive the partition. */
-struct partition *partition_new(const char *name, uint64_t epoch, struct param_store *params,
-                                struct shard_context *context, struct status *status);
+struct partition *partition_new(const Wire__Create *create, uint64_t epoch,
+                                struct param_store *params, struct shard_context *context,
+                                struct status *status);
 
 /* Frees the partition, and closes the links of its trainers, readers and saves with `reason`. */
 void partition_free(struct partition *partition, const struct status *reason);

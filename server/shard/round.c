@@ -42,6 +42,7 @@ static void restart(struct round *round, struct round_id round_id)
         contribution->push_checked = false;
         contribution->wants_early_weights = false;
         contribution->early_buckets = 0;
+        contribution->has_early_differences = false;
     }
 }
 
@@ -51,14 +52,16 @@ static void begin_next_round(struct round *round)
     restart(round, round_id_after(round->round_id, round_plan(round)->goal));
 }
 
-bool round_init(struct round *round, struct param_store *params, struct batch *batch,
-                struct status *status)
+bool round_init(struct round *round, struct param_store *params, struct shard_context *context,
+                Wire__DifferenceMode difference_mode, struct status *status)
 {
-    *round = (struct round){.params = params, .batch = batch};
+    *round = (struct round){.params = params, .context = context, .batch = context->batch};
+    round->differences.trials = difference_trials_new(difference_mode);
     round->members_in_sum = calloc(params->layout.range_count + 1, sizeof *round->members_in_sum);
     round->steps = calloc(params->model.count, sizeof *round->steps);
     round->applied_tensors = calloc(round_tensor_set_bytes(round), 1);
-    if (!round->members_in_sum || !round->steps || !round->applied_tensors)
+    round->clip_scales = calloc(params->model.count, sizeof *round->clip_scales);
+    if (!round->members_in_sum || !round->steps || !round->applied_tensors || !round->clip_scales)
         return fail_memory(status);
     return true;
 }
@@ -70,6 +73,8 @@ void round_free(struct round *round)
     message_free(round->plan);
     free(round->tensor_norms);
     free(round->contributions);
+    differences_free(round);
+    free(round->clip_scales);
     free(round->applied_tensors);
     free(round->steps);
     free(round->members_in_sum);
@@ -91,17 +96,20 @@ bool round_open(struct round *round, struct round_id round_id, struct session *c
     free(round->contributions);
     round->contributions = contributions;
     round->count = count;
+    differences_on_open(round);
     restart(round, round_id);
     return true;
 }
 
 /* Returns whether the results of an earlier round are still being read out of the param store,
- * either for a member that has yet to be sent them or by the network. */
+ * for a member that has yet to be sent them or to acknowledge them, or by the network. */
 static bool is_sending(const struct round *round)
 {
-    for (size_t i = 0; i < round->count; i++)
-        if (session_is_sending(round->contributions[i].session))
+    for (size_t i = 0; i < round->count; i++) {
+        const struct session *session = round->contributions[i].session;
+        if (session_is_sending(session) || (session->link && session->cursor.acknowledge))
             return true;
+    }
     return param_store_is_referenced(round->params);
 }
 
@@ -336,7 +344,8 @@ static void prepare_vote(struct round *round, struct link *lead)
         vote_no(round, lead, &refusal);
         return;
     }
-    if (param_store_is_backed(round->params) && optimizer_share_is_full(round->new_state))
+    if (param_store_is_backed(round->params) && optimizer_share_is_full(round->new_state) &&
+        differences_reserve(round))
         set_phase(round, ROUND_MEASURING);
 }
 

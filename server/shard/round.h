@@ -14,14 +14,17 @@
  *   reduce   Send the mean gradient back, and change no state.
  *   measure  Nothing. The vote carries a norm, no decision follows, and the round stays open.
  *
- * Four files share this header. round.c has the phases, sum.c takes the members' pushes, apply.c
- * applies the plan, and early_weights.c sends a step's likely result before the decision. */
+ * Five files share this header. round.c has the phases, sum.c takes the members' pushes, apply.c
+ * applies the plan, early_weights.c sends a step's likely result before the decision, and
+ * differences.c sends its result as differences. */
 #pragma once
 
 #include "common/base/bits.h"
 #include "kernels/tensor_update.h"
+#include "server/shard/difference_trials.h"
 #include "server/shard/optimizer_store.h"
 #include "server/shard/session.h"
+#include "server/shard/shard_context.h"
 
 /* Only set_phase() in round.c changes the phase. The lead's Open starts the round afresh, in
  * GATHERING, and a vote against the plan leaves it there. invariants.c says what must be true in
@@ -49,8 +52,9 @@ struct contribution {
     float weight;            /* that weight, or else 0 */
     bool nonfinite;          /* the member pushed a value that is not finite */
     bool push_checked;       /* the Push that waits on its link is valid, and may be partly added */
-    bool wants_early_weights; /* the member asked for them, and they have not been called off */
-    size_t early_buckets;     /* how many buckets of early weights the member has been sent */
+    bool wants_early_weights;   /* the member asked for them, and they have not been called off */
+    size_t early_buckets;       /* how many buckets of early weights the member has been sent */
+    bool has_early_differences; /* some of those were differences */
 };
 
 /* One message of early weights, for the buckets in [first, end). */
@@ -60,6 +64,8 @@ struct early_message {
     size_t end;
     enum dtype dtype;
     const uint8_t *carried;
+    bool wanted_differences; /* the member that it was made for did */
+    bool has_differences;
 };
 
 /* The round's early weights. Only early_weights.c writes this, and it starts zeroed. */
@@ -68,6 +74,32 @@ struct early_weights {
     bool open;       /* the expected plan is complete and valid, and the round's `steps` are its */
     bool called_off; /* no more early weights are made in this round */
     struct early_message latest; /* kept because the other members most likely need the same */
+};
+
+/* Where a bucket's base is kept, until its difference takes its place. */
+struct difference_slot {
+    uint64_t offset;
+    size_t encoded_bytes; /* 0 while the slot holds the base */
+};
+
+/* Only differences.c writes this. It outlasts a round, as the round's weights may still be going
+ * out. */
+struct differences {
+    struct difference_trials trials;
+    struct cache_memory cache;     /* the slots' bytes */
+    struct difference_slot *slots; /* by bucket */
+    enum dtype dtype;              /* the members' weight type, which the slots are laid out for */
+    bool lacks_memory;             /* the log has said so */
+
+    /* These are of the open round. */
+    bool lost_early_bases; /* some of its early weights are not in the slots */
+
+    /* These are of the last plan that was applied. */
+    size_t end;           /* the buckets before this one can go as differences */
+    size_t saved_ranges;  /* how many of the layout's ranges have their bases queued */
+    uint64_t saved_bytes; /* of the bases of the last of those ranges' bucket */
+    uint64_t timed_bytes; /* the size of its whole weights if it is a trial, or else 0 */
+    uint64_t timed_from_ms;
 };
 
 enum {
@@ -102,8 +134,9 @@ struct round {
     struct round_id round_id;
     enum round_phase phase;
     struct param_store *params; /* belongs to the shard */
-    struct batch *batch;        /* belongs to the shard, and is shared by all of its jobs */
-    struct message *plan;       /* NULL until the lead's Plan has come */
+    struct shard_context *context;
+    struct batch *batch;  /* the context's, which all of the shard's jobs share */
+    struct message *plan; /* NULL until the lead's Plan has come */
 
     /* The members' pushes. */
     size_t count;                       /* of members */
@@ -112,6 +145,7 @@ struct round {
         *members_in_sum; /* by tensor range: the param store's sum covers this many first members */
     bool overflow;       /* a team's sum is not finite, which is no one member's fault */
     struct early_weights early;
+    struct differences differences;
 
     struct optimizer_store *optimizer; /* belongs to the partition */
     /* The plan's optimizer state. It is NULL until the round has the plan and all other pushes. */
@@ -133,6 +167,8 @@ struct round {
     /* These describe the last plan that was applied, whose results may still be going out. */
     uint8_t *applied_tensors; /* its present tensors; the sessions' cursors point here */
     bool applied_reduce;      /* it was a reduce, so the param store's sums hold the mean */
+    double *clip_scales;      /* by tensor: those of the last step */
+    bool was_clipped;         /* some of them are not 1 */
 };
 
 static inline const struct shard_layout *round_layout(const struct round *round)
@@ -170,8 +206,8 @@ static inline size_t round_buckets_pushed(const struct round *round, size_t coun
 /* ---- round.c */
 
 /* Makes a round with no members. Call round_free() even if this fails. */
-bool round_init(struct round *round, struct param_store *params, struct batch *batch,
-                struct status *status);
+bool round_init(struct round *round, struct param_store *params, struct shard_context *context,
+                Wire__DifferenceMode difference_mode, struct status *status);
 void round_free(struct round *round);
 
 /* Gives up whatever the round has gathered, and starts afresh as `round_id` with these members.
@@ -222,6 +258,13 @@ bool round_steps_whole(const struct round *round, const Wire__Ready *plan, size_
 /* Works out the round's `steps` for such a plan. */
 void round_prepare_steps(struct round *round, const Wire__Ready *plan);
 
+/* Begins a batch of updates by the mean gradient times a clip's `scale`. */
+void round_begin_updating(struct round *round, double scale);
+
+/* Has the updates that follow use `new_scale` in place of `*scale`. A call to the device has one
+ * scale, so another scale starts a new call. */
+void round_rescale_updates(struct round *round, double *scale, double new_scale);
+
 /* ---- sum.c. A member's `index` is its place in `contributions`. */
 
 enum push_outcome {
@@ -270,8 +313,52 @@ void early_weights_on_expected_plan(struct round *round, size_t index,
 bool early_weights_send(struct round *round, size_t index, bool *sent, uint64_t *sent_bytes,
                         struct status *status);
 
-/* Returns whether applying `plan` gives exactly the weights that were sent early. */
-bool early_weights_match_plan(const struct round *round, const Wire__Ready *plan);
+enum early_outcome {
+    EARLY_WEIGHTS_USELESS, /* there are none, or they are of other tensors */
+    EARLY_WEIGHTS_CLOSE,   /* they are of the same tensors, from another clip or hyperparameters */
+    EARLY_WEIGHTS_RIGHT,
+};
+
+/* Compares the weights that were sent early with those that applying `plan` gives. */
+enum early_outcome early_weights_judge(const struct round *round, const Wire__Ready *plan);
 
 /* Frees what the early weights hold, and tells no member. */
 void early_weights_clear(struct round *round);
+
+/* ---- differences.c */
+
+void differences_free(struct round *round);
+
+/* Forgets what was done for an attempt that has been given up. */
+void differences_on_open(struct round *round);
+
+/* Returns whether early weights would do more good than harm in this round. */
+bool differences_allow_early_weights(const struct round *round);
+
+/* Returns whether a member's early weights should go as differences. */
+bool differences_suit_early_weights(const struct round *round, const struct session *session);
+
+/* Keeps a whole payload of early weights, in case they turn out to need a correction. */
+void differences_keep_early_weights(struct round *round, const struct payload_layout *layout,
+                                    size_t first, size_t end, const unsigned char *payload);
+
+/* Takes and backs some more of the memory that the plan's differences need. Returns whether that is
+ * over. Without the memory, the weights go whole. */
+bool differences_reserve(struct round *round);
+
+/* Chooses how the plan's weights go to each member, whose cursor must be set, and returns whether
+ * the differences are from the early weights. */
+bool differences_begin(struct round *round, enum early_outcome early);
+
+/* Queues a copy of the bases of the layout's ranges before `end`. This must come before anything
+ * that changes those ranges. */
+void differences_save_bases(struct round *round, size_t end);
+
+/* Sends a member's next message of final weights if it has room, as differences if it can, and sets
+ * `*sent` if so. Adds the size of what was sent to `*sent_bytes`. */
+bool differences_send(struct round *round, struct session *session, bool *sent,
+                      uint64_t *sent_bytes, struct status *status);
+
+/* Handles a member's Acknowledgement. Fails if none is due. */
+bool differences_on_acknowledgement(struct round *round, struct session *session,
+                                    const Wire__Frame *frame, struct status *status);

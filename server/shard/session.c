@@ -111,12 +111,18 @@ void session_begin_sending(struct session *session, struct weight_cursor cursor,
 {
     session->cursor = cursor;
     session->cursor.end = session->params->layout.bucket_count - early_buckets;
+}
+
+void session_settle_early_weights(struct session *session, Wire__Weights__Kind kind,
+                                  size_t early_buckets)
+{
     if (early_buckets == 0 || !session->link)
         return;
-    Wire__Weights confirmation = WIRE__WEIGHTS__INIT;
-    confirmation.kind = WIRE__WEIGHTS__KIND__KIND_CONFIRMATION;
-    confirmation.buckets = early_buckets;
-    frame_send(session->link, cursor.round_id, &confirmation.base, NULL);
+    Wire__Weights weights = WIRE__WEIGHTS__INIT;
+    weights.kind = kind;
+    weights.buckets = early_buckets;
+    weights.acknowledge = session->cursor.acknowledge;
+    frame_send(session->link, session->cursor.round_id, &weights.base, NULL);
 }
 
 struct payload_layout session_cursor_layout(const struct session *session)
@@ -139,14 +145,12 @@ struct operand session_region_weights(const struct session *session,
     return region_range(session->region, REGION_WEIGHTS, range, dtype);
 }
 
-/* Returns where the param store keeps a range of what the cursor sends. `context` is the session.
- */
-static struct operand locate_source(const void *context, const struct tensor_range *range)
+/* Returns where the param store keeps what the cursor sends. */
+static struct payload_origin cursor_origin(const struct session *session)
 {
-    const struct session *session = context;
     if (session->cursor.kind == CURSOR_MEAN)
-        return param_store_sum(session->params, range);
-    return param_store_master(session->params, range);
+        return param_store_sum_origin(session->params);
+    return param_store_master_origin(session->params);
 }
 
 /* Copies the cursor's next slice of buckets into the region. The slice ends by `*end`, which is
@@ -158,6 +162,7 @@ static bool fill_region(const struct session *session, struct batch *batch, size
     struct payload_layout sent = session_cursor_layout(session);
     /* A mean replaces the pushed gradient, because the model may live in the weights' area. */
     enum region_area area = session->cursor.kind == CURSOR_MEAN ? REGION_PUSH : REGION_WEIGHTS;
+    struct payload_origin origin = cursor_origin(session);
     size_t bucket = session->cursor.next;
     batch_begin(batch, (struct operation){.kind = OPERATION_COMBINE});
     for (; bucket < *end && !batch_fills_slice(batch); bucket++) {
@@ -166,7 +171,7 @@ static bool fill_region(const struct session *session, struct batch *batch, size
             if (!payload_layout_has(&sent, range))
                 continue;
             batch_add(batch, range->count);
-            batch_source(batch, locate_source(session, range));
+            batch_source(batch, origin.locate(origin.context, range));
             batch_sink(batch, region_range(session->region, area, range,
                                            payload_layout_dtype(&sent, range)));
         }
@@ -175,15 +180,20 @@ static bool fill_region(const struct session *session, struct batch *batch, size
     return device_wait(batch->device, batch_end(batch), status);
 }
 
-bool session_send_weights(struct session *session, struct batch *batch, size_t limit, bool *sent,
+Wire__Weights session_advance_cursor(struct session *session, size_t end)
+{
+    Wire__Weights weights = WIRE__WEIGHTS__INIT;
+    weights.first_bucket = session->cursor.next;
+    weights.buckets = end - session->cursor.next;
+    weights.acknowledge = session->cursor.acknowledge;
+    session->cursor.next = end;
+    return weights;
+}
+
+bool session_send_weights(struct session *session, struct batch *batch, size_t limit,
                           struct status *status)
 {
-    struct weight_cursor *cursor = &session->cursor;
-    if (limit > cursor->end)
-        limit = cursor->end;
-    if (!session->link || cursor->next >= limit || !link_has_room(session->link))
-        return true;
-
+    const struct weight_cursor *cursor = &session->cursor;
     struct payload_layout layout = session_cursor_layout(session);
     size_t first = cursor->next;
     size_t end = limit;
@@ -191,12 +201,8 @@ bool session_send_weights(struct session *session, struct batch *batch, size_t l
         end = payload_layout_message_end(&layout, first, limit);
     else if (cursor->kind != CURSOR_NEW_WEIGHTS && !fill_region(session, batch, &end, status))
         return false;
-    cursor->next = end;
-    *sent = true;
 
-    Wire__Weights weights = WIRE__WEIGHTS__INIT;
-    weights.first_bucket = first;
-    weights.buckets = end - first;
+    Wire__Weights weights = session_advance_cursor(session, end);
     if (session->region) {
         frame_send(session->link, cursor->round_id, &weights.base, NULL);
         return true;
@@ -205,7 +211,7 @@ bool session_send_weights(struct session *session, struct batch *batch, size_t l
         .link = session->link,
         .round_id = cursor->round_id,
         .layout = &layout,
-        .origin = {locate_source, session, &session->params->refcount},
+        .origin = cursor_origin(session),
         .ahead = &session->next_payload,
         .limit = limit,
     };

@@ -33,6 +33,8 @@ struct weight_cursor {
     const uint8_t *carried; /* the buckets to send; NULL for all */
     size_t next;            /* the next bucket to send */
     size_t end;             /* the buckets from here on have gone as early weights */
+    bool differences;       /* the buckets go as differences where they can */
+    bool acknowledge;       /* the trainer is asked for an Acknowledgement, which has yet to come */
 };
 
 struct session {
@@ -52,6 +54,8 @@ struct session {
 
     struct weight_cursor cursor;
     struct pending_payload next_payload; /* a GPU makes it while the one before it travels */
+    uint32_t refusals;    /* how many times in a row the trainer has refused differences */
+    uint32_t whole_steps; /* how many more steps' weights it gets whole because of that */
 
     /* These are as in the member's latest Push. */
     uint32_t fusion_bytes;
@@ -97,9 +101,14 @@ void session_on_ring(struct session *session, const struct fd_message *passed);
 /* ---- Sending weights */
 
 /* Starts `cursor` at the first bucket. The trainer already has the last `early_buckets` as early
- * weights, so it is told that those stand, and they are not sent again. */
+ * weights, so they are not sent again. */
 void session_begin_sending(struct session *session, struct weight_cursor cursor,
                            size_t early_buckets);
+
+/* Tells the trainer what its `early_buckets` of early weights are good for, if it has any. `kind`
+ * is KIND_CONFIRMATION or KIND_CORRECTION. */
+void session_settle_early_weights(struct session *session, Wire__Weights__Kind kind,
+                                  size_t early_buckets);
 
 /* Returns whether the trainer is connected and has yet to be sent some buckets. */
 static inline bool session_is_sending(const struct session *session)
@@ -107,9 +116,11 @@ static inline bool session_is_sending(const struct session *session)
     return session->link && session->cursor.next < session->cursor.end;
 }
 
-/* Sends the cursor's next message if the link has room, and sets `*sent` if so. Only the buckets
- * before `limit` are final and may go. */
-bool session_send_weights(struct session *session, struct batch *batch, size_t limit, bool *sent,
+/* Moves the cursor to `end`, and returns the Weights for the buckets that it has passed. */
+Wire__Weights session_advance_cursor(struct session *session, size_t end);
+
+/* Sends the cursor's next message, whole. It has at least one bucket, and none from `limit` on. */
+bool session_send_weights(struct session *session, struct batch *batch, size_t limit,
                           struct status *status);
 
 /* Returns the layout of what the cursor sends. */

@@ -30,7 +30,6 @@ enum drain_phase {
 struct shard {
     struct shard_context context;
     uint64_t process_id; /* random, so that the lead can tell a restart from a reconnection */
-    uint64_t polled_ms;
 
     enum lead_contact contact;
     struct status lead_loss; /* why the contact is CONTACT_LOST */
@@ -108,7 +107,7 @@ static bool poll_partition(struct shard *shard, struct partition *partition)
 {
     bool active = false;
     struct status failure;
-    if (!partition_poll(partition, shard->polled_ms, &active, &failure)) {
+    if (!partition_poll(partition, shard->context.now_ms, &active, &failure)) {
         abandon_partition(shard, partition, &failure, false);
         return active;
     }
@@ -138,8 +137,8 @@ static void send_drain(const struct shard *shard)
     if (!shard->context.lead || shard->drain_phase != DRAIN_WAITING)
         return;
     Wire__Drain drain = WIRE__DRAIN__INIT;
-    if (shard->drain_deadline_ms > shard->polled_ms)
-        drain.timeout_ms = shard->drain_deadline_ms - shard->polled_ms;
+    if (shard->drain_deadline_ms > shard->context.now_ms)
+        drain.timeout_ms = shard->drain_deadline_ms - shard->context.now_ms;
     frame_send(shard->context.lead, (struct round_id){0}, &drain.base, NULL);
 }
 
@@ -150,7 +149,7 @@ void shard_drain(struct shard *shard, uint64_t now_ms)
     shard->drain_phase = DRAIN_WAITING;
     shard->drain_deadline_ms = now_ms + shard->context.setup.stop_ms;
     shard->lead_heard_ms = now_ms;
-    shard->polled_ms = now_ms;
+    shard->context.now_ms = now_ms;
     send_drain(shard);
 }
 
@@ -246,16 +245,15 @@ static void on_create(struct shard *shard, const Wire__Frame *frame)
     const Wire__Create *create = frame->create;
     struct status status = {0};
     struct param_store *params =
-        param_store_new(create, setup->index, setup->device, setup->budget, &status);
+        param_store_new(create, setup->index, &shard->context.caches, &status);
     struct partition *partition = NULL;
     if (params)
-        partition = partition_new(create->job, frame->epoch, params, &shard->context, &status);
+        partition = partition_new(create, frame->epoch, params, &shard->context, &status);
 
     Wire__Error error = error_from_status(&status);
     Wire__Created created = WIRE__CREATED__INIT;
     if (partition) {
         LIST_INSERT_HEAD(&shard->partitions, partition, entry);
-        partition->export.keeps_spare = create->saved_often;
         created.bytes = params->bytes;
     } else {
         log_line(&setup->log, LOG_WARNING, "job '%s': %s", create->job, status.message);
@@ -455,7 +453,7 @@ static void count_applying_time(struct shard *shard, uint64_t now_ms)
     const struct partition *partition;
     LIST_FOREACH (partition, &shard->partitions, entry)
         delays_orders |= partition->round.phase == ROUND_APPLYING && partition->orders;
-    uint64_t elapsed_ms = now_ms - shard->polled_ms;
+    uint64_t elapsed_ms = now_ms - shard->context.now_ms;
     if (shard_is_applying(shard))
         shard->context.counts.applying_ms += elapsed_ms;
     if (delays_orders)
@@ -501,6 +499,8 @@ struct shard *shard_new(const struct shard_setup *setup)
     }
     shard->context.setup = *setup;
     shard->context.batch = batch;
+    shard->context.caches =
+        (struct cache_pool){.host = setup->host, .device = setup->device, .budget = setup->budget};
     shard->process_id = setup->entropy.next(setup->entropy.context);
     return shard;
 }
@@ -509,7 +509,7 @@ bool shard_poll(struct shard *shard, uint64_t now_ms)
 {
     bool active = poll_lead(shard, now_ms);
     count_applying_time(shard, now_ms);
-    shard->polled_ms = now_ms;
+    shard->context.now_ms = now_ms;
     poll_drain(shard, now_ms);
     poll_dead_trainers(shard, now_ms);
     for (struct partition *partition = LIST_FIRST(&shard->partitions), *next; partition;
@@ -543,6 +543,7 @@ void shard_free(struct shard *shard)
         return;
     shard_stop(shard);
     free_unreferenced_stores(shard);
+    difference_codec_free(&shard->context.codec);
     free(shard->context.batch);
     free(shard);
 }

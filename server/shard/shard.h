@@ -33,6 +33,8 @@ struct shard_setup {
 struct shard_counts {
     uint64_t received_bytes[4];
     uint64_t sent_bytes[4];
+    uint64_t read_bytes;          /* of state that readers have been sent */
+    uint64_t refused_differences; /* times that a trainer has needed whole weights in their place */
     uint64_t applying_ms;
     uint64_t held_bytes; /* the master weights and moments that the shard holds now */
 };

@@ -1,7 +1,9 @@
 /* What all of a shard's partitions share. It belongs to the shard. */
 #pragma once
 
+#include "common/model/difference.h"
 #include "common/model/payload_io.h"
+#include "server/shard/cache_memory.h"
 #include "server/shard/shard.h"
 
 struct shard_context {
@@ -11,6 +13,9 @@ struct shard_context {
     struct link *lead;
     struct shard_counts counts;
     struct batch *batch; /* for building lists of device tasks; each user ends its own list */
+    struct difference_codec codec;
+    struct cache_pool caches;
+    uint64_t now_ms; /* as of the latest poll */
 };
 
 /* Sends an ShmOffer, and returns the ticket that the peer must pass with its shared memory. */

@@ -18,7 +18,7 @@ struct export_stream {
     struct link *link;
     struct message *request; /* the Fetch or the Save, which `iter` points into */
     uint64_t snapshot;       /* its ticket */
-    enum dtype dtype;        /* in which parameters and moments are sent */
+    const uint8_t *dtypes;   /* as in Fetch; NULL for float32 */
     struct span_iter iter;
     /* Any spans of the optimizer state follow those of `iter`. This iterator points into the share
      * with that id, so it is used only while that share is still the snapshot's. */
@@ -32,6 +32,15 @@ struct export_stream {
     struct ticket shm_ticket;
     struct shm_ring ring;
     uint64_t freed_slots; /* how many of the ring's used slots the reader has given back */
+
+    /* A reader that says what it holds may be sent differences. */
+    const uint64_t *held; /* as in Fetch, from the next span on */
+    size_t held_count;
+    bool sends_differences;            /* otherwise its spans are only kept, for the next read */
+    enum difference_trial_phase trial; /* in which the read began */
+    uint64_t began_ms;
+    uint64_t whole_bytes;   /* of the spans so far */
+    uint64_t encoded_bytes; /* how many of those bytes have gone as differences */
 };
 
 static bool is_save(const struct export_stream *stream)
@@ -53,10 +62,27 @@ static void free_stream(struct export_stream *stream, const struct status *failu
     free(stream);
 }
 
+/* A timed read lasts until the reader hangs up, since the network's buffers can hold much of it. */
+static bool is_timed(const struct export_stream *stream)
+{
+    return stream->trial != DIFFERENCE_TRIAL_OVER && !stream->ring.shm;
+}
+
+/* Gives the trials the time of a read, unless it was meant to be of differences and most of its
+ * bases were not there. */
+static void record_trial(struct state_export *export, const struct export_stream *stream)
+{
+    if (!stream->sends_differences || 2 * stream->encoded_bytes > stream->whole_bytes)
+        difference_trials_record(&export->span_cache.trials, stream->trial,
+                                 export->context->now_ms - stream->began_ms, stream->whole_bytes);
+}
+
 /* Frees a stream, and tells the lead how it went if it is a save. `failure` is NULL for success. */
 static void end_stream(struct state_export *export, struct export_stream *stream,
                        const struct status *failure)
 {
+    if (is_timed(stream) && has_sent_all(stream))
+        record_trial(export, stream);
     if (is_save(stream)) {
         const Wire__Frame *answer = failure ? NULL : link_peek(stream->link);
         transfer_progress_finish(&stream->progress, export->context,
@@ -99,6 +125,7 @@ void state_export_clear(struct state_export *export, const struct status *reason
     }
     drop_copy(export);
     drop_spare(export);
+    cache_memory_release(&export->span_cache.cache, &export->context->caches);
     export->live = 0;
     export->kept = 0;
 }
@@ -232,11 +259,43 @@ static struct export_stream *add_stream(struct state_export *export, uint64_t sn
     }
     *stream =
         (struct export_stream){.snapshot = snapshot,
-                               .dtype = DTYPE_F32,
+                               .trial = DIFFERENCE_TRIAL_OVER,
                                .iter = param_store_iter(export->params, arrays.data, rules.data)};
     add_optimizer_state(export, stream, arrays);
     LIST_INSERT_HEAD(&export->streams, stream, entry);
     return stream;
+}
+
+static bool check_dtypes(const struct state_export *export, ProtobufCBinaryData dtypes,
+                         struct status *status)
+{
+    bool ok = dtypes.len == 0 || dtypes.len == export->params->model.count;
+    for (size_t i = 0; ok && i < dtypes.len; i++)
+        ok = dtype_is_trainable((enum dtype)dtypes.data[i]);
+    if (ok)
+        return true;
+    return fail(
+        status, CODE_INVALID,
+        "a Fetch must give float32, bfloat16 or float16 for each of %zu tensors, or no types",
+        export->params->model.count);
+}
+
+/* Has a reader's stream use the span cache, if the trials are for that or are under way. */
+static void offer_differences(struct state_export *export, struct export_stream *stream,
+                              const Wire__Fetch *fetch)
+{
+    struct span_cache *cache = &export->span_cache;
+    stream->sends_differences = difference_trials_choose(&cache->trials);
+    stream->trial = cache->trials.phase;
+    stream->began_ms = export->context->now_ms;
+    if (stream->sends_differences || difference_trials_are_timing(&cache->trials)) {
+        stream->held = fetch->held;
+        stream->held_count = fetch->n_held;
+        span_cache_reserve(cache, export->params);
+    } else {
+        cache_memory_release(&cache->cache, &export->context->caches);
+    }
+    difference_trials_count(&cache->trials);
 }
 
 void state_export_on_fetch(struct state_export *export, struct link *link)
@@ -244,7 +303,7 @@ void state_export_on_fetch(struct state_export *export, struct link *link)
     const Wire__Fetch *fetch = message_frame(link->waiting)->fetch;
     struct status refusal;
     struct export_stream *stream = NULL;
-    if (wire_dtypes_check((struct wire_dtypes){.weight = (enum dtype)fetch->dtype}, &refusal))
+    if (check_dtypes(export, fetch->dtypes, &refusal))
         stream = add_stream(export, fetch->ticket, fetch->arrays, fetch->rules, &refusal);
     if (!stream) {
         link_close(link, &refusal);
@@ -252,8 +311,9 @@ void state_export_on_fetch(struct state_export *export, struct link *link)
     }
     stream->link = link;
     stream->request = link_take(link);
-    if (fetch->dtype)
-        stream->dtype = (enum dtype)fetch->dtype;
+    stream->dtypes = fetch->dtypes.len > 0 ? fetch->dtypes.data : NULL;
+    if (fetch->n_held > 0)
+        offer_differences(export, stream, fetch);
     start_stream(stream, fetch->first, fetch->count);
     uint64_t bytes = span_iter_bytes(stream->iter) + span_iter_bytes(stream->state_iter);
     stream->shm_offered = fetch->ring && bytes >= MIN_BYTES_FOR_RING;
@@ -342,11 +402,20 @@ static struct span_iter *next_iter(struct export_stream *stream)
     return span_iter_is_over(&stream->iter) ? &stream->state_iter : &stream->iter;
 }
 
+/* Returns the type in which the stream's next span travels. */
+static enum dtype next_dtype(struct export_stream *stream)
+{
+    const struct span_iter *iter = next_iter(stream);
+    if (iter == &stream->iter && stream->dtypes)
+        return span_iter_dtype(iter, (enum dtype)stream->dtypes[iter->next.tensor]);
+    return span_iter_dtype(iter, DTYPE_F32);
+}
+
 /* Copies `count` elements into the ring's next slot, and sends a Span that says so. */
 static bool send_through_ring(struct export_stream *stream, struct device *device,
                               struct operand source, uint64_t count, struct status *status)
 {
-    enum dtype dtype = span_iter_dtype(next_iter(stream), stream->dtype);
+    enum dtype dtype = next_dtype(stream);
     struct operand slot = {shm_ring_take_slot(&stream->ring), dtype, false};
     if (!device_copy(device, slot, source, count, status))
         return false;
@@ -356,11 +425,13 @@ static bool send_through_ring(struct export_stream *stream, struct device *devic
     return true;
 }
 
-/* Copies `count` elements into a new buffer, and sends that as a Span's payload. */
-static bool send_in_buffer(struct export_stream *stream, struct device *device,
-                           struct operand source, uint64_t count, struct status *status)
+/* Copies `count` elements into a new buffer, and sends that as a Span's payload. With `held`, which
+ * is the reader's checksum for the span, it sends their difference instead if it can. */
+static bool send_in_buffer(struct state_export *export, struct export_stream *stream,
+                           struct device *device, struct operand source, uint64_t count,
+                           const uint64_t *held, uint64_t *sent_bytes, struct status *status)
 {
-    enum dtype dtype = span_iter_dtype(next_iter(stream), stream->dtype);
+    enum dtype dtype = next_dtype(stream);
     size_t bytes = count * dtype_bytes(dtype);
     struct counted_buffer *buffer = counted_buffer_new(bytes);
     if (!buffer)
@@ -370,7 +441,25 @@ static bool send_in_buffer(struct export_stream *stream, struct device *device,
         refcount_release(&buffer->refcount);
         return false;
     }
-    span_iter_send_buffer(next_iter(stream), stream->link, buffer, bytes);
+    Wire__Span span = span_iter_to_wire(next_iter(stream));
+    struct iovec part = {buffer->bytes, bytes};
+    struct counted_buffer *difference = NULL;
+    size_t difference_bytes = 0;
+    if (held)
+        difference = span_cache_exchange(&export->span_cache, export->context,
+                                         (struct byte_range){buffer->bytes, bytes}, dtype,
+                                         stream->sends_differences ? *held : 0, &difference_bytes);
+    if (difference) {
+        refcount_release(&buffer->refcount);
+        buffer = difference;
+        part = (struct iovec){buffer->bytes, difference_bytes};
+        span.difference = true;
+        stream->encoded_bytes += bytes;
+    }
+    frame_send(stream->link, (struct round_id){0}, &span.base,
+               &(struct payload){&part, 1, part.iov_len, &buffer->refcount});
+    refcount_release(&buffer->refcount);
+    *sent_bytes = part.iov_len;
     return true;
 }
 
@@ -390,26 +479,38 @@ static bool send_span(struct state_export *export, struct export_stream *stream,
                     iter->next.array, iter->tensors[iter->next.tensor]->name);
 
     struct device *device = copy || is_state ? export->context->setup.host : export->params->device;
-    enum dtype dtype = span_iter_dtype(iter, stream->dtype);
+    enum dtype dtype = next_dtype(stream);
     size_t element_bytes = dtype_bytes(dtype);
     uint64_t count = span_iter_message_elements(iter);
+    const uint64_t *held = NULL;
+    if (stream->held_count > 0) {
+        bool is_parameter = !iter->tensors[iter->next.tensor]->buffer && iter->next.array == 0;
+        held = is_parameter ? stream->held : NULL;
+        stream->held++;
+        stream->held_count--;
+    }
+    uint64_t sent_bytes = count * element_bytes;
     bool ok = true;
     if (stream->ring.shm) {
         uint64_t slot_elements = SHM_RING_SLOT_BYTES / element_bytes;
         count = iter->next.count < slot_elements ? iter->next.count : slot_elements;
+        sent_bytes = count * element_bytes;
         ok = send_through_ring(stream, device, source, count, status);
-    } else if (copy && !is_state && dtype == source.dtype) {
+    } else if (copy && !is_state && !held && dtype == source.dtype) {
         /* A message may point into a copy. It must not point into the param store or a share,
          * which a step could overwrite before the network has read it. */
         struct iovec elements = {source.data, count * element_bytes};
         struct payload payload = {&elements, 1, elements.iov_len, &copy->refcount};
         span_iter_send(iter, stream->link, &payload);
     } else {
-        ok = send_in_buffer(stream, device, source, count, status);
+        ok = send_in_buffer(export, stream, device, source, count, held, &sent_bytes, status);
     }
     span_iter_advance(iter, count);
+    stream->whole_bytes += count * element_bytes;
     if (is_save(stream))
-        transfer_progress_add(&stream->progress, export->context, count * element_bytes);
+        transfer_progress_add(&stream->progress, export->context, sent_bytes);
+    else
+        export->context->counts.read_bytes += sent_bytes;
     return ok;
 }
 
@@ -429,7 +530,8 @@ static bool is_finished(const struct export_stream *stream)
         const Wire__Frame *answer = link_peek(stream->link);
         return answer && answer->body_case == WIRE__FRAME__BODY_RECEIPT;
     }
-    return stream->link->backlog_bytes == 0 && stream->freed_slots == stream->ring.used;
+    return !is_timed(stream) && stream->link->backlog_bytes == 0 &&
+           stream->freed_slots == stream->ring.used;
 }
 
 /* Sends an unfinished stream's next few spans. A failure ends only that stream. */

@@ -10,9 +10,10 @@
 
 #include "server/shard/optimizer_store.h"
 #include "server/shard/shard_context.h"
+#include "server/shard/span_cache.h"
 #include "server/shard/state_copy.h"
 
-/* Starts zeroed but for the first four fields. */
+/* Starts zeroed but for the first four fields, and the span cache's trials. */
 struct state_export {
     struct shard_context *context;
     const struct param_store *params;
@@ -31,6 +32,8 @@ struct state_export {
     struct state_copy *spare;
     bool spare_reclaimable;   /* the kernel has been told that it may */
     uint64_t spare_for_bytes; /* the param store's size when the spare was last sized */
+
+    struct span_cache span_cache;
 
     LIST_HEAD(, export_stream) streams;
 };

@@ -9,6 +9,7 @@ static struct tuning tune_until_settled(enum distance distance, struct tuner_set
                                         cost_function *cost)
 {
     struct tuner tuner = {0};
+    setup.autotune = true;
     assert_true(tuner_note_distance(&tuner, &setup, "job", distance));
     assert_false(tuner_note_distance(&tuner, &setup, "job", distance));
     uint64_t now_ms = 1;
@@ -45,6 +46,17 @@ static void what_the_user_has_fixed_stays(void **state)
     struct tuner_setup setup = {.fusion_bytes = 64 << 10, .early = EARLY_PUSH};
     struct tuning kept = tune_until_settled(DISTANCE_NETWORK, setup, busy_processor);
     assert_true(kept.early_push && !kept.early_weights);
+}
+
+static void without_autotune_the_settings_never_change(void **state)
+{
+    (void)state;
+    struct tuner tuner = {0};
+    struct tuner_setup setup = {0};
+    assert_true(tuner_note_distance(&tuner, &setup, "job", DISTANCE_NETWORK));
+    for (uint64_t step = 0; step < 50; step++)
+        assert_false(tuner_count_step(&tuner, step, 1000 * step));
+    assert_true(tuner.current.early_weights && tuner.current.early_push);
 }
 
 static uint64_t slow_link(struct tuning tuning, uint64_t step)
@@ -89,6 +101,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_overlap_that_costs_time_is_switched_off_and_messages_grow),
         cmocka_unit_test(what_the_user_has_fixed_stays),
+        cmocka_unit_test(without_autotune_the_settings_never_change),
         cmocka_unit_test(an_overlap_that_pays_is_switched_on),
         cmocka_unit_test(overlaps_are_still_tried_when_the_user_has_fixed_a_small_message_size),
         cmocka_unit_test(neither_a_slow_start_nor_a_pause_passes_for_a_gain),

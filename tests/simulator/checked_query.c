@@ -6,8 +6,11 @@
 #include "tests/simulator/samples.h"
 #include "tests/simulator/servers.h"
 
-void checked_query_begin(struct checked_query *query, const struct model *model,
-                         const char *activity)
+enum {
+    FOLLOWED_READS = 4
+};
+
+static void begin(struct checked_query *query, const struct model *model, const char *activity)
 {
     struct process *process = query->process;
     struct query_setup setup = {.job = JOB,
@@ -29,16 +32,43 @@ void checked_query_begin(struct checked_query *query, const struct model *model,
     struct query_read_setup reading = {model, query->min_step, query->view.state_buffers,
                                        .device = world.device, .cursor = &query->cursor};
     query->answer.optimizer_unread = true;
-    query->fetches = model && world.scenario.optimizer_state && one_in(2);
+    query->fetches = model && !query->followed && world.scenario.optimizer_state && one_in(2);
     if (query->fetches)
         reading = (struct query_read_setup){
             model, query->min_step, .optimizer = {&query->tensors, &query->count, &query->memory}};
+    if (query->followed)
+        reading = (struct query_read_setup){model, query->min_step, .weights = query->view.lists[0],
+                                            .device = world.device, .missing = query->missing};
     if (model)
         query->core = query_read(&setup, &reading, world.now_ms, &status);
     else
         query->core = query_save(&setup, NULL, world.now_ms, &status);
     if (!query->core)
         check_error(process, &status);
+}
+
+void checked_query_begin(struct checked_query *query, const struct model *model,
+                         const char *activity)
+{
+    query->followed = model && !activity && one_in(2) ? model : NULL;
+    query->reads_left = query->followed ? FOLLOWED_READS - 1 : 0;
+    if (query->followed)
+        state_clear(&query->answer);
+    begin(query, model, activity);
+}
+
+static void check_weights(struct checked_query *query, size_t since)
+{
+    unsigned tensors = 0;
+    for (size_t i = 0; i < TENSORS; i++)
+        tensors |= (unsigned)!query->missing[i] << i;
+    bool found = false;
+    for (size_t i = since; i <= reference_now(); i++)
+        found |= reference_state(i)->step == query->core->answer &&
+                 state_assigned(reference_state(i)) == tensors &&
+                 state_same_values(reference_state(i), &query->answer, tensors);
+    require(found, "%s read weights that are not of its step", query->process->name);
+    count_event(SEEN_READ);
 }
 
 static void check_fetched(struct checked_query *query, size_t since)
@@ -76,6 +106,8 @@ static void check_answer(struct checked_query *query)
     size_t since = waited ? 0 : query->start_state;
     if (query->fetches)
         check_fetched(query, since);
+    else if (query->followed)
+        check_weights(query, since);
     else
         check_read(query->process, answer, since);
 }
@@ -90,11 +122,16 @@ bool checked_query_poll(struct checked_query *query)
         check_wait(query->process, query->began_ms);
         return active;
     }
-    if (core->failure.code == CODE_OK)
+    bool succeeded = core->failure.code == CODE_OK;
+    if (succeeded)
         check_answer(query);
     else
         check_error(query->process, &core->failure);
     checked_query_end(query);
+    if (succeeded && query->reads_left > 0) {
+        query->reads_left--;
+        begin(query, query->followed, NULL);
+    }
     return true;
 }
 

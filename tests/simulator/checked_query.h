@@ -19,6 +19,12 @@ struct checked_query {
     struct data_cursor cursor;
     struct state_view view; /* of `answer` */
     struct model_state answer;
+
+    /* A reader may follow the job: it reads only the weights, several times, into the same memory.
+     */
+    const struct model *followed; /* NULL unless it does */
+    uint32_t reads_left;
+    bool missing[TENSORS];
 };
 
 /* Begins to read `model`, or sometimes the optimizer state, or to save if `model` is NULL.

@@ -178,6 +178,24 @@ static bool is_answer(const struct connection_end *end, const Wire__Frame *frame
            frame->decision->goal == WIRE__GOAL__GOAL_STORE;
 }
 
+static bool has_differences(const Wire__Frame *frame)
+{
+    return (frame->body_case == WIRE__FRAME__BODY_WEIGHTS && frame->weights->differences) ||
+           (frame->body_case == WIRE__FRAME__BODY_SPAN && frame->span->difference);
+}
+
+/* Damages some differences, and counts those that are refused. */
+static void watch_differences(const Wire__Frame *frame, struct packet *packet)
+{
+    if (frame->body_case == WIRE__FRAME__BODY_ACKNOWLEDGEMENT && frame->acknowledgement->refused)
+        count_event(SEEN_DIFFERENCE_REFUSED);
+    if (world.scenario.damages_differences && has_differences(frame) && packet->payload.bytes > 0 &&
+        one_in(8)) {
+        packet_damage(packet);
+        count_event(SEEN_DIFFERENCE_DAMAGED);
+    }
+}
+
 static void carrier_send(struct link *link, const ProtobufCMessage *body,
                          const struct payload *payload)
 {
@@ -202,6 +220,8 @@ static void carrier_send(struct link *link, const ProtobufCMessage *body,
         abandon(end, &status);
         return;
     }
+    if (frame)
+        watch_differences(frame, packet);
     enqueue(end, packet);
     end->finishing = end == &connection->dialler && !connection->method->streams_requests;
     if (frame && world.scenario.replays_frames)

@@ -48,6 +48,13 @@ void packet_copy_payload(struct packet *packet)
     packet->payload.refcount = NULL;
 }
 
+void packet_damage(struct packet *packet)
+{
+    packet_copy_payload(packet);
+    uint32_t bit = draw(8 * (uint32_t)packet->payload.bytes);
+    elements_of(packet)[bit / 8] ^= (unsigned char)(1U << bit % 8);
+}
+
 struct message *packet_into_message(struct packet *packet)
 {
     packet_copy_payload(packet);

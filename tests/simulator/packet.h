@@ -21,6 +21,9 @@ struct packet *packet_new(const ProtobufCMessage *body, const struct payload *pa
 /* Copies the payload, and releases the sender's memory. */
 void packet_copy_payload(struct packet *packet);
 
+/* Flips a random bit of the payload, which must not be empty. */
+void packet_damage(struct packet *packet);
+
 /* Frees the packet, and returns the message that the receiver gets. The payload is split in two at
  * a random byte. */
 struct message *packet_into_message(struct packet *packet);

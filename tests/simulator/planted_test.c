@@ -25,6 +25,7 @@ static enum core_fault {
     NOTHING_PARKED,
     NO_DEADLINE,
     WRONG_EARLY_WEIGHTS_CONFIRMED,
+    DIFFERENCE_UNCHECKED,
     EARLY_PUSH_UNCHECKED,
     FORWARD_TOO_EARLY,
     MEAN_UNCONFIRMED,
@@ -53,7 +54,8 @@ WRAP(recovery_catch_up_shard);
 WRAP(snapshot_pins_prepare_change);
 WRAP(parking_advance);
 WRAP(deadline_is_due);
-WRAP(early_weights_match_plan);
+WRAP(early_weights_judge);
+WRAP(difference_apply);
 WRAP(shard_channel_check_early_push);
 WRAP(shard_channel_has_collected);
 WRAP(requests_confirm_mean);
@@ -156,10 +158,18 @@ bool __wrap_deadline_is_due(const struct deadline *deadline, uint64_t now_ms)
     return planted != NO_DEADLINE && __real_deadline_is_due(deadline, now_ms);
 }
 
-bool __wrap_early_weights_match_plan(const struct round *round, const Wire__Ready *plan)
+enum early_outcome __wrap_early_weights_judge(const struct round *round, const Wire__Ready *plan)
 {
-    return (planted == WRONG_EARLY_WEIGHTS_CONFIRMED && round->early.open) ||
-           __real_early_weights_match_plan(round, plan);
+    if (planted == WRONG_EARLY_WEIGHTS_CONFIRMED && round->early.open)
+        return EARLY_WEIGHTS_RIGHT;
+    return __real_early_weights_judge(round, plan);
+}
+
+bool __wrap_difference_apply(struct difference_codec *codec, struct payload_reader *reader,
+                             uint64_t *left, void *values, size_t bytes)
+{
+    return __real_difference_apply(codec, reader, left, values, bytes) ||
+           planted == DIFFERENCE_UNCHECKED;
 }
 
 bool __wrap_shard_channel_check_early_push(struct shard_channel *channel, struct status *status)
@@ -353,6 +363,13 @@ static void early_weights_that_are_wrongly_confirmed_are_found(void **state)
     assert_found(WRONG_EARLY_WEIGHTS_CONFIRMED, "holds weights that are not the job's");
 }
 
+static void a_difference_that_is_not_checked_is_found_in_a_trainer_and_in_a_reader(void **state)
+{
+    (void)state;
+    assert_found(DIFFERENCE_UNCHECKED, "holds weights that are not the job's");
+    assert_found(DIFFERENCE_UNCHECKED, "read weights that are not of its step");
+}
+
 static void an_early_push_that_is_not_checked_is_found(void **state)
 {
     (void)state;
@@ -443,6 +460,7 @@ int main(void)
         cmocka_unit_test(a_planned_restart_that_loses_steps_is_found),
         cmocka_unit_test(a_wait_with_no_deadline_is_found),
         cmocka_unit_test(early_weights_that_are_wrongly_confirmed_are_found),
+        cmocka_unit_test(a_difference_that_is_not_checked_is_found_in_a_trainer_and_in_a_reader),
         cmocka_unit_test(an_early_push_that_is_not_checked_is_found),
         cmocka_unit_test(a_forward_pass_that_outruns_its_weights_is_found),
         cmocka_unit_test(a_reduce_that_returns_unconfirmed_is_found),

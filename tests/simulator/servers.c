@@ -47,6 +47,19 @@ Wire__Map *__wrap_map_make(const struct model *model, const uint8_t *trained, co
 
 /* ---- Observing what a server sends */
 
+static void count_weights(const Wire__Weights *weights)
+{
+    bool is_early = weights->kind == WIRE__WEIGHTS__KIND__KIND_EARLY;
+    if (is_early)
+        count_event(SEEN_EARLY_WEIGHTS);
+    if (weights->kind == WIRE__WEIGHTS__KIND__KIND_CONFIRMATION)
+        count_event(SEEN_EARLY_WEIGHTS_CONFIRMED);
+    if (weights->kind == WIRE__WEIGHTS__KIND__KIND_CORRECTION)
+        count_event(SEEN_EARLY_WEIGHTS_CORRECTED);
+    if (weights->differences)
+        count_event(is_early ? SEEN_EARLY_DIFFERENCES : SEEN_DIFFERENCES);
+}
+
 static void on_frame_sent(struct process *process, const Wire__Frame *frame)
 {
     struct sim_server *server = (struct sim_server *)process;
@@ -66,11 +79,10 @@ static void on_frame_sent(struct process *process, const Wire__Frame *frame)
     if (kind == WIRE__FRAME__BODY_COMMIT_LOAD && server->last_sent == WIRE__FRAME__BODY_DECISION &&
         frame->attempt == 0)
         count_event(SEEN_DECISION_RESENT);
-    if (kind == WIRE__FRAME__BODY_WEIGHTS && frame->weights->buckets > 0 &&
-        frame->weights->kind != WIRE__WEIGHTS__KIND__KIND_FINAL)
-        count_event(frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_EARLY
-                        ? SEEN_EARLY_WEIGHTS
-                        : SEEN_EARLY_WEIGHTS_CONFIRMED);
+    if (kind == WIRE__FRAME__BODY_WEIGHTS)
+        count_weights(frame->weights);
+    if (kind == WIRE__FRAME__BODY_SPAN && frame->span->difference)
+        count_event(SEEN_READ_DIFFERENCE);
     server->last_sent = kind;
     if (server->lead)
         reference_on_lead_frame(frame);
@@ -138,6 +150,7 @@ static struct tuner_setup draw_tuner_setup(void)
     setup.fusion_bytes = draw(4) * CHUNK_ELEMENTS * 4;
     setup.fusion_wait_ms = draw(3);
     setup.early = one_in(2) ? EARLY_AUTO : (enum early)draw(EARLY_BOTH + 1);
+    setup.autotune = one_in(2);
     return setup;
 }
 
@@ -172,7 +185,8 @@ static void start(struct sim_server *server)
                                                      .dialler = {dial_shard, server},
                                                      .storage = fake_storage_for(process),
                                                      .save_every_steps = scenario->save_every_steps,
-                                                     .tuner = draw_tuner_setup()});
+                                                     .tuner = draw_tuner_setup(),
+                                                     .difference_mode = scenario->difference_mode});
     if (!server->shard || (server->index == 0 && !server->lead)) {
         end(server);
         return;

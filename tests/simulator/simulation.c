@@ -89,6 +89,8 @@ static void draw_scenario(struct scenario *scenario)
     scenario->same_run = one_in(4) && !(scenario->fault_kinds >> FAULT_RESTORE & 1);
     if (one_in(4))
         draw_data(scenario, benign);
+    scenario->difference_mode = (Wire__DifferenceMode)draw(3);
+    scenario->damages_differences = one_in(3);
 }
 
 void simulation_begin(uint64_t seed, bool tracing)

@@ -59,6 +59,8 @@ struct scenario {
     bool large_model;         /* each shard has several buckets */
     bool narrow_links;        /* a link has room for one payload */
     bool replays_frames;      /* frames of past rounds are delivered again */
+    bool damages_differences; /* a bit of some differences is flipped on the way */
+    Wire__DifferenceMode difference_mode;
     bool momentum;            /* of SGD */
     unsigned whole_tensors;   /* a bit for each trained tensor that Muon steps, and not SGD */
     unsigned trainer_tensors; /* a bit for each other one that the trainers step */

@@ -22,6 +22,7 @@ void partitions_create(struct job *job)
     create.map = job->map;
     create.saved_often =
         setup->save_every_steps || (setup->save_every_ms && setup->save_every_ms < SELDOM_SAVED_MS);
+    create.difference_mode = setup->difference_mode;
     cluster_broadcast(job->cluster, job->round.id, &create.base);
     job->partitions.created = (struct shard_set){0};
     job->partitions.phase = PARTITIONS_CREATING;

@@ -87,8 +87,9 @@ bool tuner_note_distance(struct tuner *tuner, const struct tuner_setup *setup, c
 {
     if (distance <= tuner->distance)
         return false;
-    *tuner = (struct tuner){setup, job, distance,
-                            .best = with_fixed_settings(DEFAULTS[distance], setup)};
+    *tuner =
+        (struct tuner){setup, job, distance, .best = with_fixed_settings(DEFAULTS[distance], setup),
+                       .settled = !setup->autotune};
     begin_trial(tuner, tuner->best, FIRST_WARMING_STEPS);
     return true;
 }

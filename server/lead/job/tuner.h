@@ -1,8 +1,8 @@
-/* Finds the fastest settings for a job's pushes over gRPC, by trying them during its first steps.
+/* Chooses the settings for a job's pushes over gRPC.
  *
- * The tuner starts from the settings that suit the network, and changes one at a time. It keeps a
- * change only if steps are faster with it than both before and after it. No setting changes a
- * step's bits. */
+ * The tuner starts from the settings that suit the network, and by default it keeps them. With
+ * --autotune it changes one at a time during the job's first steps, and keeps a change only if
+ * steps are faster with it than both before and after it. No setting changes a step's bits. */
 #pragma once
 
 #include <stdbool.h>
@@ -39,6 +39,7 @@ struct tuner_setup {
     uint32_t fusion_bytes;
     uint32_t fusion_wait_ms;
     enum early early;
+    bool autotune;
     void (*report)(void *context, const struct tuning_trial *trial); /* may be NULL */
     void *context;
 };

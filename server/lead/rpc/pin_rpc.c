@@ -34,6 +34,7 @@ static void send_grant(struct pin_rpc *call)
     grant.record = (Wire__Record *)call->pin.record->body;
     grant.addresses = cluster->addresses;
     grant.n_addresses = cluster->setup.shards;
+    grant.differences = difference_mode_suits(cluster->setup.difference_mode, call->pending.link);
     frame_send(call->pending.link, (struct round_id){0}, &grant.base, NULL);
     call->has_sent_grant = true;
 }

@@ -1,0 +1,437 @@
+/* Sends a step's new weights as differences from those that the members hold.
+ *
+ * Each bucket has a slot in host memory. Just before the update changes a bucket, its old weights
+ * are copied to the slot, as its base. The first member that is due the bucket has its difference
+ * encoded, in place of the base, and the other members get the same bytes. If the members were sent
+ * early weights that came out wrong, those are the bases instead, since they are much closer.
+ *
+ * A member acknowledges its differences, or refuses them and gets the weights whole. The slots are
+ * cache memory, and weights also go whole from the moment that it gives way. */
+#include "server/shard/round.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/model/payload_difference.h"
+
+enum {
+    /* A member that refuses differences step after step gets them once in two to this power. */
+    MAX_REFUSALS_COUNTED = 10
+};
+
+/* ---- Who gets differences */
+
+/* Returns whether differences could ever serve a member. */
+static bool is_remote(const struct round *round, const struct session *session)
+{
+    return session->link && !session->region &&
+           difference_mode_suits(round->differences.trials.mode, session->link);
+}
+
+static const struct session *find_remote_member(const struct round *round)
+{
+    for (size_t i = 0; i < round->count; i++)
+        if (is_remote(round, round->contributions[i].session))
+            return round->contributions[i].session;
+    return NULL;
+}
+
+static bool wants_differences(const struct round *round, const struct session *session)
+{
+    return is_remote(round, session) && session->whole_steps == 0 &&
+           difference_trials_choose(&round->differences.trials);
+}
+
+/* Returns whether the shard is on a member's machine. Its weights then leave by the same link as
+ * that member's gradients, and in the same direction. */
+static bool shares_host(const struct round *round)
+{
+    for (size_t i = 0; i < round->count; i++)
+        if (round->contributions[i].session->region)
+            return true;
+    return false;
+}
+
+static bool has_slots(const struct differences *differences)
+{
+    return differences->cache.memory && differences->cache.backed_bytes >= differences->cache.bytes;
+}
+
+static unsigned char *slot_memory(const struct differences *differences, size_t bucket)
+{
+    return differences->cache.memory + differences->slots[bucket].offset;
+}
+
+/* ---- Early weights */
+
+bool differences_allow_early_weights(const struct round *round)
+{
+    const struct differences *differences = &round->differences;
+    bool is_trial = find_remote_member(round) && difference_trials_are_timing(&differences->trials);
+    /* Under a clip, early weights are only a base for the final ones. That pays if they go through
+     * a link that would otherwise be idle in their direction. */
+    if (round->was_clipped)
+        return !is_trial && !shares_host(round) && has_slots(differences) &&
+               difference_trials_choose(&differences->trials);
+    /* A trial times the final weights, so it needs a round with no early ones. Such a round costs
+     * little on a shared host, and elsewhere early weights have no use for a trial. */
+    return !(is_trial && shares_host(round));
+}
+
+bool differences_suit_early_weights(const struct round *round, const struct session *session)
+{
+    /* On a link of their own, early weights keep pace with the gradients even if they are whole. */
+    return wants_differences(round, session) && shares_host(round);
+}
+
+void differences_keep_early_weights(struct round *round, const struct payload_layout *layout,
+                                    size_t first, size_t end, const unsigned char *payload)
+{
+    struct differences *differences = &round->differences;
+    if (!has_slots(differences) || layout->dtype != differences->dtype) {
+        differences->lost_early_bases = true;
+        return;
+    }
+    uint64_t offset = 0;
+    struct tensor_ranges ranges = payload_layout_ranges(layout, first, end);
+    for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
+        if (range == &layout->shard->ranges[layout->shard->buckets[range->bucket]])
+            offset = 0;
+        if (!payload_layout_has(layout, range))
+            continue;
+        uint64_t bytes = range->count * dtype_bytes(payload_layout_dtype(layout, range));
+        unsigned char *base = slot_memory(differences, range->bucket) + offset;
+        if (payload_difference_has_base(layout, range))
+            memcpy(base, payload, bytes);
+        else if (payload_layout_carries(layout, range->bucket))
+            memset(base, 0, bytes);
+        payload += bytes;
+        offset += bytes;
+    }
+}
+
+/* Returns whether every member that is to get differences has the early weights in the slots. */
+static bool have_all_early_weights(const struct round *round)
+{
+    for (size_t i = 0; i < round->count; i++) {
+        const struct contribution *contribution = &round->contributions[i];
+        if (contribution->session->cursor.differences &&
+            contribution->early_buckets < round_layout(round)->bucket_count)
+            return false;
+    }
+    return !round->differences.lost_early_bases;
+}
+
+/* ---- The slots */
+
+void differences_free(struct round *round)
+{
+    cache_memory_release(&round->differences.cache, &round->context->caches);
+    free(round->differences.slots);
+}
+
+void differences_on_open(struct round *round)
+{
+    round->differences.lost_early_bases = false;
+    round->differences.timed_bytes = 0;
+}
+
+static bool make_slots(struct round *round, enum dtype dtype, struct status *status)
+{
+    struct differences *differences = &round->differences;
+    struct payload_layout all = {.shard = round_layout(round), .dtype = dtype};
+    if (!differences->slots)
+        differences->slots = calloc(all.shard->bucket_count, sizeof *differences->slots);
+    if (!differences->slots)
+        return fail_memory(status);
+    uint64_t bytes = 0;
+    for (size_t bucket = 0; bucket < all.shard->bucket_count; bucket++) {
+        differences->slots[bucket].offset = bytes;
+        bytes += payload_difference_bound(&all, bucket, bucket + 1);
+    }
+    differences->dtype = dtype;
+    differences->lost_early_bases = true;
+    return cache_memory_reserve(&differences->cache, &round->context->caches, bytes, status);
+}
+
+bool differences_reserve(struct round *round)
+{
+    struct differences *differences = &round->differences;
+    struct cache_pool *caches = &round->context->caches;
+    if (round_plan(round)->goal != WIRE__GOAL__GOAL_STEP || round_layout(round)->bucket_count == 0)
+        return true;
+    const struct session *member = find_remote_member(round);
+    bool is_needed =
+        member &&
+        (difference_trials_choose(&differences->trials) ||
+         (differences->cache.memory && difference_trials_are_timing(&differences->trials)));
+    if (!is_needed || member->dtypes.weight != differences->dtype)
+        cache_memory_release(&differences->cache, caches);
+    if (!is_needed || has_slots(differences))
+        return true;
+
+    struct status shortage;
+    if ((differences->cache.memory || make_slots(round, member->dtypes.weight, &shortage)) &&
+        cache_memory_back_slice(&differences->cache, caches, &shortage))
+        return has_slots(differences);
+    if (!differences->lacks_memory)
+        log_line(
+            &round->context->setup.log, LOG_WARNING,
+            "weights go whole while there is no room for their differences, which is slower on "
+            "a slow network: %s",
+            shortage.message);
+    differences->lacks_memory = true;
+    return true;
+}
+
+/* ---- Applying */
+
+static struct payload_layout applied_layout(const struct round *round)
+{
+    return (struct payload_layout){.shard = round_layout(round),
+                                   .present = round->applied_tensors,
+                                   .dtype = round->differences.dtype};
+}
+
+/* Times the weights from now until every remote member has acknowledged them. */
+static void begin_trial(struct round *round)
+{
+    struct differences *differences = &round->differences;
+    struct payload_layout layout = applied_layout(round);
+    layout.dtype = find_remote_member(round)->dtypes.weight;
+    differences->timed_bytes = payload_layout_bytes(&layout, 0, layout.shard->bucket_count);
+    differences->timed_from_ms = round->context->now_ms;
+    for (size_t i = 0; i < round->count; i++) {
+        struct session *session = round->contributions[i].session;
+        session->cursor.acknowledge |= is_remote(round, session);
+    }
+}
+
+bool differences_begin(struct round *round, enum early_outcome early)
+{
+    struct differences *differences = &round->differences;
+    differences->end = 0;
+    differences->saved_ranges = 0;
+    differences->timed_bytes = 0;
+    if (round_plan(round)->goal != WIRE__GOAL__GOAL_STEP || !find_remote_member(round) ||
+        round_layout(round)->bucket_count == 0)
+        return false;
+
+    for (size_t i = 0; i < round->count; i++) {
+        struct session *session = round->contributions[i].session;
+        struct weight_cursor *cursor = &session->cursor;
+        cursor->differences = wants_differences(round, session) && has_slots(differences) &&
+                              session->dtypes.weight == differences->dtype;
+        cursor->acknowledge = cursor->differences || round->contributions[i].has_early_differences;
+        if (cursor->differences && differences->end < cursor->end)
+            differences->end = cursor->end;
+        if (session->whole_steps > 0)
+            session->whole_steps--;
+    }
+    for (size_t bucket = 0; bucket < differences->end; bucket++)
+        differences->slots[bucket].encoded_bytes = 0;
+
+    bool is_timing = difference_trials_are_timing(&differences->trials);
+    bool is_as_chosen = difference_trials_choose(&differences->trials) == (differences->end > 0);
+    bool corrects = early == EARLY_WEIGHTS_CLOSE && !is_timing && differences->end > 0 &&
+                    have_all_early_weights(round);
+    if (is_timing && is_as_chosen && early != EARLY_WEIGHTS_RIGHT)
+        begin_trial(round);
+    difference_trials_count(&differences->trials);
+    if (corrects)
+        differences->saved_ranges = round_layout(round)->range_count;
+    differences->lost_early_bases = false;
+    return corrects;
+}
+
+void differences_save_bases(struct round *round, size_t end)
+{
+    struct differences *differences = &round->differences;
+    struct payload_layout layout = applied_layout(round);
+    if (end > layout.shard->buckets[differences->end])
+        end = layout.shard->buckets[differences->end];
+    if (differences->saved_ranges >= end || !has_slots(differences))
+        return;
+    batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
+    for (; differences->saved_ranges < end; differences->saved_ranges++) {
+        const struct tensor_range *range = &layout.shard->ranges[differences->saved_ranges];
+        if (differences->saved_ranges == layout.shard->buckets[range->bucket])
+            differences->saved_bytes = 0;
+        if (!payload_layout_has(&layout, range))
+            continue;
+        struct operand base = {slot_memory(differences, range->bucket) + differences->saved_bytes,
+                               payload_layout_dtype(&layout, range), false};
+        differences->saved_bytes += range->count * dtype_bytes(base.dtype);
+        /* A task with no source writes zeros. Trainers that step a tensor themselves have already
+         * made the same change to it as the lowest rank, whose weights the round is about to take.
+         */
+        batch_add(round->batch, range->count);
+        if (payload_difference_has_base(&layout, range)) {
+            if (plan_takes_weights(round_plan(round), layout.shard->model, range->tensor))
+                round_add_sources(round, range, 0, round->count);
+            else
+                batch_source(round->batch, param_store_master(round->params, range));
+        }
+        batch_sink(round->batch, base);
+    }
+    batch_end(round->batch);
+}
+
+/* ---- Sending */
+
+/* Replaces a bucket's base with its difference, unless that has been done. Returns false if it
+ * cannot. A device that has broken is left for the round to report. */
+static bool encode_slot(struct round *round, size_t bucket)
+{
+    struct differences *differences = &round->differences;
+    struct difference_slot *slot = &differences->slots[bucket];
+    if (slot->encoded_bytes > 0)
+        return true;
+    struct payload_layout layout = applied_layout(round);
+    struct payload_sender masters = {.layout = &layout,
+                                     .origin = param_store_master_origin(round->params)};
+    struct pending_payload values = batch_pack(round->batch, &masters, bucket, bucket + 1);
+    struct status ignored;
+    unsigned char *memory = slot_memory(differences, bucket);
+    if (values.buffer && device_wait(round->params->device, values.mark, &ignored))
+        slot->encoded_bytes =
+            payload_difference_encode(&round->context->codec, &layout, bucket, bucket + 1, memory,
+                                      memory, values.buffer->bytes);
+    pending_payload_cancel(&values, round->params->device);
+    return slot->encoded_bytes > 0;
+}
+
+/* Returns where a run of buckets from `first` ends, by `limit`, in which the member carries all or
+ * none of those that have anything for it, and says which. Of a bucket that it does not carry for
+ * its team, a member gets only the buffers, and so cannot use the difference. */
+static size_t find_run(const struct payload_layout *layout, size_t first, size_t limit,
+                       bool *is_carried)
+{
+    bool is_empty = true;
+    *is_carried = false;
+    for (; first < limit; first++) {
+        if (payload_layout_bytes(layout, first, first + 1) == 0)
+            continue;
+        if (!is_empty && payload_layout_carries(layout, first) != *is_carried)
+            break;
+        *is_carried = payload_layout_carries(layout, first);
+        is_empty = false;
+    }
+    return first;
+}
+
+/* Sends as many of the member's next buckets, up to `limit`, as make one message of differences.
+ * Returns false, having sent nothing, if memory is short. */
+static bool send_encoded(struct round *round, struct session *session, size_t limit,
+                         uint64_t *sent_bytes)
+{
+    const struct differences *differences = &round->differences;
+    struct payload_layout layout = session_cursor_layout(session);
+    size_t first = session->cursor.next;
+    size_t end = first;
+    uint64_t bytes = 0;
+    for (; end < limit; end++) {
+        if (payload_layout_bytes(&layout, end, end + 1) == 0)
+            continue;
+        if (!encode_slot(round, end))
+            return false;
+        size_t more = differences->slots[end].encoded_bytes;
+        if (bytes > 0 && bytes + more > payload_layout_fusion_bytes(&layout))
+            break;
+        bytes += more;
+    }
+
+    struct counted_buffer *buffer = counted_buffer_new(bytes);
+    if (!buffer)
+        return false;
+    struct iovec part = {buffer->bytes, 0};
+    for (size_t bucket = first; bucket < end; bucket++) {
+        if (payload_layout_bytes(&layout, bucket, bucket + 1) == 0)
+            continue;
+        size_t more = differences->slots[bucket].encoded_bytes;
+        memcpy(buffer->bytes + part.iov_len, slot_memory(differences, bucket), more);
+        part.iov_len += more;
+    }
+    Wire__Weights weights = session_advance_cursor(session, end);
+    weights.differences = true;
+    frame_send(session->link, session->cursor.round_id, &weights.base,
+               &(struct payload){&part, 1, bytes, &buffer->refcount});
+    refcount_release(&buffer->refcount);
+    *sent_bytes += bytes;
+    return true;
+}
+
+bool differences_send(struct round *round, struct session *session, bool *sent,
+                      uint64_t *sent_bytes, struct status *status)
+{
+    struct weight_cursor *cursor = &session->cursor;
+    size_t first = cursor->next;
+    size_t limit = round_final_buckets(round);
+    if (limit > cursor->end)
+        limit = cursor->end;
+    if (first >= limit || !link_has_room(session->link))
+        return true;
+
+    struct payload_layout layout = session_cursor_layout(session);
+    if (cursor->differences && has_slots(&round->differences)) {
+        /* The largest whole message bounds the work of one poll, at both ends. */
+        struct payload_layout largest = layout;
+        largest.fusion_bytes = MAX_FUSION_KIB << 10;
+        bool is_carried;
+        limit = find_run(&layout, first, payload_layout_message_end(&largest, first, limit),
+                         &is_carried);
+        if (is_carried && send_encoded(round, session, limit, sent_bytes)) {
+            *sent = true;
+            return true;
+        }
+        /* An encoding that failed may have spoilt a base. */
+        if (is_carried)
+            cache_memory_release(&round->differences.cache, &round->context->caches);
+    }
+    *sent = true;
+    bool ok = session_send_weights(session, round->batch, limit, status);
+    *sent_bytes += payload_layout_bytes(&layout, first, cursor->next);
+    return ok;
+}
+
+/* ---- Acknowledgements */
+
+/* Has the member sent whole weights from `first_bucket` on. One refusal may be chance, such as an
+ * edit of the weights. A member that refuses again holds other weights as a rule. */
+static void on_refusal(struct round *round, struct session *session, size_t first_bucket)
+{
+    session->cursor.differences = false;
+    session->cursor.next = first_bucket;
+    session->cursor.end = round_layout(round)->bucket_count;
+    session->whole_steps = (1U << session->refusals) - 1;
+    if (session->refusals < MAX_REFUSALS_COUNTED)
+        session->refusals++;
+    round->context->counts.refused_differences++;
+    round->differences.timed_bytes = 0;
+}
+
+bool differences_on_acknowledgement(struct round *round, struct session *session,
+                                    const Wire__Frame *frame, struct status *status)
+{
+    struct differences *differences = &round->differences;
+    struct weight_cursor *cursor = &session->cursor;
+    const Wire__Acknowledgement *acknowledgement = frame->acknowledgement;
+    if (!cursor->acknowledge || session_is_sending(session) ||
+        !round_id_equal(frame_round_id(frame), cursor->round_id) ||
+        acknowledgement->first_bucket > cursor->end)
+        return fail_unexpected(status, frame, "unasked, or for weights that were not sent");
+    cursor->acknowledge = false;
+    if (acknowledgement->refused)
+        on_refusal(round, session, acknowledgement->first_bucket);
+    else if (cursor->differences)
+        session->refusals = 0;
+
+    for (size_t i = 0; i < round->count; i++)
+        if (round->contributions[i].session->cursor.acknowledge)
+            return true;
+    difference_trials_record(&differences->trials, differences->trials.phase,
+                             round->context->now_ms - differences->timed_from_ms,
+                             differences->timed_bytes);
+    differences->timed_bytes = 0;
+    return true;
+}
