@@ -1,5 +1,5 @@
 add_library(stepwell_bench_support OBJECT native/support.c)
-foreach(program kernel sockets trainer)
+foreach(program kernel sockets switch trainer)
   add_executable(stepwell-bench-${program} native/${program}.c)
   target_link_libraries(stepwell-bench-${program} PRIVATE stepwell_bench_support)
 endforeach()

@@ -18,6 +18,7 @@ from bench.trial import Trial, TrialRunner, format_settings, prepare_trials
 from bench.workload import Workload
 
 PEERS = [name for name, system in SYSTEMS.items() if system.role == "peer"]
+FINALISTS = ["stepwell", "stepwell-whole", "floor"]  # beside the fastest peers
 COLUMNS = [
     "System",
     "Step, ms",
@@ -25,7 +26,7 @@ COLUMNS = [
     "Speed against fastest peer",
     "Optimizer state in a trainer, MiB",
     "All processes' memory, MiB",
-    "Largest weight error",
+    "Weight error",
     "Settings",
 ]
 
@@ -51,7 +52,13 @@ class SystemResult:
 
     def run_heats(self, runner: TrialRunner) -> None:
         workload, title = runner.workload, self.system.tuned_as or self.system.title
-        key = (title, workload.model, workload.link_rate, workload.bf16)
+        key = (
+            title,
+            workload.model,
+            workload.link_rate,
+            workload.round_trip_seconds,
+            workload.bf16,
+        )
         candidates = (BEST_SETTINGS[key],) if key in BEST_SETTINGS else self.system.candidates
         try:
             trials = [runner.run(self.system, settings) for settings in candidates]
@@ -97,7 +104,7 @@ class Comparison:
 
     def run_final(self, programs: Path) -> None:
         workload = replace(self.workload, time_slices=self.workload.rounds)
-        finalists = [*self.rank(["stepwell", "floor"]), *self.rank(PEERS)[: workload.finalists]]
+        finalists = [*self.rank(FINALISTS), *self.rank(PEERS)[: workload.finalists]]
         with prepare_trials(workload, programs) as runner:
             trials = runner.run_interleaved(
                 [(each.system, each.trial.settings) for each in finalists]
@@ -117,17 +124,24 @@ class Comparison:
         ratio = peer.seconds / ours.seconds
         return [Verdict(measure, ratio, "over" if target == 1 else "at least", target)]
 
+    def check_bits(self) -> list[str]:
+        """Returns a failure unless all of Stepwell's heats ended on the same bits in every rank."""
+        ours = [each for each in self.results.values() if each.system.role == "stepwell"]
+        digests = {digest for each in ours for heat in each.heats for digest in heat.digests}
+        titles = "; ".join(each.system.title for each in ours)
+        return [f"These did not all end on the same bits: {titles}"] if len(digests) > 1 else []
+
     def tabulate(self, note: str, verdicts: list[Verdict]) -> Section:
         workload, results = self.workload, self.results.values()
         rule = "Muon" if workload.muon else "AdamW"
-        place = "hosts of their own" if workload.link_rate else "the same machine"
+        place = "the trainers' hosts" if workload.link_rate else "the same machine"
         return Section(
             f"One {rule} step: {workload.describe()}. Stepwell's {workload.shards} shards are on "
             f"{place}. {note} The median step.",
             COLUMNS,
             [result.row(self.fastest(PEERS)) for result in results],
             {result.system.title: result.measurements() for result in results},
-            [result.failure for result in results if result.failure],
+            [result.failure for result in results if result.failure] + self.check_bits(),
             verdicts,
         )
 

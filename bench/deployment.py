@@ -43,7 +43,7 @@ class Trainer:
         loss.backward()
         backward_end = time.monotonic()
         if self.workload.clipped:
-            self.setup.clip(self.workload.max_norm)
+            self.setup.clip(self.workload.model.max_norm)
         for optimizer in self.setup.optimizers:
             optimizer.step()
         return Step(backward_start, backward_end, time.monotonic())
@@ -97,7 +97,8 @@ class Deployment:
             store = f"file://{self.folder}/store"
             distributed.init_process_group("gloo", store, rank=rank, world_size=trainers)
         wire = {"bf16": True} if self.workload.bf16 else {}
-        return self.system.set_up(self.workload.model.build(), **wire, **settings)
+        model = self.workload.model
+        return self.system.set_up(model.build(), model.adamw, **wire, **settings)
 
 
 @contextlib.contextmanager
@@ -108,12 +109,13 @@ def deploy(
     shard_count = workload.shards if system.role == "stepwell" else 0
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
-        hosts = stack.enter_context(make_hosts(trainers + shard_count, workload.link_rate))
+        count = trainers + shard_count if system.own_hosts else max(trainers, shard_count)
+        hosts = stack.enter_context(
+            make_hosts(count, programs, workload.link_rate, workload.round_trip_seconds)
+        )
         shards = Shards("", [])
         if shard_count:
-            shard_hosts = hosts[:shard_count] if system.colocated else hosts[trainers:]
-            pinned = workload.tuning if workload.link_rate or system.grpc else None
-            shards = stack.enter_context(
-                start_shards(programs, shard_hosts, *shard_flags, pinned=pinned)
-            )
+            shard_hosts = hosts[trainers:] if system.own_hosts else hosts[:shard_count]
+            flags = (*system.shard_flags, *shard_flags)
+            shards = stack.enter_context(start_shards(programs, shard_hosts, *flags))
         yield Deployment(workload, system, hosts[:trainers], shards, folder)

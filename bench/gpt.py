@@ -1,4 +1,10 @@
-"""A real GPT-2, with its output tied to its embedding, that learns random tokens."""
+"""A real GPT-2, with its output tied to its embedding, that learns random tokens or real text."""
+
+import functools
+import re
+from collections import Counter
+from pydoc_data.topics import topics
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +23,33 @@ class Gpt(GptShapes):
 
     def batch(self, rank: int, step: int) -> Tensor:
         return torch.randint(self.vocabulary, (1, TOKENS + 1), generator=seeded(rank, step))
+
+
+class TextGpt(GptShapes):
+    """Learns the words of Python's manual from scratch, by the usual recipe."""
+
+    adamw: ClassVar[dict[str, Any]] = {"lr": 3e-4}
+
+    @property
+    def max_norm(self) -> float:
+        return 1.0
+
+    def build(self) -> nn.Module:
+        torch.manual_seed(0)
+        return Transformer(self, reduction="mean")
+
+    def batch(self, rank: int, step: int) -> Tensor:
+        text = read_manual(self.vocabulary)
+        first = int(torch.randint(len(text) - TOKENS, (), generator=seeded(rank, step)))
+        return text[None, first : first + TOKENS + 1]
+
+
+@functools.cache
+def read_manual(vocabulary: int) -> Tensor:
+    """Returns the manual's words and punctuation as tokens. The rarest may share the last token."""
+    words = re.findall(r"\w+|\S", " ".join(topics.values()))
+    ranks = {word: rank for rank, (word, _) in enumerate(Counter(words).most_common())}
+    return torch.tensor([ranks[word] for word in words]).clamp(max=vocabulary - 1)
 
 
 class Layer(nn.Module):
@@ -38,16 +71,17 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Sequential):
-    def __init__(self, size: GptShapes) -> None:
+    def __init__(self, size: GptShapes, reduction: str = "none") -> None:
         super().__init__(*(Layer(size.width) for _ in range(size.layers)), nn.LayerNorm(size.width))
+        self.reduction = reduction
         self.tokens = nn.Parameter(0.02 * torch.randn(size.vocabulary, size.width))
         self.positions = nn.Parameter(0.02 * torch.randn(size.context, size.width))
 
     def forward(self, batch: Tensor) -> Tensor:
-        """Returns each token's loss. Their sum has gradients large enough for the weight check to
-        notice a wrong step."""
+        """Returns the loss. Unreduced, its sum has gradients large enough for the weight check to
+        notice a wrong step under an epsilon of 1."""
         hidden = functional.embedding(batch[:, :-1], self.tokens) + self.positions[:TOKENS]
         for layer in self:
             hidden = layer(hidden)
         scores = functional.linear(hidden, self.tokens).flatten(0, 1)
-        return functional.cross_entropy(scores, batch[:, 1:].flatten(), reduction="none")
+        return functional.cross_entropy(scores, batch[:, 1:].flatten(), reduction=self.reduction)

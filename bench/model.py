@@ -6,18 +6,26 @@ which drops, misplaces or delays anything ends at other weights.
 """
 
 import abc
+import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 Shape = tuple[int, ...]
 
+# With its usual epsilon Adam ignores the gradient's scale, and a sum would pass for a mean. An
+# epsilon as large as the gradients takes no longer. Powers of two make the decay factor exact in
+# every system.
+ADAMW: dict[str, Any] = {"lr": 2**-10, "weight_decay": 2**-3, "eps": 1.0}
+
 
 class Model(abc.ABC):
     """Describes a module and its data. The sum of the module's output is the loss."""
+
+    adamw: ClassVar[dict[str, Any]] = ADAMW
 
     @abc.abstractmethod
     def blocks(self) -> list[list[Shape]]: ...
@@ -33,6 +41,11 @@ class Model(abc.ABC):
     @property
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes))
+
+    @property
+    def max_norm(self) -> float:
+        """The limit of a clip, which is a third to a half of the mean gradient's norm."""
+        return math.sqrt(self.parameters) / 4
 
     def build(self) -> nn.Module:
         """Returns the module, with the same initial weights in every process."""
@@ -63,6 +76,24 @@ class GptShapes(Model):
 
     def shrink(self) -> Model:
         return replace(self, layers=2, width=64, vocabulary=256, context=256)
+
+
+class NoisyGptShapes(GptShapes):
+    """GPT-2's tensors, whose changes compress no better than those of a GPT that is trained from
+    scratch. Each weight is drawn by itself from N(0, 0.02), each element of a gradient has new noise
+    for each rank and step, and a step moves the weights further than Adam does at a rate of 3e-4.
+    """
+
+    adamw: ClassVar[dict[str, Any]] = ADAMW | {"lr": 2**-9}
+
+    def build(self) -> nn.Module:
+        return NoisyModule(self.blocks())
+
+    def batch(self, rank: int, step: int) -> Tensor:
+        """Returns a number for each parameter. Drawing them afresh would take longer than a step,
+        so they are cut from a longer sequence at a random place."""
+        first = int(torch.randint(self.parameters, (), generator=seeded(rank, step)))
+        return draw_noise(2 * self.parameters)[first : first + self.parameters]
 
 
 @dataclass(frozen=True)
@@ -111,4 +142,50 @@ class Block(nn.Module):
     def forward(self, activation: Tensor) -> Tensor:
         for weight in self.parameters(recurse=False):
             activation = SyntheticLayer.apply(activation, weight)
+        return activation
+
+
+@functools.cache
+def draw_noise(count: int) -> Tensor:
+    return torch.randn(count, generator=seeded(0, 0))
+
+
+class NoisyLayer(torch.autograd.Function):
+    """Stands in for a layer. The weight's gradient is the noise plus the weight's first row."""
+
+    @staticmethod
+    def forward(context: Any, activation: Tensor, weight: Tensor, noise: Tensor) -> Tensor:
+        context.noise = noise.view_as(weight)
+        context.row = weight.view(-1, weight.shape[-1])[0].clone()
+        return activation.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradients[0], context.noise + context.row, None
+
+
+class NoisyBlock(nn.Module):
+    def __init__(self, shapes: list[Shape], generator: torch.Generator) -> None:
+        super().__init__()
+        for index, shape in enumerate(shapes):
+            weight = 0.02 * torch.randn(shape, generator=generator)
+            self.register_parameter(f"weight{index}", nn.Parameter(weight))
+
+    def forward(self, activation: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the next activation, and the noise that is left for the later blocks."""
+        for weight in self.parameters(recurse=False):
+            activation = NoisyLayer.apply(activation, weight, noise[: weight.numel()])
+            noise = noise[weight.numel() :]
+        return activation, noise
+
+
+class NoisyModule(nn.Sequential):
+    def __init__(self, blocks: list[list[Shape]]) -> None:
+        generator = torch.Generator().manual_seed(0)
+        super().__init__(*(NoisyBlock(shapes, generator) for shapes in blocks))
+
+    def forward(self, noise: Tensor) -> Tensor:
+        activation = torch.zeros(())
+        for block in self:
+            activation, noise = block(activation, noise)
         return activation

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from bench.model import ADAMW
 from bench.network import LOOPBACK
 from bench.processes import (
     TrialError,
@@ -22,7 +23,7 @@ from bench.processes import (
 )
 from bench.reference import check_error, largest_error
 from bench.trial import step_seconds
-from bench.workload import ADAMW, Workload
+from bench.workload import Workload
 
 PERIOD = 1009  # as in bench/native/support.h
 
@@ -73,8 +74,7 @@ def run_native(
     sizes = (workload.model.parameters, workload.steps, len(workload.model.shapes))
     with contextlib.ExitStack() as stack:
         hosts = [LOOPBACK] * workload.shards
-        pinned = workload.tuning if transport == "grpc" else None
-        shards = stack.enter_context(start_shards(programs, hosts, pinned=pinned))
+        shards = stack.enter_context(start_shards(programs, hosts))
         job = os.environ | {
             "STEPWELL_ADDRESS": shards.address,
             "WORLD_SIZE": str(workload.trainers),

@@ -1,13 +1,16 @@
 """Hosts on one switch: a network namespace each, on a bridge, with tbf at both ends of each veth.
 
 All of it is inside a user namespace, so it needs no privilege and has no route to anywhere else.
+For links with a delay, a program takes the bridge's place, since many kernels lack netem.
 """
 
 import contextlib
 import ctypes
+import math
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from subprocess import PIPE
 
 # tbf counts whole Ethernet frames, and this much of each is TCP's payload.
@@ -75,23 +78,50 @@ def isolated_host() -> Iterator[Host]:
         yield host
 
 
-def connect_to_switch(host: Host, switch: Host, port: str, link_rate: float) -> None:
-    shape = f"root tbf rate {link_rate:.0f}bit {QUEUE}"
+def connect_to_switch(host: Host, switch: Host, number: int, bridge: str, link_rate: float) -> None:
+    """Gives the host a link to one of the switch's bridges. Its Ethernet address ends in `number`."""
+    port = f"port{number}"
     switch.configure(
         f"ip link add {port} type veth peer name {host.interface} netns {host.holder}",
-        f"ip link set {port} master {switch.interface} up",
-        f"tc qdisc add dev {port} {shape}",
+        f"ip link set {port} master {bridge} up",
     )
     host.configure(
         "ip link set lo up",
         f"ip address add {host.address}/24 dev {host.interface}",
-        f"ip link set {host.interface} up",
-        f"tc qdisc add dev {host.interface} {shape}",
+        f"ip link set {host.interface} address 02:00:00:00:00:{number:02x} up",
     )
+    if link_rate < math.inf:
+        shape = f"root tbf rate {link_rate:.0f}bit {QUEUE}"
+        switch.configure(f"tc qdisc add dev {port} {shape}")
+        host.configure(f"tc qdisc add dev {host.interface} {shape}")
 
 
 @contextlib.contextmanager
-def make_hosts(count: int, link_rate: float | None) -> Iterator[list[Host]]:
+def delaying_switch(
+    switch: Host, count: int, programs: Path, seconds: float
+) -> Iterator[list[str]]:
+    """Yields a bridge for each host. A frame takes `seconds` from one of them to another."""
+    program = [str(programs / "stepwell-bench-switch"), str(count), str(round(1e6 * seconds))]
+    with subprocess.Popen(
+        switch.command(*program), stdin=PIPE, stdout=PIPE, stderr=PIPE
+    ) as process:
+        assert process.stdout is not None
+        if not process.stdout.readline():
+            reason = process.communicate()[1].decode().strip()
+            raise OSError(f"links with a delay need /dev/net/tun: {reason}")
+        bridges = [f"bridge{number}" for number in range(1, count + 1)]
+        for number, bridge in enumerate(bridges, start=1):
+            switch.configure(
+                f"ip link add {bridge} up type bridge",
+                f"ip link set tap{number} master {bridge} up",
+            )
+        yield bridges
+
+
+@contextlib.contextmanager
+def make_hosts(
+    count: int, programs: Path, link_rate: float | None, round_trip_seconds: float = 0
+) -> Iterator[list[Host]]:
     """Yields `count` hosts. With no link rate, every host is this machine's loopback."""
     if link_rate is None:
         yield [LOOPBACK] * count
@@ -99,10 +129,15 @@ def make_hosts(count: int, link_rate: float | None) -> Iterator[list[Host]]:
     with contextlib.ExitStack() as stack:
         holder = stack.enter_context(keep_namespaces(["unshare", "--map-root-user", "--net"]))
         switch = Host("", "switch", holder)
-        switch.configure("ip link add switch type bridge", "ip link set switch up")
+        if round_trip_seconds:
+            delaying = delaying_switch(switch, count, programs, round_trip_seconds / 2)
+            bridges = stack.enter_context(delaying)
+        else:
+            switch.configure("ip link add switch up type bridge")
+            bridges = ["switch"] * count
         hosts = []
-        for number in range(1, count + 1):
+        for number, bridge in enumerate(bridges, start=1):
             holder = stack.enter_context(keep_namespaces(switch.command("unshare", "--net")))
             hosts.append(Host(f"192.0.2.{number}", "eth0", holder))
-            connect_to_switch(hosts[-1], switch, f"port{number}", link_rate)
+            connect_to_switch(hosts[-1], switch, number, bridge, link_rate)
         yield hosts

@@ -12,8 +12,9 @@ import subprocess
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from multiprocessing.connection import Connection
 from pathlib import Path
 from subprocess import PIPE
@@ -24,19 +25,32 @@ import torch._dynamo  # or else each worker's first optimizer would import it
 from bench.network import LOOPBACK, Host
 
 TRIAL_TIMEOUT_SECONDS = 600
+METRICS_PORT = 9470
 FORK = multiprocessing.get_context("fork")
 
 Result = TypeVar("Result")
 
 
 class TrialError(Exception):
-    """A system crashed, hung, could not start or gave a wrong worker_main."""
+    """A system crashed, hung, could not start or gave a wrong result."""
 
 
 @dataclass(frozen=True)
 class Shards:
     address: str  # the lead's
     pids: list[int]
+    metrics: tuple[str, ...] = ()  # the addresses of their metrics, if they are on links
+
+    def count(self, sample: str) -> float:
+        """Returns the sum of a metric's samples whose lines start so. The caller must be on one of
+        the same links."""
+        total = 0.0
+        for address in self.metrics:
+            with contextlib.closing(HTTPConnection(address, timeout=60)) as connection:
+                connection.request("GET", "/metrics")
+                lines = connection.getresponse().read().decode().splitlines()
+            total += sum(float(line.split()[-1]) for line in lines if line.startswith(sample))
+        return total
 
 
 @contextlib.contextmanager
@@ -123,31 +137,30 @@ def start_shards(
     hosts: list[Host],
     *flags: str,
     device: str = "cpu",
-    pinned: Mapping[str, str] | None = None,
 ) -> Iterator[Shards]:
-    """Starts a shard on each host, and divides the cores among them.
-
-    `pinned` holds variables for the shards, which the user's own environment overrides.
-    """
-    variables = {**(pinned or {}), **os.environ}
+    """Starts a shard on each host, and divides the cores among them."""
     threads = max(1, len(os.sched_getaffinity(0)) // len(hosts))
     server = [str(programs / "stepwell-server"), f"--shards={len(hosts)}", f"--device={device}"]
     server += [f"--threads={threads}", *flags]
+    metrics: tuple[str, ...] = ()
     if LOOPBACK not in hosts:
         server.append("--insecure")
+        metrics = tuple(f"{host.address}:{METRICS_PORT}" for host in hosts)
     with tempfile.TemporaryFile("a+") as log, contextlib.ExitStack() as stack:
         addresses: list[str] = []
         pids = []
         try:
             for index, host in enumerate(hosts):
                 own = [f"--shard={index}", f"--listen={host.address}:0"]
+                if metrics:
+                    own.append(f"--metrics-listen={metrics[index]}")
                 if index > 0:
                     own.append(f"--lead={addresses[0]}")
                 command = host.command(*server, *own)
-                shard = stack.enter_context(running(command, stderr=log, env=variables))
+                shard = stack.enter_context(running(command, stderr=log))
                 addresses.append(first_line(shard, f"shard {index}").removeprefix("listening on "))
                 pids.append(shard.pid)
-            yield Shards(addresses[0], pids)
+            yield Shards(addresses[0], pids, metrics)
         except TrialError as error:
             log.seek(0)
             raise TrialError(f"{error}\nThe shards' log:\n{log.read()}") from error

@@ -15,7 +15,17 @@ from typing import Literal
 import torch
 
 # The other columns hold figures, and align right.
-TEXT_COLUMNS = {"Work", "System", "Settings", "Device", "Measure", "Beside", "Target", "Result"}
+TEXT_COLUMNS = {
+    "Work",
+    "Read",
+    "System",
+    "Settings",
+    "Device",
+    "Measure",
+    "Beside",
+    "Target",
+    "Result",
+}
 VERDICT_COLUMNS = ["Measure", "Figure", "Target", "Result"]
 
 

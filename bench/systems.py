@@ -20,7 +20,6 @@ from torch.optim import AdamW, Optimizer
 
 import stepwell
 from bench.muon import MUON, Float32Muon, split_parameters
-from bench.workload import ADAMW
 
 Settings = dict[str, Any]
 
@@ -45,19 +44,21 @@ class TrainingSetup:
 class System:
     title: str
     role: Literal["stepwell", "peer", "floor"]
-    # It takes the model, and one of the candidates as keywords.
+    # It takes the model and AdamW's options, and one of the candidates as keywords.
     set_up: Callable[..., TrainingSetup]
     candidates: tuple[Settings, ...] = ({},)
     # If the system with this title has run, its best settings are used and no others are tried.
     tuned_as: str | None = None
-    grpc: bool = False  # whether it uses gRPC even on one machine
-    colocated: bool = False  # on links, whether the shards share the trainers' hosts
+    own_hosts: bool = False  # on links, the shards have hosts of their own, and not the trainers'
+    shard_flags: tuple[str, ...] = ()
 
 
-def set_up_stepwell(model: nn.Module, bf16: bool = False, **settings: Any) -> TrainingSetup:
+def set_up_stepwell(
+    model: nn.Module, adamw: Settings, bf16: bool = False, **settings: Any
+) -> TrainingSetup:
     if bf16:
         settings |= {"gradient_dtype": torch.bfloat16, "weight_dtype": torch.bfloat16}
-    optimizer = stepwell.ShardedOptimizer(model, AdamW(model.parameters(), **ADAMW), **settings)
+    optimizer = stepwell.ShardedOptimizer(model, AdamW(model.parameters(), **adamw), **settings)
     return TrainingSetup(model, [optimizer], [optimizer.state.held])
 
 
@@ -70,76 +71,79 @@ def replicate(model: nn.Module, bf16: bool = False, **settings: Any) -> nn.Modul
     return replica
 
 
-def set_up_ddp(model: nn.Module, **settings: Any) -> TrainingSetup:
-    optimizer = AdamW(model.parameters(), fused=True, **ADAMW)
+def set_up_ddp(model: nn.Module, adamw: Settings, **settings: Any) -> TrainingSetup:
+    optimizer = AdamW(model.parameters(), fused=True, **adamw)
     return TrainingSetup(replicate(model, **settings), [optimizer], [optimizer.state])
 
 
-def set_up_zero(model: nn.Module, **settings: Any) -> TrainingSetup:
+def set_up_zero(model: nn.Module, adamw: Settings, **settings: Any) -> TrainingSetup:
     # overlap_with_ddp is left off: it needs NCCL, and drops the first steps' updates.
     replica = replicate(model, **settings)
     optimizer = ZeroRedundancyOptimizer(
-        model.parameters(), AdamW, parameters_as_bucket_view=True, fused=True, **ADAMW
+        model.parameters(), AdamW, parameters_as_bucket_view=True, fused=True, **adamw
     )
     return TrainingSetup(replica, [optimizer], [optimizer.optim.state])
 
 
-def set_up_oss(model: nn.Module, **settings: Any) -> TrainingSetup:
+def set_up_oss(model: nn.Module, adamw: Settings, **settings: Any) -> TrainingSetup:
     # Imported here, so that every other system and work runs without it.
     from fairscale.nn.data_parallel import ShardedDataParallel  # type: ignore[import-untyped]
     from fairscale.optim import OSS  # type: ignore[import-untyped]
 
-    optimizer = OSS(list(model.parameters()), AdamW, fused=True, **ADAMW)
+    optimizer = OSS(list(model.parameters()), AdamW, fused=True, **adamw)
     sharded = ShardedDataParallel(
         model, optimizer, broadcast_buffers=False, auto_refresh_trainable=False, **settings
     )
     return TrainingSetup(sharded, [optimizer], [optimizer.optim.state], optimizer.clip_grad_norm)
 
 
-def set_up_fsdp2(model: nn.Module, shard_each_block: bool) -> TrainingSetup:
+def set_up_fsdp2(model: nn.Module, adamw: Settings, shard_each_block: bool) -> TrainingSetup:
     # Keeping the weights from forward to backward saves a second all-gather.
     mesh = init_device_mesh("cpu", (get_world_size(),))
     for module in [*model.children(), model] if shard_each_block else [model]:
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
-    optimizer = AdamW(model.parameters(), fused=True, **ADAMW)
+    optimizer = AdamW(model.parameters(), fused=True, **adamw)
     return TrainingSetup(model, [optimizer], [optimizer.state])
 
 
-def set_up_floor(model: nn.Module) -> TrainingSetup:
+def set_up_floor(model: nn.Module, _adamw: Settings) -> TrainingSetup:
     """Forward and backward alone: the part of every other row that no system can save."""
     return TrainingSetup(model, [], [])
 
 
-def set_up_stepwell_muon(model: nn.Module) -> TrainingSetup:
+def set_up_stepwell_muon(model: nn.Module, adamw: Settings) -> TrainingSetup:
     matrices, rest = split_parameters(model)
-    optimizers = [torch.optim.Muon(matrices, **MUON), AdamW(rest, **ADAMW)]
+    optimizers = [torch.optim.Muon(matrices, **MUON), AdamW(rest, **adamw)]
     optimizer = stepwell.ShardedOptimizer(model, optimizers)
     return TrainingSetup(model, [optimizer], [optimizer.state.held])
 
 
-def set_up_ddp_muon(model: nn.Module, **settings: Any) -> TrainingSetup:
+def set_up_ddp_muon(model: nn.Module, adamw: Settings, **settings: Any) -> TrainingSetup:
     matrices, rest = split_parameters(model)
-    optimizers = [Float32Muon(matrices, **MUON), AdamW(rest, fused=True, **ADAMW)]
+    optimizers = [Float32Muon(matrices, **MUON), AdamW(rest, fused=True, **adamw)]
     return TrainingSetup(replicate(model, **settings), optimizers, [o.state for o in optimizers])
 
 
-def set_up_zero_muon(model: nn.Module, **settings: Any) -> TrainingSetup:
+def set_up_zero_muon(model: nn.Module, adamw: Settings, **settings: Any) -> TrainingSetup:
     replica = replicate(model, **settings)
     matrices, rest = split_parameters(model)
     muon = ZeroRedundancyOptimizer(matrices, Float32Muon, parameters_as_bucket_view=True, **MUON)
-    adamw = ZeroRedundancyOptimizer(
-        rest, AdamW, parameters_as_bucket_view=True, fused=True, **ADAMW
+    others = ZeroRedundancyOptimizer(
+        rest, AdamW, parameters_as_bucket_view=True, fused=True, **adamw
     )
-    return TrainingSetup(replica, [muon, adamw], [muon.optim.state, adamw.optim.state])
+    return TrainingSetup(replica, [muon, others], [muon.optim.state, others.optim.state])
 
 
 SYSTEMS = {
     "stepwell": System("Stepwell", "stepwell", set_up_stepwell),
     "stepwell-grpc": System(
-        "Stepwell, gRPC", "stepwell", set_up_stepwell, ({"transport": "grpc"},), grpc=True
+        "Stepwell, gRPC", "stepwell", set_up_stepwell, ({"transport": "grpc"},)
     ),
-    "stepwell-colocated": System(
-        "Stepwell, co-located", "stepwell", set_up_stepwell, colocated=True
+    "stepwell-own-hosts": System(
+        "Stepwell, shards on their own hosts", "stepwell", set_up_stepwell, own_hosts=True
+    ),
+    "stepwell-whole": System(
+        "Stepwell, no differences", "stepwell", set_up_stepwell, shard_flags=("--differences=off",)
     ),
     "ddp": System(
         "DDP",

@@ -1,6 +1,7 @@
 """A trial: one system, at one setting, trains from the start in new processes, and is checked."""
 
 import contextlib
+import hashlib
 import itertools
 import math
 import os
@@ -16,12 +17,14 @@ from torch.distributed.tensor import DTensor
 
 import stepwell
 from bench.deployment import Step, Trainer, deploy
-from bench.processes import proportional_bytes, run_in_worker, run_workers, scratch_folder
-from bench.reference import check_error, largest_error, reference_weights, tolerance_for
+from bench.processes import Shards, proportional_bytes, run_in_worker, run_workers, scratch_folder
+from bench.reference import check_error, error_for, largest_error, reference_weights, tolerance_for
 from bench.report import milliseconds, progress
 from bench.round_robin import Slot, make_slots
 from bench.systems import Settings, System, TrainingSetup
 from bench.workload import Workload
+
+SENT_BY_GRPC = 'stepwell_sent_bytes_total{transport="grpc"}'
 
 
 class TrainerResult(NamedTuple):
@@ -31,6 +34,8 @@ class TrainerResult(NamedTuple):
     state_bytes: int
     memory_bytes: int
     error: float
+    digest: str
+    sent_bytes: float  # of weights, by the shards over links, after the warm-up; 0 but in rank 0
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Trial:
     state_bytes: int  # in the trainer that has most
     memory_bytes: int  # of all trainers and shards
     error: float
+    digests: list[str]  # of the ranks' last weights, each once
+    weight_share: float  # the bytes of weights that crossed links, over their whole size
 
     @property
     def seconds(self) -> float:
@@ -67,23 +74,28 @@ def state_bytes(setup: TrainingSetup) -> int:
     return sum((each.to_local() if isinstance(each, DTensor) else each).nbytes for each in tensors)
 
 
-def weight_error(trainer: Trainer, reference: Path) -> float:
+def check_weights(trainer: Trainer, reference: Path) -> tuple[float, str]:
+    """Returns the error of the trainer's weights, and a digest of their bits."""
     if not trainer.setup.optimizers:
-        return 0
+        return 0, ""
     optimizer, parameters = trainer.setup.optimizers[0], trainer.setup.model.parameters()
     if isinstance(optimizer, stepwell.ShardedOptimizer):
         # This waits for weights that `overlap_forward` left on their way.
         trainer.setup.model.state_dict()
-    weights = (each.full_tensor() if isinstance(each, DTensor) else each for each in parameters)
-    expected = torch.load(reference, mmap=True)
+    weights = [each.full_tensor() if isinstance(each, DTensor) else each for each in parameters]
+    digest = hashlib.sha256()
+    for weight in weights:
+        digest.update(weight.detach().numpy().data)
     if trainer.workload.bf16 and isinstance(optimizer, stepwell.ShardedOptimizer):
         # Rounding to bfloat16 would hide a whole step, so it is the masters that are judged.
         masters = [
             each for _, each in sorted(optimizer.state_dict()["stepwell"]["masters"].items())
         ]
-        rounded = (master.bfloat16() for master in masters)
-        return math.inf if largest_error(weights, rounded) else largest_error(masters, expected)
-    return largest_error(weights, expected)
+        if largest_error(weights, (master.bfloat16() for master in masters)):
+            return math.inf, digest.hexdigest()
+        weights = masters
+    expected = torch.load(reference, mmap=True)
+    return error_for(trainer.workload, weights, expected), digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -104,7 +116,7 @@ class TrialRunner:
             workers = []
             for (system, settings), slot in zip(entries, make_slots(len(entries)), strict=True):
                 deployment = stack.enter_context(deploy(self.workload, system, self.programs))
-                script = partial(self.train, slot, deployment.shards.pids)
+                script = partial(self.train, slot, deployment.shards)
                 workers.append(deployment.make_worker(script, settings))
             results = run_workers(lambda at: workers[at // ranks](at % ranks), len(workers) * ranks)
         return [
@@ -112,18 +124,28 @@ class TrialRunner:
             for index, entry in enumerate(entries)
         ]
 
-    def train(self, slot: Slot, shard_pids: list[int], trainer: Trainer) -> TrainerResult:
+    def train(self, slot: Slot, shards: Shards, trainer: Trainer) -> TrainerResult:
         time_slices = []
+        sent_bytes = []
         for steps in self.workload.schedule:
             with slot.acquired(trainer.rank, trainer.barrier):
                 batches = [self.workload.model.batch(trainer.rank, step) for step in steps]
                 time_slices.append(list(map(trainer.step, batches)))
+                trainer.barrier.wait()
+                sent_bytes.append(shards.count(SENT_BY_GRPC) if trainer.rank == 0 else 0)
         with slot.acquired(trainer.rank, trainer.barrier):
-            pids = [os.getpid(), *(shard_pids if trainer.rank == 0 else [])]
+            pids = [os.getpid(), *(shards.pids if trainer.rank == 0 else [])]
             memory_bytes = sum(map(proportional_bytes, pids))
             trainer.barrier.wait()  # the check takes memory, in the shards too
-            error = weight_error(trainer, self.reference)
-        return TrainerResult(time_slices[1:], state_bytes(trainer.setup), memory_bytes, error)
+            error, digest = check_weights(trainer, self.reference)
+        return TrainerResult(
+            time_slices[1:],
+            state_bytes(trainer.setup),
+            memory_bytes,
+            error,
+            digest,
+            sent_bytes[-1] - sent_bytes[0],
+        )
 
     def judge(self, system: System, settings: Settings, results: list[TrainerResult]) -> Trial:
         seconds: list[float] = []
@@ -131,6 +153,10 @@ class TrialRunner:
         for ranks in zip(*(each.time_slices for each in results), strict=True):
             seconds += step_seconds([step.end for step in steps] for steps in ranks)
             after_backward_seconds += map(after_backward, *(steps[1:] for steps in ranks))
+        workload = self.workload
+        # A trainer gets its own host's shard's weights through shared memory.
+        copies = workload.trainers - (0 if system.own_hosts else 1)
+        whole_bytes = copies * workload.wire_bytes * (workload.steps - workload.schedule[0].stop)
         trial = Trial(
             settings,
             seconds,
@@ -138,6 +164,8 @@ class TrialRunner:
             max(each.state_bytes for each in results),
             sum(each.memory_bytes for each in results),
             max(each.error for each in results),
+            sorted({each.digest for each in results}),
+            results[0].sent_bytes / whole_bytes,
         )
         progress(
             f"  {milliseconds(trial.seconds):>9} ms  {system.title}  {format_settings(settings)}"

@@ -3,15 +3,9 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from bench.model import GptShapes, Model
+from bench.model import GptShapes, Model, NoisyGptShapes
 from bench.network import crossing_seconds
-
-# With its usual epsilon Adam ignores the gradient's scale, and a sum would pass for a mean. An
-# epsilon as large as the gradients takes no longer. Powers of two make the decay factor exact in
-# every system.
-ADAMW: dict[str, Any] = {"lr": 2**-10, "weight_decay": 2**-3, "eps": 1.0}
 
 
 @dataclass(frozen=True)
@@ -26,11 +20,10 @@ class Workload:
     trainers: int = 2
     shards: int = 2
     link_rate: float | None = None  # bits a second, each way; None for one machine
+    round_trip_seconds: float = 0  # that the links add between any two hosts
     bf16: bool = False  # on the wire
     clipped: bool = False
     muon: bool = False  # for the layers' matrices, in place of AdamW
-    early: str = "none"  # what Stepwell sends early over gRPC
-    fusion_kib: int = 512
 
     @property
     def steps(self) -> int:
@@ -45,36 +38,34 @@ class Workload:
         return [range(first, end) for first, end in itertools.pairwise(edges)]
 
     @property
-    def max_norm(self) -> float:
-        """The clip's limit, which is about a third of the mean gradient's norm."""
-        return math.sqrt(self.model.parameters) / 4
-
-    @property
     def wire_bytes(self) -> int:
         return self.model.parameters * (2 if self.bf16 else 4)
 
-    @property
-    def tuning(self) -> dict[str, str]:
-        """Fixed settings for gRPC, since Stepwell's tuner needs more steps than a trial has."""
-        return {
-            "STEPWELL_EARLY": self.early,
-            "STEPWELL_FUSION_KIB": str(self.fusion_kib),
-            "STEPWELL_FUSION_WAIT": "0.005",
-        }
+    def floor_seconds(self, *, own_hosts: bool, weight_share: float = 1) -> float:
+        """Returns the time that the busiest link needs for the bytes of one of Stepwell's steps.
 
-    def floor_seconds(self, *, colocated: bool = False) -> float:
-        """Returns the time that the busiest link needs for the bytes of one of Stepwell's steps."""
+        `weight_share` is the bytes that the shards send, as a share of the whole weights.
+        """
         assert self.link_rate
         trainers, shards = self.trainers, self.shards
-        models = (shards + trainers - 2) / shards if colocated else max(1, trainers / shards)
-        # No weight is known before the norm is, so under a clip the two directions cannot overlap.
-        crossings = 2 if self.clipped else 1
-        return crossings * crossing_seconds(models * self.wire_bytes, self.link_rate)
+        if not own_hosts:
+            # A host sends gradients to the other shards, and weights to the other trainers.
+            models = (shards - 1 + (trainers - 1) * weight_share) / shards
+        elif self.clipped and weight_share <= 1:
+            models = max(1, trainers / shards) * (1 + weight_share)
+        else:
+            # Early weights cross while the gradients do, and any correction follows them.
+            models = max(1, trainers / shards) * max(1, weight_share)
+        return crossing_seconds(models * self.wire_bytes, self.link_rate)
 
     def describe(self) -> str:
         count = len(self.model.shapes)
         size = f"{self.model.parameters:,} parameters in {count:,} tensor{'s' * (count > 1)}"
         place = f"{self.link_rate / 1e6:,.0f} Mbit/s links" if self.link_rate else "one machine"
+        if self.link_rate == math.inf:
+            place = "links with no limit"
+        if self.round_trip_seconds:
+            place += f" with a round trip of {1e3 * self.round_trip_seconds:.0f} ms"
         return f"{size}, {self.trainers} trainers on {place}"
 
 
@@ -94,11 +85,10 @@ HOST_MUON = Workload(
 )
 # The links set the pace, so few steps are enough, and a comparison needs no final.
 LINKS = Workload(
-    GptShapes(layers=6, width=256, vocabulary=8192, context=1024),
-    timed_steps=5,
+    NoisyGptShapes(layers=6, width=256, vocabulary=8192, context=1024),
+    timed_steps=7,
     trainers=4,
     shards=4,
     link_rate=500e6,
-    early="both",
-    fusion_kib=128,
+    clipped=True,
 )

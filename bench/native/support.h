@@ -11,7 +11,7 @@
 
 #define MAX_STEPS 100000
 
-/* These must equal ADAMW in bench/workload.py. */
+/* These must equal ADAMW in bench/model.py. */
 #define LEARNING_RATE 0x1p-10F
 #define WEIGHT_DECAY 0x1p-3F
 #define EPSILON 1.0F

@@ -12,14 +12,14 @@ import torch
 from torch.optim import AdamW, Optimizer
 
 import stepwell
-from bench.model import Model
+from bench.model import ADAMW, Model
 from bench.muon import MUON, split_parameters
 from bench.network import LOOPBACK
 from bench.options import Options
 from bench.processes import TrialError, start_shards
 from bench.reference import TOLERANCE, largest_error
 from bench.report import Section, progress
-from bench.workload import ADAMW, HOST, TINY
+from bench.workload import HOST, TINY
 from bench.works.kernel import time_stepwell
 
 COLUMNS = ["Measure", "Stepwell", "Beside", "Theirs", "Ratio", "Target", "Result"]

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from bench.model import ADAMW
 from bench.options import Options
 from bench.processes import TRIAL_TIMEOUT_SECONDS, TrialError, run_in_worker
 from bench.reference import check_error, largest_error
 from bench.report import Section, Verdict, progress
-from bench.workload import ADAMW
 
 ELEMENTS = 2**26  # 1 GiB of weights, gradients and moments, which no cache holds
 THREADS = (1, 2)

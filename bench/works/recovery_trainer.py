@@ -18,7 +18,8 @@ from torch import distributed, nn
 from torch.optim import AdamW, Optimizer
 
 import stepwell
-from bench.workload import ADAMW, Workload
+from bench.model import ADAMW
+from bench.workload import Workload
 
 
 class Step(NamedTuple):

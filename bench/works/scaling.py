@@ -80,16 +80,17 @@ def run_growth(options: Options) -> Section:
 
 def run_shards(options: Options) -> Section:
     """Checks the model of docs/performance.md, which is the floor of the busiest link."""
-    workload = options.adjust(replace(LINKS, warmup_steps=2, timed_steps=3))
+    workload = options.adjust(replace(LINKS, bf16=True, warmup_steps=4, timed_steps=3))
     section = Section(
-        f"One AdamW step: {workload.describe()}, with each shard on a host of its own.",
+        f"One AdamW step: {workload.describe()}, with each shard on a host of its own. "
+        "Every step is clipped, and gradients and weights travel as bfloat16.",
         ["Shards", "Step, ms", "Predicted, ms"],
     )
     with prepare_trials(workload, options.programs) as runner:
         for count in SHARD_COUNTS:
             sized = replace(workload, shards=count)
-            trial = replace(runner, workload=sized).run(SYSTEMS["stepwell"], {})
-            predicted = sized.floor_seconds()
+            trial = replace(runner, workload=sized).run(SYSTEMS["stepwell-own-hosts"], {})
+            predicted = sized.floor_seconds(own_hosts=True, weight_share=trial.weight_share)
             section.rows.append([str(count), *map(milliseconds, (trial.seconds, predicted))])
             section.measurements[str(count)] = asdict(trial) | {"predicted_seconds": predicted}
             measure = f"shards={count}: time against the prediction"

@@ -245,7 +245,8 @@ static void run_trial(uint64_t seed)
 static void each_sample_goes_into_one_step_of_each_data_epoch(void **state)
 {
     (void)state;
-    for (uint64_t seed = 0; seed < 40; seed++)
+    /* Few seeds have a trainer miss a step, so the trials go on until one has. */
+    for (uint64_t seed = 0; seed < 40 || (missed_steps == 0 && seed < 400); seed++)
         run_trial(seed);
     assert_int_not_equal(kills, 0);
     assert_int_not_equal(rejoins, 0);

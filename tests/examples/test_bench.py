@@ -10,10 +10,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from bench.__main__ import ENVIRONMENT
+from bench.model import ADAMW
 from bench.muon import MUON, Float32Muon
 from bench.reference import TOLERANCE, largest_error, reference_weights, tolerance_for
 from bench.report import Verdict
-from bench.workload import ADAMW, LINKS, TINY
+from bench.workload import LINKS, TINY
 from bench.works import consolidate, gpu
 from bench.works.steps import GPT
 

@@ -7,7 +7,7 @@ import torch
 from torch import distributed, nn
 from torch.optim import AdamW, Optimizer
 
-from bench.workload import ADAMW
+from bench.model import ADAMW
 from bench.works.kills.task import Task
 
 

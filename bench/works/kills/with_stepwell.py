@@ -5,7 +5,7 @@ import contextlib
 from torch.optim import AdamW
 
 import stepwell
-from bench.workload import ADAMW
+from bench.model import ADAMW
 from bench.works.kills.task import Task
 
 

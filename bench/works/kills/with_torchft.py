@@ -11,7 +11,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.optim import AdamW
 from torchft.checkpointing.pg_transport import PGTransport  # type: ignore[import-not-found]
 
-from bench.workload import ADAMW
+from bench.model import ADAMW
 from bench.works.kills.task import Task
 
 # A replica that is not the dead one's neighbour in gloo's ring may learn of the death only by this.
