@@ -79,9 +79,11 @@ class GptShapes(Model):
 
 
 class NoisyGptShapes(GptShapes):
-    """GPT-2's tensors, whose changes compress no better than those of a GPT that is trained from
-    scratch. Each weight is drawn by itself from N(0, 0.02), each element of a gradient has new noise
-    for each rank and step, and a step moves the weights further than Adam does at a rate of 3e-4.
+    """GPT-2's tensors, whose changes compress no better than those of a GPT trained from scratch.
+
+    Each weight is drawn by itself from N(0, 0.02). Each element of a gradient has new noise for
+    each rank and step, and the gradient's norm varies as a real one does. A step moves the weights
+    further than Adam does at a rate of 3e-4.
     """
 
     adamw: ClassVar[dict[str, Any]] = ADAMW | {"lr": 2**-9}
@@ -151,17 +153,18 @@ def draw_noise(count: int) -> Tensor:
 
 
 class NoisyLayer(torch.autograd.Function):
-    """Stands in for a layer. The weight's gradient is the noise plus the weight's first row."""
+    """Stands in for a layer. The weight's gradient is its scaled noise plus its first row."""
 
     @staticmethod
-    def forward(context: Any, activation: Tensor, weight: Tensor, noise: Tensor) -> Tensor:
+    def forward(context: Any, scale: Tensor, weight: Tensor, noise: Tensor) -> Tensor:
+        context.scale = scale.item()
         context.noise = noise.view_as(weight)
         context.row = weight.view(-1, weight.shape[-1])[0].clone()
-        return activation.clone()
+        return scale.clone()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradients[0], context.noise + context.row, None
+        return gradients[0], context.row.add(context.noise, alpha=context.scale), None
 
 
 class NoisyBlock(nn.Module):
@@ -171,12 +174,12 @@ class NoisyBlock(nn.Module):
             weight = 0.02 * torch.randn(shape, generator=generator)
             self.register_parameter(f"weight{index}", nn.Parameter(weight))
 
-    def forward(self, activation: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the next activation, and the noise that is left for the later blocks."""
+    def forward(self, scale: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Passes the scale through each layer, and returns the noise that is left over."""
         for weight in self.parameters(recurse=False):
-            activation = NoisyLayer.apply(activation, weight, noise[: weight.numel()])
+            scale = NoisyLayer.apply(scale, weight, noise[: weight.numel()])
             noise = noise[weight.numel() :]
-        return activation, noise
+        return scale, noise
 
 
 class NoisyModule(nn.Sequential):
@@ -185,7 +188,7 @@ class NoisyModule(nn.Sequential):
         super().__init__(*(NoisyBlock(shapes, generator) for shapes in blocks))
 
     def forward(self, noise: Tensor) -> Tensor:
-        activation = torch.zeros(())
+        scale = (0.8 * noise[0]).exp().clamp(min=0.6)
         for block in self:
-            activation, noise = block(activation, noise)
-        return activation
+            scale, noise = block(scale, noise)
+        return scale

@@ -79,7 +79,7 @@ def isolated_host() -> Iterator[Host]:
 
 
 def connect_to_switch(host: Host, switch: Host, number: int, bridge: str, link_rate: float) -> None:
-    """Gives the host a link to one of the switch's bridges. Its Ethernet address ends in `number`."""
+    """Links the host to one of the switch's bridges. Its Ethernet address ends in `number`."""
     port = f"port{number}"
     switch.configure(
         f"ip link add {port} type veth peer name {host.interface} netns {host.holder}",

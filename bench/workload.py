@@ -51,11 +51,9 @@ class Workload:
         if not own_hosts:
             # A host sends gradients to the other shards, and weights to the other trainers.
             models = (shards - 1 + (trainers - 1) * weight_share) / shards
-        elif self.clipped and weight_share <= 1:
-            models = max(1, trainers / shards) * (1 + weight_share)
         else:
-            # Early weights cross while the gradients do, and any correction follows them.
-            models = max(1, trainers / shards) * max(1, weight_share)
+            # Unless a clip must have every gradient first, the weights cross while those do.
+            models = max(1, trainers / shards) * (1 + weight_share if self.clipped else 1)
         return crossing_seconds(models * self.wire_bytes, self.link_rate)
 
     def describe(self) -> str:

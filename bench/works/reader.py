@@ -26,7 +26,7 @@ TARGET = 0.15
 
 
 def load(rehearse: bool) -> tuple[Any, torch.Tensor]:
-    """Returns the model and the tokens of Python's manual. Once downloaded, they need no network."""
+    """Returns the model and the tokens of Python's manual. Only the first call needs a hub."""
     # Imported here, so that every other work runs without it.
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

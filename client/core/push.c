@@ -57,22 +57,6 @@ static const uint8_t *find_assigned(const struct trainer *trainer, const uint8_t
     return any ? trainer->assigned : NULL;
 }
 
-/* Returns whether early weights could be of use. If the last step was clipped, this one probably is
- * too. They are then only the base of a small difference, which pays on a link that has nothing
- * else to carry in their direction: one that this machine shares with no shard. */
-static bool could_use_early_weights(const struct trainer *trainer)
-{
-    if (!trainer->last_step_clipped)
-        return true;
-    bool has_differences = false;
-    for (uint32_t i = 0; i < trainer->channel_count; i++) {
-        if (trainer->channels[i].region)
-            return false;
-        has_differences |= trainer->channels[i].has_differences;
-    }
-    return has_differences;
-}
-
 void push_prepare(struct trainer *trainer, Wire__Goal goal, const uint8_t *present,
                   struct team *team)
 {
@@ -81,8 +65,8 @@ void push_prepare(struct trainer *trainer, Wire__Goal goal, const uint8_t *prese
     bool may_end_in_step = goal == WIRE__GOAL__GOAL_STEP || goal == WIRE__GOAL__GOAL_MEASURE ||
                            goal == WIRE__GOAL__GOAL_SIT_OUT;
     bool trainer_steps = may_end_in_step && optimizer_spec_trainer_steps_any(trainer->setup.spec);
-    bool wants_early_weights = may_end_in_step && tuning->early_weights &&
-                               could_use_early_weights(trainer) && !trainer_steps;
+    bool wants_early_weights =
+        may_end_in_step && tuning->early_weights && !trainer->last_step_clipped && !trainer_steps;
     exchange->round_id = trainer->pushed;
     exchange->present = present;
     exchange->assign = goal_assigns(goal);

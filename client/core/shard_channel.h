@@ -54,9 +54,7 @@ struct shard_channel {
     bool nonfinite;               /* a gradient that was written to the region was not finite */
 
     /* The differences of the current collection. */
-    bool has_differences; /* some have come; this lasts until the next collection */
-    bool corrects;        /* their base is the early weights, which have been collected */
-    bool refused;         /* one did not apply, so nothing more is taken until the shard is told */
+    bool refused; /* one did not apply, so nothing more is taken until the shard is told */
     bool owes_acknowledgement;
 
     struct state_push state;
@@ -70,8 +68,8 @@ struct shard_channel {
     struct message *early_weights;
     struct message *last_early_weights;
     size_t early_buckets; /* how many buckets of them have arrived */
-    bool early_confirmed; /* they are to be collected, as the result or as its base */
-    bool paced;           /* the push stays within a few messages of the early weights */
+    bool early_confirmed;
+    bool paced; /* the push stays within a few messages of the early weights */
 };
 
 static inline bool shard_channel_is_attaching(const struct shard_channel *channel)

@@ -14,8 +14,6 @@ void shard_channel_collect(struct shard_channel *channel, bool pull)
 {
     channel->next = 0;
     channel->announced = 0;
-    channel->has_differences = false;
-    channel->corrects = false;
     channel->refused = false;
     channel->owes_acknowledgement = false;
     channel->end = channel->layout->bucket_count;
@@ -74,13 +72,10 @@ static struct operand locate_base(const void *context, const struct tensor_range
     const struct shard_channel *channel = context;
     const struct exchange *exchange = channel->exchange;
     struct payload_layout layout = {channel->layout, .dtype = exchange->dtypes.weight};
-    if (!payload_difference_has_base(&layout, range))
-        return (struct operand){0};
-    /* A team collects into its segment, so that is where its early weights are. */
-    if (channel->corrects && channel->early_weights == NULL)
-        return locate_collected(channel, range);
     const void *tensor = exchange->weights[range->tensor];
-    return tensor ? exchange_range(exchange, range, tensor) : (struct operand){0};
+    if (!tensor || !payload_difference_has_base(&layout, range))
+        return (struct operand){0};
+    return exchange_range(exchange, range, tensor);
 }
 
 /* Collects the buckets [first, end) from their differences. Returns false, having written nothing,
@@ -126,7 +121,6 @@ static bool collect_from_message(struct shard_channel *channel,
         return fail_unexpected(status, message_frame(message), "with differences out of place");
     if (!payload_layout_check_buckets(payloads, next, first, weights->buckets, status))
         return false;
-    channel->has_differences = true;
     if (!channel->refused)
         channel->refused =
             !collect_from_differences(channel, payloads, first, end, &message->payload);
@@ -249,21 +243,16 @@ static bool collect_oldest_early_weights(struct shard_channel *channel, struct s
     return true;
 }
 
-/* Accepts the early weights. They are the shard's last buckets, so the final ones stop short,
- * unless they are to correct them. */
-static bool on_confirmation(struct shard_channel *channel, const Wire__Weights *weights,
-                            struct status *status)
+/* Accepts the early weights. They are the shard's last buckets, so the final ones stop short. */
+static bool on_confirmation(struct shard_channel *channel, uint64_t buckets, struct status *status)
 {
-    uint64_t buckets = weights->buckets;
     if (channel->announced > 0 || channel->early_confirmed || buckets != channel->early_buckets)
         return fail(status, CODE_INVALID,
                     "it confirms %" PRIu64 " early buckets, but sent %zu; use the same release "
                     "everywhere",
                     buckets, channel->early_buckets);
     channel->early_confirmed = true;
-    channel->corrects = weights->kind == WIRE__WEIGHTS__KIND__KIND_CORRECTION;
-    if (!channel->corrects)
-        channel->end -= buckets;
+    channel->end -= buckets;
     return true;
 }
 
@@ -280,8 +269,8 @@ static bool on_weights(struct shard_channel *channel, const struct payload_layou
         !round_id_equal(frame_round_id(frame), channel->exchange->round_id))
         return fail_unexpected(status, frame, "in place of this step's weights");
     channel->owes_acknowledgement |= frame->weights->acknowledge;
-    if (frame->weights->kind != WIRE__WEIGHTS__KIND__KIND_FINAL)
-        return on_confirmation(channel, frame->weights, status);
+    if (frame->weights->kind == WIRE__WEIGHTS__KIND__KIND_CONFIRMATION)
+        return on_confirmation(channel, frame->weights->buckets, status);
     /* Confirmed early weights have all been collected by now, so any that are left were wrong. */
     shard_channel_drop_early_weights(channel);
     if (!collect_from_message(channel, payloads, channel->announced, message, status))

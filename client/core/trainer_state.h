@@ -124,7 +124,7 @@ struct trainer {
     struct optimizer_layout state_layout;
 
     /* Earlier steps. */
-    bool last_step_clipped;
+    bool last_step_clipped; /* if so, this step probably is too, and early weights would be wrong */
     bool float16_check_due; /* float16_check_weights() has not yet seen the last step's weights */
     uint32_t skips_in_a_row;
 };

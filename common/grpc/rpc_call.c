@@ -8,6 +8,7 @@
 
 #include "common/base/system.h"
 #include "common/base/text.h"
+#include "common/grpc/congestion.h"
 
 /* gRPC synchronises its threads and ours with locks that ThreadSanitizer cannot see, so these tell
  * it of the ordering. */
@@ -54,6 +55,7 @@ struct link_call {
 
     STAILQ_HEAD(, outgoing_message) outbox; /* the first is being sent, if any is */
     grpc_byte_buffer *received;
+    bool has_sent_payload;
     bool exhausted;             /* no more messages will arrive */
     bool over;                  /* gRPC has ended the call */
     bool finishing;             /* once the outbox is empty, say that nothing follows */
@@ -295,10 +297,27 @@ static void add_slice(grpc_byte_buffer *buffer, struct iovec part, struct refcou
         grpc_slice_new_with_user_data(part.iov_base, part.iov_len, on_slice_released, refcount));
 }
 
+static bool is_loopback(const char *peer)
+{
+    return strstr(peer, "ipv4:127.") == peer || strstr(peer, "ipv6:%5B::1%5D") == peer;
+}
+
+/* Readies the call's connection for bulk data. */
+static void on_first_payload(struct link_call *call)
+{
+    call->has_sent_payload = true;
+    char *peer = grpc_call_get_peer(call->handle);
+    if (!is_loopback(peer))
+        congestion_avoid_bbr(peer);
+    gpr_free(peer);
+}
+
 static void carrier_send(struct link *link, const ProtobufCMessage *body,
                          const struct payload *payload)
 {
     struct link_call *call = (struct link_call *)link;
+    if (payload->bytes > 0 && !call->has_sent_payload)
+        on_first_payload(call);
     size_t header_bytes;
     struct counted_buffer *header = message_encode(body, payload->bytes, &header_bytes);
     struct outgoing_message *outgoing = malloc(sizeof *outgoing);
@@ -374,8 +393,7 @@ struct link *call_accept(struct call_list *list, grpc_call *handle, const struct
         return NULL;
     char *peer = grpc_call_get_peer(handle);
     text_format(call->link.peer, sizeof call->link.peer, "%s", peer);
-    call->link.loopback =
-        strstr(peer, "ipv4:127.") == peer || strstr(peer, "ipv6:%5B::1%5D") == peer;
+    call->link.loopback = is_loopback(peer);
     gpr_free(peer);
 
     /* Keep the calls of one connection together in the list, for call_count(). */

@@ -25,27 +25,6 @@ void round_prepare_steps(struct round *round, const Wire__Ready *plan)
     }
 }
 
-/* Keeps a step's clip factors, as the guess for the next step's early weights. */
-static void remember_clip(struct round *round, const Wire__Ready *plan)
-{
-    round->was_clipped = plan->n_scales > 0;
-    if (round->was_clipped)
-        memcpy(round->clip_scales, plan->scales, plan->n_scales * sizeof *plan->scales);
-}
-
-/* Tells each member whether its early weights stand, or are the base of its differences. */
-static void settle_early_weights(struct round *round, bool stand, bool are_bases)
-{
-    for (size_t i = 0; i < round->count; i++) {
-        struct session *session = round->contributions[i].session;
-        size_t buckets = round->contributions[i].early_buckets;
-        if (stand)
-            session_settle_early_weights(session, WIRE__WEIGHTS__KIND__KIND_CONFIRMATION, buckets);
-        else if (are_bases && session->cursor.differences)
-            session_settle_early_weights(session, WIRE__WEIGHTS__KIND__KIND_CORRECTION, buckets);
-    }
-}
-
 void apply_begin(struct round *round)
 {
     static const uint8_t no_tensors[MAX_TENSORS / 8];
@@ -53,17 +32,15 @@ void apply_begin(struct round *round)
     bool reduces = plan->goal == WIRE__GOAL__GOAL_REDUCE;
     bool stores = plan->goal == WIRE__GOAL__GOAL_STORE;
 
-    enum early_outcome early = early_weights_judge(round, plan);
-    bool early_weights_stand = early == EARLY_WEIGHTS_RIGHT;
+    bool early_weights_stand = early_weights_match_plan(round, plan);
     early_weights_clear(round);
-    if (plan->goal == WIRE__GOAL__GOAL_STEP)
-        remember_clip(round, plan);
     round_prepare_steps(round, plan);
     optimizer_store_commit(round->optimizer, round->new_state);
     round->new_state = NULL;
     round->applying = (struct applying){0};
     round->applied_reduce = reduces;
     memcpy(round->applied_tensors, plan->present.data, plan->present.len);
+    differences_begin(round, early_weights_stand);
 
     for (size_t i = 0; i < round->count; i++) {
         const struct contribution *contribution = &round->contributions[i];
@@ -78,11 +55,10 @@ void apply_begin(struct round *round)
             .present = stores ? no_tensors : round->applied_tensors,
             .carried = contribution->carried,
         };
-        session_begin_sending(session, cursor,
-                              early_weights_stand ? contribution->early_buckets : 0);
+        size_t early_buckets = early_weights_stand ? contribution->early_buckets : 0;
+        differences_prepare_cursor(round, i, &cursor, early_buckets);
+        session_begin_sending(session, cursor, early_buckets);
     }
-    bool corrects = differences_begin(round, early);
-    settle_early_weights(round, early_weights_stand, corrects);
 }
 
 static bool collects_by_region(const struct round *round, size_t index,
@@ -108,19 +84,10 @@ static void add_region_sinks(struct round *round, const struct tensor_range *ran
 
 /* ---- Ranges that are applied element by element */
 
-void round_begin_updating(struct round *round, double scale)
+static void begin_updating(struct round *round, double scale)
 {
     batch_begin(round->batch,
                 (struct operation){OPERATION_UPDATE, .scale = round_mean_factor(round, scale)});
-}
-
-void round_rescale_updates(struct round *round, double *scale, double new_scale)
-{
-    if (new_scale == *scale)
-        return;
-    *scale = new_scale;
-    batch_end(round->batch);
-    round_begin_updating(round, new_scale);
 }
 
 /* Queues the optimizer's updates of `ranges`. Each task sums, scales, updates and
@@ -130,11 +97,16 @@ static void update_slice(struct round *round, struct tensor_ranges ranges)
     const struct shard_layout *layout = round_layout(round);
     const Wire__Ready *plan = round_plan(round);
     double scale = 1;
-    round_begin_updating(round, scale);
+    begin_updating(round, scale);
     for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
         if (!plan_options(plan, layout->model, range->tensor))
             continue;
-        round_rescale_updates(round, &scale, plan_scale(plan, range->tensor));
+        /* A call to the device has one scale, so a tensor with another scale starts a new call. */
+        if (plan_scale(plan, range->tensor) != scale) {
+            scale = plan_scale(plan, range->tensor);
+            batch_end(round->batch);
+            begin_updating(round, scale);
+        }
         struct task *task = batch_add(round->batch, range->count);
         round_add_sources(round, range, 0, round->count);
         task->step = &round->steps[range->tensor];

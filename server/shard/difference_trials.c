@@ -32,6 +32,14 @@ void difference_trials_count(struct difference_trials *trials)
         trials->phase = DIFFERENCE_TRIAL_WHOLE;
 }
 
+void difference_trials_end(struct difference_trials *trials)
+{
+    if (!difference_trials_are_timing(trials))
+        return;
+    trials->left = trials->interval;
+    trials->phase = DIFFERENCE_TRIAL_OVER;
+}
+
 void difference_trials_record(struct difference_trials *trials, enum difference_trial_phase phase,
                               uint64_t elapsed_ms, uint64_t bytes)
 {
@@ -49,6 +57,5 @@ void difference_trials_record(struct difference_trials *trials, enum difference_
     else if (trials->interval < MAX_INTERVAL)
         trials->interval *= INTERVAL_GROWTH;
     trials->prefers_whole = prefers_whole;
-    trials->left = trials->interval;
-    trials->phase = DIFFERENCE_TRIAL_OVER;
+    difference_trials_end(trials);
 }

@@ -38,6 +38,9 @@ static inline bool difference_trials_are_timing(const struct difference_trials *
 /* Counts a transfer that is not timed. */
 void difference_trials_count(struct difference_trials *trials);
 
+/* Ends any trial that is under way, and keeps the last choice until the next. */
+void difference_trials_end(struct difference_trials *trials);
+
 /* Takes the time of a transfer that began in `phase`, of weights that take `bytes` when whole. The
  * time is dropped if another transfer has ended that phase. */
 void difference_trials_record(struct difference_trials *trials, enum difference_trial_phase phase,

@@ -2,8 +2,7 @@
  *
  * Each bucket has a slot in host memory. Just before the update changes a bucket, its old weights
  * are copied to the slot, as its base. The first member that is due the bucket has its difference
- * encoded, in place of the base, and the other members get the same bytes. If the members were sent
- * early weights that came out wrong, those are the bases instead, since they are much closer.
+ * encoded, in place of the base, and the other members get the same bytes.
  *
  * A member acknowledges its differences, or refuses them and gets the weights whole. The slots are
  * cache memory, and weights also go whole from the moment that it gives way. */
@@ -66,16 +65,10 @@ static unsigned char *slot_memory(const struct differences *differences, size_t 
 
 bool differences_allow_early_weights(const struct round *round)
 {
-    const struct differences *differences = &round->differences;
-    bool is_trial = find_remote_member(round) && difference_trials_are_timing(&differences->trials);
-    /* Under a clip, early weights are only a base for the final ones. That pays if they go through
-     * a link that would otherwise be idle in their direction. */
-    if (round->was_clipped)
-        return !is_trial && !shares_host(round) && has_slots(differences) &&
-               difference_trials_choose(&differences->trials);
-    /* A trial times the final weights, so it needs a round with no early ones. Such a round costs
-     * little on a shared host, and elsewhere early weights have no use for a trial. */
-    return !(is_trial && shares_host(round));
+    /* Only on a shared host do early weights need a trial's answer, and there it costs little to do
+     * without them. */
+    return !difference_trials_are_timing(&round->differences.trials) || !shares_host(round) ||
+           !find_remote_member(round);
 }
 
 bool differences_suit_early_weights(const struct round *round, const struct session *session)
@@ -84,56 +77,12 @@ bool differences_suit_early_weights(const struct round *round, const struct sess
     return wants_differences(round, session) && shares_host(round);
 }
 
-void differences_keep_early_weights(struct round *round, const struct payload_layout *layout,
-                                    size_t first, size_t end, const unsigned char *payload)
-{
-    struct differences *differences = &round->differences;
-    if (!has_slots(differences) || layout->dtype != differences->dtype) {
-        differences->lost_early_bases = true;
-        return;
-    }
-    uint64_t offset = 0;
-    struct tensor_ranges ranges = payload_layout_ranges(layout, first, end);
-    for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
-        if (range == &layout->shard->ranges[layout->shard->buckets[range->bucket]])
-            offset = 0;
-        if (!payload_layout_has(layout, range))
-            continue;
-        uint64_t bytes = range->count * dtype_bytes(payload_layout_dtype(layout, range));
-        unsigned char *base = slot_memory(differences, range->bucket) + offset;
-        if (payload_difference_has_base(layout, range))
-            memcpy(base, payload, bytes);
-        else if (payload_layout_carries(layout, range->bucket))
-            memset(base, 0, bytes);
-        payload += bytes;
-        offset += bytes;
-    }
-}
-
-/* Returns whether every member that is to get differences has the early weights in the slots. */
-static bool have_all_early_weights(const struct round *round)
-{
-    for (size_t i = 0; i < round->count; i++) {
-        const struct contribution *contribution = &round->contributions[i];
-        if (contribution->session->cursor.differences &&
-            contribution->early_buckets < round_layout(round)->bucket_count)
-            return false;
-    }
-    return !round->differences.lost_early_bases;
-}
-
 /* ---- The slots */
 
 void differences_free(struct round *round)
 {
     cache_memory_release(&round->differences.cache, &round->context->caches);
     free(round->differences.slots);
-}
-
-void differences_on_open(struct round *round)
-{
-    round->differences.lost_early_bases = false;
-    round->differences.timed_bytes = 0;
 }
 
 static bool make_slots(struct round *round, enum dtype dtype, struct status *status)
@@ -150,7 +99,6 @@ static bool make_slots(struct round *round, enum dtype dtype, struct status *sta
         bytes += payload_difference_bound(&all, bucket, bucket + 1);
     }
     differences->dtype = dtype;
-    differences->lost_early_bases = true;
     return cache_memory_reserve(&differences->cache, &round->context->caches, bytes, status);
 }
 
@@ -175,12 +123,12 @@ bool differences_reserve(struct round *round)
         cache_memory_back_slice(&differences->cache, caches, &shortage))
         return has_slots(differences);
     if (!differences->lacks_memory)
-        log_line(
-            &round->context->setup.log, LOG_WARNING,
-            "weights go whole while there is no room for their differences, which is slower on "
-            "a slow network: %s",
-            shortage.message);
+        log_line(&round->context->setup.log, LOG_WARNING,
+                 "weights go whole while there is no room for their differences: %s; if the "
+                 "network is slow, give the shard more host memory",
+                 shortage.message);
     differences->lacks_memory = true;
+    difference_trials_end(&differences->trials);
     return true;
 }
 
@@ -193,55 +141,44 @@ static struct payload_layout applied_layout(const struct round *round)
                                    .dtype = round->differences.dtype};
 }
 
-/* Times the weights from now until every remote member has acknowledged them. */
-static void begin_trial(struct round *round)
+void differences_begin(struct round *round, bool early_weights_stand)
 {
     struct differences *differences = &round->differences;
-    struct payload_layout layout = applied_layout(round);
-    layout.dtype = find_remote_member(round)->dtypes.weight;
-    differences->timed_bytes = payload_layout_bytes(&layout, 0, layout.shard->bucket_count);
-    differences->timed_from_ms = round->context->now_ms;
-    for (size_t i = 0; i < round->count; i++) {
-        struct session *session = round->contributions[i].session;
-        session->cursor.acknowledge |= is_remote(round, session);
-    }
-}
-
-bool differences_begin(struct round *round, enum early_outcome early)
-{
-    struct differences *differences = &round->differences;
+    struct difference_trials *trials = &differences->trials;
     differences->end = 0;
     differences->saved_ranges = 0;
     differences->timed_bytes = 0;
-    if (round_plan(round)->goal != WIRE__GOAL__GOAL_STEP || !find_remote_member(round) ||
-        round_layout(round)->bucket_count == 0)
-        return false;
+    const struct session *member = find_remote_member(round);
+    if (round_plan(round)->goal != WIRE__GOAL__GOAL_STEP || !member)
+        return;
+    difference_trials_count(trials);
+    if (!difference_trials_are_timing(trials) || early_weights_stand ||
+        (difference_trials_choose(trials) && !has_slots(differences)))
+        return;
+    /* A trial lasts from now until every remote member has acknowledged its weights. */
+    struct payload_layout layout = applied_layout(round);
+    layout.dtype = member->dtypes.weight;
+    differences->timed_bytes = payload_layout_bytes(&layout, 0, layout.shard->bucket_count);
+    differences->timed_from_ms = round->context->now_ms;
+}
 
-    for (size_t i = 0; i < round->count; i++) {
-        struct session *session = round->contributions[i].session;
-        struct weight_cursor *cursor = &session->cursor;
-        cursor->differences = wants_differences(round, session) && has_slots(differences) &&
-                              session->dtypes.weight == differences->dtype;
-        cursor->acknowledge = cursor->differences || round->contributions[i].has_early_differences;
-        if (cursor->differences && differences->end < cursor->end)
-            differences->end = cursor->end;
-        if (session->whole_steps > 0)
-            session->whole_steps--;
-    }
-    for (size_t bucket = 0; bucket < differences->end; bucket++)
-        differences->slots[bucket].encoded_bytes = 0;
-
-    bool is_timing = difference_trials_are_timing(&differences->trials);
-    bool is_as_chosen = difference_trials_choose(&differences->trials) == (differences->end > 0);
-    bool corrects = early == EARLY_WEIGHTS_CLOSE && !is_timing && differences->end > 0 &&
-                    have_all_early_weights(round);
-    if (is_timing && is_as_chosen && early != EARLY_WEIGHTS_RIGHT)
-        begin_trial(round);
-    difference_trials_count(&differences->trials);
-    if (corrects)
-        differences->saved_ranges = round_layout(round)->range_count;
-    differences->lost_early_bases = false;
-    return corrects;
+void differences_prepare_cursor(struct round *round, size_t index, struct weight_cursor *cursor,
+                                size_t early_buckets)
+{
+    struct differences *differences = &round->differences;
+    const struct contribution *contribution = &round->contributions[index];
+    struct session *session = contribution->session;
+    if (round_plan(round)->goal != WIRE__GOAL__GOAL_STEP || !is_remote(round, session))
+        return;
+    cursor->differences = wants_differences(round, session) && has_slots(differences) &&
+                          session->dtypes.weight == differences->dtype;
+    cursor->acknowledge =
+        cursor->differences || contribution->has_early_differences || differences->timed_bytes > 0;
+    if (session->whole_steps > 0)
+        session->whole_steps--;
+    size_t end = round_layout(round)->bucket_count - early_buckets;
+    for (; cursor->differences && differences->end < end; differences->end++)
+        differences->slots[differences->end].encoded_bytes = 0;
 }
 
 void differences_save_bases(struct round *round, size_t end)

@@ -2,8 +2,7 @@
  * leave while later gradients are still coming in, so that a gRPC link is used both ways at once.
  *
  * The real update makes them, on a scratch copy of the state. So they have the same bits as the
- * final weights, and there is nothing to undo if the lead decides on something else. Under a clip
- * they are made with the last step's factors, and a small difference then corrects them. */
+ * final weights, and there is nothing to undo if the lead decides on something else. */
 #include "server/shard/round.h"
 
 #include <string.h>
@@ -22,8 +21,9 @@ void early_weights_clear(struct round *round)
     round->early = (struct early_weights){0};
 }
 
-/* Gives up early weights for this round, because the expected plan does not allow them or memory is
- * short. The members that asked for them must be told, since they pace their pushes by them. */
+/* Gives up early weights for this round, because the expected plan or a trial of differences does
+ * not allow them, or memory is short. The members that asked for them must be told, since they pace
+ * their pushes by them. */
 static void call_off(struct round *round)
 {
     early_weights_clear(round);
@@ -66,8 +66,6 @@ static bool open_expected_plan(struct round *round)
         return false;
     memset(present, 0, set_bytes);
     expected_plan->present = (ProtobufCBinaryData){set_bytes, present};
-    expected_plan->scales = round->clip_scales;
-    expected_plan->n_scales = round->was_clipped ? params->model.count : 0;
 
     uint32_t working = 0;
     for (size_t i = 0; i < round->count; i++) {
@@ -135,11 +133,11 @@ static uint64_t fill_payload(struct round *round, enum payload_pass pass,
                              void *payload)
 {
     uint64_t scratch_offset = 0;
-    double scale = 1;
-    if (pass == PASS_STEP_PARAMETERS)
-        round_begin_updating(round, scale);
-    else
-        batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
+    struct operation operation = {
+        .kind = pass == PASS_STEP_PARAMETERS ? OPERATION_UPDATE : OPERATION_COMBINE,
+        .scale = round_mean_factor(round, 1),
+    };
+    batch_begin(round->batch, operation);
     for (const struct tensor_range *range = ranges.begin; range < ranges.end; range++) {
         if (!payload_layout_has(layout, range))
             continue;
@@ -148,9 +146,6 @@ static uint64_t fill_payload(struct round *round, enum payload_pass pass,
         bool is_buffer = round_is_buffer(round, range->tensor);
         if (is_buffer != (pass == PASS_ASSIGN_BUFFERS))
             continue;
-        if (!is_buffer)
-            round_rescale_updates(round, &scale,
-                                  plan_scale(expected_plan_of(round), range->tensor));
         struct task *task = batch_add(round->batch, range->count);
         round_add_sources(round, range, 0, round->count);
         batch_sink(round->batch, sink);
@@ -200,8 +195,8 @@ static struct operand locate_base(const void *context, const struct tensor_range
     return param_store_master(round->params, range);
 }
 
-/* Replaces the latest message's finished payload with its differences from the weights as they
- * stand. If memory is short, the payload stays whole. */
+/* Replaces the latest message's payload with its differences from the weights as they stand. If
+ * memory is short or the device has broken, the payload stays as it is. */
 static void encode_latest(struct round *round, const struct payload_layout *layout)
 {
     struct early_message *latest = &round->early.latest;
@@ -223,8 +218,7 @@ static void encode_latest(struct round *round, const struct payload_layout *layo
 }
 
 /* Returns a message of early weights that starts at bucket `first` and ends by `limit`, or NULL if
- * memory is short or the device has broken. The latest message is used again if it fits, as it does
- * for most members. */
+ * memory is short. The latest message is used again if it fits, as it does for most members. */
 static const struct early_message *find_or_make_message(struct round *round,
                                                         const struct payload_layout *layout,
                                                         size_t first, size_t limit,
@@ -234,7 +228,7 @@ static const struct early_message *find_or_make_message(struct round *round,
     size_t end = payload_layout_message_end(layout, first, limit);
     if (latest->pending.buffer && latest->first == first && latest->end <= end &&
         latest->dtype == layout->dtype && latest->carried == layout->carried &&
-        latest->wanted_differences == wants_differences)
+        latest->has_differences == wants_differences)
         return latest;
 
     pending_payload_cancel(&latest->pending, round->params->device);
@@ -242,13 +236,9 @@ static const struct early_message *find_or_make_message(struct round *round,
                                      .first = first,
                                      .end = end,
                                      .dtype = layout->dtype,
-                                     .carried = layout->carried,
-                                     .wanted_differences = wants_differences};
-    struct status ignored;
-    if (!latest->pending.buffer ||
-        !device_wait(round->params->device, latest->pending.mark, &ignored))
+                                     .carried = layout->carried};
+    if (!latest->pending.buffer)
         return NULL;
-    differences_keep_early_weights(round, layout, first, end, latest->pending.buffer->bytes);
     if (wants_differences)
         encode_latest(round, layout);
     return latest;
@@ -302,32 +292,23 @@ bool early_weights_send(struct round *round, size_t index, bool *sent, uint64_t 
                                 status);
 }
 
-/* Returns whether two plans of the same tensors step one of them alike. */
-static bool steps_alike(const Wire__Ready *plan, const Wire__Ready *other,
-                        const struct model *model, size_t tensor)
+bool early_weights_match_plan(const struct round *round, const Wire__Ready *plan)
 {
-    const double *options = plan_options(plan, model, tensor);
-    if (!options)
-        return true;
-    const struct rule *rule = plan_rule(plan, tensor);
-    return rule == plan_rule(other, tensor) &&
-           plan_scale(plan, tensor) == plan_scale(other, tensor) &&
-           memcmp(options, plan_options(other, model, tensor),
-                  rule->option_count * sizeof *options) == 0;
-}
-
-enum early_outcome early_weights_judge(const struct round *round, const Wire__Ready *plan)
-{
-    if (!round->early.open || plan->goal != WIRE__GOAL__GOAL_STEP)
-        return EARLY_WEIGHTS_USELESS;
-    const struct model *model = &round->params->model;
+    if (!round->early.open || plan->n_scales > 0 || plan->goal != WIRE__GOAL__GOAL_STEP)
+        return false;
+    const struct param_store *params = round->params;
     const Wire__Ready *expected_plan = expected_plan_of(round);
-    enum early_outcome outcome = EARLY_WEIGHTS_RIGHT;
-    for (size_t i = 0; i < model->count; i++) {
+    for (size_t i = 0; i < params->model.count; i++) {
         if (bits_has(plan->present.data, i) != bits_has(expected_plan->present.data, i))
-            return EARLY_WEIGHTS_USELESS;
-        if (!steps_alike(plan, expected_plan, model, i))
-            outcome = EARLY_WEIGHTS_CLOSE;
+            return false;
+        const double *options = plan_options(plan, &params->model, i);
+        if (!options)
+            continue;
+        const struct rule *rule = plan_rule(plan, i);
+        if (rule != plan_rule(expected_plan, i) ||
+            memcmp(options, plan_options(expected_plan, &params->model, i),
+                   rule->option_count * sizeof *options) != 0)
+            return false;
     }
-    return outcome;
+    return true;
 }

@@ -60,8 +60,7 @@ bool round_init(struct round *round, struct param_store *params, struct shard_co
     round->members_in_sum = calloc(params->layout.range_count + 1, sizeof *round->members_in_sum);
     round->steps = calloc(params->model.count, sizeof *round->steps);
     round->applied_tensors = calloc(round_tensor_set_bytes(round), 1);
-    round->clip_scales = calloc(params->model.count, sizeof *round->clip_scales);
-    if (!round->members_in_sum || !round->steps || !round->applied_tensors || !round->clip_scales)
+    if (!round->members_in_sum || !round->steps || !round->applied_tensors)
         return fail_memory(status);
     return true;
 }
@@ -74,7 +73,6 @@ void round_free(struct round *round)
     free(round->tensor_norms);
     free(round->contributions);
     differences_free(round);
-    free(round->clip_scales);
     free(round->applied_tensors);
     free(round->steps);
     free(round->members_in_sum);
@@ -96,7 +94,6 @@ bool round_open(struct round *round, struct round_id round_id, struct session *c
     free(round->contributions);
     round->contributions = contributions;
     round->count = count;
-    differences_on_open(round);
     restart(round, round_id);
     return true;
 }

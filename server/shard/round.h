@@ -64,7 +64,6 @@ struct early_message {
     size_t end;
     enum dtype dtype;
     const uint8_t *carried;
-    bool wanted_differences; /* the member that it was made for did */
     bool has_differences;
 };
 
@@ -90,9 +89,6 @@ struct differences {
     struct difference_slot *slots; /* by bucket */
     enum dtype dtype;              /* the members' weight type, which the slots are laid out for */
     bool lacks_memory;             /* the log has said so */
-
-    /* These are of the open round. */
-    bool lost_early_bases; /* some of its early weights are not in the slots */
 
     /* These are of the last plan that was applied. */
     size_t end;           /* the buckets before this one can go as differences */
@@ -167,8 +163,6 @@ struct round {
     /* These describe the last plan that was applied, whose results may still be going out. */
     uint8_t *applied_tensors; /* its present tensors; the sessions' cursors point here */
     bool applied_reduce;      /* it was a reduce, so the param store's sums hold the mean */
-    double *clip_scales;      /* by tensor: those of the last step */
-    bool was_clipped;         /* some of them are not 1 */
 };
 
 static inline const struct shard_layout *round_layout(const struct round *round)
@@ -258,13 +252,6 @@ bool round_steps_whole(const struct round *round, const Wire__Ready *plan, size_
 /* Works out the round's `steps` for such a plan. */
 void round_prepare_steps(struct round *round, const Wire__Ready *plan);
 
-/* Begins a batch of updates by the mean gradient times a clip's `scale`. */
-void round_begin_updating(struct round *round, double scale);
-
-/* Has the updates that follow use `new_scale` in place of `*scale`. A call to the device has one
- * scale, so another scale starts a new call. */
-void round_rescale_updates(struct round *round, double *scale, double new_scale);
-
 /* ---- sum.c. A member's `index` is its place in `contributions`. */
 
 enum push_outcome {
@@ -313,14 +300,8 @@ void early_weights_on_expected_plan(struct round *round, size_t index,
 bool early_weights_send(struct round *round, size_t index, bool *sent, uint64_t *sent_bytes,
                         struct status *status);
 
-enum early_outcome {
-    EARLY_WEIGHTS_USELESS, /* there are none, or they are of other tensors */
-    EARLY_WEIGHTS_CLOSE,   /* they are of the same tensors, from another clip or hyperparameters */
-    EARLY_WEIGHTS_RIGHT,
-};
-
-/* Compares the weights that were sent early with those that applying `plan` gives. */
-enum early_outcome early_weights_judge(const struct round *round, const Wire__Ready *plan);
+/* Returns whether applying `plan` gives exactly the weights that were sent early. */
+bool early_weights_match_plan(const struct round *round, const Wire__Ready *plan);
 
 /* Frees what the early weights hold, and tells no member. */
 void early_weights_clear(struct round *round);
@@ -329,26 +310,22 @@ void early_weights_clear(struct round *round);
 
 void differences_free(struct round *round);
 
-/* Forgets what was done for an attempt that has been given up. */
-void differences_on_open(struct round *round);
-
-/* Returns whether early weights would do more good than harm in this round. */
+/* Returns false if the round must do without early weights, so that its final ones can be timed. */
 bool differences_allow_early_weights(const struct round *round);
 
 /* Returns whether a member's early weights should go as differences. */
 bool differences_suit_early_weights(const struct round *round, const struct session *session);
 
-/* Keeps a whole payload of early weights, in case they turn out to need a correction. */
-void differences_keep_early_weights(struct round *round, const struct payload_layout *layout,
-                                    size_t first, size_t end, const unsigned char *payload);
-
 /* Takes and backs some more of the memory that the plan's differences need. Returns whether that is
  * over. Without the memory, the weights go whole. */
 bool differences_reserve(struct round *round);
 
-/* Chooses how the plan's weights go to each member, whose cursor must be set, and returns whether
- * the differences are from the early weights. */
-bool differences_begin(struct round *round, enum early_outcome early);
+/* Begins on a plan that is about to be applied. */
+void differences_begin(struct round *round, bool early_weights_stand);
+
+/* Chooses how that plan's weights go to a member, which has the last `early_buckets` already. */
+void differences_prepare_cursor(struct round *round, size_t index, struct weight_cursor *cursor,
+                                size_t early_buckets);
 
 /* Queues a copy of the bases of the layout's ranges before `end`. This must come before anything
  * that changes those ranges. */

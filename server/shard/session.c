@@ -111,18 +111,13 @@ void session_begin_sending(struct session *session, struct weight_cursor cursor,
 {
     session->cursor = cursor;
     session->cursor.end = session->params->layout.bucket_count - early_buckets;
-}
-
-void session_settle_early_weights(struct session *session, Wire__Weights__Kind kind,
-                                  size_t early_buckets)
-{
     if (early_buckets == 0 || !session->link)
         return;
-    Wire__Weights weights = WIRE__WEIGHTS__INIT;
-    weights.kind = kind;
-    weights.buckets = early_buckets;
-    weights.acknowledge = session->cursor.acknowledge;
-    frame_send(session->link, session->cursor.round_id, &weights.base, NULL);
+    Wire__Weights confirmation = WIRE__WEIGHTS__INIT;
+    confirmation.kind = WIRE__WEIGHTS__KIND__KIND_CONFIRMATION;
+    confirmation.buckets = early_buckets;
+    confirmation.acknowledge = cursor.acknowledge;
+    frame_send(session->link, cursor.round_id, &confirmation.base, NULL);
 }
 
 struct payload_layout session_cursor_layout(const struct session *session)

@@ -101,14 +101,9 @@ void session_on_ring(struct session *session, const struct fd_message *passed);
 /* ---- Sending weights */
 
 /* Starts `cursor` at the first bucket. The trainer already has the last `early_buckets` as early
- * weights, so they are not sent again. */
+ * weights, so it is told that those stand, and they are not sent again. */
 void session_begin_sending(struct session *session, struct weight_cursor cursor,
                            size_t early_buckets);
-
-/* Tells the trainer what its `early_buckets` of early weights are good for, if it has any. `kind`
- * is KIND_CONFIRMATION or KIND_CORRECTION. */
-void session_settle_early_weights(struct session *session, Wire__Weights__Kind kind,
-                                  size_t early_buckets);
 
 /* Returns whether the trainer is connected and has yet to be sent some buckets. */
 static inline bool session_is_sending(const struct session *session)

@@ -79,7 +79,6 @@ const char *const EVENT_NAMES[EVENTS] = {
     [SEEN_PUSH_AGAIN] = "pushes made again",
     [SEEN_EARLY_WEIGHTS] = "messages of early weights",
     [SEEN_EARLY_WEIGHTS_CONFIRMED] = "confirmations of early weights",
-    [SEEN_EARLY_WEIGHTS_CORRECTED] = "corrections of early weights",
     [SEEN_EARLY_DIFFERENCES] = "messages of early weights as differences",
     [SEEN_DIFFERENCES] = "messages of differences",
     [SEEN_DIFFERENCE_DAMAGED] = "damaged differences",

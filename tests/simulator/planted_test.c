@@ -54,7 +54,7 @@ WRAP(recovery_catch_up_shard);
 WRAP(snapshot_pins_prepare_change);
 WRAP(parking_advance);
 WRAP(deadline_is_due);
-WRAP(early_weights_judge);
+WRAP(early_weights_match_plan);
 WRAP(difference_apply);
 WRAP(shard_channel_check_early_push);
 WRAP(shard_channel_has_collected);
@@ -158,11 +158,10 @@ bool __wrap_deadline_is_due(const struct deadline *deadline, uint64_t now_ms)
     return planted != NO_DEADLINE && __real_deadline_is_due(deadline, now_ms);
 }
 
-enum early_outcome __wrap_early_weights_judge(const struct round *round, const Wire__Ready *plan)
+bool __wrap_early_weights_match_plan(const struct round *round, const Wire__Ready *plan)
 {
-    if (planted == WRONG_EARLY_WEIGHTS_CONFIRMED && round->early.open)
-        return EARLY_WEIGHTS_RIGHT;
-    return __real_early_weights_judge(round, plan);
+    return (planted == WRONG_EARLY_WEIGHTS_CONFIRMED && round->early.open) ||
+           __real_early_weights_match_plan(round, plan);
 }
 
 bool __wrap_difference_apply(struct difference_codec *codec, struct payload_reader *reader,

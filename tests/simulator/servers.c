@@ -54,8 +54,6 @@ static void count_weights(const Wire__Weights *weights)
         count_event(SEEN_EARLY_WEIGHTS);
     if (weights->kind == WIRE__WEIGHTS__KIND__KIND_CONFIRMATION)
         count_event(SEEN_EARLY_WEIGHTS_CONFIRMED);
-    if (weights->kind == WIRE__WEIGHTS__KIND__KIND_CORRECTION)
-        count_event(SEEN_EARLY_WEIGHTS_CORRECTED);
     if (weights->differences)
         count_event(is_early ? SEEN_EARLY_DIFFERENCES : SEEN_DIFFERENCES);
 }
