@@ -18,7 +18,7 @@ TOLERANCE = 1e-6
 BF16_TOLERANCE_PER_STEP = 1e-5
 # Under Adam's usual epsilon, a gradient near zero that is rounded the other way moves its weight by
 # twice the rate. So the error of such a run is the norm of its difference from the reference, as a
-# share of how far the reference has moved. A lost step in ten is over 0.07.
+# share of how far the reference has moved.
 TEXT_TOLERANCE = 0.03
 
 

@@ -10,6 +10,8 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +27,10 @@ PYTHON_PATH = f"{ROOT / 'client' / 'python'}:{ROOT / 'tests' / 'site'}"
 # The device of every shard that is not given one, so that a test means the same on a machine with a
 # GPU.
 DEVICE = os.environ.get("STEPWELL_TEST_DEVICE", "cpu")
+# The flags of a cluster that sends differences even on loopback, and two counts that show it.
+WITH_DIFFERENCES = ("--differences=on", "--metrics-listen=127.0.0.1:0")
+SENT_BY_GRPC = 'stepwell_sent_bytes_total{transport="grpc"}'
+REFUSED_DIFFERENCES = "stepwell_refused_differences_total"
 
 # Only a failing test waits this long, so it can suit a sanitizer build on a busy machine.
 DEADLINE_SECONDS = 60.0
@@ -219,6 +225,16 @@ class Cluster:
     def job(self, name: str = "default") -> dict[str, Any] | None:
         """One job's JobStatus, if there is such a job."""
         return next((job for job in self.status()["jobs"] if job["name"] == name), None)
+
+    def count(self, sample: str) -> float:
+        """The sum of the shards' samples whose lines start so. They need --metrics-listen."""
+        total = 0.0
+        for server in self.processes:
+            with closing(HTTPConnection(server.announced("metrics"))) as connection:
+                connection.request("GET", "/metrics")
+                lines = connection.getresponse().read().decode().splitlines()
+            total += sum(float(line.split()[-1]) for line in lines if line.startswith(sample))
+        return total
 
     def logs(self) -> str:
         return "".join(server.log() for server in self.processes)

@@ -29,7 +29,9 @@ void span_cache_reserve(struct span_cache *cache, const struct param_store *para
     if (cache->cache.memory || params->master_bytes == 0)
         return;
     cache->set_count = params->layout.range_count + 1;
-    cache->ring_bytes = RING_MODELS * params->master_bytes;
+    /* An entry is never split, so up to a span may go unused each time that the ring wraps. */
+    uint64_t span_bytes = params->master_bytes < FUSION_BYTES ? params->master_bytes : FUSION_BYTES;
+    cache->ring_bytes = RING_MODELS * (params->master_bytes + span_bytes);
     cache->written = 0;
     struct status ignored;
     cache_memory_reserve(&cache->cache, params->caches, index_bytes(cache) + cache->ring_bytes,

@@ -3,8 +3,8 @@
  *
  * The cache finds a span's elements by their checksum, and a reader sends the checksums of what it
  * holds. So neither side needs to know which step that is, or whether the reader has since edited
- * it. The cache keeps the differences too, for the other readers of the same two steps. It takes at
- * most twice the size of the master weights, and the oldest entries make room for new ones. */
+ * it. The cache keeps the differences too, for the other readers of the same two steps. It takes
+ * about twice the size of the master weights, and the oldest entries make room for new ones. */
 #pragma once
 
 #include "server/shard/difference_trials.h"

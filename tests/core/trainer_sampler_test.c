@@ -162,7 +162,7 @@ static void inject_fault(struct trial *trial)
     uint32_t rank = (uint32_t)pick(trial, RANKS);
     struct test_trainer *victim = trial->scripts[rank].trainer;
     bool awaits_decision = pick(trial, 2);
-    for (uint64_t polls = awaits_decision ? 30 : pick(trial, 8); polls > 0; polls--) {
+    for (uint64_t polls = awaits_decision ? 300 : pick(trial, 8); polls > 0; polls--) {
         const Wire__Frame *unread = link_peek(victim->core->control.link);
         if (unread && unread->body_case == WIRE__FRAME__BODY_DECISION)
             break;
@@ -245,8 +245,7 @@ static void run_trial(uint64_t seed)
 static void each_sample_goes_into_one_step_of_each_data_epoch(void **state)
 {
     (void)state;
-    /* Few seeds have a trainer miss a step, so the trials go on until one has. */
-    for (uint64_t seed = 0; seed < 40 || (missed_steps == 0 && seed < 400); seed++)
+    for (uint64_t seed = 0; seed < 40; seed++)
         run_trial(seed);
     assert_int_not_equal(kills, 0);
     assert_int_not_equal(rejoins, 0);

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import sys
 from pathlib import Path
@@ -12,11 +13,13 @@ import torch
 from bench.__main__ import ENVIRONMENT
 from bench.model import ADAMW
 from bench.muon import MUON, Float32Muon
-from bench.reference import TOLERANCE, largest_error, reference_weights, tolerance_for
+from bench.reference import TOLERANCE, error_for, largest_error, reference_weights, tolerance_for
 from bench.report import Verdict
 from bench.workload import LINKS, TINY
 from bench.works import consolidate, gpu
+from bench.works.links import GPT_LINKS
 from bench.works.steps import GPT
+from torch.nn.utils import parameters_to_vector
 
 import harness
 
@@ -66,16 +69,18 @@ def test_every_system_ends_at_the_reference_weights(tmp_path: Path):
 @pytest.mark.parametrize(
     ("work", "systems", "targets"),
     [
-        ("links", 6, 2),
-        ("links-bf16", 2, 1),
-        ("links-clip", 5, 1),
+        ("links", 7, 1),
+        ("links-bf16", 4, 2),
+        ("links-unclipped", 4, 1),
+        ("links-delay", 4, 1),
+        ("links-fast", 2, 1),
         ("muon", 3, 2),
         ("gpt", 6, 1),
-        ("gpt-links", 6, 1),
+        ("gpt-links", 3, 1),
     ],
 )
 def test_each_comparison_is_checked_and_judged(tmp_path: Path, work, systems, targets):
-    everyone = "stepwell,stepwell-colocated,ddp,zero,oss,fsdp2,floor"
+    everyone = "stepwell,stepwell-own-hosts,stepwell-whole,ddp,zero,oss,fsdp2,floor"
     chart = tmp_path / "chart.svg"
     arguments = (work, "--rehearse", f"--chart={chart}")
     result, report = run_benchmark(tmp_path, "-m", "bench", systems=everyone, work=arguments)
@@ -88,26 +93,60 @@ def test_each_comparison_is_checked_and_judged(tmp_path: Path, work, systems, ta
 
 @pytest.mark.long
 def test_the_other_works_are_checked_and_judged(tmp_path: Path):
-    targets = {"transport": 1, "kernel": 2, "tensors": 2, "edits": 0, "growth": 4, "shards": 3}
+    targets = {
+        "reader": 1,
+        "transport": 1,
+        "kernel": 2,
+        "tensors": 2,
+        "edits": 0,
+        "growth": 4,
+        "shards": 3,
+    }
     result, report = run_benchmark(tmp_path, "-m", "bench", work=(*targets, "--rehearse"))
     assert result.returncode == 0, result.stderr
     assert {name: len(work["verdicts"]) for name, work in report["works"].items()} == targets
 
 
 @pytest.mark.parametrize(
-    ("change", "colocated", "crossings"),
+    ("change", "own_hosts", "weight_share", "crossings"),
     [
-        ({}, False, 1),
-        ({"shards": 1}, False, 4),
-        ({"shards": 8}, False, 1),
-        ({"bf16": True}, False, 0.5),
-        ({"clipped": True}, False, 2),
-        ({}, True, 1.5),
+        ({"clipped": False}, True, 1, 1),
+        ({"clipped": False, "shards": 1}, True, 1, 4),
+        ({"clipped": False, "shards": 8}, True, 1, 1),
+        ({"bf16": True}, True, 1, 1),
+        ({}, True, 0.25, 1.25),
+        ({}, False, 1, 1.5),
+        ({}, False, 0.6, 1.2),
     ],
 )
-def test_the_floor_is_that_of_the_busiest_link(change, colocated, crossings):
-    floor = dataclasses.replace(LINKS, **change).floor_seconds(colocated=colocated)
+def test_the_floor_is_that_of_the_busiest_link(change, own_hosts, weight_share, crossings):
+    work = dataclasses.replace(LINKS, **change)
+    floor = work.floor_seconds(own_hosts=own_hosts, weight_share=weight_share)
     assert floor == pytest.approx(0.475 * crossings, rel=1e-3)
+
+
+def bits_of_last_change(work, dtype, integer):
+    """Return how many bits the mean weight's change takes, in the last step of a work."""
+    ends = (dataclasses.replace(work, timed_steps=work.timed_steps - back) for back in (1, 0))
+    old, new = (parameters_to_vector(reference_weights(each)).to(dtype) for each in ends)
+    return (new.view(integer).double() - old.view(integer)).abs().log1p().mean() / math.log(2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("dtype", "integer"), [(torch.float32, torch.int32), (torch.bfloat16, torch.int16)]
+)
+def test_the_weights_on_links_change_no_less_than_a_real_gpts(dtype, integer):
+    real = dataclasses.replace(LINKS, model=GPT_LINKS.model)
+    assert bits_of_last_change(LINKS, dtype, integer) >= bits_of_last_change(real, dtype, integer)
+
+
+def test_a_lost_step_on_real_text_is_beyond_the_tolerance():
+    work = dataclasses.replace(
+        GPT_LINKS, model=GPT_LINKS.model.shrink(), trainers=1, timed_steps=12
+    )
+    short = dataclasses.replace(work, timed_steps=11)
+    assert error_for(work, reference_weights(short), reference_weights(work)) > tolerance_for(work)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +194,8 @@ def test_each_system_finishes_its_run_through_a_kill(tmp_path: Path, system):
 
 def test_a_run_fails_if_the_weights_differ(tmp_path: Path):
     launch = "from bench import reference; import runpy; "
-    launch += "reference.ADAMW = reference.ADAMW | {'lr': 1.01 * reference.ADAMW['lr']}; "
+    launch += "make = reference.AdamW; "
+    launch += "reference.AdamW = lambda weights, lr, **more: make(weights, 1.01 * lr, **more); "
     launch += "runpy.run_module('bench', run_name='__main__')"
     result, report = run_benchmark(tmp_path, "-c", launch, systems="stepwell")
     assert result.returncode == 1

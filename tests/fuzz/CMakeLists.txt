@@ -46,6 +46,7 @@ function(stepwell_add_fuzzer name)
 endfunction()
 
 stepwell_add_fuzzer(message)
+stepwell_add_fuzzer(difference PkgConfig::XXHASH)
 stepwell_add_fuzzer(cluster
   stepwell_server_core stepwell_client_core stepwell_inline_storage stepwell_no_cuda)
 target_sources(cluster_fuzz PRIVATE harness.c lenient_collective.c tamper.c trainers.c)

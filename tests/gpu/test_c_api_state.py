@@ -26,7 +26,7 @@ def test_a_checkpoint_goes_from_gpu_shards_to_a_cpu_and_back(own_shards, new_tra
 
 
 def test_gpu_shards_are_restored_and_then_read_while_they_train(own_shards, new_trainers):
-    shards = own_shards("cuda:0", 2)
+    shards = own_shards("cuda:0", 2, flags=["--differences=on"])
     trainers, reader = new_trainers(shards), new_trainers(shards, rule=None)
     trainers.restore(state_at(5))
     trainers.start()

@@ -139,22 +139,24 @@ def enter(host):
     return ["nsenter", f"--target={host}", "--user", "--net", "--preserve-credentials"]
 
 
-@pytest.mark.parametrize("early", ["none", "weights"])
+@pytest.mark.parametrize(("early", "differences"), [("none", "on"), ("weights", "off")])
 def test_a_host_sends_and_receives_one_model_however_many_gpus_it_has(
-    two_hosts, own_shards, start_job, early
+    two_hosts, own_shards, start_job, early, differences
 ):
     far, near = two_hosts
-    flags = ["--insecure", f"--early={early}"]
+    flags = ["--insecure", f"--early={early}", f"--differences={differences}"]
     cluster = own_shards("cpu", listen="10.0.0.1:0", flags=flags, wrapper=enter(far))
-    work = Work(steps=4, model=WIDE_MODEL[:1])
+    work = Work(steps=4, model=WIDE_MODEL)
     job = start_job(cluster, work, 3, wrapper=enter(near))
     job.check()
     assert team_sizes(job) == [3, 3, 3]
     counts = Path(f"/proc/{near}/net/dev").read_text().partition("cable:")[2].split()
-    received, sent = (int(counts[column]) / (4 * WIDE_MODEL[0].elements) for column in (0, 8))
+    model_bytes = 4 * sum(tensor.elements for tensor in WIDE_MODEL)
+    received, sent = (int(counts[column]) / model_bytes for column in (0, 8))
     # On joining, the first rank sends its weights, and each rank fetches the job's.
     assert work.steps <= sent <= 1.1 * (work.steps + 1)
     assert work.steps <= received <= 1.1 * (work.steps + 3)
+    assert differences == "off" or received < 0.9 * work.steps + 3
 
 
 # ---- Losing a member

@@ -82,6 +82,16 @@ def test_early_weights_from_a_gpu_give_the_bits_of_the_cpu(own_shards, start_job
     start_job(cluster, WEIGHTED, RANKS, transport="grpc").check()
 
 
+def test_differences_between_gpus_give_the_bits_of_the_cpu(own_shards, start_job, cpu_steps):
+    cluster = own_shards("cuda:0", 2, flags=harness.WITH_DIFFERENCES)
+    for work in ("clipped", "whole tensors"):
+        job = start_job(
+            cluster, WORKS[work], ["cuda:0", "cpu", "cuda:0"], transport="grpc", env=NO_NCCL
+        )
+        assert_same_bits(job.check().steps, cpu_steps[work])
+    assert cluster.count(harness.REFUSED_DIFFERENCES) == 0
+
+
 def test_trainers_on_gpus_and_on_the_cpu_share_a_job(shards, start_job, cpu_steps):
     job = start_job(shards("cuda:0"), WORKS["clipped"], ["cuda:0", "cpu", "cuda:0"], env=NO_NCCL)
     assert_same_bits(job.check().steps, cpu_steps["clipped"])

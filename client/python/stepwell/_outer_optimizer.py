@@ -69,11 +69,17 @@ class OuterOptimizer(ShardedOptimizer):
     @torch.no_grad()
     def step_on_deltas(self) -> None:
         """Make one round. If the job skips it, the parameters go back to their anchors."""
-        self._step_on({parameter: anchor - parameter for parameter, anchor in self.anchors.items()})
-        if self.last_step.applied:
-            self._renew_anchors()
-        else:
-            _set_weights(self.anchors)
+        deltas = {parameter: anchor - parameter for parameter, anchor in self.anchors.items()}
+        # The new weights may come as differences from the job's, so the model must hold those.
+        _swap_weights(self.anchors)
+        try:
+            self._step_on(deltas)
+        except Rejoined:
+            raise
+        except BaseException:
+            _swap_weights(self.anchors)
+            raise
+        self._renew_anchors()
 
     def take_mean(self, scale: Tensor | None = None, *, overflowed: bool = False) -> bool:
         """Put the unscaled mean gradient in `.grad`, and return whether it is finite."""
@@ -168,3 +174,11 @@ def _copies(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
 def _set_weights(weights: Mapping[Tensor, Tensor]) -> None:
     for parameter, values in weights.items():
         parameter.copy_(values)
+
+
+@torch.no_grad()
+def _swap_weights(weights: Mapping[Tensor, Tensor]) -> None:
+    for parameter, values in weights.items():
+        own = parameter.detach().clone()
+        parameter.copy_(values)
+        values.copy_(own)
