@@ -166,7 +166,13 @@ static void inject_fault(struct trial *trial)
         const Wire__Frame *unread = link_peek(victim->core->control.link);
         if (unread && unread->body_case == WIRE__FRAME__BODY_DECISION)
             break;
+        /* The victim goes first, or it would read the Decision in the same pass as it is sent. */
+        bool was_frozen = victim->frozen;
+        if (!was_frozen)
+            trainer_poll(victim->core, trial->cluster->now_ms);
+        victim->frozen = true;
         test_cluster_poll(trial->cluster);
+        victim->frozen = was_frozen;
     }
     if (pick(trial, 2) && trial->cluster->trainer_count < TEST_MAX_TRAINERS) {
         test_trainer_kill(victim);
