@@ -280,22 +280,36 @@ static bool check_dtypes(const struct state_export *export, ProtobufCBinaryData 
         export->params->model.count);
 }
 
-/* Has a reader's stream use the span cache, if the trials are for that or are under way. */
+static bool has_timed_stream(const struct state_export *export)
+{
+    const struct export_stream *stream;
+    LIST_FOREACH (stream, &export->streams, entry)
+        if (is_timed(stream))
+            return true;
+    return false;
+}
+
+/* Has a reader's stream use the span cache, if the trials are for that or are under way. Only one
+ * read at a time makes a trial, so that a crowd of readers is not all sent whole weights for it. */
 static void offer_differences(struct state_export *export, struct export_stream *stream,
                               const Wire__Fetch *fetch)
 {
     struct span_cache *cache = &export->span_cache;
-    stream->sends_differences = difference_trials_choose(&cache->trials);
-    stream->trial = cache->trials.phase;
-    stream->began_ms = export->context->now_ms;
-    if (stream->sends_differences || difference_trials_are_timing(&cache->trials)) {
-        stream->held = fetch->held;
-        stream->held_count = fetch->n_held;
-        span_cache_reserve(cache, export->params);
-    } else {
-        cache_memory_release(&cache->cache, &export->context->caches);
-    }
     difference_trials_count(&cache->trials);
+    stream->sends_differences = !cache->trials.prefers_whole;
+    if (difference_trials_are_timing(&cache->trials)) {
+        if (!has_timed_stream(export)) {
+            stream->sends_differences = difference_trials_choose(&cache->trials);
+            stream->trial = cache->trials.phase;
+            stream->began_ms = export->context->now_ms;
+        }
+    } else if (cache->trials.prefers_whole) {
+        cache_memory_release(&cache->cache, &export->context->caches);
+        return;
+    }
+    stream->held = fetch->held;
+    stream->held_count = fetch->n_held;
+    span_cache_reserve(cache, export->params);
 }
 
 void state_export_on_fetch(struct state_export *export, struct link *link)
