@@ -8,6 +8,9 @@ enum {
     INTERVAL_GROWTH = 4,
 };
 
+/* Differences take processor time from the trainers too, so they must win by more than noise. */
+#define WINNING_RATIO 0.9
+
 struct difference_trials difference_trials_new(Wire__DifferenceMode mode)
 {
     bool is_fixed = mode != WIRE__DIFFERENCE_MODE__DIFFERENCE_MODE_AUTO;
@@ -51,7 +54,7 @@ void difference_trials_record(struct difference_trials *trials, enum difference_
         trials->phase = DIFFERENCE_TRIAL_ENCODED;
         return;
     }
-    bool prefers_whole = trials->whole_ms_per_byte < ms_per_byte;
+    bool prefers_whole = ms_per_byte > WINNING_RATIO * trials->whole_ms_per_byte;
     if (prefers_whole != trials->prefers_whole)
         trials->interval = LEAST_INTERVAL;
     else if (trials->interval < MAX_INTERVAL)

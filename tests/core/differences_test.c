@@ -34,7 +34,7 @@ static void differences_go_off_on_a_fast_link_and_come_back_if_it_slows(void **s
 {
     (void)state;
     struct difference_trials trials = difference_trials_new(AUTO);
-    assert_in_range(transfer(&trials, 1000, 10, 15), 1, 6);
+    assert_in_range(transfer(&trials, 1000, 50, 48), 1, 6);
     transfer(&trials, 1100, 400, 100);
     assert_true(transfer(&trials, 100, 400, 100) > 95);
 }
