@@ -125,11 +125,15 @@ class Comparison:
         return [Verdict(measure, ratio, "over" if target == 1 else "at least", target)]
 
     def check_bits(self) -> list[str]:
-        """Returns a failure unless all of Stepwell's heats ended on the same bits in every rank."""
+        """Returns a failure unless Stepwell's heats all ended on the same bits in every rank, and
+        its finals did too."""
         ours = [each for each in self.results.values() if each.system.role == "stepwell"]
-        digests = {digest for each in ours for heat in each.heats for digest in heat.digests}
+        heats = {digest for each in ours for heat in each.heats for digest in heat.digests}
+        finals = {digest for each in ours if each.final for digest in each.final.digests}
+        if len(heats) <= 1 and len(finals) <= 1:
+            return []
         titles = "; ".join(each.system.title for each in ours)
-        return [f"These did not all end on the same bits: {titles}"] if len(digests) > 1 else []
+        return [f"These did not all end on the same bits: {titles}"]
 
     def tabulate(self, note: str, verdicts: list[Verdict]) -> Section:
         workload, results = self.workload, self.results.values()

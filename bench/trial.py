@@ -155,7 +155,8 @@ class TrialRunner:
             after_backward_seconds += map(after_backward, *(steps[1:] for steps in ranks))
         workload = self.workload
         # A trainer gets its own host's shard's weights through shared memory.
-        copies = workload.trainers - (0 if system.own_hosts else 1)
+        nearby = 0 if system.own_hosts else min(1, workload.trainers / workload.shards)
+        copies = workload.trainers - nearby
         whole_bytes = copies * workload.wire_bytes * (workload.steps - workload.schedule[0].stop)
         trial = Trial(
             settings,
@@ -165,7 +166,7 @@ class TrialRunner:
             sum(each.memory_bytes for each in results),
             max(each.error for each in results),
             sorted({each.digest for each in results}),
-            results[0].sent_bytes / whole_bytes,
+            results[0].sent_bytes / whole_bytes if whole_bytes else 0,
         )
         progress(
             f"  {milliseconds(trial.seconds):>9} ms  {system.title}  {format_settings(settings)}"

@@ -49,8 +49,8 @@ class Workload:
         assert self.link_rate
         trainers, shards = self.trainers, self.shards
         if not own_hosts:
-            # A host sends gradients to the other shards, and weights to the other trainers.
-            models = (shards - 1 + (trainers - 1) * weight_share) / shards
+            # A host exchanges a share with each other shard, and with each other trainer.
+            models = (max(trainers, shards) - 1) / shards * (1 + weight_share)
         else:
             # Unless a clip must have every gradient first, the weights cross while those do.
             models = max(1, trainers / shards) * (1 + weight_share if self.clipped else 1)

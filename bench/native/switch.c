@@ -6,6 +6,7 @@
  * of its destination names, or else to all the others. The program prints a line once the devices
  * exist, and ends when its standard input does. */
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
@@ -66,15 +67,17 @@ static void receive_frames(size_t port, double delay_seconds)
     }
 }
 
-/* A port that is not yet up refuses frames, and they are lost, as on any network. */
 static void forward(const struct held_frame *frame)
 {
     const unsigned char *destination = frame->data + DESTINATION_OFFSET;
     bool is_multicast = destination[0] & 1;
-    for (size_t port = 1; port <= port_count; port++)
-        if (port != frame->port && (is_multicast || port == destination[ETH_ALEN - 1]) &&
-            write(ports[port].fd, frame->data, frame->bytes) < 0)
+    for (size_t port = 1; port <= port_count; port++) {
+        if (port == frame->port || (!is_multicast && port != destination[ETH_ALEN - 1]))
             continue;
+        /* A port that is not yet up refuses frames with EIO, and they are lost. */
+        if (write(ports[port].fd, frame->data, frame->bytes) < 0 && errno != EIO)
+            err(1, "cannot forward a frame");
+    }
 }
 
 /* Forwards the frames that are due, and returns how long it is until the next one. */

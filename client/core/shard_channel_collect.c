@@ -66,16 +66,13 @@ static void collect_from_payload(struct shard_channel *channel,
     channel->mark = batch_end(batch);
 }
 
-/* Returns where the base of a range's difference is. `context` is the channel. */
-static struct operand locate_base(const void *context, const struct tensor_range *range)
+/* Returns where a range lies in the caller's weights, if it gave them. `context` is the exchange.
+ */
+static struct operand locate_held(const void *context, const struct tensor_range *range)
 {
-    const struct shard_channel *channel = context;
-    const struct exchange *exchange = channel->exchange;
-    struct payload_layout layout = {channel->layout, .dtype = exchange->dtypes.weight};
+    const struct exchange *exchange = context;
     const void *tensor = exchange->weights[range->tensor];
-    if (!tensor || !payload_difference_has_base(&layout, range))
-        return (struct operand){0};
-    return exchange_range(exchange, range, tensor);
+    return tensor ? exchange_range(exchange, range, tensor) : (struct operand){0};
 }
 
 /* Collects the buckets [first, end) from their differences. Returns false, having written nothing,
@@ -85,19 +82,17 @@ static bool collect_from_differences(struct shard_channel *channel,
                                      size_t end, const struct payload *payload)
 {
     struct exchange *exchange = channel->exchange;
-    struct device *device = exchange->batch->device;
-    struct payload_sender bases = {.layout = payloads, .origin = {locate_base, channel, NULL}};
-    struct pending_payload values = batch_pack(exchange->batch, &bases, first, end);
-    struct status ignored;
-    bool ok = values.buffer && device_wait(device, values.mark, &ignored) &&
-              payload_difference_apply(&exchange->codec, payloads, first, end, payload,
-                                       values.buffer->bytes);
+    struct payload_origin held = {locate_held, exchange, NULL};
+    struct pending_payload values =
+        payload_difference_pack_base(exchange->batch, payloads, held, first, end);
+    bool ok = values.buffer && payload_difference_apply(&exchange->codec, payloads, first, end,
+                                                        payload, values.buffer->bytes);
     if (ok) {
         struct iovec part = {values.buffer->bytes, values.bytes};
         collect_from_payload(channel, payloads, first, end,
                              &(struct payload){&part, 1, values.bytes, NULL});
     }
-    pending_payload_cancel(&values, device);
+    pending_payload_cancel(&values, exchange->batch->device);
     return ok;
 }
 

@@ -55,7 +55,7 @@ struct link_call {
 
     STAILQ_HEAD(, outgoing_message) outbox; /* the first is being sent, if any is */
     grpc_byte_buffer *received;
-    bool has_sent_payload;
+    bool is_ready_for_bulk;
     bool exhausted;             /* no more messages will arrive */
     bool over;                  /* gRPC has ended the call */
     bool finishing;             /* once the outbox is empty, say that nothing follows */
@@ -303,9 +303,9 @@ static bool is_loopback(const char *peer)
 }
 
 /* Readies the call's connection for bulk data. */
-static void on_first_payload(struct link_call *call)
+static void prepare_for_bulk(struct link_call *call)
 {
-    call->has_sent_payload = true;
+    call->is_ready_for_bulk = true;
     char *peer = grpc_call_get_peer(call->handle);
     if (!is_loopback(peer))
         congestion_avoid_bbr(peer);
@@ -316,8 +316,9 @@ static void carrier_send(struct link *link, const ProtobufCMessage *body,
                          const struct payload *payload)
 {
     struct link_call *call = (struct link_call *)link;
-    if (payload->bytes > 0 && !call->has_sent_payload)
-        on_first_payload(call);
+    /* A call that is still waiting for its peer's headers may have no connection yet. */
+    if (payload->bytes > 0 && !call->is_ready_for_bulk && !is_running(call, BATCH_RECEIVE_HEADERS))
+        prepare_for_bulk(call);
     size_t header_bytes;
     struct counted_buffer *header = message_encode(body, payload->bytes, &header_bytes);
     struct outgoing_message *outgoing = malloc(sizeof *outgoing);

@@ -8,6 +8,29 @@ bool payload_difference_has_base(const struct payload_layout *layout,
     return !tensor->buffer && (own == DTYPE_F32 || own == payload_layout_dtype(layout, range));
 }
 
+/* Locates a range of the weights that `context` sends, if it has a base. */
+static struct operand locate_base(const void *context, const struct tensor_range *range)
+{
+    const struct payload_sender *weights = context;
+    if (!payload_difference_has_base(weights->layout, range))
+        return (struct operand){0};
+    return weights->origin.locate(weights->origin.context, range);
+}
+
+struct pending_payload payload_difference_pack_base(struct batch *batch,
+                                                    const struct payload_layout *layout,
+                                                    struct payload_origin origin, size_t first,
+                                                    size_t end)
+{
+    struct payload_sender weights = {.layout = layout, .origin = origin};
+    struct payload_sender bases = {.layout = layout, .origin = {locate_base, &weights, NULL}};
+    struct pending_payload base = batch_pack(batch, &bases, first, end);
+    struct status ignored;
+    if (!device_wait(batch->device, base.mark, &ignored))
+        pending_payload_cancel(&base, batch->device);
+    return base;
+}
+
 uint64_t payload_difference_bound(const struct payload_layout *layout, size_t first, size_t end)
 {
     uint64_t bound = 0;

@@ -7,13 +7,20 @@
 #pragma once
 
 #include "common/model/difference.h"
-#include "common/model/payload_layout.h"
+#include "common/model/payload_io.h"
 
 /* Returns whether the shard knows what every trainer holds of a range, in the type that it travels
  * in. It does not for a buffer, which each rank changes for itself, or if the tensor's own type
  * has lost some of the last payload's bits. */
 bool payload_difference_has_base(const struct payload_layout *layout,
                                  const struct tensor_range *range);
+
+/* Packs the base of the buckets [first, end) from the weights at `origin`, and waits for it. The
+ * result has no buffer if memory is short or the device has broken. */
+struct pending_payload payload_difference_pack_base(struct batch *batch,
+                                                    const struct payload_layout *layout,
+                                                    struct payload_origin origin, size_t first,
+                                                    size_t end);
 
 /* Returns the most that the differences of the buckets [first, end) can take. */
 uint64_t payload_difference_bound(const struct payload_layout *layout, size_t first, size_t end);

@@ -56,14 +56,6 @@ static inline const Wire__Frame *message_frame(const struct message *message)
     return (const Wire__Frame *)message->body;
 }
 
-/* Returns whether a mode allows differences for the peer of a link that was accepted. */
-static inline bool difference_mode_suits(Wire__DifferenceMode mode, const struct link *link)
-{
-    if (mode == WIRE__DIFFERENCE_MODE__DIFFERENCE_MODE_AUTO)
-        return !link->loopback;
-    return mode == WIRE__DIFFERENCE_MODE__DIFFERENCE_MODE_ON;
-}
-
 /* Reports a frame that breaks the protocol by arriving `when`, such as "in place of Join". */
 void status_set_unexpected(struct status *status, const Wire__Frame *frame, const char *when);
 #define fail_unexpected(...) (status_set_unexpected(__VA_ARGS__), false)

@@ -7,6 +7,8 @@
 
 #include <string.h>
 
+#include "common/model/payload_difference.h"
+
 bool round_steps_whole(const struct round *round, const Wire__Ready *plan, size_t tensor)
 {
     const struct param_store *params = round->params;
@@ -80,6 +82,31 @@ static void add_region_sinks(struct round *round, const struct tensor_range *ran
         if (collects_by_region(round, i, range))
             batch_sink(round->batch,
                        session_region_weights(round->contributions[i].session, range));
+}
+
+/* Queues a copy of what the members hold of the layout's ranges before `end`, as the base of their
+ * differences. This must come before anything that changes those ranges. */
+static void save_bases(struct round *round, size_t end)
+{
+    struct operand base;
+    const struct tensor_range *range = differences_next_base(round, end, &base);
+    if (!range)
+        return;
+    struct payload_layout layout = {round_layout(round), .dtype = round->differences.dtype};
+    batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
+    for (; range; range = differences_next_base(round, end, &base)) {
+        /* A range with no base gets no source, and so becomes zeros. */
+        batch_add(round->batch, range->count);
+        if (payload_difference_has_base(&layout, range)) {
+            /* Trainers that step a tensor themselves already hold what the lowest rank pushed. */
+            if (plan_takes_weights(round_plan(round), layout.shard->model, range->tensor))
+                round_add_sources(round, range, 0, round->count);
+            else
+                batch_source(round->batch, param_store_master(round->params, range));
+        }
+        batch_sink(round->batch, base);
+    }
+    batch_end(round->batch);
 }
 
 /* ---- Ranges that are applied element by element */
@@ -159,7 +186,7 @@ static void queue_elementwise(struct round *round, uint64_t *work)
             *work += range->count;
     }
     struct tensor_ranges ranges = {&layout->ranges[first], &layout->ranges[end]};
-    differences_save_bases(round, end);
+    save_bases(round, end);
     update_slice(round, ranges);
     combine_slice(round, ranges);
     round->applying.next_range = end;
@@ -229,7 +256,7 @@ static void queue_whole(struct round *round, uint64_t *work)
     switch (applying->stage) {
     case WHOLE_AVERAGING: {
         bool is_averaged = queue_stage(round, add_averaging, work);
-        differences_save_bases(round, applying->next_range + applying->stage_ranges);
+        save_bases(round, applying->next_range + applying->stage_ranges);
         if (!is_averaged)
             return;
         begin_whole_update(round, round_layout(round)->ranges[applying->next_range].tensor);

@@ -59,3 +59,13 @@ bool cache_pool_reclaim(struct cache_pool *pool)
         cache_memory_release(LIST_FIRST(&pool->list), pool);
     return had_any;
 }
+
+bool cache_pool_back_array(struct cache_pool *pool, struct device *device, void *memory,
+                           uint64_t bytes, uint64_t *backed_bytes, struct status *status)
+{
+    struct status shortage;
+    if (device->ops->back(device, memory, bytes, backed_bytes, &shortage))
+        return true;
+    cache_pool_reclaim(pool);
+    return device->ops->back(device, memory, bytes, backed_bytes, status);
+}

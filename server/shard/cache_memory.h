@@ -38,3 +38,8 @@ void cache_memory_release(struct cache_memory *cache, struct cache_pool *pool);
 
 /* Frees all of the pool's memory, and returns whether there was any. */
 bool cache_pool_reclaim(struct cache_pool *pool);
+
+/* Backs the next slice of an array that is no cache, as the `back` of its device does. The pool's
+ * memory gives way if need be. */
+bool cache_pool_back_array(struct cache_pool *pool, struct device *device, void *memory,
+                           uint64_t bytes, uint64_t *backed_bytes, struct status *status);

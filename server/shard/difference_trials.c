@@ -43,18 +43,17 @@ void difference_trials_end(struct difference_trials *trials)
     trials->phase = DIFFERENCE_TRIAL_OVER;
 }
 
-void difference_trials_record(struct difference_trials *trials, enum difference_trial_phase phase,
-                              uint64_t elapsed_ms, uint64_t bytes)
+void difference_trials_record(struct difference_trials *trials, uint64_t elapsed_ms, uint64_t bytes)
 {
-    if (phase != trials->phase || !difference_trials_are_timing(trials) || bytes == 0)
+    if (!difference_trials_are_timing(trials) || bytes == 0)
         return;
     double ms_per_byte = (double)elapsed_ms / (double)bytes;
-    if (phase == DIFFERENCE_TRIAL_WHOLE) {
+    if (trials->phase == DIFFERENCE_TRIAL_WHOLE) {
         trials->whole_ms_per_byte = ms_per_byte;
         trials->phase = DIFFERENCE_TRIAL_ENCODED;
         return;
     }
-    bool prefers_whole = ms_per_byte > WINNING_RATIO * trials->whole_ms_per_byte;
+    bool prefers_whole = ms_per_byte >= WINNING_RATIO * trials->whole_ms_per_byte;
     if (prefers_whole != trials->prefers_whole)
         trials->interval = LEAST_INTERVAL;
     else if (trials->interval < MAX_INTERVAL)

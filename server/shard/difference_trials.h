@@ -35,13 +35,13 @@ static inline bool difference_trials_are_timing(const struct difference_trials *
     return trials->phase != DIFFERENCE_TRIAL_OVER;
 }
 
-/* Counts a transfer that is not timed. */
+/* Counts a transfer that is about to begin, and so may begin a trial. */
 void difference_trials_count(struct difference_trials *trials);
 
 /* Ends any trial that is under way, and keeps the last choice until the next. */
 void difference_trials_end(struct difference_trials *trials);
 
-/* Takes the time of a transfer that began in `phase`, of weights that take `bytes` when whole. The
- * time is dropped if another transfer has ended that phase. */
-void difference_trials_record(struct difference_trials *trials, enum difference_trial_phase phase,
-                              uint64_t elapsed_ms, uint64_t bytes);
+/* Takes the time of a trial's transfer, of weights that take `bytes` when whole. With no bytes, or
+ * outside a trial, it does nothing. */
+void difference_trials_record(struct difference_trials *trials, uint64_t elapsed_ms,
+                              uint64_t bytes);

@@ -12,6 +12,7 @@
 #include <string.h>
 
 #include "common/model/payload_difference.h"
+#include "server/shared/difference_mode.h"
 
 enum {
     /* A member that refuses differences step after step gets them once in two to this power. */
@@ -102,26 +103,27 @@ static bool make_slots(struct round *round, enum dtype dtype, struct status *sta
     return cache_memory_reserve(&differences->cache, &round->context->caches, bytes, status);
 }
 
-bool differences_reserve(struct round *round)
+void differences_reserve(struct round *round)
 {
     struct differences *differences = &round->differences;
+    struct cache_memory *cache = &differences->cache;
     struct cache_pool *caches = &round->context->caches;
-    if (round_plan(round)->goal != WIRE__GOAL__GOAL_STEP || round_layout(round)->bucket_count == 0)
-        return true;
     const struct session *member = find_remote_member(round);
-    bool is_needed =
-        member &&
-        (difference_trials_choose(&differences->trials) ||
-         (differences->cache.memory && difference_trials_are_timing(&differences->trials)));
-    if (!is_needed || member->dtypes.weight != differences->dtype)
-        cache_memory_release(&differences->cache, caches);
-    if (!is_needed || has_slots(differences))
-        return true;
+    bool is_chosen = difference_trials_choose(&differences->trials);
+    /* The slots outlast the whole step of a trial, as the step after it needs them. */
+    bool may_be_chosen = is_chosen || difference_trials_are_timing(&differences->trials);
+    if (!member || !may_be_chosen || member->dtypes.weight != differences->dtype)
+        cache_memory_release(cache, caches);
 
     struct status shortage;
-    if ((differences->cache.memory || make_slots(round, member->dtypes.weight, &shortage)) &&
-        cache_memory_back_slice(&differences->cache, caches, &shortage))
-        return has_slots(differences);
+    bool ok = true;
+    if (member && is_chosen && !cache->memory && round_plan(round)->goal == WIRE__GOAL__GOAL_STEP &&
+        round_layout(round)->bucket_count > 0)
+        ok = make_slots(round, member->dtypes.weight, &shortage);
+    if (differences_are_backing(round))
+        ok = cache_memory_back_slice(cache, caches, &shortage);
+    if (ok)
+        return;
     if (!differences->lacks_memory)
         log_line(&round->context->setup.log, LOG_WARNING,
                  "weights go whole while there is no room for their differences: %s; if the "
@@ -129,7 +131,6 @@ bool differences_reserve(struct round *round)
                  shortage.message);
     differences->lacks_memory = true;
     difference_trials_end(&differences->trials);
-    return true;
 }
 
 /* ---- Applying */
@@ -146,6 +147,7 @@ void differences_begin(struct round *round, bool early_weights_stand)
     struct differences *differences = &round->differences;
     struct difference_trials *trials = &differences->trials;
     differences->end = 0;
+    differences->encoded = 0;
     differences->saved_ranges = 0;
     differences->timed_bytes = 0;
     const struct session *member = find_remote_member(round);
@@ -177,65 +179,61 @@ void differences_prepare_cursor(struct round *round, size_t index, struct weight
     if (session->whole_steps > 0)
         session->whole_steps--;
     size_t end = round_layout(round)->bucket_count - early_buckets;
-    for (; cursor->differences && differences->end < end; differences->end++)
-        differences->slots[differences->end].encoded_bytes = 0;
+    if (cursor->differences && differences->end < end)
+        differences->end = end;
 }
 
-void differences_save_bases(struct round *round, size_t end)
+const struct tensor_range *differences_next_base(struct round *round, size_t end,
+                                                 struct operand *base)
 {
     struct differences *differences = &round->differences;
     struct payload_layout layout = applied_layout(round);
-    if (end > layout.shard->buckets[differences->end])
-        end = layout.shard->buckets[differences->end];
-    if (differences->saved_ranges >= end || !has_slots(differences))
-        return;
-    batch_begin(round->batch, (struct operation){.kind = OPERATION_COMBINE});
-    for (; differences->saved_ranges < end; differences->saved_ranges++) {
-        const struct tensor_range *range = &layout.shard->ranges[differences->saved_ranges];
-        if (differences->saved_ranges == layout.shard->buckets[range->bucket])
+    const size_t *bucket_starts = layout.shard->buckets;
+    if (end > bucket_starts[differences->end])
+        end = bucket_starts[differences->end];
+    while (differences->saved_ranges < end && has_slots(differences)) {
+        size_t index = differences->saved_ranges++;
+        const struct tensor_range *range = &layout.shard->ranges[index];
+        if (index == bucket_starts[range->bucket])
             differences->saved_bytes = 0;
         if (!payload_layout_has(&layout, range))
             continue;
-        struct operand base = {slot_memory(differences, range->bucket) + differences->saved_bytes,
-                               payload_layout_dtype(&layout, range), false};
-        differences->saved_bytes += range->count * dtype_bytes(base.dtype);
-        /* A task with no source writes zeros. Trainers that step a tensor themselves have already
-         * made the same change to it as the lowest rank, whose weights the round is about to take.
-         */
-        batch_add(round->batch, range->count);
-        if (payload_difference_has_base(&layout, range)) {
-            if (plan_takes_weights(round_plan(round), layout.shard->model, range->tensor))
-                round_add_sources(round, range, 0, round->count);
-            else
-                batch_source(round->batch, param_store_master(round->params, range));
-        }
-        batch_sink(round->batch, base);
+        *base = (struct operand){slot_memory(differences, range->bucket) + differences->saved_bytes,
+                                 payload_layout_dtype(&layout, range), false};
+        differences->saved_bytes += range->count * dtype_bytes(base->dtype);
+        return range;
     }
-    batch_end(round->batch);
+    return NULL;
 }
 
 /* ---- Sending */
 
-/* Replaces a bucket's base with its difference, unless that has been done. Returns false if it
- * cannot. A device that has broken is left for the round to report. */
-static bool encode_slot(struct round *round, size_t bucket)
+/* Replaces the bases of the buckets before `end` with their differences. A GPU is waited for once
+ * for them all. Returns false if memory is short, or if the device has broken, which is left for
+ * the round to report. */
+static bool encode_slots(struct round *round, size_t end)
 {
     struct differences *differences = &round->differences;
-    struct difference_slot *slot = &differences->slots[bucket];
-    if (slot->encoded_bytes > 0)
-        return true;
+    struct device *device = round->params->device;
     struct payload_layout layout = applied_layout(round);
     struct payload_sender masters = {.layout = &layout,
                                      .origin = param_store_master_origin(round->params)};
-    struct pending_payload values = batch_pack(round->batch, &masters, bucket, bucket + 1);
+    struct pending_payload values = batch_pack(round->batch, &masters, differences->encoded, end);
     struct status ignored;
-    unsigned char *memory = slot_memory(differences, bucket);
-    if (values.buffer && device_wait(round->params->device, values.mark, &ignored))
-        slot->encoded_bytes =
-            payload_difference_encode(&round->context->codec, &layout, bucket, bucket + 1, memory,
-                                      memory, values.buffer->bytes);
-    pending_payload_cancel(&values, round->params->device);
-    return slot->encoded_bytes > 0;
+    bool ok = values.buffer && device_wait(device, values.mark, &ignored);
+    for (uint64_t offset = 0; ok && differences->encoded < end; differences->encoded++) {
+        size_t bucket = differences->encoded;
+        unsigned char *slot = slot_memory(differences, bucket);
+        uint64_t bytes = payload_layout_bytes(&layout, bucket, bucket + 1);
+        size_t encoded_bytes =
+            payload_difference_encode(&round->context->codec, &layout, bucket, bucket + 1, slot,
+                                      slot, values.buffer->bytes + offset);
+        differences->slots[bucket].encoded_bytes = encoded_bytes;
+        ok = encoded_bytes > 0 || bytes == 0;
+        offset += bytes;
+    }
+    pending_payload_cancel(&values, device);
+    return ok;
 }
 
 /* Returns where a run of buckets from `first` ends, by `limit`, in which the member carries all or
@@ -258,7 +256,7 @@ static size_t find_run(const struct payload_layout *layout, size_t first, size_t
 }
 
 /* Sends as many of the member's next buckets, up to `limit`, as make one message of differences.
- * Returns false, having sent nothing, if memory is short. */
+ * They have been encoded. Returns false, having sent nothing, if memory is short. */
 static bool send_encoded(struct round *round, struct session *session, size_t limit,
                          uint64_t *sent_bytes)
 {
@@ -270,8 +268,6 @@ static bool send_encoded(struct round *round, struct session *session, size_t li
     for (; end < limit; end++) {
         if (payload_layout_bytes(&layout, end, end + 1) == 0)
             continue;
-        if (!encode_slot(round, end))
-            return false;
         size_t more = differences->slots[end].encoded_bytes;
         if (bytes > 0 && bytes + more > payload_layout_fusion_bytes(&layout))
             break;
@@ -298,37 +294,30 @@ static bool send_encoded(struct round *round, struct session *session, size_t li
     return true;
 }
 
-bool differences_send(struct round *round, struct session *session, bool *sent,
-                      uint64_t *sent_bytes, struct status *status)
+bool differences_send(struct round *round, struct session *session, size_t *limit,
+                      uint64_t *sent_bytes)
 {
-    struct weight_cursor *cursor = &session->cursor;
-    size_t first = cursor->next;
-    size_t limit = round_final_buckets(round);
-    if (limit > cursor->end)
-        limit = cursor->end;
-    if (first >= limit || !link_has_room(session->link))
-        return true;
+    struct differences *differences = &round->differences;
+    if (!session->cursor.differences || !has_slots(differences))
+        return false;
+
+    /* The largest whole message bounds the work of one poll, at both ends. */
+    struct payload_layout largest = applied_layout(round);
+    largest.fusion_bytes = MAX_FUSION_KIB << 10;
+    size_t first = session->cursor.next;
+    size_t end = payload_layout_message_end(&largest, first, *limit);
+    if (differences->encoded <= first && !encode_slots(round, end)) {
+        /* An encoding that failed may have spoilt a base. */
+        cache_memory_release(&differences->cache, &round->context->caches);
+        return false;
+    }
+    if (end > differences->encoded)
+        end = differences->encoded;
 
     struct payload_layout layout = session_cursor_layout(session);
-    if (cursor->differences && has_slots(&round->differences)) {
-        /* The largest whole message bounds the work of one poll, at both ends. */
-        struct payload_layout largest = layout;
-        largest.fusion_bytes = MAX_FUSION_KIB << 10;
-        bool is_carried;
-        limit = find_run(&layout, first, payload_layout_message_end(&largest, first, limit),
-                         &is_carried);
-        if (is_carried && send_encoded(round, session, limit, sent_bytes)) {
-            *sent = true;
-            return true;
-        }
-        /* An encoding that failed may have spoilt a base. */
-        if (is_carried)
-            cache_memory_release(&round->differences.cache, &round->context->caches);
-    }
-    *sent = true;
-    bool ok = session_send_weights(session, round->batch, limit, status);
-    *sent_bytes += payload_layout_bytes(&layout, first, cursor->next);
-    return ok;
+    bool is_carried;
+    *limit = find_run(&layout, first, end, &is_carried);
+    return is_carried && send_encoded(round, session, *limit, sent_bytes);
 }
 
 /* ---- Acknowledgements */
@@ -337,36 +326,50 @@ bool differences_send(struct round *round, struct session *session, bool *sent,
  * edit of the weights. A member that refuses again holds other weights as a rule. */
 static void on_refusal(struct round *round, struct session *session, size_t first_bucket)
 {
-    session->cursor.differences = false;
-    session->cursor.next = first_bucket;
-    session->cursor.end = round_layout(round)->bucket_count;
+    struct weight_cursor *cursor = &session->cursor;
+    round->context->counts.refused_differences++;
+    round->differences.timed_bytes = 0;
+    /* A store does not wait for Acknowledgements, as their senders may be waiting for it. So once a
+     * later attempt has been opened, the step's weights may be gone. The trainer then recovers as
+     * from any lost connection, with a pull. */
+    if (round_id_compare(round->round_id, round_id_after(cursor->round_id, WIRE__GOAL__GOAL_STEP)) >
+        0) {
+        struct status reason;
+        status_set(&reason, CODE_ABORTED,
+                   "the step's weights may have been replaced; attach again");
+        session_close(session, &reason);
+        return;
+    }
+    cursor->differences = false;
+    cursor->next = first_bucket;
+    cursor->end = round_layout(round)->bucket_count;
     session->whole_steps = (1U << session->refusals) - 1;
     if (session->refusals < MAX_REFUSALS_COUNTED)
         session->refusals++;
-    round->context->counts.refused_differences++;
-    round->differences.timed_bytes = 0;
 }
 
 bool differences_on_acknowledgement(struct round *round, struct session *session,
-                                    const Wire__Frame *frame, struct status *status)
+                                    struct status *status)
 {
     struct differences *differences = &round->differences;
     struct weight_cursor *cursor = &session->cursor;
-    const Wire__Acknowledgement *acknowledgement = frame->acknowledgement;
+    const Wire__Frame *frame = link_peek(session->link);
+    Wire__Acknowledgement acknowledgement = *frame->acknowledgement;
     if (!cursor->acknowledge || session_is_sending(session) ||
         !round_id_equal(frame_round_id(frame), cursor->round_id) ||
-        acknowledgement->first_bucket > cursor->end)
+        acknowledgement.first_bucket > cursor->end)
         return fail_unexpected(status, frame, "unasked, or for weights that were not sent");
+    link_skip(session->link);
     cursor->acknowledge = false;
-    if (acknowledgement->refused)
-        on_refusal(round, session, acknowledgement->first_bucket);
+    if (acknowledgement.refused)
+        on_refusal(round, session, acknowledgement.first_bucket);
     else if (cursor->differences)
         session->refusals = 0;
 
     for (size_t i = 0; i < round->count; i++)
         if (round->contributions[i].session->cursor.acknowledge)
             return true;
-    difference_trials_record(&differences->trials, differences->trials.phase,
+    difference_trials_record(&differences->trials,
                              round->context->now_ms - differences->timed_from_ms,
                              differences->timed_bytes);
     differences->timed_bytes = 0;

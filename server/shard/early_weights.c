@@ -16,7 +16,8 @@ static Wire__Ready *expected_plan_of(const struct round *round)
 
 void early_weights_clear(struct round *round)
 {
-    pending_payload_cancel(&round->early.latest.pending, round->params->device);
+    for (size_t i = 0; i < KEPT_EARLY_MESSAGES; i++)
+        pending_payload_cancel(&round->early.kept[i].pending, round->params->device);
     message_free(round->early.expected_plan);
     round->early = (struct early_weights){0};
 }
@@ -185,63 +186,62 @@ static struct pending_payload make_payload(struct round *round, const struct pay
     return pending;
 }
 
-/* Returns where the members' copy of a range is, as far as the shard knows. */
-static struct operand locate_base(const void *context, const struct tensor_range *range)
+/* Replaces a message's payload with its differences from the weights as they stand. If memory is
+ * short or the device has broken, the payload stays as it is. */
+static void encode_message(struct round *round, const struct payload_layout *layout,
+                           struct early_message *message)
 {
-    const struct round *round = context;
-    struct payload_layout layout = {round_layout(round), .dtype = round->early.latest.dtype};
-    if (!payload_difference_has_base(&layout, range))
-        return (struct operand){0};
-    return param_store_master(round->params, range);
-}
-
-/* Replaces the latest message's payload with its differences from the weights as they stand. If
- * memory is short or the device has broken, the payload stays as it is. */
-static void encode_latest(struct round *round, const struct payload_layout *layout)
-{
-    struct early_message *latest = &round->early.latest;
     struct device *device = round->params->device;
-    struct payload_sender bases = {.layout = layout, .origin = {locate_base, round, NULL}};
-    struct pending_payload base = batch_pack(round->batch, &bases, latest->first, latest->end);
+    size_t first = message->first;
+    size_t end = message->end;
+    /* The device works in order, so the payload is finished once the base is. */
+    struct pending_payload base = payload_difference_pack_base(
+        round->batch, layout, param_store_master_origin(round->params), first, end);
     struct pending_payload encoded = {
-        .buffer = counted_buffer_new(payload_difference_bound(layout, latest->first, latest->end))};
-    struct status ignored;
-    if (base.buffer && encoded.buffer && device_wait(device, base.mark, &ignored))
-        encoded.bytes = payload_difference_encode(
-            &round->context->codec, layout, latest->first, latest->end, encoded.buffer->bytes,
-            base.buffer->bytes, latest->pending.buffer->bytes);
+        .buffer = counted_buffer_new(payload_difference_bound(layout, first, end))};
+    if (base.buffer && encoded.buffer)
+        encoded.bytes = payload_difference_encode(&round->context->codec, layout, first, end,
+                                                  encoded.buffer->bytes, base.buffer->bytes,
+                                                  message->pending.buffer->bytes);
     pending_payload_cancel(&base, device);
-    latest->has_differences = encoded.bytes > 0;
-    pending_payload_cancel(latest->has_differences ? &latest->pending : &encoded, device);
-    if (latest->has_differences)
-        latest->pending = encoded;
+    if (encoded.bytes == 0) {
+        pending_payload_cancel(&encoded, device);
+        return;
+    }
+    pending_payload_cancel(&message->pending, device);
+    message->pending = encoded;
+    message->has_differences = true;
 }
 
 /* Returns a message of early weights that starts at bucket `first` and ends by `limit`, or NULL if
- * memory is short. The latest message is used again if it fits, as it does for most members. */
+ * memory is short. A kept message is used again if it fits, as one does for most members. */
 static const struct early_message *find_or_make_message(struct round *round,
                                                         const struct payload_layout *layout,
                                                         size_t first, size_t limit,
                                                         bool wants_differences)
 {
-    struct early_message *latest = &round->early.latest;
+    struct early_weights *early = &round->early;
     size_t end = payload_layout_message_end(layout, first, limit);
-    if (latest->pending.buffer && latest->first == first && latest->end <= end &&
-        latest->dtype == layout->dtype && latest->carried == layout->carried &&
-        latest->has_differences == wants_differences)
-        return latest;
+    for (size_t i = 0; i < KEPT_EARLY_MESSAGES; i++) {
+        const struct early_message *kept = &early->kept[i];
+        if (kept->pending.buffer && kept->first == first && kept->end <= end &&
+            kept->dtype == layout->dtype && kept->carried == layout->carried &&
+            kept->has_differences == wants_differences)
+            return kept;
+    }
 
-    pending_payload_cancel(&latest->pending, round->params->device);
-    *latest = (struct early_message){.pending = make_payload(round, layout, first, end),
-                                     .first = first,
-                                     .end = end,
-                                     .dtype = layout->dtype,
-                                     .carried = layout->carried};
-    if (!latest->pending.buffer)
+    struct early_message *message = &early->kept[early->made++ % KEPT_EARLY_MESSAGES];
+    pending_payload_cancel(&message->pending, round->params->device);
+    *message = (struct early_message){.pending = make_payload(round, layout, first, end),
+                                      .first = first,
+                                      .end = end,
+                                      .dtype = layout->dtype,
+                                      .carried = layout->carried};
+    if (!message->pending.buffer)
         return NULL;
     if (wants_differences)
-        encode_latest(round, layout);
-    return latest;
+        encode_message(round, layout, message);
+    return message;
 }
 
 bool early_weights_send(struct round *round, size_t index, bool *sent, uint64_t *sent_bytes,

@@ -129,6 +129,9 @@ static const char *broken_in_sessions(const struct partition *partition)
         if (session->cursor.next > session->cursor.end ||
             session->cursor.end > round_layout(round)->bucket_count)
             return "a member is sent no more buckets than the shard has";
+        if (session->cursor.differences && session_is_sending(session) &&
+            (!session->cursor.acknowledge || session->cursor.end > round->differences.end))
+            return "differences are sent only from saved bases, and are to be acknowledged";
     }
     return NULL;
 }

@@ -86,7 +86,8 @@ bool optimizer_store_back_slice(struct optimizer_store *store, struct optimizer_
 {
     struct host_block *block = &share->block;
     struct device *host = store->host;
-    if (host->ops->back(host, block->memory, block->bytes, &block->backed_bytes, status))
+    if (cache_pool_back_array(store->params->caches, host, block->memory, block->bytes,
+                              &block->backed_bytes, status))
         return true;
     fail_no_room(share, status);
     return reclaim_block(store, share, status);

@@ -162,7 +162,8 @@ bool param_store_back_slice(struct param_store *params, struct status *status)
     if (!slab)
         return true;
     struct device *device = params->device;
-    if (device->ops->back(device, slab->memory, slab->bytes, &slab->backed_bytes, status))
+    if (cache_pool_back_array(params->caches, device, slab->memory, slab->bytes,
+                              &slab->backed_bytes, status))
         return true;
     status_set(status, status->code, "the job needs %s here: %s",
                text_bytes(total_slab_bytes(params)).text, status->message);

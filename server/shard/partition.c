@@ -301,10 +301,8 @@ static bool on_trainer_message(struct partition *partition, size_t index, bool *
         return true;
     }
     if (frame->body_case == WIRE__FRAME__BODY_ACKNOWLEDGEMENT) {
-        if (!differences_on_acknowledgement(&partition->round, session, frame, status))
-            return false;
-        consume_message(session, active);
-        return true;
+        *active = true;
+        return differences_on_acknowledgement(&partition->round, session, status);
     }
     if (frame->body_case != WIRE__FRAME__BODY_PUSH && frame->body_case != WIRE__FRAME__BODY_PULL &&
         frame->body_case != WIRE__FRAME__BODY_STATE_PUSH)
@@ -330,6 +328,25 @@ static bool on_trainer_message(struct partition *partition, size_t index, bool *
     return true;
 }
 
+/* Sends a member its next message of final weights, if one is due and its link has room. */
+static bool send_final_weights(struct round *round, struct session *session, bool *active,
+                               uint64_t *sent_bytes, struct status *status)
+{
+    size_t first = session->cursor.next;
+    size_t limit = round_final_buckets(round);
+    if (limit > session->cursor.end)
+        limit = session->cursor.end;
+    if (first >= limit || !link_has_room(session->link))
+        return true;
+    *active = true;
+    if (differences_send(round, session, &limit, sent_bytes))
+        return true;
+    bool ok = session_send_weights(session, round->batch, limit, status);
+    struct payload_layout layout = session_cursor_layout(session);
+    *sent_bytes += payload_layout_bytes(&layout, first, session->cursor.next);
+    return ok;
+}
+
 /* Sends a member its next message of final weights, and its next message of early weights. */
 static bool send_weights(struct partition *partition, size_t index, bool *active,
                          struct status *status)
@@ -337,7 +354,7 @@ static bool send_weights(struct partition *partition, size_t index, bool *active
     struct session *session = partition->sessions[index];
     struct round *round = &partition->round;
     uint64_t *sent_bytes = &partition->context->counts.sent_bytes[session_transport(session)];
-    if (!differences_send(round, session, active, sent_bytes, status))
+    if (!send_final_weights(round, session, active, sent_bytes, status))
         return false;
     return early_weights_send(round, index, active, sent_bytes, status);
 }
@@ -360,7 +377,7 @@ static bool poll_session(struct partition *partition, size_t index, bool *active
     }
     if (link->waiting && !on_trainer_message(partition, index, active, status))
         return false;
-    return send_weights(partition, index, active, status);
+    return !session->link || send_weights(partition, index, active, status);
 }
 
 /* Closes a member's link, and has the lead expel it from the job. */

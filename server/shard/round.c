@@ -99,14 +99,12 @@ bool round_open(struct round *round, struct round_id round_id, struct session *c
 }
 
 /* Returns whether the results of an earlier round are still being read out of the param store,
- * for a member that has yet to be sent them or to acknowledge them, or by the network. */
+ * either for a member that has yet to be sent them or by the network. */
 static bool is_sending(const struct round *round)
 {
-    for (size_t i = 0; i < round->count; i++) {
-        const struct session *session = round->contributions[i].session;
-        if (session_is_sending(session) || (session->link && session->cursor.acknowledge))
+    for (size_t i = 0; i < round->count; i++)
+        if (session_is_sending(round->contributions[i].session))
             return true;
-    }
     return param_store_is_referenced(round->params);
 }
 
@@ -341,8 +339,11 @@ static void prepare_vote(struct round *round, struct link *lead)
         vote_no(round, lead, &refusal);
         return;
     }
-    if (param_store_is_backed(round->params) && optimizer_share_is_full(round->new_state) &&
-        differences_reserve(round))
+    if (!param_store_is_backed(round->params) || !optimizer_share_is_full(round->new_state))
+        return;
+    /* This memory is optional, so it comes from what the plan has left. */
+    differences_reserve(round);
+    if (!differences_are_backing(round))
         set_phase(round, ROUND_MEASURING);
 }
 

@@ -67,18 +67,25 @@ struct early_message {
     bool has_differences;
 };
 
+enum {
+    /* Pushes are paced by early weights, so no member falls further behind than this. */
+    KEPT_EARLY_MESSAGES = 4
+};
+
 /* The round's early weights. Only early_weights.c writes this, and it starts zeroed. */
 struct early_weights {
     struct message *expected_plan; /* a Ready; NULL unless early weights are being made */
     bool open;       /* the expected plan is complete and valid, and the round's `steps` are its */
     bool called_off; /* no more early weights are made in this round */
-    struct early_message latest; /* kept because the other members most likely need the same */
+    /* The latest messages, which the other members most likely need too. */
+    struct early_message kept[KEPT_EARLY_MESSAGES];
+    size_t made; /* how many messages there have been */
 };
 
 /* Where a bucket's base is kept, until its difference takes its place. */
 struct difference_slot {
     uint64_t offset;
-    size_t encoded_bytes; /* 0 while the slot holds the base */
+    size_t encoded_bytes;
 };
 
 /* Only differences.c writes this. It outlasts a round, as the round's weights may still be going
@@ -91,9 +98,11 @@ struct differences {
     bool lacks_memory;             /* the log has said so */
 
     /* These are of the last plan that was applied. */
-    size_t end;           /* the buckets before this one can go as differences */
-    size_t saved_ranges;  /* how many of the layout's ranges have their bases queued */
-    uint64_t saved_bytes; /* of the bases of the last of those ranges' bucket */
+    size_t end;     /* the buckets before this one can go as differences */
+    size_t encoded; /* how many of their slots hold those */
+    size_t
+        saved_ranges; /* how many of the layout's ranges have been given a place for their base */
+    uint64_t saved_bytes; /* of those places in the last such range's bucket */
     uint64_t timed_bytes; /* the size of its whole weights if it is a trial, or else 0 */
     uint64_t timed_from_ms;
 };
@@ -316,9 +325,16 @@ bool differences_allow_early_weights(const struct round *round);
 /* Returns whether a member's early weights should go as differences. */
 bool differences_suit_early_weights(const struct round *round, const struct session *session);
 
-/* Takes and backs some more of the memory that the plan's differences need. Returns whether that is
- * over. Without the memory, the weights go whole. */
-bool differences_reserve(struct round *round);
+/* Takes the memory that the plan's differences need, and backs a slice of it. If there is too
+ * little, the weights go whole. */
+void differences_reserve(struct round *round);
+
+/* Returns whether the round has such memory that is not all backed yet. */
+static inline bool differences_are_backing(const struct round *round)
+{
+    const struct cache_memory *cache = &round->differences.cache;
+    return cache->backed_bytes < cache->bytes;
+}
 
 /* Begins on a plan that is about to be applied. */
 void differences_begin(struct round *round, bool early_weights_stand);
@@ -327,15 +343,19 @@ void differences_begin(struct round *round, bool early_weights_stand);
 void differences_prepare_cursor(struct round *round, size_t index, struct weight_cursor *cursor,
                                 size_t early_buckets);
 
-/* Queues a copy of the bases of the layout's ranges before `end`. This must come before anything
- * that changes those ranges. */
-void differences_save_bases(struct round *round, size_t end);
+/* Returns the next of the layout's ranges before `end` whose base is needed, and sets `*base` to
+ * where the caller must copy that before it changes the range. Returns NULL if there is none. */
+const struct tensor_range *differences_next_base(struct round *round, size_t end,
+                                                 struct operand *base);
 
-/* Sends a member's next message of final weights if it has room, as differences if it can, and sets
- * `*sent` if so. Adds the size of what was sent to `*sent_bytes`. */
-bool differences_send(struct round *round, struct session *session, bool *sent,
-                      uint64_t *sent_bytes, struct status *status);
+/* Sends a member its next buckets, up to `*limit`, as a message of differences, and adds its size
+ * to
+ * `*sent_bytes`. If they must go whole instead, it returns false, and may lower `*limit` to where
+ * differences can begin again. */
+bool differences_send(struct round *round, struct session *session, size_t *limit,
+                      uint64_t *sent_bytes);
 
-/* Handles a member's Acknowledgement. Fails if none is due. */
+/* Handles a member's Acknowledgement, and takes it from the link, which it may then close. Fails if
+ * none is due. */
 bool differences_on_acknowledgement(struct round *round, struct session *session,
-                                    const Wire__Frame *frame, struct status *status);
+                                    struct status *status);

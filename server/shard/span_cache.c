@@ -5,7 +5,7 @@
 #include "common/base/checksum.h"
 
 enum {
-    /* That is room for two steps in float32, or for four in 16 bits. */
+    /* That is room for a step in float32 and its differences, or for three such in 16 bits. */
     RING_MODELS = 2,
     /* A key has one set of the index, in which it may take any of this many places. There is a set
      * for each of the shard's ranges, and so one at least for each span. A span has an entry for
@@ -24,7 +24,8 @@ static uint64_t index_bytes(const struct span_cache *cache)
     return cache->set_count * SET_ENTRIES * sizeof(struct span_entry);
 }
 
-void span_cache_reserve(struct span_cache *cache, const struct param_store *params)
+/* Takes the cache's memory if it has none, and if there is room. */
+static void reserve(struct span_cache *cache, const struct param_store *params)
 {
     if (cache->cache.memory || params->master_bytes == 0)
         return;
@@ -120,18 +121,65 @@ static struct counted_buffer *find_difference(struct span_cache *cache,
     return buffer;
 }
 
-struct counted_buffer *span_cache_exchange(struct span_cache *cache, struct shard_context *context,
-                                           struct byte_range values, enum dtype dtype,
-                                           uint64_t held, size_t *bytes)
+/* ---- Reads */
+
+void span_read_begin(struct span_read *read, struct span_cache *cache,
+                     const struct param_store *params, const Wire__Fetch *fetch, uint64_t now_ms)
+{
+    struct difference_trials *trials = &cache->trials;
+    difference_trials_count(trials);
+    if (trials->prefers_whole && !difference_trials_are_timing(trials)) {
+        cache_memory_release(&cache->cache, params->caches);
+        return;
+    }
+    /* Only one read at a time makes a trial, so that a crowd of readers is not all sent whole
+     * weights for it. */
+    bool is_timed = difference_trials_are_timing(trials) && !cache->has_timed_read;
+    cache->has_timed_read |= is_timed;
+    *read = (struct span_read){
+        .held = fetch->held,
+        .held_count = fetch->n_held,
+        .sends_differences = is_timed ? difference_trials_choose(trials) : !trials->prefers_whole,
+        .is_timed = is_timed,
+        .began_ms = now_ms,
+    };
+    reserve(cache, params);
+}
+
+uint64_t span_read_next(struct span_read *read)
+{
+    if (read->held_count == 0)
+        return 0;
+    read->held_count--;
+    return *read->held++;
+}
+
+struct counted_buffer *span_read_exchange(struct span_read *read, struct span_cache *cache,
+                                          struct shard_context *context, struct byte_range values,
+                                          enum dtype dtype, uint64_t held, size_t *bytes)
 {
     uint64_t checksum;
     struct status ignored;
     if (!device_checksums(context->setup.host, &values, 1, &checksum, &ignored))
         return NULL;
     struct counted_buffer *difference = NULL;
-    if (held)
+    if (read->sends_differences)
         difference = find_difference(cache, context, values, held == checksum, dtype, held, bytes);
     if (!find(cache, checksum).data)
         insert(cache, &context->caches, checksum, values);
+    read->whole_bytes += values.bytes;
+    read->encoded_bytes += difference ? values.bytes : 0;
     return difference;
+}
+
+void span_read_end(struct span_read *read, struct span_cache *cache, bool is_complete,
+                   uint64_t now_ms)
+{
+    /* A read that lacked most of its bases says nothing of how fast differences are. */
+    bool lacked_bases = read->sends_differences && 2 * read->encoded_bytes <= read->whole_bytes;
+    if (read->is_timed && is_complete && !lacked_bases)
+        difference_trials_record(&cache->trials, now_ms - read->began_ms, read->whole_bytes);
+    if (read->is_timed)
+        cache->has_timed_read = false;
+    *read = (struct span_read){0};
 }

@@ -14,18 +14,40 @@
 /* Starts zeroed but for `trials`. */
 struct span_cache {
     struct difference_trials trials;
+    bool has_timed_read;
     struct cache_memory cache; /* an index, and then a ring of the entries' bytes */
     uint64_t set_count;        /* of the index */
     uint64_t ring_bytes;
     uint64_t written; /* bytes ever put in the ring, with those skipped at its end */
 };
 
-/* Takes the cache's memory if it has none, and if there is room. */
-void span_cache_reserve(struct span_cache *cache, const struct param_store *params);
+/* One read's use of the cache. It starts zeroed, which is a read that makes no use of it. */
+struct span_read {
+    const uint64_t *held; /* as in Fetch, from the next span on */
+    size_t held_count;
+    bool sends_differences; /* otherwise its spans are only kept, for the next read */
 
-/* Keeps `values`, which is the payload of a span of a parameter. If the cache has what the checksum
- * `held` is of, it returns the difference from that, and sets `*bytes` to its size. Otherwise, or
- * if `held` is 0, it returns NULL. */
-struct counted_buffer *span_cache_exchange(struct span_cache *cache, struct shard_context *context,
-                                           struct byte_range values, enum dtype dtype,
-                                           uint64_t held, size_t *bytes);
+    bool is_timed;
+    uint64_t began_ms;
+    uint64_t whole_bytes;   /* of the spans that it has given the cache */
+    uint64_t encoded_bytes; /* how many of those bytes have gone as differences */
+};
+
+/* Begins a read whose Fetch says what the reader holds. The Fetch must outlive the read. */
+void span_read_begin(struct span_read *read, struct span_cache *cache,
+                     const struct param_store *params, const Wire__Fetch *fetch, uint64_t now_ms);
+
+/* Moves on to the read's next span. Returns the reader's checksum for it, or 0 if the cache has no
+ * part in that span. */
+uint64_t span_read_next(struct span_read *read);
+
+/* Keeps `values`, which is the payload of a span for which that checksum was `held`. Returns their
+ * difference from what the reader holds, and sets `*bytes` to its size, or else returns NULL. */
+struct counted_buffer *span_read_exchange(struct span_read *read, struct span_cache *cache,
+                                          struct shard_context *context, struct byte_range values,
+                                          enum dtype dtype, uint64_t held, size_t *bytes);
+
+/* Ends the read's use of the cache. A timed read is complete once the reader has hung up after the
+ * last span, since the network's buffers can hold much of it. */
+void span_read_end(struct span_read *read, struct span_cache *cache, bool is_complete,
+                   uint64_t now_ms);

@@ -59,6 +59,7 @@ struct state_copy *state_copy_new(const struct param_store *params, const uint8_
     copy->refcount.release = destroy;
     copy->release_memory = host->ops->release;
     copy->budget = params->budget;
+    copy->caches = params->caches;
     copy->bytes = lay_out(copy, NULL, params, arrays);
     if (copy->bytes == 0)
         return copy;
@@ -80,7 +81,8 @@ void state_copy_release(struct state_copy *copy)
 
 bool state_copy_back_slice(struct state_copy *copy, struct device *host, struct status *status)
 {
-    if (host->ops->back(host, copy->memory, copy->bytes, &copy->backed_bytes, status))
+    if (cache_pool_back_array(copy->caches, host, copy->memory, copy->bytes, &copy->backed_bytes,
+                              status))
         return true;
     explain_no_room(status);
     return false;

@@ -17,6 +17,7 @@ struct state_copy {
     struct refcount refcount;
     void (*release_memory)(struct device *device, void *memory, uint64_t bytes);
     struct budget *budget;
+    struct cache_pool *caches; /* the shard's, which only backing uses */
     char *memory;
     uint64_t bytes;
     uint64_t backed_bytes;

@@ -33,14 +33,7 @@ struct export_stream {
     struct shm_ring ring;
     uint64_t freed_slots; /* how many of the ring's used slots the reader has given back */
 
-    /* A reader that says what it holds may be sent differences. */
-    const uint64_t *held; /* as in Fetch, from the next span on */
-    size_t held_count;
-    bool sends_differences;            /* otherwise its spans are only kept, for the next read */
-    enum difference_trial_phase trial; /* in which the read began */
-    uint64_t began_ms;
-    uint64_t whole_bytes;   /* of the spans so far */
-    uint64_t encoded_bytes; /* how many of those bytes have gone as differences */
+    struct span_read read;
 };
 
 static bool is_save(const struct export_stream *stream)
@@ -62,27 +55,12 @@ static void free_stream(struct export_stream *stream, const struct status *failu
     free(stream);
 }
 
-/* A timed read lasts until the reader hangs up, since the network's buffers can hold much of it. */
-static bool is_timed(const struct export_stream *stream)
-{
-    return stream->trial != DIFFERENCE_TRIAL_OVER && !stream->ring.shm;
-}
-
-/* Gives the trials the time of a read, unless it was meant to be of differences and most of its
- * bases were not there. */
-static void record_trial(struct state_export *export, const struct export_stream *stream)
-{
-    if (!stream->sends_differences || 2 * stream->encoded_bytes > stream->whole_bytes)
-        difference_trials_record(&export->span_cache.trials, stream->trial,
-                                 export->context->now_ms - stream->began_ms, stream->whole_bytes);
-}
-
 /* Frees a stream, and tells the lead how it went if it is a save. `failure` is NULL for success. */
 static void end_stream(struct state_export *export, struct export_stream *stream,
                        const struct status *failure)
 {
-    if (is_timed(stream) && has_sent_all(stream))
-        record_trial(export, stream);
+    span_read_end(&stream->read, &export->span_cache, has_sent_all(stream),
+                  export->context->now_ms);
     if (is_save(stream)) {
         const Wire__Frame *answer = failure ? NULL : link_peek(stream->link);
         transfer_progress_finish(&stream->progress, export->context,
@@ -257,10 +235,8 @@ static struct export_stream *add_stream(struct state_export *export, uint64_t sn
         status_set_memory(status);
         return NULL;
     }
-    *stream =
-        (struct export_stream){.snapshot = snapshot,
-                               .trial = DIFFERENCE_TRIAL_OVER,
-                               .iter = param_store_iter(export->params, arrays.data, rules.data)};
+    *stream = (struct export_stream){
+        .snapshot = snapshot, .iter = param_store_iter(export->params, arrays.data, rules.data)};
     add_optimizer_state(export, stream, arrays);
     LIST_INSERT_HEAD(&export->streams, stream, entry);
     return stream;
@@ -280,38 +256,6 @@ static bool check_dtypes(const struct state_export *export, ProtobufCBinaryData 
         export->params->model.count);
 }
 
-static bool has_timed_stream(const struct state_export *export)
-{
-    const struct export_stream *stream;
-    LIST_FOREACH (stream, &export->streams, entry)
-        if (is_timed(stream))
-            return true;
-    return false;
-}
-
-/* Has a reader's stream use the span cache, if the trials are for that or are under way. Only one
- * read at a time makes a trial, so that a crowd of readers is not all sent whole weights for it. */
-static void offer_differences(struct state_export *export, struct export_stream *stream,
-                              const Wire__Fetch *fetch)
-{
-    struct span_cache *cache = &export->span_cache;
-    difference_trials_count(&cache->trials);
-    stream->sends_differences = !cache->trials.prefers_whole;
-    if (difference_trials_are_timing(&cache->trials)) {
-        if (!has_timed_stream(export)) {
-            stream->sends_differences = difference_trials_choose(&cache->trials);
-            stream->trial = cache->trials.phase;
-            stream->began_ms = export->context->now_ms;
-        }
-    } else if (cache->trials.prefers_whole) {
-        cache_memory_release(&cache->cache, &export->context->caches);
-        return;
-    }
-    stream->held = fetch->held;
-    stream->held_count = fetch->n_held;
-    span_cache_reserve(cache, export->params);
-}
-
 void state_export_on_fetch(struct state_export *export, struct link *link)
 {
     const Wire__Fetch *fetch = message_frame(link->waiting)->fetch;
@@ -327,7 +271,8 @@ void state_export_on_fetch(struct state_export *export, struct link *link)
     stream->request = link_take(link);
     stream->dtypes = fetch->dtypes.len > 0 ? fetch->dtypes.data : NULL;
     if (fetch->n_held > 0)
-        offer_differences(export, stream, fetch);
+        span_read_begin(&stream->read, &export->span_cache, export->params, fetch,
+                        export->context->now_ms);
     start_stream(stream, fetch->first, fetch->count);
     uint64_t bytes = span_iter_bytes(stream->iter) + span_iter_bytes(stream->state_iter);
     stream->shm_offered = fetch->ring && bytes >= MIN_BYTES_FOR_RING;
@@ -340,10 +285,14 @@ void state_export_on_ring(struct state_export *export, const struct fd_message *
     /* If the ring cannot be mapped, the elements simply go on travelling in the messages. */
     struct status ignored;
     struct export_stream *stream;
-    LIST_FOREACH (stream, &export->streams, entry)
-        if (stream->shm_offered && !stream->ring.shm &&
-            ticket_equal(&stream->shm_ticket, &passed->ticket))
-            stream->ring.shm = shm_adopt(passed->descriptor, SHM_RING_BYTES, &ignored);
+    LIST_FOREACH (stream, &export->streams, entry) {
+        if (!stream->shm_offered || stream->ring.shm ||
+            !ticket_equal(&stream->shm_ticket, &passed->ticket))
+            continue;
+        stream->ring.shm = shm_adopt(passed->descriptor, SHM_RING_BYTES, &ignored);
+        /* A reader on this machine has no use for differences. */
+        span_read_end(&stream->read, &export->span_cache, false, export->context->now_ms);
+    }
 }
 
 void state_export_on_save(struct state_export *export, struct message *order)
@@ -443,7 +392,7 @@ static bool send_through_ring(struct export_stream *stream, struct device *devic
  * is the reader's checksum for the span, it sends their difference instead if it can. */
 static bool send_in_buffer(struct state_export *export, struct export_stream *stream,
                            struct device *device, struct operand source, uint64_t count,
-                           const uint64_t *held, uint64_t *sent_bytes, struct status *status)
+                           uint64_t held, uint64_t *sent_bytes, struct status *status)
 {
     enum dtype dtype = next_dtype(stream);
     size_t bytes = count * dtype_bytes(dtype);
@@ -460,15 +409,14 @@ static bool send_in_buffer(struct state_export *export, struct export_stream *st
     struct counted_buffer *difference = NULL;
     size_t difference_bytes = 0;
     if (held)
-        difference = span_cache_exchange(&export->span_cache, export->context,
-                                         (struct byte_range){buffer->bytes, bytes}, dtype,
-                                         stream->sends_differences ? *held : 0, &difference_bytes);
+        difference = span_read_exchange(&stream->read, &export->span_cache, export->context,
+                                        (struct byte_range){buffer->bytes, bytes}, dtype, held,
+                                        &difference_bytes);
     if (difference) {
         refcount_release(&buffer->refcount);
         buffer = difference;
         part = (struct iovec){buffer->bytes, difference_bytes};
         span.difference = true;
-        stream->encoded_bytes += bytes;
     }
     frame_send(stream->link, (struct round_id){0}, &span.base,
                &(struct payload){&part, 1, part.iov_len, &buffer->refcount});
@@ -496,13 +444,9 @@ static bool send_span(struct state_export *export, struct export_stream *stream,
     enum dtype dtype = next_dtype(stream);
     size_t element_bytes = dtype_bytes(dtype);
     uint64_t count = span_iter_message_elements(iter);
-    const uint64_t *held = NULL;
-    if (stream->held_count > 0) {
-        bool is_parameter = !iter->tensors[iter->next.tensor]->buffer && iter->next.array == 0;
-        held = is_parameter ? stream->held : NULL;
-        stream->held++;
-        stream->held_count--;
-    }
+    uint64_t held = span_read_next(&stream->read);
+    if (iter->tensors[iter->next.tensor]->buffer)
+        held = 0;
     uint64_t sent_bytes = count * element_bytes;
     bool ok = true;
     if (stream->ring.shm) {
@@ -520,7 +464,6 @@ static bool send_span(struct state_export *export, struct export_stream *stream,
         ok = send_in_buffer(export, stream, device, source, count, held, &sent_bytes, status);
     }
     span_iter_advance(iter, count);
-    stream->whole_bytes += count * element_bytes;
     if (is_save(stream))
         transfer_progress_add(&stream->progress, export->context, sent_bytes);
     else
@@ -544,7 +487,7 @@ static bool is_finished(const struct export_stream *stream)
         const Wire__Frame *answer = link_peek(stream->link);
         return answer && answer->body_case == WIRE__FRAME__BODY_RECEIPT;
     }
-    return !is_timed(stream) && stream->link->backlog_bytes == 0 &&
+    return !stream->read.is_timed && stream->link->backlog_bytes == 0 &&
            stream->freed_slots == stream->ring.used;
 }
 

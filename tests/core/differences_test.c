@@ -16,7 +16,7 @@ static unsigned transfer(struct difference_trials *trials, unsigned count, uint6
     for (unsigned i = 0; i < count; i++) {
         difference_trials_count(trials);
         bool is_encoded = difference_trials_choose(trials);
-        difference_trials_record(trials, trials->phase, is_encoded ? encoded_ms : whole_ms, 1000);
+        difference_trials_record(trials, is_encoded ? encoded_ms : whole_ms, 1000);
         encoded += is_encoded;
     }
     return encoded;
@@ -60,28 +60,40 @@ size_t __wrap_difference_encode(struct difference_codec *codec, void *to, const 
     return __real_difference_encode(codec, to, base, values, bytes, word_bytes);
 }
 
-static struct test_cluster *start_job(uint32_t trainers)
+/* Bit r of `shared` gives rank r a region. */
+static struct test_cluster *start_job_with_regions(uint32_t trainers, unsigned shared)
 {
     struct test_cluster *cluster = test_cluster_new(1, trainers);
     /* A lead's first field is its cluster. */
     ((struct cluster *)cluster->lead)->setup.difference_mode =
         WIRE__DIFFERENCE_MODE__DIFFERENCE_MODE_ON;
-    test_cluster_join_all(cluster, trainers, 0);
+    test_cluster_join_all(cluster, trainers, shared);
     return cluster;
 }
 
-/* Makes a step that takes 1 from each weight, and returns the bytes that the shard sent for it. */
-static uint64_t step(struct test_cluster *cluster)
+static struct test_cluster *start_job(uint32_t trainers)
 {
-    uint64_t before =
-        shard_get_counts(cluster->shards[0]).sent_bytes[WIRE__TRANSPORT__TRANSPORT_GRPC];
-    uint64_t count = trainer_result(cluster->trainers[0].core)->step_count + 1;
+    return start_job_with_regions(trainers, 0);
+}
+
+/* Begins a step that takes 1 from each weight. */
+static void begin_step(struct test_cluster *cluster)
+{
     for (size_t i = 0; i < cluster->trainer_count; i++) {
         /* A factor keeps the early weights from standing, in this step and the next. */
         test_trainer_scale(&cluster->trainers[i], ALL_TENSORS, 0.5);
         test_trainer_fill(&cluster->trainers[i], 2);
         test_trainer_step(cluster, &cluster->trainers[i]);
     }
+}
+
+/* Makes such a step, and returns the bytes that the shard sent for it. */
+static uint64_t step(struct test_cluster *cluster)
+{
+    uint64_t before =
+        shard_get_counts(cluster->shards[0]).sent_bytes[WIRE__TRANSPORT__TRANSPORT_GRPC];
+    uint64_t count = trainer_result(cluster->trainers[0].core)->step_count + 1;
+    begin_step(cluster);
     test_cluster_settle(cluster);
     for (size_t i = 0; i < cluster->trainer_count; i++)
         assert_trainer_has(&cluster->trainers[i], count, 100 - (float)count);
@@ -126,6 +138,51 @@ static void a_member_with_other_weights_gets_them_whole_and_is_tried_less_often(
     test_cluster_free(cluster);
 }
 
+static void a_store_does_not_wait_for_a_member_that_may_yet_refuse_its_differences(void **state)
+{
+    (void)state;
+    struct test_cluster *cluster = start_job(2);
+    struct test_trainer *storer = &cluster->trainers[0];
+    struct test_trainer *late = &cluster->trainers[1];
+    step(cluster);
+    late->weights[0][0] = -1;
+    begin_step(cluster);
+    while (trainer_result(late->core)->step_count < 2)
+        test_cluster_poll(cluster);
+    late->frozen = true;
+    test_cluster_settle(cluster);
+    test_trainer_store(cluster, storer, ODD_TENSOR, 7);
+    test_cluster_pass_time(cluster, TEST_LEASE_MS * 7 / 10);
+    assert_false(trainer_is_busy(storer->core));
+
+    late->frozen = false;
+    test_cluster_pass_time(cluster, 200);
+    assert_int_equal(count_refusals(cluster), 1);
+    assert_null(trainer_failure(late->core));
+    assert_false(trainer_is_busy(late->core));
+    assert_all_equal(late->weights[0], TEST_ELEMENTS[0], 98);
+    test_cluster_free(cluster);
+}
+
+static void early_differences_are_encoded_once_too(void **state)
+{
+    (void)state;
+    unsigned counts[2];
+    for (uint32_t i = 0; i < 2; i++) {
+        struct test_cluster *cluster = start_job_with_regions(2 + 2 * i, 1);
+        encodings = 0;
+        for (int steps = 0; steps < 8; steps++) {
+            for (size_t rank = 0; rank < cluster->trainer_count; rank++)
+                test_trainer_step(cluster, &cluster->trainers[rank]);
+            test_cluster_settle(cluster);
+        }
+        counts[i] = encodings;
+        test_cluster_free(cluster);
+    }
+    assert_true(counts[0] > 8);
+    assert_in_range(counts[1], counts[0], counts[0] + 8);
+}
+
 static void weights_go_whole_while_there_is_no_room_for_their_bases(void **state)
 {
     (void)state;
@@ -161,6 +218,8 @@ int main(void)
         cmocka_unit_test(a_hiccup_in_a_trial_costs_only_a_few_transfers),
         cmocka_unit_test(a_bucket_is_encoded_once_however_many_members_get_it),
         cmocka_unit_test(a_member_with_other_weights_gets_them_whole_and_is_tried_less_often),
+        cmocka_unit_test(a_store_does_not_wait_for_a_member_that_may_yet_refuse_its_differences),
+        cmocka_unit_test(early_differences_are_encoded_once_too),
         cmocka_unit_test(weights_go_whole_while_there_is_no_room_for_their_bases),
         cmocka_unit_test(the_bases_give_way_to_what_a_job_needs),
     };

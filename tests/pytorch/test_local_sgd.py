@@ -483,3 +483,21 @@ def test_ranks_with_different_periods_are_refused(ranks):
 def test_a_wrong_argument_is_refused_at_set_up(keywords, message, start):
     with pytest.raises(stepwell.Error, match=message):
         start(**{"recipe": PLAIN, **keywords})
+
+
+def test_a_round_that_is_interrupted_leaves_the_trainer_its_own_weights(start, monkeypatch):
+    model, optimizer = start(ADAMW)
+    alone = ADAMW.make_model()
+    inner = ADAMW.optimizer(alone)
+    for step in range(EVERY):
+        inner.zero_grad()
+        regression(alone, 0, step)
+        inner.step()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(stepwell.ShardedOptimizer, "_step", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(ADAMW, model, optimizer, EVERY)
+    assert_matches(dict(model.state_dict()), dict(alone.state_dict()))

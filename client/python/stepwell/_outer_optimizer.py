@@ -70,14 +70,16 @@ class OuterOptimizer(ShardedOptimizer):
     def step_on_deltas(self) -> None:
         """Make one round. If the job skips it, the parameters go back to their anchors."""
         deltas = {parameter: anchor - parameter for parameter, anchor in self.anchors.items()}
-        # The new weights may come as differences from the job's, so the model must hold those.
-        _swap_weights(self.anchors)
         try:
+            # The new weights may come as differences from the job's, so the model must hold those.
+            _set_weights(self.anchors)
             self._step_on(deltas)
         except Rejoined:
             raise
         except BaseException:
-            _swap_weights(self.anchors)
+            # This gives the trainer's own weights back to within rounding, and needs no third copy.
+            for parameter, anchor in self.anchors.items():
+                torch.sub(anchor, deltas[parameter], out=parameter)
             raise
         self._renew_anchors()
 
@@ -174,11 +176,3 @@ def _copies(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
 def _set_weights(weights: Mapping[Tensor, Tensor]) -> None:
     for parameter, values in weights.items():
         parameter.copy_(values)
-
-
-@torch.no_grad()
-def _swap_weights(weights: Mapping[Tensor, Tensor]) -> None:
-    for parameter, values in weights.items():
-        own = parameter.detach().clone()
-        parameter.copy_(values)
-        values.copy_(own)

@@ -3,6 +3,7 @@
 #include "server/lead/job_table.h"
 #include "server/lead/rpc/handlers.h"
 #include "server/lead/rpc/pending_rpc.h"
+#include "server/shared/difference_mode.h"
 
 enum {
     /* A reader that must wait is told why this often. */
