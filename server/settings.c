@@ -36,8 +36,8 @@ static const struct flag FLAGS[] = {
      .help = "How long a trainer may go unheard before it counts as dead. Trainers renew their "
              "leases in the background, so a slow step does not count."},
     {"differences", FLAG_TEXT, FIELD(differences_name), "auto|on|off", "auto",
-     .help = "Whether weights go over gRPC as exact differences from those that the receiver has. "
-             "auto sends them beyond loopback, wherever that proves faster."},
+     .help = "On the lead: whether weights go over gRPC as exact differences from those that the "
+             "receiver has. auto sends them beyond loopback, where they shorten a step or a read."},
     {"early", FLAG_TEXT, FIELD(early_name), "auto|none|weights|push|both", "auto",
      .help = "What goes over gRPC speculatively: weights before the decision, or gradients during "
              "backward. auto is both beyond loopback."},

@@ -75,7 +75,8 @@ bool differences_allow_early_weights(const struct round *round)
 bool differences_suit_early_weights(const struct round *round, const struct session *session)
 {
     /* On a link of their own, early weights keep pace with the gradients even if they are whole. */
-    return wants_differences(round, session) && shares_host(round);
+    bool is_forced = round->differences.trials.mode == WIRE__DIFFERENCE_MODE__DIFFERENCE_MODE_ON;
+    return wants_differences(round, session) && (is_forced || shares_host(round));
 }
 
 /* ---- The slots */
@@ -126,9 +127,9 @@ void differences_reserve(struct round *round)
         return;
     if (!differences->lacks_memory)
         log_line(&round->context->setup.log, LOG_WARNING,
-                 "weights go whole while there is no room for their differences: %s; if the "
-                 "network is slow, give the shard more host memory",
-                 shortage.message);
+                 "job '%s': weights go whole while there is no room for their differences: %s; if "
+                 "the network is slow, allow the shard more memory",
+                 round->job, shortage.message);
     differences->lacks_memory = true;
     difference_trials_end(&differences->trials);
 }

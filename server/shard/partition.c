@@ -24,12 +24,11 @@ struct partition *partition_new(const Wire__Create *create, uint64_t epoch,
     partition->params = params;
     struct optimizer_store *optimizer = &partition->optimizer;
     *optimizer = (struct optimizer_store){.params = params, .host = context->setup.host};
-    partition->export =
-        (struct state_export){.context = context,
-                              .params = params,
-                              .optimizer = optimizer,
-                              .keeps_spare = create->saved_often,
-                              .span_cache.trials = difference_trials_new(create->difference_mode)};
+    partition->export = (struct state_export){.context = context,
+                                              .params = params,
+                                              .optimizer = optimizer,
+                                              .keeps_spare = create->saved_often,
+                                              .span_cache.mode = create->difference_mode};
     partition->import =
         (struct state_import){.context = context, .params = params, .optimizer = optimizer};
     partition->orders_end = &partition->orders;
@@ -37,6 +36,7 @@ struct partition *partition_new(const Wire__Create *create, uint64_t epoch,
         partition_free(partition, status);
         return NULL;
     }
+    partition->round.job = partition->name;
     partition->round.optimizer = optimizer;
     return partition;
 }

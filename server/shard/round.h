@@ -136,6 +136,7 @@ struct applying {
 };
 
 struct round {
+    const char *job; /* its name, which belongs to the partition */
     struct round_id round_id;
     enum round_phase phase;
     struct param_store *params; /* belongs to the shard */

@@ -123,26 +123,56 @@ static struct counted_buffer *find_difference(struct span_cache *cache,
 
 /* ---- Reads */
 
-void span_read_begin(struct span_read *read, struct span_cache *cache,
-                     const struct param_store *params, const Wire__Fetch *fetch, uint64_t now_ms)
+/* Returns the host of a link's peer, or NULL if there is no room for another. */
+static struct reader_host *find_host(struct span_cache *cache, const struct link *link)
 {
-    struct difference_trials *trials = &cache->trials;
-    difference_trials_count(trials);
-    if (trials->prefers_whole && !difference_trials_are_timing(trials)) {
-        cache_memory_release(&cache->cache, params->caches);
+    const char *port = strrchr(link->peer, ':');
+    uint64_t key = XXH3_64bits(link->peer, port ? (size_t)(port - link->peer) : 0);
+    for (size_t i = 0; i < cache->host_count; i++)
+        if (cache->hosts[i].key == key)
+            return &cache->hosts[i];
+    if (cache->host_count == MAX_READER_HOSTS)
+        return NULL;
+    struct reader_host *host = &cache->hosts[cache->host_count++];
+    *host = (struct reader_host){.key = key, .trials = difference_trials_new(cache->mode)};
+    return host;
+}
+
+static bool uses_cache(const struct reader_host *host)
+{
+    return !host->trials.prefers_whole || difference_trials_are_timing(&host->trials);
+}
+
+static bool is_used_by_any(const struct span_cache *cache)
+{
+    for (size_t i = 0; i < cache->host_count; i++)
+        if (uses_cache(&cache->hosts[i]))
+            return true;
+    return cache->host_count == MAX_READER_HOSTS;
+}
+
+void span_read_begin(struct span_read *read, struct span_cache *cache,
+                     const struct param_store *params, const struct link *link,
+                     const Wire__Fetch *fetch, uint64_t now_ms)
+{
+    struct reader_host *host = find_host(cache, link);
+    if (host)
+        difference_trials_count(&host->trials);
+    if (host && !uses_cache(host)) {
+        if (!is_used_by_any(cache))
+            cache_memory_release(&cache->cache, params->caches);
         return;
     }
-    /* Only one read at a time makes a trial, so that a crowd of readers is not all sent whole
-     * weights for it. */
-    bool is_timed = difference_trials_are_timing(trials) && !cache->has_timed_read;
-    cache->has_timed_read |= is_timed;
-    *read = (struct span_read){
-        .held = fetch->held,
-        .held_count = fetch->n_held,
-        .sends_differences = is_timed ? difference_trials_choose(trials) : !trials->prefers_whole,
-        .is_timed = is_timed,
-        .began_ms = now_ms,
-    };
+    *read = (struct span_read){.held = fetch->held,
+                               .held_count = fetch->n_held,
+                               .sends_differences = !host || !host->trials.prefers_whole};
+    /* One read of a host at a time makes its trial, and its other readers go on as before. */
+    if (host && difference_trials_are_timing(&host->trials) && !host->has_timed_read) {
+        host->has_timed_read = true;
+        read->timed = host;
+        read->began_ms = now_ms;
+        read->sends_differences = difference_trials_choose(&host->trials);
+    }
     reserve(cache, params);
 }
 
@@ -172,14 +202,13 @@ struct counted_buffer *span_read_exchange(struct span_read *read, struct span_ca
     return difference;
 }
 
-void span_read_end(struct span_read *read, struct span_cache *cache, bool is_complete,
-                   uint64_t now_ms)
+void span_read_end(struct span_read *read, bool is_complete, uint64_t now_ms)
 {
     /* A read that lacked most of its bases says nothing of how fast differences are. */
     bool lacked_bases = read->sends_differences && 2 * read->encoded_bytes <= read->whole_bytes;
-    if (read->is_timed && is_complete && !lacked_bases)
-        difference_trials_record(&cache->trials, now_ms - read->began_ms, read->whole_bytes);
-    if (read->is_timed)
-        cache->has_timed_read = false;
+    if (read->timed && is_complete && !lacked_bases)
+        difference_trials_record(&read->timed->trials, now_ms - read->began_ms, read->whole_bytes);
+    if (read->timed)
+        read->timed->has_timed_read = false;
     *read = (struct span_read){0};
 }

@@ -11,10 +11,24 @@
 #include "server/shard/param_store.h"
 #include "server/shard/shard_context.h"
 
-/* Starts zeroed but for `trials`. */
-struct span_cache {
+enum {
+    /* Readers on any further hosts get differences without a trial. */
+    MAX_READER_HOSTS = 256
+};
+
+/* Readers' links may differ in speed, so each of their hosts has trials of its own. */
+struct reader_host {
+    uint64_t key; /* a hash of its address */
     struct difference_trials trials;
     bool has_timed_read;
+};
+
+/* Starts zeroed but for `mode`. */
+struct span_cache {
+    Wire__DifferenceMode mode;
+    struct reader_host hosts[MAX_READER_HOSTS];
+    size_t host_count;
+
     struct cache_memory cache; /* an index, and then a ring of the entries' bytes */
     uint64_t set_count;        /* of the index */
     uint64_t ring_bytes;
@@ -27,7 +41,7 @@ struct span_read {
     size_t held_count;
     bool sends_differences; /* otherwise its spans are only kept, for the next read */
 
-    bool is_timed;
+    struct reader_host *timed; /* whose trial the read is; NULL if it is none */
     uint64_t began_ms;
     uint64_t whole_bytes;   /* of the spans that it has given the cache */
     uint64_t encoded_bytes; /* how many of those bytes have gone as differences */
@@ -35,7 +49,8 @@ struct span_read {
 
 /* Begins a read whose Fetch says what the reader holds. The Fetch must outlive the read. */
 void span_read_begin(struct span_read *read, struct span_cache *cache,
-                     const struct param_store *params, const Wire__Fetch *fetch, uint64_t now_ms);
+                     const struct param_store *params, const struct link *link,
+                     const Wire__Fetch *fetch, uint64_t now_ms);
 
 /* Moves on to the read's next span. Returns the reader's checksum for it, or 0 if the cache has no
  * part in that span. */
@@ -49,5 +64,4 @@ struct counted_buffer *span_read_exchange(struct span_read *read, struct span_ca
 
 /* Ends the read's use of the cache. A timed read is complete once the reader has hung up after the
  * last span, since the network's buffers can hold much of it. */
-void span_read_end(struct span_read *read, struct span_cache *cache, bool is_complete,
-                   uint64_t now_ms);
+void span_read_end(struct span_read *read, bool is_complete, uint64_t now_ms);

@@ -59,8 +59,7 @@ static void free_stream(struct export_stream *stream, const struct status *failu
 static void end_stream(struct state_export *export, struct export_stream *stream,
                        const struct status *failure)
 {
-    span_read_end(&stream->read, &export->span_cache, has_sent_all(stream),
-                  export->context->now_ms);
+    span_read_end(&stream->read, has_sent_all(stream), export->context->now_ms);
     if (is_save(stream)) {
         const Wire__Frame *answer = failure ? NULL : link_peek(stream->link);
         transfer_progress_finish(&stream->progress, export->context,
@@ -271,7 +270,7 @@ void state_export_on_fetch(struct state_export *export, struct link *link)
     stream->request = link_take(link);
     stream->dtypes = fetch->dtypes.len > 0 ? fetch->dtypes.data : NULL;
     if (fetch->n_held > 0)
-        span_read_begin(&stream->read, &export->span_cache, export->params, fetch,
+        span_read_begin(&stream->read, &export->span_cache, export->params, link, fetch,
                         export->context->now_ms);
     start_stream(stream, fetch->first, fetch->count);
     uint64_t bytes = span_iter_bytes(stream->iter) + span_iter_bytes(stream->state_iter);
@@ -291,7 +290,7 @@ void state_export_on_ring(struct state_export *export, const struct fd_message *
             continue;
         stream->ring.shm = shm_adopt(passed->descriptor, SHM_RING_BYTES, &ignored);
         /* A reader on this machine has no use for differences. */
-        span_read_end(&stream->read, &export->span_cache, false, export->context->now_ms);
+        span_read_end(&stream->read, false, export->context->now_ms);
     }
 }
 
@@ -487,7 +486,7 @@ static bool is_finished(const struct export_stream *stream)
         const Wire__Frame *answer = link_peek(stream->link);
         return answer && answer->body_case == WIRE__FRAME__BODY_RECEIPT;
     }
-    return !stream->read.is_timed && stream->link->backlog_bytes == 0 &&
+    return !stream->read.timed && stream->link->backlog_bytes == 0 &&
            stream->freed_slots == stream->ring.used;
 }
 

@@ -13,7 +13,7 @@
 #include "server/shard/span_cache.h"
 #include "server/shard/state_copy.h"
 
-/* Starts zeroed but for the first four fields, and the span cache's trials. */
+/* Starts zeroed but for the first four fields, and the span cache's mode. */
 struct state_export {
     struct shard_context *context;
     const struct param_store *params;

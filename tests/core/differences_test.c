@@ -1,7 +1,8 @@
 /* Tests of when a shard sends differences, and of what it does when they cannot serve. */
+#include "common/base/text.h"
 #include "common/model/difference.h"
 #include "server/lead/cluster.h"
-#include "server/shard/difference_trials.h"
+#include "server/shard/span_cache.h"
 #include "tests/core/test_cluster.h"
 
 #define AUTO WIRE__DIFFERENCE_MODE__DIFFERENCE_MODE_AUTO
@@ -45,6 +46,34 @@ static void a_hiccup_in_a_trial_costs_only_a_few_transfers(void **state)
     struct difference_trials trials = difference_trials_new(AUTO);
     transfer(&trials, 2, 400, 60000);
     assert_true(transfer(&trials, 50, 400, 100) > 40);
+}
+
+/* Makes a read from this address, and returns whether it was to be of differences. */
+static bool read_from(struct span_cache *cache, const char *peer, uint64_t whole_ms,
+                      uint64_t encoded_ms)
+{
+    struct link link = {0};
+    text_format(link.peer, sizeof link.peer, "%s", peer);
+    struct span_read read = {0};
+    span_read_begin(&read, cache, &(struct param_store){0}, &link, &(Wire__Fetch){0}, 0);
+    bool is_encoded = read.sends_differences;
+    read.whole_bytes = read.encoded_bytes = 1000;
+    span_read_end(&read, true, is_encoded ? encoded_ms : whole_ms);
+    return is_encoded;
+}
+
+static void a_reader_on_a_fast_link_does_not_decide_for_one_on_a_slow_link(void **state)
+{
+    (void)state;
+    static struct span_cache cache = {.mode = AUTO};
+    unsigned fast = 0;
+    unsigned slow = 0;
+    for (int i = 0; i < 30; i++) {
+        fast += read_from(&cache, i % 2 ? "ipv4:192.0.2.1:5000" : "ipv4:192.0.2.1:5001", 10, 15);
+        slow += read_from(&cache, "ipv4:192.0.2.2:5000", 400, 100);
+    }
+    assert_in_range(fast, 1, 3);
+    assert_int_equal(slow, 29);
 }
 
 /* ---- A cluster */
@@ -216,6 +245,7 @@ int main(void)
         cmocka_unit_test(a_slow_link_pays_for_one_whole_transfer_in_its_first_fifty),
         cmocka_unit_test(differences_go_off_on_a_fast_link_and_come_back_if_it_slows),
         cmocka_unit_test(a_hiccup_in_a_trial_costs_only_a_few_transfers),
+        cmocka_unit_test(a_reader_on_a_fast_link_does_not_decide_for_one_on_a_slow_link),
         cmocka_unit_test(a_bucket_is_encoded_once_however_many_members_get_it),
         cmocka_unit_test(a_member_with_other_weights_gets_them_whole_and_is_tried_less_often),
         cmocka_unit_test(a_store_does_not_wait_for_a_member_that_may_yet_refuse_its_differences),

@@ -13,6 +13,7 @@ from pytorch.custom_optimizers import Lion
 from pytorch.recipes import (
     AWKWARD_SHAPES,
     Recipe,
+    assert_all_match,
     assert_same_bits,
     joined,
     random_gradients,
@@ -130,17 +131,14 @@ def test_differences_take_fewer_bytes(name, differing, whole, job):
     assert ours < most * theirs
 
 
-def test_early_weights_are_differences_on_a_shard_that_shares_a_host(cluster, job, processes):
+def test_early_weights_can_be_differences_too(cluster, job, processes):
     started = cluster(flags=[*WITH_DIFFERENCES, "--early=both"])
-    common = {"job": job, "address": started.address, "world_size": 2}
-    ranks = [
-        processes.start(train, SMALL_STEPS, rank=rank, transport=transport, **common)
-        for rank, transport in enumerate(("auto", "grpc"))
-    ]
-    near, far = (rank.result() for rank in ranks)
-    assert_same_bits(far, near)
-    model_bytes = sum(each.nbytes for each in far.weights.values())
-    assert started.count(SENT_BY_GRPC) < (1 + 0.6 * SMALL_STEPS.steps) * model_bytes
+    common = {"job": job, "address": started.address, "world_size": 2, "transport": "grpc"}
+    ranks = [processes.start(train, SMALL_STEPS, rank=rank, **common) for rank in (0, 1)]
+    assert_all_match([rank.result() for rank in ranks], SMALL_STEPS)
+    model_bytes = sum(each.nbytes for each in SMALL_STEPS.make_model())
+    # The first weights go whole.
+    assert started.count(SENT_BY_GRPC) < 2 * (1 + 0.6 * SMALL_STEPS.steps) * model_bytes
     assert started.count(REFUSED_DIFFERENCES) == 0
 
 

@@ -488,16 +488,13 @@ def test_a_wrong_argument_is_refused_at_set_up(keywords, message, start):
 def test_a_round_that_is_interrupted_leaves_the_trainer_its_own_weights(start, monkeypatch):
     model, optimizer = start(ADAMW)
     alone = ADAMW.make_model()
-    inner = ADAMW.optimizer(alone)
-    for step in range(EVERY):
-        inner.zero_grad()
-        regression(alone, 0, step)
-        inner.step()
+    regression(alone, 0, 0)
+    ADAMW.optimizer(alone).step()  # The first round follows the first step.
 
     def interrupt(*_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(stepwell.ShardedOptimizer, "_step", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        run(ADAMW, model, optimizer, EVERY)
+        run(ADAMW, model, optimizer, 1)
     assert_matches(dict(model.state_dict()), dict(alone.state_dict()))
