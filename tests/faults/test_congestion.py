@@ -7,6 +7,8 @@ import pytest
 import harness
 from faults.networks import Cable, two_machines
 
+SETTING = "/proc/sys/net/ipv4/tcp_congestion_control"  # each network namespace has its own
+
 
 def congestion_controls(machine):
     """Return the congestion control of each connection that has sent bulk data."""
@@ -16,13 +18,14 @@ def congestion_controls(machine):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize(("default", "expected"), [("bbr", "cubic|reno"), ("reno", "reno")])
-def test_bulk_connections_leave_bbr(default, expected, cluster, new_run):
+@pytest.mark.parametrize("wanted", ["bbr", "reno"])
+def test_bulk_connections_leave_bbr_and_keep_any_other(wanted, cluster, new_run):
     with two_machines() as cable:
+        # A kernel that does not offer BBR to a namespace keeps its own default there.
         for machine in (cable.near, cable.far):
-            setting = f"echo {default} >/proc/sys/net/ipv4/tcp_congestion_control"
-            if harness.run(*machine, "sh", "-c", setting).returncode != 0:
-                pytest.skip(f"this machine's kernel does not offer {default} to a namespace")
+            script = f"echo {wanted} >{SETTING}; cat {SETTING}"
+            default = harness.run(*machine, "sh", "-c", script).stdout.strip()
+        expected = "cubic|reno" if default == "bbr" else default
         started = cluster(listen=f"{Cable.NEAR}:0", flags=["--insecure"], wrapper=cable.near)
         run = new_run(started, world_size=1, elements=100_003)
         run.start(0, wrapper=cable.far)
