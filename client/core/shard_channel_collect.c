@@ -66,8 +66,7 @@ static void collect_from_payload(struct shard_channel *channel,
     channel->mark = batch_end(batch);
 }
 
-/* Returns where a range lies in the caller's weights, if it gave them. `context` is the exchange.
- */
+/* Returns where a range lies in the caller's weights, if any. `context` is the exchange. */
 static struct operand locate_held(const void *context, const struct tensor_range *range)
 {
     const struct exchange *exchange = context;

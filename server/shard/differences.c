@@ -74,8 +74,8 @@ bool differences_allow_early_weights(const struct round *round)
 
 bool differences_suit_early_weights(const struct round *round, const struct session *session)
 {
-    /* On a link of their own, early weights keep pace with the gradients even if they are whole. */
     bool is_forced = round->differences.trials.mode == WIRE__DIFFERENCE_MODE__DIFFERENCE_MODE_ON;
+    /* On a link of their own, early weights keep pace with the gradients even if they are whole. */
     return wants_differences(round, session) && (is_forced || shares_host(round));
 }
 
@@ -111,7 +111,7 @@ void differences_reserve(struct round *round)
     struct cache_pool *caches = &round->context->caches;
     const struct session *member = find_remote_member(round);
     bool is_chosen = difference_trials_choose(&differences->trials);
-    /* The slots outlast the whole step of a trial, as the step after it needs them. */
+    /* The slots outlast a trial's step of whole weights, as the step after it needs them. */
     bool may_be_chosen = is_chosen || difference_trials_are_timing(&differences->trials);
     if (!member || !may_be_chosen || member->dtypes.weight != differences->dtype)
         cache_memory_release(cache, caches);
@@ -333,8 +333,8 @@ static void on_refusal(struct round *round, struct session *session, size_t firs
     /* A store does not wait for Acknowledgements, as their senders may be waiting for it. So once a
      * later attempt has been opened, the step's weights may be gone. The trainer then recovers as
      * from any lost connection, with a pull. */
-    if (round_id_compare(round->round_id, round_id_after(cursor->round_id, WIRE__GOAL__GOAL_STEP)) >
-        0) {
+    struct round_id following = round_id_after(cursor->round_id, WIRE__GOAL__GOAL_STEP);
+    if (round_id_compare(round->round_id, following) > 0) {
         struct status reason;
         status_set(&reason, CODE_ABORTED,
                    "the step's weights may have been replaced; attach again");

@@ -98,11 +98,10 @@ struct differences {
     bool lacks_memory;             /* the log has said so */
 
     /* These are of the last plan that was applied. */
-    size_t end;     /* the buckets before this one can go as differences */
-    size_t encoded; /* how many of their slots hold those */
-    size_t
-        saved_ranges; /* how many of the layout's ranges have been given a place for their base */
-    uint64_t saved_bytes; /* of those places in the last such range's bucket */
+    size_t end;           /* the buckets before this one can go as differences */
+    size_t encoded;       /* how many of their slots hold those */
+    size_t saved_ranges;  /* how many of the layout's ranges have their bases queued */
+    uint64_t saved_bytes; /* of those bases, in the last such range's bucket */
     uint64_t timed_bytes; /* the size of its whole weights if it is a trial, or else 0 */
     uint64_t timed_from_ms;
 };
@@ -349,10 +348,9 @@ void differences_prepare_cursor(struct round *round, size_t index, struct weight
 const struct tensor_range *differences_next_base(struct round *round, size_t end,
                                                  struct operand *base);
 
-/* Sends a member its next buckets, up to `*limit`, as a message of differences, and adds its size
- * to
- * `*sent_bytes`. If they must go whole instead, it returns false, and may lower `*limit` to where
- * differences can begin again. */
+/* Sends a member its next buckets, up to `*limit`, as a message of differences, and adds the size
+ * of that to `*sent_bytes`. If they must go whole instead, it returns false, and may lower `*limit`
+ * to where differences can begin again. */
 bool differences_send(struct round *round, struct session *session, size_t *limit,
                       uint64_t *sent_bytes);
 

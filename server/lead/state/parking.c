@@ -51,7 +51,11 @@ static bool is_parked(const struct job *job)
 bool parking_advance(struct job *job)
 {
     struct parking *parking = &job->parking;
-    if (is_parked(job) && !parking->has_fresh_checkpoint && !poll_confirmation(job))
+    /* A save that is under way must end first. Confirming the old checkpoint meanwhile would ask
+     * the storage again at every poll. */
+    bool needs_confirmation =
+        is_parked(job) && !parking->has_fresh_checkpoint && !job->saves.attempt;
+    if (needs_confirmation && !poll_confirmation(job))
         return false;
     parking_cancel_confirmation(job);
     parking->wants_save = !is_parked(job) && !parking->gave_up;
