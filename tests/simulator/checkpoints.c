@@ -70,13 +70,23 @@ bool checkpoints_damage_newest(void)
     return true;
 }
 
+/* Returns whether the job's own leads saved a checkpoint that still serves as a measure. A stale
+ * lead's later checkpoints may go on from it, and retention may then have deleted it for them. */
+static bool is_own_measure(uint64_t id, uint64_t chosen_id)
+{
+    const struct saved_checkpoint *checkpoint = &checkpoints.by_id[id];
+    bool is_superseded = is_committed(id) && checkpoint->deleted && !checkpoint->damaged &&
+                         id < chosen_id && checkpoints.by_id[chosen_id].is_stale;
+    return !checkpoint->is_stale && (is_usable(id) || is_superseded);
+}
+
 /* Until the end of a lead or a restore has left a branch, the right checkpoint is the newest that
  * the job's own leads have saved. A stale lead's will do only if it is no further back. */
 void checkpoints_check_choice(uint64_t id)
 {
     const uint64_t *events = world.events;
     uint64_t newest = checkpoints.last_id;
-    while (newest > 0 && (!is_usable(newest) || checkpoints.by_id[newest].is_stale))
+    while (newest > 0 && !is_own_measure(newest, id))
         newest--;
     if (id == newest || newest == 0 || events[FAULT_RESTORE_CHECKPOINT])
         return;
