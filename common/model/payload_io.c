@@ -92,13 +92,12 @@ bool pending_payload_send(struct pending_payload pending, struct device *device,
 {
     if (!pending.buffer)
         return fail_memory(status);
-    bool ok = device_wait(device, pending.mark, status);
-    struct iovec part = {pending.buffer->bytes, pending.bytes};
-    if (ok)
-        frame_send(sending->link, sending->round_id, body,
-                   &(struct payload){&part, 1, part.iov_len, &pending.buffer->refcount});
-    refcount_release(&pending.buffer->refcount);
-    return ok;
+    if (!device_wait(device, pending.mark, status)) {
+        refcount_release(&pending.buffer->refcount);
+        return false;
+    }
+    frame_send_buffer(sending->link, sending->round_id, body, pending.buffer, pending.bytes);
+    return true;
 }
 
 bool batch_send(struct batch *batch, const struct payload_sender *sending,

@@ -121,10 +121,8 @@ void span_iter_send(const struct span_iter *iter, struct link *link, const struc
 void span_iter_send_buffer(const struct span_iter *iter, struct link *link,
                            struct counted_buffer *buffer, size_t bytes)
 {
-    span_iter_send(
-        iter, link,
-        &(struct payload){&(struct iovec){buffer->bytes, bytes}, 1, bytes, &buffer->refcount});
-    refcount_release(&buffer->refcount);
+    Wire__Span span = span_iter_to_wire(iter);
+    frame_send_buffer(link, (struct round_id){0}, &span.base, buffer, bytes);
 }
 
 uint64_t span_iter_check(const struct span_iter *iter, const struct message *message,

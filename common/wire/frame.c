@@ -38,6 +38,14 @@ void frame_send(struct link *link, struct round_id round_id, const ProtobufCMess
     link_send(link, &frame.base, payload);
 }
 
+void frame_send_buffer(struct link *link, struct round_id round_id, const ProtobufCMessage *body,
+                       struct counted_buffer *buffer, size_t bytes)
+{
+    struct iovec part = {buffer->bytes, bytes};
+    frame_send(link, round_id, body, &(struct payload){&part, 1, bytes, &buffer->refcount});
+    refcount_release(&buffer->refcount);
+}
+
 void status_set_unexpected(struct status *status, const Wire__Frame *frame, const char *when)
 {
     const ProtobufCFieldDescriptor *field =

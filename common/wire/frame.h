@@ -51,6 +51,11 @@ struct round_id round_id_after(struct round_id round_id, Wire__Goal goal);
 void frame_send(struct link *link, struct round_id round_id, const ProtobufCMessage *body,
                 const struct payload *payload);
 
+/* As frame_send(), with the first `bytes` of a buffer as the payload. It releases the caller's
+ * reference to the buffer. */
+void frame_send_buffer(struct link *link, struct round_id round_id, const ProtobufCMessage *body,
+                       struct counted_buffer *buffer, size_t bytes);
+
 static inline const Wire__Frame *message_frame(const struct message *message)
 {
     return (const Wire__Frame *)message->body;

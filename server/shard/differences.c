@@ -278,19 +278,17 @@ static bool send_encoded(struct round *round, struct session *session, size_t li
     struct counted_buffer *buffer = counted_buffer_new(bytes);
     if (!buffer)
         return false;
-    struct iovec part = {buffer->bytes, 0};
+    unsigned char *to = buffer->bytes;
     for (size_t bucket = first; bucket < end; bucket++) {
         if (payload_layout_bytes(&layout, bucket, bucket + 1) == 0)
             continue;
         size_t more = differences->slots[bucket].encoded_bytes;
-        memcpy(buffer->bytes + part.iov_len, slot_memory(differences, bucket), more);
-        part.iov_len += more;
+        memcpy(to, slot_memory(differences, bucket), more);
+        to += more;
     }
     Wire__Weights weights = session_advance_cursor(session, end);
     weights.differences = true;
-    frame_send(session->link, session->cursor.round_id, &weights.base,
-               &(struct payload){&part, 1, bytes, &buffer->refcount});
-    refcount_release(&buffer->refcount);
+    frame_send_buffer(session->link, session->cursor.round_id, &weights.base, buffer, bytes);
     *sent_bytes += bytes;
     return true;
 }

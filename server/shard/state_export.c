@@ -404,7 +404,6 @@ static bool send_in_buffer(struct state_export *export, struct export_stream *st
         return false;
     }
     Wire__Span span = span_iter_to_wire(next_iter(stream));
-    struct iovec part = {buffer->bytes, bytes};
     struct counted_buffer *difference = NULL;
     size_t difference_bytes = 0;
     if (held)
@@ -414,13 +413,11 @@ static bool send_in_buffer(struct state_export *export, struct export_stream *st
     if (difference) {
         refcount_release(&buffer->refcount);
         buffer = difference;
-        part = (struct iovec){buffer->bytes, difference_bytes};
+        bytes = difference_bytes;
         span.difference = true;
     }
-    frame_send(stream->link, (struct round_id){0}, &span.base,
-               &(struct payload){&part, 1, part.iov_len, &buffer->refcount});
-    refcount_release(&buffer->refcount);
-    *sent_bytes = part.iov_len;
+    frame_send_buffer(stream->link, (struct round_id){0}, &span.base, buffer, bytes);
+    *sent_bytes = bytes;
     return true;
 }
 
